@@ -1,0 +1,1 @@
+"""Backends run a model's layers: `cpu` on the C kernels, `torch` on a GPU."""

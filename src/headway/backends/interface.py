@@ -1,0 +1,107 @@
+"""What an engine asks of a backend: index arrays in, sampled tokens and logprobs out."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headway.backends.sampling import Sampling, TokenLogprobs
+from headway.scheduling.limits import Capacity
+
+Indices = NDArray[np.int32]
+
+
+@dataclass(frozen=True, slots=True)
+class Draw:
+    """Asks for the token that follows a sequence's last row."""
+
+    sampling: Sampling
+    history: Sequence[int]
+    """The prompt and the output so far. Its length is the position of the token to draw."""
+    prompt_len: int
+    logprobs: int | None
+    """How many of the likeliest tokens to report beside the drawn one. None asks for nothing."""
+
+
+@dataclass(frozen=True, slots=True)
+class Scoring:
+    """Asks for the logprobs of known tokens: `targets[i]` follows the sequence's i-th row."""
+
+    targets: Sequence[int]
+    logprobs: int
+    """How many of the likeliest tokens to report beside each target."""
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    """The rows of one step, grouped by sequence. A row is one token at one position."""
+
+    tokens: Indices  # (rows,)
+    starts: Indices  # (sequences,) the position of each sequence's first row
+    counts: Indices  # (sequences,) how many rows each has
+    pages: Indices  # (sequences, width) each sequence's KV pages in order, padded with zeros
+    draws: Sequence[Draw | None]  # (sequences,)
+    scorings: Sequence[Scoring | None]  # (sequences,)
+
+
+@dataclass(slots=True)
+class Result:
+    """What a step found for one sequence."""
+
+    token: int | None = None
+    logprobs: TokenLogprobs | None = None
+    scores: Sequence[TokenLogprobs] = ()
+    """One entry for each target of the sequence's `Scoring`."""
+    finite: bool = True
+    """False if the model's output held NaN or infinity. The other fields then mean nothing."""
+
+
+@dataclass(frozen=True, slots=True)
+class Pause:
+    """Tells a pass to stop between layers once `word[0] < below`. Any thread may write the word."""
+
+    word: Indices  # (1,)
+    below: int
+
+
+class Pass(Protocol):
+    """One batch on its way through the layers. It owns its activations."""
+
+    def advance(self, pause: Pause | None) -> bool:
+        """Runs the remaining layers, and returns whether all have run.
+
+        A backend that cannot pause ignores `pause` and always returns True.
+        """
+
+    def keep(self, sequences: Sequence[int]) -> None:
+        """Drops the rows of all but these sequences, given by ascending index, while paused."""
+
+    def results(self) -> list[Result]:
+        """One result for each sequence. Called once, straight after the last layer has run."""
+
+
+class Backend(Protocol):
+    """A model on a device, with its KV cache. One thread at a time may use it."""
+
+    @property
+    def capacity(self) -> Capacity: ...
+
+    @property
+    def description(self) -> str:
+        """The device in a few words, for the start-up line: "2 cores, AVX2"."""
+
+    def begin(self, batch: Batch) -> Pass: ...
+
+
+@dataclass(frozen=True)
+class BackendOptions:
+    max_model_len: int
+    max_num_seqs: int
+    kv_cache_memory: int | None
+    """In bytes. None leaves the size to the backend."""
+    num_tokens: int
+    """Only ids below this may be drawn: a model's vocabulary is often padded."""
+    unused_tokens: Sequence[int] = ()
+    """Ids below `num_tokens` that the tokenizer lacks. They may not be drawn either."""

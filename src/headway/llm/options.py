@@ -1,0 +1,65 @@
+"""The settings of one model's engine, shared by `LLM` and `headway serve`."""
+
+from dataclasses import dataclass
+
+from pydantic import ByteSize, TypeAdapter, ValidationError
+
+from headway.exceptions import InvalidRequest
+from headway.scheduling.limits import Policy
+from headway.urgency import is_finite_number
+
+MAX_NUM_SEQS = 4096
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions:
+    max_model_len: int | None = None
+    """The most tokens in a prompt and its reply. By default the model's own limit, or what the
+    KV cache holds if that is less."""
+    max_num_seqs: int = 64
+    """How many sequences run at once."""
+    kv_cache_memory: int | str | None = None
+    """Bytes, or a size such as "2GiB". By default it follows the device's free memory."""
+    max_slowdown: float = Policy.max_slowdown
+    starvation_seconds: float = Policy.starvation_seconds
+    starvation_share: float = Policy.starvation_share
+    device: str = "auto"
+    """"cpu", "cuda" or "cuda:N". "auto" takes a GPU if there is one and torch is installed."""
+
+    def __post_init__(self) -> None:
+        if self.max_model_len is not None:
+            self._require("max_model_len", 2, 2**30, whole=True)
+        self._require("max_num_seqs", 1, MAX_NUM_SEQS, whole=True)
+        self._require("max_slowdown", 1, 1000)
+        self._require("starvation_seconds", 0, 10**9)
+        self._require("starvation_share", 0, 0.5)
+        self.kv_cache_bytes()
+
+    def kv_cache_bytes(self) -> int | None:
+        if self.kv_cache_memory is None:
+            return None
+        try:
+            return int(TypeAdapter(ByteSize).validate_python(self.kv_cache_memory))
+        except ValidationError:
+            raise InvalidRequest(
+                'kv_cache_memory must be a number of bytes or a size such as "2GiB"; '
+                f"got {self.kv_cache_memory!r}",
+                "kv_cache_memory",
+            ) from None
+
+    def policy(self, max_queued: int | None) -> Policy:
+        return Policy(
+            max_num_seqs=self.max_num_seqs,
+            max_slowdown=self.max_slowdown,
+            starvation_seconds=self.starvation_seconds,
+            starvation_share=self.starvation_share,
+            max_queued=max_queued,
+        )
+
+    def _require(self, name: str, low: int, high: float, *, whole: bool = False) -> None:
+        value = getattr(self, name)
+        if not (is_finite_number(value) and low <= value <= high) or (
+            whole and not isinstance(value, int)
+        ):
+            kind = "a whole number" if whole else "a number"
+            raise InvalidRequest(f"{name} must be {kind} from {low} to {high}; got {value!r}", name)

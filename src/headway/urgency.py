@@ -1,0 +1,123 @@
+"""Urgency: the priority, deadline and tenant that travel with every piece of work."""
+
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from enum import IntEnum
+from numbers import Real
+from typing import TypeGuard
+
+from headway.exceptions import InvalidRequest
+
+Priority = float | str
+"""A finite number, lowest first, or one of "interactive", "normal" and "bulk"."""
+
+NAMED_PRIORITIES = {"interactive": -10.0, "normal": 0.0, "bulk": 10.0}
+
+
+class PriorityClass(IntEnum):
+    """Priorities that share batches. A lower class is a better one."""
+
+    INTERACTIVE = -1
+    NORMAL = 0
+    BULK = 1
+
+    @staticmethod
+    def of(priority: float) -> "PriorityClass":
+        return _CLASS_BY_SIGN[(priority > 0) - (priority < 0)]
+
+
+_CLASS_BY_SIGN = {member.value: member for member in PriorityClass}
+
+
+@dataclass(frozen=True, slots=True)
+class Urgency:
+    """How soon work should run, when it stops being wanted, and whose share it counts against."""
+
+    priority: float = 0.0
+    deadline: float | None = None
+    """An instant on the clock of `time.monotonic`."""
+    tenant: str = "default"
+
+    @property
+    def priority_class(self) -> PriorityClass:
+        return PriorityClass.of(self.priority)
+
+    def override(
+        self,
+        priority: Priority | None = None,
+        *,
+        timeout: float | None = None,
+        tenant: str | None = None,
+    ) -> "Urgency":
+        """Returns this urgency with the given parts replaced.
+
+        `timeout` is in seconds from now. It can bring the deadline forward, never put it back.
+        Raises `InvalidRequest` for a value that cannot be used.
+        """
+        deadline = self.deadline
+        if timeout is not None:
+            if not is_finite_number(timeout) or timeout < 0:
+                raise InvalidRequest(
+                    f"timeout must be a number of seconds, 0 or more; got {timeout!r:.60}",
+                    "timeout",
+                )
+            asked = time.monotonic() + timeout
+            deadline = asked if deadline is None else min(deadline, asked)
+        if tenant is not None and not (isinstance(tenant, str) and tenant):
+            raise InvalidRequest(f"tenant must be a non-empty string; got {tenant!r:.60}", "tenant")
+        return Urgency(
+            self.priority if priority is None else parse_priority(priority),
+            deadline,
+            tenant or self.tenant,
+        )
+
+
+def is_finite_number(value: object) -> TypeGuard[float]:
+    """False for booleans, NaN, infinities and integers too large for a float."""
+    return (
+        isinstance(value, Real)
+        and not isinstance(value, bool)
+        and bool(abs(value) <= sys.float_info.max)
+    )
+
+
+def parse_priority(priority: object) -> float:
+    """Turns a priority's name or number into its number, or raises `InvalidRequest`."""
+    if isinstance(priority, str) and priority in NAMED_PRIORITIES:
+        return NAMED_PRIORITIES[priority]
+    if is_finite_number(priority):
+        return float(priority)
+    raise InvalidRequest(
+        f"priority must be a finite number or one of {', '.join(NAMED_PRIORITIES)}; "
+        f"got {priority!r:.60}",
+        "priority",
+    )
+
+
+_current = ContextVar("urgency", default=Urgency())  # noqa: B039 - an Urgency is immutable
+
+
+def current_urgency() -> Urgency:
+    """The urgency that work submitted from here takes, unless told otherwise."""
+    return _current.get()
+
+
+@contextmanager
+def urgency(
+    priority: Priority | None = None, *, timeout: float | None = None, tenant: str | None = None
+) -> Iterator[Urgency]:
+    """Sets the urgency of all work submitted inside the block.
+
+    What is left out is inherited from the enclosing block, and the earliest deadline wins.
+    `timeout` is in seconds from now.
+    """
+    inner = current_urgency().override(priority, timeout=timeout, tenant=tenant)
+    token = _current.set(inner)
+    try:
+        yield inner
+    finally:
+        _current.reset(token)
