@@ -1,0 +1,86 @@
+"""A checkpoint's chat template, run in a sandbox with all that transformers offers templates."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Any, NoReturn
+
+from jinja2 import TemplateError, TemplateSyntaxError, nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from headway.checkpoints.source import Source, damaged
+from headway.checkpoints.tokenizer_config import TokenizerConfig
+from headway.exceptions import CheckpointError
+
+
+class ChatTemplate:
+    def __init__(self, text: str, special_tokens: Mapping[str, str]) -> None:
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+        )
+        environment.filters["tojson"] = _to_json
+        environment.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)
+        try:
+            self._template = environment.from_string(text)
+        except TemplateSyntaxError as error:
+            raise CheckpointError(
+                f"line {error.lineno} of the chat template is not valid ({error.message}); "
+                "correct it"
+            ) from error
+        self._defaults = {**special_tokens, "tools": None, "documents": None}
+        self._quoted_words = frozenset(re.findall(r"""["'](\w+)["']""", text))
+
+    def knows_role(self, role: str) -> bool:
+        """Whether the template names the role, rather than copying out whichever it is given."""
+        return role in self._quoted_words
+
+    def render(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        add_generation_prompt: bool,
+        variables: Mapping[str, Any],
+    ) -> str:
+        """A template is a program, so this may raise any exception."""
+        return self._template.render(
+            {**self._defaults, **variables},
+            messages=messages,
+            add_generation_prompt=add_generation_prompt,
+        )
+
+
+def read_chat_template(source: Source, config: TokenizerConfig) -> ChatTemplate | None:
+    text = config.chat_template
+    if path := source.find("chat_template.jinja"):
+        try:
+            text = path.read_text(encoding="utf-8-sig")
+        except UnicodeDecodeError as error:
+            raise damaged(path, "not UTF-8") from error
+    return ChatTemplate(text, config.special_tokens) if text else None
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's words for training. Here it only renders them."""
+
+    tags = {"generation"}  # noqa: RUF012 - Jinja declares it
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return nodes.Scope(body, lineno=line)
+
+
+def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter escapes HTML and sorts keys, which is not what models were shown."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+def _strftime_now(pattern: str) -> str:
+    return datetime.now().strftime(pattern)

@@ -1,0 +1,50 @@
+"""A checkpoint's JSON files, read into checked types."""
+
+import json
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from headway.checkpoints.source import damaged
+from headway.exceptions import CheckpointError
+
+
+class Document(BaseModel):
+    """The fields of a JSON object that matter here. The rest are passed over."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+
+DocumentT = TypeVar("DocumentT", bound=Document)
+
+
+def read_object(path: Path | None) -> dict[str, Any]:
+    """The JSON object in a file. An optional file that is absent reads as an empty one."""
+    if path is None:
+        return {}
+    try:
+        content = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise damaged(path, f"not JSON: {error}") from error
+    if not isinstance(content, dict):
+        raise damaged(path, "not a JSON object")
+    return content
+
+
+def parse(kind: type[DocumentT], fields: object, where: str) -> DocumentT:
+    """Checks `fields`, which came from the file or part of one that `where` names."""
+    try:
+        return kind.model_validate(fields)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        name = fault["loc"][0] if fault["loc"] else "the value"
+        if fault["type"] == "missing":
+            raise CheckpointError(f"{where} lacks {name}; add it") from None
+        raise CheckpointError(
+            f"{name} in {where} is {fault['input']!r:.60} ({fault['msg']}); correct it"
+        ) from None
+
+
+def unsupported(what: str, way_out: str) -> CheckpointError:
+    return CheckpointError(f"{what} is not supported; {way_out}")

@@ -1,0 +1,89 @@
+"""The model families, as a table of the ways in which each departs from Llama."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+
+class Windows(Enum):
+    """Which layers attend through a sliding window, where the config has no `layer_types`."""
+
+    NEVER = auto()
+    EVERY_LAYER = auto()
+    UPPER_LAYERS = auto()
+    """Those from `max_window_layers` on."""
+    LAYERS_WITHOUT_ROPE = auto()
+    PATTERN = auto()
+    """All but the last of every `sliding_window_pattern`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Family:
+    windows: Windows = Windows.NEVER
+    qkv_bias: bool = False
+    qk_norm: bool = False
+    sandwich_norms: bool = False
+    """Attention and the MLP each have a norm after them as well as before."""
+    gain_offset: float = 0.0
+    """What a norm adds to its stored weights to get its gains."""
+    scales_embedding: bool = False
+    local_rope: bool = False
+    """Layers with a window have rotary settings of their own."""
+    defaults: Mapping[str, object] = field(default_factory=dict)
+    """What transformers assumes where config.json is silent, if not what it does for Llama."""
+
+
+_QWEN_DEFAULTS = {
+    "num_key_value_heads": 32,
+    "max_position_embeddings": 32768,
+    "use_sliding_window": False,
+    "sliding_window": 4096,
+}
+
+FAMILIES = {
+    "llama": Family(),
+    "mistral": Family(
+        windows=Windows.EVERY_LAYER,
+        defaults={
+            "num_key_value_heads": 8,
+            "max_position_embeddings": 131072,
+            "sliding_window": 4096,
+        },
+    ),
+    "smollm3": Family(
+        windows=Windows.LAYERS_WITHOUT_ROPE,
+        defaults={
+            "num_key_value_heads": 4,
+            "max_position_embeddings": 32768,
+            "rope_theta": 2e6,
+            "no_rope_layer_interval": 4,
+            "use_sliding_window": False,
+            "tie_word_embeddings": True,
+        },
+    ),
+    "qwen2": Family(windows=Windows.UPPER_LAYERS, qkv_bias=True, defaults=_QWEN_DEFAULTS),
+    "qwen3": Family(
+        windows=Windows.UPPER_LAYERS, qk_norm=True, defaults={**_QWEN_DEFAULTS, "head_dim": 128}
+    ),
+    "gemma3_text": Family(
+        windows=Windows.PATTERN,
+        qk_norm=True,
+        sandwich_norms=True,
+        gain_offset=1.0,
+        scales_embedding=True,
+        local_rope=True,
+        defaults={
+            "vocab_size": 262208,
+            "num_attention_heads": 8,
+            "num_key_value_heads": 4,
+            "head_dim": 256,
+            "max_position_embeddings": 131072,
+            "hidden_activation": "gelu_pytorch_tanh",
+            "query_pre_attn_scalar": 256,
+            "rope_theta": 1e6,
+            "sliding_window": 4096,
+            "tie_word_embeddings": True,
+        },
+    ),
+}
+"""By the `model_type` in config.json."""

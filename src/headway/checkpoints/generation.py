@@ -1,0 +1,58 @@
+"""How a checkpoint's authors meant it to be sampled, and which tokens end its turn."""
+
+from dataclasses import dataclass
+
+from pydantic import Field
+
+from headway.checkpoints.documents import Document, parse, read_object
+from headway.checkpoints.source import Source
+from headway.checkpoints.spec import Spec
+from headway.checkpoints.tokenizer import Tokenizer
+from headway.checkpoints.tokenizer_config import TokenizerConfig
+
+MAX_TEMPERATURE = 100
+REPETITION_PENALTY_RANGE = (0.01, 100)
+"""The penalty multiplies or divides a logit, which must stay finite at any temperature."""
+
+
+@dataclass(frozen=True)
+class GenerationDefaults:
+    """Where the checkpoint is silent, a setting has the value that changes nothing."""
+
+    eos_token_ids: frozenset[int] = frozenset()
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+
+
+class _GenerationConfig(Document):
+    eos_token_id: list[int] | int | None = None
+    temperature: float | None = Field(None, ge=0, le=MAX_TEMPERATURE)
+    top_k: int | None = Field(None, ge=-1)
+    top_p: float | None = Field(None, ge=0, le=1)
+    min_p: float | None = Field(None, ge=0, le=1)
+    repetition_penalty: float | None = Field(
+        None, ge=REPETITION_PENALTY_RANGE[0], le=REPETITION_PENALTY_RANGE[1]
+    )
+
+
+def read_generation_defaults(
+    source: Source, spec: Spec, tokenizer: Tokenizer, tokenizer_config: TokenizerConfig
+) -> GenerationDefaults:
+    filename = "generation_config.json"
+    stated = parse(_GenerationConfig, read_object(source.find(filename)), filename)
+
+    # The three files often disagree, and a model may end its turn with a token from any of them.
+    eos_token = tokenizer_config.special_tokens.get("eos_token")
+    eos_token_ids: set[int] = set()
+    for ids in (
+        stated.eos_token_id,
+        spec.eos_token_id,
+        tokenizer.token_id(eos_token) if eos_token else None,
+    ):
+        eos_token_ids.update([ids] if isinstance(ids, int) else ids or ())
+    return GenerationDefaults(
+        frozenset(eos_token_ids), **stated.model_dump(exclude={"eos_token_id"}, exclude_none=True)
+    )

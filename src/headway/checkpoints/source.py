@@ -1,0 +1,46 @@
+"""Where a checkpoint's files come from."""
+
+from abc import ABC, abstractmethod
+from pathlib import Path
+
+from headway.exceptions import CheckpointError
+
+
+class Source(ABC):
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    @abstractmethod
+    def find(self, filename: str) -> Path | None:
+        """The file's place on this machine, or None if the checkpoint has no such file."""
+
+    @abstractmethod
+    def missing(self, what: str) -> CheckpointError:
+        """The error for something that is needed and was not found."""
+
+    def require(self, filename: str) -> Path:
+        path = self.find(filename)
+        if path is None:
+            raise self.missing(filename)
+        return path
+
+
+class Folder(Source):
+    def __init__(self, name: str, path: Path) -> None:
+        super().__init__(name)
+        # Weights are read later, perhaps from another working directory.
+        self._path = path.absolute()
+
+    def find(self, filename: str) -> Path | None:
+        path = self._path / filename
+        # A dangling link counts, so that reading it fails rather than a default taking its place.
+        return path if path.exists() or path.is_symlink() else None
+
+    def missing(self, what: str) -> CheckpointError:
+        return CheckpointError(
+            f"the folder has no {what}; copy the whole model, as transformers saves it"
+        )
+
+
+def damaged(path: Path, cause: object) -> CheckpointError:
+    return CheckpointError(f"{path} is damaged ({cause!s:.200}); delete it and download it again")

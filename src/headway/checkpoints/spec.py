@@ -1,0 +1,90 @@
+"""config.json as transformers writes it, and the options in it that Headway refuses."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, PositiveFloat
+
+from headway.checkpoints.documents import Document, parse, unsupported
+from headway.checkpoints.families import FAMILIES, Family
+from headway.exceptions import CheckpointError
+
+Size = Annotated[int, Field(gt=0, le=2**30)]
+
+_NEUTRAL_VALUES: dict[str, object] = {
+    "attention_bias": False,
+    "mlp_bias": False,
+    "partial_rotary_factor": 1,
+    "rope_interleaved": False,
+    "attn_logit_softcapping": None,
+    "final_logit_softcapping": None,
+    "use_bidirectional_attention": False,
+    "is_causal": True,
+    "per_layer_config": {},
+}
+"""Options that are not implemented, each with the value at which it changes nothing."""
+
+
+class Spec(Document):
+    """The defaults are Llama's."""
+
+    model_type: str
+    architectures: list[str] | None = None
+    vocab_size: int = Field(gt=0, le=2**22)
+    hidden_size: Size
+    intermediate_size: Size
+    num_hidden_layers: int = Field(gt=0, le=1024)
+    num_attention_heads: Size
+    num_key_value_heads: Size | None = None
+    head_dim: Size | None = None
+    max_position_embeddings: Size = 2048
+    rms_norm_eps: PositiveFloat = 1e-6
+    hidden_act: str = "silu"
+    hidden_activation: str | None = None
+    query_pre_attn_scalar: PositiveFloat | None = None
+    tie_word_embeddings: bool = False
+    eos_token_id: list[int] | int | None = None
+
+    rope_parameters: dict[str, Any] | None = None
+    rope_scaling: dict[str, Any] | None = None
+    rope_theta: float = 10_000.0
+    rope_local_base_freq: float = 10_000.0
+    original_max_position_embeddings: Size | None = None
+    no_rope_layers: list[bool] | None = None
+    """Despite its name, true for the layers that do have rotary embeddings."""
+    no_rope_layer_interval: Size | None = None
+
+    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
+    use_sliding_window: bool = True
+    sliding_window: int | None = Field(None, ge=0, le=2**30)
+    sliding_window_pattern: Size = 6
+    max_window_layers: int = 28
+
+    @property
+    def family(self) -> Family:
+        return FAMILIES[self.model_type]
+
+
+def parse_spec(fields: dict[str, Any]) -> Spec:
+    model_type = fields.get("model_type")
+    if model_type is None:
+        raise CheckpointError(
+            "config.json lacks model_type; choose a model in transformers' format"
+        )
+    if not isinstance(model_type, str) or model_type not in FAMILIES:
+        raise unsupported(
+            f"the architecture {model_type!r:.60}",
+            f"choose a model whose model_type is one of {', '.join(FAMILIES)}",
+        )
+    if fields.get("quantization_config"):
+        raise unsupported("quantization_config", "choose the model's unquantised checkpoint")
+    for option, neutral in _NEUTRAL_VALUES.items():
+        if fields.get(option) not in (None, neutral):
+            raise unsupported(f"{option}={fields[option]!r:.60}", "choose a model without it")
+
+    spec = parse(Spec, {**FAMILIES[model_type].defaults, **fields}, "config.json")
+    if spec.architectures and not any(name.endswith("ForCausalLM") for name in spec.architectures):
+        raise unsupported(
+            f"the architecture {spec.architectures[0]!r:.60}",
+            "choose a model that generates text (...ForCausalLM)",
+        )
+    return spec

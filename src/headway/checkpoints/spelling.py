@@ -1,0 +1,72 @@
+"""How a vocabulary writes bytes as text.
+
+`tokenizers` decodes only to strings, in which a token that holds part of a character is lost.
+"""
+
+import json
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from tokenizers.decoders import Decoder
+
+from headway.checkpoints.documents import unsupported
+
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_UNPRINTABLE = sorted(set(range(0x100)) - set(_PRINTABLE))
+_BYTE_OF_CHARACTER = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + rank): byte for rank, byte in enumerate(_UNPRINTABLE)
+}
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_SPACE_MARK = "\N{LOWER ONE EIGHTH BLOCK}"
+
+
+@dataclass(frozen=True)
+class ByteLevel:
+    """GPT-2's way: a printable byte stands for itself, and the rest are moved up to U+0100."""
+
+    strips_leading_space: bool = False
+
+    def to_bytes(self, piece: str, *, added: bool) -> bytes:
+        if added or not _BYTE_OF_CHARACTER.keys() >= set(piece):
+            return piece.encode()
+        return bytes(_BYTE_OF_CHARACTER[character] for character in piece)
+
+
+@dataclass(frozen=True)
+class SentencePiece:
+    """Text with a mark for each space, and tokens such as <0x0A> for bytes outside it."""
+
+    strips_leading_space: bool
+    byte_fallback: bool
+
+    def to_bytes(self, piece: str, *, added: bool) -> bytes:
+        if self.byte_fallback and (byte := _BYTE_TOKEN.fullmatch(piece)):
+            return bytes.fromhex(byte[1])
+        return piece.replace(_SPACE_MARK, " ").encode()
+
+
+def read_spelling(decoder: Decoder | None) -> ByteLevel | SentencePiece:
+    # A sequence of decoders shows its steps only in its serialised form.
+    described: Any = json.loads(decoder.__getstate__()) if decoder else {"type": None}
+    steps = described.get("decoders", [described])
+    if [step["type"] for step in steps] == ["ByteLevel"]:
+        return ByteLevel()
+
+    strips_leading_space = byte_fallback = False
+    for step in steps:
+        match step:
+            case {"type": "Replace", "pattern": {"String": "▁"}, "content": " "} | {"type": "Fuse"}:
+                pass
+            case {"type": "ByteFallback"}:
+                byte_fallback = True
+            case {"type": "Strip", "content": " ", "start": 1, "stop": 0}:
+                strips_leading_space = True
+            case {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme}:
+                strips_leading_space = scheme != "never"
+            case _:
+                raise unsupported(
+                    f"the decoder {step['type']} in tokenizer.json",
+                    "choose a model with a byte-level or SentencePiece vocabulary",
+                )
+    return SentencePiece(strips_leading_space, byte_fallback)

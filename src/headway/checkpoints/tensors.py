@@ -1,0 +1,103 @@
+"""Where each tensor lies in a checkpoint's safetensors files, and how to read it."""
+
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+
+from headway.checkpoints.documents import Document, parse, read_object
+from headway.checkpoints.source import Source, damaged
+
+DTYPES: dict[str, np.dtype[Any]] = {
+    "BF16": np.dtype(ml_dtypes.bfloat16),
+    "F16": np.dtype(np.float16),
+    "F32": np.dtype(np.float32),
+}
+
+_SINGLE_FILE = "model.safetensors"
+_SHARD_INDEX = "model.safetensors.index.json"
+
+
+@dataclass(frozen=True, slots=True)
+class StoredTensor:
+    path: Path
+    offset: int
+    """In bytes, from the start of the file."""
+    dtype: str
+    """As safetensors spells it."""
+    shape: tuple[int, ...]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+class _ShardIndex(Document):
+    weight_map: dict[str, str]
+
+
+def list_tensors(source: Source) -> dict[str, StoredTensor]:
+    """Every tensor by name, from the files' headers alone."""
+    if single := source.find(_SINGLE_FILE):
+        return _read_header(single)
+    index = source.find(_SHARD_INDEX)
+    if index is None:
+        raise source.missing(f"{_SINGLE_FILE} (pickled .bin and .pt weights are never loaded)")
+
+    tensors: dict[str, StoredTensor] = {}
+    weight_map = parse(_ShardIndex, read_object(index), _SHARD_INDEX).weight_map
+    for shard in sorted(set(weight_map.values())):
+        if Path(shard).name != shard or not shard.isprintable():
+            raise damaged(index, f"{shard!r} is not the name of a file beside it")
+        tensors |= _read_header(source.require(shard))
+    return tensors
+
+
+def read_stacked(tensors: Sequence[StoredTensor]) -> NDArray[Any]:
+    """Reads tensors of one type into one new array, each below the last.
+
+    The bytes go straight from the file to their place. Pages of a mapped file would count toward
+    the process's memory beside the copy that a backend packs.
+    """
+    rows = sum(tensor.shape[0] for tensor in tensors)
+    stacked = np.empty((rows, *tensors[0].shape[1:]), DTYPES[tensors[0].dtype])
+    unfilled = stacked.reshape(-1).view(np.uint8).data
+    for tensor in tensors:
+        nbytes = tensor.size * stacked.itemsize
+        try:
+            with tensor.path.open("rb") as file:
+                file.seek(tensor.offset)
+                if file.readinto(unfilled[:nbytes]) != nbytes:
+                    raise damaged(tensor.path, "it shrank while it was being loaded")
+        except OSError as error:
+            raise damaged(tensor.path, error.strerror) from error
+        unfilled = unfilled[nbytes:]
+    return stacked
+
+
+def _read_header(path: Path) -> dict[str, StoredTensor]:
+    with path.open("rb") as file:
+        # The library checks the header against the file, but does not give out the offsets.
+        try:
+            with safe_open(path, framework="numpy") as checked:
+                names = checked.keys()
+        except SafetensorError as error:
+            raise damaged(path, f"truncated, or not safetensors: {error}") from error
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        data_start = file.tell()
+    return {
+        name: StoredTensor(
+            path,
+            data_start + header[name]["data_offsets"][0],
+            header[name]["dtype"],
+            tuple(header[name]["shape"]),
+        )
+        for name in names
+    }

@@ -1,0 +1,85 @@
+"""Text to token ids and back."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+
+import tokenizers
+
+from headway.checkpoints.source import damaged
+from headway.checkpoints.spelling import read_spelling
+from headway.exceptions import CheckpointError
+
+
+class Tokenizer:
+    """A tokenizer.json, as far as a model with `vocab_size` rows can use it. Thread-safe."""
+
+    def __init__(self, path: Path, vocab_size: int) -> None:
+        self._inner = _load(path)
+        if (size := self._inner.get_vocab_size(with_added_tokens=False)) > vocab_size:
+            raise CheckpointError(
+                f"tokenizer.json has {size} tokens and the model only {vocab_size}; check that "
+                "they belong together"
+            )
+        added = self._inner.get_added_tokens_decoder()
+        self._added = frozenset(added)
+        self._spelling = read_spelling(self._inner.decoder)
+        # Filled as tokens come up: all of a large vocabulary would cost a second and 30 MB.
+        self._bytes: dict[int, bytes] = {}
+
+        self.special_tokens: frozenset[int] = frozenset(i for i in added if added[i].special)
+        self.num_tokens: int = vocab_size
+        """One more than the highest id that both the tokenizer and the model have."""
+        while self.num_tokens and self._inner.id_to_token(self.num_tokens - 1) is None:
+            self.num_tokens -= 1
+        if not self.num_tokens:
+            raise damaged(path, "it has no tokens")
+        self.unused_tokens: tuple[int, ...] = tuple(
+            i for i in range(self.num_tokens) if self._inner.id_to_token(i) is None
+        )
+        """The ids below `num_tokens` that stand for nothing."""
+
+    @property
+    def strips_leading_space(self) -> bool:
+        """Whether encoding puts a space before a text, which decoding takes off again."""
+        return self._spelling.strips_leading_space
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        # Unlike `encode`, the batch call releases the GIL and skips working out offsets.
+        (encoding,) = self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        ids: list[int] = encoding.ids
+        return ids
+
+    def decode(self, ids: Iterable[int], *, skip_special_tokens: bool = False) -> str:
+        """Bytes that are not UTF-8 become U+FFFD, just as when a reply is streamed."""
+        skipped = self.special_tokens if skip_special_tokens else ()
+        data = b"".join(self.token_bytes(token) for token in ids if token not in skipped)
+        text = data.decode(errors="replace")
+        return text.removeprefix(" ") if self.strips_leading_space else text
+
+    def token_bytes(self, token: int) -> bytes:
+        """The token's exact bytes, which may be part of a character. Empty for an unknown id."""
+        data = self._bytes.get(token)
+        if data is None:
+            if not 0 <= token < self.num_tokens:
+                return b""
+            piece = self._inner.id_to_token(token) or ""
+            data = self._bytes[token] = self._spelling.to_bytes(piece, added=token in self._added)
+        return data
+
+    def token_id(self, piece: str) -> int | None:
+        """The id of a token as the vocabulary writes it, such as "<|im_end|>"."""
+        token: int | None = self._inner.token_to_id(piece)
+        return token
+
+
+def _load(path: Path) -> tokenizers.Tokenizer:
+    data = path.read_bytes()
+    try:
+        tokenizer = tokenizers.Tokenizer.from_str(data.decode(json.detect_encoding(data)))
+    except Exception as error:  # the library raises nothing narrower
+        raise damaged(path, error) from error
+    # Files keep these settings from training, where they would cut or pad a prompt unseen.
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer

@@ -1,0 +1,127 @@
+"""A checkpoint's tensors under the names and in the layout that backends use."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from headway.checkpoints.architecture import LayerWeights, Matrix, ModelConfig, Vector
+from headway.checkpoints.documents import unsupported
+from headway.checkpoints.families import Family
+from headway.checkpoints.source import Source
+from headway.checkpoints.tensors import DTYPES, StoredTensor, list_tensors, read_stacked
+from headway.exceptions import CheckpointError
+
+Shapes = dict[str, tuple[int, ...]]
+"""Stored tensors by name. Several are stacked, in order."""
+
+_EMBEDDING = "model.embed_tokens.weight"
+_FINAL_NORM = "model.norm.weight"
+_HEAD = "lm_head.weight"
+
+
+class Weights:
+    """Holds no tensor: each call reads new arrays, which the caller owns."""
+
+    def __init__(self, source: Source, config: ModelConfig, family: Family, *, tied: bool) -> None:
+        self._family = family
+        self._tied = tied
+        self._layers = [_layer_layout(config, family, i) for i in range(len(config.layers))]
+
+        table = (config.vocab_size, config.hidden_size)
+        expected: Shapes = {_EMBEDDING: table, _FINAL_NORM: (config.hidden_size,)}
+        if not tied:
+            expected[_HEAD] = table
+        for layer in self._layers:
+            for shapes in layer.values():
+                expected |= shapes
+        self._stored = list_tensors(source)
+        _verify(self._stored, expected)
+
+        self.dtype: np.dtype[Any] = DTYPES[self._stored[_EMBEDDING].dtype]
+        """The type of every matrix."""
+        self.nbytes: int = sum(
+            self._stored[name].size * (self.dtype.itemsize if len(shape) == 2 else 4)
+            for name, shape in expected.items()
+        )
+        """The size of all the arrays below."""
+
+    def embedding(self) -> Matrix:
+        return self._read(_EMBEDDING)
+
+    def head(self) -> Matrix | None:
+        """None if the embedding serves as the head too."""
+        return None if self._tied else self._read(_HEAD)
+
+    def final_norm(self) -> Vector:
+        return self._read(_FINAL_NORM)
+
+    def layer(self, index: int) -> LayerWeights:
+        return LayerWeights(
+            **{part: self._read(*names) for part, names in self._layers[index].items()}
+        )
+
+    def _read(self, *names: str) -> Matrix:
+        tensors = [self._stored[name] for name in names]
+        if len(tensors[0].shape) == 2:
+            return read_stacked(tensors)
+        vector = np.concatenate([read_stacked([tensor]).astype(np.float32) for tensor in tensors])
+        if names[0].endswith("norm.weight"):
+            vector += self._family.gain_offset
+        return vector
+
+
+def _layer_layout(config: ModelConfig, family: Family, index: int) -> dict[str, Shapes]:
+    """The stored tensors that make up each field of one layer's `LayerWeights`."""
+    hidden, inner = config.hidden_size, config.intermediate_size
+    queries, keys = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
+    rows = {"q": queries, "k": keys, "v": keys}
+    layout: dict[str, Shapes] = {
+        "attention_norm": {"input_layernorm.weight": (hidden,)},
+        "qkv": {f"self_attn.{x}_proj.weight": (rows[x], hidden) for x in "qkv"},
+        "o": {"self_attn.o_proj.weight": (hidden, queries)},
+        "mlp_norm": {"post_attention_layernorm.weight": (hidden,)},
+        "gate": {"mlp.gate_proj.weight": (inner, hidden)},
+        "up": {"mlp.up_proj.weight": (inner, hidden)},
+        "down": {"mlp.down_proj.weight": (hidden, inner)},
+    }
+    if family.qkv_bias:
+        layout["qkv_bias"] = {f"self_attn.{x}_proj.bias": (rows[x],) for x in "qkv"}
+    if family.qk_norm:
+        layout["q_norm"] = {"self_attn.q_norm.weight": (config.head_dim,)}
+        layout["k_norm"] = {"self_attn.k_norm.weight": (config.head_dim,)}
+    if family.sandwich_norms:
+        # Here the name that Llama gives to the MLP's norm means what it says.
+        layout["post_attention_norm"] = layout["mlp_norm"]
+        layout["mlp_norm"] = {"pre_feedforward_layernorm.weight": (hidden,)}
+        layout["post_mlp_norm"] = {"post_feedforward_layernorm.weight": (hidden,)}
+    return {
+        part: {f"model.layers.{index}.{name}": shape for name, shape in shapes.items()}
+        for part, shapes in layout.items()
+    }
+
+
+def _verify(stored: Mapping[str, StoredTensor], expected: Shapes) -> None:
+    for name, shape in expected.items():
+        tensor = stored.get(name)
+        if tensor is None:
+            raise _mismatch(f"the weights lack {name}")
+        if tensor.dtype not in DTYPES:
+            raise unsupported(
+                f"the type {tensor.dtype} of {name}", "choose a checkpoint in BF16, F16 or F32"
+            )
+        if tensor.shape != shape:
+            raise _mismatch(f"{name} has the shape {tensor.shape}, not {shape}")
+        if len(shape) == 2 and tensor.dtype != stored[_EMBEDDING].dtype:
+            raise unsupported(
+                f"a mix of {stored[_EMBEDDING].dtype} and {tensor.dtype} matrices ({name})",
+                "save the model in one type",
+            )
+    # Some checkpoints store a copy of a tied head, or frequencies that the config determines.
+    for name in sorted(stored.keys() - expected.keys() - {_HEAD}):
+        if not name.endswith("rotary_emb.inv_freq"):
+            raise _mismatch(f"the weights hold {name}, which the model has no place for")
+
+
+def _mismatch(cause: str) -> CheckpointError:
+    return CheckpointError(f"{cause}; check that config.json and the weights belong together")
