@@ -1,0 +1,29 @@
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from headway.checkpoints import Checkpoint
+from tests.tiny import write_checkpoint
+
+# A test passes or fails alike on every run, however busy the machine is.
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=["too_slow"],
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory: pytest.TempPathFactory) -> Path:
+    """A random Llama. All tests share the folder, so none may change it."""
+    return write_checkpoint(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def real_model() -> str:
+    """The name of a trained chat model, which is now in the hub's cache."""
+    return Checkpoint.open("HuggingFaceTB/SmolLM2-135M-Instruct").name

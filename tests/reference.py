@@ -1,0 +1,34 @@
+"""The reference for every backend: transformers in float32."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+
+def reference_model(model: str | os.PathLike[str]) -> Any:
+    # Imported here, so that tests that need no reference do not wait for torch.
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained(
+        model, dtype=torch.float32, attn_implementation="eager"
+    ).requires_grad_(False)
+
+
+def reference_logprobs(model: str | os.PathLike[str], token_ids: Sequence[int]) -> np.ndarray:
+    """(positions, vocab_size). Row i is the distribution of the token after `token_ids[i]`."""
+    import torch
+
+    logits = reference_model(model)(torch.tensor([list(token_ids)]), use_cache=False).logits
+    return logits[0].log_softmax(-1).numpy()
+
+
+def mean_kl(reference_logprobs: ArrayLike, logprobs: ArrayLike) -> float:
+    """KL(reference || other) in nats, averaged over positions."""
+    expected = np.asarray(reference_logprobs, np.float64)
+    actual = np.asarray(logprobs, np.float64)
+    assert expected.shape == actual.shape
+    return float((np.exp(expected) * (expected - actual)).sum(-1).mean())
