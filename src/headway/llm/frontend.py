@@ -1,0 +1,180 @@
+"""The caller's side of an engine: prompts and parameters in, checked requests out."""
+
+import secrets
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from hashlib import blake2b
+from typing import Any, TypeVar
+
+from headway.backends.sampling import Sampling
+from headway.checkpoints import Checkpoint
+from headway.exceptions import InvalidRequest
+from headway.llm.conversation import Message, render_conversation
+from headway.llm.messages import Request
+from headway.llm.params import SamplingParams, is_whole_number, refusal
+from headway.urgency import Urgency
+
+T = TypeVar("T")
+
+_GREEDY_BELOW = 1e-5
+_LEAST_TOP_P = 1e-9
+"""Keeps only the likeliest token in any vocabulary, as 0 is meant to, and is not 0 in float32."""
+_CHARACTERS_PER_TOKEN = 8
+"""More than ordinary text has, so that a prompt that fits is tokenised only once."""
+
+
+class Frontend:
+    """Holds nothing that changes, so any thread may use it. Methods raise `InvalidRequest`."""
+
+    def __init__(self, checkpoint: Checkpoint, max_model_len: int) -> None:
+        self.tokenizer = checkpoint.tokenizer
+        self.max_model_len = max_model_len
+        self._vocab_size = checkpoint.config.vocab_size
+        self._template = checkpoint.chat_template
+        self._defaults = checkpoint.generation
+        self._bos = self.tokenizer.encode("", add_special_tokens=True)[:1]
+
+    def tokenize(
+        self, text: str, *, add_special_tokens: bool = True, field: str = "prompt"
+    ) -> list[int]:
+        """Text of any length. `field` is what an error blames."""
+        if not isinstance(text, str):
+            raise refusal(field, "be a string", text)
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise refusal(
+                field, "be valid Unicode, with no lone surrogate", text[error.start]
+            ) from None
+        ids = self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+        # Text that has been through a chat template already begins with BOS.
+        if add_special_tokens and self._bos and ids[:2] == self._bos * 2:
+            del ids[0]
+        return ids
+
+    def detokenize(self, ids: Sequence[int]) -> str:
+        return self.tokenizer.decode(self._token_ids(ids, "tokens"))
+
+    def chat_prompt(
+        self,
+        messages: Sequence[Message],
+        *,
+        add_generation_prompt: bool = True,
+        template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[int]:
+        if self._template is None:
+            raise InvalidRequest(
+                "this model has no chat template; send a plain prompt, or choose an "
+                "instruction-tuned model",
+                "messages",
+            )
+        text = render_conversation(
+            self._template,
+            messages,
+            add_generation_prompt=add_generation_prompt,
+            variables=template_kwargs or {},
+        )
+        # The template writes every special token that it wants, BOS included.
+        return self._tokenize_prompt(text, "messages", add_special_tokens=False)
+
+    def requests(
+        self,
+        prompt: str | Sequence[int],
+        params: SamplingParams,
+        urgency: Urgency,
+        *,
+        chat: bool = False,
+    ) -> list[Request]:
+        """One request for each of `params.n`. `chat` says that `chat_prompt` made the prompt."""
+        field = "messages" if chat else "prompt"
+        if isinstance(prompt, str):
+            prompt = self._tokenize_prompt(prompt, field, add_special_tokens=not chat)
+        tokens = self._token_ids(prompt, field)
+        max_tokens = self._max_tokens(len(tokens), params.max_tokens, field)
+        sampling = self._sampling(params)
+        stop_token_ids = frozenset(self._token_ids(params.stop_token_ids or (), "stop_token_ids"))
+        if not params.ignore_eos:
+            stop_token_ids |= self._defaults.eos_token_ids
+        return [
+            Request(
+                id=secrets.token_hex(12),
+                prompt=tokens,
+                sampling=replace(sampling, seed=_choice_seed(sampling.seed, choice)),
+                max_tokens=max_tokens,
+                urgency=urgency,
+                stop=tuple(params.stop or ()),
+                stop_token_ids=stop_token_ids,
+                logprobs=params.logprobs,
+                prompt_logprobs=params.prompt_logprobs,
+                continues_text=not chat,
+            )
+            for choice in range(params.n)
+        ]
+
+    def _tokenize_prompt(self, text: str, field: str, *, add_special_tokens: bool) -> list[int]:
+        """Refuses a huge text from its beginning alone, at a cost bounded by the context."""
+        # A cut changes only the tokens near it, so a beginning this far over settles the matter.
+        hopeless = 2 * self.max_model_len + 256
+        size = _CHARACTERS_PER_TOKEN * hopeless
+        while size < len(text):
+            if len(self.tokenize(text[:size], field=field)) > hopeless:
+                raise self._too_long(f"more than {hopeless}", field)
+            size *= 2
+        return self.tokenize(text, add_special_tokens=add_special_tokens, field=field)
+
+    def _token_ids(self, ids: object, field: str) -> list[int]:
+        if not isinstance(ids, Collection) or isinstance(ids, str | bytes | Mapping):
+            kinds = "a string or a list" if field == "prompt" else "a list"
+            raise refusal(field, f"be {kinds} of token ids", ids)
+        for token in ids:
+            if not (is_whole_number(token) and 0 <= token < self._vocab_size):
+                raise refusal(field, f"hold token ids from 0 to {self._vocab_size - 1}", token)
+        return list(map(int, ids))
+
+    def _max_tokens(self, prompt_len: int, asked: int | None, field: str) -> int:
+        if not prompt_len:
+            raise InvalidRequest(f"{field} must have at least 1 token; got none", field)
+        room = self.max_model_len - prompt_len
+        if room < 0 or (room == 0 and asked != 0):
+            raise self._too_long(str(prompt_len), field)
+        if asked is not None and asked > room:
+            raise InvalidRequest(
+                f"max_tokens must be at most {room}, since the model's maximum context length is "
+                f"{self.max_model_len} tokens and the prompt has {prompt_len}; got {asked}",
+                "max_tokens",
+            )
+        return room if asked is None else asked
+
+    def _too_long(self, count: str, field: str) -> InvalidRequest:
+        return InvalidRequest(
+            f"{field} must leave room for a reply within the model's maximum context length of "
+            f"{self.max_model_len} tokens; got {count} tokens",
+            field,
+        )
+
+    def _sampling(self, params: SamplingParams) -> Sampling:
+        logit_bias = params.logit_bias or {}
+        self._token_ids(logit_bias.keys(), "logit_bias")
+        defaults = self._defaults
+        temperature = _given(params.temperature, defaults.temperature)
+        top_k = _given(params.top_k, defaults.top_k)
+        return Sampling(
+            seed=_given(params.seed, secrets.randbits(63)),
+            temperature=0.0 if temperature < _GREEDY_BELOW else temperature,
+            top_k=top_k if 0 < top_k < self.tokenizer.num_tokens else 0,
+            top_p=max(_given(params.top_p, defaults.top_p), _LEAST_TOP_P),
+            min_p=_given(params.min_p, defaults.min_p),
+            repetition_penalty=_given(params.repetition_penalty, defaults.repetition_penalty),
+            presence_penalty=params.presence_penalty,
+            frequency_penalty=params.frequency_penalty,
+            logit_bias=logit_bias,
+        )
+
+
+def _given(value: T | None, default: T) -> T:
+    return default if value is None else value
+
+
+def _choice_seed(seed: int, choice: int) -> int:
+    """Hashed, since with `seed + choice` neighbouring seeds would share most of their replies."""
+    return int.from_bytes(blake2b(b"%d %d" % (seed, choice), digest_size=7).digest())

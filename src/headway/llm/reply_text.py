@@ -1,0 +1,66 @@
+"""A reply's text, as its tokens arrive."""
+
+from codecs import getincrementaldecoder
+
+from headway.checkpoints import Tokenizer
+from headway.llm.messages import Request
+
+_Utf8Decoder = getincrementaldecoder("utf-8")
+
+
+class ReplyText:
+    """Gives out text once nothing that follows can change it. No method raises.
+
+    The pieces join up to the same text however it was split into tokens.
+    """
+
+    __slots__ = ("_decoder", "_held", "_stop", "_strip_space", "_tokenizer", "stopped")
+
+    def __init__(self, tokenizer: Tokenizer, request: Request) -> None:
+        self._tokenizer = tokenizer
+        self._stop = request.stop
+        self._decoder = _Utf8Decoder(errors="replace")
+        """Holds the bytes of an unfinished character."""
+        self._held = ""
+        """The longest end of the text that is the start of a stop string."""
+        self._strip_space = tokenizer.strips_leading_space and not request.continues_text
+        self.stopped = False
+        """Whether a stop string has appeared. The text ends just before it."""
+
+    def add(self, token: int) -> str:
+        if self.stopped or token in self._tokenizer.special_tokens:
+            return ""
+        return self._release(self._decoder.decode(self._tokenizer.token_bytes(token)))
+
+    def flush(self) -> str:
+        """What was held back, for a reply that ends without a stop string."""
+        if self.stopped:
+            return ""
+        text = self._release(self._decoder.decode(b"", final=True)) + self._held
+        self._held = ""
+        return text
+
+    def _release(self, new: str) -> str:
+        if self._strip_space and new:
+            new, self._strip_space = new.removeprefix(" "), False
+        if not self._stop:
+            return new
+
+        text = self._held + new
+        # The one that ends first wins, as it would if the text came a character at a time.
+        found = [(at + len(stop), at) for stop in self._stop if (at := text.find(stop)) >= 0]
+        if found:
+            self.stopped, self._held = True, ""
+            _, start = min(found)
+            return text[:start]
+        safe = min(_start_of_overlap(text, stop) for stop in self._stop)
+        self._held = text[safe:]
+        return text[:safe]
+
+
+def _start_of_overlap(text: str, stop: str) -> int:
+    """Where the longest end of `text` that begins `stop` starts, or `len(text)` if none does."""
+    at = text.find(stop[:1], max(0, len(text) - len(stop) + 1))
+    while at >= 0 and not stop.startswith(text[at:]):
+        at = text.find(stop[:1], at + 1)
+    return at if at >= 0 else len(text)
