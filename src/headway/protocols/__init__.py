@@ -1,0 +1,1 @@
+"""Wire formats, to and from the engines' request types. Nothing here knows of HTTP."""

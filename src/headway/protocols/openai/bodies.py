@@ -1,0 +1,149 @@
+"""The fields that request bodies share. Types are checked here, and ranges by `SamplingParams`."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Annotated, Any, ClassVar, NotRequired
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    model_validator,
+    with_config,
+)
+from typing_extensions import TypedDict  # pydantic cannot read typing's before Python 3.12
+
+from headway.llm.frontend import Frontend
+from headway.llm.params import SamplingParams
+from headway.protocols.openai.generation import Choice, Envelope, Generation
+from headway.protocols.openai.unsupported import Unsupported, refuse_unsupported
+from headway.protocols.parsing import Json, Whole, expects
+from headway.urgency import Priority, Urgency
+
+FAIL_FAST = Field(fail_fast=True)
+"""Or a long list of wrong items would build an error for each."""
+
+TokenIds = Annotated[list[int], FAIL_FAST]
+Strings = Annotated[list[str], FAIL_FAST]
+
+_TIER_PRIORITIES = {"priority": "interactive", "fast": "interactive", "flex": "bulk"}
+
+
+@with_config(ConfigDict(extra="allow", strict=True))
+class Message(TypedDict):
+    """One turn of a chat. Other keys are passed to the chat template."""
+
+    role: str
+    content: NotRequired[
+        Annotated[
+            str | Annotated[list[Json], FAIL_FAST] | None, expects("a string or a list of parts")
+        ]
+    ]
+
+
+Messages = Annotated[list[Message], FAIL_FAST]
+
+
+class Fields(BaseModel):
+    """A JSON object. Unknown fields are ignored, and null or an empty list means the default."""
+
+    model_config = ConfigDict(strict=True, frozen=True)
+    unsupported: ClassVar[Unsupported] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _given_fields(cls, value: object) -> object:
+        if not isinstance(value, dict):
+            return value
+        refuse_unsupported(value, cls.unsupported)
+        return {
+            name: value[name]
+            for name, field in cls.model_fields.items()
+            if value.get(name) is not None and (value[name] != [] or field.is_required())
+        }
+
+
+class Body(Fields):
+    """A request to a model."""
+
+    model: str | None = None
+    priority: Annotated[Priority, expects("a number, or a priority's name")] | None = None
+    service_tier: str | None = None
+
+    def urgency(self, default: Urgency) -> Urgency:
+        """`default`, at the priority that this body asks for, if it asks for one."""
+        if self.priority is None and self.service_tier is not None:
+            return default.override(_TIER_PRIORITIES.get(self.service_tier, "normal"))
+        return default.override(self.priority)
+
+    @abstractmethod
+    def prepare(self, frontend: Frontend, urgency: Urgency) -> Generation | Json:
+        """Checks and tokenises the body. Returns the work for the engine, or the reply if there is
+        none. Blocks for as long as tokenising takes, and raises `InvalidRequest`."""
+
+
+class StreamOptions(Fields):
+    unsupported: ClassVar[Unsupported] = {"continuous_usage_stats": (False,)}
+
+    include_usage: bool = False
+
+
+def _parse_bias(bias: dict[Any, float]) -> dict[int, float]:
+    return {int(token): value for token, value in bias.items()}
+
+
+class GenerationBody(Body):
+    """What chat and plain completions have in common."""
+
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    n: Whole = 1
+    temperature: float | None = None
+    top_k: Whole | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Annotated[
+        dict[Any, float],
+        AfterValidator(_parse_bias),
+        expects("an object that maps token ids to numbers"),
+    ] = {}
+    seed: Whole | None = None
+    stop: Annotated[str | Strings, expects("a string or a list of strings")] | None = None
+    stop_token_ids: TokenIds = []
+    ignore_eos: bool = False
+
+    def sampling_params(
+        self, *, max_tokens: int | None, logprobs: int | None, prompt_logprobs: int | None = None
+    ) -> SamplingParams:
+        """The arguments are what each format spells in its own way."""
+        return SamplingParams(
+            n=self.n,
+            max_tokens=max_tokens,
+            temperature=self.temperature,
+            top_k=self.top_k,
+            top_p=self.top_p,
+            min_p=self.min_p,
+            repetition_penalty=self.repetition_penalty,
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            logit_bias=self.logit_bias,
+            seed=self.seed,
+            stop=self.stop,
+            stop_token_ids=self.stop_token_ids,
+            ignore_eos=self.ignore_eos,
+            logprobs=logprobs,
+            prompt_logprobs=prompt_logprobs,
+        )
+
+    def generation(self, envelope: Envelope, choices: Sequence[Choice]) -> Generation:
+        return Generation(
+            envelope,
+            choices,
+            n=self.n,
+            stream=self.stream,
+            include_usage=self.stream_options.include_usage,
+        )

@@ -1,0 +1,129 @@
+"""/v1/completions."""
+
+from collections.abc import Sequence
+from typing import Annotated, ClassVar, cast
+
+from pydantic import BeforeValidator
+
+from headway.checkpoints.tokenizer import Tokenizer
+from headway.exceptions import InvalidRequest
+from headway.llm.frontend import Frontend
+from headway.llm.messages import Delta, Request
+from headway.llm.params import SamplingParams
+from headway.protocols.openai.bodies import FAIL_FAST, GenerationBody, Strings, TokenIds
+from headway.protocols.openai.generation import Envelope, Generation
+from headway.protocols.openai.logprobs import LogprobColumns
+from headway.protocols.openai.unsupported import IN_COMPLETIONS, Unsupported
+from headway.protocols.parsing import MAX_VALUES, Json, Whole, expects, spelled
+from headway.urgency import Urgency
+
+MAX_CHOICES = 1024
+"""The most that prompts times `n` may come to."""
+
+_ENVELOPE = Envelope("cmpl-", whole="text_completion", chunk="text_completion")
+
+Prompt = str | list[int]
+
+
+def _false_as_none(value: object) -> object:
+    """Clients that share code with chat send `logprobs: false` here too."""
+    return None if value is False else value
+
+
+class CompletionBody(GenerationBody):
+    """Continues one prompt or many, given as text or as token ids."""
+
+    unsupported: ClassVar[Unsupported] = IN_COMPLETIONS
+
+    prompt: Annotated[
+        str | TokenIds | Strings | Annotated[list[TokenIds], FAIL_FAST],
+        expects("a string, a list of token ids, or a list of either"),
+    ]
+    max_tokens: Whole = 16
+    echo: bool = False
+    logprobs: Annotated[Whole | None, BeforeValidator(_false_as_none)] = None
+    add_special_tokens: bool = True
+
+    def prepare(self, frontend: Frontend, urgency: Urgency) -> Generation:
+        with spelled({"prompt_logprobs": "logprobs"}):
+            params = self.sampling_params(
+                max_tokens=self.max_tokens,
+                logprobs=self.logprobs,
+                prompt_logprobs=self.logprobs if self.echo else None,
+            )
+        prompts = self._prompts()
+        choices: list[_CompletionChoice] = []
+        for position, prompt in enumerate(prompts):
+            with spelled({"prompt": f"prompt[{position}]"} if len(prompts) > 1 else {}):
+                requests = self._requests(frontend, prompt, params, urgency)
+            echo = _text_of(frontend, prompt) if self.echo else None
+            choices += [
+                _CompletionChoice(index, request, frontend.tokenizer, echo)
+                for index, request in enumerate(requests, len(choices))
+            ]
+        return self.generation(_ENVELOPE, choices)
+
+    def _prompts(self) -> list[Prompt]:
+        if isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int):
+            return [cast(Prompt, self.prompt)]
+        if len(self.prompt) * self.n > MAX_CHOICES:
+            raise InvalidRequest(
+                f"the number of prompts times n must be at most {MAX_CHOICES}; "
+                f"got {len(self.prompt)} x {self.n}",
+                "prompt",
+            )
+        # Every prompt gets its own checked copy of these, which a small body could multiply.
+        for field in ("logit_bias", "stop_token_ids"):
+            if len(self.prompt) * (size := len(getattr(self, field))) > MAX_VALUES:
+                raise InvalidRequest(
+                    f"the number of prompts times the size of {field} must be at most "
+                    f"{MAX_VALUES:,}; got {len(self.prompt)} x {size}",
+                    field,
+                )
+        return cast(list[Prompt], self.prompt)
+
+    def _requests(
+        self, frontend: Frontend, prompt: Prompt, params: SamplingParams, urgency: Urgency
+    ) -> list[Request]:
+        if isinstance(prompt, str) and not self.add_special_tokens:
+            prompt = frontend.tokenize(prompt, add_special_tokens=False)
+        return frontend.requests(prompt, params, urgency)
+
+
+def _text_of(frontend: Frontend, prompt: Prompt) -> str:
+    return prompt if isinstance(prompt, str) else frontend.detokenize(prompt)
+
+
+class _CompletionChoice:
+    def __init__(
+        self, index: int, request: Request, tokenizer: Tokenizer, echo: str | None
+    ) -> None:
+        self.request = request
+        self._index = index
+        self._echo = echo  # None once it has been sent
+        self._logprobs = None if request.logprobs is None else LogprobColumns(tokenizer)
+
+    def opening(self) -> None:
+        return None
+
+    def chunk(self, delta: Delta) -> Json:
+        return self.whole((delta,))
+
+    def whole(self, deltas: Sequence[Delta]) -> Json:
+        echo, self._echo = self._echo, None
+        return {
+            "index": self._index,
+            "text": (echo or "") + "".join([delta.text for delta in deltas]),
+            "logprobs": self._render_logprobs(echo, deltas),
+            "finish_reason": deltas[-1].finish_reason,
+        }
+
+    def _render_logprobs(self, echo: str | None, deltas: Sequence[Delta]) -> Json | None:
+        if self._logprobs is None:
+            return None
+        if echo is not None:
+            self._logprobs.add_prompt(echo, self.request.prompt, deltas[0].prompt_logprobs or ())
+        for delta in deltas:
+            if delta.logprobs is not None:
+                self._logprobs.add_output(delta.logprobs)
+        return self._logprobs.take()

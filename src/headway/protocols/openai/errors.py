@@ -1,0 +1,55 @@
+"""Errors in OpenAI's shape. Each has a status, which batch files record as well as HTTP."""
+
+from dataclasses import dataclass
+
+from headway.exceptions import (
+    DeadlineExceeded,
+    EngineError,
+    HeadwayError,
+    InvalidRequest,
+    Overloaded,
+)
+from headway.protocols.parsing import Json
+
+
+class ModelNotFound(InvalidRequest):
+    """A request named a model that is not served."""
+
+
+@dataclass(frozen=True)
+class ErrorReply:
+    status: int
+    message: str
+    param: str | None = None
+    code: str | None = None
+
+    @classmethod
+    def of(cls, error: HeadwayError) -> "ErrorReply":
+        message = str(error)
+        match error:
+            case ModelNotFound():
+                return cls(404, message, "model", "model_not_found")
+            case InvalidRequest():
+                return cls(400, message, error.field)
+            case Overloaded():
+                return cls(429, message, code="overloaded")
+            case DeadlineExceeded():
+                return cls(504, message, code="deadline_exceeded")
+            case EngineError():
+                return cls(500, message, code="engine_error")
+        return cls(500, message)
+
+    def render(self) -> Json:
+        return {
+            "error": {
+                "message": self.message,
+                "type": self._type(),
+                "param": self.param,
+                "code": self.code,
+            }
+        }
+
+    def _type(self) -> str:
+        if self.status == 429:
+            return "rate_limit_error"
+        return "invalid_request_error" if self.status < 500 else "server_error"

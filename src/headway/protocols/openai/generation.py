@@ -1,0 +1,120 @@
+"""Runs the requests of one body, and assembles the reply, whole or in chunks."""
+
+import secrets
+import time
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass
+from typing import Protocol
+
+from headway.llm.messages import Delta, Request
+from headway.protocols.engine import Engine
+from headway.protocols.parsing import Json
+
+
+class Choice(Protocol):
+    """Renders one request's deltas as an entry of `choices`."""
+
+    @property
+    def request(self) -> Request: ...
+
+    def opening(self) -> Json | None:
+        """What a stream says about this choice before its first delta, if anything."""
+
+    def chunk(self, delta: Delta) -> Json: ...
+
+    def whole(self, deltas: Sequence[Delta]) -> Json: ...
+
+
+@dataclass(frozen=True)
+class Envelope:
+    """How a format labels its replies."""
+
+    id_prefix: str
+    whole: str
+    chunk: str
+
+
+class Generation:
+    """One reply in the making. Call either `whole` or `chunks`, once."""
+
+    def __init__(
+        self,
+        envelope: Envelope,
+        choices: Sequence[Choice],
+        *,
+        n: int,
+        stream: bool,
+        include_usage: bool,
+    ) -> None:
+        """`choices` holds `n` in a row for each prompt. `stream` is what the body asked for."""
+        self.stream = stream
+        self._envelope = envelope
+        self._choices = {choice.request.id: choice for choice in choices}
+        self._requests = [choice.request for choice in choices]
+        self._include_usage = include_usage
+        self._usage = _Usage(self._requests[::n])
+
+    async def whole(self, engine: Engine, model: str) -> Json:
+        head = self._head(self._envelope.whole, model)
+        pending: dict[str, list[Delta]] = {request_id: [] for request_id in self._choices}
+        finished: dict[str, Json] = {}
+        async with aclosing(engine.generate(self._requests)) as arrivals:
+            async for deltas in arrivals:
+                self._usage.count(deltas)
+                for delta in deltas:
+                    request_id = delta.request_id
+                    pending[request_id].append(delta)
+                    if delta.is_last:
+                        choice = self._choices[request_id]
+                        finished[request_id] = choice.whole(pending.pop(request_id))
+        choices = [finished[request_id] for request_id in self._choices]
+        return {**head, "choices": choices, "usage": self._usage.render()}
+
+    async def chunks(self, engine: Engine, model: str) -> AsyncGenerator[list[Json], None]:
+        """Yields the chunks that are ready. Nothing comes before the engine's first delta, so a
+        request that is shed or expires in the queue raises before any chunk has gone out."""
+        head = self._head(self._envelope.chunk, model)
+        if self._include_usage:
+            head["usage"] = None
+        choices = self._choices
+        entries = [entry for choice in choices.values() if (entry := choice.opening())]
+        async with aclosing(engine.generate(self._requests)) as arrivals:
+            async for deltas in arrivals:
+                self._usage.count(deltas)
+                entries += [choices[delta.request_id].chunk(delta) for delta in deltas]
+                yield [{**head, "choices": [entry]} for entry in entries]
+                entries = []
+        if self._include_usage:
+            yield [{**head, "choices": [], "usage": self._usage.render()}]
+
+    def _head(self, kind: str, model: str) -> Json:
+        return {
+            "id": self._envelope.id_prefix + secrets.token_hex(12),
+            "object": kind,
+            "created": int(time.time()),
+            "model": model,
+        }
+
+
+class _Usage:
+    """A prompt counts once, however many choices continue it."""
+
+    def __init__(self, one_for_each_prompt: Sequence[Request]) -> None:
+        self._prompt_tokens = sum(len(request.prompt) for request in one_for_each_prompt)
+        self._cached_tokens = {request.id: 0 for request in one_for_each_prompt}
+        self._completion_tokens = 0
+
+    def count(self, deltas: Sequence[Delta]) -> None:
+        for delta in deltas:
+            self._completion_tokens += delta.token is not None
+            if delta.request_id in self._cached_tokens:
+                self._cached_tokens[delta.request_id] = delta.cached_tokens
+
+    def render(self) -> Json:
+        return {
+            "prompt_tokens": self._prompt_tokens,
+            "completion_tokens": self._completion_tokens,
+            "total_tokens": self._prompt_tokens + self._completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": sum(self._cached_tokens.values())},
+        }

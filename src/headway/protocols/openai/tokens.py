@@ -1,0 +1,62 @@
+"""/tokenize and /detokenize, in vLLM's shapes."""
+
+from typing import ClassVar
+
+from headway.exceptions import InvalidRequest
+from headway.llm.frontend import Frontend
+from headway.protocols.openai.bodies import Body, Messages, TokenIds
+from headway.protocols.openai.logprobs import token_text
+from headway.protocols.openai.unsupported import IN_TEMPLATES, Unsupported
+from headway.protocols.parsing import Json
+from headway.urgency import Urgency
+
+
+class TokenizeBody(Body):
+    """Turns a prompt, or a chat in its template, into token ids."""
+
+    unsupported: ClassVar[Unsupported] = IN_TEMPLATES
+
+    prompt: str | None = None
+    messages: Messages | None = None
+    add_special_tokens: bool | None = None
+    add_generation_prompt: bool = True
+    chat_template_kwargs: Json | None = None
+    return_token_strs: bool = False
+
+    def prepare(self, frontend: Frontend, urgency: Urgency) -> Json:
+        tokens = self._tokens(frontend)
+        texts = None
+        if self.return_token_strs:
+            texts = [token_text(frontend.tokenizer, token) for token in tokens]
+        return {
+            "count": len(tokens),
+            "max_model_len": frontend.max_model_len,
+            "tokens": tokens,
+            "token_strs": texts,
+        }
+
+    def _tokens(self, frontend: Frontend) -> list[int]:
+        if self.prompt is not None and self.messages is None:
+            special = self.add_special_tokens is not False
+            return frontend.tokenize(self.prompt, add_special_tokens=special)
+        if self.prompt is not None or self.messages is None:
+            raise InvalidRequest("send either prompt or messages", "prompt")
+        if self.add_special_tokens:
+            raise InvalidRequest(
+                "add_special_tokens is not supported with messages: the chat template adds them",
+                "add_special_tokens",
+            )
+        return frontend.chat_prompt(
+            self.messages,
+            add_generation_prompt=self.add_generation_prompt,
+            template_kwargs=self.chat_template_kwargs,
+        )
+
+
+class DetokenizeBody(Body):
+    """Turns token ids into text."""
+
+    tokens: TokenIds
+
+    def prepare(self, frontend: Frontend, urgency: Urgency) -> Json:
+        return {"prompt": frontend.detokenize(self.tokens)}

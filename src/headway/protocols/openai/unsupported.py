@@ -1,0 +1,78 @@
+"""Fields of OpenAI and vLLM that would change the result, and that Headway does not implement.
+
+Each maps to the values that ask for nothing. Null and an empty list never ask for anything.
+"""
+
+import json
+from collections.abc import Mapping
+
+from headway.exceptions import InvalidRequest
+
+Unsupported = Mapping[str, tuple[object, ...]]
+
+_IN_BOTH: Unsupported = {
+    "allowed_token_ids": (),
+    "bad_words": (),
+    "best_of": (1,),
+    "cache_salt": (),
+    "grammar": ("",),
+    "guided_choice": (),
+    "guided_grammar": (),
+    "guided_json": (),
+    "guided_regex": (),
+    "include_stop_str_in_output": (False,),
+    "json_schema": (),
+    "kv_transfer_params": ({},),
+    "length_penalty": (1,),
+    "logits_processors": (),
+    "min_tokens": (0,),
+    "prompt_logprobs": (),
+    "response_format": ({"type": "text"}, {}),
+    "return_token_ids": (False,),
+    "return_tokens_as_token_ids": (False,),
+    "skip_special_tokens": (True,),
+    "spaces_between_special_tokens": (True,),
+    "structural_tag": (),
+    "structured_outputs": ({},),
+    "truncate_prompt_tokens": (),
+    "use_beam_search": (False,),
+    "vllm_xargs": ({},),
+}
+
+IN_TEMPLATES: Unsupported = {
+    "chat_template": (),
+    "continue_final_message": (False,),
+    "documents": (),
+    "mm_processor_kwargs": ({},),
+    "tools": (),
+}
+
+IN_CHAT: Unsupported = {
+    **_IN_BOTH,
+    **IN_TEMPLATES,
+    "add_special_tokens": (False,),
+    "audio": (),
+    "echo": (False,),
+    "function_call": ("none", "auto"),
+    "functions": (),
+    "modalities": (["text"],),
+    "moderation": (),
+    "reasoning_effort": ("none",),
+    "store": (False,),
+    "tool_choice": ("none", "auto"),
+    "verbosity": ("medium",),
+    "web_search_options": (),
+}
+
+IN_COMPLETIONS: Unsupported = {**_IN_BOTH, "prompt_embeds": (), "suffix": ("",)}
+
+
+def refuse_unsupported(body: Mapping[str, object], unsupported: Unsupported) -> None:
+    for field, neutral in unsupported.items():
+        value = body.get(field)
+        if value is None or value == [] or value in neutral:
+            continue
+        if field == "best_of" and value == body.get("n"):  # the best n of n are all of them
+            continue
+        instead = f", or send {json.dumps(neutral[0])}" if neutral else ""
+        raise InvalidRequest(f"{field} is not supported; leave it out{instead}", field)

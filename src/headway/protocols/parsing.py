@@ -1,0 +1,108 @@
+"""Turns JSON into a typed body, or into an `InvalidRequest` that names the field at fault."""
+
+import reprlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Annotated, Any, TypeVar
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+)
+from pydantic_core import PydanticCustomError, from_json
+
+from headway.exceptions import InvalidRequest
+
+Json = dict[str, Any]
+BodyT = TypeVar("BodyT", bound=BaseModel)
+
+MAX_DEPTH = 200
+"""The parser's own limit on nesting."""
+MAX_VALUES = 500_000
+MAX_STRUCTURES = 100_000
+"""Lists, objects and keys, which each cost several times what a number does."""
+
+
+def parse_json(raw: bytes) -> object:
+    _check_complexity(raw)
+    try:
+        return from_json(raw)
+    except ValueError as error:
+        if "recursion limit" in str(error):
+            raise InvalidRequest(f"the body nests more than {MAX_DEPTH} levels deep") from None
+        raise InvalidRequest(f"the body is not valid JSON: {error}") from None
+
+
+def _check_complexity(raw: bytes) -> None:
+    """The parser holds the GIL, so no thread can shield an engine from it: bound its work instead.
+
+    Punctuation inside strings counts too. Telling it apart would take a parser.
+    """
+    if len(raw) <= MAX_STRUCTURES:
+        return
+    if raw.count(b",") > MAX_VALUES:
+        raise InvalidRequest(f"the body holds more than {MAX_VALUES:,} values; split the request")
+    if sum(map(raw.count, (b"[", b"{", b":"))) > MAX_STRUCTURES:
+        raise InvalidRequest(
+            f"the body holds more than {MAX_STRUCTURES:,} lists, objects and keys; "
+            "split the request"
+        )
+
+
+def parse_body(body_type: type[BodyT], value: object) -> BodyT:
+    if not isinstance(value, dict):
+        raise InvalidRequest(f"the body must be a JSON object; got {reprlib.repr(value)}")
+    try:
+        return body_type.model_validate(value)
+    except ValidationError as error:
+        raise _first_problem(error) from None
+
+
+def _first_problem(error: ValidationError) -> InvalidRequest:
+    problem = error.errors(include_url=False)[0]
+    if isinstance(cause := problem.get("ctx", {}).get("error"), InvalidRequest):
+        return cause
+    steps = (f"[{step}]" if isinstance(step, int) else f".{step}" for step in problem["loc"])
+    field = "".join(steps).removeprefix(".")
+    if problem["type"] == "missing":
+        return InvalidRequest(f"{field} is required", field)
+    rule = problem["msg"].replace("Input should", "must", 1)
+    return InvalidRequest(f"{field} {rule}; got {reprlib.repr(problem['input'])}", field)
+
+
+def expects(description: str) -> WrapValidator:
+    """Annotates a type so that it fails with this description, not with one error a branch."""
+
+    def validate(value: object, handler: ValidatorFunctionWrapHandler) -> object:
+        try:
+            return handler(value)
+        except ValidationError:
+            raise PydanticCustomError("expected", f"must be {description}") from None
+
+    return WrapValidator(validate)
+
+
+def _whole(value: object) -> object:
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+Whole = Annotated[int, BeforeValidator(_whole)]
+"""JSON has one type of number, so 16.0 is as good as 16."""
+
+
+@contextmanager
+def spelled(names: Mapping[str, str]) -> Iterator[None]:
+    """Rewords an `InvalidRequest` in the caller's terms. `names` maps our fields to theirs."""
+    try:
+        yield
+    except InvalidRequest as error:
+        if error.field is None or error.field not in names:
+            raise
+        theirs = names[error.field]
+        message = str(error).replace(error.field, theirs, 1)
+        if theirs not in message:
+            message = f"{theirs}: {message}"
+        raise InvalidRequest(message, theirs) from None

@@ -1,0 +1,37 @@
+import pytest
+
+from headway.exceptions import InvalidRequest
+from headway.protocols.parsing import MAX_DEPTH, MAX_STRUCTURES, MAX_VALUES, parse_json, spelled
+
+
+def nested(depth):
+    return b"[" * depth + b"0" + b"]" * depth
+
+
+def test_the_stated_depth_is_the_parsers_limit():
+    assert parse_json(nested(MAX_DEPTH))
+    with pytest.raises(InvalidRequest, match=f"more than {MAX_DEPTH} levels"):
+        parse_json(nested(MAX_DEPTH + 1))
+
+
+@pytest.mark.parametrize(
+    ("item", "limit"), [(b"1,", MAX_VALUES), (b"[],", MAX_STRUCTURES), (b"{},", MAX_STRUCTURES)]
+)
+def test_a_body_that_would_hold_the_gil_for_long_is_refused_unparsed(item, limit):
+    assert len(parse_json(b"[" + item * (limit - 1) + b"0]")) == limit
+    with pytest.raises(InvalidRequest, match=f"more than {limit:,}"):
+        parse_json(b"[" + item * (limit + 1) + b"not even JSON")
+
+
+@pytest.mark.parametrize(
+    ("message", "field", "expected"),
+    [
+        ("ours is 3", "ours", ("theirs is 3", "theirs")),
+        ("too long", "ours", ("theirs: too long", "theirs")),
+        ("other is 3", "other", ("other is 3", "other")),
+    ],
+)
+def test_an_error_takes_the_callers_name_for_its_field(message, field, expected):
+    with pytest.raises(InvalidRequest) as raised, spelled({"ours": "theirs"}):
+        raise InvalidRequest(message, field)
+    assert (str(raised.value), raised.value.field) == expected
