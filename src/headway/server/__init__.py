@@ -1,0 +1,1 @@
+"""The HTTP server: routes, urgency headers, keys and connections."""

@@ -1,0 +1,43 @@
+"""Gives every failure, the router's included, a reply in OpenAI's shape."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+
+from headway.exceptions import HeadwayError
+from headway.protocols.openai.errors import ErrorReply
+from headway.server.replies import JsonResponse
+
+RETRY_AFTER_SECONDS = 1
+
+
+def error_response(reply: ErrorReply, headers: Mapping[str, str] | None = None) -> Response:
+    return JsonResponse(reply.render(), reply.status, headers)
+
+
+async def _on_refusal(request: Request, error: HeadwayError) -> Response:
+    reply = ErrorReply.of(error)
+    headers = {"Retry-After": str(RETRY_AFTER_SECONDS)} if reply.status == 429 else None
+    return error_response(reply, headers)
+
+
+async def _on_http_error(request: Request, error: HTTPException) -> Response:
+    message = error.detail
+    if error.status_code in (404, 405):
+        message = f"there is no route {request.method} {request.scope['path']:.200}"
+        message += "; /openapi.json lists the routes"
+    return error_response(ErrorReply(error.status_code, message), error.headers)
+
+
+async def _on_bug(request: Request, error: Exception) -> Response:
+    return error_response(ErrorReply(500, "the server failed; its log has the details"))
+
+
+ERROR_HANDLERS: Mapping[type[Exception], Callable[[Request, Any], Any]] = {
+    HeadwayError: _on_refusal,
+    HTTPException: _on_http_error,
+    Exception: _on_bug,
+}

@@ -1,0 +1,59 @@
+"""The server's port, claimed before the model loads so that a clash shows at once."""
+
+import errno
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from headway.exceptions import HeadwayError
+
+BACKLOG = 2048
+
+_WILDCARD_TO_LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
+
+class Listener:
+    """A bound port. It refuses connections until `listen`, so no probe can take it for ready."""
+
+    def __init__(self, host: str, port: int) -> None:
+        self._host, self._port = host, port
+        with self._explained():
+            # A name such as localhost may have both families, and more clients try IPv4.
+            family, kind, protocol, _, address = min(
+                socket.getaddrinfo(host, port, type=socket.SOCK_STREAM),
+                key=lambda entry: entry[0] != socket.AF_INET,
+            )
+            self.socket = socket.socket(family, kind, protocol)
+            try:
+                # Without this, a restart would wait a minute for old connections to time out.
+                self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                self.socket.bind(address)
+            except OSError:
+                self.socket.close()
+                raise
+
+    @property
+    def url(self) -> str:
+        """Where a client on this machine reaches the port."""
+        host, port = self.socket.getsockname()[:2]
+        host = _WILDCARD_TO_LOOPBACK.get(host, host)
+        return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+    def listen(self) -> None:
+        # Two servers that start together can both bind, and the later one then fails here.
+        with self._explained():
+            self.socket.listen(BACKLOG)
+
+    def close(self) -> None:
+        self.socket.close()
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, UnicodeError) as error:
+            if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
+                raise HeadwayError(
+                    f"port {self._port} on {self._host} is in use; choose another with --port"
+                ) from None
+            raise HeadwayError(f"cannot listen on {self._host}:{self._port}: {error}") from None

@@ -1,0 +1,38 @@
+"""Reads replies as they are on the wire, where the official client would be lenient."""
+
+import json
+from typing import Any, TypeVar
+
+import httpx
+from pydantic import BaseModel
+
+T = TypeVar("T", bound=BaseModel)
+
+
+def strictly(reply_type: type[T], content: object) -> T:
+    return reply_type.model_validate(content, strict=True, extra="forbid")
+
+
+def reply_of(response: httpx.Response) -> Any:
+    assert response.status_code == 200, response.text
+    return json.loads(response.text, parse_constant=_refuse_constant)
+
+
+def events_of(response: httpx.Response) -> list[Any]:
+    assert response.status_code == 200, response.text
+    assert response.headers["content-type"].startswith("text/event-stream")
+    *events, done, end = response.text.split("\n\n")
+    assert (done, end) == ("data: [DONE]", "")
+    assert all(event.startswith("data: ") for event in events)
+    return [json.loads(event[6:], parse_constant=_refuse_constant) for event in events]
+
+
+def error_of(response: httpx.Response, status: int) -> dict[str, Any]:
+    assert response.status_code == status, response.text
+    (error,) = response.json().values()
+    assert error.keys() == {"message", "type", "param", "code"}
+    return response.json()["error"]
+
+
+def _refuse_constant(name: str) -> None:
+    raise AssertionError(f"{name} is not JSON")
