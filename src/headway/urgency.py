@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from enum import IntEnum
 from numbers import Real
-from typing import TypeGuard
+from typing import TypeGuard, cast
 
 from headway.exceptions import InvalidRequest
 
@@ -81,7 +81,7 @@ def is_finite_number(value: object) -> TypeGuard[float]:
     return (
         isinstance(value, Real)
         and not isinstance(value, bool)
-        and bool(abs(value) <= sys.float_info.max)
+        and bool(abs(cast(float, value)) <= sys.float_info.max)
     )
 
 

@@ -1,0 +1,57 @@
+"""Keeps a small share of the time for priorities that better work would shut out for ever."""
+
+from collections.abc import Iterable
+
+
+class Starvation:
+    """Tracks when each active priority was last served, and when the starved ones are due.
+
+    A priority is *starved* once it has gone `seconds` without being served in its own right, and
+    stays so until it is again. Meanwhile it gets *relief*: `share` of the time, split among the
+    starved. Each priority has a timer of its own, so a middle one cannot hide a worse one's wait.
+    """
+
+    def __init__(self, seconds: float, share: float) -> None:
+        self._seconds = seconds
+        self._share = share
+        self._served_at: dict[float, float] = {}  # active and not starved, longest unserved first
+        self._starved: dict[float, None] = {}  # in the order of their turns
+        self._credit = 0.0  # seconds of relief owed; negative after a turn that overran
+
+    def arrived(self, priority: float, now: float) -> None:
+        if priority not in self._starved:
+            self._served_at.setdefault(priority, now)
+
+    def left(self, priority: float) -> None:
+        """The last item with this priority is gone."""
+        self._served_at.pop(priority, None)
+        self._starved.pop(priority, None)
+
+    def served(self, priorities: Iterable[float], seconds: float, now: float) -> None:
+        """These priorities were served in their own right, in work that took `seconds`."""
+        for priority in priorities:
+            self.left(priority)
+            self._served_at[priority] = now
+        self._credit = min(0.0, self._credit + seconds * self._share)
+
+    def relieved(self, priorities: Iterable[float], seconds: float) -> None:
+        """These priorities had a turn of relief, and go to the back of the line for the next."""
+        for priority in priorities:
+            if priority in self._starved:
+                self._starved[priority] = self._starved.pop(priority)
+        self._credit -= seconds * (1 - self._share)
+
+    def is_starved(self, priority: float) -> bool:
+        return priority in self._starved
+
+    def due(self, now: float) -> float | None:
+        """The starved priority whose turn it is, if relief is owed."""
+        while self._served_at:
+            priority, served_at = next(iter(self._served_at.items()))
+            if now - served_at < self._seconds:
+                break
+            del self._served_at[priority]
+            self._starved[priority] = None
+        if self._share and self._credit >= 0:
+            return next(iter(self._starved), None)
+        return None
