@@ -1,0 +1,69 @@
+from typing import Any, final
+
+import numpy as np
+from numpy.typing import NDArray
+
+STRIP: int
+PANEL: int
+
+def variants() -> list[str]:
+    """The builds of the kernels that this CPU can run, best first."""
+
+@final
+class Decoder:
+    """A model's layers over borrowed arrays. Its methods run without the GIL, one at a time.
+
+    A wrong type, shape or index raises ValueError before anything is written.
+    """
+
+    def __new__(
+        cls,
+        *,
+        variant: str,
+        dtype: str,
+        activation: str,
+        threads: int,
+        hidden_size: int,
+        intermediate_size: int,
+        heads: int,
+        kv_heads: int,
+        head_dim: int,
+        pages: int,
+        max_rows: int,
+        max_context: int,
+        norm_eps: float,
+        attention_scale: float,
+        layers: tuple[dict[str, Any], ...],
+        final_norm: NDArray[np.float32],
+        head: NDArray[Any],
+    ) -> Decoder: ...
+    def run(
+        self,
+        hidden: NDArray[np.float32],
+        starts: NDArray[np.int32],
+        counts: NDArray[np.int32],
+        reads: NDArray[np.int32],
+        pages: NDArray[np.int32],
+        first: int,
+        end: int,
+        pause_word: NDArray[np.int32] | None,
+        pause_below: int,
+        /,
+    ) -> int:
+        """Runs layers `first` up to `end` on `hidden` in place. Returns the first that has not run.
+
+        The model's last layer keeps only each sequence's last `reads` rows, at the front.
+        """
+
+    def logits(self, out: NDArray[np.float32], hidden: NDArray[np.float32], /) -> None: ...
+    def sample(
+        self,
+        tokens: NDArray[np.int32],
+        logits: NDArray[np.float32],
+        draws: NDArray[np.float32],
+        /,
+    ) -> None:
+        """Each row of `draws` is temperature, top_k, top_p, min_p and a uniform number.
+
+        Overwrites `logits`. A row that holds NaN or infinity gives the token -1.
+        """

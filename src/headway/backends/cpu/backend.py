@@ -1,0 +1,147 @@
+"""A model loaded for the C kernels, and one batch's pass through it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from headway.backends.cpu import _kernels, machine
+from headway.backends.cpu.memory import PAGE_SIZE, count_pages
+from headway.backends.cpu.packing import Packer, reserve
+from headway.backends.cpu.readout import Floats, Readout, rows_to_read
+from headway.backends.interface import BackendOptions, Batch, Pause, Result
+from headway.checkpoints import Checkpoint
+from headway.exceptions import OutOfMemoryError
+from headway.scheduling.limits import Capacity
+
+MAX_STEP_ROWS = 512
+"""Past this a step is no more efficient, only longer."""
+
+
+class CpuBackend:
+    """`variant` and `threads` default to the best instruction set and every usable core."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        options: BackendOptions,
+        *,
+        variant: str | None = None,
+        threads: int | None = None,
+    ) -> None:
+        variant = variant or _kernels.variants()[0]
+        threads = threads or machine.usable_cores()
+        self._config = config = checkpoint.config
+        pages = count_pages(
+            config,
+            options,
+            weights=checkpoint.weights.nbytes,
+            available=machine.available_memory(),
+        )
+        rows = max(MAX_STEP_ROWS, options.max_num_seqs)
+        self.capacity = Capacity(pages, PAGE_SIZE, max_step_rows=rows, can_pause=True)
+        self.description = f"{threads} {'core' if threads == 1 else 'cores'}, {variant}"
+        try:
+            self._load(checkpoint, options, variant, threads)
+        except (MemoryError, OSError) as error:
+            raise OutOfMemoryError(
+                f"the system refused memory or threads for the model ({error or 'no memory'}); "
+                "lower kv_cache_memory, or raise the process's limits"
+            ) from None
+
+    def _load(
+        self, checkpoint: Checkpoint, options: BackendOptions, variant: str, threads: int
+    ) -> None:
+        config, weights = checkpoint.config, checkpoint.weights
+        head = weights.head()
+        self._packer = packer = Packer(config, weights.dtype, tied=head is None)
+        head = None if head is None else packer.matrix(packer.width, head)
+        self._embedding = packer.matrix(packer.width, weights.embedding())
+        head = self._embedding if head is None else head
+
+        # Small pages, so that the cache takes memory only for the tokens that it has held.
+        cache_bytes = self.capacity.num_tokens * config.kv_values_per_token * 2
+        cache = reserve(cache_bytes, huge_pages=False).view(np.uint16)
+        cache = cache.reshape(
+            len(config.layers), config.num_kv_heads, self.capacity.num_pages, 2, -1
+        )
+        layers = tuple(
+            packer.layer(weights.layer(index))
+            | {
+                "frequencies": np.array(layer.rope_frequencies, np.float32),
+                "window": layer.window or 0,
+                "cache": cache[index],
+            }
+            for index, layer in enumerate(config.layers)
+        )
+        self._decoder = _kernels.Decoder(
+            variant=variant,
+            dtype=packer.dtype.name,
+            activation=config.activation,
+            threads=threads,
+            hidden_size=config.hidden_size,
+            intermediate_size=config.intermediate_size,
+            heads=config.num_heads,
+            kv_heads=config.num_kv_heads,
+            head_dim=config.head_dim,
+            pages=self.capacity.num_pages,
+            max_rows=self.capacity.max_step_rows,
+            max_context=min(options.max_model_len, self.capacity.num_tokens),
+            norm_eps=config.norm_eps,
+            attention_scale=config.attention_scale,
+            layers=layers,
+            final_norm=packer.gain(weights.final_norm()),
+            head=head,
+        )
+        self._readout = Readout(
+            self._decoder, options, vocab_size=config.vocab_size, width=len(head) * _kernels.PANEL
+        )
+
+    def begin(self, batch: Batch) -> "CpuPass":
+        hidden = self._packer.rows(self._embedding, batch.tokens)
+        if self._config.embedding_scale != 1:
+            hidden *= self._config.embedding_scale
+        return CpuPass(self._decoder, self._readout, batch, hidden, range(len(self._config.layers)))
+
+
+@dataclass
+class CpuPass:
+    decoder: _kernels.Decoder
+    readout: Readout
+    batch: Batch
+    hidden: Floats  # (rows, width) the residual stream
+    layers: range  # those still to run
+
+    def advance(self, pause: Pause | None) -> bool:
+        batch = self.batch
+        reached = self.decoder.run(
+            self.hidden,
+            batch.starts,
+            batch.counts,
+            rows_to_read(batch),
+            batch.pages,
+            self.layers.start,
+            self.layers.stop,
+            pause.word if pause else None,
+            pause.below if pause else 0,
+        )
+        self.layers = range(reached, self.layers.stop)
+        return not self.layers
+
+    def keep(self, sequences: Sequence[int]) -> None:
+        batch = self.batch
+        kept = np.zeros(len(batch.counts), bool)
+        kept[list(sequences)] = True
+        rows = np.repeat(kept, batch.counts)
+        self.hidden = self.hidden[rows]
+        self.batch = Batch(
+            batch.tokens[rows],
+            batch.starts[kept],
+            batch.counts[kept],
+            batch.pages[kept],
+            [batch.draws[index] for index in sequences],
+            [batch.scorings[index] for index in sequences],
+        )
+
+    def results(self) -> list[Result]:
+        return self.readout.read(self.batch, self.hidden)

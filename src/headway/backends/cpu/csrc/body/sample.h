@@ -1,0 +1,90 @@
+/* Sampling, as backends/sampling.py defines it. Nothing is sorted: each filter is a floor on a
+ * token's weight, found by bisection. */
+#pragma once
+
+/* The largest logit, or NaN if any is NaN. */
+static float top_logit(const float *logits, int width) {
+    vec tops[PANEL_VECS];
+    ivec nans = {0};
+    UNROLL for (int j = 0; j < PANEL_VECS; j++) tops[j] = splat(-INFINITY);
+    for (int i = 0; i < width; i += PANEL) {
+        UNROLL for (int j = 0; j < PANEL_VECS; j++) {
+            vec v = load(logits + i + j * LANES);
+            nans |= v != v;
+            tops[j] = larger(tops[j], v);
+        }
+    }
+    UNROLL for (int j = 1; j < PANEL_VECS; j++) tops[0] = larger(tops[0], tops[j]);
+    return lane_sum(keep(nans, splat(1))) > 0 ? NAN : lane_max(tops[0]);
+}
+
+/* The number, or else the sum, of the weights that reach `floor`. */
+INLINE float measure(const float *weights, int width, float floor, bool count) {
+    vec sums[PANEL_VECS] = {0};
+    for (int i = 0; i < width; i += PANEL) {
+        UNROLL for (int j = 0; j < PANEL_VECS; j++) {
+            vec v = load(weights + i + j * LANES);
+            sums[j] += keep(v >= splat(floor), count ? splat(1) : v);
+        }
+    }
+    UNROLL for (int j = 1; j < PANEL_VECS; j++) sums[0] += sums[j];
+    return lane_sum(sums[0]);
+}
+
+/* The highest floor, from `floor` up to 1, whose measure still reaches `goal`. */
+INLINE float raise_floor(const float *weights, int width, float floor, float goal, bool count) {
+    union { float value; uint32_t bits; } low = {floor}, high = {1.0f}, middle;
+    while (low.bits < high.bits) { /* positive floats are ordered as their bits are */
+        middle.bits = (low.bits + high.bits + 1) / 2;
+        if (measure(weights, width, middle.value, count) >= goal) low = middle;
+        else high.bits = middle.bits - 1;
+    }
+    return low.value;
+}
+
+/* The first id at which the running sum of the weights that reach `floor` passes `uniform`. */
+static int pick(const float *weights, int width, float floor, float uniform) {
+    double total = 0, before = 0;
+    for (int i = 0; i < width; i += PANEL) total += measure(weights + i, PANEL, floor, false);
+    double goal = total * uniform;
+
+    int block = 0, token = -1;
+    for (; block + PANEL < width; block += PANEL) {
+        double after = before + measure(weights + block, PANEL, floor, false);
+        if (after > goal) break;
+        before = after;
+    }
+    for (int i = block; i < block + PANEL && before <= goal; i++) {
+        if (weights[i] >= floor) {
+            token = i;
+            before += weights[i];
+        }
+    }
+    return token;
+}
+
+static int draw_token(float *logits, int width, Draw draw) {
+    float top = top_logit(logits, width);
+    if (!isfinite(top)) return -1;
+    if (draw.temperature == 0) {
+        int token = 0;
+        while (logits[token] != top) token++;
+        return token;
+    }
+
+    float *weights = logits, floor = fmaxf(draw.min_p, 1e-30f);
+    for (int i = 0; i < width; i += LANES)
+        store(weights + i, exponential((load(logits + i) - top) / draw.temperature));
+    if (draw.top_k > 0) floor = raise_floor(weights, width, floor, draw.top_k, true);
+    if (draw.top_p < 1) {
+        float goal = draw.top_p * measure(weights, width, floor, false);
+        floor = raise_floor(weights, width, floor, goal, false);
+    }
+    return pick(weights, width, floor, draw.uniform);
+}
+
+static void sample(const void *argument, int row, int thread) {
+    (void)thread;
+    const Sample *job = argument;
+    job->tokens[row] = draw_token(row_at(job->logits, row), job->width, job->draws[row]);
+}

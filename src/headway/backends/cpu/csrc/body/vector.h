@@ -1,0 +1,45 @@
+/* The vector type of one build, and what every instruction set does the same way.
+ * The including file defines LANES. */
+#pragma once
+
+#include <math.h>
+#include <string.h>
+
+#include "../kernels.h"
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+typedef float vec __attribute__((vector_size(4 * LANES)));
+typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
+typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));
+
+enum { STRIP_VECS = STRIP / LANES, PANEL_VECS = PANEL / LANES };
+
+INLINE vec splat(float value) { return value - (vec){0}; }
+
+INLINE vec load(const void *from) {
+    vec v;
+    memcpy(&v, from, sizeof v);
+    return v;
+}
+
+INLINE void store(void *to, vec v) { memcpy(to, &v, sizeof v); }
+
+INLINE vec choose(ivec mask, vec yes, vec no) {
+    return (vec)((mask & (ivec)yes) | (~mask & (ivec)no));
+}
+
+INLINE vec keep(ivec mask, vec v) { return (vec)(mask & (ivec)v); }
+
+INLINE float lane_sum(vec v) {
+    float sum = v[0];
+    UNROLL for (int i = 1; i < LANES; i++) sum += v[i];
+    return sum;
+}
+
+INLINE float lane_max(vec v) {
+    float top = v[0];
+    UNROLL for (int i = 1; i < LANES; i++) top = v[i] > top ? v[i] : top;
+    return top;
+}

@@ -1,0 +1,151 @@
+/* The kernels, as jobs that a pool runs item by item, and the data layouts that they share.
+ *
+ * Every sum runs in one order whatever the number of rows, the tiling or the threads, so a row's
+ * result depends on that row alone. Sums are float32. The AVX-512 BF16 build also rounds the
+ * inputs of a product with bfloat16 weights to bfloat16.
+ */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include "pool.h"
+
+enum {
+    STRIP = 16,        /* output columns stored side by side; also the tokens in a KV page */
+    PANEL = 2 * STRIP, /* the output columns of one item of a product */
+    MAX_HEAD_DIM = 256,
+    MAX_TILE_ROWS = 8,
+    ROWS_PER_ITEM = 4, /* in the kernels that go row by row */
+};
+
+typedef uint16_t half;
+typedef enum { BF16, F16, F32 } Type;
+typedef enum { SILU, GELU_TANH } Activation;
+
+static inline int min(int a, int b) { return a < b ? a : b; }
+static inline int max(int a, int b) { return a > b ? a : b; }
+static inline int ceil_div(int a, int b) { return (a + b - 1) / b; }
+static inline size_t type_size(Type type) { return type == F32 ? 4 : 2; }
+
+/* Weights in strips: (outputs / STRIP, inputs, STRIP). In bfloat16 each column keeps two
+ * successive inputs in one 32-bit word instead: (outputs / STRIP, inputs / 2, STRIP, 2). */
+typedef struct {
+    const char *data;
+    Type type;
+    int outputs; /* a multiple of PANEL */
+    int inputs;  /* even */
+} Matrix;
+
+static inline size_t panel_bytes(const Matrix *w) {
+    return (size_t)w->inputs * PANEL * type_size(w->type);
+}
+
+/* Rows of activations. A narrow row holds bfloat16 values in its first half. */
+typedef struct {
+    float *data;
+    size_t stride; /* in floats */
+    bool narrow;
+} Rows;
+
+static inline float *row_at(Rows rows, int row) { return rows.data + (size_t)row * rows.stride; }
+
+/* One layer's keys and values: (kv_heads, pages, 2, head_dim * STRIP) in float16. A page's keys
+ * are (head_dim, token) and its values (head_dim / STRIP, token, STRIP): both are strips. */
+typedef struct {
+    half *data;
+    int pages, head_dim;
+} Cache;
+
+static inline half *keys_at(Cache cache, int head, int page) {
+    return cache.data + ((size_t)head * cache.pages + page) * 2 * cache.head_dim * STRIP;
+}
+
+static inline half *values_at(Cache cache, int head, int page) {
+    return keys_at(cache, head, page) + cache.head_dim * STRIP;
+}
+
+/* Where a row belongs. */
+typedef struct {
+    const int32_t *pages; /* its sequence's */
+    int position;
+} Place;
+
+/* out = x W', out += x W', or out = activation(x G') * (x U') with the strips of G and U
+ * alternating in W. An item is one panel of one block of rows. */
+typedef struct {
+    Rows out, x;
+    const Matrix *w;
+    const Matrix *next; /* the weights needed after these, to fetch early */
+    enum { STORE, ADD, GATE } finish;
+    Activation activation;
+    int rows, block_rows, threads;
+} Product;
+
+/* out = rms_norm(x) * gain, or out += that. An item is ROWS_PER_ITEM rows. */
+typedef struct {
+    Rows out, x;
+    const float *gain; /* (width,) */
+    bool add;
+    int rows;
+    int size, width; /* columns from `size` up to `width` are zero */
+    float eps;
+} Norm;
+
+/* Adds the bias, normalises and rotates queries and keys in place, then caches keys and values.
+ * An item is ROWS_PER_ITEM rows. */
+typedef struct {
+    Rows qkv;
+    Rows rotations; /* (rows, head_dim): the cosines, then the sines */
+    const Place *places;
+    Cache cache;
+    const float *bias, *q_gain, *k_gain; /* each may be NULL */
+    int rows, heads, kv_heads;
+    float eps;
+} Rotation;
+
+/* Queries that read one KV head together. Query q is head q % group of row q / group. */
+typedef struct {
+    int first, count;
+} QueryTile;
+
+/* Causal attention over the cache. An item is one tile under one KV head. */
+typedef struct {
+    Rows out, qkv;
+    Rows scores; /* scratch: (threads * MAX_TILE_ROWS, the longest context + PANEL) */
+    const Place *places;
+    const QueryTile *tiles;
+    Cache cache;
+    int num_tiles;
+    int group;  /* query heads for each KV head */
+    int window; /* 0 for none */
+    float scale;
+} Attention;
+
+typedef struct {
+    float temperature, top_k, top_p, min_p, uniform;
+} Draw;
+
+/* Draws a token from each row, or -1 if it holds NaN or infinity. An item is one row, which it
+ * overwrites. */
+typedef struct {
+    int32_t *tokens;
+    Rows logits;
+    const Draw *draws;
+    int width; /* a multiple of PANEL; ids that may not be drawn hold minus infinity */
+} Sample;
+
+/* One build of the kernels. */
+typedef struct {
+    const char *name;
+    bool (*supported)(void);
+    int tile_rows;
+    bool narrows; /* whether products with bfloat16 weights take narrow rows */
+    Work *product, *norm, *rotate, *attend, *sample;
+} Kernels;
+
+extern const Kernels portable_kernels;
+#if defined(__x86_64__)
+extern const Kernels avx2_kernels, avx512_kernels, avx512_bf16_kernels;
+#endif

@@ -1,0 +1,27 @@
+/* A small pool of threads that run the phases of a step.
+ *
+ * A phase is a number of items. Each thread starts on its own contiguous share and then takes
+ * what is left of the others'. The phase ends when its items are done, not when every thread has
+ * arrived, so a thread that wakes late or loses its core delays at most the item that it holds.
+ */
+#pragma once
+
+typedef struct Pool Pool;
+
+/* Runs one item. `thread` is below the pool's size, and 0 is the caller of pool_run. */
+typedef void Work(const void *job, int item, int thread);
+
+/* Returns NULL if memory or threads ran out. */
+Pool *pool_create(int threads);
+void pool_destroy(Pool *pool);
+
+/* The threads spin between pool_wake and pool_rest, and sleep otherwise. */
+void pool_wake(Pool *pool);
+void pool_rest(Pool *pool);
+
+void pool_run(Pool *pool, Work *work, const void *job, int items);
+
+/* The first item of a thread's own share. */
+static inline int pool_share(int items, int thread, int threads) {
+    return (int)((long long)items * thread / threads);
+}

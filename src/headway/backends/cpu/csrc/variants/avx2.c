@@ -1,0 +1,27 @@
+#if defined(__x86_64__)
+#include "target.h"
+
+/* Every CPU with AVX2 and FMA also has F16C, which not every compiler can ask about. */
+static bool supported(void) { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
+
+BEGIN_TARGET("avx2,fma,f16c")
+#define LANES 8
+#define TILE_ROWS 6
+#define TILE_STRIPS 1
+#define NARROWS 0
+#include "../body/vector.h"
+
+INLINE vec multiply_add(vec a, vec b, vec c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE vec larger(vec a, vec b) { return _mm256_max_ps(a, b); }
+INLINE vec smaller(vec a, vec b) { return _mm256_min_ps(a, b); }
+INLINE vec load_f16(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }
+
+INLINE void store_f16(void *to, vec v) {
+    _mm_storeu_si128(to, _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
+}
+
+#include "../body/body.h"
+END_TARGET
+
+const Kernels avx2_kernels = KERNELS("AVX2", supported);
+#endif

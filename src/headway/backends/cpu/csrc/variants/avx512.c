@@ -1,0 +1,16 @@
+#if defined(__x86_64__)
+#include "target.h"
+
+static bool supported(void) {
+    return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq");
+}
+
+BEGIN_TARGET("avx512f,avx512dq,fma")
+#define NARROWS 0
+#include "avx512.h"
+
+#include "../body/body.h"
+END_TARGET
+
+const Kernels avx512_kernels = KERNELS("AVX-512", supported);
+#endif

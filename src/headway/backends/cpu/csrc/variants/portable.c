@@ -1,0 +1,49 @@
+/* 128-bit vectors, which every 64-bit CPU has. On Arm they are NEON's, with its fused
+ * multiply-add and its float16 conversions. */
+#define LANES 4
+#define TILE_STRIPS 1
+#define NARROWS 0
+#include "../body/vector.h"
+
+#if defined(__aarch64__)
+#include <arm_neon.h>
+#define TILE_ROWS 5
+
+INLINE vec multiply_add(vec a, vec b, vec c) { return vfmaq_f32(c, a, b); }
+INLINE vec larger(vec a, vec b) { return vmaxq_f32(a, b); }
+INLINE vec smaller(vec a, vec b) { return vminq_f32(a, b); }
+INLINE vec load_f16(const void *from) { return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from))); }
+INLINE void store_f16(void *to, vec v) { vst1_u16(to, vreinterpret_u16_f16(vcvt_f16_f32(v))); }
+
+#else
+#define TILE_ROWS 2
+typedef half hvec __attribute__((vector_size(2 * LANES)));
+
+INLINE vec multiply_add(vec a, vec b, vec c) { return a * b + c; }
+INLINE vec larger(vec a, vec b) { return choose(a > b, a, b); }
+INLINE vec smaller(vec a, vec b) { return choose(a < b, a, b); }
+
+/* Moved 13 bits up, a float16's magnitude reads as a float32 that is 2^112 times too small. */
+INLINE vec load_f16(const void *from) {
+    hvec halves;
+    memcpy(&halves, from, sizeof halves);
+    uvec bits = __builtin_convertvector(halves, uvec);
+    uvec magnitude = (uvec)((vec)((bits & 0x7fff) << 13) * 0x1p112f);
+    uvec not_finite = (uvec)((bits & 0x7c00) == 0x7c00) & 0x7f800000;
+    return (vec)(magnitude | not_finite | (bits & 0x8000) << 16);
+}
+
+/* For values within float16's range. Rounds to the nearest, and to even on a tie. */
+INLINE void store_f16(void *to, vec v) {
+    uvec bits = (uvec)((vec)((uvec)v & 0x7fffffff) * 0x1p-112f);
+    uvec rounded = (bits + 0xfff + (bits >> 13 & 1)) >> 13;
+    hvec halves = __builtin_convertvector(rounded | ((uvec)v >> 16 & 0x8000), hvec);
+    memcpy(to, &halves, sizeof halves);
+}
+#endif
+
+#include "../body/body.h"
+
+static bool supported(void) { return true; }
+
+const Kernels portable_kernels = KERNELS("portable", supported);
