@@ -1,0 +1,45 @@
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
+VENV := .venv
+BIN := $(VENV)/bin
+KERNELS := $(shell find src/headway/backends/cpu/csrc -name '*.[ch]')
+
+.PHONY: serve test lint sanitize bench clean
+
+serve: $(VENV)/installed
+	$(BIN)/headway serve $(MODEL) $(ARGS)
+
+test: lint
+	$(BIN)/pytest $(ARGS)
+
+lint: $(VENV)/development $(VENV)/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Python itself is not instrumented, so the runtime is preloaded and Python's leaks are not reported.
+SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all
+sanitize: $(VENV)/development $(VENV)/installed
+	CFLAGS="$(SANITIZERS)" LDFLAGS="$(SANITIZERS)" $(BIN)/python setup.py -q \
+		build --force --build-base build/sanitize --build-lib build/sanitize/lib
+	PYTHONPATH=build/sanitize/lib PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0 \
+		LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \
+		$(BIN)/pytest --capture=sys -m "not real_model" tests/backends/cpu tests/llm/test_invariance.py
+
+bench: $(VENV)/development $(VENV)/installed
+	$(BIN)/python -m benchmarks.compare $(ARGS)
+
+clean:
+	rm -rf $(VENV) build src/*.egg-info src/headway/backends/cpu/*.so
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/installed: pyproject.toml setup.py $(KERNELS) | $(BIN)/python
+	$(BIN)/pip install --quiet --constraint requirements-dev.txt --editable .
+	touch $@
+
+$(VENV)/development: requirements-dev.txt | $(BIN)/python
+	$(BIN)/pip install --quiet --requirement requirements-dev.txt
+	touch $@

@@ -1,0 +1,8 @@
+"""Language models in this process: `LLM`, and the engine behind it and behind the server."""
+
+from headway.llm.llm import LLM
+from headway.llm.outputs import CompletionOutput, RequestOutput
+from headway.llm.params import SamplingParams
+from headway.scheduling.sequence import Status as RequestStatus
+
+__all__ = ["LLM", "CompletionOutput", "RequestOutput", "RequestStatus", "SamplingParams"]

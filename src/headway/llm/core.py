@@ -1,0 +1,166 @@
+"""The engine's step: plan, run, apply."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from threading import Lock
+
+import numpy as np
+
+from headway.backends.interface import Backend, Batch, Pass, Pause, Result
+from headway.checkpoints import Tokenizer
+from headway.exceptions import DeadlineExceeded, HeadwayError, Overloaded
+from headway.llm.generation import Generation
+from headway.llm.messages import Delta, Request
+from headway.scheduling.scheduler import TokenScheduler
+from headway.scheduling.sequence import Sequence, Status
+from headway.scheduling.steps import Chunk, Step
+from headway.urgency import PriorityClass
+
+
+@dataclass(slots=True)
+class _Flight:
+    """A step that the backend has begun."""
+
+    work: Pass
+    chunks: list[Chunk]  # those whose rows the pass still has
+    seconds: float = 0.0
+
+
+class EngineCore:
+    """Runs requests on a backend, a step at a time.
+
+    Any thread may call `submit` and `cancel`, even during a step. The rest is for one at a time.
+    """
+
+    def __init__(self, backend: Backend, scheduler: TokenScheduler, tokenizer: Tokenizer) -> None:
+        self.scheduler = scheduler
+        self._backend = backend
+        self._tokenizer = tokenizer
+        self._generations: dict[str, Generation] = {}
+        self._flights: dict[Step, _Flight] = {}
+        self._deltas: list[Delta] = []  # for the next `step` to return
+
+        self._inbox = deque[Callable[[], None]]()
+        self._inbox_lock = Lock()
+        # The best class in the inbox. A step of a worse class pauses when it sees that.
+        self._pause_word = np.array([PriorityClass.BULK], np.int32)
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._generations or self._deltas or self._inbox)
+
+    def submit(self, requests: Iterable[Request]) -> None:
+        """Queues requests for the next step, and pauses the current one if it is worse work."""
+        with self._inbox_lock:
+            for request in requests:
+                self._inbox.append(partial(self._add_or_refuse, request))
+                self._pause_word[0] = min(self._pause_word[0], request.urgency.priority_class)
+
+    def cancel(self, request_ids: Iterable[str]) -> None:
+        """Aborts requests before the next step. Those that have ended are ignored."""
+        self._inbox.append(partial(self.abort, list(request_ids)))
+
+    def add(self, request: Request) -> None:
+        generation = Generation(request, self._tokenizer)
+        shed = self.scheduler.add(generation.sequence, time.monotonic())
+        self._generations[request.id] = generation
+        if shed:
+            self._report(shed, Overloaded("the queue is full; send the request again later"))
+
+    def abort(self, request_ids: Iterable[str]) -> None:
+        for request_id in request_ids:
+            if generation := self._generations.pop(request_id, None):
+                self._deltas.append(generation.abort())
+                self.scheduler.finish(generation.sequence, Status.ABORTED)
+        self.scheduler.refill()
+
+    def step(self) -> list[Delta]:
+        """Runs one step, or as much of it as comes before better work arrives."""
+        self.read_inbox()
+        now = time.monotonic()
+        for sequence in self.scheduler.expire(now):
+            self._report(sequence, DeadlineExceeded("the deadline passed before the reply ended"))
+        if step := self.scheduler.plan(now):
+            flight = self._flight(step)
+            if (results := self._run(step, flight)) is not None:
+                self._apply(step, flight, results)
+        if self._flights:
+            unfinished = self.scheduler.unfinished_steps
+            self._flights = {s: self._flights[s] for s in unfinished if s in self._flights}
+        deltas, self._deltas = self._deltas, []
+        return deltas
+
+    def read_inbox(self) -> None:
+        with self._inbox_lock:
+            count = len(self._inbox)
+            self._pause_word[0] = PriorityClass.BULK
+        for _ in range(count):
+            self._inbox.popleft()()
+
+    def _flight(self, step: Step) -> _Flight:
+        flight = self._flights.pop(step, None)
+        if flight is None:
+            return _Flight(self._backend.begin(self._batch(step.chunks)), step.chunks)
+        if len(step.chunks) < len(flight.chunks):
+            kept = set(step.chunks)
+            flight.work.keep([index for index, c in enumerate(flight.chunks) if c in kept])
+            flight.chunks = step.chunks
+        return flight
+
+    def _run(self, step: Step, flight: _Flight) -> list[Result] | None:
+        """Returns None if the step paused.
+
+        If this is interrupted, as by Ctrl-C, the flight is lost and the step later starts afresh.
+        """
+        started = time.perf_counter()
+        pause = None if step.is_relief else Pause(self._pause_word, step.priority_class)
+        results = flight.work.results() if flight.work.advance(pause) else None
+        flight.seconds += time.perf_counter() - started
+        if results is None:
+            self._flights[step] = flight
+        return results
+
+    def _apply(self, step: Step, flight: _Flight, results: list[Result]) -> None:
+        self.scheduler.commit(step, flight.seconds, time.monotonic())
+        for chunk, result in zip(step.chunks, results, strict=True):
+            sequence = chunk.sequence
+            if delta := self._generations[sequence.id].take(chunk, result):
+                self._deltas.append(delta)
+                if delta.is_last:
+                    del self._generations[sequence.id]
+                    status = Status.FAILED if delta.error else Status.COMPLETED
+                    self.scheduler.finish(sequence, status)
+        self.scheduler.refill()
+
+    def _batch(self, chunks: list[Chunk]) -> Batch:
+        tokens: list[int] = []
+        pages = np.zeros((len(chunks), max(len(c.sequence.pages) for c in chunks)), np.int32)
+        draws, scorings = [], []
+        for index, chunk in enumerate(chunks):
+            sequence, start, rows = chunk
+            tokens += sequence.tokens[start : start + rows]
+            pages[index, : len(sequence.pages)] = sequence.pages
+            generation = self._generations[sequence.id]
+            draws.append(generation.draw(chunk))
+            scorings.append(generation.scoring(chunk))
+        return Batch(
+            tokens=np.array(tokens, np.int32),
+            starts=np.array([chunk.start for chunk in chunks], np.int32),
+            counts=np.array([chunk.rows for chunk in chunks], np.int32),
+            pages=pages,
+            draws=draws,
+            scorings=scorings,
+        )
+
+    def _add_or_refuse(self, request: Request) -> None:
+        try:
+            self.add(request)
+        except HeadwayError as error:
+            self._deltas.append(Delta(request.id, error=error))
+
+    def _report(self, failed: Sequence, error: HeadwayError) -> None:
+        del self._generations[failed.id]
+        self._deltas.append(Delta(failed.id, error=error))

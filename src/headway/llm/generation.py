@@ -1,0 +1,77 @@
+"""One request inside an engine: what it asks of each step, and what it makes of the result."""
+
+from headway.backends.interface import Draw, Result, Scoring
+from headway.backends.sampling import TokenLogprobs
+from headway.checkpoints import Tokenizer
+from headway.exceptions import EngineError
+from headway.llm.messages import Delta, Request
+from headway.llm.reply_text import ReplyText
+from headway.scheduling.sequence import Sequence
+from headway.scheduling.steps import Chunk
+
+
+class Generation:
+    def __init__(self, request: Request, tokenizer: Tokenizer) -> None:
+        self.request = request
+        self.sequence = Sequence(
+            request.id,
+            list(request.prompt),
+            request.urgency,
+            scores_prompt=request.prompt_logprobs is not None,
+        )
+        self._text = ReplyText(tokenizer, request)
+        self._scores: list[TokenLogprobs] = []  # for the prompt's tokens from the second on
+
+    def draw(self, chunk: Chunk) -> Draw | None:
+        request, sequence = self.request, self.sequence
+        if not (chunk.ends_sequence and request.max_tokens):
+            return None
+        return Draw(request.sampling, sequence.tokens, sequence.prompt_len, request.logprobs)
+
+    def scoring(self, chunk: Chunk) -> Scoring | None:
+        if self.request.prompt_logprobs is None or self._is_scored:
+            return None
+        targets = self.request.prompt[chunk.start + 1 : chunk.start + 1 + chunk.rows]
+        return Scoring(targets, self.request.prompt_logprobs) if targets else None
+
+    def take(self, chunk: Chunk, result: Result) -> Delta | None:
+        """Applies a step's result. Returns nothing while the prompt is still being computed."""
+        request, sequence = self.request, self.sequence
+        if not result.finite:
+            cause = "the model's output is not finite; its weights may be damaged"
+            return Delta(request.id, error=EngineError(cause))
+        # After a preemption a chunk may cover rows that have been scored already.
+        self._scores += result.scores[len(self._scores) - chunk.start :]
+        if sequence.remaining:
+            return None
+
+        delta = Delta(request.id, result.token, cached_tokens=sequence.cached_tokens)
+        delta.logprobs = result.logprobs
+        if sequence.scores_prompt and len(sequence.tokens) == sequence.prompt_len:
+            delta.prompt_logprobs = self._scores
+        if result.token is not None:
+            sequence.tokens.append(result.token)
+
+        if result.token in request.stop_token_ids:
+            delta.text, delta.finish_reason = self._text.flush(), "stop"
+            return delta
+        if result.token is not None:
+            delta.text = self._text.add(result.token)
+        if len(sequence.tokens) - sequence.prompt_len == request.max_tokens:
+            delta.text += self._text.flush()
+            delta.finish_reason = "length"
+        if self._text.stopped:
+            delta.finish_reason = "stop"
+        return delta
+
+    def abort(self) -> Delta:
+        return Delta(
+            self.request.id,
+            text=self._text.flush(),
+            cached_tokens=self.sequence.cached_tokens,
+            finish_reason="abort",
+        )
+
+    @property
+    def _is_scored(self) -> bool:
+        return len(self._scores) == self.sequence.prompt_len - 1

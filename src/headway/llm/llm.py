@@ -1,0 +1,154 @@
+"""`LLM`: a language model in this process, with no server."""
+
+import os
+from collections.abc import Generator, Mapping, Sequence
+from contextlib import closing
+from typing import Any, cast
+
+from tqdm.auto import tqdm
+
+from headway.exceptions import InvalidRequest
+from headway.llm.conversation import Message
+from headway.llm.driver import Driver
+from headway.llm.engine import Engine
+from headway.llm.loading import load
+from headway.llm.options import EngineOptions
+from headway.llm.outputs import OutputBuilder, RequestOutput
+from headway.llm.params import SamplingParams, is_whole_number
+from headway.urgency import Priority, Urgency, current_urgency
+
+Prompt = str | Sequence[int]
+Conversation = Sequence[Message]
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+PROGRESS_DELAY = 2.0
+"""Seconds of work before a progress bar appears."""
+
+
+class LLM:
+    """Loads a model from a hub name or a folder. `options` are the fields of `EngineOptions`.
+
+    Any number of threads may call it at once, and they share batches. `priority`, `timeout` (in
+    seconds) and `tenant` default to those of the enclosing `headway.urgency` block. Without
+    `sampling_params`, a reply runs to its end with the checkpoint's defaults.
+
+    A bad argument raises `InvalidRequest` before any work starts. A passed deadline raises
+    `DeadlineExceeded` and ends the whole call.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        loaded = load(model, EngineOptions(**options))
+        self._frontend = loaded.frontend
+        self._driver = Driver(loaded.core)
+        self.engine = Engine(self._frontend, self._driver)
+
+    def generate(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        sampling_params: Params = None,
+        *,
+        priority: Priority | None = None,
+        timeout: float | None = None,
+        tenant: str | None = None,
+        use_tqdm: bool = True,
+    ) -> list[RequestOutput]:
+        """Continues one prompt or many, each text or token ids. Outputs come in their order."""
+        urgency = current_urgency().override(priority, timeout=timeout, tenant=tenant)
+        items = _as_list(prompts, "prompts")
+        if isinstance(prompts, str) or (items and is_whole_number(items[0])):
+            items = [prompts]
+        return self._complete(items, sampling_params, urgency, chat=False, use_tqdm=use_tqdm)
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: Params = None,
+        *,
+        priority: Priority | None = None,
+        timeout: float | None = None,
+        tenant: str | None = None,
+        use_tqdm: bool = True,
+    ) -> list[RequestOutput]:
+        """Replies to one conversation or many, each a list of {"role": ..., "content": ...}."""
+        urgency = current_urgency().override(priority, timeout=timeout, tenant=tenant)
+        items = _as_list(messages, "messages")
+        if not (items and isinstance(items[0], list | tuple)):
+            items = [messages]
+        prompts = [self._frontend.chat_prompt(conversation) for conversation in items]
+        return self._complete(prompts, sampling_params, urgency, chat=True, use_tqdm=use_tqdm)
+
+    def stream(
+        self,
+        prompt: Prompt | Conversation,
+        sampling_params: SamplingParams | None = None,
+        *,
+        priority: Priority | None = None,
+        timeout: float | None = None,
+        tenant: str | None = None,
+    ) -> Generator[RequestOutput, None, None]:
+        """Yields the reply to one prompt or conversation as it is made.
+
+        Each output holds only what is new, for one choice. Leaving early aborts the request.
+        """
+        urgency = current_urgency().override(priority, timeout=timeout, tenant=tenant)
+        chat = isinstance(prompt, list | tuple) and any(isinstance(m, Mapping) for m in prompt[:1])
+        if chat:
+            prompt = self._frontend.chat_prompt(cast(Conversation, prompt))
+        return self._stream(self._builder(cast(Prompt, prompt), sampling_params, urgency, chat))
+
+    def _stream(self, builder: OutputBuilder) -> Generator[RequestOutput, None, None]:
+        with closing(self._driver.run(builder.requests)) as deltas:
+            for delta in deltas:
+                if delta.error:
+                    raise delta.error
+                builder.add(delta)
+                yield builder.news(delta)
+
+    def _complete(
+        self, prompts: Sequence[Prompt], params: Params, urgency: Urgency, *, chat: bool, use_tqdm: bool
+    ) -> list[RequestOutput]:
+        each = params if isinstance(params, list | tuple) else [params] * len(prompts)
+        if len(each) != len(prompts):
+            raise InvalidRequest(
+                f"sampling_params must be one for all prompts or one for each of {len(prompts)}; "
+                f"got {len(each)}",
+                "sampling_params",
+            )
+        builders = [self._builder(p, s, urgency, chat) for p, s in zip(prompts, each, strict=True)]
+        by_request = {request.id: builder for builder in builders for request in builder.requests}
+        requests = [request for builder in builders for request in builder.requests]
+        with (
+            closing(self._driver.run(requests)) as deltas,
+            tqdm(
+                total=len(requests),
+                unit="reply",
+                delay=PROGRESS_DELAY,
+                disable=not use_tqdm,
+                miniters=0,
+            ) as progress,
+        ):
+            for delta in deltas:
+                if delta.error:
+                    raise delta.error
+                by_request[delta.request_id].add(delta)
+                progress.update(delta.is_last)
+        return [builder.output for builder in builders]
+
+    def _builder(
+        self, prompt: Prompt, params: object, urgency: Urgency, chat: bool
+    ) -> OutputBuilder:
+        if params is None:
+            params = SamplingParams(max_tokens=None)
+        if not isinstance(params, SamplingParams):
+            raise InvalidRequest(
+                f"sampling_params must be SamplingParams; got {params!r:.60}", "sampling_params"
+            )
+        requests = self._frontend.requests(prompt, params, urgency, chat=chat)
+        return OutputBuilder(requests[0].id, prompt, requests, self._frontend.tokenizer)
+
+
+def _as_list(items: Any, field: str) -> list[Any]:
+    try:
+        return list(items)
+    except TypeError:
+        raise InvalidRequest(f"{field} must be a list; got {items!r:.60}", field) from None
