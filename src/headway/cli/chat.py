@@ -1,0 +1,109 @@
+"""`headway chat`."""
+
+import sys
+import unicodedata
+from collections.abc import Callable, Generator
+from contextlib import closing, suppress
+from typing import Annotated
+
+from typer import Argument, Option
+
+from headway.cli.serve import DEFAULT_URL
+from headway.exceptions import HeadwayError, InvalidRequest
+
+Messages = list[dict[str, str]]
+Replier = Callable[[Messages], Generator[str, None, None]]
+"""Streams the text that answers a chat. Closing the stream stops the reply."""
+
+
+def chat(
+    model: Annotated[
+        str | None,
+        Argument(
+            help="A Hugging Face name or a folder, to run here. With --url, a name at that server.",
+            metavar="[MODEL]",
+        ),
+    ] = None,
+    url: Annotated[
+        str | None, Option(help="An OpenAI-compatible server.", show_default=DEFAULT_URL)
+    ] = None,
+    api_key: Annotated[str | None, Option(help="The server's key.")] = None,
+    system: Annotated[str | None, Option(help="A system message to start from.")] = None,
+    temperature: Annotated[
+        float | None, Option(help="0 takes the likeliest token.", show_default="the model's")
+    ] = None,
+    max_tokens: Annotated[int | None, Option(help="The most tokens in a reply.")] = None,
+) -> None:
+    """Chat in the terminal, with a running server or with a model in this process."""
+    opening = [] if system is None else [{"role": "system", "content": system}]
+    if model is not None and url is None:
+        _converse(_local_replier(model, temperature, max_tokens), model, opening)
+        return
+
+    from headway.cli.remote import RemoteModel
+
+    with closing(RemoteModel(url or DEFAULT_URL, api_key)) as remote:
+        name = model or remote.first_model()
+        fields = {"model": name, "temperature": temperature, "max_tokens": max_tokens}
+        _converse(lambda messages: remote.chat({**fields, "messages": messages}), name, opening)
+
+
+def _local_replier(model: str, temperature: float | None, max_tokens: int | None) -> Replier:
+    from headway.llm import LLM, SamplingParams
+
+    params = SamplingParams(temperature=temperature, max_tokens=max_tokens)
+    llm = LLM(model)
+    return lambda messages: (output.outputs[0].text for output in llm.stream(messages, params))
+
+
+def _converse(replier: Replier, name: str, opening: Messages) -> None:
+    """Each line of input is a turn. Piped input gets the replies alone, and ends at an error."""
+    interactive = sys.stdin.isatty()
+    if interactive:
+        with suppress(ImportError):
+            import readline  # noqa: F401 - importing it gives `input` line editing and history
+        print(f"Chatting with {_plain(name)}. /clear starts afresh, and Ctrl-D leaves.")
+    history = opening
+    while (line := _read_line("> " if interactive else "")) is not None:
+        if line == "/clear":
+            history = opening
+        elif line:
+            asked = [*history, {"role": "user", "content": line}]
+            try:
+                answer = _show(replier(asked))
+            except KeyboardInterrupt:
+                if not interactive:
+                    raise
+            except HeadwayError as error:
+                if not interactive:
+                    raise
+                print(f"error: {_plain(str(error))}", file=sys.stderr)
+            else:
+                history = [*asked, {"role": "assistant", "content": answer}]
+
+
+def _read_line(prompt: str) -> str | None:
+    try:
+        return input(prompt).strip()
+    except EOFError:
+        return None
+    except UnicodeDecodeError:
+        raise InvalidRequest(f"the input is not {sys.stdin.encoding} text") from None
+
+
+def _show(reply: Generator[str, None, None]) -> str:
+    pieces = []
+    try:
+        with closing(reply):
+            for piece in reply:
+                print(_plain(piece), end="", flush=True)
+                pieces.append(piece)
+    finally:
+        if pieces:
+            print()
+    return "".join(pieces)
+
+
+def _plain(text: str) -> str:
+    """Without control characters, through which a model or a server could drive the terminal."""
+    return "".join(char for char in text if char in "\n\t" or unicodedata.category(char) != "Cc")
