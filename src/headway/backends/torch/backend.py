@@ -1,0 +1,120 @@
+"""The `Backend` for GPUs.
+
+A step is one CUDA graph, from the copy of its batch to the drawn tokens. So the engine's thread
+makes a single call before the device is busy, and other threads have the GIL from then on.
+"""
+
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+import torch
+
+from headway.backends.interface import BackendOptions, Batch, Pass, Pause, Result
+from headway.backends.torch.buckets import Bucket, plan_buckets
+from headway.backends.torch.decoder import Decoder
+from headway.backends.torch.device import open_device
+from headway.backends.torch.graphs import record
+from headway.backends.torch.kernels.step import PAGE_SIZE
+from headway.backends.torch.kv_cache import allocate_cache
+from headway.backends.torch.sampler import Sampler
+from headway.backends.torch.staging import Staging
+from headway.backends.torch.warmup import warmup_batches
+from headway.backends.torch.weights import load_weights
+from headway.checkpoints import Checkpoint
+from headway.exceptions import OutOfMemoryError
+from headway.scheduling.limits import Capacity
+
+
+class TorchBackend:
+    """Loads a checkpoint onto `device`, "cuda" or "cuda:N", and compiles all that it will run.
+
+    "cpu" is for tests, and needs Triton's interpreter. Raises `EngineError` if the device cannot be
+    used, and `OutOfMemoryError` if it is too small.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, options: BackendOptions, device: str) -> None:
+        self._device = open_device(device)
+        self._buckets = plan_buckets(checkpoint.config, options, self._device)
+        free = self._device.free_memory()
+        try:
+            with self._device.current():
+                self._load(checkpoint, options)
+        except torch.OutOfMemoryError:
+            raise OutOfMemoryError(
+                f"{device} has {free / 2**30:.1f} GiB free, too little for the model's "
+                f"{checkpoint.weights.nbytes / 2**30:.1f} GiB and its work space; lower "
+                "max_num_seqs, stop other programs that use the device, or use a smaller model"
+            ) from None
+
+    @property
+    def capacity(self) -> Capacity:
+        return Capacity(
+            num_pages=self.cache.shape[2],
+            page_size=PAGE_SIZE,
+            max_step_rows=self._buckets[-1].rows,
+            can_pause=False,
+        )
+
+    @property
+    def description(self) -> str:
+        return f"{self._device.name}, {str(self.cache.dtype).removeprefix('torch.')}"
+
+    def begin(self, batch: Batch) -> Pass:
+        return _WholePass(self._run, batch)
+
+    def _load(self, checkpoint: Checkpoint, options: BackendOptions) -> None:
+        config, device = checkpoint.config, self._device
+        weights = load_weights(checkpoint, device)
+        self._staging = Staging(self._buckets, options, device)
+        self._decoder = Decoder(config, weights, self._buckets, device)
+        self._sampler = Sampler(self._decoder, config.vocab_size, options, device)
+        reserve = self._sampler.scratch_bytes
+        self.cache = allocate_cache(config, weights.embedding.dtype, options, reserve, device)
+        # The staging buffer is still all zeros, which is a step of no rows in any bucket.
+        self._replays = [record(partial(self._launch, bucket), device) for bucket in self._buckets]
+        if device.is_gpu:
+            for batch in warmup_batches(self._buckets, options.max_model_len):
+                self._run(batch)
+
+    def _launch(self, bucket: Bucket) -> None:
+        step = self._staging.step(bucket)
+        self._staging.upload()
+        self._decoder.run_layers(step, bucket, self.cache)
+        self._sampler.draw(step)
+
+    def _run(self, batch: Batch) -> list[Result]:
+        index = bisect_left(self._buckets, len(batch.tokens), key=lambda bucket: bucket.rows)
+        bucket = self._buckets[index]
+        self._staging.write(batch, bucket)
+        self._replays[index]()
+        return self._sampler.collect(batch, self._staging.step(bucket))
+
+
+class _WholePass:
+    """A pass that cannot pause. It touches the backend's buffers only inside `advance`."""
+
+    def __init__(self, run: Callable[[Batch], list[Result]], batch: Batch) -> None:
+        self._run = run
+        self._batch = batch
+        self._results: list[Result] = []
+
+    def advance(self, pause: Pause | None) -> bool:
+        self._results = self._run(self._batch)
+        return True
+
+    def keep(self, sequences: Sequence[int]) -> None:
+        batch, kept = self._batch, list(sequences)
+        owners = np.arange(len(batch.counts)).repeat(batch.counts)
+        self._batch = Batch(
+            batch.tokens[np.isin(owners, kept)],
+            batch.starts[kept],
+            batch.counts[kept],
+            batch.pages[kept],
+            [batch.draws[index] for index in kept],
+            [batch.scorings[index] for index in kept],
+        )
+
+    def results(self) -> list[Result]:
+        return self._results

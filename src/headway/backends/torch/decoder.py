@@ -1,0 +1,108 @@
+"""The model's layers as a sequence of kernel launches, over activations allocated once."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from headway.backends.torch.buckets import Bucket
+from headway.backends.torch.device import Device
+from headway.backends.torch.kernels.attention import attend, scratch_size
+from headway.backends.torch.kernels.embedding import embed
+from headway.backends.torch.kernels.linear import linear
+from headway.backends.torch.kernels.norm import add_and_norm
+from headway.backends.torch.kernels.rope import rotate_and_store
+from headway.backends.torch.kernels.step import Step
+from headway.backends.torch.kernels.tiling import count_parts
+from headway.backends.torch.weights import Layer, Weights
+from headway.checkpoints.architecture import ModelConfig
+
+
+class Decoder:
+    def __init__(
+        self, config: ModelConfig, weights: Weights, buckets: Sequence[Bucket], device: Device
+    ) -> None:
+        self._config = config
+        self._weights = weights
+        self._device = device
+
+        def floats(*shape: int) -> Tensor:
+            return torch.empty(shape, dtype=torch.float32, device=device.place)
+
+        rows, layer, like = buckets[-1].rows, weights.layers[0], weights.embedding.new_empty
+        self._residual = floats(rows, config.hidden_size)
+        self._normed = like(rows, config.hidden_size)
+        self._queries = like(rows, config.num_heads, config.head_dim)
+        self._attended = like(rows, config.num_heads, config.head_dim)
+        self._gated = like(1, rows, config.intermediate_size)
+        self._splits = floats(max(scratch_size(b.rows, b.attention, config) for b in buckets))
+        self._parts = floats(
+            max(
+                count_parts(bucket.rows, weight, device) * bucket.rows * len(weight)
+                for bucket in buckets
+                for weight in (layer.qkv, layer.o, layer.down)
+            )
+        )
+
+    def run_layers(self, step: Step, bucket: Bucket, cache: Tensor) -> None:
+        """Fills the step's KV slots, and keeps each row's last hidden state for `run_head`."""
+        embed(self._residual, self._weights.embedding, self._config.embedding_scale, step)
+        update, update_gain = None, None
+        for layer, layer_cache in zip(self._weights.layers, cache, strict=True):
+            self._add_and_norm(update, update_gain, layer.attention_norm, step)
+            update = self._attention(layer, layer_cache, step, bucket)
+            self._add_and_norm(update, layer.post_attention_norm, layer.mlp_norm, step)
+            update, update_gain = self._mlp(layer, step), layer.post_mlp_norm
+        self._add_and_norm(update, update_gain, self._weights.final_norm, step)
+
+    def run_head(self, logits: Tensor, rows: Tensor, num_rows: Tensor) -> None:
+        """Writes the logits of the first `num_rows[0]` of `rows`."""
+        linear(logits[None], self._normed, self._weights.head, num_rows, self._device, picks=rows)
+
+    def _attention(self, layer: Layer, cache: Tensor, step: Step, bucket: Bucket) -> Tensor:
+        qkv = self._project(self._normed, layer.qkv, step)
+        rotate_and_store(
+            self._queries,
+            cache,
+            qkv,
+            layer.qkv_bias,
+            layer.qk_norms,
+            layer.rope_frequencies,
+            self._config.norm_eps,
+            step,
+            self._device,
+        )
+        attend(
+            self._attended,
+            self._splits,
+            self._queries,
+            cache,
+            self._config.attention_scale,
+            layer.window,
+            bucket.attention,
+            step,
+            self._device,
+        )
+        return self._project(self._attended, layer.o, step)
+
+    def _mlp(self, layer: Layer, step: Step) -> Tensor:
+        gated, kind = self._gated[:, : step.max_rows], self._config.activation
+        linear(gated, self._normed, layer.gate_up, step.num_rows, self._device, activation=kind)
+        return self._project(gated, layer.down, step)
+
+    def _project(self, x: Tensor, weight: Tensor, step: Step) -> Tensor:
+        """The product in parts. The next call overwrites it."""
+        shape = torch.Size(
+            [count_parts(step.max_rows, weight, self._device), step.max_rows, len(weight)]
+        )
+        out = self._parts[: shape.numel()].view(shape)
+        linear(out, x, weight, step.num_rows, self._device)
+        return out
+
+    def _add_and_norm(
+        self, update: Tensor | None, update_gain: Tensor | None, gain: Tensor, step: Step
+    ) -> None:
+        eps = self._config.norm_eps
+        add_and_norm(
+            self._normed, self._residual, update, update_gain, gain, eps, step, self._device
+        )

@@ -1,0 +1,76 @@
+"""Finds the device that was asked for, and the facts about it that the kernels depend on."""
+
+import re
+from dataclasses import dataclass
+
+import psutil
+import torch
+
+from headway.exceptions import EngineError
+
+_AMPERE = (8, 0)
+_HOPPER = (9, 0)
+
+
+@dataclass(frozen=True)
+class Device:
+    place: torch.device
+    name: str
+    multiprocessors: int
+    shared_memory: int
+    """The most bytes of shared memory that one program may use."""
+    overlaps_kernels: bool
+    """Whether a kernel can start before the one ahead of it ends. See `kernels.overlap`."""
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.place.type == "cuda"
+
+    def free_memory(self) -> int:
+        if not self.is_gpu:
+            return int(psutil.virtual_memory().available)
+        # What torch keeps for reuse, an earlier model's memory included, looks taken to the driver.
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(self.place)[0]
+
+    def synchronize(self) -> None:
+        if self.is_gpu:
+            torch.cuda.current_stream(self.place).synchronize()
+
+    def current(self) -> torch.cuda.device:
+        """Triton launches on the current device, which is a setting of each thread."""
+        return torch.cuda.device(self.place.index if self.is_gpu else -1)
+
+
+def open_device(name: str) -> Device:
+    """Takes "cuda", "cuda:N", or "cpu", which works only in Triton's interpreter."""
+    if name == "cpu":
+        return Device(torch.device("cpu"), "Triton's interpreter", 1, 2**17, overlaps_kernels=False)
+    match = re.fullmatch(r"cuda(?::([0-9]{1,6}))?", name)
+    if match is None:
+        raise EngineError(f'device must be "cpu", "cuda" or "cuda:N"; got {name!r}')
+    if torch.version.cuda is None:
+        raise EngineError(
+            f"device {name} needs a CUDA build of torch, and {torch.__version__} is not one; "
+            "install one, or use the device cpu"
+        )
+    index, count = int(match[1] or 0), torch.cuda.device_count()
+    if index >= count or not torch.cuda.is_available():
+        raise EngineError(
+            f"device {name} is not available: torch sees {count} GPUs; check nvidia-smi and "
+            "CUDA_VISIBLE_DEVICES, or use the device cpu"
+        )
+    gpu = torch.cuda.get_device_properties(index)
+    capability = (gpu.major, gpu.minor)
+    if capability < _AMPERE:
+        raise EngineError(
+            f"device {name} ({gpu.name}) has compute capability {gpu.major}.{gpu.minor}, and the "
+            "kernels need 8.0 or later; use the device cpu"
+        )
+    return Device(
+        torch.device("cuda", index),
+        gpu.name,
+        gpu.multi_processor_count,
+        gpu.shared_memory_per_block_optin,
+        overlaps_kernels=capability >= _HOPPER,
+    )

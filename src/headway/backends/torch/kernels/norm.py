@@ -1,0 +1,77 @@
+"""What lies between two products: finish the sum, add it to the residual stream, and normalise."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from headway.backends.torch.device import Device
+from headway.backends.torch.kernels.linear import sum_parts
+from headway.backends.torch.kernels.overlap import overlap_options, wait_for_inputs
+from headway.backends.torch.kernels.step import Step
+
+
+def add_and_norm(
+    normed: Tensor,
+    residual: Tensor,
+    update: Tensor | None,
+    update_gain: Tensor | None,
+    gain: Tensor,
+    eps: float,
+    step: Step,
+    device: Device,
+) -> None:
+    """`residual += norm(update, update_gain)`, then `normed = norm(residual, gain)`.
+
+    `update` is in parts, as `linear` leaves it. Without its gain it is added as it is.
+    """
+    block = triton.next_power_of_2(len(gain))
+    _add_and_norm[(step.max_rows,)](
+        normed,
+        residual,
+        update,
+        update_gain,
+        gain,
+        step.num_rows,
+        0 if update is None else update.stride(0),
+        eps,
+        PARTS=0 if update is None else len(update),
+        WIDTH=len(gain),
+        BLOCK=block,
+        num_warps=min(max(block // 256, 1), 16),
+        **overlap_options(device),
+    )
+
+
+@triton.jit
+def _add_and_norm(
+    normed: tl.tensor,  # (rows, WIDTH)
+    residual: tl.tensor,  # (rows, WIDTH)
+    update: tl.tensor,  # (PARTS, rows, WIDTH)
+    update_gain: tl.tensor,
+    gain: tl.tensor,
+    num_rows: tl.tensor,
+    part_stride: tl.tensor,
+    eps: tl.tensor,
+    PARTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    row = tl.program_id(0)
+    if row >= tl.load(num_rows):
+        return
+    columns = tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    cells = row * WIDTH + columns
+    gains = tl.load(gain + columns, inside)
+    wait_for_inputs(OVERLAP)
+
+    x = tl.load(residual + cells, inside, 0.0)
+    if PARTS > 0:
+        change = sum_parts(update + cells, inside, part_stride, PARTS)
+        if update_gain is not None:
+            change *= tl.rsqrt(tl.sum(change * change) / WIDTH + eps)
+            change *= tl.load(update_gain + columns, inside, 0.0)
+        x += change
+        tl.store(residual + cells, x, inside)
+    tl.store(normed + cells, x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * gains, inside)

@@ -1,0 +1,37 @@
+"""Lets a kernel start while those ahead of it still run: CUDA's programmatic dependent launch.
+
+A decode step is a chain of kernels that take microseconds each, and the memory bus would idle at
+every link. Started early, a kernel fetches its weights meanwhile. The rule that keeps this safe:
+until it calls `wait_for_inputs`, a kernel writes nothing, and reads only weights and the `Step`.
+"""
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from headway.backends.torch.device import Device
+
+
+def overlap_options(device: Device) -> dict[str, bool]:
+    return {"OVERLAP": device.overlaps_kernels, "launch_pdl": device.overlaps_kernels}
+
+
+@triton.jit
+def wait_for_inputs(OVERLAP: tl.constexpr) -> None:
+    """Lets the next kernel start, then waits until every earlier one has ended."""
+    if OVERLAP:
+        gdc_launch_dependents()
+        gdc_wait()
+
+
+@triton.jit
+def prefetch(starts: tl.tensor, count: tl.tensor) -> None:
+    """Starts to read `count` values at each pointer into the L2 cache, in units of 16 bytes."""
+    tl.inline_asm_elementwise(
+        "cp.async.bulk.prefetch.L2.global [$1], $2;",
+        "=r,l,r",
+        [starts, count * (starts.dtype.element_ty.primitive_bitwidth // 8)],
+        dtype=tl.int32,
+        is_pure=False,
+        pack=1,
+    )

@@ -1,0 +1,49 @@
+"""Penalties and logprobs. Few steps want them, so they are plain torch and in no graph."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from headway.backends.interface import Draw
+from headway.backends.sampling import LOWEST_LOGPROB, TokenLogprobs, adjustment
+
+_LARGEST = torch.finfo(torch.float32).max / 2  # The difference of any two is then finite.
+
+
+def adjust(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+    """A copy of the logits with each row's penalties and biases. Some row must have any."""
+    changes = {
+        row: adjustment(draw.sampling, draw.history, draw.prompt_len)
+        for row, draw in enumerate(draws)
+        if draw.sampling.adjusts_logits
+    }
+    cells, penalties, offsets = (
+        torch.from_numpy(np.concatenate(arrays)).to(logits.device, non_blocking=True)
+        for arrays in (
+            [row * logits.shape[1] + change.ids for row, change in changes.items()],
+            [change.penalties for change in changes.values()],
+            [change.offsets for change in changes.values()],
+        )
+    )
+    old = logits.take(cells)
+    new = torch.where(old > 0, old / penalties, old * penalties) + offsets
+    # Only the model may make a logit infinite, and then the draw must still see it.
+    new = torch.where(old.isfinite(), new.clamp(-_LARGEST, _LARGEST), old)
+    return logits.put(cells, new)
+
+
+def read_logprobs(
+    logits: Tensor, tokens: Sequence[int], counts: Sequence[int]
+) -> list[TokenLogprobs]:
+    """For each row, the logprob of its token and of the `count` likeliest."""
+    logprobs = logits.log_softmax(dim=1).clamp_(min=LOWEST_LOGPROB)
+    own = logprobs.gather(1, torch.tensor(tokens, device=logits.device)[:, None])[:, 0]
+    best = logprobs.topk(min(max(counts), logits.shape[1]))
+    return [
+        TokenLogprobs(token, logprob, tuple(zip(ids[:count], values[:count], strict=True)))
+        for token, count, logprob, ids, values in zip(
+            tokens, counts, own.tolist(), best.indices.tolist(), best.values.tolist(), strict=True
+        )
+    ]

@@ -1,0 +1,95 @@
+"""Turns the hidden states of a step into results: tokens, and logprobs where they are asked for."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from headway.backends.interface import BackendOptions, Batch, Draw, Result, Scoring
+from headway.backends.torch.decoder import Decoder
+from headway.backends.torch.device import Device
+from headway.backends.torch.kernels.draw import NOT_FINITE, draw_tokens
+from headway.backends.torch.kernels.step import Step
+from headway.backends.torch.logits import adjust, read_logprobs
+
+
+class Sampler:
+    """A plain draw is part of the step's graph. The rest is launched after it, only when needed."""
+
+    def __init__(
+        self, decoder: Decoder, vocab_size: int, options: BackendOptions, device: Device
+    ) -> None:
+        self._decoder = decoder
+        self._device = device
+        # Prompts are scored this many rows at a time, so it is never very few.
+        rows = max(options.max_num_seqs, 64)
+        self._logits = torch.empty(rows, vocab_size, dtype=torch.float32, device=device.place)
+        # The kernel writes tokens straight to the host, where they are valid once it has ended.
+        self._tokens = torch.zeros(rows, dtype=torch.int32, pin_memory=device.is_gpu)
+        self._drawn = self._tokens.numpy()
+        drawable = np.arange(vocab_size) < options.num_tokens
+        drawable[list(options.unused_tokens)] = False
+        self._drawable = torch.tensor(drawable, dtype=torch.int8, device=device.place)
+
+    @property
+    def scratch_bytes(self) -> int:
+        """The most that penalties and logprobs allocate during a step."""
+        return 4 * self._logits.nbytes
+
+    def draw(self, step: Step) -> None:
+        logits = self._logits[: len(step.draw_rows)]
+        self._decoder.run_head(logits, step.draw_rows, step.num_draws)
+        draw_tokens(self._tokens, logits, self._drawable, step, self._device)
+
+    def collect(self, batch: Batch, step: Step) -> list[Result]:
+        """Waits for the step, which has been launched with its `draw`."""
+        results = [Result() for _ in batch.draws]
+        draws = [draw for draw in batch.draws if draw]
+        drawing = [result for result, draw in zip(results, batch.draws, strict=True) if draw]
+        if any(draw.sampling.adjusts_logits for draw in draws):
+            self._draw_again(draws, step)
+        self._device.synchronize()
+        for result, token in zip(drawing, self._drawn[: len(draws)].tolist(), strict=True):
+            if token == NOT_FINITE:
+                result.finite = False
+            else:
+                result.token = token
+        self._add_logprobs(drawing, draws)
+        # Scoring overwrites the logits, so it comes last.
+        for index, scoring in enumerate(batch.scorings):
+            if scoring:
+                self._add_scores(results[index], scoring, int(batch.counts[:index].sum()))
+        return results
+
+    def _draw_again(self, draws: Sequence[Draw], step: Step) -> None:
+        """Penalties take the host a while to work out, which it does while the layers run."""
+        logits = adjust(self._logits[: len(draws)], draws)
+        with self._device.current():
+            draw_tokens(self._tokens, logits, self._drawable, step, self._device)
+
+    def _add_logprobs(self, results: Sequence[Result], draws: Sequence[Draw]) -> None:
+        asked = [
+            (row, result.token, draw.logprobs)
+            for row, (result, draw) in enumerate(zip(results, draws, strict=True))
+            if draw.logprobs is not None and result.token is not None
+        ]
+        if asked:
+            rows, tokens, counts = zip(*asked, strict=True)
+            entries = read_logprobs(self._logits[list(rows)], tokens, counts)
+            for row, entry in zip(rows, entries, strict=True):
+                results[row].logprobs = entry
+
+    def _add_scores(self, result: Result, scoring: Scoring, first_row: int) -> None:
+        scores = []
+        for start in range(0, len(scoring.targets), len(self._logits)):
+            targets = scoring.targets[start : start + len(self._logits)]
+            rows = torch.arange(len(targets), dtype=torch.int32, device=self._device.place)
+            with self._device.current():
+                count = rows.new_tensor([len(targets)])
+                self._decoder.run_head(self._logits, rows + first_row + start, count)
+            logits = self._logits[: len(targets)]
+            if not logits.isfinite().all():
+                result.finite = False
+                return
+            scores += read_logprobs(logits, targets, [scoring.logprobs] * len(targets))
+        result.scores = scores

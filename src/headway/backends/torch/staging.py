@@ -1,0 +1,106 @@
+"""Packs a batch into one buffer of pinned host memory, which a step's first kernel copies."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from triton import cdiv
+
+from headway.backends.interface import BackendOptions, Batch, Indices
+from headway.backends.torch.buckets import Bucket
+from headway.backends.torch.device import Device
+from headway.backends.torch.kernels.draw import DrawSettings
+from headway.backends.torch.kernels.step import PAGE_SIZE, Step
+from headway.backends.torch.kernels.upload import upload
+
+_SETTINGS = len(DrawSettings._fields)
+_ALIGNMENT = 4  # In words. Triton compiles afresh for a pointer that is not a multiple of 16 bytes.
+
+
+class Staging:
+    """The buffer and its copy on the device. Word 0 says how many words are in use.
+
+    Each bucket lays out the same memory in its own way, so that a small step is a small copy.
+    """
+
+    def __init__(self, buckets: Sequence[Bucket], options: BackendOptions, device: Device) -> None:
+        layouts = [_layout(bucket) for bucket in buckets]
+        self._max_width = cdiv(options.max_model_len, PAGE_SIZE)
+        size = max(layout["pages"].start for layout in layouts)
+        size += options.max_num_seqs * self._max_width
+        self._host = torch.zeros(size, dtype=torch.int32, pin_memory=device.is_gpu)
+        self._device = torch.zeros(size, dtype=torch.int32, device=device.place)
+        self._words: Indices = self._host.numpy()
+        self._views = {
+            bucket.rows: _Views(
+                {name: self._words[part] for name, part in layout.items()},
+                _step(self._device, layout),
+            )
+            for bucket, layout in zip(buckets, layouts, strict=True)
+        }
+
+    def step(self, bucket: Bucket) -> Step:
+        return self._views[bucket.rows].step
+
+    def upload(self) -> None:
+        upload(self._device, self._host)
+
+    def write(self, batch: Batch, bucket: Bucket) -> None:
+        """The device idles while this runs, so it makes a fixed number of NumPy calls."""
+        host = self._views[bucket.rows].host
+        rows = len(batch.tokens)
+        ends = batch.counts.cumsum()
+        owners = np.arange(len(ends)).repeat(batch.counts)
+        offsets = np.arange(rows) - (ends - batch.counts)[owners]
+        pages = batch.pages[:, : self._max_width]
+
+        host["num_rows"][0] = rows
+        host["tokens"][:rows] = batch.tokens
+        host["positions"][:rows] = batch.starts[owners] + offsets
+        host["tables"][:rows] = owners * pages.shape[1]
+        host["pages"][: pages.size] = pages.ravel()
+        self._words[0] = len(self._words) - len(host["pages"]) + pages.size
+
+        (tiles,) = (offsets % bucket.attention.tile_rows == 0).nonzero()
+        host["tiles"][: len(tiles)] = tiles
+        host["tiles"][len(tiles) :] = rows
+
+        draws = [(end, draw) for end, draw in zip(ends.tolist(), batch.draws, strict=True) if draw]
+        settings = [value for _, draw in draws for value in DrawSettings.of(draw)]
+        host["num_draws"][0] = len(draws)
+        host["draw_rows"][: len(draws)] = [end - 1 for end, _ in draws]
+        host["draw_settings"].view(np.float32)[: len(settings)] = settings
+
+
+@dataclass(frozen=True)
+class _Views:
+    host: dict[str, Indices]
+    step: Step
+
+
+def _layout(bucket: Bucket) -> dict[str, slice]:
+    """Where each field of `Step` lies. The page tables come last, since their length varies."""
+    sizes = {
+        "num_rows": 1,
+        "tokens": bucket.rows,
+        "positions": bucket.rows,
+        "tables": bucket.rows,
+        "tiles": bucket.tiles + 1,
+        "num_draws": 1,
+        "draw_rows": bucket.sequences,
+        "draw_settings": bucket.sequences * _SETTINGS,
+    }
+    layout = {}
+    start = _ALIGNMENT
+    for name, size in sizes.items():
+        layout[name] = slice(start, start + size)
+        start += cdiv(size, _ALIGNMENT) * _ALIGNMENT
+    return layout | {"pages": slice(start, None)}
+
+
+def _step(words: Tensor, layout: dict[str, slice]) -> Step:
+    fields = {name: words[part] for name, part in layout.items()}
+    fields["draw_settings"] = fields["draw_settings"].view(torch.float32).view(-1, _SETTINGS)
+    return Step(**fields)

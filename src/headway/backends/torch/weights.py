@@ -1,0 +1,91 @@
+"""A checkpoint's tensors on the device, laid out as the kernels read them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from headway.backends.torch.device import Device
+from headway.checkpoints import Checkpoint
+from headway.checkpoints.architecture import LayerConfig, LayerWeights, Matrix, Vector
+
+
+@dataclass(frozen=True)
+class Layer:
+    """Like `LayerWeights`. Matrices have the model's type, and vectors are float32."""
+
+    attention_norm: Tensor
+    qkv: Tensor
+    qkv_bias: Tensor | None
+    qk_norms: Tensor | None  # (2, head_dim)
+    rope_frequencies: Tensor
+    window: int | None
+    o: Tensor
+    post_attention_norm: Tensor | None
+    mlp_norm: Tensor
+    gate_up: Tensor
+    """The rows of the two in turn, so that a program has both halves of each output."""
+    down: Tensor
+    post_mlp_norm: Tensor | None
+
+
+@dataclass(frozen=True)
+class Weights:
+    embedding: Tensor
+    layers: tuple[Layer, ...]
+    final_norm: Tensor
+    head: Tensor
+
+
+def load_weights(checkpoint: Checkpoint, device: Device) -> Weights:
+    source = checkpoint.weights
+    dtype: torch.dtype = getattr(torch, np.dtype(source.dtype).name)
+    if dtype == torch.bfloat16 and not device.is_gpu:
+        dtype = torch.float32  # Triton's interpreter cannot multiply in bfloat16.
+    loader = _Loader(dtype, device.place)
+    embedding = loader.matrix(source.embedding())
+    head = source.head()
+    return Weights(
+        embedding,
+        tuple(loader.layer(source.layer(i), c) for i, c in enumerate(checkpoint.config.layers)),
+        loader.vector(source.final_norm()),
+        embedding if head is None else loader.matrix(head),
+    )
+
+
+@dataclass(frozen=True)
+class _Loader:
+    dtype: torch.dtype
+    place: torch.device
+
+    def layer(self, weights: LayerWeights, config: LayerConfig) -> Layer:
+        qk_norms = None
+        if weights.q_norm is not None and weights.k_norm is not None:
+            qk_norms = np.stack([weights.q_norm, weights.k_norm])
+        gate_up = torch.stack([self.matrix(weights.gate), self.matrix(weights.up)], dim=1)
+        return Layer(
+            attention_norm=self.vector(weights.attention_norm),
+            qkv=self.matrix(weights.qkv),
+            qkv_bias=self.optional(weights.qkv_bias),
+            qk_norms=self.optional(qk_norms),
+            rope_frequencies=self.vector(np.array(config.rope_frequencies, np.float32)),
+            window=config.window,
+            o=self.matrix(weights.o),
+            post_attention_norm=self.optional(weights.post_attention_norm),
+            mlp_norm=self.vector(weights.mlp_norm),
+            gate_up=gate_up.flatten(0, 1),
+            down=self.matrix(weights.down),
+            post_mlp_norm=self.optional(weights.post_mlp_norm),
+        )
+
+    def matrix(self, array: Matrix) -> Tensor:
+        # As bytes, because torch does not know NumPy's bfloat16.
+        data = torch.tensor(array.view(np.uint8), device=self.place)
+        return data.view(getattr(torch, array.dtype.name)).to(self.dtype)
+
+    def vector(self, array: Vector) -> Tensor:
+        return torch.tensor(array, device=self.place)
+
+    def optional(self, array: Vector | None) -> Tensor | None:
+        return None if array is None else self.vector(array)

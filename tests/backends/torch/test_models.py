@@ -1,0 +1,103 @@
+"""The backend's logprobs against transformers'."""
+
+from itertools import pairwise
+
+import numpy as np
+import pytest
+
+from tests.backends.torch.driver import (
+    Chunk,
+    distributions,
+    needs_gpu,
+    open_backend,
+    random_tokens,
+)
+from tests.reference import mean_kl, reference_logprobs
+from tests.tiny import FAMILIES, write_checkpoint
+
+
+def prefill_then_decode(backend, tokens):
+    pages = [9, 2, 7, 4]
+    cuts = [0, len(tokens) - 1, len(tokens)]
+    return np.concatenate(
+        [distributions(backend, Chunk(tokens, pages, *cut))[0] for cut in pairwise(cuts)]
+    )
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_matches(family, device, tmp_path):
+    write_checkpoint(tmp_path, family, dtype="float32", num_hidden_layers=3)
+    tokens = random_tokens(29)
+    actual = prefill_then_decode(open_backend(tmp_path, device), tokens)
+    np.testing.assert_allclose(actual, reference_logprobs(tmp_path, tokens), atol=2e-4)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_half_precision_stays_close(dtype, device, tmp_path):
+    write_checkpoint(tmp_path, dtype=dtype, num_hidden_layers=2)
+    tokens = random_tokens(20)
+    actual = prefill_then_decode(open_backend(tmp_path, device), tokens)
+    assert mean_kl(reference_logprobs(tmp_path, tokens), actual) < 0.002
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_dim"), [(3, 1, 80), (2, 2, 256), (24, 1, 16)], ids=str
+)
+def test_odd_shapes_match(heads, kv_heads, head_dim, device, tmp_path):
+    write_checkpoint(
+        tmp_path,
+        "qwen3",
+        dtype="float32",
+        num_hidden_layers=1,
+        num_attention_heads=heads,
+        num_key_value_heads=kv_heads,
+        head_dim=head_dim,
+        hidden_size=48,
+        intermediate_size=80,
+        vocab_size=403,
+    )
+    tokens = random_tokens(15)
+    actual = prefill_then_decode(open_backend(tmp_path, device), tokens)
+    np.testing.assert_allclose(actual, reference_logprobs(tmp_path, tokens), atol=2e-4)
+
+
+@pytest.mark.parametrize("window", [None, 70])
+def test_a_mixed_batch_matches_at_contexts_that_are_split(window, device, tmp_path):
+    shape = {"num_hidden_layers": 1, "num_key_value_heads": 1, "sliding_window": window}
+    write_checkpoint(tmp_path, "mistral", dtype="float32", **shape)
+    backend = open_backend(tmp_path, device)
+    long, short = random_tokens(150, seed=1), random_tokens(13, seed=2)
+    long_pages, short_pages = list(range(20, 10, -1)), [3]
+
+    steps = [
+        distributions(backend, Chunk(long, long_pages, *of_long), Chunk(short, short_pages, *rest))
+        for of_long, rest in [((0, 140), (0, 2)), ((140, 149), (2, 9)), ((149, 150), (9, 11))]
+    ]
+
+    for tokens, parts in zip([long, short[:11]], zip(*steps, strict=True), strict=True):
+        expected = reference_logprobs(tmp_path, tokens)
+        np.testing.assert_allclose(np.concatenate(parts), expected, atol=2e-4)
+
+
+@needs_gpu
+@pytest.mark.parametrize(("family", "head_dim"), [("llama", 128), ("gemma3_text", 256)])
+def test_every_bucket_matches_at_a_real_width(family, head_dim, tmp_path):
+    write_checkpoint(
+        tmp_path,
+        family,
+        num_hidden_layers=2,
+        hidden_size=2048,
+        intermediate_size=8192,
+        num_attention_heads=8,
+        head_dim=head_dim,
+        query_pre_attn_scalar=head_dim,
+        max_position_embeddings=4096,
+    )
+    backend = open_backend(tmp_path, "cuda", max_model_len=4096)
+    counts = [1500, 900, 400, 200, 100, 50, 25, 12, 3, 1]
+    tokens, pages = random_tokens(sum(counts)), list(range(255, 0, -1))
+    expected = reference_logprobs(tmp_path, tokens)
+
+    for count, end in zip(counts, np.cumsum(counts), strict=True):
+        (actual,) = distributions(backend, Chunk(tokens, pages, end - count, end))
+        assert mean_kl(expected[end - count : end], actual) < 0.002
