@@ -8,7 +8,7 @@ import pytest
 from headway.protocols.openai.completions import MAX_CHOICES
 from headway.protocols.parsing import MAX_DEPTH
 from headway.server.endpoint import MAX_BODY_BYTES
-from tests.server.wire import error_of, reply_of
+from tests.server.wire import error_of, legacy_completions, reply_of
 
 JSON = {"content-type": "application/json"}
 
@@ -71,6 +71,7 @@ def test_a_bad_chat_is_refused_by_the_name_that_the_client_used(
         ({"logprobs": 21, "echo": True}, "logprobs", "20"),
         ({"logit_bias": {"tide": 1}}, "logit_bias", "token ids"),
         ({"logit_bias": {"9999": 1}}, "logit_bias", "9999"),
+        ({"logit_bias": {"5": "up"}}, "logit_bias", "100"),
         ({"stop": [1]}, "stop", "a list of strings"),
         ({"priority": "asap"}, "priority", "interactive"),
         ({"priority": True}, "priority", "a number"),
@@ -149,6 +150,7 @@ def test_a_body_needs_no_content_type(server):
     assert reply_of(response)["choices"]
 
 
+@legacy_completions
 def test_an_unknown_model_is_a_404_that_names_the_right_one(server):
     with pytest.raises(openai.NotFoundError, match="use 'model'") as raised:
         server.openai.completions.create(model="gpt-4", prompt="Hello")

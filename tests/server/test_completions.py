@@ -4,7 +4,7 @@ import pytest
 from openai.types import Completion
 
 from tests.server.process import serving
-from tests.server.wire import events_of, reply_of, strictly
+from tests.server.wire import events_of, legacy_completions, reply_of, strictly
 from tests.tiny import BOS, NUM_TOKENS, write_checkpoint
 
 SAMPLED = {"seed": 3, "temperature": 1.5, "max_tokens": 24, "ignore_eos": True}
@@ -31,6 +31,7 @@ def test_a_reply_has_exactly_openais_shape(server):
     assert len(choice.logprobs.tokens) == len(choice.logprobs.top_logprobs) == 16
 
 
+@legacy_completions
 def test_the_official_client_streams_the_same_text(server):
     ask = {"model": "model", "prompt": "Hello", "seed": 5, "max_tokens": 40}
     whole = server.openai.completions.create(**ask)

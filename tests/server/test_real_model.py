@@ -1,6 +1,9 @@
 import pytest
 
 from tests.server.process import serving
+from tests.server.wire import legacy_completions
+
+pytestmark = pytest.mark.real_model
 
 
 @pytest.fixture(scope="module")
@@ -19,6 +22,7 @@ def test_a_question_gets_its_answer_and_the_reply_ends_by_itself(client):
     assert choice.finish_reason == "stop"
 
 
+@legacy_completions
 def test_a_character_split_over_tokens_is_streamed_whole(client):
     chunks = client.completions.create(
         model="model", prompt="🦑" * 12, temperature=0, max_tokens=6, stream=True
@@ -27,6 +31,7 @@ def test_a_character_split_over_tokens_is_streamed_whole(client):
     assert pieces == ["", "", "🦑", "", "", "🦑"]
 
 
+@legacy_completions
 def test_echo_scores_the_right_answer_higher_as_lm_eval_needs(client):
     prompts = [f"The capital of France is {city}" for city in ("Paris", "Berlin")]
     reply = client.completions.create(

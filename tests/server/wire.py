@@ -4,9 +4,13 @@ import json
 from typing import Any, TypeVar
 
 import httpx
+import pytest
 from pydantic import BaseModel
 
 T = TypeVar("T", bound=BaseModel)
+
+legacy_completions = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
+"""The official client warns on every use of /v1/completions."""
 
 
 def strictly(reply_type: type[T], content: object) -> T:
@@ -29,9 +33,9 @@ def events_of(response: httpx.Response) -> list[Any]:
 
 def error_of(response: httpx.Response, status: int) -> dict[str, Any]:
     assert response.status_code == status, response.text
-    (error,) = response.json().values()
+    error = response.json()["error"]
     assert error.keys() == {"message", "type", "param", "code"}
-    return response.json()["error"]
+    return error
 
 
 def _refuse_constant(name: str) -> None:

@@ -9,6 +9,7 @@ from pydantic import (
     BaseModel,
     ConfigDict,
     Field,
+    SkipValidation,
     model_validator,
     with_config,
 )
@@ -107,7 +108,7 @@ class GenerationBody(Body):
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     logit_bias: Annotated[
-        dict[Any, float],
+        dict[Any, SkipValidation[float]],  # `SamplingParams` stops at the first wrong value
         AfterValidator(_parse_bias),
         expects("an object that maps token ids to numbers"),
     ] = {}
