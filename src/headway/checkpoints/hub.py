@@ -1,8 +1,17 @@
 """A model on the Hugging Face hub, fetched a file at a time into the hub's own cache."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-from huggingface_hub import errors, get_cached_repo_tree, hf_hub_download, try_to_load_from_cache
+from huggingface_hub import (
+    errors,
+    get_cached_repo_tree,
+    hf_hub_download,
+    snapshot_download,
+    try_to_load_from_cache,
+)
+from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from headway.checkpoints.source import Source
 from headway.exceptions import CheckpointError
@@ -15,78 +24,91 @@ class HubRepo(Source):
         super().__init__(name)
         self._commit: str | None = None
         """Set by the first file found, so that all of them come from one revision."""
-        self._unreachable: Exception | None = None
-        """Why the hub did not answer. From then on, the cache is all there is."""
-        self._listing = _cached_listing(name)
+        self._unreachable = False
+        """Whether the hub has failed to answer. From then on, the cache is all there is."""
+        with _explained("config.json"):
+            self._listing = self._cached_listing()
 
     def find(self, filename: str) -> Path | None:
         cached = try_to_load_from_cache(self.name, filename, revision=self._commit)
-        if isinstance(cached, str):
-            path: Path | None = Path(cached)
-        elif cached is not None or (self._listing and filename not in self._listing):
-            path = None  # the cache also records which files do not exist
-        else:
-            path = None if self._unreachable else self._download(filename)
-        if path and not self._commit:
-            self._commit = path.parent.name
+        if cached is None:
+            with _explained(filename):
+                cached = self._download(filename)
+        if not isinstance(cached, str):  # the cache may also record that there is no such file
+            return None
+        path = Path(cached)
+        self._commit = self._commit or path.parent.name
         return path
 
     def missing(self, what: str) -> CheckpointError:
         if self._unreachable:
-            return CheckpointError(
-                f"the cache has no {what} and the hub cannot be reached "
-                f"({self._unreachable!s:.120}); check the network and HF_HUB_OFFLINE and try "
-                "again, or give a folder"
-            )
+            return _unreachable(what)
         return CheckpointError(
             f"the hub has no {what} under that name; check the spelling, and choose a model "
             "in transformers' format"
         )
 
-    def _download(self, filename: str) -> Path | None:
-        try:
-            return Path(hf_hub_download(self.name, filename, revision=self._commit))
-        except errors.RemoteEntryNotFoundError:
+    def _download(self, filename: str) -> str | None:
+        if not (self._listing or self._unreachable):
+            # A snapshot, however small, leaves a list of the repository's files in the cache, so
+            # that no later start has to ask about optional ones. Offline it leaves none.
+            with disable_progress_bars():
+                folder = snapshot_download(
+                    self.name, revision=self._commit, allow_patterns="config.json"
+                )
+            self._commit = Path(folder).name
+            self._listing = self._cached_listing()
+            self._unreachable = not self._listing
+        if filename not in self._listing:
             return None
-        except errors.GatedRepoError as error:
-            raise CheckpointError(
-                f"the model is gated; ask for access at https://huggingface.co/{self.name}, "
-                "then run `hf auth login` or set HF_TOKEN"
-            ) from error
-        except errors.RepositoryNotFoundError as error:
-            raise CheckpointError(
+        return hf_hub_download(self.name, filename, revision=self._commit)
+
+    def _cached_listing(self) -> frozenset[str]:
+        try:
+            files = get_cached_repo_tree(self.name, revision=self._commit)
+        except errors.CachedRepoTreeNotFoundError:
+            return frozenset()
+        return frozenset(file.path for file in files)
+
+
+@contextmanager
+def _explained(filename: str) -> Iterator[None]:
+    try:
+        yield
+    except errors.LocalEntryNotFoundError as error:
+        # The client reports most failures as a miss in the cache, with the real one as the cause.
+        if isinstance(error.__cause__, errors.HfHubHTTPError):
+            raise _explain(error.__cause__, filename) from error
+        raise _unreachable(filename) from error
+    except Exception as error:  # a transfer fails with whatever its transport raises
+        raise _explain(error, filename) from error
+
+
+def _explain(error: Exception, filename: str) -> CheckpointError:
+    match error:
+        case errors.GatedRepoError():
+            return CheckpointError(
+                "the model is gated; ask for access on its page at huggingface.co, then run "
+                "`hf auth login` or set HF_TOKEN"
+            )
+        case errors.RepositoryNotFoundError() | errors.HFValidationError():
+            return CheckpointError(
                 "there is no such folder, and no such model on the hub; check the spelling, or "
                 "run `hf auth login` if the model is private"
-            ) from error
-        except errors.LocalEntryNotFoundError as error:
-            cause = error.__cause__
-            if isinstance(cause, errors.HfHubHTTPError) and cause.response.is_client_error:
-                raise _refused(filename, cause) from error
-            self._unreachable = cause if isinstance(cause, Exception) else error
-            return None
-        except errors.HfHubHTTPError as error:
-            raise _refused(filename, error) from error
-        except Exception as error:  # a transfer fails with whatever its transport raises
-            raise CheckpointError(
-                f"the download of {filename} failed ({error!s:.200}); check the network and the "
-                "free disk space, and try again"
-            ) from error
-
-
-def _cached_listing(name: str) -> frozenset[str]:
-    """The repository's files, if an earlier download of all of it listed them."""
-    try:
-        return frozenset(file.path for file in get_cached_repo_tree(name))
-    except errors.CachedRepoTreeNotFoundError:
-        return frozenset()
-    except errors.HFValidationError as error:
-        raise CheckpointError(
-            "there is no such folder, and the hub allows no such name; check the spelling"
-        ) from error
-
-
-def _refused(filename: str, error: errors.HfHubHTTPError) -> CheckpointError:
+            )
+        case errors.HfHubHTTPError():
+            return CheckpointError(
+                f"the hub answered HTTP {error.response.status_code} for {filename}; check the "
+                "model's name and your access to it (`hf auth login`), or try again later"
+            )
     return CheckpointError(
-        f"the hub answered HTTP {error.response.status_code} for {filename}; check the model's "
-        "name and your access to it (`hf auth login`), or try again later"
+        f"the download of {filename} failed ({error!s:.200}); check the network and the free "
+        "disk space, and try again"
+    )
+
+
+def _unreachable(what: str) -> CheckpointError:
+    return CheckpointError(
+        f"the cache has no {what} and the hub cannot be reached; check the network and "
+        "HF_HUB_OFFLINE and try again, or give a folder"
     )
