@@ -35,8 +35,8 @@ class _Plain(Document):
     def _frequencies(self, head_dim: int) -> Vector:
         exponents = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
         # Rounded from float64, because float32 powers differ from one CPU to the next.
-        powers = (self.rope_theta ** exponents.astype(np.float64)).astype(np.float32)
-        return np.reciprocal(powers)
+        powers = np.asarray(self.rope_theta ** exponents.astype(np.float64), np.float32)
+        return np.asarray(1 / powers, np.float32)
 
 
 class _Linear(_Plain):
@@ -101,7 +101,7 @@ class _Yarn(_Linear):
             low, high = math.floor(low), math.ceil(high)
         low, high = max(low, 0), min(high, 2 * pairs - 1)
         ramp = (np.arange(pairs, dtype=np.float32) - low) / (high - low or 0.001)
-        return (1 - np.clip(ramp, 0, 1)).astype(np.float32)
+        return np.asarray(1 - np.clip(ramp, 0, 1), np.float32)
 
 
 _KINDS: dict[str, type[_Plain]] = {

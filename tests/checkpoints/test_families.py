@@ -1,0 +1,149 @@
+"""Each family's config and weights, run as `LayerWeights` describes, give transformers' model."""
+
+import numpy as np
+import pytest
+
+from headway.checkpoints import Checkpoint
+from headway.checkpoints.architecture import LayerConfig, LayerWeights, ModelConfig
+from tests.reference import mean_kl, reference_logprobs, reference_model
+from tests.tiny import FAMILIES, NUM_TOKENS, write_checkpoint
+
+TOKENS = np.random.default_rng(0).integers(NUM_TOKENS, size=60).tolist()
+
+LINEAR = {"rope_type": "linear", "factor": 4.0}
+LLAMA3 = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 256,
+}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+
+
+def norm(x, gain, config: ModelConfig):
+    if gain is None:
+        return x
+    return x / np.sqrt((x * x).mean(-1, keepdims=True) + config.norm_eps) * gain
+
+
+def linear(x, matrix):
+    return x @ matrix.astype(np.float64).T
+
+
+def log_softmax(x):
+    return x - np.logaddexp.reduce(x, axis=-1, keepdims=True)
+
+
+def rotate(x, layer: LayerConfig):
+    angles = np.outer(np.arange(len(x)), layer.rope_frequencies)[:, None]
+    low, high = np.split(x, 2, axis=-1)
+    turned = (low + 1j * high) * np.exp(1j * angles)
+    return np.concatenate([turned.real, turned.imag], axis=-1)
+
+
+def attention(x, weights: LayerWeights, layer: LayerConfig, config: ModelConfig):
+    qkv = linear(x, weights.qkv) + (0 if weights.qkv_bias is None else weights.qkv_bias)
+    heads = qkv.reshape(len(x), -1, config.head_dim)
+    q, k, v = np.split(heads, [config.num_heads, config.num_heads + config.num_kv_heads], axis=1)
+    q = rotate(norm(q, weights.q_norm, config), layer)
+    k = rotate(norm(k, weights.k_norm, config), layer)
+    k, v = (part.repeat(config.num_heads // config.num_kv_heads, axis=1) for part in (k, v))
+
+    scores = np.einsum("ihd,jhd->hij", q, k) * config.attention_scale
+    distance = np.subtract.outer(range(len(x)), range(len(x)))
+    scores[:, (distance < 0) | (distance >= (layer.window or len(x)))] = -np.inf
+    mixed = np.einsum("hij,jhd->ihd", np.exp(log_softmax(scores)), v)
+    return linear(mixed.reshape(len(x), -1), weights.o)
+
+
+def mlp(x, weights: LayerWeights, config: ModelConfig):
+    gate = linear(x, weights.gate)
+    if config.activation == "silu":
+        gate = gate / (1 + np.exp(-gate))
+    else:
+        gate = gate / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (gate + 0.044715 * gate**3)))
+    return linear(gate * linear(x, weights.up), weights.down)
+
+
+def logprobs(checkpoint: Checkpoint, tokens: list[int]):
+    config, embedding = checkpoint.config, checkpoint.weights.embedding()
+    x = embedding[tokens].astype(np.float64) * config.embedding_scale
+    for index, layer in enumerate(config.layers):
+        weights = checkpoint.weights.layer(index)
+        attended = attention(norm(x, weights.attention_norm, config), weights, layer, config)
+        x += norm(attended, weights.post_attention_norm, config)
+        fed = mlp(norm(x, weights.mlp_norm, config), weights, config)
+        x += norm(fed, weights.post_mlp_norm, config)
+    head = checkpoint.weights.head()
+    x = norm(x, checkpoint.weights.final_norm(), config)
+    return log_softmax(linear(x, embedding if head is None else head))
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        *((family, {}) for family in FAMILIES),
+        ("llama", {"dtype": "float16", "shards": 3, "tie_word_embeddings": True}),
+        ("llama", {"dtype": "float32", "head_dim": None, "num_key_value_heads": 4}),
+        ("llama", {"rope_scaling": LLAMA3, "head_dim": 32}),
+        ("mistral", {"sliding_window": None}),
+        ("smollm3", {"no_rope_layers": [0, 1, 1, 0]}),
+        ("smollm3", {"use_sliding_window": True, "sliding_window": 24}),
+        ("qwen2", {"use_sliding_window": False}),
+        ("qwen3", {"rope_scaling": YARN}),
+        ("gemma3_text", {"rope_scaling": LINEAR}),
+        ("gemma3_text", {"layer_types": ["full_attention"] + 3 * ["sliding_attention"]}),
+    ],
+)
+def test_a_checkpoint_means_what_it_does_to_transformers(tmp_path, family, options):
+    folder = write_checkpoint(tmp_path, family, **options)
+
+    actual = logprobs(Checkpoint.open(folder), TOKENS)
+
+    assert mean_kl(reference_logprobs(folder, TOKENS), actual) < 1e-6
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_checkpoint_saved_again_by_transformers_reads_the_same(tmp_path, family):
+    scaling = {"rope_scaling": LINEAR, "rope_theta": 50_000.0}
+    old = write_checkpoint(tmp_path / "old", family, **scaling)
+    new = write_checkpoint(tmp_path / "new", family, seed=1)
+    reference_model(old).save_pretrained(new)
+
+    before, after = Checkpoint.open(old), Checkpoint.open(new)
+
+    assert "rope_parameters" in (new / "config.json").read_text()
+    assert after.config == before.config
+    np.testing.assert_allclose(logprobs(after, TOKENS), logprobs(before, TOKENS))
+
+
+@pytest.mark.parametrize("spelling", ["rope_scaling", "rope_parameters"])
+@pytest.mark.parametrize(
+    "scaling",
+    [
+        {"rope_type": "default"},
+        LINEAR,
+        {"type": "linear", "factor": 2.0},
+        LLAMA3,
+        YARN,
+        YARN | {"attention_factor": 1.25, "beta_fast": 16.0, "beta_slow": 2.0, "truncate": False},
+        YARN | {"mscale": 1.0, "mscale_all_dim": 0.7},
+    ],
+)
+def test_rope_frequencies_are_those_of_transformers(tmp_path, spelling, scaling):
+    theta = {"rope_theta": 500_000.0}
+    options = {spelling: scaling} | theta if spelling == "rope_scaling" else {}
+    options.setdefault(spelling, scaling | theta)
+    folder = write_checkpoint(tmp_path, head_dim=128, num_hidden_layers=1, **options)
+
+    config = Checkpoint.open(folder).config
+
+    rotary = reference_model(folder).model.rotary_emb
+    np.testing.assert_allclose(config.layers[0].rope_frequencies, rotary.inv_freq, rtol=5e-7)
+    assert config.attention_scale == pytest.approx(rotary.attention_scaling**2 / 128**0.5)
+
+
+def test_yarn_lengthens_the_context(tmp_path):
+    folder = write_checkpoint(tmp_path, rope_scaling=YARN, max_position_embeddings=512)
+    assert Checkpoint.open(folder).config.max_len == 2048

@@ -1,0 +1,161 @@
+"""Downloads, through the real client, from a hub of one model on this machine."""
+
+import hashlib
+import json
+import threading
+from collections.abc import Iterator
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import pytest
+from huggingface_hub import constants
+
+from headway.checkpoints import Checkpoint
+from tests.tiny import update_json, write_checkpoint
+
+NAME = "acme/tiny"
+COMMIT = "c0ffee00" * 5
+LAST_SHARD = "model-00002-of-00002.safetensors"
+
+
+class Hub(ThreadingHTTPServer):
+    def __init__(self, folder: Path) -> None:
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.folder = folder
+        self.requests: list[tuple[str, str]] = []
+        self.errors: dict[str, tuple[int, str]] = {}
+        """By file name, a status and an error code to answer with."""
+
+    @property
+    def downloads(self) -> list[str]:
+        fetched = [path for method, path in self.requests if method == "GET"]
+        return [Path(path).name for path in fetched if "/resolve/" in path]
+
+    def route(self, path: str) -> tuple[int, str, bytes]:
+        """A status, an error code and a body."""
+        if path.startswith(f"/api/models/{NAME}/tree/"):
+            listing = [
+                {"type": "file", "path": file.name, "size": file.stat().st_size, "oid": COMMIT}
+                for file in self.folder.iterdir()
+            ]
+            return 200, "", json.dumps(listing).encode()
+        if path.startswith(f"/api/models/{NAME}"):
+            return 200, "", json.dumps({"id": NAME, "sha": COMMIT}).encode()
+        if not path.startswith(f"/{NAME}/resolve/"):
+            return 404, "RepoNotFound", b""
+        file = self.folder / Path(path).name
+        if file.name in self.errors:
+            return *self.errors[file.name], b""
+        # Like some mirrors, and unlike the hub itself, this gives no code for an absent file.
+        return (200, "", file.read_bytes()) if file.is_file() else (404, "", b"")
+
+
+class Handler(BaseHTTPRequestHandler):
+    server: Hub
+
+    def do_HEAD(self) -> None:
+        self.answer()
+
+    def do_GET(self) -> None:
+        self.wfile.write(self.answer())
+
+    def answer(self) -> bytes:
+        path = urlsplit(self.path).path
+        self.server.requests.append((self.command, path))
+        status, code, body = self.server.route(path)
+        self.send_response(status)
+        self.send_header("X-Error-Code", code)
+        self.send_header("X-Repo-Commit", COMMIT)
+        self.send_header("ETag", hashlib.sha256(body).hexdigest())
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        return body
+
+    def log_message(self, *_: object) -> None:
+        """Keeps the test's output clean."""
+
+
+@pytest.fixture
+def hub(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Iterator[Hub]:
+    with Hub(write_checkpoint(tmp_path / "hub", shards=2)) as server:
+        endpoint = f"http://127.0.0.1:{server.server_port}"
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
+        monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        thread = threading.Thread(target=server.serve_forever, args=(0.01,))
+        thread.start()
+        yield server
+        server.shutdown()
+        thread.join()
+
+
+def test_only_the_needed_files_are_downloaded(hub):
+    needed = sorted(path.name for path in hub.folder.iterdir())
+    (hub.folder / "pytorch_model.bin").write_bytes(b"unwanted")
+
+    checkpoint = Checkpoint.open(NAME)
+
+    assert sorted(hub.downloads) == needed
+    assert checkpoint.name == NAME
+    assert (checkpoint.weights.head() == Checkpoint.open(hub.folder).weights.head()).all()
+
+
+def test_a_cached_model_opens_without_the_network(hub):
+    first = Checkpoint.open(NAME)
+    hub.requests.clear()
+
+    assert Checkpoint.open(NAME).config == first.config
+    assert hub.requests == []
+
+
+def test_a_half_finished_download_is_completed(hub, refusal):
+    hub.errors[LAST_SHARD] = (403, "")
+    assert f"HTTP 403 for {LAST_SHARD}" in refusal(NAME)
+    hub.errors.clear()
+    hub.requests.clear()
+
+    Checkpoint.open(NAME)
+
+    assert hub.downloads == [LAST_SHARD]
+
+
+def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(hub, refusal):
+    update_json(hub.folder / "config.json", model_type="mamba")
+    assert "mamba" in refusal(NAME)
+    assert hub.downloads == ["config.json"]
+
+
+def test_an_unknown_name_is_explained(hub, refusal):
+    assert "no such model on the hub" in refusal("acme/absent")
+    assert "no such model on the hub" in refusal("acme/a--b")
+
+
+def test_a_gated_model_is_explained(hub, refusal):
+    hub.errors["config.json"] = (401, "GatedRepo")
+    assert "gated" in refusal(NAME)
+
+
+def test_a_repository_in_another_format_is_explained(hub, refusal):
+    (hub.folder / "config.json").unlink()
+    assert "the hub has no config.json" in refusal(NAME)
+
+
+def test_being_offline_is_explained(hub, refusal, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert "the hub cannot be reached" in refusal(NAME)
+
+
+def test_a_cache_without_a_list_of_files_is_enough_offline(hub, monkeypatch, tmp_path):
+    Checkpoint.open(NAME)
+    (listing,) = (tmp_path / "cache").glob("*/trees/*")
+    listing.unlink()
+    # Under another path, since the client also remembers listings in memory.
+    moved = (tmp_path / "cache").rename(tmp_path / "moved")
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(moved))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+
+    assert Checkpoint.open(NAME).chat_template is not None

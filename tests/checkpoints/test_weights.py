@@ -1,0 +1,113 @@
+import os
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from headway.checkpoints import Checkpoint
+from headway.exceptions import CheckpointError
+from tests.tiny import FAMILIES, update_json, write_checkpoint
+
+UP = "model.layers.1.mlp.up_proj.weight"
+
+
+def replace_tensor(folder: Path, name: str, tensor: np.ndarray | None) -> None:
+    tensors = load_file(folder / "model.safetensors") | {name: tensor}
+    save_file({k: v for k, v in tensors.items() if v is not None}, folder / "model.safetensors")
+
+
+@pytest.fixture
+def folder(tmp_path: Path) -> Path:
+    return write_checkpoint(tmp_path, dtype="float32")
+
+
+def read_all(checkpoint: Checkpoint) -> list[np.ndarray]:
+    weights = checkpoint.weights
+    arrays = [weights.embedding(), weights.head(), weights.final_norm()]
+    for index in range(len(checkpoint.config.layers)):
+        arrays += vars(weights.layer(index)).values()
+    return [array for array in arrays if array is not None]
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_dtype_and_nbytes_describe_what_is_read(tmp_path, family, dtype):
+    checkpoint = Checkpoint.open(write_checkpoint(tmp_path, family, dtype=dtype, shards=2))
+
+    arrays = read_all(checkpoint)
+
+    assert checkpoint.weights.dtype.name == dtype
+    assert checkpoint.weights.nbytes == sum(array.nbytes for array in arrays)
+    assert {(array.ndim, array.dtype.name) for array in arrays} == {(1, "float32"), (2, dtype)}
+    assert all(array.flags.c_contiguous and array.flags.writeable for array in arrays)
+
+
+@pytest.mark.skipif(not psutil.LINUX, reason="lists the process's mapped files")
+def test_no_file_stays_mapped_or_open(folder):
+    checkpoint = Checkpoint.open(folder)
+    arrays = read_all(checkpoint)
+
+    process = psutil.Process()
+    held = [file.path for file in (*process.memory_maps(), *process.open_files())]
+    assert arrays
+    assert str(folder / "model.safetensors") not in held
+
+
+@pytest.mark.parametrize(
+    ("name", "tensor", "cause"),
+    [
+        (UP, None, f"lack {UP}"),
+        ("lm_head.weight", None, "lack lm_head.weight"),
+        (UP, np.zeros((64, 160), np.float32), "(64, 160), not (160, 64)"),
+        (UP, np.zeros((160, 64), np.int8), f"I8 of {UP}"),
+        (UP, np.zeros((160, 64), np.float16), "mix of F32 and F16"),
+        ("model.layers.0.self_attn.o_proj.bias", np.zeros(64, np.float32), "o_proj.bias"),
+        ("model.layers.4.input_layernorm.weight", np.zeros(64, np.float32), "layers.4"),
+    ],
+)
+def test_tensors_are_verified_when_opened(folder, refusal, name, tensor, cause):
+    replace_tensor(folder, name, tensor)
+    assert cause in refusal(folder)
+
+
+def test_redundant_tensors_are_passed_over(folder):
+    replace_tensor(folder, "model.layers.0.self_attn.rotary_emb.inv_freq", np.ones(8, np.float32))
+    update_json(folder / "config.json", tie_word_embeddings=True)
+    assert Checkpoint.open(folder).weights.head() is None
+
+
+@pytest.mark.parametrize("size", [0, 4, 100, 100_000])
+def test_a_truncated_file_is_refused(folder, refusal, size):
+    os.truncate(folder / "model.safetensors", size)
+    assert "model.safetensors is damaged" in refusal(folder)
+
+
+def test_a_file_that_changes_after_opening_is_an_error_not_garbage(folder):
+    checkpoint = Checkpoint.open(folder)
+
+    os.truncate(folder / "model.safetensors", 100_000)
+    with pytest.raises(CheckpointError, match="shrank"):
+        read_all(checkpoint)
+
+    (folder / "model.safetensors").unlink()
+    with pytest.raises(CheckpointError, match="No such file"):
+        read_all(checkpoint)
+
+
+def test_pickled_weights_are_not_loaded(folder, refusal):
+    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    assert "pickled" in refusal(folder)
+
+
+def test_a_missing_shard_is_named(tmp_path, refusal):
+    folder = write_checkpoint(tmp_path / "sharded", shards=2)
+    (folder / "model-00002-of-00002.safetensors").unlink()
+    assert "has no model-00002-of-00002.safetensors" in refusal(folder)
+
+
+def test_an_index_cannot_point_outside_its_folder(folder, refusal):
+    sharded = write_checkpoint(folder / "sharded", shards=2)
+    update_json(sharded / "model.safetensors.index.json", weight_map={UP: "../model.safetensors"})
+    assert "not the name of a file beside it" in refusal(sharded)
