@@ -36,7 +36,8 @@ class _Plain(Document):
         exponents = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
         # Rounded from float64, because float32 powers differ from one CPU to the next.
         powers = np.asarray(self.rope_theta ** exponents.astype(np.float64), np.float32)
-        return np.asarray(1 / powers, np.float32)
+        frequencies: Vector = 1 / powers
+        return frequencies
 
 
 class _Linear(_Plain):
