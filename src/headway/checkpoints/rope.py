@@ -36,8 +36,7 @@ class _Plain(Document):
         exponents = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
         # Rounded from float64, because float32 powers differ from one CPU to the next.
         powers = np.asarray(self.rope_theta ** exponents.astype(np.float64), np.float32)
-        frequencies: Vector = 1 / powers
-        return frequencies
+        return np.asarray(1 / powers, np.float32)
 
 
 class _Linear(_Plain):
@@ -46,7 +45,7 @@ class _Linear(_Plain):
     def _frequencies(self, head_dim: int) -> Vector:
         plain = super()._frequencies(head_dim)
         kept = self._kept(plain)
-        return ((1 - kept) * plain / self.factor + kept * plain).astype(np.float32)
+        return np.asarray((1 - kept) * plain / self.factor + kept * plain, np.float32)
 
     def _kept(self, frequencies: Vector) -> Vector:
         """For each frequency, from 0 if it is slowed by the whole factor to 1 if not at all."""
