@@ -36,8 +36,9 @@ class Chunk:
 def open_backend(folder: Path, device: str, **options) -> TorchBackend:
     """Every page starts out as NaN, so any test fails that reads a slot it did not write."""
     defaults = {"max_model_len": 256, "max_num_seqs": 4, "kv_cache_memory": None}
-    options = BackendOptions(**{"num_tokens": NUM_TOKENS, **defaults, **options})
-    backend = TorchBackend(Checkpoint.open(folder), options, device)
+    checkpoint = Checkpoint.open(folder)
+    options = {"num_tokens": checkpoint.config.vocab_size, **defaults, **options}
+    backend = TorchBackend(checkpoint, BackendOptions(**options), device)
     backend.cache.fill_(float("nan"))
     return backend
 

@@ -26,7 +26,7 @@ def expected(folder):
 
 @pytest.fixture(scope="module")
 def likeliest(expected):
-    return int(expected[-1, :NUM_TOKENS].argmax())
+    return int(expected[-1].argmax())
 
 
 @pytest.fixture
@@ -58,10 +58,15 @@ def test_each_sequence_gets_what_it_asked_for(backend, expected, likeliest):
         assert [token for token, _ in entry.top] == np.argsort(-row)[:2].tolist()
 
 
-def test_ids_that_the_tokenizer_lacks_are_not_drawn(folder, device, expected, likeliest):
-    backend = open_backend(folder, device, unused_tokens=[likeliest])
-    (result,) = run(backend, Chunk(PROMPT, [1], draw=greedy(logit_bias={NUM_TOKENS: 100.0})))
-    assert result.token == np.argsort(-expected[-1, :NUM_TOKENS])[1]
+def test_ids_that_the_tokenizer_lacks_are_neither_drawn_nor_listed(
+    folder, device, expected, likeliest
+):
+    backend = open_backend(folder, device, num_tokens=NUM_TOKENS, unused_tokens=[likeliest])
+    draw = greedy(logprobs=10**6, logit_bias={NUM_TOKENS: 100.0})
+    (result,) = run(backend, Chunk(PROMPT, [1], draw=draw))
+    allowed = set(range(NUM_TOKENS)) - {likeliest}
+    assert result.token == max(allowed, key=expected[-1].item)
+    assert {token for token, _ in result.logprobs.top} == allowed
 
 
 def test_nan_in_one_sequence_reaches_no_other(backend, likeliest):

@@ -26,16 +26,19 @@ def prefill_then_decode(backend, tokens):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_matches(family, device, tmp_path):
-    write_checkpoint(tmp_path, family, dtype="float32", num_hidden_layers=3)
-    tokens = random_tokens(29)
+    # The interpreter is slow, so these fit both kinds of layer and a window into a small model.
+    small = {"sliding_window": 6, "max_window_layers": 1}
+    overrides = {key: value for key, value in small.items() if key in FAMILIES[family]}
+    write_checkpoint(tmp_path, family, dtype="float32", num_hidden_layers=2, **overrides)
+    tokens = random_tokens(11)
     actual = prefill_then_decode(open_backend(tmp_path, device), tokens)
     np.testing.assert_allclose(actual, reference_logprobs(tmp_path, tokens), atol=2e-4)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_half_precision_stays_close(dtype, device, tmp_path):
-    write_checkpoint(tmp_path, dtype=dtype, num_hidden_layers=2)
-    tokens = random_tokens(20)
+    write_checkpoint(tmp_path, dtype=dtype, num_hidden_layers=1)
+    tokens = random_tokens(18)
     actual = prefill_then_decode(open_backend(tmp_path, device), tokens)
     assert mean_kl(reference_logprobs(tmp_path, tokens), actual) < 0.002
 
@@ -56,25 +59,26 @@ def test_odd_shapes_match(heads, kv_heads, head_dim, device, tmp_path):
         intermediate_size=80,
         vocab_size=403,
     )
-    tokens = random_tokens(15)
+    tokens = random_tokens(7)
     actual = prefill_then_decode(open_backend(tmp_path, device), tokens)
     np.testing.assert_allclose(actual, reference_logprobs(tmp_path, tokens), atol=2e-4)
 
 
-@pytest.mark.parametrize("window", [None, 70])
+@pytest.mark.parametrize("window", [None, 24])
 def test_a_mixed_batch_matches_at_contexts_that_are_split(window, device, tmp_path):
     shape = {"num_hidden_layers": 1, "num_key_value_heads": 1, "sliding_window": window}
-    write_checkpoint(tmp_path, "mistral", dtype="float32", **shape)
+    # Heads this wide are read 16 keys at a time, so a short context is several blocks.
+    write_checkpoint(tmp_path, "mistral", dtype="float32", head_dim=256, **shape)
     backend = open_backend(tmp_path, device)
-    long, short = random_tokens(150, seed=1), random_tokens(13, seed=2)
-    long_pages, short_pages = list(range(20, 10, -1)), [3]
+    long, short = random_tokens(76, seed=1), random_tokens(9, seed=2)
+    long_pages, short_pages = [20, 8, 11, 1, 30], [3]
 
     steps = [
         distributions(backend, Chunk(long, long_pages, *of_long), Chunk(short, short_pages, *rest))
-        for of_long, rest in [((0, 140), (0, 2)), ((140, 149), (2, 9)), ((149, 150), (9, 11))]
+        for of_long, rest in [((0, 66), (0, 2)), ((66, 75), (2, 7)), ((75, 76), (7, 9))]
     ]
 
-    for tokens, parts in zip([long, short[:11]], zip(*steps, strict=True), strict=True):
+    for tokens, parts in zip([long, short], zip(*steps, strict=True), strict=True):
         expected = reference_logprobs(tmp_path, tokens)
         np.testing.assert_allclose(np.concatenate(parts), expected, atol=2e-4)
 

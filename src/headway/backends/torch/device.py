@@ -71,6 +71,6 @@ def open_device(name: str) -> Device:
         torch.device("cuda", index),
         gpu.name,
         gpu.multi_processor_count,
-        gpu.shared_memory_per_block_optin,
+        gpu.shared_memory_per_block_optin,  # type: ignore[attr-defined]  # torch's stub lacks it
         overlaps_kernels=capability >= _HOPPER,
     )

@@ -18,7 +18,7 @@ def record(launch: Callable[[], None], device: Device) -> Callable[[], None]:
     device.synchronize()
     graph = torch.cuda.CUDAGraph()
     # Not torch.cuda.graph(), which collects all of Python's garbage each time.
-    with torch.cuda.stream(torch.cuda.Stream(device.place)):
+    with torch.cuda.stream(torch.cuda.Stream(device.place)):  # type: ignore[no-untyped-call]
         # Another model in this process may be using the device from its own thread.
         graph.capture_begin(capture_error_mode="thread_local")
         try:

@@ -35,12 +35,12 @@ def adjust(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
 
 
 def read_logprobs(
-    logits: Tensor, tokens: Sequence[int], counts: Sequence[int]
+    logits: Tensor, drawable: Tensor, tokens: Sequence[int], counts: Sequence[int]
 ) -> list[TokenLogprobs]:
-    """For each row, the logprob of its token and of the `count` likeliest."""
+    """For each row, the logprob of its token and of the `count` likeliest that may be drawn."""
     logprobs = logits.log_softmax(dim=1).clamp_(min=LOWEST_LOGPROB)
     own = logprobs.gather(1, torch.tensor(tokens, device=logits.device)[:, None])[:, 0]
-    best = logprobs.topk(min(max(counts), logits.shape[1]))
+    best = logprobs.masked_fill_(drawable == 0, -torch.inf).topk(max(counts))
     return [
         TokenLogprobs(token, logprob, tuple(zip(ids[:count], values[:count], strict=True)))
         for token, count, logprob, ids, values in zip(

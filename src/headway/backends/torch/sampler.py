@@ -4,8 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from headway.backends.interface import BackendOptions, Batch, Draw, Result, Scoring
+from headway.backends.sampling import TokenLogprobs
 from headway.backends.torch.decoder import Decoder
 from headway.backends.torch.device import Device
 from headway.backends.torch.kernels.draw import NOT_FINITE, draw_tokens
@@ -29,6 +31,7 @@ class Sampler:
         self._drawn = self._tokens.numpy()
         drawable = np.arange(vocab_size) < options.num_tokens
         drawable[list(options.unused_tokens)] = False
+        self._num_drawable = int(drawable.sum())
         self._drawable = torch.tensor(drawable, dtype=torch.int8, device=device.place)
 
     @property
@@ -75,7 +78,7 @@ class Sampler:
         ]
         if asked:
             rows, tokens, counts = zip(*asked, strict=True)
-            entries = read_logprobs(self._logits[list(rows)], tokens, counts)
+            entries = self._read_logprobs(self._logits[list(rows)], tokens, counts)
             for row, entry in zip(rows, entries, strict=True):
                 results[row].logprobs = entry
 
@@ -91,5 +94,11 @@ class Sampler:
             if not logits.isfinite().all():
                 result.finite = False
                 return
-            scores += read_logprobs(logits, targets, [scoring.logprobs] * len(targets))
+            scores += self._read_logprobs(logits, targets, [scoring.logprobs] * len(targets))
         result.scores = scores
+
+    def _read_logprobs(
+        self, logits: Tensor, tokens: Sequence[int], counts: Sequence[int]
+    ) -> list[TokenLogprobs]:
+        counts = [min(count, self._num_drawable) for count in counts]
+        return read_logprobs(logits, self._drawable, tokens, counts)
