@@ -1,0 +1,104 @@
+"""What the workloads measured, and the figures that follow from it. The JSON holds both."""
+
+from statistics import median
+
+from pydantic import BaseModel, Field, computed_field
+
+from headway.bench.names import Workload
+
+# mypy cannot follow a decorator on top of `property`, which is how pydantic spells these.
+# mypy: disable-error-code="prop-decorator"
+
+
+class Throughput(BaseModel):
+    runs: list[float]
+    """Tokens a second, for each repeat."""
+
+    @computed_field
+    @property
+    def tokens_per_second(self) -> float:
+        return median(self.runs)
+
+
+class Latency(BaseModel):
+    """One urgent request, timed from when it was sent."""
+
+    first_token_seconds: float
+    total_seconds: float
+
+    @staticmethod
+    def median_of(latencies: list["Latency"]) -> "Latency":
+        return Latency(
+            first_token_seconds=median(each.first_token_seconds for each in latencies),
+            total_seconds=median(each.total_seconds for each in latencies),
+        )
+
+
+class ContentionRun(BaseModel):
+    """One run of urgent requests beside a bulk job, and of each alone."""
+
+    idle: list[Latency]
+    beside_job: list[Latency]
+    job_alone_seconds: float
+    job_beside_urgent_seconds: float
+
+    @property
+    def slowdown(self) -> float:
+        return Latency.median_of(self.beside_job).total_seconds / self._idle.total_seconds
+
+    @property
+    def first_token_slowdown(self) -> float:
+        beside_job = Latency.median_of(self.beside_job)
+        return beside_job.first_token_seconds / self._idle.first_token_seconds
+
+    @property
+    def bulk_kept(self) -> float:
+        """1 if the job lost only the time that the urgent requests take on an idle server."""
+        urgent_seconds = len(self.beside_job) * self._idle.total_seconds
+        return (self.job_alone_seconds + urgent_seconds) / self.job_beside_urgent_seconds
+
+    @property
+    def _idle(self) -> Latency:
+        return Latency.median_of(self.idle)
+
+
+class Contention(BaseModel):
+    """Each ratio is taken within a run, where drift touches both sides, and then the median."""
+
+    runs: list[ContentionRun]
+
+    @computed_field
+    @property
+    def slowdown(self) -> float:
+        return median(run.slowdown for run in self.runs)
+
+    @computed_field
+    @property
+    def first_token_slowdown(self) -> float:
+        return median(run.first_token_slowdown for run in self.runs)
+
+    @computed_field
+    @property
+    def bulk_kept(self) -> float:
+        return median(run.bulk_kept for run in self.runs)
+
+    @computed_field
+    @property
+    def job_alone_seconds(self) -> float:
+        return median(run.job_alone_seconds for run in self.runs)
+
+    @property
+    def idle(self) -> list[Latency]:
+        return [latency for run in self.runs for latency in run.idle]
+
+    @property
+    def beside_job(self) -> list[Latency]:
+        return [latency for run in self.runs for latency in run.beside_job]
+
+
+class Results(BaseModel):
+    """Everything measured on one server."""
+
+    model: str
+    throughput: dict[Workload, Throughput] = Field(default_factory=dict)
+    urgent_beside_bulk: Contention | None = None
