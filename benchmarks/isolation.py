@@ -1,0 +1,34 @@
+"""A network namespace with nothing in it but loopback.
+
+Some servers bind every interface or report usage. In here, neither reaches past the benchmark.
+"""
+
+import fcntl
+import os
+import socket
+import struct
+import sys
+from typing import NoReturn
+
+from headway.exceptions import HeadwayError
+
+_SIOCSIFFLAGS = 0x8914
+_IFF_UP = 1
+_IFREQ = struct.Struct("16sh22x")  # the interface's name, its flags, and the rest of a union
+
+
+def exec_isolated(module: str, *arguments: str) -> NoReturn:
+    """Replaces this process with `python -m module`, which must call `bring_up_loopback`."""
+    # Anyone but root needs a user namespace to own the network namespace.
+    as_root = [] if os.geteuid() == 0 else ["--map-root-user"]
+    command = ["unshare", "--net", *as_root, sys.executable, "-m", module, *arguments]
+    try:
+        os.execvp(command[0], command)
+    except FileNotFoundError:
+        raise HeadwayError("the comparison needs Linux, and `unshare` from util-linux") from None
+
+
+def bring_up_loopback() -> None:
+    """A new namespace starts with its loopback down."""
+    with socket.socket() as control:
+        fcntl.ioctl(control, _SIOCSIFFLAGS, _IFREQ.pack(b"lo", _IFF_UP))
