@@ -1,6 +1,6 @@
 """Urgency: the priority, deadline and tenant that travel with every piece of work."""
 
-import sys
+import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from enum import IntEnum
 from numbers import Real
-from typing import TypeGuard, cast
+from typing import TypeGuard
 
 from headway.exceptions import InvalidRequest
 
@@ -78,11 +78,10 @@ class Urgency:
 
 def is_finite_number(value: object) -> TypeGuard[float]:
     """False for booleans, NaN, infinities and integers too large for a float."""
-    return (
-        isinstance(value, Real)
-        and not isinstance(value, bool)
-        and bool(abs(cast(float, value)) <= sys.float_info.max)
-    )
+    try:
+        return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
+    except OverflowError:
+        return False
 
 
 def parse_priority(priority: object) -> float:

@@ -105,7 +105,13 @@ class LLM:
                 yield builder.news(delta)
 
     def _complete(
-        self, prompts: Sequence[Prompt], params: Params, urgency: Urgency, *, chat: bool, use_tqdm: bool
+        self,
+        prompts: Sequence[Prompt],
+        params: Params,
+        urgency: Urgency,
+        *,
+        chat: bool,
+        use_tqdm: bool,
     ) -> list[RequestOutput]:
         each = params if isinstance(params, list | tuple) else [params] * len(prompts)
         if len(each) != len(prompts):

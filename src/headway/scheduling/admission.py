@@ -20,7 +20,7 @@ class Admission:
         self.running: dict[str, Sequence] = {}
         self.queue = FairQueue[Sequence]()  # the running are its taken items
         self.ward: Sequence | None = None
-        """The starved sequence whose slot and pages nobody may take."""
+        """The starved sequence that keeps its pages, and its slot unless there is only one."""
         self._slots = slots
         self._cache = cache
         self._on_preempt = on_preempt
@@ -42,6 +42,8 @@ class Admission:
         """Starts waiting sequences in order, until one does not fit. None overtakes that one."""
         while (sequence := self.queue.peek()) and self._make_room(sequence):
             self._start(sequence)
+        if self.ward and not self.running:
+            self.protect(self.ward)  # its pages are in the way, so the sooner it ends the better
 
     def protect(self, sequence: Sequence) -> None:
         """Makes a starved sequence the ward, at the cost of the least urgent if it has no room."""
@@ -67,7 +69,7 @@ class Admission:
     def _make_room(self, sequence: Sequence) -> bool:
         displaced = None
         if len(self.running) == self._slots:
-            displaced = next(iter(self._yielding_to(sequence, 1, lambda _: 1)), None)
+            displaced = self._slot_donor(sequence)
             if displaced is None:
                 return False
 
@@ -86,6 +88,13 @@ class Admission:
         if displaced and len(self.running) == self._slots:
             self._preempt(displaced)
         return True
+
+    def _slot_donor(self, sequence: Sequence) -> Sequence | None:
+        ward = self.ward
+        if self._slots == 1 and ward and ward.status is Status.RUNNING:
+            # With the only slot it would have all of the time, not a share.
+            return ward if sequence.urgency.priority < ward.urgency.priority else None
+        return next(iter(self._yielding_to(sequence, 1, lambda _: 1)), None)
 
     def _yielding_to(
         self, sequence: Sequence, needed: int, holding: Callable[[Sequence], int]

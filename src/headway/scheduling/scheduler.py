@@ -102,9 +102,6 @@ class TokenScheduler:
 
     def plan(self, now: float) -> Step | None:
         """The step to run next: a new one, or a paused one that nothing better is waiting on."""
-        ward = self._admission.ward
-        if ward and ward.urgency.priority == self._best_running():
-            self._admission.ward = None  # or it would have all of the time, not a share
         self.refill()
         starved = self._starvation.due(now)
         step = self._plan_in_order() if starved is None else self._plan_relief(starved)
@@ -137,13 +134,10 @@ class TokenScheduler:
             self._admission.ward = None
         self._starvation.served(leaders, seconds, now)
 
-    def _best_running(self) -> float:
-        return min(sequence.urgency.priority for sequence in self.running.values())
-
     def _plan_in_order(self) -> Step | None:
         if not self.running:
             return None
-        best = PriorityClass.of(self._best_running())
+        best = PriorityClass.of(min(s.urgency.priority for s in self.running.values()))
         for step in self.unfinished_steps:
             if step.priority_class <= best:
                 step.was_paused = True
@@ -156,7 +150,7 @@ class TokenScheduler:
             running = [s for s in self.running.values() if s.urgency.priority == priority]
             ward = min(running, key=self._queue.rank) if running else self._queue.peek(priority)
             assert ward, "a starved priority has a sequence"
-            self._admission.protect(ward)
+        self._admission.protect(ward)
         self._leave_step(ward)
         starved = [s for s in self._ready() if self._starvation.is_starved(s.urgency.priority)]
         return self._planner.plan_relief(ward, [s for s in starved if s is not ward])

@@ -32,7 +32,8 @@ class Starvation:
         for priority in priorities:
             self.left(priority)
             self._served_at[priority] = now
-        self._credit = min(0.0, self._credit + seconds * self._share)
+        if self._credit < 0:  # credit is not saved up while nobody needs it
+            self._credit += seconds * self._share
 
     def relieved(self, priorities: Iterable[float], seconds: float) -> None:
         """These priorities had a turn of relief, and go to the back of the line for the next."""

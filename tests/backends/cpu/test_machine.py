@@ -1,0 +1,68 @@
+import os
+
+import psutil
+import pytest
+
+from headway.backends.cpu import machine
+from headway.backends.cpu.memory import count_pages
+from headway.backends.interface import BackendOptions
+from headway.checkpoints import Checkpoint
+from headway.exceptions import OutOfMemoryError
+
+GIB = 1 << 30
+
+
+def system(root, membership, files):
+    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in (files | {"proc/self/cgroup": membership}).items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text + "\n")
+    return root
+
+
+V1 = "4:cpu,cpuacct:/docker/abc\n3:memory:/docker/abc"
+V1_PERIOD = {"cpu,cpuacct/cpu.cfs_period_us": "100000"}
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "cores"),
+    [
+        ("0::/", {"cpu.max": "max 100000"}, 8),
+        ("0::/", {"cpu.max": "250000 100000"}, 2),
+        ("0::/", {"cpu.max": "10000 100000"}, 1),
+        ("0::/", {"cpu.max": "6400000 100000"}, 8),
+        ("0::/pod/app", {"pod/cpu.max": "300000 100000", "pod/app/cpu.max": "max 100000"}, 3),
+        (V1, V1_PERIOD | {"cpu,cpuacct/cpu.cfs_quota_us": "400000"}, 4),
+        (V1, V1_PERIOD | {"cpu,cpuacct/cpu.cfs_quota_us": "-1"}, 8),
+    ],
+)
+def test_cores_follow_the_affinity_and_the_quota(tmp_path, monkeypatch, membership, files, cores):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)))
+    assert machine.usable_cores(system(tmp_path, membership, files)) == cores
+
+
+def test_a_system_without_cgroups_has_its_affinity(tmp_path):
+    assert machine.usable_cores(tmp_path) == len(os.sched_getaffinity(0))
+
+
+@pytest.mark.parametrize(
+    ("membership", "name"), [("0::/", "memory.max"), (V1, "memory/memory.limit_in_bytes")]
+)
+def test_memory_follows_the_groups_limit(tmp_path, membership, name):
+    limit = psutil.Process().memory_info().rss + GIB // 4
+    root = system(tmp_path, membership, {name: str(limit)})
+    assert 0 < machine.available_memory(root) < GIB // 2
+
+
+@pytest.mark.parametrize(
+    ("asked", "available", "cause"),
+    [
+        (None, GIB, "the model needs 2.13 GiB of memory and 1.00 GiB is available"),
+        (4 * GIB, 4 * GIB, "kv_cache_memory is 4.00 GiB, but only 1.88 GiB is left"),
+        (100, 4 * GIB, "less than one page"),
+    ],
+)
+def test_too_little_memory_is_named(tiny_model, asked, available, cause):
+    config, options = Checkpoint.open(tiny_model).config, BackendOptions(2048, 8, asked, 400)
+    with pytest.raises(OutOfMemoryError, match=cause):
+        count_pages(config, options, weights=2 * GIB, available=available)
