@@ -14,7 +14,7 @@ def ints(*values):
 
 
 def matrix(outputs, inputs):
-    shape = (-(-outputs // 32), inputs * 32)
+    shape = (8, -(-outputs // 32), inputs * 4)
     return np.random.default_rng(0).normal(0, 0.1, shape).astype(np.float16).view(np.uint16)
 
 

@@ -5,6 +5,7 @@ from numpy.typing import NDArray
 
 STRIP: int
 PANEL: int
+GROUP: int
 
 def variants() -> list[str]:
     """The builds of the kernels that this CPU can run, best first."""

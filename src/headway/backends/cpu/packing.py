@@ -5,12 +5,16 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
+from ml_dtypes import bfloat16
 from numpy.typing import DTypeLike, NDArray
 
-from headway.backends.cpu._kernels import PANEL, STRIP
+from headway.backends.cpu._kernels import GROUP, PANEL, STRIP
 from headway.checkpoints.architecture import LayerWeights, Matrix, ModelConfig, Vector
 
 HUGE_PAGE = 2 << 20
+PLANES = PANEL // STRIP * GROUP // 2
+PANELS_AT_ONCE = 4
+"""Each plane takes a little from every row, so rows are packed while they are in the cache."""
 
 
 def round_up(size: int, multiple: int) -> int:
@@ -59,28 +63,33 @@ class Packer:
         return np.pad(gain, (0, self.width - len(gain)))
 
     def matrix(self, inputs: int, *parts: Matrix) -> NDArray[Any]:
-        """Returns (panels, inputs * PANEL), padded with zeros. The parts' strips alternate."""
+        """Returns (planes, panels, run), padded with zeros. Two parts get a strip of each panel."""
         outputs = round_up(len(parts[0]), PANEL // len(parts))
         size = len(parts) * outputs * inputs * self.dtype.itemsize
-        packed, self._free = self._free[:size], self._free[size:]
-        strips = packed.view(self._unit).reshape(outputs // STRIP, len(parts), -1, STRIP)
-        for index, part in enumerate(parts):
+        block, self._free = self._free[:size], self._free[size:]
+        packed = block.view(np.float32 if self.dtype == np.float32 else np.uint16)
+        packed = packed.reshape(PLANES, -1, inputs * PANEL // PLANES)
+        targets = np.split(self._by_row(packed), len(parts), axis=1)
+        for target, part in zip(targets, parts, strict=True):
             if part.shape != (outputs, inputs):
                 part = np.pad(part, [(0, outputs - part.shape[0]), (0, inputs - part.shape[1])])
-            strips[:, index] = part.view(self._unit).reshape(len(strips), STRIP, -1).mT
-        boundary_type = np.float32 if self.dtype == np.float32 else np.uint16
-        return packed.view(boundary_type).reshape(-1, inputs * PANEL)
+            source = part.view(target.dtype).reshape(target.shape)
+            for start in range(0, len(target), PANELS_AT_ONCE):
+                target[start : start + PANELS_AT_ONCE] = source[start : start + PANELS_AT_ONCE]
+        return packed
 
     def rows(self, packed: NDArray[Any], ids: NDArray[np.int32]) -> NDArray[np.float32]:
         """Reads rows back from a packed matrix, so that tied embeddings are stored once."""
-        strips = packed.view(self._unit).reshape(len(packed) * PANEL // STRIP, -1, STRIP)
-        rows = np.ascontiguousarray(strips[ids // STRIP, :, ids % STRIP])
-        return rows.view(self.dtype).astype(np.float32)
+        rows = self._by_row(packed)[ids // PANEL, ids // STRIP % 2, ids % STRIP]
+        return np.ascontiguousarray(rows).reshape(len(ids), -1).view(self.dtype).astype(np.float32)
 
-    @property
-    def _unit(self) -> type[np.unsignedinteger[Any]]:
-        """What stays together in a strip: one float16 or float32, or a pair of bfloat16."""
-        return np.uint16 if self.dtype == np.float16 else np.uint32
+    def _by_row(self, packed: NDArray[Any]) -> NDArray[Any]:
+        """A view in a plain matrix's order: (panel, strip, column, group, pair, input)."""
+        inputs_apart = 2
+        if self.dtype == bfloat16:
+            packed, inputs_apart = packed.view(np.uint32), 1
+        shape = (PANEL // STRIP, GROUP // 2, packed.shape[1], -1, inputs_apart, STRIP)
+        return packed.reshape(shape).transpose(2, 0, 5, 3, 1, 4)
 
     def _optional_gain(self, gain: Vector | None) -> Vector | None:
         return None if gain is None else self.gain(gain)

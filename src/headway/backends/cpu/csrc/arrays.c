@@ -9,17 +9,19 @@ struct Loan {
 
 static bool matches(const Py_buffer *view, Expected *expected) {
     const char *name = expected->name;
-    if (view->format[0] != expected->format || view->format[1] || view->ndim != expected->dimensions) {
-        PyErr_Format(PyExc_ValueError, "%s must have format '%c' and %d dimensions; got '%s' and %d",
-                     name, expected->format, expected->dimensions, view->format, view->ndim);
+    if (view->format[0] != expected->format || view->format[1] ||
+        view->ndim != expected->dimensions) {
+        PyErr_Format(PyExc_ValueError,
+                     "%s must have format '%c' and %d dimensions; got '%s' and %d", name,
+                     expected->format, expected->dimensions, view->format, view->ndim);
         return false;
     }
     for (int axis = 0; axis < view->ndim; axis++) {
         Py_ssize_t size = view->shape[axis], *wanted = &expected->shape[axis];
         if (*wanted == ANY) *wanted = size < INT32_MAX / 32 ? size : INT32_MAX / 32;
         if (size != *wanted) {
-            PyErr_Format(PyExc_ValueError, "%s must have size %zd on axis %d; got %zd", name, *wanted,
-                         axis, size);
+            PyErr_Format(PyExc_ValueError, "%s must have size %zd on axis %d; got %zd", name,
+                         *wanted, axis, size);
             return false;
         }
     }

@@ -47,13 +47,13 @@ static void multiply(const Decoder *decoder, Product job) {
     int row_bytes = job.w->inputs * (job.x.narrow ? 2 : 4);
     int blocks = ceil_div(tiles, max(4, BLOCK_BYTES / row_bytes / tile));
     job.block_rows = ceil_div(tiles, blocks) * tile;
-    job.threads = decoder->shape.threads;
     job.activation = decoder->shape.activation;
     int items = ceil_div(job.rows, job.block_rows) * (job.w->outputs / PANEL);
     pool_run(decoder->pool, decoder->kernels->product, &job, items);
 }
 
-static void normalise(const Decoder *decoder, Rows out, Rows x, const float *gain, bool add, int rows) {
+static void normalise(const Decoder *decoder, Rows out, Rows x, const float *gain, bool add,
+                      int rows) {
     const Shape *shape = &decoder->shape;
     Norm job = {out, x, gain, add, rows, shape->hidden_size, shape->width, shape->norm_eps};
     pool_run(decoder->pool, decoder->kernels->norm, &job, ceil_div(rows, ROWS_PER_ITEM));
@@ -95,7 +95,7 @@ static void project(const Decoder *decoder, const Layer *layer, Rows hidden, int
     const Shape *shape = &decoder->shape;
     const Scratch *s = &decoder->scratch;
     normalise(decoder, s->normed, hidden, layer->attention_norm, false, rows);
-    multiply(decoder, (Product){s->qkv, s->normed, &layer->qkv, &layer->o, STORE, .rows = rows});
+    multiply(decoder, (Product){s->qkv, s->normed, &layer->qkv, STORE, .rows = rows});
     Rotation job = {
         .qkv = s->qkv,
         .rotations = s->rotations,
@@ -130,7 +130,8 @@ static int drop_unread_rows(const Decoder *decoder, const Step *step) {
     return kept;
 }
 
-static void attend(const Decoder *decoder, const Layer *layer, const int32_t *counts, int sequences) {
+static void attend(const Decoder *decoder, const Layer *layer, const int32_t *counts,
+                   int sequences) {
     const Shape *shape = &decoder->shape;
     const Scratch *s = &decoder->scratch;
     Attention job = {
@@ -158,23 +159,23 @@ static void run_layer(const Decoder *decoder, const Step *step, int index, int r
     const Scratch *s = &decoder->scratch;
     const Layer *layer = &decoder->layers[index];
     bool last = index == decoder->num_layers - 1;
-    const Matrix *next = last ? &decoder->head : &layer[1].qkv;
 
     project(decoder, layer, step->hidden, rows);
     /* No later layer needs the last one's output, so unread rows end with their keys and values. */
     if (last) rows = drop_unread_rows(decoder, step);
     attend(decoder, layer, last ? step->reads : step->counts, step->sequences);
-    Product o = {.x = s->attended, .w = &layer->o, .next = &layer->gate_up, .rows = rows};
+    Product o = {.x = s->attended, .w = &layer->o, .rows = rows};
     add_branch(decoder, step->hidden, o, layer->post_attention_norm);
 
     normalise(decoder, s->normed, step->hidden, layer->mlp_norm, false, rows);
-    multiply(decoder, (Product){s->gated, s->normed, &layer->gate_up, &layer->down, GATE, .rows = rows});
-    Product down = {.x = s->gated, .w = &layer->down, .next = next, .rows = rows};
+    multiply(decoder, (Product){s->gated, s->normed, &layer->gate_up, GATE, .rows = rows});
+    Product down = {.x = s->gated, .w = &layer->down, .rows = rows};
     add_branch(decoder, step->hidden, down, layer->post_mlp_norm);
 }
 
 static bool should_pause(const Step *step) {
-    return step->pause_word && __atomic_load_n(step->pause_word, __ATOMIC_RELAXED) < step->pause_below;
+    return step->pause_word &&
+           __atomic_load_n(step->pause_word, __ATOMIC_RELAXED) < step->pause_below;
 }
 
 int decoder_run(const Decoder *decoder, const Step *step, int first, int end) {
@@ -195,7 +196,7 @@ void decoder_logits(const Decoder *decoder, Rows logits, Rows hidden, int rows) 
     Rows normed = decoder->scratch.normed;
     pool_wake(decoder->pool);
     normalise(decoder, normed, hidden, decoder->final_norm, false, rows);
-    multiply(decoder, (Product){logits, normed, &decoder->head, &decoder->head, STORE, .rows = rows});
+    multiply(decoder, (Product){logits, normed, &decoder->head, STORE, .rows = rows});
     pool_rest(decoder->pool);
 }
 

@@ -22,20 +22,20 @@ static inline int qkv_columns(const Shape *shape) {
 typedef struct {
     Matrix qkv, o, gate_up, down;
     const float *attention_norm, *mlp_norm, *post_attention_norm, *post_mlp_norm; /* (width,) */
-    const float *qkv_bias;                                                        /* (qkv_columns,) */
-    const float *q_norm, *k_norm;                                                 /* (head_dim,) */
-    const float *frequencies;                                                     /* (head_dim / 2,) */
+    const float *qkv_bias;        /* (qkv_columns,) */
+    const float *q_norm, *k_norm; /* (head_dim,) */
+    const float *frequencies;     /* (head_dim / 2,) */
     int window;
     Cache cache;
 } Layer;
 
 /* Holds nothing from one call to the next, so any number of steps can be paused. */
 typedef struct {
-    Rows normed;    /* (max_rows, width) */
-    Rows qkv;       /* (max_rows, qkv_columns) */
-    Rows attended;  /* (max_rows, heads * head_dim) */
-    Rows gated;     /* (max_rows, intermediate) */
-    Rows branch;    /* (max_rows, width) a block's output, where it is normalised before it is added */
+    Rows normed;   /* (max_rows, width) */
+    Rows qkv;      /* (max_rows, qkv_columns) */
+    Rows attended; /* (max_rows, heads * head_dim) */
+    Rows gated;    /* (max_rows, intermediate) */
+    Rows branch; /* (max_rows, width) a block's output, where it is normalised before it is added */
     Rows rotations; /* (max_rows, head_dim) */
     Rows scores;    /* (threads * MAX_TILE_ROWS, max_context) */
     Place *places;  /* (max_rows,) */

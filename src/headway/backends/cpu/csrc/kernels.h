@@ -15,6 +15,8 @@
 enum {
     STRIP = 16,        /* output columns stored side by side; also the tokens in a KV page */
     PANEL = 2 * STRIP, /* the output columns of one item of a product */
+    GROUP = 8,         /* inputs in one turn of the inner loop: four pairs */
+    PLANES = PANEL / STRIP * GROUP / 2,
     MAX_HEAD_DIM = 256,
     MAX_TILE_ROWS = 8,
     ROWS_PER_ITEM = 4, /* in the kernels that go row by row */
@@ -29,18 +31,17 @@ static inline int max(int a, int b) { return a > b ? a : b; }
 static inline int ceil_div(int a, int b) { return (a + b - 1) / b; }
 static inline size_t type_size(Type type) { return type == F32 ? 4 : 2; }
 
-/* Weights in strips: (outputs / STRIP, inputs, STRIP). In bfloat16 each column keeps two
- * successive inputs in one 32-bit word instead: (outputs / STRIP, inputs / 2, STRIP, 2). */
+/* Weights as (strip of the panel, pair of the group, panel, group, 2, STRIP). In bfloat16 the last
+ * two axes are swapped, so that a column's pair of inputs is one 32-bit word.
+ *
+ * The first two axes make PLANES planes, which a thread reads side by side as long sequential runs.
+ * A core's prefetchers go only so far ahead on each run, so several draw more of the bandwidth. */
 typedef struct {
     const char *data;
     Type type;
     int outputs; /* a multiple of PANEL */
-    int inputs;  /* even */
+    int inputs;  /* a multiple of GROUP */
 } Matrix;
-
-static inline size_t panel_bytes(const Matrix *w) {
-    return (size_t)w->inputs * PANEL * type_size(w->type);
-}
 
 /* Rows of activations. A narrow row holds bfloat16 values in its first half. */
 typedef struct {
@@ -72,15 +73,14 @@ typedef struct {
     int position;
 } Place;
 
-/* out = x W', out += x W', or out = activation(x G') * (x U') with the strips of G and U
- * alternating in W. An item is one panel of one block of rows. */
+/* out = x W', out += x W', or out = activation(x G') * (x U') where each panel of W is a strip of
+ * G and a strip of U. An item is one panel of one block of rows. */
 typedef struct {
     Rows out, x;
     const Matrix *w;
-    const Matrix *next; /* the weights needed after these, to fetch early */
     enum { STORE, ADD, GATE } finish;
     Activation activation;
-    int rows, block_rows, threads;
+    int rows, block_rows;
 } Product;
 
 /* out = rms_norm(x) * gain, or out += that. An item is ROWS_PER_ITEM rows. */

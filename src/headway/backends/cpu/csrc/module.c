@@ -1,4 +1,5 @@
-/* The boundary with Python. Every shape and index is checked here; _kernels.pyi has the signatures. */
+/* The boundary with Python. Every shape and index is checked here; _kernels.pyi has the signatures.
+ */
 #include "arrays.h"
 
 #include <math.h>
@@ -11,9 +12,10 @@ enum { MAX_SIZE = 1 << 20, MAX_HEADS = 1024, MAX_ROWS = 1 << 14, MAX_THREADS = 1
 /* Best first. */
 static const Kernels *const VARIANTS[] = {
 #if defined(__x86_64__)
-    &avx512_bf16_kernels, &avx512_kernels, &avx2_kernels,
+    &avx512_bf16_kernels, &avx512_kernels,
+    &avx2_kernels,
 #endif
-    &portable_kernels, NULL,
+    &portable_kernels,    NULL,
 };
 
 typedef struct {
@@ -23,14 +25,16 @@ typedef struct {
     bool busy;   /* a call is using the scratch, without the GIL */
 } Object;
 
-#define WITHOUT_GIL(self, call)                                                 \
-    if (require(!(self)->busy, "another thread is using this decoder")) {       \
-        (self)->busy = true;                                                    \
-        Py_BEGIN_ALLOW_THREADS call;                                            \
-        Py_END_ALLOW_THREADS (self)->busy = false;                              \
+#define WITHOUT_GIL(self, call)                                                                    \
+    if (require(!(self)->busy, "another thread is using this decoder")) {                          \
+        (self)->busy = true;                                                                       \
+        Py_BEGIN_ALLOW_THREADS call;                                                               \
+        Py_END_ALLOW_THREADS(self)->busy = false;                                                  \
     }
 
-static bool within(long long value, long long low, long long high) { return low <= value && value <= high; }
+static bool within(long long value, long long low, long long high) {
+    return low <= value && value <= high;
+}
 
 static int index_of(const char *name, const char *const names[], const char *message) {
     for (int i = 0; names[i]; i++)
@@ -53,7 +57,8 @@ static bool check_shape(const Shape *s) {
             "heads must be from 1 to 1024, and a multiple of kv_heads");
     require(within(s->head_dim, STRIP, MAX_HEAD_DIM) && s->head_dim % STRIP == 0,
             "head_dim must be a multiple of 16, up to 256");
-    require(s->pages > 0 && within(s->max_context, 1, 1 << 30), "pages or max_context is out of range");
+    require(s->pages > 0 && within(s->max_context, 1, 1 << 30),
+            "pages or max_context is out of range");
     require(within(s->max_rows, 1, MAX_ROWS), "max_rows must be from 1 to 2^14");
     return require(within(s->threads, 1, MAX_THREADS), "threads must be from 1 to 1024");
 }
@@ -64,24 +69,38 @@ static const float *borrow_vector(Object *self, PyObject *array, const char *nam
 }
 
 /* `outputs` may be ANY. */
-static Matrix borrow_matrix(Object *self, PyObject *array, const char *name, int outputs, int inputs) {
+static Matrix borrow_matrix(Object *self, PyObject *array, const char *name, int outputs,
+                            int inputs) {
     Type type = self->decoder.shape.type;
     int panels = outputs == ANY ? ANY : ceil_div(outputs, PANEL);
-    Expected expected = {name, type == F32 ? 'f' : 'H', 2, {panels, (Py_ssize_t)inputs * PANEL}};
+    Expected expected = {
+        name, type == F32 ? 'f' : 'H', 3, {PLANES, panels, inputs * PANEL / PLANES}};
     const char *data = borrow(&self->loans, array, &expected);
-    require(within(expected.shape[0], 1, MAX_SIZE / 16), "a matrix must have 1 to 2^16 panels");
-    return (Matrix){data, type, (int)expected.shape[0] * PANEL, inputs};
+    require(within(expected.shape[1], 1, MAX_SIZE / 16), "a matrix must have 1 to 2^16 panels");
+    return (Matrix){data, type, (int)expected.shape[1] * PANEL, inputs};
 }
 
 static bool borrow_layer(Object *self, Layer *layer, PyObject *parts) {
-    static char *names[] = {"qkv", "o", "gate_up", "down", "attention_norm", "mlp_norm",
-                            "post_attention_norm", "post_mlp_norm", "qkv_bias", "q_norm", "k_norm",
-                            "frequencies", "cache", "window", NULL};
+    static char *names[] = {"qkv",
+                            "o",
+                            "gate_up",
+                            "down",
+                            "attention_norm",
+                            "mlp_norm",
+                            "post_attention_norm",
+                            "post_mlp_norm",
+                            "qkv_bias",
+                            "q_norm",
+                            "k_norm",
+                            "frequencies",
+                            "cache",
+                            "window",
+                            NULL};
     PyObject *p[13], *no_arguments = PyTuple_New(0);
     bool parsed = no_arguments && require(PyDict_Check(parts), "a layer must be a dict") &&
                   PyArg_ParseTupleAndKeywords(no_arguments, parts, "OOOOOOOOOOOOOi:layer", names, p,
-                                              p + 1, p + 2, p + 3, p + 4, p + 5, p + 6, p + 7, p + 8,
-                                              p + 9, p + 10, p + 11, p + 12, &layer->window);
+                                              p + 1, p + 2, p + 3, p + 4, p + 5, p + 6, p + 7,
+                                              p + 8, p + 9, p + 10, p + 11, p + 12, &layer->window);
     Py_XDECREF(no_arguments);
     if (!parsed) return false;
 
@@ -115,19 +134,20 @@ static bool borrow_layers(Object *self, PyObject *layers) {
 }
 
 static bool initialise(Object *self, PyObject *args, PyObject *keywords) {
-    static char *names[] = {"variant", "dtype", "activation", "threads", "hidden_size",
-                            "intermediate_size", "heads", "kv_heads", "head_dim", "pages", "max_rows",
-                            "max_context", "norm_eps", "attention_scale", "layers", "final_norm",
-                            "head", NULL};
+    static char *names[] = {
+        "variant",           "dtype",       "activation", "threads",         "hidden_size",
+        "intermediate_size", "heads",       "kv_heads",   "head_dim",        "pages",
+        "max_rows",          "max_context", "norm_eps",   "attention_scale", "layers",
+        "final_norm",        "head",        NULL};
     Decoder *decoder = &self->decoder;
     Shape *s = &decoder->shape;
     const char *variant, *dtype, *activation;
     PyObject *layers, *final_norm, *head;
-    if (!PyArg_ParseTupleAndKeywords(args, keywords, "sssiiiiiiiiiffO!OO:Decoder", names, &variant,
-                                     &dtype, &activation, &s->threads, &s->hidden_size,
-                                     &s->intermediate, &s->heads, &s->kv_heads, &s->head_dim,
-                                     &s->pages, &s->max_rows, &s->max_context, &s->norm_eps,
-                                     &s->attention_scale, &PyTuple_Type, &layers, &final_norm, &head))
+    if (!PyArg_ParseTupleAndKeywords(
+            args, keywords, "sssiiiiiiiiiffO!OO:Decoder", names, &variant, &dtype, &activation,
+            &s->threads, &s->hidden_size, &s->intermediate, &s->heads, &s->kv_heads, &s->head_dim,
+            &s->pages, &s->max_rows, &s->max_context, &s->norm_eps, &s->attention_scale,
+            &PyTuple_Type, &layers, &final_norm, &head))
         return false;
     decoder->kernels = find_variant(variant);
     s->type = index_of(dtype, (const char *[]){"bfloat16", "float16", "float32", NULL},
@@ -174,10 +194,12 @@ static bool check_step(const Shape *shape, const Step *step, int rows) {
         require(step->starts[s] >= 0 && step->counts[s] > 0, "a start or a count is out of range");
         require(within(step->reads[s], 0, step->counts[s]), "reads must be from 0 to counts");
         require(end <= shape->max_context, "a sequence ends past max_context");
-        if (!require(end <= step->table_width * STRIP, "a sequence ends past its pages")) return false;
+        if (!require(end <= step->table_width * STRIP, "a sequence ends past its pages"))
+            return false;
         const int32_t *pages = step->pages + (size_t)s * (size_t)step->table_width;
         for (int p = 0; p < ceil_div((int)end, STRIP); p++)
-            if (!within(pages[p], 0, shape->pages - 1)) return require(false, "a page is out of range");
+            if (!within(pages[p], 0, shape->pages - 1))
+                return require(false, "a page is out of range");
         total += step->counts[s];
     }
     require(total == rows, "counts must add up to the rows of hidden");
@@ -202,8 +224,10 @@ static PyObject *run(Object *self, PyObject *args) {
     step.counts = borrow(&loans, counts, &(Expected){"counts", 'i', 1, {step.sequences}});
     step.reads = borrow(&loans, reads, &(Expected){"reads", 'i', 1, {step.sequences}});
     step.hidden = borrow_rows(&loans, hidden, "hidden", &rows, decoder->shape.width);
-    step.pause_word = borrow(&loans, pause_word, &(Expected){"pause_word", 'i', 1, {1}, .optional = true});
-    if (require(first >= 0 && within(end, first, decoder->num_layers), "the layers are out of range") &&
+    step.pause_word =
+        borrow(&loans, pause_word, &(Expected){"pause_word", 'i', 1, {1}, .optional = true});
+    if (require(first >= 0 && within(end, first, decoder->num_layers),
+                "the layers are out of range") &&
         check_step(&decoder->shape, &step, rows))
         WITHOUT_GIL(self, next = decoder_run(decoder, &step, first, end));
     loans_release(&loans);
@@ -242,7 +266,8 @@ static PyObject *sample(Object *self, PyObject *args) {
     Sample job = {.width = self->decoder.head.outputs};
     job.logits = borrow_rows(&loans, logits_array, "logits", &rows, job.width);
     job.tokens = borrow(&loans, tokens, &(Expected){"tokens", 'i', 1, {rows}, true});
-    job.draws = borrow(&loans, draws, &(Expected){"draws", 'f', 2, {rows, sizeof(Draw) / sizeof(float)}});
+    job.draws =
+        borrow(&loans, draws, &(Expected){"draws", 'f', 2, {rows, sizeof(Draw) / sizeof(float)}});
     if (!PyErr_Occurred() && check_draws(job.draws, rows))
         WITHOUT_GIL(self, decoder_sample(&self->decoder, &job, rows));
     loans_release(&loans);
@@ -272,8 +297,9 @@ static PyType_Spec decoder_type = {
     .name = "headway.backends.cpu._kernels.Decoder",
     .basicsize = sizeof(Object),
     .flags = Py_TPFLAGS_DEFAULT,
-    .slots = (PyType_Slot[]){{Py_tp_new, create}, {Py_tp_dealloc, destroy},
-                             {Py_tp_methods, decoder_methods}, {0}},
+    .slots =
+        (PyType_Slot[]){
+            {Py_tp_new, create}, {Py_tp_dealloc, destroy}, {Py_tp_methods, decoder_methods}, {0}},
 };
 
 static PyModuleDef definition = {
@@ -285,8 +311,10 @@ static PyModuleDef definition = {
 
 PyMODINIT_FUNC PyInit__kernels(void) {
     PyObject *module = PyModule_Create(&definition), *type = PyType_FromSpec(&decoder_type);
-    if (module && (!type || PyModule_AddObjectRef(module, "Decoder", type) < 0 ||
-                   PyModule_AddIntMacro(module, STRIP) < 0 || PyModule_AddIntMacro(module, PANEL) < 0))
+    if (module &&
+        (!type || PyModule_AddObjectRef(module, "Decoder", type) < 0 ||
+         PyModule_AddIntMacro(module, STRIP) < 0 || PyModule_AddIntMacro(module, PANEL) < 0 ||
+         PyModule_AddIntMacro(module, GROUP) < 0))
         Py_CLEAR(module);
     Py_XDECREF(type);
     return module;

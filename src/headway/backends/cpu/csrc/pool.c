@@ -24,7 +24,8 @@ struct Pool {
     Work *work;
     const void *job;
     alignas(CACHE_LINE) atomic_int unfinished;
-    alignas(CACHE_LINE) atomic_uint phase; /* counts phases, so that idle threads spin on one line */
+    alignas(CACHE_LINE)
+        atomic_uint phase; /* counts phases, so that idle threads spin on one line */
     atomic_bool awake;
     bool closing;
     int threads;
@@ -69,7 +70,8 @@ static void help(Pool *pool, int thread) {
 /* Returns false when the pool is closing. */
 static bool sleep_until_woken(Pool *pool) {
     pthread_mutex_lock(&pool->lock);
-    while (!atomic_load(&pool->awake) && !pool->closing) pthread_cond_wait(&pool->woken, &pool->lock);
+    while (!atomic_load(&pool->awake) && !pool->closing)
+        pthread_cond_wait(&pool->woken, &pool->lock);
     bool open = !pool->closing;
     pthread_mutex_unlock(&pool->lock);
     return open;
@@ -145,8 +147,8 @@ void pool_run(Pool *pool, Work *work, const void *job, int items) {
     pool->job = job;
     atomic_store_explicit(&pool->unfinished, items, memory_order_relaxed);
     for (int t = 0; t < pool->threads; t++) {
-        uint64_t next = (uint64_t)pool_share(items, t, pool->threads);
-        uint64_t end = (uint64_t)pool_share(items, t + 1, pool->threads);
+        uint64_t next = (uint64_t)items * t / pool->threads;
+        uint64_t end = (uint64_t)items * (t + 1) / pool->threads;
         atomic_store_explicit(&pool->workers[t].share, next | end << 32, memory_order_release);
     }
     atomic_fetch_add(&pool->phase, 1);

@@ -20,8 +20,3 @@ void pool_wake(Pool *pool);
 void pool_rest(Pool *pool);
 
 void pool_run(Pool *pool, Work *work, const void *job, int items);
-
-/* The first item of a thread's own share. */
-static inline int pool_share(int items, int thread, int threads) {
-    return (int)((long long)items * thread / threads);
-}

@@ -6,6 +6,8 @@
  */
 #pragma once
 
+enum { PAGES_AHEAD = 2 };
+
 /* One item: some queries of one sequence, under one KV head. */
 typedef struct {
     Cache cache;
@@ -20,23 +22,31 @@ static int first_visible(int position, int window) {
     return window ? max(0, position - window + 1) : 0;
 }
 
-INLINE const char *page_keys(const View *view, int index) {
+/* The bytes of a page's keys, which its values follow. Past the last page, that one again. */
+INLINE const char *page_at(const View *view, int index) {
     return (const char *)keys_at(view->cache, view->head, view->pages[min(index, view->last_page)]);
+}
+
+/* Contiguous strips, which fetch the same part of a later page as they are read. */
+INLINE Strips page_strips(const View *view, int index) {
+    return (Strips){
+        .pair_stride = pair_bytes(F16),
+        .group_stride = pair_bytes(F16) * GROUP / 2,
+        .ahead = page_at(view, index + PAGES_AHEAD) - page_at(view, index),
+    };
 }
 
 INLINE void score(int rows, const View *view) {
     const float *queries[TILE_ROWS];
-    UNROLL for (int r = 0; r < rows; r++) queries[r] = view->queries[r];
+    UNROLLED_FOR (int r = 0; r < rows; r++) queries[r] = view->queries[r];
     for (int p = view->first_page; p <= view->last_page; p += TILE_STRIPS) {
-        const char *keys[TILE_STRIPS];
-        UNROLL for (int s = 0; s < TILE_STRIPS; s++) keys[s] = page_keys(view, p + s);
-        /* Twice the pace of the loop, to fetch the next page's values behind its keys. */
-        Ahead ahead = {page_keys(view, p + TILE_STRIPS), 128};
+        Strips keys = page_strips(view, p);
+        UNROLLED_FOR (int s = 0; s < TILE_STRIPS; s++) keys.at[s] = page_at(view, p + s);
         Sums sums;
         clear(&sums, rows, TILE_STRIPS);
-        accumulate(&sums, rows, TILE_STRIPS, F16, queries, keys, (size_t)view->cache.head_dim, &ahead);
-        UNROLL for (int r = 0; r < rows; r++)
-            UNROLL for (int j = 0; j < TILE_STRIPS * STRIP_VECS; j++)
+        accumulate(&sums, rows, TILE_STRIPS, F16, queries, keys, (size_t)view->cache.head_dim);
+        UNROLLED_FOR (int r = 0; r < rows; r++)
+            UNROLLED_FOR (int j = 0; j < TILE_STRIPS * STRIP_VECS; j++)
                 store(view->scores[r] + p * STRIP + j * LANES, sums.v[r][j]);
     }
 }
@@ -65,16 +75,16 @@ INLINE void weigh(int rows, const View *view, float out[][MAX_HEAD_DIM + STRIP])
         clear(&sums, rows, TILE_STRIPS);
         for (int p = view->first_page; p <= view->last_page; p++) {
             const half *page = values_at(view->cache, view->head, view->pages[p]);
-            const char *values[TILE_STRIPS];
+            Strips values = page_strips(view, p);
             const float *weights[TILE_ROWS];
-            UNROLL for (int s = 0; s < TILE_STRIPS; s++)
-                values[s] = (const char *)(page + min(d + s * STRIP, head_dim - STRIP) * STRIP);
-            UNROLL for (int r = 0; r < rows; r++) weights[r] = view->scores[r] + p * STRIP;
+            UNROLLED_FOR (int s = 0; s < TILE_STRIPS; s++)
+                values.at[s] = (const char *)(page + min(d + s * STRIP, head_dim - STRIP) * STRIP);
+            UNROLLED_FOR (int r = 0; r < rows; r++) weights[r] = view->scores[r] + p * STRIP;
             int tokens = min(STRIP, view->last_position + 1 - p * STRIP);
-            accumulate(&sums, rows, TILE_STRIPS, F16, weights, values, (size_t)tokens, NULL);
+            accumulate(&sums, rows, TILE_STRIPS, F16, weights, values, (size_t)tokens);
         }
-        UNROLL for (int r = 0; r < rows; r++)
-            UNROLL for (int j = 0; j < TILE_STRIPS * STRIP_VECS; j++)
+        UNROLLED_FOR (int r = 0; r < rows; r++)
+            UNROLLED_FOR (int j = 0; j < TILE_STRIPS * STRIP_VECS; j++)
                 store(&out[r][d + j * LANES], sums.v[r][j]);
     }
 }

@@ -19,5 +19,5 @@
 
 _Static_assert(TILE_ROWS <= MAX_TILE_ROWS, "attention's scratch holds MAX_TILE_ROWS rows");
 
-#define KERNELS(name, supported) \
+#define KERNELS(name, supported)                                                                   \
     {name, supported, TILE_ROWS, NARROWS, product, norm, rotate, attend, sample}

@@ -22,7 +22,8 @@ INLINE vec exponential(vec x) {
 
 /* Both activations are x times a sigmoid: (1 + tanh(u)) / 2 is sigmoid(2u). */
 INLINE vec activate(Activation activation, vec x) {
-    vec u = activation == SILU ? x : x * multiply_add(x * x, splat(0.0713548163f), splat(1.59576912f));
+    vec u =
+        activation == SILU ? x : x * multiply_add(x * x, splat(0.0713548163f), splat(1.59576912f));
     return x / (1.0f + exponential(-u));
 }
 

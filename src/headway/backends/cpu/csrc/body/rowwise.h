@@ -3,7 +3,8 @@
 
 static float inverse_rms(const float *x, int width, int size, float eps) {
     vec squares = splat(0);
-    for (int c = 0; c < width; c += LANES) squares = multiply_add(load(x + c), load(x + c), squares);
+    for (int c = 0; c < width; c += LANES)
+        squares = multiply_add(load(x + c), load(x + c), squares);
     return 1.0f / sqrtf(lane_sum(squares) / (float)size + eps);
 }
 
@@ -24,7 +25,8 @@ static void rotate_head(float *restrict x, const float *restrict rotation, const
                         int head_dim, float eps) {
     if (gain) {
         float scale = inverse_rms(x, head_dim, head_dim, eps);
-        for (int d = 0; d < head_dim; d += LANES) store(x + d, load(x + d) * scale * load(gain + d));
+        for (int d = 0; d < head_dim; d += LANES)
+            store(x + d, load(x + d) * scale * load(gain + d));
     }
     int pairs = head_dim / 2;
     for (int d = 0; d < pairs; d++) {
@@ -44,7 +46,7 @@ static void cache_head(Cache cache, int head, Place place, const float *key, con
     for (int d = 0; d < cache.head_dim; d += LANES) {
         half lanes[LANES];
         store_clamped_f16(lanes, load(key + d));
-        UNROLL for (int i = 0; i < LANES; i++) keys[(d + i) * STRIP + slot] = lanes[i];
+        UNROLLED_FOR (int i = 0; i < LANES; i++) keys[(d + i) * STRIP + slot] = lanes[i];
         store_clamped_f16(values + (d / STRIP * STRIP + slot) * STRIP + d % STRIP, load(value + d));
     }
 }

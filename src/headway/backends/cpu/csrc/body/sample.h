@@ -6,15 +6,15 @@
 static float top_logit(const float *logits, int width) {
     vec tops[PANEL_VECS];
     ivec nans = {0};
-    UNROLL for (int j = 0; j < PANEL_VECS; j++) tops[j] = splat(-INFINITY);
+    UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++) tops[j] = splat(-INFINITY);
     for (int i = 0; i < width; i += PANEL) {
-        UNROLL for (int j = 0; j < PANEL_VECS; j++) {
+        UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++) {
             vec v = load(logits + i + j * LANES);
             nans |= v != v;
             tops[j] = larger(tops[j], v);
         }
     }
-    UNROLL for (int j = 1; j < PANEL_VECS; j++) tops[0] = larger(tops[0], tops[j]);
+    UNROLLED_FOR (int j = 1; j < PANEL_VECS; j++) tops[0] = larger(tops[0], tops[j]);
     return lane_sum(keep(nans, splat(1))) > 0 ? NAN : lane_max(tops[0]);
 }
 
@@ -22,18 +22,21 @@ static float top_logit(const float *logits, int width) {
 INLINE float measure(const float *weights, int width, float floor, bool count) {
     vec sums[PANEL_VECS] = {0};
     for (int i = 0; i < width; i += PANEL) {
-        UNROLL for (int j = 0; j < PANEL_VECS; j++) {
+        UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++) {
             vec v = load(weights + i + j * LANES);
             sums[j] += keep(v >= splat(floor), count ? splat(1) : v);
         }
     }
-    UNROLL for (int j = 1; j < PANEL_VECS; j++) sums[0] += sums[j];
+    UNROLLED_FOR (int j = 1; j < PANEL_VECS; j++) sums[0] += sums[j];
     return lane_sum(sums[0]);
 }
 
 /* The highest floor, from `floor` up to 1, whose measure still reaches `goal`. */
 INLINE float raise_floor(const float *weights, int width, float floor, float goal, bool count) {
-    union { float value; uint32_t bits; } low = {floor}, high = {1.0f}, middle;
+    union {
+        float value;
+        uint32_t bits;
+    } low = {floor}, high = {1.0f}, middle;
     while (low.bits < high.bits) { /* positive floats are ordered as their bits are */
         middle.bits = (low.bits + high.bits + 1) / 2;
         if (measure(weights, width, middle.value, count) >= goal) low = middle;

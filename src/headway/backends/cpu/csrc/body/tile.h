@@ -9,73 +9,81 @@ typedef struct {
     vec v[TILE_ROWS][PANEL_VECS];
 } Sums;
 
-/* Memory to pull towards the cache while the loop computes. */
+/* Where the weights of a tile lie. Inputs come in pairs, and pairs in groups of GROUP inputs. */
 typedef struct {
-    const char *at;
-    size_t stride; /* in bytes, for each cache line that the loop itself reads */
-} Ahead;
+    const char *at[PANEL / STRIP]; /* each strip's first pair */
+    size_t pair_stride, group_stride;
+    /* The loop also fetches what lies `ahead` bytes past each pair, and adds `gain` to that
+     * distance with each group. */
+    ptrdiff_t ahead, gain;
+} Strips;
+
+INLINE size_t pair_bytes(Type type) { return 2 * STRIP * type_size(type); }
 
 /* Calls `function(n, ...)` with a constant n equal to `rows`. */
-#define WITH_CONSTANT_ROWS(rows, function, ...)                  \
-    do {                                                         \
-        UNROLL for (int n = 1; n <= TILE_ROWS; n++)              \
-            if (n == (rows)) function(n, __VA_ARGS__);           \
+#define WITH_CONSTANT_ROWS(rows, function, ...)                                                    \
+    do {                                                                                           \
+        UNROLLED_FOR (int n = 1; n <= TILE_ROWS; n++)                                              \
+            if (n == (rows)) function(n, __VA_ARGS__);                                             \
     } while (0)
 
 INLINE void clear(Sums *sums, int rows, int strips) {
-    UNROLL for (int r = 0; r < rows; r++)
-        UNROLL for (int j = 0; j < strips * STRIP_VECS; j++) sums->v[r][j] = splat(0);
+    UNROLLED_FOR (int r = 0; r < rows; r++)
+        UNROLLED_FOR (int j = 0; j < strips * STRIP_VECS; j++) sums->v[r][j] = splat(0);
 }
 
-/* The j-th vector of weights for input k, where `odd` is the constant k % 2. */
-INLINE vec weights_at(Type type, const char *const strip[], int j, size_t k, bool odd) {
-    const char *base = strip[j / STRIP_VECS];
-    size_t column = (size_t)(j % STRIP_VECS) * LANES;
-    if (type == F32) return load(base + (k * STRIP + column) * 4);
-    if (type == F16) return load_f16(base + (k * STRIP + column) * 2);
-    uvec pairs = (uvec)load(base + ((k - odd) * STRIP / 2 + column) * 4);
-    return (vec)(odd ? pairs & 0xffff0000 : pairs << 16);
+/* LANES weights from `column` on, for the first or the second input of a pair. */
+INLINE vec weights_at(Type type, const char *pair, int column, int second) {
+    if (type == F32) return load(pair + (second * STRIP + column) * 4);
+    if (type == F16) return load_f16(pair + (second * STRIP + column) * 2);
+    /* Volatile, or the compiler keeps the words for the second input and runs out of registers. */
+    uvec words = *(const volatile unaligned_uvec *)(pair + column * 4);
+    return (vec)(second ? words & 0xffff0000 : words << 16);
 }
 
-INLINE void add_input(Sums *sums, int rows, int strips, Type type, const float *const x[],
-                      const char *const strip[], size_t k, bool odd) {
-    vec w[PANEL_VECS];
-    UNROLL for (int j = 0; j < strips * STRIP_VECS; j++) w[j] = weights_at(type, strip, j, k, odd);
-    UNROLL for (int r = 0; r < rows; r++) {
-        vec value = splat(x[r][k]);
-        UNROLL for (int j = 0; j < strips * STRIP_VECS; j++)
-            sums->v[r][j] = multiply_add(value, w[j], sums->v[r][j]);
+INLINE void add_input(Sums *sums, int rows, int strips, Type type, const float *const x[], size_t k,
+                      const Strips *w, size_t offset, int second) {
+    vec weights[PANEL_VECS];
+    UNROLLED_FOR (int j = 0; j < strips * STRIP_VECS; j++)
+        weights[j] =
+            weights_at(type, w->at[j / STRIP_VECS] + offset, j % STRIP_VECS * LANES, second);
+    UNROLLED_FOR (int r = 0; r < rows; r++) {
+        vec value = splat(x[r][k + second]);
+        UNROLLED_FOR (int j = 0; j < strips * STRIP_VECS; j++)
+            sums->v[r][j] = multiply_add(value, weights[j], sums->v[r][j]);
     }
 }
 
-INLINE void add_pair(Sums *sums, int rows, int strips, Type type, const float *const x[],
-                     const char *const strip[], size_t k) {
+INLINE void add_pair(Sums *sums, int rows, int strips, Type type, const float *const x[], size_t k,
+                     const Strips *w, size_t offset) {
 #if NARROWS
     if (type == BF16) {
-        UNROLL for (int r = 0; r < rows; r++)
-            UNROLL for (int s = 0; s < strips; s++)
-                sums->v[r][s] = dot_bf16(x[r] + k / 2, strip[s] + k * STRIP * 2, sums->v[r][s]);
+        UNROLLED_FOR (int r = 0; r < rows; r++)
+            UNROLLED_FOR (int s = 0; s < strips; s++)
+                sums->v[r][s] = dot_bf16((const half *)x[r] + k, w->at[s] + offset, sums->v[r][s]);
         return;
     }
 #endif
-    add_input(sums, rows, strips, type, x, strip, k, false);
-    /* Without this the compiler keeps the words of the first input for the second, and spills. */
-    __asm__ volatile("" : "+r"(k));
-    add_input(sums, rows, strips, type, x, strip, k + 1, true);
+    add_input(sums, rows, strips, type, x, k, w, offset, 0);
+    add_input(sums, rows, strips, type, x, k, w, offset, 1);
 }
 
-/* sums[r][c] += x[r][k] * strip[c / STRIP][k][c % STRIP], for each k below `depth` in order. */
+/* sums[r][c] += x[r][k] * w[k][c], for each k below `depth` in order. A depth that is not a
+ * multiple of GROUP is for attention's values alone, which are float16 and contiguous. */
 INLINE void accumulate(Sums *sums, int rows, int strips, Type type, const float *const x[],
-                       const char *const strip[], size_t depth, Ahead *ahead) {
+                       Strips w, size_t depth) {
     size_t k = 0;
-    for (; k + 2 <= depth; k += 2) {
-        if (ahead) {
-            UNROLL for (size_t line = 0; line < strips * type_size(type) / 2; line++) {
-                __builtin_prefetch(ahead->at, 0, 2);
-                ahead->at += ahead->stride;
-            }
+    for (; k < depth / GROUP * GROUP; k += GROUP) {
+        UNROLLED_FOR (size_t pair = 0; pair < GROUP / 2; pair++) {
+            size_t offset = pair * w.pair_stride;
+            UNROLLED_FOR (int s = 0; s < strips; s++)
+                UNROLLED_FOR (size_t line = 0; line < pair_bytes(type); line += 64)
+                    __builtin_prefetch(w.at[s] + w.ahead + offset + line);
+            add_pair(sums, rows, strips, type, x, k + 2 * pair, &w, offset);
         }
-        add_pair(sums, rows, strips, type, x, strip, k);
+        UNROLLED_FOR (int s = 0; s < strips; s++) w.at[s] += w.group_stride;
+        w.ahead += w.gain;
     }
-    if (type != BF16 && k < depth) add_input(sums, rows, strips, type, x, strip, k, false);
+    for (size_t offset = 0; type == F16 && k < depth; k++, offset += STRIP * sizeof(half))
+        add_input(sums, rows, strips, type, x, k, &w, offset, 0);
 }

@@ -8,11 +8,12 @@
 #include "../kernels.h"
 
 #define INLINE static inline __attribute__((always_inline))
-#define UNROLL _Pragma("GCC unroll 16")
+#define UNROLLED_FOR(...) _Pragma("GCC unroll 16") for (__VA_ARGS__)
 
 typedef float vec __attribute__((vector_size(4 * LANES)));
 typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
 typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));
+typedef uvec unaligned_uvec __attribute__((aligned(1), may_alias));
 
 enum { STRIP_VECS = STRIP / LANES, PANEL_VECS = PANEL / LANES };
 
@@ -34,12 +35,12 @@ INLINE vec keep(ivec mask, vec v) { return (vec)(mask & (ivec)v); }
 
 INLINE float lane_sum(vec v) {
     float sum = v[0];
-    UNROLL for (int i = 1; i < LANES; i++) sum += v[i];
+    UNROLLED_FOR (int i = 1; i < LANES; i++) sum += v[i];
     return sum;
 }
 
 INLINE float lane_max(vec v) {
     float top = v[0];
-    UNROLL for (int i = 1; i < LANES; i++) top = v[i] > top ? v[i] : top;
+    UNROLLED_FOR (int i = 1; i < LANES; i++) top = v[i] > top ? v[i] : top;
     return top;
 }

@@ -2,7 +2,9 @@
 #include "target.h"
 
 /* Every CPU with AVX2 and FMA also has F16C, which not every compiler can ask about. */
-static bool supported(void) { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
+static bool supported(void) {
+    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+}
 
 BEGIN_TARGET("avx2,fma,f16c")
 #define LANES 8
@@ -11,7 +13,13 @@ BEGIN_TARGET("avx2,fma,f16c")
 #define NARROWS 0
 #include "../body/vector.h"
 
-INLINE vec multiply_add(vec a, vec b, vec c) { return _mm256_fmadd_ps(a, b, c); }
+/* The tile needs all 16 registers. Left to choose a form, the compiler moves the sums and spills.
+ */
+INLINE vec multiply_add(vec a, vec b, vec c) {
+    __asm__("vfmadd231ps %2, %1, %0" : "+x"(c) : "x"(a), "x"(b));
+    return c;
+}
+
 INLINE vec larger(vec a, vec b) { return _mm256_max_ps(a, b); }
 INLINE vec smaller(vec a, vec b) { return _mm256_min_ps(a, b); }
 INLINE vec load_f16(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }

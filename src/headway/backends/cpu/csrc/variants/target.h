@@ -10,7 +10,7 @@
 
 #define PRAGMA(text) _Pragma(#text)
 #if defined(__clang__)
-#define BEGIN_TARGET(set) \
+#define BEGIN_TARGET(set)                                                                          \
     PRAGMA(clang attribute push(__attribute__((target(set))), apply_to = function))
 #define END_TARGET PRAGMA(clang attribute pop)
 #else
