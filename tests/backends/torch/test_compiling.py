@@ -35,13 +35,13 @@ def sequence(rows):
 
 
 @pytest.mark.parametrize(
-    ("capability", "gpu", "family", "head_dim"),
-    [(90, H100, "qwen2", 64), (86, RTX_3090, "gemma3_text", 256)],
+    ("capability", "gpu", "family", "dtype", "head_dim"),
+    [(90, H100, "qwen2", "bfloat16", 64), (86, RTX_3090, "gemma3_text", "float16", 256)],
     ids=["sm_90", "sm_86"],
 )
-def test_every_kernel_compiles_and_fits(capability, gpu, family, head_dim, tmp_path):
+def test_every_kernel_compiles_and_fits(capability, gpu, family, dtype, head_dim, tmp_path):
     shape = {"num_hidden_layers": 1, "head_dim": head_dim, "intermediate_size": 2048}
-    write_checkpoint(tmp_path, family, dtype="float16", **shape)
+    write_checkpoint(tmp_path, family, dtype=dtype, **shape)
     with (
         patch("headway.backends.torch.backend.open_device", return_value=gpu),
         compiled_for(capability) as kernels,

@@ -44,9 +44,11 @@ def test_half_precision_stays_close(dtype, device, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "head_dim"), [(3, 1, 80), (2, 2, 256), (24, 1, 16)], ids=str
+    ("hidden", "heads", "kv_heads", "head_dim"),
+    [(48, 3, 1, 80), (48, 2, 2, 256), (48, 24, 1, 16), (256, 2, 1, 16)],
+    ids=str,
 )
-def test_odd_shapes_match(heads, kv_heads, head_dim, device, tmp_path):
+def test_odd_shapes_match(hidden, heads, kv_heads, head_dim, device, tmp_path):
     write_checkpoint(
         tmp_path,
         "qwen3",
@@ -55,7 +57,7 @@ def test_odd_shapes_match(heads, kv_heads, head_dim, device, tmp_path):
         num_attention_heads=heads,
         num_key_value_heads=kv_heads,
         head_dim=head_dim,
-        hidden_size=48,
+        hidden_size=hidden,
         intermediate_size=80,
         vocab_size=403,
     )

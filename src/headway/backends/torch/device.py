@@ -21,6 +21,7 @@ class Device:
     """The most bytes of shared memory that one program may use."""
     overlaps_kernels: bool
     """Whether a kernel can start before the one ahead of it ends. See `kernels.overlap`."""
+    has_bfloat16: bool = True
 
     @property
     def is_gpu(self) -> bool:
@@ -42,10 +43,20 @@ class Device:
         return torch.cuda.device(self.place.index if self.is_gpu else -1)
 
 
+_INTERPRETER = Device(
+    torch.device("cpu"),
+    "Triton's interpreter",
+    multiprocessors=1,
+    shared_memory=2**18,
+    overlaps_kernels=False,
+    has_bfloat16=False,
+)
+
+
 def open_device(name: str) -> Device:
     """Takes "cuda", "cuda:N", or "cpu", which works only in Triton's interpreter."""
     if name == "cpu":
-        return Device(torch.device("cpu"), "Triton's interpreter", 1, 2**17, overlaps_kernels=False)
+        return _INTERPRETER
     match = re.fullmatch(r"cuda(?::([0-9]{1,6}))?", name)
     if match is None:
         raise EngineError(f'device must be "cpu", "cuda" or "cuda:N"; got {name!r}')

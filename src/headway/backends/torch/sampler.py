@@ -86,10 +86,13 @@ class Sampler:
         scores = []
         for start in range(0, len(scoring.targets), len(self._logits)):
             targets = scoring.targets[start : start + len(self._logits)]
-            rows = torch.arange(len(targets), dtype=torch.int32, device=self._device.place)
+            # Copied, not made by a kernel, because the head reads them before it waits for one.
+            rows, count = (
+                torch.tensor(values, dtype=torch.int32, device=self._device.place)
+                for values in (np.arange(len(targets)) + first_row + start, [len(targets)])
+            )
             with self._device.current():
-                count = rows.new_tensor([len(targets)])
-                self._decoder.run_head(self._logits, rows + first_row + start, count)
+                self._decoder.run_head(self._logits, rows, count)
             logits = self._logits[: len(targets)]
             if not logits.isfinite().all():
                 result.finite = False

@@ -41,8 +41,8 @@ class Weights:
 def load_weights(checkpoint: Checkpoint, device: Device) -> Weights:
     source = checkpoint.weights
     dtype: torch.dtype = getattr(torch, np.dtype(source.dtype).name)
-    if dtype == torch.bfloat16 and not device.is_gpu:
-        dtype = torch.float32  # Triton's interpreter cannot multiply in bfloat16.
+    if dtype == torch.bfloat16 and not device.has_bfloat16:
+        dtype = torch.float32
     loader = _Loader(dtype, device.place)
     embedding = loader.matrix(source.embedding())
     head = source.head()

@@ -56,6 +56,7 @@ def attend(
     _, heads, head_dim = queries.shape
     kv_heads = cache.shape[2]
     dim = triton.next_power_of_2(head_dim)
+    head_bytes = dim * cache.element_size()
     logsums = scratch[step.max_rows * heads * plan.splits * head_dim :]
     _attend[len(step.tiles) - 1, kv_heads, plan.splits](
         out if plan.splits == 1 else scratch,
@@ -74,9 +75,10 @@ def attend(
         DIM=head_dim,
         PAGE=PAGE_SIZE,
         BLOCK_QUERIES=max(16, triton.next_power_of_2(plan.tile_rows * heads // kv_heads)),
-        BLOCK_KEYS=min(64, 2**14 // (dim * cache.element_size())),
+        BLOCK_KEYS=min(64, 2**14 // head_bytes),
         BLOCK_DIM=dim,
-        num_stages=3 if dim * cache.element_size() <= 128 else 2,
+        # The widest heads must still fit the 99 KiB of shared memory that a consumer card has.
+        num_stages=3 if head_bytes <= 128 else 2 if head_bytes <= 512 else 1,
         **overlap_options(device),
     )
     if plan.splits > 1:

@@ -1,4 +1,4 @@
-"""How a matrix product is cut into programs. The sizes were tuned on an H100."""
+"""How a matrix product is cut into programs."""
 
 from dataclasses import dataclass
 
