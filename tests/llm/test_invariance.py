@@ -1,5 +1,7 @@
 """A request gets the same tokens and logprobs whatever happens around it."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -64,7 +66,7 @@ def test_after_pauses_in_which_neighbours_are_preempted(tiny_model, monkeypatch)
 
     def replies():
         found = {request.id: [] for request in bulk}
-        model.core.submit(bulk)
+        model.core.inbox.submit(bulk)
         while model.core.has_work:
             for delta in model.core.step():
                 found.get(delta.request_id, []).append((delta.token, delta.logprobs))
@@ -76,7 +78,9 @@ def test_after_pauses_in_which_neighbours_are_preempted(tiny_model, monkeypatch)
         rest, self.layers = self.layers[1:], range(1)
         advance(self, None)
         self.layers = rest
-        model.core.submit(model.frontend.requests([9] * 20, params(0, max_tokens=1), Urgency()))
+        model.core.inbox.submit(
+            model.frontend.requests([9] * 20, params(0, max_tokens=1), Urgency())
+        )
         paused.append(not advance(self, pause))
         return not paused[-1]
 
@@ -87,3 +91,20 @@ def test_after_pauses_in_which_neighbours_are_preempted(tiny_model, monkeypatch)
     assert all(paused)
     model = load(tiny_model, EngineOptions(device="cpu"))
     assert replies() == disturbed
+
+
+def test_when_another_engine_resumes_it(tiny_model):
+    def deltas(request):
+        core = load(tiny_model, EngineOptions(device="cpu")).core
+        core.add([request])
+        found = []
+        while core.has_work:
+            found += core.step()
+        return [(delta.token, delta.text, delta.logprobs, delta.finish_reason) for delta in found]
+
+    frontend = load(tiny_model, EngineOptions(device="cpu")).frontend
+    (request,) = frontend.requests(PROMPTS[4], params(0, stop=["e never"]), Urgency())
+    whole = deltas(request)
+    for cut in (1, 17, 39):
+        output = [token for token, *_ in whole[:cut]]
+        assert deltas(replace(request, output=output)) == whole[cut:]

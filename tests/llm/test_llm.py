@@ -1,8 +1,10 @@
 """The Python API, as a program uses it."""
 
+import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 
@@ -10,6 +12,9 @@ import headway
 from headway.backends.cpu.backend import CpuPass
 from headway.exceptions import DeadlineExceeded, EngineError, InvalidRequest, OutOfMemoryError
 from headway.llm import LLM, RequestStatus, SamplingParams
+from headway.llm.loading import load
+from headway.llm.options import EngineOptions
+from headway.scheduling.scheduler import TokenScheduler
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -102,31 +107,57 @@ def test_a_deadline_is_inherited_from_the_enclosing_block(llm):
     assert pools(llm.engine) == (0, 0, 9)
 
 
-def test_an_urgent_thread_cuts_into_a_bulk_call(llm):
+def test_an_urgent_thread_takes_a_slot_from_a_bulk_call(llm):
     with ThreadPoolExecutor() as threads:
-        bulk = threads.submit(llm.generate, ["Hello"] * 12, fixed(900), priority="bulk")
-        while not llm.engine.running:
-            pass
-        (urgent,) = llm.generate("The tide", fixed(5))
-        assert len({output.outputs[0].text for output in bulk.result()}) == 1
-    assert list(llm.engine.finished).index(urgent.request_id) < 12
+        bulk = llm.stream("Hello", fixed(300, n=8), priority="bulk")
+        pieces = [next(bulk)]
+        (urgent,) = threads.submit(llm.generate, "The tide", fixed(5)).result()
+        assert list(llm.engine.finished) == [urgent.request_id]
+
+        more = [threads.submit(llm.generate, "The tide", fixed(5)) for _ in range(6)]
+        pieces += bulk
+        assert [call.result()[0].outputs for call in more] == [urgent.outputs] * 6
+    assert len(pieces) == 8 * 300
 
 
-def test_ctrl_c_in_a_step_spoils_no_other_request(llm, monkeypatch):
+def test_an_urgent_request_does_not_wait_for_a_flood_to_be_taken_in(tiny_model):
+    model = load(tiny_model, EngineOptions(device="cpu"))
+    (bulk,) = model.frontend.requests([5], fixed(9), headway.Urgency(10))
+    urgent = model.frontend.requests([6], fixed(9), headway.Urgency(-10))
+    flood = [replace(bulk, id=str(number)) for number in range(5000)]
+    model.core.inbox.submit([*flood, *urgent])
+
+    assert [delta.request_id for delta in model.core.step()] == [urgent[0].id]
+    assert len(model.core.scheduler.running) + len(model.core.scheduler.waiting) < 20
+    model.core.inbox.cancel(request.id for request in [*flood, *urgent])
+    model.core.step()
+    assert not model.core.has_work
+
+
+@pytest.mark.parametrize("point", ["add", "plan", "commit", "finish", "refill"])
+def test_ctrl_c_at_any_point_spoils_no_other_request(llm, monkeypatch, point):
     expected = llm.generate("Hello", fixed(9))[0].outputs
     llm.engine.add_request("Hello", fixed(9))
+    original = getattr(TokenScheduler, point)
 
-    def interrupt(self):
-        raise KeyboardInterrupt
+    def interrupted(*arguments):
+        result = original(*arguments)
+        signal.raise_signal(signal.SIGINT)
+        return result
 
     with monkeypatch.context() as patch:
-        patch.setattr(CpuPass, "results", interrupt)
+        patch.setattr(TokenScheduler, point, interrupted)
         with pytest.raises(KeyboardInterrupt):
-            llm.generate("The tide")
+            llm.generate(["The tide"] * 2, [fixed(2), fixed(99)])
     while llm.engine.has_unfinished_requests():
         (output,) = llm.engine.step()
     assert output.outputs == expected
-    assert pools(llm.engine) == (0, 0, 3)
+    assert pools(llm.engine) == (0, 0, 4)
+
+
+def test_a_dict_is_not_taken_for_a_list_of_prompts(llm):
+    with pytest.raises(InvalidRequest, match="prompts must be a list"):
+        llm.generate({"prompt": "The tide"})
 
 
 def test_output_that_is_not_finite_fails_its_request_alone(llm, monkeypatch):
@@ -182,6 +213,7 @@ def test_an_aborted_request_gives_what_it_had(llm):
         ({"kv_cache_memory": "lots"}, InvalidRequest, "kv_cache_memory"),
         ({"kv_cache_memory": "999TiB"}, OutOfMemoryError, "is left after the weights"),
         ({"kv_cache_memory": "32KiB", "max_model_len": 99}, OutOfMemoryError, "holds 64 tokens"),
+        ({"dtype": "auto"}, InvalidRequest, "no option dtype; it has max_model_len"),
         ({"device": "tpu"}, InvalidRequest, "device must be"),
     ],
 )

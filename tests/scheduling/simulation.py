@@ -57,6 +57,8 @@ class Simulation:
         sequence = Sequence(str(number), tokens, Urgency(priority, deadline, tenant))
         self.records[sequence.id] = Record(sequence, max_tokens, self.now)
         self.scheduler.add(sequence, self.now)
+        self.scheduler.refill()
+        self.scheduler.shed()
         self.check()
         return sequence
 

@@ -109,6 +109,32 @@ def test_a_short_prompt_overtakes_a_long_one():
     assert sim.tokens_of(short) == 1
 
 
+def test_short_prompts_do_not_starve_a_long_one():
+    sim = Simulation(slots=16, checked=False)
+    long = sim.add(1000, 1)
+    saturate(sim, 0, seconds=10)
+    assert long.status is Status.COMPLETED
+
+
+def test_decodes_leave_a_paused_step_to_ride_along():
+    sim = Simulation(slots=17)
+    bulk = [sim.add(8, 999, priority=10) for _ in range(16)]
+    sim.run(until=lambda: all(map(sim.tokens_of, bulk)))
+    sim.step(layers=3)
+    before = sum(map(sim.tokens_of, bulk))
+    time_urgent(sim)
+    assert sum(map(sim.tokens_of, bulk)) >= before + 31
+
+
+def test_relief_never_costs_better_work_its_pages():
+    sim = Simulation(pages=512, checked=False, max_slowdown=1)
+    bulk, chat = sim.add(700, 1200, priority=10), sim.add(300, 1600, priority=-10)
+    sim.run()
+    assert any(step.is_relief for step in sim.steps)
+    assert max(b - a for a, b in pairwise(sim.records[chat.id].token_times)) < 0.1
+    assert bulk.status is Status.COMPLETED
+
+
 def saturate(sim, priority, seconds):
     """Keeps twice as many requests of `priority` in the scheduler as it has slots."""
     live, until = [], sim.now + seconds

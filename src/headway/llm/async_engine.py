@@ -54,7 +54,7 @@ class AsyncEngine:
         mailbox, unfinished = _Mailbox(), {request.id for request in requests}
         self._mailboxes.update(dict.fromkeys(unfinished, mailbox))
         try:
-            self._core.submit(requests)
+            self._core.inbox.submit(requests)
             self._wake.set()
             while unfinished:
                 await mailbox.filled.wait()
@@ -72,7 +72,7 @@ class AsyncEngine:
             for request in requests:
                 del self._mailboxes[request.id]
             if unfinished:
-                self._core.cancel(unfinished)
+                self._core.inbox.cancel(unfinished)
                 self._wake.set()
 
     def close(self) -> None:

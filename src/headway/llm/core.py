@@ -1,11 +1,8 @@
 """The engine's step: plan, run, apply."""
 
 import time
-from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import partial
-from threading import Lock
 
 import numpy as np
 
@@ -13,11 +10,11 @@ from headway.backends.interface import Backend, Batch, Pass, Pause, Result
 from headway.checkpoints import Tokenizer
 from headway.exceptions import DeadlineExceeded, HeadwayError, Overloaded
 from headway.llm.generation import Generation
+from headway.llm.inbox import Inbox
 from headway.llm.messages import Delta, Request
 from headway.scheduling.scheduler import TokenScheduler
 from headway.scheduling.sequence import Sequence, Status
 from headway.scheduling.steps import Chunk, Step
-from headway.urgency import PriorityClass
 
 
 @dataclass(slots=True)
@@ -32,43 +29,37 @@ class _Flight:
 class EngineCore:
     """Runs requests on a backend, a step at a time.
 
-    Any thread may call `submit` and `cancel`, even during a step. The rest is for one at a time.
+    Any thread may use `inbox`, even during a step. The rest is for one thread at a time.
     """
 
-    def __init__(self, backend: Backend, scheduler: TokenScheduler, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self, backend: Backend, scheduler: TokenScheduler, tokenizer: Tokenizer, inbox: Inbox
+    ) -> None:
         self.scheduler = scheduler
+        self.inbox = inbox
         self._backend = backend
         self._tokenizer = tokenizer
         self._generations: dict[str, Generation] = {}
         self._flights: dict[Step, _Flight] = {}
         self._deltas: list[Delta] = []  # for the next `step` to return
 
-        self._inbox = deque[Callable[[], None]]()
-        self._inbox_lock = Lock()
-        # The best class in the inbox. A step of a worse class pauses when it sees that.
-        self._pause_word = np.array([PriorityClass.BULK], np.int32)
-
     @property
     def has_work(self) -> bool:
-        return bool(self._generations or self._deltas or self._inbox)
+        return bool(self._generations or self._deltas or self.inbox)
 
-    def submit(self, requests: Iterable[Request]) -> None:
-        """Queues requests for the next step, and pauses the current one if it is worse work."""
-        with self._inbox_lock:
-            for request in requests:
-                self._inbox.append(partial(self._add_or_refuse, request))
-                self._pause_word[0] = min(self._pause_word[0], request.urgency.priority_class)
-
-    def cancel(self, request_ids: Iterable[str]) -> None:
-        """Aborts requests before the next step. Those that have ended are ignored."""
-        self._inbox.append(partial(self.abort, list(request_ids)))
-
-    def add(self, request: Request) -> None:
-        generation = Generation(request, self._tokenizer)
-        shed = self.scheduler.add(generation.sequence, time.monotonic())
-        self._generations[request.id] = generation
-        if shed:
-            self._report(shed, Overloaded("the queue is full; send the request again later"))
+    def add(self, requests: Iterable[Request]) -> None:
+        """Queues requests, which start at once if there is room."""
+        now = time.monotonic()
+        for request in requests:
+            generation = Generation(request, self._tokenizer)
+            try:
+                self.scheduler.add(generation.sequence, now)
+                self._generations[request.id] = generation
+            except HeadwayError as error:
+                self._deltas.append(Delta(request.id, error=error))
+        self.scheduler.refill()
+        for sequence in self.scheduler.shed():
+            self._report(sequence, Overloaded("the queue is full; send the request again later"))
 
     def abort(self, request_ids: Iterable[str]) -> None:
         for request_id in request_ids:
@@ -94,11 +85,11 @@ class EngineCore:
         return deltas
 
     def read_inbox(self) -> None:
-        with self._inbox_lock:
-            count = len(self._inbox)
-            self._pause_word[0] = PriorityClass.BULK
-        for _ in range(count):
-            self._inbox.popleft()()
+        requests, cancelled = self.inbox.take(self.scheduler.best_class)
+        if cancelled:
+            self.abort(cancelled)
+        if requests:
+            self.add(requests)
 
     def _flight(self, step: Step) -> _Flight:
         flight = self._flights.pop(step, None)
@@ -111,12 +102,9 @@ class EngineCore:
         return flight
 
     def _run(self, step: Step, flight: _Flight) -> list[Result] | None:
-        """Returns None if the step paused.
-
-        If this is interrupted, as by Ctrl-C, the flight is lost and the step later starts afresh.
-        """
+        """Returns None if the step paused."""
         started = time.perf_counter()
-        pause = None if step.is_relief else Pause(self._pause_word, step.priority_class)
+        pause = None if step.is_relief else Pause(self.inbox.pause_word, step.priority_class)
         results = flight.work.results() if flight.work.advance(pause) else None
         flight.seconds += time.perf_counter() - started
         if results is None:
@@ -154,12 +142,6 @@ class EngineCore:
             draws=draws,
             scorings=scorings,
         )
-
-    def _add_or_refuse(self, request: Request) -> None:
-        try:
-            self.add(request)
-        except HeadwayError as error:
-            self._deltas.append(Delta(request.id, error=error))
 
     def _report(self, failed: Sequence, error: HeadwayError) -> None:
         del self._generations[failed.id]

@@ -1,9 +1,10 @@
 """Steps one engine on behalf of any number of threads, with no thread of its own."""
 
+import signal
+import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import contextmanager
-from threading import Condition
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 
 from headway.llm.core import EngineCore
 from headway.llm.messages import Delta, Request
@@ -16,20 +17,22 @@ class Driver:
     """
 
     def __init__(self, core: EngineCore) -> None:
-        self.core = core
-        self.unclaimed = deque[Delta]()
-        """The deltas of requests that were added to the core directly."""
-        self._mailboxes: dict[str, deque[Delta]] = {}  # by request, until its last delta
-        self._changed = Condition()
+        self._core = core
+        self._mailboxes: dict[str, deque[Delta]] = {}  # by request, while its deltas are wanted
+        self._changed = threading.Condition()
         self._busy = False  # a thread is using the core
         self._queued = 0  # threads waiting in `exclusive`, who go before further steps
+
+    def route(self, request_ids: Iterable[str], mailbox: deque[Delta]) -> None:
+        self._mailboxes.update(dict.fromkeys(request_ids, mailbox))
 
     def run(self, requests: Sequence[Request]) -> Generator[Delta, None, None]:
         """Yields the requests' deltas. Leaving early aborts those that are unfinished."""
         mailbox, unfinished = deque[Delta](), {request.id for request in requests}
-        self._mailboxes.update(dict.fromkeys(unfinished, mailbox))
         try:
-            self.core.submit(requests)
+            with _uninterrupted():
+                self.route(unfinished, mailbox)
+                self._core.inbox.submit(requests)
             while unfinished:
                 self.step(unless=lambda: bool(mailbox))
                 while mailbox:
@@ -38,40 +41,61 @@ class Driver:
                         unfinished.remove(delta.request_id)
                     yield delta
         finally:
-            if unfinished:
-                self.core.cancel(unfinished)
+            with _uninterrupted():
+                self._core.inbox.cancel(unfinished)
+                for request_id in unfinished:
+                    self._mailboxes.pop(request_id, None)
 
     def step(self, *, unless: Callable[[], bool] = lambda: False) -> None:
         """Runs a step as soon as the core is free, or returns as soon as `unless` holds."""
-        with self._changed:
-            self._changed.wait_for(lambda: unless() or not (self._busy or self._queued))
-            if unless():
-                return
-            self._busy = True
-        try:
-            for delta in self.core.step():
-                mailbox = self._mailboxes.pop if delta.is_last else self._mailboxes.get
-                mailbox(delta.request_id, self.unclaimed).append(delta)
-        finally:
-            self._release()
+        with ExitStack() as turn:
+            with self._changed:
+                self._changed.wait_for(lambda: unless() or not (self._busy or self._queued))
+                if unless():
+                    return
+                self._claim(turn)
+            for delta in self._core.step():
+                find = self._mailboxes.pop if delta.is_last else self._mailboxes.get
+                if (mailbox := find(delta.request_id, None)) is not None:
+                    mailbox.append(delta)
 
     @contextmanager
     def exclusive(self) -> Iterator[EngineCore]:
         """The core, between steps, with everything that was submitted or cancelled taken in."""
-        with self._changed:
-            self._queued += 1
-            try:
+        with ExitStack() as turn:
+            turn.enter_context(_uninterrupted())
+            with self._changed:
+                self._queued += 1
                 self._changed.wait_for(lambda: not self._busy)
-            finally:
                 self._queued -= 1
-            self._busy = True
-        try:
-            self.core.read_inbox()
-            yield self.core
-        finally:
-            self._release()
+                self._claim(turn)
+            while self._core.inbox:
+                self._core.read_inbox()
+            yield self._core
+
+    def _claim(self, turn: ExitStack) -> None:
+        turn.enter_context(_uninterrupted())
+        turn.callback(self._release)
+        self._busy = True
 
     def _release(self) -> None:
         with self._changed:
             self._busy = False
             self._changed.notify_all()
+
+
+@contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Holds Ctrl-C back until the block ends, so that it never leaves the books half kept."""
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    arrived = []
+    signal.signal(signal.SIGINT, lambda *arguments: arrived.append(arguments))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if arrived:
+            handler(*arrived[0])

@@ -1,5 +1,6 @@
 """`LLM.engine`: the engine, a step at a time."""
 
+from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import count
@@ -7,6 +8,7 @@ from itertools import count
 from headway.exceptions import InvalidRequest
 from headway.llm.driver import Driver
 from headway.llm.frontend import Frontend
+from headway.llm.messages import Delta
 from headway.llm.outputs import OutputBuilder, RequestOutput
 from headway.llm.params import SamplingParams
 from headway.scheduling import sequence
@@ -24,6 +26,7 @@ class Engine:
         self._frontend = frontend
         self._driver = driver
         self._ids = count()
+        self._deltas = deque[Delta]()
         self._builders: dict[str, OutputBuilder] = {}  # by choice, until the request has ended
 
     @property
@@ -72,9 +75,10 @@ class Engine:
         ]
         builder = OutputBuilder(request_id, prompt, choices, self._frontend.tokenizer)
         with self._driver.exclusive() as core:
-            for choice in choices:
-                core.add(choice)
-                self._builders[choice.id] = builder
+            ids = [choice.id for choice in choices]
+            self._builders.update(dict.fromkeys(ids, builder))
+            self._driver.route(ids, self._deltas)
+            core.add(choices)
         return request_id
 
     def abort_request(self, request_id: str) -> None:
@@ -94,8 +98,8 @@ class Engine:
         """Runs one step. Returns everything so far for each request that it moved on or ended."""
         self._driver.step()
         moved: dict[OutputBuilder, None] = {}
-        while self._driver.unclaimed:
-            delta = self._driver.unclaimed.popleft()
+        while self._deltas:
+            delta = self._deltas.popleft()
             builder = self._builders[delta.request_id]
             builder.add(delta)
             moved[builder] = None

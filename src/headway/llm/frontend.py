@@ -75,7 +75,7 @@ class Frontend:
             variables=template_kwargs or {},
         )
         # The template writes every special token that it wants, BOS included.
-        return self._tokenize_prompt(text, "messages", add_special_tokens=False)
+        return self.tokenize_prompt(text, "messages", add_special_tokens=False)
 
     def requests(
         self,
@@ -88,7 +88,7 @@ class Frontend:
         """One request for each of `params.n`. `chat` says that `chat_prompt` made the prompt."""
         field = "messages" if chat else "prompt"
         if isinstance(prompt, str):
-            prompt = self._tokenize_prompt(prompt, field, add_special_tokens=not chat)
+            prompt = self.tokenize_prompt(prompt, field, add_special_tokens=not chat)
         tokens = self._token_ids(prompt, field)
         max_tokens = self._max_tokens(len(tokens), params.max_tokens, field)
         sampling = self._sampling(params)
@@ -111,7 +111,7 @@ class Frontend:
             for choice in range(params.n)
         ]
 
-    def _tokenize_prompt(self, text: str, field: str, *, add_special_tokens: bool) -> list[int]:
+    def tokenize_prompt(self, text: str, field: str, *, add_special_tokens: bool) -> list[int]:
         """Refuses a huge text from its beginning alone, at a cost bounded by the context."""
         # A cut changes only the tokens near it, so a beginning this far over settles the matter.
         hopeless = 2 * self.max_model_len + 256

@@ -17,9 +17,12 @@ class Generation:
             request.id,
             list(request.prompt),
             request.urgency,
-            scores_prompt=request.prompt_logprobs is not None,
+            scores_prompt=request.prompt_logprobs is not None and not request.output,
         )
+        self.sequence.tokens += request.output
         self._text = ReplyText(tokenizer, request)
+        for token in request.output:
+            self._text.add(token)
         self._scores: list[TokenLogprobs] = []  # for the prompt's tokens from the second on
 
     def draw(self, chunk: Chunk) -> Draw | None:
@@ -29,10 +32,10 @@ class Generation:
         return Draw(request.sampling, sequence.tokens, sequence.prompt_len, request.logprobs)
 
     def scoring(self, chunk: Chunk) -> Scoring | None:
-        if self.request.prompt_logprobs is None or self._is_scored:
+        if not self.sequence.scores_prompt or len(self._scores) == self.sequence.prompt_len - 1:
             return None
         targets = self.request.prompt[chunk.start + 1 : chunk.start + 1 + chunk.rows]
-        return Scoring(targets, self.request.prompt_logprobs) if targets else None
+        return Scoring(targets, self.request.prompt_logprobs or 0) if targets else None
 
     def take(self, chunk: Chunk, result: Result) -> Delta | None:
         """Applies a step's result. Returns nothing while the prompt is still being computed."""
@@ -71,7 +74,3 @@ class Generation:
             cached_tokens=self.sequence.cached_tokens,
             finish_reason="abort",
         )
-
-    @property
-    def _is_scored(self) -> bool:
-        return len(self._scores) == self.sequence.prompt_len - 1

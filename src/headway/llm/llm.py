@@ -1,8 +1,9 @@
 """`LLM`: a language model in this process, with no server."""
 
 import os
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing
+from dataclasses import fields
 from typing import Any, cast
 
 from tqdm.auto import tqdm
@@ -37,6 +38,11 @@ class LLM:
     """
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        known = [field.name for field in fields(EngineOptions)]
+        if unknown := sorted(options.keys() - known):
+            raise InvalidRequest(
+                f"LLM has no option {unknown[0]}; it has {', '.join(known)}", unknown[0]
+            )
         loaded = load(model, EngineOptions(**options))
         self._frontend = loaded.frontend
         self._driver = Driver(loaded.core)
@@ -154,7 +160,7 @@ class LLM:
 
 
 def _as_list(items: Any, field: str) -> list[Any]:
-    try:
-        return list(items)
-    except TypeError:
-        raise InvalidRequest(f"{field} must be a list; got {items!r:.60}", field) from None
+    # Listing a dict would quietly take its keys for prompts.
+    if isinstance(items, Mapping) or not isinstance(items, Iterable):
+        raise InvalidRequest(f"{field} must be a list; got {items!r:.60}", field)
+    return list(items)

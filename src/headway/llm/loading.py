@@ -12,6 +12,7 @@ from headway.exceptions import EngineError, InvalidRequest, OutOfMemoryError
 from headway.llm.calibration import calibrate
 from headway.llm.core import EngineCore
 from headway.llm.frontend import Frontend
+from headway.llm.inbox import Inbox
 from headway.llm.options import EngineOptions
 from headway.scheduling.scheduler import TokenScheduler
 
@@ -58,7 +59,7 @@ def load(
     scheduler = TokenScheduler(backend.capacity, options.policy(max_queued), cost)
     return LoadedModel(
         Frontend(checkpoint, max_model_len),
-        EngineCore(backend, scheduler, checkpoint.tokenizer),
+        EngineCore(backend, scheduler, checkpoint.tokenizer, Inbox()),
         f"{backend.description}, context {max_model_len:,}, KV cache {cache_tokens:,} tokens",
     )
 

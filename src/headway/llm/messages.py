@@ -25,6 +25,9 @@ class Request:
     """The checkpoint's end-of-turn ids are among these, unless the caller ignores them."""
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    output: Sequence[int] = ()
+    """The tokens that the caller has had already, from this engine or another. Generation goes on
+    from them as if it had never stopped. They count towards `max_tokens`."""
     continues_text: bool = True
     """Whether the output carries on the prompt's text, so that a leading space belongs to it.
     A chat reply starts afresh."""

@@ -20,7 +20,8 @@ class Admission:
         self.running: dict[str, Sequence] = {}
         self.queue = FairQueue[Sequence]()  # the running are its taken items
         self.ward: Sequence | None = None
-        """The starved sequence that keeps its pages, and its slot unless there is only one."""
+        """The starved sequence that keeps its slot for as long as it has its pages."""
+        self._seniority = self.queue.seniority
         self._slots = slots
         self._cache = cache
         self._on_preempt = on_preempt
@@ -42,23 +43,27 @@ class Admission:
         """Starts waiting sequences in order, until one does not fit. None overtakes that one."""
         while (sequence := self.queue.peek()) and self._make_room(sequence):
             self._start(sequence)
-        if self.ward and not self.running:
-            self.protect(self.ward)  # its pages are in the way, so the sooner it ends the better
 
-    def protect(self, sequence: Sequence) -> None:
-        """Makes a starved sequence the ward, at the cost of the least urgent if it has no room."""
+    def protect(self, sequence: Sequence) -> bool:
+        """Makes a starved sequence the ward, in the slot of the least urgent if none is free.
+
+        Returns False if it does not fit: it never takes the pages of better work.
+        """
         if sequence.status is not Status.RUNNING:
+            holders = self._least_urgent_first([*self._parked, *self.running.values()])
+            donors = [s for s in holders if self._seniority(s) > self._seniority(sequence)]
+            if not self._reclaim(sequence, donors, headroom=len(self.running)):
+                return False
             if len(self.running) == self._slots:
                 self._preempt(self._least_urgent_first(self.running.values())[0])
-            holders = self._least_urgent_first([*self._parked, *self.running.values()])
-            self._reclaim(sequence, holders, headroom=0, insist=True)
             self._start(sequence)
         self.ward = sequence
+        return True
 
     def grow(self) -> None:
         """Gives each running sequence a page for its newest token, or else preempts it."""
         short = [sequence for sequence in self.running.values() if self._cache.lacking(sequence)]
-        for sequence in sorted(short, key=self._standing):
+        for sequence in sorted(short, key=self._seniority):
             if sequence.status is not Status.RUNNING:
                 continue
             if self._reclaim(sequence, self._juniors(sequence), headroom=0):
@@ -90,11 +95,10 @@ class Admission:
         return True
 
     def _slot_donor(self, sequence: Sequence) -> Sequence | None:
-        ward = self.ward
-        if self._slots == 1 and ward and ward.status is Status.RUNNING:
-            # With the only slot it would have all of the time, not a share.
-            return ward if sequence.urgency.priority < ward.urgency.priority else None
-        return next(iter(self._yielding_to(sequence, 1, lambda _: 1)), None)
+        # A ward with the only slot would have all of the time, not a share.
+        spared = self.ward if self._slots > 1 else None
+        yielding = self._yielding_to(sequence, 1, lambda _: 1)
+        return next((other for other in yielding if other is not spared), None)
 
     def _yielding_to(
         self, sequence: Sequence, needed: int, holding: Callable[[Sequence], int]
@@ -122,45 +126,40 @@ class Admission:
     def _juniors(self, sequence: Sequence) -> Iterable[Sequence]:
         """Those who hold pages, and are less urgent or newer. It does no work until iterated."""
         for other in self._least_urgent_first([*self._parked, *self.running.values()]):
-            if other in self._parked or self._standing(other) > self._standing(sequence):
+            if other in self._parked or self._seniority(other) > self._seniority(sequence):
                 yield other
 
-    def _reclaim(
-        self, sequence: Sequence, donors: Iterable[Sequence], headroom: int, *, insist: bool = False
-    ) -> bool:
+    def _reclaim(self, sequence: Sequence, donors: Iterable[Sequence], headroom: int) -> bool:
         """Takes pages from the ends of `donors` until `sequence` fits. Returns whether it does."""
-        if self._shortfall(sequence, headroom, insist) <= 0:
+        if self._shortfall(sequence, headroom) <= 0:
             return True
         for donor in donors:
             while donor.pages and donor is not sequence:
-                shortfall = self._shortfall(sequence, headroom, insist)
+                shortfall = self._shortfall(sequence, headroom)
                 if shortfall <= 0:
                     return True
                 if donor.status is Status.RUNNING:
                     self._preempt(donor)
                 else:
                     self._cache.truncate(donor, max(0, len(donor.pages) - shortfall))
-        return self._shortfall(sequence, headroom, insist) <= 0
+        return self._shortfall(sequence, headroom) <= 0
 
-    def _shortfall(self, sequence: Sequence, headroom: int, insist: bool) -> int:
+    def _shortfall(self, sequence: Sequence, headroom: int) -> int:
         """Worse work leaves better classes' cached pages alone, unless it could not run at all."""
         pool, demand = self._cache.pool, self._cache.demand(sequence)
         alone = len(self.running) == (sequence.status is Status.RUNNING)
-        if insist or alone or sequence is self.ward:
+        if alone:
             return demand - pool.unheld
         return demand + headroom - pool.available_to(sequence.urgency.priority)
 
-    def _standing(self, sequence: Sequence) -> tuple[bool, float, int]:
-        return sequence is not self.ward, *self.queue.seniority(sequence)
-
     def _least_urgent_first(self, sequences: Iterable[Sequence]) -> list[Sequence]:
-        """Without the ward. At one priority, those who are not running go before those who are."""
+        """At one priority, those who are not running go before those who are."""
 
         def key(sequence: Sequence) -> tuple[float, bool, int]:
-            priority, arrival = self.queue.seniority(sequence)
+            priority, arrival = self._seniority(sequence)
             return priority, sequence in self._parked, arrival
 
-        return sorted((s for s in sequences if s is not self.ward), key=key, reverse=True)
+        return sorted(sequences, key=key, reverse=True)
 
     def _start(self, sequence: Sequence) -> None:
         self.queue.take(sequence)
@@ -175,3 +174,5 @@ class Admission:
         self._parked[sequence] = None
         self.waiting[sequence.id] = self.running.pop(sequence.id)
         sequence.status = Status.PREEMPTED
+        if sequence is self.ward:
+            self.ward = None

@@ -1,6 +1,6 @@
 """The token scheduler: continuous batching with chunked prefill, in order of urgency."""
 
-from collections import Counter, OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Mapping
 
 from headway.exceptions import InvalidRequest
@@ -46,14 +46,19 @@ class TokenScheduler:
     def running(self) -> Mapping[str, Sequence]:
         return self._admission.running
 
-    def add(self, sequence: Sequence, now: float) -> Sequence | None:
-        """Queues a sequence, which starts at once if there is room or somebody must give way.
+    @property
+    def best_class(self) -> PriorityClass:
+        """Of the running sequences. The worst class if there are none."""
+        return PriorityClass.of(min((s.urgency.priority for s in self.running.values()), default=1))
 
-        If that overfills the queue, returns the sequence that was shed, which may be this one.
+    def add(self, sequence: Sequence, now: float) -> None:
+        """Queues a sequence. Call `refill` and then `shed` after the last of a run of these.
+
+        Its caller must finish it before it has more tokens than the KV cache holds.
         """
         if sequence.id in self.waiting or sequence.id in self.running:
             raise InvalidRequest(f"request id {sequence.id!r} is in use", "request_id")
-        if not self.fits(sequence):
+        if not 0 < len(sequence.tokens) <= self._capacity.num_tokens:
             raise InvalidRequest(
                 f"the prompt must have 1 to {self._capacity.num_tokens} tokens, which is what "
                 f"the KV cache holds; got {len(sequence.tokens)}",
@@ -65,12 +70,6 @@ class TokenScheduler:
         deadline = sequence.urgency.deadline
         if deadline is not None:
             self._deadlines.push(sequence, deadline)
-        self._admission.admit()
-        return self._shed()
-
-    def fits(self, sequence: Sequence) -> bool:
-        """Whether it could run with the whole KV cache to itself. If not, it must be finished."""
-        return 0 < len(sequence.tokens) <= self._capacity.num_tokens
 
     def finish(self, sequence: Sequence, status: Status) -> None:
         """Frees a sequence's slot and pages. Call `refill` after the last of a run of these."""
@@ -92,6 +91,23 @@ class TokenScheduler:
         self._admission.grow()
         self._admission.admit()
 
+    def shed(self) -> list[Sequence]:
+        """Fails and returns what overfills the queue: each time the least urgent, newest,
+        unstarted sequence of the tenant with most queued."""
+        limit = self._policy.max_queued
+        if limit is None or len(self.waiting) <= limit:
+            return []
+        unstarted = [s for s in self.waiting.values() if s.status is Status.WAITING]
+        queued = defaultdict[str, list[Sequence]](list)
+        for sequence in sorted(unstarted, key=self._queue.seniority):
+            queued[sequence.urgency.tenant].append(sequence)
+        shed = []
+        for _ in range(len(unstarted) - limit):
+            queues = filter(None, queued.values())
+            shed.append(max(queues, key=lambda q: (len(q), self._queue.seniority(q[-1]))).pop())
+            self.finish(shed[-1], Status.FAILED)
+        return shed
+
     def expire(self, now: float) -> list[Sequence]:
         """Fails the sequences whose deadline has passed, and returns them."""
         expired = []
@@ -104,7 +120,8 @@ class TokenScheduler:
         """The step to run next: a new one, or a paused one that nothing better is waiting on."""
         self.refill()
         starved = self._starvation.due(now)
-        step = self._plan_in_order() if starved is None else self._plan_relief(starved)
+        step = None if starved is None else self._plan_relief(starved)
+        step = step or self._plan_in_order()
         if step and step not in self.unfinished_steps:
             self.unfinished_steps.append(step)
         return step
@@ -137,20 +154,30 @@ class TokenScheduler:
     def _plan_in_order(self) -> Step | None:
         if not self.running:
             return None
-        best = PriorityClass.of(min(s.urgency.priority for s in self.running.values()))
+        best = self.best_class
         for step in self.unfinished_steps:
             if step.priority_class <= best:
                 step.was_paused = True
                 return step
-        return self._planner.plan(self._ready())
+        if not self.unfinished_steps:
+            return self._planner.plan(list(self.running.values()))
+        # Decodes may leave a paused step to ride along. Each loses part of one row's work.
+        paused = [chunk.sequence for step in self.unfinished_steps for chunk in step.chunks]
+        step = self._planner.plan(self._ready() + [s for s in paused if s.is_decoding])
+        for chunk in step.chunks:
+            if chunk.sequence.urgency.priority_class > best:
+                self._leave_step(chunk.sequence)
+        return step
 
-    def _plan_relief(self, priority: float) -> Step:
+    def _plan_relief(self, priority: float) -> Step | None:
         ward = self._admission.ward
         if ward is None:
             running = [s for s in self.running.values() if s.urgency.priority == priority]
             ward = min(running, key=self._queue.rank) if running else self._queue.peek(priority)
             assert ward, "a starved priority has a sequence"
-        self._admission.protect(ward)
+            if not self._admission.protect(ward):
+                self._starvation.relieved([priority], seconds=0)  # another may fit
+                return None
         self._leave_step(ward)
         starved = [s for s in self._ready() if self._starvation.is_starved(s.urgency.priority)]
         return self._planner.plan_relief(ward, [s for s in starved if s is not ward])
@@ -170,16 +197,3 @@ class TokenScheduler:
             for step in self.unfinished_steps
             if any(c.sequence.urgency.priority_class is step.priority_class for c in step.chunks)
         ]
-
-    def _shed(self) -> Sequence | None:
-        """Fails the least urgent, newest, unstarted sequence of the tenant with most queued."""
-        limit = self._policy.max_queued
-        if limit is None or len(self.waiting) <= limit:
-            return None
-        unstarted = [s for s in self.waiting.values() if s.status is Status.WAITING]
-        if len(unstarted) <= limit:
-            return None
-        queued = Counter(sequence.urgency.tenant for sequence in unstarted)
-        shed = max(unstarted, key=lambda s: (queued[s.urgency.tenant], self._queue.seniority(s)))
-        self.finish(shed, Status.FAILED)
-        return shed

@@ -19,6 +19,10 @@ LONG_STEP = 16
 class waits, and a pause between layers comes after a small part of it."""
 SHORT_STEP = 4
 """The same, for a step that holds up better work because it cannot be paused."""
+OLDEST_PERIOD = 4
+"""One step with prompts in this many takes the oldest first, so short ones cannot starve it."""
+SCORED_ROWS = 24
+"""The most rows of a bulk step that give prompt logprobs. That part of a step cannot pause."""
 PROBE_PERIOD = 50
 PROBE_ROWS = 2
 """One guarded step in `PROBE_PERIOD` takes this many rows more, to correct too shy a fit."""
@@ -72,6 +76,7 @@ class StepPlanner:
         self._cache = cache
         self._rank = rank
         self._guarded_steps = 0
+        self._prompt_steps = 0
         self._filling: set[bytes] = set()  # the pages that the step being planned will cache
 
     def plan(self, ready: list[Sequence]) -> Step:
@@ -113,8 +118,10 @@ class StepPlanner:
         if step.chunks:
             decodes = self._cost.predict(step.load)
             seconds = min(STREAM_STRETCH * decodes, decodes + seconds)
+        self._prompt_steps += 1
+        prompts = self._in_order(prompts, shortest=self._prompt_steps % OLDEST_PERIOD > 0)
         # At a long context one row can be over the budget, and a few cost little more than one.
-        self._add_within(step, self._in_order(prompts), seconds, at_least=4)
+        self._add_within(step, prompts, seconds, at_least=4)
 
     def _add_riders(self, step: Step, riders: list[Sequence]) -> None:
         """The guard: worse work joins only while the step stays within `max_slowdown`."""
@@ -129,13 +136,13 @@ class StepPlanner:
             others = [sequence for sequence in riders if sequence not in aboard]
             self._add_within(step, others, inf, at_most=step.load.rows + PROBE_ROWS)
 
-    def _in_order(self, sequences: list[Sequence]) -> list[Sequence]:
-        """Decodes, then prompts by priority, tenant and what is left of them."""
+    def _in_order(self, sequences: list[Sequence], *, shortest: bool = True) -> list[Sequence]:
+        """Decodes, then prompts by priority, tenant and what is left of them, or else arrival."""
 
         def key(sequence: Sequence) -> tuple[object, ...]:
             priority, served, arrival = self._rank(sequence)
             better_first = sequence.urgency.priority_class, not sequence.is_decoding
-            return *better_first, priority, served, sequence.remaining, arrival
+            return *better_first, priority, served, sequence.remaining if shortest else 0, arrival
 
         return sorted(sequences, key=key)
 
@@ -160,6 +167,8 @@ class StepPlanner:
             if digest in self._filling:
                 continue  # it will adopt the page that an earlier sequence is computing
             most = min(sequence.remaining, limit - step.load.rows)
+            if sequence.scores_prompt and step.priority_class is PriorityClass.BULK:
+                most = min(most, max(at_least, SCORED_ROWS - step.load.draws))
             rows = max(self._rows_within(step.load, sequence, most, seconds), min(at_least, most))
             if rows:
                 step.add(Chunk(sequence, sequence.computed, rows))

@@ -86,7 +86,7 @@ class CompletionBody(GenerationBody):
         self, frontend: Frontend, prompt: Prompt, params: SamplingParams, urgency: Urgency
     ) -> list[Request]:
         if isinstance(prompt, str) and not self.add_special_tokens:
-            prompt = frontend.tokenize(prompt, add_special_tokens=False)
+            prompt = frontend.tokenize_prompt(prompt, "prompt", add_special_tokens=False)
         return frontend.requests(prompt, params, urgency)
 
 

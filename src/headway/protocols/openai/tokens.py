@@ -10,6 +10,9 @@ from headway.protocols.openai.unsupported import IN_TEMPLATES, Unsupported
 from headway.protocols.parsing import Json
 from headway.urgency import Urgency
 
+MAX_TEXT_BYTES = 2**20
+"""The tokenizer takes some 80 bytes of memory for each byte of text."""
+
 
 class TokenizeBody(Body):
     """Turns a prompt, or a chat in its template, into token ids."""
@@ -37,6 +40,11 @@ class TokenizeBody(Body):
 
     def _tokens(self, frontend: Frontend) -> list[int]:
         if self.prompt is not None and self.messages is None:
+            size = len(self.prompt.encode(errors="replace"))
+            if size > MAX_TEXT_BYTES:
+                raise InvalidRequest(
+                    f"prompt must be at most {MAX_TEXT_BYTES} bytes; got {size}", "prompt"
+                )
             special = self.add_special_tokens is not False
             return frontend.tokenize(self.prompt, add_special_tokens=special)
         if self.prompt is not None or self.messages is None:
