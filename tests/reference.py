@@ -28,7 +28,13 @@ def reference_logprobs(model: str | os.PathLike[str], token_ids: Sequence[int]) 
 
 def mean_kl(reference_logprobs: ArrayLike, logprobs: ArrayLike) -> float:
     """KL(reference || other) in nats, averaged over positions."""
-    expected = np.asarray(reference_logprobs, np.float64)
-    actual = np.asarray(logprobs, np.float64)
+    expected, actual = _normalised(reference_logprobs), _normalised(logprobs)
     assert expected.shape == actual.shape
     return float((np.exp(expected) * (expected - actual)).sum(-1).mean())
+
+
+def _normalised(logprobs: ArrayLike) -> np.ndarray:
+    """In float64: an error in the total would go straight into the KL, and could hide a fault."""
+    values = np.asarray(logprobs, np.float64)
+    values = values - values.max(-1, keepdims=True)
+    return values - np.log(np.exp(values).sum(-1, keepdims=True))

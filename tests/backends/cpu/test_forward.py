@@ -40,7 +40,7 @@ def kl_from_transformers(model, variant, tokens=TOKENS):
     expected = reference(model, tuple(tokens))
     part = (tokens, 0, range(-(-len(tokens) // 16)))
     actual = logits(open_backend(model, variant), part, vocab_size=expected.shape[1])
-    return mean_kl(expected, actual - np.logaddexp.reduce(actual, axis=1, keepdims=True))
+    return mean_kl(expected, actual)
 
 
 reference = cache(reference_logprobs)

@@ -94,7 +94,10 @@ class CpuBackend:
             head=head,
         )
         self._readout = Readout(
-            self._decoder, options, vocab_size=config.vocab_size, width=head.shape[1] * _kernels.PANEL
+            self._decoder,
+            options,
+            vocab_size=config.vocab_size,
+            width=head.shape[1] * _kernels.PANEL,
         )
 
     def begin(self, batch: Batch) -> "CpuPass":

@@ -26,10 +26,12 @@ typedef struct {
 } Object;
 
 #define WITHOUT_GIL(self, call)                                                                    \
-    if (require(!(self)->busy, "another thread is using this decoder")) {                          \
-        (self)->busy = true;                                                                       \
-        Py_BEGIN_ALLOW_THREADS call;                                                               \
-        Py_END_ALLOW_THREADS(self)->busy = false;                                                  \
+    if (require(!self->busy, "another thread is using this decoder")) {                            \
+        self->busy = true;                                                                         \
+        PyThreadState *state = PyEval_SaveThread();                                                \
+        call;                                                                                      \
+        PyEval_RestoreThread(state);                                                               \
+        self->busy = false;                                                                        \
     }
 
 static bool within(long long value, long long low, long long high) {

@@ -2,6 +2,7 @@
 #pragma once
 
 enum { FETCH_DISTANCE = 256 }; /* in bytes */
+
 INLINE void multiply_tile(int rows, Type type, float out[][PANEL], Rows x, int first, Strips w,
                           int depth) {
     /* Few rows leave registers for the whole panel, and need it to hide the latency of a sum. */

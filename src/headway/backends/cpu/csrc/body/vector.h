@@ -8,7 +8,11 @@
 #include "../kernels.h"
 
 #define INLINE static inline __attribute__((always_inline))
+#if defined(__SANITIZE_ADDRESS__) /* instrumenting the unrolled tiles takes minutes */
+#define UNROLLED_FOR(...) for (__VA_ARGS__)
+#else
 #define UNROLLED_FOR(...) _Pragma("GCC unroll 16") for (__VA_ARGS__)
+#endif
 
 typedef float vec __attribute__((vector_size(4 * LANES)));
 typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
