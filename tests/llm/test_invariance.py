@@ -48,11 +48,13 @@ def test_after_losing_its_slot_and_its_pages(tiny_model, cases):
     each, alone = cases
     engine = LLM(tiny_model, device="cpu", max_num_seqs=3, kv_cache_memory=16 * PAGE_BYTES).engine
     ids = [engine.add_request(p, s, priority="bulk") for p, s in zip(PROMPTS, each, strict=True)]
-    outputs, preempted, steps = {}, set(), 0
+    # Step sizes follow the machine's speed, so arrivals go by each request's progress.
+    marks = {id: [len(p) // 2, len(p) + 9] for id, p in zip(ids, PROMPTS, strict=True)}
+    outputs, preempted = {}, set()
     while engine.has_unfinished_requests():
-        steps += 1
-        if steps % 7 == 0:
-            engine.add_request([steps % 400] * 150, SamplingParams(max_tokens=2))
+        for id, sequence in engine.running.items():
+            if marks.get(id) and sequence.computed > marks[id][0]:
+                engine.add_request([marks[id].pop(0)] * 150, SamplingParams(max_tokens=2))
         preempted |= {id for id, s in engine.waiting.items() if s.status is RequestStatus.PREEMPTED}
         outputs |= {output.request_id: output for output in engine.step()}
     assert ids[-1] in preempted
