@@ -47,7 +47,7 @@ def serve(
     starvation_share: Annotated[
         float, Option(help="The part of the time that such priorities get.")
     ] = Policy.starvation_share,
-    device: Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
+    device: Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")] = "cpu",
 ) -> None:
     """Serve a model over OpenAI's HTTP API."""
     from headway.server.listener import Listener

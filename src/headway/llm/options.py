@@ -23,7 +23,7 @@ class EngineOptions:
     max_slowdown: float = Policy.max_slowdown
     starvation_seconds: float = Policy.starvation_seconds
     starvation_share: float = Policy.starvation_share
-    device: str = "auto"
+    device: str = "cpu"
     """"cpu", "cuda" or "cuda:N". "auto" takes a GPU if there is one and torch is installed."""
 
     def __post_init__(self) -> None:
