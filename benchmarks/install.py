@@ -18,9 +18,9 @@ from benchmarks.locations import (
     VLLM,
     VLLM_VERSION,
 )
-from benchmarks.machine import usable_cores
 from benchmarks.plan import Server
 from headway.exceptions import HeadwayError
+from headway.machine import usable_cores
 
 TORCH = "torch==2.13.0"
 MODEL_FILES = [

@@ -1,6 +1,5 @@
 """What this machine is, and the most tokens a second that it could give any server."""
 
-import os
 import platform
 import re
 import subprocess
@@ -12,6 +11,7 @@ from benchmarks.locations import SCRATCH
 from headway.bench.names import Workload
 from headway.bench.workloads import LONG_PROMPT
 from headway.exceptions import HeadwayError
+from headway.machine import usable_cores
 
 # The benchmark model's shape.
 LAYERS, WIDTH, KV_WIDTH, MLP_WIDTH, VOCABULARY = 30, 576, 192, 1536, 49_152
@@ -54,10 +54,6 @@ def measure_machine() -> Machine:
         vector_extensions=_vector_extensions(),
         limits=_measure_limits(),
     )
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0))
 
 
 def has_bf16() -> bool:

@@ -31,3 +31,64 @@ class OutOfMemoryError(HeadwayError):
 
 class EngineError(HeadwayError):
     """The engine could not start, or could not finish a request that it had accepted."""
+
+
+class RayError(HeadwayError):
+    """The base of the task runtime's errors. They have Ray's names, so programs can move over."""
+
+
+class RayTaskError(RayError):
+    """A task or an actor's method raised. Its text is the remote traceback.
+
+    What `get` raises is also an instance of the original type, wherever that can be rebuilt.
+    """
+
+    cause: BaseException | None = None
+
+
+class RayActorError(RayError):
+    """A call was lost with its actor."""
+
+
+class ActorDiedError(RayActorError):
+    """The actor is gone for good."""
+
+
+class ActorUnavailableError(RayActorError):
+    """The actor died during the call and has been restarted. The call may or may not have run."""
+
+
+class WorkerCrashedError(RayError):
+    """A task's process died, and its retries ran out."""
+
+
+class TaskCancelledError(RayError):
+    """The work was cancelled."""
+
+
+class TimeLimitExceeded(RayError, TimeoutError):
+    """A task ran for longer than its `time_limit`, and was killed."""
+
+
+class TaskUnschedulableError(RayError):
+    """The work asks for resources that no node has."""
+
+
+class GetTimeoutError(RayError, TimeoutError):
+    """`get` gave up waiting. The work goes on."""
+
+
+class ObjectLostError(RayError):
+    """A ref's value no longer exists, or never will."""
+
+
+class OwnerDiedError(ObjectLostError):
+    """The process that made an actor call died before it had the result."""
+
+
+class ObjectStoreFullError(RayError, OutOfMemoryError):
+    """Shared memory has no room for a value."""
+
+
+class RaySystemError(RayError):
+    """The runtime cannot be reached, or has been shut down."""

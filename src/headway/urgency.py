@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 from numbers import Real
 from typing import TypeGuard
@@ -41,6 +41,8 @@ class Urgency:
     deadline: float | None = None
     """An instant on the clock of `time.monotonic`."""
     tenant: str = "default"
+    is_set: bool = field(default=False, compare=False)
+    """Whether somebody chose the priority. Only then is it donated to work that this waits for."""
 
     @property
     def priority_class(self) -> PriorityClass:
@@ -73,6 +75,7 @@ class Urgency:
             self.priority if priority is None else parse_priority(priority),
             deadline,
             tenant or self.tenant,
+            self.is_set or priority is not None,
         )
 
 
@@ -103,6 +106,11 @@ _current = ContextVar("urgency", default=Urgency())  # noqa: B039 - an Urgency i
 def current_urgency() -> Urgency:
     """The urgency that work submitted from here takes, unless told otherwise."""
     return _current.get()
+
+
+def adopt_urgency(urgency: Urgency) -> None:
+    """Sets the urgency of this thread or asyncio task, which is about to run somebody's work."""
+    _current.set(urgency)
 
 
 @contextmanager

@@ -1,11 +1,11 @@
 """Steps one engine on behalf of any number of threads, with no thread of its own."""
 
-import signal
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
+from headway.interrupts import Uninterrupted
 from headway.llm.core import EngineCore
 from headway.llm.messages import Delta, Request
 
@@ -30,7 +30,7 @@ class Driver:
         """Yields the requests' deltas. Leaving early aborts those that are unfinished."""
         mailbox, unfinished = deque[Delta](), {request.id for request in requests}
         try:
-            with _uninterrupted():
+            with Uninterrupted():
                 self.route(unfinished, mailbox)
                 self._core.inbox.submit(requests)
             while unfinished:
@@ -41,7 +41,7 @@ class Driver:
                         unfinished.remove(delta.request_id)
                     yield delta
         finally:
-            with _uninterrupted():
+            with Uninterrupted():
                 self._core.inbox.cancel(unfinished)
                 for request_id in unfinished:
                     self._mailboxes.pop(request_id, None)
@@ -63,7 +63,7 @@ class Driver:
     def exclusive(self) -> Iterator[EngineCore]:
         """The core, between steps, with everything that was submitted or cancelled taken in."""
         with ExitStack() as turn:
-            turn.enter_context(_uninterrupted())
+            turn.enter_context(Uninterrupted())
             with self._changed:
                 self._queued += 1
                 self._changed.wait_for(lambda: not self._busy)
@@ -74,7 +74,7 @@ class Driver:
             yield self._core
 
     def _claim(self, turn: ExitStack) -> None:
-        turn.enter_context(_uninterrupted())
+        turn.enter_context(Uninterrupted())
         turn.callback(self._release)
         self._busy = True
 
@@ -82,20 +82,3 @@ class Driver:
         with self._changed:
             self._busy = False
             self._changed.notify_all()
-
-
-@contextmanager
-def _uninterrupted() -> Iterator[None]:
-    """Holds Ctrl-C back until the block ends, so that it never leaves the books half kept."""
-    handler = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(handler):
-        yield
-        return
-    arrived = []
-    signal.signal(signal.SIGINT, lambda *arguments: arrived.append(arguments))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        if arrived:
-            handler(*arrived[0])

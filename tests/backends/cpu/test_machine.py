@@ -3,7 +3,7 @@ import os
 import psutil
 import pytest
 
-from headway.backends.cpu import machine
+from headway import machine
 from headway.backends.cpu.memory import count_pages
 from headway.backends.interface import BackendOptions
 from headway.checkpoints import Checkpoint

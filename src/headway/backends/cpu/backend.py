@@ -5,13 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from headway.backends.cpu import _kernels, machine
+from headway.backends.cpu import _kernels
 from headway.backends.cpu.memory import PAGE_SIZE, count_pages
 from headway.backends.cpu.packing import Packer, reserve
 from headway.backends.cpu.readout import Floats, Readout, rows_to_read
 from headway.backends.interface import BackendOptions, Batch, Pause, Result
 from headway.checkpoints import Checkpoint
 from headway.exceptions import OutOfMemoryError
+from headway.machine import available_memory, usable_cores
 from headway.scheduling.limits import Capacity
 
 MAX_STEP_ROWS = 512
@@ -30,13 +31,13 @@ class CpuBackend:
         threads: int | None = None,
     ) -> None:
         variant = variant or _kernels.variants()[0]
-        threads = threads or machine.usable_cores()
+        threads = threads or usable_cores()
         self._config = config = checkpoint.config
         pages = count_pages(
             config,
             options,
             weights=checkpoint.weights.nbytes,
-            available=machine.available_memory(),
+            available=available_memory(),
         )
         rows = max(MAX_STEP_ROWS, options.max_num_seqs)
         self.capacity = Capacity(pages, PAGE_SIZE, max_step_rows=rows, can_pause=True)

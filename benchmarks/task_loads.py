@@ -1,0 +1,123 @@
+"""The task workloads, for one runtime in a fresh process: `python -m benchmarks.task_loads NAME CPUS`.
+
+Prints its figures as JSON. Every result is checked.
+"""
+
+import importlib
+import json
+import sys
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from statistics import median
+from typing import Any
+
+REPEATS = 3
+
+
+def identity(value: Any) -> Any:
+    return value
+
+
+class Counter:
+    count = 0
+
+    def add(self) -> int:
+        self.count += 1
+        return self.count
+
+
+def rate(count: int, run: Callable[[int], list[int]]) -> float:
+    """`run` must give `count` successive numbers. The first run warms up."""
+    rates = []
+    for _ in range(1 + REPEATS):
+        started = time.perf_counter()
+        results = run(count)
+        rates.append(count / (time.perf_counter() - started))
+        assert results == list(range(results[0], results[0] + count))
+    return median(rates[1:])
+
+
+def measure(name: str, cpus: int) -> dict[str, float]:
+    started = time.perf_counter()
+    runtime = importlib.import_module(name)
+    runtime.init(num_cpus=cpus, include_dashboard=False)
+    get, echo = runtime.get, runtime.remote(lambda value: value)
+    assert get(echo.remote(1)) == 1
+    figures = {"first result, ms": (time.perf_counter() - started) * 1e3}
+
+    def chain(count: int) -> list[int]:
+        refs = [step.remote(0)]
+        for _ in range(count - 1):
+            refs.append(step.remote(refs[-1]))
+        return list(get(refs))
+
+    step, counter = runtime.remote(lambda n: n + 1), runtime.remote(Counter).remote()
+    figures |= {
+        "tasks one at a time, /s": rate(1000, lambda n: [get(echo.remote(i)) for i in range(n)]),
+        "tasks in a burst, /s": rate(2000, lambda n: get([echo.remote(i) for i in range(n)])),
+        "tasks in a chain, /s": rate(1000, chain),
+        "actor calls one at a time, /s": rate(
+            1000, lambda n: [get(counter.add.remote()) for _ in range(n)]
+        ),
+        "actor calls in a burst, /s": rate(
+            5000, lambda n: get([counter.add.remote() for _ in range(n)])
+        ),
+        "100 MB array to a task, ms": array_milliseconds(runtime),
+    }
+    # Ray has no priorities.
+    bulk = {"priority": "bulk"} if name == "headway" else {}
+    nap = runtime.remote(lambda: time.sleep(0.02)).options(**bulk)
+    figures["urgent behind 300 bulk, ms"] = urgent_milliseconds(get, echo, nap, 300)
+    spin = runtime.remote(lambda: spin_for(2)).options(**bulk)
+    figures["urgent beside long bulk, ms"] = urgent_milliseconds(get, echo, spin, cpus)
+    runtime.shutdown()
+    return figures
+
+
+def spin_for(seconds: float) -> None:
+    until = time.monotonic() + seconds
+    while time.monotonic() < until:
+        pass
+
+
+def urgent_milliseconds(get: Any, urgent: Any, bulk: Any, count: int) -> float:
+    times = []
+    for _ in range(REPEATS):
+        backlog = [bulk.remote() for _ in range(count)]
+        time.sleep(0.3)
+        started = time.perf_counter()
+        assert get(urgent.remote(1)) == 1
+        times.append(time.perf_counter() - started)
+        get(backlog)
+    return median(times) * 1e3
+
+
+def array_milliseconds(runtime: Any) -> float:
+    import numpy as np
+
+    array, last, times = np.arange(12_500_000), runtime.remote(lambda a: int(a[-1])), []
+    for _ in range(9):
+        started = time.perf_counter()
+        assert runtime.get(last.remote(array)) == len(array) - 1
+        times.append(time.perf_counter() - started)
+    return median(times) * 1e3
+
+
+def measure_pool(cpus: int) -> dict[str, float]:
+    with ProcessPoolExecutor(cpus) as pool:
+
+        def burst(count: int) -> list[int]:
+            return [each.result() for each in [pool.submit(identity, i) for i in range(count)]]
+
+        return {
+            "tasks one at a time, /s": rate(
+                1000, lambda n: [pool.submit(identity, i).result() for i in range(n)]
+            ),
+            "tasks in a burst, /s": rate(2000, burst),
+        }
+
+
+if __name__ == "__main__":
+    name, cpus = sys.argv[1], int(sys.argv[2])
+    print(json.dumps(measure_pool(cpus) if name == "pool" else measure(name, cpus)))

@@ -1,0 +1,39 @@
+"""`python -m benchmarks.tasks`: the task runtime beside Ray and `ProcessPoolExecutor`."""
+
+import json
+import os
+import subprocess
+import sys
+
+from benchmarks.isolation import bring_up_loopback, exec_isolated
+from headway.machine import usable_cores
+
+RUNTIMES = {"Headway": "headway", "Ray": "ray", "`ProcessPoolExecutor`": "pool"}
+
+
+def measure(name: str) -> dict[str, float]:
+    environment = os.environ | {
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    }
+    command = [sys.executable, "-m", "benchmarks.task_loads", name, str(usable_cores())]
+    printed = subprocess.check_output(command, env=environment, timeout=600)
+    figures: dict[str, float] = json.loads(printed.splitlines()[-1])
+    return figures
+
+
+def main() -> None:
+    bring_up_loopback()
+    figures = {title: measure(name) for title, name in RUNTIMES.items()}
+    print(f"| | {' | '.join(figures)} | Headway's lead over Ray |")
+    print("| --- |" + " ---: |" * (len(figures) + 1))
+    for load, ours in figures["Headway"].items():
+        rays = figures["Ray"][load]
+        lead = ours / rays if load.endswith("/s") else rays / ours
+        cells = [f"{each[load]:,.1f}" if load in each else "" for each in figures.values()]
+        print(f"| {load} | {' | '.join(cells)} | **{lead:,.1f}x** |")
+
+
+if __name__ == "__main__":
+    # Ray's head calls cloud metadata addresses, so it gets a network with only loopback.
+    main() if sys.argv[1:] == ["--isolated"] else exec_isolated("benchmarks.tasks", "--isolated")

@@ -1,0 +1,119 @@
+"""Actor classes, handles and methods."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from copy import copy
+from typing import Any, NoReturn, Self, TypeVar
+
+from headway.exceptions import InvalidRequest
+from headway.runtime.backend import ActorInterface, Code, Method
+from headway.runtime.options import ActorOptions, MethodOptions
+from headway.runtime.refs import ObjectRef
+from headway.runtime.session import current_backend
+from headway.runtime.signatures import CallChecker, bare_signature
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def method(**options: Any) -> Callable[[F], F]:
+    """Sets the default options of an actor's method: `@headway.method(num_returns=2)`."""
+    MethodOptions().updated(options)
+
+    def mark(function: F) -> F:
+        vars(function)["_headway_options"] = options
+        return function
+
+    return mark
+
+
+def methods_of(cls: type) -> dict[str, Callable[..., Any]]:
+    """Those that a handle can call."""
+    members = inspect.getmembers(cls, lambda m: inspect.isfunction(m) or inspect.ismethod(m))
+    return {name: member for name, member in members if name != "__init__"}
+
+
+class ActorClass:
+    def __init__(self, cls: type, options: Mapping[str, Any]) -> None:
+        self.__doc__ = cls.__doc__
+        self._cls = cls
+        self._code = Code(cls.__name__, cls)
+        self._checker = CallChecker(cls.__name__, bare_signature(cls))
+        self._options = ActorOptions().updated(options)
+
+    def remote(self, *args: Any, **kwargs: Any) -> "ActorHandle":
+        """Starts an actor in a process of its own. It ends with its last handle."""
+        if self._options.get_if_exists and not self._options.name:
+            raise InvalidRequest("get_if_exists needs a name", "name")
+        arguments = self._checker.check(args, kwargs)
+        methods = {name: self._describe(name, each) for name, each in methods_of(self._cls).items()}
+        interface = ActorInterface(self._code.name, methods)
+        backend = current_backend()
+        return ActorHandle(*backend.create_actor(self._code, arguments, self._options, interface))
+
+    def options(self, **options: Any) -> Self:
+        """The same class with other options."""
+        changed = copy(self)
+        changed._options = self._options.updated(options)
+        return changed
+
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        name = self._code.name
+        raise TypeError(f"{name} is an actor class: write {name}.remote(...), not {name}(...)")
+
+    def _describe(self, name: str, function: Callable[..., Any]) -> Method:
+        streams = inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
+        options = MethodOptions(
+            num_returns="streaming" if streams else 1,
+            max_task_retries=self._options.max_task_retries,
+        ).updated(getattr(function, "_headway_options", {}))
+        takes_self = inspect.isfunction(inspect.getattr_static(self._cls, name))
+        return Method(options, bare_signature(function, skip=takes_self))
+
+
+class ActorHandle:
+    """Calls an actor: `handle.method.remote(...)`. It can be passed to tasks and other actors."""
+
+    def __init__(self, ref: ObjectRef, interface: ActorInterface) -> None:
+        self._ref = ref
+        self._interface = interface
+
+    def __getattr__(self, name: str) -> "ActorMethod":
+        class_name, methods = self._interface
+        if name not in methods:
+            raise AttributeError(f"the actor class {class_name} has no method {name}")
+        found = vars(self)[name] = ActorMethod(self._ref, name, methods[name])
+        return found
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ActorHandle, (self._ref, self._interface)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ActorHandle) and self._ref == other._ref
+
+    def __hash__(self) -> int:
+        return hash(self._ref)
+
+    def __repr__(self) -> str:
+        return f"Actor({self._interface.class_name}, {self._ref.hex()})"
+
+
+class ActorMethod:
+    def __init__(self, actor: ObjectRef, name: str, method: Method) -> None:
+        self._actor = actor
+        self._name = name
+        self._options = method.options
+        self._checker = CallChecker(name, method.signature)
+
+    def remote(self, *args: Any, **kwargs: Any) -> Any:
+        """One caller's calls of one priority and tenant start in the order that they were made."""
+        arguments = self._checker.check(args, kwargs)
+        return current_backend().call(self._actor, self._name, arguments, self._options)
+
+    def options(self, **options: Any) -> Self:
+        changed = copy(self)
+        changed._options = self._options.updated(options)
+        return changed
+
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        name = self._name
+        raise TypeError(f"{name} is remote: write actor.{name}.remote(...), not actor.{name}(...)")

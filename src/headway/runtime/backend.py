@@ -1,0 +1,85 @@
+"""What the public API asks of a runtime. One contract suite tests every implementation."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from inspect import Signature
+from typing import Any, NamedTuple, Protocol
+
+from headway.runtime.options import ActorOptions, MethodOptions, TaskOptions
+from headway.runtime.refs import ObjectRef, ObjectRefGenerator
+
+Returns = ObjectRef | list[ObjectRef] | ObjectRefGenerator
+Waitable = ObjectRef | ObjectRefGenerator
+
+
+class Arguments(NamedTuple):
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+
+
+@dataclass(eq=False)
+class Code:
+    """A function or class to run remotely."""
+
+    name: str
+    target: Callable[..., Any]
+    exported: Any = field(default=None, repr=False)
+    """The backend's own copy, made on first use. It stays in this process."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Code, (self.name, None), {"target": self.target}  # the target may refer to this
+
+
+class Method(NamedTuple):
+    options: MethodOptions
+    signature: Signature | None
+    """Of a call, with neither annotations nor defaults' values, so that it can always be sent."""
+
+
+class ActorInterface(NamedTuple):
+    """What a handle needs to know of its actor."""
+
+    class_name: str
+    methods: Mapping[str, Method]
+
+
+class Backend(Protocol):
+    """An actor is named by a ref, and lives while that ref does unless it is detached.
+
+    Submitted work takes `options.urgency()`. Waiting donates the current urgency, if it was set.
+    """
+
+    address: str
+
+    def put(self, value: object) -> ObjectRef: ...
+
+    def get(self, refs: Sequence[ObjectRef], timeout: float | None) -> list[Any]: ...
+
+    def wait(self, refs: Sequence[Waitable], count: int, timeout: float | None) -> list[Waitable]:
+        """Returns those that are ready, in order, once there are `count` or the time is up."""
+
+    def cancel(self, ref: Waitable, *, force: bool, recursive: bool) -> None: ...
+
+    def submit(self, code: Code, arguments: Arguments, options: TaskOptions) -> Returns: ...
+
+    def create_actor(
+        self, code: Code, arguments: Arguments, options: ActorOptions, interface: ActorInterface
+    ) -> tuple[ObjectRef, ActorInterface]: ...
+
+    def call(
+        self, actor: ObjectRef, method: str, arguments: Arguments, options: MethodOptions
+    ) -> Returns: ...
+
+    def find_actor(
+        self, name: str, namespace: str | None
+    ) -> tuple[ObjectRef, ActorInterface] | None: ...
+
+    def kill(self, actor: ObjectRef, *, no_restart: bool) -> None: ...
+
+    def resources(self) -> tuple[dict[str, float], dict[str, float]]:
+        """The total, and what is available."""
+
+    def shutdown(self) -> None: ...
+
+    def abandon(self) -> None:
+        """In a forked child: lets go of the parent's connections without disturbing them."""

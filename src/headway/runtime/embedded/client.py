@@ -1,0 +1,329 @@
+"""The embedded runtime as one process uses it."""
+
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, cast
+
+import cloudpickle
+
+from headway.exceptions import GetTimeoutError, InvalidRequest, RaySystemError
+from headway.runtime.backend import ActorInterface, Arguments, Code, Returns, Waitable
+from headway.runtime.embedded import values
+from headway.runtime.embedded.calls import Calls, OutgoingCall
+from headway.runtime.embedded.loop import Loop
+from headway.runtime.embedded.messages import (
+    STREAMING,
+    ActorSpec,
+    Program,
+    TaskSpec,
+    pack_urgency,
+)
+from headway.runtime.embedded.objects import ObjectTable, Ref
+from headway.runtime.embedded.program import ProgramWatch
+from headway.runtime.embedded.streams import Stream, Streams
+from headway.runtime.embedded.values import Error
+from headway.runtime.embedded.wire import Link, Message, handlers
+from headway.runtime.options import ActorOptions, MethodOptions, TaskOptions
+from headway.runtime.refs import ObjectRef
+from headway.urgency import Urgency, current_urgency
+
+ID_BITS = 48
+"""An id is its maker's peer id followed by a count of this many bits."""
+
+_GONE = "the runtime has been shut down, or the program that started it has ended"
+
+
+class Client:
+    """Implements `Backend`."""
+
+    def __init__(
+        self,
+        loop: Loop,
+        connect: Callable[["Client"], Link],
+        address: str,
+        peer_id: int,
+        program: Program | str,
+    ) -> None:
+        """A worker is given its program. Any other process is one, and gives its namespace."""
+        self.address = address
+        self.loop = loop
+        self.hub = connect(self)
+        self.objects = ObjectTable(loop, self.hub, address, peer_id << ID_BITS)
+        self.calls = Calls(loop, self.hub, self.objects, peer_id, self.receive)
+        self._streams = Streams(loop, self.objects)
+        self.handlers = handlers(self, self.objects, self.calls, self._streams)
+        self.in_task = False
+        """Whether this process holds a task's CPUs, which it gives up while it is blocked."""
+        self.after_shutdown: Callable[[], None] = lambda: None
+        self.after_fork: Callable[[], None] = lambda: None
+        self._blocked_threads = 0
+        self._answers: dict[int, Any] = {}
+        self._connected = True
+        self._specs: dict[int, tuple[TaskOptions, TaskSpec]] = {}  # by the options' identity
+        if isinstance(program, str):
+            self._watch: ProgramWatch | None = ProgramWatch(program, self.objects.new_id)
+            self._program_id, self._namespace = 0, program
+        else:
+            self._watch, self._program_id, self._namespace = None, program.id, program.namespace
+
+    def put(self, value: object) -> ObjectRef:
+        packed = self.objects.pack_or_explain(value, "the value")
+        with self.loop:
+            self._require_hub()
+            return self.objects.put(packed)
+
+    def get(self, refs: Sequence[ObjectRef], timeout: float | None) -> list[Any]:
+        wanted = list(map(self.objects.own, refs))
+        position = 0
+
+        def settled() -> bool:
+            nonlocal position
+            while position < len(wanted) and (value := wanted[position].value) is not None:
+                if type(value) is Error:
+                    return True
+                position += 1
+            return position == len(wanted)
+
+        if not (settled() or self._block(wanted, settled, timeout)):
+            raise GetTimeoutError(f"the values were not ready within {timeout} s")
+        return [values.unpack(cast(values.Value, ref.value)) for ref in wanted]
+
+    def wait(self, refs: Sequence[Waitable], count: int, timeout: float | None) -> list[Waitable]:
+        wanted = [ref if isinstance(ref, Stream) else self.objects.own(ref) for ref in refs]
+        look_again_at = 0
+
+        def enough() -> bool:
+            nonlocal look_again_at
+            if self.objects.settled < look_again_at:
+                return False
+            short = count - sum(map(_is_ready, wanted))
+            look_again_at = self.objects.settled + short
+            return short <= 0
+
+        if not enough():
+            look_again_at = 0
+            self._block([r.end if isinstance(r, Stream) else r for r in wanted], enough, timeout)
+        return [ref for ref, own in zip(refs, wanted, strict=True) if _is_ready(own)]
+
+    def when_ready(self, ref: Ref, callback: Callable[[], None]) -> None:
+        with self.loop:
+            ref = self.objects.own(ref)
+            self._donate([ref], current_urgency())
+            self.objects.when_ready(ref, callback)
+
+    def cancel(self, ref: Waitable, *, force: bool, recursive: bool) -> None:
+        target = ref.end if isinstance(ref, Stream) else self.objects.own(ref)
+        with self.loop:
+            if force and target.id in self.calls.unfinished:
+                raise InvalidRequest("force cannot cancel an actor's call; use kill", "force")
+            if not self.on_cancel_call(target.id) and target.shared:
+                self.hub.send("cancel", target.id, force, recursive)
+
+    def submit(self, code: Code, arguments: Arguments, options: TaskOptions) -> Returns:
+        spec, function = self._task_spec(code, options), self._export(code)
+        packed, inputs = self.objects.pack_arguments(arguments, code.name)
+        urgency = options.urgency()
+        with self.loop:
+            outputs = self._outputs(spec.returns, urgency, shared=True)
+            task = self._describe_task(spec, function, packed, inputs, urgency)
+            self.hub.send("submit", outputs[0].id, *task)
+            return self._returns(outputs, spec.returns)
+
+    def create_actor(
+        self, code: Code, arguments: Arguments, options: ActorOptions, interface: ActorInterface
+    ) -> tuple[ObjectRef, ActorInterface]:
+        cls = self._export(code)
+        packed, inputs = self.objects.pack_arguments(arguments, code.name)
+        name = (options.namespace or self._namespace, options.name) if options.name else None
+        detached = options.lifetime == "detached"
+        spec = ActorSpec(interface, name, detached, options.max_restarts, options.max_concurrency)
+        with self.loop:
+            actor_id = self.objects.new_id()
+            creation = TaskSpec(code.name, options.demand)
+            task = self._describe_task(creation, cls, packed, inputs, options.urgency())
+        found = self._ask("create_actor", actor_id, spec, *task)
+        actor = self._actor(found)
+        if found[0] != actor_id and not options.get_if_exists:
+            raise InvalidRequest(
+                f"an actor is already named {options.name!r}; use headway.get_actor, or pass "
+                "get_if_exists=True",
+                "name",
+            )
+        return actor
+
+    def call(
+        self, actor: ObjectRef, method: str, arguments: Arguments, options: MethodOptions
+    ) -> Returns:
+        packed, inputs = self.objects.pack_arguments(arguments, method)
+        urgency, returns = options.urgency(), _count(options.num_returns)
+        with self.loop:
+            outputs = self._outputs(returns, urgency, shared=False)
+            result = self._returns(outputs, returns)
+            self._donate(inputs, urgency)
+            target, retries = self.objects.own(actor), options.max_task_retries
+            self.calls.submit(
+                OutgoingCall(target, method, packed, inputs, returns, outputs, urgency, retries)
+            )
+            return result
+
+    def find_actor(
+        self, name: str, namespace: str | None
+    ) -> tuple[ObjectRef, ActorInterface] | None:
+        found = self._ask("find_actor", (namespace or self._namespace, name))
+        return self._actor(found) if found else None
+
+    def kill(self, actor: ObjectRef, *, no_restart: bool) -> None:
+        self._ask("kill", self.objects.own(actor).id, no_restart)
+
+    def resources(self) -> tuple[dict[str, float], dict[str, float]]:
+        return cast(tuple[dict[str, float], dict[str, float]], self._ask("resources"))
+
+    def shutdown(self) -> None:
+        with self.loop:
+            self.loop.poll()  # for the workers' last output
+            self.hub_lost()
+        self.loop.close()
+        self.after_shutdown()
+
+    def abandon(self) -> None:
+        self.loop.abandon()
+        self.after_fork()
+
+    def receive(self, message: Message) -> None:
+        self.handlers[message[0]](*message[1:])
+
+    def hub_lost(self) -> None:
+        self._connected = False
+        self.objects.fail_all(RaySystemError(_GONE))
+        self.loop.notify()
+
+    def on_answer(self, question: int, answer: object) -> None:
+        self._answers[question] = answer
+        self.loop.notify()
+
+    def on_output(self, stream: str, text: str) -> None:
+        try:
+            getattr(sys, stream).write(text)
+            getattr(sys, stream).flush()
+        except (AttributeError, OSError, ValueError):
+            pass  # this program's own output is closed
+
+    def on_cancel_call(self, object_id: int) -> bool:
+        if call := self.calls.unfinished.get(object_id):
+            self.calls.cancel(call)
+        return call is not None
+
+    def on_donate(self, object_id: int, priority: float) -> None:
+        if call := self.calls.unfinished.get(object_id):
+            self._donate(call.outputs, Urgency(priority, is_set=True))
+
+    def _block(self, refs: list[Ref], ready: Callable[[], bool], timeout: float | None) -> bool:
+        pending = [ref for ref in refs if ref.value is None]
+        yields_cpus = self.in_task and timeout != 0
+        urgency = current_urgency()
+        try:
+            if yields_cpus or urgency.is_set or not all(ref.expected for ref in pending):
+                with self.loop:
+                    self._blocked_threads += yields_cpus
+                    self.objects.fetch(pending)
+                    self._donate(pending, urgency)
+                    if yields_cpus:
+                        self.hub.send("blocked", [ref.id for ref in pending if ref.shared])
+            return self.loop.wait(ready, timeout)
+        finally:
+            if yields_cpus:
+                with self.loop:
+                    self._blocked_threads = max(0, self._blocked_threads - 1)
+                    if not self._blocked_threads:
+                        self.hub.send("unblocked")
+
+    def _donate(self, refs: Iterable[Ref], urgency: Urgency) -> None:
+        if not urgency.is_set:
+            return
+        stack, elsewhere = list(refs), []
+        while stack:
+            ref = stack.pop()
+            if ref.value is None and urgency.priority < ref.priority:
+                ref.priority = urgency.priority
+                if call := self.calls.unfinished.get(ref.id):
+                    stack += self.calls.donate(call, urgency.priority)
+                else:
+                    elsewhere.append(ref.id)
+        if elsewhere:
+            self.hub.send("donate", elsewhere[::-1], urgency.priority)
+
+    def _outputs(self, returns: int, urgency: Urgency, *, shared: bool) -> list[Ref]:
+        self._require_hub()
+        return [self.objects.new(urgency.priority, shared=shared) for _ in range(returns or 1)]
+
+    def _returns(self, outputs: list[Ref], returns: int) -> Returns:
+        if returns == STREAMING:
+            return self._streams.open(outputs[0])
+        return outputs[0] if returns == 1 else list(outputs)
+
+    def _describe_task(
+        self, spec: TaskSpec, code: Ref, packed: values.Value, inputs: list[Ref], urgency: Urgency
+    ) -> tuple[Any, ...]:
+        if self._watch and (program := self._watch.changed()):
+            self._program_id = program.id
+            self.hub.send("program", program)
+        for ref in inputs:
+            self.objects.share(ref)
+        self._donate(inputs, urgency)
+        input_ids = (code.id, *(ref.id for ref in inputs))
+        return spec, packed, input_ids, pack_urgency(urgency), self._program_id
+
+    def _export(self, code: Code) -> Ref:
+        """Code is an object like any other, so it is freed when nothing can run it again."""
+        if code.exported is None or code.exported.table is not self.objects:
+            packed = self.objects.pack_or_explain(code.target, f"{code.name} or what it refers to")
+            with self.loop:
+                code.exported = self.objects.put(packed)
+        return cast(Ref, code.exported)
+
+    def _task_spec(self, code: Code, options: TaskOptions) -> TaskSpec:
+        if known := self._specs.get(id(options)):
+            return known[1]
+        retry_on = options.retry_exceptions
+        classes = (Exception,) if retry_on is True else tuple(retry_on or ())
+        spec = TaskSpec(
+            name=options.name or code.name,
+            demand=options.demand,
+            returns=_count(options.num_returns),
+            max_retries=options.max_retries,
+            retry_on=cloudpickle.dumps(classes) if classes else None,
+            max_calls=int(options.num_gpus > 0) if options.max_calls is None else options.max_calls,
+            time_limit=options.time_limit,
+        )
+        if len(self._specs) > 256:
+            self._specs.clear()
+        self._specs[id(options)] = options, spec
+        return spec
+
+    def _actor(self, found: tuple[int, ActorInterface]) -> tuple[ObjectRef, ActorInterface]:
+        """The hub held the actor for this process when it answered."""
+        actor_id, interface = found
+        with self.loop:
+            ref = self.objects.borrow(actor_id)
+            self.hub.send("release", actor_id)
+        return ref, interface
+
+    def _ask(self, kind: str, *arguments: Any) -> Any:
+        with self.loop:
+            question = self.objects.new_id()
+            self.hub.send(kind, question, *arguments)
+        self.loop.wait(lambda: question in self._answers or not self._connected)
+        self._require_hub()
+        return self._answers.pop(question)
+
+    def _require_hub(self) -> None:
+        if not self._connected:
+            raise RaySystemError(_GONE)
+
+
+def _is_ready(ref: Ref | Stream) -> bool:
+    return ref.value is not None if type(ref) is Ref else cast(Stream, ref).is_ready
+
+
+def _count(num_returns: int | str) -> int:
+    return num_returns if isinstance(num_returns, int) else STREAMING

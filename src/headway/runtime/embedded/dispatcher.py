@@ -1,0 +1,270 @@
+"""The hub's side of tasks: it carries out the scheduler's decisions, and retries what is lost."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from headway.exceptions import (
+    ObjectLostError,
+    TaskUnschedulableError,
+    TimeLimitExceeded,
+    WorkerCrashedError,
+)
+from headway.runtime.embedded import values
+from headway.runtime.embedded.calls import CANCELLED, EXPIRED
+from headway.runtime.embedded.directory import Directory, Peer
+from headway.runtime.embedded.loop import Loop, Timer
+from headway.runtime.embedded.messages import (
+    PackedUrgency,
+    TaskSpec,
+    pack_urgency,
+    unpack_urgency,
+)
+from headway.runtime.embedded.pool import Kind, Worker, WorkerPool
+from headway.runtime.embedded.values import Error, Value
+from headway.scheduling.tasks import State, Task, TaskScheduler
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class Job(Task):
+    """A task, with what it takes to run it."""
+
+    spec: TaskSpec
+    arguments: Value
+    inputs: tuple[int, ...]
+    """Its code, then the refs among its arguments."""
+    program: int
+    submitter: Peer
+    retries: int
+    """How many are left. Below zero there is no end to them."""
+    worker: Worker | None = None
+    timer: Timer | None = None
+    """Its deadline while it waits, and its time limit while it runs."""
+    verdict: Error | None = None
+    """Why it is being stopped. It is then not retried."""
+    children: dict["Job", None] | None = None
+    parent: "Job | None" = None
+    hosting: tuple[Any, ...] = ()
+    """For an actor: what its process needs beyond the constructor's call."""
+
+
+class Dispatcher:
+    def __init__(
+        self, loop: Loop, directory: Directory, pool: WorkerPool, scheduler: TaskScheduler[Job]
+    ) -> None:
+        self.scheduler = scheduler
+        self.running: dict[Peer, Job] = {}
+        self.when_actor_ends: Callable[[Job, Error], None] = lambda job, error: None
+        self._loop = loop
+        self._directory = directory
+        self._pool = pool
+        directory.when_settled = self._settled
+
+    def create(
+        self,
+        peer: Peer,
+        first_id: int,
+        spec: TaskSpec,
+        arguments: Value,
+        inputs: tuple[int, ...],
+        urgency: PackedUrgency,
+        program: int,
+        *,
+        is_actor: bool = False,
+    ) -> Job:
+        job = Job(
+            range(first_id, first_id + (spec.returns or 1)),
+            spec.demand,
+            unpack_urgency(urgency),
+            is_actor,
+            spec=spec,
+            arguments=arguments,
+            inputs=inputs,
+            program=program,
+            submitter=peer,
+            retries=spec.max_retries,
+        )
+        for output in job.outputs:
+            self._directory.create(output, peer, notify=not is_actor)
+        self._directory.pin(inputs + values.refs_in(arguments))
+        return job
+
+    def enqueue(self, job: Job) -> None:
+        missing: dict[int, None] = {}
+        for input in job.inputs:
+            entry = self._directory.entries.get(input)
+            if entry is None:
+                return self.fail(job, Error.of(ObjectLostError("an argument's object is gone")))
+            if entry.value is None:
+                missing[input] = None
+            elif type(entry.value) is Error:
+                return self.fail(job, entry.value)
+        if not self.scheduler.resources.could_fit(job.demand):
+            return self.fail(job, self._unschedulable(job))
+
+        self.scheduler.add(job, tuple(missing), time.monotonic())
+        if job.urgency.deadline is not None:
+            job.timer = self._loop.at(job.urgency.deadline, partial(self.stop, job, EXPIRED))
+        return self._start_ready()
+
+    def stop(self, job: Job, verdict: Error, *, force: bool = True) -> None:
+        """Ends a job: at once if it is waiting, else when its worker has stopped."""
+        job.verdict = job.verdict or verdict
+        if job.worker and force:
+            self._pool.kill(job.worker)
+        elif job.worker:
+            job.worker.link.send("interrupt", job.outputs[0])
+        elif job.state is not State.IDLE:
+            self.fail(job, verdict)
+            self._start_ready()
+
+    def fail(self, job: Job, error: Error) -> None:
+        self._finish(job, [error] * len(job.outputs))
+
+    def worker_lost(self, worker: Worker) -> None:
+        if job := self.running.get(worker):
+            if not self._retry(job):
+                self.fail(job, job.verdict or _crashed(job))
+            self._start_ready()
+
+    def on_submit(self, peer: Peer, first_id: int, *task: Any) -> None:
+        job = self.create(peer, first_id, *task)
+        if (parent := self.running.get(peer)) and not parent.is_actor:
+            job.parent, parent.children = parent, parent.children or {}
+            parent.children[job] = None
+        self.enqueue(job)
+
+    def on_done(self, worker: Worker, results: list[Value], may_retry: bool) -> None:
+        job = self.running[worker]
+        spent = False
+        if job.spec.max_calls:
+            worker.calls[job.spec.name] += 1
+            spent = worker.calls[job.spec.name] >= job.spec.max_calls
+        if spent or worker.doomed:
+            self._pool.retire(worker)
+        else:
+            self._pool.give_back(worker)
+        if not (may_retry and self._retry(job)):
+            self._finish(job, results)
+        self._start_ready()
+        self._pool.trim(worker.kind)
+
+    def on_yielded(self, worker: Worker, index: int, id: int, value: Value) -> None:
+        job = self.running[worker]
+        if job.submitter.alive:
+            self._directory.on_put(job.submitter, id, value)
+            job.submitter.link.send("item", job.outputs[0], index, id, value)
+        else:
+            values.free(value)
+
+    def on_blocked(self, worker: Worker, awaited: list[int]) -> None:
+        if job := self.running.get(worker):
+            self.scheduler.block(job, awaited)
+            if job.urgency.is_set:  # it may have been lifted since it started
+                self.on_donate(worker, awaited, job.urgency.priority)
+            self._start_ready()
+
+    def on_unblocked(self, worker: Worker) -> None:
+        if job := self.running.get(worker):
+            self.scheduler.unblock(job)
+
+    def on_donate(self, peer: Peer, ids: list[int], priority: float) -> None:
+        for id in self.scheduler.donate(ids, priority, time.monotonic()):
+            if (entry := self._directory.entries.get(id)) and entry.debtor:
+                entry.debtor.link.send("donate", id, priority)
+        self._start_ready()
+
+    def on_cancel(self, peer: Peer, id: int, force: bool, recursive: bool) -> None:
+        if (entry := self._directory.entries.get(id)) and entry.debtor:
+            entry.debtor.link.send("cancel_call", id)
+        jobs = [job] if (job := self.scheduler.producers.get(id)) else []
+        for job in jobs if recursive else ():
+            jobs += job.children or ()
+        # Those that wait go first, or they would start on what the running ones free.
+        for job in sorted(jobs, key=lambda job: job.worker is not None):
+            self.stop(job, CANCELLED, force=force)
+
+    def _start_ready(self) -> None:
+        now = time.monotonic()
+        while job := self.scheduler.start_next(now):
+            if job.urgency.deadline is not None and job.urgency.deadline <= now:
+                self.fail(job, EXPIRED)
+            else:
+                self._start(job, now)
+
+    def _start(self, job: Job, now: float) -> None:
+        worker = job.worker = self._pool.take(Kind(job.program, job.bulk, job.gpus))
+        self.running[worker] = job
+        spec = job.spec
+        self._loop.cancel(job.timer)
+        if spec.time_limit:
+            verdict = TimeLimitExceeded(
+                f"{spec.name} ran for its time_limit of {spec.time_limit} s"
+            )
+            job.timer = self._loop.at(
+                now + spec.time_limit, partial(self.stop, job, Error.of(verdict))
+            )
+        inputs = [self._directory.entries[input].value for input in job.inputs]
+        call = spec.name, job.arguments, inputs, pack_urgency(job.urgency)
+        if job.is_actor:
+            worker.link.send("host", *call, *job.hosting)
+        else:
+            worker.link.send("run", *call, job.outputs[0], spec.returns, spec.retry_on)
+
+    def _settled(self, id: int, value: Value) -> None:
+        if type(value) is Error:
+            for job in self.scheduler.consumers(id):
+                self._withdraw(job)
+                self._loop.soon(self.fail, job, value)  # a long chain must not recurse
+        else:
+            self.scheduler.resolve(id, time.monotonic())
+            self._loop.soon(self._start_ready)
+
+    def _retry(self, job: Job) -> bool:
+        if job.verdict or not job.retries:
+            return False
+        job.retries -= 1
+        self._withdraw(job)
+        self.enqueue(job)
+        return True
+
+    def _withdraw(self, job: Job) -> None:
+        self._loop.cancel(job.timer)
+        if job.worker:
+            del self.running[job.worker]
+            job.worker = None
+        if job.state is not State.IDLE:
+            self.scheduler.remove(job, time.monotonic())
+
+    def _finish(self, job: Job, results: list[Value]) -> None:
+        self._withdraw(job)
+        if job.parent and job.parent.children:
+            del job.parent.children[job]
+        if job.is_actor:
+            assert isinstance(results[0], Error)
+            self.when_actor_ends(job, results[0])
+        else:
+            for output, value in zip(job.outputs, results, strict=True):
+                self._directory.settle(output, value)
+        self._directory.unpin(job.inputs + values.refs_in(job.arguments))
+        values.free(job.arguments)
+
+    def _unschedulable(self, job: Job) -> Error:
+        has = self.scheduler.resources.total.amounts()
+        return Error.of(
+            TaskUnschedulableError(
+                f"{job.spec.name} needs {job.demand.amounts()}, but this machine has {has}; ask "
+                "for less, or declare more in headway.init"
+            )
+        )
+
+
+def _crashed(job: Job) -> Error:
+    return Error.of(
+        WorkerCrashedError(
+            f"the process of {job.spec.name} died, and no retry is left; it may have crashed, "
+            "exited, or been killed for want of memory"
+        )
+    )

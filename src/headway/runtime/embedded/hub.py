@@ -1,0 +1,149 @@
+"""The runtime's centre, in the program that started it. It routes messages and tracks processes."""
+
+import secrets
+import socket
+from collections.abc import Callable
+from functools import partial
+from itertools import count
+from typing import Any
+
+from headway.runtime.embedded import values
+from headway.runtime.embedded.calls import CANCELLED
+from headway.runtime.embedded.directory import Directory, Peer
+from headway.runtime.embedded.dispatcher import Dispatcher, Job
+from headway.runtime.embedded.launcher import Launcher
+from headway.runtime.embedded.loop import Loop
+from headway.runtime.embedded.messages import Program
+from headway.runtime.embedded.pool import Kind, Worker, WorkerPool
+from headway.runtime.embedded.registry import ActorRegistry
+from headway.runtime.embedded.values import Value
+from headway.runtime.embedded.wire import Connection, Link, LocalLink, Message, handlers, listen
+from headway.scheduling.limits import Policy
+from headway.scheduling.resources import UNIT, Demand
+from headway.scheduling.starvation import Starvation
+from headway.scheduling.tasks import TaskScheduler
+
+READY_WORKERS = 2
+"""Started with the first task, ahead of need. More take a few milliseconds each."""
+
+
+class Hub:
+    def __init__(
+        self, loop: Loop, launcher: Launcher, address: str, total: Demand, gpu_names: list[str]
+    ) -> None:
+        self._loop = loop
+        self._launcher = launcher
+        self._address = address
+        self._gpu_names = gpu_names
+        # Random at the top, so that a ref from an earlier runtime names nothing in this one.
+        self._peer_ids = count(secrets.randbits(24) << 24 | 1)
+        self._peers: dict[int, Peer] = {}
+        self._programs: dict[int, tuple[Program, Peer]] = {}  # each with the peer that it describes
+
+        self._directory = Directory()
+        self._pool = WorkerPool(self._start_worker, spares=2 * total.cpus // UNIT + 2)
+        starvation = Starvation(Policy.starvation_seconds, Policy.starvation_share)
+        self._scheduler = TaskScheduler[Job](total, starvation)
+        self._dispatcher = Dispatcher(loop, self._directory, self._pool, self._scheduler)
+        self._registry = ActorRegistry(loop, self._directory, self._dispatcher, self._pool)
+        self._handlers = handlers(
+            self, self._directory, self._pool, self._dispatcher, self._registry
+        )
+        listen(loop, address, self._accept)
+
+    def new_peer(self) -> Peer:
+        peer = Peer(next(self._peer_ids))
+        self._peers[peer.id] = peer
+        return peer
+
+    def link_locally(self, peer: Peer, receive: Callable[[Message], None]) -> Link:
+        peer.link = LocalLink(self._loop, receive)
+        return LocalLink(self._loop, partial(self._receive, peer))
+
+    def on_program(self, peer: Peer, program: Program) -> None:
+        earlier = self._programs_of(peer)
+        for id in earlier:
+            self._pool.remove_program(id)
+        self._programs[program.id] = program, peer
+        self._pool.add_program(program.id, ready=0 if earlier else READY_WORKERS)
+
+    def on_output(self, worker: Worker, stream: str, text: str) -> None:
+        self._programs[worker.kind.program][1].link.send("output", stream, text)
+
+    def on_echo(self, peer: Peer, *message: Any) -> None:
+        """Tells a peer that all it sent before has been handled."""
+        peer.link.send(*message)
+
+    def on_resources(self, peer: Peer, question: int) -> None:
+        resources = self._scheduler.resources
+        peer.link.send(
+            "answer", question, (resources.total.amounts(), resources.available().amounts())
+        )
+
+    def on_reply_for(self, actor: Peer, caller_id: int, id: int, results: list[Value]) -> None:
+        """An actor's reply that the hub must own, or that must follow the actor's holds."""
+        if caller := self._hand_over(caller_id, id, results):
+            caller.link.send("reply", id, results, True)
+
+    def on_item_for(
+        self, actor: Peer, caller_id: int, stream_id: int, index: int, id: int, value: Value
+    ) -> None:
+        if caller := self._hand_over(caller_id, id, [value]):
+            caller.link.send("item", stream_id, index, id, value)
+
+    def _hand_over(self, peer_id: int, first_id: int, results: list[Value]) -> Peer | None:
+        peer = self._peers.get(peer_id)
+        for id, value in enumerate(results, first_id):
+            if peer:
+                self._directory.on_put(peer, id, value)
+            else:
+                values.free(value)
+        return peer
+
+    def _receive(self, peer: Peer, message: Message) -> None:
+        self._handlers[message[0]](peer, *message[1:])
+
+    def _connect(self, peer: Peer, sock: socket.socket) -> None:
+        peer.link = Connection(
+            self._loop, sock, partial(self._receive, peer), partial(self._lost, peer)
+        )
+
+    def _accept(self, sock: socket.socket) -> None:
+        peer = self.new_peer()
+        self._connect(peer, sock)
+        peer.link.send("welcome", peer.id)
+
+    def _start_worker(self, kind: Kind) -> Worker:
+        worker = Worker(next(self._peer_ids), kind=kind)
+        self._peers[worker.id] = worker
+        self._connect(worker, self._launcher.launch())
+        gpus = [self._gpu_names[index] for index in kind.gpus]
+        program = self._programs[kind.program][0]
+        worker.link.send("welcome", worker.id, self._address, program, kind.bulk, gpus)
+        return worker
+
+    def _lost(self, peer: Peer) -> None:
+        peer.alive = False
+        del self._peers[peer.id]
+        if isinstance(peer, Worker):
+            self._pool.lost(peer)
+            self._registry.worker_lost(peer)
+            self._dispatcher.worker_lost(peer)
+        elif programs := self._programs_of(peer):
+            self._end_programs(programs)
+        self._directory.peer_lost(peer)
+
+    def _end_programs(self, programs: set[int]) -> None:
+        """A program's work ends with it, all but its detached actors."""
+        for id in programs:
+            self._pool.remove_program(id)
+        jobs = {job for job in self._scheduler.producers.values() if job.program in programs}
+        for job in jobs:
+            actor = self._registry.actors.get(job.outputs[0])
+            if actor is None:
+                self._dispatcher.stop(job, CANCELLED)
+            elif not actor.spec.detached:
+                self._registry.end(actor, "the program that started it has ended")
+
+    def _programs_of(self, peer: Peer) -> set[int]:
+        return {id for id, (_, owner) in self._programs.items() if owner is peer}

@@ -1,0 +1,31 @@
+"""Turns what users' code returned or raised into values to send."""
+
+from collections.abc import Iterable
+
+from headway.exceptions import HeadwayError
+from headway.runtime.embedded import values
+from headway.runtime.embedded.objects import ObjectTable
+from headway.runtime.embedded.values import Error, Value
+from headway.runtime.errors import Failure
+
+
+def pack_results(objects: ObjectTable, result: object, returns: int) -> list[Value]:
+    """Keep `result` alive until the values have been sent."""
+    if returns <= 1:
+        return [objects.pack_or_explain(result, "the result")]
+    items = list(result) if isinstance(result, Iterable) else [result]
+    if len(items) != returns:
+        raise ValueError(f"num_returns is {returns}, but the number of results was {len(items)}")
+    packed: list[Value] = []
+    try:
+        for item in items:
+            packed.append(objects.pack_or_explain(item, "a result"))
+    except (HeadwayError, TypeError):
+        for value in packed:
+            values.free(value)
+        raise
+    return packed
+
+
+def pack_error(name: str, error: BaseException, returns: int) -> list[Value]:
+    return [Error.of(Failure.of(name, error))] * (returns or 1)

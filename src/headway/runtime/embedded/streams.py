@@ -1,0 +1,85 @@
+"""A client's side of remote generators."""
+
+from collections.abc import Callable
+from typing import NoReturn
+from weakref import WeakValueDictionary
+
+from headway.runtime.embedded import values
+from headway.runtime.embedded.loop import Loop
+from headway.runtime.embedded.objects import ObjectTable, Ref
+from headway.runtime.embedded.values import Error, Value
+from headway.runtime.refs import ObjectRef, ObjectRefGenerator
+from headway.runtime.session import current_backend
+
+
+class Stream(ObjectRefGenerator):
+    """`end` holds the number of items, or the error. It settles after the last item has come."""
+
+    def __init__(self, streams: "Streams", end: Ref) -> None:
+        self.end = end
+        self.items: dict[int, Ref] = {}
+        self.position = 0
+        self.callbacks: list[Callable[[], None]] = []
+        self._streams = streams
+        self._error_given = False
+
+    @property
+    def is_ready(self) -> bool:
+        if self.position in self.items or isinstance(self.end.value, Error):
+            return True
+        # An actor's items take two routes, so the count can overtake some of them.
+        return self.end.value is not None and values.unpack(self.end.value) <= self.position
+
+    def __next__(self) -> ObjectRef:
+        while True:
+            current_backend().wait([self], 1, None)
+            with self._streams.loop:
+                if self.position in self.items:
+                    self.position += 1
+                    return self.items.pop(self.position - 1)
+                if isinstance(self.end.value, Error) and not self._error_given:
+                    self._error_given = True
+                    return self.end
+                if self.is_ready:
+                    raise StopIteration
+
+    def completed(self) -> ObjectRef:
+        return self.end
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a generator of refs cannot be sent on; send the refs that it yields")
+
+    def _when_next(self, callback: Callable[[], None]) -> None:
+        with self._streams.loop:
+            self.callbacks.append(callback)
+            self.wake()
+
+    def wake(self) -> None:
+        while self.is_ready and self.callbacks:
+            self.callbacks.pop()()
+
+
+class Streams:
+    def __init__(self, loop: Loop, objects: ObjectTable) -> None:
+        self.loop = loop
+        self._objects = objects
+        self._open = WeakValueDictionary[int, Stream]()
+
+    def open(self, end: Ref) -> Stream:
+        stream = self._open[end.id] = Stream(self, end)
+        stream_id = end.id
+        self._objects.when_ready(end, lambda: self._wake(stream_id))
+        return stream
+
+    def on_item(self, stream_id: int, index: int, shared_id: int | None, value: Value) -> None:
+        """An item that the hub owns comes with its id."""
+        ref = self._objects.new(shared=shared_id is not None, id=shared_id)
+        self._objects.settle(ref, value)
+        stream = self._open.get(stream_id)
+        if stream and index >= stream.position:  # a retry yields the first items again
+            stream.items.setdefault(index, ref)
+            stream.wake()
+
+    def _wake(self, stream_id: int) -> None:
+        if stream := self._open.get(stream_id):
+            stream.wake()

@@ -1,0 +1,163 @@
+"""Values as they travel: small ones inside messages, large ones as files in shared memory."""
+
+import io
+import mmap
+import os
+import pickle
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import cloudpickle
+
+from headway.exceptions import HeadwayError, ObjectLostError, ObjectStoreFullError
+from headway.runtime.errors import Failure
+from headway.runtime.refs import ObjectRef
+
+INLINE_BYTES = 100 << 10
+_ALIGNMENT = 64
+_PLAIN = frozenset([int, float, bool, str, bytes, type(None)])
+
+
+class Parcel(NamedTuple):
+    """A value that is more than one small pickle."""
+
+    content: bytes | str
+    """Its parts end to end, or the path of the file that holds them."""
+    parts: tuple[tuple[int, int, bool], ...]
+    """Each one's start, end and whether it may be written. The first is the pickle."""
+    refs: tuple[int, ...]
+    """The objects that it refers to, which must outlive it."""
+
+
+class Error(NamedTuple):
+    pickled: bytes
+
+    @staticmethod
+    def of(error: HeadwayError | Failure) -> "Error":
+        return Error(pickle.dumps(error))
+
+    def exception(self) -> Exception:
+        error = pickle.loads(self.pickled)
+        return error.rebuild() if isinstance(error, Failure) else error
+
+
+Value = bytes | Parcel | Error
+
+
+def refs_in(value: Value) -> tuple[int, ...]:
+    return value.refs if type(value) is Parcel else ()
+
+
+def needs_owner(value: Value | None) -> bool:
+    """Whether it has a file or refs, whose lifetimes only the hub can manage."""
+    return type(value) is Parcel and (isinstance(value.content, str) or bool(value.refs))
+
+
+def free(value: Value) -> None:
+    """Whoever has mapped the file keeps their mapping."""
+    if type(value) is Parcel and isinstance(value.content, str):
+        with suppress(FileNotFoundError):
+            os.unlink(value.content)  # noqa: PTH108 - this is a hot path
+
+
+def is_plain(value: object) -> bool:
+    return type(value) in _PLAIN
+
+
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Keeps arrays and tensors out of the pickle, and notes the refs that it meets."""
+
+    def __init__(self, reduce_ref: Callable[[Any], tuple[int, Any]]) -> None:
+        self._file = io.BytesIO()
+        self._buffers: list[pickle.PickleBuffer] = []
+        self._writable: list[pickle.PickleBuffer] = []
+        self._refs: list[int] = []
+        self._reduce_ref = reduce_ref
+        super().__init__(self._file, pickle.HIGHEST_PROTOCOL, self._buffers.append)
+
+    def reducer_override(self, obj: Any) -> Any:
+        if ObjectRef in type(obj).__mro__:
+            object_id, reduced = self._reduce_ref(obj)
+            self._refs.append(object_id)
+            return reduced
+        torch = sys.modules.get("torch")
+        if torch and type(obj) is torch.Tensor and _is_mappable(obj):
+            flat = obj.detach().resolve_conj().resolve_neg().contiguous().reshape(-1)
+            self._writable.append(pickle.PickleBuffer(flat.view(torch.uint8).numpy()))
+            return _tensor, (self._writable[-1], obj.dtype, tuple(obj.shape), obj.requires_grad)
+        return super().reducer_override(obj)
+
+    def pack(self, value: object, new_path: Callable[[], str]) -> Value:
+        self.dump(value)
+        data = self._file.getvalue()
+        if not (self._buffers or self._refs) and len(data) <= INLINE_BYTES:
+            return data
+
+        writable = set(map(id, self._writable))
+        views = [(memoryview(data), False), *((b.raw(), id(b) in writable) for b in self._buffers)]
+        pieces: list[bytes | memoryview] = []
+        parts, size = [], 0
+        for view, may_write in views:
+            padding = -size % _ALIGNMENT
+            pieces += [bytes(padding), view]
+            parts.append((size + padding, size + padding + len(view), may_write))
+            size = parts[-1][1]
+        content = b"".join(pieces) if size <= INLINE_BYTES else _store(new_path(), pieces, size)
+        return Parcel(content, tuple(parts), tuple(self._refs))
+
+
+def unpack(value: Value) -> Any:
+    """Each call gives a copy that no other sees: arrays are read-only, tensors copy on write."""
+    if type(value) is bytes:
+        return pickle.loads(value)
+    if isinstance(value, Error):
+        raise value.exception()
+    assert isinstance(value, Parcel)
+    content = value.content
+    memory = memoryview(bytearray(content) if isinstance(content, bytes) else _map(content))
+    data, *buffers = (
+        memory[start:end] if writable else memory[start:end].toreadonly()
+        for start, end, writable in value.parts
+    )
+    return pickle.loads(data, buffers=buffers)
+
+
+def _store(path: str, pieces: list[bytes | memoryview], size: int) -> str:
+    # Written, not mapped: a full file system then gives an error, where a mapping gives SIGBUS.
+    try:
+        with open(path, "xb") as file:  # noqa: PTH123
+            file.writelines(pieces)
+    except OSError as error:
+        free(Parcel(path, (), ()))
+        raise ObjectStoreFullError(
+            f"a value of {size / 1e6:,.1f} MB cannot be stored in {path.rpartition('/')[0]} "
+            f"({error.strerror}); drop refs that you no longer need, or enlarge /dev/shm, "
+            "in Docker with --shm-size"
+        ) from None
+    return path
+
+
+def _map(path: str) -> mmap.mmap:
+    try:
+        with open(path, "rb", buffering=0) as file:  # noqa: PTH123
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+    except FileNotFoundError:
+        raise ObjectLostError("the value's runtime has been shut down") from None
+
+
+def _is_mappable(tensor: Any) -> bool:
+    dense = tensor.layout is sys.modules["torch"].strided
+    return (
+        tensor.is_cpu
+        and dense
+        and not (tensor.is_quantized or tensor.is_nested)
+        and tensor.numel() > 0
+    )
+
+
+def _tensor(buffer: memoryview, dtype: Any, shape: tuple[int, ...], requires_grad: bool) -> Any:
+    import torch
+
+    return torch.frombuffer(buffer, dtype=dtype).reshape(shape).requires_grad_(requires_grad)

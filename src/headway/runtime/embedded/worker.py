@@ -1,0 +1,178 @@
+"""A worker's process: it runs tasks one at a time, or becomes an actor."""
+
+import io
+import os
+import pickle
+import signal
+import socket
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable
+from functools import lru_cache, partial
+from typing import Any, NoReturn
+
+from headway.runtime.embedded import values
+from headway.runtime.embedded.calls import CANCELLED
+from headway.runtime.embedded.client import Client
+from headway.runtime.embedded.host import host_actor
+from headway.runtime.embedded.launcher import kill_group
+from headway.runtime.embedded.loop import Loop
+from headway.runtime.embedded.messages import STREAMING, PackedUrgency, unpack_urgency
+from headway.runtime.embedded.objects import unpack_arguments
+from headway.runtime.embedded.program import become
+from headway.runtime.embedded.results import pack_error, pack_results
+from headway.runtime.embedded.values import Value
+from headway.runtime.embedded.wire import Connection, handlers, read_first
+from headway.runtime.session import use_backend
+from headway.urgency import adopt_urgency
+
+LOWEST_PRIORITY = 19
+
+_load_code = lru_cache(maxsize=128)(values.unpack)
+
+
+def main(sock: socket.socket) -> NoReturn:
+    try:
+        _, peer_id, address, program, bulk, gpus = read_first(sock)
+    except (EOFError, OSError):
+        os._exit(0)  # the program ended first
+    if bulk:
+        os.nice(LOWEST_PRIORITY)
+    loop = Loop()
+    with loop:
+        end = partial(kill_group, os.getpid())
+        client = Client(
+            loop,
+            lambda client: Connection(loop, sock, client.receive, end),
+            address,
+            peer_id,
+            program,
+        )
+        worker = Worker(client)
+        client.hub.send("started", os.getpid())
+    use_backend(client)
+    sys.stdout, sys.stderr = (_relayed(client, name) for name in ("stdout", "stderr"))
+    become(program)
+    if gpus:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+    worker.serve()
+
+
+class Worker:
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self._orders = deque[Callable[[], None]]()
+        self._running: int | None = None  # the task whose code may be interrupted now
+        self._cancelled: int | None = None
+        client.handlers |= handlers(self)
+        signal.signal(signal.SIGINT, self._interrupt)
+
+    def serve(self) -> NoReturn:
+        while self._client.loop.wait(self._orders.__len__):
+            self._orders.popleft()()
+        os._exit(0)
+
+    def on_run(self, *task: Any) -> None:
+        self._order(partial(self._run, *task))
+
+    def on_host(self, *actor: Any) -> None:
+        self._order(partial(host_actor, self._client, *actor))
+
+    def on_retire(self) -> None:
+        self._order(self._retire)
+
+    def on_interrupt(self, task_id: int) -> None:
+        self._cancelled = task_id
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+
+    def _order(self, order: Callable[[], None]) -> None:
+        self._orders.append(order)
+        self._client.loop.notify()
+
+    def _interrupt(self, *_: object) -> None:
+        if self._running is not None and self._running == self._cancelled:
+            self._running = None
+            raise KeyboardInterrupt
+
+    def _retire(self) -> NoReturn:
+        """Its tasks may have left actor calls behind, whose replies others are waiting for."""
+        client = self._client
+        hub = client.hub
+        assert isinstance(hub, Connection)
+        client.loop.wait(lambda: not client.calls.unfinished and hub.is_drained)
+        os._exit(0)
+
+    def _run(
+        self,
+        name: str,
+        arguments: Value,
+        inputs: list[Value],
+        urgency: PackedUrgency,
+        task_id: int,
+        returns: int,
+        retry_on: bytes | None,
+    ) -> None:
+        client, may_retry = self._client, False
+        adopt_urgency(unpack_urgency(urgency))
+        client.in_task = True
+        try:
+            try:
+                self._running = task_id
+                self._interrupt()  # in case it was cancelled before it began
+                args, kwargs = unpack_arguments(arguments, inputs[1:])
+                result = _load_code(inputs[0])(*args, **kwargs)
+                if returns == STREAMING:
+                    result = self._stream(result)
+            finally:
+                self._running = None
+            results = pack_results(client.objects, result, returns)
+        except SystemExit:
+            os._exit(1)
+        except BaseException as error:
+            if self._cancelled == task_id:
+                results = [CANCELLED] * (returns or 1)
+            else:
+                results = pack_error(name, error, returns)
+                may_retry = retry_on is not None and isinstance(error, pickle.loads(retry_on))
+        client.in_task = False
+        sys.stdout.flush()
+        sys.stderr.flush()
+        with client.loop:
+            client.hub.send("done", results, may_retry)
+
+    def _stream(self, items: Any) -> int:
+        client, count = self._client, 0
+        for item in items:
+            value = client.objects.pack_or_explain(item, "a yielded value")
+            with client.loop:
+                client.hub.send("yielded", count, client.objects.new_id(), value)
+            count += 1
+        return count
+
+
+class _Relay(io.RawIOBase):
+    """Sends output to the worker's program, which may be a notebook or in another terminal."""
+
+    def __init__(self, client: Client, name: str) -> None:
+        self._client = client
+        self._name = name
+        self._descriptor = 1 if name == "stdout" else 2
+
+    def writable(self) -> bool:
+        return True
+
+    def fileno(self) -> int:
+        return self._descriptor
+
+    def write(self, data: Any) -> int:
+        if self._client.loop.closed:  # this is a forked child
+            return os.write(self._descriptor, data)
+        with self._client.loop:
+            self._client.hub.send("output", self._name, bytes(data).decode(errors="replace"))
+        return len(data)
+
+
+def _relayed(client: Client, name: str) -> io.TextIOWrapper:
+    buffer = io.BufferedWriter(_Relay(client, name))
+    return io.TextIOWrapper(buffer, "utf-8", "backslashreplace", line_buffering=True)

@@ -1,0 +1,124 @@
+"""The options of tasks, actors and methods, checked where they are given."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
+from typing import Any, Literal, Self
+
+from headway.exceptions import InvalidRequest
+from headway.scheduling.resources import Demand
+from headway.urgency import Priority, Urgency, current_urgency, is_finite_number
+
+
+def _whole(low: int) -> Callable[[Any], bool]:
+    return lambda value: type(value) is int and value >= low
+
+
+def _amount(value: Any) -> bool:
+    return is_finite_number(value) and value >= 0
+
+
+def _resources(value: Any) -> bool:
+    return isinstance(value, Mapping) and all(
+        isinstance(name, str) and name not in ("CPU", "GPU") and _amount(amount)
+        for name, amount in value.items()
+    )
+
+
+def _exceptions(value: Any) -> bool:
+    return isinstance(value, bool) or (
+        isinstance(value, list | tuple)
+        and all(isinstance(each, type) and issubclass(each, BaseException) for each in value)
+    )
+
+
+_COUNT = _whole(-1), "a whole number, or -1 for no limit"
+_TEXT = (lambda value: isinstance(value, str) and bool(value)), "a non-empty string"
+_RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
+    "num_cpus": (_amount, "a number, 0 or more"),
+    "num_gpus": (lambda n: _amount(n) and (n < 1 or n % 1 == 0), "a fraction or a whole number"),
+    "resources": (_resources, "a dict of names, other than CPU and GPU, to amounts"),
+    "num_returns": (lambda n: n == "streaming" or _whole(1)(n), '1 or more, or "streaming"'),
+    "max_retries": _COUNT,
+    "max_restarts": _COUNT,
+    "max_task_retries": _COUNT,
+    "retry_exceptions": (_exceptions, "True, False or a list of exception classes"),
+    "max_calls": (_whole(0), "a whole number, or 0 for no limit"),
+    "max_concurrency": (_whole(1), "a whole number, 1 or more"),
+    "time_limit": (lambda n: _amount(n) and n > 0, "a number of seconds above 0"),
+    "name": _TEXT,
+    "namespace": _TEXT,
+    "lifetime": (lambda value: value in ("detached", "non_detached"), '"detached"'),
+    "get_if_exists": (lambda value: isinstance(value, bool), "True or False"),
+}
+
+
+def check_option(name: str, value: object) -> None:
+    if name in _RULES and not _RULES[name][0](value):
+        raise InvalidRequest(f"{name} must be {_RULES[name][1]}; got {value!r:.60}", name)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    priority: Priority | None = None
+    timeout: float | None = None
+    tenant: str | None = None
+    name: str | None = None
+
+    def updated(self, changes: Mapping[str, Any]) -> Self:
+        """None leaves an option as it is. Raises `InvalidRequest`."""
+        known = [option.name for option in fields(self)]
+        given = {name: value for name, value in changes.items() if value is not None}
+        for name, value in given.items():
+            if name not in known:
+                raise InvalidRequest(
+                    f"{name} is not an option here; the options are {', '.join(known)}", name
+                )
+            check_option(name, value)
+        options = replace(self, **given)
+        options.urgency()
+        return options
+
+    def urgency(self) -> Urgency:
+        """The urgency of work submitted now."""
+        if self.priority is None and self.timeout is None and self.tenant is None:
+            return current_urgency()
+        return current_urgency().override(self.priority, timeout=self.timeout, tenant=self.tenant)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResourceOptions(Options):
+    num_cpus: float = 0
+    num_gpus: float = 0
+    resources: Mapping[str, float] = field(default_factory=dict)
+
+    @cached_property
+    def demand(self) -> Demand:
+        return Demand.of(self.num_cpus, self.num_gpus, self.resources)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskOptions(ResourceOptions):
+    num_cpus: float = 1
+    num_returns: int | Literal["streaming"] = 1
+    max_retries: int = 3
+    retry_exceptions: bool | list[type[BaseException]] = False
+    max_calls: int | None = None
+    """By default 1 for a task with a GPU, so that its memory is freed, and else no limit."""
+    time_limit: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ActorOptions(ResourceOptions):
+    namespace: str | None = None
+    lifetime: str | None = None
+    get_if_exists: bool = False
+    max_concurrency: int | None = None
+    max_restarts: int = 0
+    max_task_retries: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class MethodOptions(Options):
+    num_returns: int | Literal["streaming"] = 1
+    max_task_retries: int = 0

@@ -1,0 +1,173 @@
+"""An actor's queue of calls: one order across its plain methods and all of its batch pools."""
+
+from bisect import bisect_right
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, replace
+from math import inf
+from typing import Any, Generic, TypeVar
+
+from headway.scheduling.queue import FairQueue
+from headway.scheduling.starvation import Starvation
+from headway.urgency import PriorityClass, Urgency
+
+
+@dataclass(frozen=True)
+class Pool:
+    max_size: float
+    wait_seconds: float
+    """How long a batch that is not full waits for more."""
+    size: Callable[[list[Any]], float]
+    """Of a list of items. It never falls as the list grows, and never raises."""
+
+
+@dataclass(slots=True, eq=False)
+class Call:
+    caller: Hashable
+    urgency: Urgency
+    pool: str | None
+    """None for a plain call."""
+    item: Any = None
+    arrived: float = 0.0
+
+
+C = TypeVar("C", bound=Call)
+
+
+class Mailbox(Generic[C]):
+    def __init__(self, pools: Mapping[str, Pool], starvation: Starvation) -> None:
+        self.next_due = inf
+        """After `take` gave nothing: when a batch that is waiting for more will be due."""
+        self._pools = pools
+        self._all = FairQueue[C]()  # running calls are its taken items
+        # Only an actor with pools has to look past the head of the queue.
+        self._lanes = {name: FairQueue[C]() for name in ([None, *pools] if pools else [])}
+        self._waiting: dict[Hashable, dict[C, None]] = {}  # by caller, in order of arrival
+        self._starvation = starvation
+        self._relief: C | None = None  # the first call of the turn that is running out of order
+
+    def add(self, call: C, now: float) -> None:
+        call.arrived = now
+        self._waiting.setdefault(call.caller, {})[call] = None
+        self._push(call, now)
+
+    def discard(self, call: C) -> None:
+        """Removes a call if it is still waiting."""
+        if call in self._waiting.get(call.caller, ()):
+            self._stop_waiting(call)
+            self._remove(call)
+
+    def donate(self, call: C, priority: float, now: float) -> None:
+        """Lifts a waiting call, and its caller's earlier ones, whose effects it may rely on."""
+        waiting = self._waiting.get(call.caller, {})
+        if call not in waiting:
+            return
+        for earlier in waiting:
+            if priority < earlier.urgency.priority:
+                self._remove(earlier)
+                earlier.urgency = replace(earlier.urgency, priority=priority, is_set=True)
+                self._push(earlier, now)
+            if earlier is call:
+                return
+
+    def take(self, now: float, *, batches: bool = True) -> list[C]:
+        """The next plain call or batch, or nothing. Give it back to `finish` when it has run."""
+        self.next_due = inf
+        head = self._all.peek()
+        if head is None:
+            return []
+        starved = None if self._relief else self._starvation.due(now)
+        ward = None if starved is None else self._all.peek(starved)
+        if ward and ward is not head and (calls := self._turn(ward, now, batches)):
+            self._relief = calls[0]
+        else:
+            calls = self._turn(head, now, batches) or self._turn_beside(head, now, batches)
+            self._starvation.served([call.urgency.priority for call in calls], 0, now)
+        for call in calls:
+            self._stop_waiting(call)
+            self._all.take(call)
+        return calls
+
+    def finish(self, calls: list[C], seconds: float, now: float) -> None:
+        if calls[0] is self._relief:
+            self._relief = None
+            self._starvation.relieved([calls[0].urgency.priority], seconds)
+        else:
+            self._starvation.served((), seconds, now)
+        for call in calls:
+            self._all.charge(call, seconds / len(calls))
+            self._remove(call)
+
+    def _turn_beside(self, head: C, now: float, batches: bool) -> list[C]:
+        """While the head cannot run. Worse classes do not pass a batch that is filling."""
+        others = [call for lane in self._lanes.values() if (call := lane.peek())]
+        for call in sorted(others, key=self._all.rank):
+            if batches and call.urgency.priority_class > head.urgency.priority_class:
+                break
+            if call.pool != head.pool and (calls := self._turn(call, now, batches)):
+                return calls
+        return []
+
+    def _turn(self, first: C, now: float, batches: bool) -> list[C]:
+        if first.pool is None:
+            if self._lanes:
+                self._lanes[None].take(first)
+            return [first]
+        if not batches:
+            return []
+        pool, lane = self._pools[first.pool], self._lanes[first.pool]
+        calls, full = self._fill(first, pool, lane)
+        due = min(call.arrived for call in calls) + pool.wait_seconds
+        if full or due <= now:
+            return calls
+        self.next_due = min(self.next_due, due)
+        for call in calls:
+            lane.charge(call, -1)
+            lane.put_back(call)
+        return []
+
+    def _fill(self, first: C, pool: Pool, lane: FairQueue[C]) -> tuple[list[C], bool]:
+        """Takes the longest run of one class that fits, and says whether it fills the batch.
+
+        The run doubles and is then cut back, so a large batch calls `size` only a few times.
+        """
+        calls: list[C] = []
+        own_class = first.urgency.priority_class
+
+        def size(count: int) -> float:
+            return pool.size([call.item for call in calls[:count]])
+
+        following: C | None = first
+        while following and (not calls or size(len(calls)) <= pool.max_size):
+            for _ in range(len(calls) or 1):
+                lane.take(following)
+                lane.charge(following, 1)  # so that tenants alternate within a batch
+                calls.append(following)
+                following = lane.peek()
+                if not following or PriorityClass.of(following.urgency.priority) is not own_class:
+                    following = None
+                    break
+        fits = max(1, bisect_right(range(1, len(calls) + 1), pool.max_size, key=size))
+        for call in calls[fits:]:
+            lane.charge(call, -1)
+            lane.put_back(call)
+        return calls[:fits], fits < len(calls) or size(fits) >= pool.max_size
+
+    def _push(self, call: C, now: float) -> None:
+        priority, tenant = call.urgency.priority, call.urgency.tenant
+        self._all.push(call, priority, tenant)
+        if self._lanes:
+            self._lanes[call.pool].push(call, priority, tenant)
+        self._starvation.arrived(priority, now)
+
+    def _remove(self, call: C) -> None:
+        self._all.remove(call)
+        if self._lanes:
+            self._lanes[call.pool].remove(call)
+        if not self._all.has(call.urgency.priority):
+            self._starvation.left(call.urgency.priority)
+
+    def _stop_waiting(self, call: C) -> None:
+        waiting = self._waiting[call.caller]
+        del waiting[call]
+        if not waiting:
+            del self._waiting[call.caller]

@@ -1,0 +1,81 @@
+"""One machine's CPUs, GPUs and custom resources, and who holds them."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+UNIT = 10_000
+"""Amounts are whole numbers of this part of a resource, so that fractions add up exactly."""
+
+
+class Demand(NamedTuple):
+    cpus: int = 0
+    gpus: int = 0
+    custom: tuple[tuple[str, int], ...] = ()
+
+    @staticmethod
+    def of(cpus: float, gpus: float, custom: Mapping[str, float]) -> "Demand":
+        amounts = sorted((name, round(amount * UNIT)) for name, amount in custom.items() if amount)
+        return Demand(round(cpus * UNIT), round(gpus * UNIT), tuple(amounts))
+
+    def amounts(self) -> dict[str, float]:
+        named = [("CPU", self.cpus), ("GPU", self.gpus), *self.custom]
+        return {name: amount / UNIT for name, amount in named if amount}
+
+
+class Resources:
+    """CPUs that bulk work holds are lent to better work. Nothing else is ever lent."""
+
+    def __init__(self, total: Demand) -> None:
+        self.total = total
+        self.free_cpus = total.cpus
+        """Below zero while CPUs are lent, or just after blocked tasks have woken."""
+        self._bulk_cpus = 0
+        self._gpus = [UNIT] * (total.gpus // UNIT)  # what is free of each device
+        self._custom = dict(total.custom)
+
+    def available(self) -> Demand:
+        return Demand(max(0, self.free_cpus), sum(self._gpus), tuple(self._custom.items()))
+
+    def could_fit(self, demand: Demand) -> bool:
+        """Whether it would fit on the idle machine."""
+        total = self.total
+        return (
+            demand.cpus <= total.cpus
+            and demand.gpus <= total.gpus
+            and all(amount <= dict(total.custom).get(name, 0) for name, amount in demand.custom)
+        )
+
+    def has_cpus(self, demand: Demand, *, bulk: bool) -> bool:
+        return demand.cpus <= max(0, self.free_cpus + (0 if bulk else self._bulk_cpus))
+
+    def has_others(self, demand: Demand) -> bool:
+        if demand.gpus and not self._choose_gpus(demand.gpus):
+            return False
+        return not demand.custom or all(n <= self._custom[name] for name, n in demand.custom)
+
+    def change_cpus(self, taken: int, *, bulk: bool) -> None:
+        """Takes CPUs, or gives them back if `taken` is negative."""
+        self.free_cpus -= taken
+        if bulk:
+            self._bulk_cpus += taken
+
+    def take_others(self, demand: Demand) -> tuple[int, ...]:
+        """Returns the indices of the GPUs taken."""
+        gpus = self._choose_gpus(demand.gpus) if demand.gpus else ()
+        self._change_others(demand, gpus, -1)
+        return gpus
+
+    def release_others(self, demand: Demand, gpus: tuple[int, ...]) -> None:
+        self._change_others(demand, gpus, +1)
+
+    def _change_others(self, demand: Demand, gpus: tuple[int, ...], sign: int) -> None:
+        for index in gpus:
+            self._gpus[index] += sign * min(demand.gpus, UNIT)
+        for name, amount in demand.custom:
+            self._custom[name] += sign * amount
+
+    def _choose_gpus(self, amount: int) -> tuple[int, ...]:
+        """Whole devices, or the fullest one that has room for a fraction. Empty if none will do."""
+        share, count = min(amount, UNIT), max(1, amount // UNIT)
+        roomy = sorted((free, index) for index, free in enumerate(self._gpus) if free >= share)
+        return tuple(index for _, index in roomy[:count]) if len(roomy) >= count else ()

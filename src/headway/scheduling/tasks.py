@@ -1,0 +1,207 @@
+"""The task graph: which task starts next, on what resources, and at whose priority."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from itertools import count
+from typing import Generic, TypeVar
+
+from headway.scheduling.queue import FairQueue
+from headway.scheduling.resources import Demand, Resources
+from headway.scheduling.starvation import Starvation
+from headway.urgency import Urgency
+
+
+class State(Enum):
+    IDLE = auto()  # not in the scheduler
+    PENDING = auto()  # some of its inputs do not exist yet
+    QUEUED = auto()
+    RUNNING = auto()
+    BLOCKED = auto()  # running, but waiting for objects, and so without its CPUs
+
+
+@dataclass(slots=True, eq=False)
+class Task:
+    outputs: range
+    """The ids of the objects that it makes."""
+    demand: Demand
+    urgency: Urgency
+    is_actor: bool
+    """Whether it holds its resources for a lifetime. Nobody waits for those to come free."""
+    state: State = State.IDLE
+    awaited: Sequence[int] = ()
+    """The objects that it is pending or blocked on."""
+    missing: int = 0
+    """How many of those it is still pending on."""
+    arrival: int = 0
+    started: float = 0.0
+    bulk: bool = False
+    """Whether it started as bulk work, on CPUs that better work may borrow."""
+    gpus: tuple[int, ...] = ()
+
+
+T = TypeVar("T", bound=Task)
+
+
+class TaskScheduler(Generic[T]):
+    """Keeps a queue for each demand, so that a task without a free GPU holds up no CPU task."""
+
+    def __init__(self, total: Demand, starvation: Starvation) -> None:
+        self.resources = Resources(total)
+        self.producers: dict[int, T] = {}
+        """Every task in the scheduler, by each of its outputs."""
+        self._consumers: dict[int, dict[T, None]] = {}  # pending tasks, by missing input
+        self._queues: dict[Demand, FairQueue[T]] = {}  # running tasks are their taken items
+        self._members = Counter[Demand]()
+        self._queued = Counter[float]()  # by priority
+        self._arrivals = count()
+        self._actor_cpus = 0
+        self._starvation = starvation
+        self._relief: T | None = None  # the task that is running out of turn
+
+    def add(self, task: T, missing: Sequence[int], now: float) -> None:
+        """`missing` are its distinct inputs that do not exist yet. It must be able to fit."""
+        for output in task.outputs:
+            self.producers[output] = task
+        task.arrival = next(self._arrivals)
+        task.state, task.awaited, task.missing = State.PENDING, missing, len(missing)
+        for input in missing:
+            self._consumers.setdefault(input, {})[task] = None
+        if not missing:
+            self._enqueue(task, now)
+
+    def consumers(self, object_id: int) -> list[T]:
+        return list(self._consumers.get(object_id, ()))
+
+    def resolve(self, object_id: int, now: float) -> None:
+        """An object exists now."""
+        for task in self._consumers.pop(object_id, ()):
+            task.missing -= 1
+            if not task.missing:
+                self._enqueue(task, now)
+
+    def start_next(self, now: float) -> T | None:
+        """Gives a task its resources and returns it, if any can start."""
+        if not self._queued:
+            return None
+        starved = None if self._relief else self._starvation.due(now)
+        heads = self._heads(None)
+        relieved = [] if starved is None else self._heads(starved)
+        cpus_reserved = False
+        for task in relieved + heads:
+            demand, bulk = task.demand, task.urgency.priority > 0 and not task.is_actor
+            if (cpus_reserved and demand.cpus) or not self.resources.has_others(demand):
+                continue
+            if self.resources.has_cpus(demand, bulk=bulk):
+                self._start(task, bulk, now, in_turn=task in heads)
+                return task
+            # Smaller tasks must not keep taking the CPUs that this one is waiting to gather.
+            cpus_reserved = demand.cpus <= self.resources.total.cpus - self._actor_cpus
+        return None
+
+    def block(self, task: T, awaited: Sequence[int]) -> None:
+        if task.state is State.RUNNING:
+            task.state = State.BLOCKED
+            self.resources.change_cpus(-task.demand.cpus, bulk=task.bulk)
+        task.awaited = awaited
+
+    def unblock(self, task: T) -> None:
+        """Takes its CPUs back at once, even if others have them: a task that waited could hang."""
+        if task.state is State.BLOCKED:
+            task.state, task.awaited = State.RUNNING, ()
+            self.resources.change_cpus(task.demand.cpus, bulk=task.bulk)
+
+    def remove(self, task: T, now: float) -> None:
+        """Takes a task out, whatever its state. It may be added again, to retry it."""
+        for output in task.outputs:
+            del self.producers[output]
+        if task.state is State.PENDING:
+            for input in task.awaited:
+                consumers = self._consumers.get(input, {})
+                consumers.pop(task, None)
+                if not consumers:
+                    self._consumers.pop(input, None)
+        else:
+            if task.state is not State.QUEUED:
+                self._stop(task, now)
+            self._dequeue(task)
+        task.state, task.awaited = State.IDLE, ()
+
+    def donate(self, object_ids: Iterable[int], priority: float, now: float) -> list[int]:
+        """Lifts the tasks that make these objects, and all that they wait for in turn.
+
+        Returns the objects on the way that no task here makes.
+        """
+        stack, elsewhere = list(object_ids)[::-1], []
+        while stack:
+            object_id = stack.pop()
+            task = self.producers.get(object_id)
+            if task is None:
+                elsewhere.append(object_id)
+            elif priority < task.urgency.priority:
+                queued = task.state is State.QUEUED
+                if queued:
+                    self._dequeue(task)
+                task.urgency = replace(task.urgency, priority=priority, is_set=True)
+                if queued:
+                    self._enqueue(task, now)
+                stack += reversed(task.awaited)
+        return elsewhere
+
+    def _heads(self, priority: float | None) -> list[T]:
+        heads = [task for queue in self._queues.values() if (task := queue.peek(priority))]
+        if len(heads) > 1:
+            heads.sort(key=lambda task: (task.urgency.priority, task.arrival))
+        return heads
+
+    def _enqueue(self, task: T, now: float) -> None:
+        task.state, task.awaited = State.QUEUED, ()
+        if task.demand not in self._queues:
+            self._queues[task.demand] = FairQueue()
+        self._members[task.demand] += 1
+        priority = task.urgency.priority
+        self._queues[task.demand].push(task, priority, task.urgency.tenant)
+        self._queued[priority] += 1
+        self._starvation.arrived(priority, now)
+
+    def _dequeue(self, task: T) -> None:
+        if task.state is State.QUEUED:
+            self._count_out(task.urgency.priority)
+        self._queues[task.demand].remove(task)
+        self._members[task.demand] -= 1
+        if not self._members[task.demand]:
+            del self._members[task.demand], self._queues[task.demand]
+
+    def _count_out(self, priority: float) -> None:
+        self._queued[priority] -= 1
+        if not self._queued[priority]:
+            del self._queued[priority]
+            self._starvation.left(priority)
+
+    def _start(self, task: T, bulk: bool, now: float, *, in_turn: bool) -> None:
+        priority = task.urgency.priority
+        if in_turn:
+            self._starvation.served([priority], 0, now)
+        elif not task.is_actor:
+            self._relief = task
+        self._queues[task.demand].take(task)
+        self._count_out(priority)
+        task.state, task.started, task.bulk = State.RUNNING, now, bulk
+        self.resources.change_cpus(task.demand.cpus, bulk=bulk)
+        task.gpus = self.resources.take_others(task.demand)
+        self._actor_cpus += task.demand.cpus * task.is_actor
+
+    def _stop(self, task: T, now: float) -> None:
+        self.block(task, ())
+        self.resources.release_others(task.demand, task.gpus)
+        if task.is_actor:
+            self._actor_cpus -= task.demand.cpus
+            return
+        seconds = now - task.started
+        self._queues[task.demand].charge(task, seconds)
+        if task is self._relief:
+            self._relief = None
+            self._starvation.relieved([task.urgency.priority], seconds)
+        else:
+            self._starvation.served((), seconds, now)

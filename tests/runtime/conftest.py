@@ -1,0 +1,76 @@
+"""The contract suite: every test that takes `runtime` must pass on every backend."""
+
+import os
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import pytest
+
+import headway
+
+BACKENDS = {"embedded": {}}
+
+
+@pytest.fixture(params=BACKENDS)
+def runtime(request):
+    with headway.init(
+        num_cpus=2, num_gpus=2, resources={"disk": 1}, **BACKENDS[request.param]
+    ) as c:
+        yield c
+
+
+def eventually(condition):
+    """Waits for what another process will do. pytest's timeout ends a wait that is in vain."""
+    while not (result := condition()):
+        time.sleep(0.005)
+    return result
+
+
+class Gate:
+    """Holds work in other processes until the test opens it, so that no test depends on timing."""
+
+    def __init__(self, path):
+        self._path = Path(path)
+
+    def wait(self):
+        self._path.with_suffix(f".{os.getpid()}").touch()
+        eventually(self._path.exists)
+
+    def waiters(self, count=1):
+        """Blocks until `count` processes have reached the gate, and returns their pids."""
+
+        def pids():
+            found = [int(p.suffix[1:]) for p in self._path.parent.glob(f"{self._path.name}.*")]
+            return len(found) >= count and found
+
+        return eventually(pids)
+
+    def open(self):
+        self._path.touch()
+
+
+@pytest.fixture
+def gate(tmp_path):
+    return Gate(tmp_path / "gate")
+
+
+@pytest.fixture
+def script(tmp_path):
+    """Starts a program of its own, with no `__main__` guard."""
+    started = []
+
+    def start(source, *arguments, prefix=(), folder=tmp_path):
+        path = folder / f"script{len(started)}.py"
+        path.write_text("import headway, os, sys, time\n" + textwrap.dedent(source))
+        command = [*prefix, sys.executable, "-u", path, *map(str, arguments)]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        started.append(subprocess.Popen(command, text=True, process_group=0, **pipes))
+        return started[-1]
+
+    yield start
+    for process in started:
+        with process:
+            process.kill()
