@@ -1,4 +1,4 @@
-"""The task workloads, for one runtime in a fresh process: `python -m benchmarks.task_loads NAME CPUS`.
+"""The task workloads, in a fresh process: `python -m benchmarks.task_loads NAME CPUS`.
 
 Prints its figures as JSON. Every result is checked.
 """
@@ -104,6 +104,49 @@ def array_milliseconds(runtime: Any) -> float:
     return median(times) * 1e3
 
 
+def measure_scale(cpus: int) -> dict[str, float]:
+    """Headway alone: a long queue, a long life, and rest."""
+    import psutil
+
+    import headway
+
+    headway.init(num_cpus=cpus)
+    me, echo = psutil.Process(), headway.remote(lambda value: value)
+
+    def memory() -> int:
+        return sum(each.memory_full_info().uss for each in [me, *me.children(recursive=True)])
+
+    def cpu_seconds() -> float:
+        return sum(sum(each.cpu_times()[:2]) for each in [me, *me.children(recursive=True)])
+
+    def run(count: int) -> None:
+        for _ in range(count // 1000):
+            assert headway.get([echo.remote(n) for n in range(1000)]) == list(range(1000))
+
+    figures = {}
+    run(100_000)
+    before = memory()
+    run(1_000_000)
+    figures["growth over 1,000,000 finished tasks, MB"] = (memory() - before) / 1e6
+    for count in (10_000, 100_000):
+        blocker = headway.remote(time.sleep).options(num_cpus=cpus).remote(3600)
+        before, started = memory(), time.perf_counter()
+        refs = [echo.remote(n) for n in range(count)]
+        seconds = time.perf_counter() - started
+        figures[f"{count:,} queued, bytes a task"] = (memory() - before) / count
+        started = time.perf_counter()
+        headway.cancel(blocker, force=True)
+        assert headway.get(refs) == list(range(count))
+        figures[f"{count:,} queued, µs a task"] = (
+            (seconds + time.perf_counter() - started) / count * 1e6
+        )
+    time.sleep(1)
+    used = cpu_seconds()
+    time.sleep(5)
+    figures["CPU at rest, %"] = (cpu_seconds() - used) / 5 * 100
+    return figures
+
+
 def measure_pool(cpus: int) -> dict[str, float]:
     with ProcessPoolExecutor(cpus) as pool:
 
@@ -120,4 +163,5 @@ def measure_pool(cpus: int) -> dict[str, float]:
 
 if __name__ == "__main__":
     name, cpus = sys.argv[1], int(sys.argv[2])
-    print(json.dumps(measure_pool(cpus) if name == "pool" else measure(name, cpus)))
+    others = {"pool": measure_pool, "scale": measure_scale}
+    print(json.dumps(others[name](cpus) if name in others else measure(name, cpus)))

@@ -4,10 +4,12 @@ import json
 import os
 import subprocess
 import sys
+from statistics import median
 
 from benchmarks.isolation import bring_up_loopback, exec_isolated
 from headway.machine import usable_cores
 
+ROUNDS = 3
 RUNTIMES = {"Headway": "headway", "Ray": "ray", "`ProcessPoolExecutor`": "pool"}
 
 
@@ -24,7 +26,12 @@ def measure(name: str) -> dict[str, float]:
 
 def main() -> None:
     bring_up_loopback()
-    figures = {title: measure(name) for title, name in RUNTIMES.items()}
+    # In turns, so that a slow minute of the machine's does not fall on one runtime alone.
+    rounds = [{title: measure(name) for title, name in RUNTIMES.items()} for _ in range(ROUNDS)]
+    figures = {
+        title: {load: median(each[title][load] for each in rounds) for load in loads}
+        for title, loads in rounds[0].items()
+    }
     print(f"| | {' | '.join(figures)} | Headway's lead over Ray |")
     print("| --- |" + " ---: |" * (len(figures) + 1))
     for load, ours in figures["Headway"].items():
@@ -32,6 +39,9 @@ def main() -> None:
         lead = ours / rays if load.endswith("/s") else rays / ours
         cells = [f"{each[load]:,.1f}" if load in each else "" for each in figures.values()]
         print(f"| {load} | {' | '.join(cells)} | **{lead:,.1f}x** |")
+    print("\n| Headway alone | |\n| --- | ---: |")
+    for load, figure in measure("scale").items():
+        print(f"| {load} | {figure:,.1f} |")
 
 
 if __name__ == "__main__":

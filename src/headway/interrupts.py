@@ -1,27 +1,37 @@
 """Keeps Ctrl-C out of code that would be left with its books half kept."""
 
 # The `signal` module's wrappers convert enums, which takes ten times as long as the calls.
-import _signal  # type: ignore[import-not-found]
+from _signal import SIGINT, getsignal, signal  # type: ignore[import-not-found]
 from threading import get_ident, main_thread
 from types import FrameType
 
 
 class Uninterrupted:
-    """A block at whose end any SIGINT is handled. It does nothing outside the main thread."""
+    """A block at whose end any SIGINT is handled. It does nothing outside the main thread.
 
-    __slots__ = ("_arrived", "_handler")
+    One instance may be nested, and shared by threads.
+    """
+
+    __slots__ = ("_arrived", "_depth", "_handler", "_main")
+
+    def __init__(self) -> None:
+        self._main = main_thread().ident
+        self._depth = 0
 
     def __enter__(self) -> None:
-        self._arrived = False
-        self._handler = None
-        if get_ident() == main_thread().ident and callable(_signal.getsignal(_signal.SIGINT)):
-            self._handler = _signal.signal(_signal.SIGINT, self._hold_back)
+        if get_ident() == self._main:
+            if not self._depth:
+                self._arrived = False
+                self._handler = callable(getsignal(SIGINT)) and signal(SIGINT, self._hold_back)
+            self._depth += 1
 
     def __exit__(self, *_: object) -> None:
-        if handler := self._handler:
-            _signal.signal(_signal.SIGINT, handler)
-            if self._arrived:
-                handler(_signal.SIGINT, None)
+        if get_ident() == self._main:
+            self._depth -= 1
+            if not self._depth and (handler := self._handler):
+                signal(SIGINT, handler)
+                if self._arrived:
+                    handler(SIGINT, None)
 
     def _hold_back(self, number: int, frame: FrameType | None) -> None:
         self._arrived = True

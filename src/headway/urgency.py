@@ -100,7 +100,8 @@ def parse_priority(priority: object) -> float:
     )
 
 
-_current = ContextVar("urgency", default=Urgency())  # noqa: B039 - an Urgency is immutable
+DEFAULT_URGENCY = Urgency()
+_current = ContextVar("urgency", default=DEFAULT_URGENCY)
 
 
 def current_urgency() -> Urgency:

@@ -165,7 +165,7 @@ def test_a_small_shared_memory_gives_a_named_error_and_recovers(script):
     if subprocess.run([*container, "true"], check=False).returncode:
         pytest.skip("this system allows no mount namespace")
     program = """
-        for attempt in (headway.put, headway.remote(lambda value: value * 1).remote):
+        for attempt in (headway.put, lambda value: headway.remote(lambda: bytes(10**7)).remote()):
             try:
                 headway.get(attempt(bytes(10**7)))
             except headway.exceptions.ObjectStoreFullError as error:

@@ -6,6 +6,7 @@ import signal
 import sys
 import threading
 import time
+from collections import Counter
 
 import pytest
 
@@ -351,6 +352,68 @@ def kill_worker(mark):
         os.kill(int(mark.suffix[1:]), signal.SIGKILL)
     except ProcessLookupError:
         return
+
+
+@headway.remote(max_retries=0)
+def quick(number, surprise=None):
+    """So short that workers are sent many ahead."""
+    return surprise() if surprise else number
+
+
+def quick_ones_around(surprise):
+    headway.get([quick.remote(n) for n in range(200)])
+    return [quick.remote(n, surprise if n == 300 else None) for n in range(600)]
+
+
+def test_short_tasks_are_not_held_up_behind_one_that_is_stuck_with_the_gil():
+    refs = quick_ones_around(lambda: 10**10**10)
+    stuck = refs.pop(300)
+    assert headway.get(refs) == [n for n in range(600) if n != 300]
+    headway.cancel(stuck, force=True)
+
+
+def test_a_crash_fails_only_the_task_that_was_running():
+    refs = quick_ones_around(crash)
+    with pytest.raises(exceptions.WorkerCrashedError):
+        headway.get(refs.pop(300))
+    assert headway.get(refs) == [n for n in range(600) if n != 300]
+
+
+@pytest.mark.parametrize(
+    ("surprise", "error"),
+    [(crash, exceptions.WorkerCrashedError), (lambda: 1 / 0, ZeroDivisionError)],
+)
+def test_a_failure_in_a_chain_of_short_tasks_reaches_all_later_ones(gate, surprise, error):
+    refs = [held.remote(gate, 7)]
+    for n in range(1, 600):
+        refs.append(quick.remote(refs[-1], surprise if n == 300 else None))
+    gate.open()
+    assert headway.get(refs[:300]) == [7] * 300
+    for ref in refs[300:]:
+        with pytest.raises(error):
+            headway.get(ref)
+
+
+def test_a_short_task_runs_at_most_once_whatever_is_cancelled_or_cuts_in(tmp_path):
+    log = tmp_path / "log"
+    log.touch()
+
+    @headway.remote
+    def mark(number):
+        os.write(file := os.open(log, os.O_WRONLY | os.O_APPEND), b"%d " % number)
+        os.close(file)
+
+    refs = []
+    for number in range(3000):
+        refs.append(
+            mark.options(priority=-1).remote(number) if number % 97 == 0 else mark.remote(number)
+        )
+        if number % 50 == 49:
+            headway.cancel(refs[-20])
+    headway.wait(refs, num_returns=3000)
+    ran = Counter(map(int, log.read_text().split()))
+    assert set(ran.values()) == {1}
+    assert {number % 50 for number in set(range(3000)) - set(ran)} <= {30}
 
 
 def test_urgency_is_inherited_and_the_earliest_deadline_wins():

@@ -10,11 +10,7 @@ from headway.runtime.refs import ObjectRef, ObjectRefGenerator
 
 Returns = ObjectRef | list[ObjectRef] | ObjectRefGenerator
 Waitable = ObjectRef | ObjectRefGenerator
-
-
-class Arguments(NamedTuple):
-    args: Sequence[Any]
-    kwargs: Mapping[str, Any]
+Arguments = tuple[Sequence[Any], Mapping[str, Any]]
 
 
 @dataclass(eq=False)

@@ -74,9 +74,10 @@ def _assemble(cls: type[BaseException], args: tuple[Any, ...], state: dict[str, 
     return error
 
 
-def _as_both(text: str, cause: Any) -> RayTaskError:
+def _as_both(text: str, cause: Exception) -> RayTaskError:
     state = vars(cause) | {"cause": cause, "_remote_text": text}
-    error: RayTaskError = _assemble(_joint_class(type(cause)), cause.args, state)
+    cls: type = type(cause)
+    error: RayTaskError = _assemble(_joint_class(cls), cause.args, state)
     for base in type(cause).__mro__[:-3]:  # such as errno, which is kept outside the dict
         for name, member in vars(base).items():
             if isinstance(member, MemberDescriptorType):

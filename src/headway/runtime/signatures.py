@@ -30,10 +30,10 @@ class CallChecker:
     def __init__(self, name: str, signature: Signature | None) -> None:
         self._name = name
         self._signature = signature
-        self._passed: set[tuple[object, ...]] = set()
+        self._passed: set[object] = set()
 
     def check(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
-        shape = (len(args), *kwargs)
+        shape = (len(args), *kwargs) if kwargs else len(args)
         if self._signature is not None and shape not in self._passed:
             try:
                 self._signature.bind(*args, **kwargs)
@@ -41,4 +41,4 @@ class CallChecker:
                 raise TypeError(f"{self._name}.remote(): {error}") from None
             if len(self._passed) < 64:
                 self._passed.add(shape)
-        return Arguments(args, kwargs)
+        return args, kwargs

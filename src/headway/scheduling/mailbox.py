@@ -4,6 +4,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
 from math import inf
+from operator import attrgetter
 from typing import Any, Generic, TypeVar
 
 from headway.scheduling.queue import FairQueue
@@ -31,6 +32,7 @@ class Call:
 
 
 C = TypeVar("C", bound=Call)
+_priority = attrgetter("urgency.priority")
 
 
 class Mailbox(Generic[C]):
@@ -81,7 +83,7 @@ class Mailbox(Generic[C]):
             self._relief = calls[0]
         else:
             calls = self._turn(head, now, batches) or self._turn_beside(head, now, batches)
-            self._starvation.served([call.urgency.priority for call in calls], 0, now)
+            self._starvation.served(map(_priority, calls), 0, now)
         for call in calls:
             self._stop_waiting(call)
             self._all.take(call)

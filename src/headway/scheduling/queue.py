@@ -1,52 +1,36 @@
 """The project's one priority queue: by priority, then the least served tenant, then arrival."""
 
-import heapq
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from heapq import heappop, heappush
 from itertools import count
 from typing import Generic, TypeVar
 
 T = TypeVar("T", bound=Hashable)
-K = TypeVar("K", float, int)
+
+_SLACK = 32
+"""Entries leave a heap when they surface, or when it holds this many more than twice its due."""
 
 
-class _LazyHeap(Generic[K]):
-    """A set of keys that can name its smallest. Removed keys leave the heap when they surface."""
+@dataclass(slots=True, eq=False)
+class _Level:
+    """The items of one priority. It exists for as long as it has any."""
 
-    __slots__ = ("_heap", "_keys")
-
-    def __init__(self) -> None:
-        self._heap: list[K] = []
-        self._keys: set[K] = set()
-
-    def __len__(self) -> int:
-        return len(self._keys)
-
-    def add(self, key: K) -> None:
-        if key not in self._keys:
-            self._keys.add(key)
-            heapq.heappush(self._heap, key)
-
-    def discard(self, key: K) -> None:
-        self._keys.discard(key)
-        if len(self._heap) > 2 * len(self._keys) + 32:
-            self._heap = sorted(self._keys)
-
-    def smallest(self) -> K:
-        while self._heap[0] not in self._keys:
-            heapq.heappop(self._heap)
-        return self._heap[0]
+    priority: float
+    lanes: dict[str, "_Lane"]
+    waiting: int = 0
 
 
 @dataclass(slots=True, eq=False)
 class _Lane:
     """One tenant's items at one priority. It exists for as long as it has any."""
 
-    priority: float
+    level: _Level
     tenant: str
     served: float
+    arrivals: list[int]  # a heap, whose first entry is always a waiting item's
     members: int = 0  # waiting or taken
-    waiting: _LazyHeap[int] = field(default_factory=_LazyHeap[int])  # by arrival
+    waiting: int = 0
 
 
 class FairQueue(Generic[T]):
@@ -64,46 +48,71 @@ class FairQueue(Generic[T]):
         self._arrivals = count()
         self._members: dict[T, tuple[_Lane, int]] = {}  # each item's lane and arrival
         self._waiting: dict[int, T] = {}  # by arrival
-        self._lanes: dict[float, dict[str, _Lane]] = {}
-        self._priorities = _LazyHeap[float]()  # those with a waiting item
+        self._levels: dict[float, _Level] = {}
+        self._priorities: list[float] = []  # a heap that has all those with a waiting item
 
     def __len__(self) -> int:
         """The number of waiting items."""
         return len(self._waiting)
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether it has neither waiting nor taken items."""
+        return not self._members
 
     def __iter__(self) -> Iterator[T]:
         """The waiting items, in no particular order."""
         return iter(self._waiting.values())
 
     def push(self, item: T, priority: float, tenant: str = "") -> None:
-        lanes = self._lanes.setdefault(priority, {})
-        if tenant not in lanes:
-            level = min((lane.served for lane in lanes.values()), default=0.0)
-            lanes[tenant] = _Lane(priority, tenant, level)
-        lanes[tenant].members += 1
-        self._members[item] = (lanes[tenant], next(self._arrivals))
+        level = self._levels.get(priority)
+        if level is None:
+            level = self._levels[priority] = _Level(priority, {})
+        lane = level.lanes.get(tenant)
+        if lane is None:
+            served = min(lane.served for lane in level.lanes.values()) if level.lanes else 0.0
+            lane = level.lanes[tenant] = _Lane(level, tenant, served, [])
+        lane.members += 1
+        self._members[item] = (lane, next(self._arrivals))
         self.put_back(item)
 
     def peek(self, priority: float | None = None) -> T | None:
         """The waiting item that goes next: of all, or among those with this priority."""
         if not self._waiting:
             return None
-        lanes = self._lanes.get(self._priorities.smallest() if priority is None else priority, {})
-        heads = [(lane.served, lane.waiting.smallest()) for lane in lanes.values() if lane.waiting]
-        return self._waiting[min(heads)[1]] if heads else None
+        if priority is None:
+            while not ((level := self._levels.get(self._priorities[0])) and level.waiting):
+                heappop(self._priorities)
+        elif not ((level := self._levels.get(priority)) and level.waiting):
+            return None
+        if len(level.lanes) == 1:
+            (lane,) = level.lanes.values()
+            return self._waiting[lane.arrivals[0]]
+        heads = [(lane.served, lane.arrivals[0]) for lane in level.lanes.values() if lane.waiting]
+        return self._waiting[min(heads)[1]]
 
     def take(self, item: T) -> None:
         lane, arrival = self._members[item]
-        del self._waiting[arrival]
-        lane.waiting.discard(arrival)
-        if not any(other.waiting for other in self._lanes[lane.priority].values()):
-            self._priorities.discard(lane.priority)
+        waiting, arrivals = self._waiting, lane.arrivals
+        del waiting[arrival]
+        lane.waiting -= 1
+        lane.level.waiting -= 1
+        while arrivals and arrivals[0] not in waiting:
+            heappop(arrivals)
+        if len(arrivals) > 2 * lane.waiting + _SLACK:
+            lane.arrivals = sorted({each for each in arrivals if each in waiting})
 
     def put_back(self, item: T) -> None:
         lane, arrival = self._members[item]
         self._waiting[arrival] = item
-        lane.waiting.add(arrival)
-        self._priorities.add(lane.priority)
+        heappush(lane.arrivals, arrival)
+        lane.waiting += 1
+        level = lane.level
+        level.waiting += 1
+        if level.waiting == 1:
+            heappush(self._priorities, level.priority)
+            if len(self._priorities) > 2 * len(self._levels) + _SLACK:
+                self._priorities = sorted(self._levels)
 
     def remove(self, item: T) -> None:
         lane, arrival = self._members[item]
@@ -112,9 +121,9 @@ class FairQueue(Generic[T]):
         del self._members[item]
         lane.members -= 1
         if not lane.members:
-            del self._lanes[lane.priority][lane.tenant]
-            if not self._lanes[lane.priority]:
-                del self._lanes[lane.priority]
+            del lane.level.lanes[lane.tenant]
+            if not lane.level.lanes:
+                del self._levels[lane.level.priority]
 
     def charge(self, item: T, cost: float) -> None:
         """Counts `cost`, in the queue's own unit, against the item's tenant."""
@@ -123,13 +132,13 @@ class FairQueue(Generic[T]):
     def rank(self, item: T) -> tuple[float, float, int]:
         """A key that sorts waiting and taken items into the queue's order."""
         lane, arrival = self._members[item]
-        return lane.priority, lane.served, arrival
+        return lane.level.priority, lane.served, arrival
 
     def seniority(self, item: T) -> tuple[float, int]:
         """A key that sorts the least urgent and newest last. Unlike `rank`, it never changes."""
         lane, arrival = self._members[item]
-        return lane.priority, arrival
+        return lane.level.priority, arrival
 
     def has(self, priority: float) -> bool:
         """Whether any item, waiting or taken, has this priority."""
-        return priority in self._lanes
+        return priority in self._levels

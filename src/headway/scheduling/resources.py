@@ -39,10 +39,10 @@ class Resources:
     def could_fit(self, demand: Demand) -> bool:
         """Whether it would fit on the idle machine."""
         total = self.total
-        return (
-            demand.cpus <= total.cpus
-            and demand.gpus <= total.gpus
-            and all(amount <= dict(total.custom).get(name, 0) for name, amount in demand.custom)
+        if demand.cpus > total.cpus or demand.gpus > total.gpus:
+            return False
+        return not demand.custom or all(
+            amount <= dict(total.custom).get(name, 0) for name, amount in demand.custom
         )
 
     def has_cpus(self, demand: Demand, *, bulk: bool) -> bool:

@@ -30,7 +30,8 @@ class Starvation:
     def served(self, priorities: Iterable[float], seconds: float, now: float) -> None:
         """These priorities were served in their own right, in work that took `seconds`."""
         for priority in priorities:
-            self.left(priority)
+            self._starved.pop(priority, None)
+            self._served_at.pop(priority, None)
             self._served_at[priority] = now
         if self._credit < 0:  # credit is not saved up while nobody needs it
             self._credit += seconds * self._share
@@ -48,11 +49,11 @@ class Starvation:
     def due(self, now: float) -> float | None:
         """The starved priority whose turn it is, if relief is owed."""
         while self._served_at:
-            priority, served_at = next(iter(self._served_at.items()))
-            if now - served_at < self._seconds:
+            priority = next(iter(self._served_at))
+            if now - self._served_at[priority] < self._seconds:
                 break
             del self._served_at[priority]
             self._starved[priority] = None
-        if self._share and self._credit >= 0:
-            return next(iter(self._starved), None)
+        if self._starved and self._share and self._credit >= 0:
+            return next(iter(self._starved))
         return None

@@ -1,7 +1,6 @@
 """The task graph: which task starts next, on what resources, and at whose priority."""
 
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from itertools import count
@@ -17,6 +16,7 @@ class State(Enum):
     IDLE = auto()  # not in the scheduler
     PENDING = auto()  # some of its inputs do not exist yet
     QUEUED = auto()
+    RESERVED = auto()  # in line for the resources of a running task
     RUNNING = auto()
     BLOCKED = auto()  # running, but waiting for objects, and so without its CPUs
 
@@ -53,8 +53,8 @@ class TaskScheduler(Generic[T]):
         """Every task in the scheduler, by each of its outputs."""
         self._consumers: dict[int, dict[T, None]] = {}  # pending tasks, by missing input
         self._queues: dict[Demand, FairQueue[T]] = {}  # running tasks are their taken items
-        self._members = Counter[Demand]()
-        self._queued = Counter[float]()  # by priority
+        self.queued: dict[float, int] = {}
+        """How many tasks are waiting for resources, by priority."""
         self._arrivals = count()
         self._actor_cpus = 0
         self._starvation = starvation
@@ -83,7 +83,7 @@ class TaskScheduler(Generic[T]):
 
     def start_next(self, now: float) -> T | None:
         """Gives a task its resources and returns it, if any can start."""
-        if not self._queued:
+        if not self.queued:
             return None
         starved = None if self._relief else self._starvation.due(now)
         heads = self._heads(None)
@@ -100,6 +100,71 @@ class TaskScheduler(Generic[T]):
             cpus_reserved = demand.cpus <= self.resources.total.cpus - self._actor_cpus
         return None
 
+    def is_next(self, task: T) -> bool:
+        """Whether it is first among those with its demand. If not, its coming changed nothing."""
+        return task.state is State.QUEUED and self._queues[task.demand].peek() is task
+
+    def reserve(
+        self, leader: T, last: T, most: int, fits: Callable[[T], bool], now: float
+    ) -> list[T]:
+        """Takes the tasks that would get a running task's resources one after another anyway.
+
+        They follow `last`, which is the leader or the end of its line. With nothing queued, a task
+        may follow the one whose output is all that it lacks. Each must be given to `hand_over`, or
+        to `unreserve` from the end of the line.
+        """
+        demand, urgency = leader.demand, leader.urgency
+        queue, priority = self._queues[demand], urgency.priority
+        rivals = [task for task in self._heads(None) if task.demand != demand]
+        if self._relief or self._starvation.due(now) is not None or leader.bulk != (priority > 0):
+            return []
+        if rivals and rivals[0].urgency.priority <= priority:
+            return []
+        line: list[T] = []
+        while len(line) < most and (task := queue.peek() or self._heir(last)):
+            alike = task.demand == demand and (task.urgency is urgency or task.urgency == urgency)
+            if task.is_actor or not (alike and fits(task)):
+                break
+            if task.missing:
+                del self._consumers[last.outputs[0]]
+                task.awaited = last.outputs
+                queue.push(task, priority, urgency.tenant)
+            else:
+                self._count_out(priority)
+            queue.take(task)
+            task.state = State.RESERVED
+            line.append(last := task)
+        if line and priority in self.queued:
+            self._starvation.served([priority], 0, now)
+        return line
+
+    def unreserve(self, task: T, now: float) -> None:
+        queue = self._queues[task.demand]
+        if task.missing:
+            queue.remove(task)
+            task.state = State.PENDING
+            self._consumers.setdefault(task.awaited[0], {})[task] = None
+        elif queue.seniority(task)[0] == task.urgency.priority:
+            queue.put_back(task)
+            self._count_in(task, now)
+        else:  # it has been lifted meanwhile
+            queue.remove(task)
+            self._enqueue(task, now)
+
+    def hand_over(self, finished: T, reserved: T, seconds: float, now: float) -> None:
+        """Takes out a task that ran for `seconds`, and starts the next in its line."""
+        if finished.state is State.BLOCKED:
+            self.unblock(finished)
+        for output in finished.outputs:
+            del self.producers[output]
+        queue = self._queues[finished.demand]
+        queue.charge(finished, seconds)
+        queue.remove(finished)
+        self._starvation.served((), seconds, now)
+        finished.state, reserved.state = State.IDLE, State.RUNNING
+        reserved.awaited, reserved.missing = (), 0
+        reserved.started, reserved.bulk, reserved.gpus = now, finished.bulk, finished.gpus
+
     def block(self, task: T, awaited: Sequence[int]) -> None:
         if task.state is State.RUNNING:
             task.state = State.BLOCKED
@@ -113,7 +178,7 @@ class TaskScheduler(Generic[T]):
             self.resources.change_cpus(task.demand.cpus, bulk=task.bulk)
 
     def remove(self, task: T, now: float) -> None:
-        """Takes a task out, whatever its state. It may be added again, to retry it."""
+        """Takes out a task that is not reserved. It may be added again, to retry it."""
         for output in task.outputs:
             del self.producers[output]
         if task.state is State.PENDING:
@@ -149,6 +214,14 @@ class TaskScheduler(Generic[T]):
                 stack += reversed(task.awaited)
         return elsewhere
 
+    def _heir(self, task: T) -> T | None:
+        """The only consumer of a task's only output, if it lacks nothing else."""
+        consumers = self._consumers.get(task.outputs[0], ())
+        if len(consumers) == len(task.outputs) == 1:
+            (heir,) = consumers
+            return heir if heir.missing == 1 else None
+        return None
+
     def _heads(self, priority: float | None) -> list[T]:
         heads = [task for queue in self._queues.values() if (task := queue.peek(priority))]
         if len(heads) > 1:
@@ -156,45 +229,51 @@ class TaskScheduler(Generic[T]):
         return heads
 
     def _enqueue(self, task: T, now: float) -> None:
-        task.state, task.awaited = State.QUEUED, ()
-        if task.demand not in self._queues:
-            self._queues[task.demand] = FairQueue()
-        self._members[task.demand] += 1
-        priority = task.urgency.priority
-        self._queues[task.demand].push(task, priority, task.urgency.tenant)
-        self._queued[priority] += 1
-        self._starvation.arrived(priority, now)
+        queue = self._queues.get(task.demand)
+        if queue is None:
+            self._queues = {key: each for key, each in self._queues.items() if not each.is_empty}
+            queue = self._queues[task.demand] = FairQueue()
+        queue.push(task, task.urgency.priority, task.urgency.tenant)
+        self._count_in(task, now)
 
     def _dequeue(self, task: T) -> None:
         if task.state is State.QUEUED:
             self._count_out(task.urgency.priority)
         self._queues[task.demand].remove(task)
-        self._members[task.demand] -= 1
-        if not self._members[task.demand]:
-            del self._members[task.demand], self._queues[task.demand]
 
-    def _count_out(self, priority: float) -> None:
-        self._queued[priority] -= 1
-        if not self._queued[priority]:
-            del self._queued[priority]
+    def _count_in(self, task: T, now: float) -> None:
+        task.state, task.awaited = State.QUEUED, ()
+        priority = task.urgency.priority
+        if priority in self.queued:
+            self.queued[priority] += 1
+        else:
+            self.queued[priority] = 1
+            self._starvation.arrived(priority, now)
+
+    def _count_out(self, priority: float, count: int = 1) -> None:
+        self.queued[priority] -= count
+        if not self.queued[priority]:
+            del self.queued[priority]
             self._starvation.left(priority)
 
     def _start(self, task: T, bulk: bool, now: float, *, in_turn: bool) -> None:
         priority = task.urgency.priority
-        if in_turn:
+        if in_turn and self.queued[priority] > 1:
             self._starvation.served([priority], 0, now)
-        elif not task.is_actor:
+        elif not (in_turn or task.is_actor):
             self._relief = task
         self._queues[task.demand].take(task)
         self._count_out(priority)
         task.state, task.started, task.bulk = State.RUNNING, now, bulk
         self.resources.change_cpus(task.demand.cpus, bulk=bulk)
-        task.gpus = self.resources.take_others(task.demand)
+        if task.demand.gpus or task.demand.custom:
+            task.gpus = self.resources.take_others(task.demand)
         self._actor_cpus += task.demand.cpus * task.is_actor
 
     def _stop(self, task: T, now: float) -> None:
         self.block(task, ())
-        self.resources.release_others(task.demand, task.gpus)
+        if task.demand.gpus or task.demand.custom:
+            self.resources.release_others(task.demand, task.gpus)
         if task.is_actor:
             self._actor_cpus -= task.demand.cpus
             return

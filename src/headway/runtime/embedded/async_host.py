@@ -45,12 +45,15 @@ class _AsyncHost:
             turn, calls = self._reception.take(batches=self._batch is None)
             if not turn:
                 break
+            if not calls:
+                self._reception.finish(turn, time.monotonic())
+                continue
             task = asyncio.create_task(self._host.run(calls))
             task.add_done_callback(partial(self._ended, turn, calls, time.monotonic()))
             self._running.add(task)
             if turn[0].pool:
                 self._batch = task
-            elif calls:
+            else:
                 calls[0].interrupt = partial(self._events.call_soon_threadsafe, task.cancel)
                 if calls[0].cancelled:
                     task.cancel()

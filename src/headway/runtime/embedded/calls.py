@@ -1,7 +1,6 @@
 """A client's side of actors: calls go straight to the actor's process."""
 
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from math import inf
@@ -11,8 +10,8 @@ from headway.runtime.embedded import values
 from headway.runtime.embedded.loop import Loop, Timer
 from headway.runtime.embedded.messages import pack_urgency
 from headway.runtime.embedded.objects import ObjectTable, Ref
-from headway.runtime.embedded.values import Error, Value
-from headway.runtime.embedded.wire import Connection, Link, Message, connect
+from headway.runtime.embedded.values import Error, Parcel, Value
+from headway.runtime.embedded.wire import Connection, Handlers, Link, connect
 from headway.urgency import Urgency
 
 CANCELLED = Error.of(TaskCancelledError("the work was cancelled"))
@@ -84,7 +83,7 @@ class Calls:
         hub: Link,
         objects: ObjectTable,
         peer_id: int,
-        receive: Callable[[Message], None],
+        handlers: Handlers,
     ) -> None:
         self.unfinished: dict[int, OutgoingCall] = {}
         """By each of their outputs."""
@@ -92,7 +91,7 @@ class Calls:
         self._hub = hub
         self._objects = objects
         self._peer_id = peer_id
-        self._receive = receive
+        self._handlers = handlers
         self._channels: dict[int, Channel] = {}
 
     def submit(self, call: OutgoingCall) -> None:
@@ -103,7 +102,7 @@ class Calls:
         if channel is None:
             channel = self._channels[actor_id] = Channel()
             self._hub.send("locate", actor_id, None)
-        if values.needs_owner(call.arguments):
+        if type(call.arguments) is Parcel and values.needs_owner(call.arguments):
             call.keeps = self._objects.put(call.arguments)
             if values.refs_in(call.arguments):
                 call.cleared = False
@@ -145,6 +144,10 @@ class Calls:
         self._loop.soon(self._flush, channel)
         return inputs
 
+    def fail_all(self, error: Error) -> None:
+        for actor_id in list(self._channels):
+            self.on_actor_dead(actor_id, error)
+
     def on_cleared(self, call_id: int) -> None:
         if call := self.unfinished.get(call_id):
             call.cleared = True
@@ -156,8 +159,7 @@ class Calls:
         if call and self._channels[call.actor.id].sent.pop(call_id, None):
             self._finish(call, results, shared=shared)
         elif shared:
-            for offset in range(len(results)):
-                self._hub.send("release", call_id + offset)
+            self._hub.send("release", *range(call_id, call_id + len(results)))
 
     def on_actor_at(self, actor_id: int, address: str) -> None:
         channel = self._channels[actor_id]
@@ -178,7 +180,7 @@ class Calls:
             self._hub.send("locate", actor_id, address)
 
         try:
-            channel.connection = Connection(self._loop, connect(address), self._receive, relocate)
+            channel.connection = Connection(self._loop, connect(address), self._handlers, relocate)
         except OSError:
             relocate()
             return
@@ -190,6 +192,8 @@ class Calls:
         for call in [*channel.sent.values(), *channel.held.values()]:
             self._finish(call, [error] * len(call.outputs))
         channel.held.clear()
+        if channel.connection:
+            channel.connection.close()
 
     def _flush(self, channel: Channel) -> None:
         if not (channel.connection and channel.held):
@@ -204,7 +208,7 @@ class Calls:
 
     def _send(self, channel: Channel, connection: Connection, call: OutgoingCall) -> None:
         channel.sent[call.id] = call
-        inputs = [ref.value for ref in call.inputs]
+        inputs = [ref.value for ref in call.inputs] if call.inputs else []
         urgency = pack_urgency(call.urgency)
         connection.send("call", call.id, call.method, call.arguments, inputs, call.returns, urgency)
 
@@ -215,10 +219,15 @@ class Calls:
         self._loop.soon(self._flush, channel)
 
     def _finish(self, call: OutgoingCall, results: list[Value], *, shared: bool = False) -> None:
-        self._loop.cancel(call.timer)
+        if call.timer:
+            self._loop.cancel(call.timer)
         for ref, value in zip(call.outputs, results, strict=True):
             del self.unfinished[ref.id]
             if ref.shared:  # it was exported before it had a value
-                self._hub.send(*(("release", ref.id) if shared else ("fulfil", ref.id, value)))
-            ref.shared |= shared
+                if shared:
+                    self._hub.send("release", ref.id)
+                else:
+                    self._hub.send("fulfil", ref.id, value)
+            elif shared:
+                self._objects.adopt(ref)
             self._objects.settle(ref, value)

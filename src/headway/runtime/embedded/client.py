@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterable, Sequence
+from operator import attrgetter
 from typing import Any, cast
 
 import cloudpickle
@@ -22,7 +23,7 @@ from headway.runtime.embedded.objects import ObjectTable, Ref
 from headway.runtime.embedded.program import ProgramWatch
 from headway.runtime.embedded.streams import Stream, Streams
 from headway.runtime.embedded.values import Error
-from headway.runtime.embedded.wire import Link, Message, handlers
+from headway.runtime.embedded.wire import Handlers, Link, handlers
 from headway.runtime.options import ActorOptions, MethodOptions, TaskOptions
 from headway.runtime.refs import ObjectRef
 from headway.urgency import Urgency, current_urgency
@@ -30,6 +31,7 @@ from headway.urgency import Urgency, current_urgency
 ID_BITS = 48
 """An id is its maker's peer id followed by a count of this many bits."""
 
+_is_expected = attrgetter("expected")
 _GONE = "the runtime has been shut down, or the program that started it has ended"
 
 
@@ -47,11 +49,12 @@ class Client:
         """A worker is given its program. Any other process is one, and gives its namespace."""
         self.address = address
         self.loop = loop
+        self.handlers: Handlers = {}
         self.hub = connect(self)
         self.objects = ObjectTable(loop, self.hub, address, peer_id << ID_BITS)
-        self.calls = Calls(loop, self.hub, self.objects, peer_id, self.receive)
+        self.calls = Calls(loop, self.hub, self.objects, peer_id, self.handlers)
         self._streams = Streams(loop, self.objects)
-        self.handlers = handlers(self, self.objects, self.calls, self._streams)
+        self.handlers |= handlers(self, self.objects, self.calls, self._streams)
         self.in_task = False
         """Whether this process holds a task's CPUs, which it gives up while it is blocked."""
         self.after_shutdown: Callable[[], None] = lambda: None
@@ -86,7 +89,7 @@ class Client:
 
         if not (settled() or self._block(wanted, settled, timeout)):
             raise GetTimeoutError(f"the values were not ready within {timeout} s")
-        return [values.unpack(cast(values.Value, ref.value)) for ref in wanted]
+        return [values.unpack(ref.value) for ref in wanted]  # type: ignore[arg-type]
 
     def wait(self, refs: Sequence[Waitable], count: int, timeout: float | None) -> list[Waitable]:
         wanted = [ref if isinstance(ref, Stream) else self.objects.own(ref) for ref in refs]
@@ -120,7 +123,8 @@ class Client:
                 self.hub.send("cancel", target.id, force, recursive)
 
     def submit(self, code: Code, arguments: Arguments, options: TaskOptions) -> Returns:
-        spec, function = self._task_spec(code, options), self._export(code)
+        known = self._specs.get(id(options))
+        spec, function = known[1] if known else self._task_spec(code, options), self._export(code)
         packed, inputs = self.objects.pack_arguments(arguments, code.name)
         urgency = options.urgency()
         with self.loop:
@@ -159,7 +163,8 @@ class Client:
         with self.loop:
             outputs = self._outputs(returns, urgency, shared=False)
             result = self._returns(outputs, returns)
-            self._donate(inputs, urgency)
+            if inputs:
+                self._donate(inputs, urgency)
             target, retries = self.objects.own(actor), options.max_task_retries
             self.calls.submit(
                 OutgoingCall(target, method, packed, inputs, returns, outputs, urgency, retries)
@@ -189,12 +194,10 @@ class Client:
         self.loop.abandon()
         self.after_fork()
 
-    def receive(self, message: Message) -> None:
-        self.handlers[message[0]](*message[1:])
-
     def hub_lost(self) -> None:
         self._connected = False
-        self.objects.fail_all(RaySystemError(_GONE))
+        self.calls.fail_all(error := Error.of(RaySystemError(_GONE)))
+        self.objects.fail_all(error)
         self.loop.notify()
 
     def on_answer(self, question: int, answer: object) -> None:
@@ -218,12 +221,12 @@ class Client:
             self._donate(call.outputs, Urgency(priority, is_set=True))
 
     def _block(self, refs: list[Ref], ready: Callable[[], bool], timeout: float | None) -> bool:
-        pending = [ref for ref in refs if ref.value is None]
         yields_cpus = self.in_task and timeout != 0
         urgency = current_urgency()
         try:
-            if yields_cpus or urgency.is_set or not all(ref.expected for ref in pending):
+            if yields_cpus or urgency.is_set or not all(map(_is_expected, refs)):
                 with self.loop:
+                    pending = [ref for ref in refs if ref.value is None]
                     self._blocked_threads += yields_cpus
                     self.objects.fetch(pending)
                     self._donate(pending, urgency)
@@ -253,8 +256,11 @@ class Client:
             self.hub.send("donate", elsewhere[::-1], urgency.priority)
 
     def _outputs(self, returns: int, urgency: Urgency, *, shared: bool) -> list[Ref]:
-        self._require_hub()
-        return [self.objects.new(urgency.priority, shared=shared) for _ in range(returns or 1)]
+        if not self._connected:
+            raise RaySystemError(_GONE)
+        if returns <= 1:
+            return [self.objects.new(urgency.priority, shared=shared)]
+        return [self.objects.new(urgency.priority, shared=shared) for _ in range(returns)]
 
     def _returns(self, outputs: list[Ref], returns: int) -> Returns:
         if returns == STREAMING:
@@ -267,11 +273,13 @@ class Client:
         if self._watch and (program := self._watch.changed()):
             self._program_id = program.id
             self.hub.send("program", program)
+        input_ids = [code.id]
         for ref in inputs:
             self.objects.share(ref)
-        self._donate(inputs, urgency)
-        input_ids = (code.id, *(ref.id for ref in inputs))
-        return spec, packed, input_ids, pack_urgency(urgency), self._program_id
+            input_ids.append(ref.id)
+        if urgency.is_set:
+            self._donate(inputs, urgency)
+        return spec, packed, tuple(input_ids), pack_urgency(urgency), self._program_id
 
     def _export(self, code: Code) -> Ref:
         """Code is an object like any other, so it is freed when nothing can run it again."""
@@ -279,11 +287,10 @@ class Client:
             packed = self.objects.pack_or_explain(code.target, f"{code.name} or what it refers to")
             with self.loop:
                 code.exported = self.objects.put(packed)
-        return cast(Ref, code.exported)
+        exported: Ref = code.exported
+        return exported
 
     def _task_spec(self, code: Code, options: TaskOptions) -> TaskSpec:
-        if known := self._specs.get(id(options)):
-            return known[1]
         retry_on = options.retry_exceptions
         classes = (Exception,) if retry_on is True else tuple(retry_on or ())
         spec = TaskSpec(

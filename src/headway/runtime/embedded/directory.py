@@ -1,12 +1,11 @@
 """The hub's side of objects: their values, and who keeps them alive."""
 
-from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from headway.exceptions import OwnerDiedError
 from headway.runtime.embedded import values
-from headway.runtime.embedded.values import Error, Value
+from headway.runtime.embedded.values import Error, Parcel, Value
 from headway.runtime.embedded.wire import Link
 
 
@@ -16,7 +15,7 @@ class Peer:
 
     id: int
     link: Link = field(init=False)
-    holds: Counter[int] = field(default_factory=Counter)
+    holds: dict[int, int] = field(default_factory=dict)
     owes: set[int] = field(default_factory=set)
     """The objects that it exported and will fulfil: replies to its own actor calls."""
     alive: bool = True
@@ -42,9 +41,11 @@ class Directory:
         self.when_freed: Callable[[int], None] = lambda id: None
 
     def create(self, id: int, holder: Peer, *, notify: bool = False) -> None:
-        if id not in self.entries:
-            self.entries[id] = Entry(readers=(holder,) if notify else ())
-        self.on_hold(holder, id)
+        if id in self.entries:
+            self.on_hold(holder, id)
+        else:
+            self.entries[id] = Entry(1, None, (holder,) if notify else ())
+            holder.holds[id] = 1
 
     def settle(self, id: int, value: Value) -> None:
         entry = self.entries.get(id)
@@ -52,7 +53,8 @@ class Directory:
             values.free(value)
             return
         entry.value = value
-        self.pin(values.refs_in(value))
+        if type(value) is Parcel:
+            self.pin(value.refs)
         if entry.debtor:
             entry.debtor.owes.discard(id)
         for reader in entry.readers:
@@ -75,19 +77,19 @@ class Directory:
             if entry.count:
                 continue
             del self.entries[id]
-            if entry.value is not None:
+            if type(entry.value) is Parcel:
                 values.free(entry.value)
-                stack += values.refs_in(entry.value)
+                stack += entry.value.refs
             elif entry.debtor:
                 entry.debtor.owes.discard(id)
-            else:
+            elif entry.value is None:
                 self.when_freed(id)
 
     def peer_lost(self, peer: Peer) -> None:
         error = Error.of(OwnerDiedError("the process that made this actor call has died"))
         for id in list(peer.owes):
             self.settle(id, error)
-        self.unpin(peer.holds.elements())
+        self.unpin(id for id, count in peer.holds.items() for _ in range(count))
         peer.holds.clear()
 
     def on_put(self, peer: Peer, id: int, value: Value) -> None:
@@ -108,16 +110,19 @@ class Directory:
     def on_hold(self, peer: Peer, id: int) -> None:
         if entry := self.entries.get(id):
             entry.count += 1
-            peer.holds[id] += 1
+            peer.holds[id] = peer.holds.get(id, 0) + 1
 
     def on_keep(self, peer: Peer, id: int) -> None:
         self.pin([id])
 
-    def on_release(self, peer: Peer, id: int) -> None:
-        if held := peer.holds.pop(id, 0):
-            if held > 1:
-                peer.holds[id] = held - 1
-            self.unpin([id])
+    def on_release(self, peer: Peer, *ids: int) -> None:
+        released = []
+        for id in ids:
+            if held := peer.holds.pop(id, 0):
+                if held > 1:
+                    peer.holds[id] = held - 1
+                released.append(id)
+        self.unpin(released)
 
     def on_fetch(self, peer: Peer, id: int) -> None:
         entry = self.entries.get(id)

@@ -2,8 +2,8 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
+from math import inf
 from typing import Any
 
 from headway.exceptions import (
@@ -15,39 +15,17 @@ from headway.exceptions import (
 from headway.runtime.embedded import values
 from headway.runtime.embedded.calls import CANCELLED, EXPIRED
 from headway.runtime.embedded.directory import Directory, Peer
-from headway.runtime.embedded.loop import Loop, Timer
+from headway.runtime.embedded.jobs import Job
+from headway.runtime.embedded.lines import Lines
+from headway.runtime.embedded.loop import Loop
 from headway.runtime.embedded.messages import (
     PackedUrgency,
     TaskSpec,
-    pack_urgency,
     unpack_urgency,
 )
 from headway.runtime.embedded.pool import Kind, Worker, WorkerPool
-from headway.runtime.embedded.values import Error, Value
-from headway.scheduling.tasks import State, Task, TaskScheduler
-
-
-@dataclass(slots=True, eq=False, kw_only=True)
-class Job(Task):
-    """A task, with what it takes to run it."""
-
-    spec: TaskSpec
-    arguments: Value
-    inputs: tuple[int, ...]
-    """Its code, then the refs among its arguments."""
-    program: int
-    submitter: Peer
-    retries: int
-    """How many are left. Below zero there is no end to them."""
-    worker: Worker | None = None
-    timer: Timer | None = None
-    """Its deadline while it waits, and its time limit while it runs."""
-    verdict: Error | None = None
-    """Why it is being stopped. It is then not retried."""
-    children: dict["Job", None] | None = None
-    parent: "Job | None" = None
-    hosting: tuple[Any, ...] = ()
-    """For an actor: what its process needs beyond the constructor's call."""
+from headway.runtime.embedded.values import Error, Parcel, Value
+from headway.scheduling.tasks import State, TaskScheduler
 
 
 class Dispatcher:
@@ -60,6 +38,9 @@ class Dispatcher:
         self._loop = loop
         self._directory = directory
         self._pool = pool
+        self._lines = Lines(loop, directory, scheduler, self._start_ready)
+        self._stale = False  # whether `_start_ready` is due before the lock is released
+        self._just_ran: dict[Worker, float] = {}  # since then, for how many seconds
         directory.when_settled = self._settled
 
     def create(
@@ -88,7 +69,7 @@ class Dispatcher:
         )
         for output in job.outputs:
             self._directory.create(output, peer, notify=not is_actor)
-        self._directory.pin(inputs + values.refs_in(arguments))
+        self._directory.pin(inputs + arguments.refs if type(arguments) is Parcel else inputs)
         return job
 
     def enqueue(self, job: Job) -> None:
@@ -107,27 +88,32 @@ class Dispatcher:
         self.scheduler.add(job, tuple(missing), time.monotonic())
         if job.urgency.deadline is not None:
             job.timer = self._loop.at(job.urgency.deadline, partial(self.stop, job, EXPIRED))
-        return self._start_ready()
+        return self._start_soon() if self.scheduler.is_next(job) else None
 
     def stop(self, job: Job, verdict: Error, *, force: bool = True) -> None:
         """Ends a job: at once if it is waiting, else when its worker has stopped."""
         job.verdict = job.verdict or verdict
+        if job.worker or job.state is State.RESERVED:
+            self._lines.recall_worse_than(-inf)
+        job.force |= force
         if job.worker and force:
             self._pool.kill(job.worker)
         elif job.worker:
             job.worker.link.send("interrupt", job.outputs[0])
-        elif job.state is not State.IDLE:
+        elif job.state in (State.PENDING, State.QUEUED):
             self.fail(job, verdict)
-            self._start_ready()
+        self._start_soon()
 
     def fail(self, job: Job, error: Error) -> None:
         self._finish(job, [error] * len(job.outputs))
 
     def worker_lost(self, worker: Worker) -> None:
-        if job := self.running.get(worker):
+        self._lines.recall(worker)
+        while job := self.running.get(worker):
+            self._take_next(worker, job, 0)
             if not self._retry(job):
                 self.fail(job, job.verdict or _crashed(job))
-            self._start_ready()
+        self._start_soon()
 
     def on_submit(self, peer: Peer, first_id: int, *task: Any) -> None:
         job = self.create(peer, first_id, *task)
@@ -136,20 +122,16 @@ class Dispatcher:
             parent.children[job] = None
         self.enqueue(job)
 
-    def on_done(self, worker: Worker, results: list[Value], may_retry: bool) -> None:
+    def on_done(
+        self, worker: Worker, results: list[Value], may_retry: bool, seconds: float
+    ) -> None:
         job = self.running[worker]
-        spent = False
-        if job.spec.max_calls:
-            worker.calls[job.spec.name] += 1
-            spent = worker.calls[job.spec.name] >= job.spec.max_calls
-        if spent or worker.doomed:
-            self._pool.retire(worker)
-        else:
-            self._pool.give_back(worker)
+        if not self._take_next(worker, job, seconds):
+            self._release(worker, job.spec)
         if not (may_retry and self._retry(job)):
             self._finish(job, results)
-        self._start_ready()
-        self._pool.trim(worker.kind)
+        self._just_ran[worker] = seconds
+        self._start_soon()
 
     def on_yielded(self, worker: Worker, index: int, id: int, value: Value) -> None:
         job = self.running[worker]
@@ -161,20 +143,22 @@ class Dispatcher:
 
     def on_blocked(self, worker: Worker, awaited: list[int]) -> None:
         if job := self.running.get(worker):
+            self._lines.recall(worker)
             self.scheduler.block(job, awaited)
             if job.urgency.is_set:  # it may have been lifted since it started
                 self.on_donate(worker, awaited, job.urgency.priority)
-            self._start_ready()
+            self._start_soon()
 
     def on_unblocked(self, worker: Worker) -> None:
         if job := self.running.get(worker):
             self.scheduler.unblock(job)
 
     def on_donate(self, peer: Peer, ids: list[int], priority: float) -> None:
+        self._lines.recall_worse_than(priority)
         for id in self.scheduler.donate(ids, priority, time.monotonic()):
             if (entry := self._directory.entries.get(id)) and entry.debtor:
                 entry.debtor.link.send("donate", id, priority)
-        self._start_ready()
+        self._start_soon()
 
     def on_cancel(self, peer: Peer, id: int, force: bool, recursive: bool) -> None:
         if (entry := self._directory.entries.get(id)) and entry.debtor:
@@ -186,13 +170,28 @@ class Dispatcher:
         for job in sorted(jobs, key=lambda job: job.worker is not None):
             self.stop(job, CANCELLED, force=force)
 
+    def _start_soon(self) -> None:
+        """Once, after all the messages that came together have been handled."""
+        if not self._stale:
+            self._stale = True
+            self._loop.post((self._start_ready, ()))
+
     def _start_ready(self) -> None:
-        now = time.monotonic()
-        while job := self.scheduler.start_next(now):
+        self._stale = False
+        scheduler, now = self.scheduler, time.monotonic()
+        if self._lines.by_worker and scheduler.queued:
+            self._lines.recall_worse_than(min(scheduler.queued))
+        while scheduler.queued and (job := scheduler.start_next(now)):
             if job.urgency.deadline is not None and job.urgency.deadline <= now:
                 self.fail(job, EXPIRED)
             else:
                 self._start(job, now)
+        while self._just_ran:
+            worker, seconds = self._just_ran.popitem()
+            if worker not in self.running:
+                self._pool.trim(worker.kind)
+            elif (job := self.running[worker]).state is State.RUNNING:
+                self._lines.extend(worker, job, seconds, now)
 
     def _start(self, job: Job, now: float) -> None:
         worker = job.worker = self._pool.take(Kind(job.program, job.bulk, job.gpus))
@@ -206,12 +205,26 @@ class Dispatcher:
             job.timer = self._loop.at(
                 now + spec.time_limit, partial(self.stop, job, Error.of(verdict))
             )
-        inputs = [self._directory.entries[input].value for input in job.inputs]
-        call = spec.name, job.arguments, inputs, pack_urgency(job.urgency)
-        if job.is_actor:
-            worker.link.send("host", *call, *job.hosting)
+        worker.link.send("host" if job.is_actor else "run", *job.order(self._directory))
+
+    def _take_next(self, worker: Worker, ended: Job, seconds: float) -> bool:
+        """Returns whether the worker has gone on to the next task in its line."""
+        job = self._lines.advance(worker)
+        if job is None:
+            return False
+        self.scheduler.hand_over(ended, job, seconds, time.monotonic())
+        ended.worker, job.worker, self.running[worker] = None, worker, job
+        if job.verdict:
+            self.stop(job, job.verdict, force=job.force)
+        return True
+
+    def _release(self, worker: Worker, ran: TaskSpec) -> None:
+        if ran.max_calls:
+            worker.calls[ran.name] += 1
+        if worker.doomed or (ran.max_calls and worker.calls[ran.name] >= ran.max_calls):
+            self._pool.retire(worker)
         else:
-            worker.link.send("run", *call, job.outputs[0], spec.returns, spec.retry_on)
+            self._pool.give_back(worker)
 
     def _settled(self, id: int, value: Value) -> None:
         if type(value) is Error:
@@ -220,7 +233,7 @@ class Dispatcher:
                 self._loop.soon(self.fail, job, value)  # a long chain must not recurse
         else:
             self.scheduler.resolve(id, time.monotonic())
-            self._loop.soon(self._start_ready)
+            self._start_soon()
 
     def _retry(self, job: Job) -> bool:
         if job.verdict or not job.retries:
@@ -231,7 +244,8 @@ class Dispatcher:
         return True
 
     def _withdraw(self, job: Job) -> None:
-        self._loop.cancel(job.timer)
+        if job.timer:
+            self._loop.cancel(job.timer)
         if job.worker:
             del self.running[job.worker]
             job.worker = None
@@ -248,8 +262,10 @@ class Dispatcher:
         else:
             for output, value in zip(job.outputs, results, strict=True):
                 self._directory.settle(output, value)
-        self._directory.unpin(job.inputs + values.refs_in(job.arguments))
-        values.free(job.arguments)
+        self._directory.unpin(job.inputs)
+        if type(job.arguments) is Parcel:
+            self._directory.unpin(job.arguments.refs)
+            values.free(job.arguments)
 
     def _unschedulable(self, job: Job) -> Error:
         has = self.scheduler.resources.total.amounts()

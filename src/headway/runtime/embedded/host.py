@@ -5,9 +5,10 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Mapping, Sequence
 from dataclasses import replace
 from math import inf
+from types import CoroutineType
 from typing import Any, NoReturn
 
 from headway.runtime.actors import methods_of
@@ -44,7 +45,7 @@ def host_actor(
             adopt_urgency(replace(unpack_urgency(urgency), deadline=None))
             args, kwargs = unpack_arguments(arguments, inputs[1:])
             host.instance = cls(*args, **kwargs)
-            host.reception.open(f"{client.address}-{client.objects.new_id():x}")
+            host.reception.open()
 
         if any(map(_is_async, methods.values())):
             from headway.runtime.embedded.async_host import serve_async  # asyncio is slow to import
@@ -74,34 +75,33 @@ class Host:
         self._turns = 0
 
     def serve(self) -> NoReturn:
-        reception = self.reception
+        reception, seen = self.reception, 0
+
+        def has_news() -> bool:
+            return bool(reception.news) or self._turns != seen
+
         while True:
             seen = self._turns
             turn, calls = reception.take()
             if not turn:
-                self._loop.wait(
-                    lambda seen=seen: reception.news or self._turns != seen,  # type: ignore[misc]
-                    reception.seconds_until_due,
-                )
+                self._loop.wait(has_news, reception.seconds_until_due)
                 continue
             self._turns += 1  # another thread may find more behind this turn
             started = time.monotonic()
-            _complete(self.run(calls))
+            if calls:
+                for _ in self.run(calls).__await__():
+                    raise AssertionError("a sync actor's turn suspended")
             reception.finish(turn, started)
             del turn, calls  # their values and refs must not live until the next call
 
-    async def run(self, calls: list[IncomingCall]) -> None:
-        if calls and calls[0].pool:
-            await self._run_batch(calls)
-        elif calls:
-            await self._run_call(calls[0])
-        sys.stdout.flush()
+    def run(self, calls: list[IncomingCall]) -> Coroutine[Any, Any, None]:
+        return self._run_batch(calls) if calls[0].pool else self._run_call(calls[0])
 
     async def _run_call(self, call: IncomingCall) -> None:
         adopt_urgency(call.urgency)
         try:
             args, kwargs = unpack_arguments(call.arguments, call.inputs)
-            result = await self._invoke(call.method, *args, **kwargs)
+            result = await self._invoke(call.method, args, kwargs)
             if call.returns == STREAMING:
                 result = await self._stream(call, result)
         except Exception as error:
@@ -125,7 +125,7 @@ class Host:
         """A batch that fails is run again in halves, so that an item harms no other."""
         adopt_urgency(_shared_urgency([call.urgency for call in calls]))
         try:
-            results = list(await self._invoke(calls[0].method, [call.item for call in calls]))
+            results = list(await self._invoke(calls[0].method, [[call.item for call in calls]], {}))
             if len(results) != len(calls):
                 raise ValueError(f"a batch of {len(calls)} items gave {len(results)} results")
         except Exception as error:
@@ -139,12 +139,14 @@ class Host:
         await self._run_batch(calls[: len(calls) // 2])
         await self._run_batch(calls[len(calls) // 2 :])
 
-    async def _invoke(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
+    async def _invoke(self, method: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         try:
             result = getattr(self.instance, method)(*args, **kwargs)
-            return await result if inspect.iscoroutine(result) else result
+            return await result if type(result) is CoroutineType else result
         except (SystemExit, KeyboardInterrupt):
             os._exit(1)
+        finally:
+            sys.stdout.flush()
 
 
 def _shared_urgency(urgencies: list[Urgency]) -> Urgency:
@@ -152,11 +154,3 @@ def _shared_urgency(urgencies: list[Urgency]) -> Urgency:
     latest = max(inf if each.deadline is None else each.deadline for each in urgencies)
     best = min(urgencies, key=lambda each: each.priority)
     return replace(best, deadline=None if latest == inf else latest)
-
-
-def _complete(turn: Coroutine[Any, Any, None]) -> None:
-    try:
-        turn.send(None)
-    except StopIteration:
-        return
-    raise AssertionError("a sync actor's turn suspended")

@@ -2,7 +2,6 @@
 
 import secrets
 import socket
-from collections.abc import Callable
 from functools import partial
 from itertools import count
 from typing import Any
@@ -10,14 +9,23 @@ from typing import Any
 from headway.runtime.embedded import values
 from headway.runtime.embedded.calls import CANCELLED
 from headway.runtime.embedded.directory import Directory, Peer
-from headway.runtime.embedded.dispatcher import Dispatcher, Job
+from headway.runtime.embedded.dispatcher import Dispatcher
+from headway.runtime.embedded.jobs import Job
 from headway.runtime.embedded.launcher import Launcher
 from headway.runtime.embedded.loop import Loop
 from headway.runtime.embedded.messages import Program
 from headway.runtime.embedded.pool import Kind, Worker, WorkerPool
 from headway.runtime.embedded.registry import ActorRegistry
 from headway.runtime.embedded.values import Value
-from headway.runtime.embedded.wire import Connection, Link, LocalLink, Message, handlers, listen
+from headway.runtime.embedded.wire import (
+    Connection,
+    Handlers,
+    Link,
+    LocalLink,
+    greet,
+    handlers,
+    listen,
+)
 from headway.scheduling.limits import Policy
 from headway.scheduling.resources import UNIT, Demand
 from headway.scheduling.starvation import Starvation
@@ -56,9 +64,9 @@ class Hub:
         self._peers[peer.id] = peer
         return peer
 
-    def link_locally(self, peer: Peer, receive: Callable[[Message], None]) -> Link:
-        peer.link = LocalLink(self._loop, receive)
-        return LocalLink(self._loop, partial(self._receive, peer))
+    def link_locally(self, peer: Peer, its_handlers: Handlers) -> Link:
+        peer.link = LocalLink(self._loop, its_handlers)
+        return LocalLink(self._loop, self._handlers, peer)
 
     def on_program(self, peer: Peer, program: Program) -> None:
         earlier = self._programs_of(peer)
@@ -70,9 +78,9 @@ class Hub:
     def on_output(self, worker: Worker, stream: str, text: str) -> None:
         self._programs[worker.kind.program][1].link.send("output", stream, text)
 
-    def on_echo(self, peer: Peer, *message: Any) -> None:
+    def on_echo(self, peer: Peer, name: str, *arguments: Any) -> None:
         """Tells a peer that all it sent before has been handled."""
-        peer.link.send(*message)
+        peer.link.send(name, *arguments)
 
     def on_resources(self, peer: Peer, question: int) -> None:
         resources = self._scheduler.resources
@@ -100,26 +108,21 @@ class Hub:
                 values.free(value)
         return peer
 
-    def _receive(self, peer: Peer, message: Message) -> None:
-        self._handlers[message[0]](peer, *message[1:])
-
     def _connect(self, peer: Peer, sock: socket.socket) -> None:
-        peer.link = Connection(
-            self._loop, sock, partial(self._receive, peer), partial(self._lost, peer)
-        )
+        peer.link = Connection(self._loop, sock, self._handlers, partial(self._lost, peer), peer)
 
     def _accept(self, sock: socket.socket) -> None:
         peer = self.new_peer()
+        greet(sock, peer.id)
         self._connect(peer, sock)
-        peer.link.send("welcome", peer.id)
 
     def _start_worker(self, kind: Kind) -> Worker:
         worker = Worker(next(self._peer_ids), kind=kind)
         self._peers[worker.id] = worker
-        self._connect(worker, self._launcher.launch())
+        sock = self._launcher.launch(worker.permits.reader)
         gpus = [self._gpu_names[index] for index in kind.gpus]
-        program = self._programs[kind.program][0]
-        worker.link.send("welcome", worker.id, self._address, program, kind.bulk, gpus)
+        greet(sock, worker.id, self._address, self._programs[kind.program][0], kind.bulk, gpus)
+        self._connect(worker, sock)
         return worker
 
     def _lost(self, peer: Peer) -> None:
@@ -129,6 +132,7 @@ class Hub:
             self._pool.lost(peer)
             self._registry.worker_lost(peer)
             self._dispatcher.worker_lost(peer)
+            peer.permits.close()
         elif programs := self._programs_of(peer):
             self._end_programs(programs)
         self._directory.peer_lost(peer)

@@ -3,6 +3,8 @@
 Workers never fork from the program itself, whose threads, locks and memory they would inherit.
 """
 
+import gc
+import io
 import os
 import select
 import shutil
@@ -33,11 +35,11 @@ class Launcher:
                 process_group=0,
             )
 
-    def launch(self) -> socket.socket:
-        """A connection to a new worker. If none can start, it reads as closed."""
+    def launch(self, permits: int) -> socket.socket:
+        """A connection to a new worker, which also gets `permits`. It closes if none can start."""
         ours, theirs = socket.socketpair()
         with theirs, suppress(OSError):
-            socket.send_fds(self._socket, [b"!"], [theirs.fileno()])
+            socket.send_fds(self._socket, [b"!"], [theirs.fileno(), permits])
         return ours
 
     def abandon(self) -> None:
@@ -72,6 +74,7 @@ def main() -> NoReturn:
 def _serve(control: socket.socket, workers: set[int]) -> None:
     from headway.runtime.embedded import worker  # once, here, so that a fork starts at once
 
+    gc.freeze()  # workers then neither walk nor copy what they inherit
     signals, signalled = socket.socketpair()
     signalled.setblocking(False)
     signal.set_wakeup_fd(signalled.fileno(), warn_on_full_buffer=False)
@@ -84,10 +87,11 @@ def _serve(control: socket.socket, workers: set[int]) -> None:
                 workers.remove(pid)
                 kill_group(pid)
             continue
-        message, descriptors, _, _ = socket.recv_fds(control, 1, 1)
+        message, descriptors, _, _ = socket.recv_fds(control, 1, 2)
         if not message:
             return
-        with socket.socket(fileno=descriptors[0]) as connection, suppress(OSError):
+        connection, permits = socket.socket(fileno=descriptors[0]), io.FileIO(descriptors[1])
+        with connection, permits, suppress(OSError):
             if pid := os.fork():
                 workers.add(pid)
                 os.setpgid(pid, pid)  # here too, or a kill could come before the group exists
@@ -101,7 +105,8 @@ def _serve(control: socket.socket, workers: set[int]) -> None:
                 for inherited in (control, signals, signalled):
                     inherited.close()
                 connection.set_inheritable(False)
-                worker.main(connection)
+                os.set_inheritable(permits.fileno(), False)
+                worker.main(connection, permits.fileno())
             except BaseException:
                 traceback.print_exc(file=sys.__stderr__)
             finally:

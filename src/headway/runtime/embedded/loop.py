@@ -1,7 +1,6 @@
 """One process's event loop, which whichever thread is waiting runs itself."""
 
 import os
-import selectors
 import socket
 import threading
 import time
@@ -12,8 +11,10 @@ from math import inf
 from typing import Any
 
 from headway.interrupts import Uninterrupted
+from headway.runtime.embedded.poller import READ, WRITE, new_poller
 from headway.scheduling.queue import FairQueue
 
+_MOST_EVENTS = 32
 LONGEST_SLEEP = 86_400.0  # the system calls overflow not far past this
 
 
@@ -26,7 +27,7 @@ class Timer:
 
 
 class Bell:
-    """Wakes a thread that is asleep in a selector. Safe in a finaliser."""
+    """Wakes a thread that is asleep in a poller. Safe in a finaliser."""
 
     def __init__(self) -> None:
         self.reader, self._writer = socket.socketpair()
@@ -50,7 +51,7 @@ class Loop:
     """All of a process's runtime state is guarded by `with loop:`. Handlers run inside it.
 
     A thread in `wait` reads the sockets itself, which saves a thread switch on every reply. When
-    none does, a background thread takes over. It sleeps on the first selector's own descriptor,
+    none does, a background thread takes over. It sleeps on the first poller's own descriptor,
     so handing over is one system call and wakes nobody.
     """
 
@@ -58,40 +59,49 @@ class Loop:
         self.closed = False
         self.bell = Bell()
         """Ring it to have `soon`'s calls run, without holding the lock."""
+        self.dropped = deque[Any]()
+        """Where finalisers leave things, for `when_dropped` to get under the lock."""
+        self.when_dropped: Callable[[list[Any]], None] = lambda things: None
         self._lock = threading.RLock()
-        self._guards: list[Uninterrupted] = []  # one for each level of `with`
+        self._depth = 0  # of `with`, in the thread that holds the lock
+        self._guard = Uninterrupted()
         self._calls = deque[tuple[Callable[..., None], tuple[Any, ...]]]()
+        self.post = self._calls.append
+        """`soon`, for a callback and a tuple of its arguments, without the cost of a frame."""
         self._timers = FairQueue[Timer]()
         self._changed = False  # a handler has run since waiters last looked
         self._leader: int | None = None  # the thread that is reading the sockets in `wait`
         self._followers: list[threading.Lock] = []  # each held until there is news
 
-        self._sockets = selectors.DefaultSelector()
-        self._sockets.register(self.bell.reader, selectors.EVENT_READ, self.bell.silence)
-        self._standby = selectors.DefaultSelector()
+        self._watched: dict[int, tuple[socket.socket, Callable[[int], None]]] = {}
+        self._sockets = new_poller()
+        self.descriptor = self._sockets.fileno()
+        """Readable when `poll` has something to do."""
+        self.watch(self.bell.reader, self.bell.silence)
+        self._standby = new_poller()
         self._standby_bell = Bell()
         self._standby_until = inf
-        self._standby.register(self._standby_bell.reader, selectors.EVENT_READ)
-        self._standby.register(self._sockets.fileno(), selectors.EVENT_READ)
+        self._standby.register(self._standby_bell.reader.fileno(), READ)
+        self._standby.register(self.descriptor, READ)
         self._thread = threading.Thread(target=self._stand_by, name="headway-io", daemon=True)
         self._thread.start()
 
     def __enter__(self) -> None:
-        guard = Uninterrupted()
-        guard.__enter__()
+        self._guard.__enter__()
         self._lock.acquire()
-        self._guards.append(guard)
+        self._depth += 1
 
     def __exit__(self, *_: object) -> None:
         try:
-            if len(self._guards) == 1:
-                self._run_calls()
+            if self._depth == 1:
+                if self._calls or self.dropped:
+                    self._run_calls()
                 if self._changed:
                     self._tell_waiters()
         finally:
-            guard = self._guards.pop()
+            self._depth -= 1
             self._lock.release()
-            guard.__exit__()
+            self._guard.__exit__()
 
     def soon(self, callback: Callable[..., None], *args: Any) -> None:
         """Runs `callback` before the lock is next released. The lock need not be held."""
@@ -115,43 +125,48 @@ class Loop:
             self._timers.remove(timer)
 
     def watch(self, sock: socket.socket, callback: Callable[[int], None]) -> None:
-        self._sockets.register(sock, selectors.EVENT_READ, callback)
+        """`callback` gets the events, and must bear being called when there is nothing to read."""
+        self._watched[sock.fileno()] = sock, callback
+        self._sockets.register(sock.fileno(), READ)
 
     def watch_writes(self, sock: socket.socket, wanted: bool) -> None:
-        events = selectors.EVENT_READ | selectors.EVENT_WRITE * wanted
-        self._sockets.modify(sock, events, self._sockets.get_key(sock).data)
+        self._sockets.modify(sock.fileno(), READ | WRITE * wanted)
 
     def forget(self, sock: socket.socket) -> None:
-        self._sockets.unregister(sock)
+        del self._watched[sock.fileno()]
+        self._sockets.unregister(sock.fileno())
         sock.close()
 
     def poll(self) -> None:
         """Handles whatever has arrived. Call it with the lock held."""
         if not self.closed:
-            self._handle(self._sockets.select(0))
+            self._handle(self._sockets.poll(0, _MOST_EVENTS))
 
     def wait(self, ready: Callable[[], object], timeout: float | None = None) -> bool:
         """Blocks until `ready()`, which runs under the lock. False means a timeout or closing."""
-        deadline = inf if timeout is None else time.monotonic() + timeout
-        me, looked = threading.get_ident(), False
-        events: list[tuple[selectors.SelectorKey, int]] = []
+        deadline = None if timeout is None else time.monotonic() + timeout
+        me, looked, left = threading.get_ident(), False, LONGEST_SLEEP
+        events: list[tuple[int, int]] = []
         try:
             while True:
                 with self:
-                    self._handle(events)
+                    if events or self._calls:
+                        self._handle(events)
                     done = bool(ready())
-                    left = min(deadline - time.monotonic(), LONGEST_SLEEP)
-                    if done or self.closed or (left <= 0 and looked):
+                    if deadline is not None:
+                        left = max(0, min(deadline - time.monotonic(), LONGEST_SLEEP))
+                    if done or self.closed or (looked and not left):
                         self._step_down(me)
                         return done
                     if self._changed:
                         self._tell_waiters()
                     follower = self._lead_or_follow(me)
-                looked, events = True, []
+                looked = True
                 if follower:
-                    follower.acquire(timeout=max(left, 0))
+                    events = []
+                    follower.acquire(timeout=left)
                 else:
-                    events = self._sockets.select(left)
+                    events = self._sockets.poll(left, _MOST_EVENTS)
         finally:
             if self._leader == me:
                 with self:
@@ -170,16 +185,16 @@ class Loop:
     def abandon(self) -> None:
         """Closes this process's descriptors and nothing more, so it is safe after a fork."""
         self.closed = True
-        self._lock, self._guards, self._leader = threading.RLock(), [], None
-        for key in list((self._sockets.get_map() or {}).values()):
-            key.fileobj.close()  # type: ignore[union-attr]
+        self._lock, self._depth, self._leader = threading.RLock(), 0, None
+        for sock, _ in list(self._watched.values()):
+            sock.close()
         for each in (self._sockets, self._standby, self.bell, self._standby_bell):
             each.close()
 
     def _lead_or_follow(self, me: int) -> "threading.Lock | None":
         if self._leader is None:
             self._leader = me
-            self._standby.unregister(self._sockets.fileno())
+            self._standby.modify(self.descriptor, 0)
         if self._leader == me:
             return None
         follower = threading.Lock()
@@ -190,7 +205,7 @@ class Loop:
     def _step_down(self, me: int) -> None:
         if self._leader == me:
             self._leader = None
-            self._standby.register(self._sockets.fileno(), selectors.EVENT_READ)
+            self._standby.modify(self.descriptor, READ)
 
     def _tell_waiters(self) -> None:
         self._changed = False
@@ -199,16 +214,20 @@ class Loop:
         if self._leader not in (None, threading.get_ident()):
             self.bell.ring()
 
-    def _handle(self, events: list[tuple[selectors.SelectorKey, int]]) -> None:
-        if not self.closed:
-            for key, mask in events:
-                key.data(mask)
-        self._run_calls()
+    def _handle(self, events: list[tuple[int, int]]) -> None:
+        for descriptor, mask in events:
+            if (watched := self._watched.get(descriptor)) and not self.closed:
+                watched[1](mask)
+        if self._calls:
+            self._run_calls()
 
     def _run_calls(self) -> None:
-        while self._calls:
-            callback, args = self._calls.popleft()
-            if not self.closed:
+        calls, dropped = self._calls, self.dropped
+        while (calls or dropped) and not self.closed:
+            if dropped:
+                self.when_dropped([dropped.popleft() for _ in range(len(dropped))])
+            while calls:
+                callback, args = calls.popleft()
                 callback(*args)
 
     def _stand_by(self) -> None:
@@ -222,6 +241,6 @@ class Loop:
                     if callback:
                         callback()
                 until = self._standby_until = timer.when if timer else inf
-            ready = self._standby.select(min(until - time.monotonic(), LONGEST_SLEEP))
-            if any(key.fileobj is self._standby_bell.reader for key, _ in ready):
+            seconds = max(0, min(until - time.monotonic(), LONGEST_SLEEP))
+            if any(ready != self.descriptor for ready, _ in self._standby.poll(seconds, 2)):
                 self._standby_bell.silence()

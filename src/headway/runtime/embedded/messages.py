@@ -1,26 +1,28 @@
 """The records that messages carry."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 from headway.runtime.backend import ActorInterface
 from headway.scheduling.resources import Demand
-from headway.urgency import Urgency
+from headway.urgency import DEFAULT_URGENCY, Urgency
 
 STREAMING = 0
 """As a number of returns. Such work has one ref, which is ready when its generator has ended."""
 
 PackedUrgency = tuple[float, float | None, str, bool] | None
-_DEFAULT = Urgency()
 
 
 def pack_urgency(urgency: Urgency) -> PackedUrgency:
     """As a tuple, which pickles several times faster. None is the default urgency."""
-    packed = urgency.priority, urgency.deadline, urgency.tenant, urgency.is_set
-    return None if packed == (0, None, _DEFAULT.tenant, False) else packed
+    if urgency is DEFAULT_URGENCY:
+        return None
+    return urgency.priority, urgency.deadline, urgency.tenant, urgency.is_set
 
 
+@lru_cache(maxsize=64)
 def unpack_urgency(packed: PackedUrgency) -> Urgency:
-    return _DEFAULT if packed is None else Urgency(*packed)
+    return DEFAULT_URGENCY if packed is None else Urgency(*packed)
 
 
 class Program(NamedTuple):

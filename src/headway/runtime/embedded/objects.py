@@ -1,17 +1,17 @@
 """A client's side of objects: its refs, their values, and what it tells the hub about them."""
 
 import pickle
+import weakref
 from collections.abc import Callable, Iterable
 from itertools import count
 from math import inf
 from typing import Any
-from weakref import WeakValueDictionary
 
-from headway.exceptions import ObjectLostError, RayError
+from headway.exceptions import ObjectLostError
 from headway.runtime.backend import Arguments
 from headway.runtime.embedded import values
 from headway.runtime.embedded.loop import Loop
-from headway.runtime.embedded.values import Error, Pickler, Value
+from headway.runtime.embedded.values import Error, Parcel, Pickler, Value
 from headway.runtime.embedded.wire import Link
 from headway.runtime.refs import ObjectRef
 from headway.runtime.session import current_backend
@@ -31,7 +31,7 @@ class Ref(ObjectRef):
         "value",
     )
 
-    def __init__(self, table: "ObjectTable", id: int, priority: float, *, shared: bool) -> None:
+    def __init__(self, table: "ObjectTable", id: int, priority: float, shared: bool) -> None:
         self.table = table
         self.id = id
         self.value: Value | None = None
@@ -60,10 +60,6 @@ class Ref(ObjectRef):
     def __deepcopy__(self, memo: object) -> "Ref":
         return self
 
-    def __del__(self) -> None:
-        if self.shared:
-            self.table.dropped(self)
-
     def _result(self) -> Any:
         return _client().get([self], None)[0] if self.value is None else values.unpack(self.value)
 
@@ -84,11 +80,11 @@ def _restore_stray(id: int, address: str) -> Ref:
     return _restore(id)
 
 
-class Slot:
-    """Stands among a call's arguments for the value of one of its inputs."""
+class _Tag(weakref.ref[Ref]):
+    """Outlives a ref, to say which one it was."""
 
-    def __init__(self, index: int) -> None:
-        self.index = index
+    __slots__ = ("id",)
+    id: int
 
 
 class ObjectTable:
@@ -100,33 +96,33 @@ class ObjectTable:
         """Counts the values that have come."""
         self._loop = loop
         self._hub = hub
-        self._refs = WeakValueDictionary[int, Ref]()
+        self._refs: dict[int, _Tag] = {}  # the shared ones
+        loop.when_dropped = self._release
         self._awaited: dict[int, Ref] = {}  # kept alive for their callbacks
-        self._next_id = first_id
+        self.new_id = count(first_id + 1).__next__
         self._files = (f"{address.rpartition('/')[0]}/{first_id:x}-" + "{}").format
         self._file_numbers = count()
 
-    def new_id(self) -> int:
-        self._next_id += 1
-        return self._next_id
-
     def new(self, priority: float = -inf, *, shared: bool, id: int | None = None) -> Ref:
-        ref = Ref(self, id or self.new_id(), priority, shared=shared)
-        self._refs[ref.id] = ref
+        ref = Ref(self, id or self.new_id(), priority, shared)
+        if shared:
+            self._tag(ref, self._loop.dropped.append)
         return ref
 
     def put(self, value: Value) -> Ref:
         ref = self.new(shared=True)
         ref.value = value
+        self._tag(ref, self._drop_now)
         self._hub.send("put", ref.id, value)
         return ref
 
     def borrow(self, id: int) -> Ref:
         with self._loop:
-            ref = self._refs.get(id)
+            ref = self._refs[id]() if id in self._refs else None
             if ref is None:
                 ref = self.new(inf, shared=True, id=id)
                 ref.expected = False
+                self._tag(ref, self._drop_now)
                 self._hub.send("hold", id)
             return ref
 
@@ -137,20 +133,18 @@ class ObjectTable:
     def share(self, ref: Ref) -> None:
         """Hands an actor's reply to the hub, so that others can read it."""
         if not ref.shared:
-            ref.shared = True
+            self.adopt(ref)
             self._hub.send("export", ref.id, ref.value)
+
+    def adopt(self, ref: Ref) -> None:
+        """Notes that the hub now counts this process as a holder of what was private."""
+        ref.shared = True
+        self._tag(ref, self._drop_now)
 
     def keep_for_ever(self, ref: Ref) -> None:
         with self._loop:
             self.share(self.own(ref))
             self._hub.send("keep", ref.id)
-
-    def dropped(self, ref: Ref) -> None:
-        """Runs in a finaliser, so it takes no lock. Small values can wait for the next message."""
-        if not self._loop.closed:
-            self._loop.soon(self._hub.send, "release", ref.id)
-            if not ref.expected or values.needs_owner(ref.value):
-                self._loop.bell.ring()
 
     def fetch(self, refs: Iterable[Ref]) -> None:
         for ref in refs:
@@ -171,6 +165,8 @@ class ObjectTable:
         if ref.value is None:
             ref.value = value
             self.settled += 1
+            if type(value) is Parcel and ref.shared:
+                self._tag(ref, self._drop_now)
             self._loop.notify()
             if ref.callbacks:
                 callbacks, ref.callbacks = ref.callbacks, None
@@ -178,38 +174,38 @@ class ObjectTable:
                 for callback in callbacks:
                     callback()
 
-    def fail_all(self, error: RayError) -> None:
-        for ref in list(self._refs.values()):
-            self.settle(ref, Error.of(error))
+    def fail_all(self, error: Error) -> None:
+        for id in list(self._refs):
+            self.on_object(id, error)
 
     def on_object(self, id: int, value: Value | None) -> None:
-        if ref := self._refs.get(id):
-            lost = value is None
-            self.settle(ref, Error.of(ObjectLostError(_LOST)) if lost else value)  # type: ignore[arg-type]
+        if id in self._refs and (ref := self._refs[id]()):
+            self.settle(ref, _LOST if value is None else value)
 
     def pack(self, value: object) -> Value:
         """Call it without the lock, and keep `value` alive until the result has been sent."""
-        if values.is_plain(value) and len(data := pickle.dumps(value)) <= values.INLINE_BYTES:
+        if type(value) in values.PLAIN and len(data := pickle.dumps(value)) <= values.INLINE_BYTES:
             return data
         return Pickler(self._reduce_ref).pack(value, lambda: self._files(next(self._file_numbers)))
 
     def pack_arguments(self, arguments: Arguments, name: str) -> tuple[Value, list[Ref]]:
-        """Returns the arguments with a slot for each that is a ref, and those refs."""
-        inputs: list[Ref] = []
-
-        def slotted(value: Any) -> Any:
-            if type(value) is not Ref:
-                return value
-            inputs.append(self.own(value))
-            return Slot(len(inputs) - 1)
-
+        """Returns the arguments with a gap for each that is a ref, and those refs."""
         args, kwargs = arguments
-        if not kwargs and all(map(values.is_plain, args)):
-            data = pickle.dumps((args, kwargs))
-            if len(data) <= values.INLINE_BYTES:
-                return data, inputs
-        slots = [slotted(value) for value in args], {k: slotted(v) for k, v in kwargs.items()}
-        return self.pack_or_explain(slots, f"the arguments of {name}"), inputs
+        flat = [*args, *kwargs.values()]
+        gaps: list[int] = []
+        inputs: list[Ref] = []
+        plain = values.PLAIN.issuperset(map(type, flat))
+        if not plain:
+            for index, value in enumerate(flat):
+                if type(value) is Ref:
+                    gaps.append(index)
+                    inputs.append(self.own(value))
+                    flat[index] = None
+            plain = values.PLAIN.issuperset(map(type, flat))
+        call = flat, tuple(kwargs), gaps
+        if plain and len(data := pickle.dumps(call)) <= values.INLINE_BYTES:
+            return data, inputs
+        return self.pack_or_explain(call, f"the arguments of {name}"), inputs
 
     def pack_or_explain(self, value: object, what: str) -> Value:
         try:
@@ -220,21 +216,38 @@ class ObjectTable:
                 "connections inside the task or actor that uses them"
             ) from error
 
+    def _tag(self, ref: Ref, when_dropped: Callable[[_Tag], None]) -> None:
+        """Most refs get a callback that runs no Python, in which a Ctrl-C would be swallowed."""
+        tag = self._refs[ref.id] = _Tag(ref, when_dropped)
+        tag.id = ref.id
+
+    def _drop_now(self, tag: _Tag) -> None:
+        """For what is too costly to keep until the next message. It must take no lock."""
+        self._loop.dropped.append(tag)
+        self._loop.bell.ring()
+
+    def _release(self, tags: list[_Tag]) -> None:
+        for tag in tags:
+            if self._refs.get(tag.id) is tag:  # else it has been borrowed again
+                del self._refs[tag.id]
+        self._hub.send("release", *[tag.id for tag in tags])
+
     def _reduce_ref(self, ref: Ref) -> tuple[int, Any]:
         with self._loop:
             self.share(self.own(ref))
         return ref.id, (_restore, (ref.id,))
 
 
-_LOST = "the object has been freed, or belongs to a runtime that has been shut down"
+_LOST = Error.of(
+    ObjectLostError("the object has been freed, or belongs to a runtime that has been shut down")
+)
 
 
 def unpack_arguments(packed: Value, inputs: list[Value]) -> Arguments:
-    args, kwargs = values.unpack(packed)
-    if not inputs:
-        return Arguments(args, kwargs)
-
-    def filled(value: Any) -> Any:
-        return values.unpack(inputs[value.index]) if type(value) is Slot else value
-
-    return Arguments([filled(value) for value in args], {k: filled(v) for k, v in kwargs.items()})
+    flat, names, gaps = values.unpack(packed)
+    if gaps:
+        for index, value in zip(gaps, inputs, strict=True):
+            flat[index] = values.unpack(value)
+    if not names:
+        return flat, {}
+    return flat[: -len(names)], dict(zip(names, flat[-len(names) :], strict=True))

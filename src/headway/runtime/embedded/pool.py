@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from headway.runtime.embedded.directory import Peer
 from headway.runtime.embedded.launcher import kill_group
+from headway.runtime.embedded.permits import Permits
 
 
 class Kind(NamedTuple):
@@ -26,6 +27,7 @@ class Worker(Peer):
     doomed: bool = False
     calls: Counter[str] = field(default_factory=Counter)
     """Of the functions that have `max_calls`."""
+    permits: Permits = field(default_factory=Permits)
 
 
 class WorkerPool:
@@ -57,8 +59,8 @@ class WorkerPool:
 
     def trim(self, kind: Kind) -> None:
         """Retires idle workers past the spares. Call it once waiting tasks have had their pick."""
-        idle = self._idle.get(kind, [])
-        while len(idle) > (self._spares if kind.program in self._current else 0):
+        idle, spares = self._idle.get(kind, []), self._spares * (kind.program in self._current)
+        while len(idle) > spares:
             self.retire(idle.pop(0))
 
     def retire(self, worker: Worker) -> None:

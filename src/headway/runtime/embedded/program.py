@@ -16,34 +16,43 @@ _INSTALLED = (
 )
 
 
+class _Imports:
+    """Counts imports and reloads, so that a task need not look through every module for them."""
+
+    count = 0
+
+    @classmethod
+    def find_spec(cls, *_: object, **__: object) -> None:
+        cls.count += 1
+
+
 class ProgramWatch:
     """A worker keeps the modules that it has imported, so a reload needs new workers."""
 
     def __init__(self, namespace: str, new_id: Callable[[], int]) -> None:
         self._namespace = namespace
         self._new_id = new_id
-        self._program: Program | None = None
-        self._module_count = 0
-        self._specs: list[tuple[str, object]] = []  # of the user's own modules; a reload makes new
+        self._path: list[str] | None = None
+        self._imports = 0
+        self._specs: dict[str, object] = {}  # of the user's own modules; a reload makes new ones
+        if _Imports not in sys.meta_path:
+            sys.meta_path.insert(0, _Imports)
 
     def changed(self) -> Program | None:
-        """The program as it is now, unless that is what the last call saw."""
-        old, modules = self._program, sys.modules
-        same = old and old.path == sys.path and old.directory == os.getcwd()  # noqa: PTH109
-        for name, spec in self._specs:
-            if getattr(modules.get(name), "__spec__", None) is not spec:
-                same = False
-        if not same or len(modules) != self._module_count:
-            self._module_count = len(modules)
-            self._specs = [(n, m.__spec__) for n, m in modules.copy().items() if _is_users(n, m)]
-        if same:
+        """The program as it is now, unless its workers would still run the same code."""
+        if self._imports == _Imports.count and self._path == sys.path:
             return None
+        self._imports = _Imports.count
+        old = self._specs
+        self._specs = {n: m.__spec__ for n, m in sys.modules.copy().items() if _is_users(n, m)}
+        if self._path == sys.path and all(self._specs.get(n) is spec for n, spec in old.items()):
+            return None
+        self._path = sys.path[:]
         root = logging.getLogger()
         level = root.level if root.handlers else None
-        self._program = Program(
-            self._new_id(), sys.path[:], str(Path.cwd()), dict(os.environ), level, self._namespace
+        return Program(
+            self._new_id(), self._path, str(Path.cwd()), dict(os.environ), level, self._namespace
         )
-        return self._program
 
 
 def _is_users(name: str, module: object) -> bool:

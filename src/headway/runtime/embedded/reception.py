@@ -5,7 +5,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from math import inf
 
@@ -18,7 +18,7 @@ from headway.runtime.embedded.messages import PackedUrgency, unpack_urgency
 from headway.runtime.embedded.objects import unpack_arguments
 from headway.runtime.embedded.results import pack_error, pack_results
 from headway.runtime.embedded.values import Error, Value
-from headway.runtime.embedded.wire import Connection, Message, handlers, listen
+from headway.runtime.embedded.wire import Connection, handlers, listen
 from headway.scheduling.limits import Policy
 from headway.scheduling.mailbox import Call, Mailbox
 from headway.scheduling.starvation import Starvation
@@ -26,8 +26,8 @@ from headway.scheduling.starvation import Starvation
 
 @dataclass(eq=False)
 class Caller:
-    connection: Connection
     id: int = 0
+    connection: Connection = field(init=False)
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
@@ -46,13 +46,16 @@ class IncomingCall(Call):
     """Whether its reply must follow something that went to the hub."""
 
 
+_Event = Callable[[IncomingCall], None]
+
+
 class Reception:
     """Sizing a batch runs users' code, which must not hold the loop's lock. So the handlers only
     note what happened, and whoever takes the next call applies that to the mailbox first."""
 
     def __init__(self, client: Client, pools: Mapping[str, BatchSettings]) -> None:
         self.when_news: Callable[[], None] = client.loop.notify
-        self.news = deque[Callable[[], None]]()
+        self.news = deque[tuple[_Event, IncomingCall]]()
         self._client = client
         self._loop = client.loop
         self._pools = pools
@@ -69,8 +72,11 @@ class Reception:
         due = self._mailbox.next_due
         return None if due == inf else max(0, due - time.monotonic())
 
-    def open(self, address: str) -> None:
+    def open(
+        self,
+    ) -> None:
         with self._loop:
+            address = f"{self._client.address}-{self._client.objects.new_id():x}"
             listen(self._loop, address, self._accept)
             self._client.hub.send("listening", address)
 
@@ -78,7 +84,8 @@ class Reception:
         """The next turn, to give back to `finish`, and those of its calls that must be run."""
         with self._mailbox_lock:
             while self.news:
-                self.news.popleft()()
+                event, call = self.news.popleft()
+                event(call)
             turn = self._mailbox.take(time.monotonic(), batches=batches)
         live = []
         for call in turn:
@@ -108,7 +115,8 @@ class Reception:
     def reply(self, call: IncomingCall, results: list[Value]) -> None:
         with self._loop:
             self._started.pop(call.id, None)
-            self._loop.cancel(call.timer)
+            if call.timer:
+                self._loop.cancel(call.timer)
             if call.via_hub or any(map(values.needs_owner, results)):
                 self._client.hub.send("reply_for", call.caller.id, call.id, results)
             else:
@@ -147,11 +155,13 @@ class Reception:
             inputs=inputs,
             returns=returns,
             # The hub must hear that this process holds such refs before the caller lets go of them.
-            via_hub=any(map(values.refs_in, [arguments, *inputs])),
+            via_hub=bool(
+                values.refs_in(arguments) or (inputs and any(map(values.refs_in, inputs)))
+            ),
         )
         if call.urgency.deadline is not None:
             call.timer = self._loop.at(call.urgency.deadline, partial(self._drop, call, EXPIRED))
-        self._note(partial(self._admit, call))
+        self._note(self._admit, call)
 
     def on_cancel(self, caller: Caller, id: int) -> None:
         if (call := self._unstarted.get(id)) and self._drop(call, CANCELLED):
@@ -163,23 +173,21 @@ class Reception:
 
     def on_donate(self, caller: Caller, id: int, priority: float) -> None:
         if call := self._unstarted.get(id):
-            self._note(lambda: self._mailbox.donate(call, priority, time.monotonic()))
+            self._note(lambda call: self._mailbox.donate(call, priority, time.monotonic()), call)
 
     def _accept(self, sock: socket.socket) -> None:
-        def receive(message: Message) -> None:
-            self._handlers[message[0]](caller, *message[1:])
+        caller = Caller()
+        caller.connection = Connection(self._loop, sock, self._handlers, lambda: None, caller)
 
-        caller = Caller(Connection(self._loop, sock, receive, lost=lambda: None))
-
-    def _note(self, event: Callable[[], None]) -> None:
-        self.news.append(event)
+    def _note(self, event: _Event, call: IncomingCall) -> None:
+        self.news.append((event, call))
         self.when_news()
 
     def _drop(self, call: IncomingCall, error: Error) -> bool:
         if self._unstarted.pop(call.id, None) is None:
             return False
         self.reply(call, [error] * (call.returns or 1))
-        self._note(partial(self._mailbox.discard, call))
+        self._note(self._mailbox.discard, call)
         return True
 
     def _admit(self, call: IncomingCall) -> None:

@@ -2,11 +2,13 @@
 
 import pickle
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from headway.exceptions import ActorDiedError
 from headway.runtime.embedded.directory import Directory, Peer
-from headway.runtime.embedded.dispatcher import Dispatcher, Job
+from headway.runtime.embedded.dispatcher import Dispatcher
+from headway.runtime.embedded.jobs import Job
 from headway.runtime.embedded.loop import Loop
 from headway.runtime.embedded.messages import ActorSpec
 from headway.runtime.embedded.pool import Worker, WorkerPool
@@ -47,6 +49,8 @@ class ActorRegistry:
 
     def worker_lost(self, worker: Worker) -> None:
         if actor := self._hosted_by(worker):
+            if actor.address:
+                Path(actor.address).unlink(missing_ok=True)
             actor.address = None
             while actor.killers:
                 killer, question = actor.killers.pop()

@@ -12,7 +12,7 @@ from headway.exceptions import RaySystemError
 from headway.runtime.embedded.client import Client
 from headway.runtime.embedded.launcher import Launcher
 from headway.runtime.embedded.loop import Loop
-from headway.runtime.embedded.wire import Connection, connect, read_first
+from headway.runtime.embedded.wire import Connection, connect, read_greeting
 from headway.scheduling.resources import Demand
 
 SHARED_MEMORY = "/dev/shm"
@@ -40,7 +40,7 @@ def start(
         peer = hub.new_peer()
         client = Client(
             loop,
-            lambda client: hub.link_locally(peer, client.receive),
+            lambda client: hub.link_locally(peer, client.handlers),
             address,
             peer.id,
             namespace or f"anonymous-{peer.id:x}",
@@ -54,7 +54,7 @@ def attach(address: str, namespace: str | None) -> Client:
     try:
         sock = connect(address)
         sock.settimeout(WELCOME_SECONDS)
-        _, peer_id = read_first(sock)
+        (peer_id,) = read_greeting(sock)
     except (OSError, EOFError) as error:
         raise RaySystemError(
             f"no runtime answers at {address!r} ({error}); give the `address` that headway.init "
@@ -68,7 +68,7 @@ def _join(sock: socket.socket, address: str, peer_id: int, namespace: str) -> Cl
     with loop:
         return Client(
             loop,
-            lambda client: Connection(loop, sock, client.receive, client.hub_lost),
+            lambda client: Connection(loop, sock, client.handlers, client.hub_lost),
             address,
             peer_id,
             namespace,

@@ -17,7 +17,8 @@ from headway.runtime.refs import ObjectRef
 
 INLINE_BYTES = 100 << 10
 _ALIGNMENT = 64
-_PLAIN = frozenset([int, float, bool, str, bytes, type(None)])
+PLAIN = frozenset([int, float, bool, str, bytes, type(None)])
+"""Types that the standard pickler, which is quicker to start, gets right."""
 
 
 class Parcel(NamedTuple):
@@ -60,10 +61,6 @@ def free(value: Value) -> None:
     if type(value) is Parcel and isinstance(value.content, str):
         with suppress(FileNotFoundError):
             os.unlink(value.content)  # noqa: PTH108 - this is a hot path
-
-
-def is_plain(value: object) -> bool:
-    return type(value) in _PLAIN
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]

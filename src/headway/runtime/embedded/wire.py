@@ -5,25 +5,27 @@ live in a folder that only their user can enter, so what arrives is trusted.
 """
 
 import pickle
-import selectors
 import socket
 import struct
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, Protocol
 
 from headway.runtime.embedded.loop import Loop
+from headway.runtime.embedded.poller import WRITE
 
 Message = tuple[Any, ...]
+Handlers = dict[str, Callable[..., None]]
 _LENGTH = struct.Struct("<Q")
 _READ_BYTES = 1 << 16
 
 
 class Link(Protocol):
-    def send(self, *message: Any) -> None:
+    def send(self, name: str, /, *arguments: Any) -> None:
         """Never blocks or raises. Call it with the loop's lock held."""
 
 
-def handlers(*receivers: object) -> dict[str, Callable[..., None]]:
+def handlers(*receivers: object) -> Handlers:
     return {
         name.removeprefix("on_"): getattr(receiver, name)
         for receiver in receivers
@@ -35,30 +37,37 @@ def handlers(*receivers: object) -> dict[str, Callable[..., None]]:
 class LocalLink:
     """Between the hub and the client in its own process. Nothing is copied."""
 
-    def __init__(self, loop: Loop, receive: Callable[[Message], None]) -> None:
-        self._soon = loop.soon
-        self._receive = receive
+    def __init__(self, loop: Loop, handlers: Handlers, *sender: object) -> None:
+        self._post = loop.post
+        self._handlers = handlers
+        self._sender = sender
 
-    def send(self, *message: Any) -> None:
-        self._soon(self._receive, message)
+    def send(self, name: str, /, *arguments: Any) -> None:
+        self._post((self._handlers[name], self._sender + arguments))
 
 
 class Connection:
-    """What is sent under one hold of the lock goes out in one write."""
+    """What is sent under one hold of the lock goes out as one pickle, in one write.
+
+    If a `sender` is given, each handler gets it as its first argument.
+    """
 
     def __init__(
         self,
         loop: Loop,
         sock: socket.socket,
-        receive: Callable[[Message], None],
+        handlers: Handlers,
         lost: Callable[[], None],
+        *sender: object,
     ) -> None:
         self._loop = loop
         self._socket = sock
-        self._receive = receive
+        self._handlers = handlers
         self._lost = lost
+        self._sender = sender
         self._incoming = bytearray()
-        self._outgoing = bytearray()
+        self._messages: list[Message] = []
+        self._outgoing = bytearray()  # what the socket had no room for
         self._backed_up = False
         self._closed = False
         sock.setblocking(False)
@@ -66,16 +75,12 @@ class Connection:
 
     @property
     def is_drained(self) -> bool:
-        return not self._outgoing
+        return not (self._messages or self._outgoing)
 
-    def send(self, *message: Any) -> None:
-        if self._closed:
-            return
-        data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-        if not self._outgoing:
-            self._loop.soon(self._write)
-        self._outgoing += _LENGTH.pack(len(data))
-        self._outgoing += data
+    def send(self, name: str, /, *arguments: Any) -> None:
+        if not self._messages:
+            self._loop.post((self._flush, ()))
+        self._messages.append((name, arguments))
 
     def close(self) -> None:
         if not self._closed:
@@ -84,10 +89,19 @@ class Connection:
             self._loop.forget(self._socket)
 
     def _ready(self, events: int) -> None:
-        if events & selectors.EVENT_WRITE:
+        if events & WRITE:
             self._write()
-        if events & selectors.EVENT_READ and not self._closed:
+        if events != WRITE and not self._closed:
             self._read()
+
+    def _flush(self) -> None:
+        data = pickle.dumps(self._messages, pickle.HIGHEST_PROTOCOL)
+        self._messages.clear()
+        if not self._closed:
+            self._outgoing += _LENGTH.pack(len(data))
+            self._outgoing += data
+            if not self._backed_up:
+                self._write()
 
     def _write(self) -> None:
         if self._closed:
@@ -120,9 +134,10 @@ class Connection:
             end = _LENGTH.size + _LENGTH.unpack_from(incoming)[0]
             if len(incoming) < end:
                 return
-            message = pickle.loads(incoming[_LENGTH.size : end])
+            messages = pickle.loads(incoming[_LENGTH.size : end])
             del incoming[:end]
-            self._receive(message)
+            for name, arguments in messages:
+                self._handlers[name](*self._sender, *arguments)
 
 
 def listen(loop: Loop, path: str, accepted: Callable[[socket.socket], None]) -> None:
@@ -151,9 +166,14 @@ def connect(path: str) -> socket.socket:
     return sock
 
 
-def read_first(sock: socket.socket) -> Message:
-    """Blocks for one message, before a socket is handed to a `Connection`."""
+def greet(sock: socket.socket, *arguments: Any) -> None:
+    """Sends what the other end must know before it can make a `Connection`."""
+    data = pickle.dumps(arguments, pickle.HIGHEST_PROTOCOL)
+    with suppress(OSError):  # the connection will read as closed
+        sock.sendall(_LENGTH.pack(len(data)) + data)
 
+
+def read_greeting(sock: socket.socket) -> Message:
     def read(size: int) -> bytes:
         data = b""
         while len(data) < size:

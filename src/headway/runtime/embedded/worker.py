@@ -7,6 +7,7 @@ import signal
 import socket
 import sys
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from functools import lru_cache, partial
@@ -20,10 +21,11 @@ from headway.runtime.embedded.launcher import kill_group
 from headway.runtime.embedded.loop import Loop
 from headway.runtime.embedded.messages import STREAMING, PackedUrgency, unpack_urgency
 from headway.runtime.embedded.objects import unpack_arguments
+from headway.runtime.embedded.permits import claim
 from headway.runtime.embedded.program import become
 from headway.runtime.embedded.results import pack_error, pack_results
-from headway.runtime.embedded.values import Value
-from headway.runtime.embedded.wire import Connection, handlers, read_first
+from headway.runtime.embedded.values import Error, Value
+from headway.runtime.embedded.wire import Connection, handlers, read_greeting
 from headway.runtime.session import use_backend
 from headway.urgency import adopt_urgency
 
@@ -32,9 +34,9 @@ LOWEST_PRIORITY = 19
 _load_code = lru_cache(maxsize=128)(values.unpack)
 
 
-def main(sock: socket.socket) -> NoReturn:
+def main(sock: socket.socket, permits: int) -> NoReturn:
     try:
-        _, peer_id, address, program, bulk, gpus = read_first(sock)
+        peer_id, address, program, bulk, gpus = read_greeting(sock)
     except (EOFError, OSError):
         os._exit(0)  # the program ended first
     if bulk:
@@ -44,12 +46,12 @@ def main(sock: socket.socket) -> NoReturn:
         end = partial(kill_group, os.getpid())
         client = Client(
             loop,
-            lambda client: Connection(loop, sock, client.receive, end),
+            lambda client: Connection(loop, sock, client.handlers, end),
             address,
             peer_id,
             program,
         )
-        worker = Worker(client)
+        worker = Worker(client, permits)
         client.hub.send("started", os.getpid())
     use_backend(client)
     sys.stdout, sys.stderr = (_relayed(client, name) for name in ("stdout", "stderr"))
@@ -60,34 +62,44 @@ def main(sock: socket.socket) -> NoReturn:
 
 
 class Worker:
-    def __init__(self, client: Client) -> None:
+    def __init__(self, client: Client, permits: int) -> None:
         self._client = client
-        self._orders = deque[Callable[[], None]]()
+        self._permits = permits
+        self._claimed: int | None = None  # a permit that has come before its task
+        self._last: Value = b""  # the last task's result, which may be the next one's input
+        self._orders = deque[tuple[Callable[..., None], tuple[Any, ...]]]()
         self._running: int | None = None  # the task whose code may be interrupted now
         self._cancelled: int | None = None
         client.handlers |= handlers(self)
         signal.signal(signal.SIGINT, self._interrupt)
 
     def serve(self) -> NoReturn:
-        while self._client.loop.wait(self._orders.__len__):
-            self._orders.popleft()()
+        orders = self._orders
+        while orders or self._client.loop.wait(orders.__len__):
+            order, arguments = orders.popleft()
+            order(*arguments)
+            del arguments
         os._exit(0)
 
     def on_run(self, *task: Any) -> None:
-        self._order(partial(self._run, *task))
+        self._order(self._run, task)
+
+    def on_line(self, first_permit: int, tasks: list[tuple[Any, ...]]) -> None:
+        for numbered in enumerate(tasks, first_permit):
+            self._order(self._run_if_permitted, numbered)
 
     def on_host(self, *actor: Any) -> None:
-        self._order(partial(host_actor, self._client, *actor))
+        self._order(host_actor, (self._client, *actor))
 
     def on_retire(self) -> None:
-        self._order(self._retire)
+        self._order(self._retire, ())
 
     def on_interrupt(self, task_id: int) -> None:
         self._cancelled = task_id
         signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
 
-    def _order(self, order: Callable[[], None]) -> None:
-        self._orders.append(order)
+    def _order(self, order: Callable[..., None], arguments: tuple[Any, ...]) -> None:
+        self._orders.append((order, arguments))
         self._client.loop.notify()
 
     def _interrupt(self, *_: object) -> None:
@@ -103,17 +115,27 @@ class Worker:
         client.loop.wait(lambda: not client.calls.unfinished and hub.is_drained)
         os._exit(0)
 
+    def _run_if_permitted(self, permit: int, task: tuple[Any, ...]) -> None:
+        self._claimed = self._claimed or claim(self._permits)
+        if self._claimed == permit:
+            self._claimed = None
+            self._run(*task)
+
     def _run(
         self,
+        task_id: int,
         name: str,
         arguments: Value,
-        inputs: list[Value],
+        known: list[Value | None],
         urgency: PackedUrgency,
-        task_id: int,
         returns: int,
         retry_on: bytes | None,
     ) -> None:
-        client, may_retry = self._client, False
+        client, may_retry, started = self._client, False, time.monotonic()
+        inputs = [self._last if value is None else value for value in known]
+        if type(self._last) is Error and None in known:
+            self._report([self._last] * (returns or 1), False, started)
+            return
         adopt_urgency(unpack_urgency(urgency))
         client.in_task = True
         try:
@@ -138,8 +160,12 @@ class Worker:
         client.in_task = False
         sys.stdout.flush()
         sys.stderr.flush()
-        with client.loop:
-            client.hub.send("done", results, may_retry)
+        self._report(results, may_retry, started)
+
+    def _report(self, results: list[Value], may_retry: bool, started: float) -> None:
+        self._last = results[0]
+        with self._client.loop:
+            self._client.hub.send("done", results, may_retry, time.monotonic() - started)
 
     def _stream(self, items: Any) -> int:
         client, count = self._client, 0

@@ -1,0 +1,44 @@
+"""The hub's record of one task."""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from headway.runtime.embedded.directory import Directory, Peer
+from headway.runtime.embedded.loop import Timer
+from headway.runtime.embedded.messages import TaskSpec, pack_urgency
+from headway.runtime.embedded.pool import Worker
+from headway.runtime.embedded.values import Error, Value
+from headway.scheduling.tasks import Task
+
+
+@dataclass(slots=True, eq=False)
+class Job(Task):
+    """A task, with what it takes to run it."""
+
+    _: KW_ONLY
+    spec: TaskSpec
+    arguments: Value
+    inputs: tuple[int, ...]
+    """Its code, then the refs among its arguments."""
+    program: int
+    submitter: Peer
+    retries: int
+    """How many are left. Below zero there is no end to them."""
+    worker: Worker | None = None
+    timer: Timer | None = None
+    """Its deadline while it waits, and its time limit while it runs."""
+    verdict: Error | None = None
+    """Why it is being stopped. It is then not retried."""
+    force: bool = False
+    """Whether by killing its worker."""
+    children: dict["Job", None] | None = None
+    parent: "Job | None" = None
+    hosting: tuple[Any, ...] = ()
+    """For an actor: what its process needs beyond the constructor's call."""
+
+    def order(self, directory: Directory) -> tuple[Any, ...]:
+        """What a worker needs to run it. An input of None is the result of the task before."""
+        spec, entries = self.spec, directory.entries
+        inputs = [entries[input].value for input in self.inputs]
+        call = self.outputs[0], spec.name, self.arguments, inputs, pack_urgency(self.urgency)
+        return (*call[1:], *self.hosting) if self.is_actor else (*call, spec.returns, spec.retry_on)
