@@ -4,7 +4,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 KERNELS := $(shell find src/headway/backends/cpu/csrc -name '*.[ch]')
 
-.PHONY: serve test lint sanitize bench clean
+.PHONY: serve test lint sanitize bench bench-tasks clean
 
 serve: $(VENV)/installed
 	$(BIN)/headway serve $(MODEL) $(ARGS)
@@ -30,6 +30,9 @@ sanitize: $(VENV)/development $(VENV)/installed
 
 bench: $(VENV)/development $(VENV)/installed
 	$(BIN)/python -m benchmarks.compare $(ARGS)
+
+bench-tasks: $(VENV)/development $(VENV)/installed
+	$(BIN)/python -m benchmarks.tasks
 
 clean:
 	rm -rf $(VENV) build src/*.egg-info src/headway/backends/cpu/*.so

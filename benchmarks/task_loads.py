@@ -116,8 +116,8 @@ def measure_scale(cpus: int) -> dict[str, float]:
     def memory() -> int:
         return sum(each.memory_full_info().uss for each in [me, *me.children(recursive=True)])
 
-    def cpu_seconds() -> float:
-        return sum(sum(each.cpu_times()[:2]) for each in [me, *me.children(recursive=True)])
+    def cpu_seconds(family: list[psutil.Process]) -> float:
+        return sum(sum(each.cpu_times()[:2]) for each in family)
 
     def run(count: int) -> None:
         for _ in range(count // 1000):
@@ -140,10 +140,11 @@ def measure_scale(cpus: int) -> dict[str, float]:
         figures[f"{count:,} queued, µs a task"] = (
             (seconds + time.perf_counter() - started) / count * 1e6
         )
+    family = [me, *me.children(recursive=True)]
     time.sleep(1)
-    used = cpu_seconds()
+    used = cpu_seconds(family)
     time.sleep(5)
-    figures["CPU at rest, %"] = (cpu_seconds() - used) / 5 * 100
+    figures["CPU at rest, %"] = (cpu_seconds(family) - used) / 5 * 100
     return figures
 
 

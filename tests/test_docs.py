@@ -1,4 +1,6 @@
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -13,9 +15,17 @@ def test_links_lead_to_files(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
+def examples(page):
+    return "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL))
+
+
+def test_the_task_examples_run():
+    printed = subprocess.check_output([sys.executable, "-c", examples("docs/tasks.md")], text=True)
+    assert printed == "2\n[3, 3, 3]\n2\n[4, 7]\n"
+
+
 def test_the_python_examples_run(real_model, capsys):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)
-    exec("\n".join(blocks), {})
+    exec(examples("docs/python.md"), {})
     printed = capsys.readouterr().out
     assert "Paris" in printed
     assert printed.endswith("COMPLETED\n")

@@ -6,6 +6,7 @@ import signal
 import stat
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import psutil
@@ -173,6 +174,16 @@ def test_a_small_shared_memory_gives_a_named_error_and_recovers(script):
         print(sum(len(headway.get(headway.put(bytes(5 * 10**6)))) for _ in range(20)))
     """
     assert output(script(program, prefix=container)) == ["True", "True", "100000000"]
+
+
+def test_the_wait_before_a_starved_priority_gets_a_turn_can_be_set(gate):
+    with headway.init(num_cpus=1, starvation_seconds=0):
+        clock = headway.remote(time.monotonic)
+        headway.remote(gate.wait).remote()
+        gate.waiters()
+        better, worse = [clock.options(priority=-2).remote() for _ in range(5)], clock.remote()
+        gate.open()
+        assert headway.get(worse) < headway.get(better[-1])
 
 
 def test_finished_work_leaves_nothing_behind(script):

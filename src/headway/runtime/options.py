@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any, Literal, Self
 
 from headway.exceptions import InvalidRequest
+from headway.scheduling.limits import Policy
 from headway.scheduling.resources import Demand
 from headway.urgency import Priority, Urgency, current_urgency, is_finite_number
 
@@ -46,6 +47,8 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "max_calls": (_whole(0), "a whole number, or 0 for no limit"),
     "max_concurrency": (_whole(1), "a whole number, 1 or more"),
     "time_limit": (lambda n: _amount(n) and n > 0, "a number of seconds above 0"),
+    "starvation_seconds": (_amount, "a number of seconds, 0 or more"),
+    "starvation_share": (lambda n: _amount(n) and n <= 0.5, "a number from 0 to 0.5"),
     "name": _TEXT,
     "namespace": _TEXT,
     "lifetime": (lambda value: value in ("detached", "non_detached"), '"detached"'),
@@ -56,6 +59,17 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
 def check_option(name: str, value: object) -> None:
     if name in _RULES and not _RULES[name][0](value):
         raise InvalidRequest(f"{name} must be {_RULES[name][1]}; got {value!r:.60}", name)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RuntimeOptions:
+    """What whoever starts a runtime decides. None follows the machine."""
+
+    num_cpus: float | None = None
+    num_gpus: int | None = None
+    resources: Mapping[str, float] = field(default_factory=dict)
+    starvation_seconds: float = Policy.starvation_seconds
+    starvation_share: float = Policy.starvation_share
 
 
 @dataclass(frozen=True, kw_only=True)

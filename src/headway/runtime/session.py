@@ -5,11 +5,11 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from threading import RLock
-from typing import Self
+from typing import Any, Self
 
 from headway.exceptions import InvalidRequest
 from headway.runtime.backend import Backend
-from headway.runtime.options import check_option
+from headway.runtime.options import RuntimeOptions, check_option
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,8 @@ def init(
     num_gpus: int | None = None,
     resources: Mapping[str, float] | None = None,
     namespace: str | None = None,
+    starvation_seconds: float | None = None,
+    starvation_share: float | None = None,
     ignore_reinit_error: bool = False,
     **others: object,
 ) -> Context:
@@ -46,8 +48,14 @@ def init(
 
     Optional: the first task starts one with the machine's usable cores and visible GPUs.
     """
-    sizes = {"num_cpus": num_cpus, "num_gpus": num_gpus, "resources": resources}
-    given = {name: value for name, value in sizes.items() if value is not None}
+    settings: dict[str, Any] = {
+        "num_cpus": num_cpus,
+        "num_gpus": num_gpus,
+        "resources": resources,
+        "starvation_seconds": starvation_seconds,
+        "starvation_share": starvation_share,
+    }
+    given = {name: value for name, value in settings.items() if value is not None}
     for name, value in (given | ({} if namespace is None else {"namespace": namespace})).items():
         check_option(name, value)
     for name in others.keys() - {"include_dashboard", "logging_level"}:  # these change no result
@@ -62,7 +70,7 @@ def init(
             _Session.backend = (
                 start.attach(address, namespace)
                 if address
-                else start.start(num_cpus, num_gpus, resources or {}, namespace)
+                else start.start(RuntimeOptions(**given), namespace)
             )
         elif not ignore_reinit_error:
             raise RuntimeError(

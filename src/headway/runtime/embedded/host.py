@@ -20,6 +20,7 @@ from headway.runtime.embedded.objects import unpack_arguments
 from headway.runtime.embedded.reception import IncomingCall, Reception
 from headway.runtime.embedded.results import pack_error
 from headway.runtime.embedded.values import Value
+from headway.scheduling.starvation import Starvation
 from headway.urgency import Urgency, adopt_urgency
 
 ASYNC_CONCURRENCY = 1000
@@ -32,13 +33,14 @@ def host_actor(
     inputs: list[Value],
     urgency: PackedUrgency,
     max_concurrency: int | None,
+    starvation: tuple[float, float],
 ) -> NoReturn:
     """Does not return: the hub kills the process when the actor ends."""
     try:
         cls = values.unpack(inputs[0])
         methods = methods_of(cls)
         pools = {name: pool for name, each in methods.items() if (pool := batch_settings(each))}
-        host = Host(client, Reception(client, pools))
+        host = Host(client, Reception(client, pools, Starvation(*starvation)))
 
         def construct() -> None:
             # Without the deadline, which threads and tasks that it starts would keep for ever.

@@ -26,7 +26,6 @@ from headway.runtime.embedded.wire import (
     handlers,
     listen,
 )
-from headway.scheduling.limits import Policy
 from headway.scheduling.resources import UNIT, Demand
 from headway.scheduling.starvation import Starvation
 from headway.scheduling.tasks import TaskScheduler
@@ -37,7 +36,13 @@ READY_WORKERS = 2
 
 class Hub:
     def __init__(
-        self, loop: Loop, launcher: Launcher, address: str, total: Demand, gpu_names: list[str]
+        self,
+        loop: Loop,
+        launcher: Launcher,
+        address: str,
+        total: Demand,
+        gpu_names: list[str],
+        starvation: tuple[float, float],
     ) -> None:
         self._loop = loop
         self._launcher = launcher
@@ -50,10 +55,11 @@ class Hub:
 
         self._directory = Directory()
         self._pool = WorkerPool(self._start_worker, spares=2 * total.cpus // UNIT + 2)
-        starvation = Starvation(Policy.starvation_seconds, Policy.starvation_share)
-        self._scheduler = TaskScheduler[Job](total, starvation)
+        self._scheduler = TaskScheduler[Job](total, Starvation(*starvation))
         self._dispatcher = Dispatcher(loop, self._directory, self._pool, self._scheduler)
-        self._registry = ActorRegistry(loop, self._directory, self._dispatcher, self._pool)
+        self._registry = ActorRegistry(
+            loop, self._directory, self._dispatcher, self._pool, starvation
+        )
         self._handlers = handlers(
             self, self._directory, self._pool, self._dispatcher, self._registry
         )

@@ -59,10 +59,10 @@ def kill_group(pid: int) -> None:
 def main() -> NoReturn:
     control, folder = socket.socket(fileno=int(sys.argv[1])), sys.argv[2]
     workers: set[int] = set()
+    signals, signalled = socket.socketpair()
     try:
-        _serve(control, workers)
+        _serve(control, workers, signals, signalled)
     finally:
-        signal.set_wakeup_fd(-1)
         for pid in workers:
             kill_group(pid)
         for pid in workers:
@@ -71,11 +71,12 @@ def main() -> NoReturn:
     os._exit(0)
 
 
-def _serve(control: socket.socket, workers: set[int]) -> None:
+def _serve(
+    control: socket.socket, workers: set[int], signals: socket.socket, signalled: socket.socket
+) -> None:
     from headway.runtime.embedded import worker  # once, here, so that a fork starts at once
 
     gc.freeze()  # workers then neither walk nor copy what they inherit
-    signals, signalled = socket.socketpair()
     signalled.setblocking(False)
     signal.set_wakeup_fd(signalled.fileno(), warn_on_full_buffer=False)
     signal.signal(signal.SIGCHLD, lambda *_: None)

@@ -223,8 +223,9 @@ class ObjectTable:
 
     def _drop_now(self, tag: _Tag) -> None:
         """For what is too costly to keep until the next message. It must take no lock."""
-        self._loop.dropped.append(tag)
-        self._loop.bell.ring()
+        if not self._loop.closed:
+            self._loop.dropped.append(tag)
+            self._loop.bell.ring()
 
     def _release(self, tags: list[_Tag]) -> None:
         for tag in tags:

@@ -19,7 +19,6 @@ from headway.runtime.embedded.objects import unpack_arguments
 from headway.runtime.embedded.results import pack_error, pack_results
 from headway.runtime.embedded.values import Error, Value
 from headway.runtime.embedded.wire import Connection, handlers, listen
-from headway.scheduling.limits import Policy
 from headway.scheduling.mailbox import Call, Mailbox
 from headway.scheduling.starvation import Starvation
 
@@ -53,7 +52,9 @@ class Reception:
     """Sizing a batch runs users' code, which must not hold the loop's lock. So the handlers only
     note what happened, and whoever takes the next call applies that to the mailbox first."""
 
-    def __init__(self, client: Client, pools: Mapping[str, BatchSettings]) -> None:
+    def __init__(
+        self, client: Client, pools: Mapping[str, BatchSettings], starvation: Starvation
+    ) -> None:
         self.when_news: Callable[[], None] = client.loop.notify
         self.news = deque[tuple[_Event, IncomingCall]]()
         self._client = client
@@ -63,7 +64,6 @@ class Reception:
         self._started: dict[int, IncomingCall] = {}
         self._handlers = handlers(self)
         self._mailbox_lock = threading.Lock()
-        starvation = Starvation(Policy.starvation_seconds, Policy.starvation_share)
         self._mailbox = Mailbox[IncomingCall]({n: p.pool() for n, p in pools.items()}, starvation)
 
     @property

@@ -33,13 +33,19 @@ class ActorRegistry:
     """An actor's id is also an object's, which its handles hold and which never gets a value."""
 
     def __init__(
-        self, loop: Loop, directory: Directory, dispatcher: Dispatcher, pool: WorkerPool
+        self,
+        loop: Loop,
+        directory: Directory,
+        dispatcher: Dispatcher,
+        pool: WorkerPool,
+        starvation: tuple[float, float],
     ) -> None:
         self.actors: dict[int, Actor] = {}
         self._named: dict[tuple[str, str], int] = {}
         self._directory = directory
         self._dispatcher = dispatcher
         self._pool = pool
+        self._starvation = starvation
         dispatcher.when_actor_ends = self._ended
         directory.when_freed = lambda id: loop.soon(self._unreferenced, id)
 
@@ -65,7 +71,7 @@ class ActorRegistry:
             self._directory.on_release(peer, id)
             self.on_find_actor(peer, question, spec.name)
             return
-        job.retries, job.hosting = spec.max_restarts, (spec.max_concurrency,)
+        job.retries, job.hosting = spec.max_restarts, (spec.max_concurrency, self._starvation)
         self.actors[id] = Actor(spec, job)
         if spec.name:
             self._named[spec.name] = id

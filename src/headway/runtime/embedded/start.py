@@ -4,7 +4,6 @@ import os
 import resource
 import socket
 import tempfile
-from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,15 +12,14 @@ from headway.runtime.embedded.client import Client
 from headway.runtime.embedded.launcher import Launcher
 from headway.runtime.embedded.loop import Loop
 from headway.runtime.embedded.wire import Connection, connect, read_greeting
+from headway.runtime.options import RuntimeOptions
 from headway.scheduling.resources import Demand
 
 SHARED_MEMORY = "/dev/shm"
 WELCOME_SECONDS = 10
 
 
-def start(
-    num_cpus: float | None, num_gpus: int | None, custom: Mapping[str, float], namespace: str | None
-) -> Client:
+def start(options: RuntimeOptions, namespace: str | None) -> Client:
     _allow_many_files()
     # Only its user can enter it. It holds the sockets and the large values.
     parent = SHARED_MEMORY if os.access(SHARED_MEMORY, os.W_OK) else None
@@ -32,11 +30,13 @@ def start(
     from headway.machine import usable_cores
     from headway.runtime.embedded.hub import Hub
 
-    gpus = _gpu_names(num_gpus)
-    total = Demand.of(usable_cores() if num_cpus is None else num_cpus, len(gpus), custom)
+    gpus = _gpu_names(options.num_gpus)
+    cpus = usable_cores() if options.num_cpus is None else options.num_cpus
+    total = Demand.of(cpus, len(gpus), options.resources)
+    starvation = options.starvation_seconds, options.starvation_share
     loop, address = Loop(), f"{folder}/hub"
     with loop:
-        hub = Hub(loop, launcher, address, total, gpus)
+        hub = Hub(loop, launcher, address, total, gpus, starvation)
         peer = hub.new_peer()
         client = Client(
             loop,
