@@ -33,23 +33,23 @@ class Gate:
     """Holds work in other processes until the test opens it, so that no test depends on timing."""
 
     def __init__(self, path):
-        self._path = Path(path)
+        self.path = Path(path)
 
     def wait(self):
-        self._path.with_suffix(f".{os.getpid()}").touch()
-        eventually(self._path.exists)
+        self.path.with_suffix(f".{os.getpid()}").touch()
+        eventually(self.path.exists)
 
     def waiters(self, count=1):
         """Blocks until `count` processes have reached the gate, and returns their pids."""
 
         def pids():
-            found = [int(p.suffix[1:]) for p in self._path.parent.glob(f"{self._path.name}.*")]
+            found = [int(p.suffix[1:]) for p in self.path.parent.glob(f"{self.path.name}.*")]
             return len(found) >= count and found
 
         return eventually(pids)
 
     def open(self):
-        self._path.touch()
+        self.path.touch()
 
 
 @pytest.fixture

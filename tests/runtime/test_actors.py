@@ -10,7 +10,7 @@ import pytest
 
 import headway
 from headway import exceptions
-from tests.runtime.conftest import eventually
+from tests.runtime.conftest import Gate, eventually
 
 pytestmark = pytest.mark.usefixtures("runtime")
 
@@ -62,7 +62,7 @@ def test_replies_and_handles_can_be_passed_on(gate):
     log, other = Log.remote(), Log.remote()
     pending = log.run.remote(lambda: gate.wait() or 41)
     plus_one = headway.remote(lambda n: n + 1).remote(pending)
-    other.add.remote([pending, log])
+    headway.get(other.add.remote([pending, log]))
     use = headway.remote(lambda other: headway.get(other.read.remote())[0])
     del log, pending
     gate.open()
@@ -221,6 +221,64 @@ def test_queued_calls_are_ordered_cancelled_expired_and_lifted(gate):
     assert headway.get(log.read.remote()) == list("iabnc")
 
 
+@pytest.mark.parametrize("error", [StopIteration, asyncio.CancelledError, GeneratorExit])
+def test_any_exception_reaches_the_caller_and_spares_the_actor(error):
+    def throw():
+        raise error
+
+    log = Log.options(max_concurrency=2).remote()
+    for _ in range(3):
+        with pytest.raises(exceptions.RayTaskError) as caught:
+            headway.get(log.run.remote(throw))
+        assert type(caught.value.cause) is error
+
+
+def test_an_actor_that_is_dropped_cleans_up_and_its_class_keeps_its_constants(tmp_path):
+    @headway.remote
+    class Tidy:
+        WORD = "done"
+
+        def ping(self): ...
+
+        def __del__(self):
+            (tmp_path / Tidy.WORD).touch()
+
+    headway.get(Tidy.remote().ping.remote())
+    eventually((tmp_path / "done").exists)
+
+
+def test_a_priority_is_donated_through_a_running_task_and_a_running_call(gate):
+    first, last = Log.remote(), Log.remote()
+    last.run.remote(gate.wait)
+    gate.waiters()
+    last.add.remote("normal")
+    arrived = Gate(gate.path.with_name("arrived"))
+    arrived.open()
+
+    def inner():
+        ref = last.add.remote("lifted")
+        arrived.wait()
+        headway.get(ref)
+        return True
+
+    task = headway.remote(lambda: headway.get(first.run.remote(inner)))
+    ref = task.options(priority="bulk").remote()
+    arrived.waiters()
+    with headway.urgency("interactive"):
+        assert headway.wait([ref], timeout=0.5)[0] == []
+    gate.open()
+    assert headway.get(ref)
+    assert headway.get(last.read.remote()) == ["lifted", "normal"]
+
+
+def test_cancelling_a_running_call_cancels_what_it_submitted(gate):
+    ref = Log.remote().run.remote(lambda: headway.get(later(gate, 1)))
+    gate.waiters()
+    headway.cancel(ref)
+    with pytest.raises(exceptions.TaskCancelledError):
+        headway.get(ref)
+
+
 def test_misuse_says_what_to_do():
     with pytest.raises(TypeError, match=r"Log.remote\(...\)"):
         Log()
@@ -310,6 +368,10 @@ class Words:
     def short(self, items):
         return []
 
+    @headway.batch
+    def keyed(self, items):
+        return dict.fromkeys(items, 1)
+
 
 def in_one_go(gate, words, submit):
     words.hold.remote(gate)
@@ -352,4 +414,19 @@ def test_a_batch_waits_to_fill_and_blocks_nothing_meanwhile():
     refs = [words.threes.remote(n) for n in range(2)]
     with pytest.raises(ValueError, match="1 items gave 0 results"):
         headway.get(words.short.remote(0))
+    with pytest.raises(TypeError, match="got a dict"):
+        headway.get(words.keyed.remote(0))
     assert headway.get([*refs, words.threes.remote(2)]) == [3, 3, 3]
+
+
+def test_code_in_one_process_awaits_a_batch_function_an_item_at_a_time():
+    @headway.batch(max_batch_size=3)
+    async def divide(tops, bottoms):
+        return [(top / bottom, len(tops)) for top, bottom in zip(tops, bottoms, strict=True)]
+
+    async def main():
+        calls = [divide(6, bottoms=bottom) for bottom in (1, 2, 3, 0, 6)]
+        return await asyncio.gather(*calls, return_exceptions=True)
+
+    *whole, failed, alone = asyncio.run(main())
+    assert (whole, type(failed), alone) == ([(6, 3), (3, 3), (2, 3)], ZeroDivisionError, (1, 1))

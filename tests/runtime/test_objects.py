@@ -83,6 +83,14 @@ def test_a_borrower_keeps_an_object_until_it_lets_go_or_dies(runtime):
     eventually(lambda: not files(runtime))
 
 
+def test_a_ref_that_a_function_captured_is_freed_with_the_function(runtime):
+    def run(ref):
+        return headway.get(headway.remote(lambda: headway.get(ref).sum()).remote())
+
+    assert run(headway.put(np.ones(LARGE))) == LARGE
+    eventually(lambda: not files(runtime))
+
+
 def test_a_ref_pickled_by_hand_stays_good(runtime):
     pickled = pickle.dumps(headway.put(np.ones(LARGE)))
     assert headway.get(pickle.loads(pickled)).sum() == LARGE

@@ -109,6 +109,31 @@ def test_tasks_that_wait_for_tasks_do_not_deadlock():
     assert headway.get(fibonacci.remote(7)) == 13
 
 
+@pytest.mark.parametrize("how", ["await", "future"])
+def test_a_task_that_awaits_gives_up_its_cpus(how):
+    async def child():
+        return await echo.remote(1)
+
+    @headway.remote(num_cpus=2)
+    def parent():
+        return asyncio.run(child()) if how == "await" else echo.remote(1).future().result()
+
+    assert headway.get([parent.remote(), parent.remote()]) == [1, 1]
+
+
+def test_children_go_before_parents_that_have_not_started():
+    parent = headway.remote(lambda n: headway.get(echo.remote(n)) == n and os.getpid())
+    assert len(set(headway.get([parent.remote(n) for n in range(200)]))) < 50
+
+
+def test_urgent_tasks_that_cut_into_a_burst_lose_nothing():
+    urgent = echo.options(priority=-1)
+    for _ in range(30):
+        refs = [echo.remote(n) for n in range(300)]
+        refs += [time.sleep(0.0003) or urgent.remote(n) for n in range(300, 320)]
+        assert headway.get(refs) == list(range(320))
+
+
 def test_a_task_that_polls_keeps_its_cpu():
     @headway.remote(num_cpus=2)
     def poll():
@@ -121,6 +146,8 @@ def test_a_task_that_polls_keeps_its_cpu():
 
 def test_several_returns():
     assert headway.get(echo.options(num_returns=2).remote((1, 2))) == [1, 2]
+    boxes = headway.remote(lambda: ([headway.put(n)] for n in range(2))).options(num_returns=2)
+    assert [headway.get(box) for box in headway.get(boxes.remote())] == [[0], [1]]
     with pytest.raises(ValueError, match="num_returns is 3"):
         headway.get(echo.options(num_returns=3).remote((1, 2))[2])
 
@@ -266,7 +293,9 @@ def test_an_error_keeps_its_type_fields_and_traceback_through_a_chain(tmp_path):
     ref = headway.remote(lambda: headway.get(read_settings.remote())).remote()
     for _ in range(1000):
         ref = echo.remote(ref)
-    with pytest.raises(FileNotFoundError, match="in read_settings") as caught:
+    with pytest.raises(
+        FileNotFoundError, match=r"test_tasks.py.*read_settings\n +return \(tmp_path"
+    ) as caught:
         headway.get(ref)
     assert isinstance(caught.value, exceptions.RayTaskError)
     assert (caught.value.errno, caught.value.filename) == (errno.ENOENT, str(tmp_path / "missing"))

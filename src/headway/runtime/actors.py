@@ -7,6 +7,7 @@ from typing import Any, NoReturn, Self, TypeVar
 
 from headway.exceptions import InvalidRequest
 from headway.runtime.backend import ActorInterface, Code, Method
+from headway.runtime.batching import batch_function
 from headway.runtime.options import ActorOptions, MethodOptions
 from headway.runtime.refs import ObjectRef
 from headway.runtime.session import current_backend
@@ -60,6 +61,17 @@ class ActorClass:
         name = self._code.name
         raise TypeError(f"{name} is an actor class: write {name}.remote(...), not {name}(...)")
 
+    def __getattr__(self, name: str) -> Any:
+        """Constants and static methods are the class's."""
+        if name == "_cls" or name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self._cls, name)
+
+    def __mro_entries__(self, bases: object) -> NoReturn:
+        raise TypeError(
+            f"{self._code.name} is an actor class and cannot be a base; inherit from a plain class"
+        )
+
     def _describe(self, name: str, function: Callable[..., Any]) -> Method:
         streams = inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
         options = MethodOptions(
@@ -67,7 +79,8 @@ class ActorClass:
             max_task_retries=self._options.max_task_retries,
         ).updated(getattr(function, "_headway_options", {}))
         takes_self = inspect.isfunction(inspect.getattr_static(self._cls, name))
-        return Method(options, bare_signature(function, skip=takes_self))
+        pool = batch_function(function)
+        return Method(options, bare_signature(pool.function if pool else function, skip=takes_self))
 
 
 class ActorHandle:

@@ -33,20 +33,20 @@ def put(value: object) -> ObjectRef:
     return current_backend().put(value)
 
 
-def get(refs: ObjectRef | Sequence[ObjectRef], *, timeout: float | None = None) -> Any:
+def get(object_refs: ObjectRef | Sequence[ObjectRef], *, timeout: float | None = None) -> Any:
     """The value of a ref, or a list of the values of several. Arrays come read-only.
 
     Raises the first ref's error in order, or `GetTimeoutError` after `timeout` seconds.
     """
     _check_timeout(timeout)
-    if isinstance(refs, ObjectRef):
-        return current_backend().get([refs], timeout)[0]
-    _check_refs("get", refs, ObjectRef)
-    return current_backend().get(refs, timeout)
+    if isinstance(object_refs, ObjectRef):
+        return current_backend().get([object_refs], timeout)[0]
+    _check_refs("get", object_refs, ObjectRef)
+    return current_backend().get(object_refs, timeout)
 
 
 def wait(
-    refs: Sequence[W],
+    object_refs: Sequence[W],
     *,
     num_returns: int = 1,
     timeout: float | None = None,
@@ -54,19 +54,20 @@ def wait(
 ) -> tuple[list[W], list[W]]:
     """Returns up to `num_returns` refs that are ready and the rest, each in the given order."""
     _check_timeout(timeout)
-    _check_refs("wait", refs, Waitable)
-    if not refs:
+    _check_refs("wait", object_refs, Waitable)
+    if not object_refs:
         return [], []
-    if len(set(refs)) < len(refs):
+    if len(set(object_refs)) < len(object_refs):
         raise InvalidRequest("wait takes each ref only once", "refs")
-    if not (isinstance(num_returns, int) and 1 <= num_returns <= len(refs)):
+    if not (isinstance(num_returns, int) and 1 <= num_returns <= len(object_refs)):
         raise InvalidRequest(
-            f"num_returns must be from 1 to {len(refs)}, the number of refs; got {num_returns!r}",
+            f"num_returns must be from 1 to {len(object_refs)}, the number of refs; "
+            f"got {num_returns!r}",
             "num_returns",
         )
-    ready = cast(list[W], current_backend().wait(refs, num_returns, timeout)[:num_returns])
+    ready = cast(list[W], current_backend().wait(object_refs, num_returns, timeout)[:num_returns])
     chosen = set(ready)
-    return ready, [ref for ref in refs if ref not in chosen]
+    return ready, [ref for ref in object_refs if ref not in chosen]
 
 
 def cancel(ref: Waitable, *, force: bool = False, recursive: bool = True) -> None:

@@ -3,10 +3,13 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from inspect import Signature
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+from headway.runtime.loop import Loop
 from headway.runtime.options import ActorOptions, MethodOptions, TaskOptions
 from headway.runtime.refs import ObjectRef, ObjectRefGenerator
+from headway.runtime.routing import Dispatch, Route
 
 Returns = ObjectRef | list[ObjectRef] | ObjectRefGenerator
 Waitable = ObjectRef | ObjectRefGenerator
@@ -46,6 +49,14 @@ class Backend(Protocol):
     """
 
     address: str
+    loop: Loop
+
+    @property
+    def calls(self) -> Dispatch: ...
+
+    @property
+    def scratch(self) -> Path:
+        """A folder that this runtime's processes on this machine share, and that ends with it."""
 
     def put(self, value: object) -> ObjectRef: ...
 
@@ -63,7 +74,7 @@ class Backend(Protocol):
     ) -> tuple[ObjectRef, ActorInterface]: ...
 
     def call(
-        self, actor: ObjectRef, method: str, arguments: Arguments, options: MethodOptions
+        self, target: ObjectRef | Route, method: str, arguments: Arguments, options: MethodOptions
     ) -> Returns: ...
 
     def find_actor(
@@ -74,6 +85,9 @@ class Backend(Protocol):
 
     def resources(self) -> tuple[dict[str, float], dict[str, float]]:
         """The total, and what is available."""
+
+    def environment(self) -> Any:
+        """What an actor needs to run this program's code, even after the program has ended."""
 
     def shutdown(self) -> None: ...
 

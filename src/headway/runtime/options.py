@@ -33,6 +33,15 @@ def _exceptions(value: Any) -> bool:
     )
 
 
+def _runtime_env(value: Any) -> bool:
+    variables = value.get("env_vars", {}) if isinstance(value, Mapping) else None
+    return (
+        isinstance(variables, Mapping)
+        and value.keys() <= {"env_vars"}
+        and all(isinstance(text, str) for pair in variables.items() for text in pair)
+    )
+
+
 _COUNT = _whole(-1), "a whole number, or -1 for no limit"
 _TEXT = (lambda value: isinstance(value, str) and bool(value)), "a non-empty string"
 _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
@@ -49,6 +58,7 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "time_limit": (lambda n: _amount(n) and n > 0, "a number of seconds above 0"),
     "starvation_seconds": (_amount, "a number of seconds, 0 or more"),
     "starvation_share": (lambda n: _amount(n) and n <= 0.5, "a number from 0 to 0.5"),
+    "runtime_env": (_runtime_env, "a dict whose only key is env_vars, with strings for strings"),
     "name": _TEXT,
     "namespace": _TEXT,
     "lifetime": (lambda value: value in ("detached", "non_detached"), '"detached"'),
@@ -81,7 +91,7 @@ class Options:
 
     def updated(self, changes: Mapping[str, Any]) -> Self:
         """None leaves an option as it is. Raises `InvalidRequest`."""
-        known = [option.name for option in fields(self)]
+        known = [option.name for option in fields(self) if option.repr]
         given = {name: value for name, value in changes.items() if value is not None}
         for name, value in given.items():
             if name not in known:
@@ -130,6 +140,9 @@ class ActorOptions(ResourceOptions):
     max_concurrency: int | None = None
     max_restarts: int = 0
     max_task_retries: int = 0
+    runtime_env: Mapping[str, Any] | None = None
+    environment: Any = field(default=None, repr=False)
+    """Another program's, from `Backend.environment`. Not for users."""
 
 
 @dataclass(frozen=True, kw_only=True)

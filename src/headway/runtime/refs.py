@@ -1,11 +1,16 @@
 """Futures for values that live elsewhere. Each backend has its own subclasses."""
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator
 from contextlib import suppress
+from threading import Thread, get_ident
 from typing import TYPE_CHECKING, Any, Self
 
+from headway.runtime.session import current_backend
+
 if TYPE_CHECKING:
+    import asyncio
     from concurrent.futures import Future
 
 
@@ -21,12 +26,15 @@ class ObjectRef(ABC):
     def hex(self) -> str: ...
 
     @abstractmethod
+    def _is_ready(self) -> bool: ...
+
+    @abstractmethod
     def _result(self) -> Any:
         """The value of a ref that is ready, or raises its error."""
 
     @abstractmethod
     def _when_ready(self, callback: Callable[[], None]) -> None:
-        """`callback` runs once, on any thread, and must not block."""
+        """`callback` runs once, on any thread, under the loop's lock, and must not block."""
 
     def future(self) -> "Future[Any]":
         from concurrent.futures import Future
@@ -40,11 +48,13 @@ class ObjectRef(ABC):
             except Exception as error:
                 future.set_exception(error)
 
-        self._when_ready(settle)
+        # Its callbacks are users' code, which must not hold up the runtime.
+        self._when_ready(Thread(target=settle, daemon=True).start)
         return future
 
     def __await__(self) -> Generator[Any, None, Any]:
-        yield from _until(self._when_ready).__await__()
+        if not self._is_ready():
+            yield from _signal(self._when_ready)
         return self._result()
 
     def __repr__(self) -> str:
@@ -63,6 +73,10 @@ class ObjectRefGenerator(ABC):
         """A ref that is ready once the generator has ended."""
 
     @abstractmethod
+    def _is_ready(self) -> bool:
+        """Whether `__next__` would not block."""
+
+    @abstractmethod
     def _when_next(self, callback: Callable[[], None]) -> None:
         """`callback` runs once `__next__` would not block."""
 
@@ -73,21 +87,26 @@ class ObjectRefGenerator(ABC):
         return self
 
     async def __anext__(self) -> ObjectRef:
-        await _until(self._when_next)
+        if not self._is_ready():
+            await _signal(self._when_next)
         try:
             return next(self)
         except StopIteration:
             raise StopAsyncIteration from None
 
 
-async def _until(subscribe: Callable[[Callable[[], None]], None]) -> None:
-    import asyncio  # slow to import, and whoever awaits has it already
-
-    loop, event = asyncio.get_running_loop(), asyncio.Event()
+def _signal(subscribe: Callable[[Callable[[], None]], None]) -> "asyncio.Future[None]":
+    asyncio = sys.modules["asyncio"]  # slow to import, and whoever awaits has it already
+    events, thread = asyncio.get_running_loop(), get_ident()
+    future: asyncio.Future[None] = events.create_future()  # type: ignore[name-defined]
 
     def wake() -> None:
-        with suppress(RuntimeError):  # the loop has closed
-            loop.call_soon_threadsafe(event.set)
+        if get_ident() != thread:
+            with suppress(RuntimeError):  # the loop has closed
+                events.call_soon_threadsafe(wake)
+        elif not (future.done() or events.is_closed()):
+            future.set_result(None)
 
     subscribe(wake)
-    await event.wait()
+    current_backend().loop.lend(events)
+    return future  # type: ignore[no-any-return]

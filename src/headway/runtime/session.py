@@ -5,11 +5,16 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from threading import RLock
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from headway.exceptions import InvalidRequest
-from headway.runtime.backend import Backend
 from headway.runtime.options import RuntimeOptions, check_option
+
+if TYPE_CHECKING:
+    from headway.runtime.backend import Backend
+
+_NO_EFFECT = {"include_dashboard", "logging_level", "log_to_driver", "object_store_memory"}
+"""Ray's options that change no result."""
 
 
 @dataclass(frozen=True)
@@ -27,7 +32,7 @@ class Context:
 
 
 class _Session:
-    backend: Backend | None = None
+    backend: "Backend | None" = None
     inherited: str | None = None  # the address of the runtime that a forked child's parent used
     lock = RLock()
 
@@ -58,7 +63,7 @@ def init(
     given = {name: value for name, value in settings.items() if value is not None}
     for name, value in (given | ({} if namespace is None else {"namespace": namespace})).items():
         check_option(name, value)
-    for name in others.keys() - {"include_dashboard", "logging_level"}:  # these change no result
+    for name in others.keys() - _NO_EFFECT:
         raise InvalidRequest(f"init has no option {name}", name)
     if address and given:
         raise InvalidRequest(f"{next(iter(given))} cannot be set when joining a runtime", "address")
@@ -92,14 +97,14 @@ def is_initialized() -> bool:
     return _Session.backend is not None
 
 
-def current_backend(address: str | None = None) -> Backend:
+def current_backend(address: str | None = None) -> "Backend":
     """If there is none yet, joins `address` or the parent's runtime, or else starts one."""
     while (backend := _Session.backend) is None:
         init(address or _Session.inherited, ignore_reinit_error=True)
     return backend
 
 
-def use_backend(backend: Backend) -> None:
+def use_backend(backend: "Backend") -> None:
     """For a worker, which is handed its runtime."""
     _Session.backend = backend
 

@@ -8,6 +8,7 @@ from operator import attrgetter
 from typing import Any, Generic, TypeVar
 
 from headway.scheduling.queue import FairQueue
+from headway.scheduling.slots import Slots
 from headway.scheduling.starvation import Starvation
 from headway.urgency import PriorityClass, Urgency
 
@@ -36,16 +37,24 @@ _priority = attrgetter("urgency.priority")
 
 
 class Mailbox(Generic[C]):
-    def __init__(self, pools: Mapping[str, Pool], starvation: Starvation) -> None:
+    def __init__(
+        self, pools: Mapping[str, Pool], starvation: Starvation, *, batched: bool = False
+    ) -> None:
+        """`batched` says that pools will be added later."""
         self.next_due = inf
         """After `take` gave nothing: when a batch that is waiting for more will be due."""
-        self._pools = pools
+        self._pools = dict(pools)
         self._all = FairQueue[C]()  # running calls are its taken items
         # Only an actor with pools has to look past the head of the queue.
-        self._lanes = {name: FairQueue[C]() for name in ([None, *pools] if pools else [])}
+        self._lanes = {
+            name: FairQueue[C]() for name in ([None, *pools] if pools or batched else [])
+        }
         self._waiting: dict[Hashable, dict[C, None]] = {}  # by caller, in order of arrival
         self._starvation = starvation
         self._relief: C | None = None  # the first call of the turn that is running out of order
+
+    def add_pool(self, name: str, pool: Pool) -> None:
+        self._pools[name], self._lanes[name] = pool, FairQueue()
 
     def add(self, call: C, now: float) -> None:
         call.arrived = now
@@ -57,21 +66,23 @@ class Mailbox(Generic[C]):
         if call in self._waiting.get(call.caller, ()):
             self._stop_waiting(call)
             self._remove(call)
+            self._note_if_last(call)
 
-    def donate(self, call: C, priority: float, now: float) -> None:
+    def donate(self, call: C, priority: float, now: float, *, earlier: bool = True) -> None:
         """Lifts a waiting call, and its caller's earlier ones, whose effects it may rely on."""
         waiting = self._waiting.get(call.caller, {})
         if call not in waiting:
             return
-        for earlier in waiting:
-            if priority < earlier.urgency.priority:
-                self._remove(earlier)
-                earlier.urgency = replace(earlier.urgency, priority=priority, is_set=True)
-                self._push(earlier, now)
-            if earlier is call:
+        for each in waiting if earlier else [call]:
+            if priority < each.urgency.priority:
+                self._remove(each)
+                self._note_if_last(each)
+                each.urgency = replace(each.urgency, priority=priority, is_set=True)
+                self._push(each, now)
+            if each is call:
                 return
 
-    def take(self, now: float, *, batches: bool = True) -> list[C]:
+    def take(self, now: float, slots: Slots | None = None, *, batches: bool = True) -> list[C]:
         """The next plain call or batch, or nothing. Give it back to `finish` when it has run."""
         self.next_due = inf
         head = self._all.peek()
@@ -79,14 +90,22 @@ class Mailbox(Generic[C]):
             return []
         starved = None if self._relief else self._starvation.due(now)
         ward = None if starved is None else self._all.peek(starved)
-        if ward and ward is not head and (calls := self._turn(ward, now, batches)):
+        has_room = slots is None or slots.has_room(head.urgency.priority)
+        if ward is head and has_room:
+            ward = None
+        if ward and slots and not slots.has_room(ward.urgency.priority, starved=True):
+            ward = None
+        if ward and (calls := self._turn(ward, now, batches)):
             self._relief = calls[0]
-        else:
+        elif has_room:
             calls = self._turn(head, now, batches) or self._turn_beside(head, now, batches)
             self._starvation.served(map(_priority, calls), 0, now)
+        else:
+            return []
         for call in calls:
             self._stop_waiting(call)
             self._all.take(call)
+            self._note_if_last(call)
         return calls
 
     def finish(self, calls: list[C], seconds: float, now: float) -> None:
@@ -165,7 +184,10 @@ class Mailbox(Generic[C]):
         self._all.remove(call)
         if self._lanes:
             self._lanes[call.pool].remove(call)
-        if not self._all.has(call.urgency.priority):
+
+    def _note_if_last(self, call: C) -> None:
+        """A priority whose calls are all running is not starving."""
+        if self._all.peek(call.urgency.priority) is None:
             self._starvation.left(call.urgency.priority)
 
     def _stop_waiting(self, call: C) -> None:

@@ -125,6 +125,14 @@ class FairQueue(Generic[T]):
             if not lane.level.lanes:
                 del self._levels[lane.level.priority]
 
+    def promote(self, item: T) -> None:
+        """Puts a waiting item first among those of its priority and tenant, unless it has been."""
+        lane, arrival = self._members[item]
+        if arrival >= 0:
+            self.take(item)
+            self._members[item] = lane, -1 - next(self._arrivals)
+            self.put_back(item)
+
     def charge(self, item: T, cost: float) -> None:
         """Counts `cost`, in the queue's own unit, against the item's tenant."""
         self._members[item][0].served += cost

@@ -170,6 +170,10 @@ class TaskScheduler(Generic[T]):
             task.state = State.BLOCKED
             self.resources.change_cpus(-task.demand.cpus, bulk=task.bulk)
         task.awaited = awaited
+        # Or every parent in a queue would start, and hold a process, before any child did.
+        for object_id in reversed(awaited):
+            if (child := self.producers.get(object_id)) and child.state is State.QUEUED:
+                self._queues[child.demand].promote(child)
 
     def unblock(self, task: T) -> None:
         """Takes its CPUs back at once, even if others have them: a task that waited could hang."""
@@ -193,12 +197,14 @@ class TaskScheduler(Generic[T]):
             self._dequeue(task)
         task.state, task.awaited = State.IDLE, ()
 
-    def donate(self, object_ids: Iterable[int], priority: float, now: float) -> list[int]:
+    def donate(
+        self, object_ids: Iterable[int], priority: float, now: float
+    ) -> tuple[list[T], list[int]]:
         """Lifts the tasks that make these objects, and all that they wait for in turn.
 
-        Returns the objects on the way that no task here makes.
+        Returns those among them that have started, and the objects that no task here makes.
         """
-        stack, elsewhere = list(object_ids)[::-1], []
+        stack, started, elsewhere = list(object_ids)[::-1], [], []
         while stack:
             object_id = stack.pop()
             task = self.producers.get(object_id)
@@ -211,8 +217,10 @@ class TaskScheduler(Generic[T]):
                 task.urgency = replace(task.urgency, priority=priority, is_set=True)
                 if queued:
                     self._enqueue(task, now)
+                elif task.state is not State.PENDING:
+                    started.append(task)
                 stack += reversed(task.awaited)
-        return elsewhere
+        return started, elsewhere
 
     def _heir(self, task: T) -> T | None:
         """The only consumer of a task's only output, if it lacks nothing else."""

@@ -1,80 +1,130 @@
 """Runs an async actor's turns side by side on one event loop."""
 
 import asyncio
+import inspect
+import threading
 import time
-from collections.abc import Callable
+from contextlib import aclosing
 from functools import partial
-from typing import NoReturn
+from typing import Any, NoReturn
 
-from headway.runtime.embedded.calls import CANCELLED
+import uvloop
+
 from headway.runtime.embedded.host import Host
 from headway.runtime.embedded.reception import IncomingCall
+from headway.runtime.embedded.values import Value
+from headway.runtime.routing import STREAM_WINDOW, Served
+from headway.scheduling.slots import Slots
+
+CONCURRENCY = 1000
 
 
-def serve_async(host: Host, construct: Callable[[], None], concurrency: int) -> NoReturn:
-    asyncio.run(_AsyncHost(host, concurrency).serve(construct))
-    raise AssertionError("an actor's event loop ended")
-
-
-class _AsyncHost:
+class AsyncHost(Host):
     """Batches run one at a time, or the order that an actor's pools share would mean nothing."""
 
-    def __init__(self, host: Host, concurrency: int) -> None:
-        self._host = host
-        self._reception = host.reception
-        self._concurrency = concurrency
-        self._running: set[asyncio.Task[None]] = set()
+    def live(self, construct: Any, concurrency: int | None) -> NoReturn:
+        self._events = uvloop.new_event_loop()
+        self._thread = threading.get_ident()
+        self._slots = Slots(concurrency or CONCURRENCY)
+        self._running: dict[asyncio.Task[None], asyncio.Future[None] | None] = {}
+        """Each turn, with what it waits on if its stream's reader is behind."""
         self._batch: asyncio.Task[None] | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._woken = False
-
-    async def serve(self, construct: Callable[[], None]) -> None:
-        self._events = asyncio.get_running_loop()
+        self._outbox: list[tuple[IncomingCall, int, Value]] = []
         self._reception.when_news = self._wake
-        construct()  # on the loop, so that it can start tasks of its own
+        asyncio.set_event_loop(self._events)
+        self._events.run_until_complete(self._serve_async(construct))
+        raise AssertionError("an actor's event loop ended")
+
+    async def _serve_async(self, construct: Any) -> None:
+        self._open(construct())  # on the loop, so that it can start tasks of its own
+        if isinstance(self._instance, Served):
+            self._slots = self._instance.slots
         await asyncio.Event().wait()
 
     def _wake(self) -> None:
         if not self._woken:
             self._woken = True
-            self._events.call_soon_threadsafe(self._start_turns)
+            self._soon(self._start_turn)
 
-    def _start_turns(self) -> None:
+    def _soon(self, callback: Any, *args: Any) -> None:
+        if threading.get_ident() == self._thread:
+            self._events.call_soon(callback, *args)
+        else:
+            self._events.call_soon_threadsafe(callback, *args)
+
+    def _start_turn(self) -> None:
+        """One in each round of the event loop, so that better work can come in between."""
         self._woken = False
-        while len(self._running) < self._concurrency:
-            turn, calls = self._reception.take(batches=self._batch is None)
-            if not turn:
-                break
-            if not calls:
-                self._reception.finish(turn, time.monotonic())
-                continue
-            task = asyncio.create_task(self._host.run(calls))
-            task.add_done_callback(partial(self._ended, turn, calls, time.monotonic()))
-            self._running.add(task)
+        if self._dismissed:
+            self._exit()
+        self._loop.lend(self._events)
+        reception = self._reception
+        turn, calls = reception.take(self._slots, batches=self._batch is None)
+        if calls:
+            self._slots.change(turn[0].urgency.priority, +1)
+            task = self._events.create_task(self._run_turn(turn, calls))
+            self._running[task] = None
             if turn[0].pool:
                 self._batch = task
-            else:
-                calls[0].interrupt = partial(self._events.call_soon_threadsafe, task.cancel)
-                if calls[0].cancelled:
-                    task.cancel()
-        if self._timer:
-            self._timer.cancel()
-        if (seconds := self._reception.seconds_until_due) is not None:
-            self._timer = self._events.call_later(max(seconds, 0.001), self._start_turns)
+        elif turn:
+            reception.finish(turn, time.monotonic())
+        if turn and reception.has_unstarted:
+            self._wake()
+        elif reception.pools and (seconds := reception.seconds_until_due) is not None:
+            if self._timer:
+                self._timer.cancel()
+            self._timer = self._events.call_later(max(seconds, 0.001), self._wake)
 
-    def _ended(
-        self,
-        turn: list[IncomingCall],
-        calls: list[IncomingCall],
-        started: float,
-        task: asyncio.Task[None],
-    ) -> None:
-        self._running.remove(task)
+    async def _run_turn(self, turn: list[IncomingCall], calls: list[IncomingCall]) -> None:
+        task, call, started = asyncio.current_task(), calls[0], time.monotonic()
+        assert task
+        call.when_told = partial(self._soon, self._told, call, task)
+        if call.cancelled:
+            self._reception.refuse(call, InterruptedError())
+        else:
+            await self._run(calls)
+        call.when_told = None
+        del self._running[task]
         if task is self._batch:
             self._batch = None
-        for call in calls:
-            call.interrupt = None
-            if task.cancelled():
-                self._reception.reply(call, [CANCELLED] * (call.returns or 1))
+        self._slots.change(turn[0].urgency.priority, -1)
         self._reception.finish(turn, started)
-        self._start_turns()
+        if self._reception.has_unstarted:
+            self._wake()
+
+    def _told(self, call: IncomingCall, task: asyncio.Task[None]) -> None:
+        if call.cancelled:
+            if not task.cancelling():
+                task.cancel()
+        elif (reader := self._running.get(task)) and not reader.done():
+            reader.set_result(None)
+
+    async def _stream(self, call: IncomingCall, items: Any) -> int:
+        if not inspect.isasyncgen(items):
+            return await super()._stream(call, items)
+        count = 0
+        async with aclosing(items):
+            async for item in items:
+                await self._yield(call, count, item)
+                count += 1
+        return count
+
+    async def _yield(self, call: IncomingCall, index: int, item: object) -> None:
+        """What all streams yield in one round goes out in one message."""
+        if not self._outbox:
+            self._events.call_soon(self._send_items)
+        self._outbox.append((call, index, self._reception.pack_item(item)))
+        await asyncio.sleep(0)
+        while isinstance(self._instance, Served) and index >= call.items_read + STREAM_WINDOW:
+            task = asyncio.current_task()
+            assert task
+            reader = self._running[task] = self._events.create_future()
+            await reader
+
+    def _send_items(self) -> None:
+        with self._loop:
+            for item in self._outbox:
+                self._reception.send_item(*item)
+        self._outbox.clear()

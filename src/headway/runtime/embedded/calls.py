@@ -1,89 +1,32 @@
 """A client's side of actors: calls go straight to the actor's process."""
 
-from collections import Counter
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
-from math import inf
+from typing import Any
 
-from headway.exceptions import ActorUnavailableError, DeadlineExceeded, TaskCancelledError
+from headway.exceptions import ActorUnavailableError, HeadwayError
 from headway.runtime.embedded import values
-from headway.runtime.embedded.loop import Loop, Timer
-from headway.runtime.embedded.messages import pack_urgency
+from headway.runtime.embedded.channel import Channel, OutgoingCall
+from headway.runtime.embedded.ledger import map_load
 from headway.runtime.embedded.objects import ObjectTable, Ref
-from headway.runtime.embedded.values import Error, Parcel, Value
+from headway.runtime.embedded.values import CANCELLED, EXPIRED, Error, Parcel, Value
 from headway.runtime.embedded.wire import Connection, Handlers, Link, connect
-from headway.urgency import Urgency
+from headway.runtime.loop import Loop
 
-CANCELLED = Error.of(TaskCancelledError("the work was cancelled"))
-EXPIRED = Error.of(DeadlineExceeded("the deadline passed before the work started"))
 _RESTARTED = Error.of(
     ActorUnavailableError("the actor died during the call; set max_task_retries to send it again")
 )
 
 
-@dataclass(slots=True, eq=False)
-class OutgoingCall:
-    actor: Ref
-    method: str
-    arguments: Value
-    inputs: list[Ref]
-    returns: int
-    outputs: list[Ref]
-    urgency: Urgency
-    retries: int
-    keeps: Ref | None = None
-    """Owns the arguments' file and refs until the call has ended."""
-    cleared: bool = True
-    """False until the hub is known to have heard of the refs in its arguments."""
-    timer: Timer | None = None
-
-    @property
-    def id(self) -> int:
-        return self.outputs[0].id
-
-
-class Channel:
-    """This process's calls to one actor."""
-
-    def __init__(self) -> None:
-        self.connection: Connection | None = None
-        self.held: dict[int, OutgoingCall] = {}  # not sent yet, in order
-        self.held_priorities = Counter[float]()
-        self.sent: dict[int, OutgoingCall] = {}
-
-    def hold(self, call: OutgoingCall) -> None:
-        self.held[call.id] = call
-        self.held_priorities[call.urgency.priority] += 1
-
-    def unhold(self, call: OutgoingCall) -> None:
-        del self.held[call.id]
-        self.held_priorities[call.urgency.priority] -= 1
-        if not self.held_priorities[call.urgency.priority]:
-            del self.held_priorities[call.urgency.priority]
-
-    def sendable(self) -> list[OutgoingCall]:
-        """A call whose inputs are not ready holds back later calls, but not better ones."""
-        ready, barrier, best = [], inf, min(self.held_priorities, default=inf)
-        for call in self.held.values():
-            if call.urgency.priority >= barrier:
-                continue
-            if call.cleared and all(ref.value is not None for ref in call.inputs):
-                ready.append(call)
-            elif (barrier := call.urgency.priority) <= best:
-                break
-        return ready
-
-
 class Calls:
-    """All methods need the loop's lock held."""
+    """Implements `Dispatch`. All methods need the loop's lock held.
+
+    A call is with its route, or held in a channel, or sent.
+    """
 
     def __init__(
-        self,
-        loop: Loop,
-        hub: Link,
-        objects: ObjectTable,
-        peer_id: int,
-        handlers: Handlers,
+        self, loop: Loop, hub: Link, objects: ObjectTable, peer_id: int, handlers: Handlers
     ) -> None:
         self.unfinished: dict[int, OutgoingCall] = {}
         """By each of their outputs."""
@@ -94,69 +37,80 @@ class Calls:
         self._handlers = handlers
         self._channels: dict[int, Channel] = {}
 
-    def submit(self, call: OutgoingCall) -> None:
+    def submit(self, call: OutgoingCall, actor: Ref | None) -> None:
         for ref in call.outputs:
             self.unfinished[ref.id] = call
-        actor_id = call.actor.id
-        channel = self._channels.get(actor_id)
-        if channel is None:
-            channel = self._channels[actor_id] = Channel()
-            self._hub.send("locate", actor_id, None)
         if type(call.arguments) is Parcel and values.needs_owner(call.arguments):
             call.keeps = self._objects.put(call.arguments)
-            if values.refs_in(call.arguments):
+            if call.arguments.refs:
                 call.cleared = False
                 self._hub.send("echo", "cleared", call.id)
-        if channel.connection and not channel.held and call.cleared and not call.inputs:
-            self._send(channel, channel.connection, call)
-            return
-
-        channel.hold(call)
-        if call.urgency.deadline is not None:
-            call.timer = self._loop.at(call.urgency.deadline, partial(self._drop, call, EXPIRED))
         for ref in call.inputs:
-            self._objects.when_ready(ref, partial(self._loop.soon, self._flush, channel))
-        self._flush(channel)
+            if ref.value is None:
+                self._objects.when_ready(ref, partial(self._loop.soon, self._advance, call))
+        if actor:
+            self.dispatch(call, actor)
+        else:
+            self._offer(call)
+
+    def dispatch(self, call: OutgoingCall, actor: Any) -> None:
+        call.actor = actor
+        channel = self._channels.get(actor.id) or self._open(actor.id)
+        if channel.connection and not channel.held and call.cleared and not call.inputs:
+            self._stop_timer(call)
+            channel.send(call)
+        else:
+            channel.hold(call)
+            self._start_timer(call)
+            self._flush(channel)
+
+    def reject(self, call: OutgoingCall, error: HeadwayError) -> None:
+        self._finish(call, [Error.of(error)] * len(call.outputs))
+
+    def load(self, actor: Any) -> Sequence[int]:
+        return (self._channels.get(actor.id) or self._open(actor.id)).load
 
     def cancel(self, call: OutgoingCall) -> None:
-        channel = self._channels[call.actor.id]
-        call.retries = 0
-        if call.id in channel.held:
+        call.retries, call.cancelled = 0, True
+        if call.actor is None or call.id in self._channels[call.actor.id].held:
             self._drop(call, CANCELLED)
-        elif channel.connection:
-            channel.connection.send("cancel", call.id)
+        else:
+            self.tell(call, "cancel")
+
+    def tell(self, call: OutgoingCall, name: str, *arguments: Any) -> None:
+        """Sends the actor a message about a call, if it has been sent that call."""
+        if call.actor and (connection := self._channels[call.actor.id].connection):
+            connection.send(name, call.id, *arguments)
 
     def donate(self, call: OutgoingCall, priority: float) -> list[Ref]:
-        """Lifts a call and this process's earlier ones. Returns the inputs that they wait for."""
-        channel, inputs = self._channels[call.actor.id], []
-        for earlier in channel.held.values():
-            if earlier.id > call.id:
-                break
-            if priority < earlier.urgency.priority:
-                channel.held_priorities[earlier.urgency.priority] -= 1
-                channel.held_priorities[priority] += 1
-                earlier.urgency = replace(earlier.urgency, priority=priority, is_set=True)
-                inputs += earlier.inputs
-        channel.held_priorities = +channel.held_priorities
-        if channel.connection:
-            sent = call.id if call.id in channel.sent else next(reversed(channel.sent), None)
-            channel.connection.send("donate", sent, priority)
-        self._loop.soon(self._flush, channel)
-        return inputs
+        """Returns the inputs that the lifted calls wait for."""
+        if call.actor:
+            channel = self._channels[call.actor.id]
+            self._loop.soon(self._flush, channel)
+            return channel.lift(call, priority)
+        call.urgency = replace(call.urgency, priority=priority, is_set=True)
+        if call.route and call.offered:
+            call.route.lift(call)
+        return call.inputs
 
     def fail_all(self, error: Error) -> None:
-        for actor_id in list(self._channels):
-            self.on_actor_dead(actor_id, error)
+        for call in list(self.unfinished.values()):
+            if call.id in self.unfinished:
+                call.route = None
+                self._finish(call, [error] * len(call.outputs))
+        for channel in self._channels.values():
+            channel.held.clear()
+            channel.sent.clear()
 
     def on_cleared(self, call_id: int) -> None:
         if call := self.unfinished.get(call_id):
             call.cleared = True
-            self._flush(self._channels[call.actor.id])
+            self._advance(call)
 
     def on_reply(self, call_id: int, results: list[Value], shared: bool = False) -> None:
         """With `shared`, the reply came by way of the hub, which now holds it for this process."""
         call = self.unfinished.get(call_id)
-        if call and self._channels[call.actor.id].sent.pop(call_id, None):
+        if call and call.actor and self._channels[call.actor.id].sent.pop(call_id, None):
             self._finish(call, results, shared=shared)
         elif shared:
             self._hub.send("release", *range(call_id, call_id + len(results)))
@@ -184,43 +138,81 @@ class Calls:
         except OSError:
             relocate()
             return
+        channel.load = map_load(address) or channel.load
         channel.connection.send("hello", self._peer_id)
         self._flush(channel)
 
-    def on_actor_dead(self, actor_id: int, error: Error) -> None:
+    def on_actor_dead(self, actor_id: int, error: Error, started: frozenset[int]) -> None:
         channel = self._channels.pop(actor_id)
-        for call in [*channel.sent.values(), *channel.held.values()]:
-            self._finish(call, [error] * len(call.outputs))
+        calls = [*channel.sent.values(), *channel.held.values()]
         channel.held.clear()
-        if channel.connection:
-            channel.connection.close()
+        for call in calls:
+            if call.route and not call.cancelled:
+                call.actor = None
+                self._start_timer(call)
+                call.route.lost(call, started=call.id in started)
+            else:
+                self._finish(call, [CANCELLED if call.route else error] * len(call.outputs))
+
+    def _open(self, actor_id: int) -> Channel:
+        channel = self._channels[actor_id] = Channel()
+        self._hub.send("locate", actor_id, None)
+        return channel
+
+    def _advance(self, call: OutgoingCall) -> None:
+        """Something that the call was waiting for has come."""
+        if call.id not in self.unfinished:
+            return
+        if call.actor:
+            self._flush(self._channels[call.actor.id])
+        elif not call.offered:
+            self._offer(call)
+
+    def _offer(self, call: OutgoingCall) -> None:
+        assert call.route
+        if call.inputs and (error := _first_error(call)):
+            self._drop(call, error)
+            return
+        if call.is_ready:
+            call.offered = True
+            call.route.offer(call)
+        if call.actor is None and call.id in self.unfinished:
+            self._start_timer(call)
 
     def _flush(self, channel: Channel) -> None:
         if not (channel.connection and channel.held):
             return
         for call in channel.sendable():
-            if error := next((r.value for r in call.inputs if isinstance(r.value, Error)), None):
+            if call.id not in channel.held:
+                continue  # dropping an earlier one made its route send another
+            if error := _first_error(call):
                 self._drop(call, error)
             else:
                 channel.unhold(call)
-                self._loop.cancel(call.timer)
-                self._send(channel, channel.connection, call)
+                self._stop_timer(call)
+                channel.send(call)
 
-    def _send(self, channel: Channel, connection: Connection, call: OutgoingCall) -> None:
-        channel.sent[call.id] = call
-        inputs = [ref.value for ref in call.inputs] if call.inputs else []
-        urgency = pack_urgency(call.urgency)
-        connection.send("call", call.id, call.method, call.arguments, inputs, call.returns, urgency)
+    def _start_timer(self, call: OutgoingCall) -> None:
+        if call.urgency.deadline is not None and not call.timer:
+            call.timer = self._loop.at(call.urgency.deadline, partial(self._drop, call, EXPIRED))
 
-    def _drop(self, call: OutgoingCall, error: Error) -> None:
-        channel = self._channels[call.actor.id]
-        channel.unhold(call)
-        self._finish(call, [error] * len(call.outputs))
-        self._loop.soon(self._flush, channel)
-
-    def _finish(self, call: OutgoingCall, results: list[Value], *, shared: bool = False) -> None:
+    def _stop_timer(self, call: OutgoingCall) -> None:
         if call.timer:
             self._loop.cancel(call.timer)
+            call.timer = None
+
+    def _drop(self, call: OutgoingCall, error: Error) -> None:
+        """Ends a call that has not been sent."""
+        if call.actor:
+            channel = self._channels[call.actor.id]
+            channel.unhold(call)
+            self._loop.soon(self._flush, channel)
+        elif call.route and call.offered:
+            call.route.withdraw(call)
+        self._finish(call, [error] * len(call.outputs))
+
+    def _finish(self, call: OutgoingCall, results: list[Value], *, shared: bool = False) -> None:
+        self._stop_timer(call)
         for ref, value in zip(call.outputs, results, strict=True):
             del self.unfinished[ref.id]
             if ref.shared:  # it was exported before it had a value
@@ -231,3 +223,9 @@ class Calls:
             elif shared:
                 self._objects.adopt(ref)
             self._objects.settle(ref, value)
+        if call.route and call.actor:
+            call.route.ended(call)
+
+
+def _first_error(call: OutgoingCall) -> Error | None:
+    return next((ref.value for ref in call.inputs if type(ref.value) is Error), None)

@@ -1,8 +1,10 @@
 """The embedded runtime as one process uses it."""
 
+import os
 import sys
-from collections.abc import Callable, Iterable, Sequence
-from operator import attrgetter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, cast
 
 import cloudpickle
@@ -10,8 +12,8 @@ import cloudpickle
 from headway.exceptions import GetTimeoutError, InvalidRequest, RaySystemError
 from headway.runtime.backend import ActorInterface, Arguments, Code, Returns, Waitable
 from headway.runtime.embedded import values
-from headway.runtime.embedded.calls import Calls, OutgoingCall
-from headway.runtime.embedded.loop import Loop
+from headway.runtime.embedded.calls import Calls
+from headway.runtime.embedded.channel import OutgoingCall
 from headway.runtime.embedded.messages import (
     STREAMING,
     ActorSpec,
@@ -20,18 +22,22 @@ from headway.runtime.embedded.messages import (
     pack_urgency,
 )
 from headway.runtime.embedded.objects import ObjectTable, Ref
-from headway.runtime.embedded.program import ProgramWatch
+from headway.runtime.embedded.program import ProgramWatch, describe_program
 from headway.runtime.embedded.streams import Stream, Streams
 from headway.runtime.embedded.values import Error
+from headway.runtime.embedded.waits import Waits
 from headway.runtime.embedded.wire import Handlers, Link, handlers
+from headway.runtime.loop import Loop
 from headway.runtime.options import ActorOptions, MethodOptions, TaskOptions
 from headway.runtime.refs import ObjectRef
-from headway.urgency import Urgency, current_urgency
+from headway.runtime.routing import Route
+from headway.runtime.scope import Scope, Trail, current_scope
+from headway.scheduling.slots import CONTROL
+from headway.urgency import Urgency
 
 ID_BITS = 48
 """An id is its maker's peer id followed by a count of this many bits."""
 
-_is_expected = attrgetter("expected")
 _GONE = "the runtime has been shut down, or the program that started it has ended"
 
 
@@ -53,13 +59,15 @@ class Client:
         self.hub = connect(self)
         self.objects = ObjectTable(loop, self.hub, address, peer_id << ID_BITS)
         self.calls = Calls(loop, self.hub, self.objects, peer_id, self.handlers)
-        self._streams = Streams(loop, self.objects)
-        self.handlers |= handlers(self, self.objects, self.calls, self._streams)
-        self.in_task = False
-        """Whether this process holds a task's CPUs, which it gives up while it is blocked."""
+        self.waits = Waits(loop, self.hub, self.objects, self.calls)
+        self._streams = Streams(loop, self.objects, self.calls, self.waits)
+        self.handlers |= handlers(self, self.objects, self.calls, self.waits, self._streams)
+        loop.when_broken = lambda error: self.hub_lost(f"the runtime failed: {error!r}")
+        self.has_printed = False
+        """Whether output has gone to the hub that an actor's next reply must not overtake."""
         self.after_shutdown: Callable[[], None] = lambda: None
         self.after_fork: Callable[[], None] = lambda: None
-        self._blocked_threads = 0
+        self._gone = _GONE
         self._answers: dict[int, Any] = {}
         self._connected = True
         self._specs: dict[int, tuple[TaskOptions, TaskSpec]] = {}  # by the options' identity
@@ -68,6 +76,10 @@ class Client:
             self._program_id, self._namespace = 0, program
         else:
             self._watch, self._program_id, self._namespace = None, program.id, program.namespace
+
+    @property
+    def scratch(self) -> Path:
+        return Path(self.address).parent
 
     def put(self, value: object) -> ObjectRef:
         packed = self.objects.pack_or_explain(value, "the value")
@@ -87,7 +99,7 @@ class Client:
                 position += 1
             return position == len(wanted)
 
-        if not (settled() or self._block(wanted, settled, timeout)):
+        if not (settled() or self.waits.block(wanted, settled, timeout)):
             raise GetTimeoutError(f"the values were not ready within {timeout} s")
         return [values.unpack(ref.value) for ref in wanted]  # type: ignore[arg-type]
 
@@ -105,14 +117,15 @@ class Client:
 
         if not enough():
             look_again_at = 0
-            self._block([r.end if isinstance(r, Stream) else r for r in wanted], enough, timeout)
+            self.waits.block(
+                [r.end if isinstance(r, Stream) else r for r in wanted], enough, timeout
+            )
         return [ref for ref, own in zip(refs, wanted, strict=True) if _is_ready(own)]
 
     def when_ready(self, ref: Ref, callback: Callable[[], None]) -> None:
         with self.loop:
             ref = self.objects.own(ref)
-            self._donate([ref], current_urgency())
-            self.objects.when_ready(ref, callback)
+            self.objects.when_ready(ref, self.waits.watch(ref, callback))
 
     def cancel(self, ref: Waitable, *, force: bool, recursive: bool) -> None:
         target = ref.end if isinstance(ref, Stream) else self.objects.own(ref)
@@ -121,6 +134,12 @@ class Client:
                 raise InvalidRequest("force cannot cancel an actor's call; use kill", "force")
             if not self.on_cancel_call(target.id) and target.shared:
                 self.hub.send("cancel", target.id, force, recursive)
+
+    def cancel_submitted(self, scope: Scope) -> None:
+        """Hold the loop's lock."""
+        for id in list(scope.submitted or ()):
+            if not self.on_cancel_call(id):
+                self.hub.send("cancel", id, False, True)
 
     def submit(self, code: Code, arguments: Arguments, options: TaskOptions) -> Returns:
         known = self._specs.get(id(options))
@@ -131,7 +150,7 @@ class Client:
             outputs = self._outputs(spec.returns, urgency, shared=True)
             task = self._describe_task(spec, function, packed, inputs, urgency)
             self.hub.send("submit", outputs[0].id, *task)
-            return self._returns(outputs, spec.returns)
+            return self._returns(outputs, spec.returns, routed=False)
 
     def create_actor(
         self, code: Code, arguments: Arguments, options: ActorOptions, interface: ActorInterface
@@ -145,6 +164,8 @@ class Client:
             actor_id = self.objects.new_id()
             creation = TaskSpec(code.name, options.demand)
             task = self._describe_task(creation, cls, packed, inputs, options.urgency())
+            if options.environment or options.runtime_env:
+                task = (*task[:-1], self._own_program(options))
         found = self._ask("create_actor", actor_id, spec, *task)
         actor = self._actor(found)
         if found[0] != actor_id and not options.get_if_exists:
@@ -156,19 +177,22 @@ class Client:
         return actor
 
     def call(
-        self, actor: ObjectRef, method: str, arguments: Arguments, options: MethodOptions
+        self, target: ObjectRef | Route, method: str, arguments: Arguments, options: MethodOptions
     ) -> Returns:
         packed, inputs = self.objects.pack_arguments(arguments, method)
         urgency, returns = options.urgency(), _count(options.num_returns)
+        actor = self.objects.own(target) if type(target) is Ref else None
+        route: Any = None if actor else target
         with self.loop:
             outputs = self._outputs(returns, urgency, shared=False)
-            result = self._returns(outputs, returns)
-            if inputs:
-                self._donate(inputs, urgency)
-            target, retries = self.objects.own(actor), options.max_task_retries
-            self.calls.submit(
-                OutgoingCall(target, method, packed, inputs, returns, outputs, urgency, retries)
+            result = self._returns(outputs, returns, routed=not actor)
+            if inputs and urgency.is_set:
+                self.waits.donate(inputs, urgency.priority)
+            id, retries = outputs[0].id, options.max_task_retries
+            call = OutgoingCall(
+                id, method, packed, inputs, returns, outputs, urgency, retries, route
             )
+            self.calls.submit(call, actor)
             return result
 
     def find_actor(
@@ -183,6 +207,23 @@ class Client:
     def resources(self) -> tuple[dict[str, float], dict[str, float]]:
         return cast(tuple[dict[str, float], dict[str, float]], self._ask("resources"))
 
+    def environment(self) -> Program:
+        return describe_program(0, self._namespace)
+
+    @contextmanager
+    def exiting(self) -> Iterator[None]:
+        """Ends a worker's process after the block, once nobody is left waiting for it."""
+        try:
+            yield
+        finally:
+            sys.stdout.flush()
+            sys.stderr.flush()
+            calls = self.calls.unfinished.values()
+            self.loop.wait(
+                lambda: self.hub.is_drained() and all(c.urgency.priority == CONTROL for c in calls)
+            )
+            os._exit(0)
+
     def shutdown(self) -> None:
         with self.loop:
             self.loop.poll()  # for the workers' last output
@@ -194,9 +235,9 @@ class Client:
         self.loop.abandon()
         self.after_fork()
 
-    def hub_lost(self) -> None:
-        self._connected = False
-        self.calls.fail_all(error := Error.of(RaySystemError(_GONE)))
+    def hub_lost(self, cause: str = _GONE) -> None:
+        self._connected, self._gone = False, cause
+        self.calls.fail_all(error := Error.of(RaySystemError(cause)))
         self.objects.fail_all(error)
         self.loop.notify()
 
@@ -216,55 +257,22 @@ class Client:
             self.calls.cancel(call)
         return call is not None
 
-    def on_donate(self, object_id: int, priority: float) -> None:
-        if call := self.calls.unfinished.get(object_id):
-            self._donate(call.outputs, Urgency(priority, is_set=True))
-
-    def _block(self, refs: list[Ref], ready: Callable[[], bool], timeout: float | None) -> bool:
-        yields_cpus = self.in_task and timeout != 0
-        urgency = current_urgency()
-        try:
-            if yields_cpus or urgency.is_set or not all(map(_is_expected, refs)):
-                with self.loop:
-                    pending = [ref for ref in refs if ref.value is None]
-                    self._blocked_threads += yields_cpus
-                    self.objects.fetch(pending)
-                    self._donate(pending, urgency)
-                    if yields_cpus:
-                        self.hub.send("blocked", [ref.id for ref in pending if ref.shared])
-            return self.loop.wait(ready, timeout)
-        finally:
-            if yields_cpus:
-                with self.loop:
-                    self._blocked_threads = max(0, self._blocked_threads - 1)
-                    if not self._blocked_threads:
-                        self.hub.send("unblocked")
-
-    def _donate(self, refs: Iterable[Ref], urgency: Urgency) -> None:
-        if not urgency.is_set:
-            return
-        stack, elsewhere = list(refs), []
-        while stack:
-            ref = stack.pop()
-            if ref.value is None and urgency.priority < ref.priority:
-                ref.priority = urgency.priority
-                if call := self.calls.unfinished.get(ref.id):
-                    stack += self.calls.donate(call, urgency.priority)
-                else:
-                    elsewhere.append(ref.id)
-        if elsewhere:
-            self.hub.send("donate", elsewhere[::-1], urgency.priority)
-
     def _outputs(self, returns: int, urgency: Urgency, *, shared: bool) -> list[Ref]:
         if not self._connected:
-            raise RaySystemError(_GONE)
+            raise RaySystemError(self._gone)
         if returns <= 1:
-            return [self.objects.new(urgency.priority, shared=shared)]
-        return [self.objects.new(urgency.priority, shared=shared) for _ in range(returns)]
+            outputs = [self.objects.new(urgency.priority, shared=shared)]
+        else:
+            outputs = [self.objects.new(urgency.priority, shared=shared) for _ in range(returns)]
+        if (scope := current_scope.get()) and urgency.priority != CONTROL:
+            if scope.submitted is None:
+                scope.submitted = Trail()
+            scope.submitted.add([outputs[0].id], self.waits.is_pending)
+        return outputs
 
-    def _returns(self, outputs: list[Ref], returns: int) -> Returns:
+    def _returns(self, outputs: list[Ref], returns: int, *, routed: bool) -> Returns:
         if returns == STREAMING:
-            return self._streams.open(outputs[0])
+            return self._streams.open(outputs[0], routed=routed)
         return outputs[0] if returns == 1 else list(outputs)
 
     def _describe_task(
@@ -277,9 +285,17 @@ class Client:
         for ref in inputs:
             self.objects.share(ref)
             input_ids.append(ref.id)
-        if urgency.is_set:
-            self._donate(inputs, urgency)
+        if inputs and urgency.is_set:
+            self.waits.donate(inputs, urgency.priority)
         return spec, packed, tuple(input_ids), pack_urgency(urgency), self._program_id
+
+    def _own_program(self, options: ActorOptions) -> int:
+        """For an actor that is set up unlike its maker."""
+        base: Program = options.environment or self.environment()
+        variables = base.environment | dict((options.runtime_env or {}).get("env_vars", {}))
+        program = base._replace(id=self.objects.new_id(), environment=variables)
+        self.hub.send("actors_program", program, options.lifetime == "detached")
+        return program.id
 
     def _export(self, code: Code) -> Ref:
         """Code is an object like any other, so it is freed when nothing can run it again."""
@@ -287,6 +303,7 @@ class Client:
             packed = self.objects.pack_or_explain(code.target, f"{code.name} or what it refers to")
             with self.loop:
                 code.exported = self.objects.put(packed)
+                self.objects.share(code.exported)
         exported: Ref = code.exported
         return exported
 
@@ -325,7 +342,7 @@ class Client:
 
     def _require_hub(self) -> None:
         if not self._connected:
-            raise RaySystemError(_GONE)
+            raise RaySystemError(self._gone)
 
 
 def _is_ready(ref: Ref | Stream) -> bool:

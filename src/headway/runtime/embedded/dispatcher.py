@@ -13,18 +13,17 @@ from headway.exceptions import (
     WorkerCrashedError,
 )
 from headway.runtime.embedded import values
-from headway.runtime.embedded.calls import CANCELLED, EXPIRED
 from headway.runtime.embedded.directory import Directory, Peer
 from headway.runtime.embedded.jobs import Job
 from headway.runtime.embedded.lines import Lines
-from headway.runtime.embedded.loop import Loop
 from headway.runtime.embedded.messages import (
     PackedUrgency,
     TaskSpec,
     unpack_urgency,
 )
 from headway.runtime.embedded.pool import Kind, Worker, WorkerPool
-from headway.runtime.embedded.values import Error, Parcel, Value
+from headway.runtime.embedded.values import CANCELLED, EXPIRED, Error, Parcel, Value
+from headway.runtime.loop import Loop
 from headway.scheduling.tasks import State, TaskScheduler
 
 
@@ -38,7 +37,7 @@ class Dispatcher:
         self._loop = loop
         self._directory = directory
         self._pool = pool
-        self._lines = Lines(loop, directory, scheduler, self._start_ready)
+        self._lines = Lines(loop, directory, scheduler, self._start_ready, self._resend)
         self._stale = False  # whether `_start_ready` is due before the lock is released
         self._just_ran: dict[Worker, float] = {}  # since then, for how many seconds
         directory.when_settled = self._settled
@@ -133,6 +132,13 @@ class Dispatcher:
         self._just_ran[worker] = seconds
         self._start_soon()
 
+    def on_began(self, worker: Worker) -> None:
+        """The code of a task with a time limit is about to run."""
+        job = self.running[worker]
+        name, limit = job.spec.name, job.spec.time_limit or 0
+        verdict = Error.of(TimeLimitExceeded(f"{name} ran for its time_limit of {limit} s"))
+        job.timer = self._loop.at(time.monotonic() + limit, partial(self.stop, job, verdict))
+
     def on_yielded(self, worker: Worker, index: int, id: int, value: Value) -> None:
         job = self.running[worker]
         if job.submitter.alive:
@@ -145,8 +151,6 @@ class Dispatcher:
         if job := self.running.get(worker):
             self._lines.recall(worker)
             self.scheduler.block(job, awaited)
-            if job.urgency.is_set:  # it may have been lifted since it started
-                self.on_donate(worker, awaited, job.urgency.priority)
             self._start_soon()
 
     def on_unblocked(self, worker: Worker) -> None:
@@ -155,7 +159,11 @@ class Dispatcher:
 
     def on_donate(self, peer: Peer, ids: list[int], priority: float) -> None:
         self._lines.recall_worse_than(priority)
-        for id in self.scheduler.donate(ids, priority, time.monotonic()):
+        started, elsewhere = self.scheduler.donate(ids, priority, time.monotonic())
+        for job in started:
+            if job.worker and not job.is_actor:
+                job.worker.link.send("lift", job.outputs[0], priority)
+        for id in elsewhere:
             if (entry := self._directory.entries.get(id)) and entry.debtor:
                 entry.debtor.link.send("donate", id, priority)
         self._start_soon()
@@ -196,16 +204,15 @@ class Dispatcher:
     def _start(self, job: Job, now: float) -> None:
         worker = job.worker = self._pool.take(Kind(job.program, job.bulk, job.gpus))
         self.running[worker] = job
-        spec = job.spec
         self._loop.cancel(job.timer)
-        if spec.time_limit:
-            verdict = TimeLimitExceeded(
-                f"{spec.name} ran for its time_limit of {spec.time_limit} s"
-            )
-            job.timer = self._loop.at(
-                now + spec.time_limit, partial(self.stop, job, Error.of(verdict))
-            )
         worker.link.send("host" if job.is_actor else "run", *job.order(self._directory))
+
+    def _resend(self, worker: Worker) -> None:
+        job = self.running[worker]
+        if worker.alive:
+            worker.link.send("run", *job.order(self._directory))
+        else:
+            job.retries += job.retries >= 0  # it never started, so its retry is free
 
     def _take_next(self, worker: Worker, ended: Job, seconds: float) -> bool:
         """Returns whether the worker has gone on to the next task in its line."""

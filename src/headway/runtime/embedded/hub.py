@@ -4,19 +4,18 @@ import secrets
 import socket
 from functools import partial
 from itertools import count
+from pathlib import Path
 from typing import Any
 
 from headway.runtime.embedded import values
-from headway.runtime.embedded.calls import CANCELLED
 from headway.runtime.embedded.directory import Directory, Peer
 from headway.runtime.embedded.dispatcher import Dispatcher
 from headway.runtime.embedded.jobs import Job
 from headway.runtime.embedded.launcher import Launcher
-from headway.runtime.embedded.loop import Loop
 from headway.runtime.embedded.messages import Program
 from headway.runtime.embedded.pool import Kind, Worker, WorkerPool
 from headway.runtime.embedded.registry import ActorRegistry
-from headway.runtime.embedded.values import Value
+from headway.runtime.embedded.values import CANCELLED, Value
 from headway.runtime.embedded.wire import (
     Connection,
     Handlers,
@@ -26,6 +25,7 @@ from headway.runtime.embedded.wire import (
     handlers,
     listen,
 )
+from headway.runtime.loop import Loop
 from headway.scheduling.resources import UNIT, Demand
 from headway.scheduling.starvation import Starvation
 from headway.scheduling.tasks import TaskScheduler
@@ -53,6 +53,7 @@ class Hub:
         self._peers: dict[int, Peer] = {}
         self._programs: dict[int, tuple[Program, Peer]] = {}  # each with the peer that it describes
 
+        self._actors_programs: set[int] = set()
         self._directory = Directory()
         self._pool = WorkerPool(self._start_worker, spares=2 * total.cpus // UNIT + 2)
         self._scheduler = TaskScheduler[Job](total, Starvation(*starvation))
@@ -71,18 +72,28 @@ class Hub:
         return peer
 
     def link_locally(self, peer: Peer, its_handlers: Handlers) -> Link:
+        """For the client in the program that starts the runtime."""
+        self._starter = peer
         peer.link = LocalLink(self._loop, its_handlers)
         return LocalLink(self._loop, self._handlers, peer)
 
     def on_program(self, peer: Peer, program: Program) -> None:
-        earlier = self._programs_of(peer)
+        earlier = self._programs_of(peer) - self._actors_programs
         for id in earlier:
             self._pool.remove_program(id)
         self._programs[program.id] = program, peer
         self._pool.add_program(program.id, ready=0 if earlier else READY_WORKERS)
 
+    def on_actors_program(self, peer: Peer, program: Program, detached: bool) -> None:
+        """A program that exists for one actor. If that is detached, the starter owns it."""
+        owner = self._programs[peer.kind.program][1] if isinstance(peer, Worker) else peer
+        self._programs[program.id] = program, self._starter if detached else owner
+        self._actors_programs.add(program.id)
+        self._pool.add_program(program.id, ready=0)
+
     def on_output(self, worker: Worker, stream: str, text: str) -> None:
-        self._programs[worker.kind.program][1].link.send("output", stream, text)
+        owner = self._programs[worker.kind.program][1]
+        (owner if owner.alive else self._starter).link.send("output", stream, text)
 
     def on_echo(self, peer: Peer, name: str, *arguments: Any) -> None:
         """Tells a peer that all it sent before has been handled."""
@@ -136,6 +147,11 @@ class Hub:
         del self._peers[peer.id]
         if isinstance(peer, Worker):
             self._pool.lost(peer)
+            if job := self._dispatcher.running.get(peer):
+                for file in Path(self._address).parent.glob(f"{peer.id:x}*{values.PARTIAL}"):
+                    file.unlink()
+                if job.is_actor and job.program in self._actors_programs:
+                    self._pool.remove_program(job.program)
             self._registry.worker_lost(peer)
             self._dispatcher.worker_lost(peer)
             peer.permits.close()

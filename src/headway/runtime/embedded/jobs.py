@@ -4,10 +4,10 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from headway.runtime.embedded.directory import Directory, Peer
-from headway.runtime.embedded.loop import Timer
 from headway.runtime.embedded.messages import TaskSpec, pack_urgency
 from headway.runtime.embedded.pool import Worker
 from headway.runtime.embedded.values import Error, Value
+from headway.runtime.loop import Timer
 from headway.scheduling.tasks import Task
 
 
@@ -41,4 +41,8 @@ class Job(Task):
         spec, entries = self.spec, directory.entries
         inputs = [entries[input].value for input in self.inputs]
         call = self.outputs[0], spec.name, self.arguments, inputs, pack_urgency(self.urgency)
-        return (*call[1:], *self.hosting) if self.is_actor else (*call, spec.returns, spec.retry_on)
+        return (
+            (*call[1:], *self.hosting)
+            if self.is_actor
+            else (*call, spec.returns, spec.retry_on, bool(spec.time_limit))
+        )

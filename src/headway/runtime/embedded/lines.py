@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 from headway.runtime.embedded.directory import Directory
 from headway.runtime.embedded.jobs import Job
-from headway.runtime.embedded.loop import Loop, Timer
 from headway.runtime.embedded.pool import Worker
+from headway.runtime.loop import Loop, Timer
 from headway.scheduling.tasks import TaskScheduler
 
 LINE_SECONDS = 0.004
@@ -36,16 +36,18 @@ class Lines:
         directory: Directory,
         scheduler: TaskScheduler[Job],
         when_recalled: Callable[[], None],
+        resend: Callable[[Worker], None],
     ) -> None:
         self.by_worker: dict[Worker, _Line] = {}
         self._loop = loop
         self._directory = directory
         self._scheduler = scheduler
         self._when_recalled = when_recalled
+        self._resend = resend
         self._timer: Timer | None = None
 
     def extend(self, worker: Worker, leader: Job, last_seconds: float, now: float) -> None:
-        if len(self._scheduler.producers) <= 1:
+        if len(self._scheduler.producers) <= 1 or worker.stale_for:
             return
         length = min(LONGEST_LINE, int(LINE_SECONDS / (last_seconds or LINE_SECONDS)))
         line = self.by_worker.get(worker)
@@ -61,12 +63,13 @@ class Lines:
             for job in jobs:
                 job.started = now
             self.by_worker.setdefault(worker, _Line(leader.urgency.priority)).jobs += jobs
-            first_permit = worker.permits.grant(len(jobs))
-            worker.link.send("line", first_permit, [job.order(self._directory) for job in jobs])
+            worker.permits.grant(len(jobs))
+            worker.link.send("line", [job.order(self._directory) for job in jobs])
             self._timer = self._timer or self._loop.at(now + PATIENCE_SECONDS, self._recall_slow)
 
     def advance(self, worker: Worker) -> Job | None:
         """The task that follows the one that has just ended."""
+        worker.stale_for = worker.stale_for and worker.stale_for - 1
         if line := self.by_worker.get(worker):
             if len(line.jobs) == 1:
                 del self.by_worker[worker]
@@ -75,12 +78,19 @@ class Lines:
 
     def recall(self, worker: Worker) -> None:
         """What stays in the line has started already: the hub has yet to read that it has."""
-        if line := self.by_worker.get(worker):
-            now = time.monotonic()
-            for _ in range(worker.permits.revoke()):
-                self._scheduler.unreserve(line.jobs.pop(), now)
-            if not line.jobs:
-                del self.by_worker[worker]
+        line = self.by_worker.pop(worker, None)
+        if line is None and worker.alive:
+            return
+        jobs, now = line.jobs if line else deque(), time.monotonic()
+        for _ in range(revoked := worker.permits.revoke()):
+            if jobs:
+                self._scheduler.unreserve(jobs.pop(), now)
+            else:  # the hub counts this one as running, but the worker had not come to it yet
+                self._resend(worker)
+        if revoked:
+            worker.stale_for = len(jobs) + 2
+        if line and jobs:
+            self.by_worker[worker] = line
 
     def recall_worse_than(self, priority: float) -> None:
         for worker in [w for w, line in self.by_worker.items() if line.priority > priority]:

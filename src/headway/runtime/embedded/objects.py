@@ -10,9 +10,9 @@ from typing import Any
 from headway.exceptions import ObjectLostError
 from headway.runtime.backend import Arguments
 from headway.runtime.embedded import values
-from headway.runtime.embedded.loop import Loop
 from headway.runtime.embedded.values import Error, Parcel, Pickler, Value
 from headway.runtime.embedded.wire import Link
+from headway.runtime.loop import Loop
 from headway.runtime.refs import ObjectRef
 from headway.runtime.session import current_backend
 
@@ -59,6 +59,9 @@ class Ref(ObjectRef):
 
     def __deepcopy__(self, memo: object) -> "Ref":
         return self
+
+    def _is_ready(self) -> bool:
+        return self.value is not None
 
     def _result(self) -> Any:
         return _client().get([self], None)[0] if self.value is None else values.unpack(self.value)
@@ -110,15 +113,20 @@ class ObjectTable:
         return ref
 
     def put(self, value: Value) -> Ref:
-        ref = self.new(shared=True)
+        """A small value stays private until somebody else needs it."""
+        ref = self.new(shared=False)
         ref.value = value
-        self._tag(ref, self._drop_now)
-        self._hub.send("put", ref.id, value)
+        if values.needs_owner(value):
+            self.share(ref)
         return ref
+
+    def find(self, id: int) -> Ref | None:
+        """Among the shared ones."""
+        return self._refs[id]() if id in self._refs else None
 
     def borrow(self, id: int) -> Ref:
         with self._loop:
-            ref = self._refs[id]() if id in self._refs else None
+            ref = self.find(id)
             if ref is None:
                 ref = self.new(inf, shared=True, id=id)
                 ref.expected = False
@@ -128,10 +136,15 @@ class ObjectTable:
 
     def own(self, ref: Any) -> Ref:
         """This table's ref for one that may have come through a fork, or from an older runtime."""
-        return ref if ref.table is self else self.borrow(ref.id)
+        if ref.table is self:
+            return ref  # type: ignore[no-any-return]
+        if ref.shared or ref.value is None or ref.table.address != self.address:
+            return self.borrow(ref.id)
+        with self._loop:
+            return self.put(ref.value)
 
     def share(self, ref: Ref) -> None:
-        """Hands an actor's reply to the hub, so that others can read it."""
+        """Hands a private object to the hub, so that others can read it."""
         if not ref.shared:
             self.adopt(ref)
             self._hub.send("export", ref.id, ref.value)
@@ -179,7 +192,7 @@ class ObjectTable:
             self.on_object(id, error)
 
     def on_object(self, id: int, value: Value | None) -> None:
-        if id in self._refs and (ref := self._refs[id]()):
+        if ref := self.find(id):
             self.settle(ref, _LOST if value is None else value)
 
     def pack(self, value: object) -> Value:
@@ -210,7 +223,7 @@ class ObjectTable:
     def pack_or_explain(self, value: object, what: str) -> Value:
         try:
             return self.pack(value)
-        except (pickle.PicklingError, TypeError) as error:
+        except (pickle.PicklingError, RuntimeError, TypeError) as error:
             raise TypeError(
                 f"{what} cannot be pickled: {error}. Make such things as locks, open files and "
                 "connections inside the task or actor that uses them"
@@ -235,7 +248,7 @@ class ObjectTable:
 
     def _reduce_ref(self, ref: Ref) -> tuple[int, Any]:
         with self._loop:
-            self.share(self.own(ref))
+            self.share(ref := self.own(ref))
         return ref.id, (_restore, (ref.id,))
 
 

@@ -28,6 +28,8 @@ class Worker(Peer):
     calls: Counter[str] = field(default_factory=Counter)
     """Of the functions that have `max_calls`."""
     permits: Permits = field(default_factory=Permits)
+    stale_for: int = 0
+    """How many tasks it must finish before it is surely past those that were recalled from it."""
 
 
 class WorkerPool:

@@ -3,17 +3,11 @@
 import logging
 import os
 import sys
-import sysconfig
 from collections.abc import Callable
 from pathlib import Path
-from types import ModuleType
 
 from headway.runtime.embedded.messages import Program
-
-_INSTALLED = (
-    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
-    str(Path(__file__).parents[2]),
-)
+from headway.runtime.modules import users_file
 
 
 class _Imports:
@@ -44,21 +38,21 @@ class ProgramWatch:
             return None
         self._imports = _Imports.count
         old = self._specs
-        self._specs = {n: m.__spec__ for n, m in sys.modules.copy().items() if _is_users(n, m)}
+        self._specs = {
+            n: m.__spec__
+            for n, m in sys.modules.copy().items()
+            if n != "__main__" and users_file(m)
+        }
         if self._path == sys.path and all(self._specs.get(n) is spec for n, spec in old.items()):
             return None
         self._path = sys.path[:]
-        root = logging.getLogger()
-        level = root.level if root.handlers else None
-        return Program(
-            self._new_id(), self._path, str(Path.cwd()), dict(os.environ), level, self._namespace
-        )
+        return describe_program(self._new_id(), self._namespace)
 
 
-def _is_users(name: str, module: object) -> bool:
-    # By its dict, since a lazy module imports more when it is asked for an attribute.
-    file = vars(module).get("__file__") if type(module) is ModuleType else None
-    return isinstance(file, str) and name != "__main__" and not file.startswith(_INSTALLED)
+def describe_program(id: int, namespace: str) -> Program:
+    root = logging.getLogger()
+    level = root.level if root.handlers else None
+    return Program(id, sys.path[:], str(Path.cwd()), dict(os.environ), level, namespace)
 
 
 def become(program: Program) -> None:

@@ -9,17 +9,19 @@ from dataclasses import dataclass, field
 from functools import partial
 from math import inf
 
-from headway.runtime.batching import BatchSettings
 from headway.runtime.embedded import values
-from headway.runtime.embedded.calls import CANCELLED, EXPIRED
 from headway.runtime.embedded.client import Client
-from headway.runtime.embedded.loop import Timer
-from headway.runtime.embedded.messages import PackedUrgency, unpack_urgency
+from headway.runtime.embedded.ledger import Ledger
+from headway.runtime.embedded.messages import STREAMING, PackedUrgency, unpack_urgency
 from headway.runtime.embedded.objects import unpack_arguments
-from headway.runtime.embedded.results import pack_error, pack_results
-from headway.runtime.embedded.values import Error, Value
+from headway.runtime.embedded.results import pack_error, pack_results, split_results
+from headway.runtime.embedded.values import CANCELLED, EXPIRED, Error, Value
 from headway.runtime.embedded.wire import Connection, handlers, listen
+from headway.runtime.loop import Timer
+from headway.runtime.pools import BatchFunction, has_expired
+from headway.runtime.scope import Scope
 from headway.scheduling.mailbox import Call, Mailbox
+from headway.scheduling.slots import Slots
 from headway.scheduling.starvation import Starvation
 
 
@@ -37,12 +39,17 @@ class IncomingCall(Call):
     arguments: Value
     inputs: list[Value]
     returns: int
-    timer: Timer | None = None
-    interrupt: Callable[[], object] | None = None
-    """Set while it runs, if it can be cancelled then."""
-    cancelled: bool = False
-    via_hub: bool = False
+    via_hub: bool
     """Whether its reply must follow something that went to the hub."""
+    arrival_priority: float
+    scope: Scope = field(default_factory=Scope)
+    timer: Timer | None = None
+    when_told: Callable[[], object] | None = None
+    """Set while it runs in an async actor. Called when it is cancelled or its stream is read."""
+    cancelled: bool = False
+    items_read: int = 0
+    place: int = 0
+    """In the ledger."""
 
 
 _Event = Callable[[IncomingCall], None]
@@ -53,16 +60,17 @@ class Reception:
     note what happened, and whoever takes the next call applies that to the mailbox first."""
 
     def __init__(
-        self, client: Client, pools: Mapping[str, BatchSettings], starvation: Starvation
+        self, client: Client, pools: Mapping[str, BatchFunction], starvation: Starvation
     ) -> None:
         self.when_news: Callable[[], None] = client.loop.notify
         self.news = deque[tuple[_Event, IncomingCall]]()
+        self.pools = pools
         self._client = client
         self._loop = client.loop
-        self._pools = pools
         self._unstarted: dict[int, IncomingCall] = {}  # whoever pops a call from here answers it
         self._started: dict[int, IncomingCall] = {}
         self._handlers = handlers(self)
+        self._ledger: Ledger | None = None
         self._mailbox_lock = threading.Lock()
         self._mailbox = Mailbox[IncomingCall]({n: p.pool() for n, p in pools.items()}, starvation)
 
@@ -72,29 +80,35 @@ class Reception:
         due = self._mailbox.next_due
         return None if due == inf else max(0, due - time.monotonic())
 
-    def open(
-        self,
-    ) -> None:
+    @property
+    def has_unstarted(self) -> bool:
+        return bool(self._unstarted)
+
+    def open(self, *, served: bool) -> None:
         with self._loop:
             address = f"{self._client.address}-{self._client.objects.new_id():x}"
+            self._ledger = Ledger(address) if served else None
             listen(self._loop, address, self._accept)
             self._client.hub.send("listening", address)
 
-    def take(self, *, batches: bool = True) -> tuple[list[IncomingCall], list[IncomingCall]]:
+    def take(
+        self, slots: Slots | None = None, *, batches: bool = True
+    ) -> tuple[list[IncomingCall], list[IncomingCall]]:
         """The next turn, to give back to `finish`, and those of its calls that must be run."""
         with self._mailbox_lock:
             while self.news:
                 event, call = self.news.popleft()
                 event(call)
-            turn = self._mailbox.take(time.monotonic(), batches=batches)
+            turn = self._mailbox.take(time.monotonic(), slots, batches=batches)
         live = []
         for call in turn:
             self._started[call.id] = call
             if self._unstarted.pop(call.id, None) is None:
                 del self._started[call.id]
-            elif call.urgency.deadline is not None and call.urgency.deadline <= time.monotonic():
+            elif call.timer and has_expired(call.urgency):
                 self.reply(call, [EXPIRED] * (call.returns or 1))
             else:
+                call.place = self._ledger.started(call.id) if self._ledger else 0
                 live.append(call)
         return turn, live
 
@@ -105,32 +119,48 @@ class Reception:
 
     def answer(self, call: IncomingCall, result: object) -> None:
         try:
-            self.reply(call, pack_results(self._client.objects, result, call.returns))
+            results = split_results(result, call.returns)
+            self.reply(call, pack_results(self._client.objects, results))
         except Exception as error:
             self.refuse(call, error)
 
     def refuse(self, call: IncomingCall, error: BaseException) -> None:
-        self.reply(call, pack_error(call.method, error, call.returns))
+        if call.cancelled:
+            self.reply(call, [CANCELLED] * (call.returns or 1))
+        else:
+            self.reply(call, pack_error(call.method, error, call.returns))
+
+    def is_unanswered(self, call: IncomingCall) -> bool:
+        return call.id in self._started
 
     def reply(self, call: IncomingCall, results: list[Value]) -> None:
+        client = self._client
         with self._loop:
             self._started.pop(call.id, None)
             if call.timer:
                 self._loop.cancel(call.timer)
-            if call.via_hub or any(map(values.needs_owner, results)):
-                self._client.hub.send("reply_for", call.caller.id, call.id, results)
+            if call.via_hub or client.has_printed or any(map(values.needs_owner, results)):
+                client.has_printed, link = False, client.hub
+                link.send("reply_for", call.caller.id, call.id, results)
             else:
-                call.caller.connection.send("reply", call.id, results)
+                link = call.caller.connection
+                link.send("reply", call.id, results)
+            if self._ledger:
+                self._ledger.count(call.arrival_priority, -1)
+                if call.place:
+                    self._ledger.answered(call.place, link.is_drained)
 
-    def send_item(self, call: IncomingCall, index: int, item: object) -> None:
-        value = self._client.objects.pack_or_explain(item, "a yielded value")
-        with self._loop:
-            call.via_hub |= values.needs_owner(value)
-            if call.via_hub:
-                id = self._client.objects.new_id()
-                self._client.hub.send("item_for", call.caller.id, call.id, index, id, value)
-            else:
-                call.caller.connection.send("item", call.id, index, None, value)
+    def pack_item(self, item: object) -> Value:
+        return self._client.objects.pack_or_explain(item, "a yielded value")
+
+    def send_item(self, call: IncomingCall, index: int, value: Value) -> None:
+        """Hold the loop's lock, and keep the item alive."""
+        call.via_hub |= values.needs_owner(value)
+        if call.via_hub:
+            id = self._client.objects.new_id()
+            self._client.hub.send("item_for", call.caller.id, call.id, index, id, value)
+        else:
+            call.caller.connection.send("item", call.id, index, None, value)
 
     def on_hello(self, caller: Caller, peer_id: int) -> None:
         caller.id = peer_id
@@ -143,12 +173,13 @@ class Reception:
         arguments: Value,
         inputs: list[Value],
         returns: int,
-        urgency: PackedUrgency,
+        packed_urgency: PackedUrgency,
     ) -> None:
+        urgency = unpack_urgency(packed_urgency)
         call = self._unstarted[id] = IncomingCall(
             caller=caller,
-            urgency=unpack_urgency(urgency),
-            pool=method if method in self._pools else None,
+            urgency=urgency,
+            pool=method if method in self.pools else None,
             id=id,
             method=method,
             arguments=arguments,
@@ -158,26 +189,52 @@ class Reception:
             via_hub=bool(
                 values.refs_in(arguments) or (inputs and any(map(values.refs_in, inputs)))
             ),
+            arrival_priority=urgency.priority,
         )
-        if call.urgency.deadline is not None:
-            call.timer = self._loop.at(call.urgency.deadline, partial(self._drop, call, EXPIRED))
+        if urgency.deadline is not None:
+            call.timer = self._loop.at(urgency.deadline, partial(self._drop, call, EXPIRED))
+        if self._ledger:
+            self._ledger.count(urgency.priority, +1)
         self._note(self._admit, call)
 
     def on_cancel(self, caller: Caller, id: int) -> None:
         if (call := self._unstarted.get(id)) and self._drop(call, CANCELLED):
             return
-        if call := self._started.get(id):
+        if (call := self._started.get(id)) and not call.pool:
             call.cancelled = True
-            if call.interrupt:
-                call.interrupt()
+            self._client.cancel_submitted(call.scope)
+            if call.when_told:
+                call.when_told()
 
-    def on_donate(self, caller: Caller, id: int, priority: float) -> None:
-        if call := self._unstarted.get(id):
-            self._note(lambda call: self._mailbox.donate(call, priority, time.monotonic()), call)
+    def on_read(self, caller: Caller, id: int, position: int) -> None:
+        if call := self._started.get(id):
+            call.items_read = position
+            if call.when_told:
+                call.when_told()
+
+    def on_donate(self, caller: Caller, id: int | None, priority: float, earlier: bool) -> None:
+        for running in list(self._started.values()):
+            if running.id == id or (
+                earlier and running.caller is caller and running.id < (id or 0)
+            ):
+                self._client.waits.lift(running.scope, priority)
+
+        def donate(call: IncomingCall) -> None:
+            self._mailbox.donate(call, priority, time.monotonic(), earlier=earlier)
+
+        if id and (call := self._unstarted.get(id)):
+            self._note(donate, call)
 
     def _accept(self, sock: socket.socket) -> None:
         caller = Caller()
-        caller.connection = Connection(self._loop, sock, self._handlers, lambda: None, caller)
+        lost = partial(self._caller_lost, caller)
+        caller.connection = Connection(self._loop, sock, self._handlers, lost, caller)
+
+    def _caller_lost(self, caller: Caller) -> None:
+        """Nobody can read its streams now. A served actor works only for their answers."""
+        for call in [*self._unstarted.values(), *self._started.values()]:
+            if call.caller is caller and (self._ledger or call.returns == STREAMING):
+                self.on_cancel(caller, call.id)
 
     def _note(self, event: _Event, call: IncomingCall) -> None:
         self.news.append((event, call))
@@ -193,9 +250,9 @@ class Reception:
     def _admit(self, call: IncomingCall) -> None:
         if call.pool:
             try:
-                args, kwargs = unpack_arguments(call.arguments, call.inputs)
-                (call.item,) = *args, *kwargs.values()
-                self._pools[call.pool].check(call.item)
+                call.item = self.pools[call.pool].item(
+                    *unpack_arguments(call.arguments, call.inputs)
+                )
             except Exception as error:
                 if self._unstarted.pop(call.id, None):
                     self.refuse(call, error)

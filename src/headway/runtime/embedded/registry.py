@@ -1,7 +1,9 @@
 """The hub's side of actors: their names, where they listen, and how they ended."""
 
 import pickle
+import time
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +11,15 @@ from headway.exceptions import ActorDiedError
 from headway.runtime.embedded.directory import Directory, Peer
 from headway.runtime.embedded.dispatcher import Dispatcher
 from headway.runtime.embedded.jobs import Job
-from headway.runtime.embedded.loop import Loop
+from headway.runtime.embedded.ledger import close_ledger
 from headway.runtime.embedded.messages import ActorSpec
 from headway.runtime.embedded.pool import Worker, WorkerPool
 from headway.runtime.embedded.values import Error
 from headway.runtime.errors import Failure
+from headway.runtime.loop import Loop
+
+GRACE_SECONDS = 10
+"""How long an actor whose last handle has gone may take over its `__del__`."""
 
 
 @dataclass(eq=False)
@@ -23,6 +29,8 @@ class Actor:
     """Its constructor's task, which runs for the actor's whole life. A restart is its retry."""
     address: str | None = None
     death: Error | None = None
+    started_calls: frozenset[int] = frozenset()
+    """From its ledger, once it is dead."""
     askers: list[Peer] = field(default_factory=list)
     """Those who wait to hear where it is."""
     killers: list[tuple[Peer, int]] = field(default_factory=list)
@@ -42,6 +50,7 @@ class ActorRegistry:
     ) -> None:
         self.actors: dict[int, Actor] = {}
         self._named: dict[tuple[str, str], int] = {}
+        self._loop = loop
         self._directory = directory
         self._dispatcher = dispatcher
         self._pool = pool
@@ -57,6 +66,7 @@ class ActorRegistry:
         if actor := self._hosted_by(worker):
             if actor.address:
                 Path(actor.address).unlink(missing_ok=True)
+                actor.started_calls = close_ledger(actor.address)
             actor.address = None
             while actor.killers:
                 killer, question = actor.killers.pop()
@@ -101,9 +111,9 @@ class ActorRegistry:
         actor = self.actors.get(id)
         if actor is None:
             gone = ActorDiedError("the actor ended with its last handle, or with its runtime")
-            peer.link.send("actor_dead", id, Error.of(gone))
+            peer.link.send("actor_dead", id, Error.of(gone), frozenset())
         elif actor.death:
-            peer.link.send("actor_dead", id, actor.death)
+            peer.link.send("actor_dead", id, actor.death, actor.started_calls)
         elif actor.address not in (None, stale):
             peer.link.send("actor_at", id, actor.address)
         else:
@@ -124,10 +134,20 @@ class ActorRegistry:
         return self.actors.get(job.outputs[0]) if job and job.is_actor else None
 
     def _unreferenced(self, id: int) -> None:
-        if actor := self.actors.get(id):
+        actor = self.actors.get(id)
+        if actor is None:
+            return
+        self._forget_name(actor)
+        if (worker := actor.job.worker) and actor.address:
+            actor.job.verdict = _died(actor, "its last handle was dropped")
+            worker.link.send("dismiss")
+            self._loop.at(time.monotonic() + GRACE_SECONDS, partial(self._pool.kill, worker))
+            Path(actor.address).unlink(missing_ok=True)
+            close_ledger(actor.address)
+        else:
             self.end(actor, "its last handle was dropped")
-            del self.actors[id]
-            self._tell_askers(actor)
+        del self.actors[id]
+        self._tell_askers(actor)
 
     def _ended(self, job: Job, error: Error) -> None:
         actor = self.actors.get(job.outputs[0])

@@ -9,17 +9,21 @@ from headway.runtime.embedded.values import Error, Value
 from headway.runtime.errors import Failure
 
 
-def pack_results(objects: ObjectTable, result: object, returns: int) -> list[Value]:
-    """Keep `result` alive until the values have been sent."""
+def split_results(result: object, returns: int) -> list[object]:
     if returns <= 1:
-        return [objects.pack_or_explain(result, "the result")]
+        return [result]
     items = list(result) if isinstance(result, Iterable) else [result]
     if len(items) != returns:
         raise ValueError(f"num_returns is {returns}, but the number of results was {len(items)}")
+    return items
+
+
+def pack_results(objects: ObjectTable, items: list[object]) -> list[Value]:
+    """Keep `items` alive until the values have been sent."""
     packed: list[Value] = []
     try:
         for item in items:
-            packed.append(objects.pack_or_explain(item, "a result"))
+            packed.append(objects.pack_or_explain(item, "the result"))
     except (HeadwayError, TypeError):
         for value in packed:
             values.free(value)

@@ -10,8 +10,8 @@ from pathlib import Path
 from headway.exceptions import RaySystemError
 from headway.runtime.embedded.client import Client
 from headway.runtime.embedded.launcher import Launcher
-from headway.runtime.embedded.loop import Loop
 from headway.runtime.embedded.wire import Connection, connect, read_greeting
+from headway.runtime.loop import Loop
 from headway.runtime.options import RuntimeOptions
 from headway.scheduling.resources import Demand
 

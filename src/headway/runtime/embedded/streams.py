@@ -1,14 +1,17 @@
 """A client's side of remote generators."""
 
+import weakref
 from collections.abc import Callable
 from typing import NoReturn
-from weakref import WeakValueDictionary
 
 from headway.runtime.embedded import values
-from headway.runtime.embedded.loop import Loop
+from headway.runtime.embedded.calls import Calls
 from headway.runtime.embedded.objects import ObjectTable, Ref
 from headway.runtime.embedded.values import Error, Value
+from headway.runtime.embedded.waits import Waits
+from headway.runtime.loop import Loop
 from headway.runtime.refs import ObjectRef, ObjectRefGenerator
+from headway.runtime.routing import STREAM_WINDOW
 from headway.runtime.session import current_backend
 
 
@@ -19,7 +22,7 @@ class Stream(ObjectRefGenerator):
         self.end = end
         self.items: dict[int, Ref] = {}
         self.position = 0
-        self.callbacks: list[Callable[[], None]] = []
+        self._callbacks: list[Callable[[], None]] = []
         self._streams = streams
         self._error_given = False
 
@@ -32,10 +35,12 @@ class Stream(ObjectRefGenerator):
 
     def __next__(self) -> ObjectRef:
         while True:
-            current_backend().wait([self], 1, None)
+            if not self.is_ready:
+                current_backend().wait([self], 1, None)
             with self._streams.loop:
                 if self.position in self.items:
                     self.position += 1
+                    self._streams.acknowledge(self)
                     return self.items.pop(self.position - 1)
                 if isinstance(self.end.value, Error) and not self._error_given:
                     self._error_given = True
@@ -49,27 +54,40 @@ class Stream(ObjectRefGenerator):
     def __reduce__(self) -> NoReturn:
         raise TypeError("a generator of refs cannot be sent on; send the refs that it yields")
 
+    def _is_ready(self) -> bool:
+        return self.is_ready
+
     def _when_next(self, callback: Callable[[], None]) -> None:
         with self._streams.loop:
-            self.callbacks.append(callback)
+            self._callbacks.append(self._streams.waits.watch(self.end, callback))
             self.wake()
 
     def wake(self) -> None:
-        while self.is_ready and self.callbacks:
-            self.callbacks.pop()()
+        while self._callbacks and self.is_ready:
+            self._callbacks.pop()()
 
 
 class Streams:
-    def __init__(self, loop: Loop, objects: ObjectTable) -> None:
+    def __init__(self, loop: Loop, objects: ObjectTable, calls: Calls, waits: Waits) -> None:
         self.loop = loop
+        self.waits = waits
         self._objects = objects
-        self._open = WeakValueDictionary[int, Stream]()
+        self._calls = calls
+        self._open = weakref.WeakValueDictionary[int, Stream]()
 
-    def open(self, end: Ref) -> Stream:
+    def open(self, end: Ref, *, routed: bool) -> Stream:
         stream = self._open[end.id] = Stream(self, end)
         stream_id = end.id
         self._objects.when_ready(end, lambda: self._wake(stream_id))
+        if routed:  # it would wait for its reader for ever
+            weakref.finalize(stream, self._dropped, stream_id).atexit = False
         return stream
+
+    def acknowledge(self, stream: Stream) -> None:
+        if stream.position % (STREAM_WINDOW // 2) == 0:
+            call = self._calls.unfinished.get(stream.end.id)
+            if call and call.route:
+                self._calls.tell(call, "read", stream.position)
 
     def on_item(self, stream_id: int, index: int, shared_id: int | None, value: Value) -> None:
         """An item that the hub owns comes with its id."""
@@ -83,3 +101,12 @@ class Streams:
     def _wake(self, stream_id: int) -> None:
         if stream := self._open.get(stream_id):
             stream.wake()
+
+    def _dropped(self, stream_id: int) -> None:
+        if stream_id in self._calls.unfinished and not self.loop.closed:
+            self.loop.soon(self._cancel, stream_id)
+            self.loop.bell.ring()
+
+    def _cancel(self, stream_id: int) -> None:
+        if call := self._calls.unfinished.get(stream_id):
+            self._calls.cancel(call)

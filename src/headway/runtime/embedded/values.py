@@ -1,21 +1,32 @@
 """Values as they travel: small ones inside messages, large ones as files in shared memory."""
 
 import io
+import marshal
 import mmap
 import os
 import pickle
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
+from types import CodeType
 from typing import Any, NamedTuple
 
 import cloudpickle
 
-from headway.exceptions import HeadwayError, ObjectLostError, ObjectStoreFullError
+from headway.exceptions import (
+    DeadlineExceeded,
+    HeadwayError,
+    ObjectLostError,
+    ObjectStoreFullError,
+    TaskCancelledError,
+)
 from headway.runtime.errors import Failure
 from headway.runtime.refs import ObjectRef
 
 INLINE_BYTES = 100 << 10
+PARTIAL = ".partial"
+"""Ends the name of a file that is being written."""
 _ALIGNMENT = 64
 PLAIN = frozenset([int, float, bool, str, bytes, type(None)])
 """Types that the standard pickler, which is quicker to start, gets right."""
@@ -45,6 +56,9 @@ class Error(NamedTuple):
 
 
 Value = bytes | Parcel | Error
+
+CANCELLED = Error.of(TaskCancelledError("the work was cancelled"))
+EXPIRED = Error.of(DeadlineExceeded("the deadline passed before the work started"))
 
 
 def refs_in(value: Value) -> tuple[int, ...]:
@@ -79,6 +93,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             object_id, reduced = self._reduce_ref(obj)
             self._refs.append(object_id)
             return reduced
+        if type(obj) is CodeType:  # cloudpickle would drop the file's name, which tracebacks need
+            return marshal.loads, (marshal.dumps(obj),)
         torch = sys.modules.get("torch")
         if torch and type(obj) is torch.Tensor and _is_mappable(obj):
             flat = obj.detach().resolve_conj().resolve_neg().contiguous().reshape(-1)
@@ -123,11 +139,15 @@ def unpack(value: Value) -> Any:
 
 def _store(path: str, pieces: list[bytes | memoryview], size: int) -> str:
     # Written, not mapped: a full file system then gives an error, where a mapping gives SIGBUS.
+    partial = Path(path + PARTIAL)
     try:
-        with open(path, "xb") as file:  # noqa: PTH123
+        with partial.open("xb") as file:
             file.writelines(pieces)
-    except OSError as error:
-        free(Parcel(path, (), ()))
+        partial.rename(path)
+    except BaseException as error:
+        partial.unlink(missing_ok=True)
+        if not isinstance(error, OSError):
+            raise
         raise ObjectStoreFullError(
             f"a value of {size / 1e6:,.1f} MB cannot be stored in {path.rpartition('/')[0]} "
             f"({error.strerror}); drop refs that you no longer need, or enlarge /dev/shm, "

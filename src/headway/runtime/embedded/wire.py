@@ -11,8 +11,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Protocol
 
-from headway.runtime.embedded.loop import Loop
-from headway.runtime.embedded.poller import WRITE
+from headway.runtime.loop import Loop
+from headway.runtime.poller import WRITE
 
 Message = tuple[Any, ...]
 Handlers = dict[str, Callable[..., None]]
@@ -23,6 +23,9 @@ _READ_BYTES = 1 << 16
 class Link(Protocol):
     def send(self, name: str, /, *arguments: Any) -> None:
         """Never blocks or raises. Call it with the loop's lock held."""
+
+    def is_drained(self) -> bool:
+        """Whether all that was sent has left this process."""
 
 
 def handlers(*receivers: object) -> Handlers:
@@ -44,6 +47,9 @@ class LocalLink:
 
     def send(self, name: str, /, *arguments: Any) -> None:
         self._post((self._handlers[name], self._sender + arguments))
+
+    def is_drained(self) -> bool:
+        return True
 
 
 class Connection:
@@ -73,7 +79,6 @@ class Connection:
         sock.setblocking(False)
         loop.watch(sock, self._ready)
 
-    @property
     def is_drained(self) -> bool:
         return not (self._messages or self._outgoing)
 

@@ -14,24 +14,32 @@ from functools import lru_cache, partial
 from typing import Any, NoReturn
 
 from headway.runtime.embedded import values
-from headway.runtime.embedded.calls import CANCELLED
 from headway.runtime.embedded.client import Client
 from headway.runtime.embedded.host import host_actor
 from headway.runtime.embedded.launcher import kill_group
-from headway.runtime.embedded.loop import Loop
 from headway.runtime.embedded.messages import STREAMING, PackedUrgency, unpack_urgency
 from headway.runtime.embedded.objects import unpack_arguments
 from headway.runtime.embedded.permits import claim
 from headway.runtime.embedded.program import become
-from headway.runtime.embedded.results import pack_error, pack_results
-from headway.runtime.embedded.values import Error, Value
+from headway.runtime.embedded.results import pack_error, pack_results, split_results
+from headway.runtime.embedded.values import CANCELLED, Error, Value
 from headway.runtime.embedded.wire import Connection, handlers, read_greeting
+from headway.runtime.loop import Loop
+from headway.runtime.scope import Scope, current_scope
 from headway.runtime.session import use_backend
 from headway.urgency import adopt_urgency
 
 LOWEST_PRIORITY = 19
 
-_load_code = lru_cache(maxsize=128)(values.unpack)
+_load_small = lru_cache(maxsize=128)(values.unpack)
+_load_large = lru_cache(maxsize=1)(values.unpack)
+
+
+def _load_code(code: Value) -> Any:
+    """Code that holds refs is not kept, or their objects would be."""
+    if type(code) is bytes:
+        return _load_small(code)
+    return values.unpack(code) if values.refs_in(code) else _load_large(code)
 
 
 def main(sock: socket.socket, permits: int) -> NoReturn:
@@ -52,6 +60,7 @@ def main(sock: socket.socket, permits: int) -> NoReturn:
             program,
         )
         worker = Worker(client, permits)
+        loop.when_broken = lambda error: end()
         client.hub.send("started", os.getpid())
     use_backend(client)
     sys.stdout, sys.stderr = (_relayed(client, name) for name in ("stdout", "stderr"))
@@ -65,11 +74,11 @@ class Worker:
     def __init__(self, client: Client, permits: int) -> None:
         self._client = client
         self._permits = permits
-        self._claimed: int | None = None  # a permit that has come before its task
         self._last: Value = b""  # the last task's result, which may be the next one's input
         self._orders = deque[tuple[Callable[..., None], tuple[Any, ...]]]()
         self._running: int | None = None  # the task whose code may be interrupted now
         self._cancelled: int | None = None
+        self._lifts: dict[int, float] = {}
         client.handlers |= handlers(self)
         signal.signal(signal.SIGINT, self._interrupt)
 
@@ -84,9 +93,14 @@ class Worker:
     def on_run(self, *task: Any) -> None:
         self._order(self._run, task)
 
-    def on_line(self, first_permit: int, tasks: list[tuple[Any, ...]]) -> None:
-        for numbered in enumerate(tasks, first_permit):
-            self._order(self._run_if_permitted, numbered)
+    def on_line(self, tasks: list[tuple[Any, ...]]) -> None:
+        for task in tasks:
+            self._order(self._run_if_permitted, task)
+
+    def on_lift(self, task_id: int, priority: float) -> None:
+        self._lifts[task_id] = priority  # in case it has not begun
+        if task_id == self._running and (scope := self._client.waits.task):
+            self._client.waits.lift(scope, priority)
 
     def on_host(self, *actor: Any) -> None:
         self._order(host_actor, (self._client, *actor))
@@ -107,18 +121,12 @@ class Worker:
             self._running = None
             raise KeyboardInterrupt
 
-    def _retire(self) -> NoReturn:
-        """Its tasks may have left actor calls behind, whose replies others are waiting for."""
-        client = self._client
-        hub = client.hub
-        assert isinstance(hub, Connection)
-        client.loop.wait(lambda: not client.calls.unfinished and hub.is_drained)
-        os._exit(0)
+    def _retire(self) -> None:
+        with self._client.exiting():
+            pass
 
-    def _run_if_permitted(self, permit: int, task: tuple[Any, ...]) -> None:
-        self._claimed = self._claimed or claim(self._permits)
-        if self._claimed == permit:
-            self._claimed = None
+    def _run_if_permitted(self, *task: Any) -> None:
+        if claim(self._permits):
             self._run(*task)
 
     def _run(
@@ -130,6 +138,7 @@ class Worker:
         urgency: PackedUrgency,
         returns: int,
         retry_on: bytes | None,
+        timed: bool,
     ) -> None:
         client, may_retry, started = self._client, False, time.monotonic()
         inputs = [self._last if value is None else value for value in known]
@@ -137,18 +146,27 @@ class Worker:
             self._report([self._last] * (returns or 1), False, started)
             return
         adopt_urgency(unpack_urgency(urgency))
-        client.in_task = True
+        scope = client.waits.task = Scope()
+        current_scope.set(scope)
         try:
             try:
                 self._running = task_id
                 self._interrupt()  # in case it was cancelled before it began
+                if self._lifts:
+                    lifts, self._lifts = self._lifts, {}
+                    scope.lifted = lifts.get(task_id, scope.lifted)
                 args, kwargs = unpack_arguments(arguments, inputs[1:])
-                result = _load_code(inputs[0])(*args, **kwargs)
-                if returns == STREAMING:
-                    result = self._stream(result)
+                function = _load_code(inputs[0])
+                if timed:
+                    with client.loop:
+                        client.hub.send("began")
+                result = function(*args, **kwargs)
+                items = split_results(
+                    self._stream(result) if returns == STREAMING else result, returns
+                )
             finally:
                 self._running = None
-            results = pack_results(client.objects, result, returns)
+            results = pack_results(client.objects, items)
         except SystemExit:
             os._exit(1)
         except BaseException as error:
@@ -157,7 +175,7 @@ class Worker:
             else:
                 results = pack_error(name, error, returns)
                 may_retry = retry_on is not None and isinstance(error, pickle.loads(retry_on))
-        client.in_task = False
+        client.waits.task = None
         sys.stdout.flush()
         sys.stderr.flush()
         self._report(results, may_retry, started)
@@ -195,6 +213,7 @@ class _Relay(io.RawIOBase):
         if self._client.loop.closed:  # this is a forked child
             return os.write(self._descriptor, data)
         with self._client.loop:
+            self._client.has_printed = True
             self._client.hub.send("output", self._name, bytes(data).decode(errors="replace"))
         return len(data)
 

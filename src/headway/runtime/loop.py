@@ -4,16 +4,23 @@ import os
 import socket
 import threading
 import time
+import traceback
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from math import inf
-from typing import Any
+from typing import TYPE_CHECKING, Any
+from weakref import WeakSet, finalize
 
 from headway.interrupts import Uninterrupted
-from headway.runtime.embedded.poller import READ, WRITE, new_poller
+from headway.runtime.poller import READ, WRITE, new_poller
 from headway.scheduling.queue import FairQueue
 
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
+
+LEASE_SECONDS = 0.01
+"""How long an asyncio loop that has stopped reading the sockets may leave them unread."""
 _MOST_EVENTS = 32
 LONGEST_SLEEP = 86_400.0  # the system calls overflow not far past this
 
@@ -52,7 +59,7 @@ class Loop:
 
     A thread in `wait` reads the sockets itself, which saves a thread switch on every reply. When
     none does, a background thread takes over. It sleeps on the first poller's own descriptor,
-    so handing over is one system call and wakes nobody.
+    so handing over is one system call and wakes nobody. A busy asyncio loop reads them likewise.
     """
 
     def __init__(self) -> None:
@@ -62,10 +69,15 @@ class Loop:
         self.dropped = deque[Any]()
         """Where finalisers leave things, for `when_dropped` to get under the lock."""
         self.when_dropped: Callable[[list[Any]], None] = lambda things: None
+        self.when_broken: Callable[[Exception], None] = lambda error: None
+        """Called under the lock after a handler has raised, which is a bug."""
+        self._borrowers = WeakSet["AbstractEventLoop"]()
+        self._lent = False  # the background thread looks only now and then
+        self._renewed = False  # since it last looked
         self._lock = threading.RLock()
         self._depth = 0  # of `with`, in the thread that holds the lock
         self._guard = Uninterrupted()
-        self._calls = deque[tuple[Callable[..., None], tuple[Any, ...]]]()
+        self._calls = deque[tuple[Callable[..., object], tuple[Any, ...]]]()
         self.post = self._calls.append
         """`soon`, for a callback and a tuple of its arguments, without the cost of a frame."""
         self._timers = FairQueue[Timer]()
@@ -103,7 +115,7 @@ class Loop:
             self._lock.release()
             self._guard.__exit__()
 
-    def soon(self, callback: Callable[..., None], *args: Any) -> None:
+    def soon(self, callback: Callable[..., object], *args: Any) -> None:
         """Runs `callback` before the lock is next released. The lock need not be held."""
         self._calls.append((callback, args))
 
@@ -141,6 +153,21 @@ class Loop:
         """Handles whatever has arrived. Call it with the lock held."""
         if not self.closed:
             self._handle(self._sockets.poll(0, _MOST_EVENTS))
+
+    def lend(self, events: "AbstractEventLoop") -> None:
+        """Lets the running asyncio loop read the sockets, for as long as it keeps calling this."""
+        self._renewed = True
+        if events not in self._borrowers and not self.closed:
+            self._borrowers.add(events)
+            descriptor = os.dup(self.descriptor)  # which stays valid for as long as it is watched
+            finalize(events, os.close, descriptor).atexit = False
+            events.add_reader(descriptor, self._read_for_borrower)
+        if not self._lent:
+            with self:
+                if not self.closed:
+                    self._lent = True
+                    self._standby.modify(self.descriptor, 0)
+                    self._standby_bell.ring()
 
     def wait(self, ready: Callable[[], object], timeout: float | None = None) -> bool:
         """Blocks until `ready()`, which runs under the lock. False means a timeout or closing."""
@@ -205,7 +232,8 @@ class Loop:
     def _step_down(self, me: int) -> None:
         if self._leader == me:
             self._leader = None
-            self._standby.modify(self.descriptor, READ)
+            if not self._lent:
+                self._standby.modify(self.descriptor, READ)
 
     def _tell_waiters(self) -> None:
         self._changed = False
@@ -214,21 +242,36 @@ class Loop:
         if self._leader not in (None, threading.get_ident()):
             self.bell.ring()
 
+    def _read_for_borrower(self) -> None:
+        with self:
+            if self._leader is None:  # or this could take the event that is to wake the leader
+                self.poll()
+
     def _handle(self, events: list[tuple[int, int]]) -> None:
-        for descriptor, mask in events:
-            if (watched := self._watched.get(descriptor)) and not self.closed:
-                watched[1](mask)
+        try:
+            for descriptor, mask in events:
+                if (watched := self._watched.get(descriptor)) and not self.closed:
+                    watched[1](mask)
+        except Exception as error:
+            self._break(error)
         if self._calls:
             self._run_calls()
 
     def _run_calls(self) -> None:
         calls, dropped = self._calls, self.dropped
         while (calls or dropped) and not self.closed:
-            if dropped:
-                self.when_dropped([dropped.popleft() for _ in range(len(dropped))])
-            while calls:
-                callback, args = calls.popleft()
-                callback(*args)
+            try:
+                if dropped:
+                    self.when_dropped([dropped.popleft() for _ in range(len(dropped))])
+                while calls:
+                    callback, args = calls.popleft()
+                    callback(*args)
+            except Exception as error:
+                self._break(error)
+
+    def _break(self, error: Exception) -> None:
+        traceback.print_exception(error)
+        self.when_broken(error)
 
     def _stand_by(self) -> None:
         while not self.closed:
@@ -239,8 +282,17 @@ class Loop:
                     callback = timer.callback
                     self.cancel(timer)
                     if callback:
-                        callback()
-                until = self._standby_until = timer.when if timer else inf
+                        self.soon(callback)
+                        self._run_calls()
+                if self._lent and not self._renewed:
+                    self._lent = False
+                    if self._leader is None:
+                        self._standby.modify(self.descriptor, READ)
+                self._renewed = False
+                until = timer.when if timer else inf
+                if self._lent:
+                    until = min(until, time.monotonic() + LEASE_SECONDS)
+                self._standby_until = until
             seconds = max(0, min(until - time.monotonic(), LONGEST_SLEEP))
             if any(ready != self.descriptor for ready, _ in self._standby.poll(seconds, 2)):
                 self._standby_bell.silence()

@@ -1,0 +1,70 @@
+"""A served actor's file, which its callers read: its load, and the calls that it has started.
+
+It outlives the actor, and writing to it wakes nobody, as a message would.
+"""
+
+import mmap
+import os
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from headway.scheduling.slots import CONTROL, class_index
+
+_LOAD_BYTES = 12  # a count for each class
+_ID_BYTES = 12
+
+
+def _path(address: str) -> Path:
+    return Path(f"{address}.ledger")
+
+
+class Ledger:
+    """The actor's end."""
+
+    def __init__(self, address: str) -> None:
+        _path(address).write_bytes(bytes(_LOAD_BYTES))
+        self._file = os.open(_path(address), os.O_RDWR)
+        self._load = memoryview(mmap.mmap(self._file, _LOAD_BYTES)).cast("i")
+        self._end = _LOAD_BYTES
+        self._spent = deque[tuple[int, Callable[[], bool]]]()
+
+    def count(self, priority: float, change: int) -> None:
+        if priority != CONTROL:
+            self._load[class_index(priority)] += change
+
+    def started(self, call_id: int) -> int:
+        """Returns the place of its entry."""
+        if self._spent and self._spent[0][1]():
+            place = self._spent.popleft()[0]
+        else:
+            place, self._end = self._end, self._end + _ID_BYTES
+        with suppress(OSError):  # with shared memory full, serving matters more
+            os.pwrite(self._file, call_id.to_bytes(_ID_BYTES), place)
+        return place
+
+    def answered(self, place: int, has_left: Callable[[], bool]) -> None:
+        """The entry stays until the answer has left this process."""
+        self._spent.append((place, has_left))
+
+
+def map_load(address: str) -> Sequence[int] | None:
+    """A live view of the counts, if the actor has a ledger."""
+    try:
+        with _path(address).open("rb") as file:
+            counts = mmap.mmap(file.fileno(), _LOAD_BYTES, access=mmap.ACCESS_READ)
+    except FileNotFoundError:
+        return None
+    return memoryview(counts).cast("i")
+
+
+def close_ledger(address: str) -> frozenset[int]:
+    """Removes a dead actor's ledger. Of its unanswered calls, returns those that started."""
+    try:
+        data = _path(address).read_bytes()
+    except FileNotFoundError:
+        return frozenset()
+    _path(address).unlink()
+    places = range(_LOAD_BYTES, len(data), _ID_BYTES)
+    return frozenset(int.from_bytes(data[place : place + _ID_BYTES]) for place in places)

@@ -1,0 +1,113 @@
+"""Gathers the items that coroutines of one event loop send to batch functions."""
+
+import asyncio
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from contextvars import Context
+from dataclasses import dataclass
+from math import inf
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from headway.exceptions import DeadlineExceeded, TaskCancelledError
+from headway.runtime.pools import BatchFunction, has_expired
+from headway.scheduling.limits import Policy
+from headway.scheduling.mailbox import Call, Mailbox
+from headway.scheduling.starvation import Starvation
+from headway.urgency import current_urgency
+
+_SETTLING_ROUNDS = 3
+"""An actor starts one call a round of its event loop, and each takes a round to get here."""
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class _Item(Call):
+    future: asyncio.Future[Any]
+
+
+class _LocalPools:
+    """All of them share one order, and their batches run one at a time."""
+
+    def __init__(self) -> None:
+        starvation = Starvation(Policy.starvation_seconds, Policy.starvation_share)
+        self._mailbox = Mailbox[_Item]({}, starvation, batched=True)
+        self._functions: dict[str, tuple[BatchFunction, tuple[Any, ...]]] = {}
+        self._waiting = 0
+        self._arrived = asyncio.Event()
+        self._runner: asyncio.Task[None] | None = None
+
+    async def submit(self, batch: BatchFunction, owner: tuple[Any, ...], item: Any) -> Any:
+        name = f"{id(batch)} {owner and id(owner[0])}"
+        if name not in self._functions:
+            self._functions[name] = batch, owner
+            self._mailbox.add_pool(name, batch.pool())
+        future = asyncio.get_running_loop().create_future()
+        call = _Item(None, current_urgency(), name, item, future=future)
+        self._mailbox.add(call, time.monotonic())
+        self._waiting += 1
+        self._arrived.set()
+        # In a context of its own, so that it is not cancelled with the first item's caller.
+        self._runner = self._runner or asyncio.create_task(self._serve(), context=Context())
+        try:
+            return await future
+        finally:
+            self._waiting -= 1
+            self._mailbox.discard(call)
+            self._arrived.set()
+
+    async def _serve(self) -> None:
+        while self._waiting:
+            await self._let_arrivals_settle()
+            if turn := self._mailbox.take(started := time.monotonic()):
+                await self._run(turn)
+                self._mailbox.finish(turn, time.monotonic() - started, time.monotonic())
+            elif self._waiting:
+                due = self._mailbox.next_due
+                with suppress(TimeoutError):
+                    seconds = None if due == inf else due - started
+                    await asyncio.wait_for(self._arrived.wait(), seconds)
+        del _POOLS[asyncio.get_running_loop()]
+
+    async def _let_arrivals_settle(self) -> None:
+        quiet, until = 0, time.monotonic() + 0.01
+        while quiet < _SETTLING_ROUNDS and time.monotonic() < until:
+            self._arrived.clear()
+            await asyncio.sleep(0)
+            quiet = 0 if self._arrived.is_set() else quiet + 1
+
+    async def _run(self, turn: list[_Item]) -> None:
+        for call in turn:
+            if has_expired(call.urgency):
+                _refuse(call, DeadlineExceeded("the deadline passed before the batch started"))
+        if calls := [call for call in turn if not call.future.done()]:
+            batch, owner = self._functions[calls[0].pool or ""]
+            # In a task of its own, so that a batch that is cancelled does not end this one.
+            await asyncio.wait([asyncio.create_task(batch.run(owner, calls, _answer, _refuse))])
+            for call in calls:
+                _refuse(call, TaskCancelledError("the batch was cancelled"))
+
+
+def _answer(call: _Item, result: Any) -> None:
+    if not call.future.done():
+        call.future.set_result(result)
+
+
+def _refuse(call: _Item, error: BaseException) -> None:
+    if not call.future.done():
+        call.future.set_exception(
+            RuntimeError(repr(error)) if type(error) is StopIteration else error
+        )
+
+
+_POOLS = WeakKeyDictionary[asyncio.AbstractEventLoop, _LocalPools]()
+
+
+async def submit(
+    batch: BatchFunction, owner: tuple[Any, ...], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Any:
+    """Sends one item, and returns its result."""
+    item, events = batch.item(args, kwargs), asyncio.get_running_loop()
+    if events not in _POOLS:
+        _POOLS[events] = _LocalPools()
+    return await _POOLS[events].submit(batch, owner, item)

@@ -1,0 +1,16 @@
+"""Tells a user's own modules, which they may edit, from installed ones."""
+
+import sysconfig
+from pathlib import Path
+from types import ModuleType
+
+_INSTALLED = (
+    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
+    str(Path(__file__).parents[1]),
+)
+
+
+def users_file(module: object) -> str | None:
+    # By its dict, since a lazy module imports more when it is asked for an attribute.
+    file = vars(module).get("__file__") if type(module) is ModuleType else None
+    return file if isinstance(file, str) and not file.startswith(_INSTALLED) else None

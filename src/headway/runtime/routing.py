@@ -1,0 +1,76 @@
+"""What a layer above needs to spread calls over interchangeable actors."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from headway.exceptions import HeadwayError
+from headway.runtime.options import MethodOptions
+from headway.runtime.refs import ObjectRef
+from headway.scheduling.slots import CONTROL, Slots
+from headway.urgency import Urgency
+
+STREAM_WINDOW = 64
+"""How many items a `Served` actor's generator may run ahead of its reader."""
+
+
+class Served:
+    """The base of an async actor that routed calls go to.
+
+    Its callers can read its load, and learn after its death which of their calls had started. Its
+    streams wait for their readers, and are cancelled when those are dropped.
+    """
+
+    slots: Slots
+
+
+class RoutedCall(Protocol):
+    """A call whose arguments are captured and ready, and whose actor is for a `Route` to choose."""
+
+    urgency: Urgency
+    ticket: Any
+    """The route's own note."""
+
+    @property
+    def is_stream(self) -> bool: ...
+
+
+class Route(Protocol):
+    """Its methods run under the loop's lock, on any thread, and must not block."""
+
+    def offer(self, call: RoutedCall) -> None:
+        """The route now has the call, until it gives it to `dispatch` or `reject`."""
+
+    def withdraw(self, call: RoutedCall) -> None:
+        """A call that the route has was cancelled, or has expired."""
+
+    def lift(self, call: RoutedCall) -> None:
+        """A call that the route has was given a better priority."""
+
+    def ended(self, call: RoutedCall) -> None:
+        """A dispatched call has its answer."""
+
+    def lost(self, call: RoutedCall, *, started: bool) -> None:
+        """A dispatched call's actor died. The route has the call again."""
+
+
+class Dispatch(Protocol):
+    """A backend's side of routing. Hold the loop's lock."""
+
+    def dispatch(self, call: Any, actor: ObjectRef) -> None: ...
+
+    def reject(self, call: Any, error: HeadwayError) -> None: ...
+
+    def load(self, actor: ObjectRef) -> Sequence[int]:
+        """All callers' unfinished calls at a `Served` actor, by class, as last known."""
+
+
+_CONTROL_URGENCY = Urgency(CONTROL)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ControlOptions(MethodOptions):
+    """For the system's own calls. They inherit nothing, and are not cancelled with their maker."""
+
+    def urgency(self) -> Urgency:
+        return _CONTROL_URGENCY

@@ -1,0 +1,35 @@
+"""What one running task or call has submitted and waits for, so that cancellation and donation
+can be passed on."""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from math import inf
+
+
+class Trail(list[int]):
+    """Ids of objects, from which those that have their values are dropped now and then."""
+
+    __slots__ = ("_prune_at",)
+
+    def __init__(self) -> None:
+        self._prune_at = 64
+
+    def add(self, ids: list[int], is_pending: Callable[[int], bool]) -> None:
+        if len(self) > self._prune_at:
+            self[:] = filter(is_pending, dict.fromkeys(self))
+            self._prune_at = 2 * len(self) + 64
+        self += ids
+
+
+class Scope:
+    """Most work submits nothing, so the trails are made on first use."""
+
+    lifted: float = inf
+    """The best priority that has been donated to the work since it started."""
+    when_lifted: Callable[[float], None] | None = None
+    """For work that has a queue of its own. It runs on any thread, and must not block."""
+    submitted: Trail | None = None
+    awaited: Trail | None = None
+
+
+current_scope = ContextVar[Scope | None]("scope", default=None)
