@@ -1,4 +1,4 @@
-"""The errors that Headway raises on purpose. Each has a one-line message and survives pickling."""
+"""The errors that Headway raises on purpose. Each names its cause and survives pickling."""
 
 
 class HeadwayError(Exception):
@@ -92,3 +92,15 @@ class ObjectStoreFullError(RayError, OutOfMemoryError):
 
 class RaySystemError(RayError):
     """The runtime cannot be reached, or has been shut down."""
+
+
+class ReplicaDiedError(ActorDiedError):
+    """A replica died after a call to a user's code had started, so it was not sent again."""
+
+
+class DeploymentUnavailableError(HeadwayError):
+    """The deployment is not running, or its replicas keep failing to start."""
+
+
+class DeploymentFailedError(HeadwayError):
+    """An app could not start. The text has the traceback of the code at fault."""

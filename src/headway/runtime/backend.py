@@ -65,6 +65,9 @@ class Backend(Protocol):
     def wait(self, refs: Sequence[Waitable], count: int, timeout: float | None) -> list[Waitable]:
         """Returns those that are ready, in order, once there are `count` or the time is up."""
 
+    def subscribe(self, ref: Any, callback: Callable[[], None]) -> None:
+        """Calls back under the loop's lock when a ref is ready. It does not count as waiting."""
+
     def cancel(self, ref: Waitable, *, force: bool, recursive: bool) -> None: ...
 
     def submit(self, code: Code, arguments: Arguments, options: TaskOptions) -> Returns: ...

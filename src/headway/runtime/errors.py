@@ -11,6 +11,9 @@ import cloudpickle
 
 from headway.exceptions import RayTaskError
 
+_PLUMBING = ("headway.runtime", "headway.deployments")
+"""A traceback starts below the frames of these."""
+
 
 class Failure(NamedTuple):
     """The text always arrives, whatever becomes of the exception itself."""
@@ -21,7 +24,7 @@ class Failure(NamedTuple):
     @staticmethod
     def of(name: str, error: BaseException) -> "Failure":
         frames = error.__traceback__
-        while frames and frames.tb_frame.f_globals.get("__name__", "").startswith(__package__):
+        while frames and frames.tb_frame.f_globals.get("__name__", "").startswith(_PLUMBING):
             frames = frames.tb_next
         text = "".join(traceback.format_exception(type(error), error, frames))
         cause = error.cause if isinstance(error, RayTaskError) else error

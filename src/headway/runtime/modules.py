@@ -1,8 +1,10 @@
-"""Tells a user's own modules, which they may edit, from installed ones."""
+"""Users' own code: which modules are theirs to edit, and how their functions travel."""
 
+import marshal
 import sysconfig
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
+from typing import Any
 
 _INSTALLED = (
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
@@ -14,3 +16,8 @@ def users_file(module: object) -> str | None:
     # By its dict, since a lazy module imports more when it is asked for an attribute.
     file = vars(module).get("__file__") if type(module) is ModuleType else None
     return file if isinstance(file, str) and not file.startswith(_INSTALLED) else None
+
+
+def reduce_code(code: CodeType) -> tuple[Any, ...]:
+    """For a pickler. cloudpickle would drop the file's name, which tracebacks need."""
+    return marshal.loads, (marshal.dumps(code),)

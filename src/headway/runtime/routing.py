@@ -1,6 +1,7 @@
 """What a layer above needs to spread calls over interchangeable actors."""
 
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -14,7 +15,7 @@ STREAM_WINDOW = 64
 """How many items a `Served` actor's generator may run ahead of its reader."""
 
 
-class Served:
+class Served(ABC):
     """The base of an async actor that routed calls go to.
 
     Its callers can read its load, and learn after its death which of their calls had started. Its
@@ -22,6 +23,12 @@ class Served:
     """
 
     slots: Slots
+    has_delivered: Callable[[], bool]
+    """Set by the runtime: whether all of its answers have left the process."""
+
+    @abstractmethod
+    def resolve(self, name: str, streaming: bool) -> Callable[..., Any]:
+        """What a call runs, unless it is a control call."""
 
 
 class RoutedCall(Protocol):

@@ -2,6 +2,7 @@
 can be passed on."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from math import inf
 
@@ -33,3 +34,9 @@ class Scope:
 
 
 current_scope = ContextVar[Scope | None]("scope", default=None)
+
+
+while_blocked = ContextVar[Callable[[], AbstractContextManager[None]] | None](
+    "blocked", default=None
+)
+"""For work that holds something that it must lend while it is blocked in `get` or `wait`."""

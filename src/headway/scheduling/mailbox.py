@@ -5,10 +5,9 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
 from math import inf
 from operator import attrgetter
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 from headway.scheduling.queue import FairQueue
-from headway.scheduling.slots import Slots
 from headway.scheduling.starvation import Starvation
 from headway.urgency import PriorityClass, Urgency
 
@@ -30,6 +29,10 @@ class Call:
     """None for a plain call."""
     item: Any = None
     arrived: float = 0.0
+
+
+class Room(Protocol):
+    def has_room(self, priority: float, *, starved: bool = False) -> bool: ...
 
 
 C = TypeVar("C", bound=Call)
@@ -82,7 +85,7 @@ class Mailbox(Generic[C]):
             if each is call:
                 return
 
-    def take(self, now: float, slots: Slots | None = None, *, batches: bool = True) -> list[C]:
+    def take(self, now: float, slots: Room | None = None, *, batches: bool = True) -> list[C]:
         """The next plain call or batch, or nothing. Give it back to `finish` when it has run."""
         self.next_due = inf
         head = self._all.peek()

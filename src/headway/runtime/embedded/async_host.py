@@ -13,7 +13,7 @@ import uvloop
 from headway.runtime.embedded.host import Host
 from headway.runtime.embedded.reception import IncomingCall
 from headway.runtime.embedded.values import Value
-from headway.runtime.routing import STREAM_WINDOW, Served
+from headway.runtime.routing import STREAM_WINDOW
 from headway.scheduling.slots import Slots
 
 CONCURRENCY = 1000
@@ -39,7 +39,7 @@ class AsyncHost(Host):
 
     async def _serve_async(self, construct: Any) -> None:
         self._open(construct())  # on the loop, so that it can start tasks of its own
-        if isinstance(self._instance, Served):
+        if self._served:
             self._slots = self._instance.slots
         await asyncio.Event().wait()
 
@@ -117,7 +117,7 @@ class AsyncHost(Host):
             self._events.call_soon(self._send_items)
         self._outbox.append((call, index, self._reception.pack_item(item)))
         await asyncio.sleep(0)
-        while isinstance(self._instance, Served) and index >= call.items_read + STREAM_WINDOW:
+        while self._served and index >= call.items_read + STREAM_WINDOW:
             task = asyncio.current_task()
             assert task
             reader = self._running[task] = self._events.create_future()

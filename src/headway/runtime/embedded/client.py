@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -126,6 +127,10 @@ class Client:
         with self.loop:
             ref = self.objects.own(ref)
             self.objects.when_ready(ref, self.waits.watch(ref, callback))
+
+    def subscribe(self, ref: Ref, callback: Callable[[], None]) -> None:
+        with self.loop:
+            self.objects.when_ready(ref, partial(self.loop.soon, callback))
 
     def cancel(self, ref: Waitable, *, force: bool, recursive: bool) -> None:
         target = ref.end if isinstance(ref, Stream) else self.objects.own(ref)

@@ -21,6 +21,7 @@ from headway.runtime.embedded.values import Value
 from headway.runtime.embedded.wire import handlers
 from headway.runtime.routing import Served
 from headway.runtime.scope import current_scope
+from headway.scheduling.slots import CONTROL
 from headway.scheduling.starvation import Starvation
 from headway.urgency import adopt_urgency
 
@@ -69,7 +70,7 @@ class Host:
         self._loop = client.loop
         self._reception = reception
         self._instance: Any = None
-        self._dismissed = False
+        self._served = self._dismissed = False
         self._turns = 0
         client.handlers |= handlers(self)
 
@@ -87,7 +88,10 @@ class Host:
 
     def _open(self, instance: Any) -> None:
         self._instance = instance
-        self._reception.open(served=isinstance(instance, Served))
+        self._served = isinstance(instance, Served)
+        if self._served:
+            instance.has_delivered = self._reception.has_delivered
+        self._reception.open(served=self._served)
 
     def _exit(self) -> NoReturn:
         with self._client.exiting():
@@ -130,7 +134,11 @@ class Host:
                 return
             adopt_urgency(call.urgency)
             args, kwargs = unpack_arguments(call.arguments, call.inputs)
-            result = getattr(self._instance, call.method)(*args, **kwargs)
+            if self._served and call.urgency.priority != CONTROL:
+                method = self._instance.resolve(call.method, call.returns == STREAMING)
+            else:
+                method = getattr(self._instance, call.method)
+            result = method(*args, **kwargs)
             if type(result) is CoroutineType:
                 result = await result
             if call.returns == STREAMING:

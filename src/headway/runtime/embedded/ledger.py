@@ -48,6 +48,9 @@ class Ledger:
         """The entry stays until the answer has left this process."""
         self._spent.append((place, has_left))
 
+    def has_delivered(self) -> bool:
+        return all(has_left() for _, has_left in list(self._spent))
+
 
 def map_load(address: str) -> Sequence[int] | None:
     """A live view of the counts, if the actor has a ledger."""

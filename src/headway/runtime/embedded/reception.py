@@ -84,6 +84,9 @@ class Reception:
     def has_unstarted(self) -> bool:
         return bool(self._unstarted)
 
+    def has_delivered(self) -> bool:
+        return self._ledger is None or self._ledger.has_delivered()
+
     def open(self, *, served: bool) -> None:
         with self._loop:
             address = f"{self._client.address}-{self._client.objects.new_id():x}"

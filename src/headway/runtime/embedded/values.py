@@ -1,7 +1,6 @@
 """Values as they travel: small ones inside messages, large ones as files in shared memory."""
 
 import io
-import marshal
 import mmap
 import os
 import pickle
@@ -22,6 +21,7 @@ from headway.exceptions import (
     TaskCancelledError,
 )
 from headway.runtime.errors import Failure
+from headway.runtime.modules import reduce_code
 from headway.runtime.refs import ObjectRef
 
 INLINE_BYTES = 100 << 10
@@ -93,8 +93,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             object_id, reduced = self._reduce_ref(obj)
             self._refs.append(object_id)
             return reduced
-        if type(obj) is CodeType:  # cloudpickle would drop the file's name, which tracebacks need
-            return marshal.loads, (marshal.dumps(obj),)
+        if type(obj) is CodeType:
+            return reduce_code(obj)
         torch = sys.modules.get("torch")
         if torch and type(obj) is torch.Tensor and _is_mappable(obj):
             flat = obj.detach().resolve_conj().resolve_neg().contiguous().reshape(-1)

@@ -1,6 +1,7 @@
 """Waiting for objects: it lends a task's CPUs, and donates the waiter's priority."""
 
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from math import inf
 from operator import attrgetter
 
@@ -8,7 +9,7 @@ from headway.runtime.embedded.calls import Calls
 from headway.runtime.embedded.objects import ObjectTable, Ref
 from headway.runtime.embedded.wire import Link
 from headway.runtime.loop import Loop
-from headway.runtime.scope import Scope, Trail, current_scope
+from headway.runtime.scope import Scope, Trail, current_scope, while_blocked
 from headway.urgency import current_urgency
 
 _is_expected = attrgetter("expected")
@@ -32,7 +33,8 @@ class Waits:
         try:
             with self._loop:
                 self.begin([ref for ref in refs if ref.value is None], task)
-            return self._loop.wait(ready, timeout)
+            with (while_blocked.get() or nullcontext)():
+                return self._loop.wait(ready, timeout)
         finally:
             if task:
                 with self._loop:

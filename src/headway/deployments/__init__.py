@@ -1,0 +1,1 @@
+"""Replicas, handles and graphs, on the task runtime."""

@@ -1,0 +1,161 @@
+"""Turns what `bind` made into an app's spec, and refuses what could not run."""
+
+import inspect
+import re
+from dataclasses import replace
+from typing import Any
+
+from headway.deployments.graph import INPUT, Gap, GraphHandle, Step, substitute
+from headway.deployments.handle import RESUMABLE, DeploymentHandle
+from headway.deployments.ingress import INGRESS
+from headway.deployments.nodes import Application, CallNode, Deployment, InputNode, Node, method_of
+from headway.deployments.pickling import dumps, fingerprint
+from headway.deployments.specs import AppSpec, DeploymentSpec, Entrance, Key
+from headway.exceptions import InvalidRequest
+from headway.runtime.actors import methods_of
+from headway.runtime.batching import batch_function
+from headway.urgency import parse_priority
+
+MAX_ONGOING_REQUESTS = 5
+_REQUEST = re.compile(r"(<class ')?(starlette\.requests\.|fastapi\.)?Request('>)?")
+
+Handle = DeploymentHandle | GraphHandle
+
+
+def build(root: object, name: str) -> tuple[AppSpec, Handle]:
+    if isinstance(root, Deployment):
+        raise TypeError(f"bind the deployment first: serve.run({root.name}.bind(...))")
+    if not isinstance(root, Application | CallNode):
+        raise TypeError(f"an app is what a deployment's bind returns; got {root!r:.60}")
+    builder = _Builder(name)
+    try:
+        handle = builder.handle(root)
+    except RecursionError:
+        raise InvalidRequest("the app's arguments contain themselves, or nest too deeply") from None
+    deployment = (root if isinstance(root, Application) else root.application)._deployment
+    settings = deployment.settings
+    entrance = Entrance(
+        dumps(handle, "the graph"),
+        _style(deployment.func_or_class) if isinstance(root, Application) else "json",
+        None if settings.priority is None else parse_priority(settings.priority),
+        settings.route_prefix or "/",
+    )
+    specs = list(builder.specs.values())
+    return AppSpec(name, specs, entrance, settings.route_prefix is not None), handle
+
+
+class _Builder:
+    def __init__(self, app: str) -> None:
+        self.specs: dict[object, DeploymentSpec] = {}
+        self._app = app
+        self._names: set[str] = set()
+        self._path: list[Node] = []  # the nodes that are being built
+        self._uses: list[list[str]] = [[]]  # for each deployment among them
+
+    def handle(self, node: Node) -> Handle:
+        if isinstance(node, InputNode):
+            raise InvalidRequest(
+                "an InputNode cannot be a constructor's argument; bind it to a method: "
+                "Model.bind().method.bind(x)"
+            )
+        if isinstance(node, CallNode):
+            steps: dict[CallNode, tuple[int, Step]] = {}
+            self._step(node, steps)
+            return GraphHandle([step for _, step in steps.values()])
+        assert isinstance(node, Application)
+        spec = self._spec(node)
+        return DeploymentHandle(spec.key, spec.is_model)
+
+    def _spec(self, node: Application) -> DeploymentSpec:
+        deployment = node._deployment
+        # A function has no state, so all of its nodes share one deployment.
+        identity = node if inspect.isclass(deployment.func_or_class) else deployment
+        if identity not in self.specs:
+            name = self._name(deployment.name)
+            self._enter(node)
+            self._uses.append([])
+            arguments = substitute((node._args, dict(node._kwargs)), Node, self.handle)
+            self._path.pop()
+            uses = tuple(dict.fromkeys(self._uses.pop()))
+            self.specs[identity] = _describe(Key(self._app, name), deployment, arguments, uses)
+        self._uses[-1].append(self.specs[identity].key.deployment)
+        return self.specs[identity]
+
+    def _step(self, node: CallNode, steps: dict[CallNode, tuple[int, Step]]) -> int:
+        if node in steps:
+            return steps[node][0]
+        sources: dict[int, int] = {}
+
+        def gap(each: Node) -> Any:
+            if isinstance(each, InputNode):
+                return Gap(sources.setdefault(INPUT, len(sources)), each._path)
+            if isinstance(each, CallNode):
+                source = self._step(each, steps)
+                return Gap(sources.setdefault(source, len(sources)))
+            return self.handle(each)
+
+        key = self._spec(node.application).key
+        self._enter(node)
+        args, kwargs = substitute((node.args, dict(node.kwargs)), Node, gap)
+        self._path.pop()
+        template = dumps((args, kwargs), f"the arguments of {_label(node)}")
+        steps[node] = len(steps), Step(key, node.method, template, tuple(sources))
+        return steps[node][0]
+
+    def _enter(self, node: Node) -> None:
+        if node in self._path:
+            cycle = [*self._path[self._path.index(node) :], node]
+            raise InvalidRequest(f"the graph has a cycle: {' needs '.join(map(_label, cycle))}")
+        self._path.append(node)
+
+    def _name(self, wanted: str) -> str:
+        name, number = wanted, 0
+        while name in self._names:
+            number += 1
+            name = f"{wanted}_{number}"
+        self._names.add(name)
+        return name
+
+
+def _label(node: Any) -> str:
+    if isinstance(node, CallNode):
+        return f"{node.application._deployment.name}.{node.method}".removesuffix(".__call__")
+    return str(node._deployment.name)
+
+
+def _describe(
+    key: Key, deployment: Deployment, arguments: Any, uses: tuple[str, ...]
+) -> DeploymentSpec:
+    target, options, name = deployment.func_or_class, deployment.settings, key.deployment
+    config = options.user_config
+    if config is not None and not method_of(target, "reconfigure"):
+        raise InvalidRequest(f"{name} has a user_config, so it needs a method reconfigure(config)")
+    members = methods_of(target).values() if inspect.isclass(target) else [target]
+    batches = [int(pool.max_size) for each in members if (pool := batch_function(each))]
+    ongoing = options.max_ongoing_requests or max([MAX_ONGOING_REQUESTS, *batches])
+    code = dumps((target, *arguments), f"{name} or what it refers to")
+    fixed = target, arguments, sorted(options.ray_actor_options.items()), options.device
+    return DeploymentSpec(
+        key,
+        replace(options, name=name, user_config=None, max_ongoing_requests=ongoing),
+        code,
+        None if config is None else dumps(config, f"the user_config of {name}"),
+        fingerprint((*fixed, config is None)),
+        is_model=bool(method_of(target, RESUMABLE) and target.__module__.startswith("headway.")),
+        checks_health=bool(method_of(target, "check_health")),
+        takes_http=_style(target) == "asgi",
+        uses=uses,
+    )
+
+
+def _style(target: Any) -> Any:
+    if hasattr(target, INGRESS):
+        return "asgi"
+    if (call := method_of(target, "__call__")) is None:
+        return None
+    for parameter in inspect.signature(call).parameters.values():
+        # As text, since annotations may be strings, and Starlette may not be imported.
+        if _REQUEST.fullmatch(str(parameter.annotation)):
+            return "asgi"
+    streams = inspect.isgeneratorfunction(call) or inspect.isasyncgenfunction(call)
+    return "json-stream" if streams else "json"

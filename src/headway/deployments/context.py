@@ -1,0 +1,19 @@
+"""Which replica this process is."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+
+@dataclass(frozen=True)
+class ReplicaContext:
+    app_name: str
+    deployment: str
+    replica_id: str
+
+    current: ClassVar["ReplicaContext | None"] = None
+
+
+def get_replica_context() -> ReplicaContext:
+    if ReplicaContext.current is None:
+        raise RuntimeError("get_replica_context works only inside a deployment")
+    return ReplicaContext.current

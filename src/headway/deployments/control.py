@@ -1,0 +1,42 @@
+"""The system's own actors and calls, which have no urgency of a user's."""
+
+from collections.abc import Callable
+from contextvars import Context
+from typing import Any, cast
+
+from headway.runtime.backend import ActorInterface, Code
+from headway.runtime.options import ActorOptions
+from headway.runtime.refs import ObjectRef
+from headway.runtime.routing import ControlOptions
+from headway.runtime.session import current_backend
+
+NAMESPACE = "headway.serve"
+CONTROLLER = "controller"
+_OPTIONS = ControlOptions()
+
+
+def control(actor: ObjectRef, method: str, *args: Any) -> ObjectRef:
+    return cast(ObjectRef, current_backend().call(actor, method, (args, {}), _OPTIONS))
+
+
+def when_answered(answer: ObjectRef, callback: Callable[[ObjectRef], None]) -> None:
+    """`callback` runs under the loop's lock. No task counts as waiting meanwhile."""
+    current_backend().subscribe(answer, lambda: callback(answer))
+
+
+def start_actor(cls: type, args: tuple[Any, ...], options: ActorOptions, label: str) -> ObjectRef:
+    create = current_backend().create_actor
+    return Context().run(create, Code(label, cls), (args, {}), options, ActorInterface(label, {}))[
+        0
+    ]
+
+
+def shared_actor(cls: type, name: str, *args: Any) -> ObjectRef:
+    """The runtime's one actor of this name, which outlives the program that starts it."""
+    options = ActorOptions(name=name, namespace=NAMESPACE, lifetime="detached", get_if_exists=True)
+    return start_actor(cls, args, options, name)
+
+
+def find_actor(name: str) -> ObjectRef | None:
+    found = current_backend().find_actor(name, NAMESPACE)
+    return found and found[0]

@@ -1,0 +1,109 @@
+"""A process's copy of the controller's table, kept current, and the routers that it feeds."""
+
+from typing import Any
+
+from headway.deployments.control import CONTROLLER, control, find_actor, when_answered
+from headway.deployments.router import Router
+from headway.deployments.specs import Key, Table
+from headway.exceptions import RayError
+from headway.runtime.backend import Backend
+from headway.runtime.refs import ObjectRef
+from headway.runtime.session import current_backend
+
+
+class Directory:
+    """If the controller dies, calls go on to the replicas that it last listed."""
+
+    def __init__(self, backend: Backend, queue_limit: int | None = None) -> None:
+        """`queue_limit` bounds the calls that wait for a deployment with no limit of its own."""
+        self.backend = backend
+        self.table = Table()
+        self._queue_limit = queue_limit
+        self._routers: dict[Key, Router] = {}
+        self._controller: ObjectRef | None = None
+        self._refreshing = False
+        self._asked_again = False
+
+    def router(self, key: Key) -> Router:
+        if self._controller is None and key not in self.table.targets:
+            self.connect()
+        if router := self._routers.get(key):
+            return router
+        with self.backend.loop:
+            router = Router(self.backend, key, self._tell, self._refresh, self._queue_limit)
+            router.update(self.table.targets.get(key), is_fresh=False)
+            return self._routers.setdefault(key, router)
+
+    def connect(self) -> ObjectRef | None:
+        """Finds the controller, if there is one, and follows its table."""
+        controller = find_actor(CONTROLLER)
+        with self.backend.loop:
+            if controller and controller != self._controller:
+                self._controller = controller
+                self._follow(controller)
+        return controller
+
+    def fetch(self) -> Table:
+        """The table as it is now. Blocks."""
+        controller = self.connect()
+        table = self.backend.get([control(controller, "table", 0)], None)[0] if controller else None
+        self.apply(table or Table(self.table.version + 1))
+        return self.table
+
+    def apply(self, table: Table, *, is_fresh: bool = False) -> None:
+        with self.backend.loop:
+            if table.version > self.table.version:
+                self.table = table
+            for key, router in list(self._routers.items()):
+                router.update(self.table.targets.get(key), is_fresh=is_fresh)
+
+    def _follow(self, controller: ObjectRef) -> None:
+        def received(answer: ObjectRef) -> None:
+            if self._controller == controller and (table := self._read(answer, controller)):
+                self.apply(table)
+                self._follow(controller)
+
+        when_answered(control(controller, "table", self.table.version), received)
+
+    def _refresh(self) -> None:
+        """For a call to a deployment that may be newer than this copy of the table."""
+
+        def received(answer: ObjectRef) -> None:
+            again, self._refreshing, self._asked_again = self._asked_again, False, False
+            self.apply(self._read(answer, controller) or self.table, is_fresh=not again)
+            if again:
+                self._refresh()
+
+        if (controller := self._controller) is None:
+            self.backend.loop.soon(lambda: self.apply(self.table, is_fresh=True))
+        elif self._refreshing:
+            self._asked_again = True
+        else:
+            self._refreshing = True
+            when_answered(control(controller, "table", 0), received)
+
+    def _read(self, answer: ObjectRef, controller: ObjectRef | None) -> Table | None:
+        try:
+            table: Table = answer._result()
+        except RayError:
+            if self._controller == controller:
+                self._controller = None
+            return None
+        return table
+
+    def _tell(self, method: str, *args: Any) -> None:
+        if self._controller:
+            control(self._controller, method, *args)
+
+
+class _Current:
+    directory: Directory | None = None
+
+
+def current_directory() -> Directory:
+    backend = current_backend()
+    if _Current.directory is None or _Current.directory.backend is not backend:
+        with backend.loop:
+            if _Current.directory is None or _Current.directory.backend is not backend:
+                _Current.directory = Directory(backend)
+    return _Current.directory

@@ -1,0 +1,255 @@
+"""The replicas of one version of a deployment: it starts, replaces, scales and drains them."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from headway.deployments.control import control, start_actor
+from headway.deployments.replica import Greeting, Replica
+from headway.deployments.router import REPORT_SECONDS
+from headway.deployments.specs import DeploymentSpec, Target
+from headway.exceptions import DeploymentFailedError, HeadwayError, RayError, RayTaskError
+from headway.runtime.refs import ObjectRef
+from headway.runtime.session import current_backend
+from headway.scheduling.scaling import Scaler
+from headway.urgency import parse_priority
+
+logger = logging.getLogger("headway.serve")
+
+PATIENCE = 3
+"""How many replacements may fail in a row before calls stop waiting for one."""
+LONGEST_BACKOFF_SECONDS = 30
+CLEANUP_SECONDS = 10
+"""How long a drained replica may take over its `__del__`."""
+
+
+@dataclass(eq=False)
+class _Member:
+    serial: int
+    state: str = "starting"
+    actor: ObjectRef | None = None
+    greeting: Greeting | None = None
+    life: asyncio.Task[None] = field(init=False)
+
+
+class Group:
+    def __init__(
+        self,
+        spec: DeploymentSpec,
+        environment: Any,
+        serials: Iterator[int],
+        changed: Callable[[], None],
+    ) -> None:
+        self.spec = spec
+        self._environment = environment
+        self._serials = serials
+        self._publish = changed
+        self._members: list[_Member] = []
+        self._wanted = 0
+        self._card: dict[str, Any] | None = None
+        self._was_ready = False
+        self._scaling_from_zero = False  # from when no replica is wanted until one is ready again
+        self._failures = 0  # starts, in a row
+        self._error: Exception | None = None  # the last of them
+        self._changed = asyncio.Event()
+        self._reports: dict[str, tuple[float, float]] = {}  # each router's load, and its time
+        self._scaling: asyncio.Task[None] | None = None
+
+    async def start(self, least: int | None = None) -> None:
+        """Waits for all replicas, or for `least` of them. Raises why one could not start."""
+        # One starts even if none is wanted, so that broken code is refused now.
+        self._resize(max(1, self.spec.options.initial_replicas))
+        await self._until_ready(least or self._wanted)
+
+    def keep(self) -> None:
+        """Once the version is in service."""
+        scaling = self.spec.options.autoscaling_config
+        self._resize(self.spec.options.initial_replicas)
+        if scaling:
+            self._follow_load()
+
+    async def reconfigure(self, spec: DeploymentSpec) -> None:
+        """Takes options that need no new replicas. If a replica refuses them, it raises."""
+        if spec == self.spec:
+            return
+        self.spec, self._error = spec, None
+        actors = [member.actor for member in self._ready() if member.actor]
+        try:
+            await asyncio.gather(*(control(actor, "configure", spec) for actor in actors))
+        except RayTaskError as error:
+            raise self._explained(error, "could not be reconfigured") from None
+        except RayError:
+            pass  # it has died, and its replacement will have the new options
+        scaling = spec.options.autoscaling_config
+        self._resize(scaling.clamp(self._wanted) if scaling else spec.options.num_replicas)
+        await self._until_ready(self._wanted)
+        self._follow_load()
+
+    async def drain(self) -> None:
+        if self._scaling:
+            self._scaling.cancel()
+        self._resize(0)
+        while self._members:
+            await self._changed.wait()
+
+    def report(self, router: str, load: float) -> None:
+        self._reports[router] = load, time.monotonic()
+        self._follow_load()
+
+    def target(self) -> Target:
+        options = self.spec.options
+        return Target(
+            {member.serial: member.actor for member in self._ready() if member.actor},
+            window=options.max_ongoing_requests or 0,
+            max_queued=options.max_queued_requests if options.max_queued_requests > 0 else None,
+            is_model=self.spec.is_model,
+            autoscaled=options.autoscaling_config is not None,
+            asleep=self._scaling_from_zero and not self._failures,
+            problem=_last_line(self._error) if self._failures >= PATIENCE else None,
+            priority=None if options.priority is None else parse_priority(options.priority),
+            card=self._card,
+        )
+
+    def status(self) -> dict[str, Any]:
+        replicas = [
+            {
+                "pid": member.greeting and member.greeting.pid,
+                "node": member.greeting and member.greeting.node,
+                "state": member.state,
+            }
+            for member in self._members
+        ]
+        return {
+            "name": self.spec.key.deployment,
+            "app": self.spec.key.app,
+            "version": self.spec.version,
+            "replicas": replicas,
+            "wanted_replicas": self._wanted,
+            "error": _last_line(self._error) if self._failures else None,
+        }
+
+    def _ready(self) -> list[_Member]:
+        return [member for member in self._members if member.state == "ready"]
+
+    async def _until_ready(self, count: int) -> None:
+        while len(self._ready()) < min(count, self._wanted):
+            if self._error:
+                raise self._error
+            await self._changed.wait()
+
+    def _note_change(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()
+        self._publish()
+
+    def _resize(self, wanted: int) -> None:
+        self._wanted = wanted
+        self._scaling_from_zero |= not wanted
+        active = [member for member in self._members if member.state != "stopping"]
+        for _ in range(wanted - len(active)):
+            member = _Member(next(self._serials))
+            member.life = asyncio.create_task(self._live(member))
+            member.life.add_done_callback(lambda _, member=member: self._ended(member))  # type: ignore[misc]
+            self._members.append(member)
+        for member in sorted(active, key=lambda member: member.state != "ready")[wanted:]:
+            member.state = "stopping"
+            member.life.cancel()
+        self._note_change()
+
+    async def _live(self, member: _Member) -> None:
+        options = replace(
+            self.spec.options.actor_options(), lifetime="detached", environment=self._environment
+        )
+        if self._failures:
+            await asyncio.sleep(min(0.1 * 2 ** min(self._failures, 20), LONGEST_BACKOFF_SECONDS))
+        actor = member.actor = start_actor(Replica, (), options, self.spec.key.deployment)
+        try:
+            if await self._start(member, actor):
+                await self._watch(actor)
+        except asyncio.CancelledError:
+            if member.greeting:
+                await self._stop(actor)
+        finally:
+            member.state = "stopping"
+            self._resize(self._wanted)
+            await asyncio.to_thread(current_backend().kill, actor, no_restart=True)
+
+    async def _start(self, member: _Member, actor: ObjectRef) -> bool:
+        try:
+            greeting = await control(actor, "start", spec := self.spec, member.serial)
+            if spec is not self.spec:
+                await control(actor, "configure", self.spec)
+        except RayError as error:
+            self._failures += 1
+            self._error = self._explained(error, "could not start")
+            if self._was_ready:
+                logger.warning("%s", self._error)
+            return False
+        member.state, member.greeting, self._card = "ready", greeting, greeting.card
+        self._failures, self._scaling_from_zero, self._was_ready = 0, False, True
+        self._note_change()
+        return True
+
+    async def _watch(self, actor: ObjectRef) -> None:
+        """Returns when the replica has died or is unwell."""
+        death = asyncio.ensure_future(control(actor, "watch"))
+        try:
+            while True:
+                options = self.spec.options
+                period = options.health_check_period_s if self.spec.checks_health else None
+                if (await asyncio.wait([death], timeout=period))[0]:
+                    death.result()
+                await asyncio.wait_for(
+                    control(actor, "check_health"), options.health_check_timeout_s
+                )
+        except (RayError, TimeoutError) as error:
+            cause = str(error) or "check_health took too long"
+            logger.warning("A replica of %s is being replaced: %s", self.spec.key.deployment, cause)
+        finally:
+            death.cancel()
+
+    async def _stop(self, actor: ObjectRef) -> None:
+        seconds = self.spec.options.graceful_shutdown_timeout_s
+        try:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(control(actor, "stop", seconds), seconds + CLEANUP_SECONDS)
+        except RayError as error:
+            logger.warning(
+                "A replica of %s did not stop cleanly: %s", self.spec.key.deployment, error
+            )
+
+    def _ended(self, member: _Member) -> None:
+        self._members.remove(member)
+        self._note_change()
+
+    def _explained(self, error: RayError, what: str) -> Exception:
+        cause = getattr(error, "cause", None)
+        if self.spec.is_model and isinstance(cause, HeadwayError):
+            return cause  # it says all there is to say in one line
+        return DeploymentFailedError(f"{self.spec.key.deployment} {what}: {error}")
+
+    def _follow_load(self) -> None:
+        if self._scaling is None or (self._scaling.done() and not self._scaling.cancelled()):
+            self._scaling = asyncio.create_task(self._scale())
+
+    async def _scale(self) -> None:
+        """Runs until the deployment is at rest."""
+        scaler = Scaler()
+        while config := self.spec.options.autoscaling_config:
+            now = time.monotonic()
+            fresh_from = now - 10 * REPORT_SECONDS  # a silent router is taken for dead
+            self._reports = {id: each for id, each in self._reports.items() if each[1] > fresh_from}
+            load = sum(load for load, _ in self._reports.values())
+            if (wanted := scaler.decide(config, self._wanted, load, now)) != self._wanted:
+                self._resize(wanted)
+            if not load and wanted == config.min_replicas:
+                return
+            await asyncio.sleep(REPORT_SECONDS / 2)
+
+
+def _last_line(error: Exception | None) -> str:
+    return str(error).strip().rpartition("\n")[2]

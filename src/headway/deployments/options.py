@@ -1,0 +1,130 @@
+"""A deployment's options, checked where they are given."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, field, fields, replace
+from typing import Any, Self
+
+from headway.exceptions import InvalidRequest
+from headway.runtime.options import ActorOptions
+from headway.scheduling.scaling import AutoscalingConfig
+from headway.urgency import Priority, is_finite_number, parse_priority
+
+MAX_REPLICAS = 1000
+_ACTOR_OPTIONS = ("num_cpus", "num_gpus", "resources", "runtime_env")
+_NO_EFFECT = {"graceful_shutdown_wait_loop_s", "logging_config", "metrics_interval_s"}
+"""Ray Serve's options that change no result."""
+
+_Rule = tuple[Callable[[Any], object], str]
+
+
+def _count(low: int, high: int = 10**9) -> _Rule:
+    return (lambda n: type(n) is int and low <= n <= high), f"a whole number from {low} to {high:,}"
+
+
+def _is_prefix(text: Any) -> bool:
+    return isinstance(text, str) and text[:1] == "/" and (text == "/" or text[-1] != "/")
+
+
+_SECONDS: _Rule = (lambda n: is_finite_number(n) and n >= 0), "a number of seconds, 0 or more"
+_POSITIVE: _Rule = (lambda n: is_finite_number(n) and n > 0), "a number above 0"
+_RULES: dict[str, _Rule] = {
+    "name": (lambda text: isinstance(text, str) and text, "a non-empty string"),
+    "route_prefix": (_is_prefix, 'a path that starts with "/" and does not end with one'),
+    "device": (lambda name: name in ("cpu", "cuda"), '"cpu" or "cuda"'),
+    "num_replicas": _count(1, MAX_REPLICAS),
+    "max_ongoing_requests": _count(1),
+    "max_queued_requests": (lambda n: n == -1 or _count(1)[0](n), "1 or more, or -1 for no limit"),
+    "ray_actor_options": (lambda value: isinstance(value, Mapping), "a dict"),
+    "health_check_period_s": _POSITIVE,
+    "health_check_timeout_s": _POSITIVE,
+    "graceful_shutdown_timeout_s": _SECONDS,
+    "min_replicas": _count(0, MAX_REPLICAS),
+    "max_replicas": _count(1, MAX_REPLICAS),
+    "initial_replicas": _count(0, MAX_REPLICAS),
+    "target_ongoing_requests": _POSITIVE,
+    "upscale_delay_s": _SECONDS,
+    "downscale_delay_s": _SECONDS,
+    "downscale_to_zero_delay_s": _SECONDS,
+    "look_back_period_s": _POSITIVE,
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeploymentOptions:
+    name: str = ""
+    num_replicas: int = 1
+    autoscaling_config: AutoscalingConfig | None = None
+    max_ongoing_requests: int | None = None
+    """By default 5, or the largest batch if that is more."""
+    max_queued_requests: int = -1
+    ray_actor_options: Mapping[str, Any] = field(default_factory=dict)
+    user_config: Any = None
+    health_check_period_s: float = 10
+    health_check_timeout_s: float = 30
+    graceful_shutdown_timeout_s: float = 20
+    priority: Priority | None = None
+    """The default for its HTTP requests."""
+    route_prefix: str | None = None
+    device: str | None = None
+
+    def updated(self, changes: Mapping[str, Any]) -> Self:
+        """None leaves an option as it is. Raises `InvalidRequest`."""
+        changes = dict(changes)
+        scaling = changes.get("autoscaling_config")
+        if changes.get("num_replicas") == "auto":
+            del changes["num_replicas"]
+            scaling = {"max_replicas": 100} | _as_dict(scaling or {})
+        given = _checked(changes, [option.name for option in fields(self)])
+        if scaling is not None and "num_replicas" in given:
+            raise InvalidRequest(
+                "give num_replicas or autoscaling_config, not both", "num_replicas"
+            )
+        if scaling is not None or "num_replicas" in given:
+            given["autoscaling_config"] = None if scaling is None else _autoscaling(scaling)
+        if "priority" in given:
+            parse_priority(given["priority"])
+        options = replace(self, **given)
+        options.actor_options()
+        return options
+
+    def actor_options(self) -> ActorOptions:
+        return ActorOptions().updated(_checked(self.ray_actor_options, list(_ACTOR_OPTIONS)))
+
+    @property
+    def initial_replicas(self) -> int:
+        scaling = self.autoscaling_config
+        return scaling.clamp(scaling.initial_replicas or 0) if scaling else self.num_replicas
+
+
+def check_option(name: str, value: object) -> None:
+    if name in _RULES and not _RULES[name][0](value):
+        raise InvalidRequest(f"{name} must be {_RULES[name][1]}; got {value!r:.60}", name)
+
+
+def _checked(options: Mapping[str, Any], known: list[str]) -> dict[str, Any]:
+    given = {k: v for k, v in options.items() if v is not None and k not in _NO_EFFECT}
+    for name, value in given.items():
+        if name not in known:
+            raise InvalidRequest(
+                f"{name} is not an option here; the options are {', '.join(known)}", name
+            )
+        check_option(name, value)
+    return given
+
+
+def _as_dict(config: Any) -> dict[str, Any]:
+    if not isinstance(config, AutoscalingConfig | Mapping):
+        raise InvalidRequest(f"autoscaling_config must be a dict; got {config!r:.60}")
+    return asdict(config) if isinstance(config, AutoscalingConfig) else dict(config)
+
+
+def _autoscaling(config: object) -> AutoscalingConfig:
+    known = [option.name for option in fields(AutoscalingConfig)]
+    checked = AutoscalingConfig(**_checked(_as_dict(config), known))
+    if checked.min_replicas > checked.max_replicas:
+        raise InvalidRequest(
+            f"max_replicas must be at least min_replicas, {checked.min_replicas}; "
+            f"got {checked.max_replicas}",
+            "max_replicas",
+        )
+    return checked

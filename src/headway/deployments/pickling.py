@@ -1,0 +1,83 @@
+"""Pickles a deployment's code, and tells whether it has changed."""
+
+import hashlib
+import io
+import pickle
+import sys
+import threading
+from contextlib import suppress
+from pathlib import Path
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+import cloudpickle
+
+from headway.runtime.modules import reduce_code, users_file
+
+_LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Can also pickle a FastAPI app. Each replica gets locks of its own."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        if type(obj) is CodeType:
+            return reduce_code(obj)
+        if type(obj) in _LOCKS:
+            return _LOCKS[type(obj)], ()
+        starlette = sys.modules.get("starlette.datastructures")
+        if starlette and type(obj) is starlette.State:
+            return starlette.State, (obj._state,)
+        return super().reducer_override(obj)
+
+
+class _Fingerprinter(_Pickler):
+    """Leaves out line numbers, and what differs between two runs of the same source."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.imports_users_code = False
+
+    def reducer_override(self, obj: Any) -> Any:
+        if type(obj) is CodeType:
+            constants = [sorted(map(repr, c)) if type(c) is frozenset else c for c in obj.co_consts]
+            return tuple, ([obj.co_code, obj.co_names, obj.co_varnames, constants],)
+        reduced = super().reducer_override(obj)
+        if isinstance(obj, ModuleType):
+            self.imports_users_code |= bool(users_file(obj))
+        elif isinstance(obj, type | FunctionType) and reduced is NotImplemented:
+            self.imports_users_code |= bool(users_file(sys.modules.get(obj.__module__)))
+        elif isinstance(obj, type) and len(reduced) > 2:
+            # Without the random id by which cloudpickle knows a class that it has met before.
+            members = {k: v for k, v in reduced[2][0].items() if k != "__firstlineno__"}
+            return tuple, ([obj.__qualname__, obj.__bases__],), members
+        return reduced
+
+
+def dumps(value: object, what: str) -> bytes:
+    file = io.BytesIO()
+    try:
+        _Pickler(file).dump(value)
+    except (pickle.PicklingError, RuntimeError, TypeError) as error:
+        raise TypeError(
+            f"{what} cannot be pickled: {error}. Make such things as open files and connections "
+            "in the deployment's constructor"
+        ) from error
+    return file.getvalue()
+
+
+def fingerprint(value: object) -> str:
+    """Equal for the same code and values. When in doubt, it differs.
+
+    If the code imports any of the user's modules, an edit to any that is loaded changes it.
+    """
+    file = io.BytesIO()
+    pickler = _Fingerprinter(file)
+    pickler.dump(value)
+    digest = hashlib.sha256(file.getbuffer())
+    if pickler.imports_users_code:
+        modules = [module for name, module in sys.modules.copy().items() if name != "__main__"]
+        for path in sorted(set(filter(None, map(users_file, modules)))):
+            with suppress(OSError):
+                digest.update(Path(path).read_bytes())
+    return digest.hexdigest()[:16]

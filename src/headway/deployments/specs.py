@@ -1,0 +1,83 @@
+"""What passes between a deploying program, the controller and the callers of deployments."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from headway.deployments.options import DeploymentOptions
+from headway.runtime.refs import ObjectRef
+
+
+class Key(NamedTuple):
+    app: str
+    deployment: str
+
+
+@dataclass(frozen=True)
+class DeploymentSpec:
+    """Users' code and values stay pickled until they reach a replica."""
+
+    key: Key
+    options: DeploymentOptions
+    """With the limit on ongoing requests filled in, and without the user's config."""
+    code: bytes
+    """The class or function, and its constructor's arguments."""
+    user_config: bytes | None
+    version: str
+    """Equal for specs that can share replicas."""
+    is_model: bool
+    checks_health: bool
+    takes_http: bool
+    """Whether it reads whole HTTP requests, through an ingress or as a Starlette `Request`."""
+    uses: tuple[str, ...]
+    """The deployments that it has handles to."""
+
+
+@dataclass(frozen=True)
+class Entrance:
+    """How an app is called."""
+
+    handle: bytes
+    """Pickled."""
+    style: Literal["asgi", "json", "json-stream"] | None
+    """What its root makes of an HTTP request, if anything."""
+    priority: float | None
+    route_prefix: str | None
+
+
+@dataclass(frozen=True)
+class AppSpec:
+    name: str
+    deployments: list[DeploymentSpec]
+    """Each comes after those that it uses."""
+    entrance: Entrance
+    insists_on_prefix: bool
+    """If not, and "/" is taken, the app's name is its prefix."""
+    environment: Any = None
+
+
+@dataclass(frozen=True)
+class Target:
+    """A deployment as its callers see it."""
+
+    replicas: Mapping[int, ObjectRef]
+    """The ready ones, by serial number."""
+    window: int
+    max_queued: int | None
+    is_model: bool
+    autoscaled: bool
+    asleep: bool
+    """Scaled to zero: a call will wake it."""
+    problem: str | None
+    """Why calls should not wait for a replica."""
+    priority: float | None
+    card: Mapping[str, Any] | None
+    """What a model says of itself."""
+
+
+@dataclass(frozen=True)
+class Table:
+    version: int = 0
+    targets: Mapping[Key, Target] = field(default_factory=dict)
+    entrances: Mapping[str, Entrance] = field(default_factory=dict)
+    status: Mapping[str, Any] = field(default_factory=lambda: {"deployments": [], "apps": []})
