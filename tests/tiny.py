@@ -50,7 +50,7 @@ FAMILIES: dict[str, dict[str, Any]] = {
     },
 }
 
-_DTYPES = {"bfloat16": ml_dtypes.bfloat16, "float16": np.float16, "float32": np.float32}
+DTYPES = {"bfloat16": ml_dtypes.bfloat16, "float16": np.float16, "float32": np.float32}
 
 _CORPUS = """The tide comes in twice a day, and the boats in the harbour rise with it.
 Urgent requests never wait behind bulk work: the user asks, the system listens and the assistant
@@ -103,7 +103,7 @@ def write_checkpoint(
         },
     )
     tensors = _random_tensors(config, np.random.default_rng(seed))
-    _write_shards(folder, {name: array.astype(_DTYPES[dtype]) for name, array in tensors}, shards)
+    _write_shards(folder, {name: array.astype(DTYPES[dtype]) for name, array in tensors}, shards)
     return folder
 
 

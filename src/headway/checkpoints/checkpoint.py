@@ -1,21 +1,17 @@
 """A model's files, found, checked and ready to load."""
 
 import os
-import re
 from dataclasses import dataclass
-from pathlib import Path
 
 from headway.checkpoints.architecture import ModelConfig
 from headway.checkpoints.chat_template import ChatTemplate, read_chat_template
 from headway.checkpoints.config import read_config
 from headway.checkpoints.generation import GenerationDefaults, read_generation_defaults
-from headway.checkpoints.source import Folder, Source
+from headway.checkpoints.opening import opened
+from headway.checkpoints.source import Source
 from headway.checkpoints.tokenizer import Tokenizer
 from headway.checkpoints.tokenizer_config import read_tokenizer_config
 from headway.checkpoints.weights import Weights
-from headway.exceptions import CheckpointError
-
-_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -34,31 +30,8 @@ class Checkpoint:
 
         Tensors are checked here and read later. Raises `CheckpointError`.
         """
-        try:
-            return _read(_locate(model))
-        except CheckpointError as error:
-            # Causes quote libraries and files, whose text may run over several lines.
-            cause = " ".join(str(error).split())
-            raise CheckpointError(f"cannot load {os.fspath(model)!r}: {cause}") from error.__cause__
-        except OSError as error:
-            raise CheckpointError(f"cannot load {os.fspath(model)!r}: {error}") from error
-
-
-def _locate(model: str | os.PathLike[str]) -> Source:
-    name = os.fspath(model)
-    path = Path(os.path.expanduser(name))  # noqa: PTH111 - pathlib raises on an unknown user
-    if name and path.is_dir():
-        return Folder(name, path)
-    if path.is_file():
-        raise CheckpointError(
-            "it is a file; give the folder that holds config.json and the safetensors weights"
-        )
-    if not (isinstance(model, str) and _HUB_NAME.fullmatch(name)):
-        raise CheckpointError("there is no such folder; give a folder or a hub name (owner/model)")
-
-    from headway.checkpoints.hub import HubRepo  # slow to import, and a folder does without it
-
-    return HubRepo(name)
+        with opened(model) as source:
+            return _read(source)
 
 
 def _read(source: Source) -> Checkpoint:

@@ -14,7 +14,7 @@ from headway.exceptions import CheckpointError
 
 T = TypeVar("T")
 
-_ACTIVATIONS: dict[str, Literal["silu", "gelu_tanh"]] = {
+ACTIVATIONS: dict[str, Literal["silu", "gelu_tanh"]] = {
     "silu": "silu",
     "swish": "silu",
     "gelu_pytorch_tanh": "gelu_tanh",
@@ -29,10 +29,10 @@ def read_config(source: Source) -> tuple[Spec, ModelConfig]:
     _check_sizes(spec, head_dim, num_kv_heads)
 
     activation = spec.hidden_activation or spec.hidden_act
-    if activation not in _ACTIVATIONS:
+    if activation not in ACTIVATIONS:
         raise unsupported(
             f"the activation {activation!r:.60}",
-            f"choose a model with one of {', '.join(_ACTIVATIONS)}",
+            f"choose a model with one of {', '.join(ACTIVATIONS)}",
         )
 
     rotary = _rotary_layers(spec)
@@ -53,7 +53,7 @@ def read_config(source: Source) -> tuple[Spec, ModelConfig]:
         norm_eps=spec.rms_norm_eps,
         attention_scale=_attention_scale(spec, head_dim, ropes),
         embedding_scale=math.sqrt(spec.hidden_size) if spec.family.scales_embedding else 1.0,
-        activation=_ACTIVATIONS[activation],
+        activation=ACTIVATIONS[activation],
         layers=tuple(
             LayerConfig(rope.frequencies, window if slides else None)
             for rope, slides in zip(ropes, sliding, strict=True)

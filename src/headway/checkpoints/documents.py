@@ -1,6 +1,7 @@
 """A checkpoint's JSON files, read into checked types."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -19,14 +20,18 @@ class Document(BaseModel):
 DocumentT = TypeVar("DocumentT", bound=Document)
 
 
+def read_json(path: Path) -> object:
+    try:
+        return json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise damaged(path, f"not JSON: {error}") from error
+
+
 def read_object(path: Path | None) -> dict[str, Any]:
     """The JSON object in a file. An optional file that is absent reads as an empty one."""
     if path is None:
         return {}
-    try:
-        content = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise damaged(path, f"not JSON: {error}") from error
+    content = read_json(path)
     if not isinstance(content, dict):
         raise damaged(path, "not a JSON object")
     return content
@@ -48,3 +53,10 @@ def parse(kind: type[DocumentT], fields: object, where: str) -> DocumentT:
 
 def unsupported(what: str, way_out: str) -> CheckpointError:
     return CheckpointError(f"{what} is not supported; {way_out}")
+
+
+def refuse_options(fields: Mapping[str, Any], neutral_values: Mapping[str, object]) -> None:
+    """Refuses options that are not implemented, unless each has the value that changes nothing."""
+    for option, neutral in neutral_values.items():
+        if fields.get(option) not in (None, neutral):
+            raise unsupported(f"{option}={fields[option]!r:.60}", "choose a model without it")

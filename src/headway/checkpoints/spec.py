@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, PositiveFloat
 
-from headway.checkpoints.documents import Document, parse, unsupported
+from headway.checkpoints.documents import Document, parse, refuse_options, unsupported
 from headway.checkpoints.families import FAMILIES, Family
 from headway.exceptions import CheckpointError
 
@@ -77,9 +77,7 @@ def parse_spec(fields: dict[str, Any]) -> Spec:
         )
     if fields.get("quantization_config"):
         raise unsupported("quantization_config", "choose the model's unquantised checkpoint")
-    for option, neutral in _NEUTRAL_VALUES.items():
-        if fields.get(option) not in (None, neutral):
-            raise unsupported(f"{option}={fields[option]!r:.60}", "choose a model without it")
+    refuse_options(fields, _NEUTRAL_VALUES)
 
     spec = parse(Spec, {**FAMILIES[model_type].defaults, **fields}, "config.json")
     if spec.architectures and not any(name.endswith("ForCausalLM") for name in spec.architectures):

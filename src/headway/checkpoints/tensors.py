@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,8 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from headway.checkpoints.documents import Document, parse, read_object
+from headway.checkpoints.documents import Document, parse, read_object, unsupported
 from headway.checkpoints.source import Source, damaged
+from headway.exceptions import CheckpointError
 
 DTYPES: dict[str, np.dtype[Any]] = {
     "BF16": np.dtype(ml_dtypes.bfloat16),
@@ -46,7 +47,7 @@ class _ShardIndex(Document):
 def list_tensors(source: Source) -> dict[str, StoredTensor]:
     """Every tensor by name, from the files' headers alone."""
     if single := source.find(_SINGLE_FILE):
-        return _read_header(single)
+        return read_header(single)
     index = source.find(_SHARD_INDEX)
     if index is None:
         raise source.missing(f"{_SINGLE_FILE} (pickled .bin and .pt weights are never loaded)")
@@ -56,8 +57,27 @@ def list_tensors(source: Source) -> dict[str, StoredTensor]:
     for shard in sorted(set(weight_map.values())):
         if Path(shard).name != shard or not shard.isprintable():
             raise damaged(index, f"{shard!r} is not the name of a file beside it")
-        tensors |= _read_header(source.require(shard))
+        tensors |= read_header(source.require(shard))
     return tensors
+
+
+def require_tensor(
+    stored: Mapping[str, StoredTensor], name: str, shape: tuple[int, ...]
+) -> StoredTensor:
+    tensor = stored.get(name)
+    if tensor is None:
+        raise mismatch(f"the weights lack {name}")
+    if tensor.dtype not in DTYPES:
+        raise unsupported(
+            f"the type {tensor.dtype} of {name}", "choose a checkpoint in BF16, F16 or F32"
+        )
+    if tensor.shape != shape:
+        raise mismatch(f"{name} has the shape {tensor.shape}, not {shape}")
+    return tensor
+
+
+def mismatch(cause: str) -> CheckpointError:
+    return CheckpointError(f"{cause}; check that config.json and the weights belong together")
 
 
 def read_stacked(tensors: Sequence[StoredTensor]) -> NDArray[Any]:
@@ -82,7 +102,7 @@ def read_stacked(tensors: Sequence[StoredTensor]) -> NDArray[Any]:
     return stacked
 
 
-def _read_header(path: Path) -> dict[str, StoredTensor]:
+def read_header(path: Path) -> dict[str, StoredTensor]:
     with path.open("rb") as file:
         # The library checks the header against the file, but does not give out the offsets.
         try:

@@ -15,12 +15,7 @@ class Tokenizer:
     """A tokenizer.json, as far as a model with `vocab_size` rows can use it. Thread-safe."""
 
     def __init__(self, path: Path, vocab_size: int) -> None:
-        self._inner = _load(path)
-        if (size := self._inner.get_vocab_size(with_added_tokens=False)) > vocab_size:
-            raise CheckpointError(
-                f"tokenizer.json has {size} tokens and the model only {vocab_size}; check that "
-                "they belong together"
-            )
+        self._inner = load_tokenizer(path, vocab_size)
         added = self._inner.get_added_tokens_decoder()
         self._added = frozenset(added)
         self._spelling = read_spelling(self._inner.decoder)
@@ -73,12 +68,17 @@ class Tokenizer:
         return token
 
 
-def _load(path: Path) -> tokenizers.Tokenizer:
+def load_tokenizer(path: Path, vocab_size: int) -> tokenizers.Tokenizer:
     data = path.read_bytes()
     try:
         tokenizer = tokenizers.Tokenizer.from_str(data.decode(json.detect_encoding(data)))
     except Exception as error:  # the library raises nothing narrower
         raise damaged(path, error) from error
+    if (size := tokenizer.get_vocab_size(with_added_tokens=False)) > vocab_size:
+        raise CheckpointError(
+            f"tokenizer.json has {size} tokens and the model only {vocab_size}; check that "
+            "they belong together"
+        )
     # Files keep these settings from training, where they would cut or pad a prompt unseen.
     tokenizer.no_truncation()
     tokenizer.no_padding()

@@ -9,8 +9,14 @@ from headway.checkpoints.architecture import LayerWeights, Matrix, ModelConfig, 
 from headway.checkpoints.documents import unsupported
 from headway.checkpoints.families import Family
 from headway.checkpoints.source import Source
-from headway.checkpoints.tensors import DTYPES, StoredTensor, list_tensors, read_stacked
-from headway.exceptions import CheckpointError
+from headway.checkpoints.tensors import (
+    DTYPES,
+    StoredTensor,
+    list_tensors,
+    mismatch,
+    read_stacked,
+    require_tensor,
+)
 
 Shapes = dict[str, tuple[int, ...]]
 """Stored tensors by name. Several are stacked, in order."""
@@ -103,15 +109,7 @@ def _layer_layout(config: ModelConfig, family: Family, index: int) -> dict[str, 
 
 def _verify(stored: Mapping[str, StoredTensor], expected: Shapes) -> None:
     for name, shape in expected.items():
-        tensor = stored.get(name)
-        if tensor is None:
-            raise _mismatch(f"the weights lack {name}")
-        if tensor.dtype not in DTYPES:
-            raise unsupported(
-                f"the type {tensor.dtype} of {name}", "choose a checkpoint in BF16, F16 or F32"
-            )
-        if tensor.shape != shape:
-            raise _mismatch(f"{name} has the shape {tensor.shape}, not {shape}")
+        tensor = require_tensor(stored, name, shape)
         if len(shape) == 2 and tensor.dtype != stored[_EMBEDDING].dtype:
             raise unsupported(
                 f"a mix of {stored[_EMBEDDING].dtype} and {tensor.dtype} matrices ({name})",
@@ -120,8 +118,4 @@ def _verify(stored: Mapping[str, StoredTensor], expected: Shapes) -> None:
     # Some checkpoints store a copy of a tied head, or frequencies that the config determines.
     for name in sorted(stored.keys() - expected.keys() - {_HEAD}):
         if not name.endswith("rotary_emb.inv_freq"):
-            raise _mismatch(f"the weights hold {name}, which the model has no place for")
-
-
-def _mismatch(cause: str) -> CheckpointError:
-    return CheckpointError(f"{cause}; check that config.json and the weights belong together")
+            raise mismatch(f"the weights hold {name}, which the model has no place for")

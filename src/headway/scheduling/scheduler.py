@@ -1,6 +1,6 @@
 """The token scheduler: continuous batching with chunked prefill, in order of urgency."""
 
-from collections import OrderedDict, defaultdict
+from collections import OrderedDict
 from collections.abc import Mapping
 
 from headway.exceptions import InvalidRequest
@@ -8,6 +8,7 @@ from headway.scheduling.admission import Admission
 from headway.scheduling.cost import CostModel
 from headway.scheduling.kv_cache import KVCache
 from headway.scheduling.limits import Capacity, Policy
+from headway.scheduling.overload import overflow
 from headway.scheduling.queue import FairQueue
 from headway.scheduling.sequence import Sequence, Status
 from headway.scheduling.starvation import Starvation
@@ -98,14 +99,9 @@ class TokenScheduler:
         if limit is None or len(self.waiting) <= limit:
             return []
         unstarted = [s for s in self.waiting.values() if s.status is Status.WAITING]
-        queued = defaultdict[str, list[Sequence]](list)
-        for sequence in sorted(unstarted, key=self._queue.seniority):
-            queued[sequence.urgency.tenant].append(sequence)
-        shed = []
-        for _ in range(len(unstarted) - limit):
-            queues = filter(None, queued.values())
-            shed.append(max(queues, key=lambda q: (len(q), self._queue.seniority(q[-1]))).pop())
-            self.finish(shed[-1], Status.FAILED)
+        shed = overflow(unstarted, limit, self._queue.seniority)
+        for sequence in shed:
+            self.finish(sequence, Status.FAILED)
         return shed
 
     def expire(self, now: float) -> list[Sequence]:

@@ -1,5 +1,6 @@
 """The CPU backend: NumPy and the C kernels in `csrc/`."""
 
 from headway.backends.cpu.backend import CpuBackend
+from headway.backends.cpu.encoder import CpuEncoder, EncoderPass
 
-__all__ = ["CpuBackend"]
+__all__ = ["CpuBackend", "CpuEncoder", "EncoderPass"]

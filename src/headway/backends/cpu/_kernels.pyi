@@ -10,6 +10,9 @@ GROUP: int
 def variants() -> list[str]:
     """The builds of the kernels that this CPU can run, best first."""
 
+def narrows(variant: str, /) -> bool:
+    """Whether a build multiplies in bfloat16, which is quicker than with any other weights."""
+
 @final
 class Decoder:
     """A model's layers over borrowed arrays. Its methods run without the GIL, one at a time.
@@ -67,4 +70,43 @@ class Decoder:
         """Each row of `draws` is temperature, top_k, top_p, min_p and a uniform number.
 
         Overwrites `logits`. A row that holds NaN or infinity gives the token -1.
+        """
+
+@final
+class Encoder:
+    """As `Decoder`, for layers in which each token attends to its whole sequence.
+
+    A layer is the weight and the bias of each part of an `EncoderLayer`, in order.
+    """
+
+    def __new__(
+        cls,
+        *,
+        variant: str,
+        dtype: str,
+        activation: str,
+        threads: int,
+        hidden_size: int,
+        intermediate_size: int,
+        heads: int,
+        max_rows: int,
+        norm_eps: float,
+        layers: tuple[tuple[NDArray[Any], ...], ...],
+        final_gain: NDArray[np.float32],
+        final_bias: NDArray[np.float32],
+    ) -> Encoder: ...
+    def run(
+        self,
+        hidden: NDArray[np.float32],
+        lengths: NDArray[np.int32],
+        first_only: bool,
+        first: int,
+        end: int,
+        pause_word: NDArray[np.int32] | None,
+        pause_below: int,
+        /,
+    ) -> int:
+        """Runs layers `first` up to `end` on `hidden` in place. Returns the first that has not run.
+
+        With `first_only`, the model's last layer keeps each sequence's first row, at the front.
         """

@@ -7,7 +7,7 @@ import numpy as np
 
 from headway.backends.cpu import _kernels
 from headway.backends.cpu.memory import PAGE_SIZE, count_pages
-from headway.backends.cpu.packing import Packer, reserve
+from headway.backends.cpu.packing import DecoderPacker, reserve
 from headway.backends.cpu.readout import Floats, Readout, rows_to_read
 from headway.backends.interface import BackendOptions, Batch, Pause, Result
 from headway.checkpoints import Checkpoint
@@ -17,6 +17,10 @@ from headway.scheduling.limits import Capacity
 
 MAX_STEP_ROWS = 512
 """Past this a step is no more efficient, only longer."""
+
+
+def describe(variant: str, threads: int) -> str:
+    return f"{threads} {'core' if threads == 1 else 'cores'}, {variant}"
 
 
 class CpuBackend:
@@ -41,7 +45,7 @@ class CpuBackend:
         )
         rows = max(MAX_STEP_ROWS, options.max_num_seqs)
         self.capacity = Capacity(pages, PAGE_SIZE, max_step_rows=rows, can_pause=True)
-        self.description = f"{threads} {'core' if threads == 1 else 'cores'}, {variant}"
+        self.description = describe(variant, threads)
         try:
             self._load(checkpoint, options, variant, threads)
         except (MemoryError, OSError) as error:
@@ -55,7 +59,7 @@ class CpuBackend:
     ) -> None:
         config, weights = checkpoint.config, checkpoint.weights
         head = weights.head()
-        self._packer = packer = Packer(config, weights.dtype, tied=head is None)
+        self._packer = packer = DecoderPacker(config, weights.dtype, tied=head is None)
         head = None if head is None else packer.matrix(packer.width, head)
         self._embedding = packer.matrix(packer.width, weights.embedding())
         head = self._embedding if head is None else head

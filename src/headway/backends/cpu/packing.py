@@ -32,35 +32,11 @@ def reserve(size: int, *, huge_pages: bool) -> NDArray[np.uint8]:
 class Packer:
     """Packs a model's matrices one after another into a single block of huge pages."""
 
-    def __init__(self, config: ModelConfig, dtype: DTypeLike, *, tied: bool) -> None:
+    def __init__(self, values: int, dtype: DTypeLike) -> None:
+        """`values` counts those of all the matrices, padding included."""
         self.dtype = np.dtype(dtype)
-        self.width = round_up(config.hidden_size, PANEL)
-        self._intermediate = round_up(config.intermediate_size, STRIP)
-        queries = config.num_heads * config.head_dim
-        qkv = round_up(queries + 2 * config.num_kv_heads * config.head_dim, PANEL)
-        layer = qkv + queries + 3 * self._intermediate
-        vocabulary = round_up(config.vocab_size, PANEL) * (1 if tied else 2)
-        values = (len(config.layers) * layer + vocabulary) * self.width
         block = reserve(values * self.dtype.itemsize + HUGE_PAGE, huge_pages=True)
         self._free = block[-block.ctypes.data % HUGE_PAGE :]
-
-    def layer(self, weights: LayerWeights) -> dict[str, Any]:
-        return {
-            "qkv": self.matrix(self.width, weights.qkv),
-            "o": self.matrix(weights.o.shape[1], weights.o),
-            "gate_up": self.matrix(self.width, weights.gate, weights.up),
-            "down": self.matrix(self._intermediate, weights.down),
-            "attention_norm": self.gain(weights.attention_norm),
-            "mlp_norm": self.gain(weights.mlp_norm),
-            "post_attention_norm": self._optional_gain(weights.post_attention_norm),
-            "post_mlp_norm": self._optional_gain(weights.post_mlp_norm),
-            "qkv_bias": weights.qkv_bias,
-            "q_norm": weights.q_norm,
-            "k_norm": weights.k_norm,
-        }
-
-    def gain(self, gain: Vector) -> Vector:
-        return np.pad(gain, (0, self.width - len(gain)))
 
     def matrix(self, inputs: int, *parts: Matrix) -> NDArray[Any]:
         """Returns (planes, panels, run), padded with zeros. Two parts get a strip of each panel."""
@@ -90,6 +66,37 @@ class Packer:
             packed, inputs_apart = packed.view(np.uint32), 1
         shape = (PANEL // STRIP, GROUP // 2, packed.shape[1], -1, inputs_apart, STRIP)
         return packed.reshape(shape).transpose(2, 0, 5, 3, 1, 4)
+
+
+class DecoderPacker(Packer):
+    """Also pads a decoder's parts to the sizes that the kernels take."""
+
+    def __init__(self, config: ModelConfig, dtype: DTypeLike, *, tied: bool) -> None:
+        self.width = round_up(config.hidden_size, PANEL)
+        self._intermediate = round_up(config.intermediate_size, STRIP)
+        queries = config.num_heads * config.head_dim
+        qkv = round_up(queries + 2 * config.num_kv_heads * config.head_dim, PANEL)
+        layer = qkv + queries + 3 * self._intermediate
+        vocabulary = round_up(config.vocab_size, PANEL) * (1 if tied else 2)
+        super().__init__((len(config.layers) * layer + vocabulary) * self.width, dtype)
+
+    def layer(self, weights: LayerWeights) -> dict[str, Any]:
+        return {
+            "qkv": self.matrix(self.width, weights.qkv),
+            "o": self.matrix(weights.o.shape[1], weights.o),
+            "gate_up": self.matrix(self.width, weights.gate, weights.up),
+            "down": self.matrix(self._intermediate, weights.down),
+            "attention_norm": self.gain(weights.attention_norm),
+            "mlp_norm": self.gain(weights.mlp_norm),
+            "post_attention_norm": self._optional_gain(weights.post_attention_norm),
+            "post_mlp_norm": self._optional_gain(weights.post_mlp_norm),
+            "qkv_bias": weights.qkv_bias,
+            "q_norm": weights.q_norm,
+            "k_norm": weights.k_norm,
+        }
+
+    def gain(self, gain: Vector) -> Vector:
+        return np.pad(gain, (0, self.width - len(gain)))
 
     def _optional_gain(self, gain: Vector | None) -> Vector | None:
         return None if gain is None else self.gain(gain)

@@ -15,7 +15,6 @@ from pydantic import (
 )
 from typing_extensions import TypedDict  # pydantic cannot read typing's before Python 3.12
 
-from headway.llm.frontend import Frontend
 from headway.llm.params import SamplingParams
 from headway.protocols.openai.generation import Choice, Envelope, Generation
 from headway.protocols.openai.unsupported import Unsupported, refuse_unsupported
@@ -79,7 +78,7 @@ class Body(Fields):
         return default.override(self.priority)
 
     @abstractmethod
-    def prepare(self, frontend: Frontend, urgency: Urgency) -> Generation | Json:
+    def prepare(self, frontend: Any, urgency: Urgency) -> Any:
         """Checks and tokenises the body. Returns the work for the engine, or the reply if there is
         none. Blocks for as long as tokenising takes, and raises `InvalidRequest`."""
 

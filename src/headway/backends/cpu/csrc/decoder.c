@@ -4,15 +4,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* A block of input rows stays in a core's L2 cache while the weights stream past it. */
-enum { BLOCK_BYTES = 256 << 10 };
-
-static Rows allocate_rows(int rows, int columns, bool narrow) {
-    /* An odd number of cache lines, so that the rows of a tile fall in different cache sets. */
-    size_t stride = (size_t)(ceil_div(columns, PANEL) * PANEL + STRIP);
-    return (Rows){aligned_alloc(64, (size_t)rows * stride * sizeof(float)), stride, narrow};
-}
-
 bool decoder_open(Decoder *decoder) {
     const Shape *shape = &decoder->shape;
     int rows = shape->max_rows;
@@ -42,14 +33,8 @@ void decoder_close(Decoder *decoder) {
 }
 
 static void multiply(const Decoder *decoder, Product job) {
-    if (job.rows == 0) return;
-    int tile = decoder->kernels->tile_rows, tiles = ceil_div(job.rows, tile);
-    int row_bytes = job.w->inputs * (job.x.narrow ? 2 : 4);
-    int blocks = ceil_div(tiles, max(4, BLOCK_BYTES / row_bytes / tile));
-    job.block_rows = ceil_div(tiles, blocks) * tile;
     job.activation = decoder->shape.activation;
-    int items = ceil_div(job.rows, job.block_rows) * (job.w->outputs / PANEL);
-    pool_run(decoder->pool, decoder->kernels->product, &job, items);
+    run_product(decoder->pool, decoder->kernels, job);
 }
 
 static void normalise(const Decoder *decoder, Rows out, Rows x, const float *gain, bool add,
@@ -139,20 +124,13 @@ static void attend(const Decoder *decoder, const Layer *layer, const int32_t *co
         .qkv = s->qkv,
         .scores = s->scores,
         .places = s->places,
-        .tiles = s->tiles,
         .cache = layer->cache,
         .group = shape->heads / shape->kv_heads,
         .window = layer->window,
         .scale = shape->attention_scale,
     };
-    for (int i = 0, query = 0; i < sequences; i++) {
-        for (int end = query + counts[i] * job.group; query < end;) {
-            int count = min(decoder->kernels->tile_rows, end - query);
-            s->tiles[job.num_tiles++] = (QueryTile){query, count};
-            query += count;
-        }
-    }
-    pool_run(decoder->pool, decoder->kernels->attend, &job, job.num_tiles * shape->kv_heads);
+    run_attention(decoder->pool, decoder->kernels, job, s->tiles, counts, sequences,
+                  shape->kv_heads);
 }
 
 static void run_layer(const Decoder *decoder, const Step *step, int index, int rows) {
@@ -173,16 +151,11 @@ static void run_layer(const Decoder *decoder, const Step *step, int index, int r
     add_branch(decoder, step->hidden, down, layer->post_mlp_norm);
 }
 
-static bool should_pause(const Step *step) {
-    return step->pause_word &&
-           __atomic_load_n(step->pause_word, __ATOMIC_RELAXED) < step->pause_below;
-}
-
 int decoder_run(const Decoder *decoder, const Step *step, int first, int end) {
     pool_wake(decoder->pool);
     int rows = place_rows(decoder, step), index = first;
     size_t frequency_bytes = (size_t)(decoder->shape.head_dim / 2) * sizeof(float);
-    for (; index < end && !should_pause(step); index++) {
+    for (; index < end && !should_pause(step->pause); index++) {
         const Layer *layer = &decoder->layers[index];
         if (index == first || memcmp(layer->frequencies, layer[-1].frequencies, frequency_bytes))
             fill_rotations(decoder, layer->frequencies, rows);

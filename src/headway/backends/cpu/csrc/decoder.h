@@ -1,7 +1,7 @@
-/* A decoder's forward pass, as phases of kernels. It trusts its arguments: module.c checks them. */
+/* A decoder's forward pass, as phases of kernels. decoder_type.c checks its arguments. */
 #pragma once
 
-#include "kernels.h"
+#include "phases.h"
 
 typedef struct {
     int hidden_size;
@@ -60,8 +60,7 @@ typedef struct {
     const int32_t *reads;           /* (sequences,) how many of each one's last rows will be read */
     const int32_t *pages;           /* (sequences, table_width) */
     int sequences, table_width;
-    const int32_t *pause_word; /* the step pauses while this is below `pause_below` */
-    int pause_below;
+    Pause pause;
 } Step;
 
 /* Starts the threads and allocates scratch for `shape`. Returns false if it cannot. */

@@ -24,7 +24,7 @@ enum {
 
 typedef uint16_t half;
 typedef enum { BF16, F16, F32 } Type;
-typedef enum { SILU, GELU_TANH } Activation;
+typedef enum { SILU, GELU_TANH, GELU } Activation;
 
 static inline int min(int a, int b) { return a < b ? a : b; }
 static inline int max(int a, int b) { return a > b ? a : b; }
@@ -73,13 +73,15 @@ typedef struct {
     int position;
 } Place;
 
-/* out = x W', out += x W', or out = activation(x G') * (x U') where each panel of W is a strip of
- * G and a strip of U. An item is one panel of one block of rows. */
+/* With y = x W' + bias: out = y, out += y, or out = activation(y). Or out = activation(g) * u,
+ * where each panel of y is a strip of g and a strip of u. An item is one panel of one block of
+ * rows. */
 typedef struct {
     Rows out, x;
     const Matrix *w;
-    enum { STORE, ADD, GATE } finish;
+    enum { STORE, ADD, ACTIVATE, GATE } finish;
     Activation activation;
+    const float *bias; /* (outputs,), or NULL */
     int rows, block_rows;
 } Product;
 
@@ -93,11 +95,20 @@ typedef struct {
     float eps;
 } Norm;
 
+/* x = layer_norm(x) * gain + bias, and the same into `copy` if that is narrow. An item is
+ * ROWS_PER_ITEM rows. */
+typedef struct {
+    Rows x, copy;
+    const float *gain, *bias; /* (width,) */
+    int rows, width;
+    float eps;
+} LayerNorm;
+
 /* Adds the bias, normalises and rotates queries and keys in place, then caches keys and values.
  * An item is ROWS_PER_ITEM rows. */
 typedef struct {
     Rows qkv;
-    Rows rotations; /* (rows, head_dim): the cosines, then the sines */
+    Rows rotations; /* (rows, head_dim): the cosines, then the sines. No data for no rotation. */
     const Place *places;
     Cache cache;
     const float *bias, *q_gain, *k_gain; /* each may be NULL */
@@ -110,7 +121,8 @@ typedef struct {
     int first, count;
 } QueryTile;
 
-/* Causal attention over the cache. An item is one tile under one KV head. */
+/* Attention over the cache, up to the position of each row's place. An item is one tile under one
+ * KV head. */
 typedef struct {
     Rows out, qkv;
     Rows scores; /* scratch: (threads * MAX_TILE_ROWS, the longest context + PANEL) */
@@ -142,7 +154,7 @@ typedef struct {
     bool (*supported)(void);
     int tile_rows;
     bool narrows; /* whether products with bfloat16 weights take narrow rows */
-    Work *product, *norm, *rotate, *attend, *sample;
+    Work *product, *norm, *layer_norm, *rotate, *attend, *sample;
 } Kernels;
 
 extern const Kernels portable_kernels;

@@ -1,280 +1,5 @@
-/* The boundary with Python. Every shape and index is checked here; _kernels.pyi has the signatures.
- */
-#include "arrays.h"
-
-#include <math.h>
-#include <string.h>
-
-#include "decoder.h"
-
-enum { MAX_SIZE = 1 << 20, MAX_HEADS = 1024, MAX_ROWS = 1 << 14, MAX_THREADS = 1024 };
-
-/* Best first. */
-static const Kernels *const VARIANTS[] = {
-#if defined(__x86_64__)
-    &avx512_bf16_kernels, &avx512_kernels,
-    &avx2_kernels,
-#endif
-    &portable_kernels,    NULL,
-};
-
-typedef struct {
-    PyObject_HEAD
-    Decoder decoder;
-    Loans loans; /* the weights and the KV cache */
-    bool busy;   /* a call is using the scratch, without the GIL */
-} Object;
-
-#define WITHOUT_GIL(self, call)                                                                    \
-    if (require(!self->busy, "another thread is using this decoder")) {                            \
-        self->busy = true;                                                                         \
-        PyThreadState *state = PyEval_SaveThread();                                                \
-        call;                                                                                      \
-        PyEval_RestoreThread(state);                                                               \
-        self->busy = false;                                                                        \
-    }
-
-static bool within(long long value, long long low, long long high) {
-    return low <= value && value <= high;
-}
-
-static int index_of(const char *name, const char *const names[], const char *message) {
-    for (int i = 0; names[i]; i++)
-        if (strcmp(name, names[i]) == 0) return i;
-    require(false, message);
-    return 0;
-}
-
-static const Kernels *find_variant(const char *name) {
-    for (const Kernels *const *v = VARIANTS; *v; v++)
-        if (strcmp(name, (*v)->name) == 0 && (*v)->supported()) return *v;
-    require(false, "variant must be one that this CPU can run");
-    return NULL;
-}
-
-static bool check_shape(const Shape *s) {
-    require(within(s->hidden_size, 1, MAX_SIZE) && within(s->intermediate, 1, MAX_SIZE),
-            "hidden_size and intermediate_size must be from 1 to 2^20");
-    require(within(s->heads, 1, MAX_HEADS) && s->kv_heads > 0 && s->heads % s->kv_heads == 0,
-            "heads must be from 1 to 1024, and a multiple of kv_heads");
-    require(within(s->head_dim, STRIP, MAX_HEAD_DIM) && s->head_dim % STRIP == 0,
-            "head_dim must be a multiple of 16, up to 256");
-    require(s->pages > 0 && within(s->max_context, 1, 1 << 30),
-            "pages or max_context is out of range");
-    require(within(s->max_rows, 1, MAX_ROWS), "max_rows must be from 1 to 2^14");
-    return require(within(s->threads, 1, MAX_THREADS), "threads must be from 1 to 1024");
-}
-
-static const float *borrow_vector(Object *self, PyObject *array, const char *name, int size,
-                                  bool optional) {
-    return borrow(&self->loans, array, &(Expected){name, 'f', 1, {size}, .optional = optional});
-}
-
-/* `outputs` may be ANY. */
-static Matrix borrow_matrix(Object *self, PyObject *array, const char *name, int outputs,
-                            int inputs) {
-    Type type = self->decoder.shape.type;
-    int panels = outputs == ANY ? ANY : ceil_div(outputs, PANEL);
-    Expected expected = {
-        name, type == F32 ? 'f' : 'H', 3, {PLANES, panels, inputs * PANEL / PLANES}};
-    const char *data = borrow(&self->loans, array, &expected);
-    require(within(expected.shape[1], 1, MAX_SIZE / 16), "a matrix must have 1 to 2^16 panels");
-    return (Matrix){data, type, (int)expected.shape[1] * PANEL, inputs};
-}
-
-static bool borrow_layer(Object *self, Layer *layer, PyObject *parts) {
-    static char *names[] = {"qkv",
-                            "o",
-                            "gate_up",
-                            "down",
-                            "attention_norm",
-                            "mlp_norm",
-                            "post_attention_norm",
-                            "post_mlp_norm",
-                            "qkv_bias",
-                            "q_norm",
-                            "k_norm",
-                            "frequencies",
-                            "cache",
-                            "window",
-                            NULL};
-    PyObject *p[13], *no_arguments = PyTuple_New(0);
-    bool parsed = no_arguments && require(PyDict_Check(parts), "a layer must be a dict") &&
-                  PyArg_ParseTupleAndKeywords(no_arguments, parts, "OOOOOOOOOOOOOi:layer", names, p,
-                                              p + 1, p + 2, p + 3, p + 4, p + 5, p + 6, p + 7,
-                                              p + 8, p + 9, p + 10, p + 11, p + 12, &layer->window);
-    Py_XDECREF(no_arguments);
-    if (!parsed) return false;
-
-    const Shape *s = &self->decoder.shape;
-    layer->qkv = borrow_matrix(self, p[0], names[0], qkv_columns(s), s->width);
-    layer->o = borrow_matrix(self, p[1], names[1], s->width, s->heads * s->head_dim);
-    layer->gate_up = borrow_matrix(self, p[2], names[2], 2 * s->intermediate, s->width);
-    layer->down = borrow_matrix(self, p[3], names[3], s->width, s->intermediate);
-    layer->attention_norm = borrow_vector(self, p[4], names[4], s->width, false);
-    layer->mlp_norm = borrow_vector(self, p[5], names[5], s->width, false);
-    layer->post_attention_norm = borrow_vector(self, p[6], names[6], s->width, true);
-    layer->post_mlp_norm = borrow_vector(self, p[7], names[7], s->width, true);
-    layer->qkv_bias = borrow_vector(self, p[8], names[8], qkv_columns(s), true);
-    layer->q_norm = borrow_vector(self, p[9], names[9], s->head_dim, true);
-    layer->k_norm = borrow_vector(self, p[10], names[10], s->head_dim, true);
-    layer->frequencies = borrow_vector(self, p[11], names[11], s->head_dim / 2, false);
-    Expected cache = {names[12], 'H', 4, {s->kv_heads, s->pages, 2, s->head_dim * STRIP}, true};
-    layer->cache = (Cache){borrow(&self->loans, p[12], &cache), s->pages, s->head_dim};
-    return require(layer->window >= 0, "window must be 0 or more");
-}
-
-static bool borrow_layers(Object *self, PyObject *layers) {
-    Decoder *decoder = &self->decoder;
-    if (!require(within(PyTuple_Size(layers), 1, MAX_SIZE), "there must be a layer")) return false;
-    decoder->num_layers = (int)PyTuple_Size(layers);
-    decoder->layers = PyMem_Calloc((size_t)decoder->num_layers, sizeof(Layer));
-    if (!decoder->layers) return PyErr_NoMemory();
-    for (int i = 0; i < decoder->num_layers; i++)
-        if (!borrow_layer(self, &decoder->layers[i], PyTuple_GetItem(layers, i))) return false;
-    return true;
-}
-
-static bool initialise(Object *self, PyObject *args, PyObject *keywords) {
-    static char *names[] = {
-        "variant",           "dtype",       "activation", "threads",         "hidden_size",
-        "intermediate_size", "heads",       "kv_heads",   "head_dim",        "pages",
-        "max_rows",          "max_context", "norm_eps",   "attention_scale", "layers",
-        "final_norm",        "head",        NULL};
-    Decoder *decoder = &self->decoder;
-    Shape *s = &decoder->shape;
-    const char *variant, *dtype, *activation;
-    PyObject *layers, *final_norm, *head;
-    if (!PyArg_ParseTupleAndKeywords(
-            args, keywords, "sssiiiiiiiiiffO!OO:Decoder", names, &variant, &dtype, &activation,
-            &s->threads, &s->hidden_size, &s->intermediate, &s->heads, &s->kv_heads, &s->head_dim,
-            &s->pages, &s->max_rows, &s->max_context, &s->norm_eps, &s->attention_scale,
-            &PyTuple_Type, &layers, &final_norm, &head))
-        return false;
-    decoder->kernels = find_variant(variant);
-    s->type = index_of(dtype, (const char *[]){"bfloat16", "float16", "float32", NULL},
-                       "dtype must be bfloat16, float16 or float32");
-    s->activation = index_of(activation, (const char *[]){"silu", "gelu_tanh", NULL},
-                             "activation must be silu or gelu_tanh");
-    if (!check_shape(s)) return false;
-    s->width = ceil_div(s->hidden_size, PANEL) * PANEL;
-    s->intermediate = ceil_div(s->intermediate, STRIP) * STRIP;
-
-    decoder->final_norm = borrow_vector(self, final_norm, "final_norm", s->width, false);
-    decoder->head = borrow_matrix(self, head, "head", ANY, s->width);
-    if (!borrow_layers(self, layers)) return false;
-    return decoder_open(decoder) || PyErr_NoMemory();
-}
-
-static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *keywords) {
-    PyObject *self = PyType_GenericAlloc(type, 0);
-    if (self && !initialise((Object *)self, args, keywords)) Py_CLEAR(self);
-    return self;
-}
-
-static void destroy(Object *self) {
-    PyTypeObject *type = Py_TYPE((PyObject *)self);
-    decoder_close(&self->decoder);
-    PyMem_Free(self->decoder.layers);
-    loans_release(&self->loans);
-    PyObject_Free(self);
-    Py_DECREF(type);
-}
-
-/* Borrows float rows of `width` columns. `*rows` is their number, or ANY to learn it. */
-static Rows borrow_rows(Loans *loans, PyObject *array, const char *name, int *rows, int width) {
-    Expected expected = {name, 'f', 2, {*rows, width}, true};
-    float *data = borrow(loans, array, &expected);
-    *rows = (int)expected.shape[0];
-    return (Rows){data, (size_t)width, false};
-}
-
-static bool check_step(const Shape *shape, const Step *step, int rows) {
-    long long total = 0;
-    for (int s = 0; s < step->sequences; s++) {
-        long long end = (long long)step->starts[s] + step->counts[s];
-        require(step->starts[s] >= 0 && step->counts[s] > 0, "a start or a count is out of range");
-        require(within(step->reads[s], 0, step->counts[s]), "reads must be from 0 to counts");
-        require(end <= shape->max_context, "a sequence ends past max_context");
-        if (!require(end <= step->table_width * STRIP, "a sequence ends past its pages"))
-            return false;
-        const int32_t *pages = step->pages + (size_t)s * (size_t)step->table_width;
-        for (int p = 0; p < ceil_div((int)end, STRIP); p++)
-            if (!within(pages[p], 0, shape->pages - 1))
-                return require(false, "a page is out of range");
-        total += step->counts[s];
-    }
-    require(total == rows, "counts must add up to the rows of hidden");
-    return require(rows <= shape->max_rows, "hidden has more than max_rows rows");
-}
-
-static PyObject *run(Object *self, PyObject *args) {
-    const Decoder *decoder = &self->decoder;
-    PyObject *hidden, *starts, *counts, *reads, *pages, *pause_word;
-    Step step;
-    int first, end, rows = ANY, next = 0;
-    if (!PyArg_ParseTuple(args, "OOOOOiiOi:run", &hidden, &starts, &counts, &reads, &pages, &first,
-                          &end, &pause_word, &step.pause_below))
-        return NULL;
-
-    Loans loans = NULL;
-    Expected table = {"pages", 'i', 2, {ANY, ANY}};
-    step.pages = borrow(&loans, pages, &table);
-    step.sequences = (int)table.shape[0];
-    step.table_width = (int)table.shape[1];
-    step.starts = borrow(&loans, starts, &(Expected){"starts", 'i', 1, {step.sequences}});
-    step.counts = borrow(&loans, counts, &(Expected){"counts", 'i', 1, {step.sequences}});
-    step.reads = borrow(&loans, reads, &(Expected){"reads", 'i', 1, {step.sequences}});
-    step.hidden = borrow_rows(&loans, hidden, "hidden", &rows, decoder->shape.width);
-    step.pause_word =
-        borrow(&loans, pause_word, &(Expected){"pause_word", 'i', 1, {1}, .optional = true});
-    if (require(first >= 0 && within(end, first, decoder->num_layers),
-                "the layers are out of range") &&
-        check_step(&decoder->shape, &step, rows))
-        WITHOUT_GIL(self, next = decoder_run(decoder, &step, first, end));
-    loans_release(&loans);
-    return PyErr_Occurred() ? NULL : PyLong_FromLong(next);
-}
-
-static PyObject *logits(Object *self, PyObject *args) {
-    const Decoder *decoder = &self->decoder;
-    PyObject *out_array, *hidden_array;
-    if (!PyArg_ParseTuple(args, "OO:logits", &out_array, &hidden_array)) return NULL;
-
-    Loans loans = NULL;
-    int rows = ANY;
-    Rows hidden = borrow_rows(&loans, hidden_array, "hidden", &rows, decoder->shape.width);
-    Rows out = borrow_rows(&loans, out_array, "out", &rows, decoder->head.outputs);
-    if (require(rows <= decoder->shape.max_rows, "hidden has more than max_rows rows"))
-        WITHOUT_GIL(self, decoder_logits(decoder, out, hidden, rows));
-    loans_release(&loans);
-    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
-}
-
-static bool check_draws(const Draw *draws, int rows) {
-    for (const Draw *d = draws; d < draws + rows; d++)
-        require(d->temperature >= 0 && isfinite(d->temperature) && d->top_k >= 0 && d->top_p >= 0 &&
-                    d->min_p >= 0 && d->min_p <= 1 && d->uniform >= 0 && d->uniform < 1,
-                "a draw is out of range");
-    return !PyErr_Occurred();
-}
-
-static PyObject *sample(Object *self, PyObject *args) {
-    PyObject *tokens, *logits_array, *draws;
-    if (!PyArg_ParseTuple(args, "OOO:sample", &tokens, &logits_array, &draws)) return NULL;
-
-    Loans loans = NULL;
-    int rows = ANY;
-    Sample job = {.width = self->decoder.head.outputs};
-    job.logits = borrow_rows(&loans, logits_array, "logits", &rows, job.width);
-    job.tokens = borrow(&loans, tokens, &(Expected){"tokens", 'i', 1, {rows}, true});
-    job.draws =
-        borrow(&loans, draws, &(Expected){"draws", 'f', 2, {rows, sizeof(Draw) / sizeof(float)}});
-    if (!PyErr_Occurred() && check_draws(job.draws, rows))
-        WITHOUT_GIL(self, decoder_sample(&self->decoder, &job, rows));
-    loans_release(&loans);
-    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
-}
+/* The extension module. _kernels.pyi has the signatures. */
+#include "boundary.h"
 
 static PyObject *variants(PyObject *module, PyObject *unused) {
     (void)module, (void)unused;
@@ -288,36 +13,39 @@ static PyObject *variants(PyObject *module, PyObject *unused) {
     return names;
 }
 
-static PyMethodDef decoder_methods[] = {
-    {"run", (PyCFunction)run, METH_VARARGS, NULL},
-    {"logits", (PyCFunction)logits, METH_VARARGS, NULL},
-    {"sample", (PyCFunction)sample, METH_VARARGS, NULL},
-    {0},
-};
+static bool add_type(PyObject *module, PyType_Spec *spec) {
+    PyObject *type = PyType_FromSpec(spec);
+    bool added = type && PyModule_AddType(module, (PyTypeObject *)type) == 0;
+    Py_XDECREF(type);
+    return added;
+}
 
-static PyType_Spec decoder_type = {
-    .name = "headway.backends.cpu._kernels.Decoder",
-    .basicsize = sizeof(Object),
-    .flags = Py_TPFLAGS_DEFAULT,
-    .slots =
-        (PyType_Slot[]){
-            {Py_tp_new, create}, {Py_tp_dealloc, destroy}, {Py_tp_methods, decoder_methods}, {0}},
+static PyObject *narrows(PyObject *module, PyObject *args) {
+    (void)module;
+    const char *name;
+    const Kernels *kernels = PyArg_ParseTuple(args, "s:narrows", &name) ? find_variant(name) : NULL;
+    return kernels ? PyBool_FromLong(kernels->narrows) : NULL;
+}
+
+static PyMethodDef functions[] = {
+    {"variants", variants, METH_NOARGS, NULL},
+    {"narrows", narrows, METH_VARARGS, NULL},
+    {0},
 };
 
 static PyModuleDef definition = {
     PyModuleDef_HEAD_INIT,
     .m_name = "_kernels",
     .m_size = -1,
-    .m_methods = (PyMethodDef[]){{"variants", variants, METH_NOARGS, NULL}, {0}},
+    .m_methods = functions,
 };
 
 PyMODINIT_FUNC PyInit__kernels(void) {
-    PyObject *module = PyModule_Create(&definition), *type = PyType_FromSpec(&decoder_type);
+    PyObject *module = PyModule_Create(&definition);
     if (module &&
-        (!type || PyModule_AddObjectRef(module, "Decoder", type) < 0 ||
+        (!add_type(module, &decoder_type) || !add_type(module, &encoder_type) ||
          PyModule_AddIntMacro(module, STRIP) < 0 || PyModule_AddIntMacro(module, PANEL) < 0 ||
          PyModule_AddIntMacro(module, GROUP) < 0))
         Py_CLEAR(module);
-    Py_XDECREF(type);
     return module;
 }

@@ -20,4 +20,4 @@
 _Static_assert(TILE_ROWS <= MAX_TILE_ROWS, "attention's scratch holds MAX_TILE_ROWS rows");
 
 #define KERNELS(name, supported)                                                                   \
-    {name, supported, TILE_ROWS, NARROWS, product, norm, rotate, attend, sample}
+    {name, supported, TILE_ROWS, NARROWS, product, norm, layer_norm, rotate, attend, sample}

@@ -20,10 +20,17 @@ INLINE vec exponential(vec x) {
     return keep(~vanishes, series * (vec)(((uvec)shifted + 127) << 23));
 }
 
-/* Both activations are x times a sigmoid: (1 + tanh(u)) / 2 is sigmoid(2u). */
+/* Each activation is x * sigmoid(x * slope). (1 + tanh(u)) / 2 is sigmoid(2u). The exact GELU's
+ * slope is a fit, which keeps the result within 3e-5 of the true one. */
 INLINE vec activate(Activation activation, vec x) {
-    vec u =
-        activation == SILU ? x : x * multiply_add(x * x, splat(0.0713548163f), splat(1.59576912f));
+    vec u = x;
+    if (activation == GELU_TANH) {
+        u *= multiply_add(x * x, splat(0.0713548163f), splat(1.59576912f));
+    } else if (activation == GELU) {
+        vec square = smaller(splat(36.0f), x * x); /* further out the fit turns back */
+        vec slope = multiply_add(square, splat(-7.03033577e-4f), splat(0.0740112920f));
+        u *= multiply_add(square, slope, splat(1.59501577f));
+    }
     return x / (1.0f + exponential(-u));
 }
 

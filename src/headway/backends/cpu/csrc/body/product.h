@@ -29,7 +29,15 @@ __attribute__((noinline)) static void multiply(float out[][PANEL], const Product
             WITH_CONSTANT_ROWS(rows, multiply_tile, type, out, job->x, first, *w, job->w->inputs);
 }
 
-static void finish_row(const Product *job, int row, int panel, const float sums[PANEL]) {
+static void finish_row(const Product *job, int row, int panel, float sums[PANEL]) {
+    if (job->bias)
+        UNROLLED_FOR (int c = 0; c < PANEL; c += LANES)
+            store(sums + c, load(sums + c) + load(job->bias + panel * PANEL + c));
+    if (job->finish == ACTIVATE) {
+        UNROLLED_FOR (int c = 0; c < PANEL; c += LANES)
+            put(job->out, row, panel * PANEL + c, activate(job->activation, load(sums + c)));
+        return;
+    }
     if (job->finish == GATE) {
         UNROLLED_FOR (int c = 0; c < STRIP; c += LANES) {
             vec gate = activate(job->activation, load(sums + c));

@@ -1,4 +1,4 @@
-/* The kernels that go row by row: RMS norm, and the rotation that fills the KV cache. */
+/* The kernels that go row by row: the norms, and the rotation that fills the KV cache. */
 #pragma once
 
 static float inverse_rms(const float *x, int width, int size, float eps) {
@@ -21,6 +21,24 @@ static void norm(const void *argument, int item, int thread) {
     }
 }
 
+static void layer_norm(const void *argument, int item, int thread) {
+    (void)thread;
+    const LayerNorm job = *(const LayerNorm *)argument;
+    for (int row = item * ROWS_PER_ITEM; row < min((item + 1) * ROWS_PER_ITEM, job.rows); row++) {
+        float *x = row_at(job.x, row);
+        vec total = splat(0);
+        for (int c = 0; c < job.width; c += LANES) total += load(x + c);
+        float mean = lane_sum(total) / (float)job.width;
+        for (int c = 0; c < job.width; c += LANES) store(x + c, load(x + c) - mean);
+        float scale = inverse_rms(x, job.width, job.width, job.eps);
+        for (int c = 0; c < job.width; c += LANES) {
+            vec v = multiply_add(load(x + c) * scale, load(job.gain + c), load(job.bias + c));
+            store(x + c, v);
+            if (job.copy.narrow) put(job.copy, row, c, v);
+        }
+    }
+}
+
 static void rotate_head(float *restrict x, const float *restrict rotation, const float *gain,
                         int head_dim, float eps) {
     if (gain) {
@@ -28,7 +46,7 @@ static void rotate_head(float *restrict x, const float *restrict rotation, const
         for (int d = 0; d < head_dim; d += LANES)
             store(x + d, load(x + d) * scale * load(gain + d));
     }
-    int pairs = head_dim / 2;
+    int pairs = rotation ? head_dim / 2 : 0;
     for (int d = 0; d < pairs; d++) {
         float a = x[d], b = x[pairs + d], cosine = rotation[d], sine = rotation[pairs + d];
         x[d] = a * cosine - b * sine;
@@ -57,7 +75,8 @@ static void rotate(const void *argument, int item, int thread) {
     int head_dim = job.cache.head_dim;
     for (int row = item * ROWS_PER_ITEM; row < min((item + 1) * ROWS_PER_ITEM, job.rows); row++) {
         float *q = row_at(job.qkv, row), *k = q + job.heads * head_dim;
-        const float *v = k + job.kv_heads * head_dim, *rotation = row_at(job.rotations, row);
+        const float *v = k + job.kv_heads * head_dim;
+        const float *rotation = job.rotations.data ? row_at(job.rotations, row) : NULL;
         if (job.bias)
             for (int c = 0; c < (job.heads + 2 * job.kv_heads) * head_dim; c += LANES)
                 store(q + c, load(q + c) + load(job.bias + c));

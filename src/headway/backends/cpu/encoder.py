@@ -1,0 +1,141 @@
+"""An encoder loaded for the C kernels, and one batch's pass through it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from ml_dtypes import bfloat16
+from numpy.typing import NDArray
+
+from headway.backends.cpu import _kernels
+from headway.backends.cpu.backend import describe
+from headway.backends.cpu.packing import Packer
+from headway.backends.cpu.pooling import read_out
+from headway.backends.cpu.readout import Floats
+from headway.backends.interface import Indices, Pause
+from headway.checkpoints import EncoderCheckpoint
+from headway.checkpoints.encoder.architecture import EncoderLayer, Head
+from headway.exceptions import OutOfMemoryError
+from headway.machine import usable_cores
+
+PRODUCTS_PER_CORE = 500_000_000
+"""The multiplications in one layer of a full batch: about 10 ms of a core with AVX2. Better work
+waits for at most one layer."""
+MIN_BATCH_TOKENS = 64
+"""With fewer, a batch would spend its time fetching the weights."""
+MAX_BATCH_TOKENS = 2048
+
+
+class CpuEncoder:
+    """One thread at a time may use it.
+
+    `variant` and `threads` default to the best instruction set and every usable core.
+    """
+
+    def __init__(
+        self,
+        checkpoint: EncoderCheckpoint,
+        max_model_len: int,
+        *,
+        variant: str | None = None,
+        threads: int | None = None,
+    ) -> None:
+        variant = variant or _kernels.variants()[0]
+        threads = threads or usable_cores()
+        self._config = config = checkpoint.config
+        self._head = checkpoint.head
+        tokens = PRODUCTS_PER_CORE * threads // config.values_per_layer
+        self.batch_tokens = min(max(tokens, MIN_BATCH_TOKENS), MAX_BATCH_TOKENS)
+        """The most in a batch, unless it is one longer sequence."""
+        self.description = describe(variant, threads)
+        try:
+            self._embeddings = checkpoint.weights.embeddings()
+            self._encoder = _load(
+                checkpoint, variant, threads, max(self.batch_tokens, max_model_len)
+            )
+        except (MemoryError, OSError) as error:
+            raise OutOfMemoryError(
+                f"the system refused memory or threads for the model ({error or 'no memory'}); "
+                "raise the process's limits, or choose a smaller model"
+            ) from None
+
+    def begin(self, tokens: Indices, segments: Indices, lengths: Indices) -> "EncoderPass":
+        """Takes whole sequences, one after another with no padding."""
+        tables = self._embeddings
+        hidden = tables.tokens[tokens].astype(np.float32, copy=False)
+        hidden += tables.segments[segments]
+        hidden += tables.positions[self._positions(tokens, lengths)]
+        layers = range(self._config.num_layers)
+        return EncoderPass(self._encoder, self._head, hidden, lengths, layers)
+
+    def _positions(self, tokens: Indices, lengths: Indices) -> NDArray[np.intp]:
+        padding = self._config.padding_token
+        counted = np.ones(len(tokens), bool) if padding is None else tokens != padding
+        before = counted.cumsum() - counted
+        positions: NDArray[np.intp] = before - before[lengths.cumsum() - lengths].repeat(lengths)
+        return positions if padding is None else padding + (positions + 1) * counted
+
+
+@dataclass
+class EncoderPass:
+    """One batch on its way through the layers. It owns its activations."""
+
+    encoder: _kernels.Encoder
+    head: Head
+    hidden: Floats  # (rows, width) the residual stream
+    lengths: Indices  # (sequences,)
+    layers: range  # those still to run
+
+    def advance(self, pause: Pause | None) -> bool:
+        """Runs the remaining layers, and returns whether all have run."""
+        reached = self.encoder.run(
+            self.hidden,
+            self.lengths,
+            self._first_only,
+            self.layers.start,
+            self.layers.stop,
+            pause.word if pause else None,
+            pause.below if pause else 0,
+        )
+        self.layers = range(reached, self.layers.stop)
+        return not self.layers
+
+    def results(self) -> Floats:
+        """A row for each sequence, once the last layer has run."""
+        counts = [1] * len(self.lengths) if self._first_only else self.lengths.tolist()
+        return read_out(self.head, self.hidden, counts)
+
+    @property
+    def _first_only(self) -> bool:
+        return self.head.poolings == ("cls",)
+
+
+def _load(checkpoint: EncoderCheckpoint, variant: str, threads: int, rows: int) -> _kernels.Encoder:
+    config, weights = checkpoint.config, checkpoint.weights
+    # A short text waits on reading the weights, and 16 bits barely move its vector.
+    in_bfloat16 = weights.dtype == bfloat16 or _kernels.narrows(variant)
+    values = config.num_layers * config.values_per_layer
+    packer = Packer(values, bfloat16 if in_bfloat16 else np.float16)
+    final_norm = weights.final_norm()
+    return _kernels.Encoder(
+        variant=variant,
+        dtype=packer.dtype.name,
+        activation=config.activation,
+        threads=threads,
+        hidden_size=config.hidden_size,
+        intermediate_size=config.intermediate_size,
+        heads=config.num_heads,
+        max_rows=rows,
+        norm_eps=config.norm_eps,
+        layers=tuple(_pack(packer, weights.layer(index)) for index in range(config.num_layers)),
+        final_gain=final_norm.weight,
+        final_bias=final_norm.bias,
+    )
+
+
+def _pack(packer: Packer, layer: EncoderLayer) -> tuple[NDArray[Any], ...]:
+    return tuple(
+        packer.matrix(array.shape[1], array.astype(packer.dtype)) if array.ndim == 2 else array
+        for part in layer
+        for array in part
+    )

@@ -1,0 +1,135 @@
+"""modules.json: what sentence-transformers does with the transformer's output."""
+
+from typing import Annotated
+
+import numpy as np
+from pydantic import Field
+
+from headway.checkpoints.documents import (
+    Document,
+    parse,
+    read_json,
+    read_object,
+    refuse_options,
+    unsupported,
+)
+from headway.checkpoints.encoder.architecture import Affine, Dense, Head, Normalize, Pooling
+from headway.checkpoints.encoder.weights import read_floats
+from headway.checkpoints.source import Source
+from headway.checkpoints.spec import Size
+from headway.checkpoints.tensors import read_header, require_tensor
+from headway.exceptions import CheckpointError
+
+_POOLING_FLAGS: dict[str, Pooling] = {
+    "pooling_mode_cls_token": "cls",
+    "pooling_mode_max_tokens": "max",
+    "pooling_mode_mean_tokens": "mean",
+    "pooling_mode_mean_sqrt_len_tokens": "mean_sqrt_len_tokens",
+    "pooling_mode_weightedmean_tokens": "weightedmean",
+    "pooling_mode_lasttoken": "lasttoken",
+}
+"""How older files name the modes, in the order in which their results are joined."""
+
+_NEUTRAL_VALUES = {
+    "module_input_name": "sentence_embedding",
+    "module_output_name": "sentence_embedding",
+    "use_residual": False,
+}
+
+
+class Module(Document):
+    type: str
+    path: str = Field(pattern=r"^(\w[\w.-]*)?$")  # a folder of the checkpoint, and no other
+
+    @property
+    def name(self) -> str:
+        """The library's classes have moved between releases. Anybody else's keep their path."""
+        ours = self.type.startswith("sentence_transformers.")
+        return self.type.rpartition(".")[2] if ours else self.type
+
+    def file(self, name: str) -> str:
+        return f"{self.path}/{name}" if self.path else name
+
+
+class _Modules(Document):
+    modules: list[Module]
+
+
+class _Pooling(Document):
+    pooling_mode: Pooling | Annotated[list[Pooling], Field(min_length=1)] | None = None
+
+
+class _Dense(Document):
+    out_features: Size
+    bias: bool = True
+    activation_function: str = "torch.nn.Tanh"
+
+
+def read_modules(source: Source) -> list[Module]:
+    """The modules that follow the transformer."""
+    path = source.find("modules.json")
+    if path is None:
+        return []
+    modules = parse(_Modules, {"modules": read_json(path)}, "modules.json").modules
+    if not modules or modules[0].name != "Transformer" or modules[0].path:
+        raise unsupported(
+            "a modules.json that does not begin with the folder's own Transformer",
+            "choose another model",
+        )
+    return modules[1:]
+
+
+def read_head(source: Source, modules: list[Module], width: int, *, has_prompts: bool) -> Head:
+    """An embedder's head. A plain transformer is mean-pooled, as sentence-transformers does it."""
+    if not modules:
+        return Head(("mean",), (), width)
+    if modules[0].name != "Pooling":
+        raise unsupported_module(modules[0])
+    poolings = _read_poolings(source, modules[0], has_prompts=has_prompts)
+    width *= len(poolings)
+    steps: list[Dense | Normalize] = []
+    for module in modules[1:]:
+        if module.name == "Normalize":
+            steps.append(Normalize())
+        elif module.name == "Dense":
+            steps.append(dense := _read_dense(source, module, width))
+            width = len(dense.linear.bias)
+        else:
+            raise unsupported_module(module)
+    return Head(poolings, tuple(steps), width)
+
+
+def unsupported_module(module: Module) -> CheckpointError:
+    return unsupported(
+        f"the module {module.name!r:.80} at its place in modules.json",
+        "choose an embedder with Pooling and then only Dense and Normalize, or a plain "
+        "cross-encoder",
+    )
+
+
+def _read_poolings(source: Source, module: Module, *, has_prompts: bool) -> tuple[Pooling, ...]:
+    fields = read_object(source.require(module.file("config.json")))
+    if has_prompts:
+        refuse_options(fields, {"include_prompt": True})
+    modes = parse(_Pooling, fields, module.file("config.json")).pooling_mode
+    if modes is None:
+        modes = [mode for flag, mode in _POOLING_FLAGS.items() if fields.get(flag)] or "mean"
+    return tuple(modes) if isinstance(modes, list) else (modes,)
+
+
+def _read_dense(source: Source, module: Module, inputs: int) -> Dense:
+    fields = read_object(source.require(module.file("config.json")))
+    refuse_options(fields, _NEUTRAL_VALUES)
+    spec = parse(_Dense, fields, module.file("config.json"))
+    activation = spec.activation_function.rpartition(".")[2]
+    if activation not in ("Tanh", "Identity"):
+        raise unsupported(
+            f"the activation {spec.activation_function!r:.80} of a Dense module",
+            "choose a model with Tanh or Identity",
+        )
+    stored = read_header(source.require(module.file("model.safetensors")))
+    weight = read_floats([require_tensor(stored, "linear.weight", (spec.out_features, inputs))])
+    bias = np.zeros(spec.out_features, np.float32)
+    if spec.bias:
+        bias = read_floats([require_tensor(stored, "linear.bias", bias.shape)])
+    return Dense(Affine(weight, bias), tanh=activation == "Tanh")

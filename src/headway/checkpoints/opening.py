@@ -1,0 +1,43 @@
+"""From a model's name to its files."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from headway.checkpoints.source import Folder, Source
+from headway.exceptions import CheckpointError
+
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+
+
+@contextmanager
+def opened(model: str | os.PathLike[str]) -> Iterator[Source]:
+    """A folder, or a model on the hub. What fails in the block becomes a `CheckpointError` of one
+    line, which names the model."""
+    try:
+        yield _locate(model)
+    except CheckpointError as error:
+        # Causes quote libraries and files, whose text may run over several lines.
+        cause = " ".join(str(error).split())
+        raise CheckpointError(f"cannot load {os.fspath(model)!r}: {cause}") from error.__cause__
+    except OSError as error:
+        raise CheckpointError(f"cannot load {os.fspath(model)!r}: {error}") from error
+
+
+def _locate(model: str | os.PathLike[str]) -> Source:
+    name = os.fspath(model)
+    path = Path(os.path.expanduser(name))  # noqa: PTH111 - pathlib raises on an unknown user
+    if name and path.is_dir():
+        return Folder(name, path)
+    if path.is_file():
+        raise CheckpointError(
+            "it is a file; give the folder that holds config.json and the safetensors weights"
+        )
+    if not (isinstance(model, str) and _HUB_NAME.fullmatch(name)):
+        raise CheckpointError("there is no such folder; give a folder or a hub name (owner/model)")
+
+    from headway.checkpoints.hub import HubRepo  # slow to import, and a folder does without it
+
+    return HubRepo(name)

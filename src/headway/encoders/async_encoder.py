@@ -1,0 +1,99 @@
+"""An encoder on a thread of its own, for callers on an event loop."""
+
+import asyncio
+import logging
+import threading
+import time
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headway.backends.cpu import CpuEncoder
+from headway.checkpoints import EncoderCheckpoint
+from headway.encoders.call import Call
+from headway.encoders.core import EncoderCore
+from headway.encoders.frontend import EncoderFrontend
+from headway.encoders.inputs import Inputs
+from headway.exceptions import DeadlineExceeded
+from headway.scheduling.batcher import Batcher
+from headway.scheduling.limits import Policy
+from headway.scheduling.starvation import Starvation
+from headway.turn import SoleTurn, Turn
+from headway.urgency import Urgency
+
+logger = logging.getLogger(__name__)
+
+_LATE = "the deadline passed before the inputs were encoded"
+
+
+class AsyncEncoder:
+    def __init__(
+        self,
+        model: str,
+        *,
+        turn: Turn | None = None,
+        max_model_len: int | None = None,
+        max_queued: int | None = None,
+        starvation_seconds: float = Policy.starvation_seconds,
+        starvation_share: float = Policy.starvation_share,
+    ) -> None:
+        """Loads the model, which blocks. Raises a `HeadwayError` whose one line names the cause.
+
+        `max_model_len` can lower the checkpoint's own limit. `max_queued` bounds the calls that
+        wait unstarted.
+        """
+        checkpoint = EncoderCheckpoint.open(model)
+        self.frontend = frontend = EncoderFrontend(checkpoint, max_model_len)
+        backend = CpuEncoder(checkpoint, frontend.max_model_len)
+        self.description = (
+            f"{backend.description}, {frontend.kind}, up to {frontend.max_model_len:,} tokens"
+        )
+        starvation = Starvation(starvation_seconds, starvation_share)
+        batcher = Batcher[Call](backend.batch_tokens, starvation, max_queued)
+        self._core = EncoderCore(backend, batcher, turn or SoleTurn())
+        self._wake = threading.Event()
+        self._thread = threading.Thread(target=self._serve, name="headway-encoder", daemon=True)
+        self._thread.start()
+
+    @property
+    def healthy(self) -> bool:
+        return self._core.stopped is None
+
+    async def encode(self, inputs: Inputs, urgency: Urgency) -> NDArray[np.float32]:
+        """A row for each sequence: an embedder's vector, or a reranker's logit.
+
+        Raises `DeadlineExceeded`, `Overloaded` or `EngineError`. Cancelling drops what is left.
+        """
+        seconds = None if urgency.deadline is None else urgency.deadline - time.monotonic()
+        if seconds is not None and seconds <= 0:
+            raise DeadlineExceeded(_LATE)
+        if not len(inputs.lengths):
+            return np.empty((0, self.frontend.dimensions), np.float32)
+        call = Call(inputs, urgency)
+        self._core.submit(call)
+        self._wake.set()
+        try:
+            # Timed here, since the engine's thread may be waiting for the device.
+            async with asyncio.timeout(seconds):
+                return await asyncio.wrap_future(call.reply)
+        except TimeoutError:
+            raise DeadlineExceeded(_LATE) from None
+        finally:
+            if not call.reply.done():
+                self._core.cancel(call)
+
+    def close(self) -> None:
+        """Stops the engine after its current batch. Unfinished calls get an `EngineError`."""
+        self._core.stop("the engine has been shut down")
+        self._wake.set()
+        self._thread.join()
+
+    def _serve(self) -> None:
+        try:
+            while self.healthy:
+                if not self._core.step():
+                    self._wake.wait()
+                    self._wake.clear()
+        except Exception as error:
+            logger.exception("The encoder failed")
+            self._core.stop(f"the engine failed: {error!r}")

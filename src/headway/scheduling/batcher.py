@@ -1,0 +1,135 @@
+"""An encoder's scheduler: whole sequences, packed into batches by tokens, in order of urgency."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+from headway.scheduling.overload import overflow
+from headway.scheduling.queue import FairQueue
+from headway.scheduling.starvation import Starvation
+from headway.urgency import PriorityClass, Urgency
+
+
+@dataclass(eq=False)
+class Job:
+    """One caller's sequences, which run in order and may be spread over many batches."""
+
+    urgency: Urgency
+    lengths: Sequence[int]
+    planned: int = field(default=0, init=False)
+    """How many of them have been put in a batch."""
+
+
+J = TypeVar("J", bound=Job)
+
+
+@dataclass(eq=False)
+class Batch(Generic[J]):
+    priority_class: PriorityClass
+    spans: dict[J, range] = field(default_factory=dict)
+    """Which sequences of each job it holds. They stay when their job is removed."""
+    is_relief: bool = False
+    """Whether it runs out of order, for a starved priority. It then must not pause."""
+
+
+class Batcher(Generic[J]):
+    """An engine calls `plan`, runs the batch, and calls `commit` when it has ended.
+
+    A batch that it paused instead comes back from a later `plan`, unless all its jobs are gone.
+    """
+
+    def __init__(
+        self, batch_tokens: int, starvation: Starvation, max_queued: int | None = None
+    ) -> None:
+        """A sequence longer than `batch_tokens` gets a batch to itself."""
+        self.jobs: set[J] = set()
+        self.unfinished: dict[PriorityClass, Batch[J]] = {}
+        self._batch_tokens = batch_tokens
+        self._starvation = starvation
+        self._max_queued = max_queued
+        self._queue = FairQueue[J]()  # a job is taken once all its sequences are planned
+        self._unstarted: set[J] = set()
+
+    @property
+    def best_priority(self) -> float | None:
+        """Of all the jobs. None if there are none."""
+        jobs = [job for batch in self.unfinished.values() for job in self._present(batch)]
+        if head := self._queue.peek():
+            jobs.append(head)
+        return min((job.urgency.priority for job in jobs), default=None)
+
+    def add(self, job: J, now: float) -> list[J]:
+        """Queues a job of one sequence or more. Removes and returns what overfills the queue."""
+        self.jobs.add(job)
+        self._unstarted.add(job)
+        self._queue.push(job, job.urgency.priority, job.urgency.tenant)
+        self._starvation.arrived(job.urgency.priority, now)
+        if self._max_queued is None:
+            return []
+        shed = overflow(self._unstarted, self._max_queued, self._queue.seniority)
+        for each in shed:
+            self.remove(each)
+        return shed
+
+    def remove(self, job: J) -> None:
+        """Drops what is left of a job, if anything is."""
+        if job not in self.jobs:
+            return
+        self.jobs.remove(job)
+        self._unstarted.discard(job)
+        self._queue.remove(job)
+        if not self._queue.has(job.urgency.priority):
+            self._starvation.left(job.urgency.priority)
+        batch = self.unfinished.get(job.urgency.priority_class)
+        if batch and not self._present(batch):
+            del self.unfinished[batch.priority_class]
+
+    def plan(self, now: float) -> Batch[J] | None:
+        """The batch to run next: a new one, or a paused one that nothing better is waiting on."""
+        best = self.best_priority
+        if best is None:
+            return None
+        starved = self._starvation.due(now)
+        relief = None if starved == best else starved
+        priority_class = PriorityClass.of(best if relief is None else relief)
+        if priority_class not in self.unfinished:
+            self.unfinished[priority_class] = self._fill(Batch(priority_class), relief)
+        batch = self.unfinished[priority_class]
+        batch.is_relief = relief is not None
+        return batch
+
+    def commit(self, batch: Batch[J], seconds: float, now: float) -> list[J]:
+        """Records a batch that ran for `seconds` in all. Removes and returns the jobs it ends."""
+        self.unfinished.pop(batch.priority_class, None)
+        jobs = self._present(batch)
+        priorities = dict.fromkeys(job.urgency.priority for job in jobs)
+        if batch.is_relief:
+            self._starvation.relieved(priorities, seconds)
+        else:
+            self._starvation.served(priorities, seconds, now)
+        ended = [job for job in jobs if batch.spans[job].stop == len(job.lengths)]
+        for job in ended:
+            self.remove(job)
+        return ended
+
+    def _fill(self, batch: Batch[J], priority: float | None) -> Batch[J]:
+        """Takes sequences in order, of the batch's class or only of `priority`, while they fit."""
+        room = self._batch_tokens
+        while (job := self._queue.peek(priority)) and (
+            job.urgency.priority_class is batch.priority_class
+        ):
+            length = job.lengths[job.planned]
+            if length > room and batch.spans:
+                break
+            room -= length
+            first = batch.spans[job].start if job in batch.spans else job.planned
+            job.planned += 1
+            batch.spans[job] = range(first, job.planned)
+            self._unstarted.discard(job)
+            self._queue.charge(job, length)  # at once, so that tenants alternate within a batch
+            if job.planned == len(job.lengths):
+                self._queue.take(job)
+        return batch
+
+    def _present(self, batch: Batch[J]) -> list[J]:
+        return [job for job in batch.spans if job in self.jobs]
