@@ -5,6 +5,7 @@ from hypothesis import settings
 
 from headway.checkpoints import Checkpoint
 from tests.tiny import write_checkpoint
+from tests.tiny_encoders import write_encoder
 
 # A test passes or fails alike on every run, however busy the machine is.
 settings.register_profile(
@@ -27,3 +28,14 @@ def tiny_model(tmp_path_factory: pytest.TempPathFactory) -> Path:
 def real_model() -> str:
     """The name of a trained chat model, which is now in the hub's cache."""
     return Checkpoint.open("HuggingFaceTB/SmolLM2-135M-Instruct").name
+
+
+@pytest.fixture(scope="session")
+def tiny_embedder(tmp_path_factory: pytest.TempPathFactory) -> Path:
+    """A random BERT. All tests share the folder, so none may change it."""
+    return write_encoder(tmp_path_factory.mktemp("embedder"), "embedder")
+
+
+@pytest.fixture(scope="session")
+def tiny_reranker(tmp_path_factory: pytest.TempPathFactory) -> Path:
+    return write_encoder(tmp_path_factory.mktemp("reranker"), "reranker")

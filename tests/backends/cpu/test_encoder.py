@@ -1,0 +1,150 @@
+"""The encoder's kernels, in every build that this CPU can run."""
+
+import numpy as np
+import pytest
+
+from headway.backends.cpu import CpuEncoder, _kernels
+from headway.backends.interface import Pause
+from headway.checkpoints import EncoderCheckpoint
+from headway.encoders.frontend import EncoderFrontend
+from tests.tiny_encoders import FAMILIES, sentences, write_encoder
+
+# Around the edges of a page and of a tile, and past the limit.
+TEXTS = [*sentences(1, 4, 13, 14, 15, 30, 31, 46, 200), "A <pad> or [PAD] in the Text"]
+QUERY = "what is the tide"
+
+
+class Model:
+    def __init__(self, folder, variant=None, threads=None):
+        checkpoint = EncoderCheckpoint.open(folder)
+        self.frontend = EncoderFrontend(checkpoint)
+        self.backend = CpuEncoder(
+            checkpoint, self.frontend.max_model_len, variant=variant, threads=threads
+        )
+
+    def begin(self, texts):
+        embeds = self.frontend.kind == "embedder"
+        inputs = self.frontend.texts(texts) if embeds else self.frontend.pairs(QUERY, texts)
+        return self.backend.begin(inputs.tokens, inputs.segments, inputs.lengths)
+
+    def run(self, texts):
+        work = self.begin(texts)
+        assert work.advance(None)
+        return work.results()
+
+
+@pytest.fixture(params=["embedder", "reranker"])
+def folder(request):
+    return request.getfixturevalue(f"tiny_{request.param}")
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_an_embedder_agrees_with_sentence_transformers(tmp_path, family, variant):
+    from sentence_transformers import SentenceTransformer
+
+    write_encoder(tmp_path, "embedder", family)
+    expected = SentenceTransformer(str(tmp_path)).encode(TEXTS)
+    tolerance = 1e-2 if _kernels.narrows(variant) else 1e-3
+    np.testing.assert_allclose(Model(tmp_path, variant).run(TEXTS), expected, atol=tolerance)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_reranker_agrees_with_cross_encoder(tmp_path, family, variant):
+    from sentence_transformers import CrossEncoder
+
+    write_encoder(tmp_path, "reranker", family)
+    pairs = [(QUERY, text) for text in TEXTS]
+    expected = CrossEncoder(str(tmp_path)).predict(pairs, activation_fn=lambda logits: logits)
+    tolerance = 3e-2 if _kernels.narrows(variant) else 3e-3
+    np.testing.assert_allclose(Model(tmp_path, variant).run(TEXTS)[:, 0], expected, atol=tolerance)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"dtype": "bfloat16"},
+        {"dtype": "float16"},
+        {"hidden_act": "gelu_new"},
+        {"hidden_act": "silu"},
+        {"num_attention_heads": 1},
+        {"num_hidden_layers": 1},
+    ],
+    ids=str,
+)
+def test_other_types_and_shapes_agree_too(tmp_path, settings, variant):
+    from sentence_transformers import SentenceTransformer
+
+    write_encoder(tmp_path, **settings)
+    expected = SentenceTransformer(str(tmp_path), model_kwargs={"dtype": "float32"}).encode(TEXTS)
+    tolerance = 1e-2 if _kernels.narrows(variant) else 1e-3
+    np.testing.assert_allclose(Model(tmp_path, variant).run(TEXTS), expected, atol=tolerance)
+
+
+def test_a_sequence_gets_the_same_bits_in_any_batch_on_any_threads(folder, variant):
+    single = Model(folder, variant, threads=1)
+    alone = np.concatenate([single.run([text]) for text in TEXTS])
+    model = Model(folder, variant, threads=3)
+    np.testing.assert_array_equal(model.run(TEXTS), alone)
+    np.testing.assert_array_equal(model.run(TEXTS[::-1]), alone[::-1])
+
+
+def test_a_batch_full_of_the_shortest_sequences_fits(tiny_embedder, variant):
+    model = Model(tiny_embedder, variant)
+    vectors = model.run([""] * (model.backend.batch_tokens // 2))
+    np.testing.assert_array_equal(vectors, np.broadcast_to(model.run([""]), vectors.shape))
+
+
+def test_a_paused_batch_resumes_to_the_same_bits(folder, variant):
+    model = Model(folder, variant)
+    work = model.begin(TEXTS)
+    word = np.zeros(1, np.int32)
+    for layer in range(3):
+        assert not work.advance(Pause(word, below=1))
+        assert work.layers.start == layer
+        model.run(TEXTS[3:])  # overwrites all the scratch
+        work.layers = range(layer, layer + 1)
+        assert work.advance(Pause(word, below=0))
+        work.layers = range(layer + 1, 3)
+    np.testing.assert_array_equal(work.results(), model.run(TEXTS))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"lengths": np.array([7], np.int32)}, "add up"),
+        ({"lengths": np.array([7, -1], np.int32)}, "1 or more"),
+        ({"lengths": np.array([6], np.int64)}, "format"),
+        ({"hidden": np.zeros((6, 32), np.float32)}, "size 64"),
+        (
+            {"hidden": np.zeros((3000, 64), np.float32), "lengths": np.array([3000], np.int32)},
+            "max_rows",
+        ),
+        ({"layers": range(4)}, "out of range"),
+        ({"layers": range(-1, 2)}, "out of range"),
+    ],
+)
+def test_a_malformed_batch_is_refused(tiny_embedder, change, message):
+    work = Model(tiny_embedder).begin(sentences(4))
+    vars(work).update(change)
+    with pytest.raises(ValueError, match=message):
+        work.advance(None)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"hidden_size": 48}, "multiples of 32"),
+        ({"heads": 0}, "heads"),
+        ({"heads": 8}, "heads"),
+        ({"max_rows": 0}, "max_rows"),
+        ({"intermediate_size": 192}, "up must have size"),
+        ({"dtype": "float32"}, "format"),
+        ({"layers": ()}, "a layer"),
+        ({"layers": ([],)}, "tuple"),
+    ],
+)
+def test_a_malformed_model_is_refused(tiny_embedder, monkeypatch, change, message):
+    create = _kernels.Encoder
+    monkeypatch.setattr(_kernels, "Encoder", lambda **parts: create(**parts | change))
+    with pytest.raises(ValueError, match=message):
+        Model(tiny_embedder)
