@@ -9,7 +9,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from headway.backends.cpu import CpuEncoder, EncoderPass
-from headway.exceptions import DeadlineExceeded, EngineError, Overloaded
+from headway.exceptions import DeadlineExceeded, EngineError, InvalidRequest, Overloaded
 from headway.turn import SoleTurn
 from headway.urgency import PriorityClass, Urgency
 from tests.tiny_encoders import sentences, write_encoder
@@ -226,6 +226,12 @@ def test_nan_fails_only_the_call_that_met_it(tmp_path, open_encoder, turn):
         return await short
 
     assert np.isfinite(asyncio.run(main())).all()
+
+
+def test_inputs_made_for_a_longer_limit_are_refused(tiny_embedder, open_encoder):
+    inputs = open_encoder(tiny_embedder).frontend.texts(MANY[:1])
+    with pytest.raises(InvalidRequest, match="at most 16 tokens"):
+        asyncio.run(open_encoder(tiny_embedder, max_model_len=16).encode(inputs, BULK))
 
 
 def test_no_texts_give_no_rows(tiny_embedder, encode):

@@ -14,7 +14,7 @@ from headway.encoders.call import Call
 from headway.encoders.core import EncoderCore
 from headway.encoders.frontend import EncoderFrontend
 from headway.encoders.inputs import Inputs
-from headway.exceptions import DeadlineExceeded
+from headway.exceptions import DeadlineExceeded, InvalidRequest
 from headway.scheduling.batcher import Batcher
 from headway.scheduling.limits import Policy
 from headway.scheduling.starvation import Starvation
@@ -70,6 +70,12 @@ class AsyncEncoder:
         if not len(inputs.lengths):
             return np.empty((0, self.frontend.dimensions), np.float32)
         call = Call(inputs, urgency)
+        # Another model's frontend may have made them, and they would fail a whole batch.
+        if max(call.lengths) > self.frontend.max_model_len:
+            raise InvalidRequest(
+                f"a sequence must have at most {self.frontend.max_model_len} tokens; "
+                f"got {max(call.lengths)}"
+            )
         self._core.submit(call)
         self._wake.set()
         try:

@@ -45,7 +45,6 @@ class EncoderCore:
             if self.stopped:
                 raise EngineError(self.stopped)
             shed = self._batcher.add(call, time.monotonic())
-            # Only a real lowering is written, so another process's is never undone.
             if call.urgency.priority_class < self._turn.pause_word[0]:
                 self._turn.pause_word[0] = call.urgency.priority_class
         self._turn.nudge()

@@ -19,7 +19,7 @@ from headway.exceptions import OutOfMemoryError
 from headway.machine import usable_cores
 
 PRODUCTS_PER_CORE = 500_000_000
-"""The multiplications in one layer of a full batch: about 10 ms of a core with AVX2. Better work
+"""The multiplications in one layer of a full batch: about 15 ms of a core with AVX2. Better work
 waits for at most one layer."""
 MIN_BATCH_TOKENS = 64
 """With fewer, a batch would spend its time fetching the weights."""
