@@ -1,5 +1,8 @@
 """The errors that Headway raises on purpose. Each names its cause and survives pickling."""
 
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
 
 class HeadwayError(Exception):
     """The base of every error below."""
@@ -104,3 +107,18 @@ class DeploymentUnavailableError(HeadwayError):
 
 class DeploymentFailedError(HeadwayError):
     """An app could not start. The text has the traceback of the code at fault."""
+
+
+@contextmanager
+def spelled(names: Mapping[str, str]) -> Iterator[None]:
+    """Rewords an `InvalidRequest` in the caller's terms. `names` maps our fields to theirs."""
+    try:
+        yield
+    except InvalidRequest as error:
+        if error.field is None or error.field not in names:
+            raise
+        theirs = names[error.field]
+        message = str(error).replace(error.field, theirs, 1)
+        if theirs not in message:
+            message = f"{theirs}: {message}"
+        raise InvalidRequest(message, theirs) from None

@@ -9,7 +9,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from headway.backends.cpu import CpuEncoder, EncoderPass
-from headway.exceptions import DeadlineExceeded, EngineError, InvalidRequest, Overloaded
+from headway.exceptions import DeadlineExceeded, EngineError, InvalidRequest
 from headway.turn import SoleTurn
 from headway.urgency import PriorityClass, Urgency
 from tests.tiny_encoders import sentences, write_encoder
@@ -169,18 +169,6 @@ def test_a_deadline_ends_a_call_that_waits_for_the_device(
 
     asyncio.run(main())
     assert batches == [2]
-
-
-def test_a_full_queue_sheds_the_least_urgent_call(tiny_embedder, open_encoder, turn):
-    async def main():
-        encoder = open_encoder(tiny_embedder, turn=turn, max_queued=1)
-        bulk, urgent = [await submit(encoder, MANY[:1], urgency) for urgency in (BULK, URGENT)]
-        with pytest.raises(Overloaded):
-            await bulk
-        await turn.grant()
-        return await urgent
-
-    assert asyncio.run(main()).shape == (1, 64)
 
 
 def test_closing_fails_waiting_and_later_calls(tiny_embedder, open_encoder, turn):

@@ -1,7 +1,7 @@
 import pytest
 
-from headway.exceptions import InvalidRequest
-from headway.protocols.parsing import MAX_DEPTH, MAX_STRUCTURES, MAX_VALUES, parse_json, spelled
+from headway.exceptions import InvalidRequest, spelled
+from headway.protocols.parsing import MAX_DEPTH, MAX_STRUCTURES, MAX_VALUES, parse_json
 
 
 def nested(depth):

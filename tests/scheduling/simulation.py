@@ -58,7 +58,6 @@ class Simulation:
         self.records[sequence.id] = Record(sequence, max_tokens, self.now)
         self.scheduler.add(sequence, self.now)
         self.scheduler.refill()
-        self.scheduler.shed()
         self.check()
         return sequence
 

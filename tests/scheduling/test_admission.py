@@ -138,12 +138,3 @@ def test_a_deadline_ends_waiting_and_running_requests_and_reorders_nothing():
     assert running.status is hasty.status is Status.FAILED
     assert sim.records[running.id].token_times[-2] < 0.2
     assert (sim.tokens_of(hasty), patient.status) == (0, Status.COMPLETED)
-
-
-def test_a_full_queue_sheds_the_least_urgent_and_newest_of_the_tenant_with_most_queued():
-    sim = Simulation(slots=1, max_queued=4)
-    sim.add(4, priority=-10, tenant="flood")
-    flood = [sim.add(4, priority=priority, tenant="flood") for priority in (5, 5, 0)]
-    quiet = [sim.add(4, priority=10, tenant="quiet") for _ in range(2)]
-    assert [s.status for s in flood] == [Status.WAITING, Status.FAILED, Status.WAITING]
-    assert {sequence.status for sequence in quiet} == {Status.WAITING}

@@ -6,8 +6,8 @@ from headway.scheduling.starvation import Starvation
 from headway.urgency import Urgency
 
 
-def batcher_of(*jobs, max_queued=None):
-    batcher = Batcher(100, Starvation(seconds=10, share=0.05), max_queued)
+def batcher_of(*jobs):
+    batcher = Batcher(100, Starvation(seconds=10, share=0.05))
     for each in jobs:
         assert batcher.add(each, now=0) == []
     return batcher
@@ -58,15 +58,6 @@ def test_a_paused_batch_returns_after_better_classes_unless_its_jobs_are_gone():
     assert batcher.plan(0) is None
 
 
-def test_overload_sheds_the_newest_unstarted_job_of_the_tenant_with_most():
-    started = job([100] * 2, 20, "flood")
-    batcher = batcher_of(started, max_queued=2)
-    run(batcher)
-    older, newer = job([1], tenant="flood"), job([1], tenant="flood")
-    shed = [batcher.add(each, 0) for each in (older, newer, job([1], 10, "quiet"))]
-    assert shed == [[], [], [newer]]
-
-
 def test_starved_priorities_share_a_twentieth_of_the_time():
     urgent, normal, bulk = (job([100] * 1000, priority) for priority in (-10, 0, 10))
     batcher = batcher_of(urgent, normal, bulk)
@@ -84,12 +75,11 @@ JOBS = st.tuples(
 
 @given(st.lists(JOBS | st.sampled_from(["run", "pause", "cancel"]), max_size=60))
 def test_every_sequence_of_a_job_that_stays_runs_once_and_in_order(events):
-    batcher, ran, ended = batcher_of(max_queued=5), {}, []
+    batcher, ran, ended = batcher_of(), {}, []
     for now, event in enumerate([*events, *["run"] * 360]):
         if isinstance(event, tuple):
             ran[new := job(*event)] = []
-            for shed in batcher.add(new, now):
-                assert ran.pop(shed) == []
+            batcher.add(new, now)
         elif event == "cancel":
             if victim := next((each for each in ran if each not in ended), None):
                 batcher.remove(victim)

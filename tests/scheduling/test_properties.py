@@ -48,7 +48,6 @@ capacities = st.fixed_dictionaries(
     capacity=capacities,
     starvation_seconds=st.sampled_from([0, 0.05, 10]),
     starvation_share=st.sampled_from([0.05, 0.5]),
-    max_queued=st.sampled_from([None, None, 2]),
     script=st.lists(events, min_size=10, max_size=60),
 )
 def test_every_request_that_fits_ends_and_frees_its_pages(slots, pages, capacity, script, **policy):
@@ -78,4 +77,4 @@ def test_every_request_that_fits_ends_and_frees_its_pages(slots, pages, capacity
         if sequence.status is Status.COMPLETED:
             assert len(record.token_times) == record.max_tokens
         elif sequence.status is Status.FAILED:
-            assert sequence.urgency.deadline is not None or policy["max_queued"] is not None
+            assert sequence.urgency.deadline is not None

@@ -30,6 +30,12 @@ class Server:
         self._stderr.seek(0)
         return self._stderr.read()
 
+    def replicas(self, deployment: str) -> list[int]:
+        """The pids of those that are ready."""
+        deployments = self.http.get("/status").json()["deployments"]
+        found = [r for each in deployments if each["name"] == deployment for r in each["replicas"]]
+        return [replica["pid"] for replica in found if replica["state"] == "ready"]
+
     def complete(self, **fields: object) -> httpx.Response:
         return self.http.post("/v1/completions", json={"prompt": "Hello", **fields})
 
@@ -41,14 +47,24 @@ class Server:
 
 @contextmanager
 def serving(model: object, *flags: str) -> Iterator[Server]:
-    """Serves the model under the name "model". A traceback in its log fails the test."""
-    command = [*HEADWAY, "serve", str(model), "--port=0", "--served-model-name=model", *flags]
+    """Serves the model under the name "model"."""
+    with serving_all(model, "--served-model-name=model", *flags) as server:
+        yield server
+
+
+@contextmanager
+def serving_all(*arguments: object, cwd=None, expects_traceback=False) -> Iterator[Server]:
+    command = [*HEADWAY, "serve", "--port=0", *map(str, arguments)]
     with (
         tempfile.TemporaryFile("a+") as stderr,
-        subprocess.Popen(command, stdout=subprocess.PIPE, stderr=stderr, text=True) as process,
+        subprocess.Popen(
+            command, stdout=subprocess.PIPE, stderr=stderr, text=True, cwd=cwd
+        ) as process,
     ):
         try:
-            ready = process.stdout.readline() + process.stdout.readline()
+            ready = ""
+            while "Try it" not in ready and (line := process.stdout.readline()):
+                ready += line
             stderr.seek(0)
             match = re.search(r"http://\S+", ready)
             assert match, stderr.read()
@@ -59,11 +75,13 @@ def serving(model: object, *flags: str) -> Iterator[Server]:
             ):
                 server = Server(process, ready, url, http, client, stderr)
                 yield server
-                assert "Traceback" not in server.log()
+                assert expects_traceback or "Traceback" not in server.log()
         finally:
             process.kill()
 
 
-def run_headway(*arguments: object, stdin: str = "") -> subprocess.CompletedProcess[str]:
+def run_headway(*arguments: object, stdin: str = "", cwd=None) -> subprocess.CompletedProcess[str]:
     command = [*HEADWAY, *map(str, arguments)]
-    return subprocess.run(command, input=stdin, capture_output=True, text=True, timeout=PATIENCE)
+    return subprocess.run(
+        command, input=stdin, capture_output=True, text=True, timeout=PATIENCE, cwd=cwd
+    )

@@ -1,13 +1,14 @@
 """Who holds the engine's only slot. Endless requests make the outcomes independent of timing."""
 
 import json
+import resource
 import socket
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import httpx
 import pytest
 
-from headway.cli.serve import MAX_QUEUED
+from headway.server.app import MAX_QUEUED
 from tests.server.process import serving
 from tests.server.wire import error_of, events_of, reply_of
 from tests.tiny import write_checkpoint
@@ -102,12 +103,18 @@ def test_a_deadline_stops_generation(server):
     assert events_of(server.complete(stream=True))
 
 
-@pytest.mark.parametrize("stream", [False, True])
-def test_a_full_queue_answers_429_with_retry_after(server, stream):
-    with holding_the_slot(server):
-        response = server.complete(prompt=["a"] * MAX_QUEUED, stream=stream)
-    assert error_of(response, 429)["type"] == "rate_limit_error"
-    assert int(response.headers["Retry-After"]) >= 1
+def test_a_full_queue_sheds_the_least_urgent_with_429_and_retry_after(server):
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 65_536), most))
+    with holding_the_slot(server), ExitStack() as waiting:
+        for _ in range(MAX_QUEUED + 2 * 16):
+            waiting.enter_context(sent(server, ENDLESS))
+        while (response := ask(server, {"X-Timeout": "0.2"})).status_code == 504:
+            pass
+        assert error_of(response, 429)["type"] == "rate_limit_error"
+        assert int(response.headers["Retry-After"]) >= 1
+        assert ask(server, {}, stream=True).status_code == 429
+        assert reply_of(ask(server, {"X-Priority": "interactive"}))["choices"]
 
 
 def test_a_request_larger_than_the_kv_cache_is_refused_at_once(tiny_model):

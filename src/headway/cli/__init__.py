@@ -9,7 +9,9 @@ from typer.core import TyperGroup
 import headway
 from headway.cli.bench import bench
 from headway.cli.chat import chat
+from headway.cli.graph import graph
 from headway.cli.serve import serve
+from headway.cli.status import status
 from headway.exceptions import HeadwayError
 
 
@@ -36,6 +38,8 @@ app = typer.Typer(
 )
 app.command()(serve)
 app.command()(chat)
+app.command()(status)
+app.command()(graph)
 app.command()(bench)
 
 

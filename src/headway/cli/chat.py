@@ -40,9 +40,9 @@ def chat(
         _converse(_local_replier(model, temperature, max_tokens), model, opening)
         return
 
-    from headway.cli.remote import RemoteModel
+    from headway.cli.remote import RemoteServer
 
-    with closing(RemoteModel(url or DEFAULT_URL, api_key)) as remote:
+    with closing(RemoteServer(url or DEFAULT_URL, api_key)) as remote:
         name = model or remote.first_model()
         fields = {"model": name, "temperature": temperature, "max_tokens": max_tokens}
         _converse(lambda messages: remote.chat({**fields, "messages": messages}), name, opening)

@@ -1,17 +1,19 @@
-"""The client that `headway chat` uses to talk to an OpenAI-compatible server."""
+"""The client that `headway chat` and `headway status` talk to a server with."""
 
 import json
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 import httpx
 
 from headway.exceptions import HeadwayError
+from headway.protocols.routes import LANGUAGE
 
 CONNECT_SECONDS = 10
 
 
-class RemoteModel:
+class RemoteServer:
     """Every failure is a `HeadwayError` that says what to do."""
 
     def __init__(self, url: str, api_key: str | None) -> None:
@@ -31,7 +33,18 @@ class RemoteModel:
         with self._explained():
             response = self._client.get("models")
             _check(response)
-            return str(response.json()["data"][0]["id"])
+            listed = response.json()["data"]
+            chatty = [each for each in listed if each.get("kind", LANGUAGE) == LANGUAGE]
+            if not chatty:
+                raise HeadwayError(f"{self._url} serves no language model")
+            return str(chatty[0]["id"])
+
+    def status(self) -> Any:
+        with self._explained():
+            response = self._client.get(self._client.base_url.join("../status"))
+            _check(response)
+            report = response.json()
+            return {"deployments": report["deployments"]} | report
 
     def chat(self, body: Mapping[str, object]) -> Generator[str, None, None]:
         given = {name: value for name, value in body.items() if value is not None}

@@ -1,24 +1,29 @@
 """`headway serve`."""
 
-import gc
 import re
 from contextlib import closing
-from dataclasses import fields
-from typing import Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from headway.exceptions import InvalidRequest
+from headway.exceptions import InvalidRequest, spelled
+from headway.protocols.routes import LANGUAGE
 from headway.scheduling.limits import Policy
+
+if TYPE_CHECKING:
+    from headway.deployments.specs import Table
 
 DEFAULT_HOST = "127.0.0.1"
 DEFAULT_PORT = 8000
 DEFAULT_URL = f"http://{DEFAULT_HOST}:{DEFAULT_PORT}"
-MAX_QUEUED = 1024
 
 
 def serve(
-    model: Annotated[str, Argument(help="A Hugging Face name, or a folder.", metavar="MODEL")],
+    targets: Annotated[
+        list[str] | None,
+        Argument(help="Hugging Face names, model folders and module:app.", metavar="TARGET..."),
+    ] = None,
     host: Annotated[
         str, Option(help="The address to listen on. 0.0.0.0 lets other machines in.")
     ] = DEFAULT_HOST,
@@ -27,7 +32,7 @@ def serve(
         str | None, Option(help="Require this key on every route but /health.")
     ] = None,
     served_model_name: Annotated[
-        str | None, Option(help="The model's name in requests.", show_default="MODEL")
+        str | None, Option(help="The model's name in requests.", show_default="as typed")
     ] = None,
     max_model_len: Annotated[
         int | None,
@@ -48,38 +53,58 @@ def serve(
         float, Option(help="The part of the time that such priorities get.")
     ] = Policy.starvation_share,
     device: Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")] = "cpu",
+    replicas: Annotated[int, Option(min=1, help="How many copies of each model to run.")] = 1,
 ) -> None:
-    """Serve a model over OpenAI's HTTP API."""
+    """Serve models over OpenAI's HTTP API, and your own apps, on one port."""
+    import headway
     from headway.server.listener import Listener
 
     _check_key(api_key)
+    settings = {
+        "max_model_len": max_model_len,
+        "max_num_seqs": max_num_seqs,
+        "kv_cache_memory": kv_cache_memory,
+        "max_slowdown": max_slowdown,
+        "starvation_seconds": starvation_seconds,
+        "starvation_share": starvation_share,
+        "device": device,
+        "served_model_name": served_model_name,
+        "replicas": replicas,
+    }
     with closing(Listener(host, port)) as listener:
-        from headway.llm.async_engine import AsyncEngine
-        from headway.llm.options import EngineOptions
-        from headway.protocols.openai.models import ServedModel
-        from headway.protocols.parsing import spelled
-        from headway.server.app import create_app
-        from headway.server.runner import run
+        from headway.server.foreground import serve_until_stopped
 
-        flags = {field.name: "--" + field.name.replace("_", "-") for field in fields(EngineOptions)}
-        with spelled(flags):
-            options = EngineOptions(
-                max_model_len=max_model_len,
-                max_num_seqs=max_num_seqs,
-                kv_cache_memory=kv_cache_memory,
-                max_slowdown=max_slowdown,
-                starvation_seconds=starvation_seconds,
-                starvation_share=starvation_share,
-                device=device,
-            )
-            engine = AsyncEngine(model, options, max_queued=MAX_QUEUED)
-        with closing(engine):
-            name = served_model_name or model
-            app = create_app(ServedModel(name, engine), api_key=api_key)
-            ready = _ready_message(name, engine.description, listener.url, api_key is not None)
-            gc.freeze()  # or a full collection would stall every stream to walk start-up's objects
-            run(app, listener, on_ready=lambda: print(ready, flush=True))
+        def on_ready(table: "Table") -> None:
+            print(_ready_message(table, listener.url, api_key is not None), flush=True)
+
+        with spelled({name: "--" + name.replace("_", "-") for name in settings}):
+            apps = _bind(targets or [], settings)
+            starvation = {
+                "starvation_seconds": starvation_seconds,
+                "starvation_share": starvation_share,
+            }
+            headway.init(ignore_reinit_error=True, **starvation)  # type: ignore[arg-type]
+            serve_until_stopped(apps, listener, api_key, on_ready)
     print("Stopped.")
+
+
+def _bind(targets: list[str], settings: dict[str, Any]) -> dict[str, Any]:
+    """The first app is "default", and the others are named after their modules."""
+    from headway.deployments.importing import import_app, names_app
+    from headway.hosting.model import model
+
+    if settings["served_model_name"] and sum(not names_app(each) for each in targets) != 1:
+        raise InvalidRequest("--served-model-name needs exactly one model among the targets")
+    apps: dict[str, Any] = {}
+    for target in dict.fromkeys(targets):
+        if names_app(target):
+            module, _, variable = target.rpartition(":")
+            module = Path(module).name.removesuffix(".py")
+            name = next(n for n in ("default", module, variable, target) if n not in apps)
+            apps[name] = import_app(target)
+        else:
+            apps[settings["served_model_name"] or target or "model"] = model(target, **settings)
+    return apps
 
 
 def _check_key(key: str | None) -> None:
@@ -88,10 +113,17 @@ def _check_key(key: str | None) -> None:
         raise InvalidRequest("--api-key must be one or more ASCII characters, without spaces")
 
 
-def _ready_message(name: str, device: str, url: str, needs_key: bool) -> str:
-    command = "headway chat"
+def _ready_message(table: "Table", url: str, needs_key: bool) -> str:
+    cards = [target.card for target in table.targets.values() if target.card]
+    lines = [f"Serving {card['id']} ({card['description']}) at {url}" for card in cards]
+    for name, entrance in table.entrances.items():
+        if entrance.route_prefix and entrance.style:
+            lines.append(f"Serving the app {name} at {url}{entrance.route_prefix.rstrip('/')}")
+    command = (
+        "headway chat" if any(card["kind"] == LANGUAGE for card in cards) else "headway status"
+    )
     if url != DEFAULT_URL:
         command += f" --url {url}"
     if needs_key:
         command += " --api-key KEY"
-    return f"Serving {name} ({device}) at {url}\nTry it in another terminal: {command}"
+    return "\n".join([*(lines or [f"Serving at {url}"]), f"Try it in another terminal: {command}"])

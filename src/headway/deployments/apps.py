@@ -37,19 +37,29 @@ def begin_deploy(
     return handle, control(shared_actor(Controller, CONTROLLER), "deploy", app)
 
 
-def finish(change: ObjectRef) -> None:
-    """Waits for the controller to make a change, after which this process's calls see it."""
+def result(answer: ObjectRef) -> Any:
+    """Of a control call. An error that was raised on purpose comes without its traceback."""
     try:
-        table = api.get(change)
+        return api.get(answer)
     except RayTaskError as error:
         raise error.cause if isinstance(error.cause, HeadwayError) else error from None
+
+
+def finish(change: ObjectRef) -> None:
+    """Waits for the controller to make a change, after which this process's calls see it."""
     directory = current_directory()
-    directory.apply(table)
+    directory.apply(result(change))
     directory.connect()
 
 
+def finish_all(changes: list[ObjectRef]) -> None:
+    """Raises as soon as one fails."""
+    while changes:
+        (done,), changes = api.wait(changes)
+        result(done)
+
+
 def delete(name: str) -> None:
-    """Lets an app's calls finish, and ends its replicas. An unknown name is ignored."""
     if controller := find_actor(CONTROLLER):
         finish(control(controller, "delete", name))
 

@@ -51,7 +51,7 @@ class Group:
         self._members: list[_Member] = []
         self._wanted = 0
         self._card: dict[str, Any] | None = None
-        self._was_ready = False
+        self._in_service = False
         self._scaling_from_zero = False  # from when no replica is wanted until one is ready again
         self._failures = 0  # starts, in a row
         self._error: Exception | None = None  # the last of them
@@ -67,10 +67,9 @@ class Group:
 
     def keep(self) -> None:
         """Once the version is in service."""
-        scaling = self.spec.options.autoscaling_config
+        self._in_service = True
         self._resize(self.spec.options.initial_replicas)
-        if scaling:
-            self._follow_load()
+        self._follow_load()
 
     async def reconfigure(self, spec: DeploymentSpec) -> None:
         """Takes options that need no new replicas. If a replica refuses them, it raises."""
@@ -108,6 +107,7 @@ class Group:
             max_queued=options.max_queued_requests if options.max_queued_requests > 0 else None,
             is_model=self.spec.is_model,
             autoscaled=options.autoscaling_config is not None,
+            in_service=self._in_service,
             asleep=self._scaling_from_zero and not self._failures,
             problem=_last_line(self._error) if self._failures >= PATIENCE else None,
             priority=None if options.priority is None else parse_priority(options.priority),
@@ -186,11 +186,11 @@ class Group:
         except RayError as error:
             self._failures += 1
             self._error = self._explained(error, "could not start")
-            if self._was_ready:
+            if self._in_service:
                 logger.warning("%s", self._error)
             return False
         member.state, member.greeting, self._card = "ready", greeting, greeting.card
-        self._failures, self._scaling_from_zero, self._was_ready = 0, False, True
+        self._failures, self._scaling_from_zero = 0, False
         self._note_change()
         return True
 

@@ -19,6 +19,8 @@ from headway.urgency import Priority, adopt_urgency
 
 RESUMABLE = "_stream"
 """The method of a model that `ModelStream` calls."""
+HTTP = "http:"
+"""The name under which a replica takes ASGI requests."""
 _PLAIN = MethodOptions()
 
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from headway.deployments.context import ReplicaContext
 from headway.deployments.graph import NODE, Gap, substitute
+from headway.deployments.handle import HTTP
 from headway.deployments.invocation import Invoker
 from headway.deployments.specs import DeploymentSpec
 from headway.runtime.routing import Served
@@ -20,8 +21,6 @@ from headway.runtime.session import current_backend
 from headway.scheduling.slots import Slots
 from headway.urgency import DEFAULT_URGENCY, adopt_urgency
 
-HTTP = "http:"
-"""The name under which a replica takes ASGI requests."""
 _UNLIMITED = 10**9
 
 
@@ -69,7 +68,7 @@ class Replica(Served):
             call = self._method("__call__") if callable(self._instance) else None
             method = await asgi_method(self._instance, call, self._invoker, self._lifespan)
             self._methods[HTTP, True] = method
-        card = self._instance.card() if spec.is_model else None
+        card = self._instance._card() if spec.is_model else None
         return Greeting(os.getpid(), socket.gethostname(), card)
 
     async def configure(self, spec: DeploymentSpec) -> None:

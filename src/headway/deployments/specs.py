@@ -66,6 +66,8 @@ class Target:
     max_queued: int | None
     is_model: bool
     autoscaled: bool
+    in_service: bool
+    """False until all of its app is ready."""
     asleep: bool
     """Scaled to zero: a call will wake it."""
     problem: str | None

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import threading
 import time
 
@@ -29,18 +30,16 @@ _LATE = "the deadline passed before the inputs were encoded"
 class AsyncEncoder:
     def __init__(
         self,
-        model: str,
+        model: str | os.PathLike[str],
         *,
         turn: Turn | None = None,
         max_model_len: int | None = None,
-        max_queued: int | None = None,
         starvation_seconds: float = Policy.starvation_seconds,
         starvation_share: float = Policy.starvation_share,
     ) -> None:
         """Loads the model, which blocks. Raises a `HeadwayError` whose one line names the cause.
 
-        `max_model_len` can lower the checkpoint's own limit. `max_queued` bounds the calls that
-        wait unstarted.
+        `max_model_len` can lower the checkpoint's own limit.
         """
         checkpoint = EncoderCheckpoint.open(model)
         self.frontend = frontend = EncoderFrontend(checkpoint, max_model_len)
@@ -49,7 +48,7 @@ class AsyncEncoder:
             f"{backend.description}, {frontend.kind}, up to {frontend.max_model_len:,} tokens"
         )
         starvation = Starvation(starvation_seconds, starvation_share)
-        batcher = Batcher[Call](backend.batch_tokens, starvation, max_queued)
+        batcher = Batcher[Call](backend.batch_tokens, starvation)
         self._core = EncoderCore(backend, batcher, turn or SoleTurn())
         self._wake = threading.Event()
         self._thread = threading.Thread(target=self._serve, name="headway-encoder", daemon=True)
@@ -62,7 +61,7 @@ class AsyncEncoder:
     async def encode(self, inputs: Inputs, urgency: Urgency) -> NDArray[np.float32]:
         """A row for each sequence: an embedder's vector, or a reranker's logit.
 
-        Raises `DeadlineExceeded`, `Overloaded` or `EngineError`. Cancelling drops what is left.
+        Raises `DeadlineExceeded` or `EngineError`. Cancelling drops what is left.
         """
         seconds = None if urgency.deadline is None else urgency.deadline - time.monotonic()
         if seconds is not None and seconds <= 0:

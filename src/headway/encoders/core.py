@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from headway.backends.cpu import CpuEncoder, EncoderPass
 from headway.backends.interface import Pause
 from headway.encoders.call import Call
-from headway.exceptions import EngineError, Overloaded
+from headway.exceptions import EngineError
 from headway.scheduling.batcher import Batch, Batcher
 from headway.turn import Turn
 from headway.urgency import PriorityClass
@@ -44,12 +44,10 @@ class EncoderCore:
         with self._lock:
             if self.stopped:
                 raise EngineError(self.stopped)
-            shed = self._batcher.add(call, time.monotonic())
+            self._batcher.add(call, time.monotonic())
             if call.urgency.priority_class < self._turn.pause_word[0]:
                 self._turn.pause_word[0] = call.urgency.priority_class
         self._turn.nudge()
-        for each in shed:
-            each.reply.set_exception(Overloaded("the queue is full; send the request again later"))
 
     def cancel(self, call: Call) -> None:
         """Drops what is left of a call. Its reply is never settled."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import threading
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import suppress
@@ -11,6 +12,7 @@ from headway.exceptions import EngineError
 from headway.llm.loading import load
 from headway.llm.messages import Delta, Request
 from headway.llm.options import EngineOptions
+from headway.turn import Turn
 
 logger = logging.getLogger(__name__)
 
@@ -25,10 +27,10 @@ class _Mailbox:
 
 class AsyncEngine:
     def __init__(
-        self, model: str, options: EngineOptions, *, max_queued: int | None = None
+        self, model: str | os.PathLike[str], options: EngineOptions, turn: Turn | None = None
     ) -> None:
-        """Loads the model, which blocks. `max_queued` bounds the requests that wait unstarted."""
-        loaded = load(model, options, max_queued=max_queued)
+        """Loads the model, which blocks."""
+        loaded = load(model, options, turn)
         self.frontend = loaded.frontend
         self.description = loaded.description
         self._core = loaded.core
@@ -74,6 +76,10 @@ class AsyncEngine:
             if unfinished:
                 self._core.inbox.cancel(unfinished)
                 self._wake.set()
+
+    def lift(self, request_ids: Sequence[str], priority: float) -> None:
+        """Gives requests a better priority. Any thread may call it."""
+        self._core.inbox.lift(request_ids, priority)
 
     def close(self) -> None:
         """Stops the engine after its current step. Unfinished requests get an `EngineError`."""

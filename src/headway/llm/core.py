@@ -2,13 +2,13 @@
 
 import time
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from headway.backends.interface import Backend, Batch, Pass, Pause, Result
 from headway.checkpoints import Tokenizer
-from headway.exceptions import DeadlineExceeded, HeadwayError, Overloaded
+from headway.exceptions import DeadlineExceeded, HeadwayError
 from headway.llm.generation import Generation
 from headway.llm.inbox import Inbox
 from headway.llm.messages import Delta, Request
@@ -58,8 +58,6 @@ class EngineCore:
             except HeadwayError as error:
                 self._deltas.append(Delta(request.id, error=error))
         self.scheduler.refill()
-        for sequence in self.scheduler.shed():
-            self._report(sequence, Overloaded("the queue is full; send the request again later"))
 
     def abort(self, request_ids: Iterable[str]) -> None:
         for request_id in request_ids:
@@ -75,9 +73,7 @@ class EngineCore:
         for sequence in self.scheduler.expire(now):
             self._report(sequence, DeadlineExceeded("the deadline passed before the reply ended"))
         if step := self.scheduler.plan(now):
-            flight = self._flight(step)
-            if (results := self._run(step, flight)) is not None:
-                self._apply(step, flight, results)
+            self._take_turn(step)
         if self._flights:
             unfinished = self.scheduler.unfinished_steps
             self._flights = {s: self._flights[s] for s in unfinished if s in self._flights}
@@ -90,6 +86,30 @@ class EngineCore:
             self.abort(cancelled)
         if requests:
             self.add(requests)
+        while self.inbox.lifted:
+            self._lift(*self.inbox.lifted.popleft())
+
+    def _lift(self, request_id: str, priority: float) -> None:
+        """The request starts again from its tokens so far, most of which the prefix cache has."""
+        generation = self._generations.get(request_id)
+        if generation and priority < generation.request.urgency.priority:
+            request, sequence = generation.request, generation.sequence
+            output = sequence.tokens[sequence.prompt_len :]
+            self.scheduler.finish(sequence, Status.ABORTED)
+            urgency = replace(request.urgency, priority=priority)
+            self.add([replace(request, urgency=urgency, output=output)])
+
+    def _take_turn(self, step: Step) -> None:
+        turn = self.inbox.turn
+        if not turn.take(min([chunk.sequence.urgency.priority for chunk in step.chunks])):
+            return
+        try:
+            flight = self._flight(step)
+            results = self._run(step, flight)
+        finally:
+            turn.release()
+        if results is not None:
+            self._apply(step, flight, results)
 
     def _flight(self, step: Step) -> _Flight:
         flight = self._flights.pop(step, None)

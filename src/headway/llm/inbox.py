@@ -2,15 +2,13 @@
 
 from collections import deque
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from threading import Lock
 
-import numpy as np
-
-from headway.backends.interface import Indices
 from headway.llm.messages import Request
 from headway.scheduling.queue import FairQueue
+from headway.turn import Turn
 from headway.urgency import PriorityClass
 
 INTAKE = 256
@@ -28,17 +26,20 @@ class _Bundle:
 class Inbox:
     """Gives out requests in order of urgency. Any thread may use it."""
 
-    def __init__(self, pause_word: Indices | None = None) -> None:
-        self.pause_word = np.empty(1, np.int32) if pause_word is None else pause_word
+    def __init__(self, turn: Turn) -> None:
+        self.turn = turn
+        self.pause_word = turn.pause_word
         """The best class that has come since the last `take`. A worse step pauses on seeing it."""
         self.pause_word[0] = PriorityClass.BULK
         self._lock = Lock()
         self._requests: dict[str, Request] = {}
         self._bundles = FairQueue[_Bundle]()  # may still name requests that were cancelled
         self._cancelled: list[str] = []
+        self.lifted = deque[tuple[str, float]]()
+        """Requests that the engine has, with their better priorities."""
 
     def __bool__(self) -> bool:
-        return bool(self._requests or self._cancelled)
+        return bool(self._requests or self._cancelled or self.lifted)
 
     def submit(self, requests: Iterable[Request]) -> None:
         for urgency, alike in groupby(requests, key=lambda request: request.urgency):
@@ -48,11 +49,27 @@ class Inbox:
                 self._requests |= by_id
                 self._bundles.push(bundle, urgency.priority, urgency.tenant)
                 self.pause_word[0] = min(int(self.pause_word[0]), bundle.priority_class)
+        self.turn.nudge()
+
+    def lift(self, request_ids: Iterable[str], priority: float) -> None:
+        with self._lock:
+            for id in request_ids:
+                if (request := self._requests.get(id)) is None:
+                    self.lifted.append((id, priority))
+                elif priority < request.urgency.priority:
+                    self._requests[id] = replace(
+                        request, urgency=replace(request.urgency, priority=priority)
+                    )
+                    bundle = _Bundle(deque([id]), PriorityClass.of(priority))
+                    self._bundles.push(bundle, priority, request.urgency.tenant)
+            self.pause_word[0] = min(int(self.pause_word[0]), PriorityClass.of(priority))
+        self.turn.nudge()
 
     def cancel(self, request_ids: Iterable[str]) -> None:
         """A request that is still here is dropped, and the engine never hears of it."""
         with self._lock:
             self._cancelled += [id for id in request_ids if not self._requests.pop(id, None)]
+        self.turn.nudge()
 
     def take(self, running: PriorityClass) -> tuple[list[Request], list[str]]:
         """The next requests, and the ids to abort. `running` is the best class in the engine."""

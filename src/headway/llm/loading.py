@@ -15,6 +15,7 @@ from headway.llm.frontend import Frontend
 from headway.llm.inbox import Inbox
 from headway.llm.options import EngineOptions
 from headway.scheduling.scheduler import TokenScheduler
+from headway.turn import SoleTurn, Turn
 
 
 @dataclass(frozen=True)
@@ -26,10 +27,10 @@ class LoadedModel:
 
 
 def load(
-    model: str | os.PathLike[str], options: EngineOptions, *, max_queued: int | None = None
+    model: str | os.PathLike[str], options: EngineOptions, turn: Turn | None = None
 ) -> LoadedModel:
     """Raises a `HeadwayError` whose one line names the cause."""
-    device = _choose_device(options.device)
+    device = choose_device(options.device)
     checkpoint = Checkpoint.open(model)
     longest = checkpoint.config.max_len
     if options.max_model_len and options.max_model_len > longest:
@@ -55,16 +56,22 @@ def load(
             "tokens; lower it, or raise kv_cache_memory"
         )
     max_model_len = min(wanted.max_model_len, cache_tokens)
-    cost = calibrate(backend, max_model_len)
-    scheduler = TokenScheduler(backend.capacity, options.policy(max_queued), cost)
+    turn = turn or SoleTurn()
+    while not turn.take(0):  # timings beside another model's work would mean nothing
+        pass
+    try:
+        cost = calibrate(backend, max_model_len)
+    finally:
+        turn.release()
+    scheduler = TokenScheduler(backend.capacity, options.policy(), cost)
     return LoadedModel(
         Frontend(checkpoint, max_model_len),
-        EngineCore(backend, scheduler, checkpoint.tokenizer, Inbox()),
+        EngineCore(backend, scheduler, checkpoint.tokenizer, Inbox(turn)),
         f"{backend.description}, context {max_model_len:,}, KV cache {cache_tokens:,} tokens",
     )
 
 
-def _choose_device(device: str) -> str:
+def choose_device(device: str) -> str:
     if not (isinstance(device, str) and re.fullmatch(r"auto|cpu|cuda(:\d+)?", device)):
         raise InvalidRequest(f"device must be auto, cpu, cuda or cuda:N; got {device!r}", "device")
     has_extra = bool(find_spec("torch") and find_spec("triton"))

@@ -47,13 +47,12 @@ class EngineOptions:
                 "kv_cache_memory",
             ) from None
 
-    def policy(self, max_queued: int | None) -> Policy:
+    def policy(self) -> Policy:
         return Policy(
             max_num_seqs=self.max_num_seqs,
             max_slowdown=self.max_slowdown,
             starvation_seconds=self.starvation_seconds,
             starvation_share=self.starvation_share,
-            max_queued=max_queued,
         )
 
     def _require(self, name: str, low: int, high: float, *, whole: bool = False) -> None:

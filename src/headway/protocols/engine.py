@@ -1,20 +1,12 @@
-"""All that a wire format needs of a language model, wherever its engine runs."""
+"""All that a wire format needs of a language model."""
 
 from collections.abc import AsyncGenerator, Sequence
 from typing import Protocol
 
-from headway.llm.frontend import Frontend
 from headway.llm.messages import Delta, Request
 
 
 class Engine(Protocol):
-    @property
-    def frontend(self) -> Frontend:
-        """Tokenises and checks requests, on the caller's side."""
-
-    @property
-    def healthy(self) -> bool: ...
-
     def generate(self, requests: Sequence[Request]) -> AsyncGenerator[list[Delta], None]:
         """Yields the deltas that have come since the last yield, until every request has ended.
 

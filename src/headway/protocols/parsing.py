@@ -1,8 +1,6 @@
 """Turns JSON into a typed body, or into an `InvalidRequest` that names the field at fault."""
 
 import reprlib
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from typing import Annotated, Any, TypeVar
 
 from pydantic import (
@@ -91,18 +89,3 @@ def _whole(value: object) -> object:
 
 Whole = Annotated[int, BeforeValidator(_whole)]
 """JSON has one type of number, so 16.0 is as good as 16."""
-
-
-@contextmanager
-def spelled(names: Mapping[str, str]) -> Iterator[None]:
-    """Rewords an `InvalidRequest` in the caller's terms. `names` maps our fields to theirs."""
-    try:
-        yield
-    except InvalidRequest as error:
-        if error.field is None or error.field not in names:
-            raise
-        theirs = names[error.field]
-        message = str(error).replace(error.field, theirs, 1)
-        if theirs not in message:
-            message = f"{theirs}: {message}"
-        raise InvalidRequest(message, theirs) from None

@@ -27,7 +27,7 @@ class Scope:
 
     lifted: float = inf
     """The best priority that has been donated to the work since it started."""
-    when_lifted: Callable[[float], None] | None = None
+    when_lifted: Callable[[float], object] | None = None
     """For work that has a queue of its own. It runs on any thread, and must not block."""
     submitted: Trail | None = None
     awaited: Trail | None = None

@@ -13,6 +13,7 @@ from headway.runtime.options import RuntimeOptions, check_option
 if TYPE_CHECKING:
     from headway.runtime.backend import Backend
 
+ANNOUNCEMENT = "serving"
 _NO_EFFECT = {"include_dashboard", "logging_level", "log_to_driver", "object_store_memory"}
 """Ray's options that change no result."""
 
@@ -51,6 +52,8 @@ def init(
 ) -> Context:
     """Starts a runtime on this machine, or joins the one at `address`.
 
+    The address "auto" is this user's running `headway serve`, or the latest of several.
+
     Optional: the first task starts one with the machine's usable cores and visible GPUs.
     """
     settings: dict[str, Any] = {
@@ -88,9 +91,11 @@ def init(
 def shutdown() -> None:
     """Leaves the runtime. If this program started it, ends its workers and frees its memory."""
     with _Session.lock:
-        backend, _Session.backend, _Session.inherited = _Session.backend, None, None
-        if backend:
-            backend.shutdown()
+        try:
+            if _Session.backend:
+                _Session.backend.shutdown()  # its last callbacks still find it here
+        finally:
+            _Session.backend = _Session.inherited = None
 
 
 def is_initialized() -> bool:
@@ -102,6 +107,11 @@ def current_backend(address: str | None = None) -> "Backend":
     while (backend := _Session.backend) is None:
         init(address or _Session.inherited, ignore_reinit_error=True)
     return backend
+
+
+def announce() -> None:
+    """Makes this the runtime that `init(address="auto")` finds, until a later one is announced."""
+    (current_backend().scratch / ANNOUNCEMENT).touch()
 
 
 def use_backend(backend: "Backend") -> None:

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-from headway.scheduling.overload import overflow
 from headway.scheduling.queue import FairQueue
 from headway.scheduling.starvation import Starvation
 from headway.urgency import PriorityClass, Urgency
@@ -38,17 +37,13 @@ class Batcher(Generic[J]):
     A batch that it paused instead comes back from a later `plan`, unless all its jobs are gone.
     """
 
-    def __init__(
-        self, batch_tokens: int, starvation: Starvation, max_queued: int | None = None
-    ) -> None:
+    def __init__(self, batch_tokens: int, starvation: Starvation) -> None:
         """A sequence longer than `batch_tokens` gets a batch to itself."""
         self.jobs: set[J] = set()
         self.unfinished: dict[PriorityClass, Batch[J]] = {}
         self._batch_tokens = batch_tokens
         self._starvation = starvation
-        self._max_queued = max_queued
         self._queue = FairQueue[J]()  # a job is taken once all its sequences are planned
-        self._unstarted: set[J] = set()
 
     @property
     def best_priority(self) -> float | None:
@@ -58,25 +53,17 @@ class Batcher(Generic[J]):
             jobs.append(head)
         return min((job.urgency.priority for job in jobs), default=None)
 
-    def add(self, job: J, now: float) -> list[J]:
-        """Queues a job of one sequence or more. Removes and returns what overfills the queue."""
+    def add(self, job: J, now: float) -> None:
+        """Queues a job of one sequence or more."""
         self.jobs.add(job)
-        self._unstarted.add(job)
         self._queue.push(job, job.urgency.priority, job.urgency.tenant)
         self._starvation.arrived(job.urgency.priority, now)
-        if self._max_queued is None:
-            return []
-        shed = overflow(self._unstarted, self._max_queued, self._queue.seniority)
-        for each in shed:
-            self.remove(each)
-        return shed
 
     def remove(self, job: J) -> None:
         """Drops what is left of a job, if anything is."""
         if job not in self.jobs:
             return
         self.jobs.remove(job)
-        self._unstarted.discard(job)
         self._queue.remove(job)
         if not self._queue.has(job.urgency.priority):
             self._starvation.left(job.urgency.priority)
@@ -125,7 +112,6 @@ class Batcher(Generic[J]):
             first = batch.spans[job].start if job in batch.spans else job.planned
             job.planned += 1
             batch.spans[job] = range(first, job.planned)
-            self._unstarted.discard(job)
             self._queue.charge(job, length)  # at once, so that tenants alternate within a batch
             if job.planned == len(job.lengths):
                 self._queue.take(job)

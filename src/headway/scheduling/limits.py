@@ -32,5 +32,3 @@ class Policy:
     starvation_seconds: float = 10.0
     starvation_share: float = 0.05
     """The part of the time that goes to priorities unserved for `starvation_seconds`."""
-    max_queued: int | None = None
-    """How many unstarted sequences may wait before one is shed. None sets no limit."""

@@ -8,7 +8,6 @@ from headway.scheduling.admission import Admission
 from headway.scheduling.cost import CostModel
 from headway.scheduling.kv_cache import KVCache
 from headway.scheduling.limits import Capacity, Policy
-from headway.scheduling.overload import overflow
 from headway.scheduling.queue import FairQueue
 from headway.scheduling.sequence import Sequence, Status
 from headway.scheduling.starvation import Starvation
@@ -91,18 +90,6 @@ class TokenScheduler:
         """Hands out free pages and slots: first to running sequences, then to waiting ones."""
         self._admission.grow()
         self._admission.admit()
-
-    def shed(self) -> list[Sequence]:
-        """Fails and returns what overfills the queue: each time the least urgent, newest,
-        unstarted sequence of the tenant with most queued."""
-        limit = self._policy.max_queued
-        if limit is None or len(self.waiting) <= limit:
-            return []
-        unstarted = [s for s in self.waiting.values() if s.status is Status.WAITING]
-        shed = overflow(unstarted, limit, self._queue.seniority)
-        for sequence in shed:
-            self.finish(sequence, Status.FAILED)
-        return shed
 
     def expire(self, now: float) -> list[Sequence]:
         """Fails the sequences whose deadline has passed, and returns them."""

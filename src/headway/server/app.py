@@ -1,4 +1,4 @@
-"""The routes of one served model, as an ASGI application."""
+"""The routes of all served models and apps, as an ASGI application."""
 
 from functools import cache
 
@@ -8,59 +8,67 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from headway.protocols.openai.bodies import Body
-from headway.protocols.openai.chat import ChatBody
-from headway.protocols.openai.completions import CompletionBody
+from headway.deployments.directory import Directory
 from headway.protocols.openai.errors import ErrorReply
-from headway.protocols.openai.models import ServedModel
-from headway.protocols.openai.tokens import DetokenizeBody, TokenizeBody
+from headway.protocols.routes import ROUTES
+from headway.runtime.session import current_backend
+from headway.server.catalogue import Catalogue
 from headway.server.endpoint import ModelEndpoint
 from headway.server.errors import ERROR_HANDLERS, error_response
+from headway.server.forwarding import AppRoute
 from headway.server.keys import RequireKey
-from headway.server.lanes import Lanes
-from headway.server.openapi import describe
 from headway.server.replies import JsonResponse
 
-_MODEL_ROUTES: dict[str, type[Body]] = {
-    "/v1/chat/completions": ChatBody,
-    "/v1/completions": CompletionBody,
-    "/tokenize": TokenizeBody,
-    "/detokenize": DetokenizeBody,
-}
+MAX_QUEUED = 1024
+"""The most requests that wait for one deployment, beyond those that its replicas have."""
 
 
-def create_app(model: ServedModel, *, api_key: str | None = None) -> Starlette:
+def create_app(*, api_key: str | None = None) -> tuple[Starlette, Directory]:
+    """It offers whatever the directory's table has, once that is connected."""
+    directory = Directory(current_backend(), MAX_QUEUED)
+    catalogue = Catalogue(directory)
+
     async def list_models(request: Request) -> Response:
         """Lists the served models."""
-        return JsonResponse({"object": "list", "data": [model.card()]})
+        listings = [model.listing() for model in catalogue.models.values()]
+        return JsonResponse({"object": "list", "data": listings})
 
     async def get_model(request: Request) -> Response:
         """Describes one served model."""
-        model.check_name(request.path_params["model"])
-        return JsonResponse(model.card())
+        return JsonResponse(catalogue.model(request.path_params["model"]).listing())
 
     async def health(request: Request) -> Response:
-        """Answers 200 while the engine runs, and 503 once it has died. Needs no key."""
-        if model.engine.healthy:
+        """Answers 200 while every deployment can answer, and else 503. Needs no key."""
+        if catalogue.is_able():
             return JsonResponse({"status": "ok"})
-        return error_response(ErrorReply(503, "the engine has stopped; restart the server"))
+        return error_response(ErrorReply(503, "a deployment has no ready replica; see /status"))
+
+    async def status(request: Request) -> Response:
+        """Lists the deployments and their replicas."""
+        return JsonResponse(catalogue.status)
 
     async def openapi(request: Request) -> Response:
         return JsonResponse(document())
 
-    lanes = Lanes()
+    @cache
+    def document() -> object:
+        from headway.server.openapi import describe  # it needs the engines' types
+
+        return describe(routes, needs_key=api_key is not None)
+
     routes = [
         *(
-            Route(path, ModelEndpoint(body_type, model, lanes), methods=["POST"])
-            for path, body_type in _MODEL_ROUTES.items()
+            Route(route.path, ModelEndpoint(method, catalogue), methods=["POST"])
+            for method, route in ROUTES.items()
         ),
         Route("/v1/models", list_models),
         Route("/v1/models/{model:path}", get_model),
         Route("/health", health),
+        Route("/status", status),
     ]
-    document = cache(lambda: describe(routes, needs_key=api_key is not None))
-    return Starlette(
-        routes=[*routes, Route("/openapi.json", openapi)],
+    app = Starlette(
+        routes=[AppRoute(catalogue), *routes, Route("/openapi.json", openapi)],
         middleware=[] if api_key is None else [Middleware(RequireKey, api_key)],
         exception_handlers=ERROR_HANDLERS,
     )
+    return app, directory

@@ -1,21 +1,20 @@
-"""The life of one request to a model: read it, prepare it, and answer while its client waits."""
+"""One request to a model: choose the model and the urgency, and pass the body on unchanged."""
 
-import asyncio
-from collections.abc import Coroutine
-from functools import partial
-from typing import Any
+from collections.abc import AsyncGenerator
 
-from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from headway.protocols.openai.bodies import Body
-from headway.protocols.openai.generation import Generation
-from headway.protocols.openai.models import ServedModel
-from headway.protocols.parsing import parse_body, parse_json
+from headway.deployments.responses import ModelStream
+from headway.protocols.body import Addressed
+from headway.protocols.parsing import Json, parse_body, parse_json
+from headway.protocols.routes import ROUTES
+from headway.server.catalogue import Catalogue
+from headway.server.exchange import read_body, while_connected
 from headway.server.headers import UrgencyHeaders
-from headway.server.lanes import Lanes
-from headway.server.replies import EventStream, JsonResponse
+from headway.server.replies import EventStream
+from headway.urgency import adopt_urgency
 
 MAX_BODY_BYTES = 4 * 2**20
 
@@ -23,64 +22,42 @@ MAX_BODY_BYTES = 4 * 2**20
 class ModelEndpoint:
     """Plain ASGI, because one watch on the connection has to span the queue and the reply."""
 
-    def __init__(self, body_type: type[Body], model: ServedModel, lanes: Lanes) -> None:
-        self.body_type = body_type
-        self._model = model
-        self._lanes = lanes
+    def __init__(self, method: str, catalogue: Catalogue) -> None:
+        self.method = method
+        self._route = ROUTES[method]
+        self._catalogue = catalogue
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
         headers = UrgencyHeaders.parse(request.headers)
         try:
-            raw = await _read_body(request)
+            raw = await read_body(request, MAX_BODY_BYTES)
         except ClientDisconnect:
             return
-        await _while_connected(receive, self._answer(request, headers, raw, send))
+        await while_connected(receive, self._answer(request, headers, raw, send))
 
     async def _answer(
         self, request: Request, headers: UrgencyHeaders, raw: bytes, send: Send
     ) -> None:
-        model = self._model
-        body = parse_body(self.body_type, parse_json(raw))
-        model.check_name(body.model)
-        urgency = headers.urgency(body)
-        prepare = partial(body.prepare, model.engine.frontend, urgency)
-        reply = await self._lanes.run(prepare, urgency, size=len(raw))
+        fields = parse_json(raw)
+        body = parse_body(Addressed, fields)
+        model = self._catalogue.model(body.model, self._route.kind)
+        adopt_urgency(headers.urgency(model.priority, body))
 
-        response: JsonResponse | EventStream
-        if not isinstance(reply, Generation):
-            response = JsonResponse(reply)
-        elif reply.stream:
-            response = EventStream(reply.chunks(model.engine, model.name))
+        response: Response | EventStream
+        if self._route.streams and isinstance(fields, dict) and fields.get("stream") is True:
+            call = model.handle.options(method_name=self.method, stream=True)
+            response = EventStream(_steps(call.remote(raw)))
         else:
-            response = JsonResponse(await reply.whole(model.engine, model.name))
+            reply, cut = await model.handle.options(method_name="_respond").remote(self.method, raw)
+            notice = {"X-Truncated-Inputs": str(cut)} if cut else None
+            response = Response(reply, headers=notice, media_type="application/json")
         await response(request.scope, request.receive, send)
 
 
-async def _read_body(request: Request) -> bytes:
-    _check_size(int(request.headers.get("content-length", 0)))
-    body = bytearray()
-    async for piece in request.stream():
-        body += piece
-        _check_size(len(body))
-    return bytes(body)
-
-
-def _check_size(size: int) -> None:
-    if size > MAX_BODY_BYTES:
-        raise HTTPException(413, f"the body is larger than the limit of {MAX_BODY_BYTES >> 20} MiB")
-
-
-async def _while_connected(receive: Receive, work: Coroutine[Any, Any, None]) -> None:
-    """Runs `work`, and cancels it if the client leaves first."""
-    working = asyncio.create_task(work)
-    # Once the body has been read, the only message left to receive is the disconnect.
-    leaving = asyncio.ensure_future(receive())
-    leaving.add_done_callback(lambda _: working.cancel())
+async def _steps(stream: ModelStream) -> AsyncGenerator[list[Json], None]:
     try:
-        await working
-    except asyncio.CancelledError:
-        if not leaving.done():
-            raise
+        while chunks := await stream.next_step():
+            yield chunks
     finally:
-        leaving.cancel()
+        stream.cancel()

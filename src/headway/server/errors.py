@@ -8,8 +8,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from headway.exceptions import HeadwayError
-from headway.protocols.openai.errors import ErrorReply
-from headway.server.replies import JsonResponse
+from headway.protocols.openai.errors import FAILED, ErrorReply
+from headway.server.replies import JsonResponse, explain
 
 RETRY_AFTER_SECONDS = 1
 
@@ -19,7 +19,7 @@ def error_response(reply: ErrorReply, headers: Mapping[str, str] | None = None) 
 
 
 async def _on_refusal(request: Request, error: HeadwayError) -> Response:
-    reply = ErrorReply.of(error)
+    reply = explain(error)
     headers = {"Retry-After": str(RETRY_AFTER_SECONDS)} if reply.status == 429 else None
     return error_response(reply, headers)
 
@@ -33,7 +33,7 @@ async def _on_http_error(request: Request, error: HTTPException) -> Response:
 
 
 async def _on_bug(request: Request, error: Exception) -> Response:
-    return error_response(ErrorReply(500, "the server failed; its log has the details"))
+    return error_response(FAILED)
 
 
 ERROR_HANDLERS: Mapping[type[Exception], Callable[[Request, Any], Any]] = {

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from starlette.datastructures import Headers
 
-from headway.protocols.openai.bodies import Body
-from headway.protocols.parsing import spelled
+from headway.exceptions import spelled
+from headway.protocols.body import Addressed
 from headway.urgency import Urgency, parse_priority
 
 
@@ -25,9 +25,10 @@ class UrgencyHeaders:
                 Urgency().override(timeout=_number_or_text(timeout) if timeout else None),  # type: ignore[arg-type]
             )
 
-    def urgency(self, body: Body) -> Urgency:
-        """A header wins over the body."""
-        return body.urgency(self.default).override(self.priority)
+    def urgency(self, deployments: float | None, body: Addressed | None = None) -> Urgency:
+        """A header wins over the body, and that over the deployment's default priority."""
+        default = self.default.override(deployments)
+        return (body.urgency(default) if body else default).override(self.priority)
 
 
 def _number_or_text(text: str) -> float | str:

@@ -7,7 +7,8 @@ from pydantic.json_schema import models_json_schema
 from starlette.routing import Route
 
 import headway
-from headway.protocols.openai.bodies import Body
+from headway.protocols.body import Body
+from headway.protocols.body_types import BODY_TYPES
 from headway.protocols.parsing import Json
 from headway.server.endpoint import ModelEndpoint
 
@@ -39,8 +40,8 @@ def describe(routes: Sequence[Route], *, needs_key: bool) -> Json:
     bodies: list[type[Body]] = []
     for route in routes:
         if isinstance(route.endpoint, ModelEndpoint):
-            bodies.append(route.endpoint.body_type)
-            paths[route.path_format] = {"post": _post(route.endpoint.body_type)}
+            bodies.append(BODY_TYPES[route.endpoint.method])
+            paths[route.path_format] = {"post": _post(BODY_TYPES[route.endpoint.method])}
         else:
             paths[route.path_format] = {"get": _get(route)}
     _, schemas = models_json_schema(

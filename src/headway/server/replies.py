@@ -1,5 +1,6 @@
 """Replies as JSON, and as server-sent events."""
 
+import logging
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
@@ -8,7 +9,7 @@ from starlette.responses import JSONResponse
 from starlette.types import Message, Receive, Scope, Send
 
 from headway.exceptions import HeadwayError
-from headway.protocols.openai.errors import ErrorReply
+from headway.protocols.openai.errors import FAILED, ErrorReply
 from headway.protocols.parsing import Json
 
 _STREAM_HEADERS = [
@@ -16,6 +17,13 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx holds tokens back until its buffer is full
 ]
+
+
+def explain(error: HeadwayError) -> ErrorReply:
+    """What the client is not told goes to the log."""
+    if (reply := ErrorReply.of(error)) is FAILED:
+        logging.getLogger("headway.serve").error("%s", error)
+    return reply
 
 
 class JsonResponse(JSONResponse):
@@ -42,7 +50,7 @@ class EventStream:
                 async for ready in chunks:
                     await send(_events(ready))
             except HeadwayError as error:
-                await send(_events([ErrorReply.of(error).render()]))
+                await send(_events([explain(error).render()]))
         await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
 
 

@@ -17,31 +17,44 @@ KEEP_ALIVE_SECONDS = 75
 """Longer than clients and proxies keep an idle connection, so that they close it first."""
 
 
-def run(app: ASGIApp, listener: Listener, *, on_ready: Callable[[], None]) -> None:
-    """Serves until SIGTERM, which lets requests finish, or SIGINT, which does not."""
-    config = uvicorn.Config(
-        app,
-        loop="uvloop",
-        http=Connection,
-        ws="none",
-        lifespan="off",
-        backlog=BACKLOG,
-        timeout_keep_alive=KEEP_ALIVE_SECONDS,
-        proxy_headers=False,
-        access_log=False,
-        log_level="warning",
-    )
-    listener.listen()
-    _Server(config, on_ready).run([listener.socket])
+class HttpServer(uvicorn.Server):
+    """uvicorn wakes ten times a second to look for a signal. This sleeps until there is one.
 
+    SIGTERM lets requests finish, and SIGINT does not.
+    """
 
-class _Server(uvicorn.Server):
-    """uvicorn wakes ten times a second to look for a signal. This sleeps until there is one."""
-
-    def __init__(self, config: uvicorn.Config, on_ready: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        app: ASGIApp,
+        listener: Listener,
+        on_ready: Callable[[], None],
+        *,
+        handles_signals: bool,
+    ) -> None:
+        config = uvicorn.Config(
+            app,
+            loop="uvloop",
+            http=Connection,
+            ws="none",
+            lifespan="off",
+            backlog=BACKLOG,
+            timeout_keep_alive=KEEP_ALIVE_SECONDS,
+            proxy_headers=False,
+            access_log=False,
+            log_level="warning",
+        )
         super().__init__(config)
+        self.drained = True
+        """False if it was told not to wait."""
         self._on_ready = on_ready
+        self._handles_signals = handles_signals
         self._stopping = asyncio.Event()
+        listener.listen()
+
+    def stop(self, drain_seconds: float = DRAIN_SECONDS) -> None:
+        self.drained &= drain_seconds > 0
+        self._stopping.set()
+        asyncio.get_running_loop().call_later(drain_seconds, self._drop_connections)
 
     async def main_loop(self) -> None:
         self._on_ready()
@@ -49,14 +62,11 @@ class _Server(uvicorn.Server):
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        loop = asyncio.get_running_loop()
-        loop.add_signal_handler(signal.SIGINT, self._stop, 0.0)
-        loop.add_signal_handler(signal.SIGTERM, self._stop, DRAIN_SECONDS)
+        if self._handles_signals:
+            loop = asyncio.get_running_loop()
+            loop.add_signal_handler(signal.SIGINT, self.stop, 0.0)
+            loop.add_signal_handler(signal.SIGTERM, self.stop)
         yield  # closing the loop removes the handlers
-
-    def _stop(self, drain_seconds: float) -> None:
-        self._stopping.set()
-        asyncio.get_running_loop().call_later(drain_seconds, self._drop_connections)
 
     def _drop_connections(self) -> None:
         for connection in list(self.server_state.connections):

@@ -1,33 +1,28 @@
-"""The fields that request bodies share. Types are checked here, and ranges by `SamplingParams`."""
+"""What the bodies of language models share. `SamplingParams` checks the ranges."""
 
-from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, NotRequired
 
 from pydantic import (
     AfterValidator,
-    BaseModel,
     ConfigDict,
     Field,
     SkipValidation,
-    model_validator,
     with_config,
 )
 from typing_extensions import TypedDict  # pydantic cannot read typing's before Python 3.12
 
 from headway.llm.params import SamplingParams
+from headway.protocols.body import Body, Fields
 from headway.protocols.openai.generation import Choice, Envelope, Generation
-from headway.protocols.openai.unsupported import Unsupported, refuse_unsupported
+from headway.protocols.openai.unsupported import Unsupported
 from headway.protocols.parsing import Json, Whole, expects
-from headway.urgency import Priority, Urgency
 
 FAIL_FAST = Field(fail_fast=True)
 """Or a long list of wrong items would build an error for each."""
 
 TokenIds = Annotated[list[int], FAIL_FAST]
 Strings = Annotated[list[str], FAIL_FAST]
-
-_TIER_PRIORITIES = {"priority": "interactive", "fast": "interactive", "flex": "bulk"}
 
 
 @with_config(ConfigDict(extra="allow", strict=True))
@@ -43,44 +38,6 @@ class Message(TypedDict):
 
 
 Messages = Annotated[list[Message], FAIL_FAST]
-
-
-class Fields(BaseModel):
-    """A JSON object. Unknown fields are ignored, and null or an empty list means the default."""
-
-    model_config = ConfigDict(strict=True, frozen=True)
-    unsupported: ClassVar[Unsupported] = {}
-
-    @model_validator(mode="before")
-    @classmethod
-    def _given_fields(cls, value: object) -> object:
-        if not isinstance(value, dict):
-            return value
-        refuse_unsupported(value, cls.unsupported)
-        return {
-            name: value[name]
-            for name, field in cls.model_fields.items()
-            if value.get(name) is not None and (value[name] != [] or field.is_required())
-        }
-
-
-class Body(Fields):
-    """A request to a model."""
-
-    model: str | None = None
-    priority: Annotated[Priority, expects("a number, or a priority's name")] | None = None
-    service_tier: str | None = None
-
-    def urgency(self, default: Urgency) -> Urgency:
-        """`default`, at the priority that this body asks for, if it asks for one."""
-        if self.priority is None and self.service_tier is not None:
-            return default.override(_TIER_PRIORITIES.get(self.service_tier, "normal"))
-        return default.override(self.priority)
-
-    @abstractmethod
-    def prepare(self, frontend: Any, urgency: Urgency) -> Any:
-        """Checks and tokenises the body. Returns the work for the engine, or the reply if there is
-        none. Blocks for as long as tokenising takes, and raises `InvalidRequest`."""
 
 
 class StreamOptions(Fields):
@@ -110,10 +67,10 @@ class GenerationBody(Body):
         dict[Any, SkipValidation[float]],  # `SamplingParams` stops at the first wrong value
         AfterValidator(_parse_bias),
         expects("an object that maps token ids to numbers"),
-    ] = {}
+    ] = Field(default_factory=dict)
     seed: Whole | None = None
     stop: Annotated[str | Strings, expects("a string or a list of strings")] | None = None
-    stop_token_ids: TokenIds = []
+    stop_token_ids: TokenIds = Field(default_factory=list)
     ignore_eos: bool = False
 
     def sampling_params(
@@ -144,6 +101,5 @@ class GenerationBody(Body):
             envelope,
             choices,
             n=self.n,
-            stream=self.stream,
             include_usage=self.stream_options.include_usage,
         )

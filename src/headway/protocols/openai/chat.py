@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from headway.checkpoints.tokenizer import Tokenizer
-from headway.exceptions import InvalidRequest
+from headway.exceptions import InvalidRequest, spelled
 from headway.llm.frontend import Frontend
 from headway.llm.messages import Delta, Request
 from headway.protocols.openai.bodies import GenerationBody, Messages
 from headway.protocols.openai.generation import Envelope, Generation
 from headway.protocols.openai.logprobs import chat_logprobs
 from headway.protocols.openai.unsupported import IN_CHAT, Unsupported
-from headway.protocols.parsing import Json, Whole, spelled
+from headway.protocols.parsing import Json, Whole
 from headway.urgency import Urgency
 
 _ENVELOPE = Envelope("chatcmpl-", whole="chat.completion", chunk="chat.completion.chunk")

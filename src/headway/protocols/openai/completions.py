@@ -6,7 +6,7 @@ from typing import Annotated, ClassVar, cast
 from pydantic import BeforeValidator
 
 from headway.checkpoints.tokenizer import Tokenizer
-from headway.exceptions import InvalidRequest
+from headway.exceptions import InvalidRequest, spelled
 from headway.llm.frontend import Frontend
 from headway.llm.messages import Delta, Request
 from headway.llm.params import SamplingParams
@@ -14,7 +14,7 @@ from headway.protocols.openai.bodies import FAIL_FAST, GenerationBody, Strings, 
 from headway.protocols.openai.generation import Envelope, Generation
 from headway.protocols.openai.logprobs import LogprobColumns
 from headway.protocols.openai.unsupported import IN_COMPLETIONS, Unsupported
-from headway.protocols.parsing import MAX_VALUES, Json, Whole, expects, spelled
+from headway.protocols.parsing import MAX_VALUES, Json, Whole, expects
 from headway.urgency import Urgency
 
 MAX_CHOICES = 1024

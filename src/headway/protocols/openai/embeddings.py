@@ -9,8 +9,9 @@ from pydantic import BeforeValidator
 
 from headway.encoders.frontend import EncoderFrontend
 from headway.exceptions import InvalidRequest
+from headway.protocols.body import Body
 from headway.protocols.encoder import Encoding, Outputs, check_count, refuse_truncated
-from headway.protocols.openai.bodies import Body, Strings
+from headway.protocols.openai.bodies import Strings
 from headway.protocols.openai.unsupported import Unsupported
 from headway.protocols.parsing import Json, Whole, expects
 from headway.urgency import Urgency

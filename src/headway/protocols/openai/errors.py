@@ -4,10 +4,13 @@ from dataclasses import dataclass
 
 from headway.exceptions import (
     DeadlineExceeded,
+    DeploymentUnavailableError,
     EngineError,
     HeadwayError,
     InvalidRequest,
     Overloaded,
+    RayTaskError,
+    ReplicaDiedError,
 )
 from headway.protocols.parsing import Json
 
@@ -25,6 +28,10 @@ class ErrorReply:
 
     @classmethod
     def of(cls, error: HeadwayError) -> "ErrorReply":
+        """The text of a user's own exception is not for their clients."""
+        if isinstance(error, RayTaskError):
+            cause = error.cause
+            return cls.of(cause) if isinstance(cause, HeadwayError) else FAILED
         message = str(error)
         match error:
             case ModelNotFound():
@@ -35,9 +42,13 @@ class ErrorReply:
                 return cls(429, message, code="overloaded")
             case DeadlineExceeded():
                 return cls(504, message, code="deadline_exceeded")
+            case DeploymentUnavailableError():
+                return cls(503, message, code="unavailable")
+            case ReplicaDiedError():
+                return cls(502, message, code="replica_died")
             case EngineError():
                 return cls(500, message, code="engine_error")
-        return cls(500, message)
+        return FAILED
 
     def render(self) -> Json:
         return {
@@ -53,3 +64,6 @@ class ErrorReply:
         if self.status == 429:
             return "rate_limit_error"
         return "invalid_request_error" if self.status < 500 else "server_error"
+
+
+FAILED = ErrorReply(500, "the server failed; its log has the details")

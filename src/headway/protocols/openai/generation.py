@@ -44,11 +44,9 @@ class Generation:
         choices: Sequence[Choice],
         *,
         n: int,
-        stream: bool,
         include_usage: bool,
     ) -> None:
-        """`choices` holds `n` in a row for each prompt. `stream` is what the body asked for."""
-        self.stream = stream
+        """`choices` holds `n` in a row for each prompt."""
         self._envelope = envelope
         self._choices = {choice.request.id: choice for choice in choices}
         self._requests = [choice.request for choice in choices]

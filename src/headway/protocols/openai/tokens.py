@@ -4,7 +4,8 @@ from typing import ClassVar
 
 from headway.exceptions import InvalidRequest
 from headway.llm.frontend import Frontend
-from headway.protocols.openai.bodies import Body, Messages, TokenIds
+from headway.protocols.body import Body
+from headway.protocols.openai.bodies import Messages, TokenIds
 from headway.protocols.openai.logprobs import token_text
 from headway.protocols.openai.unsupported import IN_TEMPLATES, Unsupported
 from headway.protocols.parsing import Json

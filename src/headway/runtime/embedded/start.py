@@ -13,17 +13,18 @@ from headway.runtime.embedded.launcher import Launcher
 from headway.runtime.embedded.wire import Connection, connect, read_greeting
 from headway.runtime.loop import Loop
 from headway.runtime.options import RuntimeOptions
+from headway.runtime.session import ANNOUNCEMENT
 from headway.scheduling.resources import Demand
 
 SHARED_MEMORY = "/dev/shm"
 WELCOME_SECONDS = 10
+_PREFIX = "headway-"
 
 
 def start(options: RuntimeOptions, namespace: str | None) -> Client:
     _allow_many_files()
     # Only its user can enter it. It holds the sockets and the large values.
-    parent = SHARED_MEMORY if os.access(SHARED_MEMORY, os.W_OK) else None
-    folder = tempfile.mkdtemp(prefix="headway-", dir=parent)
+    folder = tempfile.mkdtemp(prefix=_PREFIX, dir=_parent_folder())
     launcher = Launcher(folder)
 
     # These load while the launcher starts.
@@ -51,6 +52,7 @@ def start(options: RuntimeOptions, namespace: str | None) -> Client:
 
 def attach(address: str, namespace: str | None) -> Client:
     _allow_many_files()
+    address = _announced() if address == "auto" else address
     try:
         sock = connect(address)
         sock.settimeout(WELCOME_SECONDS)
@@ -61,6 +63,27 @@ def attach(address: str, namespace: str | None) -> Client:
             "returned in a program of yours that is still running"
         ) from None
     return _join(sock, address, peer_id, namespace or f"anonymous-{peer_id:x}")
+
+
+def _parent_folder() -> str:
+    return SHARED_MEMORY if os.access(SHARED_MEMORY, os.W_OK) else tempfile.gettempdir()
+
+
+def _announced() -> str:
+    """Only in this user's own folders, since what a runtime sends is trusted."""
+    found = []
+    for folder in Path(_parent_folder()).glob(f"{_PREFIX}*"):
+        with suppress(OSError):  # it is not announced, or has ended
+            if folder.lstat().st_uid == os.getuid():
+                announced = (folder / ANNOUNCEMENT).stat().st_mtime
+                connect(f"{folder}/hub").close()
+                found.append((announced, f"{folder}/hub"))
+    if not found:
+        raise RaySystemError(
+            'address="auto" found no `headway serve` of yours running; start one, or leave the '
+            "address out"
+        )
+    return max(found)[1]
 
 
 def _join(sock: socket.socket, address: str, peer_id: int, namespace: str) -> Client:

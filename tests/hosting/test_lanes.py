@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager
 import pytest
 
 from headway.exceptions import DeadlineExceeded
-from headway.server.lanes import INLINE_BYTES, LARGE_BYTES, Lanes
+from headway.hosting.lanes import INLINE_BYTES, LARGE_BYTES, Lanes
 from headway.urgency import Urgency
 
 NORMAL, URGENT = Urgency(), Urgency(priority=-10)

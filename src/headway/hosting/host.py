@@ -1,0 +1,119 @@
+"""Inside a model's replica: bodies in, replies out."""
+
+import gc
+import os
+import time
+from collections.abc import AsyncGenerator, Iterator, Mapping
+from contextlib import aclosing, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from pydantic_core import PydanticSerializationError, to_json
+
+from headway.checkpoints import is_encoder
+from headway.deployments.seats import Seat
+from headway.encoders.async_encoder import AsyncEncoder
+from headway.exceptions import EngineError, InvalidRequest
+from headway.hosting.lanes import Lanes
+from headway.hosting.lifting import LiftableEncoder, LiftableEngine
+from headway.hosting.resuming import Note, resumable_chunks
+from headway.llm.async_engine import AsyncEngine
+from headway.llm.loading import choose_device
+from headway.llm.options import EngineOptions
+from headway.protocols.body_types import BODY_TYPES
+from headway.protocols.encoder import Encoding
+from headway.protocols.openai.generation import Generation
+from headway.protocols.parsing import Json, parse_body, parse_json
+from headway.protocols.routes import LANGUAGE, ROUTES
+from headway.runtime.session import current_backend
+from headway.urgency import current_urgency
+
+
+class ModelHost:
+    def __init__(self, source: str | Path, id: str, settings: Mapping[str, Any]) -> None:
+        """Loads the model, which blocks."""
+        options = EngineOptions(**settings)
+        starvation = options.starvation_seconds, options.starvation_share
+        device = choose_device(options.device)
+        self._engine: Any
+        if is_encoder(source):  # these run on the CPU, whatever the language models beside them use
+            self._engine = AsyncEncoder(
+                source,
+                turn=Seat(current_backend().scratch, "cpu", *starvation),
+                max_model_len=options.max_model_len,
+                starvation_seconds=options.starvation_seconds,
+                starvation_share=options.starvation_share,
+            )
+            self._kind = self._engine.frontend.kind
+        else:
+            turn = Seat(current_backend().scratch, device, *starvation)
+            self._engine, self._kind = AsyncEngine(source, options, turn), LANGUAGE
+        self._id = id
+        self._lanes = Lanes()
+        self.card = {
+            "id": id,
+            "kind": self._kind,
+            "created": int(time.time()),
+            "max_model_len": self._engine.frontend.max_model_len,
+            "description": self._engine.description,
+        }
+        gc.freeze()  # or a full collection would stall every stream to walk start-up's objects
+
+    async def answer(self, method: str, body: Json) -> Json:
+        if body.get("stream"):
+            raise InvalidRequest(f"to stream, call {method}.options(stream=True).remote", "stream")
+        return await self._whole(await self._prepare(method, body))
+
+    async def respond(self, method: str, raw: bytes) -> tuple[bytes, int]:
+        work = await self._prepare(method, raw)
+        return to_json(await self._whole(work)), work.truncated if isinstance(work, Encoding) else 0
+
+    async def stream(
+        self, method: str, body: Json | bytes, notes: list[Note]
+    ) -> AsyncGenerator[tuple[list[Json], Note], None]:
+        if method in ROUTES and not ROUTES[method].streams:
+            raise InvalidRequest(f"{method} does not stream; call it without stream=True", "stream")
+        work = await self._prepare(method, body)
+        steps = resumable_chunks(work, LiftableEngine(self._engine), self._id, notes)
+        with self._dying_with_engine():
+            async with aclosing(steps):
+                async for step in steps:
+                    yield step
+
+    async def _prepare(self, method: str, request: Json | bytes) -> Any:
+        """The server, which sends JSON, has worked out the urgency already."""
+        if method not in ROUTES or ROUTES[method].kind != self._kind:
+            own = ", ".join(name for name, route in ROUTES.items() if route.kind == self._kind)
+            raise InvalidRequest(f"the {self._kind} {self._id} has no {method}; use {own}", "model")
+        raw = request if isinstance(request, bytes) else _as_json(request)
+        body, urgency = parse_body(BODY_TYPES[method], parse_json(raw)), current_urgency()
+        if raw is not request:
+            urgency = body.urgency(urgency)
+        prepare = partial(body.prepare, self._engine.frontend, urgency)
+        return await self._lanes.run(prepare, urgency, size=len(raw))
+
+    async def _whole(self, work: Generation | Encoding | Json) -> Json:
+        with self._dying_with_engine():
+            if isinstance(work, Generation):
+                return await work.whole(LiftableEngine(self._engine), self._id)
+            if isinstance(work, Encoding):
+                return await work.whole(LiftableEncoder(self._engine), self._id)
+        return work
+
+    @contextmanager
+    def _dying_with_engine(self) -> Iterator[None]:
+        """A stopped engine has logged its bug. A new replica then takes over the requests."""
+        try:
+            yield
+        except EngineError:
+            if not self._engine.healthy:
+                os._exit(1)
+            raise
+
+
+def _as_json(body: Json) -> bytes:
+    try:
+        return to_json(body)
+    except PydanticSerializationError as error:
+        raise InvalidRequest(f"the request's fields must be JSON values: {error}") from None

@@ -1,0 +1,102 @@
+"""`serve.model`: a language model, an embedder or a reranker as a deployment.
+
+A program that only deploys or calls a model imports no engine.
+"""
+
+import os
+from collections.abc import AsyncIterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from headway.deployments.nodes import Application, deployment
+from headway.exceptions import InvalidRequest
+
+Json = dict[str, Any]
+
+ENGINE_OPTIONS = (
+    "max_model_len",
+    "max_num_seqs",
+    "kv_cache_memory",
+    "max_slowdown",
+    "starvation_seconds",
+    "starvation_share",
+    "device",
+)
+_SMALLEST_WINDOW = 16
+
+
+def model(
+    name: str | os.PathLike[str],
+    *,
+    served_model_name: str | None = None,
+    replicas: int | None = None,
+    **options: Any,
+) -> Application:
+    """A Hugging Face name or a folder, bound and ready to run or to pass to another deployment.
+
+    It takes the model flags of `headway serve` as keywords, and the options of any deployment.
+    """
+    if not isinstance(name, str | os.PathLike):
+        raise InvalidRequest(f"a model is a Hugging Face name or a folder; got {name!r:.60}")
+    given = {key: value for key, value in options.items() if value is not None}
+    engine = {key: given.pop(key) for key in ENGINE_OPTIONS if key in given}
+    # Enough to refill the engine's slots at once, and few enough for a new replica to get work.
+    slots = engine.get("max_num_seqs", 64)
+    window = max(_SMALLEST_WINDOW, 2 * slots if isinstance(slots, int) else 0)
+    id = served_model_name or os.fspath(name)
+    defaults = {"name": id, "num_replicas": replicas, "max_ongoing_requests": window}
+    source = Path(name) if isinstance(name, os.PathLike) else name
+    bound: Application = deployment(Model, **defaults | given).bind(source, id, engine)
+    return bound
+
+
+class Model:
+    """Each public method takes a route's body, as keywords or as a dict, and gives its reply."""
+
+    def __init__(self, source: str | Path, id: str, options: Mapping[str, Any]) -> None:
+        from headway.hosting.host import ModelHost
+
+        self._host = ModelHost(source, id, options)
+
+    async def chat(self, body: Json | None = None, /, **fields: Any) -> Json:
+        return await self._host.answer("chat", _merged(body, fields))
+
+    async def completions(self, body: Json | None = None, /, **fields: Any) -> Json:
+        return await self._host.answer("completions", _merged(body, fields))
+
+    async def embeddings(self, body: Json | None = None, /, **fields: Any) -> Json:
+        return await self._host.answer("embeddings", _merged(body, fields))
+
+    async def rerank(self, body: Json | None = None, /, **fields: Any) -> Json:
+        return await self._host.answer("rerank", _merged(body, fields))
+
+    async def tokenize(self, body: Json | None = None, /, **fields: Any) -> Json:
+        return await self._host.answer("tokenize", _merged(body, fields))
+
+    async def detokenize(self, body: Json | None = None, /, **fields: Any) -> Json:
+        return await self._host.answer("detokenize", _merged(body, fields))
+
+    async def _respond(self, method: str, raw: bytes) -> tuple[bytes, int]:
+        """For the server: JSON in and out, and the number of inputs that were cut."""
+        return await self._host.respond(method, raw)
+
+    async def _stream(
+        self, method: str, notes: list[Any], body: Json | bytes | None = None, /, **fields: Any
+    ) -> AsyncIterator[tuple[list[Json], Any]]:
+        """What `ModelStream` calls. The server gives the body as JSON."""
+        request = body if isinstance(body, bytes) else _merged(body, fields)
+        steps = self._host.stream(method, request, notes)
+        try:
+            async for step in steps:
+                yield step
+        finally:
+            await steps.aclose()
+
+    def _card(self) -> Json:
+        return self._host.card
+
+
+def _merged(body: Json | None, fields: Json) -> Json:
+    if not isinstance(body, Mapping | None):
+        raise InvalidRequest(f"give the request's fields as keywords or a dict; got {body!r:.60}")
+    return {**(body or {}), **fields}

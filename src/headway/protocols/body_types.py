@@ -1,0 +1,17 @@
+"""The type that checks each model route's body."""
+
+from headway.protocols.body import Body
+from headway.protocols.openai.chat import ChatBody
+from headway.protocols.openai.completions import CompletionBody
+from headway.protocols.openai.embeddings import EmbeddingsBody
+from headway.protocols.openai.tokens import DetokenizeBody, TokenizeBody
+from headway.protocols.rerank import RerankBody
+
+BODY_TYPES: dict[str, type[Body]] = {
+    "chat": ChatBody,
+    "completions": CompletionBody,
+    "embeddings": EmbeddingsBody,
+    "rerank": RerankBody,
+    "tokenize": TokenizeBody,
+    "detokenize": DetokenizeBody,
+}

@@ -1,0 +1,23 @@
+"""The model routes, without the weight of their bodies' types."""
+
+from typing import NamedTuple
+
+LANGUAGE, EMBEDDER, RERANKER = "language model", "embedder", "reranker"
+
+
+class ModelRoute(NamedTuple):
+    path: str
+    kind: str
+    """Of the models that answer it."""
+    streams: bool = False
+
+
+ROUTES = {
+    "chat": ModelRoute("/v1/chat/completions", LANGUAGE, streams=True),
+    "completions": ModelRoute("/v1/completions", LANGUAGE, streams=True),
+    "embeddings": ModelRoute("/v1/embeddings", EMBEDDER),
+    "rerank": ModelRoute("/v1/rerank", RERANKER),
+    "tokenize": ModelRoute("/tokenize", LANGUAGE),
+    "detokenize": ModelRoute("/detokenize", LANGUAGE),
+}
+"""By the name of the method that a model's handle has for each."""

@@ -1,0 +1,26 @@
+"""Deployments and graphs, in Ray Serve's words."""
+
+from headway.deployments.apps import get_app_handle, get_deployment_handle, status
+from headway.deployments.context import get_replica_context
+from headway.deployments.ingress import ingress
+from headway.deployments.nodes import Application, Deployment, InputNode, deployment
+from headway.hosting.model import model
+from headway.runtime.batching import batch
+from headway.serve._running import delete, run, shutdown
+
+__all__ = [
+    "Application",
+    "Deployment",
+    "InputNode",
+    "batch",
+    "delete",
+    "deployment",
+    "get_app_handle",
+    "get_deployment_handle",
+    "get_replica_context",
+    "ingress",
+    "model",
+    "run",
+    "shutdown",
+    "status",
+]

@@ -1,0 +1,62 @@
+"""Runs apps, and keeps the ports that offer them in step."""
+
+import threading
+from contextlib import suppress
+from types import EllipsisType
+from typing import Any
+
+from headway.deployments import apps
+from headway.deployments.control import control, find_actor, shared_actor
+from headway.exceptions import InvalidRequest
+from headway.runtime.session import current_backend, is_initialized
+
+_GATEWAY = "gateway"
+
+
+def run(
+    target: Any,
+    blocking: bool = False,
+    name: str = apps.DEFAULT_APP,
+    route_prefix: str | EllipsisType | None = ...,
+    *,
+    host: str = "127.0.0.1",
+    port: int | None = None,
+) -> Any:
+    """Starts an app, or updates the one of this name, and returns its handle once it is ready.
+
+    With a `port`, all apps answer HTTP there. `route_prefix` is "/" by default, or "/NAME" if that
+    is taken. With `blocking`, it returns after Ctrl-C.
+    """
+    if port is not None:
+        if not (type(port) is int and 0 < port < 65536):
+            raise InvalidRequest(f"port must be from 1 to 65535; got {port!r:.60}", "port")
+        from headway.server.gateway import Gateway
+
+    handle, change = apps.begin_deploy(target, name, route_prefix)
+    gateway = find_actor(_GATEWAY) if port is None else shared_actor(Gateway, _GATEWAY)
+    apps.finish(change)
+    if gateway:
+        apps.result(control(gateway, "catch_up"))
+        if port is not None:
+            apps.result(control(gateway, "open", host, port))
+    if blocking:
+        with suppress(KeyboardInterrupt):
+            threading.Event().wait()
+    return handle
+
+
+def delete(name: str) -> None:
+    """Lets an app's calls finish, and ends its replicas. An unknown name is ignored."""
+    apps.delete(name)
+    if gateway := find_actor(_GATEWAY):
+        apps.result(control(gateway, "catch_up"))
+
+
+def shutdown() -> None:
+    """Closes the ports that `run` opened, and deletes every app."""
+    if not is_initialized():
+        return
+    if gateway := find_actor(_GATEWAY):
+        apps.result(control(gateway, "close"))
+        current_backend().kill(gateway, no_restart=True)
+    apps.delete_all()

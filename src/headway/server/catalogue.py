@@ -1,0 +1,107 @@
+"""What the server offers, read from the controller's table."""
+
+import pickle
+from dataclasses import dataclass, replace
+from typing import Any
+
+from headway.deployments.directory import Directory
+from headway.deployments.graph import GraphHandle
+from headway.deployments.handle import HTTP, DeploymentHandle
+from headway.deployments.specs import Entrance, Table
+from headway.protocols.openai.errors import ModelNotFound
+from headway.protocols.parsing import Json
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    card: Json
+    handle: DeploymentHandle
+    priority: float | None
+
+    def listing(self) -> Json:
+        return {
+            "id": self.card["id"],
+            "object": "model",
+            "created": self.card["created"],
+            "owned_by": "headway",
+            "kind": self.card["kind"],
+            "max_model_len": self.card["max_model_len"],
+        }
+
+
+@dataclass(frozen=True)
+class ServedApp:
+    prefix: str
+    """Empty for the root."""
+    entrance: Entrance
+    handle: Any
+
+
+class Catalogue:
+    def __init__(self, directory: Directory) -> None:
+        self._directory = directory
+        self._table = Table()
+        self._models: dict[str, ServedModel] = {}
+        self._apps: list[ServedApp] = []  # the longest prefix first
+
+    @property
+    def status(self) -> Json:
+        return dict(self._directory.table.status)
+
+    @property
+    def models(self) -> dict[str, ServedModel]:
+        self._update()
+        return self._models
+
+    def model(self, name: str | None, kind: str | None = None) -> ServedModel:
+        """A request that names no model gets the first that can answer it."""
+        models = self.models
+        if name and name in models:
+            return models[name]
+        fitting = [id for id, each in models.items() if kind in (None, each.card["kind"])]
+        if fitting and not name:
+            return models[fitting[0]]
+        if not name:
+            raise ModelNotFound(f"no {kind} is served here", "model")
+        advice = f"; use {' or '.join(map(repr, fitting))}" if fitting else ""
+        raise ModelNotFound(f"the model {name!r:.200} is not served here{advice}", "model")
+
+    def app(self, path: str) -> ServedApp | None:
+        self._update()
+        for app in self._apps:
+            if path == app.prefix or path.startswith(app.prefix + "/"):
+                return app
+        return None
+
+    def is_able(self) -> bool:
+        """Whether every running app can answer now. What is still being deployed does not count."""
+        table = self._directory.table
+        return all(
+            target.replicas or target.asleep or not target.in_service
+            for target in table.targets.values()
+        )
+
+    def _update(self) -> None:
+        directory = self._directory
+        if (table := directory.table) is self._table:
+            return
+        self._table, self._models = table, {}
+        for key, target in table.targets.items():
+            if target.card and target.in_service:
+                handle = DeploymentHandle(key, is_model=True, directory=directory)
+                model = ServedModel(dict(target.card), handle, target.priority)
+                self._models.setdefault(target.card["id"], model)
+        self._apps = [
+            ServedApp(entrance.route_prefix.rstrip("/"), entrance, self._handle(entrance))
+            for entrance in table.entrances.values()
+            if entrance.route_prefix and entrance.style
+        ]
+        self._apps.sort(key=lambda app: -len(app.prefix))
+
+    def _handle(self, entrance: Entrance) -> DeploymentHandle | GraphHandle:
+        handle = pickle.loads(entrance.handle)
+        if isinstance(handle, GraphHandle):
+            return replace(handle, _directory=self._directory)
+        method = HTTP if entrance.style == "asgi" else "__call__"
+        own = DeploymentHandle(handle._key, method=method, directory=self._directory)
+        return own.options(stream=entrance.style != "json")

@@ -1,0 +1,107 @@
+"""Passes requests on to users' apps."""
+
+import asyncio
+import logging
+from typing import Any
+
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.routing import BaseRoute, Match
+from starlette.types import Message, Receive, Scope, Send
+
+from headway.deployments.rendering import render, render_stream
+from headway.exceptions import HeadwayError
+from headway.protocols.parsing import parse_json
+from headway.protocols.routes import ROUTES
+from headway.server.catalogue import Catalogue, ServedApp
+from headway.server.endpoint import MAX_BODY_BYTES
+from headway.server.exchange import read_body, while_connected
+from headway.server.headers import UrgencyHeaders
+from headway.urgency import adopt_urgency
+
+logger = logging.getLogger("headway.serve")
+
+MAX_UPLOAD_BYTES = 128 * 2**20
+
+_SERVERS_OWN = {"/health", "/status"}
+_MODELS_OWN = {"/openapi.json", "/v1/models", *(route.path for route in ROUTES.values())}
+"""An app may have these while no model is served."""
+_PASSED = (
+    *("type", "asgi", "http_version", "method", "scheme", "path", "raw_path", "query_string"),
+    *("headers", "client", "server"),
+)
+
+
+class AppRoute(BaseRoute):
+    """Matches the paths under any app's prefix."""
+
+    def __init__(self, catalogue: Catalogue) -> None:
+        self._catalogue = catalogue
+
+    def matches(self, scope: Scope) -> tuple[Match, Scope]:
+        path = scope["path"]
+        app = None if path in _SERVERS_OWN else self._catalogue.app(path)
+        if app and (path in _MODELS_OWN or path.startswith("/v1/models/")):
+            app = None if self._catalogue.models else app
+        return (Match.FULL, {"served_app": app}) if app else (Match.NONE, {})
+
+    async def handle(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app: ServedApp = scope["served_app"]
+        request, whole = Request(scope, receive), app.entrance.style == "asgi"
+        if not whole and scope["path"].rstrip("/") != app.prefix:
+            raise HTTPException(404)
+        if not whole and request.method != "POST":
+            raise HTTPException(405, headers={"Allow": "POST"})
+        adopt_urgency(UrgencyHeaders.parse(request.headers).urgency(app.entrance.priority))
+        try:
+            body = await read_body(request, MAX_UPLOAD_BYTES if whole else MAX_BODY_BYTES)
+        except ClientDisconnect:
+            return
+        await while_connected(receive, (_relay if whole else _call)(app, scope, body, send))
+
+
+async def _relay(app: ServedApp, scope: Scope, body: bytes, send: Send) -> None:
+    passed = {name: scope.get(name) for name in _PASSED}
+    stream = app.handle.remote(passed | {"root_path": app.prefix}, body)
+    try:
+        async for messages in stream:
+            for message in messages:
+                if message["type"] == "http.response.body" and not message.get("more_body"):
+                    # A finished reply counts as a disconnect, but background tasks must go on.
+                    _outlive_request(stream)
+                    stream = None
+                await send(message)
+            if stream is None:
+                return
+    finally:
+        if stream:
+            stream.cancel()
+
+
+_finishing: set[asyncio.Task[None]] = set()
+
+
+def _outlive_request(stream: Any) -> None:
+    async def finish() -> None:
+        try:
+            async for _ in stream:
+                pass
+        except HeadwayError as error:
+            logger.error("An app failed after it had replied: %s", error)
+
+    _finishing.add(task := asyncio.create_task(finish()))
+    task.add_done_callback(_finishing.discard)
+
+
+async def _call(app: ServedApp, scope: Scope, body: bytes, send: Send) -> None:
+    result = app.handle.remote(*([parse_json(body)] if body else []))
+    try:
+        streams = app.entrance.style == "json-stream"
+        response = await render_stream(result) if streams else render(await result, text=False)
+        await response(scope, _never, send)
+    finally:
+        result.cancel()
+
+
+async def _never() -> Message:
+    return await asyncio.Future[Message]()

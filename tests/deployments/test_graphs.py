@@ -1,0 +1,118 @@
+import os
+
+import numpy as np
+import pytest
+
+import headway
+from headway import serve
+from headway.deployments.drawing import as_mermaid, as_text
+from tests.runtime.conftest import Gate
+
+
+@serve.deployment
+class Node:
+    def __init__(self, index, starting=None, computing=None):
+        self.index, self.computing = index, computing
+        if starting:
+            starting.wait()
+
+    def compute(self, value):
+        if self.computing:
+            self.computing.wait()
+        return value + self.index
+
+
+@serve.deployment
+def combine(values, scale=1):
+    return scale * sum(values)
+
+
+def fan_out(degree, *gates):
+    nodes = [Node.bind(index, *gates) for index in range(degree)]
+    with serve.InputNode() as x:
+        return combine.bind([node.compute.bind(x) for node in nodes])
+
+
+def test_ten_nodes_start_at_once_and_compute_at_once(runtime, tmp_path):
+    starting, computing = Gate(tmp_path / "starting"), Gate(tmp_path / "computing")
+    for each in (starting, computing):  # each opens only when all ten are at it
+        headway.remote(lambda gate: gate.waiters(10) and gate.open()).options(num_cpus=0).remote(
+            each
+        )
+    handle = serve.run(fan_out(10, starting, computing))
+    assert handle.remote(0).result() == 45
+    assert [each.result() for each in [handle.remote(n) for n in range(40)]] == list(
+        range(45, 445, 10)
+    )
+
+
+def test_large_values_go_through_shared_memory(runtime):
+    total = serve.run(fan_out(4)).remote(np.zeros(10**6)).result()
+    assert (total.sum(), total.flags.writeable) == (6e6, False)
+
+
+def test_constants_parts_of_the_input_and_shared_nodes(runtime):
+    with serve.InputNode() as x:
+        shared = Node.bind(1).compute.bind(x[0])
+        inner = combine.bind((shared, shared, 5), scale=x.factor["by"])
+        graph = combine.bind([inner, shared, x[1]])
+    handle = serve.run(graph)
+    assert handle.remote(10, 1000, factor={"by": 2}).result() == 2 * (11 + 11 + 5) + 11 + 1000
+    assert [each["name"] for each in serve.status()["deployments"]] == ["combine", "Node"]
+
+
+def test_urgency_and_errors_cross_a_graph_which_can_be_a_deployments_argument(runtime):
+    @serve.deployment
+    def probe(value):
+        return headway.current_urgency().priority / value
+
+    @serve.deployment
+    class Outer:
+        def __init__(self, graph):
+            self.graph = graph
+
+        async def __call__(self, value):
+            return await self.graph.remote(value)
+
+    handle = serve.run(Outer.bind(combine.bind([probe.bind(serve.InputNode())])))
+    assert handle.options(priority=8).remote(2).result() == 4
+    with pytest.raises(ZeroDivisionError):
+        handle.remote(0).result()
+
+
+def test_a_faulty_graph_is_refused_when_it_is_built():
+    x, node = serve.InputNode(), Node.bind(0)
+    with pytest.raises(AttributeError, match="Node has no method compote"):
+        node.compote.bind(x)
+    with pytest.raises(TypeError, match=r"Node.compute.bind\(\): .*'value'"):
+        node.compute.bind(valeu=x)
+    with pytest.raises(ValueError, match="bind it to a method"):
+        serve.run(Node.bind(x))
+    with pytest.raises(TypeError, match="list, tuple or dict"):
+        serve.run(combine.bind({x}))
+    inputs = []
+    inputs.append(node.compute.bind(last := combine.bind(inputs)))
+    with pytest.raises(ValueError, match=r"cycle: combine needs Node\.compute needs combine"):
+        serve.run(last)
+    assert not headway.is_initialized()
+
+
+def test_an_app_is_drawn_as_text_and_as_mermaid():
+    helper = Node.options(name='say "hi"', num_replicas=2).bind(os.sep)
+    graph = combine.bind([Node.bind(helper).compute.bind(serve.InputNode())])
+    assert as_text(graph).splitlines() == [
+        "combine",
+        "└─ Node.compute",
+        "   ├─ input",
+        '   └─ say "hi" (2 replicas)',
+    ]
+    assert as_mermaid(graph).split("\n    ") == [
+        "flowchart LR",
+        'n0["input"]',
+        'n1["Node.compute"]',
+        'n2["say #34;hi#34; (2 replicas)"]',
+        'n3["combine"]',
+        "n0 --> n1",
+        "n1 -.-> n2",
+        "n1 --> n3",
+    ]
