@@ -78,6 +78,7 @@ def test_a_fastapi_app_answers_under_its_prefix(port, http, tmp_path, capfd):
     assert (ordered.status_code, ordered.json()) == (201, {"café": 1.5, "sign": "open"})
     statuses = [http.post("/shop/orders/a", json={"count": n}).status_code for n in (-1, "x", 0)]
     assert statuses == [409, 422, 500]
+    assert "division" not in http.post("/shop/orders/a", json={"count": 0}).text
     eventually(lambda: "ZeroDivisionError" in capfd.readouterr().err)
     assert "/orders/{item}" in http.get("/shop/openapi.json").json()["paths"]
     assert http.get("/shopping").status_code == 404

@@ -23,7 +23,7 @@ from headway.server.headers import UrgencyHeaders
     ],
 )
 def test_a_header_wins_over_priority_and_priority_over_the_tier(headers, body, priority):
-    urgency = UrgencyHeaders.parse(Headers(headers)).urgency(TokenizeBody(**body))
+    urgency = UrgencyHeaders.parse(Headers(headers)).urgency(None, TokenizeBody(**body))
     assert (urgency.priority, urgency.deadline) == (priority, None)
 
 
@@ -31,4 +31,4 @@ def test_a_deadline_counts_from_the_headers_not_from_the_end_of_the_body():
     before = time.monotonic()
     headers = UrgencyHeaders.parse(Headers({"X-Timeout": "5"}))
     after = time.monotonic()
-    assert before + 5 <= headers.urgency(TokenizeBody(priority=1)).deadline <= after + 5
+    assert before + 5 <= headers.urgency(None, TokenizeBody(priority=1)).deadline <= after + 5

@@ -47,6 +47,8 @@ class _Fingerprinter(_Pickler):
             self.imports_users_code |= bool(users_file(obj))
         elif isinstance(obj, type | FunctionType) and reduced is NotImplemented:
             self.imports_users_code |= bool(users_file(sys.modules.get(obj.__module__)))
+        elif isinstance(obj, FunctionType):
+            return tuple, ([obj.__code__],), *reduced[2:]  # without its module's path
         elif isinstance(obj, type) and len(reduced) > 2:
             # Without the random id by which cloudpickle knows a class that it has met before.
             members = {k: v for k, v in reduced[2][0].items() if k != "__firstlineno__"}
