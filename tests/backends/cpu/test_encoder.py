@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from headway.backends.cpu import CpuEncoder, _kernels
 from headway.backends.interface import Pause
@@ -44,7 +45,7 @@ def test_an_embedder_agrees_with_sentence_transformers(tmp_path, family, variant
 
     write_encoder(tmp_path, "embedder", family)
     expected = SentenceTransformer(str(tmp_path)).encode(TEXTS)
-    tolerance = 1e-2 if _kernels.narrows(variant) else 1e-3
+    tolerance = 1e-2 if _kernels.quickest_dtype(variant) == "bfloat16" else 1e-3
     np.testing.assert_allclose(Model(tmp_path, variant).run(TEXTS), expected, atol=tolerance)
 
 
@@ -55,7 +56,7 @@ def test_a_reranker_agrees_with_cross_encoder(tmp_path, family, variant):
     write_encoder(tmp_path, "reranker", family)
     pairs = [(QUERY, text) for text in TEXTS]
     expected = CrossEncoder(str(tmp_path)).predict(pairs, activation_fn=lambda logits: logits)
-    tolerance = 3e-2 if _kernels.narrows(variant) else 3e-3
+    tolerance = 3e-2 if _kernels.quickest_dtype(variant) == "bfloat16" else 3e-3
     np.testing.assert_allclose(Model(tmp_path, variant).run(TEXTS)[:, 0], expected, atol=tolerance)
 
 
@@ -76,8 +77,22 @@ def test_other_types_and_shapes_agree_too(tmp_path, settings, variant):
 
     write_encoder(tmp_path, **settings)
     expected = SentenceTransformer(str(tmp_path), model_kwargs={"dtype": "float32"}).encode(TEXTS)
-    tolerance = 1e-2 if _kernels.narrows(variant) else 1e-3
+    tolerance = 1e-2 if _kernels.quickest_dtype(variant) == "bfloat16" else 1e-3
     np.testing.assert_allclose(Model(tmp_path, variant).run(TEXTS), expected, atol=tolerance)
+
+
+def test_the_largest_sums_do_not_overflow(tmp_path, variant):
+    """Every input of a product is alike, and so is every weight of each output."""
+    from sentence_transformers import SentenceTransformer
+
+    path = write_encoder(tmp_path, intermediate_size=4096) / "model.safetensors"
+    tensors = {name: tensor.copy() for name, tensor in load_file(path).items()}
+    tensors["encoder.layer.2.intermediate.dense.weight"][:] = 0
+    tensors["encoder.layer.2.intermediate.dense.bias"][:] = 8
+    tensors["encoder.layer.2.output.dense.weight"][:] = np.linspace(-1, 1, 64)[:, None]
+    save_file(tensors, path)
+    expected = SentenceTransformer(str(tmp_path)).encode(TEXTS)
+    np.testing.assert_allclose(Model(tmp_path, variant).run(TEXTS), expected, atol=2e-3)
 
 
 def test_a_sequence_gets_the_same_bits_in_any_batch_on_any_threads(folder, variant):
@@ -139,6 +154,7 @@ def test_a_malformed_batch_is_refused(tiny_embedder, change, message):
         ({"max_rows": 0}, "max_rows"),
         ({"intermediate_size": 192}, "up must have size"),
         ({"dtype": "float32"}, "format"),
+        ({"dtype": "int16", "variant": "portable"}, "no int16"),
         ({"layers": ()}, "a layer"),
         ({"layers": ([],)}, "tuple"),
     ],

@@ -6,12 +6,13 @@ from numpy.typing import NDArray
 STRIP: int
 PANEL: int
 GROUP: int
+I16_LENGTH: int
 
 def variants() -> list[str]:
     """The builds of the kernels that this CPU can run, best first."""
 
-def narrows(variant: str, /) -> bool:
-    """Whether a build multiplies in bfloat16, which is quicker than with any other weights."""
+def quickest_dtype(variant: str, /) -> str:
+    """The 16-bit type of weights with which a build multiplies fastest."""
 
 @final
 class Decoder:
@@ -76,7 +77,8 @@ class Decoder:
 class Encoder:
     """As `Decoder`, for layers in which each token attends to its whole sequence.
 
-    A layer is the weight and the bias of each part of an `EncoderLayer`, in order.
+    A layer lists the parts of an `EncoderLayer` in order: a norm's gain and bias, or a linear map's
+    packed weights, their units (None but in int16) and its bias.
     """
 
     def __new__(
@@ -91,7 +93,7 @@ class Encoder:
         heads: int,
         max_rows: int,
         norm_eps: float,
-        layers: tuple[tuple[NDArray[Any], ...], ...],
+        layers: tuple[tuple[NDArray[Any] | None, ...], ...],
         final_gain: NDArray[np.float32],
         final_bias: NDArray[np.float32],
     ) -> Encoder: ...

@@ -4,22 +4,21 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from ml_dtypes import bfloat16
 from numpy.typing import NDArray
 
 from headway.backends.cpu import _kernels
 from headway.backends.cpu.backend import describe
-from headway.backends.cpu.packing import Packer
+from headway.backends.cpu.packing import Packer, quantise
 from headway.backends.cpu.pooling import read_out
 from headway.backends.cpu.readout import Floats
 from headway.backends.interface import Indices, Pause
 from headway.checkpoints import EncoderCheckpoint
-from headway.checkpoints.encoder.architecture import EncoderLayer, Head
+from headway.checkpoints.encoder.architecture import Affine, Head
 from headway.exceptions import OutOfMemoryError
 from headway.machine import usable_cores
 
 PRODUCTS_PER_CORE = 500_000_000
-"""The multiplications in one layer of a full batch: about 15 ms of a core with AVX2. Better work
+"""The multiplications in one layer of a full batch: about 10 ms of a core with AVX2. Better work
 waits for at most one layer."""
 MIN_BATCH_TOKENS = 64
 """With fewer, a batch would spend its time fetching the weights."""
@@ -112,10 +111,12 @@ class EncoderPass:
 
 def _load(checkpoint: EncoderCheckpoint, variant: str, threads: int, rows: int) -> _kernels.Encoder:
     config, weights = checkpoint.config, checkpoint.weights
-    # A short text waits on reading the weights, and 16 bits barely move its vector.
-    in_bfloat16 = weights.dtype == bfloat16 or _kernels.narrows(variant)
-    values = config.num_layers * config.values_per_layer
-    packer = Packer(values, bfloat16 if in_bfloat16 else np.float16)
+    # Whatever type the checkpoint has: 16 bits barely move a vector.
+    packer = Packer(config.num_layers * config.values_per_layer, _kernels.quickest_dtype(variant))
+    layers = tuple(
+        tuple(array for part in weights.layer(index) for array in _pack(packer, part))
+        for index in range(config.num_layers)
+    )
     final_norm = weights.final_norm()
     return _kernels.Encoder(
         variant=variant,
@@ -127,15 +128,14 @@ def _load(checkpoint: EncoderCheckpoint, variant: str, threads: int, rows: int) 
         heads=config.num_heads,
         max_rows=rows,
         norm_eps=config.norm_eps,
-        layers=tuple(_pack(packer, weights.layer(index)) for index in range(config.num_layers)),
+        layers=layers,
         final_gain=final_norm.weight,
         final_bias=final_norm.bias,
     )
 
 
-def _pack(packer: Packer, layer: EncoderLayer) -> tuple[NDArray[Any], ...]:
-    return tuple(
-        packer.matrix(array.shape[1], array.astype(packer.dtype)) if array.ndim == 2 else array
-        for part in layer
-        for array in part
-    )
+def _pack(packer: Packer, part: Affine) -> tuple[NDArray[Any] | None, ...]:
+    if part.weight.ndim == 1:
+        return part
+    matrix, units = quantise(part.weight) if packer.dtype == np.int16 else (part.weight, None)
+    return packer.matrix(matrix.shape[1], matrix.astype(packer.dtype, copy=False)), units, part.bias

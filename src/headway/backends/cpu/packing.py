@@ -8,7 +8,7 @@ import numpy as np
 from ml_dtypes import bfloat16
 from numpy.typing import DTypeLike, NDArray
 
-from headway.backends.cpu._kernels import GROUP, PANEL, STRIP
+from headway.backends.cpu._kernels import GROUP, I16_LENGTH, PANEL, STRIP
 from headway.checkpoints.architecture import LayerWeights, Matrix, ModelConfig, Vector
 
 HUGE_PAGE = 2 << 20
@@ -27,6 +27,13 @@ def reserve(size: int, *, huge_pages: bool) -> NDArray[np.uint8]:
     with suppress(AttributeError, OSError):  # only Linux takes this advice
         memory.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
     return np.frombuffer(memory, np.uint8)
+
+
+def quantise(matrix: NDArray[np.float32]) -> tuple[NDArray[np.int16], Vector]:
+    """Returns the matrix in whole numbers, and what 1 stands for in each row."""
+    units = np.linalg.norm(matrix, axis=1).clip(min=1e-15) / I16_LENGTH
+    with np.errstate(invalid="ignore"):  # a row with NaN keeps it in its unit
+        return np.rint(matrix / units[:, None]).astype(np.int16), units
 
 
 class Packer:
@@ -62,7 +69,7 @@ class Packer:
     def _by_row(self, packed: NDArray[Any]) -> NDArray[Any]:
         """A view in a plain matrix's order: (panel, strip, column, group, pair, input)."""
         inputs_apart = 2
-        if self.dtype == bfloat16:
+        if self.dtype in (bfloat16, np.int16):
             packed, inputs_apart = packed.view(np.uint32), 1
         shape = (PANEL // STRIP, GROUP // 2, packed.shape[1], -1, inputs_apart, STRIP)
         return packed.reshape(shape).transpose(2, 0, 5, 3, 1, 4)

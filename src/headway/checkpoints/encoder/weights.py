@@ -1,7 +1,7 @@
 """An encoder's tensors under the names and in the layout that backends use."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +16,6 @@ from headway.checkpoints.encoder.architecture import (
 )
 from headway.checkpoints.source import Source
 from headway.checkpoints.tensors import (
-    DTYPES,
     StoredTensor,
     list_tensors,
     mismatch,
@@ -58,9 +57,6 @@ class EncoderWeights:
         self._final_norm = self._norm_before(config.num_layers)
         if f"encoder.layer.{config.num_layers}.output.dense.weight" in self._stored:
             raise mismatch(f"the weights hold more than {config.num_layers} layers")
-
-        self.dtype: np.dtype[Any] = DTYPES[self._tables[0].dtype]
-        """The type in which the model was saved."""
 
     def embeddings(self) -> Embeddings:
         """The tokens' table stays in its own type, since it can be most of a model."""

@@ -25,8 +25,8 @@ const Kernels *find_variant(const char *name) {
 }
 
 Type find_type(const char *name) {
-    return index_of(name, (const char *[]){"bfloat16", "float16", "float32", NULL},
-                    "dtype must be bfloat16, float16 or float32");
+    return index_of(name, (const char *[]){"bfloat16", "float16", "float32", "int16", NULL},
+                    "dtype must be bfloat16, float16, float32 or int16");
 }
 
 Activation find_activation(const char *name) {

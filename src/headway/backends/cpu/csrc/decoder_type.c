@@ -98,6 +98,7 @@ static bool initialise(Object *self, PyObject *args, PyObject *keywords) {
     decoder->kernels = find_variant(variant);
     s->type = find_type(dtype);
     s->activation = find_activation(activation);
+    require(s->type != I16, "dtype must not be int16 in a decoder");
     if (!check_shape(s)) return false;
     s->width = ceil_div(s->hidden_size, PANEL) * PANEL;
     s->intermediate = ceil_div(s->intermediate, STRIP) * STRIP;

@@ -13,6 +13,7 @@ bool encoder_open(Encoder *encoder) {
         .qkv = allocate_rows(rows, 3 * shape->width, false),
         .attended = allocate_rows(rows, shape->width, narrow),
         .activated = allocate_rows(rows, shape->intermediate, narrow),
+        .quantised = allocate_rows(rows, max(shape->width, shape->intermediate) / 2, true),
         .scores = allocate_rows(shape->threads * MAX_TILE_ROWS, rows + PANEL, false),
         .cache = calloc((size_t)rows * 2 * STRIP * (size_t)shape->width, sizeof(half)),
         .pages = calloc((size_t)rows, sizeof(int32_t)),
@@ -23,7 +24,8 @@ bool encoder_open(Encoder *encoder) {
     };
     encoder->pool = pool_create(shape->threads);
     if (!(encoder->pool && s.normed.data && s.qkv.data && s.attended.data && s.activated.data &&
-          s.scores.data && s.cache && s.pages && s.places && s.horizons && s.ones && s.tiles))
+          s.quantised.data && s.scores.data && s.cache && s.pages && s.places && s.horizons &&
+          s.ones && s.tiles))
         return false;
     for (int i = 0; i < rows; i++) s.pages[i] = i, s.ones[i] = 1;
     return true;
@@ -31,14 +33,20 @@ bool encoder_open(Encoder *encoder) {
 
 void encoder_close(Encoder *encoder) {
     EncoderScratch s = encoder->scratch;
-    void *blocks[] = {s.normed.data, s.qkv.data, s.attended.data, s.activated.data,
-                      s.scores.data, s.cache,    s.pages,         s.places,
-                      s.horizons,    s.ones,     s.tiles};
+    void *blocks[] = {s.normed.data,    s.qkv.data,    s.attended.data, s.activated.data,
+                      s.quantised.data, s.scores.data, s.cache,         s.pages,
+                      s.places,         s.horizons,    s.ones,          s.tiles};
     for (size_t i = 0; i < sizeof blocks / sizeof *blocks; i++) free(blocks[i]);
     if (encoder->pool) pool_destroy(encoder->pool);
 }
 
 static void apply(const Encoder *encoder, const Linear *linear, Product job) {
+    if (linear->weight.type == I16) {
+        Quantisation first = {encoder->scratch.quantised, job.x, job.rows, linear->weight.inputs};
+        pool_run(encoder->pool, encoder->kernels->quantise, &first,
+                 ceil_div(job.rows, ROWS_PER_ITEM));
+        job.x = first.out;
+    }
     job.w = &linear->weight;
     job.bias = linear->bias;
     job.activation = encoder->shape.activation;

@@ -32,6 +32,7 @@ typedef struct {
     Rows qkv;        /* (max_rows, 3 * width) */
     Rows attended;   /* (max_rows, width) */
     Rows activated;  /* (max_rows, intermediate) */
+    Rows quantised;  /* (max_rows, the widest input of a product), used only with int16 weights */
     Rows scores;     /* (threads * MAX_TILE_ROWS, max_rows) */
     half *cache;     /* room for a page for each row, since each sequence starts a new one */
     int32_t *pages;  /* (max_rows,) 0, 1, 2 and so on */

@@ -27,26 +27,27 @@ static Affine borrow_norm(Object *self, PyObject *const pair[2], const char *nam
                     borrow_vector(&self->loans, pair[1], name, width, false)};
 }
 
-static Linear borrow_linear(Object *self, PyObject *const pair[2], const char *name, int outputs,
+static Linear borrow_linear(Object *self, PyObject *const parts[3], const char *name, int outputs,
                             int inputs) {
     Type type = self->encoder.shape.type;
-    return (Linear){borrow_matrix(&self->loans, type, pair[0], name, outputs, inputs),
-                    borrow_vector(&self->loans, pair[1], name, outputs, false)};
+    Matrix weight = borrow_matrix(&self->loans, type, parts[0], name, outputs, inputs);
+    weight.units = borrow_vector(&self->loans, parts[1], name, outputs, type != I16);
+    return (Linear){weight, borrow_vector(&self->loans, parts[2], name, outputs, false)};
 }
 
 static bool borrow_layer(Object *self, EncoderLayer *layer, PyObject *parts) {
-    PyObject *p[12];
-    if (!require(PyTuple_Check(parts), "a layer must be a tuple") ||
-        !PyArg_ParseTuple(parts, "OOOOOOOOOOOO:layer", p, p + 1, p + 2, p + 3, p + 4, p + 5, p + 6,
-                          p + 7, p + 8, p + 9, p + 10, p + 11))
+    PyObject *p[16];
+    if (!require(PyTuple_Check(parts) && PyTuple_Size(parts) == 16,
+                 "a layer must be a tuple of 16"))
         return false;
+    for (int i = 0; i < 16; i++) p[i] = PyTuple_GetItem(parts, i);
     int width = self->encoder.shape.width, intermediate = self->encoder.shape.intermediate;
     layer->attention_norm = borrow_norm(self, p, "attention_norm");
     layer->qkv = borrow_linear(self, p + 2, "qkv", 3 * width, width);
-    layer->o = borrow_linear(self, p + 4, "o", width, width);
-    layer->mlp_norm = borrow_norm(self, p + 6, "mlp_norm");
-    layer->up = borrow_linear(self, p + 8, "up", intermediate, width);
-    layer->down = borrow_linear(self, p + 10, "down", width, intermediate);
+    layer->o = borrow_linear(self, p + 5, "o", width, width);
+    layer->mlp_norm = borrow_norm(self, p + 8, "mlp_norm");
+    layer->up = borrow_linear(self, p + 10, "up", intermediate, width);
+    layer->down = borrow_linear(self, p + 13, "down", width, intermediate);
     return !PyErr_Occurred();
 }
 
@@ -78,7 +79,9 @@ static bool initialise(Object *self, PyObject *args, PyObject *keywords) {
     encoder->kernels = find_variant(variant);
     s->type = find_type(dtype);
     s->activation = find_activation(activation);
-    if (!check_shape(s)) return false;
+    if (!check_shape(s) ||
+        !require(s->type != I16 || encoder->kernels->quantise, "this variant takes no int16"))
+        return false;
 
     encoder->final_norm = borrow_norm(self, final_norm, "final_norm");
     if (!borrow_layers(self, layers)) return false;

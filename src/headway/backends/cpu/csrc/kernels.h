@@ -2,7 +2,8 @@
  *
  * Every sum runs in one order whatever the number of rows, the tiling or the threads, so a row's
  * result depends on that row alone. Sums are float32. The AVX-512 BF16 build also rounds the
- * inputs of a product with bfloat16 weights to bfloat16.
+ * inputs of a product with bfloat16 weights to bfloat16. A product with int16 weights
+ * takes quantised rows, and its sums are exact.
  */
 #pragma once
 
@@ -23,7 +24,7 @@ enum {
 };
 
 typedef uint16_t half;
-typedef enum { BF16, F16, F32 } Type;
+typedef enum { BF16, F16, F32, I16 } Type;
 typedef enum { SILU, GELU_TANH, GELU } Activation;
 
 static inline int min(int a, int b) { return a < b ? a : b; }
@@ -31,19 +32,20 @@ static inline int max(int a, int b) { return a > b ? a : b; }
 static inline int ceil_div(int a, int b) { return (a + b - 1) / b; }
 static inline size_t type_size(Type type) { return type == F32 ? 4 : 2; }
 
-/* Weights as (strip of the panel, pair of the group, panel, group, 2, STRIP). In bfloat16 the last
- * two axes are swapped, so that a column's pair of inputs is one 32-bit word.
+/* Weights as (strip of the panel, pair of the group, panel, group, 2, STRIP). In bfloat16 and int16
+ * the last two axes are swapped, so that a column's pair of inputs is one 32-bit word.
  *
  * The first two axes make PLANES planes, which a thread reads side by side as long sequential runs.
  * A core's prefetchers go only so far ahead on each run, so several draw more of the bandwidth. */
 typedef struct {
     const char *data;
     Type type;
-    int outputs; /* a multiple of PANEL */
-    int inputs;  /* a multiple of GROUP */
+    int outputs;        /* a multiple of PANEL */
+    int inputs;         /* a multiple of GROUP */
+    const float *units; /* (outputs,) in int16, what 1 stands for in each output's weights */
 } Matrix;
 
-/* Rows of activations. A narrow row holds bfloat16 values in its first half. */
+/* Rows of activations. A narrow row holds 16-bit values in its first half. */
 typedef struct {
     float *data;
     size_t stride; /* in floats */
@@ -51,6 +53,15 @@ typedef struct {
 } Rows;
 
 static inline float *row_at(Rows rows, int row) { return rows.data + (size_t)row * rows.stride; }
+
+/* A quantised row is a narrow row of int16 values. Its last float is what 1 stands for.
+ *
+ * Both it and each output's int16 weights are scaled to the Euclidean length I16_LENGTH, not by
+ * their largest value. So by the Cauchy-Schwarz inequality no sum of their products can leave 32
+ * bits, and a typical value still has as many digits as in float16. */
+enum { I16_LENGTH = INT16_MAX };
+
+static inline float *unit_at(Rows rows, int row) { return row_at(rows, row + 1) - 1; }
 
 /* One layer's keys and values: (kv_heads, pages, 2, head_dim * STRIP) in float16. A page's keys
  * are (head_dim, token) and its values (head_dim / STRIP, token, STRIP): both are strips. */
@@ -104,6 +115,12 @@ typedef struct {
     float eps;
 } LayerNorm;
 
+/* out = x, quantised. An item is ROWS_PER_ITEM rows. */
+typedef struct {
+    Rows out, x;
+    int rows, width;
+} Quantisation;
+
 /* Adds the bias, normalises and rotates queries and keys in place, then caches keys and values.
  * An item is ROWS_PER_ITEM rows. */
 typedef struct {
@@ -155,6 +172,7 @@ typedef struct {
     int tile_rows;
     bool narrows; /* whether products with bfloat16 weights take narrow rows */
     Work *product, *norm, *layer_norm, *rotate, *attend, *sample;
+    Work *quantise; /* NULL in a build that has no product with int16 weights */
 } Kernels;
 
 extern const Kernels portable_kernels;

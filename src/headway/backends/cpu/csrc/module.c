@@ -20,16 +20,19 @@ static bool add_type(PyObject *module, PyType_Spec *spec) {
     return added;
 }
 
-static PyObject *narrows(PyObject *module, PyObject *args) {
+static PyObject *quickest_dtype(PyObject *module, PyObject *args) {
     (void)module;
     const char *name;
-    const Kernels *kernels = PyArg_ParseTuple(args, "s:narrows", &name) ? find_variant(name) : NULL;
-    return kernels ? PyBool_FromLong(kernels->narrows) : NULL;
+    const Kernels *kernels = PyArg_ParseTuple(args, "s", &name) ? find_variant(name) : NULL;
+    if (!kernels) return NULL;
+    return PyUnicode_FromString(kernels->narrows    ? "bfloat16"
+                                : kernels->quantise ? "int16"
+                                                    : "float16");
 }
 
 static PyMethodDef functions[] = {
     {"variants", variants, METH_NOARGS, NULL},
-    {"narrows", narrows, METH_VARARGS, NULL},
+    {"quickest_dtype", quickest_dtype, METH_VARARGS, NULL},
     {0},
 };
 
@@ -45,7 +48,7 @@ PyMODINIT_FUNC PyInit__kernels(void) {
     if (module &&
         (!add_type(module, &decoder_type) || !add_type(module, &encoder_type) ||
          PyModule_AddIntMacro(module, STRIP) < 0 || PyModule_AddIntMacro(module, PANEL) < 0 ||
-         PyModule_AddIntMacro(module, GROUP) < 0))
+         PyModule_AddIntMacro(module, GROUP) < 0 || PyModule_AddIntMacro(module, I16_LENGTH) < 0))
         Py_CLEAR(module);
     return module;
 }

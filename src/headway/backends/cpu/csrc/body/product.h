@@ -24,30 +24,47 @@ INLINE void multiply_tile(int rows, Type type, float out[][PANEL], Rows x, int f
 /* Out of line, so that nothing else competes with the inner loops for registers. */
 __attribute__((noinline)) static void multiply(float out[][PANEL], const Product *job, int first,
                                                int rows, const Strips *w) {
-    UNROLLED_FOR (Type type = BF16; type <= F32; type++)
+    UNROLLED_FOR (Type type = BF16; type <= (QUANTISES ? I16 : F32); type++)
         if (type == job->w->type)
             WITH_CONSTANT_ROWS(rows, multiply_tile, type, out, job->x, first, *w, job->w->inputs);
 }
 
-static void finish_row(const Product *job, int row, int panel, float sums[PANEL]) {
-    if (job->bias)
-        UNROLLED_FOR (int c = 0; c < PANEL; c += LANES)
-            store(sums + c, load(sums + c) + load(job->bias + panel * PANEL + c));
-    if (job->finish == ACTIVATE) {
-        UNROLLED_FOR (int c = 0; c < PANEL; c += LANES)
-            put(job->out, row, panel * PANEL + c, activate(job->activation, load(sums + c)));
-        return;
-    }
+/* LANES columns of x W' + bias, from the sums of those from `column` on. */
+INLINE vec total(const Product *job, int row, int column, const float *sums) {
+    vec y = load(sums);
+    if (QUANTISES && job->w->type == I16)
+        y = __builtin_convertvector((ivec)y, vec) * *unit_at(job->x, row) *
+            load(job->w->units + column);
+    return job->bias ? y + load(job->bias + column) : y;
+}
+
+INLINE void finish_row(const Product *job, int row, int panel, const float sums[PANEL]) {
+    vec y[PANEL_VECS];
+    UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++)
+        y[j] = total(job, row, panel * PANEL + j * LANES, sums + j * LANES);
     if (job->finish == GATE) {
-        UNROLLED_FOR (int c = 0; c < STRIP; c += LANES) {
-            vec gate = activate(job->activation, load(sums + c));
-            put(job->out, row, panel * STRIP + c, gate * load(sums + STRIP + c));
+        UNROLLED_FOR (int j = 0; j < STRIP_VECS; j++) {
+            vec gate = activate(job->activation, y[j]);
+            put(job->out, row, panel * STRIP + j * LANES, gate * y[STRIP_VECS + j]);
         }
-        return;
+    } else if (job->finish == ACTIVATE) {
+        UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++) y[j] = activate(job->activation, y[j]);
+        UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++)
+            put(job->out, row, panel * PANEL + j * LANES, y[j]);
+    } else {
+        float *out = row_at(job->out, row) + panel * PANEL;
+        bool adds = job->finish == ADD;
+        UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++)
+            store(out + j * LANES, adds ? load(out + j * LANES) + y[j] : y[j]);
     }
-    float *out = row_at(job->out, row) + panel * PANEL;
-    UNROLLED_FOR (int c = 0; c < PANEL; c += LANES)
-        store(out + c, job->finish == ADD ? load(out + c) + load(sums + c) : load(sums + c));
+}
+
+/* A tile's outputs lie a row apart, which no prefetcher follows. */
+INLINE void fetch_outputs(const Product *job, int first, int rows, int panel) {
+    if (job->finish == GATE || job->out.narrow) return;
+    for (int r = 0; r < rows; r++)
+        UNROLLED_FOR (int c = 0; c < PANEL; c += STRIP)
+            __builtin_prefetch(row_at(job->out, first + r) + panel * PANEL + c, 1);
 }
 
 static void product(const void *argument, int item, int thread) {
@@ -72,6 +89,7 @@ static void product(const void *argument, int item, int thread) {
     for (; tiles > 0; tiles--, w.ahead += groups * pace) {
         int rows = ceil_div(end - row, tiles);
         _Alignas(64) float sums[TILE_ROWS][PANEL];
+        fetch_outputs(job, row, rows, panel);
         multiply(sums, job, row, rows, &w);
         for (int r = 0; r < rows; r++) finish_row(job, row++, panel, sums[r]);
     }

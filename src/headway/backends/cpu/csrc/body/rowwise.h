@@ -1,4 +1,5 @@
-/* The kernels that go row by row: the norms, and the rotation that fills the KV cache. */
+/* The kernels that go row by row: the norms, quantising, and the rotation that fills the KV cache.
+ */
 #pragma once
 
 static float inverse_rms(const float *x, int width, int size, float eps) {
@@ -38,6 +39,20 @@ static void layer_norm(const void *argument, int item, int thread) {
         }
     }
 }
+
+#if QUANTISES
+static void quantise(const void *argument, int item, int thread) {
+    (void)thread;
+    const Quantisation job = *(const Quantisation *)argument;
+    for (int row = item * ROWS_PER_ITEM; row < min((item + 1) * ROWS_PER_ITEM, job.rows); row++) {
+        const float *x = row_at(job.x, row);
+        float scale = I16_LENGTH * inverse_rms(x, job.width, 1, 1e-30f);
+        for (int c = 0; c < job.width; c += LANES)
+            store_i16((half *)row_at(job.out, row) + c, load(x + c) * scale);
+        *unit_at(job.out, row) = 1.0f / scale; /* which carries NaN on, as no integer can */
+    }
+}
+#endif
 
 static void rotate_head(float *restrict x, const float *restrict rotation, const float *gain,
                         int head_dim, float eps) {

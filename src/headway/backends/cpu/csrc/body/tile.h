@@ -64,6 +64,20 @@ INLINE void add_pair(Sums *sums, int rows, int strips, Type type, const float *c
         return;
     }
 #endif
+#if QUANTISES
+    if (type == I16) {
+        vec weights[PANEL_VECS];
+        UNROLLED_FOR (int j = 0; j < strips * STRIP_VECS; j++)
+            weights[j] = load(w->at[j / STRIP_VECS] + offset + j % STRIP_VECS * sizeof(vec));
+        UNROLLED_FOR (int r = 0; r < rows; r++) {
+            uint32_t pair;
+            memcpy(&pair, (const half *)x[r] + k, sizeof pair);
+            UNROLLED_FOR (int j = 0; j < strips * STRIP_VECS; j++)
+                sums->v[r][j] = dot_i16((vec)(pair + (uvec){0}), weights[j], sums->v[r][j]);
+        }
+        return;
+    }
+#endif
     add_input(sums, rows, strips, type, x, k, w, offset, 0);
     add_input(sums, rows, strips, type, x, k, w, offset, 1);
 }

@@ -11,6 +11,7 @@ BEGIN_TARGET("avx2,fma,f16c")
 #define TILE_ROWS 6
 #define TILE_STRIPS 1
 #define NARROWS 0
+#define QUANTISES 1
 #include "../body/vector.h"
 
 /* The tile needs all 16 registers. Left to choose a form, the compiler moves the sums and spills.
@@ -26,6 +27,22 @@ INLINE vec load_f16(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(f
 
 INLINE void store_f16(void *to, vec v) {
     _mm_storeu_si128(to, _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
+}
+
+INLINE void store_i16(void *to, vec v) {
+    __m256i words = _mm256_cvtps_epi32(v);
+    _mm_storeu_si128(
+        to, _mm_packs_epi32(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1)));
+}
+
+/* Adds, in each lane, the product of its pair of inputs with its pair of weights. `sums` holds the
+ * bits of integers. The two instructions do twice the work of an FMA, and use more of the ports. */
+INLINE vec dot_i16(vec inputs, vec weights, vec sums) {
+    vec products;
+    __asm__("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
+            : "+x"(sums), "=&x"(products)
+            : "x"(inputs), "x"(weights));
+    return sums;
 }
 
 #include "../body/body.h"

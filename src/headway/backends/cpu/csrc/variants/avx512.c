@@ -7,6 +7,7 @@ static bool supported(void) {
 
 BEGIN_TARGET("avx512f,avx512dq,fma")
 #define NARROWS 0
+#define QUANTISES 0
 #include "avx512.h"
 
 #include "../body/body.h"

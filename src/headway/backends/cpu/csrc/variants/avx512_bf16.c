@@ -7,6 +7,7 @@ static bool supported(void) {
 
 BEGIN_TARGET("avx512f,avx512dq,avx512bw,avx512bf16,fma")
 #define NARROWS 1
+#define QUANTISES 0
 #include "avx512.h"
 
 INLINE void store_bf16(void *to, vec v) { _mm256_storeu_si256(to, (__m256i)_mm512_cvtneps_pbh(v)); }

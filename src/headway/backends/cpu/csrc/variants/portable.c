@@ -3,6 +3,7 @@
 #define LANES 4
 #define TILE_STRIPS 1
 #define NARROWS 0
+#define QUANTISES 0
 #include "../body/vector.h"
 
 #if defined(__aarch64__)
