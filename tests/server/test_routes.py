@@ -10,7 +10,7 @@ from tests.server.wire import error_of, reply_of, strictly
 
 def test_the_model_is_listed_with_its_context_length(server):
     (card,) = reply_of(server.http.get("/v1/models"))["data"]
-    assert card.pop("max_model_len") == 2048
+    assert (card.pop("max_model_len"), card.pop("kind")) == (2048, "language model")
     assert strictly(Model, card).id == "model"
 
 

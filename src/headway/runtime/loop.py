@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from math import inf
 from typing import TYPE_CHECKING, Any
-from weakref import WeakSet, finalize
+from weakref import ReferenceType, WeakSet, finalize, ref
 
 from headway.interrupts import Uninterrupted
 from headway.runtime.poller import READ, WRITE, new_poller
@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 LEASE_SECONDS = 0.01
 """How long an asyncio loop that has stopped reading the sockets may leave them unread."""
+CORK_SECONDS = 0.002
+"""How long an asyncio loop may gather its writes after a burst of messages."""
 _MOST_EVENTS = 32
 LONGEST_SLEEP = 86_400.0  # the system calls overflow not far past this
 
@@ -71,6 +73,11 @@ class Loop:
         self.when_dropped: Callable[[list[Any]], None] = lambda things: None
         self.when_broken: Callable[[Exception], None] = lambda error: None
         """Called under the lock after a handler has raised, which is a bug."""
+        self.writes: list[Callable[[], None]] = []
+        """What must be written before the lock is released, unless the loop is corked."""
+        self.traffic = 0
+        """Counts the messages that have come and gone."""
+        self._corker: int | None = None  # the thread whose writes are being gathered
         self._borrowers = WeakSet["AbstractEventLoop"]()
         self._lent = False  # the background thread looks only now and then
         self._renewed = False  # since it last looked
@@ -106,7 +113,7 @@ class Loop:
     def __exit__(self, *_: object) -> None:
         try:
             if self._depth == 1:
-                if self._calls or self.dropped:
+                if self._calls or self.dropped or self.writes:
                     self._run_calls()
                 if self._changed:
                     self._tell_waiters()
@@ -161,7 +168,7 @@ class Loop:
             self._borrowers.add(events)
             descriptor = os.dup(self.descriptor)  # which stays valid for as long as it is watched
             finalize(events, os.close, descriptor).atexit = False
-            events.add_reader(descriptor, self._read_for_borrower)
+            events.add_reader(descriptor, self._read_for_borrower, ref(events))
         if not self._lent:
             with self:
                 if not self.closed:
@@ -169,10 +176,17 @@ class Loop:
                     self._standby.modify(self.descriptor, 0)
                     self._standby_bell.ring()
 
+    def uncork(self) -> None:
+        """Writes what has been gathered, because something slow may come next."""
+        if self._corker:
+            with self:
+                self._corker = None
+
     def wait(self, ready: Callable[[], object], timeout: float | None = None) -> bool:
         """Blocks until `ready()`, which runs under the lock. False means a timeout or closing."""
         deadline = None if timeout is None else time.monotonic() + timeout
         me, looked, left = threading.get_ident(), False, LONGEST_SLEEP
+        self._corker = None
         events: list[tuple[int, int]] = []
         try:
             while True:
@@ -242,10 +256,28 @@ class Loop:
         if self._leader not in (None, threading.get_ident()):
             self.bell.ring()
 
-    def _read_for_borrower(self) -> None:
+    def _read_for_borrower(self, borrower: "ReferenceType[AbstractEventLoop]") -> None:
         with self:
-            if self._leader is None:  # or this could take the event that is to wake the leader
-                self.poll()
+            if self._leader is not None:  # this could take the event that is to wake the leader
+                return
+            before = self.traffic
+            self.poll()
+            # What a burst causes goes out together. The background thread bounds the delay.
+            if (
+                self.traffic > before + 1
+                and self._lent
+                and not self._corker
+                and (events := borrower())
+            ):
+                self._corker = threading.get_ident()
+                events.call_soon(self._watch_cork, events, time.monotonic() + CORK_SECONDS, 0, 0)
+
+    def _watch_cork(self, events: "AbstractEventLoop", until: float, seen: int, quiet: int) -> None:
+        quiet = quiet + 1 if self.traffic == seen else 0
+        if quiet > 1 or time.monotonic() > until:
+            self.uncork()
+        elif self._corker:
+            events.call_soon(self._watch_cork, events, until, self.traffic, quiet)
 
     def _handle(self, events: list[tuple[int, int]]) -> None:
         try:
@@ -268,6 +300,9 @@ class Loop:
                     callback(*args)
             except Exception as error:
                 self._break(error)
+        if self.writes and self._corker != threading.get_ident() and not self.closed:
+            while self.writes:
+                self.writes.pop(0)()
 
     def _break(self, error: Exception) -> None:
         traceback.print_exception(error)
@@ -284,6 +319,7 @@ class Loop:
                     if callback:
                         self.soon(callback)
                         self._run_calls()
+                self._corker = None
                 if self._lent and not self._renewed:
                     self._lent = False
                     if self._leader is None:

@@ -31,6 +31,7 @@ class AsyncHost(Host):
         self._batch: asyncio.Task[None] | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._woken = False
+        self._last_priority = 0.0
         self._outbox: list[tuple[IncomingCall, int, Value]] = []
         self._reception.when_news = self._wake
         asyncio.set_event_loop(self._events)
@@ -63,7 +64,10 @@ class AsyncHost(Host):
         reception = self._reception
         turn, calls = reception.take(self._slots, batches=self._batch is None)
         if calls:
-            self._slots.change(turn[0].urgency.priority, +1)
+            if (priority := turn[0].urgency.priority) != self._last_priority:
+                self._last_priority = priority
+                self._loop.uncork()  # better work's replies must not wait for this
+            self._slots.change(priority, +1)
             task = self._events.create_task(self._run_turn(turn, calls))
             self._running[task] = None
             if turn[0].pool:

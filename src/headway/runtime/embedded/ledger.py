@@ -14,6 +14,7 @@ from headway.scheduling.slots import CONTROL, class_index
 
 _LOAD_BYTES = 12  # a count for each class
 _ID_BYTES = 12
+_MAPPED_BYTES = 1024 * _ID_BYTES
 
 
 def _path(address: str) -> Path:
@@ -24,9 +25,10 @@ class Ledger:
     """The actor's end."""
 
     def __init__(self, address: str) -> None:
-        _path(address).write_bytes(bytes(_LOAD_BYTES))
+        _path(address).write_bytes(bytes(_MAPPED_BYTES))
         self._file = os.open(_path(address), os.O_RDWR)
-        self._load = memoryview(mmap.mmap(self._file, _LOAD_BYTES)).cast("i")
+        self._mapped = mmap.mmap(self._file, _MAPPED_BYTES)
+        self._load = memoryview(self._mapped).cast("i")
         self._end = _LOAD_BYTES
         self._spent = deque[tuple[int, Callable[[], bool]]]()
 
@@ -40,8 +42,11 @@ class Ledger:
             place = self._spent.popleft()[0]
         else:
             place, self._end = self._end, self._end + _ID_BYTES
-        with suppress(OSError):  # with shared memory full, serving matters more
-            os.pwrite(self._file, call_id.to_bytes(_ID_BYTES), place)
+        if place < _MAPPED_BYTES:
+            self._mapped[place : place + _ID_BYTES] = call_id.to_bytes(_ID_BYTES)
+        else:
+            with suppress(OSError):  # with shared memory full, serving matters more
+                os.pwrite(self._file, call_id.to_bytes(_ID_BYTES), place)
         return place
 
     def answered(self, place: int, has_left: Callable[[], bool]) -> None:

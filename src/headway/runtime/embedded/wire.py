@@ -84,7 +84,8 @@ class Connection:
 
     def send(self, name: str, /, *arguments: Any) -> None:
         if not self._messages:
-            self._loop.post((self._flush, ()))
+            self._loop.writes.append(self._flush)
+        self._loop.traffic += 1
         self._messages.append((name, arguments))
 
     def close(self) -> None:
@@ -141,6 +142,7 @@ class Connection:
                 return
             messages = pickle.loads(incoming[_LENGTH.size : end])
             del incoming[:end]
+            self._loop.traffic += len(messages)
             for name, arguments in messages:
                 self._handlers[name](*self._sender, *arguments)
 

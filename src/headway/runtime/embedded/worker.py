@@ -75,7 +75,7 @@ class Worker:
         self._client = client
         self._permits = permits
         self._last: Value = b""  # the last task's result, which may be the next one's input
-        self._orders = deque[tuple[Callable[..., None], tuple[Any, ...]]]()
+        self._orders = deque[tuple[Callable[..., object], tuple[Any, ...]]]()
         self._running: int | None = None  # the task whose code may be interrupted now
         self._cancelled: int | None = None
         self._lifts: dict[int, float] = {}
@@ -103,6 +103,8 @@ class Worker:
             self._client.waits.lift(scope, priority)
 
     def on_host(self, *actor: Any) -> None:
+        # An actor is never interrupted, so the loop need not guard against it.
+        self._order(signal.signal, (signal.SIGINT, signal.SIG_DFL))
         self._order(host_actor, (self._client, *actor))
 
     def on_retire(self) -> None:
@@ -112,7 +114,7 @@ class Worker:
         self._cancelled = task_id
         signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
 
-    def _order(self, order: Callable[..., None], arguments: tuple[Any, ...]) -> None:
+    def _order(self, order: Callable[..., object], arguments: tuple[Any, ...]) -> None:
         self._orders.append((order, arguments))
         self._client.loop.notify()
 
