@@ -4,7 +4,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 KERNELS := $(shell find src/headway/backends/cpu/csrc -name '*.[ch]')
 
-.PHONY: serve test lint sanitize bench bench-tasks clean
+.PHONY: serve test lint sanitize bench bench-tasks bench-fan-out clean
 
 serve: $(VENV)/installed
 	$(BIN)/headway serve $(MODEL) $(ARGS)
@@ -33,6 +33,10 @@ bench: $(VENV)/development $(VENV)/installed
 
 bench-tasks: $(VENV)/development $(VENV)/installed
 	$(BIN)/python -m benchmarks.tasks
+
+bench-fan-out: $(VENV)/development $(VENV)/installed
+	$(BIN)/pip install --quiet --constraint requirements-dev.txt "ray[serve]"
+	$(BIN)/python -m benchmarks.fan_out $(ARGS)
 
 clean:
 	rm -rf $(VENV) build src/*.egg-info src/headway/backends/cpu/*.so

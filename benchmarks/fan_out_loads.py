@@ -1,0 +1,123 @@
+"""One system at one degree, in a fresh process: `python -m benchmarks.fan_out_loads TRIAL`.
+
+Takes a `Trial` as JSON, and prints its figures as JSON. Every answer is checked.
+"""
+
+import os
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from enum import StrEnum
+from typing import Any
+
+import cloudpickle
+import uvloop
+from pydantic import BaseModel
+
+from benchmarks import fan_out_apps as apps
+from benchmarks.isolation import bring_up_loopback, exec_isolated
+from headway.bench.load import Load, measure
+
+APP = "fan-out"
+RAY_SETTINGS = {
+    "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "10000",
+    "RAY_enable_metrics_collection": "0",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+}
+
+
+class System(StrEnum):
+    DRIVER = "driver"
+    GRAPH = "graph"
+    RAY = "ray"
+
+
+class Trial(BaseModel):
+    system: System
+    degree: int
+    startup_delay: float
+    compute_delay: float
+    payload_size: int
+    load: Load
+    address: str | None
+
+
+class Figures(BaseModel):
+    latency_ms: float
+    """The median, with one client."""
+    requests_per_second: float
+    start_seconds: float
+    """From importing the system to the first answer."""
+
+
+@contextmanager
+def headway_serve(address: str | None) -> Iterator[Any]:
+    import headway
+    from headway import serve
+
+    # A runtime that was joined may not have this repository to import from.
+    cloudpickle.register_pickle_by_value(apps)
+    with headway.init(address=address):
+        try:
+            yield serve
+        finally:
+            serve.delete(APP)
+
+
+@contextmanager
+def ray_serve() -> Iterator[Any]:
+    os.environ.update(RAY_SETTINGS)  # Ray reads them on import
+    import ray
+    from ray import serve
+
+    with ray.init(address="local", include_dashboard=False, log_to_driver=False):
+        serve.start(proxy_location="Disabled")
+        yield serve
+
+
+def run(trial: Trial) -> Figures:
+    started = time.perf_counter()
+    with ray_serve() if trial.system is System.RAY else headway_serve(trial.address) as serve:
+        nodes = apps.bind_nodes(serve, trial.degree, trial.startup_delay, trial.compute_delay)
+        bind = apps.bind_graph if trial.system is System.GRAPH else apps.bind_driver
+        handle = serve.run(bind(serve, nodes), name=APP, route_prefix=None)
+        return uvloop.run(drive(handle, trial, started))
+
+
+async def drive(handle: Any, trial: Trial, started: float) -> Figures:
+    payload = bytes(trial.payload_size)
+
+    async def call(number: int) -> None:
+        request = number, payload
+        answer, expected = await handle.remote(request), apps.expected(request, trial.degree)
+        if answer != expected:
+            raise AssertionError(f"request {number} should give {expected}; got {answer!r}")
+
+    await call(0)
+    start_seconds = time.perf_counter() - started
+    alone = await measure(call, replace(trial.load, clients=1))
+    together = await measure(call, trial.load)
+    return Figures(
+        latency_ms=alone.latency_ms.p50,
+        requests_per_second=together.requests_per_second,
+        start_seconds=start_seconds,
+    )
+
+
+def main(spec: str, *flags: str) -> None:
+    trial = Trial.model_validate_json(spec)
+    # Ray's head calls cloud metadata addresses, so it gets a network with only loopback.
+    # Headway keeps the machine's, where `--address` is.
+    if trial.system is System.RAY:
+        if "--isolated" not in flags:
+            exec_isolated("benchmarks.fan_out_loads", spec, "--isolated")
+        bring_up_loopback()
+    print(run(trial).model_dump_json())
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
