@@ -24,6 +24,11 @@ def test_the_task_examples_run():
     assert printed == "2\n[3, 3, 3]\n2\n[4, 7]\n"
 
 
+def test_the_deployment_examples_run():
+    program = examples("docs/deployments.md")
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "384\n6\n"
+
+
 def test_the_python_examples_run(real_model, capsys):
     exec(examples("docs/python.md"), {})
     printed = capsys.readouterr().out

@@ -1,6 +1,7 @@
 """An actor's queue of calls: one order across its plain methods and all of its batch pools."""
 
 from bisect import bisect_right
+from collections import deque
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
 from math import inf
@@ -29,6 +30,7 @@ class Call:
     """None for a plain call."""
     item: Any = None
     arrived: float = 0.0
+    is_ranked: bool = False
 
 
 class Room(Protocol):
@@ -37,6 +39,7 @@ class Room(Protocol):
 
 C = TypeVar("C", bound=Call)
 _priority = attrgetter("urgency.priority")
+_lane = attrgetter("urgency.priority", "urgency.tenant")
 
 
 class Mailbox(Generic[C]):
@@ -53,6 +56,8 @@ class Mailbox(Generic[C]):
             name: FairQueue[C]() for name in ([None, *pools] if pools or batched else [])
         }
         self._waiting: dict[Hashable, dict[C, None]] = {}  # by caller, in order of arrival
+        # While all that wait are alike, which is usual, they need no more order than this.
+        self._alike = deque[C]()
         self._starvation = starvation
         self._relief: C | None = None  # the first call of the turn that is running out of order
 
@@ -60,12 +65,14 @@ class Mailbox(Generic[C]):
         self._pools[name], self._lanes[name] = pool, FairQueue()
 
     def add(self, call: C, now: float) -> None:
-        call.arrived = now
-        self._waiting.setdefault(call.caller, {})[call] = None
-        self._push(call, now)
+        call.arrived, call.is_ranked, alike = now, False, self._alike
+        alike.append(call)
+        if self._lanes or self._waiting or _lane(alike[0]) != _lane(call):
+            self._rank_all()
 
     def discard(self, call: C) -> None:
         """Removes a call if it is still waiting."""
+        self._rank_all()
         if call in self._waiting.get(call.caller, ()):
             self._stop_waiting(call)
             self._remove(call)
@@ -73,6 +80,7 @@ class Mailbox(Generic[C]):
 
     def donate(self, call: C, priority: float, now: float, *, earlier: bool = True) -> None:
         """Lifts a waiting call, and its caller's earlier ones, whose effects it may rely on."""
+        self._rank_all()
         waiting = self._waiting.get(call.caller, {})
         if call not in waiting:
             return
@@ -87,6 +95,10 @@ class Mailbox(Generic[C]):
 
     def take(self, now: float, slots: Room | None = None, *, batches: bool = True) -> list[C]:
         """The next plain call or batch, or nothing. Give it back to `finish` when it has run."""
+        if self._alike:
+            if slots is None or slots.has_room(self._alike[0].urgency.priority):
+                return [self._alike.popleft()]
+            self._rank_all()
         self.next_due = inf
         head = self._all.peek()
         if head is None:
@@ -112,6 +124,8 @@ class Mailbox(Generic[C]):
         return calls
 
     def finish(self, calls: list[C], seconds: float, now: float) -> None:
+        if not calls[0].is_ranked:
+            return
         if calls[0] is self._relief:
             self._relief = None
             self._starvation.relieved([calls[0].urgency.priority], seconds)
@@ -120,6 +134,13 @@ class Mailbox(Generic[C]):
         for call in calls:
             self._all.charge(call, seconds / len(calls))
             self._remove(call)
+
+    def _rank_all(self) -> None:
+        while self._alike:
+            call = self._alike.popleft()
+            call.is_ranked = True
+            self._waiting.setdefault(call.caller, {})[call] = None
+            self._push(call, call.arrived)
 
     def _turn_beside(self, head: C, now: float, batches: bool) -> list[C]:
         """While the head cannot run. Worse classes do not pass a batch that is filling."""
