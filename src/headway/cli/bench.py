@@ -25,7 +25,7 @@ _app_option = partial(Option, rich_help_panel=_APP)
 def bench(
     context: Context,
     target: Annotated[
-        str | None, Argument(help="An app to start and measure.", metavar="[MODULE:APP]")
+        str | None, Argument(help="An app to start and measure.", metavar="MODULE:APP")
     ] = None,
     url: Annotated[
         str | None, Option(help="A server to measure instead, with or without /v1.")
