@@ -99,7 +99,15 @@ class _Builder:
         args, kwargs = substitute((node.args, dict(node.kwargs)), Node, gap)
         self._path.pop()
         template = dumps((args, kwargs), f"the arguments of {_label(node)}")
-        steps[node] = len(steps), Step(key, node.method, template, tuple(sources))
+        is_plain = (
+            not kwargs
+            and len(args) == len(sources)
+            and all(type(each) is Gap and each == Gap(index) for index, each in enumerate(args))
+        )
+        steps[node] = (
+            len(steps),
+            Step(key, node.method, None if is_plain else template, tuple(sources)),
+        )
         return steps[node][0]
 
     def _enter(self, node: Node) -> None:

@@ -15,6 +15,8 @@ from headway.urgency import Priority, urgency
 NODE = "node:"
 """Begins the name of a method that a replica calls with a template's arguments."""
 INPUT = -1
+ONE_ARGUMENT = "the graph takes one argument, since a node uses its input whole"
+_NO_KEYWORDS: Mapping[str, Any] = {}
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,7 @@ class Gap:
     def pick(self, inputs: Sequence[Any]) -> Any:
         value = inputs[self.index]
         if isinstance(value, Several) and not self.path:
-            raise TypeError("the graph takes one argument, since a node uses its input whole")
+            raise TypeError(ONE_ARGUMENT)
         for key in self.path:
             if isinstance(value, Several):
                 value = value.args[key] if isinstance(key, int) else value.kwargs[key]
@@ -48,8 +50,8 @@ class Several(NamedTuple):
 class Step(NamedTuple):
     key: Key
     method: str
-    template: bytes
-    """Its pickled arguments, with gaps."""
+    template: bytes | None
+    """Its pickled arguments, with gaps. None if they are just its sources, in order."""
     sources: tuple[int, ...]
     """The earlier steps whose results it takes, or `INPUT`."""
 
@@ -99,7 +101,9 @@ class GraphHandle:
         given = value if isinstance(value, ObjectRef) else backend.put(value)
         routers = [directory.router(step.key) for step in self.steps]
         results: list[Any] = []
-        for router, (_, method, template, sources) in zip(routers, self.steps, strict=True):
-            inputs = [given if source == INPUT else results[source] for source in sources]
-            results.append(backend.call(router, NODE + method, ((template, *inputs), {}), options))
+        with backend.loop:  # once is cheaper than for each node
+            for router, (_, method, template, sources) in zip(routers, self.steps, strict=True):
+                inputs = [given if source == INPUT else results[source] for source in sources]
+                arguments = (template, *inputs), _NO_KEYWORDS
+                results.append(backend.call(router, NODE + method, arguments, options))
         return DeploymentResponse(results.pop(), results)

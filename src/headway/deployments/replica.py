@@ -12,7 +12,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from headway.deployments.context import ReplicaContext
-from headway.deployments.graph import NODE, Gap, substitute
+from headway.deployments.graph import NODE, ONE_ARGUMENT, Gap, Several, substitute
 from headway.deployments.handle import HTTP
 from headway.deployments.invocation import Invoker
 from headway.deployments.specs import DeploymentSpec
@@ -131,7 +131,11 @@ _load_template = lru_cache(maxsize=256)(pickle.loads)
 
 
 def _from_template(method: Callable[..., Any]) -> Callable[..., Any]:
-    def call(template: bytes, *inputs: Any) -> Any:
+    def call(template: bytes | None, *inputs: Any) -> Any:
+        if template is None:
+            if Several in map(type, inputs):
+                raise TypeError(ONE_ARGUMENT)
+            return method(*inputs)
         args, kwargs = substitute(_load_template(template), Gap, lambda gap: gap.pick(inputs))
         return method(*args, **kwargs)
 

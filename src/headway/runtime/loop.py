@@ -19,8 +19,6 @@ from headway.scheduling.queue import FairQueue
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
-LEASE_SECONDS = 0.01
-"""How long an asyncio loop that has stopped reading the sockets may leave them unread."""
 CORK_SECONDS = 0.002
 """How long an asyncio loop may gather its writes after a burst of messages."""
 _MOST_EVENTS = 32
@@ -75,6 +73,8 @@ class Loop:
         """Called under the lock after a handler has raised, which is a bug."""
         self.writes: list[Callable[[], None]] = []
         """What must be written before the lock is released, unless the loop is corked."""
+        self.lease_seconds = 0.01
+        """How long an asyncio loop that is busy elsewhere may leave the sockets unread."""
         self.traffic = 0
         """Counts the messages that have come and gone."""
         self._corker: int | None = None  # the thread whose writes are being gathered
@@ -83,7 +83,7 @@ class Loop:
         self._renewed = False  # since it last looked
         self._lock = threading.RLock()
         self._depth = 0  # of `with`, in the thread that holds the lock
-        self._guard = Uninterrupted()
+        self._guard: Uninterrupted | None = Uninterrupted()
         self._calls = deque[tuple[Callable[..., object], tuple[Any, ...]]]()
         self.post = self._calls.append
         """`soon`, for a callback and a tuple of its arguments, without the cost of a frame."""
@@ -106,7 +106,8 @@ class Loop:
         self._thread.start()
 
     def __enter__(self) -> None:
-        self._guard.__enter__()
+        if self._guard:
+            self._guard.__enter__()
         self._lock.acquire()
         self._depth += 1
 
@@ -120,7 +121,12 @@ class Loop:
         finally:
             self._depth -= 1
             self._lock.release()
-            self._guard.__exit__()
+            if self._guard:
+                self._guard.__exit__()
+
+    def stop_guarding(self) -> None:
+        """For a process that gets no Ctrl-C. Call it without the lock."""
+        self._guard = None
 
     def soon(self, callback: Callable[..., object], *args: Any) -> None:
         """Runs `callback` before the lock is next released. The lock need not be held."""
@@ -327,7 +333,7 @@ class Loop:
                 self._renewed = False
                 until = timer.when if timer else inf
                 if self._lent:
-                    until = min(until, time.monotonic() + LEASE_SECONDS)
+                    until = min(until, time.monotonic() + self.lease_seconds)
                 self._standby_until = until
             seconds = max(0, min(until - time.monotonic(), LONGEST_SLEEP))
             if any(ready != self.descriptor for ready, _ in self._standby.poll(seconds, 2)):

@@ -12,6 +12,8 @@ from headway.scheduling.slots import class_index
 from headway.scheduling.starvation import Starvation
 
 R = TypeVar("R", bound=Hashable)
+_SPARE_LANES = 8
+"""Up to this many are kept while empty, so that a lone call need not make one."""
 
 
 @dataclass(slots=True, eq=False)
@@ -118,7 +120,7 @@ class Balancer(Generic[R]):
             self.held -= 1
         self.unfinished -= 1
         lane.members -= 1
-        if not lane.members:
+        if not lane.members and len(self._lanes) > _SPARE_LANES:
             del self._lanes[lane.key]
 
     def release(self, now: float, like: Ticket | None = None) -> Iterator[Ticket]:

@@ -17,6 +17,8 @@ from headway.runtime.routing import STREAM_WINDOW
 from headway.scheduling.slots import Slots
 
 CONCURRENCY = 1000
+LEASE_SECONDS = 0.05
+"""Longer than a program's, since no other process depends on an actor's background thread."""
 
 
 class AsyncHost(Host):
@@ -34,6 +36,7 @@ class AsyncHost(Host):
         self._last_priority = 0.0
         self._outbox: list[tuple[IncomingCall, int, Value]] = []
         self._reception.when_news = self._wake
+        self._loop.lease_seconds = LEASE_SECONDS
         asyncio.set_event_loop(self._events)
         self._events.run_until_complete(self._serve_async(construct))
         raise AssertionError("an actor's event loop ended")

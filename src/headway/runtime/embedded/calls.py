@@ -56,8 +56,10 @@ class Calls:
     def dispatch(self, call: OutgoingCall, actor: Any) -> None:
         call.actor = actor
         channel = self._channels.get(actor.id) or self._open(actor.id)
-        if channel.connection and not channel.held and call.cleared and not call.inputs:
-            self._stop_timer(call)
+        is_ready = call.offered or (call.cleared and not call.inputs)
+        if channel.connection and is_ready and not channel.held:
+            if call.timer:
+                self._stop_timer(call)
             channel.send(call)
         else:
             channel.hold(call)
@@ -170,10 +172,13 @@ class Calls:
 
     def _offer(self, call: OutgoingCall) -> None:
         assert call.route
-        if call.inputs and (error := _first_error(call)):
-            self._drop(call, error)
-            return
-        if call.is_ready:
+        is_ready = call.cleared
+        for ref in call.inputs:
+            if type(ref.value) is Error:
+                self._drop(call, ref.value)
+                return
+            is_ready = is_ready and ref.value is not None
+        if is_ready:
             call.offered = True
             call.route.offer(call)
         if call.actor is None and call.id in self.unfinished:
@@ -212,7 +217,8 @@ class Calls:
         self._finish(call, [error] * len(call.outputs))
 
     def _finish(self, call: OutgoingCall, results: list[Value], *, shared: bool = False) -> None:
-        self._stop_timer(call)
+        if call.timer:
+            self._stop_timer(call)
         for ref, value in zip(call.outputs, results, strict=True):
             del self.unfinished[ref.id]
             if ref.shared:  # it was exported before it had a value

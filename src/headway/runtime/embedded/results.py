@@ -20,6 +20,8 @@ def split_results(result: object, returns: int) -> list[object]:
 
 def pack_results(objects: ObjectTable, items: list[object]) -> list[Value]:
     """Keep `items` alive until the values have been sent."""
+    if len(items) == 1:
+        return [objects.pack_or_explain(items[0], "the result")]
     packed: list[Value] = []
     try:
         for item in items:

@@ -103,8 +103,7 @@ class Worker:
             self._client.waits.lift(scope, priority)
 
     def on_host(self, *actor: Any) -> None:
-        # An actor is never interrupted, so the loop need not guard against it.
-        self._order(signal.signal, (signal.SIGINT, signal.SIG_DFL))
+        self._order(self._client.loop.stop_guarding, ())  # an actor is never interrupted
         self._order(host_actor, (self._client, *actor))
 
     def on_retire(self) -> None:
