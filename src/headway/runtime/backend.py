@@ -50,6 +50,8 @@ class Backend(Protocol):
 
     address: str
     loop: Loop
+    is_cluster: bool
+    """Whether nodes may come and go, and messages cross a network."""
 
     @property
     def calls(self) -> Dispatch: ...

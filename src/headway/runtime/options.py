@@ -143,6 +143,10 @@ class ActorOptions(ResourceOptions):
     runtime_env: Mapping[str, Any] | None = None
     environment: Any = field(default=None, repr=False)
     """Another program's, from `Backend.environment`. Not for users."""
+    pinned: Literal["head", "here"] | None = field(default=None, repr=False)
+    """The node of one of the system's own actors."""
+    spread: tuple[str, int | None] | None = field(default=None, repr=False)
+    """Names a set of actors to spread over the nodes, with the most that one node may have."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,6 @@
 """The runtime on one machine.
 
 The program that starts it holds the *hub*, which schedules tasks and owns every shared object.
-Each process, that one included, has a *client*, which talks to the hub and straight to actors.
+Each process's client talks to the hub, and straight to actors.
 A *launcher* forks the workers, and cleans up if the program dies.
 """

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from headway.exceptions import OwnerDiedError
-from headway.runtime.embedded import values
-from headway.runtime.embedded.values import Error, Parcel, Value
-from headway.runtime.embedded.wire import Link
+from headway.runtime.core import values
+from headway.runtime.core.links import Link
+from headway.runtime.core.values import Error, Parcel, Value
 
 
 @dataclass(eq=False)

@@ -12,17 +12,17 @@ from headway.exceptions import (
     TimeLimitExceeded,
     WorkerCrashedError,
 )
-from headway.runtime.embedded import values
-from headway.runtime.embedded.directory import Directory, Peer
-from headway.runtime.embedded.jobs import Job
-from headway.runtime.embedded.lines import Lines
-from headway.runtime.embedded.messages import (
+from headway.runtime.core import values
+from headway.runtime.core.messages import (
     PackedUrgency,
     TaskSpec,
     unpack_urgency,
 )
+from headway.runtime.core.values import CANCELLED, EXPIRED, Error, Parcel, Value
+from headway.runtime.embedded.directory import Directory, Peer
+from headway.runtime.embedded.jobs import Job
+from headway.runtime.embedded.lines import Lines
 from headway.runtime.embedded.pool import Kind, Worker, WorkerPool
-from headway.runtime.embedded.values import CANCELLED, EXPIRED, Error, Parcel, Value
 from headway.runtime.loop import Loop
 from headway.scheduling.tasks import State, TaskScheduler
 

@@ -7,24 +7,17 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from headway.runtime.embedded import values
+from headway.runtime.core import values
+from headway.runtime.core.links import Handlers, Link, LocalLink, handlers
+from headway.runtime.core.messages import Program
+from headway.runtime.core.values import CANCELLED, Value
 from headway.runtime.embedded.directory import Directory, Peer
 from headway.runtime.embedded.dispatcher import Dispatcher
 from headway.runtime.embedded.jobs import Job
 from headway.runtime.embedded.launcher import Launcher
-from headway.runtime.embedded.messages import Program
 from headway.runtime.embedded.pool import Kind, Worker, WorkerPool
 from headway.runtime.embedded.registry import ActorRegistry
-from headway.runtime.embedded.values import CANCELLED, Value
-from headway.runtime.embedded.wire import (
-    Connection,
-    Handlers,
-    Link,
-    LocalLink,
-    greet,
-    handlers,
-    listen,
-)
+from headway.runtime.embedded.wire import Connection, greet, listen
 from headway.runtime.loop import Loop
 from headway.scheduling.resources import UNIT, Demand
 from headway.scheduling.starvation import Starvation

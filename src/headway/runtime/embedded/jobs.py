@@ -3,10 +3,10 @@
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
+from headway.runtime.core.messages import TaskSpec, pack_urgency
+from headway.runtime.core.values import Error, Value
 from headway.runtime.embedded.directory import Directory, Peer
-from headway.runtime.embedded.messages import TaskSpec, pack_urgency
 from headway.runtime.embedded.pool import Worker
-from headway.runtime.embedded.values import Error, Value
 from headway.runtime.loop import Timer
 from headway.scheduling.tasks import Task
 

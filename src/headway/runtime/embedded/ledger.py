@@ -22,7 +22,7 @@ def _path(address: str) -> Path:
 
 
 class Ledger:
-    """The actor's end."""
+    """Implements the core's `Ledger`."""
 
     def __init__(self, address: str) -> None:
         _path(address).write_bytes(bytes(_MAPPED_BYTES))
@@ -37,7 +37,6 @@ class Ledger:
             self._load[class_index(priority)] += change
 
     def started(self, call_id: int) -> int:
-        """Returns the place of its entry."""
         if self._spent and self._spent[0][1]():
             place = self._spent.popleft()[0]
         else:
@@ -50,7 +49,6 @@ class Ledger:
         return place
 
     def answered(self, place: int, has_left: Callable[[], bool]) -> None:
-        """The entry stays until the answer has left this process."""
         self._spent.append((place, has_left))
 
     def has_delivered(self) -> bool:

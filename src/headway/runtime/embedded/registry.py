@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from headway.exceptions import ActorDiedError
+from headway.runtime.core.messages import ActorSpec
+from headway.runtime.core.values import Error
 from headway.runtime.embedded.directory import Directory, Peer
 from headway.runtime.embedded.dispatcher import Dispatcher
 from headway.runtime.embedded.jobs import Job
 from headway.runtime.embedded.ledger import close_ledger
-from headway.runtime.embedded.messages import ActorSpec
 from headway.runtime.embedded.pool import Worker, WorkerPool
-from headway.runtime.embedded.values import Error
 from headway.runtime.errors import Failure
 from headway.runtime.loop import Loop
 

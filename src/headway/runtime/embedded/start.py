@@ -5,10 +5,11 @@ import resource
 import socket
 import tempfile
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from headway.exceptions import RaySystemError
-from headway.runtime.embedded.client import Client
+from headway.runtime.embedded.client import EmbeddedClient
 from headway.runtime.embedded.launcher import Launcher
 from headway.runtime.embedded.wire import Connection, connect, read_greeting
 from headway.runtime.loop import Loop
@@ -21,7 +22,7 @@ WELCOME_SECONDS = 10
 _PREFIX = "headway-"
 
 
-def start(options: RuntimeOptions, namespace: str | None) -> Client:
+def start(options: RuntimeOptions, namespace: str | None) -> EmbeddedClient:
     _allow_many_files()
     # Only its user can enter it. It holds the sockets and the large values.
     folder = tempfile.mkdtemp(prefix=_PREFIX, dir=_parent_folder())
@@ -39,9 +40,9 @@ def start(options: RuntimeOptions, namespace: str | None) -> Client:
     with loop:
         hub = Hub(loop, launcher, address, total, gpus, starvation)
         peer = hub.new_peer()
-        client = Client(
+        client = EmbeddedClient(
             loop,
-            lambda client: hub.link_locally(peer, client.handlers),
+            lambda handlers, lost: hub.link_locally(peer, handlers),
             address,
             peer.id,
             namespace or f"anonymous-{peer.id:x}",
@@ -50,7 +51,7 @@ def start(options: RuntimeOptions, namespace: str | None) -> Client:
     return client
 
 
-def attach(address: str, namespace: str | None) -> Client:
+def attach(address: str, namespace: str | None) -> EmbeddedClient:
     _allow_many_files()
     address = _announced() if address == "auto" else address
     try:
@@ -86,12 +87,12 @@ def _announced() -> str:
     return max(found)[1]
 
 
-def _join(sock: socket.socket, address: str, peer_id: int, namespace: str) -> Client:
+def _join(sock: socket.socket, address: str, peer_id: int, namespace: str) -> EmbeddedClient:
     loop = Loop()
     with loop:
-        return Client(
+        return EmbeddedClient(
             loop,
-            lambda client: Connection(loop, sock, client.handlers, client.hub_lost),
+            partial(Connection, loop, sock),
             address,
             peer_id,
             namespace,

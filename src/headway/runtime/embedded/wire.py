@@ -1,7 +1,6 @@
-"""Messages between the processes of one runtime.
+"""Links over Unix sockets.
 
-A message is a tuple: a name, then arguments. The receiver's method `on_<name>` handles it. Sockets
-live in a folder that only their user can enter, so what arrives is trusted.
+These live in a folder that only their user can enter, so what arrives is trusted.
 """
 
 import pickle
@@ -9,47 +8,14 @@ import socket
 import struct
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, Protocol
+from typing import Any
 
+from headway.runtime.core.links import Handlers, Message
 from headway.runtime.loop import Loop
 from headway.runtime.poller import WRITE
 
-Message = tuple[Any, ...]
-Handlers = dict[str, Callable[..., None]]
 _LENGTH = struct.Struct("<Q")
 _READ_BYTES = 1 << 16
-
-
-class Link(Protocol):
-    def send(self, name: str, /, *arguments: Any) -> None:
-        """Never blocks or raises. Call it with the loop's lock held."""
-
-    def is_drained(self) -> bool:
-        """Whether all that was sent has left this process."""
-
-
-def handlers(*receivers: object) -> Handlers:
-    return {
-        name.removeprefix("on_"): getattr(receiver, name)
-        for receiver in receivers
-        for name in dir(type(receiver))
-        if name.startswith("on_")
-    }
-
-
-class LocalLink:
-    """Between the hub and the client in its own process. Nothing is copied."""
-
-    def __init__(self, loop: Loop, handlers: Handlers, *sender: object) -> None:
-        self._post = loop.post
-        self._handlers = handlers
-        self._sender = sender
-
-    def send(self, name: str, /, *arguments: Any) -> None:
-        self._post((self._handlers[name], self._sender + arguments))
-
-    def is_drained(self) -> bool:
-        return True
 
 
 class Connection:
@@ -180,7 +146,7 @@ def greet(sock: socket.socket, *arguments: Any) -> None:
         sock.sendall(_LENGTH.pack(len(data)) + data)
 
 
-def read_greeting(sock: socket.socket) -> Message:
+def read_greeting(sock: socket.socket) -> tuple[Any, ...]:
     def read(size: int) -> bytes:
         data = b""
         while len(data) < size:
@@ -189,5 +155,5 @@ def read_greeting(sock: socket.socket) -> Message:
             data += more
         return data
 
-    message: Message = pickle.loads(read(*_LENGTH.unpack(read(_LENGTH.size))))
+    message: tuple[Any, ...] = pickle.loads(read(*_LENGTH.unpack(read(_LENGTH.size))))
     return message

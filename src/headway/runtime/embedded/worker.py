@@ -13,17 +13,19 @@ from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any, NoReturn
 
-from headway.runtime.embedded import values
-from headway.runtime.embedded.client import Client
-from headway.runtime.embedded.host import host_actor
+from headway.runtime.core import values
+from headway.runtime.core.client import Client
+from headway.runtime.core.host import host_actor
+from headway.runtime.core.links import handlers
+from headway.runtime.core.messages import STREAMING, PackedUrgency, unpack_urgency
+from headway.runtime.core.objects import unpack_arguments
+from headway.runtime.core.program import become
+from headway.runtime.core.results import pack_error, pack_results, split_results
+from headway.runtime.core.values import CANCELLED, Error, Value
+from headway.runtime.embedded.client import EmbeddedClient
 from headway.runtime.embedded.launcher import kill_group
-from headway.runtime.embedded.messages import STREAMING, PackedUrgency, unpack_urgency
-from headway.runtime.embedded.objects import unpack_arguments
 from headway.runtime.embedded.permits import claim
-from headway.runtime.embedded.program import become
-from headway.runtime.embedded.results import pack_error, pack_results, split_results
-from headway.runtime.embedded.values import CANCELLED, Error, Value
-from headway.runtime.embedded.wire import Connection, handlers, read_greeting
+from headway.runtime.embedded.wire import Connection, read_greeting
 from headway.runtime.loop import Loop
 from headway.runtime.scope import Scope, current_scope
 from headway.runtime.session import use_backend
@@ -52,9 +54,9 @@ def main(sock: socket.socket, permits: int) -> NoReturn:
     loop = Loop()
     with loop:
         end = partial(kill_group, os.getpid())
-        client = Client(
+        client = EmbeddedClient(
             loop,
-            lambda client: Connection(loop, sock, client.handlers, end),
+            lambda handlers, lost: Connection(loop, sock, handlers, end),
             address,
             peer_id,
             program,

@@ -1,5 +1,6 @@
 """The records that messages carry."""
 
+import time
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -10,19 +11,30 @@ from headway.urgency import DEFAULT_URGENCY, Urgency
 STREAMING = 0
 """As a number of returns. Such work has one ref, which is ready when its generator has ended."""
 
-PackedUrgency = tuple[float, float | None, str, bool] | None
+PackedUrgency = tuple[float, float | None, str, bool, float] | None
+"""The last part is the sender's wall clock less its monotonic one, if there is a deadline."""
 
 
 def pack_urgency(urgency: Urgency) -> PackedUrgency:
     """As a tuple, which pickles several times faster. None is the default urgency."""
     if urgency is DEFAULT_URGENCY:
         return None
-    return urgency.priority, urgency.deadline, urgency.tenant, urgency.is_set
+    offset = 0.0 if urgency.deadline is None else time.time() - time.monotonic()
+    return urgency.priority, urgency.deadline, urgency.tenant, urgency.is_set, offset
 
 
-@lru_cache(maxsize=64)
 def unpack_urgency(packed: PackedUrgency) -> Urgency:
-    return DEFAULT_URGENCY if packed is None else Urgency(*packed)
+    """Machines' monotonic clocks differ, so a deadline from another goes by the wall clock."""
+    if packed is None:
+        return DEFAULT_URGENCY
+    priority, deadline, tenant, is_set, offset = packed
+    if deadline is None:
+        return _without_deadline(priority, None, tenant, is_set)
+    skew = offset - (time.time() - time.monotonic())
+    return Urgency(priority, deadline + (skew if abs(skew) > 1 else 0), tenant, is_set)
+
+
+_without_deadline = lru_cache(maxsize=64)(Urgency)
 
 
 class Program(NamedTuple):

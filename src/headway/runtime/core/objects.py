@@ -5,13 +5,13 @@ import weakref
 from collections.abc import Callable, Iterable
 from itertools import count
 from math import inf
-from typing import Any
+from typing import Any, Protocol
 
 from headway.exceptions import ObjectLostError
 from headway.runtime.backend import Arguments
-from headway.runtime.embedded import values
-from headway.runtime.embedded.values import Error, Parcel, Pickler, Value
-from headway.runtime.embedded.wire import Link
+from headway.runtime.core import values
+from headway.runtime.core.links import Link
+from headway.runtime.core.values import Error, Parcel, Parts, Pickler, Value
 from headway.runtime.loop import Loop
 from headway.runtime.refs import ObjectRef
 from headway.runtime.session import current_backend
@@ -25,6 +25,7 @@ class Ref(ObjectRef):
         "callbacks",
         "expected",
         "id",
+        "passport",
         "priority",
         "shared",
         "table",
@@ -41,6 +42,8 @@ class Ref(ObjectRef):
         """Whether the value will come without being asked for."""
         self.priority = priority
         """The work that makes it is known to have this priority or a better one."""
+        self.passport: Any = None
+        """On a cluster: what lets another process reach it while it has no value."""
         self.callbacks: list[Callable[[], None]] | None = None
 
     def hex(self) -> str:
@@ -54,8 +57,7 @@ class Ref(ObjectRef):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Outside the runtime's own pickling nobody counts the copy, so the object is kept."""
-        _client().objects.keep_for_ever(self)
-        return _restore_stray, (self.id, self.table.address)
+        return _client().objects.store.reduce_stray(_client().objects.own(self))  # type: ignore[no-any-return]
 
     def __deepcopy__(self, memo: object) -> "Ref":
         return self
@@ -70,17 +72,21 @@ class Ref(ObjectRef):
         _client().when_ready(self, callback)
 
 
-def _client(address: str | None = None) -> Any:
-    return current_backend(address)
+def _client() -> Any:
+    return current_backend()
 
 
-def _restore(id: int) -> Ref:
+def restore(id: int) -> Ref:
     return _client().objects.borrow(id)  # type: ignore[no-any-return]
 
 
-def _restore_stray(id: int, address: str) -> Ref:
-    _client(address)  # a process that has no runtime joins the ref's
-    return _restore(id)
+class Store(Protocol):
+    """A backend's way with values that are more than one small pickle. Call it without the lock."""
+
+    def wrap(self, parts: Parts, refs: list[Ref], *, is_result: bool) -> Value:
+        """A result belongs to whoever it is sent to, and must outlive this process."""
+
+    def reduce_stray(self, ref: Ref) -> tuple[Any, ...]: ...
 
 
 class _Tag(weakref.ref[Ref]):
@@ -93,8 +99,9 @@ class _Tag(weakref.ref[Ref]):
 class ObjectTable:
     """Methods that do not take the loop's lock need it held."""
 
-    def __init__(self, loop: Loop, hub: Link, address: str, first_id: int) -> None:
+    def __init__(self, loop: Loop, hub: Link, store: Store, address: str, first_id: int) -> None:
         self.address = address
+        self.store = store
         self.settled = 0
         """Counts the values that have come."""
         self._loop = loop
@@ -103,8 +110,6 @@ class ObjectTable:
         loop.when_dropped = self._release
         self._awaited: dict[int, Ref] = {}  # kept alive for their callbacks
         self.new_id = count(first_id + 1).__next__
-        self._files = (f"{address.rpartition('/')[0]}/{first_id:x}-" + "{}").format
-        self._file_numbers = count()
 
     def new(self, priority: float = -inf, *, shared: bool, id: int | None = None) -> Ref:
         ref = Ref(self, id or self.new_id(), priority, shared)
@@ -154,11 +159,6 @@ class ObjectTable:
         ref.shared = True
         self._tag(ref, self._drop_now)
 
-    def keep_for_ever(self, ref: Ref) -> None:
-        with self._loop:
-            self.share(self.own(ref))
-            self._hub.send("keep", ref.id)
-
     def fetch(self, refs: Iterable[Ref]) -> None:
         for ref in refs:
             if not ref.expected and ref.value is None:
@@ -195,11 +195,14 @@ class ObjectTable:
         if ref := self.find(id):
             self.settle(ref, _LOST if value is None else value)
 
-    def pack(self, value: object) -> Value:
+    def pack(self, value: object, *, is_result: bool = False) -> Value:
         """Call it without the lock, and keep `value` alive until the result has been sent."""
         if type(value) in values.PLAIN and len(data := pickle.dumps(value)) <= values.INLINE_BYTES:
             return data
-        return Pickler(self._reduce_ref).pack(value, lambda: self._files(next(self._file_numbers)))
+        pickler = Pickler(self._reduce_ref)
+        if isinstance(parts := pickler.split(value), bytes):
+            return parts
+        return self.store.wrap(parts, pickler.refs, is_result=is_result)
 
     def pack_arguments(self, arguments: Arguments, name: str) -> tuple[Value, list[Ref]]:
         """Returns the arguments with a gap for each that is a ref, and those refs."""
@@ -220,9 +223,9 @@ class ObjectTable:
             return data, inputs
         return self.pack_or_explain(call, f"the arguments of {name}"), inputs
 
-    def pack_or_explain(self, value: object, what: str) -> Value:
+    def pack_or_explain(self, value: object, what: str, *, is_result: bool = False) -> Value:
         try:
-            return self.pack(value)
+            return self.pack(value, is_result=is_result)
         except (pickle.PicklingError, RuntimeError, TypeError) as error:
             raise TypeError(
                 f"{what} cannot be pickled: {error}. Make such things as locks, open files and "
@@ -246,10 +249,10 @@ class ObjectTable:
                 del self._refs[tag.id]
         self._hub.send("release", *[tag.id for tag in tags])
 
-    def _reduce_ref(self, ref: Ref) -> tuple[int, Any]:
+    def _reduce_ref(self, ref: Ref) -> tuple[Ref, Any]:
         with self._loop:
             self.share(ref := self.own(ref))
-        return ref.id, (_restore, (ref.id,))
+        return ref, (restore, (ref.id,))
 
 
 _LOST = Error.of(

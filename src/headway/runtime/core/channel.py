@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from math import inf
 from typing import Any
 
-from headway.runtime.embedded.messages import STREAMING, pack_urgency
-from headway.runtime.embedded.objects import Ref
-from headway.runtime.embedded.values import Value
-from headway.runtime.embedded.wire import Connection
+from headway.runtime.core.links import Link
+from headway.runtime.core.messages import STREAMING, pack_urgency
+from headway.runtime.core.objects import Ref
+from headway.runtime.core.values import Value
 from headway.runtime.loop import Timer
 from headway.runtime.routing import Route
 from headway.urgency import Urgency
@@ -49,7 +49,7 @@ class OutgoingCall:
 
 class Channel:
     def __init__(self) -> None:
-        self.connection: Connection | None = None
+        self.connection: Link | None = None
         self.load: Sequence[int] = (0, 0, 0)
         self.held: dict[int, OutgoingCall] = {}  # not sent yet, in order
         self.sent: dict[int, OutgoingCall] = {}

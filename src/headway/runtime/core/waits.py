@@ -5,9 +5,9 @@ from contextlib import nullcontext
 from math import inf
 from operator import attrgetter
 
-from headway.runtime.embedded.calls import Calls
-from headway.runtime.embedded.objects import ObjectTable, Ref
-from headway.runtime.embedded.wire import Link
+from headway.runtime.core.calls import Calls
+from headway.runtime.core.links import Link
+from headway.runtime.core.objects import ObjectTable, Ref
 from headway.runtime.loop import Loop
 from headway.runtime.scope import Scope, Trail, current_scope, while_blocked
 from headway.urgency import current_urgency
@@ -19,6 +19,8 @@ class Waits:
     def __init__(self, loop: Loop, hub: Link, objects: ObjectTable, calls: Calls) -> None:
         self.task: Scope | None = None
         """The task whose CPUs this process holds, and gives up while it waits."""
+        self.wait_as_task = loop.wait
+        """A backend may need a task to block in a way of its own."""
         self._loop = loop
         self._hub = hub
         self._objects = objects
@@ -34,7 +36,7 @@ class Waits:
             with self._loop:
                 self.begin([ref for ref in refs if ref.value is None], task)
             with (while_blocked.get() or nullcontext)():
-                return self._loop.wait(ready, timeout)
+                return (self.wait_as_task if task else self._loop.wait)(ready, timeout)
         finally:
             if task:
                 with self._loop:

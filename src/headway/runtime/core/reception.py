@@ -1,6 +1,5 @@
 """An actor's side of its connections: calls come in, and replies go out."""
 
-import socket
 import threading
 import time
 from collections import deque
@@ -9,14 +8,13 @@ from dataclasses import dataclass, field
 from functools import partial
 from math import inf
 
-from headway.runtime.embedded import values
-from headway.runtime.embedded.client import Client
-from headway.runtime.embedded.ledger import Ledger
-from headway.runtime.embedded.messages import STREAMING, PackedUrgency, unpack_urgency
-from headway.runtime.embedded.objects import unpack_arguments
-from headway.runtime.embedded.results import pack_error, pack_results, split_results
-from headway.runtime.embedded.values import CANCELLED, EXPIRED, Error, Value
-from headway.runtime.embedded.wire import Connection, handlers, listen
+from headway.runtime.core import values
+from headway.runtime.core.client import Client
+from headway.runtime.core.links import Accept, Ledger, Link, handlers
+from headway.runtime.core.messages import STREAMING, PackedUrgency, unpack_urgency
+from headway.runtime.core.objects import unpack_arguments
+from headway.runtime.core.results import pack_error, pack_results, split_results
+from headway.runtime.core.values import CANCELLED, EXPIRED, Error, Value
 from headway.runtime.loop import Timer
 from headway.runtime.pools import BatchFunction, has_expired
 from headway.runtime.scope import Scope
@@ -28,7 +26,7 @@ from headway.scheduling.starvation import Starvation
 @dataclass(eq=False)
 class Caller:
     id: int = 0
-    connection: Connection = field(init=False)
+    connection: Link = field(init=False)
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
@@ -89,10 +87,7 @@ class Reception:
 
     def open(self, *, served: bool) -> None:
         with self._loop:
-            address = f"{self._client.address}-{self._client.objects.new_id():x}"
-            self._ledger = Ledger(address) if served else None
-            listen(self._loop, address, self._accept)
-            self._client.hub.send("listening", address)
+            self._ledger = self._client.transport.listen(self._accept, served=served)
 
     def take(
         self, slots: Slots | None = None, *, batches: bool = True
@@ -154,7 +149,7 @@ class Reception:
                     self._ledger.answered(call.place, link.is_drained)
 
     def pack_item(self, item: object) -> Value:
-        return self._client.objects.pack_or_explain(item, "a yielded value")
+        return self._client.objects.pack_or_explain(item, "a yielded value", is_result=True)
 
     def send_item(self, call: IncomingCall, index: int, value: Value) -> None:
         """Hold the loop's lock, and keep the item alive."""
@@ -228,10 +223,10 @@ class Reception:
         if id and (call := self._unstarted.get(id)):
             self._note(donate, call)
 
-    def _accept(self, sock: socket.socket) -> None:
+    def _accept(self, accept: Accept) -> None:
         caller = Caller()
         lost = partial(self._caller_lost, caller)
-        caller.connection = Connection(self._loop, sock, self._handlers, lost, caller)
+        caller.connection = accept(self._handlers, lost, caller)
 
     def _caller_lost(self, caller: Caller) -> None:
         """Nobody can read its streams now. A served actor works only for their answers."""

@@ -5,6 +5,7 @@ import mmap
 import os
 import pickle
 import sys
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -55,7 +56,18 @@ class Error(NamedTuple):
         return error.rebuild() if isinstance(error, Failure) else error
 
 
-Value = bytes | Parcel | Error
+class Foreign(ABC):
+    """A value whose lifetime, and whose refs' lifetimes, its backend manages without the hub."""
+
+    __slots__ = ()
+
+    @abstractmethod
+    def unpack(self) -> Any: ...
+
+
+Value = bytes | Parcel | Error | Foreign
+Parts = list[tuple[memoryview, bool]]
+"""A pickle and its buffers, each with whether its reader may write to it."""
 
 CANCELLED = Error.of(TaskCancelledError("the work was cancelled"))
 EXPIRED = Error.of(DeadlineExceeded("the deadline passed before the work started"))
@@ -80,18 +92,19 @@ def free(value: Value) -> None:
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Keeps arrays and tensors out of the pickle, and notes the refs that it meets."""
 
-    def __init__(self, reduce_ref: Callable[[Any], tuple[int, Any]]) -> None:
+    def __init__(self, reduce_ref: Callable[[Any], tuple[Any, Any]]) -> None:
+        """`reduce_ref` gives the ref to note, and how to restore it."""
         self._file = io.BytesIO()
         self._buffers: list[pickle.PickleBuffer] = []
         self._writable: list[pickle.PickleBuffer] = []
-        self._refs: list[int] = []
+        self.refs: list[Any] = []
         self._reduce_ref = reduce_ref
         super().__init__(self._file, pickle.HIGHEST_PROTOCOL, self._buffers.append)
 
     def reducer_override(self, obj: Any) -> Any:
         if ObjectRef in type(obj).__mro__:
-            object_id, reduced = self._reduce_ref(obj)
-            self._refs.append(object_id)
+            ref, reduced = self._reduce_ref(obj)
+            self.refs.append(ref)
             return reduced
         if type(obj) is CodeType:
             return reduce_code(obj)
@@ -102,23 +115,27 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _tensor, (self._writable[-1], obj.dtype, tuple(obj.shape), obj.requires_grad)
         return super().reducer_override(obj)
 
-    def pack(self, value: object, new_path: Callable[[], str]) -> Value:
+    def split(self, value: object) -> bytes | Parts:
+        """Bytes for what is just one small pickle."""
         self.dump(value)
         data = self._file.getvalue()
-        if not (self._buffers or self._refs) and len(data) <= INLINE_BYTES:
+        if not (self._buffers or self.refs) and len(data) <= INLINE_BYTES:
             return data
-
         writable = set(map(id, self._writable))
-        views = [(memoryview(data), False), *((b.raw(), id(b) in writable) for b in self._buffers)]
-        pieces: list[bytes | memoryview] = []
-        parts, size = [], 0
-        for view, may_write in views:
-            padding = -size % _ALIGNMENT
-            pieces += [bytes(padding), view]
-            parts.append((size + padding, size + padding + len(view), may_write))
-            size = parts[-1][1]
-        content = b"".join(pieces) if size <= INLINE_BYTES else _store(new_path(), pieces, size)
-        return Parcel(content, tuple(parts), tuple(self._refs))
+        return [(memoryview(data), False), *((b.raw(), id(b) in writable) for b in self._buffers)]
+
+
+def wrap(views: Parts, refs: tuple[int, ...], path: str) -> Parcel:
+    """A large one is written to `path`."""
+    pieces: list[bytes | memoryview] = []
+    parts, size = [], 0
+    for view, may_write in views:
+        padding = -size % _ALIGNMENT
+        pieces += [bytes(padding), view]
+        parts.append((size + padding, size + padding + len(view), may_write))
+        size = parts[-1][1]
+    content = b"".join(pieces) if size <= INLINE_BYTES else _store(path, pieces, size)
+    return Parcel(content, tuple(parts), refs)
 
 
 def unpack(value: Value) -> Any:
@@ -127,7 +144,8 @@ def unpack(value: Value) -> Any:
         return pickle.loads(value)
     if isinstance(value, Error):
         raise value.exception()
-    assert isinstance(value, Parcel)
+    if not isinstance(value, Parcel):
+        return value.unpack()  # type: ignore[union-attr]
     content = value.content
     memory = memoryview(bytearray(content) if isinstance(content, bytes) else _map(content))
     data, *buffers = (

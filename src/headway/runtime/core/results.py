@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 
 from headway.exceptions import HeadwayError
-from headway.runtime.embedded import values
-from headway.runtime.embedded.objects import ObjectTable
-from headway.runtime.embedded.values import Error, Value
+from headway.runtime.core import values
+from headway.runtime.core.objects import ObjectTable
+from headway.runtime.core.values import Error, Value
 from headway.runtime.errors import Failure
 
 
@@ -21,11 +21,11 @@ def split_results(result: object, returns: int) -> list[object]:
 def pack_results(objects: ObjectTable, items: list[object]) -> list[Value]:
     """Keep `items` alive until the values have been sent."""
     if len(items) == 1:
-        return [objects.pack_or_explain(items[0], "the result")]
+        return [objects.pack_or_explain(items[0], "the result", is_result=True)]
     packed: list[Value] = []
     try:
         for item in items:
-            packed.append(objects.pack_or_explain(item, "the result"))
+            packed.append(objects.pack_or_explain(item, "the result", is_result=True))
     except (HeadwayError, TypeError):
         for value in packed:
             values.free(value)

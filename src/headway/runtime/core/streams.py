@@ -4,11 +4,11 @@ import weakref
 from collections.abc import Callable
 from typing import NoReturn
 
-from headway.runtime.embedded import values
-from headway.runtime.embedded.calls import Calls
-from headway.runtime.embedded.objects import ObjectTable, Ref
-from headway.runtime.embedded.values import Error, Value
-from headway.runtime.embedded.waits import Waits
+from headway.runtime.core import values
+from headway.runtime.core.calls import Calls
+from headway.runtime.core.objects import ObjectTable, Ref
+from headway.runtime.core.values import Error, Value
+from headway.runtime.core.waits import Waits
 from headway.runtime.loop import Loop
 from headway.runtime.refs import ObjectRef, ObjectRefGenerator
 from headway.runtime.routing import STREAM_WINDOW

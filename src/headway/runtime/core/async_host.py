@@ -10,9 +10,9 @@ from typing import Any, NoReturn
 
 import uvloop
 
-from headway.runtime.embedded.host import Host
-from headway.runtime.embedded.reception import IncomingCall
-from headway.runtime.embedded.values import Value
+from headway.runtime.core.host import Host
+from headway.runtime.core.reception import IncomingCall
+from headway.runtime.core.values import Value
 from headway.runtime.routing import STREAM_WINDOW
 from headway.scheduling.slots import Slots
 

@@ -11,14 +11,14 @@ from typing import Any, NoReturn
 
 from headway.runtime.actors import methods_of
 from headway.runtime.batching import batch_function
-from headway.runtime.embedded import values
-from headway.runtime.embedded.client import Client
-from headway.runtime.embedded.messages import STREAMING, PackedUrgency, unpack_urgency
-from headway.runtime.embedded.objects import unpack_arguments
-from headway.runtime.embedded.reception import IncomingCall, Reception
-from headway.runtime.embedded.results import pack_error
-from headway.runtime.embedded.values import Value
-from headway.runtime.embedded.wire import handlers
+from headway.runtime.core import values
+from headway.runtime.core.client import Client
+from headway.runtime.core.links import handlers
+from headway.runtime.core.messages import STREAMING, PackedUrgency, unpack_urgency
+from headway.runtime.core.objects import unpack_arguments
+from headway.runtime.core.reception import IncomingCall, Reception
+from headway.runtime.core.results import pack_error
+from headway.runtime.core.values import Value
 from headway.runtime.routing import Served
 from headway.runtime.scope import current_scope
 from headway.scheduling.slots import CONTROL
@@ -47,7 +47,7 @@ def host_actor(
         pools = {name: pool for name, each in methods.items() if (pool := batch_function(each))}
         reception = Reception(client, pools, Starvation(*starvation))
         if any(map(_is_async, methods.values())):
-            from headway.runtime.embedded.async_host import AsyncHost  # asyncio is slow to import
+            from headway.runtime.core.async_host import AsyncHost  # asyncio is slow to import
 
             AsyncHost(client, reception).live(construct, max_concurrency)
         Host(client, reception).live(construct, max_concurrency)

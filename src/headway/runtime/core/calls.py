@@ -6,12 +6,11 @@ from functools import partial
 from typing import Any
 
 from headway.exceptions import ActorUnavailableError, HeadwayError
-from headway.runtime.embedded import values
-from headway.runtime.embedded.channel import Channel, OutgoingCall
-from headway.runtime.embedded.ledger import map_load
-from headway.runtime.embedded.objects import ObjectTable, Ref
-from headway.runtime.embedded.values import CANCELLED, EXPIRED, Error, Parcel, Value
-from headway.runtime.embedded.wire import Connection, Handlers, Link, connect
+from headway.runtime.core import values
+from headway.runtime.core.channel import Channel, OutgoingCall
+from headway.runtime.core.links import Handlers, Link, Transport
+from headway.runtime.core.objects import ObjectTable, Ref
+from headway.runtime.core.values import CANCELLED, EXPIRED, Error, Parcel, Value
 from headway.runtime.loop import Loop
 
 _RESTARTED = Error.of(
@@ -26,12 +25,19 @@ class Calls:
     """
 
     def __init__(
-        self, loop: Loop, hub: Link, objects: ObjectTable, peer_id: int, handlers: Handlers
+        self,
+        loop: Loop,
+        hub: Link,
+        transport: Transport,
+        objects: ObjectTable,
+        peer_id: int,
+        handlers: Handlers,
     ) -> None:
         self.unfinished: dict[int, OutgoingCall] = {}
         """By each of their outputs."""
         self._loop = loop
         self._hub = hub
+        self._transport = transport
         self._objects = objects
         self._peer_id = peer_id
         self._handlers = handlers
@@ -117,8 +123,9 @@ class Calls:
         elif shared:
             self._hub.send("release", *range(call_id, call_id + len(results)))
 
-    def on_actor_at(self, actor_id: int, address: str) -> None:
-        channel = self._channels[actor_id]
+    def on_actor_at(self, actor_id: int, address: object) -> None:
+        if (channel := self._channels.get(actor_id)) is None:
+            return
         lost, later = list(channel.sent.values()), list(channel.held.values())
         channel.sent.clear()
         for call in later:
@@ -136,16 +143,20 @@ class Calls:
             self._hub.send("locate", actor_id, address)
 
         try:
-            channel.connection = Connection(self._loop, connect(address), self._handlers, relocate)
+            channel.connection, channel.load = self._transport.connect(
+                actor_id, address, self._handlers, relocate
+            )
         except OSError:
             relocate()
             return
-        channel.load = map_load(address) or channel.load
         channel.connection.send("hello", self._peer_id)
         self._flush(channel)
 
-    def on_actor_dead(self, actor_id: int, error: Error, started: frozenset[int]) -> None:
-        channel = self._channels.pop(actor_id)
+    def on_actor_dead(self, actor_id: int, error: Error, started: frozenset[int] | None) -> None:
+        """If it is not known which calls had `started`, all that were sent may have."""
+        if (channel := self._channels.pop(actor_id, None)) is None:
+            return
+        started = frozenset(channel.sent) if started is None else started
         calls = [*channel.sent.values(), *channel.held.values()]
         channel.held.clear()
         for call in calls:

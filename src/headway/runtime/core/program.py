@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from headway.runtime.embedded.messages import Program
+from headway.runtime.core.messages import Program
 from headway.runtime.modules import users_file
 
 
@@ -27,6 +27,7 @@ class ProgramWatch:
         self._namespace = namespace
         self._new_id = new_id
         self._path: list[str] | None = None
+        self.reloads = 0
         self._imports = 0
         self._specs: dict[str, object] = {}  # of the user's own modules; a reload makes new ones
         if _Imports not in sys.meta_path:
@@ -43,8 +44,10 @@ class ProgramWatch:
             for n, m in sys.modules.copy().items()
             if n != "__main__" and users_file(m)
         }
-        if self._path == sys.path and all(self._specs.get(n) is spec for n, spec in old.items()):
+        reloaded = any(self._specs.get(name) is not spec for name, spec in old.items())
+        if self._path == sys.path and not reloaded:
             return None
+        self.reloads += reloaded
         self._path = sys.path[:]
         return describe_program(self._new_id(), self._namespace)
 

@@ -1,0 +1,75 @@
+"""Messages between the parts of a runtime.
+
+A message is a name and arguments. The receiver's method `on_<name>` handles it.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+from headway.runtime.loop import Loop
+
+Message = tuple[str, tuple[Any, ...]]
+Handlers = dict[str, Callable[..., None]]
+
+
+class Link(Protocol):
+    def send(self, name: str, /, *arguments: Any) -> None:
+        """Never blocks or raises. Call it with the loop's lock held."""
+
+    def is_drained(self) -> bool:
+        """Whether all that was sent has left this process."""
+
+
+class Ledger(Protocol):
+    """What a served actor lets its callers know: its load, and the calls that it has started."""
+
+    def count(self, priority: float, change: int) -> None: ...
+
+    def started(self, call_id: int) -> int:
+        """Returns the place of its entry, which is never 0."""
+
+    def answered(self, place: int, has_left: Callable[[], bool]) -> None:
+        """The entry stays until the answer has left this process."""
+
+    def has_delivered(self) -> bool: ...
+
+
+Accept = Callable[[Handlers, Callable[[], None], object], Link]
+"""Takes a new caller's link, given its handlers, what to call when it is lost, and the first
+argument of each handler."""
+
+
+class Transport(Protocol):
+    """Carries messages between callers and actors, in order. Hold the loop's lock."""
+
+    def connect(
+        self, actor_id: int, address: Any, handlers: Handlers, lost: Callable[[], None]
+    ) -> tuple[Link, Sequence[int]]:
+        """Returns a link, and a live view of the actor's load. May raise `OSError`."""
+
+    def listen(self, called: Callable[[Accept], None], *, served: bool) -> Ledger | None:
+        """Makes this process's actor reachable."""
+
+
+def handlers(*receivers: object) -> Handlers:
+    return {
+        name.removeprefix("on_"): getattr(receiver, name)
+        for receiver in receivers
+        for name in dir(type(receiver))
+        if name.startswith("on_")
+    }
+
+
+class LocalLink:
+    """Within one process. Nothing is copied."""
+
+    def __init__(self, loop: Loop, handlers: Handlers, *sender: object) -> None:
+        self._post = loop.post
+        self._handlers = handlers
+        self._sender = sender
+
+    def send(self, name: str, /, *arguments: Any) -> None:
+        self._post((self._handlers[name], self._sender + arguments))
+
+    def is_drained(self) -> bool:
+        return True

@@ -1,0 +1,33 @@
+"""Keeps large values as files in the runtime's folder."""
+
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from headway.runtime.core import values
+from headway.runtime.core.objects import Ref, restore
+from headway.runtime.core.values import Parts, Value
+from headway.runtime.session import current_backend
+
+
+class Files:
+    """Implements `Store`."""
+
+    def __init__(self, address: str, peer_id: int) -> None:
+        self._address = address
+        self._paths = map(f"{Path(address).parent}/{peer_id:x}-".__add__, map(str, count()))
+
+    def wrap(self, parts: Parts, refs: list[Ref], *, is_result: bool) -> Value:
+        return values.wrap(parts, tuple(ref.id for ref in refs), next(self._paths))
+
+    def reduce_stray(self, ref: Ref) -> tuple[Any, ...]:
+        client: Any = current_backend()
+        with client.loop:
+            client.objects.share(ref)
+            client.hub.send("keep", ref.id)
+        return _restore_stray, (ref.id, self._address)
+
+
+def _restore_stray(id: int, address: str) -> Ref:
+    current_backend(address)  # a process that has no runtime joins the ref's
+    return restore(id)

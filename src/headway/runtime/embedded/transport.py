@@ -1,0 +1,35 @@
+"""Reaches actors over Unix sockets."""
+
+import socket
+from collections.abc import Callable, Sequence
+
+from headway.runtime.core.links import Accept, Handlers, Link
+from headway.runtime.embedded.ledger import Ledger, map_load
+from headway.runtime.embedded.wire import Connection, connect, listen
+from headway.runtime.loop import Loop
+
+
+class Sockets:
+    """Implements `Transport`."""
+
+    def __init__(self, loop: Loop, hub: Link, own_address: str) -> None:
+        self._loop = loop
+        self._hub = hub
+        self._address = own_address
+
+    def connect(
+        self, actor_id: int, address: str, handlers: Handlers, lost: Callable[[], None]
+    ) -> tuple[Link, Sequence[int]]:
+        link = Connection(self._loop, connect(address), handlers, lost)
+        return link, map_load(address) or (0, 0, 0)
+
+    def listen(self, called: Callable[[Accept], None], *, served: bool) -> Ledger | None:
+        def accepted(sock: socket.socket) -> None:
+            called(
+                lambda handlers, lost, caller: Connection(self._loop, sock, handlers, lost, caller)
+            )
+
+        ledger = Ledger(self._address) if served else None
+        listen(self._loop, self._address, accepted)
+        self._hub.send("listening", self._address)
+        return ledger
