@@ -34,7 +34,7 @@ def begin_deploy(
         entrance = replace(app.entrance, route_prefix=route_prefix)
         app = replace(app, entrance=entrance, insists_on_prefix=True)
     app = replace(app, environment=current_backend().environment())
-    return handle, control(shared_actor(Controller, CONTROLLER), "deploy", app)
+    return handle, control(shared_actor(Controller, CONTROLLER, "head"), "deploy", app)
 
 
 def result(answer: ObjectRef) -> Any:

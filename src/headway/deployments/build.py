@@ -142,7 +142,13 @@ def _describe(
     batches = [int(pool.max_size) for each in members if (pool := batch_function(each))]
     ongoing = options.max_ongoing_requests or max([MAX_ONGOING_REQUESTS, *batches])
     code = dumps((target, *arguments), f"{name} or what it refers to")
-    fixed = target, arguments, sorted(options.ray_actor_options.items()), options.device
+    fixed = (
+        target,
+        arguments,
+        sorted(options.ray_actor_options.items()),
+        options.device,
+        options.max_replicas_per_node,
+    )
     return DeploymentSpec(
         key,
         replace(options, name=name, user_config=None, max_ongoing_requests=ongoing),

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextvars import Context
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 from headway.runtime.backend import ActorInterface, Code
 from headway.runtime.options import ActorOptions
@@ -31,10 +31,12 @@ def start_actor(cls: type, args: tuple[Any, ...], options: ActorOptions, label: 
     ]
 
 
-def shared_actor(cls: type, name: str, *args: Any) -> ObjectRef:
+def shared_actor(cls: type, name: str, node: Literal["head", "here"]) -> ObjectRef:
     """The runtime's one actor of this name, which outlives the program that starts it."""
-    options = ActorOptions(name=name, namespace=NAMESPACE, lifetime="detached", get_if_exists=True)
-    return start_actor(cls, args, options, name)
+    options = ActorOptions(
+        name=name, namespace=NAMESPACE, lifetime="detached", get_if_exists=True, pinned=node
+    )
+    return start_actor(cls, (), options, name)
 
 
 def find_actor(name: str) -> ObjectRef | None:

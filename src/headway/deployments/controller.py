@@ -7,6 +7,7 @@ from dataclasses import replace
 from itertools import count
 
 from headway.deployments.group import Group
+from headway.deployments.options import MAX_REPLICAS
 from headway.deployments.specs import AppSpec, DeploymentSpec, Entrance, Key, Table
 from headway.exceptions import DeploymentFailedError, InvalidRequest
 from headway.runtime.session import current_backend
@@ -137,6 +138,14 @@ class Controller:
 
     def _check_room(self, fresh: list[DeploymentSpec], old: dict[Key, Group]) -> None:
         """Replicas never give their resources back, so waiting for these would be for ever."""
+        if current_backend().is_cluster:  # a node may join
+            return
+        for spec in fresh:
+            if spec.options.initial_replicas > (spec.options.max_replicas_per_node or MAX_REPLICAS):
+                raise DeploymentFailedError(
+                    f"{spec.key.deployment} has more replicas than its max_replicas_per_node, and "
+                    "there is one node"
+                )
         needed = Counter[str]()
         counts = [(group.spec, len(group.status()["replicas"])) for group in self._groups]
         counts += [(s, 1 if s.key in old else max(1, s.options.initial_replicas)) for s in fresh]

@@ -47,6 +47,7 @@ class Group:
         self.spec = spec
         self._environment = environment
         self._serials = serials
+        self._spread_as = f"replicas-{next(serials)}"
         self._publish = changed
         self._members: list[_Member] = []
         self._wanted = 0
@@ -162,11 +163,20 @@ class Group:
 
     async def _live(self, member: _Member) -> None:
         options = replace(
-            self.spec.options.actor_options(), lifetime="detached", environment=self._environment
+            self.spec.options.actor_options(),
+            lifetime="detached",
+            environment=self._environment,
+            spread=(self._spread_as, self.spec.options.max_replicas_per_node),
         )
         if self._failures:
             await asyncio.sleep(min(0.1 * 2 ** min(self._failures, 20), LONGEST_BACKOFF_SECONDS))
-        actor = member.actor = start_actor(Replica, (), options, self.spec.key.deployment)
+        try:
+            actor = member.actor = start_actor(Replica, (), options, self.spec.key.deployment)
+        except (HeadwayError, ValueError) as error:  # such as a runtime_env that is refused
+            self._failures, self._error = self._failures + 1, error
+            member.state = "stopping"
+            self._resize(self._wanted)
+            return
         try:
             if await self._start(member, actor):
                 await self._watch(actor)

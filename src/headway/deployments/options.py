@@ -32,6 +32,7 @@ _RULES: dict[str, _Rule] = {
     "route_prefix": (_is_prefix, 'a path that starts with "/" and does not end with one'),
     "device": (lambda name: name in ("cpu", "cuda"), '"cpu" or "cuda"'),
     "num_replicas": _count(1, MAX_REPLICAS),
+    "max_replicas_per_node": _count(1, 100),
     "max_ongoing_requests": _count(1),
     "max_queued_requests": (lambda n: n == -1 or _count(1)[0](n), "1 or more, or -1 for no limit"),
     "ray_actor_options": (lambda value: isinstance(value, Mapping), "a dict"),
@@ -57,6 +58,7 @@ class DeploymentOptions:
     max_ongoing_requests: int | None = None
     """By default 5, or the largest batch if that is more."""
     max_queued_requests: int = -1
+    max_replicas_per_node: int | None = None
     ray_actor_options: Mapping[str, Any] = field(default_factory=dict)
     user_config: Any = None
     health_check_period_s: float = 10

@@ -4,7 +4,6 @@ import asyncio
 import inspect
 import os
 import pickle
-import socket
 import time
 from collections.abc import Callable
 from contextlib import AsyncExitStack
@@ -69,7 +68,7 @@ class Replica(Served):
             method = await asgi_method(self._instance, call, self._invoker, self._lifespan)
             self._methods[HTTP, True] = method
         card = self._instance._card() if spec.is_model else None
-        return Greeting(os.getpid(), socket.gethostname(), card)
+        return Greeting(os.getpid(), current_backend().node, card)
 
     async def configure(self, spec: DeploymentSpec) -> None:
         if spec.user_config not in (None, self._config):
@@ -89,7 +88,9 @@ class Replica(Served):
     async def stop(self, seconds: float) -> None:
         """Finishes the calls that it has. Those that come later never start, and go elsewhere."""
         deadline, quiet = time.monotonic() + seconds, 0
-        while quiet < 2 and time.monotonic() < deadline:
+        # On a cluster a call that was on its way would count as started, so it waits for those.
+        enough = 50 if current_backend().is_cluster else 2
+        while quiet < enough and time.monotonic() < deadline:
             await asyncio.sleep(0.01)
             quiet = quiet + 1 if self.slots.is_idle and self.has_delivered() else 0
         self.slots.limit = 0

@@ -57,8 +57,12 @@ class Backend(Protocol):
     def calls(self) -> Dispatch: ...
 
     @property
+    def node(self) -> str:
+        """The name of the node that this process is on."""
+
+    @property
     def scratch(self) -> Path:
-        """A folder that this runtime's processes on this machine share, and that ends with it."""
+        """A folder that this runtime's processes on this machine share."""
 
     def put(self, value: object) -> ObjectRef: ...
 

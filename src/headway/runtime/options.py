@@ -35,10 +35,8 @@ def _exceptions(value: Any) -> bool:
 
 def _runtime_env(value: Any) -> bool:
     variables = value.get("env_vars", {}) if isinstance(value, Mapping) else None
-    return (
-        isinstance(variables, Mapping)
-        and value.keys() <= {"env_vars"}
-        and all(isinstance(text, str) for pair in variables.items() for text in pair)
+    return isinstance(variables, Mapping) and all(
+        isinstance(text, str) for pair in variables.items() for text in pair
     )
 
 
@@ -58,7 +56,7 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "time_limit": (lambda n: _amount(n) and n > 0, "a number of seconds above 0"),
     "starvation_seconds": (_amount, "a number of seconds, 0 or more"),
     "starvation_share": (lambda n: _amount(n) and n <= 0.5, "a number from 0 to 0.5"),
-    "runtime_env": (_runtime_env, "a dict whose only key is env_vars, with strings for strings"),
+    "runtime_env": (_runtime_env, "a dict, whose env_vars maps strings to strings"),
     "name": _TEXT,
     "namespace": _TEXT,
     "lifetime": (lambda value: value in ("detached", "non_detached"), '"detached"'),

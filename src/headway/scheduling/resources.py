@@ -33,6 +33,14 @@ class Resources:
         self._gpus = [UNIT] * (total.gpus // UNIT)  # what is free of each device
         self._custom = dict(total.custom)
 
+    def resize(self, total: Demand) -> None:
+        """Changes the CPUs and custom resources. What is held stays held."""
+        self.free_cpus += total.cpus - self.total.cpus
+        for sign, amounts in ((-1, self.total.custom), (+1, total.custom)):
+            for name, amount in amounts:
+                self._custom[name] = self._custom.get(name, 0) + sign * amount
+        self.total = total
+
     def available(self) -> Demand:
         return Demand(max(0, self.free_cpus), sum(self._gpus), tuple(self._custom.items()))
 

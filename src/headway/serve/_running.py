@@ -33,7 +33,7 @@ def run(
         from headway.server.gateway import Gateway
 
     handle, change = apps.begin_deploy(target, name, route_prefix)
-    gateway = find_actor(_GATEWAY) if port is None else shared_actor(Gateway, _GATEWAY)
+    gateway = find_actor(_GATEWAY) if port is None else shared_actor(Gateway, _GATEWAY, "here")
     apps.finish(change)
     if gateway:
         apps.result(control(gateway, "catch_up"))

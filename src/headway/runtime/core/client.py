@@ -234,3 +234,10 @@ def _is_ready(ref: Ref | Stream) -> bool:
 
 def _count(num_returns: int | str) -> int:
     return num_returns if isinstance(num_returns, int) else STREAMING
+
+
+def name_taken(name: str | None) -> InvalidRequest:
+    return InvalidRequest(
+        f"an actor is already named {name!r}; use headway.get_actor, or pass get_if_exists=True",
+        "name",
+    )

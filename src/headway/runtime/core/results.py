@@ -1,12 +1,24 @@
-"""Turns what users' code returned or raised into values to send."""
+"""Loads users' code, and turns what it returned or raised into values to send."""
 
 from collections.abc import Iterable
+from functools import lru_cache
+from typing import Any
 
 from headway.exceptions import HeadwayError
 from headway.runtime.core import values
 from headway.runtime.core.objects import ObjectTable
-from headway.runtime.core.values import Error, Value
+from headway.runtime.core.values import Error, Parcel, Value
 from headway.runtime.errors import Failure
+
+_load_small = lru_cache(maxsize=128)(values.unpack)
+_load_large = lru_cache(maxsize=1)(values.unpack)
+
+
+def load_code(code: Value) -> Any:
+    """Code that holds refs is not kept, or their objects would be."""
+    if type(code) is bytes:
+        return _load_small(code)
+    return _load_large(code) if type(code) is Parcel and not code.refs else values.unpack(code)
 
 
 def split_results(result: object, returns: int) -> list[object]:

@@ -51,6 +51,11 @@ class Error(NamedTuple):
     def of(error: HeadwayError | Failure) -> "Error":
         return Error(pickle.dumps(error))
 
+    def text(self) -> str:
+        """Without unpickling any class of a user's."""
+        error = pickle.loads(self.pickled)
+        return error.text if isinstance(error, Failure) else str(error)
+
     def exception(self) -> Exception:
         error = pickle.loads(self.pickled)
         return error.rebuild() if isinstance(error, Failure) else error

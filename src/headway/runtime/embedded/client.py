@@ -1,5 +1,6 @@
 """The embedded runtime as one process uses it."""
 
+import socket
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any, cast
 from headway.exceptions import InvalidRequest
 from headway.runtime.backend import ActorInterface, Arguments, Code, Returns
 from headway.runtime.core import values
-from headway.runtime.core.client import Client
+from headway.runtime.core.client import Client, name_taken
 from headway.runtime.core.links import Handlers, Link
 from headway.runtime.core.messages import ActorSpec, Program, TaskSpec, pack_urgency
 from headway.runtime.core.objects import Ref
@@ -42,6 +43,7 @@ class EmbeddedClient(Client):
         hub = connect(own, self.hub_lost)
         transport = Sockets(loop, hub, f"{address}-{peer_id:x}")
         super().__init__(loop, own, hub, transport, Files(address, peer_id), address, peer_id)
+        self.node = socket.gethostname()
         self.scratch = Path(address).parent
         self.after_shutdown: Callable[[], None] = lambda: None
         self.after_fork: Callable[[], None] = lambda: None
@@ -65,6 +67,8 @@ class EmbeddedClient(Client):
     def create_actor(
         self, code: Code, arguments: Arguments, options: ActorOptions, interface: ActorInterface
     ) -> tuple[ObjectRef, ActorInterface]:
+        for key in (options.runtime_env or {}).keys() - {"env_vars"}:
+            raise InvalidRequest(f'runtime_env\'s {key} needs backend="ray"', "runtime_env")
         cls = self._export(code)
         packed, inputs = self.objects.pack_arguments(arguments, code.name)
         name = (options.namespace or self._namespace, options.name) if options.name else None
@@ -79,11 +83,7 @@ class EmbeddedClient(Client):
         found = self._ask("create_actor", actor_id, spec, *task)
         actor = self._actor(found)
         if found[0] != actor_id and not options.get_if_exists:
-            raise InvalidRequest(
-                f"an actor is already named {options.name!r}; use headway.get_actor, or pass "
-                "get_if_exists=True",
-                "name",
-            )
+            raise name_taken(options.name)
         return actor
 
     def find_actor(

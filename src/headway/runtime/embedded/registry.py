@@ -15,7 +15,6 @@ from headway.runtime.embedded.dispatcher import Dispatcher
 from headway.runtime.embedded.jobs import Job
 from headway.runtime.embedded.ledger import close_ledger
 from headway.runtime.embedded.pool import Worker, WorkerPool
-from headway.runtime.errors import Failure
 from headway.runtime.loop import Loop
 
 GRACE_SECONDS = 10
@@ -153,9 +152,8 @@ class ActorRegistry:
         actor = self.actors.get(job.outputs[0])
         if actor is None:
             return
-        cause = pickle.loads(error.pickled)  # the runtime's own: users' classes stay pickled
-        if not isinstance(cause, ActorDiedError):
-            error = _died(actor, cause.text if isinstance(cause, Failure) else str(cause))
+        if not isinstance(pickle.loads(error.pickled), ActorDiedError):
+            error = _died(actor, error.text())
         actor.death = error
         self._forget_name(actor)
         self._tell_askers(actor)

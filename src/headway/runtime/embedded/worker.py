@@ -10,17 +10,16 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any, NoReturn
 
-from headway.runtime.core import values
 from headway.runtime.core.client import Client
 from headway.runtime.core.host import host_actor
 from headway.runtime.core.links import handlers
 from headway.runtime.core.messages import STREAMING, PackedUrgency, unpack_urgency
 from headway.runtime.core.objects import unpack_arguments
 from headway.runtime.core.program import become
-from headway.runtime.core.results import pack_error, pack_results, split_results
+from headway.runtime.core.results import load_code, pack_error, pack_results, split_results
 from headway.runtime.core.values import CANCELLED, Error, Value
 from headway.runtime.embedded.client import EmbeddedClient
 from headway.runtime.embedded.launcher import kill_group
@@ -32,16 +31,6 @@ from headway.runtime.session import use_backend
 from headway.urgency import adopt_urgency
 
 LOWEST_PRIORITY = 19
-
-_load_small = lru_cache(maxsize=128)(values.unpack)
-_load_large = lru_cache(maxsize=1)(values.unpack)
-
-
-def _load_code(code: Value) -> Any:
-    """Code that holds refs is not kept, or their objects would be."""
-    if type(code) is bytes:
-        return _load_small(code)
-    return values.unpack(code) if values.refs_in(code) else _load_large(code)
 
 
 def main(sock: socket.socket, permits: int) -> NoReturn:
@@ -159,7 +148,7 @@ class Worker:
                     lifts, self._lifts = self._lifts, {}
                     scope.lifted = lifts.get(task_id, scope.lifted)
                 args, kwargs = unpack_arguments(arguments, inputs[1:])
-                function = _load_code(inputs[0])
+                function = load_code(inputs[0])
                 if timed:
                     with client.loop:
                         client.hub.send("began")

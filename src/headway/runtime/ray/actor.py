@@ -1,0 +1,71 @@
+"""The Ray actor around a user's. Their code runs on other threads, so arrivals are always seen."""
+
+import asyncio
+import secrets
+import threading
+import time
+from concurrent.futures import Future
+
+from headway.exceptions import ActorDiedError
+from headway.runtime.core import values
+from headway.runtime.core.host import host_actor
+from headway.runtime.core.links import Message, handlers
+from headway.runtime.core.messages import PackedUrgency
+from headway.runtime.core.values import Error, Value
+from headway.runtime.ray.transport import Answer
+from headway.runtime.ray.workers import worker_client
+
+GRACE_SECONDS = 10
+"""How long its `__del__` may take, and how long callers can learn why its constructor failed."""
+
+
+class Actor:
+    def __init__(
+        self,
+        setup: bytes,
+        name: str,
+        arguments: Value,
+        inputs: Value,
+        urgency: PackedUrgency,
+        max_concurrency: int | None,
+    ) -> None:
+        self._client = client = worker_client(setup)
+        self._name = name
+        self._incarnation = secrets.token_hex(8)
+        self._constructed = Future[str | Error]()
+        self._constructed.set_running_or_notify_cancel()
+        client.hub_handlers |= handlers(self)
+
+        def live() -> None:
+            refs = values.unpack(inputs)
+            client.wait(refs, len(refs), None)
+            ready = [ref.value for ref in refs]
+            host_actor(client, name, arguments, ready, urgency, max_concurrency, client.starvation)
+
+        threading.Thread(target=live, name="headway-actor", daemon=True).start()
+
+    async def hello(self) -> str | Error:
+        """Which of the actor's lives this is, once it takes calls; or why it never will."""
+        return await asyncio.wrap_future(self._constructed)
+
+    async def exchange(
+        self, incarnation: str, caller: str, number: int, messages: list[Message]
+    ) -> Answer | None:
+        if incarnation != self._incarnation:
+            return None
+        answer = self._client.transport.receive(caller, number, messages)
+        return answer and await answer  # type: ignore[no-any-return]
+
+    def on_listening(self) -> None:
+        self._constructed.set_result(self._incarnation)
+
+    def on_not_constructed(self, failure: Error) -> None:
+        died = ActorDiedError(f"the actor {self._name} is dead: {failure.text()}")
+        self._constructed.set_result(Error.of(died))
+        self._client.loop.at(time.monotonic() + GRACE_SECONDS, self._client.kill_self)
+
+    def __ray_shutdown__(self) -> None:
+        if dismiss := self._client.handlers.get("dismiss"):
+            with self._client.loop:
+                dismiss()
+            time.sleep(GRACE_SECONDS)  # the actor's own thread ends the process

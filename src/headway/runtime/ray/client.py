@@ -1,0 +1,271 @@
+"""A Ray cluster as one process uses it."""
+
+import hashlib
+import os
+import pickle
+import secrets
+import tempfile
+import time
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.experimental import internal_kv
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from headway.exceptions import ActorDiedError, InvalidRequest, TaskUnschedulableError
+from headway.runtime.backend import ActorInterface, Arguments, Code, Returns
+from headway.runtime.core.client import Client, name_taken
+from headway.runtime.core.links import Handlers, LocalLink, handlers
+from headway.runtime.core.messages import STREAMING, pack_urgency
+from headway.runtime.core.objects import Ref
+from headway.runtime.core.program import ProgramWatch
+from headway.runtime.core.values import Error
+from headway.runtime.loop import Loop
+from headway.runtime.options import ActorOptions, ResourceOptions, TaskOptions
+from headway.runtime.ray.actor import Actor
+from headway.runtime.ray.dispatcher import Dispatcher, Job
+from headway.runtime.ray.functions import ray_options
+from headway.runtime.ray.hub import LocalHub
+from headway.runtime.ray.promises import NAMESPACE, ON_HEAD
+from headway.runtime.ray.store import RayStore, admit
+from headway.runtime.ray.transport import Exchanges
+from headway.runtime.ray.watcher import Watcher
+from headway.runtime.ray.workers import Environment, Setup
+from headway.runtime.refs import ObjectRef
+from headway.scheduling.resources import UNIT
+from headway.scheduling.starvation import Starvation
+
+_PER_NODE = "node:__internal_implicit_resource_"
+"""Every node has one of each resource whose name begins so."""
+_MOST_CALLERS = 100_000
+
+
+class RayClient(Client):
+    """Implements `Backend`, once Ray is connected."""
+
+    is_cluster = True
+
+    def __init__(
+        self,
+        address: str,
+        namespace: str,
+        starvation: tuple[float, float],
+        *,
+        is_fixed: bool,
+        disconnect: Callable[[], None],
+        setup: bytes | None = None,
+    ) -> None:
+        """`is_fixed` says that no node will join. A worker is given its program's `setup`."""
+        loop, hub = Loop(), LocalHub()
+        self.hub_handlers: Handlers = handlers(hub)
+        self.starvation = starvation
+        self.watcher, self.store = Watcher(loop), RayStore()
+        link = LocalLink(loop, self.hub_handlers)
+        transport = Exchanges(loop, self.watcher, link)
+        super().__init__(loop, {}, link, transport, self.store, address, secrets.randbits(48))
+        hub.client = self.store.client = self
+        transport.objects = self.objects
+        self.waits.wait_as_task = self.watcher.wait_as_task
+        self._namespace = namespace
+        self._is_fixed = is_fixed
+        self._disconnect = disconnect
+        self._watch = None if setup else ProgramWatch(namespace, self.objects.new_id)
+        self._environment = Environment(setup or b"", {})
+
+    @cached_property
+    def dispatcher(self) -> Dispatcher:
+        starvation = Starvation(*self.starvation)
+        return Dispatcher(self.loop, self.watcher, self.objects, self._streams, starvation)
+
+    @property
+    def node(self) -> str:
+        return ray.get_runtime_context().get_node_id()
+
+    @cached_property
+    def scratch(self) -> Path:
+        name = hashlib.sha256(ray.get_runtime_context().gcs_address.encode()).hexdigest()[:8]
+        folder = Path(tempfile.gettempdir(), f"headway-{os.getuid()}-{name}")
+        folder.mkdir(0o700, exist_ok=True)
+        if folder.lstat().st_uid != os.getuid():
+            raise PermissionError(f"{folder} belongs to another user")
+        return folder
+
+    def submit(self, code: Code, arguments: Arguments, options: TaskOptions) -> Returns:
+        spec, function = self._task_spec(code, options), self._export(code)
+        if (spec.returns == STREAMING or spec.time_limit) and _in_client_mode():
+            what = "time_limit" if spec.time_limit else "generator tasks"
+            raise InvalidRequest(
+                f"ray:// cannot do {what}; run this program on a node of the cluster"
+            )
+        packed, inputs = self.objects.pack_arguments(arguments, code.name)
+        urgency, environment = options.urgency(), self._own_environment()
+        with self.loop:
+            refs = self._outputs(spec.returns, urgency, shared=True)
+            result = self._returns(refs, spec.returns, routed=False)
+            if error := self._unschedulable(spec.name, options, TaskUnschedulableError):
+                for ref in refs:
+                    self.objects.settle(ref, error)
+                return result
+            if inputs and urgency.is_set:
+                self.waits.donate(inputs, urgency.priority)
+            job = Job(
+                range(refs[0].id, refs[0].id + len(refs)),
+                self.dispatcher.counted(spec.demand),
+                urgency,
+                is_actor=False,
+                spec=spec,
+                options=options,
+                environment=environment,
+                arguments=packed,
+                inputs=[function, *inputs],
+                refs=refs,
+                retries=spec.max_retries,
+            )
+            self.dispatcher.add(job)
+            return result
+
+    def create_actor(
+        self, code: Code, arguments: Arguments, options: ActorOptions, interface: ActorInterface
+    ) -> tuple[ObjectRef, ActorInterface]:
+        if options.name and (found := self.find_actor(options.name, options.namespace)):
+            if options.get_if_exists:
+                return found
+            raise name_taken(options.name)
+        cls = self._export(code)
+        packed, inputs = self.objects.pack_arguments(arguments, code.name)
+        with self.loop:
+            if error := self._unschedulable(code.name, options, ActorDiedError):
+                return admit(self.objects.new_id(), error), interface
+        setup, runtime_env = options.environment or self._own_environment()
+        own_env = dict(options.runtime_env or {})
+        variables = runtime_env.get("env_vars", {}) | own_env.get("env_vars", {})
+        settings = _placed(ray_options(options), options) | {
+            "name": options.name,
+            "namespace": (options.namespace or self._namespace) if options.name else None,
+            "lifetime": options.lifetime,
+            "max_restarts": options.max_restarts,
+            "max_concurrency": _MOST_CALLERS,
+            "runtime_env": runtime_env | own_env | ({"env_vars": variables} if variables else {}),
+        }
+        needs, urgency = self.objects.pack([cls, *inputs]), pack_urgency(options.urgency())
+        try:
+            handle = self._actor_class.options(**settings).remote(
+                setup, code.name, packed, needs, urgency, options.max_concurrency
+            )
+        except ray.exceptions.ActorAlreadyExistsError:
+            return self.create_actor(code, arguments, options, interface)
+        if options.name:
+            internal_kv._internal_kv_put(_key(handle), pickle.dumps(interface), namespace=NAMESPACE)
+        return _adopt(handle), interface
+
+    def find_actor(
+        self, name: str, namespace: str | None
+    ) -> tuple[ObjectRef, ActorInterface] | None:
+        for _ in range(100):  # its maker may be about to describe it
+            try:
+                handle = ray.get_actor(name, namespace or self._namespace)
+            except ValueError:
+                return None
+            if pickled := internal_kv._internal_kv_get(_key(handle), namespace=NAMESPACE):
+                return _adopt(handle), pickle.loads(pickled)
+            time.sleep(0.02)
+        raise InvalidRequest(f"the actor {name!r} was not started by Headway", "name")
+
+    def kill(self, actor: ObjectRef, *, no_restart: bool) -> None:
+        ref = self.objects.own(actor)
+        if ref.passport is not None:
+            ray.kill(ref.passport, no_restart=no_restart)
+        if no_restart:  # Ray may still deliver a call meanwhile
+            error = Error.of(ActorDiedError("the actor is dead: it was killed"))
+            with self.loop:
+                self.objects.settle(ref, error)
+                self.calls.on_actor_dead(ref.id, error, None)
+
+    def kill_self(self) -> None:
+        ray.kill(ray.get_runtime_context().current_actor)
+
+    def resources(self) -> tuple[dict[str, float], dict[str, float]]:
+        return ray.cluster_resources(), ray.available_resources()
+
+    def environment(self) -> Environment:
+        setup, own = self._own_environment()
+        shipped = dict(ray.get_runtime_context().runtime_env)
+        variables = shipped.get("env_vars", {}) | own.get("env_vars", {})
+        return Environment(setup, shipped | ({"env_vars": variables} if variables else {}))
+
+    def shutdown(self) -> None:
+        with self.loop:
+            self.hub_lost()
+        self.loop.close()
+        if "dispatcher" in vars(self):
+            self.dispatcher.surveyor.close()
+        self._disconnect()
+
+    def abandon(self) -> None:
+        self.loop.abandon()
+
+    @cached_property
+    def _actor_class(self) -> Any:
+        return ray.remote(Actor)
+
+    def _own_environment(self) -> Environment:
+        """Ray keeps workers apart by their environments, so a reload gets new ones."""
+        if self._watch and (program := self._watch.changed()):
+            setup = Setup(
+                self.address,
+                self._namespace,
+                self.starvation,
+                self._is_fixed,
+                program.path,
+                program.log_level,
+            )
+            reloads = self._watch.reloads
+            runtime_env = {"env_vars": {"HEADWAY_RELOADS": str(reloads)}} if reloads else {}
+            self._environment = Environment(pickle.dumps(setup), runtime_env)
+        return self._environment
+
+    def _unschedulable(self, name: str, options: ResourceOptions, kind: Any) -> Error | None:
+        if (
+            not self._is_fixed
+            or not any(options.demand)
+            or any(self.dispatcher.counted(options.demand))
+        ):
+            return None
+        has = {
+            k: n for k, n in self.dispatcher.window.nodes[0].items() if not k.startswith("node:")
+        }
+        return Error.of(
+            kind(
+                f"{name} needs {options.demand.amounts()}, but this machine has {has}; ask for "
+                "less, or declare more in headway.init"
+            )
+        )
+
+
+def _placed(settings: dict[str, Any], options: ActorOptions) -> dict[str, Any]:
+    if options.pinned == "here" and not _in_client_mode():
+        node = ray.get_runtime_context().get_node_id()
+        settings["scheduling_strategy"] = NodeAffinitySchedulingStrategy(node, soft=False)
+    elif options.pinned:
+        settings["resources"] |= ON_HEAD
+    elif options.spread:
+        name, most = options.spread
+        # Ray spreads only what asks for some resource.
+        settings["resources"][_PER_NODE + name] = UNIT // (most or 1000) / UNIT
+        settings["scheduling_strategy"] = "SPREAD"
+    return settings
+
+
+def _adopt(handle: Any) -> Ref:
+    return admit(int.from_bytes(_key(handle)), handle)
+
+
+def _key(handle: Any) -> bytes:
+    return bytes(handle._actor_id.binary())
+
+
+def _in_client_mode() -> bool:
+    return bool(ray.util.client.ray.is_connected())  # type: ignore[no-untyped-call]

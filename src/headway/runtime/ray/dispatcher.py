@@ -1,0 +1,223 @@
+"""Holds one process's tasks in order of urgency, and hands them to Ray as its window allows."""
+
+import secrets
+import time
+from collections import Counter
+from dataclasses import KW_ONLY, dataclass, replace
+from functools import partial
+from threading import Thread
+from typing import Any
+
+import ray
+
+from headway.exceptions import TimeLimitExceeded
+from headway.runtime.core.messages import STREAMING, TaskSpec, pack_urgency
+from headway.runtime.core.objects import ObjectTable, Ref
+from headway.runtime.core.streams import Streams
+from headway.runtime.core.values import CANCELLED, EXPIRED, Error, Value
+from headway.runtime.loop import Loop, Timer
+from headway.runtime.options import TaskOptions
+from headway.runtime.ray import running
+from headway.runtime.ray.capacity import Capacity, Surveyor, read_capacity
+from headway.runtime.ray.errors import as_value
+from headway.runtime.ray.functions import Functions
+from headway.runtime.ray.store import Bundle
+from headway.runtime.ray.watcher import Watcher
+from headway.runtime.ray.workers import Environment
+from headway.scheduling.resources import Demand
+from headway.scheduling.starvation import Starvation
+from headway.scheduling.tasks import State, Task, TaskScheduler
+from headway.scheduling.window import Window
+
+SURVEY_SECONDS = 0.25
+
+
+@dataclass(slots=True, eq=False)
+class Job(Task):
+    _: KW_ONLY
+    spec: TaskSpec
+    options: TaskOptions
+    environment: Environment
+    arguments: Value
+    inputs: list[Ref]
+    """Its code, then the refs among its arguments."""
+    refs: list[Ref]
+    retries: int
+    """How many are left for exceptions. Ray retries a task whose process died."""
+    sent: Any = None
+    """Ray's ref or generator."""
+    timer: Timer | None = None
+    verdict: Error | None = None
+
+
+class Dispatcher:
+    """All methods need the loop's lock held."""
+
+    def __init__(
+        self,
+        loop: Loop,
+        watcher: Watcher,
+        objects: ObjectTable,
+        streams: Streams,
+        starvation: Starvation,
+    ) -> None:
+        self.window = Window(read_capacity().nodes)
+        self.scheduler = TaskScheduler[Job](self.window.size(), starvation)
+        self.surveyor = Surveyor(secrets.token_hex(8))
+        self._loop = loop
+        self._watcher = watcher
+        self._objects = objects
+        self._streams = streams
+        self._functions = Functions()
+        self._large: set[str] = set()  # the functions that have returned a large value
+        self._demands: dict[Demand, Demand] = {}  # what each counts for in the window
+        self._surveying = self._progressed = False
+
+    def counted(self, demand: Demand) -> Demand:
+        if demand not in self._demands:
+            self._demands[demand] = self.window.demand(demand.amounts())
+        return self._demands[demand]
+
+    def add(self, job: Job) -> None:
+        if error := next((ref.value for ref in job.inputs if type(ref.value) is Error), None):
+            self._finish(job, [error] * len(job.refs))
+            return
+        missing = {ref.id: ref for ref in job.inputs if ref.value is None}
+        self.scheduler.add(job, tuple(missing), time.monotonic())
+        for ref in missing.values():
+            self._objects.when_ready(ref, partial(self._loop.soon, self._resolved, ref))
+        if job.urgency.deadline is not None:
+            job.timer = self._loop.at(job.urgency.deadline, partial(self.stop, job, EXPIRED))
+        self.send_ready()
+
+    def stop(
+        self, job: Job, verdict: Error = CANCELLED, *, force: bool = True, recursive: bool = True
+    ) -> None:
+        job.verdict = job.verdict or verdict
+        if job.sent is not None:
+            ray.cancel(job.sent, force=force, recursive=recursive)
+        elif job.state is not State.IDLE:
+            self._finish(job, [verdict] * len(job.refs))
+
+    def send_ready(self) -> None:
+        now = time.monotonic()
+        while job := self.scheduler.start_next(now):
+            self._send(job)
+        if self.scheduler.queued and not self._surveying:
+            self._surveying, self._progressed = True, False
+            self._loop.at(now + SURVEY_SECONDS, self._survey)
+
+    def _resolved(self, ref: Ref) -> None:
+        if type(ref.value) is Error:
+            for job in self.scheduler.consumers(ref.id):
+                self._finish(job, [ref.value] * len(job.refs))
+        else:
+            self.scheduler.resolve(ref.id, time.monotonic())
+            self.send_ready()
+
+    def _send(self, job: Job) -> None:
+        self._loop.cancel(job.timer)  # from here its worker sees to the deadline
+        spec, (setup, runtime_env) = job.spec, job.environment
+        inputs: list[Any] = [ref.value for ref in job.inputs]
+        urgency = pack_urgency(job.urgency)
+        order = running.Order(
+            setup, spec.name, job.arguments, inputs, urgency, spec.returns, spec.retry_on
+        )
+        nearby = [v.content for v in (job.arguments, *inputs) if type(v) is Bundle and v.is_stored]
+        runner: Any = running.run_apart if spec.name in self._large else running.run
+        if spec.returns == STREAMING or spec.time_limit:
+            runner = running.run_streaming
+        try:
+            function = self._functions.find(
+                runner, job.options, spec.name, spec.max_calls, runtime_env
+            )
+            sent = function.remote(order, *nearby)
+        except Exception as error:  # Ray refuses some options only now
+            self._finish(job, [as_value(error)] * len(job.refs))
+            return
+        job.sent, contents = sent if runner is running.run_apart else (sent, None)
+        if runner is running.run_streaming:
+            Thread(target=self._follow, args=(job, sent), daemon=True).start()
+        else:
+            self._watcher.watch(job.sent, partial(self._ended, job, contents))
+
+    def _follow(self, job: Job, events: Any) -> None:
+        """On a thread of its own, since Ray's generators have no callbacks."""
+        post, index = self._watcher.post, 0
+        try:
+            for ref in events:
+                event = ray.get(ref)
+                if isinstance(event, running.Report):
+                    post(self._ended, job, None, event, None)
+                    return
+                if isinstance(event, running.Began):
+                    post(self._began, job)
+                else:
+                    post(self._streams.on_item, job.refs[0].id, index, None, event)
+                    index += 1
+            raise ray.exceptions.WorkerCrashedError
+        except Exception as error:
+            post(self._ended, job, None, None, error)
+
+    def _began(self, job: Job) -> None:
+        if limit := job.spec.time_limit:
+            verdict = Error.of(
+                TimeLimitExceeded(f"{job.spec.name} ran for its time_limit of {limit} s")
+            )
+            job.timer = self._loop.at(time.monotonic() + limit, partial(self.stop, job, verdict))
+
+    def _ended(
+        self, job: Job, contents: Any, report: running.Report, error: BaseException | None
+    ) -> None:
+        job.sent, self._progressed = None, True
+        if error:
+            self._finish(job, [job.verdict or as_value(error)] * len(job.refs))
+        elif report.may_retry and job.retries and not job.verdict:
+            job.retries -= 1
+            self._withdraw(job)
+            self.add(job)
+        else:
+            if self.window.finished(report.seconds):
+                self._resize()
+            self._finish(job, [self._placed(job, value, contents) for value in report.results])
+        self.send_ready()
+
+    def _placed(self, job: Job, value: Value, contents: Any) -> Value:
+        if type(value) is Bundle and value.is_large:
+            self._large.add(job.spec.name)
+            return replace(value, content=contents) if value.content is None else value
+        return value
+
+    def _withdraw(self, job: Job) -> None:
+        self._loop.cancel(job.timer)
+        if job.state is not State.IDLE:
+            self.scheduler.remove(job, time.monotonic())
+
+    def _finish(self, job: Job, results: list[Value]) -> None:
+        self._withdraw(job)
+        for ref, value in zip(job.refs, results, strict=True):
+            self._objects.settle(ref, value)
+
+    def _survey(self) -> None:
+        jobs = set(self.scheduler.producers.values()) if self.scheduler.queued else ()
+        wanted = Counter(job.spec.demand for job in jobs if job.state is not State.PENDING)
+        bundles = [(demand.amounts(), count) for demand, count in wanted.items()]
+        self.surveyor.survey(bundles, partial(self._watcher.post, self._surveyed, bool(bundles)))
+
+    def _surveyed(self, was_holding: bool, capacity: Capacity | None) -> None:
+        if capacity:
+            if capacity.nodes != self.window.nodes:
+                self.window.nodes, self._demands = capacity.nodes, {}
+            elif not self._progressed:
+                self.window.widen(capacity.available)
+        if not self.scheduler.queued:
+            self.window.rest()
+        self._resize()
+        self._surveying = self._progressed = False
+        self.send_ready()
+        if was_holding and not self._surveying:  # once more, to withdraw the demand
+            self._surveying = True
+            self._survey()
+
+    def _resize(self) -> None:
+        self.scheduler.resources.resize(self.window.size())

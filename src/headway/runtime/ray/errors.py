@@ -1,0 +1,33 @@
+"""Ray's errors, under Headway's classes."""
+
+from ray import exceptions as theirs
+
+from headway import exceptions as ours
+from headway.runtime.core.values import CANCELLED, Error
+
+_CLASSES: list[tuple[type[BaseException], type[ours.RayError]]] = [
+    (theirs.ActorUnschedulableError, ours.ActorDiedError),
+    (theirs.ActorPlacementGroupRemoved, ours.ActorDiedError),
+    (theirs.RayActorError, ours.ActorDiedError),
+    (theirs.WorkerCrashedError, ours.WorkerCrashedError),
+    (theirs.NodeDiedError, ours.WorkerCrashedError),
+    (theirs.LocalRayletDiedError, ours.WorkerCrashedError),
+    (theirs.OutOfMemoryError, ours.WorkerCrashedError),
+    (theirs.OwnerDiedError, ours.OwnerDiedError),
+    (theirs.ObjectLostError, ours.ObjectLostError),
+    (theirs.ObjectStoreFullError, ours.ObjectStoreFullError),
+    (theirs.OutOfDiskError, ours.ObjectStoreFullError),
+    (theirs.TaskUnschedulableError, ours.TaskUnschedulableError),
+    (theirs.TaskPlacementGroupRemoved, ours.TaskUnschedulableError),
+]
+
+
+def translated(error: BaseException) -> ours.RayError:
+    cls = next((cls for kind, cls in _CLASSES if isinstance(error, kind)), ours.RaySystemError)
+    return cls(str(error).strip() or repr(error))
+
+
+def as_value(error: BaseException) -> Error:
+    return (
+        CANCELLED if isinstance(error, theirs.TaskCancelledError) else Error.of(translated(error))
+    )

@@ -1,0 +1,56 @@
+"""Ray's refs for values that Ray does not know of yet, such as those of held tasks."""
+
+import asyncio
+from collections import defaultdict
+from typing import Any
+
+import ray
+
+from headway.runtime.core.links import Message
+from headway.runtime.core.values import Value
+
+NAMESPACE = "headway"
+ON_HEAD = {"node:__internal_head__": 0.0001}
+
+
+class Board:
+    """The call to `promise` is the ref. Its maker owns that, so borrowers hear of its death."""
+
+    def __init__(self) -> None:
+        self._values = defaultdict[int, asyncio.Future[Value]](asyncio.Future)
+        self._requests: dict[int, asyncio.Queue[Message | None]] = {}
+
+    async def promise(self, id: int) -> Value:
+        requests = self._requests[id] = asyncio.Queue()
+        try:
+            return await self._values[id]
+        finally:
+            del self._values[id], self._requests[id]
+            requests.put_nowait(None)
+
+    async def keep(self, id: int, value: Value) -> None:
+        self._values[id].set_result(value)
+
+    async def ask(self, id: int, request: Message) -> None:
+        """A borrower's word to the maker: to cancel the work, or to donate to it."""
+        if id in self._requests:
+            self._requests[id].put_nowait(request)
+
+    async def listen(self, id: int) -> Message | None:
+        return await self._requests[id].get() if id in self._requests else None
+
+
+def find_board() -> Any:
+    """One for the cluster, started when first needed."""
+    options = {"name": "promises", "namespace": NAMESPACE, "get_if_exists": True}
+    board: Any = ray.remote(Board)
+    return board.options(
+        **options,
+        lifetime="detached",
+        num_cpus=0,
+        resources=ON_HEAD,
+        max_concurrency=10**6,
+        max_restarts=-1,
+        scheduling_strategy="DEFAULT",
+        enable_task_events=False,
+    ).remote()

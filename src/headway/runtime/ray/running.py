@@ -1,0 +1,95 @@
+"""The functions that Ray runs for Headway's tasks."""
+
+import os
+import pickle
+import time
+from collections.abc import Generator, Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from headway.runtime.core.messages import STREAMING, PackedUrgency, unpack_urgency
+from headway.runtime.core.objects import unpack_arguments
+from headway.runtime.core.results import load_code, pack_error, pack_results, split_results
+from headway.runtime.core.values import EXPIRED, Value
+from headway.runtime.pools import has_expired
+from headway.runtime.ray.store import Bundle
+from headway.runtime.ray.workers import worker_client
+from headway.runtime.scope import Scope, current_scope
+from headway.urgency import adopt_urgency
+
+
+class Order(NamedTuple):
+    setup: bytes
+    name: str
+    arguments: Value
+    inputs: list[Value]
+    urgency: PackedUrgency
+    returns: int
+    retry_on: bytes | None
+
+
+class Report(NamedTuple):
+    results: list[Value]
+    may_retry: bool
+    seconds: float
+
+
+class Began:
+    """The task's code is about to run."""
+
+
+def run(order: Order, *nearby: object) -> Report:
+    """`nearby` are its large inputs, so that Ray places it by them and fetches them first."""
+    events = _events(order)
+    while not isinstance(event := next(events), Report):
+        pass
+    return event
+
+
+def run_apart(order: Order, *nearby: object) -> tuple[Report, list[Any]]:
+    """Gives large results as a second object, which stays on this node until somebody needs it."""
+    report, contents = run(order), list[Any]()
+    for position, value in enumerate(report.results):
+        if isinstance(value, Bundle) and value.is_large:
+            report.results[position] = replace(value, content=None, index=len(contents))
+            contents.append(value.content)
+    return report, contents
+
+
+def run_streaming(order: Order, *nearby: object) -> Iterator[Began | Value | Report]:
+    yield from _events(order)
+
+
+def _events(order: Order) -> Generator[Began | Value | Report, None, None]:
+    client, urgency = worker_client(order.setup), unpack_urgency(order.urgency)
+    started, may_retry = time.monotonic(), False
+    if has_expired(urgency):
+        yield Report([EXPIRED] * (order.returns or 1), False, 0)
+        return
+    adopt_urgency(urgency)
+    scope = Scope()
+    current_scope.set(scope)
+    try:
+        args, kwargs = unpack_arguments(order.arguments, order.inputs[1:])
+        function = load_code(order.inputs[0])
+        yield Began()
+        client.waits.task = scope
+        result = function(*args, **kwargs)
+        if order.returns == STREAMING:
+            items, result = result, 0
+            for item in items:
+                yield client.objects.pack_or_explain(item, "a yielded value", is_result=True)
+                result += 1
+        results = pack_results(client.objects, split_results(result, order.returns))
+    except SystemExit:
+        os._exit(1)
+    except (KeyboardInterrupt, GeneratorExit):  # Ray is cancelling it
+        with client.loop:
+            client.cancel_submitted(scope)
+        raise
+    except BaseException as error:
+        results = pack_error(order.name, error, order.returns)
+        may_retry = order.retry_on is not None and isinstance(error, pickle.loads(order.retry_on))
+    finally:
+        client.waits.task = None
+    yield Report(results, may_retry, time.monotonic() - started)

@@ -1,0 +1,1 @@
+"""Starts a local Ray, or joins a cluster."""

@@ -1,0 +1,125 @@
+"""Values in Ray's care, and the passports that let refs travel inside them."""
+
+import pickle
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import ray
+
+from headway.runtime.core.links import Message
+from headway.runtime.core.objects import Ref
+from headway.runtime.core.values import INLINE_BYTES, Foreign, Parts, Value
+from headway.runtime.ray.errors import as_value, translated
+from headway.runtime.ray.promises import find_board
+from headway.runtime.session import current_backend
+
+
+@dataclass(frozen=True, slots=True)
+class Bundle(Foreign):
+    """Ray's serialiser sees the Ray refs and handles in it, and so keeps them alive."""
+
+    content: Any
+    """Its parts, or Ray's ref to a list of them."""
+    writable: tuple[bool, ...]
+    passports: tuple[tuple[int, Any], ...]
+    """For each ref inside: its value, or Ray's ref to a promise of it, or Ray's actor handle."""
+    index: int | None = None
+    """Which of several lists of parts is its own, if Ray's object holds a task's results."""
+
+    @property
+    def is_stored(self) -> bool:
+        return not isinstance(self.content, list)
+
+    @property
+    def is_large(self) -> bool:
+        return self.is_stored or sum(map(len, self.content)) > INLINE_BYTES
+
+    def unpack(self) -> Any:
+        try:
+            content = ray.get(self.content) if self.is_stored else self.content
+        except ray.exceptions.RayError as error:
+            raise translated(error) from None
+        parts = content if self.index is None else content[self.index]
+        data, *buffers = (
+            bytearray(part) if writable else memoryview(part).toreadonly()
+            for part, writable in zip(parts, self.writable, strict=True)
+        )
+        refs = [admit(*each) for each in self.passports]  # held while the pickle looks them up
+        value = pickle.loads(data, buffers=buffers)
+        del refs
+        return value
+
+
+def admit(id: int, passport: Any) -> Ref:
+    objects = current_backend().objects  # type: ignore[attr-defined]
+    with current_backend().loop:
+        ref: Ref = objects.borrow(id)
+        if isinstance(passport, Value):
+            if not ref.expected:
+                objects.settle(ref, passport)
+        elif ref.passport is None:
+            ref.passport = passport
+    return ref
+
+
+def _admit_stray(address: str, id: int, pickled: bytes) -> Ref:
+    current_backend(address)  # a process that has no runtime joins the ref's
+    return admit(id, pickle.loads(pickled))
+
+
+class RayStore:
+    """Implements `Store`."""
+
+    client: Any
+
+    @cached_property
+    def board(self) -> Any:
+        return find_board()
+
+    def wrap(self, parts: Parts, refs: list[Ref], *, is_result: bool) -> Value:
+        views, writable = zip(*parts, strict=True)
+        passports = tuple((ref.id, self.passport(ref)) for ref in dict.fromkeys(refs))
+        if sum(map(len, views)) <= INLINE_BYTES:
+            return Bundle(list(map(bytes, views)), writable, passports)
+        # As arrays, which Ray reads without a copy. A result is stored as Ray's own return value.
+        arrays = [np.frombuffer(view, np.uint8) for view in views]
+        try:
+            content = [array.copy() for array in arrays] if is_result else ray.put(arrays)
+        except ray.exceptions.RayError as error:
+            raise translated(error) from None
+        return Bundle(content, writable, passports)
+
+    def reduce_stray(self, ref: Ref) -> tuple[Any, ...]:
+        pickled = ray.cloudpickle.dumps(self.passport(ref))  # type: ignore[no-untyped-call]
+        return _admit_stray, (self.client.address, ref.id, pickled)
+
+    def passport(self, ref: Ref) -> Any:
+        with self.client.loop:
+            if ref.value is not None:
+                return ref.value
+            if ref.passport is None:
+                self.client.objects.share(ref)
+                ref.passport = self.board.promise.remote(ref.id)
+                self.client.objects.when_ready(
+                    ref, lambda: self.board.keep.remote(ref.id, ref.value)
+                )
+                self._listen(ref.id)
+            return ref.passport
+
+    def fetch(self, ref: Ref) -> None:
+        """Of a borrowed ref."""
+
+        def arrived(value: Value, error: BaseException | None) -> None:
+            self.client.objects.settle(ref, as_value(error) if error else value)
+
+        self.client.watcher.watch(ref.passport, arrived)
+
+    def _listen(self, id: int) -> None:
+        def asked(request: Message | None, error: BaseException | None) -> None:
+            if request:
+                self.client.hub.send(request[0], *request[1])
+                self._listen(id)
+
+        self.client.watcher.watch(self.board.listen.remote(id), asked)

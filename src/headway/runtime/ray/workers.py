@@ -1,0 +1,40 @@
+"""What one of Ray's workers needs to know of the program whose work it runs."""
+
+import logging
+import pickle
+import sys
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from headway.runtime import session
+
+
+class Setup(NamedTuple):
+    address: str
+    namespace: str
+    starvation: tuple[float, float]
+    is_fixed: bool
+    path: list[str]
+    """Of use where the nodes share the program's files. Elsewhere `runtime_env` ships them."""
+    log_level: int | None
+
+
+class Environment(NamedTuple):
+    setup: bytes
+    runtime_env: dict[str, Any]
+
+
+@lru_cache(maxsize=16)
+def worker_client(pickled: bytes) -> Any:
+    """This worker's `RayClient`."""
+    from headway.runtime.ray.client import RayClient  # which refers to this module
+
+    setup: Setup = pickle.loads(pickled)
+    sys.path += [entry for entry in setup.path if entry not in sys.path]
+    if setup.log_level is not None:
+        logging.basicConfig(level=setup.log_level)
+    if not session.is_initialized():
+        session.use_backend(
+            RayClient(*setup[:3], is_fixed=setup.is_fixed, disconnect=lambda: None, setup=pickled)
+        )
+    return session.current_backend()
