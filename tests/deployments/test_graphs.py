@@ -1,12 +1,15 @@
 import os
+import threading
+from contextlib import suppress
 
 import numpy as np
+import psutil
 import pytest
 
 import headway
-from headway import serve
+from headway import exceptions, serve
 from headway.deployments.drawing import as_mermaid, as_text
-from tests.runtime.conftest import Gate
+from tests.runtime.conftest import Gate, eventually
 
 
 @serve.deployment
@@ -116,3 +119,50 @@ def test_an_app_is_drawn_as_text_and_as_mermaid():
         "n1 -.-> n2",
         "n1 --> n3",
     ]
+
+
+@serve.deployment(max_ongoing_requests=1000)
+class Letter:
+    def __init__(self, letter):
+        self.letter = letter
+
+    def add(self, text, gate=None):
+        return (gate and gate.wait()) or text + self.letter
+
+
+def chain(letters, gate=None):
+    last = serve.InputNode()
+    for letter in letters:
+        last, gate = Letter.bind(letter).add.bind(last, gate), None
+    return last
+
+
+def finishes_with(response, text):
+    """On the old graph, it is stuck at the gate."""
+    try:
+        return response.result(timeout_s=0.2) == text
+    except TimeoutError:
+        response.cancel()
+
+
+@pytest.mark.parametrize("letters", ["abc", "ax", None])
+def test_a_call_in_flight_ends_on_the_graph_that_it_began_on(runtime, gate, letters):
+    handle = serve.run(chain("ab", gate))
+    running = handle.remote("")
+    (first,) = gate.waiters()
+    change = (lambda: serve.run(chain(letters))) if letters else (lambda: serve.delete("default"))
+    (thread := threading.Thread(target=change)).start()
+    with suppress(exceptions.DeploymentUnavailableError):  # which is how a deletion shows
+        eventually(lambda: finishes_with(handle.remote(""), letters))
+    gate.open()
+    thread.join()
+    assert running.result() == "ab"
+    if letters:
+        assert handle.remote("").result() == letters
+        assert psutil.pid_exists(first)
+
+
+def test_a_constant_is_fresh_for_every_call(runtime):
+    bump = serve.deployment(lambda total, step: total.__iadd__(step).tolist(), name="bump")
+    handle = serve.run(bump.bind(np.zeros(1), serve.InputNode()))
+    assert [handle.remote(1).result() for _ in range(3)] == [[1]] * 3

@@ -282,3 +282,32 @@ def test_misuse_says_what_to_do():
     ]:
         with pytest.raises(error, match=advice):
             misuse()
+
+
+def test_batches_nest_are_resized_and_take_donations(gate):
+    @serve.deployment(max_ongoing_requests=100)
+    class Stages:
+        def __init__(self):
+            self.order = []
+            self.outer.set_max_batch_size(1)
+
+        @serve.batch
+        async def outer(self, items):
+            self.order += items
+            await asyncio.to_thread(gate.wait)
+            return [await self.inner(*items)]
+
+        @serve.batch
+        async def inner(self, items):
+            return [self.order[:]]
+
+        async def ping(self): ...
+
+    handle = serve.run(Stages.bind()).options(priority="bulk")
+    calls = [handle.outer.remote(n) for n in range(4)]
+    gate.waiters()
+    with headway.urgency("interactive"), pytest.raises(TimeoutError):
+        calls[3].result(timeout_s=0)
+    handle.ping.remote().result()
+    gate.open()
+    assert calls[2].result() == [0, 3, 1, 2]

@@ -1,3 +1,4 @@
+import enum
 import os
 import signal
 import threading
@@ -115,6 +116,7 @@ def test_options_change_in_place_and_a_bad_config_is_undone():
     @serve.deployment(user_config={"by": 2})
     class Scale:
         def reconfigure(self, config):
+            self.by = None
             self.by = config["by"]
 
         def __call__(self):
@@ -155,13 +157,16 @@ def test_deleting_lets_calls_finish_and_runs_the_finaliser(gate, tmp_path):
             (tmp_path / "tidied").touch()
 
     handle = serve.run(Tidy.bind())
-    running = handle.remote()
+    calls = [handle.remote() for _ in range(12)]  # more than its replica is sent at once
     gate.waiters()
     (deleting := threading.Thread(target=serve.delete, args=["default"])).start()
-    eventually(lambda: replicas("Tidy", "stopping"))
+    eventually(lambda: not serve.status()["apps"])
     gate.open()
     deleting.join()
-    assert (running.result(), (tmp_path / "tidied").exists()) == ("finished", True)
+    assert ({each.result() for each in calls}, (tmp_path / "tidied").exists()) == (
+        {"finished"},
+        True,
+    )
     with pytest.raises(exceptions.DeploymentUnavailableError, match="no deployment Tidy"):
         handle.remote().result()
 
@@ -197,10 +202,18 @@ def test_an_app_outlives_its_script_whose_next_run_restarts_only_what_was_edited
         import words
         headway.init(address=sys.argv[1])
         {}
+        import fastapi, pydantic
+        api, LETTERS = fastapi.FastAPI(), {{"a", "b", "c"}}
+
+        class Body(pydantic.BaseModel):
+            text: str
+
         @serve.deployment
+        @serve.ingress(api)
         class Stable:
-            def __call__(self):
-                return 1 if "a" in {{"a", "b", "c"}} else 0
+            @api.post("/")
+            def check(self, body: Body):
+                return body.text in LETTERS and body.text in {{"x", "y", "z"}}
 
         @serve.deployment
         class Edited:
@@ -219,3 +232,32 @@ def test_an_app_outlives_its_script_whose_next_run_restarts_only_what_was_edited
         pids.append(replicas("Stable") + replicas("Edited"))
     assert pids[0] == pids[1]
     assert (pids[2][0], pids[2][1] == pids[0][1]) == (pids[0][0], False)
+
+
+def test_a_changed_enum_is_a_new_version():
+    for value in ("old", "new"):
+        mode = enum.Enum("Mode", {"ONLY": value})
+        app = serve.deployment(lambda mode=mode: mode.ONLY.value).bind()
+        assert serve.run(app).remote().result() == value
+
+
+class Base:
+    def __call__(self):
+        return LOADED
+
+
+LOADED = None
+
+
+@serve.deployment
+class Loader(Base):
+    def __init__(self):
+        global LOADED
+        LOADED = "weights"
+
+    def __call__(self):
+        return super().__call__()
+
+
+def test_a_deployment_shares_the_state_of_the_module_that_defines_it():
+    assert serve.run(Loader.bind()).remote().result() == "weights"

@@ -114,7 +114,7 @@ def _check_key(key: str | None) -> None:
 
 
 def _ready_message(table: "Table", url: str, needs_key: bool) -> str:
-    cards = [target.card for target in table.targets.values() if target.card]
+    cards = [each.card for key, each in table.targets.items() if each.card and not key.identity]
     lines = [f"Serving {card['id']} ({card['description']}) at {url}" for card in cards]
     for name, entrance in table.entrances.items():
         if entrance.route_prefix and entrance.style:

@@ -26,6 +26,11 @@ def begin_deploy(
     """Give the ref to `finish`. An ellipsis leaves the prefix to the root deployment."""
     from headway.deployments.controller import Controller  # it needs asyncio
 
+    if ReplicaContext.is_importing:
+        raise RuntimeError(
+            "a replica imports the module that defines it, so serve.run there must stand under "
+            '`if __name__ == "__main__":`'
+        )
     check_option("name", name)
     app, handle = build(root, name)
     if route_prefix is not ...:
@@ -90,7 +95,7 @@ def get_deployment_handle(deployment_name: str, app_name: str | None = None) -> 
     if here := ReplicaContext.current:
         keys = [key for key in keys if key.app == here.app_name] or keys
     if len(keys) != 1:
-        known = [f"{key.deployment} in {key.app}" for key in keys or targets]
+        known = [f"{key.deployment} in {key.app}" for key in keys or targets if not key.identity]
         problem = "several apps have a" if keys else "there is no"
         raise InvalidRequest(f"{problem} deployment {deployment_name!r}; there are {known}")
     return DeploymentHandle(keys[0], targets[keys[0]].is_model)

@@ -4,8 +4,10 @@ import asyncio
 import inspect
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack
+from math import inf
 from typing import Any
 
+from anyio import to_thread
 from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -23,6 +25,9 @@ async def asgi_method(
         app = _around(call, invoker)
     else:
         (app,) = getattr(instance, INGRESS)
+        if inspect.isfunction(app) and not inspect.signature(app).parameters:
+            app = app()
+        to_thread.current_default_thread_limiter().total_tokens = inf  # slots bound sync routes
         if router := getattr(app, "router", None):
             bind_routes(router, instance)
             state |= await lifespan.enter_async_context(router.lifespan_context(app)) or {}
@@ -45,6 +50,7 @@ async def _exchange(app: ASGIApp, scope: Scope, body: bytes) -> AsyncIterator[li
     unread = [{"type": "http.request", "body": body}]
     ready = asyncio.Queue[list[Message] | None](2)
     held: list[Message] = []
+    own_errors = getattr(app, "exception_handlers", {}).keys() & {500, Exception}
 
     async def receive() -> Message:
         # A client that leaves cancels the call, so there is no disconnect to report.
@@ -53,7 +59,7 @@ async def _exchange(app: ASGIApp, scope: Scope, body: bytes) -> AsyncIterator[li
     async def send(message: Message) -> None:
         held.append(message)
         # Starlette sends a 500 and then raises. The error may deserve a better status.
-        if message["type"] == "http.response.body" and held[0].get("status") != 500:
+        if message["type"] == "http.response.body" and (own_errors or held[0].get("status") != 500):
             messages, held[:] = held[:], []
             await ready.put(messages)
 

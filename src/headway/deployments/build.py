@@ -17,7 +17,7 @@ from headway.runtime.batching import batch_function
 from headway.urgency import parse_priority
 
 MAX_ONGOING_REQUESTS = 5
-_REQUEST = re.compile(r"(<class ')?(starlette\.requests\.|fastapi\.)?Request('>)?")
+_REQUEST = re.compile(r"(<class '|.*[lL]ist\[)?(starlette\.requests\.|fastapi\.)?Request('>|\])?")
 
 Handle = DeploymentHandle | GraphHandle
 
@@ -30,6 +30,8 @@ def build(root: object, name: str) -> tuple[AppSpec, Handle]:
     builder = _Builder(name)
     try:
         handle = builder.handle(root)
+        if isinstance(handle, GraphHandle):
+            handle = replace(handle, app=name)
     except RecursionError:
         raise InvalidRequest("the app's arguments contain themselves, or nest too deeply") from None
     deployment = (root if isinstance(root, Application) else root.application)._deployment
@@ -39,6 +41,7 @@ def build(root: object, name: str) -> tuple[AppSpec, Handle]:
         _style(deployment.func_or_class) if isinstance(root, Application) else "json",
         None if settings.priority is None else parse_priority(settings.priority),
         settings.route_prefix or "/",
+        needs_body=_needs_argument(handle, deployment.func_or_class),
     )
     specs = list(builder.specs.values())
     return AppSpec(name, specs, entrance, settings.route_prefix is not None), handle
@@ -77,7 +80,10 @@ class _Builder:
             arguments = substitute((node._args, dict(node._kwargs)), Node, self.handle)
             self._path.pop()
             uses = tuple(dict.fromkeys(self._uses.pop()))
-            self.specs[identity] = _describe(Key(self._app, name), deployment, arguments, uses)
+            spec = _describe(Key(self._app, name), deployment, arguments, uses)
+            twins = sum(other.version == spec.version for other in self.specs.values())
+            pinned = Key(self._app, deployment.name, f"{spec.version}-{twins}")
+            self.specs[identity] = replace(spec, pinned=pinned)
         self._uses[-1].append(self.specs[identity].key.deployment)
         return self.specs[identity]
 
@@ -94,7 +100,7 @@ class _Builder:
                 return Gap(sources.setdefault(source, len(sources)))
             return self.handle(each)
 
-        key = self._spec(node.application).key
+        spec = self._spec(node.application)
         self._enter(node)
         args, kwargs = substitute((node.args, dict(node.kwargs)), Node, gap)
         self._path.pop()
@@ -106,7 +112,7 @@ class _Builder:
         )
         steps[node] = (
             len(steps),
-            Step(key, node.method, None if is_plain else template, tuple(sources)),
+            Step(spec.pinned, node.method, None if is_plain else template, tuple(sources)),
         )
         return steps[node][0]
 
@@ -139,7 +145,7 @@ def _describe(
     if config is not None and not method_of(target, "reconfigure"):
         raise InvalidRequest(f"{name} has a user_config, so it needs a method reconfigure(config)")
     members = methods_of(target).values() if inspect.isclass(target) else [target]
-    batches = [int(pool.max_size) for each in members if (pool := batch_function(each))]
+    batches = [int(pool.pool.max_size) for each in members if (pool := batch_function(each))]
     ongoing = options.max_ongoing_requests or max([MAX_ONGOING_REQUESTS, *batches])
     code = dumps((target, *arguments), f"{name} or what it refers to")
     fixed = (
@@ -154,12 +160,22 @@ def _describe(
         replace(options, name=name, user_config=None, max_ongoing_requests=ongoing),
         code,
         None if config is None else dumps(config, f"the user_config of {name}"),
-        fingerprint((*fixed, config is None)),
+        fingerprint((deployment.name, *fixed, config is None)),
+        pinned=key,
         is_model=bool(method_of(target, RESUMABLE) and target.__module__.startswith("headway.")),
         checks_health=bool(method_of(target, "check_health")),
         takes_http=_style(target) == "asgi",
         uses=uses,
     )
+
+
+def _needs_argument(handle: Handle, target: Any) -> bool:
+    if isinstance(handle, GraphHandle):
+        return any(INPUT in step.sources for step in handle.steps)
+    call = method_of(target, "__call__")
+    parameters = list(inspect.signature(call).parameters.values()) if call else []
+    named = [p for p in parameters[inspect.isclass(target) :] if p.kind < p.VAR_POSITIONAL]
+    return any(each.default is each.empty for each in named)
 
 
 def _style(target: Any) -> Any:

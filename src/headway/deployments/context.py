@@ -11,6 +11,7 @@ class ReplicaContext:
     replica_id: str
 
     current: ClassVar["ReplicaContext | None"] = None
+    is_importing: ClassVar[bool] = False
 
 
 def get_replica_context() -> ReplicaContext:

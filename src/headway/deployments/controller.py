@@ -3,8 +3,11 @@
 import asyncio
 import time
 from collections import Counter, defaultdict
+from collections.abc import Coroutine
+from contextlib import suppress
 from dataclasses import replace
 from itertools import count
+from typing import Any
 
 from headway.deployments.group import Group
 from headway.deployments.options import MAX_REPLICAS
@@ -12,12 +15,15 @@ from headway.deployments.specs import AppSpec, DeploymentSpec, Entrance, Key, Ta
 from headway.exceptions import DeploymentFailedError, InvalidRequest
 from headway.runtime.session import current_backend
 
+UNDO_SECONDS = 10
+
 
 class Controller:
     def __init__(self) -> None:
         self._entrances: dict[str, Entrance] = {}
-        self._serving: dict[Key, Group] = {}  # in the order in which they use one another
-        self._groups: list[Group] = []  # also those that are starting or draining
+        self._prefixes: dict[str, str | None] = {}  # also of the apps that are starting
+        self._serving: dict[Key, Group] = {}  # each by its name, and by its pinned key
+        self._groups: list[Group] = []  # also those that are draining
         self._locks = defaultdict[str, asyncio.Lock](asyncio.Lock)
         self._starting: dict[str, asyncio.Future[object]] = {}
         # From the clock, so that both go on rising under a later controller.
@@ -40,44 +46,22 @@ class Controller:
         """Starts what has changed beside what is running, and switches over once all is ready."""
         self._interrupt(app.name)
         async with self._locks[app.name]:
-            old = self._of(app.name)
-            self._entrance(app)
-            kept = {
-                s.key: s
-                for s in app.deployments
-                if s.key in old and old[s.key].spec.version == s.version
-            }
-            fresh = [spec for spec in app.deployments if spec.key not in kept]
-            self._check_room(fresh, old)
-            new = {
-                s.key: Group(s, app.environment, self._serials, self._note_change) for s in fresh
-            }
-            earlier = {key: old[key].spec for key in kept}
-            self._groups += new.values()
-            # New names serve at once, since a constructor may call them.
-            self._serving |= {key: group for key, group in new.items() if key not in old}
+            before = self._prefixes.get(app.name)
+            prefix = self._prefixes[app.name] = self._prefix(app)
             try:
-                await self._start(app.name, new, old)
-                for key, spec in kept.items():
-                    await old[key].reconfigure(spec)
-                self._entrances[app.name] = self._entrance(app)
+                replaced = await self._switch(app)
             except Exception:
-                undo = (old[key].reconfigure(spec) for key, spec in earlier.items())
-                await asyncio.gather(*undo, return_exceptions=True)
-                await self._retire(list(new.values()))
+                self._prefixes[app.name] = before
                 raise
-            self._serving |= new
-            for group in new.values():
-                group.keep()
-            await self._retire([group for key, group in old.items() if key not in kept])
-            for spec in app.deployments:
-                self._serving[spec.key] = self._serving.pop(spec.key)
+            self._entrances[app.name] = replace(app.entrance, route_prefix=prefix)
+            await self._retire(replaced)
             return self._current()
 
     async def delete(self, name: str) -> Table:
         self._interrupt(name)
         async with self._locks[name]:
             self._entrances.pop(name, None)
+            self._prefixes.pop(name, None)
             await self._retire(list(self._of(name).values()))
             return self._current()
 
@@ -86,15 +70,49 @@ class Controller:
         return self._current()
 
     def _of(self, app: str) -> dict[Key, Group]:
-        return {key: group for key, group in self._serving.items() if key.app == app}
+        """By their pinned keys."""
+        return {key: each for key, each in self._serving.items() if key.app == app and key.identity}
 
-    async def _start(self, app: str, new: dict[Key, Group], old: dict[Key, Group]) -> None:
-        # The old version may hold resources that the rest of the new one must wait for.
-        starts = [
-            asyncio.create_task(group.start(1 if key in old and _needs(group.spec) else None))
-            for key, group in new.items()
+    async def _switch(self, app: AppSpec) -> list[Group]:
+        """Returns the groups that have been replaced. If it raises, nothing has changed."""
+        old = self._of(app.name)
+        kept = {old[spec.pinned]: spec for spec in app.deployments if spec.pinned in old}
+        fresh = [spec for spec in app.deployments if spec.pinned not in old]
+        self._check_room(fresh)
+        new = [Group(spec, app.environment, self._serials, self._note_change) for spec in fresh]
+        earlier = {group: group.spec for group in kept}
+        starts = [self._start(group, self._serving.get(group.spec.key)) for group in new]
+        self._groups += new
+        for group in new:  # a name that is new serves at once, since a constructor may call it
+            self._serving[group.spec.pinned] = group
+            self._serving.setdefault(group.spec.key, group)
+        try:
+            await self._all(app.name, starts)
+            await self._all(app.name, [group.reconfigure(spec) for group, spec in kept.items()])
+        except Exception:
+            undo = (group.reconfigure(spec) for group, spec in earlier.items())
+            with suppress(TimeoutError):
+                await asyncio.wait_for(asyncio.gather(*undo, return_exceptions=True), UNDO_SECONDS)
+            await self._retire(new)
+            raise
+        names = {group.spec.key: group for group in [*kept, *new]}
+        renamed = [
+            key for key, group in self._serving.items() if group in kept and not key.identity
         ]
-        self._starting[app] = asyncio.gather(*starts)  # type: ignore[assignment]
+        self._serving = {key: each for key, each in self._serving.items() if key not in renamed}
+        self._serving |= names
+        for group in new:
+            group.keep()
+        return [group for group in old.values() if group not in kept]
+
+    def _start(self, group: Group, predecessor: Group | None) -> Coroutine[Any, Any, None]:
+        # The old version may hold resources that the rest of the new one must wait for.
+        return group.start(predecessor, patient=not (predecessor and _needs(group.spec)))
+
+    async def _all(self, app: str, changes: list[Coroutine[Any, Any, None]]) -> None:
+        """A later change to the same app interrupts it."""
+        tasks = list(map(asyncio.create_task, changes))
+        self._starting[app] = asyncio.gather(*tasks)  # type: ignore[assignment]
         try:
             await self._starting[app]
         except asyncio.CancelledError:
@@ -103,8 +121,8 @@ class Controller:
             ) from None
         finally:
             del self._starting[app]
-            for start in starts:
-                start.cancel()
+            for task in tasks:
+                task.cancel()
 
     def _interrupt(self, app: str) -> None:
         if starting := self._starting.get(app):
@@ -115,28 +133,30 @@ class Controller:
         while groups:
             used = {name for group in groups for name in group.spec.uses}
             tier = [group for group in groups if group.spec.key.deployment not in used]
+            await asyncio.gather(*(group.close() for group in tier))
             self._serving = {key: each for key, each in self._serving.items() if each not in tier}
             await asyncio.gather(*(group.drain() for group in tier))
             groups = [group for group in groups if group not in tier]
             self._groups = [group for group in self._groups if group not in tier]
         self._note_change()
 
-    def _entrance(self, app: AppSpec) -> Entrance:
-        others = {e.route_prefix: name for name, e in self._entrances.items() if name != app.name}
+    def _prefix(self, app: AppSpec) -> str | None:
+        others = {prefix: name for name, prefix in self._prefixes.items() if name != app.name}
         prefix = app.entrance.route_prefix
         if not app.insists_on_prefix:
+            own = self._prefixes.get(app.name) == f"/{app.name}"
             if app.entrance.style is None:
                 prefix = None
-            elif prefix in others:
+            elif own or prefix in others:
                 prefix = f"/{app.name}"
         if prefix is not None and prefix in others:
             raise InvalidRequest(
                 f"the app {others[prefix]!r} has the route_prefix {prefix}; choose another",
                 "route_prefix",
             )
-        return replace(app.entrance, route_prefix=prefix)
+        return prefix
 
-    def _check_room(self, fresh: list[DeploymentSpec], old: dict[Key, Group]) -> None:
+    def _check_room(self, fresh: list[DeploymentSpec]) -> None:
         """Replicas never give their resources back, so waiting for these would be for ever."""
         if current_backend().is_cluster:  # a node may join
             return
@@ -148,7 +168,9 @@ class Controller:
                 )
         needed = Counter[str]()
         counts = [(group.spec, len(group.status()["replicas"])) for group in self._groups]
-        counts += [(s, 1 if s.key in old else max(1, s.options.initial_replicas)) for s in fresh]
+        counts += [
+            (s, 1 if s.key in self._serving else max(1, s.options.initial_replicas)) for s in fresh
+        ]
         for spec, replicas in counts:
             needed.update({name: amount * replicas for name, amount in _needs(spec).items()})
         total = current_backend().resources()[0] if needed else {}

@@ -24,9 +24,12 @@ class Directory:
         self._refreshing = False
         self._asked_again = False
 
-    def router(self, key: Key) -> Router:
+    def reach(self, key: Key) -> None:
+        """Call it without the lock, before `router`."""
         if self._controller is None and key not in self.table.targets:
             self.connect()
+
+    def router(self, key: Key) -> Router:
         if router := self._routers.get(key):
             return router
         with self.backend.loop:

@@ -56,8 +56,9 @@ def _layout(root: object) -> tuple[str, dict[str, str], _Edges]:
         return add(f"deployment {name}", name, [], specs[name]), labels, edges
     for index, (key, method, _, sources) in enumerate(handle.steps):
         inputs = [add("input", "input", [], None) if n == INPUT else f"step {n}" for n in sources]
-        label = f"{key.deployment}.{method}".removesuffix(".__call__")
-        top = add(f"step {index}", label, inputs, specs[key.deployment])
+        spec = next(spec for spec in app.deployments if spec.pinned == key)
+        label = f"{spec.key.deployment}.{method}".removesuffix(".__call__")
+        top = add(f"step {index}", label, inputs, spec)
     return top, labels, edges
 
 

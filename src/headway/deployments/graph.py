@@ -1,7 +1,9 @@
 """Runs a declared graph from the process that calls it: no deployment drives it."""
 
+import pickle
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import Any, NamedTuple, Self
 
 from headway.deployments.directory import Directory, current_directory
@@ -73,6 +75,8 @@ class GraphHandle:
 
     steps: Sequence[Step]
     """The last one gives the result."""
+    app: str | None = None
+    """If the graph is an app's root. The handle then follows that app's updates."""
     _options: MethodOptions = field(default_factory=MethodOptions)
     _directory: Directory | None = None
 
@@ -99,11 +103,22 @@ class GraphHandle:
         backend = directory.backend
         value = as_input(args[0]) if len(args) == 1 and not kwargs else Several(args, kwargs)
         given = value if isinstance(value, ObjectRef) else backend.put(value)
-        routers = [directory.router(step.key) for step in self.steps]
+        directory.reach(self.steps[0].key)
         results: list[Any] = []
-        with backend.loop:  # once is cheaper than for each node
-            for router, (_, method, template, sources) in zip(routers, self.steps, strict=True):
+        with backend.loop:  # so that the table cannot change between two nodes
+            entrance = directory.table.entrances.get(self.app or "")
+            for key, method, template, sources in (
+                _steps(entrance and entrance.handle) or self.steps
+            ):
                 inputs = [given if source == INPUT else results[source] for source in sources]
                 arguments = (template, *inputs), _NO_KEYWORDS
-                results.append(backend.call(router, NODE + method, arguments, options))
+                results.append(
+                    backend.call(directory.router(key), NODE + method, arguments, options)
+                )
         return DeploymentResponse(results.pop(), results)
+
+
+@lru_cache(maxsize=64)
+def _steps(pickled_handle: bytes | None) -> Sequence[Step]:
+    handle = pickled_handle and pickle.loads(pickled_handle)
+    return handle.steps if isinstance(handle, GraphHandle) else ()

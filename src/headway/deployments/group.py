@@ -21,8 +21,10 @@ from headway.urgency import parse_priority
 logger = logging.getLogger("headway.serve")
 
 PATIENCE = 3
-"""How many replacements may fail in a row before calls stop waiting for one."""
+"""How many health checks may fail in a row, and how many replacements before calls stop waiting."""
 LONGEST_BACKOFF_SECONDS = 30
+HEARING_SECONDS = {False: 0.1, True: 0.5}
+"""How long callers get to hear of a change and answer, on one machine and on a cluster."""
 CLEANUP_SECONDS = 10
 """How long a drained replica may take over its `__del__`."""
 
@@ -50,7 +52,8 @@ class Group:
         self._spread_as = f"replicas-{next(serials)}"
         self._publish = changed
         self._members: list[_Member] = []
-        self._wanted = 0
+        self._wanted = self._initial = 0
+        self._closing = False
         self._card: dict[str, Any] | None = None
         self._in_service = False
         self._scaling_from_zero = False  # from when no replica is wanted until one is ready again
@@ -60,16 +63,19 @@ class Group:
         self._reports: dict[str, tuple[float, float]] = {}  # each router's load, and its time
         self._scaling: asyncio.Task[None] | None = None
 
-    async def start(self, least: int | None = None) -> None:
-        """Waits for all replicas, or for `least` of them. Raises why one could not start."""
-        # One starts even if none is wanted, so that broken code is refused now.
-        self._resize(max(1, self.spec.options.initial_replicas))
-        await self._until_ready(least or self._wanted)
+    async def start(self, predecessor: "Group | None", *, patient: bool) -> None:
+        """Waits for all replicas, or unless `patient` for one. Raises why one could not start."""
+        options = self.spec.options
+        self._initial = options.initial_replicas
+        if predecessor and options.autoscaling_config:
+            self._initial = options.autoscaling_config.clamp(predecessor._wanted)
+        self._resize(max(1, self._initial))  # one at least, so that broken code is refused now
+        await self._until_ready(self._wanted if patient else 1)
 
     def keep(self) -> None:
         """Once the version is in service."""
         self._in_service = True
-        self._resize(self.spec.options.initial_replicas)
+        self._resize(self._initial)
         self._follow_load()
 
     async def reconfigure(self, spec: DeploymentSpec) -> None:
@@ -88,6 +94,16 @@ class Group:
         self._resize(scaling.clamp(self._wanted) if scaling else spec.options.num_replicas)
         await self._until_ready(self._wanted)
         self._follow_load()
+
+    async def close(self) -> None:
+        """Waits until no caller holds a call that only this group can take."""
+        self._closing, self._reports = True, {}
+        self._note_change()
+        deadline = time.monotonic() + self.spec.options.graceful_shutdown_timeout_s
+        if self._in_service:
+            await asyncio.sleep(HEARING_SECONDS[current_backend().is_cluster])
+        while self._load() and time.monotonic() < deadline:
+            await asyncio.sleep(REPORT_SECONDS / 4)
 
     async def drain(self) -> None:
         if self._scaling:
@@ -108,7 +124,8 @@ class Group:
             max_queued=options.max_queued_requests if options.max_queued_requests > 0 else None,
             is_model=self.spec.is_model,
             autoscaled=options.autoscaling_config is not None,
-            in_service=self._in_service,
+            in_service=self._in_service and not self._closing,
+            closing=self._closing,
             asleep=self._scaling_from_zero and not self._failures,
             problem=_last_line(self._error) if self._failures >= PATIENCE else None,
             priority=None if options.priority is None else parse_priority(options.priority),
@@ -178,8 +195,10 @@ class Group:
             self._resize(self._wanted)
             return
         try:
-            if await self._start(member, actor):
-                await self._watch(actor)
+            if await self._start(member, actor) and await self._watch(actor):
+                member.state = "stopping"
+                self._resize(self._wanted)
+                await self._stop(actor)
         except asyncio.CancelledError:
             if member.greeting:
                 await self._stop(actor)
@@ -204,21 +223,27 @@ class Group:
         self._note_change()
         return True
 
-    async def _watch(self, actor: ObjectRef) -> None:
-        """Returns when the replica has died or is unwell."""
-        death = asyncio.ensure_future(control(actor, "watch"))
+    async def _watch(self, actor: ObjectRef) -> bool:
+        """Returns False when the replica has died, and True when it is unwell."""
+        death, name = asyncio.ensure_future(control(actor, "watch")), self.spec.key.deployment
         try:
-            while True:
+            failures = 0
+            while failures < PATIENCE:
                 options = self.spec.options
                 period = options.health_check_period_s if self.spec.checks_health else None
                 if (await asyncio.wait([death], timeout=period))[0]:
-                    death.result()
-                await asyncio.wait_for(
-                    control(actor, "check_health"), options.health_check_timeout_s
-                )
-        except (RayError, TimeoutError) as error:
-            cause = str(error) or "check_health took too long"
-            logger.warning("A replica of %s is being replaced: %s", self.spec.key.deployment, cause)
+                    death.exception()
+                    logger.warning("A replica of %s has died, and is being replaced", name)
+                    return False
+                try:
+                    await asyncio.wait_for(
+                        control(actor, "check_health"), options.health_check_timeout_s
+                    )
+                    failures = 0
+                except (RayError, TimeoutError) as error:
+                    failures += 1
+                    logger.warning("A replica of %s is unwell: %s", name, str(error) or "no answer")
+            return True
         finally:
             death.cancel()
 
@@ -240,7 +265,13 @@ class Group:
         cause = getattr(error, "cause", None)
         if self.spec.is_model and isinstance(cause, HeadwayError):
             return cause  # it says all there is to say in one line
-        return DeploymentFailedError(f"{self.spec.key.deployment} {what}: {error}")
+        text = str(error).partition("\n")[2] if isinstance(error, RayTaskError) else error
+        return DeploymentFailedError(f"{self.spec.key.deployment} {what}:\n{text}")
+
+    def _load(self) -> float:
+        fresh_from = time.monotonic() - 10 * REPORT_SECONDS  # a silent router is taken for dead
+        self._reports = {id: each for id, each in self._reports.items() if each[1] > fresh_from}
+        return sum(load for load, _ in self._reports.values())
 
     def _follow_load(self) -> None:
         if self._scaling is None or (self._scaling.done() and not self._scaling.cancelled()):
@@ -250,10 +281,7 @@ class Group:
         """Runs until the deployment is at rest."""
         scaler = Scaler()
         while config := self.spec.options.autoscaling_config:
-            now = time.monotonic()
-            fresh_from = now - 10 * REPORT_SECONDS  # a silent router is taken for dead
-            self._reports = {id: each for id, each in self._reports.items() if each[1] > fresh_from}
-            load = sum(load for load, _ in self._reports.values())
+            now, load = time.monotonic(), self._load()
             if (wanted := scaler.decide(config, self._wanted, load, now)) != self._wanted:
                 self._resize(wanted)
             if not load and wanted == config.min_replicas:

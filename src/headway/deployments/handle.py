@@ -101,6 +101,7 @@ class DeploymentHandle:
         self, method: str, args: tuple[Any, ...], kwargs: Mapping[str, Any], options: MethodOptions
     ) -> Any:
         directory = self._directory or current_directory()
+        directory.reach(self._key)
         return directory.backend.call(directory.router(self._key), method, (args, kwargs), options)
 
     def _model_stream(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> ModelStream:

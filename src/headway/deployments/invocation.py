@@ -2,7 +2,7 @@
 
 import asyncio
 import inspect
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, suppress
 from contextvars import Context, copy_context
@@ -30,14 +30,18 @@ class Invoker:
             raise TypeError(
                 f"{method.__name__} is a generator: call it with handle.options(stream=True)"
             )
-        if not inspect.iscoroutinefunction(method):
-            if pool := batch_function(method):
-                owner = (method.__self__,) if inspect.ismethod(method) else ()
-                return lambda *args, **kwargs: local_pools.submit(pool, owner, args, kwargs)
-            return lambda *args, **kwargs: self._call_sync(partial(method, *args, **kwargs))
+        if not (pool := batch_function(method)):
+            return self.direct(method)
+        owner = (method.__self__,) if inspect.ismethod(method) else ()
+        return lambda *args, **kwargs: local_pools.submit(pool, owner, args, kwargs)
+
+    def direct(self, function: Any) -> Callable[..., Coroutine[Any, Any, Any]]:
+        """For what is called as it is, such as the function that takes a whole batch."""
+        if not inspect.iscoroutinefunction(function):
+            return lambda *args, **kwargs: self._call_sync(partial(function, *args, **kwargs))
         if self._turns:
-            return lambda *args, **kwargs: self._await(method(*args, **kwargs))
-        return method  # type: ignore[no-any-return]
+            return lambda *args, **kwargs: self._await(function(*args, **kwargs))
+        return function  # type: ignore[no-any-return]
 
     def streaming(self, method: Any) -> Callable[..., AsyncIterator[Any]]:
         if inspect.isasyncgenfunction(method) and not self._turns:

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, NoReturn, Self
 
 from headway.deployments.options import DeploymentOptions
+from headway.runtime.actors import class_attribute
 from headway.runtime.batching import batch_function
 from headway.runtime.signatures import bare_signature
 
@@ -55,10 +56,10 @@ class Deployment:
         raise TypeError(f"{self.name} is a deployment: write serve.run({self.name}.bind(...))")
 
     def __getattr__(self, name: str) -> Any:
-        """Constants and static methods are the class's."""
+        """Constants, and static and class methods, are the class's."""
         if name == "func_or_class" or name.startswith("__"):
             raise AttributeError(name)
-        return getattr(self.func_or_class, name)
+        return class_attribute(self.func_or_class, name)
 
 
 class Node:

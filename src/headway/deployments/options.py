@@ -117,7 +117,9 @@ def _checked(options: Mapping[str, Any], known: list[str]) -> dict[str, Any]:
 def _as_dict(config: Any) -> dict[str, Any]:
     if not isinstance(config, AutoscalingConfig | Mapping):
         raise InvalidRequest(f"autoscaling_config must be a dict; got {config!r:.60}")
-    return asdict(config) if isinstance(config, AutoscalingConfig) else dict(config)
+    if isinstance(config, Mapping):
+        return dict(config)
+    return dict(asdict(config).items() - asdict(AutoscalingConfig()).items())
 
 
 def _autoscaling(config: object) -> AutoscalingConfig:

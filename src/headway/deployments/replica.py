@@ -7,7 +7,6 @@ import pickle
 import time
 from collections.abc import Callable
 from contextlib import AsyncExitStack
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 from headway.deployments.context import ReplicaContext
@@ -15,6 +14,7 @@ from headway.deployments.graph import NODE, ONE_ARGUMENT, Gap, Several, substitu
 from headway.deployments.handle import HTTP
 from headway.deployments.invocation import Invoker
 from headway.deployments.specs import DeploymentSpec
+from headway.runtime import local_pools
 from headway.runtime.routing import Served
 from headway.runtime.session import current_backend
 from headway.scheduling.slots import Slots
@@ -43,14 +43,17 @@ class Replica(Served):
     async def start(self, spec: DeploymentSpec, serial: int) -> Greeting:
         adopt_urgency(DEFAULT_URGENCY)
         self._name = spec.key.deployment
-        ReplicaContext.current = ReplicaContext(*spec.key, f"{self._name}#{serial}")
+        ReplicaContext.current = ReplicaContext(spec.key.app, self._name, f"{self._name}#{serial}")
         turns = None
         if spec.options.device:
             from headway.deployments.user_turns import UserTurns  # it needs NumPy
 
             turns = UserTurns(current_backend().scratch, spec.options.device)
         self._invoker = Invoker(turns)
+        local_pools.Adapter.adapt = self._invoker.direct
+        ReplicaContext.is_importing = True
         target, args, kwargs = pickle.loads(spec.code)
+        ReplicaContext.is_importing = False
         self._instance = (
             await _construct(target, args, kwargs) if inspect.isclass(target) else target
         )
@@ -72,6 +75,7 @@ class Replica(Served):
 
     async def configure(self, spec: DeploymentSpec) -> None:
         if spec.user_config not in (None, self._config):
+            self._config = None  # so that the old one is given again if this fails halfway
             await self._call_hook("reconfigure", pickle.loads(spec.user_config or b""))
             self._config = spec.user_config
         # A model's engine has slots of its own. Sync code with one slot is promised solitude.
@@ -128,16 +132,13 @@ async def _construct(cls: Any, args: Any, kwargs: Any) -> Any:
     return instance
 
 
-_load_template = lru_cache(maxsize=256)(pickle.loads)
-
-
 def _from_template(method: Callable[..., Any]) -> Callable[..., Any]:
     def call(template: bytes | None, *inputs: Any) -> Any:
         if template is None:
             if Several in map(type, inputs):
                 raise TypeError(ONE_ARGUMENT)
             return method(*inputs)
-        args, kwargs = substitute(_load_template(template), Gap, lambda gap: gap.pick(inputs))
+        args, kwargs = substitute(pickle.loads(template), Gap, lambda gap: gap.pick(inputs))
         return method(*args, **kwargs)
 
     return call

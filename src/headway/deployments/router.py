@@ -21,6 +21,7 @@ from headway.scheduling.balancing import Balancer, Ticket
 MODEL_TRIES = 5
 """How many replicas may die under one call to a model before the call is taken for the cause."""
 REPORT_SECONDS = 0.2
+_EXPECTED = object()
 
 
 @dataclass(slots=True, eq=False)
@@ -50,6 +51,7 @@ class Router:
         self._dead: set[int] = set()  # of those that the controller still lists
         self._balancer = Balancer[int](self._load)
         self._id = secrets.token_hex(8)
+        self._expected = 0  # calls that are waiting for their inputs
         self._reporting = False
         self._was_called = False  # since the last report
 
@@ -63,13 +65,22 @@ class Router:
         if target:
             self._balancer.window = target.window
             self._release()
-            if self._balancer.held:
+            if self._balancer.held or self._expected:
                 self._note_demand(target)
         if (is_fresh or was_known or target) and (error := self._refusal()):
             for ticket in self._balancer.held_tickets():
                 self._reject(ticket, error)
 
+    def expect(self, call: RoutedCall) -> None:
+        call.ticket = _EXPECTED
+        self._expected += 1
+
     def offer(self, call: RoutedCall) -> None:
+        if call.ticket is _EXPECTED:
+            self._expected -= 1
+        elif self._target and self._target.closing:
+            self._calls.reject(call, self._missing())
+            return
         ticket = call.ticket = _Ticket(None, call.urgency, None, call)
         self._enter(ticket)
         if self._balancer.held and (target := self._target):
@@ -79,7 +90,10 @@ class Router:
                 self._reject(self._balancer.to_shed(), full)
 
     def withdraw(self, call: RoutedCall) -> None:
-        self._balancer.remove(call.ticket, time.monotonic())
+        if call.ticket is _EXPECTED:
+            self._expected -= 1
+        else:
+            self._balancer.remove(call.ticket, time.monotonic())
         call.ticket = None
 
     def lift(self, call: RoutedCall) -> None:
@@ -133,24 +147,31 @@ class Router:
         self._calls.reject(ticket.item, error)
 
     def _refusal(self) -> HeadwayError | None:
-        app, name = self._key
         if self._target is None:
-            return DeploymentUnavailableError(f"the app {app!r} has no deployment {name} running")
+            return self._missing()
         if self._target.problem and not self._replicas:
-            return DeploymentUnavailableError(f"{name} has no replica: {self._target.problem}")
+            name, problem = self._key.deployment, self._target.problem
+            return DeploymentUnavailableError(f"{name} has no replica: {problem}")
         return None
+
+    def _missing(self) -> HeadwayError:
+        app, name, _ = self._key
+        return DeploymentUnavailableError(f"the app {app!r} has no deployment {name} running")
 
     def _load(self, id: int) -> Sequence[int]:
         return self._calls.load(self._replicas[id])
 
     def _note_demand(self, target: Target) -> None:
         self._was_called = True
-        if target.autoscaled and not self._reporting:
+        if (target.autoscaled or target.closing) and not self._reporting:
             self._report()
 
     def _report(self) -> None:
         """Goes on while there are calls. One that came and went unseen counts for a little."""
-        load = max(self._balancer.unfinished, 0.01 * self._was_called)
+        if self._target and self._target.closing:  # its replicas can see to the rest
+            load: float = self._balancer.held + self._expected
+        else:
+            load = max(self._balancer.unfinished, 0.01 * self._was_called)
         self._tell_controller("report", self._key, self._id, load)
         self._was_called, self._reporting = False, load > 0
         if self._reporting:

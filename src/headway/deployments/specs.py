@@ -11,6 +11,9 @@ from headway.runtime.refs import ObjectRef
 class Key(NamedTuple):
     app: str
     deployment: str
+    identity: str = ""
+    """Without one, it names whichever version has the name now. A graph's steps have one, since
+    a graph must not mix the nodes of two versions."""
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,8 @@ class DeploymentSpec:
     """The class or function, and its constructor's arguments."""
     user_config: bytes | None
     version: str
-    """Equal for specs that can share replicas."""
+    pinned: Key
+    """Equal for specs that can share replicas, whatever numbers their names have been given."""
     is_model: bool
     checks_health: bool
     takes_http: bool
@@ -43,6 +47,7 @@ class Entrance:
     """What its root makes of an HTTP request, if anything."""
     priority: float | None
     route_prefix: str | None
+    needs_body: bool
 
 
 @dataclass(frozen=True)
@@ -68,6 +73,8 @@ class Target:
     autoscaled: bool
     in_service: bool
     """False until all of its app is ready."""
+    closing: bool
+    """It takes only the calls that were made before their callers heard of this."""
     asleep: bool
     """Scaled to zero: a call will wake it."""
     problem: str | None

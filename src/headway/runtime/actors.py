@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping
 from copy import copy
+from functools import partial
 from typing import Any, NoReturn, Self, TypeVar
 
 from headway.exceptions import InvalidRequest
@@ -31,6 +32,13 @@ def methods_of(cls: type) -> dict[str, Callable[..., Any]]:
     """Those that a handle can call."""
     members = inspect.getmembers(cls, lambda m: inspect.isfunction(m) or inspect.ismethod(m))
     return {name: member for name, member in members if name != "__init__"}
+
+
+def class_attribute(cls: Any, name: str) -> Any:
+    """For a wrapper that has taken a class's name. If cloudpickle could find a function through
+    it, it would pickle that by name and the class by value, and so part them."""
+    found = getattr(cls, name)
+    return partial(found) if inspect.isfunction(found) else found
 
 
 class ActorClass:
@@ -65,7 +73,7 @@ class ActorClass:
         """Constants and static methods are the class's."""
         if name == "_cls" or name.startswith("__"):
             raise AttributeError(name)
-        return getattr(self._cls, name)
+        return class_attribute(self._cls, name)
 
     def __mro_entries__(self, bases: object) -> NoReturn:
         raise TypeError(

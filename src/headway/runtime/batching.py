@@ -2,11 +2,12 @@
 
 import inspect
 from collections.abc import Callable
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 from headway.exceptions import InvalidRequest
-from headway.runtime.pools import BatchFunction
+from headway.runtime.pools import BatchFunction, forgiving_size
+from headway.scheduling.mailbox import Pool
 from headway.urgency import is_finite_number
 
 
@@ -24,12 +25,8 @@ def batch(
     them. A batch that raises is run again in halves, so the method must be safe to repeat.
     Code in the same process may await an async one with a single item, as in Ray Serve.
     """
-    if not (is_finite_number(max_batch_size) and max_batch_size > 0):
-        raise InvalidRequest(f"max_batch_size must be above 0; got {max_batch_size!r}")
-    if not (is_finite_number(batch_wait_timeout_s) and batch_wait_timeout_s >= 0):
-        raise InvalidRequest(
-            f"batch_wait_timeout_s must be 0 or more; got {batch_wait_timeout_s!r}"
-        )
+    _check_size(max_batch_size)
+    _check_wait(batch_wait_timeout_s)
     if not callable(batch_size_fn):
         raise InvalidRequest(f"batch_size_fn must be a function of a list; got {batch_size_fn!r}")
 
@@ -42,8 +39,8 @@ def batch(
                 "@batch goes on a method that takes a list and returns one: "
                 "def forward(self, items: list) -> list"
             )
-        settings = max_batch_size, batch_wait_timeout_s, batch_size_fn
-        pool = BatchFunction(function, names[owners:], *settings)
+        limits = Pool(max_batch_size, batch_wait_timeout_s, partial(forgiving_size, batch_size_fn))
+        pool = BatchFunction(function, names[owners:], limits, batch_size_fn)
 
         @wraps(function)
         async def submit_one(*args: Any, **kwargs: Any) -> Any:
@@ -53,6 +50,8 @@ def batch(
 
         marked: Any = submit_one if inspect.iscoroutinefunction(function) else function
         marked._headway_batch = pool
+        marked.set_max_batch_size = lambda size: setattr(limits, "max_size", _check_size(size))
+        marked.set_batch_wait_timeout_s = lambda s: setattr(limits, "wait_seconds", _check_wait(s))
         return marked
 
     return mark if method is None else mark(method)
@@ -60,3 +59,15 @@ def batch(
 
 def batch_function(method: object) -> BatchFunction | None:
     return getattr(method, "_headway_batch", None)
+
+
+def _check_size(size: float) -> float:
+    if not (is_finite_number(size) and size > 0):
+        raise InvalidRequest(f"max_batch_size must be above 0; got {size!r}")
+    return size
+
+
+def _check_wait(seconds: float) -> float:
+    if not (is_finite_number(seconds) and seconds >= 0):
+        raise InvalidRequest(f"batch_wait_timeout_s must be 0 or more; got {seconds!r}")
+    return seconds

@@ -2,16 +2,17 @@
 
 import asyncio
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from contextvars import Context
-from dataclasses import dataclass
+from contextvars import Context, ContextVar
+from dataclasses import dataclass, replace
 from math import inf
-from typing import Any
+from typing import Any, ClassVar
 from weakref import WeakKeyDictionary
 
 from headway.exceptions import DeadlineExceeded, TaskCancelledError
 from headway.runtime.pools import BatchFunction, has_expired
+from headway.runtime.scope import current_scope
 from headway.scheduling.limits import Policy
 from headway.scheduling.mailbox import Call, Mailbox
 from headway.scheduling.starvation import Starvation
@@ -29,7 +30,8 @@ class _Item(Call):
 class _LocalPools:
     """All of them share one order, and their batches run one at a time."""
 
-    def __init__(self) -> None:
+    def __init__(self, depth: int) -> None:
+        self._depth = depth
         starvation = Starvation(Policy.starvation_seconds, Policy.starvation_share)
         self._mailbox = Mailbox[_Item]({}, starvation, batched=True)
         self._functions: dict[str, tuple[BatchFunction, tuple[Any, ...]]] = {}
@@ -40,11 +42,17 @@ class _LocalPools:
     async def submit(self, batch: BatchFunction, owner: tuple[Any, ...], item: Any) -> Any:
         name = f"{id(batch)} {owner and id(owner[0])}"
         if name not in self._functions:
-            self._functions[name] = batch, owner
-            self._mailbox.add_pool(name, batch.pool())
-        future = asyncio.get_running_loop().create_future()
+            self._functions[name] = replace(batch, function=Adapter.adapt(batch.function)), owner
+            self._mailbox.add_pool(name, batch.pool)
+        events = asyncio.get_running_loop()
+        future = events.create_future()
         call = _Item(None, current_urgency(), name, item, future=future)
         self._mailbox.add(call, time.monotonic())
+        if scope := current_scope.get():
+            scope.when_lifted = lambda priority: events.call_soon_threadsafe(
+                self._lift, call, priority
+            )
+            self._lift(call, scope.lifted)
         self._waiting += 1
         self._arrived.set()
         # In a context of its own, so that it is not cancelled with the first item's caller.
@@ -56,7 +64,11 @@ class _LocalPools:
             self._mailbox.discard(call)
             self._arrived.set()
 
+    def _lift(self, call: _Item, priority: float) -> None:
+        self._mailbox.donate(call, priority, time.monotonic(), earlier=False)
+
     async def _serve(self) -> None:
+        _depth.set(self._depth + 1)
         while self._waiting:
             await self._let_arrivals_settle()
             if turn := self._mailbox.take(started := time.monotonic()):
@@ -67,7 +79,7 @@ class _LocalPools:
                 with suppress(TimeoutError):
                     seconds = None if due == inf else due - started
                     await asyncio.wait_for(self._arrived.wait(), seconds)
-        del _POOLS[asyncio.get_running_loop()]
+        del _POOLS[asyncio.get_running_loop()][self._depth]
 
     async def _let_arrivals_settle(self) -> None:
         quiet, until = 0, time.monotonic() + 0.01
@@ -100,7 +112,15 @@ def _refuse(call: _Item, error: BaseException) -> None:
         )
 
 
-_POOLS = WeakKeyDictionary[asyncio.AbstractEventLoop, _LocalPools]()
+_POOLS = WeakKeyDictionary[asyncio.AbstractEventLoop, dict[int, _LocalPools]]()
+_depth = ContextVar("depth", default=0)
+"""How many batches this code is inside. What a batch submits cannot wait for that batch to end."""
+
+
+class Adapter:
+    """A replica sets it, to run sync functions on threads and to take its device's turns."""
+
+    adapt: ClassVar[Callable[[Any], Any]] = staticmethod(lambda function: function)
 
 
 async def submit(
@@ -108,6 +128,7 @@ async def submit(
 ) -> Any:
     """Sends one item, and returns its result."""
     item, events = batch.item(args, kwargs), asyncio.get_running_loop()
-    if events not in _POOLS:
-        _POOLS[events] = _LocalPools()
-    return await _POOLS[events].submit(batch, owner, item)
+    levels, depth = _POOLS.setdefault(events, {}), _depth.get()
+    if depth not in levels:
+        levels[depth] = _LocalPools(depth)
+    return await levels[depth].submit(batch, owner, item)

@@ -19,8 +19,7 @@ class BatchFunction:
     function: Callable[..., Any]
     names: tuple[str, ...]
     """Of its parameters, without `self`. With more than one, an item is a tuple."""
-    max_size: float
-    wait_seconds: float
+    pool: Pool
     size_fn: Callable[[list[Any]], float]
 
     def item(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -30,14 +29,12 @@ class BatchFunction:
         parts = (*args, *(kwargs[name] for name in self.names[len(args) :]))
         item = parts if len(parts) > 1 else parts[0]
         size = self.size_fn([item])
-        if not (is_finite_number(size) and size <= self.max_size):
+        if not (is_finite_number(size) and size <= self.pool.max_size):
+            most = self.pool.max_size
             raise InvalidRequest(
-                f"the item's size is {size!r:.60}, and max_batch_size is {self.max_size}; split it"
+                f"the item's size is {size!r:.60}, and max_batch_size is {most}; split it"
             )
         return item
-
-    def pool(self) -> Pool:
-        return Pool(self.max_size, self.wait_seconds, self._size)
 
     async def run(
         self,
@@ -67,11 +64,12 @@ class BatchFunction:
         await self.run(owner, calls[: len(calls) // 2], answer, refuse)
         await self.run(owner, calls[len(calls) // 2 :], answer, refuse)
 
-    def _size(self, items: list[Any]) -> float:
-        try:
-            return float(self.size_fn(items))
-        except Exception:
-            return inf  # each has been sized alone, so they can still go in smaller batches
+
+def forgiving_size(size_fn: Callable[[list[Any]], float], items: list[Any]) -> float:
+    try:
+        return float(size_fn(items))
+    except Exception:
+        return inf  # each has been sized alone, so they can still go in smaller batches
 
 
 def has_expired(urgency: Urgency) -> bool:

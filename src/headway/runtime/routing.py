@@ -32,7 +32,7 @@ class Served(ABC):
 
 
 class RoutedCall(Protocol):
-    """A call whose arguments are captured and ready, and whose actor is for a `Route` to choose."""
+    """A call whose arguments are captured, and whose actor is for a `Route` to choose."""
 
     urgency: Urgency
     ticket: Any
@@ -45,11 +45,14 @@ class RoutedCall(Protocol):
 class Route(Protocol):
     """Its methods run under the loop's lock, on any thread, and must not block."""
 
+    def expect(self, call: RoutedCall) -> None:
+        """A call is waiting for its inputs. It will be offered, or withdrawn."""
+
     def offer(self, call: RoutedCall) -> None:
         """The route now has the call, until it gives it to `dispatch` or `reject`."""
 
     def withdraw(self, call: RoutedCall) -> None:
-        """A call that the route has was cancelled, or has expired."""
+        """A call that the route has or expects was cancelled, has expired, or lost an input."""
 
     def lift(self, call: RoutedCall) -> None:
         """A call that the route has was given a better priority."""

@@ -13,7 +13,7 @@ from headway.scheduling.starvation import Starvation
 from headway.urgency import PriorityClass, Urgency
 
 
-@dataclass(frozen=True)
+@dataclass
 class Pool:
     max_size: float
     wait_seconds: float

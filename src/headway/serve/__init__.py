@@ -24,3 +24,8 @@ __all__ = [
     "shutdown",
     "status",
 ]
+
+
+def __getattr__(name: str) -> object:
+    advice = "; open a port with serve.run(app, port=8000)" if name == "start" else ""
+    raise AttributeError(f"headway.serve has no {name}{advice}")

@@ -1,5 +1,6 @@
 """Runs apps, and keeps the ports that offer them in step."""
 
+import signal
 import threading
 from contextlib import suppress
 from types import EllipsisType
@@ -25,31 +26,27 @@ def run(
     """Starts an app, or updates the one of this name, and returns its handle once it is ready.
 
     With a `port`, all apps answer HTTP there. `route_prefix` is "/" by default, or "/NAME" if that
-    is taken. With `blocking`, it returns after Ctrl-C.
+    is taken. With `blocking`, it waits for Ctrl-C or SIGTERM, and then shuts down.
     """
     if port is not None:
         if not (type(port) is int and 0 < port < 65536):
             raise InvalidRequest(f"port must be from 1 to 65535; got {port!r:.60}", "port")
         from headway.server.gateway import Gateway
 
+        apps.result(control(shared_actor(Gateway, _GATEWAY, "here"), "open", host, port))
     handle, change = apps.begin_deploy(target, name, route_prefix)
-    gateway = find_actor(_GATEWAY) if port is None else shared_actor(Gateway, _GATEWAY, "here")
     apps.finish(change)
-    if gateway:
-        apps.result(control(gateway, "catch_up"))
-        if port is not None:
-            apps.result(control(gateway, "open", host, port))
+    _catch_up()
     if blocking:
-        with suppress(KeyboardInterrupt):
-            threading.Event().wait()
+        _wait_for_signal()
+        shutdown()
     return handle
 
 
 def delete(name: str) -> None:
     """Lets an app's calls finish, and ends its replicas. An unknown name is ignored."""
     apps.delete(name)
-    if gateway := find_actor(_GATEWAY):
-        apps.result(control(gateway, "catch_up"))
+    _catch_up()
 
 
 def shutdown() -> None:
@@ -60,3 +57,17 @@ def shutdown() -> None:
         apps.result(control(gateway, "close"))
         current_backend().kill(gateway, no_restart=True)
     apps.delete_all()
+
+
+def _catch_up() -> None:
+    if gateway := find_actor(_GATEWAY):
+        apps.result(control(gateway, "catch_up"))
+
+
+def _wait_for_signal() -> None:
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with suppress(KeyboardInterrupt):
+            threading.Event().wait()
+    finally:
+        signal.signal(signal.SIGTERM, previous)

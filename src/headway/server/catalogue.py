@@ -87,7 +87,7 @@ class Catalogue:
             return
         self._table, self._models = table, {}
         for key, target in table.targets.items():
-            if target.card and target.in_service:
+            if target.card and target.in_service and not key.identity:
                 handle = DeploymentHandle(key, is_model=True, directory=directory)
                 model = ServedModel(dict(target.card), handle, target.priority)
                 self._models.setdefault(target.card["id"], model)

@@ -26,7 +26,7 @@ async def _on_refusal(request: Request, error: HeadwayError) -> Response:
 
 async def _on_http_error(request: Request, error: HTTPException) -> Response:
     message = error.detail
-    if error.status_code in (404, 405):
+    if message in ("Not Found", "Method Not Allowed"):
         message = f"there is no route {request.method} {request.scope['path']:.200}"
         message += "; /openapi.json lists the routes"
     return error_response(ErrorReply(error.status_code, message), error.headers)

@@ -2,8 +2,10 @@
 
 import asyncio
 import logging
+from math import inf
 from typing import Any
 
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.routing import BaseRoute, Match
@@ -23,6 +25,10 @@ logger = logging.getLogger("headway.serve")
 
 MAX_UPLOAD_BYTES = 128 * 2**20
 
+_ONLY_POST = (
+    "this app takes a JSON body by POST; for whole requests, give its root an ingress, or the "
+    "annotation `request: Request`"
+)
 _SERVERS_OWN = {"/health", "/status"}
 _MODELS_OWN = {"/openapi.json", "/v1/models", *(route.path for route in ROUTES.values())}
 """An app may have these while no model is served."""
@@ -51,7 +57,7 @@ class AppRoute(BaseRoute):
         if not whole and scope["path"].rstrip("/") != app.prefix:
             raise HTTPException(404)
         if not whole and request.method != "POST":
-            raise HTTPException(405, headers={"Allow": "POST"})
+            raise HTTPException(405, _ONLY_POST, {"Allow": "POST"})
         adopt_urgency(UrgencyHeaders.parse(request.headers).urgency(app.entrance.priority))
         try:
             body = await read_body(request, MAX_UPLOAD_BYTES if whole else MAX_BODY_BYTES)
@@ -63,18 +69,23 @@ class AppRoute(BaseRoute):
 async def _relay(app: ServedApp, scope: Scope, body: bytes, send: Send) -> None:
     passed = {name: scope.get(name) for name in _PASSED}
     stream = app.handle.remote(passed | {"root_path": app.prefix}, body)
+    unsent = inf
     try:
-        async for messages in stream:
-            for message in messages:
-                if message["type"] == "http.response.body" and not message.get("more_body"):
+        while unsent > 0:
+            for message in await anext(stream):
+                if message["type"] == "http.response.start":
+                    unsent = float(
+                        Headers(raw=message.get("headers", [])).get("content-length", inf)
+                    )
+                elif (unsent := unsent - len(message.get("body", b""))) <= 0 or not message.get(
+                    "more_body"
+                ):
                     # A finished reply counts as a disconnect, but background tasks must go on.
+                    message, unsent = {**message, "more_body": False}, 0
                     _outlive_request(stream)
-                    stream = None
                 await send(message)
-            if stream is None:
-                return
     finally:
-        if stream:
+        if unsent > 0:
             stream.cancel()
 
 
@@ -94,7 +105,7 @@ def _outlive_request(stream: Any) -> None:
 
 
 async def _call(app: ServedApp, scope: Scope, body: bytes, send: Send) -> None:
-    result = app.handle.remote(*([parse_json(body)] if body else []))
+    result = app.handle.remote(*([parse_json(body)] if body or app.entrance.needs_body else []))
     try:
         streams = app.entrance.style == "json-stream"
         response = await render_stream(result) if streams else render(await result, text=False)

@@ -11,22 +11,23 @@ from headway.server.runner import HttpServer
 class Gateway:
     def __init__(self) -> None:
         self._app, self._directory = create_app()
-        self._servers: dict[tuple[str, int], tuple[HttpServer, asyncio.Task[None], str]] = {}
+        self._bound: dict[tuple[str, int], Listener] = {}
+        self._servers: dict[Listener, tuple[HttpServer, asyncio.Task[None]]] = {}
 
-    async def open(self, host: str, port: int) -> str:
-        """Returns the port's URL. It offers all apps that are running by then."""
-        if (host, port) not in self._servers:
-            listener, ready = Listener(host, port), asyncio.Event()
-            server = HttpServer(self._app, listener, ready.set, handles_signals=False)
-            task = asyncio.create_task(server.serve([listener.socket]), context=Context())
-            self._servers[host, port] = server, task, listener.url
-            await ready.wait()
-        return self._servers[host, port][2]
+    async def open(self, host: str, port: int) -> None:
+        """It refuses connections until the next `catch_up`, so no probe takes it for ready."""
+        if (host, port) not in self._bound:
+            self._bound[host, port] = Listener(host, port)
 
     async def catch_up(self) -> None:
+        """Returns once the ports offer all apps that are running."""
         await asyncio.to_thread(self._directory.fetch)
+        for listener in set(self._bound.values()).difference(self._servers):
+            server = HttpServer(self._app, listener, lambda: None, handles_signals=False)
+            task = asyncio.create_task(server.serve([listener.socket]), context=Context())
+            self._servers[listener] = server, task
 
     async def close(self) -> None:
-        for server, _, _ in self._servers.values():
+        for server, _ in self._servers.values():
             server.stop()
-        await asyncio.gather(*(task for _, task, _ in self._servers.values()))
+        await asyncio.gather(*(task for _, task in self._servers.values()))

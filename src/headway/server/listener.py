@@ -54,6 +54,6 @@ class Listener:
         except (OSError, UnicodeError) as error:
             if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
                 raise HeadwayError(
-                    f"port {self._port} on {self._host} is in use; choose another with --port"
+                    f"port {self._port} on {self._host} is in use; choose another"
                 ) from None
             raise HeadwayError(f"cannot listen on {self._host}:{self._port}: {error}") from None

@@ -192,6 +192,8 @@ class Calls:
         if is_ready:
             call.offered = True
             call.route.offer(call)
+        elif call.ticket is None:
+            call.route.expect(call)
         if call.actor is None and call.id in self.unfinished:
             self._start_timer(call)
 
@@ -223,7 +225,7 @@ class Calls:
             channel = self._channels[call.actor.id]
             channel.unhold(call)
             self._loop.soon(self._flush, channel)
-        elif call.route and call.offered:
+        elif call.route and call.ticket is not None:
             call.route.withdraw(call)
         self._finish(call, [error] * len(call.outputs))
 

@@ -70,7 +70,7 @@ class Reception:
         self._handlers = handlers(self)
         self._ledger: Ledger | None = None
         self._mailbox_lock = threading.Lock()
-        self._mailbox = Mailbox[IncomingCall]({n: p.pool() for n, p in pools.items()}, starvation)
+        self._mailbox = Mailbox[IncomingCall]({n: p.pool for n, p in pools.items()}, starvation)
 
     @property
     def seconds_until_due(self) -> float | None:

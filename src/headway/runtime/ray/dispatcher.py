@@ -172,7 +172,9 @@ class Dispatcher:
         job.sent, self._progressed = None, True
         if error:
             self._finish(job, [job.verdict or as_value(error)] * len(job.refs))
-        elif report.may_retry and job.retries and not job.verdict:
+        elif job.verdict and type(report.results[0]) is Error:
+            self._finish(job, [job.verdict] * len(job.refs))
+        elif report.may_retry and job.retries:
             job.retries -= 1
             self._withdraw(job)
             self.add(job)
@@ -180,7 +182,7 @@ class Dispatcher:
             if self.window.finished(report.seconds):
                 self._resize()
             self._finish(job, [self._placed(job, value, contents) for value in report.results])
-        self.send_ready()
+        self._loop.soon(self.send_ready)  # after its consumers have joined the queue
 
     def _placed(self, job: Job, value: Value, contents: Any) -> Value:
         if type(value) is Bundle and value.is_large:

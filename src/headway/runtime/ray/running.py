@@ -7,6 +7,8 @@ from collections.abc import Generator, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import ray
+
 from headway.runtime.core.messages import STREAMING, PackedUrgency, unpack_urgency
 from headway.runtime.core.objects import unpack_arguments
 from headway.runtime.core.results import load_code, pack_error, pack_results, split_results
@@ -83,11 +85,14 @@ def _events(order: Order) -> Generator[Began | Value | Report, None, None]:
         results = pack_results(client.objects, split_results(result, order.returns))
     except SystemExit:
         os._exit(1)
-    except (KeyboardInterrupt, GeneratorExit):  # Ray is cancelling it
-        with client.loop:
-            client.cancel_submitted(scope)
-        raise
     except BaseException as error:
+        # Ray cancels the children that it has, and the first of those may be what raised.
+        interrupted = isinstance(error, KeyboardInterrupt | GeneratorExit)
+        if interrupted or ray.get_runtime_context().is_canceled():
+            with client.loop:
+                client.cancel_submitted(scope)
+        if interrupted:
+            raise
         results = pack_error(order.name, error, order.returns)
         may_retry = order.retry_on is not None and isinstance(error, pickle.loads(order.retry_on))
     finally:
