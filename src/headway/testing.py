@@ -1,0 +1,122 @@
+"""Real Ray nodes on this machine, for tests. They talk to nothing but loopback."""
+
+import shutil
+import tempfile
+import time
+from collections.abc import Mapping
+from typing import Any, Self
+
+from headway.exceptions import InvalidRequest
+from headway.runtime import session
+from headway.runtime.ray.node import Node
+
+__all__ = ["Cluster", "Node"]
+
+_DEFAULTS = {"num_cpus": 1, "num_gpus": 0, "object_store_memory": 150 * 2**20}
+
+
+class Cluster:
+    """As a context manager, it shuts down at the end of the block. It also ends with the program.
+
+    Its token is this user's, in `~/.ray/auth_token`, which is made if there is none.
+    """
+
+    def __init__(
+        self, initialize_head: bool = False, head_node_args: Mapping[str, Any] | None = None
+    ) -> None:
+        self.head_node: Node | None = None
+        self.worker_nodes: list[Node] = []
+        self._folder: str | None = None
+        if initialize_head:
+            self.add_node(**(head_node_args or {}))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.shutdown()
+
+    @property
+    def address(self) -> str:
+        """For `headway.init(address=...)`."""
+        return self._head().address
+
+    def add_node(self, wait: bool = True, **node_args: Any) -> Node:
+        """The first node is the head. A node has one CPU unless `node_args` say otherwise.
+
+        They are Ray's, such as `num_cpus`, `num_gpus`, `resources` and, for the head,
+        `_system_config`. Nodes added without `wait` start side by side: see `wait_for_nodes`.
+        """
+        self._folder = self._folder or tempfile.mkdtemp(prefix="ray-")
+        node = Node(self._folder, self.head_node and self.address, _DEFAULTS | node_args)
+        try:
+            if wait:
+                node.wait()
+        except BaseException:
+            node.stop(graceful=False)
+            if not self.list_all_nodes():
+                self.shutdown()
+            raise
+        if self.head_node:
+            self.worker_nodes.append(node)
+        else:
+            self.head_node = node
+        return node
+
+    def remove_node(self, node: Node, allow_graceful: bool = True) -> None:
+        """Without `allow_graceful` it is killed, and the head finds out by its health checks."""
+        if node not in self.list_all_nodes():
+            raise InvalidRequest("that node is not in this cluster", "node")
+        if node is not self.head_node:
+            self.worker_nodes.remove(node)
+        elif self._is_joined():
+            raise InvalidRequest(
+                "this program is attached to the head; call headway.shutdown() first", "node"
+            )
+        else:
+            self.head_node = None
+        node.stop(graceful=allow_graceful)
+
+    def list_all_nodes(self) -> list[Node]:
+        return [node for node in (self.head_node, *self.worker_nodes) if node]
+
+    def wait_for_nodes(self, timeout: float = 30) -> None:
+        """Waits until the head counts just the nodes added and not removed, or `TimeoutError`."""
+        deadline = time.monotonic() + timeout
+        expected = {node.node_id for node in self.list_all_nodes()}
+        while (living := self._head().living_nodes()) != expected:
+            if time.monotonic() > deadline:
+                raise TimeoutError(
+                    f"after {timeout} s the head lacks {len(expected - living)} of this cluster's "
+                    f"nodes, and counts {len(living - expected)} others"
+                )
+            time.sleep(0.05)
+
+    def remaining_processes_alive(self) -> bool:
+        """False if a process has died on a node that was not removed."""
+        return all(node.remaining_processes_alive() for node in self.list_all_nodes())
+
+    def any_processes_alive(self) -> bool:
+        return any(node.any_processes_alive() for node in self.list_all_nodes())
+
+    def shutdown(self) -> None:
+        """Leaves no process and no file. If this program has joined the cluster, it leaves."""
+        if self._is_joined():
+            session.shutdown()
+        for node in reversed(self.list_all_nodes()):
+            node.stop(graceful=False)
+        if self._folder:
+            shutil.rmtree(self._folder, ignore_errors=True)
+        self.head_node, self.worker_nodes, self._folder = None, [], None
+
+    def _head(self) -> Node:
+        if self.head_node is None:
+            raise InvalidRequest("this cluster has no head; call add_node first")
+        return self.head_node
+
+    def _is_joined(self) -> bool:
+        return bool(
+            self.head_node
+            and session.is_initialized()
+            and session.current_backend().address == self.address
+        )
