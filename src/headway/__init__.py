@@ -1,5 +1,7 @@
 """Headway serves models and runs tasks so that urgent requests never wait behind bulk work."""
 
+from importlib import import_module
+
 from headway import exceptions
 from headway.runtime.actors import method
 from headway.runtime.api import (
@@ -14,6 +16,7 @@ from headway.runtime.api import (
     wait,
 )
 from headway.runtime.batching import batch
+from headway.runtime.cluster import cluster_status, nodes, request_resources, system_config
 from headway.runtime.refs import ObjectRef, ObjectRefGenerator
 from headway.runtime.session import init, is_initialized, shutdown
 from headway.urgency import Urgency, current_urgency, urgency
@@ -26,6 +29,7 @@ __all__ = [
     "batch",
     "cancel",
     "cluster_resources",
+    "cluster_status",
     "current_urgency",
     "exceptions",
     "get",
@@ -34,10 +38,19 @@ __all__ = [
     "is_initialized",
     "kill",
     "method",
+    "nodes",
     "put",
     "remote",
+    "request_resources",
     "shutdown",
+    "system_config",
     "urgency",
     "wait",
 ]
 __version__ = "0.1.0"
+
+
+def __getattr__(name: str) -> object:
+    if name == "testing":  # few programs need what it imports
+        return import_module("headway.testing")
+    raise AttributeError(f"module 'headway' has no attribute {name!r}")

@@ -48,7 +48,7 @@ class Cluster:
         `_system_config`. Nodes added without `wait` start side by side: see `wait_for_nodes`.
         """
         self._folder = self._folder or tempfile.mkdtemp(prefix="ray-")
-        node = Node(self._folder, self.head_node and self.address, _DEFAULTS | node_args)
+        node = Node(self._folder, self.address if self.head_node else None, _DEFAULTS | node_args)
         try:
             if wait:
                 node.wait()

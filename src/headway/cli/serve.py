@@ -31,6 +31,10 @@ def serve(
     api_key: Annotated[
         str | None, Option(help="Require this key on every route but /health.")
     ] = None,
+    address: Annotated[
+        str | None,
+        Option(help="Run the replicas on this Ray cluster.", show_default="this machine"),
+    ] = None,
     served_model_name: Annotated[
         str | None, Option(help="The model's name in requests.", show_default="as typed")
     ] = None,
@@ -77,13 +81,13 @@ def serve(
         def on_ready(table: "Table") -> None:
             print(_ready_message(table, listener.url, api_key is not None), flush=True)
 
-        with spelled({name: "--" + name.replace("_", "-") for name in settings}):
+        with spelled({name: "--" + name.replace("_", "-") for name in [*settings, "address"]}):
             apps = _bind(targets or [], settings)
             starvation = {
                 "starvation_seconds": starvation_seconds,
                 "starvation_share": starvation_share,
             }
-            headway.init(ignore_reinit_error=True, **starvation)  # type: ignore[arg-type]
+            headway.init(address, ignore_reinit_error=True, **starvation)  # type: ignore[arg-type]
             serve_until_stopped(apps, listener, api_key, on_ready)
     print("Stopped.")
 

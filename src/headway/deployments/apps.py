@@ -75,7 +75,7 @@ def delete_all() -> None:
 
 
 def status() -> dict[str, Any]:
-    """What `GET /status` returns."""
+    """The deployments and apps, as in `GET /status`."""
     return dict(current_directory().fetch().status)
 
 

@@ -6,6 +6,7 @@ from inspect import Signature
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+from headway.runtime.cluster import Cluster
 from headway.runtime.loop import Loop
 from headway.runtime.options import ActorOptions, MethodOptions, TaskOptions
 from headway.runtime.refs import ObjectRef, ObjectRefGenerator
@@ -59,6 +60,9 @@ class Backend(Protocol):
     @property
     def node(self) -> str:
         """The name of the node that this process is on."""
+
+    @property
+    def cluster(self) -> Cluster: ...
 
     @property
     def scratch(self) -> Path:

@@ -40,6 +40,22 @@ def _runtime_env(value: Any) -> bool:
     )
 
 
+def _bundles(value: Any) -> bool:
+    return isinstance(value, list | tuple) and all(
+        isinstance(bundle, Mapping)
+        and all(isinstance(name, str) and _amount(amount) for name, amount in bundle.items())
+        and any(bundle.values())
+        for bundle in value
+    )
+
+
+def _settings(value: Any) -> bool:
+    return isinstance(value, Mapping) and all(
+        isinstance(name, str) and isinstance(setting, str | int | float)
+        for name, setting in value.items()
+    )
+
+
 _COUNT = _whole(-1), "a whole number, or -1 for no limit"
 _TEXT = (lambda value: isinstance(value, str) and bool(value)), "a non-empty string"
 _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
@@ -57,6 +73,11 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "starvation_seconds": (_amount, "a number of seconds, 0 or more"),
     "starvation_share": (lambda n: _amount(n) and n <= 0.5, "a number from 0 to 0.5"),
     "runtime_env": (_runtime_env, "a dict, whose env_vars maps strings to strings"),
+    "bundles": (_bundles, 'a list of dicts of resources to amounts, such as [{"CPU": 2}]'),
+    "_system_config": (_settings, "a dict of Ray's settings"),
+    "object_store_memory": (lambda n: _amount(n) and n > 0, "a number of bytes"),
+    "backend": (lambda value: value in ("embedded", "ray"), '"embedded" or "ray"'),
+    "address": _TEXT,
     "name": _TEXT,
     "namespace": _TEXT,
     "lifetime": (lambda value: value in ("detached", "non_detached"), '"detached"'),
@@ -76,8 +97,29 @@ class RuntimeOptions:
     num_cpus: float | None = None
     num_gpus: int | None = None
     resources: Mapping[str, float] = field(default_factory=dict)
+    object_store_memory: float | None = None
+    _system_config: Mapping[str, Any] = field(default_factory=dict)
     starvation_seconds: float = Policy.starvation_seconds
     starvation_share: float = Policy.starvation_share
+
+    @property
+    def starvation(self) -> tuple[float, float]:
+        return self.starvation_seconds, self.starvation_share
+
+    def refuse_all_but(self, *allowed: str) -> None:
+        """For a program that joins a runtime, and so comes too late to decide."""
+        defaults = vars(RuntimeOptions())
+        for name, value in vars(self).items():
+            if value != defaults[name] and name not in allowed:
+                raise InvalidRequest(f"{name} cannot be set when joining a runtime", name)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProgramOptions:
+    """What each program decides for itself."""
+
+    namespace: str | None = None
+    runtime_env: Mapping[str, Any] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

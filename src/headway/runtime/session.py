@@ -5,16 +5,16 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from threading import RLock
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from headway.exceptions import InvalidRequest
-from headway.runtime.options import RuntimeOptions, check_option
+from headway.runtime.options import ProgramOptions, RuntimeOptions, check_option
 
 if TYPE_CHECKING:
     from headway.runtime.backend import Backend
 
 ANNOUNCEMENT = "serving"
-_NO_EFFECT = {"include_dashboard", "logging_level", "log_to_driver", "object_store_memory"}
+_NO_EFFECT = {"include_dashboard", "logging_level", "log_to_driver"}
 """Ray's options that change no result."""
 
 
@@ -41,51 +41,75 @@ class _Session:
 def init(
     address: str | None = None,
     *,
+    backend: Literal["embedded", "ray"] | None = None,
     num_cpus: float | None = None,
     num_gpus: int | None = None,
     resources: Mapping[str, float] | None = None,
+    object_store_memory: float | None = None,
     namespace: str | None = None,
+    runtime_env: Mapping[str, Any] | None = None,
     starvation_seconds: float | None = None,
     starvation_share: float | None = None,
     ignore_reinit_error: bool = False,
+    _system_config: Mapping[str, Any] | None = None,
     **others: object,
 ) -> Context:
     """Starts a runtime on this machine, or joins the one at `address`.
 
-    The address "auto" is this user's running `headway serve`, or the latest of several.
+    That is a Ray cluster's "HOST:PORT" or "ray://HOST:PORT", or another program's
+    `Context.address`. "auto" is this user's latest running `headway serve`, or else a Ray cluster.
 
     Optional: the first task starts one with the machine's usable cores and visible GPUs.
     """
-    settings: dict[str, Any] = {
-        "num_cpus": num_cpus,
-        "num_gpus": num_gpus,
-        "resources": resources,
-        "starvation_seconds": starvation_seconds,
-        "starvation_share": starvation_share,
-    }
-    given = {name: value for name, value in settings.items() if value is not None}
-    for name, value in (given | ({} if namespace is None else {"namespace": namespace})).items():
-        check_option(name, value)
     for name in others.keys() - _NO_EFFECT:
         raise InvalidRequest(f"init has no option {name}", name)
-    if address and given:
-        raise InvalidRequest(f"{next(iter(given))} cannot be set when joining a runtime", "address")
-
-    from headway.runtime.embedded import start
-
+    _given(address=address, backend=backend)
+    program = ProgramOptions(**_given(namespace=namespace, runtime_env=runtime_env))
+    settings = _given(
+        num_cpus=num_cpus,
+        num_gpus=num_gpus,
+        resources=resources,
+        object_store_memory=object_store_memory,
+        starvation_seconds=starvation_seconds,
+        starvation_share=starvation_share,
+        _system_config=_system_config,
+    )
     with _Session.lock:
         if _Session.backend is None:
-            _Session.backend = (
-                start.attach(address, namespace)
-                if address
-                else start.start(RuntimeOptions(**given), namespace)
-            )
+            _Session.backend = _enter(address, backend, RuntimeOptions(**settings), program)
         elif not ignore_reinit_error:
             raise RuntimeError(
                 "a runtime is already in use; call headway.shutdown() first, or pass "
                 "ignore_reinit_error=True"
             )
         return Context(_Session.backend.address)
+
+
+def _given(**options: object) -> dict[str, Any]:
+    given = {name: value for name, value in options.items() if value is not None}
+    for name, value in given.items():
+        check_option(name, value)
+    return given
+
+
+def _enter(
+    address: str | None, backend: str | None, options: RuntimeOptions, program: ProgramOptions
+) -> "Backend":
+    from headway.runtime.embedded import start as embedded
+
+    if address == "auto" and backend != "ray":
+        address = embedded.announced() or address
+    is_path = address is not None and address.startswith("/")
+    if backend == ("ray" if is_path else "embedded") and address:
+        raise InvalidRequest(f"no {backend} runtime is at the address {address!r}", "address")
+    if address is None and backend != "ray":
+        return embedded.start(options, program)
+    if address and is_path:
+        return embedded.attach(address, options, program)
+
+    from headway.runtime.ray import start as ray
+
+    return ray.attach(address, options, program) if address else ray.start(options, program)
 
 
 def shutdown() -> None:
@@ -111,7 +135,8 @@ def current_backend(address: str | None = None) -> "Backend":
 
 def announce() -> None:
     """Makes this the runtime that `init(address="auto")` finds, until a later one is announced."""
-    (current_backend().scratch / ANNOUNCEMENT).touch()
+    if not (backend := current_backend()).is_cluster:  # Ray has its own way to be found
+        (backend.scratch / ANNOUNCEMENT).touch()
 
 
 def use_backend(backend: "Backend") -> None:

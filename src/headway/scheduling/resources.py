@@ -17,6 +17,12 @@ class Demand(NamedTuple):
         amounts = sorted((name, round(amount * UNIT)) for name, amount in custom.items() if amount)
         return Demand(round(cpus * UNIT), round(gpus * UNIT), tuple(amounts))
 
+    @staticmethod
+    def named(amounts: Mapping[str, float]) -> "Demand":
+        """The inverse of `amounts`."""
+        custom = dict(amounts)
+        return Demand.of(custom.pop("CPU", 0), custom.pop("GPU", 0), custom)
+
     def amounts(self) -> dict[str, float]:
         named = [("CPU", self.cpus), ("GPU", self.gpus), *self.custom]
         return {name: amount / UNIT for name, amount in named if amount}

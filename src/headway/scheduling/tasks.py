@@ -71,6 +71,10 @@ class TaskScheduler(Generic[T]):
         if not missing:
             self._enqueue(task, now)
 
+    def backlog(self) -> dict[Demand, int]:
+        """How many tasks are waiting for resources, by demand."""
+        return {demand: len(queue) for demand, queue in self._queues.items() if len(queue)}
+
     def consumers(self, object_id: int) -> list[T]:
         return list(self._consumers.get(object_id, ()))
 

@@ -1,5 +1,7 @@
 """The routes of all served models and apps, as an ASGI application."""
 
+import asyncio
+from contextlib import suppress
 from functools import cache
 
 from starlette.applications import Starlette
@@ -9,8 +11,10 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from headway.deployments.directory import Directory
+from headway.exceptions import RaySystemError
 from headway.protocols.openai.errors import ErrorReply
 from headway.protocols.routes import ROUTES
+from headway.runtime.cluster import cluster_status
 from headway.runtime.session import current_backend
 from headway.server.catalogue import Catalogue
 from headway.server.endpoint import ModelEndpoint
@@ -21,6 +25,7 @@ from headway.server.replies import JsonResponse
 
 MAX_QUEUED = 1024
 """The most requests that wait for one deployment, beyond those that its replicas have."""
+HEAD_SECONDS = 5
 
 
 def create_app(*, api_key: str | None = None) -> tuple[Starlette, Directory]:
@@ -44,8 +49,11 @@ def create_app(*, api_key: str | None = None) -> tuple[Starlette, Directory]:
         return error_response(ErrorReply(503, "a deployment has no ready replica; see /status"))
 
     async def status(request: Request) -> Response:
-        """Lists the deployments and their replicas."""
-        return JsonResponse(catalogue.status)
+        """Lists the deployments and their replicas, and describes the cluster."""
+        cluster = None
+        with suppress(RaySystemError, TimeoutError):  # the replicas may answer without the head
+            cluster = await asyncio.wait_for(asyncio.to_thread(cluster_status), HEAD_SECONDS)
+        return JsonResponse(catalogue.status | {"cluster": cluster})
 
     async def openapi(request: Request) -> Response:
         return JsonResponse(document())

@@ -6,7 +6,7 @@ from typing import Any
 
 from headway.deployments import apps
 from headway.deployments.specs import Table
-from headway.runtime.session import announce
+from headway.runtime.session import announce, current_backend
 from headway.server.listener import Listener
 
 
@@ -30,5 +30,8 @@ def serve_until_stopped(
     gc.freeze()  # or a full collection would stall every stream to walk start-up's objects
     server = HttpServer(app, listener, lambda: on_ready(table), handles_signals=True)
     server.run([listener.socket])
-    if server.drained:
+    if current_backend().is_cluster:  # where apps outlive this program, and others' must
+        for name in targets:
+            apps.delete(name)
+    elif server.drained:
         apps.delete_all()

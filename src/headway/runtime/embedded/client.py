@@ -2,7 +2,7 @@
 
 import socket
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, cast
 
@@ -14,6 +14,7 @@ from headway.runtime.core.links import Handlers, Link
 from headway.runtime.core.messages import ActorSpec, Program, TaskSpec, pack_urgency
 from headway.runtime.core.objects import Ref
 from headway.runtime.core.program import ProgramWatch, describe_program
+from headway.runtime.embedded.cluster import OneNode
 from headway.runtime.embedded.store import Files
 from headway.runtime.embedded.transport import Sockets
 from headway.runtime.loop import Loop
@@ -34,8 +35,10 @@ class EmbeddedClient(Client):
         address: str,
         peer_id: int,
         program: Program | str,
+        variables: Mapping[str, str] | None = None,
     ) -> None:
-        """A worker is given its program. Any other process is one, and gives its namespace.
+        """A worker is given its program. Any other process is one, and gives its namespace
+        and the `variables` to add to its workers' environment.
 
         `connect` takes this client's handlers, and what to call if the hub is lost.
         """
@@ -47,6 +50,8 @@ class EmbeddedClient(Client):
         self.scratch = Path(address).parent
         self.after_shutdown: Callable[[], None] = lambda: None
         self.after_fork: Callable[[], None] = lambda: None
+        self.cluster = OneNode(self._ask, self.node, self.scratch)
+        self._variables = dict(variables or {})
         self._answers: dict[int, Any] = {}
         if isinstance(program, str):
             self._watch: ProgramWatch | None = ProgramWatch(program, self.objects.new_id)
@@ -67,8 +72,7 @@ class EmbeddedClient(Client):
     def create_actor(
         self, code: Code, arguments: Arguments, options: ActorOptions, interface: ActorInterface
     ) -> tuple[ObjectRef, ActorInterface]:
-        for key in (options.runtime_env or {}).keys() - {"env_vars"}:
-            raise InvalidRequest(f'runtime_env\'s {key} needs backend="ray"', "runtime_env")
+        variables = env_vars(options.runtime_env)
         cls = self._export(code)
         packed, inputs = self.objects.pack_arguments(arguments, code.name)
         name = (options.namespace or self._namespace, options.name) if options.name else None
@@ -78,8 +82,8 @@ class EmbeddedClient(Client):
             actor_id = self.objects.new_id()
             creation = TaskSpec(code.name, options.demand)
             task = self._describe_task(creation, cls, packed, inputs, options.urgency())
-            if options.environment or options.runtime_env:
-                task = (*task[:-1], self._own_program(options))
+            if options.environment or variables:
+                task = (*task[:-1], self._own_program(options, variables))
         found = self._ask("create_actor", actor_id, spec, *task)
         actor = self._actor(found)
         if found[0] != actor_id and not options.get_if_exists:
@@ -99,7 +103,7 @@ class EmbeddedClient(Client):
         return cast(tuple[dict[str, float], dict[str, float]], self._ask("resources"))
 
     def environment(self) -> Program:
-        return describe_program(0, self._namespace)
+        return _with(self._variables, describe_program(0, self._namespace))
 
     def shutdown(self) -> None:
         with self.loop:
@@ -128,7 +132,7 @@ class EmbeddedClient(Client):
     ) -> tuple[Any, ...]:
         if self._watch and (program := self._watch.changed()):
             self._program_id = program.id
-            self.hub.send("program", program)
+            self.hub.send("program", _with(self._variables, program))
         input_ids = [code.id]
         for ref in inputs:
             self.objects.share(ref)
@@ -137,11 +141,10 @@ class EmbeddedClient(Client):
             self.waits.donate(inputs, urgency.priority)
         return spec, packed, tuple(input_ids), pack_urgency(urgency), self._program_id
 
-    def _own_program(self, options: ActorOptions) -> int:
+    def _own_program(self, options: ActorOptions, variables: dict[str, str]) -> int:
         """For an actor that is set up unlike its maker."""
         base: Program = options.environment or self.environment()
-        variables = base.environment | dict((options.runtime_env or {}).get("env_vars", {}))
-        program = base._replace(id=self.objects.new_id(), environment=variables)
+        program = _with(variables, base._replace(id=self.objects.new_id()))
         self.hub.send("actors_program", program, options.lifetime == "detached")
         return program.id
 
@@ -160,3 +163,14 @@ class EmbeddedClient(Client):
         self.loop.wait(lambda: question in self._answers or not self._connected)
         self._require_hub()
         return self._answers.pop(question)
+
+
+def env_vars(runtime_env: Mapping[str, Any] | None) -> dict[str, str]:
+    """The only part of a `runtime_env` that works here."""
+    for key in (runtime_env or {}).keys() - {"env_vars"}:
+        raise InvalidRequest(f'runtime_env\'s {key} needs backend="ray"', "runtime_env")
+    return dict((runtime_env or {}).get("env_vars", {}))
+
+
+def _with(variables: dict[str, str], program: Program) -> Program:
+    return program._replace(environment=program.environment | variables)

@@ -15,10 +15,12 @@ from headway.runtime.embedded.directory import Directory, Peer
 from headway.runtime.embedded.dispatcher import Dispatcher
 from headway.runtime.embedded.jobs import Job
 from headway.runtime.embedded.launcher import Launcher
+from headway.runtime.embedded.overview import Overview
 from headway.runtime.embedded.pool import Kind, Worker, WorkerPool
 from headway.runtime.embedded.registry import ActorRegistry
 from headway.runtime.embedded.wire import Connection, greet, listen
 from headway.runtime.loop import Loop
+from headway.runtime.options import RuntimeOptions
 from headway.scheduling.resources import UNIT, Demand
 from headway.scheduling.starvation import Starvation
 from headway.scheduling.tasks import TaskScheduler
@@ -35,7 +37,7 @@ class Hub:
         address: str,
         total: Demand,
         gpu_names: list[str],
-        starvation: tuple[float, float],
+        options: RuntimeOptions,
     ) -> None:
         self._loop = loop
         self._launcher = launcher
@@ -49,14 +51,15 @@ class Hub:
         self._actors_programs: set[int] = set()
         self._directory = Directory()
         self._pool = WorkerPool(self._start_worker, spares=2 * total.cpus // UNIT + 2)
-        self._scheduler = TaskScheduler[Job](total, Starvation(*starvation))
+        self._scheduler = TaskScheduler[Job](total, Starvation(*options.starvation))
         self._dispatcher = Dispatcher(loop, self._directory, self._pool, self._scheduler)
         self._registry = ActorRegistry(
-            loop, self._directory, self._dispatcher, self._pool, starvation
+            loop, self._directory, self._dispatcher, self._pool, options.starvation
         )
         self._handlers = handlers(
             self, self._directory, self._pool, self._dispatcher, self._registry
         )
+        self._handlers |= handlers(Overview(self._scheduler, options._system_config))
         listen(loop, address, self._accept)
 
     def new_peer(self) -> Peer:
@@ -91,12 +94,6 @@ class Hub:
     def on_echo(self, peer: Peer, name: str, *arguments: Any) -> None:
         """Tells a peer that all it sent before has been handled."""
         peer.link.send(name, *arguments)
-
-    def on_resources(self, peer: Peer, question: int) -> None:
-        resources = self._scheduler.resources
-        peer.link.send(
-            "answer", question, (resources.total.amounts(), resources.available().amounts())
-        )
 
     def on_reply_for(self, actor: Peer, caller_id: int, id: int, results: list[Value]) -> None:
         """An actor's reply that the hub must own, or that must follow the actor's holds."""

@@ -2,18 +2,17 @@
 
 import os
 import resource
-import socket
 import tempfile
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 from headway.exceptions import RaySystemError
-from headway.runtime.embedded.client import EmbeddedClient
+from headway.runtime.embedded.client import EmbeddedClient, env_vars
 from headway.runtime.embedded.launcher import Launcher
 from headway.runtime.embedded.wire import Connection, connect, read_greeting
 from headway.runtime.loop import Loop
-from headway.runtime.options import RuntimeOptions
+from headway.runtime.options import ProgramOptions, RuntimeOptions
 from headway.runtime.session import ANNOUNCEMENT
 from headway.scheduling.resources import Demand
 
@@ -22,7 +21,8 @@ WELCOME_SECONDS = 10
 _PREFIX = "headway-"
 
 
-def start(options: RuntimeOptions, namespace: str | None) -> EmbeddedClient:
+def start(options: RuntimeOptions, program: ProgramOptions) -> EmbeddedClient:
+    variables = env_vars(program.runtime_env)
     _allow_many_files()
     # Only its user can enter it. It holds the sockets and the large values.
     folder = tempfile.mkdtemp(prefix=_PREFIX, dir=_parent_folder())
@@ -35,25 +35,26 @@ def start(options: RuntimeOptions, namespace: str | None) -> EmbeddedClient:
     gpus = _gpu_names(options.num_gpus)
     cpus = usable_cores() if options.num_cpus is None else options.num_cpus
     total = Demand.of(cpus, len(gpus), options.resources)
-    starvation = options.starvation_seconds, options.starvation_share
     loop, address = Loop(), f"{folder}/hub"
     with loop:
-        hub = Hub(loop, launcher, address, total, gpus, starvation)
+        hub = Hub(loop, launcher, address, total, gpus, options)
         peer = hub.new_peer()
         client = EmbeddedClient(
             loop,
             lambda handlers, lost: hub.link_locally(peer, handlers),
             address,
             peer.id,
-            namespace or f"anonymous-{peer.id:x}",
+            program.namespace or f"anonymous-{peer.id:x}",
+            variables,
         )
     client.after_shutdown, client.after_fork = launcher.close, launcher.abandon
     return client
 
 
-def attach(address: str, namespace: str | None) -> EmbeddedClient:
+def attach(address: str, options: RuntimeOptions, program: ProgramOptions) -> EmbeddedClient:
+    options.refuse_all_but()
+    variables = env_vars(program.runtime_env)
     _allow_many_files()
-    address = _announced() if address == "auto" else address
     try:
         sock = connect(address)
         sock.settimeout(WELCOME_SECONDS)
@@ -63,14 +64,13 @@ def attach(address: str, namespace: str | None) -> EmbeddedClient:
             f"no runtime answers at {address!r} ({error}); give the `address` that headway.init "
             "returned in a program of yours that is still running"
         ) from None
-    return _join(sock, address, peer_id, namespace or f"anonymous-{peer_id:x}")
+    loop, namespace = Loop(), program.namespace or f"anonymous-{peer_id:x}"
+    with loop:
+        link = partial(Connection, loop, sock)
+        return EmbeddedClient(loop, link, address, peer_id, namespace, variables)
 
 
-def _parent_folder() -> str:
-    return SHARED_MEMORY if os.access(SHARED_MEMORY, os.W_OK) else tempfile.gettempdir()
-
-
-def _announced() -> str:
+def announced() -> str | None:
     """Only in this user's own folders, since what a runtime sends is trusted."""
     found = []
     for folder in Path(_parent_folder()).glob(f"{_PREFIX}*"):
@@ -79,24 +79,11 @@ def _announced() -> str:
                 announced = (folder / ANNOUNCEMENT).stat().st_mtime
                 connect(f"{folder}/hub").close()
                 found.append((announced, f"{folder}/hub"))
-    if not found:
-        raise RaySystemError(
-            'address="auto" found no `headway serve` of yours running; start one, or leave the '
-            "address out"
-        )
-    return max(found)[1]
+    return max(found)[1] if found else None
 
 
-def _join(sock: socket.socket, address: str, peer_id: int, namespace: str) -> EmbeddedClient:
-    loop = Loop()
-    with loop:
-        return EmbeddedClient(
-            loop,
-            partial(Connection, loop, sock),
-            address,
-            peer_id,
-            namespace,
-        )
+def _parent_folder() -> str:
+    return SHARED_MEMORY if os.access(SHARED_MEMORY, os.W_OK) else tempfile.gettempdir()
 
 
 def _gpu_names(count: int | None) -> list[str]:

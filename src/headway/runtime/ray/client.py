@@ -26,16 +26,18 @@ from headway.runtime.core.values import Error
 from headway.runtime.loop import Loop
 from headway.runtime.options import ActorOptions, ResourceOptions, TaskOptions
 from headway.runtime.ray.actor import Actor
+from headway.runtime.ray.cluster import RayCluster
 from headway.runtime.ray.dispatcher import Dispatcher, Job
 from headway.runtime.ray.functions import ray_options
 from headway.runtime.ray.hub import LocalHub
+from headway.runtime.ray.internals import in_client_mode
 from headway.runtime.ray.promises import NAMESPACE, ON_HEAD
 from headway.runtime.ray.store import RayStore, admit
 from headway.runtime.ray.transport import Exchanges
 from headway.runtime.ray.watcher import Watcher
 from headway.runtime.ray.workers import Environment, Setup
 from headway.runtime.refs import ObjectRef
-from headway.scheduling.resources import UNIT
+from headway.scheduling.resources import UNIT, Demand
 from headway.scheduling.starvation import Starvation
 
 _PER_NODE = "node:__internal_implicit_resource_"
@@ -69,6 +71,7 @@ class RayClient(Client):
         hub.client = self.store.client = self
         transport.objects = self.objects
         self.waits.wait_as_task = self.watcher.wait_as_task
+        self.cluster = RayCluster(self._held)
         self._namespace = namespace
         self._is_fixed = is_fixed
         self._disconnect = disconnect
@@ -95,7 +98,7 @@ class RayClient(Client):
 
     def submit(self, code: Code, arguments: Arguments, options: TaskOptions) -> Returns:
         spec, function = self._task_spec(code, options), self._export(code)
-        if (spec.returns == STREAMING or spec.time_limit) and _in_client_mode():
+        if (spec.returns == STREAMING or spec.time_limit) and in_client_mode():
             what = "time_limit" if spec.time_limit else "generator tasks"
             raise InvalidRequest(
                 f"ray:// cannot do {what}; run this program on a node of the cluster"
@@ -211,6 +214,10 @@ class RayClient(Client):
     def _actor_class(self) -> Any:
         return ray.remote(Actor)
 
+    def _held(self) -> dict[Demand, int]:
+        with self.loop:
+            return self.dispatcher.scheduler.backlog() if "dispatcher" in vars(self) else {}
+
     def _own_environment(self) -> Environment:
         """Ray keeps workers apart by their environments, so a reload gets new ones."""
         if self._watch and (program := self._watch.changed()):
@@ -246,7 +253,7 @@ class RayClient(Client):
 
 
 def _placed(settings: dict[str, Any], options: ActorOptions) -> dict[str, Any]:
-    if options.pinned == "here" and not _in_client_mode():
+    if options.pinned == "here" and not in_client_mode():
         node = ray.get_runtime_context().get_node_id()
         settings["scheduling_strategy"] = NodeAffinitySchedulingStrategy(node, soft=False)
     elif options.pinned:
@@ -265,7 +272,3 @@ def _adopt(handle: Any) -> Ref:
 
 def _key(handle: Any) -> bytes:
     return bytes(handle._actor_id.binary())
-
-
-def _in_client_mode() -> bool:
-    return bool(ray.util.client.ray.is_connected())  # type: ignore[no-untyped-call]

@@ -5,6 +5,10 @@ from importlib.util import find_spec
 from headway.exceptions import RaySystemError
 
 
-def require_ray() -> None:
-    if find_spec("ray") is None:
+def has_ray() -> bool:
+    return find_spec("ray") is not None
+
+
+def require_ray(*, as_client: bool = False) -> None:
+    if not has_ray() or (as_client and find_spec("grpc") is None):
         raise RaySystemError("clusters need the extra `ray`: pip install 'headway[ray]'")

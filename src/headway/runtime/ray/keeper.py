@@ -3,6 +3,7 @@
 Ray reads its environment and settings once in a process, so each node needs a fresh one.
 """
 
+import json
 import logging
 import os
 import shutil
@@ -14,8 +15,10 @@ from typing import Any
 
 import psutil
 from ray._private import node as ray_node
+from ray._private.accelerators import tpu
 from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
 from ray._private.parameter import RayParams
+from ray._raylet import Config
 from ray.core.generated.gcs_pb2 import GcsNodeInfo
 
 from headway.runtime.ray.node import Started, is_running
@@ -24,7 +27,7 @@ from headway.runtime.ray.settings import TAKING_TURNS
 _FAREWELL_SECONDS = 5
 
 
-class _Node(ray_node.Node):
+class _Node(ray_node.Node):  # type: ignore[misc]
     def start_api_server(self, **_: object) -> None:
         """Even with the dashboard off, that process asks cloud metadata addresses who hosts it."""
 
@@ -50,15 +53,29 @@ def _start(folder: str, head: str | None, arguments: dict[str, Any]) -> _Node:
     logging.getLogger("ray").setLevel(logging.ERROR)
     # Without these, Ray runs the light agent of its plain install, which serves no HTTP.
     sys.modules["ray.dashboard.optional_deps"] = None  # type: ignore[assignment]
+    tpu._get_tpu_metadata = lambda key: None  # on a machine with TPUs, it too would ask the cloud
     settings = {"min_worker_port": 0, "max_worker_port": 0, **arguments}
     settings |= {"node_ip_address": "127.0.0.1", "temp_dir": folder}
     if head is None:
+        config = dict(settings.get("_system_config") or {})
+        for name, value in config.items():
+            _check_setting(name, value)
         ensure_token_if_auth_enabled()
-        settings["_system_config"] = TAKING_TURNS | dict(settings.get("_system_config") or {})
+        settings["_system_config"] = TAKING_TURNS | config
         settings["no_monitor"] = not settings.get("autoscaling_config")
     else:
         settings |= {"gcs_address": head, "include_log_monitor": False, "webui": ""}
     return _Node(RayParams(**settings), head=head is None, shutdown_at_exit=False)
+
+
+def _check_setting(name: str, value: object) -> None:
+    """Ray's only check ends the process, and a head that ends so is awaited for half a minute."""
+    if (child := os.fork()) == 0:
+        os.closerange(1, 3)
+        Config.initialize(json.dumps({name: value}))
+        os._exit(0)
+    if os.waitpid(child, 0)[1]:
+        raise ValueError(f"_system_config has {name}={value!r:.60}, which Ray does not accept")
 
 
 def _serve(link: Connection, node: Any) -> None:

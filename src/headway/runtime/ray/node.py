@@ -6,7 +6,7 @@ import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property
-from multiprocessing import Pipe
+from multiprocessing.connection import Connection, Pipe
 from typing import Any, NamedTuple
 
 import psutil
@@ -18,6 +18,8 @@ _PRIVATE = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this makes 127.0.0.1 the address
     "RAY_USAGE_STATS_ENABLED": "0",
 }
+_links: set[Connection] = set()
+"""To the keepers of running nodes. A node ends when its link is closed."""
 
 
 class Started(NamedTuple):
@@ -33,6 +35,7 @@ class Node:
         """Joins the `head` at that address, or is one. `arguments` are those of Ray's nodes."""
         require_ray()
         self._link, theirs = Pipe()
+        _links.add(self._link)
         with theirs:
             self._keeper = subprocess.Popen(
                 [sys.executable, "-P", "-m", "headway.runtime.ray.keeper", str(theirs.fileno())],
@@ -69,13 +72,10 @@ class Node:
 
     def stop(self, *, graceful: bool) -> None:
         """Leaves no process. A graceful node tells the head first; the other kind just vanishes."""
+        _links.discard(self._link)
         with self._link, suppress(OSError):  # it has stopped already
             self._link.send(("stop", graceful))
         self._keeper.wait()
-
-    def abandon(self) -> None:
-        """In a forked child, which must not keep its parent's node alive."""
-        self._link.close()
 
     def any_processes_alive(self) -> bool:
         return self._keeper.poll() is None and any(map(is_running, self.pids.values()))
@@ -101,3 +101,12 @@ def is_running(pid: int) -> bool:
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def _after_fork() -> None:
+    """A child must neither stop its parent's nodes nor keep them alive."""
+    while _links:
+        _links.pop().close()
+
+
+os.register_at_fork(after_in_child=_after_fork)

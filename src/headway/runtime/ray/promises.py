@@ -41,11 +41,16 @@ class Board:
 
 
 def find_board() -> Any:
+    return system_actor(Board, "promises")
+
+
+def system_actor(cls: type, name: str) -> Any:
     """One for the cluster, started when first needed."""
-    options = {"name": "promises", "namespace": NAMESPACE, "get_if_exists": True}
-    board: Any = ray.remote(Board)
-    return board.options(
-        **options,
+    actor: Any = ray.remote(cls)
+    return actor.options(
+        name=name,
+        namespace=NAMESPACE,
+        get_if_exists=True,
         lifetime="detached",
         num_cpus=0,
         resources=ON_HEAD,

@@ -12,5 +12,8 @@ would then end workers between two leases, unless it lets them idle for longer."
 
 
 def lacking(config: Mapping[str, Any]) -> dict[str, int]:
-    """What a cluster that has `config` should set."""
-    return TAKING_TURNS if config[_LEASE] > TAKING_TURNS[_LEASE] else {}
+    """What a cluster that was started with `config` should set too."""
+    lacks = {name: value for name, value in TAKING_TURNS.items() if name not in config}
+    if int(config.get(_LEASE, 0)) > TAKING_TURNS[_LEASE]:
+        lacks[_LEASE] = TAKING_TURNS[_LEASE]
+    return lacks

@@ -1,0 +1,118 @@
+"""What a runtime knows of its nodes, and what is asked of its autoscaler."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol, TypedDict
+
+from headway.exceptions import InvalidRequest
+from headway.runtime.options import check_option
+from headway.runtime.session import current_backend
+from headway.scheduling.resources import Demand
+from headway.scheduling.wanted import Bundles
+
+Usage = dict[str, tuple[float, float]]
+"""By resource, what is used and what there is."""
+
+
+class NodeStatus(TypedDict):
+    id: str
+    address: str
+    hostname: str
+    is_head: bool
+    usage: Usage
+
+
+class Pending(TypedDict):
+    resources: dict[str, float]
+    count: int
+
+
+class ClusterStatus(TypedDict):
+    usage: Usage
+    nodes: list[NodeStatus]
+    """The living ones."""
+    pending_demand: list[Pending]
+    resource_requests: list[dict[str, float]]
+    pending_placement_groups: list[Any]
+    events: list[str]
+    """The oldest first."""
+
+
+class Report(TypedDict):
+    """What each backend finds out for itself."""
+
+    nodes: list[NodeStatus]
+    pending: Bundles
+    requested: Bundles
+    events: list[str]
+
+
+class Cluster(Protocol):
+    """An embedded runtime is a cluster of one node, with no autoscaler."""
+
+    def nodes(self) -> list[dict[str, Any]]: ...
+
+    def system_config(self) -> dict[str, Any]: ...
+
+    def request(self, bundles: Bundles) -> None:
+        """Replaces the last request."""
+
+    def report(self) -> Report: ...
+
+
+def nodes() -> list[dict[str, Any]]:
+    """Every node that has joined, as Ray describes them: `NodeID`, `Alive`, `Resources`, ..."""
+    return current_backend().cluster.nodes()
+
+
+def system_config() -> dict[str, Any]:
+    """The settings that the cluster was started with. Those left at Ray's defaults are absent."""
+    return current_backend().cluster.system_config()
+
+
+def request_resources(
+    num_cpus: int | None = None, bundles: Sequence[Mapping[str, float]] | None = None
+) -> None:
+    """Asks the autoscaler for a cluster that could fit this much, whether it is used or not.
+
+    The request stands, even after this program has ended, until the next one replaces it.
+    """
+    if not (num_cpus is None or (type(num_cpus) is int and num_cpus >= 0)):
+        raise InvalidRequest(
+            f"num_cpus must be a whole number, 0 or more; got {num_cpus!r:.60}", "num_cpus"
+        )
+    if bundles is not None:
+        check_option("bundles", bundles)
+    wanted = Bundles({Demand.of(1, 0, {}): num_cpus or 0})
+    current_backend().cluster.request(wanted + Bundles(map(Demand.named, bundles or ())))
+
+
+def cluster_status() -> ClusterStatus:
+    """What the nodes have and use, what is waiting for resources, and how the cluster has grown."""
+    backend = current_backend()
+    report = backend.cluster.report()
+    usage: Usage = {}
+    for node in report["nodes"]:
+        for name, (used, total) in node["usage"].items():
+            used_before, total_before = usage.get(name, (0, 0))
+            usage[name] = round(used_before + used, 4), total_before + total
+    return {
+        "usage": usage,
+        "nodes": report["nodes"],
+        "pending_demand": [
+            {"resources": shape.amounts(), "count": count}
+            for shape, count in report["pending"].most_common()
+        ],
+        "resource_requests": [shape.amounts() for shape in report["requested"].elements()],
+        "pending_placement_groups": [],
+        "events": report["events"],
+    }
+
+
+def usage_of(total: Mapping[str, float], available: Mapping[str, float]) -> Usage:
+    return {name: (round(n - available.get(name, 0), 4), n) for name, n in sorted(total.items())}
+
+
+def resized(total: Mapping[str, float]) -> str:
+    """The event, in the words of Ray's autoscaler."""
+    gpus = f", {total['GPU']:g} GPUs" if total.get("GPU") else ""
+    return f"Resized to {total.get('CPU', 0):g} CPUs{gpus}"

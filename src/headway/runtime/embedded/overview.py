@@ -1,0 +1,32 @@
+"""The hub's answers about the machine as a whole."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from headway.runtime.embedded.directory import Peer
+from headway.runtime.embedded.jobs import Job
+from headway.scheduling.tasks import TaskScheduler
+from headway.scheduling.wanted import Bundles
+
+
+class Overview:
+    def __init__(self, scheduler: TaskScheduler[Job], system_config: Mapping[str, Any]) -> None:
+        self._scheduler = scheduler
+        self._system_config = dict(system_config)
+        self._requested = Bundles()
+
+    def on_resources(self, peer: Peer, question: int) -> None:
+        resources = self._scheduler.resources
+        peer.link.send(
+            "answer", question, (resources.total.amounts(), resources.available().amounts())
+        )
+
+    def on_demand(self, peer: Peer, question: int) -> None:
+        peer.link.send("answer", question, (Bundles(self._scheduler.backlog()), self._requested))
+
+    def on_request(self, peer: Peer, question: int, bundles: Bundles) -> None:
+        self._requested = bundles
+        peer.link.send("answer", question, None)
+
+    def on_system_config(self, peer: Peer, question: int) -> None:
+        peer.link.send("answer", question, self._system_config)
