@@ -40,8 +40,9 @@ def rate(count: int, run: Callable[[int], list[int]]) -> float:
 
 def measure(name: str, cpus: int) -> dict[str, float]:
     started = time.perf_counter()
-    runtime = importlib.import_module(name)
-    runtime.init(num_cpus=cpus, include_dashboard=False)
+    runtime = importlib.import_module(name.removesuffix("-on-ray"))
+    backend = {"backend": "ray"} if name.endswith("-on-ray") else {}
+    runtime.init(num_cpus=cpus, include_dashboard=False, **backend)
     get, echo = runtime.get, runtime.remote(lambda value: value)
     assert get(echo.remote(1)) == 1
     figures = {"first result, ms": (time.perf_counter() - started) * 1e3}
@@ -66,9 +67,14 @@ def measure(name: str, cpus: int) -> dict[str, float]:
         "100 MB array to a task, ms": array_milliseconds(runtime),
     }
     # Ray has no priorities.
-    bulk = {"priority": "bulk"} if name == "headway" else {}
+    bulk = {"priority": "bulk"} if name != "ray" else {}
     nap = runtime.remote(lambda: time.sleep(0.02)).options(**bulk)
     figures["urgent behind 300 bulk, ms"] = urgent_milliseconds(get, echo, nap, 300)
+    # Ray keeps a queue for each function, so there it matters whether both are the same.
+    either = runtime.remote(lambda value=0: value or time.sleep(0.02))
+    figures["the same, of one function, ms"] = urgent_milliseconds(
+        get, either, either.options(**bulk), 300
+    )
     spin = runtime.remote(lambda: spin_for(2)).options(**bulk)
     figures["urgent beside long bulk, ms"] = urgent_milliseconds(get, echo, spin, cpus)
     runtime.shutdown()

@@ -10,7 +10,12 @@ from benchmarks.isolation import bring_up_loopback, exec_isolated
 from headway.machine import usable_cores
 
 ROUNDS = 3
-RUNTIMES = {"Headway": "headway", "Ray": "ray", "`ProcessPoolExecutor`": "pool"}
+RUNTIMES = {
+    "Headway": "headway",
+    "Headway on Ray": "headway-on-ray",
+    "Ray": "ray",
+    "`ProcessPoolExecutor`": "pool",
+}
 
 
 def measure(name: str) -> dict[str, float]:
@@ -24,6 +29,17 @@ def measure(name: str) -> dict[str, float]:
     return figures
 
 
+def cell(load: str, title: str, figure: float | None, rays: float) -> str:
+    """Each of Headway's figures has its lead over Ray beside it."""
+    if figure is None:
+        return ""
+    text = f"{figure:,.0f}" if figure >= 100 else f"{figure:.1f}"
+    lead = figure / rays if load.endswith("/s") else rays / figure
+    return (
+        f"{text} (**{lead:,.{2 if lead < 3 else 1}f}x**)" if title.startswith("Headway") else text
+    )
+
+
 def main() -> None:
     bring_up_loopback()
     # In turns, so that a slow minute of the machine's does not fall on one runtime alone.
@@ -32,13 +48,11 @@ def main() -> None:
         title: {load: median(each[title][load] for each in rounds) for load in loads}
         for title, loads in rounds[0].items()
     }
-    print(f"| | {' | '.join(figures)} | Headway's lead over Ray |")
-    print("| --- |" + " ---: |" * (len(figures) + 1))
-    for load, ours in figures["Headway"].items():
-        rays = figures["Ray"][load]
-        lead = ours / rays if load.endswith("/s") else rays / ours
-        cells = [f"{each[load]:,.1f}" if load in each else "" for each in figures.values()]
-        print(f"| {load} | {' | '.join(cells)} | **{lead:,.1f}x** |")
+    print(f"| | {' | '.join(figures)} |")
+    print("| --- |" + " ---: |" * len(figures))
+    for load, rays in figures["Ray"].items():
+        cells = [cell(load, title, each.get(load), rays) for title, each in figures.items()]
+        print(f"| {load} | {' | '.join(cells)} |")
     print("\n| Headway alone | |\n| --- | ---: |")
     for load, figure in measure("scale").items():
         print(f"| {load} | {figure:,.1f} |")

@@ -39,3 +39,25 @@ def tiny_embedder(tmp_path_factory: pytest.TempPathFactory) -> Path:
 @pytest.fixture(scope="session")
 def tiny_reranker(tmp_path_factory: pytest.TempPathFactory) -> Path:
     return write_encoder(tmp_path_factory.mktemp("reranker"), "reranker")
+
+
+@pytest.fixture(scope="session")
+def shared_ray():
+    import ray
+
+    from headway.testing import Cluster
+    from tests.runtime.conftest import MACHINE
+    from tests.runtime.shared_ray import SharedRay
+
+    with (
+        Cluster(True, MACHINE | {"object_store_memory": 500 * 2**20}) as cluster,
+        ray.init(cluster.address, _node_ip_address="127.0.0.1"),
+    ):
+        yield SharedRay(cluster.address)
+
+
+def pytest_collection_modifyitems(items):
+    """A process has one connection to Ray, so the tests that share one go last."""
+    items.sort(
+        key=lambda item: hasattr(item, "callspec") and item.callspec.params.get("runtime") == "ray"
+    )

@@ -8,7 +8,7 @@ import pytest
 import headway
 from headway import exceptions, serve
 from headway.serve.exceptions import BackPressureError, RequestCancelledError
-from tests.runtime.conftest import Gate, eventually
+from tests.runtime.conftest import Gate, embedded_only, eventually
 
 pytestmark = pytest.mark.usefixtures("runtime")
 
@@ -176,6 +176,7 @@ def test_a_full_queue_sheds_the_least_urgent_call(gate):
     assert [sent.result(), better.result()] == [0, 2]
 
 
+@embedded_only
 def test_a_call_goes_to_the_replica_with_least_work_of_its_class_or_better(gate, tmp_path):
     handle = serve.run(Worker.options(num_replicas=2).bind())
     assert len({handle.run.remote(os.getpid).result() for _ in range(10)}) == 2

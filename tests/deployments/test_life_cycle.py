@@ -10,7 +10,7 @@ import pytest
 import headway
 from headway import exceptions, serve
 from tests.deployments.conftest import replicas
-from tests.runtime.conftest import eventually
+from tests.runtime.conftest import embedded_only, eventually
 
 pytestmark = pytest.mark.usefixtures("runtime")
 
@@ -59,6 +59,7 @@ def under_load(handle):
             thread.join()
 
 
+@embedded_only
 def test_a_dead_replica_is_replaced_and_only_its_started_call_fails(gate):
     handle = serve.run(Service.options(max_ongoing_requests=1).bind())
     started = handle.remote(gate.wait)
@@ -185,6 +186,7 @@ def test_replicas_follow_the_load_down_to_zero_and_back(gate):
     assert handle.remote().result() == 1
 
 
+@embedded_only
 def test_replicas_hold_the_resources_that_they_ask_for():
     options = {"num_cpus": 0.5, "num_gpus": 1, "runtime_env": {"env_vars": {"COLOUR": "teal"}}}
     colour = serve.deployment(lambda: os.environ["COLOUR"], ray_actor_options=options)

@@ -11,15 +11,26 @@ import pytest
 
 import headway
 
-BACKENDS = {"embedded": {}}
+MACHINE = {"num_cpus": 2, "num_gpus": 2, "resources": {"disk": 1}}
+
+embedded_only = pytest.mark.parametrize("runtime", ["embedded"], indirect=True)
+"""For the mechanics of that backend, and the differences that docs/clusters.md lists."""
 
 
-@pytest.fixture(params=BACKENDS)
+@pytest.fixture(params=["embedded", "ray"])
 def runtime(request):
-    with headway.init(
-        num_cpus=2, num_gpus=2, resources={"disk": 1}, **BACKENDS[request.param]
-    ) as c:
-        yield c
+    if request.param == "ray":
+        with request.getfixturevalue("shared_ray").program() as context:
+            yield context
+    else:
+        with headway.init(**MACHINE) as context:
+            yield context
+
+
+def free_resources():
+    """Without those that Ray adds to every node."""
+    available = headway.available_resources()
+    return {name: available[name] for name in ("CPU", "GPU", "disk") if name in available}
 
 
 def eventually(condition):

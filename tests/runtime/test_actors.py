@@ -10,7 +10,8 @@ import pytest
 
 import headway
 from headway import exceptions
-from tests.runtime.conftest import Gate, eventually
+from headway.runtime.session import current_backend
+from tests.runtime.conftest import Gate, embedded_only, eventually
 
 pytestmark = pytest.mark.usefixtures("runtime")
 
@@ -247,6 +248,7 @@ def test_an_actor_that_is_dropped_cleans_up_and_its_class_keeps_its_constants(tm
     eventually((tmp_path / "done").exists)
 
 
+@embedded_only
 def test_a_priority_is_donated_through_a_running_task_and_a_running_call(gate):
     first, last = Log.remote(), Log.remote()
     last.run.remote(gate.wait)
@@ -333,6 +335,8 @@ def submit_the_pinned_items(pools, gate):
 @pytest.mark.parametrize("cls", [Pools, AsyncPools])
 @pytest.mark.parametrize("sender", ["task", "fork", "spawn"])
 def test_all_pools_of_an_actor_share_one_order(gate, sender, cls):
+    if sender == "fork" and current_backend().is_cluster:
+        pytest.skip("Ray cannot be used after a fork")
     pools = headway.remote(cls).remote(gate)
     if sender == "task":
         headway.get(headway.remote(submit_the_pinned_items).remote(pools, gate))

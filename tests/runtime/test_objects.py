@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import headway
-from tests.runtime.conftest import eventually
+from tests.runtime.conftest import embedded_only, eventually
 
 LARGE = 1_000_000
 
@@ -42,6 +42,7 @@ def test_nobody_can_change_anothers_array(runtime, size, gate):
     np.testing.assert_array_equal(headway.get(ref), np.arange(size))
 
 
+@embedded_only
 def test_a_large_array_is_read_without_a_copy_and_outlives_its_ref(runtime):
     ref = headway.put(np.ones(LARGE))
     (path,) = files(runtime)
@@ -62,6 +63,7 @@ def test_a_tensor_is_copied_on_write(runtime, size):
     assert torch.equal(headway.get(ref), tensor)
 
 
+@embedded_only
 def test_every_kind_of_large_value_is_freed_with_its_last_ref(runtime):
     keeper, same = Keeper.remote(), headway.remote(lambda value: value)
     headway.get(keeper.keep.remote(np.ones(LARGE)))
@@ -73,6 +75,7 @@ def test_every_kind_of_large_value_is_freed_with_its_last_ref(runtime):
     eventually(lambda: not files(runtime))
 
 
+@embedded_only
 def test_a_borrower_keeps_an_object_until_it_lets_go_or_dies(runtime):
     keeper = Keeper.remote()
     make = headway.remote(lambda: [headway.put(np.ones(LARGE))]).options(max_calls=1)
@@ -83,6 +86,7 @@ def test_a_borrower_keeps_an_object_until_it_lets_go_or_dies(runtime):
     eventually(lambda: not files(runtime))
 
 
+@embedded_only
 def test_a_ref_that_a_function_captured_is_freed_with_the_function(runtime):
     def run(ref):
         return headway.get(headway.remote(lambda: headway.get(ref).sum()).remote())

@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 import headway
-from tests.runtime.conftest import eventually
+from tests.runtime.conftest import embedded_only, eventually
 
 
 def output(process):
@@ -38,6 +38,7 @@ def test_a_script_needs_no_init_or_guard_and_shows_its_workers_output(script):
     assert output(script(program)) == ["hello 日本", "INFO:mine:logged", "no newline"]
 
 
+@embedded_only
 def test_output_reaches_a_replaced_stdout_as_in_a_notebook(runtime, capsys):
     headway.get(headway.remote(print).remote("from a worker"))
     assert capsys.readouterr().out == "from a worker\n"
@@ -121,6 +122,7 @@ def is_alive(process):
         return False
 
 
+@embedded_only
 def test_another_program_joins_and_gets_workers_that_see_its_code(runtime, script, tmp_path):
     (tmp_path / "theirs.py").write_text("def shout(text): print(text.upper())")
     program = """
@@ -142,6 +144,7 @@ def test_another_program_joins_and_gets_workers_that_see_its_code(runtime, scrip
     eventually(lambda: headway.available_resources() == {"CPU": 1, "GPU": 2, "disk": 1})
 
 
+@embedded_only
 def test_a_joined_program_hears_when_the_runtime_ends(runtime, script):
     program = """
         headway.init(address=sys.argv[1])

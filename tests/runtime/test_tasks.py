@@ -12,7 +12,7 @@ import pytest
 
 import headway
 from headway import exceptions
-from tests.runtime.conftest import Gate, eventually
+from tests.runtime.conftest import Gate, embedded_only, eventually, free_resources
 
 pytestmark = pytest.mark.usefixtures("runtime")
 
@@ -110,6 +110,7 @@ def test_tasks_that_wait_for_tasks_do_not_deadlock():
 
 
 @pytest.mark.parametrize("how", ["await", "future"])
+@embedded_only
 def test_a_task_that_awaits_gives_up_its_cpus(how):
     async def child():
         return await echo.remote(1)
@@ -121,11 +122,13 @@ def test_a_task_that_awaits_gives_up_its_cpus(how):
     assert headway.get([parent.remote(), parent.remote()]) == [1, 1]
 
 
+@embedded_only
 def test_children_go_before_parents_that_have_not_started():
     parent = headway.remote(lambda n: headway.get(echo.remote(n)) == n and os.getpid())
     assert len(set(headway.get([parent.remote(n) for n in range(200)]))) < 50
 
 
+@embedded_only
 def test_urgent_tasks_that_cut_into_a_burst_lose_nothing():
     urgent = echo.options(priority=-1)
     for _ in range(30):
@@ -198,11 +201,11 @@ def test_many_threads_submit_and_wait_at_once():
 def test_resources_are_held_and_hold_up_only_those_who_need_them(gate):
     first, second = (held.options(resources={"disk": 1}).remote(gate) for _ in range(2))
     gate.waiters()
-    assert headway.available_resources() == {"CPU": 1, "GPU": 2}
+    eventually(lambda: free_resources() == {"CPU": 1, "GPU": 2})
     assert headway.get(echo.remote(1)) == 1
     gate.open()
     headway.get([first, second])
-    assert headway.available_resources() == headway.cluster_resources()
+    eventually(lambda: free_resources() == {"CPU": 2, "GPU": 2, "disk": 1})
 
 
 def test_gpus_are_named_and_fractions_share_one(gate):
@@ -423,6 +426,7 @@ def test_a_failure_in_a_chain_of_short_tasks_reaches_all_later_ones(gate, surpri
             headway.get(ref)
 
 
+@embedded_only
 def test_a_short_task_runs_at_most_once_whatever_is_cancelled_or_cuts_in(tmp_path):
     log = tmp_path / "log"
     log.touch()
@@ -489,6 +493,7 @@ def test_a_set_priority_is_donated_down_a_chain_and_a_default_one_is_not(gate, t
     assert log.read_text() == "cdUnab"
 
 
+@embedded_only
 def test_an_urgent_task_starts_while_bulk_tasks_hold_every_cpu(gate):
     bulk = [held.options(priority="bulk").remote(gate) for _ in range(3)]
     assert {os.getpriority(os.PRIO_PROCESS, pid) for pid in gate.waiters(2)} == {19}
@@ -498,6 +503,7 @@ def test_an_urgent_task_starts_while_bulk_tasks_hold_every_cpu(gate):
     headway.get(bulk)
 
 
+@embedded_only
 def test_an_urgent_get_lifts_a_queued_bulk_task_and_its_children(gate):
     for _ in range(2):
         held.options(priority="bulk").remote(gate)

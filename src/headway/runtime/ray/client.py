@@ -56,9 +56,8 @@ class RayClient(Client):
         *,
         is_fixed: bool,
         disconnect: Callable[[], None],
-        setup: bytes | None = None,
     ) -> None:
-        """`is_fixed` says that no node will join. A worker is given its program's `setup`."""
+        """`is_fixed` says that no node will join."""
         loop, hub = Loop(), LocalHub()
         self.hub_handlers: Handlers = handlers(hub)
         self.starvation = starvation
@@ -72,8 +71,8 @@ class RayClient(Client):
         self._namespace = namespace
         self._is_fixed = is_fixed
         self._disconnect = disconnect
-        self._watch = None if setup else ProgramWatch(namespace, self.objects.new_id)
-        self._environment = Environment(setup or b"", {})
+        self._watch: ProgramWatch | None = ProgramWatch(namespace, self.objects.new_id)
+        self._environment = Environment(b"", {})
 
     @cached_property
     def dispatcher(self) -> Dispatcher:
@@ -92,6 +91,10 @@ class RayClient(Client):
         if folder.lstat().st_uid != os.getuid():
             raise PermissionError(f"{folder} belongs to another user")
         return folder
+
+    def work_for(self, namespace: str, environment: Environment) -> None:
+        """In a worker: what it submits belongs to the program whose work it runs."""
+        self._namespace, self._environment, self._watch = namespace, environment, None
 
     def submit(self, code: Code, arguments: Arguments, options: TaskOptions) -> Returns:
         spec, function = self._task_spec(code, options), self._export(code)

@@ -24,7 +24,7 @@ class Environment(NamedTuple):
     runtime_env: dict[str, Any]
 
 
-@lru_cache(maxsize=16)
+@lru_cache(maxsize=1)
 def worker_client(pickled: bytes) -> Any:
     """This worker's `RayClient`."""
     from headway.runtime.ray.client import RayClient  # which refers to this module
@@ -34,7 +34,7 @@ def worker_client(pickled: bytes) -> Any:
     if setup.log_level is not None:
         logging.basicConfig(level=setup.log_level)
     if not session.is_initialized():
-        session.use_backend(
-            RayClient(*setup[:3], is_fixed=setup.is_fixed, disconnect=lambda: None, setup=pickled)
-        )
-    return session.current_backend()
+        session.use_backend(RayClient(*setup[:3], is_fixed=setup.is_fixed, disconnect=lambda: None))
+    client: Any = session.current_backend()
+    client.work_for(setup.namespace, Environment(pickled, {}))
+    return client
