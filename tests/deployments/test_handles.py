@@ -122,7 +122,7 @@ def test_urgency_is_inherited_at_every_hop(method):
 
 def test_waiting_calls_are_ordered_lifted_cancelled_and_expired(gate):
     handle = serve.run(Worker.options(max_ongoing_requests=1).bind())
-    handle.run.remote(gate.wait)
+    handle.run.options(tenant="other").remote(gate.wait)
     gate.waiters()
     asks = {"a": "bulk", "b": "bulk", "c": 5, "n": 0, "m": 0, "i": -1}
     calls = {label: handle.note.options(priority=p).remote(label) for label, p in asks.items()}

@@ -1,5 +1,6 @@
 """One connection to Ray for the whole contract suite, since a new one would need new workers."""
 
+import asyncio
 import gc
 import secrets
 from contextlib import contextmanager
@@ -34,10 +35,17 @@ class SharedRay:
         with client.loop:
             for job in set(client.dispatcher.scheduler.producers.values()):
                 client.dispatcher.stop(job)
-        for actor in ray._private.state.actors().values():
-            if actor["State"] != "DEAD" and actor["Name"] != "promises":
-                ray._private.worker.global_worker.core_worker.kill_actor(
-                    ray.ActorID.from_hex(actor["ActorID"]), True
-                )
+        while living := _living_actors():  # the controller may replace one as it goes
+            asyncio.run(_kill(living))
         whole = {"CPU": MACHINE["num_cpus"], "GPU": MACHINE["num_gpus"], **MACHINE["resources"]}
         eventually(lambda: free_resources() == whole)
+
+
+def _living_actors():
+    actors = ray._private.state.actors().values()
+    return [a["ActorID"] for a in actors if a["State"] != "DEAD" and a["Name"] != "promises"]
+
+
+async def _kill(ids):
+    head = ray._private.worker.global_worker.gcs_client
+    await asyncio.gather(*(head.async_kill_actor(ray.ActorID.from_hex(id), True, True) for id in ids))

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from headway.scheduling.balancing import Balancer, Ticket
 from headway.scheduling.scaling import AutoscalingConfig, Scaler
+from headway.scheduling.slots import Slots, class_index
 from headway.scheduling.turns import HOLD_OFF_SECONDS, Claim, Hunger, next_turn
 from headway.urgency import Urgency
 
@@ -88,3 +89,9 @@ def test_a_starved_seat_gets_a_twentieth_of_the_device():
         if grant.seat:
             hunger.served(0.1, now + 0.1, as_relief=grant.is_relief)
     assert turns[1] == pytest.approx(50, abs=3)
+
+
+def test_a_slot_that_is_kept_for_a_class_is_closed_to_worse_work_unless_that_starves():
+    slots = Slots(1, kept_for=class_index(0))
+    assert [slots.has_room(priority) for priority in (-1, 0, 1)] == [True, True, False]
+    assert slots.has_room(1, starved=True)

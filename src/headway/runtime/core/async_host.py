@@ -14,7 +14,7 @@ from headway.runtime.core.host import Host
 from headway.runtime.core.reception import IncomingCall
 from headway.runtime.core.values import Value
 from headway.runtime.routing import STREAM_WINDOW
-from headway.scheduling.slots import Slots
+from headway.scheduling.slots import Slots, class_index
 
 CONCURRENCY = 1000
 LEASE_SECONDS = 0.05
@@ -32,6 +32,7 @@ class AsyncHost(Host):
         """Each turn, with what it waits on if its stream's reader is behind."""
         self._batch: asyncio.Task[None] | None = None
         self._timer: asyncio.TimerHandle | None = None
+        self._keeping: asyncio.TimerHandle | None = None
         self._woken = False
         self._last_priority = 0.0
         self._outbox: list[tuple[IncomingCall, int, Value]] = []
@@ -96,10 +97,24 @@ class AsyncHost(Host):
         del self._running[task]
         if task is self._batch:
             self._batch = None
-        self._slots.change(turn[0].urgency.priority, -1)
+        priority = turn[0].urgency.priority
+        if self._served and self._reception.has_unstarted and not self._slots.has_room(priority):
+            self._keep_slot(class_index(priority))
+        self._slots.change(priority, -1)
         self._reception.finish(turn, started)
         if self._reception.has_unstarted:
             self._wake()
+
+    def _keep_slot(self, index: int) -> None:
+        def give_up() -> None:
+            self._slots.kept_for = None
+            self._wake()
+
+        if self._slots.kept_for is None or index <= self._slots.kept_for:
+            if self._keeping:
+                self._keeping.cancel()
+            self._slots.kept_for = index
+            self._keeping = self._events.call_later(self._client.refill_seconds, give_up)
 
     def _told(self, call: IncomingCall, task: asyncio.Task[None]) -> None:
         if call.cancelled:

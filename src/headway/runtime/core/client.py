@@ -40,6 +40,9 @@ _GONE = "the runtime has been shut down, or the program that started it has ende
 class Client:
     """The part of `Backend` that does not depend on where processes run."""
 
+    refill_seconds: float
+    """Enough for a caller to hear of an answer and send its next call."""
+
     def __init__(
         self,
         loop: Loop,

@@ -26,6 +26,7 @@ class EmbeddedClient(Client):
     """Implements `Backend`."""
 
     is_cluster = False
+    refill_seconds = 0.003
 
     def __init__(
         self,

@@ -47,6 +47,7 @@ class RayClient(Client):
     """Implements `Backend`, once Ray is connected."""
 
     is_cluster = True
+    refill_seconds = 0.015
 
     def __init__(
         self,
