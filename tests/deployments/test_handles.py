@@ -8,7 +8,7 @@ import pytest
 import headway
 from headway import exceptions, serve
 from headway.serve.exceptions import BackPressureError, RequestCancelledError
-from tests.runtime.conftest import Gate, eventually
+from tests.runtime.conftest import Gate, embedded_only, eventually
 
 pytestmark = pytest.mark.usefixtures("runtime")
 
@@ -122,7 +122,7 @@ def test_urgency_is_inherited_at_every_hop(method):
 
 def test_waiting_calls_are_ordered_lifted_cancelled_and_expired(gate):
     handle = serve.run(Worker.options(max_ongoing_requests=1).bind())
-    handle.run.remote(gate.wait)
+    handle.run.options(tenant="other").remote(gate.wait)
     gate.waiters()
     asks = {"a": "bulk", "b": "bulk", "c": 5, "n": 0, "m": 0, "i": -1}
     calls = {label: handle.note.options(priority=p).remote(label) for label, p in asks.items()}
@@ -176,6 +176,7 @@ def test_a_full_queue_sheds_the_least_urgent_call(gate):
     assert [sent.result(), better.result()] == [0, 2]
 
 
+@embedded_only
 def test_a_call_goes_to_the_replica_with_least_work_of_its_class_or_better(gate, tmp_path):
     handle = serve.run(Worker.options(num_replicas=2).bind())
     assert len({handle.run.remote(os.getpid).result() for _ in range(10)}) == 2
