@@ -48,4 +48,6 @@ def _living_actors():
 
 async def _kill(ids):
     head = ray._private.worker.global_worker.gcs_client
-    await asyncio.gather(*(head.async_kill_actor(ray.ActorID.from_hex(id), True, True) for id in ids))
+    await asyncio.gather(
+        *(head.async_kill_actor(ray.ActorID.from_hex(id), True, True) for id in ids)
+    )

@@ -52,13 +52,11 @@ class Head:
     """The control store of a cluster: by default, the one that this process has joined."""
 
     def __init__(self, address: str | None = None) -> None:
-        if address:
-            AuthenticationTokenLoader.instance().reset_cache()  # the token may be newer than Ray
-            ensure_token_if_auth_enabled(create_token_if_missing=False)
         self._client = GcsClient(address) if address else worker.global_worker.gcs_client
 
     def check_versions(self) -> None:
-        utils.check_version_info(get_cluster_metadata(self._client), "this machine")
+        if versions := get_cluster_metadata(self._client):
+            utils.check_version_info(versions, "this machine")
 
     def members(self) -> list[Member]:
         return [
@@ -110,8 +108,14 @@ def system_config() -> dict[str, Any]:
     return dict(state.state.get_system_config())
 
 
+def load_token() -> None:
+    """Afresh, since Ray remembers what it found first. Raises `AuthenticationError`."""
+    AuthenticationTokenLoader.instance().reset_cache()
+    ensure_token_if_auth_enabled(create_token_if_missing=False)
+
+
 def in_client_mode() -> bool:
-    return bool(ray.util.client.ray.is_connected())  # type: ignore[no-untyped-call]
+    return bool(ray.util.client.ray.is_connected())
 
 
 def on_cluster(function: Callable[..., T], *arguments: object) -> T:

@@ -36,6 +36,7 @@ def join(
     namespace = program.namespace or f"anonymous-{secrets.token_hex(6)}"
     undo.callback(ray.shutdown)
     with _explained(address), ExitStack() as meanwhile:
+        internals.load_token()
         if not address.startswith(CLIENT) and _own_node(address).address == "127.0.0.1":
             meanwhile.enter_context(internals.on_loopback())
         ray.init(

@@ -27,7 +27,7 @@ from headway.runtime.ray.settings import TAKING_TURNS
 _FAREWELL_SECONDS = 5
 
 
-class _Node(ray_node.Node):  # type: ignore[misc]
+class _Node(ray_node.Node):
     def start_api_server(self, **_: object) -> None:
         """Even with the dashboard off, that process asks cloud metadata addresses who hosts it."""
 

@@ -1,0 +1,165 @@
+import json
+import os
+import socket
+import sys
+import threading
+
+import psutil
+import pytest
+import ray
+
+import headway
+from headway.exceptions import InvalidRequest, RaySystemError
+from headway.runtime.ray import internals
+from headway.runtime.ray.node import is_running
+from headway.runtime.ray.settings import TAKING_TURNS, lacking
+from tests.cluster.conftest import free_port
+from tests.runtime.conftest import eventually
+
+
+@pytest.fixture(params=["node", "client"])
+def address(request, cluster, client_port):
+    return cluster.address if request.param == "node" else f"ray://127.0.0.1:{client_port}"
+
+
+def refusal(kind, *arguments, **options):
+    with pytest.raises(kind) as caught:
+        headway.init(*arguments, **options)
+    assert "\n" not in str(caught.value)
+    assert not headway.is_initialized()
+    return str(caught.value)
+
+
+def test_a_program_runs_the_code_that_it_ships(address, tmp_path):
+    (tmp_path / "shipped.py").write_text("import os\nGREETING = os.environ['GREETING']")
+
+    @headway.remote
+    def greet():
+        import shipped
+
+        return shipped.GREETING
+
+    @headway.remote
+    class Shouter:
+        def shout(self, text):
+            return text.upper()
+
+    headway.init(
+        address, runtime_env={"working_dir": str(tmp_path), "env_vars": {"GREETING": "hi"}}
+    )
+    assert headway.get(Shouter.remote().shout.remote(greet.remote())) == "HI"
+    assert headway.cluster_status()["usage"]["CPU"][1] == 2
+
+
+def test_an_embedded_runtime_takes_variables_and_nothing_else():
+    assert "working_dir needs" in refusal(InvalidRequest, runtime_env={"working_dir": "."})
+
+    @headway.remote(runtime_env={"env_vars": {"OWN": "b"}})
+    class Reader:
+        def read(self):
+            return os.environ["SHARED"] + os.environ["OWN"]
+
+    headway.init(runtime_env={"env_vars": {"SHARED": "a"}})
+    refs = [headway.remote(lambda: os.getenv("SHARED")).remote(), Reader.remote().read.remote()]
+    assert (headway.get(refs), os.getenv("SHARED")) == (["a", "ab"], None)
+
+
+def test_a_local_ray_keeps_to_loopback_and_ends_with_its_program(script, monkeypatch):
+    monkeypatch.delenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", raising=False)
+    program = script("""
+        headway.init(backend="ray", num_cpus=1, resources={"disk": 3})
+        print(headway.get(headway.remote(headway.cluster_resources).remote())["disk"])
+        input()
+    """)
+    assert program.stdout.readline() == "3.0\n"
+    family = [psutil.Process(program.pid), *psutil.Process(program.pid).children(recursive=True)]
+    hosts = {each.laddr.ip for process in family for each in process.net_connections()}
+    assert hosts <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
+    program.kill()
+    eventually(lambda: not any(is_running(process.pid) for process in family))
+
+
+def test_auto_finds_a_ray_cluster(cluster, monkeypatch):
+    monkeypatch.setenv("RAY_ADDRESS", cluster.address)
+    assert headway.init("auto", backend="ray").address == cluster.address
+
+
+def test_a_cluster_that_lacks_a_setting_gets_one_warning(cluster, monkeypatch, caplog):
+    headway.init(cluster.address)
+    headway.shutdown()
+    assert caplog.messages == []
+    monkeypatch.setattr(internals, "system_config", dict)
+    for _ in range(2):
+        headway.init(cluster.address)
+        headway.shutdown()
+    (warning,) = caplog.messages
+    assert f"--system-config='{json.dumps(TAKING_TURNS)}'" in warning
+
+
+def test_a_long_lease_counts_as_lacking():
+    lease = "worker_lease_timeout_milliseconds"
+    assert lacking(TAKING_TURNS | {lease: 500}) == {lease: 20}
+
+
+def test_a_wrong_token_is_named(address, monkeypatch):
+    monkeypatch.setenv("RAY_AUTH_TOKEN", "wrong")
+    assert "token for the cluster" in refusal(RaySystemError, address)
+
+
+def test_another_version_is_named(address, monkeypatch):
+    theirs = ray.__version__
+    monkeypatch.setattr(ray, "__version__", "1.2.3")
+    message = refusal(RaySystemError, address)
+    assert f"it runs Ray {theirs} " in message
+    assert "this program has Ray 1.2.3 " in message
+
+
+def test_a_machine_outside_the_cluster_is_told_of_the_client(cluster, monkeypatch):
+    monkeypatch.setattr(internals, "local_node_ids", set)
+    assert "ray://" in refusal(RaySystemError, cluster.address)
+
+
+@pytest.mark.parametrize("scheme", ["", "ray://"])
+def test_a_closed_port_is_named(scheme):
+    address = f"{scheme}127.0.0.1:{free_port()}"
+    assert f"no runtime answers at {address!r}" in refusal(RaySystemError, address)
+
+
+def test_a_missing_extra_is_named(cluster, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    assert "headway[ray]" in refusal(RaySystemError, backend="ray")
+    assert "headway[ray]" in refusal(RaySystemError, cluster.address)
+
+
+def test_a_setting_that_ray_lacks_is_named():
+    assert "no_such=1" in refusal(RaySystemError, backend="ray", _system_config={"no_such": 1})
+
+
+@pytest.mark.parametrize(
+    ("options", "says"),
+    [
+        ({"backend": "dask"}, "backend must be"),
+        ({"address": 6379}, "address must be"),
+        ({"address": "localhost"}, "HOST:PORT"),
+        ({"address": "http://127.0.0.1:1"}, "HOST:PORT"),
+        ({"address": "127.0.0.1:1", "backend": "embedded"}, "no embedded runtime"),
+        ({"address": "127.0.0.1:1", "num_cpus": 2}, "num_cpus cannot be set"),
+        ({"address": "127.0.0.1:1", "_system_config": {"a": 1}}, "_system_config cannot be set"),
+        ({"_system_config": ["a"]}, "_system_config must be"),
+    ],
+    ids=str,
+)
+def test_wrong_options_are_refused(options, says):
+    assert says in refusal(InvalidRequest, **options)
+
+
+def test_a_web_server_is_not_taken_for_a_head():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+
+        def answer():
+            with listener.accept()[0] as sock:
+                sock.recv(100)
+                sock.sendall(b"HTTP/1.1 400 Bad Request\r\n\r\n")
+
+        threading.Thread(target=answer).start()
+        assert "web server" in refusal(RaySystemError, f"127.0.0.1:{listener.getsockname()[1]}")
