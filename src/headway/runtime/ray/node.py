@@ -14,9 +14,10 @@ import psutil
 from headway.exceptions import RaySystemError
 from headway.runtime.ray.extra import require_ray
 
-_PRIVATE = {
+_ENVIRONMENT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this makes 127.0.0.1 the address
     "RAY_USAGE_STATS_ENABLED": "0",
+    "GRPC_ENABLE_FORK_SUPPORT": "0",  # its hooks can break the fork that serves a ray:// client
 }
 _links: set[Connection] = set()
 """To the keepers of running nodes. A node ends when its link is closed."""
@@ -39,7 +40,7 @@ class Node:
         with theirs:
             self._keeper = subprocess.Popen(
                 [sys.executable, "-P", "-m", "headway.runtime.ray.keeper", str(theirs.fileno())],
-                env=os.environ | _PRIVATE,
+                env=os.environ | _ENVIRONMENT,
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 process_group=0,  # out of the reach of Ctrl-C
