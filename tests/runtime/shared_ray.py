@@ -1,9 +1,10 @@
 """One connection to Ray for the whole contract suite, since a new one would need new workers."""
 
-import asyncio
 import gc
+import os
+import signal
 import secrets
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import ray
 
@@ -35,17 +36,21 @@ class SharedRay:
         with client.loop:
             for job in set(client.dispatcher.scheduler.producers.values()):
                 client.dispatcher.stop(job)
-        while living := _living_actors():  # the controller may replace one as it goes
-            asyncio.run(_kill(living))
+        eventually(_kill_actors)  # the controller may replace one as it goes
         whole = {"CPU": MACHINE["num_cpus"], "GPU": MACHINE["num_gpus"], **MACHINE["resources"]}
         eventually(lambda: free_resources() == whole)
 
 
-def _living_actors():
+def _kill_actors():
+    """Returns whether none was left."""
     actors = ray._private.state.actors().values()
-    return [a["ActorID"] for a in actors if a["State"] != "DEAD" and a["Name"] != "promises"]
-
-
-async def _kill(ids):
-    head = ray._private.worker.global_worker.gcs_client
-    await asyncio.gather(*(head.async_kill_actor(ray.ActorID.from_hex(id), True, True) for id in ids))
+    living = [each for each in actors if each["State"] != "DEAD" and each["Name"] != "promises"]
+    for actor in living:
+        try:
+            worker = ray._private.worker.global_worker.core_worker
+            worker.kill_actor(ray.ActorID.from_hex(actor["ActorID"]), True)
+        except ray.exceptions.ActorHandleNotFoundError:
+            if actor["Pid"]:
+                with suppress(ProcessLookupError):
+                    os.kill(actor["Pid"], signal.SIGKILL)
+    return not living
