@@ -132,3 +132,21 @@ def test_a_deployment_gives_up_its_turn_while_it_waits(tiny_embedder):
     user = serve.run(User.bind(serve.model(tiny_embedder)))
     calls = [method.remote() for method in (user.blocking, user.awaiting) * 5]
     assert [each.result() for each in calls] == [1] * 10
+
+
+def test_a_chat_returns_to_the_replica_that_has_its_earlier_turns(tiny_model, port, http):
+    llm = serve.run(serve.model(tiny_model, num_replicas=2), port=port)
+    usage = {"stream_options": {"include_usage": True}}
+
+    def streamed(body):
+        return list(llm.chat.options(stream=True).remote(body, **usage))[-1]
+
+    def posted(body):
+        return http.post("/v1/chat/completions", json=body).json()
+
+    for name, ask in enumerate([lambda body: llm.chat.remote(**body).result(), streamed, posted]):
+        messages = [{"role": "user", "content": f"{name} asks about the tide. " * 8}]
+        first = ask({"messages": messages, "max_tokens": 1})["usage"]
+        messages += [{"role": "assistant", "content": "Yes."}, *HELLO]
+        second = ask({"messages": messages, "max_tokens": 1})["usage"]
+        assert second["prompt_tokens_details"]["cached_tokens"] > first["prompt_tokens"] / 2

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any, NoReturn, Self
 
 from headway.deployments.directory import Directory, current_directory
+from headway.deployments.prompts import prompt_parts
 from headway.deployments.responses import (
     DeploymentResponse,
     DeploymentResponseGenerator,
@@ -15,6 +16,7 @@ from headway.deployments.specs import Key
 from headway.exceptions import InvalidRequest
 from headway.runtime.options import MethodOptions
 from headway.runtime.refs import ObjectRef
+from headway.scheduling.affinity import Marks, mark
 from headway.urgency import Priority, adopt_urgency
 
 RESUMABLE = "_stream"
@@ -75,10 +77,11 @@ class DeploymentHandle:
             args = tuple(map(as_input, args))
         if kwargs:
             kwargs = {name: as_input(value) for name, value in kwargs.items()}
+        if self._is_model:
+            body = args[0] | kwargs if args and type(args[0]) is dict else kwargs
+            return self._ask_model(body, args, kwargs)
         if self._options.num_returns == 1:
             return DeploymentResponse(self._call(self._method, args, kwargs, self._options))
-        if self._is_model:
-            return self._model_stream(args, kwargs)
         return DeploymentResponseGenerator(self._call(self._method, args, kwargs, self._options))
 
     def __getattr__(self, name: str) -> Self:
@@ -103,9 +106,22 @@ class DeploymentHandle:
         directory = self._directory or current_directory()
         return directory.backend.call(directory.router(self._key), method, (args, kwargs), options)
 
-    def _model_stream(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> ModelStream:
+    def _ask_model(
+        self, body: Mapping[str, object], args: tuple[Any, ...], kwargs: Mapping[str, Any]
+    ) -> Any:
+        """`body` is what the arguments say. Its prompt leads the call to a replica that has it."""
+        options = self._options
+        if (self._directory or current_directory()).router(self._key).has_choice:
+            options = replace(options, marks=mark(prompt_parts(body)))
+        if options.num_returns == 1:
+            return DeploymentResponse(self._call(self._method, args, kwargs, options))
+        return self._model_stream(args, kwargs, options.marks)
+
+    def _model_stream(
+        self, args: tuple[Any, ...], kwargs: Mapping[str, Any], marks: Marks
+    ) -> ModelStream:
         """Every attempt has the first one's urgency and arguments, whoever is reading by then."""
-        context, options = copy_context(), MethodOptions(num_returns="streaming")
+        context, options = copy_context(), MethodOptions(num_returns="streaming", marks=marks)
         context.run(adopt_urgency, self._options.urgency())
         put = (self._directory or current_directory()).backend.put
         args = tuple(each if isinstance(each, ObjectRef) else put(each) for each in args)

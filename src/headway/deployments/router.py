@@ -53,6 +53,11 @@ class Router:
         self._reporting = False
         self._was_called = False  # since the last report
 
+    @property
+    def has_choice(self) -> bool:
+        """It needs no lock."""
+        return len(self._replicas) > 1
+
     def update(self, target: Target | None, *, is_fresh: bool) -> None:
         """Only a table that `is_fresh` can show that the deployment does not exist."""
         was_known, self._target = self._target is not None, target
@@ -71,6 +76,7 @@ class Router:
 
     def offer(self, call: RoutedCall) -> None:
         ticket = call.ticket = _Ticket(None, call.urgency, None, call)
+        ticket.marks = call.marks
         self._enter(ticket)
         if self._balancer.held and (target := self._target):
             limit = target.max_queued or self._queue_limit

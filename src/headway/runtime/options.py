@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any, Literal, Self
 
 from headway.exceptions import InvalidRequest
+from headway.scheduling.affinity import Marks
 from headway.scheduling.limits import Policy
 from headway.scheduling.resources import Demand
 from headway.urgency import Priority, Urgency, current_urgency, is_finite_number
@@ -151,3 +152,5 @@ class ActorOptions(ResourceOptions):
 class MethodOptions(Options):
     num_returns: int | Literal["streaming"] = 1
     max_task_retries: int = 0
+    marks: Marks = field(default=(), repr=False)
+    """Of the prompt in a call to a model, for its route."""

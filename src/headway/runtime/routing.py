@@ -8,6 +8,7 @@ from typing import Any, Protocol
 from headway.exceptions import HeadwayError
 from headway.runtime.options import MethodOptions
 from headway.runtime.refs import ObjectRef
+from headway.scheduling.affinity import Marks
 from headway.scheduling.slots import CONTROL, Slots
 from headway.urgency import Urgency
 
@@ -35,6 +36,7 @@ class RoutedCall(Protocol):
     """A call whose arguments are captured and ready, and whose actor is for a `Route` to choose."""
 
     urgency: Urgency
+    marks: Marks
     ticket: Any
     """The route's own note."""
 

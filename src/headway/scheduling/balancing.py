@@ -6,6 +6,7 @@ from itertools import count
 from operator import attrgetter
 from typing import Generic, TypeVar
 
+from headway.scheduling.affinity import Marks, Prefixes
 from headway.scheduling.limits import Policy
 from headway.scheduling.mailbox import Call, Mailbox
 from headway.scheduling.slots import class_index
@@ -14,6 +15,8 @@ from headway.scheduling.starvation import Starvation
 R = TypeVar("R", bound=Hashable)
 _SPARE_LANES = 8
 """Up to this many are kept while empty, so that a lone call need not make one."""
+_SLACK, _SLACK_SHARE = 4, 1.25
+"""How much more work than the idlest a replica may have, and still be preferred for its prefix."""
 
 
 @dataclass(slots=True, eq=False)
@@ -31,6 +34,7 @@ class Ticket(Call):
     sent_at: float | None = None
     """If it was held first."""
     seniority: tuple[float, int] = (0, 0)
+    marks: Marks = ()
 
 
 class _Lane:
@@ -73,6 +77,7 @@ class Balancer(Generic[R]):
         self._load = load
         self._lanes: dict[tuple[int, str], _Lane] = {}
         self._clock = count(1)
+        self._prefixes = Prefixes[Hashable]()
 
     def set_replicas(self, ids: Iterable[R]) -> None:
         self.replicas = {id: self.replicas.get(id) or _Replica(id) for id in ids}
@@ -150,11 +155,31 @@ class Balancer(Generic[R]):
         index, replica = lane.key[0], choices[0]
         if len(choices) > 1:
             replica = min(choices, key=lambda each: self._work(each, index))
+            if ticket.marks:
+                replica = self._holder(ticket, index, choices, replica)
             replica.last_chosen = next(self._clock)
+        if ticket.marks:
+            self._prefixes.sent(ticket.urgency.tenant, ticket.marks, replica.id, self.replicas)
         ticket.replica = replica
         replica.sent[index] += 1
         sent = lane.sent.setdefault(replica, {})
         sent[ticket.urgency.priority] = sent.get(ticket.urgency.priority, 0) + 1
+
+    def _holder(
+        self,
+        ticket: Ticket,
+        index: int,
+        choices: list[_Replica[Hashable]],
+        idlest: _Replica[Hashable],
+    ) -> _Replica[Hashable]:
+        """One that has the call's prefix, unless it has clearly more work than the idlest."""
+        by_id = {each.id: each for each in choices}
+        holders = [
+            by_id[id] for id in self._prefixes.holders(ticket.urgency.tenant, ticket.marks, by_id)
+        ]
+        best = min(holders, key=lambda each: self._work(each, index), default=idlest)
+        limit = _SLACK + _SLACK_SHARE * self._work(idlest, index)[0]
+        return best if self._work(best, index)[0] <= limit else idlest
 
     def _work(self, replica: _Replica[Hashable], index: int) -> tuple[int, int, int]:
         """This caller's own calls count twice, since the replica may not have seen them yet."""

@@ -41,15 +41,17 @@ class ModelEndpoint:
     ) -> None:
         fields = parse_json(raw)
         body = parse_body(Addressed, fields)
+        assert isinstance(fields, dict)
         model = self._catalogue.model(body.model, self._route.kind)
         adopt_urgency(headers.urgency(model.priority, body))
 
         response: Response | EventStream
-        if self._route.streams and isinstance(fields, dict) and fields.get("stream") is True:
+        if self._route.streams and fields.get("stream") is True:
             call = model.handle.options(method_name=self.method, stream=True)
-            response = EventStream(_steps(call.remote(raw)))
+            response = EventStream(_steps(call._ask_model(fields, (raw,), {})))
         else:
-            reply, cut = await model.handle.options(method_name="_respond").remote(self.method, raw)
+            call = model.handle.options(method_name="_respond")
+            reply, cut = await call._ask_model(fields, (self.method, raw), {})
             notice = {"X-Truncated-Inputs": str(cut)} if cut else None
             response = Response(reply, headers=notice, media_type="application/json")
         await response(request.scope, request.receive, send)

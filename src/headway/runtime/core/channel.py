@@ -12,6 +12,7 @@ from headway.runtime.core.objects import Ref
 from headway.runtime.core.values import Value
 from headway.runtime.loop import Timer
 from headway.runtime.routing import Route
+from headway.scheduling.affinity import Marks
 from headway.urgency import Urgency
 
 
@@ -26,6 +27,7 @@ class OutgoingCall:
     urgency: Urgency
     retries: int
     route: Route | None
+    marks: Marks
     actor: Ref | None = None
     """None while it waits for its route to choose."""
     offered: bool = False

@@ -146,7 +146,7 @@ class Client:
                 self.waits.donate(inputs, urgency.priority)
             id, retries = outputs[0].id, options.max_task_retries
             call = OutgoingCall(
-                id, method, packed, inputs, returns, outputs, urgency, retries, route
+                id, method, packed, inputs, returns, outputs, urgency, retries, route, options.marks
             )
             self.calls.submit(call, actor)
             return result

@@ -1,0 +1,70 @@
+"""Which replicas hold the start of a prompt in their caches, as far as one caller can tell."""
+
+from collections import OrderedDict
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, islice
+from typing import Generic, TypeVar
+
+R = TypeVar("R", bound=Hashable)
+
+Marks = tuple[int, ...]
+"""Hashes of ever longer prefixes of one prompt."""
+
+MOST_MARKS = 128
+MOST_REMEMBERED = 32_768
+FORKS_PER_HOLDER = 2
+"""A prefix that more prompts than this have branched from is worth a copy on another replica."""
+_PIECE = 64
+
+
+def mark(parts: Iterable[Sequence[Hashable]]) -> Marks:
+    """`parts` are a prompt's texts or token ids, in order. The cost does not grow with their size.
+
+    Each part ends with a mark, so a chat's next turn has all the marks of this one.
+    """
+    samples = islice((sample for part in parts for sample in _samples(part)), MOST_MARKS)
+    return tuple(accumulate(samples, lambda before, sample: hash((before, sample))))
+
+
+def _samples(part: Sequence[Hashable]) -> Iterator[int]:
+    """Pieces grow with their distance from the start, and only the end of each is read."""
+    end = 0
+    while end < len(part):
+        end = min(len(part), end + max(_PIECE, end // 8))
+        piece = part[max(0, end - _PIECE) : end]
+        yield hash((end, piece if isinstance(piece, str) else str(piece)))
+
+
+@dataclass(slots=True)
+class _Prefix(Generic[R]):
+    holders: tuple[R, ...] = ()
+    forks: int = 0
+    """How many prompts had this, and no more, in common with those before them."""
+
+
+class Prefixes(Generic[R]):
+    """Tenants do not share a cache, so they do not share prefixes."""
+
+    def __init__(self) -> None:
+        self._known = OrderedDict[tuple[str, int], _Prefix[R]]()  # the least recently used first
+
+    def holders(self, tenant: str, marks: Marks, among: Collection[R]) -> list[R]:
+        """Those with the longest prefix; or none, if it is so common that it should spread."""
+        for each in reversed(marks):
+            prefix = self._known.get((tenant, each))
+            if prefix and (found := [holder for holder in prefix.holders if holder in among]):
+                if each == marks[-1]:
+                    return found
+                prefix.forks += 1
+                return found if prefix.forks <= FORKS_PER_HOLDER * len(found) else []
+        return []
+
+    def sent(self, tenant: str, marks: Marks, to: R, living: Collection[R]) -> None:
+        for each in reversed(marks):  # so that a prompt is forgotten from its end
+            prefix = self._known.pop((tenant, each), None) or _Prefix()
+            if to not in prefix.holders:
+                prefix.holders = (*(holder for holder in prefix.holders if holder in living), to)
+            self._known[tenant, each] = prefix
+        while len(self._known) > MOST_REMEMBERED:
+            self._known.popitem(last=False)
