@@ -21,7 +21,7 @@ def examples(page):
 
 def test_the_task_examples_run():
     printed = subprocess.check_output([sys.executable, "-c", examples("docs/tasks.md")], text=True)
-    assert printed == "2\n[3, 3, 3]\n2\n[4, 7]\n"
+    assert printed == "2\n[3, 3, 3]\n2\n[4, 7]\n2\n"
 
 
 def test_the_deployment_examples_run():

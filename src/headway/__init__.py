@@ -1,6 +1,6 @@
 """Headway serves models and runs tasks so that urgent requests never wait behind bulk work."""
 
-from headway import exceptions
+from headway import exceptions, util
 from headway.runtime.actors import method
 from headway.runtime.api import (
     available_resources,
@@ -38,6 +38,7 @@ __all__ = [
     "remote",
     "shutdown",
     "urgency",
+    "util",
     "wait",
 ]
 __version__ = "0.1.0"

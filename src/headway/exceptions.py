@@ -77,6 +77,10 @@ class TaskUnschedulableError(RayError):
     """The work asks for resources that no node has."""
 
 
+class TaskPlacementGroupRemoved(RayError):
+    """The placement group that the work was in, or was waiting for, has been removed."""
+
+
 class GetTimeoutError(RayError, TimeoutError):
     """`get` gave up waiting. The work goes on."""
 

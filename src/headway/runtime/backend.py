@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 from headway.runtime.loop import Loop
 from headway.runtime.options import ActorOptions, MethodOptions, TaskOptions
+from headway.runtime.placement import Groups
 from headway.runtime.refs import ObjectRef, ObjectRefGenerator
 from headway.runtime.routing import Dispatch, Route
 
@@ -55,6 +56,9 @@ class Backend(Protocol):
 
     @property
     def calls(self) -> Dispatch: ...
+
+    @property
+    def groups(self) -> Groups: ...
 
     @property
     def node(self) -> str:

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any, Literal, Self
 
 from headway.exceptions import InvalidRequest
+from headway.runtime.placement import STRATEGIES, Group, PlacementGroupSchedulingStrategy
 from headway.scheduling.affinity import Marks
 from headway.scheduling.limits import Policy
 from headway.scheduling.resources import Demand
@@ -18,6 +19,19 @@ def _whole(low: int) -> Callable[[Any], bool]:
 
 def _amount(value: Any) -> bool:
     return is_finite_number(value) and value >= 0
+
+
+def _gpus(value: Any) -> bool:
+    return _amount(value) and (value < 1 or value % 1 == 0)
+
+
+def _bundle(value: Any) -> bool:
+    return (
+        isinstance(value, Mapping)
+        and all(isinstance(name, str) and _amount(amount) for name, amount in value.items())
+        and any(value.values())
+        and _gpus(value.get("GPU", 0))
+    )
 
 
 def _resources(value: Any) -> bool:
@@ -45,7 +59,7 @@ _COUNT = _whole(-1), "a whole number, or -1 for no limit"
 _TEXT = (lambda value: isinstance(value, str) and bool(value)), "a non-empty string"
 _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "num_cpus": (_amount, "a number, 0 or more"),
-    "num_gpus": (lambda n: _amount(n) and (n < 1 or n % 1 == 0), "a fraction or a whole number"),
+    "num_gpus": (_gpus, "a fraction or a whole number"),
     "resources": (_resources, "a dict of names, other than CPU and GPU, to amounts"),
     "num_returns": (lambda n: n == "streaming" or _whole(1)(n), '1 or more, or "streaming"'),
     "max_retries": _COUNT,
@@ -62,6 +76,18 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "namespace": _TEXT,
     "lifetime": (lambda value: value in ("detached", "non_detached"), '"detached"'),
     "get_if_exists": (lambda value: isinstance(value, bool), "True or False"),
+    "scheduling_strategy": (
+        lambda s: isinstance(s, PlacementGroupSchedulingStrategy) or s in ("DEFAULT", "SPREAD"),
+        '"DEFAULT", "SPREAD" or a PlacementGroupSchedulingStrategy',
+    ),
+    "placement_group": (lambda value: isinstance(value, Group), "a placement group"),
+    "placement_group_bundle_index": (_whole(-1), "a bundle's index, or -1 for any"),
+    "bundles": (
+        lambda value: isinstance(value, list | tuple) and bool(value) and all(map(_bundle, value)),
+        'a list of dicts such as {"CPU": 1}, none empty, with GPU a fraction or a whole number',
+    ),
+    "strategy": (STRATEGIES.__contains__, f"one of {', '.join(STRATEGIES)}"),
+    "timeout_seconds": (_amount, "a number of seconds, 0 or more"),
 }
 
 
@@ -114,10 +140,25 @@ class ResourceOptions(Options):
     num_cpus: float = 0
     num_gpus: float = 0
     resources: Mapping[str, float] = field(default_factory=dict)
+    scheduling_strategy: str | PlacementGroupSchedulingStrategy = "DEFAULT"
+    placement_group: Group | None = None
+    placement_group_bundle_index: int = -1
+
+    @property
+    def placement(self) -> PlacementGroupSchedulingStrategy:
+        """From either of Ray's spellings."""
+        strategy, group = self.scheduling_strategy, self.placement_group
+        older = PlacementGroupSchedulingStrategy(group, self.placement_group_bundle_index)
+        if group and strategy != "DEFAULT":
+            raise InvalidRequest(
+                "give placement_group or scheduling_strategy, not both", "placement_group"
+            )
+        return older if isinstance(strategy, str) else strategy
 
     @cached_property
     def demand(self) -> Demand:
-        return Demand.of(self.num_cpus, self.num_gpus, self.resources)
+        """Raises `InvalidRequest` if the options are at odds with their placement group."""
+        return self.placement.place(Demand.of(self.num_cpus, self.num_gpus, self.resources))
 
 
 @dataclass(frozen=True, kw_only=True)

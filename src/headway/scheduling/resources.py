@@ -1,16 +1,30 @@
 """One machine's CPUs, GPUs and custom resources, and who holds them."""
 
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
 UNIT = 10_000
 """Amounts are whole numbers of this part of a resource, so that fractions add up exactly."""
+
+B = TypeVar("B")
+
+
+class Place(NamedTuple):
+    """Where in a placement group work must run."""
+
+    group: int
+    bundle: int
+    """Or -1 for any."""
+
+    def among(self, bundles: Sequence[B]) -> Sequence[B]:
+        return bundles if self.bundle < 0 else bundles[self.bundle : self.bundle + 1]
 
 
 class Demand(NamedTuple):
     cpus: int = 0
     gpus: int = 0
     custom: tuple[tuple[str, int], ...] = ()
+    place: Place | None = None
 
     @staticmethod
     def of(cpus: float, gpus: float, custom: Mapping[str, float]) -> "Demand":
@@ -25,12 +39,16 @@ class Demand(NamedTuple):
 class Resources:
     """CPUs that bulk work holds are lent to better work. Nothing else is ever lent."""
 
-    def __init__(self, total: Demand) -> None:
+    def __init__(self, total: Demand, devices: Sequence[int] | None = None) -> None:
+        """`devices` are the indices of its GPUs, if it is only a part of the machine."""
         self.total = total
         self.free_cpus = total.cpus
         """Below zero while CPUs are lent, or just after blocked tasks have woken."""
+        self.kept_cpus = 0
+        """Those that are held for a lifetime."""
         self._bulk_cpus = 0
-        self._gpus = [UNIT] * (total.gpus // UNIT)  # what is free of each device
+        indices = range(-(-total.gpus // UNIT)) if devices is None else devices
+        self._gpus = dict.fromkeys(indices, min(total.gpus, UNIT))  # what is free of each
         self._custom = dict(total.custom)
 
     def resize(self, total: Demand) -> None:
@@ -42,7 +60,7 @@ class Resources:
         self.total = total
 
     def available(self) -> Demand:
-        return Demand(max(0, self.free_cpus), sum(self._gpus), tuple(self._custom.items()))
+        return Demand(max(0, self.free_cpus), sum(self._gpus.values()), tuple(self._custom.items()))
 
     def could_fit(self, demand: Demand) -> bool:
         """Whether it would fit on the idle machine."""
@@ -59,7 +77,7 @@ class Resources:
     def has_others(self, demand: Demand) -> bool:
         if demand.gpus and not self._choose_gpus(demand.gpus):
             return False
-        return not demand.custom or all(n <= self._custom[name] for name, n in demand.custom)
+        return not demand.custom or all(n <= self._custom.get(name, 0) for name, n in demand.custom)
 
     def change_cpus(self, taken: int, *, bulk: bool) -> None:
         """Takes CPUs, or gives them back if `taken` is negative."""
@@ -85,5 +103,5 @@ class Resources:
     def _choose_gpus(self, amount: int) -> tuple[int, ...]:
         """Whole devices, or the fullest one that has room for a fraction. Empty if none will do."""
         share, count = min(amount, UNIT), max(1, amount // UNIT)
-        roomy = sorted((free, index) for index, free in enumerate(self._gpus) if free >= share)
+        roomy = sorted((free, index) for index, free in self._gpus.items() if free >= share)
         return tuple(index for _, index in roomy[:count]) if len(roomy) >= count else ()

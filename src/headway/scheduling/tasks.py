@@ -1,7 +1,7 @@
 """The task graph: which task starts next, on what resources, and at whose priority."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from itertools import count
 from typing import Generic, TypeVar
@@ -39,6 +39,8 @@ class Task:
     bulk: bool = False
     """Whether it started as bulk work, on CPUs that better work may borrow."""
     gpus: tuple[int, ...] = ()
+    source: Resources = field(init=False)
+    """Whose resources it started on: the machine's, or a bundle's."""
 
 
 T = TypeVar("T", bound=Task)
@@ -49,6 +51,8 @@ class TaskScheduler(Generic[T]):
 
     def __init__(self, total: Demand, starvation: Starvation) -> None:
         self.resources = Resources(total)
+        self.bundles: dict[int, list[Resources]] = {}
+        """Of each placement group that is ready. Work in a group runs on these alone."""
         self.producers: dict[int, T] = {}
         """Every task in the scheduler, by each of its outputs."""
         self._consumers: dict[int, dict[T, None]] = {}  # pending tasks, by missing input
@@ -56,7 +60,6 @@ class TaskScheduler(Generic[T]):
         self.queued: dict[float, int] = {}
         """How many tasks are waiting for resources, by priority."""
         self._arrivals = count()
-        self._actor_cpus = 0
         self._starvation = starvation
         self._relief: T | None = None  # the task that is running out of turn
 
@@ -88,17 +91,27 @@ class TaskScheduler(Generic[T]):
         starved = None if self._relief else self._starvation.due(now)
         heads = self._heads(None)
         relieved = [] if starved is None else self._heads(starved)
-        cpus_reserved = False
+        gathering: tuple[Resources, ...] = ()
         for task in relieved + heads:
             demand, bulk = task.demand, task.urgency.priority > 0 and not task.is_actor
-            if (cpus_reserved and demand.cpus) or not self.resources.has_others(demand):
-                continue
-            if self.resources.has_cpus(demand, bulk=bulk):
-                self._start(task, bulk, now, in_turn=task in heads)
-                return task
-            # Smaller tasks must not keep taking the CPUs that this one is waiting to gather.
-            cpus_reserved = demand.cpus <= self.resources.total.cpus - self._actor_cpus
+            place = demand.place
+            for source in (
+                place.among(self.bundles.get(place.group, ())) if place else (self.resources,)
+            ):
+                if (source in gathering and demand.cpus) or not source.has_others(demand):
+                    continue
+                if source.has_cpus(demand, bulk=bulk):
+                    task.source = source
+                    self._start(task, bulk, now, in_turn=task in heads)
+                    return task
+                # Smaller tasks must not keep taking the CPUs that this one is waiting to gather.
+                if demand.cpus <= source.total.cpus - source.kept_cpus:
+                    gathering += (source,)
         return None
+
+    def in_group(self, group: int) -> list[T]:
+        tasks = dict.fromkeys(self.producers.values())
+        return [task for task in tasks if (place := task.demand.place) and place.group == group]
 
     def is_next(self, task: T) -> bool:
         """Whether it is first among those with its demand. If not, its coming changed nothing."""
@@ -164,11 +177,12 @@ class TaskScheduler(Generic[T]):
         finished.state, reserved.state = State.IDLE, State.RUNNING
         reserved.awaited, reserved.missing = (), 0
         reserved.started, reserved.bulk, reserved.gpus = now, finished.bulk, finished.gpus
+        reserved.source = finished.source
 
     def block(self, task: T, awaited: Sequence[int]) -> None:
         if task.state is State.RUNNING:
             task.state = State.BLOCKED
-            self.resources.change_cpus(-task.demand.cpus, bulk=task.bulk)
+            task.source.change_cpus(-task.demand.cpus, bulk=task.bulk)
         task.awaited = awaited
         # Or every parent in a queue would start, and hold a process, before any child did.
         for object_id in reversed(awaited):
@@ -179,7 +193,7 @@ class TaskScheduler(Generic[T]):
         """Takes its CPUs back at once, even if others have them: a task that waited could hang."""
         if task.state is State.BLOCKED:
             task.state, task.awaited = State.RUNNING, ()
-            self.resources.change_cpus(task.demand.cpus, bulk=task.bulk)
+            task.source.change_cpus(task.demand.cpus, bulk=task.bulk)
 
     def remove(self, task: T, now: float) -> None:
         """Takes out a task that is not reserved. It may be added again, to retry it."""
@@ -273,17 +287,17 @@ class TaskScheduler(Generic[T]):
         self._queues[task.demand].take(task)
         self._count_out(priority)
         task.state, task.started, task.bulk = State.RUNNING, now, bulk
-        self.resources.change_cpus(task.demand.cpus, bulk=bulk)
+        task.source.change_cpus(task.demand.cpus, bulk=bulk)
         if task.demand.gpus or task.demand.custom:
-            task.gpus = self.resources.take_others(task.demand)
-        self._actor_cpus += task.demand.cpus * task.is_actor
+            task.gpus = task.source.take_others(task.demand)
+        task.source.kept_cpus += task.demand.cpus * task.is_actor
 
     def _stop(self, task: T, now: float) -> None:
         self.block(task, ())
         if task.demand.gpus or task.demand.custom:
-            self.resources.release_others(task.demand, task.gpus)
+            task.source.release_others(task.demand, task.gpus)
         if task.is_actor:
-            self._actor_cpus -= task.demand.cpus
+            task.source.kept_cpus -= task.demand.cpus
             return
         seconds = now - task.started
         self._queues[task.demand].charge(task, seconds)

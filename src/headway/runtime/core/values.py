@@ -20,6 +20,7 @@ from headway.exceptions import (
     ObjectLostError,
     ObjectStoreFullError,
     TaskCancelledError,
+    TaskPlacementGroupRemoved,
 )
 from headway.runtime.errors import Failure
 from headway.runtime.modules import reduce_code
@@ -76,6 +77,7 @@ Parts = list[tuple[memoryview, bool]]
 
 CANCELLED = Error.of(TaskCancelledError("the work was cancelled"))
 EXPIRED = Error.of(DeadlineExceeded("the deadline passed before the work started"))
+GROUP_REMOVED = Error.of(TaskPlacementGroupRemoved("the placement group has been removed"))
 
 
 def refs_in(value: Value) -> tuple[int, ...]:

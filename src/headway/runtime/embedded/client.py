@@ -14,6 +14,7 @@ from headway.runtime.core.links import Handlers, Link
 from headway.runtime.core.messages import ActorSpec, Program, TaskSpec, pack_urgency
 from headway.runtime.core.objects import Ref
 from headway.runtime.core.program import ProgramWatch, describe_program
+from headway.runtime.embedded.groups import EmbeddedGroups
 from headway.runtime.embedded.store import Files
 from headway.runtime.embedded.transport import Sockets
 from headway.runtime.loop import Loop
@@ -53,6 +54,7 @@ class EmbeddedClient(Client):
             self._program_id, self._namespace = 0, program
         else:
             self._watch, self._program_id, self._namespace = None, program.id, program.namespace
+        self.groups = EmbeddedGroups(self, self._ask, self._namespace, self.node)
 
     def submit(self, code: Code, arguments: Arguments, options: TaskOptions) -> Returns:
         spec, function = self._task_spec(code, options), self._export(code)

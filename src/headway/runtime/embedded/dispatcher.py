@@ -1,7 +1,7 @@
 """The hub's side of tasks: it carries out the scheduler's decisions, and retries what is lost."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import partial
 from math import inf
 from typing import Any
@@ -18,7 +18,7 @@ from headway.runtime.core.messages import (
     TaskSpec,
     unpack_urgency,
 )
-from headway.runtime.core.values import CANCELLED, EXPIRED, Error, Parcel, Value
+from headway.runtime.core.values import CANCELLED, EXPIRED, GROUP_REMOVED, Error, Parcel, Value
 from headway.runtime.embedded.directory import Directory, Peer
 from headway.runtime.embedded.jobs import Job
 from headway.runtime.embedded.lines import Lines
@@ -34,6 +34,9 @@ class Dispatcher:
         self.scheduler = scheduler
         self.running: dict[Peer, Job] = {}
         self.when_actor_ends: Callable[[Job, Error], None] = lambda job, error: None
+        self.groups: Container[int] = ()
+        """The placement groups that exist. The job of each has the group's id as its output."""
+        self.when_reserved: Callable[[Job], None] = lambda job: None
         self._loop = loop
         self._directory = directory
         self._pool = pool
@@ -81,13 +84,18 @@ class Dispatcher:
                 missing[input] = None
             elif type(entry.value) is Error:
                 return self.fail(job, entry.value)
-        if not self.scheduler.resources.could_fit(job.demand):
+        if place := job.demand.place:
+            if place.group not in self.groups:
+                return self.fail(job, GROUP_REMOVED)
+            if place.group not in self.scheduler.bundles:
+                missing[place.group] = None
+        elif not self.scheduler.resources.could_fit(job.demand):
             return self.fail(job, self._unschedulable(job))
 
         self.scheduler.add(job, tuple(missing), time.monotonic())
         if job.urgency.deadline is not None:
             job.timer = self._loop.at(job.urgency.deadline, partial(self.stop, job, EXPIRED))
-        return self._start_soon() if self.scheduler.is_next(job) else None
+        return self.start_soon() if self.scheduler.is_next(job) else None
 
     def stop(self, job: Job, verdict: Error, *, force: bool = True) -> None:
         """Ends a job: at once if it is waiting, else when its worker has stopped."""
@@ -101,7 +109,7 @@ class Dispatcher:
             job.worker.link.send("interrupt", job.outputs[0])
         elif job.state in (State.PENDING, State.QUEUED):
             self.fail(job, verdict)
-        self._start_soon()
+        self.start_soon()
 
     def fail(self, job: Job, error: Error) -> None:
         self._finish(job, [error] * len(job.outputs))
@@ -112,7 +120,7 @@ class Dispatcher:
             self._take_next(worker, job, 0)
             if not self._retry(job):
                 self.fail(job, job.verdict or _crashed(job))
-        self._start_soon()
+        self.start_soon()
 
     def on_submit(self, peer: Peer, first_id: int, *task: Any) -> None:
         job = self.create(peer, first_id, *task)
@@ -130,7 +138,7 @@ class Dispatcher:
         if not (may_retry and self._retry(job)):
             self._finish(job, results)
         self._just_ran[worker] = seconds
-        self._start_soon()
+        self.start_soon()
 
     def on_began(self, worker: Worker) -> None:
         """The code of a task with a time limit is about to run."""
@@ -151,7 +159,7 @@ class Dispatcher:
         if job := self.running.get(worker):
             self._lines.recall(worker)
             self.scheduler.block(job, awaited)
-            self._start_soon()
+            self.start_soon()
 
     def on_unblocked(self, worker: Worker) -> None:
         if job := self.running.get(worker):
@@ -166,7 +174,7 @@ class Dispatcher:
         for id in elsewhere:
             if (entry := self._directory.entries.get(id)) and entry.debtor:
                 entry.debtor.link.send("donate", id, priority)
-        self._start_soon()
+        self.start_soon()
 
     def on_cancel(self, peer: Peer, id: int, force: bool, recursive: bool) -> None:
         if (entry := self._directory.entries.get(id)) and entry.debtor:
@@ -178,7 +186,7 @@ class Dispatcher:
         for job in sorted(jobs, key=lambda job: job.worker is not None):
             self.stop(job, CANCELLED, force=force)
 
-    def _start_soon(self) -> None:
+    def start_soon(self) -> None:
         """Once, after all the messages that came together have been handled."""
         if not self._stale:
             self._stale = True
@@ -192,6 +200,8 @@ class Dispatcher:
         while scheduler.queued and (job := scheduler.start_next(now)):
             if job.urgency.deadline is not None and job.urgency.deadline <= now:
                 self.fail(job, EXPIRED)
+            elif job.is_actor and job.outputs[0] in self.groups:
+                self.when_reserved(job)
             else:
                 self._start(job, now)
         while self._just_ran:
@@ -240,7 +250,7 @@ class Dispatcher:
                 self._loop.soon(self.fail, job, value)  # a long chain must not recurse
         else:
             self.scheduler.resolve(id, time.monotonic())
-            self._start_soon()
+            self.start_soon()
 
     def _retry(self, job: Job) -> bool:
         if job.verdict or not job.retries:

@@ -17,6 +17,7 @@ from headway.runtime.embedded.jobs import Job
 from headway.runtime.embedded.launcher import Launcher
 from headway.runtime.embedded.pool import Kind, Worker, WorkerPool
 from headway.runtime.embedded.registry import ActorRegistry
+from headway.runtime.embedded.reservations import Reservations
 from headway.runtime.embedded.wire import Connection, greet, listen
 from headway.runtime.loop import Loop
 from headway.scheduling.resources import UNIT, Demand
@@ -54,8 +55,9 @@ class Hub:
         self._registry = ActorRegistry(
             loop, self._directory, self._dispatcher, self._pool, starvation
         )
+        self._reservations = Reservations(self._directory, self._dispatcher, self._owner)
         self._handlers = handlers(
-            self, self._directory, self._pool, self._dispatcher, self._registry
+            self, self._directory, self._pool, self._dispatcher, self._registry, self._reservations
         )
         listen(loop, address, self._accept)
 
@@ -79,13 +81,12 @@ class Hub:
 
     def on_actors_program(self, peer: Peer, program: Program, detached: bool) -> None:
         """A program that exists for one actor. If that is detached, the starter owns it."""
-        owner = self._programs[peer.kind.program][1] if isinstance(peer, Worker) else peer
-        self._programs[program.id] = program, self._starter if detached else owner
+        self._programs[program.id] = program, self._starter if detached else self._owner(peer)
         self._actors_programs.add(program.id)
         self._pool.add_program(program.id, ready=0)
 
     def on_output(self, worker: Worker, stream: str, text: str) -> None:
-        owner = self._programs[worker.kind.program][1]
+        owner = self._owner(worker)
         (owner if owner.alive else self._starter).link.send("output", stream, text)
 
     def on_echo(self, peer: Peer, name: str, *arguments: Any) -> None:
@@ -150,6 +151,7 @@ class Hub:
             peer.permits.close()
         elif programs := self._programs_of(peer):
             self._end_programs(programs)
+        self._reservations.peer_lost()
         self._directory.peer_lost(peer)
 
     def _end_programs(self, programs: set[int]) -> None:
@@ -163,6 +165,10 @@ class Hub:
                 self._dispatcher.stop(job, CANCELLED)
             elif not actor.spec.detached:
                 self._registry.end(actor, "the program that started it has ended")
+
+    def _owner(self, peer: Peer) -> Peer:
+        """The process whose program it runs."""
+        return self._programs[peer.kind.program][1] if isinstance(peer, Worker) else peer
 
     def _programs_of(self, peer: Peer) -> set[int]:
         return {id for id, (_, owner) in self._programs.items() if owner is peer}

@@ -28,6 +28,7 @@ from headway.runtime.options import ActorOptions, ResourceOptions, TaskOptions
 from headway.runtime.ray.actor import Actor
 from headway.runtime.ray.dispatcher import Dispatcher, Job
 from headway.runtime.ray.functions import ray_options
+from headway.runtime.ray.groups import RayGroups
 from headway.runtime.ray.hub import LocalHub
 from headway.runtime.ray.promises import NAMESPACE, ON_HEAD
 from headway.runtime.ray.store import RayStore, admit
@@ -69,6 +70,7 @@ class RayClient(Client):
         hub.client = self.store.client = self
         transport.objects = self.objects
         self.waits.wait_as_task = self.watcher.wait_as_task
+        self.groups = RayGroups(self, self.watcher)
         self._namespace = namespace
         self._is_fixed = is_fixed
         self._disconnect = disconnect
@@ -113,7 +115,7 @@ class RayClient(Client):
                 self.waits.donate(inputs, urgency.priority)
             job = Job(
                 range(refs[0].id, refs[0].id + len(refs)),
-                self.dispatcher.counted(spec.demand),
+                self.dispatcher.counted(options),
                 urgency,
                 is_actor=False,
                 spec=spec,
@@ -228,11 +230,7 @@ class RayClient(Client):
         return self._environment
 
     def _unschedulable(self, name: str, options: ResourceOptions, kind: Any) -> Error | None:
-        if (
-            not self._is_fixed
-            or not any(options.demand)
-            or any(self.dispatcher.counted(options.demand))
-        ):
+        if not self._is_fixed or not any(options.demand) or any(self.dispatcher.counted(options)):
             return None
         has = {
             k: n for k, n in self.dispatcher.window.nodes[0].items() if not k.startswith("node:")

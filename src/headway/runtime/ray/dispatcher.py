@@ -16,7 +16,8 @@ from headway.runtime.core.objects import ObjectTable, Ref
 from headway.runtime.core.streams import Streams
 from headway.runtime.core.values import CANCELLED, EXPIRED, Error, Value
 from headway.runtime.loop import Loop, Timer
-from headway.runtime.options import TaskOptions
+from headway.runtime.options import ResourceOptions, TaskOptions
+from headway.runtime.placement import bundle_demand
 from headway.runtime.ray import running
 from headway.runtime.ray.capacity import Capacity, Surveyor, read_capacity
 from headway.runtime.ray.errors import as_value
@@ -24,7 +25,7 @@ from headway.runtime.ray.functions import Functions
 from headway.runtime.ray.store import Bundle
 from headway.runtime.ray.watcher import Watcher
 from headway.runtime.ray.workers import Environment
-from headway.scheduling.resources import Demand
+from headway.scheduling.resources import Demand, Resources
 from headway.scheduling.starvation import Starvation
 from headway.scheduling.tasks import State, Task, TaskScheduler
 from headway.scheduling.window import Window
@@ -73,7 +74,11 @@ class Dispatcher:
         self._demands: dict[Demand, Demand] = {}  # what each counts for in the window
         self._surveying = self._progressed = False
 
-    def counted(self, demand: Demand) -> Demand:
+    def counted(self, options: ResourceOptions) -> Demand:
+        """A placement group's bundles are a window of their own."""
+        demand = options.demand
+        if demand.place:
+            return demand
         if demand not in self._demands:
             self._demands[demand] = self.window.demand(demand.amounts())
         return self._demands[demand]
@@ -82,6 +87,8 @@ class Dispatcher:
         if error := next((ref.value for ref in job.inputs if type(ref.value) is Error), None):
             self._finish(job, [error] * len(job.refs))
             return
+        if (place := job.demand.place) and place.group not in self.scheduler.bundles:
+            self._open(place.group, job.options)
         missing = {ref.id: ref for ref in job.inputs if ref.value is None}
         self.scheduler.add(job, tuple(missing), time.monotonic())
         for ref in missing.values():
@@ -106,6 +113,13 @@ class Dispatcher:
         if self.scheduler.queued and not self._surveying:
             self._surveying, self._progressed = True, False
             self._loop.at(now + SURVEY_SECONDS, self._survey)
+
+    def _open(self, group: int, options: ResourceOptions) -> None:
+        """Ray sees to a group that is pending or removed. Those with no tasks are forgotten."""
+        windows, specs = self.scheduler.bundles, options.placement.bundles
+        for idle in [each for each in windows if not self.scheduler.in_group(each)]:
+            del windows[idle]
+        windows[group] = list(map(Resources, map(bundle_demand, specs)))
 
     def _resolved(self, ref: Ref) -> None:
         if type(ref.value) is Error:
@@ -203,7 +217,9 @@ class Dispatcher:
     def _survey(self) -> None:
         jobs = set(self.scheduler.producers.values()) if self.scheduler.queued else ()
         wanted = Counter(job.spec.demand for job in jobs if job.state is not State.PENDING)
-        bundles = [(demand.amounts(), count) for demand, count in wanted.items()]
+        bundles = [
+            (demand.amounts(), count) for demand, count in wanted.items() if not demand.place
+        ]
         self.surveyor.survey(bundles, partial(self._watcher.post, self._surveyed, bool(bundles)))
 
     def _surveyed(self, was_holding: bool, capacity: Capacity | None) -> None:

@@ -18,7 +18,7 @@ _CLASSES: list[tuple[type[BaseException], type[ours.RayError]]] = [
     (theirs.ObjectStoreFullError, ours.ObjectStoreFullError),
     (theirs.OutOfDiskError, ours.ObjectStoreFullError),
     (theirs.TaskUnschedulableError, ours.TaskUnschedulableError),
-    (theirs.TaskPlacementGroupRemoved, ours.TaskUnschedulableError),
+    (theirs.TaskPlacementGroupRemoved, ours.TaskPlacementGroupRemoved),
 ]
 
 

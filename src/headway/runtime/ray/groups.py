@@ -2,8 +2,72 @@
 
 from typing import Any
 
+import ray
+from ray.util import scheduling_strategies
+from ray.util.placement_group import PlacementGroup
+
+from headway.runtime.core.client import Client
 from headway.runtime.options import ResourceOptions
+from headway.runtime.placement import Group, GroupId, Groups, GroupSpec, group_name_taken
+from headway.runtime.ray.errors import as_value
+from headway.runtime.ray.watcher import Watcher
+from headway.runtime.refs import ObjectRef
+
+_JOB_DIGITS = 8
+"""A group's id ends with that of the job that made it."""
+
+
+class RayGroups(Groups):
+    def __init__(self, client: Client, watcher: Watcher) -> None:
+        self._client = client
+        self._watcher = watcher
+
+    def create(self, spec: GroupSpec) -> GroupId:
+        if spec.name and self.find(spec.name):
+            raise group_name_taken(spec.name)
+        lifetime = "detached" if spec.detached else None
+        made = ray.util.placement_group(spec.bundles, spec.strategy, spec.name, lifetime)
+        return GroupId(made.id.hex())
+
+    def ready(self, group: Group) -> ObjectRef:
+        objects = self._client.objects
+        packed, theirs = objects.pack(group), _theirs(group).ready()
+
+        def settle(_: object, error: BaseException | None) -> None:
+            objects.settle(ref, as_value(error) if error else packed)
+
+        with self._client.loop:
+            ref = objects.new(shared=True)
+            self._watcher.watch(theirs, settle)
+        return ref
+
+    def remove(self, group: Group) -> None:
+        ray.util.remove_placement_group(_theirs(group))
+
+    def find(self, name: str) -> Group | None:
+        try:
+            found = ray.util.get_placement_group(name)
+        except ValueError:
+            return None
+        return Group(GroupId(found.id.hex()), found.bundle_specs)
+
+    def table(self) -> dict[str, dict[str, Any]]:
+        rows = ray.util.placement_group_table().items()
+        return {id: row | {"creator": id[-_JOB_DIGITS:]} for id, row in rows}
+
+
+class _InGroup(scheduling_strategies.PlacementGroupSchedulingStrategy):
+    def __repr__(self) -> str:
+        """Alike only for strategies that are, since Ray's functions are looked up by it."""
+        return f"{self.placement_group.id.hex()}[{self.placement_group_bundle_index}]"
 
 
 def ray_strategy(options: ResourceOptions) -> dict[str, Any]:
-    return {}
+    """Ray's options for where a task or an actor runs."""
+    if (place := options.demand.place) and (group := options.placement.placement_group):
+        return {"scheduling_strategy": _InGroup(_theirs(group), place.bundle, False)}
+    return {"scheduling_strategy": "SPREAD"} if options.scheduling_strategy == "SPREAD" else {}
+
+
+def _theirs(group: Group) -> PlacementGroup:
+    return PlacementGroup(ray.PlacementGroupID(bytes.fromhex(group.id)), group.bundle_specs)

@@ -1,0 +1,132 @@
+"""The hub's side of placement groups."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from headway.runtime.core.messages import PackedUrgency, TaskSpec, unpack_urgency
+from headway.runtime.core.values import GROUP_REMOVED, Value
+from headway.runtime.embedded.directory import Directory, Peer
+from headway.runtime.embedded.dispatcher import Dispatcher
+from headway.runtime.embedded.jobs import Job
+from headway.runtime.placement import Group, GroupId, GroupSpec, bundle_demand
+from headway.scheduling.bundles import combined, divide, fits_one_node
+from headway.scheduling.tasks import State
+
+REMOVED_LISTED = 1000
+
+
+@dataclass(eq=False)
+class _Reservation:
+    id: GroupId
+    spec: GroupSpec
+    namespace: str
+    job: Job
+    """Waits in line for the resources like an actor, and holds them, but has no process."""
+    owners: tuple[Peer, ...]
+    """It lasts while one of these does, unless it is detached."""
+    waiting: dict[int, Value] = field(default_factory=dict)
+    """The objects to settle once it is ready, with their values."""
+
+    @property
+    def state(self) -> str:
+        return "CREATED" if self.job.state is State.RUNNING else "PENDING"
+
+
+class Reservations:
+    """To the scheduler a group's id is an object's, which the work in the group waits for."""
+
+    def __init__(
+        self, directory: Directory, dispatcher: Dispatcher, program_of: Callable[[Peer], Peer]
+    ) -> None:
+        self._directory = directory
+        self._dispatcher = dispatcher
+        self._scheduler = dispatcher.scheduler
+        self._program_of = program_of
+        self._live: dict[int, _Reservation] = {}
+        self._removed = deque[tuple[GroupId, GroupSpec, str]](maxlen=REMOVED_LISTED)
+        dispatcher.groups = self._live.keys()
+        dispatcher.when_reserved = self._reserved
+
+    def peer_lost(self) -> None:
+        for group in list(self._live.values()):
+            if not (group.spec.detached or any(owner.alive for owner in group.owners)):
+                self._remove(group)
+
+    def on_create_group(
+        self,
+        peer: Peer,
+        question: int,
+        id: GroupId,
+        spec: GroupSpec,
+        namespace: str,
+        urgency: PackedUrgency,
+    ) -> None:
+        is_new = not (spec.name and self._named(namespace, spec.name))
+        peer.link.send("answer", question, is_new)
+        if not is_new:
+            return
+        number, bundles = int(id, 16), list(map(bundle_demand, spec.bundles))
+        job = Job(
+            range(number, number + 1),
+            demand := combined(bundles),
+            unpack_urgency(urgency),
+            is_actor=True,
+            spec=TaskSpec("a placement group", demand),
+            arguments=b"",
+            inputs=(),
+            program=0,
+            submitter=peer,
+            retries=0,
+        )
+        self._live[number] = _Reservation(id, spec, namespace, job, (peer, self._program_of(peer)))
+        if fits_one_node(bundles, spec.strategy) and self._scheduler.resources.could_fit(demand):
+            self._dispatcher.enqueue(job)
+
+    def on_await_group(
+        self, peer: Peer, question: int, id: GroupId, object_id: int, value: Value
+    ) -> None:
+        self._directory.create(object_id, peer, notify=True)
+        group = self._live.get(int(id, 16))
+        if group and group.state == "PENDING":
+            group.waiting[object_id] = value
+        else:
+            self._directory.settle(object_id, value if group else GROUP_REMOVED)
+        peer.link.send("answer", question, None)
+
+    def on_remove_group(self, peer: Peer, question: int, id: GroupId) -> None:
+        if group := self._live.get(int(id, 16)):
+            self._remove(group)
+        peer.link.send("answer", question, None)
+
+    def on_find_group(self, peer: Peer, question: int, namespace: str, name: str) -> None:
+        group = self._named(namespace, name)
+        peer.link.send("answer", question, group and Group(group.id, group.spec.bundles))
+
+    def on_list_groups(self, peer: Peer, question: int) -> None:
+        live = [(group.id, group.spec, group.state) for group in self._live.values()]
+        peer.link.send("answer", question, [*self._removed, *live])
+
+    def _reserved(self, job: Job) -> None:
+        group = self._live[number := job.outputs[0]]
+        bundles = list(map(bundle_demand, group.spec.bundles))
+        self._scheduler.bundles[number] = divide(bundles, job.gpus)
+        self._scheduler.resolve(number, time.monotonic())
+        while group.waiting:
+            self._directory.settle(*group.waiting.popitem())
+
+    def _remove(self, group: _Reservation) -> None:
+        del self._live[number := group.job.outputs[0]]
+        self._removed.append((group.id, group.spec, "REMOVED"))
+        for job in self._scheduler.in_group(number):
+            self._dispatcher.stop(job, GROUP_REMOVED)
+        self._scheduler.bundles.pop(number, None)
+        self._dispatcher.fail(group.job, GROUP_REMOVED)
+        self._dispatcher.start_soon()
+        for object_id in group.waiting:
+            self._directory.settle(object_id, GROUP_REMOVED)
+
+    def _named(self, namespace: str, name: str) -> _Reservation | None:
+        groups = self._live.values()
+        return next((g for g in groups if (g.namespace, g.spec.name) == (namespace, name)), None)

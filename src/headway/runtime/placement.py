@@ -1,0 +1,127 @@
+"""Placement groups as options and backends see them. `headway.util` is their public face."""
+
+from abc import abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from headway.exceptions import InvalidRequest
+from headway.scheduling.resources import Demand, Place, Resources
+
+if TYPE_CHECKING:
+    from headway.runtime.refs import ObjectRef
+
+STRATEGIES = "PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD"
+Bundles = list[dict[str, float]]
+
+
+class GroupId(str):
+    """In hexadecimal. It also answers `hex()`, as Ray's ids do."""
+
+    __slots__ = ()
+
+    def hex(self) -> str:
+        return str(self)
+
+
+class GroupSpec(NamedTuple):
+    bundles: Bundles
+    strategy: str
+    name: str
+    detached: bool
+
+
+@dataclass(frozen=True)
+class Group:
+    id: GroupId
+    bundle_specs: Bundles = field(compare=False)
+
+    @property
+    def bundle_count(self) -> int:
+        return len(self.bundle_specs)
+
+
+@dataclass(frozen=True)
+class PlacementGroupSchedulingStrategy:
+    """Runs a task or an actor on the resources of one of a group's bundles. -1 means any."""
+
+    placement_group: Group | None
+    placement_group_bundle_index: int = -1
+    placement_group_capture_child_tasks: bool | None = None
+
+    def __post_init__(self) -> None:
+        group, index = self.placement_group, self.placement_group_bundle_index
+        if not isinstance(group, Group | None):
+            raise InvalidRequest(
+                f"placement_group must be a placement group; got {group!r:.60}", "placement_group"
+            )
+        if not (type(index) is int and -1 <= index < (group.bundle_count if group else 0)):
+            allowed = f"-1, or from 0 to {group.bundle_count - 1}" if group else "-1 with no group"
+            name = "placement_group_bundle_index"
+            raise InvalidRequest(f"{name} must be {allowed}; got {index!r:.60}", name)
+        if self.placement_group_capture_child_tasks:
+            name = "placement_group_capture_child_tasks"
+            raise InvalidRequest(f"{name} is not supported; pass the group to the children", name)
+
+    @property
+    def bundles(self) -> Bundles:
+        return self.placement_group.bundle_specs if self.placement_group else []
+
+    def place(self, demand: Demand) -> Demand:
+        """The same demand, in the group. Raises `InvalidRequest` if it could never be met."""
+        if self.placement_group is None:
+            return demand
+        place = Place(int(self.placement_group.id, 16), self.placement_group_bundle_index)
+        bundles = place.among(self.bundles)
+        if not any(Resources(bundle_demand(each)).could_fit(demand) for each in bundles):
+            raise InvalidRequest(
+                f"{demand.amounts()} does not fit in any of the bundles {bundles!r:.200}; "
+                "ask for less, or make a larger placement group",
+                "placement_group",
+            )
+        return demand._replace(place=place)
+
+
+def bundle_demand(bundle: Mapping[str, float]) -> Demand:
+    custom = dict(bundle)
+    return Demand.of(custom.pop("CPU", 0), custom.pop("GPU", 0), custom)
+
+
+def group_name_taken(name: str) -> InvalidRequest:
+    return InvalidRequest(
+        f"a placement group is already named {name!r}; use headway.util.get_placement_group", "name"
+    )
+
+
+class Groups(Protocol):
+    """A backend's placement groups. Names belong to the program's namespace."""
+
+    @abstractmethod
+    def create(self, spec: GroupSpec) -> GroupId: ...
+
+    @abstractmethod
+    def ready(self, group: Group) -> "ObjectRef":
+        """Its value is the group, once all the bundles are reserved."""
+
+    @abstractmethod
+    def remove(self, group: Group) -> None: ...
+
+    @abstractmethod
+    def find(self, name: str) -> Group | None: ...
+
+    @abstractmethod
+    def table(self) -> dict[str, dict[str, Any]]:
+        """By id, as Ray's `placement_group_table` gives it, with each group's `creator`."""
+
+    def pending(self) -> list[dict[str, Any]]:
+        """The groups that are waiting for resources."""
+        return [
+            {
+                "id": id,
+                "strategy": row["strategy"],
+                "bundles": list(row["bundles"].values()),
+                "creator": row["creator"],
+            }
+            for id, row in self.table().items()
+            if row["state"] not in ("CREATED", "REMOVED")
+        ]
