@@ -2,8 +2,8 @@
 
 import gc
 import os
-import signal
 import secrets
+import signal
 from contextlib import contextmanager, suppress
 
 import ray

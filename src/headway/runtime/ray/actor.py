@@ -5,14 +5,15 @@ import secrets
 import threading
 import time
 from concurrent.futures import Future
+from typing import Any
 
 from headway.exceptions import ActorDiedError
 from headway.runtime.core import values
 from headway.runtime.core.host import host_actor
-from headway.runtime.core.links import Message, handlers
+from headway.runtime.core.links import handlers
 from headway.runtime.core.messages import PackedUrgency
 from headway.runtime.core.values import Error, Value
-from headway.runtime.ray.transport import Answer
+from headway.runtime.ray.sealing import unseal
 from headway.runtime.ray.workers import worker_client
 
 GRACE_SECONDS = 10
@@ -48,13 +49,13 @@ class Actor:
         """Which of the actor's lives this is, once it takes calls; or why it never will."""
         return await asyncio.wrap_future(self._constructed)
 
-    async def exchange(
-        self, incarnation: str, caller: str, number: int, messages: list[Message]
-    ) -> Answer | None:
+    async def exchange(self, sealed: Any) -> Any:
+        """Gives a sealed `Answer`, or None if the caller must find the actor afresh."""
+        incarnation, caller, number, messages = unseal(sealed)
         if incarnation != self._incarnation:
             return None
         answer = self._client.transport.receive(caller, number, messages)
-        return answer and await answer  # type: ignore[no-any-return]
+        return answer and await answer
 
     def on_listening(self) -> None:
         self._constructed.set_result(self._incarnation)

@@ -22,6 +22,7 @@ from headway.runtime.ray import running
 from headway.runtime.ray.capacity import Capacity, Surveyor, read_capacity
 from headway.runtime.ray.errors import as_value
 from headway.runtime.ray.functions import Functions
+from headway.runtime.ray.sealing import seal, unseal
 from headway.runtime.ray.store import Bundle
 from headway.runtime.ray.watcher import Watcher
 from headway.runtime.ray.workers import Environment
@@ -145,7 +146,7 @@ class Dispatcher:
             function = self._functions.find(
                 runner, job.options, spec.name, spec.max_calls, runtime_env
             )
-            sent = function.remote(order, *nearby)
+            sent = function.remote(seal(order), *nearby)
         except Exception as error:  # Ray refuses some options only now
             self._finish(job, [as_value(error)] * len(job.refs))
             return
@@ -180,10 +181,9 @@ class Dispatcher:
             )
             job.timer = self._loop.at(time.monotonic() + limit, partial(self.stop, job, verdict))
 
-    def _ended(
-        self, job: Job, contents: Any, report: running.Report, error: BaseException | None
-    ) -> None:
+    def _ended(self, job: Job, contents: Any, sealed: Any, error: BaseException | None) -> None:
         job.sent, self._progressed = None, True
+        report: running.Report = unseal(sealed)
         if error:
             self._finish(job, [job.verdict or as_value(error)] * len(job.refs))
         elif job.verdict and type(report.results[0]) is Error:

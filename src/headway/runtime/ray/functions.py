@@ -2,6 +2,7 @@
 so that all share their workers."""
 
 from collections.abc import Callable
+from operator import is_
 from typing import Any
 
 import ray
@@ -25,8 +26,23 @@ def ray_options(options: ResourceOptions) -> dict[str, Any]:
 class Functions:
     def __init__(self) -> None:
         self._made: dict[str, Any] = {}
+        self._last: tuple[tuple[Any, ...], Any] | None = None
 
     def find(
+        self,
+        runner: Callable[..., Any],
+        options: TaskOptions,
+        name: str,
+        max_calls: int,
+        runtime_env: dict[str, Any],
+    ) -> Any:
+        """A run of tasks that are alike costs no lookup."""
+        wanted = runner, options, name, max_calls, runtime_env
+        if not (self._last and all(map(is_, wanted, self._last[0]))):
+            self._last = wanted, self._make(*wanted)
+        return self._last[1]
+
+    def _make(
         self,
         runner: Callable[..., Any],
         options: TaskOptions,

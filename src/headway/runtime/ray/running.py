@@ -14,6 +14,7 @@ from headway.runtime.core.objects import unpack_arguments
 from headway.runtime.core.results import load_code, pack_error, pack_results, split_results
 from headway.runtime.core.values import EXPIRED, Value
 from headway.runtime.pools import has_expired
+from headway.runtime.ray.sealing import seal, unseal
 from headway.runtime.ray.store import Bundle
 from headway.runtime.ray.workers import worker_client
 from headway.runtime.scope import Scope, current_scope
@@ -40,17 +41,15 @@ class Began:
     """The task's code is about to run."""
 
 
-def run(order: Order, *nearby: object) -> Report:
-    """`nearby` are its large inputs, so that Ray places it by them and fetches them first."""
-    events = _events(order)
-    while not isinstance(event := next(events), Report):
-        pass
-    return event
+def run(order: Any, *nearby: object) -> Any:
+    """Takes an `Order` and gives a `Report`, both sealed. `nearby` are its large inputs, so that
+    Ray places it by them and fetches them first."""
+    return seal(_report(order))
 
 
-def run_apart(order: Order, *nearby: object) -> tuple[Report, list[Any]]:
+def run_apart(order: Any, *nearby: object) -> tuple[Report, list[Any]]:
     """Gives large results as a second object, which stays on this node until somebody needs it."""
-    report, contents = run(order), list[Any]()
+    report, contents = _report(order), list[Any]()
     for position, value in enumerate(report.results):
         if isinstance(value, Bundle) and value.is_large:
             report.results[position] = replace(value, content=None, index=len(contents))
@@ -58,8 +57,14 @@ def run_apart(order: Order, *nearby: object) -> tuple[Report, list[Any]]:
     return report, contents
 
 
-def run_streaming(order: Order, *nearby: object) -> Iterator[Began | Value | Report]:
-    yield from _events(order)
+def run_streaming(order: Any, *nearby: object) -> Iterator[Began | Value | Report]:
+    yield from _events(unseal(order))
+
+
+def _report(order: Any) -> Report:
+    *_, report = _events(unseal(order))
+    assert isinstance(report, Report)
+    return report
 
 
 def _events(order: Order) -> Generator[Began | Value | Report, None, None]:

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from headway.runtime.core.links import Accept, Handlers, Link, Message
 from headway.runtime.core.objects import ObjectTable
 from headway.runtime.loop import Loop, Timer
+from headway.runtime.ray.sealing import seal, unseal
 from headway.runtime.ray.watcher import Watcher
 from headway.scheduling.slots import CONTROL, class_index
 
@@ -83,10 +84,13 @@ class Outbound:
         if wanted and actor and self._in_flight < IN_FLIGHT and not self._broken:
             messages, self._messages = self._messages, []
             self._in_flight += 1
-            exchange = actor.passport.exchange.remote(*self._names, next(self._numbers), messages)
+            exchange = actor.passport.exchange.remote(
+                seal((*self._names, next(self._numbers), messages))
+            )
             self._transport.watcher.watch(exchange, self._answered)
 
-    def _answered(self, answer: Answer | None, error: BaseException | None) -> None:
+    def _answered(self, sealed: Any, error: BaseException | None) -> None:
+        answer: Answer | None = unseal(sealed)
         self._in_flight -= 1
         self._broken |= answer is None
         if answer:
@@ -110,7 +114,7 @@ class Inbound:
         self._exchanges = _Resequencer()
         self._numbers = count()
         self._messages: list[Message] = []
-        self._open: asyncio.Future[Answer] | None = None
+        self._open: asyncio.Future[Any] | None = None
         self._unanswered = 0
         self._heard = time.monotonic()
 
@@ -127,7 +131,7 @@ class Inbound:
     def is_drained(self) -> bool:
         return not self._messages
 
-    def receive(self, number: int, messages: list[Message]) -> "asyncio.Future[Answer]":
+    def receive(self, number: int, messages: list[Message]) -> "asyncio.Future[Any]":
         self._answer()
         answer = self._open = self._events.create_future()
         self._heard = time.monotonic()
@@ -159,7 +163,7 @@ class Inbound:
         if future := self._open:
             answer = Answer(next(self._numbers), self._messages, self._transport.load[:])
             self._open, self._messages = None, []
-            self._events.call_soon_threadsafe(future.set_result, answer)
+            self._events.call_soon_threadsafe(future.set_result, seal(answer))
 
 
 class Exchanges:
@@ -188,7 +192,7 @@ class Exchanges:
 
     def receive(
         self, caller: str, number: int, messages: list[Message]
-    ) -> "asyncio.Future[Answer] | None":
+    ) -> "asyncio.Future[Any] | None":
         """None for a caller that has been given up on."""
         with self.loop:
             if (link := self._callers.get(caller)) is None:

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable
-from concurrent.futures import CancelledError, Future
 from functools import partial
 from math import inf
 from threading import current_thread, main_thread
@@ -25,7 +24,8 @@ class Watcher:
 
     def watch(self, ref: Any, outcome: Outcome) -> None:
         self._watched[ref] = None
-        ref.future().add_done_callback(partial(self._hand_over, ref, outcome))
+        # What `ref.future()` is built on, at half the cost. It gives an error as a value.
+        ref._on_completed(partial(self.post, self._deliver, ref, outcome))
 
     def post(self, callback: Callable[..., object], *args: Any) -> None:
         """From a thread that must not wait for the lock, since its holder may be waiting on Ray."""
@@ -48,11 +48,8 @@ class Watcher:
                 self._loop.wait(lambda: done[0] not in self._watched, left)
         return True
 
-    def _hand_over(self, ref: Any, outcome: Outcome, future: Future[Any]) -> None:
-        self.post(self._deliver, ref, outcome, future)
-
-    def _deliver(self, ref: Any, outcome: Outcome, future: Future[Any]) -> None:
+    def _deliver(self, ref: Any, outcome: Outcome, result: Any) -> None:
         self._watched.pop(ref, None)
         self._loop.notify()
-        error = CancelledError() if future.cancelled() else future.exception()
-        outcome(None if error else future.result(), error)
+        failed = isinstance(result, BaseException)
+        outcome(None if failed else result, result if failed else None)
