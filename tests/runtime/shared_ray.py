@@ -8,6 +8,7 @@ import ray
 
 import headway
 from headway.runtime import session
+from headway.runtime.placement import Group
 from headway.runtime.ray.client import RayClient
 from tests.runtime.conftest import MACHINE, eventually, free_resources
 
@@ -39,5 +40,8 @@ class SharedRay:
                 ray._private.worker.global_worker.core_worker.kill_actor(
                     ray.ActorID.from_hex(actor["ActorID"]), True
                 )
+        for id, group in client.groups.table().items():
+            if group["state"] != "REMOVED":
+                client.groups.remove(Group(id, []))
         whole = {"CPU": MACHINE["num_cpus"], "GPU": MACHINE["num_gpus"], **MACHINE["resources"]}
         eventually(lambda: free_resources() == whole)

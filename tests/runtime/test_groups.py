@@ -161,10 +161,12 @@ def test_a_programs_groups_end_with_it_unless_detached(runtime, script):
         runtime.address,
     )
     assert program.wait() == 0, program.stdout.read()
-    expected = {"brief": "REMOVED", "lasting": "CREATED"}
-    eventually(
-        lambda: {r["name"]: r["state"] for r in placement_group_table().values()} == expected
-    )
+
+    def states():
+        return {row["name"]: row["state"] for row in placement_group_table().values()}
+
+    eventually(lambda: states()["brief"] == "REMOVED")
+    assert states()["lasting"] == "CREATED"
     eventually(lambda: free("CPU") == 1)
 
 
