@@ -26,7 +26,7 @@ def grow(cluster, count, **node_args):
 
 
 def pending():
-    return {group["id"] for group in current_backend().groups.pending()}
+    return {group["id"] for group in headway.cluster_status()["pending_placement_groups"]}
 
 
 def homes(group):
@@ -65,7 +65,13 @@ def test_each_strategy_places_its_bundles_and_their_work(nodes):
     assert headway.get(tasks) == expected
     remove_placement_group(apart)
 
-    cases = [("PACK", 2, 1), ("PACK", 3, 2), ("STRICT_PACK", 2, 1), ("SPREAD", 2, 2), ("SPREAD", 3, 2)]
+    cases = [
+        ("PACK", 2, 1),
+        ("PACK", 3, 2),
+        ("STRICT_PACK", 2, 1),
+        ("SPREAD", 2, 2),
+        ("SPREAD", 3, 2),
+    ]
     for strategy, bundles, used in cases:
         eventually(lambda: headway.available_resources().get("CPU") == 4)
         group = placement_group([CPU] * bundles, strategy)

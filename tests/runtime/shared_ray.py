@@ -2,14 +2,15 @@
 
 import gc
 import os
-import signal
 import secrets
+import signal
 from contextlib import contextmanager, suppress
 
 import ray
 
 import headway
 from headway.runtime import session
+from headway.runtime.placement import Group
 from headway.runtime.ray.client import RayClient
 from tests.runtime.conftest import MACHINE, eventually, free_resources
 
@@ -37,6 +38,9 @@ class SharedRay:
             for job in set(client.dispatcher.scheduler.producers.values()):
                 client.dispatcher.stop(job)
         eventually(_kill_actors)  # the controller may replace one as it goes
+        for id, group in client.groups.table().items():
+            if group["state"] != "REMOVED":
+                client.groups.remove(Group(id, []))
         whole = {"CPU": MACHINE["num_cpus"], "GPU": MACHINE["num_gpus"], **MACHINE["resources"]}
         eventually(lambda: free_resources() == whole)
 

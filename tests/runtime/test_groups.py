@@ -7,7 +7,6 @@ import pytest
 
 import headway
 from headway import exceptions
-from headway.runtime.session import current_backend
 from headway.util import get_placement_group
 from headway.util.placement_group import (
     placement_group,
@@ -64,7 +63,7 @@ def test_a_group_waits_with_its_work_and_those_that_can_never_fit_hold_up_nothin
     task = call.options(placement_group=second).remote(abs, -1)
     assert headway.get(call.options(scheduling_strategy="SPREAD").remote(abs, -2)) == 2
     assert not second.wait(0.1)
-    pending = {each["id"]: each for each in current_backend().groups.pending()}
+    pending = {each["id"]: each for each in headway.cluster_status()["pending_placement_groups"]}
     assert pending.keys() == {group.id for group in (*never, second)}
     assert (pending[second.id]["strategy"], pending[second.id]["bundles"]) == ("PACK", [CPU] * 2)
     remove_placement_group(first)
@@ -125,7 +124,7 @@ def test_a_task_can_use_a_group_that_it_is_given_or_makes():
 def test_removal_ends_a_groups_work_with_a_named_error(gate):
     group, never = placement_group([CPU, CPU]), placement_group([{"tape": 1}])
     actor = inside(Caller, group, 0, num_cpus=1, max_restarts=1).remote()
-    held = actor.call.remote(gate.wait)
+    held, unborn = actor.call.remote(gate.wait), inside(Caller, never).remote()
     tasks = [inside(call, group, 1).remote(gate.wait) for _ in range(3)]
     tasks += [inside(call, never, num_cpus=0).remote(int), never.ready()]
     gate.waiters(2)
@@ -136,8 +135,9 @@ def test_removal_ends_a_groups_work_with_a_named_error(gate):
             headway.get(ref)
     with pytest.raises(exceptions.RayActorError):
         headway.get(held)
-    with pytest.raises(exceptions.ActorDiedError, match=r"(?i)placement group"):
-        headway.get(actor.call.remote(int))
+    for each in (actor, unborn, inside(Caller, group).remote()):
+        with pytest.raises(exceptions.ActorDiedError, match=r"(?i)placement group"):
+            headway.get(each.call.remote(int))
     eventually(lambda: free("CPU") == 2)
 
 

@@ -23,6 +23,11 @@ class GroupId(str):
     def hex(self) -> str:
         return str(self)
 
+    @property
+    def number(self) -> int:
+        """What the scheduler knows the group by."""
+        return int(self, 16)
+
 
 class GroupSpec(NamedTuple):
     bundles: Bundles
@@ -63,28 +68,19 @@ class PlacementGroupSchedulingStrategy:
             name = "placement_group_capture_child_tasks"
             raise InvalidRequest(f"{name} is not supported; pass the group to the children", name)
 
-    @property
-    def bundles(self) -> Bundles:
-        return self.placement_group.bundle_specs if self.placement_group else []
-
     def place(self, demand: Demand) -> Demand:
         """The same demand, in the group. Raises `InvalidRequest` if it could never be met."""
         if self.placement_group is None:
             return demand
-        place = Place(int(self.placement_group.id, 16), self.placement_group_bundle_index)
-        bundles = place.among(self.bundles)
-        if not any(Resources(bundle_demand(each)).could_fit(demand) for each in bundles):
+        place = Place(self.placement_group.id.number, self.placement_group_bundle_index)
+        bundles = place.among(self.placement_group.bundle_specs)
+        if not any(Resources(Demand.named(each)).could_fit(demand) for each in bundles):
             raise InvalidRequest(
                 f"{demand.amounts()} does not fit in any of the bundles {bundles!r:.200}; "
                 "ask for less, or make a larger placement group",
                 "placement_group",
             )
         return demand._replace(place=place)
-
-
-def bundle_demand(bundle: Mapping[str, float]) -> Demand:
-    custom = dict(bundle)
-    return Demand.of(custom.pop("CPU", 0), custom.pop("GPU", 0), custom)
 
 
 def group_name_taken(name: str) -> InvalidRequest:

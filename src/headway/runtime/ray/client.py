@@ -7,7 +7,7 @@ import secrets
 import tempfile
 import time
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -22,21 +22,23 @@ from headway.runtime.core.links import Handlers, LocalLink, handlers
 from headway.runtime.core.messages import STREAMING, pack_urgency
 from headway.runtime.core.objects import Ref
 from headway.runtime.core.program import ProgramWatch
-from headway.runtime.core.values import Error
+from headway.runtime.core.values import GROUP_REMOVED, Error
 from headway.runtime.loop import Loop
 from headway.runtime.options import ActorOptions, ResourceOptions, TaskOptions
 from headway.runtime.ray.actor import Actor
+from headway.runtime.ray.cluster import RayCluster
 from headway.runtime.ray.dispatcher import Dispatcher, Job
 from headway.runtime.ray.functions import ray_options
-from headway.runtime.ray.groups import RayGroups
+from headway.runtime.ray.groups import RayGroups, follow
 from headway.runtime.ray.hub import LocalHub
+from headway.runtime.ray.internals import in_client_mode
 from headway.runtime.ray.promises import NAMESPACE, ON_HEAD
 from headway.runtime.ray.store import RayStore, admit
 from headway.runtime.ray.transport import Exchanges
 from headway.runtime.ray.watcher import Watcher
 from headway.runtime.ray.workers import Environment, Setup
 from headway.runtime.refs import ObjectRef
-from headway.scheduling.resources import UNIT
+from headway.scheduling.resources import UNIT, Demand
 from headway.scheduling.starvation import Starvation
 
 _PER_NODE = "node:__internal_implicit_resource_"
@@ -71,6 +73,7 @@ class RayClient(Client):
         transport.objects = self.objects
         self.waits.wait_as_task = self.watcher.wait_as_task
         self.groups = RayGroups(self, self.watcher)
+        self.cluster = RayCluster(self._held)
         self._namespace = namespace
         self._is_fixed = is_fixed
         self._disconnect = disconnect
@@ -101,7 +104,7 @@ class RayClient(Client):
 
     def submit(self, code: Code, arguments: Arguments, options: TaskOptions) -> Returns:
         spec, function = self._task_spec(code, options), self._export(code)
-        if (spec.returns == STREAMING or spec.time_limit) and _in_client_mode():
+        if (spec.returns == STREAMING or spec.time_limit) and in_client_mode():
             what = "time_limit" if spec.time_limit else "generator tasks"
             raise InvalidRequest(
                 f"ray:// cannot do {what}; run this program on a node of the cluster"
@@ -165,7 +168,12 @@ class RayClient(Client):
             return self.create_actor(code, arguments, options, interface)
         if options.name:
             internal_kv._internal_kv_put(_key(handle), pickle.dumps(interface), namespace=NAMESPACE)
-        return _adopt(handle), interface
+        actor = _adopt(handle)
+        if options.group:
+            step = partial(self._group_checked, actor.id, options.max_restarts != 0)
+            with self.loop:
+                follow(self.loop, self.watcher, options.group, step)
+        return actor, interface
 
     def find_actor(
         self, name: str, namespace: str | None
@@ -181,11 +189,20 @@ class RayClient(Client):
         raise InvalidRequest(f"the actor {name!r} was not started by Headway", "name")
 
     def kill(self, actor: ObjectRef, *, no_restart: bool) -> None:
-        ref = self.objects.own(actor)
+        self._kill(self.objects.own(actor), "it was killed", no_restart=no_restart)
+
+    def _group_checked(self, actor_id: int, restarts: bool, is_removed: bool) -> bool:
+        """Returns whether to check again. Once an actor is placed, Ray ends it with its group."""
+        actor = self.objects.find(actor_id)
+        if actor and is_removed:
+            self._kill(actor, GROUP_REMOVED.text(), no_restart=True)
+        return bool(restarts and actor and actor.value is None)
+
+    def _kill(self, ref: Ref, cause: str, *, no_restart: bool) -> None:
         if ref.passport is not None:
             ray.kill(ref.passport, no_restart=no_restart)
         if no_restart:  # Ray may still deliver a call meanwhile
-            error = Error.of(ActorDiedError("the actor is dead: it was killed"))
+            error = Error.of(ActorDiedError(f"the actor is dead: {cause}"))
             with self.loop:
                 self.objects.settle(ref, error)
                 self.calls.on_actor_dead(ref.id, error, None)
@@ -216,6 +233,10 @@ class RayClient(Client):
     @cached_property
     def _actor_class(self) -> Any:
         return ray.remote(Actor)
+
+    def _held(self) -> dict[Demand, int]:
+        with self.loop:
+            return self.dispatcher.scheduler.backlog() if "dispatcher" in vars(self) else {}
 
     def _own_environment(self) -> Environment:
         """Ray keeps workers apart by their environments, so a reload gets new ones."""
@@ -248,7 +269,7 @@ class RayClient(Client):
 
 
 def _placed(settings: dict[str, Any], options: ActorOptions) -> dict[str, Any]:
-    if options.pinned == "here" and not _in_client_mode():
+    if options.pinned == "here" and not in_client_mode():
         node = ray.get_runtime_context().get_node_id()
         settings["scheduling_strategy"] = NodeAffinitySchedulingStrategy(node, soft=False)
     elif options.pinned:
@@ -267,7 +288,3 @@ def _adopt(handle: Any) -> Ref:
 
 def _key(handle: Any) -> bytes:
     return bytes(handle._actor_id.binary())
-
-
-def _in_client_mode() -> bool:
-    return bool(ray.util.client.ray.is_connected())  # type: ignore[no-untyped-call]

@@ -1,5 +1,8 @@
 """Placement groups on Ray."""
 
+import time
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import ray
@@ -7,12 +10,15 @@ from ray.util import scheduling_strategies
 from ray.util.placement_group import PlacementGroup
 
 from headway.runtime.core.client import Client
+from headway.runtime.core.values import GROUP_REMOVED, Error
+from headway.runtime.loop import Loop
 from headway.runtime.options import ResourceOptions
 from headway.runtime.placement import Group, GroupId, Groups, GroupSpec, group_name_taken
 from headway.runtime.ray.errors import as_value
 from headway.runtime.ray.watcher import Watcher
 from headway.runtime.refs import ObjectRef
 
+CHECK_SECONDS = 0.5
 _JOB_DIGITS = 8
 """A group's id ends with that of the job that made it."""
 
@@ -31,14 +37,10 @@ class RayGroups(Groups):
 
     def ready(self, group: Group) -> ObjectRef:
         objects = self._client.objects
-        packed, theirs = objects.pack(group), _theirs(group).ready()
-
-        def settle(_: object, error: BaseException | None) -> None:
-            objects.settle(ref, as_value(error) if error else packed)
-
+        packed = objects.pack(group)
         with self._client.loop:
             ref = objects.new(shared=True)
-            self._watcher.watch(theirs, settle)
+            _when_decided(self._watcher, group, lambda error: objects.settle(ref, error or packed))
         return ref
 
     def remove(self, group: Group) -> None:
@@ -64,9 +66,34 @@ class _InGroup(scheduling_strategies.PlacementGroupSchedulingStrategy):
 
 def ray_strategy(options: ResourceOptions) -> dict[str, Any]:
     """Ray's options for where a task or an actor runs."""
-    if (place := options.demand.place) and (group := options.placement.placement_group):
+    if (place := options.demand.place) and (group := options.group):
         return {"scheduling_strategy": _InGroup(_theirs(group), place.bundle, False)}
     return {"scheduling_strategy": "SPREAD"} if options.scheduling_strategy == "SPREAD" else {}
+
+
+def follow(loop: Loop, watcher: Watcher, group: Group, step: Callable[[bool], bool]) -> None:
+    """Tells `step` whether the group has been removed, now and then, until it returns False.
+
+    Ray leaves work waiting for ever if it is submitted, retried or restarted in a removed group.
+    """
+
+    def checked(error: Error | None) -> None:
+        if step(error is GROUP_REMOVED):
+            loop.at(time.monotonic() + CHECK_SECONDS, partial(follow, loop, watcher, group, step))
+
+    _when_decided(watcher, group, checked)
+
+
+def _when_decided(watcher: Watcher, group: Group, outcome: Callable[[Error | None], None]) -> None:
+    """Gives None once the group is ready, or else an error such as `GROUP_REMOVED`."""
+
+    def decided(_: object, error: BaseException | None) -> None:
+        if isinstance(error, ray.exceptions.TaskPlacementGroupRemoved):
+            outcome(GROUP_REMOVED)
+        else:
+            outcome(as_value(error) if error else None)
+
+    watcher.watch(_theirs(group).ready(), decided)
 
 
 def _theirs(group: Group) -> PlacementGroup:
