@@ -88,7 +88,10 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "starvation_seconds": (_amount, "a number of seconds, 0 or more"),
     "starvation_share": (lambda n: _amount(n) and n <= 0.5, "a number from 0 to 0.5"),
     "runtime_env": (_runtime_env, "a dict, whose env_vars maps strings to strings"),
-    "bundles": (_bundles, 'a list of dicts of resources to amounts, such as [{"CPU": 2}]'),
+    "requested bundles": (
+        _bundles,
+        'a list of dicts of resources to amounts, such as [{"CPU": 2}]',
+    ),
     "_system_config": (_settings, "a dict of Ray's settings"),
     "object_store_memory": (lambda n: _amount(n) and n > 0, "a number of bytes"),
     "backend": (lambda value: value in ("embedded", "ray"), '"embedded" or "ray"'),
@@ -186,8 +189,11 @@ class ResourceOptions(Options):
     placement_group: Group | None = None
     placement_group_bundle_index: int = -1
 
-    @property
-    def placement(self) -> PlacementGroupSchedulingStrategy:
+    @cached_property
+    def group(self) -> Group | None:
+        return self._placement().placement_group
+
+    def _placement(self) -> PlacementGroupSchedulingStrategy:
         """From either of Ray's spellings."""
         strategy, group = self.scheduling_strategy, self.placement_group
         older = PlacementGroupSchedulingStrategy(group, self.placement_group_bundle_index)
@@ -200,7 +206,7 @@ class ResourceOptions(Options):
     @cached_property
     def demand(self) -> Demand:
         """Raises `InvalidRequest` if the options are at odds with their placement group."""
-        return self.placement.place(Demand.of(self.num_cpus, self.num_gpus, self.resources))
+        return self._placement().place(Demand.of(self.num_cpus, self.num_gpus, self.resources))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,8 +10,9 @@ from headway.runtime.core.values import GROUP_REMOVED, Value
 from headway.runtime.embedded.directory import Directory, Peer
 from headway.runtime.embedded.dispatcher import Dispatcher
 from headway.runtime.embedded.jobs import Job
-from headway.runtime.placement import Group, GroupId, GroupSpec, bundle_demand
+from headway.runtime.placement import Group, GroupId, GroupSpec
 from headway.scheduling.bundles import combined, divide, fits_one_node
+from headway.scheduling.resources import Demand
 from headway.scheduling.tasks import State
 
 REMOVED_LISTED = 1000
@@ -67,7 +68,7 @@ class Reservations:
         peer.link.send("answer", question, is_new)
         if not is_new:
             return
-        number, bundles = int(id, 16), list(map(bundle_demand, spec.bundles))
+        number, bundles = id.number, list(map(Demand.named, spec.bundles))
         job = Job(
             range(number, number + 1),
             demand := combined(bundles),
@@ -88,7 +89,7 @@ class Reservations:
         self, peer: Peer, question: int, id: GroupId, object_id: int, value: Value
     ) -> None:
         self._directory.create(object_id, peer, notify=True)
-        group = self._live.get(int(id, 16))
+        group = self._live.get(id.number)
         if group and group.state == "PENDING":
             group.waiting[object_id] = value
         else:
@@ -96,7 +97,7 @@ class Reservations:
         peer.link.send("answer", question, None)
 
     def on_remove_group(self, peer: Peer, question: int, id: GroupId) -> None:
-        if group := self._live.get(int(id, 16)):
+        if group := self._live.get(id.number):
             self._remove(group)
         peer.link.send("answer", question, None)
 
@@ -110,7 +111,7 @@ class Reservations:
 
     def _reserved(self, job: Job) -> None:
         group = self._live[number := job.outputs[0]]
-        bundles = list(map(bundle_demand, group.spec.bundles))
+        bundles = list(map(Demand.named, group.spec.bundles))
         self._scheduler.bundles[number] = divide(bundles, job.gpus)
         self._scheduler.resolve(number, time.monotonic())
         while group.waiting:

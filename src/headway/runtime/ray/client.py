@@ -7,7 +7,7 @@ import secrets
 import tempfile
 import time
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -22,14 +22,14 @@ from headway.runtime.core.links import Handlers, LocalLink, handlers
 from headway.runtime.core.messages import STREAMING, pack_urgency
 from headway.runtime.core.objects import Ref
 from headway.runtime.core.program import ProgramWatch
-from headway.runtime.core.values import Error
+from headway.runtime.core.values import GROUP_REMOVED, Error
 from headway.runtime.loop import Loop
 from headway.runtime.options import ActorOptions, ResourceOptions, TaskOptions
 from headway.runtime.ray.actor import Actor
 from headway.runtime.ray.cluster import RayCluster
 from headway.runtime.ray.dispatcher import Dispatcher, Job
 from headway.runtime.ray.functions import ray_options
-from headway.runtime.ray.groups import RayGroups
+from headway.runtime.ray.groups import RayGroups, follow
 from headway.runtime.ray.hub import LocalHub
 from headway.runtime.ray.internals import in_client_mode
 from headway.runtime.ray.promises import NAMESPACE, ON_HEAD
@@ -168,7 +168,12 @@ class RayClient(Client):
             return self.create_actor(code, arguments, options, interface)
         if options.name:
             internal_kv._internal_kv_put(_key(handle), pickle.dumps(interface), namespace=NAMESPACE)
-        return _adopt(handle), interface
+        actor = _adopt(handle)
+        if options.group:
+            step = partial(self._group_checked, actor.id, options.max_restarts != 0)
+            with self.loop:
+                follow(self.loop, self.watcher, options.group, step)
+        return actor, interface
 
     def find_actor(
         self, name: str, namespace: str | None
@@ -184,11 +189,20 @@ class RayClient(Client):
         raise InvalidRequest(f"the actor {name!r} was not started by Headway", "name")
 
     def kill(self, actor: ObjectRef, *, no_restart: bool) -> None:
-        ref = self.objects.own(actor)
+        self._kill(self.objects.own(actor), "it was killed", no_restart=no_restart)
+
+    def _group_checked(self, actor_id: int, restarts: bool, is_removed: bool) -> bool:
+        """Returns whether to check again. Once an actor is placed, Ray ends it with its group."""
+        actor = self.objects.find(actor_id)
+        if actor and is_removed:
+            self._kill(actor, GROUP_REMOVED.text(), no_restart=True)
+        return bool(restarts and actor and actor.value is None)
+
+    def _kill(self, ref: Ref, cause: str, *, no_restart: bool) -> None:
         if ref.passport is not None:
             ray.kill(ref.passport, no_restart=no_restart)
         if no_restart:  # Ray may still deliver a call meanwhile
-            error = Error.of(ActorDiedError("the actor is dead: it was killed"))
+            error = Error.of(ActorDiedError(f"the actor is dead: {cause}"))
             with self.loop:
                 self.objects.settle(ref, error)
                 self.calls.on_actor_dead(ref.id, error, None)

@@ -17,16 +17,16 @@ from headway.runtime.core.streams import Streams
 from headway.runtime.core.values import CANCELLED, EXPIRED, Error, Value
 from headway.runtime.loop import Loop, Timer
 from headway.runtime.options import ResourceOptions, TaskOptions
-from headway.runtime.placement import bundle_demand
 from headway.runtime.ray import running
 from headway.runtime.ray.capacity import Capacity, Surveyor, read_capacity
 from headway.runtime.ray.errors import as_value
 from headway.runtime.ray.functions import Functions
+from headway.runtime.ray.group_windows import GroupWindows
 from headway.runtime.ray.sealing import seal, unseal
 from headway.runtime.ray.store import Bundle
 from headway.runtime.ray.watcher import Watcher
 from headway.runtime.ray.workers import Environment
-from headway.scheduling.resources import Demand, Resources
+from headway.scheduling.resources import Demand
 from headway.scheduling.starvation import Starvation
 from headway.scheduling.tasks import State, Task, TaskScheduler
 from headway.scheduling.window import Window
@@ -71,6 +71,7 @@ class Dispatcher:
         self._objects = objects
         self._streams = streams
         self._functions = Functions()
+        self._groups = GroupWindows(loop, watcher, self.scheduler, self.stop)
         self._large: set[str] = set()  # the functions that have returned a large value
         self._demands: dict[Demand, Demand] = {}  # what each counts for in the window
         self._surveying = self._progressed = False
@@ -88,8 +89,8 @@ class Dispatcher:
         if error := next((ref.value for ref in job.inputs if type(ref.value) is Error), None):
             self._finish(job, [error] * len(job.refs))
             return
-        if (place := job.demand.place) and place.group not in self.scheduler.bundles:
-            self._open(place.group, job.options)
+        if group := job.options.group:
+            self._groups.add(job, group)
         missing = {ref.id: ref for ref in job.inputs if ref.value is None}
         self.scheduler.add(job, tuple(missing), time.monotonic())
         for ref in missing.values():
@@ -114,13 +115,6 @@ class Dispatcher:
         if self.scheduler.queued and not self._surveying:
             self._surveying, self._progressed = True, False
             self._loop.at(now + SURVEY_SECONDS, self._survey)
-
-    def _open(self, group: int, options: ResourceOptions) -> None:
-        """Ray sees to a group that is pending or removed. Those with no tasks are forgotten."""
-        windows, specs = self.scheduler.bundles, options.placement.bundles
-        for idle in [each for each in windows if not self.scheduler.in_group(each)]:
-            del windows[idle]
-        windows[group] = list(map(Resources, map(bundle_demand, specs)))
 
     def _resolved(self, ref: Ref) -> None:
         if type(ref.value) is Error:

@@ -1,0 +1,46 @@
+"""Gives each placement group that has tasks a window of its own, as wide as its bundles."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Generic
+
+from headway.runtime.core.values import GROUP_REMOVED, Error
+from headway.runtime.loop import Loop
+from headway.runtime.placement import Group
+from headway.runtime.ray.groups import follow
+from headway.runtime.ray.watcher import Watcher
+from headway.scheduling.resources import Demand, Resources
+from headway.scheduling.tasks import State, T, TaskScheduler
+
+
+class GroupWindows(Generic[T]):
+    """It also ends a removed group's tasks."""
+
+    def __init__(
+        self,
+        loop: Loop,
+        watcher: Watcher,
+        scheduler: TaskScheduler[T],
+        stop: Callable[[T, Error], None],
+    ) -> None:
+        self._loop = loop
+        self._watcher = watcher
+        self._scheduler = scheduler
+        self._stop = stop
+        self._tasks: dict[Group, set[T]] = {}
+
+    def add(self, task: T, group: Group) -> None:
+        if group not in self._tasks:
+            self._tasks[group] = set()
+            bundles = [Resources(Demand.named(each)) for each in group.bundle_specs]
+            self._scheduler.bundles[group.id.number] = bundles
+            follow(self._loop, self._watcher, group, partial(self._checked, group))
+        self._tasks[group].add(task)
+
+    def _checked(self, group: Group, is_removed: bool) -> bool:
+        tasks = self._tasks[group] = {t for t in self._tasks[group] if t.state is not State.IDLE}
+        if not tasks:
+            del self._tasks[group], self._scheduler.bundles[group.id.number]
+        for task in tasks if is_removed else ():
+            self._stop(task, GROUP_REMOVED)
+        return bool(tasks)
