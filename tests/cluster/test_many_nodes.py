@@ -14,8 +14,8 @@ from tests.runtime.conftest import eventually, script
 __all__ = ["script"]
 
 QUICK_DETECTION = {
-    "health_check_initial_delay_ms": 0,
-    "health_check_period_ms": 500,
+    "health_check_initial_delay_ms": 15_000,
+    "health_check_period_ms": 1000,
     "health_check_timeout_ms": 10_000,
     "health_check_failure_threshold": 3,
 }
