@@ -2,7 +2,7 @@
 
 from importlib import import_module
 
-from headway import exceptions
+from headway import exceptions, util
 from headway.runtime.actors import method
 from headway.runtime.api import (
     available_resources,
@@ -45,6 +45,7 @@ __all__ = [
     "shutdown",
     "system_config",
     "urgency",
+    "util",
     "wait",
 ]
 __version__ = "0.1.0"

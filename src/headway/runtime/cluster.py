@@ -81,7 +81,7 @@ def request_resources(
             f"num_cpus must be a whole number, 0 or more; got {num_cpus!r:.60}", "num_cpus"
         )
     if bundles is not None:
-        check_option("bundles", bundles)
+        check_option("requested bundles", bundles)
     wanted = Bundles({Demand.of(1, 0, {}): num_cpus or 0})
     current_backend().cluster.request(wanted + Bundles(map(Demand.named, bundles or ())))
 
@@ -103,7 +103,7 @@ def cluster_status() -> ClusterStatus:
             for shape, count in report["pending"].most_common()
         ],
         "resource_requests": [shape.amounts() for shape in report["requested"].elements()],
-        "pending_placement_groups": [],
+        "pending_placement_groups": backend.groups.pending(),
         "events": report["events"],
     }
 

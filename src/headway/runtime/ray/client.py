@@ -7,7 +7,7 @@ import secrets
 import tempfile
 import time
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -22,13 +22,14 @@ from headway.runtime.core.links import Handlers, LocalLink, handlers
 from headway.runtime.core.messages import STREAMING, pack_urgency
 from headway.runtime.core.objects import Ref
 from headway.runtime.core.program import ProgramWatch
-from headway.runtime.core.values import Error
+from headway.runtime.core.values import GROUP_REMOVED, Error
 from headway.runtime.loop import Loop
 from headway.runtime.options import ActorOptions, ResourceOptions, TaskOptions
 from headway.runtime.ray.actor import Actor
 from headway.runtime.ray.cluster import RayCluster
 from headway.runtime.ray.dispatcher import Dispatcher, Job
 from headway.runtime.ray.functions import ray_options
+from headway.runtime.ray.groups import RayGroups, follow
 from headway.runtime.ray.hub import LocalHub
 from headway.runtime.ray.internals import in_client_mode
 from headway.runtime.ray.promises import NAMESPACE, ON_HEAD
@@ -71,6 +72,7 @@ class RayClient(Client):
         hub.client = self.store.client = self
         transport.objects = self.objects
         self.waits.wait_as_task = self.watcher.wait_as_task
+        self.groups = RayGroups(self, self.watcher)
         self.cluster = RayCluster(self._held)
         self._namespace = namespace
         self._is_fixed = is_fixed
@@ -120,7 +122,7 @@ class RayClient(Client):
                 self.waits.donate(inputs, urgency.priority)
             job = Job(
                 range(refs[0].id, refs[0].id + len(refs)),
-                self.dispatcher.counted(spec.demand),
+                self.dispatcher.counted(options),
                 urgency,
                 is_actor=False,
                 spec=spec,
@@ -166,7 +168,12 @@ class RayClient(Client):
             return self.create_actor(code, arguments, options, interface)
         if options.name:
             internal_kv._internal_kv_put(_key(handle), pickle.dumps(interface), namespace=NAMESPACE)
-        return _adopt(handle), interface
+        actor = _adopt(handle)
+        if options.group:
+            step = partial(self._group_checked, actor.id, options.max_restarts != 0)
+            with self.loop:
+                follow(self.loop, self.watcher, options.group, step)
+        return actor, interface
 
     def find_actor(
         self, name: str, namespace: str | None
@@ -182,11 +189,20 @@ class RayClient(Client):
         raise InvalidRequest(f"the actor {name!r} was not started by Headway", "name")
 
     def kill(self, actor: ObjectRef, *, no_restart: bool) -> None:
-        ref = self.objects.own(actor)
+        self._kill(self.objects.own(actor), "it was killed", no_restart=no_restart)
+
+    def _group_checked(self, actor_id: int, restarts: bool, is_removed: bool) -> bool:
+        """Returns whether to check again. Once an actor is placed, Ray ends it with its group."""
+        actor = self.objects.find(actor_id)
+        if actor and is_removed:
+            self._kill(actor, GROUP_REMOVED.text(), no_restart=True)
+        return bool(restarts and actor and actor.value is None)
+
+    def _kill(self, ref: Ref, cause: str, *, no_restart: bool) -> None:
         if ref.passport is not None:
             ray.kill(ref.passport, no_restart=no_restart)
         if no_restart:  # Ray may still deliver a call meanwhile
-            error = Error.of(ActorDiedError("the actor is dead: it was killed"))
+            error = Error.of(ActorDiedError(f"the actor is dead: {cause}"))
             with self.loop:
                 self.objects.settle(ref, error)
                 self.calls.on_actor_dead(ref.id, error, None)
@@ -239,11 +255,7 @@ class RayClient(Client):
         return self._environment
 
     def _unschedulable(self, name: str, options: ResourceOptions, kind: Any) -> Error | None:
-        if (
-            not self._is_fixed
-            or not any(options.demand)
-            or any(self.dispatcher.counted(options.demand))
-        ):
+        if not self._is_fixed or not any(options.demand) or any(self.dispatcher.counted(options)):
             return None
         has = {
             k: n for k, n in self.dispatcher.window.nodes[0].items() if not k.startswith("node:")

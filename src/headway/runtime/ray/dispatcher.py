@@ -16,11 +16,13 @@ from headway.runtime.core.objects import ObjectTable, Ref
 from headway.runtime.core.streams import Streams
 from headway.runtime.core.values import CANCELLED, EXPIRED, Error, Value
 from headway.runtime.loop import Loop, Timer
-from headway.runtime.options import TaskOptions
+from headway.runtime.options import ResourceOptions, TaskOptions
 from headway.runtime.ray import running
 from headway.runtime.ray.capacity import Capacity, Surveyor, read_capacity
 from headway.runtime.ray.errors import as_value
 from headway.runtime.ray.functions import Functions
+from headway.runtime.ray.group_windows import GroupWindows
+from headway.runtime.ray.sealing import seal, unseal
 from headway.runtime.ray.store import Bundle
 from headway.runtime.ray.watcher import Watcher
 from headway.runtime.ray.workers import Environment
@@ -69,11 +71,16 @@ class Dispatcher:
         self._objects = objects
         self._streams = streams
         self._functions = Functions()
+        self._groups = GroupWindows(loop, watcher, self.scheduler, self.stop)
         self._large: set[str] = set()  # the functions that have returned a large value
         self._demands: dict[Demand, Demand] = {}  # what each counts for in the window
         self._surveying = self._progressed = False
 
-    def counted(self, demand: Demand) -> Demand:
+    def counted(self, options: ResourceOptions) -> Demand:
+        """A placement group's bundles are a window of their own."""
+        demand = options.demand
+        if demand.place:
+            return demand
         if demand not in self._demands:
             self._demands[demand] = self.window.demand(demand.amounts())
         return self._demands[demand]
@@ -82,6 +89,8 @@ class Dispatcher:
         if error := next((ref.value for ref in job.inputs if type(ref.value) is Error), None):
             self._finish(job, [error] * len(job.refs))
             return
+        if group := job.options.group:
+            self._groups.add(job, group)
         missing = {ref.id: ref for ref in job.inputs if ref.value is None}
         self.scheduler.add(job, tuple(missing), time.monotonic())
         for ref in missing.values():
@@ -131,7 +140,7 @@ class Dispatcher:
             function = self._functions.find(
                 runner, job.options, spec.name, spec.max_calls, runtime_env
             )
-            sent = function.remote(order, *nearby)
+            sent = function.remote(seal(order), *nearby)
         except Exception as error:  # Ray refuses some options only now
             self._finish(job, [as_value(error)] * len(job.refs))
             return
@@ -166,10 +175,9 @@ class Dispatcher:
             )
             job.timer = self._loop.at(time.monotonic() + limit, partial(self.stop, job, verdict))
 
-    def _ended(
-        self, job: Job, contents: Any, report: running.Report, error: BaseException | None
-    ) -> None:
+    def _ended(self, job: Job, contents: Any, sealed: Any, error: BaseException | None) -> None:
         job.sent, self._progressed = None, True
+        report: running.Report = unseal(sealed)
         if error:
             self._finish(job, [job.verdict or as_value(error)] * len(job.refs))
         elif job.verdict and type(report.results[0]) is Error:
@@ -203,7 +211,9 @@ class Dispatcher:
     def _survey(self) -> None:
         jobs = set(self.scheduler.producers.values()) if self.scheduler.queued else ()
         wanted = Counter(job.spec.demand for job in jobs if job.state is not State.PENDING)
-        bundles = [(demand.amounts(), count) for demand, count in wanted.items()]
+        bundles = [
+            (demand.amounts(), count) for demand, count in wanted.items() if not demand.place
+        ]
         self.surveyor.survey(bundles, partial(self._watcher.post, self._surveyed, bool(bundles)))
 
     def _surveyed(self, was_holding: bool, capacity: Capacity | None) -> None:

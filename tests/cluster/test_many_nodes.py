@@ -1,0 +1,99 @@
+"""Work on four real nodes, one of which is killed at the end."""
+
+import random
+import time
+
+import numpy as np
+import pytest
+
+import headway
+from headway import serve
+from headway.testing import Cluster
+from tests.runtime.conftest import eventually, script
+
+__all__ = ["script"]
+
+QUICK_DETECTION = {
+    "health_check_initial_delay_ms": 15_000,
+    "health_check_period_ms": 1000,
+    "health_check_timeout_ms": 10_000,
+    "health_check_failure_threshold": 3,
+}
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with Cluster(True, {"_system_config": QUICK_DETECTION}) as cluster:
+        for _ in range(3):
+            cluster.add_node(wait=False, resources={"worker": 1})
+        cluster.wait_for_nodes(300)
+        with headway.init(address=cluster.address):
+            yield cluster
+
+
+@headway.remote
+def total(*values, extra=0):
+    return sum(values) + extra
+
+
+def test_the_task_loads(cluster):
+    for burst in (1000, 100, 10, 1):
+        for start in range(0, 1000, burst):
+            numbers = list(range(start, start + burst))
+            assert headway.get([total.remote(n) for n in numbers]) == numbers
+
+    chain, all_earlier = [headway.put(0)], []
+    for _ in range(1000):
+        chain.append(total.remote(chain[-1], extra=1))
+    for _ in range(100):
+        all_earlier.append(total.remote(*all_earlier, extra=1))
+    for start in range(100):
+        assert headway.wait(all_earlier[start:], num_returns=100 - start)[1] == []
+    assert headway.get(chain + all_earlier) == [*range(1001), *(2**n for n in range(100))]
+
+    nap, rng = headway.remote(lambda n, seconds: time.sleep(seconds) or n), random.Random(0)
+    naps = [nap.remote(n, rng.uniform(0, 0.01)) for n in range(60)]
+    assert headway.get(headway.wait(naps, num_returns=60)[0]) == list(range(60))
+    assert cluster.remaining_processes_alive()
+
+
+def test_another_programs_backlog_does_not_shut_this_one_out(cluster, script):
+    rival = script(
+        """
+        headway.init(address=sys.argv[1])
+        nap = headway.remote(time.sleep)
+        refs = [nap.remote(0.05) for _ in range(50_000)]
+        headway.get(refs[:20])
+        print("busy")
+        headway.get(refs)
+        """,
+        cluster.address,
+    )
+    eventually(lambda: rival.stdout.readline() == "busy\n")
+    assert headway.get([total.remote(n) for n in range(20)]) == list(range(20))
+    assert rival.poll() is None
+
+
+def test_a_node_killed_under_load_loses_no_task_and_fails_no_request(cluster, tiny_model):
+    options = {"replicas": 2, "max_replicas_per_node": 1}
+    model = serve.model(tiny_model, ray_actor_options={"resources": {"worker": 0.1}}, **options)
+    llm = serve.run(model).completions
+    (deployment,) = serve.status()["deployments"]
+    hosts = {replica["node"] for replica in deployment["replicas"]}
+    assert len(hosts) == 2
+
+    ask = {"prompt": "Hello", "max_tokens": 300, "ignore_eos": True, "temperature": 0}
+    array = headway.remote(lambda n: time.sleep(0.02) or np.full(10**5, n))
+    first = headway.remote(lambda values: int(values[0]))
+    arrays = [array.remote(n) for n in range(200)]
+    headway.wait(arrays, num_returns=40)
+    replies = [llm.remote(**ask) for _ in range(12)]
+    streams = [llm.options(stream=True).remote(**ask) for _ in range(4)]
+    texts = [next(stream)["choices"][0]["text"] for stream in streams]
+    victim = next(node for node in cluster.worker_nodes if node.node_id in hosts)
+    cluster.remove_node(victim, allow_graceful=False)
+
+    assert headway.get([first.remote(each) for each in arrays]) == list(range(200))
+    for index, stream in enumerate(streams):
+        texts[index] += "".join(chunk["choices"][0]["text"] for chunk in stream)
+    assert len({*texts, *(reply.result()["choices"][0]["text"] for reply in replies)}) == 1
