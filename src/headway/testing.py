@@ -118,5 +118,5 @@ class Cluster:
         return bool(
             self.head_node
             and session.is_initialized()
-            and session.current_backend().address == self.address
+            and session.current_backend().address in (self.address, self.head_node.client_address)
         )

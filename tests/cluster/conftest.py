@@ -15,16 +15,11 @@ def free_port():
 
 
 @pytest.fixture(scope="package")
-def client_port():
-    return free_port()
-
-
-@pytest.fixture(scope="package")
-def cluster(client_port):
+def cluster():
     """A head with two CPUs. A test leaves it as it was."""
     head = {
         "num_cpus": 2,
-        "ray_client_server_port": client_port,
+        "ray_client_server_port": free_port(),
         "_system_config": {"health_check_failure_threshold": 7},
     }
     with Cluster(initialize_head=True, head_node_args=head) as cluster:

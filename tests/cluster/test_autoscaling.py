@@ -23,6 +23,10 @@ def elastic(tmp_path_factory):
     worker = {"CPU": 1, "object_store_memory": 100 * 2**20}
     settings = {
         "cluster_name": "elastic",
+        "head_node_type": fake.FAKE_HEAD_NODE_TYPE,
+        **{f"{kind}setup_commands": [] for kind in ("", "head_", "worker_")},
+        **{f"{kind}_start_ray_commands": [] for kind in ("head", "worker")},
+        "file_mounts": {},
         "max_workers": MOST_WORKERS,
         "idle_timeout_minutes": 0.05,
         "provider": {
@@ -33,7 +37,6 @@ def elastic(tmp_path_factory):
             "disable_node_updaters": True,
             "disable_launch_config_check": True,
         },
-        "head_node_type": fake.FAKE_HEAD_NODE_TYPE,
         "available_node_types": {
             fake.FAKE_HEAD_NODE_TYPE: {
                 "resources": {"CPU": 1},

@@ -18,8 +18,8 @@ from tests.runtime.conftest import eventually
 
 
 @pytest.fixture(params=["node", "client"])
-def address(request, cluster, client_port):
-    return cluster.address if request.param == "node" else f"ray://127.0.0.1:{client_port}"
+def address(request, cluster):
+    return cluster.address if request.param == "node" else cluster.head_node.client_address
 
 
 def refusal(kind, *arguments, **options):

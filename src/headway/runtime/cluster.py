@@ -9,6 +9,8 @@ from headway.runtime.session import current_backend
 from headway.scheduling.resources import Demand
 from headway.scheduling.wanted import Bundles
 
+LOOPBACK = "127.0.0.1"
+
 Usage = dict[str, tuple[float, float]]
 """By resource, what is used and what there is."""
 

@@ -6,10 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from headway.runtime.cluster import NodeStatus, Report, Usage, resized, usage_of
+from headway.runtime.cluster import LOOPBACK, NodeStatus, Report, Usage, resized, usage_of
 from headway.scheduling.wanted import Bundles
-
-_ADDRESS = "127.0.0.1"
 
 
 class OneNode:
@@ -26,7 +24,7 @@ class OneNode:
             {
                 "NodeID": self._name,
                 "Alive": True,
-                "NodeManagerAddress": _ADDRESS,
+                "NodeManagerAddress": LOOPBACK,
                 "NodeManagerHostname": self._name,
                 "Resources": {name: total for name, (_, total) in self._usage().items()},
             }
@@ -41,7 +39,7 @@ class OneNode:
     def report(self) -> Report:
         usage = self._usage()
         node = NodeStatus(
-            id=self._name, address=_ADDRESS, hostname=self._name, is_head=True, usage=usage
+            id=self._name, address=LOOPBACK, hostname=self._name, is_head=True, usage=usage
         )
         pending, requested = self._ask("demand")
         events = [resized({name: total for name, (_, total) in usage.items()})]
@@ -58,5 +56,5 @@ class OneNode:
         return usage_of(*self._ask("resources")) | {
             "memory": (0.0, float(psutil.virtual_memory().total)),
             "object_store_memory": (float(stored), float(shutil.disk_usage(self._folder).total)),
-            f"node:{_ADDRESS}": (0.0, 1.0),
+            f"node:{LOOPBACK}": (0.0, 1.0),
         }

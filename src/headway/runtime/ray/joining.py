@@ -11,6 +11,7 @@ import ray
 
 from headway.exceptions import HeadwayError, RaySystemError
 from headway.runtime import session
+from headway.runtime.cluster import LOOPBACK
 from headway.runtime.options import ProgramOptions
 from headway.runtime.ray import internals
 from headway.runtime.ray.addresses import CLIENT
@@ -37,7 +38,7 @@ def join(
     undo.callback(ray.shutdown)
     with _explained(address), ExitStack() as meanwhile:
         internals.load_token()
-        if not address.startswith(CLIENT) and _own_node(address).address == "127.0.0.1":
+        if not address.startswith(CLIENT) and _own_node(address).address == LOOPBACK:
             meanwhile.enter_context(internals.on_loopback())
         ray.init(
             address,

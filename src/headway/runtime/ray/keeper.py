@@ -7,6 +7,7 @@ import json
 import logging
 import os
 import shutil
+import socket
 import sys
 import time
 from contextlib import suppress
@@ -21,6 +22,7 @@ from ray._private.parameter import RayParams
 from ray._raylet import Config
 from ray.core.generated.gcs_pb2 import GcsNodeInfo
 
+from headway.runtime.cluster import LOOPBACK
 from headway.runtime.ray.node import Started, is_running
 from headway.runtime.ray.settings import TAKING_TURNS
 
@@ -55,7 +57,7 @@ def _start(folder: str, head: str | None, arguments: dict[str, Any]) -> _Node:
     sys.modules["ray.dashboard.optional_deps"] = None  # type: ignore[assignment]
     tpu._get_tpu_metadata = lambda key: None  # on a machine with TPUs, it too would ask the cloud
     settings = {"min_worker_port": 0, "max_worker_port": 0, **arguments}
-    settings |= {"node_ip_address": "127.0.0.1", "temp_dir": folder}
+    settings |= {"node_ip_address": LOOPBACK, "temp_dir": folder}
     if head is None:
         config = dict(settings.get("_system_config") or {})
         for name, value in config.items():
@@ -65,7 +67,18 @@ def _start(folder: str, head: str | None, arguments: dict[str, Any]) -> _Node:
         settings["no_monitor"] = not settings.get("autoscaling_config")
     else:
         settings |= {"gcs_address": head, "include_log_monitor": False, "webui": ""}
-    return _Node(RayParams(**settings), head=head is None, shutdown_at_exit=False)
+    node = _Node(RayParams(**settings), head=head is None, shutdown_at_exit=False)
+    if port := settings.get("ray_client_server_port"):
+        _await_client_server(node, port)
+    return node
+
+
+def _await_client_server(node: _Node, port: int) -> None:
+    while node.remaining_processes_alive():
+        with suppress(ConnectionRefusedError), socket.create_connection((LOOPBACK, port)):
+            return
+        time.sleep(0.05)
+    raise RuntimeError(f"nothing came to serve ray:// on port {port}")
 
 
 def _check_setting(name: str, value: object) -> None:

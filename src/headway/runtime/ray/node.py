@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 import psutil
 
 from headway.exceptions import RaySystemError
+from headway.runtime.cluster import LOOPBACK
+from headway.runtime.ray.addresses import CLIENT
 from headway.runtime.ray.extra import require_ray
 
 _ENVIRONMENT = {
@@ -34,7 +36,9 @@ class Node:
 
     def __init__(self, folder: str, head: str | None, arguments: Mapping[str, Any]) -> None:
         """Joins the `head` at that address, or is one. `arguments` are those of Ray's nodes."""
-        require_ray()
+        port = arguments.get("ray_client_server_port")
+        require_ray(as_client=bool(port))
+        self.client_address = f"{CLIENT}{LOOPBACK}:{port}" if port else None
         self._link, theirs = Pipe()
         _links.add(self._link)
         with theirs:
