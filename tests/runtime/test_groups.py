@@ -66,6 +66,8 @@ def test_a_group_waits_with_its_work_and_those_that_can_never_fit_hold_up_nothin
     pending = {each["id"]: each for each in headway.cluster_status()["pending_placement_groups"]}
     assert pending.keys() == {group.id for group in (*never, second)}
     assert (pending[second.id]["strategy"], pending[second.id]["bundles"]) == ("PACK", [CPU] * 2)
+    demand = headway.cluster_status()["pending_demand"]
+    assert {"CPU": 2} not in [each["resources"] for each in demand]
     remove_placement_group(first)
     assert headway.get(task) == 1
     assert not any(group.wait(0) for group in never)
@@ -175,6 +177,8 @@ def test_bad_input_is_refused_by_name():
     refusals = {
         "^bundles must be": lambda: placement_group([{"CPU": 0}]),
         "^bundles must be a list": lambda: placement_group(CPU),
+        "at least one bundle": lambda: placement_group([]),
+        "^a bundle's GPU must be a fraction": lambda: placement_group([{"GPU": 1.5}]),
         "^strategy must be one of PACK": lambda: placement_group([CPU], "pack"),
         "^lifetime must be": lambda: placement_group([CPU], lifetime="long"),
         "no option bundle_label_selector": lambda: placement_group([CPU], bundle_label_selector=[]),

@@ -32,7 +32,7 @@ class ClusterStatus(TypedDict):
     """The living ones."""
     pending_demand: list[Pending]
     resource_requests: list[dict[str, float]]
-    pending_placement_groups: list[Any]
+    pending_placement_groups: list[dict[str, Any]]
     events: list[str]
     """The oldest first."""
 

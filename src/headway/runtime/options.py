@@ -21,19 +21,6 @@ def _amount(value: Any) -> bool:
     return is_finite_number(value) and value >= 0
 
 
-def _gpus(value: Any) -> bool:
-    return _amount(value) and (value < 1 or value % 1 == 0)
-
-
-def _bundle(value: Any) -> bool:
-    return (
-        isinstance(value, Mapping)
-        and all(isinstance(name, str) and _amount(amount) for name, amount in value.items())
-        and any(value.values())
-        and _gpus(value.get("GPU", 0))
-    )
-
-
 def _resources(value: Any) -> bool:
     return isinstance(value, Mapping) and all(
         isinstance(name, str) and name not in ("CPU", "GPU") and _amount(amount)
@@ -75,7 +62,7 @@ _COUNT = _whole(-1), "a whole number, or -1 for no limit"
 _TEXT = (lambda value: isinstance(value, str) and bool(value)), "a non-empty string"
 _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "num_cpus": (_amount, "a number, 0 or more"),
-    "num_gpus": (_gpus, "a fraction or a whole number"),
+    "num_gpus": (lambda n: _amount(n) and (n < 1 or n % 1 == 0), "a fraction or a whole number"),
     "resources": (_resources, "a dict of names, other than CPU and GPU, to amounts"),
     "num_returns": (lambda n: n == "streaming" or _whole(1)(n), '1 or more, or "streaming"'),
     "max_retries": _COUNT,
@@ -103,10 +90,6 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     ),
     "placement_group": (lambda value: isinstance(value, Group), "a placement group"),
     "placement_group_bundle_index": (_whole(-1), "a bundle's index, or -1 for any"),
-    "bundles": (
-        lambda value: isinstance(value, list | tuple) and bool(value) and all(map(_bundle, value)),
-        'a list of dicts such as {"CPU": 1}, none empty, with GPU a fraction or a whole number',
-    ),
     "strategy": (STRATEGIES.__contains__, f"one of {', '.join(STRATEGIES)}"),
     "timeout_seconds": (_amount, "a number of seconds, 0 or more"),
 }

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from headway.runtime.refs import ObjectRef
 
 STRATEGIES = "PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD"
-Bundles = list[dict[str, float]]
+BundleSpecs = list[dict[str, float]]
 
 
 class GroupId(str):
@@ -30,7 +30,7 @@ class GroupId(str):
 
 
 class GroupSpec(NamedTuple):
-    bundles: Bundles
+    bundles: BundleSpecs
     strategy: str
     name: str
     detached: bool
@@ -39,7 +39,7 @@ class GroupSpec(NamedTuple):
 @dataclass(frozen=True)
 class Group:
     id: GroupId
-    bundle_specs: Bundles = field(compare=False)
+    bundle_specs: BundleSpecs = field(compare=False)
 
     @property
     def bundle_count(self) -> int:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from headway.exceptions import GetTimeoutError, InvalidRequest
+from headway.exceptions import GetTimeoutError, InvalidRequest, spelled
 from headway.runtime.api import get
 from headway.runtime.options import check_option
 from headway.runtime.placement import Group, GroupSpec
@@ -43,6 +43,11 @@ def placement_group(
     for option in others:
         raise InvalidRequest(f"placement_group has no option {option}", option)
     check_option("bundles", bundles)
+    if not bundles:
+        raise InvalidRequest("a placement group needs at least one bundle", "bundles")
+    with spelled({"num_gpus": "a bundle's GPU"}):
+        for bundle in bundles:
+            check_option("num_gpus", bundle.get("GPU", 0))
     check_option("strategy", strategy)
     if name not in ("", None):
         check_option("name", name)

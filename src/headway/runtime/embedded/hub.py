@@ -61,7 +61,9 @@ class Hub:
         self._handlers = handlers(
             self, self._directory, self._pool, self._dispatcher, self._registry, self._reservations
         )
-        self._handlers |= handlers(Overview(self._scheduler, options._system_config))
+        self._handlers |= handlers(
+            Overview(self._scheduler, self._reservations, options._system_config)
+        )
         listen(loop, address, self._accept)
 
     def new_peer(self) -> Peer:

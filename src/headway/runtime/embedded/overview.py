@@ -5,13 +5,20 @@ from typing import Any
 
 from headway.runtime.embedded.directory import Peer
 from headway.runtime.embedded.jobs import Job
+from headway.runtime.embedded.reservations import Reservations
 from headway.scheduling.tasks import TaskScheduler
 from headway.scheduling.wanted import Bundles
 
 
 class Overview:
-    def __init__(self, scheduler: TaskScheduler[Job], system_config: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        scheduler: TaskScheduler[Job],
+        reservations: Reservations,
+        system_config: Mapping[str, Any],
+    ) -> None:
         self._scheduler = scheduler
+        self._reservations = reservations
         self._system_config = dict(system_config)
         self._requested = Bundles()
 
@@ -22,7 +29,8 @@ class Overview:
         )
 
     def on_demand(self, peer: Peer, question: int) -> None:
-        peer.link.send("answer", question, (Bundles(self._scheduler.backlog()), self._requested))
+        pending = Bundles(self._scheduler.backlog()) - self._reservations.backlog()
+        peer.link.send("answer", question, (pending, self._requested))
 
     def on_request(self, peer: Peer, question: int, bundles: Bundles) -> None:
         self._requested = bundles

@@ -14,6 +14,7 @@ from headway.runtime.placement import Group, GroupId, GroupSpec
 from headway.scheduling.bundles import combined, divide, fits_one_node
 from headway.scheduling.resources import Demand
 from headway.scheduling.tasks import State
+from headway.scheduling.wanted import Bundles
 
 REMOVED_LISTED = 1000
 
@@ -49,6 +50,11 @@ class Reservations:
         self._removed = deque[tuple[GroupId, GroupSpec, str]](maxlen=REMOVED_LISTED)
         dispatcher.groups = self._live.keys()
         dispatcher.when_reserved = self._reserved
+
+    def backlog(self) -> Bundles:
+        """The part of the scheduler's that is groups."""
+        jobs = [group.job for group in self._live.values()]
+        return Bundles(job.demand for job in jobs if job.state is State.QUEUED)
 
     def peer_lost(self) -> None:
         for group in list(self._live.values()):

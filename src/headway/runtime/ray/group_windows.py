@@ -13,7 +13,6 @@ from headway.scheduling.resources import Demand, Resources
 from headway.scheduling.tasks import State, T, TaskScheduler
 
 
-
 class GroupWindows(Generic[T]):
     """It also ends a removed group's tasks."""
 
