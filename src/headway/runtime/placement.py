@@ -1,7 +1,6 @@
 """Placement groups as options and backends see them. `headway.util` is their public face."""
 
 from abc import abstractmethod
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
