@@ -4,13 +4,13 @@ VENV := .venv
 BIN := $(VENV)/bin
 KERNELS := $(shell find src/headway/backends/cpu/csrc -name '*.[ch]')
 
-.PHONY: serve test lint sanitize bench bench-tasks bench-fan-out clean
+.PHONY: serve test lint sanitize bench bench-tasks bench-encoders bench-fan-out clean
 
 serve: $(VENV)/installed
 	$(BIN)/headway serve $(MODEL) $(ARGS)
 
 test: lint
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses=2 --dist=loadgroup $(ARGS)
 
 lint: $(VENV)/development $(VENV)/installed
 	$(BIN)/ruff check .
@@ -33,6 +33,9 @@ bench: $(VENV)/development $(VENV)/installed
 
 bench-tasks: $(VENV)/development $(VENV)/installed
 	$(BIN)/python -m benchmarks.tasks
+
+bench-encoders: $(VENV)/development $(VENV)/installed
+	$(BIN)/python -m benchmarks.encoders $(ARGS)
 
 bench-fan-out: $(VENV)/development $(VENV)/installed
 	$(BIN)/pip install --quiet --constraint requirements-dev.txt "ray[serve]"

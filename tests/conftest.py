@@ -56,8 +56,18 @@ def shared_ray():
         yield SharedRay(cluster.address)
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """A process has one connection to Ray, so the tests that share one go last."""
-    items.sort(
-        key=lambda item: hasattr(item, "callspec") and item.callspec.params.get("runtime") == "ray"
-    )
+    """The tests that start Ray run in one process, beside the rest in another.
+
+    A process has one connection to Ray, so those that share one go last.
+    """
+
+    def shares_ray(item):
+        return hasattr(item, "callspec") and item.callspec.params.get("runtime") == "ray"
+
+    items.sort(key=shares_ray)
+    for item in items:
+        if uses_ray := shares_ray(item) or item.path.parent.name == "cluster":
+            item.add_marker(pytest.mark.ray)
+        item.add_marker(pytest.mark.xdist_group("ray" if uses_ray else "local"))

@@ -9,9 +9,7 @@ import pytest
 import headway
 from headway import serve
 from headway.testing import Cluster
-from tests.runtime.conftest import eventually, script
-
-__all__ = ["script"]
+from tests.runtime.conftest import eventually
 
 QUICK_DETECTION = {
     "health_check_initial_delay_ms": 15_000,
@@ -22,13 +20,18 @@ QUICK_DETECTION = {
 
 
 @pytest.fixture(scope="module")
-def cluster():
+def four_nodes():
     with Cluster(True, {"_system_config": QUICK_DETECTION}) as cluster:
         for _ in range(3):
             cluster.add_node(wait=False, resources={"worker": 1})
         cluster.wait_for_nodes(300)
-        with headway.init(address=cluster.address):
-            yield cluster
+        yield cluster
+
+
+@pytest.fixture
+def cluster(four_nodes):
+    headway.init(address=four_nodes.address)
+    return four_nodes
 
 
 @headway.remote

@@ -114,7 +114,9 @@ def fingerprint(value: object) -> str:
     pickler.dump(value)
     digest = hashlib.sha256(file.getbuffer())
     if pickler.imports_users_code:
-        modules = [each for each in list(sys.modules.values()) if each is not sys.modules["__main__"]]
+        modules = [
+            each for each in list(sys.modules.values()) if each is not sys.modules["__main__"]
+        ]
         for path in sorted(set(filter(None, map(users_file, modules)))):
             with suppress(OSError):
                 digest.update(Path(path).read_bytes())

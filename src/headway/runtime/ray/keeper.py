@@ -65,6 +65,9 @@ def _start(folder: str, head: str | None, arguments: dict[str, Any]) -> _Node:
         settings["no_monitor"] = not settings.get("autoscaling_config")
     else:
         settings |= {"gcs_address": head, "include_log_monitor": False, "webui": ""}
+        # Ray takes the first names that are free, so nodes that start together would share them.
+        for socket in ("raylet_socket_name", "plasma_store_socket_name"):
+            settings[socket] = f"{folder}/{socket[:6]}-{os.getpid()}"
     return _Node(RayParams(**settings), head=head is None, shutdown_at_exit=False)
 
 
