@@ -27,6 +27,7 @@ def elastic(tmp_path_factory):
         **{f"{kind}setup_commands": [] for kind in ("", "head_", "worker_")},
         **{f"{kind}_start_ray_commands": [] for kind in ("head", "worker")},
         "file_mounts": {},
+        "cluster_synced_files": [],
         "max_workers": MOST_WORKERS,
         "idle_timeout_minutes": 0.05,
         "provider": {

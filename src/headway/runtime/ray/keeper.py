@@ -67,6 +67,9 @@ def _start(folder: str, head: str | None, arguments: dict[str, Any]) -> _Node:
         settings["no_monitor"] = not settings.get("autoscaling_config")
     else:
         settings |= {"gcs_address": head, "include_log_monitor": False, "webui": ""}
+        # Ray takes the first names that are free, so nodes that start together would share them.
+        for name in ("raylet_socket_name", "plasma_store_socket_name"):
+            settings[name] = f"{folder}/{name[:6]}-{os.getpid()}"
     node = _Node(RayParams(**settings), head=head is None, shutdown_at_exit=False)
     if port := settings.get("ray_client_server_port"):
         _await_client_server(node, port)
