@@ -14,7 +14,7 @@ def free_port():
         return listener.getsockname()[1]
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def cluster():
     """A head with two CPUs. A test leaves it as it was."""
     head = {

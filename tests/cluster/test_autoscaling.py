@@ -3,12 +3,10 @@
 import json
 
 import pytest
-import ray
 from ray.autoscaler._private.fake_multi_node import node_provider as fake
 
 import headway
 from headway import serve
-from headway.runtime.ray.demand import publish_held
 from headway.testing import Cluster
 from tests.cluster.conftest import free_port
 from tests.runtime.conftest import eventually
@@ -89,9 +87,3 @@ def test_nodes_come_on_request(elastic):
     headway.init(elastic.address)
     headway.request_resources(num_cpus=2)
     eventually(lambda: size() == 2)
-
-
-def test_without_an_autoscaler_held_tasks_start_no_actor(cluster):
-    headway.init(cluster.address)
-    publish_held("holder", [({"CPU": 1}, 300)])
-    assert {"name": "demand", "namespace": "headway"} not in ray.util.list_named_actors(True)

@@ -70,10 +70,11 @@ def test_a_killed_node_does_not_count_after_the_threshold():
         assert sizes == [f"Resized to {count} CPUs" for count in (1, 3, 1)]
 
 
-def test_a_node_that_cannot_start_says_why(cluster):
+def test_a_node_that_cannot_start_says_why():
+    cluster = Cluster()
     with pytest.raises(RaySystemError, match=r"did not start.*num_cpu"):
         cluster.add_node(num_cpu=1)
-    assert cluster.worker_nodes == []
+    assert cluster.list_all_nodes() == []
 
 
 def test_history_tells_of_nodes_and_of_changes_in_size():

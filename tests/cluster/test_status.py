@@ -2,10 +2,12 @@ import json
 
 import numpy as np
 import pytest
+import ray
 
 import headway
 from headway import serve
 from headway.exceptions import InvalidRequest
+from headway.runtime.ray.demand import publish_held
 from tests.runtime.conftest import eventually
 from tests.server.process import run_headway, serving_all
 
@@ -97,3 +99,9 @@ def test_a_server_on_a_cluster_shows_it_and_takes_only_its_own_apps_away(cluster
     assert [app["name"] for app in serve.status()["apps"]] == ["other"]
     serve.shutdown()
     headway.request_resources()
+
+
+def test_without_an_autoscaler_held_tasks_start_no_actor(cluster):
+    headway.init(cluster.address)
+    publish_held("holder", [({"CPU": 1}, 300)])
+    assert {"name": "demand", "namespace": "headway"} not in ray.util.list_named_actors(True)

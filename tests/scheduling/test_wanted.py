@@ -1,5 +1,7 @@
+import pytest
+
 from headway.scheduling.resources import Demand
-from headway.scheduling.wanted import EXPIRY_SECONDS, Bundles, Wanted
+from headway.scheduling.wanted import EXPIRY_SECONDS, REFUSAL_SECONDS, Bundles, Wanted
 
 CPU, GPU = Demand.named({"CPU": 1}), Demand.named({"CPU": 1, "GPU": 1})
 NOTHING = Bundles()
@@ -23,14 +25,29 @@ def test_a_silent_holder_expires():
     assert not wanted.is_holding
 
 
-def test_a_backlog_asks_to_double_what_fits_and_for_less_once_refused():
-    wanted, backlog, total = Wanted(), Bundles({CPU: 1000, GPU: 1000}), {"CPU": 7}
-    wanted.hold("a", backlog, now=0)
-    assert wanted.request(NOTHING, total, now=0) == {CPU: 16, GPU: 2}
-    wanted.refused()
-    assert wanted.request(NOTHING, total, now=0) == {CPU: 12, GPU: 1}
+def test_a_backlog_asks_to_double_what_fits_and_forgets_an_old_refusal():
+    wanted, backlog = Wanted(), Bundles({CPU: 1000, GPU: 1000})
+    wanted.refused(Bundles({CPU: 10}), now=0)
+    for now, count in ((0, 8), (REFUSAL_SECONDS, 14)):
+        wanted.hold("a", backlog, now)
+        assert wanted.request(NOTHING, {"CPU": 7}, now) == {CPU: count}
 
-    wanted.hold("a", NOTHING, now=0)
-    assert wanted.request(NOTHING, total, now=0) == {}
-    wanted.hold("a", backlog, now=0)
-    assert wanted.request(NOTHING, total, now=0) == {CPU: 16, GPU: 2}
+
+@pytest.mark.parametrize(("cpus", "limit"), [(1, 1), (1, 3), (100, 110), (2, 500)])
+def test_a_backlog_finds_the_autoscalers_limit(cpus, limit):
+    wanted = Wanted()
+    wanted.hold("a", Bundles({CPU: 1000}), now=0)
+    for _ in range(20):
+        request = wanted.request(NOTHING, {"CPU": cpus}, now=0)
+        if request[CPU] > limit:
+            wanted.refused(request, now=0)
+        else:
+            cpus = request[CPU]
+    assert request == {CPU: limit}
+
+
+def test_shapes_that_do_not_fit_together_ask_for_less():
+    wanted = Wanted()
+    wanted.hold("a", Bundles({CPU: 1000, GPU: 1000}), now=0)
+    wanted.refused(Bundles({CPU: 8, GPU: 2}), now=0)
+    assert wanted.request(NOTHING, {"CPU": 8, "GPU": 2}, now=0) == {CPU: 4, GPU: 1}

@@ -48,13 +48,13 @@ class Merger:
             await asyncio.sleep(_PERIOD_SECONDS)
 
     def _ask(self) -> None:
-        load = Head().load()
+        load, now = Head().load(), time.monotonic()
         if load.refused and load.refused == self._asked:
-            self._wanted.refused()
+            self._wanted.refused(load.refused, now)
         total = Counter[str]()
         for amounts in load.total.values():
             total.update(amounts)
-        request = self._wanted.request(requested(), total, time.monotonic())
+        request = self._wanted.request(requested(), total, now)
         if request != self._asked:
             _ask_ray(request)
             self._asked = request
