@@ -404,6 +404,30 @@ def test_short_tasks_are_not_held_up_behind_one_that_is_stuck_with_the_gil():
     headway.cancel(stuck, force=True)
 
 
+@pytest.mark.parametrize("chained", [False, True])
+@pytest.mark.parametrize("end", ["open", "cancel", "kill"])
+def test_a_short_task_that_runs_long_holds_up_only_those_that_need_it(gate, chained, end):
+    task, refs = quick.options(max_retries=1), [headway.put(7)]
+    headway.get([task.remote(n) for n in range(200)])
+    for n in range(1, 600):
+        refs.append(
+            task.remote(
+                refs[-1] if chained else 7, (lambda: gate.wait() or 7) if n == 300 else None
+            )
+        )
+    free = refs[:300] if chained else refs[:300] + refs[301:]
+    assert set(headway.get(free)) == {7}
+    if end == "cancel":
+        headway.cancel(refs[300])
+        with pytest.raises(exceptions.TaskCancelledError):
+            headway.get(refs[-1 if chained else 300])
+        return
+    if end == "kill":
+        os.kill(gate.waiters()[0], signal.SIGKILL)
+    gate.open()
+    assert set(headway.get(refs)) == {7}
+
+
 def test_a_crash_fails_only_the_task_that_was_running():
     refs = quick_ones_around(crash)
     with pytest.raises(exceptions.WorkerCrashedError):

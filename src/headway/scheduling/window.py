@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from headway.scheduling.resources import UNIT, Demand
 
 ROUND_TRIP_SECONDS = 0.003
-MOST_AHEAD = 8
+MOST_AHEAD = 2
 """Tasks for each CPU, beyond the one that it runs."""
 
 Amounts = Mapping[str, float]

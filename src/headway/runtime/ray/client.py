@@ -27,11 +27,12 @@ from headway.runtime.loop import Loop
 from headway.runtime.options import ActorOptions, ResourceOptions, TaskOptions
 from headway.runtime.ray.actor import Actor
 from headway.runtime.ray.cluster import RayCluster
-from headway.runtime.ray.dispatcher import Dispatcher, Job
+from headway.runtime.ray.dispatcher import Dispatcher
 from headway.runtime.ray.functions import ray_options
 from headway.runtime.ray.groups import RayGroups, follow
 from headway.runtime.ray.hub import LocalHub
 from headway.runtime.ray.internals import in_client_mode
+from headway.runtime.ray.jobs import Job
 from headway.runtime.ray.promises import NAMESPACE, ON_HEAD
 from headway.runtime.ray.store import RayStore, admit
 from headway.runtime.ray.transport import Exchanges
@@ -83,7 +84,9 @@ class RayClient(Client):
     @cached_property
     def dispatcher(self) -> Dispatcher:
         starvation = Starvation(*self.starvation)
-        return Dispatcher(self.loop, self.watcher, self.objects, self._streams, starvation)
+        return Dispatcher(
+            self.loop, self.watcher, self.objects, self.store, self._streams, starvation
+        )
 
     @property
     def node(self) -> str:

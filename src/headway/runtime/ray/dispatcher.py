@@ -3,7 +3,7 @@
 import secrets
 import time
 from collections import Counter
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import replace
 from functools import partial
 from threading import Thread
 from typing import Any
@@ -11,45 +11,28 @@ from typing import Any
 import ray
 
 from headway.exceptions import TimeLimitExceeded
-from headway.runtime.core.messages import STREAMING, TaskSpec, pack_urgency
+from headway.runtime.core.messages import STREAMING
 from headway.runtime.core.objects import ObjectTable, Ref
 from headway.runtime.core.streams import Streams
 from headway.runtime.core.values import CANCELLED, EXPIRED, Error, Value
-from headway.runtime.loop import Loop, Timer
-from headway.runtime.options import ResourceOptions, TaskOptions
+from headway.runtime.loop import Loop
+from headway.runtime.options import ResourceOptions
 from headway.runtime.ray import running
 from headway.runtime.ray.capacity import Capacity, Surveyor, read_capacity
 from headway.runtime.ray.errors import as_value
 from headway.runtime.ray.functions import Functions
 from headway.runtime.ray.group_windows import GroupWindows
+from headway.runtime.ray.jobs import Job
+from headway.runtime.ray.lines import Line, followers
 from headway.runtime.ray.sealing import seal, unseal
-from headway.runtime.ray.store import Bundle
+from headway.runtime.ray.store import Bundle, RayStore
 from headway.runtime.ray.watcher import Watcher
-from headway.runtime.ray.workers import Environment
 from headway.scheduling.resources import Demand
 from headway.scheduling.starvation import Starvation
-from headway.scheduling.tasks import State, Task, TaskScheduler
+from headway.scheduling.tasks import State, TaskScheduler
 from headway.scheduling.window import Window
 
 SURVEY_SECONDS = 0.25
-
-
-@dataclass(slots=True, eq=False)
-class Job(Task):
-    _: KW_ONLY
-    spec: TaskSpec
-    options: TaskOptions
-    environment: Environment
-    arguments: Value
-    inputs: list[Ref]
-    """Its code, then the refs among its arguments."""
-    refs: list[Ref]
-    retries: int
-    """How many are left for exceptions. Ray retries a task whose process died."""
-    sent: Any = None
-    """Ray's ref or generator."""
-    timer: Timer | None = None
-    verdict: Error | None = None
 
 
 class Dispatcher:
@@ -60,6 +43,7 @@ class Dispatcher:
         loop: Loop,
         watcher: Watcher,
         objects: ObjectTable,
+        store: RayStore,
         streams: Streams,
         starvation: Starvation,
     ) -> None:
@@ -69,7 +53,9 @@ class Dispatcher:
         self._loop = loop
         self._watcher = watcher
         self._objects = objects
+        self._store = store
         self._streams = streams
+        self._seconds: dict[str, float] = {}  # of each function's last task
         self._functions = Functions()
         self._groups = GroupWindows(loop, watcher, self.scheduler, self.stop)
         self._large: set[str] = set()  # the functions that have returned a large value
@@ -103,7 +89,9 @@ class Dispatcher:
         self, job: Job, verdict: Error = CANCELLED, *, force: bool = True, recursive: bool = True
     ) -> None:
         job.verdict = job.verdict or verdict
-        if job.sent is not None:
+        if job.line:
+            job.line.stop(force=force, recursive=recursive)
+        elif job.sent is not None:
             ray.cancel(job.sent, force=force, recursive=recursive)
         elif job.state is not State.IDLE:
             self._finish(job, [verdict] * len(job.refs))
@@ -126,13 +114,10 @@ class Dispatcher:
 
     def _send(self, job: Job) -> None:
         self._loop.cancel(job.timer)  # from here its worker sees to the deadline
-        spec, (setup, runtime_env) = job.spec, job.environment
-        inputs: list[Any] = [ref.value for ref in job.inputs]
-        urgency = pack_urgency(job.urgency)
-        order = running.Order(
-            setup, spec.name, job.arguments, inputs, urgency, spec.returns, spec.retry_on
-        )
-        nearby = [v.content for v in (job.arguments, *inputs) if type(v) is Bundle and v.is_stored]
+        spec, runtime_env = job.spec, job.environment.runtime_env
+        if rest := followers(self.scheduler, job, self._seconds.get(spec.name, 1)):
+            self._send_line([job, *rest])
+            return
         runner: Any = running.run_apart if spec.name in self._large else running.run
         if spec.returns == STREAMING or spec.time_limit:
             runner = running.run_streaming
@@ -140,7 +125,7 @@ class Dispatcher:
             function = self._functions.find(
                 runner, job.options, spec.name, spec.max_calls, runtime_env
             )
-            sent = function.remote(seal(order), *nearby)
+            sent = function.remote(seal(job.order()), *job.nearby())
         except Exception as error:  # Ray refuses some options only now
             self._finish(job, [as_value(error)] * len(job.refs))
             return
@@ -149,6 +134,31 @@ class Dispatcher:
             Thread(target=self._follow, args=(job, sent), daemon=True).start()
         else:
             self._watcher.watch(job.sent, partial(self._ended, job, contents))
+
+    def _send_line(self, jobs: list[Job]) -> None:
+        line = Line(
+            self._loop,
+            self._watcher,
+            self._store,
+            self.scheduler,
+            jobs,
+            self._reported,
+            self._returned,
+        )
+        first = jobs[0]
+        function = self._functions.find(
+            running.run_line, first.options, "", 0, first.environment.runtime_env
+        )
+        line.follow(function.remote(seal((line.id, [job.order() for job in jobs]))))
+
+    def _returned(self, jobs: list[Job]) -> None:
+        for job in jobs:
+            if job.verdict and job.state is not State.IDLE:
+                self._finish(job, [job.verdict] * len(job.refs))
+            elif job.state is State.RUNNING:
+                self._withdraw(job)
+                self.add(job)
+        self._loop.soon(self.send_ready)
 
     def _follow(self, job: Job, events: Any) -> None:
         """On a thread of its own, since Ray's generators have no callbacks."""
@@ -177,10 +187,15 @@ class Dispatcher:
 
     def _ended(self, job: Job, contents: Any, sealed: Any, error: BaseException | None) -> None:
         job.sent, self._progressed = None, True
-        report: running.Report = unseal(sealed)
         if error:
             self._finish(job, [job.verdict or as_value(error)] * len(job.refs))
-        elif job.verdict and type(report.results[0]) is Error:
+        else:
+            self._reported(job, unseal(sealed), contents)
+        self._loop.soon(self.send_ready)  # after its consumers have joined the queue
+
+    def _reported(self, job: Job, report: running.Report, contents: Any = None) -> None:
+        self._progressed = True
+        if job.verdict and type(report.results[0]) is Error:
             self._finish(job, [job.verdict] * len(job.refs))
         elif report.may_retry and job.retries:
             job.retries -= 1
@@ -190,7 +205,7 @@ class Dispatcher:
             if self.window.finished(report.seconds):
                 self._resize()
             self._finish(job, [self._placed(job, value, contents) for value in report.results])
-        self._loop.soon(self.send_ready)  # after its consumers have joined the queue
+            self._seconds[job.spec.name] = 1 if job.spec.name in self._large else report.seconds
 
     def _placed(self, job: Job, value: Value, contents: Any) -> Value:
         if type(value) is Bundle and value.is_large:

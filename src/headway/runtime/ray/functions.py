@@ -56,6 +56,8 @@ class Functions:
         }
         if runtime_env:
             settings["runtime_env"] = runtime_env
+        if runner is running.run_line:
+            settings["max_retries"] = 0
         if runner is running.run_apart:
             settings["num_returns"] = 2
         # Ray counts calls by function, so one with `max_calls` needs a function of its own.

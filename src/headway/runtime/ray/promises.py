@@ -29,7 +29,8 @@ class Board:
             requests.put_nowait(None)
 
     async def keep(self, id: int, value: Value) -> None:
-        self._values[id].set_result(value)
+        if not self._values[id].done():
+            self._values[id].set_result(value)
 
     async def ask(self, id: int, request: Message) -> None:
         """A borrower's word to the maker: to cancel the work, or to donate to it."""

@@ -5,6 +5,7 @@ import pickle
 import time
 from collections.abc import Generator, Iterator
 from dataclasses import replace
+from threading import Event, Lock, Timer
 from typing import Any, NamedTuple
 
 import ray
@@ -12,7 +13,7 @@ import ray
 from headway.runtime.core.messages import STREAMING, PackedUrgency, unpack_urgency
 from headway.runtime.core.objects import unpack_arguments
 from headway.runtime.core.results import load_code, pack_error, pack_results, split_results
-from headway.runtime.core.values import EXPIRED, Value
+from headway.runtime.core.values import EXPIRED, Error, Value
 from headway.runtime.pools import has_expired
 from headway.runtime.ray.sealing import seal, unseal
 from headway.runtime.ray.store import Bundle
@@ -20,12 +21,15 @@ from headway.runtime.ray.workers import worker_client
 from headway.runtime.scope import Scope, current_scope
 from headway.urgency import adopt_urgency
 
+PATIENCE_SECONDS = 0.25
+"""How long a line may take before its worker gives up the rest of it."""
+
 
 class Order(NamedTuple):
     setup: bytes
     name: str
     arguments: Value
-    inputs: list[Value]
+    inputs: list[Any]
     urgency: PackedUrgency
     returns: int
     retry_on: bytes | None
@@ -55,6 +59,37 @@ def run_apart(order: Any, *nearby: object) -> tuple[Report, list[Any]]:
             report.results[position] = replace(value, content=None, index=len(contents))
             contents.append(value.content)
     return report, contents
+
+
+def run_line(sealed: Any) -> Any:
+    """Gives the reports of the tasks that it ran, and whether it posted the first ones early."""
+    line_id, orders = unseal(sealed)
+    reports, lock, cut = list[Report](), Lock(), Event()
+
+    def give_up() -> None:
+        with lock:
+            if len(reports) < len(orders):
+                cut.set()
+                worker_client(orders[0].setup).store.board.keep.remote(line_id, reports[:])
+
+    worker_client(orders[0].setup)  # its first call is slow, and no task's fault
+    (watchdog := Timer(PATIENCE_SECONDS, give_up)).start()
+    try:
+        for order in orders:
+            report = _report_after(order, reports[-1].results[0]) if reports else _report(order)
+            with lock:
+                reports.append(report)
+                if cut.is_set():
+                    break
+    finally:
+        watchdog.cancel()
+    return seal((reports, cut.is_set()))
+
+
+def _report_after(order: Order, last: Value) -> Report:
+    if type(last) is Error and None in order.inputs:
+        return Report([last] * order.returns, False, 0)
+    return _report(order._replace(inputs=[last if each is None else each for each in order.inputs]))
 
 
 def run_streaming(order: Any, *nearby: object) -> Iterator[Began | Value | Report]:
