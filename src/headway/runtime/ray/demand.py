@@ -21,6 +21,7 @@ from headway.scheduling.wanted import Bundles, Wanted
 
 _REQUESTED = b"headway-requested"
 _PERIOD_SECONDS = 0.5
+_RECHECK_SECONDS = 10
 
 
 class Merger:
@@ -62,7 +63,7 @@ class Merger:
 
 def publish_held(holder: str, bundles: list[tuple[dict[str, float], int]]) -> None:
     """Must be repeated while it is true, since it expires."""
-    if merger := _merger_for(holder):
+    if merger := _merger_for(holder, time.monotonic() // _RECHECK_SECONDS):
         held = Bundles({Demand.named(amounts): count for amounts, count in bundles})
         merger.hold.remote(holder, held)
 
@@ -83,8 +84,8 @@ def requested() -> Bundles:
 
 
 @lru_cache(maxsize=1)
-def _merger_for(holder: str) -> Any:
-    """A holder belongs to one cluster, so it asks only once."""
+def _merger_for(holder: str, period: float) -> Any:
+    """A holder belongs to one cluster, but an autoscaler shows only some time after its start."""
     return system_actor(Merger, "demand") if on_cluster(_has_autoscaler) else None
 
 
