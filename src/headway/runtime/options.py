@@ -79,6 +79,7 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
         _bundles,
         'a list of dicts of resources to amounts, such as [{"CPU": 2}]',
     ),
+    "bundles": (_bundles, 'a list of dicts of resources to amounts, such as [{"CPU": 2}]'),
     "_system_config": (_settings, "a dict of Ray's settings"),
     "object_store_memory": (lambda n: _amount(n) and n > 0, "a number of bytes"),
     "backend": (lambda value: value in ("embedded", "ray"), '"embedded" or "ray"'),
