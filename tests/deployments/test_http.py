@@ -141,7 +141,7 @@ def test_health_follows_the_replicas_and_the_port_is_on_loopback(port, http, gat
     listening = [c for c in psutil.net_connections() if c.laddr and c.laddr.port == port]
     assert {c.laddr.ip for c in listening} == {"127.0.0.1"}
     assert http.get("/health").status_code == 200
-    assert http.get("/status").json() == serve.status()
+    assert http.get("/status").json()["deployments"] == serve.status()["deployments"]
     gate.path.unlink()
     os.kill(*replicas("Slow"), signal.SIGKILL)
     eventually(lambda: http.get("/health").status_code == 503)

@@ -83,7 +83,7 @@ def request_resources(
             f"num_cpus must be a whole number, 0 or more; got {num_cpus!r:.60}", "num_cpus"
         )
     if bundles is not None:
-        check_option("requested bundles", bundles)
+        check_option("bundles", bundles)
     wanted = Bundles({Demand.of(1, 0, {}): num_cpus or 0})
     current_backend().cluster.request(wanted + Bundles(map(Demand.named, bundles or ())))
 

@@ -75,10 +75,6 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "starvation_seconds": (_amount, "a number of seconds, 0 or more"),
     "starvation_share": (lambda n: _amount(n) and n <= 0.5, "a number from 0 to 0.5"),
     "runtime_env": (_runtime_env, "a dict, whose env_vars maps strings to strings"),
-    "requested bundles": (
-        _bundles,
-        'a list of dicts of resources to amounts, such as [{"CPU": 2}]',
-    ),
     "bundles": (_bundles, 'a list of dicts of resources to amounts, such as [{"CPU": 2}]'),
     "_system_config": (_settings, "a dict of Ray's settings"),
     "object_store_memory": (lambda n: _amount(n) and n > 0, "a number of bytes"),
