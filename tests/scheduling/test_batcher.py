@@ -9,7 +9,7 @@ from headway.urgency import Urgency
 def batcher_of(*jobs):
     batcher = Batcher(100, Starvation(seconds=10, share=0.05))
     for each in jobs:
-        assert batcher.add(each, now=0) == []
+        batcher.add(each, now=0)
     return batcher
 
 

@@ -56,9 +56,9 @@ class FairQueue(Generic[T]):
         return len(self._waiting)
 
     @property
-    def is_empty(self) -> bool:
-        """Whether it has neither waiting nor taken items."""
-        return not self._members
+    def size(self) -> int:
+        """The number of items, waiting or taken."""
+        return len(self._members)
 
     def __iter__(self) -> Iterator[T]:
         """The waiting items, in no particular order."""

@@ -78,6 +78,10 @@ class TaskScheduler(Generic[T]):
         """How many tasks are waiting for resources, by demand."""
         return {demand: len(queue) for demand, queue in self._queues.items() if len(queue)}
 
+    def in_play(self) -> dict[Demand, int]:
+        """How many tasks hold resources or are waiting for them, by demand."""
+        return {demand: queue.size for demand, queue in self._queues.items() if queue.size}
+
     def consumers(self, object_id: int) -> list[T]:
         return list(self._consumers.get(object_id, ()))
 
@@ -257,7 +261,7 @@ class TaskScheduler(Generic[T]):
     def _enqueue(self, task: T, now: float) -> None:
         queue = self._queues.get(task.demand)
         if queue is None:
-            self._queues = {key: each for key, each in self._queues.items() if not each.is_empty}
+            self._queues = {key: each for key, each in self._queues.items() if each.size}
             queue = self._queues[task.demand] = FairQueue()
         queue.push(task, task.urgency.priority, task.urgency.tenant)
         self._count_in(task, now)

@@ -1,9 +1,12 @@
 """Keeps large values as files in the runtime's folder."""
 
+import time
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
 
+from headway.exceptions import ObjectStoreFullError
 from headway.runtime.core import values
 from headway.runtime.core.objects import Ref, restore
 from headway.runtime.core.values import Parts, Value
@@ -18,7 +21,14 @@ class Files:
         self._paths = map(f"{Path(address).parent}/{peer_id:x}-".__add__, map(str, count()))
 
     def wrap(self, parts: Parts, refs: list[Ref], *, is_result: bool) -> Value:
-        return values.wrap(parts, tuple(ref.id for ref in refs), next(self._paths))
+        ids = tuple(ref.id for ref in refs)
+        for seconds in (0.01, 0.1, 0.4):  # refs that were just dropped may be about to make room
+            with suppress(ObjectStoreFullError):
+                return values.wrap(parts, ids, next(self._paths))
+            with current_backend().loop:
+                pass  # which tells the hub of them
+            time.sleep(seconds)
+        return values.wrap(parts, ids, next(self._paths))
 
     def reduce_stray(self, ref: Ref) -> tuple[Any, ...]:
         client: Any = current_backend()

@@ -31,6 +31,7 @@ class Actor:
         max_concurrency: int | None,
     ) -> None:
         self._client = client = worker_client(setup)
+        client.hosts_actor = True
         self._name = name
         self._incarnation = secrets.token_hex(8)
         self._constructed = Future[str | Error]()

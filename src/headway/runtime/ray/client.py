@@ -51,6 +51,7 @@ class RayClient(Client):
     """Implements `Backend`, once Ray is connected."""
 
     is_cluster = True
+    hosts_actor = False
     refill_seconds = 0.015
 
     def __init__(

@@ -2,7 +2,6 @@
 
 import secrets
 import time
-from collections import Counter
 from dataclasses import replace
 from functools import partial
 from threading import Thread
@@ -224,10 +223,9 @@ class Dispatcher:
             self._objects.settle(ref, value)
 
     def _survey(self) -> None:
-        jobs = set(self.scheduler.producers.values()) if self.scheduler.queued else ()
-        wanted = Counter(job.spec.demand for job in jobs if job.state is not State.PENDING)
+        wanted = self.scheduler.in_play() if self.scheduler.queued else {}
         bundles = [
-            (demand.amounts(), count) for demand, count in wanted.items() if not demand.place
+            (each.amounts(), n) for each, n in wanted.items() if any(each) and not each.place
         ]
         self.surveyor.survey(bundles, partial(self._watcher.post, self._surveyed, bool(bundles)))
 

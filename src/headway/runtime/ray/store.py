@@ -38,7 +38,7 @@ class Bundle(Foreign):
 
     def unpack(self) -> Any:
         try:
-            content = ray.get(self.content) if self.is_stored else self.content
+            content = _read(self.content) if self.is_stored else self.content
         except ray.exceptions.RayError as error:
             raise translated(error) from None
         parts = content if self.index is None else content[self.index]
@@ -50,6 +50,12 @@ class Bundle(Foreign):
         value = pickle.loads(data, buffers=buffers)
         del refs
         return value
+
+
+def _read(stored: Any) -> Any:
+    """Ray warns of a blocking `get` on any thread of an async actor, though ours has its own."""
+    client: Any = current_backend()
+    return stored.future().result() if client.hosts_actor else ray.get(stored)
 
 
 def admit(id: int, passport: Any) -> Ref:
