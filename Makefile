@@ -32,7 +32,7 @@ bench: $(VENV)/development $(VENV)/installed
 	$(BIN)/python -m benchmarks.compare $(ARGS)
 
 bench-tasks: $(VENV)/development $(VENV)/installed
-	$(BIN)/python -m benchmarks.tasks
+	$(BIN)/python -m benchmarks.tasks $(ARGS)
 
 bench-encoders: $(VENV)/development $(VENV)/installed
 	$(BIN)/python -m benchmarks.encoders $(ARGS)

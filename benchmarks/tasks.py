@@ -1,4 +1,4 @@
-"""`python -m benchmarks.tasks`: the task runtime beside Ray and `ProcessPoolExecutor`."""
+"""`python -m benchmarks.tasks [ROUNDS]`: the task runtime beside Ray and `ProcessPoolExecutor`."""
 
 import json
 import os
@@ -40,10 +40,10 @@ def cell(load: str, title: str, figure: float | None, rays: float) -> str:
     )
 
 
-def main() -> None:
+def main(count: int) -> None:
     bring_up_loopback()
     # In turns, so that a slow minute of the machine's does not fall on one runtime alone.
-    rounds = [{title: measure(name) for title, name in RUNTIMES.items()} for _ in range(ROUNDS)]
+    rounds = [{title: measure(name) for title, name in RUNTIMES.items()} for _ in range(count)]
     figures = {
         title: {load: median(each[title][load] for each in rounds) for load in loads}
         for title, loads in rounds[0].items()
@@ -60,4 +60,6 @@ def main() -> None:
 
 if __name__ == "__main__":
     # Ray's head calls cloud metadata addresses, so it gets a network with only loopback.
-    main() if sys.argv[1:] == ["--isolated"] else exec_isolated("benchmarks.tasks", "--isolated")
+    if sys.argv[1:2] != ["--isolated"]:
+        exec_isolated("benchmarks.tasks", "--isolated", *sys.argv[1:])
+    main(int(sys.argv[2]) if sys.argv[2:] else ROUNDS)
