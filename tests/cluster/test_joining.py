@@ -9,6 +9,7 @@ import pytest
 import ray
 
 import headway
+from headway import serve
 from headway.exceptions import InvalidRequest, RaySystemError
 from headway.runtime.ray import internals
 from headway.runtime.ray.node import is_running
@@ -163,3 +164,18 @@ def test_a_web_server_is_not_taken_for_a_head():
 
         threading.Thread(target=answer).start()
         assert "web server" in refusal(RaySystemError, f"127.0.0.1:{listener.getsockname()[1]}")
+
+
+def test_an_app_gets_nothing_of_the_environment_of_the_program_that_served_first(cluster, script):
+    program = """
+        from headway import serve
+        headway.init(sys.argv[1], runtime_env={"env_vars": {"SECRET": "first"}})
+        app = serve.deployment(lambda: os.environ.get("SECRET"), name="peek").bind()
+        assert serve.run(app, name="first").remote().result() == "first"
+    """
+    first = script(program, cluster.address)
+    assert first.wait() == 0, first.stdout.read()
+    headway.init(cluster.address)
+    app = serve.deployment(lambda: os.environ.get("SECRET"), name="peek").bind()
+    assert serve.run(app).remote().result() is None
+    serve.shutdown()

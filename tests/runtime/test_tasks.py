@@ -142,9 +142,10 @@ def test_a_task_that_polls_keeps_its_cpu():
     def poll():
         child = echo.remote(1)
         polled = [headway.wait([child], timeout=0)[0] for _ in range(200)]
-        return any(polled), headway.available_resources().get("CPU"), headway.get(child)
+        eventually(lambda: "CPU" not in headway.available_resources())  # Ray's figure lags
+        return any(polled), headway.get(child)
 
-    assert headway.get(poll.remote()) == (False, None, 1)
+    assert headway.get(poll.remote()) == (False, 1)
 
 
 def test_several_returns():
@@ -534,6 +535,14 @@ def test_an_urgent_get_lifts_a_queued_bulk_task_and_its_children(gate):
     ref = headway.remote(lambda: headway.get(echo.remote(4))).options(priority="bulk").remote()
     with headway.urgency("interactive"):
         assert headway.get(ref) == 4
+
+
+def test_a_task_expires_while_an_actor_holds_its_resources():
+    holder = headway.remote(Gate).options(num_cpus=2).remote("unused")
+    eventually(lambda: "CPU" not in free_resources())
+    with pytest.raises(exceptions.DeadlineExceeded):
+        headway.get(echo.options(timeout=0.05).remote(1))
+    headway.kill(holder)
 
 
 def test_an_expired_task_is_dropped_while_it_waits(gate, tmp_path):

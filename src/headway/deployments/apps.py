@@ -24,8 +24,6 @@ def begin_deploy(
     root: object, name: str, route_prefix: str | EllipsisType | None
 ) -> tuple[Handle, ObjectRef]:
     """Give the ref to `finish`. An ellipsis leaves the prefix to the root deployment."""
-    from headway.deployments.controller import Controller  # it needs asyncio
-
     if ReplicaContext.is_importing:
         raise RuntimeError(
             "a replica imports the module that defines it, so serve.run there must stand under "
@@ -39,7 +37,20 @@ def begin_deploy(
         entrance = replace(app.entrance, route_prefix=route_prefix)
         app = replace(app, entrance=entrance, insists_on_prefix=True)
     app = replace(app, environment=current_backend().environment())
-    return handle, control(shared_actor(Controller, CONTROLLER, "head"), "deploy", app)
+    if not find_actor(CONTROLLER):  # it starts every program's replicas
+        current_backend().run_plainly(_start_controller)
+    return handle, control(_controller(), "deploy", app)
+
+
+def _start_controller() -> None:
+    if current_backend().is_cluster:  # its code must arrive before this program ends
+        result(control(_controller(), "table", 0))
+
+
+def _controller() -> ObjectRef:
+    from headway.deployments.controller import Controller  # it needs asyncio
+
+    return shared_actor(Controller, CONTROLLER, "head")
 
 
 def result(answer: ObjectRef) -> Any:

@@ -158,7 +158,7 @@ class Controller:
 
     def _check_room(self, fresh: list[DeploymentSpec]) -> None:
         """Replicas never give their resources back, so waiting for these would be for ever."""
-        if current_backend().is_cluster:  # a node may join
+        if not current_backend().is_fixed:
             return
         for spec in fresh:
             if spec.options.initial_replicas > (spec.options.max_replicas_per_node or MAX_REPLICAS):

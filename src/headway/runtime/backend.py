@@ -53,7 +53,9 @@ class Backend(Protocol):
     address: str
     loop: Loop
     is_cluster: bool
-    """Whether nodes may come and go, and messages cross a network."""
+    """Whether messages may cross a network."""
+    is_fixed: bool
+    """Whether no node will ever join."""
 
     @property
     def calls(self) -> Dispatch: ...
@@ -105,6 +107,10 @@ class Backend(Protocol):
 
     def environment(self) -> Any:
         """What an actor needs to run this program's code, even after the program has ended."""
+
+    def run_plainly(self, function: Callable[[], object]) -> None:
+        """Calls a module's function, so that actors that it starts get nothing of this program's
+        environment to pass on to theirs."""
 
     def shutdown(self) -> None: ...
 

@@ -28,6 +28,7 @@ class EmbeddedClient(Client):
     """Implements `Backend`."""
 
     is_cluster = False
+    is_fixed = True
     refill_seconds = 0.003
 
     def __init__(
@@ -107,6 +108,9 @@ class EmbeddedClient(Client):
 
     def environment(self) -> Program:
         return _with(self._variables, describe_program(0, self._namespace))
+
+    def run_plainly(self, function: Callable[[], object]) -> None:
+        function()
 
     def shutdown(self) -> None:
         with self.loop:

@@ -55,8 +55,7 @@ class Actor:
         incarnation, caller, number, messages = unseal(sealed)
         if incarnation != self._incarnation:
             return None
-        answer = self._client.transport.receive(caller, number, messages)
-        return answer and await answer
+        return await self._client.transport.receive(caller, number, messages)
 
     def on_listening(self) -> None:
         self._constructed.set_result(self._incarnation)

@@ -8,18 +8,19 @@ from typing import NamedTuple
 import ray
 
 from headway.runtime.ray.demand import publish_held
+from headway.runtime.ray.internals import idle_resources
 
 Amounts = dict[str, float]
 
 
 class Capacity(NamedTuple):
     nodes: list[Amounts]
-    available: Amounts
+    idle: list[Amounts]
 
 
 def read_capacity() -> Capacity:
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
-    return Capacity(nodes, ray.available_resources())
+    return Capacity(nodes, idle_resources())
 
 
 class Surveyor:

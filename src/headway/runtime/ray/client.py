@@ -4,6 +4,8 @@ import hashlib
 import os
 import pickle
 import secrets
+import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -15,7 +17,12 @@ import ray
 from ray.experimental import internal_kv
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from headway.exceptions import ActorDiedError, InvalidRequest, TaskUnschedulableError
+from headway.exceptions import (
+    ActorDiedError,
+    InvalidRequest,
+    RaySystemError,
+    TaskUnschedulableError,
+)
 from headway.runtime.backend import ActorInterface, Arguments, Code, Returns
 from headway.runtime.core.client import Client, name_taken
 from headway.runtime.core.links import Handlers, LocalLink, handlers
@@ -77,7 +84,7 @@ class RayClient(Client):
         self.groups = RayGroups(self, self.watcher)
         self.cluster = RayCluster(self._held)
         self._namespace = namespace
-        self._is_fixed = is_fixed
+        self.is_fixed = is_fixed
         self._disconnect = disconnect
         self._watch: ProgramWatch | None = ProgramWatch(namespace, self.objects.new_id)
         self._environment = Environment(b"", {})
@@ -223,6 +230,24 @@ class RayClient(Client):
         variables = shipped.get("env_vars", {}) | own.get("env_vars", {})
         return Environment(setup, shipped | ({"env_vars": variables} if variables else {}))
 
+    def run_plainly(self, function: Callable[[], object]) -> None:
+        """Ray passes a program's `runtime_env` down to all that it starts, and to what those do."""
+        if not ray.get_runtime_context().runtime_env:
+            function()
+            return
+        code = (
+            "import headway, pickle, sys; headway.init(sys.argv[1]); "
+            "pickle.load(sys.stdin.buffer)()"
+        )
+        variables = {k: v for k, v in os.environ.items() if k != "RAY_JOB_CONFIG_JSON_ENV_VAR"}
+        command = [sys.executable, "-P", "-c", code, self.address]
+        ran = subprocess.run(
+            command, input=pickle.dumps(function), env=variables, capture_output=True
+        )
+        if ran.returncode:
+            cause = ran.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+            raise RaySystemError(f"a helper could not join the cluster: {cause}")
+
     def shutdown(self) -> None:
         with self.loop:
             self.hub_lost()
@@ -244,22 +269,23 @@ class RayClient(Client):
 
     def _own_environment(self) -> Environment:
         """Ray keeps workers apart by their environments, so a reload gets new ones."""
-        if self._watch and (program := self._watch.changed()):
-            setup = Setup(
-                self.address,
-                self._namespace,
-                self.starvation,
-                self._is_fixed,
-                program.path,
-                program.log_level,
-            )
-            reloads = self._watch.reloads
-            runtime_env = {"env_vars": {"HEADWAY_RELOADS": str(reloads)}} if reloads else {}
-            self._environment = Environment(pickle.dumps(setup), runtime_env)
-        return self._environment
+        with self.loop:
+            if self._watch and (program := self._watch.changed()):
+                setup = Setup(
+                    self.address,
+                    self._namespace,
+                    self.starvation,
+                    self.is_fixed,
+                    program.path,
+                    program.log_level,
+                )
+                reloads = self._watch.reloads
+                runtime_env = {"env_vars": {"HEADWAY_RELOADS": str(reloads)}} if reloads else {}
+                self._environment = Environment(pickle.dumps(setup), runtime_env)
+            return self._environment
 
     def _unschedulable(self, name: str, options: ResourceOptions, kind: Any) -> Error | None:
-        if not self._is_fixed or not any(options.demand) or any(self.dispatcher.counted(options)):
+        if not self.is_fixed or self.dispatcher.fits(options.demand):
             return None
         has = {
             k: n for k, n in self.dispatcher.window.nodes[0].items() if not k.startswith("node:")

@@ -21,6 +21,7 @@ from headway.runtime.ray.capacity import Capacity, Surveyor, read_capacity
 from headway.runtime.ray.errors import as_value
 from headway.runtime.ray.functions import Functions
 from headway.runtime.ray.group_windows import GroupWindows
+from headway.runtime.ray.internals import in_client_mode
 from headway.runtime.ray.jobs import Job
 from headway.runtime.ray.lines import Line, followers
 from headway.runtime.ray.sealing import seal, unseal
@@ -32,6 +33,9 @@ from headway.scheduling.tasks import State, TaskScheduler
 from headway.scheduling.window import Window
 
 SURVEY_SECONDS = 0.25
+LATE_SECONDS = 0.25
+"""How long past a deadline to wait for word that the task began in time."""
+MOST_FUNCTIONS = 1000
 
 
 class Dispatcher:
@@ -54,11 +58,12 @@ class Dispatcher:
         self._objects = objects
         self._store = store
         self._streams = streams
-        self._seconds: dict[str, float] = {}  # of each function's last task
+        self._seconds: dict[int, float] = {}  # of the last task, by the id of its code
         self._functions = Functions()
         self._groups = GroupWindows(loop, watcher, self.scheduler, self.stop)
         self._large: set[str] = set()  # the functions that have returned a large value
         self._demands: dict[Demand, Demand] = {}  # what each counts for in the window
+        self._fitting: dict[Demand, bool] = {}
         self._surveying = self._progressed = False
 
     def counted(self, options: ResourceOptions) -> Demand:
@@ -68,7 +73,18 @@ class Dispatcher:
             return demand
         if demand not in self._demands:
             self._demands[demand] = self.window.demand(demand.amounts())
+            self._resize()
+        if any(demand) and not any(
+            self._demands[demand]
+        ):  # a node that could run it may have joined
+            self._survey_soon()
         return self._demands[demand]
+
+    def fits(self, demand: Demand) -> bool:
+        """Whether a node could run it, as last known."""
+        if demand not in self._fitting:
+            self._fitting[demand] = bool(demand.place) or self.window.fits(demand.amounts())
+        return self._fitting[demand]
 
     def add(self, job: Job) -> None:
         if error := next((ref.value for ref in job.inputs if type(ref.value) is Error), None):
@@ -76,6 +92,8 @@ class Dispatcher:
             return
         if group := job.options.group:
             self._groups.add(job, group)
+        if job.inputs[0].id not in self._seconds and self.window.expect(1):
+            self._resize()
         missing = {ref.id: ref for ref in job.inputs if ref.value is None}
         self.scheduler.add(job, tuple(missing), time.monotonic())
         for ref in missing.values():
@@ -99,9 +117,13 @@ class Dispatcher:
         now = time.monotonic()
         while job := self.scheduler.start_next(now):
             self._send(job)
-        if self.scheduler.queued and not self._surveying:
+        if self.scheduler.queued:
+            self._survey_soon()
+
+    def _survey_soon(self) -> None:
+        if not self._surveying:
             self._surveying, self._progressed = True, False
-            self._loop.at(now + SURVEY_SECONDS, self._survey)
+            self._loop.at(time.monotonic() + SURVEY_SECONDS, self._survey)
 
     def _resolved(self, ref: Ref) -> None:
         if type(ref.value) is Error:
@@ -112,12 +134,18 @@ class Dispatcher:
             self.send_ready()
 
     def _send(self, job: Job) -> None:
-        self._loop.cancel(job.timer)  # from here its worker sees to the deadline
+        self._loop.cancel(job.timer)
         spec, runtime_env = job.spec, job.environment.runtime_env
-        if rest := followers(self.scheduler, job, self._seconds.get(spec.name, 1)):
+        if rest := followers(self.scheduler, job, self._seconds.get(job.inputs[0].id, 1)):
             self._send_line([job, *rest])
             return
         runner: Any = running.run_apart if spec.name in self._large else running.run
+        if (deadline := job.urgency.deadline) is not None and not in_client_mode():
+            expire = partial(self.stop, job, EXPIRED, force=False)
+            job.timer, runner = (
+                self._loop.at(deadline + LATE_SECONDS, expire),
+                running.run_streaming,
+            )
         if spec.returns == STREAMING or spec.time_limit:
             runner = running.run_streaming
         try:
@@ -178,6 +206,7 @@ class Dispatcher:
             post(self._ended, job, None, None, error)
 
     def _began(self, job: Job) -> None:
+        self._loop.cancel(job.timer)
         if limit := job.spec.time_limit:
             verdict = Error.of(
                 TimeLimitExceeded(f"{job.spec.name} ran for its time_limit of {limit} s")
@@ -201,10 +230,16 @@ class Dispatcher:
             self._withdraw(job)
             self.add(job)
         else:
-            if self.window.finished(report.seconds):
+            waited = time.monotonic() - job.started - report.seconds
+            changed = self.window.expect(report.seconds)
+            if (
+                not job.demand.place and self.window.waited(job.demand, waited, report.seconds)
+            ) or changed:
                 self._resize()
             self._finish(job, [self._placed(job, value, contents) for value in report.results])
-            self._seconds[job.spec.name] = 1 if job.spec.name in self._large else report.seconds
+            if len(self._seconds) > MOST_FUNCTIONS:
+                self._seconds.clear()
+            self._seconds[job.inputs[0].id] = 1 if job.spec.name in self._large else report.seconds
 
     def _placed(self, job: Job, value: Value, contents: Any) -> Value:
         if type(value) is Bundle and value.is_large:
@@ -232,9 +267,12 @@ class Dispatcher:
     def _surveyed(self, was_holding: bool, capacity: Capacity | None) -> None:
         if capacity:
             if capacity.nodes != self.window.nodes:
-                self.window.nodes, self._demands = capacity.nodes, {}
-            elif not self._progressed:
-                self.window.widen(capacity.available)
+                self.window.nodes, self._demands, self._fitting = capacity.nodes, {}, {}
+            else:
+                held = [demand for demand in self.scheduler.backlog() if not demand.place]
+                self.window.widen(held, capacity.idle)
+        if not self._progressed:
+            self._free_promised()
         if not self.scheduler.queued:
             self.window.rest()
         self._resize()
@@ -243,6 +281,14 @@ class Dispatcher:
         if was_holding and not self._surveying:  # once more, to withdraw the demand
             self._surveying = True
             self._survey()
+
+    def _free_promised(self) -> None:
+        """A group's window cannot widen, and the task in it may be blocked on a held one."""
+        for job in filter(None, map(self.scheduler.producers.get, list(self._store.promised))):
+            if job.state is State.QUEUED and job.demand.place:
+                self.scheduler.remove(job, time.monotonic())
+                job.demand = Demand()
+                self.scheduler.add(job, (), time.monotonic())
 
     def _resize(self) -> None:
         self.scheduler.resources.resize(self.window.size())

@@ -128,6 +128,13 @@ def on_cluster(function: Callable[..., T], *arguments: object) -> T:
         raise RaySystemError(f"the cluster's head did not answer: {one_line(error)}") from None
 
 
+def idle_resources() -> list[dict[str, float]]:
+    """Of each node. A `ray://` client can learn only their sum."""
+    if in_client_mode():
+        return [ray.available_resources()]
+    return list(state.available_resources_per_node().values())
+
+
 def one_line(error: BaseException) -> str:
     return " ".join(str(error).split())
 

@@ -80,6 +80,10 @@ class RayStore:
 
     client: Any
 
+    def __init__(self) -> None:
+        self.promised: set[int] = set()
+        """The objects that this process has yet to give the board."""
+
     @cached_property
     def board(self) -> Any:
         return find_board()
@@ -108,9 +112,8 @@ class RayStore:
             if ref.passport is None:
                 self.client.objects.share(ref)
                 ref.passport = self.board.promise.remote(ref.id)
-                self.client.objects.when_ready(
-                    ref, lambda: self.board.keep.remote(ref.id, ref.value)
-                )
+                self.promised.add(ref.id)
+                self.client.objects.when_ready(ref, lambda: self._keep(ref))
                 self._listen(ref.id)
             return ref.passport
 
@@ -121,6 +124,10 @@ class RayStore:
             self.client.objects.settle(ref, as_value(error) if error else value)
 
         self.client.watcher.watch(ref.passport, arrived)
+
+    def _keep(self, ref: Ref) -> None:
+        self.promised.discard(ref.id)
+        self.board.keep.remote(ref.id, ref.value)
 
     def _listen(self, id: int) -> None:
         def asked(request: Message | None, error: BaseException | None) -> None:

@@ -22,7 +22,12 @@ from headway.scheduling.slots import CONTROL, class_index
 IN_FLIGHT = 2
 """The most exchanges of one caller. What it sends meanwhile goes together in the next."""
 OPEN_SECONDS = 10
-"""How long an exchange stays open. A caller that does not come back within as long is lost."""
+"""How often an actor looks at its callers, and closes exchanges that have stayed open."""
+PATIENCE = 4
+"""A caller that is silent for this many looks is taken for dead. Looks are counted, not seconds,
+since the actor itself may have been stalled."""
+REMEMBERED = 256
+"""How many actors a process keeps its links to, so that each has only one for this process."""
 
 
 class Answer(NamedTuple):
@@ -55,19 +60,23 @@ class Outbound:
         actor_id: int,
         incarnation: str,
         handlers: Handlers,
-        lost: Callable[[], None],
     ) -> None:
         self.load = [0, 0, 0]
+        self.lost: Callable[[], None] = lambda: None
         self._transport = transport
         self._actor_id = actor_id  # not Ray's handle, which would keep the actor alive
         self._names = incarnation, secrets.token_hex(8)
         self._handlers = handlers
-        self._lost = lost
         self._numbers = count()
         self._answers = _Resequencer()
         self._messages: list[Message] = []
         self._in_flight = self._unanswered = 0
         self._broken = False
+
+    @property
+    def is_sound(self) -> bool:
+        """Whether a new channel to the same actor can go on with it."""
+        return not (self._broken or self._unanswered or self._in_flight or self._messages)
 
     def send(self, name: str, /, *arguments: Any) -> None:
         if not self._messages:
@@ -102,7 +111,7 @@ class Outbound:
         if not self._broken:
             self._transport.loop.writes.append(self._flush)
         elif not self._in_flight:
-            self._lost()
+            self.lost()
 
 
 class Inbound:
@@ -116,7 +125,7 @@ class Inbound:
         self._messages: list[Message] = []
         self._open: asyncio.Future[Any] | None = None
         self._unanswered = 0
-        self._heard = time.monotonic()
+        self._silent_looks = 0
 
     def accept(self, handlers: Handlers, lost: Callable[[], None], caller: object) -> Link:
         self._handlers, self.lost, self._caller = handlers, lost, caller
@@ -129,12 +138,12 @@ class Inbound:
         self._unanswered -= name == "reply"
 
     def is_drained(self) -> bool:
-        return not self._messages
+        return not (self._messages and self.is_busy)
 
     def receive(self, number: int, messages: list[Message]) -> "asyncio.Future[Any]":
         self._answer()
         answer = self._open = self._events.create_future()
-        self._heard = time.monotonic()
+        self._silent_looks = 0
         for name, arguments in self._exchanges.put(number, messages):
             self._unanswered += name == "call"
             self._handlers[name](self._caller, *arguments)
@@ -142,18 +151,18 @@ class Inbound:
             self._answer()
         return answer
 
-    def is_alive(self) -> bool:
-        """Also closes an exchange that has been open for long. An idle caller stays silent."""
-        silent = time.monotonic() - self._heard
-        if self._open and silent > OPEN_SECONDS:
-            self._heard = time.monotonic()
-            self._answer()
-            return True
-        return not self.is_busy or silent < 2 * OPEN_SECONDS
+    def look(self) -> None:
+        """A caller that is taken for dead keeps its link, in case it was only stalled."""
+        if self.is_busy:
+            self._silent_looks += 1
+            if self._silent_looks == PATIENCE:
+                self.lost()
+            elif self._silent_looks > 1:
+                self._answer()
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._unanswered or self._messages)
+        return bool(self._unanswered or self._messages) and self._silent_looks < PATIENCE
 
     def _flush(self) -> None:
         if self._messages:
@@ -176,13 +185,19 @@ class Exchanges:
         self.watcher = watcher
         self.load = [0, 0, 0]
         self._hub = hub
+        self._links: dict[str, Outbound] = {}  # by incarnation, the latest last
         self._callers: dict[str, Inbound] = {}
         self._timer: Timer | None = None
 
     def connect(
         self, actor_id: int, address: str, handlers: Handlers, lost: Callable[[], None]
     ) -> tuple[Link, Sequence[int]]:
-        link = Outbound(self, actor_id, address, handlers, lost)
+        link = self._links.pop(address, None)
+        if link is None or not link.is_sound:
+            link = Outbound(self, actor_id, address, handlers)
+        link.lost, self._links[address] = lost, link
+        if len(self._links) > REMEMBERED:
+            del self._links[next(iter(self._links))]
         return link, link.load
 
     def listen(self, called: Callable[[Accept], None], *, served: bool) -> "Exchanges | None":
@@ -190,14 +205,9 @@ class Exchanges:
         self._hub.send("listening")
         return self if served else None
 
-    def receive(
-        self, caller: str, number: int, messages: list[Message]
-    ) -> "asyncio.Future[Any] | None":
-        """None for a caller that has been given up on."""
+    def receive(self, caller: str, number: int, messages: list[Message]) -> "asyncio.Future[Any]":
         with self.loop:
             if (link := self._callers.get(caller)) is None:
-                if number >= IN_FLIGHT:
-                    return None
                 link = self._callers[caller] = Inbound(self, asyncio.get_running_loop())
                 self._called(link.accept)
             self._timer = self._timer or self.loop.at(time.monotonic() + OPEN_SECONDS, self._check)
@@ -217,9 +227,7 @@ class Exchanges:
         return all(link.is_drained() for link in list(self._callers.values()))
 
     def _check(self) -> None:
-        for caller, link in list(self._callers.items()):
-            if not link.is_alive():
-                del self._callers[caller]
-                link.lost()
+        for link in list(self._callers.values()):
+            link.look()
         busy = any(link.is_busy for link in self._callers.values())
         self._timer = self.loop.at(time.monotonic() + OPEN_SECONDS, self._check) if busy else None
