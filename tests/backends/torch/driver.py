@@ -33,10 +33,10 @@ class Chunk:
         return self.tokens[self.start : self.end]
 
 
-def open_backend(folder: Path, device: str, **options) -> TorchBackend:
+def open_backend(folder: Path, device: str, layers: range | None = None, **options) -> TorchBackend:
     """Every page starts out as NaN, so any test fails that reads a slot it did not write."""
     defaults = {"max_model_len": 256, "max_num_seqs": 4, "kv_cache_memory": None}
-    checkpoint = Checkpoint.open(folder)
+    checkpoint = Checkpoint.open(folder, layers)
     options = {"num_tokens": checkpoint.config.vocab_size, **defaults, **options}
     backend = TorchBackend(checkpoint, BackendOptions(**options), device)
     backend.cache.fill_(float("nan"))

@@ -8,10 +8,10 @@ from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from functools import partial
 
-import numpy as np
 import torch
 
-from headway.backends.interface import BackendOptions, Batch, Pass, Pause, Result
+from headway.backends.interface import Activations, BackendOptions, Batch, Pass, Pause, Result
+from headway.backends.torch.boundary import Boundary
 from headway.backends.torch.buckets import Bucket, plan_buckets
 from headway.backends.torch.decoder import Decoder
 from headway.backends.torch.device import open_device
@@ -69,52 +69,60 @@ class TorchBackend:
         weights = load_weights(checkpoint, device)
         self._staging = Staging(self._buckets, options, device)
         self._decoder = Decoder(config, weights, self._buckets, device)
-        self._sampler = Sampler(self._decoder, config.vocab_size, options, device)
-        reserve = self._sampler.scratch_bytes
-        self.cache = allocate_cache(config, weights.embedding.dtype, options, reserve, device)
+        is_first, is_last = checkpoint.weights.has_embedding, checkpoint.weights.has_head
+        self._boundary = None if is_first and is_last else Boundary(self._decoder.residual, device)
+        self._sampler = (
+            Sampler(self._decoder, config.vocab_size, options, device) if is_last else None
+        )
+        reserve = self._sampler.scratch_bytes if self._sampler else 0
+        self.cache = allocate_cache(config, weights.dtype, options, reserve, device)
         # The staging buffer is still all zeros, which is a step of no rows in any bucket.
         self._replays = [record(partial(self._launch, bucket), device) for bucket in self._buckets]
         if device.is_gpu:
-            for batch in warmup_batches(self._buckets, options.max_model_len):
+            width = None if is_first else config.hidden_size
+            for batch in warmup_batches(self._buckets, options.max_model_len, width):
                 self._run(batch)
 
     def _launch(self, bucket: Bucket) -> None:
         step = self._staging.step(bucket)
         self._staging.upload()
         self._decoder.run_layers(step, bucket, self.cache)
-        self._sampler.draw(step)
+        if self._sampler:
+            self._sampler.draw(step)
 
-    def _run(self, batch: Batch) -> list[Result]:
+    def _run(self, batch: Batch) -> list[Result] | Activations:
         index = bisect_left(self._buckets, len(batch.tokens), key=lambda bucket: bucket.rows)
         bucket = self._buckets[index]
+        if batch.hidden is not None:
+            assert self._boundary
+            self._boundary.write(batch.hidden)
         self._staging.write(batch, bucket)
         self._replays[index]()
-        return self._sampler.collect(batch, self._staging.step(bucket))
+        if self._sampler:
+            return self._sampler.collect(batch, self._staging.step(bucket))
+        assert self._boundary
+        return self._boundary.read(len(batch.tokens))
 
 
 class _WholePass:
     """A pass that cannot pause. It touches the backend's buffers only inside `advance`."""
 
-    def __init__(self, run: Callable[[Batch], list[Result]], batch: Batch) -> None:
+    def __init__(self, run: Callable[[Batch], list[Result] | Activations], batch: Batch) -> None:
         self._run = run
         self._batch = batch
-        self._results: list[Result] = []
+        self._output: list[Result] | Activations = []
 
     def advance(self, pause: Pause | None) -> bool:
-        self._results = self._run(self._batch)
+        self._output = self._run(self._batch)
         return True
 
     def keep(self, sequences: Sequence[int]) -> None:
-        batch, kept = self._batch, list(sequences)
-        owners = np.arange(len(batch.counts)).repeat(batch.counts)
-        self._batch = Batch(
-            batch.tokens[np.isin(owners, kept)],
-            batch.starts[kept],
-            batch.counts[kept],
-            batch.pages[kept],
-            [batch.draws[index] for index in kept],
-            [batch.scorings[index] for index in kept],
-        )
+        self._batch = self._batch.only(sequences)
 
     def results(self) -> list[Result]:
-        return self._results
+        assert isinstance(self._output, list)
+        return self._output
+
+    def activations(self) -> Activations:
+        assert not isinstance(self._output, list)
+        return self._output

@@ -1,6 +1,7 @@
 """The model's layers as a sequence of kernel launches, over activations allocated once."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -29,8 +30,8 @@ class Decoder:
         def floats(*shape: int) -> Tensor:
             return torch.empty(shape, dtype=torch.float32, device=device.place)
 
-        rows, layer, like = buckets[-1].rows, weights.layers[0], weights.embedding.new_empty
-        self._residual = floats(rows, config.hidden_size)
+        rows, layer, like = buckets[-1].rows, weights.layers[0], weights.layers[0].qkv.new_empty
+        self.residual = floats(rows, config.hidden_size)
         self._normed = like(rows, config.hidden_size)
         self._queries = like(rows, config.num_heads, config.head_dim)
         self._attended = like(rows, config.num_heads, config.head_dim)
@@ -45,19 +46,33 @@ class Decoder:
         )
 
     def run_layers(self, step: Step, bucket: Bucket, cache: Tensor) -> None:
-        """Fills the step's KV slots, and keeps each row's last hidden state for `run_head`."""
-        embed(self._residual, self._weights.embedding, self._config.embedding_scale, step)
-        update, update_gain = None, None
-        for layer, layer_cache in zip(self._weights.layers, cache, strict=True):
-            self._add_and_norm(update, update_gain, layer.attention_norm, step)
+        """Fills the step's KV slots, and keeps each row's last hidden state for `run_head`.
+
+        With no embedding, the input is `residual`. With no head, that is the output.
+        """
+        layers, final_norm = self._weights.layers, self._weights.final_norm
+        gains = [layer.attention_norm for layer in layers]
+        # With no head, nothing reads the last norm. A kernel that only added might round otherwise.
+        gains.append(gains[0] if final_norm is None else final_norm)
+        self._start(gains[0], step)
+        for layer, layer_cache, next_gain in zip(layers, cache, gains[1:], strict=True):
             update = self._attention(layer, layer_cache, step, bucket)
             self._add_and_norm(update, layer.post_attention_norm, layer.mlp_norm, step)
-            update, update_gain = self._mlp(layer, step), layer.post_mlp_norm
-        self._add_and_norm(update, update_gain, self._weights.final_norm, step)
+            self._add_and_norm(self._mlp(layer, step), layer.post_mlp_norm, next_gain, step)
 
     def run_head(self, logits: Tensor, rows: Tensor, num_rows: Tensor) -> None:
         """Writes the logits of the first `num_rows[0]` of `rows`."""
+        assert self._weights.head is not None
         linear(logits[None], self._normed, self._weights.head, num_rows, self._device, picks=rows)
+
+    def _start(self, gain: Tensor, step: Step) -> None:
+        config, device = self._config, self._device
+        if self._weights.embedding is None:
+            # Kernels read the step before they wait, so the first must not overlap its upload.
+            device = replace(device, overlaps_kernels=False)
+        else:
+            embed(self.residual, self._weights.embedding, config.embedding_scale, step)
+        add_and_norm(self._normed, self.residual, None, None, gain, config.norm_eps, step, device)
 
     def _attention(self, layer: Layer, cache: Tensor, step: Step, bucket: Bucket) -> Tensor:
         qkv = self._project(self._normed, layer.qkv, step)
@@ -100,9 +115,9 @@ class Decoder:
         return out
 
     def _add_and_norm(
-        self, update: Tensor | None, update_gain: Tensor | None, gain: Tensor, step: Step
+        self, update: Tensor, update_gain: Tensor | None, gain: Tensor, step: Step
     ) -> None:
         eps = self._config.norm_eps
         add_and_norm(
-            self._normed, self._residual, update, update_gain, gain, eps, step, self._device
+            self._normed, self.residual, update, update_gain, gain, eps, step, self._device
         )

@@ -32,10 +32,16 @@ class Layer:
 
 @dataclass(frozen=True)
 class Weights:
-    embedding: Tensor
+    """A part of a model has None for what lies before or after its layers."""
+
+    embedding: Tensor | None
     layers: tuple[Layer, ...]
-    final_norm: Tensor
-    head: Tensor
+    final_norm: Tensor | None
+    head: Tensor | None
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.layers[0].qkv.dtype
 
 
 def load_weights(checkpoint: Checkpoint, device: Device) -> Weights:
@@ -44,11 +50,14 @@ def load_weights(checkpoint: Checkpoint, device: Device) -> Weights:
     if dtype == torch.bfloat16 and not device.has_bfloat16:
         dtype = torch.float32
     loader = _Loader(dtype, device.place)
-    embedding = loader.matrix(source.embedding())
+    embedding = loader.matrix(source.embedding()) if source.has_embedding else None
+    layers = tuple(loader.layer(source.layer(i), c) for i, c in enumerate(checkpoint.config.layers))
+    if not source.has_head:
+        return Weights(embedding, layers, final_norm=None, head=None)
     head = source.head()
     return Weights(
         embedding,
-        tuple(loader.layer(source.layer(i), c) for i, c in enumerate(checkpoint.config.layers)),
+        layers,
         loader.vector(source.final_norm()),
         embedding if head is None else loader.matrix(head),
     )
