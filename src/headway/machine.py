@@ -36,6 +36,10 @@ def available_memory(root: Path = Path("/")) -> int:
     return max(0, min(limits))
 
 
+def gibibytes(size: int) -> str:
+    return f"{size / 2**30:,.2f} GiB"
+
+
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
     """This process's group and those above it, in either version of cgroups."""
     with suppress(OSError):

@@ -8,7 +8,7 @@ import pytest
 
 import headway
 from headway import exceptions, serve
-from headway.deployments.drawing import as_mermaid, as_text
+from headway.deployments.drawing import as_mermaid, as_text, of_app
 from tests.runtime.conftest import Gate, eventually
 
 
@@ -103,13 +103,13 @@ def test_a_faulty_graph_is_refused_when_it_is_built():
 def test_an_app_is_drawn_as_text_and_as_mermaid():
     helper = Node.options(name='say "hi"', num_replicas=2).bind(os.sep)
     graph = combine.bind([Node.bind(helper).compute.bind(serve.InputNode())])
-    assert as_text(graph).splitlines() == [
+    assert as_text(of_app(graph)).splitlines() == [
         "combine",
         "└─ Node.compute",
         "   ├─ input",
         '   └─ say "hi" (2 replicas)',
     ]
-    assert as_mermaid(graph).split("\n    ") == [
+    assert as_mermaid(of_app(graph)).split("\n    ") == [
         "flowchart LR",
         'n0["input"]',
         'n1["Node.compute"]',

@@ -5,6 +5,7 @@ import pytest
 
 from headway.hosting.resuming import resumable_chunks
 from headway.llm.async_engine import AsyncEngine
+from headway.llm.loading import load
 from headway.llm.options import EngineOptions
 from headway.protocols.body_types import BODY_TYPES
 from headway.urgency import Urgency
@@ -46,5 +47,5 @@ def test_an_unseeded_stream_goes_on_alike_from_every_step(tiny_model, method):
             rest = await steps(engine, [note for _, note in whole[:cut]])
             assert by_choice(whole[:cut] + rest) == by_choice(whole)
 
-    with closing(AsyncEngine(tiny_model, EngineOptions())) as engine:
+    with closing(AsyncEngine(load(tiny_model, EngineOptions()))) as engine:
         asyncio.run(main(engine))

@@ -165,7 +165,7 @@ def test_output_that_is_not_finite_fails_its_request_alone(llm, monkeypatch):
 
     def poison_the_first_row(self, pause):
         monkeypatch.undo()
-        self.hidden[0] = float("nan")
+        self.activations()[0] = float("nan")
         return advance(self, pause)
 
     monkeypatch.setattr(CpuPass, "advance", poison_the_first_row)

@@ -6,9 +6,11 @@ from itertools import count
 
 from headway.scheduling.cost import CostModel, Load
 from headway.scheduling.limits import Capacity, Policy
+from headway.scheduling.roll import Roll
 from headway.scheduling.scheduler import TokenScheduler
 from headway.scheduling.sequence import Sequence, Status
-from headway.urgency import Urgency
+from headway.scheduling.steps import Step
+from headway.urgency import PriorityClass, Urgency
 
 PAGE = 4
 LAYERS = 30
@@ -33,11 +35,29 @@ class Record:
     token_times: list = field(default_factory=list)
 
 
+@dataclass
+class Work:
+    step: Step
+    rows: list  # each chunk as it was sent
+    layers_run: int = 0
+    was_paused: bool = False
+
+
+@dataclass(eq=False)
+class Stage:
+    serial: int = -1
+    roll: Roll = Roll(PriorityClass.BULK, {})  # noqa: RUF009
+    present: dict = field(default_factory=dict)
+    memory: dict = field(default_factory=dict)
+
+
 class Simulation:
     """The fake model writes, into each slot of a page, the tenant and the whole prefix that led to
     it. Reading another prefix, or another tenant's, fails the test."""
 
-    def __init__(self, slots=4, pages=1000, *, capacity=None, checked=True, **policy):
+    def __init__(
+        self, slots=4, pages=1000, *, capacity=None, checked=True, stages=1, depth=1, **policy
+    ):
         settings = {"page_size": PAGE, "max_step_rows": 512, "can_pause": True} | (capacity or {})
         self.capacity = Capacity(num_pages=pages, **settings)
         self.scheduler = TokenScheduler(self.capacity, Policy(slots, **policy), calibrated())
@@ -46,8 +66,8 @@ class Simulation:
         self.now = 0.0
         self.records = {}
         self.steps = []  # those that have ended
-        self._memory = {}
-        self._layers_run = Counter()
+        self.depth = depth
+        self._stages = [Stage() for _ in range(stages)]
         self._ids = count()
 
     def add(self, prompt, max_tokens=4, priority=0, tenant="default", timeout=None):
@@ -66,25 +86,63 @@ class Simulation:
         self.scheduler.refill()
         self.check()
 
-    def step(self, layers=LAYERS):
-        """Runs a step, but pauses it after `layers` if it may be paused. Returns it, or None."""
+    def step(self, layers=LAYERS, stage=0):
+        """Runs a step at a stage, but pauses it after `layers` if it may be paused.
+
+        If that stage has nothing to run, another does. Returns the step, or None.
+        """
         self.scheduler.expire(self.now)
-        step = self.scheduler.plan(self.now)
+        fresh = self.scheduler.plan(self.now, self.depth)
         self.check()
-        if step is None:
-            assert not self.scheduler.waiting, "the scheduler is idle while a request waits"
-            return None
-        assert 0 < step.load.rows <= self.capacity.max_step_rows
+        self._send(fresh)
+        for each in self._stages[stage:] + self._stages[:stage]:
+            if (id := each.roll.next_of(each.present)) is not None:
+                return self._advance(each, each.present[id], layers)
+        assert not self.scheduler.waiting, "the scheduler is idle while a request waits"
+        assert not self.scheduler.running, "the scheduler is idle while a request runs"
+        return None
+
+    def lose_state(self):
+        """As when a stage has been replaced."""
+        self._stages[-1].memory.clear()
+        self._stages[-1].present.clear()
+        self.scheduler.restart()
+
+    def _send(self, fresh):
+        """A later stage hears of a roll only from a step, unless the best class has changed."""
+        roll = self.scheduler.roll()
+        is_news = roll.best_class != self._stages[0].roll.best_class
+        serial = self._stages[0].serial + 1
+        for stage in self._stages if is_news else self._stages[:1]:
+            stage.serial, stage.roll = serial, roll
+        for step in fresh:
+            assert 0 < step.load.rows <= self.capacity.max_step_rows
+            rows = [
+                (list(c.sequence.tokens), list(c.sequence.pages), c.sequence.urgency.tenant, *c[1:])
+                for c in step.chunks
+                if self.checked
+            ]
+            self._stages[0].present[step.id] = Work(step, rows)
+
+    def _advance(self, stage, work, layers):
+        step = work.step
         if step.is_relief or not self.capacity.can_pause:
             layers = LAYERS
-        layers = min(layers, LAYERS - self._layers_run[step])
-        self._layers_run[step] += layers
-        self.now += true_seconds(step.load) * layers / LAYERS
-        if self.checked:
-            for chunk in step.chunks:
-                self._compute(*chunk)
-        if self._layers_run[step] == LAYERS:
-            self._apply(step)
+        layers = min(layers, LAYERS - work.layers_run)
+        work.layers_run += layers
+        self.now += true_seconds(step.load) * layers / LAYERS / len(self._stages)
+        for place in stage.roll.steps[step.id].places if self.checked else ():
+            is_wanted = step.id in self.scheduler.unfinished_steps and place in step.places
+            self._compute(stage.memory, is_wanted, *work.rows[place])
+        if work.layers_run < LAYERS:
+            work.was_paused = True
+        elif stage is not self._stages[-1]:
+            following = self._stages[self._stages.index(stage) + 1]
+            following.present[step.id], work.layers_run = stage.present.pop(step.id), 0
+            if following.serial < stage.serial:
+                following.serial, following.roll = stage.serial, stage.roll
+        elif stage.present.pop(step.id) and step.id in self.scheduler.unfinished_steps:
+            self._apply(step, work.was_paused)
         self.check()
         return step
 
@@ -97,19 +155,20 @@ class Simulation:
     def tokens_of(self, sequence):
         return len(self.records[sequence.id].token_times)
 
-    def _compute(self, sequence, start, rows):
-        prefix = hash(sequence.urgency.tenant)
-        for position, token in enumerate(sequence.tokens[: start + rows]):
+    def _compute(self, memory, is_wanted, tokens, pages, tenant, start, rows):
+        """Rows that have been dropped still write, at a stage that has not heard so."""
+        prefix = hash(tenant)
+        for position, token in enumerate(tokens[: start + rows]):
             prefix = hash((prefix, token))
-            page, slot = sequence.pages[position // PAGE], position % PAGE
-            if position < start:
-                assert self._memory[page, slot] == prefix, "read what another sequence wrote"
-            else:
-                assert self.scheduler.cache.pool.holders(page) == 1, "wrote to a shared page"
-                self._memory[page, slot] = prefix
+            page, slot = pages[position // PAGE], position % PAGE
+            if position >= start:
+                memory[page, slot] = prefix
+                assert not is_wanted or self.scheduler.cache.pool.holders(page) == 1, "it is shared"
+            elif is_wanted:
+                assert memory[page, slot] == prefix, "read what another sequence wrote"
 
-    def _apply(self, step):
-        self.scheduler.commit(step, true_seconds(step.load), self.now)
+    def _apply(self, step, was_paused):
+        self.scheduler.commit(step, true_seconds(step.load), self.now, was_paused=was_paused)
         self.steps.append(step)
         for sequence, _, _ in step.chunks:
             if sequence.remaining:
@@ -138,7 +197,7 @@ class Simulation:
         assert pool.unheld == pool.size - len(held)
         assert not any(sequence.pages for sequence in scheduler.finished.values())
 
-        in_steps = [chunk for step in scheduler.unfinished_steps for chunk in step.chunks]
+        in_steps = [chunk for step in scheduler.unfinished_steps.values() for chunk in step.chunks]
         assert len({chunk.sequence for chunk in in_steps}) == len(in_steps)
         for sequence, start, _ in in_steps:
             assert (sequence.status, sequence.computed) == (Status.RUNNING, start)

@@ -27,7 +27,8 @@ events = st.one_of(
     arrivals,
     arrivals,
     st.tuples(st.just("steps"), st.integers(1, 6)),
-    st.tuples(st.just("pause"), st.integers(0, LAYERS - 1)),
+    st.tuples(st.just("pause"), st.integers(0, LAYERS), st.integers(0, 2)),
+    st.tuples(st.sampled_from(["pause"] * 5 + ["lose"]), st.just(LAYERS), st.integers(0, 2)),
     st.tuples(st.just("abort"), st.integers(0, 100)),
 )
 capacities = st.fixed_dictionaries(
@@ -41,17 +42,20 @@ capacities = st.fixed_dictionaries(
 
 
 # Shrinking a case that never ends takes many minutes, and the scripts are short enough to read.
-@settings(max_examples=400, phases=[Phase.generate])
+@settings(max_examples=600, phases=[Phase.generate])
 @given(
     slots=st.integers(1, 6),
     pages=st.integers(2, 30),
     capacity=capacities,
+    shape=st.sampled_from([(1, 1), (1, 1), (2, 1), (2, 2), (3, 3)]),
     starvation_seconds=st.sampled_from([0, 0.05, 10]),
     starvation_share=st.sampled_from([0.05, 0.5]),
     script=st.lists(events, min_size=10, max_size=60),
 )
-def test_every_request_that_fits_ends_and_frees_its_pages(slots, pages, capacity, script, **policy):
-    sim = Simulation(slots, pages, capacity=capacity, **policy)
+def test_every_request_that_fits_ends_and_frees_its_pages(
+    slots, pages, capacity, shape, script, **policy
+):
+    sim = Simulation(slots, pages, capacity=capacity, stages=shape[0], depth=shape[1], **policy)
     for event in script:
         match event:
             case "add", prompt, max_tokens, priority, tenant, timeout:
@@ -61,12 +65,14 @@ def test_every_request_that_fits_ends_and_frees_its_pages(slots, pages, capacity
             case "steps", steps:
                 for _ in range(steps):
                     sim.step()
-            case "pause", layers:
-                sim.step(layers)
+            case "pause", layers, stage:
+                sim.step(layers, stage)
+            case "lose", _, _:
+                sim.lose_state()
             case "abort", choice:
                 if live := [*sim.scheduler.waiting.values(), *sim.scheduler.running.values()]:
                     sim.abort(live[choice % len(live)])
-    sim.run(limit=5000)
+    sim.run(limit=5000 * shape[0])
 
     assert set(sim.scheduler.finished) == set(sim.records)
     assert sim.scheduler.cache.pool.unheld == pages

@@ -11,6 +11,8 @@ from headway.backends.sampling import Sampling, TokenLogprobs
 from headway.scheduling.limits import Capacity
 
 Indices = NDArray[np.int32]
+Activations = NDArray[np.float32]
+"""(rows, width) the residual stream between two layers. A backend may pad it with zeros."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,7 +21,8 @@ class Draw:
 
     sampling: Sampling
     history: Sequence[int]
-    """The prompt and the output so far. Its length is the position of the token to draw."""
+    """The prompt and the output so far. Its length is the position of the token to draw, and is all
+    that is read unless the sampling adjusts logits."""
     prompt_len: int
     logprobs: int | None
     """How many of the likeliest tokens to report beside the drawn one. None asks for nothing."""
@@ -44,6 +47,23 @@ class Batch:
     pages: Indices  # (sequences, width) each sequence's KV pages in order, padded with zeros
     draws: Sequence[Draw | None]  # (sequences,)
     scorings: Sequence[Scoring | None]  # (sequences,)
+    hidden: Activations | None = None
+    """For a backend without the model's first layer: what the one before it gave."""
+
+    def only(self, sequences: Sequence[int]) -> "Batch":
+        """These sequences, given by ascending index."""
+        kept = np.zeros(len(self.counts), bool)
+        kept[list(sequences)] = True
+        rows = np.repeat(kept, self.counts)
+        return Batch(
+            self.tokens[rows],
+            self.starts[kept],
+            self.counts[kept],
+            self.pages[kept],
+            [self.draws[index] for index in sequences],
+            [self.scorings[index] for index in sequences],
+            None if self.hidden is None else self.hidden[rows],
+        )
 
 
 @dataclass(slots=True)
@@ -81,9 +101,12 @@ class Pass(Protocol):
     def results(self) -> list[Result]:
         """One result for each sequence. Called once, straight after the last layer has run."""
 
+    def activations(self) -> Activations:
+        """Called in place of `results` if the backend lacks the model's last layer."""
+
 
 class Backend(Protocol):
-    """A model on a device, with its KV cache. One thread at a time may use it."""
+    """A checkpoint's layers on a device, with their KV cache. One thread at a time may use it."""
 
     @property
     def capacity(self) -> Capacity: ...

@@ -1,7 +1,7 @@
 """A model's files, found, checked and ready to load."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from headway.checkpoints.architecture import ModelConfig
 from headway.checkpoints.chat_template import ChatTemplate, read_chat_template
@@ -9,37 +9,53 @@ from headway.checkpoints.config import read_config
 from headway.checkpoints.generation import GenerationDefaults, read_generation_defaults
 from headway.checkpoints.opening import opened
 from headway.checkpoints.source import Source
+from headway.checkpoints.spec import Spec
 from headway.checkpoints.tokenizer import Tokenizer
 from headway.checkpoints.tokenizer_config import read_tokenizer_config
 from headway.checkpoints.weights import Weights
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class Outline:
+    """All of a model but its weights."""
+
     name: str
     """The hub name or the folder, as it was given."""
     config: ModelConfig
-    weights: Weights
     tokenizer: Tokenizer
     chat_template: ChatTemplate | None
     generation: GenerationDefaults
 
     @staticmethod
-    def open(model: str | os.PathLike[str]) -> "Checkpoint":
+    def open(model: str | os.PathLike[str]) -> "Outline":
+        with opened(model) as source:
+            return _read_outline(source, *read_config(source))
+
+
+@dataclass(frozen=True)
+class Checkpoint(Outline):
+    weights: Weights
+
+    @staticmethod
+    def open(model: str | os.PathLike[str], layers: range | None = None) -> "Checkpoint":
         """Opens a folder, or a model on the hub, which is downloaded unless it is cached.
 
-        Tensors are checked here and read later. Raises `CheckpointError`.
+        With `layers`, the config and the weights have only those. Tensors are checked here and read
+        later. Raises `CheckpointError`.
         """
         with opened(model) as source:
-            return _read(source)
+            spec, config = read_config(source)
+            layers = layers or range(len(config.layers))
+            outline = _read_outline(source, spec, config)
+            # Last, so that a model that will be refused costs no long download.
+            weights = Weights(source, config, spec.family, layers, tied=spec.tie_word_embeddings)
+        own = replace(config, layers=config.layers[layers.start : layers.stop])
+        return Checkpoint(**vars(replace(outline, config=own)), weights=weights)
 
 
-def _read(source: Source) -> Checkpoint:
-    spec, config = read_config(source)
+def _read_outline(source: Source, spec: Spec, config: ModelConfig) -> Outline:
     tokenizer = Tokenizer(source.require("tokenizer.json"), config.vocab_size)
     tokenizer_config = read_tokenizer_config(source)
     chat_template = read_chat_template(source, tokenizer_config)
     generation = read_generation_defaults(source, spec, tokenizer, tokenizer_config)
-    # Last, so that a model that will be refused costs no long download.
-    weights = Weights(source, config, spec.family, tied=spec.tie_word_embeddings)
-    return Checkpoint(source.name, config, weights, tokenizer, chat_template, generation)
+    return Outline(source.name, config, tokenizer, chat_template, generation)

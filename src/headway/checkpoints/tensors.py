@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -44,8 +44,9 @@ class _ShardIndex(Document):
     weight_map: dict[str, str]
 
 
-def list_tensors(source: Source) -> dict[str, StoredTensor]:
-    """Every tensor by name, from the files' headers alone."""
+def list_tensors(source: Source, wanted: Container[str] | None = None) -> dict[str, StoredTensor]:
+    """Tensors by name, from the files' headers alone. A shard with none that is `wanted` is not
+    fetched."""
     if single := source.find(_SINGLE_FILE):
         return read_header(single)
     index = source.find(_SHARD_INDEX)
@@ -54,7 +55,7 @@ def list_tensors(source: Source) -> dict[str, StoredTensor]:
 
     tensors: dict[str, StoredTensor] = {}
     weight_map = parse(_ShardIndex, read_object(index), _SHARD_INDEX).weight_map
-    for shard in sorted(set(weight_map.values())):
+    for shard in sorted({s for name, s in weight_map.items() if wanted is None or name in wanted}):
         if Path(shard).name != shard or not shard.isprintable():
             raise damaged(index, f"{shard!r} is not the name of a file beside it")
         tensors |= read_header(source.require(shard))

@@ -1,5 +1,6 @@
 """A checkpoint's tensors under the names and in the layout that backends use."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -27,45 +28,52 @@ _HEAD = "lm_head.weight"
 
 
 class Weights:
-    """Holds no tensor: each call reads new arrays, which the caller owns."""
+    """Those of a run of layers. It holds no tensor: each call reads new arrays, for the caller."""
 
-    def __init__(self, source: Source, config: ModelConfig, family: Family, *, tied: bool) -> None:
+    def __init__(
+        self, source: Source, config: ModelConfig, family: Family, layers: range, *, tied: bool
+    ) -> None:
+        self.has_embedding = 0 in layers
+        self.has_head = len(config.layers) - 1 in layers
         self._family = family
-        self._tied = tied
-        self._layers = [_layer_layout(config, family, i) for i in range(len(config.layers))]
+        self._head = _EMBEDDING if tied else _HEAD
+        layouts = [_layer_layout(config, family, index) for index in range(len(config.layers))]
+        self._layers = layouts[layers.start : layers.stop]
 
         table = (config.vocab_size, config.hidden_size)
-        expected: Shapes = {_EMBEDDING: table, _FINAL_NORM: (config.hidden_size,)}
-        if not tied:
-            expected[_HEAD] = table
-        for layer in self._layers:
-            for shapes in layer.values():
-                expected |= shapes
-        self._stored = list_tensors(source)
-        _verify(self._stored, expected)
+        first: Shapes = {_EMBEDDING: table}
+        last: Shapes = {self._head: table, _FINAL_NORM: (config.hidden_size,)}
+        wanted = (first if self.has_embedding else {}) | (last if self.has_head else {})
+        wanted |= _tensors(self._layers)
+        self._stored = list_tensors(source, wanted)
+        stored_as = _verify(self._stored, wanted, first | last | _tensors(layouts))
 
-        self.dtype: np.dtype[Any] = DTYPES[self._stored[_EMBEDDING].dtype]
+        self.dtype: np.dtype[Any] = DTYPES[stored_as]
         """The type of every matrix."""
-        self.nbytes: int = sum(
-            self._stored[name].size * (self.dtype.itemsize if len(shape) == 2 else 4)
-            for name, shape in expected.items()
-        )
+        self.nbytes = self._size(wanted)
         """The size of all the arrays below."""
+        self.layer_nbytes = self._size(_tensors(layouts[:1]))
+        self.table_nbytes = self._size(first)
+        """Of the embedding, and of the head."""
 
     def embedding(self) -> Matrix:
         return self._read(_EMBEDDING)
 
     def head(self) -> Matrix | None:
-        """None if the embedding serves as the head too."""
-        return None if self._tied else self._read(_HEAD)
+        """None if `embedding` serves as the head too."""
+        return None if self._head == _EMBEDDING and self.has_embedding else self._read(self._head)
 
     def final_norm(self) -> Vector:
         return self._read(_FINAL_NORM)
 
     def layer(self, index: int) -> LayerWeights:
+        """`index` counts from the first of the run."""
         return LayerWeights(
             **{part: self._read(*names) for part, names in self._layers[index].items()}
         )
+
+    def _size(self, shapes: Shapes) -> int:
+        return sum(math.prod(s) * (self.dtype.itemsize if s[1:] else 4) for s in shapes.values())
 
     def _read(self, *names: str) -> Matrix:
         tensors = [self._stored[name] for name in names]
@@ -107,15 +115,24 @@ def _layer_layout(config: ModelConfig, family: Family, index: int) -> dict[str, 
     }
 
 
-def _verify(stored: Mapping[str, StoredTensor], expected: Shapes) -> None:
-    for name, shape in expected.items():
+def _tensors(layouts: list[dict[str, Shapes]]) -> Shapes:
+    return {
+        name: shape for each in layouts for part in each.values() for name, shape in part.items()
+    }
+
+
+def _verify(stored: Mapping[str, StoredTensor], wanted: Shapes, known: Shapes) -> str:
+    """Returns the type of the matrices."""
+    dtype = ""
+    for name, shape in wanted.items():
         tensor = require_tensor(stored, name, shape)
-        if len(shape) == 2 and tensor.dtype != stored[_EMBEDDING].dtype:
+        if len(shape) == 2 and tensor.dtype != (dtype := dtype or tensor.dtype):
             raise unsupported(
-                f"a mix of {stored[_EMBEDDING].dtype} and {tensor.dtype} matrices ({name})",
+                f"a mix of {dtype} and {tensor.dtype} matrices ({name})",
                 "save the model in one type",
             )
     # Some checkpoints store a copy of a tied head, or frequencies that the config determines.
-    for name in sorted(stored.keys() - expected.keys() - {_HEAD}):
+    for name in sorted(stored.keys() - known.keys() - {_HEAD}):
         if not name.endswith("rotary_emb.inv_freq"):
             raise mismatch(f"the weights hold {name}, which the model has no place for")
+    return dtype

@@ -1,9 +1,12 @@
 """`headway graph`."""
 
+from contextlib import closing
 from enum import StrEnum
 from typing import Annotated
 
 from typer import Argument, Option
+
+from headway.cli.serve import DEFAULT_URL
 
 
 class Format(StrEnum):
@@ -12,11 +15,22 @@ class Format(StrEnum):
 
 
 def graph(
-    target: Annotated[str, Argument(help="The app, as module:variable.", metavar="MODULE:APP")],
+    target: Annotated[
+        str | None, Argument(help="The app, as module:variable.", metavar="[MODULE:APP]")
+    ] = None,
+    url: Annotated[str, Option(help="The server to draw, if no app is given.")] = DEFAULT_URL,
+    api_key: Annotated[str | None, Option(help="Sent as a bearer token.")] = None,
     format: Annotated[Format, Option(help="How to draw it.")] = Format.TEXT,
 ) -> None:
-    """Draw an app without starting it."""
-    from headway.deployments.drawing import as_mermaid, as_text
+    """Draw an app without starting it, or what a server is running and where."""
+    from headway.deployments import drawing
     from headway.deployments.importing import import_app
 
-    print((as_text if format is Format.TEXT else as_mermaid)(import_app(target)))
+    if target:
+        layout = drawing.of_app(import_app(target))
+    else:
+        from headway.cli.remote import RemoteServer
+
+        with closing(RemoteServer(url, api_key)) as server:
+            layout = drawing.of_running(server.status()["deployments"])
+    print((drawing.as_text if format is Format.TEXT else drawing.as_mermaid)(layout))

@@ -56,8 +56,16 @@ def serve(
     starvation_share: Annotated[
         float, Option(help="The part of the time that such priorities get.")
     ] = Policy.starvation_share,
-    device: Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")] = "cpu",
+    device: Annotated[
+        str, Option(help="auto, cpu, cpu:CORES, cuda or cuda:N, or with commas one for each stage.")
+    ] = "cpu",
     replicas: Annotated[int, Option(min=1, help="How many copies of each model to run.")] = 1,
+    stages: Annotated[
+        int, Option(min=1, help="Split each language model's layers over this many processes.")
+    ] = 1,
+    stage_timeout: Annotated[
+        float, Option(help="How many seconds requests wait for a lost stage.")
+    ] = 30,
 ) -> None:
     """Serve models over OpenAI's HTTP API, and your own apps, on one port."""
     import headway
@@ -74,6 +82,8 @@ def serve(
         "device": device,
         "served_model_name": served_model_name,
         "replicas": replicas,
+        "stages": stages,
+        "stage_timeout": stage_timeout,
     }
     with closing(Listener(host, port)) as listener:
         from headway.server.foreground import serve_until_stopped

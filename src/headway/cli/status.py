@@ -29,7 +29,7 @@ def status(
     _print_table(
         ("app", "deployment", "state", "pid", "node"),
         (
-            (each["app"], each["name"], replica["state"], replica.get("pid"), replica.get("node"))
+            (each["app"], _title(each), replica["state"], replica.get("pid"), replica.get("node"))
             for each in report["deployments"]
             for replica in each["replicas"] or [{"state": "no replicas"}]
         ),
@@ -42,6 +42,11 @@ def status(
         _print_cluster(cluster)
     else:
         print("The cluster's head does not answer.")
+
+
+def _title(deployment: Mapping[str, Any]) -> str:
+    layers = deployment.get("layers")
+    return f"{deployment['name']}{' (layers {} to {})'.format(*layers) if layers else ''}"
 
 
 def _print_cluster(cluster: Mapping[str, Any]) -> None:

@@ -30,15 +30,16 @@ def begin_deploy(
             '`if __name__ == "__main__":`'
         )
     check_option("name", name)
+    backend = current_backend()  # first, since a split model is laid out over its nodes
     app, handle = build(root, name)
     if route_prefix is not ...:
         if route_prefix is not None:
             check_option("route_prefix", route_prefix)
         entrance = replace(app.entrance, route_prefix=route_prefix)
         app = replace(app, entrance=entrance, insists_on_prefix=True)
-    app = replace(app, environment=current_backend().environment())
+    app = replace(app, environment=backend.environment())
     if not find_actor(CONTROLLER):  # it starts every program's replicas
-        current_backend().run_plainly(_start_controller)
+        backend.run_plainly(_start_controller)
     return handle, control(_controller(), "deploy", app)
 
 

@@ -8,7 +8,15 @@ from typing import Any
 from headway.deployments.graph import INPUT, Gap, GraphHandle, Step, substitute
 from headway.deployments.handle import RESUMABLE, DeploymentHandle
 from headway.deployments.ingress import INGRESS
-from headway.deployments.nodes import Application, CallNode, Deployment, InputNode, Node, method_of
+from headway.deployments.nodes import (
+    Application,
+    CallNode,
+    Deployment,
+    InputNode,
+    Node,
+    Stages,
+    method_of,
+)
 from headway.deployments.pickling import dumps, fingerprint
 from headway.deployments.specs import AppSpec, DeploymentSpec, Entrance, Key
 from headway.exceptions import InvalidRequest
@@ -69,6 +77,11 @@ class _Builder:
         spec = self._spec(node)
         return DeploymentHandle(spec.key, spec.is_model)
 
+    def _argument(self, node: Node) -> Handle | list[Key]:
+        if isinstance(node, Stages):
+            return [self._spec(stage).pinned for stage in node.bind(self._app)]
+        return self.handle(node)
+
     def _spec(self, node: Application) -> DeploymentSpec:
         deployment = node._deployment
         # A function has no state, so all of its nodes share one deployment.
@@ -77,7 +90,7 @@ class _Builder:
             name = self._name(deployment.name)
             self._enter(node)
             self._uses.append([])
-            arguments = substitute((node._args, dict(node._kwargs)), Node, self.handle)
+            arguments = substitute((node._args, dict(node._kwargs)), Node, self._argument)
             self._path.pop()
             uses = tuple(dict.fromkeys(self._uses.pop()))
             spec = _describe(Key(self._app, name), deployment, arguments, uses)
@@ -154,6 +167,7 @@ def _describe(
         sorted(options.ray_actor_options.items()),
         options.device,
         options.max_replicas_per_node,
+        options.stage,
     )
     return DeploymentSpec(
         key,

@@ -1,15 +1,22 @@
 """Draws an app: which deployments have handles to which, and how a graph's values flow."""
 
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
 from headway.deployments.build import build
 from headway.deployments.graph import INPUT, GraphHandle
 from headway.deployments.specs import DeploymentSpec
 
-_Edges = dict[str, list[str]]
+
+class Layout(NamedTuple):
+    labels: dict[str, str]
+    edges: dict[str, list[str]]
+    """What each node needs."""
 
 
-def as_text(root: object) -> str:
-    """A tree in which each line is needed by the one that it hangs from."""
-    top, labels, edges = _layout(root)
+def as_text(layout: Layout) -> str:
+    """Trees in which each line is needed by the one that it hangs from."""
+    labels, edges = layout
     lines, seen = [], set[str]()
 
     def draw(node: str, lead: str, indent: str) -> None:
@@ -20,13 +27,16 @@ def as_text(root: object) -> str:
             last = index == len(edges[node])
             draw(child, indent + ("└─ " if last else "├─ "), indent + ("   " if last else "│  "))
 
-    draw(top, "", "")
+    needed = {child for children in edges.values() for child in children}
+    for top in labels:
+        if top not in needed:
+            draw(top, "", "")
     return "\n".join(lines)
 
 
-def as_mermaid(root: object) -> str:
+def as_mermaid(layout: Layout) -> str:
     """Solid arrows carry values, and dotted ones are handles."""
-    _, labels, edges = _layout(root)
+    labels, edges = layout
     ids = {node: f"n{index}" for index, node in enumerate(labels)}
     lines = [f'{ids[node]}["{_escaped(label)}"]' for node, label in labels.items()]
     for node, children in edges.items():
@@ -38,11 +48,25 @@ def as_mermaid(root: object) -> str:
     return "\n    ".join(["flowchart LR", *lines])
 
 
-def _layout(root: object) -> tuple[str, dict[str, str], _Edges]:
+def of_running(deployments: Sequence[Mapping[str, Any]]) -> Layout:
+    """From a server's status."""
+    layout = Layout({}, {})
+    for each in deployments:
+        node = f"deployment {each['app']!r}"
+        nodes = [replica["node"] or "no node yet" for replica in each["replicas"]]
+        place = _place(each.get("layers"), nodes or ["no node"])
+        layout.labels[node + each["name"]] = each["name"] + place
+        layout.edges[node + each["name"]] = [node + name for name in each["uses"]]
+    for children in layout.edges.values():
+        children[:] = [child for child in children if child in layout.labels]
+    return layout
+
+
+def of_app(root: object) -> Layout:
     app, handle = build(root, "app")
     specs = {spec.key.deployment: spec for spec in app.deployments}
     labels: dict[str, str] = {}
-    edges: _Edges = {}
+    edges: dict[str, list[str]] = {}
 
     def add(node: str, label: str, sources: list[str], spec: DeploymentSpec | None) -> str:
         if node not in labels:
@@ -53,16 +77,23 @@ def _layout(root: object) -> tuple[str, dict[str, str], _Edges]:
 
     if not isinstance(handle, GraphHandle):
         name = handle.deployment_name
-        return add(f"deployment {name}", name, [], specs[name]), labels, edges
+        add(f"deployment {name}", name, [], specs[name])
+        return Layout(labels, edges)
     for index, (key, method, _, sources) in enumerate(handle.steps):
         inputs = [add("input", "input", [], None) if n == INPUT else f"step {n}" for n in sources]
         spec = next(spec for spec in app.deployments if spec.pinned == key)
         label = f"{spec.key.deployment}.{method}".removesuffix(".__call__")
-        top = add(f"step {index}", label, inputs, spec)
-    return top, labels, edges
+        add(f"step {index}", label, inputs, spec)
+    return Layout(labels, edges)
+
+
+def _place(layers: Sequence[int] | None, nodes: Sequence[str]) -> str:
+    return f" ({f'layers {layers[0]} to {layers[-1]} ' if layers else ''}on {', '.join(nodes)})"
 
 
 def _replicas(spec: DeploymentSpec) -> str:
+    if stage := spec.options.stage:
+        return _place(stage.layers, stage.nodes)
     if scaling := spec.options.autoscaling_config:
         return f" ({scaling.min_replicas} to {scaling.max_replicas} replicas)"
     return f" ({spec.options.num_replicas} replicas)" if spec.options.num_replicas > 1 else ""

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -12,7 +13,13 @@ from headway.deployments.control import control, start_actor
 from headway.deployments.replica import Greeting, Replica
 from headway.deployments.router import REPORT_SECONDS
 from headway.deployments.specs import DeploymentSpec, Target
-from headway.exceptions import DeploymentFailedError, HeadwayError, RayError, RayTaskError
+from headway.exceptions import (
+    DeploymentFailedError,
+    DeploymentUnavailableError,
+    HeadwayError,
+    RayError,
+    RayTaskError,
+)
 from headway.runtime.refs import ObjectRef
 from headway.runtime.session import current_backend
 from headway.scheduling.scaling import Scaler
@@ -32,6 +39,8 @@ CLEANUP_SECONDS = 10
 @dataclass(eq=False)
 class _Member:
     serial: int
+    home: str | None
+    """The node that a stage was planned for."""
     state: str = "starting"
     actor: ObjectRef | None = None
     greeting: Greeting | None = None
@@ -130,6 +139,7 @@ class Group:
             problem=_last_line(self._error) if self._failures >= PATIENCE else None,
             priority=None if options.priority is None else parse_priority(options.priority),
             card=self._card,
+            stage=options.stage,
         )
 
     def status(self) -> dict[str, Any]:
@@ -141,10 +151,13 @@ class Group:
             }
             for member in self._members
         ]
+        stage = self.spec.options.stage
         return {
             "name": self.spec.key.deployment,
             "app": self.spec.key.app,
             "version": self.spec.version,
+            "uses": list(self.spec.uses),
+            **({"layers": [stage.layers[0], stage.layers[-1]]} if stage else {}),
             "replicas": replicas,
             "wanted_replicas": self._wanted,
             "error": _last_line(self._error) if self._failures else None,
@@ -169,7 +182,7 @@ class Group:
         self._scaling_from_zero |= not wanted
         active = [member for member in self._members if member.state != "stopping"]
         for _ in range(wanted - len(active)):
-            member = _Member(next(self._serials))
+            member = _Member(next(self._serials), self._vacant_home())
             member.life = asyncio.create_task(self._live(member))
             member.life.add_done_callback(lambda _, member=member: self._ended(member))  # type: ignore[misc]
             self._members.append(member)
@@ -178,12 +191,19 @@ class Group:
             member.life.cancel()
         self._note_change()
 
+    def _vacant_home(self) -> str | None:
+        stage = self.spec.options.stage
+        taken = Counter(member.home for member in self._members if member.state != "stopping")
+        return next(iter(Counter[str | None](stage.nodes) - taken), None) if stage else None
+
     async def _live(self, member: _Member) -> None:
         options = replace(
             self.spec.options.actor_options(),
             lifetime="detached",
             environment=self._environment,
             spread=(self._spread_as, self.spec.options.max_replicas_per_node),
+            near=member.home,
+            memory=stage.memory if (stage := self.spec.options.stage) else 0,
         )
         if self._failures:
             await asyncio.sleep(min(0.1 * 2 ** min(self._failures, 20), LONGEST_BACKOFF_SECONDS))
@@ -215,6 +235,8 @@ class Group:
         except RayError as error:
             self._failures += 1
             self._error = self._explained(error, "could not start")
+            if isinstance(self._error, DeploymentUnavailableError):  # it has waited long enough
+                self._failures = max(self._failures, PATIENCE)
             if self._in_service:
                 logger.warning("%s", self._error)
             return False
@@ -263,7 +285,7 @@ class Group:
 
     def _explained(self, error: RayError, what: str) -> Exception:
         cause = getattr(error, "cause", None)
-        if self.spec.is_model and isinstance(cause, HeadwayError):
+        if (self.spec.is_model or self.spec.options.stage) and isinstance(cause, HeadwayError):
             return cause  # it says all there is to say in one line
         text = str(error).partition("\n")[2] if isinstance(error, RayTaskError) else error
         return DeploymentFailedError(f"{self.spec.key.deployment} {what}:\n{text}")

@@ -119,6 +119,15 @@ class CallNode(Node):
     kwargs: Mapping[str, Any]
 
 
+@dataclass(frozen=True, eq=False)
+class Stages(Node):
+    """A split model's stages, which are laid out only when their app is built. They arrive as keys
+    to their own version."""
+
+    bind: Callable[[str], list[Application]]
+    """Takes the app's name."""
+
+
 class InputNode(Node):
     """What a graph is called with. `x[0]`, `x["key"]` and `x.key` pick from it, or from among the
     arguments if there are several."""

@@ -7,6 +7,7 @@ from typing import Any, Self
 from headway.exceptions import InvalidRequest
 from headway.runtime.options import ActorOptions
 from headway.scheduling.scaling import AutoscalingConfig
+from headway.scheduling.split import StagePlan
 from headway.urgency import Priority, is_finite_number, parse_priority
 
 MAX_REPLICAS = 1000
@@ -39,6 +40,8 @@ _RULES: dict[str, _Rule] = {
     "health_check_period_s": _POSITIVE,
     "health_check_timeout_s": _POSITIVE,
     "graceful_shutdown_timeout_s": _SECONDS,
+    "stages": _count(1),
+    "stage_timeout": _SECONDS,
     "min_replicas": _count(0, MAX_REPLICAS),
     "max_replicas": _count(1, MAX_REPLICAS),
     "initial_replicas": _count(0, MAX_REPLICAS),
@@ -68,6 +71,8 @@ class DeploymentOptions:
     """The default for its HTTP requests."""
     route_prefix: str | None = None
     device: str | None = None
+    stage: StagePlan | None = field(default=None, repr=False)
+    """What it holds of a split model. Not for users."""
 
     def updated(self, changes: Mapping[str, Any]) -> Self:
         """None leaves an option as it is. Raises `InvalidRequest`."""
@@ -76,7 +81,7 @@ class DeploymentOptions:
         if changes.get("num_replicas") == "auto":
             del changes["num_replicas"]
             scaling = {"max_replicas": 100} | _as_dict(scaling or {})
-        given = _checked(changes, [option.name for option in fields(self)])
+        given = _checked(changes, [option.name for option in fields(self) if option.repr])
         if scaling is not None and "num_replicas" in given:
             raise InvalidRequest(
                 "give num_replicas or autoscaling_config, not both", "num_replicas"

@@ -14,6 +14,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from zlib import crc32
 
 import numpy as np
 
@@ -62,6 +63,8 @@ class Seat:
         starvation_share: float = Policy.starvation_share,
     ) -> None:
         self._path = str(folder / f"turns-{_identity(device)}")
+        self.device = f"{socket.gethostname()}:{self._path}"
+        """Equal for the seats that take turns with each other."""
         self._file = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o600)
         self._socket, self._probe = (socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) for _ in "12")
         self._socket.setblocking(False)
@@ -189,6 +192,7 @@ def _identity(device: str) -> str:
     """The same for all processes that mean the same device, whichever GPUs each can see."""
     kind, _, index = device.partition(":")
     if kind == "cpu":
-        return kind
+        cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+        return f"{kind}-{crc32(str(cores).encode()):x}"
     number, visible = int(index or 0), os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
     return f"{kind}-{visible[number][-12:] if visible[0] and number < len(visible) else number}"

@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 from headway.deployments.options import DeploymentOptions
 from headway.runtime.refs import ObjectRef
+from headway.scheduling.split import StagePlan
 
 
 class Key(NamedTuple):
@@ -82,6 +83,7 @@ class Target:
     priority: float | None
     card: Mapping[str, Any] | None
     """What a model says of itself."""
+    stage: StagePlan | None
 
 
 @dataclass(frozen=True)

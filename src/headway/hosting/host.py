@@ -3,52 +3,31 @@
 import gc
 import os
 import time
-from collections.abc import AsyncGenerator, Iterator, Mapping
+from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, contextmanager
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from pydantic_core import PydanticSerializationError, to_json
 
-from headway.checkpoints import is_encoder
-from headway.deployments.seats import Seat
 from headway.encoders.async_encoder import AsyncEncoder
 from headway.exceptions import EngineError, InvalidRequest
 from headway.hosting.lanes import Lanes
 from headway.hosting.lifting import LiftableEncoder, LiftableEngine
 from headway.hosting.resuming import Note, resumable_chunks
 from headway.llm.async_engine import AsyncEngine
-from headway.llm.loading import choose_device
-from headway.llm.options import EngineOptions
 from headway.protocols.body_types import BODY_TYPES
 from headway.protocols.encoder import Encoding
 from headway.protocols.openai.generation import Generation
 from headway.protocols.parsing import Json, parse_body, parse_json
 from headway.protocols.routes import LANGUAGE, ROUTES
-from headway.runtime.session import current_backend
 from headway.urgency import current_urgency
 
 
 class ModelHost:
-    def __init__(self, source: str | Path, id: str, settings: Mapping[str, Any]) -> None:
-        """Loads the model, which blocks."""
-        options = EngineOptions(**settings)
-        starvation = options.starvation_seconds, options.starvation_share
-        device = choose_device(options.device)
-        self._engine: Any
-        if is_encoder(source):  # these run on the CPU, whatever the language models beside them use
-            self._engine = AsyncEncoder(
-                source,
-                turn=Seat(current_backend().scratch, "cpu", *starvation),
-                max_model_len=options.max_model_len,
-                starvation_seconds=options.starvation_seconds,
-                starvation_share=options.starvation_share,
-            )
-            self._kind = self._engine.frontend.kind
-        else:
-            turn = Seat(current_backend().scratch, device, *starvation)
-            self._engine, self._kind = AsyncEngine(source, options, turn), LANGUAGE
+    def __init__(self, engine: AsyncEngine | AsyncEncoder, id: str) -> None:
+        self._engine: Any = engine
+        self._kind = engine.frontend.kind if isinstance(engine, AsyncEncoder) else LANGUAGE
         self._id = id
         self._lanes = Lanes()
         self.card = {

@@ -4,12 +4,16 @@ A program that only deploys or calls a model imports no engine.
 """
 
 import os
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from headway.deployments.nodes import Application, deployment
+from headway.deployments.nodes import Application, Deployment, Stages, deployment
+from headway.deployments.options import check_option
+from headway.deployments.specs import Key
 from headway.exceptions import InvalidRequest
+from headway.hosting.split.deployment import bind_stages, scheduler_options
 
 Json = dict[str, Any]
 
@@ -22,6 +26,7 @@ ENGINE_OPTIONS = (
     "starvation_share",
     "device",
 )
+STAGE_TIMEOUT = 30
 _SMALLEST_WINDOW = 16
 
 
@@ -30,6 +35,8 @@ def model(
     *,
     served_model_name: str | None = None,
     replicas: int | None = None,
+    stages: int = 1,
+    stage_timeout: float = STAGE_TIMEOUT,
     **options: Any,
 ) -> Application:
     """A Hugging Face name or a folder, bound and ready to run or to pass to another deployment.
@@ -38,6 +45,8 @@ def model(
     """
     if not isinstance(name, str | os.PathLike):
         raise InvalidRequest(f"a model is a Hugging Face name or a folder; got {name!r:.60}")
+    check_option("stages", stages)
+    check_option("stage_timeout", stage_timeout)
     given = {key: value for key, value in options.items() if value is not None}
     engine = {key: given.pop(key) for key in ENGINE_OPTIONS if key in given}
     # Enough to refill the engine's slots at once, and few enough for a new replica to get work.
@@ -46,17 +55,31 @@ def model(
     id = served_model_name or os.fspath(name)
     defaults = {"name": id, "num_replicas": replicas, "max_ongoing_requests": window}
     source = Path(name) if isinstance(name, os.PathLike) else name
-    bound: Application = deployment(Model, **defaults | given).bind(source, id, engine)
-    return bound
+    whole = deployment(Model, **defaults | given).settings
+    if stages == 1:
+        return Application(Deployment(Model, whole), (source, id, engine), {})
+    if whole.autoscaling_config:
+        raise InvalidRequest("stages cannot be autoscaled; give a number of replicas", "stages")
+    parts = Stages(partial(bind_stages, source, stages, engine, whole, (id, stage_timeout)))
+    arguments = source, id, engine, parts, stage_timeout
+    return Application(Deployment(Model, scheduler_options(whole)), arguments, {})
 
 
 class Model:
     """Each public method takes a route's body, as keywords or as a dict, and gives its reply."""
 
-    def __init__(self, source: str | Path, id: str, options: Mapping[str, Any]) -> None:
+    async def __init__(  # type: ignore[misc]
+        self,
+        source: str | Path,
+        id: str,
+        options: Mapping[str, Any],
+        stages: Sequence[Key] | None = None,
+        stage_timeout: float = 0,
+    ) -> None:
+        from headway.hosting.engines import start_engine
         from headway.hosting.host import ModelHost
 
-        self._host = ModelHost(source, id, options)
+        self._host = ModelHost(await start_engine(source, options, stages, stage_timeout), id)
 
     async def chat(self, body: Json | None = None, /, **fields: Any) -> Json:
         return await self._host.answer("chat", _merged(body, fields))

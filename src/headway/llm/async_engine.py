@@ -2,17 +2,14 @@
 
 import asyncio
 import logging
-import os
 import threading
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
 from headway.exceptions import EngineError
-from headway.llm.loading import load
+from headway.llm.loading import LoadedModel
 from headway.llm.messages import Delta, Request
-from headway.llm.options import EngineOptions
-from headway.turn import Turn
 
 logger = logging.getLogger(__name__)
 
@@ -26,11 +23,7 @@ class _Mailbox:
 
 
 class AsyncEngine:
-    def __init__(
-        self, model: str | os.PathLike[str], options: EngineOptions, turn: Turn | None = None
-    ) -> None:
-        """Loads the model, which blocks."""
-        loaded = load(model, options, turn)
+    def __init__(self, loaded: LoadedModel) -> None:
         self.frontend = loaded.frontend
         self.description = loaded.description
         self._core = loaded.core

@@ -2,45 +2,36 @@
 
 import time
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from copy import copy
+from dataclasses import replace
 
 import numpy as np
 
-from headway.backends.interface import Backend, Batch, Pass, Pause, Result
+from headway.backends.interface import Batch
 from headway.checkpoints import Tokenizer
 from headway.exceptions import DeadlineExceeded, HeadwayError
 from headway.llm.generation import Generation
 from headway.llm.inbox import Inbox
 from headway.llm.messages import Delta, Request
+from headway.llm.pipeline import Pipeline
+from headway.llm.stage import Outcome, Work
 from headway.scheduling.scheduler import TokenScheduler
 from headway.scheduling.sequence import Sequence, Status
 from headway.scheduling.steps import Chunk, Step
 
 
-@dataclass(slots=True)
-class _Flight:
-    """A step that the backend has begun."""
-
-    work: Pass
-    chunks: list[Chunk]  # those whose rows the pass still has
-    seconds: float = 0.0
-
-
 class EngineCore:
-    """Runs requests on a backend, a step at a time.
+    """Runs requests on a model's stages, a step at a time.
 
     Any thread may use `inbox`, even during a step. The rest is for one thread at a time.
     """
 
-    def __init__(
-        self, backend: Backend, scheduler: TokenScheduler, tokenizer: Tokenizer, inbox: Inbox
-    ) -> None:
+    def __init__(self, pipeline: Pipeline, scheduler: TokenScheduler, tokenizer: Tokenizer) -> None:
         self.scheduler = scheduler
-        self.inbox = inbox
-        self._backend = backend
+        self.inbox = Inbox(pipeline)
+        self._pipeline = pipeline
         self._tokenizer = tokenizer
         self._generations: dict[str, Generation] = {}
-        self._flights: dict[Step, _Flight] = {}
         self._deltas: list[Delta] = []  # for the next `step` to return
 
     @property
@@ -68,15 +59,15 @@ class EngineCore:
 
     def step(self) -> list[Delta]:
         """Runs one step, or as much of it as comes before better work arrives."""
+        if self._pipeline.lost_state():
+            self.scheduler.restart()
         self.read_inbox()
         now = time.monotonic()
         for sequence in self.scheduler.expire(now):
             self._report(sequence, DeadlineExceeded("the deadline passed before the reply ended"))
-        if step := self.scheduler.plan(now):
-            self._take_turn(step)
-        if self._flights:
-            unfinished = self.scheduler.unfinished_steps
-            self._flights = {s: self._flights[s] for s in unfinished if s in self._flights}
+        for outcome in self._run(self.scheduler.plan(now, self._pipeline.depth)):
+            if step := self.scheduler.unfinished_steps.get(outcome.step):
+                self._apply(step, outcome)
         deltas, self._deltas = self._deltas, []
         return deltas
 
@@ -99,43 +90,21 @@ class EngineCore:
             urgency = replace(request.urgency, priority=priority)
             self.add([replace(request, urgency=urgency, output=output)])
 
-    def _take_turn(self, step: Step) -> None:
-        turn = self.inbox.turn
-        if not turn.take(min([chunk.sequence.urgency.priority for chunk in step.chunks])):
-            return
+    def _run(self, steps: list[Step]) -> list[Outcome]:
+        fresh = [Work(step.id, self._batch(step.chunks), tuple(step.places)) for step in steps]
         try:
-            flight = self._flight(step)
-            results = self._run(step, flight)
-        finally:
-            turn.release()
-        if results is not None:
-            self._apply(step, flight, results)
+            return self._pipeline.run(fresh, self.scheduler.roll())
+        except HeadwayError as error:
+            for sequence in [generation.sequence for generation in self._generations.values()]:
+                self.scheduler.finish(sequence, Status.FAILED)
+                self._report(sequence, copy(error))
+            return []
 
-    def _flight(self, step: Step) -> _Flight:
-        flight = self._flights.pop(step, None)
-        if flight is None:
-            return _Flight(self._backend.begin(self._batch(step.chunks)), step.chunks)
-        if len(step.chunks) < len(flight.chunks):
-            kept = set(step.chunks)
-            flight.work.keep([index for index, c in enumerate(flight.chunks) if c in kept])
-            flight.chunks = step.chunks
-        return flight
-
-    def _run(self, step: Step, flight: _Flight) -> list[Result] | None:
-        """Returns None if the step paused."""
-        started = time.perf_counter()
-        pause = None if step.is_relief else Pause(self.inbox.pause_word, step.priority_class)
-        results = flight.work.results() if flight.work.advance(pause) else None
-        flight.seconds += time.perf_counter() - started
-        if results is None:
-            self._flights[step] = flight
-        return results
-
-    def _apply(self, step: Step, flight: _Flight, results: list[Result]) -> None:
-        self.scheduler.commit(step, flight.seconds, time.monotonic())
-        for chunk, result in zip(step.chunks, results, strict=True):
+    def _apply(self, step: Step, outcome: Outcome) -> None:
+        self.scheduler.commit(step, outcome.seconds, time.monotonic(), outcome.was_paused)
+        for chunk, place in zip(step.chunks, step.places, strict=True):
             sequence = chunk.sequence
-            if delta := self._generations[sequence.id].take(chunk, result):
+            if delta := self._generations[sequence.id].take(chunk, outcome.results[place]):
                 self._deltas.append(delta)
                 if delta.is_last:
                     del self._generations[sequence.id]

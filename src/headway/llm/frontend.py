@@ -7,7 +7,7 @@ from hashlib import blake2b
 from typing import Any, TypeVar
 
 from headway.backends.sampling import Sampling
-from headway.checkpoints import Checkpoint
+from headway.checkpoints import Outline
 from headway.exceptions import InvalidRequest
 from headway.llm.conversation import Message, render_conversation
 from headway.llm.messages import Request
@@ -26,7 +26,7 @@ _CHARACTERS_PER_TOKEN = 8
 class Frontend:
     """Holds nothing that changes, so any thread may use it. Methods raise `InvalidRequest`."""
 
-    def __init__(self, checkpoint: Checkpoint, max_model_len: int) -> None:
+    def __init__(self, checkpoint: Outline, max_model_len: int) -> None:
         self.tokenizer = checkpoint.tokenizer
         self.max_model_len = max_model_len
         self._vocab_size = checkpoint.config.vocab_size

@@ -29,7 +29,9 @@ class Generation:
         request, sequence = self.request, self.sequence
         if not (chunk.ends_sequence and request.max_tokens):
             return None
-        return Draw(request.sampling, sequence.tokens, sequence.prompt_len, request.logprobs)
+        tokens = sequence.tokens  # which would be most of a message to a stage
+        history = tokens if request.sampling.adjusts_logits else range(len(tokens))
+        return Draw(request.sampling, history, sequence.prompt_len, request.logprobs)
 
     def scoring(self, chunk: Chunk) -> Scoring | None:
         if not self.sequence.scores_prompt or len(self._scores) == self.sequence.prompt_len - 1:

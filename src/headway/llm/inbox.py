@@ -7,8 +7,8 @@ from itertools import groupby
 from threading import Lock
 
 from headway.llm.messages import Request
+from headway.llm.pipeline import Pipeline
 from headway.scheduling.queue import FairQueue
-from headway.turn import Turn
 from headway.urgency import PriorityClass
 
 INTAKE = 256
@@ -26,9 +26,9 @@ class _Bundle:
 class Inbox:
     """Gives out requests in order of urgency. Any thread may use it."""
 
-    def __init__(self, turn: Turn) -> None:
-        self.turn = turn
-        self.pause_word = turn.pause_word
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._nudge = pipeline.nudge
+        self.pause_word = pipeline.pause_word
         """The best class that has come since the last `take`. A worse step pauses on seeing it."""
         self.pause_word[0] = PriorityClass.BULK
         self._lock = Lock()
@@ -49,7 +49,7 @@ class Inbox:
                 self._requests |= by_id
                 self._bundles.push(bundle, urgency.priority, urgency.tenant)
                 self.pause_word[0] = min(int(self.pause_word[0]), bundle.priority_class)
-        self.turn.nudge()
+        self._nudge()
 
     def lift(self, request_ids: Iterable[str], priority: float) -> None:
         with self._lock:
@@ -63,13 +63,13 @@ class Inbox:
                     bundle = _Bundle(deque([id]), PriorityClass.of(priority))
                     self._bundles.push(bundle, priority, request.urgency.tenant)
             self.pause_word[0] = min(int(self.pause_word[0]), PriorityClass.of(priority))
-        self.turn.nudge()
+        self._nudge()
 
     def cancel(self, request_ids: Iterable[str]) -> None:
         """A request that is still here is dropped, and the engine never hears of it."""
         with self._lock:
             self._cancelled += [id for id in request_ids if not self._requests.pop(id, None)]
-        self.turn.nudge()
+        self._nudge()
 
     def take(self, running: PriorityClass) -> tuple[list[Request], list[str]]:
         """The next requests, and the ids to abort. `running` is the best class in the engine."""

@@ -7,13 +7,14 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from headway.backends.interface import Backend, BackendOptions
-from headway.checkpoints import Checkpoint
+from headway.checkpoints import Checkpoint, Outline
 from headway.exceptions import EngineError, InvalidRequest, OutOfMemoryError
 from headway.llm.calibration import calibrate
 from headway.llm.core import EngineCore
 from headway.llm.frontend import Frontend
-from headway.llm.inbox import Inbox
 from headway.llm.options import EngineOptions
+from headway.llm.pipeline import OneStage, Pipeline
+from headway.llm.stage import Stage
 from headway.scheduling.scheduler import TokenScheduler
 from headway.turn import SoleTurn, Turn
 
@@ -30,44 +31,49 @@ def load(
     model: str | os.PathLike[str], options: EngineOptions, turn: Turn | None = None
 ) -> LoadedModel:
     """Raises a `HeadwayError` whose one line names the cause."""
-    device = choose_device(options.device)
+    choose_device(options.device)  # before a long download
     checkpoint = Checkpoint.open(model)
-    longest = checkpoint.config.max_len
+    return assemble(checkpoint, options, OneStage(load_stage(checkpoint, options, turn)))
+
+
+def load_stage(checkpoint: Checkpoint, options: EngineOptions, turn: Turn | None) -> Stage:
+    wanted, device = backend_options(checkpoint, options), choose_device(options.device)
+    backend = _create_backend(checkpoint, wanted, device)
+    return Stage(backend, turn or SoleTurn(), is_last=checkpoint.weights.has_head)
+
+
+def backend_options(outline: Outline, options: EngineOptions) -> BackendOptions:
+    longest = outline.config.max_len
     if options.max_model_len and options.max_model_len > longest:
         raise InvalidRequest(
             f"max_model_len must be at most {longest}, the model's own limit; "
             f"got {options.max_model_len}",
             "max_model_len",
         )
-    wanted = BackendOptions(
+    return BackendOptions(
         max_model_len=options.max_model_len or longest,
         max_num_seqs=options.max_num_seqs,
         kv_cache_memory=options.kv_cache_bytes(),
-        num_tokens=checkpoint.tokenizer.num_tokens,
-        unused_tokens=checkpoint.tokenizer.unused_tokens,
+        num_tokens=outline.tokenizer.num_tokens,
+        unused_tokens=outline.tokenizer.unused_tokens,
     )
-    backend = _create_backend(checkpoint, wanted, device)
 
+
+def assemble(outline: Outline, options: EngineOptions, pipeline: Pipeline) -> LoadedModel:
     # Every request that the front end accepts must fit, or it would wait for ever.
-    cache_tokens = backend.capacity.num_tokens
+    cache_tokens = pipeline.capacity.num_tokens
     if options.max_model_len and options.max_model_len > cache_tokens:
         raise OutOfMemoryError(
             f"max_model_len is {options.max_model_len}, but the KV cache holds {cache_tokens} "
             "tokens; lower it, or raise kv_cache_memory"
         )
-    max_model_len = min(wanted.max_model_len, cache_tokens)
-    turn = turn or SoleTurn()
-    while not turn.take(0):  # timings beside another model's work would mean nothing
-        pass
-    try:
-        cost = calibrate(backend, max_model_len)
-    finally:
-        turn.release()
-    scheduler = TokenScheduler(backend.capacity, options.policy(), cost)
+    max_model_len = min(options.max_model_len or outline.config.max_len, cache_tokens)
+    cost = calibrate(pipeline, max_model_len)
+    scheduler = TokenScheduler(pipeline.capacity, options.policy(), cost)
     return LoadedModel(
-        Frontend(checkpoint, max_model_len),
-        EngineCore(backend, scheduler, checkpoint.tokenizer, Inbox(turn)),
-        f"{backend.description}, context {max_model_len:,}, KV cache {cache_tokens:,} tokens",
+        Frontend(outline, max_model_len),
+        EngineCore(pipeline, scheduler, outline.tokenizer),
+        f"{pipeline.description}, context {max_model_len:,}, KV cache {cache_tokens:,} tokens",
     )
 
 

@@ -215,6 +215,10 @@ class ActorOptions(ResourceOptions):
     """The node of one of the system's own actors."""
     spread: tuple[str, int | None] | None = field(default=None, repr=False)
     """Names a set of actors to spread over the nodes, with the most that one node may have."""
+    near: str | None = field(default=None, repr=False)
+    """The node to use while it lives and has room."""
+    memory: int = field(default=0, repr=False)
+    """The bytes to reserve on a cluster."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -71,6 +71,13 @@ class Admission:
             else:
                 self._preempt(sequence)
 
+    def empty(self) -> None:
+        """Takes every slot and page back."""
+        for sequence in list(self.running.values()):
+            self._preempt(sequence)
+        for sequence in self._parked:
+            self._cache.truncate(sequence, 0)
+
     def _make_room(self, sequence: Sequence) -> bool:
         displaced = None
         if len(self.running) == self._slots:

@@ -78,6 +78,11 @@ class PagePool:
         else:
             self._free.append(page)
 
+    def forget(self) -> None:
+        """Empties the prefix cache of its idle pages."""
+        while self._idle:
+            self._free.append(self._evict())
+
     def _evict(self) -> int:
         page = self._idle.peek()
         assert page is not None, "every page is held"

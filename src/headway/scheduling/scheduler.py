@@ -9,6 +9,7 @@ from headway.scheduling.cost import CostModel
 from headway.scheduling.kv_cache import KVCache
 from headway.scheduling.limits import Capacity, Policy
 from headway.scheduling.queue import FairQueue
+from headway.scheduling.roll import Entry, Roll
 from headway.scheduling.sequence import Sequence, Status
 from headway.scheduling.starvation import Starvation
 from headway.scheduling.steps import Step, StepPlanner
@@ -20,15 +21,14 @@ FINISHED_KEPT = 4096
 class TokenScheduler:
     """Every sequence is in exactly one of `waiting`, `running` and `finished`.
 
-    An engine calls `plan`, runs the step, and calls `commit` when it has ended. A step that it
-    paused instead comes back from a later `plan`, without the chunks of any sequence that has been
-    preempted or finished meanwhile. So no unfinished step can write a page that has been released.
+    An engine calls `plan`, gives the new steps and the `roll` to the stages, and calls `commit` as
+    each step ends. A sequence that is preempted or finished meanwhile leaves its step.
     """
 
     def __init__(self, capacity: Capacity, policy: Policy, cost: CostModel) -> None:
         self.cache = KVCache(capacity)
         self.finished = OrderedDict[str, Sequence]()
-        self.unfinished_steps: list[Step] = []
+        self.unfinished_steps: dict[int, Step] = {}
         self._capacity = capacity
         self._policy = policy
         self._cost = cost
@@ -52,7 +52,7 @@ class TokenScheduler:
         return PriorityClass.of(min((s.urgency.priority for s in self.running.values()), default=1))
 
     def add(self, sequence: Sequence, now: float) -> None:
-        """Queues a sequence. Call `refill` and then `shed` after the last of a run of these.
+        """Queues a sequence. Call `refill` after the last of a run of these.
 
         Its caller must finish it before it has more tokens than the KV cache holds.
         """
@@ -89,7 +89,8 @@ class TokenScheduler:
     def refill(self) -> None:
         """Hands out free pages and slots: first to running sequences, then to waiting ones."""
         self._admission.grow()
-        self._admission.admit()
+        if not self._is_relieving:  # or relief could lose its slot before it had run
+            self._admission.admit()
 
     def expire(self, now: float) -> list[Sequence]:
         """Fails the sequences whose deadline has passed, and returns them."""
@@ -99,23 +100,40 @@ class TokenScheduler:
             expired.append(sequence)
         return expired
 
-    def plan(self, now: float) -> Step | None:
-        """The step to run next: a new one, or a paused one that nothing better is waiting on."""
+    def plan(self, now: float, depth: int = 1) -> list[Step]:
+        """The steps to start, so that the best class has up to `depth` under way."""
         self.refill()
+        steps: list[Step] = []
         starved = self._starvation.due(now)
-        step = None if starved is None else self._plan_relief(starved)
-        step = step or self._plan_in_order()
-        if step and step not in self.unfinished_steps:
-            self.unfinished_steps.append(step)
-        return step
+        if starved is not None and not self._is_relieving:
+            steps += filter(None, [self._plan_relief(starved)])
+            self.unfinished_steps |= {step.id: step for step in steps}
+        while step := self._plan_in_order(depth):
+            self.unfinished_steps[step.id] = step
+            steps.append(step)
+        return steps
 
-    def commit(self, step: Step, seconds: float, now: float) -> None:
+    def roll(self) -> Roll:
+        entries = {}
+        for id, step in self.unfinished_steps.items():
+            # Relief comes out of better work's time, and so has its claim to the device.
+            sequences = self.running.values() if step.is_relief else [c[0] for c in step.chunks]
+            priority = min([sequence.urgency.priority for sequence in sequences])
+            entries[id] = Entry(priority, step.is_relief, tuple(step.places))
+        return Roll(self.best_class, entries)
+
+    def restart(self) -> None:
+        """After the KV pages have been lost. Sequences are computed again in their usual order."""
+        self._admission.empty()
+        self.cache.pool.forget()
+
+    def commit(self, step: Step, seconds: float, now: float, was_paused: bool) -> None:
         """Records a step that ran for `seconds` in all and has ended.
 
         The engine then appends a token to each sequence that has no rows left, or finishes it.
         """
-        self.unfinished_steps.remove(step)
-        if not step.was_paused:
+        del self.unfinished_steps[step.id]
+        if not (was_paused or step.has_shrunk):
             self._cost.observe(step.load, seconds)
         for sequence, _, rows in step.chunks:
             self.cache.commit(sequence, rows)
@@ -134,23 +152,29 @@ class TokenScheduler:
             self._admission.ward = None
         self._starvation.served(leaders, seconds, now)
 
-    def _plan_in_order(self) -> Step | None:
-        if not self.running:
+    @property
+    def _is_relieving(self) -> bool:
+        return any(step.is_relief for step in self.unfinished_steps.values())
+
+    def _plan_in_order(self, depth: int) -> Step | None:
+        best, unfinished = self.best_class, self.unfinished_steps.values()
+        ahead = [step for step in unfinished if step.is_relief or step.priority_class <= best]
+        if len(ahead) >= depth:
             return None
-        best = self.best_class
-        for step in self.unfinished_steps:
-            if step.priority_class <= best:
-                step.was_paused = True
-                return step
-        if not self.unfinished_steps:
-            return self._planner.plan(list(self.running.values()))
+        ready = self._ready()
+        if ahead and not any(s.urgency.priority_class is best for s in ready):
+            return None
         # Decodes may leave a paused step to ride along. Each loses part of one row's work.
-        paused = [chunk.sequence for step in self.unfinished_steps for chunk in step.chunks]
-        step = self._planner.plan(self._ready() + [s for s in paused if s.is_decoding])
-        for chunk in step.chunks:
+        paused = [c.sequence for step in unfinished if step not in ahead for c in step.chunks]
+        ready += [sequence for sequence in paused if sequence.is_decoding]
+        if not ready:
+            return None
+        leaders = sum(s.urgency.priority_class is best for s in self.running.values())
+        step = self._planner.plan(ready, ahead, most=-(-leaders // depth))
+        for chunk in step.chunks if paused else ():
             if chunk.sequence.urgency.priority_class > best:
                 self._leave_step(chunk.sequence)
-        return step
+        return step if step.chunks else None
 
     def _plan_relief(self, priority: float) -> Step | None:
         ward = self._admission.ward
@@ -167,16 +191,13 @@ class TokenScheduler:
 
     def _ready(self) -> list[Sequence]:
         """The running sequences that are in no unfinished step."""
-        busy = {chunk.sequence for step in self.unfinished_steps for chunk in step.chunks}
+        busy = {c.sequence for step in self.unfinished_steps.values() for c in step.chunks}
         return [sequence for sequence in self.running.values() if sequence not in busy]
 
     def _leave_step(self, sequence: Sequence) -> None:
-        """Drops a sequence's rows from the paused step that has them, if any does."""
-        for step in self.unfinished_steps:
-            step.chunks = [chunk for chunk in step.chunks if chunk.sequence is not sequence]
-        # A step with only riders left would run at a class that they do not have.
-        self.unfinished_steps = [
-            step
-            for step in self.unfinished_steps
-            if any(c.sequence.urgency.priority_class is step.priority_class for c in step.chunks)
-        ]
+        """Drops a sequence's rows from the unfinished step that has them, if any does."""
+        for step in list(self.unfinished_steps.values()):
+            step.drop(sequence)
+            # A step with only riders left would run at a class that they do not have.
+            if all(c.sequence.urgency.priority_class != step.priority_class for c in step.chunks):
+                del self.unfinished_steps[step.id]

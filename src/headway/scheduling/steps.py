@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import count
 from math import inf
 from typing import NamedTuple
 
@@ -48,17 +49,28 @@ class Chunk(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class Step:
+    id: int
     priority_class: PriorityClass
     """Of the work that leads it. Worse work may ride along."""
     is_relief: bool = False
     """Whether it is the starved priorities' turn, which nothing pauses."""
     chunks: list[Chunk] = field(default_factory=list)
+    places: list[int] = field(default_factory=list)
+    """Where each of the chunks stood when the step was planned."""
     load: Load = field(default_factory=Load)
-    was_paused: bool = False
+    has_shrunk: bool = False
 
     def add(self, chunk: Chunk) -> None:
+        self.places.append(len(self.chunks))
         self.chunks.append(chunk)
         self.load = self.load.plus(chunk.start, chunk.rows, chunk.draws)
+
+    def drop(self, sequence: Sequence) -> None:
+        for index, chunk in enumerate(self.chunks):
+            if chunk.sequence is sequence:
+                del self.chunks[index], self.places[index]
+                self.has_shrunk = True
+                return
 
 
 class StepPlanner:
@@ -77,11 +89,18 @@ class StepPlanner:
         self._rank = rank
         self._guarded_steps = 0
         self._prompt_steps = 0
-        self._filling: set[bytes] = set()  # the pages that the step being planned will cache
+        self._ids = count()
+        self._filling: set[bytes] = set()  # the pages that this step or one ahead will cache
 
-    def plan(self, ready: list[Sequence]) -> Step:
-        """A step led by the best class among `ready`, which must not be empty."""
-        step = Step(PriorityClass.of(min(sequence.urgency.priority for sequence in ready)))
+    def plan(self, ready: list[Sequence], ahead: list[Step], most: int) -> Step:
+        """A step led by the best class among `ready`, with at most `most` decodes and prompts each.
+
+        It has no chunks if its leaders all wait for pages that the steps `ahead` are computing.
+        """
+        best = PriorityClass.of(min(sequence.urgency.priority for sequence in ready))
+        step = Step(next(self._ids), best)
+        chunks = [c for each in ahead for c in each.chunks if not c.sequence.is_decoding]
+        self._filling = set(filter(None, (self._cache.next_digest(c.sequence) for c in chunks)))
         leaders: list[Sequence] = []
         riders: list[Sequence] = []
         for sequence in ready:
@@ -89,28 +108,27 @@ class StepPlanner:
             (leaders if leads else riders).append(sequence)
 
         in_the_way = step.priority_class is PriorityClass.BULK and not self._capacity.can_pause
-        self._add_leaders(step, leaders, SHORT_STEP if in_the_way else LONG_STEP)
-        if riders and all(chunk.sequence.is_decoding for chunk in step.chunks):
+        self._add_leaders(step, leaders, SHORT_STEP if in_the_way else LONG_STEP, most)
+        if riders and step.chunks and all(chunk.sequence.is_decoding for chunk in step.chunks):
             self._add_riders(step, riders)
         return step
 
     def plan_relief(self, ward: Sequence, starved: list[Sequence]) -> Step:
         """A short step for `ward`, with as much of the other starved sequences as fits."""
-        step = Step(ward.urgency.priority_class, is_relief=True)
+        step = Step(next(self._ids), ward.urgency.priority_class, is_relief=True)
         self._filling.clear()
         seconds = SHORT_STEP * self._cost.predict(ONE_TOKEN)
         self._add_within(step, [ward], seconds, at_least=1)
         self._add_within(step, self._in_order(starved), seconds)
         return step
 
-    def _add_leaders(self, step: Step, leaders: list[Sequence], longest: int) -> None:
-        self._filling.clear()
+    def _add_leaders(self, step: Step, leaders: list[Sequence], longest: int, most: int) -> None:
         prompts = []
         for sequence in leaders:
-            if sequence.is_decoding:
-                step.add(Chunk(sequence, sequence.computed, 1))
-            else:
+            if not sequence.is_decoding:
                 prompts.append(sequence)
+            elif len(step.chunks) < most:
+                step.add(Chunk(sequence, sequence.computed, 1))
         if not prompts:
             return
 
@@ -121,7 +139,7 @@ class StepPlanner:
         self._prompt_steps += 1
         prompts = self._in_order(prompts, shortest=self._prompt_steps % OLDEST_PERIOD > 0)
         # At a long context one row can be over the budget, and a few cost little more than one.
-        self._add_within(step, prompts, seconds, at_least=4)
+        self._add_within(step, prompts[:most], seconds, at_least=4)
 
     def _add_riders(self, step: Step, riders: list[Sequence]) -> None:
         """The guard: worse work joins only while the step stays within `max_slowdown`."""

@@ -44,6 +44,6 @@ def run(backend, work):
 def finish_with_logits(started, vocab_size):
     """Every row's logits, for a pass whose sequences all have a scoring."""
     assert started.advance(None)
-    logits = np.empty((len(started.hidden), -(-vocab_size // 32) * 32), np.float32)
-    started.decoder.logits(logits, started.hidden)
+    logits = np.empty((len(started.activations()), -(-vocab_size // 32) * 32), np.float32)
+    started.decoder.logits(logits, started.activations())
     return logits[:, :vocab_size]

@@ -141,7 +141,7 @@ def test_what_a_broken_sequence_left_in_a_page_reaches_nobody(tiny_model, varian
     backend = open_backend(tiny_model, variant)
     clean = logits(backend, (TOKENS[:19], 0, [0, 1]))
     broken = begin(backend, (TOKENS[:32], 0, [0, 1]))
-    broken.hidden[:] = np.nan
+    broken.activations()[:] = np.nan
     assert np.isnan(finish_with_logits(broken, VOCAB)).all()
     np.testing.assert_array_equal(logits(backend, (TOKENS[:19], 0, [0, 1])), clean)
 

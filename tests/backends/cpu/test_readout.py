@@ -110,6 +110,6 @@ def test_a_sequence_that_is_not_finite_fails_alone(tiny_model, variant):
     parts = [(PROMPT, 0, [page]) for page in range(3)]
     scorings = [None, Scoring(PROMPT[1:], 2), None]
     started = backend.begin(batch(*parts, draws=[greedy, None, greedy], scorings=scorings))
-    started.hidden[: 2 * len(PROMPT)] = np.inf
+    started.activations()[: 2 * len(PROMPT)] = np.inf
     started.advance(None)
     assert [result.finite for result in started.results()] == [False, False, True]

@@ -39,8 +39,8 @@ class Decoder:
         norm_eps: float,
         attention_scale: float,
         layers: tuple[dict[str, Any], ...],
-        final_norm: NDArray[np.float32],
-        head: NDArray[Any],
+        final_norm: NDArray[np.float32] | None,
+        head: NDArray[Any] | None,
     ) -> Decoder: ...
     def run(
         self,
@@ -57,7 +57,7 @@ class Decoder:
     ) -> int:
         """Runs layers `first` up to `end` on `hidden` in place. Returns the first that has not run.
 
-        The model's last layer keeps only each sequence's last `reads` rows, at the front.
+        The layer before the head keeps only each sequence's last `reads` rows, at the front.
         """
 
     def logits(self, out: NDArray[np.float32], hidden: NDArray[np.float32], /) -> None: ...

@@ -1,15 +1,15 @@
 """A model loaded for the C kernels, and one batch's pass through it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from headway.backends.cpu import _kernels
 from headway.backends.cpu.memory import PAGE_SIZE, count_pages
 from headway.backends.cpu.packing import DecoderPacker, reserve
-from headway.backends.cpu.readout import Floats, Readout, rows_to_read
-from headway.backends.interface import BackendOptions, Batch, Pause, Result
+from headway.backends.cpu.readout import Readout, rows_to_read
+from headway.backends.interface import Activations, BackendOptions, Batch, Pause, Result
 from headway.checkpoints import Checkpoint
 from headway.exceptions import OutOfMemoryError
 from headway.machine import available_memory, usable_cores
@@ -58,11 +58,15 @@ class CpuBackend:
         self, checkpoint: Checkpoint, options: BackendOptions, variant: str, threads: int
     ) -> None:
         config, weights = checkpoint.config, checkpoint.weights
-        head = weights.head()
-        self._packer = packer = DecoderPacker(config, weights.dtype, tied=head is None)
-        head = None if head is None else packer.matrix(packer.width, head)
-        self._embedding = packer.matrix(packer.width, weights.embedding())
-        head = self._embedding if head is None else head
+        head = weights.head() if weights.has_head else None
+        tables = weights.has_embedding + (head is not None)
+        self._packer = packer = DecoderPacker(config, weights.dtype, tables=tables)
+        if head is not None:
+            head = packer.matrix(packer.width, head)
+        if weights.has_embedding:
+            self._embedding = packer.matrix(packer.width, weights.embedding())
+            if weights.has_head and head is None:
+                head = self._embedding
 
         # Small pages, so that the cache takes memory only for the tokens that it has held.
         cache_bytes = self.capacity.num_tokens * config.kv_values_per_token * 2
@@ -95,35 +99,39 @@ class CpuBackend:
             norm_eps=config.norm_eps,
             attention_scale=config.attention_scale,
             layers=layers,
-            final_norm=packer.gain(weights.final_norm()),
+            final_norm=None if head is None else packer.gain(weights.final_norm()),
             head=head,
         )
-        self._readout = Readout(
-            self._decoder,
-            options,
-            vocab_size=config.vocab_size,
-            width=head.shape[1] * _kernels.PANEL,
-        )
+        self._readout = None
+        if head is not None:
+            width = head.shape[1] * _kernels.PANEL
+            self._readout = Readout(
+                self._decoder, options, vocab_size=config.vocab_size, width=width
+            )
 
     def begin(self, batch: Batch) -> "CpuPass":
-        hidden = self._packer.rows(self._embedding, batch.tokens)
-        if self._config.embedding_scale != 1:
-            hidden *= self._config.embedding_scale
-        return CpuPass(self._decoder, self._readout, batch, hidden, range(len(self._config.layers)))
+        if batch.hidden is None:
+            hidden = self._packer.rows(self._embedding, batch.tokens)
+            if self._config.embedding_scale != 1:
+                hidden *= self._config.embedding_scale
+        else:
+            hidden = np.zeros((len(batch.tokens), self._packer.width), np.float32)
+            hidden[:, : batch.hidden.shape[1]] = batch.hidden
+        batch = replace(batch, hidden=hidden)
+        return CpuPass(self._decoder, self._readout, batch, range(len(self._config.layers)))
 
 
 @dataclass
 class CpuPass:
     decoder: _kernels.Decoder
-    readout: Readout
-    batch: Batch
-    hidden: Floats  # (rows, width) the residual stream
+    readout: Readout | None
+    batch: Batch  # the layers work on its activations in place
     layers: range  # those still to run
 
     def advance(self, pause: Pause | None) -> bool:
         batch = self.batch
         reached = self.decoder.run(
-            self.hidden,
+            self.activations(),
             batch.starts,
             batch.counts,
             rows_to_read(batch),
@@ -137,19 +145,12 @@ class CpuPass:
         return not self.layers
 
     def keep(self, sequences: Sequence[int]) -> None:
-        batch = self.batch
-        kept = np.zeros(len(batch.counts), bool)
-        kept[list(sequences)] = True
-        rows = np.repeat(kept, batch.counts)
-        self.hidden = self.hidden[rows]
-        self.batch = Batch(
-            batch.tokens[rows],
-            batch.starts[kept],
-            batch.counts[kept],
-            batch.pages[kept],
-            [batch.draws[index] for index in sequences],
-            [batch.scorings[index] for index in sequences],
-        )
+        self.batch = self.batch.only(sequences)
 
     def results(self) -> list[Result]:
-        return self.readout.read(self.batch, self.hidden)
+        assert self.readout
+        return self.readout.read(self.batch, self.activations())
+
+    def activations(self) -> Activations:
+        assert self.batch.hidden is not None
+        return self.batch.hidden

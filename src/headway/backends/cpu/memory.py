@@ -4,6 +4,7 @@ from headway.backends.cpu._kernels import STRIP
 from headway.backends.interface import BackendOptions
 from headway.checkpoints.architecture import ModelConfig
 from headway.exceptions import OutOfMemoryError
+from headway.machine import gibibytes
 
 PAGE_SIZE = STRIP
 DEFAULT_SHARE = 0.25
@@ -19,19 +20,16 @@ def count_pages(
     left = available - weights - WORKING_MEMORY
     if left < page:
         raise OutOfMemoryError(
-            f"the model needs {_size(weights + WORKING_MEMORY + page)} of memory and "
-            f"{_size(available)} is available; free some, or choose a smaller model"
+            f"the model needs {gibibytes(weights + WORKING_MEMORY + page)} of memory and "
+            f"{gibibytes(available)} is available; free some, or choose a smaller model"
         )
 
     asked = options.kv_cache_memory
     if asked is None:
-        longest = -(-options.max_model_len // PAGE_SIZE)
-        enough_for_one = min(longest * page, left * 2 * DEFAULT_SHARE)
-        size = max(page, left * DEFAULT_SHARE, enough_for_one)
-        return min(int(size // page), 2 * options.max_num_seqs * longest)
+        return default_pages(page, left, options)
     if asked > left:
         raise OutOfMemoryError(
-            f"kv_cache_memory is {_size(asked)}, but only {_size(left)} is left after the "
+            f"kv_cache_memory is {gibibytes(asked)}, but only {gibibytes(left)} is left after the "
             "weights; lower it"
         )
     if asked < page:
@@ -41,5 +39,9 @@ def count_pages(
     return asked // page
 
 
-def _size(size: int) -> str:
-    return f"{size / 2**30:,.2f} GiB"
+def default_pages(page: int, left: int, options: BackendOptions) -> int:
+    """For pages of `page` bytes, with `left` bytes beside the weights."""
+    longest = -(-options.max_model_len // PAGE_SIZE)
+    enough_for_one = min(longest * page, left * 2 * DEFAULT_SHARE)
+    size = max(page, left * DEFAULT_SHARE, enough_for_one)
+    return min(int(size // page), 2 * options.max_num_seqs * longest)

@@ -78,13 +78,14 @@ class Packer:
 class DecoderPacker(Packer):
     """Also pads a decoder's parts to the sizes that the kernels take."""
 
-    def __init__(self, config: ModelConfig, dtype: DTypeLike, *, tied: bool) -> None:
+    def __init__(self, config: ModelConfig, dtype: DTypeLike, *, tables: int) -> None:
+        """`tables` counts the embedding and the head, of those that will be packed."""
         self.width = round_up(config.hidden_size, PANEL)
         self._intermediate = round_up(config.intermediate_size, STRIP)
         queries = config.num_heads * config.head_dim
         qkv = round_up(queries + 2 * config.num_kv_heads * config.head_dim, PANEL)
         layer = qkv + queries + 3 * self._intermediate
-        vocabulary = round_up(config.vocab_size, PANEL) * (1 if tied else 2)
+        vocabulary = round_up(config.vocab_size, PANEL) * tables
         super().__init__((len(config.layers) * layer + vocabulary) * self.width, dtype)
 
     def layer(self, weights: LayerWeights) -> dict[str, Any]:

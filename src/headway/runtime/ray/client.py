@@ -246,7 +246,7 @@ class RayClient(Client):
         )
         if ran.returncode:
             cause = ran.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-            raise RaySystemError(f"a helper could not join the cluster: {cause}")
+            raise RaySystemError(f"a child process could not join the cluster: {cause}")
 
     def shutdown(self) -> None:
         with self.loop:
@@ -309,6 +309,12 @@ def _placed(settings: dict[str, Any], options: ActorOptions) -> dict[str, Any]:
         # Ray spreads only what asks for some resource.
         settings["resources"][_PER_NODE + name] = UNIT // (most or 1000) / UNIT
         settings["scheduling_strategy"] = "SPREAD"
+    if options.near:
+        settings["scheduling_strategy"] = NodeAffinitySchedulingStrategy(
+            options.near, soft=True, _spill_on_unavailable=True
+        )
+    if options.memory:
+        settings["memory"] = options.memory
     return settings
 
 

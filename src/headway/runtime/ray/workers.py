@@ -2,8 +2,10 @@
 
 import logging
 import pickle
+import signal
 import sys
 from functools import lru_cache
+from threading import current_thread, main_thread
 from typing import Any, NamedTuple
 
 from headway.runtime import session
@@ -33,6 +35,9 @@ def worker_client(pickled: bytes) -> Any:
     sys.path += [entry for entry in setup.path if entry not in sys.path]
     if setup.log_level is not None:
         logging.basicConfig(level=setup.log_level)
+    # Ray cancels a task with SIGINT, which a node that was started in the background ignores.
+    if signal.getsignal(signal.SIGINT) is signal.SIG_IGN and current_thread() is main_thread():
+        signal.signal(signal.SIGINT, signal.default_int_handler)
     if not session.is_initialized():
         session.use_backend(RayClient(*setup[:3], is_fixed=setup.is_fixed, disconnect=lambda: None))
     client: Any = session.current_backend()

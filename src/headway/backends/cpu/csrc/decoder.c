@@ -136,7 +136,7 @@ static void attend(const Decoder *decoder, const Layer *layer, const int32_t *co
 static void run_layer(const Decoder *decoder, const Step *step, int index, int rows) {
     const Scratch *s = &decoder->scratch;
     const Layer *layer = &decoder->layers[index];
-    bool last = index == decoder->num_layers - 1;
+    bool last = decoder->final_norm && index == decoder->num_layers - 1;
 
     project(decoder, layer, step->hidden, rows);
     /* No later layer needs the last one's output, so unread rows end with their keys and values. */

@@ -49,7 +49,7 @@ typedef struct {
     Scratch scratch;
     Layer *layers;
     int num_layers;
-    const float *final_norm; /* (width,) */
+    const float *final_norm; /* (width,), or NULL with no head: later layers are elsewhere */
     Matrix head;
 } Decoder;
 

@@ -104,8 +104,10 @@ static bool initialise(Object *self, PyObject *args, PyObject *keywords) {
     s->intermediate = ceil_div(s->intermediate, STRIP) * STRIP;
 
     Loans *loans = &self->loans;
-    decoder->final_norm = borrow_vector(loans, final_norm, "final_norm", s->width, false);
-    decoder->head = borrow_matrix(loans, s->type, head, "head", ANY, s->width);
+    if (head != Py_None) {
+        decoder->final_norm = borrow_vector(loans, final_norm, "final_norm", s->width, false);
+        decoder->head = borrow_matrix(loans, s->type, head, "head", ANY, s->width);
+    }
     if (!borrow_layers(self, layers)) return false;
     return decoder_open(decoder) || PyErr_NoMemory();
 }
@@ -175,6 +177,7 @@ static PyObject *logits(Object *self, PyObject *args) {
     const Decoder *decoder = &self->decoder;
     PyObject *out_array, *hidden_array;
     if (!PyArg_ParseTuple(args, "OO:logits", &out_array, &hidden_array)) return NULL;
+    if (!require(decoder->final_norm, "this decoder has no head")) return NULL;
 
     Loans loans = NULL;
     int rows = ANY;
@@ -197,6 +200,7 @@ static bool check_draws(const Draw *draws, int rows) {
 static PyObject *sample(Object *self, PyObject *args) {
     PyObject *tokens, *logits_array, *draws;
     if (!PyArg_ParseTuple(args, "OOO:sample", &tokens, &logits_array, &draws)) return NULL;
+    if (!require(self->decoder.final_norm, "this decoder has no head")) return NULL;
 
     Loans loans = NULL;
     int rows = ANY;

@@ -1,0 +1,1 @@
+"""A model whose stages are replicas. Its token scheduler runs in one more, which has no layers."""

@@ -1,0 +1,89 @@
+"""Measures a checkpoint, and decides what each of its stages holds."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from headway.backends.cpu.memory import PAGE_SIZE, default_pages
+from headway.checkpoints import Checkpoint, Outline, is_encoder
+from headway.exceptions import InvalidRequest, OutOfMemoryError
+from headway.hosting.devices import one_for_each
+from headway.llm.loading import backend_options, choose_device
+from headway.llm.options import EngineOptions
+from headway.machine import gibibytes
+from headway.scheduling.split import OVERHEAD, Footprint, Share, StagePlan, split
+
+LEAST_CONTEXT = 512
+"""The tokens that the KV cache must hold at least, if no option says how many."""
+_AMPLE = 2**60
+
+
+def plan_stages(
+    request: str,
+    source: str | Path,
+    count: int,
+    pipelines: int,
+    settings: Mapping[str, Any],
+    free: Mapping[str, int],
+) -> list[StagePlan]:
+    """`free` is each node's memory. A GPU's is not known until its stage starts."""
+    if is_encoder(source):
+        return []
+    options, outline = EngineOptions(**settings), Outline.open(source)
+    devices, layers = one_for_each(options.device, count), len(outline.config.layers)
+    if count > layers:
+        raise InvalidRequest(
+            f"stages must be at most {layers}, the layers of {outline.name}; got {count}", "stages"
+        )
+    on_cpu = all(name.startswith("cpu") or choose_device(name) == "cpu" for name in devices)
+    wanted = backend_options(outline, options)
+    page = outline.config.kv_values_per_token * PAGE_SIZE * 2 // layers  # of one layer, in bytes
+    if wanted.kv_cache_memory is None:
+        pages = -(-(options.max_model_len or min(LEAST_CONTEXT, wanted.max_model_len)) // PAGE_SIZE)
+    elif not (pages := wanted.kv_cache_memory // (layers * page)):
+        raise OutOfMemoryError(
+            f"kv_cache_memory is {wanted.kv_cache_memory:,} bytes, less than one page of "
+            f"{layers * page:,}; raise it"
+        )
+
+    weights = Checkpoint.open(source, range(1)).weights
+    model = Footprint(layers, weights.layer_nbytes, weights.table_nbytes, pages * page)
+    shares = split(model, count, pipelines, free if on_cpu else dict.fromkeys(free, _AMPLE))
+    if not shares:
+        raise OutOfMemoryError(_too_large(outline.name, model, count, pipelines, free))
+    if wanted.kv_cache_memory is None:
+        roomy = (default_pages(len(s.layers) * page, _left(s, model), wanted) for s in shares)
+        pages = max(pages, min(roomy))
+
+    plans = []
+    for share, device in zip(shares, devices, strict=True):
+        cache = len(share.layers) * pages * page
+        memory = share.room - _left(share, model) + cache
+        plan = StagePlan(request, share.layers, share.nodes, device, memory, cache)
+        if not on_cpu:
+            plan = replace(plan, memory=0, kv_cache_memory=wanted.kv_cache_memory and cache)
+        plans.append(plan)
+    return plans
+
+
+def _left(share: Share, model: Footprint) -> int:
+    """The bytes that could go to its KV cache."""
+    has_table = 0 in share.layers or model.layers - 1 in share.layers
+    return share.room - OVERHEAD - len(share.layers) * model.layer - has_table * model.table
+
+
+def _too_large(
+    name: str, model: Footprint, count: int, pipelines: int, free: Mapping[str, int]
+) -> str:
+    layer = model.layer + model.kv_per_layer
+    total = pipelines * (model.layers * layer + 2 * model.table + count * OVERHEAD)
+    sizes = ", ".join(map(gibibytes, sorted(free.values(), reverse=True)))
+    copies = f"{pipelines} copies of " if pipelines > 1 else ""
+    return (
+        f"{copies}{name} in {count} stages would take {gibibytes(total)}: {gibibytes(layer)} for "
+        f"each of {model.layers} layers with its KV cache, {gibibytes(OVERHEAD)} for each stage, "
+        f"and {gibibytes(model.table)} at each end. "
+        + (f"The free memory by node is {sizes}" if free else "No node has a stage's resources")
+        + "; add nodes, or use more stages, a smaller KV cache or a smaller model"
+    )
