@@ -9,6 +9,8 @@ class ReplicaContext:
     app_name: str
     deployment: str
     replica_id: str
+    serial: int
+    """A later replica's is greater, whatever its deployment."""
 
     current: ClassVar["ReplicaContext | None"] = None
     is_importing: ClassVar[bool] = False

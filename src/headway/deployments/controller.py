@@ -196,7 +196,9 @@ class Controller:
                 ],
             }
             targets = {key: group.target() for key, group in self._serving.items()}
-            self._table = Table(self._table.version + 1, targets, dict(self._entrances), status)
+            living = frozenset(serial for group in self._groups for serial in group.serials())
+            version = self._table.version + 1
+            self._table = Table(version, targets, dict(self._entrances), status, living)
         return self._table
 
 

@@ -142,6 +142,9 @@ class Group:
             stage=options.stage,
         )
 
+    def serials(self) -> list[int]:
+        return [member.serial for member in self._members]
+
     def status(self) -> dict[str, Any]:
         replicas = [
             {

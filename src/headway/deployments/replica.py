@@ -43,7 +43,9 @@ class Replica(Served):
     async def start(self, spec: DeploymentSpec, serial: int) -> Greeting:
         adopt_urgency(DEFAULT_URGENCY)
         self._name = spec.key.deployment
-        ReplicaContext.current = ReplicaContext(spec.key.app, self._name, f"{self._name}#{serial}")
+        ReplicaContext.current = ReplicaContext(
+            spec.key.app, self._name, f"{self._name}#{serial}", serial
+        )
         turns = None
         if spec.options.device:
             from headway.deployments.user_turns import UserTurns  # it needs NumPy

@@ -92,3 +92,5 @@ class Table:
     targets: Mapping[Key, Target] = field(default_factory=dict)
     entrances: Mapping[str, Entrance] = field(default_factory=dict)
     status: Mapping[str, Any] = field(default_factory=lambda: {"deployments": [], "apps": []})
+    living: frozenset[int] = frozenset()
+    """The serial numbers of all replicas, whether starting, ready or stopping."""

@@ -3,13 +3,13 @@
 import asyncio
 import logging
 import os
-import secrets
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import pairwise
 from typing import NamedTuple
 
+from headway.deployments.context import get_replica_context
 from headway.deployments.directory import Directory
 from headway.deployments.specs import Key
 from headway.exceptions import HeadwayError
@@ -35,7 +35,7 @@ class Chain:
         self, directory: Directory, stages: Sequence[Key], notify: Callable[[Outcome | None], None]
     ) -> None:
         """`notify` gets each step that ends, and None after each repair."""
-        self.owner = secrets.token_hex(8)
+        self.owner = get_replica_context().serial
         self.links: dict[Key, Link] = {}
         self.breaks = 1
         """How often it has broken. It starts so."""
@@ -97,7 +97,7 @@ class Chain:
 
     async def _attach(self, key: Key, actor: ObjectRef) -> bool:
         """Returns False if the replica is another scheduler's."""
-        reports = call(actor, "attach", self.owner, streams=True)
+        reports = call(actor, "attach", self.owner, self._directory.table.living, streams=True)
         if (first := await anext(reports, None)) is None:
             return False
         welcome = await first

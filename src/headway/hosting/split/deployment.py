@@ -27,8 +27,8 @@ class ModelStage:
 
         self._host = StageHost(source, layers, options)
 
-    async def attach(self, owner: str) -> AsyncIterator[object]:
-        reports = self._host.attach(owner)
+    async def attach(self, *arguments: Any) -> AsyncIterator[object]:
+        reports = self._host.attach(*arguments)
         try:
             async for report in reports:
                 yield report
@@ -64,7 +64,7 @@ def bind_stages(
             num_replicas=model.num_replicas,
             max_replicas_per_node=model.max_replicas_per_node,
             ray_actor_options=model.ray_actor_options,
-            graceful_shutdown_timeout_s=model.graceful_shutdown_timeout_s,
+            graceful_shutdown_timeout_s=0,  # the scheduler has drained by then
             max_ongoing_requests=_UNLIMITED,
             stage=plan,
         )

@@ -5,7 +5,7 @@ import gc
 import logging
 import os
 import threading
-from collections.abc import AsyncGenerator, Callable, Mapping
+from collections.abc import AsyncGenerator, Callable, Mapping, Set
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -54,9 +54,14 @@ class StageHost:
         threading.Thread(target=self._serve, name="headway-stage", daemon=True).start()
         gc.freeze()  # or a full collection would stall every stream to walk start-up's objects
 
-    async def attach(self, owner: str) -> AsyncGenerator[Report, None]:
-        """The stage is `owner`'s for as long as this runs. It ends at once if it is another's."""
-        if self._tenure and self._tenure.latest.owner != owner:
+    async def attach(self, owner: int, living: Set[int]) -> AsyncGenerator[Report, None]:
+        """The stage is `owner`'s for as long as this runs. It ends at once if it is another's.
+
+        On a cluster the controller knows of a death long before this call would be cancelled for
+        it, so the caller tells which replicas it knows to be `living`.
+        """
+        holder = self._tenure.latest.owner if self._tenure else owner
+        if holder != owner and (holder in living or holder > max(living)):
             return
         reports, events = asyncio.Queue[Report](), asyncio.get_running_loop()
         empty = Parcel(owner, 0, Roll(PriorityClass.BULK, {}), [])
@@ -71,7 +76,7 @@ class StageHost:
             if self._tenure is tenure:
                 self._tenure = None
 
-    def link(self, owner: str, following: list[ObjectRef]) -> None:
+    def link(self, owner: int, following: list[ObjectRef]) -> None:
         """Names the next stage. It is in a list, so that it stays a ref."""
         if self._tenure and self._tenure.latest.owner == owner:
             (self._tenure.following,) = following

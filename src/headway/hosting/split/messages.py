@@ -23,8 +23,8 @@ class Welcome(NamedTuple):
 
 
 class Parcel(NamedTuple):
-    owner: str
-    """Names the scheduler. A stage may still get parcels of one that it served earlier."""
+    owner: int
+    """The scheduler's replica. A stage may still get parcels of one that it served earlier."""
     serial: int
     """Of the roll. A newer one's is greater."""
     roll: Roll
