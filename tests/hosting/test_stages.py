@@ -154,6 +154,23 @@ def test_an_update_keeps_an_unchanged_model_and_replaces_a_changed_one_whole(tin
 
 
 @embedded_only
+def test_two_equal_models_of_one_app_keep_their_own_stages(tiny_model):
+    @serve.deployment
+    class Both:
+        def __init__(self, *models):
+            self.models = models
+
+        def __call__(self):
+            return {text_of([each.completions.remote(**LONG).result()]) for each in self.models}
+
+    for _ in range(2):
+        app = serve.run(Both.bind(*(serve.model(tiny_model, stages=2) for _ in range(2))))
+    assert len(app.remote().result()) == 1
+    layers = [each["layers"] for each in serve.status()["deployments"] if "layers" in each]
+    assert layers == [[0, 1], [2, 3]] * 2
+
+
+@embedded_only
 def test_what_cannot_be_split_is_refused_with_the_sizes(tiny_model, tiny_embedder):
     with pytest.raises(ValueError, match=r"^stages must be at most 4, the layers of .*; got 5$"):
         split(tiny_model, 5)

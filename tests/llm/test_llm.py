@@ -14,6 +14,7 @@ from headway.exceptions import DeadlineExceeded, EngineError, InvalidRequest, Ou
 from headway.llm import LLM, RequestStatus, SamplingParams
 from headway.llm.loading import load
 from headway.llm.options import EngineOptions
+from headway.llm.pipeline import OneStage
 from headway.scheduling.scheduler import TokenScheduler
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -158,6 +159,15 @@ def test_ctrl_c_at_any_point_spoils_no_other_request(llm, monkeypatch, point):
 def test_a_dict_is_not_taken_for_a_list_of_prompts(llm):
     with pytest.raises(InvalidRequest, match="prompts must be a list"):
         llm.generate({"prompt": "The tide"})
+
+
+def test_a_request_under_which_stages_keep_dying_is_given_up(tiny_model, monkeypatch):
+    engine = LLM(tiny_model).engine
+    monkeypatch.setattr(OneStage, "run", lambda self: [])
+    monkeypatch.setattr(OneStage, "lost_state", lambda self: True)
+    engine.add_request([5], fixed(1))
+    (output,) = [output for _ in range(6) for output in engine.step()]
+    assert "5 stages died at one place" in str(output.error)
 
 
 def test_output_that_is_not_finite_fails_its_request_alone(llm, monkeypatch):

@@ -79,7 +79,8 @@ class _Builder:
 
     def _argument(self, node: Node) -> Handle | list[Key]:
         if isinstance(node, Stages):
-            return [self._spec(stage).pinned for stage in node.bind(self._app)]
+            earlier = [spec.options.stage for spec in self.specs.values() if spec.options.stage]
+            return [self._spec(stage).pinned for stage in node.bind(self._app, earlier)]
         return self.handle(node)
 
     def _spec(self, node: Application) -> DeploymentSpec:

@@ -11,6 +11,7 @@ from headway.deployments.options import DeploymentOptions
 from headway.runtime.actors import class_attribute
 from headway.runtime.batching import batch_function
 from headway.runtime.signatures import bare_signature
+from headway.scheduling.split import StagePlan
 
 
 def deployment(target: Any = None, /, **options: Any) -> Any:
@@ -124,8 +125,8 @@ class Stages(Node):
     """A split model's stages, which are laid out only when their app is built. They arrive as keys
     to their own version."""
 
-    bind: Callable[[str], list[Application]]
-    """Takes the app's name."""
+    bind: Callable[[str, list[StagePlan]], list[Application]]
+    """Takes the app's name, and the stages that the app has so far."""
 
 
 class InputNode(Node):

@@ -48,10 +48,9 @@ def _time_prompt(pipeline: Pipeline, ids: Iterator[int], rows: int) -> float:
     while True:
         id = next(ids)  # the scheduler's count up from zero
         roll = Roll(PriorityClass.NORMAL, {id: Entry(0, False, [0])})
-        fresh = [Work(id, batch, [0])]
+        pipeline.start([Work(id, batch, [0])], roll)
         while not pipeline.lost_state():
             pipeline.pause_word[0] = PriorityClass.BULK
-            for outcome in pipeline.run(fresh, roll):
+            for outcome in pipeline.run():
                 if outcome.step == id:
                     return outcome.seconds
-            fresh = []

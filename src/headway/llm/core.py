@@ -60,14 +60,13 @@ class EngineCore:
     def step(self) -> list[Delta]:
         """Runs one step, or as much of it as comes before better work arrives."""
         if self._pipeline.lost_state():
-            self.scheduler.restart()
-        self.read_inbox()
-        now = time.monotonic()
-        for sequence in self.scheduler.expire(now):
-            self._report(sequence, DeadlineExceeded("the deadline passed before the reply ended"))
-        for outcome in self._run(self.scheduler.plan(now, self._pipeline.depth)):
+            self._restart()
+        self._start_steps()
+        for outcome in self._run():
             if step := self.scheduler.unfinished_steps.get(outcome.step):
                 self._apply(step, outcome)
+        if self._deltas and self._pipeline.is_remote:  # the stages work while these go out
+            self._start_steps()
         deltas, self._deltas = self._deltas, []
         return deltas
 
@@ -90,15 +89,29 @@ class EngineCore:
             urgency = replace(request.urgency, priority=priority)
             self.add([replace(request, urgency=urgency, output=output)])
 
-    def _run(self, steps: list[Step]) -> list[Outcome]:
+    def _start_steps(self) -> None:
+        self.read_inbox()
+        now = time.monotonic()
+        for sequence in self.scheduler.expire(now):
+            self._report(sequence, DeadlineExceeded("the deadline passed before the reply ended"))
+        steps = self.scheduler.plan(now, self._pipeline.depth)
         fresh = [Work(step.id, self._batch(step.chunks), tuple(step.places)) for step in steps]
+        self._pipeline.start(fresh, self.scheduler.roll())
+
+    def _run(self) -> list[Outcome]:
         try:
-            return self._pipeline.run(fresh, self.scheduler.roll())
+            return self._pipeline.run()
         except HeadwayError as error:
-            for sequence in [generation.sequence for generation in self._generations.values()]:
-                self.scheduler.finish(sequence, Status.FAILED)
-                self._report(sequence, copy(error))
+            for generation in list(self._generations.values()):
+                self._fail(generation.sequence, copy(error))
             return []
+
+    def _restart(self) -> None:
+        steps = self.scheduler.unfinished_steps.values()
+        for sequence in [chunk.sequence for step in steps for chunk in step.chunks]:
+            if error := self._generations[sequence.id].note_lost_step():
+                self._fail(sequence, error)
+        self.scheduler.restart()
 
     def _apply(self, step: Step, outcome: Outcome) -> None:
         self.scheduler.commit(step, outcome.seconds, time.monotonic(), outcome.was_paused)
@@ -131,6 +144,10 @@ class EngineCore:
             draws=draws,
             scorings=scorings,
         )
+
+    def _fail(self, sequence: Sequence, error: HeadwayError) -> None:
+        self.scheduler.finish(sequence, Status.FAILED)
+        self._report(sequence, error)
 
     def _report(self, failed: Sequence, error: HeadwayError) -> None:
         del self._generations[failed.id]

@@ -1,5 +1,7 @@
 """One request inside an engine: what it asks of each step, and what it makes of the result."""
 
+from collections import Counter
+
 from headway.backends.interface import Draw, Result, Scoring
 from headway.backends.sampling import TokenLogprobs
 from headway.checkpoints import Tokenizer
@@ -8,6 +10,9 @@ from headway.llm.messages import Delta, Request
 from headway.llm.reply_text import ReplyText
 from headway.scheduling.sequence import Sequence
 from headway.scheduling.steps import Chunk
+
+MOST_LOST_STEPS = 5
+"""How many stages may die under a request that gets no further before it takes the blame."""
 
 
 class Generation:
@@ -24,6 +29,7 @@ class Generation:
         for token in request.output:
             self._text.add(token)
         self._scores: list[TokenLogprobs] = []  # for the prompt's tokens from the second on
+        self._losses = Counter[int]()  # by how far it had come
 
     def draw(self, chunk: Chunk) -> Draw | None:
         request, sequence = self.request, self.sequence
@@ -68,6 +74,12 @@ class Generation:
         if self._text.stopped:
             delta.finish_reason = "stop"
         return delta
+
+    def note_lost_step(self) -> EngineError | None:
+        self._losses[self.sequence.reached] += 1
+        if self._losses[self.sequence.reached] < MOST_LOST_STEPS:
+            return None
+        return EngineError(f"{MOST_LOST_STEPS} stages died at one place in this request")
 
     def abort(self) -> Delta:
         return Delta(

@@ -79,7 +79,10 @@ def assemble(outline: Outline, options: EngineOptions, pipeline: Pipeline) -> Lo
 
 def choose_device(device: str) -> str:
     if not (isinstance(device, str) and re.fullmatch(r"auto|cpu|cuda(:\d+)?", device)):
-        raise InvalidRequest(f"device must be auto, cpu, cuda or cuda:N; got {device!r}", "device")
+        raise InvalidRequest(
+            f"device must be auto, cpu, cuda, cuda:N or, when served, cpu:CORES; got {device!r}",
+            "device",
+        )
     has_extra = bool(find_spec("torch") and find_spec("triton"))
     if device == "auto":
         # Importing torch takes seconds, so look for the driver first.

@@ -14,11 +14,15 @@ class Pipeline(Protocol):
     description: str
     depth: int
     """How many devices it has, and so how many steps can run at once."""
+    is_remote: bool
+    """Whether steps run without `run`."""
     pause_word: Indices
     """See `Turn`."""
 
-    def run(self, fresh: Sequence[Work], roll: Roll) -> list[Outcome]:
-        """Starts these steps, and returns when any step ends, on a nudge, or after a short time.
+    def start(self, fresh: Sequence[Work], roll: Roll) -> None: ...
+
+    def run(self) -> list[Outcome]:
+        """Returns when any step ends or pauses, on a nudge, or after a short time.
 
         A `HeadwayError` fails every request that the engine has, and leaves the engine running.
         """
@@ -34,6 +38,7 @@ class OneStage:
     """Runs on the engine's own thread."""
 
     depth = 1
+    is_remote = False
 
     def __init__(self, stage: Stage) -> None:
         self.capacity = stage.backend.capacity
@@ -41,8 +46,11 @@ class OneStage:
         self.pause_word = stage.turn.pause_word
         self._stage = stage
 
-    def run(self, fresh: Sequence[Work], roll: Roll) -> list[Outcome]:
-        ended = self._stage.advance(fresh, roll)
+    def start(self, fresh: Sequence[Work], roll: Roll) -> None:
+        self._stage.take(fresh, roll)
+
+    def run(self) -> list[Outcome]:
+        ended = self._stage.advance()
         return [ended] if isinstance(ended, Outcome) else []
 
     def nudge(self) -> None:

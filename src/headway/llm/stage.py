@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from headway.backends.interface import Backend, Batch, Pass, Pause, Result
-from headway.scheduling.roll import Entry, Roll
+from headway.scheduling.roll import NO_STEPS, Entry, Roll
 from headway.turn import Turn
 from headway.urgency import PriorityClass
 
@@ -41,31 +41,31 @@ class Stage:
         self.turn = turn
         self._present: dict[int, Work] = {}
         self._is_last = is_last
+        self._roll = NO_STEPS
         self._passes: dict[int, Pass] = {}  # of those that have begun
 
-    def advance(self, arrivals: Iterable[Work], roll: Roll) -> Work | Outcome | None:
-        """Runs the most urgent step, and returns it unless it paused or got no turn."""
+    @property
+    def can_advance(self) -> bool:
+        return self._roll.next_of(self._present) is not None
+
+    def take(self, arrivals: Iterable[Work], roll: Roll) -> None:
+        self._roll = roll
         self._present.update((work.step, work) for work in arrivals)
         for id in self._present.keys() - roll.steps.keys():
             del self._present[id]
             self._passes.pop(id, None)
-        chosen = roll.next_of(self._present)
-        if chosen is None:
+
+    def advance(self) -> Work | Outcome | None:
+        """Runs the most urgent step, and returns it unless it paused or got no turn."""
+        if (chosen := self._roll.next_of(self._present)) is None:
             return None
-        entry = roll.steps[chosen]
+        entry = self._roll.steps[chosen]
         if not self.turn.take(entry.priority):
             return None
         try:
             return self._run(self._present[chosen], entry)
         finally:
             self.turn.release()
-
-    def can_advance(self, roll: Roll) -> bool:
-        return roll.next_of(self._present) is not None
-
-    def clear(self) -> None:
-        self._present.clear()
-        self._passes.clear()
 
     def _run(self, work: Work, entry: Entry) -> Work | Outcome | None:
         begun = self._passes.pop(work.step, None) or self.backend.begin(work.batch)

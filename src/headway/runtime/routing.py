@@ -12,6 +12,8 @@ from headway.scheduling.affinity import Marks
 from headway.scheduling.slots import CONTROL, Slots
 from headway.urgency import Urgency
 
+DUCT = "duct:"
+"""Goes before the name of the method that a duct calls."""
 STREAM_WINDOW = 64
 """How many items a `Served` actor's generator may run ahead of its reader."""
 
@@ -72,6 +74,11 @@ class Dispatch(Protocol):
     def dispatch(self, call: Any, actor: ObjectRef) -> None: ...
 
     def reject(self, call: Any, error: HeadwayError) -> None: ...
+
+    def listen(self, call: ObjectRef, receiver: Callable[[bytes], object]) -> None:
+        """Makes a duct of a call that was made under the same hold of the lock."""
+
+    def post(self, call: ObjectRef, payload: bytes) -> None: ...
 
     def load(self, actor: ObjectRef) -> Sequence[int]:
         """All callers' unfinished calls at a `Served` actor, by class, as last known."""

@@ -29,6 +29,9 @@ class Scope:
     """The best priority that has been donated to the work since it started."""
     when_lifted: Callable[[float], object] | None = None
     """For work that has a queue of its own. It runs on any thread, and must not block."""
+    post: Callable[[bytes], None] | None = None
+    when_posted: Callable[[bytes], object] | None = None
+    """These two are the actor's end of a duct."""
     submitted: Trail | None = None
     awaited: Trail | None = None
 

@@ -34,3 +34,6 @@ class Roll(NamedTuple):
             and (entry.is_relief or PriorityClass.of(entry.priority) <= self.best_class)
         ]
         return min(runnable)[-1] if runnable else None
+
+
+NO_STEPS = Roll(PriorityClass.BULK, {})

@@ -116,8 +116,9 @@ class TokenScheduler:
     def roll(self) -> Roll:
         entries = {}
         for id, step in self.unfinished_steps.items():
-            # Relief comes out of better work's time, and so has its claim to the device.
-            sequences = self.running.values() if step.is_relief else [c[0] for c in step.chunks]
+            sequences = [chunk.sequence for chunk in step.chunks]
+            if step.is_relief:  # it has the claim to the device of the work that it holds up
+                sequences += filter(None, [self._queue.peek(), *self.running.values()])
             priority = min([sequence.urgency.priority for sequence in sequences])
             entries[id] = Entry(priority, step.is_relief, tuple(step.places))
         return Roll(self.best_class, entries)

@@ -7,15 +7,19 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import pairwise
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn, cast
 
 from headway.deployments.context import get_replica_context
+from headway.deployments.control import when_answered
 from headway.deployments.directory import Directory
-from headway.deployments.specs import Key
+from headway.deployments.specs import Key, Target
 from headway.exceptions import HeadwayError
-from headway.hosting.split.messages import Welcome, call
+from headway.hosting.split.messages import Severed, Welcome
 from headway.llm.stage import Outcome
-from headway.runtime.refs import ObjectRef, ObjectRefGenerator
+from headway.runtime.backend import Arguments
+from headway.runtime.ducts import Duct
+from headway.runtime.options import MethodOptions
+from headway.runtime.refs import ObjectRef
 
 logger = logging.getLogger("headway.serve")
 
@@ -24,8 +28,8 @@ RETRY_SECONDS = 0.05
 
 class Link(NamedTuple):
     actor: ObjectRef
+    duct: Duct
     welcome: Welcome
-    reader: asyncio.Task[None]
 
 
 class Chain:
@@ -34,8 +38,8 @@ class Chain:
     def __init__(
         self, directory: Directory, stages: Sequence[Key], notify: Callable[[Outcome | None], None]
     ) -> None:
-        """`notify` gets each step that ends, and None after each repair."""
-        self.owner = get_replica_context().serial
+        """`notify` gets each step that ends, and None after each repair, on any thread."""
+        self._owner = get_replica_context().serial
         self.links: dict[Key, Link] = {}
         self.breaks = 1
         """How often it has broken. It starts so."""
@@ -50,16 +54,9 @@ class Chain:
         self._broken = asyncio.Event()
         self._keeper = asyncio.create_task(self._keep_whole())
 
-    def note_break(self) -> None:
-        if self.mended[0] == self.breaks:
-            self.broken_at = time.monotonic()
-        self.breaks += 1
-        self._broken.set()
-
-    def missing(self) -> list[range]:
+    def missing(self) -> list[Target]:
         targets = self._directory.table.targets
-        found = [targets.get(key) for key in self._stages if key not in self.links]
-        return [target.stage.layers for target in found if target and target.stage]
+        return [targets[key] for key in self._stages if key not in self.links and key in targets]
 
     @property
     def is_in_service(self) -> bool:
@@ -67,18 +64,29 @@ class Chain:
         return bool(target and target.in_service)
 
     async def _keep_whole(self) -> None:
-        while True:
-            self._broken.clear()
-            breaks = self.breaks
-            with suppress(HeadwayError):
-                links = [await self._attached(key) for key in self._stages]
-                for link, following in pairwise(links):
-                    await call(link.actor, "link", self.owner, [following.actor])
-                self.mended = breaks, links
-                self._notify(None)
-                await self._broken.wait()
-                continue
-            await asyncio.sleep(RETRY_SECONDS)
+        try:
+            while True:
+                self._broken.clear()
+                if await self._mend():
+                    await self._broken.wait()
+                else:
+                    await asyncio.sleep(RETRY_SECONDS)
+        except Exception:
+            logger.exception("The model's stages could not be joined")
+            os._exit(1)
+
+    async def _mend(self) -> bool:
+        breaks, backend = self.breaks, self._directory.backend
+        try:
+            links = [await self._attached(key) for key in self._stages]
+            for link, following in pairwise(links):
+                arguments: Arguments = (self._owner, [following.actor]), {}
+                await cast(ObjectRef, backend.call(link.actor, "link", arguments, MethodOptions()))
+        except HeadwayError:
+            return False
+        self.mended = breaks, links
+        self._notify(None)
+        return True
 
     async def _attached(self, key: Key) -> Link:
         """Schedulers take their stages in order, so that two cannot each hold half of a set."""
@@ -86,33 +94,45 @@ class Chain:
             target, is_taken = self._directory.table.targets.get(key), False
             for actor in target.replicas.values() if target else ():
                 with suppress(HeadwayError):  # it has died, and the table is behind
-                    is_taken |= not await self._attach(key, actor)
-                if key in self.links:
-                    return self.links[key]
-            if is_taken and self.mended[0]:
-                logger.warning("A stage has been lost; another pipeline takes over the requests")
-                os._exit(1)
+                    if link := await self._attach(key, actor):
+                        return link
+                    is_taken = True
+            if is_taken and self.mended[0] and self.is_in_service:
+                _give_up("A stage has been lost, so another pipeline takes over the requests")
             await asyncio.sleep(RETRY_SECONDS)
         return self.links[key]
 
-    async def _attach(self, key: Key, actor: ObjectRef) -> bool:
-        """Returns False if the replica is another scheduler's."""
-        reports = call(actor, "attach", self.owner, self._directory.table.living, streams=True)
-        if (first := await anext(reports, None)) is None:
-            return False
-        welcome = await first
-        if welcome.capacity.num_pages >= self.min_pages:
-            self.links[key] = Link(actor, welcome, asyncio.create_task(self._read(key, reports)))
-        else:
-            self._directory.backend.cancel(reports, force=False, recursive=False)
-        return True
+    async def _attach(self, key: Key, actor: ObjectRef) -> Link | None:
+        """Returns None if the replica is another scheduler's."""
+        living = self._directory.table.living
+        duct = Duct(actor, "attach", self._owner, living, receiver=self._receive)
+        if (welcome := await duct.greeting()) is None:
+            return None
+        if welcome.capacity.num_pages < self.min_pages:
+            _give_up("A stage's replacement has a smaller KV cache, so the model starts afresh")
+        link = self.links[key] = Link(actor, duct, welcome)
+        when_answered(duct.call, lambda _: self._break_soon(key))
+        return link
 
-    async def _read(self, key: Key, reports: ObjectRefGenerator) -> None:
-        with suppress(HeadwayError):
-            async for each in reports:
-                if (outcome := await each) is None:
-                    self.note_break()
-                elif self.mended[0] == self.breaks:  # or it may have met a stage with no state
-                    self._notify(outcome)
-        del self.links[key]
-        self.note_break()
+    def _receive(self, message: Outcome | Severed) -> None:
+        if isinstance(message, Severed):
+            self._break_soon(None)
+        else:
+            self._notify(message)
+
+    def _break_soon(self, lost: Key | None) -> None:
+        self._keeper.get_loop().call_soon_threadsafe(self._break, lost)
+
+    def _break(self, lost: Key | None) -> None:
+        if lost:
+            del self.links[lost]
+        if self.mended[0] == self.breaks:
+            self.broken_at = time.monotonic()
+        self.breaks += 1
+        self._broken.set()
+
+
+def _give_up(why: str) -> NoReturn:
+    """The callers take their requests to another replica of the model."""
+    logger.warning(why)
+    os._exit(1)

@@ -1,20 +1,20 @@
 """The stages of a split model as deployments. Deploying them imports no engine."""
 
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from headway.deployments import apps
+from headway.deployments.control import control, start_actor
 from headway.deployments.directory import current_directory
 from headway.deployments.nodes import Application, Deployment
 from headway.deployments.options import DeploymentOptions
 from headway.deployments.pickling import fingerprint
 from headway.machine import available_memory
 from headway.runtime.cluster import cluster_status
-from headway.runtime.functions import RemoteFunction
 from headway.runtime.session import current_backend, is_initialized
-from headway.scheduling.split import StagePlan
+from headway.scheduling.split import AMPLE, StagePlan
 
 _UNLIMITED = 10**6
 
@@ -27,19 +27,23 @@ class ModelStage:
 
         self._host = StageHost(source, layers, options)
 
-    async def attach(self, *arguments: Any) -> AsyncIterator[object]:
-        reports = self._host.attach(*arguments)
-        try:
-            async for report in reports:
-                yield report
-        finally:
-            await reports.aclose()
+    async def attach(self, *arguments: Any) -> None:
+        await self._host.attach(*arguments)
+
+    async def feed(self, *arguments: Any) -> None:
+        await self._host.feed(*arguments)
 
     async def link(self, *arguments: Any) -> None:
-        self._host.link(*arguments)
+        await self._host.link(*arguments)
 
-    async def take(self, *arguments: Any) -> None:
-        self._host.take(*arguments)
+
+class _Planner:
+    """An actor, since the model's files may be only on the cluster, or need a `runtime_env`."""
+
+    def plan(self, *arguments: Any) -> list[StagePlan]:
+        from headway.hosting.split.planning import plan_stages
+
+        return plan_stages(*arguments)
 
 
 def bind_stages(
@@ -49,14 +53,23 @@ def bind_stages(
     model: DeploymentOptions,
     identity: object,
     app: str,
+    earlier: Sequence[StagePlan],
 ) -> list[Application]:
     """An encoder has none. A running model keeps its split, whose memory would now look taken.
 
     A stage serves one scheduler, so it must be replaced with it: `identity` is the rest of what
     tells one version of the scheduler from another.
     """
-    request = fingerprint((source, count, sorted(engine.items()), _placement(model), identity))
-    plans = _running(app, request) or _plan(request, source, count, engine, model)
+    words = source, count, sorted(engine.items()), _placement(model), identity, len(earlier)
+    request = fingerprint((app, *words))
+    targets = current_directory().fetch().targets if is_initialized() else {}
+    serves = {target.stage: target.in_service for target in targets.values() if target.stage}
+    plans = [plan for plan in serves if serves[plan] and plan.request == request]
+    if len(plans) != count:
+        free = _free_memory(model, dict.fromkeys(earlier, False) | serves)
+        needs_gpu = bool(model.actor_options().num_gpus)
+        plans = _plan(model, request, source, count, model.num_replicas, engine, free, needs_gpu)
+    plans.sort(key=lambda plan: plan.layers.start)
     stages = []
     for index, plan in enumerate(plans):
         options = DeploymentOptions(
@@ -74,7 +87,9 @@ def bind_stages(
 
 
 def scheduler_options(model: DeploymentOptions) -> DeploymentOptions:
-    return replace(model, ray_actor_options={}, max_replicas_per_node=None)
+    """Resources and limits by node are the stages'."""
+    environment = {"runtime_env": model.ray_actor_options.get("runtime_env")}
+    return replace(model, ray_actor_options=environment, max_replicas_per_node=None)
 
 
 def _placement(model: DeploymentOptions) -> tuple[object, ...]:
@@ -82,45 +97,26 @@ def _placement(model: DeploymentOptions) -> tuple[object, ...]:
     return model.name, model.num_replicas, model.max_replicas_per_node, resources
 
 
-def _running(app: str, request: str) -> list[StagePlan]:
-    targets = current_directory().fetch().targets if is_initialized() else {}
-    plans = {
-        target.stage
-        for key, target in targets.items()
-        if key.app == app and target.in_service and target.stage and target.stage.request == request
-    }
-    return sorted(plans, key=lambda plan: plan.layers.start)
-
-
-def _plan(
-    request: str,
-    source: str | Path,
-    count: int,
-    engine: Mapping[str, Any],
-    model: DeploymentOptions,
-) -> list[StagePlan]:
-    arguments = request, source, count, model.num_replicas, engine, _free_memory(model)
+def _plan(model: DeploymentOptions, *arguments: Any) -> list[StagePlan]:
     if not is_initialized():
-        return _plan_here(*arguments)
-    # The model's files may exist only on the cluster.
-    planner = RemoteFunction(_plan_here, {"num_cpus": 0, "max_calls": 1})
-    plans: list[StagePlan] = apps.result(planner.remote(*arguments))
+        return _Planner().plan(*arguments)
+    planner = start_actor(_Planner, (), scheduler_options(model).actor_options(), "planner")
+    plans: list[StagePlan] = apps.result(control(planner, "plan", *arguments))
     return plans
 
 
-def _plan_here(*arguments: Any) -> list[StagePlan]:
-    from headway.hosting.split.planning import plan_stages
-
-    return plan_stages(*arguments)
-
-
-def _free_memory(model: DeploymentOptions) -> dict[str, int]:
-    """Of each node that has the resources for a stage."""
-    if not (is_initialized() and current_backend().is_cluster):
-        return {"this machine": available_memory()}
+def _free_memory(model: DeploymentOptions, others: Mapping[StagePlan, bool]) -> dict[str, int]:
+    """Of each node with the resources for a stage. `others` tells which plans have been met."""
+    if not is_initialized():  # it is only being drawn
+        return {"any node": AMPLE}
+    if not current_backend().is_cluster:
+        promised = sum(plan.memory * len(plan.nodes) for plan, met in others.items() if not met)
+        return {"this machine": max(0, available_memory() - promised)}
     needs, free = model.actor_options().demand.amounts(), {}
     for node in cluster_status()["nodes"]:
         left = {name: total - used for name, (used, total) in node["usage"].items()}
         if all(left.get(name, 0) >= amount for name, amount in needs.items()):
-            free[node["id"]] = int(left.get("memory", 0))
+            used, total = node["usage"].get("memory", (0, 0))
+            promised = sum(plan.memory * plan.nodes.count(node["id"]) for plan in others)
+            free[node["id"]] = max(0, int(total - max(used, promised)))
     return free

@@ -5,37 +5,40 @@ import gc
 import logging
 import os
 import threading
-from collections.abc import AsyncGenerator, Callable, Mapping, Set
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Set
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from headway.checkpoints import Checkpoint
+from headway.deployments.control import when_answered
 from headway.deployments.seats import Seat
+from headway.exceptions import EngineError
 from headway.hosting.devices import occupy
-from headway.hosting.split.messages import Parcel, Welcome, send
+from headway.hosting.split.messages import Parcel, Severed, Welcome
 from headway.llm.loading import load_stage
 from headway.llm.options import EngineOptions
 from headway.llm.stage import Outcome, Work
+from headway.runtime.ducts import Duct, accept
 from headway.runtime.refs import ObjectRef
 from headway.runtime.session import current_backend
-from headway.scheduling.roll import Roll
+from headway.scheduling.roll import NO_STEPS
 from headway.urgency import PriorityClass
 
 logger = logging.getLogger("headway.serve")
-
-Report = Welcome | Outcome | None
-"""None says that a step could not be passed on."""
 
 
 @dataclass(eq=False)
 class _Tenure:
     """One scheduler's use of the stage."""
 
-    latest: Parcel  # the newest roll, with all steps that have come and not been taken in
-    report: Callable[[Report], object]  # for any thread
-    following: ObjectRef | None = None
+    owner: int
+    report: Callable[[object], None] = field(init=False)
+    # The newest roll, with all steps that have come and not been taken in.
+    latest: Parcel = field(default_factory=lambda: Parcel(0, NO_STEPS, []))
+    onward: Duct | None = None
+    ended: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class StageHost:
@@ -54,36 +57,51 @@ class StageHost:
         threading.Thread(target=self._serve, name="headway-stage", daemon=True).start()
         gc.freeze()  # or a full collection would stall every stream to walk start-up's objects
 
-    async def attach(self, owner: int, living: Set[int]) -> AsyncGenerator[Report, None]:
-        """The stage is `owner`'s for as long as this runs. It ends at once if it is another's.
+    async def attach(self, owner: int, living: Set[int]) -> None:
+        """A duct from the scheduler that the stage then serves. It ends at once if that is another.
 
         On a cluster the controller knows of a death long before this call would be cancelled for
         it, so the caller tells which replicas it knows to be `living`.
         """
-        holder = self._tenure.latest.owner if self._tenure else owner
-        if holder != owner and (holder in living or holder > max(living)):
-            return
-        reports, events = asyncio.Queue[Report](), asyncio.get_running_loop()
-        empty = Parcel(owner, 0, Roll(PriorityClass.BULK, {}), [])
-        tenure = self._tenure = _Tenure(
-            empty, lambda report: events.call_soon_threadsafe(reports.put_nowait, report)
-        )
+        if old := self._tenure:
+            if old.owner != owner and (old.owner in living or old.owner > max(living)):
+                return
+            old.ended.set()
+        tenure = self._tenure = _Tenure(owner)
+        tenure.report = accept(partial(self._take, tenure))
+        tenure.report(self._welcome)
         try:
-            yield self._welcome
-            while True:
-                yield await reports.get()
+            await tenure.ended.wait()
         finally:
+            tenure.ended.set()
             if self._tenure is tenure:
                 self._tenure = None
 
-    def link(self, owner: int, following: list[ObjectRef]) -> None:
-        """Names the next stage. It is in a list, so that it stays a ref."""
-        if self._tenure and self._tenure.latest.owner == owner:
-            (self._tenure.following,) = following
+    async def feed(self, owner: int) -> None:
+        """A duct from the stage before."""
+        tenure = self._tenure_of(owner)
+        accept(partial(self._take, tenure))(self._welcome)
+        await tenure.ended.wait()
 
-    def take(self, parcel: Parcel) -> None:
-        if not ((tenure := self._tenure) and tenure.latest.owner == parcel.owner):
-            return
+    async def link(self, owner: int, following: list[ObjectRef]) -> None:
+        """Opens a duct to the next stage, which comes in a list so that it stays a ref."""
+        tenure = self._tenure_of(owner)
+        old, tenure.onward = tenure.onward, None
+        if old:
+            old.close()
+        duct = Duct(following[0], "feed", owner, receiver=lambda _: None)
+        await duct.greeting()
+        tenure.onward = duct
+        when_answered(
+            duct.call, lambda _: tenure.report(Severed()) if tenure.onward is duct else None
+        )
+
+    def _tenure_of(self, owner: int) -> _Tenure:
+        if not (self._tenure and self._tenure.owner == owner):
+            raise EngineError("the stage has gone to another scheduler")
+        return self._tenure
+
+    def _take(self, tenure: _Tenure, parcel: Parcel) -> None:
         turn = self._stage.turn
         with self._lock:
             newest = max(tenure.latest, parcel, key=lambda each: each.serial)
@@ -99,7 +117,7 @@ class StageHost:
                 self._news.clear()
                 if (tenure := self._tenure) is not last:
                     last = tenure
-                    self._stage.clear()
+                    self._stage.take([], NO_STEPS)
                 if tenure and self._advance(tenure):
                     self._news.set()
         except Exception:
@@ -111,10 +129,10 @@ class StageHost:
         with self._lock:
             parcel, tenure.latest = tenure.latest, tenure.latest._replace(work=[])
             self._stage.turn.pause_word[0] = PriorityClass.BULK
-        ended = self._stage.advance(parcel.work, parcel.roll)
-        if isinstance(ended, Work) and tenure.following:
-            onward = tenure.latest._replace(work=[ended])
-            send(tenure.following, onward, partial(tenure.report, None))
+        self._stage.take(parcel.work, parcel.roll)
+        ended = self._stage.advance()
+        if isinstance(ended, Work) and (onward := tenure.onward):
+            onward.post(tenure.latest._replace(work=[ended]))
         elif isinstance(ended, Outcome):
             tenure.report(ended)
-        return self._stage.can_advance(parcel.roll)
+        return self._stage.can_advance

@@ -1,33 +1,31 @@
 """An engine's `Pipeline` over stages in other processes."""
 
-import asyncio
 import threading
 import time
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from itertools import count
 
 import numpy as np
 
 from headway.deployments.directory import Directory
 from headway.deployments.specs import Key
-from headway.exceptions import DeploymentUnavailableError, EngineError
+from headway.exceptions import DeploymentUnavailableError
 from headway.hosting.split.chain import Chain, Link
-from headway.hosting.split.messages import Parcel, send
+from headway.hosting.split.messages import Parcel
 from headway.llm.stage import Outcome, Work
 from headway.scheduling.roll import Roll
 from headway.urgency import PriorityClass
 
 WAKE_SECONDS = 0.1
 """How often a waiting engine sees to its deadlines."""
-MOST_FUTILE_REPAIRS = 5
-"""After this many with no step between them, the requests are taken for the cause."""
 
 
 class SplitPipeline:
     """Make it on the event loop. From `open` on, it is for the engine's thread."""
+
+    is_remote = True
 
     def __init__(self, directory: Directory, stages: Sequence[Key], timeout: float) -> None:
         self.pause_word = np.zeros(1, np.int32)  # no stage reads it: they go by the roll
@@ -35,20 +33,15 @@ class SplitPipeline:
         self._outcomes = deque[Outcome]()
         self._news = threading.Event()
         self._chain = Chain(directory, stages, self._notify)
-        self._note_break = partial(
-            asyncio.get_running_loop().call_soon_threadsafe, self._chain.note_break
-        )
         self._known = 0  # the last break whose repair the engine has heard of
         self._links: list[Link] = []
         self._serials = count(1)
         self._announced: PriorityClass | None = None
-        self._futile_repairs = 0
-        self._has_steps = False
 
     def open(self) -> None:
         """Waits for the stages: for as long as they take, if the model is starting with them."""
         while not self.lost_state():
-            if self._chain.is_in_service:
+            if self._chain.is_in_service or any(each.problem for each in self._chain.missing()):
                 self._check_patience()
             self._wait()
         capacities = [link.welcome.capacity for link in self._links]
@@ -68,45 +61,43 @@ class SplitPipeline:
             return False
         self._known, self._links, self._announced = mended, links, None
         self.depth = len({link.welcome.device for link in links})
-        self._futile_repairs += self._has_steps
         return True
 
-    def run(self, fresh: Sequence[Work], roll: Roll) -> list[Outcome]:
-        self._has_steps = bool(roll.steps)
-        if self._futile_repairs >= MOST_FUTILE_REPAIRS:
-            self._futile_repairs, self._has_steps = 0, False
-            raise EngineError(f"stages died {MOST_FUTILE_REPAIRS} times running; see the log")
-        if self._known == self._chain.breaks:
-            self._send(fresh, roll)
-        elif roll.steps:
+    def start(self, fresh: Sequence[Work], roll: Roll) -> None:
+        """All stages hear at once when the best class changes, so that they pause or resume."""
+        self._roll = roll
+        if self._known != self._chain.breaks:
+            return
+        parcel = Parcel(next(self._serials), roll, [])
+        is_news, self._announced = roll.best_class != self._announced, roll.best_class
+        first, *others = self._links
+        if fresh or is_news:
+            first.duct.post(parcel._replace(work=fresh))
+        for link in others if is_news else ():
+            link.duct.post(parcel)
+
+    def run(self) -> list[Outcome]:
+        if self._roll.steps:
             self._check_patience()
-        if roll.steps:
             self._wait()
         outcomes = [self._outcomes.popleft() for _ in range(len(self._outcomes))]
-        if outcomes:
-            self._futile_repairs = 0
-        return outcomes
+        # Since a break, a step may have come through a stage that lacks its sequences' state.
+        return outcomes if self._known == self._chain.breaks else []
 
     def nudge(self) -> None:
         self._news.set()
 
-    def _send(self, fresh: Sequence[Work], roll: Roll) -> None:
-        """All stages hear at once when the best class changes, so that they pause or resume."""
-        parcel = Parcel(self._chain.owner, next(self._serials), roll, [])
-        is_news, self._announced = roll.best_class != self._announced, roll.best_class
-        first, *others = self._links
-        if fresh or is_news:
-            send(first.actor, parcel._replace(work=fresh), self._note_break)
-        for link in others if is_news else ():
-            send(link.actor, parcel, self._note_break)
-
     def _check_patience(self) -> None:
-        missing = self._chain.missing()
-        if missing and time.monotonic() - self._chain.broken_at > self._timeout:
-            layers = " and ".join(f"{each[0]} to {each[-1]}" for each in missing)
+        chain = self._chain
+        if self._known == chain.breaks or time.monotonic() - chain.broken_at < self._timeout:
+            return
+        if missing := chain.missing():
+            ranges = [each.stage.layers for each in missing if each.stage]
+            layers = " and ".join(f"{each[0]} to {each[-1]}" for each in ranges)
+            cause = next(filter(None, (each.problem for each in missing)), None)
             raise DeploymentUnavailableError(
-                f"the model's layers {layers} have had no stage for {self._timeout:g} s; add a "
-                "node with room for them, or see /status"
+                f"the model's layers {layers} have had no stage for {self._timeout:g} s: "
+                f"{cause or 'no node has room for them, or they are still loading; see /status'}"
             )
 
     def _wait(self) -> None:

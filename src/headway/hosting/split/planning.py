@@ -12,11 +12,10 @@ from headway.hosting.devices import one_for_each
 from headway.llm.loading import backend_options, choose_device
 from headway.llm.options import EngineOptions
 from headway.machine import gibibytes
-from headway.scheduling.split import OVERHEAD, Footprint, Share, StagePlan, split
+from headway.scheduling.split import AMPLE, OVERHEAD, Footprint, Share, StagePlan, split
 
 LEAST_CONTEXT = 512
 """The tokens that the KV cache must hold at least, if no option says how many."""
-_AMPLE = 2**60
 
 
 def plan_stages(
@@ -26,6 +25,7 @@ def plan_stages(
     pipelines: int,
     settings: Mapping[str, Any],
     free: Mapping[str, int],
+    reserves_gpu: bool,
 ) -> list[StagePlan]:
     """`free` is each node's memory. A GPU's is not known until its stage starts."""
     if is_encoder(source):
@@ -36,7 +36,8 @@ def plan_stages(
         raise InvalidRequest(
             f"stages must be at most {layers}, the layers of {outline.name}; got {count}", "stages"
         )
-    on_cpu = all(name.startswith("cpu") or choose_device(name) == "cpu" for name in devices)
+    auto = "cuda" if reserves_gpu else choose_device("auto") if "auto" in devices else "cpu"
+    on_cpu = all((auto if name == "auto" else name).startswith("cpu") for name in devices)
     wanted = backend_options(outline, options)
     page = outline.config.kv_values_per_token * PAGE_SIZE * 2 // layers  # of one layer, in bytes
     if wanted.kv_cache_memory is None:
@@ -49,7 +50,7 @@ def plan_stages(
 
     weights = Checkpoint.open(source, range(1)).weights
     model = Footprint(layers, weights.layer_nbytes, weights.table_nbytes, pages * page)
-    shares = split(model, count, pipelines, free if on_cpu else dict.fromkeys(free, _AMPLE))
+    shares = split(model, count, pipelines, free if on_cpu else dict.fromkeys(free, AMPLE))
     if not shares:
         raise OutOfMemoryError(_too_large(outline.name, model, count, pipelines, free))
     if wanted.kv_cache_memory is None:
@@ -85,5 +86,5 @@ def _too_large(
         f"each of {model.layers} layers with its KV cache, {gibibytes(OVERHEAD)} for each stage, "
         f"and {gibibytes(model.table)} at each end. "
         + (f"The free memory by node is {sizes}" if free else "No node has a stage's resources")
-        + "; add nodes, or use more stages, a smaller KV cache or a smaller model"
+        + "; add nodes, use more stages or a smaller KV cache, or first delete a version that runs"
     )

@@ -1,6 +1,6 @@
 """A client's side of actors: calls go straight to the actor's process."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -74,6 +74,18 @@ class Calls:
 
     def reject(self, call: OutgoingCall, error: HeadwayError) -> None:
         self._finish(call, [Error.of(error)] * len(call.outputs))
+
+    def listen(self, call: Any, receiver: Callable[[bytes], object]) -> None:
+        if unfinished := self.unfinished.get(call.id):
+            unfinished.when_posted = receiver
+
+    def post(self, call: Any, payload: bytes) -> None:
+        if unfinished := self.unfinished.get(call.id):
+            self.tell(unfinished, "post", payload)
+
+    def on_post(self, call_id: int, payload: bytes) -> None:
+        if (call := self.unfinished.get(call_id)) and call.when_posted:
+            call.when_posted(payload)
 
     def load(self, actor: Any) -> Sequence[int]:
         return (self._channels.get(actor.id) or self._open(actor.id)).load

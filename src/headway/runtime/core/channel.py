@@ -1,7 +1,7 @@
 """One process's calls to one actor."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from math import inf
 from typing import Any
@@ -39,6 +39,7 @@ class OutgoingCall:
     """False until the hub is known to have heard of the refs in its arguments."""
     cancelled: bool = False
     timer: Timer | None = None
+    when_posted: Callable[[bytes], object] | None = None
 
     @property
     def is_stream(self) -> bool:

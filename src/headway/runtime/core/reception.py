@@ -17,6 +17,7 @@ from headway.runtime.core.results import pack_error, pack_results, split_results
 from headway.runtime.core.values import CANCELLED, EXPIRED, Error, Value
 from headway.runtime.loop import Timer
 from headway.runtime.pools import BatchFunction, has_expired
+from headway.runtime.routing import DUCT
 from headway.runtime.scope import Scope
 from headway.scheduling.mailbox import Call, Mailbox
 from headway.scheduling.slots import Slots
@@ -189,6 +190,11 @@ class Reception:
             ),
             arrival_priority=urgency.priority,
         )
+        if method.startswith(DUCT):
+            call.method, call.scope.post = (
+                method.removeprefix(DUCT),
+                partial(self._post, caller, id),
+            )
         if urgency.deadline is not None:
             call.timer = self._loop.at(urgency.deadline, partial(self._drop, call, EXPIRED))
         if self._ledger:
@@ -203,6 +209,10 @@ class Reception:
             self._client.cancel_submitted(call.scope)
             if call.when_told:
                 call.when_told()
+
+    def on_post(self, caller: Caller, id: int, payload: bytes) -> None:
+        if (call := self._started.get(id)) and call.scope.when_posted:
+            call.scope.when_posted(payload)
 
     def on_read(self, caller: Caller, id: int, position: int) -> None:
         if call := self._started.get(id):
@@ -222,6 +232,10 @@ class Reception:
 
         if id and (call := self._unstarted.get(id)):
             self._note(donate, call)
+
+    def _post(self, caller: Caller, id: int, payload: bytes) -> None:
+        with self._loop:
+            caller.connection.send("post", id, payload)
 
     def _accept(self, accept: Accept) -> None:
         caller = Caller()

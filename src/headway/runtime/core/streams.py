@@ -84,9 +84,10 @@ class Streams:
         return stream
 
     def acknowledge(self, stream: Stream) -> None:
-        is_due = stream.position % (STREAM_WINDOW // 2) == 0
-        if is_due and (call := self._calls.unfinished.get(stream.end.id)):
-            self._calls.tell(call, "read", stream.position)
+        if stream.position % (STREAM_WINDOW // 2) == 0:
+            call = self._calls.unfinished.get(stream.end.id)
+            if call and call.route:
+                self._calls.tell(call, "read", stream.position)
 
     def on_item(self, stream_id: int, index: int, shared_id: int | None, value: Value) -> None:
         """An item that the hub owns comes with its id."""

@@ -1,0 +1,72 @@
+"""Messages both ways within one long call to a `Served` actor, where a call each is too slow.
+
+They have no urgency, answer or task of their own, and arrive in order for as long as the call
+lasts. Receivers run under the loop's lock, on any thread, and must not block.
+"""
+
+import asyncio
+import pickle
+from collections.abc import Callable
+from typing import Any, cast
+
+from headway.runtime.options import MethodOptions
+from headway.runtime.refs import ObjectRef
+from headway.runtime.routing import DUCT
+from headway.runtime.scope import current_scope
+from headway.runtime.session import current_backend
+from headway.urgency import DEFAULT_URGENCY, Urgency
+
+Receiver = Callable[[Any], object]
+
+
+class _Options(MethodOptions):
+    def urgency(self) -> Urgency:
+        return DEFAULT_URGENCY
+
+
+class Duct:
+    """The caller's end. Make it on an event loop, and post once the actor's `greeting` has come."""
+
+    def __init__(self, actor: ObjectRef, method: str, *arguments: Any, receiver: Receiver) -> None:
+        self._backend = backend = current_backend()
+        self._greeting: list[Any] = []
+        self._news, events = asyncio.Event(), asyncio.get_running_loop()
+
+        def wake() -> None:
+            events.call_soon_threadsafe(self._news.set)
+
+        def receive(payload: bytes) -> None:
+            if self._greeting:
+                receiver(pickle.loads(payload))
+            else:
+                self._greeting.append(pickle.loads(payload))
+                wake()
+
+        with backend.loop:
+            call = backend.call(actor, DUCT + method, (arguments, {}), _Options())
+            self.call = cast(ObjectRef, call)
+            backend.calls.listen(self.call, receive)
+        backend.subscribe(self.call, wake)
+
+    async def greeting(self) -> Any:
+        """The actor's first message. If the call ends without one, its result or its error."""
+        await self._news.wait()
+        return self._greeting[0] if self._greeting else await self.call
+
+    def post(self, message: object) -> None:
+        payload = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+        with self._backend.loop:
+            self._backend.calls.post(self.call, payload)
+
+    def close(self) -> None:
+        self._backend.cancel(self.call, force=False, recursive=False)
+
+
+def accept(receiver: Receiver) -> Callable[[object], None]:
+    """In the call that a `Duct` made. Returns what posts to the caller, from any thread."""
+    scope = current_scope.get()
+    post = scope and scope.post
+    if not (scope and post):
+        raise RuntimeError("only a call that a Duct made can accept one")
+    scope.when_posted = lambda payload: receiver(pickle.loads(payload))
+    return lambda message: post(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
