@@ -4,7 +4,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 KERNELS := $(shell find src/headway/backends/cpu/csrc -name '*.[ch]')
 
-.PHONY: serve test lint sanitize bench bench-tasks bench-encoders bench-fan-out clean
+.PHONY: serve test lint sanitize bench bench-tasks bench-encoders bench-fan-out bench-stages clean
 
 serve: $(VENV)/installed
 	$(BIN)/headway serve $(MODEL) $(ARGS)
@@ -40,6 +40,9 @@ bench-encoders: $(VENV)/development $(VENV)/installed
 bench-fan-out: $(VENV)/development $(VENV)/installed
 	$(BIN)/pip install --quiet --constraint requirements-dev.txt "ray[serve]"
 	$(BIN)/python -m benchmarks.fan_out $(ARGS)
+
+bench-stages: $(VENV)/development $(VENV)/installed
+	$(BIN)/python -m benchmarks.stages $(ARGS)
 
 clean:
 	rm -rf $(VENV) build src/*.egg-info src/headway/backends/cpu/*.so

@@ -45,6 +45,8 @@ def main(repeats: Annotated[int, typer.Option(min=1, help="Runs of each load.")]
     with _server(f"--device=cpu:{first}") as whole, _server("--stages=2", pinned) as split:
         _compare("64 streams, a core each", _many_streams, whole, split, max(1, repeats - 1))
         _contend("a core each", split)
+        with _server(f"--device=cpu:{second}") as other:
+            _ceiling(whole, other)
 
 
 @contextmanager
@@ -69,6 +71,16 @@ async def _many_streams(complete: workloads.Complete) -> float:
     started = time.perf_counter()
     await asyncio.gather(*map(complete, [request] * streams))
     return streams * request.output_tokens / (time.perf_counter() - started)
+
+
+def _ceiling(*urls: str) -> None:
+    """What a second core adds when nothing is split: the two share caches and memory."""
+
+    async def together() -> float:
+        return sum(await asyncio.gather(*(_many_streams(Client(url).complete) for url in urls)))
+
+    alone = uvloop.run(_many_streams(Client(urls[0]).complete))
+    print(f"two whole models, a core each: {uvloop.run(together()) / alone:.2f}x")
 
 
 def _contend(title: str, url: str) -> None:

@@ -15,7 +15,7 @@ Activations = NDArray[np.float32]
 """(rows, width) the residual stream between two layers. A backend may pad it with zeros."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Draw:
     """Asks for the token that follows a sequence's last row."""
 
@@ -37,7 +37,7 @@ class Scoring:
     """How many of the likeliest tokens to report beside each target."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Batch:
     """The rows of one step, grouped by sequence. A row is one token at one position."""
 

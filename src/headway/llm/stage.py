@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from headway.backends.interface import Backend, Batch, Pass, Pause, Result
@@ -85,6 +85,7 @@ class Stage:
             return None
         del self._present[work.step]
         if results is None:
-            return replace(work, batch=replace(work.batch, hidden=begun.activations()))
+            work.batch.hidden = begun.activations()
+            return work
         by_place = dict(zip(work.places, results, strict=True))
         return Outcome(work.step, by_place, work.seconds, work.was_paused)

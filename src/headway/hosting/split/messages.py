@@ -1,11 +1,20 @@
 """What passes between a split model's scheduler and its stages."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import fields
+from operator import attrgetter
+from typing import Any, NamedTuple
 
+import numpy as np
+
+from headway.backends.interface import Batch, Draw
+from headway.backends.sampling import Sampling
 from headway.llm.stage import Work
 from headway.scheduling.limits import Capacity
-from headway.scheduling.roll import Roll
+from headway.scheduling.roll import Entry, Roll
+from headway.urgency import PriorityClass
+
+_settings = attrgetter(*(field.name for field in fields(Sampling)))
 
 
 class Welcome(NamedTuple):
@@ -26,3 +35,38 @@ class Parcel(NamedTuple):
     """Of the roll. A newer one's is greater."""
     roll: Roll
     work: Sequence[Work]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """As built-in values. After a step nothing is in the CPU's caches, and pickling arrays and
+        classes would be most of what a hop costs."""
+        best_class, steps = self.roll
+        roll = int(best_class), [(id, *entry) for id, entry in steps.items()]
+        return _parcel, (self.serial, *roll, [_flatten(work) for work in self.work])
+
+
+def _flatten(work: Work) -> tuple[Any, ...]:
+    batch = work.batch
+    arrays = batch.tokens, batch.starts, batch.counts, batch.pages, batch.hidden
+    draws = [
+        d and (_settings(d.sampling), d.history, d.prompt_len, d.logprobs) for d in batch.draws
+    ]
+    data = [None if array is None else array.tobytes() for array in arrays]
+    return work.step, work.places, work.seconds, work.was_paused, data, draws, batch.scorings
+
+
+def _parcel(serial: int, best_class: int, entries: list[Any], works: list[Any]) -> Parcel:
+    roll = Roll(PriorityClass(best_class), {id: Entry(*entry) for id, *entry in entries})
+    work = []
+    for step, places, seconds, was_paused, (*indices, hidden), draws, scorings in works:
+        tokens, starts, counts, pages = [np.frombuffer(data, np.int32) for data in indices]
+        batch = Batch(
+            tokens,
+            starts,
+            counts,
+            pages.reshape(len(counts), -1),
+            [draw and Draw(Sampling(*draw[0]), *draw[1:]) for draw in draws],
+            scorings,
+            hidden and np.frombuffer(hidden, np.float32).reshape(len(tokens), -1),
+        )
+        work.append(Work(step, batch, places, seconds, was_paused))
+    return Parcel(serial, roll, work)
