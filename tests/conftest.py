@@ -45,15 +45,17 @@ def tiny_reranker(tmp_path_factory: pytest.TempPathFactory) -> Path:
 def shared_ray():
     import ray
 
+    from headway.runtime.ray import internals
     from headway.testing import Cluster
     from tests.runtime.conftest import MACHINE
     from tests.runtime.shared_ray import SharedRay
 
-    with (
-        Cluster(True, MACHINE | {"object_store_memory": 500 * 2**20}) as cluster,
-        ray.init(cluster.address, _node_ip_address="127.0.0.1"),
-    ):
-        yield SharedRay(cluster.address)
+    with Cluster(True, MACHINE | {"object_store_memory": 500 * 2**20}) as cluster:
+        internals.load_token()
+        with internals.on_loopback():
+            connection = ray.init(cluster.address)
+        with connection:
+            yield SharedRay(cluster.address)
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -30,8 +30,8 @@ def begin_deploy(
             '`if __name__ == "__main__":`'
         )
     check_option("name", name)
-    backend = current_backend()  # first, since a split model is laid out over its nodes
-    app, handle = build(root, name)
+    app, handle = build(root, name, to_run=True)
+    backend = current_backend()
     if route_prefix is not ...:
         if route_prefix is not None:
             check_option("route_prefix", route_prefix)

@@ -22,6 +22,7 @@ from headway.deployments.specs import AppSpec, DeploymentSpec, Entrance, Key
 from headway.exceptions import InvalidRequest
 from headway.runtime.actors import methods_of
 from headway.runtime.batching import batch_function
+from headway.runtime.session import current_backend
 from headway.urgency import parse_priority
 
 MAX_ONGOING_REQUESTS = 5
@@ -30,12 +31,13 @@ _REQUEST = re.compile(r"(<class '|.*[lL]ist\[)?(starlette\.requests\.|fastapi\.)
 Handle = DeploymentHandle | GraphHandle
 
 
-def build(root: object, name: str) -> tuple[AppSpec, Handle]:
+def build(root: object, name: str, *, to_run: bool = False) -> tuple[AppSpec, Handle]:
+    """With `to_run`, a split model starts the runtime, since it is laid out over its nodes."""
     if isinstance(root, Deployment):
         raise TypeError(f"bind the deployment first: serve.run({root.name}.bind(...))")
     if not isinstance(root, Application | CallNode):
         raise TypeError(f"an app is what a deployment's bind returns; got {root!r:.60}")
-    builder = _Builder(name)
+    builder = _Builder(name, to_run)
     try:
         handle = builder.handle(root)
         if isinstance(handle, GraphHandle):
@@ -56,9 +58,10 @@ def build(root: object, name: str) -> tuple[AppSpec, Handle]:
 
 
 class _Builder:
-    def __init__(self, app: str) -> None:
+    def __init__(self, app: str, to_run: bool) -> None:
         self.specs: dict[object, DeploymentSpec] = {}
         self._app = app
+        self._to_run = to_run
         self._names: set[str] = set()
         self._path: list[Node] = []  # the nodes that are being built
         self._uses: list[list[str]] = [[]]  # for each deployment among them
@@ -79,6 +82,8 @@ class _Builder:
 
     def _argument(self, node: Node) -> Handle | list[Key]:
         if isinstance(node, Stages):
+            if self._to_run:
+                current_backend()
             earlier = [spec.options.stage for spec in self.specs.values() if spec.options.stage]
             return [self._spec(stage).pinned for stage in node.bind(self._app, earlier)]
         return self.handle(node)

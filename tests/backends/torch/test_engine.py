@@ -52,7 +52,8 @@ def test_a_cache_hit_changes_nothing(load, folder):
 
 
 def test_an_urgent_request_preempts_bulk_ones_and_all_are_right(load, folder):
-    engine = load(kv_cache_memory=3 * PAGE_BYTES).engine
+    by_priority_alone = {"max_slowdown": 1, "starvation_share": 0}  # both go by the clock
+    engine = load(kv_cache_memory=3 * PAGE_BYTES, **by_priority_alone).engine
     bulk = [engine.add_request(random_tokens(5, i), GREEDY, priority="bulk") for i in range(2)]
     for _ in range(3):
         engine.step()
