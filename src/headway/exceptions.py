@@ -36,6 +36,10 @@ class EngineError(HeadwayError):
     """The engine could not start, or could not finish a request that it had accepted."""
 
 
+class StorageError(HeadwayError):
+    """The data folder cannot be used or written, as when its disk is full."""
+
+
 class RayError(HeadwayError):
     """The base of the task runtime's errors. They have Ray's names, so programs can move over."""
 

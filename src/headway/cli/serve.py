@@ -35,6 +35,10 @@ def serve(
         str | None,
         Option(help="Run the replicas on this Ray cluster.", show_default="this machine"),
     ] = None,
+    data_dir: Annotated[
+        Path | None,
+        Option(help="Where batch jobs and their files are kept.", show_default="one for each port"),
+    ] = None,
     served_model_name: Annotated[
         str | None, Option(help="The model's name in requests.", show_default="as typed")
     ] = None,
@@ -98,7 +102,7 @@ def serve(
                 "starvation_share": starvation_share,
             }
             headway.init(address, ignore_reinit_error=True, **starvation)  # type: ignore[arg-type]
-            serve_until_stopped(apps, listener, api_key, on_ready)
+            serve_until_stopped(apps, listener, api_key, data_dir, on_ready)
     print("Stopped.")
 
 

@@ -60,6 +60,10 @@ class Directory:
             for key, router in list(self._routers.items()):
                 router.update(self.table.targets.get(key), is_fresh=is_fresh)
 
+    def has_urgent_calls(self) -> bool:
+        with self.backend.loop:
+            return any(router.has_urgent_calls for router in self._routers.values())
+
     def _follow(self, controller: ObjectRef) -> None:
         def received(answer: ObjectRef) -> None:
             if self._controller == controller and (table := self._read(answer, controller)):

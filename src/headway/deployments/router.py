@@ -60,6 +60,11 @@ class Router:
         """It needs no lock."""
         return len(self._replicas) > 1
 
+    @property
+    def has_urgent_calls(self) -> bool:
+        """Of the classes above bulk."""
+        return any(any(replica.sent[:-1]) for replica in self._balancer.replicas.values())
+
     def update(self, target: Target | None, *, is_fresh: bool) -> None:
         """Only a table that `is_fresh` can show that the deployment does not exist."""
         was_known, self._target = self._target is not None, target

@@ -12,11 +12,11 @@ from starlette.routing import Route
 
 from headway.deployments.directory import Directory
 from headway.exceptions import RaySystemError
+from headway.hosting.catalogue import Catalogue
 from headway.protocols.openai.errors import ErrorReply
 from headway.protocols.routes import ROUTES
 from headway.runtime.cluster import cluster_status
 from headway.runtime.session import current_backend
-from headway.server.catalogue import Catalogue
 from headway.server.endpoint import ModelEndpoint
 from headway.server.errors import ERROR_HANDLERS, error_response
 from headway.server.forwarding import AppRoute

@@ -7,10 +7,10 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from headway.deployments.responses import ModelStream
+from headway.hosting.catalogue import Catalogue
 from headway.protocols.body import Addressed
 from headway.protocols.parsing import Json, parse_body, parse_json
 from headway.protocols.routes import ROUTES
-from headway.server.catalogue import Catalogue
 from headway.server.exchange import read_body, while_connected
 from headway.server.headers import UrgencyHeaders
 from headway.server.replies import EventStream
@@ -50,8 +50,7 @@ class ModelEndpoint:
             call = model.handle.options(method_name=self.method, stream=True)
             response = EventStream(_steps(call._ask_model(fields, (raw,), {})))
         else:
-            call = model.handle.options(method_name="_respond")
-            reply, cut = await call._ask_model(fields, (self.method, raw), {})
+            reply, cut = await model.respond(self.method, fields, raw)
             notice = {"X-Truncated-Inputs": str(cut)} if cut else None
             response = Response(reply, headers=notice, media_type="application/json")
         await response(request.scope, request.receive, send)

@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 from headway.deployments import apps
@@ -14,6 +15,7 @@ def serve_until_stopped(
     targets: Mapping[str, Any],
     listener: Listener,
     api_key: str | None,
+    data_dir: Path | None,
     on_ready: Callable[[Table], None],
 ) -> None:
     """`targets` are bound apps, by name."""

@@ -13,9 +13,9 @@ from starlette.types import Message, Receive, Scope, Send
 
 from headway.deployments.rendering import render, render_stream
 from headway.exceptions import HeadwayError
+from headway.hosting.catalogue import Catalogue, ServedApp
 from headway.protocols.parsing import parse_json
 from headway.protocols.routes import ROUTES
-from headway.server.catalogue import Catalogue, ServedApp
 from headway.server.endpoint import MAX_BODY_BYTES
 from headway.server.exchange import read_body, while_connected
 from headway.server.headers import UrgencyHeaders

@@ -11,12 +11,21 @@ from headway.exceptions import (
     Overloaded,
     RayTaskError,
     ReplicaDiedError,
+    StorageError,
 )
 from headway.protocols.parsing import Json
 
 
 class ModelNotFound(InvalidRequest):
     """A request named a model that is not served."""
+
+
+class NotFound(InvalidRequest):
+    """A request named a file or a batch that its tenant does not have."""
+
+
+class Conflict(InvalidRequest):
+    """A request came too late for the state of what it names."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +45,10 @@ class ErrorReply:
         match error:
             case ModelNotFound():
                 return cls(404, message, "model", "model_not_found")
+            case NotFound():
+                return cls(404, message, error.field, "not_found")
+            case Conflict():
+                return cls(409, message, code="conflict")
             case InvalidRequest():
                 return cls(400, message, error.field)
             case Overloaded():
@@ -46,6 +59,8 @@ class ErrorReply:
                 return cls(503, message, code="unavailable")
             case ReplicaDiedError():
                 return cls(502, message, code="replica_died")
+            case StorageError():
+                return cls(507, message, code="storage_error")
             case EngineError():
                 return cls(500, message, code="engine_error")
         return FAILED

@@ -1,4 +1,4 @@
-"""What the server offers, read from the controller's table."""
+"""The models and apps that are being served, read from the controller's table."""
 
 import pickle
 from dataclasses import dataclass, replace
@@ -17,6 +17,14 @@ class ServedModel:
     card: Json
     handle: DeploymentHandle
     priority: float | None
+    room: int
+    """How many requests of one tenant and class its replicas take at once."""
+
+    async def respond(self, method: str, fields: Json, raw: bytes) -> tuple[bytes, int]:
+        """`raw` is `fields` as JSON. Gives the reply's JSON, and how many inputs were cut."""
+        call = self.handle.options(method_name="_respond")
+        answer: tuple[bytes, int] = await call._ask_model(fields, (method, raw), {})
+        return answer
 
     def listing(self) -> Json:
         return {
@@ -81,6 +89,10 @@ class Catalogue:
             for target in table.targets.values()
         )
 
+    def has_urgent_work(self) -> bool:
+        """Whether this process awaits any call that is better than bulk. Any thread may ask."""
+        return self._directory.has_urgent_calls()
+
     def _update(self) -> None:
         directory = self._directory
         if (table := directory.table) is self._table:
@@ -89,7 +101,8 @@ class Catalogue:
         for key, target in table.targets.items():
             if target.card and target.in_service and not key.identity:
                 handle = DeploymentHandle(key, is_model=True, directory=directory)
-                model = ServedModel(dict(target.card), handle, target.priority)
+                room = target.window * max(1, len(target.replicas))
+                model = ServedModel(dict(target.card), handle, target.priority, room)
                 self._models.setdefault(target.card["id"], model)
         self._apps = [
             ServedApp(entrance.route_prefix.rstrip("/"), entrance, self._handle(entrance))

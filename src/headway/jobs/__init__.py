@@ -1,0 +1,1 @@
+"""Durable batch jobs. Their lines are ordinary requests at bulk priority."""
