@@ -4,7 +4,8 @@ VENV := .venv
 BIN := $(VENV)/bin
 KERNELS := $(shell find src/headway/backends/cpu/csrc -name '*.[ch]')
 
-.PHONY: serve test lint sanitize bench bench-tasks bench-encoders bench-fan-out bench-stages clean
+.PHONY: serve test lint sanitize bench bench-tasks bench-encoders bench-fan-out bench-stages \
+	bench-jobs bench-upstream clean
 
 serve: $(VENV)/installed
 	$(BIN)/headway serve $(MODEL) $(ARGS)
@@ -43,6 +44,12 @@ bench-fan-out: $(VENV)/development $(VENV)/installed
 
 bench-stages: $(VENV)/development $(VENV)/installed
 	$(BIN)/python -m benchmarks.stages $(ARGS)
+
+bench-jobs: $(VENV)/development $(VENV)/installed
+	$(BIN)/python -m benchmarks.jobs $(ARGS)
+
+bench-upstream: $(VENV)/development $(VENV)/installed
+	$(BIN)/python -m benchmarks.upstream $(ARGS)
 
 clean:
 	rm -rf $(VENV) build src/*.egg-info src/headway/backends/cpu/*.so

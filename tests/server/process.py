@@ -53,8 +53,10 @@ def serving(model: object, *flags: str) -> Iterator[Server]:
 
 
 @contextmanager
-def serving_all(*arguments: object, cwd=None, expects_traceback=False) -> Iterator[Server]:
-    command = [*HEADWAY, "serve", "--port=0", *map(str, arguments)]
+def serving_all(
+    *arguments: object, cwd=None, expects_traceback=False, prefix=()
+) -> Iterator[Server]:
+    command = [*prefix, *HEADWAY, "serve", "--port=0", *map(str, arguments)]
     with (
         tempfile.TemporaryFile("a+") as stderr,
         subprocess.Popen(

@@ -6,8 +6,7 @@ import openai
 import pytest
 
 from headway.protocols.openai.completions import MAX_CHOICES
-from headway.protocols.parsing import MAX_DEPTH
-from headway.server.endpoint import MAX_BODY_BYTES
+from headway.protocols.parsing import MAX_BODY_BYTES, MAX_DEPTH
 from tests.server.wire import error_of, legacy_completions, reply_of
 
 JSON = {"content-type": "application/json"}

@@ -7,6 +7,7 @@ import typer
 from typer.core import TyperGroup
 
 import headway
+from headway.cli.batch import batch
 from headway.cli.bench import bench
 from headway.cli.chat import chat
 from headway.cli.graph import graph
@@ -38,6 +39,7 @@ app = typer.Typer(
 )
 app.command()(serve)
 app.command()(chat)
+app.command()(batch)
 app.command()(status)
 app.command()(graph)
 app.command()(bench)

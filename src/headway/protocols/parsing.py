@@ -17,6 +17,7 @@ from headway.exceptions import InvalidRequest
 Json = dict[str, Any]
 BodyT = TypeVar("BodyT", bound=BaseModel)
 
+MAX_BODY_BYTES = 4 * 2**20
 MAX_DEPTH = 200
 """The parser's own limit on nesting."""
 MAX_VALUES = 500_000
@@ -25,7 +26,7 @@ MAX_STRUCTURES = 100_000
 
 
 def parse_json(raw: bytes) -> object:
-    _check_complexity(raw)
+    check_complexity(raw)
     try:
         return from_json(raw)
     except ValueError as error:
@@ -34,7 +35,7 @@ def parse_json(raw: bytes) -> object:
         raise InvalidRequest(f"the body is not valid JSON: {error}") from None
 
 
-def _check_complexity(raw: bytes) -> None:
+def check_complexity(raw: bytes) -> None:
     """The parser holds the GIL, so no thread can shield an engine from it: bound its work instead.
 
     Punctuation inside strings counts too. Telling it apart would take a parser.

@@ -21,3 +21,5 @@ ROUTES = {
     "detokenize": ModelRoute("/detokenize", LANGUAGE),
 }
 """By the name of the method that a model's handle has for each."""
+
+METHODS = {route.path: method for method, route in ROUTES.items()}

@@ -13,10 +13,13 @@ from starlette.routing import Route
 from headway.deployments.directory import Directory
 from headway.exceptions import RaySystemError
 from headway.hosting.catalogue import Catalogue
+from headway.jobs.service import Jobs
+from headway.jobs.store import Store
 from headway.protocols.openai.errors import ErrorReply
 from headway.protocols.routes import ROUTES
 from headway.runtime.cluster import cluster_status
 from headway.runtime.session import current_backend
+from headway.server.batches import BatchRoutes
 from headway.server.endpoint import ModelEndpoint
 from headway.server.errors import ERROR_HANDLERS, error_response
 from headway.server.forwarding import AppRoute
@@ -28,9 +31,13 @@ MAX_QUEUED = 1024
 HEAD_SECONDS = 5
 
 
-def create_app(*, api_key: str | None = None) -> tuple[Starlette, Directory]:
+def http_directory() -> Directory:
+    return Directory(current_backend(), MAX_QUEUED)
+
+
+def create_app(directory: Directory, store: Store, *, api_key: str | None = None) -> Starlette:
     """It offers whatever the directory's table has, once that is connected."""
-    directory = Directory(current_backend(), MAX_QUEUED)
+    jobs = Jobs(store, directory)
     catalogue = Catalogue(directory)
 
     async def list_models(request: Request) -> Response:
@@ -71,12 +78,13 @@ def create_app(*, api_key: str | None = None) -> tuple[Starlette, Directory]:
         ),
         Route("/v1/models", list_models),
         Route("/v1/models/{model:path}", get_model),
+        *BatchRoutes(jobs).routes(),
         Route("/health", health),
         Route("/status", status),
     ]
-    app = Starlette(
+    return Starlette(
         routes=[AppRoute(catalogue), *routes, Route("/openapi.json", openapi)],
         middleware=[] if api_key is None else [Middleware(RequireKey, api_key)],
         exception_handlers=ERROR_HANDLERS,
+        lifespan=lambda _: jobs.running(),
     )
-    return app, directory

@@ -9,14 +9,12 @@ from starlette.types import Receive, Scope, Send
 from headway.deployments.responses import ModelStream
 from headway.hosting.catalogue import Catalogue
 from headway.protocols.body import Addressed
-from headway.protocols.parsing import Json, parse_body, parse_json
+from headway.protocols.parsing import MAX_BODY_BYTES, Json, parse_body, parse_json
 from headway.protocols.routes import ROUTES
 from headway.server.exchange import read_body, while_connected
 from headway.server.headers import UrgencyHeaders
 from headway.server.replies import EventStream
 from headway.urgency import adopt_urgency
-
-MAX_BODY_BYTES = 4 * 2**20
 
 
 class ModelEndpoint:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from starlette.exceptions import HTTPException
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
 from headway.exceptions import HeadwayError
@@ -32,6 +32,10 @@ async def _on_http_error(request: Request, error: HTTPException) -> Response:
     return error_response(ErrorReply(error.status_code, message), error.headers)
 
 
+async def _on_disconnect(request: Request, error: ClientDisconnect) -> Response:
+    return error_response(ErrorReply(400, "the connection closed before the body's end"))
+
+
 async def _on_bug(request: Request, error: Exception) -> Response:
     return error_response(FAILED)
 
@@ -39,5 +43,6 @@ async def _on_bug(request: Request, error: Exception) -> Response:
 ERROR_HANDLERS: Mapping[type[Exception], Callable[[Request, Any], Any]] = {
     HeadwayError: _on_refusal,
     HTTPException: _on_http_error,
+    ClientDisconnect: _on_disconnect,
     Exception: _on_bug,
 }

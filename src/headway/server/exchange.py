@@ -1,7 +1,7 @@
 """Reads a request's body, and ends its work when its client leaves."""
 
 import asyncio
-from collections.abc import Coroutine
+from collections.abc import AsyncIterator, Coroutine
 from typing import Any
 
 from starlette.exceptions import HTTPException
@@ -11,12 +11,15 @@ from starlette.types import Receive
 
 async def read_body(request: Request, limit: int) -> bytes:
     """Raises `ClientDisconnect`, or a 413 past `limit` bytes."""
+    return b"".join([piece async for piece in pieces(request, limit)])
+
+
+async def pieces(request: Request, limit: int) -> AsyncIterator[bytes]:
     _check_size(int(request.headers.get("content-length", 0)), limit)
-    body = bytearray()
+    size = 0
     async for piece in request.stream():
-        body += piece
-        _check_size(len(body), limit)
-    return bytes(body)
+        _check_size(size := size + len(piece), limit)
+        yield piece
 
 
 def _check_size(size: int, limit: int) -> None:

@@ -1,14 +1,19 @@
-"""What `headway serve` does: deploys its targets, and answers HTTP until a signal."""
+"""A server in this process: it deploys its targets, and answers HTTP until it is stopped."""
 
 import gc
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from threading import Event, Thread
+from typing import TYPE_CHECKING, Any
 
 from headway.deployments import apps
 from headway.deployments.specs import Table
 from headway.runtime.session import announce, current_backend
 from headway.server.listener import Listener
+
+if TYPE_CHECKING:
+    from headway.server.runner import HttpServer
 
 
 def serve_until_stopped(
@@ -18,22 +23,55 @@ def serve_until_stopped(
     data_dir: Path | None,
     on_ready: Callable[[Table], None],
 ) -> None:
-    """`targets` are bound apps, by name."""
-    changes = [apps.begin_deploy(root, name, ...)[1] for name, root in targets.items()]
-
-    # These load while the replicas start.
-    from headway.server.app import create_app
-    from headway.server.runner import HttpServer
-
-    apps.finish_all(changes)
-    app, directory = create_app(api_key=api_key)
-    table = directory.fetch()
+    """What `headway serve` does. `targets` are bound apps, by name."""
+    server = _prepare(targets, listener, api_key, data_dir, on_ready, handles_signals=True)
     announce()
-    gc.freeze()  # or a full collection would stall every stream to walk start-up's objects
-    server = HttpServer(app, listener, lambda: on_ready(table), handles_signals=True)
     server.run([listener.socket])
     if current_backend().is_cluster:  # where apps outlive this program, and others' must
         for name in targets:
             apps.delete(name)
     elif server.drained:
         apps.delete_all()
+
+
+@contextmanager
+def serving_privately(targets: Mapping[str, Any], api_key: str, data_dir: Path) -> Iterator[str]:
+    """Yields the URL of a server on another thread, for this program's own use."""
+    listener, ready = Listener("127.0.0.1", 0), Event()
+    server = _prepare(
+        targets, listener, api_key, data_dir, lambda _: ready.set(), handles_signals=False
+    )
+    thread = Thread(target=server.run, args=([listener.socket],), daemon=True)
+    thread.start()
+    while thread.is_alive() and not ready.wait(1):
+        pass
+    try:
+        yield listener.url
+    finally:
+        server.stop_from_outside()
+        thread.join()
+
+
+def _prepare(
+    targets: Mapping[str, Any],
+    listener: Listener,
+    api_key: str | None,
+    data_dir: Path | None,
+    on_ready: Callable[[Table], None],
+    *,
+    handles_signals: bool,
+) -> "HttpServer":
+    changes = [apps.begin_deploy(root, name, ...)[1] for name, root in targets.items()]
+
+    # These load while the replicas start.
+    from headway.jobs.store import store_for
+    from headway.server.app import create_app, http_directory
+    from headway.server.runner import HttpServer
+
+    store = store_for(data_dir, listener.port)
+    apps.finish_all(changes)
+    directory = http_directory()
+    app = create_app(directory, store, api_key=api_key)
+    table = directory.fetch()
+    gc.freeze()  # or a full collection would stall every stream to walk start-up's objects
+    return HttpServer(app, listener, lambda: on_ready(table), handles_signals=handles_signals)

@@ -14,9 +14,9 @@ from starlette.types import Message, Receive, Scope, Send
 from headway.deployments.rendering import render, render_stream
 from headway.exceptions import HeadwayError
 from headway.hosting.catalogue import Catalogue, ServedApp
-from headway.protocols.parsing import parse_json
-from headway.protocols.routes import ROUTES
-from headway.server.endpoint import MAX_BODY_BYTES
+from headway.protocols.parsing import MAX_BODY_BYTES, parse_json
+from headway.protocols.routes import METHODS
+from headway.server import batches
 from headway.server.exchange import read_body, while_connected
 from headway.server.headers import UrgencyHeaders
 from headway.urgency import adopt_urgency
@@ -30,8 +30,9 @@ _ONLY_POST = (
     "annotation `request: Request`"
 )
 _SERVERS_OWN = {"/health", "/status"}
-_MODELS_OWN = {"/openapi.json", "/v1/models", *(route.path for route in ROUTES.values())}
-"""An app may have these while no model is served."""
+_MODELS_OWN = {"/openapi.json", *METHODS}
+_MODELS_PREFIXES = tuple(f"{path}/" for path in ("/v1/models", *batches.PREFIXES))
+"""An app may have these paths, and those above, while no model is served."""
 _PASSED = (
     *("type", "asgi", "http_version", "method", "scheme", "path", "raw_path", "query_string"),
     *("headers", "client", "server"),
@@ -47,7 +48,7 @@ class AppRoute(BaseRoute):
     def matches(self, scope: Scope) -> tuple[Match, Scope]:
         path = scope["path"]
         app = None if path in _SERVERS_OWN else self._catalogue.app(path)
-        if app and (path in _MODELS_OWN or path.startswith("/v1/models/")):
+        if app and (path in _MODELS_OWN or f"{path}/".startswith(_MODELS_PREFIXES)):
             app = None if self._catalogue.models else app
         return (Match.FULL, {"served_app": app}) if app else (Match.NONE, {})
 

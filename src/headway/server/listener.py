@@ -33,6 +33,10 @@ class Listener:
                 raise
 
     @property
+    def port(self) -> int:
+        return int(self.socket.getsockname()[1])
+
+    @property
     def url(self) -> str:
         """Where a client on this machine reaches the port."""
         host, port = self.socket.getsockname()[:2]

@@ -3,12 +3,13 @@
 import inspect
 from collections.abc import Sequence
 
+from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 from starlette.routing import Route
 
 import headway
-from headway.protocols.body import Body
 from headway.protocols.body_types import BODY_TYPES
+from headway.protocols.openai.batches import BatchBody, BatchesQuery, FilesQuery, UploadFields
 from headway.protocols.parsing import Json
 from headway.server.endpoint import ModelEndpoint
 
@@ -37,13 +38,10 @@ _RESPONSES = {
 
 def describe(routes: Sequence[Route], *, needs_key: bool) -> Json:
     paths: Json = {}
-    bodies: list[type[Body]] = []
+    bodies: list[type[BaseModel]] = [BatchBody, *BODY_TYPES.values()]
     for route in routes:
-        if isinstance(route.endpoint, ModelEndpoint):
-            bodies.append(BODY_TYPES[route.endpoint.method])
-            paths[route.path_format] = {"post": _post(BODY_TYPES[route.endpoint.method])}
-        else:
-            paths[route.path_format] = {"get": _get(route)}
+        (method,) = (route.methods or set()) - {"HEAD"}
+        paths.setdefault(route.path_format, {})[method.lower()] = _operation(route, method)
     _, schemas = models_json_schema(
         [(body, "validation") for body in bodies], ref_template=_SCHEMAS + "{model}"
     )
@@ -59,22 +57,47 @@ def describe(routes: Sequence[Route], *, needs_key: bool) -> Json:
     }
 
 
-def _post(body_type: type[Body]) -> Json:
-    schema = {"$ref": _SCHEMAS + body_type.__name__}
-    return {
-        "summary": inspect.getdoc(body_type),
-        "parameters": _URGENCY_HEADERS,
-        "requestBody": {"required": True, "content": {"application/json": {"schema": schema}}},
-        "responses": _RESPONSES,
-    }
-
-
-def _get(route: Route) -> Json:
-    return {
-        "summary": inspect.getdoc(route.endpoint),
-        "parameters": [
+def _operation(route: Route, method: str) -> Json:
+    if isinstance(route.endpoint, ModelEndpoint):
+        body_type = BODY_TYPES[route.endpoint.method]
+        return {
+            "summary": inspect.getdoc(body_type),
+            "parameters": _URGENCY_HEADERS,
+            "requestBody": _json_body(body_type),
+            "responses": _RESPONSES,
+        }
+    query = _QUERIES.get((method, route.path))
+    in_query = query.model_json_schema()["properties"] if query else {}
+    parameters = [
+        *(
             {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
             for name in route.param_convertors
-        ],
+        ),
+        *({"name": name, "in": "query", "schema": schema} for name, schema in in_query.items()),
+    ]
+    body = _BODIES.get((method, route.path))
+    return {
+        "summary": inspect.getdoc(route.endpoint),
+        "parameters": parameters,
+        **({"requestBody": body} if body else {}),
         "responses": _RESPONSES,
     }
+
+
+def _json_body(body_type: type[BaseModel]) -> Json:
+    schema = {"$ref": _SCHEMAS + body_type.__name__}
+    return {"required": True, "content": {"application/json": {"schema": schema}}}
+
+
+def _form() -> Json:
+    schema = UploadFields.model_json_schema()
+    schema["properties"]["file"] = {"type": "string", "format": "binary"}
+    schema["required"].append("file")
+    return {"required": True, "content": {"multipart/form-data": {"schema": schema}}}
+
+
+_BODIES = {("POST", "/v1/files"): _form(), ("POST", "/v1/batches"): _json_body(BatchBody)}
+_QUERIES: dict[tuple[str, str], type[BaseModel]] = {
+    ("GET", "/v1/files"): FilesQuery,
+    ("GET", "/v1/batches"): BatchesQuery,
+}

@@ -36,7 +36,7 @@ class HttpServer(uvicorn.Server):
             loop="uvloop",
             http=Connection,
             ws="none",
-            lifespan="off",
+            lifespan="on",
             backlog=BACKLOG,
             timeout_keep_alive=KEEP_ALIVE_SECONDS,
             proxy_headers=False,
@@ -49,6 +49,7 @@ class HttpServer(uvicorn.Server):
         self._on_ready = on_ready
         self._handles_signals = handles_signals
         self._stopping = asyncio.Event()
+        self._events: asyncio.AbstractEventLoop | None = None
         listener.listen()
 
     def stop(self, drain_seconds: float = DRAIN_SECONDS) -> None:
@@ -56,7 +57,13 @@ class HttpServer(uvicorn.Server):
         self._stopping.set()
         asyncio.get_running_loop().call_later(drain_seconds, self._drop_connections)
 
+    def stop_from_outside(self) -> None:
+        """At once, and from any thread."""
+        if self._events:
+            self._events.call_soon_threadsafe(self.stop, 0.0)
+
     async def main_loop(self) -> None:
+        self._events = asyncio.get_running_loop()
         self._on_ready()
         await self._stopping.wait()
 

@@ -1,0 +1,125 @@
+"""`headway batch`."""
+
+import secrets
+import sys
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from headway.exceptions import HeadwayError, InvalidRequest
+
+if TYPE_CHECKING:
+    from headway.jobs.command.api import BatchApi
+    from headway.jobs.command.sources import Source
+
+MOST_MODELS = 8
+
+
+def batch(
+    input: Annotated[
+        Path,
+        Argument(help="OpenAI's batch input, or with --template CSV or JSON Lines.", metavar="IN"),
+    ],
+    output: Annotated[Path, Option("--output", "-o", help="The JSON Lines file to write.")],
+    model: Annotated[
+        str | None, Option(help="The model for every line.", show_default="what each line names")
+    ] = None,
+    url: Annotated[
+        str | None, Option(help="A Headway server to run it on.", show_default="in this process")
+    ] = None,
+    api_key: Annotated[str | None, Option(help="The server's key.")] = None,
+    template: Annotated[
+        str | None, Option(help='The prompt for each record, such as "Summarise: {text}".')
+    ] = None,
+    system: Annotated[str | None, Option(help="A system message for each record.")] = None,
+    max_tokens: Annotated[
+        int | None, Option(min=1, help="The most tokens in each record's reply.")
+    ] = None,
+    temperature: Annotated[
+        float | None, Option(min=0, help="0 takes the likeliest token.", show_default="the model's")
+    ] = None,
+    encoding: Annotated[
+        str | None, Option(help="Of the records, such as cp1252.", show_default="UTF-8 or UTF-16")
+    ] = None,
+) -> None:
+    """Answer every line of a file. After Ctrl-C, the same command resumes."""
+    from headway.jobs.command.destination import Destination
+    from headway.jobs.command.run import run
+    from headway.jobs.command.sources import Prompting, Records, Requests, fingerprint
+
+    options = template, system, max_tokens, temperature, encoding
+    if template is None and any(each is not None for each in options):
+        raise InvalidRequest("--system, --max-tokens, --temperature and --encoding need --template")
+    with _explaining_files():
+        with _blaming(input):
+            source: Source = (
+                Requests(input)
+                if template is None
+                else Records(input, encoding, Prompting(template, system, max_tokens, temperature))
+            )
+        destination = Destination(output, fingerprint(input, model, *options))
+        if destination.is_written():
+            print(f"{output} has the results already. Delete it to run them again.")
+            return
+        models = [model] if model else source.models
+        with destination.claimed(), _server(url, api_key, models, destination.folder) as api:
+            try:
+                outcome = run(api, source, model, destination)
+            except KeyboardInterrupt:
+                goes_on = "The job goes on at the server. " if url and destination.run else ""
+                print(f"{goes_on}Run the same command to resume.", file=sys.stderr)
+                raise
+    print(f"Wrote {output}: {outcome.completed:,} answered, {outcome.failed:,} failed.")
+    if outcome.status != "completed":
+        raise HeadwayError(f"the job was {outcome.status} at the server")
+    if not outcome.completed:
+        raise HeadwayError(f"every line failed; the first is {outcome.first_error}")
+    if outcome.failed:
+        print(f"The first to fail is {outcome.first_error}", file=sys.stderr)
+
+
+@contextmanager
+def _server(
+    url: str | None, api_key: str | None, models: list[str], folder: Path
+) -> Iterator["BatchApi"]:
+    from headway.jobs.command.api import BatchApi
+
+    if url:
+        with closing(BatchApi(url, api_key)) as api:
+            yield api
+        return
+    if not 0 < len(models) <= MOST_MODELS:
+        raise InvalidRequest(f"the input names {len(models)} models; give --model, or --url")
+
+    from headway.hosting.model import model
+    from headway.server.foreground import serving_privately
+
+    key = secrets.token_hex(16)
+    with (
+        serving_privately({name: model(name) for name in models}, key, folder) as own,
+        closing(BatchApi(own, key, is_own=True)) as api,
+    ):
+        yield api
+
+
+@contextmanager
+def _blaming(input: Path) -> Iterator[None]:
+    if not input.is_file():
+        raise InvalidRequest(f"{input} is not a file")
+    try:
+        yield
+    except InvalidRequest as error:
+        if error.field == "template":
+            raise InvalidRequest(f"--{error}") from None
+        raise InvalidRequest(f"{input}: {error}") from None
+
+
+@contextmanager
+def _explaining_files() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise HeadwayError(f"cannot use {error.filename or 'a file'}: {error.strerror}") from None

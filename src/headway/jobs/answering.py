@@ -1,0 +1,71 @@
+"""Has a spool's lines answered, and records each answer."""
+
+import asyncio
+from functools import partial
+
+from headway.jobs.pauses import Pauses, back_off
+from headway.jobs.records import Batch
+from headway.jobs.results import Result
+from headway.jobs.sending import Later, Sender
+from headway.jobs.spool import Line, Spool
+
+RECORD_SECONDS = 0.02
+"""Results gather for this long, and are recorded together."""
+
+
+class Answering:
+    """A line counts against the job's appetite until it is recorded, so a full disk stops it."""
+
+    def __init__(self, batch: Batch, spool: Spool, sender: Sender, pauses: Pauses) -> None:
+        self._batch = batch
+        self._spool = spool
+        self._sender = sender
+        self._pauses = pauses
+        self._unrecorded = 0
+        self._recorded = asyncio.Event()
+        self._results = asyncio.Queue[Result | None]()
+        self._sending: asyncio.Task[None] | None = None
+
+    async def run(self, seconds: float) -> None:
+        """Returns once all answers are recorded: every line's, or those that came in time."""
+        async with asyncio.TaskGroup() as group:
+            group.create_task(self._record())
+            self._sending = group.create_task(self._send_all())
+            self._sending.add_done_callback(lambda _: self._results.put_nowait(None))
+            await asyncio.wait([self._sending], timeout=seconds)
+            self.stop()
+
+    def stop(self) -> None:
+        if self._sending:
+            self._sending.cancel()
+
+    async def _send_all(self) -> None:
+        async with asyncio.TaskGroup() as group:
+            line = None
+            while page := await self._pauses.on_disk(self._spool.unanswered, line):
+                for line in page:
+                    while self._unrecorded >= self._sender.appetite(line):
+                        self._recorded.clear()
+                        await self._recorded.wait()
+                    self._unrecorded += 1
+                    group.create_task(self._answer(line))
+
+    async def _answer(self, line: Line) -> None:
+        delays = back_off()
+        send = partial(self._sender.send, self._batch, line, self._spool.tally.mean_cost)
+        while isinstance(result := await send(), Later):
+            self._pauses.begin("model_unavailable", result.cause)
+            await asyncio.sleep(next(delays))
+        self._pauses.end("model_unavailable")
+        self._results.put_nowait(result)
+
+    async def _record(self) -> None:
+        while first := await self._results.get():
+            await asyncio.sleep(RECORD_SECONDS)
+            others = [self._results.get_nowait() for _ in range(self._results.qsize())]
+            results = [first, *filter(None, others)]
+            await self._pauses.on_disk(self._spool.record, results)
+            self._unrecorded -= len(results)
+            self._recorded.set()
+            if None in others:
+                return

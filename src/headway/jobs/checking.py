@@ -1,0 +1,95 @@
+"""Checks a batch's input, and spools it."""
+
+import struct
+from collections.abc import Callable
+from dataclasses import replace
+from zlib import crc32
+
+from pydantic_core import to_json
+
+from headway.deployments.prompts import prompt_parts
+from headway.exceptions import InvalidRequest
+from headway.jobs.folder import Folder
+from headway.jobs.input import Entry, read_entries
+from headway.jobs.pace import Pace
+from headway.jobs.records import Batch, Problem
+from headway.jobs.results import Place
+from headway.jobs.spool import Line, SpoolBuilder, building
+from headway.jobs.text import BadLine
+from headway.protocols.openai.errors import ErrorReply, ModelNotFound
+from headway.protocols.parsing import Json
+from headway.scheduling.affinity import mark
+
+MAX_PROBLEMS = 20
+
+FindModel = Callable[[str | None], str]
+"""From what a body asks for to a served model's id. Raises `ModelNotFound`."""
+
+
+class Malformed(Exception):
+    def __init__(self, faults: list[BadLine]) -> None:
+        self.problems = tuple(Problem(f.code, str(f), f.line, f.field) for f in faults)
+
+
+def check(batch: Batch, folder: Folder, find_model: FindModel, pace: Pace) -> str | None:
+    """Returns the model, if all lines have the same. Blocks, and raises `Malformed`."""
+    with building(folder, batch.id) as spool:
+        checker = _Checker(batch.id, spool, find_model)
+        for entry in read_entries(folder.content(batch.input_file_id), batch.endpoint):
+            checker.take(entry)
+            if len(checker.faults) == MAX_PROBLEMS:
+                break
+            pace.breathe()
+        if not checker.faults and not checker.models and checker.first_unserved:
+            raise Malformed([checker.first_unserved])
+        if checker.faults:
+            raise Malformed(checker.faults)
+        spool.tally = replace(spool.tally, total=checker.count)
+    return checker.models.pop() if len(checker.models) == 1 else None
+
+
+class _Checker:
+    def __init__(self, batch_id: str, spool: SpoolBuilder, find_model: FindModel) -> None:
+        self.count = 0
+        self.faults: list[BadLine] = []
+        self.models: set[str] = set()
+        self.first_unserved: BadLine | None = None
+        self._batch_id = batch_id
+        self._spool = spool
+        self._find_model = find_model
+
+    def take(self, entry: Entry | BadLine) -> None:
+        if isinstance(entry, BadLine):
+            self.faults.append(entry)
+            return
+        self.count += 1
+        place = Place(self._batch_id, entry.number, entry.custom_id)
+        line = entry.body if isinstance(entry.body, ErrorReply) else self._line(place, entry.body)
+        if isinstance(line, ErrorReply):
+            self._spool.record(place.refused(line))
+            line = Line(place, b"", "", b"")
+        if earlier := self._spool.add(line):
+            cause = f"the custom_id {entry.custom_id!r:.100} is also on line {earlier}"
+            self.faults.append(BadLine(entry.number, "duplicate_custom_id", cause, "custom_id"))
+
+    def _line(self, place: Place, body: Json) -> Line | ErrorReply:
+        if not isinstance(asked := body.get("model"), str | None):
+            return ErrorReply.of(InvalidRequest("model must be a string", "model"))
+        try:
+            model = self._find_model(asked)
+        except ModelNotFound as error:
+            fault = BadLine(place.number, "model_not_found", str(error), "body.model")
+            self.first_unserved = self.first_unserved or fault
+            return ErrorReply.of(error)
+        self.models.add(model)
+        whole = {name: value for name, value in body.items() if name not in _STREAMING}
+        return Line(place, _prefix(model, body), model, to_json(whole | {"model": model}))
+
+
+_STREAMING = ("stream", "stream_options")
+"""A line's answer is always whole."""
+
+
+def _prefix(model: str, body: Json) -> bytes:
+    marks = [each & 0xFFFF for each in mark(prompt_parts(body))]
+    return struct.pack(f"I{len(marks)}H", crc32(model.encode()), *marks)

@@ -1,0 +1,1 @@
+"""What `headway batch` does, as a client of the Batch API."""

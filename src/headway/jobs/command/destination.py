@@ -1,0 +1,82 @@
+"""The output file, and the folder beside it from which an interrupted run resumes."""
+
+import fcntl
+import os
+import secrets
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from headway.exceptions import InvalidRequest
+
+_ID_START = b'{"id":"batch_req_'
+
+
+class Destination:
+    """Each result's id has the command's fingerprint, by which it knows its own output."""
+
+    def __init__(self, path: Path, fingerprint: str) -> None:
+        self.path = path
+        self.folder = path.with_name(path.name + ".headway")
+        self._fingerprint = fingerprint
+        self._signature = _ID_START + fingerprint.encode()
+        self._marker = self.folder / "run"
+
+    def is_written(self) -> bool:
+        """Raises if anything else is there."""
+        if self.path.is_file():
+            with self.path.open("rb") as file:
+                start = file.read(len(self._signature))
+            if start in (b"", self._signature):
+                return bool(start)
+        elif not self.path.exists():
+            return False
+        raise InvalidRequest(
+            f"{self.path} exists, and is not this command's output; choose another name, or move it"
+        )
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """The folder stays only while it has a run to resume."""
+        self.folder.mkdir(exist_ok=True)
+        descriptor = os.open(self.folder, os.O_RDONLY)
+        try:
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise InvalidRequest(f"another run is writing {self.path}") from None
+            if not (self.run or self._fingerprint).startswith(self._fingerprint):
+                raise InvalidRequest(
+                    f"an unfinished run for {self.path} had other input or options; finish that "
+                    f"one, choose another name, or delete {self.folder}"
+                )
+            try:
+                yield
+            finally:
+                if not self.run:
+                    shutil.rmtree(self.folder)
+        finally:
+            os.close(descriptor)
+
+    @property
+    def run(self) -> str | None:
+        """The name of the run that has begun, by which its batch is found."""
+        return self._marker.read_text() if self._marker.exists() else None
+
+    def begin_run(self) -> str:
+        self._marker.write_text(name := f"{self._fingerprint}-{secrets.token_hex(8)}")
+        return name
+
+    def end_run(self) -> None:
+        self._marker.unlink(missing_ok=True)
+
+    def write(self, lines: Iterable[bytes]) -> None:
+        """The file appears whole, or not at all."""
+        draft = self.folder / "output"
+        with draft.open("wb") as file:
+            file.writelines(self._signature + line[len(self._signature) :] for line in lines)
+            file.flush()
+            os.fsync(file.fileno())
+        self.is_written()  # hours may have passed
+        shutil.move(draft, self.path.resolve())

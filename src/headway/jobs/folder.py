@@ -1,0 +1,126 @@
+"""The data folder: where things lie in it, its format, and who may use it."""
+
+import os
+import re
+import sqlite3
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+import platformdirs
+
+from headway.exceptions import StorageError
+from headway.jobs.records import ID_PATTERN
+
+MIGRATIONS = [
+    """
+    CREATE TABLE files (
+        serial INTEGER PRIMARY KEY, id TEXT UNIQUE, tenant TEXT, purpose TEXT, expires_at INTEGER,
+        record TEXT
+    );
+    CREATE TABLE batches (
+        serial INTEGER PRIMARY KEY, id TEXT UNIQUE, tenant TEXT, has_ended INTEGER, record TEXT
+    );
+    CREATE INDEX unended ON batches (serial) WHERE NOT has_ended;
+    """,
+]
+"""Entry N takes the index from format N to N + 1, in one transaction. The format is the whole
+folder's, so a change to the spools or the records needs an entry too."""
+
+
+def default_path(port: int) -> Path:
+    return platformdirs.user_data_path("headway", appauthor=False) / f"port-{port}"
+
+
+def connect(path: Path) -> sqlite3.Connection:
+    """No other process can use the database until this closes, or this process dies."""
+    database = sqlite3.connect(path, timeout=0, check_same_thread=False)
+    # This also spares the log its mapped index, which a full disk could turn into a crash.
+    database.execute("PRAGMA locking_mode = EXCLUSIVE")
+    return database
+
+
+class Folder:
+    """Contents are written first, and count only once the index names them."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def open_index(self) -> sqlite3.Connection:
+        with self.explained(), ExitStack() as undo:
+            self.path.mkdir(0o700, parents=True, exist_ok=True)
+            index = undo.enter_context(closing(connect(self.path / "headway.sqlite")))
+            self._migrate(index)
+            for name in ("files", "batches"):
+                (self.path / name).mkdir(0o700, exist_ok=True)
+            _sync(self.path)
+            undo.pop_all()
+        return index
+
+    def content(self, file_id: str) -> Path:
+        return self.path / "files" / file_id
+
+    def spool(self, batch_id: str) -> Path:
+        return self.path / "batches" / f"{batch_id}.sqlite"
+
+    @contextmanager
+    def writing(self, file_id: str) -> Iterator[BinaryIO]:
+        """The content is on the disk after the block, or else gone."""
+        path = self.content(file_id)
+        try:
+            with self.explained():
+                with path.open("wb") as content:
+                    yield content
+                self.settle(path)
+        except BaseException:
+            path.unlink(missing_ok=True)
+            raise
+
+    def settle(self, path: Path) -> None:
+        _sync(path)
+        _sync(path.parent)
+
+    def remove_spool(self, batch_id: str) -> None:
+        for suffix in (".sqlite", ".sqlite-wal"):
+            self.spool(batch_id).with_suffix(suffix).unlink(missing_ok=True)
+
+    def sweep(self, wanted: Collection[str]) -> None:
+        """Removes what a crash has left. Names that are not ours are the user's, and stay."""
+        for path in [*self.path.glob("files/*"), *self.path.glob("batches/*")]:
+            if re.fullmatch(ID_PATTERN, path.stem) and path.stem not in wanted:
+                path.unlink()
+
+    @contextmanager
+    def explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, sqlite3.DatabaseError) as error:
+            if getattr(error, "sqlite_errorname", None) == "SQLITE_BUSY":
+                raise StorageError(
+                    f"another Headway is using the data folder {self.path}; stop it, or give this "
+                    "one a folder of its own"
+                ) from None
+            cause = getattr(error, "strerror", None) or error
+            raise StorageError(f"cannot use the data folder {self.path}: {cause}") from None
+
+    def _migrate(self, index: sqlite3.Connection) -> None:
+        (version,) = index.execute("PRAGMA user_version").fetchone()
+        if version > len(MIGRATIONS):
+            raise StorageError(
+                f"the data folder {self.path} is from a newer version of Headway: its format is "
+                f"{version}, and this one reads up to {len(MIGRATIONS)}; upgrade, or use another"
+            )
+        index.executescript(
+            "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; BEGIN EXCLUSIVE; COMMIT"
+        )
+        for reached, script in enumerate(MIGRATIONS[version:], version + 1):
+            index.executescript(f"BEGIN; {script}; PRAGMA user_version = {reached}; COMMIT")
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,111 @@
+"""Reads OpenAI's batch input: one request to a line."""
+
+import re
+import reprlib
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic_core import from_json
+
+from headway.exceptions import InvalidRequest
+from headway.jobs.text import BadLine, Clipped, lines, open_text
+from headway.protocols.openai.errors import ErrorReply
+from headway.protocols.parsing import MAX_BODY_BYTES, Json, check_complexity
+from headway.protocols.routes import METHODS
+
+MAX_LINES = 1_000_000
+MAX_ID_LENGTH = 512
+
+_CUSTOM_ID = re.compile(r'"custom_id"\s*:\s*("(?:[^"\\]|\\.){1,3072}")')
+_TOO_LARGE = f"the line is larger than the limit of {MAX_BODY_BYTES >> 20} MiB"
+
+
+@dataclass(frozen=True)
+class Entry:
+    number: int
+    custom_id: str
+    body: Json | ErrorReply
+    """A body past the limits of a request fails alone, as it would over HTTP."""
+    url: str | None = None
+
+
+def read_entries(path: Path, endpoint: str | None) -> Iterator[Entry | BadLine]:
+    """Without an `endpoint`, the first line's is taken. It does not look for repeated ids."""
+    count = 0
+    with open_text(path) as file:
+        try:
+            for number, line in lines(file, MAX_BODY_BYTES):
+                if line.isspace() or not line:
+                    continue
+                if (count := count + 1) > MAX_LINES:
+                    cause = f"a batch may have at most {MAX_LINES:,} requests; split the file"
+                    raise BadLine(number, "too_many_tasks", cause)
+                try:
+                    yield (entry := _entry(number, line, endpoint))
+                    endpoint = endpoint or entry.url
+                except BadLine as fault:
+                    yield fault
+        except BadLine as fault:
+            yield fault
+            return
+    if not count:
+        yield BadLine(None, "empty_file", "the file has no requests")
+
+
+def parse_object(number: int, line: str | bytes) -> Json:
+    try:
+        value = from_json(line, allow_inf_nan=False)
+    except ValueError as error:
+        cause = re.sub(r" at line \d+ column", " at column", str(error))
+        raise _not_an_object(number, f"is not valid JSON ({cause})") from None
+    if not isinstance(value, dict):
+        raise _not_an_object(number, f"is {reprlib.repr(value)}")
+    return value
+
+
+def _not_an_object(number: int, problem: str) -> BadLine:
+    cause = f"each line must hold one whole JSON object, and this {problem}"
+    return BadLine(number, "invalid_json_line", cause)
+
+
+def _entry(number: int, line: str, endpoint: str | None) -> Entry:
+    if isinstance(line, Clipped) or len(raw := line.encode()) > MAX_BODY_BYTES:
+        return _unparsed(number, line, ErrorReply(413, _TOO_LARGE))
+    try:
+        check_complexity(raw)
+    except InvalidRequest as error:
+        return _unparsed(number, line, ErrorReply.of(error))
+
+    request = parse_object(number, raw)
+
+    def require(field: str, holds: bool, rule: str, code: str = "invalid_parameter") -> None:
+        if field not in request and not holds:
+            raise BadLine(number, "missing_required_parameter", f"{field} is required", field)
+        if not holds:
+            got = reprlib.repr(request[field])
+            raise BadLine(number, code, f"{field} must be {rule}; got {got}", field)
+
+    require(
+        "custom_id", _is_id(request.get("custom_id")), f"1 to {MAX_ID_LENGTH} characters of text"
+    )
+    require("method", request.get("method", "POST") in ("POST", "post"), "POST", "invalid_method")
+    url, urls = request.get("url"), [endpoint] if endpoint else list(METHODS)
+    rule = f"the batch's endpoint, {endpoint}" if endpoint else f"one of {', '.join(urls)}"
+    require("url", url is None or url in urls, rule, "mismatched_endpoint")
+    require("body", isinstance(request.get("body"), dict), "a JSON object")
+    return Entry(number, request["custom_id"], request["body"], url)
+
+
+def _unparsed(number: int, line: str, refusal: ErrorReply) -> Entry:
+    """Quotes within strings are escaped, so the pattern can match only a key."""
+    if line.lstrip().startswith("{") and (found := _CUSTOM_ID.search(line)):
+        with suppress(ValueError):
+            if _is_id(custom_id := from_json(found[1].encode())):
+                return Entry(number, custom_id, refusal)
+    raise _not_an_object(number, f"has no custom_id, and {refusal.message}")
+
+
+def _is_id(value: object) -> bool:
+    return isinstance(value, str) and 0 < len(value) <= MAX_ID_LENGTH

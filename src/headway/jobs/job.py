@@ -1,0 +1,145 @@
+"""One batch's life, from wherever it had come to."""
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
+
+from headway.deployments.directory import Directory
+from headway.hosting.catalogue import Catalogue
+from headway.jobs.answering import Answering
+from headway.jobs.checking import Malformed, check
+from headway.jobs.output import write_files
+from headway.jobs.pace import Pace
+from headway.jobs.pauses import Pauses
+from headway.jobs.records import Batch, File, Status, now
+from headway.jobs.sending import Sender
+from headway.jobs.spool import Spool
+from headway.jobs.store import Store
+from headway.protocols.routes import METHODS, ROUTES
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Workshop:
+    """What all jobs share."""
+
+    store: Store
+    directory: Directory
+    sender: Sender
+    must_yield: Callable[[], bool]
+    long_work: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(2))
+    """Passes over whole files must leave threads for the short work."""
+
+
+class Job:
+    def __init__(self, batch: Batch, shop: Workshop) -> None:
+        self._batch = batch
+        self._shop = shop
+        self._folder = shop.store.folder
+        self._pauses = Pauses(batch.id)
+        self._spool: Spool | None = None
+        self._saving = asyncio.Lock()
+        self._answering: Answering | None = None
+
+    @property
+    def batch(self) -> Batch:
+        """As it is now."""
+        if self._batch.has_ended:
+            return self._batch
+        tally = self._spool.tally if self._spool else self._batch.tally
+        return replace(self._batch, tally=tally, problems=self._pauses.problems)
+
+    async def open_spool(self) -> None:
+        if self._batch.in_progress_at and not self._spool:
+            self._spool = await asyncio.to_thread(Spool, self._folder, self._batch.id)
+
+    async def run(self) -> None:
+        try:
+            if self._batch.in_progress_at is None:
+                await self._check()
+            if not self._batch.has_ended:
+                await self._pauses.until_stored(self.open_spool)
+                assert self._spool
+                await self._answer(self._spool)
+                await self._finish(self._spool)
+        finally:
+            if self._spool:
+                await asyncio.to_thread(self._spool.close)
+        await asyncio.to_thread(self._folder.remove_spool, self._batch.id)
+
+    async def cancel(self) -> None:
+        async with self._saving:
+            if self._batch.status in ("validating", "in_progress"):
+                await self._save(status="cancelling", cancelling_at=now())
+                if self._answering:
+                    self._answering.stop()
+
+    async def _check(self) -> None:
+        kind = ROUTES[METHODS[self._batch.endpoint]].kind
+        catalogue = Catalogue(self._shop.directory)  # for the checking thread alone
+
+        def find_model(name: str | None) -> str:
+            return str(catalogue.model(self._batch.model or name, kind).card["id"])
+
+        try:
+            model = await self._long(
+                lambda pace: check(self._batch, self._folder, find_model, pace)
+            )
+        except Malformed as error:
+            await self._advance("failed", problems=error.problems)
+        else:
+            await self._advance("in_progress", model=model)
+        await self._pauses.on_disk(self._shop.store.release_input, self._batch.input_file_id)
+
+    async def _answer(self, spool: Spool) -> None:
+        seconds = self._batch.expires_at - time.time()
+        if self._batch.status == "in_progress" and seconds > 0:
+            self._answering = Answering(self._batch, spool, self._shop.sender, self._pauses)
+            await self._answering.run(seconds)
+        self._pauses.end("model_unavailable")
+
+    async def _finish(self, spool: Spool) -> None:
+        tally = spool.tally
+        if self._batch.status == "in_progress":
+            await self._advance("finalizing")
+        ending: Status = "completed" if tally.completed + tally.failed == tally.total else "expired"
+        if self._batch.status == "cancelling":
+            ending = "cancelled"
+        files = await self._long(
+            lambda pace: write_files(self._batch, ending, spool, self._folder, pace)
+        )
+        await self._advance(
+            ending,
+            list(files.values()),
+            tally=replace(tally, failed=tally.total - tally.completed),
+            **{f"{kind}_file_id": file.id for kind, file in files.items()},
+        )
+
+    async def _long(self, work: Callable[[Pace], T]) -> T:
+        async def attempt() -> T:
+            async with self._shop.long_work:
+                return await asyncio.to_thread(work, Pace(self._shop.must_yield))
+
+        return await self._pauses.until_stored(attempt)
+
+    async def _advance(self, status: Status, outputs: Sequence[File] = (), **changes: Any) -> None:
+        """A batch that is being cancelled keeps that status until it ends."""
+
+        async def attempt() -> None:
+            async with self._saving:
+                stays = self._batch.status == "cancelling" and status in _ON_THE_WAY
+                stamp = {f"{status}_at": now(), "status": "cancelling" if stays else status}
+                await self._save(outputs, **changes, **stamp)
+
+        await self._pauses.until_stored(attempt)
+
+    async def _save(self, outputs: Sequence[File] = (), **changes: Any) -> None:
+        batch = replace(self._batch, **changes)
+        await asyncio.to_thread(self._shop.store.save_batch, batch, outputs)
+        self._batch = batch
+
+
+_ON_THE_WAY = ("in_progress", "finalizing")

@@ -1,0 +1,138 @@
+"""Files and batches as they are stored, and as OpenAI's API shows them."""
+
+import secrets
+import time
+from dataclasses import asdict, dataclass, field, fields
+from typing import Literal, Self
+
+from headway.protocols.parsing import Json
+
+Status = Literal[
+    "validating",
+    "failed",
+    "in_progress",
+    "finalizing",
+    "completed",
+    "expired",
+    "cancelling",
+    "cancelled",
+]
+ENDED = ("failed", "completed", "expired", "cancelled")
+ID_PATTERN = r"(file-|batch_)[0-9a-f]{24}"
+
+
+def now() -> int:
+    return int(time.time())
+
+
+def new_file_id() -> str:
+    return f"file-{secrets.token_hex(12)}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class File:
+    id: str
+    tenant: str
+    filename: str
+    """Only ever shown. The content is stored under the id."""
+    purpose: str
+    bytes: int
+    created_at: int = field(default_factory=now)
+    lifetime: int | None = None
+
+    @property
+    def expires_at(self) -> int | None:
+        return self.lifetime and self.created_at + self.lifetime
+
+    def render(self) -> Json:
+        shown = {name: getattr(self, name) for name in _SHOWN_OF_FILE}
+        return shown | {"object": "file", "status": "processed"}
+
+
+_SHOWN_OF_FILE = ("id", "bytes", "created_at", "expires_at", "filename", "purpose")
+
+
+@dataclass(frozen=True)
+class Tally:
+    total: int = 0
+    completed: int = 0
+    failed: int = 0
+    input_tokens: int = 0
+    cached_tokens: int = 0
+    output_tokens: int = 0
+    reasoning_tokens: int = 0
+
+    @property
+    def mean_cost(self) -> float:
+        """The tokens that were computed for a line."""
+        computed = self.input_tokens - self.cached_tokens + self.output_tokens
+        return max(1, computed / max(1, self.completed))
+
+    def __add__(self, other: Self) -> "Tally":
+        return Tally(*map(sum, zip(vars(self).values(), vars(other).values(), strict=True)))
+
+    def render(self) -> Json:
+        return {
+            "request_counts": {n: getattr(self, n) for n in ("total", "completed", "failed")},
+            "usage": {
+                "input_tokens": self.input_tokens,
+                "input_tokens_details": {"cached_tokens": self.cached_tokens},
+                "output_tokens": self.output_tokens,
+                "output_tokens_details": {"reasoning_tokens": self.reasoning_tokens},
+                "total_tokens": self.input_tokens + self.output_tokens,
+            },
+        }
+
+
+@dataclass(frozen=True)
+class Problem:
+    code: str
+    message: str
+    line: int | None = None
+    param: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Batch:
+    id: str = field(default_factory=lambda: f"batch_{secrets.token_hex(12)}")
+    tenant: str
+    endpoint: str
+    input_file_id: str
+    completion_window: str
+    metadata: dict[str, str] | None
+    output_lifetime: int | None
+    status: Status = "validating"
+    model: str | None = None
+    """Before the check, the one that was asked for in place of the lines' own."""
+    output_file_id: str | None = None
+    error_file_id: str | None = None
+    tally: Tally = Tally()
+    """Until the batch ends, its spool has the current one."""
+    problems: tuple[Problem, ...] = ()
+    created_at: int
+    expires_at: int
+    in_progress_at: int | None = None
+    """Set once the spool is whole, even if the batch has been cancelled by then."""
+    finalizing_at: int | None = None
+    completed_at: int | None = None
+    failed_at: int | None = None
+    expired_at: int | None = None
+    cancelling_at: int | None = None
+    cancelled_at: int | None = None
+
+    @property
+    def has_ended(self) -> bool:
+        return self.status in ENDED
+
+    def render(self) -> Json:
+        names = (each.name for each in fields(self) if each.name not in _NOT_SHOWN)
+        errors = {"object": "list", "data": [asdict(problem) for problem in self.problems]}
+        return {
+            "object": "batch",
+            **{name: getattr(self, name) for name in names},
+            **self.tally.render(),
+            "errors": errors if self.problems else None,
+        }
+
+
+_NOT_SHOWN = {"tenant", "output_lifetime", "tally", "problems"}

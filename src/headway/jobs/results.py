@@ -1,0 +1,92 @@
+"""The lines of OpenAI's batch output."""
+
+import json
+import re
+from dataclasses import dataclass
+
+from pydantic_core import to_json
+
+from headway.jobs.records import Tally
+from headway.protocols.openai.errors import ErrorReply
+from headway.protocols.parsing import Json
+
+_BREAKS = {b"\n": b" ", b"\r": b" "} | {
+    char.encode(): b"\\u%04x" % ord(char) for char in "\x85\u2028\u2029"
+}
+"""Some readers end a line at any of these."""
+_USAGE = b'"usage"'
+_FAILED = Tally(failed=1)
+
+
+@dataclass(frozen=True)
+class Result:
+    number: int
+    text: bytes
+    """A whole line, with its end."""
+    tally: Tally
+
+
+@dataclass(frozen=True)
+class Place:
+    """Of a request in its batch."""
+
+    batch_id: str
+    number: int
+    custom_id: str
+
+    def answered(self, reply: bytes, truncated_inputs: int) -> Result:
+        notice = {"truncated_inputs": truncated_inputs} if truncated_inputs else {}
+        return self._result(self._response(200, reply, notice), None, _usage(reply))
+
+    def refused(self, reply: ErrorReply) -> Result:
+        body = reply.render()
+        error = {"code": reply.code or body["error"]["type"], "message": reply.message}
+        return self._result(self._response(reply.status, to_json(body), {}), error, _FAILED)
+
+    def skipped(self, code: str, message: str) -> Result:
+        return self._result(b"null", {"code": code, "message": message}, _FAILED)
+
+    @property
+    def _name(self) -> str:
+        """Within a batch, these sort into the input's order."""
+        return f"req_{self.batch_id.removeprefix('batch_')}_{self.number:010}"
+
+    def _response(self, status: int, body: bytes, others: Json) -> bytes:
+        head = to_json({"status_code": status, "request_id": self._name, **others})
+        return b'%b,"body":%b}' % (head[:-1], body)
+
+    def _result(self, response: bytes, error: Json | None, tally: Tally) -> Result:
+        head = to_json({"id": f"batch_{self._name}", "custom_id": self.custom_id})
+        text = b'%b,"response":%b,"error":%b}' % (head[:-1], response, to_json(error))
+        return Result(self.number, one_line(text), tally)
+
+
+def one_line(text: bytes) -> bytes:
+    """JSON as a line of a file."""
+    for character, spelling in _BREAKS.items():
+        text = text.replace(character, spelling)
+    return text + b"\n"
+
+
+def _usage(reply: bytes) -> Tally:
+    """Parses only the usage, since the rest may be megabytes of vectors."""
+    rest = reply[reply.rfind(_USAGE) + len(_USAGE) :][:2048].decode(errors="replace")
+    try:
+        usage, _ = json.JSONDecoder().raw_decode(re.sub(r"^\s*:\s*", "", rest))
+    except ValueError:
+        usage = None
+    return Tally(
+        completed=1,
+        input_tokens=_count(usage, "prompt_tokens") or _count(usage, "input_tokens"),
+        cached_tokens=_count(usage, "prompt_tokens_details", "cached_tokens")
+        or _count(usage, "input_tokens_details", "cached_tokens"),
+        output_tokens=_count(usage, "completion_tokens") or _count(usage, "output_tokens"),
+        reasoning_tokens=_count(usage, "completion_tokens_details", "reasoning_tokens")
+        or _count(usage, "output_tokens_details", "reasoning_tokens"),
+    )
+
+
+def _count(value: object, *path: str) -> int:
+    for key in path:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value if isinstance(value, int) and 0 <= value < 2**32 else 0

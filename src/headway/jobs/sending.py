@@ -1,0 +1,76 @@
+"""Sends jobs' lines to models, as ordinary requests."""
+
+import asyncio
+from collections import defaultdict
+from dataclasses import dataclass
+
+from pydantic_core import from_json
+
+from headway.exceptions import HeadwayError, RaySystemError
+from headway.hosting.catalogue import Catalogue, ServedModel
+from headway.jobs.records import Batch
+from headway.jobs.results import Result
+from headway.jobs.spool import Line
+from headway.protocols.openai.errors import ErrorReply, ModelNotFound
+from headway.protocols.routes import METHODS
+from headway.scheduling.shares import Shares
+from headway.urgency import Urgency, adopt_urgency
+
+_MORE_THAN_ROOM = 128
+
+
+@dataclass(frozen=True)
+class Later:
+    """The line is not at fault, and should be sent again."""
+
+    cause: str
+
+
+class Sender:
+    """A tenant's jobs share each model here. Among tenants, its engine decides."""
+
+    def __init__(self, catalogue: Catalogue) -> None:
+        self._catalogue = catalogue
+        self._shares = defaultdict[tuple[str, str], Shares[asyncio.Event]](Shares)
+
+    def appetite(self, line: Line) -> int:
+        """How many such lines a job should have unrecorded, so that some are always waiting."""
+        model = self._catalogue.models.get(line.model)
+        return _MORE_THAN_ROOM + (model.room if model else 0)
+
+    async def send(self, batch: Batch, line: Line, expected_cost: float) -> Result | Later:
+        """Call it in a task of the line's own."""
+        adopt_urgency(Urgency().override("bulk", tenant=batch.tenant))
+        try:
+            model = self._catalogue.model(line.model)
+        except ModelNotFound as error:  # as after a restart with other models
+            return Later(str(error))
+        try:
+            return await self._in_turn(batch, line, model, expected_cost)
+        except HeadwayError as error:
+            reply = ErrorReply.of(error)
+            if reply.status in (429, 503) or isinstance(error, RaySystemError):
+                return Later(reply.message)
+            return line.place.refused(reply)
+
+    async def _in_turn(
+        self, batch: Batch, line: Line, model: ServedModel, expected: float
+    ) -> Result:
+        shares, turn, cost = self._shares[batch.tenant, line.model], asyncio.Event(), None
+        shares.add(turn, batch.id, expected)
+        try:
+            self._release(shares, line)
+            await turn.wait()
+            model = self._catalogue.models.get(line.model, model)
+            reply = await model.respond(METHODS[batch.endpoint], from_json(line.body), line.body)
+            result = line.place.answered(*reply)
+            cost = result.tally.mean_cost
+            return result
+        finally:
+            shares.remove(turn, cost)
+            self._release(shares, line)
+
+    def _release(self, shares: Shares[asyncio.Event], line: Line) -> None:
+        model = self._catalogue.models.get(line.model)
+        for turn in shares.release(model.room if model else 0):
+            turn.set()

@@ -1,0 +1,117 @@
+"""All of a server's batch jobs."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from contextvars import Context
+
+from headway.deployments.directory import Directory
+from headway.exceptions import InvalidRequest, Overloaded, StorageError
+from headway.hosting.catalogue import Catalogue
+from headway.jobs.job import Job, Workshop
+from headway.jobs.pace import Pace, Stopped
+from headway.jobs.records import Batch, now
+from headway.jobs.sending import Sender
+from headway.jobs.store import Page, Store
+from headway.protocols.openai.batches import BatchBody, BatchesQuery, window_seconds
+from headway.protocols.openai.errors import Conflict
+
+logger = logging.getLogger("headway.serve")
+
+MAX_UNENDED = 256
+"""Each keeps two files open."""
+
+
+class Jobs:
+    """Use it on one event loop, within `running`."""
+
+    def __init__(self, store: Store, directory: Directory) -> None:
+        self.store = store
+        self._shop = Workshop(store, directory, Sender(Catalogue(directory)), self._must_yield)
+        self._jobs: dict[str, Job] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._is_stopping = False
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Resumes what was unfinished. What is unfinished afterwards waits for the next start."""
+        if self.store.is_open:
+            for batch in await asyncio.to_thread(self.store.unended):
+                job = Job(batch, self._shop)
+                with suppress(StorageError):  # the job will pause, and say why
+                    await job.open_spool()  # so that its counts never seem to go back
+                self._start(job)
+        try:
+            yield
+        finally:
+            self._is_stopping = True
+            for task in self._tasks:
+                task.cancel()
+            await asyncio.gather(*self._tasks, return_exceptions=True)
+            await asyncio.to_thread(self.store.close)
+
+    def pace(self) -> Pace:
+        return Pace(self._must_yield)
+
+    async def create(self, body: BatchBody, tenant: str) -> Batch:
+        file = await asyncio.to_thread(self.store.file, body.input_file_id, tenant, "input_file_id")
+        if file.purpose != "batch":
+            raise InvalidRequest(
+                f"input_file_id must name a file with the purpose batch; got {file.purpose}",
+                "input_file_id",
+            )
+        if len(self._jobs) >= MAX_UNENDED:
+            raise Overloaded(f"{MAX_UNENDED} batches are unfinished; wait for one, or cancel one")
+        batch = Batch(
+            tenant=tenant,
+            endpoint=body.endpoint,
+            input_file_id=file.id,
+            completion_window=body.completion_window,
+            model=body.model,
+            metadata=body.metadata,
+            output_lifetime=body.output_expires_after.seconds
+            if body.output_expires_after
+            else None,
+            created_at=(created := now()),
+            expires_at=created + window_seconds(body.completion_window),
+        )
+        await asyncio.to_thread(self.store.add_batch, batch)
+        self._start(Job(batch, self._shop))
+        return batch
+
+    async def batch(self, id: str, tenant: str) -> Batch:
+        if (job := self._jobs.get(id)) and job.batch.tenant == tenant:
+            return job.batch
+        return await asyncio.to_thread(self.store.batch, id, tenant)
+
+    async def batches(self, tenant: str, query: BatchesQuery) -> Page[Batch]:
+        jobs = dict(self._jobs)
+        stored, has_more = await asyncio.to_thread(self.store.batches, tenant, query)
+        return Page([jobs[each.id].batch if each.id in jobs else each for each in stored], has_more)
+
+    async def cancel(self, id: str, tenant: str) -> Batch:
+        if (job := self._jobs.get(id)) and job.batch.tenant == tenant:
+            await job.cancel()
+        batch = await self.batch(id, tenant)
+        if batch.status not in ("cancelling", "cancelled"):
+            raise Conflict(f"the batch is {batch.status}, so it cannot be cancelled")
+        return batch
+
+    def _start(self, job: Job) -> None:
+        async def run() -> None:
+            try:
+                await job.run()
+            except Exception:
+                logger.exception("The batch %s has stopped until the next start.", job.batch.id)
+            else:
+                del self._jobs[job.batch.id]
+
+        self._jobs[job.batch.id] = job
+        self._tasks.add(task := asyncio.create_task(run(), context=Context()))
+        task.add_done_callback(self._tasks.discard)
+
+    def _must_yield(self) -> bool:
+        if self._is_stopping:
+            raise Stopped
+        return self._shop.directory.has_urgent_calls()

@@ -1,0 +1,147 @@
+"""One running batch's requests and results, in a database that goes when the batch ends."""
+
+import sqlite3
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing, contextmanager
+from threading import Lock
+from typing import NamedTuple
+
+from pydantic import TypeAdapter
+
+from headway.jobs.folder import Folder, connect
+from headway.jobs.records import Tally
+from headway.jobs.results import Place, Result
+
+_SCHEMA = """
+PRAGMA journal_mode = OFF;
+PRAGMA synchronous = OFF;
+CREATE TABLE requests (
+    number INTEGER PRIMARY KEY, custom_id TEXT UNIQUE, prefix BLOB, model TEXT, body BLOB
+);
+CREATE INDEX sending_order ON requests (prefix);
+CREATE TABLE results (number INTEGER PRIMARY KEY, failed INTEGER, text BLOB);
+CREATE TABLE tally (record TEXT);
+"""
+_TALLY = TypeAdapter(Tally)
+_PAGE_LINES, _PAGE_BYTES = 64, 2**20
+
+
+class Line(NamedTuple):
+    place: Place
+    prefix: bytes
+    """Lines that start alike sort together by it."""
+    model: str
+    body: bytes
+
+
+class SpoolBuilder:
+    """It keeps no journal, since a spool that was cut short is built again."""
+
+    def __init__(self, database: sqlite3.Connection) -> None:
+        self.tally = Tally()
+        self._database = database
+
+    def add(self, line: Line) -> int | None:
+        """Returns the number of an earlier line with the same id, if there is one."""
+        custom_id = line.place.custom_id
+        row = line.place.number, custom_id, line.prefix, line.model, line.body
+        database = self._database
+        if database.execute("INSERT OR IGNORE INTO requests VALUES (?, ?, ?, ?, ?)", row).rowcount:
+            return None
+        earlier = database.execute("SELECT number FROM requests WHERE custom_id = ?", (custom_id,))
+        return int(earlier.fetchone()[0])
+
+    def record(self, result: Result) -> None:
+        self.tally = _record(self._database, [result], self.tally)
+
+
+@contextmanager
+def building(folder: Folder, batch_id: str) -> Iterator[SpoolBuilder]:
+    """The spool is on the disk after the block, or else gone."""
+    with folder.explained():
+        folder.remove_spool(batch_id)
+        try:
+            with closing(connect(folder.spool(batch_id))) as database:
+                database.executescript(_SCHEMA)
+                yield (builder := SpoolBuilder(database))
+                database.execute("INSERT INTO tally VALUES (?)", (_TALLY.dump_json(builder.tally),))
+                database.commit()
+            folder.settle(folder.spool(batch_id))
+        except BaseException:
+            folder.remove_spool(batch_id)
+            raise
+
+
+class Spool:
+    """Methods block, suit any thread, and raise `StorageError`.
+
+    A result survives the process's death once it is recorded. A power cut may undo the latest,
+    whose lines then run again.
+    """
+
+    def __init__(self, folder: Folder, batch_id: str) -> None:
+        self._folder = folder
+        self._batch_id = batch_id
+        self._lock = Lock()
+        with folder.explained():
+            self._database = connect(folder.spool(batch_id))
+            try:
+                self._database.executescript(
+                    "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;"
+                    " PRAGMA cache_size = -256"
+                )
+                (record,) = self._database.execute("SELECT record FROM tally").fetchone()
+            except BaseException:
+                self._database.close()
+                raise
+        self.tally = _TALLY.validate_json(record)
+
+    def close(self) -> None:
+        with self._lock:
+            self._database.close()
+
+    def unanswered(self, after: Line | None) -> list[Line]:
+        """The next few, in the order of sending."""
+        cursor = (after.prefix, after.place.number) if after else (b"", 0)
+        page, size = list[Line](), 0
+        select = (
+            "SELECT number, custom_id, prefix, model, body FROM requests WHERE {}"
+            " AND number NOT IN (SELECT number FROM results) ORDER BY prefix, number LIMIT {}"
+        )
+        with self._transaction() as database:
+            # As one comparison of pairs, it would scan all lines of a prefix for every page.
+            for condition in ("prefix = ? AND number > ?", "prefix > ? AND ? >= 0"):
+                rows = database.execute(select.format(condition, _PAGE_LINES), cursor)
+                for number, custom_id, *rest in rows:
+                    page.append(Line(Place(self._batch_id, number, custom_id), *rest))
+                    size += len(page[-1].body)
+                    if size >= _PAGE_BYTES or len(page) == _PAGE_LINES:
+                        return page
+        return page
+
+    def record(self, results: Sequence[Result]) -> None:
+        with self._transaction() as database:
+            tally = _record(database, results, self.tally)
+            database.execute("UPDATE tally SET record = ?", (_TALLY.dump_json(tally),))
+        self.tally = tally
+
+    def outcomes(self) -> Generator[tuple[bool, bytes] | Place, None, None]:
+        """In the input's order: whether a line failed and its text, or its place if it has none."""
+        with self._transaction() as database:
+            rows = database.execute(
+                "SELECT number, custom_id, failed, text FROM requests"
+                " LEFT JOIN results USING (number) ORDER BY number"
+            )
+            for number, custom_id, failed, text in rows:
+                yield (failed, text) if text else Place(self._batch_id, number, custom_id)
+
+    @contextmanager
+    def _transaction(self) -> Iterator[sqlite3.Connection]:
+        with self._lock, self._folder.explained(), self._database as database:
+            yield database
+
+
+def _record(database: sqlite3.Connection, results: Sequence[Result], tally: Tally) -> Tally:
+    rows = [(result.number, result.tally.failed, result.text) for result in results]
+    database.executemany("INSERT INTO results VALUES (?, ?, ?)", rows)
+    return sum((result.tally for result in results), tally)

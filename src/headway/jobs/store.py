@@ -1,0 +1,177 @@
+"""The index of files and batches. A change is on the disk when its method returns."""
+
+import os
+import sqlite3
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from threading import RLock
+from typing import BinaryIO, Generic, NamedTuple, TypeVar
+
+from pydantic import TypeAdapter
+
+from headway.jobs.folder import Folder, default_path
+from headway.jobs.records import Batch, File, now
+from headway.protocols.openai.batches import BatchesQuery, FilesQuery
+from headway.protocols.openai.errors import NotFound
+
+T = TypeVar("T")
+_FILE, _BATCH = TypeAdapter(File), TypeAdapter(Batch)
+
+
+class Page(NamedTuple, Generic[T]):
+    items: list[T]
+    has_more: bool
+
+
+class Store:
+    """Methods block, suit any thread, and raise `StorageError`. The first opens the folder."""
+
+    def __init__(self, folder: Folder) -> None:
+        self.folder = folder
+        self._index: sqlite3.Connection | None = None
+        self._lock = RLock()
+
+    @property
+    def is_open(self) -> bool:
+        return self._index is not None
+
+    def open(self) -> sqlite3.Connection:
+        with self._lock:
+            if self._index is None:
+                self._index = self.folder.open_index()
+                with self._transaction() as index:
+                    kept = index.execute("SELECT id FROM files WHERE record IS NOT NULL")
+                    wanted = {id for (id,) in kept} | self._inputs_in_use()
+                    self.folder.sweep(wanted | {batch.id for batch in self.unended()})
+            return self._index
+
+    def close(self) -> None:
+        with self._lock:
+            if self._index:
+                self._index.close()
+
+    def add_file(self, file: File) -> None:
+        with self._transaction() as index:
+            _insert(index, file)
+
+    def file(self, id: str, tenant: str, field: str = "file_id") -> File:
+        self._expire_files()
+        with self._transaction() as index:
+            query = "SELECT record FROM files WHERE id = ? AND tenant = ? AND record IS NOT NULL"
+            for (record,) in index.execute(query, (id, tenant)):
+                return _FILE.validate_json(record)
+        raise NotFound(f"there is no file {id!r:.100}", field)
+
+    def open_content(self, id: str, tenant: str) -> tuple[File, BinaryIO]:
+        with self._transaction():
+            return self.file(id, tenant), self.folder.content(id).open("rb")
+
+    def files(self, tenant: str, query: FilesQuery) -> Page[File]:
+        self._expire_files()
+        sign = "<" if query.order == "desc" else ">"
+        with self._transaction() as index:
+            rows = index.execute(
+                "SELECT record FROM files WHERE tenant = :tenant AND record IS NOT NULL"
+                " AND (:purpose IS NULL OR purpose = :purpose)"
+                f" AND (:serial IS NULL OR serial {sign} :serial)"
+                f" ORDER BY serial {query.order} LIMIT :limit + 1",
+                {**vars(query), **_cursor(index, "files", tenant, query.after)},
+            )
+            return _page([_FILE.validate_json(record) for (record,) in rows], query.limit)
+
+    def delete_file(self, id: str, tenant: str) -> None:
+        with self._lock:
+            self._delete(self.file(id, tenant).id)
+
+    def release_input(self, file_id: str) -> None:
+        """Removes a deleted file's content, unless a batch has yet to read it."""
+        with self._transaction() as index:
+            gone = index.execute("SELECT 1 FROM files WHERE id = ? AND record IS NULL", (file_id,))
+            if gone.fetchone() and file_id not in self._inputs_in_use():
+                self.folder.content(file_id).unlink(missing_ok=True)
+
+    def add_batch(self, batch: Batch) -> None:
+        with self._lock:
+            self.file(batch.input_file_id, batch.tenant, "input_file_id")
+            self.save_batch(batch)
+
+    def save_batch(self, batch: Batch, outputs: Sequence[File] = ()) -> None:
+        with self._transaction() as index:
+            for file in outputs:
+                _insert(index, file)
+            index.execute(
+                "INSERT INTO batches VALUES (NULL, ?, ?, ?, ?) ON CONFLICT (id)"
+                " DO UPDATE SET has_ended = excluded.has_ended, record = excluded.record",
+                (batch.id, batch.tenant, batch.has_ended, _BATCH.dump_json(batch).decode()),
+            )
+
+    def batch(self, id: str, tenant: str) -> Batch:
+        with self._transaction() as index:
+            query = "SELECT record FROM batches WHERE id = ? AND tenant = ?"
+            for (record,) in index.execute(query, (id, tenant)):
+                return _BATCH.validate_json(record)
+        raise NotFound(f"there is no batch {id!r:.100}", "batch_id")
+
+    def batches(self, tenant: str, query: BatchesQuery) -> Page[Batch]:
+        with self._transaction() as index:
+            rows = index.execute(
+                "SELECT record FROM batches WHERE tenant = :tenant"
+                " AND (:serial IS NULL OR serial < :serial) ORDER BY serial DESC LIMIT :limit + 1",
+                {"limit": query.limit, **_cursor(index, "batches", tenant, query.after)},
+            )
+            return _page([_BATCH.validate_json(record) for (record,) in rows], query.limit)
+
+    def unended(self) -> list[Batch]:
+        with self._transaction() as index:
+            rows = index.execute("SELECT record FROM batches WHERE NOT has_ended ORDER BY serial")
+            return [_BATCH.validate_json(record) for (record,) in rows]
+
+    def _inputs_in_use(self) -> set[str]:
+        return {batch.input_file_id for batch in self.unended() if batch.in_progress_at is None}
+
+    def _expire_files(self) -> None:
+        with self._transaction() as index:
+            due = index.execute("SELECT id FROM files WHERE expires_at <= ?", (now(),)).fetchall()
+        for (id,) in due:
+            self._delete(id)
+
+    def _delete(self, file_id: str) -> None:
+        """The row stays, so that a client that deletes as it lists keeps its place."""
+        with self._transaction() as index:
+            index.execute(
+                "UPDATE files SET record = NULL, expires_at = NULL WHERE id = ?", (file_id,)
+            )
+        self.release_input(file_id)
+
+    @contextmanager
+    def _transaction(self) -> Iterator[sqlite3.Connection]:
+        with self._lock, self.folder.explained(), self.open() as index:
+            yield index
+
+
+def store_for(data_dir: Path | None, port: int) -> Store:
+    """A default folder is made only when it is needed. Any other is claimed at once."""
+    store = Store(Folder(data_dir.expanduser().absolute() if data_dir else default_path(port)))
+    if data_dir or os.path.exists(store.folder.path):  # noqa: PTH110 - the home may be unreadable
+        store.open()
+    return store
+
+
+def _insert(index: sqlite3.Connection, file: File) -> None:
+    row = file.id, file.tenant, file.purpose, file.expires_at, _FILE.dump_json(file).decode()
+    index.execute("INSERT INTO files VALUES (NULL, ?, ?, ?, ?, ?)", row)
+
+
+def _cursor(
+    index: sqlite3.Connection, table: str, tenant: str, after: str | None
+) -> dict[str, object]:
+    query = f"SELECT serial FROM {table} WHERE id = ? AND tenant = ?"
+    row = index.execute(query, (after, tenant)).fetchone()
+    if after and not row:
+        raise NotFound(f"after must be an id from this list; got {after!r:.100}", "after")
+    return {"tenant": tenant, "serial": row and row[0]}
+
+
+def _page(items: list[T], limit: int) -> Page[T]:
+    return Page(items[:limit], len(items) > limit)

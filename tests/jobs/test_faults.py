@@ -1,0 +1,122 @@
+import random
+import sqlite3
+import subprocess
+import time
+from contextlib import closing
+from pathlib import Path
+
+import httpx
+import pytest
+
+from headway.exceptions import StorageError
+from headway.jobs import folder
+from headway.jobs.store import store_for
+from tests.jobs.batches import done, ids, outcome, request, submit, text, wait
+from tests.server.process import run_headway, serving, serving_all
+
+
+def test_every_line_comes_out_once_though_the_server_is_killed_20_times(tiny_model, tmp_path):
+    draw, flag = random.Random(7), f"--data-dir={tmp_path}"
+    requests = [
+        request(n, echo=True, max_tokens=24, **({"n": 0} if n % 9 == 0 else {}))
+        for n in range(3000)
+    ]
+    # The first kills land in the check, and the last as the files are written.
+    marks = [0, 0, *sorted(draw.sample(range(400, 2600), 17)), 3000]
+    batch = None
+    for mark in marks:
+        with serving(tiny_model, flag) as server:
+            batch = batch or submit(server, requests)
+            assert done(server.openai.batches.retrieve(batch.id)) >= done(batch)
+            batch = wait(server, batch, lambda now, mark=mark: done(now) >= mark)
+            time.sleep(draw.random() / 100)
+            server.process.kill()
+
+    with serving(tiny_model, flag) as server:
+        batch, output, errors = outcome(server, batch)
+    assert (batch.status, done(batch)) == ("completed", 3000)
+    assert ids(errors) == ids(requests[::9])
+    assert ids(output) == [str(n) for n in range(3000) if n % 9]
+    assert all(text(each).startswith(f"Line {each['custom_id']}") for each in output)
+    kept = {batch.input_file_id, batch.output_file_id, batch.error_file_id}
+    assert {path.name for path in tmp_path.glob("*/*")} == kept
+
+
+def test_a_job_waits_for_its_model_after_a_restart(tiny_model, tmp_path):
+    flag = f"--data-dir={tmp_path}"
+    with serving(tiny_model, flag) as server:
+        requests = [request(n, max_tokens=100, ignore_eos=True) for n in range(50_000)]
+        batch = wait(server, submit(server, requests), done)
+        server.process.terminate()
+        assert server.process.wait() == 0
+    with serving_all(flag) as server:
+        batch = wait(server, batch, lambda now: now.errors)
+        assert (batch.status, batch.request_counts.failed) == ("in_progress", 0)
+        assert "'model' is not served" in batch.errors.data[0].message
+
+
+def test_a_full_disk_pauses_a_job_and_loses_nothing(tiny_model, tmp_path):
+    mount = f'mount -t tmpfs -o size=16m none {tmp_path} && exec "$@"'
+    container = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, "sh"]
+    if subprocess.run([*container, "true"], capture_output=True).returncode:
+        pytest.skip("this user cannot mount a small disk")
+    requests = [request(n, max_tokens=30, ignore_eos=True) for n in range(1500)]
+    with serving_all(tiny_model, f"--data-dir={tmp_path}", prefix=container) as server:
+        batch = wait(server, submit(server, requests), done)
+        ballast = Path(f"/proc/{server.process.pid}/root{tmp_path}/ballast")
+        with pytest.raises(OSError, match="No space"):
+            ballast.write_bytes(bytes(2**24))
+
+        paused = wait(server, batch, lambda now: now.errors)
+        assert paused.errors.data[0].code == "storage_error"
+        assert any(word in paused.errors.data[0].message for word in ("full", "No space"))
+        refused = server.http.post("/v1/files", files={"file": bytes(2**21)})
+        assert (refused.status_code, server.chat().status_code) == (507, 200)
+
+        ballast.unlink()
+        batch, output, _ = outcome(server, batch)
+        assert (batch.status, batch.errors, ids(output)) == ("completed", None, ids(requests))
+        assert "is paused" in server.log()
+
+
+def test_a_second_server_on_a_folder_is_refused(server, data_dir):
+    result = run_headway("serve", "--port=0", f"--data-dir={data_dir}")
+    assert result.returncode == 1
+    assert result.stderr.startswith(f"error: another Headway is using the data folder {data_dir}")
+
+
+def test_each_port_has_a_default_folder_once_it_is_needed(data_home):
+    with serving_all() as server:
+        own = data_home / "headway" / f"port-{httpx.URL(server.url).port}"
+        assert not own.exists()
+        file = server.openai.files.create(file=b"x", purpose="batch")
+        assert (own / "files" / file.id).exists()
+
+
+def test_a_folder_is_migrated_and_then_refused_by_the_older_version(tmp_path, monkeypatch):
+    store_for(tmp_path, 0).close()
+    with monkeypatch.context() as patch:
+        patch.setattr(folder, "MIGRATIONS", [*folder.MIGRATIONS, "CREATE TABLE later (x)"])
+        store_for(tmp_path, 0).close()
+    with pytest.raises(StorageError, match="from a newer version"):
+        store_for(tmp_path, 0)
+    with closing(sqlite3.connect(tmp_path / "headway.sqlite")) as index:
+        assert index.execute("SELECT * FROM later").fetchall() == []
+
+
+def test_what_a_crash_left_is_removed_and_the_users_own_files_stay(tmp_path):
+    (tmp_path / "files").mkdir()
+    for name in ("file-" + "0" * 24, "notes.txt"):
+        (tmp_path / "files" / name).touch()
+    store_for(tmp_path, 0).close()
+    assert [path.name for path in tmp_path.glob("files/*")] == ["notes.txt"]
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"), [("", "File exists"), ("headway.sqlite", "not a database")]
+)
+def test_a_folder_that_cannot_be_used_is_named(tmp_path, name, cause):
+    (path := tmp_path / "data" / name).parent.mkdir(exist_ok=True)
+    path.write_text("Something else. " * 20)
+    with pytest.raises(StorageError, match=cause):
+        store_for(tmp_path / "data", 0)
