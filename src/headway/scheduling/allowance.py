@@ -1,0 +1,91 @@
+"""Learns how much bulk work another engine can run while its urgent requests stay quick."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from math import inf
+
+from headway.urgency import PriorityClass, Urgency
+
+MAX_SLOWDOWN = 2.0
+"""Far looser than in Headway's engine: from outside, a step can be neither timed nor paused."""
+NOISE_SECONDS = 0.1
+STALL_SECONDS = 0.5
+"""How much later than tolerable a first answer must be before bulk work is thrown away for it."""
+PROMPT_TOKEN_COST = 0.1
+"""In output tokens."""
+_SMOOTHING = 0.5
+_FORGETTING = 0.95
+
+
+@dataclass(slots=True, eq=False)
+class Flight:
+    """One request to the engine."""
+
+    urgency: Urgency
+    kind: Hashable
+    """Requests of one kind, such as one model's chats, take a similar time for a token."""
+    prompt_tokens: float
+    streams: bool
+    sent_at: float | None = None
+    """None while it waits, also after it was withdrawn."""
+    is_answered: bool = False
+    """Whether its caller has had a part of the reply."""
+    was_withdrawn: bool = False
+    beside: int = 0
+    """For an urgent one, the most bulk requests that were in flight with it."""
+
+    @property
+    def is_bulk(self) -> bool:
+        return self.urgency.priority_class is PriorityClass.BULK
+
+    def work(self, output_tokens: float) -> float:
+        return 1 + PROMPT_TOKEN_COST * self.prompt_tokens + output_tokens
+
+
+@dataclass(slots=True)
+class _Usual:
+    pace: float
+    """Seconds for a unit of work, with no bulk work in the way."""
+    longest: float = 0.0
+    """The tokens in the longest of the recent replies."""
+
+
+class Allowance:
+    """`size` grows with each urgent request that was quick, and halves with one that was not.
+
+    It starts at nothing, so that the first urgent request shows what quick means.
+    """
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._usual: dict[Hashable, _Usual] = {}
+        self._cut_at = -inf
+
+    def is_stalled(self, flight: Flight, now: float) -> bool:
+        """Whether an urgent request's first answer is overdue, counting from the last cut."""
+        assert flight.sent_at is not None
+        usual = self._usual.get(flight.kind, _Usual(0))
+        expected = usual.pace * flight.work(0 if flight.streams else usual.longest)
+        waited = now - max(flight.sent_at, self._cut_at)
+        return not flight.is_answered and waited > MAX_SLOWDOWN * expected + STALL_SECONDS
+
+    def cut(self, in_flight: int, now: float) -> None:
+        self.size, self._cut_at = min(self.size, in_flight // 2), now
+
+    def finished(self, flight: Flight, output_tokens: int, now: float) -> None:
+        """An urgent request has had its whole reply."""
+        assert flight.sent_at is not None
+        seconds, work = now - flight.sent_at, flight.work(output_tokens)
+        usual = self._usual.setdefault(flight.kind, _Usual(seconds / work))
+        was_slow = seconds > MAX_SLOWDOWN * usual.pace * work + NOISE_SECONDS
+        # Beside bulk work it can only show that the engine is faster than was thought.
+        if not flight.beside or seconds / work < usual.pace:
+            usual.pace += _SMOOTHING * (seconds / work - usual.pace)
+        usual.longest = max(output_tokens, _FORGETTING * usual.longest)
+
+        if flight.sent_at <= self._cut_at:
+            return  # it says nothing of the present size
+        if was_slow and flight.beside:
+            self.cut(max(2, flight.beside), now)  # only a stall takes the last one away
+        elif flight.beside >= self.size:
+            self.size += 1 + self.size // 8
