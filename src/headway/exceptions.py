@@ -36,6 +36,21 @@ class EngineError(HeadwayError):
     """The engine could not start, or could not finish a request that it had accepted."""
 
 
+class UpstreamError(HeadwayError):
+    """An upstream engine refused a request or failed at it. It holds what the engine said."""
+
+    retry_after: float | None = None
+    """In seconds."""
+
+    def __init__(
+        self, message: str, status: int = 502, field: str | None = None, code: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.field = field
+        self.code = code
+
+
 class StorageError(HeadwayError):
     """The data folder cannot be used or written, as when its disk is full."""
 

@@ -8,6 +8,7 @@ from typing import Any
 import httpx
 
 from headway.exceptions import HeadwayError
+from headway.protocols.openai.errors import UPSTREAM_KEY
 from headway.protocols.routes import LANGUAGE
 
 CONNECT_SECONDS = 10
@@ -34,7 +35,7 @@ class RemoteServer:
             response = self._client.get("models")
             _check(response)
             listed = response.json()["data"]
-            chatty = [each for each in listed if each.get("kind", LANGUAGE) == LANGUAGE]
+            chatty = [each for each in listed if each.get("kind") in (LANGUAGE, None)]
             if not chatty:
                 raise HeadwayError(f"{self._url} serves no language model")
             return str(chatty[0]["id"])
@@ -83,8 +84,9 @@ class RemoteServer:
 
 
 def _check(response: httpx.Response) -> None:
-    if response.status_code == 401:
+    if response.is_success:
+        return
+    response.read()
+    if response.status_code == 401 and UPSTREAM_KEY not in response.text:
         raise HeadwayError("the server needs a valid key; pass it with --api-key")
-    if not response.is_success:
-        response.read()
-        raise HeadwayError(response.json()["error"]["message"])
+    raise HeadwayError(response.json()["error"]["message"])

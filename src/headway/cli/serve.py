@@ -39,6 +39,13 @@ def serve(
         Path | None,
         Option(help="Where batch jobs and their files are kept.", show_default="one for each port"),
     ] = None,
+    upstream: Annotated[
+        str | None,
+        Option(help="Also serve the models of this OpenAI-compatible engine.", metavar="URL"),
+    ] = None,
+    upstream_api_key: Annotated[
+        str | None, Option(help="The upstream's key. Callers' keys are never passed on.")
+    ] = None,
     served_model_name: Annotated[
         str | None, Option(help="The model's name in requests.", show_default="as typed")
     ] = None,
@@ -75,7 +82,10 @@ def serve(
     import headway
     from headway.server.listener import Listener
 
-    _check_key(api_key)
+    _check_key("--api-key", api_key)
+    _check_key("--upstream-api-key", upstream_api_key)
+    if upstream_api_key and upstream is None:
+        raise InvalidRequest("--upstream-api-key needs --upstream")
     settings = {
         "max_model_len": max_model_len,
         "max_num_seqs": max_num_seqs,
@@ -95,12 +105,18 @@ def serve(
         def on_ready(table: "Table") -> None:
             print(_ready_message(table, listener.url, api_key is not None), flush=True)
 
-        with spelled({name: "--" + name.replace("_", "-") for name in [*settings, "address"]}):
+        flags = [*settings, "address", "upstream"]
+        with spelled({name: "--" + name.replace("_", "-") for name in flags}):
             apps = _bind(targets or [], settings)
             starvation = {
                 "starvation_seconds": starvation_seconds,
                 "starvation_share": starvation_share,
             }
+            if upstream is not None:
+                from headway.hosting.upstream.deployment import bind_upstream
+
+                name = "upstream engine" if "upstream" in apps else "upstream"
+                apps[name] = bind_upstream(upstream, upstream_api_key, **starvation)
             headway.init(address, ignore_reinit_error=True, **starvation)  # type: ignore[arg-type]
             serve_until_stopped(apps, listener, api_key, data_dir, on_ready)
     print("Stopped.")
@@ -125,21 +141,23 @@ def _bind(targets: list[str], settings: dict[str, Any]) -> dict[str, Any]:
     return apps
 
 
-def _check_key(key: str | None) -> None:
+def _check_key(flag: str, key: str | None) -> None:
     # An empty key is most often an unset shell variable, and must not open the server to all.
     if key is not None and not re.fullmatch(r"[!-~]+", key):
-        raise InvalidRequest("--api-key must be one or more ASCII characters, without spaces")
+        raise InvalidRequest(f"{flag} must be one or more ASCII characters, without spaces")
 
 
 def _ready_message(table: "Table", url: str, needs_key: bool) -> str:
-    cards = [each.card for key, each in table.targets.items() if each.card and not key.identity]
+    from headway.hosting.catalogue import model_cards
+
+    served = [each.card for key, each in table.targets.items() if each.card and not key.identity]
+    cards = [card for each in served for card in model_cards(each)]
     lines = [f"Serving {card['id']} ({card['description']}) at {url}" for card in cards]
     for name, entrance in table.entrances.items():
         if entrance.route_prefix and entrance.style:
             lines.append(f"Serving the app {name} at {url}{entrance.route_prefix.rstrip('/')}")
-    command = (
-        "headway chat" if any(card["kind"] == LANGUAGE for card in cards) else "headway status"
-    )
+    can_chat = any(card["kind"] in (LANGUAGE, None) for card in cards)
+    command = "headway chat" if can_chat else "headway status"
     if url != DEFAULT_URL:
         command += f" --url {url}"
     if needs_key:

@@ -267,7 +267,8 @@ class Group:
                     failures = 0
                 except (RayError, TimeoutError) as error:
                     failures += 1
-                    logger.warning("A replica of %s is unwell: %s", name, str(error) or "no answer")
+                    problem = str(self._own_cause(error) or error) or "no answer"
+                    logger.warning("A replica of %s is unwell: %s", name, problem)
             return True
         finally:
             death.cancel()
@@ -287,11 +288,16 @@ class Group:
         self._note_change()
 
     def _explained(self, error: RayError, what: str) -> Exception:
-        cause = getattr(error, "cause", None)
-        if (self.spec.is_model or self.spec.options.stage) and isinstance(cause, HeadwayError):
-            return cause  # it says all there is to say in one line
+        if cause := self._own_cause(error):
+            return cause
         text = str(error).partition("\n")[2] if isinstance(error, RayTaskError) else error
         return DeploymentFailedError(f"{self.spec.key.deployment} {what}:\n{text}")
+
+    def _own_cause(self, error: Exception) -> HeadwayError | None:
+        """What a built-in deployment raises on purpose says all there is to say in one line."""
+        cause = getattr(error, "cause", None)
+        is_built_in = self.spec.is_model or self.spec.options.stage
+        return cause if is_built_in and isinstance(cause, HeadwayError) else None
 
     def _load(self) -> float:
         fresh_from = time.monotonic() - 10 * REPORT_SECONDS  # a silent router is taken for dead

@@ -1,6 +1,7 @@
 """The models and apps that are being served, read from the controller's table."""
 
 import pickle
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,9 +13,15 @@ from headway.protocols.openai.errors import ModelNotFound
 from headway.protocols.parsing import Json
 
 
+def model_cards(card: Mapping[str, Any]) -> list[Json]:
+    """From a deployment's card. An upstream engine's has several models."""
+    return [dict(each) for each in card.get("models", [card])]
+
+
 @dataclass(frozen=True)
 class ServedModel:
     card: Json
+    """Its kind and length are None if it is an upstream engine's, and it then takes any route."""
     handle: DeploymentHandle
     priority: float | None
     room: int
@@ -67,6 +74,7 @@ class Catalogue:
         if name and name in models:
             return models[name]
         fitting = [id for id, each in models.items() if kind in (None, each.card["kind"])]
+        fitting += [id for id, each in models.items() if kind and each.card["kind"] is None]
         if fitting and not name:
             return models[fitting[0]]
         if not name:
@@ -102,8 +110,11 @@ class Catalogue:
             if target.card and target.in_service and not key.identity:
                 handle = DeploymentHandle(key, is_model=True, directory=directory)
                 room = target.window * max(1, len(target.replicas))
-                model = ServedModel(dict(target.card), handle, target.priority, room)
-                self._models.setdefault(target.card["id"], model)
+                for card in model_cards(target.card):
+                    model = ServedModel(card, handle, target.priority, room)
+                    known = self._models.setdefault(card["id"], model)
+                    if known.card["kind"] is None:  # a model of our own hides an upstream's
+                        self._models[card["id"]] = model
         self._apps = [
             ServedApp(entrance.route_prefix.rstrip("/"), entrance, self._handle(entrance))
             for entrance in table.entrances.values()

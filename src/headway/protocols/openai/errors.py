@@ -12,8 +12,12 @@ from headway.exceptions import (
     RayTaskError,
     ReplicaDiedError,
     StorageError,
+    UpstreamError,
 )
 from headway.protocols.parsing import Json
+
+UPSTREAM_KEY = "invalid_upstream_api_key"
+"""The code of a 401 that is not about the caller's key."""
 
 
 class ModelNotFound(InvalidRequest):
@@ -61,6 +65,8 @@ class ErrorReply:
                 return cls(502, message, code="replica_died")
             case StorageError():
                 return cls(507, message, code="storage_error")
+            case UpstreamError():
+                return cls(error.status, message, error.field, error.code)
             case EngineError():
                 return cls(500, message, code="engine_error")
         return FAILED

@@ -1,0 +1,1 @@
+"""An OpenAI-compatible engine that runs elsewhere, as a deployment."""

@@ -1,0 +1,95 @@
+"""Single requests to an upstream engine. Each failure is an `UpstreamError`."""
+
+import ssl
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing, contextmanager, suppress
+
+import httpx
+
+from headway.exceptions import DeploymentUnavailableError, UpstreamError
+from headway.hosting.upstream.address import Address
+from headway.hosting.upstream.replies import model_ids, read_events, refusal
+from headway.protocols.parsing import Json
+
+CONNECT_SECONDS = 5
+LISTING_SECONDS = 10
+MODELS = "/v1/models"
+
+
+class UpstreamClient:
+    """Cancelling a call closes its connection, which is how an engine learns to stop.
+
+    It is given only bodies, so no header of a caller's can reach the upstream.
+    """
+
+    def __init__(self, address: Address) -> None:
+        self._address = address
+        key = {"Authorization": f"Bearer {address.api_key}"} if address.api_key else {}
+        self._http = httpx.AsyncClient(
+            auth=address.login,
+            headers={"Content-Type": "application/json", "Accept-Encoding": "identity", **key},
+            timeout=httpx.Timeout(None, connect=CONNECT_SECONDS),
+            # A bounded pool would be one more queue without priorities.
+            limits=httpx.Limits(max_connections=None, max_keepalive_connections=16),
+            verify=ssl.create_default_context(),
+            trust_env=False,
+        )
+
+    async def models(self) -> list[str]:
+        """One or more ids. Raises `DeploymentUnavailableError`."""
+        listing = self._address.root + MODELS
+        try:
+            with self._explained():
+                response = await self._list()
+            if not response.is_success:
+                raise refusal(response)
+            ids = model_ids(response.content)
+        except UpstreamError as error:
+            problem = f"cannot get a list of models from {listing}: {error!s:.200}"
+            raise DeploymentUnavailableError(problem) from None
+        if not ids:
+            raise DeploymentUnavailableError(f"{listing} lists no models; load one there first")
+        return ids
+
+    async def check(self) -> None:
+        """Raises `DeploymentUnavailableError` if nothing listens. A slow engine is only busy."""
+        with suppress(httpx.HTTPError):
+            try:
+                await self._list()
+            except (httpx.ConnectError, httpx.ConnectTimeout):
+                problem = f"cannot connect to the upstream at {self._address.root}"
+                raise DeploymentUnavailableError(problem) from None
+
+    async def post(self, path: str, body: bytes) -> bytes:
+        with self._explained():
+            response = await self._http.post(self._address.url(path), content=body)
+        if not response.is_success:
+            raise refusal(response)
+        return response.content
+
+    async def stream(self, path: str, body: bytes) -> AsyncGenerator[list[Json], None]:
+        """Yields at least once."""
+        is_empty = True
+        with self._explained():
+            async with self._http.stream("POST", self._address.url(path), content=body) as response:
+                if not response.is_success:
+                    await response.aread()
+                    raise refusal(response)
+                async with aclosing(read_events(response.aiter_bytes())) as steps:
+                    async for chunks in steps:
+                        is_empty = False
+                        yield chunks
+        if is_empty:
+            raise UpstreamError("the upstream did not answer with a stream of events")
+
+    async def _list(self) -> httpx.Response:
+        timeout = httpx.Timeout(LISTING_SECONDS, connect=CONNECT_SECONDS)
+        return await self._http.get(self._address.url(MODELS), timeout=timeout)
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except httpx.HTTPError as error:
+            cause = str(error) or type(error).__name__
+            raise UpstreamError(f"the connection to the upstream failed ({cause})") from None

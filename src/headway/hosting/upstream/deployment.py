@@ -1,0 +1,76 @@
+"""The deployment that stands for an upstream engine, with all of its models."""
+
+import time
+from collections.abc import AsyncIterator
+from contextlib import aclosing
+from typing import Any
+
+from headway.deployments.nodes import Application, Deployment, deployment
+from headway.exceptions import UpstreamError
+from headway.hosting.upstream.address import Address
+from headway.hosting.upstream.client import UpstreamClient
+from headway.hosting.upstream.gate import Gate
+from headway.hosting.upstream.relay import Relay
+from headway.protocols.parsing import Json
+from headway.scheduling.limits import Policy
+from headway.scheduling.saturation import LARGEST_SIZE
+from headway.scheduling.starvation import Starvation
+from headway.scheduling.throttle import Throttle
+
+NAME = "upstream"
+HEALTH_SECONDS = 3
+
+
+def bind_upstream(
+    url: str,
+    api_key: str | None = None,
+    *,
+    starvation_seconds: float = Policy.starvation_seconds,
+    starvation_share: float = Policy.starvation_share,
+) -> Application:
+    """It has one replica, since one throttle must see all that the engine is sent."""
+    bound: Deployment = deployment(
+        Upstream,
+        name=NAME,
+        max_ongoing_requests=2 * LARGEST_SIZE,
+        health_check_period_s=HEALTH_SECONDS,
+    )
+    arguments = Address.parse(url, api_key), starvation_seconds, starvation_share
+    return Application(bound, arguments, {})
+
+
+class Upstream:
+    """Answers the server's calls as `Model` does."""
+
+    async def __init__(  # type: ignore[misc]
+        self, address: Address, starvation_seconds: float, starvation_share: float
+    ) -> None:
+        self._address = address
+        self._client = UpstreamClient(address)
+        self._ids = await self._client.models()
+        throttle = Throttle(Starvation(starvation_seconds, starvation_share))
+        self._relay = Relay(self._client, Gate(throttle), self._ids[0])
+
+    async def check_health(self) -> None:
+        await self._client.check()
+
+    async def _respond(self, method: str, raw: bytes) -> tuple[bytes, int]:
+        return await self._relay.respond(method, raw), 0
+
+    async def _stream(
+        self, method: str, notes: list[Any], raw: bytes
+    ) -> AsyncIterator[tuple[list[Json], None]]:
+        if notes:
+            raise UpstreamError("the stream was lost with its replica, and cannot be taken up")
+        async with aclosing(self._relay.stream(method, raw)) as steps:
+            async for chunks in steps:
+                yield chunks, None
+
+    def _card(self) -> Json:
+        common = {
+            "kind": None,
+            "created": int(time.time()),
+            "max_model_len": None,
+            "description": f"upstream {self._address.root.partition('://')[2]}",
+        }
+        return {"models": [{"id": id, **common} for id in self._ids]}

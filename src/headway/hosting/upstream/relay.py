@@ -1,0 +1,81 @@
+"""Inside an upstream's replica: bodies go on to the engine in their turn, and replies come back."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing, asynccontextmanager
+
+from pydantic_core import to_json
+
+from headway.exceptions import DeadlineExceeded
+from headway.hosting.upstream.client import UpstreamClient
+from headway.hosting.upstream.gate import Gate
+from headway.hosting.upstream.replies import output_tokens, read_json
+from headway.protocols.parsing import Json, parse_json
+from headway.protocols.routes import ROUTES
+from headway.scheduling.allowance import Flight
+from headway.urgency import current_urgency
+
+BYTES_A_TOKEN = 4
+_OWN_FIELDS = ("priority", "service_tier")
+_STREAM_FIELDS = ("stream", "stream_options")
+
+Steps = AsyncGenerator[list[Json], None]
+
+
+class Relay:
+    def __init__(self, client: UpstreamClient, gate: Gate, default_model: str) -> None:
+        self._client = client
+        self._gate = gate
+        self._default_model = default_model
+
+    async def respond(self, method: str, raw: bytes) -> bytes:
+        """The reply is valid JSON on one line, as a job's output needs, however it was sent."""
+        flight, body = self._prepare(method, raw, streams=False)
+
+        async def send() -> object:
+            return read_json(await self._client.post(ROUTES[method].path, body))
+
+        with self._gate.holding(flight):
+            async with _within_deadline(flight):
+                reply = await self._gate.first_answer(flight, send)
+            self._gate.finished(flight, output_tokens(reply))
+        return to_json(reply, inf_nan_mode="null")
+
+    async def stream(self, method: str, raw: bytes) -> Steps:
+        flight, body = self._prepare(method, raw, streams=True)
+
+        async def send() -> tuple[list[Json], Steps]:
+            steps = self._client.stream(ROUTES[method].path, body)
+            return await anext(steps), steps
+
+        with self._gate.holding(flight):
+            async with _within_deadline(flight):
+                chunks, steps = await self._gate.first_answer(flight, send)
+            tokens = 0  # a chunk is about one, and few streams report their usage
+            async with aclosing(steps):
+                while chunks:
+                    tokens += len(chunks)
+                    yield chunks
+                    async with _within_deadline(flight):
+                        chunks = await anext(steps, [])
+            self._gate.finished(flight, tokens)
+
+    def _prepare(self, method: str, raw: bytes, *, streams: bool) -> tuple[Flight, bytes]:
+        fields = parse_json(raw)
+        assert isinstance(fields, dict), "the server has read the model's name from it"
+        unwanted = _OWN_FIELDS + (_STREAM_FIELDS if fields.get("stream") and not streams else ())
+        body = {name: value for name, value in fields.items() if name not in unwanted}
+        body["model"] = body.get("model") or self._default_model
+        kind = method, body["model"]
+        return Flight(current_urgency(), kind, len(raw) / BYTES_A_TOKEN, streams), to_json(body)
+
+
+@asynccontextmanager
+async def _within_deadline(flight: Flight) -> AsyncIterator[None]:
+    deadline = flight.urgency.deadline
+    try:
+        async with asyncio.timeout(None if deadline is None else deadline - time.monotonic()):
+            yield
+    except TimeoutError:
+        raise DeadlineExceeded("the deadline passed before the upstream had answered") from None

@@ -1,0 +1,310 @@
+"""`headway serve --upstream`: before a second Headway, and before a mock that misbehaves."""
+
+import asyncio
+import json
+import socket
+import threading
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from queue import Queue
+
+import pytest
+
+from headway.cli.remote import RemoteServer
+from headway.exceptions import (
+    DeploymentUnavailableError,
+    HeadwayError,
+    InvalidRequest,
+    UpstreamError,
+)
+from headway.hosting.upstream.address import Address
+from headway.hosting.upstream.client import UpstreamClient
+from headway.hosting.upstream.replies import read_events
+from tests.server.process import run_headway, serving, serving_all
+from tests.server.wire import error_of, events_of, reply_of
+from tests.tiny import write_checkpoint
+
+CONTEXT = 2**16
+ENDLESS = {"prompt": "Hello", "max_tokens": CONTEXT - 100, "n": 64, "ignore_eos": True}
+"""Hours of work."""
+NEVER_STARVED = "--starvation-seconds=1e6"
+
+
+@pytest.fixture(scope="module")
+def engine(tmp_path_factory):
+    """It has one slot, and is told no priorities."""
+    model = write_checkpoint(tmp_path_factory.mktemp("long"), max_position_embeddings=CONTEXT)
+    with serving(model, "--max-num-seqs=1") as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def front(engine):
+    with serving_all(f"--upstream={engine.url}/v1", NEVER_STARVED) as server:
+        yield server
+
+
+def ask(server, headers=None, **fields):
+    body = {"prompt": "Hello", "max_tokens": 2, **fields}
+    return server.http.post("/v1/completions", json=body, headers=headers)
+
+
+def slot_is_taken(engine):
+    return ask(engine, {"X-Timeout": "0.2"}).status_code == 504
+
+
+def test_it_finds_the_models(front, engine):
+    (model,) = reply_of(front.http.get("/v1/models"))["data"]
+    assert (model["id"], model["kind"], model["max_model_len"]) == ("model", None, None)
+    assert f"Serving model (upstream 127.0.0.1:{engine.http.base_url.port})" in front.ready_message
+    assert RemoteServer(front.url, None).first_model() == "model"
+    assert "'model'" in error_of(front.chat(model="other"), 404)["message"]
+
+
+def test_replies_and_streams_are_the_engines_own(front, engine):
+    fields = {"temperature": 0, "max_tokens": 12, "ignore_eos": True}
+    (choice,) = reply_of(engine.chat(**fields))["choices"]
+    assert reply_of(front.chat(**fields))["choices"] == [choice]
+    chunks = events_of(front.chat(**fields, stream=True, priority="bulk"))
+    text = "".join(chunk["choices"][0]["delta"].get("content") or "" for chunk in chunks)
+    assert text == choice["message"]["content"]
+    assert reply_of(front.http.post("/tokenize", json={"prompt": "Hello"}))["tokens"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_refusal_keeps_its_status_message_and_field(front, engine, stream):
+    fields = {"temperature": -1, "stream": stream}
+    assert error_of(front.chat(**fields), 400) == error_of(engine.chat(**fields), 400)
+
+
+def test_a_client_that_leaves_a_stream_frees_the_engine(front, engine):
+    with front.http.stream("POST", "/v1/completions", json={**ENDLESS, "stream": True}):
+        assert slot_is_taken(engine)
+    assert reply_of(ask(engine))
+
+
+def test_a_deadline_stops_a_running_request(front, engine):
+    assert error_of(ask(front, {"X-Timeout": "0.2"}, **ENDLESS), 504)["code"] == "deadline_exceeded"
+    assert "deadline_exceeded" in ask(front, {"X-Timeout": "0.3"}, **ENDLESS, stream=True).text
+    assert reply_of(ask(engine))
+
+
+def test_bulk_work_is_withdrawn_for_an_urgent_request_and_then_sent_again(front, engine):
+    body = json.dumps({**ENDLESS, "priority": "bulk"})
+    request = f"POST /v1/completions HTTP/1.1\r\nContent-Length: {len(body)}\r\n\r\n{body}"
+    with socket.create_connection((front.http.base_url.host, front.http.base_url.port)) as client:
+        client.sendall(request.encode())
+        for _ in range(2):
+            while not slot_is_taken(engine):
+                pass
+            assert reply_of(ask(front))
+    assert reply_of(ask(engine))
+
+
+class Mock(ThreadingHTTPServer):
+    """A body's `script` says what to do at each try: a status, or "hang", "drop", "cut", "html"."""
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.tries = defaultdict(list)  # the path, headers and body of each, by the body's `user`
+        self.hanging = Queue()
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        listings = {"/v1/models": ["first", "second"], "/empty/v1/models": []}
+        if self.path in listings:
+            self.reply(200, json.dumps({"data": [{"id": id} for id in listings[self.path]]}))
+        else:
+            self.reply(200 if self.path.startswith("/html") else 404, "<html>\n</html>")
+
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        tries = self.server.tries[body.get("user")]
+        tries.append((self.path, self.headers, body))
+        script = body.get("script", [200])
+        match script[min(len(tries), len(script)) - 1]:
+            case "hang":
+                if body.get("stream"):
+                    self.reply(200, 'data: {"part": 1}\n\n', length=1000)
+                self.server.hanging.put(body["user"])
+                with suppress(ConnectionError):
+                    self.rfile.read()  # until the connection is closed
+            case "cut":
+                self.reply(200, 'data: {"part": 1}\n\n', length=1000)
+            case "html":
+                self.reply(200, "<html></html>")
+            case 200:
+                self.reply(200, 'data: {"ok": true}\n\n' if body.get("stream") else '{"ok": true}')
+            case int(status):
+                self.reply(status, json.dumps({"error": {"message": f"said {status}"}}))
+
+    def reply(self, status, text, length=None):
+        self.send_response(status)
+        self.send_header("Content-Length", length or len(text))
+        self.send_header("Retry-After", 0)
+        self.end_headers()
+        self.wfile.write(text.encode())
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture(scope="module")
+def mock():
+    with Mock() as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture(scope="module")
+def keyed(mock):
+    flags = "--api-key=callers-key", "--upstream-api-key=engines-key", NEVER_STARVED
+    with serving_all(f"--upstream={mock.url}", *flags) as server:
+        server.http.headers["Authorization"] = "Bearer callers-key"
+        yield server
+
+
+@pytest.fixture
+def user(request):
+    return request.node.name
+
+
+def test_a_body_passes_with_the_engines_key_and_without_its_urgency(keyed, mock, user):
+    body = {"model": "second", "user": user, "tools": [{"new": None}], "input": "é\u2028"}
+    urgency = {"priority": "bulk", "service_tier": "flex"}
+    assert reply_of(keyed.http.post("/v1/embeddings", json=body | urgency)) == {"ok": True}
+    ((path, headers, sent),) = mock.tries[user]
+    assert (path, sent) == ("/v1/embeddings", body)
+    assert headers["Authorization"] == "Bearer engines-key"
+    assert "callers-key" not in str(headers)
+    assert "engines-key" not in keyed.http.get("/status").text + keyed.ready_message
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_passing_failures_are_retried(keyed, mock, user, stream):
+    response = keyed.chat(
+        user=user, script=[429, 500, "drop" if stream else 503, 200], stream=stream
+    )
+    assert (events_of(response) if stream else [reply_of(response)]) == [{"ok": True}]
+    assert [body["model"] for _, _, body in mock.tries[user]] == ["first"] * 4
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours", "code", "tries"),
+    [
+        (404, 404, None, 1),
+        (429, 429, "overloaded", 4),
+        (500, 500, None, 4),
+        (502, 503, "unavailable", 4),
+        (503, 503, "unavailable", 4),
+        (504, 503, "unavailable", 4),
+    ],
+)
+def test_a_lasting_failure_says_whether_to_wait(keyed, mock, user, theirs, ours, code, tries):
+    error = error_of(keyed.chat(user=user, script=[theirs]), ours)
+    assert f"said {theirs}" in error["message"]
+    assert (error["code"], len(mock.tries[user])) == (code, tries)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_reply_in_another_format_is_never_a_success(keyed, mock, user, stream):
+    assert "html" not in keyed.chat(user=user, script=["html", 200], stream=stream).text
+    assert len(mock.tries[user]) == 2
+
+
+def test_a_wrong_upstream_key_is_not_blamed_on_the_caller(keyed, user):
+    assert "--upstream-api-key" in error_of(keyed.chat(user=user, script=[401]), 401)["message"]
+    with pytest.raises(HeadwayError, match="--upstream-api-key"):
+        list(RemoteServer(keyed.url, "callers-key").chat({"user": user, "script": [401]}))
+
+
+def test_a_stream_that_breaks_ends_with_an_error_and_is_not_repeated(keyed, mock, user):
+    part, failure = events_of(keyed.chat(user=user, script=["cut"], stream=True))
+    assert part == {"part": 1}
+    assert "connection to the upstream failed" in failure["error"]["message"]
+    assert len(mock.tries[user]) == 1
+
+
+def test_a_stalled_chat_withdraws_another_models_bulk_work_but_not_its_stream(keyed, mock):
+    bulk = {"model": "second", "priority": "bulk", "script": ["hang", 200]}
+    chat = {"user": "chat", "script": ["hang"]}
+    with ThreadPoolExecutor() as threads:
+        whole = threads.submit(keyed.chat, user="whole", **bulk)
+        assert mock.hanging.get() == "whole"
+        while not whole.done():
+            ask(keyed, {"X-Timeout": "0.7"}, **chat)
+        assert reply_of(whole.result()) == {"ok": True}
+    begun = {"user": "begun", "stream": True, **bulk}
+    with keyed.http.stream("POST", "/v1/completions", json=begun):
+        assert ask(keyed, {"X-Timeout": "0.7"}, **chat).status_code == 504
+        # The stream has the only place, so this one's deadline passes while it waits.
+        assert ask(keyed, {"X-Timeout": "0.1"}, user="held", **bulk).status_code == 504
+    assert [len(mock.tries[user]) for user in ("whole", "begun", "held")] == [2, 1, 0]
+
+
+@pytest.fixture
+def closed_port():
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        yield reserved.getsockname()[1]
+
+
+def test_an_unreachable_upstream_is_one_line_without_its_password(closed_port):
+    url = f"http://me:secret@127.0.0.1:{closed_port}/v1?key=secret"
+    result = run_headway("serve", "--port=0", f"--upstream={url}")
+    assert (result.returncode, result.stderr.count("\n")) == (1, 1), result.stderr
+    assert f"http://127.0.0.1:{closed_port}/v1/models: the connection" in result.stderr
+    assert "secret" not in result.stderr
+
+
+def test_an_upstream_that_has_gone_fails_its_health_check(closed_port):
+    client = UpstreamClient(Address.parse(f"127.0.0.1:{closed_port}", None))
+    with pytest.raises(DeploymentUnavailableError, match="cannot connect"):
+        asyncio.run(client.check())
+
+
+@pytest.mark.parametrize(
+    ("path", "cause"), [("empty", "no models"), ("html", "OpenAI's format"), ("none", "404")]
+)
+def test_an_upstream_without_models_is_refused(mock, path, cause):
+    with pytest.raises(DeploymentUnavailableError, match=cause) as refusal:
+        asyncio.run(UpstreamClient(Address.parse(f"{mock.url}/{path}", None)).models())
+    assert "\n" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("text", ["host:1", "http://host:1/", "http://me:pw@host:1/v1/"])
+def test_an_address_has_one_spelling(text):
+    assert Address.parse(text, None).url("/v1/models") == "http://host:1/v1/models"
+
+
+@pytest.mark.parametrize("text", ["", "ftp://me:pw@host", "me:pw@host:99999", "me:1/pw@host"])
+def test_a_bad_address_is_refused_without_being_quoted(text):
+    with pytest.raises(InvalidRequest, match="must be a URL") as refusal:
+        Address.parse(text, None)
+    assert "pw" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("size", [1, 7, 1000])
+def test_events_are_read_wherever_the_stream_is_cut(size):
+    stream = (
+        ': ping\r\n\r\nevent: a\r\ndata: {"text":\r\ndata: "é\u2028"}\r\n\r\ndata:{"text": "b"}\n\n'
+        'data: {"error": {"message": "too long", "code": 400}}\n\n'
+    ).encode()
+    texts = []
+
+    async def pieces():
+        for start in range(0, len(stream), size):
+            yield stream[start : start + size]
+
+    async def read():
+        async for chunks in read_events(pieces()):
+            texts.extend(chunk["text"] for chunk in chunks)
+
+    with pytest.raises(UpstreamError, match="too long") as failure:
+        asyncio.run(read())
+    assert (texts, failure.value.status) == (["é\u2028", "b"], 400)
