@@ -18,7 +18,7 @@ from headway.jobs.spool import Line, SpoolBuilder, building
 from headway.jobs.text import BadLine
 from headway.protocols.openai.errors import ErrorReply, ModelNotFound
 from headway.protocols.parsing import Json
-from headway.scheduling.affinity import mark
+from headway.scheduling.affinity import samples
 
 MAX_PROBLEMS = 20
 
@@ -91,5 +91,5 @@ _STREAMING = ("stream", "stream_options")
 
 
 def _prefix(model: str, body: Json) -> bytes:
-    marks = [each & 0xFFFF for each in mark(prompt_parts(body))]
-    return struct.pack(f"I{len(marks)}H", crc32(model.encode()), *marks)
+    pieces = [each & 0xFFFF for each in samples(prompt_parts(body))]
+    return struct.pack(f"I{len(pieces)}H", crc32(model.encode()), *pieces)

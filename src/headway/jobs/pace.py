@@ -3,8 +3,8 @@
 import time
 from collections.abc import Callable
 
-SLICE_SECONDS = 0.001
-SHARE = 0.05
+SLICE_SECONDS = 0.002
+SHARE = 0.1
 """The part of a core that it gets beside urgent work."""
 LONGEST_REST = 0.1
 

@@ -13,6 +13,8 @@ from headway.jobs.records import Tally
 from headway.jobs.results import Place, Result
 
 _SCHEMA = """
+PRAGMA page_size = 16384;
+PRAGMA cache_size = -16384;
 PRAGMA journal_mode = OFF;
 PRAGMA synchronous = OFF;
 CREATE TABLE requests (

@@ -1,9 +1,10 @@
 """Which replicas hold the start of a prompt in their caches, as far as one caller can tell."""
 
+from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, islice
+from itertools import accumulate, chain, islice
 from typing import Generic, TypeVar
 
 R = TypeVar("R", bound=Hashable)
@@ -16,6 +17,10 @@ MOST_REMEMBERED = 32_768
 FORKS_PER_HOLDER = 2
 """A prefix that more prompts than this have branched from is worth a copy on another replica."""
 _PIECE = 64
+_ENDS = list(
+    accumulate(range(MOST_MARKS), lambda end, _: end + max(_PIECE, end // 8), initial=_PIECE)
+)
+"""Pieces grow with their distance from the start."""
 
 
 def mark(parts: Iterable[Sequence[Hashable]]) -> Marks:
@@ -23,17 +28,21 @@ def mark(parts: Iterable[Sequence[Hashable]]) -> Marks:
 
     Each part ends with a mark, so a chat's next turn has all the marks of this one.
     """
-    samples = islice((sample for part in parts for sample in _samples(part)), MOST_MARKS)
-    return tuple(accumulate(samples, lambda before, sample: hash((before, sample))))
+    return tuple(accumulate(samples(parts), lambda before, sample: hash((before, sample))))
 
 
-def _samples(part: Sequence[Hashable]) -> Iterator[int]:
-    """Pieces grow with their distance from the start, and only the end of each is read."""
-    end = 0
-    while end < len(part):
-        end = min(len(part), end + max(_PIECE, end // 8))
-        piece = part[max(0, end - _PIECE) : end]
-        yield hash((end, piece if isinstance(piece, str) else str(piece)))
+def samples(parts: Iterable[Sequence[Hashable]]) -> list[int]:
+    """A hash of each piece. Sorted by these, prompts that start alike come together."""
+    return list(islice(chain.from_iterable(map(_samples, parts)), MOST_MARKS))
+
+
+def _samples(part: Sequence[Hashable]) -> list[int]:
+    """Only the end of each piece is read."""
+    size = len(part)
+    pieces = [part[end - _PIECE : end] for end in _ENDS[: bisect_left(_ENDS, size)]]
+    pieces += [part[-_PIECE:]] * (size > 0)
+    texts = pieces if isinstance(part, str) else map(str, pieces)
+    return list(map(hash, zip(chain(_ENDS[: len(pieces) - 1], [size]), texts, strict=False)))
 
 
 @dataclass(slots=True)
