@@ -18,7 +18,7 @@ from headway.hosting.resuming import Note, resumable_chunks
 from headway.llm.async_engine import AsyncEngine
 from headway.protocols.body_types import BODY_TYPES
 from headway.protocols.encoder import Encoding
-from headway.protocols.openai.generation import Generation
+from headway.protocols.engine import Reply, Stamp
 from headway.protocols.parsing import Json, parse_body, parse_json
 from headway.protocols.routes import LANGUAGE, ROUTES
 from headway.urgency import current_urgency
@@ -72,10 +72,10 @@ class ModelHost:
         prepare = partial(body.prepare, self._engine.frontend, urgency)
         return await self._lanes.run(prepare, urgency, size=len(raw))
 
-    async def _whole(self, work: Generation | Encoding | Json) -> Json:
+    async def _whole(self, work: Reply | Encoding | Json) -> Json:
         with self._dying_with_engine():
-            if isinstance(work, Generation):
-                return await work.whole(LiftableEngine(self._engine), self._id)
+            if isinstance(work, Reply):
+                return await work.whole(LiftableEngine(self._engine), Stamp.new(self._id))
             if isinstance(work, Encoding):
                 return await work.whole(LiftableEncoder(self._engine), self._id)
         return work

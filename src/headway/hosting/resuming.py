@@ -6,8 +6,7 @@ from contextlib import aclosing
 from dataclasses import replace
 
 from headway.llm.messages import Delta, Request
-from headway.protocols.engine import Engine
-from headway.protocols.openai.generation import Generation
+from headway.protocols.engine import Engine, Reply, Stamp
 from headway.protocols.parsing import Json
 
 Note = bytes
@@ -16,26 +15,23 @@ pickled here, so that its keeper needs none of the engine's types."""
 
 
 async def resumable_chunks(
-    generation: Generation, engine: Engine, model: str, notes: Sequence[Note]
+    reply: Reply, engine: Engine, model: str, notes: Sequence[Note]
 ) -> AsyncGenerator[tuple[list[Json], Note], None]:
     """Yields the chunks that come after those of `notes`, a step at a time."""
     steps = [pickle.loads(note) for note in notes]
     if steps and not steps[-1][1]:
         return  # the usage had been sent, which comes last and has no deltas
-    head, seeds = steps[0][0] if steps else (None, None)
+    stamp, seeds = steps[0][0] if steps else (Stamp.new(model), None)
     replay = _Replay(engine, seeds, [entry for _, entries in steps for entry in entries])
-    async with aclosing(generation.chunks(replay, model)) as rendered:
+    is_first = not steps
+    async with aclosing(reply.chunks(replay, stamp)) as rendered:
         if steps:
             await anext(rendered)  # rendering the past restores offsets and usage
         async for chunks in rendered:
-            start = None
-            if head is None:
-                head = {name: chunks[0][name] for name in ("id", "created")}
-                start = head, replay.seeds
-            elif steps:
-                chunks = [chunk | head for chunk in chunks]
-            latest, replay.latest = replay.latest, []
-            yield chunks, pickle.dumps((start, latest))
+            if chunks:
+                start = (stamp, replay.seeds) if is_first else None
+                latest, replay.latest, is_first = replay.latest, [], False
+                yield chunks, pickle.dumps((start, latest))
 
 
 class _Replay:
@@ -63,7 +59,7 @@ class _Replay:
             return
         async with aclosing(self._engine.generate(requests)) as arrivals:
             async for deltas in arrivals:
-                self.latest = [(positions[delta.request_id], delta) for delta in deltas]
+                self.latest += [(positions[delta.request_id], delta) for delta in deltas]
                 yield deltas
 
     def _unfinished(self, requests: Sequence[Request], seeds: list[int]) -> list[Request]:

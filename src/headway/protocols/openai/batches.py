@@ -12,7 +12,7 @@ from headway.protocols.routes import METHODS
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
 MAX_WINDOW_DAYS = 365
 
-Lifetime = Annotated[int, Field(ge=3600, le=30 * _UNITS["d"])]
+_LIFETIME = Field(ge=3600, le=30 * _UNITS["d"])
 
 
 def window_seconds(window: str) -> int:
@@ -36,7 +36,7 @@ def _endpoint(path: str) -> str:
 
 class ExpiresAfter(Fields):
     anchor: Literal["created_at"] = "created_at"
-    seconds: Annotated[Whole, Field(ge=3600, le=30 * _UNITS["d"])]
+    seconds: Annotated[Whole, _LIFETIME]
 
 
 class BatchBody(Fields):
@@ -70,7 +70,7 @@ class UploadFields(BaseModel):
 
     purpose: Literal["batch", "assistants", "fine-tune", "vision", "user_data", "evals"]
     anchor: Literal["created_at"] = Field("created_at", alias="expires_after[anchor]")
-    lifetime: Lifetime | None = Field(None, alias="expires_after[seconds]")
+    lifetime: Annotated[int, _LIFETIME] | None = Field(None, alias="expires_after[seconds]")
 
 
 class BatchesQuery(BaseModel):

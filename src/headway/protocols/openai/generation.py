@@ -1,14 +1,12 @@
 """Runs the requests of one body, and assembles the reply, whole or in chunks."""
 
-import secrets
-import time
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Protocol
 
 from headway.llm.messages import Delta, Request
-from headway.protocols.engine import Engine
+from headway.protocols.engine import Engine, Reply, Stamp
 from headway.protocols.parsing import Json
 
 
@@ -35,9 +33,7 @@ class Envelope:
     chunk: str
 
 
-class Generation:
-    """One reply in the making. Call either `whole` or `chunks`, once."""
-
+class Generation(Reply):
     def __init__(
         self,
         envelope: Envelope,
@@ -52,9 +48,10 @@ class Generation:
         self._requests = [choice.request for choice in choices]
         self._include_usage = include_usage
         self._usage = _Usage(self._requests[::n])
+        self.prompt_tokens = self._usage.prompt_tokens
 
-    async def whole(self, engine: Engine, model: str) -> Json:
-        head = self._head(self._envelope.whole, model)
+    async def whole(self, engine: Engine, stamp: Stamp) -> Json:
+        head = self._head(self._envelope.whole, stamp)
         pending: dict[str, list[Delta]] = {request_id: [] for request_id in self._choices}
         finished: dict[str, Json] = {}
         async with aclosing(engine.generate(self._requests)) as arrivals:
@@ -69,10 +66,8 @@ class Generation:
         choices = [finished[request_id] for request_id in self._choices]
         return {**head, "choices": choices, "usage": self._usage.render()}
 
-    async def chunks(self, engine: Engine, model: str) -> AsyncGenerator[list[Json], None]:
-        """Yields the chunks that are ready. Nothing comes before the engine's first delta, so a
-        request that is shed or expires in the queue raises before any chunk has gone out."""
-        head = self._head(self._envelope.chunk, model)
+    async def chunks(self, engine: Engine, stamp: Stamp) -> AsyncGenerator[list[Json], None]:
+        head = self._head(self._envelope.chunk, stamp)
         if self._include_usage:
             head["usage"] = None
         choices = self._choices
@@ -86,12 +81,12 @@ class Generation:
         if self._include_usage:
             yield [{**head, "choices": [], "usage": self._usage.render()}]
 
-    def _head(self, kind: str, model: str) -> Json:
+    def _head(self, kind: str, stamp: Stamp) -> Json:
         return {
-            "id": self._envelope.id_prefix + secrets.token_hex(12),
+            "id": self._envelope.id_prefix + stamp.token,
             "object": kind,
-            "created": int(time.time()),
-            "model": model,
+            "created": stamp.created,
+            "model": stamp.model,
         }
 
 
@@ -99,7 +94,7 @@ class _Usage:
     """A prompt counts once, however many choices continue it."""
 
     def __init__(self, one_for_each_prompt: Sequence[Request]) -> None:
-        self._prompt_tokens = sum(len(request.prompt) for request in one_for_each_prompt)
+        self.prompt_tokens = sum(len(request.prompt) for request in one_for_each_prompt)
         self._cached_tokens = {request.id: 0 for request in one_for_each_prompt}
         self._completion_tokens = 0
 
@@ -111,8 +106,8 @@ class _Usage:
 
     def render(self) -> Json:
         return {
-            "prompt_tokens": self._prompt_tokens,
+            "prompt_tokens": self.prompt_tokens,
             "completion_tokens": self._completion_tokens,
-            "total_tokens": self._prompt_tokens + self._completion_tokens,
+            "total_tokens": self.prompt_tokens + self._completion_tokens,
             "prompt_tokens_details": {"cached_tokens": sum(self._cached_tokens.values())},
         }
