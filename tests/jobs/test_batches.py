@@ -1,9 +1,13 @@
 import json
 import random
+from types import SimpleNamespace
 
 import openai
 import pytest
 
+from headway.jobs.results import Place
+from headway.jobs.sending import Sender
+from headway.jobs.spool import Line
 from tests.jobs.batches import ENDLESS, as_file, done, ids, outcome, request, submit, text, wait
 from tests.server.process import serving
 
@@ -151,6 +155,11 @@ def test_a_long_job_shuts_out_neither_chat_nor_another_job_and_can_be_cancelled(
     assert (batch.status, len(output)) == ("cancelled", batch.request_counts.completed)
     assert sorted(ids(output + errors)) == sorted(ids(requests))
     assert {each["error"]["code"] for each in errors} == {"batch_cancelled"}
+
+
+def test_a_job_holds_few_lines_in_memory_if_they_are_large():
+    line = Line(Place("batch", 1, "a"), b"", "model", bytes(2**22))
+    assert 0 < Sender(SimpleNamespace(models={})).appetite(line) < 8
 
 
 def test_a_finished_batch_cannot_be_cancelled(server):

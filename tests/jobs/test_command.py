@@ -5,6 +5,8 @@ import subprocess
 
 import pytest
 
+from headway.exceptions import InvalidRequest
+from headway.jobs.command.destination import Destination
 from tests.jobs.batches import as_file, ids, request, text
 from tests.server.process import HEADWAY, run_headway
 
@@ -71,8 +73,8 @@ def test_records_are_answered_through_a_template(request, server, tmp_path, mode
     [
         (as_file([request("a")]), "notes", "notes exists, and is not this command's output"),
         (as_file([request("a")]), "in", "in exists"),
+        (as_file([request("a")]), ".", ". exists"),
         (as_file([request("a")]), "nowhere/out", "No such file"),
-        (as_file([request("a")] * 2), "out", "line 2: the custom_id 'a' is also on line 1"),
         (as_file([request("a", model="x")]), "out", "'x' is not served"),
         (b"text\ntides\n", "out", "give --template"),
     ],
@@ -86,3 +88,12 @@ def test_a_fault_is_one_line_and_changes_nothing(server, tmp_path, content, outp
     assert (result.returncode, result.stderr.count("\n")) == (1, 1)
     assert cause in result.stderr
     assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == files
+
+
+def test_a_users_folder_with_the_name_of_a_runs_is_left_alone(tmp_path):
+    (notes := tmp_path / "out.headway" / "notes").parent.mkdir()
+    notes.touch()
+    refused = pytest.raises(InvalidRequest, match="is not this command's")
+    with refused, Destination(tmp_path / "out", "fingerprint").claimed():
+        pass
+    assert notes.exists()

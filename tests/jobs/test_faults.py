@@ -10,8 +10,10 @@ import pytest
 
 from headway.exceptions import StorageError
 from headway.jobs import folder
+from headway.jobs.records import File, new_file_id
 from headway.jobs.store import store_for
 from tests.jobs.batches import done, ids, outcome, request, submit, text, wait
+from tests.runtime.conftest import eventually
 from tests.server.process import run_headway, serving, serving_all
 
 
@@ -34,6 +36,7 @@ def test_every_line_comes_out_once_though_the_server_is_killed_20_times(tiny_mod
 
     with serving(tiny_model, flag) as server:
         batch, output, errors = outcome(server, batch)
+        eventually(lambda: not list(tmp_path.glob("batches/*")))
     assert (batch.status, done(batch)) == ("completed", 3000)
     assert ids(errors) == ids(requests[::9])
     assert ids(output) == [str(n) for n in range(3000) if n % 9]
@@ -77,6 +80,15 @@ def test_a_full_disk_pauses_a_job_and_loses_nothing(tiny_model, tmp_path):
         batch, output, _ = outcome(server, batch)
         assert (batch.status, batch.errors, ids(output)) == ("completed", None, ids(requests))
         assert "is paused" in server.log()
+
+
+def test_a_file_can_be_deleted_with_no_free_space(tmp_path):
+    store = store_for(tmp_path, 0)
+    store.add_file(file := File(id=new_file_id(), tenant="", filename="", purpose="", bytes=0))
+    sizes = {path: path.stat().st_size for path in tmp_path.iterdir()}
+    store.delete_file(file.id, "")
+    assert {path: path.stat().st_size for path in tmp_path.iterdir()} == sizes
+    store.close()
 
 
 def test_a_second_server_on_a_folder_is_refused(server, data_dir):

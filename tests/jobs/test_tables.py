@@ -1,17 +1,22 @@
+import json
+
 import pytest
 
 from headway.exceptions import InvalidRequest
-from headway.jobs.command.sources import Prompting, Records
+from headway.jobs.command.sources import Prompting, Records, Requests
 from headway.jobs.command.template import Template
+from tests.jobs.batches import as_file, request
 
 CLEAN = 'id,text\n1,"Tides, and\nthe ""moon"""\n2,é\u2028{id}\n'
 TEXTS = ['Tides, and\nthe "moon"', "é\u2028{id}"]
+PLAIN = Prompting("{text}", None, None, None)
 
 
 def texts(tmp_path, content, name="in.csv", encoding=None):
     (path := tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-    records = Records(path, encoding, Prompting("{text}", None, None, None)).records()
-    return [record["text"] for record in records]
+    file, _ = Records(path, encoding, PLAIN).requests(None, tmp_path)
+    requests = map(json.loads, file.read_bytes().splitlines())
+    return [each["body"]["messages"][0]["content"] for each in requests]
 
 
 @pytest.mark.parametrize(
@@ -54,6 +59,21 @@ def test_what_is_ambiguous_is_named(tmp_path, content, cause):
 
 def test_an_encoding_can_be_given(tmp_path):
     assert texts(tmp_path, "text\ncafé\n".encode("cp1252"), encoding="cp1252") == ["café"]
+
+
+def test_results_get_the_records_that_were_sent_though_the_file_has_changed(tmp_path):
+    (path := tmp_path / "in.csv").write_text("text\ntides\nmoon\n")
+    records = Records(path, None, PLAIN)
+    records.requests(None, tmp_path)
+    path.write_text("text\nmoon\n")
+    written = records.annotated([b'{"id":1}', b'{"id":2}'], tmp_path)
+    assert [json.loads(line)["input"]["text"] for line in written] == ["tides", "moon"]
+
+
+def test_a_repeated_id_among_requests_shows_before_a_model_loads(tmp_path):
+    (path := tmp_path / "in.jsonl").write_bytes(as_file([request("a")] * 2))
+    with pytest.raises(InvalidRequest, match="line 2: the custom_id 'a' is also on line 1"):
+        Requests(path)
 
 
 def test_a_template_takes_fields_as_text():

@@ -42,7 +42,7 @@ def batch(
         float | None, Option(min=0, help="0 takes the likeliest token.", show_default="the model's")
     ] = None,
     encoding: Annotated[
-        str | None, Option(help="Of the records, such as cp1252.", show_default="UTF-8 or UTF-16")
+        str | None, Option(help="Of the records, such as cp1252.", show_default="UTF-8, 16 or 32")
     ] = None,
 ) -> None:
     """Answer every line of a file. After Ctrl-C, the same command resumes."""

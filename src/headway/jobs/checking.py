@@ -10,7 +10,7 @@ from pydantic_core import to_json
 from headway.deployments.prompts import prompt_parts
 from headway.exceptions import InvalidRequest
 from headway.jobs.folder import Folder
-from headway.jobs.input import Entry, read_entries
+from headway.jobs.input import Entry, read_entries, repeated
 from headway.jobs.pace import Pace
 from headway.jobs.records import Batch, Problem
 from headway.jobs.results import Place
@@ -69,8 +69,7 @@ class _Checker:
             self._spool.record(place.refused(line))
             line = Line(place, b"", "", b"")
         if earlier := self._spool.add(line):
-            cause = f"the custom_id {entry.custom_id!r:.100} is also on line {earlier}"
-            self.faults.append(BadLine(entry.number, "duplicate_custom_id", cause, "custom_id"))
+            self.faults.append(repeated(entry.number, entry.custom_id, earlier))
 
     def _line(self, place: Place, body: Json) -> Line | ErrorReply:
         if not isinstance(asked := body.get("model"), str | None):

@@ -111,8 +111,10 @@ class Folder:
                 f"the data folder {self.path} is from a newer version of Headway: its format is "
                 f"{version}, and this one reads up to {len(MIGRATIONS)}; upgrade, or use another"
             )
+        # Each commit reuses the log from its start, so that deleting a file needs no free space.
         index.executescript(
-            "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; BEGIN EXCLUSIVE; COMMIT"
+            "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA wal_autocheckpoint = 1;"
+            " BEGIN EXCLUSIVE; COMMIT"
         )
         for reached, script in enumerate(MIGRATIONS[version:], version + 1):
             index.executescript(f"BEGIN; {script}; PRAGMA user_version = {reached}; COMMIT")

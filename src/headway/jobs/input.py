@@ -65,6 +65,11 @@ def parse_object(number: int, line: str | bytes) -> Json:
     return value
 
 
+def repeated(number: int, custom_id: str, earlier: int) -> BadLine:
+    cause = f"the custom_id {custom_id!r:.100} is also on line {earlier}"
+    return BadLine(number, "duplicate_custom_id", cause, "custom_id")
+
+
 def _not_an_object(number: int, problem: str) -> BadLine:
     cause = f"each line must hold one whole JSON object, and this {problem}"
     return BadLine(number, "invalid_json_line", cause)

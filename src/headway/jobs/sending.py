@@ -16,7 +16,8 @@ from headway.protocols.routes import METHODS
 from headway.scheduling.shares import Shares
 from headway.urgency import Urgency, adopt_urgency
 
-_MORE_THAN_ROOM = 128
+_SPARE_LINES, _SPARE_BYTES = 128, 16 * 2**20
+"""What a job holds beyond its model's room."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,8 @@ class Sender:
     def appetite(self, line: Line) -> int:
         """How many such lines a job should have unrecorded, so that some are always waiting."""
         model = self._catalogue.models.get(line.model)
-        return _MORE_THAN_ROOM + (model.room if model else 0)
+        spare = min(_SPARE_LINES, 1 + _SPARE_BYTES // len(line.body))
+        return spare + (model.room if model else 0)
 
     async def send(self, batch: Batch, line: Line, expected_cost: float) -> Result | Later:
         """Call it in a task of the line's own."""

@@ -18,10 +18,10 @@ class Destination:
 
     def __init__(self, path: Path, fingerprint: str) -> None:
         self.path = path
-        self.folder = path.with_name(path.name + ".headway")
+        self.folder = Path(f"{path}.headway")
         self._fingerprint = fingerprint
         self._signature = _ID_START + fingerprint.encode()
-        self._marker = self.folder / "run"
+        self._marker = self.folder / "headway-run"
 
     def is_written(self) -> bool:
         """Raises if anything else is there."""
@@ -40,6 +40,10 @@ class Destination:
     def claimed(self) -> Iterator[None]:
         """The folder stays only while it has a run to resume."""
         self.folder.mkdir(exist_ok=True)
+        if any(self.folder.iterdir()) and not self._marker.exists():
+            raise InvalidRequest(
+                f"{self.folder} exists, and is not this command's; choose another name, or move it"
+            )
         descriptor = os.open(self.folder, os.O_RDONLY)
         try:
             try:
@@ -52,6 +56,7 @@ class Destination:
                     f"one, choose another name, or delete {self.folder}"
                 )
             try:
+                self._marker.touch()
                 yield
             finally:
                 if not self.run:
@@ -60,16 +65,16 @@ class Destination:
             os.close(descriptor)
 
     @property
-    def run(self) -> str | None:
-        """The name of the run that has begun, by which its batch is found."""
-        return self._marker.read_text() if self._marker.exists() else None
+    def run(self) -> str:
+        """The name by which the run's batch is found. It is empty until the run begins."""
+        return self._marker.read_text() if self._marker.exists() else ""
 
     def begin_run(self) -> str:
         self._marker.write_text(name := f"{self._fingerprint}-{secrets.token_hex(8)}")
         return name
 
     def end_run(self) -> None:
-        self._marker.unlink(missing_ok=True)
+        self._marker.write_text("")
 
     def write(self, lines: Iterable[bytes]) -> None:
         """The file appears whole, or not at all."""

@@ -3,11 +3,11 @@
 import heapq
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 
-from pydantic_core import from_json, to_json
+from pydantic_core import from_json
 from tqdm import tqdm
 
 from headway.exceptions import HeadwayError, InvalidRequest
@@ -32,13 +32,14 @@ class Outcome:
 def run(api: BatchApi, source: Source, model: str | None, destination: Destination) -> Outcome:
     batch = api.find(name) if (name := destination.run) else None
     if batch is None:
-        path, endpoint = source.requests(api.kind_of(model), destination.folder / "input.jsonl")
+        path, endpoint = source.requests(api.kind_of(model), destination.folder)
         batch = api.create(api.upload(path), endpoint, model, destination.begin_run())
     batch = _follow(api, batch)
 
     first_error = None
     if batch["status"] != "failed":
-        destination.write(_in_order(api, batch, source))
+        results = source.annotated(_in_order(api, batch), destination.folder)
+        destination.write(map(one_line, results))
         if batch["error_file_id"]:
             first = from_json(next(api.lines(batch["error_file_id"])))
             first_error = f"{first['custom_id']!r}: {first['error']['message']}"
@@ -81,8 +82,7 @@ def _follow(api: BatchApi, batch: Json) -> Json:
             bar.close()
 
 
-def _in_order(api: BatchApi, batch: Json, source: Source) -> Iterator[bytes]:
+def _in_order(api: BatchApi, batch: Json) -> Iterable[bytes]:
     """Each file is in the input's order, and so are the ids with which their lines begin."""
     files = filter(None, (batch["output_file_id"], batch["error_file_id"]))
-    for line, record in zip(heapq.merge(*map(api.lines, files)), source.records(), strict=False):
-        yield one_line(line if record is None else b'%b,"input":%b}' % (line[:-1], to_json(record)))
+    return heapq.merge(*map(api.lines, files))

@@ -2,9 +2,9 @@
 file when they are made, so that a fault shows before a model loads."""
 
 import hashlib
-from collections.abc import Iterator
+import os
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import repeat
 from pathlib import Path
 from typing import Protocol
 
@@ -13,21 +13,23 @@ from pydantic_core import to_json
 from headway.exceptions import InvalidRequest
 from headway.jobs.command.tables import read_records
 from headway.jobs.command.template import Template
-from headway.jobs.input import MAX_ID_LENGTH, MAX_LINES, read_entries
+from headway.jobs.input import MAX_ID_LENGTH, MAX_LINES, read_entries, repeated
 from headway.jobs.text import BadLine
 from headway.protocols.parsing import Json
 from headway.protocols.routes import EMBEDDER, ROUTES
+
+_KEPT = "records.jsonl"
 
 
 class Source(Protocol):
     models: list[str]
     """Those that the lines name."""
 
-    def requests(self, kind: str | None, scratch: Path) -> tuple[Path, str]:
+    def requests(self, kind: str | None, folder: Path) -> tuple[Path, str]:
         """A batch file for a model of this kind, and its endpoint."""
 
-    def records(self) -> Iterator[Json | None]:
-        """What to put beside each result."""
+    def annotated(self, results: Iterable[bytes], folder: Path) -> Iterable[bytes]:
+        """The results as the output has them. The input may have changed since `requests`."""
 
 
 def fingerprint(path: Path, *options: object) -> str:
@@ -37,26 +39,36 @@ def fingerprint(path: Path, *options: object) -> str:
     return digest.hexdigest()[:24]
 
 
+class _Ids(dict[str, int]):
+    """The line that each is on."""
+
+    def add(self, number: int, custom_id: str) -> None:
+        if (earlier := self.setdefault(custom_id, number)) != number:
+            raise repeated(number, custom_id, earlier)
+
+
 class Requests:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._endpoint = ROUTES["chat"].path
         models: dict[str, None] = {}
+        ids = _Ids()
         for count, entry in enumerate(read_entries(path, None)):
             if isinstance(entry, BadLine):
                 looks_plain = entry.code in ("invalid_json_line", "missing_required_parameter")
                 advice = "; for plain records, give --template" * (looks_plain and not count)
                 raise InvalidRequest(f"{entry}{advice}")
+            ids.add(entry.number, entry.custom_id)
             self._endpoint = entry.url or self._endpoint
             if isinstance(entry.body, dict) and isinstance(model := entry.body.get("model"), str):
                 models[model] = None
         self.models = list(models)
 
-    def requests(self, kind: str | None, scratch: Path) -> tuple[Path, str]:
+    def requests(self, kind: str | None, folder: Path) -> tuple[Path, str]:
         return self._path, self._endpoint
 
-    def records(self) -> Iterator[None]:
-        return repeat(None)
+    def annotated(self, results: Iterable[bytes], folder: Path) -> Iterable[bytes]:
+        return results
 
 
 @dataclass(frozen=True)
@@ -76,30 +88,34 @@ class Records:
         self._encoding = encoding
         self._prompting = prompting
         self._template = Template(prompting.template)
-        seen: dict[str, int] = {}
+        ids = _Ids()
         for number, id, _ in self._read():
             if not 0 < len(id) <= MAX_ID_LENGTH:
                 cause = f"custom_id must be 1 to {MAX_ID_LENGTH} characters; got {id!r:.60}"
                 raise InvalidRequest(f"line {number}: {cause}")
-            if seen.setdefault(id, number) != number:
-                cause = f"the custom_id {id!r:.100} is also on line {seen[id]}"
-                raise InvalidRequest(f"line {number}: {cause}")
-            if len(seen) > MAX_LINES:
+            ids.add(number, id)
+            if len(ids) > MAX_LINES:
                 raise InvalidRequest(f"it has more than {MAX_LINES:,} records; split it")
-        if not seen:
+        if not ids:
             raise InvalidRequest("it has no records")
 
-    def requests(self, kind: str | None, scratch: Path) -> tuple[Path, str]:
+    def requests(self, kind: str | None, folder: Path) -> tuple[Path, str]:
         method = "embeddings" if kind == EMBEDDER else "chat"
-        with scratch.open("wb") as file:
+        path = folder / "input.jsonl"
+        with path.open("wb") as file, (folder / _KEPT).open("wb") as kept:
             for _, id, record in self._read():
                 text = self._template.fill(record)
                 body = {"input": text} if kind == EMBEDDER else self._chat(text)
                 file.write(to_json({"custom_id": id, "body": body}) + b"\n")
-        return scratch, ROUTES[method].path
+                kept.write(to_json(record) + b"\n")
+            kept.flush()
+            os.fsync(kept.fileno())
+        return path, ROUTES[method].path
 
-    def records(self) -> Iterator[Json]:
-        return (record for _, _, record in self._read())
+    def annotated(self, results: Iterable[bytes], folder: Path) -> Iterator[bytes]:
+        with (folder / _KEPT).open("rb") as kept:
+            for result, record in zip(results, kept, strict=True):
+                yield b'%b,"input":%b}' % (result[:-1], record[:-1])
 
     def _read(self) -> Iterator[tuple[int, str, Json]]:
         records = read_records(self._path, self._template.fields, self._encoding)
