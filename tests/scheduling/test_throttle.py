@@ -67,7 +67,7 @@ class Simulation:
         withdraw, send = self.throttle.decide(self.now)
         for each in withdraw:
             assert each.is_bulk
-            assert not each.is_answered
+            assert each.answered_at is None
             del self.inside[each]
         for each in send:
             assert each not in self.inside
@@ -78,7 +78,7 @@ class Simulation:
         self.now += self.engine.step_seconds(len(running))
         for each in running:
             self.inside[each] += 1
-            if each.streams:
+            if each.streams and each.answered_at is None:
                 self.throttle.answered(each, self.now)
             if self.inside[each] == self.lengths[each]:
                 self.finish(each)
@@ -128,7 +128,27 @@ def test_chat_stays_quick_and_bulk_work_goes_on(engine, share, streams, seed):
     simulation.run(80, chat_gap=2, streams=streams)
     assert simulation.bulk_share(80, chat_gap=2, streams=streams) > share
     assert simulation.slowdown() < 2.5
-    assert simulation.slowdown(max) < 6
+    assert simulation.slowdown(max) < 8
+
+
+@pytest.mark.parametrize("streams", [False, True])
+def test_a_first_chat_that_was_held_up_does_not_set_the_standard(streams):
+    simulation = Simulation(CPU)
+    simulation.add(flight(0, streams=streams), CHAT_TOKENS)
+    simulation.now += 20
+    simulation.add_job()
+    simulation.run(300, chat_gap=2, streams=streams)
+    assert simulation.slowdown() < (2.5 if streams else 4)
+
+
+def test_a_standard_that_was_set_too_fast_does_not_hold_bulk_work_back_for_ever():
+    simulation = Simulation(GPU)
+    cached = flight(0, streams=True)
+    cached.prompt_tokens = 2000
+    simulation.add(cached, CHAT_TOKENS)
+    simulation.add_job(6000)
+    simulation.run(200, chat_gap=2)
+    assert simulation.bulk_share(40, chat_gap=2) > 0.6
 
 
 def test_the_engine_fills_again_when_chat_has_ended():

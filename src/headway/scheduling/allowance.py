@@ -13,6 +13,7 @@ STALL_SECONDS = 0.5
 """How much later than tolerable a first answer must be before bulk work is thrown away for it."""
 PROMPT_TOKEN_COST = 0.1
 """In output tokens."""
+_ENOUGH_TOKENS = 8
 _SMOOTHING = 0.5
 _FORGETTING = 0.95
 
@@ -28,8 +29,8 @@ class Flight:
     streams: bool
     sent_at: float | None = None
     """None while it waits, also after it was withdrawn."""
-    is_answered: bool = False
-    """Whether its caller has had a part of the reply."""
+    answered_at: float | None = None
+    """When its caller had the first part of the reply."""
     was_withdrawn: bool = False
     beside: int = 0
     """For an urgent one, the most bulk requests that were in flight with it."""
@@ -49,11 +50,19 @@ class _Usual:
     longest: float = 0.0
     """The tokens in the longest of the recent replies."""
 
+    def learn(self, pace: float, output_tokens: int, *, was_alone: bool) -> None:
+        """Beside bulk work, a request can only show that the engine is faster than was thought."""
+        if was_alone:
+            self.pace = pace
+        elif pace < self.pace:
+            self.pace = min(self.pace + _SMOOTHING * (pace - self.pace), MAX_SLOWDOWN * pace)
+        self.longest = max(output_tokens, _FORGETTING * self.longest)
+
 
 class Allowance:
     """`size` grows with each urgent request that was quick, and halves with one that was not.
 
-    It starts at nothing, so that the first urgent request shows what quick means.
+    At nothing, where it starts, an urgent request runs alone and shows what quick means.
     """
 
     def __init__(self) -> None:
@@ -67,7 +76,7 @@ class Allowance:
         usual = self._usual.get(flight.kind, _Usual(0))
         expected = usual.pace * flight.work(0 if flight.streams else usual.longest)
         waited = now - max(flight.sent_at, self._cut_at)
-        return not flight.is_answered and waited > MAX_SLOWDOWN * expected + STALL_SECONDS
+        return flight.answered_at is None and waited > MAX_SLOWDOWN * expected + STALL_SECONDS
 
     def cut(self, in_flight: int, now: float) -> None:
         self.size, self._cut_at = min(self.size, in_flight // 2), now
@@ -76,16 +85,18 @@ class Allowance:
         """An urgent request has had its whole reply."""
         assert flight.sent_at is not None
         seconds, work = now - flight.sent_at, flight.work(output_tokens)
-        usual = self._usual.setdefault(flight.kind, _Usual(seconds / work))
+        pace = seconds / work
+        if not flight.beside and flight.streams and output_tokens >= _ENOUGH_TOKENS:
+            # Its first token may have waited for work that had been withdrawn, but had not stopped.
+            assert flight.answered_at is not None
+            pace = min(pace, (now - flight.answered_at) / output_tokens)
+        usual = self._usual.setdefault(flight.kind, _Usual(pace))
         was_slow = seconds > MAX_SLOWDOWN * usual.pace * work + NOISE_SECONDS
-        # Beside bulk work it can only show that the engine is faster than was thought.
-        if not flight.beside or seconds / work < usual.pace:
-            usual.pace += _SMOOTHING * (seconds / work - usual.pace)
-        usual.longest = max(output_tokens, _FORGETTING * usual.longest)
+        usual.learn(pace, output_tokens, was_alone=not flight.beside)
 
         if flight.sent_at <= self._cut_at:
             return  # it says nothing of the present size
         if was_slow and flight.beside:
-            self.cut(max(2, flight.beside), now)  # only a stall takes the last one away
+            self.cut(flight.beside, now)
         elif flight.beside >= self.size:
             self.size += 1 + self.size // 8

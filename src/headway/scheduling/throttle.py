@@ -52,7 +52,7 @@ class Throttle:
 
     def answered(self, flight: Flight, now: float) -> None:
         """Its reply has begun, and so cannot begin again. This may overtake a withdrawal."""
-        flight.is_answered = True
+        flight.answered_at = now
         if flight.sent_at is None:
             self._send(flight, now)
 
@@ -103,7 +103,7 @@ class Throttle:
         excess = len(self._bulk) - self._allowance.size
         if not self._urgent or excess <= 0:
             return []
-        able = [each for each in self._bulk if not each.is_answered and each is not self._ward]
+        able = [each for each in self._bulk if each.answered_at is None and each is not self._ward]
         withdrawn = sorted(able, key=self._queue.seniority)[-excess:]
         for flight in withdrawn:
             flight.sent_at, flight.was_withdrawn = None, True
