@@ -31,13 +31,13 @@ def frontend(tiny_model) -> Frontend:
     return open_frontend(tiny_model)
 
 
-def one_request(frontend: Frontend, prompt="Hello", *, chat=False, **params) -> Request:
-    (request,) = frontend.requests(prompt, SamplingParams(**params), Urgency(), chat=chat)
+def one_request(frontend: Frontend, prompt="Hello", **params) -> Request:
+    (request,) = frontend.requests(prompt, SamplingParams(**params), Urgency())
     return request
 
 
 def chat_text(frontend: Frontend, *messages, **options) -> str:
-    return frontend.detokenize(frontend.chat_prompt(list(messages), **options))
+    return frontend.detokenize(frontend.chat_prompt(list(messages), **options).tokens)
 
 
 def refused(field: str, cause: str):
@@ -101,7 +101,7 @@ class TestRequests:
 
     def test_only_a_completion_continues_its_prompt(self, frontend):
         assert one_request(frontend, [5]).continues_text
-        assert not one_request(frontend, [5], chat=True).continues_text
+        assert not one_request(frontend, frontend.chat_prompt([HELLO])).continues_text
 
     @pytest.mark.parametrize(
         "prompt", ["", [], [VOCAB_SIZE], [-1], [1.0], [True], ["a"], [[1]], b"a", None, 5, "\ud83c"]
@@ -162,12 +162,12 @@ class TestChat:
         expected = AutoTokenizer.from_pretrained(real_model).apply_chat_template(
             messages, add_generation_prompt=True
         )
-        assert open_frontend(real_model).chat_prompt(messages) == expected["input_ids"]
+        assert open_frontend(real_model).chat_prompt(messages).tokens == expected["input_ids"]
 
     def test_there_is_one_bos_however_a_prompt_is_made(self, tmp_path):
         frontend = open_frontend(write_checkpoint(tmp_path, tokenizer="sentencepiece"))
         prompts = [
-            frontend.chat_prompt([HELLO]),
+            frontend.chat_prompt([HELLO]).tokens,
             *(one_request(frontend, text).prompt for text in ("Hello", "<s>Hello", "")),
         ]
         assert [(prompt[0], prompt.count(BOS)) for prompt in prompts] == [(BOS, 1)] * 4

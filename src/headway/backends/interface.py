@@ -26,6 +26,8 @@ class Draw:
     prompt_len: int
     logprobs: int | None
     """How many of the likeliest tokens to report beside the drawn one. None asks for nothing."""
+    allowed: bytes | None = None
+    """A bit for each token that may be drawn, from the lowest bit of the first byte on."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,8 +1,8 @@
 """The meaning of sampling, which every backend shares.
 
-A token is drawn in this order: the repetition penalty, the additive penalties and `logit_bias`,
-the temperature, `min_p`, `top_k`, then `top_p`. A filter keeps every token that ties with the
-last one it keeps. The draw takes the first id at which the running sum of probabilities passes
+A token is drawn in this order: the repetition penalty, the additive penalties and `logit_bias`, a
+grammar, the temperature, `min_p`, `top_k`, then `top_p`. A filter keeps every token that ties with
+the last one it keeps. The draw takes the first id at which the running sum of probabilities passes
 `uniform(seed, position)`, so it depends on nothing but the seed, the position and the history.
 Logprobs are the model's own, from before any of these steps.
 """
@@ -75,6 +75,11 @@ def adjustment(sampling: Sampling, history: Sequence[int], prompt_len: int) -> A
     offsets = offsets.astype(np.float32)
     offsets[slots[len(tokens) :]] += np.fromiter(sampling.logit_bias.values(), np.float32)
     return Adjustment(ids, penalties, offsets)
+
+
+def unpack(allowed: bytes, count: int) -> NDArray[np.uint8]:
+    """A 0 or a 1 for each of `count` tokens."""
+    return np.unpackbits(np.frombuffer(allowed, np.uint8), count=count, bitorder="little")
 
 
 def uniform(seed: int, position: int) -> float:

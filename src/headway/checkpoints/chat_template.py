@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
+from functools import cached_property
 from typing import Any, NoReturn
 
 from jinja2 import TemplateError, TemplateSyntaxError, nodes
@@ -32,6 +33,12 @@ class ChatTemplate:
             ) from error
         self._defaults = {**special_tokens, "tools": None, "documents": None}
         self._quoted_words = frozenset(re.findall(r"""["'](\w+)["']""", text))
+        self.mentions_thinking = "think>" in text
+
+    @cached_property
+    def shows_system(self) -> bool:
+        messages = [{"role": "system", "content": "ProbeSystem"}, {"role": "user", "content": "?"}]
+        return "ProbeSystem" in self.try_render(messages, {})
 
     def knows_role(self, role: str) -> bool:
         """Whether the template names the role, rather than copying out whichever it is given."""
@@ -50,6 +57,15 @@ class ChatTemplate:
             messages=messages,
             add_generation_prompt=add_generation_prompt,
         )
+
+    def try_render(
+        self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]
+    ) -> str:
+        """For finding out what it can show. Empty if it refuses."""
+        try:
+            return self.render(messages, add_generation_prompt=False, variables=variables)
+        except Exception:
+            return ""
 
 
 def read_chat_template(source: Source, config: TokenizerConfig) -> ChatTemplate | None:

@@ -10,6 +10,9 @@ from headway.checkpoints.source import damaged
 from headway.checkpoints.spelling import read_spelling
 from headway.exceptions import CheckpointError
 
+_MARKUP = {"<think>", "</think>", "<tool_call>", "</tool_call>"}
+"""A reply is read by these, so they stay in its text even where a tokenizer calls them special."""
+
 
 class Tokenizer:
     """A tokenizer.json, as far as a model with `vocab_size` rows can use it. Thread-safe."""
@@ -22,7 +25,9 @@ class Tokenizer:
         # Filled as tokens come up: all of a large vocabulary would cost a second and 30 MB.
         self._bytes: dict[int, bytes] = {}
 
-        self.special_tokens: frozenset[int] = frozenset(i for i in added if added[i].special)
+        self.special_tokens: frozenset[int] = frozenset(
+            i for i in added if added[i].special and added[i].content not in _MARKUP
+        )
         self.num_tokens: int = vocab_size
         """One more than the highest id that both the tokenizer and the model have."""
         while self.num_tokens and self._inner.id_to_token(self.num_tokens - 1) is None:
@@ -58,14 +63,20 @@ class Tokenizer:
         if data is None:
             if not 0 <= token < self.num_tokens:
                 return b""
-            piece = self._inner.id_to_token(token) or ""
-            data = self._bytes[token] = self._spelling.to_bytes(piece, added=token in self._added)
+            data = self._bytes[token] = self._spell(token)
         return data
+
+    def all_token_bytes(self) -> list[bytes]:
+        return list(map(self._spell, range(self.num_tokens)))
 
     def token_id(self, piece: str) -> int | None:
         """The id of a token as the vocabulary writes it, such as "<|im_end|>"."""
         token: int | None = self._inner.token_to_id(piece)
         return token
+
+    def _spell(self, token: int) -> bytes:
+        piece = self._inner.id_to_token(token) or ""
+        return self._spelling.to_bytes(piece, added=token in self._added)
 
 
 def load_tokenizer(path: Path, vocab_size: int) -> tokenizers.Tokenizer:

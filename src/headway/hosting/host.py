@@ -37,6 +37,8 @@ class ModelHost:
             "max_model_len": self._engine.frontend.max_model_len,
             "description": self._engine.description,
         }
+        if isinstance(engine, AsyncEngine):
+            engine.frontend.grammars.vocabulary()  # later, it would stall every stream
         gc.freeze()  # or a full collection would stall every stream to walk start-up's objects
 
     async def answer(self, method: str, body: Json) -> Json:
@@ -70,7 +72,7 @@ class ModelHost:
         if raw is not request:
             urgency = body.urgency(urgency)
         prepare = partial(body.prepare, self._engine.frontend, urgency)
-        return await self._lanes.run(prepare, urgency, size=len(raw))
+        return await self._lanes.run(prepare, urgency, size=len(raw), compiles=body.has_grammar)
 
     async def _whole(self, work: Reply | Encoding | Json) -> Json:
         with self._dying_with_engine():

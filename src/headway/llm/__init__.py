@@ -3,6 +3,14 @@
 from headway.llm.llm import LLM
 from headway.llm.outputs import CompletionOutput, RequestOutput
 from headway.llm.params import SamplingParams
+from headway.llm.structured import StructuredOutputsParams
 from headway.scheduling.sequence import Status as RequestStatus
 
-__all__ = ["LLM", "CompletionOutput", "RequestOutput", "RequestStatus", "SamplingParams"]
+__all__ = [
+    "LLM",
+    "CompletionOutput",
+    "RequestOutput",
+    "RequestStatus",
+    "SamplingParams",
+    "StructuredOutputsParams",
+]

@@ -7,6 +7,9 @@ from typing import Any
 from headway.checkpoints.chat_template import ChatTemplate
 from headway.exceptions import InvalidRequest
 from headway.llm.params import refusal
+from headway.llm.tools.definitions import Tool
+from headway.llm.tools.formats import PROMPTED, ToolFormat
+from headway.llm.tools.history import adapt, plain_calls
 
 Message = Mapping[str, Any]
 """A `role` and a `content`: a string, None or a list of text parts. Templates see other keys."""
@@ -23,6 +26,8 @@ def render_conversation(
     *,
     add_generation_prompt: bool,
     variables: Mapping[str, Any],
+    tools: Sequence[Tool] = (),
+    format: ToolFormat = PROMPTED,
 ) -> str:
     if not isinstance(messages, list | tuple) or not messages:
         raise refusal("messages", "be a list of at least one message", messages)
@@ -35,7 +40,11 @@ def render_conversation(
                 "chat_template_kwargs",
             )
 
+    if tools and format is not PROMPTED:
+        variables = {**variables, "tools": [tool.render() for tool in tools]}
+
     def render(conversation: Sequence[Message]) -> str:
+        conversation = adapt(conversation, tools, format, template)
         try:
             return template.render(
                 conversation, add_generation_prompt=add_generation_prompt, variables=variables
@@ -74,6 +83,10 @@ def _plain(message: object, where: str, template: ChatTemplate) -> Message:
         role = "system"
     # Templates ask whether a key such as `tool_calls` is there, not whether it holds anything.
     others = {key: value for key, value in message.items() if value not in (None, [])}
+    if "tool_calls" in others:
+        others["tool_calls"] = plain_calls(others["tool_calls"], f"{where}.tool_calls")
+    if "reasoning" in others:
+        others.setdefault("reasoning_content", others["reasoning"])
     return {**others, "role": role, "content": _text(message.get("content"), f"{where}.content")}
 
 

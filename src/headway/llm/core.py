@@ -42,8 +42,8 @@ class EngineCore:
         """Queues requests, which start at once if there is room."""
         now = time.monotonic()
         for request in requests:
-            generation = Generation(request, self._tokenizer)
             try:
+                generation = Generation(request, self._tokenizer)
                 self.scheduler.add(generation.sequence, now)
                 self._generations[request.id] = generation
             except HeadwayError as error:

@@ -9,9 +9,16 @@ from typing import Any, TypeVar
 from headway.backends.sampling import Sampling
 from headway.checkpoints import Outline
 from headway.exceptions import InvalidRequest
+from headway.llm.chat import ChatPrompt
+from headway.llm.chat_grammar import chat_grammar
 from headway.llm.conversation import Message, render_conversation
+from headway.llm.grammars import Grammars, Guide
 from headway.llm.messages import Request
 from headway.llm.params import SamplingParams, is_whole_number, refusal
+from headway.llm.structured import StructuredOutputsParams
+from headway.llm.thinking import OPENER, Thinking
+from headway.llm.tools.definitions import ToolUse
+from headway.llm.tools.formats import PROMPTED, format_of
 from headway.urgency import Urgency
 
 T = TypeVar("T")
@@ -33,6 +40,11 @@ class Frontend:
         self._template = checkpoint.chat_template
         self._defaults = checkpoint.generation
         self._bos = self.tokenizer.encode("", add_special_tokens=True)[:1]
+        self.grammars = Grammars(self.tokenizer, self._defaults.eos_token_ids)
+        self._tool_format = format_of(self._template) if self._template else PROMPTED
+        self._can_think = self.tokenizer.token_id(OPENER) is not None or bool(
+            self._template and self._template.mentions_thinking
+        )
 
     def tokenize(
         self, text: str, *, add_special_tokens: bool = True, field: str = "prompt"
@@ -61,7 +73,8 @@ class Frontend:
         *,
         add_generation_prompt: bool = True,
         template_kwargs: Mapping[str, Any] | None = None,
-    ) -> list[int]:
+        use: ToolUse | None = None,
+    ) -> ChatPrompt:
         if self._template is None:
             raise InvalidRequest(
                 "this model has no chat template; send a plain prompt, or choose an "
@@ -73,27 +86,28 @@ class Frontend:
             messages,
             add_generation_prompt=add_generation_prompt,
             variables=template_kwargs or {},
+            tools=use.offered if use else (),
+            format=self._tool_format,
         )
         # The template writes every special token that it wants, BOS included.
-        return self.tokenize_prompt(text, "messages", add_special_tokens=False)
+        tokens = self.tokenize_prompt(text, "messages", add_special_tokens=False)
+        thinking = Thinking.after(text, can_think=self._can_think)
+        return ChatPrompt(tokens, thinking, use, self._tool_format)
 
     def requests(
-        self,
-        prompt: str | Sequence[int],
-        params: SamplingParams,
-        urgency: Urgency,
-        *,
-        chat: bool = False,
+        self, prompt: str | Sequence[int] | ChatPrompt, params: SamplingParams, urgency: Urgency
     ) -> list[Request]:
-        """One request for each of `params.n`. `chat` says that `chat_prompt` made the prompt."""
+        """One request for each of `params.n`."""
+        chat = prompt if isinstance(prompt, ChatPrompt) else None
         field = "messages" if chat else "prompt"
         if isinstance(prompt, str):
-            prompt = self.tokenize_prompt(prompt, field, add_special_tokens=not chat)
-        tokens = self._token_ids(prompt, field)
+            prompt = self.tokenize_prompt(prompt, field, add_special_tokens=True)
+        tokens = self._token_ids(chat.tokens if chat else prompt, field)
         max_tokens = self._max_tokens(len(tokens), params.max_tokens, field)
         sampling = self._sampling(params)
         stop_token_ids = frozenset(self._token_ids(params.stop_token_ids or (), "stop_token_ids"))
-        if not params.ignore_eos:
+        guide = self._guide(chat, params.structured_outputs)
+        if guide or not params.ignore_eos:
             stop_token_ids |= self._defaults.eos_token_ids
         return [
             Request(
@@ -107,6 +121,7 @@ class Frontend:
                 logprobs=params.logprobs,
                 prompt_logprobs=params.prompt_logprobs,
                 continues_text=not chat,
+                guide=guide and guide.copy(),
             )
             for choice in range(params.n)
         ]
@@ -121,6 +136,14 @@ class Frontend:
                 raise self._too_long(f"more than {hopeless}", field)
             size *= 2
         return self.tokenize(text, add_special_tokens=add_special_tokens, field=field)
+
+    def _guide(
+        self, chat: ChatPrompt | None, shape: StructuredOutputsParams | None
+    ) -> Guide | None:
+        if chat and (chat.use or (shape and chat.thinking is not Thinking.NEVER)):
+            grammar = chat_grammar(chat, shape, self.grammars)
+            return self.grammars.compile(grammar, "structured_outputs" if shape else "tools")
+        return self.grammars.compile([shape._definition()], "structured_outputs") if shape else None
 
     def _token_ids(self, ids: object, field: str) -> list[int]:
         if not isinstance(ids, Collection) or isinstance(ids, str | bytes | Mapping):

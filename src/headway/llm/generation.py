@@ -28,6 +28,8 @@ class Generation:
         self._text = ReplyText(tokenizer, request)
         for token in request.output:
             self._text.add(token)
+        if request.guide and (error := request.guide.follow(request.output, 0)):
+            raise error
         self._scores: list[TokenLogprobs] = []  # for the prompt's tokens from the second on
         self._losses = Counter[int]()  # by how far it had come
 
@@ -37,7 +39,8 @@ class Generation:
             return None
         tokens = sequence.tokens  # which would be most of a message to a stage
         history = tokens if request.sampling.adjusts_logits else range(len(tokens))
-        return Draw(request.sampling, history, sequence.prompt_len, request.logprobs)
+        allowed = request.guide.allowed if request.guide else None
+        return Draw(request.sampling, history, sequence.prompt_len, request.logprobs, allowed)
 
     def scoring(self, chunk: Chunk) -> Scoring | None:
         if not self.sequence.scores_prompt or len(self._scores) == self.sequence.prompt_len - 1:
@@ -68,11 +71,14 @@ class Generation:
             return delta
         if result.token is not None:
             delta.text = self._text.add(result.token)
-        if len(sequence.tokens) - sequence.prompt_len == request.max_tokens:
+        if request.guide and (error := request.guide.follow(sequence.tokens, sequence.prompt_len)):
+            return Delta(request.id, error=error)
+        is_complete = request.guide and request.guide.is_complete
+        if is_complete or len(sequence.tokens) - sequence.prompt_len == request.max_tokens:
             delta.text += self._text.flush()
-            delta.finish_reason = "length"
+            delta.finish_reason = "stop" if is_complete else "length"
         if self._text.stopped:
-            delta.finish_reason = "stop"
+            delta.finish_reason, delta.stop_string = "stop", self._text.stopped
         return delta
 
     def note_lost_step(self) -> EngineError | None:

@@ -4,11 +4,12 @@ import os
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import fields
-from typing import Any, cast
+from typing import Any
 
 from tqdm.auto import tqdm
 
 from headway.exceptions import InvalidRequest
+from headway.llm.chat import ChatPrompt
 from headway.llm.conversation import Message
 from headway.llm.driver import Driver
 from headway.llm.engine import Engine
@@ -63,7 +64,7 @@ class LLM:
         items = _as_list(prompts, "prompts")
         if isinstance(prompts, str) or (items and is_whole_number(items[0])):
             items = [prompts]
-        return self._complete(items, sampling_params, urgency, chat=False, use_tqdm=use_tqdm)
+        return self._complete(items, sampling_params, urgency, use_tqdm=use_tqdm)
 
     def chat(
         self,
@@ -81,7 +82,7 @@ class LLM:
         if not (items and isinstance(items[0], list | tuple)):
             items = [messages]
         prompts = [self._frontend.chat_prompt(conversation) for conversation in items]
-        return self._complete(prompts, sampling_params, urgency, chat=True, use_tqdm=use_tqdm)
+        return self._complete(prompts, sampling_params, urgency, use_tqdm=use_tqdm)
 
     def stream(
         self,
@@ -97,10 +98,10 @@ class LLM:
         Each output holds only what is new, for one choice. Leaving early aborts the request.
         """
         urgency = current_urgency().override(priority, timeout=timeout, tenant=tenant)
-        chat = isinstance(prompt, list | tuple) and any(isinstance(m, Mapping) for m in prompt[:1])
-        if chat:
-            prompt = self._frontend.chat_prompt(cast(Conversation, prompt))
-        return self._stream(self._builder(cast(Prompt, prompt), sampling_params, urgency, chat))
+        given: Any = prompt
+        if isinstance(prompt, list | tuple) and any(isinstance(m, Mapping) for m in prompt[:1]):
+            given = self._frontend.chat_prompt(given)
+        return self._stream(self._builder(given, sampling_params, urgency))
 
     def _stream(self, builder: OutputBuilder) -> Generator[RequestOutput, None, None]:
         with closing(self._driver.run(builder.requests)) as deltas:
@@ -112,11 +113,10 @@ class LLM:
 
     def _complete(
         self,
-        prompts: Sequence[Prompt],
+        prompts: Sequence[Prompt | ChatPrompt],
         params: Params,
         urgency: Urgency,
         *,
-        chat: bool,
         use_tqdm: bool,
     ) -> list[RequestOutput]:
         each = params if isinstance(params, list | tuple) else [params] * len(prompts)
@@ -126,7 +126,7 @@ class LLM:
                 f"got {len(each)}",
                 "sampling_params",
             )
-        builders = [self._builder(p, s, urgency, chat) for p, s in zip(prompts, each, strict=True)]
+        builders = [self._builder(p, s, urgency) for p, s in zip(prompts, each, strict=True)]
         by_request = {request.id: builder for builder in builders for request in builder.requests}
         requests = [request for builder in builders for request in builder.requests]
         with (
@@ -147,7 +147,7 @@ class LLM:
         return [builder.output for builder in builders]
 
     def _builder(
-        self, prompt: Prompt, params: object, urgency: Urgency, chat: bool
+        self, prompt: Prompt | ChatPrompt, params: object, urgency: Urgency
     ) -> OutputBuilder:
         if params is None:
             params = SamplingParams(max_tokens=None)
@@ -155,7 +155,8 @@ class LLM:
             raise InvalidRequest(
                 f"sampling_params must be SamplingParams; got {params!r:.60}", "sampling_params"
             )
-        requests = self._frontend.requests(prompt, params, urgency, chat=chat)
+        requests = self._frontend.requests(prompt, params, urgency)
+        prompt = prompt.tokens if isinstance(prompt, ChatPrompt) else prompt
         return OutputBuilder(requests[0].id, prompt, requests, self._frontend.tokenizer)
 
 

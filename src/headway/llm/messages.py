@@ -1,4 +1,4 @@
-"""What passes between a caller and an engine: requests in, deltas out. Both can be pickled."""
+"""What passes between a caller and an engine: requests in, deltas out."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,6 +6,7 @@ from typing import Literal
 
 from headway.backends.sampling import Sampling, TokenLogprobs
 from headway.exceptions import HeadwayError
+from headway.llm.grammars import Guide
 from headway.urgency import Urgency
 
 FinishReason = Literal["stop", "length", "abort"]
@@ -31,6 +32,8 @@ class Request:
     continues_text: bool = True
     """Whether the output carries on the prompt's text, so that a leading space belongs to it.
     A chat reply starts afresh."""
+    guide: Guide | None = None
+    """The request's own."""
 
 
 @dataclass(slots=True)
@@ -48,6 +51,7 @@ class Delta:
     cached_tokens: int = 0
     """How many of the prompt's tokens came from the prefix cache. The same on every delta."""
     finish_reason: FinishReason | None = None
+    stop_string: str | None = None
     error: HeadwayError | None = None
 
     @property

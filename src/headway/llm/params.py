@@ -8,6 +8,7 @@ from typing import TypeGuard
 
 from headway.checkpoints.generation import MAX_TEMPERATURE, REPETITION_PENALTY_RANGE
 from headway.exceptions import InvalidRequest
+from headway.llm.structured import StructuredOutputsParams
 from headway.urgency import is_finite_number
 
 MAX_CHOICES = 128
@@ -68,6 +69,8 @@ class SamplingParams:
     """How many of the likeliest tokens to report beside each new token's own logprob."""
     prompt_logprobs: int | None = None
     """The same, for the prompt's tokens."""
+    structured_outputs: StructuredOutputsParams | None = None
+    """With one, `ignore_eos` has no effect."""
 
     def __post_init__(self) -> None:
         # Collections are copied and NumPy's numbers unwrapped, so that what was checked stays so.
@@ -82,6 +85,10 @@ class SamplingParams:
                 checked[name] = _number(name, value, low, high)
         if not isinstance(self.ignore_eos, bool):
             raise refusal("ignore_eos", "be true or false", self.ignore_eos)
+        if not isinstance(self.structured_outputs, StructuredOutputsParams | None):
+            raise refusal(
+                "structured_outputs", "be StructuredOutputsParams", self.structured_outputs
+            )
         for name, value in checked.items():
             object.__setattr__(self, name, value)
 

@@ -24,8 +24,8 @@ class ReplyText:
         self._held = ""
         """The longest end of the text that is the start of a stop string."""
         self._strip_space = tokenizer.strips_leading_space and not request.continues_text
-        self.stopped = False
-        """Whether a stop string has appeared. The text ends just before it."""
+        self.stopped: str | None = None
+        """The stop string that has appeared, if any. The text ends just before it."""
 
     def add(self, token: int) -> str:
         if self.stopped or token in self._tokenizer.special_tokens:
@@ -50,15 +50,15 @@ class ReplyText:
         # The one that ends first wins, as it would if the text came a character at a time.
         found = [(at + len(stop), at) for stop in self._stop if (at := text.find(stop)) >= 0]
         if found:
-            self.stopped, self._held = True, ""
-            _, start = min(found)
+            end, start = min(found)
+            self.stopped, self._held = text[start:end], ""
             return text[:start]
-        safe = min(_start_of_overlap(text, stop) for stop in self._stop)
+        safe = min(start_of_overlap(text, stop) for stop in self._stop)
         self._held = text[safe:]
         return text[:safe]
 
 
-def _start_of_overlap(text: str, stop: str) -> int:
+def start_of_overlap(text: str, stop: str) -> int:
     """Where the longest end of `text` that begins `stop` starts, or `len(text)` if none does."""
     at = text.find(stop[:1], max(0, len(text) - len(stop) + 1))
     while at >= 0 and not stop.startswith(text[at:]):

@@ -26,8 +26,9 @@ class Fields(BaseModel):
         refuse_unsupported(value, cls.unsupported)
         return {
             name: value[name]
-            for name, field in cls.model_fields.items()
-            if value.get(name) is not None and (value[name] != [] or field.is_required())
+            for own, field in cls.model_fields.items()
+            if value.get(name := field.alias or own) is not None
+            and (value[name] != [] or field.is_required())
         }
 
 
@@ -47,6 +48,11 @@ class Addressed(Fields):
 
 class Body(Addressed):
     """A request to a model."""
+
+    @property
+    def has_grammar(self) -> bool:
+        """Whether `prepare` may take long, however small the body is."""
+        return False
 
     @abstractmethod
     def prepare(self, frontend: Any, urgency: Urgency) -> Any:

@@ -1,4 +1,4 @@
-"""Penalties and logprobs. Few steps want them, so they are plain torch and in no graph."""
+"""Penalties, masks and logprobs. Few steps want them, so they are plain torch and in no graph."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from headway.backends.interface import Draw
-from headway.backends.sampling import LOWEST_LOGPROB, TokenLogprobs, adjustment
+from headway.backends.sampling import LOWEST_LOGPROB, TokenLogprobs, adjustment, unpack
 
 _LARGEST = torch.finfo(torch.float32).max / 2  # The difference of any two is then finite.
 
@@ -32,6 +32,15 @@ def adjust(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
     # Only the model may make a logit infinite, and then the draw must still see it.
     new = torch.where(old.isfinite(), new.clamp(-_LARGEST, _LARGEST), old)
     return logits.put(cells, new)
+
+
+def mask(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+    """A copy in which no forbidden token can be drawn. Some row must have a mask."""
+    rows = [row for row, draw in enumerate(draws) if draw.allowed]
+    bits = np.stack([unpack(draws[row].allowed or b"", logits.shape[1]) for row in rows])
+    forbidden = torch.zeros_like(logits, dtype=torch.bool)
+    forbidden[rows] = torch.from_numpy(bits).to(logits.device, non_blocking=True) == 0
+    return logits.masked_fill(forbidden & logits.isfinite(), -_LARGEST)
 
 
 def read_logprobs(

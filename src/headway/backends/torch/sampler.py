@@ -12,7 +12,7 @@ from headway.backends.torch.decoder import Decoder
 from headway.backends.torch.device import Device
 from headway.backends.torch.kernels.draw import NOT_FINITE, draw_tokens
 from headway.backends.torch.kernels.step import Step
-from headway.backends.torch.logits import adjust, read_logprobs
+from headway.backends.torch.logits import adjust, mask, read_logprobs
 
 
 class Sampler:
@@ -49,7 +49,7 @@ class Sampler:
         results = [Result() for _ in batch.draws]
         draws = [draw for draw in batch.draws if draw]
         drawing = [result for result, draw in zip(results, batch.draws, strict=True) if draw]
-        if any(draw.sampling.adjusts_logits for draw in draws):
+        if any(draw.sampling.adjusts_logits or draw.allowed for draw in draws):
             self._draw_again(draws, step)
         self._device.synchronize()
         for result, token in zip(drawing, self._drawn[: len(draws)].tolist(), strict=True):
@@ -66,7 +66,11 @@ class Sampler:
 
     def _draw_again(self, draws: Sequence[Draw], step: Step) -> None:
         """Penalties take the host a while to work out, which it does while the layers run."""
-        logits = adjust(self._logits[: len(draws)], draws)
+        logits = self._logits[: len(draws)]
+        if any(draw.sampling.adjusts_logits for draw in draws):
+            logits = adjust(logits, draws)
+        if any(draw.allowed for draw in draws):
+            logits = mask(logits, draws)
         with self._device.current():
             draw_tokens(self._tokens, logits, self._drawable, step, self._device)
 

@@ -48,7 +48,8 @@ def _flatten(work: Work) -> tuple[Any, ...]:
     batch = work.batch
     arrays = batch.tokens, batch.starts, batch.counts, batch.pages, batch.hidden
     draws = [
-        d and (_settings(d.sampling), d.history, d.prompt_len, d.logprobs) for d in batch.draws
+        d and (_settings(d.sampling), d.history, d.prompt_len, d.logprobs, d.allowed)
+        for d in batch.draws
     ]
     data = [None if array is None else array.tobytes() for array in arrays]
     return work.step, work.places, work.seconds, work.was_paused, data, draws, batch.scorings

@@ -13,8 +13,9 @@ from pydantic import (
 from typing_extensions import TypedDict  # pydantic cannot read typing's before Python 3.12
 
 from headway.llm.params import SamplingParams
-from headway.protocols.body import Body, Fields
+from headway.protocols.body import Fields
 from headway.protocols.openai.generation import Choice, Envelope, Generation
+from headway.protocols.openai.shapes import ShapedBody
 from headway.protocols.openai.unsupported import Unsupported
 from headway.protocols.parsing import Json, Whole, expects
 
@@ -50,7 +51,7 @@ def _parse_bias(bias: dict[Any, float]) -> dict[int, float]:
     return {int(token): value for token, value in bias.items()}
 
 
-class GenerationBody(Body):
+class GenerationBody(ShapedBody):
     """What chat and plain completions have in common."""
 
     stream: bool = False
@@ -94,6 +95,7 @@ class GenerationBody(Body):
             ignore_eos=self.ignore_eos,
             logprobs=logprobs,
             prompt_logprobs=prompt_logprobs,
+            structured_outputs=self.shape(),
         )
 
     def generation(self, envelope: Envelope, choices: Sequence[Choice]) -> Generation:

@@ -10,6 +10,7 @@ from headway.exceptions import InvalidRequest, spelled
 from headway.llm.frontend import Frontend
 from headway.llm.messages import Delta, Request
 from headway.llm.params import SamplingParams
+from headway.protocols.engine import Stamp
 from headway.protocols.openai.bodies import FAIL_FAST, GenerationBody, Strings, TokenIds
 from headway.protocols.openai.generation import Envelope, Generation
 from headway.protocols.openai.logprobs import LogprobColumns
@@ -87,7 +88,8 @@ class CompletionBody(GenerationBody):
     ) -> list[Request]:
         if isinstance(prompt, str) and not self.add_special_tokens:
             prompt = frontend.tokenize_prompt(prompt, "prompt", add_special_tokens=False)
-        return frontend.requests(prompt, params, urgency)
+        with spelled({"structured_outputs": self.shape_field}):
+            return frontend.requests(prompt, params, urgency)
 
 
 def _text_of(frontend: Frontend, prompt: Prompt) -> str:
@@ -95,6 +97,8 @@ def _text_of(frontend: Frontend, prompt: Prompt) -> str:
 
 
 class _CompletionChoice:
+    reasoning_tokens = 0
+
     def __init__(
         self, index: int, request: Request, tokenizer: Tokenizer, echo: str | None
     ) -> None:
@@ -106,10 +110,10 @@ class _CompletionChoice:
     def opening(self) -> None:
         return None
 
-    def chunk(self, delta: Delta) -> Json:
-        return self.whole((delta,))
+    def chunk(self, delta: Delta, stamp: Stamp) -> Json:
+        return self.whole((delta,), stamp)
 
-    def whole(self, deltas: Sequence[Delta]) -> Json:
+    def whole(self, deltas: Sequence[Delta], stamp: Stamp) -> Json:
         echo, self._echo = self._echo, None
         return {
             "index": self._index,

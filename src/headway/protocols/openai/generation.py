@@ -1,6 +1,6 @@
 """Runs the requests of one body, and assembles the reply, whole or in chunks."""
 
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Iterable, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Protocol
@@ -16,12 +16,15 @@ class Choice(Protocol):
     @property
     def request(self) -> Request: ...
 
+    @property
+    def reasoning_tokens(self) -> int: ...
+
     def opening(self) -> Json | None:
         """What a stream says about this choice before its first delta, if anything."""
 
-    def chunk(self, delta: Delta) -> Json: ...
+    def chunk(self, delta: Delta, stamp: Stamp) -> Json: ...
 
-    def whole(self, deltas: Sequence[Delta]) -> Json: ...
+    def whole(self, deltas: Sequence[Delta], stamp: Stamp) -> Json: ...
 
 
 @dataclass(frozen=True)
@@ -62,9 +65,9 @@ class Generation(Reply):
                     pending[request_id].append(delta)
                     if delta.is_last:
                         choice = self._choices[request_id]
-                        finished[request_id] = choice.whole(pending.pop(request_id))
+                        finished[request_id] = choice.whole(pending.pop(request_id), stamp)
         choices = [finished[request_id] for request_id in self._choices]
-        return {**head, "choices": choices, "usage": self._usage.render()}
+        return {**head, "choices": choices, "usage": self._usage.render(self._choices.values())}
 
     async def chunks(self, engine: Engine, stamp: Stamp) -> AsyncGenerator[list[Json], None]:
         head = self._head(self._envelope.chunk, stamp)
@@ -75,11 +78,11 @@ class Generation(Reply):
         async with aclosing(engine.generate(self._requests)) as arrivals:
             async for deltas in arrivals:
                 self._usage.count(deltas)
-                entries += [choices[delta.request_id].chunk(delta) for delta in deltas]
+                entries += [choices[delta.request_id].chunk(delta, stamp) for delta in deltas]
                 yield [{**head, "choices": [entry]} for entry in entries]
                 entries = []
         if self._include_usage:
-            yield [{**head, "choices": [], "usage": self._usage.render()}]
+            yield [{**head, "choices": [], "usage": self._usage.render(self._choices.values())}]
 
     def _head(self, kind: str, stamp: Stamp) -> Json:
         return {
@@ -104,10 +107,13 @@ class _Usage:
             if delta.request_id in self._cached_tokens:
                 self._cached_tokens[delta.request_id] = delta.cached_tokens
 
-    def render(self) -> Json:
+    def render(self, choices: Iterable[Choice]) -> Json:
         return {
             "prompt_tokens": self.prompt_tokens,
             "completion_tokens": self._completion_tokens,
             "total_tokens": self.prompt_tokens + self._completion_tokens,
             "prompt_tokens_details": {"cached_tokens": sum(self._cached_tokens.values())},
+            "completion_tokens_details": {
+                "reasoning_tokens": sum(choice.reasoning_tokens for choice in choices)
+            },
         }

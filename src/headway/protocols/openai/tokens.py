@@ -7,6 +7,7 @@ from headway.llm.frontend import Frontend
 from headway.protocols.body import Body
 from headway.protocols.openai.bodies import Messages, TokenIds
 from headway.protocols.openai.logprobs import token_text
+from headway.protocols.openai.tools import Tools, tool_use
 from headway.protocols.openai.unsupported import IN_TEMPLATES, Unsupported
 from headway.protocols.parsing import Json
 from headway.urgency import Urgency
@@ -25,6 +26,7 @@ class TokenizeBody(Body):
     add_special_tokens: bool | None = None
     add_generation_prompt: bool = True
     chat_template_kwargs: Json | None = None
+    tools: Tools | None = None
     return_token_strs: bool = False
 
     def prepare(self, frontend: Frontend, urgency: Urgency) -> Json:
@@ -59,7 +61,8 @@ class TokenizeBody(Body):
             self.messages,
             add_generation_prompt=self.add_generation_prompt,
             template_kwargs=self.chat_template_kwargs,
-        )
+            use=tool_use(self.tools or ()),
+        ).tokens
 
 
 class DetokenizeBody(Body):

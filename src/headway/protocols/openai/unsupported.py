@@ -16,10 +16,6 @@ _IN_BOTH: Unsupported = {
     "best_of": (1,),
     "cache_salt": (),
     "grammar": ("",),
-    "guided_choice": (),
-    "guided_grammar": (),
-    "guided_json": (),
-    "guided_regex": (),
     "include_stop_str_in_output": (False,),
     "json_schema": (),
     "kv_transfer_params": ({},),
@@ -27,13 +23,11 @@ _IN_BOTH: Unsupported = {
     "logits_processors": (),
     "min_tokens": (0,),
     "prompt_logprobs": (),
-    "response_format": ({"type": "text"}, {}),
     "return_token_ids": (False,),
     "return_tokens_as_token_ids": (False,),
     "skip_special_tokens": (True,),
     "spaces_between_special_tokens": (True,),
     "structural_tag": (),
-    "structured_outputs": ({},),
     "truncate_prompt_tokens": (),
     "use_beam_search": (False,),
     "vllm_xargs": ({},),
@@ -44,7 +38,6 @@ IN_TEMPLATES: Unsupported = {
     "continue_final_message": (False,),
     "documents": (),
     "mm_processor_kwargs": ({},),
-    "tools": (),
 }
 
 IN_CHAT: Unsupported = {
@@ -57,9 +50,7 @@ IN_CHAT: Unsupported = {
     "functions": (),
     "modalities": (["text"],),
     "moderation": (),
-    "reasoning_effort": ("none",),
     "store": (False,),
-    "tool_choice": ("none", "auto"),
     "verbosity": ("medium",),
     "web_search_options": (),
 }

@@ -1,0 +1,78 @@
+"""The rules, in Lark, that keep a reply's tool calls readable."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from headway.exceptions import InvalidRequest
+from headway.llm.grammars import Grammars
+from headway.llm.schemas import Json, invalid, schema_grammar
+from headway.llm.structured import literal
+from headway.llm.tools.definitions import Tool, ToolUse
+from headway.llm.tools.formats import PROMPTED, SPACE, ToolFormat
+
+MAX_CALLS = 32
+"""In one reply, where they are held to their schemas. A weak model may never stop by itself."""
+
+
+def is_left_free(use: ToolUse, format: ToolFormat) -> bool:
+    """A model that knows its format does best if only its JSON's syntax is enforced."""
+    asks_more = use.is_required or not use.is_parallel or len(use.allowed) < len(use.offered)
+    return not (format is PROMPTED or asks_more or any(tool.strict for tool in use.allowed))
+
+
+def free_rules(use: ToolUse, format: ToolFormat) -> tuple[str, list[Json]]:
+    """`MARK` is the start of a call to a known tool, and `calls` is all that follows it."""
+    header = format.any_header(tool.name for tool in use.allowed)
+    mark = f"{literal(format.opener)} /{header}/" if format.opener else f"/{header}/"
+    more = (
+        "(PLAIN_TO_MARK rest)* PLAIN?" if format.opener else '(AND_MARK rest)*\nAND_MARK: ";" MARK'
+    )
+    rules = f"""
+MARK: {mark}
+rest: " "? @object END
+END: /{SPACE}\\}}/ {f"/{SPACE}/ {literal(format.closer)}" if format.closer else ""}
+calls: rest {more}
+"""
+    loose = schema_grammar({"type": "object"}, item_separator=f",{SPACE}", key_separator=": ?")
+    return rules, [{"name": "object", **loose}]
+
+
+def exact_rules(use: ToolUse, format: ToolFormat, grammars: Grammars) -> tuple[str, list[Json]]:
+    """`calls` is all that follows the format's opener. Without one, `MARK` is how they begin."""
+    headers = [literal(format.header(tool.name)) for tool in use.allowed]
+    options = " | ".join(f"{header} @tool{n}" for n, header in enumerate(headers))
+    more = f"({literal(format.separator)} call){{0,{MAX_CALLS - 1}}}" if use.is_parallel else ""
+    lead, end = (text and literal(text) for text in (format.lead, format.tail + format.closer))
+    rules = f"""
+MARK: {literal(format.opener) if format.opener else " | ".join(headers)}
+call: ({options}) "}}"
+calls: {lead} call {more} {end}
+"""
+    schemas = [_arguments(tool, grammars) for tool in use.allowed]
+    return rules, [{"name": f"tool{n}", **schema} for n, schema in enumerate(schemas)]
+
+
+def _arguments(tool: Tool, grammars: Grammars) -> Json:
+    """As much of a schema as can be enforced, unless the tool is strict."""
+    schema: Mapping[str, Any] = tool.parameters or {"properties": {}}
+    defaults: Json = {"type": "object"}
+    if "properties" in schema and not schema.keys() & {"allOf", "anyOf", "oneOf", "$ref"}:
+        defaults["additionalProperties"] = False
+    try:
+        if schema.get("type", "object") != "object":
+            raise invalid('must have the type "object"')
+        grammar = schema_grammar(defaults | dict(schema), lenient=not tool.strict)
+    except InvalidRequest as error:
+        raise _blame(tool, error) from None
+    try:
+        grammars.compile([grammar], "structured_outputs")
+    except InvalidRequest as error:
+        if tool.strict:
+            raise _blame(tool, error) from None
+        return schema_grammar({"type": "object"})
+    return grammar
+
+
+def _blame(tool: Tool, error: InvalidRequest) -> InvalidRequest:
+    problem = str(error).removeprefix("structured_outputs")
+    return InvalidRequest(f"tools: the parameters of {tool.name}{problem}", "tools")
