@@ -97,10 +97,6 @@ class Catalogue:
             for target in table.targets.values()
         )
 
-    def has_urgent_work(self) -> bool:
-        """Whether this process awaits any call that is better than bulk. Any thread may ask."""
-        return self._directory.has_urgent_calls()
-
     def _update(self) -> None:
         directory = self._directory
         if (table := directory.table) is self._table:
