@@ -10,10 +10,14 @@ from headway.llm.options import EngineOptions
 from headway.protocols.body_types import BODY_TYPES
 from headway.urgency import Urgency
 
-ASKS = {
-    "chat": {"messages": [{"role": "user", "content": "Hello"}], "logprobs": True},
-    "completions": {"prompt": ["Hello", "High tide"], "logprobs": 1, "echo": True, "stop": "ee"},
-}
+HELLO = [{"role": "user", "content": "Hello"}]
+TOOL = {"function": {"name": "f", "parameters": {"properties": {"a": {"type": "boolean"}}}}}
+ASKS = [
+    ("chat", {"messages": HELLO, "logprobs": True}),
+    ("chat", {"messages": HELLO, "tools": [TOOL], "tool_choice": TOOL, "max_tokens": 99, "n": 1}),
+    ("completions", {"prompt": ["Hello", "High tide"], "logprobs": 1, "echo": True, "stop": "ee"}),
+    ("completions", {"prompt": "Hello", "guided_regex": "[a-m][0-9]{3}"}),
+]
 
 
 class StepByStep:
@@ -28,10 +32,10 @@ class StepByStep:
                 yield [delta]
 
 
-@pytest.mark.parametrize("method", ASKS)
-def test_an_unseeded_stream_goes_on_alike_from_every_step(tiny_model, method):
+@pytest.mark.parametrize(("method", "ask"), ASKS)
+def test_an_unseeded_stream_goes_on_alike_from_every_step(tiny_model, method, ask):
     fields = {"max_tokens": 5, "n": 2, "temperature": 1, "stream_options": {"include_usage": True}}
-    body = BODY_TYPES[method].model_validate(ASKS[method] | fields)
+    body = BODY_TYPES[method].model_validate(fields | ask)
 
     async def steps(engine, notes):
         generation = body.prepare(engine.frontend, Urgency())

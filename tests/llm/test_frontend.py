@@ -1,4 +1,5 @@
 from pathlib import Path
+from dataclasses import replace
 from unittest import mock
 
 import numpy as np
@@ -136,8 +137,10 @@ class TestLength:
     def test_the_prompt_is_blamed_when_it_leaves_no_room(
         self, frontend, chat, field, length, asked
     ):
+        tokens = [5] * length
+        prompt = replace(frontend.chat_prompt([HELLO]), tokens=tokens) if chat else tokens
         with refused(field, f"128 tokens; got {length}"):
-            one_request(frontend, [5] * length, chat=chat, max_tokens=asked)
+            one_request(frontend, prompt, max_tokens=asked)
 
     def test_a_huge_text_is_refused_from_its_beginning(self, frontend):
         text, tokenizer = "tide " * 1_000_000, frontend.tokenizer

@@ -33,8 +33,9 @@ def feed(reply: ReplyText, tokenizer: Tokenizer, text: str) -> list[str]:
 def cut_at_first_stop(text: str, stops: list[str]) -> tuple[str, bool]:
     for end in range(len(text) + 1):
         if ending := [stop for stop in stops if text[:end].endswith(stop)]:
-            return text[: end - max(map(len, ending))], True
-    return text, False
+            stop = max(ending, key=len)
+            return text[: end - len(stop)], stop
+    return text, None
 
 
 @given(tokens=st.lists(st.integers(0, NUM_TOKENS + 15), max_size=40))
@@ -76,14 +77,14 @@ def test_an_unfinished_character_ends_as_a_replacement(tokenizer):
 def test_a_stop_string_is_found_inside_a_token(tokenizer):
     (token,) = tokenizer.encode(" the", add_special_tokens=False)
     reply = new_reply(tokenizer, "h", continues_text=True)
-    assert (reply.add(token), reply.stopped) == (" t", True)
+    assert (reply.add(token), reply.stopped) == (" t", "h")
     assert reply.add(token) + reply.flush() == ""
 
 
 def test_text_held_for_a_stop_string_is_not_lost_at_the_end(tokenizer):
     reply = new_reply(tokenizer, "tide!")
     assert "".join(feed(reply, tokenizer, "The tide")) == "The "
-    assert (reply.flush(), reply.flush(), reply.stopped) == ("tide", "", False)
+    assert (reply.flush(), reply.flush(), reply.stopped) == ("tide", "", None)
 
 
 def test_special_tokens_add_no_text(tokenizer):

@@ -49,6 +49,7 @@ def test_a_reply_follows_its_schema_with_no_spare_whitespace(llm):
     [
         ({"choice": ["yes", "yes, 😀", 'a "/\\\n']}, r'yes|yes, 😀|a "/\\\n'),
         ({"choice": [" a", " b"]}, r" [ab]"),
+        ({"choice": ["<|im_end|>"]}, r"<\|im_end\|>"),
         ({"regex": r"[0-9]{2}/(a|é)+;?"}, r"[0-9]{2}/(a|é)+;?"),
         ({"grammar": 'root ::= "(" root ")" | "x"'}, r"\(*x\)*"),
         ({"grammar": 'start: N "+" N\nN: /[1-3]/'}, r"[1-3]\+[1-3]"),

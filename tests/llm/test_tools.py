@@ -156,3 +156,10 @@ def test_a_required_call_may_follow_only_a_thought(frontend):
     thinks = frontend.chat_prompt([{"role": "user", "content": "Hi"}]).thinking is Thinking.MAYBE
     thought = f"<think>\n{HERMES.write([('weather', '{')])}</think>\n\n"
     assert allows(frontend, use, lambda format: thought + format.write(OSLO)) == thinks
+
+
+def test_a_reply_can_be_sent_back_to_a_template_that_shows_only_its_calls(tmp_path):
+    template = templates.HERMES.replace("m.content", "m.content if not m.tool_calls")
+    frontend = Frontend(Outline.open(templates.write_with_template(tmp_path, template)), 2048)
+    reply = {"role": "assistant", "content": "Wait", "tool_calls": [{"function": {"name": "a.b"}}]}
+    assert "<tool_call>" in frontend.detokenize(frontend.chat_prompt([reply]).tokens)

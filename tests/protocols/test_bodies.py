@@ -61,12 +61,12 @@ def test_an_empty_list_is_accepted_for_an_object(body_type):
 @pytest.mark.parametrize(
     ("body_type", "field", "value"),
     [
-        (ChatBody, "tool_choice", "required"),
+        (ChatBody, "functions", [{"name": "f"}]),
         (ChatBody, "web_search_options", {}),
         (ChatBody, "store", True),
         (ChatBody, "modalities", ["text", "audio"]),
         (ChatBody, "continue_final_message", True),
-        (ChatBody, "guided_json", {}),
+        (ChatBody, "structural_tag", "{}"),
         (CompletionBody, "best_of", 2),
         (CompletionBody, "min_tokens", 1),
         (CompletionBody, "prompt_logprobs", 0),

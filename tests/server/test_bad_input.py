@@ -32,8 +32,8 @@ def short(value):
         ({"logprobs": True, "top_logprobs": 21}, "top_logprobs", "20"),
         ({"top_logprobs": 2}, "top_logprobs", "logprobs to be true"),
         ({"stream_options": {"include_usage": 1}}, "stream_options.include_usage", "boolean"),
-        ({"tools": [{"type": "function"}]}, "tools", "not supported"),
-        ({"response_format": {"type": "json_object"}}, "response_format", "not supported"),
+        ({"tools": [{"type": "function"}]}, "tools[0].function", "required"),
+        ({"response_format": {"type": "xml"}}, "response_format.type", "json_schema"),
     ],
     ids=short,
 )

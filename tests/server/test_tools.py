@@ -55,7 +55,8 @@ def test_a_json_object_is_one(server):
 
 
 def test_calls_stream_as_they_come_whole_and_can_be_sent_back(server):
-    ask = ASK | {"tools": TOOLS, "tool_choice": "required", "n": 8}
+    (end_of_calls,) = server.http.post("/tokenize", json={"prompt": "]"}).json()["tokens"]
+    ask = ASK | {"tools": TOOLS, "tool_choice": "required", "n": 8, "logit_bias": {end_of_calls: 2}}
     whole = ChatCompletion.model_validate(server.chat(**ask, max_tokens=None).json(), strict=True)
     with server.openai.chat.completions.stream(**ask) as stream:
         chunks = [event.chunk for event in stream if event.type == "chunk"]

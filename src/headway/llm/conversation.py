@@ -64,7 +64,8 @@ def render_conversation(
     ]
     shown = set(map(int, _MARKERS.findall(render(marked))))
     for i, message in enumerate(plain):
-        if message["content"] and i not in shown:
+        # Hermes shows a turn's calls in place of its text, and that turn is the model's own.
+        if message["content"] and i not in shown and "tool_calls" not in message:
             raise _invalid(
                 f"the model's chat template would drop messages[{i}], whose role is "
                 f"{messages[i]['role']!r}; move its text into a user message"

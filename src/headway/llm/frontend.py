@@ -120,7 +120,7 @@ class Frontend:
                 stop_token_ids=stop_token_ids,
                 logprobs=params.logprobs,
                 prompt_logprobs=params.prompt_logprobs,
-                continues_text=not chat,
+                continues_text=not chat or params.structured_outputs is not None,
                 guide=guide and guide.copy(),
             )
             for choice in range(params.n)

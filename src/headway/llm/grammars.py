@@ -54,7 +54,8 @@ class Guide:
             return None
         # Its messages go on to quote the whole grammar.
         cause = re.split(r"\n\s*(?:\d+ \||<non-verbose)", self._matcher.get_error())[0]
-        problem = " ".join(cause.partition(". Enable '")[0].split())[:400]
+        words = cause.partition(". Enable '")[0].split()
+        problem = " ".join(word[:60] for word in words)[:400]
         problem = "no text satisfies it" if problem == "NoExtensionBias" else problem
         return InvalidRequest(f"{self._field} cannot be followed: {problem}", self._field)
 
@@ -106,6 +107,17 @@ class _Vocabulary:
         self.eos_token_id = self.eos_token_ids[0]
         special = {*tokenizer.special_tokens, *self.eos_token_ids, tokenizer.num_tokens}
         self.special_token_ids = sorted(token for token in special if token < len(self.tokens))
+        self._of_byte = {data[0]: token for token, data in enumerate(self.tokens) if len(data) == 1}
 
     def __call__(self, text: str) -> list[int]:
-        return self._tokenizer.encode(text, add_special_tokens=False)
+        """Ordinary tokens that spell exactly `text`, which the grammar leaves no choice about."""
+        data, spelled = text.encode(), b""
+        # A tokenizer may put a space before a text, so something else goes first and is dropped.
+        tokens = self._tokenizer.encode(f"\x02{text}", add_special_tokens=False)
+        start = len(tokens)
+        while start and len(spelled) < len(data):
+            start -= 1
+            spelled = self._tokenizer.token_bytes(tokens[start]) + spelled
+        if spelled == data and self._tokenizer.special_tokens.isdisjoint(tokens):
+            return tokens[start:]
+        return [self._of_byte[byte] for byte in data if byte in self._of_byte]

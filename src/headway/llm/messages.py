@@ -31,7 +31,7 @@ class Request:
     from them as if it had never stopped. They count towards `max_tokens`."""
     continues_text: bool = True
     """Whether the output carries on the prompt's text, so that a leading space belongs to it.
-    A chat reply starts afresh."""
+    A chat reply starts afresh, but a shape says for itself where spaces go."""
     guide: Guide | None = None
     """The request's own."""
 

@@ -6,7 +6,7 @@ from unittest.mock import patch
 import pytest
 
 from headway.backends.torch.device import open_device
-from headway.llm import LLM, SamplingParams
+from headway.llm import LLM, SamplingParams, StructuredOutputsParams
 from headway.scheduling.sequence import Status
 from tests.backends.torch.driver import needs_gpu, random_tokens
 from tests.reference import reference_logprobs
@@ -76,3 +76,11 @@ def test_a_seed_holds_beside_other_requests(load):
     (alone,) = llm.generate(prompt, params)
     _, beside = llm.generate([random_tokens(4, seed=1), prompt], [GREEDY, params])
     assert beside.outputs[0].token_ids == alone.outputs[0].token_ids
+
+
+def test_a_shape_binds_only_its_own_row(load, folder):
+    shape = StructuredOutputsParams(regex="[0-9]{3}")
+    shaped = [SamplingParams(temperature=each, structured_outputs=shape) for each in (0, 1)]
+    plain, *outputs = load().generate([random_tokens(4)] * 3, [GREEDY, *shaped])
+    assert_greedy(folder, plain)
+    assert [output.outputs[0].text.isdigit() for output in outputs] == [True, True]

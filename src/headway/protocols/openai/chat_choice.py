@@ -80,4 +80,4 @@ class ChatChoice:
         calls = last.finish_reason == "stop" and self._reader.has_whole_calls
         entry = {"index": self._index, name: fields, "logprobs": logprobs}
         entry["finish_reason"] = "tool_calls" if calls else last.finish_reason
-        return entry | {"stop_reason": last.stop_string} if last.is_last else entry
+        return entry | {"stop_reason": last.stop_string} if last.stop_string else entry
