@@ -13,13 +13,15 @@ from headway.protocols.parsing import Json, expects
 
 MAX_TOOLS = 512
 
+ToolName = Annotated[
+    str,
+    StringConstraints(pattern=r"^[a-zA-Z0-9_.:-]{1,128}$"),
+    expects("1 to 128 letters, digits and _.:-"),
+]
+
 
 class Function(Fields):
-    name: Annotated[
-        str,
-        StringConstraints(pattern=r"^[a-zA-Z0-9_.:-]{1,128}$"),
-        expects("1 to 128 letters, digits and _.:-"),
-    ]
+    name: ToolName
     description: str | None = None
     parameters: Json | None = None
     strict: bool = False
