@@ -4,6 +4,7 @@ import re
 import jsonschema
 import pytest
 
+from headway.checkpoints import Checkpoint
 from headway.exceptions import InvalidRequest
 from headway.llm import LLM, SamplingParams, StructuredOutputsParams
 from tests.tiny import write_checkpoint
@@ -42,6 +43,21 @@ def test_a_reply_follows_its_schema_with_no_spare_whitespace(llm):
     for text in texts:
         jsonschema.validate(json.loads(text), SCHEMA)
         assert not re.search(r"\s\s|[^ \S]", re.sub(r'"(\\.|[^"\\])*"', "_", text))
+
+
+@pytest.mark.parametrize("shape", [{"json_object": True}, {"json": {"properties": {"a": {}}}}])
+@pytest.mark.parametrize(("first", "then"), [("\n", " "), (" ", "\n")])
+def test_a_reply_that_picks_its_keys_may_be_indented_but_not_endlessly(
+    tiny_model, shape, first, then
+):
+    llm = LLM(tiny_model)
+    encode = Checkpoint.open(tiny_model).tokenizer.encode
+    liked = {first: 100, then: 70, "{": 40}
+    bias = {encode(text, add_special_tokens=False)[0]: value for text, value in liked.items()}
+    shape = StructuredOutputsParams(**shape)
+    params = SamplingParams(temperature=0, max_tokens=24, logit_bias=bias, structured_outputs=shape)
+    text = llm.generate(["Hello"], params)[0].outputs[0].text
+    assert re.match(r"\{\s*", text)[0] == ("{ " if first == " " else "{\n" + " " * 20)
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,15 @@ MAX_REFERENCES = 500
 
 _ONE_SPACE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 """Given any freedom, some models write whitespace until they run out of tokens."""
+_ONE_INDENT = {"whitespace_pattern": r" |\n[ \t]{0,20}"}
+
+
+def reply_grammar(schema: Mapping[str, Any] | str) -> Json:
+    """A model that wrote `{` to begin a new line, and may not, goes on with `"": `. So a reply is
+    held to one line only if its schema says what the first key may be."""
+    parsed = schema_grammar(schema)["json_schema"]
+    names_keys = parsed.get("required") or parsed.get("additionalProperties") is False
+    return {"json_schema": parsed if names_keys else parsed | {"x-guidance": _ONE_INDENT}}
 
 
 def schema_grammar(schema: Mapping[str, Any] | str, **options: object) -> Json:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from headway.llm.schemas import Json, check_size, invalid, schema_grammar
+from headway.llm.schemas import Json, check_size, invalid, reply_grammar
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +37,7 @@ class StructuredOutputsParams:
 
     def _definition(self) -> Json:
         if self.json_object or self.json is not None:
-            return schema_grammar({"type": "object"} if self.json is None else self.json)
+            return reply_grammar({"type": "object"} if self.json is None else self.json)
         check_size(self.regex or self.grammar or " ".join(self.choice or ()))
         return {"lark_grammar": self._lark()}
 
