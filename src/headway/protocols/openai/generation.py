@@ -98,21 +98,23 @@ class _Usage:
 
     def __init__(self, one_for_each_prompt: Sequence[Request]) -> None:
         self.prompt_tokens = sum(len(request.prompt) for request in one_for_each_prompt)
-        self._cached_tokens = {request.id: 0 for request in one_for_each_prompt}
+        self._unseen = {request.id for request in one_for_each_prompt}
+        self._cached_tokens = 0
         self._completion_tokens = 0
 
     def count(self, deltas: Sequence[Delta]) -> None:
         for delta in deltas:
             self._completion_tokens += delta.token is not None
-            if delta.request_id in self._cached_tokens:
-                self._cached_tokens[delta.request_id] = delta.cached_tokens
+            if delta.request_id in self._unseen:  # later deltas may be another replica's
+                self._unseen.remove(delta.request_id)
+                self._cached_tokens += delta.cached_tokens
 
     def render(self, choices: Iterable[Choice]) -> Json:
         return {
             "prompt_tokens": self.prompt_tokens,
             "completion_tokens": self._completion_tokens,
             "total_tokens": self.prompt_tokens + self._completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": sum(self._cached_tokens.values())},
+            "prompt_tokens_details": {"cached_tokens": self._cached_tokens},
             "completion_tokens_details": {
                 "reasoning_tokens": sum(choice.reasoning_tokens for choice in choices)
             },
