@@ -150,3 +150,17 @@ def test_a_chat_returns_to_the_replica_that_has_its_earlier_turns(tiny_model, po
         messages += [{"role": "assistant", "content": "Yes."}, *HELLO]
         second = ask({"messages": messages, "max_tokens": 1})["usage"]
         assert second["prompt_tokens_details"]["cached_tokens"] > first["prompt_tokens"] / 2
+
+
+def test_a_handle_speaks_responses_and_messages(tiny_model):
+    llm = serve.run(serve.model(tiny_model))
+    ask = {"messages": HELLO, "max_tokens": 5, "temperature": 0}
+    (block,) = llm.messages.remote(ask).result()["content"]
+    events = list(llm.messages.options(stream=True).remote(ask))
+    response = llm.responses.remote(input="Hello", max_output_tokens=5, temperature=0).result()
+
+    assert "".join(each.get("delta", {}).get("text", "") for each in events) == block["text"]
+    assert response["output"][0]["content"][0]["text"] == block["text"]
+    assert llm.count_tokens.remote(ask).result() == {
+        "input_tokens": response["usage"]["input_tokens"]
+    }

@@ -5,7 +5,7 @@ import pytest
 from openai.types import Model
 
 from tests.server.process import serving
-from tests.server.wire import error_of, reply_of, strictly
+from tests.server.wire import anthropic_error_of, error_of, reply_of, strictly
 
 
 def test_the_model_is_listed_with_its_context_length(server):
@@ -72,7 +72,10 @@ def test_a_key_guards_every_route_but_health(tiny_model):
         for method, path in routes:
             for value in wrong:
                 response = server.http.request(method, path, headers={"Authorization": value})
-                assert error_of(response, 401)["code"] == "invalid_api_key"
+                if path.startswith("/v1/messages"):
+                    assert anthropic_error_of(response, 401)["type"] == "authentication_error"
+                else:
+                    assert error_of(response, 401)["code"] == "invalid_api_key"
             assert server.http.request(method, path, headers=right).status_code != 401
         assert reply_of(server.http.get("/health")) == {"status": "ok"}
         assert "sesame" not in server.ready_message

@@ -31,6 +31,23 @@ def events_of(response: httpx.Response) -> list[Any]:
     return [json.loads(event[6:], parse_constant=_refuse_constant) for event in events]
 
 
+def named_events_of(response: httpx.Response) -> list[Any]:
+    assert response.status_code == 200, response.text
+    assert response.headers["content-type"].startswith("text/event-stream")
+    *texts, end = response.text.split("\n\n")
+    names, data = zip(*(text.split("\ndata: ") for text in texts), strict=True)
+    events = [json.loads(each, parse_constant=_refuse_constant) for each in data]
+    assert (list(names), end) == ([f"event: {event['type']}" for event in events], "")
+    return events
+
+
+def anthropic_error_of(response: httpx.Response, status: int) -> dict[str, Any]:
+    assert response.status_code == status, response.text
+    body = response.json()
+    assert (body["type"], body["error"].keys()) == ("error", {"type", "message"})
+    return body["error"]
+
+
 def error_of(response: httpx.Response, status: int) -> dict[str, Any]:
     assert response.status_code == status, response.text
     error = response.json()["error"]

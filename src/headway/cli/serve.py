@@ -31,6 +31,10 @@ def serve(
     api_key: Annotated[
         str | None, Option(help="Require this key on every route but /health.")
     ] = None,
+    allowed_origins: Annotated[
+        list[str] | None,
+        Option(help="Let web pages from these origins call the server.", metavar="ORIGIN,..."),
+    ] = None,
     address: Annotated[
         str | None,
         Option(help="Run the replicas on this Ray cluster.", show_default="this machine"),
@@ -78,7 +82,7 @@ def serve(
         float, Option(help="How many seconds requests wait for a lost stage.")
     ] = 30,
 ) -> None:
-    """Serve models over OpenAI's HTTP API, and your own apps, on one port."""
+    """Serve models over OpenAI's and Anthropic's APIs, and your own apps, on one port."""
     import headway
     from headway.server.listener import Listener
 
@@ -86,6 +90,7 @@ def serve(
     _check_key("--upstream-api-key", upstream_api_key)
     if upstream_api_key and upstream is None:
         raise InvalidRequest("--upstream-api-key needs --upstream")
+    origins = _origins(allowed_origins or [])
     settings = {
         "max_model_len": max_model_len,
         "max_num_seqs": max_num_seqs,
@@ -118,7 +123,7 @@ def serve(
                 name = "upstream engine" if "upstream" in apps else "upstream"
                 apps[name] = bind_upstream(upstream, upstream_api_key, **starvation)
             headway.init(address, ignore_reinit_error=True, **starvation)  # type: ignore[arg-type]
-            serve_until_stopped(apps, listener, api_key, data_dir, on_ready)
+            serve_until_stopped(apps, listener, api_key, data_dir, on_ready, origins)
     print("Stopped.")
 
 
@@ -145,6 +150,20 @@ def _check_key(flag: str, key: str | None) -> None:
     # An empty key is most often an unset shell variable, and must not open the server to all.
     if key is not None and not re.fullmatch(r"[!-~]+", key):
         raise InvalidRequest(f"{flag} must be one or more ASCII characters, without spaces")
+
+
+def _origins(given: list[str]) -> list[str]:
+    """From words with commas between them, or vLLM's JSON list, to a browser's spelling."""
+    listed = ",".join(re.sub(r"^\[(.*)\]$", r"\1", each.strip()) for each in given)
+    words = re.findall(r'[^\s,"]+', listed)
+    origins = [word.lower().removesuffix("/") for word in words]
+    for origin in origins:
+        if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/*?#@]+", origin):
+            raise InvalidRequest(
+                "--allowed-origins takes * or origins without a path, such as "
+                f"http://localhost:3000; got {origin!r:.60}"
+            )
+    return [re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", each) for each in origins]
 
 
 def _ready_message(table: "Table", url: str, needs_key: bool) -> str:

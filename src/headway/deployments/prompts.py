@@ -10,7 +10,8 @@ _MOST_PARTS = 8
 
 def prompt_parts(body: Mapping[str, object]) -> Iterator[Sequence[Hashable]]:
     """The body has not been checked yet, so whatever has another shape is passed over."""
-    messages, prompt = body.get("messages"), body.get("prompt")
+    messages, prompt = body.get("messages", body.get("input")), body.get("prompt")
+    yield from _texts(body.get("system") or body.get("instructions"))
     if isinstance(messages, list):
         for message in islice(messages, MOST_MARKS):
             if isinstance(message, dict):

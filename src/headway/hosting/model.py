@@ -87,6 +87,15 @@ class Model:
     async def completions(self, body: Json | None = None, /, **fields: Any) -> Json:
         return await self._host.answer("completions", _merged(body, fields))
 
+    async def responses(self, body: Json | None = None, /, **fields: Any) -> Json:
+        return await self._host.answer("responses", _merged(body, fields))
+
+    async def messages(self, body: Json | None = None, /, **fields: Any) -> Json:
+        return await self._host.answer("messages", _merged(body, fields))
+
+    async def count_tokens(self, body: Json | None = None, /, **fields: Any) -> Json:
+        return await self._host.answer("count_tokens", _merged(body, fields))
+
     async def embeddings(self, body: Json | None = None, /, **fields: Any) -> Json:
         return await self._host.answer("embeddings", _merged(body, fields))
 

@@ -75,14 +75,17 @@ def _usage(reply: bytes) -> Tally:
         usage, _ = json.JSONDecoder().raw_decode(re.sub(r"^\s*:\s*", "", rest))
     except ValueError:
         usage = None
+    apart = _count(usage, "cache_read_input_tokens")  # Anthropic's input_tokens leaves these out
     return Tally(
         completed=1,
-        input_tokens=_count(usage, "prompt_tokens") or _count(usage, "input_tokens"),
+        input_tokens=_count(usage, "prompt_tokens") or _count(usage, "input_tokens") + apart,
         cached_tokens=_count(usage, "prompt_tokens_details", "cached_tokens")
-        or _count(usage, "input_tokens_details", "cached_tokens"),
+        or _count(usage, "input_tokens_details", "cached_tokens")
+        or apart,
         output_tokens=_count(usage, "completion_tokens") or _count(usage, "output_tokens"),
         reasoning_tokens=_count(usage, "completion_tokens_details", "reasoning_tokens")
-        or _count(usage, "output_tokens_details", "reasoning_tokens"),
+        or _count(usage, "output_tokens_details", "reasoning_tokens")
+        or _count(usage, "output_tokens_details", "thinking_tokens"),
     )
 
 

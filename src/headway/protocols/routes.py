@@ -15,6 +15,9 @@ class ModelRoute(NamedTuple):
 ROUTES = {
     "chat": ModelRoute("/v1/chat/completions", LANGUAGE, streams=True),
     "completions": ModelRoute("/v1/completions", LANGUAGE, streams=True),
+    "responses": ModelRoute("/v1/responses", LANGUAGE, streams=True),
+    "messages": ModelRoute("/v1/messages", LANGUAGE, streams=True),
+    "count_tokens": ModelRoute("/v1/messages/count_tokens", LANGUAGE),
     "embeddings": ModelRoute("/v1/embeddings", EMBEDDER),
     "rerank": ModelRoute("/v1/rerank", RERANKER),
     "tokenize": ModelRoute("/tokenize", LANGUAGE),

@@ -53,7 +53,8 @@ def create_app(directory: Directory, store: Store, *, api_key: str | None = None
         """Answers 200 while every deployment can answer, and else 503. Needs no key."""
         if catalogue.is_able():
             return JsonResponse({"status": "ok"})
-        return error_response(ErrorReply(503, "a deployment has no ready replica; see /status"))
+        reply = ErrorReply(503, "a deployment has no ready replica; see /status")
+        return error_response(request.scope, reply)
 
     async def status(request: Request) -> Response:
         """Lists the deployments and their replicas, and describes the cluster."""

@@ -9,6 +9,7 @@ from starlette.types import Receive, Scope, Send
 from headway.deployments.responses import ModelStream
 from headway.hosting.catalogue import Catalogue
 from headway.protocols.body import Addressed
+from headway.protocols.dialects import dialect_at
 from headway.protocols.parsing import MAX_BODY_BYTES, Json, parse_body, parse_json
 from headway.protocols.routes import ROUTES
 from headway.server.exchange import read_body, while_connected
@@ -46,7 +47,8 @@ class ModelEndpoint:
         response: Response | EventStream
         if self._route.streams and fields.get("stream") is True:
             call = model.handle.options(method_name=self.method, stream=True)
-            response = EventStream(_steps(call._ask_model(fields, (raw,), {})))
+            steps = _steps(call._ask_model(fields, (raw,), {}))
+            response = EventStream(steps, dialect_at(self._route.path))
         else:
             reply, cut = await model.respond(self.method, fields, raw)
             notice = {"X-Truncated-Inputs": str(cut)} if cut else None

@@ -1,4 +1,4 @@
-"""Gives every failure, the router's included, a reply in OpenAI's shape."""
+"""Gives every failure, the router's included, a reply in the shape of its path's API."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -6,22 +6,26 @@ from typing import Any
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
+from starlette.types import Scope
 
 from headway.exceptions import HeadwayError
+from headway.protocols.dialects import dialect_at
 from headway.protocols.openai.errors import FAILED, ErrorReply
 from headway.server.replies import JsonResponse, explain
 
 RETRY_AFTER_SECONDS = 1
 
 
-def error_response(reply: ErrorReply, headers: Mapping[str, str] | None = None) -> Response:
-    return JsonResponse(reply.render(), reply.status, headers)
+def error_response(
+    scope: Scope, reply: ErrorReply, headers: Mapping[str, str] | None = None
+) -> Response:
+    return JsonResponse(dialect_at(scope["path"]).error(reply), reply.status, headers)
 
 
 async def _on_refusal(request: Request, error: HeadwayError) -> Response:
     reply = explain(error)
     headers = {"Retry-After": str(RETRY_AFTER_SECONDS)} if reply.status == 429 else None
-    return error_response(reply, headers)
+    return error_response(request.scope, reply, headers)
 
 
 async def _on_http_error(request: Request, error: HTTPException) -> Response:
@@ -29,15 +33,17 @@ async def _on_http_error(request: Request, error: HTTPException) -> Response:
     if message in ("Not Found", "Method Not Allowed"):
         message = f"there is no route {request.method} {request.scope['path']:.200}"
         message += "; /openapi.json lists the routes"
-    return error_response(ErrorReply(error.status_code, message), error.headers)
+    return error_response(request.scope, ErrorReply(error.status_code, message), error.headers)
 
 
 async def _on_disconnect(request: Request, error: ClientDisconnect) -> Response:
-    return error_response(ErrorReply(400, "the connection closed before the body's end"))
+    return error_response(
+        request.scope, ErrorReply(400, "the connection closed before the body's end")
+    )
 
 
 async def _on_bug(request: Request, error: Exception) -> Response:
-    return error_response(FAILED)
+    return error_response(request.scope, FAILED)
 
 
 ERROR_HANDLERS: Mapping[type[Exception], Callable[[Request, Any], Any]] = {

@@ -1,7 +1,7 @@
 """A server in this process: it deploys its targets, and answers HTTP until it is stopped."""
 
 import gc
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from threading import Event, Thread
@@ -22,9 +22,10 @@ def serve_until_stopped(
     api_key: str | None,
     data_dir: Path | None,
     on_ready: Callable[[Table], None],
+    origins: Collection[str] = (),
 ) -> None:
     """What `headway serve` does. `targets` are bound apps, by name."""
-    server = _prepare(targets, listener, api_key, data_dir, on_ready, handles_signals=True)
+    server = _prepare(targets, listener, api_key, data_dir, on_ready, origins, handles_signals=True)
     announce()
     server.run([listener.socket])
     if current_backend().is_cluster:  # where apps outlive this program, and others' must
@@ -58,6 +59,7 @@ def _prepare(
     api_key: str | None,
     data_dir: Path | None,
     on_ready: Callable[[Table], None],
+    origins: Collection[str] = (),
     *,
     handles_signals: bool,
 ) -> "HttpServer":
@@ -66,12 +68,14 @@ def _prepare(
     # These load while the replicas start.
     from headway.jobs.store import store_for
     from headway.server.app import create_app, http_directory
+    from headway.server.origins import AllowOrigins
     from headway.server.runner import HttpServer
 
     store = store_for(data_dir, listener.port)
     apps.finish_all(changes)
     directory = http_directory()
-    app = create_app(directory, store, api_key=api_key)
+    routes = create_app(directory, store, api_key=api_key)
+    app = AllowOrigins(routes, origins) if origins else routes
     table = directory.fetch()
     gc.freeze()  # or a full collection would stall every stream to walk start-up's objects
     return HttpServer(app, listener, lambda: on_ready(table), handles_signals=handles_signals)

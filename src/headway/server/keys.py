@@ -10,7 +10,7 @@ from headway.server.errors import error_response
 
 _REFUSAL = ErrorReply(
     401,
-    "the API key is missing or wrong; send it as 'Authorization: Bearer KEY'",
+    "the API key is missing or wrong; send it as 'Authorization: Bearer KEY' or 'x-api-key: KEY'",
     code="invalid_api_key",
 )
 
@@ -29,8 +29,11 @@ class RequireKey:
         if scope["type"] == "lifespan" or scope["path"] == "/health" or self._has_key(scope):
             await self._app(scope, receive, send)
         else:
-            await error_response(_REFUSAL, {"WWW-Authenticate": "Bearer"})(scope, receive, send)
+            response = error_response(scope, _REFUSAL, {"WWW-Authenticate": "Bearer"})
+            await response(scope, receive, send)
 
     def _has_key(self, scope: Scope) -> bool:
-        scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
-        return scheme.lower() == "bearer" and compare_digest(key.encode("latin-1"), self._key)
+        headers = Headers(scope=scope)
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        keys = bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
+        return any(key and compare_digest(key.encode("latin-1"), self._key) for key in keys)

@@ -32,7 +32,7 @@ _URGENCY_HEADERS = [
 
 _RESPONSES = {
     "200": {"description": "The reply."},
-    "default": {"description": "An error in OpenAI's shape."},
+    "default": {"description": "An error, in the shape of the route's API."},
 }
 
 
@@ -51,9 +51,12 @@ def describe(routes: Sequence[Route], *, needs_key: bool) -> Json:
         "paths": paths,
         "components": {
             "schemas": schemas["$defs"],
-            "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
+            "securitySchemes": {
+                "key": {"type": "http", "scheme": "bearer"},
+                "x-api-key": {"type": "apiKey", "in": "header", "name": "x-api-key"},
+            },
         },
-        "security": [{"key": []}] if needs_key else [],
+        "security": [{"key": []}, {"x-api-key": []}] if needs_key else [],
     }
 
 

@@ -9,6 +9,7 @@ from starlette.responses import JSONResponse
 from starlette.types import Message, Receive, Scope, Send
 
 from headway.exceptions import HeadwayError
+from headway.protocols.dialects import OPENAI, Dialect
 from headway.protocols.openai.errors import FAILED, ErrorReply
 from headway.protocols.parsing import Json
 
@@ -38,23 +39,38 @@ class EventStream:
     status. A later error can only be the stream's last event.
     """
 
-    def __init__(self, chunks: AsyncGenerator[list[Json], None]) -> None:
+    def __init__(self, chunks: AsyncGenerator[list[Json], None], dialect: Dialect = OPENAI) -> None:
         self._chunks = chunks
+        self._dialect = dialect
+        self._num_sent = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with aclosing(self._chunks) as chunks:
             first = await anext(chunks)
             await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-            await send(_events(first))
+            await send(self._events(first))
             try:
                 async for ready in chunks:
-                    await send(_events(ready))
+                    await send(self._events(ready))
             except HeadwayError as error:
-                await send(_events([explain(error).render()]))
-        await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+                await send(
+                    self._events([self._dialect.error_event(explain(error), self._num_sent)])
+                )
+        end = b"" if self._dialect.names_events else b"data: [DONE]\n\n"
+        await send({"type": "http.response.body", "body": end})
+
+    def _events(self, chunks: list[Json]) -> Message:
+        self._num_sent += len(chunks)
+        body = b"".join(map(_named_event if self._dialect.names_events else _event, chunks))
+        return {"type": "http.response.body", "body": body, "more_body": True}
 
 
-def _events(chunks: list[Json]) -> Message:
+def _event(chunk: Json) -> bytes:
     # Escaped to ASCII, since some clients also end a line at U+0085 and U+2028.
-    body = b"".join([b"data: %b\n\n" % to_json(chunk, ensure_ascii=True) for chunk in chunks])
-    return {"type": "http.response.body", "body": body, "more_body": True}
+    return b"data: %b\n\n" % to_json(chunk, ensure_ascii=True)
+
+
+def _named_event(chunk: Json) -> bytes:
+    """An upstream engine's chunk may have any type, or none."""
+    name = str(chunk.get("type", "message")).encode("unicode_escape")
+    return b"event: %b\n%b" % (name, _event(chunk))

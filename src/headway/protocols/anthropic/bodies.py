@@ -1,0 +1,115 @@
+"""/v1/messages and /v1/messages/count_tokens."""
+
+from functools import partial
+from typing import Annotated, ClassVar
+
+from pydantic import Field
+
+from headway.exceptions import InvalidRequest, spelled
+from headway.llm.frontend import Frontend
+from headway.protocols.anthropic.blocks import read_messages
+from headway.protocols.anthropic.settings import (
+    CustomTool,
+    CustomToolChoice,
+    OutputConfig,
+    OutputFormat,
+    ThinkingSettings,
+)
+from headway.protocols.anthropic.writer import MessageWriter
+from headway.protocols.openai.bodies import FAIL_FAST, Strings
+from headway.protocols.openai.chat import ChatBody
+from headway.protocols.openai.generation import Generation
+from headway.protocols.openai.tools import MAX_TOOLS
+from headway.protocols.openai.unsupported import Unsupported
+from headway.protocols.parsing import Json, Whole, expects
+from headway.protocols.translation.body import TranslatedBody
+from headway.protocols.translation.reply import TranslatedReply
+from headway.protocols.translation.turns import Turns
+from headway.urgency import Urgency
+
+
+class _PromptBody(TranslatedBody):
+    unsupported: ClassVar[Unsupported] = {"container": (), "mcp_servers": ()}
+
+    messages: Annotated[list[Json], Field(min_length=1), FAIL_FAST]
+    system: (
+        Annotated[str | Annotated[list[Json], FAIL_FAST], expects("a string or a list of blocks")]
+        | None
+    ) = None
+    tools: Annotated[list[CustomTool], Field(max_length=MAX_TOOLS), FAIL_FAST] = Field(
+        default_factory=list
+    )
+    tool_choice: CustomToolChoice = CustomToolChoice()
+    thinking: ThinkingSettings = ThinkingSettings()
+    output_config: OutputConfig = OutputConfig()
+
+    def _chat(self, turns: Turns, **others: object) -> ChatBody:
+        variables: Json = {"enable_thinking": self.thinking.type != "disabled"}
+        if effort := self.output_config.effort:
+            variables["reasoning_effort"] = effort
+        return self.chat_body(
+            messages=turns.messages,
+            tools=[tool.in_chat() for tool in self.tools],
+            tool_choice=self.tool_choice.in_chat(),
+            parallel_tool_calls=not self.tool_choice.disable_parallel_tool_use,
+            chat_template_kwargs=variables | (self.chat_template_kwargs or {}),
+            **others,
+        )
+
+
+class CountTokensBody(_PromptBody):
+    """Counts the tokens in the prompt of a request in Anthropic's format."""
+
+    def prepare(self, frontend: Frontend, urgency: Urgency) -> Json:
+        turns = read_messages(self.system, self.messages)
+        with turns.located():
+            return {"input_tokens": self._chat(turns).count_tokens(frontend)}
+
+
+class MessagesBody(_PromptBody):
+    """Generates the next turn of a chat, in the format of Anthropic's Messages API."""
+
+    max_tokens: Annotated[Whole, Field(ge=0)]
+    stop_sequences: Strings = Field(default_factory=list)
+    output_format: OutputFormat | None = None
+    """The older spelling of `output_config.format`."""
+
+    @property
+    def has_grammar(self) -> bool:
+        return bool(self.tools or self.output_config.format or self.output_format)
+
+    def prepare(self, frontend: Frontend, urgency: Urgency) -> TranslatedReply:
+        turns = read_messages(self.system, self.messages)
+        if self.messages[-1]["role"] == "assistant":
+            raise InvalidRequest(
+                "messages ends with the assistant's turn, and to prefill a reply is not supported; "
+                "end with the user's, and shape the reply with output_config.format",
+                "messages",
+            )
+        shape = self.output_config.format or self.output_format
+        field = "output_config.format" if self.output_config.format else "output_format"
+        with spelled({"stop": "stop_sequences", "response_format": field}), turns.located():
+            chat = self._chat(
+                turns,
+                max_tokens=self.max_tokens,
+                stop=self.stop_sequences,
+                response_format=shape and shape.in_chat(),
+            )
+            generation = _within_context(chat, frontend, urgency)
+        writer = partial(
+            MessageWriter,
+            prompt_tokens=generation.prompt_tokens,
+            max_tokens=self.max_tokens,
+            shows_thinking=self.thinking.display != "omitted",
+        )
+        return TranslatedReply(generation, writer)
+
+
+def _within_context(chat: ChatBody, frontend: Frontend, urgency: Urgency) -> Generation:
+    """This API needs a `max_tokens`, so clients send a large one, and it may exceed the context."""
+    try:
+        return chat.prepare(frontend, urgency)
+    except InvalidRequest as error:
+        if error.field != "max_tokens":
+            raise
+    return chat.model_copy(update={"max_tokens": None}).prepare(frontend, urgency)

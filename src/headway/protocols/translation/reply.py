@@ -1,0 +1,146 @@
+"""Reads a chat's reply as a row of segments, and has a format's writer word them."""
+
+import json
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from pydantic_core import from_json
+
+from headway.protocols.engine import Engine, Reply, Stamp
+from headway.protocols.parsing import Json
+
+Kind = Literal["thought", "text", "call"]
+
+
+@dataclass
+class Segment:
+    """What Responses calls an output item, and Messages a content block."""
+
+    index: int
+    kind: Kind
+    name: str = ""
+    """A call's tool."""
+    text: str = ""
+    """So far. A call's is its arguments."""
+    is_cut_short: bool = False
+
+    def arguments(self) -> object:
+        """None unless it is a whole call, without a number such as 1e999 that has no float."""
+        try:
+            value = from_json(self.text) if self.kind == "call" else None
+            json.dumps(value, allow_nan=False)
+        except ValueError:
+            return None
+        return value
+
+
+@dataclass(frozen=True)
+class Outcome:
+    segments: Sequence[Segment]
+    """At least one."""
+    finish_reason: str
+    stop_string: str | None
+    prompt_tokens: int
+    cached_tokens: int
+    output_tokens: int
+    thought_tokens: int
+
+
+class Writer(Protocol):
+    """Words one reply: whole, or as the events for each thing that happens, at least one for a
+    segment's closing."""
+
+    def whole(self, outcome: Outcome) -> Json: ...
+
+    def started(self) -> list[Json]: ...
+
+    def opened(self, segment: Segment) -> list[Json]: ...
+
+    def grew(self, segment: Segment, text: str) -> list[Json]: ...
+
+    def closed(self, segment: Segment) -> list[Json]: ...
+
+    def ended(self, outcome: Outcome) -> list[Json]: ...
+
+
+class TranslatedReply(Reply):
+    def __init__(self, chat: Reply, writer: Callable[[Stamp], Writer]) -> None:
+        """`chat` has one choice, and its stream ends with its usage."""
+        self._chat = chat
+        self._writer = writer
+
+    async def whole(self, engine: Engine, stamp: Stamp) -> Json:
+        reply, writer = await self._chat.whole(engine, stamp), self._writer(stamp)
+        reader, (choice,) = _Reader(writer), reply["choices"]
+        reader.read(choice["message"], choice)
+        return writer.whole(reader.outcome(reply["usage"]))
+
+    async def chunks(self, engine: Engine, stamp: Stamp) -> AsyncGenerator[list[Json], None]:
+        writer = self._writer(stamp)
+        reader, events = _Reader(writer), writer.started()
+        async with aclosing(self._chat.chunks(engine, stamp)) as steps:
+            async for chunks in steps:
+                for chunk in chunks:
+                    for choice in chunk["choices"]:
+                        events += reader.read(choice["delta"], choice)
+                    if chunk["usage"]:
+                        events += writer.ended(reader.outcome(chunk["usage"]))
+                yield events
+                events = []
+
+
+class _Reader:
+    """The last delta always gives an event. A stream that is resumed relies on that, to tell the
+    step with that delta from the one with the usage."""
+
+    def __init__(self, writer: Writer) -> None:
+        self._writer = writer
+        self._segments: list[Segment] = []
+        self._last_choice: Json = {}
+
+    def read(self, fields: Json, choice: Json) -> list[Json]:
+        self._last_choice = choice
+        events = list(self._add(fields))
+        if reason := choice["finish_reason"]:
+            if not self._segments:
+                events += self._open("text")
+            last = self._segments[-1]
+            last.is_cut_short = reason == "length" and last.arguments() is None
+            events += self._writer.closed(last)
+        return events
+
+    def outcome(self, usage: Json) -> Outcome:
+        return Outcome(
+            self._segments,
+            self._last_choice["finish_reason"],
+            self._last_choice.get("stop_reason"),
+            prompt_tokens=usage["prompt_tokens"],
+            cached_tokens=usage["prompt_tokens_details"]["cached_tokens"],
+            output_tokens=usage["completion_tokens"],
+            thought_tokens=usage["completion_tokens_details"]["reasoning_tokens"],
+        )
+
+    def _add(self, fields: Json) -> Iterator[Json]:
+        functions = [call["function"] for call in fields.get("tool_calls", ())]
+        if functions and "name" not in functions[0]:  # more of the open call
+            yield from self._grow("call", functions.pop(0)["arguments"])
+        yield from self._grow("thought", fields.get("reasoning"))
+        yield from self._grow("text", fields.get("content"))
+        for function in functions:
+            yield from self._open("call", function["name"])
+            yield from self._grow("call", function["arguments"])
+
+    def _grow(self, kind: Kind, text: str | None) -> Iterator[Json]:
+        if text:
+            if not self._segments or self._segments[-1].kind != kind:
+                yield from self._open(kind)
+            self._segments[-1].text += text
+            yield from self._writer.grew(self._segments[-1], text)
+
+    def _open(self, kind: Kind, name: str = "") -> Iterator[Json]:
+        if self._segments:
+            yield from self._writer.closed(self._segments[-1])
+        self._segments.append(Segment(len(self._segments), kind, name))
+        yield from self._writer.opened(self._segments[-1])
