@@ -6,7 +6,8 @@ import socket
 import threading
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, contextmanager, suppress
+from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from queue import Queue
 
@@ -22,6 +23,7 @@ from headway.exceptions import (
 from headway.hosting.upstream.address import Address
 from headway.hosting.upstream.client import UpstreamClient
 from headway.hosting.upstream.replies import read_events
+from tests.jobs.batches import ids, outcome, request, submit
 from tests.server.process import run_headway, serving, serving_all
 from tests.server.wire import error_of, events_of, reply_of
 from tests.tiny import write_checkpoint
@@ -49,6 +51,15 @@ def front(engine):
 def ask(server, headers=None, **fields):
     body = {"prompt": "Hello", "max_tokens": 2, **fields}
     return server.http.post("/v1/completions", json=body, headers=headers)
+
+
+@contextmanager
+def asking(server, **fields):
+    """The client waits for its reply, and leaves when the block ends."""
+    url = server.http.base_url
+    with closing(HTTPConnection(url.host, url.port)) as client:
+        client.request("POST", "/v1/completions", json.dumps(fields), dict(server.http.headers))
+        yield
 
 
 def slot_is_taken(engine):
@@ -92,10 +103,7 @@ def test_a_deadline_stops_a_running_request(front, engine):
 
 
 def test_bulk_work_is_withdrawn_for_an_urgent_request_and_then_sent_again(front, engine):
-    body = json.dumps({**ENDLESS, "priority": "bulk"})
-    request = f"POST /v1/completions HTTP/1.1\r\nContent-Length: {len(body)}\r\n\r\n{body}"
-    with socket.create_connection((front.http.base_url.host, front.http.base_url.port)) as client:
-        client.sendall(request.encode())
+    with asking(front, **ENDLESS, priority="bulk"):
         for _ in range(2):
             while not slot_is_taken(engine):
                 pass
@@ -104,13 +112,13 @@ def test_bulk_work_is_withdrawn_for_an_urgent_request_and_then_sent_again(front,
 
 
 class Mock(ThreadingHTTPServer):
-    """A body's `script` says what to do at each try: a status, or "hang", "drop", "cut", "html"."""
+    """A body's `script` says what to do at each try: a status, "drop", or a fault below."""
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.tries = defaultdict(list)  # the path, headers and body of each, by the body's `user`
-        self.hanging = Queue()
+        self.hanging, self.left = Queue(), Queue()
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -133,10 +141,13 @@ class Handler(BaseHTTPRequestHandler):
                 self.server.hanging.put(body["user"])
                 with suppress(ConnectionError):
                     self.rfile.read()  # until the connection is closed
+                self.server.left.put(body["user"])
             case "cut":
                 self.reply(200, 'data: {"part": 1}\n\n', length=1000)
             case "html":
                 self.reply(200, "<html></html>")
+            case "unloaded":
+                self.reply(404, '{"error": {"message": "gone", "code": "model_not_found"}}')
             case 200:
                 self.reply(200, 'data: {"ok": true}\n\n' if body.get("stream") else '{"ok": true}')
             case int(status):
@@ -166,6 +177,7 @@ def keyed(mock):
     flags = "--api-key=callers-key", "--upstream-api-key=engines-key", NEVER_STARVED
     with serving_all(f"--upstream={mock.url}", *flags) as server:
         server.http.headers["Authorization"] = "Bearer callers-key"
+        server.openai.api_key = "callers-key"
         yield server
 
 
@@ -223,6 +235,13 @@ def test_a_wrong_upstream_key_is_not_blamed_on_the_caller(keyed, user):
         list(RemoteServer(keyed.url, "callers-key").chat({"user": user, "script": [401]}))
 
 
+def test_a_job_fails_only_the_lines_that_are_at_fault(keyed, user):
+    scripts = {"key": [401, 200], "model": ["unloaded", 200], "own": [400, 200]}
+    requests = [request(id, user=user + id, script=script) for id, script in scripts.items()]
+    _, output, errors = outcome(keyed, submit(keyed, requests))
+    assert (ids(output), ids(errors)) == (["key", "model"], ["own"])
+
+
 def test_a_stream_that_breaks_ends_with_an_error_and_is_not_repeated(keyed, mock, user):
     part, failure = events_of(keyed.chat(user=user, script=["cut"], stream=True))
     assert part == {"part": 1}
@@ -236,8 +255,8 @@ def test_a_stalled_chat_withdraws_another_models_bulk_work_but_not_its_stream(ke
     with ThreadPoolExecutor() as threads:
         whole = threads.submit(keyed.chat, user="whole", **bulk)
         assert mock.hanging.get() == "whole"
-        while not whole.done():
-            ask(keyed, {"X-Timeout": "0.7"}, **chat)
+        with asking(keyed, **chat):
+            assert mock.left.get() == "whole"
         assert reply_of(whole.result()) == {"ok": True}
     begun = {"user": "begun", "stream": True, **bulk}
     with keyed.http.stream("POST", "/v1/completions", json=begun):
@@ -265,7 +284,17 @@ def test_an_unreachable_upstream_is_one_line_without_its_password(closed_port):
 def test_an_upstream_that_has_gone_fails_its_health_check(closed_port):
     client = UpstreamClient(Address.parse(f"127.0.0.1:{closed_port}", None))
     with pytest.raises(DeploymentUnavailableError, match="cannot connect"):
-        asyncio.run(client.check())
+        asyncio.run(client.check(["first"]))
+
+
+def test_other_models_fail_the_health_check_but_a_missing_list_does_not(mock):
+    def check(path, known_ids):
+        asyncio.run(UpstreamClient(Address.parse(mock.url + path, None)).check(known_ids))
+
+    for path in ("", "/empty", "/html", "/none"):
+        check(path, ["second", "first"])
+    with pytest.raises(DeploymentUnavailableError, match="models have changed"):
+        check("", ["first"])
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,11 @@
 import json
 import random
 from types import SimpleNamespace
+from typing import Literal
 
 import openai
 import pytest
+from pydantic import BaseModel
 
 from headway.jobs.results import Place
 from headway.jobs.sending import Sender
@@ -44,6 +46,22 @@ def test_any_model_route_can_be_the_endpoint(server, url, body, key):
     _, (result,), _ = outcome(server, submit(server, [request("a", url, **body)], url))
     assert result["response"]["status_code"] == 200
     assert result["response"]["body"][key]
+
+
+def test_a_lines_reply_follows_its_schema(server):
+    class Verdict(BaseModel, extra="forbid"):
+        tide: Literal["high", "low"]
+        is_safe: bool
+
+    url, schema = "/v1/chat/completions", {"name": "verdict", "schema": Verdict.model_json_schema()}
+    body = {
+        "messages": [{"role": "user", "content": "Can we sail?"}],
+        "response_format": {"type": "json_schema", "json_schema": schema},
+    }
+    line = {"custom_id": "a", "url": url, "body": body}
+    _, (result,), _ = outcome(server, submit(server, [line], url))
+    (choice,) = result["response"]["body"]["choices"]
+    assert Verdict.model_validate_json(choice["message"]["content"], strict=True)
 
 
 def test_a_line_that_is_refused_fails_alone(server):

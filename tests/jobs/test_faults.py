@@ -10,7 +10,10 @@ import pytest
 
 from headway.exceptions import StorageError
 from headway.jobs import folder
+from headway.jobs.pauses import Pauses
 from headway.jobs.records import File, new_file_id
+from headway.jobs.results import Place
+from headway.jobs.spool import Spool, building
 from headway.jobs.store import store_for
 from tests.jobs.batches import done, ids, outcome, request, submit, text, wait
 from tests.runtime.conftest import eventually
@@ -80,6 +83,24 @@ def test_a_full_disk_pauses_a_job_and_loses_nothing(tiny_model, tmp_path):
         batch, output, _ = outcome(server, batch)
         assert (batch.status, batch.errors, ids(output)) == ("completed", None, ids(requests))
         assert "is paused" in server.log()
+
+
+def test_many_small_results_take_little_of_the_disk(tmp_path):
+    (tmp_path / "batches").mkdir()
+    with building(own := folder.Folder(tmp_path), "batch"):
+        pass
+    with closing(Spool(own, "batch")) as spool:
+        for number in range(1000):
+            spool.record([Place("batch", number, "a").answered(b"{}", 0)])
+        assert sum(path.stat().st_size for path in tmp_path.glob("batches/*")) < 2**22
+
+
+def test_a_pause_that_comes_and_goes_is_logged_once(caplog):
+    pauses = Pauses("batch")
+    for _ in range(3):
+        pauses.begin("model_unavailable", "it is busy")
+        pauses.end("model_unavailable")
+    assert caplog.text.count("is paused") == 1
 
 
 def test_a_file_can_be_deleted_with_no_free_space(tmp_path):

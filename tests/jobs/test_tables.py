@@ -57,6 +57,12 @@ def test_what_is_ambiguous_is_named(tmp_path, content, cause):
         texts(tmp_path, content)
 
 
+def test_a_record_whose_id_is_null_has_its_position(tmp_path):
+    (path := tmp_path / "in.jsonl").write_text('{"custom_id": null, "text": "a"}\n' * 2)
+    file, _ = Records(path, None, PLAIN).requests(None, tmp_path)
+    assert [json.loads(line)["custom_id"] for line in file.read_bytes().splitlines()] == ["1", "2"]
+
+
 def test_an_encoding_can_be_given(tmp_path):
     assert texts(tmp_path, "text\ncafé\n".encode("cp1252"), encoding="cp1252") == ["café"]
 

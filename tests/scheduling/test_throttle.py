@@ -146,7 +146,7 @@ def test_a_standard_that_was_set_too_fast_does_not_hold_bulk_work_back_for_ever(
     cached = flight(0, streams=True)
     cached.prompt_tokens = 2000
     simulation.add(cached, CHAT_TOKENS)
-    simulation.add_job(6000)
+    simulation.add_job(9000)  # which outlasts the measurement
     simulation.run(200, chat_gap=2)
     assert simulation.bulk_share(40, chat_gap=2) > 0.6
 

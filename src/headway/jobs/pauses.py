@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Awaitable, Callable, Iterator
 from typing import TypeVar
 
@@ -10,6 +11,9 @@ from headway.jobs.records import Problem
 
 T = TypeVar("T")
 logger = logging.getLogger("headway.serve")
+
+LOG_SECONDS = 60
+"""While some lines get through and others do not, a pause may begin many times a second."""
 
 
 def back_off() -> Iterator[float]:
@@ -23,6 +27,7 @@ class Pauses:
     def __init__(self, batch_id: str) -> None:
         self._batch_id = batch_id
         self._causes: dict[str, str] = {}
+        self._quiet_until: dict[str, float] = {}
 
     @property
     def problems(self) -> tuple[Problem, ...]:
@@ -30,7 +35,9 @@ class Pauses:
 
     def begin(self, code: str, cause: str) -> None:
         message = f"paused: {cause}. It goes on by itself once that is mended."
-        if code not in self._causes:
+        now = time.monotonic()
+        if code not in self._causes and now >= self._quiet_until.get(code, now):
+            self._quiet_until[code] = now + LOG_SECONDS
             logger.warning("The batch %s is %s", self._batch_id, message)
         self._causes[code] = message
 

@@ -11,13 +11,15 @@ from headway.hosting.catalogue import Catalogue, ServedModel
 from headway.jobs.records import Batch
 from headway.jobs.results import Result
 from headway.jobs.spool import Line
-from headway.protocols.openai.errors import ErrorReply, ModelNotFound
+from headway.protocols.openai.errors import UPSTREAM_KEY, ErrorReply, ModelNotFound
 from headway.protocols.routes import METHODS
 from headway.scheduling.shares import Shares
 from headway.urgency import Urgency, adopt_urgency
 
 _SPARE_LINES, _SPARE_BYTES = 128, 16 * 2**20
 """What a job holds beyond its model's room."""
+_MENDABLE = ("overloaded", "unavailable", "model_not_found", UPSTREAM_KEY)
+"""Errors that every line would get. A model that is listed can be missing only at an upstream."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ class Sender:
             return await self._in_turn(batch, line, model, expected_cost)
         except HeadwayError as error:
             reply = ErrorReply.of(error)
-            if reply.status in (429, 503) or isinstance(error, RaySystemError):
+            if reply.code in _MENDABLE or isinstance(error, RaySystemError):
                 return Later(reply.message)
             return line.place.refused(reply)
 

@@ -26,6 +26,8 @@ CREATE TABLE tally (record TEXT);
 """
 _TALLY = TypeAdapter(Tally)
 _PAGE_LINES, _PAGE_BYTES = 64, 2**20
+_LOG_PAGES = 128
+"""2 MiB. A log is reused only once it is this long, so one that fills the disk first is stuck."""
 
 
 class Line(NamedTuple):
@@ -90,7 +92,7 @@ class Spool:
             try:
                 self._database.executescript(
                     "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;"
-                    " PRAGMA cache_size = -256"
+                    f" PRAGMA cache_size = -256; PRAGMA wal_autocheckpoint = {_LOG_PAGES}"
                 )
                 (record,) = self._database.execute("SELECT record FROM tally").fetchone()
             except BaseException:

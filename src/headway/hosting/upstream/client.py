@@ -51,14 +51,17 @@ class UpstreamClient:
             raise DeploymentUnavailableError(f"{listing} lists no models; load one there first")
         return ids
 
-    async def check(self) -> None:
-        """Raises `DeploymentUnavailableError` if nothing listens. A slow engine is only busy."""
-        with suppress(httpx.HTTPError):
+    async def check(self, known_ids: list[str]) -> None:
+        """Raises `DeploymentUnavailableError` if nothing listens, or it lists other models, which
+        only a new replica can publish. An engine that is slow, or lists none, is only busy."""
+        with suppress(httpx.HTTPError, UpstreamError):
             try:
-                await self._list()
+                ids = model_ids((await self._list()).content)
             except (httpx.ConnectError, httpx.ConnectTimeout):
                 problem = f"cannot connect to the upstream at {self._address.root}"
                 raise DeploymentUnavailableError(problem) from None
+            if ids and set(ids) != set(known_ids):
+                raise DeploymentUnavailableError("the upstream's models have changed")
 
     async def post(self, path: str, body: bytes) -> bytes:
         with self._explained():

@@ -52,7 +52,7 @@ class Upstream:
         self._relay = Relay(self._client, Gate(throttle), self._ids[0])
 
     async def check_health(self) -> None:
-        await self._client.check()
+        await self._client.check(self._ids)
 
     async def _respond(self, method: str, raw: bytes) -> tuple[bytes, int]:
         return await self._relay.respond(method, raw), 0

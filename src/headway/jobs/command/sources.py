@@ -120,7 +120,8 @@ class Records:
     def _read(self) -> Iterator[tuple[int, str, Json]]:
         records = read_records(self._path, self._template.fields, self._encoding)
         for position, (number, record) in enumerate(records, 1):
-            yield number, str(record.get("custom_id", position)), record
+            id = record.get("custom_id")
+            yield number, str(position if id is None else id), record
 
     def _chat(self, text: str) -> Json:
         how = self._prompting
