@@ -43,7 +43,7 @@ def rotate(x, layer: LayerConfig):
 
 
 def attention(x, weights: LayerWeights, layer: LayerConfig, config: ModelConfig):
-    qkv = linear(x, weights.qkv) + (0 if weights.qkv_bias is None else weights.qkv_bias)
+    qkv = linear(x, *weights.qkv) + (0 if weights.qkv_bias is None else weights.qkv_bias)
     heads = qkv.reshape(len(x), -1, config.head_dim)
     q, k, v = np.split(heads, [config.num_heads, config.num_heads + config.num_kv_heads], axis=1)
     q = rotate(norm(q, weights.q_norm, config), layer)

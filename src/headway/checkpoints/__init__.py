@@ -1,8 +1,8 @@
 """Configs, weights and tokenizers, from a name on the Hugging Face hub or from a folder."""
 
+from headway.checkpoints.architecture import Weights
 from headway.checkpoints.checkpoint import Checkpoint, Outline
 from headway.checkpoints.encoder.checkpoint import EncoderCheckpoint, is_encoder
 from headway.checkpoints.tokenizer import Tokenizer
-from headway.checkpoints.weights import Weights
 
 __all__ = ["Checkpoint", "EncoderCheckpoint", "Outline", "Tokenizer", "Weights", "is_encoder"]

@@ -1,10 +1,12 @@
 """A decoder as the backends see it: one shape and one set of tensors for every model family."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+
+from headway.checkpoints.quantised import Stored
 
 Matrix = NDArray[Any]
 """(outputs, inputs), C-contiguous, in the checkpoint's own type: bfloat16, float16 or float32."""
@@ -55,16 +57,42 @@ class LayerWeights:
     """
 
     attention_norm: Vector
-    qkv: Matrix
-    """The rows of the query, key and value projections, in that order."""
-    o: Matrix
+    qkv: tuple[Stored, ...]
+    """The query, key and value projections: stacked as one, or as three if their forms differ."""
+    o: Stored
     mlp_norm: Vector
-    gate: Matrix
-    up: Matrix
-    down: Matrix
+    gate: Stored
+    up: Stored
+    down: Stored
     qkv_bias: Vector | None = None
     q_norm: Vector | None = None
     """(head_dim,), applied to each head. Present together with `k_norm`."""
     k_norm: Vector | None = None
     post_attention_norm: Vector | None = None
     post_mlp_norm: Vector | None = None
+
+
+class Weights(Protocol):
+    """Those of a run of layers. It holds no tensor: each call reads new arrays, for the caller."""
+
+    has_embedding: bool
+    has_head: bool
+    is_quantised: bool
+    """Whether any matrix is."""
+    dtype: np.dtype[Any]
+    """The matrices' type, or one that can stand in for them all."""
+    nbytes: int
+    """The memory that all of them take on a CPU."""
+    layer_nbytes: int
+    table_nbytes: int
+    """Of the embedding, and of the head."""
+
+    def embedding(self) -> Stored: ...
+
+    def head(self) -> Stored | None:
+        """None if `embedding` serves as the head too."""
+
+    def final_norm(self) -> Vector: ...
+
+    def layer(self, index: int) -> LayerWeights:
+        """`index` counts from the first of the run."""

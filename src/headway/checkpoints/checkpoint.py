@@ -3,16 +3,17 @@
 import os
 from dataclasses import dataclass, replace
 
-from headway.checkpoints.architecture import ModelConfig
+from headway.checkpoints.architecture import ModelConfig, Weights
 from headway.checkpoints.chat_template import ChatTemplate, read_chat_template
 from headway.checkpoints.config import read_config
 from headway.checkpoints.generation import GenerationDefaults, read_generation_defaults
+from headway.checkpoints.int8 import Int8Weights
 from headway.checkpoints.opening import opened
 from headway.checkpoints.source import Source
 from headway.checkpoints.spec import Spec
 from headway.checkpoints.tokenizer import Tokenizer
 from headway.checkpoints.tokenizer_config import read_tokenizer_config
-from headway.checkpoints.weights import Weights
+from headway.checkpoints.weights import SafetensorsWeights
 
 
 @dataclass(frozen=True)
@@ -48,9 +49,17 @@ class Checkpoint(Outline):
             layers = layers or range(len(config.layers))
             outline = _read_outline(source, spec, config)
             # Last, so that a model that will be refused costs no long download.
-            weights = Weights(source, config, spec.family, layers, tied=spec.tie_word_embeddings)
+            weights = SafetensorsWeights(
+                source, config, spec.family, layers, tied=spec.tie_word_embeddings
+            )
         own = replace(config, layers=config.layers[layers.start : layers.stop])
         return Checkpoint(**vars(replace(outline, config=own)), weights=weights)
+
+    def as_int8(self) -> "Checkpoint":
+        """One that is quantised already stays as it is."""
+        return (
+            self if self.weights.is_quantised else replace(self, weights=Int8Weights(self.weights))
+        )
 
 
 def _read_outline(source: Source, spec: Spec, config: ModelConfig) -> Outline:

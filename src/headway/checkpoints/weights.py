@@ -27,8 +27,8 @@ _FINAL_NORM = "model.norm.weight"
 _HEAD = "lm_head.weight"
 
 
-class Weights:
-    """Those of a run of layers. It holds no tensor: each call reads new arrays, for the caller."""
+class SafetensorsWeights:
+    is_quantised = False
 
     def __init__(
         self, source: Source, config: ModelConfig, family: Family, layers: range, *, tied: bool
@@ -49,28 +49,22 @@ class Weights:
         stored_as = _verify(self._stored, wanted, first | last | _tensors(layouts))
 
         self.dtype: np.dtype[Any] = DTYPES[stored_as]
-        """The type of every matrix."""
         self.nbytes = self._size(wanted)
-        """The size of all the arrays below."""
         self.layer_nbytes = self._size(_tensors(layouts[:1]))
         self.table_nbytes = self._size(first)
-        """Of the embedding, and of the head."""
 
     def embedding(self) -> Matrix:
         return self._read(_EMBEDDING)
 
     def head(self) -> Matrix | None:
-        """None if `embedding` serves as the head too."""
         return None if self._head == _EMBEDDING and self.has_embedding else self._read(self._head)
 
     def final_norm(self) -> Vector:
         return self._read(_FINAL_NORM)
 
     def layer(self, index: int) -> LayerWeights:
-        """`index` counts from the first of the run."""
-        return LayerWeights(
-            **{part: self._read(*names) for part, names in self._layers[index].items()}
-        )
+        parts: dict[str, Any] = {part: self._read(*x) for part, x in self._layers[index].items()}
+        return LayerWeights(qkv=(parts.pop("qkv"),), **parts)
 
     def _size(self, shapes: Shapes) -> int:
         return sum(math.prod(s) * (self.dtype.itemsize if s[1:] else 4) for s in shapes.values())

@@ -71,6 +71,10 @@ def serve(
     starvation_share: Annotated[
         float, Option(help="The part of the time that such priorities get.")
     ] = Policy.starvation_share,
+    quantize: Annotated[
+        str | None,
+        Option(help="int8 rounds the weights to 8 bits as they load.", show_default="no"),
+    ] = None,
     device: Annotated[
         str, Option(help="auto, cpu, cpu:CORES, cuda or cuda:N, or with commas one for each stage.")
     ] = "cpu",
@@ -98,6 +102,7 @@ def serve(
         "max_slowdown": max_slowdown,
         "starvation_seconds": starvation_seconds,
         "starvation_share": starvation_share,
+        "quantize": quantize,
         "device": device,
         "served_model_name": served_model_name,
         "replicas": replicas,

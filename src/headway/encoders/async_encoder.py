@@ -34,6 +34,7 @@ class AsyncEncoder:
         *,
         turn: Turn | None = None,
         max_model_len: int | None = None,
+        int8: bool = False,
         starvation_seconds: float = Policy.starvation_seconds,
         starvation_share: float = Policy.starvation_share,
     ) -> None:
@@ -43,7 +44,7 @@ class AsyncEncoder:
         """
         checkpoint = EncoderCheckpoint.open(model)
         self.frontend = frontend = EncoderFrontend(checkpoint, max_model_len)
-        backend = CpuEncoder(checkpoint, frontend.max_model_len)
+        backend = CpuEncoder(checkpoint, frontend.max_model_len, int8=int8)
         self.description = (
             f"{backend.description}, {frontend.kind}, up to {frontend.max_model_len:,} tokens"
         )

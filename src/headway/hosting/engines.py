@@ -36,6 +36,7 @@ async def start_engine(
             source,
             turn=Seat(scratch, "cpu", *starvation),
             max_model_len=options.max_model_len,
+            int8=bool(options.quantize),
             starvation_seconds=options.starvation_seconds,
             starvation_share=options.starvation_share,
         )

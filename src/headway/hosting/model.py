@@ -24,6 +24,7 @@ ENGINE_OPTIONS = (
     "max_slowdown",
     "starvation_seconds",
     "starvation_share",
+    "quantize",
     "device",
 )
 STAGE_TIMEOUT = 30

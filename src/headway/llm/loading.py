@@ -38,7 +38,11 @@ def load(
 
 def load_stage(checkpoint: Checkpoint, options: EngineOptions, turn: Turn | None) -> Stage:
     wanted, device = backend_options(checkpoint, options), choose_device(options.device)
-    backend = _create_backend(checkpoint, wanted, device)
+    if options.quantize and device != "cpu":
+        raise InvalidRequest(f"quantize needs the CPU, and the device is {device}", "quantize")
+    backend = _create_backend(
+        checkpoint.as_int8() if options.quantize else checkpoint, wanted, device
+    )
     return Stage(backend, turn or SoleTurn(), is_last=checkpoint.weights.has_head)
 
 

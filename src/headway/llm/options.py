@@ -23,6 +23,8 @@ class EngineOptions:
     max_slowdown: float = Policy.max_slowdown
     starvation_seconds: float = Policy.starvation_seconds
     starvation_share: float = Policy.starvation_share
+    quantize: str | None = None
+    """"int8" rounds the weights to 8 bits as they load, on a CPU."""
     device: str = "cpu"
     """"cpu", "cuda" or "cuda:N". "auto" takes a GPU if there is one and torch is installed."""
 
@@ -33,6 +35,11 @@ class EngineOptions:
         self._require("max_slowdown", 1, 1000)
         self._require("starvation_seconds", 0, 10**9)
         self._require("starvation_share", 0, 0.5)
+        if self.quantize not in (None, "int8"):
+            raise InvalidRequest(
+                f"quantize must be int8; got {self.quantize!r:.60}. For fewer bits, use GGUF",
+                "quantize",
+            )
         self.kv_cache_bytes()
 
     def kv_cache_bytes(self) -> int | None:

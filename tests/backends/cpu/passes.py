@@ -8,7 +8,7 @@ from headway.checkpoints import Checkpoint
 
 
 def open_backend(model, variant=None, threads=None, **options):
-    checkpoint = Checkpoint.open(model)
+    checkpoint = model if isinstance(model, Checkpoint) else Checkpoint.open(model)
     defaults = {
         "max_model_len": 1024,
         "max_num_seqs": 8,

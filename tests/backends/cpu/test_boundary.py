@@ -13,22 +13,30 @@ def ints(*values):
     return np.array(values, np.int32)
 
 
-def matrix(outputs, inputs):
+def matrix(outputs, inputs, dtype="float16"):
     shape = (8, -(-outputs // 32), inputs * 4)
-    return np.random.default_rng(0).normal(0, 0.1, shape).astype(np.float16).view(np.uint16)
+    data = np.random.default_rng(0).normal(0, 0.1, shape).astype(np.float16).view(np.uint16)
+    return dtype, data, None, None
+
+
+def quantised(outputs, inputs, bits=8, scales=1, span=32):
+    panels = -(-outputs // 32)
+    steps = np.ones((panels, inputs // 32, 2, 32), np.int8) if span > 32 else None
+    scales = np.full((panels, inputs // span, scales, 32), 0.001, np.float16).view(np.uint16)
+    return "quantised", np.ones((bits, panels, inputs), np.uint32), scales, steps
 
 
 def ones(size):
     return np.ones(size, np.float32)
 
 
-def decoder(layer=None, **changes):
+def decoder(layer=None, dtype="float16", **changes):
     qkv = (HEADS + 2 * KV_HEADS) * HEAD_DIM
     parts = {
-        "qkv": matrix(qkv, WIDTH),
-        "o": matrix(WIDTH, HEADS * HEAD_DIM),
-        "gate_up": matrix(2 * INNER, WIDTH),
-        "down": matrix(WIDTH, INNER),
+        "qkv": (matrix(qkv, WIDTH, dtype),),
+        "o": matrix(WIDTH, HEADS * HEAD_DIM, dtype),
+        "gate_up": matrix(2 * INNER, WIDTH, dtype),
+        "down": matrix(WIDTH, INNER, dtype),
         "attention_norm": ones(WIDTH),
         "mlp_norm": ones(WIDTH),
         "post_attention_norm": ones(WIDTH),
@@ -42,7 +50,6 @@ def decoder(layer=None, **changes):
     } | (layer or {})
     settings = {
         "variant": "portable",
-        "dtype": "float16",
         "activation": "silu",
         "threads": 2,
         "hidden_size": WIDTH,
@@ -57,7 +64,7 @@ def decoder(layer=None, **changes):
         "attention_scale": 0.1,
         "layers": (parts, parts),
         "final_norm": ones(WIDTH),
-        "head": matrix(VOCAB, WIDTH),
+        "head": matrix(VOCAB, WIDTH, dtype),
     }
     return _kernels.Decoder(**settings | changes)
 
@@ -77,9 +84,13 @@ def step(**changes):
     return list((arguments | changes).values())
 
 
+MIXED = {"qkv": (quantised(144, WIDTH), matrix(48, WIDTH), quantised(48, WIDTH, 5, scales=2))}
+
+
+@pytest.mark.parametrize("layer", [{}, MIXED], ids=["alike", "mixed"])
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-def test_a_step_may_fill_every_limit(variant, dtype):
-    kernels, arguments = decoder(variant=variant, dtype=dtype), step()
+def test_a_step_may_fill_every_limit(variant, dtype, layer):
+    kernels, arguments = decoder(layer, dtype, variant=variant), step()
     assert kernels.run(*arguments) == 2
     logits, tokens = np.empty((48, VOCAB), np.float32), np.empty(48, np.int32)
     kernels.logits(logits, arguments[0])
@@ -150,6 +161,15 @@ def test_more_rows_than_the_scratch_holds_are_refused():
         ({"head": matrix(0, WIDTH)}, "panels"),
         ({"layer": {"down": matrix(WIDTH, INNER - 2)}}, "down"),
         ({"layer": {"q_norm": ones(HEAD_DIM - 1)}}, "q_norm"),
+        ({"layer": {"qkv": MIXED["qkv"][:2]}}, "1 or 3"),
+        ({"layer": {"down": quantised(WIDTH, INNER)}}, "whole blocks"),
+        ({"head": quantised(VOCAB, WIDTH, 6, span=256)}, "whole blocks"),
+        ({"head": quantised(VOCAB, WIDTH, 6)}, "no kernel"),
+        ({"head": quantised(VOCAB, WIDTH, 7)}, "no kernel"),
+        ({"head": quantised(VOCAB, WIDTH, 8, scales=2)}, "no kernel"),
+        ({"head": quantised(VOCAB, WIDTH, scales=0)}, "no kernel"),
+        ({"head": matrix(VOCAB, WIDTH, "int16")}, "no int16"),
+        ({"head": matrix(VOCAB, WIDTH)[1]}, "tuple"),
         ({"layer": {"window": -1}}, "window"),
     ],
 )

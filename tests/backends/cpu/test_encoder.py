@@ -16,11 +16,11 @@ QUERY = "what is the tide"
 
 
 class Model:
-    def __init__(self, folder, variant=None, threads=None):
+    def __init__(self, folder, variant=None, threads=None, int8=False):
         checkpoint = EncoderCheckpoint.open(folder)
         self.frontend = EncoderFrontend(checkpoint)
         self.backend = CpuEncoder(
-            checkpoint, self.frontend.max_model_len, variant=variant, threads=threads
+            checkpoint, self.frontend.max_model_len, int8=int8, variant=variant, threads=threads
         )
 
     def begin(self, texts):
@@ -95,10 +95,17 @@ def test_the_largest_sums_do_not_overflow(tmp_path, variant):
     np.testing.assert_allclose(Model(tmp_path, variant).run(TEXTS), expected, atol=2e-3)
 
 
-def test_a_sequence_gets_the_same_bits_in_any_batch_on_any_threads(folder, variant):
-    single = Model(folder, variant, threads=1)
+def test_int8_barely_turns_a_vector(tiny_embedder, variant):
+    whole, rounded = (Model(tiny_embedder, variant, int8=each).run(TEXTS) for each in (False, True))
+    cosines = (whole * rounded).sum(1) / np.linalg.norm([whole, rounded], axis=2).prod(0)
+    assert 0.999 < cosines.min() < 0.999999
+
+
+@pytest.mark.parametrize("int8", [False, True])
+def test_a_sequence_gets_the_same_bits_in_any_batch_on_any_threads(folder, variant, int8):
+    single = Model(folder, variant, threads=1, int8=int8)
     alone = np.concatenate([single.run([text]) for text in TEXTS])
-    model = Model(folder, variant, threads=3)
+    model = Model(folder, variant, threads=3, int8=int8)
     np.testing.assert_array_equal(model.run(TEXTS), alone)
     np.testing.assert_array_equal(model.run(TEXTS[::-1]), alone[::-1])
 
@@ -153,8 +160,6 @@ def test_a_malformed_batch_is_refused(tiny_embedder, change, message):
         ({"heads": 8}, "heads"),
         ({"max_rows": 0}, "max_rows"),
         ({"intermediate_size": 192}, "up must have size"),
-        ({"dtype": "float32"}, "format"),
-        ({"dtype": "int16", "variant": "portable"}, "no int16"),
         ({"layers": ()}, "a layer"),
         ({"layers": ([],)}, "tuple"),
     ],

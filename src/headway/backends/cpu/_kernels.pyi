@@ -3,6 +3,8 @@ from typing import Any, final
 import numpy as np
 from numpy.typing import NDArray
 
+from headway.backends.cpu.packing import Packed
+
 STRIP: int
 PANEL: int
 GROUP: int
@@ -25,7 +27,6 @@ class Decoder:
         cls,
         *,
         variant: str,
-        dtype: str,
         activation: str,
         threads: int,
         hidden_size: int,
@@ -40,7 +41,7 @@ class Decoder:
         attention_scale: float,
         layers: tuple[dict[str, Any], ...],
         final_norm: NDArray[np.float32] | None,
-        head: NDArray[Any] | None,
+        head: Packed | None,
     ) -> Decoder: ...
     def run(
         self,
@@ -78,14 +79,13 @@ class Encoder:
     """As `Decoder`, for layers in which each token attends to its whole sequence.
 
     A layer lists the parts of an `EncoderLayer` in order: a norm's gain and bias, or a linear map's
-    packed weights, their units (None but in int16) and its bias.
+    packed weights and its bias.
     """
 
     def __new__(
         cls,
         *,
         variant: str,
-        dtype: str,
         activation: str,
         threads: int,
         hidden_size: int,
@@ -93,7 +93,7 @@ class Encoder:
         heads: int,
         max_rows: int,
         norm_eps: float,
-        layers: tuple[tuple[NDArray[Any] | None, ...], ...],
+        layers: tuple[tuple[Packed | NDArray[Any], ...], ...],
         final_gain: NDArray[np.float32],
         final_bias: NDArray[np.float32],
     ) -> Encoder: ...

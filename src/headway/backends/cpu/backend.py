@@ -58,11 +58,10 @@ class CpuBackend:
         self, checkpoint: Checkpoint, options: BackendOptions, variant: str, threads: int
     ) -> None:
         config, weights = checkpoint.config, checkpoint.weights
-        head = weights.head() if weights.has_head else None
-        tables = weights.has_embedding + (head is not None)
-        self._packer = packer = DecoderPacker(config, weights.dtype, tables=tables)
-        if head is not None:
-            head = packer.matrix(packer.width, head)
+        self._packer = packer = DecoderPacker(config)
+        head = None
+        if weights.has_head and (table := weights.head()) is not None:
+            head, table = packer.matrix(packer.width, table), None
         if weights.has_embedding:
             self._embedding = packer.matrix(packer.width, weights.embedding())
             if weights.has_head and head is None:
@@ -85,7 +84,6 @@ class CpuBackend:
         )
         self._decoder = _kernels.Decoder(
             variant=variant,
-            dtype=packer.dtype.name,
             activation=config.activation,
             threads=threads,
             hidden_size=config.hidden_size,
@@ -104,14 +102,14 @@ class CpuBackend:
         )
         self._readout = None
         if head is not None:
-            width = head.shape[1] * _kernels.PANEL
+            width = head.data.shape[1] * _kernels.PANEL
             self._readout = Readout(
                 self._decoder, options, vocab_size=config.vocab_size, width=width
             )
 
     def begin(self, batch: Batch) -> "CpuPass":
         if batch.hidden is None:
-            hidden = self._packer.rows(self._embedding, batch.tokens)
+            hidden = self._embedding.rows(batch.tokens)
             if self._config.embedding_scale != 1:
                 hidden *= self._config.embedding_scale
         else:

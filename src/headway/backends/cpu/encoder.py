@@ -8,12 +8,13 @@ from numpy.typing import NDArray
 
 from headway.backends.cpu import _kernels
 from headway.backends.cpu.backend import describe
-from headway.backends.cpu.packing import Packer, quantise
+from headway.backends.cpu.packing import Packed, Packer
 from headway.backends.cpu.pooling import read_out
 from headway.backends.cpu.readout import Floats
 from headway.backends.interface import Indices, Pause
 from headway.checkpoints import EncoderCheckpoint
 from headway.checkpoints.encoder.architecture import Affine, Head
+from headway.checkpoints.quantised import floats, to_int8
 from headway.exceptions import OutOfMemoryError
 from headway.machine import usable_cores
 
@@ -36,6 +37,7 @@ class CpuEncoder:
         checkpoint: EncoderCheckpoint,
         max_model_len: int,
         *,
+        int8: bool = False,
         variant: str | None = None,
         threads: int | None = None,
     ) -> None:
@@ -49,9 +51,10 @@ class CpuEncoder:
         self.description = describe(variant, threads)
         try:
             self._embeddings = checkpoint.weights.embeddings()
-            self._encoder = _load(
-                checkpoint, variant, threads, max(self.batch_tokens, max_model_len)
-            )
+            # Whatever type the checkpoint has: 16 bits barely move a vector.
+            dtype = "int8" if int8 else _kernels.quickest_dtype(variant)
+            rows = max(self.batch_tokens, max_model_len)
+            self._encoder = _load(checkpoint, dtype, variant, threads, rows)
         except (MemoryError, OSError) as error:
             raise OutOfMemoryError(
                 f"the system refused memory or threads for the model ({error or 'no memory'}); "
@@ -109,18 +112,18 @@ class EncoderPass:
         return self.head.poolings == ("cls",)
 
 
-def _load(checkpoint: EncoderCheckpoint, variant: str, threads: int, rows: int) -> _kernels.Encoder:
+def _load(
+    checkpoint: EncoderCheckpoint, dtype: str, variant: str, threads: int, rows: int
+) -> _kernels.Encoder:
     config, weights = checkpoint.config, checkpoint.weights
-    # Whatever type the checkpoint has: 16 bits barely move a vector.
-    packer = Packer(config.num_layers * config.values_per_layer, _kernels.quickest_dtype(variant))
+    packer = Packer()
     layers = tuple(
-        tuple(array for part in weights.layer(index) for array in _pack(packer, part))
+        tuple(array for part in weights.layer(index) for array in _pack(packer, part, dtype))
         for index in range(config.num_layers)
     )
     final_norm = weights.final_norm()
     return _kernels.Encoder(
         variant=variant,
-        dtype=packer.dtype.name,
         activation=config.activation,
         threads=threads,
         hidden_size=config.hidden_size,
@@ -134,8 +137,11 @@ def _load(checkpoint: EncoderCheckpoint, variant: str, threads: int, rows: int) 
     )
 
 
-def _pack(packer: Packer, part: Affine) -> tuple[NDArray[Any] | None, ...]:
-    if part.weight.ndim == 1:
+def _pack(packer: Packer, part: Affine, dtype: str) -> tuple[Packed | NDArray[Any], ...]:
+    weight, bias = part
+    if weight.ndim == 1:
         return part
-    matrix, units = quantise(part.weight) if packer.dtype == np.int16 else (part.weight, None)
-    return packer.matrix(matrix.shape[1], matrix.astype(packer.dtype, copy=False)), units, part.bias
+    if dtype == "int16":
+        return packer.int16(floats(weight)), bias
+    matrix = to_int8(weight) if dtype == "int8" else weight.astype(dtype, copy=False)
+    return packer.matrix(weight.shape[1], matrix), bias

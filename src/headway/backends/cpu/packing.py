@@ -1,20 +1,24 @@
 """Lays weights out as the kernels read them. `csrc/kernels.h` defines the layouts."""
 
+import math
 import mmap
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from ml_dtypes import bfloat16
 from numpy.typing import DTypeLike, NDArray
 
 from headway.backends.cpu._kernels import GROUP, I16_LENGTH, PANEL, STRIP
+from headway.backends.cpu.planes import QUADS, to_planes, to_quads
 from headway.checkpoints.architecture import LayerWeights, Matrix, ModelConfig, Vector
+from headway.checkpoints.quantised import BLOCK, Quantised, Stored, floats, form
 
 HUGE_PAGE = 2 << 20
+ARENA = 256 << 20
 PLANES = PANEL // STRIP * GROUP // 2
 PANELS_AT_ONCE = 4
 """Each plane takes a little from every row, so rows are packed while they are in the cache."""
+QUANTISED_AT_ONCE = 1 << 19
 
 
 def round_up(size: int, multiple: int) -> int:
@@ -29,68 +33,117 @@ def reserve(size: int, *, huge_pages: bool) -> NDArray[np.uint8]:
     return np.frombuffer(memory, np.uint8)
 
 
-def quantise(matrix: NDArray[np.float32]) -> tuple[NDArray[np.int16], Vector]:
-    """Returns the matrix in whole numbers, and what 1 stands for in each row."""
-    units = np.linalg.norm(matrix, axis=1).clip(min=1e-15) / I16_LENGTH
-    with np.errstate(invalid="ignore"):  # a row with NaN keeps it in its unit
-        return np.rint(matrix / units[:, None]).astype(np.int16), units
+class Packed(NamedTuple):
+    """A matrix, padded with zeros to whole panels."""
+
+    dtype: str
+    data: NDArray[Any]  # (planes, panels, run)
+    scales: NDArray[Any] | None = None  # or in int16, the units
+    steps: NDArray[np.int8] | None = None
+
+    def rows(self, ids: NDArray[np.int32]) -> NDArray[np.float32]:
+        """Reads rows back, so that tied embeddings are stored once."""
+        panels, columns = np.divmod(ids, PANEL)
+        if self.scales is None:
+            rows = _by_row(self.data, self.dtype)[panels, columns // STRIP, columns % STRIP]
+            return floats(np.ascontiguousarray(rows).reshape(len(ids), -1).view(self.dtype))
+        planes = self.data.reshape(*self.data.shape[:2], -1, PANEL)[:, panels, :, columns]
+        quads = to_quads(planes.swapaxes(0, 1)).transpose(1, 2, 0).copy()
+        values = quads.view(np.uint8).reshape(len(ids), -1)
+        scales = self.scales[panels, ..., columns].view(np.float16)
+        steps = None if self.steps is None else self.steps[panels, ..., columns]
+        return Quantised(len(self.data), values, scales, steps).floats()
 
 
 class Packer:
-    """Packs a model's matrices one after another into a single block of huge pages."""
+    """Packs a model's matrices one after another into huge pages."""
 
-    def __init__(self, values: int, dtype: DTypeLike) -> None:
-        """`values` counts those of all the matrices, padding included."""
-        self.dtype = np.dtype(dtype)
-        block = reserve(values * self.dtype.itemsize + HUGE_PAGE, huge_pages=True)
-        self._free = block[-block.ctypes.data % HUGE_PAGE :]
+    def __init__(self) -> None:
+        self._free = np.empty(0, np.uint8)
 
-    def matrix(self, inputs: int, *parts: Matrix) -> NDArray[Any]:
-        """Returns (planes, panels, run), padded with zeros. Two parts get a strip of each panel."""
+    def matrix(self, inputs: int, *parts: Stored) -> Packed:
+        """Two parts get a strip of each panel."""
         outputs = round_up(len(parts[0]), PANEL // len(parts))
-        size = len(parts) * outputs * inputs * self.dtype.itemsize
-        block, self._free = self._free[:size], self._free[size:]
-        packed = block.view(np.float32 if self.dtype == np.float32 else np.uint16)
-        packed = packed.reshape(PLANES, -1, inputs * PANEL // PLANES)
-        targets = np.split(self._by_row(packed), len(parts), axis=1)
+        if len(set(map(form, parts))) > 1:
+            parts = tuple(map(floats, parts))
+        padded: list[Any] = [_padded(part, outputs, inputs) for part in parts]
+        pack = self._quantised if isinstance(parts[0], Quantised) else self._plain
+        return pack(padded, outputs * len(parts) // PANEL, inputs)
+
+    def int16(self, matrix: NDArray[np.float32]) -> Packed:
+        units = np.linalg.norm(matrix, axis=1).clip(min=1e-15) / I16_LENGTH
+        with np.errstate(invalid="ignore"):  # a row with NaN keeps it in its unit
+            whole = np.rint(matrix / units[:, None]).astype(np.int16)
+        return self.matrix(matrix.shape[1], whole)._replace(scales=units)
+
+    def _plain(self, parts: list[Matrix], panels: int, inputs: int) -> Packed:
+        dtype = parts[0].dtype.name
+        shape = PLANES, panels, inputs * PANEL // PLANES
+        data = self._take(shape, np.float32 if dtype == "float32" else np.uint16)
+        targets = np.split(_by_row(data, dtype), len(parts), axis=1)
         for target, part in zip(targets, parts, strict=True):
-            if part.shape != (outputs, inputs):
-                part = np.pad(part, [(0, outputs - part.shape[0]), (0, inputs - part.shape[1])])
             source = part.view(target.dtype).reshape(target.shape)
-            for start in range(0, len(target), PANELS_AT_ONCE):
+            for start in range(0, panels, PANELS_AT_ONCE):
                 target[start : start + PANELS_AT_ONCE] = source[start : start + PANELS_AT_ONCE]
-        return packed
+        return Packed(dtype, data)
 
-    def rows(self, packed: NDArray[Any], ids: NDArray[np.int32]) -> NDArray[np.float32]:
-        """Reads rows back from a packed matrix, so that tied embeddings are stored once."""
-        rows = self._by_row(packed)[ids // PANEL, ids // STRIP % 2, ids % STRIP]
-        return np.ascontiguousarray(rows).reshape(len(ids), -1).view(self.dtype).astype(np.float32)
+    def _quantised(self, parts: list[Quantised], panels: int, inputs: int) -> Packed:
+        bits, blocks = parts[0].bits, inputs // BLOCK
+        planes = self._take((bits, panels, blocks, PANEL), np.uint32)
+        count = max(1, QUANTISED_AT_ONCE // (inputs * PANEL))
+        for target, part in zip(np.split(planes, len(parts), axis=3), parts, strict=True):
+            quads = part.values.view(np.uint32).reshape(panels, -1, blocks, QUADS)
+            for some in (slice(start, start + count) for start in range(0, panels, count)):
+                to_planes(target[:, some], quads[some].transpose(3, 0, 2, 1))
+        scales = self._by_column([part.scales.view(np.uint16) for part in parts], panels)
+        given = [part.steps for part in parts if part.steps is not None]
+        steps = self._by_column(given, panels) if given else None
+        return Packed("quantised", planes.reshape(bits, panels, -1), scales, steps)
 
-    def _by_row(self, packed: NDArray[Any]) -> NDArray[Any]:
-        """A view in a plain matrix's order: (panel, strip, column, group, pair, input)."""
-        inputs_apart = 2
-        if self.dtype in (bfloat16, np.int16):
-            packed, inputs_apart = packed.view(np.uint32), 1
-        shape = (PANEL // STRIP, GROUP // 2, packed.shape[1], -1, inputs_apart, STRIP)
-        return packed.reshape(shape).transpose(2, 0, 5, 3, 1, 4)
+    def _by_column(self, parts: list[NDArray[Any]], panels: int) -> NDArray[Any]:
+        shape = parts[0].shape[1:]
+        moved = [part.reshape(panels, -1, *shape).transpose(0, 2, 3, 1) for part in parts]
+        return np.concatenate(moved, 3, self._take((panels, *shape, PANEL), parts[0].dtype))
+
+    def _take(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+        """Zeros. Every size is a whole number of cache lines."""
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        if size > len(self._free):
+            arena = reserve(max(size, ARENA) + HUGE_PAGE, huge_pages=True)
+            self._free = arena[-arena.ctypes.data % HUGE_PAGE :]
+        block, self._free = self._free[:size], self._free[size:]
+        return block.view(dtype).reshape(shape)
+
+
+def _padded(matrix: Stored, outputs: int, inputs: int) -> Stored:
+    if matrix.shape == (outputs, inputs):
+        return matrix
+    more = (0, outputs - len(matrix))
+    if isinstance(matrix, Quantised):
+        return matrix.map(lambda array: np.pad(array, [more] + [(0, 0)] * (array.ndim - 1)))
+    return np.pad(matrix, [more, (0, inputs - matrix.shape[1])])
+
+
+def _by_row(data: NDArray[Any], dtype: str) -> NDArray[Any]:
+    """A view in a plain matrix's order: (panel, strip, column, group, pair, input)."""
+    inputs_apart = 2
+    if dtype in ("bfloat16", "int16"):
+        data, inputs_apart = data.view(np.uint32), 1
+    shape = (PANEL // STRIP, GROUP // 2, data.shape[1], -1, inputs_apart, STRIP)
+    return data.reshape(shape).transpose(2, 0, 5, 3, 1, 4)
 
 
 class DecoderPacker(Packer):
     """Also pads a decoder's parts to the sizes that the kernels take."""
 
-    def __init__(self, config: ModelConfig, dtype: DTypeLike, *, tables: int) -> None:
-        """`tables` counts the embedding and the head, of those that will be packed."""
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
         self.width = round_up(config.hidden_size, PANEL)
         self._intermediate = round_up(config.intermediate_size, STRIP)
-        queries = config.num_heads * config.head_dim
-        qkv = round_up(queries + 2 * config.num_kv_heads * config.head_dim, PANEL)
-        layer = qkv + queries + 3 * self._intermediate
-        vocabulary = round_up(config.vocab_size, PANEL) * tables
-        super().__init__((len(config.layers) * layer + vocabulary) * self.width, dtype)
 
     def layer(self, weights: LayerWeights) -> dict[str, Any]:
         return {
-            "qkv": self.matrix(self.width, weights.qkv),
+            "qkv": tuple(self.matrix(self.width, part) for part in weights.qkv),
             "o": self.matrix(weights.o.shape[1], weights.o),
             "gate_up": self.matrix(self.width, weights.gate, weights.up),
             "down": self.matrix(self._intermediate, weights.down),

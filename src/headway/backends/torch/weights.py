@@ -8,7 +8,8 @@ from torch import Tensor
 
 from headway.backends.torch.device import Device
 from headway.checkpoints import Checkpoint
-from headway.checkpoints.architecture import LayerConfig, LayerWeights, Matrix, Vector
+from headway.checkpoints.architecture import LayerConfig, LayerWeights, Vector
+from headway.checkpoints.quantised import Quantised, Stored
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,7 @@ class _Loader:
         gate_up = torch.stack([self.matrix(weights.gate), self.matrix(weights.up)], dim=1)
         return Layer(
             attention_norm=self.vector(weights.attention_norm),
-            qkv=self.matrix(weights.qkv),
+            qkv=torch.cat(list(map(self.matrix, weights.qkv))),
             qkv_bias=self.optional(weights.qkv_bias),
             qk_norms=self.optional(qk_norms),
             rope_frequencies=self.vector(np.array(config.rope_frequencies, np.float32)),
@@ -88,7 +89,8 @@ class _Loader:
             post_mlp_norm=self.optional(weights.post_mlp_norm),
         )
 
-    def matrix(self, array: Matrix) -> Tensor:
+    def matrix(self, stored: Stored) -> Tensor:
+        array = stored.floats() if isinstance(stored, Quantised) else stored
         # As bytes, because torch does not know NumPy's bfloat16.
         data = torch.tensor(array.view(np.uint8), device=self.place)
         return data.view(getattr(torch, array.dtype.name)).to(self.dtype)

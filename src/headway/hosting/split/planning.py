@@ -48,7 +48,8 @@ def plan_stages(
             f"{layers * page:,}; raise it"
         )
 
-    weights = Checkpoint.open(source, range(1)).weights
+    first = Checkpoint.open(source, range(1))
+    weights = (first.as_int8() if options.quantize else first).weights
     model = Footprint(layers, weights.layer_nbytes, weights.table_nbytes, pages * page)
     shares = split(model, count, pipelines, free if on_cpu else dict.fromkeys(free, AMPLE))
     if not shares:

@@ -12,7 +12,7 @@ typedef struct Loan *Loans;
 
 typedef struct {
     const char *name;
-    char format; /* as in the struct module: 'f', 'i' or 'H' */
+    char format; /* as in the struct module: 'f', 'i', 'H' and so on */
     int dimensions;
     Py_ssize_t shape[MAX_DIMENSIONS]; /* ANY is replaced with the size found */
     bool writable, optional;

@@ -28,15 +28,14 @@ static inline bool within(long long value, long long low, long long high) {
 }
 
 const Kernels *find_variant(const char *name);
-Type find_type(const char *name);
 Activation find_activation(const char *name);
 
 const float *borrow_vector(Loans *loans, PyObject *array, const char *name, int size,
                            bool optional);
 
-/* `outputs` may be ANY. */
-Matrix borrow_matrix(Loans *loans, Type type, PyObject *array, const char *name, int outputs,
-                     int inputs);
+/* `parts` is a `Packed` of packing.py. `outputs` may be ANY. */
+Matrix borrow_matrix(Loans *loans, const Kernels *kernels, PyObject *parts, const char *name,
+                     int outputs, int inputs);
 
 /* Borrows float rows of `width` columns. `*rows` is their number, or ANY to learn it. */
 Rows borrow_rows(Loans *loans, PyObject *array, const char *name, int *rows, int width);

@@ -7,13 +7,15 @@
 bool decoder_open(Decoder *decoder) {
     const Shape *shape = &decoder->shape;
     int rows = shape->max_rows;
-    bool narrow = decoder->kernels->narrows && shape->type == BF16;
+    bool narrow = decoder->kernels->narrows && shape->all_bf16;
+    int widest = max(max(shape->width, shape->intermediate), shape->heads * shape->head_dim);
     Scratch s = decoder->scratch = (Scratch){
         .normed = allocate_rows(rows, shape->width, narrow),
         .qkv = allocate_rows(rows, qkv_columns(shape), false),
         .attended = allocate_rows(rows, shape->heads * shape->head_dim, narrow),
         .gated = allocate_rows(rows, shape->intermediate, narrow),
         .branch = allocate_rows(rows, shape->width, false),
+        .converted = allocate_converted(rows, widest),
         .rotations = allocate_rows(rows, shape->head_dim, false),
         .scores = allocate_rows(shape->threads * MAX_TILE_ROWS, shape->max_context + PANEL, false),
         .places = calloc((size_t)rows, sizeof(Place)),
@@ -21,20 +23,22 @@ bool decoder_open(Decoder *decoder) {
     };
     decoder->pool = pool_create(shape->threads);
     return decoder->pool && s.normed.data && s.qkv.data && s.attended.data && s.gated.data &&
-           s.branch.data && s.rotations.data && s.scores.data && s.places && s.tiles;
+           s.branch.data && s.converted.data && s.rotations.data && s.scores.data && s.places &&
+           s.tiles;
 }
 
 void decoder_close(Decoder *decoder) {
     Scratch s = decoder->scratch;
-    void *blocks[] = {s.normed.data,    s.qkv.data,    s.attended.data, s.gated.data, s.branch.data,
-                      s.rotations.data, s.scores.data, s.places,        s.tiles};
+    void *blocks[] = {s.normed.data, s.qkv.data,       s.attended.data,  s.gated.data,
+                      s.branch.data, s.converted.data, s.rotations.data, s.scores.data,
+                      s.places,      s.tiles};
     for (size_t i = 0; i < sizeof blocks / sizeof *blocks; i++) free(blocks[i]);
     if (decoder->pool) pool_destroy(decoder->pool);
 }
 
 static void multiply(const Decoder *decoder, Product job) {
     job.activation = decoder->shape.activation;
-    run_product(decoder->pool, decoder->kernels, job);
+    run_product(decoder->pool, decoder->kernels, job, decoder->scratch.converted);
 }
 
 static void normalise(const Decoder *decoder, Rows out, Rows x, const float *gain, bool add,
@@ -80,7 +84,12 @@ static void project(const Decoder *decoder, const Layer *layer, Rows hidden, int
     const Shape *shape = &decoder->shape;
     const Scratch *s = &decoder->scratch;
     normalise(decoder, s->normed, hidden, layer->attention_norm, false, rows);
-    multiply(decoder, (Product){s->qkv, s->normed, &layer->qkv, STORE, .rows = rows});
+    /* In order, since a part's padding spills into the next one's place. */
+    Rows out = s->qkv;
+    for (int part = 0; part < 3 && layer->qkv[part].data; part++) {
+        multiply(decoder, (Product){out, s->normed, &layer->qkv[part], STORE, .rows = rows});
+        out.data += (part ? shape->kv_heads : shape->heads) * shape->head_dim;
+    }
     Rotation job = {
         .qkv = s->qkv,
         .rotations = s->rotations,

@@ -11,7 +11,7 @@ typedef struct {
     int pages, max_rows, max_context, threads;
     float norm_eps, attention_scale;
     Activation activation;
-    Type type;
+    bool all_bf16; /* of the matrices */
 } Shape;
 
 static inline int qkv_columns(const Shape *shape) {
@@ -20,7 +20,8 @@ static inline int qkv_columns(const Shape *shape) {
 
 /* The block that checkpoints/architecture.py describes. Parts that it may lack are NULL. */
 typedef struct {
-    Matrix qkv, o, gate_up, down;
+    Matrix qkv[3]; /* one for all, or one each if their types differ */
+    Matrix o, gate_up, down;
     const float *attention_norm, *mlp_norm, *post_attention_norm, *post_mlp_norm; /* (width,) */
     const float *qkv_bias;        /* (qkv_columns,) */
     const float *q_norm, *k_norm; /* (head_dim,) */
@@ -36,6 +37,7 @@ typedef struct {
     Rows attended; /* (max_rows, heads * head_dim) */
     Rows gated;    /* (max_rows, intermediate) */
     Rows branch; /* (max_rows, width) a block's output, where it is normalised before it is added */
+    Rows converted; /* the input of one product */
     Rows rotations; /* (max_rows, head_dim) */
     Rows scores;    /* (threads * MAX_TILE_ROWS, max_context) */
     Place *places;  /* (max_rows,) */

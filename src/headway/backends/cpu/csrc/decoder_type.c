@@ -25,6 +25,24 @@ static bool check_shape(const Shape *s) {
     return require(within(s->threads, 1, MAX_THREADS), "threads must be from 1 to 1024");
 }
 
+static Matrix borrow_weights(Object *self, PyObject *parts, const char *name, int outputs,
+                             int inputs) {
+    Matrix matrix =
+        borrow_matrix(&self->loans, self->decoder.kernels, parts, name, outputs, inputs);
+    self->decoder.shape.all_bf16 &= matrix.type == BF16;
+    return matrix;
+}
+
+static void borrow_qkv(Object *self, Layer *layer, PyObject *parts) {
+    const Shape *s = &self->decoder.shape;
+    Py_ssize_t count = PyTuple_Check(parts) ? PyTuple_Size(parts) : 0;
+    if (!require(count == 1 || count == 3, "qkv must be a tuple of 1 or 3 matrices")) return;
+    for (int i = 0; i < count; i++) {
+        int outputs = count == 1 ? qkv_columns(s) : (i ? s->kv_heads : s->heads) * s->head_dim;
+        layer->qkv[i] = borrow_weights(self, PyTuple_GetItem(parts, i), "qkv", outputs, s->width);
+    }
+}
+
 static bool borrow_layer(Object *self, Layer *layer, PyObject *parts) {
     static char *names[] = {"qkv",
                             "o",
@@ -51,10 +69,10 @@ static bool borrow_layer(Object *self, Layer *layer, PyObject *parts) {
 
     const Shape *s = &self->decoder.shape;
     Loans *loans = &self->loans;
-    layer->qkv = borrow_matrix(loans, s->type, p[0], names[0], qkv_columns(s), s->width);
-    layer->o = borrow_matrix(loans, s->type, p[1], names[1], s->width, s->heads * s->head_dim);
-    layer->gate_up = borrow_matrix(loans, s->type, p[2], names[2], 2 * s->intermediate, s->width);
-    layer->down = borrow_matrix(loans, s->type, p[3], names[3], s->width, s->intermediate);
+    borrow_qkv(self, layer, p[0]);
+    layer->o = borrow_weights(self, p[1], names[1], s->width, s->heads * s->head_dim);
+    layer->gate_up = borrow_weights(self, p[2], names[2], 2 * s->intermediate, s->width);
+    layer->down = borrow_weights(self, p[3], names[3], s->width, s->intermediate);
     layer->attention_norm = borrow_vector(loans, p[4], names[4], s->width, false);
     layer->mlp_norm = borrow_vector(loans, p[5], names[5], s->width, false);
     layer->post_attention_norm = borrow_vector(loans, p[6], names[6], s->width, true);
@@ -81,24 +99,23 @@ static bool borrow_layers(Object *self, PyObject *layers) {
 
 static bool initialise(Object *self, PyObject *args, PyObject *keywords) {
     static char *names[] = {
-        "variant",           "dtype",       "activation", "threads",         "hidden_size",
-        "intermediate_size", "heads",       "kv_heads",   "head_dim",        "pages",
-        "max_rows",          "max_context", "norm_eps",   "attention_scale", "layers",
-        "final_norm",        "head",        NULL};
+        "variant",     "activation", "threads",         "hidden_size", "intermediate_size",
+        "heads",       "kv_heads",   "head_dim",        "pages",       "max_rows",
+        "max_context", "norm_eps",   "attention_scale", "layers",      "final_norm",
+        "head",        NULL};
     Decoder *decoder = &self->decoder;
     Shape *s = &decoder->shape;
-    const char *variant, *dtype, *activation;
+    const char *variant, *activation;
     PyObject *layers, *final_norm, *head;
-    if (!PyArg_ParseTupleAndKeywords(
-            args, keywords, "sssiiiiiiiiiffO!OO:Decoder", names, &variant, &dtype, &activation,
-            &s->threads, &s->hidden_size, &s->intermediate, &s->heads, &s->kv_heads, &s->head_dim,
-            &s->pages, &s->max_rows, &s->max_context, &s->norm_eps, &s->attention_scale,
-            &PyTuple_Type, &layers, &final_norm, &head))
+    if (!PyArg_ParseTupleAndKeywords(args, keywords, "ssiiiiiiiiiffO!OO:Decoder", names, &variant,
+                                     &activation, &s->threads, &s->hidden_size, &s->intermediate,
+                                     &s->heads, &s->kv_heads, &s->head_dim, &s->pages, &s->max_rows,
+                                     &s->max_context, &s->norm_eps, &s->attention_scale,
+                                     &PyTuple_Type, &layers, &final_norm, &head))
         return false;
     decoder->kernels = find_variant(variant);
-    s->type = find_type(dtype);
+    s->all_bf16 = true;
     s->activation = find_activation(activation);
-    require(s->type != I16, "dtype must not be int16 in a decoder");
     if (!check_shape(s)) return false;
     s->width = ceil_div(s->hidden_size, PANEL) * PANEL;
     s->intermediate = ceil_div(s->intermediate, STRIP) * STRIP;
@@ -106,7 +123,7 @@ static bool initialise(Object *self, PyObject *args, PyObject *keywords) {
     Loans *loans = &self->loans;
     if (head != Py_None) {
         decoder->final_norm = borrow_vector(loans, final_norm, "final_norm", s->width, false);
-        decoder->head = borrow_matrix(loans, s->type, head, "head", ANY, s->width);
+        decoder->head = borrow_weights(self, head, "head", ANY, s->width);
     }
     if (!borrow_layers(self, layers)) return false;
     return decoder_open(decoder) || PyErr_NoMemory();

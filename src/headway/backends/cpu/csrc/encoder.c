@@ -7,13 +7,13 @@
 bool encoder_open(Encoder *encoder) {
     const EncoderShape *shape = &encoder->shape;
     int rows = shape->max_rows;
-    bool narrow = encoder->kernels->narrows && shape->type == BF16;
+    bool narrow = encoder->kernels->narrows && shape->all_bf16;
     EncoderScratch s = encoder->scratch = (EncoderScratch){
         .normed = allocate_rows(rows, shape->width, narrow),
         .qkv = allocate_rows(rows, 3 * shape->width, false),
         .attended = allocate_rows(rows, shape->width, narrow),
         .activated = allocate_rows(rows, shape->intermediate, narrow),
-        .quantised = allocate_rows(rows, max(shape->width, shape->intermediate) / 2, true),
+        .converted = allocate_converted(rows, max(shape->width, shape->intermediate)),
         .scores = allocate_rows(shape->threads * MAX_TILE_ROWS, rows + PANEL, false),
         .cache = calloc((size_t)rows * 2 * STRIP * (size_t)shape->width, sizeof(half)),
         .pages = calloc((size_t)rows, sizeof(int32_t)),
@@ -24,7 +24,7 @@ bool encoder_open(Encoder *encoder) {
     };
     encoder->pool = pool_create(shape->threads);
     if (!(encoder->pool && s.normed.data && s.qkv.data && s.attended.data && s.activated.data &&
-          s.quantised.data && s.scores.data && s.cache && s.pages && s.places && s.horizons &&
+          s.converted.data && s.scores.data && s.cache && s.pages && s.places && s.horizons &&
           s.ones && s.tiles))
         return false;
     for (int i = 0; i < rows; i++) s.pages[i] = i, s.ones[i] = 1;
@@ -34,23 +34,17 @@ bool encoder_open(Encoder *encoder) {
 void encoder_close(Encoder *encoder) {
     EncoderScratch s = encoder->scratch;
     void *blocks[] = {s.normed.data,    s.qkv.data,    s.attended.data, s.activated.data,
-                      s.quantised.data, s.scores.data, s.cache,         s.pages,
+                      s.converted.data, s.scores.data, s.cache,         s.pages,
                       s.places,         s.horizons,    s.ones,          s.tiles};
     for (size_t i = 0; i < sizeof blocks / sizeof *blocks; i++) free(blocks[i]);
     if (encoder->pool) pool_destroy(encoder->pool);
 }
 
 static void apply(const Encoder *encoder, const Linear *linear, Product job) {
-    if (linear->weight.type == I16) {
-        Quantisation first = {encoder->scratch.quantised, job.x, job.rows, linear->weight.inputs};
-        pool_run(encoder->pool, encoder->kernels->quantise, &first,
-                 ceil_div(job.rows, ROWS_PER_ITEM));
-        job.x = first.out;
-    }
     job.w = &linear->weight;
     job.bias = linear->bias;
     job.activation = encoder->shape.activation;
-    run_product(encoder->pool, encoder->kernels, job);
+    run_product(encoder->pool, encoder->kernels, job, encoder->scratch.converted);
 }
 
 /* Normalises `hidden` in place, and returns it in the form that a product takes. */

@@ -8,7 +8,7 @@ typedef struct {
     int heads, max_rows, threads;
     float norm_eps;
     Activation activation;
-    Type type;
+    bool all_bf16; /* of the matrices */
 } EncoderShape;
 
 typedef struct {
@@ -32,7 +32,7 @@ typedef struct {
     Rows qkv;        /* (max_rows, 3 * width) */
     Rows attended;   /* (max_rows, width) */
     Rows activated;  /* (max_rows, intermediate) */
-    Rows quantised;  /* (max_rows, the widest input of a product), used only with int16 weights */
+    Rows converted;  /* the input of one product */
     Rows scores;     /* (threads * MAX_TILE_ROWS, max_rows) */
     half *cache;     /* room for a page for each row, since each sequence starts a new one */
     int32_t *pages;  /* (max_rows,) 0, 1, 2 and so on */

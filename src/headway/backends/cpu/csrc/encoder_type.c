@@ -27,27 +27,27 @@ static Affine borrow_norm(Object *self, PyObject *const pair[2], const char *nam
                     borrow_vector(&self->loans, pair[1], name, width, false)};
 }
 
-static Linear borrow_linear(Object *self, PyObject *const parts[3], const char *name, int outputs,
+static Linear borrow_linear(Object *self, PyObject *const pair[2], const char *name, int outputs,
                             int inputs) {
-    Type type = self->encoder.shape.type;
-    Matrix weight = borrow_matrix(&self->loans, type, parts[0], name, outputs, inputs);
-    weight.units = borrow_vector(&self->loans, parts[1], name, outputs, type != I16);
-    return (Linear){weight, borrow_vector(&self->loans, parts[2], name, outputs, false)};
+    Encoder *encoder = &self->encoder;
+    Matrix weight = borrow_matrix(&self->loans, encoder->kernels, pair[0], name, outputs, inputs);
+    encoder->shape.all_bf16 &= weight.type == BF16;
+    return (Linear){weight, borrow_vector(&self->loans, pair[1], name, outputs, false)};
 }
 
 static bool borrow_layer(Object *self, EncoderLayer *layer, PyObject *parts) {
-    PyObject *p[16];
-    if (!require(PyTuple_Check(parts) && PyTuple_Size(parts) == 16,
-                 "a layer must be a tuple of 16"))
+    PyObject *p[12];
+    if (!require(PyTuple_Check(parts) && PyTuple_Size(parts) == 12,
+                 "a layer must be a tuple of 12"))
         return false;
-    for (int i = 0; i < 16; i++) p[i] = PyTuple_GetItem(parts, i);
+    for (int i = 0; i < 12; i++) p[i] = PyTuple_GetItem(parts, i);
     int width = self->encoder.shape.width, intermediate = self->encoder.shape.intermediate;
     layer->attention_norm = borrow_norm(self, p, "attention_norm");
     layer->qkv = borrow_linear(self, p + 2, "qkv", 3 * width, width);
-    layer->o = borrow_linear(self, p + 5, "o", width, width);
-    layer->mlp_norm = borrow_norm(self, p + 8, "mlp_norm");
-    layer->up = borrow_linear(self, p + 10, "up", intermediate, width);
-    layer->down = borrow_linear(self, p + 13, "down", width, intermediate);
+    layer->o = borrow_linear(self, p + 4, "o", width, width);
+    layer->mlp_norm = borrow_norm(self, p + 6, "mlp_norm");
+    layer->up = borrow_linear(self, p + 8, "up", intermediate, width);
+    layer->down = borrow_linear(self, p + 10, "down", width, intermediate);
     return !PyErr_Occurred();
 }
 
@@ -64,24 +64,21 @@ static bool borrow_layers(Object *self, PyObject *layers) {
 
 static bool initialise(Object *self, PyObject *args, PyObject *keywords) {
     static char *names[] = {
-        "variant",           "dtype",      "activation", "threads",  "hidden_size",
-        "intermediate_size", "heads",      "max_rows",   "norm_eps", "layers",
-        "final_gain",        "final_bias", NULL};
+        "variant",  "activation", "threads", "hidden_size", "intermediate_size", "heads",
+        "max_rows", "norm_eps",   "layers",  "final_gain",  "final_bias",        NULL};
     Encoder *encoder = &self->encoder;
     EncoderShape *s = &encoder->shape;
-    const char *variant, *dtype, *activation;
+    const char *variant, *activation;
     PyObject *layers, *final_norm[2];
-    if (!PyArg_ParseTupleAndKeywords(args, keywords, "sssiiiiifO!OO:Encoder", names, &variant,
-                                     &dtype, &activation, &s->threads, &s->width, &s->intermediate,
+    if (!PyArg_ParseTupleAndKeywords(args, keywords, "ssiiiiifO!OO:Encoder", names, &variant,
+                                     &activation, &s->threads, &s->width, &s->intermediate,
                                      &s->heads, &s->max_rows, &s->norm_eps, &PyTuple_Type, &layers,
                                      final_norm, final_norm + 1))
         return false;
     encoder->kernels = find_variant(variant);
-    s->type = find_type(dtype);
+    s->all_bf16 = true;
     s->activation = find_activation(activation);
-    if (!check_shape(s) ||
-        !require(s->type != I16 || encoder->kernels->quantise, "this variant takes no int16"))
-        return false;
+    if (!check_shape(s)) return false;
 
     encoder->final_norm = borrow_norm(self, final_norm, "final_norm");
     if (!borrow_layers(self, layers)) return false;

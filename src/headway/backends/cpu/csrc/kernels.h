@@ -3,7 +3,7 @@
  * Every sum runs in one order whatever the number of rows, the tiling or the threads, so a row's
  * result depends on that row alone. Sums are float32. The AVX-512 BF16 build also rounds the
  * inputs of a product with bfloat16 weights to bfloat16. A product with int16 weights
- * takes quantised rows, and its sums are exact.
+ * takes int16 rows, and its sums are exact. One with quantised weights takes 8-bit blocks.
  */
 #pragma once
 
@@ -18,13 +18,16 @@ enum {
     PANEL = 2 * STRIP, /* the output columns of one item of a product */
     GROUP = 8,         /* inputs in one turn of the inner loop: four pairs */
     PLANES = PANEL / STRIP * GROUP / 2,
+    BLOCK = 32,      /* inputs that share a scale */
+    SPAN = 256,      /* inputs that share one where each block has a step of it */
+    BLOCK_ROWS = 32, /* rows whose blocks are stored side by side */
     MAX_HEAD_DIM = 256,
     MAX_TILE_ROWS = 8,
     ROWS_PER_ITEM = 4, /* in the kernels that go row by row */
 };
 
 typedef uint16_t half;
-typedef enum { BF16, F16, F32, I16 } Type;
+typedef enum { BF16, F16, F32, I16, QUANTISED } Type;
 typedef enum { SILU, GELU_TANH, GELU } Activation;
 
 static inline int min(int a, int b) { return a < b ? a : b; }
@@ -36,13 +39,22 @@ static inline size_t type_size(Type type) { return type == F32 ? 4 : 2; }
  * the last two axes are swapped, so that a column's pair of inputs is one 32-bit word.
  *
  * The first two axes make PLANES planes, which a thread reads side by side as long sequential runs.
- * A core's prefetchers go only so far ahead on each run, so several draw more of the bandwidth. */
+ * A core's prefetchers go only so far ahead on each run, so several draw more of the bandwidth.
+ *
+ * Quantised weights are what checkpoints/quantised.py describes, with a plane for each bit: they
+ * are (bits, panel, block, PANEL) words, each of whose bytes is for one of a quad of inputs. With 8
+ * bits, plane q is quad q. With fewer, plane q has the low nibbles of quads q and q + 4, and the
+ * planes from 4 on have the high bits of each quad in turn, from the low end of the byte. */
 typedef struct {
     const char *data;
     Type type;
     int outputs;        /* a multiple of PANEL */
-    int inputs;         /* a multiple of GROUP */
+    int inputs;         /* a multiple of GROUP, and if quantised of BLOCK, or with steps of SPAN */
     const float *units; /* (outputs,) in int16, what 1 stands for in each output's weights */
+    int bits;           /* 4, 5, 6 or 8, if quantised */
+    bool has_offsets;
+    const half *scales;  /* (panel, block or span, 1 + has_offsets, PANEL) */
+    const int8_t *steps; /* (panel, block, 2, PANEL), or NULL */
 } Matrix;
 
 /* Rows of activations. A narrow row holds 16-bit values in its first half. */
@@ -54,7 +66,7 @@ typedef struct {
 
 static inline float *row_at(Rows rows, int row) { return rows.data + (size_t)row * rows.stride; }
 
-/* A quantised row is a narrow row of int16 values. Its last float is what 1 stands for.
+/* An int16 row is a narrow one. Its last float is what 1 stands for.
  *
  * Both it and each output's int16 weights are scaled to the Euclidean length I16_LENGTH, not by
  * their largest value. So by the Cauchy-Schwarz inequality no sum of their products can leave 32
@@ -62,6 +74,18 @@ static inline float *row_at(Rows rows, int row) { return rows.data + (size_t)row
 enum { I16_LENGTH = INT16_MAX };
 
 static inline float *unit_at(Rows rows, int row) { return row_at(rows, row + 1) - 1; }
+
+/* BLOCK inputs of a product with quantised weights. */
+typedef struct {
+    int8_t values[BLOCK];
+    float unit, sum;       /* what 1 stands for, and the sum of the values */
+    int32_t minus_sums[2]; /* of all the values, and of the first half */
+} Block;
+
+/* Blocks lie in a Rows' memory as (rows / BLOCK_ROWS, inputs / BLOCK, BLOCK_ROWS). */
+static inline Block *blocks_at(Rows rows, int row) {
+    return (Block *)row_at(rows, row - row % BLOCK_ROWS) + row % BLOCK_ROWS;
+}
 
 /* One layer's keys and values: (kv_heads, pages, 2, head_dim * STRIP) in float16. A page's keys
  * are (head_dim, token) and its values (head_dim / STRIP, token, STRIP): both are strips. */
@@ -115,11 +139,12 @@ typedef struct {
     float eps;
 } LayerNorm;
 
-/* out = x, quantised. An item is ROWS_PER_ITEM rows. */
+/* out = x, in the form that a product with `w` takes. An item is ROWS_PER_ITEM rows. */
 typedef struct {
     Rows out, x;
-    int rows, width;
-} Quantisation;
+    const Matrix *w;
+    int rows;
+} Conversion;
 
 /* Adds the bias, normalises and rotates queries and keys in place, then caches keys and values.
  * An item is ROWS_PER_ITEM rows. */
@@ -170,12 +195,12 @@ typedef struct {
     const char *name;
     bool (*supported)(void);
     int tile_rows;
-    bool narrows; /* whether products with bfloat16 weights take narrow rows */
-    Work *product, *norm, *layer_norm, *rotate, *attend, *sample;
-    Work *quantise; /* NULL in a build that has no product with int16 weights */
+    bool narrows;  /* whether products with bfloat16 weights take narrow rows */
+    bool dots_i16; /* whether it has a product with int16 weights */
+    Work *convert, *product, *norm, *layer_norm, *rotate, *attend, *sample;
 } Kernels;
 
 extern const Kernels portable_kernels;
 #if defined(__x86_64__)
-extern const Kernels avx2_kernels, avx512_kernels, avx512_bf16_kernels;
+extern const Kernels avx2_kernels, avx512_kernels, avx512_vnni_kernels, avx512_bf16_kernels;
 #endif

@@ -26,7 +26,7 @@ static PyObject *quickest_dtype(PyObject *module, PyObject *args) {
     const Kernels *kernels = PyArg_ParseTuple(args, "s", &name) ? find_variant(name) : NULL;
     if (!kernels) return NULL;
     return PyUnicode_FromString(kernels->narrows    ? "bfloat16"
-                                : kernels->quantise ? "int16"
+                                : kernels->dots_i16 ? "int16"
                                                     : "float16");
 }
 

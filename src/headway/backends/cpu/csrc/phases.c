@@ -11,9 +11,21 @@ Rows allocate_rows(int rows, int columns, bool narrow) {
     return (Rows){aligned_alloc(64, (size_t)rows * stride * sizeof(float)), stride, narrow};
 }
 
-void run_product(Pool *pool, const Kernels *kernels, Product job) {
+Rows allocate_converted(int rows, int inputs) {
+    _Static_assert(sizeof(Block) <= BLOCK * sizeof(half), "blocks must fit in narrow rows");
+    return allocate_rows(ceil_div(rows, BLOCK_ROWS) * BLOCK_ROWS, inputs / 2, true);
+}
+
+void run_product(Pool *pool, const Kernels *kernels, Product job, Rows converted) {
     if (job.rows == 0) return;
-    int tile = kernels->tile_rows, tiles = ceil_div(job.rows, tile);
+    Type type = job.w->type;
+    if (type == QUANTISED || type == I16 || (type == BF16 && kernels->narrows && !job.x.narrow)) {
+        Conversion first = {converted, job.x, job.w, job.rows};
+        pool_run(pool, kernels->convert, &first, ceil_div(job.rows, ROWS_PER_ITEM));
+        job.x = converted;
+    }
+    int tile = type == QUANTISED ? BLOCK_ROWS : kernels->tile_rows,
+        tiles = ceil_div(job.rows, tile);
     int row_bytes = job.w->inputs * (job.x.narrow ? 2 : 4);
     int blocks = ceil_div(tiles, max(4, BLOCK_BYTES / row_bytes / tile));
     job.block_rows = ceil_div(tiles, blocks) * tile;

@@ -16,8 +16,11 @@ static inline bool should_pause(Pause pause) {
 /* The data is NULL if memory ran out. The caller frees it. */
 Rows allocate_rows(int rows, int columns, bool narrow);
 
-/* Chooses the job's blocks of rows, and runs it. */
-void run_product(Pool *pool, const Kernels *kernels, Product job);
+/* Room for the input of any product of up to this size, in the form that its weights take. */
+Rows allocate_converted(int rows, int inputs);
+
+/* Converts the job's input into `converted` if need be, chooses its blocks of rows, and runs it. */
+void run_product(Pool *pool, const Kernels *kernels, Product job, Rows converted);
 
 /* Cuts the queries of each sequence's `counts` rows into `tiles`, and runs the job on them. */
 void run_attention(Pool *pool, const Kernels *kernels, Attention job, QueryTile *tiles,

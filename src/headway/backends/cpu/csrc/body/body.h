@@ -2,15 +2,22 @@
  *
  *   LANES                     floats in a vector, before including vector.h
  *   TILE_ROWS, TILE_STRIPS    the tile whose sums fill the registers
+ *   ROWS_AT_ONCE              the same with quantised weights, for a whole panel
  *   NARROWS                   whether store_bf16 and dot_bf16 exist
- *   QUANTISES                 whether store_i16 and dot_i16 exist
- *   multiply_add, larger, smaller, load_f16, store_f16
+ *   DOTS_I16                  whether store_i16 and dot_i16 exist
+ *   DOTS_QUADS                whether dot_quad exists, or else dot_pair and widen_pairs
+ *   multiply_add, larger, smaller, load_i8, load_f16, store_f16
+ *
+ * dot_quad adds, in each 32-bit lane, the products of four unsigned weights with four signed
+ * inputs. dot_pair does so for two in each 16-bit lane, and widen_pairs gives `factor` times the
+ * sum of each two such lanes.
  *
  * `larger` and `smaller` may return either argument when one is NaN.
  */
 #pragma once
 
 #include "maths.h"
+#include "quantised.h"
 #include "tile.h"
 
 #include "attention.h"
@@ -20,12 +27,6 @@
 
 _Static_assert(TILE_ROWS <= MAX_TILE_ROWS, "attention's scratch holds MAX_TILE_ROWS rows");
 
-#if QUANTISES
-#define QUANTISE quantise
-#else
-#define QUANTISE NULL
-#endif
-
 #define KERNELS(name, supported)                                                                   \
-    {name,       supported, TILE_ROWS, NARROWS, product, norm,                                     \
-     layer_norm, rotate,    attend,    sample,  QUANTISE}
+    {name,    supported, TILE_ROWS,  NARROWS, DOTS_I16, convert,                                   \
+     product, norm,      layer_norm, rotate,  attend,   sample}

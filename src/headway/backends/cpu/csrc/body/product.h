@@ -24,7 +24,7 @@ INLINE void multiply_tile(int rows, Type type, float out[][PANEL], Rows x, int f
 /* Out of line, so that nothing else competes with the inner loops for registers. */
 __attribute__((noinline)) static void multiply(float out[][PANEL], const Product *job, int first,
                                                int rows, const Strips *w) {
-    UNROLLED_FOR (Type type = BF16; type <= (QUANTISES ? I16 : F32); type++)
+    UNROLLED_FOR (Type type = BF16; type <= (DOTS_I16 ? I16 : F32); type++)
         if (type == job->w->type)
             WITH_CONSTANT_ROWS(rows, multiply_tile, type, out, job->x, first, *w, job->w->inputs);
 }
@@ -32,7 +32,7 @@ __attribute__((noinline)) static void multiply(float out[][PANEL], const Product
 /* LANES columns of x W' + bias, from the sums of those from `column` on. */
 INLINE vec total(const Product *job, int row, int column, const float *sums) {
     vec y = load(sums);
-    if (QUANTISES && job->w->type == I16)
+    if (DOTS_I16 && job->w->type == I16)
         y = __builtin_convertvector((ivec)y, vec) * *unit_at(job->x, row) *
             load(job->w->units + column);
     return job->bias ? y + load(job->bias + column) : y;
@@ -67,15 +67,21 @@ INLINE void fetch_outputs(const Product *job, int first, int rows, int panel) {
             __builtin_prefetch(row_at(job->out, first + r) + panel * PANEL + c, 1);
 }
 
-static void product(const void *argument, int item, int thread) {
-    (void)thread;
-    const Product *job = argument;
-    int panels = job->w->outputs / PANEL, panel = item % panels;
-    int row = item / panels * job->block_rows, end = min(row + job->block_rows, job->rows);
+static void quantised_item(const Product *job, int panel, int row, int end) {
+    while (row < end) {
+        int rows = min(end - row, BLOCK_ROWS);
+        _Alignas(64) float sums[BLOCK_ROWS][PANEL];
+        fetch_outputs(job, row, rows, panel);
+        multiply_quantised(sums, job->w, panel, blocks_at(job->x, row), rows);
+        for (int r = 0; r < rows; r++) finish_row(job, row++, panel, sums[r]);
+    }
+}
+
+static void plain_item(const Product *job, int panel, int row, int end) {
     int tiles = ceil_div(end - row, TILE_ROWS);
 
     ptrdiff_t pair = (ptrdiff_t)pair_bytes(job->w->type), groups = job->w->inputs / GROUP;
-    ptrdiff_t run = groups * pair, plane = panels * run;
+    ptrdiff_t run = groups * pair, plane = job->w->outputs / PANEL * run;
     const char *first = job->w->data + panel * run;
     /* Only the first tile finds its weights in memory. So that memory stays busy while the rest
      * compute, several tiles share the fetching of the next panel, each at a part of the pace. */
@@ -93,4 +99,12 @@ static void product(const void *argument, int item, int thread) {
         multiply(sums, job, row, rows, &w);
         for (int r = 0; r < rows; r++) finish_row(job, row++, panel, sums[r]);
     }
+}
+
+static void product(const void *argument, int item, int thread) {
+    (void)thread;
+    const Product *job = argument;
+    int panels = job->w->outputs / PANEL, row = item / panels * job->block_rows;
+    int end = min(row + job->block_rows, job->rows);
+    (job->w->type == QUANTISED ? quantised_item : plain_item)(job, item % panels, row, end);
 }

@@ -1,5 +1,4 @@
-/* The kernels that go row by row: the norms, quantising, and the rotation that fills the KV cache.
- */
+/* The kernels that go row by row: norms, conversions, and the rotation that fills the KV cache. */
 #pragma once
 
 static float inverse_rms(const float *x, int width, int size, float eps) {
@@ -40,19 +39,30 @@ static void layer_norm(const void *argument, int item, int thread) {
     }
 }
 
-#if QUANTISES
-static void quantise(const void *argument, int item, int thread) {
-    (void)thread;
-    const Quantisation job = *(const Quantisation *)argument;
-    for (int row = item * ROWS_PER_ITEM; row < min((item + 1) * ROWS_PER_ITEM, job.rows); row++) {
-        const float *x = row_at(job.x, row);
-        float scale = I16_LENGTH * inverse_rms(x, job.width, 1, 1e-30f);
-        for (int c = 0; c < job.width; c += LANES)
-            store_i16((half *)row_at(job.out, row) + c, load(x + c) * scale);
-        *unit_at(job.out, row) = 1.0f / scale; /* which carries NaN on, as no integer can */
+static void convert_row(const Conversion *job, int row) {
+    const float *x = row_at(job->x, row);
+    int width = job->w->inputs;
+    if (job->w->type == QUANTISED) {
+        Block *block = blocks_at(job->out, row);
+        for (int c = 0; c < width; c += BLOCK, block += BLOCK_ROWS) round_block(block, x + c);
+        return;
     }
-}
+#if DOTS_I16
+    float scale = I16_LENGTH * inverse_rms(x, width, 1, 1e-30f);
+    for (int c = 0; c < width; c += LANES)
+        store_i16((half *)row_at(job->out, row) + c, load(x + c) * scale);
+    *unit_at(job->out, row) = 1.0f / scale; /* which carries NaN on, as no integer can */
+#else
+    for (int c = 0; c < width; c += LANES) put(job->out, row, c, load(x + c));
 #endif
+}
+
+static void convert(const void *argument, int item, int thread) {
+    (void)thread;
+    const Conversion job = *(const Conversion *)argument;
+    for (int row = item * ROWS_PER_ITEM; row < min((item + 1) * ROWS_PER_ITEM, job.rows); row++)
+        convert_row(&job, row);
+}
 
 static void rotate_head(float *restrict x, const float *restrict rotation, const float *gain,
                         int head_dim, float eps) {

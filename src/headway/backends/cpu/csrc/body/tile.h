@@ -64,7 +64,7 @@ INLINE void add_pair(Sums *sums, int rows, int strips, Type type, const float *c
         return;
     }
 #endif
-#if QUANTISES
+#if DOTS_I16
     if (type == I16) {
         vec weights[PANEL_VECS];
         UNROLLED_FOR (int j = 0; j < strips * STRIP_VECS; j++)

@@ -11,7 +11,9 @@ BEGIN_TARGET("avx2,fma,f16c")
 #define TILE_ROWS 6
 #define TILE_STRIPS 1
 #define NARROWS 0
-#define QUANTISES 1
+#define ROWS_AT_ONCE 2
+#define DOTS_I16 1
+#define DOTS_QUADS 0
 #include "../body/vector.h"
 
 /* The tile needs all 16 registers. Left to choose a form, the compiler moves the sums and spills.
@@ -24,6 +26,10 @@ INLINE vec multiply_add(vec a, vec b, vec c) {
 INLINE vec larger(vec a, vec b) { return _mm256_max_ps(a, b); }
 INLINE vec smaller(vec a, vec b) { return _mm256_min_ps(a, b); }
 INLINE vec load_f16(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }
+
+INLINE vec load_i8(const void *from) {
+    return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(from)));
+}
 
 INLINE void store_f16(void *to, vec v) {
     _mm_storeu_si128(to, _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
@@ -43,6 +49,18 @@ INLINE vec dot_i16(vec inputs, vec weights, vec sums) {
             : "+x"(sums), "=&x"(products)
             : "x"(inputs), "x"(weights));
     return sums;
+}
+
+INLINE svec dot_pair(uvec weights, uvec inputs, svec sums) {
+    svec products;
+    __asm__("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0"
+            : "+x"(sums), "=&x"(products)
+            : "x"(weights), "x"(inputs));
+    return sums;
+}
+
+INLINE ivec widen_pairs(svec sums, short factor) {
+    return (ivec)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(factor));
 }
 
 #include "../body/body.h"

@@ -1,9 +1,10 @@
-/* The primitives that both AVX-512 builds share. */
+/* The primitives that all AVX-512 builds share. */
 #pragma once
 
 #define LANES 16
 #define TILE_ROWS 8
 #define TILE_STRIPS 2
+#define ROWS_AT_ONCE 4
 #include "../body/vector.h"
 
 INLINE vec multiply_add(vec a, vec b, vec c) { return _mm512_fmadd_ps(a, b, c); }
@@ -14,3 +15,26 @@ INLINE vec load_f16(const void *from) { return _mm512_cvtph_ps(_mm256_loadu_si25
 INLINE void store_f16(void *to, vec v) {
     _mm256_storeu_si256(to, _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
 }
+
+INLINE vec load_i8(const void *from) {
+    return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(from)));
+}
+
+#if DOTS_QUADS
+INLINE ivec dot_quad(uvec weights, uvec inputs, ivec sums) {
+    __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(inputs));
+    return sums;
+}
+#else
+INLINE svec dot_pair(uvec weights, uvec inputs, svec sums) {
+    svec products;
+    __asm__("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0"
+            : "+v"(sums), "=&v"(products)
+            : "v"(weights), "v"(inputs));
+    return sums;
+}
+
+INLINE ivec widen_pairs(svec sums, short factor) {
+    return (ivec)_mm512_madd_epi16((__m512i)sums, _mm512_set1_epi16(factor));
+}
+#endif

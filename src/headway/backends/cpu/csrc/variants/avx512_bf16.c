@@ -2,12 +2,13 @@
 #include "target.h"
 
 static bool supported(void) {
-    return avx512_kernels.supported() && __builtin_cpu_supports("avx512bf16");
+    return avx512_vnni_kernels.supported() && __builtin_cpu_supports("avx512bf16");
 }
 
-BEGIN_TARGET("avx512f,avx512dq,avx512bw,avx512bf16,fma")
+BEGIN_TARGET("avx512f,avx512dq,avx512bw,avx512vnni,avx512bf16,fma")
 #define NARROWS 1
-#define QUANTISES 0
+#define DOTS_I16 0
+#define DOTS_QUADS 1
 #include "avx512.h"
 
 INLINE void store_bf16(void *to, vec v) { _mm256_storeu_si256(to, (__m256i)_mm512_cvtneps_pbh(v)); }

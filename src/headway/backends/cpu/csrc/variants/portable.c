@@ -3,7 +3,9 @@
 #define LANES 4
 #define TILE_STRIPS 1
 #define NARROWS 0
-#define QUANTISES 0
+#define ROWS_AT_ONCE 1
+#define DOTS_I16 0
+#define DOTS_QUADS 0
 #include "../body/vector.h"
 
 #if defined(__aarch64__)
@@ -42,6 +44,17 @@ INLINE void store_f16(void *to, vec v) {
     memcpy(to, &halves, sizeof halves);
 }
 #endif
+
+INLINE vec load_i8(const int8_t *from) { return (vec){from[0], from[1], from[2], from[3]}; }
+
+INLINE svec dot_pair(uvec weights, uvec inputs, svec sums) {
+    svec even = (svec)(inputs << 8) >> 8, odd = (svec)inputs >> 8;
+    return sums + ((svec)weights & 0xff) * even + ((svec)weights >> 8) * odd;
+}
+
+INLINE ivec widen_pairs(svec sums, short factor) {
+    return (((ivec)((uvec)sums << 16) >> 16) + ((ivec)sums >> 16)) * factor;
+}
 
 #include "../body/body.h"
 

@@ -1,0 +1,164 @@
+/* The product with quantised weights, whose inputs are rounded to blocks of 8-bit values.
+ *
+ * A block of a panel's weights is unpacked once and then serves every row of a tile, so the rows'
+ * sums are in memory. Within a block, sums are exact integers.
+ */
+#pragma once
+
+enum {
+    QUADS = BLOCK / 4, /* a quad is the four inputs in one lane */
+    BLOCKS_AHEAD = 4,
+};
+
+static void round_block(Block *restrict out, const float *restrict x) {
+    /* Magnitudes have the order of their bits, and NaN is above them all. */
+    int32_t bits[BLOCK], top = 0;
+    memcpy(bits, x, sizeof bits);
+    for (int i = 0; i < BLOCK; i++) top = max(top, bits[i] & INT32_MAX);
+    float largest;
+    memcpy(&largest, &top, sizeof largest);
+    float scale = largest > 1e-30f ? INT8_MAX / largest : 0;
+
+    /* Adding this leaves the nearest integer in the low bits. */
+    for (int i = 0; i < BLOCK; i += LANES)
+        store(bits + i, multiply_add(load(x + i), splat(scale), splat(0x1.8p23f)));
+    int32_t sums = 0; /* of the first half, and 16 bits up of the second */
+    for (int i = 0; i < BLOCK; i++) {
+        int32_t value = out->values[i] = (int8_t)bits[i];
+        sums += i < BLOCK / 2 ? value : value * 0x10000;
+    }
+    int32_t first = (int16_t)sums, second = (sums - first) / 0x10000;
+    out->unit = largest / INT8_MAX; /* which carries NaN on, as no integer can */
+    out->sum = (float)(first + second);
+    out->minus_sums[0] = -first - second;
+    out->minus_sums[1] = -first;
+}
+
+/* One block of a panel, ready to multiply. */
+typedef struct {
+    /* Without DOTS_QUADS, 8-bit values are split: their low nibbles, and then their high ones. */
+    uvec quads[2 * QUADS][PANEL_VECS];
+    vec scales[PANEL_VECS];
+    vec seconds[PANEL_VECS]; /* the offsets, or with 6 bits the second half's scales */
+} Unpacked;
+
+INLINE uvec moved_up(uvec v, int places) { return places < 0 ? v >> -places : v << places; }
+
+INLINE void unpack_values(Unpacked *out, int bits, const char *at, size_t plane_bytes) {
+    UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++) {
+        uvec planes[8];
+        UNROLLED_FOR (int p = 0; p < bits; p++) {
+            const char *words = at + p * plane_bytes + j * sizeof(vec);
+            if (j * sizeof(vec) % 64 == 0) __builtin_prefetch(words + BLOCKS_AHEAD * PANEL * 4);
+            planes[p] = (uvec)load(words);
+        }
+        UNROLLED_FOR (int q = 0; q < QUADS; q++) {
+            uvec quad = planes[q % 4] >> q / 4 * 4 & 0x0f0f0f0f;
+            if (bits == 5) quad |= moved_up(planes[4], 4 - q) & 0x10101010;
+            if (bits == 6) quad |= moved_up(planes[4 + q / 4], 4 - q % 4 * 2) & 0x30303030;
+            if (bits == 8) quad = DOTS_QUADS ? planes[q] : planes[q] & 0x0f0f0f0f;
+            if (bits == 8 && !DOTS_QUADS) out->quads[QUADS + q][j] = planes[q] >> 4 & 0x0f0f0f0f;
+            out->quads[q][j] = quad;
+        }
+    }
+}
+
+/* `index` counts blocks from the matrix's first. */
+INLINE void unpack_scales(Unpacked *out, int bits, bool has_offsets, const Matrix *w,
+                          size_t index) {
+    bool has_steps = bits == 6 || (has_offsets && w->steps);
+    size_t count = (size_t)(1 + has_offsets) * PANEL;
+    const half *scales = w->scales + (has_steps ? index / (SPAN / BLOCK) : index) * count;
+    UNROLLED_FOR (size_t c = 0; c < count; c += PANEL)
+        __builtin_prefetch(scales + BLOCKS_AHEAD * count + c);
+    if (has_steps) __builtin_prefetch(w->steps + (index + BLOCKS_AHEAD) * 2 * PANEL);
+    UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++) {
+        out->scales[j] = load_f16(scales + j * LANES);
+        out->seconds[j] = load_f16(scales + has_offsets * PANEL + j * LANES);
+        if (!has_steps) continue;
+        const int8_t *steps = w->steps + index * 2 * PANEL + j * LANES;
+        out->scales[j] *= load_i8(steps);
+        out->seconds[j] *= load_i8(steps + PANEL);
+    }
+}
+
+INLINE uvec quad_at(const Block *x, int quad) {
+    uint32_t word;
+    memcpy(&word, x->values + quad % QUADS * 4, sizeof word);
+    return word + (uvec){0};
+}
+
+/* Adds the products of the `count` quads from `first` on, for each of `rows` rows. */
+INLINE void add_quads(ivec sums[][PANEL_VECS], int rows, int bits, const Unpacked *w,
+                      const Block *x, int first, int count) {
+#if DOTS_QUADS
+    (void)bits;
+    UNROLLED_FOR (int q = first; q < first + count; q++)
+        UNROLLED_FOR (int r = 0; r < rows; r++)
+            UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++)
+                sums[r][j] = dot_quad(w->quads[q][j], quad_at(x + r, q), sums[r][j]);
+#else
+    const int run = bits == 8 ? QUADS : 128 >> bits; /* as many as cannot leave 16 bits */
+    UNROLLED_FOR (int start = first; start < first + count * (1 + bits / 8); start += run) {
+        svec pairs[ROWS_AT_ONCE][PANEL_VECS] = {0};
+        UNROLLED_FOR (int q = start; q < start + run; q++)
+            UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++)
+                UNROLLED_FOR (int r = 0; r < rows; r++)
+                    pairs[r][j] = dot_pair(w->quads[q][j], quad_at(x + r, q), pairs[r][j]);
+        UNROLLED_FOR (int r = 0; r < rows; r++)
+            UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++)
+                sums[r][j] += widen_pairs(pairs[r][j], start < QUADS ? 1 : 16);
+    }
+#endif
+}
+
+INLINE void add_block(float out[][PANEL], int rows, int bits, bool has_offsets, const Unpacked *w,
+                      const Block *x) {
+    const int halves = bits == 6 ? 2 : 1, zero = has_offsets ? 0 : 1 << (bits - 1);
+    vec y[ROWS_AT_ONCE][PANEL_VECS];
+    UNROLLED_FOR (int h = 0; h < halves; h++) {
+        ivec sums[ROWS_AT_ONCE][PANEL_VECS];
+        UNROLLED_FOR (int r = 0; r < rows; r++) {
+            ivec whole = x[r].minus_sums[0] + (ivec){0}, first = x[r].minus_sums[1] + (ivec){0};
+            ivec start = (halves == 1 ? whole : h ? whole - first : first) * zero;
+            UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++) sums[r][j] = start;
+        }
+        add_quads(sums, rows, bits, w, x, h * QUADS / halves, QUADS / halves);
+        UNROLLED_FOR (int r = 0; r < rows; r++)
+            UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++) {
+                vec sum = __builtin_convertvector(sums[r][j], vec);
+                y[r][j] = h ? multiply_add(sum, w->seconds[j], y[r][j]) : sum * w->scales[j];
+            }
+    }
+    UNROLLED_FOR (int r = 0; r < rows; r++)
+        UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++) {
+            if (has_offsets) y[r][j] = multiply_add(splat(x[r].sum), w->seconds[j], y[r][j]);
+            float *total = &out[r][j * LANES];
+            store(total, multiply_add(y[r][j], splat(x[r].unit), load(total)));
+        }
+}
+
+INLINE void multiply_blocks(float out[restrict][PANEL], int bits, bool has_offsets,
+                            const Matrix *matrix, int panel, const Block *restrict x, int rows) {
+    const Matrix w = *matrix;
+    size_t blocks = (size_t)w.inputs / BLOCK, plane_bytes = (size_t)w.outputs * blocks * 4;
+    memset(out, 0, (size_t)rows * sizeof *out);
+    for (size_t index = panel * blocks; index < (panel + 1) * blocks; index++, x += BLOCK_ROWS) {
+        Unpacked block;
+        unpack_values(&block, bits, w.data + index * PANEL * 4, plane_bytes);
+        unpack_scales(&block, bits, has_offsets, &w, index);
+        int r = 0;
+        for (; r + ROWS_AT_ONCE <= rows; r += ROWS_AT_ONCE)
+            add_block(out + r, ROWS_AT_ONCE, bits, has_offsets, &block, x + r);
+        for (; r < rows; r++) add_block(out + r, 1, bits, has_offsets, &block, x + r);
+    }
+}
+
+/* One panel of x W', for up to BLOCK_ROWS rows. */
+__attribute__((noinline)) static void multiply_quantised(float out[][PANEL], const Matrix *w,
+                                                         int panel, const Block *x, int rows) {
+    UNROLLED_FOR (int bits = 4; bits <= 8; bits++)
+        UNROLLED_FOR (int has_offsets = 0; has_offsets <= (bits < 6); has_offsets++)
+            if (bits != 7 && bits == w->bits && has_offsets == w->has_offsets)
+                multiply_blocks(out, bits, has_offsets, w, panel, x, rows);
+}

@@ -1,0 +1,100 @@
+"""A matrix of small whole numbers, with the scales that make them weights."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+BLOCK = 32
+_VALUES_AT_ONCE = 1 << 16
+"""So that every pass but the first finds them in the cache."""
+
+
+@dataclass(frozen=True)
+class Quantised:
+    """A weight is `scale * (value - 2 ** (bits - 1))`, or with offsets `scale * value + offset`.
+
+    Each array has a row for each output. A scale and an offset serve a block of 32 inputs. With
+    steps they serve 256, and each block multiplies them by its own two steps.
+
+    | GGUF's name | bits | offsets | steps |
+    |---|---|---|---|
+    | Q4_0, Q5_0, Q8_0 | 4, 5, 8 | | |
+    | Q4_1, Q5_1 | 4, 5 | yes | |
+    | Q4_K, Q5_K | 4, 5 | yes | of the scale, and of the offset |
+    | Q6_K | 6 | | of the scale, for each half of the block |
+    """
+
+    bits: int
+    values: NDArray[np.uint8]  # (outputs, inputs)
+    scales: NDArray[np.float16]  # (outputs, blocks or spans, 1), or 2 with the offset second
+    steps: NDArray[np.int8] | None = None  # (outputs, blocks, 2)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values.shape
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def map(self, change: Callable[[NDArray[Any]], NDArray[Any]]) -> "Quantised":
+        """The matrix with the same `change` to the rows of each array."""
+        steps = None if self.steps is None else change(self.steps)
+        return Quantised(self.bits, change(self.values), change(self.scales), steps)
+
+    def floats(self) -> NDArray[np.float32]:
+        scales = self.scales.astype(np.float32)
+        has_offsets = scales.shape[2] == 2
+        if self.steps is not None:
+            scales = scales.repeat(self.steps.shape[1] // scales.shape[1], axis=1) * self.steps
+        weights = self.values.astype(np.float32)
+        if has_offsets:
+            blocks = weights.reshape(len(self), -1, BLOCK)
+            blocks *= scales[..., :1]
+            blocks += scales[..., 1:]
+        else:
+            weights -= 1 << (self.bits - 1)
+            weights.reshape(*scales.shape, -1)[:] *= scales[..., None]
+        return weights
+
+
+Stored = NDArray[Any] | Quantised
+"""A matrix as a checkpoint keeps it."""
+
+
+def form(matrix: Stored) -> object:
+    """Equal for matrices that can be stacked."""
+    if isinstance(matrix, Quantised):
+        return matrix.bits, matrix.scales.shape[1:], matrix.steps is None
+    return matrix.dtype.name
+
+
+def floats(matrix: Stored) -> NDArray[np.float32]:
+    return matrix.floats() if isinstance(matrix, Quantised) else matrix.astype(np.float32)
+
+
+def stacked(parts: Sequence[Any]) -> Stored:
+    """Matrices of one form, each below the last."""
+    if not isinstance(first := parts[0], Quantised):
+        return np.concatenate(parts)
+    names = ["values", "scales"] + ["steps"] * (first.steps is not None)
+    arrays: dict[str, Any] = {n: np.concatenate([getattr(p, n) for p in parts]) for n in names}
+    return replace(first, **arrays)
+
+
+def to_int8(matrix: Stored) -> Stored:
+    """As Q8_0. One that is quantised already, or whose inputs are not whole blocks, stays."""
+    if isinstance(matrix, Quantised) or matrix.shape[1] % BLOCK:
+        return matrix
+    blocks = matrix.reshape(-1, BLOCK)
+    values, scales = np.empty(blocks.shape, np.uint8), np.empty(len(blocks), np.float16)
+    for start in range(0, len(blocks), count := _VALUES_AT_ONCE // BLOCK):
+        part = slice(start, start + count)
+        across = blocks[part].astype(np.float32).T.copy()  # NumPy is slow along a short axis
+        with np.errstate(all="ignore"):  # a block that is not finite keeps that in its scale
+            scales[part] = np.abs(across).max(axis=0) / 127
+            across /= scales[part].astype(np.float32).clip(min=1e-30)
+            values[part] = (across.clip(-127, 127, out=across) + 128.5).astype(np.uint8).T
+    return Quantised(8, values.reshape(matrix.shape), scales.reshape(len(matrix), -1, 1))

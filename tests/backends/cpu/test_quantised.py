@@ -1,0 +1,149 @@
+"""Quantised weights, against the same weights as floats and against themselves in other batches."""
+
+from dataclasses import replace
+from itertools import cycle
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from headway.backends.cpu.packing import Packer
+from headway.checkpoints import Checkpoint
+from headway.checkpoints.int8 import Int8Weights
+from headway.checkpoints.quantised import Quantised, floats, stacked, to_int8
+from tests.backends.cpu.passes import finish_with_logits, open_backend
+from tests.backends.cpu.test_forward import ESSAY, PAGES, TOKENS, begin, logits, reference
+from tests.reference import mean_kl
+from tests.tiny import FAMILIES, write_checkpoint
+
+FORMS = {  # bits, scales and offsets, and the inputs that they serve
+    "Q4_0": (4, 1, 32),
+    "Q4_1": (4, 2, 32),
+    "Q4_K": (4, 2, 256),
+    "Q5_0": (5, 1, 32),
+    "Q5_1": (5, 2, 32),
+    "Q5_K": (5, 2, 256),
+    "Q6_K": (6, 1, 256),
+    "Q8_0": (8, 1, 32),
+}
+VOCAB = 419
+SHAPE = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64, "num_hidden_layers": 1}
+
+
+def random_matrix(form, outputs, inputs):
+    rng = np.random.default_rng(outputs + inputs)
+    if form not in FORMS:
+        return rng.normal(0, inputs**-0.5, (outputs, inputs)).astype(form)
+    bits, count, span = FORMS[form]
+    values = rng.integers(0, 2**bits, (outputs, inputs), np.uint8)
+    scales = rng.uniform(2, 4, (outputs, inputs // span, count)) / 2**bits / inputs**0.5
+    scales[..., 1:] *= -(2 ** (bits - 1))
+    if span == 32:
+        return Quantised(bits, values, scales.astype(np.float16))
+    steps = rng.integers(-64 if bits == 6 else 32, 64, (outputs, inputs // 32, 2), np.int8)
+    return Quantised(bits, values, (scales / 48).astype(np.float16), steps)
+
+
+class RandomWeights(Int8Weights):
+    """Takes the forms in turn, and gives each matrix through `then`."""
+
+    def __init__(self, whole, forms, then):
+        super().__init__(whole)
+        self.forms, self.then = cycle(forms), then
+
+    def matrix(self, *shape):
+        return self.then(random_matrix(next(self.forms), *shape))
+
+    def embedding(self):
+        return self.matrix(VOCAB, 256)
+
+    head = embedding
+
+    def layer(self, index):
+        layer = self._whole.layer(index)
+        parts = {n: self.matrix(*getattr(layer, n).shape) for n in ("o", "gate", "up", "down")}
+        return replace(layer, qkv=tuple(self.matrix(n, 256) for n in (256, 128, 128)), **parts)
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    folder = write_checkpoint(tmp_path_factory.mktemp("model"), vocab_size=VOCAB, **SHAPE)
+    checkpoint = Checkpoint.open(folder)
+    return lambda forms, then=lambda matrix: matrix: replace(
+        checkpoint, weights=RandomWeights(checkpoint.weights, forms, then)
+    )
+
+
+MIXES = [[form] for form in FORMS] + [[ml_dtypes.bfloat16, "Q4_K", "Q6_K", np.float16, "Q5_0"]]
+
+
+@pytest.mark.parametrize("forms", MIXES, ids=[*FORMS, "mixed"])
+def test_every_form_agrees_with_its_floats_and_with_itself_in_any_batch(model, forms, variant):
+    def of(backend, *parts):
+        return logits(backend, *parts, vocab_size=VOCAB)
+
+    exact = of(open_backend(model(forms, floats), variant), (TOKENS, 0, PAGES))
+    alone = of(open_backend(model(forms), variant, threads=1), (TOKENS, 0, PAGES))
+    assert np.linalg.norm(alone - exact) < 0.02 * np.linalg.norm(exact)
+
+    backend, start = open_backend(model(forms), variant, threads=3), 0
+    for rows, neighbours in [(1, 1), (2, 3), (31, 2), (1, 32), (70, 5)]:
+        other, chunk = (TOKENS[::-1][:neighbours], 0, [40, 41]), TOKENS[start : start + rows]
+        together = of(backend, other, (chunk, start, PAGES))[neighbours:]
+        np.testing.assert_array_equal(together, alone[start : start + rows])
+        start += rows
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_the_largest_values_do_not_saturate(model, form, variant):
+    def largest(matrix):
+        return replace(matrix, values=np.full_like(matrix.values, 2**matrix.bits - 1))
+
+    checkpoint = model([form], largest)
+    checkpoint.weights.final_norm = lambda: np.ones(256, np.float32)
+    decoder = begin(open_backend(checkpoint, variant), ([0], 0, [0])).decoder
+    out = np.empty((2, 448), np.float32)
+    decoder.logits(out, np.float32([[1] * 256, [-1] * 256]))
+    sums = checkpoint.weights.head().floats().sum(axis=1)
+    np.testing.assert_allclose(out[:, :VOCAB], [sums, -sums], atol=1e-3)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_packing_keeps_every_value(form):
+    matrix = stacked([random_matrix(form, outputs, 512) for outputs in (1100, 3)])
+    ids = np.arange(1103, dtype=np.int32)[::-1]
+    np.testing.assert_array_equal(Packer().matrix(512, matrix).rows(ids), matrix.floats()[ids])
+
+
+def test_a_block_that_is_zero_or_not_finite_stays_so():
+    matrix = np.zeros((3, 32), np.float32)
+    matrix[1:, 0] = np.nan, np.inf
+    with np.errstate(invalid="ignore"):
+        rounded = to_int8(matrix).floats()
+    assert not rounded[0].any()
+    assert not np.isfinite(rounded[1:]).any()
+
+
+def test_a_row_that_is_not_finite_shows(model, variant):
+    broken = begin(open_backend(model(["Q8_0"]), variant), (TOKENS[:2], 0, [0]))
+    broken.activations()[1, 5] = np.nan
+    assert np.isnan(finish_with_logits(broken, VOCAB)[1]).all()
+
+
+def kl_in_int8(model, variant, tokens):
+    expected = reference(model, tuple(tokens))
+    backend = open_backend(Checkpoint.open(model).as_int8(), variant)
+    part = (tokens, 0, range(-(-len(tokens) // 16)))
+    return mean_kl(expected, logits(backend, part, vocab_size=expected.shape[1]))
+
+
+@pytest.mark.real_model
+def test_a_real_model_in_int8_agrees_with_transformers(real_model, variant):
+    tokens = Checkpoint.open(real_model).tokenizer.encode(ESSAY * 2, add_special_tokens=True)
+    assert kl_in_int8(real_model, variant, tokens) < 0.01
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_in_int8_agrees_with_transformers(tmp_path, family):
+    model = write_checkpoint(tmp_path, family, intermediate_size=150)  # so `down` stays as it is
+    assert kl_in_int8(model, None, TOKENS) < 0.01
