@@ -69,7 +69,7 @@ async def _rate(http: httpx.AsyncClient, schema: Json | None) -> float:
 async def _beside_a_compile(http: httpx.AsyncClient) -> tuple[float, float, float]:
     """Seconds for the schema's request, and for the other stream's usual and longest gaps."""
     serial = next(_serials)
-    fields = {f"field_{serial}_{n}": PERSON for n in range(700)}  # 200 kB, and never cached
+    fields = {f"field_{serial}_{n}": PERSON for n in range(400)}  # 120 kB, and never cached
     other = asyncio.create_task(_stream(http, None, 3 * TOKENS))
     await asyncio.sleep(0.5)
     started = time.perf_counter()

@@ -67,9 +67,11 @@ class Decoder:
         tokens: NDArray[np.int32],
         logits: NDArray[np.float32],
         draws: NDArray[np.float32],
+        masks: NDArray[np.uint32] | None = None,
         /,
     ) -> None:
-        """Each row of `draws` is temperature, top_k, top_p, min_p and a uniform number.
+        """Each row of `draws` is temperature, top_k, top_p, min_p and a uniform number. Each
+        row of `masks` has a bit for each token that may be drawn.
 
         Overwrites `logits`. A row that holds NaN or infinity gives the token -1.
         """

@@ -7,14 +7,12 @@ from numpy.typing import NDArray
 
 from headway.backends.cpu._kernels import Decoder
 from headway.backends.interface import BackendOptions, Batch, Draw, Indices, Result
-from headway.backends.sampling import LOWEST_LOGPROB, TokenLogprobs, adjustment, uniform, unpack
+from headway.backends.sampling import LOWEST_LOGPROB, TokenLogprobs, adjustment, uniform
 
 Floats = NDArray[np.float32]
 
 LOGITS_BYTES = 16 << 20
 """Logits are made a block of rows at a time, so that scoring a long prompt takes no more."""
-_OFFSETS = np.array([-np.inf, 0], np.float32)[unpack(bytes(range(256)), 2048)].reshape(256, 8)
-"""What each byte of a mask adds to its eight logits."""
 
 
 def rows_to_read(batch: Batch) -> Indices:
@@ -23,11 +21,11 @@ def rows_to_read(batch: Batch) -> Indices:
     return np.array([n if scoring else draw is not None for n, draw, scoring in wanted], np.int32)
 
 
-def _apply_mask(logits: Floats, allowed: bytes) -> None:
-    """Rows are whole panels, so their length is a multiple of 8."""
-    offsets = _OFFSETS.take(np.frombuffer(allowed, np.uint8)[: len(logits) // 8], axis=0).ravel()
-    with np.errstate(invalid="ignore"):  # NaN is reported through `Result.finite`
-        logits[: len(offsets)] += offsets
+def _masks(draws: Sequence[Draw], width: int) -> NDArray[np.uint32] | None:
+    if not any(draw.allowed for draw in draws):
+        return None
+    rows = [(draw.allowed or b"")[: width // 8].ljust(width // 8, b"\xff") for draw in draws]
+    return np.frombuffer(b"".join(rows), np.uint32).reshape(len(draws), -1)
 
 
 class Readout:
@@ -82,15 +80,14 @@ class Readout:
                 change = adjustment(sampling, draw.history, draw.prompt_len)
                 x, penalties = row[change.ids], change.penalties
                 row[change.ids] = np.where(x > 0, x / penalties, x * penalties) + change.offsets
-            if draw.allowed:
-                _apply_mask(row, draw.allowed)
             chance = uniform(sampling.seed, len(draw.history))
             top_k = min(sampling.top_k, self._vocab_size)
             settings.append((sampling.temperature, top_k, sampling.top_p, sampling.min_p, chance))
         self._forbid(logits)
 
         tokens = np.empty(len(logits), np.int32)
-        self._decoder.sample(tokens, logits, np.array(settings, np.float32))
+        masks = _masks([draw for draw, _ in wanted], logits.shape[1])
+        self._decoder.sample(tokens, logits, np.array(settings, np.float32), masks)
         for token, logprobs, (draw, result) in zip(tokens.tolist(), reports, wanted, strict=True):
             if token < 0:
                 result.finite = False

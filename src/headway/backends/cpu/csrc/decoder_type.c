@@ -215,8 +215,9 @@ static bool check_draws(const Draw *draws, int rows) {
 }
 
 static PyObject *sample(Object *self, PyObject *args) {
-    PyObject *tokens, *logits_array, *draws;
-    if (!PyArg_ParseTuple(args, "OOO:sample", &tokens, &logits_array, &draws)) return NULL;
+    PyObject *tokens, *logits_array, *draws, *masks = Py_None;
+    if (!PyArg_ParseTuple(args, "OOO|O:sample", &tokens, &logits_array, &draws, &masks))
+        return NULL;
     if (!require(self->decoder.final_norm, "this decoder has no head")) return NULL;
 
     Loans loans = NULL;
@@ -226,6 +227,8 @@ static PyObject *sample(Object *self, PyObject *args) {
     job.tokens = borrow(&loans, tokens, &(Expected){"tokens", 'i', 1, {rows}, true});
     job.draws =
         borrow(&loans, draws, &(Expected){"draws", 'f', 2, {rows, sizeof(Draw) / sizeof(float)}});
+    Expected words = {"masks", 'I', 2, {rows, job.width / 32}, .optional = true};
+    job.masks = borrow(&loans, masks, &words);
     if (!PyErr_Occurred() && check_draws(job.draws, rows))
         WITHOUT_GIL(self, decoder_sample(&self->decoder, &job, rows));
     loans_release(&loans);

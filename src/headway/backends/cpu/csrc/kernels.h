@@ -187,7 +187,8 @@ typedef struct {
     int32_t *tokens;
     Rows logits;
     const Draw *draws;
-    int width; /* a multiple of PANEL; ids that may not be drawn hold minus infinity */
+    const uint32_t *masks; /* (rows, width / 32) a bit for each id that may be drawn, or NULL */
+    int width;             /* a multiple of PANEL; ids that may not be drawn hold minus infinity */
 } Sample;
 
 /* One build of the kernels. */

@@ -86,8 +86,19 @@ static int draw_token(float *logits, int width, Draw draw) {
     return pick(weights, width, floor, draw.uniform);
 }
 
+static void apply_mask(float *logits, int width, const uint32_t *mask) {
+    uvec lane_bits;
+    UNROLLED_FOR (int i = 0; i < LANES; i++) lane_bits[i] = 1u << i;
+    for (int i = 0; i < width; i += LANES) {
+        ivec allowed = (mask[i / 32] >> i % 32 & lane_bits) != 0;
+        store(logits + i, choose(allowed, load(logits + i), splat(-INFINITY)));
+    }
+}
+
 static void sample(const void *argument, int row, int thread) {
     (void)thread;
     const Sample *job = argument;
-    job->tokens[row] = draw_token(row_at(job->logits, row), job->width, job->draws[row]);
+    float *logits = row_at(job->logits, row);
+    if (job->masks) apply_mask(logits, job->width, job->masks + (size_t)row * job->width / 32);
+    job->tokens[row] = draw_token(logits, job->width, job->draws[row]);
 }
