@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 KERNELS := $(shell find src/headway/backends/cpu/csrc -name '*.[ch]')
 
 .PHONY: serve test lint sanitize bench bench-tasks bench-encoders bench-fan-out bench-stages \
-	bench-schemas bench-jobs bench-upstream clean
+	bench-formats bench-schemas bench-jobs bench-upstream clean
 
 serve: $(VENV)/installed
 	$(BIN)/headway serve $(MODEL) $(ARGS)
@@ -44,6 +44,9 @@ bench-fan-out: $(VENV)/development $(VENV)/installed
 
 bench-stages: $(VENV)/development $(VENV)/installed
 	$(BIN)/python -m benchmarks.stages $(ARGS)
+
+bench-formats: $(VENV)/development $(VENV)/installed
+	$(BIN)/python -m benchmarks.formats $(ARGS)
 
 bench-schemas: $(VENV)/development $(VENV)/installed
 	$(BIN)/python -m benchmarks.schemas $(ARGS)

@@ -46,6 +46,19 @@ def install(server: Server) -> None:
             _once(VLLM, _install_vllm)
 
 
+def quantised_file(model: str, kind: str) -> Path:
+    """As llama.cpp's own tools write it."""
+    file = LLAMA_CPP / f"{Path(model).name}-{kind}.gguf"
+    if not file.exists():
+        install(Server.LLAMA_CPP)
+        with tempfile.TemporaryDirectory(dir=LLAMA_CPP) as scratch:
+            whole, quantised = Path(scratch, "whole.gguf"), Path(scratch, "quantised.gguf")
+            _convert(snapshot_download(model, allow_patterns=MODEL_FILES), "bf16", whole)
+            _run(LLAMA_CPP / "build" / "bin" / "llama-quantize", whole, quantised, kind)
+            quantised.rename(file)
+    return file
+
+
 def _once(folder: Path, steps: Callable[[Path], None]) -> None:
     # The marker is written last, so an interrupted install is taken up again.
     marker = folder / "installed"
@@ -66,8 +79,7 @@ def _build_llama_cpp(folder: Path) -> None:
         _fetch_llama_cpp(folder, source)
     _pip(folder, "install", TORCH, "transformers==5.19.0", "sentencepiece")
     for weights in ("bf16", "f16"):
-        converter = (_python(folder), source / "convert_hf_to_gguf.py")
-        _run(*converter, PEER_MODEL, "--outtype", weights, "--outfile", folder / f"{weights}.gguf")
+        _convert(PEER_MODEL, weights, folder / f"{weights}.gguf")
     options = {
         "CMAKE_BUILD_TYPE": "Release",
         "GGML_NATIVE": "ON",
@@ -78,7 +90,13 @@ def _build_llama_cpp(folder: Path) -> None:
         "LLAMA_USE_PREBUILT_UI": "OFF",
     }
     _run("cmake", "-S", source, "-B", build, *(f"-D{k}={v}" for k, v in options.items()))
-    _run("cmake", "--build", build, "--target", "llama-server", "-j", str(usable_cores()))
+    targets = "llama-server", "llama-quantize"
+    _run("cmake", "--build", build, "--target", *targets, "-j", str(usable_cores()))
+
+
+def _convert(model: str | Path, weights: str, file: Path) -> None:
+    converter = _python(LLAMA_CPP), LLAMA_CPP / "src" / "convert_hf_to_gguf.py"
+    _run(*converter, model, "--outtype", weights, "--outfile", file)
 
 
 def _fetch_llama_cpp(folder: Path, source: Path) -> None:

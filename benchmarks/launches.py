@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from benchmarks.locations import LLAMA_CPP, MODEL, PEER_MODEL, VLLM
 from benchmarks.machine import has_bf16
@@ -36,12 +37,12 @@ def launches(server: Server) -> list[Launch]:
         case Server.LLAMA_CPP:
             native, other = ("bf16", "f16") if has_bf16() else ("f16", "bf16")
             return [
-                _llama_cpp(THROUGHPUT, native, "-np 16 -fa on"),
-                _llama_cpp(THROUGHPUT, native, "-np 16 -fa off"),
-                _llama_cpp(THROUGHPUT, other, "-np 16 -fa on"),
-                _llama_cpp(THROUGHPUT, other, "-np 16 -fa off"),
+                llama_cpp(THROUGHPUT, native, "-np 16 -fa on"),
+                llama_cpp(THROUGHPUT, native, "-np 16 -fa off"),
+                llama_cpp(THROUGHPUT, other, "-np 16 -fa on"),
+                llama_cpp(THROUGHPUT, other, "-np 16 -fa off"),
                 # It has no priorities. The next best are a slot for everyone, and short steps.
-                _llama_cpp(URGENT, native, "-np 64 -b 64 -ub 64"),
+                llama_cpp(URGENT, native, "-np 64 -b 64 -ub 64"),
             ]
         case Server.VLLM:
             return [
@@ -51,17 +52,21 @@ def launches(server: Server) -> list[Launch]:
             ]
 
 
-def _llama_cpp(workloads: frozenset[Workload], weights: str, flags: str) -> Launch:
-    command = [
+def llama_cpp(workloads: frozenset[Workload], weights: str, flags: str) -> Launch:
+    # The context is divided among the slots.
+    command = llama_server(LLAMA_CPP / f"{weights}.gguf", f"--ctx-size 32768 {flags}")
+    return Launch(Server.LLAMA_CPP, f"{weights} {flags}", workloads, command)
+
+
+def llama_server(file: Path, flags: str) -> list[str]:
+    return [
         str(LLAMA_CPP / "build" / "bin" / "llama-server"),
-        *("--model", str(LLAMA_CPP / f"{weights}.gguf"), "--alias", MODEL),
+        *("--model", str(file), "--alias", MODEL),
         *("--host", "127.0.0.1", "--offline"),
         *("--threads", str(usable_cores())),
-        *("--ctx-size", "32768"),  # divided among the slots
         *("--cache-ram", "0"),  # saving prompts that never recur would only cost it time
         *flags.split(),
     ]
-    return Launch(Server.LLAMA_CPP, f"{weights} {flags}", workloads, command)
 
 
 def _vllm(workloads: frozenset[Workload], flags: str) -> Launch:

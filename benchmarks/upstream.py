@@ -15,7 +15,7 @@ import httpx
 import typer
 import uvloop
 
-from benchmarks.launches import URGENT, Launch, _llama_cpp
+from benchmarks.launches import URGENT, Launch, llama_cpp
 from benchmarks.locations import MODEL, SCRATCH
 from benchmarks.plan import Server
 from benchmarks.process import serving
@@ -36,7 +36,7 @@ def main(
     gap: Annotated[float, typer.Option(help="Between chats, in idle chats.")] = workloads.GAP,
 ) -> None:
     SCRATCH.mkdir(parents=True, exist_ok=True)
-    launch = _llama_cpp(URGENT, "f16", flags)
+    launch = llama_cpp(URGENT, "f16", flags)
     with serving(launch, ENGINE_PORT, SCRATCH / "upstream-engine.log") as engine:
         uvloop.run(workloads.warm_up(Client(engine.url).complete))
         idle = uvloop.run(_idle(engine.url))
