@@ -24,6 +24,10 @@ ACTIVATIONS: dict[str, Literal["silu", "gelu_tanh"]] = {
 
 def read_config(source: Source) -> tuple[Spec, ModelConfig]:
     spec = parse_spec(read_object(source.require("config.json")))
+    return spec, model_config(spec)
+
+
+def model_config(spec: Spec) -> ModelConfig:
     head_dim = spec.head_dim or spec.hidden_size // spec.num_attention_heads
     num_kv_heads = spec.num_key_value_heads or spec.num_attention_heads
     _check_sizes(spec, head_dim, num_kv_heads)
@@ -42,7 +46,7 @@ def read_config(source: Source) -> tuple[Spec, ModelConfig]:
     ropes = [kinds[s] if rotates else no_rope for s, rotates in zip(sliding, rotary, strict=True)]
     window = (spec.sliding_window or None) if spec.use_sliding_window else None
 
-    return spec, ModelConfig(
+    return ModelConfig(
         vocab_size=spec.vocab_size,
         hidden_size=spec.hidden_size,
         intermediate_size=spec.intermediate_size,

@@ -25,6 +25,8 @@ Shapes = dict[str, tuple[int, ...]]
 _EMBEDDING = "model.embed_tokens.weight"
 _FINAL_NORM = "model.norm.weight"
 _HEAD = "lm_head.weight"
+_BARE = ("embed_tokens.", "layers.", "norm.")
+"""How names begin in a model that was saved without its head, as embedders are."""
 
 
 class SafetensorsWeights:
@@ -45,7 +47,8 @@ class SafetensorsWeights:
         last: Shapes = {self._head: table, _FINAL_NORM: (config.hidden_size,)}
         wanted = (first if self.has_embedding else {}) | (last if self.has_head else {})
         wanted |= _tensors(self._layers)
-        self._stored = list_tensors(source, wanted)
+        stored = list_tensors(source, {*wanted, *(name.removeprefix("model.") for name in wanted)})
+        self._stored = {"model." * name.startswith(_BARE) + name: x for name, x in stored.items()}
         stored_as = _verify(self._stored, wanted, first | last | _tensors(layouts))
 
         self.dtype: np.dtype[Any] = DTYPES[stored_as]

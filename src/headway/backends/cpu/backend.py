@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from headway.backends.cpu import _kernels
+from headway.backends.cpu.decoder import load_decoder, reserve_cache
 from headway.backends.cpu.memory import PAGE_SIZE, count_pages
-from headway.backends.cpu.packing import DecoderPacker, reserve
+from headway.backends.cpu.packing import DecoderPacker
 from headway.backends.cpu.readout import Readout, rows_to_read
 from headway.backends.interface import Activations, BackendOptions, Batch, Pause, Result
 from headway.checkpoints import Checkpoint
@@ -67,38 +68,16 @@ class CpuBackend:
             if weights.has_head and head is None:
                 head = self._embedding
 
-        # Small pages, so that the cache takes memory only for the tokens that it has held.
-        cache_bytes = self.capacity.num_tokens * config.kv_values_per_token * 2
-        cache = reserve(cache_bytes, huge_pages=False).view(np.uint16)
-        cache = cache.reshape(
-            len(config.layers), config.num_kv_heads, self.capacity.num_pages, 2, -1
-        )
-        layers = tuple(
-            packer.layer(weights.layer(index))
-            | {
-                "frequencies": np.array(layer.rope_frequencies, np.float32),
-                "window": layer.window or 0,
-                "cache": cache[index],
-            }
-            for index, layer in enumerate(config.layers)
-        )
-        self._decoder = _kernels.Decoder(
+        self._decoder = load_decoder(
+            config,
+            weights,
+            packer,
+            list(reserve_cache(config, len(config.layers), self.capacity.num_pages)),
+            head,
             variant=variant,
-            activation=config.activation,
             threads=threads,
-            hidden_size=config.hidden_size,
-            intermediate_size=config.intermediate_size,
-            heads=config.num_heads,
-            kv_heads=config.num_kv_heads,
-            head_dim=config.head_dim,
-            pages=self.capacity.num_pages,
             max_rows=self.capacity.max_step_rows,
             max_context=min(options.max_model_len, self.capacity.num_tokens),
-            norm_eps=config.norm_eps,
-            attention_scale=config.attention_scale,
-            layers=layers,
-            final_norm=None if head is None else packer.gain(weights.final_norm()),
-            head=head,
         )
         self._readout = None
         if head is not None:
