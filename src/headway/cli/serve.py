@@ -77,7 +77,7 @@ def serve(
     ] = None,
     device: Annotated[
         str, Option(help="auto, cpu, cpu:CORES, cuda or cuda:N, or with commas one for each stage.")
-    ] = "cpu",
+    ] = "auto",
     replicas: Annotated[int, Option(min=1, help="How many copies of each model to run.")] = 1,
     stages: Annotated[
         int, Option(min=1, help="Split each language model's layers over this many processes.")

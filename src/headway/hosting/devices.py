@@ -6,7 +6,7 @@ import re
 import psutil
 
 from headway.exceptions import InvalidRequest
-from headway.llm.loading import choose_device
+from headway.llm.devices import check_device
 
 _CORES = re.compile(r"cpu:(\d{1,4})(?:-(\d{1,4}))?")
 
@@ -23,9 +23,12 @@ def one_for_each(device: str, stages: int) -> list[str]:
 
 
 def occupy(device: str) -> str:
-    """Confines this process to the cores that it names, if any. Returns the engine's device."""
+    """Confines this process to the cores that it names, if any.
+
+    Returns the engine's device. "auto" is left for `choose_device`, since it depends on the model.
+    """
     if not (isinstance(device, str) and (named := _CORES.fullmatch(device))):
-        return choose_device(device)
+        return check_device(device)
     cores = set(range(int(named[1]), int(named[2] or named[1]) + 1))
     allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
     if not (cores and cores <= allowed):

@@ -40,8 +40,8 @@ async def start_engine(
             starvation_seconds=options.starvation_seconds,
             starvation_share=options.starvation_share,
         )
-    turn = Seat(scratch, device, *starvation)
-    return AsyncEngine(load(source, replace(options, device=device), turn))
+    options = replace(options, device=device)
+    return AsyncEngine(load(source, options, lambda chosen: Seat(scratch, chosen, *starvation)))
 
 
 async def _over_stages(

@@ -1,16 +1,16 @@
 """Puts an engine together: the checkpoint, a backend for the device, and the scheduler."""
 
 import os
-import re
+from collections.abc import Callable
 from dataclasses import dataclass
-from importlib.util import find_spec
-from pathlib import Path
+from functools import partial
 
 from headway.backends.interface import Backend, BackendOptions
 from headway.checkpoints import Checkpoint, Outline
-from headway.exceptions import EngineError, InvalidRequest, OutOfMemoryError
+from headway.exceptions import CheckpointError, InvalidRequest, OutOfMemoryError
 from headway.llm.calibration import calibrate
 from headway.llm.core import EngineCore
+from headway.llm.devices import check_device, choose_device, stay_on_cpu
 from headway.llm.frontend import Frontend
 from headway.llm.options import EngineOptions
 from headway.llm.pipeline import OneStage, Pipeline
@@ -28,22 +28,28 @@ class LoadedModel:
 
 
 def load(
-    model: str | os.PathLike[str], options: EngineOptions, turn: Turn | None = None
+    model: str | os.PathLike[str],
+    options: EngineOptions,
+    turn_on: Callable[[str], Turn] = lambda device: SoleTurn(),
 ) -> LoadedModel:
     """Raises a `HeadwayError` whose one line names the cause."""
-    choose_device(options.device)  # before a long download
+    check_device(options.device)  # before a long download
     checkpoint = Checkpoint.open(model)
-    return assemble(checkpoint, options, OneStage(load_stage(checkpoint, options, turn)))
+    return assemble(checkpoint, options, OneStage(load_stage(checkpoint, options, turn_on)))
 
 
-def load_stage(checkpoint: Checkpoint, options: EngineOptions, turn: Turn | None) -> Stage:
-    wanted, device = backend_options(checkpoint, options), choose_device(options.device)
-    if options.quantize and device != "cpu":
-        raise InvalidRequest(f"quantize needs the CPU, and the device is {device}", "quantize")
-    backend = _create_backend(
-        checkpoint.as_int8() if options.quantize else checkpoint, wanted, device
-    )
-    return Stage(backend, turn or SoleTurn(), is_last=checkpoint.weights.has_head)
+def load_stage(
+    checkpoint: Checkpoint, options: EngineOptions, turn_on: Callable[[str], Turn]
+) -> Stage:
+    """`turn_on` is told which device the layers have come to be on."""
+    if options.quantize and options.device.startswith("cuda"):
+        raise InvalidRequest(
+            f"quantize needs the CPU, and the device is {options.device}", "quantize"
+        )
+    checkpoint = checkpoint.as_int8() if options.quantize else checkpoint
+    create = partial(_create_backend, checkpoint, backend_options(checkpoint, options))
+    backend, device = _place(create, options.device, is_quantised=checkpoint.weights.is_quantised)
+    return Stage(backend, turn_on(device), is_last=checkpoint.weights.has_head)
 
 
 def backend_options(outline: Outline, options: EngineOptions) -> BackendOptions:
@@ -81,26 +87,18 @@ def assemble(outline: Outline, options: EngineOptions, pipeline: Pipeline) -> Lo
     )
 
 
-def choose_device(device: str) -> str:
-    if not (isinstance(device, str) and re.fullmatch(r"auto|cpu|cuda(:\d+)?", device)):
-        raise InvalidRequest(
-            f"device must be auto, cpu, cuda, cuda:N or, when served, cpu:CORES; got {device!r}",
-            "device",
-        )
-    has_extra = bool(find_spec("torch") and find_spec("triton"))
-    if device == "auto":
-        # Importing torch takes seconds, so look for the driver first.
-        has_driver = any(Path(node).exists() for node in ("/dev/nvidiactl", "/dev/dxg"))
-        if not (has_driver and has_extra):
-            return "cpu"
-        import torch
-
-        return "cuda" if torch.cuda.is_available() else "cpu"
-    if device != "cpu" and not has_extra:
-        raise EngineError(
-            f"device {device} needs torch and triton; install Headway's extra `torch`"
-        )
-    return device
+def _place(
+    create: Callable[[str], Backend], asked: str, *, is_quantised: bool
+) -> tuple[Backend, str]:
+    device = choose_device(asked, is_quantised=is_quantised)
+    if asked == "auto" and device != "cpu":
+        try:
+            return create(device), device
+        except CheckpointError:
+            raise
+        except Exception as error:  # too little memory, or whatever the driver or compiler raises
+            device = stay_on_cpu(f"the GPU could not load the model ({error})")
+    return create(device), device
 
 
 def _create_backend(checkpoint: Checkpoint, options: BackendOptions, device: str) -> Backend:

@@ -25,8 +25,8 @@ class EngineOptions:
     starvation_share: float = Policy.starvation_share
     quantize: str | None = None
     """"int8" rounds the weights to 8 bits as they load, on a CPU."""
-    device: str = "cpu"
-    """"cpu", "cuda" or "cuda:N". "auto" takes a GPU if there is one and torch is installed."""
+    device: str = "auto"
+    """"cpu", "cuda" or "cuda:N". "auto" takes a GPU if one can run the model."""
 
     def __post_init__(self) -> None:
         if self.max_model_len is not None:

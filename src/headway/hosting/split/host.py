@@ -47,9 +47,10 @@ class StageHost:
         options = EngineOptions(**settings)
         options = replace(options, device=occupy(options.device))
         starvation = options.starvation_seconds, options.starvation_share
-        seat = Seat(current_backend().scratch, options.device, *starvation)
-        self._stage = load_stage(Checkpoint.open(source, layers), options, seat)
-        backend = self._stage.backend
+        scratch, checkpoint = current_backend().scratch, Checkpoint.open(source, layers)
+        self._stage = load_stage(checkpoint, options, lambda on: Seat(scratch, on, *starvation))
+        backend, seat = self._stage.backend, self._stage.turn
+        assert isinstance(seat, Seat)
         self._welcome = Welcome(backend.capacity, backend.description, seat.device)
         self._tenure: _Tenure | None = None
         self._lock = threading.Lock()

@@ -9,7 +9,8 @@ from headway.backends.cpu.memory import PAGE_SIZE, default_pages
 from headway.checkpoints import Checkpoint, Outline, is_encoder
 from headway.exceptions import InvalidRequest, OutOfMemoryError
 from headway.hosting.devices import one_for_each
-from headway.llm.loading import backend_options, choose_device
+from headway.llm.devices import choose_device
+from headway.llm.loading import backend_options
 from headway.llm.options import EngineOptions
 from headway.machine import gibibytes
 from headway.scheduling.split import AMPLE, OVERHEAD, Footprint, Share, StagePlan, split
@@ -36,8 +37,6 @@ def plan_stages(
         raise InvalidRequest(
             f"stages must be at most {layers}, the layers of {outline.name}; got {count}", "stages"
         )
-    auto = "cuda" if reserves_gpu else choose_device("auto") if "auto" in devices else "cpu"
-    on_cpu = all((auto if name == "auto" else name).startswith("cpu") for name in devices)
     wanted = backend_options(outline, options)
     page = outline.config.kv_values_per_token * PAGE_SIZE * 2 // layers  # of one layer, in bytes
     if wanted.kv_cache_memory is None:
@@ -50,6 +49,10 @@ def plan_stages(
 
     first = Checkpoint.open(source, range(1))
     weights = (first.as_int8() if options.quantize else first).weights
+    if "auto" in devices and (weights.is_quantised or not reserves_gpu):
+        auto = choose_device("auto", is_quantised=weights.is_quantised)
+        devices = ["cpu" if name == "auto" and auto == "cpu" else name for name in devices]
+    on_cpu = all(name.startswith("cpu") for name in devices)
     model = Footprint(layers, weights.layer_nbytes, weights.table_nbytes, pages * page)
     shares = split(model, count, pipelines, free if on_cpu else dict.fromkeys(free, AMPLE))
     if not shares:

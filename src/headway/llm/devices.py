@@ -1,0 +1,57 @@
+"""The `device` option, and what "auto" comes to on this machine."""
+
+import logging
+import os
+import re
+from importlib.util import find_spec
+from pathlib import Path
+
+from headway.exceptions import EngineError, InvalidRequest
+
+logger = logging.getLogger(__name__)
+
+DRIVER_FILES = (Path("/dev/nvidiactl"), Path("/usr/lib/wsl/lib/libcuda.so.1"))
+"""Signs of NVIDIA's driver, on Linux and under WSL. Asking torch would take seconds."""
+
+
+def check_device(device: str) -> str:
+    if not (isinstance(device, str) and re.fullmatch(r"auto|cpu|cuda(:\d+)?", device)):
+        raise InvalidRequest(
+            f"device must be auto, cpu, cuda, cuda:N or, when served, cpu:CORES; got {device!r}",
+            "device",
+        )
+    if device.startswith("cuda") and not _has_extra():
+        raise EngineError(
+            f"device {device} needs torch and triton; install Headway's extra `torch`"
+        )
+    return device
+
+
+def choose_device(device: str, *, is_quantised: bool = False) -> str:
+    """Turns "auto" into "cuda" or "cpu", and says why if it passes over a GPU."""
+    if check_device(device) != "auto":
+        return device
+    # Ray hides the GPUs in this way from an actor that has reserved none.
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if is_hidden or not any(path.exists() for path in DRIVER_FILES):
+        return "cpu"
+    if is_quantised:
+        return stay_on_cpu("quantised weights run only there")
+    if not _has_extra():
+        return stay_on_cpu("the GPU needs Headway's extra `torch`")
+    try:
+        from headway.backends.torch.device import open_device
+
+        open_device("cuda")
+    except (EngineError, ImportError, OSError, RuntimeError) as error:  # as a broken install does
+        return stay_on_cpu(error)
+    return "cuda"
+
+
+def stay_on_cpu(reason: object) -> str:
+    logger.warning("Running on the CPU: %.400s.", " ".join(str(reason).split()))
+    return "cpu"
+
+
+def _has_extra() -> bool:
+    return bool(find_spec("torch") and find_spec("triton"))
