@@ -4,6 +4,7 @@ import pytest
 
 import headway
 from headway import exceptions
+from headway.scheduling.slots import CONTROL
 from headway.urgency import PriorityClass
 
 
@@ -37,6 +38,10 @@ def test_the_class_follows_the_sign(priority, expected):
 def test_a_bad_value_is_refused_by_name(field, value):
     with pytest.raises(exceptions.InvalidRequest, match=f"^{field} must be"):
         headway.Urgency().override(**{field: value})
+
+
+def test_no_caller_can_have_the_priority_of_the_systems_own_calls():
+    assert CONTROL < headway.Urgency().override(CONTROL).priority < -1e308
 
 
 def test_an_error_keeps_its_field_through_pickling():

@@ -1,6 +1,7 @@
 """Urgency: the priority, deadline and tenant that travel with every piece of work."""
 
 import math
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,6 +17,8 @@ Priority = float | str
 """A finite number, lowest first, or one of "interactive", "normal" and "bulk"."""
 
 NAMED_PRIORITIES = {"interactive": -10.0, "normal": 0.0, "bulk": 10.0}
+_BEST = math.nextafter(-sys.float_info.max, 0)
+"""The one float below it marks the system's own calls, which reach a replica's controls."""
 
 
 class PriorityClass(IntEnum):
@@ -92,7 +95,7 @@ def parse_priority(priority: object) -> float:
     if isinstance(priority, str) and priority in NAMED_PRIORITIES:
         return NAMED_PRIORITIES[priority]
     if is_finite_number(priority):
-        return float(priority)
+        return max(float(priority), _BEST)
     raise InvalidRequest(
         f"priority must be a finite number or one of {', '.join(NAMED_PRIORITIES)}; "
         f"got {priority!r:.60}",
