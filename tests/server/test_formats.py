@@ -6,6 +6,7 @@ from contextlib import closing
 import anthropic
 import openai
 import pytest
+from openai.types.responses import ResponseFailedEvent
 
 from headway.exceptions import Overloaded
 from headway.hosting.resuming import resumable_chunks
@@ -93,9 +94,13 @@ def test_the_clients_raise_an_error_that_ends_a_stream(engine):
         list(stream)
 
     fields = {"max_output_tokens": None, "ignore_eos": True, "stream": True}
-    *events, last = named_events_of(post(engine, "responses", {"X-Timeout": "0.5"}, **fields))
-    assert (last["type"], last["code"]) == ("error", "deadline_exceeded")
-    assert last["sequence_number"] == len(events)
+    events = named_events_of(post(engine, "responses", {"X-Timeout": "0.5"}, **fields))
+    created, *_, error, failed = events
+    assert [event["sequence_number"] for event in events] == list(range(len(events)))
+    assert (error["type"], error["code"]) == ("error", "deadline_exceeded")
+    response = ResponseFailedEvent.model_validate(failed, strict=True).response
+    assert (response.id, response.status) == (created["response"]["id"], "failed")
+    assert response.error.message == error["message"]
 
 
 def test_a_shed_request_is_a_rate_limit_error_in_anthropics_shape():

@@ -11,21 +11,30 @@ from headway.protocols.routes import ROUTES
 
 class Dialect(NamedTuple):
     error: Callable[[ErrorReply], Json]
-    error_event: Callable[[ErrorReply, int], Json]
-    """Ends a stream that has had this many events."""
+    error_events: Callable[[ErrorReply, Json, int], list[Json]]
+    """They end a stream, given its first event and how many it has had."""
     names_events: bool
     """Whether each event is named after its `type`. If not, `[DONE]` ends the stream."""
 
 
-def _numbered_error(reply: ErrorReply, number: int) -> Json:
-    """The API's reference has the fields at the top, but its clients raise only on `error`."""
+def _failed_response(reply: ErrorReply, first: Json, count: int) -> list[Json]:
+    """Clients listen for one event or the other.
+
+    The API's reference has an error's fields at the top, but the official clients raise only on
+    `error`. A response's error must have one of a few codes.
+    """
     fields = {"code": reply.code, "message": reply.message, "param": reply.param}
-    return {"type": "error", "sequence_number": number, **fields, **reply.render()}
+    events = [{"type": "error", "sequence_number": count, **fields, **reply.render()}]
+    if isinstance(created := first.get("response"), dict):  # an upstream engine may leave it out
+        error = {"code": "server_error", "message": reply.message}
+        failed = created | {"status": "failed", "error": error}
+        events.append({"type": "response.failed", "sequence_number": count + 1, "response": failed})
+    return events
 
 
-OPENAI = Dialect(ErrorReply.render, lambda reply, _: reply.render(), names_events=False)
-RESPONSES = Dialect(ErrorReply.render, _numbered_error, names_events=True)
-ANTHROPIC = Dialect(render_error, lambda reply, _: render_error(reply), names_events=True)
+OPENAI = Dialect(ErrorReply.render, lambda reply, *_: [reply.render()], names_events=False)
+RESPONSES = Dialect(ErrorReply.render, _failed_response, names_events=True)
+ANTHROPIC = Dialect(render_error, lambda reply, *_: [render_error(reply)], names_events=True)
 
 
 def dialect_at(path: str) -> Dialect:

@@ -36,7 +36,7 @@ class EventStream:
     """Sends each list of chunks in one write.
 
     The headers wait for the first list, so that an error before it is raised and gets its own
-    status. A later error can only be the stream's last event.
+    status. A later error can only be reported in the stream's last events.
     """
 
     def __init__(self, chunks: AsyncGenerator[list[Json], None], dialect: Dialect = OPENAI) -> None:
@@ -53,9 +53,8 @@ class EventStream:
                 async for ready in chunks:
                     await send(self._events(ready))
             except HeadwayError as error:
-                await send(
-                    self._events([self._dialect.error_event(explain(error), self._num_sent)])
-                )
+                last = self._dialect.error_events(explain(error), first[0], self._num_sent)
+                await send(self._events(last))
         end = b"" if self._dialect.names_events else b"data: [DONE]\n\n"
         await send({"type": "http.response.body", "body": end})
 
