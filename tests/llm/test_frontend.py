@@ -191,6 +191,18 @@ class TestChat:
             == 'calm {"content": "Hello", "name": "Ann", "role": "user"}'
         )
 
+    def test_a_prefill_is_kept_as_it_is_and_its_turn_is_left_open(self, tmp_path):
+        frontend = with_template(
+            tmp_path, CHATML.replace("message.content", "(message.content | trim)")
+        )
+        prefill = {"role": "assistant", "content": " Well,\n"}
+        text = chat_text(frontend, HELLO, prefill, continue_final_message=True)
+        assert text == chat_text(frontend, HELLO) + " Well,\n"
+        prompt = frontend.chat_prompt([HELLO, prefill], continue_final_message=True)
+        assert one_request(frontend, prompt).continues_text
+        with refused("messages", r"messages\[0\] cannot be continued"):
+            frontend.chat_prompt([HELLO], continue_final_message=True)
+
     def test_developer_becomes_system_unless_the_template_knows_it(self, frontend, tmp_path):
         message = {"role": "developer", "content": "Be brief"}
         knowing = with_template(tmp_path, "{% set trusted = ['developer'] %}" + CHATML)

@@ -65,7 +65,7 @@ def test_an_empty_list_is_accepted_for_an_object(body_type):
         (ChatBody, "web_search_options", {}),
         (ChatBody, "store", True),
         (ChatBody, "modalities", ["text", "audio"]),
-        (ChatBody, "continue_final_message", True),
+        (ChatBody, "chat_template", "{{ messages }}"),
         (ChatBody, "structural_tag", "{}"),
         (CompletionBody, "best_of", 2),
         (CompletionBody, "min_tokens", 1),

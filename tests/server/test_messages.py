@@ -155,11 +155,31 @@ def test_thinking_is_a_block_that_must_be_asked_for_and_can_be_sent_back(thinkin
     assert [each.type for each in whole(thinking_server, messages=turns).content] == ["text"]
 
 
+def test_thinking_ends_at_its_budget(thinking_server):
+    thinking = {"type": "enabled", "budget_tokens": 5}
+    ask = {"thinking": thinking, "tools": TOOLS, "tool_choice": {"type": "tool", "name": "Stay"}}
+    message = whole(thinking_server, **ask, max_tokens=99)
+    assert [block.type for block in message.content] == ["thinking", "tool_use"]
+
+
+def test_a_last_turn_of_the_assistants_is_continued(server):
+    turns = [HELLO, {"role": "assistant", "content": "Well,"}]
+    chat = {"messages": turns, "continue_final_message": True}
+    prompt = reply_of(server.http.post("/tokenize", json=chat))["tokens"]
+    text = reply_of(server.complete(prompt=prompt, max_tokens=6, seed=0))["choices"][0]["text"]
+    count = reply_of(post(server, "/v1/messages/count_tokens", messages=turns))["input_tokens"]
+    assert (whole(server, messages=turns).content[0].text, count) == (text, len(prompt))
+
+
 def saying(*blocks):
     return {"messages": [{"role": "user", "content": list(blocks)}]}
 
 
 UNIQUE = {"type": "json_schema", "schema": {"type": "array", "uniqueItems": True}}
+CALLING = {
+    "role": "assistant",
+    "content": [{"type": "tool_use", "id": "a", "name": "f", "input": {}}],
+}
 IMAGE_RESULT = {"type": "tool_result", "tool_use_id": "a", "content": [{"type": "image"}]}
 
 
@@ -174,7 +194,8 @@ IMAGE_RESULT = {"type": "tool_result", "tool_use_id": "a", "content": [{"type": 
         (saying(IMAGE_RESULT), "messages[0].content[0].content[0]", "'image'"),
         (saying({"type": "tool_result"}), "messages[0].content[0].tool_use_id", "a string"),
         ({"messages": [{"role": "tool", "content": "a"}]}, "messages[0].role", "assistant"),
-        ({"messages": [HELLO, {"role": "assistant", "content": "{"}]}, "messages", "prefill"),
+        ({"messages": [HELLO, CALLING]}, "messages[1].content[0]", "result"),
+        ({"thinking": {"budget_tokens": -1}}, "thinking.budget_tokens", "from 0"),
         ({"system": [{"type": "text"}]}, "system[0].text", "a string"),
         ({"tools": [{"type": "web_search_20250305"}]}, "tools[0].type", "web_search"),
         ({"tools": [{"name": "f"}]}, "tools[0].input_schema", "required"),

@@ -20,6 +20,8 @@ class ChatPrompt:
     thinking: Thinking
     use: ToolUse | None
     format: ToolFormat
+    is_prefilled: bool = False
+    """Whether the prompt ends with the first words of the reply."""
 
 
 class ReplyReader:

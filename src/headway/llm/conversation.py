@@ -1,7 +1,7 @@
 """From chat messages to the text of a prompt, with no message lost on the way."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from headway.checkpoints.chat_template import ChatTemplate
@@ -25,10 +25,12 @@ def render_conversation(
     messages: Sequence[Message],
     *,
     add_generation_prompt: bool,
+    continue_final_message: bool = False,
     variables: Mapping[str, Any],
     tools: Sequence[Tool] = (),
     format: ToolFormat = PROMPTED,
-) -> str:
+) -> tuple[str, str]:
+    """The prompt in two parts: up to the reply, and as much of the reply as has been given."""
     if not isinstance(messages, list | tuple) or not messages:
         raise refusal("messages", "be a list of at least one message", messages)
     if not isinstance(variables, Mapping):
@@ -54,10 +56,8 @@ def render_conversation(
             raise _invalid(f"the model's chat template refused the messages: {cause}") from error
 
     plain = [_plain(message, f"messages[{i}]", template) for i, message in enumerate(messages)]
-    text = render(plain)
-
     # Templates trim and rewrite content, so its absence from the text would prove nothing.
-    # A second rendering, with a marker for each content, shows which messages get through.
+    # A rendering with a marker for each content shows which messages get through.
     marked = [
         {**message, "content": message["content"] and _MARKER.format(i)}
         for i, message in enumerate(plain)
@@ -70,7 +70,23 @@ def render_conversation(
                 f"the model's chat template would drop messages[{i}], whose role is "
                 f"{messages[i]['role']!r}; move its text into a user message"
             )
-    return text
+    return _left_open(plain, render) if continue_final_message else (render(plain), "")
+
+
+def _left_open(
+    messages: Sequence[Message], render: Callable[[Sequence[Message]], str]
+) -> tuple[str, str]:
+    """The last text goes around the template, which would trim it and end its turn."""
+    *earlier, last = messages
+    if last["role"] == "assistant" and "tool_calls" not in last:
+        marker = _MARKER.format(len(earlier))
+        before, found, _ = render([*earlier, {**last, "content": marker}]).rpartition(marker)
+        if found:
+            return before, last["content"]
+    raise _invalid(
+        f"messages[{len(earlier)}] cannot be continued: it must be the assistant's, and have no "
+        "tool calls; after a call, send its result"
+    )
 
 
 def _plain(message: object, where: str, template: ChatTemplate) -> Message:

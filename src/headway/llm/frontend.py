@@ -17,6 +17,7 @@ from headway.llm.messages import Request
 from headway.llm.params import SamplingParams, is_whole_number, refusal
 from headway.llm.structured import StructuredOutputsParams
 from headway.llm.thinking import OPENER, Thinking
+from headway.llm.thought_budget import ThoughtBudget
 from headway.llm.tools.definitions import ToolUse
 from headway.llm.tools.formats import PROMPTED, format_of
 from headway.urgency import Urgency
@@ -72,6 +73,7 @@ class Frontend:
         messages: Sequence[Message],
         *,
         add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
         template_kwargs: Mapping[str, Any] | None = None,
         use: ToolUse | None = None,
     ) -> ChatPrompt:
@@ -81,18 +83,19 @@ class Frontend:
                 "instruction-tuned model",
                 "messages",
             )
-        text = render_conversation(
+        text, prefill = render_conversation(
             self._template,
             messages,
-            add_generation_prompt=add_generation_prompt,
+            add_generation_prompt=add_generation_prompt and not continue_final_message,
+            continue_final_message=continue_final_message,
             variables=template_kwargs or {},
             tools=use.offered if use else (),
             format=self._tool_format,
         )
         # The template writes every special token that it wants, BOS included.
-        tokens = self.tokenize_prompt(text, "messages", add_special_tokens=False)
-        thinking = Thinking.after(text, can_think=self._can_think)
-        return ChatPrompt(tokens, thinking, use, self._tool_format)
+        tokens = self.tokenize_prompt(text + prefill, "messages", add_special_tokens=False)
+        thinking = Thinking.after(text, prefill, can_think=self._can_think)
+        return ChatPrompt(tokens, thinking, use, self._tool_format, bool(prefill))
 
     def requests(
         self, prompt: str | Sequence[int] | ChatPrompt, params: SamplingParams, urgency: Urgency
@@ -120,8 +123,11 @@ class Frontend:
                 stop_token_ids=stop_token_ids,
                 logprobs=params.logprobs,
                 prompt_logprobs=params.prompt_logprobs,
-                continues_text=not chat or params.structured_outputs is not None,
+                continues_text=not chat
+                or chat.is_prefilled
+                or params.structured_outputs is not None,
                 guide=guide and guide.copy(),
+                thought_budget=self._thought_budget(chat, params.thinking_token_budget),
             )
             for choice in range(params.n)
         ]
@@ -144,6 +150,11 @@ class Frontend:
             grammar = chat_grammar(chat, shape, self.grammars)
             return self.grammars.compile(grammar, "structured_outputs" if shape else "tools")
         return self.grammars.compile([shape._definition()], "structured_outputs") if shape else None
+
+    def _thought_budget(self, chat: ChatPrompt | None, tokens: int | None) -> ThoughtBudget | None:
+        if tokens is None or not chat or chat.thinking is Thinking.NEVER:
+            return None
+        return ThoughtBudget(tokens, chat.thinking, self.tokenizer)
 
     def _token_ids(self, ids: object, field: str) -> list[int]:
         if not isinstance(ids, Collection) or isinstance(ids, str | bytes | Mapping):

@@ -27,7 +27,7 @@ class Generation:
         self.sequence.tokens += request.output
         self._text = ReplyText(tokenizer, request)
         for token in request.output:
-            self._text.add(token)
+            self._add(token)
         if request.guide and (error := request.guide.follow(request.output, 0)):
             raise error
         self._scores: list[TokenLogprobs] = []  # for the prompt's tokens from the second on
@@ -40,6 +40,8 @@ class Generation:
         tokens = sequence.tokens  # which would be most of a message to a stage
         history = tokens if request.sampling.adjusts_logits else range(len(tokens))
         allowed = request.guide.allowed if request.guide else None
+        if request.thought_budget:
+            allowed = request.thought_budget.narrow(allowed)
         return Draw(request.sampling, history, sequence.prompt_len, request.logprobs, allowed)
 
     def scoring(self, chunk: Chunk) -> Scoring | None:
@@ -70,7 +72,7 @@ class Generation:
             delta.text, delta.finish_reason = self._text.flush(), "stop"
             return delta
         if result.token is not None:
-            delta.text = self._text.add(result.token)
+            delta.text = self._add(result.token)
         if request.guide and (error := request.guide.follow(sequence.tokens, sequence.prompt_len)):
             return Delta(request.id, error=error)
         is_complete = request.guide and request.guide.is_complete
@@ -94,3 +96,8 @@ class Generation:
             cached_tokens=self.sequence.cached_tokens,
             finish_reason="abort",
         )
+
+    def _add(self, token: int) -> str:
+        if budget := self.request.thought_budget:
+            budget.add(token)
+        return self._text.add(token)

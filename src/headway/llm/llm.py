@@ -75,13 +75,17 @@ class LLM:
         timeout: float | None = None,
         tenant: str | None = None,
         use_tqdm: bool = True,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Replies to one conversation or many, each a list of {"role": ..., "content": ...}."""
         urgency = current_urgency().override(priority, timeout=timeout, tenant=tenant)
         items = _as_list(messages, "messages")
         if not (items and isinstance(items[0], list | tuple)):
             items = [messages]
-        prompts = [self._frontend.chat_prompt(conversation) for conversation in items]
+        prompts = [
+            self._frontend.chat_prompt(conversation, template_kwargs=chat_template_kwargs)
+            for conversation in items
+        ]
         return self._complete(prompts, sampling_params, urgency, use_tqdm=use_tqdm)
 
     def stream(

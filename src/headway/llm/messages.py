@@ -7,6 +7,7 @@ from typing import Literal
 from headway.backends.sampling import Sampling, TokenLogprobs
 from headway.exceptions import HeadwayError
 from headway.llm.grammars import Guide
+from headway.llm.thought_budget import ThoughtBudget
 from headway.urgency import Urgency
 
 FinishReason = Literal["stop", "length", "abort"]
@@ -31,9 +32,10 @@ class Request:
     from them as if it had never stopped. They count towards `max_tokens`."""
     continues_text: bool = True
     """Whether the output carries on the prompt's text, so that a leading space belongs to it.
-    A chat reply starts afresh, but a shape says for itself where spaces go."""
+    A chat reply starts afresh unless it was prefilled, but a shape says where spaces go."""
     guide: Guide | None = None
-    """The request's own."""
+    thought_budget: ThoughtBudget | None = None
+    """Both change as the reply grows, so each request has its own."""
 
 
 @dataclass(slots=True)

@@ -21,6 +21,7 @@ _LARGEST = 2**63 - 1
 _WHOLE_NUMBERS = {
     "n": (1, MAX_CHOICES),
     "max_tokens": (0, _LARGEST),
+    "thinking_token_budget": (0, _LARGEST),
     "top_k": (-1, _LARGEST),
     "seed": (-(2**63), 2**64 - 1),
     "logprobs": (0, MAX_LOGPROBS),
@@ -71,6 +72,8 @@ class SamplingParams:
     """The same, for the prompt's tokens."""
     structured_outputs: StructuredOutputsParams | None = None
     """With one, `ignore_eos` has no effect."""
+    thinking_token_budget: int | None = None
+    """In a chat, a thought is brought to its end after this many tokens."""
 
     def __post_init__(self) -> None:
         # Collections are copied and NumPy's numbers unwrapped, so that what was checked stays so.

@@ -2,7 +2,7 @@
 
 from enum import Enum, auto
 
-from headway.llm.reply_text import start_of_overlap
+from headway.llm.overlap import start_of_overlap
 
 OPENER, CLOSER = "<think>", "</think>"
 
@@ -14,11 +14,13 @@ class Thinking(Enum):
     BEGUN = auto()
 
     @staticmethod
-    def after(prompt: str, *, can_think: bool) -> "Thinking":
+    def after(prompt: str, prefill: str, *, can_think: bool) -> "Thinking":
         """Some templates open the thought themselves, or close an empty one to turn it off."""
         end = prompt.rstrip()
-        if not can_think or end.endswith(CLOSER):
+        if not can_think or end.endswith(CLOSER) or CLOSER in prefill:
             return Thinking.NEVER
+        if prefill:
+            return Thinking.BEGUN if prefill.startswith(OPENER) else Thinking.NEVER
         return Thinking.BEGUN if end.endswith(OPENER) else Thinking.MAYBE
 
 

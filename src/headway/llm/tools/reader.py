@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
-from headway.llm.reply_text import start_of_overlap
+from headway.llm.overlap import start_of_overlap
 from headway.llm.tools.formats import ToolFormat
 
 _SIGNIFICANT = re.compile(r'["\\{}]')

@@ -27,6 +27,8 @@ from headway.protocols.translation.reply import TranslatedReply
 from headway.protocols.translation.turns import Turns
 from headway.urgency import Urgency
 
+_SPELLINGS = {"stop": "stop_sequences", "thinking_token_budget": "thinking.budget_tokens"}
+
 
 class _PromptBody(TranslatedBody):
     unsupported: ClassVar[Unsupported] = {"container": (), "mcp_servers": ()}
@@ -49,6 +51,7 @@ class _PromptBody(TranslatedBody):
             variables["reasoning_effort"] = effort
         return self.chat_body(
             messages=turns.messages,
+            continue_final_message=self.messages[-1]["role"] == "assistant",
             tools=[tool.in_chat() for tool in self.tools],
             tool_choice=self.tool_choice.in_chat(),
             parallel_tool_calls=not self.tool_choice.disable_parallel_tool_use,
@@ -80,20 +83,15 @@ class MessagesBody(_PromptBody):
 
     def prepare(self, frontend: Frontend, urgency: Urgency) -> TranslatedReply:
         turns = read_messages(self.system, self.messages)
-        if self.messages[-1]["role"] == "assistant":
-            raise InvalidRequest(
-                "messages ends with the assistant's turn, and to prefill a reply is not supported; "
-                "end with the user's, and shape the reply with output_config.format",
-                "messages",
-            )
         shape = self.output_config.format or self.output_format
         field = "output_config.format" if self.output_config.format else "output_format"
-        with spelled({"stop": "stop_sequences", "response_format": field}), turns.located():
+        with spelled(_SPELLINGS | {"response_format": field}), turns.located():
             chat = self._chat(
                 turns,
                 max_tokens=self.max_tokens,
                 stop=self.stop_sequences,
                 response_format=shape and shape.in_chat(),
+                thinking_token_budget=self.thinking.budget_tokens,
             )
             generation = _within_context(chat, frontend, urgency)
         writer = partial(

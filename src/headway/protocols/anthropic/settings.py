@@ -7,7 +7,7 @@ from pydantic import Field
 from headway.exceptions import InvalidRequest
 from headway.protocols.body import Fields
 from headway.protocols.openai.tools import ToolName
-from headway.protocols.parsing import Json, expects
+from headway.protocols.parsing import Json, Whole, expects
 
 
 class CustomTool(Fields):
@@ -37,6 +37,7 @@ class CustomToolChoice(Fields):
 class ThinkingSettings(Fields):
     type: Literal["enabled", "adaptive", "between_tools", "disabled"] = "disabled"
     display: Literal["summarized", "omitted"] = "summarized"
+    budget_tokens: Whole | None = None
 
 
 class OutputFormat(Fields):

@@ -75,7 +75,12 @@ class GenerationBody(ShapedBody):
     ignore_eos: bool = False
 
     def sampling_params(
-        self, *, max_tokens: int | None, logprobs: int | None, prompt_logprobs: int | None = None
+        self,
+        *,
+        max_tokens: int | None,
+        logprobs: int | None,
+        prompt_logprobs: int | None = None,
+        thinking_token_budget: int | None = None,
     ) -> SamplingParams:
         """The arguments are what each format spells in its own way."""
         return SamplingParams(
@@ -96,6 +101,7 @@ class GenerationBody(ShapedBody):
             logprobs=logprobs,
             prompt_logprobs=prompt_logprobs,
             structured_outputs=self.shape(),
+            thinking_token_budget=thinking_token_budget,
         )
 
     def generation(self, envelope: Envelope, choices: Sequence[Choice]) -> Generation:

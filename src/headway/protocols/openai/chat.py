@@ -29,11 +29,13 @@ class ChatBody(GenerationBody):
     logprobs: bool = False
     top_logprobs: Whole = 0
     add_generation_prompt: bool = True
+    continue_final_message: bool = False
     chat_template_kwargs: Json | None = None
     tools: Tools = Field(default_factory=list)
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
+    thinking_token_budget: Whole | None = None
 
     @property
     def has_grammar(self) -> bool:
@@ -51,6 +53,7 @@ class ChatBody(GenerationBody):
             params = self.sampling_params(
                 max_tokens=getattr(self, limit),
                 logprobs=self.top_logprobs if self.logprobs else None,
+                thinking_token_budget=self.thinking_token_budget,
             )
             prompt = self._prompt(frontend)
             requests = frontend.requests(prompt, params, urgency)
@@ -67,6 +70,7 @@ class ChatBody(GenerationBody):
         return frontend.chat_prompt(
             self.messages,
             add_generation_prompt=self.add_generation_prompt,
+            continue_final_message=self.continue_final_message,
             template_kwargs=variables | (self.chat_template_kwargs or {}),
             use=tool_use(self.tools, self.tool_choice, is_parallel=self.parallel_tool_calls),
         )

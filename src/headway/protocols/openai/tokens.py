@@ -25,6 +25,7 @@ class TokenizeBody(Body):
     messages: Messages | None = None
     add_special_tokens: bool | None = None
     add_generation_prompt: bool = True
+    continue_final_message: bool = False
     chat_template_kwargs: Json | None = None
     tools: Tools | None = None
     return_token_strs: bool = False
@@ -60,6 +61,7 @@ class TokenizeBody(Body):
         return frontend.chat_prompt(
             self.messages,
             add_generation_prompt=self.add_generation_prompt,
+            continue_final_message=self.continue_final_message,
             template_kwargs=self.chat_template_kwargs,
             use=tool_use(self.tools or ()),
         ).tokens

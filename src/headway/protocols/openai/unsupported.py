@@ -35,7 +35,6 @@ _IN_BOTH: Unsupported = {
 
 IN_TEMPLATES: Unsupported = {
     "chat_template": (),
-    "continue_final_message": (False,),
     "documents": (),
     "mm_processor_kwargs": ({},),
 }

@@ -1,0 +1,66 @@
+from dataclasses import replace
+
+import pytest
+
+from headway.checkpoints import Outline
+from headway.llm import LLM, SamplingParams, StructuredOutputsParams
+from headway.llm.frontend import Frontend
+from headway.llm.thinking import CLOSER, Thinking
+from headway.llm.thought_budget import ThoughtBudget
+from tests.llm import templates
+
+HELLO = [{"role": "user", "content": "Hello"}]
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return templates.write_with_template(tmp_path_factory.mktemp("model"), templates.THINKING)
+
+
+@pytest.mark.parametrize(
+    ("prefill", "expected"),
+    [("Well,", "NEVER"), ("<think>\nFirst,", "BEGUN"), ("<think>Hm</think>So", "NEVER")],
+)
+def test_a_prefill_decides_whether_the_reply_goes_on_in_thought(model, prefill, expected):
+    messages = [*HELLO, {"role": "assistant", "content": prefill}]
+    prompt = Frontend(Outline.open(model), 128).chat_prompt(messages, continue_final_message=True)
+    assert prompt.thinking is Thinking[expected]
+
+
+def test_a_chat_in_process_can_turn_thinking_off(model):
+    params = SamplingParams(structured_outputs=StructuredOutputsParams(choice=["no"]))
+    (reply,) = LLM(model).chat(HELLO, params, chat_template_kwargs={"enable_thinking": False})
+    assert reply.outputs[0].text == "no"
+
+
+@pytest.mark.parametrize("budget", [0, 7])
+def test_a_thought_is_closed_at_its_budget_and_is_the_same_until_then(model, budget):
+    llm, free = LLM(model), SamplingParams(n=4, seed=0, max_tokens=24, ignore_eos=True)
+    closing = Outline.open(model).tokenizer.encode(f"\n{CLOSER}", add_special_tokens=False)
+    long, short = llm.chat([HELLO] * 2, [free, replace(free, thinking_token_budget=budget)])
+    for one, other in zip(long.outputs, short.outputs, strict=True):
+        expected = [*one.token_ids[:budget], *closing]
+        assert list(other.token_ids[: len(expected)]) == expected
+        assert other.text.count(CLOSER) == 1
+
+
+def test_a_shape_follows_a_thought_that_was_cut_inside_a_character(model):
+    """Of so many random thoughts, some are."""
+    shape = StructuredOutputsParams(choice=["no"])
+    params = SamplingParams(
+        n=32, seed=0, max_tokens=40, thinking_token_budget=5, structured_outputs=shape
+    )
+    for output in LLM(model).chat(HELLO, params)[0].outputs:
+        assert output.text.partition(CLOSER)[2].strip() == "no"
+
+
+@pytest.mark.parametrize(
+    ("reply", "is_closed"), [("<think>Hm", True), ("<think>Hm</think>So", False), ("So", False)]
+)
+def test_a_budget_leaves_an_answer_alone(model, reply, is_closed):
+    tokenizer = Outline.open(model).tokenizer
+    tokens = tokenizer.encode(reply, add_special_tokens=False)
+    budget = ThoughtBudget(len(tokens), Thinking.MAYBE, tokenizer)
+    for token in tokens:
+        budget.add(token)
+    assert (budget.narrow(None) is not None) == is_closed
