@@ -1,4 +1,4 @@
-"""Configs, weights and tokenizers, from a name on the Hugging Face hub or from a folder."""
+"""Configs, weights and tokenizers, from a name on the Hugging Face hub, a folder or a file."""
 
 from headway.checkpoints.architecture import Weights
 from headway.checkpoints.checkpoint import Checkpoint, Outline

@@ -1,7 +1,9 @@
 """A model's files, found, checked and ready to load."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 from headway.checkpoints.architecture import ModelConfig, Weights
 from headway.checkpoints.chat_template import ChatTemplate, read_chat_template
@@ -11,7 +13,7 @@ from headway.checkpoints.int8 import Int8Weights
 from headway.checkpoints.opening import opened
 from headway.checkpoints.source import Source
 from headway.checkpoints.spec import Spec
-from headway.checkpoints.tokenizer import Tokenizer
+from headway.checkpoints.tokenizer import Tokenizer, load_tokenizer
 from headway.checkpoints.tokenizer_config import read_tokenizer_config
 from headway.checkpoints.weights import SafetensorsWeights
 
@@ -21,7 +23,7 @@ class Outline:
     """All of a model but its weights."""
 
     name: str
-    """The hub name or the folder, as it was given."""
+    """The hub name or the path, as it was given."""
     config: ModelConfig
     tokenizer: Tokenizer
     chat_template: ChatTemplate | None
@@ -30,7 +32,7 @@ class Outline:
     @staticmethod
     def open(model: str | os.PathLike[str]) -> "Outline":
         with opened(model) as source:
-            return _read_outline(source, *read_config(source))
+            return _read(source)[0]
 
 
 @dataclass(frozen=True)
@@ -39,19 +41,17 @@ class Checkpoint(Outline):
 
     @staticmethod
     def open(model: str | os.PathLike[str], layers: range | None = None) -> "Checkpoint":
-        """Opens a folder, or a model on the hub, which is downloaded unless it is cached.
+        """Opens a folder, a GGUF file, or a model on the hub, which is downloaded unless cached.
 
         With `layers`, the config and the weights have only those. Tensors are checked here and read
         later. Raises `CheckpointError`.
         """
         with opened(model) as source:
-            spec, config = read_config(source)
+            outline, open_weights = _read(source)
+            config = outline.config
             layers = layers or range(len(config.layers))
-            outline = _read_outline(source, spec, config)
             # Last, so that a model that will be refused costs no long download.
-            weights = SafetensorsWeights(
-                source, config, spec.family, layers, tied=spec.tie_word_embeddings
-            )
+            weights = open_weights(layers)
         own = replace(config, layers=config.layers[layers.start : layers.stop])
         return Checkpoint(**vars(replace(outline, config=own)), weights=weights)
 
@@ -62,8 +62,24 @@ class Checkpoint(Outline):
         )
 
 
+def _read(source: Source) -> tuple[Outline, Callable[[range], Weights]]:
+    """The outline, and what opens the weights of some of its layers."""
+    if source.gguf:
+        from headway.checkpoints.gguf.model import GgufModel  # its library is slow to import
+
+        file = GgufModel(source, source.gguf)
+        parts = file.config, file.tokenizer, file.chat_template, file.generation
+        return Outline(source.name, *parts), file.weights
+    spec, config = read_config(source)
+    weights = partial(
+        SafetensorsWeights, source, config, spec.family, tied=spec.tie_word_embeddings
+    )
+    return _read_outline(source, spec, config), weights
+
+
 def _read_outline(source: Source, spec: Spec, config: ModelConfig) -> Outline:
-    tokenizer = Tokenizer(source.require("tokenizer.json"), config.vocab_size)
+    inner = load_tokenizer(source.require("tokenizer.json"), config.vocab_size)
+    tokenizer = Tokenizer(inner, config.vocab_size)
     tokenizer_config = read_tokenizer_config(source)
     chat_template = read_chat_template(source, tokenizer_config)
     generation = read_generation_defaults(source, spec, tokenizer, tokenizer_config)

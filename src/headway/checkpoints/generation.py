@@ -1,6 +1,7 @@
 """How a checkpoint's authors meant it to be sampled, and which tokens end its turn."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 from pydantic import Field
 
@@ -38,21 +39,24 @@ class _GenerationConfig(Document):
     )
 
 
+def parse_generation_defaults(fields: Mapping[str, object], where: str) -> GenerationDefaults:
+    stated = parse(_GenerationConfig, fields, where)
+    return GenerationDefaults(
+        _ids(stated.eos_token_id), **stated.model_dump(exclude={"eos_token_id"}, exclude_none=True)
+    )
+
+
 def read_generation_defaults(
     source: Source, spec: Spec, tokenizer: Tokenizer, tokenizer_config: TokenizerConfig
 ) -> GenerationDefaults:
     filename = "generation_config.json"
-    stated = parse(_GenerationConfig, read_object(source.find(filename)), filename)
+    stated = parse_generation_defaults(read_object(source.find(filename)), filename)
 
     # The three files often disagree, and a model may end its turn with a token from any of them.
     eos_token = tokenizer_config.special_tokens.get("eos_token")
-    eos_token_ids: set[int] = set()
-    for ids in (
-        stated.eos_token_id,
-        spec.eos_token_id,
-        tokenizer.token_id(eos_token) if eos_token else None,
-    ):
-        eos_token_ids.update([ids] if isinstance(ids, int) else ids or ())
-    return GenerationDefaults(
-        frozenset(eos_token_ids), **stated.model_dump(exclude={"eos_token_id"}, exclude_none=True)
-    )
+    named = _ids(tokenizer.token_id(eos_token) if eos_token else None)
+    return replace(stated, eos_token_ids=stated.eos_token_ids | _ids(spec.eos_token_id) | named)
+
+
+def _ids(ids: list[int] | int | None) -> frozenset[int]:
+    return frozenset([ids] if isinstance(ids, int) else ids or ())

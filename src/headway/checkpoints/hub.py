@@ -13,59 +13,96 @@ from huggingface_hub import (
 )
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
+from headway.checkpoints.gguf import names
 from headway.checkpoints.source import Source
 from headway.exceptions import CheckpointError
 
 
 class HubRepo(Source):
-    """Asks the network only about files of which the cache knows nothing."""
+    """`owner/model`, or with `:TAG` one of its GGUF files.
+
+    Asks the network only about files of which the cache knows nothing.
+    """
 
     def __init__(self, name: str) -> None:
         super().__init__(name)
+        self._repo, _, tag = name.partition(":")
         self._commit: str | None = None
         """Set by the first file found, so that all of them come from one revision."""
         self._unreachable = False
         """Whether the hub has failed to answer. From then on, the cache is all there is."""
-        with _explained("config.json"):
+        with _explained(tag or "config.json"):
             self._listing = self._cached_listing()
+            if tag and not self._listing:
+                self._fetch_listing()
+        if tag:
+            self.gguf = self._choose_gguf(tag)
 
     def find(self, filename: str) -> Path | None:
-        cached = try_to_load_from_cache(self.name, filename, revision=self._commit)
+        cached = try_to_load_from_cache(self._repo, filename, revision=self._commit)
         if cached is None:
             with _explained(filename):
                 cached = self._download(filename)
+        if not (self.gguf or self._unreachable):
+            self._require_other_format()
         if not isinstance(cached, str):  # the cache may also record that there is no such file
             return None
         path = Path(cached)
-        self._commit = self._commit or path.parent.name
+        self._commit = self._commit or path.parents[filename.count("/")].name
         return path
 
     def missing(self, what: str) -> CheckpointError:
         if self._unreachable:
             return _unreachable(what)
+        if self.gguf:
+            return CheckpointError(f"the hub has no {what}; choose another of the model's files")
         return CheckpointError(
             f"the hub has no {what} under that name; check the spelling, and choose a model "
             "in transformers' format"
         )
 
+    def _choose_gguf(self, tag: str) -> str:
+        files = names.models(self._listing)
+        if self._unreachable and not names.matching(files, tag):
+            raise _unreachable(tag)
+        if not files:
+            raise CheckpointError(
+                f"the repository has no GGUF file; leave out :{tag}, or name one that has"
+            )
+        return names.choose(files, tag)
+
+    def _require_other_format(self) -> None:
+        # Such repositories often have a config.json too, so its absence would not show it.
+        files = names.models(self._listing)
+        if files and not any(name.endswith(".safetensors") for name in self._listing):
+            raise CheckpointError(
+                f"the repository holds only GGUF files; give {self._repo}:TAG with one of "
+                + names.choices(files)
+            )
+
     def _download(self, filename: str) -> str | None:
         if not (self._listing or self._unreachable):
-            # A snapshot, however small, leaves a list of the repository's files in the cache, so
-            # that no later start has to ask about optional ones. Offline it leaves none.
-            with disable_progress_bars():
-                folder = snapshot_download(
-                    self.name, revision=self._commit, allow_patterns="config.json"
-                )
-            self._commit = Path(folder).name
-            self._listing = self._cached_listing()
-            self._unreachable = not self._listing
-        if filename not in self._listing:
+            self._fetch_listing()
+        if self._unreachable or filename not in self._listing:
             return None
-        return hf_hub_download(self.name, filename, revision=self._commit)
+        return hf_hub_download(self._repo, filename, revision=self._commit)
+
+    def _fetch_listing(self) -> None:
+        # A snapshot, however small, leaves a list of the repository's files in the cache, so that
+        # no later start has to ask about optional ones. Offline it leaves none.
+        with disable_progress_bars():
+            folder = Path(
+                snapshot_download(self._repo, revision=self._commit, allow_patterns="config.json")
+            )
+        self._commit = folder.name
+        self._listing = self._cached_listing()
+        if not self._listing:
+            self._unreachable = True
+            self._listing = frozenset(f.relative_to(folder).as_posix() for f in folder.rglob("*"))
 
     def _cached_listing(self) -> frozenset[str]:
         try:
-            files = get_cached_repo_tree(self.name, revision=self._commit)
+            files = get_cached_repo_tree(self._repo, revision=self._commit)
         except errors.CachedRepoTreeNotFoundError:
             return frozenset()
         return frozenset(file.path for file in files)

@@ -9,13 +9,13 @@ from pathlib import Path
 from headway.checkpoints.source import Folder, Source
 from headway.exceptions import CheckpointError
 
-_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*(:.+)?)?", re.ASCII)
 
 
 @contextmanager
 def opened(model: str | os.PathLike[str]) -> Iterator[Source]:
-    """A folder, or a model on the hub. What fails in the block becomes a `CheckpointError` of one
-    line, which names the model."""
+    """A folder, a GGUF file, or a model on the hub. What fails in the block becomes a
+    `CheckpointError` of one line, which names the model."""
     try:
         yield _locate(model)
     except CheckpointError as error:
@@ -32,8 +32,15 @@ def _locate(model: str | os.PathLike[str]) -> Source:
     if name and path.is_dir():
         return Folder(name, path)
     if path.is_file():
+        if not _is_gguf(path):
+            raise CheckpointError(
+                "it is a file, and not GGUF; give the folder that holds config.json and the "
+                "safetensors weights"
+            )
+        return Folder(name, path.parent, gguf=path.name)
+    if path.suffix.lower() == ".gguf" and ":" not in name:
         raise CheckpointError(
-            "it is a file; give the folder that holds config.json and the safetensors weights"
+            "there is no such file; give its path, or owner/model:FILE on the hub"
         )
     if not (isinstance(model, str) and _HUB_NAME.fullmatch(name)):
         raise CheckpointError("there is no such folder; give a folder or a hub name (owner/model)")
@@ -41,3 +48,8 @@ def _locate(model: str | os.PathLike[str]) -> Source:
     from headway.checkpoints.hub import HubRepo  # slow to import, and a folder does without it
 
     return HubRepo(name)
+
+
+def _is_gguf(path: Path) -> bool:
+    with path.open("rb") as file:  # caches name a file by its hash
+        return path.suffix.lower() == ".gguf" or file.read(4) == b"GGUF"

@@ -7,8 +7,10 @@ from headway.exceptions import CheckpointError
 
 
 class Source(ABC):
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, gguf: str | None = None) -> None:
         self.name = name
+        self.gguf = gguf
+        """The file that holds the whole model, or one of its parts, if that is its format."""
 
     @abstractmethod
     def find(self, filename: str) -> Path | None:
@@ -26,8 +28,8 @@ class Source(ABC):
 
 
 class Folder(Source):
-    def __init__(self, name: str, path: Path) -> None:
-        super().__init__(name)
+    def __init__(self, name: str, path: Path, gguf: str | None = None) -> None:
+        super().__init__(name, gguf)
         # Weights are read later, perhaps from another working directory.
         self._path = path.absolute()
 
@@ -37,6 +39,12 @@ class Folder(Source):
         return path if path.exists() or path.is_symlink() else None
 
     def missing(self, what: str) -> CheckpointError:
+        if self.gguf:
+            return CheckpointError(f"the folder has no {what}; copy every part of the model")
+        if files := sorted(path.name for path in self._path.glob("*.gguf")):
+            return CheckpointError(
+                f"the folder has no {what}; give the path of a GGUF file in it: {', '.join(files)}"
+            )
         return CheckpointError(
             f"the folder has no {what}; copy the whole model, as transformers saves it"
         )

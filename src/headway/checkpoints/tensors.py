@@ -82,25 +82,27 @@ def mismatch(cause: str) -> CheckpointError:
 
 
 def read_stacked(tensors: Sequence[StoredTensor]) -> NDArray[Any]:
-    """Reads tensors of one type into one new array, each below the last.
-
-    The bytes go straight from the file to their place. Pages of a mapped file would count toward
-    the process's memory beside the copy that a backend packs.
-    """
+    """Reads tensors of one type into one new array, each below the last."""
     rows = sum(tensor.shape[0] for tensor in tensors)
     stacked = np.empty((rows, *tensors[0].shape[1:]), DTYPES[tensors[0].dtype])
     unfilled = stacked.reshape(-1).view(np.uint8).data
     for tensor in tensors:
         nbytes = tensor.size * stacked.itemsize
-        try:
-            with tensor.path.open("rb") as file:
-                file.seek(tensor.offset)
-                if file.readinto(unfilled[:nbytes]) != nbytes:
-                    raise damaged(tensor.path, "it shrank while it was being loaded")
-        except OSError as error:
-            raise damaged(tensor.path, error.strerror) from error
+        read_into(unfilled[:nbytes], tensor.path, tensor.offset)
         unfilled = unfilled[nbytes:]
     return stacked
+
+
+def read_into(place: memoryview, path: Path, offset: int) -> None:
+    """The bytes go straight from the file to their place. Pages of a mapped file would count toward
+    the process's memory beside the copy that a backend packs."""
+    try:
+        with path.open("rb") as file:
+            file.seek(offset)
+            if file.readinto(place) != len(place):
+                raise damaged(path, "it shrank while it was being loaded")
+    except OSError as error:
+        raise damaged(path, error.strerror) from error
 
 
 def read_header(path: Path) -> dict[str, StoredTensor]:

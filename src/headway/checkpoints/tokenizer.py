@@ -15,10 +15,10 @@ _MARKUP = {"<think>", "</think>", "<tool_call>", "</tool_call>"}
 
 
 class Tokenizer:
-    """A tokenizer.json, as far as a model with `vocab_size` rows can use it. Thread-safe."""
+    """A vocabulary, as far as a model with `vocab_size` rows can use it. Thread-safe."""
 
-    def __init__(self, path: Path, vocab_size: int) -> None:
-        self._inner = load_tokenizer(path, vocab_size)
+    def __init__(self, inner: tokenizers.Tokenizer, vocab_size: int) -> None:
+        self._inner = inner
         added = self._inner.get_added_tokens_decoder()
         self._added = frozenset(added)
         self._spelling = read_spelling(self._inner.decoder)
@@ -32,8 +32,6 @@ class Tokenizer:
         """One more than the highest id that both the tokenizer and the model have."""
         while self.num_tokens and self._inner.id_to_token(self.num_tokens - 1) is None:
             self.num_tokens -= 1
-        if not self.num_tokens:
-            raise damaged(path, "it has no tokens")
         self.unused_tokens: tuple[int, ...] = tuple(
             i for i in range(self.num_tokens) if self._inner.id_to_token(i) is None
         )
@@ -85,7 +83,9 @@ def load_tokenizer(path: Path, vocab_size: int) -> tokenizers.Tokenizer:
         tokenizer = tokenizers.Tokenizer.from_str(data.decode(json.detect_encoding(data)))
     except Exception as error:  # the library raises nothing narrower
         raise damaged(path, error) from error
-    if (size := tokenizer.get_vocab_size(with_added_tokens=False)) > vocab_size:
+    if not (size := tokenizer.get_vocab_size(with_added_tokens=False)):
+        raise damaged(path, "it has no tokens")
+    if size > vocab_size:
         raise CheckpointError(
             f"tokenizer.json has {size} tokens and the model only {vocab_size}; check that "
             "they belong together"

@@ -21,6 +21,8 @@ def is_encoder(model: str | os.PathLike[str]) -> bool:
     encoder rather than served as a language model.
     """
     with opened(model) as source:
+        if source.gguf:
+            return False
         family = read_object(source.require("config.json")).get("model_type")
         return family in FAMILIES or source.find("modules.json") is not None
 

@@ -1,0 +1,112 @@
+"""A GGUF file's metadata, and where each of its tensors lies."""
+
+import struct
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gguf import GGUFReader, GGUFValueType, ReaderField
+
+from headway.checkpoints.documents import unsupported
+from headway.checkpoints.gguf.names import OTHER_QUANTISATION
+from headway.checkpoints.source import damaged
+from headway.exceptions import CheckpointError
+
+_LENGTH = struct.Struct("<Q")
+_ARRAY = struct.Struct("<IQ")
+_START = struct.Struct("<4sI")
+
+
+@dataclass(frozen=True, slots=True)
+class Tensor:
+    path: Path
+    offset: int
+    nbytes: int
+    type: str
+    shape: tuple[int, ...]
+    """In NumPy's order, which is the reverse of the file's."""
+
+
+@dataclass(frozen=True)
+class Header:
+    metadata: dict[str, Any]
+    tensors: dict[str, Tensor]
+
+
+def read_header(path: Path) -> Header:
+    """Nothing of the file stays mapped."""
+    _check_start(path)
+    try:
+        with np.errstate(over="raise"):
+            reader = _Reader(path)
+        metadata = {name: _value(field) for name, field in reader.fields.items()}
+    except (ArithmeticError, LookupError, RecursionError, ValueError, struct.error) as error:
+        if "valid GGMLQuantizationType" in str(error):
+            raise unsupported("a tensor of an unknown type", OTHER_QUANTISATION) from None
+        size = path.stat().st_size
+        raise damaged(path, f"truncated at {size:,} bytes, or inconsistent: {error}") from None
+
+    tensors = {
+        t.name: Tensor(
+            path, t.data_offset, t.n_bytes, t.tensor_type.name, tuple(t.shape[::-1].tolist())
+        )
+        for t in reader.tensors
+    }
+    for before, after in pairwise(sorted(tensors.values(), key=lambda tensor: tensor.offset)):
+        if before.offset + before.nbytes > after.offset:
+            raise damaged(path, "its tensors overlap")
+    return Header(metadata, tensors)
+
+
+def _check_start(path: Path) -> None:
+    with path.open("rb") as file:
+        start = file.read(_START.size)
+    magic, version = _START.unpack(start.ljust(_START.size, b"\0"))
+    if start.startswith(b"version "):
+        raise CheckpointError(f"{path} is only a Git LFS pointer; run `git lfs pull`")
+    if magic != b"GGUF" or len(start) < _START.size:
+        raise damaged(path, "it does not start as a GGUF file does")
+    if version not in (2, 3):
+        what = f"GGUF version {version}" if version & 0xFFFF else "a big-endian file"
+        raise unsupported(what, "choose a little-endian file of version 2 or 3")
+
+
+def _value(field: ReaderField) -> Any:
+    if field.types == [GGUFValueType.ARRAY]:
+        return field.parts[-1]
+    if field.types == [GGUFValueType.FLOAT32]:
+        return float(str(field.parts[-1][0]))  # 0.7 as it was typed, not 0.699999988
+    if field.types == [GGUFValueType.STRING]:
+        return field.parts[-1].tobytes().decode()
+    return field.contents()
+
+
+class _Reader(GGUFReader):
+    """Reads each array into one list.
+
+    The library makes NumPy views for every item, which for a large vocabulary takes ten seconds
+    and hundreds of megabytes.
+    """
+
+    def _get_field_parts(
+        self, orig_offs: int, raw_type: int
+    ) -> tuple[int, list[Any], list[int], list[GGUFValueType]]:
+        if raw_type != GGUFValueType.ARRAY:
+            return super()._get_field_parts(orig_offs, raw_type)
+        data = self.data.data
+        kind, count = _ARRAY.unpack_from(data, orig_offs)
+        end = orig_offs + _ARRAY.size
+        items: list[Any] = []
+        if kind == GGUFValueType.STRING:
+            for _ in range(count):
+                start = end + _LENGTH.size
+                end = start + _LENGTH.unpack_from(data, end)[0]
+                if end > len(data):
+                    raise ValueError("a string runs past the end")
+                items.append(str(data[start:end], "utf-8"))
+        else:
+            array = np.frombuffer(data, self.gguf_scalar_to_np[GGUFValueType(kind)], count, end)
+            items, end = array.tolist(), end + array.nbytes
+        return end - orig_offs, [items], [0], [GGUFValueType.ARRAY]

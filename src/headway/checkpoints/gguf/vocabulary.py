@@ -1,0 +1,200 @@
+"""A tokenizer, built from the tokens, and the merges or scores, in a file's metadata."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal
+
+from gguf import TokenType
+from pydantic import Field, NonNegativeInt
+from tokenizers import (
+    AddedToken,
+    Tokenizer,
+    decoders,
+    models,
+    normalizers,
+    pre_tokenizers,
+    processors,
+)
+
+from headway.checkpoints.documents import Document, parse, refuse_options, unsupported
+from headway.checkpoints.gguf.pretokenizers import SPLITTINGS
+from headway.checkpoints.gguf.settings import METADATA, inconsistent, section
+
+_MARK = "\N{LOWER ONE EIGHTH BLOCK}"
+_ADDED = {TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED}
+_ENDS_OF_TURNS = {
+    "<end_of_turn>",
+    "<eos>",
+    "<|end_of_text|>",
+    "<|endoftext|>",
+    "<|end|>",
+    "<|eom_id|>",
+    "<|eot_id|>",
+    "<|im_end|>",
+}
+"""The converter keeps one of a model's end tokens, and leaves the rest to be known by name."""
+
+_NEUTRAL_VALUES = {
+    "remove_extra_whitespaces": False,
+    "precompiled_charsmap": [],
+    "normalizer.lowercase": False,
+    "normalizer.strip_accents": False,
+    "suppress_tokens": [],
+}
+_WAY_OUT = "choose the model's safetensors checkpoint"
+
+
+class Vocabulary(Document):
+    """The keys that start with `tokenizer.ggml`."""
+
+    model: str
+    pre: str | None = None
+    tokens: list[str] = Field(min_length=1)
+    token_type: list[int]
+    scores: list[float] = Field(default_factory=list)
+    merges: list[str] = Field(default_factory=list)
+    add_bos_token: bool | None = None
+    add_eos_token: bool = False
+    add_space_prefix: bool | None = None
+    nfc: bool | None = Field(None, alias="normalizer.nfc")
+    prepend_scheme: Literal["always", "first", "never"] = Field(
+        "always", alias="metaspace.prepend_scheme"
+    )
+    bos_token_id: NonNegativeInt | None = None
+    eos_token_id: NonNegativeInt | None = None
+    eot_token_id: NonNegativeInt | None = None
+    eom_token_id: NonNegativeInt | None = None
+    unknown_token_id: NonNegativeInt | None = None
+    padding_token_id: NonNegativeInt | None = None
+
+    def special_tokens(self) -> dict[str, str]:
+        """By the names that templates use."""
+        ids = {
+            "bos_token": self.bos_token_id,
+            "eos_token": self.eos_token_id,
+            "unk_token": self.unknown_token_id,
+            "pad_token": self.padding_token_id,
+        }
+        size = len(self.tokens)
+        return {name: self.tokens[i] for name, i in ids.items() if i is not None and i < size}
+
+    def end_ids(self) -> frozenset[int]:
+        named = (i for i in self._added() if self.tokens[i] in _ENDS_OF_TURNS)
+        stated = (self.eos_token_id, self.eot_token_id, self.eom_token_id)
+        return frozenset([*named, *(i for i in stated if i is not None)])
+
+    def tokenizer(self) -> Tokenizer:
+        # The rows that pad the embedding have made-up tokens, which must never be sampled.
+        used = [i for i, kind in enumerate(self.token_type) if kind != TokenType.UNUSED]
+        ids = {self.tokens[i]: i for i in used}
+        if len(ids) < len(used):
+            twice = next(self.tokens[i] for i in used if ids[self.tokens[i]] != i)
+            raise inconsistent(f"the vocabulary has {twice!r:.60} twice")
+        ids.pop("", None)
+        if not ids:
+            raise inconsistent("the vocabulary has no token in use")
+
+        tokenizer = self._byte_level(ids) if self.model == "gpt2" else self._sentencepiece(ids)
+        ends = self.end_ids()
+        tokenizer.add_tokens(
+            [
+                AddedToken(
+                    self.tokens[i],
+                    special=self.token_type[i] != TokenType.USER_DEFINED or i in ends,
+                    normalized=False,
+                )
+                for i in self._added()
+            ]
+        )
+        return tokenizer
+
+    def _added(self) -> Iterator[int]:
+        return (i for i, kind in enumerate(self.token_type) if kind in _ADDED)
+
+    def _byte_level(self, ids: dict[str, int]) -> Tokenizer:
+        if self.pre in (None, "default"):
+            raise unsupported(
+                "a BPE vocabulary that does not name its pre-tokenizer (tokenizer.ggml.pre)",
+                "choose a file from a newer converter",
+            )
+        if not (splitting := SPLITTINGS.get(self.pre or "")):
+            raise unsupported(f"the pre-tokenizer {self.pre!r:.60}", _WAY_OUT)
+        if self.add_space_prefix:
+            raise unsupported("add_space_prefix in a BPE vocabulary", _WAY_OUT)
+        if not self.merges:
+            raise inconsistent("the BPE vocabulary has no merges")
+        merges = []
+        for merge in self.merges:
+            left, _, right = merge.partition(" ")
+            if not (left in ids and right in ids and left + right in ids):
+                raise inconsistent(f"the merge {merge!r:.60} is not of the vocabulary's tokens")
+            merges.append((self.tokens[ids[left]], self.tokens[ids[right]]))  # and not new strings
+
+        tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=splitting.whole_words))
+        if splitting.nfc if self.nfc is None else self.nfc:
+            tokenizer.normalizer = normalizers.NFC()
+        tokenizer.pre_tokenizer = splitting.pre_tokenizer()
+        tokenizer.post_processor = self._ends(adds_bos=splitting.adds_bos)
+        tokenizer.decoder = decoders.ByteLevel()
+        return tokenizer
+
+    def _sentencepiece(self, ids: dict[str, int]) -> Tokenizer:
+        if len(self.scores) != len(self.tokens):
+            raise inconsistent(f"there are {len(self.scores)} scores for {len(self.tokens)} tokens")
+        unknowns = (i for i in self._added() if self.token_type[i] == TokenType.UNKNOWN)
+        unknown = next((self.tokens[i] for i in unknowns), None)
+        model = models.BPE(ids, self._merges_by_score(), unk_token=unknown, byte_fallback=True)
+        tokenizer = Tokenizer(model)
+
+        scheme = "never" if self.add_space_prefix is False else self.prepend_scheme
+        steps: list[normalizers.Normalizer] = [normalizers.NFC()] if self.nfc else []
+        if scheme == "always":  # unlike Metaspace, also before a space
+            steps.append(normalizers.Prepend(_MARK))
+        elif scheme == "first":
+            tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+        tokenizer.normalizer = normalizers.Sequence([*steps, normalizers.Replace(" ", _MARK)])
+        tokenizer.post_processor = self._ends(adds_bos=True)
+        strip = [] if scheme == "never" else [decoders.Strip(" ", left=1)]
+        tokenizer.decoder = decoders.Sequence(
+            [decoders.Replace(_MARK, " "), decoders.ByteFallback(), decoders.Fuse(), *strip]
+        )
+        return tokenizer
+
+    def _merges_by_score(self) -> list[tuple[str, str]]:
+        """SentencePiece joins whichever two neighbours make the piece with the best score."""
+        normal = [i for i, kind in enumerate(self.token_type) if kind == TokenType.NORMAL]
+        normal.sort(key=self.scores.__getitem__, reverse=True)
+        pieces = {self.tokens[i]: self.tokens[i] for i in normal}  # so that merges share strings
+        return [
+            (left, right)
+            for piece in pieces
+            for cut in range(len(piece) - 1, 0, -1)
+            if (left := pieces.get(piece[:cut])) and (right := pieces.get(piece[cut:]))
+        ]
+
+    def _ends(self, *, adds_bos: bool) -> processors.PostProcessor:
+        if self.add_bos_token is not None:
+            adds_bos = self.add_bos_token
+        ends = {"bos": self.bos_token_id} if adds_bos else {}
+        ends |= {"eos": self.eos_token_id} if self.add_eos_token else {}
+        for name, token in ends.items():
+            if token is None:
+                raise inconsistent(f"a prompt is to have a {name} token, and none is named")
+        return processors.TemplateProcessing(
+            single=[part for part in ("bos", "$A", "eos") if part in ("$A", *ends)],
+            special_tokens=list(ends.items()),
+        )
+
+
+def read_vocabulary(metadata: Mapping[str, Any]) -> Vocabulary:
+    fields = section(metadata, "tokenizer.ggml.")
+    if (model := fields.get("model")) not in ("gpt2", "llama"):
+        raise unsupported(f"tokenizer.ggml.model={model!r:.60}", _WAY_OUT)
+    refuse_options(fields, _NEUTRAL_VALUES)
+    vocabulary = parse(Vocabulary, fields, METADATA)
+    size = len(vocabulary.tokens)
+    if len(vocabulary.token_type) != size:
+        raise inconsistent(f"there are {len(vocabulary.token_type)} types for {size} tokens")
+    for name in ("bos_token_id", "eos_token_id", "eot_token_id", "eom_token_id"):
+        if (token := getattr(vocabulary, name) or 0) >= size:
+            raise inconsistent(f"{name} is {token}, with {size} tokens")
+    return vocabulary
