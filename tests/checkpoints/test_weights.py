@@ -27,7 +27,8 @@ def read_all(checkpoint: Checkpoint) -> list[np.ndarray]:
     weights = checkpoint.weights
     arrays = [weights.embedding(), weights.head(), weights.final_norm()]
     for index in range(len(checkpoint.config.layers)):
-        arrays += vars(weights.layer(index)).values()
+        parts = dict(vars(weights.layer(index)))
+        arrays += [*parts.pop("qkv"), *parts.values()]
     return [array for array in arrays if array is not None]
 
 
