@@ -5,7 +5,7 @@ from hypothesis import settings
 
 from headway.checkpoints import Checkpoint
 from tests.tiny import write_checkpoint
-from tests.tiny_encoders import write_encoder
+from tests.tiny_encoders import write_causal_embedder, write_encoder
 
 # A test passes or fails alike on every run, however busy the machine is.
 settings.register_profile(
@@ -47,6 +47,11 @@ def tiny_embedder(tmp_path_factory: pytest.TempPathFactory) -> Path:
 @pytest.fixture(scope="session")
 def tiny_reranker(tmp_path_factory: pytest.TempPathFactory) -> Path:
     return write_encoder(tmp_path_factory.mktemp("reranker"), "reranker")
+
+
+@pytest.fixture(scope="session")
+def tiny_causal_embedder(tmp_path_factory: pytest.TempPathFactory) -> Path:
+    return write_causal_embedder(tmp_path_factory.mktemp("causal"))
 
 
 @pytest.fixture(scope="session")

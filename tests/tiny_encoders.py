@@ -1,15 +1,23 @@
 """Small random encoders of every family, which sentence-transformers also loads."""
 
+import json
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
 
-from tests.tiny import DTYPES, write_json
+from tests.tiny import (
+    DTYPES,
+    END_OF_TEXT,
+    SPECIAL_TOKENS,
+    update_json,
+    write_checkpoint,
+    write_json,
+)
 
 FAMILIES = {"bert": "Bert", "roberta": "Roberta", "xlm-roberta": "XLMRoberta"}
 DIMENSIONS = 64
@@ -76,6 +84,31 @@ def write_encoder(
     if kind == "embedder":
         write_json(folder / "sentence_bert_config.json", {"max_seq_length": MAX_LEN})
         write_modules(folder, ("Pooling", {"pooling_mode_mean_tokens": True}), ("Normalize", {}))
+    return folder
+
+
+def write_causal_embedder(folder: Path, family: str = "qwen3", **settings: Any) -> Path:
+    """Laid out as Qwen3-Embedding is: bare names, no head, an end token, and a query's prompt."""
+    write_checkpoint(folder, family, **{"max_position_embeddings": 4096, **settings})
+
+    def bare(named):
+        return {n.removeprefix("model."): x for n, x in named.items() if n.startswith("model.")}
+
+    for path in folder.glob("*.safetensors"):
+        save_file({n: x.copy() for n, x in bare(load_file(path)).items()}, path, {"format": "pt"})
+    for path in folder.glob("*.index.json"):
+        update_json(path, weight_map=bare(json.loads(path.read_bytes())["weight_map"]))
+
+    end = SPECIAL_TOKENS[END_OF_TEXT]
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    template = processors.TemplateProcessing(f"$A {end}", special_tokens=[(end, END_OF_TEXT)])
+    tokenizer.post_processor = processors.Sequence([processors.ByteLevel(), template])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    update_json(folder / "tokenizer_config.json", pad_token=end, model_max_length=131072)
+    prompts = {"query": "Instruct: find the tide\nQuery:", "document": ""}
+    write_json(folder / "config_sentence_transformers.json", {"prompts": prompts})
+    pooling = {"pooling_mode_mean_tokens": False, "pooling_mode_lasttoken": True}
+    write_modules(folder, ("Pooling", pooling), ("Normalize", {}))
     return folder
 
 

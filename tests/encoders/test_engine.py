@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from headway.backends.cpu import CpuEncoder, EncoderPass
+from headway.backends.causal import CausalPass
+from headway.backends.cpu.encoder import BertPass, CpuEncoder
 from headway.exceptions import DeadlineExceeded, EngineError, InvalidRequest
 from headway.turn import SoleTurn
 from headway.urgency import PriorityClass, Urgency
@@ -16,6 +17,7 @@ from tests.tiny_encoders import sentences, write_encoder
 
 BULK, URGENT = Urgency(10), Urgency(-10)
 MANY = sentences(*[40] * 120)  # three batches
+LONG = ["<s>" * 2100]  # for a causal embedder, two batches' worth
 
 
 class HeldTurn(SoleTurn):
@@ -57,9 +59,9 @@ def batches(monkeypatch):
     """The number of sequences in each batch that has begun."""
     sizes, begin = [], CpuEncoder.begin
 
-    def counted(self, tokens, segments, lengths):
+    def counted(self, tokens, segments, lengths, lane):
         sizes.append(len(lengths))
-        return begin(self, tokens, segments, lengths)
+        return begin(self, tokens, segments, lengths, lane)
 
     monkeypatch.setattr(CpuEncoder, "begin", counted)
     return sizes
@@ -105,7 +107,7 @@ def test_a_paused_batch_waits_for_urgent_work_and_then_resumes(
 
 
 def test_an_urgent_call_pauses_the_batch_that_is_running(tiny_embedder, open_encoder, monkeypatch):
-    runs, advance = [], EncoderPass.advance
+    runs, advance = [], BertPass.advance
 
     async def main():
         encoder, loop = open_encoder(tiny_embedder), asyncio.get_running_loop()
@@ -118,7 +120,7 @@ def test_an_urgent_call_pauses_the_batch_that_is_running(tiny_embedder, open_enc
             runs.append((len(work.lengths), advance(work, pause)))
             return runs[-1][1]
 
-        monkeypatch.setattr(EncoderPass, "advance", interrupted)
+        monkeypatch.setattr(BertPass, "advance", interrupted)
         await (await submit(encoder, MANY[:9], BULK))
         await urgent[0]
 
@@ -137,6 +139,59 @@ def test_starved_work_runs_unpaused_in_the_turn_of_its_betters(tiny_embedder, op
 
     assert not asyncio.run(main())
     assert turn.taken == [-10]
+
+
+def test_a_long_text_takes_many_turns_and_urgent_texts_go_between(
+    tiny_causal_embedder, open_encoder, encode, turn
+):
+    async def main():
+        encoder = open_encoder(tiny_causal_embedder, turn=turn)
+        bulk = await submit(encoder, LONG, BULK)
+        await turn.grant()
+        urgent = await submit(encoder, MANY[:3], URGENT)
+        await turn.grant()
+        await urgent
+        await turn.grant()
+        return await bulk
+
+    np.testing.assert_array_equal(asyncio.run(main()), encode(tiny_causal_embedder, LONG))
+    assert turn.taken == [10, -10, 10]
+
+
+def test_a_long_starved_text_gets_only_its_share(tiny_causal_embedder, open_encoder, turn):
+    async def main():
+        encoder = open_encoder(tiny_causal_embedder, turn=turn, starvation_seconds=0)
+        bulk = await submit(encoder, LONG, BULK)
+        urgent = await submit(encoder, MANY[:1], URGENT)
+        await turn.grant(2)
+        await asyncio.wait_for(urgent, 60)
+        return bulk.done()
+
+    assert not asyncio.run(main())
+
+
+def test_cancelling_a_long_text_stops_it_part_way(
+    tiny_causal_embedder, open_encoder, turn, monkeypatch
+):
+    ended, advance = [], CausalPass.advance
+
+    def noted(work, pause):
+        ended.append(advance(work, pause))
+        return ended[-1]
+
+    async def main():
+        encoder = open_encoder(tiny_causal_embedder, turn=turn)
+        dropped = await submit(encoder, LONG, BULK)
+        await turn.grant()
+        dropped.cancel()
+        await asyncio.wait([dropped])
+        later = await submit(encoder, MANY[:1], BULK)
+        await turn.grant()
+        await later
+
+    monkeypatch.setattr(CausalPass, "advance", noted)
+    asyncio.run(main())
+    assert ended == [False, True]
 
 
 def test_cancelling_a_call_drops_the_rest_of_it(tiny_embedder, open_encoder, turn, batches):
@@ -189,7 +244,7 @@ def test_a_crash_fails_its_calls_and_gives_the_turn_back(
 ):
     async def main():
         encoder = open_encoder(tiny_embedder, turn=turn)
-        monkeypatch.setattr(EncoderPass, "advance", lambda work, pause: 1 / 0)
+        monkeypatch.setattr(BertPass, "advance", lambda work, pause: 1 / 0)
         call = await submit(encoder, MANY, BULK)
         await turn.grant()
         with pytest.raises(EngineError, match="ZeroDivisionError"):

@@ -9,12 +9,12 @@ import time
 import numpy as np
 from numpy.typing import NDArray
 
-from headway.backends.cpu import CpuEncoder
 from headway.checkpoints import EncoderCheckpoint
 from headway.encoders.call import Call
 from headway.encoders.core import EncoderCore
 from headway.encoders.frontend import EncoderFrontend
 from headway.encoders.inputs import Inputs
+from headway.encoders.loading import create_backend
 from headway.exceptions import DeadlineExceeded, InvalidRequest
 from headway.scheduling.batcher import Batcher
 from headway.scheduling.limits import Policy
@@ -34,17 +34,20 @@ class AsyncEncoder:
         *,
         turn: Turn | None = None,
         max_model_len: int | None = None,
+        device: str = "cpu",
         int8: bool = False,
         starvation_seconds: float = Policy.starvation_seconds,
         starvation_share: float = Policy.starvation_share,
     ) -> None:
         """Loads the model, which blocks. Raises a `HeadwayError` whose one line names the cause.
 
-        `max_model_len` can lower the checkpoint's own limit.
+        `max_model_len` can lower the checkpoint's own limit. `device` is "cpu", "cuda" or "cuda:N".
         """
+        if int8 and device != "cpu":
+            raise InvalidRequest(f"quantize needs the CPU, and the device is {device}", "quantize")
         checkpoint = EncoderCheckpoint.open(model)
         self.frontend = frontend = EncoderFrontend(checkpoint, max_model_len)
-        backend = CpuEncoder(checkpoint, frontend.max_model_len, int8=int8)
+        backend = create_backend(checkpoint, frontend.max_model_len, device, int8=int8)
         self.description = (
             f"{backend.description}, {frontend.kind}, up to {frontend.max_model_len:,} tokens"
         )

@@ -7,7 +7,7 @@ from threading import Lock
 import numpy as np
 from numpy.typing import NDArray
 
-from headway.backends.cpu import CpuEncoder, EncoderPass
+from headway.backends.encoding import EncoderBackend, EncoderPass, is_due
 from headway.backends.interface import Pause
 from headway.encoders.call import Call
 from headway.exceptions import EngineError
@@ -22,6 +22,7 @@ class _Flight:
 
     work: EncoderPass
     seconds: float = 0.0
+    """Those that it has run for and the batcher has not been told of."""
 
 
 class EncoderCore:
@@ -31,7 +32,7 @@ class EncoderCore:
     call out of the batcher settles its reply, so that happens at most once.
     """
 
-    def __init__(self, backend: CpuEncoder, batcher: Batcher[Call], turn: Turn) -> None:
+    def __init__(self, backend: EncoderBackend, batcher: Batcher[Call], turn: Turn) -> None:
         self.stopped: str | None = None
         """Why, once it has."""
         self._backend = backend
@@ -90,7 +91,7 @@ class EncoderCore:
         return True
 
     def _run(self, batch: Batch[Call]) -> bool:
-        """Returns False if the batch paused."""
+        """Returns False if the batch paused, or is a long one with more to run."""
         started = time.perf_counter()
         if batch not in self._flights:
             self._flights[batch] = _Flight(self._begin(batch))
@@ -98,6 +99,10 @@ class EncoderCore:
         pause = None if batch.is_relief else Pause(self._turn.pause_word, batch.priority_class)
         ended = flight.work.advance(pause)
         flight.seconds += time.perf_counter() - started
+        if not ended and not is_due(pause):
+            with self._lock:
+                self._batcher.record(batch, flight.seconds, time.monotonic())
+            flight.seconds = 0.0
         return ended
 
     def _begin(self, batch: Batch[Call]) -> EncoderPass:
@@ -106,6 +111,7 @@ class EncoderCore:
             np.concatenate([part.tokens for part in parts]),
             np.concatenate([part.segments for part in parts]),
             np.concatenate([part.lengths for part in parts]),
+            batch.priority_class,
         )
 
     def _apply(self, batch: Batch[Call], outputs: NDArray[np.float32], seconds: float) -> None:

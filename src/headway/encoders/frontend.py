@@ -30,7 +30,7 @@ class EncoderFrontend:
 
     def __init__(self, checkpoint: EncoderCheckpoint, max_model_len: int | None = None) -> None:
         """`max_model_len` can lower the checkpoint's own limit, never raise it."""
-        self.kind: Kind = checkpoint.config.kind
+        self.kind: Kind = checkpoint.kind
         self.dimensions = checkpoint.head.dimensions
         self.normalizes = checkpoint.head.normalizes
         self._tokenizer = checkpoint.tokenizer
@@ -103,6 +103,10 @@ class EncoderFrontend:
                 sizes = _cut_longest_first(sizes, self._room)
             kept = (text.tokens[:size] for text, size in zip(texts, sizes, strict=True))
             own_tokens, own_segments = self._tokenizer.frame.around(*kept)
+            if not own_tokens:
+                raise InvalidRequest(
+                    f"input[{index}] has nothing that this model's tokenizer keeps", "input"
+                )
             tokens += own_tokens
             segments += own_segments
             lengths.append(len(own_tokens))

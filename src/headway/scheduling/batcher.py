@@ -85,15 +85,19 @@ class Batcher(Generic[J]):
         batch.is_relief = relief is not None
         return batch
 
-    def commit(self, batch: Batch[J], seconds: float, now: float) -> list[J]:
-        """Records a batch that ran for `seconds` in all. Removes and returns the jobs it ends."""
-        self.unfinished.pop(batch.priority_class, None)
-        jobs = self._present(batch)
-        priorities = dict.fromkeys(job.urgency.priority for job in jobs)
+    def record(self, batch: Batch[J], seconds: float, now: float) -> None:
+        """Counts `seconds` of a batch's work. A long one, which takes many turns, reports each."""
+        priorities = dict.fromkeys(job.urgency.priority for job in self._present(batch))
         if batch.is_relief:
             self._starvation.relieved(priorities, seconds)
         else:
             self._starvation.served(priorities, seconds, now)
+
+    def commit(self, batch: Batch[J], seconds: float, now: float) -> list[J]:
+        """Records a batch's last `seconds`. Removes and returns the jobs that it ends."""
+        self.unfinished.pop(batch.priority_class, None)
+        self.record(batch, seconds, now)
+        jobs = self._present(batch)
         ended = [job for job in jobs if batch.spans[job].stop == len(job.lengths)]
         for job in ended:
             self.remove(job)

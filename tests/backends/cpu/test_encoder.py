@@ -8,6 +8,7 @@ from headway.backends.cpu import CpuEncoder, _kernels
 from headway.backends.interface import Pause
 from headway.checkpoints import EncoderCheckpoint
 from headway.encoders.frontend import EncoderFrontend
+from headway.urgency import PriorityClass
 from tests.tiny_encoders import FAMILIES, sentences, write_encoder
 
 # Around the edges of a page and of a tile, and past the limit.
@@ -20,13 +21,20 @@ class Model:
         checkpoint = EncoderCheckpoint.open(folder)
         self.frontend = EncoderFrontend(checkpoint)
         self.backend = CpuEncoder(
-            checkpoint, self.frontend.max_model_len, int8=int8, variant=variant, threads=threads
+            checkpoint.body,
+            checkpoint.head,
+            self.frontend.max_model_len,
+            int8=int8,
+            variant=variant,
+            threads=threads,
         )
 
     def begin(self, texts):
         embeds = self.frontend.kind == "embedder"
         inputs = self.frontend.texts(texts) if embeds else self.frontend.pairs(QUERY, texts)
-        return self.backend.begin(inputs.tokens, inputs.segments, inputs.lengths)
+        return self.backend.begin(
+            inputs.tokens, inputs.segments, inputs.lengths, PriorityClass.BULK
+        )
 
     def run(self, texts):
         work = self.begin(texts)

@@ -1,5 +1,7 @@
-"""An encoder loaded for the C kernels, and one batch's pass through it."""
+"""BERT and its kin loaded for the C kernels, and one batch's pass through it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,12 +13,14 @@ from headway.backends.cpu.backend import describe
 from headway.backends.cpu.packing import Packed, Packer
 from headway.backends.cpu.pooling import read_out
 from headway.backends.cpu.readout import Floats
+from headway.backends.encoding import positions
 from headway.backends.interface import Indices, Pause
-from headway.checkpoints import EncoderCheckpoint
 from headway.checkpoints.encoder.architecture import Affine, Head
+from headway.checkpoints.encoder.checkpoint import Bert
 from headway.checkpoints.quantised import floats, to_int8
 from headway.exceptions import OutOfMemoryError
 from headway.machine import usable_cores
+from headway.urgency import PriorityClass
 
 PRODUCTS_PER_CORE = 500_000_000
 """The multiplications in one layer of a full batch: about 10 ms of a core with AVX2. Better work
@@ -26,15 +30,29 @@ MIN_BATCH_TOKENS = 64
 MAX_BATCH_TOKENS = 2048
 
 
-class CpuEncoder:
-    """One thread at a time may use it.
+def count_batch_tokens(values_per_layer: int, threads: int) -> int:
+    tokens = PRODUCTS_PER_CORE * threads // values_per_layer
+    return min(max(tokens, MIN_BATCH_TOKENS), MAX_BATCH_TOKENS)
 
-    `variant` and `threads` default to the best instruction set and every usable core.
-    """
+
+@contextmanager
+def explained_refusals() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, OSError) as error:
+        raise OutOfMemoryError(
+            f"the system refused memory or threads for the model ({error or 'no memory'}); "
+            "raise the process's limits, or choose a smaller model"
+        ) from None
+
+
+class CpuEncoder:
+    """`variant` and `threads` default to the best instruction set and every usable core."""
 
     def __init__(
         self,
-        checkpoint: EncoderCheckpoint,
+        body: Bert,
+        head: Head,
         max_model_len: int,
         *,
         int8: bool = False,
@@ -43,45 +61,30 @@ class CpuEncoder:
     ) -> None:
         variant = variant or _kernels.variants()[0]
         threads = threads or usable_cores()
-        self._config = config = checkpoint.config
-        self._head = checkpoint.head
-        tokens = PRODUCTS_PER_CORE * threads // config.values_per_layer
-        self.batch_tokens = min(max(tokens, MIN_BATCH_TOKENS), MAX_BATCH_TOKENS)
-        """The most in a batch, unless it is one longer sequence."""
-        self.description = describe(variant, threads)
-        try:
-            self._embeddings = checkpoint.weights.embeddings()
+        self._config = config = body.config
+        self._head = head
+        self.batch_tokens = count_batch_tokens(config.values_per_layer, threads)
+        self.description = describe(variant, threads) + ", int8" * int8
+        with explained_refusals():
+            self._embeddings = body.weights.embeddings()
             # Whatever type the checkpoint has: 16 bits barely move a vector.
             dtype = "int8" if int8 else _kernels.quickest_dtype(variant)
             rows = max(self.batch_tokens, max_model_len)
-            self._encoder = _load(checkpoint, dtype, variant, threads, rows)
-        except (MemoryError, OSError) as error:
-            raise OutOfMemoryError(
-                f"the system refused memory or threads for the model ({error or 'no memory'}); "
-                "raise the process's limits, or choose a smaller model"
-            ) from None
+            self._encoder = _load(body, dtype, variant, threads, rows)
 
-    def begin(self, tokens: Indices, segments: Indices, lengths: Indices) -> "EncoderPass":
-        """Takes whole sequences, one after another with no padding."""
+    def begin(
+        self, tokens: Indices, segments: Indices, lengths: Indices, lane: PriorityClass
+    ) -> "BertPass":
         tables = self._embeddings
         hidden = tables.tokens[tokens].astype(np.float32, copy=False)
         hidden += tables.segments[segments]
-        hidden += tables.positions[self._positions(tokens, lengths)]
+        hidden += tables.positions[positions(tokens, lengths, self._config.padding_token)]
         layers = range(self._config.num_layers)
-        return EncoderPass(self._encoder, self._head, hidden, lengths, layers)
-
-    def _positions(self, tokens: Indices, lengths: Indices) -> NDArray[np.intp]:
-        padding = self._config.padding_token
-        counted = np.ones(len(tokens), bool) if padding is None else tokens != padding
-        before = counted.cumsum() - counted
-        positions: NDArray[np.intp] = before - before[lengths.cumsum() - lengths].repeat(lengths)
-        return positions if padding is None else padding + (positions + 1) * counted
+        return BertPass(self._encoder, self._head, hidden, lengths, layers)
 
 
 @dataclass
-class EncoderPass:
-    """One batch on its way through the layers. It owns its activations."""
-
+class BertPass:
     encoder: _kernels.Encoder
     head: Head
     hidden: Floats  # (rows, width) the residual stream
@@ -89,7 +92,6 @@ class EncoderPass:
     layers: range  # those still to run
 
     def advance(self, pause: Pause | None) -> bool:
-        """Runs the remaining layers, and returns whether all have run."""
         reached = self.encoder.run(
             self.hidden,
             self.lengths,
@@ -103,7 +105,6 @@ class EncoderPass:
         return not self.layers
 
     def results(self) -> Floats:
-        """A row for each sequence, once the last layer has run."""
         counts = [1] * len(self.lengths) if self._first_only else self.lengths.tolist()
         return read_out(self.head, self.hidden, counts)
 
@@ -112,10 +113,8 @@ class EncoderPass:
         return self.head.poolings == ("cls",)
 
 
-def _load(
-    checkpoint: EncoderCheckpoint, dtype: str, variant: str, threads: int, rows: int
-) -> _kernels.Encoder:
-    config, weights = checkpoint.config, checkpoint.weights
+def _load(body: Bert, dtype: str, variant: str, threads: int, rows: int) -> _kernels.Encoder:
+    config, weights = body.config, body.weights
     packer = Packer()
     layers = tuple(
         tuple(array for part in weights.layer(index) for array in _pack(packer, part, dtype))

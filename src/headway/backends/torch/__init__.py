@@ -1,4 +1,4 @@
-"""Language models on an NVIDIA GPU: torch holds the memory, and Triton kernels do the work."""
+"""Models on an NVIDIA GPU: torch holds the memory, and Triton kernels do the work."""
 
 from headway.backends.torch.backend import TorchBackend
 

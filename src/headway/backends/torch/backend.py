@@ -66,7 +66,7 @@ class TorchBackend:
 
     def _load(self, checkpoint: Checkpoint, options: BackendOptions) -> None:
         config, device = checkpoint.config, self._device
-        weights = load_weights(checkpoint, device)
+        weights = load_weights(config, checkpoint.weights, device)
         self._staging = Staging(self._buckets, options, device)
         self._decoder = Decoder(config, weights, self._buckets, device)
         is_first, is_last = checkpoint.weights.has_embedding, checkpoint.weights.has_head

@@ -18,6 +18,8 @@ from headway.backends.torch.kernels.tiling import count_parts
 from headway.backends.torch.weights import Layer, Weights
 from headway.checkpoints.architecture import ModelConfig
 
+_ALL = slice(None)
+
 
 class Decoder:
     def __init__(
@@ -45,12 +47,13 @@ class Decoder:
             )
         )
 
-    def run_layers(self, step: Step, bucket: Bucket, cache: Tensor) -> None:
+    def run_layers(self, step: Step, bucket: Bucket, cache: Tensor, span: slice = _ALL) -> None:
         """Fills the step's KV slots, and keeps each row's last hidden state for `run_head`.
 
-        With no embedding, the input is `residual`. With no head, that is the output.
+        With no embedding, the input is `residual`. With no head, that is the output. With neither,
+        a `span` of the layers can run alone, and `cache` is then that of only those.
         """
-        layers, final_norm = self._weights.layers, self._weights.final_norm
+        layers, final_norm = self._weights.layers[span], self._weights.final_norm
         gains = [layer.attention_norm for layer in layers]
         # With no head, nothing reads the last norm. A kernel that only added might round otherwise.
         gains.append(gains[0] if final_norm is None else final_norm)

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from headway.backends.torch.device import Device
-from headway.checkpoints import Checkpoint
-from headway.checkpoints.architecture import LayerConfig, LayerWeights, Vector
+from headway.checkpoints import Weights as Source
+from headway.checkpoints.architecture import LayerConfig, LayerWeights, ModelConfig, Vector
 from headway.checkpoints.quantised import Quantised, Stored
 
 
@@ -45,14 +45,13 @@ class Weights:
         return self.layers[0].qkv.dtype
 
 
-def load_weights(checkpoint: Checkpoint, device: Device) -> Weights:
-    source = checkpoint.weights
+def load_weights(config: ModelConfig, source: Source, device: Device) -> Weights:
     dtype: torch.dtype = getattr(torch, np.dtype(source.dtype).name)
     if dtype == torch.bfloat16 and not device.has_bfloat16:
         dtype = torch.float32
     loader = _Loader(dtype, device.place)
     embedding = loader.matrix(source.embedding()) if source.has_embedding else None
-    layers = tuple(loader.layer(source.layer(i), c) for i, c in enumerate(checkpoint.config.layers))
+    layers = tuple(loader.layer(source.layer(i), c) for i, c in enumerate(config.layers))
     if not source.has_head:
         return Weights(embedding, layers, final_norm=None, head=None)
     head = source.head()

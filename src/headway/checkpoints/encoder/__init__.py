@@ -1,1 +1,1 @@
-"""BERT and its kin: models that turn a text into a vector, or a pair of texts into a score."""
+"""Models that turn a text into a vector, or a pair of texts into a score."""

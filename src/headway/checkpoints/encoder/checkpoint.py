@@ -2,16 +2,21 @@
 
 import os
 from dataclasses import dataclass
+from typing import Any
 
-from headway.checkpoints.documents import read_object
-from headway.checkpoints.encoder.architecture import EncoderConfig, Head
+from headway.checkpoints.config import model_config
+from headway.checkpoints.documents import read_object, unsupported
+from headway.checkpoints.encoder.architecture import EncoderConfig, Head, Kind
+from headway.checkpoints.encoder.causal import Causal, check_end_token, parse_causal_spec
 from headway.checkpoints.encoder.config import FAMILIES, parse_config
 from headway.checkpoints.encoder.modules import read_head, read_modules, unsupported_module
 from headway.checkpoints.encoder.text import TextSettings, read_text_settings
 from headway.checkpoints.encoder.tokenizer import EncoderTokenizer
 from headway.checkpoints.encoder.weights import EncoderWeights
+from headway.checkpoints.families import FAMILIES as CAUSAL_FAMILIES
 from headway.checkpoints.opening import opened
-from headway.checkpoints.source import Source
+from headway.checkpoints.source import Source, damaged
+from headway.checkpoints.weights import SafetensorsWeights
 
 
 def is_encoder(model: str | os.PathLike[str]) -> bool:
@@ -28,33 +33,73 @@ def is_encoder(model: str | os.PathLike[str]) -> bool:
 
 
 @dataclass(frozen=True)
-class EncoderCheckpoint:
+class Bert:
     config: EncoderConfig
+    weights: EncoderWeights
+
+
+@dataclass(frozen=True)
+class EncoderCheckpoint:
+    kind: Kind
     text: TextSettings
     tokenizer: EncoderTokenizer
-    weights: EncoderWeights
+    body: Bert | Causal
     head: Head
 
     @staticmethod
     def open(model: str | os.PathLike[str]) -> "EncoderCheckpoint":
         """Opens a folder, or a model on the hub, which is downloaded unless it is cached.
 
-        The layers' tensors are checked here and read later. Raises `CheckpointError`.
+        The layers' tensors are checked here and read later. They come last, so that a model that
+        will be refused costs no long download. Raises `CheckpointError`.
         """
         with opened(model) as source:
-            return _read(source)
+            fields = read_object(source.require("config.json"))
+            family, known = fields.get("model_type"), (*FAMILIES, *CAUSAL_FAMILIES)
+            if family not in known:
+                raise unsupported(
+                    f"the architecture {family!r:.60}",
+                    f"choose an encoder whose model_type is one of {', '.join(known)}",
+                )
+            return (_read_bert if family in FAMILIES else _read_causal)(source, fields)
 
 
-def _read(source: Source) -> EncoderCheckpoint:
-    config = parse_config(read_object(source.require("config.json")))
+def _read_bert(source: Source, fields: dict[str, Any]) -> EncoderCheckpoint:
+    config = parse_config(fields)
     text = read_text_settings(source, config.max_len)
-    tokenizer = EncoderTokenizer(source.require("tokenizer.json"), config, lowercase=text.lowercase)
+    tokenizer = EncoderTokenizer(
+        path := source.require("tokenizer.json"),
+        config.vocab_size,
+        lowercase=text.lowercase,
+        is_pair=config.kind == "reranker",
+        # RoBERTa's tokenizers may number a pair's segments, but never pass that to the model.
+        has_segments=config.family == "bert" and config.num_segments > 1,
+    )
+    if not tokenizer.frame.num_special:
+        raise damaged(path, "it puts no special tokens around a text")
     modules, head = read_modules(source), None
     if config.kind == "embedder":
-        has_prompts = any(text.prompts.values())
-        head = read_head(source, modules, config.hidden_size, has_prompts=has_prompts)
+        head = read_head(source, modules, config.hidden_size, has_prompts=text.has_prompts)
     elif modules:
         raise unsupported_module(modules[0])
-    # Last, so that a model that will be refused costs no long download.
     weights = EncoderWeights(source, config)
-    return EncoderCheckpoint(config, text, tokenizer, weights, head or weights.classifier())
+    head = head or weights.classifier()
+    return EncoderCheckpoint(config.kind, text, tokenizer, Bert(config, weights), head)
+
+
+def _read_causal(source: Source, fields: dict[str, Any]) -> EncoderCheckpoint:
+    spec = parse_causal_spec(fields)
+    config = model_config(spec)
+    text = read_text_settings(source, config.max_len)
+    path = source.require("tokenizer.json")
+    tokenizer = EncoderTokenizer(path, config.vocab_size, lowercase=text.lowercase)
+    check_end_token(source, tokenizer.frame)
+    if not (modules := read_modules(source)):
+        raise unsupported(
+            "a language model with no Pooling in modules.json, as an embedder",
+            "choose one that sentence-transformers has saved",
+        )
+    head = read_head(source, modules, config.hidden_size, has_prompts=text.has_prompts)
+    # As if tied, so that no head is looked for.
+    weights = SafetensorsWeights(source, config, spec.family, range(len(config.layers)), tied=True)
+    return EncoderCheckpoint("embedder", text, tokenizer, Causal(config, weights), head)

@@ -1,4 +1,4 @@
-"""From an encoder's config.json to the one `EncoderConfig` that backends run."""
+"""From the config.json of BERT or its kin to the one `EncoderConfig` that backends run."""
 
 from typing import Any, Literal
 
@@ -44,11 +44,6 @@ class _Spec(Document):
 
 
 def parse_config(fields: dict[str, Any]) -> EncoderConfig:
-    if fields.get("model_type") not in FAMILIES:
-        raise unsupported(
-            f"the architecture {fields.get('model_type')!r:.60}",
-            f"choose an encoder whose model_type is one of {', '.join(FAMILIES)}",
-        )
     refuse_options(fields, _NEUTRAL_VALUES)
     spec = parse(_Spec, fields, "config.json")
     _check_sizes(spec)

@@ -38,11 +38,16 @@ class TextSettings:
     """Texts to put before an input, by name."""
     default_prompt: str
 
+    @property
+    def has_prompts(self) -> bool:
+        return any(self.prompts.values())
+
 
 class _Transformer(Document):
     transformer_task: str = _TASKS[0]
     max_seq_length: PositiveInt | None = None
     do_lower_case: bool = False
+    modality_config: dict[str, object] | None = None
 
 
 class _Tokenizer(Document):
@@ -69,6 +74,11 @@ def read_text_settings(source: Source, longest: int) -> TextSettings:
         raise unsupported(
             f"transformer_task={transformer.transformer_task!r:.60}",
             "choose a dense embedder or a cross-encoder",
+        )
+    if "message" in (transformer.modality_config or {}):
+        raise unsupported(
+            "putting texts through a chat template (message, in modality_config)",
+            "choose a model that takes plain text",
         )
 
     prompts = {name: prompt or "" for name, prompt in (model.prompts or {}).items()}

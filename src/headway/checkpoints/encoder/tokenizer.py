@@ -8,7 +8,6 @@ from pathlib import Path
 import tokenizers
 from tokenizers import normalizers
 
-from headway.checkpoints.encoder.architecture import EncoderConfig
 from headway.checkpoints.source import damaged
 from headway.checkpoints.tokenizer import load_tokenizer
 from headway.exceptions import CheckpointError
@@ -45,9 +44,17 @@ class Frame:
 class EncoderTokenizer:
     """Thread-safe and picklable."""
 
-    def __init__(self, path: Path, config: EncoderConfig, *, lowercase: bool) -> None:
-        self._inner = inner = load_tokenizer(path, config.vocab_size)
-        if max(inner.get_added_tokens_decoder(), default=0) >= config.vocab_size:
+    def __init__(
+        self,
+        path: Path,
+        vocab_size: int,
+        *,
+        lowercase: bool,
+        is_pair: bool = False,
+        has_segments: bool = False,
+    ) -> None:
+        self._inner = inner = load_tokenizer(path, vocab_size)
+        if max(inner.get_added_tokens_decoder(), default=0) >= vocab_size:
             raise CheckpointError(
                 "tokenizer.json has added tokens that the model lacks; check that they belong "
                 "together"
@@ -56,15 +63,12 @@ class EncoderTokenizer:
             own = [inner.normalizer] if inner.normalizer else []
             inner.normalizer = normalizers.Sequence([normalizers.Lowercase(), *own])
 
-        is_pair = config.kind == "reranker"
         sample = inner.encode("a", "a" if is_pair else None)
-        # RoBERTa's tokenizers may number a pair's segments, but never pass that to the model.
-        has_segments = config.family == "bert" and config.num_segments > 1
         self.frame = _find_frame(sample, has_segments=has_segments)
         """For one text in an embedder, and for a query and a document in a reranker."""
         slots = sum(piece.text is not None for piece in self.frame.pieces)
-        if slots != 1 + is_pair or not self.frame.num_special:
-            raise damaged(path, "it puts no special tokens around a text")
+        if slots != 1 + is_pair:
+            raise damaged(path, "it does not give each text one place in a sequence")
 
     def encode(self, text: str) -> list[int]:
         """With no special tokens around it."""

@@ -1,0 +1,110 @@
+"""An embedder on the decoder's Triton kernels. Each layer is a CUDA graph of its own."""
+
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from headway.backends.causal import CausalPass, Chunk, Chunker, values_per_layer
+from headway.backends.encoding import Vectors, is_due
+from headway.backends.interface import BackendOptions, Indices, Pause
+from headway.backends.torch.buckets import Bucket, plan_buckets
+from headway.backends.torch.decoder import Decoder
+from headway.backends.torch.device import Device
+from headway.backends.torch.encoder import PRODUCTS_PER_MULTIPROCESSOR, loading_onto
+from headway.backends.torch.graphs import record
+from headway.backends.torch.kernels.step import PAGE_SIZE
+from headway.backends.torch.pooling import Pooler
+from headway.backends.torch.staging import Staging
+from headway.backends.torch.weights import load_weights
+from headway.checkpoints.encoder.architecture import Head
+from headway.checkpoints.encoder.causal import Causal
+from headway.urgency import PriorityClass
+
+BATCH_TOKENS = 2048
+
+
+class TorchCausalEncoder:
+    """Raises `OutOfMemoryError` if the device is too small."""
+
+    def __init__(self, body: Causal, head: Head, max_model_len: int, device: Device) -> None:
+        self._config = config = body.config
+        self._device = device
+        self.batch_tokens = BATCH_TOKENS
+        self._chunker = Chunker(config, self.batch_tokens, max_model_len, PAGE_SIZE)
+        options = BackendOptions(max_model_len, self.batch_tokens, None, config.vocab_size)
+        self._buckets = plan_buckets(config, options, device)
+        with loading_onto(device):
+            self._pooler = Pooler(head, device.place)
+            self._load(body, options)
+            if device.is_gpu:
+                self._warm_up(max_model_len)
+        self.description = f"{device.name}, {str(self.cache.dtype).removeprefix('torch.')}"
+
+    def begin(
+        self, tokens: Indices, segments: Indices, lengths: Indices, lane: PriorityClass
+    ) -> CausalPass:
+        hidden = self._embedding[torch.tensor(tokens, device=self._device.place)].float()
+        hidden *= self._config.embedding_scale
+        return CausalPass(
+            self._chunker.cut(tokens, lengths, lane),
+            len(self._config.layers),
+            partial(self._run, hidden),
+            partial(self._read_out, hidden, lengths),
+        )
+
+    def _load(self, body: Causal, options: BackendOptions) -> None:
+        config, device = self._config, self._device
+        weights = load_weights(config, body.weights, device)
+        assert weights.embedding is not None
+        self._embedding, self._final_norm = weights.embedding, weights.final_norm
+        layers = replace(weights, embedding=None, final_norm=None, head=None)
+        self._decoder = Decoder(config, layers, self._buckets, device)
+        self._staging = Staging(self._buckets, options, device)
+        shape = 1, 2, self._chunker.num_pages, config.num_kv_heads, PAGE_SIZE, config.head_dim
+        self.cache = torch.empty(shape, dtype=weights.dtype, device=device.place)
+        # The staging buffer is still all zeros, which is a step of no rows in any bucket.
+        self._replays = {
+            (bucket, layer): record(partial(self._launch, bucket, layer), device)
+            for bucket in self._buckets
+            for layer in range(len(config.layers))
+        }
+
+    def _warm_up(self, max_model_len: int) -> None:
+        """Uploads every graph, and leaves torch holding the memory for the longest text."""
+        for replay in self._replays.values():
+            replay()
+        tokens, lengths = np.zeros(max_model_len, np.int32), np.array([max_model_len], np.int32)
+        self.begin(tokens, tokens, lengths, PriorityClass.BULK).results()
+
+    def _launch(self, bucket: Bucket, layer: int) -> None:
+        self._staging.upload()
+        step = self._staging.step(bucket)
+        self._decoder.run_layers(step, bucket, self.cache, slice(layer, layer + 1))
+
+    def _run(self, hidden: Tensor, chunk: Chunk, layers: range, pause: Pause | None) -> int:
+        rows, device = hidden[chunk.rows], self._device
+        bucket = next(bucket for bucket in self._buckets if bucket.rows >= len(rows))
+        # The device idles at each look at the pause word, so short layers go several at a time.
+        products = PRODUCTS_PER_MULTIPROCESSOR * device.multiprocessors
+        stride = max(1, products // (len(rows) * values_per_layer(self._config)))
+        residual = self._decoder.residual[: len(rows)]
+        self._staging.write(chunk.batch, bucket)
+        with device.current():
+            residual.copy_(rows)
+            reached = layers.start
+            while reached < layers.stop and not is_due(pause):
+                for layer in range(reached, min(reached + stride, layers.stop)):
+                    self._replays[bucket, layer]()
+                reached = layer + 1
+                device.synchronize()
+            rows.copy_(residual)
+        return reached
+
+    def _read_out(self, hidden: Tensor, lengths: Indices) -> Vectors:
+        eps = self._config.norm_eps
+        rows = functional.rms_norm(hidden, [self._config.hidden_size], self._final_norm, eps)
+        return self._pooler.read_out(rows, lengths)

@@ -1,0 +1,139 @@
+"""BERT and its kin on a GPU: torch's products and norms, around one Triton kernel for attention.
+
+Matrices and their inputs are float16. The residual stream and the norms are float32.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from headway.backends.encoding import Vectors, is_due, positions
+from headway.backends.interface import Indices, Pause
+from headway.backends.torch.device import Device
+from headway.backends.torch.kernels.packed_attention import attend_packed, plan_tiles
+from headway.backends.torch.pooling import Pooler
+from headway.checkpoints.encoder.architecture import Affine, Head
+from headway.checkpoints.encoder.checkpoint import Bert
+from headway.exceptions import OutOfMemoryError
+from headway.urgency import PriorityClass
+
+PRODUCTS_PER_MULTIPROCESSOR = 1_000_000_000
+"""The multiplications between two looks at the pause word: a millisecond or two, by estimate."""
+MAX_BATCH_TOKENS = 16_384
+
+_Map = Callable[[Tensor], Tensor]
+_ACTIVATIONS: dict[str, _Map] = {
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "silu": functional.silu,
+}
+
+
+class _Layer(NamedTuple):
+    """The parts of an `EncoderLayer`."""
+
+    attention_norm: _Map
+    qkv: _Map
+    o: _Map
+    mlp_norm: _Map
+    up: _Map
+    down: _Map
+
+
+@contextmanager
+def loading_onto(device: Device) -> Iterator[None]:
+    free = device.free_memory()
+    try:
+        with device.current():
+            yield
+    except torch.OutOfMemoryError:
+        raise OutOfMemoryError(
+            f"{device.place} has {free / 2**30:.1f} GiB free, too little for the model and its "
+            "work space; lower max_model_len, lower kv_cache_memory for a language model on the "
+            "same device, or use a smaller model"
+        ) from None
+
+
+class TorchEncoder:
+    """Raises `OutOfMemoryError` if the device is too small."""
+
+    def __init__(self, body: Bert, head: Head, max_model_len: int, device: Device) -> None:
+        self.config, weights = body.config, body.weights
+        self.device = device
+        products = PRODUCTS_PER_MULTIPROCESSOR * device.multiprocessors
+        self.batch_tokens = min(products // self.config.values_per_layer, MAX_BATCH_TOKENS)
+        self.description = f"{device.name}, float16"
+        with loading_onto(device):
+            self._tables = [
+                torch.tensor(table.astype(np.float16), device=device.place)
+                for table in weights.embeddings()
+            ]
+            self._layers = [
+                _Layer(*map(self._load, weights.layer(index)))
+                for index in range(self.config.num_layers)
+            ]
+            self._final_norm = self._load(weights.final_norm())
+            self._pooler = Pooler(head, device.place)
+            if device.is_gpu:
+                # Compiles the kernel, and leaves torch holding the memory for a full batch.
+                lengths = np.full(-(-self.batch_tokens // max_model_len), max_model_len, np.int32)
+                zeros = np.zeros(lengths.sum(), np.int32)
+                work = self.begin(zeros, zeros, lengths, PriorityClass.BULK)
+                work.advance(None)
+                work.results()
+
+    def begin(
+        self, tokens: Indices, segments: Indices, lengths: Indices, lane: PriorityClass
+    ) -> "_Pass":
+        place = self.device.place
+        places = positions(tokens, lengths, self.config.padding_token)
+        ids = torch.tensor(np.stack([tokens, places, segments]), device=place)
+        words, *others = (table[rows] for table, rows in zip(self._tables, ids, strict=True))
+        tiles = torch.tensor(plan_tiles(lengths), device=place)
+        layers = range(len(self._layers))
+        return _Pass(self, sum(others, words.float()), tiles, lengths, layers)
+
+    def run_layer(self, index: int, x: Tensor, tiles: Tensor) -> Tensor:
+        layer = self._layers[index]
+        x = layer.attention_norm(x)
+        attended = torch.empty_like(x, dtype=torch.float16)
+        attend_packed(attended, layer.qkv(x.half()), tiles, self.config.num_heads)
+        x = layer.mlp_norm(x.add_(layer.o(attended)))
+        return x.add_(layer.down(_ACTIVATIONS[self.config.activation](layer.up(x.half()))))
+
+    def read_out(self, hidden: Tensor, lengths: Indices) -> Vectors:
+        return self._pooler.read_out(self._final_norm(hidden), lengths)
+
+    def _load(self, part: Affine) -> _Map:
+        weight, bias = (torch.tensor(array, device=self.device.place) for array in part)
+        if weight.ndim == 2:
+            return partial(functional.linear, weight=weight.half(), bias=bias.half())
+        return lambda x: functional.layer_norm(x, weight.shape, weight, bias, self.config.norm_eps)
+
+
+@dataclass
+class _Pass:
+    encoder: TorchEncoder
+    hidden: Tensor  # (rows, width) the residual stream
+    tiles: Tensor
+    lengths: Indices  # (sequences,)
+    layers: range  # those still to run
+
+    def advance(self, pause: Pause | None) -> bool:
+        device = self.encoder.device
+        with device.current():
+            while self.layers and not is_due(pause):
+                self.hidden = self.encoder.run_layer(self.layers.start, self.hidden, self.tiles)
+                self.layers = self.layers[1:]
+                device.synchronize()  # or every layer would be queued before the first had run
+        return not self.layers
+
+    def results(self) -> Vectors:
+        return self.encoder.read_out(self.hidden, self.lengths)

@@ -1,0 +1,84 @@
+"""An encoder's attention: each row sees all of its own sequence, in a batch with no padding.
+
+A program takes one head of a *tile*, which is a few consecutive rows of one sequence. It reads keys
+and values where their product left them, so there are no pages.
+"""
+
+import math
+
+import numpy as np
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from headway.backends.interface import Indices
+
+_TILE_ROWS = 64
+
+
+def plan_tiles(lengths: Indices) -> Indices:
+    """(tiles, 3) each one's first row, and the rows at which its sequence begins and ends."""
+    counts, ends = -(-lengths // _TILE_ROWS), lengths.cumsum()
+    begins = (ends - lengths).repeat(counts)
+    places = np.arange(len(begins)) - (counts.cumsum() - counts).repeat(counts)
+    return np.stack([begins + places * _TILE_ROWS, begins, ends.repeat(counts)], 1).astype(np.int32)
+
+
+def attend_packed(out: Tensor, qkv: Tensor, tiles: Tensor, heads: int) -> None:
+    """`out` is (rows, width), and `qkv` is three times as wide."""
+    head_dim = out.shape[1] // heads
+    dim = triton.next_power_of_2(head_dim)
+    _attend_packed[len(tiles), heads](
+        out,
+        qkv,
+        tiles,
+        math.log2(math.e) / math.sqrt(head_dim),
+        HEADS=heads,
+        DIM=head_dim,
+        BLOCK_ROWS=_TILE_ROWS,
+        # The widest heads must still fit the 99 KiB of shared memory that a consumer card has.
+        BLOCK_KEYS=64 if dim <= 128 else 32,
+        BLOCK_DIM=dim,
+        num_stages=3 if dim <= 64 else 2,
+    )
+
+
+@triton.jit
+def _attend_packed(
+    out: tl.tensor,  # (rows, HEADS, DIM)
+    qkv: tl.tensor,  # (rows, 3, HEADS, DIM)
+    tiles: tl.tensor,
+    scale: tl.tensor,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_KEYS: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+) -> None:
+    WIDTH: tl.constexpr = HEADS * DIM
+    tile = tiles + 3 * tl.program_id(0)
+    rows = (tl.load(tile) + tl.arange(0, BLOCK_ROWS))[:, None]
+    begin, end = tl.load(tile + 1), tl.load(tile + 2)
+    dims = tl.arange(0, BLOCK_DIM)[None, :]
+    columns = tl.program_id(1) * DIM + dims
+    live = (rows < end) & (dims < DIM)
+
+    q = tl.load(qkv + rows * 3 * WIDTH + columns, live, 0.0)
+    peak = tl.full((BLOCK_ROWS,), -float("inf"), tl.float32)
+    total = tl.zeros((BLOCK_ROWS,), tl.float32)
+    mixed = tl.zeros((BLOCK_ROWS, BLOCK_DIM), tl.float32)
+    for start in range(begin, end, BLOCK_KEYS):
+        seen = start + tl.arange(0, BLOCK_KEYS)
+        # The next sequence's rows are not even loaded, since its NaN would spread through a zero.
+        own = (seen < end)[:, None] & (dims < DIM)
+        keys = qkv + (seen[:, None] * 3 + 1) * WIDTH + columns
+        k, v = tl.load(keys, own, 0.0), tl.load(keys + WIDTH, own, 0.0)
+
+        scores = tl.where((seen < end)[None, :], tl.dot(q, tl.trans(k)) * scale, -float("inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        weights = tl.exp2(scores - new_peak[:, None])
+        fade = tl.exp2(peak - new_peak)
+        total = total * fade + tl.sum(weights, 1)
+        mixed = tl.dot(weights.to(v.dtype), v, mixed * fade[:, None])
+        peak = new_peak
+    tl.store(out + rows * WIDTH + columns, mixed / total[:, None], live)
