@@ -1,7 +1,7 @@
 """Starts the engine of a model's replica."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,9 +14,11 @@ from headway.encoders.async_encoder import AsyncEncoder
 from headway.hosting.devices import occupy, one_for_each
 from headway.hosting.split.pipeline import SplitPipeline
 from headway.llm.async_engine import AsyncEngine
+from headway.llm.devices import place
 from headway.llm.loading import LoadedModel, assemble, load
 from headway.llm.options import EngineOptions
 from headway.runtime.session import current_backend
+from headway.turn import Turn
 
 
 async def start_engine(
@@ -26,22 +28,38 @@ async def start_engine(
     options = EngineOptions(**settings)
     if stages:
         return AsyncEngine(await _over_stages(source, options, stages, timeout))
-    device = "cpu" if stages is not None else occupy(*one_for_each(options.device, 1))
-    scratch, starvation = (
-        current_backend().scratch,
-        (options.starvation_seconds, options.starvation_share),
-    )
-    if is_encoder(source):  # these run on the CPU, whatever the language models beside them use
+    if stages is None:
+        device = occupy(*one_for_each(options.device, 1))
+    else:  # it runs whole on the first stage's device, but is not kept to that stage's cores
+        first = str(options.device).partition(",")[0].strip()
+        device = "cpu" if first.startswith("cpu:") else first
+    options = replace(options, device=device)
+    scratch = current_backend().scratch
+
+    def seat(on: str) -> Seat:
+        return Seat(scratch, on, options.starvation_seconds, options.starvation_share)
+
+    if is_encoder(source):
+        return _start_encoder(source, options, seat)
+    return AsyncEngine(load(source, options, seat))
+
+
+def _start_encoder(
+    source: str | Path, options: EngineOptions, turn_on: Callable[[str], Turn]
+) -> AsyncEncoder:
+    def start(device: str) -> AsyncEncoder:
         return AsyncEncoder(
             source,
-            turn=Seat(scratch, "cpu", *starvation),
+            turn=turn_on(device),
             max_model_len=options.max_model_len,
+            device=device,
             int8=bool(options.quantize),
             starvation_seconds=options.starvation_seconds,
             starvation_share=options.starvation_share,
         )
-    options = replace(options, device=device)
-    return AsyncEngine(load(source, options, lambda chosen: Seat(scratch, chosen, *starvation)))
+
+    encoder, _ = place(start, options.device, is_quantised=bool(options.quantize))
+    return encoder
 
 
 async def _over_stages(

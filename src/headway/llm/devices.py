@@ -3,12 +3,16 @@
 import logging
 import os
 import re
+from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
+from typing import TypeVar
 
-from headway.exceptions import EngineError, InvalidRequest
+from headway.exceptions import CheckpointError, EngineError, InvalidRequest
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 DRIVER_FILES = (Path("/dev/nvidiactl"), Path("/usr/lib/wsl/lib/libcuda.so.1"))
 """Signs of NVIDIA's driver, on Linux and under WSL. Asking torch would take seconds."""
@@ -46,6 +50,19 @@ def choose_device(device: str, *, is_quantised: bool = False) -> str:
     except (EngineError, ImportError, OSError, RuntimeError) as error:  # as a broken install does
         return stay_on_cpu(error)
     return "cuda"
+
+
+def place(create: Callable[[str], T], asked: str, *, is_quantised: bool) -> tuple[T, str]:
+    """Creates a model on the device asked for, and says which that came to be."""
+    device = choose_device(asked, is_quantised=is_quantised)
+    if asked == "auto" and device != "cpu":
+        try:
+            return create(device), device
+        except CheckpointError:
+            raise
+        except Exception as error:  # too little memory, or whatever the driver or compiler raises
+            device = stay_on_cpu(f"the GPU could not load the model ({error})")
+    return create(device), device
 
 
 def stay_on_cpu(reason: object) -> str:
