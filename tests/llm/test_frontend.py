@@ -177,7 +177,7 @@ class TestChat:
 
     @pytest.mark.parametrize("role", ["system", "user", "assistant", "tool"])
     def test_any_role_may_send_parts_or_nothing(self, frontend, role):
-        parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
+        parts = [{"type": "text", "text": "a"}, {"type": "refusal", "refusal": "b"}]
         messages = [{"role": role, "content": content} for content in (parts, None, [])]
         assert chat_text(frontend, *messages, add_generation_prompt=False) == "".join(
             f"<|im_start|>{role}\n{text}<|im_end|>\n" for text in ("a\nb", "", "")

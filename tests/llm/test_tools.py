@@ -158,6 +158,21 @@ def test_a_required_call_may_follow_only_a_thought(frontend):
     assert allows(frontend, use, lambda format: thought + format.write(OSLO)) == thinks
 
 
+@pytest.mark.parametrize(
+    ("parameters", "strict"),
+    [
+        (CITY | {"properties": {"city": {"type": "string", "pattern": "^(?!x)"}}}, False),
+        (CITY | {"properties": {}}, True),
+    ],
+    ids=["look-around", "undescribed"],
+)
+def test_a_required_argument_is_enforced_in_an_awkward_schema(frontend, parameters, strict):
+    tools = [Tool("weather", None, parameters, strict)]
+    use = ToolUse(tools, tools, is_required=True, is_parallel=False)
+    assert allows(frontend, use, lambda format: format.write(OSLO))
+    assert not allows(frontend, use, lambda format: format.write([("weather", "{}")]))
+
+
 def test_a_reply_can_be_sent_back_to_a_template_that_shows_only_its_calls(tmp_path):
     template = templates.HERMES.replace("m.content", "m.content if not m.tool_calls")
     frontend = Frontend(Outline.open(templates.write_with_template(tmp_path, template)), 2048)

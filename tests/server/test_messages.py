@@ -169,6 +169,8 @@ def test_a_last_turn_of_the_assistants_is_continued(server):
     text = reply_of(server.complete(prompt=prompt, max_tokens=6, seed=0))["choices"][0]["text"]
     count = reply_of(post(server, "/v1/messages/count_tokens", messages=turns))["input_tokens"]
     assert (whole(server, messages=turns).content[0].text, count) == (text, len(prompt))
+    unreadable = {"role": "assistant", "content": [{"type": "redacted_thinking", "data": "a"}]}
+    assert whole(server, messages=[HELLO, unreadable]).content == whole(server).content
 
 
 def saying(*blocks):

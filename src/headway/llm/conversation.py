@@ -115,9 +115,9 @@ def _text(content: object, where: str) -> str:
     texts = []
     for i, part in enumerate(content):
         match part:
-            case {"type": "text", "text": str(text)}:
+            case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
                 texts.append(text)
-            case {"type": str(kind)} if kind != "text":
+            case {"type": str(kind)} if kind not in ("text", "refusal"):
                 raise _invalid(f"{where}[{i}] has the type {kind!r:.60}; only text is supported")
             case _:
                 raise _invalid(

@@ -3,6 +3,7 @@
 import json
 import reprlib
 from collections.abc import Iterator, Mapping
+from copy import deepcopy
 from typing import Any
 from urllib.parse import unquote
 
@@ -42,6 +43,15 @@ def schema_grammar(schema: Mapping[str, Any] | str, **options: object) -> Json:
         raise invalid(f"must have an object as its schema; got {reprlib.repr(parsed)}")
     _check_references(parsed, {ref for each in _objects(parsed) if (ref := _reference(each))})
     return {"json_schema": parsed | {"x-guidance": _ONE_SPACE | options}}
+
+
+def without_patterns(grammar: Json) -> Json:
+    """A copy of a schema's grammar. Even leniently, the compiler refuses a look-around."""
+    copy = deepcopy(grammar)
+    for each in _objects(copy["json_schema"]):
+        if isinstance(each.get("pattern"), str):
+            del each["pattern"]
+    return copy
 
 
 def check_size(text: str) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from headway.exceptions import InvalidRequest
 from headway.llm.grammars import Grammars
-from headway.llm.schemas import Json, invalid, schema_grammar
+from headway.llm.schemas import Json, invalid, schema_grammar, without_patterns
 from headway.llm.structured import literal
 from headway.llm.tools.definitions import Tool, ToolUse
 from headway.llm.tools.formats import PROMPTED, SPACE, ToolFormat
@@ -56,7 +56,7 @@ def _arguments(tool: Tool, grammars: Grammars) -> Json:
     """As much of a schema as can be enforced, unless the tool is strict."""
     schema: Mapping[str, Any] = tool.parameters or {"properties": {}}
     defaults: Json = {"type": "object"}
-    if "properties" in schema and not schema.keys() & {"allOf", "anyOf", "oneOf", "$ref"}:
+    if _lists_every_key(schema):
         defaults["additionalProperties"] = False
     try:
         if schema.get("type", "object") != "object":
@@ -64,13 +64,27 @@ def _arguments(tool: Tool, grammars: Grammars) -> Json:
         grammar = schema_grammar(defaults | dict(schema), lenient=not tool.strict)
     except InvalidRequest as error:
         raise _blame(tool, error) from None
+    if not (fault := _fault(grammar, grammars)):
+        return grammar
+    if tool.strict:
+        raise _blame(tool, fault)
+    looser = without_patterns(grammar)
+    return schema_grammar({"type": "object"}) if _fault(looser, grammars) else looser
+
+
+def _lists_every_key(schema: Mapping[str, Any]) -> bool:
+    properties, required = schema.get("properties"), schema.get("required")
+    if not isinstance(properties, dict) or schema.keys() & {"allOf", "anyOf", "oneOf", "$ref"}:
+        return False
+    return not isinstance(required, list) or all(str(name) in properties for name in required)
+
+
+def _fault(grammar: Json, grammars: Grammars) -> InvalidRequest | None:
     try:
         grammars.compile([grammar], "structured_outputs")
     except InvalidRequest as error:
-        if tool.strict:
-            raise _blame(tool, error) from None
-        return schema_grammar({"type": "object"})
-    return grammar
+        return error
+    return None
 
 
 def _blame(tool: Tool, error: InvalidRequest) -> InvalidRequest:

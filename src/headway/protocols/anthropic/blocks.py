@@ -29,12 +29,13 @@ def read_messages(system: str | list[Json] | None, messages: list[Json]) -> Turn
 
 
 def _add(turns: Turns, role: str, block: Json, where: str) -> None:
-    """Redacted thinking is passed over, since only Anthropic can read it."""
     match block["type"]:
         case "text":
             turns.say(where, role, [string_at(block, "text", where)])
         case "thinking":
             turns.think(where, string_at(block, "thinking", where))
+        case "redacted_thinking":  # which only Anthropic can read
+            turns.say(where, role, [])
         case "tool_use":
             id, name = string_at(block, "id", where), string_at(block, "name", where)
             if not isinstance(arguments := block.get("input"), dict):
