@@ -2,9 +2,10 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 VENV := .venv
 BIN := $(VENV)/bin
+CLIENTS := build/clients
 KERNELS := $(shell find src/headway/backends/cpu/csrc -name '*.[ch]')
 
-.PHONY: serve test lint sanitize bench bench-tasks bench-encoders bench-fan-out bench-stages \
+.PHONY: serve test test-clients lint sanitize bench bench-tasks bench-encoders bench-fan-out bench-stages \
 	bench-formats bench-schemas bench-jobs bench-upstream clean
 
 serve: $(VENV)/installed
@@ -12,6 +13,9 @@ serve: $(VENV)/installed
 
 test: lint
 	$(BIN)/pytest --numprocesses=2 --dist=loadgroup $(ARGS)
+
+test-clients: $(CLIENTS)/installed $(VENV)/installed
+	$(CLIENTS)/bin/pytest --confcutdir=tests/clients tests/clients $(ARGS)
 
 lint: $(VENV)/development $(VENV)/installed
 	$(BIN)/ruff check .
@@ -69,4 +73,10 @@ $(VENV)/installed: pyproject.toml setup.py $(KERNELS) | $(BIN)/python
 
 $(VENV)/development: requirements-dev.txt | $(BIN)/python
 	$(BIN)/pip install --quiet --requirement requirements-dev.txt
+	touch $@
+
+# The clients pin packages that Headway needs too, so they get an environment of their own.
+$(CLIENTS)/installed: tests/clients/requirements.txt
+	$(PYTHON) -m venv --clear $(CLIENTS)
+	$(CLIENTS)/bin/pip install --quiet --requirement $<
 	touch $@

@@ -7,6 +7,8 @@ from headway.checkpoints import Checkpoint
 from tests.tiny import write_checkpoint
 from tests.tiny_encoders import write_causal_embedder, write_encoder
 
+collect_ignore = ["clients"]  # `make test-clients` runs those
+
 # A test passes or fails alike on every run, however busy the machine is.
 settings.register_profile(
     "seeded",
