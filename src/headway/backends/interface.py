@@ -94,7 +94,7 @@ class Pass(Protocol):
     def advance(self, pause: Pause | None) -> bool:
         """Runs the remaining layers, and returns whether all have run.
 
-        A backend that cannot pause ignores `pause` and always returns True.
+        A backend that cannot pause ignores `pause`, or stops and later starts its work again.
         """
 
     def keep(self, sequences: Sequence[int]) -> None:

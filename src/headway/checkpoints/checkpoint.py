@@ -82,5 +82,5 @@ def _read_outline(source: Source, spec: Spec, config: ModelConfig) -> Outline:
     tokenizer = Tokenizer(inner, config.vocab_size)
     tokenizer_config = read_tokenizer_config(source)
     chat_template = read_chat_template(source, tokenizer_config)
-    generation = read_generation_defaults(source, spec, tokenizer, tokenizer_config)
+    generation = read_generation_defaults(source, spec.eos_token_id, tokenizer, tokenizer_config)
     return Outline(source.name, config, tokenizer, chat_template, generation)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Literal, TypeVar
 
 from headway.checkpoints.architecture import LayerConfig, ModelConfig
-from headway.checkpoints.documents import read_object, unsupported
+from headway.checkpoints.documents import not_built_in, read_object
 from headway.checkpoints.families import Windows
 from headway.checkpoints.rope import Rope, read_rope
 from headway.checkpoints.source import Source
@@ -34,7 +34,7 @@ def model_config(spec: Spec) -> ModelConfig:
 
     activation = spec.hidden_activation or spec.hidden_act
     if activation not in ACTIVATIONS:
-        raise unsupported(
+        raise not_built_in(
             f"the activation {activation!r:.60}",
             f"choose a model with one of {', '.join(ACTIVATIONS)}",
         )
@@ -67,10 +67,10 @@ def model_config(spec: Spec) -> ModelConfig:
 
 def _check_sizes(spec: Spec, head_dim: int, num_kv_heads: int) -> None:
     if head_dim % 16 or not 0 < head_dim <= 256:
-        raise unsupported(f"head_dim={head_dim}", "it must be a multiple of 16, up to 256")
+        raise not_built_in(f"head_dim={head_dim}", "it must be a multiple of 16, up to 256")
     for name in ("hidden_size", "intermediate_size"):
         if getattr(spec, name) % 2:
-            raise unsupported(f"{name}={getattr(spec, name)}", "it must be even")
+            raise not_built_in(f"{name}={getattr(spec, name)}", "it must be even")
     if spec.num_attention_heads % num_kv_heads:
         raise CheckpointError(
             f"num_attention_heads ({spec.num_attention_heads}) in config.json is not a multiple "
@@ -81,7 +81,7 @@ def _check_sizes(spec: Spec, head_dim: int, num_kv_heads: int) -> None:
 def _attention_scale(spec: Spec, head_dim: int, ropes: Sequence[Rope]) -> float:
     factors = {rope.attention_factor for rope in ropes}
     if len(factors) > 1:
-        raise unsupported(
+        raise not_built_in(
             "yarn RoPE scaling on only some of the layers", "remove it from config.json"
         )
     # The factor lengthens both the query and the key.

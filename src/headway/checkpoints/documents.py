@@ -55,6 +55,18 @@ def unsupported(what: str, way_out: str) -> CheckpointError:
     return CheckpointError(f"{what} is not supported; {way_out}")
 
 
+class NotBuiltIn(CheckpointError):
+    """Headway's own backends lack `what`, but transformers may have it."""
+
+    what = ""
+
+
+def not_built_in(what: str, way_out: str) -> NotBuiltIn:
+    error = NotBuiltIn(*unsupported(what, way_out).args)
+    error.what = what
+    return error
+
+
 def refuse_options(fields: Mapping[str, Any], neutral_values: Mapping[str, object]) -> None:
     """Refuses options that are not implemented, unless each has the value that changes nothing."""
     for option, neutral in neutral_values.items():

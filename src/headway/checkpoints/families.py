@@ -29,6 +29,8 @@ class Family:
     scales_embedding: bool = False
     local_rope: bool = False
     """Layers with a window have rotary settings of their own."""
+    left_to_transformers: tuple[str, ...] = ()
+    """The options that only transformers implements for this family. It would ignore others."""
     defaults: Mapping[str, object] = field(default_factory=dict)
     """What transformers assumes where config.json is silent, if not what it does for Llama."""
 
@@ -41,7 +43,7 @@ _QWEN_DEFAULTS = {
 }
 
 FAMILIES = {
-    "llama": Family(),
+    "llama": Family(left_to_transformers=("attention_bias", "mlp_bias")),
     "mistral": Family(
         windows=Windows.EVERY_LAYER,
         defaults={
@@ -52,6 +54,7 @@ FAMILIES = {
     ),
     "smollm3": Family(
         windows=Windows.LAYERS_WITHOUT_ROPE,
+        left_to_transformers=("attention_bias", "mlp_bias"),
         defaults={
             "num_key_value_heads": 4,
             "max_position_embeddings": 32768,
@@ -63,7 +66,10 @@ FAMILIES = {
     ),
     "qwen2": Family(windows=Windows.UPPER_LAYERS, qkv_bias=True, defaults=_QWEN_DEFAULTS),
     "qwen3": Family(
-        windows=Windows.UPPER_LAYERS, qk_norm=True, defaults={**_QWEN_DEFAULTS, "head_dim": 128}
+        windows=Windows.UPPER_LAYERS,
+        qk_norm=True,
+        left_to_transformers=("attention_bias",),
+        defaults={**_QWEN_DEFAULTS, "head_dim": 128},
     ),
     "gemma3_text": Family(
         windows=Windows.PATTERN,
@@ -72,6 +78,7 @@ FAMILIES = {
         gain_offset=1.0,
         scales_embedding=True,
         local_rope=True,
+        left_to_transformers=("attention_bias", "final_logit_softcapping"),
         defaults={
             "vocab_size": 262208,
             "num_attention_heads": 8,

@@ -7,7 +7,6 @@ from pydantic import Field
 
 from headway.checkpoints.documents import Document, parse, read_object
 from headway.checkpoints.source import Source
-from headway.checkpoints.spec import Spec
 from headway.checkpoints.tokenizer import Tokenizer
 from headway.checkpoints.tokenizer_config import TokenizerConfig
 
@@ -47,7 +46,10 @@ def parse_generation_defaults(fields: Mapping[str, object], where: str) -> Gener
 
 
 def read_generation_defaults(
-    source: Source, spec: Spec, tokenizer: Tokenizer, tokenizer_config: TokenizerConfig
+    source: Source,
+    eos_in_config: list[int] | int | None,
+    tokenizer: Tokenizer,
+    tokenizer_config: TokenizerConfig,
 ) -> GenerationDefaults:
     filename = "generation_config.json"
     stated = parse_generation_defaults(read_object(source.find(filename)), filename)
@@ -55,7 +57,7 @@ def read_generation_defaults(
     # The three files often disagree, and a model may end its turn with a token from any of them.
     eos_token = tokenizer_config.special_tokens.get("eos_token")
     named = _ids(tokenizer.token_id(eos_token) if eos_token else None)
-    return replace(stated, eos_token_ids=stated.eos_token_ids | _ids(spec.eos_token_id) | named)
+    return replace(stated, eos_token_ids=stated.eos_token_ids | _ids(eos_in_config) | named)
 
 
 def _ids(ids: list[int] | int | None) -> frozenset[int]:

@@ -12,7 +12,7 @@ import numpy as np
 from pydantic import Field, PositiveFloat
 
 from headway.checkpoints.architecture import Vector
-from headway.checkpoints.documents import Document, parse, unsupported
+from headway.checkpoints.documents import Document, not_built_in, parse, unsupported
 from headway.checkpoints.spec import Size, Spec
 from headway.exceptions import CheckpointError
 
@@ -117,7 +117,7 @@ def read_rope(spec: Spec, head_dim: int, *, local: bool) -> Rope:
     settings = _settings(spec, local)
     kind = settings.get("rope_type", settings.get("type", "default"))
     if not isinstance(kind, str) or kind not in _KINDS:
-        raise unsupported(
+        raise not_built_in(
             f"rope_type={kind!r:.60}", f"choose a model with one of {', '.join(_KINDS)}"
         )
     if (part := settings.get("partial_rotary_factor", 1)) != 1:

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, PositiveFloat
 
-from headway.checkpoints.documents import Document, parse, refuse_options, unsupported
+from headway.checkpoints.documents import Document, not_built_in, parse, refuse_options, unsupported
 from headway.checkpoints.families import FAMILIES, Family
 from headway.exceptions import CheckpointError
 
@@ -70,14 +70,15 @@ def parse_spec(fields: dict[str, Any]) -> Spec:
         raise CheckpointError(
             "config.json lacks model_type; choose a model in transformers' format"
         )
+    if fields.get("quantization_config"):
+        raise unsupported("quantization_config", "choose the model's unquantised checkpoint")
     if not isinstance(model_type, str) or model_type not in FAMILIES:
-        raise unsupported(
+        raise not_built_in(
             f"the architecture {model_type!r:.60}",
             f"choose a model whose model_type is one of {', '.join(FAMILIES)}",
         )
-    if fields.get("quantization_config"):
-        raise unsupported("quantization_config", "choose the model's unquantised checkpoint")
-    refuse_options(fields, _NEUTRAL_VALUES)
+    elsewhere = FAMILIES[model_type].left_to_transformers
+    refuse_options(fields, {k: v for k, v in _NEUTRAL_VALUES.items() if k not in elsewhere})
 
     spec = parse(Spec, {**FAMILIES[model_type].defaults, **fields}, "config.json")
     if spec.architectures and not any(name.endswith("ForCausalLM") for name in spec.architectures):
@@ -85,4 +86,7 @@ def parse_spec(fields: dict[str, Any]) -> Spec:
             f"the architecture {spec.architectures[0]!r:.60}",
             "choose a model that generates text (...ForCausalLM)",
         )
+    for option in elsewhere:
+        if fields.get(option) not in (None, _NEUTRAL_VALUES[option]):
+            raise not_built_in(f"{option}={fields[option]!r:.60}", "choose a model without it")
     return spec

@@ -78,6 +78,9 @@ def serve(
     device: Annotated[
         str, Option(help="auto, cpu, cpu:CORES, cuda or cuda:N, or with commas one for each stage.")
     ] = "auto",
+    trust_remote_code: Annotated[
+        bool, Option("--trust-remote-code", help="Run the Python code that comes with a model.")
+    ] = False,
     replicas: Annotated[int, Option(min=1, help="How many copies of each model to run.")] = 1,
     stages: Annotated[
         int, Option(min=1, help="Split each language model's layers over this many processes.")
@@ -104,6 +107,7 @@ def serve(
         "starvation_share": starvation_share,
         "quantize": quantize,
         "device": device,
+        "trust_remote_code": trust_remote_code,
         "served_model_name": served_model_name,
         "replicas": replicas,
         "stages": stages,

@@ -26,6 +26,7 @@ ENGINE_OPTIONS = (
     "starvation_share",
     "quantize",
     "device",
+    "trust_remote_code",
 )
 STAGE_TIMEOUT = 30
 _SMALLEST_WINDOW = 16

@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from hashlib import blake2b
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from headway.backends.sampling import Sampling
 from headway.checkpoints import Outline
@@ -22,6 +22,9 @@ from headway.llm.tools.definitions import ToolUse
 from headway.llm.tools.formats import PROMPTED, format_of
 from headway.urgency import Urgency
 
+if TYPE_CHECKING:
+    from headway.checkpoints.foreign import ForeignCheckpoint
+
 T = TypeVar("T")
 
 _GREEDY_BELOW = 1e-5
@@ -34,7 +37,7 @@ _CHARACTERS_PER_TOKEN = 8
 class Frontend:
     """Holds nothing that changes, so any thread may use it. Methods raise `InvalidRequest`."""
 
-    def __init__(self, checkpoint: Outline, max_model_len: int) -> None:
+    def __init__(self, checkpoint: "Outline | ForeignCheckpoint", max_model_len: int) -> None:
         self.tokenizer = checkpoint.tokenizer
         self.max_model_len = max_model_len
         self._vocab_size = checkpoint.config.vocab_size

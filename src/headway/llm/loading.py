@@ -1,12 +1,16 @@
 """Puts an engine together: the checkpoint, a backend for the device, and the scheduler."""
 
+import logging
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, TypeVar
 
 from headway.backends.interface import Backend, BackendOptions
 from headway.checkpoints import Checkpoint, Outline
+from headway.checkpoints.gaps import find_gap
 from headway.exceptions import CheckpointError, InvalidRequest, OutOfMemoryError
 from headway.llm.calibration import calibrate
 from headway.llm.core import EngineCore
@@ -17,6 +21,13 @@ from headway.llm.pipeline import OneStage, Pipeline
 from headway.llm.stage import Stage
 from headway.scheduling.scheduler import TokenScheduler
 from headway.turn import SoleTurn, Turn
+
+if TYPE_CHECKING:
+    from headway.checkpoints.foreign import ForeignCheckpoint
+
+logger = logging.getLogger(__name__)
+
+BackendT = TypeVar("BackendT", bound=Backend)
 
 
 @dataclass(frozen=True)
@@ -34,8 +45,14 @@ def load(
 ) -> LoadedModel:
     """Raises a `HeadwayError` whose one line names the cause."""
     check_device(options.device)  # before a long download
-    checkpoint = Checkpoint.open(model)
-    return assemble(checkpoint, options, OneStage(load_stage(checkpoint, options, turn_on)))
+    try:
+        checkpoint = Checkpoint.open(model)
+    except CheckpointError:
+        if not (gap := find_gap(model)):
+            raise
+    else:
+        return assemble(checkpoint, options, OneStage(load_stage(checkpoint, options, turn_on)))
+    return _load_with_transformers(model, gap, options, turn_on)
 
 
 def load_stage(
@@ -52,7 +69,17 @@ def load_stage(
     return Stage(backend, turn_on(device), is_last=checkpoint.weights.has_head)
 
 
-def backend_options(outline: Outline, options: EngineOptions) -> BackendOptions:
+def needs_built_in(option: str, model: str | os.PathLike[str], gap: str) -> InvalidRequest:
+    return InvalidRequest(
+        f"{option} is only for built-in models, and {os.fspath(model)!r} has {gap}, which is not "
+        "built in; leave the option out",
+        option,
+    )
+
+
+def backend_options(
+    outline: "Outline | ForeignCheckpoint", options: EngineOptions
+) -> BackendOptions:
     longest = outline.config.max_len
     if options.max_model_len and options.max_model_len > longest:
         raise InvalidRequest(
@@ -69,7 +96,9 @@ def backend_options(outline: Outline, options: EngineOptions) -> BackendOptions:
     )
 
 
-def assemble(outline: Outline, options: EngineOptions, pipeline: Pipeline) -> LoadedModel:
+def assemble(
+    outline: "Outline | ForeignCheckpoint", options: EngineOptions, pipeline: Pipeline
+) -> LoadedModel:
     # Every request that the front end accepts must fit, or it would wait for ever.
     cache_tokens = pipeline.capacity.num_tokens
     if options.max_model_len and options.max_model_len > cache_tokens:
@@ -87,9 +116,35 @@ def assemble(outline: Outline, options: EngineOptions, pipeline: Pipeline) -> Lo
     )
 
 
+def _load_with_transformers(
+    model: str | os.PathLike[str], gap: str, options: EngineOptions, turn_on: Callable[[str], Turn]
+) -> LoadedModel:
+    if options.quantize:
+        raise needs_built_in("quantize", model, gap)
+    if not (find_spec("torch") and find_spec("transformers")):
+        raise CheckpointError(
+            f"cannot load {os.fspath(model)!r}: {gap} is not built in; install Headway's extra "
+            "`torch`, which runs other causal models through transformers"
+        )
+    from headway.backends.transformers import TransformersBackend
+    from headway.checkpoints.foreign import ForeignCheckpoint
+
+    checkpoint = ForeignCheckpoint.open(model, trust_remote_code=options.trust_remote_code)
+    create = partial(TransformersBackend, checkpoint, backend_options(checkpoint, options))
+    backend, device = _place(create, options.device, is_quantised=False)
+    loaded = assemble(checkpoint, options, OneStage(Stage(backend, turn_on(device), is_last=True)))
+    logger.warning(
+        "%s runs through transformers, because %s is not built in. It is slower, and lacks %s.",
+        checkpoint.name,
+        gap,
+        ", ".join(backend.lacks[:-1]) + " and " + backend.lacks[-1],
+    )
+    return loaded
+
+
 def _place(
-    create: Callable[[str], Backend], asked: str, *, is_quantised: bool
-) -> tuple[Backend, str]:
+    create: Callable[[str], BackendT], asked: str, *, is_quantised: bool
+) -> tuple[BackendT, str]:
     device = choose_device(asked, is_quantised=is_quantised)
     if asked == "auto" and device != "cpu":
         try:

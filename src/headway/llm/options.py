@@ -27,6 +27,8 @@ class EngineOptions:
     """"int8" rounds the weights to 8 bits as they load, on a CPU."""
     device: str = "auto"
     """"cpu", "cuda" or "cuda:N". "auto" takes a GPU if one can run the model."""
+    trust_remote_code: bool = False
+    """Whether to run the Python code that comes with a model that is not built in."""
 
     def __post_init__(self) -> None:
         if self.max_model_len is not None:
@@ -39,6 +41,11 @@ class EngineOptions:
             raise InvalidRequest(
                 f"quantize must be int8; got {self.quantize!r:.60}. For fewer bits, use GGUF",
                 "quantize",
+            )
+        if not isinstance(self.trust_remote_code, bool):  # or "false" would mean yes
+            raise InvalidRequest(
+                f"trust_remote_code must be True or False; got {self.trust_remote_code!r:.60}",
+                "trust_remote_code",
             )
         self.kv_cache_bytes()
 

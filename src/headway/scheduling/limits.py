@@ -18,6 +18,8 @@ class Capacity:
     """Whether a sequence that lost its last pages can go on from those before."""
     can_share_prefixes: bool = True
     """Whether one sequence can read pages that another wrote."""
+    takes_riders: bool = True
+    """Whether worse work can join a step without costing it a second pass through the model."""
 
     @property
     def num_tokens(self) -> int:

@@ -143,7 +143,7 @@ class StepPlanner:
 
     def _add_riders(self, step: Step, riders: list[Sequence]) -> None:
         """The guard: worse work joins only while the step stays within `max_slowdown`."""
-        if self._policy.max_slowdown == 1:
+        if self._policy.max_slowdown == 1 or not self._capacity.takes_riders:
             return
         riders = self._in_order(riders)
         seconds = self._policy.max_slowdown * self._cost.predict(step.load)

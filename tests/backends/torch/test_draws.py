@@ -5,12 +5,12 @@ import pytest
 import torch
 
 from headway.backends.interface import BackendOptions, Draw
+from headway.backends.logits import adjust
 from headway.backends.sampling import Sampling, adjustment, uniform
 from headway.backends.torch.buckets import Bucket
 from headway.backends.torch.device import open_device
 from headway.backends.torch.kernels.attention import AttentionPlan
 from headway.backends.torch.kernels.draw import NOT_FINITE, draw_tokens
-from headway.backends.torch.logits import adjust
 from headway.backends.torch.staging import Staging
 from tests.backends.torch.driver import Chunk, batch_of
 

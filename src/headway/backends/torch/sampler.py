@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from headway.backends.interface import BackendOptions, Batch, Draw, Result, Scoring
+from headway.backends.logits import adjust, mask, read_logprobs
 from headway.backends.sampling import TokenLogprobs
 from headway.backends.torch.decoder import Decoder
 from headway.backends.torch.device import Device
 from headway.backends.torch.kernels.draw import NOT_FINITE, draw_tokens
 from headway.backends.torch.kernels.step import Step
-from headway.backends.torch.logits import adjust, mask, read_logprobs
 
 
 class Sampler:

@@ -7,10 +7,11 @@ from typing import Any
 
 from headway.backends.cpu.memory import PAGE_SIZE, default_pages
 from headway.checkpoints import Checkpoint, Outline, is_encoder
+from headway.checkpoints.gaps import find_gap
 from headway.exceptions import InvalidRequest, OutOfMemoryError
 from headway.hosting.devices import one_for_each
 from headway.llm.devices import choose_device
-from headway.llm.loading import backend_options
+from headway.llm.loading import backend_options, needs_built_in
 from headway.llm.options import EngineOptions
 from headway.machine import gibibytes
 from headway.scheduling.split import AMPLE, OVERHEAD, Footprint, Share, StagePlan, split
@@ -31,6 +32,8 @@ def plan_stages(
     """`free` is each node's memory. A GPU's is not known until its stage starts."""
     if is_encoder(source):
         return []
+    if gap := find_gap(source):
+        raise needs_built_in("stages", source, gap)
     options, outline = EngineOptions(**settings), Outline.open(source)
     devices, layers = one_for_each(options.device, count), len(outline.config.layers)
     if count > layers:

@@ -1,4 +1,4 @@
-"""Penalties, masks and logprobs. Few steps want them, so they are plain torch and in no graph."""
+"""Penalties, masks and logprobs in plain torch, for the backends that have it."""
 
 from collections.abc import Sequence
 

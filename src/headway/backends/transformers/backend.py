@@ -1,0 +1,133 @@
+"""The `Backend` for a model of transformers. A step is one forward pass for its decodes, and one
+for each prompt."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from headway.backends.interface import Activations, BackendOptions, Batch, Pause, Result
+from headway.backends.transformers.memory import fit_weights, free_memory, plan_pages
+from headway.backends.transformers.model import Model, Paused
+from headway.backends.transformers.probe import choose_runner
+from headway.backends.transformers.readout import Readout
+from headway.backends.transformers.runner import Runner
+from headway.backends.transformers.store import Feed
+from headway.backends.transformers.unpaged import NoCacheStore
+from headway.checkpoints.foreign import ForeignCheckpoint
+from headway.checkpoints.foreign_config import Extent
+from headway.exceptions import OutOfMemoryError
+from headway.machine import usable_cores
+from headway.scheduling.limits import Capacity
+
+MAX_STEP_ROWS = 256
+"""Scoring makes logits for all of a step's rows at once."""
+
+
+class TransformersBackend:
+    """Loads a checkpoint onto `device`: "cpu", "cuda" or "cuda:N"."""
+
+    def __init__(self, checkpoint: ForeignCheckpoint, options: BackendOptions, device: str) -> None:
+        place, name = _open_device(device)
+        dtype, left = fit_weights(checkpoint, place, free_memory(place))
+        self.description = f"{name}, transformers, {str(dtype).removeprefix('torch.')}"
+        try:
+            module = checkpoint.build(dtype)
+            with checkpoint.explaining("run the model"), torch.no_grad():
+                self._model = Model(module.to(place), checkpoint.config.vocab_size)
+                self._runner = choose_runner(self._model, options.num_tokens)
+            pages, page_size = plan_pages(self._runner.store.footprint, options, place, left)
+            with checkpoint.explaining("make room for the KV cache"):
+                self._runner.allocate(pages, page_size)
+        except (MemoryError, torch.OutOfMemoryError):
+            raise _out_of_memory() from None
+        self._readout = Readout(options, checkpoint.config.vocab_size, place)
+        self.capacity = Capacity(
+            pages,
+            page_size,
+            max_step_rows=max(MAX_STEP_ROWS, options.max_num_seqs),
+            can_pause=False,  # a pass that gives way starts again
+            can_truncate=not self._runner.store.has_states,
+            can_share_prefixes=not self._runner.store.has_states,
+            takes_riders=False,
+        )
+        self.lacks = list(_lacks(self._runner, checkpoint.config))
+        """What a built-in model can do and this one cannot, for the notice."""
+
+    def begin(self, batch: Batch) -> "_Pass":
+        chunks = np.split(batch.tokens, np.cumsum(batch.counts)[:-1])
+        wishes = zip(chunks, batch.draws, batch.scorings, strict=True)
+        wanted = [len(rows) if scoring else int(bool(draw)) for rows, draw, scoring in wishes]
+        feeds = list(map(Feed, chunks, batch.starts.tolist(), batch.pages, wanted))
+        return _Pass(self._model, self._runner, self._readout, batch, feeds)
+
+
+@dataclass
+class _Pass:
+    """At a pause it keeps the forward passes that have ended, and gives up the one under way."""
+
+    model: Model
+    runner: Runner
+    readout: Readout
+    batch: Batch
+    feeds: list[Feed]
+    found: dict[Feed, Result] = field(default_factory=dict)
+
+    def advance(self, pause: Pause | None) -> bool:
+        self.model.pause = pause
+        wishes = zip(self.batch.draws, self.batch.scorings, strict=True)
+        asked = dict(zip(self.feeds, wishes, strict=True))
+        try:
+            with torch.no_grad():
+                for group in self.runner.groups(f for f in self.feeds if f not in self.found):
+                    for feed, logits in zip(group, self.runner.run(group), strict=True):
+                        self.found[feed] = self.readout.read(logits, *asked[feed])
+        except Paused:
+            return False
+        except (MemoryError, torch.OutOfMemoryError):
+            raise _out_of_memory() from None
+        return True
+
+    def keep(self, sequences: Sequence[int]) -> None:
+        self.batch = self.batch.only(sequences)
+        self.feeds = [self.feeds[index] for index in sequences]
+
+    def results(self) -> list[Result]:
+        self.runner.commit(self.feeds)
+        return [self.found[feed] for feed in self.feeds]
+
+    def activations(self) -> Activations:
+        raise AssertionError("the model is never split")
+
+
+def _lacks(runner: Runner, extent: Extent) -> Iterator[str]:
+    if isinstance(runner.store, NoCacheStore):
+        yield "a KV cache"
+    if runner.store.has_states:
+        yield "the prefix cache"
+    if not runner.batches:
+        yield "batched decodes"
+    if not runner.chunks:
+        yield "fast prefill of long prompts"
+    if extent.is_shortened:
+        yield f"its RoPE scaling past {extent.max_len:,} tokens"
+    yield from ("steps that mix priority classes", "batch invariance", "int8", "stages")
+
+
+def _open_device(device: str) -> tuple[torch.device, str]:
+    if device == "cpu":
+        cores = min(torch.get_num_threads(), usable_cores())
+        torch.set_num_threads(cores)
+        return torch.device("cpu"), f"{cores} {'core' if cores == 1 else 'cores'}"
+    from headway.backends.torch.device import open_device  # needs Triton, which a CPU does not
+
+    gpu = open_device(device)
+    return gpu.place, gpu.name
+
+
+def _out_of_memory() -> OutOfMemoryError:
+    return OutOfMemoryError(
+        "the device ran out of memory; lower kv_cache_memory, max_model_len or max_num_seqs, or "
+        "choose a smaller model"
+    )

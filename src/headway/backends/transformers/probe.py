@@ -1,0 +1,118 @@
+"""Finds the fastest way to run a model that gives the model's own logits.
+
+Models do not declare whether they mind padding, or can take a prompt in chunks, and one that
+cannot is seldom loud about it. So each way is tried on two short sequences.
+"""
+
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache, partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from headway.backends.interface import Indices
+from headway.backends.sampling import LOWEST_LOGPROB
+from headway.backends.transformers.model import Model
+from headway.backends.transformers.paged import PagedStore, can_page
+from headway.backends.transformers.runner import Runner
+from headway.backends.transformers.store import Feed
+from headway.backends.transformers.unpaged import NoCacheStore, OwnCacheStore
+from headway.checkpoints.documents import unsupported
+from headway.exceptions import CheckpointError
+
+_LENGTH = 12
+_STEPS = ((6, 1), (4, 2), (1, 1), (1, 1))
+"""The rows of each sequence: the start of a prompt, its second chunk, and two decodes."""
+_TRIES = 3
+"""A fault shows every time. Rounding that picks another expert for a token seldom does."""
+_PAGES = np.array([[0], [1]], np.int32)
+
+
+def choose_runner(model: Model, num_tokens: int) -> Runner:
+    trial = cache(partial(_Trial, model, num_tokens))
+    if not any(trial(seed).is_causal() for seed in range(_TRIES)):
+        raise unsupported("attention to later tokens", "choose a causal language model")
+    for runner in _candidates(model):
+        with suppress(Exception):  # a model that cannot be run in this way may raise anything
+            if any(trial(seed).is_passed_by(runner) for seed in range(_TRIES)):
+                return runner
+    return Runner(NoCacheStore(model), batches=False, chunks=True)
+
+
+class _Trial:
+    """Two random sequences, with their logits from passes that use no cache."""
+
+    def __init__(self, model: Model, num_tokens: int, seed: int) -> None:
+        self._model = model
+        rng = np.random.default_rng(seed)
+        self._tokens = rng.integers(num_tokens, size=(len(_PAGES), _LENGTH), dtype=np.int32)
+        self._expected = [self._plain_logits(sequence) for sequence in self._tokens]
+        # Rounding is judged against how much the logits differ from one sequence to the other.
+        share = 0.002 if model.dtype == torch.float32 else 0.1
+        self._tolerance = share * _distance(*self._expected)
+        if not math.isfinite(self._tolerance):
+            raise CheckpointError("its output is not finite; its weights may be damaged")
+
+    def is_causal(self) -> bool:
+        """Whether the first logits stay the same when other tokens follow."""
+        spliced = self._plain_logits(np.concatenate([self._tokens[0, :2], self._tokens[1, 2:]]))
+        return _distance(spliced[:2], self._expected[0][:2]) <= self._tolerance
+
+    def is_passed_by(self, runner: Runner) -> bool:
+        runner.allocate(len(_PAGES), _LENGTH)
+        starts = [0, 0]
+        for counts in _STEPS:
+            feeds = [
+                Feed(self._tokens[index, start : start + count], start, _PAGES[index], count)
+                for index, (start, count) in enumerate(zip(starts, counts, strict=True))
+            ]
+            for group in runner.groups(feeds):
+                for feed, logits in zip(group, runner.run(group), strict=True):
+                    expected = self._expected[feeds.index(feed)][feed.start : feed.end]
+                    if not _distance(logits, expected) <= self._tolerance:
+                        return False
+            runner.commit(feeds)
+            starts = [feed.end for feed in feeds]
+        return True
+
+    def _plain_logits(self, tokens: Indices) -> Tensor:
+        return self._model.forward(tokens[None], [0], len(tokens), use_cache=False)[0][0]
+
+
+def _candidates(model: Model) -> Iterator[Runner]:
+    _, sample = model.forward([[0, 0]], [0], 1)
+    if can_page(sample):
+        store = PagedStore(model, sample)
+        # Llama 4 scales queries by their column in the cache, far beyond the probe's reach.
+        may_pad = not getattr(model.config, "attn_temperature_tuning", False)
+        may_chunk = _chunks_read_states(store)
+        for batches in (True, False) if may_pad else (False,):
+            for chunks in (True, False) if may_chunk else (False,):
+                yield Runner(store, batches=batches, chunks=chunks)
+    if sample is not None:
+        own = OwnCacheStore(model)
+        yield from (Runner(own, batches=False, chunks=chunks) for chunks in (True, False))
+
+
+def _chunks_read_states(store: PagedStore) -> bool:
+    """Some scans start every chunk from zero. In 16 bits that can hide in the rounding, but a
+    state of NaN cannot."""
+    if not store.has_states:
+        return True
+    tokens = np.zeros(2, np.int32)
+    store.allocate(1, _LENGTH)
+    with suppress(Exception):
+        _, (state,) = store.forward([Feed(tokens, 0, _PAGES[0], 1)])
+        poisoned = [x.fill_(torch.nan) for part, x in state.items() if not part.is_convolution]
+        logits, _ = store.forward([Feed(tokens, 2, _PAGES[0], 1, state)])
+        return not poisoned or bool(logits.isnan().any())
+    return False
+
+
+def _distance(one: Tensor, other: Tensor) -> float:
+    """A model may rule tokens out with minus infinity."""
+    one, other = (x.log_softmax(-1).clamp(min=LOWEST_LOGPROB) for x in (one, other))
+    return float((one - other).abs().mean())
