@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shutil
 import threading
 from collections.abc import Iterator
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -9,10 +10,11 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_hub_download
 
 from headway.checkpoints import Checkpoint
 from tests.tiny import update_json, write_checkpoint
+from tests.tiny_gguf import convert
 
 NAME = "acme/tiny"
 COMMIT = "c0ffee00" * 5
@@ -36,15 +38,16 @@ class Hub(ThreadingHTTPServer):
         """A status, an error code and a body."""
         if path.startswith(f"/api/models/{NAME}/tree/"):
             listing = [
-                {"type": "file", "path": file.name, "size": file.stat().st_size, "oid": COMMIT}
-                for file in self.folder.iterdir()
+                {"type": "file", "path": name, "size": file.stat().st_size, "oid": COMMIT}
+                for file in self.folder.rglob("*.*")
+                if (name := file.relative_to(self.folder).as_posix())
             ]
             return 200, "", json.dumps(listing).encode()
         if path.startswith(f"/api/models/{NAME}"):
             return 200, "", json.dumps({"id": NAME, "sha": COMMIT}).encode()
         if not path.startswith(f"/{NAME}/resolve/"):
             return 404, "RepoNotFound", b""
-        file = self.folder / Path(path).name
+        file = self.folder.joinpath(*Path(path).parts[5:])
         if file.name in self.errors:
             return *self.errors[file.name], b""
         # Like some mirrors, and unlike the hub itself, this gives no code for an absent file.
@@ -159,3 +162,72 @@ def test_a_cache_without_a_list_of_files_is_enough_offline(hub, monkeypatch, tmp
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
 
     assert Checkpoint.open(NAME).chat_template is not None
+
+
+@pytest.fixture
+def gguf_hub(hub, tiny_model):
+    """Whole and split files, in folders too, and some that hold no model."""
+    contents = convert(tiny_model)
+    shutil.rmtree(hub.folder)
+    (hub.folder / "BF16").mkdir(parents=True)
+    contents.stored_as("BF16").write(hub.folder / "BF16/tiny-BF16.gguf", split_max_tensors=20)
+    contents.stored_as("Q8_0").write(hub.folder / "tiny.q8_0.gguf")
+    contents.stored_as("Q8_0").write(hub.folder / "tiny.q8_0.gguf", split_max_tensors=20)
+    for name in ("mmproj-F16", "tiny-IQ4_XS", "tiny-UD-Q4_K_XL", "a-Q4_0", "b-Q4_0-imat"):
+        (hub.folder / f"{name}.gguf").write_bytes(b"unwanted")
+    return hub
+
+
+TAGS = "BF16, IQ4_XS, Q4_K_XL, Q8_0, a-Q4_0.gguf, b-Q4_0-imat.gguf"
+
+
+@pytest.mark.parametrize(
+    ("tag", "files"),
+    [
+        ("Q8_0", ["tiny.q8_0.gguf"]),
+        ("tiny.q8_0.gguf", ["tiny.q8_0.gguf"]),
+        ("bf16", ["tiny-BF16-00001-of-00002.gguf", "tiny-BF16-00002-of-00002.gguf"]),
+    ],
+)
+def test_a_tag_fetches_its_own_files_and_then_needs_no_network(gguf_hub, tag, files):
+    assert Checkpoint.open(f"{NAME}:{tag}").name == f"{NAME}:{tag}"
+    assert gguf_hub.downloads == files
+    gguf_hub.requests.clear()
+
+    assert Checkpoint.open(f"{NAME}:{tag}").weights.has_head
+    assert gguf_hub.requests == []
+
+
+@pytest.mark.parametrize(
+    ("tag", "cause"),
+    [
+        ("F16", f"no GGUF file for F16; choose from {TAGS}"),
+        ("Q4_K", "no GGUF file for Q4_K;"),
+        ("Q4_0", "put one after the colon: a-Q4_0.gguf, b-Q4_0-imat.gguf"),
+        ("IQ4_XS", "the quantisation IQ4_XS is not supported"),
+    ],
+)
+def test_a_tag_that_will_not_do_is_refused_before_any_download(gguf_hub, refusal, tag, cause):
+    assert cause in refusal(f"{NAME}:{tag}")
+    assert gguf_hub.downloads == []
+
+
+@pytest.mark.parametrize("has_config", [False, True])
+def test_a_repository_of_gguf_files_needs_a_tag(gguf_hub, refusal, has_config):
+    if has_config:
+        (gguf_hub.folder / "config.json").write_text('{"model_type": "llama"}')
+    for _ in ("from the hub", "from the cache"):
+        assert f"give {NAME}:TAG with one of {TAGS}" in refusal(NAME)
+
+
+def test_a_tag_needs_a_repository_of_gguf_files(hub, refusal):
+    assert "no GGUF file; leave out :Q8_0" in refusal(f"{NAME}:Q8_0")
+    assert "no such model on the hub" in refusal("acme/absent:Q8_0")
+
+
+def test_a_file_that_another_program_fetched_is_found_offline(gguf_hub, refusal, monkeypatch):
+    hf_hub_download(NAME, "tiny.q8_0.gguf")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+
+    assert Checkpoint.open(f"{NAME}:Q8_0").weights.is_quantised
+    assert "the cache has no BF16 and the hub cannot be reached" in refusal(f"{NAME}:BF16")

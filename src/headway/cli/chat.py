@@ -20,7 +20,7 @@ def chat(
     model: Annotated[
         str | None,
         Argument(
-            help="A Hugging Face name or a folder, to run here. With --url, a name at that server.",
+            help="A hub name, folder or GGUF file to run here. With --url, a name at that server.",
             metavar="[MODEL]",
         ),
     ] = None,

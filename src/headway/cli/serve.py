@@ -22,7 +22,7 @@ DEFAULT_URL = f"http://{DEFAULT_HOST}:{DEFAULT_PORT}"
 def serve(
     targets: Annotated[
         list[str] | None,
-        Argument(help="Hugging Face names, model folders and module:app.", metavar="TARGET..."),
+        Argument(help="Hugging Face names, folders, GGUF files, module:app.", metavar="TARGET..."),
     ] = None,
     host: Annotated[
         str, Option(help="The address to listen on. 0.0.0.0 lets other machines in.")

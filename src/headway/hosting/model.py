@@ -41,12 +41,12 @@ def model(
     stage_timeout: float = STAGE_TIMEOUT,
     **options: Any,
 ) -> Application:
-    """A Hugging Face name or a folder, bound and ready to run or to pass to another deployment.
+    """A hub name, folder or GGUF file, bound and ready to run or to pass to another deployment.
 
     It takes the model flags of `headway serve` as keywords, and the options of any deployment.
     """
     if not isinstance(name, str | os.PathLike):
-        raise InvalidRequest(f"a model is a Hugging Face name or a folder; got {name!r:.60}")
+        raise InvalidRequest(f"a model is a Hugging Face name or a path; got {name!r:.60}")
     check_option("stages", stages)
     check_option("stage_timeout", stage_timeout)
     given = {key: value for key, value in options.items() if value is not None}

@@ -28,7 +28,7 @@ PROGRESS_DELAY = 2.0
 
 
 class LLM:
-    """Loads a model from a hub name or a folder. `options` are the fields of `EngineOptions`.
+    """Loads a hub name, a folder or a GGUF file. `options` are the fields of `EngineOptions`.
 
     Any number of threads may call it at once, and they share batches. `priority`, `timeout` (in
     seconds) and `tenant` default to those of the enclosing `headway.urgency` block. Without

@@ -63,6 +63,8 @@ def load_stage(
         raise InvalidRequest(
             f"quantize needs the CPU, and the device is {options.device}", "quantize"
         )
+    if options.quantize and checkpoint.weights.is_quantised and checkpoint.weights.has_head:
+        logger.warning("%s is quantised already, so it runs as it is.", checkpoint.name)
     checkpoint = checkpoint.as_int8() if options.quantize else checkpoint
     create = partial(_create_backend, checkpoint, backend_options(checkpoint, options))
     backend, device = _place(create, options.device, is_quantised=checkpoint.weights.is_quantised)

@@ -8,14 +8,13 @@ from typing import Any
 
 import numpy as np
 from gguf import GGUFReader, GGUFValueType, ReaderField
+from numpy.typing import DTypeLike, NDArray
 
 from headway.checkpoints.documents import unsupported
 from headway.checkpoints.gguf.names import OTHER_QUANTISATION
 from headway.checkpoints.source import damaged
 from headway.exceptions import CheckpointError
 
-_LENGTH = struct.Struct("<Q")
-_ARRAY = struct.Struct("<IQ")
 _START = struct.Struct("<4sI")
 
 
@@ -42,11 +41,13 @@ def read_header(path: Path) -> Header:
         with np.errstate(over="raise"):
             reader = _Reader(path)
         metadata = {name: _value(field) for name, field in reader.fields.items()}
-    except (ArithmeticError, LookupError, RecursionError, ValueError, struct.error) as error:
+    except EOFError as error:
+        size, (needed,) = path.stat().st_size, error.args
+        raise damaged(path, f"truncated: it has {size:,} bytes of at least {needed:,}") from None
+    except (ArithmeticError, LookupError, RecursionError, ValueError) as error:
         if "valid GGMLQuantizationType" in str(error):
             raise unsupported("a tensor of an unknown type", OTHER_QUANTISATION) from None
-        size = path.stat().st_size
-        raise damaged(path, f"truncated at {size:,} bytes, or inconsistent: {error}") from None
+        raise damaged(path, f"its header is inconsistent: {error}") from None
 
     tensors = {
         t.name: Tensor(
@@ -84,29 +85,40 @@ def _value(field: ReaderField) -> Any:
 
 
 class _Reader(GGUFReader):
-    """Reads each array into one list.
+    """Reads each array into one list, and raises `EOFError` for what lies past the end.
 
-    The library makes NumPy views for every item, which for a large vocabulary takes ten seconds
-    and hundreds of megabytes.
+    The library makes NumPy views for every item of an array, which for a large vocabulary takes
+    many seconds and hundreds of megabytes.
     """
+
+    def _get(
+        self, offset: int, dtype: DTypeLike, count: int = 1, override_order: Any = None
+    ) -> NDArray[Any]:
+        if (end := int(offset) + int(count) * np.dtype(dtype).itemsize) > len(self.data):
+            raise EOFError(end)
+        return super()._get(offset, dtype, count, override_order)
 
     def _get_field_parts(
         self, orig_offs: int, raw_type: int
     ) -> tuple[int, list[Any], list[int], list[GGUFValueType]]:
         if raw_type != GGUFValueType.ARRAY:
             return super()._get_field_parts(orig_offs, raw_type)
-        data = self.data.data
-        kind, count = _ARRAY.unpack_from(data, orig_offs)
-        end = orig_offs + _ARRAY.size
-        items: list[Any] = []
+        kind = GGUFValueType(self._get(orig_offs, np.uint32)[0])
+        count, start = int(self._get(orig_offs + 4, np.uint64)[0]), orig_offs + 12
         if kind == GGUFValueType.STRING:
-            for _ in range(count):
-                start = end + _LENGTH.size
-                end = start + _LENGTH.unpack_from(data, end)[0]
-                if end > len(data):
-                    raise ValueError("a string runs past the end")
-                items.append(str(data[start:end], "utf-8"))
+            items, end = _strings(self.data.data, start, count)
         else:
-            array = np.frombuffer(data, self.gguf_scalar_to_np[GGUFValueType(kind)], count, end)
-            items, end = array.tolist(), end + array.nbytes
+            array = self._get(start, self.gguf_scalar_to_np[kind], count)
+            items, end = array.tolist(), start + array.nbytes
         return end - orig_offs, [items], [0], [GGUFValueType.ARRAY]
+
+
+def _strings(data: memoryview, end: int, count: int) -> tuple[list[str], int]:
+    strings = []
+    for _ in range(count):
+        start = end + 8
+        end = start + int.from_bytes(data[end:start], "little")
+        if end > len(data):
+            raise EOFError(end)
+        strings.append(str(data[start:end], "utf-8"))
+    return strings, end

@@ -1,0 +1,132 @@
+"""The tokenizer that is built from a file, against the one that the file was made from."""
+
+import json
+from pathlib import Path
+
+import pytest
+from gguf import TokenType
+from huggingface_hub import hf_hub_download
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from headway.checkpoints import Outline
+from headway.checkpoints.gguf.pretokenizers import SPLITTINGS
+from headway.checkpoints.gguf.vocabulary import Vocabulary
+from headway.llm import LLM, SamplingParams, StructuredOutputsParams
+from tests.tiny import BOS, END_OF_TEXT, END_OF_TURN, SPECIAL_TOKENS, write_checkpoint
+from tests.tiny_gguf import convert
+
+PIECES = [*SPECIAL_TOKENS, " ", "  ", "\n", "the", " harbour", "日本語", "'s", "1234", "[PAD401]"]
+TEXTS = st.lists(st.sampled_from(PIECES) | st.text(max_size=4), max_size=8).map("".join)
+HELLO = [{"role": "user", "content": "Hello"}]
+
+
+@pytest.fixture(scope="module", params=["bytelevel", "sentencepiece"])
+def pair(request, tmp_path_factory):
+    folder = write_checkpoint(tmp_path_factory.mktemp("model"), tokenizer=request.param)
+    file = convert(folder).stored_as("BF16").write(folder / "model.gguf")
+    return Outline.open(folder), Outline.open(file)
+
+
+@given(TEXTS, st.booleans())
+@example("<s>Hello  world<|im_end|> 🌊", True)
+def test_text_gets_the_same_tokens(pair, text, special):
+    original, read = (each.tokenizer.encode(text, add_special_tokens=special) for each in pair)
+    assert read == original
+
+
+def test_tokens_have_the_same_bytes_and_roles_and_the_template_is_the_same(pair):
+    def describe(outline):
+        tokenizer, template = outline.tokenizer, outline.chat_template
+        prompt = template.render(HELLO, add_generation_prompt=True, variables={})
+        roles = tokenizer.special_tokens, outline.generation.eos_token_ids
+        return tokenizer.all_token_bytes(), tokenizer.strips_leading_space, roles, prompt
+
+    assert describe(pair[1]) == describe(pair[0])
+
+
+def test_a_grammar_gets_the_same_reply(pair):
+    shape = StructuredOutputsParams(regex=r"(日本| the harbour|\d){6}")
+    params = SamplingParams(n=4, seed=1, structured_outputs=shape)
+    original, read = (LLM(each.name).chat(HELLO, params)[0].outputs for each in pair)
+    assert [output.text for output in read] == [output.text for output in original]
+
+
+@pytest.mark.real_model
+def test_a_real_vocabulary_gets_the_same_tokens(real_model):
+    file = Path(hf_hub_download(real_model, "tokenizer.json", local_files_only=True))
+    model = json.loads(file.read_bytes())["model"]
+    tokens = sorted(model["vocab"], key=model["vocab"].get)
+    types = [TokenType.CONTROL if i < 17 else TokenType.NORMAL for i in range(len(tokens))]
+    built = Vocabulary(
+        model="gpt2", pre="smollm", tokens=tokens, token_type=types, merges=model["merges"]
+    ).tokenizer()
+    text = "<|im_start|>It's 12,345.6 m²;\r\n\n    def  f(x):\t# Ünï 日本語 🌊   7 "
+    expected = Outline.open(real_model).tokenizer.encode(text, add_special_tokens=True)
+    assert built.encode(text).ids == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("gpt-2", "I|'|M|ĠtheEnd|Ġ1234|./|Ċ|x"),
+        ("smollm", "I|'|M|ĠtheEnd|Ġ|1|2|3|4|./|Ċ|x"),
+        ("llama-bpe", "I|'M|ĠtheEnd|Ġ|123|4|./Ċ|x"),
+        ("smaug-bpe", "I|'M|ĠtheEnd|Ġ|123|4|./Ċ|x"),
+        ("qwen2", "I|'M|ĠtheEnd|Ġ|1|2|3|4|./Ċ|x"),
+        ("tekken", "I|'M|Ġthe|End|Ġ|1|2|3|4|./Ċ|x"),
+        ("deepseek-coder", "I|'|M|ĠtheEnd|Ġ|1|2|3|4|./|Ċ|x"),
+    ],
+)
+def test_each_pre_tokenizer_cuts_words_in_its_own_way(name, words):
+    cut = SPLITTINGS[name].pre_tokenizer().pre_tokenize_str("I'M theEnd 1234./\nx")
+    assert "|".join(word for word, _ in cut) == words
+
+
+def sentencepiece(**fields):
+    pieces = {"<unk>": 2, "<s>": 3, "▁": 1, "a": 1, "b": 1, "ab": 1, "▁a": 1, "  ": 4, "<0x21>": 6}
+    scores = [0, 0, -9, -9, -9, -2, -1, 0, 0]
+    fields |= {"tokens": list(pieces), "token_type": list(pieces.values()), "scores": scores}
+    return Vocabulary(model="llama", bos_token_id=1, **fields).tokenizer()
+
+
+@pytest.mark.parametrize(
+    ("fields", "text", "expected"),
+    [
+        ({}, "ab!?", "bos ▁a b <0x21> <unk>"),
+        ({"add_bos_token": False}, " a<s>b", "▁ ▁a <s> ▁ b"),
+        ({"add_space_prefix": False}, "ab   a", "bos ab    ▁a"),
+        ({"add_eos_token": True, "eos_token_id": 0}, "a", "bos ▁a eos"),
+    ],
+)
+def test_sentencepiece_joins_by_score_and_spaces_as_the_file_says(fields, text, expected):
+    assert " ".join(sentencepiece(**fields).encode(text).tokens) == expected
+
+
+@pytest.mark.parametrize(
+    ("pre", "stated", "ids"),
+    [
+        ("llama-bpe", None, [BOS]),
+        ("llama-bpe", False, []),
+        ("qwen2", None, []),
+        ("qwen2", True, [BOS]),
+    ],
+)
+def test_bos_is_added_as_the_file_says_or_as_its_kind_does(llama, path, pre, stated, ids):
+    llama.changed({"tokenizer.ggml.pre": pre, "tokenizer.ggml.add_bos_token": stated}).write(path)
+    assert Outline.open(path).tokenizer.encode("", add_special_tokens=True) == ids
+
+
+def test_a_token_that_users_defined_is_whole_and_stays_in_the_text(llama, path):
+    tokens, types = (list(llama.metadata[f"tokenizer.ggml.{k}"]) for k in ("tokens", "token_type"))
+    tokens[402], types[402] = "<tool_response> é", int(TokenType.USER_DEFINED)
+    types[END_OF_TEXT] = int(TokenType.USER_DEFINED)
+    changes = {"tokens": tokens, "token_type": types, "eot_token_id": 1}
+    llama.changed({f"tokenizer.ggml.{key}": x for key, x in changes.items()}).write(path)
+
+    tokenizer = (outline := Outline.open(path)).tokenizer
+    ids = tokenizer.encode("<tool_response> é<|endoftext|>", add_special_tokens=False)
+    assert ids == [402, END_OF_TEXT]
+    assert tokenizer.decode(ids, skip_special_tokens=True) == "<tool_response> é"
+    assert (tokenizer.num_tokens, tokenizer.unused_tokens) == (403, (400, 401))
+    assert outline.generation.eos_token_ids == {END_OF_TEXT, 1, END_OF_TURN}
