@@ -31,7 +31,7 @@ class Outline:
 
     @staticmethod
     def open(model: str | os.PathLike[str]) -> "Outline":
-        with opened(model) as source:
+        with opened(model, or_gguf=True) as source:
             return _read(source)[0]
 
 
@@ -46,7 +46,7 @@ class Checkpoint(Outline):
         With `layers`, the config and the weights have only those. Tensors are checked here and read
         later. Raises `CheckpointError`.
         """
-        with opened(model) as source:
+        with opened(model, or_gguf=True) as source:
             outline, open_weights = _read(source)
             config = outline.config
             layers = layers or range(len(config.layers))

@@ -13,8 +13,7 @@ def find_gap(model: str | os.PathLike[str]) -> str | None:
     try:
         with opened(model) as source:
             try:
-                if not source.gguf:
-                    read_config(source)
+                read_config(source)
             except NotBuiltIn as error:
                 return error.what
     except CheckpointError:

@@ -13,11 +13,19 @@ _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*(:.+)?)?", re.ASCII)
 
 
 @contextmanager
-def opened(model: str | os.PathLike[str]) -> Iterator[Source]:
-    """A folder, a GGUF file, or a model on the hub. What fails in the block becomes a
-    `CheckpointError` of one line, which names the model."""
+def opened(model: str | os.PathLike[str], *, or_gguf: bool = False) -> Iterator[Source]:
+    """A folder, or a model on the hub. What fails in the block becomes a `CheckpointError` of one
+    line, which names the model.
+
+    A caller that knows nothing of GGUF never gets it, since it would read the files beside it.
+    """
     try:
-        yield _locate(model)
+        source = _locate(model)
+        if source.gguf and not or_gguf:
+            raise CheckpointError(
+                "GGUF is only for language models; choose a safetensors checkpoint"
+            )
+        yield source
     except CheckpointError as error:
         # Causes quote libraries and files, whose text may run over several lines.
         cause = " ".join(str(error).split())

@@ -4,10 +4,12 @@ import gguf
 import numpy as np
 import pytest
 
-from headway.checkpoints import Checkpoint
+from headway.checkpoints import Checkpoint, EncoderCheckpoint, is_encoder
 from headway.checkpoints.gguf.header import read_header
 from headway.exceptions import CheckpointError
+from headway.llm import LLM
 from tests.tiny import write_checkpoint
+from tests.tiny_encoders import write_encoder
 from tests.tiny_gguf import convert
 
 UP = "blk.1.ffn_up.weight"
@@ -158,3 +160,15 @@ def test_a_wrong_path_is_not_taken_for_a_name_on_the_hub(llama, tmp_path, path, 
     assert "no such file" in refusal("models/absent.gguf")
     llama.write(path)
     assert "give the path of a GGUF file in it: model.gguf" in refusal(tmp_path)
+
+
+def test_the_checkpoint_beside_a_file_never_stands_in_for_it(llama, tmp_path, path):
+    write_checkpoint(tmp_path, attention_bias=True)  # which transformers would be asked to run
+    path.write_bytes(llama.write(path).read_bytes()[:-1])
+    with pytest.raises(CheckpointError, match="truncated"):
+        LLM(path)
+
+    write_encoder(tmp_path, "embedder")
+    assert not is_encoder(path)
+    with pytest.raises(CheckpointError, match="only for language models"):
+        EncoderCheckpoint.open(path)

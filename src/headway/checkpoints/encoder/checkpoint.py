@@ -25,7 +25,7 @@ def is_encoder(model: str | os.PathLike[str]) -> bool:
     Any model of sentence-transformers counts, so that one of another family is refused as an
     encoder rather than served as a language model.
     """
-    with opened(model) as source:
+    with opened(model, or_gguf=True) as source:
         if source.gguf:
             return False
         family = read_object(source.require("config.json")).get("model_type")
