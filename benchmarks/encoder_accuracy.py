@@ -77,7 +77,8 @@ def main() -> None:
     }
     logits = np.array([reranker.predict([(q, text) for text in found[q]]) for q in QUERIES])
 
-    for variant, int8 in product(_kernels.variants()[:-1] or _kernels.variants(), (False, True)):
+    variants = _kernels.variants()[:-1] or _kernels.variants()  # the portable build is slow
+    for variant, int8 in product(variants, (False, True)):
         model = Model(EMBEDDER, variant, int8=int8)
         ours = model.embed(texts)
         cosines = (ours.astype(np.float64) * vectors).sum(axis=1)

@@ -23,8 +23,8 @@ def open_encoder():
 def encode(open_encoder):
     """Runs a model once: on texts, or with a query on pairs."""
 
-    def encode(model, texts, *, query=None, **options):
-        encoder = open_encoder(model)
+    def encode(model, texts, *, query=None, int8=False, **options):
+        encoder = open_encoder(model, int8=int8)
         frontend = encoder.frontend
         inputs = frontend.pairs(query, texts) if query else frontend.texts(texts, **options)
         return asyncio.run(encoder.encode(inputs, Urgency()))

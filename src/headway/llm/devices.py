@@ -40,15 +40,15 @@ def choose_device(device: str, *, is_quantised: bool = False) -> str:
     if is_hidden or not any(path.exists() for path in DRIVER_FILES):
         return "cpu"
     if is_quantised:
-        return stay_on_cpu("quantised weights run only there")
+        return _stay_on_cpu("quantised weights run only there")
     if not _has_extra():
-        return stay_on_cpu("the GPU needs Headway's extra `torch`")
+        return _stay_on_cpu("the GPU needs Headway's extra `torch`")
     try:
         from headway.backends.torch.device import open_device
 
         open_device("cuda")
     except (EngineError, ImportError, OSError, RuntimeError) as error:  # as a broken install does
-        return stay_on_cpu(error)
+        return _stay_on_cpu(error)
     return "cuda"
 
 
@@ -61,11 +61,11 @@ def place(create: Callable[[str], T], asked: str, *, is_quantised: bool) -> tupl
         except CheckpointError:
             raise
         except Exception as error:  # too little memory, or whatever the driver or compiler raises
-            device = stay_on_cpu(f"the GPU could not load the model ({error})")
+            device = _stay_on_cpu(f"the GPU could not load the model ({error})")
     return create(device), device
 
 
-def stay_on_cpu(reason: object) -> str:
+def _stay_on_cpu(reason: object) -> str:
     logger.warning("Running on the CPU: %.400s.", " ".join(str(reason).split()))
     return "cpu"
 

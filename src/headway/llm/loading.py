@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from headway.backends.interface import Backend, BackendOptions
 from headway.checkpoints import Checkpoint, Outline
@@ -14,7 +14,7 @@ from headway.checkpoints.gaps import find_gap
 from headway.exceptions import CheckpointError, InvalidRequest, OutOfMemoryError
 from headway.llm.calibration import calibrate
 from headway.llm.core import EngineCore
-from headway.llm.devices import check_device, choose_device, stay_on_cpu
+from headway.llm.devices import check_device, place
 from headway.llm.frontend import Frontend
 from headway.llm.options import EngineOptions
 from headway.llm.pipeline import OneStage, Pipeline
@@ -26,8 +26,6 @@ if TYPE_CHECKING:
     from headway.checkpoints.foreign import ForeignCheckpoint
 
 logger = logging.getLogger(__name__)
-
-BackendT = TypeVar("BackendT", bound=Backend)
 
 
 @dataclass(frozen=True)
@@ -67,7 +65,7 @@ def load_stage(
         logger.warning("%s is quantised already, so it runs as it is.", checkpoint.name)
     checkpoint = checkpoint.as_int8() if options.quantize else checkpoint
     create = partial(_create_backend, checkpoint, backend_options(checkpoint, options))
-    backend, device = _place(create, options.device, is_quantised=checkpoint.weights.is_quantised)
+    backend, device = place(create, options.device, is_quantised=checkpoint.weights.is_quantised)
     return Stage(backend, turn_on(device), is_last=checkpoint.weights.has_head)
 
 
@@ -133,7 +131,7 @@ def _load_with_transformers(
 
     checkpoint = ForeignCheckpoint.open(model, trust_remote_code=options.trust_remote_code)
     create = partial(TransformersBackend, checkpoint, backend_options(checkpoint, options))
-    backend, device = _place(create, options.device, is_quantised=False)
+    backend, device = place(create, options.device, is_quantised=False)
     loaded = assemble(checkpoint, options, OneStage(Stage(backend, turn_on(device), is_last=True)))
     logger.warning(
         "%s runs through transformers, because %s is not built in. It is slower, and lacks %s.",
@@ -142,20 +140,6 @@ def _load_with_transformers(
         ", ".join(backend.lacks[:-1]) + " and " + backend.lacks[-1],
     )
     return loaded
-
-
-def _place(
-    create: Callable[[str], BackendT], asked: str, *, is_quantised: bool
-) -> tuple[BackendT, str]:
-    device = choose_device(asked, is_quantised=is_quantised)
-    if asked == "auto" and device != "cpu":
-        try:
-            return create(device), device
-        except CheckpointError:
-            raise
-        except Exception as error:  # too little memory, or whatever the driver or compiler raises
-            device = stay_on_cpu(f"the GPU could not load the model ({error})")
-    return create(device), device
 
 
 def _create_backend(checkpoint: Checkpoint, options: BackendOptions, device: str) -> Backend:
