@@ -53,10 +53,10 @@ async def _measure(url: str, repeats: int) -> None:
         print(f"{STREAMS} streams: {shaped:.0f} tokens/s against {free:.0f}, {ratio:.0%}")
 
         compiles = [await _beside_a_compile(http) for _ in range(repeats)]
-        seconds, step, longest = (1000 * median(each) for each in zip(*compiles, strict=True))
+        seconds, step, before, longest = (1000 * median(e) for e in zip(*compiles, strict=True))
         print(
             f"a large schema is answered in {seconds:.0f} ms; another stream's step of "
-            f"{step:.1f} ms takes at most {longest:.1f} ms meanwhile"
+            f"{step:.1f} ms takes at most {longest:.1f} ms meanwhile, and {before:.1f} ms before"
         )
 
 
@@ -66,17 +66,18 @@ async def _rate(http: httpx.AsyncClient, schema: Json | None) -> float:
     return sum(map(len, streams)) / (time.perf_counter() - started)
 
 
-async def _beside_a_compile(http: httpx.AsyncClient) -> tuple[float, float, float]:
-    """Seconds for the schema's request, and for the other stream's usual and longest gaps."""
+async def _beside_a_compile(http: httpx.AsyncClient) -> tuple[float, ...]:
+    """Seconds for the request, and the other stream's usual, longest earlier and longest gaps."""
     serial = next(_serials)
     fields = {f"field_{serial}_{n}": PERSON for n in range(400)}  # 120 kB, and never cached
-    other = asyncio.create_task(_stream(http, None, 3 * TOKENS))
+    other = asyncio.create_task(_stream(http, None, TOKENS))
     await asyncio.sleep(0.5)
     started = time.perf_counter()
     (ended,) = await _stream(http, {"type": "object", "properties": fields}, 1)
     gaps = list(pairwise(await other))
     during = [b - a for a, b in gaps if b > started and a < ended]
-    return ended - started, median(b - a for a, b in gaps if b < started), max(during)
+    before = [b - a for a, b in gaps if b < started][-len(during) :]
+    return ended - started, median(before), max(before), max(during)
 
 
 async def _stream(http: httpx.AsyncClient, schema: Json | None, tokens: int) -> list[float]:

@@ -83,7 +83,7 @@ def test_the_clients_raise_an_error_that_ends_a_stream(engine):
         "model": "model",
         "stream": True,
         "extra_body": {"ignore_eos": True},
-        "extra_headers": {"X-Timeout": "0.5"},
+        "extra_headers": {"X-Timeout": "2"},
     }
     with connect(engine) as client:
         stream = client.messages.create(**ASKS["messages"] | {"max_tokens": CONTEXT}, **endless)
@@ -94,7 +94,7 @@ def test_the_clients_raise_an_error_that_ends_a_stream(engine):
         list(stream)
 
     fields = {"max_output_tokens": None, "ignore_eos": True, "stream": True}
-    events = named_events_of(post(engine, "responses", {"X-Timeout": "0.5"}, **fields))
+    events = named_events_of(post(engine, "responses", {"X-Timeout": "2"}, **fields))
     created, *_, error, failed = events
     assert [event["sequence_number"] for event in events] == list(range(len(events)))
     assert (error["type"], error["code"]) == ("error", "deadline_exceeded")
