@@ -1,6 +1,7 @@
 """What a language model needs that Headway's own backends lack, and transformers may have."""
 
 import os
+from contextlib import suppress
 
 from headway.checkpoints.config import read_config
 from headway.checkpoints.documents import NotBuiltIn
@@ -10,12 +11,9 @@ from headway.exceptions import CheckpointError
 
 def find_gap(model: str | os.PathLike[str]) -> str | None:
     """Such as "the architecture 'gpt2'". None if there is none, or the model has other faults."""
-    try:
-        with opened(model) as source:
-            try:
-                read_config(source)
-            except NotBuiltIn as error:
-                return error.what
-    except CheckpointError:
-        pass
+    with suppress(CheckpointError), opened(model) as source:
+        try:
+            read_config(source)
+        except NotBuiltIn as error:
+            return error.what
     return None
