@@ -104,17 +104,18 @@ def run(model):
 
 
 def compare(folder, whole, scratch):
-    """llama-server gets each file's values as floats. On the file itself it would round its
-    activations to 8 bits, and more coarsely than Headway does."""
+    """Both programs round activations to 8 bits on a quantised file, each in its own way. So they
+    meet on the same values as floats, which llama.cpp expands."""
     assert mean_kl(run(folder)[1], run(whole)[1]) < 1e-4
     for kind in KINDS:
-        tokens, ours = run(file := quantise(whole, scratch / "quantised.gguf", kind))
-        their_tokens, theirs = ask(
-            quantise(file, scratch / "f32.gguf", "F32"), ESSAY, ours.shape[1]
-        )
-        print(kind, divergence := mean_kl(theirs, ours[-1]))
+        file = quantise(whole, scratch / "quantised.gguf", kind)
+        tokens, exact = run(expanded := quantise(file, scratch / "f32.gguf", "F32"))
+        their_tokens, theirs = ask(expanded, ESSAY, exact.shape[1])
+        apart, rounding = mean_kl(theirs, exact[-1]), mean_kl(exact, run(file)[1])
+        print(f"{kind}: KL {apart:.5f} from llama-server, and {rounding:.5f} from rounding")
         assert tokens == their_tokens
-        assert divergence < 0.01
+        assert apart < 0.001
+        assert rounding < 0.01
 
 
 @pytest.mark.parametrize("family", MODELS)
