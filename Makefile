@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 CLIENTS := build/clients
 KERNELS := $(shell find src/headway/backends/cpu/csrc -name '*.[ch]')
 
-.PHONY: serve test test-clients lint sanitize bench bench-tasks bench-encoders bench-fan-out bench-stages \
+.PHONY: serve test test-clients lint sanitize soak bench bench-tasks bench-encoders bench-fan-out bench-stages \
 	bench-formats bench-schemas bench-jobs bench-upstream clean
 
 serve: $(VENV)/installed
@@ -32,6 +32,9 @@ sanitize: $(VENV)/development $(VENV)/installed
 	PYTHONPATH=build/sanitize/lib PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \
 		$(BIN)/pytest --capture=sys -m "not real_model" tests/backends/cpu tests/llm/test_invariance.py
+
+soak: $(VENV)/development $(VENV)/installed
+	$(BIN)/python -m benchmarks.soak $(ARGS)
 
 bench: $(VENV)/development $(VENV)/installed
 	$(BIN)/python -m benchmarks.compare $(ARGS)

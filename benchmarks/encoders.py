@@ -2,7 +2,6 @@
 
 import argparse
 import socket
-import sys
 import time
 from collections.abc import Callable
 from contextlib import closing
@@ -25,10 +24,9 @@ from benchmarks.encoder_loads import (
     search_during_reindex,
     seconds,
 )
-from benchmarks.launches import Launch
+from benchmarks.launches import headway
 from benchmarks.locations import SCRATCH
 from benchmarks.machine import has_bf16
-from benchmarks.plan import Server
 from benchmarks.process import serving
 from headway.checkpoints import EncoderCheckpoint
 from headway.machine import usable_cores
@@ -129,11 +127,9 @@ def main() -> None:
     options = parser.parse_args()
     for model in (EMBEDDER, RERANKER):
         EncoderCheckpoint.open(model)  # downloads it, since the server runs offline
-    command = [sys.executable, "-m", "headway", "serve", EMBEDDER, RERANKER]
     port = free_port()
     SCRATCH.mkdir(parents=True, exist_ok=True)
-    launch = Launch(Server.HEADWAY, "encoders", frozenset(), command)
-    with serving(launch, port, SCRATCH / "encoders.log"):
+    with serving(headway(EMBEDDER, RERANKER), port, SCRATCH / "encoders.log"):
         for part in (compare, contend):
             if options.only in (None, part.__name__):
                 part(port, options.rounds)

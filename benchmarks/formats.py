@@ -14,7 +14,7 @@ import uvloop
 
 from benchmarks.install import quantised_file
 from benchmarks.isolation import bring_up_loopback, exec_isolated
-from benchmarks.launches import Launch, llama_server
+from benchmarks.launches import Launch, headway, llama_server
 from benchmarks.locations import MODEL, SCRATCH
 from benchmarks.plan import Server
 from benchmarks.process import serving
@@ -129,8 +129,7 @@ async def _long_context(complete: workloads.Complete) -> Rates:
 
 @contextmanager
 def _headway(name: str, arguments: list[str]) -> Iterator[Client]:
-    command = [sys.executable, "-m", "headway", "serve", *arguments, "--device=cpu"]
-    launch = Launch(Server.HEADWAY, name, frozenset(), command)
+    launch = headway(*arguments)
     with serving(launch, next(_ports), SCRATCH / f"formats-{name}.log") as server:
         megabytes = server.resident_bytes() / 1e6
         print(f"  {name}: ready in {server.ready_seconds:.1f} s with {megabytes:,.0f} MB")

@@ -4,7 +4,6 @@ import asyncio
 import json
 import random
 import re
-import sys
 import tempfile
 import time
 from collections.abc import Awaitable, Callable, Iterable
@@ -16,9 +15,8 @@ import httpx
 import typer
 import uvloop
 
-from benchmarks.launches import Launch
+from benchmarks.launches import headway
 from benchmarks.locations import MODEL, SCRATCH
-from benchmarks.plan import Server
 from benchmarks.process import serving
 from headway.bench import workloads
 from headway.bench.client import PROMPT_TOKEN_IDS, Client
@@ -34,8 +32,7 @@ Json = dict[str, Any]
 def main(repeats: Annotated[int, typer.Option(min=1, help="Runs of each load.")] = 3) -> None:
     SCRATCH.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-m", "headway", "serve", MODEL, EMBEDDER, "--data-dir", folder]
-        launch = Launch(Server.HEADWAY, "", frozenset(), command)
+        launch = headway(MODEL, EMBEDDER, "--data-dir", folder)
         with serving(launch, 8300, SCRATCH / "jobs.log") as server:
             uvloop.run(_Bench(server.url, server.root.pid, Path(folder) / "input").run(repeats))
 

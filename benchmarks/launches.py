@@ -32,8 +32,7 @@ def launches(server: Server) -> list[Launch]:
     """The likeliest to win come first, so that the rest can be dropped after one run."""
     match server:
         case Server.HEADWAY:
-            command = [sys.executable, "-m", "headway", "serve", MODEL]
-            return [Launch(server, "defaults", EVERY_WORKLOAD, command)]
+            return [headway(MODEL)]
         case Server.LLAMA_CPP:
             native, other = ("bf16", "f16") if has_bf16() else ("f16", "bf16")
             return [
@@ -50,6 +49,12 @@ def launches(server: Server) -> list[Launch]:
                 # An urgent request waits for the step in progress, so this keeps steps short.
                 _vllm(URGENT, "--scheduling-policy priority --max-num-batched-tokens 64"),
             ]
+
+
+def headway(*arguments: str) -> Launch:
+    """On the CPU, like the peers, unless the arguments name a device."""
+    command = [sys.executable, "-m", "headway", "serve", "--device=cpu", *arguments]
+    return Launch(Server.HEADWAY, "defaults", EVERY_WORKLOAD, command)
 
 
 def llama_cpp(workloads: frozenset[Workload], weights: str, flags: str) -> Launch:

@@ -1,7 +1,6 @@
 """`python -m benchmarks.schemas`: what a JSON Schema costs its own streams, and others."""
 
 import asyncio
-import sys
 import time
 from itertools import count, pairwise
 from statistics import median
@@ -11,9 +10,8 @@ import httpx
 import typer
 import uvloop
 
-from benchmarks.launches import Launch
+from benchmarks.launches import headway
 from benchmarks.locations import MODEL, SCRATCH
-from benchmarks.plan import Server
 from benchmarks.process import serving
 
 Json = dict[str, Any]
@@ -38,9 +36,7 @@ _serials = count()
 
 def main(repeats: Annotated[int, typer.Option(min=1, help="Runs of each load.")] = 7) -> None:
     SCRATCH.mkdir(parents=True, exist_ok=True)
-    command = [sys.executable, "-m", "headway", "serve", MODEL]
-    launch = Launch(Server.HEADWAY, "", frozenset(), command)
-    with serving(launch, 8300, SCRATCH / "schemas.log") as server:
+    with serving(headway(MODEL), 8300, SCRATCH / "schemas.log") as server:
         uvloop.run(_measure(server.url, repeats))
 
 

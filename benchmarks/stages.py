@@ -3,7 +3,6 @@
 import asyncio
 import os
 import signal
-import sys
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
@@ -16,9 +15,8 @@ import psutil
 import typer
 import uvloop
 
-from benchmarks.launches import Launch
+from benchmarks.launches import headway
 from benchmarks.locations import MODEL, SCRATCH
-from benchmarks.plan import Server
 from benchmarks.process import serving
 from headway.bench import workloads
 from headway.bench.client import Client, Request
@@ -51,9 +49,8 @@ def main(repeats: Annotated[int, typer.Option(min=1, help="Runs of each load.")]
 
 @contextmanager
 def _server(*flags: str) -> Iterator[str]:
-    command, port = [sys.executable, "-m", "headway", "serve", MODEL, *flags], next(_ports)
-    launch = Launch(Server.HEADWAY, " ".join(flags), frozenset(), command)
-    with serving(launch, port, SCRATCH / f"stages-{port}.log") as server:
+    port = next(_ports)
+    with serving(headway(MODEL, *flags), port, SCRATCH / f"stages-{port}.log") as server:
         uvloop.run(workloads.warm_up(Client(server.url).complete))
         yield server.url
 

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import random
-import sys
 import tempfile
 import time
 from collections.abc import Awaitable, Callable, Iterator
@@ -15,9 +14,8 @@ import httpx
 import typer
 import uvloop
 
-from benchmarks.launches import URGENT, Launch, llama_cpp
+from benchmarks.launches import URGENT, headway, llama_cpp
 from benchmarks.locations import MODEL, SCRATCH
-from benchmarks.plan import Server
 from benchmarks.process import serving
 from headway.bench import workloads
 from headway.bench.client import PROMPT_TOKEN_IDS, Client
@@ -60,9 +58,7 @@ def main(
 @contextmanager
 def _headway(upstream: str) -> Iterator[str]:
     with tempfile.TemporaryDirectory() as data:
-        flags = f"--upstream={upstream}", f"--data-dir={data}"
-        command = [sys.executable, "-m", "headway", "serve", *flags]
-        launch = Launch(Server.HEADWAY, "upstream", URGENT, command)
+        launch = headway(f"--upstream={upstream}", f"--data-dir={data}")
         with serving(launch, HEADWAY_PORT, SCRATCH / "upstream-headway.log") as server:
             yield server.url
 

@@ -1,0 +1,1 @@
+"""`make soak`: mixed load and faults for a long time, with every answer checked."""

@@ -1,0 +1,97 @@
+"""Runs rounds of load and upheaval, and samples the server at rest after each."""
+
+import asyncio
+import random
+import resource
+import sys
+import tempfile
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from typing import Annotated
+
+import typer
+import uvloop
+
+from benchmarks.launches import headway
+from benchmarks.locations import SCRATCH
+from benchmarks.process import RunningServer, serving
+from benchmarks.soak import usage
+from benchmarks.soak.ledger import Ledger
+from benchmarks.soak.traffic import Traffic
+from benchmarks.soak.upheavals import Upheavals
+
+PORT, LOG = 8500, SCRATCH / "soak.log"
+KILLS, REST_SECONDS = 4, 3
+"""For each round."""
+MODELS_SPARED = 0.4
+"""For this last share of the run, so that a model's replica lives long enough to show a leak."""
+
+
+def main(
+    minutes: Annotated[float, typer.Option(min=1)] = 20,
+    seed: Annotated[int, typer.Option(help="Of what is sent and killed, but not of when.")] = 0,
+) -> None:
+    SCRATCH.mkdir(parents=True, exist_ok=True)
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    with tempfile.TemporaryDirectory() as data:
+        launch = headway("benchmarks.soak.app:app", f"--data-dir={data}")
+        with serving(replace(launch, environment={"HF_HUB_OFFLINE": "0"}), PORT, LOG) as server:
+            ledger = uvloop.run(Soak(server, random.Random(seed)).run(60 * minutes))
+    if "Traceback" in LOG.read_text():
+        ledger.fault(f"the server logged a traceback in {LOG}")
+    print(ledger.table())
+    sys.exit(f"{len(ledger.faults)} faults" if ledger.faults else None)
+
+
+class Soak:
+    def __init__(self, server: RunningServer, chance: random.Random) -> None:
+        self._server, self._chance, self._ledger = server, chance, Ledger()
+        self._traffic = Traffic(server.url, chance)
+        self._upheavals = Upheavals(self._traffic, self._ledger, chance)
+
+    async def run(self, seconds: float) -> Ledger:
+        capacity, clock = await self._traffic.calibrate(), asyncio.get_running_loop().time
+        print(f"capacity: {capacity:.1f} chats a second")
+        started, samples = clock(), []
+        while (elapsed := clock() - started) < seconds:
+            await self._round(capacity, spare_models=elapsed > seconds * (1 - MODELS_SPARED))
+            await asyncio.sleep(REST_SECONDS)
+            samples.append(usage.sample(self._server.root))
+            print(f"{(clock() - started) / 60:4.1f} min: {usage.total(samples[-1])}", flush=True)
+        for growth in usage.growths(samples):
+            self._ledger.fault(growth)
+        return self._ledger
+
+    async def _round(self, capacity: float, *, spare_models: bool) -> None:
+        traffic, watch, over = self._traffic, self._ledger.watch, asyncio.Event()
+
+        async def client(kind: str, send: Callable[[], Awaitable[None]], *may_get: str) -> None:
+            while not over.is_set():
+                await watch(kind, send(), may_get)
+                await asyncio.sleep(self._chance.expovariate(1))
+
+        async with asyncio.TaskGroup() as group:
+            for each in (
+                client("chat", traffic.chat, "overloaded"),
+                client("urgent stream", traffic.stream),
+                client("novel prompt", traffic.novel_prompt, "overloaded"),
+                client("client that leaves", traffic.leave, "overloaded"),
+                client("bad request", traffic.bad_request, "invalid_request_error", "overloaded"),
+                client("search", traffic.search, "replica_died"),
+                client("tasks", traffic.tasks, "replica_died"),
+                client("job", traffic.job),
+            ):
+                group.create_task(each)
+            await watch("rolling update", self._upheavals.update())
+            overload = group.create_task(self._upheavals.overload(capacity))
+            for _ in range(KILLS):
+                await asyncio.sleep(self._chance.uniform(2, 20))
+                await watch("kill", self._upheavals.kill(spare_models=spare_models))
+            await overload
+            await asyncio.sleep(10)
+            over.set()
+
+
+if __name__ == "__main__":
+    typer.run(main)

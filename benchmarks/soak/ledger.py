@@ -1,0 +1,55 @@
+"""How each request ended, and what went wrong."""
+
+import asyncio
+import sys
+from collections import Counter, defaultdict
+from collections.abc import Awaitable, Collection
+
+import httpx
+
+HANG_SECONDS = 240
+
+
+class Refused(Exception):
+    """The server named its error. The argument is the error's code, or else its type."""
+
+
+class Wrong(Exception):
+    """The server did what it must not."""
+
+
+def expect(got: object, wanted: object) -> None:
+    if got != wanted:
+        raise Wrong(f"got {got!r:.300}, and expected {wanted!r:.300}")
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.outcomes: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        self.faults: list[str] = []
+
+    async def watch(self, kind: str, work: Awaitable[None], may_get: Collection[str] = ()) -> None:
+        """`may_get` has the errors that are a fair answer to this kind of request."""
+        try:
+            await asyncio.wait_for(work, HANG_SECONDS)
+        except Refused as error:
+            self.outcomes[kind][str(error)] += 1
+            if str(error) not in may_get:
+                self.fault(f"{kind} was refused: {error} {getattr(error, '__notes__', '')}")
+        except TimeoutError:
+            self.fault(f"{kind} hung for {HANG_SECONDS} s")
+        except (Wrong, httpx.HTTPError) as error:
+            self.fault(f"{kind}: {error!r}")
+        else:
+            self.outcomes[kind]["right"] += 1
+
+    def fault(self, problem: str) -> None:
+        self.faults.append(problem)
+        print(f"fault: {problem}", file=sys.stderr)
+
+    def table(self) -> str:
+        rows = [
+            f"| {kind} | {', '.join(f'{n:,} {how}' for how, n in counts.most_common())} |"
+            for kind, counts in sorted(self.outcomes.items())
+        ]
+        return "\n".join(["| what | outcomes |", "|---|---|", *rows])
