@@ -46,6 +46,8 @@ class Urgency:
     tenant: str = "default"
     is_set: bool = field(default=False, compare=False)
     """Whether somebody chose the priority. Only then is it donated to work that this waits for."""
+    best_priority: float = field(default=-math.inf, compare=False, repr=False)
+    """The limit of the key that the work came with. `override` gives no better priority."""
 
     @property
     def priority_class(self) -> PriorityClass:
@@ -75,10 +77,13 @@ class Urgency:
         if tenant is not None and not (isinstance(tenant, str) and tenant):
             raise InvalidRequest(f"tenant must be a non-empty string; got {tenant!r:.60}", "tenant")
         return Urgency(
-            self.priority if priority is None else parse_priority(priority),
+            self.priority
+            if priority is None
+            else max(parse_priority(priority), self.best_priority),
             deadline,
             tenant or self.tenant,
             self.is_set or priority is not None,
+            self.best_priority,
         )
 
 

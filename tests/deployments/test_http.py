@@ -96,6 +96,23 @@ def test_headers_win_over_the_deployments_priority(port, http, tmp_path):
     assert http.get("/extra/urgency", headers={"X-Priority": "bulk"}).json() == 10
     assert http.get("/extra/urgency", headers={"X-Priority": "soon"}).status_code == 400
     assert http.get("/extra/urgency", headers={"X-Timeout": "0"}).status_code == 504
+    with pytest.raises(ValueError, match="is open without keys"):
+        serve.run(shop(tmp_path), port=port, api_key="late")
+
+
+def test_a_port_keeps_its_keys_until_it_is_given_others(port, http, tmp_path):
+    def statuses():
+        return [http.post("/", headers={"x-api-key": key}).status_code for key in ("", "a", "b")]
+
+    (keys := tmp_path / "keys.toml").write_text('keys = [{key = "b", tenant = "t", priority = 3}]')
+    serve.run(urgency_of.bind(), port=port, api_key="a")
+    serve.run(urgency_of.bind(), port=port)
+    assert statuses() == [401, 200, 401]
+    serve.run(urgency_of.bind(), port=port, keys=keys)
+    assert statuses() == [401, 401, 200]
+    assert http.post("/", headers={"x-api-key": "b"}).json() == [3, None]
+    with pytest.raises(ValueError, match="give port too"):
+        serve.run(urgency_of.bind(), api_key="a")
 
 
 def test_a_reply_streams_and_a_client_that_leaves_cancels_it(port, http, tmp_path):

@@ -1,3 +1,4 @@
+import json
 import random
 import sqlite3
 import subprocess
@@ -135,6 +136,17 @@ def test_a_folder_is_migrated_and_then_refused_by_the_older_version(tmp_path, mo
         store_for(tmp_path, 0)
     with closing(sqlite3.connect(tmp_path / "headway.sqlite")) as index:
         assert index.execute("SELECT * FROM later").fetchall() == []
+
+
+def test_a_batch_from_the_first_format_has_bulk_priority(tmp_path, monkeypatch):
+    given = dict.fromkeys(("id", "tenant", "endpoint", "input_file_id", "completion_window"), "a")
+    record = given | {"metadata": None, "output_lifetime": None, "created_at": 1, "expires_at": 2}
+    with monkeypatch.context() as patch:
+        patch.setattr(folder, "MIGRATIONS", folder.MIGRATIONS[:1])
+        with closing(folder.Folder(tmp_path).open_index()) as index, index:
+            index.execute("INSERT INTO batches VALUES (1, 'a', 'a', 1, ?)", [json.dumps(record)])
+    with closing(store_for(tmp_path, 0)) as store:
+        assert store.batch("a", "a").priority == 10
 
 
 def test_what_a_crash_left_is_removed_and_the_users_own_files_stay(tmp_path):

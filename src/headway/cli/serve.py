@@ -29,7 +29,13 @@ def serve(
     ] = DEFAULT_HOST,
     port: Annotated[int, Option(min=0, max=65535, help="0 takes any free port.")] = DEFAULT_PORT,
     api_key: Annotated[
-        str | None, Option(help="Require this key on every route but /health.")
+        str | None, Option(help="Require a key, and accept this one as an admin's.")
+    ] = None,
+    keys_file: Annotated[
+        Path | None,
+        Option(
+            "--keys", help="A TOML file of keys and tenants. SIGHUP reloads it.", metavar="FILE"
+        ),
     ] = None,
     allowed_origins: Annotated[
         list[str] | None,
@@ -91,12 +97,16 @@ def serve(
 ) -> None:
     """Serve models over OpenAI's and Anthropic's APIs, and your own apps, on one port."""
     import headway
+    from headway.server.keys import Keys, check_key
     from headway.server.listener import Listener
 
-    _check_key("--api-key", api_key)
-    _check_key("--upstream-api-key", upstream_api_key)
+    check_key("--api-key", api_key)
+    check_key("--upstream-api-key", upstream_api_key)
     if upstream_api_key and upstream is None:
         raise InvalidRequest("--upstream-api-key needs --upstream")
+    keys = Keys(api_key, keys_file) if api_key or keys_file else None
+    if keys and keys_file:
+        keys.reload_on_hangup()
     origins = _origins(allowed_origins or [])
     settings = {
         "max_model_len": max_model_len,
@@ -116,8 +126,11 @@ def serve(
     with closing(Listener(host, port)) as listener:
         from headway.server.foreground import serve_until_stopped
 
+        if keys is None:
+            listener.warn_if_exposed("give it --api-key or --keys")
+
         def on_ready(table: "Table") -> None:
-            print(_ready_message(table, listener.url, api_key is not None), flush=True)
+            print(_ready_message(table, listener.url, keys is not None), flush=True)
 
         flags = [*settings, "address", "upstream"]
         with spelled({name: "--" + name.replace("_", "-") for name in flags}):
@@ -132,7 +145,7 @@ def serve(
                 name = "upstream engine" if "upstream" in apps else "upstream"
                 apps[name] = bind_upstream(upstream, upstream_api_key, **starvation)
             headway.init(address, ignore_reinit_error=True, **starvation)  # type: ignore[arg-type]
-            serve_until_stopped(apps, listener, api_key, data_dir, on_ready, origins)
+            serve_until_stopped(apps, listener, keys, data_dir, on_ready, origins)
     print("Stopped.")
 
 
@@ -153,12 +166,6 @@ def _bind(targets: list[str], settings: dict[str, Any]) -> dict[str, Any]:
         else:
             apps[settings["served_model_name"] or target or "model"] = model(target, **settings)
     return apps
-
-
-def _check_key(flag: str, key: str | None) -> None:
-    # An empty key is most often an unset shell variable, and must not open the server to all.
-    if key is not None and not re.fullmatch(r"[!-~]+", key):
-        raise InvalidRequest(f"{flag} must be one or more ASCII characters, without spaces")
 
 
 def _origins(given: list[str]) -> list[str]:

@@ -96,6 +96,8 @@ class Problem:
 class Batch:
     id: str = field(default_factory=lambda: f"batch_{secrets.token_hex(12)}")
     tenant: str
+    priority: float
+    """Of every line, whatever its body asks for."""
     endpoint: str
     input_file_id: str
     completion_window: str
@@ -135,4 +137,4 @@ class Batch:
         }
 
 
-_NOT_SHOWN = {"tenant", "output_lifetime", "tally", "problems"}
+_NOT_SHOWN = {"tenant", "priority", "output_lifetime", "tally", "problems"}

@@ -30,11 +30,11 @@ class Later:
 
 
 class Sender:
-    """A tenant's jobs share each model here. Among tenants, its engine decides."""
+    """A tenant's jobs of one priority share each model here. Among the rest, its engine decides."""
 
     def __init__(self, catalogue: Catalogue) -> None:
         self._catalogue = catalogue
-        self._shares = defaultdict[tuple[str, str], Shares[asyncio.Event]](Shares)
+        self._shares = defaultdict[tuple[str, float, str], Shares[asyncio.Event]](Shares)
 
     def appetite(self, line: Line) -> int:
         """How many such lines a job should have unrecorded, so that some are always waiting."""
@@ -44,7 +44,7 @@ class Sender:
 
     async def send(self, batch: Batch, line: Line, expected_cost: float) -> Result | Later:
         """Call it in a task of the line's own."""
-        adopt_urgency(Urgency().override("bulk", tenant=batch.tenant))
+        adopt_urgency(Urgency().override(batch.priority, tenant=batch.tenant))
         try:
             model = self._catalogue.model(line.model)
         except ModelNotFound as error:  # as after a restart with other models
@@ -60,7 +60,8 @@ class Sender:
     async def _in_turn(
         self, batch: Batch, line: Line, model: ServedModel, expected: float
     ) -> Result:
-        shares, turn, cost = self._shares[batch.tenant, line.model], asyncio.Event(), None
+        shares = self._shares[batch.tenant, batch.priority, line.model]
+        turn, cost = asyncio.Event(), None
         shares.add(turn, batch.id, expected)
         try:
             self._release(shares, line)

@@ -16,11 +16,14 @@ from headway.jobs.sending import Sender
 from headway.jobs.store import Page, Store
 from headway.protocols.openai.batches import BatchBody, BatchesQuery, window_seconds
 from headway.protocols.openai.errors import Conflict
+from headway.urgency import NAMED_PRIORITIES, Urgency
 
 logger = logging.getLogger("headway.serve")
 
 MAX_UNENDED = 256
 """Each keeps two files open."""
+ASSURED_UNENDED = 4
+"""A tenant may have this many however many the others have."""
 
 
 class Jobs:
@@ -54,17 +57,21 @@ class Jobs:
     def pace(self) -> Pace:
         return Pace(self._must_yield)
 
-    async def create(self, body: BatchBody, tenant: str) -> Batch:
+    async def create(self, body: BatchBody, urgency: Urgency) -> Batch:
+        """The job takes the tenant of `urgency`, and its priority if that is worse than bulk."""
+        tenant = urgency.tenant
         file = await asyncio.to_thread(self.store.file, body.input_file_id, tenant, "input_file_id")
         if file.purpose != "batch":
             raise InvalidRequest(
                 f"input_file_id must name a file with the purpose batch; got {file.purpose}",
                 "input_file_id",
             )
-        if len(self._jobs) >= MAX_UNENDED:
+        own = sum(job.batch.tenant == tenant for job in self._jobs.values())
+        if len(self._jobs) >= MAX_UNENDED and own >= ASSURED_UNENDED:
             raise Overloaded(f"{MAX_UNENDED} batches are unfinished; wait for one, or cancel one")
         batch = Batch(
             tenant=tenant,
+            priority=max(urgency.priority, NAMED_PRIORITIES["bulk"]),
             endpoint=body.endpoint,
             input_file_id=file.id,
             completion_window=body.completion_window,

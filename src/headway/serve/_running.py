@@ -3,6 +3,7 @@
 import signal
 import threading
 from contextlib import suppress
+from pathlib import Path
 from types import EllipsisType
 from typing import Any
 
@@ -22,18 +23,30 @@ def run(
     *,
     host: str = "127.0.0.1",
     port: int | None = None,
+    api_key: str | None = None,
+    keys: str | Path | None = None,
 ) -> Any:
     """Starts an app, or updates the one of this name, and returns its handle once it is ready.
 
     With a `port`, all apps answer HTTP there. `route_prefix` is "/" by default, or "/NAME" if that
     is taken. With `blocking`, it waits for Ctrl-C or SIGTERM, and then shuts down.
+
+    `api_key` and the file `keys` guard the port, as the flags of `headway serve` do. A later call
+    for that port replaces its keys if it gives any, and else leaves them in force.
     """
+    has_keys = api_key is not None or keys is not None
+    if has_keys and port is None:
+        raise InvalidRequest("api_key and keys guard a port; give port too", "port")
+    if not isinstance(keys, str | Path | None):
+        raise InvalidRequest("keys must be the path of a TOML file", "keys")
     if port is not None:
         if not (type(port) is int and 0 < port < 65536):
             raise InvalidRequest(f"port must be from 1 to 65535; got {port!r:.60}", "port")
         from headway.server.gateway import Gateway
+        from headway.server.keys import Keys
 
-        apps.result(control(shared_actor(Gateway, _GATEWAY, "here"), "open", host, port))
+        accepted = Keys(api_key, None if keys is None else Path(keys)) if has_keys else None
+        apps.result(control(shared_actor(Gateway, _GATEWAY, "here"), "open", host, port, accepted))
     handle, change = apps.begin_deploy(target, name, route_prefix)
     apps.finish(change)
     _catch_up()

@@ -23,7 +23,8 @@ from headway.server.batches import BatchRoutes
 from headway.server.endpoint import ModelEndpoint
 from headway.server.errors import ERROR_HANDLERS, error_response
 from headway.server.forwarding import AppRoute
-from headway.server.keys import RequireKey
+from headway.server.guard import RequireKey
+from headway.server.keys import Keys
 from headway.server.replies import JsonResponse
 
 MAX_QUEUED = 1024
@@ -35,7 +36,7 @@ def http_directory() -> Directory:
     return Directory(current_backend(), MAX_QUEUED)
 
 
-def create_app(directory: Directory, store: Store, *, api_key: str | None = None) -> Starlette:
+def create_app(directory: Directory, store: Store, *, keys: Keys | None = None) -> Starlette:
     """It offers whatever the directory's table has, once that is connected."""
     jobs = Jobs(store, directory)
     catalogue = Catalogue(directory)
@@ -70,7 +71,7 @@ def create_app(directory: Directory, store: Store, *, api_key: str | None = None
     def document() -> object:
         from headway.server.openapi import describe  # it needs the engines' types
 
-        return describe(routes, needs_key=api_key is not None)
+        return describe(routes, needs_key=keys is not None)
 
     routes = [
         *(
@@ -85,7 +86,7 @@ def create_app(directory: Directory, store: Store, *, api_key: str | None = None
     ]
     return Starlette(
         routes=[AppRoute(catalogue), *routes, Route("/openapi.json", openapi)],
-        middleware=[] if api_key is None else [Middleware(RequireKey, api_key)],
+        middleware=[] if keys is None else [Middleware(RequireKey, keys)],
         exception_handlers=ERROR_HANDLERS,
         lifespan=lambda _: jobs.running(),
     )

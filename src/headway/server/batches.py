@@ -14,10 +14,11 @@ from headway.jobs.service import Jobs
 from headway.jobs.store import Page
 from headway.protocols.openai.batches import BatchBody, BatchesQuery, FilesQuery
 from headway.protocols.parsing import parse_body, parse_json
+from headway.server.callers import caller_of
 from headway.server.exchange import read_body
+from headway.server.headers import UrgencyHeaders
 from headway.server.replies import JsonResponse
 from headway.server.uploads import receive_file
-from headway.urgency import current_urgency
 
 PREFIXES = ("/v1/files", "/v1/batches")
 _MAX_BATCH_BODY_BYTES = 2**20
@@ -44,29 +45,31 @@ class BatchRoutes:
 
     async def upload(self, request: Request) -> Response:
         """Stores a file, from a form with the fields file and purpose."""
-        file = await receive_file(request, self._store, _tenant(), self._jobs.pace())
+        file = await receive_file(request, self._store, _tenant(request), self._jobs.pace())
         return JsonResponse(file.render())
 
     async def list_files(self, request: Request) -> Response:
         """Lists files, the newest first. Takes after, limit, order and purpose."""
         query = parse_body(FilesQuery, dict(request.query_params))
-        return _listing(await asyncio.to_thread(self._store.files, _tenant(), query))
+        return _listing(await asyncio.to_thread(self._store.files, _tenant(request), query))
 
     async def get_file(self, request: Request) -> Response:
         """Describes a file."""
-        file = await asyncio.to_thread(self._store.file, request.path_params["file_id"], _tenant())
+        file = await asyncio.to_thread(
+            self._store.file, request.path_params["file_id"], _tenant(request)
+        )
         return JsonResponse(file.render())
 
     async def delete_file(self, request: Request) -> Response:
         """Deletes a file. A batch that has it as its input goes on."""
         id = request.path_params["file_id"]
-        await asyncio.to_thread(self._store.delete_file, id, _tenant())
+        await asyncio.to_thread(self._store.delete_file, id, _tenant(request))
         return JsonResponse({"id": id, "object": "file", "deleted": True})
 
     async def content(self, request: Request) -> Response:
         """Gives a file's bytes."""
         id = request.path_params["file_id"]
-        file, content = await asyncio.to_thread(self._store.open_content, id, _tenant())
+        file, content = await asyncio.to_thread(self._store.open_content, id, _tenant(request))
         return StreamingResponse(
             _pieces(content, self._jobs.pace()),
             headers={"Content-Length": str(file.bytes), "X-Content-Type-Options": "nosniff"},
@@ -75,27 +78,28 @@ class BatchRoutes:
 
     async def create_batch(self, request: Request) -> Response:
         """Starts a job that answers each line of an uploaded file, at bulk priority."""
+        urgency = UrgencyHeaders.parse(request.scope).urgency(None)
         body = parse_body(BatchBody, parse_json(await read_body(request, _MAX_BATCH_BODY_BYTES)))
-        return JsonResponse((await self._jobs.create(body, _tenant())).render())
+        return JsonResponse((await self._jobs.create(body, urgency)).render())
 
     async def list_batches(self, request: Request) -> Response:
         """Lists batches, the newest first. Takes after and limit."""
         query = parse_body(BatchesQuery, dict(request.query_params))
-        return _listing(await self._jobs.batches(_tenant(), query))
+        return _listing(await self._jobs.batches(_tenant(request), query))
 
     async def get_batch(self, request: Request) -> Response:
         """Describes a batch and its progress."""
-        batch = await self._jobs.batch(request.path_params["batch_id"], _tenant())
+        batch = await self._jobs.batch(request.path_params["batch_id"], _tenant(request))
         return JsonResponse(batch.render())
 
     async def cancel_batch(self, request: Request) -> Response:
         """Stops a batch. What has been answered goes to its output file."""
-        batch = await self._jobs.cancel(request.path_params["batch_id"], _tenant())
+        batch = await self._jobs.cancel(request.path_params["batch_id"], _tenant(request))
         return JsonResponse(batch.render())
 
 
-def _tenant() -> str:
-    return current_urgency().tenant
+def _tenant(request: Request) -> str:
+    return caller_of(request.scope).tenant
 
 
 def _listing(page: Page[File] | Page[Batch]) -> Response:

@@ -28,7 +28,7 @@ class ModelEndpoint:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
-        headers = UrgencyHeaders.parse(request.headers)
+        headers = UrgencyHeaders.parse(scope)
         try:
             raw = await read_body(request, MAX_BODY_BYTES)
         except ClientDisconnect:

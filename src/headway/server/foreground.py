@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from headway.deployments import apps
 from headway.deployments.specs import Table
 from headway.runtime.session import announce, current_backend
+from headway.server.keys import Keys
 from headway.server.listener import Listener
 
 if TYPE_CHECKING:
@@ -19,13 +20,13 @@ if TYPE_CHECKING:
 def serve_until_stopped(
     targets: Mapping[str, Any],
     listener: Listener,
-    api_key: str | None,
+    keys: Keys | None,
     data_dir: Path | None,
     on_ready: Callable[[Table], None],
     origins: Collection[str] = (),
 ) -> None:
     """What `headway serve` does. `targets` are bound apps, by name."""
-    server = _prepare(targets, listener, api_key, data_dir, on_ready, origins, handles_signals=True)
+    server = _prepare(targets, listener, keys, data_dir, on_ready, origins, handles_signals=True)
     announce()
     server.run([listener.socket])
     if current_backend().is_cluster:  # where apps outlive this program, and others' must
@@ -40,7 +41,7 @@ def serving_privately(targets: Mapping[str, Any], api_key: str, data_dir: Path) 
     """Yields the URL of a server on another thread, for this program's own use."""
     listener, ready = Listener("127.0.0.1", 0), Event()
     server = _prepare(
-        targets, listener, api_key, data_dir, lambda _: ready.set(), handles_signals=False
+        targets, listener, Keys(api_key), data_dir, lambda _: ready.set(), handles_signals=False
     )
     thread = Thread(target=server.run, args=([listener.socket],), daemon=True)
     thread.start()
@@ -56,7 +57,7 @@ def serving_privately(targets: Mapping[str, Any], api_key: str, data_dir: Path) 
 def _prepare(
     targets: Mapping[str, Any],
     listener: Listener,
-    api_key: str | None,
+    keys: Keys | None,
     data_dir: Path | None,
     on_ready: Callable[[Table], None],
     origins: Collection[str] = (),
@@ -74,7 +75,7 @@ def _prepare(
     store = store_for(data_dir, listener.port)
     apps.finish_all(changes)
     directory = http_directory()
-    routes = create_app(directory, store, api_key=api_key)
+    routes = create_app(directory, store, keys=keys)
     app = AllowOrigins(routes, origins) if origins else routes
     table = directory.fetch()
     gc.freeze()  # or a full collection would stall every stream to walk start-up's objects

@@ -17,6 +17,7 @@ from headway.hosting.catalogue import Catalogue, ServedApp
 from headway.protocols.parsing import MAX_BODY_BYTES, parse_json
 from headway.protocols.routes import METHODS
 from headway.server import batches
+from headway.server.access import Access, access_to
 from headway.server.exchange import read_body, while_connected
 from headway.server.headers import UrgencyHeaders
 from headway.urgency import adopt_urgency
@@ -29,7 +30,6 @@ _ONLY_POST = (
     "this app takes a JSON body by POST; for whole requests, give its root an ingress, or the "
     "annotation `request: Request`"
 )
-_SERVERS_OWN = {"/health", "/status"}
 _MODELS_OWN = {"/openapi.json", *METHODS}
 _MODELS_PREFIXES = tuple(f"{path}/" for path in ("/v1/models", *batches.PREFIXES))
 """An app may have these paths, and those above, while no model is served."""
@@ -47,7 +47,7 @@ class AppRoute(BaseRoute):
 
     def matches(self, scope: Scope) -> tuple[Match, Scope]:
         path = scope["path"]
-        app = None if path in _SERVERS_OWN else self._catalogue.app(path)
+        app = self._catalogue.app(path) if access_to(path) is Access.ANY_KEY else None
         if app and (path in _MODELS_OWN or f"{path}/".startswith(_MODELS_PREFIXES)):
             app = None if self._catalogue.models else app
         return (Match.FULL, {"served_app": app}) if app else (Match.NONE, {})
@@ -59,7 +59,7 @@ class AppRoute(BaseRoute):
             raise HTTPException(404)
         if not whole and request.method != "POST":
             raise HTTPException(405, _ONLY_POST, {"Allow": "POST"})
-        adopt_urgency(UrgencyHeaders.parse(request.headers).urgency(app.entrance.priority))
+        adopt_urgency(UrgencyHeaders.parse(scope).urgency(app.entrance.priority))
         try:
             body = await read_body(request, MAX_UPLOAD_BYTES if whole else MAX_BODY_BYTES)
         except ClientDisconnect:

@@ -6,8 +6,10 @@ from contextvars import Context
 
 from starlette.applications import Starlette
 
+from headway.exceptions import InvalidRequest
 from headway.jobs.store import store_for
 from headway.server.app import create_app, http_directory
+from headway.server.keys import Keys
 from headway.server.listener import Listener
 from headway.server.runner import HttpServer
 
@@ -15,22 +17,34 @@ from headway.server.runner import HttpServer
 class Gateway:
     def __init__(self) -> None:
         self._directory = http_directory()
-        self._bound: dict[tuple[str, int], tuple[Listener, Starlette]] = {}
+        self._bound: dict[tuple[str, int], tuple[Listener, Starlette, Keys | None]] = {}
         self._servers: dict[Listener, tuple[HttpServer, asyncio.Task[None]]] = {}
 
-    async def open(self, host: str, port: int) -> None:
-        """It refuses connections until the next `catch_up`, so no probe takes it for ready."""
+    async def open(self, host: str, port: int, keys: Keys | None) -> None:
+        """It refuses connections until the next `catch_up`, so no probe takes it for ready.
+
+        A port that is open keeps its keys, unless it is given others.
+        """
         if (host, port) not in self._bound:
             with ExitStack() as undo:
                 listener = undo.enter_context(closing(Listener(host, port)))
-                app = create_app(self._directory, store_for(None, port))
+                app = create_app(self._directory, store_for(None, port), keys=keys)
                 undo.pop_all()
-            self._bound[host, port] = listener, app
+            self._bound[host, port] = listener, app, keys
+            if keys is None:
+                listener.warn_if_exposed("give serve.run an api_key or keys")
+        elif keys:
+            *_, in_force = self._bound[host, port]
+            if in_force is None:
+                raise InvalidRequest(
+                    f"port {port} is open without keys; call serve.shutdown() first, or use another"
+                )
+            in_force.replace(keys)
 
     async def catch_up(self) -> None:
         """Returns once the ports offer all apps that are running."""
         await asyncio.to_thread(self._directory.fetch)
-        for listener, app in self._bound.values():
+        for listener, app, _ in self._bound.values():
             if listener in self._servers:
                 continue
             server = HttpServer(app, listener, lambda: None, handles_signals=False)

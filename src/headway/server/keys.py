@@ -1,39 +1,59 @@
-"""Guards an application with an API key."""
+"""The keys that a server accepts."""
 
+import logging
+import signal
+from hashlib import sha256
+from pathlib import Path
 from secrets import compare_digest
 
-from starlette.datastructures import Headers
-from starlette.types import ASGIApp, Receive, Scope, Send
+from headway.exceptions import InvalidRequest
+from headway.server.callers import OPERATOR, Caller
+from headway.server.key_file import KEY_RULE, is_key, read_key_file
 
-from headway.protocols.openai.errors import ErrorReply
-from headway.server.errors import error_response
-
-_REFUSAL = ErrorReply(
-    401,
-    "the API key is missing or wrong; send it as 'Authorization: Bearer KEY' or 'x-api-key: KEY'",
-    code="invalid_api_key",
-)
+logger = logging.getLogger("headway.serve")
 
 
-class RequireKey:
-    """Sits in front of the router, so that no route can be left unguarded by mistake.
+class Keys:
+    """It keeps only digests, so it is safe to show and to send to another process."""
 
-    Only /health is open, because load balancers probe it without a key.
-    """
+    def __init__(self, api_key: str | None = None, path: Path | None = None) -> None:
+        """`api_key` is an admin's, beside those in the file. Raises `InvalidRequest`."""
+        check_key("api_key", api_key)
+        self._admins = {} if api_key is None else {_digest(api_key.encode()): OPERATOR}
+        self._path = path and path.expanduser().absolute()
+        self._callers = self._read()
 
-    def __init__(self, app: ASGIApp, key: str) -> None:
-        self._app = app
-        self._key = key.encode()
+    def caller(self, key: bytes) -> Caller | None:
+        """It compares digests of one length with every key's, so its time says nothing of them."""
+        digest = _digest(key)
+        found = [each for known, each in self._callers.items() if compare_digest(known, digest)]
+        return found[0] if found else None
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "lifespan" or scope["path"] == "/health" or self._has_key(scope):
-            await self._app(scope, receive, send)
+    def replace(self, other: "Keys") -> None:
+        vars(self).update(vars(other))
+
+    def reload(self) -> None:
+        try:
+            self._callers = self._read()
+        except InvalidRequest as error:
+            logger.error("The old keys stay in force: %s", error)
         else:
-            response = error_response(scope, _REFUSAL, {"WWW-Authenticate": "Bearer"})
-            await response(scope, receive, send)
+            logger.warning("Reloaded %s. Keys in force: %d.", self._path, len(self._callers))
 
-    def _has_key(self, scope: Scope) -> bool:
-        headers = Headers(scope=scope)
-        scheme, _, bearer = headers.get("authorization", "").partition(" ")
-        keys = bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
-        return any(key and compare_digest(key.encode("latin-1"), self._key) for key in keys)
+    def reload_on_hangup(self) -> None:
+        """From now on, rather than from when the server listens: the signal would end its start."""
+        signal.signal(signal.SIGHUP, lambda *_: self.reload())
+
+    def _read(self) -> dict[bytes, Caller]:
+        listed = read_key_file(self._path) if self._path else {}
+        # The file goes last, so that a key that is in both has the limits that were written for it.
+        return self._admins | {_digest(key.encode()): caller for key, caller in listed.items()}
+
+
+def check_key(name: str, key: str | None) -> None:
+    if key is not None and not is_key(key):
+        raise InvalidRequest(f"{name} must be {KEY_RULE}", name)
+
+
+def _digest(key: bytes) -> bytes:
+    return sha256(key).digest()

@@ -1,9 +1,11 @@
 """The server's port, claimed before the model loads so that a clash shows at once."""
 
 import errno
+import logging
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
+from ipaddress import ip_address
 
 from headway.exceptions import HeadwayError
 
@@ -42,6 +44,14 @@ class Listener:
         host, port = self.socket.getsockname()[:2]
         host = _WILDCARD_TO_LOOPBACK.get(host, host)
         return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+    def warn_if_exposed(self, remedy: str) -> None:
+        """For a port that has no key."""
+        if not ip_address(host := self.socket.getsockname()[0]).is_loopback:
+            logging.getLogger("headway.serve").warning(
+                "Anybody who can reach port %d on %s can use this server, which has no key; %s.",
+                *(self.port, host, remedy),
+            )
 
     def listen(self) -> None:
         # Two servers that start together can both bind, and the later one then fails here.

@@ -11,6 +11,7 @@ import headway
 from headway.protocols.body_types import BODY_TYPES
 from headway.protocols.openai.batches import BatchBody, BatchesQuery, FilesQuery, UploadFields
 from headway.protocols.parsing import Json
+from headway.server.access import Access, access_to
 from headway.server.endpoint import ModelEndpoint
 
 _SCHEMAS = "#/components/schemas/"
@@ -41,7 +42,10 @@ def describe(routes: Sequence[Route], *, needs_key: bool) -> Json:
     bodies: list[type[BaseModel]] = [BatchBody, *BODY_TYPES.values()]
     for route in routes:
         (method,) = (route.methods or set()) - {"HEAD"}
-        paths.setdefault(route.path_format, {})[method.lower()] = _operation(route, method)
+        operation = _operation(route, method)
+        if access_to(route.path) is Access.OPEN:
+            operation["security"] = []
+        paths.setdefault(route.path_format, {})[method.lower()] = operation
     _, schemas = models_json_schema(
         [(body, "validation") for body in bodies], ref_template=_SCHEMAS + "{model}"
     )

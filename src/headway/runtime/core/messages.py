@@ -11,7 +11,7 @@ from headway.urgency import DEFAULT_URGENCY, Urgency
 STREAMING = 0
 """As a number of returns. Such work has one ref, which is ready when its generator has ended."""
 
-PackedUrgency = tuple[float, float | None, str, bool, float] | None
+PackedUrgency = tuple[float, float | None, str, bool, float, float] | None
 """The last part is the sender's wall clock less its monotonic one, if there is a deadline."""
 
 
@@ -20,18 +20,19 @@ def pack_urgency(urgency: Urgency) -> PackedUrgency:
     if urgency is DEFAULT_URGENCY:
         return None
     offset = 0.0 if urgency.deadline is None else time.time() - time.monotonic()
-    return urgency.priority, urgency.deadline, urgency.tenant, urgency.is_set, offset
+    best = urgency.best_priority
+    return urgency.priority, urgency.deadline, urgency.tenant, urgency.is_set, best, offset
 
 
 def unpack_urgency(packed: PackedUrgency) -> Urgency:
     """Machines' monotonic clocks differ, so a deadline from another goes by the wall clock."""
     if packed is None:
         return DEFAULT_URGENCY
-    priority, deadline, tenant, is_set, offset = packed
+    priority, deadline, tenant, is_set, best, offset = packed
     if deadline is None:
-        return _without_deadline(priority, None, tenant, is_set)
+        return _without_deadline(priority, None, tenant, is_set, best)
     skew = offset - (time.time() - time.monotonic())
-    return Urgency(priority, deadline + (skew if abs(skew) > 1 else 0), tenant, is_set)
+    return Urgency(priority, deadline + (skew if abs(skew) > 1 else 0), tenant, is_set, best)
 
 
 _without_deadline = lru_cache(maxsize=64)(Urgency)

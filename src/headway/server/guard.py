@@ -1,0 +1,71 @@
+"""Lets a request through only if its key allows its path."""
+
+from math import inf
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from headway.protocols.openai.errors import ErrorReply
+from headway.server.access import Access, access_to
+from headway.server.callers import SCOPE_ENTRY, Caller
+from headway.server.errors import error_response
+from headway.server.keys import Keys
+
+_NO_KEY = ErrorReply(
+    401,
+    "the API key is missing or wrong; send it as 'Authorization: Bearer KEY' or 'x-api-key: KEY'",
+    code="invalid_api_key",
+)
+_NO_ADMIN = ErrorReply(
+    403, "this route needs a key that has admin = true in the keys file", code="admin_key_required"
+)
+
+
+class RequireKey:
+    """Sits in front of the router, so that no route can be left unguarded by mistake."""
+
+    def __init__(self, app: ASGIApp, keys: Keys) -> None:
+        self._app = app
+        self._keys = keys
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app = self._app
+        if scope["type"] != "lifespan" and (access := access_to(scope["path"])) is not Access.OPEN:
+            if (caller := self._take_key(scope)) is None:
+                app = error_response(scope, _NO_KEY, {"WWW-Authenticate": "Bearer"})
+            elif access is Access.ADMIN and not caller.admin:
+                app = error_response(scope, _NO_ADMIN)
+            else:
+                scope[SCOPE_ENTRY] = caller
+                if caller.best_priority > -inf:
+                    send = _telling_limit(send, caller.best_priority)
+        await app(scope, receive, send)
+
+    def _take_key(self, scope: Scope) -> Caller | None:
+        """Removes each header that holds a key, so that nothing further on can log or pass it."""
+        callers, kept = {}, []
+        for name, value in scope["headers"]:
+            if (key := _key_in(name, value)) and (caller := self._keys.caller(key)):
+                callers[name] = caller
+            else:
+                kept.append((name, value))
+        scope["headers"] = kept
+        return callers.get(b"authorization") or callers.get(b"x-api-key")
+
+
+def _key_in(name: bytes, value: bytes) -> bytes | None:
+    if name == b"authorization":
+        scheme, _, key = value.partition(b" ")
+        return key.strip() if scheme.lower() == b"bearer" else None
+    return value.strip() if name == b"x-api-key" else None
+
+
+def _telling_limit(send: Send, best_priority: float) -> Send:
+    """A request that asks for better runs at the limit, and its client should be able to tell."""
+
+    async def telling(message: Message) -> None:
+        if message["type"] == "http.response.start":
+            limit = b"x-best-priority", b"%.15g" % best_priority
+            message = {**message, "headers": [*message.get("headers", ()), limit]}
+        await send(message)
+
+    return telling
