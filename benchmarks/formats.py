@@ -4,6 +4,7 @@ import sys
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from enum import StrEnum
+from functools import partial
 from itertools import count
 from pathlib import Path
 from statistics import median
@@ -21,6 +22,7 @@ from benchmarks.process import serving
 from benchmarks.trials import CONTENDER
 from headway.bench import workloads
 from headway.bench.client import Client, Request
+from headway.bench.results import Contention
 
 Rates = dict[str, float]
 Measure = Callable[[workloads.Complete], Awaitable[Rates]]
@@ -77,7 +79,8 @@ def _run(load: Load, ours: dict[str, Client], file: Path, repeats: int) -> None:
             _compare(_long_context, ours, file, alone, repeats)
         case Load.URGENT:
             for name, client in ours.items():
-                run = uvloop.run(workloads.urgent_beside_bulk(client.complete))
+                load_once = partial(workloads.urgent_beside_bulk, client.complete)
+                run = Contention(runs=[uvloop.run(load_once()) for _ in range(repeats)])
                 print(
                     f"  urgent beside bulk, {name}: {run.slowdown:.2f}x, first token "
                     f"{run.first_token_slowdown:.2f}x, {run.bulk_kept:.0%} of bulk kept"
