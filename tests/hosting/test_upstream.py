@@ -111,6 +111,18 @@ def test_bulk_work_is_withdrawn_for_an_urgent_request_and_then_sent_again(front,
     assert reply_of(ask(engine))
 
 
+def test_a_keys_limit_holds_in_front_of_an_engine(engine, tmp_path):
+    (keys := tmp_path / "keys.toml").write_text(
+        'keys = [{key = "a", tenant = "t", best_priority = "bulk"}, {key = "b", tenant = "t"}]'
+    )
+    with serving_all(f"--upstream={engine.url}", f"--keys={keys}", NEVER_STARVED) as front:
+        front.http.headers["x-api-key"] = "a"
+        with asking(front, **ENDLESS, priority="interactive"):
+            while not slot_is_taken(engine):
+                pass
+            assert reply_of(ask(front, {"x-api-key": "b"}))
+
+
 class Mock(ThreadingHTTPServer):
     """A body's `script` says what to do at each try: a status, "drop", or a fault below."""
 

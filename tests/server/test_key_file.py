@@ -36,7 +36,7 @@ def test_the_manuals_example_is_read(path, encoding, newline):
         ("", "it has no keys"),
         (GOOD.encode("utf-16"), "not UTF-8"),
         ("sesame\n", "line 1, column 7: Expected '='"),
-        ("[[keys]]\nkey = sesame\n", "line 2, column 7: Invalid value; text goes in straight"),
+        ("[[keys]]\nkey = sesame\n", "line 2, column 7: Invalid value; use straight quotes"),
         ("[sesame]\n[sesame]\n", "line 2, column 8: Cannot declare a table twice"),
         ("keys = [{sesame = 1, sesame = 2}]", "Duplicate inline table key"),
         (GOOD + 'key = "sesame2"\n', "starts with the line [[keys]]"),

@@ -50,7 +50,7 @@ def _without_quotations(message: str) -> str:
     if not cause.startswith(("Expected", "Unescaped")):
         cause = re.split(r"[^A-Za-z ]", cause)[0].strip()
     advice = {
-        "Invalid value": "; text goes in straight quotes, and true and false are in lower case",
+        "Invalid value": "; use straight quotes around text, plain spaces, and true or false",
         "Cannot overwrite a value": f"; {_LAYOUT}",
         "Cannot declare": f" a table twice; {_LAYOUT}",
     }
