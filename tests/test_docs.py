@@ -29,6 +29,13 @@ def test_the_deployment_examples_run():
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "384\n6\n"
 
 
+def test_the_migration_examples_run():
+    printed = subprocess.check_output(
+        [sys.executable, "-c", examples("docs/migrating.md")], text=True
+    )
+    assert printed == "[0, 1, 4, 9]\nHello, harbour\n"
+
+
 def test_the_python_examples_run(real_model, capsys):
     exec(examples("docs/python.md"), {})
     printed = capsys.readouterr().out
