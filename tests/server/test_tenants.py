@@ -53,6 +53,7 @@ class App:
         own, raised = urgency.remote(), urgency.options(priority=-50).remote()
         return {"urgency": await own, "raised": await raised, "headers": request.headers}
 
+hidden = serve.deployment(lambda: "raised", name="hidden", route_prefix="/dashboard").bind()
 app = App.bind(serve.model("model", max_num_seqs=%d, starvation_seconds=1e6))
 """
 
@@ -70,7 +71,7 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def shared(folder):
     flags = "--keys=keys.toml", "--starvation-seconds=1e6"
-    with serving_all("main:app", *flags, cwd=folder) as server:
+    with serving_all("main:app", "main:hidden", *flags, cwd=folder) as server:
         yield server
         assert "sk-" not in server.log() + server.ready_message
 
@@ -116,6 +117,10 @@ def test_no_path_leads_to_the_app_without_a_key(shared, holder):
     for path in ("/", "/page", "/health/", "/healthy", "/dashboards", "/page?/health"):
         assert shared.http.get(path).status_code == 401
         assert "raised" in reply_of(holder("acme").http.get(path))
+
+
+def test_an_app_under_a_path_of_the_servers_is_named(shared):
+    assert "The app main cannot answer at /dashboard" in shared.log()
 
 
 def test_an_app_gets_the_keys_tenant_and_priorities(holder):

@@ -69,6 +69,7 @@ def _prepare(
     # These load while the replicas start.
     from headway.jobs.store import store_for
     from headway.server.app import create_app, http_directory
+    from headway.server.forwarding import warn_of_hidden_apps
     from headway.server.origins import AllowOrigins
     from headway.server.runner import HttpServer
 
@@ -78,5 +79,6 @@ def _prepare(
     routes = create_app(directory, store, keys=keys)
     app = AllowOrigins(routes, origins) if origins else routes
     table = directory.fetch()
+    warn_of_hidden_apps(table)
     gc.freeze()  # or a full collection would stall every stream to walk start-up's objects
     return HttpServer(app, listener, lambda: on_ready(table), handles_signals=handles_signals)

@@ -12,6 +12,7 @@ from starlette.routing import BaseRoute, Match
 from starlette.types import Message, Receive, Scope, Send
 
 from headway.deployments.rendering import render, render_stream
+from headway.deployments.specs import Table
 from headway.exceptions import HeadwayError
 from headway.hosting.catalogue import Catalogue, ServedApp
 from headway.protocols.parsing import MAX_BODY_BYTES, parse_json
@@ -65,6 +66,13 @@ class AppRoute(BaseRoute):
         except ClientDisconnect:
             return
         await while_connected(receive, (_relay if whole else _call)(app, scope, body, send))
+
+
+def warn_of_hidden_apps(table: Table) -> None:
+    for name, entrance in table.entrances.items():
+        if (prefix := entrance.route_prefix) and access_to(prefix) is not Access.ANY_KEY:
+            advice = "which is the server's own; give it another route_prefix"
+            logger.warning("The app %s cannot answer at %s, %s.", name, prefix, advice)
 
 
 async def _relay(app: ServedApp, scope: Scope, body: bytes, send: Send) -> None:

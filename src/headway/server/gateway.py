@@ -9,6 +9,7 @@ from starlette.applications import Starlette
 from headway.exceptions import InvalidRequest
 from headway.jobs.store import store_for
 from headway.server.app import create_app, http_directory
+from headway.server.forwarding import warn_of_hidden_apps
 from headway.server.keys import Keys
 from headway.server.listener import Listener
 from headway.server.runner import HttpServer
@@ -43,7 +44,7 @@ class Gateway:
 
     async def catch_up(self) -> None:
         """Returns once the ports offer all apps that are running."""
-        await asyncio.to_thread(self._directory.fetch)
+        warn_of_hidden_apps(await asyncio.to_thread(self._directory.fetch))
         for listener, app, _ in self._bound.values():
             if listener in self._servers:
                 continue
