@@ -9,10 +9,12 @@ from dataclasses import replace
 from itertools import count
 from typing import Any
 
+from headway.deployments.census import Census, Totals
 from headway.deployments.group import Group
 from headway.deployments.options import MAX_REPLICAS
 from headway.deployments.specs import AppSpec, DeploymentSpec, Entrance, Key, Table
 from headway.exceptions import DeploymentFailedError, InvalidRequest
+from headway.figures import Reading
 from headway.runtime.session import current_backend
 
 UNDO_SECONDS = 10
@@ -29,6 +31,7 @@ class Controller:
         # From the clock, so that both go on rising under a later controller.
         self._serials = count(time.time_ns() // 10**6)
         self._table = Table(time.time_ns())
+        self._census = Census()
         self._stale = False
         self._changed = asyncio.Event()
 
@@ -41,6 +44,13 @@ class Controller:
     async def report(self, key: Key, router: str, load: float) -> None:
         if group := self._serving.get(key):
             group.report(router, load)
+
+    async def report_backlog(self, key: Key, router: str, reading: Reading) -> None:
+        if group := self._serving.get(key):
+            self._census.hear_router(group.spec.key, router, reading)
+
+    async def census(self) -> dict[Key, Totals]:
+        return await self._census.take()
 
     async def deploy(self, app: AppSpec) -> Table:
         """Starts what has changed beside what is running, and switches over once all is ready."""
@@ -79,7 +89,10 @@ class Controller:
         kept = {old[spec.pinned]: spec for spec in app.deployments if spec.pinned in old}
         fresh = [spec for spec in app.deployments if spec.pinned not in old]
         self._check_room(fresh)
-        new = [Group(spec, app.environment, self._serials, self._note_change) for spec in fresh]
+        new = [
+            Group(spec, app.environment, self._serials, self._census, self._note_change)
+            for spec in fresh
+        ]
         earlier = {group: group.spec for group in kept}
         starts = [self._start(group, self._serving.get(group.spec.key)) for group in new]
         self._groups += new
@@ -138,6 +151,7 @@ class Controller:
             await asyncio.gather(*(group.drain() for group in tier))
             groups = [group for group in groups if group not in tier]
             self._groups = [group for group in self._groups if group not in tier]
+        self._census.keep_only({group.spec.key for group in self._groups})
         self._note_change()
 
     def _prefix(self, app: AppSpec) -> str | None:

@@ -64,6 +64,13 @@ class Directory:
         with self.backend.loop:
             return any(router.has_urgent_calls for router in self._routers.values())
 
+    def ask_for_census(self) -> ObjectRef | None:
+        """The controller hears first of the calls that this process holds."""
+        with self.backend.loop:
+            for router in self._routers.values():
+                router.backlog.tell()
+            return self._controller and control(self._controller, "census")
+
     def _follow(self, controller: ObjectRef) -> None:
         def received(answer: ObjectRef) -> None:
             if self._controller == controller and (table := self._read(answer, controller)):

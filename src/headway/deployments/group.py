@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from headway.deployments.census import Census
 from headway.deployments.control import control, start_actor
 from headway.deployments.replica import Greeting, Replica
 from headway.deployments.router import REPORT_SECONDS
@@ -53,12 +54,14 @@ class Group:
         spec: DeploymentSpec,
         environment: Any,
         serials: Iterator[int],
+        census: Census,
         changed: Callable[[], None],
     ) -> None:
         self.spec = spec
         self._environment = environment
         self._serials = serials
         self._spread_as = f"replicas-{next(serials)}"
+        self._census = census
         self._publish = changed
         self._members: list[_Member] = []
         self._wanted = self._initial = 0
@@ -92,6 +95,7 @@ class Group:
         if spec == self.spec:
             return
         self.spec, self._error = spec, None
+        self._census.rename(self.serials(), spec.key)
         actors = [member.actor for member in self._ready() if member.actor]
         try:
             await asyncio.gather(*(control(actor, "configure", spec) for actor in actors))
@@ -221,10 +225,10 @@ class Group:
             if await self._start(member, actor) and await self._watch(actor):
                 member.state = "stopping"
                 self._resize(self._wanted)
-                await self._stop(actor)
+                await self._stop(member, actor)
         except asyncio.CancelledError:
             if member.greeting:
-                await self._stop(actor)
+                await self._stop(member, actor)
         finally:
             member.state = "stopping"
             self._resize(self._wanted)
@@ -245,6 +249,7 @@ class Group:
             return False
         member.state, member.greeting, self._card = "ready", greeting, greeting.card
         self._failures, self._scaling_from_zero = 0, False
+        self._census.enrol(member.serial, self.spec.key, actor)
         self._note_change()
         return True
 
@@ -259,6 +264,7 @@ class Group:
                 if (await asyncio.wait([death], timeout=period))[0]:
                     death.exception()
                     logger.warning("A replica of %s has died, and is being replaced", name)
+                    self._census.note_death(self.spec.key)
                     return False
                 try:
                     await asyncio.wait_for(
@@ -269,11 +275,12 @@ class Group:
                     failures += 1
                     problem = str(self._own_cause(error) or error) or "no answer"
                     logger.warning("A replica of %s is unwell: %s", name, problem)
+            self._census.note_death(self.spec.key)
             return True
         finally:
             death.cancel()
 
-    async def _stop(self, actor: ObjectRef) -> None:
+    async def _stop(self, member: _Member, actor: ObjectRef) -> None:
         seconds = self.spec.options.graceful_shutdown_timeout_s
         try:
             with suppress(TimeoutError):
@@ -282,9 +289,11 @@ class Group:
             logger.warning(
                 "A replica of %s did not stop cleanly: %s", self.spec.key.deployment, error
             )
+        await self._census.hear_replicas([member.serial])
 
     def _ended(self, member: _Member) -> None:
         self._members.remove(member)
+        self._census.strike_off(member.serial)
         self._note_change()
 
     def _explained(self, error: RayError, what: str) -> Exception:

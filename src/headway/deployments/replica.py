@@ -14,6 +14,7 @@ from headway.deployments.graph import NODE, ONE_ARGUMENT, Gap, Several, substitu
 from headway.deployments.handle import HTTP
 from headway.deployments.invocation import Invoker
 from headway.deployments.specs import DeploymentSpec
+from headway.figures import Reading
 from headway.runtime import local_pools
 from headway.runtime.routing import Served
 from headway.runtime.session import current_backend
@@ -43,6 +44,7 @@ class Replica(Served):
     async def start(self, spec: DeploymentSpec, serial: int) -> Greeting:
         adopt_urgency(DEFAULT_URGENCY)
         self._name = spec.key.deployment
+        self._is_model, self._is_stage = spec.is_model, spec.options.stage is not None
         ReplicaContext.current = ReplicaContext(
             spec.key.app, self._name, f"{self._name}#{serial}", serial
         )
@@ -86,6 +88,14 @@ class Replica(Served):
 
     async def check_health(self) -> None:
         await self._call_hook("check_health")
+
+    async def figures(self) -> Reading:
+        """A stage's calls are not requests, and its model counts its work."""
+        reading = Reading() if self._is_stage else self.read_meter()
+        if self._is_model:
+            engine: Reading = self._instance._figures()
+            reading.news, reading.kv = reading.news + engine.news, engine.kv
+        return reading
 
     async def watch(self) -> None:
         """Never returns, so its caller hears of the replica's death."""

@@ -4,8 +4,10 @@ import secrets
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+from headway.deployments.backlog import Backlog
 from headway.deployments.specs import Key, Target
 from headway.exceptions import (
     DeploymentUnavailableError,
@@ -51,6 +53,8 @@ class Router:
         self._dead: set[int] = set()  # of those that the controller still lists
         self._balancer = Balancer[int](self._load)
         self._id = secrets.token_hex(8)
+        tell = partial(tell_controller, "report_backlog", key, self._id)
+        self.backlog = Backlog(self._loop, self._balancer.depths, tell)
         self._expected = 0  # calls that are waiting for their inputs
         self._reporting = False
         self._was_called = False  # since the last report
@@ -89,6 +93,7 @@ class Router:
         if call.ticket is _EXPECTED:
             self._expected -= 1
         elif self._target and self._target.closing:
+            self.backlog.dropped(call, "failed")
             self._calls.reject(call, self._missing())
             return
         ticket = call.ticket = _Ticket(None, call.urgency, None, call)
@@ -105,6 +110,7 @@ class Router:
             self._expected -= 1
         else:
             self._balancer.remove(call.ticket, time.monotonic())
+            self.backlog.dropped(call, "cancelled" if call.cancelled else "expired")
         call.ticket = None
 
     def lift(self, call: RoutedCall) -> None:
@@ -125,6 +131,8 @@ class Router:
             del self._replicas[id]
             self._balancer.set_replicas(self._replicas)
         ticket.deaths += started
+        if started:  # or the lost attempt would count as time in the queue
+            call.held_since = None
         # A model's stream is taken up again by its reader, who knows how far it had come.
         repeatable = self._target and self._target.is_model and not call.is_stream
         if started and not (repeatable and ticket.deaths < MODEL_TRIES):
@@ -138,10 +146,12 @@ class Router:
         if self._balancer.add(ticket, time.monotonic()):
             self._send(ticket)
         elif target is None:
+            self.backlog.held(ticket.item)
             self._refresh()
         elif error := self._refusal():
             self._reject(ticket, error)
         else:
+            self.backlog.held(ticket.item)
             self._release(ticket)  # it may be better than those that hold it up
         if target and target.autoscaled:
             self._note_demand(target)
@@ -154,8 +164,11 @@ class Router:
         self._calls.dispatch(ticket.item, self._replicas[ticket.replica.id])
 
     def _reject(self, ticket: Ticket, error: HeadwayError) -> None:
-        self.withdraw(ticket.item)
-        self._calls.reject(ticket.item, error)
+        call = ticket.item
+        call.ticket = None
+        self._balancer.remove(ticket, time.monotonic())
+        self.backlog.dropped(call, "shed" if isinstance(error, Overloaded) else "failed")
+        self._calls.reject(call, error)
 
     def _refusal(self) -> HeadwayError | None:
         if self._target is None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import select
+import time
 from collections.abc import Callable, Coroutine, Generator, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -11,7 +12,7 @@ from types import coroutine
 from typing import Any
 
 from headway.deployments.seats import Seat
-from headway.runtime.scope import while_blocked
+from headway.runtime.scope import current_scope, while_blocked
 from headway.urgency import current_urgency
 
 
@@ -87,11 +88,22 @@ def _holding(seat: Seat) -> Iterator[None]:
         seat.release()
 
 
+@contextmanager
+def _waiting() -> Iterator[None]:
+    began = time.monotonic()
+    try:
+        yield
+    finally:
+        if scope := current_scope.get():
+            scope.timed().add_own(began, now := time.monotonic(), 0, now - began)
+
+
 def _take(seat: Seat) -> None:
     poller = select.poll()
     poller.register(seat, select.POLLIN)
     while (seconds := seat.ask(current_urgency().priority)) is not None:
-        poller.poll(seconds * 1000)
+        with _waiting():
+            poller.poll(seconds * 1000)
 
 
 async def _take_async(seat: Seat) -> None:
@@ -100,7 +112,7 @@ async def _take_async(seat: Seat) -> None:
         woken.clear()
         events.add_reader(seat.fileno(), woken.set)
         try:
-            with suppress(TimeoutError):
+            with suppress(TimeoutError), _waiting():
                 await asyncio.wait_for(woken.wait(), seconds)
         except asyncio.CancelledError:
             seat.withdraw()

@@ -19,6 +19,7 @@ from headway.exceptions import DeadlineExceeded, InvalidRequest
 from headway.scheduling.batcher import Batcher
 from headway.scheduling.limits import Policy
 from headway.scheduling.starvation import Starvation
+from headway.stopwatch import Stopwatch
 from headway.turn import SoleTurn, Turn
 from headway.urgency import Urgency
 
@@ -54,6 +55,7 @@ class AsyncEncoder:
         starvation = Starvation(starvation_seconds, starvation_share)
         batcher = Batcher[Call](backend.batch_tokens, starvation)
         self._core = EncoderCore(backend, batcher, turn or SoleTurn())
+        self.meter = self._core.meter
         self._wake = threading.Event()
         self._thread = threading.Thread(target=self._serve, name="headway-encoder", daemon=True)
         self._thread.start()
@@ -62,7 +64,9 @@ class AsyncEncoder:
     def healthy(self) -> bool:
         return self._core.stopped is None
 
-    async def encode(self, inputs: Inputs, urgency: Urgency) -> NDArray[np.float32]:
+    async def encode(
+        self, inputs: Inputs, urgency: Urgency, watch: Stopwatch | None = None
+    ) -> NDArray[np.float32]:
         """A row for each sequence: an embedder's vector, or a reranker's logit.
 
         Raises `DeadlineExceeded` or `EngineError`. Cancelling drops what is left.
@@ -72,7 +76,7 @@ class AsyncEncoder:
             raise DeadlineExceeded(_LATE)
         if not len(inputs.lengths):
             return np.empty((0, self.frontend.dimensions), np.float32)
-        call = Call(inputs, urgency)
+        call = Call(inputs, urgency, watch)
         # Another model's frontend may have made them, and they would fail a whole batch.
         if max(call.lengths) > self.frontend.max_model_len:
             raise InvalidRequest(

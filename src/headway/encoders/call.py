@@ -9,15 +9,19 @@ from numpy.typing import NDArray
 from headway.encoders.inputs import Inputs
 from headway.exceptions import EngineError
 from headway.scheduling.batcher import Job
+from headway.stopwatch import Stopwatch
 from headway.urgency import Urgency
 
 
 class Call(Job):
-    def __init__(self, inputs: Inputs, urgency: Urgency) -> None:
+    def __init__(self, inputs: Inputs, urgency: Urgency, watch: Stopwatch | None = None) -> None:
         super().__init__(urgency, inputs.lengths.tolist())
         self.reply = Future[NDArray[np.float32]]()
         # From here on a caller cannot cancel the future, so the engine can always settle it.
         self.reply.set_running_or_notify_cancel()
+        self.watch = watch or Stopwatch()
+        self.turn_clock = 0.0
+        """The meter's own note."""
         self._inputs = inputs
         self._starts = [0, *accumulate(self.lengths)]
         self._outputs: list[NDArray[np.float32]] = []

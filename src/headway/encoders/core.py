@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from headway.backends.encoding import EncoderBackend, EncoderPass, is_due
 from headway.backends.interface import Pause
 from headway.encoders.call import Call
+from headway.encoders.meter import EncoderMeter
 from headway.exceptions import EngineError
 from headway.scheduling.batcher import Batch, Batcher
 from headway.turn import Turn
@@ -35,6 +36,7 @@ class EncoderCore:
     def __init__(self, backend: EncoderBackend, batcher: Batcher[Call], turn: Turn) -> None:
         self.stopped: str | None = None
         """Why, once it has."""
+        self.meter = EncoderMeter()
         self._backend = backend
         self._batcher = batcher
         self._turn = turn
@@ -45,6 +47,7 @@ class EncoderCore:
         with self._lock:
             if self.stopped:
                 raise EngineError(self.stopped)
+            self.meter.submitted(call)
             self._batcher.add(call, time.monotonic())
             if call.urgency.priority_class < self._turn.pause_word[0]:
                 self._turn.pause_word[0] = call.urgency.priority_class
@@ -54,6 +57,7 @@ class EncoderCore:
         """Drops what is left of a call. Its reply is never settled."""
         with self._lock:
             self._batcher.remove(call)
+        self.meter.dropped(call)
         self._turn.nudge()  # the engine may be waiting for the device on this call's behalf
 
     def stop(self, reason: str) -> None:
@@ -76,7 +80,9 @@ class EncoderCore:
             self._flights = {b: flight for b, flight in self._flights.items() if b in wanted}
         if priority is None:
             return False
-        if not self._turn.take(priority):
+        with self.meter.waiting_for_turn():
+            has_turn = self._turn.take(priority)
+        if not has_turn:
             return True
         try:
             # Planned only now, so that what came during the wait shares the batch.
@@ -92,6 +98,7 @@ class EncoderCore:
 
     def _run(self, batch: Batch[Call]) -> bool:
         """Returns False if the batch paused, or is a long one with more to run."""
+        self.meter.starting(batch)
         started = time.perf_counter()
         if batch not in self._flights:
             self._flights[batch] = _Flight(self._begin(batch))
@@ -99,7 +106,9 @@ class EncoderCore:
         pause = None if batch.is_relief else Pause(self._turn.pause_word, batch.priority_class)
         ended = flight.work.advance(pause)
         flight.seconds += time.perf_counter() - started
-        if not ended and not is_due(pause):
+        was_paused = not ended and is_due(pause)
+        self.meter.stopped(batch, has_ended=ended, was_paused=was_paused)
+        if not (ended or was_paused):
             with self._lock:
                 self._batcher.record(batch, flight.seconds, time.monotonic())
             flight.seconds = 0.0

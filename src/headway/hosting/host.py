@@ -30,6 +30,7 @@ class ModelHost:
         self._kind = engine.frontend.kind if isinstance(engine, AsyncEncoder) else LANGUAGE
         self._id = id
         self._lanes = Lanes()
+        self.meter = engine.meter
         self.card = {
             "id": id,
             "kind": self._kind,

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from headway.exceptions import DeadlineExceeded
+from headway.runtime.scope import new_stopwatch
 from headway.urgency import PriorityClass, Urgency
 
 T = TypeVar("T")
@@ -40,7 +41,13 @@ class Lanes:
             return work()
         lane = self._lanes[urgency.priority_class, size > LARGE_BYTES, compiles]
         seconds = None if urgency.deadline is None else urgency.deadline - time.monotonic()
+        watch = new_stopwatch()
+
+        def begin() -> T:
+            watch.stop(time.monotonic())
+            return work()
+
         try:
-            return await asyncio.wait_for(asyncio.wrap_future(lane.submit(work)), seconds)
+            return await asyncio.wait_for(asyncio.wrap_future(lane.submit(begin)), seconds)
         except TimeoutError:
             raise DeadlineExceeded("the deadline passed before the prompt was tokenised") from None

@@ -1,4 +1,5 @@
-"""Passes a priority that is donated to a call on to that call's work in an engine."""
+"""Passes a priority that is donated to a call on to that call's work in an engine, and
+counts that work's waits as the call's."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Sequence
@@ -11,7 +12,7 @@ from headway.encoders.inputs import Inputs
 from headway.llm.async_engine import AsyncEngine
 from headway.llm.messages import Delta, Request
 from headway.protocols.encoder import Outputs
-from headway.runtime.scope import current_scope
+from headway.runtime.scope import current_scope, new_stopwatch
 from headway.urgency import Urgency
 
 
@@ -29,9 +30,10 @@ class LiftableEngine:
 
     def generate(self, requests: Sequence[Request]) -> AsyncGenerator[list[Delta], None]:
         lift = partial(self.engine.lift, [request.id for request in requests])
-        if (urgency := _when_lifted(lift, requests[0].urgency)) is not requests[0].urgency:
-            requests = [replace(request, urgency=urgency) for request in requests]
-        return self.engine.generate(requests)
+        urgency = _when_lifted(lift, requests[0].urgency)
+        return self.engine.generate(
+            [replace(each, urgency=urgency, stopwatch=new_stopwatch()) for each in requests]
+        )
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,7 @@ class LiftableEncoder:
             working = attempt = asyncio.timeout(None)
             try:
                 async with attempt:
-                    return await self.encoder.encode(inputs, urgency)
+                    return await self.encoder.encode(inputs, urgency, new_stopwatch())
             except TimeoutError:
                 if not attempt.expired():
                     raise

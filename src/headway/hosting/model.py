@@ -13,6 +13,7 @@ from headway.deployments.nodes import Application, Deployment, Stages, deploymen
 from headway.deployments.options import check_option
 from headway.deployments.specs import Key
 from headway.exceptions import InvalidRequest
+from headway.figures import Reading
 from headway.hosting.split.deployment import bind_stages, scheduler_options
 
 Json = dict[str, Any]
@@ -128,6 +129,9 @@ class Model:
 
     def _card(self) -> Json:
         return self._host.card
+
+    def _figures(self) -> Reading:
+        return self._host.meter.read()
 
 
 def _merged(body: Json | None, fields: Json) -> Json:

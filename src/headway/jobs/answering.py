@@ -3,6 +3,7 @@
 import asyncio
 from functools import partial
 
+from headway.jobs.meter import JobMeter
 from headway.jobs.pauses import Pauses, back_off
 from headway.jobs.records import Batch
 from headway.jobs.results import Result
@@ -16,11 +17,14 @@ RECORD_SECONDS = 0.02
 class Answering:
     """A line counts against the job's appetite until it is recorded, so a full disk stops it."""
 
-    def __init__(self, batch: Batch, spool: Spool, sender: Sender, pauses: Pauses) -> None:
+    def __init__(
+        self, batch: Batch, spool: Spool, sender: Sender, pauses: Pauses, meter: JobMeter
+    ) -> None:
         self._batch = batch
         self._spool = spool
         self._sender = sender
         self._pauses = pauses
+        self._meter = meter
         self._unrecorded = 0
         self._recorded = asyncio.Event()
         self._results = asyncio.Queue[Result | None]()
@@ -65,6 +69,7 @@ class Answering:
             others = [self._results.get_nowait() for _ in range(self._results.qsize())]
             results = [first, *filter(None, others)]
             await self._pauses.on_disk(self._spool.record, results)
+            self._meter.recorded(self._batch, results)
             self._unrecorded -= len(results)
             self._recorded.set()
             if None in others:

@@ -10,6 +10,7 @@ from headway.deployments.directory import Directory
 from headway.hosting.catalogue import Catalogue
 from headway.jobs.answering import Answering
 from headway.jobs.checking import Malformed, check
+from headway.jobs.meter import JobMeter
 from headway.jobs.output import write_files
 from headway.jobs.pace import Pace
 from headway.jobs.pauses import Pauses
@@ -32,6 +33,7 @@ class Workshop:
     must_yield: Callable[[], bool]
     long_work: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(2))
     """Passes over whole files must leave threads for the short work."""
+    meter: JobMeter = field(default_factory=JobMeter)
 
 
 class Job:
@@ -97,7 +99,8 @@ class Job:
     async def _answer(self, spool: Spool) -> None:
         seconds = self._batch.expires_at - time.time()
         if self._batch.status == "in_progress" and seconds > 0:
-            self._answering = Answering(self._batch, spool, self._shop.sender, self._pauses)
+            shop = self._shop
+            self._answering = Answering(self._batch, spool, shop.sender, self._pauses, shop.meter)
             await self._answering.run(seconds)
         self._pauses.end("model_unavailable")
 
@@ -140,6 +143,8 @@ class Job:
         batch = replace(self._batch, **changes)
         await asyncio.to_thread(self._shop.store.save_batch, batch, outputs)
         self._batch = batch
+        if batch.has_ended:
+            self._shop.meter.ended(batch)
 
 
 _ON_THE_WAY = ("in_progress", "finalizing")

@@ -10,6 +10,7 @@ from headway.deployments.directory import Directory
 from headway.exceptions import InvalidRequest, Overloaded, StorageError
 from headway.hosting.catalogue import Catalogue
 from headway.jobs.job import Job, Workshop
+from headway.jobs.meter import JobFigures
 from headway.jobs.pace import Pace, Stopped
 from headway.jobs.records import Batch, now
 from headway.jobs.sending import Sender
@@ -53,6 +54,9 @@ class Jobs:
                 task.cancel()
             await asyncio.gather(*self._tasks, return_exceptions=True)
             await asyncio.to_thread(self.store.close)
+
+    def figures(self) -> JobFigures:
+        return self._shop.meter.read(job.batch for job in self._jobs.values())
 
     def pace(self) -> Pace:
         return Pace(self._must_yield)

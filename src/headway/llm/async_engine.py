@@ -26,6 +26,7 @@ class AsyncEngine:
     def __init__(self, loaded: LoadedModel) -> None:
         self.frontend = loaded.frontend
         self.description = loaded.description
+        self.meter = loaded.core.meter
         self._core = loaded.core
         self._mailboxes: dict[str, _Mailbox] = {}  # by request; touched only on the loop
         self._loop: asyncio.AbstractEventLoop | None = None

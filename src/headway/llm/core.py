@@ -13,6 +13,7 @@ from headway.exceptions import DeadlineExceeded, HeadwayError
 from headway.llm.generation import Generation
 from headway.llm.inbox import Inbox
 from headway.llm.messages import Delta, Request
+from headway.llm.meter import EngineMeter
 from headway.llm.pipeline import Pipeline
 from headway.llm.stage import Outcome, Work
 from headway.scheduling.scheduler import TokenScheduler
@@ -29,6 +30,8 @@ class EngineCore:
     def __init__(self, pipeline: Pipeline, scheduler: TokenScheduler, tokenizer: Tokenizer) -> None:
         self.scheduler = scheduler
         self.inbox = Inbox(pipeline)
+        self.meter = EngineMeter(scheduler.cache)
+        scheduler.watch(self.meter.moved)
         self._pipeline = pipeline
         self._tokenizer = tokenizer
         self._generations: dict[str, Generation] = {}
@@ -46,6 +49,7 @@ class EngineCore:
                 generation = Generation(request, self._tokenizer)
                 self.scheduler.add(generation.sequence, now)
                 self._generations[request.id] = generation
+                self.meter.added(generation.sequence, request, now)
             except HeadwayError as error:
                 self._deltas.append(Delta(request.id, error=error))
         self.scheduler.refill()
@@ -99,12 +103,15 @@ class EngineCore:
         self._pipeline.start(fresh, self.scheduler.roll())
 
     def _run(self) -> list[Outcome]:
+        began = time.monotonic()
         try:
             return self._pipeline.run()
         except HeadwayError as error:
             for generation in list(self._generations.values()):
                 self._fail(generation.sequence, copy(error))
             return []
+        finally:
+            self.meter.device_clock += time.monotonic() - began
 
     def _restart(self) -> None:
         steps = self.scheduler.unfinished_steps.values()
@@ -114,10 +121,12 @@ class EngineCore:
         self.scheduler.restart()
 
     def _apply(self, step: Step, outcome: Outcome) -> None:
-        self.scheduler.commit(step, outcome.seconds, time.monotonic(), outcome.was_paused)
+        self.scheduler.commit(step, outcome.seconds, now := time.monotonic(), outcome.was_paused)
         for chunk, place in zip(step.chunks, step.places, strict=True):
             sequence = chunk.sequence
-            if delta := self._generations[sequence.id].take(chunk, outcome.results[place]):
+            delta = self._generations[sequence.id].take(chunk, outcome.results[place])
+            self.meter.stepped(sequence, delta, outcome, now)
+            if delta:
                 self._deltas.append(delta)
                 if delta.is_last:
                     del self._generations[sequence.id]

@@ -8,6 +8,7 @@ from headway.backends.sampling import Sampling, TokenLogprobs
 from headway.exceptions import HeadwayError
 from headway.llm.grammars import Guide
 from headway.llm.thought_budget import ThoughtBudget
+from headway.stopwatch import Stopwatch
 from headway.urgency import Urgency
 
 FinishReason = Literal["stop", "length", "abort"]
@@ -36,6 +37,8 @@ class Request:
     guide: Guide | None = None
     thought_budget: ThoughtBudget | None = None
     """Both change as the reply grows, so each request has its own."""
+    stopwatch: Stopwatch | None = None
+    """For a caller that wants to know how long it waits."""
 
 
 @dataclass(slots=True)

@@ -5,17 +5,19 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from contextvars import Context, ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from math import inf
 from typing import Any, ClassVar
 from weakref import WeakKeyDictionary
 
 from headway.exceptions import DeadlineExceeded, TaskCancelledError
+from headway.runtime.delays import Delays
 from headway.runtime.pools import BatchFunction, has_expired
-from headway.runtime.scope import current_scope
+from headway.runtime.scope import Scope, current_scope
 from headway.scheduling.limits import Policy
 from headway.scheduling.mailbox import Call, Mailbox
 from headway.scheduling.starvation import Starvation
+from headway.stopwatch import Stopwatch
 from headway.urgency import current_urgency
 
 _SETTLING_ROUNDS = 3
@@ -25,6 +27,20 @@ _SETTLING_ROUNDS = 3
 @dataclass(slots=True, eq=False, kw_only=True)
 class _Item(Call):
     future: asyncio.Future[Any]
+    watch: Stopwatch = field(default_factory=Stopwatch)
+    delays: Delays | None = None
+    """Of the call that sent it."""
+    batch: Scope | None = None
+
+    def report(self) -> None:
+        """It has waited for its batch to start, and then for all that the batch waited for."""
+        if self.delays:
+            now, watch = time.monotonic(), self.watch
+            if self.batch and (batch := self.batch.delays):
+                self.delays.settle(watch, self.batch.asked_at)
+                self.delays.add_all(self.batch.asked_at, now, batch)
+            else:
+                self.delays.settle(watch, now)
 
 
 class _LocalPools:
@@ -53,6 +69,8 @@ class _LocalPools:
                 self._lift, call, priority
             )
             self._lift(call, scope.lifted)
+            call.delays = scope.timed()
+            call.delays.follow(call.watch)
         self._waiting += 1
         self._arrived.set()
         # In a context of its own, so that it is not cancelled with the first item's caller.
@@ -60,6 +78,7 @@ class _LocalPools:
         try:
             return await future
         finally:
+            call.report()
             self._waiting -= 1
             self._mailbox.discard(call)
             self._arrived.set()
@@ -94,10 +113,22 @@ class _LocalPools:
                 _refuse(call, DeadlineExceeded("the deadline passed before the batch started"))
         if calls := [call for call in turn if not call.future.done()]:
             batch, owner = self._functions[calls[0].pool or ""]
+            current_scope.set(_batch_scope(calls))
             # In a task of its own, so that a batch that is cancelled does not end this one.
             await asyncio.wait([asyncio.create_task(batch.run(owner, calls, _answer, _refuse))])
             for call in calls:
                 _refuse(call, TaskCancelledError("the batch was cancelled"))
+
+
+def _batch_scope(calls: list[_Item]) -> Scope:
+    scope = Scope()
+    scope.asked_at = time.monotonic()
+    for call in calls:
+        call.batch = scope
+        call.watch.admit(scope.asked_at)
+        if call.delays and call.delays.is_wanted:
+            scope.timed().is_wanted = True
+    return scope
 
 
 def _answer(call: _Item, result: Any) -> None:

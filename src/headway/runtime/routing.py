@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from headway.exceptions import HeadwayError
+from headway.figures import Reading
 from headway.runtime.options import MethodOptions
 from headway.runtime.refs import ObjectRef
 from headway.scheduling.affinity import Marks
@@ -28,6 +29,8 @@ class Served(ABC):
     slots: Slots
     has_delivered: Callable[[], bool]
     """Set by the runtime: whether all of its answers have left the process."""
+    read_meter: Callable[[], Reading]
+    """Set by the runtime: the figures of its calls."""
 
     @abstractmethod
     def resolve(self, name: str, streaming: bool) -> Callable[..., Any]:
@@ -41,6 +44,9 @@ class RoutedCall(Protocol):
     marks: Marks
     ticket: Any
     """The route's own note."""
+    held_since: float | None
+    """The route sets it if the call has to wait. That wait counts as part of the actor's queue."""
+    cancelled: bool
 
     @property
     def is_stream(self) -> bool: ...

@@ -6,6 +6,9 @@ from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from math import inf
 
+from headway.runtime.delays import Delays
+from headway.stopwatch import Stopwatch
+
 
 class Trail(list[int]):
     """Ids of objects, from which those that have their values are dropped now and then."""
@@ -34,9 +37,26 @@ class Scope:
     """These two are the actor's end of a duct."""
     submitted: Trail | None = None
     awaited: Trail | None = None
+    asked_at = 0.0
+    """For a served call, when it came, less the time that its caller had held it."""
+    delays: Delays | None = None
+
+    def timed(self) -> Delays:
+        if self.delays is None:
+            self.delays = Delays()
+        return self.delays
 
 
 current_scope = ContextVar[Scope | None]("scope", default=None)
+
+
+def new_stopwatch() -> Stopwatch:
+    """For work that the current call gives to an engine. Its waits count as the call's."""
+    watch = Stopwatch()
+    if scope := current_scope.get():
+        watch.asked_at = scope.asked_at
+        scope.timed().follow(watch)
+    return watch
 
 
 while_blocked = ContextVar[Callable[[], AbstractContextManager[None]] | None](

@@ -21,6 +21,7 @@ class Admission:
         self.queue = FairQueue[Sequence]()  # the running are its taken items
         self.ward: Sequence | None = None
         """The starved sequence that keeps its slot for as long as it has its pages."""
+        self.on_move: Callable[[Sequence], None] = lambda _: None
         self._seniority = self.queue.seniority
         self._slots = slots
         self._cache = cache
@@ -174,6 +175,7 @@ class Admission:
         self.running[sequence.id] = self.waiting.pop(sequence.id)
         sequence.status = Status.RUNNING
         self._cache.fill(sequence)
+        self.on_move(sequence)
 
     def _preempt(self, sequence: Sequence) -> None:
         self._on_preempt(sequence)
@@ -181,5 +183,6 @@ class Admission:
         self._parked[sequence] = None
         self.waiting[sequence.id] = self.running.pop(sequence.id)
         sequence.status = Status.PREEMPTED
+        self.on_move(sequence)
         if sequence is self.ward:
             self.ward = None

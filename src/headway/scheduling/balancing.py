@@ -143,6 +143,11 @@ class Balancer(Generic[R]):
     def held_tickets(self) -> list[Ticket]:
         return [ticket for lane in self._lanes.values() for ticket in lane.held]
 
+    def depths(self) -> dict[tuple[str, float], int]:
+        """How many calls are held, by tenant and class."""
+        lanes = self._lanes.items()
+        return {(tenant, index - 1): len(lane.held) for (index, tenant), lane in lanes if lane.held}
+
     def to_shed(self) -> Ticket:
         """The least urgent, newest held call of the tenant with most held."""
         held: dict[str, int] = {}

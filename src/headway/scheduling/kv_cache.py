@@ -15,16 +15,16 @@ class KVCache:
     def __init__(self, capacity: Capacity) -> None:
         self.pool = PagePool(capacity.num_pages)
         self._capacity = capacity
-        self._page_size = capacity.page_size
+        self.page_size = capacity.page_size
 
     def lacking(self, sequence: Sequence) -> int:
         """How many more pages the sequence needs for the tokens that it has."""
-        return -(-len(sequence.tokens) // self._page_size) - len(sequence.pages)
+        return -(-len(sequence.tokens) // self.page_size) - len(sequence.pages)
 
     def demand(self, sequence: Sequence) -> int:
         """How many unheld pages `fill` would take. Pages that others hold already cost none."""
         held = len(sequence.pages)
-        shared = self._cached_pages(sequence)[held - sequence.computed // self._page_size :]
+        shared = self._cached_pages(sequence)[held - sequence.computed // self.page_size :]
         return self.lacking(sequence) - sum(self.pool.holders(page) > 0 for page in shared)
 
     def fill(self, sequence: Sequence) -> None:
@@ -37,29 +37,29 @@ class KVCache:
         pages = self._cached_pages(sequence)
         if not pages:
             return
-        first = sequence.computed // self._page_size
+        first = sequence.computed // self.page_size
         for page in pages:
             self.pool.share(page, sequence.urgency.priority)
         for page in sequence.pages[first : first + len(pages)]:
             self.pool.release(page)
         sequence.pages[first : first + len(pages)] = pages
 
-        computed = (first + len(pages)) * self._page_size
+        computed = (first + len(pages)) * self.page_size
         if len(sequence.tokens) == sequence.prompt_len:
             sequence.cached_tokens += max(0, computed - sequence.reached)
         sequence.advance_to(computed)
 
     def next_digest(self, sequence: Sequence) -> bytes | None:
         """The key of the sequence's next page, if the prefix cache could supply it."""
-        index = sequence.computed // self._page_size
+        index = sequence.computed // self.page_size
         return self._digest(sequence, index) if index < self._adoptable(sequence) else None
 
     def commit(self, sequence: Sequence, rows: int) -> None:
         """Records that more rows have been computed, and caches the pages that they filled."""
-        first = sequence.computed // self._page_size
+        first = sequence.computed // self.page_size
         sequence.advance_to(sequence.computed + rows)
         if self._capacity.can_share_prefixes:
-            for index in range(first, sequence.computed // self._page_size):
+            for index in range(first, sequence.computed // self.page_size):
                 digest = self._digest(sequence, index)
                 self.pool.publish(sequence.pages[index], digest, sequence.urgency.priority)
 
@@ -69,11 +69,11 @@ class KVCache:
             keep = 0
         while len(sequence.pages) > keep:
             self.pool.release(sequence.pages.pop())
-        sequence.computed = min(sequence.computed, keep * self._page_size)
+        sequence.computed = min(sequence.computed, keep * self.page_size)
 
     def _cached_pages(self, sequence: Sequence) -> list[int]:
         pages = []
-        for index in range(sequence.computed // self._page_size, self._adoptable(sequence)):
+        for index in range(sequence.computed // self.page_size, self._adoptable(sequence)):
             page = self.pool.find(self._digest(sequence, index))
             if page is None:
                 break
@@ -85,7 +85,7 @@ class KVCache:
         if not self._capacity.can_share_prefixes:
             return 0
         unscored = sequence.scores_prompt and sequence.reached < sequence.prompt_len
-        return (sequence.reached if unscored else len(sequence.tokens) - 1) // self._page_size
+        return (sequence.reached if unscored else len(sequence.tokens) - 1) // self.page_size
 
     def _digest(self, sequence: Sequence, index: int) -> bytes:
         """A key for the tenant and all tokens up to the end of a page. Nobody can forge a match."""
@@ -93,7 +93,7 @@ class KVCache:
         while len(digests) <= index:
             tenant = sequence.urgency.tenant
             parent = digests[-1] if digests else blake2b(ascii(tenant).encode()).digest()
-            start = len(digests) * self._page_size
-            tokens = array("i", sequence.tokens[start : start + self._page_size])
+            start = len(digests) * self.page_size
+            tokens = array("i", sequence.tokens[start : start + self.page_size])
             digests.append(blake2b(parent + tokens.tobytes(), digest_size=24).digest())
         return digests[index]

@@ -30,6 +30,10 @@ class PagePool:
     def unheld(self) -> int:
         return self.size - len(self._holders)
 
+    @property
+    def idle(self) -> int:
+        return len(self._idle)
+
     def available_to(self, priority: float) -> int:
         """The unheld pages, less those that better classes left, up to half the pool."""
         own = PriorityClass.of(priority)

@@ -1,7 +1,7 @@
 """The token scheduler: continuous batching with chunked prefill, in order of urgency."""
 
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from headway.exceptions import InvalidRequest
 from headway.scheduling.admission import Admission
@@ -51,6 +51,10 @@ class TokenScheduler:
         """Of the running sequences. The worst class if there are none."""
         return PriorityClass.of(min((s.urgency.priority for s in self.running.values()), default=1))
 
+    def watch(self, on_move: Callable[[Sequence], None]) -> None:
+        """`on_move` is told of each sequence whose status has just changed."""
+        self._admission.on_move = on_move
+
     def add(self, sequence: Sequence, now: float) -> None:
         """Queues a sequence. Call `refill` after the last of a run of these.
 
@@ -81,6 +85,7 @@ class TokenScheduler:
             self._starvation.left(sequence.urgency.priority)
 
         sequence.status = status
+        self._admission.on_move(sequence)
         sequence.tokens, sequence.digests = [], []  # thousands are kept, for their statuses
         self.finished[sequence.id] = sequence
         if len(self.finished) > FINISHED_KEPT:

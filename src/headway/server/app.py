@@ -25,6 +25,8 @@ from headway.server.errors import ERROR_HANDLERS, error_response
 from headway.server.forwarding import AppRoute
 from headway.server.guard import RequireKey
 from headway.server.keys import Keys
+from headway.server.metrics import Metrics
+from headway.server.metrics.route import metrics_route
 from headway.server.replies import JsonResponse
 
 MAX_QUEUED = 1024
@@ -40,6 +42,7 @@ def create_app(directory: Directory, store: Store, *, keys: Keys | None = None) 
     """It offers whatever the directory's table has, once that is connected."""
     jobs = Jobs(store, directory)
     catalogue = Catalogue(directory)
+    metrics = Metrics(directory, jobs)
 
     async def list_models(request: Request) -> Response:
         """Lists the served models."""
@@ -83,6 +86,7 @@ def create_app(directory: Directory, store: Store, *, keys: Keys | None = None) 
         *BatchRoutes(jobs).routes(),
         Route("/health", health),
         Route("/status", status),
+        metrics_route(metrics),
     ]
     return Starlette(
         routes=[AppRoute(catalogue), *routes, Route("/openapi.json", openapi)],

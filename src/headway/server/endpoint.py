@@ -15,6 +15,7 @@ from headway.protocols.routes import ROUTES
 from headway.server.exchange import read_body, while_connected
 from headway.server.headers import UrgencyHeaders
 from headway.server.replies import EventStream
+from headway.server.timing import start_timing
 from headway.urgency import adopt_urgency
 
 
@@ -33,6 +34,7 @@ class ModelEndpoint:
             raw = await read_body(request, MAX_BODY_BYTES)
         except ClientDisconnect:
             return
+        send = start_timing(scope, send)
         await while_connected(receive, self._answer(request, headers, raw, send))
 
     async def _answer(

@@ -12,6 +12,7 @@ from headway.exceptions import HeadwayError
 from headway.protocols.dialects import dialect_at
 from headway.protocols.openai.errors import FAILED, ErrorReply
 from headway.server.replies import JsonResponse, explain
+from headway.server.timing import timing_headers
 
 RETRY_AFTER_SECONDS = 1
 
@@ -19,6 +20,7 @@ RETRY_AFTER_SECONDS = 1
 def error_response(
     scope: Scope, reply: ErrorReply, headers: Mapping[str, str] | None = None
 ) -> Response:
+    headers = {**(headers or {}), **timing_headers(scope)}
     return JsonResponse(dialect_at(scope["path"]).error(reply), reply.status, headers)
 
 

@@ -21,6 +21,7 @@ from headway.server import batches
 from headway.server.access import Access, access_to
 from headway.server.exchange import read_body, while_connected
 from headway.server.headers import UrgencyHeaders
+from headway.server.timing import start_timing
 from headway.urgency import adopt_urgency
 
 logger = logging.getLogger("headway.serve")
@@ -65,6 +66,7 @@ class AppRoute(BaseRoute):
             body = await read_body(request, MAX_UPLOAD_BYTES if whole else MAX_BODY_BYTES)
         except ClientDisconnect:
             return
+        send = start_timing(scope, send)
         await while_connected(receive, (_relay if whole else _call)(app, scope, body, send))
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from headway.deployments.nodes import Application, Deployment, deployment
 from headway.exceptions import UpstreamError
+from headway.figures import Reading
 from headway.hosting.upstream.address import Address
 from headway.hosting.upstream.client import UpstreamClient
 from headway.hosting.upstream.gate import Gate
@@ -65,6 +66,9 @@ class Upstream:
         async with aclosing(self._relay.stream(method, raw)) as steps:
             async for chunks in steps:
                 yield chunks, None
+
+    def _figures(self) -> Reading:
+        return Reading(self._relay.sheet.news())
 
     def _card(self) -> Json:
         common = {

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import TypeVar
 
+from headway.hosting.upstream.meter import FlightMeter
 from headway.hosting.upstream.retries import retrying
 from headway.scheduling.allowance import Flight
 from headway.scheduling.throttle import Throttle
@@ -34,10 +35,13 @@ class Gate:
             self._throttle.remove(flight, time.monotonic())
             self._decide()
 
-    async def first_answer(self, flight: Flight, send: Callable[[], Awaitable[T]]) -> T:
+    async def first_answer(
+        self, flight: Flight, send: Callable[[], Awaitable[T]], meter: FlightMeter
+    ) -> T:
         """Calls `send` in the request's turn, and anew each time that it fails or is withdrawn."""
         while True:
             await self._turn(flight)
+            meter.sent()
             attempt = self._attempts[flight] = asyncio.timeout(None)
             try:
                 async with attempt:
@@ -45,6 +49,7 @@ class Gate:
             except TimeoutError:
                 if not attempt.expired():
                     raise
+                meter.withdrawn()
             else:
                 self._throttle.answered(flight, time.monotonic())
                 return answer

@@ -8,8 +8,10 @@ from contextlib import aclosing, asynccontextmanager
 from pydantic_core import to_json
 
 from headway.exceptions import DeadlineExceeded
+from headway.figures import Sheet
 from headway.hosting.upstream.client import UpstreamClient
 from headway.hosting.upstream.gate import Gate
+from headway.hosting.upstream.meter import FlightMeter
 from headway.hosting.upstream.replies import output_tokens, read_json
 from headway.protocols.parsing import Json, parse_json
 from headway.protocols.routes import ROUTES
@@ -25,6 +27,7 @@ Steps = AsyncGenerator[list[Json], None]
 
 class Relay:
     def __init__(self, client: UpstreamClient, gate: Gate, default_model: str) -> None:
+        self.sheet = Sheet()
         self._client = client
         self._gate = gate
         self._default_model = default_model
@@ -32,18 +35,21 @@ class Relay:
     async def respond(self, method: str, raw: bytes) -> bytes:
         """The reply is valid JSON on one line, as a job's output needs, however it was sent."""
         flight, body = self._prepare(method, raw, streams=False)
+        meter = self._meter(flight)
 
         async def send() -> object:
             return read_json(await self._client.post(ROUTES[method].path, body))
 
         with self._gate.holding(flight):
             async with _within_deadline(flight):
-                reply = await self._gate.first_answer(flight, send)
+                reply = await self._gate.first_answer(flight, send, meter)
+            meter.replied(reply)
             self._gate.finished(flight, output_tokens(reply))
         return to_json(reply, inf_nan_mode="null")
 
     async def stream(self, method: str, raw: bytes) -> Steps:
         flight, body = self._prepare(method, raw, streams=True)
+        meter = self._meter(flight)
 
         async def send() -> tuple[list[Json], Steps]:
             steps = self._client.stream(ROUTES[method].path, body)
@@ -51,15 +57,19 @@ class Relay:
 
         with self._gate.holding(flight):
             async with _within_deadline(flight):
-                chunks, steps = await self._gate.first_answer(flight, send)
+                chunks, steps = await self._gate.first_answer(flight, send, meter)
             tokens = 0  # a chunk is about one, and few streams report their usage
             async with aclosing(steps):
                 while chunks:
                     tokens += len(chunks)
+                    meter.streamed(chunks)
                     yield chunks
                     async with _within_deadline(flight):
                         chunks = await anext(steps, [])
             self._gate.finished(flight, tokens)
+
+    def _meter(self, flight: Flight) -> FlightMeter:
+        return FlightMeter(self.sheet.row(flight.urgency.tenant, flight.urgency.priority))
 
     def _prepare(self, method: str, raw: bytes, *, streams: bool) -> tuple[Flight, bytes]:
         fields = parse_json(raw)

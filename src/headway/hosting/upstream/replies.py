@@ -33,8 +33,23 @@ def model_ids(raw: bytes) -> list[str]:
 def output_tokens(reply: object) -> int:
     match reply:
         case {"usage": {"completion_tokens": int(count)} | {"output_tokens": int(count)}}:
-            return max(0, count)
+            return _plausible(count)
     return 0
+
+
+def prompt_tokens(reply: object) -> tuple[int, int]:
+    """All of them, and those that were cached."""
+    match reply:
+        case {"usage": {"prompt_tokens": int(count)} | {"input_tokens": int(count)} as usage}:
+            match usage.get("prompt_tokens_details") or usage.get("input_tokens_details"):
+                case {"cached_tokens": int(cached)}:
+                    return _plausible(count), _plausible(cached)
+            return _plausible(count), 0
+    return 0, 0
+
+
+def _plausible(count: int) -> int:
+    return count if 0 <= count < 2**32 else 0
 
 
 async def read_events(pieces: AsyncIterable[bytes]) -> AsyncGenerator[list[Json], None]:

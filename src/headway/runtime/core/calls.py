@@ -1,5 +1,6 @@
 """A client's side of actors: calls go straight to the actor's process."""
 
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -11,6 +12,7 @@ from headway.runtime.core.channel import Channel, OutgoingCall
 from headway.runtime.core.links import Handlers, Link, Transport
 from headway.runtime.core.objects import ObjectTable, Ref
 from headway.runtime.core.values import CANCELLED, EXPIRED, Error, Parcel, Value
+from headway.runtime.delays import Waited
 from headway.runtime.loop import Loop
 
 _RESTARTED = Error.of(
@@ -73,6 +75,7 @@ class Calls:
             self._flush(channel)
 
     def reject(self, call: OutgoingCall, error: HeadwayError) -> None:
+        _report_hold(call)
         self._finish(call, [Error.of(error)] * len(call.outputs))
 
     def listen(self, call: Any, receiver: Callable[[bytes], object]) -> None:
@@ -127,10 +130,14 @@ class Calls:
             call.cleared = True
             self._advance(call)
 
-    def on_reply(self, call_id: int, results: list[Value], shared: bool = False) -> None:
+    def on_reply(
+        self, call_id: int, results: list[Value], shared: bool = False, waited: Waited | None = None
+    ) -> None:
         """With `shared`, the reply came by way of the hub, which now holds it for this process."""
         call = self.unfinished.get(call_id)
         if call and call.actor and self._channels[call.actor.id].sent.pop(call_id, None):
+            if waited:
+                call.report(waited)
             self._finish(call, results, shared=shared)
         elif shared:
             self._hub.send("release", *range(call_id, call_id + len(results)))
@@ -203,6 +210,8 @@ class Calls:
             is_ready = is_ready and ref.value is not None
         if is_ready:
             call.offered = True
+            if call.delays:
+                call.counted = time.monotonic(), 0, 0
             call.route.offer(call)
         elif call.ticket is None:
             call.route.expect(call)
@@ -239,6 +248,7 @@ class Calls:
             self._loop.soon(self._flush, channel)
         elif call.route and call.ticket is not None:
             call.route.withdraw(call)
+        _report_hold(call)
         self._finish(call, [error] * len(call.outputs))
 
     def _finish(self, call: OutgoingCall, results: list[Value], *, shared: bool = False) -> None:
@@ -256,6 +266,12 @@ class Calls:
             self._objects.settle(ref, value)
         if call.route and call.actor:
             call.route.ended(call)
+
+
+def _report_hold(call: OutgoingCall) -> None:
+    """For a call that no actor will answer."""
+    if call.delays and call.held_since:
+        call.report((time.monotonic() - call.held_since, 0))
 
 
 def _first_error(call: OutgoingCall) -> Error | None:

@@ -1,5 +1,6 @@
 """One process's calls to one actor."""
 
+import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -10,6 +11,7 @@ from headway.runtime.core.links import Link
 from headway.runtime.core.messages import STREAMING, pack_urgency
 from headway.runtime.core.objects import Ref
 from headway.runtime.core.values import Value
+from headway.runtime.delays import Delays, Waited
 from headway.runtime.loop import Timer
 from headway.runtime.routing import Route
 from headway.scheduling.affinity import Marks
@@ -40,6 +42,18 @@ class OutgoingCall:
     cancelled: bool = False
     timer: Timer | None = None
     when_posted: Callable[[bytes], object] | None = None
+    held_since: float | None = None
+    delays: Delays | None = None
+    """Those of the work that made it, if that wants to know how long it waits."""
+    counted: tuple[float, float, float] = (0, 0, 0)
+    """Until when `delays` has been told of it, and its two waits by then."""
+
+    def report(self, waited: Waited) -> None:
+        """Takes its waits so far. A stream's come with its first item, and again at its end."""
+        (since, queue, device), now = self.counted, time.monotonic()
+        if self.delays:
+            self.delays.add(since, now, max(0, waited[0] - queue), max(0, waited[1] - device))
+        self.counted = now, *waited
 
     @property
     def is_stream(self) -> bool:
@@ -71,6 +85,8 @@ class Channel:
             inputs,
             call.returns,
             pack_urgency(call.urgency),
+            call.held_since and time.monotonic() - call.held_since,
+            call.delays is not None,
         )
 
     def hold(self, call: OutgoingCall) -> None:

@@ -151,6 +151,8 @@ class Client:
             call = OutgoingCall(
                 id, method, packed, inputs, returns, outputs, urgency, retries, route, options.marks
             )
+            if route and (scope := current_scope.get()) and scope.delays and scope.delays.is_wanted:
+                call.delays = scope.delays
             self.calls.submit(call, actor)
             return result
 

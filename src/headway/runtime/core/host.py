@@ -91,6 +91,7 @@ class Host:
         self._served = isinstance(instance, Served)
         if self._served:
             instance.has_delivered = self._reception.has_delivered
+            instance.read_meter = self._reception.read_meter
         self._reception.open(served=self._served)
 
     def _exit(self) -> NoReturn:

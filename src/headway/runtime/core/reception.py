@@ -8,13 +8,16 @@ from dataclasses import dataclass, field
 from functools import partial
 from math import inf
 
+from headway.figures import Outcome, Reading
 from headway.runtime.core import values
 from headway.runtime.core.client import Client
 from headway.runtime.core.links import Accept, Ledger, Link, handlers
 from headway.runtime.core.messages import STREAMING, PackedUrgency, unpack_urgency
+from headway.runtime.core.meter import Meter, outcome_of, waited
 from headway.runtime.core.objects import unpack_arguments
 from headway.runtime.core.results import pack_error, pack_results, split_results
 from headway.runtime.core.values import CANCELLED, EXPIRED, Error, Value
+from headway.runtime.delays import Delays
 from headway.runtime.loop import Timer
 from headway.runtime.pools import BatchFunction, has_expired
 from headway.runtime.routing import DUCT
@@ -49,6 +52,7 @@ class IncomingCall(Call):
     items_read: int = 0
     place: int = 0
     """In the ledger."""
+    started_at: float | None = None
 
 
 _Event = Callable[[IncomingCall], None]
@@ -70,6 +74,7 @@ class Reception:
         self._started: dict[int, IncomingCall] = {}
         self._handlers = handlers(self)
         self._ledger: Ledger | None = None
+        self._meter = Meter()  # of a served actor
         self._mailbox_lock = threading.Lock()
         self._mailbox = Mailbox[IncomingCall]({n: p.pool for n, p in pools.items()}, starvation)
 
@@ -86,6 +91,10 @@ class Reception:
     def has_delivered(self) -> bool:
         return self._ledger is None or self._ledger.has_delivered()
 
+    def read_meter(self) -> Reading:
+        with self._loop:
+            return self._meter.read([*self._unstarted.values(), *self._started.values()])
+
     def open(self, *, served: bool) -> None:
         with self._loop:
             self._ledger = self._client.transport.listen(self._accept, served=served)
@@ -98,16 +107,17 @@ class Reception:
             while self.news:
                 event, call = self.news.popleft()
                 event(call)
-            turn = self._mailbox.take(time.monotonic(), slots, batches=batches)
+            turn = self._mailbox.take(now := time.monotonic(), slots, batches=batches)
         live = []
         for call in turn:
             self._started[call.id] = call
             if self._unstarted.pop(call.id, None) is None:
                 del self._started[call.id]
             elif call.timer and has_expired(call.urgency):
-                self.reply(call, [EXPIRED] * (call.returns or 1))
+                self.reply(call, [EXPIRED] * (call.returns or 1), "expired")
             else:
                 call.place = self._ledger.started(call.id) if self._ledger else 0
+                call.started_at = now
                 live.append(call)
         return turn, live
 
@@ -119,32 +129,33 @@ class Reception:
     def answer(self, call: IncomingCall, result: object) -> None:
         try:
             results = split_results(result, call.returns)
-            self.reply(call, pack_results(self._client.objects, results))
+            self.reply(call, pack_results(self._client.objects, results), "completed")
         except Exception as error:
             self.refuse(call, error)
 
     def refuse(self, call: IncomingCall, error: BaseException) -> None:
         if call.cancelled:
-            self.reply(call, [CANCELLED] * (call.returns or 1))
+            self.reply(call, [CANCELLED] * (call.returns or 1), "cancelled")
         else:
-            self.reply(call, pack_error(call.method, error, call.returns))
+            self.reply(call, pack_error(call.method, error, call.returns), outcome_of(error))
 
     def is_unanswered(self, call: IncomingCall) -> bool:
         return call.id in self._started
 
-    def reply(self, call: IncomingCall, results: list[Value]) -> None:
-        client = self._client
+    def reply(self, call: IncomingCall, results: list[Value], outcome: Outcome) -> None:
+        client, waits = self._client, call.scope.delays and waited(call)
         with self._loop:
             self._started.pop(call.id, None)
             if call.timer:
                 self._loop.cancel(call.timer)
             if call.via_hub or client.has_printed or any(map(values.needs_owner, results)):
                 client.has_printed, link = False, client.hub
-                link.send("reply_for", call.caller.id, call.id, results)
+                link.send("reply_for", call.caller.id, call.id, results, waits)
             else:
                 link = call.caller.connection
-                link.send("reply", call.id, results)
+                link.send("reply", call.id, results, False, waits)
             if self._ledger:
+                self._meter.ended(call, outcome)
                 self._ledger.count(call.arrival_priority, -1)
                 if call.place:
                     self._ledger.answered(call.place, link.is_drained)
@@ -155,11 +166,12 @@ class Reception:
     def send_item(self, call: IncomingCall, index: int, value: Value) -> None:
         """Hold the loop's lock, and keep the item alive."""
         call.via_hub |= values.needs_owner(value)
+        waits = None if index else waited(call)
         if call.via_hub:
             id = self._client.objects.new_id()
-            self._client.hub.send("item_for", call.caller.id, call.id, index, id, value)
+            self._client.hub.send("item_for", call.caller.id, call.id, index, id, value, waits)
         else:
-            call.caller.connection.send("item", call.id, index, None, value)
+            call.caller.connection.send("item", call.id, index, None, value, waits)
 
     def on_hello(self, caller: Caller, peer_id: int) -> None:
         caller.id = peer_id
@@ -173,6 +185,8 @@ class Reception:
         inputs: list[Value],
         returns: int,
         packed_urgency: PackedUrgency,
+        held_seconds: float | None,
+        is_timed: bool,
     ) -> None:
         urgency = unpack_urgency(packed_urgency)
         call = self._unstarted[id] = IncomingCall(
@@ -199,6 +213,9 @@ class Reception:
             call.timer = self._loop.at(urgency.deadline, partial(self._drop, call, EXPIRED))
         if self._ledger:
             self._ledger.count(urgency.priority, +1)
+            call.scope.asked_at = time.monotonic() - (held_seconds or 0)
+            if is_timed:
+                call.scope.delays = Delays(is_wanted=True)
         self._note(self._admit, call)
 
     def on_cancel(self, caller: Caller, id: int) -> None:
@@ -255,7 +272,9 @@ class Reception:
     def _drop(self, call: IncomingCall, error: Error) -> bool:
         if self._unstarted.pop(call.id, None) is None:
             return False
-        self.reply(call, [error] * (call.returns or 1))
+        self.reply(
+            call, [error] * (call.returns or 1), "expired" if error is EXPIRED else "cancelled"
+        )
         self._note(self._mailbox.discard, call)
         return True
 

@@ -9,6 +9,7 @@ from headway.runtime.core.calls import Calls
 from headway.runtime.core.objects import ObjectTable, Ref
 from headway.runtime.core.values import Error, Value
 from headway.runtime.core.waits import Waits
+from headway.runtime.delays import Waited
 from headway.runtime.loop import Loop
 from headway.runtime.refs import ObjectRef, ObjectRefGenerator
 from headway.runtime.routing import STREAM_WINDOW
@@ -89,8 +90,17 @@ class Streams:
             if call and call.route:
                 self._calls.tell(call, "read", stream.position)
 
-    def on_item(self, stream_id: int, index: int, shared_id: int | None, value: Value) -> None:
+    def on_item(
+        self,
+        stream_id: int,
+        index: int,
+        shared_id: int | None,
+        value: Value,
+        waited: Waited | None = None,
+    ) -> None:
         """An item that the hub owns comes with its id."""
+        if waited and (call := self._calls.unfinished.get(stream_id)):
+            call.report(waited)
         ref = self._objects.new(shared=shared_id is not None, id=shared_id)
         self._objects.settle(ref, value)
         stream = self._open.get(stream_id)

@@ -11,6 +11,7 @@ from headway.runtime.core import values
 from headway.runtime.core.links import Handlers, Link, LocalLink, handlers
 from headway.runtime.core.messages import Program
 from headway.runtime.core.values import CANCELLED, Value
+from headway.runtime.delays import Waited
 from headway.runtime.embedded.directory import Directory, Peer
 from headway.runtime.embedded.dispatcher import Dispatcher
 from headway.runtime.embedded.jobs import Job
@@ -98,16 +99,25 @@ class Hub:
         """Tells a peer that all it sent before has been handled."""
         peer.link.send(name, *arguments)
 
-    def on_reply_for(self, actor: Peer, caller_id: int, id: int, results: list[Value]) -> None:
+    def on_reply_for(
+        self, actor: Peer, caller_id: int, id: int, results: list[Value], waited: Waited | None
+    ) -> None:
         """An actor's reply that the hub must own, or that must follow the actor's holds."""
         if caller := self._hand_over(caller_id, id, results):
-            caller.link.send("reply", id, results, True)
+            caller.link.send("reply", id, results, True, waited)
 
     def on_item_for(
-        self, actor: Peer, caller_id: int, stream_id: int, index: int, id: int, value: Value
+        self,
+        actor: Peer,
+        caller_id: int,
+        stream_id: int,
+        index: int,
+        id: int,
+        value: Value,
+        waited: Waited | None,
     ) -> None:
         if caller := self._hand_over(caller_id, id, [value]):
-            caller.link.send("item", stream_id, index, id, value)
+            caller.link.send("item", stream_id, index, id, value, waited)
 
     def _hand_over(self, peer_id: int, first_id: int, results: list[Value]) -> Peer | None:
         peer = self._peers.get(peer_id)

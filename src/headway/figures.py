@@ -1,0 +1,133 @@
+"""Plain counters and buckets, kept where the work happens and read only when somebody asks."""
+
+from bisect import bisect_left
+from collections import Counter
+from dataclasses import dataclass, field, fields
+from typing import Literal, NamedTuple
+
+from headway.urgency import PriorityClass
+
+BOUNDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 120.0)
+"""The upper ends of the buckets, in seconds. One more bucket holds the rest."""
+MAX_TENANTS = 64
+MAX_TENANT_LENGTH = 64
+OTHER_TENANTS = "(other)"
+
+Outcome = Literal["completed", "invalid", "failed", "cancelled", "expired", "shed"]
+
+
+class Lane(NamedTuple):
+    tenant: str
+    priority: PriorityClass
+
+
+@dataclass(slots=True)
+class Histogram:
+    counts: list[int] = field(default_factory=lambda: [0] * (len(BOUNDS) + 1))
+    """Of each bucket alone."""
+    seconds: float = 0.0
+    """The sum of all that it has observed."""
+
+    def observe(self, seconds: float) -> None:
+        self.counts[bisect_left(BOUNDS, seconds)] += 1
+        self.seconds += seconds
+
+    def __add__(self, other: "Histogram") -> "Histogram":
+        counts = [mine + theirs for mine, theirs in zip(self.counts, other.counts, strict=True)]
+        return Histogram(counts, self.seconds + other.seconds)
+
+    def __sub__(self, other: "Histogram") -> "Histogram":
+        counts = [mine - theirs for mine, theirs in zip(self.counts, other.counts, strict=True)]
+        return Histogram(counts, self.seconds - other.seconds)
+
+
+@dataclass(slots=True)
+class Figures:
+    """What has happened in one lane. Nothing in it ever falls."""
+
+    outcomes: Counter[Outcome] = field(default_factory=Counter)
+    duration: Histogram = field(default_factory=Histogram)
+    """Of the requests that completed, with their waits."""
+    queue_wait: Histogram = field(default_factory=Histogram)
+    first_token: Histogram = field(default_factory=Histogram)
+    between_tokens: Histogram = field(default_factory=Histogram)
+    device_wait_seconds: float = 0.0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    """Among the prompts' tokens."""
+    output_tokens: int = 0
+    encoded_inputs: int = 0
+    preemptions: int = 0
+    pauses: int = 0
+
+    def __add__(self, other: "Figures") -> "Figures":
+        return Figures(*[getattr(self, name) + getattr(other, name) for name in _FIGURES])
+
+    def __sub__(self, other: "Figures") -> "Figures":
+        return Figures(*[getattr(self, name) - getattr(other, name) for name in _FIGURES])
+
+
+_FIGURES = [each.name for each in fields(Figures)]
+_NOTHING = Figures()
+
+
+class KVUse(NamedTuple):
+    """In tokens."""
+
+    held: int
+    cached: int
+    """In pages that no request holds, kept for their prefixes."""
+    capacity: int
+
+
+@dataclass(slots=True)
+class Reading:
+    """One process's answer: what has happened since its last, and how things stand."""
+
+    news: list[tuple[Lane, Figures]] = field(default_factory=list)
+    queued: Counter[Lane] = field(default_factory=Counter)
+    running: Counter[Lane] = field(default_factory=Counter)
+    kv: KVUse | None = None
+
+
+class Tenants:
+    """Bounds the tenants' labels: the first that come keep their names, and the rest share one."""
+
+    def __init__(self) -> None:
+        self._known: set[str] = set()
+
+    def label(self, tenant: str) -> str:
+        label = tenant[:MAX_TENANT_LENGTH].encode(errors="replace").decode()
+        if len(self._known) < MAX_TENANTS:
+            self._known.add(label)
+        return label if label in self._known else OTHER_TENANTS
+
+
+class Sheet:
+    """Figures by lane. One thread at a time writes. Another may read `news` meanwhile, as long as
+    the writer counts no `outcomes`."""
+
+    def __init__(self) -> None:
+        self.rows: dict[Lane, Figures] = {}
+        self._tenants = Tenants()
+        self._told: dict[Lane, Figures] = {}
+
+    def lane(self, tenant: str, priority: float) -> Lane:
+        lane = Lane(self._tenants.label(tenant), PriorityClass.of(priority))
+        if lane not in self.rows:
+            self.rows[lane] = Figures()
+        return lane
+
+    def row(self, tenant: str, priority: float) -> Figures:
+        # A plain tuple finds the lane, and takes a fraction of the time to make.
+        row = self.rows.get((tenant, (priority > 0) - (priority < 0)))  # type: ignore[call-overload]
+        return row or self.rows[self.lane(tenant, priority)]
+
+    def news(self) -> list[tuple[Lane, Figures]]:
+        """What has been added since the last call."""
+        news = []
+        for lane, row in self.rows.copy().items():
+            if row != (told := self._told.get(lane, _NOTHING)):
+                copy = self._told[lane] = row + _NOTHING
+                news.append((lane, copy - told))
+        return news

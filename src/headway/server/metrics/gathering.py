@@ -1,0 +1,71 @@
+"""Asks for all the figures, and never waits long."""
+
+import asyncio
+from collections import Counter
+from contextlib import suppress
+from contextvars import Context
+from dataclasses import dataclass, field
+
+from headway.deployments.census import ANSWER_SECONDS, Totals
+from headway.deployments.directory import Directory
+from headway.deployments.specs import Key
+from headway.exceptions import RayError
+from headway.jobs.meter import JobFigures
+from headway.jobs.service import Jobs
+
+CONTROLLER_SECONDS = ANSWER_SECONDS + 2
+
+
+@dataclass
+class DeploymentFigures:
+    """Of all versions of a deployment together."""
+
+    app: str
+    name: str
+    totals: Totals
+    replicas: Counter[str] = field(default_factory=Counter)
+    """By state."""
+    wanted_replicas: int = 0
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    deployments: list[DeploymentFigures]
+    jobs: JobFigures
+    is_fresh: bool
+    """If not, the controller did not answer, and the totals are the last that it gave."""
+
+
+class Metrics:
+    """Use it on the server's event loop."""
+
+    def __init__(self, directory: Directory, jobs: Jobs) -> None:
+        self._directory = directory
+        self._jobs = jobs
+        self._totals: dict[Key, Totals] = {}
+        self._asking: asyncio.Task[bool] | None = None
+
+    async def snapshot(self) -> Snapshot:
+        """Costs a message to each replica, and returns within `CONTROLLER_SECONDS`."""
+        if self._asking is None or self._asking.done():
+            self._asking = asyncio.create_task(self._ask(), context=Context())
+        answered, _ = await asyncio.wait([self._asking], timeout=CONTROLLER_SECONDS)
+        is_fresh = any(ask.result() for ask in answered)
+        return Snapshot(self._deployments(), self._jobs.figures(), is_fresh)
+
+    async def _ask(self) -> bool:
+        with suppress(RayError):
+            if answer := self._directory.ask_for_census():
+                self._totals = await answer
+                return True
+        return False
+
+    def _deployments(self) -> list[DeploymentFigures]:
+        found: dict[Key, DeploymentFigures] = {}
+        for version in self._directory.table.status["deployments"]:
+            key = Key(version["app"], version["name"])
+            if key not in found:
+                found[key] = DeploymentFigures(*key[:2], self._totals.get(key) or Totals())
+            found[key].replicas.update(replica["state"] for replica in version["replicas"])
+            found[key].wanted_replicas = version["wanted_replicas"]  # the newest comes last
+        return list(found.values())

@@ -1,0 +1,147 @@
+"""A snapshot in Prometheus's formats."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any, get_args
+
+from prometheus_client.core import CounterMetricFamily as Counter
+from prometheus_client.core import GaugeMetricFamily as Gauge
+from prometheus_client.core import HistogramMetricFamily, Metric
+from prometheus_client.exposition import choose_encoder
+from prometheus_client.registry import Collector
+
+from headway.figures import BOUNDS, Figures, Histogram, Lane, Outcome
+from headway.jobs.meter import JobFigures
+from headway.server.metrics.gathering import DeploymentFigures, Snapshot
+
+_DEPLOYMENT = ("app", "deployment")
+_LANE = (*_DEPLOYMENT, "tenant", "priority")
+_BUCKETS = (*map(str, BOUNDS), "+Inf")
+_STATES = ("starting", "ready", "stopping")
+
+# Each name is that of a field of `Figures`.
+_COUNTERS = {
+    "device_wait_seconds": "Time for which requests could have run, and the device was another's.",
+    "prompt_tokens": "Tokens of prompts and of encoders' inputs, cached or not.",
+    "cached_tokens": "Tokens of prompts that came from the prefix cache.",
+    "output_tokens": "Tokens generated.",
+    "encoded_inputs": "Texts embedded, and pairs reranked.",
+    "preemptions": "Times that a request lost its slot, or was withdrawn from an upstream.",
+    "pauses": "Times that a request's step or batch was paused for better work.",
+}
+_HISTOGRAMS = {
+    "duration": ("request_duration", "Of completed requests, from the call to the answer's end."),
+    "queue_wait": ("queue_wait", "A request's time in all of the deployment's queues."),
+    "first_token": ("time_to_first_token", "From the call to the first token."),
+    "between_tokens": ("time_between_tokens", "From one token of a reply to the next."),
+}
+_KV = {
+    "held": "Room in the KV cache that requests hold.",
+    "cached": "Room in the KV cache that only cached prefixes hold.",
+    "capacity": "All the room in the KV cache.",
+}
+
+Labels = tuple[str, ...]
+
+
+def render(snapshot: Snapshot, accept: str) -> tuple[bytes, str]:
+    """The body and its content type, in the format that an `Accept` header asks for."""
+    encode, content_type = choose_encoder(accept)
+    return encode(_Families(snapshot)), content_type
+
+
+@dataclass(frozen=True, eq=False)
+class _Families(Collector):
+    snapshot: Snapshot
+
+    def collect(self) -> Iterator[Metric]:
+        deployments = {_labels(each.app, each.name): each for each in self.snapshot.deployments}
+        yield from _requests(deployments)
+        yield from _replicas(deployments)
+        yield from _jobs(self.snapshot.jobs)
+        answered = {(): self.snapshot.is_fresh}
+        yield _family(
+            Gauge, "controller_up", "0 if the figures are an earlier scrape's.", (), answered
+        )
+
+
+def _requests(deployments: Mapping[Labels, DeploymentFigures]) -> Iterator[Metric]:
+    def by_lane(pick: Callable[[DeploymentFigures, Lane], Any]) -> dict[Labels, Any]:
+        return {
+            (*labels, lane.tenant, lane.priority.name.lower()): pick(each, lane)
+            for labels, each in deployments.items()
+            for lane in each.totals.lanes
+        }
+
+    rows: dict[Labels, Figures] = by_lane(lambda each, lane: each.totals.lanes[lane])
+    queued = by_lane(lambda each, lane: each.totals.queued[lane])
+    running = by_lane(lambda each, lane: each.totals.running[lane])
+    ended = {
+        (*labels, outcome): row.outcomes[outcome]
+        for labels, row in rows.items()
+        for outcome in get_args(Outcome)
+    }
+    yield _family(Gauge, "requests_queued", "Requests in a queue.", _LANE, queued)
+    yield _family(Gauge, "requests_running", "Requests that have a slot.", _LANE, running)
+    yield _family(Counter, "requests", "Requests that have ended.", (*_LANE, "outcome"), ended)
+    for name, text in _COUNTERS.items():
+        yield _family(Counter, name, text, _LANE, {k: getattr(r, name) for k, r in rows.items()})
+    for field, (name, text) in _HISTOGRAMS.items():
+        yield _histograms(name, text, {k: getattr(row, field) for k, row in rows.items()})
+
+
+def _replicas(deployments: Mapping[Labels, DeploymentFigures]) -> Iterator[Metric]:
+    def family(kind: Any, name: str, text: str, pick: Callable[[DeploymentFigures], Any]) -> Metric:
+        values = {labels: pick(each) for labels, each in deployments.items()}
+        return _family(kind, name, text, _DEPLOYMENT, values)
+
+    states = {(*k, s): each.replicas[s] for k, each in deployments.items() for s in _STATES}
+    yield _family(Gauge, "replicas", "Replicas in each state.", (*_DEPLOYMENT, "state"), states)
+    yield family(Gauge, "replicas_wanted", "Replicas asked for.", lambda d: d.wanted_replicas)
+    late = "Replicas that did not answer in time, whose part of the figures is old."
+    yield family(Gauge, "replicas_unresponsive", late, lambda d: d.totals.unresponsive)
+    lost = "Replicas that died, or failed their health checks."
+    yield family(Counter, "replica_deaths", lost, lambda d: d.totals.deaths)
+    caches = {labels: each.totals.kv for labels, each in deployments.items() if each.totals.kv}
+    for part, text in _KV.items():
+        values = {labels: getattr(kv, part) for labels, kv in caches.items()}
+        yield _family(Gauge, f"kv_{part}_tokens", text, _DEPLOYMENT, values)
+
+
+def _jobs(jobs: JobFigures) -> Iterator[Metric]:
+    status, outcome = ("tenant", "status"), ("tenant", "outcome")
+    paused = {(tenant,): count for tenant, count in jobs.paused.items()}
+    left = {(tenant,): count for tenant, count in jobs.lines_left.items()}
+    yield _family(Gauge, "jobs_unfinished", "Jobs that have not ended.", status, jobs.unended)
+    yield _family(Gauge, "jobs_paused", "Jobs that wait for a model or disk.", ["tenant"], paused)
+    yield _family(Gauge, "job_lines_left", "Lines that have no answer yet.", ["tenant"], left)
+    yield _family(Counter, "jobs_ended", "Jobs that have ended.", status, jobs.ended)
+    yield _family(Counter, "job_lines", "Lines whose answers are stored.", outcome, jobs.lines)
+
+
+def _family(
+    kind: type[Counter | Gauge],
+    name: str,
+    text: str,
+    labels: Iterable[str],
+    values: Mapping[Any, float],
+) -> Metric:
+    family = kind(f"headway_{name}", text, labels=list(labels))
+    for key, value in values.items():
+        family.add_metric(key, value)
+    return family
+
+
+def _histograms(name: str, text: str, histograms: Mapping[Labels, Histogram]) -> Metric:
+    family = HistogramMetricFamily(f"headway_{name}_seconds", text, labels=_LANE)
+    for labels, histogram in histograms.items():
+        if any(histogram.counts):
+            buckets = list(zip(_BUCKETS, accumulate(histogram.counts), strict=True))
+            family.add_metric(labels, buckets, histogram.seconds)
+    return family
+
+
+def _labels(*names: str) -> Labels:
+    """A name that is a path may hold bytes that are not text."""
+    return tuple(name.encode(errors="backslashreplace").decode() for name in names)
