@@ -81,7 +81,6 @@ def test_calls_are_counted_and_timed_wherever_they_wait(port, http, gate):
     assert scrape("queue_wait_seconds_bucket", le="+Inf", **lane) == 5
     assert scrape("request_duration_seconds_sum", deployment="Front") >= HELD
     assert (scrape("replicas", state="ready"), scrape("controller_up")) == (2, 1)
-    assert "prometheus_client" not in handle.remote("modules").result()
 
 
 def test_totals_outlast_deaths_and_updates_but_not_deletion(port, http):
@@ -132,6 +131,7 @@ def test_tenants_of_any_number_and_spelling_make_few_labels(port, http):
     assert len(series) == len(counts) <= MAX_TENANTS + 1
     assert [counts[name] for name in (odd[0], "x" * 64, "?", "潮")] == [1, 2, 1, 1]
     assert sum(counts.values()) == len(odd) + 3 * MAX_TENANTS
+    assert "prometheus_client" not in handle.remote("modules").result()  # but Ray imports it
 
 
 @embedded_only
