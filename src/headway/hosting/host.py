@@ -1,6 +1,5 @@
 """Inside a model's replica: bodies in, replies out."""
 
-import gc
 import os
 import time
 from collections.abc import AsyncGenerator, Iterator
@@ -12,6 +11,7 @@ from pydantic_core import PydanticSerializationError, to_json
 
 from headway.encoders.async_encoder import AsyncEncoder
 from headway.exceptions import EngineError, InvalidRequest
+from headway.hosting.heap import settle_heap
 from headway.hosting.lanes import Lanes
 from headway.hosting.lifting import LiftableEncoder, LiftableEngine
 from headway.hosting.resuming import Note, resumable_chunks
@@ -40,7 +40,7 @@ class ModelHost:
         }
         if isinstance(engine, AsyncEngine):
             engine.frontend.grammars.vocabulary()  # later, it would stall every stream
-        gc.freeze()  # or a full collection would stall every stream to walk start-up's objects
+        settle_heap()
 
     async def answer(self, method: str, body: Json) -> Json:
         if body.get("stream"):

@@ -15,6 +15,9 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
 CACHED_GRAMMARS = 256
+SLICES = [r'[^"\\\x00-\x1F\x7F]{1,10}', r'[^"\\\x00-\x1F\x7F]{1,30}']
+"""Sets of tokens that a mask can allow at once, inside a JSON string. Each takes about 70 bytes for
+every token of the vocabulary, and llguidance's other two save next to no time."""
 
 Definition = Sequence[Mapping[str, Any]]
 """llguidance's grammars. The first is the reply's, and may name the others."""
@@ -92,7 +95,9 @@ class Grammars:
         from llguidance import LLTokenizer, TokenizerWrapper
 
         view = _Vocabulary(self._tokenizer, self._eos_token_ids)
-        return LLTokenizer(TokenizerWrapper(view), eos_token=view.eos_token_ids)
+        built = LLTokenizer(TokenizerWrapper(view), eos_token=view.eos_token_ids, slices=SLICES)
+        view.tokens.clear()  # it has copied them, and keeps the view only to call it
+        return built
 
 
 class _Vocabulary:

@@ -1,7 +1,6 @@
 """Inside a stage's replica: steps come from the stage before, and go to the one after."""
 
 import asyncio
-import gc
 import logging
 import os
 import threading
@@ -16,6 +15,7 @@ from headway.deployments.control import when_answered
 from headway.deployments.seats import Seat
 from headway.exceptions import EngineError
 from headway.hosting.devices import occupy
+from headway.hosting.heap import settle_heap
 from headway.hosting.split.messages import Parcel, Severed, Welcome
 from headway.llm.loading import load_stage
 from headway.llm.options import EngineOptions
@@ -56,7 +56,8 @@ class StageHost:
         self._lock = threading.Lock()
         self._news = threading.Event()
         threading.Thread(target=self._serve, name="headway-stage", daemon=True).start()
-        gc.freeze()  # or a full collection would stall every stream to walk start-up's objects
+        del checkpoint  # a stage has no use for its tokenizer
+        settle_heap()
 
     async def attach(self, owner: int, living: Set[int]) -> None:
         """A duct from the scheduler that the stage then serves. It ends at once if that is another.
