@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from headway.checkpoints.architecture import LayerWeights, Vector, Weights
-from headway.checkpoints.quantised import BLOCK, Stored, to_int8
+from headway.checkpoints.quantised import INT8_BYTES, Stored, to_int8
 
 
 class Int8Weights:
@@ -11,7 +11,7 @@ class Int8Weights:
         self._whole = whole
         self.has_embedding, self.has_head = whole.has_embedding, whole.has_head
         self.dtype, self.is_quantised = whole.dtype, True
-        share = (1 + 2 / BLOCK) / whole.dtype.itemsize
+        share = INT8_BYTES / whole.dtype.itemsize
         self.nbytes = int(whole.nbytes * share)
         self.layer_nbytes = int(whole.layer_nbytes * share)
         self.table_nbytes = int(whole.table_nbytes * share)

@@ -1,13 +1,15 @@
 """A matrix of small whole numbers, with the scales that make them weights."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 BLOCK = 32
+INT8_BYTES = 1 + 2 / BLOCK
+"""Of each weight that `to_int8` rounds, with its part of a scale."""
 _VALUES_AT_ONCE = 1 << 16
 """So that every pass but the first finds them in the cache."""
 
@@ -73,15 +75,6 @@ def form(matrix: Stored) -> object:
 
 def floats(matrix: Stored) -> NDArray[np.float32]:
     return matrix.floats() if isinstance(matrix, Quantised) else matrix.astype(np.float32)
-
-
-def stacked(parts: Sequence[Any]) -> Stored:
-    """Matrices of one form, each below the last."""
-    if not isinstance(first := parts[0], Quantised):
-        return np.concatenate(parts)
-    names = ["values", "scales"] + ["steps"] * (first.steps is not None)
-    arrays: dict[str, Any] = {n: np.concatenate([getattr(p, n) for p in parts]) for n in names}
-    return replace(first, **arrays)
 
 
 def to_int8(matrix: Stored) -> Stored:

@@ -5,9 +5,11 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from headway.backends.cpu import CpuEncoder, _kernels
+from headway.backends.cpu.memory import WORKING_MEMORY
 from headway.backends.interface import Pause
 from headway.checkpoints import EncoderCheckpoint
 from headway.encoders.frontend import EncoderFrontend
+from headway.exceptions import OutOfMemoryError
 from headway.urgency import PriorityClass
 from tests.tiny_encoders import FAMILIES, sentences, write_encoder
 
@@ -177,3 +179,13 @@ def test_a_malformed_model_is_refused(tiny_embedder, monkeypatch, change, messag
     monkeypatch.setattr(_kernels, "Encoder", lambda **parts: create(**parts | change))
     with pytest.raises(ValueError, match=message):
         Model(tiny_embedder)
+
+
+def test_a_model_too_large_for_memory_is_refused_unless_int8_fits(tiny_embedder, monkeypatch):
+    body = EncoderCheckpoint.open(tiny_embedder).body
+    matrices = body.config.num_layers * body.config.values_per_layer
+    room = WORKING_MEMORY + body.weights.table_nbytes + matrices * 3 // 2
+    monkeypatch.setattr("headway.backends.cpu.memory.available_memory", lambda: room)
+    with pytest.raises(OutOfMemoryError, match="is available; free some, use int8"):
+        Model(tiny_embedder)
+    assert Model(tiny_embedder, int8=True).backend.description.endswith("int8")

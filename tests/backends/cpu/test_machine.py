@@ -4,10 +4,11 @@ import psutil
 import pytest
 
 from headway import machine
-from headway.backends.cpu.memory import count_pages
+from headway.backends.cpu.memory import WORKING_MEMORY, count_pages, explained_refusals
 from headway.backends.interface import BackendOptions
 from headway.checkpoints import Checkpoint
 from headway.exceptions import OutOfMemoryError
+from tests.backends.cpu.passes import open_backend
 
 GIB = 1 << 30
 
@@ -66,3 +67,17 @@ def test_too_little_memory_is_named(tiny_model, asked, available, cause):
     config, options = Checkpoint.open(tiny_model).config, BackendOptions(2048, 8, asked, 400)
     with pytest.raises(OutOfMemoryError, match=cause):
         count_pages(config, options, weights=2 * GIB, available=available)
+
+
+def test_a_model_that_fits_only_in_int8_is_told_so(tiny_model, monkeypatch):
+    checkpoint = Checkpoint.open(tiny_model)
+    room = WORKING_MEMORY + checkpoint.weights.nbytes * 3 // 4
+    monkeypatch.setattr("headway.backends.cpu.backend.available_memory", lambda: room)
+    with pytest.raises(OutOfMemoryError, match="use int8"):
+        open_backend(checkpoint)
+    assert open_backend(checkpoint.as_int8()).description.endswith(", int8")
+
+
+def test_a_refusal_without_words_is_given_some():
+    with pytest.raises(OutOfMemoryError, match=r"\(no memory\)"), explained_refusals():
+        raise MemoryError

@@ -10,7 +10,7 @@ import pytest
 from headway.backends.cpu.packing import Packer
 from headway.checkpoints import Checkpoint
 from headway.checkpoints.int8 import Int8Weights
-from headway.checkpoints.quantised import Quantised, floats, stacked, to_int8
+from headway.checkpoints.quantised import Quantised, floats, to_int8
 from tests.backends.cpu.passes import finish_with_logits, open_backend
 from tests.backends.cpu.test_forward import ESSAY, PAGES, TOKENS, begin, logits, reference
 from tests.reference import mean_kl
@@ -110,7 +110,7 @@ def test_the_largest_values_do_not_saturate(model, form, variant):
 
 @pytest.mark.parametrize("form", FORMS)
 def test_packing_keeps_every_value(form):
-    matrix = stacked([random_matrix(form, outputs, 512) for outputs in (1100, 3)])
+    matrix = random_matrix(form, 1103, 512)
     ids = np.arange(1103, dtype=np.int32)[::-1]
     np.testing.assert_array_equal(Packer().matrix(512, matrix).rows(ids), matrix.floats()[ids])
 

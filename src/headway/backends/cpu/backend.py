@@ -7,12 +7,12 @@ import numpy as np
 
 from headway.backends.cpu import _kernels
 from headway.backends.cpu.decoder import load_decoder, reserve_cache
-from headway.backends.cpu.memory import PAGE_SIZE, count_pages
+from headway.backends.cpu.memory import PAGE_SIZE, count_pages, explained_refusals
 from headway.backends.cpu.packing import DecoderPacker
 from headway.backends.cpu.readout import Readout, rows_to_read
 from headway.backends.interface import Activations, BackendOptions, Batch, Pause, Result
 from headway.checkpoints import Checkpoint
-from headway.exceptions import OutOfMemoryError
+from headway.checkpoints.int8 import Int8Weights
 from headway.machine import available_memory, usable_cores
 from headway.scheduling.limits import Capacity
 
@@ -20,8 +20,8 @@ MAX_STEP_ROWS = 512
 """Past this a step is no more efficient, only longer."""
 
 
-def describe(variant: str, threads: int) -> str:
-    return f"{threads} {'core' if threads == 1 else 'cores'}, {variant}"
+def describe(variant: str, threads: int, *, int8: bool) -> str:
+    return f"{threads} {'core' if threads == 1 else 'cores'}, {variant}" + ", int8" * int8
 
 
 class CpuBackend:
@@ -46,14 +46,10 @@ class CpuBackend:
         )
         rows = max(MAX_STEP_ROWS, options.max_num_seqs)
         self.capacity = Capacity(pages, PAGE_SIZE, max_step_rows=rows, can_pause=True)
-        self.description = describe(variant, threads)
-        try:
+        int8 = isinstance(checkpoint.weights, Int8Weights)
+        self.description = describe(variant, threads, int8=int8)
+        with explained_refusals():
             self._load(checkpoint, options, variant, threads)
-        except (MemoryError, OSError) as error:
-            raise OutOfMemoryError(
-                f"the system refused memory or threads for the model ({error or 'no memory'}); "
-                "lower kv_cache_memory, or raise the process's limits"
-            ) from None
 
     def _load(
         self, checkpoint: Checkpoint, options: BackendOptions, variant: str, threads: int

@@ -8,8 +8,8 @@ from headway.backends.causal import CausalPass, Chunk, Chunker, values_per_layer
 from headway.backends.cpu import _kernels
 from headway.backends.cpu.backend import describe
 from headway.backends.cpu.decoder import load_decoder, reserve_cache
-from headway.backends.cpu.encoder import count_batch_tokens, explained_refusals
-from headway.backends.cpu.memory import PAGE_SIZE, WORKING_MEMORY
+from headway.backends.cpu.encoder import count_batch_tokens
+from headway.backends.cpu.memory import PAGE_SIZE, explained_refusals, require_room_for_encoder
 from headway.backends.cpu.packing import DecoderPacker
 from headway.backends.cpu.pooling import read_out
 from headway.backends.cpu.readout import Floats
@@ -18,8 +18,7 @@ from headway.backends.interface import Indices, Pause
 from headway.checkpoints.encoder.architecture import Head
 from headway.checkpoints.encoder.causal import Causal
 from headway.checkpoints.int8 import Int8Weights
-from headway.exceptions import OutOfMemoryError
-from headway.machine import available_memory, gibibytes, usable_cores
+from headway.machine import usable_cores
 from headway.urgency import PriorityClass
 
 
@@ -41,14 +40,10 @@ class CpuCausalEncoder:
         self._config = config = body.config
         self._head = head
         self.batch_tokens = count_batch_tokens(values_per_layer(config), threads)
-        self.description = describe(variant, threads) + ", int8" * int8
+        self.description = describe(variant, threads, int8=int8)
         self._chunker = Chunker(config, self.batch_tokens, max_model_len, PAGE_SIZE)
         weights = Int8Weights(body.weights) if int8 else body.weights
-        if (needed := weights.nbytes + WORKING_MEMORY) > (available := available_memory()):
-            raise OutOfMemoryError(
-                f"the model needs {gibibytes(needed)} of memory and {gibibytes(available)} is "
-                "available; free some, or choose a smaller or quantised model"
-            )
+        require_room_for_encoder(weights.nbytes)
         with explained_refusals():
             packer = DecoderPacker(config)
             self._width = packer.width

@@ -1,7 +1,5 @@
 """BERT and its kin loaded for the C kernels, and one batch's pass through it."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +8,7 @@ from numpy.typing import NDArray
 
 from headway.backends.cpu import _kernels
 from headway.backends.cpu.backend import describe
+from headway.backends.cpu.memory import explained_refusals, require_room_for_encoder
 from headway.backends.cpu.packing import Packed, Packer
 from headway.backends.cpu.pooling import read_out
 from headway.backends.cpu.readout import Floats
@@ -17,8 +16,7 @@ from headway.backends.encoding import positions
 from headway.backends.interface import Indices, Pause
 from headway.checkpoints.encoder.architecture import Affine, Head
 from headway.checkpoints.encoder.checkpoint import Bert
-from headway.checkpoints.quantised import floats, to_int8
-from headway.exceptions import OutOfMemoryError
+from headway.checkpoints.quantised import INT8_BYTES, floats, to_int8
 from headway.machine import usable_cores
 from headway.urgency import PriorityClass
 
@@ -33,17 +31,6 @@ MAX_BATCH_TOKENS = 2048
 def count_batch_tokens(values_per_layer: int, threads: int) -> int:
     tokens = PRODUCTS_PER_CORE * threads // values_per_layer
     return min(max(tokens, MIN_BATCH_TOKENS), MAX_BATCH_TOKENS)
-
-
-@contextmanager
-def explained_refusals() -> Iterator[None]:
-    try:
-        yield
-    except (MemoryError, OSError) as error:
-        raise OutOfMemoryError(
-            f"the system refused memory or threads for the model ({error or 'no memory'}); "
-            "raise the process's limits, or choose a smaller model"
-        ) from None
 
 
 class CpuEncoder:
@@ -64,7 +51,9 @@ class CpuEncoder:
         self._config = config = body.config
         self._head = head
         self.batch_tokens = count_batch_tokens(config.values_per_layer, threads)
-        self.description = describe(variant, threads) + ", int8" * int8
+        self.description = describe(variant, threads, int8=int8)
+        matrices = config.num_layers * config.values_per_layer * (INT8_BYTES if int8 else 2)
+        require_room_for_encoder(int(matrices) + body.weights.table_nbytes)
         with explained_refusals():
             self._embeddings = body.weights.embeddings()
             # Whatever type the checkpoint has: 16 bits barely move a vector.

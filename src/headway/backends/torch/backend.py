@@ -42,10 +42,13 @@ class TorchBackend:
             with self._device.current():
                 self._load(checkpoint, options)
         except torch.OutOfMemoryError:
+            size = f"{checkpoint.weights.nbytes / 2**30:.1f} GiB"
+            if checkpoint.weights.is_quantised:
+                size += ", which a GPU expands to 16 bits a weight,"
             raise OutOfMemoryError(
-                f"{device} has {free / 2**30:.1f} GiB free, too little for the model's "
-                f"{checkpoint.weights.nbytes / 2**30:.1f} GiB and its work space; lower "
-                "max_num_seqs, stop other programs that use the device, or use a smaller model"
+                f"{device} has {free / 2**30:.1f} GiB free, too little for the model's {size} and "
+                "its work space; lower max_num_seqs, stop other programs that use the device, or "
+                "use a smaller model or the CPU"
             ) from None
 
     @property

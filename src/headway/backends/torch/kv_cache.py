@@ -2,9 +2,9 @@
 
 import torch
 from torch import Tensor
-from triton import cdiv
 
 from headway.backends.interface import BackendOptions
+from headway.backends.memory import asked_pages, useful_pages
 from headway.backends.torch.device import Device
 from headway.backends.torch.kernels.step import PAGE_SIZE
 from headway.checkpoints.architecture import ModelConfig
@@ -14,22 +14,15 @@ _SHARE_OF_FREE_MEMORY = 0.85
 
 
 def count_pages(page_bytes: int, free_bytes: int, options: BackendOptions) -> int:
-    if options.kv_cache_memory is None:
-        # The running sequences can fill half of this. The rest holds prefixes for later ones.
-        useful = 2 * options.max_num_seqs * cdiv(options.max_model_len, PAGE_SIZE)
-        pages = min(useful, int(free_bytes * _SHARE_OF_FREE_MEMORY) // page_bytes)
-        if pages < 1:
-            raise OutOfMemoryError(
-                "the model leaves no device memory for the KV cache; lower max_num_seqs, stop "
-                "other programs that use the device, or use a smaller model"
-            )
-        return pages
-    if not page_bytes <= options.kv_cache_memory <= free_bytes:
+    if options.kv_cache_memory is not None:
+        return asked_pages(options.kv_cache_memory, page_bytes, free_bytes)
+    pages = int(free_bytes * _SHARE_OF_FREE_MEMORY) // page_bytes
+    if pages < 1:
         raise OutOfMemoryError(
-            f"kv_cache_memory must be from {page_bytes:,} bytes, which is one page, to the "
-            f"{max(free_bytes, 0):,} free beside the model; got {options.kv_cache_memory:,}"
+            "the model leaves no device memory for the KV cache; lower max_num_seqs, stop "
+            "other programs that use the device, or use a smaller model"
         )
-    return options.kv_cache_memory // page_bytes
+    return min(pages, useful_pages(options, PAGE_SIZE))
 
 
 def allocate_cache(

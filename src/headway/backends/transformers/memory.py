@@ -3,10 +3,11 @@
 import torch
 
 from headway.backends.interface import BackendOptions
+from headway.backends.memory import asked_pages, require_memory, useful_pages
 from headway.backends.transformers.store import Footprint
 from headway.checkpoints.foreign import ForeignCheckpoint
 from headway.exceptions import OutOfMemoryError
-from headway.machine import available_memory, gibibytes
+from headway.machine import available_memory
 
 SMALLEST_PAGE = 16
 WORKING_MEMORY = 512 << 20
@@ -31,11 +32,7 @@ def fit_weights(
     widens = device.type == "cpu" and checkpoint.num_parameters * 4 < free / 2
     dtype = torch.float32 if widens else checkpoint.dtype
     needed = checkpoint.num_parameters * dtype.itemsize + WORKING_MEMORY
-    if needed >= free:
-        raise OutOfMemoryError(
-            f"the model needs {gibibytes(needed)} of memory and {gibibytes(free)} is available "
-            f"on {device}; free some, or choose a smaller model"
-        )
+    require_memory(needed, free, f"or choose a smaller model or another device than {device}")
     return dtype, free - needed
 
 
@@ -50,17 +47,11 @@ def plan_pages(
     size = footprint.per_sequence // footprint.per_token if footprint.per_token else 2**30
     size = min(max(size, SMALLEST_PAGE), options.max_model_len)
     page = size * footprint.per_token + footprint.per_sequence
-    asked = options.kv_cache_memory
     if left < page:
         raise OutOfMemoryError(
             "the model leaves no memory for the KV cache; free some, or choose a smaller model"
         )
-    if asked is None:
-        useful = 2 * options.max_num_seqs * -(-options.max_model_len // size)
-        return min(useful, max(1, int(left * DEFAULT_SHARES[device.type]) // page)), size
-    if not page <= asked <= left:
-        raise OutOfMemoryError(
-            f"kv_cache_memory must be from {page:,} bytes, which is one page, to the {left:,} "
-            f"free beside the model; got {asked:,}"
-        )
-    return asked // page, size
+    if options.kv_cache_memory is not None:
+        return asked_pages(options.kv_cache_memory, page, left), size
+    pages = max(1, int(left * DEFAULT_SHARES[device.type]) // page)
+    return min(pages, useful_pages(options, size)), size

@@ -16,6 +16,7 @@ from headway.checkpoints.encoder.architecture import (
 )
 from headway.checkpoints.source import Source
 from headway.checkpoints.tensors import (
+    DTYPES,
     StoredTensor,
     list_tensors,
     mismatch,
@@ -53,6 +54,7 @@ class EncoderWeights:
             )
             for name, size in rows.items()
         ]
+        self.table_nbytes = sum(x.size * DTYPES[x.dtype].itemsize for x in self._tables)
         self._layers = [self._find_layer(index) for index in range(config.num_layers)]
         self._final_norm = self._norm_before(config.num_layers)
         if f"encoder.layer.{config.num_layers}.output.dense.weight" in self._stored:

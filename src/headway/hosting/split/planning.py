@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from headway.backends.cpu.memory import PAGE_SIZE, default_pages
+from headway.backends.memory import asked_pages
 from headway.checkpoints import Checkpoint, Outline, is_encoder
 from headway.checkpoints.gaps import find_gap
 from headway.exceptions import InvalidRequest, OutOfMemoryError
@@ -44,11 +45,8 @@ def plan_stages(
     page = outline.config.kv_values_per_token * PAGE_SIZE * 2 // layers  # of one layer, in bytes
     if wanted.kv_cache_memory is None:
         pages = -(-(options.max_model_len or min(LEAST_CONTEXT, wanted.max_model_len)) // PAGE_SIZE)
-    elif not (pages := wanted.kv_cache_memory // (layers * page)):
-        raise OutOfMemoryError(
-            f"kv_cache_memory is {wanted.kv_cache_memory:,} bytes, less than one page of "
-            f"{layers * page:,}; raise it"
-        )
+    else:
+        pages = asked_pages(wanted.kv_cache_memory, layers * page)
 
     first = Checkpoint.open(source, range(1))
     weights = (first.as_int8() if options.quantize else first).weights
