@@ -59,6 +59,12 @@ def test_a_full_gpu_is_passed_over_unless_it_was_asked_for(start):
             start(device="cuda")
 
 
+def test_a_bad_option_is_not_blamed_on_the_gpu(start, caplog):
+    with pytest.raises(InvalidRequest, match="max_model_len"):
+        start(max_model_len=2)
+    assert not caplog.messages
+
+
 def test_int8_is_refused_on_a_gpu(start):
     with pytest.raises(InvalidRequest, match="quantize needs the CPU"):
         start(device="cuda", quantize="int8")

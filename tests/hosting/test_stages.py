@@ -171,6 +171,15 @@ def test_two_equal_models_of_one_app_keep_their_own_stages(tiny_model):
 
 
 @embedded_only
+def test_int8_in_stages_is_int8_whole(tmp_path):
+    model = write_checkpoint(tmp_path, "qwen3", tie_word_embeddings=True)
+    ask = {"prompt": "Hello", "max_tokens": 8, "seed": 0, "logprobs": 2}
+    whole = serve.run(serve.model(model, quantize="int8"), name="whole")
+    found, expected = (x.completions.remote(**ask) for x in (split(model, quantize="int8"), whole))
+    assert found.result()["choices"] == expected.result()["choices"]
+
+
+@embedded_only
 def test_what_cannot_be_split_is_refused_with_the_sizes(tiny_model, tiny_embedder):
     with pytest.raises(ValueError, match=r"^stages must be at most 4, the layers of .*; got 5$"):
         split(tiny_model, 5)

@@ -44,7 +44,9 @@ def test_a_gpu_is_taken_unasked(gpu, tiny_model, caplog):
 
 def test_a_gpu_that_fails_to_load_is_left_unless_it_was_asked_for(gpu, tiny_model, caplog):
     gpu.side_effect = OutOfMemoryError("it is\nfull")
-    assert device_taken(tiny_model) == "cpu"
+    with patch("torch.cuda.empty_cache") as give_back:
+        assert device_taken(tiny_model) == "cpu"
+    give_back.assert_called_once()
     assert caplog.messages == ["Running on the CPU: the GPU could not load the model (it is full)."]
     with pytest.raises(OutOfMemoryError):
         device_taken(tiny_model, device="cuda")
@@ -62,7 +64,7 @@ def test_a_gpu_that_torch_cannot_use_is_left(driver, tiny_model, caplog):
     [
         ("devices.DRIVER_FILES = []", "", ""),
         ("os.environ['CUDA_VISIBLE_DEVICES'] = ''", "", ""),
-        ("pass", "quantize='int8'", "Running on the CPU: quantised weights run only there.\n"),
+        ("pass", "quantize='int8'", "Running on the CPU: weights stay quantised only there.\n"),
         (
             "sys.modules['triton'] = None",
             "",

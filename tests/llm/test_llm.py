@@ -225,6 +225,7 @@ def test_an_aborted_request_gives_what_it_had(llm):
         ({"kv_cache_memory": "32KiB", "max_model_len": 99}, OutOfMemoryError, "holds 64 tokens"),
         ({"dtype": "auto"}, InvalidRequest, "no option dtype; it has max_model_len"),
         ({"device": "tpu"}, InvalidRequest, "device must be"),
+        ({"device": "cpu,cuda:1", "quantize": "int8"}, InvalidRequest, "quantize needs the CPU"),
     ],
 )
 def test_a_bad_option_is_named(tiny_model, options, error, cause):

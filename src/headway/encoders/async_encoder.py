@@ -43,9 +43,8 @@ class AsyncEncoder:
         """Loads the model, which blocks. Raises a `HeadwayError` whose one line names the cause.
 
         `max_model_len` can lower the checkpoint's own limit. `device` is "cpu", "cuda" or "cuda:N".
+        `int8` is for the CPU.
         """
-        if int8 and device != "cpu":
-            raise InvalidRequest(f"quantize needs the CPU, and the device is {device}", "quantize")
         checkpoint = EncoderCheckpoint.open(model)
         self.frontend = frontend = EncoderFrontend(checkpoint, max_model_len)
         backend = create_backend(checkpoint, frontend.max_model_len, device, int8=int8)

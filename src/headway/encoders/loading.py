@@ -16,6 +16,7 @@ def create_backend(
             return CpuCausalEncoder(body, head, max_model_len, int8=int8)
         return CpuEncoder(body, head, max_model_len, int8=int8)
 
+    assert not int8, "the options refuse it on a GPU"
     from headway.backends.torch.causal_encoder import TorchCausalEncoder
     from headway.backends.torch.device import open_device
     from headway.backends.torch.encoder import TorchEncoder

@@ -1,9 +1,11 @@
 """The `device` option, and what "auto" comes to on this machine."""
 
+import gc
 import logging
 import os
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TypeVar
@@ -40,7 +42,7 @@ def choose_device(device: str, *, is_quantised: bool = False) -> str:
     if is_hidden or not any(path.exists() for path in DRIVER_FILES):
         return "cpu"
     if is_quantised:
-        return _stay_on_cpu("quantised weights run only there")
+        return _stay_on_cpu("weights stay quantised only there")
     if not _has_extra():
         return _stay_on_cpu("the GPU needs Headway's extra `torch`")
     try:
@@ -58,11 +60,21 @@ def place(create: Callable[[str], T], asked: str, *, is_quantised: bool) -> tupl
     if asked == "auto" and device != "cpu":
         try:
             return create(device), device
-        except CheckpointError:
+        except (CheckpointError, InvalidRequest):  # the CPU would fare no better
             raise
         except Exception as error:  # too little memory, or whatever the driver or compiler raises
             device = _stay_on_cpu(f"the GPU could not load the model ({error})")
+        _leave_gpu()
     return create(device), device
+
+
+def _leave_gpu() -> None:
+    """torch would keep all that a failed load took, from every other program."""
+    import torch
+
+    gc.collect()
+    with suppress(RuntimeError):  # the load may have left CUDA unusable
+        torch.cuda.empty_cache()
 
 
 def _stay_on_cpu(reason: object) -> str:

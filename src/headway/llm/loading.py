@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from headway.backends.interface import Backend, BackendOptions
-from headway.checkpoints import Checkpoint, Outline
+from headway.checkpoints import Checkpoint, Outline, is_encoder
 from headway.checkpoints.gaps import find_gap
 from headway.exceptions import CheckpointError, InvalidRequest, OutOfMemoryError
 from headway.llm.calibration import calibrate
@@ -57,10 +57,6 @@ def load_stage(
     checkpoint: Checkpoint, options: EngineOptions, turn_on: Callable[[str], Turn]
 ) -> Stage:
     """`turn_on` is told which device the layers have come to be on."""
-    if options.quantize and options.device.startswith("cuda"):
-        raise InvalidRequest(
-            f"quantize needs the CPU, and the device is {options.device}", "quantize"
-        )
     if options.quantize and checkpoint.weights.is_quantised and checkpoint.weights.has_head:
         logger.warning("%s is quantised already, so it runs as it is.", checkpoint.name)
     checkpoint = checkpoint.as_int8() if options.quantize else checkpoint
@@ -119,6 +115,11 @@ def assemble(
 def _load_with_transformers(
     model: str | os.PathLike[str], gap: str, options: EngineOptions, turn_on: Callable[[str], Turn]
 ) -> LoadedModel:
+    if is_encoder(model):
+        raise CheckpointError(
+            f"cannot load {os.fspath(model)!r}: it is an embedder or a reranker, and generates no "
+            "text; use `headway serve` or serve.model"
+        )
     if options.quantize:
         raise needs_built_in("quantize", model, gap)
     if not (find_spec("torch") and find_spec("transformers")):

@@ -42,6 +42,11 @@ class EngineOptions:
                 f"quantize must be int8; got {self.quantize!r:.60}. For fewer bits, use GGUF",
                 "quantize",
             )
+        if self.quantize and "cuda" in str(self.device):  # a split model lists several
+            raise InvalidRequest(
+                f"quantize needs the CPU, and the device is {self.device}; leave one of them out",
+                "quantize",
+            )
         if not isinstance(self.trust_remote_code, bool):  # or "false" would mean yes
             raise InvalidRequest(
                 f"trust_remote_code must be True or False; got {self.trust_remote_code!r:.60}",

@@ -14,6 +14,7 @@ from headway.backends.torch.kernels.attention import AttentionPlan
 from headway.backends.torch.kv_cache import count_pages
 from headway.exceptions import EngineError, OutOfMemoryError
 from tests.backends.torch.driver import open_backend
+from tests.tiny_gguf import convert
 
 ONE_LINE = r"\A[^\n]*{}[^\n]*\Z".format
 
@@ -44,6 +45,13 @@ def test_a_model_that_does_not_fit_is_refused(tiny_model, device):
     full = patch("torch.stack", side_effect=torch.OutOfMemoryError("several\nlines"))
     with full, pytest.raises(OutOfMemoryError, match=ONE_LINE("too little for the model")):
         open_backend(tiny_model, device)
+
+
+def test_a_quantised_file_that_does_not_fit_is_said_to_grow(tiny_model, tmp_path, device):
+    file = convert(tiny_model).stored_as("Q4_0").write(tmp_path / "model.gguf")
+    full = patch("torch.stack", side_effect=torch.OutOfMemoryError)
+    with full, pytest.raises(OutOfMemoryError, match="expands to 16 bits"):
+        open_backend(file, device)
 
 
 @pytest.mark.parametrize("name", ["gpu", "cuda:", "cuda:-1", "cuda:999", "mps", "cuda\n"])

@@ -26,6 +26,7 @@ WORDS = "tokenizer.ggml."
         ({".attention.causal": False}, "attention.causal=False"),
         ({".attention.yet_to_come": [1, 2]}, "attention.yet_to_come"),
         ({".pooling_type": 3}, "an embedder"),
+        ({"general.architecture": "nomic-bert", ".pooling_type": 1}, "an embedder"),
         ({".rope.dimension_count": 8}, "rope.dimension_count=8"),
         ({".attention.value_length": 32}, "attention.value_length=32"),
         ({".rope.scaling.type": "longrope"}, "longrope"),

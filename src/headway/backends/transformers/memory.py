@@ -32,7 +32,7 @@ def fit_weights(
     widens = device.type == "cpu" and checkpoint.num_parameters * 4 < free / 2
     dtype = torch.float32 if widens else checkpoint.dtype
     needed = checkpoint.num_parameters * dtype.itemsize + WORKING_MEMORY
-    require_memory(needed, free, f"or choose a smaller model or another device than {device}")
+    require_memory(needed, free, f"or choose a model that fits on {device}")
     return dtype, free - needed
 
 

@@ -87,6 +87,10 @@ def read_architecture(metadata: Mapping[str, Any]) -> str:
     name, kind = metadata.get("general.architecture"), metadata.get("general.type", "model")
     if kind != "model":
         raise unsupported(f"a file of the type {kind!r:.60}", "choose a whole language model")
+    if metadata.get(f"{name}.pooling_type"):
+        raise unsupported(
+            "an embedder or a reranker in a GGUF file", "choose its safetensors checkpoint"
+        )
     if not isinstance(name, str) or name not in ARCHITECTURES:
         raise unsupported(
             f"the architecture {name!r:.60} in a GGUF file",
@@ -140,10 +144,6 @@ def read_spec(metadata: Mapping[str, Any], name: str, vocab_size: int) -> Spec:
 def _refuse_unknown(fields: Mapping[str, Any], name: str) -> None:
     """Every key of an architecture is there to change its maths."""
     known = {field.alias or key for key, field in _Settings.model_fields.items()}
-    if fields.get("pooling_type"):
-        raise unsupported(
-            "an embedder or a reranker in a GGUF file", "choose its safetensors checkpoint"
-        )
     for key, value in fields.items():
         if key not in known and value != _NEUTRAL_VALUES.get(key, 0):
             raise unsupported(f"{name}.{key:.60}={value!r:.60}", "choose a model without it")
