@@ -3,13 +3,13 @@
 import math
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from enum import IntEnum
 from numbers import Real
-from typing import TypeGuard
+from typing import NamedTuple, TypeGuard
 
 from headway.exceptions import InvalidRequest
 
@@ -36,6 +36,23 @@ class PriorityClass(IntEnum):
 _CLASS_BY_SIGN = {member.value: member for member in PriorityClass}
 
 
+class Origin(NamedTuple):
+    """The HTTP request that work is done for, as logs and traces know it."""
+
+    request_id: str | None
+    """None in a batch that serves several."""
+    collector: str | None = None
+    """Where its spans go, if it is traced."""
+    parent: Mapping[str, str] | None = None
+    """The `traceparent` and `tracestate` of the span that submitted the work."""
+    sent: float = 0.0
+    """When that was, on the wall clock."""
+
+    @property
+    def trace_id(self) -> str | None:
+        return self.parent["traceparent"].split("-")[1] if self.parent else None
+
+
 @dataclass(frozen=True, slots=True)
 class Urgency:
     """How soon work should run, when it stops being wanted, and whose share it counts against."""
@@ -48,6 +65,8 @@ class Urgency:
     """Whether somebody chose the priority. Only then is it donated to work that this waits for."""
     best_priority: float = field(default=-math.inf, compare=False, repr=False)
     """The limit of the key that the work came with. `override` gives no better priority."""
+    origin: Origin | None = field(default=None, compare=False, repr=False)
+    """It has no say in the order. It is here because it must go wherever the urgency does."""
 
     @property
     def priority_class(self) -> PriorityClass:
@@ -84,6 +103,7 @@ class Urgency:
             tenant or self.tenant,
             self.is_set or priority is not None,
             self.best_priority,
+            self.origin,
         )
 
 

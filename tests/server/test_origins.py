@@ -55,6 +55,8 @@ def test_a_listed_origin_can_read_streams_and_errors(guarded):
         reply = guarded.http.post("/v1/responses", json=body, headers={"Origin": LISTED, **key})
         assert (reply.status_code, reply.headers[ALLOW]) == (status, LISTED)
         assert "Retry-After" in reply.headers["access-control-expose-headers"]
+        assert "X-Request-Id" in reply.headers["access-control-expose-headers"]
+        assert reply.headers["x-request-id"]
 
 
 def test_no_origin_is_allowed_unless_it_is_listed(guarded, server):

@@ -13,9 +13,12 @@ from huggingface_hub import (
 )
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
+from headway import logs
 from headway.checkpoints.gguf import names
 from headway.checkpoints.source import Source
 from headway.exceptions import CheckpointError
+
+logs.take_over("huggingface_hub")
 
 
 class HubRepo(Source):

@@ -1,7 +1,9 @@
 """`headway serve`."""
 
+import logging
 import re
 from contextlib import closing
+from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -17,6 +19,18 @@ if TYPE_CHECKING:
 DEFAULT_HOST = "127.0.0.1"
 DEFAULT_PORT = 8000
 DEFAULT_URL = f"http://{DEFAULT_HOST}:{DEFAULT_PORT}"
+
+
+class LogFormat(StrEnum):
+    text = "text"
+    json = "json"
+
+
+class LogLevel(StrEnum):
+    debug = "debug"
+    info = "info"
+    warning = "warning"
+    error = "error"
 
 
 def serve(
@@ -48,6 +62,15 @@ def serve(
     data_dir: Annotated[
         Path | None,
         Option(help="Where batch jobs and their files are kept.", show_default="one for each port"),
+    ] = None,
+    log_format: Annotated[
+        LogFormat, Option(help="Either way, an event is one line.")
+    ] = LogFormat.text,
+    log_level: Annotated[
+        LogLevel, Option(case_sensitive=False, help="debug adds a line for each request.")
+    ] = LogLevel.info,
+    otlp_traces_endpoint: Annotated[
+        str | None, Option(help="Send traces to this OTLP/HTTP collector.", metavar="URL")
     ] = None,
     upstream: Annotated[
         str | None,
@@ -97,9 +120,14 @@ def serve(
 ) -> None:
     """Serve models over OpenAI's and Anthropic's APIs, and your own apps, on one port."""
     import headway
+    from headway import logs, tracing
     from headway.server.keys import Keys, check_key
     from headway.server.listener import Listener
 
+    logs.configure(log_format.value, logging.getLevelNamesMapping()[log_level.upper()])
+    if otlp_traces_endpoint is not None:
+        with spelled({"otlp_traces_endpoint": "--otlp-traces-endpoint"}):
+            tracing.start(tracing.parse_collector(otlp_traces_endpoint))
     check_key("--api-key", api_key)
     check_key("--upstream-api-key", upstream_api_key)
     if upstream_api_key and upstream is None:
@@ -146,6 +174,7 @@ def serve(
                 apps[name] = bind_upstream(upstream, upstream_api_key, **starvation)
             headway.init(address, ignore_reinit_error=True, **starvation)  # type: ignore[arg-type]
             serve_until_stopped(apps, listener, keys, data_dir, on_ready, origins)
+    tracing.finish()
     print("Stopped.")
 
 

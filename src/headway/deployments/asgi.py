@@ -11,9 +11,11 @@ from anyio import to_thread
 from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from headway import tracing
 from headway.deployments.ingress import INGRESS, bind_routes
 from headway.deployments.invocation import Invoker
 from headway.deployments.rendering import render, render_stream
+from headway.urgency import current_urgency
 
 
 async def asgi_method(
@@ -31,7 +33,17 @@ async def asgi_method(
         if router := getattr(app, "router", None):
             bind_routes(router, instance)
             state |= await lifespan.enter_async_context(router.lifespan_context(app)) or {}
-    return lambda scope, body: _exchange(app, {**scope, "state": dict(state)}, body)
+    return lambda scope, body: _exchange(app, {**_in_trace(scope), "state": dict(state)}, body)
+
+
+def _in_trace(scope: Scope) -> Scope:
+    """Middleware that reads `traceparent` must find this hop there, not the caller's span."""
+    origin = tracing.handed_on(current_urgency()).origin
+    if not (origin and origin.parent):
+        return scope
+    own = {name.encode(): value.encode() for name, value in origin.parent.items()}
+    others = [pair for pair in scope["headers"] if pair[0] not in own]
+    return {**scope, "headers": [*others, *own.items()]}
 
 
 def _around(call: Any, invoker: Invoker) -> ASGIApp:

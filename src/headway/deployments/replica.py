@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import AsyncExitStack
 from typing import Any, NamedTuple
 
+from headway import tracing
 from headway.deployments.context import ReplicaContext
 from headway.deployments.graph import NODE, ONE_ARGUMENT, Gap, Several, substitute
 from headway.deployments.handle import HTTP
@@ -112,6 +113,7 @@ class Replica(Served):
         self.slots.limit = 0
         await self._lifespan.aclose()
         await self._call_hook("__del__")
+        await asyncio.to_thread(tracing.flush)
 
     def resolve(self, name: str, streaming: bool) -> Callable[..., Any]:
         if (method := self._methods.get((name, streaming))) is None:
@@ -122,6 +124,11 @@ class Replica(Served):
                 method = adapt(self._method(name))
             self._methods[name, streaming] = method
         return method
+
+    def label(self, name: str) -> str:
+        kind, method = "node" if name.startswith(NODE) else "hop", name.removeprefix(NODE)
+        is_users = method != HTTP and not method.startswith("_")
+        return f"{kind} {self._name}.{method}" if is_users else f"{kind} {self._name}"
 
     def _method(self, name: str) -> Any:
         if name == "__call__" and inspect.isfunction(self._instance):

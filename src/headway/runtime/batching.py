@@ -40,7 +40,8 @@ def batch(
                 "def forward(self, items: list) -> list"
             )
         limits = Pool(max_batch_size, batch_wait_timeout_s, partial(forgiving_size, batch_size_fn))
-        pool = BatchFunction(function, names[owners:], limits, batch_size_fn)
+        label = function.__qualname__.rpartition("<locals>.")[2]
+        pool = BatchFunction(function, label, names[owners:], limits, batch_size_fn)
 
         @wraps(function)
         async def submit_one(*args: Any, **kwargs: Any) -> Any:

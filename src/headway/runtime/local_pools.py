@@ -18,6 +18,7 @@ from headway.scheduling.limits import Policy
 from headway.scheduling.mailbox import Call, Mailbox
 from headway.scheduling.starvation import Starvation
 from headway.stopwatch import Stopwatch
+from headway.tracing import handed_on
 from headway.urgency import current_urgency
 
 _SETTLING_ROUNDS = 3
@@ -62,7 +63,10 @@ class _LocalPools:
             self._mailbox.add_pool(name, batch.pool)
         events = asyncio.get_running_loop()
         future = events.create_future()
-        call = _Item(None, current_urgency(), name, item, future=future)
+        urgency = current_urgency()
+        call = _Item(
+            None, handed_on(urgency) if urgency.origin else urgency, name, item, future=future
+        )
         self._mailbox.add(call, time.monotonic())
         if scope := current_scope.get():
             scope.when_lifted = lambda priority: events.call_soon_threadsafe(

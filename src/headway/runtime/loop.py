@@ -1,10 +1,10 @@
 """One process's event loop, which whichever thread is waiting runs itself."""
 
+import logging
 import os
 import socket
 import threading
 import time
-import traceback
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -311,7 +311,7 @@ class Loop:
                 self.writes.pop(0)()
 
     def _break(self, error: Exception) -> None:
-        traceback.print_exception(error)
+        logging.getLogger(__name__).error("The runtime failed", exc_info=error)
         self.when_broken(error)
 
     def _stand_by(self) -> None:

@@ -10,6 +10,7 @@ from headway.runtime.placement import STRATEGIES, Group, PlacementGroupSchedulin
 from headway.scheduling.affinity import Marks
 from headway.scheduling.limits import Policy
 from headway.scheduling.resources import Demand
+from headway.tracing import handed_on
 from headway.urgency import Priority, Urgency, current_urgency, is_finite_number
 
 
@@ -155,9 +156,10 @@ class Options:
 
     def urgency(self) -> Urgency:
         """The urgency of work submitted now."""
-        if self.priority is None and self.timeout is None and self.tenant is None:
-            return current_urgency()
-        return current_urgency().override(self.priority, timeout=self.timeout, tenant=self.tenant)
+        urgency = current_urgency()
+        if self.priority is not None or self.timeout is not None or self.tenant is not None:
+            urgency = urgency.override(self.priority, timeout=self.timeout, tenant=self.tenant)
+        return urgency if urgency.origin is None else handed_on(urgency)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,11 +5,15 @@ from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from math import inf
 from types import CoroutineType
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
+from headway import tracing
 from headway.exceptions import InvalidRequest
 from headway.scheduling.mailbox import Call, Pool
-from headway.urgency import Urgency, adopt_urgency, is_finite_number
+from headway.urgency import Origin, Urgency, adopt_urgency, is_finite_number
+
+if TYPE_CHECKING:
+    from headway.tracing.spans import Span
 
 C = TypeVar("C", bound=Call)
 
@@ -17,6 +21,8 @@ C = TypeVar("C", bound=Call)
 @dataclass(frozen=True)
 class BatchFunction:
     function: Callable[..., Any]
+    label: str
+    """Its name in traces."""
     names: tuple[str, ...]
     """Of its parameters, without `self`. With more than one, an item is a tuple."""
     pool: Pool
@@ -47,22 +53,51 @@ class BatchFunction:
 
         `owner` holds `self` for a method. Over a sync function this never suspends.
         """
-        adopt_urgency(_shared_urgency([call.urgency for call in calls]))
+        spans = {
+            call: span
+            for call in calls
+            if call.urgency.origin
+            and (span := tracing.begin_item(f"item {self.label}", call.urgency))
+        }
+        try:
+            await self._run(owner, calls, answer, refuse, spans)
+        finally:
+            for span in spans.values():
+                span.end()
+
+    async def _run(
+        self,
+        owner: tuple[Any, ...],
+        calls: list[C],
+        answer: Callable[[C, Any], None],
+        refuse: Callable[[C, BaseException], None],
+        spans: Mapping[C, "Span"],
+    ) -> None:
+        adopt_urgency(urgency := _shared_urgency([call.urgency for call in calls]))
+        traced = [spans[call] for call in calls if call in spans] if spans else None
+        batch = traced and tracing.begin_batch(f"batch {self.label}", urgency, traced, len(calls))
         items = [call.item for call in calls]
         columns = map(list, zip(*items, strict=True)) if len(self.names) > 1 else [items]
         try:
             results = self.function(*owner, *columns)
             results = _as_list(await results if type(results) is CoroutineType else results, calls)
         except Exception as error:
+            if batch:
+                batch.fail(error)
             if len(calls) == 1:
+                if traced:
+                    traced[0].fail(error)
                 refuse(calls[0], error)
                 return
         else:
             for call, result in zip(calls, results, strict=True):
                 answer(call, result)
             return
-        await self.run(owner, calls[: len(calls) // 2], answer, refuse)
-        await self.run(owner, calls[len(calls) // 2 :], answer, refuse)
+        finally:
+            if batch:
+                batch.end()
+        await self._run(owner, calls[: len(calls) // 2], answer, refuse, spans)
+        await self._run(owner, calls[len(calls) // 2 :], answer, refuse, spans)
 
 
 def forgiving_size(size_fn: Callable[[list[Any]], float], items: list[Any]) -> float:
@@ -88,4 +123,13 @@ def _shared_urgency(urgencies: list[Urgency]) -> Urgency:
     """The best priority and the latest deadline: the batch is wanted while any item is."""
     latest = max(inf if each.deadline is None else each.deadline for each in urgencies)
     best = min(urgencies, key=lambda each: each.priority)
-    return replace(best, deadline=None if latest == inf else latest)
+    origin = _shared_origin([each.origin for each in urgencies])
+    return replace(best, deadline=None if latest == inf else latest, origin=origin)
+
+
+def _shared_origin(origins: list[Origin | None]) -> Origin | None:
+    """The first, which stands for a request only if all of the items are that request's."""
+    if (first := next(filter(None, origins), None)) is None:
+        return None
+    is_alone = all(each and each.request_id == first.request_id for each in origins)
+    return first if is_alone else first._replace(request_id=None)

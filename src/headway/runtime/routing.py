@@ -36,6 +36,10 @@ class Served(ABC):
     def resolve(self, name: str, streaming: bool) -> Callable[..., Any]:
         """What a call runs, unless it is a control call."""
 
+    @abstractmethod
+    def label(self, name: str) -> str:
+        """What such a call is named in a trace."""
+
 
 class RoutedCall(Protocol):
     """A call whose arguments are captured, and whose actor is for a `Route` to choose."""

@@ -4,6 +4,8 @@ import asyncio
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from headway.server.tracking import REQUEST_ID, new_request_id
+
 
 class Connection(HttpToolsProtocol):
     """The watch starts only when the write buffer is full, so a flowing stream pays nothing."""
@@ -22,6 +24,15 @@ class Connection(HttpToolsProtocol):
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
         self._stop_watching()
+
+    def send_400_response(self, msg: str) -> None:
+        """What is not HTTP never reaches the application, which gives other replies their ids."""
+        shared = self.server_state.default_headers
+        self.server_state.default_headers = [*shared, (REQUEST_ID, new_request_id())]
+        try:
+            super().send_400_response(msg)
+        finally:
+            self.server_state.default_headers = shared
 
     def _watch(self) -> None:
         unsent = self.transport.get_write_buffer_size()

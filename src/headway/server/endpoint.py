@@ -16,7 +16,7 @@ from headway.server.exchange import read_body, while_connected
 from headway.server.headers import UrgencyHeaders
 from headway.server.replies import EventStream
 from headway.server.timing import start_timing
-from headway.urgency import adopt_urgency
+from headway.server.tracking import work_at
 
 
 class ModelEndpoint:
@@ -44,7 +44,7 @@ class ModelEndpoint:
         body = parse_body(Addressed, fields)
         assert isinstance(fields, dict)
         model = self._catalogue.model(body.model, self._route.kind)
-        adopt_urgency(headers.urgency(model.priority, body))
+        work_at(request.scope, headers.urgency(model.priority, body))
 
         response: Response | EventStream
         if self._route.streams and fields.get("stream") is True:

@@ -22,7 +22,7 @@ from headway.server.access import Access, access_to
 from headway.server.exchange import read_body, while_connected
 from headway.server.headers import UrgencyHeaders
 from headway.server.timing import start_timing
-from headway.urgency import adopt_urgency
+from headway.server.tracking import work_at
 
 logger = logging.getLogger("headway.serve")
 
@@ -61,7 +61,7 @@ class AppRoute(BaseRoute):
             raise HTTPException(404)
         if not whole and request.method != "POST":
             raise HTTPException(405, _ONLY_POST, {"Allow": "POST"})
-        adopt_urgency(UrgencyHeaders.parse(scope).urgency(app.entrance.priority))
+        work_at(scope, UrgencyHeaders.parse(scope).urgency(app.entrance.priority))
         try:
             body = await read_body(request, MAX_UPLOAD_BYTES if whole else MAX_BODY_BYTES)
         except ClientDisconnect:

@@ -10,6 +10,7 @@ from starlette.types import ASGIApp
 
 from headway.server.connection import Connection
 from headway.server.listener import BACKLOG, Listener
+from headway.server.tracking import TrackRequests
 
 DRAIN_SECONDS = 20.0
 """How long requests get to finish after SIGTERM. Kubernetes kills a process after 30."""
@@ -32,7 +33,7 @@ class HttpServer(uvicorn.Server):
         handles_signals: bool,
     ) -> None:
         config = uvicorn.Config(
-            app,
+            TrackRequests(app),
             loop="uvloop",
             http=Connection,
             ws="none",
@@ -41,6 +42,7 @@ class HttpServer(uvicorn.Server):
             timeout_keep_alive=KEEP_ALIVE_SECONDS,
             proxy_headers=False,
             access_log=False,
+            log_config=None,  # its events go where the program's own do
             log_level="warning",
         )
         super().__init__(config)

@@ -9,6 +9,7 @@ from typing import Any, cast
 
 import cloudpickle
 
+from headway import tracing
 from headway.exceptions import GetTimeoutError, InvalidRequest, RaySystemError
 from headway.runtime.backend import Arguments, Code, Returns, Waitable
 from headway.runtime.core import values
@@ -162,6 +163,7 @@ class Client:
         try:
             yield
         finally:
+            tracing.flush()
             sys.stdout.flush()
             sys.stderr.flush()
             calls = self.calls.unfinished.values()

@@ -9,6 +9,7 @@ from dataclasses import replace
 from types import CoroutineType
 from typing import Any, NoReturn
 
+from headway import tracing
 from headway.runtime.actors import methods_of
 from headway.runtime.batching import batch_function
 from headway.runtime.core import values
@@ -36,8 +37,8 @@ def host_actor(
     starvation: tuple[float, float],
 ) -> NoReturn:
     def construct() -> Any:
-        # Without the deadline, which threads and tasks that it starts would keep for ever.
-        adopt_urgency(replace(unpack_urgency(urgency), deadline=None))
+        # Threads and tasks that it starts would keep a deadline or an origin for ever.
+        adopt_urgency(replace(unpack_urgency(urgency), deadline=None, origin=None))
         args, kwargs = unpack_arguments(arguments, inputs[1:])
         return cls(*args, **kwargs)
 
@@ -124,7 +125,7 @@ class Host:
         self._exit()
 
     async def _run(self, calls: list[IncomingCall]) -> None:
-        call, reception = calls[0], self._reception
+        call, reception, span = calls[0], self._reception, None
         current_scope.set(call.scope)
         try:
             if call.pool:
@@ -134,6 +135,8 @@ class Host:
                 await pool.run((self._instance,), calls, reception.answer, reception.refuse)
                 return
             adopt_urgency(call.urgency)
+            if call.urgency.origin:
+                span = tracing.begin(self._label(call.method), call.urgency)
             args, kwargs = unpack_arguments(call.arguments, call.inputs)
             if self._served and call.urgency.priority != CONTROL:
                 method = self._instance.resolve(call.method, call.returns == STREAMING)
@@ -149,8 +152,18 @@ class Host:
         except SystemExit:
             os._exit(1)
         except BaseException as error:
+            if span:
+                span.fail(error)
             for each in filter(reception.is_unanswered, calls):
                 reception.refuse(each, error)
+        if span:
+            span.end()
+
+    def _label(self, method: str) -> str:
+        instance = self._instance
+        return (
+            instance.label(method) if self._served else f"call {type(instance).__name__}.{method}"
+        )
 
     async def _stream(self, call: IncomingCall, items: Any) -> int:
         count = 0

@@ -2,17 +2,18 @@
 
 import time
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from headway.runtime.backend import ActorInterface
+from headway.runtime.reporting import Reporting
 from headway.scheduling.resources import Demand
-from headway.urgency import DEFAULT_URGENCY, Urgency
+from headway.urgency import DEFAULT_URGENCY, Origin, Urgency
 
 STREAMING = 0
 """As a number of returns. Such work has one ref, which is ready when its generator has ended."""
 
-PackedUrgency = tuple[float, float | None, str, bool, float, float] | None
-"""The last part is the sender's wall clock less its monotonic one, if there is a deadline."""
+PackedUrgency = tuple[float, float | None, str, bool, float, float, tuple[Any, ...] | None] | None
+"""The sixth part is the sender's wall clock less its monotonic one, if there is a deadline."""
 
 
 def pack_urgency(urgency: Urgency) -> PackedUrgency:
@@ -20,22 +21,23 @@ def pack_urgency(urgency: Urgency) -> PackedUrgency:
     if urgency is DEFAULT_URGENCY:
         return None
     offset = 0.0 if urgency.deadline is None else time.time() - time.monotonic()
-    best = urgency.best_priority
-    return urgency.priority, urgency.deadline, urgency.tenant, urgency.is_set, best, offset
+    best, origin = urgency.best_priority, urgency.origin and tuple(urgency.origin)
+    return urgency.priority, urgency.deadline, urgency.tenant, urgency.is_set, best, offset, origin
 
 
 def unpack_urgency(packed: PackedUrgency) -> Urgency:
     """Machines' monotonic clocks differ, so a deadline from another goes by the wall clock."""
     if packed is None:
         return DEFAULT_URGENCY
-    priority, deadline, tenant, is_set, best, offset = packed
-    if deadline is None:
-        return _without_deadline(priority, None, tenant, is_set, best)
-    skew = offset - (time.time() - time.monotonic())
-    return Urgency(priority, deadline + (skew if abs(skew) > 1 else 0), tenant, is_set, best)
+    priority, deadline, tenant, is_set, best, offset, origin = packed
+    if deadline is None and origin is None:
+        return _common_urgency(priority, None, tenant, is_set, best)
+    if deadline is not None and abs(skew := offset - (time.time() - time.monotonic())) > 1:
+        deadline += skew
+    return Urgency(priority, deadline, tenant, is_set, best, Origin(*origin) if origin else None)
 
 
-_without_deadline = lru_cache(maxsize=64)(Urgency)
+_common_urgency = lru_cache(maxsize=64)(Urgency)
 
 
 class Program(NamedTuple):
@@ -45,7 +47,7 @@ class Program(NamedTuple):
     path: list[str]
     directory: str
     environment: dict[str, str]
-    log_level: int | None
+    reporting: Reporting
     namespace: str
 
 

@@ -1,6 +1,5 @@
 """Describes the calling program to its workers, and notices when its code has changed."""
 
-import logging
 import os
 import sys
 from collections.abc import Callable
@@ -8,6 +7,7 @@ from pathlib import Path
 
 from headway.runtime.core.messages import Program
 from headway.runtime.modules import users_file
+from headway.runtime.reporting import Reporting
 
 
 class _Imports:
@@ -53,9 +53,9 @@ class ProgramWatch:
 
 
 def describe_program(id: int, namespace: str) -> Program:
-    root = logging.getLogger()
-    level = root.level if root.handlers else None
-    return Program(id, sys.path[:], str(Path.cwd()), dict(os.environ), level, namespace)
+    return Program(
+        id, sys.path[:], str(Path.cwd()), dict(os.environ), Reporting.current(), namespace
+    )
 
 
 def become(program: Program) -> None:
@@ -65,5 +65,4 @@ def become(program: Program) -> None:
     os.environ.update(program.environment)
     if Path(program.directory).is_dir():
         os.chdir(program.directory)
-    if program.log_level is not None:
-        logging.basicConfig(level=program.log_level)
+    program.reporting.apply()

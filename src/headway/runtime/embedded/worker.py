@@ -13,6 +13,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NoReturn
 
+from headway import tracing
 from headway.runtime.core.client import Client
 from headway.runtime.core.host import host_actor
 from headway.runtime.core.links import handlers
@@ -127,7 +128,7 @@ class Worker:
         name: str,
         arguments: Value,
         known: list[Value | None],
-        urgency: PackedUrgency,
+        packed_urgency: PackedUrgency,
         returns: int,
         retry_on: bytes | None,
         timed: bool,
@@ -137,7 +138,8 @@ class Worker:
         if type(self._last) is Error and None in known:
             self._report([self._last] * (returns or 1), False, started)
             return
-        adopt_urgency(unpack_urgency(urgency))
+        urgency, span = unpack_urgency(packed_urgency), None
+        adopt_urgency(urgency)
         scope = client.waits.task = Scope()
         current_scope.set(scope)
         try:
@@ -152,6 +154,8 @@ class Worker:
                 if timed:
                     with client.loop:
                         client.hub.send("began")
+                if urgency.origin:
+                    span = tracing.begin(f"task {name}", urgency)
                 result = function(*args, **kwargs)
                 items = split_results(
                     self._stream(result) if returns == STREAMING else result, returns
@@ -162,11 +166,15 @@ class Worker:
         except SystemExit:
             os._exit(1)
         except BaseException as error:
+            if span:
+                span.fail(error)
             if self._cancelled == task_id:
                 results = [CANCELLED] * (returns or 1)
             else:
                 results = pack_error(name, error, returns)
                 may_retry = retry_on is not None and isinstance(error, pickle.loads(retry_on))
+        if span:
+            span.end()
         client.waits.task = None
         sys.stdout.flush()
         sys.stderr.flush()

@@ -277,7 +277,7 @@ class RayClient(Client):
                     self.starvation,
                     self.is_fixed,
                     program.path,
-                    program.log_level,
+                    program.reporting,
                 )
                 reloads = self._watch.reloads
                 runtime_env = {"env_vars": {"HEADWAY_RELOADS": str(reloads)}} if reloads else {}

@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 
 import ray
 
+from headway import logs
 from headway.exceptions import HeadwayError, RaySystemError
 from headway.runtime import session
 from headway.runtime.cluster import LOOPBACK
@@ -36,6 +37,7 @@ def join(
         )
     namespace = program.namespace or f"anonymous-{secrets.token_hex(6)}"
     undo.callback(ray.shutdown)
+    logs.take_over("ray")
     with _explained(address), ExitStack() as meanwhile:
         internals.load_token()
         if not address.startswith(CLIENT) and _own_node(address).address == LOOPBACK:
@@ -44,6 +46,7 @@ def join(
             address,
             namespace=namespace,
             runtime_env=dict(program.runtime_env or {}),
+            configure_logging=not logs.current_format(),
             logging_level=logging.WARNING,
         )
     return RayClient(

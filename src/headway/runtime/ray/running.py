@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import ray
 
+from headway import tracing
 from headway.runtime.core.messages import STREAMING, PackedUrgency, unpack_urgency
 from headway.runtime.core.objects import unpack_arguments
 from headway.runtime.core.results import load_code, pack_error, pack_results, split_results
@@ -104,7 +105,7 @@ def _report(order: Any) -> Report:
 
 def _events(order: Order) -> Generator[Began | Value | Report, None, None]:
     client, urgency = worker_client(order.setup), unpack_urgency(order.urgency)
-    started, may_retry = time.monotonic(), False
+    started, may_retry, span = time.monotonic(), False, None
     if has_expired(urgency):
         yield Report([EXPIRED] * (order.returns or 1), False, 0)
         return
@@ -116,6 +117,8 @@ def _events(order: Order) -> Generator[Began | Value | Report, None, None]:
         function = load_code(order.inputs[0])
         yield Began()
         client.waits.task = scope
+        if urgency.origin:
+            span = tracing.begin(f"task {order.name}", urgency)
         result = function(*args, **kwargs)
         if order.returns == STREAMING:
             items, result = result, 0
@@ -126,6 +129,8 @@ def _events(order: Order) -> Generator[Began | Value | Report, None, None]:
     except SystemExit:
         os._exit(1)
     except BaseException as error:
+        if span:
+            span.fail(error)
         # Ray cancels the children that it has, and the first of those may be what raised.
         interrupted = isinstance(error, KeyboardInterrupt | GeneratorExit)
         if interrupted or ray.get_runtime_context().is_canceled():
@@ -137,4 +142,6 @@ def _events(order: Order) -> Generator[Began | Value | Report, None, None]:
         may_retry = order.retry_on is not None and isinstance(error, pickle.loads(order.retry_on))
     finally:
         client.waits.task = None
+        if span:
+            span.end()
     yield Report(results, may_retry, time.monotonic() - started)

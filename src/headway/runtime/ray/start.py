@@ -2,12 +2,14 @@
 
 import json
 import logging
+import os
 import shutil
 import tempfile
 from contextlib import ExitStack
 from functools import cache
 from typing import TYPE_CHECKING
 
+from headway import logs
 from headway.exceptions import RaySystemError
 from headway.machine import usable_cores
 from headway.runtime.options import ProgramOptions, RuntimeOptions
@@ -43,6 +45,8 @@ def start(options: RuntimeOptions, program: ProgramOptions) -> "Backend":
 
 def attach(address: str, options: RuntimeOptions, program: ProgramOptions) -> "Backend":
     options.refuse_all_but("starvation_seconds", "starvation_share")  # each program has a queue
+    if logs.current_format():  # Ray would put a prefix on the workers' lines, and merge alike ones
+        os.environ.update(RAY_DISABLE_WORKER_LOG_PREFIX="1", RAY_DEDUP_LOGS="0")
     address = _found() if address == "auto" else address
     require_ray(as_client=address.startswith(CLIENT))
     check_reachable(address)

@@ -1,6 +1,5 @@
 """What one of Ray's workers needs to know of the program whose work it runs."""
 
-import logging
 import pickle
 import signal
 import sys
@@ -8,7 +7,9 @@ from functools import lru_cache
 from threading import current_thread, main_thread
 from typing import Any, NamedTuple
 
+from headway import logs
 from headway.runtime import session
+from headway.runtime.reporting import Reporting
 
 
 class Setup(NamedTuple):
@@ -18,7 +19,7 @@ class Setup(NamedTuple):
     is_fixed: bool
     path: list[str]
     """Of use where the nodes share the program's files. Elsewhere `runtime_env` ships them."""
-    log_level: int | None
+    reporting: Reporting
 
 
 class Environment(NamedTuple):
@@ -33,8 +34,8 @@ def worker_client(pickled: bytes) -> Any:
 
     setup: Setup = pickle.loads(pickled)
     sys.path += [entry for entry in setup.path if entry not in sys.path]
-    if setup.log_level is not None:
-        logging.basicConfig(level=setup.log_level)
+    setup.reporting.apply()
+    logs.take_over("ray")
     # Ray cancels a task with SIGINT, which a node that was started in the background ignores.
     if signal.getsignal(signal.SIGINT) is signal.SIG_IGN and current_thread() is main_thread():
         signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -1,0 +1,119 @@
+"""A server's log: one line an event, as text or JSON, with the id of the request behind it."""
+
+import json
+import logging
+import re
+import sys
+import threading
+from datetime import UTC, datetime
+from typing import Any, Literal
+
+from headway.urgency import current_urgency, is_finite_number
+
+Format = Literal["text", "json"]
+
+_TALKATIVE = (
+    *("anthropic", "asyncio", "filelock", "hpack", "httpcore", "httpx", "huggingface_hub"),
+    *("openai", "opentelemetry", "python_multipart", "urllib3", "uvicorn"),
+)
+"""Below a warning, these report URLs, headers and bodies, or their own inner workings."""
+_STANDARD = {*vars(logging.makeLogRecord({})), "asctime", "message"}
+"""Whatever else a record has was given as `extra`."""
+_UNUSUAL = re.compile(r"[^ -\[\]-~]")
+_RAYS_MARKS = re.compile(r":(?=info_message:)|_(?=_ray_tqdm_magic_token__)")
+"""Ray cuts or hides a worker's line that has one of these anywhere."""
+
+
+def configure(format: Format, level: int) -> None:
+    """Sends all of this process's logs, warnings and threads' failures to standard error."""
+    logging.basicConfig(level=level, handlers=[_Lines(format, level)], force=True)
+    for name in _TALKATIVE:
+        logging.getLogger(name).setLevel(max(level, logging.WARNING))
+    logging.captureWarnings(True)
+    threading.excepthook = _thread_failed
+    sys.unraisablehook = _unraisable
+
+
+def current_format() -> Format | None:
+    """None where the program sees to its own logs."""
+    return next((each.style for each in logging.root.handlers if isinstance(each, _Lines)), None)
+
+
+def take_over(name: str) -> None:
+    """For a library that gives itself a handler when it is imported."""
+    if current_format():
+        logger = logging.getLogger(name)
+        logger.handlers.clear()
+        logger.propagate = True
+        logger.setLevel(max(logger.level, logging.WARNING))
+
+
+class _Lines(logging.StreamHandler[Any]):
+    def __init__(self, style: Format, level: int) -> None:
+        super().__init__(sys.stderr)
+        self.style = style
+        self.setLevel(level)
+
+    def format(self, record: logging.LogRecord) -> str:
+        created = datetime.fromtimestamp(record.created, UTC)
+        head = {
+            "time": created.isoformat(timespec="milliseconds").replace("+00:00", "Z"),
+            "level": record.levelname.lower(),
+            "logger": record.name,
+            "pid": record.process,
+        }
+        fields = {name: value for name, value in _fields(record).items() if name not in head}
+        message, traceback = record.getMessage(), _traceback(record)
+        if self.style == "json":
+            tail = {"message": message} | ({"traceback": traceback} if traceback else {})
+            line = json.dumps(head | fields | tail)
+        else:
+            # The fields come first, so that no message can pass for one.
+            line = "{time} {level} {logger}[{pid}]".format_map(head)
+            line += "".join(f" {name}={_word(value)}" for name, value in fields.items())
+            line = _UNUSUAL.sub(_escape, f"{line}: {message}\n{traceback}".rstrip())
+        return _RAYS_MARKS.sub(lambda mark: f"\\u{ord(mark[0]):04x}", line)
+
+
+def _fields(record: logging.LogRecord) -> dict[str, object]:
+    fields = {
+        name: _plain(value)
+        for name, value in vars(record).items()
+        if name not in _STANDARD and not name.startswith("_")
+    }
+    if origin := current_urgency().origin:
+        own = {"request_id": origin.request_id, "trace_id": origin.trace_id}
+        fields |= {name: value for name, value in own.items() if value}
+    return fields
+
+
+def _plain(value: object) -> object:
+    """Something that strict JSON can hold."""
+    is_plain = value is None or isinstance(value, int | str) or is_finite_number(value)
+    return value if is_plain and type(value).__module__ == "builtins" else str(value)
+
+
+def _traceback(record: logging.LogRecord) -> str:
+    failure = logging.Formatter().formatException(record.exc_info) if record.exc_info else None
+    return "\n".join(filter(None, (failure, record.stack_info)))
+
+
+def _word(value: object) -> str:
+    text = str(value)
+    return text if re.fullmatch(r"[\w./{}-]+", text) else "'" + text.replace("'", "''") + "'"
+
+
+def _escape(match: re.Match[str]) -> str:
+    character = match[0]
+    is_safe = character.isprintable() and character != "\\"
+    return character if is_safe else character.encode("unicode_escape").decode()
+
+
+def _thread_failed(failure: threading.ExceptHookArgs) -> None:
+    if failure.exc_type is not SystemExit:
+        logging.getLogger("headway").error("A thread failed", exc_info=failure.exc_value)
+
+
+def _unraisable(failure: "sys.UnraisableHookArgs") -> None:
+    """Python's own report would show the object at fault, and with it whatever that holds."""
+    logging.getLogger("headway").error("An exception was ignored", exc_info=failure.exc_value)

@@ -1,0 +1,140 @@
+"""Gives each request an id, a span and a line in the log."""
+
+import logging
+import re
+import secrets
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from http import HTTPMethod
+from typing import TYPE_CHECKING
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from headway import tracing
+from headway.urgency import Origin, Urgency, adopt_urgency
+
+if TYPE_CHECKING:
+    from headway.tracing.spans import Span
+
+logger = logging.getLogger("headway.requests")
+
+REQUEST_ID = b"x-request-id"
+_PLAIN_ID = re.compile(rb"[\w.:-]{1,128}")
+_TRACE_HEADERS = (b"traceparent", b"tracestate")
+_POLLED = ("/health", "/status", "/metrics", "/dashboard")
+"""Requests for these would crowd out the rest, so they get only an id."""
+_TIMING = re.compile(rb"\b(queue|device|compute);dur=(\d+(?:\.\d+)?)")
+_VISIT = "headway.visit"
+
+
+def new_request_id() -> bytes:
+    return b"req_" + secrets.token_hex(12).encode()
+
+
+@dataclass(slots=True)
+class _Visit:
+    origin: Origin
+    arrived: float = field(default_factory=time.monotonic)
+    urgency: Urgency | None = None
+    """Unless it asked for no work, or was refused first."""
+    status: int | None = None
+
+
+def work_at(scope: Scope, urgency: Urgency) -> None:
+    """What this asyncio task submits from now on has this urgency, and belongs to the request."""
+    if visit := scope.get(_VISIT):
+        urgency = visit.urgency = replace(urgency, origin=visit.origin)
+    adopt_urgency(urgency)
+
+
+class TrackRequests:
+    """Sits in front of everything else, so that every reply has the id, whoever makes it."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self._app(scope, receive, send)
+            return
+        given = next((value for name, value in scope["headers"] if name == REQUEST_ID), b"")
+        id = given if _PLAIN_ID.fullmatch(given) else new_request_id()
+        scope["headers"] = _with_id(scope["headers"], id)  # users' apps may want it
+        is_polled = scope["path"] in _POLLED or scope["path"].startswith("/dashboard/")
+        collector = None if is_polled else tracing.current_collector()
+        span = tracing.begin_request(_trace_headers(scope)) if collector else None
+        urgency = tracing.handed_on(Urgency(origin=Origin(id.decode(), collector)))
+        assert urgency.origin
+        visit = scope[_VISIT] = _Visit(urgency.origin)
+        adopt_urgency(urgency)  # it stays, since uvicorn logs a failure after this has returned
+
+        async def send_with_id(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                visit.status = message["status"]
+                message = {**message, "headers": _with_id(message.get("headers", ()), id)}
+                if span:
+                    span.set(_timings(message["headers"]))
+            await send(message)
+
+        failure: BaseException | None = None
+        try:
+            await self._app(scope, receive, send_with_id)
+        except BaseException as error:
+            failure = error
+            raise
+        finally:
+            if not is_polled and logger.isEnabledFor(logging.DEBUG):
+                _log(scope, visit)
+            if span:
+                _end(span, scope, visit, failure)
+
+
+def _with_id(headers: Iterable[tuple[bytes, bytes]], id: bytes) -> list[tuple[bytes, bytes]]:
+    return [*(pair for pair in headers if pair[0].lower() != REQUEST_ID), (REQUEST_ID, id)]
+
+
+def _trace_headers(scope: Scope) -> dict[str, str]:
+    found = (pair for pair in scope["headers"] if pair[0] in _TRACE_HEADERS)
+    return {name.decode(): value.decode("latin-1") for name, value in found}
+
+
+def _timings(headers: Iterable[tuple[bytes, bytes]]) -> dict[str, float]:
+    said = b",".join(value for name, value in headers if name == b"server-timing")
+    return {f"headway.{part.decode()}_ms": float(ms) for part, ms in _TIMING.findall(said)}
+
+
+def _route(scope: Scope) -> str:
+    """As it was declared. The path and the query are the caller's text, and may be a prompt."""
+    if app := scope.get("served_app"):
+        return str(app.prefix or "/")
+    return getattr(scope.get("route"), "path_format", "")
+
+
+def _method(scope: Scope) -> str:
+    return scope["method"] if scope["method"] in HTTPMethod.__members__ else "HTTP"
+
+
+def _log(scope: Scope, visit: _Visit) -> None:
+    milliseconds = round((time.monotonic() - visit.arrived) * 1e3, 1)
+    fields: dict[str, object] = {"status": visit.status, "duration_ms": milliseconds}
+    if visit.urgency:
+        fields |= {"priority": visit.urgency.priority, "tenant": visit.urgency.tenant}
+    logger.debug("%s %s", _method(scope), _route(scope) or "(no route)", extra=fields)
+
+
+def _end(span: "Span", scope: Scope, visit: _Visit, failure: BaseException | None) -> None:
+    method, route = _method(scope), _route(scope)
+    span.rename(f"{method} {route}".rstrip())
+    span.set({"http.request.method": method, "headway.request_id": visit.origin.request_id or ""})
+    if route:
+        span.set({"http.route": route})
+    if visit.urgency:
+        span.describe(visit.urgency)
+    if visit.status:
+        span.set({"http.response.status_code": visit.status})
+    if failure or (visit.status or 0) >= 500:
+        span.fail(failure or str(visit.status))
+    elif visit.status is None:
+        span.set({"headway.cancelled": True})
+    span.end()
