@@ -1,12 +1,9 @@
+import json
 import re
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+from tests.manual import PAGES, ROOT, examples, printed_by
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -15,29 +12,29 @@ def test_links_lead_to_files(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-def examples(page):
-    return "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL))
+def test_every_page_with_python_has_a_test_that_runs_it():
+    tests = [path.read_text() for path in (ROOT / "tests").rglob("test_*.py")]
+    runners = "".join(text for text in tests if "examples(" in text)
+    pages = [str(page.relative_to(ROOT)) for page in PAGES if examples(page)]
+    assert [page for page in pages if f'"{page}"' not in runners] == []
 
 
 def test_the_task_examples_run():
-    printed = subprocess.check_output([sys.executable, "-c", examples("docs/tasks.md")], text=True)
-    assert printed == "2\n[3, 3, 3]\n2\n[4, 7]\n2\n"
+    assert printed_by(examples("docs/tasks.md")) == "2\n[3, 3, 3]\n2\n[4, 7]\n2\n"
 
 
-def test_the_deployment_examples_run():
-    program = examples("docs/deployments.md")
-    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "384\n6\n"
+def test_the_deployment_examples_run(tiny_embedder):
+    swaps = {"sentence-transformers/all-MiniLM-L6-v2": tiny_embedder}
+    width = json.loads((tiny_embedder / "config.json").read_text())["hidden_size"]
+    assert printed_by(examples("docs/deployments.md", swaps)) == f"{width}\n6\n"
 
 
 def test_the_migration_examples_run():
-    printed = subprocess.check_output(
-        [sys.executable, "-c", examples("docs/migrating.md")], text=True
-    )
-    assert printed == "[0, 1, 4, 9]\nHello, harbour\n"
+    assert printed_by(examples("docs/migrating.md")) == "[0, 1, 4, 9]\nHello, harbour\n"
 
 
-def test_the_python_examples_run(real_model, capsys):
-    exec(examples("docs/python.md"), {})
-    printed = capsys.readouterr().out
-    assert "Paris" in printed
-    assert printed.endswith("COMPLETED\n")
+def test_the_python_examples_run(tiny_model, capsys):
+    swaps = {"HuggingFaceTB/SmolLM2-135M-Instruct": tiny_model}
+    exec(examples("docs/python.md", swaps), made := {})
+    assert [output.prompt for output in made["outputs"]] == ["The tide", "A harbour is"]
+    assert capsys.readouterr().out.endswith("COMPLETED\n")

@@ -1,25 +1,19 @@
 """The examples in the docs, pointed at the server."""
 
-import re
-from pathlib import Path
-
 import pytest
 from agents import ModelSettings, Runner
 
+from tests import manual
 from tests.clients.models import CHAT
-
-DOCS = Path(__file__).parents[2] / "docs"
 
 
 def run_examples(page, server):
-    code = "\n".join(re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(), re.DOTALL))
-    code = code.replace("http://127.0.0.1:8000", server.url)
-    exec(code.replace("HuggingFaceTB/SmolLM2-360M-Instruct", CHAT), names := {})
+    exec(manual.examples(page, {manual.URL: server.url, manual.CHAT: CHAT}), names := {})
     return names
 
 
 def test_each_client_connects(server):
-    made, question = run_examples("clients.md", server), "What is the capital of France?"
+    made, question = run_examples("docs/clients.md", server), "What is the capital of France?"
     brief = {"temperature": 0, "max_tokens": 10}
     ask = {"model": CHAT, "messages": [{"role": "user", "content": question}]}
     agent = made["agent"].clone(model_settings=ModelSettings(**brief))
@@ -36,13 +30,13 @@ def test_each_client_connects(server):
 
 
 def test_the_examples_of_schemas_and_tools_run(server, capsys):
-    run_examples("tools.md", server)
+    run_examples("docs/tools.md", server)
     shaped, call = capsys.readouterr().out.splitlines()
     assert shaped.startswith("is_high=")
     assert "name='tide_table'" in call
 
 
-@pytest.mark.parametrize("page", ["responses.md", "messages.md"])
+@pytest.mark.parametrize("page", ["docs/responses.md", "docs/messages.md"])
 def test_a_formats_example_prints_its_answer(server, capsys, page):
     run_examples(page, server)
     assert capsys.readouterr().out.strip()
