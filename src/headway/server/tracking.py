@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from headway import tracing
+from headway.server.access import Access, access_to
 from headway.urgency import Origin, Urgency, adopt_urgency
 
 if TYPE_CHECKING:
@@ -22,8 +23,6 @@ logger = logging.getLogger("headway.requests")
 REQUEST_ID = b"x-request-id"
 _PLAIN_ID = re.compile(rb"[\w.:-]{1,128}")
 _TRACE_HEADERS = (b"traceparent", b"tracestate")
-_POLLED = ("/health", "/status", "/metrics", "/dashboard")
-"""Requests for these would crowd out the rest, so they get only an id."""
 _TIMING = re.compile(rb"\b(queue|device|compute);dur=(\d+(?:\.\d+)?)")
 _VISIT = "headway.visit"
 
@@ -61,7 +60,8 @@ class TrackRequests:
         given = next((value for name, value in scope["headers"] if name == REQUEST_ID), b"")
         id = given if _PLAIN_ID.fullmatch(given) else new_request_id()
         scope["headers"] = _with_id(scope["headers"], id)  # users' apps may want it
-        is_polled = scope["path"] in _POLLED or scope["path"].startswith("/dashboard/")
+        # Probes, scrapes and the dashboard would crowd out the rest, so they get only an id.
+        is_polled = access_to(scope["path"]) is not Access.ANY_KEY
         collector = None if is_polled else tracing.current_collector()
         span = tracing.begin_request(_trace_headers(scope)) if collector else None
         urgency = tracing.handed_on(Urgency(origin=Origin(id.decode(), collector)))
