@@ -75,6 +75,7 @@ def send_requests(server, has_model):
         headers["X-Request-Id"] = id
         replies[id] = server.http.request(method, path, json=body, headers=headers)
 
+    server.http.base_url = server.url.removesuffix("/observed")  # either app may be listed first
     server.http.headers["Authorization"] = f"Bearer {KEY}"
     parent = f"00-{TRACE}-{CALLER}-01"
     send("ask", f"/ask/{PROMPT}?q={PROMPT}", traceparent=parent, x_priority="interactive")
