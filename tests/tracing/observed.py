@@ -27,7 +27,7 @@ def inner(text):
 @headway.remote(num_cpus=0)
 def outer(text):
     with tracer.start_as_current_span("mine in a task"):
-        return headway.get(inner.options(priority="bulk").remote(text))
+        return headway.get(inner.options(priority=-20).remote(text))
 
 
 @headway.remote

@@ -59,7 +59,11 @@ def runtime(request, tiny_model):
             replies = send_requests(server, has_model=request.param == "embedded")
             for text in ("in a task", "in a replica", "in a batch", "about to", "has died"):
                 eventually(lambda text=text: text in server.log())  # Ray relays them late
-            replies["last"] = server.http.get("/ask/a", headers={"X-Request-Id": "last"})
+            for name in ("task outer", "task inner", "call Counter.add", "item Counter.check"):
+                eventually(lambda name=name: [s.name for s in collector.spans()].count(name) > 1)
+            replies["last"] = server.http.post(
+                "/observed", json=1, headers={"X-Request-Id": "last"}
+            )
             server.process.terminate()
             assert server.process.wait() == 0
             log = server.log()
@@ -122,9 +126,14 @@ def test_one_trace_continues_the_callers_through_hops_tasks_actors_and_users_spa
 def test_spans_have_the_priority_tenant_and_wait_of_their_own_work(runtime):
     spans = {span.name: span.attributes for span in runtime.of("ask") if "mine" not in span.name}
     priorities = {name: each["headway.priority"] for name, each in spans.items()}
-    assert priorities == dict.fromkeys(spans, -10) | {"task inner": 10}
+    assert priorities == dict.fromkeys(spans, -10) | {"task inner": -20}
     assert {each["headway.tenant"] for each in spans.values()} == {"default"}
-    assert spans.pop("GET /")["http.response.status_code"] == 200
+    request = spans.pop("GET /")
+    assert request["http.response.status_code"] == 200
+    timing = "queue;dur={:.2f}, device;dur={:.2f}, compute;dur={:.2f}".format(
+        *(request[f"headway.{part}_ms"] for part in ("queue", "device", "compute"))
+    )
+    assert timing == runtime.replies["ask"].headers["server-timing"]
     assert all(each["headway.wait_ms"] > 0 for each in spans.values())
 
 
@@ -141,7 +150,7 @@ def test_every_span_belongs_to_a_request_and_probes_have_none(runtime):
 
 
 def test_the_last_requests_spans_are_sent_before_the_server_ends(runtime):
-    assert runtime.trace("last") == sorted([("GET /", ""), *ASKED])
+    assert {span.name for span in runtime.of("last")} == {"POST /observed", "node double"}
 
 
 def test_a_graphs_node_has_a_span(runtime):
