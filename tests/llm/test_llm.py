@@ -10,7 +10,13 @@ import pytest
 
 import headway
 from headway.backends.cpu.backend import CpuPass
-from headway.exceptions import DeadlineExceeded, EngineError, InvalidRequest, OutOfMemoryError
+from headway.exceptions import (
+    CheckpointError,
+    DeadlineExceeded,
+    EngineError,
+    InvalidRequest,
+    OutOfMemoryError,
+)
 from headway.llm import LLM, RequestStatus, SamplingParams
 from headway.llm.loading import load
 from headway.llm.options import EngineOptions
@@ -231,6 +237,12 @@ def test_an_aborted_request_gives_what_it_had(llm):
 def test_a_bad_option_is_named(tiny_model, options, error, cause):
     with pytest.raises(error, match=cause):
         LLM(tiny_model, **{"device": "cpu"} | options)
+
+
+def test_an_encoder_is_sent_to_the_server(tiny_embedder, tiny_causal_embedder):
+    for model in (tiny_embedder, tiny_causal_embedder):
+        with pytest.raises(CheckpointError, match="generates no text; use `headway serve`"):
+            LLM(model)
 
 
 def test_a_cpu_engine_never_imports_torch(tiny_model):

@@ -43,6 +43,11 @@ def load(
 ) -> LoadedModel:
     """Raises a `HeadwayError` whose one line names the cause."""
     check_device(options.device)  # before a long download
+    if is_encoder(model):
+        raise CheckpointError(
+            f"cannot load {os.fspath(model)!r}: it is an embedder or a reranker, and generates no "
+            "text; use `headway serve` or serve.model"
+        )
     try:
         checkpoint = Checkpoint.open(model)
     except CheckpointError:
@@ -115,11 +120,6 @@ def assemble(
 def _load_with_transformers(
     model: str | os.PathLike[str], gap: str, options: EngineOptions, turn_on: Callable[[str], Turn]
 ) -> LoadedModel:
-    if is_encoder(model):
-        raise CheckpointError(
-            f"cannot load {os.fspath(model)!r}: it is an embedder or a reranker, and generates no "
-            "text; use `headway serve` or serve.model"
-        )
     if options.quantize:
         raise needs_built_in("quantize", model, gap)
     if not (find_spec("torch") and find_spec("transformers")):

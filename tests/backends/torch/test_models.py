@@ -14,6 +14,7 @@ from tests.backends.torch.driver import (
 )
 from tests.reference import mean_kl, reference_logprobs
 from tests.tiny import FAMILIES, write_checkpoint
+from tests.tiny_gguf import convert
 
 
 def prefill_then_decode(backend, tokens):
@@ -41,6 +42,15 @@ def test_half_precision_stays_close(dtype, device, tmp_path):
     tokens = random_tokens(18)
     actual = prefill_then_decode(open_backend(tmp_path, device), tokens)
     assert mean_kl(reference_logprobs(tmp_path, tokens), actual) < 0.002
+
+
+def test_a_quantised_file_of_mixed_types_is_expanded(device, tmp_path):
+    types = {"blk.0.attn_k.weight": "F16", "blk.0.ffn_up.weight": "F32"}
+    contents = convert(write_checkpoint(tmp_path, num_hidden_layers=1))
+    file = contents.stored_as(lambda name: types.get(name, "Q8_0")).write(tmp_path / "model.gguf")
+    tokens = random_tokens(7)
+    actual = prefill_then_decode(open_backend(file, device), tokens)
+    assert mean_kl(reference_logprobs(tmp_path, tokens), actual) < 0.01
 
 
 @pytest.mark.parametrize(

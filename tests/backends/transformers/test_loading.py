@@ -140,11 +140,6 @@ def test_without_the_extra_the_refusal_names_it(folder):
         assert "'gpt2' is not built in; install Headway's extra `torch`" in refusal(folder)
 
 
-def test_an_encoder_is_sent_to_the_server_and_not_to_the_extra(tiny_embedder):
-    with patch.dict(sys.modules, transformers=None):
-        assert "generates no text; use `headway serve`" in refusal(tiny_embedder)
-
-
 def test_options_for_built_in_models_are_refused_by_name(folder):
     assert refusal(folder, InvalidRequest, quantize="int8").startswith("quantize is only for")
     with pytest.raises(InvalidRequest, match=r"^stages is only for .* the architecture 'gpt2'"):
