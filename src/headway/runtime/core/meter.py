@@ -8,33 +8,36 @@ from headway.exceptions import DeadlineExceeded, InvalidRequest
 from headway.figures import Outcome, Reading, Sheet
 from headway.runtime.delays import Waited
 from headway.scheduling.slots import CONTROL
+from headway.urgency import Urgency
 
 if TYPE_CHECKING:
     from headway.runtime.core.reception import IncomingCall
 
 
+_NOTES = 64
+
+
 class Meter:
-    """Hold the loop's lock."""
+    """Hold the loop's lock.
+
+    An actor that has just been woken finds little in the CPU's caches. So a call only leaves a
+    note, and the notes go into the buckets many at a time.
+    """
 
     def __init__(self) -> None:
         self._sheet = Sheet()
+        self._notes: list[tuple[Urgency, Outcome, float, float, float]] = []
 
     def ended(self, call: "IncomingCall", outcome: Outcome) -> None:
-        urgency, scope, now = call.urgency, call.scope, time.monotonic()
-        if urgency.priority == CONTROL:
-            return
-        row = self._sheet.row(urgency.tenant, urgency.priority)
-        queue = (call.started_at or now) - scope.asked_at
-        if scope.delays:
-            later, device = scope.delays.own(now)
-            queue += later
-            row.device_wait_seconds += device
-        row.outcomes[outcome] += 1
-        row.queue_wait.observe(queue)
-        if outcome == "completed":
-            row.duration.observe(now - scope.asked_at)
+        scope, now = call.scope, time.monotonic()
+        later, device = scope.delays.own(now) if scope.delays else (0, 0)
+        queue = (call.started_at or now) - scope.asked_at + later
+        self._notes.append((call.urgency, outcome, now - scope.asked_at, queue, device))
+        if len(self._notes) == _NOTES:
+            self._enter_notes()
 
     def read(self, unanswered: Iterable["IncomingCall"]) -> Reading:
+        self._enter_notes()
         reading = Reading(self._sheet.news())
         for call in unanswered:
             urgency, delays = call.urgency, call.scope.delays
@@ -43,6 +46,17 @@ class Meter:
                 counts = reading.queued if is_queued else reading.running
                 counts[self._sheet.lane(urgency.tenant, urgency.priority)] += 1
         return reading
+
+    def _enter_notes(self) -> None:
+        for urgency, outcome, seconds, queue, device in self._notes:
+            if urgency.priority != CONTROL:
+                row = self._sheet.row(urgency.tenant, urgency.priority)
+                row.outcomes[outcome] += 1
+                row.queue_wait.observe(queue)
+                row.device_wait_seconds += device
+                if outcome == "completed":
+                    row.duration.observe(seconds)
+        self._notes.clear()
 
 
 def waited(call: "IncomingCall") -> Waited | None:
