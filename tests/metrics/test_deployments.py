@@ -10,7 +10,9 @@ import pytest
 from fastapi import FastAPI
 
 from headway import exceptions, serve
+from headway.deployments.control import CONTROLLER, find_actor
 from headway.figures import MAX_TENANTS
+from headway.runtime.session import current_backend
 from tests.deployments.conftest import replicas
 from tests.metrics.scraping import Scrape, timing
 from tests.runtime.conftest import embedded_only, eventually
@@ -81,6 +83,7 @@ def test_calls_are_counted_and_timed_wherever_they_wait(port, http, gate):
     assert scrape("queue_wait_seconds_bucket", le="+Inf", **lane) == 5
     assert scrape("request_duration_seconds_sum", deployment="Front") >= HELD
     assert (scrape("replicas", state="ready"), scrape("controller_up")) == (2, 1)
+    assert "prometheus_client" not in handle.remote("modules").result()
 
 
 def test_totals_outlast_deaths_and_updates_but_not_deletion(port, http):
@@ -105,7 +108,7 @@ def test_totals_outlast_deaths_and_updates_but_not_deletion(port, http):
 
 
 @embedded_only
-def test_a_stuck_replica_or_controller_does_not_hang_a_scrape(port, http):
+def test_a_stuck_replica_or_a_dead_controller_leaves_the_last_figures(port, http):
     handle = serve.run(worker.bind(), port=port)
     handle.remote().result()
     assert Scrape(http)("requests_total") == 1
@@ -115,6 +118,9 @@ def test_a_stuck_replica_or_controller_does_not_hang_a_scrape(port, http):
         assert (scrape("replicas_unresponsive"), scrape("requests_total")) == (1, 1)
     os.kill(pid, signal.SIGCONT)
     eventually(lambda: not Scrape(http)("replicas_unresponsive"))
+    assert Scrape(http)("requests_total") == 2
+    current_backend().kill(find_actor(CONTROLLER), no_restart=True)
+    eventually(lambda: not Scrape(http)("controller_up"))
     assert Scrape(http)("requests_total") == 2
 
 
@@ -131,7 +137,6 @@ def test_tenants_of_any_number_and_spelling_make_few_labels(port, http):
     assert len(series) == len(counts) <= MAX_TENANTS + 1
     assert [counts[name] for name in (odd[0], "x" * 64, "?", "潮")] == [1, 2, 1, 1]
     assert sum(counts.values()) == len(odd) + 3 * MAX_TENANTS
-    assert "prometheus_client" not in handle.remote("modules").result()  # but Ray imports it
 
 
 @embedded_only
@@ -156,6 +161,7 @@ def test_the_header_tells_a_device_wait_from_a_batchs_queue(port, http, gate):
     assert pooled["device"] == 0
 
     serve.run(node.bind(serve.InputNode()), name="graph", route_prefix="/graph")
+    device = timing(http.post("/graph", json=1))["device"]
     hogging = serve.run(hog.bind(), name="hog").remote()
     gate.waiters()
     with ThreadPoolExecutor() as threads:
@@ -164,6 +170,6 @@ def test_the_header_tells_a_device_wait_from_a_batchs_queue(port, http, gate):
         time.sleep(4 * HELD)
         gate.open()
     hogging.result()
-    device = timing(waiting.result())["device"]
-    assert device > 0
+    assert timing(waiting.result())["device"] > 0
+    device += timing(waiting.result())["device"]
     assert Scrape(http)("device_wait_seconds_total", app="graph") == pytest.approx(device, abs=1e-4)

@@ -37,8 +37,9 @@ def growth(server, **labels):
 
 def check_tokens(server):
     grown = growth(server, priority="interactive", tenant="default")
-    whole = server.complete(**SHORT, priority=-1)
-    streamed = server.complete(**SHORT, priority=-2, stream=True)
+    ask = SHORT | {"prompt": [8] * 40}
+    whole = server.complete(**ask, priority=-1)
+    streamed = server.complete(**ask, priority=-2, stream=True)
     assert reply_of(whole)["usage"]["completion_tokens"] == 5
     assert events_of(streamed)
     assert min(timing(whole)["compute"], timing(streamed)["compute"]) > 0
@@ -47,8 +48,9 @@ def check_tokens(server):
     assert grown("time_to_first_token_seconds_count") == 2
     assert grown("time_between_tokens_seconds_count") == 8
     assert grown("requests_total", outcome="completed") == grown("requests_total") == 2
+    eventually(lambda: not Scrape(server.http)("kv_held_tokens"))
     scrape = Scrape(server.http)
-    assert scrape("kv_held_tokens") == 0 < scrape("kv_cached_tokens") < scrape("kv_capacity_tokens")
+    assert 32 <= scrape("kv_cached_tokens") < scrape("kv_capacity_tokens")
 
 
 def test_tokens_and_cache_hits_are_counted(server):

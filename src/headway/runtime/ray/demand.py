@@ -12,7 +12,6 @@ from functools import lru_cache
 from typing import Any
 
 import ray
-from ray.autoscaler import sdk
 
 from headway.runtime.ray.internals import Head, on_cluster
 from headway.runtime.ray.promises import system_actor
@@ -94,4 +93,6 @@ def _has_autoscaler() -> bool:
 
 
 def _ask_ray(bundles: Bundles) -> None:
+    from ray.autoscaler import sdk  # slow to import, and every worker has this module
+
     sdk.request_resources(bundles=[shape.amounts() for shape in bundles.elements()])
