@@ -20,7 +20,13 @@ class AllowOrigins(CORSMiddleware):
             allow_methods=["*"],
             allow_headers=["*"],  # the official clients add many of their own
             allow_credentials="*" not in origins,
-            expose_headers=["Retry-After", "X-Best-Priority", "X-Request-Id", "X-Truncated-Inputs"],
+            expose_headers=[
+                "Retry-After",
+                "Server-Timing",
+                "X-Best-Priority",
+                "X-Request-Id",
+                "X-Truncated-Inputs",
+            ],
         )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
