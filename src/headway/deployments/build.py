@@ -2,6 +2,7 @@
 
 import inspect
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -45,15 +46,15 @@ def build(root: object, name: str, *, to_run: bool = False) -> tuple[AppSpec, Ha
     except RecursionError:
         raise InvalidRequest("the app's arguments contain themselves, or nest too deeply") from None
     deployment = (root if isinstance(root, Application) else root.application)._deployment
-    settings = deployment.settings
+    settings, specs = deployment.settings, list(builder.specs.values())
     entrance = Entrance(
         dumps(handle, "the graph"),
         _style(deployment.func_or_class) if isinstance(root, Application) else "json",
         None if settings.priority is None else parse_priority(settings.priority),
         settings.route_prefix or "/",
         needs_body=_needs_argument(handle, deployment.func_or_class),
+        flow=_flow(handle.steps, specs) if isinstance(handle, GraphHandle) else (),
     )
-    specs = list(builder.specs.values())
     return AppSpec(name, specs, entrance, settings.route_prefix is not None), handle
 
 
@@ -187,6 +188,12 @@ def _describe(
         takes_http=_style(target) == "asgi",
         uses=uses,
     )
+
+
+def _flow(steps: Sequence[Step], specs: list[DeploymentSpec]) -> tuple[tuple[str, str], ...]:
+    names = {spec.pinned: spec.key.deployment for spec in specs}
+    pairs = ((steps[n].key, step.key) for step in steps for n in step.sources if n != INPUT)
+    return tuple(dict.fromkeys((names[giver], names[taker]) for giver, taker in pairs))
 
 
 def _needs_argument(handle: Handle, target: Any) -> bool:

@@ -133,6 +133,7 @@ class Group:
         options = self.spec.options
         return Target(
             {member.serial: member.actor for member in self._ready() if member.actor},
+            nodes={m.serial: m.greeting.node for m in self._ready() if m.greeting},
             window=options.max_ongoing_requests or 0,
             max_queued=options.max_queued_requests if options.max_queued_requests > 0 else None,
             is_model=self.spec.is_model,

@@ -15,6 +15,7 @@ from headway.deployments.graph import NODE, ONE_ARGUMENT, Gap, Several, substitu
 from headway.deployments.handle import HTTP
 from headway.deployments.invocation import Invoker
 from headway.deployments.specs import DeploymentSpec
+from headway.deployments.timeline import Timeline, read_timelines
 from headway.figures import Reading
 from headway.runtime import local_pools
 from headway.runtime.routing import Served
@@ -97,6 +98,10 @@ class Replica(Served):
             engine: Reading = self._instance._figures()
             reading.news, reading.kv = reading.news + engine.news, engine.kv
         return reading
+
+    async def timelines(self, seconds: float) -> list[Timeline]:
+        """Of all the devices of its machine."""
+        return read_timelines(current_backend().scratch, seconds)
 
     async def watch(self) -> None:
         """Never returns, so its caller hears of the replica's death."""

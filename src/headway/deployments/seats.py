@@ -18,6 +18,7 @@ from zlib import crc32
 
 import numpy as np
 
+from headway.deployments.timeline import Recorder
 from headway.exceptions import HeadwayError
 from headway.scheduling.limits import Policy
 from headway.scheduling.turns import HOLD_OFF_SECONDS, Claim, Hunger, next_turn
@@ -62,7 +63,8 @@ class Seat:
         starvation_seconds: float = Policy.starvation_seconds,
         starvation_share: float = Policy.starvation_share,
     ) -> None:
-        self._path = str(folder / f"turns-{_identity(device)}")
+        identity, title = _identify(device)
+        self._path = str(folder / f"turns-{identity}")
         self.device = f"{socket.gethostname()}:{self._path}"
         """Equal for the seats that take turns with each other."""
         self._file = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o600)
@@ -78,6 +80,7 @@ class Seat:
                 os.write(self._file, bytes(ctypes.sizeof(_Board)))
             self._board = _Board.from_buffer(mmap.mmap(self._file, 0))
             self._index = self._sit()
+            self._recorder = Recorder(folder, identity, title)
         self._row = self._board.rows[self._index]
         self.pause_word = np.frombuffer(self._row, np.int32, 1)
         self.pause_word[0] = PriorityClass.BULK
@@ -119,6 +122,7 @@ class Seat:
             row.is_waiting, board.is_held, board.holder = False, True, self._index
             board.safe_until = now + RELIEF_SECONDS * grant.is_relief
         self._is_relief, self._began, self._left = grant.is_relief, now, 0
+        self._recorder.begin(priority, time.monotonic())  # `now` may be before the last turn's end
         return None
 
     def withdraw(self) -> None:
@@ -128,6 +132,7 @@ class Seat:
 
     def release(self) -> None:
         board, now = self._board, time.monotonic()
+        self._recorder.end(now)
         self._hunger.served(now - self._began, now, as_relief=self._is_relief)
         with self._locked():
             board.is_held = False
@@ -188,11 +193,22 @@ class Seat:
             fcntl.flock(self._file, fcntl.LOCK_UN)
 
 
-def _identity(device: str) -> str:
-    """The same for all processes that mean the same device, whichever GPUs each can see."""
+def _identify(device: str) -> tuple[str, str]:
+    """Its names for files and for people.
+
+    They are the same for all processes that mean the same device, whichever GPUs each can see.
+    """
     kind, _, index = device.partition(":")
     if kind == "cpu":
         cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
-        return f"{kind}-{crc32(str(cores).encode()):x}"
+        return f"{kind}-{crc32(str(cores).encode()):x}", f"cpu:{_ranges(cores)}".rstrip(":")
     number, visible = int(index or 0), os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
-    return f"{kind}-{visible[number][-12:] if visible[0] and number < len(visible) else number}"
+    name = visible[number][-12:] if visible[0] and number < len(visible) else number
+    return f"{kind}-{name}", f"{kind}:{name}"
+
+
+def _ranges(cores: list[int]) -> str:
+    """Such as 0-3,8."""
+    firsts = [core for core in cores if core - 1 not in cores]
+    lasts = [core for core in cores if core + 1 not in cores]
+    return ",".join(f"{a}-{b}" if a < b else str(a) for a, b in zip(firsts, lasts, strict=True))

@@ -49,6 +49,8 @@ class Entrance:
     priority: float | None
     route_prefix: str | None
     needs_body: bool
+    flow: tuple[tuple[str, str], ...]
+    """In a declared graph, each pair of deployments of which the second takes the first's value."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,8 @@ class Target:
 
     replicas: Mapping[int, ObjectRef]
     """The ready ones, by serial number."""
+    nodes: Mapping[int, str]
+    """Where each of them is."""
     window: int
     max_queued: int | None
     is_model: bool
