@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import httpx
 import openai
 import pytest
 
@@ -55,6 +56,8 @@ def test_an_install_serves(tmp_path, repository, tiny_model, source):
                 reply = client.completions.create(
                     model=str(tiny_model), prompt="Hello", extra_body={"ignore_eos": True}
                 )
+            for path in ("", "/static/main.js"):
+                assert httpx.get(f"{url}/dashboard{path}").status_code == 200
         finally:
             server.terminate()
     assert reply.usage.completion_tokens == 16

@@ -1,5 +1,6 @@
 """Work on four real nodes, one of which is killed at the end."""
 
+import asyncio
 import random
 import time
 
@@ -8,6 +9,9 @@ import pytest
 
 import headway
 from headway import serve
+from headway.deployments.directory import current_directory
+from headway.deployments.timeline import tag_of
+from headway.server.dashboard.devices import gather_timelines
 from headway.testing import Cluster
 from tests.runtime.conftest import eventually
 
@@ -75,6 +79,16 @@ def test_another_programs_backlog_does_not_shut_this_one_out(cluster, script):
     eventually(lambda: rival.stdout.readline() == "busy\n")
     assert headway.get([total.remote(n) for n in range(20)]) == list(range(20))
     assert rival.poll() is None
+
+
+def test_the_dashboard_gets_the_turns_of_replicas_on_other_nodes(cluster):
+    away = {"ray_actor_options": {"resources": {"worker": 0.1}}, "max_replicas_per_node": 1}
+    far = serve.deployment(lambda: 1, name="far", device="cpu", num_replicas=2, **away)
+    assert serve.run(far.bind()).options(priority="bulk").remote().result() == 1
+    # The two nodes share this machine's cores, which are one device.
+    (timeline,) = eventually(lambda: asyncio.run(gather_timelines(current_directory(), 600)))
+    assert timeline.turns[-1][:2] == (tag_of("default", "far"), 1)
+    serve.shutdown()
 
 
 def test_a_node_killed_under_load_loses_no_task_and_fails_no_request(cluster, tiny_model):

@@ -226,4 +226,5 @@ def _ready_message(table: "Table", url: str, needs_key: bool) -> str:
         command += f" --url {url}"
     if needs_key:
         command += " --api-key KEY"
-    return "\n".join([*(lines or [f"Serving at {url}"]), f"Try it in another terminal: {command}"])
+    hints = f"Watch it at {url}/dashboard", f"Try it in another terminal: {command}"
+    return "\n".join([*(lines or [f"Serving at {url}"]), *hints])

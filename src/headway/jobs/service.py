@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from contextvars import Context
@@ -25,6 +26,7 @@ MAX_UNENDED = 256
 """Each keeps two files open."""
 ASSURED_UNENDED = 4
 """A tenant may have this many however many the others have."""
+RECENTLY_ENDED = 5
 
 
 class Jobs:
@@ -34,6 +36,7 @@ class Jobs:
         self.store = store
         self._shop = Workshop(store, directory, Sender(Catalogue(directory)), self._must_yield)
         self._jobs: dict[str, Job] = {}
+        self._ended = deque[Batch](maxlen=RECENTLY_ENDED)
         self._tasks: set[asyncio.Task[None]] = set()
         self._is_stopping = False
 
@@ -57,6 +60,10 @@ class Jobs:
 
     def figures(self) -> JobFigures:
         return self._shop.meter.read(job.batch for job in self._jobs.values())
+
+    def recent(self) -> list[Batch]:
+        """Of all tenants: the unfinished batches, oldest first, then the last few that ended."""
+        return [*(job.batch for job in self._jobs.values()), *self._ended]
 
     def pace(self) -> Pace:
         return Pace(self._must_yield)
@@ -116,7 +123,7 @@ class Jobs:
             except Exception:
                 logger.exception("The batch %s has stopped until the next start.", job.batch.id)
             else:
-                del self._jobs[job.batch.id]
+                self._ended.appendleft(self._jobs.pop(job.batch.id).batch)
 
         self._jobs[job.batch.id] = job
         self._tasks.add(task := asyncio.create_task(run(), context=Context()))

@@ -20,6 +20,7 @@ from headway.protocols.routes import ROUTES
 from headway.runtime.cluster import cluster_status
 from headway.runtime.session import current_backend
 from headway.server.batches import BatchRoutes
+from headway.server.dashboard import dashboard_routes
 from headway.server.endpoint import ModelEndpoint
 from headway.server.errors import ERROR_HANDLERS, error_response
 from headway.server.forwarding import AppRoute
@@ -88,8 +89,9 @@ def create_app(directory: Directory, store: Store, *, keys: Keys | None = None) 
         Route("/status", status),
         metrics_route(metrics),
     ]
+    unlisted = [Route("/openapi.json", openapi), *dashboard_routes(directory, jobs, metrics)]
     return Starlette(
-        routes=[AppRoute(catalogue), *routes, Route("/openapi.json", openapi)],
+        routes=[AppRoute(catalogue), *routes, *unlisted],
         middleware=[] if keys is None else [Middleware(RequireKey, keys)],
         exception_handlers=ERROR_HANDLERS,
         lifespan=lambda _: jobs.running(),

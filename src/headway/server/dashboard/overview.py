@@ -1,0 +1,77 @@
+"""What `/dashboard/data` answers. Only the page reads it, so its shape is no promise."""
+
+import asyncio
+import secrets
+import time
+from zlib import crc32
+
+import headway
+from headway.deployments.directory import Directory
+from headway.deployments.timeline import Timeline, tag_of
+from headway.hosting.catalogue import Catalogue
+from headway.jobs.records import Batch
+from headway.jobs.service import Jobs
+from headway.protocols.parsing import Json
+from headway.server.dashboard.devices import gather_timelines
+from headway.server.dashboard.load import Load
+from headway.server.metrics import Metrics
+
+
+class Overview:
+    def __init__(self, directory: Directory, jobs: Jobs, metrics: Metrics) -> None:
+        self._directory = directory
+        self._catalogue = Catalogue(directory)
+        self._jobs = jobs
+        self._load = Load(metrics)
+        self._run = secrets.token_hex(8)  # by which a page knows that the server has restarted
+
+    async def read(self, seconds: float) -> Json:
+        """Has the devices' turns of the last `seconds`. The page keeps the earlier ones."""
+        load, timelines = await asyncio.gather(
+            self._load.read(), gather_timelines(self._directory, seconds)
+        )
+        table = self._directory.table
+        return {
+            "version": headway.__version__,
+            "run": self._run,
+            "now": time.monotonic(),
+            "apps": [
+                {"name": name, "route": each.style and each.route_prefix, "flow": each.flow}
+                for name, each in table.entrances.items()
+            ],
+            "deployments": [
+                each | {"tag": tag_of(each["app"], each["name"])}
+                for each in table.status["deployments"]
+            ],
+            "models": [model.listing() for model in self._catalogue.models.values()],
+            "devices": list(map(_device, timelines)),
+            "jobs": list(map(_job, self._jobs.recent())),
+            "load": load,
+        }
+
+
+def _device(timeline: Timeline) -> Json:
+    return {
+        "id": crc32(ascii((timeline.host, timeline.path)).encode()),
+        "host": timeline.host,
+        "name": timeline.device,
+        "now": timeline.now,
+        "known_from": timeline.known_from,
+        "turns": timeline.turns,
+    }
+
+
+def _job(batch: Batch) -> Json:
+    metadata = batch.metadata or {}
+    return {
+        "id": batch.id,
+        "name": metadata.get("name") or metadata.get("description"),
+        "tenant": batch.tenant,
+        "model": batch.model,
+        "status": batch.status,
+        "has_ended": batch.has_ended,
+        "total": batch.tally.total,
+        "completed": batch.tally.completed,
+        "failed": batch.tally.failed,
+        "problem": batch.problems[0].message if batch.problems else None,
+    }

@@ -1,0 +1,92 @@
+"""The dashboard's paths."""
+
+from functools import cache
+from math import nan
+from pathlib import Path
+
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import RedirectResponse, Response
+from starlette.routing import Route
+
+from headway.deployments.directory import Directory
+from headway.exceptions import InvalidRequest
+from headway.jobs.service import Jobs
+from headway.server.dashboard.overview import Overview
+from headway.server.metrics import Metrics
+from headway.server.replies import JsonResponse
+
+PAGE, DATA, STATIC = "/dashboard", "/dashboard/data", "/dashboard/static/"
+MAX_SECONDS = 60
+"""The timeline's longest span."""
+
+_FOLDER = Path(__file__).parent
+_TYPES = {
+    ".html": "text/html",
+    ".css": "text/css",
+    ".js": "text/javascript",
+    ".svg": "image/svg+xml",
+}
+_POLICY = (
+    "default-src 'none'",
+    *(f"{kind}-src 'self'" for kind in ("script", "style", "img", "connect")),
+    "base-uri 'none'",
+    "form-action 'none'",
+    "frame-ancestors 'none'",
+    "require-trusted-types-for 'script'",  # so the browser refuses to take any text for markup
+    "trusted-types 'none'",
+)
+_HEADERS = {
+    "Content-Security-Policy": "; ".join(_POLICY),
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "no-referrer",
+    "Cache-Control": "no-store",
+}
+
+
+def dashboard_routes(directory: Directory, jobs: Jobs, metrics: Metrics) -> list[Route]:
+    overview = Overview(directory, jobs, metrics)
+
+    async def page(request: Request) -> Response:
+        return _file_response(_FOLDER / "index.html")
+
+    async def to_page(request: Request) -> Response:
+        return RedirectResponse(f"..{PAGE}")  # relative, as all its links are, for proxies' sake
+
+    async def static(request: Request) -> Response:
+        if path := _static_files().get(request.path_params["name"]):
+            return _file_response(path)
+        raise HTTPException(404)
+
+    async def data(request: Request) -> Response:
+        seconds = _seconds(request.query_params.get("seconds", str(MAX_SECONDS)))
+        return JsonResponse(await overview.read(seconds), headers=_HEADERS)
+
+    return [
+        Route(PAGE, page),
+        Route(f"{PAGE}/", to_page),
+        Route(STATIC + "{name}", static),
+        Route(DATA, data),
+    ]
+
+
+@cache
+def _static_files() -> dict[str, Path]:
+    """A request only ever picks from these, so it cannot spell a path."""
+    return {path.name: path for path in (_FOLDER / "static").iterdir() if path.suffix in _TYPES}
+
+
+def _file_response(path: Path) -> Response:
+    return Response(path.read_bytes(), headers=_HEADERS, media_type=_TYPES[path.suffix])
+
+
+def _seconds(text: str) -> float:
+    try:
+        seconds = float(text)
+    except ValueError:
+        seconds = nan
+    if not 0 <= seconds <= MAX_SECONDS:
+        raise InvalidRequest(
+            f"seconds must be a number from 0 to {MAX_SECONDS}; got {text!r:.60}", "seconds"
+        )
+    return seconds

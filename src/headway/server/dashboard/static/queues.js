@@ -1,0 +1,53 @@
+// The requests at each deployment now, by tenant and class.
+
+import { byId, element, name, show } from "./dom.js";
+import { deploymentName } from "./names.js";
+import { CLASSES, number } from "./words.js";
+
+const MOST_SHOWN = 10;
+
+export function showQueues({ queues, is_whole: isWhole }) {
+  byId("queue-note").textContent = isWhole
+    ? ""
+    : "Some figures are old: a process is slow to answer";
+  const groups = Map.groupBy(queues, (row) => JSON.stringify([row.tag, row.tenant]));
+  const waiting = (rows) => rows.reduce((sum, row) => sum + row.waiting, 0);
+  const longest = [...groups.values()].sort((a, b) => waiting(b) - waiting(a));
+  show(byId("queues"), longest, () => {
+    if (!longest.length)
+      return element("p", { class: "empty" }, "No request is waiting or running.");
+    const more = longest.length - MOST_SHOWN;
+    const rest = more > 0 ? [element("p", { class: "quiet" }, `and ${more} shorter queues`)] : [];
+    return [table(longest.slice(0, MOST_SHOWN)), ...rest];
+  });
+}
+
+function table(groups) {
+  const titles = element(
+    "tr",
+    {},
+    element("th", {}, "Deployment"),
+    element("th", { class: "words tenant" }, "Tenant"),
+    CLASSES.map((each) => element("th", { class: `swatch ${each}`, title: each }, each)),
+  );
+  const caption = element("caption", { class: "quiet" }, "waiting + running");
+  return element(
+    "table",
+    {},
+    caption,
+    element("thead", {}, titles),
+    element("tbody", {}, groups.map(row)),
+  );
+}
+
+function row(queues) {
+  const [{ tag, tenant }] = queues;
+  const cells = CLASSES.map((priority) => {
+    const queue = queues.find((each) => each.priority === priority);
+    if (!queue) return element("td", { class: "none" }, "–");
+    const running = element("span", { class: "none" }, ` + ${number(queue.running)}`);
+    return element("td", {}, element("b", {}, number(queue.waiting)), running);
+  });
+  const deployment = element("th", { scope: "row" }, name(deploymentName(tag)));
+  return element("tr", {}, deployment, element("td", { class: "words" }, name(tenant)), cells);
+}

@@ -1,0 +1,133 @@
+// Draws what each device ran: one strip for the device, and a lane for each deployment on it.
+
+import { byId, element, name, shape } from "./dom.js";
+import { deploymentName } from "./names.js";
+import { absorb, className, cutsIn } from "./turns.js";
+import { CLASSES, counted, duration } from "./words.js";
+
+/** A strip is this many units wide, whatever its width on the screen. */
+const UNITS = 2000;
+const TICKS = { 2: 4, 10: 5, 60: 6 };
+
+let latest = [];
+let frozen = null;
+
+export function showTimeline(data) {
+  latest = absorb(data);
+  if (!frozen) draw();
+}
+
+function draw() {
+  const span = Number(byId("span").querySelector(":checked").value);
+  const devices = frozen ?? latest;
+  const parts = devices.map((device) => deviceView(device, span));
+  byId("devices").replaceChildren(...(devices.length ? [...parts, axis(span)] : [noDevices()]));
+}
+
+function noDevices() {
+  const option = element("code", {}, 'device="cpu"');
+  const text = "Nothing takes turns on a device. Served models do, and so do deployments with ";
+  return element("p", { class: "empty" }, text, option, ".");
+}
+
+function deviceView(device, span) {
+  const view = { from: device.now - span, span };
+  const turns = device.turns.filter((turn) => turn.end > view.from);
+  const cuts = cutsIn(turns);
+  const tags = [...new Set(device.turns.map((turn) => turn.tag))];
+  tags.sort((a, b) => deploymentName(a).localeCompare(deploymentName(b)));
+
+  const whole = strip(turns, view);
+  if (device.knownFrom > view.from) whole.append(unrecorded(place(device.knownFrom, view)));
+  whole.append(...markers(cuts, view));
+  const note = device.isSilent ? "not answering" : counted(cuts.length, "cut-in");
+  const title = [element("b", {}, name(device.name)), element("small", {}, name(device.host))];
+  const lanes = tags.map((tag) => {
+    const own = turns.filter((turn) => turn.tag === tag);
+    return lane("lane", name(deploymentName(tag)), strip(own, view), share(own, view));
+  });
+  const total = [element("b", {}, `${share(turns, view)} busy`), element("small", {}, note)];
+  const kind = device.isSilent ? "device silent" : "device";
+  return element("div", { class: kind }, lane("lane whole", title, whole, total), lanes);
+}
+
+function lane(kind, label, track, figure) {
+  const side = (part, content) => element("div", { class: part }, content);
+  return element("div", { class: kind }, side("label", label), track, side("figure", figure));
+}
+
+/** Where an instant lies in the view, from 0 to 1. */
+const place = (instant, view) => Math.min(1, Math.max(0, (instant - view.from) / view.span));
+
+function share(turns, view) {
+  const parts = turns.map((turn) => place(turn.end, view) - place(turn.start, view));
+  const percent = 100 * parts.reduce((sum, part) => sum + part, 0);
+  return percent > 0 && percent < 1 ? "<1%" : `${Math.round(percent)}%`;
+}
+
+function strip(turns, view) {
+  const paths = CLASSES.toReversed().flatMap((kind) => {
+    const own = turns.filter((turn) => className(turn) === kind);
+    return own.length ? [shape("path", { class: kind, d: outline(own, view) })] : [];
+  });
+  const box = { viewBox: `0 0 ${UNITS} 1`, preserveAspectRatio: "none", "aria-hidden": true };
+  const track = element("div", { class: "track" }, shape("svg", box, paths));
+  track.addEventListener("pointermove", (event) => describe(event, turns, view));
+  return track;
+}
+
+/** Even the shortest turn gets some width, and those that then touch are drawn as one. */
+function outline(turns, view) {
+  const runs = [];
+  for (const turn of turns) {
+    const left = Math.round(UNITS * place(turn.start, view));
+    const right = Math.max(left + 2, Math.round(UNITS * place(turn.end, view)));
+    if (runs.at(-1)?.right >= left) runs.at(-1).right = right;
+    else runs.push({ left, right });
+  }
+  return runs.map(({ left, right }) => `M${left} 0H${right}V1H${left}Z`).join("");
+}
+
+function markers(cuts, view) {
+  const byPlace = new Map(cuts.map((turn) => [Math.round(200 * place(turn.start, view)), turn]));
+  return [...byPlace.values()].map((turn) => {
+    const marker = element("i", { class: `marker ${className(turn)}` });
+    marker.style.left = `${100 * place(turn.start, view)}%`;
+    return marker;
+  });
+}
+
+function unrecorded(width) {
+  const part = element("div", { class: "unrecorded", title: "These turns are no longer kept" });
+  part.style.width = `${100 * width}%`;
+  return part;
+}
+
+function describe(event, turns, view) {
+  const track = event.currentTarget;
+  const { left, width } = track.getBoundingClientRect();
+  const at = (event.clientX - left) / width;
+  const instant = view.from + view.span * at;
+  const turn = turns.find((each) => each.end >= instant - view.span / width);
+  track.querySelector(".tip")?.remove();
+  if (!turn || turn.start > instant + view.span / width) return;
+  const facts = `${className(turn)}, ${duration(turn.end - turn.start)}`;
+  const tip = element("div", { class: "tip" }, name(deploymentName(turn.tag)), facts);
+  tip.style.left = `${100 * at}%`;
+  tip.style.translate = `${-100 * at}% 0`;
+  track.append(tip);
+}
+
+function axis(span) {
+  const ticks = Array.from({ length: TICKS[span] }, (_, n) => span - (n * span) / TICKS[span]);
+  const labels = [...ticks.map((seconds) => `−${seconds} s`), frozen ? "frozen" : "now"];
+  const marks = labels.map((label) => element("span", {}, label));
+  return lane("lane axis", null, element("div", { class: "ticks" }, marks), null);
+}
+
+byId("span").addEventListener("change", draw);
+byId("freeze").addEventListener("click", () => {
+  frozen = frozen ? null : latest;
+  byId("freeze").setAttribute("aria-pressed", Boolean(frozen));
+  draw();
+});
