@@ -38,9 +38,13 @@ def begin_deploy(
         entrance = replace(app.entrance, route_prefix=route_prefix)
         app = replace(app, entrance=entrance, insists_on_prefix=True)
     app = replace(app, environment=backend.environment())
+    return handle, control(ensure_controller(), "deploy", app)
+
+
+def ensure_controller() -> ObjectRef:
     if not find_actor(CONTROLLER):  # it starts every program's replicas
-        backend.run_plainly(_start_controller)
-    return handle, control(_controller(), "deploy", app)
+        current_backend().run_plainly(_start_controller)
+    return _controller()
 
 
 def _start_controller() -> None:

@@ -64,6 +64,8 @@ def _prepare(
     *,
     handles_signals: bool,
 ) -> "HttpServer":
+    if not targets:  # or it would never hear of the apps that other programs add
+        apps.ensure_controller()
     changes = [apps.begin_deploy(root, name, ...)[1] for name, root in targets.items()]
 
     # These load while the replicas start.
