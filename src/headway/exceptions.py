@@ -3,6 +3,36 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
+__all__ = [
+    "ActorDiedError",
+    "ActorUnavailableError",
+    "CheckpointError",
+    "DeadlineExceeded",
+    "DeploymentFailedError",
+    "DeploymentUnavailableError",
+    "EngineError",
+    "GetTimeoutError",
+    "HeadwayError",
+    "InvalidRequest",
+    "ObjectLostError",
+    "ObjectStoreFullError",
+    "OutOfMemoryError",
+    "Overloaded",
+    "OwnerDiedError",
+    "RayActorError",
+    "RayError",
+    "RaySystemError",
+    "RayTaskError",
+    "ReplicaDiedError",
+    "StorageError",
+    "TaskCancelledError",
+    "TaskPlacementGroupRemoved",
+    "TaskUnschedulableError",
+    "TimeLimitExceeded",
+    "UpstreamError",
+    "WorkerCrashedError",
+]
+
 
 class HeadwayError(Exception):
     """The base of every error below."""

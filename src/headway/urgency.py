@@ -61,7 +61,7 @@ class Urgency:
     deadline: float | None = None
     """An instant on the clock of `time.monotonic`."""
     tenant: str = "default"
-    is_set: bool = field(default=False, compare=False)
+    is_set: bool = field(default=False, compare=False, repr=False)
     """Whether somebody chose the priority. Only then is it donated to work that this waits for."""
     best_priority: float = field(default=-math.inf, compare=False, repr=False)
     """The limit of the key that the work came with. `override` gives no better priority."""

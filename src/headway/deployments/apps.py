@@ -6,7 +6,7 @@ from types import EllipsisType
 from typing import Any
 
 from headway.deployments.build import Handle, build
-from headway.deployments.context import ReplicaContext
+from headway.deployments.context import ThisProcess
 from headway.deployments.control import CONTROLLER, control, find_actor, shared_actor
 from headway.deployments.directory import current_directory
 from headway.deployments.handle import DeploymentHandle
@@ -24,7 +24,7 @@ def begin_deploy(
     root: object, name: str, route_prefix: str | EllipsisType | None
 ) -> tuple[Handle, ObjectRef]:
     """Give the ref to `finish`. An ellipsis leaves the prefix to the root deployment."""
-    if ReplicaContext.is_importing:
+    if ThisProcess.is_importing:
         raise RuntimeError(
             "a replica imports the module that defines it, so serve.run there must stand under "
             '`if __name__ == "__main__":`'
@@ -108,7 +108,7 @@ def get_deployment_handle(deployment_name: str, app_name: str | None = None) -> 
     """`app_name` is needed only if several apps have a deployment of this name."""
     targets = current_directory().fetch().targets
     keys = [key for key in targets if key == Key(app_name or key.app, deployment_name)]
-    if here := ReplicaContext.current:
+    if here := ThisProcess.replica:
         keys = [key for key in keys if key.app == here.app_name] or keys
     if len(keys) != 1:
         known = [f"{key.deployment} in {key.app}" for key in keys or targets if not key.identity]

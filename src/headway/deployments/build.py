@@ -42,18 +42,18 @@ def build(root: object, name: str, *, to_run: bool = False) -> tuple[AppSpec, Ha
     try:
         handle = builder.handle(root)
         if isinstance(handle, GraphHandle):
-            handle = replace(handle, app=name)
+            handle = replace(handle, _app=name)
     except RecursionError:
         raise InvalidRequest("the app's arguments contain themselves, or nest too deeply") from None
     deployment = (root if isinstance(root, Application) else root.application)._deployment
-    settings, specs = deployment.settings, list(builder.specs.values())
+    settings, specs = deployment._settings, list(builder.specs.values())
     entrance = Entrance(
         dumps(handle, "the graph"),
         _style(deployment.func_or_class) if isinstance(root, Application) else "json",
         None if settings.priority is None else parse_priority(settings.priority),
         settings.route_prefix or "/",
         needs_body=_needs_argument(handle, deployment.func_or_class),
-        flow=_flow(handle.steps, specs) if isinstance(handle, GraphHandle) else (),
+        flow=_flow(handle._steps, specs) if isinstance(handle, GraphHandle) else (),
     )
     return AppSpec(name, specs, entrance, settings.route_prefix is not None), handle
 
@@ -160,7 +160,7 @@ def _label(node: Any) -> str:
 def _describe(
     key: Key, deployment: Deployment, arguments: Any, uses: tuple[str, ...]
 ) -> DeploymentSpec:
-    target, options, name = deployment.func_or_class, deployment.settings, key.deployment
+    target, options, name = deployment.func_or_class, deployment._settings, key.deployment
     config = options.user_config
     if config is not None and not method_of(target, "reconfigure"):
         raise InvalidRequest(f"{name} has a user_config, so it needs a method reconfigure(config)")
@@ -198,7 +198,7 @@ def _flow(steps: Sequence[Step], specs: list[DeploymentSpec]) -> tuple[tuple[str
 
 def _needs_argument(handle: Handle, target: Any) -> bool:
     if isinstance(handle, GraphHandle):
-        return any(INPUT in step.sources for step in handle.steps)
+        return any(INPUT in step.sources for step in handle._steps)
     call = method_of(target, "__call__")
     parameters = list(inspect.signature(call).parameters.values()) if call else []
     named = [p for p in parameters[inspect.isclass(target) :] if p.kind < p.VAR_POSITIONAL]

@@ -1,6 +1,6 @@
 """Which replica this process is."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 
@@ -9,14 +9,16 @@ class ReplicaContext:
     app_name: str
     deployment: str
     replica_id: str
-    serial: int
+    serial: int = field(repr=False)
     """A later replica's is greater, whatever its deployment."""
 
-    current: ClassVar["ReplicaContext | None"] = None
+
+class ThisProcess:
+    replica: ClassVar[ReplicaContext | None] = None
     is_importing: ClassVar[bool] = False
 
 
 def get_replica_context() -> ReplicaContext:
-    if ReplicaContext.current is None:
+    if ThisProcess.replica is None:
         raise RuntimeError("get_replica_context works only inside a deployment")
-    return ReplicaContext.current
+    return ThisProcess.replica

@@ -79,7 +79,7 @@ def of_app(root: object) -> Layout:
         name = handle.deployment_name
         add(f"deployment {name}", name, [], specs[name])
         return Layout(labels, edges)
-    for index, (key, method, _, sources) in enumerate(handle.steps):
+    for index, (key, method, _, sources) in enumerate(handle._steps):
         inputs = [add("input", "input", [], None) if n == INPUT else f"step {n}" for n in sources]
         spec = next(spec for spec in app.deployments if spec.pinned == key)
         label = f"{spec.key.deployment}.{method}".removesuffix(".__call__")

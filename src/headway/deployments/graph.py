@@ -73,9 +73,9 @@ def substitute(value: Any, kind: type, replacement: Callable[[Any], Any]) -> Any
 class GraphHandle:
     """`handle.remote(input)` starts every node. Each runs once those that it needs have."""
 
-    steps: Sequence[Step]
+    _steps: Sequence[Step]
     """The last one gives the result."""
-    app: str | None = None
+    _app: str | None = None
     """If the graph is an app's root. The handle then follows that app's updates."""
     _options: MethodOptions = field(default_factory=MethodOptions)
     _directory: Directory | None = None
@@ -103,12 +103,12 @@ class GraphHandle:
         backend = directory.backend
         value = as_input(args[0]) if len(args) == 1 and not kwargs else Several(args, kwargs)
         given = value if isinstance(value, ObjectRef) else backend.put(value)
-        directory.reach(self.steps[0].key)
+        directory.reach(self._steps[0].key)
         results: list[Any] = []
         with backend.loop:  # so that the table cannot change between two nodes
-            entrance = directory.table.entrances.get(self.app or "")
+            entrance = directory.table.entrances.get(self._app or "")
             for key, method, template, sources in (
-                _steps(entrance and entrance.handle) or self.steps
+                _steps(entrance and entrance.handle) or self._steps
             ):
                 inputs = [given if source == INPUT else results[source] for source in sources]
                 arguments = (template, *inputs), _NO_KEYWORDS
@@ -121,4 +121,4 @@ class GraphHandle:
 @lru_cache(maxsize=64)
 def _steps(pickled_handle: bytes | None) -> Sequence[Step]:
     handle = pickled_handle and pickle.loads(pickled_handle)
-    return handle.steps if isinstance(handle, GraphHandle) else ()
+    return handle._steps if isinstance(handle, GraphHandle) else ()

@@ -80,7 +80,7 @@ class Group:
         options = self.spec.options
         self._initial = options.initial_replicas
         if predecessor and options.autoscaling_config:
-            self._initial = options.autoscaling_config.clamp(predecessor._wanted)
+            self._initial = options.autoscaling_config._clamp(predecessor._wanted)
         self._resize(max(1, self._initial))  # one at least, so that broken code is refused now
         await self._until_ready(self._wanted if patient else 1)
 
@@ -104,7 +104,7 @@ class Group:
         except RayError:
             pass  # it has died, and its replacement will have the new options
         scaling = spec.options.autoscaling_config
-        self._resize(scaling.clamp(self._wanted) if scaling else spec.options.num_replicas)
+        self._resize(scaling._clamp(self._wanted) if scaling else spec.options.num_replicas)
         await self._until_ready(self._wanted)
         self._follow_load()
 

@@ -27,16 +27,16 @@ class Deployment:
     def __init__(self, target: Callable[..., Any], options: DeploymentOptions) -> None:
         self.__doc__ = target.__doc__
         self.func_or_class = target
-        self.settings = options
+        self._settings = options
 
     @property
     def name(self) -> str:
-        return self.settings.name
+        return self._settings.name
 
     def options(self, **options: Any) -> Self:
         """The same code with other options."""
         changed = copy(self)
-        changed.settings = self.settings.updated(options)
+        changed._settings = self._settings.updated(options)
         return changed
 
     def bind(self, *args: Any, **kwargs: Any) -> "Application | CallNode":

@@ -100,7 +100,7 @@ class DeploymentOptions:
     @property
     def initial_replicas(self) -> int:
         scaling = self.autoscaling_config
-        return scaling.clamp(scaling.initial_replicas or 0) if scaling else self.num_replicas
+        return scaling._clamp(scaling.initial_replicas or 0) if scaling else self.num_replicas
 
 
 def check_option(name: str, value: object) -> None:

@@ -10,7 +10,7 @@ from contextlib import AsyncExitStack
 from typing import Any, NamedTuple
 
 from headway import tracing
-from headway.deployments.context import ReplicaContext
+from headway.deployments.context import ReplicaContext, ThisProcess
 from headway.deployments.graph import NODE, ONE_ARGUMENT, Gap, Several, substitute
 from headway.deployments.handle import HTTP
 from headway.deployments.invocation import Invoker
@@ -47,7 +47,7 @@ class Replica(Served):
         adopt_urgency(DEFAULT_URGENCY)
         self._name = spec.key.deployment
         self._is_model, self._is_stage = spec.is_model, spec.options.stage is not None
-        ReplicaContext.current = ReplicaContext(
+        ThisProcess.replica = ReplicaContext(
             spec.key.app, self._name, f"{self._name}#{serial}", serial
         )
         turns = None
@@ -57,9 +57,9 @@ class Replica(Served):
             turns = UserTurns(current_backend().scratch, spec.options.device)
         self._invoker = Invoker(turns)
         local_pools.Adapter.adapt = self._invoker.direct
-        ReplicaContext.is_importing = True
+        ThisProcess.is_importing = True
         target, args, kwargs = pickle.loads(spec.code)
-        ReplicaContext.is_importing = False
+        ThisProcess.is_importing = False
         self._instance = (
             await _construct(target, args, kwargs) if inspect.isclass(target) else target
         )

@@ -58,7 +58,7 @@ def model(
     id = served_model_name or os.fspath(name)
     defaults = {"name": id, "num_replicas": replicas, "max_ongoing_requests": window}
     source = Path(name) if isinstance(name, os.PathLike) else name
-    whole = deployment(Model, **defaults | given).settings
+    whole = deployment(Model, **defaults | given)._settings
     if stages == 1:
         return Application(Deployment(Model, whole), (source, id, engine), {})
     if whole.autoscaling_config:

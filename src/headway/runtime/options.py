@@ -188,7 +188,7 @@ class ResourceOptions(Options):
     @cached_property
     def demand(self) -> Demand:
         """Raises `InvalidRequest` if the options are at odds with their placement group."""
-        return self._placement().place(Demand.of(self.num_cpus, self.num_gpus, self.resources))
+        return self._placement()._place(Demand.of(self.num_cpus, self.num_gpus, self.resources))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -67,7 +67,7 @@ class PlacementGroupSchedulingStrategy:
             name = "placement_group_capture_child_tasks"
             raise InvalidRequest(f"{name} is not supported; pass the group to the children", name)
 
-    def place(self, demand: Demand) -> Demand:
+    def _place(self, demand: Demand) -> Demand:
         """The same demand, in the group. Raises `InvalidRequest` if it could never be met."""
         if self.placement_group is None:
             return demand

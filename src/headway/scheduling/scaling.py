@@ -18,7 +18,7 @@ class AutoscalingConfig:
     look_back_period_s: float = 2
     """The load is the mean over this long."""
 
-    def clamp(self, replicas: int) -> int:
+    def _clamp(self, replicas: int) -> int:
         return max(self.min_replicas, min(self.max_replicas, replicas))
 
 
@@ -37,7 +37,7 @@ class Scaler:
             samples.popleft()
         samples.append((now, load))
         mean = sum(load for _, load in samples) / len(samples)
-        wanted = config.clamp(math.ceil(mean / config.target_ongoing_requests))
+        wanted = config._clamp(math.ceil(mean / config.target_ongoing_requests))
 
         direction = (wanted > current) - (wanted < current)
         # Zero has a wait of its own, which only an unbroken rest counts towards.
