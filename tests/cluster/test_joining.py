@@ -128,8 +128,8 @@ def test_a_closed_port_is_named(scheme):
 
 def test_a_missing_extra_is_named(cluster, monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
-    assert "headway[ray]" in refusal(RaySystemError, backend="ray")
-    assert "headway[ray]" in refusal(RaySystemError, cluster.address)
+    assert "pip install '.[ray]'" in refusal(RaySystemError, backend="ray")
+    assert "pip install '.[ray]'" in refusal(RaySystemError, cluster.address)
 
 
 def test_a_setting_that_ray_lacks_is_named():

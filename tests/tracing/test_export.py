@@ -47,7 +47,7 @@ def test_without_the_extra_the_flag_names_it(tmp_path):
     result = run_headway("serve", "--otlp-traces-endpoint=http://127.0.0.1:1", cwd=tmp_path)
     assert (result.returncode, result.stderr) == (
         1,
-        "error: --otlp-traces-endpoint needs the extra `otel`: pip install 'headway[otel]'\n",
+        "error: --otlp-traces-endpoint needs the extra `otel`: in a clone, pip install '.[otel]'\n",
     )
 
 
@@ -57,7 +57,7 @@ def test_a_node_without_the_extra_warns_once_and_does_the_work(caplog, monkeypat
     urgency = Urgency(origin=Origin("id", "http://127.0.0.1:1"))
     assert (tracing.begin("task", urgency), tracing.handed_on(urgency)) == (None, urgency)
     (message,) = caplog.messages
-    assert "headway[otel]" in message
+    assert "pip install '.[otel]'" in message
 
 
 def test_untraced_work_imports_no_opentelemetry_even_for_a_request():

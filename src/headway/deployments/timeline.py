@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 from zlib import crc32
 
-from headway.deployments.context import ReplicaContext
+from headway.deployments.context import ThisProcess
 from headway.urgency import PriorityClass
 
 CAPACITY = 8192
@@ -78,7 +78,7 @@ class Recorder:
             self._ring = _Ring.from_buffer(mmap.mmap(file, 0))
         finally:
             os.close(file)
-        here = ReplicaContext.current
+        here = ThisProcess.replica
         self._tag = tag_of(here.app_name, here.deployment) if here else 0
         self._pid = os.getpid()
         self._entries = self._ring.entries

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 EXPORT_SECONDS = 0.2
 """How long a process keeps the spans that have ended before it sends them."""
 
-_EXTRA = "needs the extra `otel`: pip install 'headway[otel]'"
+_EXTRA = "needs the extra `otel`: in a clone, pip install '.[otel]'"
 _NEEDED = ("opentelemetry.sdk.trace", "opentelemetry.exporter.otlp.proto.http")
 
 

@@ -11,4 +11,4 @@ def has_ray() -> bool:
 
 def require_ray(*, as_client: bool = False) -> None:
     if not has_ray() or (as_client and find_spec("grpc") is None):
-        raise RaySystemError("clusters need the extra `ray`: pip install 'headway[ray]'")
+        raise RaySystemError("clusters need the extra `ray`: in a clone, pip install '.[ray]'")
