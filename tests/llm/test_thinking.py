@@ -5,8 +5,11 @@ import pytest
 from headway.checkpoints import Outline
 from headway.llm import LLM, SamplingParams, StructuredOutputsParams
 from headway.llm.frontend import Frontend
+from headway.llm.loading import load
+from headway.llm.options import EngineOptions
 from headway.llm.thinking import CLOSER, Thinking
 from headway.llm.thought_budget import ThoughtBudget
+from headway.urgency import Urgency
 from tests.llm import templates
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -44,6 +47,24 @@ def test_a_thought_is_closed_at_its_budget_and_is_the_same_until_then(model, bud
         assert other.text.count(CLOSER) == 1
 
 
+@pytest.mark.parametrize("lifted_after", [6, 11])
+def test_a_request_that_is_lifted_keeps_its_budget(model, lifted_after):
+    loaded = load(model, EngineOptions(device="cpu"))
+    params = SamplingParams(seed=0, max_tokens=24, ignore_eos=True, thinking_token_budget=10)
+
+    def reply(lifted_after):
+        prompt, tokens = loaded.frontend.chat_prompt(HELLO), []
+        (request,) = loaded.frontend.requests(prompt, params, Urgency(10))
+        loaded.core.add([request])
+        while loaded.core.has_work:
+            tokens += [delta.token for delta in loaded.core.step()]
+            if len(tokens) == lifted_after:
+                loaded.core.inbox.lift([request.id], 0)
+        return tokens
+
+    assert reply(lifted_after) == reply(None)
+
+
 def test_a_shape_follows_a_thought_that_was_cut_inside_a_character(model):
     """Of so many random thoughts, some are."""
     shape = StructuredOutputsParams(choice=["no"])
@@ -61,6 +82,5 @@ def test_a_budget_leaves_an_answer_alone(model, reply, is_closed):
     tokenizer = Outline.open(model).tokenizer
     tokens = tokenizer.encode(reply, add_special_tokens=False)
     budget = ThoughtBudget(len(tokens), Thinking.MAYBE, tokenizer)
-    for token in tokens:
-        budget.add(token)
+    budget.follow(tokens, 0)
     assert (budget.narrow(None) is not None) == is_closed

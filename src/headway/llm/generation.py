@@ -5,7 +5,7 @@ from collections import Counter
 from headway.backends.interface import Draw, Result, Scoring
 from headway.backends.sampling import TokenLogprobs
 from headway.checkpoints import Tokenizer
-from headway.exceptions import EngineError
+from headway.exceptions import EngineError, InvalidRequest
 from headway.llm.messages import Delta, Request
 from headway.llm.reply_text import ReplyText
 from headway.scheduling.sequence import Sequence
@@ -27,8 +27,8 @@ class Generation:
         self.sequence.tokens += request.output
         self._text = ReplyText(tokenizer, request)
         for token in request.output:
-            self._add(token)
-        if request.guide and (error := request.guide.follow(request.output, 0)):
+            self._text.add(token)
+        if error := self._follow():
             raise error
         self._scores: list[TokenLogprobs] = []  # for the prompt's tokens from the second on
         self._losses = Counter[int]()  # by how far it had come
@@ -72,8 +72,8 @@ class Generation:
             delta.text, delta.finish_reason = self._text.flush(), "stop"
             return delta
         if result.token is not None:
-            delta.text = self._add(result.token)
-        if request.guide and (error := request.guide.follow(sequence.tokens, sequence.prompt_len)):
+            delta.text = self._text.add(result.token)
+        if error := self._follow():
             return Delta(request.id, error=error)
         is_complete = request.guide and request.guide.is_complete
         if is_complete or len(sequence.tokens) - sequence.prompt_len == request.max_tokens:
@@ -97,7 +97,9 @@ class Generation:
             finish_reason="abort",
         )
 
-    def _add(self, token: int) -> str:
-        if budget := self.request.thought_budget:
-            budget.add(token)
-        return self._text.add(token)
+    def _follow(self) -> InvalidRequest | None:
+        """The budget and the guide keep their own places, since a lifted request reuses them."""
+        request, sequence = self.request, self.sequence
+        if request.thought_budget:
+            request.thought_budget.follow(sequence.tokens, sequence.prompt_len)
+        return request.guide.follow(sequence.tokens, sequence.prompt_len) if request.guide else None

@@ -1,5 +1,7 @@
 """Ends a thought that has had its share of tokens."""
 
+from collections.abc import Sequence
+
 from headway.checkpoints import Tokenizer
 from headway.llm.thinking import CLOSER, Thinking, ThoughtReader
 
@@ -8,19 +10,17 @@ class ThoughtBudget:
     """One reply's. It goes by the reply's tokens alone, so any engine can catch up with it."""
 
     def __init__(self, tokens: int, thinking: Thinking, tokenizer: Tokenizer) -> None:
-        self._left = tokens
+        self._budget = tokens
+        self._position = 0
         self._tokenizer = tokenizer
         self._thoughts = ThoughtReader(thinking)
         self._closing = tokenizer.encode(f"\n{CLOSER}", add_special_tokens=False)
         """What has yet to be written of it."""
 
-    def add(self, token: int) -> None:
-        if token == self._due():
-            del self._closing[0]
-        self._left -= 1
-        if token not in self._tokenizer.special_tokens:
-            text = self._tokenizer.token_bytes(token).decode(errors="replace")
-            self._thoughts.read(text, is_last=False)
+    def follow(self, tokens: Sequence[int], start: int) -> None:
+        """Catches up with the reply, which is `tokens` from `start` on."""
+        for token in tokens[start + self._position :]:
+            self._add(token)
 
     def narrow(self, allowed: bytes | None) -> bytes | None:
         """From the mask of a `Guide`, which may first want a character to be finished."""
@@ -33,6 +33,14 @@ class ThoughtBudget:
         only[byte] = bit
         return bytes(only)
 
+    def _add(self, token: int) -> None:
+        if token == self._due():
+            del self._closing[0]
+        self._position += 1
+        if token not in self._tokenizer.special_tokens:
+            text = self._tokenizer.token_bytes(token).decode(errors="replace")
+            self._thoughts.read(text, is_last=False)
+
     def _due(self) -> int | None:
-        is_spent = self._left <= 0 and self._thoughts.is_thinking
+        is_spent = self._position >= self._budget and self._thoughts.is_thinking
         return self._closing[0] if is_spent and self._closing else None
