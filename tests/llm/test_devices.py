@@ -68,7 +68,8 @@ def test_a_gpu_that_torch_cannot_use_is_left(driver, tiny_model, caplog):
         (
             "sys.modules['triton'] = None",
             "",
-            "Running on the CPU: the GPU needs Headway's extra `torch`.\n",
+            "Running on the CPU: the GPU needs the extra `torch`: "
+            "in a clone, pip install '.[torch]'.\n",
         ),
     ],
 )

@@ -16,6 +16,7 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+NEEDS_EXTRA = "needs the extra `torch`: in a clone, pip install '.[torch]'"
 DRIVER_FILES = (Path("/dev/nvidiactl"), Path("/usr/lib/wsl/lib/libcuda.so.1"))
 """Signs of NVIDIA's driver, on Linux and under WSL. Asking torch would take seconds."""
 
@@ -27,9 +28,7 @@ def check_device(device: str) -> str:
             "device",
         )
     if device.startswith("cuda") and not _has_extra():
-        raise EngineError(
-            f"device {device} needs torch and triton; install Headway's extra `torch`"
-        )
+        raise EngineError(f"device {device} {NEEDS_EXTRA}")
     return device
 
 
@@ -44,7 +43,7 @@ def choose_device(device: str, *, is_quantised: bool = False) -> str:
     if is_quantised:
         return _stay_on_cpu("weights stay quantised only there")
     if not _has_extra():
-        return _stay_on_cpu("the GPU needs Headway's extra `torch`")
+        return _stay_on_cpu(f"the GPU {NEEDS_EXTRA}")
     try:
         from headway.backends.torch.device import open_device
 

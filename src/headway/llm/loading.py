@@ -14,7 +14,7 @@ from headway.checkpoints.gaps import find_gap
 from headway.exceptions import CheckpointError, InvalidRequest, OutOfMemoryError
 from headway.llm.calibration import calibrate
 from headway.llm.core import EngineCore
-from headway.llm.devices import check_device, place
+from headway.llm.devices import NEEDS_EXTRA, check_device, place
 from headway.llm.frontend import Frontend
 from headway.llm.options import EngineOptions
 from headway.llm.pipeline import OneStage, Pipeline
@@ -124,8 +124,8 @@ def _load_with_transformers(
         raise needs_built_in("quantize", model, gap)
     if not (find_spec("torch") and find_spec("transformers")):
         raise CheckpointError(
-            f"cannot load {os.fspath(model)!r}: {gap} is not built in; install Headway's extra "
-            "`torch`, which runs other causal models through transformers"
+            f"cannot load {os.fspath(model)!r}: {gap} is not built in, and running it through "
+            f"transformers {NEEDS_EXTRA}"
         )
     from headway.backends.transformers import TransformersBackend
     from headway.checkpoints.foreign import ForeignCheckpoint

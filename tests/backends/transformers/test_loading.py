@@ -137,7 +137,9 @@ def test_a_models_own_code_runs_only_when_trusted(folder, tmp_path, monkeypatch)
 
 def test_without_the_extra_the_refusal_names_it(folder):
     with patch.dict(sys.modules, transformers=None):
-        assert "'gpt2' is not built in; install Headway's extra `torch`" in refusal(folder)
+        message = refusal(folder)
+    assert "'gpt2' is not built in" in message
+    assert message.endswith("needs the extra `torch`: in a clone, pip install '.[torch]'")
 
 
 def test_options_for_built_in_models_are_refused_by_name(folder):
