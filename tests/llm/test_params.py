@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from headway.exceptions import InvalidRequest
+from headway.llm.options import EngineOptions
 from headway.llm.params import SamplingParams
 
 NAN, INFINITY = float("nan"), float("inf")
@@ -84,3 +85,8 @@ def test_changing_an_argument_afterwards_changes_nothing():
 def test_params_survive_pickling():
     params = SamplingParams(stop="a", logit_bias={1: 1.0}, seed=3)
     assert pickle.loads(pickle.dumps(params)) == params
+
+
+def test_an_engine_takes_numpy_numbers_as_options():
+    options = EngineOptions(max_num_seqs=np.int64(4), max_slowdown=np.float32(1.5))
+    assert (repr(options.max_num_seqs), repr(options.max_slowdown)) == ("4", "1.5")

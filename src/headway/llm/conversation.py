@@ -6,7 +6,7 @@ from typing import Any
 
 from headway.checkpoints.chat_template import ChatTemplate
 from headway.exceptions import InvalidRequest
-from headway.llm.params import refusal
+from headway.llm.checks import refusal
 from headway.llm.tools.definitions import Tool
 from headway.llm.tools.formats import PROMPTED, ToolFormat
 from headway.llm.tools.history import adapt, plain_calls

@@ -11,10 +11,11 @@ from headway.checkpoints import Outline
 from headway.exceptions import InvalidRequest
 from headway.llm.chat import ChatPrompt
 from headway.llm.chat_grammar import chat_grammar
+from headway.llm.checks import is_whole_number, refusal
 from headway.llm.conversation import Message, render_conversation
 from headway.llm.grammars import Grammars, Guide
 from headway.llm.messages import Request
-from headway.llm.params import SamplingParams, is_whole_number, refusal
+from headway.llm.params import SamplingParams
 from headway.llm.structured import StructuredOutputsParams
 from headway.llm.thinking import OPENER, Thinking
 from headway.llm.thought_budget import ThoughtBudget

@@ -10,13 +10,14 @@ from tqdm.auto import tqdm
 
 from headway.exceptions import InvalidRequest
 from headway.llm.chat import ChatPrompt
+from headway.llm.checks import is_whole_number
 from headway.llm.conversation import Message
 from headway.llm.driver import Driver
 from headway.llm.engine import Engine
 from headway.llm.loading import load
 from headway.llm.options import EngineOptions
 from headway.llm.outputs import OutputBuilder, RequestOutput
-from headway.llm.params import SamplingParams, is_whole_number
+from headway.llm.params import SamplingParams
 from headway.urgency import Priority, Urgency, current_urgency
 
 Prompt = str | Sequence[int]
@@ -28,7 +29,7 @@ PROGRESS_DELAY = 2.0
 
 
 class LLM:
-    """Loads a hub name, a folder or a GGUF file. `options` are the fields of `EngineOptions`.
+    """Loads a hub name, a folder or a GGUF file. `options` are `headway serve`'s model flags.
 
     Any number of threads may call it at once, and they share batches. `priority`, `timeout` (in
     seconds) and `tenant` default to those of the enclosing `headway.urgency` block. Without

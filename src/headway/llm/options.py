@@ -5,10 +5,16 @@ from dataclasses import dataclass
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from headway.exceptions import InvalidRequest
+from headway.llm.checks import number, whole_number
 from headway.scheduling.limits import Policy
-from headway.urgency import is_finite_number
 
-MAX_NUM_SEQS = 4096
+_RANGES = {
+    "max_model_len": (whole_number, 2, 2**30),
+    "max_num_seqs": (whole_number, 1, 4096),
+    "max_slowdown": (number, 1, 1000),
+    "starvation_seconds": (number, 0, 10**9),
+    "starvation_share": (number, 0, 0.5),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,12 +37,10 @@ class EngineOptions:
     """Whether to run the Python code that comes with a model that is not built in."""
 
     def __post_init__(self) -> None:
-        if self.max_model_len is not None:
-            self._require("max_model_len", 2, 2**30, whole=True)
-        self._require("max_num_seqs", 1, MAX_NUM_SEQS, whole=True)
-        self._require("max_slowdown", 1, 1000)
-        self._require("starvation_seconds", 0, 10**9)
-        self._require("starvation_share", 0, 0.5)
+        for name, (check, low, high) in _RANGES.items():
+            value = getattr(self, name)
+            if value is not None or name != "max_model_len":
+                object.__setattr__(self, name, check(name, value, low, high))
         if self.quantize not in (None, "int8"):
             raise InvalidRequest(
                 f"quantize must be int8; got {self.quantize!r:.60}. For fewer bits, use GGUF",
@@ -73,11 +77,3 @@ class EngineOptions:
             starvation_seconds=self.starvation_seconds,
             starvation_share=self.starvation_share,
         )
-
-    def _require(self, name: str, low: int, high: float, *, whole: bool = False) -> None:
-        value = getattr(self, name)
-        if not (is_finite_number(value) and low <= value <= high) or (
-            whole and not isinstance(value, int)
-        ):
-            kind = "a whole number" if whole else "a number"
-            raise InvalidRequest(f"{name} must be {kind} from {low} to {high}; got {value!r}", name)

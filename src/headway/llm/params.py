@@ -1,13 +1,10 @@
 """How to generate, in vLLM's spelling."""
 
-import reprlib
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from numbers import Integral
-from typing import TypeGuard
 
 from headway.checkpoints.generation import MAX_TEMPERATURE, REPETITION_PENALTY_RANGE
-from headway.exceptions import InvalidRequest
+from headway.llm.checks import is_whole_number, number, refusal, whole_number
 from headway.llm.structured import StructuredOutputsParams
 from headway.urgency import is_finite_number
 
@@ -85,7 +82,8 @@ class SamplingParams:
         for name, (low, high) in (_WHOLE_NUMBERS | _NUMBERS).items():
             value = getattr(self, name)
             if value is not None or name in _NEVER_NONE:
-                checked[name] = _number(name, value, low, high)
+                check = whole_number if name in _WHOLE_NUMBERS else number
+                checked[name] = check(name, value, low, high)
         if not isinstance(self.ignore_eos, bool):
             raise refusal("ignore_eos", "be true or false", self.ignore_eos)
         if not isinstance(self.structured_outputs, StructuredOutputsParams | None):
@@ -94,25 +92,6 @@ class SamplingParams:
             )
         for name, value in checked.items():
             object.__setattr__(self, name, value)
-
-
-def is_whole_number(value: object) -> TypeGuard[int]:
-    return type(value) is int or (isinstance(value, Integral) and not isinstance(value, bool))
-
-
-def refusal(field: str, requirement: str, value: object) -> InvalidRequest:
-    """Completes "`field` must ...", and shows what arrived, cut short if it is large."""
-    return InvalidRequest(f"{field} must {requirement}; got {reprlib.repr(value)}", field)
-
-
-def _number(name: str, value: object, low: float, high: float) -> float:
-    if name in _WHOLE_NUMBERS:
-        if is_whole_number(value) and low <= value <= high:
-            return int(value)
-        raise refusal(name, f"be a whole number from {low} to {high}", value)
-    if is_finite_number(value) and low <= value <= high:
-        return float(value)
-    raise refusal(name, f"be a number from {low} to {high}", value)
 
 
 def _logit_bias(biases: object) -> dict[int, float]:

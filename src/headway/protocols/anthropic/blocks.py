@@ -1,7 +1,7 @@
 """From a request's system prompt and content blocks to the turns of a chat."""
 
 from headway.exceptions import InvalidRequest
-from headway.llm.params import refusal
+from headway.llm.checks import refusal
 from headway.protocols.parsing import Json
 from headway.protocols.translation.turns import Turns, string_at, typed_parts
 

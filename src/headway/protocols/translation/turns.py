@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
 from headway.exceptions import InvalidRequest
-from headway.llm.params import refusal
+from headway.llm.checks import refusal
 from headway.protocols.parsing import Json
 
 

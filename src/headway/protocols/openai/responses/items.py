@@ -1,6 +1,6 @@
 """From a request's instructions and input items to the turns of a chat."""
 
-from headway.llm.params import refusal
+from headway.llm.checks import refusal
 from headway.protocols.parsing import Json
 from headway.protocols.translation.turns import Turns, string_at, typed_parts, unsupported_type
 
