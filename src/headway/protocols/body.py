@@ -1,13 +1,18 @@
 """What every model route's body has."""
 
+import json
 from abc import abstractmethod
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict, model_validator
 
-from headway.protocols.openai.unsupported import Unsupported, refuse_unsupported
+from headway.exceptions import InvalidRequest
 from headway.protocols.parsing import expects
 from headway.urgency import Priority, Urgency
+
+Unsupported = Mapping[str, tuple[object, ...]]
+"""Fields to refuse, each with the values that ask for nothing. Null and an empty list never ask."""
 
 _TIER_PRIORITIES = {"priority": "interactive", "fast": "interactive", "flex": "bulk"}
 
@@ -23,7 +28,7 @@ class Fields(BaseModel):
     def _given_fields(cls, value: object) -> object:
         if not isinstance(value, dict):
             return value
-        refuse_unsupported(value, cls.unsupported)
+        _refuse_unsupported(value, cls.unsupported)
         return {
             name: value[name]
             for own, field in cls.model_fields.items()
@@ -58,3 +63,14 @@ class Body(Addressed):
     def prepare(self, frontend: Any, urgency: Urgency) -> Any:
         """Checks and tokenises the body. Returns the work for the engine, or the reply if there is
         none. Blocks for as long as tokenising takes, and raises `InvalidRequest`."""
+
+
+def _refuse_unsupported(body: Mapping[str, object], unsupported: Unsupported) -> None:
+    for field, neutral in unsupported.items():
+        value = body.get(field)
+        if value is None or value == [] or value in neutral:
+            continue
+        if field == "best_of" and value == body.get("n"):  # the best n of n are all of them
+            continue
+        instead = f", or send {json.dumps(neutral[0])}" if neutral else ""
+        raise InvalidRequest(f"{field} is not supported; leave it out{instead}", field)

@@ -6,6 +6,7 @@ from typing import Annotated, Any, TypeVar
 from pydantic import (
     BaseModel,
     BeforeValidator,
+    Field,
     ValidationError,
     ValidatorFunctionWrapHandler,
     WrapValidator,
@@ -90,3 +91,10 @@ def _whole(value: object) -> object:
 
 Whole = Annotated[int, BeforeValidator(_whole)]
 """JSON has one type of number, so 16.0 is as good as 16."""
+
+FAIL_FAST = Field(fail_fast=True)
+"""Or a long list of wrong items would build an error for each."""
+
+TokenIds = Annotated[list[int], FAIL_FAST]
+Strings = Annotated[list[str], FAIL_FAST]
+StringOrStrings = Annotated[str | Strings, expects("a string or a list of strings")]

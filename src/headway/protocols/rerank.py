@@ -9,11 +9,9 @@ from typing_extensions import TypedDict  # pydantic cannot read typing's before 
 
 from headway.encoders.frontend import EncoderFrontend
 from headway.exceptions import InvalidRequest
-from headway.protocols.body import Body
+from headway.protocols.body import Body, Unsupported
 from headway.protocols.encoder import Encoding, Outputs, check_count, refuse_truncated
-from headway.protocols.openai.bodies import FAIL_FAST
-from headway.protocols.openai.unsupported import Unsupported
-from headway.protocols.parsing import Json, Whole, expects
+from headway.protocols.parsing import FAIL_FAST, Json, Whole, expects
 from headway.urgency import Urgency
 
 

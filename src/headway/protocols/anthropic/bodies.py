@@ -16,12 +16,11 @@ from headway.protocols.anthropic.settings import (
     ThinkingSettings,
 )
 from headway.protocols.anthropic.writer import MessageWriter
-from headway.protocols.openai.bodies import FAIL_FAST, Strings
+from headway.protocols.body import Unsupported
 from headway.protocols.openai.chat import ChatBody
 from headway.protocols.openai.generation import Generation
 from headway.protocols.openai.tools import MAX_TOOLS
-from headway.protocols.openai.unsupported import Unsupported
-from headway.protocols.parsing import Json, Whole, expects
+from headway.protocols.parsing import FAIL_FAST, Json, Strings, Whole, expects
 from headway.protocols.translation.body import TranslatedBody
 from headway.protocols.translation.reply import TranslatedReply
 from headway.protocols.translation.turns import Turns

@@ -13,17 +13,10 @@ from pydantic import (
 from typing_extensions import TypedDict  # pydantic cannot read typing's before Python 3.12
 
 from headway.llm.params import SamplingParams
-from headway.protocols.body import Fields
+from headway.protocols.body import Fields, Unsupported
 from headway.protocols.openai.generation import Choice, Envelope, Generation
 from headway.protocols.openai.shapes import ShapedBody
-from headway.protocols.openai.unsupported import Unsupported
-from headway.protocols.parsing import Json, Whole, expects
-
-FAIL_FAST = Field(fail_fast=True)
-"""Or a long list of wrong items would build an error for each."""
-
-TokenIds = Annotated[list[int], FAIL_FAST]
-Strings = Annotated[list[str], FAIL_FAST]
+from headway.protocols.parsing import FAIL_FAST, Json, StringOrStrings, TokenIds, Whole, expects
 
 
 @with_config(ConfigDict(extra="allow", strict=True))
@@ -70,7 +63,7 @@ class GenerationBody(ShapedBody):
         expects("an object that maps token ids to numbers"),
     ] = Field(default_factory=dict)
     seed: Whole | None = None
-    stop: Annotated[str | Strings, expects("a string or a list of strings")] | None = None
+    stop: StringOrStrings | None = None
     stop_token_ids: TokenIds = Field(default_factory=list)
     ignore_eos: bool = False
 

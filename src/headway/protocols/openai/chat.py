@@ -7,11 +7,12 @@ from pydantic import Field
 from headway.exceptions import InvalidRequest, spelled
 from headway.llm.chat import ChatPrompt, ReplyReader
 from headway.llm.frontend import Frontend
+from headway.protocols.body import Unsupported
 from headway.protocols.openai.bodies import GenerationBody, Messages
 from headway.protocols.openai.chat_choice import ChatChoice
 from headway.protocols.openai.generation import Envelope, Generation
 from headway.protocols.openai.tools import ToolChoice, Tools, tool_use
-from headway.protocols.openai.unsupported import IN_CHAT, Unsupported
+from headway.protocols.openai.unsupported import IN_CHAT
 from headway.protocols.parsing import Json, Whole
 from headway.urgency import Urgency
 

@@ -10,12 +10,13 @@ from headway.exceptions import InvalidRequest, spelled
 from headway.llm.frontend import Frontend
 from headway.llm.messages import Delta, Request
 from headway.llm.params import SamplingParams
+from headway.protocols.body import Unsupported
 from headway.protocols.engine import Stamp
-from headway.protocols.openai.bodies import FAIL_FAST, GenerationBody, Strings, TokenIds
+from headway.protocols.openai.bodies import GenerationBody
 from headway.protocols.openai.generation import Envelope, Generation
 from headway.protocols.openai.logprobs import LogprobColumns
-from headway.protocols.openai.unsupported import IN_COMPLETIONS, Unsupported
-from headway.protocols.parsing import MAX_VALUES, Json, Whole, expects
+from headway.protocols.openai.unsupported import IN_COMPLETIONS
+from headway.protocols.parsing import FAIL_FAST, MAX_VALUES, Json, Strings, TokenIds, Whole, expects
 from headway.urgency import Urgency
 
 MAX_CHOICES = 1024

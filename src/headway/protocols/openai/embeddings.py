@@ -9,11 +9,9 @@ from pydantic import BeforeValidator
 
 from headway.encoders.frontend import EncoderFrontend
 from headway.exceptions import InvalidRequest
-from headway.protocols.body import Body
+from headway.protocols.body import Body, Unsupported
 from headway.protocols.encoder import Encoding, Outputs, check_count, refuse_truncated
-from headway.protocols.openai.bodies import Strings
-from headway.protocols.openai.unsupported import Unsupported
-from headway.protocols.parsing import Json, Whole, expects
+from headway.protocols.parsing import Json, StringOrStrings, Whole
 from headway.urgency import Urgency
 
 
@@ -45,9 +43,7 @@ class EmbeddingsBody(Body):
         "use_activation": (),
     }
 
-    input: Annotated[
-        str | Strings, expects("a string or a list of strings"), BeforeValidator(_refuse_token_ids)
-    ]
+    input: Annotated[StringOrStrings, BeforeValidator(_refuse_token_ids)]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: Whole | None = None
     truncate: bool = True

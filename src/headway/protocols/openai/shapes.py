@@ -6,9 +6,8 @@ from pydantic import Field
 
 from headway.exceptions import InvalidRequest, spelled
 from headway.llm.structured import StructuredOutputsParams
-from headway.protocols.body import Body, Fields
-from headway.protocols.openai.unsupported import Unsupported
-from headway.protocols.parsing import Json, expects
+from headway.protocols.body import Body, Fields, Unsupported
+from headway.protocols.parsing import Json, Strings, expects
 
 _GUIDED = ("json", "regex", "choice", "grammar")
 Schema = Annotated[Json | str, expects("a JSON Schema")]
@@ -30,7 +29,7 @@ class StructuredOutputs(Fields):
     json_: Schema | None = Field(default=None, alias="json")
     json_object: bool = False
     regex: str | None = None
-    choice: Annotated[list[str], Field(fail_fast=True)] | None = None
+    choice: Strings | None = None
     grammar: str | None = None
 
 
@@ -39,7 +38,7 @@ class ShapedBody(Body):
     structured_outputs: StructuredOutputs = StructuredOutputs()
     guided_json: Schema | None = None
     guided_regex: str | None = None
-    guided_choice: Annotated[list[str], Field(fail_fast=True)] | None = None
+    guided_choice: Strings | None = None
     guided_grammar: str | None = None
 
     @property

@@ -4,12 +4,12 @@ from typing import ClassVar
 
 from headway.exceptions import InvalidRequest
 from headway.llm.frontend import Frontend
-from headway.protocols.body import Body
-from headway.protocols.openai.bodies import Messages, TokenIds
+from headway.protocols.body import Body, Unsupported
+from headway.protocols.openai.bodies import Messages
 from headway.protocols.openai.logprobs import token_text
 from headway.protocols.openai.tools import Tools, tool_use
-from headway.protocols.openai.unsupported import IN_TEMPLATES, Unsupported
-from headway.protocols.parsing import Json
+from headway.protocols.openai.unsupported import IN_TEMPLATES
+from headway.protocols.parsing import Json, TokenIds
 from headway.urgency import Urgency
 
 MAX_TEXT_BYTES = 2**20

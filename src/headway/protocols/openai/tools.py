@@ -9,7 +9,7 @@ from pydantic import Field, StringConstraints
 from headway.exceptions import InvalidRequest
 from headway.llm.tools.definitions import Tool, ToolUse
 from headway.protocols.body import Fields
-from headway.protocols.parsing import Json, expects
+from headway.protocols.parsing import FAIL_FAST, Json, expects
 
 MAX_TOOLS = 512
 
@@ -34,7 +34,7 @@ class FunctionTool(Fields):
 
 class AllowedTools(Fields):
     mode: Literal["auto", "required"]
-    tools: Annotated[list[FunctionTool], Field(min_length=1, fail_fast=True)]
+    tools: Annotated[list[FunctionTool], Field(min_length=1), FAIL_FAST]
 
 
 class SomeTools(Fields):
@@ -42,7 +42,7 @@ class SomeTools(Fields):
     allowed_tools: AllowedTools
 
 
-Tools = Annotated[list[FunctionTool], Field(max_length=MAX_TOOLS, fail_fast=True)]
+Tools = Annotated[list[FunctionTool], Field(max_length=MAX_TOOLS), FAIL_FAST]
 ToolChoice = Annotated[
     Literal["none", "auto", "required"] | FunctionTool | SomeTools,
     expects('none, auto, required or {"type": "function", "function": {"name": ...}}'),

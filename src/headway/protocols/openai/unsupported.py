@@ -1,14 +1,6 @@
-"""Fields of OpenAI and vLLM that would change the result, and that Headway does not implement.
+"""Fields of OpenAI and vLLM that would change the result, and that Headway does not implement."""
 
-Each maps to the values that ask for nothing. Null and an empty list never ask for anything.
-"""
-
-import json
-from collections.abc import Mapping
-
-from headway.exceptions import InvalidRequest
-
-Unsupported = Mapping[str, tuple[object, ...]]
+from headway.protocols.body import Unsupported
 
 _IN_BOTH: Unsupported = {
     "allowed_token_ids": (),
@@ -55,14 +47,3 @@ IN_CHAT: Unsupported = {
 }
 
 IN_COMPLETIONS: Unsupported = {**_IN_BOTH, "prompt_embeds": (), "suffix": ("",)}
-
-
-def refuse_unsupported(body: Mapping[str, object], unsupported: Unsupported) -> None:
-    for field, neutral in unsupported.items():
-        value = body.get(field)
-        if value is None or value == [] or value in neutral:
-            continue
-        if field == "best_of" and value == body.get("n"):  # the best n of n are all of them
-            continue
-        instead = f", or send {json.dumps(neutral[0])}" if neutral else ""
-        raise InvalidRequest(f"{field} is not supported; leave it out{instead}", field)

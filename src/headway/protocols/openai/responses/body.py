@@ -7,7 +7,7 @@ from pydantic import Field
 
 from headway.exceptions import InvalidRequest, spelled
 from headway.llm.frontend import Frontend
-from headway.protocols.openai.bodies import FAIL_FAST, Strings
+from headway.protocols.body import Unsupported
 from headway.protocols.openai.responses.items import read_input
 from headway.protocols.openai.responses.settings import (
     FunctionChoice,
@@ -17,8 +17,7 @@ from headway.protocols.openai.responses.settings import (
 )
 from headway.protocols.openai.responses.writer import ResponseWriter
 from headway.protocols.openai.tools import MAX_TOOLS
-from headway.protocols.openai.unsupported import Unsupported
-from headway.protocols.parsing import Json, Whole, expects
+from headway.protocols.parsing import FAIL_FAST, Json, StringOrStrings, Strings, Whole, expects
 from headway.protocols.translation.body import TranslatedBody
 from headway.protocols.translation.reply import TranslatedReply
 from headway.urgency import Urgency
@@ -52,7 +51,7 @@ class ResponsesBody(TranslatedBody):
     input: Annotated[str | Annotated[list[Json], FAIL_FAST], expects("a string or a list of items")]
     instructions: str | None = None
     max_output_tokens: Whole | None = None
-    stop: Annotated[str | Strings, expects("a string or a list of strings")] | None = None
+    stop: StringOrStrings | None = None
     tools: Annotated[list[OfferedFunction], Field(max_length=MAX_TOOLS), FAIL_FAST] = Field(
         default_factory=list
     )

@@ -7,7 +7,7 @@ from pydantic import Field
 from headway.exceptions import InvalidRequest
 from headway.protocols.body import Fields
 from headway.protocols.openai.tools import ToolName
-from headway.protocols.parsing import Json, expects
+from headway.protocols.parsing import FAIL_FAST, Json, expects
 
 
 class NamedFunction(Fields):
@@ -27,7 +27,7 @@ class OfferedFunction(NamedFunction):
 class AllowedFunctions(Fields):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"] = "auto"
-    tools: Annotated[list[NamedFunction], Field(min_length=1, fail_fast=True)]
+    tools: Annotated[list[NamedFunction], Field(min_length=1), FAIL_FAST]
 
     def in_chat(self) -> Json:
         allowed = {"mode": self.mode, "tools": [tool.in_chat() for tool in self.tools]}
