@@ -30,7 +30,8 @@ def library(model):
 @given(text=TEXTS, skip=st.booleans())
 def test_decoding_agrees_with_the_library(tokenizer, library, text, skip):
     ids = [*tokenizer.encode(text, add_special_tokens=True), END_OF_TURN]
-    assert tokenizer.decode(ids, skip_special_tokens=skip) == library.decode(ids, skip)
+    kept = [i for i in ids if not (skip and i in tokenizer.special_tokens)]
+    assert tokenizer.decode(kept) == library.decode(ids, skip)
 
 
 @given(text=TEXTS)
@@ -76,7 +77,8 @@ def test_added_tokens_are_spelt_as_written_and_count_only_if_the_model_has_them(
     tokenizer = Checkpoint.open(folder).tokenizer
 
     assert tokenizer.num_tokens == NUM_TOKENS + 1
-    assert tokenizer.decode([BOS, NUM_TOKENS], skip_special_tokens=True) == "<résumé>"
+    assert tokenizer.special_tokens & {BOS, NUM_TOKENS} == {BOS}
+    assert tokenizer.decode([NUM_TOKENS]) == "<résumé>"
 
 
 def test_truncation_and_padding_in_the_file_are_ignored(folder):

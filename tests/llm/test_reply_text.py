@@ -42,7 +42,7 @@ def cut_at_first_stop(text: str, stops: list[str]) -> tuple[str, bool]:
 def test_the_pieces_of_any_tokens_join_up_to_the_whole(tokenizer, tokens):
     reply = new_reply(tokenizer)
     streamed = "".join(map(reply.add, tokens)) + reply.flush()
-    assert streamed == tokenizer.decode(tokens, skip_special_tokens=True)
+    assert streamed == tokenizer.decode(t for t in tokens if t not in tokenizer.special_tokens)
 
 
 @given(text=TEXTS, stops=STOPS)

@@ -25,19 +25,13 @@ class Chunk(NamedTuple):
     batch: Batch
 
 
-def values_per_layer(config: ModelConfig) -> int:
-    """In its matrices."""
-    attention = 2 * (config.num_heads + config.num_kv_heads) * config.head_dim
-    return config.hidden_size * (attention + 3 * config.intermediate_size)
-
-
 class Chunker:
     def __init__(
         self, config: ModelConfig, batch_tokens: int, max_model_len: int, page_size: int
     ) -> None:
         self._batch_tokens = batch_tokens
         self._page_size = page_size
-        self._row_cost = values_per_layer(config)
+        self._row_cost = config.values_per_layer
         self._position_cost = 2 * config.num_heads * config.head_dim
         # A batch may be all of sequences of one token, and each takes a page.
         self._lane_pages = max(batch_tokens, -(-max_model_len // page_size))

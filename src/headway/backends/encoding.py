@@ -45,10 +45,6 @@ class EncoderBackend(Protocol):
         """
 
 
-def is_due(pause: Pause | None) -> bool:
-    return pause is not None and bool(pause.word[0] < pause.below)
-
-
 def positions(tokens: Indices, lengths: Indices, padding_token: int | None) -> NDArray[np.intp]:
     """Each row's place in BERT's table of positions, or with `padding_token` in RoBERTa's."""
     counted = np.ones(len(tokens), bool) if padding_token is None else tokens != padding_token

@@ -88,6 +88,10 @@ class Pause:
     below: int
 
 
+def is_due(pause: Pause | None) -> bool:
+    return pause is not None and bool(pause.word[0] < pause.below)
+
+
 class Pass(Protocol):
     """One batch on its way through the layers. It owns its activations."""
 

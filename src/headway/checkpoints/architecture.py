@@ -46,6 +46,12 @@ class ModelConfig:
     def kv_values_per_token(self) -> int:
         return 2 * len(self.layers) * self.num_kv_heads * self.head_dim
 
+    @property
+    def values_per_layer(self) -> int:
+        """In its matrices."""
+        attention = 2 * (self.num_heads + self.num_kv_heads) * self.head_dim
+        return self.hidden_size * (attention + 3 * self.intermediate_size)
+
 
 @dataclass(frozen=True)
 class LayerWeights:

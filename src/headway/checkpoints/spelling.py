@@ -18,7 +18,7 @@ _BYTE_OF_CHARACTER = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(0x100 + rank): byte for rank, byte in enumerate(_UNPRINTABLE)
 }
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
-_SPACE_MARK = "\N{LOWER ONE EIGHTH BLOCK}"
+SPACE_MARK = "\N{LOWER ONE EIGHTH BLOCK}"
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class SentencePiece:
     def to_bytes(self, piece: str, *, added: bool) -> bytes:
         if self.byte_fallback and (byte := _BYTE_TOKEN.fullmatch(piece)):
             return bytes.fromhex(byte[1])
-        return piece.replace(_SPACE_MARK, " ").encode()
+        return piece.replace(SPACE_MARK, " ").encode()
 
 
 def read_spelling(decoder: Decoder | None) -> ByteLevel | SentencePiece:

@@ -93,6 +93,11 @@ def read_stacked(tensors: Sequence[StoredTensor]) -> NDArray[Any]:
     return stacked
 
 
+def read_floats(tensors: Sequence[StoredTensor]) -> NDArray[np.float32]:
+    """Reads tensors of any types into one float32 array, each below the last."""
+    return np.concatenate([read_stacked([tensor]).astype(np.float32) for tensor in tensors])
+
+
 def read_into(place: memoryview, path: Path, offset: int) -> None:
     """The bytes go straight from the file to their place. Pages of a mapped file would count toward
     the process's memory beside the copy that a backend packs."""

@@ -48,11 +48,9 @@ class Tokenizer:
         ids: list[int] = encoding.ids
         return ids
 
-    def decode(self, ids: Iterable[int], *, skip_special_tokens: bool = False) -> str:
+    def decode(self, ids: Iterable[int]) -> str:
         """Bytes that are not UTF-8 become U+FFFD, just as when a reply is streamed."""
-        skipped = self.special_tokens if skip_special_tokens else ()
-        data = b"".join(self.token_bytes(token) for token in ids if token not in skipped)
-        text = data.decode(errors="replace")
+        text = b"".join(map(self.token_bytes, ids)).decode(errors="replace")
         return text.removeprefix(" ") if self.strips_leading_space else text
 
     def token_bytes(self, token: int) -> bytes:

@@ -15,6 +15,7 @@ from headway.checkpoints.tensors import (
     StoredTensor,
     list_tensors,
     mismatch,
+    read_floats,
     read_stacked,
     require_tensor,
 )
@@ -76,7 +77,7 @@ class SafetensorsWeights:
         tensors = [self._stored[name] for name in names]
         if len(tensors[0].shape) == 2:
             return read_stacked(tensors)
-        vector = np.concatenate([read_stacked([tensor]).astype(np.float32) for tensor in tensors])
+        vector = read_floats(tensors)
         if names[0].endswith("norm.weight"):
             vector += self._family.gain_offset
         return vector

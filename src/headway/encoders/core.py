@@ -7,8 +7,8 @@ from threading import Lock
 import numpy as np
 from numpy.typing import NDArray
 
-from headway.backends.encoding import EncoderBackend, EncoderPass, is_due
-from headway.backends.interface import Pause
+from headway.backends.encoding import EncoderBackend, EncoderPass
+from headway.backends.interface import Pause, is_due
 from headway.encoders.call import Call
 from headway.encoders.meter import EncoderMeter
 from headway.exceptions import EngineError

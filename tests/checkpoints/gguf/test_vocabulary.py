@@ -127,6 +127,8 @@ def test_a_token_that_users_defined_is_whole_and_stays_in_the_text(llama, path):
     tokenizer = (outline := Outline.open(path)).tokenizer
     ids = tokenizer.encode("<tool_response> é<|endoftext|>", add_special_tokens=False)
     assert ids == [402, END_OF_TEXT]
-    assert tokenizer.decode(ids, skip_special_tokens=True) == "<tool_response> é"
+    assert (
+        tokenizer.decode(i for i in ids if i not in tokenizer.special_tokens) == "<tool_response> é"
+    )
     assert (tokenizer.num_tokens, tokenizer.unused_tokens) == (403, (400, 401))
     assert outline.generation.eos_token_ids == {END_OF_TEXT, 1, END_OF_TURN}

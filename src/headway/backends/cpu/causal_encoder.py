@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 
-from headway.backends.causal import CausalPass, Chunk, Chunker, values_per_layer
+from headway.backends.causal import CausalPass, Chunk, Chunker
 from headway.backends.cpu import _kernels
 from headway.backends.cpu.backend import describe
 from headway.backends.cpu.decoder import load_decoder, reserve_cache
@@ -39,7 +39,7 @@ class CpuCausalEncoder:
         threads = threads or usable_cores()
         self._config = config = body.config
         self._head = head
-        self.batch_tokens = count_batch_tokens(values_per_layer(config), threads)
+        self.batch_tokens = count_batch_tokens(config.values_per_layer, threads)
         self.description = describe(variant, threads, int8=int8)
         self._chunker = Chunker(config, self.batch_tokens, max_model_len, PAGE_SIZE)
         weights = Int8Weights(body.weights) if int8 else body.weights

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from headway.backends.causal import CausalPass, Chunk, Chunker, values_per_layer
-from headway.backends.encoding import Vectors, is_due
-from headway.backends.interface import BackendOptions, Indices, Pause
+from headway.backends.causal import CausalPass, Chunk, Chunker
+from headway.backends.encoding import Vectors
+from headway.backends.interface import BackendOptions, Indices, Pause, is_due
 from headway.backends.torch.buckets import Bucket, plan_buckets
 from headway.backends.torch.decoder import Decoder
 from headway.backends.torch.device import Device
@@ -90,7 +90,7 @@ class TorchCausalEncoder:
         bucket = next(bucket for bucket in self._buckets if bucket.rows >= len(rows))
         # The device idles at each look at the pause word, so short layers go several at a time.
         products = PRODUCTS_PER_MULTIPROCESSOR * device.multiprocessors
-        stride = max(1, products // (len(rows) * values_per_layer(self._config)))
+        stride = max(1, products // (len(rows) * self._config.values_per_layer))
         residual = self._decoder.residual[: len(rows)]
         self._staging.write(chunk.batch, bucket)
         with device.current():

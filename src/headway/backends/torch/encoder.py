@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from headway.backends.encoding import Vectors, is_due, positions
-from headway.backends.interface import Indices, Pause
+from headway.backends.encoding import Vectors, positions
+from headway.backends.interface import Indices, Pause, is_due
 from headway.backends.torch.device import Device
 from headway.backends.torch.kernels.packed_attention import attend_packed, plan_tiles
 from headway.backends.torch.pooling import Pooler

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from headway.backends.interface import Pause
+from headway.backends.interface import Pause, is_due
 
 _CACHE_NAMES = ("past_key_values", "cache_params", "state")
 
@@ -66,5 +66,5 @@ class Model:
         return torch.as_tensor(values, dtype=torch.int64, device=self.device)
 
     def _heed_pause(self, *_: object) -> None:
-        if self.pause and self.pause.word[0] < self.pause.below:
+        if is_due(self.pause):
             raise Paused

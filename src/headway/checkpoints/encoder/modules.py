@@ -14,10 +14,9 @@ from headway.checkpoints.documents import (
     unsupported,
 )
 from headway.checkpoints.encoder.architecture import Affine, Dense, Head, Normalize, Pooling
-from headway.checkpoints.encoder.weights import read_floats
 from headway.checkpoints.source import Source
 from headway.checkpoints.spec import Size
-from headway.checkpoints.tensors import read_header, require_tensor
+from headway.checkpoints.tensors import read_floats, read_header, require_tensor
 from headway.exceptions import CheckpointError
 
 _POOLING_FLAGS: dict[str, Pooling] = {

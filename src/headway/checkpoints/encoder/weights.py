@@ -1,10 +1,7 @@
 """An encoder's tensors under the names and in the layout that backends use."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import NamedTuple
-
-import numpy as np
-from numpy.typing import NDArray
 
 from headway.checkpoints.encoder.architecture import (
     Affine,
@@ -20,6 +17,7 @@ from headway.checkpoints.tensors import (
     StoredTensor,
     list_tensors,
     mismatch,
+    read_floats,
     read_stacked,
     require_tensor,
 )
@@ -105,11 +103,6 @@ class EncoderWeights:
             [require_tensor(self._stored, f"{name}.weight", shape) for name in names],
             [require_tensor(self._stored, f"{name}.bias", shape[:1]) for name in names],
         )
-
-
-def read_floats(tensors: Sequence[StoredTensor]) -> NDArray[np.float32]:
-    """Reads tensors of any types into one float32 array, each below the last."""
-    return np.concatenate([read_stacked([tensor]).astype(np.float32) for tensor in tensors])
 
 
 def _canonical(stored: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:

@@ -18,8 +18,8 @@ from tokenizers import (
 from headway.checkpoints.documents import Document, parse, refuse_options, unsupported
 from headway.checkpoints.gguf.pretokenizers import SPLITTINGS
 from headway.checkpoints.gguf.settings import METADATA, inconsistent, section
+from headway.checkpoints.spelling import SPACE_MARK
 
-_MARK = "\N{LOWER ONE EIGHTH BLOCK}"
 _ADDED = {TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED}
 _ENDS_OF_TURNS = {
     "<end_of_turn>",
@@ -148,14 +148,14 @@ class Vocabulary(Document):
         scheme = "never" if self.add_space_prefix is False else self.prepend_scheme
         steps: list[normalizers.Normalizer] = [normalizers.NFC()] if self.nfc else []
         if scheme == "always":  # unlike Metaspace, also before a space
-            steps.append(normalizers.Prepend(_MARK))
+            steps.append(normalizers.Prepend(SPACE_MARK))
         elif scheme == "first":
             tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
-        tokenizer.normalizer = normalizers.Sequence([*steps, normalizers.Replace(" ", _MARK)])
+        tokenizer.normalizer = normalizers.Sequence([*steps, normalizers.Replace(" ", SPACE_MARK)])
         tokenizer.post_processor = self._ends(adds_bos=True)
         strip = [] if scheme == "never" else [decoders.Strip(" ", left=1)]
         tokenizer.decoder = decoders.Sequence(
-            [decoders.Replace(_MARK, " "), decoders.ByteFallback(), decoders.Fuse(), *strip]
+            [decoders.Replace(SPACE_MARK, " "), decoders.ByteFallback(), decoders.Fuse(), *strip]
         )
         return tokenizer
 
