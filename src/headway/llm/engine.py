@@ -18,8 +18,9 @@ from headway.urgency import Priority, current_urgency
 class Engine:
     """Every request is in exactly one of `waiting`, `running` and `finished`.
 
-    Each maps ids to objects with a `.status`, as of when it was read. A request with `n` above 1
-    takes a slot for each choice: the first stands under its id, and the others under "id/1" and up.
+    Each is a copy, from ids to the live requests, of which only `.status` is public. A request with
+    `n` above 1 takes a slot for each choice: the first stands under its id, and the others under
+    "id/1" and up.
     """
 
     def __init__(self, frontend: Frontend, driver: Driver) -> None:

@@ -11,6 +11,8 @@ from headway.llm.messages import Delta, FinishReason, Request
 
 @dataclass(frozen=True, slots=True)
 class Logprob:
+    """A token's natural log probability, and its text. Part of a character reads as U+FFFD."""
+
     logprob: float
     decoded_token: str
 
@@ -21,6 +23,8 @@ Logprobs = dict[int, Logprob]
 
 @dataclass(slots=True)
 class CompletionOutput:
+    """One reply. Its `finish_reason` is None until it ends, and its logprobs unless asked for."""
+
     index: int
     text: str = ""
     token_ids: list[int] = field(default_factory=list)
@@ -31,6 +35,8 @@ class CompletionOutput:
 
 @dataclass(slots=True)
 class RequestOutput:
+    """A prompt and its replies."""
+
     request_id: str
     prompt: str | None
     """None if the prompt was given as token ids or messages."""
