@@ -2,10 +2,7 @@
 
 import asyncio
 import logging
-from math import inf
-from typing import Any
 
-from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.routing import BaseRoute, Match
@@ -13,7 +10,6 @@ from starlette.types import Message, Receive, Scope, Send
 
 from headway.deployments.rendering import render, render_stream
 from headway.deployments.specs import Table
-from headway.exceptions import HeadwayError
 from headway.hosting.catalogue import Catalogue, ServedApp
 from headway.protocols.parsing import MAX_BODY_BYTES, parse_json
 from headway.protocols.routes import METHODS
@@ -21,6 +17,7 @@ from headway.server import batches
 from headway.server.access import Access, access_to
 from headway.server.exchange import read_body, while_connected
 from headway.server.headers import UrgencyHeaders
+from headway.server.relay import relay
 from headway.server.timing import start_timing
 from headway.server.tracking import work_at
 
@@ -79,40 +76,7 @@ def warn_of_hidden_apps(table: Table) -> None:
 
 async def _relay(app: ServedApp, scope: Scope, body: bytes, send: Send) -> None:
     passed = {name: scope.get(name) for name in _PASSED}
-    stream = app.handle.remote(passed | {"root_path": app.prefix}, body)
-    unsent = inf
-    try:
-        while unsent > 0:
-            for message in await anext(stream):
-                if message["type"] == "http.response.start":
-                    unsent = float(
-                        Headers(raw=message.get("headers", [])).get("content-length", inf)
-                    )
-                elif (unsent := unsent - len(message.get("body", b""))) <= 0 or not message.get(
-                    "more_body"
-                ):
-                    # A finished reply counts as a disconnect, but background tasks must go on.
-                    message, unsent = {**message, "more_body": False}, 0
-                    _outlive_request(stream)
-                await send(message)
-    finally:
-        if unsent > 0:
-            stream.cancel()
-
-
-_finishing: set[asyncio.Task[None]] = set()
-
-
-def _outlive_request(stream: Any) -> None:
-    async def finish() -> None:
-        try:
-            async for _ in stream:
-                pass
-        except HeadwayError as error:
-            logger.error("An app failed after it had replied: %s", error)
-
-    _finishing.add(task := asyncio.create_task(finish()))
-    task.add_done_callback(_finishing.discard)
+    await relay(app.handle.remote(passed | {"root_path": app.prefix}, body), send)
 
 
 async def _call(app: ServedApp, scope: Scope, body: bytes, send: Send) -> None:
