@@ -86,8 +86,10 @@ def _server(
     url: str | None, api_key: str | None, models: list[str], folder: Path
 ) -> Iterator["BatchApi"]:
     from headway.jobs.command.api import BatchApi
+    from headway.server.keys import check_key
 
     if url:
+        check_key("--api-key", api_key or None)
         with closing(BatchApi(url, api_key)) as api:
             yield api
         return

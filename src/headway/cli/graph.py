@@ -19,7 +19,7 @@ def graph(
         str | None, Argument(help="The app, as module:variable.", metavar="[MODULE:APP]")
     ] = None,
     url: Annotated[str, Option(help="The server to draw, if no app is given.")] = DEFAULT_URL,
-    api_key: Annotated[str | None, Option(help="Sent as a bearer token.")] = None,
+    api_key: Annotated[str | None, Option(help="An admin's key.")] = None,
     format: Annotated[Format, Option(help="How to draw it.")] = Format.TEXT,
 ) -> None:
     """Draw an app without starting it, or what a server is running and where."""

@@ -1,4 +1,4 @@
-"""The client that `headway chat` and `headway status` talk to a server with."""
+"""The client that `headway chat`, `status` and `graph` talk to a server with."""
 
 import json
 from collections.abc import Generator, Iterator, Mapping
@@ -10,6 +10,7 @@ import httpx
 from headway.exceptions import HeadwayError
 from headway.protocols.openai.errors import UPSTREAM_KEY
 from headway.protocols.routes import LANGUAGE
+from headway.server.keys import check_key
 
 CONNECT_SECONDS = 10
 
@@ -22,6 +23,7 @@ class RemoteServer:
         self._url = url if "://" in url else f"http://{url}"
         headers = {"X-Priority": "interactive"}
         if api_key:
+            check_key("--api-key", api_key)  # httpx would refuse it too, but would quote it
             headers["Authorization"] = f"Bearer {api_key}"
         with self._explained():
             self._client = httpx.Client(

@@ -15,7 +15,7 @@ LATEST_EVENTS = 5
 
 def status(
     url: Annotated[str, Option(help="The server's address.")] = DEFAULT_URL,
-    api_key: Annotated[str | None, Option(help="Sent as a bearer token.")] = None,
+    api_key: Annotated[str | None, Option(help="An admin's key.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print what GET /status returns.")] = False,
 ) -> None:
     """Show a server's deployments, their replicas and its cluster."""
