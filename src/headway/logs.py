@@ -20,6 +20,7 @@ _TALKATIVE = (
 _STANDARD = {*vars(logging.makeLogRecord({})), "asctime", "message"}
 """Whatever else a record has was given as `extra`."""
 _UNUSUAL = re.compile(r"[^ -\[\]-~]")
+_TRACEBACK = re.compile(r"\n(?=Traceback \(most recent call last\):\n)")
 _RAYS_MARKS = re.compile(r":(?=info_message:)|_(?=_ray_tqdm_magic_token__)")
 """Ray cuts or hides a worker's line that has one of these anywhere."""
 
@@ -63,7 +64,7 @@ class _Lines(logging.StreamHandler[Any]):
             "pid": record.process,
         }
         fields = {name: value for name, value in _fields(record).items() if name not in head}
-        message, traceback = record.getMessage(), _traceback(record)
+        message, traceback = _message_and_traceback(record)
         if self.style == "json":
             tail = {"message": message} | ({"traceback": traceback} if traceback else {})
             line = json.dumps(head | fields | tail)
@@ -93,9 +94,11 @@ def _plain(value: object) -> object:
     return value if is_plain and type(value).__module__ == "builtins" else str(value)
 
 
-def _traceback(record: logging.LogRecord) -> str:
+def _message_and_traceback(record: logging.LogRecord) -> tuple[str, str]:
+    """A failure in another process has its traceback in its text."""
+    message, *remote = _TRACEBACK.split(record.getMessage(), maxsplit=1)
     failure = logging.Formatter().formatException(record.exc_info) if record.exc_info else None
-    return "\n".join(filter(None, (failure, record.stack_info)))
+    return message, "\n".join(filter(None, (*remote, failure, record.stack_info)))
 
 
 def _word(value: object) -> str:

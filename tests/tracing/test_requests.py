@@ -206,13 +206,21 @@ def test_every_process_logs_each_event_as_one_line_of_json(runtime):
     )
 
 
+@embedded_only
+def test_a_request_that_asks_for_no_work_is_logged_with_its_keys_tenant(runtime):
+    lines = {each["request_id"]: each for each in runtime.events("GET ")}
+    assert lines["unknown"]["tenant"] == "default"
+    assert "tenant" not in lines["stranger"]
+
+
 def test_events_name_their_request_and_its_trace(runtime):
     for text in ("in a replica", "in a task", "GET /"):
         (event,) = [each for each in runtime.events(text) if each["request_id"] == "ask"]
         assert event["trace_id"] == TRACE
     assert (event["status"], event["priority"], event["tenant"]) == (200, -10, "default")
-    (failure,) = runtime.events("on purpose")
+    (failure,) = [e for e in runtime.events("failed") if "on purpose" in e.get("traceback", "")]
     assert (failure["request_id"], failure["level"]) == ("fail", "error")
-    assert "Traceback" in failure["message"]
+    assert failure["traceback"].startswith("Traceback")
+    assert "\n" not in failure["message"]
     for text in ("in a batch", "has died"):
         assert "request_id" not in runtime.events(text)[0]

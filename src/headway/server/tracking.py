@@ -13,6 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from headway import tracing
 from headway.server.access import Access, access_to
+from headway.server.callers import SCOPE_ENTRY
 from headway.urgency import Origin, Urgency, adopt_urgency
 
 if TYPE_CHECKING:
@@ -120,6 +121,8 @@ def _log(scope: Scope, visit: _Visit) -> None:
     fields: dict[str, object] = {"status": visit.status, "duration_ms": milliseconds}
     if visit.urgency:
         fields |= {"priority": visit.urgency.priority, "tenant": visit.urgency.tenant}
+    elif caller := scope.get(SCOPE_ENTRY):
+        fields["tenant"] = caller.tenant
     logger.debug("%s %s", _method(scope), _route(scope) or "(no route)", extra=fields)
 
 
