@@ -120,7 +120,7 @@ def test_jobs_and_their_lines_are_counted(server):
 
 
 def test_the_manual_lists_every_metric(server):
-    manual = (Path(__file__).parents[2] / "docs/operations.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/metrics.md").read_text()
     for family in Scrape(server.http).families:
         name = family.name.removeprefix("headway_") + "_total" * (family.type == "counter")
         assert f"`{name}`" in manual
