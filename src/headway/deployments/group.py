@@ -5,22 +5,16 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
+from headway.deployments import supervision
 from headway.deployments.census import Census
 from headway.deployments.control import control, start_actor
 from headway.deployments.replica import Greeting, Replica
 from headway.deployments.router import REPORT_SECONDS
 from headway.deployments.specs import DeploymentSpec, Target
-from headway.exceptions import (
-    DeploymentFailedError,
-    DeploymentUnavailableError,
-    HeadwayError,
-    RayError,
-    RayTaskError,
-)
+from headway.exceptions import DeploymentUnavailableError, HeadwayError, RayError, RayTaskError
 from headway.runtime.refs import ObjectRef
 from headway.runtime.session import current_backend
 from headway.scheduling.scaling import Scaler
@@ -29,12 +23,10 @@ from headway.urgency import parse_priority
 logger = logging.getLogger("headway.serve")
 
 PATIENCE = 3
-"""How many health checks may fail in a row, and how many replacements before calls stop waiting."""
+"""How many starts may fail in a row before calls stop waiting for a replica."""
 LONGEST_BACKOFF_SECONDS = 30
 HEARING_SECONDS = {False: 0.1, True: 0.5}
 """How long callers get to hear of a change and answer, on one machine and on a cluster."""
-CLEANUP_SECONDS = 10
-"""How long a drained replica may take over its `__del__`."""
 
 
 @dataclass(eq=False)
@@ -42,7 +34,7 @@ class _Member:
     serial: int
     home: str | None
     """The node that a stage was planned for."""
-    state: str = "starting"
+    state: Literal["starting", "ready", "stopping"] = "starting"
     actor: ObjectRef | None = None
     greeting: Greeting | None = None
     life: asyncio.Task[None] = field(init=False)
@@ -100,7 +92,7 @@ class Group:
         try:
             await asyncio.gather(*(control(actor, "configure", spec) for actor in actors))
         except RayTaskError as error:
-            raise self._explained(error, "could not be reconfigured") from None
+            raise supervision.explained(error, spec, "could not be reconfigured") from None
         except RayError:
             pass  # it has died, and its replacement will have the new options
         scaling = spec.options.autoscaling_config
@@ -219,20 +211,20 @@ class Group:
             actor = member.actor = start_actor(Replica, (), options, self.spec.key.deployment)
         except (HeadwayError, ValueError) as error:  # such as a runtime_env that is refused
             self._failures, self._error = self._failures + 1, error
-            member.state = "stopping"
-            self._resize(self._wanted)
+            self._replace(member)
             return
         try:
-            if await self._start(member, actor) and await self._watch(actor):
-                member.state = "stopping"
-                self._resize(self._wanted)
-                await self._stop(member, actor)
+            if await self._start(member, actor):
+                fate = await supervision.watch(actor, lambda: self.spec)
+                self._census.note_death(self.spec.key)
+                if fate == "unwell":
+                    self._replace(member)
+                    await self._stop(member, actor)
         except asyncio.CancelledError:
             if member.greeting:
                 await self._stop(member, actor)
         finally:
-            member.state = "stopping"
-            self._resize(self._wanted)
+            self._replace(member)
             await asyncio.to_thread(current_backend().kill, actor, no_restart=True)
 
     async def _start(self, member: _Member, actor: ObjectRef) -> bool:
@@ -242,7 +234,7 @@ class Group:
                 await control(actor, "configure", self.spec)
         except RayError as error:
             self._failures += 1
-            self._error = self._explained(error, "could not start")
+            self._error = supervision.explained(error, self.spec, "could not start")
             if isinstance(self._error, DeploymentUnavailableError):  # it has waited long enough
                 self._failures = max(self._failures, PATIENCE)
             if self._in_service:
@@ -254,60 +246,19 @@ class Group:
         self._note_change()
         return True
 
-    async def _watch(self, actor: ObjectRef) -> bool:
-        """Returns False when the replica has died, and True when it is unwell."""
-        death, name = asyncio.ensure_future(control(actor, "watch")), self.spec.key.deployment
-        try:
-            failures = 0
-            while failures < PATIENCE:
-                options = self.spec.options
-                period = options.health_check_period_s if self.spec.checks_health else None
-                if (await asyncio.wait([death], timeout=period))[0]:
-                    death.exception()
-                    logger.warning("A replica of %s has died, and is being replaced", name)
-                    self._census.note_death(self.spec.key)
-                    return False
-                try:
-                    await asyncio.wait_for(
-                        control(actor, "check_health"), options.health_check_timeout_s
-                    )
-                    failures = 0
-                except (RayError, TimeoutError) as error:
-                    failures += 1
-                    problem = str(self._own_cause(error) or error) or "no answer"
-                    logger.warning("A replica of %s is unwell: %s", name, problem)
-            self._census.note_death(self.spec.key)
-            return True
-        finally:
-            death.cancel()
+    def _replace(self, member: _Member) -> None:
+        """Takes it out of service, and starts another if one is still wanted."""
+        member.state = "stopping"
+        self._resize(self._wanted)
 
     async def _stop(self, member: _Member, actor: ObjectRef) -> None:
-        seconds = self.spec.options.graceful_shutdown_timeout_s
-        try:
-            with suppress(TimeoutError):
-                await asyncio.wait_for(control(actor, "stop", seconds), seconds + CLEANUP_SECONDS)
-        except RayError as error:
-            logger.warning(
-                "A replica of %s did not stop cleanly: %s", self.spec.key.deployment, error
-            )
+        await supervision.stop(actor, self.spec)
         await self._census.hear_replicas([member.serial])
 
     def _ended(self, member: _Member) -> None:
         self._members.remove(member)
         self._census.strike_off(member.serial)
         self._note_change()
-
-    def _explained(self, error: RayError, what: str) -> Exception:
-        if cause := self._own_cause(error):
-            return cause
-        text = str(error).partition("\n")[2] if isinstance(error, RayTaskError) else error
-        return DeploymentFailedError(f"{self.spec.key.deployment} {what}:\n{text}")
-
-    def _own_cause(self, error: Exception) -> HeadwayError | None:
-        """What a built-in deployment raises on purpose says all there is to say in one line."""
-        cause = getattr(error, "cause", None)
-        is_built_in = self.spec.is_model or self.spec.options.stage
-        return cause if is_built_in and isinstance(cause, HeadwayError) else None
 
     def _load(self) -> float:
         fresh_from = time.monotonic() - 10 * REPORT_SECONDS  # a silent router is taken for dead
