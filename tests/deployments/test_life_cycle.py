@@ -91,6 +91,36 @@ def test_calls_stop_waiting_while_replacements_keep_failing(tmp_path):
     assert handle.remote().result() == 1
 
 
+@embedded_only
+def test_a_change_of_options_keeps_the_reason_why_there_is_no_replica(tmp_path, gate):
+    needed, held = tmp_path / "needed", tmp_path / "held"
+
+    def start():
+        if held.exists():
+            gate.wait()
+        needed.read_text()
+
+    def deployment():
+        return serve.status()["deployments"][0]
+
+    needed.touch()
+    handle = serve.run(Service.bind(on_start=start))
+    needed.unlink()
+    os.kill(*replicas("Service"), signal.SIGKILL)
+    with pytest.raises(exceptions.DeploymentUnavailableError):
+        handle.remote().result()
+    held.touch()
+    gate.waiters()  # so no later failure can give the reason again
+    two = Service.options(num_replicas=2).bind(on_start=start)
+    (updating := threading.Thread(target=serve.run, args=[two])).start()
+    eventually(lambda: deployment()["wanted_replicas"] == 2)
+    reason = deployment()["error"]
+    needed.touch()
+    gate.open()
+    updating.join()
+    assert "FileNotFoundError" in reason
+
+
 def test_a_rolling_update_drops_nothing_and_keeps_what_has_not_changed():
     with under_load(serve.run(Caller.bind(Service.options(num_replicas=2).bind()))) as answers:
         caller, services = replicas("Caller"), replicas("Service")

@@ -62,7 +62,8 @@ class Group:
         self._in_service = False
         self._scaling_from_zero = False  # from when no replica is wanted until one is ready again
         self._failures = 0  # starts, in a row
-        self._error: Exception | None = None  # the last of them
+        self._problem = ""  # why the last of them failed, in one line
+        self._error: Exception | None = None  # the same in full, until the options change
         self._changed = asyncio.Event()
         self._reports: dict[str, tuple[float, float]] = {}  # each router's load, and its time
         self._scaling: asyncio.Task[None] | None = None
@@ -133,7 +134,7 @@ class Group:
             in_service=self._in_service and not self._closing,
             closing=self._closing,
             asleep=self._scaling_from_zero and not self._failures,
-            problem=_last_line(self._error) if self._failures >= PATIENCE else None,
+            problem=self._problem if self._failures >= PATIENCE else None,
             priority=None if options.priority is None else parse_priority(options.priority),
             card=self._card,
             stage=options.stage,
@@ -160,7 +161,7 @@ class Group:
             **({"layers": [stage.layers[0], stage.layers[-1]]} if stage else {}),
             "replicas": replicas,
             "wanted_replicas": self._wanted,
-            "error": _last_line(self._error) if self._failures else None,
+            "error": self._problem if self._failures else None,
         }
 
     def _ready(self) -> list[_Member]:
@@ -210,7 +211,7 @@ class Group:
         try:
             actor = member.actor = start_actor(Replica, (), options, self.spec.key.deployment)
         except (HeadwayError, ValueError) as error:  # such as a runtime_env that is refused
-            self._failures, self._error = self._failures + 1, error
+            self._note_failure(error)
             self._replace(member)
             return
         try:
@@ -230,13 +231,10 @@ class Group:
     async def _start(self, member: _Member, actor: ObjectRef) -> bool:
         try:
             greeting = await control(actor, "start", spec := self.spec, member.serial)
-            if spec is not self.spec:
-                await control(actor, "configure", self.spec)
+            while spec is not self.spec:  # `reconfigure` tells only those that are ready
+                await control(actor, "configure", spec := self.spec)
         except RayError as error:
-            self._failures += 1
-            self._error = supervision.explained(error, self.spec, "could not start")
-            if isinstance(self._error, DeploymentUnavailableError):  # it has waited long enough
-                self._failures = max(self._failures, PATIENCE)
+            self._note_failure(supervision.explained(error, self.spec, "could not start"))
             if self._in_service:
                 logger.warning("%s", self._error)
             return False
@@ -245,6 +243,12 @@ class Group:
         self._census.enrol(member.serial, self.spec.key, actor)
         self._note_change()
         return True
+
+    def _note_failure(self, error: Exception) -> None:
+        self._failures += 1
+        if isinstance(error, DeploymentUnavailableError):  # it has waited long enough
+            self._failures = max(self._failures, PATIENCE)
+        self._error, self._problem = error, str(error).strip().rpartition("\n")[2]
 
     def _replace(self, member: _Member) -> None:
         """Takes it out of service, and starts another if one is still wanted."""
@@ -279,7 +283,3 @@ class Group:
             if not load and wanted == config.min_replicas:
                 return
             await asyncio.sleep(REPORT_SECONDS / 2)
-
-
-def _last_line(error: Exception | None) -> str:
-    return str(error).strip().rpartition("\n")[2]
