@@ -1,5 +1,7 @@
+import gc
 import os
 import threading
+import weakref
 from contextlib import suppress
 
 import numpy as np
@@ -8,8 +10,9 @@ import pytest
 
 import headway
 from headway import exceptions, serve
+from headway.deployments.directory import current_directory
 from headway.deployments.drawing import as_mermaid, as_text, of_app
-from tests.runtime.conftest import Gate, eventually
+from tests.runtime.conftest import Gate, embedded_only, eventually
 
 
 @serve.deployment
@@ -166,3 +169,15 @@ def test_a_constant_is_fresh_for_every_call(runtime):
     bump = serve.deployment(lambda total, step: total.__iadd__(step).tolist(), name="bump")
     handle = serve.run(bump.bind(np.zeros(1), serve.InputNode()))
     assert [handle.remote(1).result() for _ in range(3)] == [[1]] * 3
+
+
+@embedded_only
+def test_a_caller_forgets_the_versions_that_a_graph_has_had(runtime):
+    routers = []
+    for index in range(3):
+        with serve.InputNode() as x:
+            handle = serve.run(Node.bind(index).compute.bind(x))
+        assert handle.remote(0).result() == index
+        routers.append(weakref.ref(current_directory().router(handle._steps[0].key)))
+    gc.collect()
+    assert [router() is None for router in routers] == [True, True, False]

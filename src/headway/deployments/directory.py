@@ -1,6 +1,7 @@
 """A process's copy of the controller's table, kept current, and the routers that it feeds."""
 
 from typing import Any
+from weakref import WeakValueDictionary
 
 from headway.deployments.control import CONTROLLER, control, find_actor, when_answered
 from headway.deployments.router import Router
@@ -19,7 +20,10 @@ class Directory:
         self.backend = backend
         self.table = Table()
         self._queue_limit = queue_limit
-        self._routers: dict[Key, Router] = {}
+        # Each version of a graph has keys of its own. Once the table drops a key, only the calls
+        # that are unfinished, or being made, keep its router alive.
+        self._routers = WeakValueDictionary[Key, Router]()
+        self._kept: dict[Key, Router] = {}
         self._controller: ObjectRef | None = None
         self._refreshing = False
         self._asked_again = False
@@ -30,12 +34,14 @@ class Directory:
             self.connect()
 
     def router(self, key: Key) -> Router:
-        if router := self._routers.get(key):
+        if router := self._kept.get(key):
             return router
         with self.backend.loop:
-            router = Router(self.backend, key, self._tell, self._refresh, self._queue_limit)
-            router.update(self.table.targets.get(key), is_fresh=False)
-            return self._routers.setdefault(key, router)
+            if (router := self._routers.get(key)) is None:
+                router = Router(self.backend, key, self._tell, self._refresh, self._queue_limit)
+                router.update(self.table.targets.get(key), is_fresh=False)
+            self._routers[key] = self._kept[key] = router
+            return router
 
     def connect(self) -> ObjectRef | None:
         """Finds the controller, if there is one, and follows its table."""
@@ -57,6 +63,7 @@ class Directory:
         with self.backend.loop:
             if table.version > self.table.version:
                 self.table = table
+            self._kept = {k: each for k, each in self._kept.items() if k in self.table.targets}
             for key, router in list(self._routers.items()):
                 router.update(self.table.targets.get(key), is_fresh=is_fresh)
 
