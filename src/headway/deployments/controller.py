@@ -2,12 +2,13 @@
 
 import asyncio
 import time
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Coroutine
 from contextlib import suppress
 from dataclasses import replace
 from itertools import count
 from typing import Any
+from weakref import WeakValueDictionary
 
 from headway.deployments.census import Census, Totals
 from headway.deployments.group import Group
@@ -18,6 +19,9 @@ from headway.figures import Reading
 from headway.runtime.session import current_backend
 
 UNDO_SECONDS = 10
+"""How long a failed update waits for the replicas that it kept to take their old options again."""
+FOLLOW_SECONDS = 600
+"""The longest wait for a new table. Whoever asked may have ended, and nothing else cancels it."""
 
 
 class Controller:
@@ -26,7 +30,7 @@ class Controller:
         self._prefixes: dict[str, str | None] = {}  # also of the apps that are starting
         self._serving: dict[Key, Group] = {}  # each by its name, and by its pinned key
         self._groups: list[Group] = []  # also those that are draining
-        self._locks = defaultdict[str, asyncio.Lock](asyncio.Lock)
+        self._locks = WeakValueDictionary[str, asyncio.Lock]()  # of the apps being changed
         self._starting: dict[str, asyncio.Future[object]] = {}
         # From the clock, so that both go on rising under a later controller.
         self._serials = count(time.time_ns() // 10**6)
@@ -36,9 +40,11 @@ class Controller:
         self._changed = asyncio.Event()
 
     async def table(self, known: int) -> Table:
-        """Waits for one that is newer than `known`."""
-        while self._current().version <= known:
-            await self._changed.wait()
+        """Waits a while for one that is newer than `known`."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(FOLLOW_SECONDS):
+                while self._current().version <= known:
+                    await self._changed.wait()
         return self._table
 
     async def report(self, key: Key, router: str, load: float) -> None:
@@ -55,13 +61,15 @@ class Controller:
     async def deploy(self, app: AppSpec) -> Table:
         """Starts what has changed beside what is running, and switches over once all is ready."""
         self._interrupt(app.name)
-        async with self._locks[app.name]:
+        async with self._lock(app.name):
             before = self._prefixes.get(app.name)
             prefix = self._prefixes[app.name] = self._prefix(app)
             try:
                 replaced = await self._switch(app)
             except Exception:
                 self._prefixes[app.name] = before
+                if app.name not in self._entrances:
+                    del self._prefixes[app.name]
                 raise
             self._entrances[app.name] = replace(app.entrance, route_prefix=prefix)
             await self._retire(replaced)
@@ -69,15 +77,18 @@ class Controller:
 
     async def delete(self, name: str) -> Table:
         self._interrupt(name)
-        async with self._locks[name]:
+        async with self._lock(name):
             self._entrances.pop(name, None)
             self._prefixes.pop(name, None)
             await self._retire(list(self._of(name).values()))
             return self._current()
 
     async def delete_all(self) -> Table:
-        await asyncio.gather(*map(self.delete, list(self._locks)))
+        await asyncio.gather(*map(self.delete, {*self._entrances, *self._locks}))
         return self._current()
+
+    def _lock(self, app: str) -> asyncio.Lock:
+        return self._locks.setdefault(app, asyncio.Lock())
 
     def _of(self, app: str) -> dict[Key, Group]:
         """By their pinned keys."""

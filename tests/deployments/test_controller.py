@@ -1,0 +1,37 @@
+import asyncio
+from unittest.mock import AsyncMock
+
+import pytest
+
+from headway import serve
+from headway.deployments import controller
+from headway.deployments.build import build
+from headway.exceptions import DeploymentFailedError
+
+
+def test_a_wait_for_a_new_table_ends_though_nothing_changes(monkeypatch):
+    monkeypatch.setattr(controller, "FOLLOW_SECONDS", 0)
+
+    async def follow():
+        idle = controller.Controller()
+        first = await idle.table(0)
+        assert await idle.table(first.version) is first
+
+    asyncio.run(follow())
+
+
+def test_nothing_is_kept_of_an_app_that_was_deleted_or_never_started(monkeypatch):
+    switch = AsyncMock(side_effect=[[], DeploymentFailedError("broken")])
+    monkeypatch.setattr(controller.Controller, "_switch", switch)
+    root = serve.deployment(lambda: None).bind()
+
+    async def come_and_go():
+        keeper = controller.Controller()
+        await keeper.deploy(build(root, "deleted")[0])
+        await keeper.delete("deleted")
+        with pytest.raises(DeploymentFailedError):
+            await keeper.deploy(build(root, "broken")[0])
+        return keeper
+
+    keeper = asyncio.run(come_and_go())
+    assert [*keeper._locks, *keeper._prefixes, *keeper._entrances] == []
