@@ -1,5 +1,6 @@
 import asyncio
-from unittest.mock import MagicMock
+from types import SimpleNamespace
+from unittest.mock import AsyncMock, MagicMock
 
 import pytest
 
@@ -7,6 +8,9 @@ from headway import Urgency
 from headway.exceptions import Overloaded
 from headway.jobs import service
 from headway.jobs.records import File, new_file_id
+from headway.jobs.results import Place
+from headway.jobs.sending import Sender
+from headway.jobs.spool import Line
 from headway.jobs.store import store_for
 from headway.protocols.openai.batches import BatchBody
 
@@ -31,3 +35,12 @@ def test_one_tenants_unfinished_batches_do_not_shut_another_out(tmp_path, monkey
             await fill("second", service.ASSURED_UNENDED)
 
     asyncio.run(both())
+
+
+def test_nothing_is_kept_for_a_tenant_whose_lines_are_answered():
+    model = SimpleNamespace(room=8, respond=AsyncMock(return_value=(b"{}", 0)))
+    sender = Sender(SimpleNamespace(models={"model": model}, model=lambda name: model))
+    batch = SimpleNamespace(id="batch", tenant="acme", priority=10, endpoint="/v1/completions")
+    line = Line(Place("batch", 1, "a"), b"", "model", b"{}")
+    assert asyncio.run(sender.send(batch, line, 1)).tally.completed == 1
+    assert not sender._shares

@@ -1,8 +1,8 @@
 """Sends jobs' lines to models, as ordinary requests."""
 
 import asyncio
-from collections import defaultdict
 from dataclasses import dataclass
+from weakref import WeakValueDictionary
 
 from pydantic_core import from_json
 
@@ -34,7 +34,8 @@ class Sender:
 
     def __init__(self, catalogue: Catalogue) -> None:
         self._catalogue = catalogue
-        self._shares = defaultdict[tuple[str, float, str], Shares[asyncio.Event]](Shares)
+        # By tenant, priority and model. Each lasts as long as a line that is in it.
+        self._shares = WeakValueDictionary[tuple[str, float, str], Shares[asyncio.Event]]()
 
     def appetite(self, line: Line) -> int:
         """How many such lines a job should have unrecorded, so that some are always waiting."""
@@ -60,7 +61,9 @@ class Sender:
     async def _in_turn(
         self, batch: Batch, line: Line, model: ServedModel, expected: float
     ) -> Result:
-        shares = self._shares[batch.tenant, batch.priority, line.model]
+        key = batch.tenant, batch.priority, line.model
+        if (shares := self._shares.get(key)) is None:
+            shares = self._shares[key] = Shares()
         turn, cost = asyncio.Event(), None
         shares.add(turn, batch.id, expected)
         try:
