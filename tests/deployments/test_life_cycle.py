@@ -293,3 +293,9 @@ class Loader(Base):
 
 def test_a_deployment_shares_the_state_of_the_module_that_defines_it():
     assert serve.run(Loader.bind()).remote().result() == "weights"
+
+
+@embedded_only
+def test_a_name_in_the_place_of_blocking_is_refused():
+    with pytest.raises(exceptions.InvalidRequest, match=r"blocking must be .* name=\.\.\."):
+        serve.run(Service.bind(), "search")

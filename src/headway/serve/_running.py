@@ -34,6 +34,12 @@ def run(
     `api_key` and the file `keys` guard the port, as the flags of `headway serve` do. A later call
     for that port replaces its keys if it gives any, and else leaves them in force.
     """
+    if not isinstance(blocking, bool):
+        raise InvalidRequest(
+            f"blocking must be True or False; got {blocking!r:.60}. An app's name is given as "
+            "serve.run(app, name=...)",
+            "blocking",
+        )
     has_keys = api_key is not None or keys is not None
     if has_keys and port is None:
         raise InvalidRequest("api_key and keys guard a port; give port too", "port")
