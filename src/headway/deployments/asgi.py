@@ -14,6 +14,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from headway import tracing
 from headway.deployments.ingress import INGRESS, bind_routes
 from headway.deployments.invocation import Invoker
+from headway.deployments.nodes import is_generator
 from headway.deployments.rendering import render, render_stream
 from headway.urgency import current_urgency
 
@@ -47,7 +48,7 @@ def _in_trace(scope: Scope) -> Scope:
 
 
 def _around(call: Any, invoker: Invoker) -> ASGIApp:
-    streams = inspect.isgeneratorfunction(call) or inspect.isasyncgenfunction(call)
+    streams = is_generator(call)
     method = invoker.streaming(call) if streams else invoker.unary(call)
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:

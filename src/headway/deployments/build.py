@@ -16,10 +16,11 @@ from headway.deployments.nodes import (
     InputNode,
     Node,
     Stages,
+    is_generator,
     method_of,
 )
 from headway.deployments.pickling import dumps, fingerprint
-from headway.deployments.specs import AppSpec, DeploymentSpec, Entrance, Key
+from headway.deployments.specs import AppSpec, DeploymentSpec, Entrance, Key, Style
 from headway.exceptions import InvalidRequest
 from headway.runtime.actors import methods_of
 from headway.runtime.batching import batch_function
@@ -205,7 +206,7 @@ def _needs_argument(handle: Handle, target: Any) -> bool:
     return any(each.default is each.empty for each in named)
 
 
-def _style(target: Any) -> Any:
+def _style(target: Any) -> Style | None:
     if hasattr(target, INGRESS):
         return "asgi"
     if (call := method_of(target, "__call__")) is None:
@@ -214,5 +215,4 @@ def _style(target: Any) -> Any:
         # As text, since annotations may be strings, and Starlette may not be imported.
         if _REQUEST.fullmatch(str(parameter.annotation)):
             return "asgi"
-    streams = inspect.isgeneratorfunction(call) or inspect.isasyncgenfunction(call)
-    return "json-stream" if streams else "json"
+    return "json-stream" if is_generator(call) else "json"

@@ -25,10 +25,9 @@ def when_answered(answer: ObjectRef, callback: Callable[[ObjectRef], None]) -> N
 
 
 def start_actor(cls: type, args: tuple[Any, ...], options: ActorOptions, label: str) -> ObjectRef:
-    create = current_backend().create_actor
-    return Context().run(create, Code(label, cls), (args, {}), options, ActorInterface(label, {}))[
-        0
-    ]
+    create, interface = current_backend().create_actor, ActorInterface(label, {})
+    actor, _ = Context().run(create, Code(label, cls), (args, {}), options, interface)
+    return actor
 
 
 def shared_actor(cls: type, name: str, node: Literal["head", "here"]) -> ObjectRef:

@@ -9,6 +9,7 @@ from contextvars import Context, copy_context
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from headway.deployments.nodes import is_generator
 from headway.runtime import local_pools
 from headway.runtime.batching import batch_function
 
@@ -26,7 +27,7 @@ class Invoker:
         self._threads = ThreadPoolExecutor(10_000, thread_name_prefix="headway-call")
 
     def unary(self, method: Any) -> Callable[..., Awaitable[Any]]:
-        if inspect.isgeneratorfunction(method) or inspect.isasyncgenfunction(method):
+        if is_generator(method):
             raise TypeError(
                 f"{method.__name__} is a generator: call it with handle.options(stream=True)"
             )
@@ -49,7 +50,7 @@ class Invoker:
         return partial(self._stream, method)
 
     async def _stream(self, method: Any, /, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
-        if inspect.isgeneratorfunction(method) or inspect.isasyncgenfunction(method):
+        if is_generator(method):
             items = method(*args, **kwargs)
         else:
             items = await self.unary(method)(*args, **kwargs)

@@ -8,6 +8,8 @@ from headway.deployments.options import DeploymentOptions
 from headway.runtime.refs import ObjectRef
 from headway.scheduling.split import StagePlan
 
+Style = Literal["asgi", "json", "json-stream"]
+
 
 class Key(NamedTuple):
     app: str
@@ -44,7 +46,7 @@ class Entrance:
 
     handle: bytes
     """Pickled."""
-    style: Literal["asgi", "json", "json-stream"] | None
+    style: Style | None
     """What its root makes of an HTTP request, if anything."""
     priority: float | None
     route_prefix: str | None
