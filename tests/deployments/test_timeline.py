@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from headway.deployments import timeline
-from headway.deployments.context import ReplicaContext
+from headway.deployments.context import ReplicaContext, ThisProcess
 from headway.deployments.seats import Seat
 from headway.deployments.timeline import CAPACITY, Recorder, read_timelines, tag_of
 
@@ -19,7 +19,7 @@ def recorder(folder, monkeypatch):
     monkeypatch.setattr(timeline, "time", SimpleNamespace(monotonic=lambda: 100.0))
 
     def make(deployment):
-        monkeypatch.setattr(ReplicaContext, "current", ReplicaContext("app", deployment, "", 0))
+        monkeypatch.setattr(ThisProcess, "replica", ReplicaContext("app", deployment, ""))
         return Recorder(folder, "device", "cpu")
 
     return make

@@ -1,6 +1,6 @@
 """Which replica this process is."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import ClassVar
 
 
@@ -9,12 +9,12 @@ class ReplicaContext:
     app_name: str
     deployment: str
     replica_id: str
-    serial: int = field(repr=False)
-    """A later replica's is greater, whatever its deployment."""
 
 
 class ThisProcess:
     replica: ClassVar[ReplicaContext | None] = None
+    serial: ClassVar[int] = 0
+    """The replica's. A later replica's is greater, whatever its deployment."""
     is_importing: ClassVar[bool] = False
 
 

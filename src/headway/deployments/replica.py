@@ -47,9 +47,8 @@ class Replica(Served):
         adopt_urgency(DEFAULT_URGENCY)
         self._name = spec.key.deployment
         self._is_model, self._is_stage = spec.is_model, spec.options.stage is not None
-        ThisProcess.replica = ReplicaContext(
-            spec.key.app, self._name, f"{self._name}#{serial}", serial
-        )
+        ThisProcess.replica = ReplicaContext(spec.key.app, self._name, f"{self._name}#{serial}")
+        ThisProcess.serial = serial
         turns = None
         if spec.options.device:
             from headway.deployments.user_turns import UserTurns  # it needs NumPy

@@ -9,7 +9,7 @@ from contextlib import suppress
 from itertools import pairwise
 from typing import NamedTuple, NoReturn, cast
 
-from headway.deployments.context import get_replica_context
+from headway.deployments.context import ThisProcess
 from headway.deployments.control import when_answered
 from headway.deployments.directory import Directory
 from headway.deployments.specs import Key, Target
@@ -39,7 +39,7 @@ class Chain:
         self, directory: Directory, stages: Sequence[Key], notify: Callable[[Outcome | None], None]
     ) -> None:
         """`notify` gets each step that ends, and None after each repair, on any thread."""
-        self._owner = get_replica_context().serial
+        self._owner = ThisProcess.serial
         self.links: dict[Key, Link] = {}
         self.breaks = 1
         """How often it has broken. It starts so."""
