@@ -10,7 +10,9 @@ from contextlib import suppress
 from benchmarks.soak.ledger import Ledger, expect
 from benchmarks.soak.traffic import Traffic
 
-OVERLOAD, OVERLOAD_SECONDS = 10, 15
+OVERLOAD = 10
+OVERLOAD_CHATS = 1400
+"""More than a deployment queues, so that some are shed and some expire."""
 
 
 class Upheavals:
@@ -23,9 +25,9 @@ class Upheavals:
         rate, loop = OVERLOAD * capacity, asyncio.get_running_loop()
         started = loop.time()
         async with asyncio.TaskGroup() as group:
-            for index in range(int(rate * OVERLOAD_SECONDS)):
+            for index in range(OVERLOAD_CHATS):
                 await asyncio.sleep(started + index / rate - loop.time())
-                chat = self._traffic.chat(timeout=OVERLOAD_SECONDS)
+                chat = self._traffic.chat(timeout=OVERLOAD_CHATS / rate)
                 fair = "overloaded", "deadline_exceeded"
                 group.create_task(self._ledger.watch("chat in overload", chat, fair))
 
