@@ -6,7 +6,7 @@ CLIENTS := build/clients
 KERNELS := $(shell find src/headway/backends/cpu/csrc -name '*.[ch]')
 
 .PHONY: serve test test-clients lint sanitize soak bench bench-tasks bench-encoders bench-fan-out bench-stages \
-	bench-formats bench-schemas bench-jobs bench-upstream clean
+	bench-formats bench-schemas bench-jobs bench-upstream bench-watching clean
 
 serve: $(VENV)/installed
 	$(BIN)/headway serve $(MODEL) $(ARGS)
@@ -63,6 +63,9 @@ bench-jobs: $(VENV)/development $(VENV)/installed
 
 bench-upstream: $(VENV)/development $(VENV)/installed
 	$(BIN)/python -m benchmarks.upstream $(ARGS)
+
+bench-watching: $(VENV)/development $(VENV)/installed
+	$(BIN)/python -m benchmarks.watching $(ARGS)
 
 clean:
 	rm -rf $(VENV) build src/*.egg-info src/headway/backends/cpu/*.so
