@@ -25,6 +25,7 @@ MIGRATIONS = [
     CREATE INDEX unended ON batches (serial) WHERE NOT has_ended;
     """,
     "UPDATE batches SET record = json_set(record, '$.priority', 10)",
+    "CREATE INDEX expiring ON files (expires_at) WHERE expires_at IS NOT NULL",
 ]
 """Entry N takes the index from format N to N + 1, in one transaction. The format is the whole
 folder's, so a change to the spools or the records needs an entry too."""
