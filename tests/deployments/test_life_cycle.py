@@ -2,6 +2,7 @@ import enum
 import os
 import signal
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import psutil
@@ -299,3 +300,9 @@ def test_a_deployment_shares_the_state_of_the_module_that_defines_it():
 def test_a_name_in_the_place_of_blocking_is_refused():
     with pytest.raises(exceptions.InvalidRequest, match=r"blocking must be .* name=\.\.\."):
         serve.run(Service.bind(), "search")
+
+
+@embedded_only
+def test_only_the_main_thread_may_block():
+    with ThreadPoolExecutor() as pool, pytest.raises(exceptions.InvalidRequest, match="main"):
+        pool.submit(serve.run, Service.bind(), blocking=True).result()

@@ -40,6 +40,8 @@ def run(
             "serve.run(app, name=...)",
             "blocking",
         )
+    if blocking and threading.current_thread() is not threading.main_thread():
+        raise InvalidRequest("blocking=True waits for a signal, so it needs the main thread")
     has_keys = api_key is not None or keys is not None
     if has_keys and port is None:
         raise InvalidRequest("api_key and keys guard a port; give port too", "port")
