@@ -116,6 +116,12 @@ def test_names_and_namespaces():
         headway.get_actor("log")
 
 
+def test_a_name_that_is_no_string_is_refused():
+    for arguments in (["log"], None), ("log", ["other"]):
+        with pytest.raises(exceptions.InvalidRequest, match="must be a non-empty string"):
+            headway.get_actor(*arguments)
+
+
 def test_kill_fails_running_and_later_calls(gate):
     log = Log.options(max_restarts=-1).remote()
     running = log.run.remote(gate.wait)

@@ -189,6 +189,12 @@ def test_the_wait_before_a_starved_priority_gets_a_turn_can_be_set(gate):
         assert headway.get(worse) < headway.get(better[-1])
 
 
+def test_a_machine_cannot_have_a_fraction_of_a_gpu():
+    with pytest.raises(headway.exceptions.InvalidRequest, match="num_gpus must be a whole number"):
+        headway.init(num_gpus=0.5)
+    assert not headway.is_initialized()
+
+
 def test_finished_work_leaves_nothing_behind(script):
     program = """
         import gc

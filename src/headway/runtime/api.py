@@ -8,6 +8,7 @@ from headway.exceptions import InvalidRequest
 from headway.runtime.actors import ActorClass, ActorHandle
 from headway.runtime.backend import Waitable
 from headway.runtime.functions import RemoteFunction
+from headway.runtime.options import check_option
 from headway.runtime.refs import ObjectRef
 from headway.runtime.session import current_backend
 from headway.urgency import is_finite_number
@@ -52,13 +53,16 @@ def wait(
     timeout: float | None = None,
     fetch_local: bool = True,
 ) -> tuple[list[W], list[W]]:
-    """Returns up to `num_returns` refs that are ready and the rest, each in the given order."""
+    """Returns up to `num_returns` refs that are ready and the rest, each in the given order.
+
+    `fetch_local` is accepted for Ray's sake, and changes nothing.
+    """
     _check_timeout(timeout)
     _check_refs("wait", object_refs, Waitable)
     if not object_refs:
         return [], []
     if len(set(object_refs)) < len(object_refs):
-        raise InvalidRequest("wait takes each ref only once", "refs")
+        raise InvalidRequest("wait takes each ref only once", "object_refs")
     if not (isinstance(num_returns, int) and 1 <= num_returns <= len(object_refs)):
         raise InvalidRequest(
             f"num_returns must be from 1 to {len(object_refs)}, the number of refs; "
@@ -90,6 +94,9 @@ def kill(actor: ActorHandle, *, no_restart: bool = True) -> None:
 
 def get_actor(name: str, namespace: str | None = None) -> ActorHandle:
     """Finds a living actor by its name, or raises `ValueError`."""
+    check_option("name", name)
+    if namespace is not None:
+        check_option("namespace", namespace)
     found = current_backend().find_actor(name, namespace)
     if found is None:
         where = "this program's namespace" if namespace is None else f"the namespace {namespace!r}"

@@ -28,7 +28,9 @@ def batch(
     _check_size(max_batch_size)
     _check_wait(batch_wait_timeout_s)
     if not callable(batch_size_fn):
-        raise InvalidRequest(f"batch_size_fn must be a function of a list; got {batch_size_fn!r}")
+        raise InvalidRequest(
+            f"batch_size_fn must be a function of a list; got {batch_size_fn!r}", "batch_size_fn"
+        )
 
     def mark(function: Any) -> Any:
         streams = inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
@@ -64,11 +66,13 @@ def batch_function(method: object) -> BatchFunction | None:
 
 def _check_size(size: float) -> float:
     if not (is_finite_number(size) and size > 0):
-        raise InvalidRequest(f"max_batch_size must be above 0; got {size!r}")
+        raise InvalidRequest(f"max_batch_size must be above 0; got {size!r}", "max_batch_size")
     return size
 
 
 def _check_wait(seconds: float) -> float:
     if not (is_finite_number(seconds) and seconds >= 0):
-        raise InvalidRequest(f"batch_wait_timeout_s must be 0 or more; got {seconds!r}")
+        raise InvalidRequest(
+            f"batch_wait_timeout_s must be 0 or more; got {seconds!r}", "batch_wait_timeout_s"
+        )
     return seconds

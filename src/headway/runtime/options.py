@@ -113,6 +113,14 @@ class RuntimeOptions:
     starvation_seconds: float = Policy.starvation_seconds
     starvation_share: float = Policy.starvation_share
 
+    def __post_init__(self) -> None:
+        if (self.num_gpus or 0) % 1:
+            raise InvalidRequest(
+                f"init's num_gpus must be a whole number; got {self.num_gpus}. Tasks and actors "
+                "may ask for fractions",
+                "num_gpus",
+            )
+
     @property
     def starvation(self) -> tuple[float, float]:
         return self.starvation_seconds, self.starvation_share
