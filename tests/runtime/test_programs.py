@@ -61,6 +61,13 @@ def test_a_redefined_function_and_a_reloaded_module_run_in_their_new_form(
     del sys.modules["edited"]
 
 
+def test_tasks_run_though_the_working_directory_has_been_deleted(runtime, tmp_path, monkeypatch):
+    (folder := tmp_path / "gone").mkdir()
+    monkeypatch.chdir(folder)
+    folder.rmdir()
+    assert headway.get(headway.remote(lambda: 1).remote()) == 1
+
+
 def test_ctrl_c_interrupts_the_program_and_spares_its_workers(script):
     program = script("""
         @headway.remote

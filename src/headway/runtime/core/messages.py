@@ -45,7 +45,8 @@ class Program(NamedTuple):
 
     id: int
     path: list[str]
-    directory: str
+    directory: str | None
+    """None if it has been deleted."""
     environment: dict[str, str]
     reporting: Reporting
     namespace: str

@@ -53,9 +53,11 @@ class ProgramWatch:
 
 
 def describe_program(id: int, namespace: str) -> Program:
-    return Program(
-        id, sys.path[:], str(Path.cwd()), dict(os.environ), Reporting.current(), namespace
-    )
+    try:
+        directory = str(Path.cwd())
+    except FileNotFoundError:
+        directory = None
+    return Program(id, sys.path[:], directory, dict(os.environ), Reporting.current(), namespace)
 
 
 def become(program: Program) -> None:
@@ -63,6 +65,6 @@ def become(program: Program) -> None:
     sys.path[:] = program.path
     os.environ.clear()
     os.environ.update(program.environment)
-    if Path(program.directory).is_dir():
+    if program.directory and Path(program.directory).is_dir():
         os.chdir(program.directory)
     program.reporting.apply()
