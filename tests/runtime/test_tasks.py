@@ -325,6 +325,15 @@ def test_an_exception_that_cannot_be_pickled_or_subclassed_is_not_hidden():
     assert isinstance(caught.value.cause, FinalError)
 
 
+def test_an_exception_that_is_false_keeps_its_type():
+    class EmptyError(ValueError):
+        def __len__(self):
+            return 0
+
+    with pytest.raises(ValueError, match="EmptyError"):
+        headway.get(throw.remote(EmptyError))
+
+
 @pytest.mark.parametrize(
     ("misuse", "error", "advice"),
     [

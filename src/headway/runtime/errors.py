@@ -28,7 +28,8 @@ class Failure(NamedTuple):
             frames = frames.tb_next
         text = "".join(traceback.format_exception(type(error), error, frames))
         cause = error.cause if isinstance(error, RayTaskError) else error
-        return Failure(f"{name} failed:\n{text}".rstrip(), _pickled(cause) if cause else None)
+        pickled = None if cause is None else _pickled(cause)
+        return Failure(f"{name} failed:\n{text}".rstrip(), pickled)
 
     def rebuild(self) -> RayTaskError:
         error = RayTaskError(self.text)
