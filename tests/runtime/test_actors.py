@@ -440,3 +440,26 @@ def test_code_in_one_process_awaits_a_batch_function_an_item_at_a_time():
 
     *whole, failed, alone = asyncio.run(main())
     assert (whole, type(failed), alone) == ([(6, 3), (3, 3), (2, 3)], ZeroDivisionError, (1, 1))
+
+
+@embedded_only
+def test_a_batch_function_still_works_after_every_task_of_its_loop_was_cancelled():
+    running = asyncio.Event()
+
+    @headway.batch
+    async def echo(items):
+        if items == ["stuck"]:
+            running.set()
+            await asyncio.Future()
+        return items
+
+    async def main():
+        stuck = asyncio.create_task(echo("stuck"))
+        await running.wait()
+        others = {stuck, *asyncio.all_tasks()} - {asyncio.current_task()}
+        for task in others:
+            task.cancel()
+        await asyncio.wait(others)
+        return await echo("later")
+
+    assert asyncio.run(main()) == "later"

@@ -92,6 +92,13 @@ class _LocalPools:
 
     async def _serve(self) -> None:
         _depth.set(self._depth + 1)
+        levels = _POOLS[asyncio.get_running_loop()]
+        try:
+            await self._run_until_idle()
+        finally:  # also if cancelled, or later items would wait for a runner that has ended
+            del levels[self._depth]
+
+    async def _run_until_idle(self) -> None:
         while self._waiting:
             await self._let_arrivals_settle()
             if turn := self._mailbox.take(started := time.monotonic()):
@@ -102,7 +109,6 @@ class _LocalPools:
                 with suppress(TimeoutError):
                     seconds = None if due == inf else due - started
                     await asyncio.wait_for(self._arrived.wait(), seconds)
-        del _POOLS[asyncio.get_running_loop()][self._depth]
 
     async def _let_arrivals_settle(self) -> None:
         quiet, until = 0, time.monotonic() + 0.01
