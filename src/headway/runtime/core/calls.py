@@ -11,7 +11,8 @@ from headway.runtime.core import values
 from headway.runtime.core.channel import Channel, OutgoingCall
 from headway.runtime.core.links import Handlers, Link, Transport
 from headway.runtime.core.objects import ObjectTable, Ref
-from headway.runtime.core.values import CANCELLED, EXPIRED, Error, Parcel, Value
+from headway.runtime.core.values import Error, Parcel, Value
+from headway.runtime.core.verdicts import CANCELLED, EXPIRED
 from headway.runtime.delays import Waited
 from headway.runtime.loop import Loop
 

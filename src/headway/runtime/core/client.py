@@ -16,10 +16,7 @@ from headway.runtime.core import values
 from headway.runtime.core.calls import Calls
 from headway.runtime.core.channel import OutgoingCall
 from headway.runtime.core.links import Handlers, Link, Transport, handlers
-from headway.runtime.core.messages import (
-    STREAMING,
-    TaskSpec,
-)
+from headway.runtime.core.messages import STREAMING, TaskSpec
 from headway.runtime.core.objects import ObjectTable, Ref, Store
 from headway.runtime.core.streams import Stream, Streams
 from headway.runtime.core.values import Error

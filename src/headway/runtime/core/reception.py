@@ -16,7 +16,8 @@ from headway.runtime.core.messages import STREAMING, PackedUrgency, unpack_urgen
 from headway.runtime.core.meter import Meter, outcome_of, waited
 from headway.runtime.core.objects import unpack_arguments
 from headway.runtime.core.results import pack_error, pack_results, split_results
-from headway.runtime.core.values import CANCELLED, EXPIRED, Error, Value
+from headway.runtime.core.values import Error, Value
+from headway.runtime.core.verdicts import CANCELLED, EXPIRED
 from headway.runtime.delays import Delays
 from headway.runtime.loop import Timer
 from headway.runtime.pools import BatchFunction, has_expired

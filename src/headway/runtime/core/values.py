@@ -14,14 +14,7 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
-from headway.exceptions import (
-    DeadlineExceeded,
-    HeadwayError,
-    ObjectLostError,
-    ObjectStoreFullError,
-    TaskCancelledError,
-    TaskPlacementGroupRemoved,
-)
+from headway.exceptions import HeadwayError, ObjectLostError, ObjectStoreFullError
 from headway.runtime.errors import Failure
 from headway.runtime.modules import reduce_code
 from headway.runtime.refs import ObjectRef
@@ -74,10 +67,6 @@ class Foreign(ABC):
 Value = bytes | Parcel | Error | Foreign
 Parts = list[tuple[memoryview, bool]]
 """A pickle and its buffers, each with whether its reader may write to it."""
-
-CANCELLED = Error.of(TaskCancelledError("the work was cancelled"))
-EXPIRED = Error.of(DeadlineExceeded("the deadline passed before the work started"))
-GROUP_REMOVED = Error.of(TaskPlacementGroupRemoved("the placement group has been removed"))
 
 
 def refs_in(value: Value) -> tuple[int, ...]:

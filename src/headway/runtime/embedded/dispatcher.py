@@ -6,19 +6,11 @@ from functools import partial
 from math import inf
 from typing import Any
 
-from headway.exceptions import (
-    ObjectLostError,
-    TaskUnschedulableError,
-    TimeLimitExceeded,
-    WorkerCrashedError,
-)
+from headway.exceptions import ObjectLostError, TaskUnschedulableError, WorkerCrashedError
 from headway.runtime.core import values
-from headway.runtime.core.messages import (
-    PackedUrgency,
-    TaskSpec,
-    unpack_urgency,
-)
-from headway.runtime.core.values import CANCELLED, EXPIRED, GROUP_REMOVED, Error, Parcel, Value
+from headway.runtime.core.messages import PackedUrgency, TaskSpec, unpack_urgency
+from headway.runtime.core.values import Error, Parcel, Value
+from headway.runtime.core.verdicts import CANCELLED, EXPIRED, GROUP_REMOVED, overran, too_large
 from headway.runtime.embedded.directory import Directory, Peer
 from headway.runtime.embedded.jobs import Job
 from headway.runtime.embedded.lines import Lines
@@ -143,9 +135,8 @@ class Dispatcher:
     def on_began(self, worker: Worker) -> None:
         """The code of a task with a time limit is about to run."""
         job = self.running[worker]
-        name, limit = job.spec.name, job.spec.time_limit or 0
-        verdict = Error.of(TimeLimitExceeded(f"{name} ran for its time_limit of {limit} s"))
-        job.timer = self._loop.at(time.monotonic() + limit, partial(self.stop, job, verdict))
+        when = time.monotonic() + (job.spec.time_limit or 0)
+        job.timer = self._loop.at(when, partial(self.stop, job, overran(job.spec)))
 
     def on_yielded(self, worker: Worker, index: int, id: int, value: Value) -> None:
         job = self.running[worker]
@@ -285,13 +276,8 @@ class Dispatcher:
             values.free(job.arguments)
 
     def _unschedulable(self, job: Job) -> Error:
-        has = self.scheduler.resources.total.amounts()
-        return Error.of(
-            TaskUnschedulableError(
-                f"{job.spec.name} needs {job.demand.amounts()}, but this machine has {has}; ask "
-                "for less, or declare more in headway.init"
-            )
-        )
+        total = self.scheduler.resources.total.amounts()
+        return too_large(TaskUnschedulableError, job.spec.name, job.demand, total)
 
 
 def _crashed(job: Job) -> Error:

@@ -10,7 +10,8 @@ from typing import Any
 from headway.runtime.core import values
 from headway.runtime.core.links import Handlers, Link, LocalLink, handlers
 from headway.runtime.core.messages import Program
-from headway.runtime.core.values import CANCELLED, Value
+from headway.runtime.core.values import Value
+from headway.runtime.core.verdicts import CANCELLED
 from headway.runtime.delays import Waited
 from headway.runtime.embedded.directory import Directory, Peer
 from headway.runtime.embedded.dispatcher import Dispatcher

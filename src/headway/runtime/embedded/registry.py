@@ -10,6 +10,7 @@ from typing import Any
 from headway.exceptions import ActorDiedError
 from headway.runtime.core.messages import ActorSpec
 from headway.runtime.core.values import Error
+from headway.runtime.core.verdicts import ACTOR_GONE, actor_died
 from headway.runtime.embedded.directory import Directory, Peer
 from headway.runtime.embedded.dispatcher import Dispatcher
 from headway.runtime.embedded.jobs import Job
@@ -109,8 +110,7 @@ class ActorRegistry:
     def on_locate(self, peer: Peer, id: int, stale: str | None) -> None:
         actor = self.actors.get(id)
         if actor is None:
-            gone = ActorDiedError("the actor ended with its last handle, or with its runtime")
-            peer.link.send("actor_dead", id, Error.of(gone), frozenset())
+            peer.link.send("actor_dead", id, ACTOR_GONE, frozenset())
         elif actor.death:
             peer.link.send("actor_dead", id, actor.death, actor.started_calls)
         elif actor.address not in (None, stale):
@@ -171,4 +171,4 @@ class ActorRegistry:
 
 
 def _died(actor: Actor, cause: str) -> Error:
-    return Error.of(ActorDiedError(f"the actor {actor.job.spec.name} is dead: {cause}"))
+    return actor_died(actor.job.spec.name, cause)

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from headway.runtime.core.messages import PackedUrgency, TaskSpec, unpack_urgency
-from headway.runtime.core.values import GROUP_REMOVED, Value
+from headway.runtime.core.values import Value
+from headway.runtime.core.verdicts import GROUP_REMOVED
 from headway.runtime.embedded.directory import Directory, Peer
 from headway.runtime.embedded.dispatcher import Dispatcher
 from headway.runtime.embedded.jobs import Job

@@ -21,7 +21,8 @@ from headway.runtime.core.messages import STREAMING, PackedUrgency, unpack_urgen
 from headway.runtime.core.objects import unpack_arguments
 from headway.runtime.core.program import become
 from headway.runtime.core.results import load_code, pack_error, pack_results, split_results
-from headway.runtime.core.values import CANCELLED, Error, Value
+from headway.runtime.core.values import Error, Value
+from headway.runtime.core.verdicts import CANCELLED
 from headway.runtime.embedded.client import EmbeddedClient
 from headway.runtime.embedded.launcher import kill_group
 from headway.runtime.embedded.permits import claim

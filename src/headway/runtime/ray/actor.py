@@ -7,12 +7,12 @@ import time
 from concurrent.futures import Future
 from typing import Any
 
-from headway.exceptions import ActorDiedError
 from headway.runtime.core import values
 from headway.runtime.core.host import host_actor
 from headway.runtime.core.links import handlers
 from headway.runtime.core.messages import PackedUrgency
 from headway.runtime.core.values import Error, Value
+from headway.runtime.core.verdicts import actor_died
 from headway.runtime.ray.sealing import unseal
 from headway.runtime.ray.workers import worker_client
 
@@ -61,8 +61,7 @@ class Actor:
         self._constructed.set_result(self._incarnation)
 
     def on_not_constructed(self, failure: Error) -> None:
-        died = ActorDiedError(f"the actor {self._name} is dead: {failure.text()}")
-        self._constructed.set_result(Error.of(died))
+        self._constructed.set_result(actor_died(self._name, failure.text()))
         self._client.loop.at(time.monotonic() + GRACE_SECONDS, self._client.kill_self)
 
     def __ray_shutdown__(self) -> None:

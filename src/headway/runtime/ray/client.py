@@ -20,6 +20,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from headway.exceptions import (
     ActorDiedError,
     InvalidRequest,
+    RayError,
     RaySystemError,
     TaskUnschedulableError,
 )
@@ -29,7 +30,8 @@ from headway.runtime.core.links import Handlers, LocalLink, handlers
 from headway.runtime.core.messages import STREAMING, pack_urgency
 from headway.runtime.core.objects import Ref
 from headway.runtime.core.program import ProgramWatch
-from headway.runtime.core.values import GROUP_REMOVED, Error
+from headway.runtime.core.values import Error
+from headway.runtime.core.verdicts import GROUP_REMOVED, too_large
 from headway.runtime.loop import Loop
 from headway.runtime.options import ActorOptions, ResourceOptions, TaskOptions
 from headway.runtime.ray.actor import Actor
@@ -284,18 +286,14 @@ class RayClient(Client):
                 self._environment = Environment(pickle.dumps(setup), runtime_env)
             return self._environment
 
-    def _unschedulable(self, name: str, options: ResourceOptions, kind: Any) -> Error | None:
+    def _unschedulable(
+        self, name: str, options: ResourceOptions, kind: type[RayError]
+    ) -> Error | None:
         if not self.is_fixed or self.dispatcher.fits(options.demand):
             return None
-        has = {
-            k: n for k, n in self.dispatcher.window.nodes[0].items() if not k.startswith("node:")
-        }
-        return Error.of(
-            kind(
-                f"{name} needs {options.demand.amounts()}, but this machine has {has}; ask for "
-                "less, or declare more in headway.init"
-            )
-        )
+        node = self.dispatcher.window.nodes[0]
+        total = {key: amount for key, amount in node.items() if not key.startswith("node:")}
+        return too_large(kind, name, options.demand, total)
 
 
 def _placed(settings: dict[str, Any], options: ActorOptions) -> dict[str, Any]:

@@ -9,11 +9,11 @@ from typing import Any
 
 import ray
 
-from headway.exceptions import TimeLimitExceeded
 from headway.runtime.core.messages import STREAMING
 from headway.runtime.core.objects import ObjectTable, Ref
 from headway.runtime.core.streams import Streams
-from headway.runtime.core.values import CANCELLED, EXPIRED, Error, Value
+from headway.runtime.core.values import Error, Value
+from headway.runtime.core.verdicts import CANCELLED, EXPIRED, overran
 from headway.runtime.loop import Loop
 from headway.runtime.options import ResourceOptions
 from headway.runtime.ray import running
@@ -208,9 +208,7 @@ class Dispatcher:
     def _began(self, job: Job) -> None:
         self._loop.cancel(job.timer)
         if limit := job.spec.time_limit:
-            verdict = Error.of(
-                TimeLimitExceeded(f"{job.spec.name} ran for its time_limit of {limit} s")
-            )
+            verdict = overran(job.spec)
             job.timer = self._loop.at(time.monotonic() + limit, partial(self.stop, job, verdict))
 
     def _ended(self, job: Job, contents: Any, sealed: Any, error: BaseException | None) -> None:

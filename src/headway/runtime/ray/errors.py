@@ -3,7 +3,8 @@
 from ray import exceptions as theirs
 
 from headway import exceptions as ours
-from headway.runtime.core.values import CANCELLED, Error
+from headway.runtime.core.values import Error
+from headway.runtime.core.verdicts import CANCELLED
 
 _CLASSES: list[tuple[type[BaseException], type[ours.RayError]]] = [
     (theirs.ActorUnschedulableError, ours.ActorDiedError),

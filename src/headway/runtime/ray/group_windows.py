@@ -4,7 +4,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Generic
 
-from headway.runtime.core.values import GROUP_REMOVED, Error
+from headway.runtime.core.values import Error
+from headway.runtime.core.verdicts import GROUP_REMOVED
 from headway.runtime.loop import Loop
 from headway.runtime.placement import Group
 from headway.runtime.ray.groups import follow

@@ -6,14 +6,14 @@ from typing import Any
 
 import ray
 
-from headway.exceptions import ActorDiedError, ObjectLostError
+from headway.exceptions import ObjectLostError
 from headway.runtime.core.objects import Ref
 from headway.runtime.core.values import Error
+from headway.runtime.core.verdicts import ACTOR_GONE
 from headway.runtime.ray.errors import as_value
 
 RETRY_SECONDS = 0.1
 _LOST = Error.of(ObjectLostError("the object belongs to a runtime that has been shut down"))
-_GONE = Error.of(ActorDiedError("the actor ended with its last handle, or with its runtime"))
 
 
 class LocalHub:
@@ -22,7 +22,7 @@ class LocalHub:
     def on_locate(self, actor_id: int, stale: str | None) -> None:
         actor = self.client.objects.find(actor_id)
         if actor is None or actor.passport is None or actor.value is not None:
-            self.client.calls.on_actor_dead(actor_id, (actor and actor.value) or _GONE, None)
+            self.client.calls.on_actor_dead(actor_id, (actor and actor.value) or ACTOR_GONE, None)
         else:
             self.client.watcher.watch(actor.passport.hello.remote(), partial(self._found, actor_id))
 
@@ -54,7 +54,7 @@ class LocalHub:
         """Forgets the channels of actors whose handles have gone."""
         for id in ids:
             if self.client.objects.find(id) is None:
-                self.client.calls.on_actor_dead(id, _GONE, None)
+                self.client.calls.on_actor_dead(id, ACTOR_GONE, None)
 
     def _ignore(self, *_: object) -> None:
         """Ray counts references and frees a blocked task's CPUs by itself."""

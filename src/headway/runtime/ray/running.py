@@ -14,7 +14,8 @@ from headway import tracing
 from headway.runtime.core.messages import STREAMING, PackedUrgency, unpack_urgency
 from headway.runtime.core.objects import unpack_arguments
 from headway.runtime.core.results import load_code, pack_error, pack_results, split_results
-from headway.runtime.core.values import EXPIRED, Error, Value
+from headway.runtime.core.values import Error, Value
+from headway.runtime.core.verdicts import EXPIRED
 from headway.runtime.pools import has_expired
 from headway.runtime.ray.sealing import seal, unseal
 from headway.runtime.ray.store import Bundle
