@@ -107,6 +107,10 @@ class Urgency:
         )
 
 
+def has_expired(urgency: Urgency) -> bool:
+    return urgency.deadline is not None and urgency.deadline <= time.monotonic()
+
+
 def is_finite_number(value: object) -> TypeGuard[float]:
     """False for booleans, NaN, infinities and integers too large for a float."""
     try:

@@ -12,7 +12,7 @@ from headway.runtime.batching import batch_function
 from headway.runtime.options import ActorOptions, MethodOptions
 from headway.runtime.refs import ObjectRef
 from headway.runtime.session import current_backend
-from headway.runtime.signatures import CallChecker, bare_signature
+from headway.runtime.signatures import CallChecker, bare_signature, is_generator
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -81,9 +81,8 @@ class ActorClass:
         )
 
     def _describe(self, name: str, function: Callable[..., Any]) -> Method:
-        streams = inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
         options = MethodOptions(
-            num_returns="streaming" if streams else 1,
+            num_returns="streaming" if is_generator(function) else 1,
             max_task_retries=self._options.max_task_retries,
         ).updated(getattr(function, "_headway_options", {}))
         takes_self = inspect.isfunction(inspect.getattr_static(self._cls, name))

@@ -3,10 +3,12 @@
 import inspect
 from collections.abc import Callable
 from functools import partial, wraps
+from math import inf
 from typing import Any
 
 from headway.exceptions import InvalidRequest
-from headway.runtime.pools import BatchFunction, forgiving_size
+from headway.runtime.pools import BatchFunction
+from headway.runtime.signatures import is_generator
 from headway.scheduling.mailbox import Pool
 from headway.urgency import is_finite_number
 
@@ -33,15 +35,14 @@ def batch(
         )
 
     def mark(function: Any) -> Any:
-        streams = inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
         names = tuple(inspect.signature(function).parameters) if callable(function) else ()
         owners = int(names[:1] == ("self",))
-        if streams or not names[owners:]:
+        if is_generator(function) or not names[owners:]:
             raise TypeError(
                 "@batch goes on a method that takes a list and returns one: "
                 "def forward(self, items: list) -> list"
             )
-        limits = Pool(max_batch_size, batch_wait_timeout_s, partial(forgiving_size, batch_size_fn))
+        limits = Pool(max_batch_size, batch_wait_timeout_s, partial(_forgiving_size, batch_size_fn))
         label = function.__qualname__.rpartition("<locals>.")[2]
         pool = BatchFunction(function, label, names[owners:], limits, batch_size_fn)
 
@@ -76,3 +77,10 @@ def _check_wait(seconds: float) -> float:
             f"batch_wait_timeout_s must be 0 or more; got {seconds!r}", "batch_wait_timeout_s"
         )
     return seconds
+
+
+def _forgiving_size(size_fn: Callable[[list[Any]], float], items: list[Any]) -> float:
+    try:
+        return float(size_fn(items))
+    except Exception:
+        return inf  # each has been sized alone, so they can still go in smaller batches

@@ -8,7 +8,7 @@ from typing import Any, NoReturn, Self
 from headway.runtime.backend import Code
 from headway.runtime.options import TaskOptions
 from headway.runtime.session import current_backend
-from headway.runtime.signatures import CallChecker, bare_signature
+from headway.runtime.signatures import CallChecker, bare_signature, is_generator
 
 
 class RemoteFunction:
@@ -22,7 +22,7 @@ class RemoteFunction:
         self.__doc__ = function.__doc__
         self._code = Code(name, function)
         self._checker = CallChecker(name, bare_signature(function))
-        streams = inspect.isgeneratorfunction(function)
+        streams = is_generator(function)
         self._options = TaskOptions(num_returns="streaming" if streams else 1).updated(options)
 
     def remote(self, *args: Any, **kwargs: Any) -> Any:

@@ -12,14 +12,14 @@ from weakref import WeakKeyDictionary
 
 from headway.exceptions import DeadlineExceeded, TaskCancelledError
 from headway.runtime.delays import Delays
-from headway.runtime.pools import BatchFunction, has_expired
+from headway.runtime.pools import BatchFunction
 from headway.runtime.scope import Scope, current_scope
 from headway.scheduling.limits import Policy
 from headway.scheduling.mailbox import Call, Mailbox
 from headway.scheduling.starvation import Starvation
 from headway.stopwatch import Stopwatch
 from headway.tracing import handed_on
-from headway.urgency import current_urgency
+from headway.urgency import current_urgency, has_expired
 
 _SETTLING_ROUNDS = 3
 """An actor starts one call a round of its event loop, and each takes a round to get here."""

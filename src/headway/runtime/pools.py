@@ -1,6 +1,5 @@
 """Runs batches: for an actor's callers, and for code that awaits a batch function directly."""
 
-import time
 from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from math import inf
@@ -98,17 +97,6 @@ class BatchFunction:
                 batch.end()
         await self._run(owner, calls[: len(calls) // 2], answer, refuse, spans)
         await self._run(owner, calls[len(calls) // 2 :], answer, refuse, spans)
-
-
-def forgiving_size(size_fn: Callable[[list[Any]], float], items: list[Any]) -> float:
-    try:
-        return float(size_fn(items))
-    except Exception:
-        return inf  # each has been sized alone, so they can still go in smaller batches
-
-
-def has_expired(urgency: Urgency) -> bool:
-    return urgency.deadline is not None and urgency.deadline <= time.monotonic()
 
 
 def _as_list(results: Any, calls: Sequence[Call]) -> list[Any]:

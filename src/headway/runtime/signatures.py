@@ -24,6 +24,10 @@ def bare_signature(target: Callable[..., Any], *, skip: int = 0) -> Signature | 
     )
 
 
+def is_generator(function: object) -> bool:
+    return inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
+
+
 class CallChecker:
     """Binding is slow, so each shape of call is checked once."""
 

@@ -280,8 +280,8 @@ class TaskScheduler(Generic[T]):
             self.queued[priority] = 1
             self._starvation.arrived(priority, now)
 
-    def _count_out(self, priority: float, count: int = 1) -> None:
-        self.queued[priority] -= count
+    def _count_out(self, priority: float) -> None:
+        self.queued[priority] -= 1
         if not self.queued[priority]:
             del self.queued[priority]
             self._starvation.left(priority)

@@ -33,7 +33,7 @@ class OutgoingCall:
     actor: Ref | None = None
     """None while it waits for its route to choose."""
     offered: bool = False
-    """Whether its route has heard of it."""
+    """Whether its route has been offered it, which is once its inputs are ready."""
     ticket: Any = None
     keeps: Ref | None = None
     """Owns the arguments' file and refs until the call has ended."""

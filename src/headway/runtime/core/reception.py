@@ -20,12 +20,13 @@ from headway.runtime.core.values import Error, Value
 from headway.runtime.core.verdicts import CANCELLED, EXPIRED
 from headway.runtime.delays import Delays
 from headway.runtime.loop import Timer
-from headway.runtime.pools import BatchFunction, has_expired
+from headway.runtime.pools import BatchFunction
 from headway.runtime.routing import DUCT
 from headway.runtime.scope import Scope
 from headway.scheduling.mailbox import Call, Mailbox
 from headway.scheduling.slots import Slots
 from headway.scheduling.starvation import Starvation
+from headway.urgency import has_expired
 
 
 @dataclass(eq=False)

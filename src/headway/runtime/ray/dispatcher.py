@@ -74,10 +74,8 @@ class Dispatcher:
         if demand not in self._demands:
             self._demands[demand] = self.window.demand(demand.amounts())
             self._resize()
-        if any(demand) and not any(
-            self._demands[demand]
-        ):  # a node that could run it may have joined
-            self._survey_soon()
+        if any(demand) and not any(self._demands[demand]):
+            self._survey_soon()  # a node that could run it may have joined
         return self._demands[demand]
 
     def fits(self, demand: Demand) -> bool:
@@ -142,10 +140,8 @@ class Dispatcher:
         runner: Any = running.run_apart if spec.name in self._large else running.run
         if (deadline := job.urgency.deadline) is not None and not in_client_mode():
             expire = partial(self.stop, job, EXPIRED, force=False)
-            job.timer, runner = (
-                self._loop.at(deadline + LATE_SECONDS, expire),
-                running.run_streaming,
-            )
+            job.timer = self._loop.at(deadline + LATE_SECONDS, expire)
+            runner = running.run_streaming
         if spec.returns == STREAMING or spec.time_limit:
             runner = running.run_streaming
         try:
@@ -230,9 +226,9 @@ class Dispatcher:
         else:
             waited = time.monotonic() - job.started - report.seconds
             changed = self.window.expect(report.seconds)
-            if (
-                not job.demand.place and self.window.waited(job.demand, waited, report.seconds)
-            ) or changed:
+            if not job.demand.place:
+                changed |= self.window.waited(job.demand, waited, report.seconds)
+            if changed:
                 self._resize()
             self._finish(job, [self._placed(job, value, contents) for value in report.results])
             if len(self._seconds) > MOST_FUNCTIONS:

@@ -16,12 +16,11 @@ from headway.runtime.core.objects import unpack_arguments
 from headway.runtime.core.results import load_code, pack_error, pack_results, split_results
 from headway.runtime.core.values import Error, Value
 from headway.runtime.core.verdicts import EXPIRED
-from headway.runtime.pools import has_expired
 from headway.runtime.ray.sealing import seal, unseal
 from headway.runtime.ray.store import Bundle
 from headway.runtime.ray.workers import worker_client
 from headway.runtime.scope import Scope, current_scope
-from headway.urgency import adopt_urgency
+from headway.urgency import adopt_urgency, has_expired
 
 PATIENCE_SECONDS = 0.25
 """How long a line may take before its worker gives up the rest of it."""
