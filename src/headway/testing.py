@@ -8,11 +8,30 @@ from typing import Any, Self
 
 from headway.exceptions import InvalidRequest
 from headway.runtime import session
-from headway.runtime.ray.node import Node
+from headway.runtime.ray.node import LocalNode
 
 __all__ = ["Cluster", "Node"]
 
 _DEFAULTS = {"num_cpus": 1, "num_gpus": 0, "object_store_memory": 150 * 2**20}
+
+
+class Node:
+    """One of a `Cluster`'s, which starts and stops it."""
+
+    def __init__(self, local: LocalNode) -> None:
+        self._local = local
+
+    @property
+    def node_id(self) -> str:
+        """Its `NodeID` in `headway.nodes()`. Waits for a node that is still starting."""
+        return self._local.node_id
+
+    def remaining_processes_alive(self) -> bool:
+        """False if a process has died that was not stopped on purpose."""
+        return self._local.remaining_processes_alive()
+
+    def any_processes_alive(self) -> bool:
+        return self._local.any_processes_alive()
 
 
 class Cluster:
@@ -48,15 +67,17 @@ class Cluster:
         `_system_config`. Nodes added without `wait` start side by side: see `wait_for_nodes`.
         """
         self._folder = self._folder or tempfile.mkdtemp(prefix="ray-")
-        node = Node(self._folder, self.address if self.head_node else None, _DEFAULTS | node_args)
+        head = self.address if self.head_node else None
+        local = LocalNode(self._folder, head, _DEFAULTS | node_args)
         try:
             if wait:
-                node.wait()
+                local.wait()
         except BaseException:
-            node.stop(graceful=False)
+            local.stop(graceful=False)
             if not self.list_all_nodes():
                 self.shutdown()
             raise
+        node = Node(local)
         if self.head_node:
             self.worker_nodes.append(node)
         else:
@@ -75,7 +96,7 @@ class Cluster:
             )
         else:
             self.head_node = None
-        node.stop(graceful=allow_graceful)
+        node._local.stop(graceful=allow_graceful)
 
     def list_all_nodes(self) -> list[Node]:
         return [node for node in (self.head_node, *self.worker_nodes) if node]
@@ -104,19 +125,19 @@ class Cluster:
         if self._is_joined():
             session.shutdown()
         for node in reversed(self.list_all_nodes()):
-            node.stop(graceful=False)
+            node._local.stop(graceful=False)
         if self._folder:
             shutil.rmtree(self._folder, ignore_errors=True)
         self.head_node, self.worker_nodes, self._folder = None, [], None
 
-    def _head(self) -> Node:
+    def _head(self) -> LocalNode:
         if self.head_node is None:
             raise InvalidRequest("this cluster has no head; call add_node first")
-        return self.head_node
+        return self.head_node._local
 
     def _is_joined(self) -> bool:
         return bool(
             self.head_node
             and session.is_initialized()
-            and session.current_backend().address in (self.address, self.head_node.client_address)
+            and session.current_backend().address in (self.address, self._head().client_address)
         )

@@ -20,7 +20,7 @@ from tests.runtime.conftest import eventually
 
 @pytest.fixture(params=["node", "client"])
 def address(request, cluster):
-    return cluster.address if request.param == "node" else cluster.head_node.client_address
+    return cluster.address if request.param == "node" else cluster._head().client_address
 
 
 def refusal(kind, *arguments, **options):

@@ -31,7 +31,7 @@ class Started(NamedTuple):
     pids: dict[str, int]
 
 
-class Node:
+class LocalNode:
     """Starts in the background. Its processes descend from a keeper: see `keeper`."""
 
     def __init__(self, folder: str, head: str | None, arguments: Mapping[str, Any]) -> None:

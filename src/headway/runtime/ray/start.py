@@ -15,7 +15,7 @@ from headway.machine import usable_cores
 from headway.runtime.options import ProgramOptions, RuntimeOptions
 from headway.runtime.ray.addresses import CLIENT, check_reachable
 from headway.runtime.ray.extra import has_ray, require_ray
-from headway.runtime.ray.node import Node
+from headway.runtime.ray.node import LocalNode
 from headway.runtime.ray.settings import lacking
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ def start(options: RuntimeOptions, program: ProgramOptions) -> "Backend":
     with ExitStack() as undo:
         folder = tempfile.mkdtemp(prefix="ray-")
         undo.callback(shutil.rmtree, folder, ignore_errors=True)
-        node = Node(folder, None, arguments)
+        node = LocalNode(folder, None, arguments)
         undo.callback(node.stop, graceful=False)
 
         from headway.runtime.ray.joining import join
