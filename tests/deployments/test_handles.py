@@ -312,3 +312,37 @@ def test_batches_nest_are_resized_and_take_donations(gate):
     handle.ping.remote().result()
     gate.open()
     assert calls[2].result() == [0, 3, 1, 2]
+
+
+def test_a_donation_lifts_every_batch_item_that_a_call_awaits(gate):
+    @serve.deployment(max_ongoing_requests=100)
+    class Gatherer:
+        def __init__(self):
+            self.order, self.sent = [], 0
+
+        @serve.batch(max_batch_size=1)
+        async def note(self, items):
+            self.order += items
+            await asyncio.to_thread(gate.wait)
+            return items
+
+        async def send(self, item):
+            self.sent += 1
+            await self.note(item)
+
+        async def __call__(self, *items):
+            await asyncio.gather(*map(self.send, items))
+            return self.order
+
+        async def count(self):
+            return self.sent
+
+    handle = serve.run(Gatherer.bind()).options(priority="bulk")
+    first, second = handle.remote(0, 1), handle.remote(2, 3)
+    gate.waiters()
+    eventually(lambda: handle.count.remote().result() == 4)
+    with headway.urgency("interactive"), pytest.raises(TimeoutError):
+        second.result(timeout_s=0)
+    handle.count.remote().result()
+    gate.open()
+    assert first.result() == [0, 2, 3, 1]

@@ -52,7 +52,8 @@ class _LocalPools:
         starvation = Starvation(Policy.starvation_seconds, Policy.starvation_share)
         self._mailbox = Mailbox[_Item]({}, starvation, batched=True)
         self._functions: dict[str, tuple[BatchFunction, tuple[Any, ...]]] = {}
-        self._waiting = 0
+        self._waiting: dict[_Item, Scope | None] = {}
+        """With the work that sent each."""
         self._arrived = asyncio.Event()
         self._runner: asyncio.Task[None] | None = None
 
@@ -70,12 +71,12 @@ class _LocalPools:
         self._mailbox.add(call, time.monotonic())
         if scope := current_scope.get():
             scope.when_lifted = lambda priority: events.call_soon_threadsafe(
-                self._lift, call, priority
+                self._lift_all, scope, priority
             )
             self._lift(call, scope.lifted)
             call.delays = scope.timed()
             call.delays.follow(call.watch)
-        self._waiting += 1
+        self._waiting[call] = scope
         self._arrived.set()
         # In a context of its own, so that it is not cancelled with the first item's caller.
         self._runner = self._runner or asyncio.create_task(self._serve(), context=Context())
@@ -83,9 +84,14 @@ class _LocalPools:
             return await future
         finally:
             call.report()
-            self._waiting -= 1
+            del self._waiting[call]
             self._mailbox.discard(call)
             self._arrived.set()
+
+    def _lift_all(self, scope: Scope, priority: float) -> None:
+        for call, sender in self._waiting.items():
+            if sender is scope:
+                self._lift(call, priority)
 
     def _lift(self, call: _Item, priority: float) -> None:
         self._mailbox.donate(call, priority, time.monotonic(), earlier=False)
