@@ -41,9 +41,13 @@ def chat(
         return
 
     from headway.cli.remote import RemoteServer
+    from headway.connection import Unreachable
 
     with closing(RemoteServer(url or DEFAULT_URL, api_key)) as remote:
-        name = model or remote.first_model()
+        try:
+            name = model or remote.first_model()
+        except Unreachable as error:
+            raise HeadwayError(f"{error}. `headway chat MODEL` needs no server") from None
         fields = {"model": name, "temperature": temperature, "max_tokens": max_tokens}
         _converse(lambda messages: remote.chat({**fields, "messages": messages}), name, opening)
 

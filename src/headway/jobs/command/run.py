@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from pydantic_core import from_json
 from tqdm import tqdm
 
+from headway.connection import Unreachable
 from headway.exceptions import HeadwayError, InvalidRequest
-from headway.jobs.command.api import BatchApi, Unreachable
+from headway.jobs.command.api import BatchApi
 from headway.jobs.command.destination import Destination
 from headway.jobs.command.sources import Source
 from headway.jobs.records import ENDED
