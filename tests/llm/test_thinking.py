@@ -32,8 +32,10 @@ def test_a_prefill_decides_whether_the_reply_goes_on_in_thought(model, prefill, 
 
 def test_a_chat_in_process_can_turn_thinking_off(model):
     params = SamplingParams(structured_outputs=StructuredOutputsParams(choice=["no"]))
-    (reply,) = LLM(model).chat(HELLO, params, chat_template_kwargs={"enable_thinking": False})
-    assert reply.outputs[0].text == "no"
+    llm, unthinking = LLM(model), {"enable_thinking": False}
+    (reply,) = llm.chat(HELLO, params, chat_template_kwargs=unthinking)
+    pieces = llm.stream(HELLO, params, chat_template_kwargs=unthinking)
+    assert reply.outputs[0].text == "".join(piece.outputs[0].text for piece in pieces) == "no"
 
 
 @pytest.mark.parametrize("budget", [0, 7])

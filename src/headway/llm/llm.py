@@ -97,6 +97,7 @@ class LLM:
         priority: Priority | None = None,
         timeout: float | None = None,
         tenant: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> Generator[RequestOutput, None, None]:
         """Yields the reply to one prompt or conversation as it is made.
 
@@ -105,7 +106,7 @@ class LLM:
         urgency = current_urgency().override(priority, timeout=timeout, tenant=tenant)
         given: Any = prompt
         if isinstance(prompt, list | tuple) and any(isinstance(m, Mapping) for m in prompt[:1]):
-            given = self._frontend.chat_prompt(given)
+            given = self._frontend.chat_prompt(given, template_kwargs=chat_template_kwargs)
         return self._stream(self._builder(given, sampling_params, urgency))
 
     def _stream(self, builder: OutputBuilder) -> Generator[RequestOutput, None, None]:
