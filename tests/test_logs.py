@@ -14,6 +14,7 @@ logs.configure(sys.argv[1], logging.INFO)
 mine = logging.getLogger("mine")
 mine.debug("too fine")
 logging.getLogger("httpx").info("GET http://box/?key=secret")
+logging.getLogger("httpx2").info("GET http://hub/weights?signature=secret")
 
 logging.getLogger("library").addHandler(logging.StreamHandler())
 logs.take_over("library")

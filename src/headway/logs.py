@@ -13,8 +13,8 @@ from headway.urgency import current_urgency, is_finite_number
 Format = Literal["text", "json"]
 
 _TALKATIVE = (
-    *("anthropic", "asyncio", "filelock", "hpack", "httpcore", "httpx", "huggingface_hub"),
-    *("openai", "opentelemetry", "python_multipart", "urllib3", "uvicorn"),
+    *("anthropic", "asyncio", "filelock", "hpack", "httpcore", "httpcore2", "httpx", "httpx2"),
+    *("huggingface_hub", "openai", "opentelemetry", "python_multipart", "urllib3", "uvicorn"),
 )
 """Below a warning, these report URLs, headers and bodies, or their own inner workings."""
 _STANDARD = {*vars(logging.makeLogRecord({})), "asctime", "message"}
