@@ -75,18 +75,6 @@ enum { I16_LENGTH = INT16_MAX };
 
 static inline float *unit_at(Rows rows, int row) { return row_at(rows, row + 1) - 1; }
 
-/* BLOCK inputs of a product with quantised weights. */
-typedef struct {
-    int8_t values[BLOCK];
-    float unit, sum;       /* what 1 stands for, and the sum of the values */
-    int32_t minus_sums[2]; /* of all the values, and of the first half */
-} Block;
-
-/* Blocks lie in a Rows' memory as (rows / BLOCK_ROWS, inputs / BLOCK, BLOCK_ROWS). */
-static inline Block *blocks_at(Rows rows, int row) {
-    return (Block *)row_at(rows, row - row % BLOCK_ROWS) + row % BLOCK_ROWS;
-}
-
 /* One layer's keys and values: (kv_heads, pages, 2, head_dim * STRIP) in float16. A page's keys
  * are (head_dim, token) and its values (head_dim / STRIP, token, STRIP): both are strips. */
 typedef struct {

@@ -12,8 +12,7 @@ Rows allocate_rows(int rows, int columns, bool narrow) {
 }
 
 Rows allocate_converted(int rows, int inputs) {
-    _Static_assert(sizeof(Block) <= BLOCK * sizeof(half), "blocks must fit in narrow rows");
-    return allocate_rows(ceil_div(rows, BLOCK_ROWS) * BLOCK_ROWS, inputs / 2, true);
+    return allocate_rows(ceil_div(rows, BLOCK_ROWS) * BLOCK_ROWS, inputs, true);
 }
 
 void run_product(Pool *pool, const Kernels *kernels, Product job, Rows converted) {

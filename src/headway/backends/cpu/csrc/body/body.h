@@ -5,12 +5,12 @@
  *   ROWS_AT_ONCE              the same with quantised weights, for a whole panel
  *   NARROWS                   whether store_bf16 and dot_bf16 exist
  *   DOTS_I16                  whether store_i16 and dot_i16 exist
- *   DOTS_QUADS                whether dot_quad exists, or else dot_pair and widen_pairs
+ *   DOTS_QUADS                whether dot_quad exists, or else the three for pairs
  *   multiply_add, larger, smaller, load_i8, load_f16, store_f16
  *
  * dot_quad adds, in each 32-bit lane, the products of four unsigned weights with four signed
- * inputs. dot_pair does so for two in each 16-bit lane, and widen_pairs gives `factor` times the
- * sum of each two such lanes.
+ * inputs. multiply_pair sums two such products in each 16-bit lane, dot_pair adds that, and
+ * widen_pairs gives `factor` times the sum of each two such lanes.
  *
  * `larger` and `smaller` may return either argument when one is NaN.
  */

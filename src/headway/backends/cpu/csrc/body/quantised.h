@@ -8,13 +8,36 @@
 enum {
     QUADS = BLOCK / 4, /* a quad is the four inputs in one lane */
     BLOCKS_AHEAD = 4,
+    MAX_DIGITS = DOTS_QUADS ? 1 : 2,
 };
 
-static void round_block(Block *restrict out, const float *restrict x) {
+/* BLOCK inputs. */
+typedef struct {
+    int8_t values[MAX_DIGITS][BLOCK];
+    float unit, sum;       /* what 1 stands for, and the sum of the values */
+    int32_t minus_sums[2]; /* of all the values, and of the first half */
+} Block;
+
+_Static_assert(sizeof(Block) <= BLOCK * sizeof(float), "blocks must fit in rows");
+
+/* Blocks lie in a Rows' memory as (rows / BLOCK_ROWS, inputs / BLOCK, BLOCK_ROWS). */
+INLINE Block *blocks_at(Rows rows, int row) {
+    return (Block *)row_at(rows, row - row % BLOCK_ROWS) + row % BLOCK_ROWS;
+}
+
+/* Without DOTS_QUADS, products are first summed in 16 bits, which two of whole bytes would leave.
+ * So for 8-bit weights, each input is split into a low and a high digit of base 16, both from -8
+ * to 8. A whole block's sum for one digit then fits. */
+INLINE int digits_for(int bits) { return bits == 8 ? MAX_DIGITS : 1; }
+
+static void round_block(Block *restrict out, const float *restrict x, int digits) {
     /* Magnitudes have the order of their bits, and NaN is above them all. */
     int32_t bits[BLOCK], top = 0;
-    memcpy(bits, x, sizeof bits);
-    for (int i = 0; i < BLOCK; i++) top = max(top, bits[i] & INT32_MAX);
+    for (int i = 0; i < BLOCK; i++) {
+        int32_t word;
+        memcpy(&word, x + i, sizeof word);
+        top = max(top, word & INT32_MAX);
+    }
     float largest;
     memcpy(&largest, &top, sizeof largest);
     float scale = largest > 1e-30f ? INT8_MAX / largest : 0;
@@ -24,7 +47,9 @@ static void round_block(Block *restrict out, const float *restrict x) {
         store(bits + i, multiply_add(load(x + i), splat(scale), splat(0x1.8p23f)));
     int32_t sums = 0; /* of the first half, and 16 bits up of the second */
     for (int i = 0; i < BLOCK; i++) {
-        int32_t value = out->values[i] = (int8_t)bits[i];
+        int32_t value = (int8_t)bits[i], high = digits > 1 ? (value + 8) >> 4 : 0;
+        out->values[MAX_DIGITS - 1][i] = (int8_t)high;
+        out->values[0][i] = (int8_t)(value - high * 16);
         sums += i < BLOCK / 2 ? value : value * 0x10000;
     }
     int32_t first = (int16_t)sums, second = (sums - first) / 0x10000;
@@ -36,8 +61,7 @@ static void round_block(Block *restrict out, const float *restrict x) {
 
 /* One block of a panel, ready to multiply. */
 typedef struct {
-    /* Without DOTS_QUADS, 8-bit values are split: their low nibbles, and then their high ones. */
-    uvec quads[2 * QUADS][PANEL_VECS];
+    uvec quads[QUADS][PANEL_VECS];
     vec scales[PANEL_VECS];
     vec seconds[PANEL_VECS]; /* the offsets, or with 6 bits the second half's scales */
 } Unpacked;
@@ -56,9 +80,7 @@ INLINE void unpack_values(Unpacked *out, int bits, const char *at, size_t plane_
             uvec quad = planes[q % 4] >> q / 4 * 4 & 0x0f0f0f0f;
             if (bits == 5) quad |= moved_up(planes[4], 4 - q) & 0x10101010;
             if (bits == 6) quad |= moved_up(planes[4 + q / 4], 4 - q % 4 * 2) & 0x30303030;
-            if (bits == 8) quad = DOTS_QUADS ? planes[q] : planes[q] & 0x0f0f0f0f;
-            if (bits == 8 && !DOTS_QUADS) out->quads[QUADS + q][j] = planes[q] >> 4 & 0x0f0f0f0f;
-            out->quads[q][j] = quad;
+            out->quads[q][j] = bits == 8 ? planes[q] : quad;
         }
     }
 }
@@ -82,9 +104,9 @@ INLINE void unpack_scales(Unpacked *out, int bits, bool has_offsets, const Matri
     }
 }
 
-INLINE uvec quad_at(const Block *x, int quad) {
+INLINE uvec quad_at(const Block *x, int digit, int quad) {
     uint32_t word;
-    memcpy(&word, x->values + quad % QUADS * 4, sizeof word);
+    memcpy(&word, x->values[digit] + quad * 4, sizeof word);
     return word + (uvec){0};
 }
 
@@ -96,18 +118,22 @@ INLINE void add_quads(ivec sums[][PANEL_VECS], int rows, int bits, const Unpacke
     UNROLLED_FOR (int q = first; q < first + count; q++)
         UNROLLED_FOR (int r = 0; r < rows; r++)
             UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++)
-                sums[r][j] = dot_quad(w->quads[q][j], quad_at(x + r, q), sums[r][j]);
+                sums[r][j] = dot_quad(w->quads[q][j], quad_at(x + r, 0, q), sums[r][j]);
 #else
+    const int digits = digits_for(bits);
     const int run = bits == 8 ? QUADS : 128 >> bits; /* as many as cannot leave 16 bits */
-    UNROLLED_FOR (int start = first; start < first + count * (1 + bits / 8); start += run) {
-        svec pairs[ROWS_AT_ONCE][PANEL_VECS] = {0};
+    UNROLLED_FOR (int start = first; start < first + count; start += run) {
+        svec pairs[ROWS_AT_ONCE * MAX_DIGITS][PANEL_VECS]; /* for each digit of each row */
         UNROLLED_FOR (int q = start; q < start + run; q++)
             UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++)
-                UNROLLED_FOR (int r = 0; r < rows; r++)
-                    pairs[r][j] = dot_pair(w->quads[q][j], quad_at(x + r, q), pairs[r][j]);
-        UNROLLED_FOR (int r = 0; r < rows; r++)
+                UNROLLED_FOR (int n = 0; n < rows * digits; n++) {
+                    uvec weights = w->quads[q][j], inputs = quad_at(x + n / digits, n % digits, q);
+                    pairs[n][j] = q == start ? multiply_pair(weights, inputs)
+                                             : dot_pair(weights, inputs, pairs[n][j]);
+                }
+        UNROLLED_FOR (int n = 0; n < rows * digits; n++)
             UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++)
-                sums[r][j] += widen_pairs(pairs[r][j], start < QUADS ? 1 : 16);
+                sums[n / digits][j] += widen_pairs(pairs[n][j], n % digits ? 16 : 1);
     }
 #endif
 }
@@ -141,6 +167,7 @@ INLINE void add_block(float out[][PANEL], int rows, int bits, bool has_offsets, 
 INLINE void multiply_blocks(float out[restrict][PANEL], int bits, bool has_offsets,
                             const Matrix *matrix, int panel, const Block *restrict x, int rows) {
     const Matrix w = *matrix;
+    const int at_once = ceil_div(ROWS_AT_ONCE, digits_for(bits));
     size_t blocks = (size_t)w.inputs / BLOCK, plane_bytes = (size_t)w.outputs * blocks * 4;
     memset(out, 0, (size_t)rows * sizeof *out);
     for (size_t index = panel * blocks; index < (panel + 1) * blocks; index++, x += BLOCK_ROWS) {
@@ -148,8 +175,8 @@ INLINE void multiply_blocks(float out[restrict][PANEL], int bits, bool has_offse
         unpack_values(&block, bits, w.data + index * PANEL * 4, plane_bytes);
         unpack_scales(&block, bits, has_offsets, &w, index);
         int r = 0;
-        for (; r + ROWS_AT_ONCE <= rows; r += ROWS_AT_ONCE)
-            add_block(out + r, ROWS_AT_ONCE, bits, has_offsets, &block, x + r);
+        for (; r + at_once <= rows; r += at_once)
+            add_block(out + r, at_once, bits, has_offsets, &block, x + r);
         for (; r < rows; r++) add_block(out + r, 1, bits, has_offsets, &block, x + r);
     }
 }
@@ -157,6 +184,10 @@ INLINE void multiply_blocks(float out[restrict][PANEL], int bits, bool has_offse
 /* One panel of x W', for up to BLOCK_ROWS rows. */
 __attribute__((noinline)) static void multiply_quantised(float out[][PANEL], const Matrix *w,
                                                          int panel, const Block *x, int rows) {
+    if (w->bits == 8 && rows == 1) { /* told so, the compiler does not copy the block */
+        multiply_blocks(out, 8, false, w, panel, x, 1);
+        return;
+    }
     UNROLLED_FOR (int bits = 4; bits <= 8; bits++)
         UNROLLED_FOR (int has_offsets = 0; has_offsets <= (bits < 6); has_offsets++)
             if (bits != 7 && bits == w->bits && has_offsets == w->has_offsets)

@@ -44,7 +44,8 @@ static void convert_row(const Conversion *job, int row) {
     int width = job->w->inputs;
     if (job->w->type == QUANTISED) {
         Block *block = blocks_at(job->out, row);
-        for (int c = 0; c < width; c += BLOCK, block += BLOCK_ROWS) round_block(block, x + c);
+        for (int c = 0; c < width; c += BLOCK, block += BLOCK_ROWS)
+            round_block(block, x + c, digits_for(job->w->bits));
         return;
     }
 #if DOTS_I16

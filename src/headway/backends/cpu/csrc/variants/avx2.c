@@ -51,17 +51,7 @@ INLINE vec dot_i16(vec inputs, vec weights, vec sums) {
     return sums;
 }
 
-INLINE svec dot_pair(uvec weights, uvec inputs, svec sums) {
-    svec products;
-    __asm__("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0"
-            : "+x"(sums), "=&x"(products)
-            : "x"(weights), "x"(inputs));
-    return sums;
-}
-
-INLINE ivec widen_pairs(svec sums, short factor) {
-    return (ivec)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(factor));
-}
+#include "pairs.h"
 
 #include "../body/body.h"
 END_TARGET

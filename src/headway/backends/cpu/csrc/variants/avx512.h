@@ -26,15 +26,5 @@ INLINE ivec dot_quad(uvec weights, uvec inputs, ivec sums) {
     return sums;
 }
 #else
-INLINE svec dot_pair(uvec weights, uvec inputs, svec sums) {
-    svec products;
-    __asm__("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0"
-            : "+v"(sums), "=&v"(products)
-            : "v"(weights), "v"(inputs));
-    return sums;
-}
-
-INLINE ivec widen_pairs(svec sums, short factor) {
-    return (ivec)_mm512_madd_epi16((__m512i)sums, _mm512_set1_epi16(factor));
-}
+#include "pairs.h"
 #endif

@@ -47,9 +47,13 @@ INLINE void store_f16(void *to, vec v) {
 
 INLINE vec load_i8(const int8_t *from) { return (vec){from[0], from[1], from[2], from[3]}; }
 
-INLINE svec dot_pair(uvec weights, uvec inputs, svec sums) {
+INLINE svec multiply_pair(uvec weights, uvec inputs) {
     svec even = (svec)(inputs << 8) >> 8, odd = (svec)inputs >> 8;
-    return sums + ((svec)weights & 0xff) * even + ((svec)weights >> 8) * odd;
+    return ((svec)weights & 0xff) * even + ((svec)weights >> 8 & 0xff) * odd;
+}
+
+INLINE svec dot_pair(uvec weights, uvec inputs, svec sums) {
+    return sums + multiply_pair(weights, inputs);
 }
 
 INLINE ivec widen_pairs(svec sums, short factor) {
