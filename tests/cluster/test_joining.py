@@ -179,3 +179,31 @@ def test_an_app_gets_nothing_of_the_environment_of_the_program_that_served_first
     app = serve.deployment(lambda: os.environ.get("SECRET"), name="peek").bind()
     assert serve.run(app).remote().result() is None
     serve.shutdown()
+
+
+def test_a_result_that_arrives_as_a_program_leaves_is_dropped_quietly(cluster, gate, script):
+    source = """
+        import pathlib, ray
+
+        @ray.remote(num_cpus=0)
+        def late(gate):
+            while not gate.exists():
+                time.sleep(0.01)
+            return [ray.put(1)]
+
+        def disconnect(*arguments, at_once=ray._private.worker.disconnect):
+            ray._private.worker.disconnect = at_once
+            at_once(*arguments)
+            gate.touch()
+            print(type(result.exception()).__name__)
+
+        headway.init(sys.argv[1])
+        gate = pathlib.Path(sys.argv[2])
+        result = late.remote(gate).future()
+        ray._private.worker.disconnect = disconnect
+        headway.shutdown()
+        headway.init(sys.argv[1])
+        print(headway.get(headway.remote(abs).remote(-2)))
+    """
+    program = script(source, cluster.address, gate.path)
+    assert (program.communicate()[0], program.returncode) == ("RaySystemError\n2\n", 0)

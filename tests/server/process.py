@@ -77,7 +77,7 @@ def serving_all(
             ):
                 server = Server(process, ready, url, http, client, stderr)
                 yield server
-                assert expects_traceback or "Traceback" not in server.log()
+                assert expects_traceback or "Traceback" not in server.log(), server.log()
         finally:
             process.kill()
 

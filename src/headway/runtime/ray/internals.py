@@ -10,6 +10,7 @@ import ray
 from ray._common.usage.usage_lib import get_cluster_metadata
 from ray._private import ray_constants, services, state, utils, worker
 from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
+from ray._private.serialization import SerializationContext
 from ray._raylet import AuthenticationTokenLoader, GcsClient
 from ray.autoscaler.v2.utils import is_autoscaler_v2
 from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply, NodeStatus
@@ -112,6 +113,24 @@ def load_token() -> None:
     """Afresh, since Ray remembers what it found first. Raises `AuthenticationError`."""
     AuthenticationTokenLoader.instance().reset_cache()
     ensure_token_if_auth_enabled(create_token_if_missing=False)
+
+
+def disconnect() -> None:
+    """`ray.shutdown`, during which an awaited result that arrives becomes an error unread.
+
+    A wait cannot be withdrawn, and Ray would log a traceback for each result that holds a ref.
+    """
+
+    def refuse(_: object, results: list[object], *__: object) -> list[Exception]:
+        return [ray.exceptions.RaySystemError("this process has disconnected") for _ in results]
+
+    read = SerializationContext.deserialize_objects
+    with worker.global_worker.function_actor_manager.lock:  # which Ray holds while it reads one
+        SerializationContext.deserialize_objects = refuse  # type: ignore[method-assign, assignment]
+    try:
+        ray.shutdown()
+    finally:
+        SerializationContext.deserialize_objects = read  # type: ignore[method-assign]
 
 
 def in_client_mode() -> bool:

@@ -36,7 +36,7 @@ def join(
             'ray.shutdown() first, or start children with "spawn"'
         )
     namespace = program.namespace or f"anonymous-{secrets.token_hex(6)}"
-    undo.callback(ray.shutdown)
+    undo.callback(internals.disconnect)
     logs.take_over("ray")
     with _explained(address), ExitStack() as meanwhile:
         internals.load_token()
