@@ -18,7 +18,6 @@ from headway.scheduling.saturation import LARGEST_SIZE
 from headway.scheduling.starvation import Starvation
 from headway.scheduling.throttle import Throttle
 
-NAME = "upstream"
 HEALTH_SECONDS = 3
 
 
@@ -26,13 +25,14 @@ def bind_upstream(
     url: str,
     api_key: str | None = None,
     *,
+    name: str = "upstream",
     starvation_seconds: float = Policy.starvation_seconds,
     starvation_share: float = Policy.starvation_share,
 ) -> Application:
     """It has one replica, since one throttle must see all that the engine is sent."""
     bound: Deployment = deployment(
         Upstream,
-        name=NAME,
+        name=name,
         max_ongoing_requests=2 * LARGEST_SIZE,
         health_check_period_s=HEALTH_SECONDS,
     )

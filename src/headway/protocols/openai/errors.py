@@ -32,6 +32,10 @@ class Conflict(InvalidRequest):
     """A request came too late for the state of what it names."""
 
 
+class UpstreamNotReady(UpstreamError):
+    """An upstream engine's error that any request would get now, so a job waits it out."""
+
+
 @dataclass(frozen=True)
 class ErrorReply:
     status: int
