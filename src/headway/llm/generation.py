@@ -1,6 +1,7 @@
 """One request inside an engine: what it asks of each step, and what it makes of the result."""
 
 from collections import Counter
+from dataclasses import replace
 
 from headway.backends.interface import Draw, Result, Scoring
 from headway.backends.sampling import TokenLogprobs
@@ -17,7 +18,7 @@ MOST_LOST_STEPS = 5
 
 class Generation:
     def __init__(self, request: Request, tokenizer: Tokenizer) -> None:
-        self.request = request
+        self.request = request = replace(request, guide=request.guide and request.guide.copy())
         self.sequence = Sequence(
             request.id,
             list(request.prompt),

@@ -10,6 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 from headway.checkpoints import Tokenizer
 from headway.exceptions import InvalidRequest
+from headway.llm.chat import ChatPrompt
+from headway.llm.structured import StructuredOutputsParams
+from headway.llm.thinking import Thinking
+from headway.urgency import Urgency
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
@@ -71,6 +75,17 @@ class Grammars:
         self._eos_token_ids = sorted(t for t in eos_token_ids if t < tokenizer.num_tokens)
         self._building = Lock()
         self._compiled = lru_cache(CACHED_GRAMMARS)(self._compile)
+
+    def guide(
+        self, chat: ChatPrompt | None, shape: StructuredOutputsParams | None, urgency: Urgency
+    ) -> Guide | None:
+        """For a reply that has a shape or tools."""
+        from headway.llm.chat_grammar import chat_grammar
+
+        if chat and (chat.use or (shape and chat.thinking is not Thinking.NEVER)):
+            grammar = chat_grammar(chat, shape, self)
+            return self.compile(grammar, "structured_outputs" if shape else "tools")
+        return self.compile([shape._definition()], "structured_outputs") if shape else None
 
     def compile(self, definition: Definition, field: str) -> Guide:
         """`field` is what an error blames."""

@@ -1,0 +1,54 @@
+"""Limits on what multiplies within one request: its prompts, choices, tokens and logprobs."""
+
+from collections.abc import Sequence
+
+from headway.exceptions import InvalidRequest
+from headway.llm.messages import Request
+from headway.llm.params import SamplingParams
+
+MAX_LOGPROB_VALUES = 2**21
+"""A token's own logprob is one value, and each of the likeliest tokens beside it is another."""
+MAX_PROMPT_TOKENS = 2**24
+"""Over all choices, each of which has its own copy of its prompt."""
+
+
+def fitted_max_tokens(params: SamplingParams, prompt_len: int, max_tokens: int) -> int:
+    """Refuses one prompt's choices if they are too large. Where the caller gave no `max_tokens`,
+    a reply ends when its logprobs reach the limit, as it does when the context is full."""
+    scored, each = prompt_len * _values(params.prompt_logprobs), _values(params.logprobs)
+    if params.max_tokens is None and each:
+        max_tokens = min(max_tokens, max(1, (MAX_LOGPROB_VALUES // params.n - scored) // each))
+    field = "prompt_logprobs" if scored else "logprobs"
+    _check(params.n * prompt_len, params.n * (scored + max_tokens * each), field)
+    return max_tokens
+
+
+def check_together(requests: Sequence[Request]) -> None:
+    """Refuses the choices of several prompts if they are too large for one reply."""
+    drawn = sum(request.max_tokens * _values(request.logprobs) for request in requests)
+    tokens = sum(len(request.prompt) for request in requests)
+    _check(tokens, prompt_logprob_values(requests) + drawn, "logprobs")
+
+
+def prompt_logprob_values(requests: Sequence[Request]) -> int:
+    return sum(len(request.prompt) * _values(request.prompt_logprobs) for request in requests)
+
+
+def _values(top: int | None) -> int:
+    return 0 if top is None else top + 1
+
+
+def _check(prompt_tokens: int, values: int, field: str) -> None:
+    if prompt_tokens > MAX_PROMPT_TOKENS:
+        raise InvalidRequest(
+            f"n times the prompts' tokens must be at most {MAX_PROMPT_TOKENS:,}; "
+            f"got {prompt_tokens:,}. Split the request",
+            "n",
+        )
+    if values > MAX_LOGPROB_VALUES:
+        raise InvalidRequest(
+            f"{field} must come to at most {MAX_LOGPROB_VALUES:,} values in one request, counting "
+            f"each token of each choice and the likeliest tokens beside it; got {values:,}. "
+            "Ask for fewer, lower max_tokens or split the request",
+            field,
+        )
