@@ -2,8 +2,11 @@
 
 import asyncio
 import json
+import os
+import signal
 import socket
 import threading
+import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
@@ -11,6 +14,8 @@ from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from queue import Queue
 
+import anthropic
+import openai
 import pytest
 
 from headway.cli.remote import RemoteServer
@@ -22,10 +27,10 @@ from headway.exceptions import (
 )
 from headway.hosting.upstream.address import Address
 from headway.hosting.upstream.client import UpstreamClient
-from headway.hosting.upstream.replies import read_events
-from tests.jobs.batches import ids, outcome, request, submit
+from headway.hosting.upstream.events import read_events
+from tests.jobs.batches import ids, outcome, request, submit, wait
 from tests.server.process import run_headway, serving, serving_all
-from tests.server.wire import error_of, events_of, reply_of
+from tests.server.wire import error_of, events_of, named_events_of, reply_of
 from tests.tiny import write_checkpoint
 
 CONTEXT = 2**16
@@ -124,18 +129,21 @@ def test_a_keys_limit_holds_in_front_of_an_engine(engine, tmp_path):
 
 
 class Mock(ThreadingHTTPServer):
-    """A body's `script` says what to do at each try: a status, "drop", or a fault below."""
+    """A body's `script` says what to do at each try: a status, a status and a body, "drop",
+    or a fault below. A body that the script gives is ended by closing the connection."""
 
-    def __init__(self):
+    def __init__(self, models):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
+        self.models = models
+        self.outage = None  # what every request gets, whatever its script
         self.tries = defaultdict(list)  # the path, headers and body of each, by the body's `user`
         self.hanging, self.left = Queue(), Queue()
 
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        listings = {"/v1/models": ["first", "second"], "/empty/v1/models": []}
+        listings = {"/v1/models": self.server.models, "/empty/v1/models": []}
         if self.path in listings:
             self.reply(200, json.dumps({"data": [{"id": id} for id in listings[self.path]]}))
         else:
@@ -146,7 +154,12 @@ class Handler(BaseHTTPRequestHandler):
         tries = self.server.tries[body.get("user")]
         tries.append((self.path, self.headers, body))
         script = body.get("script", [200])
-        match script[min(len(tries), len(script)) - 1]:
+        match self.server.outage or script[min(len(tries), len(script)) - 1]:
+            case [status, text]:
+                self.send_response(status)
+                self.send_header("Retry-After", 0)
+                self.end_headers()
+                self.wfile.write(text.encode())
             case "hang":
                 if body.get("stream"):
                     self.reply(200, 'data: {"part": 1}\n\n', length=1000)
@@ -161,7 +174,7 @@ class Handler(BaseHTTPRequestHandler):
             case "unloaded":
                 self.reply(404, '{"error": {"message": "gone", "code": "model_not_found"}}')
             case 200:
-                self.reply(200, 'data: {"ok": true}\n\n' if body.get("stream") else '{"ok": true}')
+                self.reply(200, sse({"ok": True}, DONE) if body.get("stream") else '{"ok": true}')
             case int(status):
                 self.reply(status, json.dumps({"error": {"message": f"said {status}"}}))
 
@@ -176,12 +189,36 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
 
-@pytest.fixture(scope="module")
-def mock():
-    with Mock() as server:
+DONE = "data: [DONE]"
+
+
+def sse(*events):
+    """Each is a chunk, or an event's own text."""
+    texts = (each if isinstance(each, str) else f"data: {json.dumps(each)}" for each in events)
+    return "".join(f"{text}\n\n" for text in texts)
+
+
+def delta(text, finish_reason=None, index=0):
+    choice = {"index": index, "delta": {"content": text}, "finish_reason": finish_reason}
+    return {"choices": [choice]}
+
+
+def said(message, **fields):
+    return json.dumps({"error": {"message": message, **fields}})
+
+
+@contextmanager
+def mocking(*models):
+    with Mock(list(models)) as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
         server.shutdown()
+
+
+@pytest.fixture(scope="module")
+def mock():
+    with mocking("first", "second", "llama3:latest") as server:
+        yield server
 
 
 @pytest.fixture(scope="module")
@@ -248,10 +285,169 @@ def test_a_wrong_upstream_key_is_not_blamed_on_the_caller(keyed, user):
 
 
 def test_a_job_fails_only_the_lines_that_are_at_fault(keyed, user):
-    scripts = {"key": [401, 200], "model": ["unloaded", 200], "own": [400, 200]}
-    requests = [request(id, user=user + id, script=script) for id, script in scripts.items()]
+    engines = {
+        "key": 401,
+        "account": 403,
+        "timeout": 408,
+        "code": "unloaded",
+        "bare": 404,
+        "proxy": [405, "<html>Not Allowed</html>"],
+        "ollama": [404, said('model "first" not found, try pulling it first')],
+        "llama.cpp": [400, said("model is not loaded")],
+    }
+    scripts = {id: [answer, 200] for id, answer in engines.items()}
+    lines = {
+        "own": [400, 200],
+        "quoted": [[400, said("too long: 'model not found'")], 200],
+        "reference": [[404, said("no such response", param="previous_response_id")], 200],
+        "crash": [500],
+        "disguised": [[200, said("bad prompt", code=400)], 200],
+    }
+    requests = [request(id, user=user + id, script=each) for id, each in (scripts | lines).items()]
     _, output, errors = outcome(keyed, submit(keyed, requests))
-    assert (ids(output), ids(errors)) == (["key", "model"], ["own"])
+    assert (ids(output), ids(errors)) == (list(engines), list(lines))
+
+
+@pytest.mark.parametrize("outage", [[404, ""], [500, said("the runner has died")], [522, ""]])
+def test_a_job_pauses_while_the_engine_fails_every_request(keyed, mock, outage):
+    mock.outage = outage
+    try:
+        batch = wait(keyed, submit(keyed, map(request, range(20))), lambda batch: batch.errors)
+    finally:
+        mock.outage = None
+    assert "paused" in batch.errors.data[0].message
+    _, output, errors = outcome(keyed, batch)
+    assert (len(output), errors) == (20, [])
+
+
+def test_a_404_fails_a_line_only_on_a_route_that_has_never_answered(keyed, user):
+    def completed(name, *script):
+        line = request("a", "/v1/rerank", user=user + name, script=script)
+        return outcome(keyed, submit(keyed, [line], "/v1/rerank"))[0].request_counts.completed
+
+    assert [completed("a", 404, 200), completed("b", 200), completed("c", 404, 200)] == [0, 1, 1]
+
+
+def test_a_reply_that_the_engine_gave_up_is_sent_again(keyed, user):
+    script = [[200, json.dumps(delta("Ti", "abort"))], 200]
+    assert reply_of(keyed.chat(user=user, script=script)) == {"ok": True}
+
+
+def test_a_name_without_its_tag_means_the_latest(keyed, mock, user):
+    assert reply_of(keyed.chat(user=user, model="llama3")) == {"ok": True}
+    _, output, _ = outcome(keyed, submit(keyed, [request("a", user=user, model="llama3")]))
+    assert ids(output) == ["a"]
+    assert [body["model"] for _, _, body in mock.tries[user]] == ["llama3:latest"] * 2
+    assert keyed.openai.models.retrieve("llama3").id == "llama3:latest"
+    assert error_of(keyed.chat(model="llama3:70b"), 404)["code"] == "model_not_found"
+
+
+BREAKS = {
+    "closed": ("", "ended before its reply was whole"),
+    "half an event": ('data: {"choi', "not in OpenAI's format"),
+    "error": (sse({"error": {"message": "no memory"}}, DONE), "no memory"),
+    "error object": (sse({"object": "error", "message": "no memory"}, DONE), "no memory"),
+    "error field": (sse('error: {"message": "no memory"}', DONE), "no memory"),
+    "error event": (sse("event: error\ndata: no memory", DONE), "no memory"),
+    "aborted": (sse(delta("", "abort"), DONE), "gave up"),
+    "one choice of two": (sse(delta("", "stop", index=1)), "ended before"),
+}
+
+
+@pytest.mark.parametrize(("rest", "cause"), BREAKS.values(), ids=BREAKS)
+def test_a_broken_stream_never_ends_as_a_whole_one(keyed, user, rest, cause):
+    fields = {"user": user, "script": [[200, sse(delta("Ti")) + rest]]}
+    for response in (keyed.chat(**fields, stream=True), keyed.complete(**fields, stream=True)):
+        assert cause in events_of(response)[-1]["error"]["message"]
+        assert "[DONE]" not in response.text
+    chunks = keyed.openai.chat.completions.create(
+        model="first", messages=[], stream=True, extra_body=fields
+    )
+    with pytest.raises(openai.APIError, match=cause):
+        list(chunks)
+    with pytest.raises(HeadwayError, match=cause):
+        list(RemoteServer(keyed.url, "callers-key").chat(fields))
+
+
+def test_a_stream_is_whole_without_done_once_every_choice_has_finished(keyed, user):
+    chunks = [delta("Ti"), delta("des", "stop")]
+    fields = {"user": user, "script": [[200, sse(*chunks)]], "stream": True}
+    assert events_of(keyed.chat(**fields)) == chunks
+    assert "error" in events_of(keyed.chat(**fields, n=2))[-1]
+
+
+FAILED = {"type": "response.failed", "response": {"error": {"message": "no memory"}}}
+
+
+@pytest.mark.parametrize(
+    "rest", ["", sse(DONE), sse({"type": "error", "message": "no memory"}), sse(FAILED)]
+)
+def test_the_clients_notice_a_broken_stream_of_named_events(keyed, user, rest):
+    def fields(first):
+        script = [[200, sse(first) + rest]]
+        return {"model": "first", "stream": True, "extra_body": {"user": user, "script": script}}
+
+    cause = "no memory" if "no memory" in rest else "ended before"
+    created = fields({"type": "response.created", "response": {"id": "r"}})
+    with pytest.raises(openai.APIError, match=cause):
+        list(keyed.openai.responses.create(**created))
+    raw = keyed.http.post("/v1/responses", json=created["extra_body"] | {"stream": True})
+    assert [each["type"] for each in named_events_of(raw)[1:]] == ["error", "response.failed"]
+    start = {"type": "message_start", "message": {}}
+    with (
+        anthropic.Anthropic(base_url=keyed.url, api_key="callers-key") as client,
+        pytest.raises(anthropic.APIStatusError, match=cause),
+    ):
+        list(client.messages.create(messages=[], max_tokens=1, **fields(start)))
+
+
+def test_chat_notices_that_any_servers_stream_was_cut(mock, user):
+    def ask(*events):
+        fields = {"user": user, "script": [[200, sse(*events)]]}
+        return "".join(RemoteServer(mock.url, None).chat(fields))
+
+    separated = f"data: {json.dumps(delta('a' + chr(0x2028)), ensure_ascii=False)}"
+    assert ask(separated, DONE) == ask(separated, delta("", "stop")) == "a\u2028"
+    with pytest.raises(HeadwayError, match="ended before its reply did"):
+        ask(delta("Ti"))
+
+
+def test_several_upstreams_are_served_and_an_id_stays_with_the_first_to_list_it():
+    def answerer(model):
+        user = f"{model} {len(one.tries) + len(two.tries)}"
+        assert reply_of(server.chat(model=model, user=user))
+        (engine,) = (each for each in (one, two) if user in each.tries)
+        return engine, engine.tries[user][0][1]["Authorization"]
+
+    def relist(engine, name, *added):
+        """The health checks would take ten seconds to replace the replica."""
+        engine.models += added
+        os.kill(*server.replicas(name), signal.SIGKILL)
+        while added[-1] not in [model.id for model in server.openai.models.list()]:
+            time.sleep(0.02)
+
+    with mocking("a") as one, mocking("b") as two:
+        flags = f"--upstream={one.url}", f"--upstream={two.url}"
+        with serving_all(*flags, "--upstream-api-key=k1", "--upstream-api-key=") as server:
+            assert [model.id for model in server.openai.models.list()] == ["a", "b"]
+            assert answerer("a") == answerer(None) == (one, "Bearer k1")
+            assert answerer("b") == (two, None)
+            metrics = server.http.get("/metrics").text
+            assert 'deployment="upstream"' in metrics
+            assert 'deployment="upstream-2"' in metrics
+
+            relist(one, "upstream", "b", "c")
+            assert [answerer(id)[0] for id in "bc"] == [two, one]
+            relist(two, "upstream-2", "a", "d")
+            assert [answerer(id)[0] for id in "abd"] == [one, two, two]
+            assert server.log().count("Two models are named 'b'") == 1
+
+
+def test_a_model_of_our_own_hides_an_upstreams_and_the_log_says_so(tiny_model):
+    with mocking("model", "b") as engine, serving(tiny_model, f"--upstream={engine.url}") as server:
+        assert reply_of(server.chat(model="model"))["choices"]
+        assert reply_of(server.chat(model="b")) == {"ok": True}
+        assert "Two models are named 'model'" in server.log()
 
 
 def test_a_stream_that_breaks_ends_with_an_error_and_is_not_repeated(keyed, mock, user):
@@ -304,7 +500,7 @@ def test_other_models_fail_the_health_check_but_a_missing_list_does_not(mock):
         asyncio.run(UpstreamClient(Address.parse(mock.url + path, None)).check(known_ids))
 
     for path in ("", "/empty", "/html", "/none"):
-        check(path, ["second", "first"])
+        check(path, mock.models[::-1])
     with pytest.raises(DeploymentUnavailableError, match="models have changed"):
         check("", ["first"])
 

@@ -25,10 +25,14 @@ def reply_of(response: httpx.Response) -> Any:
 def events_of(response: httpx.Response) -> list[Any]:
     assert response.status_code == 200, response.text
     assert response.headers["content-type"].startswith("text/event-stream")
-    *events, done, end = response.text.split("\n\n")
-    assert (done, end) == ("data: [DONE]", "")
+    *events, end = response.text.split("\n\n")
+    assert end == ""
     assert all(event.startswith("data: ") for event in events)
-    return [json.loads(event[6:], parse_constant=_refuse_constant) for event in events]
+    is_whole = events[-1] == "data: [DONE]"
+    texts = events[:-1] if is_whole else events
+    chunks = [json.loads(text[6:], parse_constant=_refuse_constant) for text in texts]
+    assert is_whole != ("error" in chunks[-1]), "a stream ends with [DONE] or else with an error"
+    return chunks
 
 
 def named_events_of(response: httpx.Response) -> list[Any]:

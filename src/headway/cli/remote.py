@@ -1,7 +1,8 @@
 """What `headway chat`, `status` and `graph` ask of a server."""
 
 import json
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from itertools import chain
 from typing import Any
 
 from headway.connection import Connection
@@ -33,15 +34,27 @@ class RemoteServer:
         with self._connection.request(
             "POST", "chat/completions", json=given | {"stream": True}, headers=_URGENT
         ) as response:
-            for line in response.iter_lines():
-                data = line.removeprefix("data:").strip()
-                if not line.startswith("data:") or data == "[DONE]":
+            is_whole = False
+            for data in _data_lines(response.iter_bytes()):
+                if data == b"[DONE]":
+                    is_whole = True
                     continue
                 chunk = json.loads(data)
-                if "error" in chunk:
-                    raise HeadwayError(chunk["error"]["message"])
+                if error := chunk.get("error"):
+                    raise HeadwayError(error if isinstance(error, str) else error["message"])
                 for choice in chunk["choices"]:
+                    is_whole |= bool(choice.get("finish_reason"))  # some servers send no [DONE]
                     yield choice["delta"].get("content") or ""
+        if not is_whole:
+            raise HeadwayError(f"the stream from {self._connection.url} ended before its reply did")
 
     def close(self) -> None:
         self._connection.close()
+
+
+def _data_lines(pieces: Iterable[bytes]) -> Iterator[bytes]:
+    """httpx's own lines also end at U+2028, which a reply's text may hold."""
+    unfinished = b""
+    for piece in chain(pieces, [b"\n"]):
+        *lines, unfinished = (unfinished + piece).split(b"\n")
+        yield from (line[5:].strip() for line in lines if line.startswith(b"data:"))

@@ -1,21 +1,62 @@
 """The models and apps that are being served, read from the controller's table."""
 
+import logging
 import pickle
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 from headway.deployments.directory import Directory
 from headway.deployments.graph import GraphHandle
 from headway.deployments.handle import HTTP, DeploymentHandle
-from headway.deployments.specs import Entrance, Table
+from headway.deployments.specs import Entrance, Key, Table
 from headway.protocols.openai.errors import ModelNotFound
 from headway.protocols.parsing import Json
+
+logger = logging.getLogger("headway.serve")
 
 
 def model_cards(card: Mapping[str, Any]) -> list[Json]:
     """From a deployment's card. An upstream engine's has several models."""
     return [dict(each) for each in card.get("models", [card])]
+
+
+def served_cards(table: Table) -> dict[str, tuple[Key, Json]]:
+    """By id, each with the deployment that answers for it.
+
+    The controller refuses most clashes. Of those that are left, a model of our own hides an
+    upstream's, and the upstream that listed an id first hides one that came to list it later.
+    """
+    served: dict[str, tuple[Key, Json]] = {}
+    for key, target in table.targets.items():
+        if target.card and target.in_service and not key.identity:
+            for card in model_cards(target.card):
+                _, known = served.setdefault(card["id"], (key, card))
+                if known is not card:
+                    kept, hidden = sorted((known, card), key=_precedence)
+                    if kept is card:
+                        served[card["id"]] = key, card
+                    _log_clash(card["id"], kept["description"], hidden["description"])
+    return served
+
+
+def _precedence(card: Json) -> tuple[bool, float]:
+    return card["kind"] is None, card["created"]
+
+
+@lru_cache(maxsize=1024)  # so that each is logged once, not with every table
+def _log_clash(id: str, kept: str, hidden: str) -> None:
+    logger.warning(
+        "Two models are named %r: requests go to the one (%s), and none to the other (%s). "
+        "Rename one to serve both.",
+        *(id, kept, hidden),
+    )
+
+
+def listed_id(name: str, ids: Container[str]) -> str:
+    """Ollama lists `llama3` as `llama3:latest`, and answers to both."""
+    return f"{name}:latest" if name not in ids and f"{name}:latest" in ids else name
 
 
 @dataclass(frozen=True)
@@ -37,7 +78,7 @@ class ServedModel:
         return {
             "id": self.card["id"],
             "object": "model",
-            "created": self.card["created"],
+            "created": int(self.card["created"]),
             "owned_by": "headway",
             "kind": self.card["kind"],
             "max_model_len": self.card["max_model_len"],
@@ -71,8 +112,8 @@ class Catalogue:
     def model(self, name: str | None, kind: str | None = None) -> ServedModel:
         """A request that names no model gets the first that can answer it."""
         models = self.models
-        if name and name in models:
-            return models[name]
+        if name and (model := models.get(listed_id(name, models))):
+            return model
         fitting = [id for id, each in models.items() if kind in (None, each.card["kind"])]
         fitting += [id for id, each in models.items() if kind and each.card["kind"] is None]
         if fitting and not name:
@@ -102,15 +143,11 @@ class Catalogue:
         if (table := directory.table) is self._table:
             return
         self._table, self._models = table, {}
-        for key, target in table.targets.items():
-            if target.card and target.in_service and not key.identity:
-                handle = DeploymentHandle(key, is_model=True, directory=directory)
-                room = target.window * max(1, len(target.replicas))
-                for card in model_cards(target.card):
-                    model = ServedModel(card, handle, target.priority, room)
-                    known = self._models.setdefault(card["id"], model)
-                    if known.card["kind"] is None:  # a model of our own hides an upstream's
-                        self._models[card["id"]] = model
+        for id, (key, card) in served_cards(table).items():
+            target = table.targets[key]
+            handle = DeploymentHandle(key, is_model=True, directory=directory)
+            room = target.window * max(1, len(target.replicas))
+            self._models[id] = ServedModel(card, handle, target.priority, room)
         self._apps = [
             ServedApp(entrance.route_prefix.rstrip("/"), entrance, self._handle(entrance))
             for entrance in table.entrances.values()

@@ -13,6 +13,8 @@ from headway.protocols.dialects import OPENAI, Dialect
 from headway.protocols.openai.errors import FAILED, ErrorReply
 from headway.protocols.parsing import Json
 
+logger = logging.getLogger("headway.serve")
+
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -20,10 +22,13 @@ _STREAM_HEADERS = [
 ]
 
 
-def explain(error: HeadwayError) -> ErrorReply:
+def explain(error: Exception) -> ErrorReply:
     """What the client is not told goes to the log."""
+    if not isinstance(error, HeadwayError):
+        logger.error("A reply failed", exc_info=error)
+        return FAILED
     if (reply := ErrorReply.of(error)) is FAILED:
-        logging.getLogger("headway.serve").error("%s", error)
+        logger.error("%s", error)
     return reply
 
 
@@ -36,7 +41,8 @@ class EventStream:
     """Sends each list of chunks in one write.
 
     The headers wait for the first list, so that an error before it is raised and gets its own
-    status. A later error can only be reported in the stream's last events.
+    status. A later error can only be reported in the stream's last events, and no `[DONE]` follows
+    them: some clients skip what they do not know, and take `[DONE]` to mean a whole reply.
     """
 
     def __init__(self, chunks: AsyncGenerator[list[Json], None], dialect: Dialect = OPENAI) -> None:
@@ -49,13 +55,13 @@ class EventStream:
             first = await anext(chunks)
             await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
             await send(self._events(first))
+            end = b"" if self._dialect.names_events else b"data: [DONE]\n\n"
             try:
                 async for ready in chunks:
                     await send(self._events(ready))
-            except HeadwayError as error:
+            except Exception as error:
                 last = self._dialect.error_events(explain(error), first[0], self._num_sent)
-                await send(self._events(last))
-        end = b"" if self._dialect.names_events else b"data: [DONE]\n\n"
+                end = self._events(last)["body"]
         await send({"type": "http.response.body", "body": end})
 
     def _events(self, chunks: list[Json]) -> Message:

@@ -8,7 +8,8 @@ import httpx
 
 from headway.exceptions import DeploymentUnavailableError, UpstreamError
 from headway.hosting.upstream.address import Address
-from headway.hosting.upstream.replies import model_ids, read_events, refusal
+from headway.hosting.upstream.events import read_events
+from headway.hosting.upstream.replies import model_ids, refusal
 from headway.protocols.parsing import Json
 
 CONNECT_SECONDS = 5
@@ -70,7 +71,9 @@ class UpstreamClient:
             raise refusal(response)
         return response.content
 
-    async def stream(self, path: str, body: bytes) -> AsyncGenerator[list[Json], None]:
+    async def stream(
+        self, path: str, body: bytes, num_choices: int
+    ) -> AsyncGenerator[list[Json], None]:
         """Yields at least once."""
         is_empty = True
         with self._explained():
@@ -78,7 +81,7 @@ class UpstreamClient:
                 if not response.is_success:
                     await response.aread()
                     raise refusal(response)
-                async with aclosing(read_events(response.aiter_bytes())) as steps:
+                async with aclosing(read_events(response.aiter_bytes(), num_choices)) as steps:
                     async for chunks in steps:
                         is_empty = False
                         yield chunks

@@ -1,11 +1,15 @@
 """The deployment that stands for an upstream engine, with all of its models."""
 
+import asyncio
 import time
 from collections.abc import AsyncIterator
 from contextlib import aclosing
 from typing import Any
 
+from headway.deployments.context import get_replica_context
+from headway.deployments.directory import current_directory
 from headway.deployments.nodes import Application, Deployment, deployment
+from headway.deployments.specs import Key
 from headway.exceptions import UpstreamError
 from headway.figures import Reading
 from headway.hosting.upstream.address import Address
@@ -50,7 +54,8 @@ class Upstream:
         self._client = UpstreamClient(address)
         self._ids = await self._client.models()
         throttle = Throttle(Starvation(starvation_seconds, starvation_share))
-        self._relay = Relay(self._client, Gate(throttle), self._ids[0])
+        self._relay = Relay(self._client, Gate(throttle), self._ids)
+        self._first_listed = await asyncio.to_thread(_first_listed)
 
     async def check_health(self) -> None:
         await self._client.check(self._ids)
@@ -71,10 +76,22 @@ class Upstream:
         return Reading(self._relay.sheet.news())
 
     def _card(self) -> Json:
+        now = time.time()
         common = {
             "kind": None,
-            "created": int(time.time()),
             "max_model_len": None,
             "description": f"upstream {self._address.root.partition('://')[2]}",
         }
-        return {"models": [{"id": id, **common} for id in self._ids]}
+        created = {id: self._first_listed.get(id, now) for id in self._ids}
+        return {"models": [{"id": id, "created": at, **common} for id, at in created.items()]}
+
+
+def _first_listed() -> dict[str, float]:
+    """When each model of the replica that this one replaces appeared. Blocks.
+
+    Of two upstreams that list one id, the earlier keeps it, so the time must outlast a replica.
+    """
+    context = get_replica_context()
+    target = current_directory().fetch().targets.get(Key(context.app_name, context.deployment))
+    cards = target.card.get("models", []) if target and target.card else []
+    return {card["id"]: card["created"] for card in cards}

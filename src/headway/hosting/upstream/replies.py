@@ -1,6 +1,5 @@
 """Reads what an upstream engine sends. Engines differ in the details, so this is lenient."""
 
-from collections.abc import AsyncGenerator, AsyncIterable
 from contextlib import suppress
 
 import httpx
@@ -19,6 +18,24 @@ def read_json(raw: bytes) -> Json | list[object]:
         if isinstance(value := from_json(raw.decode(errors="replace")), dict | list):
             return value
     raise UpstreamError("the upstream's reply is not in OpenAI's format")
+
+
+def read_reply(raw: bytes) -> Json | list[object]:
+    """A reply, or a chunk of one. Raises if it reports a failure, whatever its status was."""
+    match reply := read_json(raw):
+        case {"type": "response.failed", "response": failed}:
+            raise _described(failed, None)
+        case {"type": "error"} | {"object": "error"} | {"object": "response", "status": "failed"}:
+            raise _described(reply, None)
+        case {"error": error} if error:
+            raise _described(reply, None)
+        case {"choices": list(choices)} if any(map(_was_cut, choices)):
+            raise UpstreamError("the upstream gave up the request before its reply was whole")
+    return reply
+
+
+def _was_cut(choice: object) -> bool:
+    return isinstance(choice, dict) and choice.get("finish_reason") in ("abort", "error")
 
 
 def model_ids(raw: bytes) -> list[str]:
@@ -52,36 +69,6 @@ def _plausible(count: int) -> int:
     return count if 0 <= count < 2**32 else 0
 
 
-async def read_events(pieces: AsyncIterable[bytes]) -> AsyncGenerator[list[Json], None]:
-    """Yields the chunks of a stream of server-sent events, as many at once as have arrived."""
-    unfinished = b""
-    async for piece in pieces:
-        *events, unfinished = (unfinished + piece).replace(b"\r\n", b"\n").split(b"\n\n")
-        chunks: list[Json] = []
-        try:
-            chunks.extend(chunk for event in events if (chunk := _chunk(event)))
-        except UpstreamError:
-            if chunks:
-                yield chunks
-            raise
-        if chunks:
-            yield chunks
-    if chunk := _chunk(unfinished):
-        yield [chunk]
-
-
-def _chunk(event: bytes) -> Json | None:
-    fields = [line.partition(b":") for line in event.split(b"\n")]
-    data = b"\n".join(value for name, _, value in fields if name == b"data").strip()
-    if data in (b"", b"[DONE]"):
-        return None
-    if not isinstance(chunk := read_json(data), dict):
-        raise UpstreamError("the upstream's stream is not in OpenAI's format")
-    if chunk.get("error"):
-        raise _described(chunk, None)
-    return chunk
-
-
 def refusal(response: httpx.Response) -> UpstreamError:
     """For a reply that has been read, and is not a success."""
     status = response.status_code
@@ -94,14 +81,18 @@ def refusal(response: httpx.Response) -> UpstreamError:
         )
     if status < 400:
         return UpstreamError(f"the upstream answered {status}; give its final URL to --upstream")
-    try:
-        error = _described(read_json(response.content), status)
-    except UpstreamError:
-        is_page = response.text.lstrip().startswith("<")
-        error = _described("" if is_page else response.text, status)
+    error = read_error(response.content, status)
     if (seconds := response.headers.get("retry-after", "")).isdecimal():
         error.retry_after = float(seconds)
     return error
+
+
+def read_error(raw: bytes, status: int | None = None) -> UpstreamError:
+    try:
+        return _described(read_json(raw), status)
+    except UpstreamError:
+        is_page = raw.lstrip().startswith(b"<")
+        return _described("" if is_page else raw.decode(errors="replace"), status)
 
 
 def _described(body: object, status: int | None) -> UpstreamError:
@@ -109,7 +100,7 @@ def _described(body: object, status: int | None) -> UpstreamError:
     error = body.get("error", body) if isinstance(body, dict) else body
     fields = error if isinstance(error, dict) else {"message": error}
     param, code = fields.get("param"), fields.get("code")
-    status = status or (code if isinstance(code, int) and 400 <= code < 600 else 502)
+    status = status or (code if isinstance(code, int) and 400 <= code < 600 else 500)
     message = fields.get("message") or fields.get("detail") or f"the upstream answered {status}"
     return UpstreamError(
         " ".join(str(message).split())[:_LONGEST_MESSAGE],
