@@ -10,13 +10,12 @@ from headway.backends.sampling import Sampling
 from headway.checkpoints import Outline
 from headway.exceptions import InvalidRequest
 from headway.llm.chat import ChatPrompt
-from headway.llm.chat_grammar import chat_grammar
 from headway.llm.checks import is_whole_number, refusal
 from headway.llm.conversation import Message, render_conversation
-from headway.llm.grammars import Grammars, Guide
+from headway.llm.grammars import Grammars
 from headway.llm.messages import Request
 from headway.llm.params import SamplingParams
-from headway.llm.structured import StructuredOutputsParams
+from headway.llm.sizes import fitted_max_tokens
 from headway.llm.thinking import OPENER, Thinking
 from headway.llm.thought_budget import ThoughtBudget
 from headway.llm.tools.definitions import ToolUse
@@ -111,9 +110,10 @@ class Frontend:
             prompt = self.tokenize_prompt(prompt, field, add_special_tokens=True)
         tokens = self._token_ids(chat.tokens if chat else prompt, field)
         max_tokens = self._max_tokens(len(tokens), params.max_tokens, field)
+        max_tokens = fitted_max_tokens(params, len(tokens), max_tokens)
         sampling = self._sampling(params)
         stop_token_ids = frozenset(self._token_ids(params.stop_token_ids or (), "stop_token_ids"))
-        guide = self._guide(chat, params.structured_outputs)
+        guide = self.grammars.guide(chat, params.structured_outputs, urgency)
         if guide or not params.ignore_eos:
             stop_token_ids |= self._defaults.eos_token_ids
         return [
@@ -130,7 +130,7 @@ class Frontend:
                 continues_text=not chat
                 or chat.is_prefilled
                 or params.structured_outputs is not None,
-                guide=guide and guide.copy(),
+                guide=guide,
                 thought_budget=self._thought_budget(chat, params.thinking_token_budget),
             )
             for choice in range(params.n)
@@ -146,14 +146,6 @@ class Frontend:
                 raise self._too_long(f"more than {hopeless}", field)
             size *= 2
         return self.tokenize(text, add_special_tokens=add_special_tokens, field=field)
-
-    def _guide(
-        self, chat: ChatPrompt | None, shape: StructuredOutputsParams | None
-    ) -> Guide | None:
-        if chat and (chat.use or (shape and chat.thinking is not Thinking.NEVER)):
-            grammar = chat_grammar(chat, shape, self.grammars)
-            return self.grammars.compile(grammar, "structured_outputs" if shape else "tools")
-        return self.grammars.compile([shape._definition()], "structured_outputs") if shape else None
 
     def _thought_budget(self, chat: ChatPrompt | None, tokens: int | None) -> ThoughtBudget | None:
         if tokens is None or not chat or chat.thinking is Thinking.NEVER:
