@@ -1,7 +1,6 @@
-import json
 import random
+import shutil
 import sqlite3
-import subprocess
 import time
 from contextlib import closing
 from pathlib import Path
@@ -62,30 +61,6 @@ def test_a_job_waits_for_its_model_after_a_restart(tiny_model, tmp_path):
         assert "'model' is not served" in batch.errors.data[0].message
 
 
-def test_a_full_disk_pauses_a_job_and_loses_nothing(tiny_model, tmp_path):
-    mount = f'mount -t tmpfs -o size=16m none {tmp_path} && exec "$@"'
-    container = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, "sh"]
-    if subprocess.run([*container, "true"], capture_output=True).returncode:
-        pytest.skip("this user cannot mount a small disk")
-    requests = [request(n, max_tokens=30, ignore_eos=True) for n in range(1500)]
-    with serving_all(tiny_model, f"--data-dir={tmp_path}", prefix=container) as server:
-        batch = wait(server, submit(server, requests), done)
-        ballast = Path(f"/proc/{server.process.pid}/root{tmp_path}/ballast")
-        with pytest.raises(OSError, match="No space"):
-            ballast.write_bytes(bytes(2**24))
-
-        paused = wait(server, batch, lambda now: now.errors)
-        assert paused.errors.data[0].code == "storage_error"
-        assert any(word in paused.errors.data[0].message for word in ("full", "No space"))
-        refused = server.http.post("/v1/files", files={"file": bytes(2**21)})
-        assert (refused.status_code, server.chat().status_code) == (507, 200)
-
-        ballast.unlink()
-        batch, output, _ = outcome(server, batch)
-        assert (batch.status, batch.errors, ids(output)) == ("completed", None, ids(requests))
-        assert "is paused" in server.log()
-
-
 def test_many_small_results_take_little_of_the_disk(tmp_path):
     (tmp_path / "batches").mkdir()
     with building(own := folder.Folder(tmp_path), "batch"):
@@ -130,7 +105,7 @@ def test_each_port_has_a_default_folder_once_it_is_needed(data_home):
 def test_a_folder_is_migrated_and_then_refused_by_the_older_version(tmp_path, monkeypatch):
     store_for(tmp_path, 0).close()
     with monkeypatch.context() as patch:
-        patch.setattr(folder, "MIGRATIONS", [*folder.MIGRATIONS, "CREATE TABLE later (x)"])
+        patch.setattr(folder, "MIGRATIONS", {**folder.MIGRATIONS, 99: "CREATE TABLE later (x)"})
         store_for(tmp_path, 0).close()
     with pytest.raises(StorageError, match="from a newer version"):
         store_for(tmp_path, 0)
@@ -138,15 +113,31 @@ def test_a_folder_is_migrated_and_then_refused_by_the_older_version(tmp_path, mo
         assert index.execute("SELECT * FROM later").fetchall() == []
 
 
-def test_a_batch_from_the_first_format_has_bulk_priority(tmp_path, monkeypatch):
-    given = dict.fromkeys(("id", "tenant", "endpoint", "input_file_id", "completion_window"), "a")
-    record = given | {"metadata": None, "output_lifetime": None, "created_at": 1, "expires_at": 2}
-    with monkeypatch.context() as patch:
-        patch.setattr(folder, "MIGRATIONS", folder.MIGRATIONS[:1])
-        with closing(folder.Folder(tmp_path).open_index()) as index, index:
-            index.execute("INSERT INTO batches VALUES (1, 'a', 'a', 1, ?)", [json.dumps(record)])
+def test_a_folder_of_an_unreleased_format_is_refused(tmp_path):
+    with closing(sqlite3.connect(tmp_path / "headway.sqlite")) as index:
+        index.execute("PRAGMA user_version = 2")
+    with pytest.raises(StorageError, match="its format is 2"):
+        store_for(tmp_path, 0)
+
+
+def test_a_folder_of_format_3_opens_whole(tiny_model, tmp_path):
+    """The archive is what version 0.1.0 left when it was killed in the last of three batches."""
+    shutil.unpack_archive(Path(__file__).with_name("format-3.tar.gz"), tmp_path, filter="data")
+    contents = {path.name: path.read_bytes() for path in tmp_path.glob("files/*")}
+    with closing(sqlite3.connect(tmp_path / "headway.sqlite")) as index, index:
+        index.execute("UPDATE batches SET record = json_set(record, '$.expires_at', 9999999999)")
+    with serving(tiny_model, f"--data-dir={tmp_path}") as server:
+        files = server.openai.files
+        assert {id: files.content(id).content for id in contents} == contents
+        outcomes = [outcome(server, batch) for batch in server.openai.batches.list()]
+        assert [(batch.status, ids(output), ids(errors)) for batch, output, errors in outcomes] == [
+            ("completed", ["d", "f"], ["e"]),
+            ("cancelled", [], ["c"]),
+            ("completed", ["a"], ["b"]),
+        ]
+        assert outcomes[0][1][0]["response"]["body"]["id"] == "cmpl-9f77feb39e489e20f1ac44a2"
     with closing(store_for(tmp_path, 0)) as store:
-        assert store.batch("a", "a").priority == 10
+        assert [batch.tally.unanswered for batch in store.ended(3)[0]] == [0, 1, 0]
 
 
 def test_what_a_crash_left_is_removed_and_the_users_own_files_stay(tmp_path):

@@ -1,8 +1,10 @@
 """Has a spool's lines answered, and records each answer."""
 
 import asyncio
+from contextlib import suppress
 from functools import partial
 
+from headway.exceptions import StorageError
 from headway.jobs.meter import JobMeter
 from headway.jobs.pauses import Pauses, back_off
 from headway.jobs.records import Batch
@@ -28,31 +30,32 @@ class Answering:
         self._unrecorded = 0
         self._recorded = asyncio.Event()
         self._results = asyncio.Queue[Result | None]()
-        self._sending: asyncio.Task[None] | None = None
 
-    async def run(self, seconds: float) -> None:
-        """Returns once all answers are recorded: every line's, or those that came in time."""
+    async def run(self) -> None:
+        """Returns once all answers are recorded: every line's, or those that came before a halt."""
         async with asyncio.TaskGroup() as group:
             group.create_task(self._record())
-            self._sending = group.create_task(self._send_all())
-            self._sending.add_done_callback(lambda _: self._results.put_nowait(None))
-            await asyncio.wait([self._sending], timeout=seconds)
-            self.stop()
-
-    def stop(self) -> None:
-        if self._sending:
-            self._sending.cancel()
+            sending = group.create_task(self._send_all())
+            sending.add_done_callback(lambda _: self._results.put_nowait(None))
+            halt = group.create_task(self._pauses.halted.wait())
+            await asyncio.wait([sending, halt], return_when=asyncio.FIRST_COMPLETED)
+            sending.cancel()
+            halt.cancel()
 
     async def _send_all(self) -> None:
         async with asyncio.TaskGroup() as group:
             line = None
-            while page := await self._pauses.on_disk(self._spool.unanswered, line):
+            while page := await self._unanswered(line):
                 for line in page:
                     while self._unrecorded >= self._sender.appetite(line):
                         self._recorded.clear()
                         await self._recorded.wait()
                     self._unrecorded += 1
                     group.create_task(self._answer(line))
+
+    async def _unanswered(self, after: Line | None) -> list[Line]:
+        read = partial(asyncio.to_thread, self._spool.unanswered, after)
+        return await self._pauses.until_stored(read)
 
     async def _answer(self, line: Line) -> None:
         delays = back_off()
@@ -68,8 +71,10 @@ class Answering:
             await asyncio.sleep(RECORD_SECONDS)
             others = [self._results.get_nowait() for _ in range(self._results.qsize())]
             results = [first, *filter(None, others)]
-            await self._pauses.on_disk(self._spool.record, results)
-            self._meter.recorded(self._batch, results)
+            write = partial(asyncio.to_thread, self._spool.record, results)
+            with suppress(StorageError):  # the batch is ending, and these count as unanswered
+                await self._pauses.until_halted(write)
+                self._meter.recorded(self._batch, results)
             self._unrecorded -= len(results)
             self._recorded.set()
             if None in others:

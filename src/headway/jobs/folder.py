@@ -4,7 +4,7 @@ import os
 import re
 import sqlite3
 from collections.abc import Collection, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -13,8 +13,8 @@ import platformdirs
 from headway.exceptions import StorageError
 from headway.jobs.records import ID_PATTERN
 
-MIGRATIONS = [
-    """
+MIGRATIONS = {
+    3: """
     CREATE TABLE files (
         serial INTEGER PRIMARY KEY, id TEXT UNIQUE, tenant TEXT, purpose TEXT, expires_at INTEGER,
         record TEXT
@@ -23,12 +23,21 @@ MIGRATIONS = [
         serial INTEGER PRIMARY KEY, id TEXT UNIQUE, tenant TEXT, has_ended INTEGER, record TEXT
     );
     CREATE INDEX unended ON batches (serial) WHERE NOT has_ended;
+    CREATE INDEX expiring ON files (expires_at) WHERE expires_at IS NOT NULL
     """,
-    "UPDATE batches SET record = json_set(record, '$.priority', 10)",
-    "CREATE INDEX expiring ON files (expires_at) WHERE expires_at IS NOT NULL",
-]
-"""Entry N takes the index from format N to N + 1, in one transaction. The format is the whole
-folder's, so a change to the spools or the records needs an entry too."""
+    4: """
+    ALTER TABLE files ADD COLUMN spool TEXT;
+    CREATE INDEX in_spools ON files (spool) WHERE spool IS NOT NULL;
+    UPDATE batches
+    SET record = json_set(record, '$.tally.unanswered', json_extract(record, '$.tally.failed'))
+    WHERE json_extract(record, '$.status') IN ('cancelled', 'expired')
+    """,
+}
+"""Each takes the index to the format that is its key, in one transaction; the first starts from
+nothing. The format is the whole folder's, so a change to spools or records needs an entry too."""
+
+RESERVE_BYTES = 2**20
+"""Kept free for the index, so that a file can be deleted or a batch ended on a full disk."""
 
 
 def default_path(port: int) -> Path:
@@ -48,6 +57,7 @@ class Folder:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._reserve = path / "headway.reserve"
 
     def open_index(self) -> sqlite3.Connection:
         with self.explained(), ExitStack() as undo:
@@ -56,6 +66,7 @@ class Folder:
             self._migrate(index)
             for name in ("files", "batches"):
                 (self.path / name).mkdir(0o700, exist_ok=True)
+            self.fill_reserve()
             _sync(self.path)
             undo.pop_all()
         return index
@@ -78,6 +89,22 @@ class Folder:
         except BaseException:
             path.unlink(missing_ok=True)
             raise
+
+    @contextmanager
+    def using_reserve(self) -> Iterator[None]:
+        """Frees the reserve for the block, and takes back what the block leaves of it."""
+        with self.explained():
+            self._reserve.unlink(missing_ok=True)
+        try:
+            yield
+        finally:
+            self.fill_reserve()
+
+    def fill_reserve(self) -> None:
+        """Takes as much of it as there is room for."""
+        with suppress(OSError), self._reserve.open("ab", buffering=0) as reserve:
+            # Random, since a file system that compresses would give zeros no room.
+            reserve.write(os.urandom(max(0, RESERVE_BYTES - reserve.tell())))
 
     def settle(self, path: Path) -> None:
         _sync(path)
@@ -108,18 +135,21 @@ class Folder:
 
     def _migrate(self, index: sqlite3.Connection) -> None:
         (version,) = index.execute("PRAGMA user_version").fetchone()
-        if version > len(MIGRATIONS):
+        if version and not min(MIGRATIONS) <= version <= max(MIGRATIONS):
+            age = "a newer" if version > max(MIGRATIONS) else "an unreleased"
             raise StorageError(
-                f"the data folder {self.path} is from a newer version of Headway: its format is "
-                f"{version}, and this one reads up to {len(MIGRATIONS)}; upgrade, or use another"
+                f"the data folder {self.path} is from {age} version of Headway: its format is "
+                f"{version}, and this one reads {min(MIGRATIONS)} to {max(MIGRATIONS)}; use that "
+                "version, or another folder"
             )
-        # Each commit reuses the log from its start, so that deleting a file needs no free space.
+        # Each commit reuses the log from its start, so that a change seldom needs free space.
         index.executescript(
             "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA wal_autocheckpoint = 1;"
             " BEGIN EXCLUSIVE; COMMIT"
         )
-        for reached, script in enumerate(MIGRATIONS[version:], version + 1):
-            index.executescript(f"BEGIN; {script}; PRAGMA user_version = {reached}; COMMIT")
+        for reached, script in MIGRATIONS.items():
+            if reached > version:
+                index.executescript(f"BEGIN; {script}; PRAGMA user_version = {reached}; COMMIT")
 
 
 def _sync(path: Path) -> None:

@@ -1,44 +1,60 @@
-"""Writes a batch's output and error files from its spool."""
+"""Makes a batch's output and error files from its spool."""
 
-from contextlib import closing
+from collections import Counter
+from contextlib import suppress
 
+from headway.exceptions import StorageError
 from headway.jobs.folder import Folder
 from headway.jobs.pace import Pace
-from headway.jobs.records import Batch, File, Status, new_file_id
-from headway.jobs.results import Place
+from headway.jobs.records import Batch, File, Part, Status, new_file_id
 from headway.jobs.spool import Spool
 
 
-def write_files(
+def make_files(
     batch: Batch, ending: Status, spool: Spool, folder: Folder, pace: Pace
 ) -> dict[str, File]:
-    """Those of "output" and "error" that have any lines. Both are in the input's order."""
-    reason = f"batch_{ending}", f"the batch was {ending} before this request was answered"
-    ids = {"output": new_file_id(), "error": new_file_id()}
-    with (
-        folder.writing(ids["output"]) as output,
-        folder.writing(ids["error"]) as errors,
-        closing(spool.outcomes()) as outcomes,
-    ):
-        for outcome in outcomes:
-            if isinstance(outcome, Place):
-                outcome = True, outcome.skipped(*reason).text
-            failed, text = outcome
-            (errors if failed else output).write(text)
-            pace.breathe()
-        output.flush()  # or a full disk could fail it after the other has been kept
-        sizes = {"output": output.tell(), "error": errors.tell()}
-    files = {}
+    """Those of "output" and "error" that have any lines. Both are in the input's order.
+
+    If the disk has no room for them they stay in the spool, so that the batch can still end.
+    """
+    parts = Part(batch.id, "output", ending), Part(batch.id, "error", ending)
+    ids = {part.kind: new_file_id() for part in parts}
+    written = None
+    with suppress(StorageError):
+        written = _write(ids["output"], ids["error"], ending, spool, folder, pace)
+    sizes = written or _measure(ending, spool, pace)
     for kind, id in ids.items():
-        if sizes[kind]:
-            files[kind] = File(
-                id=id,
-                tenant=batch.tenant,
-                filename=f"{batch.id}_{kind}.jsonl",
-                purpose="batch_output",
-                bytes=sizes[kind],
-                lifetime=batch.output_lifetime,
-            )
-        else:
-            folder.content(id).unlink()
-    return files
+        if not (written and sizes[kind]):
+            folder.content(id).unlink(missing_ok=True)
+    return {
+        part.kind: File(
+            id=ids[part.kind],
+            tenant=batch.tenant,
+            filename=f"{batch.id}_{part.kind}.jsonl",
+            purpose="batch_output",
+            bytes=sizes[part.kind],
+            lifetime=batch.output_lifetime,
+            in_spool=None if written else part,
+        )
+        for part in parts
+        if sizes[part.kind]
+    }
+
+
+def _write(
+    output_id: str, error_id: str, ending: Status, spool: Spool, folder: Folder, pace: Pace
+) -> dict[str, int]:
+    with folder.writing(output_id) as output, folder.writing(error_id) as errors:
+        files = {"output": output, "error": errors}
+        for kind, text in spool.outcomes(ending):
+            files[kind].write(text)
+            pace.breathe()
+        return {kind: file.tell() for kind, file in files.items()}
+
+
+def _measure(ending: Status, spool: Spool, pace: Pace) -> dict[str, int]:
+    sizes = Counter[str]()
+    for kind, text in spool.outcomes(ending):
+        sizes[kind] += len(text)
+        pace.breathe()
+    return sizes

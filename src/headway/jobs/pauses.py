@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable, Iterator
+from contextlib import suppress
 from typing import TypeVar
 
 from headway.exceptions import StorageError
@@ -25,6 +26,8 @@ def back_off() -> Iterator[float]:
 
 class Pauses:
     def __init__(self, batch_id: str) -> None:
+        self.halted = asyncio.Event()
+        """Set once the batch has been cancelled, or its window has ended."""
         self._batch_id = batch_id
         self._causes: dict[str, str] = {}
         self._quiet_until: dict[str, float] = {}
@@ -46,19 +49,26 @@ class Pauses:
 
     async def until_stored(self, attempt: Callable[[], Awaitable[T]]) -> T:
         """Tries until the disk allows it."""
-        delays, has_failed = back_off(), False
-        while True:
-            try:
-                result = await attempt()
-            except StorageError as error:
-                has_failed = True
-                self.begin("storage_error", str(error))
-                await asyncio.sleep(next(delays))
-            else:
-                if has_failed:
-                    self.end("storage_error")
-                return result
+        return await self._retry(attempt, can_halt=False)
 
-    async def on_disk(self, work: Callable[..., T], *arguments: object) -> T:
-        """The same for work that blocks."""
-        return await self.until_stored(lambda: asyncio.to_thread(work, *arguments))
+    async def until_halted(self, attempt: Callable[[], Awaitable[T]]) -> T:
+        """The same for work that a batch can end without: once halted, it raises `StorageError`."""
+        return await self._retry(attempt, can_halt=True)
+
+    async def _retry(self, attempt: Callable[[], Awaitable[T]], *, can_halt: bool) -> T:
+        delays, has_failed = back_off(), False
+        try:
+            while True:
+                try:
+                    return await attempt()
+                except StorageError as error:
+                    if can_halt and self.halted.is_set():
+                        raise
+                    has_failed = True
+                    self.begin("storage_error", str(error))
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(next(delays)):
+                        await (self.halted.wait() if can_halt else asyncio.Future())
+        finally:
+            if has_failed:
+                self.end("storage_error")

@@ -3,6 +3,7 @@
 import secrets
 import time
 from dataclasses import asdict, dataclass, field, fields
+from operator import add
 from typing import Literal, Self
 
 from headway.protocols.parsing import Json
@@ -29,6 +30,15 @@ def new_file_id() -> str:
     return f"file-{secrets.token_hex(12)}"
 
 
+@dataclass(frozen=True)
+class Part:
+    """The lines of an ended batch that make up one of its two files."""
+
+    batch_id: str
+    kind: Literal["output", "error"]
+    ending: Status
+
+
 @dataclass(frozen=True, kw_only=True)
 class File:
     id: str
@@ -39,6 +49,8 @@ class File:
     bytes: int
     created_at: int = field(default_factory=now)
     lifetime: int | None = None
+    in_spool: Part | None = None
+    """Set if the disk had no room for the content, which is then read from the batch's spool."""
 
     @property
     def expires_at(self) -> int | None:
@@ -61,6 +73,10 @@ class Tally:
     cached_tokens: int = 0
     output_tokens: int = 0
     reasoning_tokens: int = 0
+    unanswered: int = 0
+    """Those of `failed` that were still to do when the batch was cancelled or expired."""
+    first_error: str = ""
+    """Why the first line to fail did."""
 
     @property
     def mean_cost(self) -> float:
@@ -69,7 +85,8 @@ class Tally:
         return max(1, computed / max(1, self.completed))
 
     def __add__(self, other: Self) -> "Tally":
-        return Tally(*map(sum, zip(vars(self).values(), vars(other).values(), strict=True)))
+        *counts, _ = map(add, vars(self).values(), vars(other).values())
+        return Tally(*counts, self.first_error or other.first_error)  # type: ignore[call-arg]
 
     def render(self) -> Json:
         return {
@@ -100,6 +117,7 @@ class Batch:
     """Of every line, whatever its body asks for."""
     endpoint: str
     input_file_id: str
+    input_filename: str | None = None
     completion_window: str
     metadata: dict[str, str] | None
     output_lifetime: int | None
@@ -126,6 +144,10 @@ class Batch:
     def has_ended(self) -> bool:
         return self.status in ENDED
 
+    @property
+    def ended_at(self) -> int | None:
+        return self.completed_at or self.failed_at or self.expired_at or self.cancelled_at
+
     def render(self) -> Json:
         names = (each.name for each in fields(self) if each.name not in _NOT_SHOWN)
         errors = {"object": "list", "data": [asdict(problem) for problem in self.problems]}
@@ -137,4 +159,4 @@ class Batch:
         }
 
 
-_NOT_SHOWN = {"tenant", "priority", "output_lifetime", "tally", "problems"}
+_NOT_SHOWN = {"tenant", "priority", "input_filename", "output_lifetime", "tally", "problems"}

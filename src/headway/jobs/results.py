@@ -15,7 +15,8 @@ _BREAKS = {b"\n": b" ", b"\r": b" "} | {
 }
 """Some readers end a line at any of these."""
 _USAGE = b'"usage"'
-_FAILED = Tally(failed=1)
+_UNANSWERED = Tally(failed=1, unanswered=1)
+_ERROR_LENGTH = 300
 
 
 @dataclass(frozen=True)
@@ -41,10 +42,11 @@ class Place:
     def refused(self, reply: ErrorReply) -> Result:
         body = reply.render()
         error = {"code": reply.code or body["error"]["type"], "message": reply.message}
-        return self._result(self._response(reply.status, to_json(body), {}), error, _FAILED)
+        tally = Tally(failed=1, first_error=reply.message[:_ERROR_LENGTH])
+        return self._result(self._response(reply.status, to_json(body), {}), error, tally)
 
     def skipped(self, code: str, message: str) -> Result:
-        return self._result(b"null", {"code": code, "message": message}, _FAILED)
+        return self._result(b"null", {"code": code, "message": message}, _UNANSWERED)
 
     @property
     def _name(self) -> str:

@@ -1,7 +1,6 @@
 """All of a server's batch jobs."""
 
 import asyncio
-import logging
 from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
@@ -20,13 +19,11 @@ from headway.protocols.openai.batches import BatchBody, BatchesQuery, window_sec
 from headway.protocols.openai.errors import Conflict
 from headway.urgency import NAMED_PRIORITIES, Urgency
 
-logger = logging.getLogger("headway.serve")
-
 MAX_UNENDED = 256
 """Each keeps two files open."""
 ASSURED_UNENDED = 4
 """A tenant may have this many however many the others have."""
-RECENTLY_ENDED = 5
+RECENTLY_ENDED = 100
 
 
 class Jobs:
@@ -37,6 +34,7 @@ class Jobs:
         self._shop = Workshop(store, directory, Sender(Catalogue(directory)), self._must_yield)
         self._jobs: dict[str, Job] = {}
         self._ended = deque[Batch](maxlen=RECENTLY_ENDED)
+        self._num_ended = 0
         self._tasks: set[asyncio.Task[None]] = set()
         self._is_stopping = False
 
@@ -44,6 +42,8 @@ class Jobs:
     async def running(self) -> AsyncIterator[None]:
         """Resumes what was unfinished. What is unfinished afterwards waits for the next start."""
         if self.store.is_open:
+            ended, self._num_ended = await asyncio.to_thread(self.store.ended, RECENTLY_ENDED)
+            self._ended += sorted(ended, key=lambda batch: batch.ended_at or 0, reverse=True)
             for batch in await asyncio.to_thread(self.store.unended):
                 job = Job(batch, self._shop)
                 with suppress(StorageError):  # the job will pause, and say why
@@ -62,8 +62,13 @@ class Jobs:
         return self._shop.meter.read(job.batch for job in self._jobs.values())
 
     def recent(self) -> list[Batch]:
-        """Of all tenants: the unfinished batches, oldest first, then the last few that ended."""
+        """Of all tenants: the unfinished batches, oldest first, then the latest that ended."""
         return [*(job.batch for job in self._jobs.values()), *self._ended]
+
+    @property
+    def num_older(self) -> int:
+        """How many batches `recent` leaves out."""
+        return self._num_ended - len(self._ended)
 
     def pace(self) -> Pace:
         return Pace(self._must_yield)
@@ -85,6 +90,7 @@ class Jobs:
             priority=max(urgency.priority, NAMED_PRIORITIES["bulk"]),
             endpoint=body.endpoint,
             input_file_id=file.id,
+            input_filename=file.filename,
             completion_window=body.completion_window,
             model=body.model,
             metadata=body.metadata,
@@ -118,12 +124,9 @@ class Jobs:
 
     def _start(self, job: Job) -> None:
         async def run() -> None:
-            try:
-                await job.run()
-            except Exception:
-                logger.exception("The batch %s has stopped until the next start.", job.batch.id)
-            else:
-                self._ended.appendleft(self._jobs.pop(job.batch.id).batch)
+            await job.run()
+            self._ended.appendleft(self._jobs.pop(job.batch.id).batch)
+            self._num_ended += 1
 
         self._jobs[job.batch.id] = job
         self._tasks.add(task := asyncio.create_task(run(), context=Context()))

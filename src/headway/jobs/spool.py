@@ -1,7 +1,8 @@
-"""One running batch's requests and results, in a database that goes when the batch ends."""
+"""One running batch's requests and results, in a database that goes once they are in files."""
 
 import sqlite3
-from collections.abc import Generator, Iterator, Sequence
+import weakref
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from threading import Lock
 from typing import NamedTuple
@@ -9,7 +10,7 @@ from typing import NamedTuple
 from pydantic import TypeAdapter
 
 from headway.jobs.folder import Folder, connect
-from headway.jobs.records import Tally
+from headway.jobs.records import Status, Tally
 from headway.jobs.results import Place, Result
 
 _SCHEMA = """
@@ -90,6 +91,9 @@ class Spool:
         with folder.explained():
             self._database = connect(folder.spool(batch_id))
             try:
+                if self._database.execute("PRAGMA journal_mode").fetchone() != ("wal",):
+                    # The change to a log then writes no journal, so a full disk allows it.
+                    self._database.execute("PRAGMA journal_mode = OFF")
                 self._database.executescript(
                     "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;"
                     f" PRAGMA cache_size = -256; PRAGMA wal_autocheckpoint = {_LOG_PAGES}"
@@ -99,6 +103,8 @@ class Spool:
                 self._database.close()
                 raise
         self.tally = _TALLY.validate_json(record)
+        # A connection refers to itself, so it would hold a deleted spool's space until collected.
+        weakref.finalize(self, self._database.close).atexit = False
 
     def close(self) -> None:
         with self._lock:
@@ -129,15 +135,29 @@ class Spool:
             database.execute("UPDATE tally SET record = ?", (_TALLY.dump_json(tally),))
         self.tally = tally
 
-    def outcomes(self) -> Generator[tuple[bool, bytes] | Place, None, None]:
-        """In the input's order: whether a line failed and its text, or its place if it has none."""
+    def outcomes(self, ending: Status) -> Iterator[tuple[str, bytes]]:
+        """In the input's order: which file a line goes in, "output" or "error", and its text."""
+        reason = f"batch_{ending}", f"the batch was {ending} before this request was answered"
+        number = -1
+        while page := self._outcomes_after(number):
+            for number, custom_id, failed, text in page:
+                if text:
+                    yield "error" if failed else "output", text
+                else:
+                    yield "error", Place(self._batch_id, number, custom_id).skipped(*reason).text
+
+    def _outcomes_after(self, number: int) -> list[tuple[int, str, bool, bytes | None]]:
+        page, size = [], 0
+        select = (
+            "SELECT number, custom_id, failed, text FROM requests"
+            " LEFT JOIN results USING (number) WHERE number > ? ORDER BY number LIMIT ?"
+        )
         with self._transaction() as database:
-            rows = database.execute(
-                "SELECT number, custom_id, failed, text FROM requests"
-                " LEFT JOIN results USING (number) ORDER BY number"
-            )
-            for number, custom_id, failed, text in rows:
-                yield (failed, text) if text else Place(self._batch_id, number, custom_id)
+            for row in database.execute(select, (number, _PAGE_LINES)):
+                page.append(row)
+                if (size := size + len(row[-1] or b"")) >= _PAGE_BYTES:
+                    break
+        return page
 
     @contextmanager
     def _transaction(self) -> Iterator[sqlite3.Connection]:

@@ -2,7 +2,7 @@
 
 import os
 import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from threading import RLock
@@ -10,13 +10,16 @@ from typing import BinaryIO, Generic, NamedTuple, TypeVar
 
 from pydantic import TypeAdapter
 
+from headway.exceptions import StorageError
 from headway.jobs.folder import Folder, default_path
-from headway.jobs.records import Batch, File, now
+from headway.jobs.records import Batch, File, Part, now
+from headway.jobs.spool import Spool
 from headway.protocols.openai.batches import BatchesQuery, FilesQuery
 from headway.protocols.openai.errors import NotFound
 
 T = TypeVar("T")
 _FILE, _BATCH = TypeAdapter(File), TypeAdapter(Batch)
+_PIECE_BYTES = 2**18
 
 
 class Page(NamedTuple, Generic[T]):
@@ -31,6 +34,7 @@ class Store:
         self.folder = folder
         self._index: sqlite3.Connection | None = None
         self._lock = RLock()
+        self._spools: dict[str, Spool] = {}  # of ended batches, whose files' readers share them
 
     @property
     def is_open(self) -> bool:
@@ -41,13 +45,17 @@ class Store:
             if self._index is None:
                 self._index = self.folder.open_index()
                 with self._transaction() as index:
-                    kept = index.execute("SELECT id FROM files WHERE record IS NOT NULL")
+                    kept = index.execute(
+                        "SELECT coalesce(spool, id) FROM files WHERE record IS NOT NULL"
+                    )
                     wanted = {id for (id,) in kept} | self._inputs_in_use()
                     self.folder.sweep(wanted | {batch.id for batch in self.unended()})
             return self._index
 
     def close(self) -> None:
         with self._lock:
+            for spool in self._spools.values():
+                spool.close()
             if self._index:
                 self._index.close()
 
@@ -63,9 +71,15 @@ class Store:
                 return _FILE.validate_json(record)
         raise NotFound(f"there is no file {id!r:.100}", field)
 
-    def open_content(self, id: str, tenant: str) -> tuple[File, BinaryIO]:
+    def open_content(self, id: str, tenant: str) -> tuple[File, Iterator[bytes]]:
+        """The content comes in pieces, and stays readable if the file is deleted meanwhile."""
         with self._transaction():
-            return self.file(id, tenant), self.folder.content(id).open("rb")
+            file = self.file(id, tenant)
+            if not (part := file.in_spool):
+                return file, _read(self.folder.content(id).open("rb"))
+            if part.batch_id not in self._spools:
+                self._spools[part.batch_id] = Spool(self.folder, part.batch_id)
+            return file, _read_part(self._spools[part.batch_id], part)
 
     def files(self, tenant: str, query: FilesQuery) -> Page[File]:
         self._expire_files()
@@ -91,20 +105,20 @@ class Store:
             if gone.fetchone() and file_id not in self._inputs_in_use():
                 self.folder.content(file_id).unlink(missing_ok=True)
 
+    def release_spool(self, batch_id: str) -> None:
+        """Removes an ended batch's spool, unless a file is read from it."""
+        with self._transaction() as index:
+            if not index.execute("SELECT 1 FROM files WHERE spool = ?", (batch_id,)).fetchone():
+                self._spools.pop(batch_id, None)  # it closes once its last reader has let go
+                self.folder.remove_spool(batch_id)
+
     def add_batch(self, batch: Batch) -> None:
-        with self._lock:
+        with self._transaction() as index:
             self.file(batch.input_file_id, batch.tenant, "input_file_id")
-            self.save_batch(batch)
+            _save(index, batch, ())
 
     def save_batch(self, batch: Batch, outputs: Sequence[File] = ()) -> None:
-        with self._transaction() as index:
-            for file in outputs:
-                _insert(index, file)
-            index.execute(
-                "INSERT INTO batches VALUES (NULL, ?, ?, ?, ?) ON CONFLICT (id)"
-                " DO UPDATE SET has_ended = excluded.has_ended, record = excluded.record",
-                (batch.id, batch.tenant, batch.has_ended, _BATCH.dump_json(batch).decode()),
-            )
+        self._commit_with_reserve(lambda index: _save(index, batch, outputs))
 
     def batch(self, id: str, tenant: str) -> Batch:
         with self._transaction() as index:
@@ -127,6 +141,18 @@ class Store:
             rows = index.execute("SELECT record FROM batches WHERE NOT has_ended ORDER BY serial")
             return [_BATCH.validate_json(record) for (record,) in rows]
 
+    def ended(self, limit: int) -> tuple[list[Batch], int]:
+        """The newest batches that have ended, of all tenants, and how many have."""
+        with self._transaction() as index:
+            rows = index.execute(
+                "SELECT record FROM batches WHERE has_ended ORDER BY serial DESC LIMIT ?", (limit,)
+            )
+            batches = [_BATCH.validate_json(record) for (record,) in rows]
+            (count,) = index.execute(
+                "SELECT (SELECT count(*) FROM batches) - count(*) FROM batches WHERE NOT has_ended"
+            ).fetchone()
+            return batches, count
+
     def _inputs_in_use(self) -> set[str]:
         return {batch.input_file_id for batch in self.unended() if batch.in_progress_at is None}
 
@@ -139,10 +165,24 @@ class Store:
     def _delete(self, file_id: str) -> None:
         """The row stays, so that a client that deletes as it lists keeps its place."""
         with self._transaction() as index:
-            index.execute(
-                "UPDATE files SET record = NULL, expires_at = NULL WHERE id = ?", (file_id,)
-            )
+            (spool,) = index.execute("SELECT spool FROM files WHERE id = ?", (file_id,)).fetchone()
+        clear = "UPDATE files SET record = NULL, expires_at = NULL, spool = NULL WHERE id = ?"
+        self._commit_with_reserve(lambda index: index.execute(clear, (file_id,)))
         self.release_input(file_id)
+        if spool:
+            self.release_spool(spool)
+        with self._lock:
+            self.folder.fill_reserve()
+
+    def _commit_with_reserve(self, change: Callable[[sqlite3.Connection], object]) -> None:
+        """For a change that leads to free space. New files and batches never get the reserve."""
+        with self._lock:
+            try:
+                with self._transaction() as index:
+                    change(index)
+            except StorageError:
+                with self.folder.using_reserve(), self._transaction() as index:
+                    change(index)
 
     @contextmanager
     def _transaction(self) -> Iterator[sqlite3.Connection]:
@@ -159,8 +199,36 @@ def store_for(data_dir: Path | None, port: int) -> Store:
 
 
 def _insert(index: sqlite3.Connection, file: File) -> None:
-    row = file.id, file.tenant, file.purpose, file.expires_at, _FILE.dump_json(file).decode()
-    index.execute("INSERT INTO files VALUES (NULL, ?, ?, ?, ?, ?)", row)
+    record, spool = _FILE.dump_json(file).decode(), file.in_spool and file.in_spool.batch_id
+    row = file.id, file.tenant, file.purpose, file.expires_at, record, spool
+    index.execute("INSERT INTO files VALUES (NULL, ?, ?, ?, ?, ?, ?)", row)
+
+
+def _save(index: sqlite3.Connection, batch: Batch, outputs: Sequence[File]) -> None:
+    for file in outputs:
+        _insert(index, file)
+    index.execute(
+        "INSERT INTO batches VALUES (NULL, ?, ?, ?, ?) ON CONFLICT (id)"
+        " DO UPDATE SET has_ended = excluded.has_ended, record = excluded.record",
+        (batch.id, batch.tenant, batch.has_ended, _BATCH.dump_json(batch).decode()),
+    )
+
+
+def _read(content: BinaryIO) -> Iterator[bytes]:
+    with content:
+        while piece := content.read(_PIECE_BYTES):
+            yield piece
+
+
+def _read_part(spool: Spool, part: Part) -> Iterator[bytes]:
+    piece = bytearray()
+    for kind, text in spool.outcomes(part.ending):
+        if kind == part.kind:
+            piece += text
+        if len(piece) >= _PIECE_BYTES:
+            yield bytes(piece)
+            piece.clear()
+    yield bytes(piece)
 
 
 def _cursor(

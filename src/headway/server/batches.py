@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Iterator
-from typing import BinaryIO
 
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
@@ -22,7 +21,6 @@ from headway.server.uploads import receive_file
 
 PREFIXES = ("/v1/files", "/v1/batches")
 _MAX_BATCH_BODY_BYTES = 2**20
-_PIECE_BYTES = 2**18
 
 
 class BatchRoutes:
@@ -71,7 +69,7 @@ class BatchRoutes:
         id = request.path_params["file_id"]
         file, content = await asyncio.to_thread(self._store.open_content, id, _tenant(request))
         return StreamingResponse(
-            _pieces(content, self._jobs.pace()),
+            _paced(content, self._jobs.pace()),
             headers={"Content-Length": str(file.bytes), "X-Content-Type-Options": "nosniff"},
             media_type="application/octet-stream",
         )
@@ -109,8 +107,7 @@ def _listing(page: Page[File] | Page[Batch]) -> Response:
     return JsonResponse({"object": "list", "data": data, **ends})
 
 
-def _pieces(content: BinaryIO, pace: Pace) -> Iterator[bytes]:
-    with content:
-        while piece := content.read(_PIECE_BYTES):
-            yield piece
-            pace.breathe()
+def _paced(content: Iterator[bytes], pace: Pace) -> Iterator[bytes]:
+    for piece in content:
+        yield piece
+        pace.breathe()

@@ -1,0 +1,116 @@
+"""Jobs on a small disk of their own, which the tests fill to its last byte."""
+
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+from tests.jobs.batches import ENDLESS, as_file, done, ids, lines, outcome, request, submit, wait
+from tests.server.process import serving_all
+
+SIZE = 2**24
+
+
+class Disk:
+    def __init__(self, folder, holder):
+        self.flag = f"--data-dir={folder}"
+        self.prefix = ["nsenter", f"--target={holder}", "-U", "-m", "--preserve-credentials"]
+        self.root = Path(f"/proc/{holder}/root{folder}")
+
+    def serving(self, *models):
+        return serving_all(*models, self.flag, prefix=self.prefix)
+
+    def fill(self, leaving=0):
+        with (self.root / "ballast").open("ab", buffering=0) as ballast:
+            with suppress(OSError):
+                while ballast.write(bytes(SIZE)):
+                    pass
+            ballast.truncate(ballast.tell() - leaving)
+
+    def empty(self):
+        (self.root / "ballast").unlink()
+
+
+@pytest.fixture
+def disk(tmp_path):
+    """It lasts as long as a process that does nothing else, so it outlives servers."""
+    mount = f"mount -t tmpfs -o size={SIZE} none {tmp_path} && echo && exec cat"
+    command = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        if not holder.stdout.readline():
+            pytest.skip("this user cannot mount a small disk")
+        yield Disk(tmp_path, holder.pid)
+
+
+def is_paused(batch):
+    return batch.errors
+
+
+def many(count):
+    return [request(n, max_tokens=30, ignore_eos=True) for n in range(count)]
+
+
+def test_a_full_disk_pauses_a_job_and_loses_nothing(tiny_model, disk):
+    with disk.serving(tiny_model) as server:
+        batch = wait(server, submit(server, requests := many(1500)), done)
+        disk.fill()
+        paused = wait(server, batch, is_paused)
+        assert paused.errors.data[0].code == "storage_error"
+        assert any(word in paused.errors.data[0].message for word in ("full", "No space"))
+        refused = server.http.post("/v1/files", files={"file": bytes(2**21)})
+        assert (refused.status_code, server.chat().status_code) == (507, 200)
+
+        disk.empty()
+        batch, output, _ = outcome(server, batch)
+        assert (batch.status, batch.errors, ids(output)) == ("completed", None, ids(requests))
+        assert "is paused" in server.log()
+
+
+def test_a_paused_job_is_cancelled_with_its_answers_also_after_restarts(tiny_model, disk):
+    with disk.serving(tiny_model) as server:
+        batch = wait(server, submit(server, requests := many(5000)), done)
+        disk.fill()
+        wait(server, batch, is_paused)
+        server.process.terminate()
+        assert server.process.wait() == 0
+    disk.fill()  # the server's logs have gone
+    with disk.serving(tiny_model) as server:
+        paused = wait(server, batch, is_paused)
+        server.openai.batches.cancel(batch.id)
+        batch, output, errors = outcome(server, batch)
+    assert (batch.status, batch.errors) == ("cancelled", None)
+    assert len(output) == batch.request_counts.completed >= done(paused) > 0
+    assert sorted(ids(output + errors)) == sorted(ids(requests))
+    assert {each["error"]["code"] for each in errors} == {"batch_cancelled"}
+
+    disk.fill()
+    with disk.serving() as server:
+        server.openai.files.delete(batch.error_file_id)
+        assert lines(server, batch.output_file_id) == output
+        server.openai.files.delete(batch.output_file_id)
+        assert list(disk.root.glob("batches/*")) == []
+        assert server.openai.files.create(file=bytes(2**18), purpose="batch").bytes == 2**18
+
+
+def test_a_paused_job_expires(tiny_model, disk):
+    with disk.serving(tiny_model) as server:
+        requests = [request(n, **ENDLESS) for n in range(5000)]
+        batch = submit(server, requests, completion_window="3s")
+        batch = wait(server, batch, lambda now: now.in_progress_at)
+        disk.fill()
+        batch, output, errors = outcome(server, batch)
+    assert (batch.status, sorted(ids(output + errors))) == ("expired", sorted(ids(requests)))
+
+
+def test_a_job_with_no_room_to_be_checked_can_be_cancelled_or_expire(tiny_model, disk):
+    with disk.serving(tiny_model) as server:
+        file = server.openai.files.create(file=as_file(many(10_000)), purpose="batch")
+        disk.fill(leaving=2**18)
+        body = {"input_file_id": file.id, "endpoint": "/v1/completions"}
+        brief = server.openai.batches.create(**body, completion_window="1s")
+        assert wait(server, brief).status == "expired"
+        batch = server.openai.batches.create(**body, completion_window="24h")
+        assert wait(server, batch, is_paused).status == "validating"
+        server.openai.batches.cancel(batch.id)
+        assert wait(server, batch).status == "cancelled"

@@ -1,0 +1,107 @@
+"""Which failures are a line's own, and which only pause its job."""
+
+import asyncio
+import errno
+from types import SimpleNamespace
+from unittest.mock import AsyncMock, MagicMock
+
+import pytest
+
+from headway import exceptions
+from headway.jobs import job, service
+from headway.jobs.records import File, new_file_id
+from headway.jobs.results import Place
+from headway.jobs.sending import Later, Sender
+from headway.jobs.spool import Line
+from headway.jobs.store import store_for
+from headway.protocols.openai.batches import BatchBody
+from headway.urgency import Urgency
+
+BATCH = SimpleNamespace(id="batch", tenant="acme", priority=10, endpoint="/v1/completions")
+
+
+def send(respond, *bodies):
+    model = SimpleNamespace(room=8, respond=respond)
+    sender = Sender(SimpleNamespace(models={"model": model}, model=lambda name: model))
+    lines = [Line(Place("batch", 1, "a"), b"", "model", body) for body in bodies]
+
+    async def send_all():
+        return await asyncio.gather(*(sender.send(BATCH, line, 1) for line in lines))
+
+    return asyncio.run(send_all())
+
+
+def in_a_replica(cause):
+    error = exceptions.RayTaskError("a traceback")
+    error.cause = cause
+    return error
+
+
+@pytest.mark.parametrize("place", [lambda error: error, in_a_replica])
+@pytest.mark.parametrize(
+    "error",
+    [
+        exceptions.ObjectStoreFullError("enlarge /dev/shm"),
+        exceptions.ObjectLostError("its node has gone"),
+        exceptions.OutOfMemoryError("the device is full"),
+        exceptions.RaySystemError("out of file descriptors"),
+        exceptions.ActorUnavailableError("it is restarting"),
+        OSError(errno.EMFILE, "Too many open files"),
+        MemoryError("cannot allocate"),
+    ],
+)
+def test_a_fault_of_the_server_is_waited_out(error, place):
+    assert send(AsyncMock(side_effect=place(error)), b"{}") == [Later(str(error))]
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        exceptions.InvalidRequest("too long"),
+        exceptions.EngineError("its output was not finite"),
+        exceptions.DeadlineExceeded("too late"),
+        in_a_replica(KeyError("a bug")),
+    ],
+)
+def test_a_fault_of_the_line_fails_it(error):
+    (result,) = send(AsyncMock(side_effect=error), b"{}")
+    assert result.tally.failed == 1
+
+
+def test_a_line_that_kills_replicas_fails_alone():
+    running = []
+
+    async def respond(method, fields, raw):
+        running.append(raw)
+        await asyncio.sleep(0)
+        is_lost = b'"fatal"' in running
+        await asyncio.sleep(0)
+        running.remove(raw)
+        if is_lost:
+            raise exceptions.ReplicaDiedError("it died")
+        return b"{}", 0
+
+    results = send(respond, b"1", b'"fatal"', b"3")
+    assert [result.tally.failed for result in results] == [0, 1, 0]
+
+
+def test_a_job_that_meets_a_bug_says_so_and_tries_again(tmp_path, monkeypatch):
+    check = MagicMock(side_effect=KeyError("oops"))
+    monkeypatch.setattr(job, "check", check)
+    jobs = service.Jobs(store_for(tmp_path, 0), MagicMock())
+    file = File(id=new_file_id(), tenant="default", filename="in", purpose="batch", bytes=0)
+    jobs.store.add_file(file)
+
+    async def run():
+        async with jobs.running():
+            body = BatchBody(input_file_id=file.id, endpoint="/v1/completions")
+            await jobs.create(body, Urgency())
+            while not (problems := jobs.recent()[0].problems):
+                await asyncio.sleep(0)
+            check.side_effect = job.Malformed([])
+            while not jobs.recent()[0].has_ended:
+                await asyncio.sleep(0.01)
+            return problems
+
+    (problem,) = asyncio.run(run())
+    assert "paused: the server failed (KeyError('oops'))" in problem.message
