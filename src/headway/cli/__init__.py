@@ -11,7 +11,7 @@ from headway.cli.batch import batch
 from headway.cli.bench import bench
 from headway.cli.chat import chat
 from headway.cli.graph import graph
-from headway.cli.serve import serve
+from headway.cli.serve import ServeCommand, serve
 from headway.cli.status import status
 from headway.exceptions import HeadwayError
 
@@ -37,7 +37,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command()(serve)
+app.command(cls=ServeCommand)(serve)
 app.command()(chat)
 app.command()(batch)
 app.command()(status)

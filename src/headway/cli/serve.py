@@ -1,13 +1,16 @@
 """`headway serve`."""
 
 import logging
-import re
+from collections import Counter
+from collections.abc import Container
 from contextlib import closing
 from enum import StrEnum
+from itertools import chain, count
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
+from typer.core import TyperCommand
 
 from headway.exceptions import InvalidRequest, spelled
 from headway.protocols.routes import LANGUAGE
@@ -33,6 +36,27 @@ class LogLevel(StrEnum):
     error = "error"
 
 
+class ServeCommand(TyperCommand):
+    """A flag's later value overrides its earlier one, unless both may have been meant to count."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        values, _, given = self.make_parser(ctx).parse_args(list(args))
+        targets = values.get("targets")
+        has_several = isinstance(targets, list | tuple) and len(targets) > 1
+        for flag, times in Counter(given).items():
+            if times == 1 or flag.multiple or flag.name in ("port", "trust_remote_code"):
+                continue
+            problem = f"{flag.opts[0]} is given {times} times, but takes one value"
+            if flag.name in ("api_key", "keys_file"):
+                raise InvalidRequest(f"{problem}; list several keys in one --keys file")
+            if flag.name in ("host", "address", "otlp_traces_endpoint"):
+                raise InvalidRequest(problem)
+            if has_several:
+                advice = "for one model's own settings, serve an app made with serve.model"
+                raise InvalidRequest(f"{problem} for all targets; {advice}")
+        return super().parse_args(ctx, args)
+
+
 def serve(
     targets: Annotated[
         list[str] | None,
@@ -55,6 +79,10 @@ def serve(
         list[str] | None,
         Option(help="Let web pages from these origins call the server.", metavar="ORIGIN,..."),
     ] = None,
+    allowed_hosts: Annotated[
+        list[str] | None,
+        Option(help="Also answer to these host names, such as a proxy's.", metavar="NAME,..."),
+    ] = None,
     address: Annotated[
         str | None,
         Option(help="Run the replicas on this Ray cluster.", show_default="this machine"),
@@ -73,11 +101,14 @@ def serve(
         str | None, Option(help="Send traces to this OTLP/HTTP collector.", metavar="URL")
     ] = None,
     upstream: Annotated[
-        str | None,
-        Option(help="Also serve the models of this OpenAI-compatible engine.", metavar="URL"),
+        list[str] | None,
+        Option(
+            help="Also serve this OpenAI-compatible engine's models. Repeatable.", metavar="URL"
+        ),
     ] = None,
     upstream_api_key: Annotated[
-        str | None, Option(help="The upstream's key. Callers' keys are never passed on.")
+        list[str] | None,
+        Option(help='A key for each --upstream, in their order, with "" for none.', metavar="KEY"),
     ] = None,
     served_model_name: Annotated[
         str | None, Option(help="The model's name in requests.", show_default="as typed")
@@ -123,19 +154,19 @@ def serve(
     from headway import logs, tracing
     from headway.server.keys import Keys, check_key
     from headway.server.listener import Listener
+    from headway.server.sites import Sites
 
     logs.configure(log_format.value, logging.getLevelNamesMapping()[log_level.upper()])
     if otlp_traces_endpoint is not None:
         with spelled({"otlp_traces_endpoint": "--otlp-traces-endpoint"}):
             tracing.start(tracing.parse_collector(otlp_traces_endpoint))
     check_key("--api-key", api_key)
-    check_key("--upstream-api-key", upstream_api_key)
-    if upstream_api_key and upstream is None:
-        raise InvalidRequest("--upstream-api-key needs --upstream")
+    upstreams = _with_keys(upstream or [], upstream_api_key or [])
     keys = Keys(api_key, keys_file) if api_key or keys_file else None
     if keys and keys_file:
         keys.reload_on_hangup()
-    origins = _origins(allowed_origins or [])
+    with spelled({"allowed_origins": "--allowed-origins", "allowed_hosts": "--allowed-hosts"}):
+        sites = Sites.parse(allowed_origins, allowed_hosts)
     settings = {
         "max_model_len": max_model_len,
         "max_num_seqs": max_num_seqs,
@@ -167,13 +198,13 @@ def serve(
                 "starvation_seconds": starvation_seconds,
                 "starvation_share": starvation_share,
             }
-            if upstream is not None:
+            for url, key in upstreams:
                 from headway.hosting.upstream.deployment import bind_upstream
 
-                name = "upstream engine" if "upstream" in apps else "upstream"
-                apps[name] = bind_upstream(upstream, upstream_api_key, **starvation)
+                name = _free_name(apps, "upstream")
+                apps[name] = bind_upstream(url, key, name=name, **starvation)
             headway.init(address, ignore_reinit_error=True, **starvation)  # type: ignore[arg-type]
-            serve_until_stopped(apps, listener, keys, data_dir, on_ready, origins)
+            serve_until_stopped(apps, listener, keys, data_dir, on_ready, sites)
     tracing.finish()
     print("Stopped.")
 
@@ -190,25 +221,35 @@ def _bind(targets: list[str], settings: dict[str, Any]) -> dict[str, Any]:
         if names_app(target):
             module, _, variable = target.rpartition(":")
             module = Path(module).name.removesuffix(".py")
-            name = next(n for n in ("default", module, variable, target) if n not in apps)
-            apps[name] = import_app(target)
+            apps[_free_name(apps, "default", module, variable, target)] = import_app(target)
         else:
-            apps[settings["served_model_name"] or target or "model"] = model(target, **settings)
+            name = _free_name(apps, settings["served_model_name"] or target or "model")
+            apps[name] = model(target, **settings)
     return apps
 
 
-def _origins(given: list[str]) -> list[str]:
-    """From words with commas between them, or vLLM's JSON list, to a browser's spelling."""
-    listed = ",".join(re.sub(r"^\[(.*)\]$", r"\1", each.strip()) for each in given)
-    words = re.findall(r'[^\s,"]+', listed)
-    origins = [word.lower().removesuffix("/") for word in words]
-    for origin in origins:
-        if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/*?#@]+", origin):
-            raise InvalidRequest(
-                "--allowed-origins takes * or origins without a path, such as "
-                f"http://localhost:3000; got {origin!r:.60}"
-            )
-    return [re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", each) for each in origins]
+def _free_name(taken: Container[str], *names: str) -> str:
+    """The first that is free, or else the last with a number."""
+    numbered = (f"{names[-1]}-{number}" for number in count(2))
+    return next(name for name in chain(names, numbered) if name not in taken)
+
+
+def _with_keys(urls: list[str], keys: list[str]) -> list[tuple[str, str | None]]:
+    """Nothing is guessed, since a wrong guess would send one engine's key to another."""
+    from headway.server.keys import check_key
+
+    if keys and not urls:
+        raise InvalidRequest("--upstream-api-key needs --upstream")
+    if keys and len(keys) != len(urls):
+        raise InvalidRequest(
+            'give --upstream-api-key once for each --upstream, in the same order, with "" for an '
+            f"engine that needs none; got {len(keys)} for {len(urls)}"
+        )
+    for key in keys:
+        if key or not any(keys):  # with no key at all, "" comes from a variable that is not set
+            check_key("--upstream-api-key", key)
+    pairs = zip(urls, keys or [""] * len(urls), strict=True)
+    return [(url, key or None) for url, key in dict.fromkeys(pairs)]
 
 
 def _ready_message(table: "Table", url: str, needs_key: bool) -> str:

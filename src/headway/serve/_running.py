@@ -2,6 +2,7 @@
 
 import signal
 import threading
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from types import EllipsisType
@@ -25,14 +26,17 @@ def run(
     port: int | None = None,
     api_key: str | None = None,
     keys: str | Path | None = None,
+    allowed_origins: Sequence[str] | None = None,
+    allowed_hosts: Sequence[str] | None = None,
 ) -> Any:
     """Starts an app, or updates the one of this name, and returns its handle once it is ready.
 
     With a `port`, all apps answer HTTP there. `route_prefix` is "/" by default, or "/NAME" if that
     is taken. With `blocking`, it waits for Ctrl-C or SIGTERM, and then shuts down.
 
-    `api_key` and the file `keys` guard the port, as the flags of `headway serve` do. A later call
-    for that port replaces its keys if it gives any, and else leaves them in force.
+    `api_key`, the file `keys`, `allowed_origins` and `allowed_hosts` guard the port, as the flags
+    of `headway serve` do. A later call for that port replaces the keys or the list that it gives,
+    and leaves the rest in force.
     """
     if not isinstance(blocking, bool):
         raise InvalidRequest(
@@ -45,6 +49,10 @@ def run(
     has_keys = api_key is not None or keys is not None
     if has_keys and port is None:
         raise InvalidRequest("api_key and keys guard a port; give port too", "port")
+    if port is None and (allowed_origins is not None or allowed_hosts is not None):
+        raise InvalidRequest(
+            "allowed_origins and allowed_hosts are a port's; give port too", "port"
+        )
     if not isinstance(keys, str | Path | None):
         raise InvalidRequest("keys must be the path of a TOML file", "keys")
     if port is not None:
@@ -52,9 +60,12 @@ def run(
             raise InvalidRequest(f"port must be from 1 to 65535; got {port!r:.60}", "port")
         from headway.server.gateway import Gateway
         from headway.server.keys import Keys
+        from headway.server.sites import Sites
 
         accepted = Keys(api_key, None if keys is None else Path(keys)) if has_keys else None
-        apps.result(control(shared_actor(Gateway, _GATEWAY, "here"), "open", host, port, accepted))
+        sites = Sites.parse(allowed_origins, allowed_hosts)
+        gateway = shared_actor(Gateway, _GATEWAY, "here")
+        apps.result(control(gateway, "open", host, port, accepted, sites))
     handle, change = apps.begin_deploy(target, name, route_prefix)
     apps.finish(change)
     _catch_up()

@@ -1,7 +1,7 @@
 """A server in this process: it deploys its targets, and answers HTTP until it is stopped."""
 
 import gc
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from threading import Event, Thread
@@ -12,6 +12,7 @@ from headway.deployments.specs import Table
 from headway.runtime.session import announce, current_backend
 from headway.server.keys import Keys
 from headway.server.listener import Listener
+from headway.server.sites import Sites
 
 if TYPE_CHECKING:
     from headway.server.runner import HttpServer
@@ -23,10 +24,10 @@ def serve_until_stopped(
     keys: Keys | None,
     data_dir: Path | None,
     on_ready: Callable[[Table], None],
-    origins: Collection[str] = (),
+    sites: Sites,
 ) -> None:
     """What `headway serve` does. `targets` are bound apps, by name."""
-    server = _prepare(targets, listener, keys, data_dir, on_ready, origins, handles_signals=True)
+    server = _prepare(targets, listener, keys, data_dir, on_ready, sites, handles_signals=True)
     announce()
     server.run([listener.socket])
     if current_backend().is_cluster:  # where apps outlive this program, and others' must
@@ -40,8 +41,9 @@ def serve_until_stopped(
 def serving_privately(targets: Mapping[str, Any], api_key: str, data_dir: Path) -> Iterator[str]:
     """Yields the URL of a server on another thread, for this program's own use."""
     listener, ready = Listener("127.0.0.1", 0), Event()
+    keys = Keys(api_key)
     server = _prepare(
-        targets, listener, Keys(api_key), data_dir, lambda _: ready.set(), handles_signals=False
+        targets, listener, keys, data_dir, lambda _: ready.set(), Sites(), handles_signals=False
     )
     thread = Thread(target=server.run, args=([listener.socket],), daemon=True)
     thread.start()
@@ -60,7 +62,7 @@ def _prepare(
     keys: Keys | None,
     data_dir: Path | None,
     on_ready: Callable[[Table], None],
-    origins: Collection[str] = (),
+    sites: Sites,
     *,
     handles_signals: bool,
 ) -> "HttpServer":
@@ -72,14 +74,14 @@ def _prepare(
     from headway.jobs.store import store_for
     from headway.server.app import create_app, http_directory
     from headway.server.forwarding import warn_of_hidden_apps
-    from headway.server.origins import AllowOrigins
+    from headway.server.origins import GuardSites
     from headway.server.runner import HttpServer
 
     store = store_for(data_dir, listener.port)
     apps.finish_all(changes)
     directory = http_directory()
     routes = create_app(directory, store, keys=keys)
-    app = AllowOrigins(routes, origins) if origins else routes
+    app = GuardSites(routes, listener, sites, has_keys=keys is not None)
     table = directory.fetch()
     warn_of_hidden_apps(table)
     gc.freeze()  # or a full collection would stall every stream to walk start-up's objects

@@ -3,8 +3,7 @@
 import asyncio
 from contextlib import ExitStack, closing
 from contextvars import Context
-
-from starlette.applications import Starlette
+from dataclasses import dataclass
 
 from headway.exceptions import InvalidRequest
 from headway.jobs.store import store_for
@@ -12,43 +11,54 @@ from headway.server.app import create_app, http_directory
 from headway.server.forwarding import warn_of_hidden_apps
 from headway.server.keys import Keys
 from headway.server.listener import Listener
+from headway.server.origins import GuardSites
 from headway.server.runner import HttpServer
+from headway.server.sites import Sites
+
+
+@dataclass
+class _Port:
+    listener: Listener
+    app: GuardSites
+    keys: Keys | None
 
 
 class Gateway:
     def __init__(self) -> None:
         self._directory = http_directory()
-        self._bound: dict[tuple[str, int], tuple[Listener, Starlette, Keys | None]] = {}
+        self._bound: dict[tuple[str, int], _Port] = {}
         self._servers: dict[Listener, tuple[HttpServer, asyncio.Task[None]]] = {}
 
-    async def open(self, host: str, port: int, keys: Keys | None) -> None:
+    async def open(self, host: str, port: int, keys: Keys | None, sites: Sites) -> None:
         """It refuses connections until the next `catch_up`, so no probe takes it for ready.
 
-        A port that is open keeps its keys, unless it is given others.
+        A port that is open keeps its keys, origins and hosts, unless it is given others.
         """
-        if (host, port) not in self._bound:
+        if (bound := self._bound.get((host, port))) is None:
             with ExitStack() as undo:
                 listener = undo.enter_context(closing(Listener(host, port)))
-                app = create_app(self._directory, store_for(None, port), keys=keys)
+                routes = create_app(self._directory, store_for(None, port), keys=keys)
                 undo.pop_all()
-            self._bound[host, port] = listener, app, keys
+            app = GuardSites(routes, listener, sites, has_keys=keys is not None)
+            self._bound[host, port] = _Port(listener, app, keys)
             if keys is None:
                 listener.warn_if_exposed("give serve.run an api_key or keys")
-        elif keys:
-            *_, in_force = self._bound[host, port]
-            if in_force is None:
+            return
+        if keys:
+            if bound.keys is None:
                 raise InvalidRequest(
                     f"port {port} is open without keys; call serve.shutdown() first, or use another"
                 )
-            in_force.replace(keys)
+            bound.keys.replace(keys)
+        bound.app.allow(sites)
 
     async def catch_up(self) -> None:
         """Returns once the ports offer all apps that are running."""
         warn_of_hidden_apps(await asyncio.to_thread(self._directory.fetch))
-        for listener, app, _ in self._bound.values():
-            if listener in self._servers:
+        for port in self._bound.values():
+            if (listener := port.listener) in self._servers:
                 continue
-            server = HttpServer(app, listener, lambda: None, handles_signals=False)
+            server = HttpServer(port.app, listener, lambda: None, handles_signals=False)
             task = asyncio.create_task(server.serve([listener.socket]), context=Context())
             self._servers[listener] = server, task
 

@@ -18,7 +18,7 @@ class Listener:
     """A bound port. It refuses connections until `listen`, so no probe can take it for ready."""
 
     def __init__(self, host: str, port: int) -> None:
-        self._host, self._port = host, port
+        self.host, self._port = host, port
         with self._explained():
             # A name such as localhost may have both families, and more clients try IPv4.
             family, kind, protocol, _, address = min(
@@ -45,12 +45,16 @@ class Listener:
         host = _WILDCARD_TO_LOOPBACK.get(host, host)
         return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
+    @property
+    def is_loopback(self) -> bool:
+        return ip_address(self.socket.getsockname()[0]).is_loopback
+
     def warn_if_exposed(self, remedy: str) -> None:
         """For a port that has no key."""
-        if not ip_address(host := self.socket.getsockname()[0]).is_loopback:
+        if not self.is_loopback:
             logging.getLogger("headway.serve").warning(
                 "Anybody who can reach port %d on %s can use this server, which has no key; %s.",
-                *(self.port, host, remedy),
+                *(self.port, self.socket.getsockname()[0], remedy),
             )
 
     def listen(self) -> None:
@@ -68,6 +72,6 @@ class Listener:
         except (OSError, UnicodeError) as error:
             if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
                 raise HeadwayError(
-                    f"port {self._port} on {self._host} is in use; choose another"
+                    f"port {self._port} on {self.host} is in use; choose another"
                 ) from None
-            raise HeadwayError(f"cannot listen on {self._host}:{self._port}: {error}") from None
+            raise HeadwayError(f"cannot listen on {self.host}:{self._port}: {error}") from None

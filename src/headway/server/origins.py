@@ -1,10 +1,92 @@
-"""Lets the web pages of some origins call the server from a browser."""
+"""Decides which web pages may call the server from a browser."""
 
+import re
 from collections.abc import Collection
+from fnmatch import fnmatchcase
+from functools import lru_cache
 
 from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from headway.protocols.openai.errors import ErrorReply
+from headway.server.errors import error_response
+from headway.server.listener import Listener
+from headway.server.sites import Sites, host_name
+
+_LOCAL_NAMES = ("localhost", "*.localhost", "host.docker.internal", "host.containers.internal")
+"""No web site can own one of these."""
+_ADDRESS = re.compile(r"\d+(\.\d+){3}|\[[\da-f:.]+\]")
+_BROWSERS_HEADERS = (b"origin", b"sec-fetch-site")
+
+
+class GuardSites:
+    """Keeps other sites' pages from a server that only its place on loopback protects.
+
+    A browser sends such a page's simple requests without asking first, and names the page in
+    Origin. A site that points its own name at 127.0.0.1 counts as the server's own origin, but
+    that name is then in Host.
+    """
+
+    def __init__(self, app: ASGIApp, listener: Listener, sites: Sites, *, has_keys: bool) -> None:
+        self._inner = app
+        self._own_name = listener.host.lower()
+        self._is_loopback = listener.is_loopback
+        self._has_keys = has_keys
+        self._sites = Sites()
+        self.allow(sites)
+
+    def allow(self, given: Sites) -> None:
+        """Replaces the lists that `given` has."""
+        sites = self._sites = self._sites.updated(given)
+        self._app = AllowOrigins(self._inner, sites.origins) if sites.origins else self._inner
+        self._is_on = bool(sites.hosts) or (self._is_loopback and not self._has_keys)
+        self._hosts = (*_LOCAL_NAMES, self._own_name, *(sites.hosts or ()))
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app = self._app
+        if self._is_on and (refusal := self._refusal(scope)):
+            app = error_response(scope, refusal)
+        await app(scope, receive, send)
+
+    def _refusal(self, scope: Scope) -> ErrorReply | None:
+        is_browser = False
+        for name, value in scope.get("headers", ()):
+            if name == b"host" and (foreign := _foreign_host(value, self._hosts)):
+                message = f"this server does not answer to the host name {foreign!r:.100}"
+                advice = "; name it in --allowed-hosts, or in serve.run's allowed_hosts"
+                return ErrorReply(403, message + advice, code="host_not_allowed")
+            is_browser |= name in _BROWSERS_HEADERS
+        if is_browser and not self._has_keys and (page := self._foreign_page(Headers(scope=scope))):
+            message = f"this server has no key, so pages from {page!r:.100} may not call it"
+            advice = "; name the origin in --allowed-origins, or in serve.run's allowed_origins"
+            return ErrorReply(403, message + advice, code="origin_not_allowed")
+        return None
+
+    def _foreign_page(self, headers: Headers) -> str | None:
+        """The origin of the page that made the request, unless that page may."""
+        if headers.get("sec-fetch-site") in ("same-origin", "none"):  # which no page can forge
+            return None
+        if (origin := headers.get("origin")) is None:
+            if headers.get("sec-fetch-dest") == "document":  # the user has followed a link
+                return None
+            origin = "/".join(headers.get("referer", "").split("/")[:3])  # for an image or a script
+        origin, listed = origin.lower() or "null", self._sites.origins or ()
+        if "*" in listed or origin in listed:
+            return None
+        authority, host = origin.partition("://")[2], headers.get("host", "").lower()
+        name = host_name(authority)
+        # A proxy may replace Host, or drop its port.
+        is_proxied = name in (self._sites.hosts or ()) and not host.startswith(f"{name}:")
+        return None if authority and (authority == host or is_proxied) else origin
+
+
+@lru_cache(maxsize=16)
+def _foreign_host(header: bytes, allowed: tuple[str, ...]) -> str | None:
+    """An address is never foreign, since nobody can point it elsewhere."""
+    name = host_name(header.decode("latin-1").lower())
+    is_allowed = _ADDRESS.fullmatch(name) or any(fnmatchcase(name, each) for each in allowed)
+    return None if is_allowed else name
 
 
 class AllowOrigins(CORSMiddleware):
