@@ -8,6 +8,11 @@ from pathlib import Path
 
 import psutil
 
+_MEMORY_LIMITS = ("memory.max", "memory.high", "memory.limit_in_bytes")
+"""Past `memory.high` a group is not killed, but throttled almost to a stop."""
+_RECLAIMABLE = ("active_file", "inactive_file", "slab_reclaimable")
+"""In memory.stat. `file` and `cache` would include shared memory, which cannot be dropped."""
+
 
 def usable_cores(root: Path = Path("/")) -> int:
     """The CPU affinity, cut to the cgroup's quota.
@@ -26,18 +31,38 @@ def usable_cores(root: Path = Path("/")) -> int:
 
 
 def available_memory(root: Path = Path("/")) -> int:
-    """The bytes that can be allocated without swapping or passing the cgroup's limit."""
+    """The bytes that can be allocated without swapping or passing any cgroup's limit."""
     limits = [psutil.virtual_memory().available]
-    # A group's own count of its usage includes file pages, which it would give up on demand.
-    held = psutil.Process().memory_info().rss
     for group in _cgroups(root, "memory"):
-        found = _numbers(group, "memory.max") or _numbers(group, "memory.limit_in_bytes")
-        limits += [limit - held for limit in found]
+        stat = _memory_stat(group)
+        found = [limit for name in _MEMORY_LIMITS for limit in _numbers(group, name)]
+        # Version 1 also tells of the limits above the groups that a container can see.
+        found += [size for name, size in stat.items() if name == "hierarchical_memory_limit"]
+        if found:
+            limits.append(min(found) - _held(group, stat))
     return max(0, min(limits))
 
 
 def gibibytes(size: int) -> str:
     return f"{size / 2**30:,.2f} GiB"
+
+
+def _held(group: Path, stat: dict[str, int]) -> int:
+    """The bytes that all of a group's processes use, less the cache that it drops on demand."""
+    usage = _numbers(group, "memory.current") or _numbers(group, "memory.usage_in_bytes")
+    if not usage:  # some sandboxes show only a limit
+        return int(psutil.Process().memory_info().rss)
+    # In version 1, only the counts named total_* include the groups below.
+    cache = sum(stat.get(f"total_{name}", stat.get(name, 0)) for name in _RECLAIMABLE)
+    return max(0, usage[0] - cache)
+
+
+def _memory_stat(group: Path) -> dict[str, int]:
+    try:
+        lines = (group / "memory.stat").read_text().splitlines()
+        return {name: int(size) for name, size in map(str.split, lines)}
+    except (OSError, ValueError):
+        return {}
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
