@@ -10,10 +10,11 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
-from huggingface_hub import constants, hf_hub_download
+from huggingface_hub import constants, errors, hf_hub_download
 
-from headway.checkpoints import Checkpoint
-from tests.tiny import update_json, write_checkpoint
+from headway.checkpoints import Checkpoint, EncoderCheckpoint, is_encoder
+from headway.exceptions import CheckpointError
+from tests.tiny import CHATML, update_json, write_checkpoint
 from tests.tiny_gguf import convert
 
 NAME = "acme/tiny"
@@ -162,6 +163,77 @@ def test_a_cache_without_a_list_of_files_is_enough_offline(hub, monkeypatch, tmp
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
 
     assert Checkpoint.open(NAME).chat_template is not None
+
+
+def fetch_all_but(hub, *absent):
+    """As another program does it: a file at a time, which leaves no list of the files."""
+    for path in hub.folder.rglob("*.*"):
+        if (name := path.relative_to(hub.folder).as_posix()) not in absent:
+            hf_hub_download(NAME, name)
+
+
+def ask_in_vain(hub, *names):
+    """The hub itself tells that a file is absent, which the client notes in the cache."""
+    for name in names:
+        hub.errors[name] = (404, "EntryNotFound")
+        with pytest.raises(errors.EntryNotFoundError):
+            hf_hub_download(NAME, name)
+
+
+@pytest.fixture
+def embedder_hub(hub, tiny_embedder):
+    shutil.rmtree(hub.folder)
+    shutil.copytree(tiny_embedder, hub.folder)
+    (hub.folder / "config_sentence_transformers.json").write_text("{}")
+    return hub
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "modules.json",
+        "1_Pooling/config.json",
+        "sentence_bert_config.json",
+        "config_sentence_transformers.json",
+        "tokenizer_config.json",
+    ],
+)
+def test_an_embedder_that_lacks_a_file_is_refused_offline_and_completed_online(
+    embedder_hub, monkeypatch, name
+):
+    fetch_all_but(embedder_hub, name)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(CheckpointError, match=f"the cache has no {name}"):
+        EncoderCheckpoint.open(NAME)
+
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    completed, whole = map(EncoderCheckpoint.open, (NAME, embedder_hub.folder))
+    assert (completed.head, completed.text) == (whole.head, whole.text)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert EncoderCheckpoint.open(NAME).head == whole.head
+
+
+@pytest.mark.parametrize(
+    "name", ["generation_config.json", "tokenizer_config.json", "chat_template.jinja"]
+)
+def test_a_language_model_that_lacks_a_file_is_refused_offline(hub, refusal, monkeypatch, name):
+    (hub.folder / "chat_template.jinja").write_text(CHATML)
+    update_json(hub.folder / "tokenizer_config.json", chat_template=None)
+    fetch_all_but(hub, name)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+
+    assert not is_encoder(NAME)
+    assert f"the cache has no {name}" in (line := refusal(NAME))
+    assert Checkpoint.open(line.rpartition(" ")[2]).weights.has_head
+
+
+def test_a_file_that_the_hub_is_known_to_lack_is_not_missed_offline(hub, monkeypatch):
+    (hub.folder / "generation_config.json").unlink()
+    fetch_all_but(hub)
+    ask_in_vain(hub, "generation_config.json")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+
+    assert Checkpoint.open(NAME).generation == Checkpoint.open(hub.folder).generation
 
 
 @pytest.fixture

@@ -119,8 +119,11 @@ def _whereabouts(source: Source, trust_remote_code: bool) -> dict[str, Any]:
 
 def _read_tokenizer(source: Source, vocab_size: int) -> Tokenizer:
     """Older checkpoints have only the files from which transformers makes a tokenizer.json."""
-    if source.find("tokenizer.json") or not all(map(source.find, ("vocab.json", "merges.txt"))):
+    older = ("vocab.json", "merges.txt")
+    if source.find_if_known("tokenizer.json") or not all(map(source.find_if_known, older)):
         return Tokenizer(load_tokenizer(source.require("tokenizer.json"), vocab_size), vocab_size)
+    for name in ("added_tokens.json", "special_tokens_map.json"):
+        source.find(name)  # which fetches it into the folder that transformers reads
     with TemporaryDirectory() as scratch, _quietly("read vocab.json and merges.txt"):
         folder, path = source.require("vocab.json").parent, Path(scratch, "tokenizer.json")
         converted = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)

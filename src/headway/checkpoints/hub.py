@@ -34,6 +34,8 @@ class HubRepo(Source):
         """Set by the first file found, so that all of them come from one revision."""
         self._unreachable = False
         """Whether the hub has failed to answer. From then on, the cache is all there is."""
+        self._snapshot: Path | None = None
+        """The revision's folder in the cache, once the hub has been asked for its files."""
         with _explained(tag or "config.json"):
             self._listing = self._cached_listing()
             if tag and not self._listing:
@@ -42,6 +44,17 @@ class HubRepo(Source):
             self.gguf = self._choose_gguf(tag)
 
     def find(self, filename: str) -> Path | None:
+        path = self.find_if_known(filename)
+        if path is None and self._unreachable and not self._is_known_absent(filename):
+            raise CheckpointError(
+                f"the cache has no {filename}, which would change the results, and the hub cannot "
+                "be reached to ask for it; open the model once with the network (check "
+                "HF_HUB_OFFLINE), or if it has no such file, give its folder: "
+                f"{self._snapshot}"
+            )
+        return path
+
+    def find_if_known(self, filename: str) -> Path | None:
         cached = try_to_load_from_cache(self._repo, filename, revision=self._commit)
         if cached is None:
             with _explained(filename):
@@ -63,6 +76,10 @@ class HubRepo(Source):
             f"the hub has no {what} under that name; check the spelling, and choose a model "
             "in transformers' format"
         )
+
+    def _is_known_absent(self, filename: str) -> bool:
+        """The hub's client notes each file that it asked for and the repository lacked."""
+        return try_to_load_from_cache(self._repo, filename, revision=self._commit) is not None
 
     def _choose_gguf(self, tag: str) -> str:
         files = names.models(self._listing)
@@ -97,7 +114,7 @@ class HubRepo(Source):
             folder = Path(
                 snapshot_download(self._repo, revision=self._commit, allow_patterns="config.json")
             )
-        self._commit = folder.name
+        self._commit, self._snapshot = folder.name, folder
         self._listing = self._cached_listing()
         if not self._listing:
             self._unreachable = True

@@ -14,14 +14,21 @@ class Source(ABC):
 
     @abstractmethod
     def find(self, filename: str) -> Path | None:
-        """The file's place on this machine, or None if the checkpoint has no such file."""
+        """The file's place on this machine, or None if the checkpoint has no such file.
+
+        Raises `CheckpointError` if that cannot be told, since a default would change the results.
+        """
+
+    def find_if_known(self, filename: str) -> Path | None:
+        """As `find`, but None if it cannot be told. For a file that another stands in for."""
+        return self.find(filename)
 
     @abstractmethod
     def missing(self, what: str) -> CheckpointError:
         """The error for something that is needed and was not found."""
 
     def require(self, filename: str) -> Path:
-        path = self.find(filename)
+        path = self.find_if_known(filename)
         if path is None:
             raise self.missing(filename)
         return path
