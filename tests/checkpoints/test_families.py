@@ -2,11 +2,12 @@
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from headway.checkpoints import Checkpoint
 from headway.checkpoints.architecture import LayerConfig, LayerWeights, ModelConfig
 from tests.reference import mean_kl, reference_logprobs, reference_model
-from tests.tiny import FAMILIES, NUM_TOKENS, write_checkpoint
+from tests.tiny import FAMILIES, NUM_TOKENS, update_json, write_checkpoint
 
 TOKENS = np.random.default_rng(0).integers(NUM_TOKENS, size=60).tolist()
 
@@ -93,11 +94,38 @@ def logprobs(checkpoint: Checkpoint, tokens: list[int]):
         ("qwen2", {"use_sliding_window": False}),
         ("qwen3", {"rope_scaling": YARN}),
         ("gemma3_text", {"rope_scaling": LINEAR}),
+        ("llama", {"hidden_activation": "gelu_new", "query_pre_attn_scalar": 64}),
+        ("llama", {"no_rope_layer_interval": 2}),
+        ("llama", {"rope_scaling": YARN, "original_max_position_embeddings": 64}),
+        ("mistral", {"use_sliding_window": False}),
+        ("smollm3", {"layer_types": 4 * ["sliding_attention"], "sliding_window": 8}),
         ("gemma3_text", {"layer_types": ["full_attention"] + 3 * ["sliding_attention"]}),
     ],
 )
 def test_a_checkpoint_means_what_it_does_to_transformers(tmp_path, family, options):
     folder = write_checkpoint(tmp_path, family, **options)
+
+    actual = logprobs(Checkpoint.open(folder), TOKENS)
+
+    assert mean_kl(reference_logprobs(folder, TOKENS), actual) < 1e-6
+
+
+@pytest.mark.parametrize("shards", [1, 3])
+def test_a_trained_head_is_used_though_the_config_ties_it(tmp_path, shards):
+    folder = write_checkpoint(tmp_path, shards=shards)
+    update_json(folder / "config.json", tie_word_embeddings=True)
+
+    actual = logprobs(Checkpoint.open(folder), TOKENS)
+
+    assert mean_kl(reference_logprobs(folder, TOKENS), actual) < 1e-6
+
+
+def test_a_tied_head_that_is_stored_alone_is_the_embedding_too(tmp_path):
+    folder = write_checkpoint(tmp_path, dtype="float32")
+    update_json(folder / "config.json", tie_word_embeddings=True)
+    tensors = load_file(folder / "model.safetensors")
+    del tensors["model.embed_tokens.weight"]
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
     actual = logprobs(Checkpoint.open(folder), TOKENS)
 

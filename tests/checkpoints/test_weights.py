@@ -11,6 +11,7 @@ from headway.exceptions import CheckpointError
 from tests.tiny import FAMILIES, update_json, write_checkpoint
 
 UP = "model.layers.1.mlp.up_proj.weight"
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 def replace_tensor(folder: Path, name: str, tensor: np.ndarray | None) -> None:
@@ -75,8 +76,42 @@ def test_tensors_are_verified_when_opened(folder, refusal, name, tensor, cause):
 
 def test_redundant_tensors_are_passed_over(folder):
     replace_tensor(folder, "model.layers.0.self_attn.rotary_emb.inv_freq", np.ones(8, np.float32))
+    replace_tensor(folder, HEAD, load_file(folder / "model.safetensors")[EMBEDDING])
     update_json(folder / "config.json", tie_word_embeddings=True)
     assert Checkpoint.open(folder).weights.head() is None
+
+
+def test_a_tied_head_that_differs_in_one_value_is_kept_whole_split_and_in_int8(folder):
+    embedding = load_file(folder / "model.safetensors")[EMBEDDING]
+    head = embedding.copy()
+    head[-1, -1] += 1
+    replace_tensor(folder, HEAD, head)
+    untied = Checkpoint.open(folder)
+    update_json(folder / "config.json", tie_word_embeddings=True)
+
+    whole, first, last = (Checkpoint.open(folder, x) for x in (None, range(1), range(3, 4)))
+
+    assert whole.weights.nbytes == untied.weights.nbytes
+    assert np.array_equal(first.weights.embedding(), embedding)
+    for part in (whole, last):
+        assert np.array_equal(part.weights.head(), head)
+        assert part.as_int8().weights.head().floats()[-1, -1] == pytest.approx(head[-1, -1], 0.05)
+
+
+def test_a_tied_head_of_the_wrong_shape_is_refused(folder, refusal):
+    update_json(folder / "config.json", tie_word_embeddings=True)
+    replace_tensor(folder, HEAD, np.zeros((3, 64), np.float32))
+    assert f"{HEAD} has the shape (3, 64)" in refusal(folder)
+
+
+def test_weights_that_transformers_would_take_from_other_files_are_refused(
+    folder, refusal, monkeypatch
+):
+    (folder / "adapter_config.json").write_text("{}")
+    monkeypatch.setattr("headway.checkpoints.tensors.find_spec", lambda name: name == "peft")
+    assert "merge the adapter" in refusal(folder)
+    update_json(folder / "config.json", transformers_weights="other.safetensors")
+    assert "transformers_weights" in refusal(folder)
 
 
 @pytest.mark.parametrize("size", [0, 4, 100, 100_000])

@@ -15,7 +15,7 @@ from headway.checkpoints.source import Source
 from headway.checkpoints.spec import Spec
 from headway.checkpoints.tokenizer import Tokenizer, load_tokenizer
 from headway.checkpoints.tokenizer_config import read_tokenizer_config
-from headway.checkpoints.weights import SafetensorsWeights
+from headway.checkpoints.weights import HeadKind, SafetensorsWeights
 
 
 @dataclass(frozen=True)
@@ -71,9 +71,8 @@ def _read(source: Source) -> tuple[Outline, Callable[[range], Weights]]:
         parts = file.config, file.tokenizer, file.chat_template, file.generation
         return Outline(source.name, *parts), file.weights
     spec, config = read_config(source)
-    weights = partial(
-        SafetensorsWeights, source, config, spec.family, tied=spec.tie_word_embeddings
-    )
+    head: HeadKind = "tied" if spec.tie_word_embeddings else "own"
+    weights = partial(SafetensorsWeights, source, config, spec.family, head=head)
     return _read_outline(source, spec, config), weights
 
 

@@ -44,7 +44,9 @@ def model_config(spec: Spec) -> ModelConfig:
     kinds = {slides: read_rope(spec, head_dim, local=slides) for slides in set(sliding)}
     no_rope = Rope(frequencies=(0.0,) * (head_dim // 2))
     ropes = [kinds[s] if rotates else no_rope for s, rotates in zip(sliding, rotary, strict=True)]
-    window = (spec.sliding_window or None) if spec.use_sliding_window else None
+    # SmolLM3 reads the switch only where `layer_types` is absent.
+    overruled = spec.layer_types and spec.family.windows is Windows.LAYERS_WITHOUT_ROPE
+    window = (spec.sliding_window or None) if spec.use_sliding_window or overruled else None
 
     return ModelConfig(
         vocab_size=spec.vocab_size,

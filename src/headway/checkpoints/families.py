@@ -29,12 +29,15 @@ class Family:
     scales_embedding: bool = False
     local_rope: bool = False
     """Layers with a window have rotary settings of their own."""
+    own_fields: tuple[str, ...] = ()
+    """The fields of config.json that transformers reads for this family but not for Llama."""
     left_to_transformers: tuple[str, ...] = ()
     """The options that only transformers implements for this family. It would ignore others."""
     defaults: Mapping[str, object] = field(default_factory=dict)
     """What transformers assumes where config.json is silent, if not what it does for Llama."""
 
 
+_QWEN_FIELDS = ("use_sliding_window", "max_window_layers")
 _QWEN_DEFAULTS = {
     "num_key_value_heads": 32,
     "max_position_embeddings": 32768,
@@ -54,6 +57,7 @@ FAMILIES = {
     ),
     "smollm3": Family(
         windows=Windows.LAYERS_WITHOUT_ROPE,
+        own_fields=("use_sliding_window", "no_rope_layers", "no_rope_layer_interval"),
         left_to_transformers=("attention_bias", "mlp_bias"),
         defaults={
             "num_key_value_heads": 4,
@@ -64,10 +68,16 @@ FAMILIES = {
             "tie_word_embeddings": True,
         },
     ),
-    "qwen2": Family(windows=Windows.UPPER_LAYERS, qkv_bias=True, defaults=_QWEN_DEFAULTS),
+    "qwen2": Family(
+        windows=Windows.UPPER_LAYERS,
+        qkv_bias=True,
+        own_fields=_QWEN_FIELDS,
+        defaults=_QWEN_DEFAULTS,
+    ),
     "qwen3": Family(
         windows=Windows.UPPER_LAYERS,
         qk_norm=True,
+        own_fields=_QWEN_FIELDS,
         left_to_transformers=("attention_bias",),
         defaults={**_QWEN_DEFAULTS, "head_dim": 128},
     ),
@@ -78,6 +88,7 @@ FAMILIES = {
         gain_offset=1.0,
         scales_embedding=True,
         local_rope=True,
+        own_fields=("sliding_window_pattern", "hidden_activation", "query_pre_attn_scalar"),
         left_to_transformers=("attention_bias", "final_logit_softcapping"),
         defaults={
             "vocab_size": 262208,

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from importlib.util import find_spec
 from typing import Any
 
 import transformers
@@ -50,8 +49,6 @@ def check_fields(source: Source, trust_remote_code: bool) -> None:
     stated = read_object(source.require("config.json"))
     fields = parse(_Fields, stated, "config.json")
     refuse_options(stated, _NEUTRAL_VALUES)
-    if find_spec("peft") and source.find("adapter_config.json"):  # it would apply the adapter
-        raise unsupported("adapter_config.json", "merge the adapter into the model, or remove it")
 
     if "AutoModelForCausalLM" in (fields.auto_map or {}):
         if trust_remote_code:

@@ -140,9 +140,12 @@ def _settings(spec: Spec, local: bool) -> dict[str, Any]:
         theta = spec.rope_theta
         if spec.rope_scaling:
             stated = {"rope_theta": stated.get("rope_theta"), **spec.rope_scaling}
-    original_len = spec.original_max_position_embeddings or spec.max_position_embeddings
+    if spec.original_max_position_embeddings and not spec.family.local_rope:
+        stated = stated | {
+            "original_max_position_embeddings": spec.original_max_position_embeddings
+        }
     return {
         "rope_theta": theta,
-        "original_max_position_embeddings": original_len,
+        "original_max_position_embeddings": spec.max_position_embeddings,
         **{name: value for name, value in stated.items() if value is not None},
     }

@@ -20,8 +20,10 @@ _NEUTRAL_VALUES: dict[str, object] = {
     "use_bidirectional_attention": False,
     "is_causal": True,
     "per_layer_config": {},
+    "transformers_weights": None,  # names other weights than the usual files
 }
 """Options that are not implemented, each with the value at which it changes nothing."""
+_FAMILY_FIELDS = {name for family in FAMILIES.values() for name in family.own_fields}
 
 
 class Spec(Document):
@@ -77,10 +79,13 @@ def parse_spec(fields: dict[str, Any]) -> Spec:
             f"the architecture {model_type!r:.60}",
             f"choose a model whose model_type is one of {', '.join(FAMILIES)}",
         )
-    elsewhere = FAMILIES[model_type].left_to_transformers
+    family = FAMILIES[model_type]
+    elsewhere = family.left_to_transformers
     refuse_options(fields, {k: v for k, v in _NEUTRAL_VALUES.items() if k not in elsewhere})
 
-    spec = parse(Spec, {**FAMILIES[model_type].defaults, **fields}, "config.json")
+    # A converted model may keep another family's fields, which transformers passes over.
+    read = {k: v for k, v in fields.items() if k in family.own_fields or k not in _FAMILY_FIELDS}
+    spec = parse(Spec, {**family.defaults, **read}, "config.json")
     if spec.architectures and not any(name.endswith("ForCausalLM") for name in spec.architectures):
         raise unsupported(
             f"the architecture {spec.architectures[0]!r:.60}",

@@ -3,7 +3,8 @@
 import json
 import math
 from collections.abc import Container, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ DTYPES: dict[str, np.dtype[Any]] = {
 
 _SINGLE_FILE = "model.safetensors"
 _SHARD_INDEX = "model.safetensors.index.json"
+_COMPARED_ROWS = 256
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,9 +49,12 @@ class _ShardIndex(Document):
 def list_tensors(source: Source, wanted: Container[str] | None = None) -> dict[str, StoredTensor]:
     """Tensors by name, from the files' headers alone. A shard with none that is `wanted` is not
     fetched."""
-    if single := source.find(_SINGLE_FILE):
+    # transformers would apply the adapter.
+    if find_spec("peft") and source.find_if_known("adapter_config.json"):
+        raise unsupported("adapter_config.json", "merge the adapter into the model, or remove it")
+    if single := source.find_if_known(_SINGLE_FILE):
         return read_header(single)
-    index = source.find(_SHARD_INDEX)
+    index = source.find_if_known(_SHARD_INDEX)
     if index is None:
         raise source.missing(f"{_SINGLE_FILE} (pickled .bin and .pt weights are never loaded)")
 
@@ -96,6 +101,25 @@ def read_stacked(tensors: Sequence[StoredTensor]) -> NDArray[Any]:
 def read_floats(tensors: Sequence[StoredTensor]) -> NDArray[np.float32]:
     """Reads tensors of any types into one float32 array, each below the last."""
     return np.concatenate([read_stacked([tensor]).astype(np.float32) for tensor in tensors])
+
+
+def are_equal(first: StoredTensor, second: StoredTensor) -> bool:
+    """Whether two matrices of one shape hold the same values. It reads a few rows at a time."""
+    for start in range(0, first.shape[0], _COMPARED_ROWS):
+        ours, theirs = (_read_rows(tensor, start, _COMPARED_ROWS) for tensor in (first, second))
+        if first.dtype == second.dtype:  # as integers, which NumPy compares far faster
+            ours, theirs = (rows.view(f"u{rows.itemsize}") for rows in (ours, theirs))
+        else:
+            ours, theirs = (rows.astype(np.float32) for rows in (ours, theirs))
+        if not np.array_equal(ours, theirs):
+            return False
+    return True
+
+
+def _read_rows(matrix: StoredTensor, start: int, most: int) -> NDArray[Any]:
+    rows, width = matrix.shape
+    offset = matrix.offset + start * width * DTYPES[matrix.dtype].itemsize
+    return read_stacked([replace(matrix, offset=offset, shape=(min(most, rows - start), width))])
 
 
 def read_into(place: memoryview, path: Path, offset: int) -> None:

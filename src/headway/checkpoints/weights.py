@@ -1,8 +1,8 @@
 """A checkpoint's tensors under the names and in the layout that backends use."""
 
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Collection, Mapping
+from typing import Any, Literal
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from headway.checkpoints.source import Source
 from headway.checkpoints.tensors import (
     DTYPES,
     StoredTensor,
+    are_equal,
     list_tensors,
     mismatch,
     read_floats,
@@ -22,6 +23,8 @@ from headway.checkpoints.tensors import (
 
 Shapes = dict[str, tuple[int, ...]]
 """Stored tensors by name. Several are stacked, in order."""
+HeadKind = Literal["own", "tied", "unused"]
+"""What config.json says of the output head, or "unused" in an embedder."""
 
 _EMBEDDING = "model.embed_tokens.weight"
 _FINAL_NORM = "model.norm.weight"
@@ -34,22 +37,23 @@ class SafetensorsWeights:
     is_quantised = False
 
     def __init__(
-        self, source: Source, config: ModelConfig, family: Family, layers: range, *, tied: bool
+        self, source: Source, config: ModelConfig, family: Family, layers: range, head: HeadKind
     ) -> None:
         self.has_embedding = 0 in layers
         self.has_head = len(config.layers) - 1 in layers
         self._family = family
-        self._head = _EMBEDDING if tied else _HEAD
         layouts = [_layer_layout(config, family, index) for index in range(len(config.layers))]
         self._layers = layouts[layers.start : layers.stop]
 
         table = (config.vocab_size, config.hidden_size)
-        first: Shapes = {_EMBEDDING: table}
+        self._embedding, self._head = _EMBEDDING, _HEAD if head == "own" else _EMBEDDING
+        if head == "tied" and (self.has_embedding or self.has_head):
+            self._embedding, self._head = _tied_tables(source, table, compare=self.has_head)
+        first: Shapes = {self._embedding: table}
         last: Shapes = {self._head: table, _FINAL_NORM: (config.hidden_size,)}
         wanted = (first if self.has_embedding else {}) | (last if self.has_head else {})
         wanted |= _tensors(self._layers)
-        stored = list_tensors(source, {*wanted, *(name.removeprefix("model.") for name in wanted)})
-        self._stored = {"model." * name.startswith(_BARE) + name: x for name, x in stored.items()}
+        self._stored = _list(source, wanted)
         stored_as = _verify(self._stored, wanted, first | last | _tensors(layouts))
 
         self.dtype: np.dtype[Any] = DTYPES[stored_as]
@@ -58,10 +62,11 @@ class SafetensorsWeights:
         self.table_nbytes = self._size(first)
 
     def embedding(self) -> Matrix:
-        return self._read(_EMBEDDING)
+        return self._read(self._embedding)
 
     def head(self) -> Matrix | None:
-        return None if self._head == _EMBEDDING and self.has_embedding else self._read(self._head)
+        is_shared = self._head == self._embedding and self.has_embedding
+        return None if is_shared else self._read(self._head)
 
     def final_norm(self) -> Vector:
         return self._read(_FINAL_NORM)
@@ -81,6 +86,27 @@ class SafetensorsWeights:
         if names[0].endswith("norm.weight"):
             vector += self._family.gain_offset
         return vector
+
+
+def _list(source: Source, wanted: Collection[str]) -> dict[str, StoredTensor]:
+    stored = list_tensors(source, {*wanted, *(name.removeprefix("model.") for name in wanted)})
+    return {"model." * name.startswith(_BARE) + name: tensor for name, tensor in stored.items()}
+
+
+def _tied_tables(source: Source, shape: tuple[int, ...], *, compare: bool) -> tuple[str, str]:
+    """The names of the embedding and the head, where config.json ties them.
+
+    As in transformers, either one serves as both if it is stored alone, and two that differ are
+    not tied: a fine-tune often trains the head and leaves the config as it was.
+    """
+    stored = _list(source, (_EMBEDDING, _HEAD))
+    if _HEAD in stored and _EMBEDDING not in stored:
+        return _HEAD, _HEAD
+    if _HEAD in stored and compare:
+        tables = (require_tensor(stored, name, shape) for name in (_EMBEDDING, _HEAD))
+        if not are_equal(*tables):
+            return _EMBEDDING, _HEAD
+    return _EMBEDDING, _EMBEDDING
 
 
 def _layer_layout(config: ModelConfig, family: Family, index: int) -> dict[str, Shapes]:

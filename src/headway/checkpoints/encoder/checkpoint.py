@@ -29,7 +29,7 @@ def is_encoder(model: str | os.PathLike[str]) -> bool:
         if source.gguf:
             return False
         family = read_object(source.require("config.json")).get("model_type")
-        return family in FAMILIES or source.find("modules.json") is not None
+        return family in FAMILIES or source.find_if_known("modules.json") is not None
 
 
 @dataclass(frozen=True)
@@ -100,6 +100,5 @@ def _read_causal(source: Source, fields: dict[str, Any]) -> EncoderCheckpoint:
             "choose one that sentence-transformers has saved",
         )
     head = read_head(source, modules, config.hidden_size, has_prompts=text.has_prompts)
-    # As if tied, so that no head is looked for.
-    weights = SafetensorsWeights(source, config, spec.family, range(len(config.layers)), tied=True)
+    weights = SafetensorsWeights(source, config, spec.family, range(len(config.layers)), "unused")
     return EncoderCheckpoint("embedder", text, tokenizer, Causal(config, weights), head)
