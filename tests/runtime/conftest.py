@@ -7,6 +7,7 @@ import textwrap
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 
 import headway
@@ -40,6 +41,19 @@ def eventually(condition):
     return result
 
 
+def is_alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def output(process):
+    text = process.communicate()[0]
+    assert process.returncode == 0, text
+    return text.splitlines()
+
+
 class Gate:
     """Holds work in other processes until the test opens it, so that no test depends on timing."""
 
@@ -66,6 +80,16 @@ class Gate:
 @pytest.fixture
 def gate(tmp_path):
     return Gate(tmp_path / "gate")
+
+
+@pytest.fixture
+def small_shm():
+    """A prefix for a command, which gives it a /dev/shm of its own with 8 MB."""
+    mount = 'mount -t tmpfs -o size=8m tmpfs /dev/shm && exec "$@"'
+    container = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, "sh"]
+    if subprocess.run([*container, "true"], check=False).returncode:
+        pytest.skip("this system allows no mount namespace")
+    return container
 
 
 @pytest.fixture

@@ -13,13 +13,7 @@ import psutil
 import pytest
 
 import headway
-from tests.runtime.conftest import embedded_only, eventually
-
-
-def output(process):
-    text = process.communicate()[0]
-    assert process.returncode == 0, text
-    return text.splitlines()
+from tests.runtime.conftest import embedded_only, eventually, is_alive, output
 
 
 def test_a_script_needs_no_init_or_guard_and_shows_its_workers_output(script):
@@ -122,13 +116,6 @@ def test_nothing_outlives_the_program(script, end):
     eventually(lambda: not folder.exists() and not any(map(is_alive, family)))
 
 
-def is_alive(process):
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
-
-
 @embedded_only
 def test_another_program_joins_and_gets_workers_that_see_its_code(runtime, script, tmp_path):
     (tmp_path / "theirs.py").write_text("def shout(text): print(text.upper())")
@@ -170,11 +157,7 @@ def test_a_joined_program_hears_when_the_runtime_ends(runtime, script):
         headway.init(address=runtime.address)
 
 
-def test_a_small_shared_memory_gives_a_named_error_and_recovers(script):
-    mount = 'mount -t tmpfs -o size=8m tmpfs /dev/shm && exec "$@"'
-    container = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, "sh"]
-    if subprocess.run([*container, "true"], check=False).returncode:
-        pytest.skip("this system allows no mount namespace")
+def test_a_small_shared_memory_gives_a_named_error_and_recovers(script, small_shm):
     program = """
         for attempt in (headway.put, lambda value: headway.remote(lambda: bytes(10**7)).remote()):
             try:
@@ -183,7 +166,7 @@ def test_a_small_shared_memory_gives_a_named_error_and_recovers(script):
                 print("--shm-size" in str(error))
         print(sum(len(headway.get(headway.put(bytes(5 * 10**6)))) for _ in range(20)))
     """
-    assert output(script(program, prefix=container)) == ["True", "True", "100000000"]
+    assert output(script(program, prefix=small_shm)) == ["True", "True", "100000000"]
 
 
 def test_the_wait_before_a_starved_priority_gets_a_turn_can_be_set(gate):

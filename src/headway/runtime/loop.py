@@ -157,6 +157,11 @@ class Loop:
     def watch_writes(self, sock: socket.socket, wanted: bool) -> None:
         self._sockets.modify(sock.fileno(), READ | WRITE * wanted)
 
+    def pause(self, listener: socket.socket, until: float) -> None:
+        """Stops watching a listener for a while, since it stays readable if it cannot accept."""
+        self._sockets.modify(listener.fileno(), 0)
+        self.at(until, lambda: self._sockets.modify(listener.fileno(), READ))
+
     def forget(self, sock: socket.socket) -> None:
         del self._watched[sock.fileno()]
         self._sockets.unregister(sock.fileno())
@@ -171,8 +176,12 @@ class Loop:
         """Lets the running asyncio loop read the sockets, for as long as it keeps calling this."""
         self._renewed = True
         if events not in self._borrowers and not self.closed:
+            try:
+                descriptor = os.dup(self.descriptor)  # which stays valid while it is watched
+            except OSError:  # none is free, so the background thread goes on reading
+                self._renewed = False
+                return
             self._borrowers.add(events)
-            descriptor = os.dup(self.descriptor)  # which stays valid for as long as it is watched
             finalize(events, os.close, descriptor).atexit = False
             events.add_reader(descriptor, self._read_for_borrower, ref(events))
         if not self._lent:

@@ -6,15 +6,22 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from headway.exceptions import ActorUnavailableError, HeadwayError
+from headway.exceptions import ActorUnavailableError, HeadwayError, RaySystemError
 from headway.runtime.core import values
 from headway.runtime.core.channel import Channel, OutgoingCall
+from headway.runtime.core.descriptors import (
+    PATIENCE_SECONDS,
+    RETRY_SECONDS,
+    is_shortage,
+    out_of_descriptors,
+)
 from headway.runtime.core.links import Handlers, Link, Transport
 from headway.runtime.core.objects import ObjectTable, Ref
 from headway.runtime.core.values import Error, Parcel, Value
 from headway.runtime.core.verdicts import CANCELLED, EXPIRED
 from headway.runtime.delays import Waited
 from headway.runtime.loop import Loop
+from headway.scheduling.slots import CONTROL
 
 _RESTARTED = Error.of(
     ActorUnavailableError("the actor died during the call; set max_task_retries to send it again")
@@ -166,11 +173,14 @@ class Calls:
             channel.connection, channel.load = self._transport.connect(
                 actor_id, address, self._handlers, relocate
             )
-        except OSError:
+        except (ConnectionError, FileNotFoundError):
             relocate()
-            return
-        channel.connection.send("hello", self._peer_id)
-        self._flush(channel)
+        except OSError as error:
+            self._connect_later(actor_id, channel, error)
+        else:
+            channel.unreachable_since = None
+            channel.connection.send("hello", self._peer_id)
+            self._flush(channel)
 
     def on_actor_dead(self, actor_id: int, error: Error, started: frozenset[int] | None) -> None:
         """If it is not known which calls had `started`, all that were sent may have."""
@@ -191,6 +201,22 @@ class Calls:
         channel = self._channels[actor_id] = Channel()
         self._hub.send("locate", actor_id, None)
         return channel
+
+    def _connect_later(self, actor_id: int, channel: Channel, error: OSError) -> None:
+        """Control calls wait for as long as it takes, since their failure means a death."""
+        now = time.monotonic()
+        channel.unreachable_since = channel.unreachable_since or now
+        if now - channel.unreachable_since >= PATIENCE_SECONDS:
+            channel.unreachable_since = None
+            failure = Error.of(
+                out_of_descriptors("connect to an actor")
+                if is_shortage(error)
+                else RaySystemError(f"an actor cannot be reached: {error.strerror}")
+            )
+            for call in list(channel.held.values()):
+                if call.id in channel.held and call.urgency.priority != CONTROL:
+                    self._drop(call, failure)
+        self._loop.at(now + RETRY_SECONDS, partial(self._hub.send, "locate", actor_id, None))
 
     def _advance(self, call: OutgoingCall) -> None:
         """Something that the call was waiting for has come."""

@@ -70,6 +70,8 @@ class Channel:
         self.load: Sequence[int] = (0, 0, 0)
         self.held: dict[int, OutgoingCall] = {}  # not sent yet, in order
         self.sent: dict[int, OutgoingCall] = {}
+        self.unreachable_since: float | None = None
+        """While this process cannot connect, though the actor may be alive."""
         self._held_priorities = Counter[float]()
         self._lifted = 0, inf  # the calls up to this id have this priority or a better one
 

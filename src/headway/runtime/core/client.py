@@ -136,10 +136,11 @@ class Client:
     def call(
         self, target: ObjectRef | Route, method: str, arguments: Arguments, options: MethodOptions
     ) -> Returns:
-        packed, inputs = self.objects.pack_arguments(arguments, method)
         urgency, returns = options.urgency(), _count(options.num_returns)
         actor = self.objects.own(target) if type(target) is Ref else None
         route: Any = None if actor else target
+        is_message = not actor or urgency.priority == CONTROL
+        packed, inputs = self.objects.pack_arguments(arguments, method, is_message)
         with self.loop:
             outputs = self._outputs(returns, urgency, shared=False)
             result = self._returns(outputs, returns, routed=not actor)

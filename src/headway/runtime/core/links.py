@@ -45,7 +45,11 @@ class Transport(Protocol):
     def connect(
         self, actor_id: int, address: Any, handlers: Handlers, lost: Callable[[], None]
     ) -> tuple[Link, Sequence[int]]:
-        """Returns a link, and a live view of the actor's load. May raise `OSError`."""
+        """Returns a link, and a live view of the actor's load.
+
+        Raises `ConnectionError` or `FileNotFoundError` if the actor is no longer there, and any
+        other `OSError` if it is worth trying again.
+        """
 
     def listen(self, called: Callable[[Accept], None], *, served: bool) -> Ledger | None:
         """Makes this process's actor reachable."""

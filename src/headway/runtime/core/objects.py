@@ -83,8 +83,11 @@ def restore(id: int) -> Ref:
 class Store(Protocol):
     """A backend's way with values that are more than one small pickle. Call it without the lock."""
 
-    def wrap(self, parts: Parts, refs: list[Ref], *, is_result: bool) -> Value:
-        """A result belongs to whoever it is sent to, and must outlive this process."""
+    def wrap(self, parts: Parts, refs: list[Ref], *, is_result: bool, is_message: bool) -> Value:
+        """A result belongs to whoever it is sent to, and must outlive this process.
+
+        A message is part of a routed or control call. It is read once, so it need not be stored.
+        """
 
     def reduce_stray(self, ref: Ref) -> tuple[Any, ...]: ...
 
@@ -195,16 +198,18 @@ class ObjectTable:
         if ref := self.find(id):
             self.settle(ref, _LOST if value is None else value)
 
-    def pack(self, value: object, *, is_result: bool = False) -> Value:
+    def pack(self, value: object, *, is_result: bool = False, is_message: bool = False) -> Value:
         """Call it without the lock, and keep `value` alive until the result has been sent."""
         if type(value) in values.PLAIN and len(data := pickle.dumps(value)) <= values.INLINE_BYTES:
             return data
         pickler = Pickler(self._reduce_ref)
         if isinstance(parts := pickler.split(value), bytes):
             return parts
-        return self.store.wrap(parts, pickler.refs, is_result=is_result)
+        return self.store.wrap(parts, pickler.refs, is_result=is_result, is_message=is_message)
 
-    def pack_arguments(self, arguments: Arguments, name: str) -> tuple[Value, list[Ref]]:
+    def pack_arguments(
+        self, arguments: Arguments, name: str, is_message: bool = False
+    ) -> tuple[Value, list[Ref]]:
         """Returns the arguments with a gap for each that is a ref, and those refs."""
         args, kwargs = arguments
         flat = [*args, *kwargs.values()]
@@ -221,11 +226,13 @@ class ObjectTable:
         call = flat, tuple(kwargs), gaps
         if plain and len(data := pickle.dumps(call)) <= values.INLINE_BYTES:
             return data, inputs
-        return self.pack_or_explain(call, f"the arguments of {name}"), inputs
+        return self.pack_or_explain(call, f"the arguments of {name}", is_message=is_message), inputs
 
-    def pack_or_explain(self, value: object, what: str, *, is_result: bool = False) -> Value:
+    def pack_or_explain(
+        self, value: object, what: str, *, is_result: bool = False, is_message: bool = False
+    ) -> Value:
         try:
-            return self.pack(value, is_result=is_result)
+            return self.pack(value, is_result=is_result, is_message=is_message)
         except (pickle.PicklingError, RuntimeError, TypeError) as error:
             raise TypeError(
                 f"{what} cannot be pickled: {error}. Make such things as locks, open files and "

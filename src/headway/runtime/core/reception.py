@@ -24,7 +24,7 @@ from headway.runtime.pools import BatchFunction
 from headway.runtime.routing import DUCT
 from headway.runtime.scope import Scope
 from headway.scheduling.mailbox import Call, Mailbox
-from headway.scheduling.slots import Slots
+from headway.scheduling.slots import CONTROL, Slots
 from headway.scheduling.starvation import Starvation
 from headway.urgency import has_expired
 
@@ -131,7 +131,8 @@ class Reception:
     def answer(self, call: IncomingCall, result: object) -> None:
         try:
             results = split_results(result, call.returns)
-            self.reply(call, pack_results(self._client.objects, results), "completed")
+            is_message = self._ledger is not None or call.arrival_priority == CONTROL
+            self.reply(call, pack_results(self._client.objects, results, is_message), "completed")
         except Exception as error:
             self.refuse(call, error)
 
@@ -163,7 +164,9 @@ class Reception:
                     self._ledger.answered(call.place, link.is_drained)
 
     def pack_item(self, item: object) -> Value:
-        return self._client.objects.pack_or_explain(item, "a yielded value", is_result=True)
+        return self._client.objects.pack_or_explain(
+            item, "a yielded value", is_result=True, is_message=self._ledger is not None
+        )
 
     def send_item(self, call: IncomingCall, index: int, value: Value) -> None:
         """Hold the loop's lock, and keep the item alive."""

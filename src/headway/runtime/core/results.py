@@ -30,14 +30,20 @@ def split_results(result: object, returns: int) -> list[object]:
     return items
 
 
-def pack_results(objects: ObjectTable, items: list[object]) -> list[Value]:
+def pack_results(
+    objects: ObjectTable, items: list[object], is_message: bool = False
+) -> list[Value]:
     """Keep `items` alive until the values have been sent."""
     if len(items) == 1:
-        return [objects.pack_or_explain(items[0], "the result", is_result=True)]
+        return [
+            objects.pack_or_explain(items[0], "the result", is_result=True, is_message=is_message)
+        ]
     packed: list[Value] = []
     try:
         for item in items:
-            packed.append(objects.pack_or_explain(item, "the result", is_result=True))
+            packed.append(
+                objects.pack_or_explain(item, "the result", is_result=True, is_message=is_message)
+            )
     except (HeadwayError, TypeError):
         for value in packed:
             values.free(value)

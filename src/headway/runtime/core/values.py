@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 
 from headway.exceptions import HeadwayError, ObjectLostError, ObjectStoreFullError
+from headway.runtime.core.descriptors import is_shortage, out_of_descriptors
 from headway.runtime.errors import Failure
 from headway.runtime.modules import reduce_code
 from headway.runtime.refs import ObjectRef
@@ -121,8 +122,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return [(memoryview(data), False), *((b.raw(), id(b) in writable) for b in self._buffers)]
 
 
-def wrap(views: Parts, refs: tuple[int, ...], path: str) -> Parcel:
-    """A large one is written to `path`."""
+def wrap(views: Parts, refs: tuple[int, ...], path: str | None) -> Parcel:
+    """A large one is written to `path`, if there is one."""
     pieces: list[bytes | memoryview] = []
     parts, size = [], 0
     for view, may_write in views:
@@ -130,7 +131,7 @@ def wrap(views: Parts, refs: tuple[int, ...], path: str) -> Parcel:
         pieces += [bytes(padding), view]
         parts.append((size + padding, size + padding + len(view), may_write))
         size = parts[-1][1]
-    content = b"".join(pieces) if size <= INLINE_BYTES else _store(path, pieces, size)
+    content = _store(path, pieces, size) if path and size > INLINE_BYTES else b"".join(pieces)
     return Parcel(content, tuple(parts), refs)
 
 
@@ -162,6 +163,8 @@ def _store(path: str, pieces: list[bytes | memoryview], size: int) -> str:
         partial.unlink(missing_ok=True)
         if not isinstance(error, OSError):
             raise
+        if is_shortage(error):
+            raise out_of_descriptors("store a value") from None
         raise ObjectStoreFullError(
             f"a value of {size / 1e6:,.1f} MB cannot be stored in {path.rpartition('/')[0]} "
             f"({error.strerror}); drop refs that you no longer need, or enlarge /dev/shm, "
@@ -176,6 +179,10 @@ def _map(path: str) -> mmap.mmap:
             return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
     except FileNotFoundError:
         raise ObjectLostError("the value's runtime has been shut down") from None
+    except OSError as error:
+        if is_shortage(error):
+            raise out_of_descriptors("read a large value, each of which keeps one") from None
+        raise
 
 
 def _is_mappable(tensor: Any) -> bool:

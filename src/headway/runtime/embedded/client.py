@@ -52,7 +52,6 @@ class EmbeddedClient(Client):
         self.node = socket.gethostname()
         self.scratch = Path(address).parent
         self.after_shutdown: Callable[[], None] = lambda: None
-        self.after_fork: Callable[[], None] = lambda: None
         self.cluster = OneNode(self._ask, self.node, self.scratch)
         self._variables = dict(variables or {})
         self._answers: dict[int, Any] = {}
@@ -121,7 +120,6 @@ class EmbeddedClient(Client):
 
     def abandon(self) -> None:
         self.loop.abandon()
-        self.after_fork()
 
     def on_answer(self, question: int, answer: object) -> None:
         self._answers[question] = answer

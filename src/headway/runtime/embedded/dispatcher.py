@@ -6,8 +6,14 @@ from functools import partial
 from math import inf
 from typing import Any
 
-from headway.exceptions import ObjectLostError, TaskUnschedulableError, WorkerCrashedError
+from headway.exceptions import (
+    ObjectLostError,
+    RaySystemError,
+    TaskUnschedulableError,
+    WorkerCrashedError,
+)
 from headway.runtime.core import values
+from headway.runtime.core.descriptors import PATIENCE_SECONDS, RETRY_SECONDS
 from headway.runtime.core.messages import PackedUrgency, TaskSpec, unpack_urgency
 from headway.runtime.core.values import Error, Parcel, Value
 from headway.runtime.core.verdicts import CANCELLED, EXPIRED, GROUP_REMOVED, overran, too_large
@@ -17,6 +23,9 @@ from headway.runtime.embedded.lines import Lines
 from headway.runtime.embedded.pool import Kind, Worker, WorkerPool
 from headway.runtime.loop import Loop
 from headway.scheduling.tasks import State, TaskScheduler
+
+FALSE_STARTS = round(PATIENCE_SECONDS / RETRY_SECONDS)
+"""How many workers may be lost before they begin a job, at no cost to its retries."""
 
 
 class Dispatcher:
@@ -110,8 +119,11 @@ class Dispatcher:
         self._lines.recall(worker)
         while job := self.running.get(worker):
             self._take_next(worker, job, 0)
+            job.false_starts = 0 if worker.has_answered else job.false_starts + 1
+            if 0 < job.false_starts <= FALSE_STARTS:
+                job.retries += job.retries >= 0
             if not self._retry(job):
-                self.fail(job, job.verdict or _crashed(job))
+                self.fail(job, job.verdict or _crashed(job, worker))
         self.start_soon()
 
     def on_submit(self, peer: Peer, first_id: int, *task: Any) -> None:
@@ -203,7 +215,7 @@ class Dispatcher:
                 self._lines.extend(worker, job, seconds, now)
 
     def _start(self, job: Job, now: float) -> None:
-        worker = job.worker = self._pool.take(Kind(job.program, job.bulk, job.gpus))
+        worker = job.worker = self._pool.take(Kind(job.program, job.bulk, job.gpus), now)
         self.running[worker] = job
         self._loop.cancel(job.timer)
         worker.link.send("host" if job.is_actor else "run", *job.order(self._directory))
@@ -280,7 +292,9 @@ class Dispatcher:
         return too_large(TaskUnschedulableError, job.spec.name, job.demand, total)
 
 
-def _crashed(job: Job) -> Error:
+def _crashed(job: Job, worker: Worker) -> Error:
+    if worker.failure:
+        return Error.of(RaySystemError(f"{job.spec.name} could not start: {worker.failure}"))
     return Error.of(
         WorkerCrashedError(
             f"the process of {job.spec.name} died, and no retry is left; it may have crashed, "

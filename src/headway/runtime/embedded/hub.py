@@ -2,12 +2,15 @@
 
 import secrets
 import socket
+import time
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 from headway.runtime.core import values
+from headway.runtime.core.descriptors import RETRY_SECONDS, is_shortage, out_of_descriptors
 from headway.runtime.core.links import Handlers, Link, LocalLink, handlers
 from headway.runtime.core.messages import Program
 from headway.runtime.core.values import Value
@@ -16,12 +19,13 @@ from headway.runtime.delays import Waited
 from headway.runtime.embedded.directory import Directory, Peer
 from headway.runtime.embedded.dispatcher import Dispatcher
 from headway.runtime.embedded.jobs import Job
-from headway.runtime.embedded.launcher import Launcher
+from headway.runtime.embedded.launching import Launcher
 from headway.runtime.embedded.overview import Overview
+from headway.runtime.embedded.permits import Permits
 from headway.runtime.embedded.pool import Kind, Worker, WorkerPool
 from headway.runtime.embedded.registry import ActorRegistry
 from headway.runtime.embedded.reservations import Reservations
-from headway.runtime.embedded.wire import Connection, greet, listen
+from headway.runtime.embedded.wire import Connection, listen
 from headway.runtime.loop import Loop
 from headway.runtime.options import RuntimeOptions
 from headway.scheduling.resources import UNIT, Demand
@@ -30,6 +34,18 @@ from headway.scheduling.tasks import TaskScheduler
 
 READY_WORKERS = 2
 """Started with the first task, ahead of need. More take a few milliseconds each."""
+WAKE_SECONDS = 1.0
+"""How often the launcher is woken, in case it has been stopped, while a worker has not started."""
+
+
+class _Nowhere:
+    """The link of a worker that has no process."""
+
+    def send(self, name: str, /, *arguments: Any) -> None:
+        pass
+
+    def is_drained(self) -> bool:
+        return True
 
 
 class Hub:
@@ -92,6 +108,10 @@ class Hub:
         self._actors_programs.add(program.id)
         self._pool.add_program(program.id, ready=0)
 
+    def on_started(self, worker: Worker, pid: int) -> None:
+        self._launcher.worker_started(pid, worker.launcher)
+        self._pool.started(worker, pid)
+
     def on_output(self, worker: Worker, stream: str, text: str) -> None:
         owner = self._owner(worker)
         (owner if owner.alive else self._starter).link.send("output", stream, text)
@@ -129,36 +149,55 @@ class Hub:
                 values.free(value)
         return peer
 
-    def _connect(self, peer: Peer, sock: socket.socket) -> None:
-        peer.link = Connection(self._loop, sock, self._handlers, partial(self._lost, peer), peer)
+    def _connect(self, peer: Peer, sock: socket.socket, *greeting: Any) -> None:
+        link = Connection(self._loop, sock, self._handlers, partial(self._lost, peer), peer)
+        link.greet(peer.id, *greeting)
+        peer.link = link
 
     def _accept(self, sock: socket.socket) -> None:
-        peer = self.new_peer()
-        greet(sock, peer.id)
-        self._connect(peer, sock)
+        self._connect(self.new_peer(), sock)
 
     def _start_worker(self, kind: Kind) -> Worker:
+        """One that cannot be launched is lost a moment later, and its job is tried again."""
         worker = Worker(next(self._peer_ids), kind=kind)
         self._peers[worker.id] = worker
-        sock = self._launcher.launch(worker.permits.reader)
+        try:
+            with ExitStack() as if_failed:
+                worker.permits = if_failed.enter_context(closing(Permits()))
+                sock, worker.launcher = self._launcher.launch(worker.permits.reader)
+                if_failed.pop_all()
+        except OSError as error:
+            cause = out_of_descriptors("start a worker") if is_shortage(error) else error
+            worker.link, worker.failure = _Nowhere(), str(cause)
+            self._loop.at(time.monotonic() + RETRY_SECONDS, partial(self._lost, worker))
+            return worker
         gpus = [self._gpu_names[index] for index in kind.gpus]
-        greet(sock, worker.id, self._address, self._programs[kind.program][0], kind.bulk, gpus)
-        self._connect(worker, sock)
+        self._connect(worker, sock, self._address, self._programs[kind.program][0], kind.bulk, gpus)
+        self._await_start(worker)
         return worker
+
+    def _await_start(self, worker: Worker) -> None:
+        if worker.alive and not worker.pid:
+            self._launcher.wake()
+            self._loop.at(time.monotonic() + WAKE_SECONDS, partial(self._await_start, worker))
 
     def _lost(self, peer: Peer) -> None:
         peer.alive = False
         del self._peers[peer.id]
         if isinstance(peer, Worker):
             self._pool.lost(peer)
+            if peer.pid:
+                self._launcher.worker_lost(peer.pid)
             if job := self._dispatcher.running.get(peer):
-                for file in Path(self._address).parent.glob(f"{peer.id:x}*{values.PARTIAL}"):
-                    file.unlink()
+                with suppress(OSError):  # with no descriptor to look, they go with the folder
+                    for file in Path(self._address).parent.glob(f"{peer.id:x}*{values.PARTIAL}"):
+                        file.unlink()
                 if job.is_actor and job.program in self._actors_programs:
                     self._pool.remove_program(job.program)
             self._registry.worker_lost(peer)
             self._dispatcher.worker_lost(peer)
-            peer.permits.close()
+            if not peer.failure:
+                peer.permits.close()
         elif programs := self._programs_of(peer):
             self._end_programs(programs)
         self._reservations.peer_lost()

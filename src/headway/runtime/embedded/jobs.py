@@ -24,6 +24,8 @@ class Job(Task):
     submitter: Peer
     retries: int
     """How many are left. Below zero there is no end to them."""
+    false_starts: int = 0
+    """How many workers in a row were lost before they could begin it."""
     worker: Worker | None = None
     timer: Timer | None = None
     """Its deadline while it waits, and its time limit while it runs."""

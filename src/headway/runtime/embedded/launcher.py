@@ -10,44 +10,22 @@ import select
 import shutil
 import signal
 import socket
-import subprocess
+import struct
 import sys
 import traceback
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
-_ROOT = str(Path(__file__).parents[3])
-_BOOT = f"import sys; sys.path.insert(0, {_ROOT!r}); from {__name__} import main; main()"
+from headway.runtime.embedded.termination import leave_mark, outlast_shared_sigterm
 
-
-class Launcher:
-    """The program's end. Closing it, as the kernel does for a killed program, ends every worker."""
-
-    def __init__(self, folder: str) -> None:
-        self._socket, theirs = socket.socketpair()
-        with theirs:
-            # In a group of its own, so that Ctrl-C reaches only the program.
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _BOOT, str(theirs.fileno()), folder],
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                process_group=0,
-            )
-
-    def launch(self, permits: int) -> socket.socket:
-        """A connection to a new worker, which also gets `permits`. It closes if none can start."""
-        ours, theirs = socket.socketpair()
-        with theirs, suppress(OSError):
-            socket.send_fds(self._socket, [b"!"], [theirs.fileno(), permits])
-        return ours
-
-    def abandon(self) -> None:
-        self._socket.close()
-
-    def close(self) -> None:
-        self._socket.close()
-        self._process.wait()
+REQUEST = struct.Struct("<cq")
+"""What the program sends: one of the following, and a pid."""
+FORK = b"!"
+"""It comes with the new worker's connection and permits."""
+ADOPT, FORGET = b"+", b"-"
+"""For a worker that an earlier launcher forked."""
 
 
 def kill_group(pid: int) -> None:
@@ -56,59 +34,79 @@ def kill_group(pid: int) -> None:
         os.killpg(pid, signal.SIGKILL)
 
 
-def main() -> NoReturn:
-    control, folder = socket.socket(fileno=int(sys.argv[1])), sys.argv[2]
-    workers: set[int] = set()
-    signals, signalled = socket.socketpair()
-    try:
-        _serve(control, workers, signals, signalled)
-    finally:
-        for pid in workers:
-            kill_group(pid)
-        for pid in workers:
+def clean_up(workers: Collection[int], folder: Path) -> None:
+    for pid in workers:
+        kill_group(pid)
+    for pid in workers:
+        with suppress(ChildProcessError):  # it was adopted
             os.waitpid(pid, 0)
-        shutil.rmtree(folder, ignore_errors=True)
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def main() -> NoReturn:
+    """Only the program's end makes it clean up. After any other, a new launcher takes over."""
+    control, folder = socket.socket(fileno=int(sys.argv[1])), Path(sys.argv[2])
+    workers = set(map(int, sys.argv[3:]))
+    signal.signal(signal.SIGTERM, lambda *_: leave_mark(folder))
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    # The kernel sends SIGHUP to a stopped launcher whose program dies.
+    hang_up = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    _serve(control, workers, folder, hang_up)
+    clean_up(workers, folder)
     os._exit(0)
 
 
-def _serve(
-    control: socket.socket, workers: set[int], signals: socket.socket, signalled: socket.socket
-) -> None:
+def _serve(control: socket.socket, workers: set[int], folder: Path, hang_up: Any) -> None:
     from headway.runtime.embedded import worker  # once, here, so that a fork starts at once
 
     gc.freeze()  # workers then neither walk nor copy what they inherit
+    signals, signalled = socket.socketpair()
     signalled.setblocking(False)
     signal.set_wakeup_fd(signalled.fileno(), warn_on_full_buffer=False)
-    signal.signal(signal.SIGCHLD, lambda *_: None)
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     while True:
         if signals in select.select([control, signals], [], [])[0]:
             signals.recv(4096)
-            while workers and (pid := os.waitpid(-1, os.WNOHANG)[0]):
-                workers.remove(pid)
-                kill_group(pid)
+            _reap(workers)
             continue
-        message, descriptors, _, _ = socket.recv_fds(control, 1, 2)
-        if not message:
+        request, descriptors, _, _ = socket.recv_fds(control, REQUEST.size, 2)
+        if not request:
+            signal.set_wakeup_fd(-1)
             return
-        connection, permits = socket.socket(fileno=descriptors[0]), io.FileIO(descriptors[1])
-        with connection, permits, suppress(OSError):
-            if pid := os.fork():
-                workers.add(pid)
-                os.setpgid(pid, pid)  # here too, or a kill could come before the group exists
-                continue
-            try:
-                # A group, not a session: under autogroup scheduling, setsid defeats nice.
-                os.setpgid(0, 0)
-                signal.set_wakeup_fd(-1)
-                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-                signal.signal(signal.SIGTERM, signal.SIG_DFL)
-                for inherited in (control, signals, signalled):
-                    inherited.close()
-                connection.set_inheritable(False)
-                os.set_inheritable(permits.fileno(), False)
-                worker.main(connection, permits.fileno())
-            except BaseException:
-                traceback.print_exc(file=sys.__stderr__)
-            finally:
-                os._exit(1)
+        kind, pid = REQUEST.unpack(request)
+        if kind == ADOPT:
+            workers.add(pid)
+        elif kind == FORGET:
+            workers.discard(pid)
+        else:
+            connection, permits = socket.socket(fileno=descriptors[0]), io.FileIO(descriptors[1])
+            with connection, permits, suppress(OSError):
+                if pid := os.fork():
+                    workers.add(pid)
+                    os.setpgid(pid, pid)  # here too, or a kill could come before the group exists
+                    continue
+                try:
+                    _leave_launcher(folder, hang_up, control, signals, signalled)
+                    connection.set_inheritable(False)
+                    os.set_inheritable(permits.fileno(), False)
+                    worker.main(connection, permits.fileno())
+                except BaseException:
+                    traceback.print_exc(file=sys.__stderr__)
+                finally:
+                    os._exit(1)
+
+
+def _reap(workers: set[int]) -> None:
+    with suppress(ChildProcessError):  # it has no children
+        while pid := os.waitpid(-1, os.WNOHANG)[0]:
+            workers.discard(pid)
+            kill_group(pid)
+
+
+def _leave_launcher(folder: Path, hang_up: Any, *inherited: socket.socket) -> None:
+    os.setpgid(0, 0)  # a group, not a session: under autogroup scheduling, setsid defeats nice
+    signal.set_wakeup_fd(-1)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    signal.signal(signal.SIGHUP, hang_up)
+    outlast_shared_sigterm(folder)
+    for each in inherited:
+        each.close()

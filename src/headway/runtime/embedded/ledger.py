@@ -22,11 +22,19 @@ def _path(address: str) -> Path:
 
 
 class Ledger:
-    """Implements the core's `Ledger`."""
+    """Implements the core's `Ledger`.
+
+    If shared memory is full it has no file. Callers then see no load but their own, and take any
+    call that they had sent for started.
+    """
 
     def __init__(self, address: str) -> None:
-        _path(address).write_bytes(bytes(_MAPPED_BYTES))
-        self._file = os.open(_path(address), os.O_RDWR)
+        try:
+            _path(address).write_bytes(bytes(_MAPPED_BYTES))
+            self._file = os.open(_path(address), os.O_RDWR)
+        except OSError:
+            _path(address).unlink(missing_ok=True)
+            self._file = -1  # which maps private memory
         self._mapped = mmap.mmap(self._file, _MAPPED_BYTES)
         self._load = memoryview(self._mapped).cast("i")
         self._end = _LOAD_BYTES
@@ -65,12 +73,14 @@ def map_load(address: str) -> Sequence[int] | None:
     return memoryview(counts).cast("i")
 
 
-def close_ledger(address: str) -> frozenset[int]:
-    """Removes a dead actor's ledger. Of its unanswered calls, returns those that started."""
+def close_ledger(address: str) -> frozenset[int] | None:
+    """Removes a dead actor's ledger. Of its unanswered calls, returns those that started, or None
+    if that cannot be read."""
     try:
         data = _path(address).read_bytes()
-    except FileNotFoundError:
-        return frozenset()
-    _path(address).unlink()
+    except OSError:
+        return None
+    finally:
+        _path(address).unlink(missing_ok=True)
     places = range(_LOAD_BYTES, len(data), _ID_BYTES)
     return frozenset(int.from_bytes(data[place : place + _ID_BYTES]) for place in places)

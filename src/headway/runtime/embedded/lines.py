@@ -79,7 +79,7 @@ class Lines:
     def recall(self, worker: Worker) -> None:
         """What stays in the line has started already: the hub has yet to read that it has."""
         line = self.by_worker.pop(worker, None)
-        if line is None and worker.alive:
+        if line is None and (worker.alive or not worker.pid):
             return
         jobs, now = line.jobs if line else deque(), time.monotonic()
         for _ in range(revoked := worker.permits.revoke()):

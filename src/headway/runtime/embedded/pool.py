@@ -1,13 +1,19 @@
 """The hub's workers: which are idle, and when to start or retire one."""
 
+import os
+import signal
 from collections import Counter, defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from headway.runtime.embedded.directory import Peer
 from headway.runtime.embedded.launcher import kill_group
 from headway.runtime.embedded.permits import Permits
+
+RECENT_SECONDS = 0.1
+"""A worker that was last taken longer ago may have been stopped or killed while it was idle."""
 
 
 class Kind(NamedTuple):
@@ -24,10 +30,17 @@ class Worker(Peer):
     kind: Kind = field(kw_only=True)
     pid: int | None = None
     """Known once it has started."""
+    launcher: int = 0
+    """The pid of the process that was asked to fork it."""
+    failure: str | None = None
+    """Why none could be asked. It then has no process, and no `permits`."""
+    has_answered: bool = False
+    """Whether it is known to have been alive since it was last taken. If not, it ran nothing."""
+    taken_at: float = 0.0
     doomed: bool = False
     calls: Counter[str] = field(default_factory=Counter)
     """Of the functions that have `max_calls`."""
-    permits: Permits = field(default_factory=Permits)
+    permits: Permits = field(init=False)
     stale_for: int = 0
     """How many tasks it must finish before it is surely past those that were recalled from it."""
 
@@ -52,9 +65,15 @@ class WorkerPool:
             for worker in self._idle.pop(kind):
                 self.retire(worker)
 
-    def take(self, kind: Kind) -> Worker:
+    def take(self, kind: Kind, now: float) -> Worker:
         idle = self._idle.get(kind)
-        return idle.pop() if idle else self._start(kind)
+        worker = idle.pop() if idle else self._start(kind)
+        if now - worker.taken_at > RECENT_SECONDS and worker.has_answered:
+            _wake(worker)
+            worker.has_answered = False
+            worker.link.send("ping")
+        worker.taken_at = now
+        return worker
 
     def give_back(self, worker: Worker) -> None:
         self._idle[worker.kind].append(worker)
@@ -66,6 +85,7 @@ class WorkerPool:
             self.retire(idle.pop(0))
 
     def retire(self, worker: Worker) -> None:
+        _wake(worker)
         worker.link.send("retire")
 
     def kill(self, worker: Worker) -> None:
@@ -77,7 +97,16 @@ class WorkerPool:
         if worker in (idle := self._idle.get(worker.kind, [])):
             idle.remove(worker)
 
-    def on_started(self, worker: Worker, pid: int) -> None:
-        worker.pid = pid
+    def started(self, worker: Worker, pid: int) -> None:
+        worker.pid, worker.has_answered = pid, True
         if worker.doomed:
             self.kill(worker)
+
+    def on_pong(self, worker: Worker) -> None:
+        worker.has_answered = True
+
+
+def _wake(worker: Worker) -> None:
+    if worker.pid:
+        with suppress(ProcessLookupError, PermissionError):
+            os.kill(worker.pid, signal.SIGCONT)

@@ -29,7 +29,7 @@ class Actor:
     """Its constructor's task, which runs for the actor's whole life. A restart is its retry."""
     address: str | None = None
     death: Error | None = None
-    started_calls: frozenset[int] = frozenset()
+    started_calls: frozenset[int] | None = frozenset()
     """From its ledger, once it is dead."""
     askers: list[Peer] = field(default_factory=list)
     """Those who wait to hear where it is."""

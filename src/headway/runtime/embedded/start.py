@@ -8,8 +8,9 @@ from functools import partial
 from pathlib import Path
 
 from headway.exceptions import RaySystemError
+from headway.runtime.core.descriptors import is_shortage, out_of_descriptors
 from headway.runtime.embedded.client import EmbeddedClient, env_vars
-from headway.runtime.embedded.launcher import Launcher
+from headway.runtime.embedded.launching import Launcher
 from headway.runtime.embedded.wire import Connection, connect, read_greeting
 from headway.runtime.loop import Loop
 from headway.runtime.options import ProgramOptions, RuntimeOptions
@@ -26,7 +27,9 @@ def start(options: RuntimeOptions, program: ProgramOptions) -> EmbeddedClient:
     _allow_many_files()
     # Only its user can enter it. It holds the sockets and the large values.
     folder = tempfile.mkdtemp(prefix=_PREFIX, dir=_parent_folder())
-    launcher = Launcher(folder)
+    loop, address = Loop(), f"{folder}/hub"
+    with loop:
+        launcher = Launcher(loop, Path(folder))
 
     # These load while the launcher starts.
     from headway.machine import usable_cores
@@ -35,7 +38,6 @@ def start(options: RuntimeOptions, program: ProgramOptions) -> EmbeddedClient:
     gpus = _gpu_names(options.num_gpus)
     cpus = usable_cores() if options.num_cpus is None else options.num_cpus
     total = Demand.of(cpus, len(gpus), options.resources)
-    loop, address = Loop(), f"{folder}/hub"
     with loop:
         hub = Hub(loop, launcher, address, total, gpus, options)
         peer = hub.new_peer()
@@ -47,7 +49,7 @@ def start(options: RuntimeOptions, program: ProgramOptions) -> EmbeddedClient:
             program.namespace or f"anonymous-{peer.id:x}",
             variables,
         )
-    client.after_shutdown, client.after_fork = launcher.close, launcher.abandon
+    client.after_shutdown = launcher.close
     return client
 
 
@@ -56,10 +58,11 @@ def attach(address: str, options: RuntimeOptions, program: ProgramOptions) -> Em
     variables = env_vars(program.runtime_env)
     _allow_many_files()
     try:
-        sock = connect(address)
-        sock.settimeout(WELCOME_SECONDS)
+        sock = connect(address, WELCOME_SECONDS)
         (peer_id,) = read_greeting(sock)
     except (OSError, EOFError) as error:
+        if is_shortage(error):
+            raise out_of_descriptors("join the runtime") from None
         raise RaySystemError(
             f"no runtime answers at {address!r} ({error}); give the `address` that headway.init "
             "returned in a program of yours that is still running"
@@ -77,7 +80,7 @@ def announced() -> str | None:
         with suppress(OSError):  # it is not announced, or has ended
             if folder.lstat().st_uid == os.getuid():
                 announced = (folder / ANNOUNCEMENT).stat().st_mtime
-                connect(f"{folder}/hub").close()
+                connect(f"{folder}/hub", WELCOME_SECONDS).close()
                 found.append((announced, f"{folder}/hub"))
     return max(found)[1] if found else None
 

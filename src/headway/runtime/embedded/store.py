@@ -6,11 +6,14 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from headway.exceptions import ObjectStoreFullError
+from headway.exceptions import ObjectStoreFullError, RaySystemError
 from headway.runtime.core import values
 from headway.runtime.core.objects import Ref, restore
 from headway.runtime.core.values import Parts, Value
 from headway.runtime.session import current_backend
+
+LARGEST_MESSAGE = 16 << 20
+"""The most bytes of a value that goes through a socket because it cannot be stored."""
 
 
 class Files:
@@ -20,8 +23,15 @@ class Files:
         self._address = address
         self._paths = map(f"{Path(address).parent}/{peer_id:x}-".__add__, map(str, count()))
 
-    def wrap(self, parts: Parts, refs: list[Ref], *, is_result: bool) -> Value:
+    def wrap(self, parts: Parts, refs: list[Ref], *, is_result: bool, is_message: bool) -> Value:
         ids = tuple(ref.id for ref in refs)
+        if is_message:  # its sender is an event loop, which must not sleep
+            try:
+                return values.wrap(parts, ids, next(self._paths))
+            except (ObjectStoreFullError, RaySystemError):
+                if sum(len(view) for view, _ in parts) > LARGEST_MESSAGE:
+                    raise
+                return values.wrap(parts, ids, None)
         for seconds in (0.01, 0.1, 0.4):  # refs that were just dropped may be about to make room
             with suppress(ObjectStoreFullError):
                 return values.wrap(parts, ids, next(self._paths))

@@ -20,8 +20,8 @@ class Sockets:
     def connect(
         self, actor_id: int, address: str, handlers: Handlers, lost: Callable[[], None]
     ) -> tuple[Link, Sequence[int]]:
-        link = Connection(self._loop, connect(address), handlers, lost)
-        return link, map_load(address) or (0, 0, 0)
+        load = map_load(address) or (0, 0, 0)  # first, so that its failure leaves nothing open
+        return Connection(self._loop, connect(address, 0), handlers, lost), load
 
     def listen(self, called: Callable[[Accept], None], *, served: bool) -> Ledger | None:
         def accepted(sock: socket.socket) -> None:

@@ -3,19 +3,23 @@
 These live in a folder that only their user can enter, so what arrives is trusted.
 """
 
+import logging
 import pickle
 import socket
 import struct
+import time
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
+from headway.runtime.core.descriptors import RETRY_SECONDS
 from headway.runtime.core.links import Handlers, Message
 from headway.runtime.loop import Loop
 from headway.runtime.poller import WRITE
 
 _LENGTH = struct.Struct("<Q")
 _READ_BYTES = 1 << 16
+
+logger = logging.getLogger(__name__)
 
 
 class Connection:
@@ -53,6 +57,12 @@ class Connection:
             self._loop.writes.append(self._flush)
         self._loop.traffic += 1
         self._messages.append((name, arguments))
+
+    def greet(self, *arguments: Any) -> None:
+        """Sends, before any message, what the other end needs to make its own `Connection`."""
+        data = pickle.dumps(arguments, pickle.HIGHEST_PROTOCOL)
+        self._outgoing += _LENGTH.pack(len(data)) + data
+        self._write()
 
     def close(self) -> None:
         if not self._closed:
@@ -114,36 +124,39 @@ class Connection:
 
 
 def listen(loop: Loop, path: str, accepted: Callable[[socket.socket], None]) -> None:
-    listener = socket.socket(socket.AF_UNIX)
+    """While this process has no descriptor to spare, callers wait in the backlog."""
+    listener, warned = socket.socket(socket.AF_UNIX), False
     listener.bind(path)
     listener.listen(socket.SOMAXCONN)
     listener.setblocking(False)
 
     def accept(events: int) -> None:
+        nonlocal warned
         try:
             sock, _ = listener.accept()
         except BlockingIOError:
+            return
+        except OSError as error:
+            if not warned:
+                logger.warning("New connections to %s have to wait: %s", path, error.strerror)
+            warned = True
+            loop.pause(listener, time.monotonic() + RETRY_SECONDS)
             return
         accepted(sock)
 
     loop.watch(listener, accept)
 
 
-def connect(path: str) -> socket.socket:
+def connect(path: str, timeout: float) -> socket.socket:
+    """Raises `BlockingIOError` if the listener's backlog is full."""
     sock = socket.socket(socket.AF_UNIX)
     try:
+        sock.settimeout(timeout)
         sock.connect(path)
     except OSError:
         sock.close()
         raise
     return sock
-
-
-def greet(sock: socket.socket, *arguments: Any) -> None:
-    """Sends what the other end must know before it can make a `Connection`."""
-    data = pickle.dumps(arguments, pickle.HIGHEST_PROTOCOL)
-    with suppress(OSError):  # the connection will read as closed
-        sock.sendall(_LENGTH.pack(len(data)) + data)
 
 
 def read_greeting(sock: socket.socket) -> tuple[Any, ...]:

@@ -99,6 +99,9 @@ class Worker:
         self._order(self._client.loop.stop_guarding, ())  # an actor is never interrupted
         self._order(host_actor, (self._client, *actor))
 
+    def on_ping(self) -> None:
+        self._order(self._pong, ())  # as an order, so that it has left before the next one runs
+
     def on_retire(self) -> None:
         self._order(self._retire, ())
 
@@ -114,6 +117,10 @@ class Worker:
         if self._running is not None and self._running == self._cancelled:
             self._running = None
             raise KeyboardInterrupt
+
+    def _pong(self) -> None:
+        with self._client.loop:
+            self._client.hub.send("pong")
 
     def _retire(self) -> None:
         with self._client.exiting():

@@ -88,7 +88,7 @@ class RayStore:
     def board(self) -> Any:
         return find_board()
 
-    def wrap(self, parts: Parts, refs: list[Ref], *, is_result: bool) -> Value:
+    def wrap(self, parts: Parts, refs: list[Ref], *, is_result: bool, is_message: bool) -> Value:
         views, writable = zip(*parts, strict=True)
         passports = tuple((ref.id, self.passport(ref)) for ref in dict.fromkeys(refs))
         if sum(map(len, views)) <= INLINE_BYTES:
