@@ -70,7 +70,8 @@ class ChatTemplate:
 
 def read_chat_template(source: Source, config: TokenizerConfig) -> ChatTemplate | None:
     text = config.chat_template
-    if path := source.find("chat_template.jinja"):
+    find = source.find_if_known if text else source.find
+    if path := find("chat_template.jinja"):
         try:
             text = path.read_text(encoding="utf-8-sig")
         except UnicodeDecodeError as error:
