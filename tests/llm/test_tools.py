@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from headway.checkpoints import Outline
 from headway.llm.chat import ChatPrompt, ReplyReader, Thought
 from headway.llm.frontend import Frontend
+from headway.llm.grammars.launcher import wait
 from headway.llm.params import SamplingParams
 from headway.llm.thinking import Thinking
 from headway.llm.tools.definitions import Tool, ToolUse
@@ -129,9 +130,12 @@ def allows(frontend, use, text):
     prompt = frontend.chat_prompt([{"role": "user", "content": "Hi"}], use=use)
     guide = frontend.requests(prompt, SamplingParams(), Urgency())[0].guide
     tokens = frontend.tokenize(text(prompt.format), add_special_tokens=False)
-    if guide.follow(tokens, 0):
-        return False
-    return guide.is_complete or bool(guide.allowed[0] >> END_OF_TURN & 1)
+    worker = frontend.grammars.launch(guide.source, guide.key(Urgency()), 10, is_quick=True)
+    worker.ask({1: tokens}, seconds=10)
+    while not (answer := worker.answer()):
+        wait([worker], 1)
+    place = answer.places[1]
+    return place.is_complete or (not place.problem and bool(place.allowed[0] >> END_OF_TURN & 1))
 
 
 @pytest.mark.parametrize("strict", [False, True])

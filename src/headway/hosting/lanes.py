@@ -5,9 +5,12 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from enum import Enum, auto
 from typing import TypeVar
 
-from headway.exceptions import DeadlineExceeded
+from headway.hosting.gate import Gate, until_deadline
+from headway.llm.grammars import Attempt, SlowCompile, current_attempt
 from headway.runtime.scope import new_stopwatch
 from headway.urgency import PriorityClass, Urgency
 
@@ -18,36 +21,53 @@ INLINE_BYTES = 2 * 2**10
 LARGE_BYTES = 128 * 2**10
 
 
-class Lanes:
-    """One thread for each priority class and kind of body, started when first needed.
+class _Kind(Enum):
+    PLAIN = auto()
+    QUICK_GRAMMAR = auto()
+    SLOW_GRAMMAR = auto()
 
-    Tokenising cannot be interrupted, so a shared pool would let bulk work hold every thread. One
-    thread a lane also bounds the cores and memory that tokenising can take from the engine.
-    """
 
+class _Lane:
     def __init__(self) -> None:
-        self._lanes: defaultdict[tuple[PriorityClass, bool, bool], ThreadPoolExecutor] = (
-            defaultdict(
-                lambda: ThreadPoolExecutor(max_workers=1, thread_name_prefix="headway-tokenize")
-            )
-        )
+        self._gate = Gate(1)
+        self._thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="headway-tokenize")
 
-    async def run(
-        self, work: Callable[[], T], urgency: Urgency, *, size: int, compiles: bool = False
-    ) -> T:
-        """Runs `work` for a body of `size` bytes. Work that is cancelled or expires before its turn
-        is dropped."""
-        if size <= INLINE_BYTES and not compiles:
-            return work()
-        lane = self._lanes[urgency.priority_class, size > LARGE_BYTES, compiles]
-        seconds = None if urgency.deadline is None else urgency.deadline - time.monotonic()
+    async def run(self, work: Callable[[], T], urgency: Urgency, attempt: Attempt) -> T:
         watch = new_stopwatch()
 
         def begin() -> T:
             watch.stop(time.monotonic())
+            current_attempt.set(attempt)
             return work()
 
         try:
-            return await asyncio.wait_for(asyncio.wrap_future(lane.submit(begin)), seconds)
-        except TimeoutError:
-            raise DeadlineExceeded("the deadline passed before the prompt was tokenised") from None
+            async with self._gate.hold(urgency), until_deadline(urgency):
+                return await asyncio.wrap_future(self._thread.submit(begin))
+        finally:
+            attempt.abandoned.set()
+
+
+class Lanes:
+    """One thread for each priority class and kind of body, started when first needed.
+
+    Tokenising cannot be interrupted, so a shared pool would let bulk work hold every thread. One
+    thread a lane also bounds the cores and memory that tokenising and compiling can take from the
+    engine. A grammar that proves slow to compile starts again in its class's lane for those.
+    """
+
+    def __init__(self) -> None:
+        self._lanes = defaultdict[tuple[PriorityClass, bool, _Kind], _Lane](_Lane)
+
+    async def run(
+        self, work: Callable[[], T], urgency: Urgency, *, size: int, compiles: bool = False
+    ) -> T:
+        """Runs `work` for a body of `size` bytes. Work that is cancelled or expires is dropped if
+        it has not had its turn, and stopped if it is compiling."""
+        if size <= INLINE_BYTES and not compiles:
+            return work()
+        kind = _Kind.QUICK_GRAMMAR if compiles else _Kind.PLAIN
+        with suppress(SlowCompile):
+            lane = self._lanes[urgency.priority_class, size > LARGE_BYTES, kind]
+            return await lane.run(work, urgency, Attempt(is_quick=True))
+        lane = self._lanes[urgency.priority_class, False, _Kind.SLOW_GRAMMAR]
+        return await lane.run(work, urgency, Attempt(is_quick=False))

@@ -1,10 +1,9 @@
 """One grammar for a whole chat reply: its thinking, and then its text, its shape or its calls."""
 
-from headway.llm.chat import ChatPrompt
-from headway.llm.grammars import Definition, Grammars
-from headway.llm.schemas import Json
+from headway.llm.schemas import Definition, Fault, Json
 from headway.llm.structured import StructuredOutputsParams, literal
 from headway.llm.thinking import CLOSER, OPENER, Thinking
+from headway.llm.tools.definitions import ToolUse
 from headway.llm.tools.formats import ToolFormat
 from headway.llm.tools.grammar import exact_rules, free_rules, is_left_free
 
@@ -15,14 +14,17 @@ THOUGHT: (ANY & ~(ANY {literal(CLOSER)} ANY)) {literal(CLOSER)}
 
 
 def chat_grammar(
-    chat: ChatPrompt, shape: StructuredOutputsParams | None, grammars: Grammars
+    thinking: Thinking,
+    use: ToolUse | None,
+    format: ToolFormat,
+    shape: StructuredOutputsParams | None,
+    fault: Fault,
 ) -> Definition:
     """There must be a `shape`, or tools."""
-    thinking, use, format = chat.thinking, chat.use, chat.format
     rules, parts = "", list[Json]()
     is_free = bool(use and not shape and is_left_free(use, format))
     if use:
-        rules, parts = free_rules(use, format) if is_free else exact_rules(use, format, grammars)
+        rules, parts = free_rules(use, format) if is_free else exact_rules(use, format, fault)
     if use and not use.is_required and not shape:
         start = _text_or_calls(thinking, format, is_free=is_free)
     else:

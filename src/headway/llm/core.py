@@ -11,11 +11,13 @@ from headway.backends.interface import Batch
 from headway.checkpoints import Tokenizer
 from headway.exceptions import DeadlineExceeded, HeadwayError
 from headway.llm.generation import Generation
+from headway.llm.grammars.masks import Masks
 from headway.llm.inbox import Inbox
 from headway.llm.messages import Delta, Request
 from headway.llm.meter import EngineMeter
 from headway.llm.pipeline import Pipeline
 from headway.llm.stage import Outcome, Work
+from headway.scheduling.roll import Roll
 from headway.scheduling.scheduler import TokenScheduler
 from headway.scheduling.sequence import Sequence, Status
 from headway.scheduling.steps import Chunk, Step
@@ -31,7 +33,8 @@ class EngineCore:
         self.scheduler = scheduler
         self.inbox = Inbox(pipeline)
         self.meter = EngineMeter(scheduler.cache)
-        scheduler.watch(self.meter.moved)
+        scheduler.watch(self._moved)
+        self._masks = Masks(scheduler.policy)
         self._pipeline = pipeline
         self._tokenizer = tokenizer
         self._generations: dict[str, Generation] = {}
@@ -50,6 +53,7 @@ class EngineCore:
                 self.scheduler.add(generation.sequence, now)
                 self._generations[request.id] = generation
                 self.meter.added(generation.sequence, request, now)
+                self._ask_for_mask(generation)
             except HeadwayError as error:
                 self._deltas.append(Delta(request.id, error=error))
         self.scheduler.refill()
@@ -65,10 +69,13 @@ class EngineCore:
         """Runs one step, or as much of it as comes before better work arrives."""
         if self._pipeline.lost_state():
             self._restart()
-        self._start_steps()
-        for outcome in self._run():
+        roll = self._start_steps()
+        is_idle = bool(self._masks.busy) and roll.next_of(roll.steps) is None
+        for outcome in () if is_idle else self._run():
             if step := self.scheduler.unfinished_steps.get(outcome.step):
                 self._apply(step, outcome)
+        if self._masks.busy:
+            self._collect_masks(is_idle=is_idle and not self._deltas)
         if self._deltas and self._pipeline.is_remote:  # the stages work while these go out
             self._start_steps()
         deltas, self._deltas = self._deltas, []
@@ -87,20 +94,20 @@ class EngineCore:
         """The request starts again from its tokens so far, most of which the prefix cache has."""
         generation = self._generations.get(request_id)
         if generation and priority < generation.request.urgency.priority:
-            request, sequence = generation.request, generation.sequence
-            output = sequence.tokens[sequence.prompt_len :]
-            self.scheduler.finish(sequence, Status.ABORTED)
+            request, output = generation.request, generation.output
+            self.scheduler.finish(generation.sequence, Status.ABORTED)
             urgency = replace(request.urgency, priority=priority)
             self.add([replace(request, urgency=urgency, output=output)])
 
-    def _start_steps(self) -> None:
+    def _start_steps(self) -> Roll:
         self.read_inbox()
         now = time.monotonic()
         for sequence in self.scheduler.expire(now):
             self._report(sequence, DeadlineExceeded("the deadline passed before the reply ended"))
         steps = self.scheduler.plan(now, self._pipeline.depth)
         fresh = [Work(step.id, self._batch(step.chunks), tuple(step.places)) for step in steps]
-        self._pipeline.start(fresh, self.scheduler.roll())
+        self._pipeline.start(fresh, roll := self.scheduler.roll())
+        return roll
 
     def _run(self) -> list[Outcome]:
         began = time.monotonic()
@@ -124,15 +131,44 @@ class EngineCore:
         self.scheduler.commit(step, outcome.seconds, now := time.monotonic(), outcome.was_paused)
         for chunk, place in zip(step.chunks, step.places, strict=True):
             sequence = chunk.sequence
-            delta = self._generations[sequence.id].take(chunk, outcome.results[place])
+            generation = self._generations[sequence.id]
+            delta = generation.take(chunk, outcome.results[place])
             self.meter.stepped(sequence, delta, outcome, now)
-            if delta:
-                self._deltas.append(delta)
-                if delta.is_last:
-                    del self._generations[sequence.id]
-                    status = Status.FAILED if delta.error else Status.COMPLETED
-                    self.scheduler.finish(sequence, status)
+            if sequence.awaits_mask:
+                self._ask_for_mask(generation)
+                self._masks.planner.stepped(outcome.seconds)
+            elif delta:
+                self._give(sequence, delta)
         self.scheduler.refill()
+
+    def _give(self, sequence: Sequence, delta: Delta) -> None:
+        self._deltas.append(delta)
+        if delta.is_last:
+            del self._generations[sequence.id]
+            self.scheduler.finish(sequence, Status.FAILED if delta.error else Status.COMPLETED)
+
+    def _ask_for_mask(self, generation: Generation) -> None:
+        if generation.sequence.awaits_mask and (guide := generation.request.guide):
+            self._masks.want(generation.sequence, guide)
+
+    def _collect_masks(self, *, is_idle: bool) -> None:
+        best, inbox = self.scheduler.best_class, self.inbox
+
+        def is_interrupted() -> bool:
+            return bool(inbox if is_idle else inbox.pause_word[0] < best)
+
+        found = self._masks.collect(best, is_idle=is_idle, is_interrupted=is_interrupted)
+        for sequence, place in found.items():
+            if isinstance(place, HeadwayError):
+                self._fail(sequence, place)
+            elif delta := self._generations[sequence.id].follow(place):
+                self._give(sequence, delta)
+        self.scheduler.refill()
+
+    def _moved(self, sequence: Sequence) -> None:
+        self.meter.moved(sequence)
+        if sequence.status not in (Status.RUNNING, Status.PREEMPTED):
+            self._masks.forget(sequence)
 
     def _batch(self, chunks: list[Chunk]) -> Batch:
         tokens: list[int] = []

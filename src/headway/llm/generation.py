@@ -1,12 +1,12 @@
 """One request inside an engine: what it asks of each step, and what it makes of the result."""
 
 from collections import Counter
-from dataclasses import replace
 
 from headway.backends.interface import Draw, Result, Scoring
 from headway.backends.sampling import TokenLogprobs
 from headway.checkpoints import Tokenizer
-from headway.exceptions import EngineError, InvalidRequest
+from headway.exceptions import EngineError
+from headway.llm.grammars.messages import Place
 from headway.llm.messages import Delta, Request
 from headway.llm.reply_text import ReplyText
 from headway.scheduling.sequence import Sequence
@@ -18,7 +18,7 @@ MOST_LOST_STEPS = 5
 
 class Generation:
     def __init__(self, request: Request, tokenizer: Tokenizer) -> None:
-        self.request = request = replace(request, guide=request.guide and request.guide.copy())
+        self.request = request
         self.sequence = Sequence(
             request.id,
             list(request.prompt),
@@ -29,10 +29,18 @@ class Generation:
         self._text = ReplyText(tokenizer, request)
         for token in request.output:
             self._text.add(token)
-        if error := self._follow():
-            raise error
+        self._follow_budget()
+        self._allowed = request.guide.allowed if request.guide else None
+        self._held: Delta | None = None  # until the grammar says whether its token ends the reply
+        self.sequence.awaits_mask = bool(request.guide and request.output)
         self._scores: list[TokenLogprobs] = []  # for the prompt's tokens from the second on
         self._losses = Counter[int]()  # by how far it had come
+
+    @property
+    def output(self) -> list[int]:
+        """The tokens that the caller has been given."""
+        tokens = self.sequence.tokens
+        return tokens[self.sequence.prompt_len : len(tokens) - (self._held is not None)]
 
     def draw(self, chunk: Chunk) -> Draw | None:
         request, sequence = self.request, self.sequence
@@ -40,7 +48,7 @@ class Generation:
             return None
         tokens = sequence.tokens  # which would be most of a message to a stage
         history = tokens if request.sampling.adjusts_logits else range(len(tokens))
-        allowed = request.guide.allowed if request.guide else None
+        allowed = self._allowed
         if request.thought_budget:
             allowed = request.thought_budget.narrow(allowed)
         return Draw(request.sampling, history, sequence.prompt_len, request.logprobs, allowed)
@@ -52,7 +60,10 @@ class Generation:
         return Scoring(targets, self.request.prompt_logprobs or 0) if targets else None
 
     def take(self, chunk: Chunk, result: Result) -> Delta | None:
-        """Applies a step's result. Returns nothing while the prompt is still being computed."""
+        """Applies a step's result. Returns nothing while the prompt is still being computed.
+
+        If the sequence now awaits a mask, the delta is unfinished until `follow` returns it.
+        """
         request, sequence = self.request, self.sequence
         if not result.finite:
             cause = "the model's output is not finite; its weights may be damaged"
@@ -72,17 +83,16 @@ class Generation:
         if result.token in request.stop_token_ids:
             delta.text, delta.finish_reason = self._text.flush(), "stop"
             return delta
-        if result.token is not None:
-            delta.text = self._text.add(result.token)
-        if error := self._follow():
-            return Delta(request.id, error=error)
-        is_complete = request.guide and request.guide.is_complete
-        if is_complete or len(sequence.tokens) - sequence.prompt_len == request.max_tokens:
-            delta.text += self._text.flush()
-            delta.finish_reason = "stop" if is_complete else "length"
-        if self._text.stopped:
-            delta.finish_reason, delta.stop_string = "stop", self._text.stopped
-        return delta
+        if request.guide and result.token is not None:
+            self._held, sequence.awaits_mask = delta, True
+            return delta
+        return self._write(delta, is_complete=False)
+
+    def follow(self, place: Place) -> Delta | None:
+        """Takes the mask that the sequence awaits. Returns nothing if it has only just resumed."""
+        delta, self._held = self._held, None
+        self._allowed, self.sequence.awaits_mask = place.allowed, False
+        return delta and self._write(delta, is_complete=place.is_complete)
 
     def note_lost_step(self) -> EngineError | None:
         self._losses[self.sequence.reached] += 1
@@ -98,9 +108,19 @@ class Generation:
             finish_reason="abort",
         )
 
-    def _follow(self) -> InvalidRequest | None:
-        """The budget and the guide keep their own places, since a lifted request reuses them."""
+    def _write(self, delta: Delta, *, is_complete: bool) -> Delta:
         request, sequence = self.request, self.sequence
-        if request.thought_budget:
-            request.thought_budget.follow(sequence.tokens, sequence.prompt_len)
-        return request.guide.follow(sequence.tokens, sequence.prompt_len) if request.guide else None
+        if delta.token is not None:
+            delta.text = self._text.add(delta.token)
+        self._follow_budget()
+        if is_complete or len(sequence.tokens) - sequence.prompt_len == request.max_tokens:
+            delta.text += self._text.flush()
+            delta.finish_reason = "stop" if is_complete else "length"
+        if self._text.stopped:
+            delta.finish_reason, delta.stop_string = "stop", self._text.stopped
+        return delta
+
+    def _follow_budget(self) -> None:
+        """The budget keeps its own place, since a lifted request reuses it."""
+        if budget := self.request.thought_budget:
+            budget.follow(self.sequence.tokens, self.sequence.prompt_len)

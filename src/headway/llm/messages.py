@@ -36,7 +36,7 @@ class Request:
     A chat reply starts afresh unless it was prefilled, but a shape says where spaces go."""
     guide: Guide | None = None
     thought_budget: ThoughtBudget | None = None
-    """Both change as the reply grows, so each request has its own."""
+    """It changes as the reply grows, so each request has its own."""
     stopwatch: Stopwatch | None = None
     """For a caller that wants to know how long it waits."""
 

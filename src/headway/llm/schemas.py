@@ -2,7 +2,7 @@
 
 import json
 import reprlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import deepcopy
 from typing import Any
 from urllib.parse import unquote
@@ -10,6 +10,10 @@ from urllib.parse import unquote
 from headway.exceptions import InvalidRequest
 
 Json = dict[str, Any]
+Definition = Sequence[Mapping[str, Any]]
+"""llguidance's grammars. The first is the reply's, and may name the others."""
+Fault = Callable[[Definition], str | None]
+"""Compiles a grammar, and says what is wrong with it."""
 
 MAX_GRAMMAR_CHARACTERS = 2**18
 MAX_DEPTH = 64

@@ -30,7 +30,7 @@ class TokenScheduler:
         self.finished = OrderedDict[str, Sequence]()
         self.unfinished_steps: dict[int, Step] = {}
         self._capacity = capacity
-        self._policy = policy
+        self.policy = policy
         self._cost = cost
         self._admission = Admission(policy.max_num_seqs, self.cache, on_preempt=self._leave_step)
         self._queue = self._admission.queue
@@ -168,13 +168,11 @@ class TokenScheduler:
         if len(ahead) >= depth:
             return None
         ready = self._ready()
-        if ahead and not any(s.urgency.priority_class is best for s in ready):
+        if not any(s.urgency.priority_class is best for s in ready):
             return None
         # Decodes may leave a paused step to ride along. Each loses part of one row's work.
         paused = [c.sequence for step in unfinished if step not in ahead for c in step.chunks]
         ready += [sequence for sequence in paused if sequence.is_decoding]
-        if not ready:
-            return None
         leaders = sum(s.urgency.priority_class is best for s in self.running.values())
         step = self._planner.plan(ready, ahead, most=-(-leaders // depth))
         for chunk in step.chunks if paused else ():
@@ -191,14 +189,16 @@ class TokenScheduler:
             if not self._admission.protect(ward):
                 self._starvation.relieved([priority], seconds=0)  # another may fit
                 return None
+        if ward.awaits_mask:
+            return None
         self._leave_step(ward)
         starved = [s for s in self._ready() if self._starvation.is_starved(s.urgency.priority)]
         return self._planner.plan_relief(ward, [s for s in starved if s is not ward])
 
     def _ready(self) -> list[Sequence]:
-        """The running sequences that are in no unfinished step."""
+        """The running sequences that are in no unfinished step, and await no mask."""
         busy = {c.sequence for step in self.unfinished_steps.values() for c in step.chunks}
-        return [sequence for sequence in self.running.values() if sequence not in busy]
+        return [s for s in self.running.values() if not (s in busy or s.awaits_mask)]
 
     def _leave_step(self, sequence: Sequence) -> None:
         """Drops a sequence's rows from the unfinished step that has them, if any does."""

@@ -26,6 +26,8 @@ class Sequence:
     urgency: Urgency
     scores_prompt: bool = False
     """Whether its prompt's logprobs are wanted, which a cached prefix would not give."""
+    awaits_mask: bool = False
+    """While its grammar works out which tokens may come next, it joins no step."""
     status: Status = Status.WAITING
     prompt_len: int = field(init=False)
 

@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from headway.exceptions import InvalidRequest
-from headway.llm.grammars import Grammars
-from headway.llm.schemas import Json, invalid, schema_grammar, without_patterns
+from headway.llm.schemas import Fault, Json, invalid, schema_grammar, without_patterns
 from headway.llm.structured import literal
 from headway.llm.tools.definitions import Tool, ToolUse
 from headway.llm.tools.formats import PROMPTED, SPACE, ToolFormat
@@ -17,7 +16,7 @@ MAX_CALLS = 32
 def is_left_free(use: ToolUse, format: ToolFormat) -> bool:
     """A model that knows its format does best if only its JSON's syntax is enforced."""
     asks_more = use.is_required or not use.is_parallel or len(use.allowed) < len(use.offered)
-    return not (format is PROMPTED or asks_more or any(tool.strict for tool in use.allowed))
+    return not (format == PROMPTED or asks_more or any(tool.strict for tool in use.allowed))
 
 
 def free_rules(use: ToolUse, format: ToolFormat) -> tuple[str, list[Json]]:
@@ -37,7 +36,7 @@ calls: rest {more}
     return rules, [{"name": "object", **loose}]
 
 
-def exact_rules(use: ToolUse, format: ToolFormat, grammars: Grammars) -> tuple[str, list[Json]]:
+def exact_rules(use: ToolUse, format: ToolFormat, fault: Fault) -> tuple[str, list[Json]]:
     """`calls` is all that follows the format's opener. Without one, `MARK` is how they begin."""
     headers = [literal(format.header(tool.name)) for tool in use.allowed]
     options = " | ".join(f"{header} @tool{n}" for n, header in enumerate(headers))
@@ -48,11 +47,11 @@ MARK: {literal(format.opener) if format.opener else " | ".join(headers)}
 call: ({options}) "}}"
 calls: {lead} call {more} {end}
 """
-    schemas = [_arguments(tool, grammars) for tool in use.allowed]
+    schemas = [_arguments(tool, fault) for tool in use.allowed]
     return rules, [{"name": f"tool{n}", **schema} for n, schema in enumerate(schemas)]
 
 
-def _arguments(tool: Tool, grammars: Grammars) -> Json:
+def _arguments(tool: Tool, fault: Fault) -> Json:
     """As much of a schema as can be enforced, unless the tool is strict."""
     schema: Mapping[str, Any] = tool.parameters or {"properties": {}}
     defaults: Json = {"type": "object"}
@@ -64,12 +63,12 @@ def _arguments(tool: Tool, grammars: Grammars) -> Json:
         grammar = schema_grammar(defaults | dict(schema), lenient=not tool.strict)
     except InvalidRequest as error:
         raise _blame(tool, error) from None
-    if not (fault := _fault(grammar, grammars)):
+    if not (problem := fault([grammar])):
         return grammar
     if tool.strict:
-        raise _blame(tool, fault)
+        raise _blame(tool, invalid(f"cannot be followed: {problem}"))
     looser = without_patterns(grammar)
-    return schema_grammar({"type": "object"}) if _fault(looser, grammars) else looser
+    return schema_grammar({"type": "object"}) if fault([looser]) else looser
 
 
 def _lists_every_key(schema: Mapping[str, Any]) -> bool:
@@ -77,14 +76,6 @@ def _lists_every_key(schema: Mapping[str, Any]) -> bool:
     if not isinstance(properties, dict) or schema.keys() & {"allOf", "anyOf", "oneOf", "$ref"}:
         return False
     return not isinstance(required, list) or all(str(name) in properties for name in required)
-
-
-def _fault(grammar: Json, grammars: Grammars) -> InvalidRequest | None:
-    try:
-        grammars.compile([grammar], "structured_outputs")
-    except InvalidRequest as error:
-        return error
-    return None
 
 
 def _blame(tool: Tool, error: InvalidRequest) -> InvalidRequest:

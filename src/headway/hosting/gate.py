@@ -1,0 +1,53 @@
+"""Lets a bounded amount of work through at a time, in order of urgency."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from headway.exceptions import DeadlineExceeded
+from headway.scheduling.queue import FairQueue
+from headway.urgency import Urgency
+
+
+class Gate:
+    """For one event loop. A tenant is charged the seconds for which it holds the gate."""
+
+    def __init__(self, capacity: int) -> None:
+        self._free = capacity
+        self._queue = FairQueue[asyncio.Event]()
+        self._amounts: dict[asyncio.Event, int] = {}
+
+    @asynccontextmanager
+    async def hold(self, urgency: Urgency, amount: int = 1) -> AsyncIterator[None]:
+        """`amount` must be within the capacity. The wait may raise `DeadlineExceeded`."""
+        turn, began = asyncio.Event(), None
+        self._amounts[turn] = amount
+        self._queue.push(turn, urgency.priority, urgency.tenant)
+        self._admit()
+        try:
+            async with until_deadline(urgency):
+                await turn.wait()
+            began = time.monotonic()
+            yield
+        finally:
+            self._queue.charge(turn, time.monotonic() - began if began else 0)
+            self._queue.remove(turn)
+            self._free += self._amounts.pop(turn) * turn.is_set()
+            self._admit()
+
+    def _admit(self) -> None:
+        while (turn := self._queue.peek()) and self._amounts[turn] <= self._free:
+            self._queue.take(turn)
+            self._free -= self._amounts[turn]
+            turn.set()
+
+
+@asynccontextmanager
+async def until_deadline(urgency: Urgency) -> AsyncIterator[None]:
+    seconds = None if urgency.deadline is None else urgency.deadline - time.monotonic()
+    try:
+        async with asyncio.timeout(seconds):
+            yield
+    except TimeoutError:
+        raise DeadlineExceeded("the deadline passed before the request reached the model") from None
