@@ -2,8 +2,8 @@
 
 import inspect
 import re
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from headway.deployments.graph import INPUT, Gap, GraphHandle, Step, substitute
@@ -33,8 +33,15 @@ _REQUEST = re.compile(r"(<class '|.*[lL]ist\[)?(starlette\.requests\.|fastapi\.)
 Handle = DeploymentHandle | GraphHandle
 
 
+@dataclass(frozen=True, eq=False)
+class Deferred(Node):
+    """An argument that is worked out anew each time that its app is run."""
+
+    compute: Callable[[], object]
+
+
 def build(root: object, name: str, *, to_run: bool = False) -> tuple[AppSpec, Handle]:
-    """With `to_run`, a split model starts the runtime, since it is laid out over its nodes."""
+    """With `to_run`, a model starts the runtime, since its files and stages are on its nodes."""
     if isinstance(root, Deployment):
         raise TypeError(f"bind the deployment first: serve.run({root.name}.bind(...))")
     if not isinstance(root, Application | CallNode):
@@ -82,10 +89,12 @@ class _Builder:
         spec = self._spec(node)
         return DeploymentHandle(spec.key, spec.is_model)
 
-    def _argument(self, node: Node) -> Handle | list[Key]:
+    def _argument(self, node: Node) -> object:
+        if isinstance(node, Deferred | Stages) and self._to_run:
+            current_backend()
+        if isinstance(node, Deferred):
+            return node.compute() if self._to_run else None
         if isinstance(node, Stages):
-            if self._to_run:
-                current_backend()
             earlier = [spec.options.stage for spec in self.specs.values() if spec.options.stage]
             return [self._spec(stage).pinned for stage in node.bind(self._app, earlier)]
         return self.handle(node)

@@ -9,12 +9,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from headway.deployments.build import Deferred
 from headway.deployments.nodes import Application, Deployment, Stages, deployment
 from headway.deployments.options import check_option
 from headway.deployments.specs import Key
 from headway.exceptions import InvalidRequest
 from headway.figures import Reading
 from headway.hosting.split.deployment import bind_stages, scheduler_options
+from headway.hosting.stamps import Stamp, stamp_files, unchanged
 
 Json = dict[str, Any]
 
@@ -59,12 +61,13 @@ def model(
     defaults = {"name": id, "num_replicas": replicas, "max_ongoing_requests": window}
     source = Path(name) if isinstance(name, os.PathLike) else name
     whole = deployment(Model, **defaults | given)._settings
+    stamp = Deferred(partial(stamp_files, source, whole))
     if stages == 1:
-        return Application(Deployment(Model, whole), (source, id, engine), {})
+        return Application(Deployment(Model, whole), (source, stamp, id, engine), {})
     if whole.autoscaling_config:
         raise InvalidRequest("stages cannot be autoscaled; give a number of replicas", "stages")
     parts = Stages(partial(bind_stages, source, stages, engine, whole, (id, stage_timeout)))
-    arguments = source, id, engine, parts, stage_timeout
+    arguments = source, stamp, id, engine, parts, stage_timeout
     return Application(Deployment(Model, scheduler_options(whole)), arguments, {})
 
 
@@ -74,6 +77,7 @@ class Model:
     async def __init__(  # type: ignore[misc]
         self,
         source: str | Path,
+        stamp: Stamp | None,  # only so that other files make another version
         id: str,
         options: Mapping[str, Any],
         stages: Sequence[Key] | None = None,
@@ -82,7 +86,9 @@ class Model:
         from headway.hosting.engines import start_engine
         from headway.hosting.host import ModelHost
 
-        self._host = ModelHost(await start_engine(source, options, stages, stage_timeout), id)
+        with unchanged(source):
+            engine = await start_engine(source, options, stages, stage_timeout)
+        self._host = ModelHost(engine, id)
 
     async def chat(self, body: Json | None = None, /, **fields: Any) -> Json:
         return await self._host.answer("chat", _merged(body, fields))

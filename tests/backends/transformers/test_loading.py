@@ -152,3 +152,16 @@ def test_too_little_memory_is_one_line(folder):
     assert "one page" in refusal(folder, OutOfMemoryError, kv_cache_memory=100)
     with patch("headway.backends.transformers.memory.available_memory", return_value=2**20):
         assert "the model needs 0.50 GiB" in refusal(folder, OutOfMemoryError, device="cpu")
+
+
+def test_a_file_that_is_overwritten_changes_nothing_in_a_loaded_model(folder):
+    path = folder / "model.safetensors"
+    tensors = {name: tensor.astype(np.float32) for name, tensor in load_file(path).items()}
+    save_file(tensors, path, {"format": "pt"})
+    llm, params = LLM(folder), SamplingParams(temperature=0, max_tokens=4, logprobs=1)
+    (before,) = llm.generate([5, 6, 7], params)
+
+    with path.open("r+b") as file:
+        file.write(bytes(path.stat().st_size))
+
+    assert llm.generate([5, 6, 7], params)[0].outputs == before.outputs

@@ -35,7 +35,7 @@ class TransformersBackend:
         try:
             module = checkpoint.build(dtype)
             with checkpoint.explaining("run the model"), torch.no_grad():
-                self._model = Model(module.to(place), checkpoint.config.vocab_size)
+                self._model = Model(_own_copy(module, place), checkpoint.config.vocab_size)
                 self._runner = choose_runner(self._model, options.num_tokens)
             pages, page_size = plan_pages(self._runner.store.footprint, options, place, left)
             with checkpoint.explaining("make room for the KV cache"):
@@ -113,6 +113,14 @@ def _lacks(runner: Runner, extent: Extent) -> Iterator[str]:
     if extent.is_shortened:
         yield f"its RoPE scaling past {extent.max_len:,} tokens"
     yield from ("steps that mix priority classes", "batch invariance", "int8", "stages")
+
+
+def _own_copy(module: torch.nn.Module, place: torch.device) -> torch.nn.Module:
+    """transformers leaves weights mapped from their files, where an overwrite would change them."""
+    if place.type == "cpu":
+        for tensor in (*module.parameters(), *module.buffers()):
+            tensor.data = tensor.data.clone()
+    return module.to(place)
 
 
 def _open_device(device: str) -> tuple[torch.device, str]:

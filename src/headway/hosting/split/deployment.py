@@ -5,12 +5,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from headway.deployments import apps
-from headway.deployments.control import control, start_actor
 from headway.deployments.directory import current_directory
 from headway.deployments.nodes import Application, Deployment
 from headway.deployments.options import DeploymentOptions
 from headway.deployments.pickling import fingerprint
+from headway.hosting.stamps import Stamp, call_as_replica, stamp_files, unchanged
 from headway.machine import available_memory
 from headway.runtime.cluster import cluster_status
 from headway.runtime.session import current_backend, is_initialized
@@ -22,10 +21,13 @@ _UNLIMITED = 10**6
 class ModelStage:
     """`StageHost` describes the methods."""
 
-    def __init__(self, source: str | Path, layers: range, options: Mapping[str, Any]) -> None:
+    def __init__(
+        self, source: str | Path, stamp: Stamp | None, layers: range, options: Mapping[str, Any]
+    ) -> None:
         from headway.hosting.split.host import StageHost
 
-        self._host = StageHost(source, layers, options)
+        with unchanged(source, since=stamp):
+            self._host = StageHost(source, layers, options)
 
     async def attach(self, *arguments: Any) -> None:
         await self._host.attach(*arguments)
@@ -35,15 +37,6 @@ class ModelStage:
 
     async def link(self, *arguments: Any) -> None:
         await self._host.link(*arguments)
-
-
-class _Planner:
-    """An actor, since the model's files may be only on the cluster, or need a `runtime_env`."""
-
-    def plan(self, *arguments: Any) -> list[StagePlan]:
-        from headway.hosting.split.planning import plan_stages
-
-        return plan_stages(*arguments)
 
 
 def bind_stages(
@@ -60,7 +53,8 @@ def bind_stages(
     A stage serves one scheduler, so it must be replaced with it: `identity` is the rest of what
     tells one version of the scheduler from another.
     """
-    words = source, count, sorted(engine.items()), _placement(model), identity, len(earlier)
+    stamp = stamp_files(source, model)
+    words = source, stamp, count, sorted(engine.items()), _placement(model), identity, len(earlier)
     request = fingerprint((app, *words))
     targets = current_directory().fetch().targets if is_initialized() else {}
     serves = {target.stage: target.in_service for target in targets.values() if target.stage}
@@ -68,7 +62,9 @@ def bind_stages(
     if len(plans) != count:
         free = _free_memory(model, dict.fromkeys(earlier, False) | serves)
         needs_gpu = bool(model.actor_options().num_gpus)
-        plans = _plan(model, request, source, count, model.num_replicas, engine, free, needs_gpu)
+        asked = request, source, count, model.num_replicas, engine, free, needs_gpu
+        node = stamp.node if stamp else None  # which is known to have the files
+        plans = call_as_replica(model, node, _plan, *asked) if is_initialized() else _plan(*asked)
     plans.sort(key=lambda plan: plan.layers.start)
     stages = []
     for index, plan in enumerate(plans):
@@ -82,7 +78,8 @@ def bind_stages(
             stage=plan,
         )
         own = {**engine, "device": plan.device, "kv_cache_memory": plan.kv_cache_memory}
-        stages.append(Application(Deployment(ModelStage, options), (source, plan.layers, own), {}))
+        arguments = source, stamp, plan.layers, own
+        stages.append(Application(Deployment(ModelStage, options), arguments, {}))
     return stages
 
 
@@ -97,12 +94,10 @@ def _placement(model: DeploymentOptions) -> tuple[object, ...]:
     return model.name, model.num_replicas, model.max_replicas_per_node, resources
 
 
-def _plan(model: DeploymentOptions, *arguments: Any) -> list[StagePlan]:
-    if not is_initialized():
-        return _Planner().plan(*arguments)
-    planner = start_actor(_Planner, (), scheduler_options(model).actor_options(), "planner")
-    plans: list[StagePlan] = apps.result(control(planner, "plan", *arguments))
-    return plans
+def _plan(*arguments: Any) -> list[StagePlan]:
+    from headway.hosting.split.planning import plan_stages
+
+    return plan_stages(*arguments)
 
 
 def _free_memory(model: DeploymentOptions, others: Mapping[StagePlan, bool]) -> dict[str, int]:

@@ -1,0 +1,141 @@
+"""Tells one state of a model's files from another, so that new weights make a new version."""
+
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from headway.deployments import apps
+from headway.deployments.control import control, start_actor
+from headway.deployments.options import DeploymentOptions
+from headway.deployments.pickling import fingerprint
+from headway.exceptions import CheckpointError, HeadwayError
+from headway.runtime.cluster import NodeStatus, cluster_status
+from headway.runtime.options import ActorOptions
+from headway.runtime.session import current_backend, is_initialized
+
+T = TypeVar("T")
+
+_MODEL_FILES = (
+    "*.safetensors",
+    "*.safetensors.index.json",
+    "*config*.json",
+    "*token*.json",
+    "*.jinja",
+    "*.py",
+    "modules.json",
+    "vocab.*",
+    "merges.txt",
+    "[0-9]_*/*",  # the modules of sentence-transformers
+)
+"""What a load may read in a folder. A trainer's logs and checkpoints there change nothing."""
+_GGUF_PART = re.compile(r"-\d{5}-of-\d{5}\.gguf$", re.IGNORECASE)
+
+
+class Stamp(NamedTuple):
+    digest: str
+    """A hub model's revision, or a hash of the files' sizes, times and inodes."""
+    node: str | None
+    """Where the files were seen. A revision is the same on every node."""
+
+
+def stamp_files(source: str | Path, model: DeploymentOptions) -> Stamp | None:
+    """As the model's replicas would find them. If there are none, a replica will say why."""
+    if not is_initialized():  # it is only being drawn
+        return None
+    nodes: list[str | None] = [None]
+    if current_backend().is_cluster:
+        nodes = [node["id"] for node in sorted(cluster_status()["nodes"], key=_rank(model))]
+    elif not model.ray_actor_options.get("runtime_env") and (stamp := _read(source)):
+        return stamp
+    with suppress(HeadwayError, ValueError):  # such as a runtime_env that is refused
+        for node in nodes:
+            if stamp := call_as_replica(model, node, _fetch, source):
+                return stamp
+    return None
+
+
+@contextmanager
+def unchanged(source: str | Path, since: Stamp | None = None) -> Iterator[None]:
+    """Around a load, which must not mix two states of the files. Raises `CheckpointError`.
+
+    `since` is the state that the rest of a split model was loaded from.
+    """
+    before = _read(source)
+    yield
+    after = _read(source)
+    if before and before.node and before != after:
+        cause = "its files changed while they were read"
+    elif since and after and since.node == after.node and since != after:
+        cause = "its files are not those that its other stages were loaded from"
+    else:
+        return
+    raise CheckpointError(f"cannot load {os.fspath(source)!r}: {cause}; deploy it again")
+
+
+def call_as_replica(
+    model: DeploymentOptions, node: str | None, function: Callable[..., T], *arguments: Any
+) -> T:
+    """Calls it in an actor with a replica's environment and none of its resources, since a model's
+    files may be only on the cluster, or need a `runtime_env`."""
+    options = ActorOptions().updated({"runtime_env": model.ray_actor_options.get("runtime_env")})
+    options = replace(options, environment=current_backend().environment(), near=node)
+    caller = start_actor(_Caller, (), options, "planner")
+    result: T = apps.result(control(caller, "call", function, *arguments))
+    return result
+
+
+class _Caller:
+    def call(self, function: Callable[..., T], *arguments: Any) -> T:
+        return function(*arguments)
+
+
+def _rank(model: DeploymentOptions) -> Callable[[NodeStatus], tuple[bool, bool, str]]:
+    """The same node must answer each time, since copies of a file have times of their own."""
+    needs = model.actor_options().demand.amounts().items()
+
+    def rank(node: NodeStatus) -> tuple[bool, bool, str]:
+        lacks = any(node["usage"].get(name, (0, 0))[1] < amount for name, amount in needs)
+        return lacks, not node["is_head"], node["id"]
+
+    return rank
+
+
+def _fetch(source: str | Path) -> Stamp | None:
+    """A hub model has a revision in the cache only once some file of it has been fetched."""
+    if not _read(source):
+        from headway.checkpoints import is_encoder
+
+        with suppress(CheckpointError):
+            is_encoder(source)
+    return _read(source)
+
+
+def _read(source: str | Path) -> Stamp | None:
+    path = Path(os.path.expanduser(source))  # noqa: PTH111 - pathlib raises on an unknown user
+    with suppress(OSError, ValueError):
+        if source and path.exists():
+            states = [_state(file) for file in sorted(_files(path))]
+            return Stamp(fingerprint(states), current_backend().node)
+        from huggingface_hub.constants import HF_HUB_CACHE  # the rest is slow to import
+
+        folder = "models--" + os.fspath(source).partition(":")[0].replace("/", "--")
+        return Stamp(Path(HF_HUB_CACHE, folder, "refs", "main").read_text(), None)
+    return None
+
+
+def _files(path: Path) -> list[Path]:
+    if path.is_dir():
+        return [file for pattern in _MODEL_FILES for file in path.glob(pattern)]
+    if whole := _GGUF_PART.split(path.name)[:-1]:
+        return [file for file in path.parent.iterdir() if _GGUF_PART.split(file.name)[:-1] == whole]
+    return [path]
+
+
+def _state(file: Path) -> tuple[object, ...]:
+    """A copy can keep a file's size and its time of modification, but not its time of change."""
+    stat = file.stat() if file.exists() else file.lstat()
+    return file.name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino
