@@ -1,4 +1,4 @@
-"""The cores and memory that this process may use, inside a container or not."""
+"""The cores, memory and GPUs that this process may use, inside a container or not."""
 
 import math
 import os
@@ -41,6 +41,14 @@ def available_memory(root: Path = Path("/")) -> int:
         if found:
             limits.append(min(found) - _held(group, stat))
     return max(0, min(limits))
+
+
+def visible_gpus() -> list[str]:
+    """As CUDA_VISIBLE_DEVICES spells them."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is None:
+        return [str(n) for n, _ in enumerate(Path("/dev").glob("nvidia[0-9]*"))]
+    return [name for name in visible.split(",") if name and name != "-1"]
 
 
 def gibibytes(size: int) -> str:

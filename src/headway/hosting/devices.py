@@ -1,12 +1,17 @@
 """The `device` option of a served model, which may name cores, and a device for each stage."""
 
+import fcntl
 import os
 import re
+from itertools import count
+from urllib.parse import quote
 
 import psutil
 
 from headway.exceptions import InvalidRequest
 from headway.llm.devices import check_device
+from headway.machine import visible_gpus
+from headway.runtime.session import current_backend
 
 _CORES = re.compile(r"cpu:(\d{1,4})(?:-(\d{1,4}))?")
 
@@ -23,12 +28,14 @@ def one_for_each(device: str, stages: int) -> list[str]:
 
 
 def occupy(device: str) -> str:
-    """Confines this process to the cores that it names, if any.
+    """Confines this process to the cores that it names, or to one GPU if it names none.
 
     Returns the engine's device. "auto" is left for `choose_device`, since it depends on the model.
     """
     if not (isinstance(device, str) and (named := _CORES.fullmatch(device))):
-        return check_device(device)
+        if check_device(device) != "cpu":
+            _occupy_gpu(device)
+        return device
     cores = set(range(int(named[1]), int(named[2] or named[1]) + 1))
     allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
     if not (cores and cores <= allowed):
@@ -38,3 +45,29 @@ def occupy(device: str) -> str:
     for thread in psutil.Process().threads():
         os.sched_setaffinity(thread.id, cores)
     return "cpu"
+
+
+def _occupy_gpu(device: str) -> None:
+    """A replica that has reserved no GPU sees them all, and each would take the first.
+
+    So it hides all but the one with the fewest models, as the runtime does for one that has. That
+    works only before CUDA is first used.
+    """
+    gpus, (_, _, index) = visible_gpus(), device.partition(":")
+    if not (candidates := gpus[int(index) :][:1] if index else gpus):
+        return
+    taken = next(gpu for place in count() for gpu in candidates if _lock_place(gpu, place))
+    if not index:
+        os.environ["CUDA_VISIBLE_DEVICES"] = taken
+
+
+def _lock_place(gpu: str, place: int) -> bool:
+    """Each model on a GPU locks one file, which it holds until its process ends."""
+    path = current_backend().scratch / f"gpu-{quote(gpu, safe='')}.{place}"
+    file = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(file)
+        return False
+    return True

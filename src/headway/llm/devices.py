@@ -36,7 +36,6 @@ def choose_device(device: str, *, is_quantised: bool = False) -> str:
     """Turns "auto" into "cuda" or "cpu", and says why if it passes over a GPU."""
     if check_device(device) != "auto":
         return device
-    # Ray hides the GPUs in this way from an actor that has reserved none.
     is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
     if is_hidden or not any(path.exists() for path in DRIVER_FILES):
         return "cpu"
