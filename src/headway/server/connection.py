@@ -1,49 +1,252 @@
-"""An HTTP connection that gives up on a client that has stopped reading."""
+"""An HTTP connection, which parses one request at a time and bounds what a client can hold."""
 
 import asyncio
+from math import inf
+from types import SimpleNamespace
+from typing import Any
+from urllib.parse import urlsplit
 
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+import httptools
+from pydantic_core import to_json
+from uvicorn.protocols.http.flow_control import FlowControl
+from uvicorn.protocols.http.httptools_impl import (
+    STATUS_LINE,
+    HttpToolsProtocol,
+    RequestResponseCycle,
+)
 
+from headway.protocols.dialects import dialect_at
+from headway.protocols.openai.errors import ErrorReply
+from headway.server.client_timer import ClientTimer
 from headway.server.tracking import REQUEST_ID, new_request_id
+
+MAX_HEAD_BYTES = 64 * 2**10
+MAX_HEADERS = 256
+
+_TOO_LARGE = ErrorReply(
+    431, f"a request's URL and headers may have {MAX_HEAD_BYTES >> 10} KiB and {MAX_HEADERS} lines"
+)
+_TOO_SLOW = ErrorReply(408, "the rest of the request did not arrive in time")
+
+
+class _Flow(FlowControl):
+    is_held = False
+    """Whether later requests wait to be parsed. uvicorn would read on for each that it starts."""
+
+    def resume_reading(self) -> None:
+        if not self.is_held:
+            super().resume_reading()
 
 
 class Connection(HttpToolsProtocol):
-    """The watch starts only when the write buffer is full, so a flowing stream pays nothing."""
+    """The parser cannot pause, so it is fed no further than the end of the current request."""
 
-    stall_seconds = 30.0
-    _stall_check: asyncio.TimerHandle | None = None
+    flow: _Flow
+    timer: ClientTimer
+    _unparsed = b""  # pipelined requests, while an earlier one is answered
+    _in_head = _in_body = False
+    _body_left = 0  # of a body that has a Content-Length
+    _framing = 0  # the bytes since the last of a body: a head, or a chunk's size and trailers
+    _is_discarding = False  # no further request will be parsed
 
-    def pause_writing(self) -> None:
-        super().pause_writing()
-        self._watch()
-
-    def resume_writing(self) -> None:
-        super().resume_writing()
-        self._stop_watching()
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self.flow, self.headers, self.url = _Flow(transport), [], b""
+        self.timer = ClientTimer(self.loop, transport, self.flow, self._time_out)
+        self._outlet: Any = SimpleNamespace(
+            write=transport.write, is_closing=transport.is_closing, close=self._close
+        )
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
-        self._stop_watching()
+        self.timer.cancel()
+        self._outlet.close = self.transport.close  # so that no cycle of references is left
 
-    def send_400_response(self, msg: str) -> None:
-        """What is not HTTP never reaches the application, which gives other replies their ids."""
-        shared = self.server_state.default_headers
-        self.server_state.default_headers = [*shared, (REQUEST_ID, new_request_id())]
-        try:
-            super().send_400_response(msg)
-        finally:
-            self.server_state.default_headers = shared
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self.timer.expect_reading()
 
-    def _watch(self) -> None:
-        unsent = self.transport.get_write_buffer_size()
-        self._stall_check = self.loop.call_later(self.stall_seconds, self._check_progress, unsent)
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self.timer.credit(inf)  # for reading what is left
 
-    def _check_progress(self, unsent_before: int) -> None:
-        if self.transport.get_write_buffer_size() < unsent_before:
-            self._watch()
+    def shutdown(self) -> None:
+        if self._is_discarding and not self._is_answering:
+            self.transport.close()
         else:
-            self.transport.abort()  # the request sees a disconnect, and frees its slot
+            super().shutdown()
 
-    def _stop_watching(self) -> None:
-        if self._stall_check is not None:
-            self._stall_check.cancel()
+    def data_received(self, data: bytes) -> None:
+        if self._in_body:
+            self.timer.credit(len(data))
+        if not self._is_discarding:
+            self._parse(self._unparsed + data)
+
+    def on_message_begin(self) -> None:
+        if self._is_answering:
+            raise httptools.HttpParserError("it is pipelined behind a chunked body")
+        super().on_message_begin()
+        self._in_head = True
+        self.timer.expect_request()
+
+    def on_headers_complete(self) -> None:
+        if self.parser.should_upgrade() or len(self.headers) > MAX_HEADERS:
+            return  # `_feed` sees to both
+        if not self.url.startswith((b"/", b"*")):
+            self._take_host_from_url()
+        self._body_left = 0
+        for name, value in self.headers:
+            if name == b"content-length":
+                self._body_left = int(value)
+        super().on_headers_complete()
+        self._in_head, self._in_body, self._framing = False, True, 0
+        self.headers = []  # or trailers would pass for headers
+
+    def on_body(self, body: bytes) -> None:
+        self._framing = 0
+        self._body_left -= len(body)
+        if self._in_body:
+            super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        if not self._in_body:
+            return
+        super().on_message_complete()
+        self._in_body, self._framing = False, 0
+        if self.cycle.response_complete:
+            self.timer.expect_next_request()
+        else:
+            self.timer.expect_nothing()
+
+    def on_response_complete(self) -> None:
+        if self._is_discarding or self.transport.is_closing():
+            return
+        if not self._in_body:
+            self.timer.expect_next_request()
+        if self._unparsed:
+            self._parse(self._unparsed)
+        self.flow.resume_reading()
+
+    @property
+    def _is_answering(self) -> bool:
+        return not (self._in_body or self.cycle is None or self.cycle.response_complete)
+
+    def _parse(self, data: bytes) -> None:
+        start = 0
+        while start < len(data) and not (self._is_answering or self._is_discarding):
+            end = self._end_of_part(data, start)
+            self._framing += end - start
+            self._feed(data[start:end])
+            start = end
+        self._unparsed = b"" if self._is_discarding else data[start:]
+        # Up to here it reads on, which is how it learns that the client has left.
+        self.flow.is_held = len(self._unparsed) > MAX_HEAD_BYTES
+        if self.flow.is_held:
+            self.flow.pause_reading()
+
+    def _end_of_part(self, data: bytes, start: int) -> int:
+        """Where the head or the body ends, or else the data. Only the parser follows chunks."""
+        if self._in_body:
+            return min(start + self._body_left, len(data)) if self._body_left > 0 else len(data)
+        if start == 0 and data.startswith((b"\n", b"\r\n")):  # a read may split the empty line
+            return data.index(b"\n") + 1
+        last = min(start + MAX_HEAD_BYTES - self._framing, len(data))
+        found = data.find(b"\n\r\n", start, last)
+        return last if found < 0 else found + 3
+
+    def _feed(self, part: bytes) -> None:
+        try:
+            self.parser.feed_data(part)
+        except httptools.HttpParserUpgrade as upgrade:
+            self._decline_upgrade(part[upgrade.args[0] :])
+        except httptools.HttpParserError as error:
+            if self._is_answering:  # a client sends again what a closed connection left unanswered
+                self._is_discarding, self.cycle.keep_alive = True, False
+            else:
+                cause = "its URL is malformed" if error.__context__ else error
+                self._refuse(ErrorReply(400, f"the request is not valid HTTP/1.1: {cause}"))
+        else:
+            if self._framing >= MAX_HEAD_BYTES or len(self.headers) > MAX_HEADERS:
+                self._refuse(_TOO_LARGE)
+
+    def _decline_upgrade(self, rest: bytes) -> None:
+        """The parser takes the body for the new protocol's, so another is given a plain head."""
+        method, version = self.parser.get_method(), self.parser.get_http_version().encode()
+        if method == b"CONNECT":
+            self._refuse(ErrorReply(400, "this server is not a proxy"))
+            return
+        lines = [b"%b: %b" % header for header in self.headers if header[0] != b"upgrade"]
+        self.parser = httptools.HttpRequestParser(self)
+        self._feed(
+            b"\r\n".join([b"%b %b HTTP/%b" % (method, self.url, version), *lines, b"", rest])
+        )
+
+    def _take_host_from_url(self) -> None:
+        """A whole URL, as a client sends to a proxy, overrides Host."""
+        url = urlsplit(self.url)
+        others = (header for header in self.headers if header[0] != b"host")
+        self.headers[:] = [(b"host", url.netloc.rpartition(b"@")[2]), *others]
+        self.url = (url.path or b"/") + (url.query and b"?" + url.query)
+
+    def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
+        cycle.transport = self._outlet
+        if cycle.scope["http_version"] == "1.0":
+            app = _without_chunks(cycle, app)
+        elif cycle.waiting_for_100_continue:
+            app = _closing_if_body_is_unasked(cycle, app)
+        super()._start_asgi_task(cycle, app)
+
+    def _time_out(self) -> None:
+        if (self._in_head or self._in_body) and not self._is_discarding:
+            self._refuse(_TOO_SLOW)
+        else:
+            self.transport.abort()
+
+    def _refuse(self, reply: ErrorReply) -> None:
+        """For a request that cannot be read to its end."""
+        has_reply = self._in_body and self.cycle.response_started
+        if self._in_body:
+            self.cycle.disconnected, self.cycle.waiting_for_100_continue = True, False
+            self.cycle.message_event.set()
+        if not has_reply:
+            body = to_json(dialect_at(self.url.partition(b"?")[0].decode("latin-1")).error(reply))
+            self.transport.write(
+                STATUS_LINE[reply.status]
+                + b"content-type: application/json\r\ncontent-length: %d\r\n" % len(body)
+                + b"%b: %b\r\nconnection: close\r\n\r\n%b" % (REQUEST_ID, new_request_id(), body)
+            )
+        self._is_discarding = True
+        self._close()
+
+    def _close(self) -> None:
+        """Closing on a client that is still sending resets it, and it never reads its reply."""
+        self.timer.expect_request()
+        is_sending = self._in_body or self._unparsed or self._is_discarding
+        if self._is_answering or not is_sending or self.transport.is_closing():
+            self.transport.close()
+            return
+        self._is_discarding, self._unparsed, self.flow.is_held = True, b"", False
+        self.flow.resume_reading()
+        self.transport.write_eof()
+
+
+def _without_chunks(cycle: RequestResponseCycle, app: Any) -> Any:
+    """HTTP/1.0 has neither chunks nor a 100. Closing the connection ends a body."""
+    cycle.chunked_encoding = cycle.waiting_for_100_continue = False
+
+    async def send(message: Any) -> None:
+        cycle.expected_content_length = len(message.get("body", b""))
+        await cycle.send(message)
+
+    return lambda scope, receive, _: app(scope, receive, send)
+
+
+def _closing_if_body_is_unasked(cycle: RequestResponseCycle, app: Any) -> Any:
+    """A client that gets no 100 may or may not send its body, so what follows cannot be parsed."""
+
+    async def send(message: Any) -> None:
+        if cycle.waiting_for_100_continue and cycle.more_body:
+            cycle.keep_alive = False
+        await cycle.send(message)
+
+    return lambda scope, receive, _: app(scope, receive, send)

@@ -11,6 +11,7 @@ from starlette.types import Scope
 from headway.exceptions import HeadwayError
 from headway.protocols.dialects import dialect_at
 from headway.protocols.openai.errors import FAILED, ErrorReply
+from headway.server.capacity import PortFull
 from headway.server.replies import JsonResponse, explain
 from headway.server.timing import timing_headers
 
@@ -26,7 +27,9 @@ def error_response(
 
 async def _on_refusal(request: Request, error: HeadwayError) -> Response:
     reply = explain(error)
-    headers = {"Retry-After": str(RETRY_AFTER_SECONDS)} if reply.status == 429 else None
+    headers = {"Retry-After": str(RETRY_AFTER_SECONDS)} if reply.status == 429 else {}
+    if isinstance(error, PortFull):
+        headers["Connection"] = "close"
     return error_response(request.scope, reply, headers)
 
 

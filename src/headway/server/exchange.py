@@ -2,16 +2,23 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Coroutine
+from io import BytesIO
 from typing import Any
 
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.types import Receive
 
+from headway.server.capacity import claim_of
+
 
 async def read_body(request: Request, limit: int) -> bytes:
-    """Raises `ClientDisconnect`, or a 413 past `limit` bytes."""
-    return b"".join([piece async for piece in pieces(request, limit)])
+    """Raises `ClientDisconnect`, `PortFull`, or a 413 past `limit` bytes."""
+    claim, body = claim_of(request.scope), BytesIO()
+    async for piece in pieces(request, limit):
+        claim.hold(len(piece))
+        body.write(piece)
+    return body.getvalue()
 
 
 async def pieces(request: Request, limit: int) -> AsyncIterator[bytes]:

@@ -15,6 +15,7 @@ from headway.protocols.parsing import MAX_BODY_BYTES, parse_json
 from headway.protocols.routes import METHODS
 from headway.server import batches
 from headway.server.access import Access, access_to
+from headway.server.capacity import claim_of
 from headway.server.exchange import read_body, while_connected
 from headway.server.headers import UrgencyHeaders
 from headway.server.relay import relay
@@ -58,11 +59,12 @@ class AppRoute(BaseRoute):
             raise HTTPException(404)
         if not whole and request.method != "POST":
             raise HTTPException(405, _ONLY_POST, {"Allow": "POST"})
-        work_at(scope, UrgencyHeaders.parse(scope).urgency(app.entrance.priority))
+        work_at(scope, urgency := UrgencyHeaders.parse(scope).urgency(app.entrance.priority))
         try:
             body = await read_body(request, MAX_UPLOAD_BYTES if whole else MAX_BODY_BYTES)
         except ClientDisconnect:
             return
+        claim_of(scope).admit(urgency)
         send = start_timing(scope, send)
         await while_connected(receive, (_relay if whole else _call)(app, scope, body, send))
 

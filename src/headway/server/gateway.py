@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from headway.exceptions import InvalidRequest
 from headway.jobs.store import store_for
 from headway.server.app import create_app, http_directory
+from headway.server.capacity import Usage
 from headway.server.forwarding import warn_of_hidden_apps
 from headway.server.keys import Keys
 from headway.server.listener import Listener
@@ -26,6 +27,7 @@ class _Port:
 class Gateway:
     def __init__(self) -> None:
         self._directory = http_directory()
+        self._usage = Usage()
         self._bound: dict[tuple[str, int], _Port] = {}
         self._servers: dict[Listener, tuple[HttpServer, asyncio.Task[None]]] = {}
 
@@ -58,7 +60,9 @@ class Gateway:
         for port in self._bound.values():
             if (listener := port.listener) in self._servers:
                 continue
-            server = HttpServer(port.app, listener, lambda: None, handles_signals=False)
+            server = HttpServer(
+                port.app, listener, lambda: None, handles_signals=False, usage=self._usage
+            )
             task = asyncio.create_task(server.serve([listener.socket]), context=Context())
             self._servers[listener] = server, task
 

@@ -2,20 +2,21 @@
 
 import asyncio
 import signal
+import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import uvicorn
 from starlette.types import ASGIApp
 
+from headway.server.acceptor import Acceptor
+from headway.server.capacity import ClaimCapacity, Usage
 from headway.server.connection import Connection
-from headway.server.listener import BACKLOG, Listener
+from headway.server.listener import Listener
 from headway.server.tracking import TrackRequests
 
 DRAIN_SECONDS = 20.0
 """How long requests get to finish after SIGTERM. Kubernetes kills a process after 30."""
-KEEP_ALIVE_SECONDS = 75
-"""Longer than clients and proxies keep an idle connection, so that they close it first."""
 
 
 class HttpServer(uvicorn.Server):
@@ -31,15 +32,16 @@ class HttpServer(uvicorn.Server):
         on_ready: Callable[[], None],
         *,
         handles_signals: bool,
+        usage: Usage | None = None,
     ) -> None:
+        """Servers in one process share a `usage`."""
+        self._usage = usage or Usage()
         config = uvicorn.Config(
-            TrackRequests(app),
+            TrackRequests(ClaimCapacity(app, self._usage)),
             loop="uvloop",
             http=Connection,
             ws="none",
             lifespan="on",
-            backlog=BACKLOG,
-            timeout_keep_alive=KEEP_ALIVE_SECONDS,
             proxy_headers=False,
             access_log=False,
             log_config=None,  # its events go where the program's own do
@@ -52,6 +54,8 @@ class HttpServer(uvicorn.Server):
         self._handles_signals = handles_signals
         self._stopping = asyncio.Event()
         self._events: asyncio.AbstractEventLoop | None = None
+        self._listener = listener
+        self._usage.ports.append(self.server_state.connections)
         listener.listen()
 
     def stop(self, drain_seconds: float = DRAIN_SECONDS) -> None:
@@ -64,10 +68,15 @@ class HttpServer(uvicorn.Server):
         if self._events:
             self._events.call_soon_threadsafe(self.stop, 0.0)
 
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup([])  # uvicorn accepts on none of them
+
     async def main_loop(self) -> None:
         self._events = asyncio.get_running_loop()
+        acceptor = Acceptor(self._listener.socket, self._usage, self._connect)
         self._on_ready()
         await self._stopping.wait()
+        await acceptor.close()
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
@@ -76,6 +85,9 @@ class HttpServer(uvicorn.Server):
             loop.add_signal_handler(signal.SIGINT, self.stop, 0.0)
             loop.add_signal_handler(signal.SIGTERM, self.stop)
         yield  # closing the loop removes the handlers
+
+    def _connect(self) -> Connection:
+        return Connection(self.config, self.server_state, self.lifespan.state)
 
     def _drop_connections(self) -> None:
         for connection in list(self.server_state.connections):

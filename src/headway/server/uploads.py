@@ -14,6 +14,7 @@ from headway.jobs.records import File, new_file_id
 from headway.jobs.store import Store
 from headway.protocols.openai.batches import UploadFields
 from headway.protocols.parsing import parse_body
+from headway.server.capacity import claim_of
 from headway.server.exchange import pieces
 
 MAX_FILE_BYTES = 4 * 2**30
@@ -25,6 +26,7 @@ async def receive_file(request: Request, store: Store, tenant: str, pace: Pace) 
     kind, options = parse_options_header(request.headers.get("content-type"))
     if kind != b"multipart/form-data" or not options.get(b"boundary"):
         raise InvalidRequest("send multipart/form-data, with the fields file and purpose")
+    claim_of(request.scope).admit_transfer()
     id = new_file_id()
     await asyncio.to_thread(store.open)
     with ExitStack() as stack:

@@ -1,0 +1,108 @@
+"""How many connections and requests a process's ports take, and how much memory their bodies."""
+
+import resource
+from dataclasses import dataclass, field
+from typing import Any
+
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from headway.exceptions import Overloaded
+from headway.urgency import PriorityClass, Urgency
+
+MAX_CONNECTIONS = 16_384
+MAX_BODIES_BYTES = 512 * 2**20
+SMALL_BODY_BYTES = 64 * 2**10
+"""A body up to this size is never refused for the memory that others hold."""
+BULK_SHARE = 0.75
+"""Of the requests and of the bodies' memory. The rest is kept for more urgent ones."""
+
+_CLAIM = "headway.claim"
+
+
+class PortFull(Overloaded):
+    """Its reply closes the connection, which frees a descriptor for the next client."""
+
+
+def max_connections() -> int:
+    """The other descriptors are for the runtime, the jobs' store and files in transfer."""
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if limit == resource.RLIM_INFINITY:
+        return MAX_CONNECTIONS
+    return max(16, min((limit - 64) * 3 // 4, MAX_CONNECTIONS))
+
+
+@dataclass
+class Usage:
+    """Of all the ports of one process, since they share its descriptors."""
+
+    ports: list[set[Any]] = field(default_factory=list)
+    """The connections of each."""
+    opening: int = 0
+    """Connections that are accepted, but in no port's set yet."""
+    requests: int = 0
+    transfers: int = 0
+    body_bytes: int = 0
+
+
+@dataclass(slots=True)
+class Claim:
+    """What one request holds until it ends. Each method may raise `PortFull`."""
+
+    usage: Usage
+    body_bytes: int = 0
+    is_admitted: bool = False
+    is_transfer: bool = False
+
+    def hold(self, size: int) -> None:
+        """For a piece of the body that stays in memory."""
+        self.body_bytes += size
+        self.usage.body_bytes += size
+        self._check_memory(1)
+
+    def admit(self, urgency: Urgency) -> None:
+        """For work that may take long. An eighth of the connections stay free for probes."""
+        share = BULK_SHARE if urgency.priority_class is PriorityClass.BULK else 1
+        self._check_memory(share)
+        if self.usage.requests >= max_connections() * 7 // 8 * share:
+            raise PortFull(
+                f"the server has {self.usage.requests:,} requests open, and no connection for more"
+            )
+        self.is_admitted = True
+        self.usage.requests += 1
+
+    def admit_transfer(self) -> None:
+        """For an upload or a download, which takes a second descriptor."""
+        if self.usage.transfers >= max_connections() // 16:
+            raise PortFull(f"the server is already moving {self.usage.transfers:,} files")
+        self.is_transfer = True
+        self.usage.transfers += 1
+
+    def release(self) -> None:
+        self.usage.body_bytes -= self.body_bytes
+        self.usage.requests -= self.is_admitted
+        self.usage.transfers -= self.is_transfer
+
+    def _check_memory(self, share: float) -> None:
+        if self.body_bytes > SMALL_BODY_BYTES and self.usage.body_bytes > MAX_BODIES_BYTES * share:
+            held = self.usage.body_bytes >> 20
+            raise PortFull(f"the server already holds {held} MiB of requests' bodies")
+
+
+def claim_of(scope: Scope) -> Claim:
+    claim: Claim = scope[_CLAIM]
+    return claim
+
+
+class ClaimCapacity:
+    """Gives each request a claim, and releases it however the request ends."""
+
+    def __init__(self, app: ASGIApp, usage: Usage) -> None:
+        self._app = app
+        self._usage = usage
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        claim = scope[_CLAIM] = Claim(self._usage)
+        try:
+            await self._app(scope, receive, send)
+        finally:
+            claim.release()

@@ -1,0 +1,56 @@
+"""A server with a hard limit of 256 descriptors, and more clients than that."""
+
+import os
+import signal
+import socket
+from contextlib import ExitStack
+
+import httpx
+import psutil
+import pytest
+
+from tests.runtime.conftest import eventually
+from tests.server.process import PATIENCE, serving_all
+from tests.server.wire import error_of, reply_of
+
+LIMITED = "sh", "-c", 'ulimit -n 256 && exec "$@"', "sh"
+UPLOAD = (
+    b"POST /v1/files HTTP/1.1\r\nContent-Type: multipart/form-data; boundary=b\r\n"
+    b"Content-Length: 1000\r\n\r\n--b\r\n"
+)
+
+
+@pytest.fixture(scope="module")
+def limited(tiny_model):
+    with serving_all(tiny_model, "--served-model-name=model", prefix=LIMITED) as server:
+        server.http.headers["Connection"] = "close"  # so that each request needs a new descriptor
+        yield server
+
+
+def test_files_in_transfer_are_counted(limited):
+    def upload():
+        return limited.http.post("/v1/files", files={"file": b"{}"}, data={"purpose": "batch"})
+
+    url = httpx.URL(limited.url)
+    with ExitStack() as held:
+        for _ in range(20):
+            client = held.enter_context(socket.create_connection((url.host, url.port), PATIENCE))
+            client.sendall(UPLOAD)
+        assert "9 files" in error_of(upload(), 429)["message"]
+    eventually(lambda: upload().status_code == 200)
+
+
+@pytest.mark.parametrize("sent", [b"", UPLOAD], ids=["silent", "uploads"])
+def test_300_held_connections_leave_room_for_clients_and_for_a_new_replica(limited, sent):
+    url = httpx.URL(limited.url)
+    with ExitStack() as held:
+        for _ in range(300):
+            client = held.enter_context(socket.create_connection((url.host, url.port), PATIENCE))
+            client.sendall(sent)
+        assert limited.http.get("/health").status_code == 200
+        assert reply_of(limited.chat())["choices"]
+        assert psutil.Process(limited.process.pid).num_fds() < 220
+        (killed,) = limited.replicas("model")
+        os.kill(killed, signal.SIGKILL)
+        eventually(lambda: limited.replicas("model") not in ([], [killed]))
+        assert reply_of(limited.chat())["choices"]
