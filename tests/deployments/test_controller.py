@@ -6,14 +6,19 @@ import pytest
 from headway import serve
 from headway.deployments import controller
 from headway.deployments.build import build
-from headway.exceptions import DeploymentFailedError
+from headway.deployments.saved_state import SavedState
+from headway.exceptions import DeploymentFailedError, StorageError
+from headway.runtime.session import current_backend
+from tests.runtime.conftest import embedded_only
+
+pytestmark = [embedded_only, pytest.mark.usefixtures("runtime")]
 
 
 def test_a_wait_for_a_new_table_ends_though_nothing_changes(monkeypatch):
     monkeypatch.setattr(controller, "FOLLOW_SECONDS", 0)
 
     async def follow():
-        idle = controller.Controller()
+        idle = controller.Controller(SavedState("idle"))
         first = await idle.table(0)
         assert await idle.table(first.version) is first
 
@@ -26,7 +31,7 @@ def test_nothing_is_kept_of_an_app_that_was_deleted_or_never_started(monkeypatch
     root = serve.deployment(lambda: None).bind()
 
     async def come_and_go():
-        keeper = controller.Controller()
+        keeper = controller.Controller(SavedState("keeper"))
         await keeper.deploy(build(root, "deleted")[0])
         await keeper.delete("deleted")
         with pytest.raises(DeploymentFailedError):
@@ -34,4 +39,16 @@ def test_nothing_is_kept_of_an_app_that_was_deleted_or_never_started(monkeypatch
         return keeper
 
     keeper = asyncio.run(come_and_go())
-    assert [*keeper._locks, *keeper._prefixes, *keeper._entrances] == []
+    assert [*keeper._locks, *keeper._prefixes, *keeper._apps] == []
+
+
+def test_a_save_that_fails_leaves_no_older_state_to_load():
+    saved = SavedState("state")
+    assert saved.load() is None
+    assert saved.save("old")
+    (current_backend().scratch / "state.draft").symlink_to("/dev/full")
+    assert not saved.save("new")
+    with pytest.raises(StorageError):
+        saved.load()
+    assert saved.save("newer")
+    assert saved.load() == "newer"

@@ -77,7 +77,7 @@ def test_a_dead_replica_is_replaced_and_only_its_started_call_fails(gate):
 def test_a_constructor_that_raises_shows_its_traceback_and_stops_the_start():
     with pytest.raises(exceptions.DeploymentFailedError, match=r"(?s)Service.*__init__.*ZeroDiv"):
         serve.run(Caller.bind(Service.bind(on_start=lambda: 1 / 0)))
-    assert serve.status() == {"deployments": [], "apps": []}
+    assert serve.status() == {"deployments": [], "apps": [], "deaths": [], "problem": None}
 
 
 def test_calls_stop_waiting_while_replacements_keep_failing(tmp_path):

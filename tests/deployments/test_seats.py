@@ -1,3 +1,7 @@
+import fcntl
+import os
+import signal
+
 import pytest
 
 from headway.deployments.seats import Seat
@@ -49,3 +53,58 @@ def test_a_starved_seat_gets_a_turn_between_better_ones(seats):
         return bulk.ask(10) is None
 
     eventually(bulk_got_in)
+
+
+@pytest.fixture
+def other_seat(script, tmp_path_factory):
+    """Gives a folder, and a process with a seat there that runs each line that it is sent."""
+    folder = tmp_path_factory.mktemp("s")
+    process = script(
+        """
+        from pathlib import Path
+        from headway.deployments.seats import Seat
+        seat = Seat(Path(sys.argv[1]), "cpu")
+        for line in sys.stdin:
+            print(eval(line))
+        """,
+        folder,
+    )
+
+    def run(line):
+        print(line, file=process.stdin, flush=True)
+        return process.stdout.readline().strip()
+
+    return folder, process.pid, run
+
+
+def test_a_stopped_holder_loses_its_turn_and_cannot_end_the_next(other_seat):
+    folder, pid, run = other_seat
+    assert run("seat.take(-1)") == "True"
+    waiter, later = Seat(folder, "cpu"), Seat(folder, "cpu")
+    assert [waiter.take(0) for _ in range(3)] == [False] * 3  # a long turn is no fault
+    os.kill(pid, signal.SIGSTOP)
+    eventually(lambda: waiter.take(0))
+    os.kill(pid, signal.SIGCONT)
+    assert run("seat.release()") == "None"
+    assert later.ask(-1) is not None
+
+
+def test_a_stopped_waiter_loses_its_place(other_seat):
+    folder, pid, run = other_seat
+    seat = Seat(folder, "cpu")
+    assert seat.take(0)
+    assert run("seat.ask(-1) is None") == "False"
+    os.kill(pid, signal.SIGSTOP)
+    seat.release()
+    assert eventually(lambda: seat.take(0))
+
+
+def test_turns_go_on_while_a_stopped_process_has_the_lock(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("s")
+    first, second = Seat(folder, "cpu"), Seat(folder, "cpu")
+    with min(folder.glob("turns-*")).open() as board:
+        fcntl.flock(board, fcntl.LOCK_EX)
+        assert first.take(0)
+        assert second.ask(0) is not None
+        first.release()
+        assert second.ask(0) is None

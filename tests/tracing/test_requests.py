@@ -57,7 +57,7 @@ def runtime(request, tiny_model):
         targets, here = ("observed:app", "observed:graph"), Path(__file__).parent
         with serving_all(*targets, *flags, cwd=here, expects_traceback=True) as server:
             replies = send_requests(server, has_model=request.param == "embedded")
-            for text in ("in a task", "in a replica", "in a batch", "about to", "has died"):
+            for text in ("in a task", "in a replica", "in a batch", "about to", "process died"):
                 eventually(lambda text=text: text in server.log())  # Ray relays them late
             for name in ("task outer", "task inner", "call Counter.add", "item Counter.check"):
                 eventually(lambda name=name: [s.name for s in collector.spans()].count(name) > 1)
@@ -197,7 +197,7 @@ def test_neither_traces_nor_the_log_hold_a_prompt_or_a_key(runtime):
 
 
 def test_every_process_logs_each_event_as_one_line_of_json(runtime):
-    texts = "GET /", "in a replica", "in a task", "has died", "in a batch"
+    texts = "GET /", "in a replica", "in a task", "process died", "in a batch"
     assert len({runtime.events(text)[0]["pid"] for text in texts}) == len(texts)
     assert runtime.events("Invalid HTTP request")[0]["logger"] == "uvicorn.error"
     assert "about to\nfail" in runtime.events("about to")[0]["message"]
@@ -222,5 +222,5 @@ def test_events_name_their_request_and_its_trace(runtime):
     assert (failure["request_id"], failure["level"]) == ("fail", "error")
     assert failure["traceback"].startswith("Traceback")
     assert "\n" not in failure["message"]
-    for text in ("in a batch", "has died"):
+    for text in ("in a batch", "process died"):
         assert "request_id" not in runtime.events(text)[0]

@@ -1,6 +1,7 @@
 """`headway status`."""
 
 import json
+import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
@@ -37,6 +38,11 @@ def status(
     for each in report["deployments"]:
         if each["error"]:
             print(f"{each['name']}: {each['error']}")
+    for death in report["deaths"][-LATEST_EVENTS:]:
+        when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(death["time"]))
+        print(f"{when} {death['deployment']} (pid {death['pid']}) was replaced: {death['cause']}")
+    if problem := report["problem"]:
+        print(f"This may be out of date: {problem}")
     print()
     if cluster := report.get("cluster"):
         _print_cluster(cluster)

@@ -1,9 +1,11 @@
 """The system's own actors and calls, which have no urgency of a user's."""
 
+import secrets
 from collections.abc import Callable
 from contextvars import Context
 from typing import Any, Literal, cast
 
+from headway.deployments.saved_state import SavedState
 from headway.runtime.backend import ActorInterface, Code
 from headway.runtime.options import ActorOptions
 from headway.runtime.refs import ObjectRef
@@ -12,7 +14,8 @@ from headway.runtime.session import current_backend
 
 NAMESPACE = "headway.serve"
 CONTROLLER = "controller"
-_OPTIONS = ControlOptions()
+_OPTIONS = ControlOptions(max_task_retries=3)
+"""A call is sent again after its actor's restart, but not for ever, in case it was the cause."""
 
 
 def control(actor: ObjectRef, method: str, *args: Any) -> ObjectRef:
@@ -31,11 +34,19 @@ def start_actor(cls: type, args: tuple[Any, ...], options: ActorOptions, label: 
 
 
 def shared_actor(cls: type, name: str, node: Literal["head", "here"]) -> ObjectRef:
-    """The runtime's one actor of this name, which outlives the program that starts it."""
+    """The runtime's one actor of this name, which outlives the program that starts it.
+
+    It is restarted whenever it dies, and each of its lives is given the same `SavedState`.
+    """
     options = ActorOptions(
-        name=name, namespace=NAMESPACE, lifetime="detached", get_if_exists=True, pinned=node
+        name=name,
+        namespace=NAMESPACE,
+        lifetime="detached",
+        get_if_exists=True,
+        max_restarts=-1,
+        pinned=node,
     )
-    return start_actor(cls, (), options, name)
+    return start_actor(cls, (SavedState(f"{name}-{secrets.token_hex(8)}"),), options, name)
 
 
 def find_actor(name: str) -> ObjectRef | None:

@@ -1,32 +1,54 @@
 """The actor that knows every app. It is not on any request's path."""
 
 import asyncio
+import logging
+import os
 import time
-from collections import Counter
+from collections import Counter, defaultdict, deque
 from collections.abc import Coroutine
 from contextlib import suppress
 from dataclasses import replace
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 from headway.deployments.census import Census, Totals
-from headway.deployments.group import Group
+from headway.deployments.control import CONTROLLER
+from headway.deployments.group import Group, SavedGroup
 from headway.deployments.options import MAX_REPLICAS
-from headway.deployments.specs import AppSpec, DeploymentSpec, Entrance, Key, Table
+from headway.deployments.ports import Ports
+from headway.deployments.replica import Greeting
+from headway.deployments.saved_state import SavedState
+from headway.deployments.specs import AppSpec, DeploymentSpec, Key, Table
+from headway.deployments.supervision import DIED
 from headway.exceptions import DeploymentFailedError, InvalidRequest
 from headway.figures import Reading
 from headway.runtime.session import current_backend
+
+logger = logging.getLogger("headway.serve")
 
 UNDO_SECONDS = 10
 """How long a failed update waits for the replicas that it kept to take their old options again."""
 FOLLOW_SECONDS = 600
 """The longest wait for a new table. Whoever asked may have ended, and nothing else cancels it."""
+DEATHS_KEPT = 20
+SAVE_AGAIN_SECONDS = 1
+
+
+class _State(NamedTuple):
+    pid: int
+    apps: dict[str, AppSpec]
+    groups: list[SavedGroup]
+    deaths: list[dict[str, Any]]
 
 
 class Controller:
-    def __init__(self) -> None:
-        self._entrances: dict[str, Entrance] = {}
+    """It saves its state before it publishes a table, and goes on from there after a restart."""
+
+    def __init__(self, saved: SavedState[_State]) -> None:
+        self._saved = saved
+        self._apps: dict[str, AppSpec] = {}  # those in service, with the prefixes that they got
+        self._deaths = deque[dict[str, Any]](maxlen=DEATHS_KEPT)
         self._prefixes: dict[str, str | None] = {}  # also of the apps that are starting
         self._serving: dict[Key, Group] = {}  # each by its name, and by its pinned key
         self._groups: list[Group] = []  # also those that are draining
@@ -36,16 +58,29 @@ class Controller:
         self._serials = count(time.time_ns() // 10**6)
         self._table = Table(time.time_ns())
         self._census = Census()
+        self._ports = Ports()
         self._stale = False
         self._changed = asyncio.Event()
+        self._retry: asyncio.TimerHandle | None = None
+        self._recoveries: list[asyncio.Task[None]] = []
+        if state := saved.load():
+            self._recover(state)
 
-    async def table(self, known: int) -> Table:
-        """Waits a while for one that is newer than `known`."""
+    async def table(self, known: int, port: str | None = None) -> Table:
+        """Waits a while for one newer than `known`. A process that answers HTTP names itself."""
+        if port:
+            self._ports.hear(port, known)
         with suppress(TimeoutError):
             async with asyncio.timeout(FOLLOW_SECONDS):
                 while self._current().version <= known:
                     await self._changed.wait()
         return self._table
+
+    async def forget_port(self, port: str) -> None:
+        self._ports.hear(port, None)
+
+    async def await_ports(self) -> None:
+        await self._ports.until_all_have(self._current().version)
 
     async def report(self, key: Key, router: str, load: float) -> None:
         if group := self._serving.get(key):
@@ -68,24 +103,70 @@ class Controller:
                 replaced = await self._switch(app)
             except Exception:
                 self._prefixes[app.name] = before
-                if app.name not in self._entrances:
+                if app.name not in self._apps:
                     del self._prefixes[app.name]
                 raise
-            self._entrances[app.name] = replace(app.entrance, route_prefix=prefix)
+            self._apps[app.name] = replace(app, entrance=replace(app.entrance, route_prefix=prefix))
+            self._note_change()
             await self._retire(replaced)
             return self._current()
 
     async def delete(self, name: str) -> Table:
         self._interrupt(name)
         async with self._lock(name):
-            self._entrances.pop(name, None)
+            self._apps.pop(name, None)
             self._prefixes.pop(name, None)
             await self._retire(list(self._of(name).values()))
             return self._current()
 
     async def delete_all(self) -> Table:
-        await asyncio.gather(*map(self.delete, {*self._entrances, *self._locks}))
+        await asyncio.gather(*map(self.delete, {*self._apps, *self._locks}))
         return self._current()
+
+    def _recover(self, state: _State) -> None:
+        """Running replicas are kept. What an unfinished change had started or replaced drains."""
+        self._apps = state.apps
+        self._prefixes = {name: app.entrance.route_prefix for name, app in state.apps.items()}
+        self._deaths += state.deaths
+        self._note_death(None, Greeting(state.pid, current_backend().node, None), DIED)
+        specs = {spec.pinned: spec for app in state.apps.values() for spec in app.deployments}
+        leftovers = defaultdict[str, list[Group]](list)
+        for saved in state.groups:
+            spec = specs.pop(saved.spec.pinned, None)
+            group = self._group(spec or saved.spec, saved.environment)
+            group.recover(saved, in_service=spec is not None)
+            self._groups.append(group)
+            if spec:
+                self._serving[spec.pinned] = self._serving[spec.key] = group
+            else:
+                leftovers[group.spec.key.app].append(group)
+        self._recoveries = [asyncio.create_task(self._clear(*each)) for each in leftovers.items()]
+
+    async def _clear(self, app: str, leftovers: list[Group]) -> None:
+        async with self._lock(app):  # a change that is sent again must find their resources free
+            await self._retire(leftovers)
+
+    def _group(self, spec: DeploymentSpec, environment: Any) -> Group:
+        census, serials = self._census, self._serials
+        return Group(spec, environment, serials, census, self._note_change, self._note_death)
+
+    def _note_death(self, key: Key | None, process: Greeting | None, cause: str) -> None:
+        """`key` is None for the controller itself."""
+        what = f"A replica of {key.deployment}" if key else "The controller"
+        logger.warning("%s is being replaced: %s", what, cause)
+        if key:
+            self._census.note_death(key)
+        self._deaths.append(
+            {
+                "time": time.time(),
+                "app": key and key.app,
+                "deployment": key.deployment if key else CONTROLLER,
+                "pid": process and process.pid,
+                "node": process and process.node,
+                "cause": cause,
+            }
+        )
+        self._note_change()
 
     def _lock(self, app: str) -> asyncio.Lock:
         return self._locks.setdefault(app, asyncio.Lock())
@@ -100,10 +181,7 @@ class Controller:
         kept = {old[spec.pinned]: spec for spec in app.deployments if spec.pinned in old}
         fresh = [spec for spec in app.deployments if spec.pinned not in old]
         self._check_room(fresh)
-        new = [
-            Group(spec, app.environment, self._serials, self._census, self._note_change)
-            for spec in fresh
-        ]
+        new = [self._group(spec, app.environment) for spec in fresh]
         earlier = {group: group.spec for group in kept}
         starts = [self._start(group, self._serving.get(group.spec.key)) for group in new]
         self._groups += new
@@ -113,6 +191,7 @@ class Controller:
         try:
             await self._all(app.name, starts)
             await self._all(app.name, [group.reconfigure(spec) for group, spec in kept.items()])
+            self._check_claims(app.name, [*kept, *new])
         except Exception:
             undo = (group.reconfigure(spec) for group, spec in earlier.items())
             with suppress(TimeoutError):
@@ -156,7 +235,7 @@ class Controller:
         """Callers drain before the deployments that they use."""
         while groups:
             used = {name for group in groups for name in group.spec.uses}
-            tier = [group for group in groups if group.spec.key.deployment not in used]
+            tier = [group for group in groups if group.spec.key.deployment not in used] or groups
             await asyncio.gather(*(group.close() for group in tier))
             self._serving = {key: each for key, each in self._serving.items() if each not in tier}
             await asyncio.gather(*(group.drain() for group in tier))
@@ -180,6 +259,17 @@ class Controller:
                 "route_prefix",
             )
         return prefix
+
+    def _check_claims(self, app: str, groups: list[Group]) -> None:
+        """Requests find a model by its name alone, so two that differ cannot share one."""
+        others = [group for name in self._apps if name != app for group in self._of(name).values()]
+        taken = {name: holder for group in others for name, holder in group.claims.items()}
+        for name, holder in (claim for group in groups for claim in group.claims.items()):
+            if taken.setdefault(name, holder) != holder:
+                raise DeploymentFailedError(
+                    f"{name} would stand for both {taken[name]} and {holder}; rename one of them, "
+                    "with served_model_name or at its upstream engine"
+                )
 
     def _check_room(self, fresh: list[DeploymentSpec]) -> None:
         """Replicas never give their resources back, so waiting for these would be for ever."""
@@ -207,6 +297,8 @@ class Controller:
                 )
 
     def _note_change(self) -> None:
+        if not self._stale:
+            asyncio.get_running_loop().call_soon(self._current)
         self._stale = True
         self._changed.set()
         self._changed = asyncio.Event()
@@ -214,17 +306,26 @@ class Controller:
     def _current(self) -> Table:
         if self._stale:
             self._stale = False
+            self._save()
+            entrances = {name: app.entrance for name, app in self._apps.items()}
             status = {
                 "deployments": [group.status() for group in self._groups],
-                "apps": [
-                    {"name": n, "route_prefix": e.route_prefix} for n, e in self._entrances.items()
-                ],
+                "apps": [{"name": n, "route_prefix": e.route_prefix} for n, e in entrances.items()],
+                "deaths": list(self._deaths),
+                "problem": None,
             }
             targets = {key: group.target() for key, group in self._serving.items()}
             living = frozenset(serial for group in self._groups for serial in group.serials())
             version = self._table.version + 1
-            self._table = Table(version, targets, dict(self._entrances), status, living)
+            self._table = Table(version, targets, entrances, status, living)
         return self._table
+
+    def _save(self) -> None:
+        if self._retry:
+            self._retry.cancel()
+        groups = [group.saved() for group in self._groups]
+        if not self._saved.save(_State(os.getpid(), self._apps, groups, list(self._deaths))):
+            self._retry = asyncio.get_running_loop().call_later(SAVE_AGAIN_SECONDS, self._save)
 
 
 def _needs(spec: DeploymentSpec) -> dict[str, float]:

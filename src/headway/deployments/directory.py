@@ -1,36 +1,39 @@
 """A process's copy of the controller's table, kept current, and the routers that it feeds."""
 
+from dataclasses import replace
 from typing import Any
 from weakref import WeakValueDictionary
 
 from headway.deployments.control import CONTROLLER, control, find_actor, when_answered
 from headway.deployments.router import Router
 from headway.deployments.specs import Key, Table
-from headway.exceptions import RayError
+from headway.exceptions import ActorUnavailableError, RayError
 from headway.runtime.backend import Backend
 from headway.runtime.refs import ObjectRef
 from headway.runtime.session import current_backend
 
 
 class Directory:
-    """If the controller dies, calls go on to the replicas that it last listed."""
+    """While the controller is away, calls go on to the replicas that it last listed."""
 
     def __init__(self, backend: Backend, queue_limit: int | None = None) -> None:
         """`queue_limit` bounds the calls that wait for a deployment with no limit of its own."""
         self.backend = backend
         self.table = Table()
+        self.port: str | None = None
+        """Its name, if it feeds HTTP ports. Changes to apps then wait for it. Set it first."""
         self._queue_limit = queue_limit
         # Each version of a graph has keys of its own. Once the table drops a key, only the calls
         # that are unfinished, or being made, keep its router alive.
         self._routers = WeakValueDictionary[Key, Router]()
         self._kept: dict[Key, Router] = {}
-        self._controller: ObjectRef | None = None
+        self.controller: ObjectRef | None = None
         self._refreshing = False
         self._asked_again = False
 
     def reach(self, key: Key) -> None:
         """Call it without the lock, before `router`."""
-        if self._controller is None and key not in self.table.targets:
+        if self.controller is None and key not in self.table.targets:
             self.connect()
 
     def router(self, key: Key) -> Router:
@@ -47,8 +50,8 @@ class Directory:
         """Finds the controller, if there is one, and follows its table."""
         controller = find_actor(CONTROLLER)
         with self.backend.loop:
-            if controller and controller != self._controller:
-                self._controller = controller
+            if controller and controller != self.controller:
+                self.controller = controller
                 self._follow(controller)
         return controller
 
@@ -67,6 +70,12 @@ class Directory:
             for key, router in list(self._routers.items()):
                 router.update(self.table.targets.get(key), is_fresh=is_fresh)
 
+    def note_problem(self, problem: str | None) -> None:
+        """Shows in the status why the table may be out of date, until the next table comes."""
+        with self.backend.loop:
+            if problem != self.table.status["problem"]:
+                self.table = replace(self.table, status={**self.table.status, "problem": problem})
+
     def has_urgent_calls(self) -> bool:
         with self.backend.loop:
             return any(router.has_urgent_calls for router in self._routers.values())
@@ -76,15 +85,16 @@ class Directory:
         with self.backend.loop:
             for router in self._routers.values():
                 router.backlog.tell()
-            return self._controller and control(self._controller, "census")
+            return self.controller and control(self.controller, "census")
 
     def _follow(self, controller: ObjectRef) -> None:
         def received(answer: ObjectRef) -> None:
-            if self._controller == controller and (table := self._read(answer, controller)):
+            if self.controller == controller and (table := self._read(answer, controller)):
                 self.apply(table)
+            if self.controller == controller:
                 self._follow(controller)
 
-        when_answered(control(controller, "table", self.table.version), received)
+        when_answered(control(controller, "table", self.table.version, self.port), received)
 
     def _refresh(self) -> None:
         """For a call to a deployment that may be newer than this copy of the table."""
@@ -95,7 +105,7 @@ class Directory:
             if again:
                 self._refresh()
 
-        if (controller := self._controller) is None:
+        if (controller := self.controller) is None:
             self.backend.loop.soon(lambda: self.apply(self.table, is_fresh=True))
         elif self._refreshing:
             self._asked_again = True
@@ -106,15 +116,17 @@ class Directory:
     def _read(self, answer: ObjectRef, controller: ObjectRef | None) -> Table | None:
         try:
             table: Table = answer._result()
+        except ActorUnavailableError:  # it has been restarted
+            return None
         except RayError:
-            if self._controller == controller:
-                self._controller = None
+            if self.controller == controller:
+                self.controller = None
             return None
         return table
 
     def _tell(self, method: str, *args: Any) -> None:
-        if self._controller:
-            control(self._controller, method, *args)
+        if self.controller:
+            control(self.controller, method, *args)
 
 
 class _Current:

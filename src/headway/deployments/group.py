@@ -4,16 +4,17 @@ import asyncio
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from functools import partial
+from typing import Any, Literal, NamedTuple
 
 from headway.deployments import supervision
 from headway.deployments.census import Census
-from headway.deployments.control import control, start_actor
+from headway.deployments.control import NAMESPACE, control, find_actor, start_actor
 from headway.deployments.replica import Greeting, Replica
 from headway.deployments.router import REPORT_SECONDS
-from headway.deployments.specs import DeploymentSpec, Target
+from headway.deployments.specs import DeploymentSpec, Key, Target
 from headway.exceptions import DeploymentUnavailableError, HeadwayError, RayError, RayTaskError
 from headway.runtime.refs import ObjectRef
 from headway.runtime.session import current_backend
@@ -34,10 +35,24 @@ class _Member:
     serial: int
     home: str | None
     """The node that a stage was planned for."""
-    state: Literal["starting", "ready", "stopping"] = "starting"
+    state: Literal["starting", "ready", "unresponsive", "stopping"] = "starting"
     actor: ObjectRef | None = None
     greeting: Greeting | None = None
     life: asyncio.Task[None] = field(init=False)
+
+    @property
+    def actor_name(self) -> str:
+        """By which a restarted controller finds it."""
+        return f"replica-{self.serial}"
+
+
+class SavedGroup(NamedTuple):
+    spec: DeploymentSpec
+    environment: Any
+    wanted: int
+    card: dict[str, Any] | None
+    members: list[tuple[int, str | None, Greeting | None]]
+    """Each one's serial and home, with its greeting unless it is starting or stopping."""
 
 
 class Group:
@@ -48,6 +63,7 @@ class Group:
         serials: Iterator[int],
         census: Census,
         changed: Callable[[], None],
+        died: Callable[[Key, Greeting | None, str], None],
     ) -> None:
         self.spec = spec
         self._environment = environment
@@ -55,6 +71,7 @@ class Group:
         self._spread_as = f"replicas-{next(serials)}"
         self._census = census
         self._publish = changed
+        self._note_death = died
         self._members: list[_Member] = []
         self._wanted = self._initial = 0
         self._closing = False
@@ -77,6 +94,29 @@ class Group:
         self._resize(max(1, self._initial))  # one at least, so that broken code is refused now
         await self._until_ready(self._wanted if patient else 1)
 
+    def saved(self) -> SavedGroup:
+        members = [
+            (each.serial, each.home, None if each.state == "stopping" else each.greeting)
+            for each in self._members
+        ]
+        return SavedGroup(self.spec, self._environment, self._wanted, self._card, members)
+
+    def recover(self, saved: SavedGroup, *, in_service: bool) -> None:
+        """Takes over the replicas that an earlier controller left."""
+        self._card, self._in_service = saved.card, in_service
+        wanted = self._within_options(saved.wanted)
+        for serial, home, known in saved.members:
+            greeting = known if len(self._ready()) < wanted else None
+            member = _Member(serial, home, "ready" if greeting else "stopping", None, greeting)
+            if actor := find_actor(member.actor_name):
+                member.actor = actor
+                self._run(member, self._supervise(member, actor, self._adopt))
+            elif known:
+                self._note_death(self.spec.key, known, supervision.DIED)
+        self._resize(wanted if in_service else len(self._ready()))
+        if in_service:
+            self._follow_load()
+
     def keep(self) -> None:
         """Once the version is in service."""
         self._in_service = True
@@ -89,15 +129,15 @@ class Group:
             return
         self.spec, self._error = spec, None
         self._census.rename(self.serials(), spec.key)
-        actors = [member.actor for member in self._ready() if member.actor]
+        started = [each for each in self._members if each.greeting and each.state != "stopping"]
+        actors = [member.actor for member in started if member.actor]
         try:
             await asyncio.gather(*(control(actor, "configure", spec) for actor in actors))
         except RayTaskError as error:
             raise supervision.explained(error, spec, "could not be reconfigured") from None
         except RayError:
             pass  # it has died, and its replacement will have the new options
-        scaling = spec.options.autoscaling_config
-        self._resize(scaling._clamp(self._wanted) if scaling else spec.options.num_replicas)
+        self._resize(self._within_options(self._wanted))
         await self._until_ready(self._wanted)
         self._follow_load()
 
@@ -140,6 +180,11 @@ class Group:
             stage=options.stage,
         )
 
+    @property
+    def claims(self) -> Mapping[str, str]:
+        """The names under which it is served, each with what it stands for."""
+        return self._card["claims"] if self._card else {}
+
     def serials(self) -> list[int]:
         return [member.serial for member in self._members]
 
@@ -167,6 +212,10 @@ class Group:
     def _ready(self) -> list[_Member]:
         return [member for member in self._members if member.state == "ready"]
 
+    def _within_options(self, count: int) -> int:
+        scaling = self.spec.options.autoscaling_config
+        return scaling._clamp(count) if scaling else self.spec.options.num_replicas
+
     async def _until_ready(self, count: int) -> None:
         while len(self._ready()) < min(count, self._wanted):
             if self._error:
@@ -179,18 +228,21 @@ class Group:
         self._publish()
 
     def _resize(self, wanted: int) -> None:
+        self._note_change()  # first, so that new members are saved before their actors start
         self._wanted = wanted
         self._scaling_from_zero |= not wanted
         active = [member for member in self._members if member.state != "stopping"]
         for _ in range(wanted - len(active)):
             member = _Member(next(self._serials), self._vacant_home())
-            member.life = asyncio.create_task(self._live(member))
-            member.life.add_done_callback(lambda _, member=member: self._ended(member))  # type: ignore[misc]
-            self._members.append(member)
+            self._run(member, self._live(member))
         for member in sorted(active, key=lambda member: member.state != "ready")[wanted:]:
             member.state = "stopping"
             member.life.cancel()
-        self._note_change()
+
+    def _run(self, member: _Member, life: Coroutine[Any, Any, None]) -> None:
+        member.life = asyncio.create_task(life)
+        member.life.add_done_callback(lambda _: self._ended(member))
+        self._members.append(member)
 
     def _vacant_home(self) -> str | None:
         stage = self.spec.options.stage
@@ -200,6 +252,8 @@ class Group:
     async def _live(self, member: _Member) -> None:
         options = replace(
             self.spec.options.actor_options(),
+            name=member.actor_name,
+            namespace=NAMESPACE,
             lifetime="detached",
             environment=self._environment,
             spread=(self._spread_as, self.spec.options.max_replicas_per_node),
@@ -214,11 +268,22 @@ class Group:
             self._note_failure(error)
             self._replace(member)
             return
+        await self._supervise(member, actor, self._start)
+
+    async def _supervise(
+        self,
+        member: _Member,
+        actor: ObjectRef,
+        begin: Callable[[_Member, ObjectRef], Awaitable[bool]],
+    ) -> None:
         try:
-            if await self._start(member, actor):
-                fate = await supervision.watch(actor, lambda: self.spec)
-                self._census.note_death(self.spec.key)
-                if fate == "unwell":
+            if await begin(member, actor):
+                self._census.enrol(member.serial, self.spec.key, actor)
+                fate = await supervision.watch(
+                    actor, lambda: self.spec, partial(self._heard, member)
+                )
+                self._note_death(self.spec.key, member.greeting, fate.cause)
+                if fate.can_drain:
                     self._replace(member)
                     await self._stop(member, actor)
         except asyncio.CancelledError:
@@ -240,9 +305,21 @@ class Group:
             return False
         member.state, member.greeting, self._card = "ready", greeting, greeting.card
         self._failures, self._scaling_from_zero = 0, False
-        self._census.enrol(member.serial, self.spec.key, actor)
         self._note_change()
         return True
+
+    async def _adopt(self, member: _Member, actor: ObjectRef) -> bool:
+        if member.greeting:  # it may have the options of an update that was cut short
+            control(actor, "configure", self.spec)
+        else:
+            await self._stop(member, actor)
+        return member.greeting is not None
+
+    def _heard(self, member: _Member, is_answering: bool) -> None:
+        """New calls avoid a replica from its first unanswered ping until it answers one."""
+        if member.state == ("unresponsive" if is_answering else "ready"):
+            member.state = "ready" if is_answering else "unresponsive"
+            self._note_change()
 
     def _note_failure(self, error: Exception) -> None:
         self._failures += 1

@@ -35,6 +35,11 @@ def import_app(target: str) -> Application | CallNode:
         frames.stack[:] = [f for f in frames.stack[1:] if "importlib" not in f.filename]
         text = "".join(frames.format()).rstrip()
         raise DeploymentFailedError(f"importing {module} failed:\n{text}") from None
+    wanted, found = Path(match["module"]), getattr(loaded, "__file__", None)
+    if wanted.suffix == ".py" and wanted.exists() and not (found and wanted.samefile(found)):
+        raise InvalidRequest(
+            f"the module name {module} is taken by {found or 'Python itself'}; rename {wanted}"
+        )
     try:
         app = attrgetter(match["name"])(loaded)
     except AttributeError:

@@ -16,6 +16,7 @@ from headway.exceptions import (
     ReplicaDiedError,
 )
 from headway.runtime.backend import Backend
+from headway.runtime.loop import Timer
 from headway.runtime.refs import ObjectRef
 from headway.runtime.routing import RoutedCall
 from headway.scheduling.balancing import Balancer, Ticket
@@ -23,12 +24,16 @@ from headway.scheduling.balancing import Balancer, Ticket
 MODEL_TRIES = 5
 """How many replicas may die under one call to a model before the call is taken for the cause."""
 REPORT_SECONDS = 0.2
+OVERDUE_SECONDS = 0.5
+"""How long past a call's deadline a model may take to say so itself. After that it may be frozen,
+and the router fails the call."""
 _EXPECTED = object()
 
 
 @dataclass(slots=True, eq=False)
 class _Ticket(Ticket):
     deaths: int = 0
+    overdue: Timer | None = None
 
 
 class Router:
@@ -120,12 +125,17 @@ class Router:
 
     def ended(self, call: RoutedCall) -> None:
         ticket, call.ticket = call.ticket, None
+        if ticket.overdue:
+            self._loop.cancel(ticket.overdue)
         self._balancer.remove(ticket, time.monotonic())
         if self._balancer.held:
             self._release(ticket)
 
     def lost(self, call: RoutedCall, *, started: bool) -> None:
         ticket = call.ticket
+        if ticket.overdue:
+            self._loop.cancel(ticket.overdue)
+            ticket.overdue = None
         if (id := ticket.replica.id) in self._replicas:
             self._dead.add(id)
             del self._replicas[id]
@@ -161,6 +171,10 @@ class Router:
             self._send(ticket)
 
     def _send(self, ticket: Any) -> None:
+        deadline = ticket.urgency.deadline
+        if deadline is not None and self._target and self._target.is_model:
+            expire = partial(self._calls.expire, ticket.item)
+            ticket.overdue = self._loop.at(deadline + OVERDUE_SECONDS, expire)
         self._calls.dispatch(ticket.item, self._replicas[ticket.replica.id])
 
     def _reject(self, ticket: Ticket, error: HeadwayError) -> None:

@@ -2,6 +2,7 @@
 
 The claims are in a shared file, so an uncontended turn costs no message, and a waiter can lower the
 holder's pause word. Each seat has a socket, on which it is woken and by which it is known to live.
+A seat loses its turn and its place in the queue when its process dies or is stopped by a signal.
 """
 
 import ctypes
@@ -17,6 +18,7 @@ from pathlib import Path
 from zlib import crc32
 
 import numpy as np
+import psutil
 
 from headway.deployments.timeline import Recorder
 from headway.exceptions import HeadwayError
@@ -27,6 +29,8 @@ from headway.urgency import PriorityClass
 MAX_SEATS = 1024
 CHECK_SECONDS = 0.05
 """How often a waiter checks that the seat in its way is alive."""
+STOPPED_SECONDS = 0.1
+"""A seat that has been in the way for this long may be in a stopped process, so waiters look."""
 RELIEF_SECONDS = 0.02
 """How long a starved seat's turn is safe from being paused."""
 
@@ -35,6 +39,8 @@ class _Row(ctypes.Structure):
     _fields_ = (
         ("pause_word", ctypes.c_int32),
         ("is_waiting", ctypes.c_bool),
+        ("pid", ctypes.c_int32),
+        ("asked", ctypes.c_double),
         ("priority", ctypes.c_double),
         ("since", ctypes.c_double),
         ("starved_at", ctypes.c_double),
@@ -73,15 +79,16 @@ class Seat:
         self._poller = select.poll()
         self._poller.register(self._socket, select.POLLIN)
         self._hunger = Hunger(starvation_seconds, starvation_share)
-        self._nudged = self._is_relief = False
+        self._nudged = self._is_relief = self._is_lock_stuck = False
         self._since = self._left = self._began = 0.0
-        with self._locked():
-            if not os.fstat(self._file).st_size:
-                os.write(self._file, bytes(ctypes.sizeof(_Board)))
+        with self._locked(patient=True):
+            with Path(self._path).open("ab") as file:  # a full folder may have cut it short
+                file.write(bytes(ctypes.sizeof(_Board) - file.tell()))
             self._board = _Board.from_buffer(mmap.mmap(self._file, 0))
             self._index = self._sit()
             self._recorder = Recorder(folder, identity, title)
         self._row = self._board.rows[self._index]
+        self._row.pid = os.getpid()
         self.pause_word = np.frombuffer(self._row, np.int32, 1)
         self.pause_word[0] = PriorityClass.BULK
 
@@ -111,12 +118,12 @@ class Seat:
             self._since = now
         with self._locked():
             row.priority, row.since, row.is_waiting = priority, self._since, True
-            row.starved_at = self._hunger.starved_at(now)
-            if board.is_held and self._lives(board.holder):
+            row.asked, row.starved_at = now, self._hunger.starved_at(now)
+            if board.is_held and self._runs(board.holder, now):
                 return self._hurry_holder(priority, now)
             grant = next_turn(self._claims(), board.last_priority, board.ended, now)
             if grant.seat != self._index:
-                return HOLD_OFF_SECONDS if self._lives(grant.seat) else 0
+                return HOLD_OFF_SECONDS if self._runs(grant.seat, now) else 0
             if grant.at > now:
                 return grant.at - now
             row.is_waiting, board.is_held, board.holder = False, True, self._index
@@ -132,9 +139,11 @@ class Seat:
 
     def release(self) -> None:
         board, now = self._board, time.monotonic()
-        self._recorder.end(now)
         self._hunger.served(now - self._began, now, as_relief=self._is_relief)
         with self._locked():
+            if not (board.is_held and board.holder == self._index):
+                return  # the turn was taken back while this process was stopped
+            self._recorder.end(now)
             board.is_held = False
             if not self._is_relief:
                 board.last_priority, board.ended = self._row.priority, now
@@ -170,27 +179,61 @@ class Seat:
         self._socket.bind(f"{self._path}.{index}")
         return int(index)
 
+    def _runs(self, index: int, now: float) -> bool:
+        row = self._board.rows[index]
+        if now - row.asked > STOPPED_SECONDS and _is_stopped(row.pid):
+            self._clear(index)
+            return False
+        return self._lives(index)
+
     def _lives(self, index: int) -> bool:
-        """Clears what a dead seat left."""
         try:
             self._probe.connect(f"{self._path}.{index}")
         except OSError:
-            self._board.rows[index].is_waiting = False
-            self._board.is_held &= self._board.holder != index
+            self._clear(index)
             return False
         return True
+
+    def _clear(self, index: int) -> None:
+        self._board.rows[index].is_waiting = False
+        self._board.is_held &= self._board.holder != index
 
     def _wake(self, index: int) -> None:
         with suppress(OSError):  # it has been woken already, or is dead
             self._socket.sendto(b"!", f"{self._path}.{index}")
 
     @contextmanager
-    def _locked(self) -> Iterator[None]:
-        fcntl.flock(self._file, fcntl.LOCK_EX)
+    def _locked(self, *, patient: bool = False) -> Iterator[None]:
+        if patient:
+            fcntl.flock(self._file, fcntl.LOCK_EX)
+        else:
+            self._is_lock_stuck = not self._try_lock(0 if self._is_lock_stuck else STOPPED_SECONDS)
         try:
             yield
         finally:
             fcntl.flock(self._file, fcntl.LOCK_UN)
+
+    def _try_lock(self, seconds: float) -> bool:
+        """A process may be stopped while it has the lock, and the others then go on without it.
+        At worst, two of them run at once for a turn."""
+        waited = 0.0
+        while True:
+            try:
+                fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                if waited >= seconds:
+                    return False
+                time.sleep(pause := waited / 4 + 1e-5)
+                waited += pause
+            else:
+                return True
+
+
+def _is_stopped(pid: int) -> bool:
+    try:
+        return psutil.Process(pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+    except psutil.Error:
+        return False
 
 
 def _identify(device: str) -> tuple[str, str]:

@@ -97,6 +97,8 @@ class Table:
     version: int = 0
     targets: Mapping[Key, Target] = field(default_factory=dict)
     entrances: Mapping[str, Entrance] = field(default_factory=dict)
-    status: Mapping[str, Any] = field(default_factory=lambda: {"deployments": [], "apps": []})
+    status: Mapping[str, Any] = field(
+        default_factory=lambda: {"deployments": [], "apps": [], "deaths": [], "problem": None}
+    )
     living: frozenset[int] = frozenset()
     """The serial numbers of all replicas, whether starting, ready or stopping."""

@@ -4,40 +4,82 @@ import asyncio
 import logging
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Literal
+from typing import NamedTuple
 
 from headway.deployments.control import control
 from headway.deployments.specs import DeploymentSpec
 from headway.exceptions import DeploymentFailedError, HeadwayError, RayError, RayTaskError
 from headway.runtime.refs import ObjectRef
+from headway.runtime.session import current_backend
 
 logger = logging.getLogger("headway.serve")
 
 FAILED_CHECKS = 3
-"""A replica is unwell once this many health checks in a row have failed."""
+"""A replica is replaced once this many health checks, or pings, in a row have failed."""
+BUILT_IN_HEARTBEAT = 2, 4
+"""The period and the timeout of pings to a model or the controller, in seconds. They are shorter
+than for users' code, which may hold the GIL for long."""
+DIED = "its process died"
 CLEANUP_SECONDS = 10
 """How long a drained replica may take over its `__del__`."""
 
 
+class Fate(NamedTuple):
+    cause: str
+    can_drain: bool = False
+
+
 async def watch(
-    actor: ObjectRef, current_spec: Callable[[], DeploymentSpec]
-) -> Literal["dead", "unwell"]:
+    actor: ObjectRef, current_spec: Callable[[], DeploymentSpec], heard: Callable[[bool], None]
+) -> Fate:
     """Returns when the replica must be replaced. Its options may change meanwhile."""
-    death, failures = asyncio.ensure_future(control(actor, "watch")), 0
+
+    def pace() -> tuple[float, float]:
+        spec = current_spec()
+        if spec.is_model or spec.options.stage:
+            return BUILT_IN_HEARTBEAT
+        return spec.options.health_check_period_s, spec.options.health_check_timeout_s
+
+    death = asyncio.ensure_future(call := control(actor, "watch"))
+    silence = asyncio.create_task(until_silent(call, pace, heard))
+    illness = asyncio.create_task(_until_unwell(actor, current_spec))
+    watches = death, silence, illness
     try:
-        while failures < FAILED_CHECKS:
-            spec = current_spec()
-            period = spec.options.health_check_period_s if spec.checks_health else None
-            await asyncio.wait([death], timeout=period)
-            if death.done():
-                death.exception()  # or asyncio would log it
-                name = current_spec().key.deployment
-                logger.warning("A replica of %s has died, and is being replaced", name)
-                return "dead"
-            failures = 0 if await _is_well(actor, spec) else failures + 1
-        return "unwell"
+        await asyncio.wait(watches, return_when=asyncio.FIRST_COMPLETED)
+        if death.done():
+            death.exception()  # or asyncio would log it
+            return Fate(DIED)
+        if silence.done():
+            return Fate(silence.result())
+        return Fate(f"its health check failed: {illness.result()}", can_drain=True)
     finally:
-        death.cancel()
+        for each in watches:
+            each.cancel()
+
+
+async def until_silent(
+    call: ObjectRef, pace: Callable[[], tuple[float, float]], heard: Callable[[bool], None]
+) -> str:
+    """Pings the actor of an unfinished call, and returns a cause once its process is frozen.
+
+    `pace` gives the period and the timeout. `heard` is told whether each ping was answered. Misses
+    are counted, not timed, so that a pause of the whole machine is only one.
+    """
+    backend, events, answered = current_backend(), asyncio.get_running_loop(), asyncio.Event()
+    with backend.loop:
+        backend.calls.listen(call, lambda _: events.call_soon_threadsafe(answered.set))
+    misses = 0
+    while misses < FAILED_CHECKS:
+        period, timeout = pace()
+        await asyncio.sleep(0 if misses else period)
+        answered.clear()
+        with backend.loop:
+            backend.calls.ping(call)
+        with suppress(TimeoutError):
+            await asyncio.wait_for(answered.wait(), timeout)
+        misses = 0 if answered.is_set() else misses + 1
+        heard(not misses)
+    return f"its process did not answer for {FAILED_CHECKS * timeout:g} s"
 
 
 async def stop(actor: ObjectRef, spec: DeploymentSpec) -> None:
@@ -58,14 +100,23 @@ def explained(error: RayError, spec: DeploymentSpec, what: str) -> Exception:
     return DeploymentFailedError(f"{spec.key.deployment} {what}:\n{text}")
 
 
-async def _is_well(actor: ObjectRef, spec: DeploymentSpec) -> bool:
-    try:
-        await asyncio.wait_for(control(actor, "check_health"), spec.options.health_check_timeout_s)
-    except (RayError, TimeoutError) as error:
-        problem = str(_own_cause(error, spec) or error) or "no answer"
-        logger.warning("A replica of %s is unwell: %s", spec.key.deployment, problem)
-        return False
-    return True
+async def _until_unwell(actor: ObjectRef, current_spec: Callable[[], DeploymentSpec]) -> str:
+    if not current_spec().checks_health:
+        await asyncio.Event().wait()
+    failures = 0
+    while failures < FAILED_CHECKS:
+        await asyncio.sleep(current_spec().options.health_check_period_s)
+        spec = current_spec()
+        try:
+            check = control(actor, "check_health")
+            await asyncio.wait_for(check, spec.options.health_check_timeout_s)
+        except (RayError, TimeoutError) as error:
+            problem = str(_own_cause(error, spec) or error) or "no answer"
+            logger.warning("A replica of %s is unwell: %s", spec.key.deployment, problem)
+            failures += 1
+        else:
+            failures = 0
+    return problem.strip().rpartition("\n")[2]
 
 
 def _own_cause(error: Exception, spec: DeploymentSpec) -> HeadwayError | None:

@@ -27,13 +27,17 @@ def served_cards(table: Table) -> dict[str, tuple[Key, Json]]:
 
     The controller refuses most clashes. Of those that are left, a model of our own hides an
     upstream's, and the upstream that listed an id first hides one that came to list it later.
+    Where one model is bound twice, the first answers, unless the other has loaded newer files.
     """
     served: dict[str, tuple[Key, Json]] = {}
     for key, target in table.targets.items():
         if target.card and target.in_service and not key.identity:
             for card in model_cards(target.card):
                 _, known = served.setdefault(card["id"], (key, card))
-                if known is not card:
+                if known.get("claims", False) == card.get("claims"):  # one model, bound twice
+                    if card["files"] != known["files"] and card["created"] >= known["created"]:
+                        served[card["id"]] = key, card
+                elif known is not card:
                     kept, hidden = sorted((known, card), key=_precedence)
                     if kept is card:
                         served[card["id"]] = key, card

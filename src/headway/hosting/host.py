@@ -34,7 +34,7 @@ class ModelHost:
         self.card = {
             "id": id,
             "kind": self._kind,
-            "created": int(time.time()),
+            "created": time.time(),
             "max_model_len": self._engine.frontend.max_model_len,
             "description": self._engine.description,
         }

@@ -77,7 +77,7 @@ class Model:
     async def __init__(  # type: ignore[misc]
         self,
         source: str | Path,
-        stamp: Stamp | None,  # only so that other files make another version
+        stamp: Stamp | None,
         id: str,
         options: Mapping[str, Any],
         stages: Sequence[Key] | None = None,
@@ -89,6 +89,11 @@ class Model:
         with unchanged(source):
             engine = await start_engine(source, options, stages, stage_timeout)
         self._host = ModelHost(engine, id)
+        path = Path(os.path.expanduser(source))  # noqa: PTH111 - pathlib raises on an unknown user
+        weights = str(path.resolve() if path.exists() else source)
+        if quantize := options.get("quantize"):
+            weights += f" in {quantize}"
+        self._identity = {"claims": {f"the model name {id!r}": weights}, "files": stamp}
 
     async def chat(self, body: Json | None = None, /, **fields: Any) -> Json:
         return await self._host.answer("chat", _merged(body, fields))
@@ -134,7 +139,7 @@ class Model:
             await steps.aclose()
 
     def _card(self) -> Json:
-        return self._host.card
+        return self._host.card | self._identity
 
     def _figures(self) -> Reading:
         return self._host.meter.read()

@@ -85,6 +85,13 @@ class Dispatch(Protocol):
 
     def reject(self, call: Any, error: HeadwayError) -> None: ...
 
+    def expire(self, call: Any) -> None:
+        """Fails a dispatched call with `DeadlineExceeded`, without waiting for its actor."""
+
+    def ping(self, call: ObjectRef) -> None:
+        """Has the call's actor post an empty message to `listen`'s receiver. The runtime answers
+        from its own thread, so silence means a frozen process, not a busy method."""
+
     def listen(self, call: ObjectRef, receiver: Callable[[bytes], object]) -> None:
         """Makes a duct of a call that was made under the same hold of the lock."""
 

@@ -56,9 +56,10 @@ def create_app(directory: Directory, store: Store, *, keys: Keys | None = None) 
 
     async def health(request: Request) -> Response:
         """Answers 200 while every deployment can answer, and else 503. Needs no key."""
-        if catalogue.is_able():
+        problem = catalogue.status["problem"]
+        if catalogue.is_able() and not problem:
             return JsonResponse({"status": "ok"})
-        reply = ErrorReply(503, "a deployment has no ready replica; see /status")
+        reply = ErrorReply(503, f"{problem or 'a deployment has no ready replica'}; see /status")
         return error_response(request.scope, reply)
 
     async def status(request: Request) -> Response:

@@ -1,5 +1,6 @@
 """A server in this process: it deploys its targets, and answers HTTP until it is stopped."""
 
+import asyncio
 import gc
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -8,7 +9,10 @@ from threading import Event, Thread
 from typing import TYPE_CHECKING, Any
 
 from headway.deployments import apps
+from headway.deployments.controller_watch import watch_controller
+from headway.deployments.directory import Directory
 from headway.deployments.specs import Table
+from headway.exceptions import DeploymentUnavailableError
 from headway.runtime.session import announce, current_backend
 from headway.server.keys import Keys
 from headway.server.listener import Listener
@@ -27,9 +31,25 @@ def serve_until_stopped(
     sites: Sites,
 ) -> None:
     """What `headway serve` does. `targets` are bound apps, by name."""
-    server = _prepare(targets, listener, keys, data_dir, on_ready, sites, handles_signals=True)
+    watch: asyncio.Task[str | None] | None = None
+
+    async def stop_without_controller(directory: Directory) -> str | None:
+        problem = await watch_controller(directory)
+        if current_backend().is_cluster:  # where the replicas may answer without the head
+            return None
+        server.stop()
+        return problem
+
+    def ready(directory: Directory) -> None:
+        nonlocal watch
+        watch = asyncio.create_task(stop_without_controller(directory))
+        on_ready(directory.table)
+
+    server = _prepare(targets, listener, keys, data_dir, ready, sites, handles_signals=True)
     announce()
     server.run([listener.socket])
+    if watch and not watch.cancelled() and (problem := watch.result()):
+        raise DeploymentUnavailableError(problem)
     if current_backend().is_cluster:  # where apps outlive this program, and others' must
         for name in targets:
             apps.delete(name)
@@ -61,7 +81,7 @@ def _prepare(
     listener: Listener,
     keys: Keys | None,
     data_dir: Path | None,
-    on_ready: Callable[[Table], None],
+    on_ready: Callable[[Directory], None],
     sites: Sites,
     *,
     handles_signals: bool,
@@ -82,7 +102,6 @@ def _prepare(
     directory = http_directory()
     routes = create_app(directory, store, keys=keys)
     app = GuardSites(routes, listener, sites, has_keys=keys is not None)
-    table = directory.fetch()
-    warn_of_hidden_apps(table)
+    warn_of_hidden_apps(directory.fetch())
     gc.freeze()  # or a full collection would stall every stream to walk start-up's objects
-    return HttpServer(app, listener, lambda: on_ready(table), handles_signals=handles_signals)
+    return HttpServer(app, listener, lambda: on_ready(directory), handles_signals=handles_signals)

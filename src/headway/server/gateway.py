@@ -1,10 +1,13 @@
 """An HTTP server in an actor, for `serve.run(port=...)`."""
 
 import asyncio
+import logging
 from contextlib import ExitStack, closing
 from contextvars import Context
 from dataclasses import dataclass
 
+from headway.deployments.controller_watch import watch_controller
+from headway.deployments.saved_state import SavedState
 from headway.exceptions import InvalidRequest
 from headway.jobs.store import store_for
 from headway.server.app import create_app, http_directory
@@ -16,6 +19,8 @@ from headway.server.origins import GuardSites
 from headway.server.runner import HttpServer
 from headway.server.sites import Sites
 
+logger = logging.getLogger("headway.serve")
+
 
 @dataclass
 class _Port:
@@ -25,17 +30,30 @@ class _Port:
 
 
 class Gateway:
-    def __init__(self) -> None:
+    """After a restart it opens the same ports, behind the same keys."""
+
+    def __init__(self, saved: SavedState[list[tuple[str, int, Keys | None, Sites]]]) -> None:
+        self._saved = saved
         self._directory = http_directory()
         self._usage = Usage()
         self._bound: dict[tuple[str, int], _Port] = {}
         self._servers: dict[Listener, tuple[HttpServer, asyncio.Task[None]]] = {}
+        self._watch: asyncio.Task[str] | None = None
+        if ports := saved.load():
+            logger.warning("The process behind serve.run's ports died, and is being replaced")
+            for port in ports:
+                self._open(*port)
+            self._reopening = asyncio.create_task(self.catch_up())
 
     async def open(self, host: str, port: int, keys: Keys | None, sites: Sites) -> None:
         """It refuses connections until the next `catch_up`, so no probe takes it for ready.
 
         A port that is open keeps its keys, origins and hosts, unless it is given others.
         """
+        self._open(host, port, keys, sites)
+        self._saved.save([(*at, each.keys, each.app.sites) for at, each in self._bound.items()])
+
+    def _open(self, host: str, port: int, keys: Keys | None, sites: Sites) -> None:
         if (bound := self._bound.get((host, port))) is None:
             with ExitStack() as undo:
                 listener = undo.enter_context(closing(Listener(host, port)))
@@ -57,6 +75,8 @@ class Gateway:
     async def catch_up(self) -> None:
         """Returns once the ports offer all apps that are running."""
         warn_of_hidden_apps(await asyncio.to_thread(self._directory.fetch))
+        if self._watch is None or self._watch.done():
+            self._watch = asyncio.create_task(watch_controller(self._directory), context=Context())
         for port in self._bound.values():
             if (listener := port.listener) in self._servers:
                 continue

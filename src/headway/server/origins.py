@@ -33,12 +33,12 @@ class GuardSites:
         self._own_name = listener.host.lower()
         self._is_loopback = listener.is_loopback
         self._has_keys = has_keys
-        self._sites = Sites()
+        self.sites = Sites()
         self.allow(sites)
 
     def allow(self, given: Sites) -> None:
         """Replaces the lists that `given` has."""
-        sites = self._sites = self._sites.updated(given)
+        sites = self.sites = self.sites.updated(given)
         self._app = AllowOrigins(self._inner, sites.origins) if sites.origins else self._inner
         self._is_on = bool(sites.hosts) or (self._is_loopback and not self._has_keys)
         self._hosts = (*_LOCAL_NAMES, self._own_name, *(sites.hosts or ()))
@@ -71,13 +71,13 @@ class GuardSites:
             if headers.get("sec-fetch-dest") == "document":  # the user has followed a link
                 return None
             origin = "/".join(headers.get("referer", "").split("/")[:3])  # for an image or a script
-        origin, listed = origin.lower() or "null", self._sites.origins or ()
+        origin, listed = origin.lower() or "null", self.sites.origins or ()
         if "*" in listed or origin in listed:
             return None
         authority, host = origin.partition("://")[2], headers.get("host", "").lower()
         name = host_name(authority)
         # A proxy may replace Host, or drop its port.
-        is_proxied = name in (self._sites.hosts or ()) and not host.startswith(f"{name}:")
+        is_proxied = name in (self.sites.hosts or ()) and not host.startswith(f"{name}:")
         return None if authority and (authority == host or is_proxied) else origin
 
 

@@ -83,7 +83,11 @@ class Upstream:
             "description": f"upstream {self._address.root.partition('://')[2]}",
         }
         created = {id: self._first_listed.get(id, now) for id in self._ids}
-        return {"models": [{"id": id, "created": at, **common} for id, at in created.items()]}
+        return {
+            "models": [{"id": id, "created": at, **common} for id, at in created.items()],
+            # Apart from the names of our own models, which may hide these.
+            "claims": {f"the upstream model name {id!r}": self._address.root for id in self._ids},
+        }
 
 
 def _first_listed() -> dict[str, float]:

@@ -86,6 +86,15 @@ class Calls:
         _report_hold(call)
         self._finish(call, [Error.of(error)] * len(call.outputs))
 
+    def expire(self, call: OutgoingCall) -> None:
+        if call.actor and self._channels[call.actor.id].sent.pop(call.id, None):
+            self.tell(call, "cancel")
+            self._finish(call, [EXPIRED] * len(call.outputs))
+
+    def ping(self, call: Any) -> None:
+        if unfinished := self.unfinished.get(call.id):
+            self.tell(unfinished, "ping")
+
     def listen(self, call: Any, receiver: Callable[[bytes], object]) -> None:
         if unfinished := self.unfinished.get(call.id):
             unfinished.when_posted = receiver

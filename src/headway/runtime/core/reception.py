@@ -236,6 +236,9 @@ class Reception:
         if (call := self._started.get(id)) and call.scope.when_posted:
             call.scope.when_posted(payload)
 
+    def on_ping(self, caller: Caller, id: int) -> None:
+        self._post(caller, id, b"")
+
     def on_read(self, caller: Caller, id: int, position: int) -> None:
         if call := self._started.get(id):
             call.items_read = position
