@@ -77,8 +77,9 @@ def wait(
 def cancel(ref: Waitable, *, force: bool = False, recursive: bool = True) -> None:
     """Drops work that has not started. Its ref then raises `TaskCancelledError`.
 
-    A running task gets a `KeyboardInterrupt`, or with `force` is killed, and with `recursive` its
-    child tasks are cancelled too. A running async method is cancelled, and a sync one finishes.
+    A running task gets a `KeyboardInterrupt`, or with `force` is killed. A running async method is
+    cancelled, and a sync one or a batch finishes. With `recursive`, the tasks and calls that a task
+    or a method has submitted are cancelled too.
     """
     if not isinstance(ref, Waitable):
         raise TypeError(f"cancel takes one ref; got {ref!r:.60}. To end an actor, use kill")

@@ -59,7 +59,7 @@ class Duct:
             self._backend.calls.post(self.call, payload)
 
     def close(self) -> None:
-        self._backend.cancel(self.call, force=False, recursive=False)
+        self._backend.cancel(self.call, force=False, recursive=True)
 
 
 def accept(receiver: Receiver) -> Callable[[object], None]:

@@ -110,12 +110,12 @@ class Calls:
     def load(self, actor: Any) -> Sequence[int]:
         return (self._channels.get(actor.id) or self._open(actor.id)).load
 
-    def cancel(self, call: OutgoingCall) -> None:
+    def cancel(self, call: OutgoingCall, recursive: bool) -> None:
         call.retries, call.cancelled = 0, True
         if call.actor is None or call.id in self._channels[call.actor.id].held:
             self._drop(call, CANCELLED)
         else:
-            self.tell(call, "cancel")
+            self.tell(call, "cancel", recursive)
 
     def tell(self, call: OutgoingCall, name: str, *arguments: Any) -> None:
         """Sends the actor a message about a call, if it has been sent that call."""

@@ -124,13 +124,13 @@ class Client:
         with self.loop:
             if force and target.id in self.calls.unfinished:
                 raise InvalidRequest("force cannot cancel an actor's call; use kill", "force")
-            if not self.on_cancel_call(target.id) and target.shared:
+            if not self.on_cancel_call(target.id, recursive) and target.shared:
                 self.hub.send("cancel", target.id, force, recursive)
 
     def cancel_submitted(self, scope: Scope) -> None:
         """Hold the loop's lock."""
         for id in list(scope.submitted or ()):
-            if not self.on_cancel_call(id):
+            if not self.on_cancel_call(id, True):
                 self.hub.send("cancel", id, False, True)
 
     def call(
@@ -176,9 +176,9 @@ class Client:
         self.objects.fail_all(error)
         self.loop.notify()
 
-    def on_cancel_call(self, object_id: int) -> bool:
+    def on_cancel_call(self, object_id: int, recursive: bool) -> bool:
         if call := self.calls.unfinished.get(object_id):
-            self.calls.cancel(call)
+            self.calls.cancel(call, recursive)
         return call is not None
 
     def _outputs(self, returns: int, urgency: Urgency, *, shared: bool) -> list[Ref]:

@@ -223,12 +223,14 @@ class Reception:
                 call.scope.delays = Delays(is_wanted=True)
         self._note(self._admit, call)
 
-    def on_cancel(self, caller: Caller, id: int) -> None:
+    def on_cancel(self, caller: Caller, id: int, recursive: bool = True) -> None:
+        """A running batch goes on, and so does what it submitted, which its other items need."""
         if (call := self._unstarted.get(id)) and self._drop(call, CANCELLED):
             return
         if (call := self._started.get(id)) and not call.pool:
             call.cancelled = True
-            self._client.cancel_submitted(call.scope)
+            if recursive:
+                self._client.cancel_submitted(call.scope)
             if call.when_told:
                 call.when_told()
 

@@ -119,4 +119,4 @@ class Streams:
 
     def _cancel(self, stream_id: int) -> None:
         if call := self._calls.unfinished.get(stream_id):
-            self._calls.cancel(call)
+            self._calls.cancel(call, recursive=True)

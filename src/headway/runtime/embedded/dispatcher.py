@@ -107,7 +107,7 @@ class Dispatcher:
         if job.worker and force:
             self._pool.kill(job.worker)
         elif job.worker:
-            job.worker.link.send("interrupt", job.outputs[0])
+            job.worker.link.send("interrupt", job.outputs[0], job.recursive)
         elif job.state in (State.PENDING, State.QUEUED):
             self.fail(job, verdict)
         self.start_soon()
@@ -181,9 +181,10 @@ class Dispatcher:
 
     def on_cancel(self, peer: Peer, id: int, force: bool, recursive: bool) -> None:
         if (entry := self._directory.entries.get(id)) and entry.debtor:
-            entry.debtor.link.send("cancel_call", id)
+            entry.debtor.link.send("cancel_call", id, recursive)
         jobs = [job] if (job := self.scheduler.producers.get(id)) else []
         for job in jobs if recursive else ():
+            job.recursive = True
             jobs += job.children or ()
         # Those that wait go first, or they would start on what the running ones free.
         for job in sorted(jobs, key=lambda job: job.worker is not None):

@@ -33,6 +33,8 @@ class Job(Task):
     """Why it is being stopped. It is then not retried."""
     force: bool = False
     """Whether by killing its worker."""
+    recursive: bool = False
+    """Whether the actor calls that it has made are cancelled with it."""
     children: dict["Job", None] | None = None
     parent: "Job | None" = None
     hosting: tuple[Any, ...] = ()

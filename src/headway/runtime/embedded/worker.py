@@ -71,6 +71,7 @@ class Worker:
         self._orders = deque[tuple[Callable[..., object], tuple[Any, ...]]]()
         self._running: int | None = None  # the task whose code may be interrupted now
         self._cancelled: int | None = None
+        self._recursive = False  # whether that cancellation is
         self._lifts: dict[int, float] = {}
         client.handlers |= handlers(self)
         signal.signal(signal.SIGINT, self._interrupt)
@@ -105,8 +106,8 @@ class Worker:
     def on_retire(self) -> None:
         self._order(self._retire, ())
 
-    def on_interrupt(self, task_id: int) -> None:
-        self._cancelled = task_id
+    def on_interrupt(self, task_id: int, recursive: bool) -> None:
+        self._cancelled, self._recursive = task_id, recursive
         signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
 
     def _order(self, order: Callable[..., object], arguments: tuple[Any, ...]) -> None:
@@ -178,6 +179,9 @@ class Worker:
                 span.fail(error)
             if self._cancelled == task_id:
                 results = [CANCELLED] * (returns or 1)
+                if self._recursive:  # the hub knows its tasks, but not its calls to actors
+                    with client.loop:
+                        client.cancel_submitted(scope)
             else:
                 results = pack_error(name, error, returns)
                 may_retry = retry_on is not None and isinstance(error, pickle.loads(retry_on))

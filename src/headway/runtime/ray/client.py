@@ -35,6 +35,7 @@ from headway.runtime.core.verdicts import GROUP_REMOVED, too_large
 from headway.runtime.loop import Loop
 from headway.runtime.options import ActorOptions, ResourceOptions, TaskOptions
 from headway.runtime.ray.actor import Actor
+from headway.runtime.ray.cancelling import spares_children
 from headway.runtime.ray.cluster import RayCluster
 from headway.runtime.ray.dispatcher import Dispatcher
 from headway.runtime.ray.functions import ray_options
@@ -48,6 +49,7 @@ from headway.runtime.ray.transport import Exchanges
 from headway.runtime.ray.watcher import Watcher
 from headway.runtime.ray.workers import Environment, Setup
 from headway.runtime.refs import ObjectRef
+from headway.runtime.scope import Scope
 from headway.scheduling.resources import UNIT, Demand
 from headway.scheduling.starvation import Starvation
 
@@ -114,6 +116,10 @@ class RayClient(Client):
     def work_for(self, namespace: str, environment: Environment) -> None:
         """In a worker: what it submits belongs to the program whose work it runs."""
         self._namespace, self._environment, self._watch = namespace, environment, None
+
+    def cancel_submitted(self, scope: Scope) -> None:
+        if not (scope is self.waits.task and scope.submitted and spares_children()):
+            super().cancel_submitted(scope)
 
     def submit(self, code: Code, arguments: Arguments, options: TaskOptions) -> Returns:
         spec, function = self._task_spec(code, options), self._export(code)

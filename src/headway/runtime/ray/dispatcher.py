@@ -17,6 +17,7 @@ from headway.runtime.core.verdicts import CANCELLED, EXPIRED, overran
 from headway.runtime.loop import Loop
 from headway.runtime.options import ResourceOptions
 from headway.runtime.ray import running
+from headway.runtime.ray.cancelling import Canceller
 from headway.runtime.ray.capacity import Capacity, Surveyor, read_capacity
 from headway.runtime.ray.errors import as_value
 from headway.runtime.ray.functions import Functions
@@ -60,6 +61,7 @@ class Dispatcher:
         self._streams = streams
         self._seconds: dict[int, float] = {}  # of the last task, by the id of its code
         self._functions = Functions()
+        self._canceller = Canceller(watcher)
         self._groups = GroupWindows(loop, watcher, self.scheduler, self.stop)
         self._large: set[str] = set()  # the functions that have returned a large value
         self._demands: dict[Demand, Demand] = {}  # what each counts for in the window
@@ -105,9 +107,9 @@ class Dispatcher:
     ) -> None:
         job.verdict = job.verdict or verdict
         if job.line:
-            job.line.stop(force=force, recursive=recursive)
+            job.line.stop(partial(self._canceller.cancel, force=force, recursive=recursive))
         elif job.sent is not None:
-            ray.cancel(job.sent, force=force, recursive=recursive)
+            self._canceller.cancel(job.sent, force=force, recursive=recursive)
         elif job.state is not State.IDLE:
             self._finish(job, [verdict] * len(job.refs))
 

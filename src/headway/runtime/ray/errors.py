@@ -29,6 +29,6 @@ def translated(error: BaseException) -> ours.RayError:
 
 
 def as_value(error: BaseException) -> Error:
-    return (
-        CANCELLED if isinstance(error, theirs.TaskCancelledError) else Error.of(translated(error))
-    )
+    cause = getattr(error, "cause", error)  # an async actor's cancelled call comes wrapped
+    is_cancelled = isinstance(cause, theirs.TaskCancelledError)
+    return CANCELLED if is_cancelled else Error.of(translated(error))

@@ -47,7 +47,7 @@ class LocalHub:
         client = self.client
         if job := client.dispatcher.scheduler.producers.get(id):
             client.dispatcher.stop(job, force=force, recursive=recursive)
-        elif not client.on_cancel_call(id):
+        elif not client.on_cancel_call(id, recursive):
             self._ask_maker(client.objects.find(id), "cancel", id, force, recursive)
 
     def on_release(self, *ids: int) -> None:

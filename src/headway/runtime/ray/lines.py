@@ -10,8 +10,6 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-import ray
-
 from headway.runtime.core.messages import STREAMING
 from headway.runtime.loop import Loop
 from headway.runtime.ray.jobs import Job
@@ -72,12 +70,12 @@ class Line:
         self._timer = self._loop.at(time.monotonic() + PATIENCE_SECONDS, self._listen)
         self._watcher.watch(sent, self._ended)
 
-    def stop(self, *, force: bool, recursive: bool) -> None:
+    def stop(self, cancel: Callable[[Any], None]) -> None:
         """One of its tasks has a verdict. Unless that ends soon anyway, all are interrupted."""
 
         def interrupt() -> None:
             if any(job.verdict for job in self._jobs):
-                ray.cancel(self._sent, force=force, recursive=recursive)
+                cancel(self._sent)
 
         self._loop.at(time.monotonic() + 2 * PATIENCE_SECONDS * (len(self._jobs) > 1), interrupt)
 

@@ -11,6 +11,8 @@ from headway.runtime.core.values import Value
 
 NAMESPACE = "headway"
 ON_HEAD = {"node:__internal_head__": 0.0001}
+EARLY_SECONDS = 60
+"""How long the board keeps a request for a promise that it has not heard of."""
 
 
 class Board:
@@ -21,7 +23,7 @@ class Board:
         self._requests: dict[int, asyncio.Queue[Message | None]] = {}
 
     async def promise(self, id: int) -> Value:
-        requests = self._requests[id] = asyncio.Queue()
+        requests = self._requests.setdefault(id, asyncio.Queue())
         try:
             return await self._values[id]
         finally:
@@ -34,11 +36,20 @@ class Board:
 
     async def ask(self, id: int, request: Message) -> None:
         """A borrower's word to the maker: to cancel the work, or to donate to it."""
-        if id in self._requests:
-            self._requests[id].put_nowait(request)
+        self._requests_for(id).put_nowait(request)
 
     async def listen(self, id: int) -> Message | None:
-        return await self._requests[id].get() if id in self._requests else None
+        return await self._requests_for(id).get()
+
+    def _requests_for(self, id: int) -> asyncio.Queue[Message | None]:
+        if id not in self._requests:  # the call is too late, or has overtaken `promise`
+            self._requests[id] = asyncio.Queue()
+            asyncio.get_running_loop().call_later(EARLY_SECONDS, self._forget_unpromised, id)
+        return self._requests[id]
+
+    def _forget_unpromised(self, id: int) -> None:
+        if id not in self._values and (requests := self._requests.pop(id, None)):
+            requests.put_nowait(None)
 
 
 def find_board() -> Any:
