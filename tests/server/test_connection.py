@@ -146,6 +146,11 @@ def test_a_whole_url_overrides_host(port):
     assert reply(client)[1]["url"] == "http://named.example:81/echo?a=1"
 
 
+def test_a_proxy_on_this_machine_says_which_scheme_a_redirect_has(port):
+    sent = b"GET /echo/ HTTP/1.0\r\nHost: box\r\nX-Forwarded-Proto: https\r\n\r\n"
+    assert b"location: https://box/echo\r\n" in rest(port.send(sent))
+
+
 def test_http_1_0_gets_neither_chunks_nor_a_100(port):
     head, _, body = rest(port.send(b"GET /stream HTTP/1.0\r\n\r\n")).partition(b"\r\n\r\n")
     assert (b"chunked" in head, body) == (False, b"onetwo")

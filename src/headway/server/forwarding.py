@@ -18,7 +18,7 @@ from headway.server.access import Access, access_to
 from headway.server.capacity import claim_of
 from headway.server.exchange import read_body, while_connected
 from headway.server.headers import UrgencyHeaders
-from headway.server.relay import relay
+from headway.server.relay import UNBUFFERED, relay
 from headway.server.timing import start_timing
 from headway.server.tracking import work_at
 
@@ -86,6 +86,8 @@ async def _call(app: ServedApp, scope: Scope, body: bytes, send: Send) -> None:
     try:
         streams = app.entrance.style == "json-stream"
         response = await render_stream(result) if streams else render(await result, text=False)
+        if streams:
+            response.raw_headers.append(UNBUFFERED)
         await response(scope, _never, send)
     finally:
         result.cancel()

@@ -12,6 +12,9 @@ from headway.exceptions import HeadwayError
 
 logger = logging.getLogger("headway.serve")
 
+UNBUFFERED = b"x-accel-buffering", b"no"
+"""For a reply of unknown length, which nginx would hold back until its buffer is full."""
+
 _finishing: set[asyncio.Task[None]] = set()
 
 
@@ -24,6 +27,8 @@ async def relay(stream: Any, send: Send) -> None:
                 if message["type"] == "http.response.start":
                     headers = Headers(raw=message.get("headers", []))
                     unsent = float(headers.get("content-length", inf))
+                    if unsent == inf and "x-accel-buffering" not in headers:
+                        message = {**message, "headers": [*headers.raw, UNBUFFERED]}
                 else:
                     unsent -= len(message.get("body", b""))
                     is_whole = unsent <= 0 or not message.get("more_body")

@@ -42,7 +42,7 @@ class HttpServer(uvicorn.Server):
             http=Connection,
             ws="none",
             lifespan="on",
-            proxy_headers=False,
+            forwarded_allow_ips=["127.0.0.1", "::1"],  # so redirects keep a proxy's https
             access_log=False,
             log_config=None,  # its events go where the program's own do
             log_level="warning",
