@@ -66,6 +66,16 @@ def test_records_are_answered_through_a_template(request, server, tmp_path, mode
     assert ids(written) == ["1", "2"]
     assert written[1]["input"] == {"name": "B", "text": "the moon"}
     assert written[1]["response"]["body"][key]
+    assert server.openai.batches.list().data[0].metadata["name"] == "in.csv"
+
+
+def test_quoting_settles_a_file_that_can_be_read_in_two_ways(server, tmp_path):
+    (tmp_path / "in.tsv").write_text('id\ttext\n1\t"a\n2\tb\n3\tc"\n4\td\n')
+    options = "--template={text}", "--max-tokens=1", f"--url={server.url}"
+    refused = run_headway("batch", "in.tsv", "-o", "out", *options, cwd=tmp_path)
+    assert (refused.returncode, "--quoting none" in refused.stderr) == (1, True)
+    run_headway("batch", "in.tsv", "-o", "out", *options, "--quoting=none", cwd=tmp_path)
+    assert [each["input"]["text"] for each in results(tmp_path / "out")] == ['"a', "b", 'c"', "d"]
 
 
 @pytest.mark.parametrize(

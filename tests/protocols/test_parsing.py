@@ -1,3 +1,5 @@
+import gzip
+
 import pytest
 
 from headway.exceptions import InvalidRequest, spelled
@@ -35,3 +37,12 @@ def test_an_error_takes_the_callers_name_for_its_field(message, field, expected)
     with pytest.raises(InvalidRequest) as raised, spelled({"ours": "theirs"}):
         raise InvalidRequest(message, field)
     assert (str(raised.value), raised.value.field) == expected
+
+
+def test_a_body_may_start_with_a_byte_order_mark():
+    assert parse_json('{"prompt": "é"}'.encode("utf-8-sig")) == {"prompt": "é"}
+
+
+def test_a_compressed_body_is_named_as_such():
+    with pytest.raises(InvalidRequest, match="compressed"):
+        parse_json(gzip.compress(b"{}"))

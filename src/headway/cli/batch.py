@@ -4,6 +4,7 @@ import secrets
 import sys
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -18,10 +19,15 @@ if TYPE_CHECKING:
 MOST_MODELS = 8
 
 
+class Quoting(StrEnum):
+    csv = "csv"
+    none = "none"
+
+
 def batch(
     input: Annotated[
         Path,
-        Argument(help="OpenAI's batch input, or with --template CSV or JSON Lines.", metavar="IN"),
+        Argument(help="OpenAI's batch input, or with --template CSV, TSV or JSON.", metavar="IN"),
     ],
     output: Annotated[Path, Option("--output", "-o", help="The JSON Lines file to write.")],
     model: Annotated[
@@ -44,22 +50,33 @@ def batch(
     encoding: Annotated[
         str | None, Option(help="Of the records, such as cp1252.", show_default="UTF-8, 16 or 32")
     ] = None,
+    quoting: Annotated[
+        Quoting | None,
+        Option(help="Whether quotes enclose cells, or are text.", show_default="as the rows show"),
+    ] = None,
 ) -> None:
     """Answer every line of a file. After Ctrl-C, the same command resumes."""
     from headway.jobs.command.destination import Destination
     from headway.jobs.command.run import run
     from headway.jobs.command.sources import Prompting, Records, Requests, fingerprint
 
-    options = template, system, max_tokens, temperature, encoding
+    options = [template, system, max_tokens, temperature, encoding]
+    options += [quoting.value] if quoting else []  # a run without it keeps its fingerprint
     if template is None and any(each is not None for each in options):
-        raise InvalidRequest("--system, --max-tokens, --temperature and --encoding need --template")
+        raise InvalidRequest(
+            "--system, --max-tokens, --temperature, --encoding and --quoting need --template"
+        )
+    is_quoted = None if quoting is None else quoting is Quoting.csv
     with _explaining_files():
         with _blaming(input):
-            source: Source = (
-                Requests(input)
-                if template is None
-                else Records(input, encoding, Prompting(template, system, max_tokens, temperature))
-            )
+            source: Source
+            if template is None:
+                source = Requests(input)
+            else:
+                prompting = Prompting(template, system, max_tokens, temperature)
+                source = Records(input, encoding, prompting, is_quoted)
+        if source.notice:
+            print(source.notice, file=sys.stderr)
         destination = Destination(output, fingerprint(input, model, *options))
         if destination.is_written():
             print(f"{output} has the results already. Delete it to run them again.")

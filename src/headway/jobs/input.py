@@ -1,5 +1,6 @@
 """Reads OpenAI's batch input: one request to a line."""
 
+import math
 import re
 import reprlib
 from collections.abc import Iterator
@@ -54,15 +55,27 @@ def read_entries(path: Path, endpoint: str | None) -> Iterator[Entry | BadLine]:
         yield BadLine(None, "empty_file", "the file has no requests")
 
 
-def parse_object(number: int, line: str | bytes) -> Json:
+def parse_object(number: int, line: str) -> Json:
+    """`NaN` is how Python writes a value that pandas lacks, so it is read as null."""
+    if line.lstrip().startswith("["):
+        raise _not_an_object(number, "opens a list; write its items one to a line")
     try:
-        value = from_json(line, allow_inf_nan=False)
+        value = from_json(line)
     except ValueError as error:
         cause = re.sub(r" at line \d+ column", " at column", str(error))
         raise _not_an_object(number, f"is not valid JSON ({cause})") from None
     if not isinstance(value, dict):
         raise _not_an_object(number, f"is {reprlib.repr(value)}")
-    return value
+    return {name: _without_nan(each) for name, each in value.items()} if "NaN" in line else value
+
+
+def _without_nan(value: object) -> object:
+    match value:
+        case dict():
+            return {name: _without_nan(each) for name, each in value.items()}
+        case list():
+            return list(map(_without_nan, value))
+    return None if isinstance(value, float) and math.isnan(value) else value
 
 
 def repeated(number: int, custom_id: str, earlier: int) -> BadLine:
@@ -83,7 +96,7 @@ def _entry(number: int, line: str, endpoint: str | None) -> Entry:
     except InvalidRequest as error:
         return _unparsed(number, line, ErrorReply.of(error))
 
-    request = parse_object(number, raw)
+    request = parse_object(number, line)
 
     def require(field: str, holds: bool, rule: str, code: str = "invalid_parameter") -> None:
         if field not in request and not holds:

@@ -2,12 +2,17 @@
 
 import json
 from collections.abc import Iterator
+from itertools import dropwhile
 from pathlib import Path
 from typing import TextIO
 
 from headway.exceptions import InvalidRequest
 
+MAX_RECORD = 64 * 2**20
+"""In characters."""
 _EDGE = 4096
+
+Numbered = Iterator[tuple[int, str]]
 
 
 class BadLine(InvalidRequest):
@@ -15,6 +20,10 @@ class BadLine(InvalidRequest):
         super().__init__(f"line {line}: {cause}" if line else cause, field)
         self.line = line
         self.code = code
+
+
+def bad_record(line: int | None, cause: str) -> BadLine:
+    return BadLine(line, "invalid_record", cause)
 
 
 class Clipped(str):
@@ -31,7 +40,7 @@ def open_text(path: Path, encoding: str | None = None) -> TextIO:
         raise InvalidRequest(f"there is no text encoding {encoding!r:.60}", "encoding") from None
 
 
-def lines(file: TextIO, longest: int) -> Iterator[tuple[int, str]]:
+def lines(file: TextIO, longest: int) -> Numbered:
     """Numbered from 1, with their ends. Only CR and LF end a line."""
     number = 0
     try:
@@ -48,6 +57,21 @@ def lines(file: TextIO, longest: int) -> Iterator[tuple[int, str]]:
         place = number if isinstance(error, UnicodeEncodeError) else None
         cause = f"the text is not {name}; save the file as UTF-8"
         raise BadLine(place, "invalid_encoding", cause) from None
+
+
+def record_lines(path: Path, encoding: str | None) -> Numbered:
+    """The lines of a file of records, from the first that is not blank. Raises `BadLine`."""
+    with open_text(path, encoding) as file:
+        try:
+            for number, line in dropwhile(lambda at: not at[1].strip(), lines(file, MAX_RECORD)):
+                if isinstance(line, Clipped):
+                    break
+                yield number, line
+            else:
+                return
+        except BadLine as error:
+            raise bad_record(None, f"{error}, or give its --encoding, such as cp1252") from None
+    raise bad_record(number, f"it is longer than the limit of {MAX_RECORD:,} characters")
 
 
 def _clip(start: str, file: TextIO) -> Clipped:

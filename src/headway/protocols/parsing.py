@@ -1,6 +1,7 @@
 """Turns JSON into a typed body, or into an `InvalidRequest` that names the field at fault."""
 
 import reprlib
+from codecs import BOM_UTF8
 from typing import Annotated, Any, TypeVar
 
 from pydantic import (
@@ -24,13 +25,18 @@ MAX_DEPTH = 200
 MAX_VALUES = 500_000
 MAX_STRUCTURES = 100_000
 """Lists, objects and keys, which each cost several times what a number does."""
+_GZIP_START = b"\x1f\x8b"
 
 
 def parse_json(raw: bytes) -> object:
     check_complexity(raw)
     try:
-        return from_json(raw)
+        return from_json(raw.removeprefix(BOM_UTF8))  # .NET and PowerShell send one
     except ValueError as error:
+        if raw.startswith(_GZIP_START):
+            raise InvalidRequest(
+                "the body is compressed; send it without Content-Encoding"
+            ) from None
         if "recursion limit" in str(error):
             raise InvalidRequest(f"the body nests more than {MAX_DEPTH} levels deep") from None
         raise InvalidRequest(f"the body is not valid JSON: {error}") from None

@@ -38,9 +38,10 @@ class BatchApi:
             files = {"file": (ascii(path.name)[1:-1], file)}
             return str(self._call("POST", "files", data={"purpose": "batch"}, files=files)["id"])
 
-    def create(self, file_id: str, endpoint: str, model: str | None, run: str) -> Json:
+    def create(self, file_id: str, endpoint: str, model: str | None, run: str, name: str) -> Json:
         body = {"input_file_id": file_id, "endpoint": endpoint, "model": model}
-        lasting = {"completion_window": "365d", "metadata": {_RUN: run}}
+        name = name.encode(errors="replace").decode()  # a file's name need not be text
+        lasting = {"completion_window": "365d", "metadata": {_RUN: run, "name": name}}
         return self._call("POST", "batches", json=body | lasting)
 
     def batch(self, id: str) -> Json:

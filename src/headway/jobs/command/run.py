@@ -34,7 +34,7 @@ def run(api: BatchApi, source: Source, model: str | None, destination: Destinati
     batch = api.find(name) if (name := destination.run) else None
     if batch is None:
         path, endpoint = source.requests(api.kind_of(model), destination.folder)
-        batch = api.create(api.upload(path), endpoint, model, destination.begin_run())
+        batch = api.create(api.upload(path), endpoint, model, destination.begin_run(), source.name)
     batch = _follow(api, batch)
 
     first_error = None

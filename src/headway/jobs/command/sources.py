@@ -3,27 +3,34 @@ file when they are made, so that a fault shows before a model loads."""
 
 import hashlib
 import os
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Protocol
 
 from pydantic_core import to_json
 
 from headway.exceptions import InvalidRequest
-from headway.jobs.command.tables import read_records
+from headway.jobs.command.objects import Objects
+from headway.jobs.command.tables import Table
 from headway.jobs.command.template import Template
 from headway.jobs.input import MAX_ID_LENGTH, MAX_LINES, read_entries, repeated
-from headway.jobs.text import BadLine
+from headway.jobs.text import BadLine, record_lines
 from headway.protocols.parsing import Json
 from headway.protocols.routes import EMBEDDER, ROUTES
 
 _KEPT = "records.jsonl"
+_JSON_START = re.compile(r"\s*(\{|\[\s*(\{|$))")
 
 
 class Source(Protocol):
+    name: str
     models: list[str]
     """Those that the lines name."""
+    notice: str | None
+    """What the user should know of how the file was read."""
 
     def requests(self, kind: str | None, folder: Path) -> tuple[Path, str]:
         """A batch file for a model of this kind, and its endpoint."""
@@ -49,6 +56,8 @@ class _Ids(dict[str, int]):
 
 class Requests:
     def __init__(self, path: Path) -> None:
+        self.name = path.name
+        self.notice: str | None = None
         self._path = path
         self._endpoint = ROUTES["chat"].path
         models: dict[str, None] = {}
@@ -82,12 +91,23 @@ class Prompting:
 class Records:
     """A record's id is its `custom_id` field, or else its position from 1."""
 
-    def __init__(self, path: Path, encoding: str | None, prompting: Prompting) -> None:
+    def __init__(
+        self, path: Path, encoding: str | None, prompting: Prompting, is_quoted: bool | None = None
+    ) -> None:
+        self.name = path.name
         self.models: list[str] = []
-        self._path = path
-        self._encoding = encoding
         self._prompting = prompting
         self._template = Template(prompting.template)
+        read, suffix = partial(record_lines, path, encoding), path.suffix.lower()
+        _, first = next(read(), (0, ""))
+        self._file: Objects | Table
+        if not first or _JSON_START.match(first) or "json" in suffix:
+            self._file = Objects(read, self._template.fields)
+        else:
+            # One column shows no delimiter, so the first of these is taken.
+            delimiters = "\t,;|" if suffix in (".tsv", ".tab", ".txt") else ",;\t|"
+            self._file = Table(read, self._template.fields, delimiters, is_quoted)
+        self.notice: str | None = self._file.notice
         ids = _Ids()
         for number, id, _ in self._read():
             if not 0 < len(id) <= MAX_ID_LENGTH:
@@ -107,7 +127,7 @@ class Records:
                 text = self._template.fill(record)
                 body = {"input": text} if kind == EMBEDDER else self._chat(text)
                 file.write(to_json({"custom_id": id, "body": body}) + b"\n")
-                kept.write(to_json(record) + b"\n")
+                kept.write(to_json(record, inf_nan_mode="strings") + b"\n")
             kept.flush()
             os.fsync(kept.fileno())
         return path, ROUTES[method].path
@@ -118,8 +138,7 @@ class Records:
                 yield b'%b,"input":%b}' % (result[:-1], record[:-1])
 
     def _read(self) -> Iterator[tuple[int, str, Json]]:
-        records = read_records(self._path, self._template.fields, self._encoding)
-        for position, (number, record) in enumerate(records, 1):
+        for position, (number, record) in enumerate(self._file.records(), 1):
             id = record.get("custom_id")
             yield number, str(position if id is None else id), record
 

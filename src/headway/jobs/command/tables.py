@@ -1,121 +1,146 @@
-"""Reads records from CSV or JSON Lines."""
+"""Reads records from CSV or TSV."""
 
 import csv
-import re
-from collections.abc import Iterator, Sequence
-from itertools import chain, dropwhile, islice
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from itertools import islice
 
-from headway.jobs.command.template import BRACES
-from headway.jobs.input import parse_object
-from headway.jobs.text import BadLine, Clipped, lines, open_text
+from headway.jobs.command.header import HEADER_WITHIN, find_header, key, width
+from headway.jobs.command.quoting import OFTEN_UNQUOTED, QuoteSigns, Row
+from headway.jobs.text import MAX_RECORD, BadLine, Numbered, bad_record
 from headway.protocols.parsing import Json
 
-MAX_RECORD = 64 * 2**20
-"""In characters."""
-HEADER_WITHIN = 20
-_DELIMITERS = ",;\t|"
-
-Numbered = Iterator[tuple[int, str]]
+_UNQUOTED = "if quotes are only text in this file, give --quoting none"
 
 
-def read_records(
-    path: Path, fields: Sequence[str], encoding: str | None
-) -> Iterator[tuple[int, Json]]:
-    """Each has all of `fields`, and comes with its line's number. Raises `BadLine`."""
-    with open_text(path, encoding) as file:
-        rest = dropwhile(lambda line: not line[1].strip(), _whole(lines(file, MAX_RECORD)))
-        if first := next(rest, None):
-            is_json = first[1].lstrip().startswith("{") or "json" in path.suffix.lower()
-            yield from (_objects if is_json else _rows)(chain([first], rest), fields)
+class Table:
+    def __init__(
+        self,
+        read: Callable[[], Numbered],
+        fields: Sequence[str],
+        delimiters: str,
+        is_quoted: bool | None,
+    ) -> None:
+        """`read` gives the lines anew at each call. If `is_quoted` is None, the rows must tell."""
+        csv.field_size_limit(MAX_RECORD)
+        self._read = read
+        self._fields = fields
+        top = list(islice(read(), HEADER_WITHIN))
+        self._header = find_header(top, fields, delimiters)
+        self._delimiter = self._header.delimiter
+        self._number, text = top[self._header.start]
+        self.notice = None
+        if self._header.start:
+            self.notice = f"The header is on line {self._number}; the lines above it are left out."
+        self._is_spaced = self._has_spaced_header = f"{self._delimiter} " in text
+        self._names = _names(self._number, self._header.cells, fields)
+        self._width = width(self._header.cells)
+        self._is_quoted = self._finds_quoting(text) if is_quoted is None else is_quoted
 
+    def records(self) -> Iterator[tuple[int, Json]]:
+        """Each has all of the fields, and comes with its line's number. Raises `BadLine`."""
+        for row in self._rows(is_quoted=self._is_quoted):
+            record = {}
+            for place, (name, cell) in enumerate(zip(self._names, row.cells, strict=False), 1):
+                if name or (cell and place > 1):  # a first column without a name is pandas' index
+                    record[name or f"(column {place})"] = cell
+            yield row.number, record
 
-def _whole(numbered: Numbered) -> Numbered:
-    try:
-        for number, line in numbered:
-            if isinstance(line, Clipped):
-                break
-            yield number, line
-        else:
-            return
-    except BadLine as error:
-        raise _bad(None, f"{error}, or give its --encoding, such as cp1252") from None
-    raise _bad(number, f"it is longer than the limit of {MAX_RECORD:,} characters")
+    def _finds_quoting(self, header_line: str) -> bool:
+        """Quotes enclose cells unless the file shows otherwise. Raises if it could be either."""
+        signs = QuoteSigns(header_line, self._delimiter, range(self._width, len(self._names) + 1))
+        may_be_plain = self._delimiter in OFTEN_UNQUOTED
+        try:
+            for row in self._rows(is_quoted=True):
+                signs.note(row)
+        except BadLine as fault:
+            if may_be_plain and not signs.has_written_quotes and self._is_whole_unquoted():
+                return False
+            if not may_be_plain and not self._is_spaced:
+                self._is_spaced = True  # as in `1, "Tides, and the moon"`, typed by hand
+                with suppress(BadLine):
+                    return self._finds_quoting(header_line)
+            raise fault from None
+        if may_be_plain and signs.suggest_text and self._is_whole_unquoted():
+            return False
+        if doubtful := signs.doubtful:
+            last = doubtful.number + len(doubtful.lines) - 1
+            raise bad_record(
+                doubtful.number,
+                f"a quote opens here and closes on line {last}, around what may be other cells or "
+                f"rows; {_UNQUOTED}, and else --quoting csv",
+            )
+        return True
 
+    def _is_whole_unquoted(self) -> bool:
+        try:
+            return all(len(row.cells) >= self._width for row in self._rows(is_quoted=False))
+        except BadLine:
+            return False
 
-def _objects(numbered: Numbered, fields: Sequence[str]) -> Iterator[tuple[int, Json]]:
-    for number, line in numbered:
-        if line.strip():
-            record = parse_object(number, line)
-            if missing := [field for field in fields if field not in record]:
-                raise _lacking(number, missing[0], list(record))
-            yield number, record
+    def _rows(self, *, is_quoted: bool) -> Iterator[Row]:
+        """Those that are records."""
+        header = [key(cell) for cell in self._header.cells[: self._width]]
+        needed = max(map(self._names.index, self._fields)) + 1
+        for row in islice(self._split(is_quoted), 1, None):
+            cells = row.cells
+            if not any(map(str.strip, cells)):
+                continue
+            if len(header) > 1 and key(cells[0]) in header:  # where files have been joined
+                if (names := [key(cell) for cell in cells[: width(cells)]]) == header:
+                    continue
+                if sorted(names) == sorted(header):
+                    cause = "the header is here again, with its columns in another order"
+                    raise bad_record(row.number, f"{cause}; run each part as a file of its own")
+            if len(cells) < needed or (len(cells) > self._width and self._overflows(row)):
+                raise bad_record(
+                    row.number,
+                    f"the row has {len(cells)} cells, and the header {self._width}; text with "
+                    f"{self._delimiter!r} or a line break in it must be in double quotes",
+                )
+            yield row
 
+    def _overflows(self, row: Row) -> bool:
+        """Empty cells at the end are padding, unless an unquoted comma has pushed them there."""
+        if width(row.cells) > len(self._names):
+            return True
+        line = row.lines[0]
+        if self._delimiter != "," or self._has_spaced_header or ", " not in line or '"' in line:
+            return False
+        return len(row.cells) > len(self._names) or width(row.cells) > self._width
 
-def _rows(numbered: Numbered, fields: Sequence[str]) -> Iterator[tuple[int, Json]]:
-    csv.field_size_limit(MAX_RECORD)
-    top = list(islice(numbered, HEADER_WITHIN))
-    start, delimiter = _find_header(top, fields)
-    texts = (re.sub(r"\r\n?$", "\n", line) for _, line in chain(top[start:], numbered))
-    reader = csv.reader(texts, delimiter=delimiter, strict=True, skipinitialspace=True)
-    number = first = top[start][0]
-    try:
-        header = next(reader)
-        names = _names(number, header, fields)
-        while (number := first + reader.line_num) and (cells := next(reader, None)) is not None:
-            if any(map(str.strip, cells)) and (cells != header or len(header) == 1):
-                yield number, _record(number, names, cells, fields, delimiter)
-    except csv.Error as error:
-        raise _bad(number, f"a quote in this row is not closed or doubled ({error})") from None
+    def _split(self, is_quoted: bool) -> Iterator[Row]:
+        number, taken = self._number, list[str]()
 
+        def texts() -> Iterator[str]:
+            for _, line in islice(self._read(), self._header.start, None):
+                taken.append(text := line.rstrip("\r\n") + "\n")
+                yield text
 
-def _find_header(top: list[tuple[int, str]], fields: Sequence[str]) -> tuple[int, str]:
-    """The first line that names all of the fields, which also tells the delimiter."""
-    wanted, widest = set(map(_key, fields)), (top[0][0], list[str]())
-    for index, (number, line) in enumerate(top):
-        splits = {
-            each: next(csv.reader([line], delimiter=each, skipinitialspace=True), [])
-            for each in _DELIMITERS
-        }
-        for delimiter, cells in sorted(splits.items(), key=lambda split: -len(split[1])):
-            if wanted <= set(map(_key, cells)):
-                return index, delimiter
-            if index == 0 and len(cells) > len(widest[1]):
-                widest = number, cells
-    missing = next(field for field in fields if _key(field) not in map(_key, widest[1]))
-    raise _lacking(widest[0], missing, widest[1])
+        reader = csv.reader(
+            texts(),
+            delimiter=self._delimiter,
+            quoting=csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE,
+            skipinitialspace=self._is_spaced,
+            strict=True,
+        )
+        try:
+            for cells in reader:
+                yield Row(number, cells, taken)
+                number, taken = number + len(taken), []
+        except csv.Error as error:
+            cause = f"a quote in this row is not closed or doubled ({error})"
+            raise bad_record(number, f"{cause}; mend it, or {_UNQUOTED}") from None
 
 
 def _names(number: int, header: list[str], fields: Sequence[str]) -> list[str]:
-    """A column that the template uses has the template's spelling."""
-    spellings = {_key(field): field for field in ("custom_id", *fields)}
-    names = [spellings.get(_key(cell), cell.strip()) for cell in header]
-    for field in fields:
-        if names.count(field) != 1:
-            raise _bad(number, f"{{{field}}} must name exactly one column; rename the others")
+    """A column that the template uses has the template's spelling, and a repeat has a number."""
+    spellings = {key(field): field for field in ("custom_id", *fields)}
+    names = [spellings.get(key(cell), cell.strip()) for cell in header]
+    for field in ("custom_id", *fields):
+        if names.count(field) > 1 or (field in fields and field not in names):
+            raise bad_record(number, f"{{{field}}} must name exactly one column; rename the others")
+    for place, name in enumerate(names):
+        if name and names.index(name) < place:
+            names[place] = f"{name} (column {place + 1})"
     return names
-
-
-def _record(
-    number: int, names: list[str], cells: list[str], fields: Sequence[str], delimiter: str
-) -> Json:
-    record = {name: cell for name, cell in zip(names, cells, strict=False) if name}
-    if any(map(str.strip, cells[len(names) :])) or not record.keys() >= set(fields):
-        raise _bad(
-            number,
-            f"the row has {len(cells)} cells, and the header {len(names)}; text with "
-            f"{delimiter!r} or a line break in it must be in double quotes",
-        )
-    return record
-
-
-def _key(name: str) -> str:
-    return name.strip().casefold()
-
-
-def _lacking(number: int, field: str, found: list[str]) -> BadLine:
-    return _bad(number, f"the template's {{{field}}} is not among {found!r:.300}; {BRACES}")
-
-
-def _bad(number: int | None, cause: str) -> BadLine:
-    return BadLine(number, "invalid_record", cause)

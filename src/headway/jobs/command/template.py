@@ -4,10 +4,11 @@ import json
 import re
 
 from headway.exceptions import InvalidRequest
+from headway.jobs.text import BadLine, bad_record
 from headway.protocols.parsing import Json
 
 _PLACE = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
-BRACES = "write {{ and }} for braces that are part of the prompt"
+_BRACES = "write {{ and }} for braces that are part of the prompt"
 
 
 class Template:
@@ -22,6 +23,10 @@ class Template:
     def fill(self, record: Json) -> str:
         """Braces in the record's own text stay as they are."""
         return _PLACE.sub(lambda at: _text(record[at[1]]) if at[1] else at[0][0], self._text)
+
+
+def lacking(number: int, field: str, found: list[str]) -> BadLine:
+    return bad_record(number, f"the template's {{{field}}} is not among {found!r:.300}; {_BRACES}")
 
 
 def _text(value: object) -> str:
