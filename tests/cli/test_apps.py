@@ -113,7 +113,7 @@ serve.run(serve.deployment(lambda body: 2 * body, name="double").bind(), name="d
 """
     with serving_all("mine:app", cwd=folder) as server:
         assert subprocess.check_output([sys.executable, "-c", program], text=True) == "joined\n"
-        eventually(lambda: server.http.post("/double", json=4).json() == 8)
+        assert server.http.post("/double", json=4).json() == 8
 
 
 def test_sigterm_drains_an_app(folder):
@@ -138,6 +138,13 @@ def test_sigterm_drains_an_app(folder):
 )
 def test_a_wrong_target_is_one_line(folder, target, says):
     assert says in only_error(run_headway("serve", target, "--port=0", cwd=folder))
+
+
+def test_two_files_with_one_module_name_are_refused(folder):
+    (folder / "other").mkdir()
+    (folder / "other" / "mine.py").write_text(APP)
+    result = run_headway("serve", "mine.py:app", "other/mine.py:app", "--port=0", cwd=folder)
+    assert "the module name mine is taken" in only_error(result)
 
 
 def test_a_constructor_that_raises_stops_the_start_with_its_traceback(folder):

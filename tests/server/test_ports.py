@@ -1,13 +1,20 @@
 """What the ports of a running program offer."""
 
+import asyncio
+import os
+import signal
+
 from starlette.requests import Request
 from starlette.responses import StreamingResponse
 
 from headway import serve
+from headway.deployments import ports
 from tests.deployments.conftest import http, port, runtime
-from tests.runtime.conftest import embedded_only
+from tests.runtime.conftest import embedded_only, script
+from tests.server.process import PATIENCE, serving_all
+from tests.server.wire import error_of
 
-__all__ = ["http", "port", "runtime"]
+__all__ = ["http", "port", "runtime", "script"]
 
 
 @embedded_only
@@ -26,3 +33,82 @@ def test_an_apps_streams_tell_proxies_not_to_buffer_them(runtime, port, http):
     serve.run(events.bind(), name="events", route_prefix="/events")
     replies = http.post("/lines", json=1), http.post("/events"), http.get("/events")
     assert [each.headers.get("x-accel-buffering") for each in replies] == ["no", "no", None]
+
+
+@embedded_only
+def test_a_deadline_holds_until_an_apps_reply_begins_though_it_is_frozen(runtime, port, http):
+    @serve.deployment
+    class Slow:
+        async def __call__(self, body):
+            yield f"{os.getpid()} "
+            await asyncio.sleep(body)
+            yield "end"
+
+    @serve.deployment
+    async def whole(request: Request):
+        return os.getpid()
+
+    serve.run(Slow.bind(), name="slow", route_prefix="/slow", port=port)
+    serve.run(whole.bind(), name="whole", route_prefix="/whole")
+    for path in ("/slow", "/whole"):
+        pid = int(http.post(path, json=0).text.split()[0])
+        os.kill(pid, signal.SIGSTOP)
+        try:
+            late = http.post(path, json=0, headers={"X-Timeout": "0.1"})
+        finally:
+            os.kill(pid, signal.SIGCONT)
+        assert "before the app began" in error_of(late, 504)["message"]
+    assert http.post("/slow", json=2, headers={"X-Timeout": "1.5"}).text.endswith(" end")
+
+
+LAGGING = """
+import threading
+from headway import serve
+from headway.deployments.directory import Directory
+
+def follow_late(self, controller, follow=Directory._follow):
+    def later():
+        with self.backend.loop:
+            follow(self, controller)
+
+    threading.Timer(0.5, later).start() if self.table.version else follow(self, controller)
+
+Directory._follow = follow_late
+app = serve.deployment(lambda body: body, name="echo").bind()
+"""
+"""It is imported into the server, which then hears of each change as late as a busy one might."""
+
+JOINING = """
+import httpx
+from headway import serve
+
+def show(*paths):
+    print(*(httpx.post(sys.argv[1] + path, json=4).status_code for path in paths))
+
+headway.init(address="auto")
+double = serve.deployment(lambda body: 2 * body, name="double").bind()
+for prefix in ("/a", "/b"):
+    serve.run(double, name="double", route_prefix=prefix)
+    show("/a", "/b")
+serve.delete("double")
+show("/b")
+serve.shutdown()
+show("/")
+"""
+
+
+def test_a_joined_programs_changes_show_on_the_servers_port_when_they_return(script, tmp_path):
+    (tmp_path / "lagging.py").write_text(LAGGING)
+    with serving_all("lagging:app", cwd=tmp_path) as server:
+        said, _ = script(JOINING, server.url).communicate(timeout=PATIENCE)
+    assert said.splitlines() == ["200 404", "404 200", "404", "404"]
+
+
+def test_a_port_that_has_gone_holds_up_one_change(monkeypatch, caplog):
+    monkeypatch.setattr(ports, "PATIENCE_SECONDS", 0.01)
+    known = ports.Ports()
+    for name, version in (("killed", 1), ("closed", 1), ("closed", None), ("current", 2)):
+        known.hear(name, version)
+    for _ in range(2):
+        asyncio.run(known.until_all_have(2))
+    assert [record.args for record in caplog.records] == [("killed",)]

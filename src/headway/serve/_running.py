@@ -9,7 +9,7 @@ from types import EllipsisType
 from typing import Any
 
 from headway.deployments import apps
-from headway.deployments.control import control, find_actor, shared_actor
+from headway.deployments.control import CONTROLLER, control, find_actor, shared_actor
 from headway.exceptions import InvalidRequest
 from headway.runtime.session import current_backend, is_initialized
 
@@ -89,11 +89,19 @@ def shutdown() -> None:
         apps.result(control(gateway, "close"))
         current_backend().kill(gateway, no_restart=True)
     apps.delete_all()
+    _await_servers()
 
 
 def _catch_up() -> None:
+    """Returns once the ports of `run`, and of each `headway serve`, offer the apps as they are."""
+    _await_servers()
     if gateway := find_actor(_GATEWAY):
         apps.result(control(gateway, "catch_up"))
+
+
+def _await_servers() -> None:
+    if controller := find_actor(CONTROLLER):
+        apps.result(control(controller, "await_ports"))
 
 
 def _wait_for_signal() -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,6 +10,7 @@ from threading import Event, Thread
 from typing import TYPE_CHECKING, Any
 
 from headway.deployments import apps
+from headway.deployments.control import control
 from headway.deployments.controller_watch import watch_controller
 from headway.deployments.directory import Directory
 from headway.deployments.specs import Table
@@ -45,11 +47,14 @@ def serve_until_stopped(
         watch = asyncio.create_task(stop_without_controller(directory))
         on_ready(directory.table)
 
-    server = _prepare(targets, listener, keys, data_dir, ready, sites, handles_signals=True)
+    server, directory = _prepare(
+        targets, listener, keys, data_dir, ready, sites, handles_signals=True
+    )
     announce()
     server.run([listener.socket])
     if watch and not watch.cancelled() and (problem := watch.result()):
         raise DeploymentUnavailableError(problem)
+    _sign_off(directory)
     if current_backend().is_cluster:  # where apps outlive this program, and others' must
         for name in targets:
             apps.delete(name)
@@ -62,7 +67,7 @@ def serving_privately(targets: Mapping[str, Any], api_key: str, data_dir: Path) 
     """Yields the URL of a server on another thread, for this program's own use."""
     listener, ready = Listener("127.0.0.1", 0), Event()
     keys = Keys(api_key)
-    server = _prepare(
+    server, directory = _prepare(
         targets, listener, keys, data_dir, lambda _: ready.set(), Sites(), handles_signals=False
     )
     thread = Thread(target=server.run, args=([listener.socket],), daemon=True)
@@ -74,6 +79,15 @@ def serving_privately(targets: Mapping[str, Any], api_key: str, data_dir: Path) 
     finally:
         server.stop_from_outside()
         thread.join()
+        _sign_off(directory)
+
+
+def _sign_off(directory: Directory) -> None:
+    """Or other programs' next change would wait for this port to take it up."""
+    with directory.backend.loop:
+        port, directory.port = directory.port, None
+        if directory.controller:
+            control(directory.controller, "forget_port", port)
 
 
 def _prepare(
@@ -85,7 +99,7 @@ def _prepare(
     sites: Sites,
     *,
     handles_signals: bool,
-) -> "HttpServer":
+) -> tuple["HttpServer", Directory]:
     if not targets:  # or it would never hear of the apps that other programs add
         apps.ensure_controller()
     changes = [apps.begin_deploy(root, name, ...)[1] for name, root in targets.items()]
@@ -100,8 +114,10 @@ def _prepare(
     store = store_for(data_dir, listener.port)
     apps.finish_all(changes)
     directory = http_directory()
+    directory.port = f"process {os.getpid()} on {directory.backend.node}"
     routes = create_app(directory, store, keys=keys)
     app = GuardSites(routes, listener, sites, has_keys=keys is not None)
     warn_of_hidden_apps(directory.fetch())
     gc.freeze()  # or a full collection would stall every stream to walk start-up's objects
-    return HttpServer(app, listener, lambda: on_ready(directory), handles_signals=handles_signals)
+    server = HttpServer(app, listener, lambda: on_ready(directory), handles_signals=handles_signals)
+    return server, directory

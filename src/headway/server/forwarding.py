@@ -2,6 +2,9 @@
 
 import asyncio
 import logging
+import time
+from collections.abc import Awaitable, Callable
+from functools import partial
 
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
@@ -10,6 +13,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from headway.deployments.rendering import render, render_stream
 from headway.deployments.specs import Table
+from headway.exceptions import DeadlineExceeded
 from headway.hosting.catalogue import Catalogue, ServedApp
 from headway.protocols.parsing import MAX_BODY_BYTES, parse_json
 from headway.protocols.routes import METHODS
@@ -66,7 +70,9 @@ class AppRoute(BaseRoute):
             return
         claim_of(scope).admit(urgency)
         send = start_timing(scope, send)
-        await while_connected(receive, (_relay if whole else _call)(app, scope, body, send))
+        answer = partial(_relay if whole else _call, app, scope, body)
+        work = answer(send) if urgency.deadline is None else _by(urgency.deadline, answer, send)
+        await while_connected(receive, work)
 
 
 def warn_of_hidden_apps(table: Table) -> None:
@@ -74,6 +80,23 @@ def warn_of_hidden_apps(table: Table) -> None:
         if (prefix := entrance.route_prefix) and access_to(prefix) is not Access.ANY_KEY:
             advice = "which is the server's own; give it another route_prefix"
             logger.warning("The app %s cannot answer at %s, %s.", name, prefix, advice)
+
+
+async def _by(deadline: float, answer: Callable[[Send], Awaitable[None]], send: Send) -> None:
+    """Cancels a call whose reply has not begun in time. Its replica may be frozen."""
+
+    async def send_in_time(message: Message) -> None:
+        if not timeout.expired():  # a stream sends from another task, which is cancelled later
+            timeout.reschedule(None)
+            await send(message)
+
+    try:
+        async with asyncio.timeout(deadline - time.monotonic()) as timeout:
+            await answer(send_in_time)
+    except TimeoutError:
+        if not timeout.expired():
+            raise
+        raise DeadlineExceeded("the deadline passed before the app began its reply") from None
 
 
 async def _relay(app: ServedApp, scope: Scope, body: bytes, send: Send) -> None:

@@ -40,8 +40,8 @@ def host_name(authority: str) -> str:
     return re.sub(r":\d*$", "", authority).removesuffix(".")
 
 
-def _words(option: str, given: object) -> list[str]:
-    texts = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+def _words(option: str, given: str | Iterable[str]) -> list[str]:
+    texts = [given] if isinstance(given, str) or not isinstance(given, Iterable) else list(given)
     if not all(isinstance(each, str) for each in texts):
         raise InvalidRequest(f"{option} must be a list of strings; got {given!r:.60}", option)
     listed = ",".join(re.sub(r"^\[(.*)\]$", r"\1", each.strip()) for each in texts)
