@@ -4,6 +4,7 @@ import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import httpx
 import psutil
@@ -12,10 +13,17 @@ from playwright.sync_api import expect
 
 from tests.dashboard.hostile import ADMIN_KEY, DEPLOYMENT, JOB, MODEL, PLAIN_KEY, TENANT
 from tests.jobs import batches
+from tests.runtime.conftest import eventually
 from tests.server.process import serving_all
 from tests.server.wire import error_of
 
 DATA = "**/dashboard/data?*"
+MIDDLE_ROW = """async png => {
+    const picture = await createImageBitmap(new Blob([new Uint8Array(png)]));
+    const canvas = new OffscreenCanvas(picture.width, 1).getContext("2d");
+    canvas.drawImage(picture, 0, -(picture.height >> 1));
+    return [...canvas.getImageData(0, 0, picture.width, 1).data];
+}"""
 
 
 def give_key(page, key):
@@ -78,6 +86,47 @@ def test_it_asks_for_an_admin_key_and_keeps_it_out_of_urls(page, server):
     assert all(url.startswith(f"{server.url}/dashboard") and "secret" not in url for url in urls)
 
 
+def test_it_keeps_asking_while_the_key_form_is_open_and_leaves_the_form_alone(page, server):
+    page.goto(f"{server.url}/dashboard")
+    give_key(page, "wrong")
+    expect(page.locator("#key-problem")).to_contain_text("is wrong")
+    page.keyboard.type("half")
+    page.route(DATA, lambda route: route.abort())
+    expect(page.locator("#trouble")).to_contain_text("does not answer")
+    page.unroute(DATA)
+    expect(page.locator("#connection")).to_have_text("Key needed")
+    expect(page.get_by_label("Admin key")).to_be_focused()
+    expect(page.get_by_label("Admin key")).to_have_value("half")
+    expect(page.locator("#key-problem")).to_contain_text("is wrong")
+
+    data = server.http.get("/dashboard/data").json()
+    page.route(DATA, lambda route: route.fulfill(json=data))  # it has restarted without keys
+    expect(page.locator("main")).to_be_visible()
+
+
+def test_a_key_outlasts_the_refusal_of_a_request_from_before_it(page, server):
+    page.goto(f"{server.url}/dashboard")
+    expect(page.locator("#connection")).to_have_text("Key needed")
+    held = []
+    page.route(DATA, lambda route: held.append(route), times=1)
+    while not held:
+        page.wait_for_timeout(50)
+    give_key(page, ADMIN_KEY)
+    held[0].continue_()
+    expect(page.locator("#connection")).to_have_text("Live")
+
+
+def test_only_an_admin_cancels_from_the_dashboard(server):
+    path, plain = "/dashboard/jobs/batch_0/cancel", {"Authorization": f"Bearer {PLAIN_KEY}"}
+    assert error_of(server.http.post(path, headers=plain), 403)["code"] == "admin_key_required"
+    assert error_of(server.http.post(path), 404)["param"] == "batch_id"
+
+    other = SimpleNamespace(openai=server.openai.with_options(api_key=PLAIN_KEY))
+    batch = batches.submit(other, [batches.request(n, **batches.ENDLESS) for n in range(2000)])
+    assert server.http.post(f"/dashboard/jobs/{batch.id}/cancel").json()["tenant"] == "other"
+    eventually(lambda: other.openai.batches.retrieve(batch.id).status == "cancelled")
+
+
 def test_the_graph_has_replicas_nodes_handles_and_values(page, server):
     open_page(page, server)
     deployments = server.http.get("/status").json()["deployments"]
@@ -97,7 +146,8 @@ def test_a_job_and_urgent_work_show_with_hostile_names_as_text(page, server):
     lines = [batches.request(n, **batches.ENDLESS) for n in range(2000)]
     batch = batches.submit(server, lines, metadata={"name": JOB})
     open_page(page, server)
-    job, lane = page.locator(".job"), page.locator(".lane", has_text=MODEL)
+    job = page.locator(".job", has_text=batch.id)
+    lane = page.locator(".lane", has_text=MODEL)
     expect(lane.locator("path.bulk")).to_be_attached()
     assert server.complete(priority=-1).is_success
     page.get_by_label("60 s").check()
@@ -114,8 +164,10 @@ def test_a_job_and_urgent_work_show_with_hostile_names_as_text(page, server):
     for width in (1280, 340):
         page.set_viewport_size({"width": width, "height": 800})
         assert page.evaluate("document.documentElement.scrollWidth") <= width
-    server.openai.batches.cancel(batch.id)
-    expect(job.locator(".status")).to_have_text("cancelled")
+    job.get_by_role("button", name="Cancel").click()
+    expect(page.locator("#cancel-which .name")).to_have_text([JOB, TENANT, MODEL])
+    page.get_by_role("button", name="Cancel the job").click()
+    assert batches.wait(server, batch).status == "cancelled"
 
 
 def test_queues_show_who_waits(page, server, tmp_path):
@@ -140,8 +192,7 @@ def test_the_timeline_joins_readings_and_marks_what_cuts_in(page, server):
     model, worker = tag(server, MODEL), tag(server, DEPLOYMENT)
 
     def reading(now, *turns):
-        device = {"id": 1, "host": "host", "name": "cpu", "known_from": None}
-        return {"devices": [device | {"now": now, "turns": turns}]}
+        return {"devices": [device(now, turns)]}
 
     first = reading(109, [model, 1, 100, 104], [worker, -1, 104, 105], [model, 1, 105, 107])
     second = reading(110, [model, 1, 105, 108], [worker, 0, 109, 109.0001])
@@ -164,6 +215,61 @@ def test_the_timeline_joins_readings_and_marks_what_cuts_in(page, server):
     expect(page.locator(".tip")).to_have_text(f"{DEPLOYMENT}interactive, 1 s")
     page.get_by_role("button", name="Freeze").click()
     expect(whole.locator(".figure")).to_contain_text("0 cut-ins")
+
+
+def device(now, turns=(), **fields):
+    plain = {"id": 1, "host": "host", "name": "cpu", "known_from": None, "tags": []}
+    return plain | {"now": now, "turns": turns} | fields
+
+
+def test_every_urgent_turn_is_drawn_however_short_and_marked_however_late(page, server):
+    """Each comes 0.1 s after bulk work let go, as on a busy machine, and lasts 0.1 ms."""
+    model, turns = tag(server, MODEL), []
+    for start in (100 + n * 0.241 for n in range(40)):
+        turns += [[model, 1, start, start + 0.1], [model, -1, start + 0.2, start + 0.2001]]
+    turns += [[model, 1, 109.64, 109.7], [model, -1, 109.9999, 110]]  # bulk work had ended
+    open_with(page, server, {"devices": [device(110, turns)]})
+    expect(page.locator(".whole .figure small")).to_have_text("40 cut-ins")
+    rgba = page.evaluate(MIDDLE_ROW, list(page.locator(".whole svg").screenshot()))
+    pixels = zip(rgba[::4], rgba[2::4], strict=True)
+    oranges = "".join("x" if red > blue + 100 else " " for red, blue in pixels)
+    assert len(oranges.split()) == 41
+
+
+def test_turns_that_a_late_reading_missed_are_asked_for_again(page, server):
+    nows, reaches = (100, 101, 108, 109, 110), []
+    open_with(page, server, *({"devices": [device(now, host=str(now))]} for now in nows))
+    for now in nows[1:]:
+        with page.expect_response(DATA) as answer:
+            page.clock.run_for(1000)
+        reaches.append(int(httpx.URL(answer.value.url).params["seconds"]))
+        expect(page.locator(".whole .label small")).to_have_text(str(now))
+    assert reaches == [3, 3, 10, 3]
+
+
+def test_each_node_has_its_replicas_and_devices_and_a_silent_one_says_so(page, server):
+    nodes = ["a" * 56, "b" * 56]  # as Ray names them
+    deployments = server.http.get("/dashboard/data").json()["deployments"]
+    (model,) = (each for each in deployments if each["name"] == MODEL)
+    places = [
+        (nodes[0], "ready"),
+        (nodes[1], "unresponsive"),
+        (nodes[1], "ready"),
+        (None, "starting"),
+    ]
+    replicas = [{"node": node, "state": state, "pid": 1} for node, state in places]
+    cluster = {"deployments": [model | {"replicas": replicas, "wanted_replicas": 4}]}
+    first = device(10, [[model["tag"], 1, 0, 5]], id=1, host="one", name="cuda:0")
+    second = device(9000, [[model["tag"], -1, 8999, 9000]], id=2, host="two", name="cuda:0")
+    open_with(page, server, cluster | {"devices": [first, second]}, cluster | {"devices": [first]})
+    expect(page.locator("#nodes li")).to_have_text(
+        ["Nodeaaaaaaaa1 replica", "Nodebbbbbbbb2 replicas", "no node yet1 replica"]
+    )
+    expect(page.locator(".box.unwell .facts")).to_have_text("2 of 4 ready · 1 unresponsive")
+    expect(page.locator(".whole .label")).to_have_text(["cuda:0one", "cuda:0two"])
+    expect(page.locator(".whole .figure b")).to_have_text(["50% busy", "10% busy"])
+    page.clock.run_for(1000)
+    expect(page.locator(".whole .figure small")).to_have_text(["0 cut-ins", "not answering"])
 
 
 def test_latencies_are_of_the_last_minute_once_the_page_has_seen_one(page, server):
@@ -196,8 +302,9 @@ def test_a_prompt_is_streamed_at_the_chosen_priority(page, server):
     expect(page.locator("#reply-problem")).to_contain_text("2048")
 
     page.route("**/v1/chat/completions", lambda route: None)  # it is never answered
-    page.keyboard.press("Enter")
-    page.get_by_role("button", name="Stop").click()
+    page.get_by_role("button", name="Send").dblclick()
+    expect(page.locator("#reply-note")).to_have_text("Waiting for the first token")
+    page.get_by_role("button", name="Stop").dblclick()
     expect(page.locator("#reply-note")).to_have_text("Stopped")
 
 

@@ -44,6 +44,14 @@ def test_only_close_turns_of_one_deployment_and_class_are_joined(folder, recorde
     assert read_timelines(folder, 95.5)[0].turns == read.turns[2:]
 
 
+def test_a_ring_names_those_that_have_a_seat_and_is_mended_if_cut_short(folder, recorder):
+    (folder / "timeline-device").write_bytes(b"cp")
+    for name in "aba":
+        recorder(name)
+    (read,) = read_timelines(folder, 100)
+    assert (read.device, read.tags) == ("cpu", [tag_of("app", "a"), tag_of("app", "b")])
+
+
 def test_a_full_ring_drops_the_oldest_turns_and_says_so(folder, recorder):
     a = recorder("a")
     starts = [n / 256 for n in range(CAPACITY + 10)]

@@ -18,6 +18,7 @@ from headway.deployments.context import ThisProcess
 from headway.urgency import PriorityClass
 
 CAPACITY = 8192
+MAX_TAGS = 256
 JOIN_SECONDS = 0.002
 """Turns of one deployment and class count as one if no more than this lies between them."""
 
@@ -36,6 +37,8 @@ class _Ring(ctypes.Structure):
         ("device", ctypes.c_char * 64),
         ("count", ctypes.c_int64),  # of all the entries that there have been
         ("holder", ctypes.c_int64),  # a pid while the newest turn goes on, and else 0
+        ("seated", ctypes.c_int64),  # how many tags there have been
+        ("tags", ctypes.c_uint32 * MAX_TAGS),
         ("entries", _Entry * CAPACITY),
     )
 
@@ -57,6 +60,8 @@ class Timeline(NamedTuple):
     now: float
     known_from: float | None
     """Set once the ring has dropped turns: it has none from before this."""
+    tags: list[int]
+    """Of the deployments that have had a seat at the device, whether or not they have run."""
     turns: list[PastTurn]
     """The oldest first. One that is still going on ends `now`."""
 
@@ -71,15 +76,18 @@ class Recorder:
 
     def __init__(self, folder: Path, identity: str, device: str) -> None:
         """Make only one at a time for an `identity`. `device` is what a reader calls it."""
-        file = os.open(folder / f"timeline-{identity}", os.O_RDWR | os.O_CREAT, 0o600)
-        try:
-            if not os.fstat(file).st_size:
-                os.write(file, bytes(_Ring(device.encode()[:64])))
-            self._ring = _Ring.from_buffer(mmap.mmap(file, 0))
-        finally:
-            os.close(file)
+        path = folder / f"timeline-{identity}"
+        path.touch(0o600)
+        with path.open("ab+") as file:
+            if file.tell() < ctypes.sizeof(_Ring):  # it is new, or a full disk cut it short
+                file.write(bytes(_Ring(device.encode()[:64]))[file.tell() :])
+                file.flush()
+            ring = self._ring = _Ring.from_buffer(mmap.mmap(file.fileno(), 0))
         here = ThisProcess.replica
         self._tag = tag_of(here.app_name, here.deployment) if here else 0
+        if self._tag not in ring.tags[: ring.seated]:
+            ring.tags[ring.seated % MAX_TAGS] = self._tag
+            ring.seated += 1
         self._pid = os.getpid()
         self._entries = self._ring.entries
         self._entry = self._entries[0]
@@ -122,4 +130,5 @@ def _read(path: Path, ring: _Ring, seconds: float) -> Timeline:
         turns.append(PastTurn(entry.tag, entry.priority_class, entry.start, end))
     known_from = entries[oldest % CAPACITY].start if oldest else None
     device = ring.device.decode(errors="replace")
-    return Timeline(socket.gethostname(), str(path), device, now, known_from, turns[::-1])
+    tags = ring.tags[: ring.seated]
+    return Timeline(socket.gethostname(), str(path), device, now, known_from, tags, turns[::-1])

@@ -16,7 +16,7 @@ from headway.jobs.records import Batch, now
 from headway.jobs.sending import Sender
 from headway.jobs.store import Page, Store
 from headway.protocols.openai.batches import BatchBody, BatchesQuery, window_seconds
-from headway.protocols.openai.errors import Conflict
+from headway.protocols.openai.errors import Conflict, NotFound
 from headway.urgency import NAMED_PRIORITIES, Urgency
 
 MAX_UNENDED = 256
@@ -121,6 +121,13 @@ class Jobs:
         if batch.status not in ("cancelling", "cancelled"):
             raise Conflict(f"the batch is {batch.status}, so it cannot be cancelled")
         return batch
+
+    async def cancel_for_admin(self, id: str) -> Batch:
+        """Whichever tenant's it is, among those that `recent` has."""
+        for batch in self.recent():
+            if batch.id == id:
+                return await self.cancel(id, batch.tenant)
+        raise NotFound(f"there is no recent batch {id!r:.100}", "batch_id")
 
     def _start(self, job: Job) -> None:
         async def run() -> None:

@@ -14,6 +14,7 @@ from headway.jobs.store import Page
 from headway.protocols.openai.batches import BatchBody, BatchesQuery, FilesQuery
 from headway.protocols.parsing import parse_body, parse_json
 from headway.server.callers import caller_of
+from headway.server.capacity import claim_of
 from headway.server.exchange import read_body
 from headway.server.headers import UrgencyHeaders
 from headway.server.replies import JsonResponse
@@ -67,6 +68,7 @@ class BatchRoutes:
     async def content(self, request: Request) -> Response:
         """Gives a file's bytes."""
         id = request.path_params["file_id"]
+        claim_of(request.scope).admit_transfer()
         file, content = await asyncio.to_thread(self._store.open_content, id, _tenant(request))
         return StreamingResponse(
             _paced(content, self._jobs.pace()),

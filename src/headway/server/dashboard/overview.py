@@ -7,12 +7,13 @@ from zlib import crc32
 
 import headway
 from headway.deployments.directory import Directory
+from headway.deployments.specs import Table
 from headway.deployments.timeline import Timeline, tag_of
-from headway.hosting.catalogue import Catalogue
-from headway.jobs.records import Batch
+from headway.hosting.catalogue import Catalogue, served_cards
 from headway.jobs.service import Jobs
 from headway.protocols.parsing import Json
 from headway.server.dashboard.devices import gather_timelines
+from headway.server.dashboard.jobs import describe_job
 from headway.server.dashboard.load import Load
 from headway.server.metrics import Metrics
 
@@ -35,6 +36,10 @@ class Overview:
             "version": headway.__version__,
             "run": self._run,
             "now": time.monotonic(),
+            "date": time.time(),
+            "is_able": self._catalogue.is_able(),
+            "problem": table.status["problem"],
+            "deaths": table.status["deaths"],
             "apps": [
                 {"name": name, "route": each.style and each.route_prefix, "flow": each.flow}
                 for name, each in table.entrances.items()
@@ -44,10 +49,20 @@ class Overview:
                 for each in table.status["deployments"]
             ],
             "models": [model.listing() for model in self._catalogue.models.values()],
+            "upstream_models": _upstream_models(table),
             "devices": list(map(_device, timelines)),
-            "jobs": list(map(_job, self._jobs.recent())),
+            "jobs": list(map(describe_job, self._jobs.recent())),
+            "older_jobs": self._jobs.num_older,
             "load": load,
         }
+
+
+def _upstream_models(table: Table) -> list[Json]:
+    return [
+        {"tag": tag_of(key.app, key.deployment), "id": id, "description": card["description"]}
+        for id, (key, card) in served_cards(table).items()
+        if card["kind"] is None
+    ]
 
 
 def _device(timeline: Timeline) -> Json:
@@ -57,21 +72,6 @@ def _device(timeline: Timeline) -> Json:
         "name": timeline.device,
         "now": timeline.now,
         "known_from": timeline.known_from,
+        "tags": timeline.tags,
         "turns": timeline.turns,
-    }
-
-
-def _job(batch: Batch) -> Json:
-    metadata = batch.metadata or {}
-    return {
-        "id": batch.id,
-        "name": metadata.get("name") or metadata.get("description"),
-        "tenant": batch.tenant,
-        "model": batch.model,
-        "status": batch.status,
-        "has_ended": batch.has_ended,
-        "total": batch.tally.total,
-        "completed": batch.tally.completed,
-        "failed": batch.tally.failed,
-        "problem": batch.problems[0].message if batch.problems else None,
     }

@@ -12,6 +12,7 @@ from starlette.routing import Route
 from headway.deployments.directory import Directory
 from headway.exceptions import InvalidRequest
 from headway.jobs.service import Jobs
+from headway.server.dashboard.jobs import describe_job
 from headway.server.dashboard.overview import Overview
 from headway.server.metrics import Metrics
 from headway.server.replies import JsonResponse
@@ -62,11 +63,16 @@ def dashboard_routes(directory: Directory, jobs: Jobs, metrics: Metrics) -> list
         seconds = _seconds(request.query_params.get("seconds", str(MAX_SECONDS)))
         return JsonResponse(await overview.read(seconds), headers=_HEADERS)
 
+    async def cancel(request: Request) -> Response:
+        batch = await jobs.cancel_for_admin(request.path_params["batch_id"])
+        return JsonResponse(describe_job(batch), headers=_HEADERS)
+
     return [
         Route(PAGE, page),
         Route(f"{PAGE}/", to_page),
         Route(STATIC + "{name}", static),
         Route(DATA, data),
+        Route(PAGE + "/jobs/{batch_id}/cancel", cancel, methods=["POST"]),
     ]
 
 

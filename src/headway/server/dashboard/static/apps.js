@@ -2,12 +2,17 @@
 
 import { byId, element, name, shape, show } from "./dom.js";
 import { drawEdges, layers } from "./graph.js";
+import { nodeName } from "./names.js";
 import { counted } from "./words.js";
 
-const NO_NODE = "no node yet";
 const resizes = new ResizeObserver((entries) => entries.forEach((each) => drawEdges(each.target)));
 
-export function showApps({ apps, deployments }) {
+export function showApps({ apps, deployments: listed, deaths, upstream_models: upstreamModels }) {
+  const deployments = listed.map((each) => ({
+    ...each,
+    died: deaths.filter(({ app, deployment }) => app === each.app && deployment === each.name).length,
+    upstreamModels: upstreamModels.filter(({ tag }) => tag === each.tag),
+  }));
   show(byId("apps"), { apps, deployments }, () => {
     resizes.disconnect();
     const byApp = Map.groupBy(deployments, (each) => each.app);
@@ -75,24 +80,34 @@ function box(versions, index) {
   const newest = versions.at(-1);
   const replicas = versions.flatMap((each) => each.replicas);
   const ready = replicas.filter((each) => each.state === "ready").length;
+  const silent = replicas.filter((each) => each.state === "unresponsive").length;
   const facts = [
     newest.wanted_replicas || ready
       ? `${ready} of ${newest.wanted_replicas} ready`
       : "scaled to zero",
     newest.layers && `layers ${newest.layers[0]} to ${newest.layers[1]}`,
     versions.length > 1 && "updating",
+    silent > 0 && `${silent} unresponsive`,
+    newest.died > 0 && `${newest.died} died`,
   ];
   const places = [...Map.groupBy(replicas, (each) => each.node)].map(([node, own]) =>
     element("li", {}, dots(own), nodeName(node)),
   );
-  const isUnwell = newest.error || (newest.wanted_replicas && !ready);
+  const isUnwell = newest.error || silent || (newest.wanted_replicas && !ready);
   return element(
     "div",
     { class: isUnwell ? "box unwell" : "box", "data-index": index },
     element("b", {}, name(newest.name)),
+    upstreamView(newest.upstreamModels),
     element("ul", {}, places, element("li", { class: "facts" }, facts.filter(Boolean).join(" · "))),
     newest.error ? element("p", { class: "problem" }, newest.error) : null,
   );
+}
+
+function upstreamView(models) {
+  if (!models.length) return null;
+  const ids = models.map(({ id }) => id).join(", ");
+  return element("p", { class: "quiet" }, name(models[0].description), name(ids));
 }
 
 function dots(replicas) {
@@ -113,11 +128,4 @@ function nodesView(replicas) {
       counted(own.length, "replica"),
     ),
   );
-}
-
-/** Ray's ids of nodes are long, and their starts tell them apart. */
-function nodeName(node) {
-  const shown = name(node ?? NO_NODE);
-  if (/^[0-9a-f]{32,}$/.test(node)) shown.textContent = node.slice(0, 8);
-  return shown;
 }

@@ -1,81 +1,113 @@
-// The batch jobs' progress, with a rate from the counts that this page has seen.
+// The batch jobs' states and progress, with a rate from the counts that this page has seen.
 
 import { byId, element, name, show } from "./dom.js";
-import { duration, number } from "./words.js";
+import { causeOf, request } from "./server.js";
+import { counted, duration, moment, number } from "./words.js";
 
 const RATE_SECONDS = 60;
 const FEWEST_LINES = 4; // from which a rate is worth giving
-const MOST_SHOWN = 12;
 
-let histories = new Map();
+/** By id. A row's button outlasts its text, so that no refresh takes a click or the focus. */
+const rows = new Map();
+let toCancel = null;
 
-export function showJobs({ jobs, now }) {
-  histories = new Map(
-    jobs.map((job) => {
-      const earlier = (histories.get(job.id) ?? []).filter(({ at }) => at > now - RATE_SECONDS);
-      return [job.id, [...earlier, { at: now, done: job.completed + job.failed }]];
-    }),
-  );
-  const shown = jobs.slice(0, MOST_SHOWN).map((job) => ({ ...job, outlook: outlookOf(job) }));
-  show(byId("jobs"), { shown, more: jobs.length - shown.length }, ({ more }) => {
-    const rest = more ? [element("p", { class: "quiet" }, `and ${more} more`)] : [];
-    return jobs.length ? [...shown.map(jobView), ...rest] : noJobs();
-  });
+export function forgetRates() {
+  for (const row of rows.values()) row.history = [];
 }
 
-function outlookOf(job) {
-  const history = histories.get(job.id);
+export function showJobs({ jobs, older_jobs: older, now }) {
+  const ids = new Set(jobs.map((job) => job.id));
+  for (const [id, row] of rows) {
+    if (ids.has(id)) continue;
+    row.article.remove();
+    rows.delete(id);
+  }
+  const list = byId("jobs");
+  jobs.forEach((job, place) => {
+    if (!rows.has(job.id)) rows.set(job.id, newRow());
+    const row = rows.get(job.id);
+    update(row, job, now);
+    if (list.children[place] !== row.article) list.insertBefore(row.article, list.children[place]);
+  });
+  const unfinished = jobs.filter((job) => !job.ended_at).length;
+  const paused = jobs.filter((job) => job.state === "paused").length;
+  const counts = [
+    unfinished && `${number(unfinished)} unfinished${paused ? ` (${number(paused)} paused)` : ""}`,
+    jobs.length > unfinished && `${number(jobs.length - unfinished + older)} ended`,
+  ];
+  byId("job-counts").textContent = counts.filter(Boolean).join(" · ");
+  byId("older-jobs").textContent = older
+    ? `${counted(older, "older job")} can be listed at /v1/batches`
+    : "";
+  byId("no-jobs").hidden = jobs.length > 0;
+  list.hidden = jobs.length === 0;
+}
+
+function newRow() {
+  const text = element("div", {});
+  const button = element("button", { type: "button" }, "Cancel");
+  const row = { article: element("article", { class: "job" }, text, button), text, button };
+  button.addEventListener("click", () => askToCancel(row.job));
+  return Object.assign(row, { history: [] });
+}
+
+function update(row, job, now) {
+  const earlier = row.history.filter(({ at }) => at > now - RATE_SECONDS);
+  const latest = { at: now, done: job.completed + job.failed };
+  row.history = job.state === "in progress" ? [...earlier, latest] : [];
+  row.job = job;
+  row.button.hidden = !job.can_cancel;
+  row.article.dataset.state = job.state;
+  row.article.classList.toggle("ended", Boolean(job.ended_at));
+  show(row.text, { ...job, outlook: outlookOf(job, row.history) }, jobView);
+}
+
+function outlookOf(job, history) {
+  if (job.ended_at) return `ended ${moment(job.ended_at)}`;
   const [first, last] = [history[0], history.at(-1)];
-  if (job.status !== "in_progress" || last.done - first.done < FEWEST_LINES) return "";
+  if (!first || last.done - first.done < FEWEST_LINES) return "";
   const rate = (last.done - first.done) / (last.at - first.at);
   const pace = rate < 1 ? `${number(60 * rate)} a minute` : `${number(rate)} a second`;
   return `${pace}, about ${duration(Math.max(1, (job.total - last.done) / rate))} left`;
 }
 
-function noJobs() {
-  const command = element("code", {}, "headway batch IN.jsonl -o OUT.jsonl --url URL");
-  return element(
-    "p",
-    { class: "empty" },
-    "No job has run since the server started. Start one with ",
-    command,
-  );
+function jobView(job) {
+  const status = element("span", { class: "status" }, job.state);
+  return [
+    element("header", {}, title(job), status),
+    ...identity(job),
+    ...(job.total > 0 ? progress(job) : []), // there is no total until the file has been checked
+    ...job.reasons.map((reason) => element("p", { class: "problem reason" }, reason)),
+  ];
 }
 
-function jobView(job) {
-  const status = element(
-    "span",
-    { class: "status", "data-status": job.status },
-    job.status.replace("_", " "),
-  );
-  return element(
-    "article",
-    { class: job.has_ended ? "job ended" : "job" },
-    element("header", {}, element("b", { title: job.id }, name(job.name ?? job.id)), status),
-    element(
-      "p",
-      { class: "owner quiet" },
-      "Tenant",
-      name(job.tenant),
-      job.model ? ["on", name(job.model)] : null,
-    ),
-    job.total > 0 && progress(job), // there is no total until the file has been checked
-    job.problem ? element("p", { class: "problem" }, job.problem) : null,
-  );
+const title = (job) => element("b", {}, name(job.name || job.id));
+
+/** What tells a job from others of its name. */
+function identity(job) {
+  const model = job.model ? ["on", name(job.model)] : null;
+  return [
+    element("p", { class: "owner quiet" }, "Tenant", name(job.tenant), model),
+    element("p", { class: "id quiet", title: `Created ${moment(job.created_at)}` }, job.id),
+  ];
 }
 
 function progress(job) {
-  const counts = `${number(job.completed)} of ${number(job.total)} done`;
-  const failures =
-    job.failed > 0 && element("span", { class: "problem" }, `, ${number(job.failed)} failed`);
+  const counts = element(
+    "span",
+    { class: "counts" },
+    `${number(job.completed)} of ${number(job.total)} done`,
+    job.failed > 0 && element("span", { class: "problem" }, `, ${number(job.failed)} failed`),
+    job.unanswered > 0 && `, ${number(job.unanswered)} not answered`,
+  );
   const outlook = element("span", { class: "quiet" }, job.outlook);
-  return [bar(job), element("footer", {}, element("span", {}, counts, failures), outlook)];
+  return [bar(job), element("footer", {}, counts, outlook)];
 }
 
 function bar(job) {
   const parts = ["completed", "failed"].map((kind) => {
     const part = element("i", { class: kind });
-    part.style.width = `${(100 * job[kind]) / Math.max(1, job.total)}%`;
+    part.style.width = `${(100 * job[kind]) / job.total}%`;
     return part;
   });
   const values = { "aria-valuenow": job.completed + job.failed, "aria-valuemax": job.total };
@@ -85,3 +117,26 @@ function bar(job) {
     parts,
   );
 }
+
+/** The list moves as jobs end, so the dialog names the job that the click landed on. */
+function askToCancel(job) {
+  toCancel = job;
+  byId("cancel-which").replaceChildren(title(job), ...identity(job));
+  byId("cancel-dialog").showModal();
+}
+
+async function cancel({ id, name: label }) {
+  byId("cancel-problem").textContent = "";
+  try {
+    const job = await (await request(`dashboard/jobs/${id}/cancel`, { method: "POST" })).json();
+    if (rows.has(id)) update(rows.get(id), job, 0);
+  } catch (error) {
+    byId("cancel-problem").textContent = `Cancelling ${label || id} failed: ${causeOf(error)}`;
+  }
+}
+
+byId("confirm-cancel").addEventListener("click", (event) => {
+  // The second click of a double click may land here, as the dialog opens under the pointer.
+  if (event.detail > 1) event.preventDefault();
+  else cancel(toCancel);
+});

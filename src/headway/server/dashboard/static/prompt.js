@@ -1,7 +1,7 @@
 // The box that sends a prompt, as any client would, and shows the reply as it streams.
 
 import { byId, offer } from "./dom.js";
-import { Refusal, events, request } from "./server.js";
+import { Refusal, causeOf, events, request } from "./server.js";
 import { counted, duration, number } from "./words.js";
 
 const MAX_TOKENS = 256;
@@ -30,8 +30,7 @@ async function send() {
     byId("reply-note").textContent = await showReply(await open(running.signal), started);
   } catch (error) {
     byId("reply-note").textContent = running.signal.aborted ? "Stopped" : "";
-    const cause =
-      error instanceof Refusal ? error.message : "the connection to the server was lost";
+    const cause = causeOf(error);
     if (!running.signal.aborted) byId("reply-problem").textContent = `The request failed: ${cause}`;
   }
   setRunning(null);
@@ -39,7 +38,7 @@ async function send() {
 
 function setRunning(controller) {
   running = controller;
-  byId("send").hidden = Boolean(running);
+  byId("send").ariaDisabled = Boolean(running); // `disabled` would take the focus from it
   byId("stop").hidden = !running;
 }
 
@@ -108,6 +107,9 @@ async function showReply(response, started) {
 form.addEventListener("submit", (event) => {
   event.preventDefault();
   if (!running) send();
+});
+byId("send").addEventListener("click", (event) => {
+  if (event.detail > 1) event.preventDefault(); // a short reply may have ended between the clicks
 });
 byId("stop").addEventListener("click", () => running.abort());
 byId("prompt").addEventListener("keydown", (event) => {

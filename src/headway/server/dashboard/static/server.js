@@ -8,17 +8,20 @@ export class Refusal extends Error {
   constructor(status, error) {
     super(error?.message ?? `the reply had the status ${status}`);
     this.status = status;
-    this.param = error?.param;
+    this.code = error?.code;
     this.isHeadways = Boolean(error);
   }
 }
 
-export const hasKey = () => sessionStorage.getItem(STORED_KEY) !== null;
+export const causeOf = (error) =>
+  error instanceof Refusal ? error.message : "the connection to the server was lost";
+
+export const keptKey = () => sessionStorage.getItem(STORED_KEY);
 export const keepKey = (key) => sessionStorage.setItem(STORED_KEY, key);
 export const forgetKey = () => sessionStorage.removeItem(STORED_KEY);
 
 export async function request(path, options) {
-  const key = hasKey() && { Authorization: `Bearer ${sessionStorage.getItem(STORED_KEY)}` };
+  const key = keptKey() && { Authorization: `Bearer ${keptKey()}` };
   const headers = { ...key, ...options.headers };
   const response = await fetch(new URL(path, ROOT), { ...options, headers });
   if (response.ok) return response;

@@ -11,9 +11,16 @@ const TICKS = { 2: 4, 10: 5, 60: 6 };
 
 let latest = [];
 let frozen = null;
+let hasUpstream = false;
 
-export function showTimeline(data) {
-  latest = absorb(data);
+export function showTimeline(data, reach) {
+  const deployed = new Set(data.deployments.map((each) => each.tag));
+  // An idle deployment has a lane too, so that the page stays put when its work starts.
+  latest = absorb(data, reach).map((device) => ({
+    ...device,
+    tags: device.tags.filter((tag) => deployed.has(tag)),
+  }));
+  hasUpstream = data.upstream_models.length > 0;
   if (!frozen) draw();
 }
 
@@ -27,14 +34,15 @@ function draw() {
 function noDevices() {
   const option = element("code", {}, 'device="cpu"');
   const text = "Nothing takes turns on a device. Served models do, and so do deployments with ";
-  return element("p", { class: "empty" }, text, option, ".");
+  const upstream = hasUpstream && " An upstream engine's devices cannot be seen from here.";
+  return element("p", { class: "empty" }, text, option, ".", upstream);
 }
 
 function deviceView(device, span) {
   const view = { from: device.now - span, span };
   const turns = device.turns.filter((turn) => turn.end > view.from);
-  const cuts = cutsIn(turns);
-  const tags = [...new Set(device.turns.map((turn) => turn.tag))];
+  const cuts = cutsIn(device.turns).filter((turn) => turn.start > view.from);
+  const tags = [...new Set([...device.tags, ...device.turns.map((turn) => turn.tag)])];
   tags.sort((a, b) => deploymentName(a).localeCompare(deploymentName(b)));
 
   const whole = strip(turns, view);
@@ -80,7 +88,7 @@ function strip(turns, view) {
 function outline(turns, view) {
   const runs = [];
   for (const turn of turns) {
-    const left = Math.round(UNITS * place(turn.start, view));
+    const left = Math.min(UNITS - 2, Math.round(UNITS * place(turn.start, view)));
     const right = Math.max(left + 2, Math.round(UNITS * place(turn.end, view)));
     if (runs.at(-1)?.right >= left) runs.at(-1).right = right;
     else runs.push({ left, right });
@@ -89,7 +97,8 @@ function outline(turns, view) {
 }
 
 function markers(cuts, view) {
-  const byPlace = new Map(cuts.map((turn) => [Math.round(200 * place(turn.start, view)), turn]));
+  const bestLast = cuts.toSorted((a, b) => b.rank - a.rank); // which keeps a place that is shared
+  const byPlace = new Map(bestLast.map((turn) => [Math.round(200 * place(turn.start, view)), turn]));
   return [...byPlace.values()].map((turn) => {
     const marker = element("i", { class: `marker ${className(turn)}` });
     marker.style.left = `${100 * place(turn.start, view)}%`;
