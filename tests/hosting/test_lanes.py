@@ -1,6 +1,7 @@
 import asyncio
 import threading
 from contextlib import asynccontextmanager
+from functools import partial
 
 import pytest
 
@@ -45,3 +46,20 @@ def test_work_that_expires_in_its_lane_never_runs():
 
     asyncio.run(scenario())
     assert ran == ["next"]
+
+
+def test_a_lane_goes_by_priority_and_then_by_the_tenant_that_has_had_least():
+    ran = []
+    bulk = {"first": (10, "a"), "second": (10, "a"), "other": (10, "b"), "better": (1, "a")}
+
+    async def scenario():
+        lanes = Lanes()
+        await asyncio.gather(
+            *(
+                lanes.run(partial(ran.append, name), Urgency(p, tenant=tenant), size=MEDIUM)
+                for name, (p, tenant) in bulk.items()
+            )
+        )
+
+    asyncio.run(scenario())
+    assert ran == ["first", "better", "other", "second"]

@@ -131,9 +131,10 @@ def allows(frontend, use, text):
     guide = frontend.requests(prompt, SamplingParams(), Urgency())[0].guide
     tokens = frontend.tokenize(text(prompt.format), add_special_tokens=False)
     worker = frontend.grammars.launch(guide.source, guide.key(Urgency()), 10, is_quick=True)
-    worker.ask({1: tokens}, seconds=10)
-    while not (answer := worker.answer()):
-        wait([worker], 1)
+    for news in ({}, {1: tokens}):  # the first answer only compiles
+        worker.ask(news, seconds=10)
+        while not (answer := worker.answer()):
+            wait([worker], 1)
     place = answer.places[1]
     return place.is_complete or (not place.problem and bool(place.allowed[0] >> END_OF_TURN & 1))
 

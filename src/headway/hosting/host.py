@@ -3,25 +3,28 @@
 import os
 import time
 from collections.abc import AsyncGenerator, Iterator
-from contextlib import aclosing, contextmanager
+from contextlib import AbstractAsyncContextManager, aclosing, contextmanager, nullcontext
 from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 from pydantic_core import PydanticSerializationError, to_json
 
 from headway.encoders.async_encoder import AsyncEncoder
 from headway.exceptions import EngineError, InvalidRequest
+from headway.hosting.gate import Gate
 from headway.hosting.heap import settle_heap
 from headway.hosting.lanes import Lanes
 from headway.hosting.lifting import LiftableEncoder, LiftableEngine
 from headway.hosting.resuming import Note, resumable_chunks
 from headway.llm.async_engine import AsyncEngine
+from headway.llm.sizes import MAX_LOGPROB_VALUES
 from headway.protocols.body_types import BODY_TYPES
 from headway.protocols.encoder import Encoding
 from headway.protocols.engine import Reply, Stamp
 from headway.protocols.parsing import Json, parse_body, parse_json
 from headway.protocols.routes import LANGUAGE, ROUTES
-from headway.urgency import current_urgency
+from headway.urgency import PriorityClass, Urgency, current_urgency
 
 
 class ModelHost:
@@ -30,6 +33,7 @@ class ModelHost:
         self._kind = engine.frontend.kind if isinstance(engine, AsyncEncoder) else LANGUAGE
         self._id = id
         self._lanes = Lanes()
+        self._echo_gates = WeakValueDictionary[tuple[PriorityClass, str], Gate]()
         self.meter = engine.meter
         self.card = {
             "id": id,
@@ -45,25 +49,26 @@ class ModelHost:
     async def answer(self, method: str, body: Json) -> Json:
         if body.get("stream"):
             raise InvalidRequest(f"to stream, call {method}.options(stream=True).remote", "stream")
-        return await self._whole(await self._prepare(method, body))
+        return await self._whole(*await self._prepare(method, body))
 
     async def respond(self, method: str, raw: bytes) -> tuple[bytes, int]:
-        work = await self._prepare(method, raw)
-        return to_json(await self._whole(work)), work.truncated if isinstance(work, Encoding) else 0
+        work, urgency = await self._prepare(method, raw)
+        reply = await self._whole(work, urgency)
+        return to_json(reply), work.truncated if isinstance(work, Encoding) else 0
 
     async def stream(
         self, method: str, body: Json | bytes, notes: list[Note]
     ) -> AsyncGenerator[tuple[list[Json], Note], None]:
         if method in ROUTES and not ROUTES[method].streams:
             raise InvalidRequest(f"{method} does not stream; call it without stream=True", "stream")
-        work = await self._prepare(method, body)
+        work, urgency = await self._prepare(method, body)
         steps = resumable_chunks(work, LiftableEngine(self._engine), self._id, notes)
         with self._dying_with_engine():
-            async with aclosing(steps):
+            async with self._room_for(work, urgency), aclosing(steps):
                 async for step in steps:
                     yield step
 
-    async def _prepare(self, method: str, request: Json | bytes) -> Any:
+    async def _prepare(self, method: str, request: Json | bytes) -> tuple[Any, Urgency]:
         """The server, which sends JSON, has worked out the urgency already."""
         if method not in ROUTES or ROUTES[method].kind != self._kind:
             own = ", ".join(name for name, route in ROUTES.items() if route.kind == self._kind)
@@ -73,15 +78,28 @@ class ModelHost:
         if raw is not request:
             urgency = body.urgency(urgency)
         prepare = partial(body.prepare, self._engine.frontend, urgency)
-        return await self._lanes.run(prepare, urgency, size=len(raw), compiles=body.has_grammar)
+        work = await self._lanes.run(prepare, urgency, size=len(raw), compiles=body.has_grammar)
+        return work, urgency
 
-    async def _whole(self, work: Reply | Encoding | Json) -> Json:
+    async def _whole(self, work: Reply | Encoding | Json, urgency: Urgency) -> Json:
         with self._dying_with_engine():
             if isinstance(work, Reply):
-                return await work.whole(LiftableEngine(self._engine), Stamp.new(self._id))
+                async with self._room_for(work, urgency):
+                    return await work.whole(LiftableEngine(self._engine), Stamp.new(self._id))
             if isinstance(work, Encoding):
                 return await work.whole(LiftableEncoder(self._engine), self._id)
         return work
+
+    def _room_for(self, reply: Reply, urgency: Urgency) -> AbstractAsyncContextManager[None]:
+        """A tenant's requests of one class hold no more prompt logprobs together than one may.
+
+        The engine takes the shortest prompts first, so it could fill every reply and end none.
+        """
+        if not reply.prompt_logprob_values:
+            return nullcontext()
+        key = urgency.priority_class, urgency.tenant
+        gate = self._echo_gates.setdefault(key, Gate(MAX_LOGPROB_VALUES))
+        return gate.hold(urgency, reply.prompt_logprob_values)
 
     @contextmanager
     def _dying_with_engine(self) -> Iterator[None]:

@@ -8,25 +8,29 @@ from headway.llm.params import SamplingParams
 
 MAX_LOGPROB_VALUES = 2**21
 """A token's own logprob is one value, and each of the likeliest tokens beside it is another."""
-MAX_PROMPT_TOKENS = 2**24
+MAX_TOKENS_IN_ALL = 2**24
 """Over all choices, each of which has its own copy of its prompt."""
 
 
 def fitted_max_tokens(params: SamplingParams, prompt_len: int, max_tokens: int) -> int:
     """Refuses one prompt's choices if they are too large. Where the caller gave no `max_tokens`,
-    a reply ends when its logprobs reach the limit, as it does when the context is full."""
-    scored, each = prompt_len * _values(params.prompt_logprobs), _values(params.logprobs)
-    if params.max_tokens is None and each:
-        max_tokens = min(max_tokens, max(1, (MAX_LOGPROB_VALUES // params.n - scored) // each))
+    a reply ends when it reaches a limit, as it does when the context is full."""
+    n, each = params.n, _values(params.logprobs)
+    scored = prompt_len * _values(params.prompt_logprobs)
+    if params.max_tokens is None:
+        room = MAX_TOKENS_IN_ALL // n - prompt_len
+        if each:
+            room = min(room, (MAX_LOGPROB_VALUES // n - scored) // each)
+        max_tokens = min(max_tokens, max(room, 1))
     field = "prompt_logprobs" if scored else "logprobs"
-    _check(params.n * prompt_len, params.n * (scored + max_tokens * each), field)
+    _check(n * (prompt_len + max_tokens), n * (scored + max_tokens * each), field)
     return max_tokens
 
 
 def check_together(requests: Sequence[Request]) -> None:
     """Refuses the choices of several prompts if they are too large for one reply."""
     drawn = sum(request.max_tokens * _values(request.logprobs) for request in requests)
-    tokens = sum(len(request.prompt) for request in requests)
+    tokens = sum(len(request.prompt) + request.max_tokens for request in requests)
     _check(tokens, prompt_logprob_values(requests) + drawn, "logprobs")
 
 
@@ -38,11 +42,11 @@ def _values(top: int | None) -> int:
     return 0 if top is None else top + 1
 
 
-def _check(prompt_tokens: int, values: int, field: str) -> None:
-    if prompt_tokens > MAX_PROMPT_TOKENS:
+def _check(tokens: int, values: int, field: str) -> None:
+    if tokens > MAX_TOKENS_IN_ALL:
         raise InvalidRequest(
-            f"n times the prompts' tokens must be at most {MAX_PROMPT_TOKENS:,}; "
-            f"got {prompt_tokens:,}. Split the request",
+            f"n times the tokens of the prompts and their replies must be at most "
+            f"{MAX_TOKENS_IN_ALL:,}; got {tokens:,}. Lower max_tokens or split the request",
             "n",
         )
     if values > MAX_LOGPROB_VALUES:

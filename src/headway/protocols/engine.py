@@ -33,6 +33,9 @@ class Stamp(NamedTuple):
 class Reply(ABC):
     """One reply in the making. Call either `whole` or `chunks`, once."""
 
+    prompt_logprob_values = 0
+    """How many it is sure to hold by its end."""
+
     @abstractmethod
     async def whole(self, engine: Engine, stamp: Stamp) -> Json: ...
 

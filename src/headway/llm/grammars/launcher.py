@@ -15,7 +15,6 @@ from pathlib import Path
 from headway.exceptions import InvalidRequest
 from headway.llm.grammars.messages import (
     HEADER,
-    MASK_SECONDS,
     START,
     WORKER_BYTES,
     Answer,
@@ -104,24 +103,22 @@ class Worker:
     """For one thread at a time, which asks one question at a time."""
 
     def __init__(self, connection: socket.socket, compile: Compile) -> None:
+        self.has_compiled = False
         self.memory = 0
         self.ended: list[int] = []
         """The keys of replies that it has yet to be told to forget."""
         self._socket = connection
         self._socket.setblocking(False)
-        self._compile: Compile | None = compile  # until it has compiled
+        self._compile = compile
         self._unsent = memoryview(b"")
         self._received = bytearray()
 
     def __del__(self) -> None:
         self._socket.close()
 
-    @property
-    def has_compiled(self) -> bool:
-        return self._compile is None
-
     def ask(self, tokens: Mapping[int, Sequence[int]], seconds: float) -> None:
-        self._unsent = memoryview(frame(Question(tokens, self.ended, seconds, self._compile)))
+        compile = None if self.has_compiled else self._compile
+        self._unsent = memoryview(frame(Question(tokens, self.ended, seconds, compile)))
         self.ended = []
         self._send()
 
@@ -136,7 +133,7 @@ class Worker:
         if message:
             if START in message.places and (problem := message.places[START].problem):
                 raise Refused(problem)
-            self.memory, self._compile = message.memory, None
+            self.memory, self.has_compiled = message.memory, True
         return message
 
     def close(self) -> None:
@@ -172,9 +169,9 @@ class Worker:
         if number != signal.SIGPROF:
             return Refused("it nests too deeply, counting what its references lead to")
         refusal = Refused(
-            f"it takes more than {self._compile.seconds:g} s to compile"
-            if self._compile
-            else f"one token's mask takes more than {MASK_SECONDS} s"
+            f"one token's mask takes more than {self._compile.mask_seconds:g} s"
+            if self.has_compiled
+            else f"it takes more than {self._compile.seconds:g} s to compile"
         )
         refusal.is_out_of_time = True
         return refusal

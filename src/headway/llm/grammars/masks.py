@@ -8,8 +8,9 @@ from itertools import count
 
 from headway.exceptions import HeadwayError, InvalidRequest
 from headway.llm.grammars.launcher import Refused, Worker, WorkerLost, wait
-from headway.llm.grammars.messages import COMPILE_SECONDS, START, Answer, Place
+from headway.llm.grammars.messages import START, Answer, Place
 from headway.llm.grammars.pool import (
+    COMPILE_SECONDS,
     MOST_LOSSES,
     QUICK_SECONDS,
     Guide,
@@ -23,7 +24,8 @@ from headway.scheduling.sequence import Sequence
 from headway.urgency import PriorityClass
 
 ACTIVE_BYTES = 2 * 2**30
-"""For all the workers whose replies are under way."""
+ORDINARY_BYTES = 16 * 2**20
+"""The workers whose replies are under way share the first, for what each takes past the second."""
 TURN_SECONDS = {Role.QUICK: 0.05, Role.SLOW: 0.05, Role.WORSE: 0.001}
 """How long a worker goes on starting masks before it answers."""
 IDLE_SECONDS = 0.05
@@ -178,7 +180,7 @@ class Masks:
 
     def _check_memory(self) -> None:
         sizes = {group: group.worker.memory for group in self._groups.values() if group.worker}
-        if sum(sizes.values()) > ACTIVE_BYTES:
+        if sum(max(size - ORDINARY_BYTES, 0) for size in sizes.values()) > ACTIVE_BYTES:
             largest = max(sizes, key=sizes.__getitem__)
             problem = f"the grammars in use pass {ACTIVE_BYTES >> 20:,} MiB, and it is the largest"
             largest.waiting = dict(largest.replies)

@@ -5,9 +5,6 @@ from collections.abc import Mapping, Sequence
 from struct import Struct
 from typing import NamedTuple
 
-COMPILE_SECONDS = 10
-MASK_SECONDS = 1
-"""Both are CPU time, so a busy machine refuses nothing that an idle one accepts."""
 WORKER_BYTES = 512 * 2**20
 STACK_BYTES = 8 * 2**20
 
@@ -19,6 +16,7 @@ class Compile(NamedTuple):
     source: str
     """From `source_of`."""
     seconds: float
+    mask_seconds: float
     niceness: int
     later_niceness: int
     """Once it has compiled."""

@@ -14,11 +14,14 @@ from headway.checkpoints import Tokenizer
 from headway.exceptions import DeadlineExceeded, EngineError, InvalidRequest, TaskCancelledError
 from headway.llm.chat import ChatPrompt
 from headway.llm.grammars.launcher import Launcher, Refused, Worker, WorkerLost, wait
-from headway.llm.grammars.messages import COMPILE_SECONDS, START, Compile
+from headway.llm.grammars.messages import START, Compile
 from headway.llm.grammars.source import source_of
 from headway.llm.structured import StructuredOutputsParams
 from headway.urgency import PriorityClass, Urgency, has_expired
 
+COMPILE_SECONDS = 10
+MASK_SECONDS = 1
+"""Both are CPU time, so that other load on the machine does not count against a grammar."""
 CACHED_GRAMMARS = 256
 IDLE_WORKERS = 32
 IDLE_BYTES = 256 * 2**20
@@ -138,7 +141,7 @@ class Grammars:
                 connection = self._launcher.launch()
             except OSError as error:
                 raise EngineError(f"cannot start a process for the grammar: {error}") from None
-        return Worker(connection, Compile(source, seconds, at_first, niceness))
+        return Worker(connection, Compile(source, seconds, MASK_SECONDS, at_first, niceness))
 
     def _compile(
         self, source: str, key: WorkerKey, blamed: str, urgency: Urgency

@@ -18,7 +18,6 @@ from headway.exceptions import InvalidRequest
 from headway.llm.grammars.compiler import Compiler, place_of
 from headway.llm.grammars.messages import (
     HEADER,
-    MASK_SECONDS,
     STACK_BYTES,
     START,
     WORKER_BYTES,
@@ -60,20 +59,25 @@ class _Replies:
     def __init__(self, compiler: Compiler) -> None:
         self._compiler = compiler
         self._start: LLMatcher
+        self._mask_seconds: float
         self._matchers = defaultdict[int, LLMatcher](lambda: self._start.deep_copy())
         self._unread: dict[int, deque[int]] = {}  # for the replies that are owed a place, in turn
 
     def answer(self, question: Question) -> dict[int, Place]:
-        places = {START: self._compile(question.compile)} if question.compile else {}
+        places: dict[int, Place] = {}
         for key in question.ended:
             self._matchers.pop(key, None)
             self._unread.pop(key, None)
         for key, tokens in question.tokens.items():
             self._unread.setdefault(key, deque()).extend(tokens)
+        if (
+            question.compile
+        ):  # alone in its answer, so that an overrun is put down to the right limit
+            return {START: self._compile(question.compile)}
         stop_at = time.process_time() + question.seconds
         while self._unread:
             key = next(iter(self._unread))
-            _allow(MASK_SECONDS)
+            _allow(self._mask_seconds)
             matcher, unread = self._matchers[key], self._unread.pop(key)
             matcher.consume_token(unread.popleft())
             if unread:  # a reply that resumes with many tokens takes turns with the others
@@ -85,6 +89,7 @@ class _Replies:
         return places
 
     def _compile(self, order: Compile) -> Place:
+        self._mask_seconds = order.mask_seconds
         os.nice(order.niceness)
         _allow(order.seconds)
         self._start = self._compiler.compile(definition_of(order.source, self._compiler.fault))

@@ -10,6 +10,7 @@ from headway.exceptions import InvalidRequest, spelled
 from headway.llm.frontend import Frontend
 from headway.llm.messages import Delta, Request
 from headway.llm.params import SamplingParams
+from headway.llm.sizes import check_together
 from headway.protocols.body import Unsupported
 from headway.protocols.engine import Stamp
 from headway.protocols.openai.bodies import GenerationBody
@@ -21,6 +22,8 @@ from headway.urgency import Urgency
 
 MAX_CHOICES = 1024
 """The most that prompts times `n` may come to."""
+MAX_ECHOED_CHARACTERS = 2**26
+"""Over all choices. Tokens do not bound it, since one may have a hundred characters."""
 
 _ENVELOPE = Envelope("cmpl-", whole="text_completion", chunk="text_completion")
 
@@ -55,14 +58,22 @@ class CompletionBody(GenerationBody):
             )
         prompts = self._prompts()
         choices: list[_CompletionChoice] = []
+        echoed = 0
         for position, prompt in enumerate(prompts):
             with spelled({"prompt": f"prompt[{position}]"} if len(prompts) > 1 else {}):
                 requests = self._requests(frontend, prompt, params, urgency)
             echo = _text_of(frontend, prompt) if self.echo else None
+            if (echoed := echoed + self.n * len(echo or "")) > MAX_ECHOED_CHARACTERS:
+                raise InvalidRequest(
+                    f"echo must come to at most {MAX_ECHOED_CHARACTERS:,} characters over all "
+                    "choices; lower n or split the request",
+                    "echo",
+                )
             choices += [
                 _CompletionChoice(index, request, frontend.tokenizer, echo)
                 for index, request in enumerate(requests, len(choices))
             ]
+        check_together([choice.request for choice in choices])
         return self.generation(_ENVELOPE, choices)
 
     def _prompts(self) -> list[Prompt]:
@@ -89,7 +100,7 @@ class CompletionBody(GenerationBody):
     ) -> list[Request]:
         if isinstance(prompt, str) and not self.add_special_tokens:
             prompt = frontend.tokenize_prompt(prompt, "prompt", add_special_tokens=False)
-        with spelled({"structured_outputs": self.shape_field}):
+        with spelled({"structured_outputs": self.shape_field, "prompt_logprobs": "logprobs"}):
             return frontend.requests(prompt, params, urgency)
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from headway.llm.messages import Delta, Request
+from headway.llm.sizes import prompt_logprob_values
 from headway.protocols.engine import Engine, Reply, Stamp
 from headway.protocols.parsing import Json
 
@@ -52,6 +53,7 @@ class Generation(Reply):
         self._include_usage = include_usage
         self._usage = _Usage(self._requests[::n])
         self.prompt_tokens = self._usage.prompt_tokens
+        self.prompt_logprob_values = prompt_logprob_values(self._requests)
 
     async def whole(self, engine: Engine, stamp: Stamp) -> Json:
         head = self._head(self._envelope.whole, stamp)
