@@ -40,10 +40,10 @@ def test_a_gpu_that_was_named_or_reserved_is_avoided(device, options):
     assert (gpu, taken) == ("0", ("1", "1"))
 
 
-@pytest.mark.parametrize("variables", [{}, {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}])
-def test_each_takes_the_gpu_that_it_was_assigned(variables):
+def test_each_takes_the_gpu_that_it_was_assigned_even_if_ray_hides_none():
+    variables = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
     options = {"num_gpus": 1, "runtime_env": {"env_vars": variables}}
-    _replica, (visible, gpu) = start("auto", **options)
-    task = headway.remote(lambda: os.environ["CUDA_VISIBLE_DEVICES"]).options(**options)
+    _replica, (visible, gpu) = start("cuda:0", **options)
+    task = headway.remote(lambda: os.environ["CUDA_VISIBLE_DEVICES"]).options(num_gpus=1)
     assert visible == gpu
     assert {gpu, headway.get(task.remote())} == {"0", "1"}

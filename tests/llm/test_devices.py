@@ -24,7 +24,7 @@ def gpu(driver):
     """Gives the stand-in for the GPU's backend."""
     with (
         patch("headway.backends.torch.device.open_device"),
-        patch("headway.backends.torch.TorchBackend") as backend,
+        patch("headway.llm.loading._on_kernels") as backend,
     ):
         yield backend
 

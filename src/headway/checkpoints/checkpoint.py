@@ -38,6 +38,7 @@ class Outline:
 @dataclass(frozen=True)
 class Checkpoint(Outline):
     weights: Weights
+    is_gguf: bool = False
 
     @staticmethod
     def open(model: str | os.PathLike[str], layers: range | None = None) -> "Checkpoint":
@@ -53,7 +54,9 @@ class Checkpoint(Outline):
             # Last, so that a model that will be refused costs no long download.
             weights = open_weights(layers)
         own = replace(config, layers=config.layers[layers.start : layers.stop])
-        return Checkpoint(**vars(replace(outline, config=own)), weights=weights)
+        return Checkpoint(
+            **vars(replace(outline, config=own)), weights=weights, is_gguf=bool(source.gguf)
+        )
 
     def as_int8(self) -> "Checkpoint":
         """One that is quantised already stays as it is."""

@@ -1,5 +1,6 @@
 """Puts an engine together: the checkpoint, a backend for the device, and the scheduler."""
 
+import gc
 import logging
 import os
 from collections.abc import Callable
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING
 from headway.backends.interface import Backend, BackendOptions
 from headway.checkpoints import Checkpoint, Outline, is_encoder
 from headway.checkpoints.gaps import find_gap
-from headway.exceptions import CheckpointError, InvalidRequest, OutOfMemoryError
+from headway.exceptions import CheckpointError, EngineError, InvalidRequest, OutOfMemoryError
 from headway.llm.calibration import calibrate
 from headway.llm.core import EngineCore
 from headway.llm.devices import NEEDS_EXTRA, check_device, place
@@ -134,12 +135,7 @@ def _load_with_transformers(
     create = partial(TransformersBackend, checkpoint, backend_options(checkpoint, options))
     backend, device = place(create, options.device, is_quantised=False)
     loaded = assemble(checkpoint, options, OneStage(Stage(backend, turn_on(device), is_last=True)))
-    logger.warning(
-        "%s runs through transformers, because %s is not built in. It is slower, and lacks %s.",
-        checkpoint.name,
-        gap,
-        ", ".join(backend.lacks[:-1]) + " and " + backend.lacks[-1],
-    )
+    _announce(checkpoint.name, f"{gap} is not built in", backend.lacks)
     return loaded
 
 
@@ -148,6 +144,49 @@ def _create_backend(checkpoint: Checkpoint, options: BackendOptions, device: str
         from headway.backends.cpu import CpuBackend
 
         return CpuBackend(checkpoint, options)
+    from headway.backends.torch.checking import KernelError
+
+    try:
+        return _on_kernels(checkpoint, options, device)
+    except KernelError as error:
+        fault = str(error)
+    gc.collect()  # the first backend's tensors are in cycles
+    return _without_kernels(checkpoint, options, device, fault)
+
+
+def _on_kernels(checkpoint: Checkpoint, options: BackendOptions, device: str) -> Backend:
     from headway.backends.torch import TorchBackend
 
-    return TorchBackend(checkpoint, options, device)
+    backend = TorchBackend(checkpoint, options, device)
+    backend.check()
+    return backend
+
+
+def _without_kernels(
+    checkpoint: Checkpoint, options: BackendOptions, device: str, fault: str
+) -> Backend:
+    """Raises `EngineError` if transformers cannot run it either, on which "auto" takes the CPU."""
+    weights = checkpoint.weights
+    is_whole = weights.has_embedding and weights.has_head
+    if checkpoint.is_gguf or not (is_whole and find_spec("transformers")):
+        raise EngineError(f"{fault}, and transformers cannot stand in; use the device cpu")
+    from headway.backends.transformers import TransformersBackend
+    from headway.checkpoints.foreign import ForeignCheckpoint
+
+    try:
+        foreign = ForeignCheckpoint.open(checkpoint.name, trust_remote_code=False)
+        backend = TransformersBackend(foreign, options, device)
+    except CheckpointError as error:
+        raise EngineError(f"{fault}, and transformers failed too ({error})") from error
+    _announce(checkpoint.name, fault, backend.lacks)
+    return backend
+
+
+def _announce(name: str, reason: str, lacks: list[str]) -> None:
+    listed = ", ".join(lacks[:-1]) + " and " + lacks[-1]
+    logger.warning(
+        "%s runs through transformers, because %s. It is slower, and lacks %s.",
+        name,
+        reason,
+        listed,
+    )

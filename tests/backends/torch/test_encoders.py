@@ -12,7 +12,9 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from headway.backends.cpu.pooling import read_out
 from headway.backends.interface import Pause
+from headway.backends.torch.causal_encoder import TorchCausalEncoder
 from headway.backends.torch.device import Device, open_device
+from headway.backends.torch.encoder import TorchEncoder
 from headway.backends.torch.pooling import Pooler
 from headway.checkpoints import EncoderCheckpoint
 from headway.checkpoints.encoder.architecture import Affine, Dense, Head, Normalize, Pooling
@@ -54,7 +56,10 @@ def finish(work):
 
 
 @pytest.fixture
-def load(device):
+def load(device, monkeypatch):
+    """Without the check on loading, which would hide a kernel's fault by falling back."""
+    for backend in (TorchEncoder, TorchCausalEncoder):
+        monkeypatch.setattr(backend, "check", lambda self: None)
     return lambda folder: Model(folder, open_device(device))
 
 
@@ -137,7 +142,7 @@ def test_the_engine_runs_on_the_device(tiny_embedder, device):
         encoder = AsyncEncoder(tiny_embedder, device="cuda")
     with closing(encoder):
         vectors = asyncio.run(encoder.encode(encoder.frontend.texts(["a"]), Urgency()))
-    assert encoder.description.startswith(place.name)
+    assert encoder.description.startswith(f"{place.name}, float16")
     expected = SentenceTransformer(str(tiny_embedder)).encode(["a"])
     np.testing.assert_allclose(vectors, expected, atol=1e-3)
 
@@ -154,7 +159,8 @@ def test_a_device_that_is_too_small_is_named(name, load, request):
 @pytest.mark.parametrize(
     ("capability", "gpu", "head_dim"), [(90, H100, 64), (86, RTX_3090, 256)], ids=["sm_90", "sm_86"]
 )
-def test_attention_compiles_once_and_fits(tmp_path, capability, gpu, head_dim):
+def test_attention_compiles_once_and_fits(tmp_path, monkeypatch, capability, gpu, head_dim):
+    monkeypatch.setattr(TorchEncoder, "check", lambda self: None)  # nothing runs
     write_encoder(tmp_path, "reranker", hidden_size=head_dim, num_attention_heads=1)
     with compiled_for(capability) as kernels:
         model = Model(tmp_path, gpu)

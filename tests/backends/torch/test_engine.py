@@ -25,7 +25,10 @@ def folder(tmp_path_factory):
 @pytest.fixture
 def load(folder, device):
     """To `LLM`, "cpu" means the C kernels. So it asks for "cuda", and gets the tests' device."""
-    with patch("headway.backends.torch.backend.open_device", return_value=open_device(device)):
+    with (
+        patch("headway.backends.torch.backend.open_device", return_value=open_device(device)),
+        patch("headway.backends.torch.TorchBackend.check"),  # it would hide a fault by falling back
+    ):
         yield partial(LLM, folder, device="cuda", max_num_seqs=4)
 
 

@@ -13,6 +13,7 @@ import torch
 from headway.backends.interface import Activations, BackendOptions, Batch, Pass, Pause, Result
 from headway.backends.torch.boundary import Boundary
 from headway.backends.torch.buckets import Bucket, plan_buckets
+from headway.backends.torch.checking import DecoderCheck, launching
 from headway.backends.torch.decoder import Decoder
 from headway.backends.torch.device import open_device
 from headway.backends.torch.graphs import record
@@ -31,10 +32,11 @@ class TorchBackend:
     """Loads a checkpoint onto `device`, "cuda" or "cuda:N", and compiles all that it will run.
 
     "cpu" is for tests, and needs Triton's interpreter. Raises `EngineError` if the device cannot be
-    used, and `OutOfMemoryError` if it is too small.
+    used, `KernelError` if the kernels cannot, and `OutOfMemoryError` if it is too small.
     """
 
     def __init__(self, checkpoint: Checkpoint, options: BackendOptions, device: str) -> None:
+        self._config, self._max_model_len = checkpoint.config, options.max_model_len
         self._device = open_device(device)
         self._buckets = plan_buckets(checkpoint.config, options, self._device)
         free = self._device.free_memory()
@@ -67,9 +69,23 @@ class TorchBackend:
     def begin(self, batch: Batch) -> Pass:
         return _WholePass(self._run, batch)
 
+    def check(self) -> None:
+        """Raises `KernelError` unless every bucket agrees with plain torch. Call it before use."""
+        longest = min(self._max_model_len, self.capacity.num_tokens)
+        with launching(), self._device.current():
+            check = DecoderCheck(self._config, self._weights, longest)
+            for index, bucket in enumerate(self._buckets):
+                self.cache[:, :, : check.num_pages] = 0  # or the last bucket's values could pass
+                for rows, batch in check.steps(bucket.rows):
+                    output = self._run(batch, index)
+                    states = self._decoder.residual[: len(batch.tokens)]
+                    check.states.require(states, "hidden states", rows)
+                    if self._sampler:
+                        check.require_draw(self._sampler.logits[:1], output[0], rows)
+
     def _load(self, checkpoint: Checkpoint, options: BackendOptions) -> None:
         config, device = checkpoint.config, self._device
-        weights = load_weights(config, checkpoint.weights, device)
+        self._weights = weights = load_weights(config, checkpoint.weights, device)
         self._staging = Staging(self._buckets, options, device)
         self._decoder = Decoder(config, weights, self._buckets, device)
         is_first, is_last = checkpoint.weights.has_embedding, checkpoint.weights.has_head
@@ -80,11 +96,12 @@ class TorchBackend:
         reserve = self._sampler.scratch_bytes if self._sampler else 0
         self.cache = allocate_cache(config, weights.dtype, options, reserve, device)
         # The staging buffer is still all zeros, which is a step of no rows in any bucket.
-        self._replays = [record(partial(self._launch, bucket), device) for bucket in self._buckets]
-        if device.is_gpu:
-            width = None if is_first else config.hidden_size
-            for batch in warmup_batches(self._buckets, options.max_model_len, width):
-                self._run(batch)
+        with launching():
+            self._replays = [record(partial(self._launch, each), device) for each in self._buckets]
+            if device.is_gpu:
+                width = None if is_first else config.hidden_size
+                for batch in warmup_batches(self._buckets, options.max_model_len, width):
+                    self._run(batch)
 
     def _launch(self, bucket: Bucket) -> None:
         step = self._staging.step(bucket)
@@ -93,8 +110,10 @@ class TorchBackend:
         if self._sampler:
             self._sampler.draw(step)
 
-    def _run(self, batch: Batch) -> list[Result] | Activations:
-        index = bisect_left(self._buckets, len(batch.tokens), key=lambda bucket: bucket.rows)
+    def _run(self, batch: Batch, least_bucket: int = 0) -> list[Result] | Activations:
+        index = bisect_left(
+            self._buckets, len(batch.tokens), least_bucket, key=lambda bucket: bucket.rows
+        )
         bucket = self._buckets[index]
         if batch.hidden is not None:
             assert self._boundary

@@ -12,11 +12,13 @@ from headway.backends.causal import CausalPass, Chunk, Chunker
 from headway.backends.encoding import Vectors
 from headway.backends.interface import BackendOptions, Indices, Pause, is_due
 from headway.backends.torch.buckets import Bucket, plan_buckets
+from headway.backends.torch.checking import DecoderCheck, launching
 from headway.backends.torch.decoder import Decoder
 from headway.backends.torch.device import Device
-from headway.backends.torch.encoder import PRODUCTS_PER_MULTIPROCESSOR, loading_onto
+from headway.backends.torch.encoder import PRODUCTS_PER_MULTIPROCESSOR, LayerPass, loading_onto
 from headway.backends.torch.graphs import record
 from headway.backends.torch.kernels.step import PAGE_SIZE
+from headway.backends.torch.plain import PlainDecoder
 from headway.backends.torch.pooling import Pooler
 from headway.backends.torch.staging import Staging
 from headway.backends.torch.weights import load_weights
@@ -32,7 +34,7 @@ class TorchCausalEncoder:
 
     def __init__(self, body: Causal, head: Head, max_model_len: int, device: Device) -> None:
         self._config = config = body.config
-        self._device = device
+        self._device, self._max_model_len = device, max_model_len
         self.batch_tokens = BATCH_TOKENS
         self._chunker = Chunker(config, self.batch_tokens, max_model_len, PAGE_SIZE)
         options = BackendOptions(max_model_len, self.batch_tokens, None, config.vocab_size)
@@ -41,7 +43,8 @@ class TorchCausalEncoder:
             self._pooler = Pooler(head, device.place)
             self._load(body, options)
             if device.is_gpu:
-                self._warm_up(max_model_len)
+                with launching():
+                    self._warm_up(max_model_len)
         self.description = f"{device.name}, {str(self.cache.dtype).removeprefix('torch.')}"
 
     def begin(
@@ -56,22 +59,38 @@ class TorchCausalEncoder:
             partial(self._read_out, hidden, lengths),
         )
 
+    def check(self) -> None:
+        """Raises `KernelError` unless every bucket agrees with plain torch."""
+        residual = self._decoder.residual
+        with launching(), self._device.current():
+            check = DecoderCheck(self._config, self._layers, self._max_model_len)
+            for bucket in self._buckets:
+                # One layer's pages serve them all, so a sequence cannot be continued.
+                rows, batch = next(check.steps(bucket.rows))
+                self.cache[:, :, : check.num_pages] = 0  # or the last bucket's values could pass
+                self._staging.write(batch, bucket)
+                residual[rows] = torch.tensor(batch.hidden, device=residual.device)
+                for layer in range(len(self._config.layers)):
+                    self._replays[bucket, layer]()
+                check.states.require(residual[rows], "hidden states", rows)
+
     def _load(self, body: Causal, options: BackendOptions) -> None:
         config, device = self._config, self._device
         weights = load_weights(config, body.weights, device)
         assert weights.embedding is not None
         self._embedding, self._final_norm = weights.embedding, weights.final_norm
-        layers = replace(weights, embedding=None, final_norm=None, head=None)
-        self._decoder = Decoder(config, layers, self._buckets, device)
+        self._layers = replace(weights, embedding=None, final_norm=None, head=None)
+        self._decoder = Decoder(config, self._layers, self._buckets, device)
         self._staging = Staging(self._buckets, options, device)
         shape = 1, 2, self._chunker.num_pages, config.num_kv_heads, PAGE_SIZE, config.head_dim
         self.cache = torch.empty(shape, dtype=weights.dtype, device=device.place)
         # The staging buffer is still all zeros, which is a step of no rows in any bucket.
-        self._replays = {
-            (bucket, layer): record(partial(self._launch, bucket, layer), device)
-            for bucket in self._buckets
-            for layer in range(len(config.layers))
-        }
+        with launching():
+            self._replays = {
+                (bucket, layer): record(partial(self._launch, bucket, layer), device)
+                for bucket in self._buckets
+                for layer in range(len(config.layers))
+            }
 
     def _warm_up(self, max_model_len: int) -> None:
         """Uploads every graph, and leaves torch holding the memory for the longest text."""
@@ -108,3 +127,29 @@ class TorchCausalEncoder:
         eps = self._config.norm_eps
         rows = functional.rms_norm(hidden, [self._config.hidden_size], self._final_norm, eps)
         return self._pooler.read_out(rows, lengths)
+
+
+class PlainCausalEncoder:
+    """The same on plain torch, for a device on which the kernels cannot be used."""
+
+    def __init__(self, body: Causal, head: Head, device: Device) -> None:
+        self._device = device
+        self.batch_tokens = BATCH_TOKENS
+        with loading_onto(device):
+            self._pooler = Pooler(head, device.place)
+            self._weights = load_weights(body.config, body.weights, device)
+        self._plain = PlainDecoder(body.config, dtype := self._weights.dtype)
+        self.description = f"{device.name}, plain torch, {str(dtype).removeprefix('torch.')}"
+
+    def begin(
+        self, tokens: Indices, segments: Indices, lengths: Indices, lane: PriorityClass
+    ) -> LayerPass:
+        plain, weights = self._plain, self._weights
+        assert weights.embedding is not None
+        rows = weights.embedding[torch.tensor(tokens, device=self._device.place)]
+        return LayerPass(
+            self._device,
+            rows.float() * plain.config.embedding_scale,
+            [partial(plain.run_layer, layer, lengths=lengths.tolist()) for layer in weights.layers],
+            lambda hidden: self._pooler.read_out(plain.norm(hidden, weights.final_norm), lengths),
+        )

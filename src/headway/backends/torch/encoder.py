@@ -16,8 +16,10 @@ from torch.nn import functional
 
 from headway.backends.encoding import Vectors, positions
 from headway.backends.interface import Indices, Pause, is_due
+from headway.backends.torch.checking import Expected, launching
 from headway.backends.torch.device import Device
 from headway.backends.torch.kernels.packed_attention import attend_packed, plan_tiles
+from headway.backends.torch.plain import ACTIVATIONS, attend_each
 from headway.backends.torch.pooling import Pooler
 from headway.checkpoints.encoder.architecture import Affine, Head
 from headway.checkpoints.encoder.checkpoint import Bert
@@ -27,13 +29,10 @@ from headway.urgency import PriorityClass
 PRODUCTS_PER_MULTIPROCESSOR = 1_000_000_000
 """The multiplications between two looks at the pause word: a millisecond or two, by estimate."""
 MAX_BATCH_TOKENS = 16_384
+_CHECK_LENGTHS = [3, 70, 1]
+"""The second is longer than a tile."""
 
 _Map = Callable[[Tensor], Tensor]
-_ACTIVATIONS: dict[str, _Map] = {
-    "gelu": functional.gelu,
-    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
-    "silu": functional.silu,
-}
 
 
 class _Layer(NamedTuple):
@@ -62,14 +61,17 @@ def loading_onto(device: Device) -> Iterator[None]:
 
 
 class TorchEncoder:
-    """Raises `OutOfMemoryError` if the device is too small."""
+    """Raises `OutOfMemoryError` if the device is too small. With `plain` it uses no kernel."""
 
-    def __init__(self, body: Bert, head: Head, max_model_len: int, device: Device) -> None:
+    def __init__(
+        self, body: Bert, head: Head, max_model_len: int, device: Device, *, plain: bool = False
+    ) -> None:
         self.config, weights = body.config, body.weights
         self.device = device
+        self._is_plain = plain
         products = PRODUCTS_PER_MULTIPROCESSOR * device.multiprocessors
         self.batch_tokens = min(products // self.config.values_per_layer, MAX_BATCH_TOKENS)
-        self.description = f"{device.name}, float16"
+        self.description = f"{device.name}, {'plain torch, ' * plain}float16"
         with loading_onto(device):
             self._tables = [
                 torch.tensor(table.astype(np.float16), device=device.place)
@@ -82,34 +84,57 @@ class TorchEncoder:
             self._final_norm = self._load(weights.final_norm())
             self._pooler = Pooler(head, device.place)
             if device.is_gpu:
-                # Compiles the kernel, and leaves torch holding the memory for a full batch.
-                lengths = np.full(-(-self.batch_tokens // max_model_len), max_model_len, np.int32)
-                zeros = np.zeros(lengths.sum(), np.int32)
-                work = self.begin(zeros, zeros, lengths, PriorityClass.BULK)
-                work.advance(None)
-                work.results()
+                with launching():
+                    self._warm_up(max_model_len)
+
+    def check(self) -> None:
+        """Raises `KernelError` unless the attention kernel agrees with plain torch."""
+        config, lengths = self.config, np.array(_CHECK_LENGTHS, np.int32)
+        values = np.random.default_rng(0).standard_normal((lengths.sum(), 3 * config.hidden_size))
+        with launching(), self.device.current():
+            qkv = torch.tensor(values.astype(np.float16), device=self.device.place)
+            plain = (attend_each(x, _CHECK_LENGTHS, config.num_heads) for x in (qkv.float(), qkv))
+            Expected(*plain).require(self._attention(lengths)(qkv), "attention outputs")
 
     def begin(
         self, tokens: Indices, segments: Indices, lengths: Indices, lane: PriorityClass
-    ) -> "_Pass":
+    ) -> "LayerPass":
         place = self.device.place
         places = positions(tokens, lengths, self.config.padding_token)
         ids = torch.tensor(np.stack([tokens, places, segments]), device=place)
         words, *others = (table[rows] for table, rows in zip(self._tables, ids, strict=True))
-        tiles = torch.tensor(plan_tiles(lengths), device=place)
-        layers = range(len(self._layers))
-        return _Pass(self, sum(others, words.float()), tiles, lengths, layers)
+        attend = self._attention(lengths)
+        return LayerPass(
+            self.device,
+            sum(others, words.float()),
+            [partial(self._run_layer, layer, attend) for layer in self._layers],
+            lambda hidden: self._pooler.read_out(self._final_norm(hidden), lengths),
+        )
 
-    def run_layer(self, index: int, x: Tensor, tiles: Tensor) -> Tensor:
-        layer = self._layers[index]
+    def _warm_up(self, max_model_len: int) -> None:
+        """Compiles the kernel, and leaves torch holding the memory for a full batch."""
+        lengths = np.full(-(-self.batch_tokens // max_model_len), max_model_len, np.int32)
+        zeros = np.zeros(lengths.sum(), np.int32)
+        work = self.begin(zeros, zeros, lengths, PriorityClass.BULK)
+        work.advance(None)
+        work.results()
+
+    def _attention(self, lengths: Indices) -> _Map:
+        if self._is_plain:
+            return partial(attend_each, lengths=lengths.tolist(), heads=self.config.num_heads)
+        tiles = torch.tensor(plan_tiles(lengths), device=self.device.place)
+
+        def attend(qkv: Tensor) -> Tensor:
+            attended = qkv.new_empty(len(qkv), self.config.hidden_size)
+            attend_packed(attended, qkv, tiles, self.config.num_heads)
+            return attended
+
+        return attend
+
+    def _run_layer(self, layer: _Layer, attend: _Map, x: Tensor) -> Tensor:
         x = layer.attention_norm(x)
-        attended = torch.empty_like(x, dtype=torch.float16)
-        attend_packed(attended, layer.qkv(x.half()), tiles, self.config.num_heads)
-        x = layer.mlp_norm(x.add_(layer.o(attended)))
-        return x.add_(layer.down(_ACTIVATIONS[self.config.activation](layer.up(x.half()))))
-
-    def read_out(self, hidden: Tensor, lengths: Indices) -> Vectors:
-        return self._pooler.read_out(self._final_norm(hidden), lengths)
+        x = layer.mlp_norm(x.add_(layer.o(attend(layer.qkv(x.half())))))
+        return x.add_(layer.down(ACTIVATIONS[self.config.activation](layer.up(x.half()))))
 
     def _load(self, part: Affine) -> _Map:
         weight, bias = (torch.tensor(array, device=self.device.place) for array in part)
@@ -119,21 +144,18 @@ class TorchEncoder:
 
 
 @dataclass
-class _Pass:
-    encoder: TorchEncoder
+class LayerPass:
+    device: Device
     hidden: Tensor  # (rows, width) the residual stream
-    tiles: Tensor
-    lengths: Indices  # (sequences,)
-    layers: range  # those still to run
+    layers: list[_Map]  # those still to run
+    read_out: Callable[[Tensor], Vectors]
 
     def advance(self, pause: Pause | None) -> bool:
-        device = self.encoder.device
-        with device.current():
+        with self.device.current():
             while self.layers and not is_due(pause):
-                self.hidden = self.encoder.run_layer(self.layers.start, self.hidden, self.tiles)
-                self.layers = self.layers[1:]
-                device.synchronize()  # or every layer would be queued before the first had run
+                self.hidden = self.layers.pop(0)(self.hidden)
+                self.device.synchronize()  # or every layer would be queued before the first had run
         return not self.layers
 
     def results(self) -> Vectors:
-        return self.encoder.read_out(self.hidden, self.lengths)
+        return self.read_out(self.hidden)

@@ -39,6 +39,11 @@ class Sampler:
         """The most that penalties and logprobs allocate during a step."""
         return 4 * self._logits.nbytes
 
+    @property
+    def logits(self) -> Tensor:
+        """(draws, vocab_size) as the last step left them."""
+        return self._logits
+
     def draw(self, step: Step) -> None:
         logits = self._logits[: len(step.draw_rows)]
         self._decoder.run_head(logits, step.draw_rows, step.num_draws)
