@@ -23,8 +23,8 @@ _ROWS_AT_ONCE = 2048
 def attend_each(qkv: Tensor, lengths: list[int], heads: int) -> Tensor:
     """An encoder's attention, within each sequence. `qkv` is (rows, 3 * width)."""
     mixed = []
-    for rows in qkv.split(lengths):
-        q, k, v = rows.unflatten(1, (3, 1, heads, -1)).permute(1, 2, 3, 0, 4)
+    for rows in torch.split(qkv, lengths):
+        q, k, v = rows.view(len(rows), 3, 1, heads, -1).permute(1, 2, 3, 0, 4)
         mixed.append(functional.scaled_dot_product_attention(q, k, v)[0].transpose(0, 1).flatten(1))
     return torch.cat(mixed)
 
@@ -41,7 +41,7 @@ class PlainDecoder:
         qkv = self.project(self.norm(x, layer.attention_norm), layer.qkv)
         if layer.qkv_bias is not None:
             qkv += layer.qkv_bias
-        mixed = torch.cat([self._attend(layer, rows) for rows in qkv.split(lengths)])
+        mixed = torch.cat([self._attend(layer, rows) for rows in torch.split(qkv, lengths)])
         x = x + self.norm(self.project(mixed, layer.o), layer.post_attention_norm)
         both = self.project(self.norm(x, layer.mlp_norm), layer.gate_up)
         gated = ACTIVATIONS[self.config.activation](both[:, 0::2]) * both[:, 1::2]
@@ -51,13 +51,15 @@ class PlainDecoder:
         return x if gain is None else functional.rms_norm(x, gain.shape, gain, self.config.norm_eps)
 
     def project(self, x: Tensor, weight: Tensor) -> Tensor:
-        x, parts = x.to(self.dtype), weight.split(_ROWS_AT_ONCE)
+        x, parts = x.to(self.dtype), torch.split(weight, _ROWS_AT_ONCE)
         return torch.cat([functional.linear(x, part.to(self.dtype)) for part in parts], 1).float()
 
     def _attend(self, layer: Layer, qkv: Tensor) -> Tensor:
         config, places = self.config, torch.arange(len(qkv), device=qkv.device)
-        heads = qkv.unflatten(1, (-1, config.head_dim)).transpose(0, 1)[None]
-        q, k, v = heads.split([config.num_heads, config.num_kv_heads, config.num_kv_heads], 1)
+        heads = qkv.view(len(qkv), -1, config.head_dim).transpose(0, 1)[None]
+        q, k, v = torch.split(
+            heads, [config.num_heads, config.num_kv_heads, config.num_kv_heads], 1
+        )
         if layer.qk_norms is not None:
             q, k = map(self.norm, (q, k), layer.qk_norms)
         q, k = (_rotate(part, places[:, None] * layer.rope_frequencies) for part in (q, k))
@@ -65,7 +67,7 @@ class PlainDecoder:
         k, v = (part.to(self.dtype).repeat_interleave(sharing, 1) for part in (k, v))
 
         mixed = []
-        for rows in places.split(_ROWS_AT_ONCE):
+        for rows in torch.split(places, _ROWS_AT_ONCE):
             distance = rows[:, None] - places
             seen = (distance >= 0) & (distance < (layer.window or len(places)))
             mixed.append(
