@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
+from pathlib import Path
 from typing import Any, NoReturn
 
 from jinja2 import TemplateError, TemplateSyntaxError, nodes
@@ -18,7 +19,8 @@ from headway.exceptions import CheckpointError
 
 
 class ChatTemplate:
-    def __init__(self, text: str, special_tokens: Mapping[str, str]) -> None:
+    def __init__(self, text: str, special_tokens: Mapping[str, str], for_tools: str = "") -> None:
+        """`for_tools` is a second template, for the chats that have tools."""
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
@@ -26,12 +28,14 @@ class ChatTemplate:
         environment.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)
         try:
             self._template = environment.from_string(text)
+            self._for_tools = environment.from_string(for_tools) if for_tools else self._template
         except TemplateSyntaxError as error:
             raise CheckpointError(
                 f"line {error.lineno} of the chat template is not valid ({error.message}); "
                 "correct it"
             ) from error
         self._defaults = {**special_tokens, "tools": None, "documents": None}
+        self.source = text + for_tools
         self._quoted_words = frozenset(re.findall(r"""["'](\w+)["']""", text))
         self.mentions_thinking = "think>" in text
 
@@ -52,7 +56,8 @@ class ChatTemplate:
         variables: Mapping[str, Any],
     ) -> str:
         """A template is a program, so this may raise any exception."""
-        return self._template.render(
+        template = self._template if variables.get("tools") is None else self._for_tools
+        return template.render(
             {**self._defaults, **variables},
             messages=messages,
             add_generation_prompt=add_generation_prompt,
@@ -69,14 +74,19 @@ class ChatTemplate:
 
 
 def read_chat_template(source: Source, config: TokenizerConfig) -> ChatTemplate | None:
-    text = config.chat_template
+    text, for_tools = (config.chat_templates.get(name, "") for name in ("default", "tool_use"))
     find = source.find_if_known if text else source.find
     if path := find("chat_template.jinja"):
-        try:
-            text = path.read_text(encoding="utf-8-sig")
-        except UnicodeDecodeError as error:
-            raise damaged(path, "not UTF-8") from error
-    return ChatTemplate(text, config.special_tokens) if text else None
+        second = source.find_if_known("additional_chat_templates/tool_use.jinja")
+        text, for_tools = _read_text(path), _read_text(second) if second else ""
+    return ChatTemplate(text, config.special_tokens, for_tools) if text else None
+
+
+def _read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise damaged(path, "not UTF-8") from error
 
 
 class _GenerationTag(Extension):

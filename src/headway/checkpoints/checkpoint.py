@@ -80,9 +80,8 @@ def _read(source: Source) -> tuple[Outline, Callable[[range], Weights]]:
 
 
 def _read_outline(source: Source, spec: Spec, config: ModelConfig) -> Outline:
-    inner = load_tokenizer(source.require("tokenizer.json"), config.vocab_size)
-    tokenizer = Tokenizer(inner, config.vocab_size)
-    tokenizer_config = read_tokenizer_config(source)
+    path, tokenizer_config = source.require("tokenizer.json"), read_tokenizer_config(source)
+    tokenizer = load_tokenizer(path, tokenizer_config, config.vocab_size)
     chat_template = read_chat_template(source, tokenizer_config)
     generation = read_generation_defaults(source, spec.eos_token_id, tokenizer, tokenizer_config)
     return Outline(source.name, config, tokenizer, chat_template, generation)

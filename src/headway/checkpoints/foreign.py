@@ -3,11 +3,9 @@
 import os
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from logging import CRITICAL
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -21,7 +19,7 @@ from headway.checkpoints.opening import opened
 from headway.checkpoints.source import Folder, Source
 from headway.checkpoints.tensors import StoredTensor, list_tensors, mismatch
 from headway.checkpoints.tokenizer import Tokenizer, load_tokenizer
-from headway.checkpoints.tokenizer_config import read_tokenizer_config
+from headway.checkpoints.tokenizer_config import TokenizerConfig, read_tokenizer_config
 from headway.exceptions import CheckpointError, HeadwayError
 
 _HALVES = {"BF16": torch.bfloat16, "F16": torch.float16}
@@ -51,7 +49,7 @@ class ForeignCheckpoint:
             check_config(config, trust_remote_code)
             extent = read_extent(config)
             tokenizer_config = read_tokenizer_config(source)
-            tokenizer = _read_tokenizer(source, extent.vocab_size)
+            tokenizer = _read_tokenizer(source, tokenizer_config, extent.vocab_size)
             template = read_chat_template(source, tokenizer_config)
             defaults = read_generation_defaults(
                 source, extent.eos_token_id, tokenizer, tokenizer_config
@@ -117,18 +115,26 @@ def _whereabouts(source: Source, trust_remote_code: bool) -> dict[str, Any]:
     return {**place, "trust_remote_code": trust_remote_code}
 
 
-def _read_tokenizer(source: Source, vocab_size: int) -> Tokenizer:
-    """Older checkpoints have only the files from which transformers makes a tokenizer.json."""
-    older = ("vocab.json", "merges.txt")
-    if source.find_if_known("tokenizer.json") or not all(map(source.find_if_known, older)):
-        return Tokenizer(load_tokenizer(source.require("tokenizer.json"), vocab_size), vocab_size)
-    for name in ("added_tokens.json", "special_tokens_map.json"):
-        source.find(name)  # which fetches it into the folder that transformers reads
-    with TemporaryDirectory() as scratch, _quietly("read vocab.json and merges.txt"):
-        folder, path = source.require("vocab.json").parent, Path(scratch, "tokenizer.json")
-        converted = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        converted.backend_tokenizer.save(str(path))
-        return Tokenizer(load_tokenizer(path, vocab_size), vocab_size)
+def _read_tokenizer(source: Source, config: TokenizerConfig, vocab_size: int) -> Tokenizer:
+    """transformers makes it, since each of its many classes has its own way to cut text.
+
+    tokenizer.json serves where the class needs other libraries or files, or does not suit it.
+    """
+    older = ("vocab.json", "merges.txt")  # of which transformers makes what tokenizer.json holds
+    has_file = source.find_if_known("tokenizer.json") is not None
+    if has_file or all(map(source.find_if_known, older)):
+        folder = source.require("config.json").parent
+        with suppress(CheckpointError) if has_file else nullcontext():
+            with _quietly("read vocab.json and merges.txt"):
+                made = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+                inner = made.backend_tokenizer
+            tokenizer = Tokenizer(inner, vocab_size)
+            fits = inner.get_vocab_size(with_added_tokens=False) <= vocab_size
+            if fits and "a b" in tokenizer.decode(
+                tokenizer.encode("a b", add_special_tokens=False)
+            ):
+                return tokenizer
+    return load_tokenizer(source.require("tokenizer.json"), config, vocab_size)
 
 
 def _list_weights(source: Source) -> list[StoredTensor]:

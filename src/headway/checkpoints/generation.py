@@ -54,9 +54,8 @@ def read_generation_defaults(
     filename = "generation_config.json"
     stated = parse_generation_defaults(read_object(source.find(filename)), filename)
 
-    # The three files often disagree, and a model may end its turn with a token from any of them.
-    eos_token = tokenizer_config.special_tokens.get("eos_token")
-    named = _ids(tokenizer.token_id(eos_token) if eos_token else None)
+    # The files often disagree, and a model may end its turn with a token from any of them.
+    named = {i for i in map(tokenizer.token_id, tokenizer_config.end_tokens) if i is not None}
     return replace(stated, eos_token_ids=stated.eos_token_ids | _ids(eos_in_config) | named)
 
 

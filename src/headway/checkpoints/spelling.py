@@ -8,7 +8,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from tokenizers.decoders import Decoder
+from tokenizers import decoders
 
 from headway.checkpoints.documents import unsupported
 
@@ -46,7 +46,14 @@ class SentencePiece:
         return piece.replace(SPACE_MARK, " ").encode()
 
 
-def read_spelling(decoder: Decoder | None) -> ByteLevel | SentencePiece:
+def sentencepiece_decoder(*, strips_leading_space: bool) -> decoders.Decoder:
+    strip = [decoders.Strip(" ", left=1)] if strips_leading_space else []
+    return decoders.Sequence(
+        [decoders.Replace(SPACE_MARK, " "), decoders.ByteFallback(), decoders.Fuse(), *strip]
+    )
+
+
+def read_spelling(decoder: decoders.Decoder | None) -> ByteLevel | SentencePiece:
     # A sequence of decoders shows its steps only in its serialised form.
     described: Any = json.loads(decoder.__getstate__()) if decoder else {"type": None}
     steps = described.get("decoders", [described])

@@ -1,24 +1,56 @@
 """Text to token ids and back."""
 
-import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
 
 import tokenizers
 
-from headway.checkpoints.source import damaged
+from headway.checkpoints.control import ControlTokens
 from headway.checkpoints.spelling import read_spelling
-from headway.exceptions import CheckpointError
+from headway.checkpoints.tokenizer_config import TokenizerConfig
+from headway.checkpoints.tokenizer_loading import configured, read_tokenizer_file
 
-_MARKUP = {"<think>", "</think>", "<tool_call>", "</tool_call>"}
+MARKUP = {"<think>", "</think>", "<tool_call>", "</tool_call>"}
 """A reply is read by these, so they stay in its text even where a tokenizer calls them special."""
 
 
-class Tokenizer:
-    """A vocabulary, as far as a model with `vocab_size` rows can use it. Thread-safe."""
+class TextEncoder:
+    """Text to token ids. Thread-safe and picklable."""
+
+    def __init__(self, inner: tokenizers.Tokenizer) -> None:
+        # Files keep these settings from training, where they would cut or pad a text unseen.
+        inner.no_truncation()
+        inner.no_padding()
+        self._inner = inner
+        self._splits_special: bool = inner.encode_special_tokens
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._inner.encode_special_tokens = self._splits_special  # the library does not pickle it
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        # Unlike `encode`, the batch call releases the GIL and skips working out offsets. With one
+        # text it stays off the library's own threads, where urgent texts would queue behind bulk.
+        (encoding,) = self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        ids: list[int] = encoding.ids
+        return ids
+
+    def control_tokens(self, is_control: Callable[[int, str], bool]) -> ControlTokens:
+        """The special tokens, and the other added ones that `is_control` picks by id and text."""
+        tokens = {
+            i: token
+            for i, token in self._inner.get_added_tokens_decoder().items()
+            if (not self._splits_special if token.special else is_control(i, token.content))
+        }
+        return ControlTokens(self._inner, tokens)
+
+
+class Tokenizer(TextEncoder):
+    """A vocabulary, as far as a model with `vocab_size` rows can use it."""
 
     def __init__(self, inner: tokenizers.Tokenizer, vocab_size: int) -> None:
-        self._inner = inner
+        super().__init__(inner)
         added = self._inner.get_added_tokens_decoder()
         self._added = frozenset(added)
         self._spelling = read_spelling(self._inner.decoder)
@@ -26,7 +58,7 @@ class Tokenizer:
         self._bytes: dict[int, bytes] = {}
 
         self.special_tokens: frozenset[int] = frozenset(
-            i for i in added if added[i].special and added[i].content not in _MARKUP
+            i for i in added if added[i].special and added[i].content not in MARKUP
         )
         self.num_tokens: int = vocab_size
         """One more than the highest id that both the tokenizer and the model have."""
@@ -41,12 +73,6 @@ class Tokenizer:
     def strips_leading_space(self) -> bool:
         """Whether encoding puts a space before a text, which decoding takes off again."""
         return self._spelling.strips_leading_space
-
-    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        # Unlike `encode`, the batch call releases the GIL and skips working out offsets.
-        (encoding,) = self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        ids: list[int] = encoding.ids
-        return ids
 
     def decode(self, ids: Iterable[int]) -> str:
         """Bytes that are not UTF-8 become U+FFFD, just as when a reply is streamed."""
@@ -75,20 +101,6 @@ class Tokenizer:
         return self._spelling.to_bytes(piece, added=token in self._added)
 
 
-def load_tokenizer(path: Path, vocab_size: int) -> tokenizers.Tokenizer:
-    data = path.read_bytes()
-    try:
-        tokenizer = tokenizers.Tokenizer.from_str(data.decode(json.detect_encoding(data)))
-    except Exception as error:  # the library raises nothing narrower
-        raise damaged(path, error) from error
-    if not (size := tokenizer.get_vocab_size(with_added_tokens=False)):
-        raise damaged(path, "it has no tokens")
-    if size > vocab_size:
-        raise CheckpointError(
-            f"tokenizer.json has {size} tokens and the model only {vocab_size}; check that "
-            "they belong together"
-        )
-    # Files keep these settings from training, where they would cut or pad a prompt unseen.
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
-    return tokenizer
+def load_tokenizer(path: Path, config: TokenizerConfig, vocab_size: int) -> Tokenizer:
+    file = read_tokenizer_file(path, vocab_size)
+    return Tokenizer(configured(file, config, vocab_size), vocab_size)

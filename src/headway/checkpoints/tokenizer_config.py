@@ -1,16 +1,60 @@
-"""tokenizer_config.json: which tokens are special, and often the chat template."""
+"""tokenizer_config.json and the older files beside it, merged as transformers merges them."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
+
+from pydantic import Field
+from tokenizers import AddedToken
 
 from headway.checkpoints.documents import Document, parse, read_object
 from headway.checkpoints.source import Source
+from headway.checkpoints.tokenizer_classes import Options, TokenizerClass, choose_class
+
+_CONFIG, _MAP, _ADDED = "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"
+_STANDARD_NAMES = [f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
+"""In the order in which those that the vocabulary lacks are given ids."""
+
+
+class Token(Document):
+    content: str
+    single_word: bool = False
+    lstrip: bool = False
+    rstrip: bool = False
+    normalized: bool | None = None
+    special: bool = False
+
+    def added(self, *, special: bool = False) -> AddedToken:
+        fields = self.model_dump(exclude_none=True) | {"special": special or self.special}
+        return AddedToken(**fields)
 
 
 @dataclass(frozen=True)
 class TokenizerConfig:
-    special_tokens: dict[str, str]
+    family: str | None
+    tokenizer_class: TokenizerClass
+    options: Options
+    named_tokens: Mapping[str, Token]
     """By the names that templates use, such as "bos_token"."""
-    chat_template: str | None
+    extra_tokens: list[Token]
+    """The special tokens that have no name."""
+    added_tokens: Mapping[int, Token]
+    lists_all_added_tokens: bool
+    """If not, those of tokenizer.json join them, and win."""
+    end_tokens: frozenset[str]
+    """Each file's `eos_token`."""
+    chat_templates: Mapping[str, str]
+    """By name, such as "default"."""
+
+    @property
+    def special_tokens(self) -> dict[str, str]:
+        return {name: token.content for name, token in self.named_tokens.items()}
+
+    @property
+    def has_segments(self) -> bool:
+        """Whether the model is told which text of a pair each token is from."""
+        names = self.options.model_input_names
+        return self.tokenizer_class.has_segments if names is None else "token_type_ids" in names
 
 
 class _NamedTemplate(Document):
@@ -18,21 +62,87 @@ class _NamedTemplate(Document):
     template: str
 
 
-class _Templates(Document):
-    chat_template: list[_NamedTemplate] | str | None = None
+class _Model(Document):
+    model_type: str | None = None
+    tokenizer_class: str | None = None
+
+
+class _Lists(Document):
+    extra_special_tokens: list[Token | str] | dict[str, Token | str] | None = None
+    additional_special_tokens: list[Token | str] | None = None
+
+
+class _Config(_Lists):
+    tokenizer_class: str | None = None
+    auto_map: object = None
+    added_tokens_decoder: dict[int, Token] | None = None
+    chat_template: list[_NamedTemplate] | str = Field(default_factory=list)
+
+
+class _Ids(Document):
+    ids: dict[str, int]
 
 
 def read_tokenizer_config(source: Source) -> TokenizerConfig:
-    fields = read_object(source.find("tokenizer_config.json"))
-    template = parse(_Templates, fields, "tokenizer_config.json").chat_template
-    if isinstance(template, list):
-        template = next((named.template for named in template if named.name == "default"), None)
-    if "eos_token" not in fields:  # older checkpoints name their tokens in a file of their own
-        fields = read_object(source.find("special_tokens_map.json")) | fields
+    model = parse(_Model, read_object(source.require("config.json")), "config.json")
+    fields = read_object(source.find(_CONFIG))
+    config = parse(_Config, {k: v for k, v in fields.items() if v is not None}, _CONFIG)
+    stated_class = config.tokenizer_class or model.tokenizer_class
+    chosen = choose_class(model.model_type, stated_class, has_code=bool(config.auto_map))
 
-    special_tokens = {}
+    named, extra = _named(fields, config, _CONFIG), _unnamed(config)
+    ends = [named.get("eos_token")]
+    added = config.added_tokens_decoder
+    if added is None:  # then the older files count, and win
+        older = read_object(source.find_if_known(_MAP))
+        lists = parse(_Lists, older, _MAP)
+        named |= {k: v and _as_special(v) for k, v in _named(older, lists, _MAP).items()}
+        if lists.extra_special_tokens or not extra:
+            extra += map(_as_special, _unnamed(lists))
+        special = {token.content for token in (*named.values(), *extra) if token}
+        ids = parse(_Ids, {"ids": read_object(source.find_if_known(_ADDED))}, _ADDED).ids
+        added = {i: Token(content=text, special=text in special) for text, i in ids.items()}
+
+    defaults = {name: _token(text) for name, text in chosen.special_tokens.items()}
+    named = dict.fromkeys(_STANDARD_NAMES) | defaults | named
+    templates = config.chat_template
+    return TokenizerConfig(
+        model.model_type,
+        chosen,
+        parse(Options, fields, _CONFIG),
+        {name: token for name, token in named.items() if token},
+        extra,
+        added,
+        lists_all_added_tokens=config.added_tokens_decoder is not None,
+        end_tokens=frozenset(token.content for token in (*ends, named["eos_token"]) if token),
+        chat_templates=(
+            {"default": templates}
+            if isinstance(templates, str)
+            else {each.name: each.template for each in templates}
+        ),
+    )
+
+
+def _named(fields: Mapping[str, Any], lists: _Lists, where: str) -> dict[str, Token | None]:
+    """None stands for a null, which takes away the class's own token of that name."""
+    named: dict[str, Token | None] = {}
     for name, value in fields.items():
-        text = value.get("content") if isinstance(value, dict) else value
-        if name.endswith("_token") and isinstance(text, str):
-            special_tokens[name] = text
-    return TokenizerConfig(special_tokens, template)
+        if name.endswith("_token") and isinstance(value, str | dict | None):
+            is_object = isinstance(value, dict)
+            named[name] = parse(Token, value, where) if is_object else value and _token(value)
+    if isinstance(lists.extra_special_tokens, dict):
+        named |= {name: _token(token) for name, token in lists.extra_special_tokens.items()}
+    return named
+
+
+def _unnamed(lists: _Lists) -> list[Token]:
+    extra = lists.extra_special_tokens if isinstance(lists.extra_special_tokens, list) else None
+    return list(map(_token, extra or lists.additional_special_tokens or ()))
+
+
+def _token(stated: Token | str) -> Token:
+    return Token(content=stated, special=True) if isinstance(stated, str) else stated
+
+
+def _as_special(token: Token) -> Token:
+    return token.model_copy(update={"special": True})

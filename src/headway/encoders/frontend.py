@@ -49,12 +49,12 @@ class EncoderFrontend:
         """For an embedder. A text that is too long loses its end."""
         self._require("embedder")
         prompt = self._prompt(prompt_name)
-        return self._inputs([self._read(prompt + text, "input")] for text in texts)
+        return self._inputs([self._read(text, "input", prompt)] for text in texts)
 
     def pairs(self, query: str, documents: Sequence[str]) -> Inputs:
         """For a reranker. A pair that is too long loses the end of its longer text first."""
         self._require("reranker")
-        first = self._read(self._prompt(None) + query, "query")
+        first = self._read(query, "query", self._prompt(None))
         return self._inputs([first, self._read(text, "documents")] for text in documents)
 
     def _require(self, kind: Kind) -> None:
@@ -76,8 +76,9 @@ class EncoderFrontend:
             )
         return prompts[name]
 
-    def _read(self, text: str, field: str) -> _Text:
+    def _read(self, text: str, field: str, prompt: str = "") -> _Text:
         """Tokenises no more of a text than it takes to fill the model."""
+        text = prompt + text
         enough = self._room + _UNSETTLED_TOKENS
         for characters in _CHARACTERS_PER_TOKEN:
             start = text[: characters * enough]
@@ -87,7 +88,7 @@ class EncoderFrontend:
                 raise InvalidRequest(
                     f"{field} must be valid Unicode, with no lone surrogate", field
                 ) from None
-            tokens = self._tokenizer.encode(start)
+            tokens = self._tokenizer.encode_prompted(start, prompt)
             if len(start) == len(text) or len(tokens) >= enough:
                 break
         return _Text(tokens, is_whole=len(start) == len(text))

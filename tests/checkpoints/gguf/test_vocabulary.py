@@ -8,6 +8,7 @@ from gguf import TokenType
 from huggingface_hub import hf_hub_download
 from hypothesis import example, given
 from hypothesis import strategies as st
+from tokenizers import Tokenizer
 
 from headway.checkpoints import Outline
 from headway.checkpoints.gguf.pretokenizers import SPLITTINGS
@@ -62,8 +63,7 @@ def test_a_real_vocabulary_gets_the_same_tokens(real_model):
         model="gpt2", pre="smollm", tokens=tokens, token_type=types, merges=model["merges"]
     ).tokenizer()
     text = "<|im_start|>It's 12,345.6 m²;\r\n\n    def  f(x):\t# Ünï 日本語 🌊   7 "
-    expected = Outline.open(real_model).tokenizer.encode(text, add_special_tokens=True)
-    assert built.encode(text).ids == expected
+    assert built.encode(text).ids == Tokenizer.from_file(str(file)).encode(text).ids
 
 
 @pytest.mark.parametrize(

@@ -68,15 +68,14 @@ def _read_bert(source: Source, fields: dict[str, Any]) -> EncoderCheckpoint:
     config = parse_config(fields)
     text = read_text_settings(source, config.max_len)
     tokenizer = EncoderTokenizer(
-        path := source.require("tokenizer.json"),
+        source,
         config.vocab_size,
-        lowercase=text.lowercase,
+        text,
         is_pair=config.kind == "reranker",
-        # RoBERTa's tokenizers may number a pair's segments, but never pass that to the model.
-        has_segments=config.family == "bert" and config.num_segments > 1,
+        num_segments=config.num_segments,
     )
     if not tokenizer.frame.num_special:
-        raise damaged(path, "it puts no special tokens around a text")
+        raise damaged(source.require("tokenizer.json"), "it puts no special tokens around a text")
     modules, head = read_modules(source), None
     if config.kind == "embedder":
         head = read_head(source, modules, config.hidden_size, has_prompts=text.has_prompts)
@@ -91,8 +90,7 @@ def _read_causal(source: Source, fields: dict[str, Any]) -> EncoderCheckpoint:
     spec = parse_causal_spec(fields)
     config = model_config(spec)
     text = read_text_settings(source, config.max_len)
-    path = source.require("tokenizer.json")
-    tokenizer = EncoderTokenizer(path, config.vocab_size, lowercase=text.lowercase)
+    tokenizer = EncoderTokenizer(source, config.vocab_size, text)
     check_end_token(source, tokenizer.frame)
     if not (modules := read_modules(source)):
         raise unsupported(

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import AliasChoices, Field, PositiveFloat, PositiveInt
 
 from headway.checkpoints.documents import (
     Document,
@@ -51,7 +51,9 @@ class _Transformer(Document):
 
 
 class _Tokenizer(Document):
-    model_max_length: PositiveFloat | None = None  # 1e30 stands for no limit
+    model_max_length: PositiveFloat | None = Field(  # 1e30 stands for no limit
+        None, validation_alias=AliasChoices("model_max_length", "max_len")
+    )
 
 
 class _Model(Document):

@@ -3,13 +3,17 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from pathlib import Path
 
 import tokenizers
 from tokenizers import normalizers
 
-from headway.checkpoints.source import damaged
-from headway.checkpoints.tokenizer import load_tokenizer
+from headway.checkpoints.control import is_markup
+from headway.checkpoints.documents import refuse_options
+from headway.checkpoints.encoder.text import TextSettings
+from headway.checkpoints.source import Source, damaged
+from headway.checkpoints.tokenizer import TextEncoder
+from headway.checkpoints.tokenizer_config import read_tokenizer_config
+from headway.checkpoints.tokenizer_loading import configured, read_tokenizer_file
 from headway.exceptions import CheckpointError
 
 
@@ -46,36 +50,49 @@ class EncoderTokenizer:
 
     def __init__(
         self,
-        path: Path,
+        source: Source,
         vocab_size: int,
+        settings: TextSettings,
         *,
-        lowercase: bool,
         is_pair: bool = False,
-        has_segments: bool = False,
+        num_segments: int = 1,
     ) -> None:
-        self._inner = inner = load_tokenizer(path, vocab_size)
-        if max(inner.get_added_tokens_decoder(), default=0) >= vocab_size:
+        file = read_tokenizer_file(path := source.require("tokenizer.json"), vocab_size)
+        if max(file.get_added_tokens_decoder(), default=0) >= vocab_size:
             raise CheckpointError(
                 "tokenizer.json has added tokens that the model lacks; check that they belong "
                 "together"
             )
-        if lowercase:
+        if file.truncation:
+            refuse_options({"truncation": file.truncation["direction"]}, {"truncation": "right"})
+        config = read_tokenizer_config(source)
+        inner = configured(file, config, vocab_size)
+        if settings.lowercase:
             own = [inner.normalizer] if inner.normalizer else []
             inner.normalizer = normalizers.Sequence([normalizers.Lowercase(), *own])
+        self._encoder = TextEncoder(inner)
+        prompts = "".join(settings.prompts.values())
+        self._control = self._encoder.control_tokens(lambda _, text: is_markup(text, prompts))
 
         sample = inner.encode("a", "a" if is_pair else None)
-        self.frame = _find_frame(sample, has_segments=has_segments)
+        self.frame = _find_frame(sample, has_segments=config.has_segments and num_segments > 1)
         """For one text in an embedder, and for a query and a document in a reranker."""
         slots = sum(piece.text is not None for piece in self.frame.pieces)
         if slots != 1 + is_pair:
             raise damaged(path, "it does not give each text one place in a sequence")
 
     def encode(self, text: str) -> list[int]:
-        """With no special tokens around it."""
-        # The batch call releases the GIL. With one text it stays off the library's own threads,
-        # where urgent texts would queue behind bulk ones.
-        (encoding,) = self._inner.encode_batch_fast([text], add_special_tokens=False)
-        ids: list[int] = encoding.ids
+        """With no special tokens around it. Those in it are read: some models want a [SEP]."""
+        return self._encoder.encode(text, add_special_tokens=False)
+
+    def encode_prompted(self, text: str, prompt: str) -> list[int]:
+        """For a text that begins with `prompt`.
+
+        A prompt that has control tokens is a template, as a chat's is, and the rest can add none.
+        """
+        ids = self.encode(text)
+        if prompt and 0 < self._control.count_in_text(prompt) < self._control.count_in_ids(ids):
+            return self._control.encode(text, trusted=prompt[: len(text)])
         return ids
 
 

@@ -14,9 +14,9 @@ class Splitting(NamedTuple):
     """Where the file does not say."""
     nfc: bool = False
 
-    def pre_tokenizer(self) -> pre_tokenizers.PreTokenizer:
+    def pre_tokenizer(self, adds_space: bool = False) -> pre_tokenizers.PreTokenizer:
         cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in self.patterns]
-        to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=adds_space, use_regex=False)
         return pre_tokenizers.Sequence([*cuts, to_bytes])
 
 

@@ -1,0 +1,103 @@
+"""Control tokens: the ones that give a prompt its structure, which users' text must not make."""
+
+import re
+import secrets
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from itertools import groupby
+from os.path import commonprefix
+
+from tokenizers import AddedToken, Tokenizer
+
+BARRED = re.compile(r"<[|\N{FULLWIDTH VERTICAL LINE}].+[|\N{FULLWIDTH VERTICAL LINE}]>")
+"""The shape of <|im_end|>, which no vocabulary gives to an ordinary word."""
+
+
+def is_markup(token: str, template: str) -> bool:
+    """Whether an added token is a control token, though it is not marked special.
+
+    Vocabularies also add words, runs of spaces and HTML tags, which are text to the model.
+    """
+    if BARRED.fullmatch(token):
+        return True
+    return token in template and any(map(str.isalpha, token)) and bool(re.search(r"[^\w\s]", token))
+
+
+class ControlTokens:
+    """Some of a tokenizer's added tokens. Thread-safe."""
+
+    def __init__(self, tokenizer: Tokenizer, tokens: Mapping[int, AddedToken]) -> None:
+        self._tokenizer = tokenizer
+        self._tokens = tokens
+        self._lead = f"<{secrets.token_hex(16)}>"
+        self.ids = {token.content: i for i, token in tokens.items()}
+        self.pattern = re.compile(_any_of(self.ids) if tokens else "(?!)")
+        """Matches the longest one that starts at a place, as the tokenizer does."""
+
+    def count_in_text(self, text: str) -> int:
+        return len(self.pattern.findall(text))
+
+    def count_in_ids(self, ids: Iterable[int]) -> int:
+        return sum(map(self._tokens.__contains__, ids))
+
+    def encode(self, text: str, trusted: str) -> list[int]:
+        """The only control tokens are those that `trusted` has in the same place as `text`.
+
+        Any other is spelt with ordinary tokens, as if the tokenizer had no such token.
+        """
+        ids: list[int] = []
+        start, last = 0, None
+        for found in self.pattern.finditer(trusted):
+            token = self.ids[found[0]]
+            ids += self._encode_between(last, text[start : found.start()], token)
+            ids.append(token)
+            start, last = found.end(), token
+        return ids + self._encode_between(last, text[start:], None)
+
+    def _encode_between(self, before: int | None, text: str, after: int | None) -> list[int]:
+        if before is not None and self._tokens[before].rstrip:
+            text = text.lstrip()
+        if after is not None and self._tokens[after].lstrip:
+            text = text.rstrip()
+        plain, own_ids = self._plain
+        # Some tokenizers put a space only at the very start of a prompt, so a text that is not
+        # there follows an added token, which is dropped.
+        lead = "" if before is None else self._lead
+        (encoding,) = plain.encode_batch_fast([lead + text], add_special_tokens=False)
+        ids = [own_ids.get(token, token) for token in encoding.ids[bool(lead) :]]
+        # A vocabulary may have a control token as a word too, which then goes a character at a
+        # time. The unknown token, which also stands for words that the vocabulary lacks, may not.
+        for token in self._tokens.keys() & ids:
+            piece = self._tokens[token].content
+            if piece in (plain.normalizer.normalize_str(text) if plain.normalizer else text):
+                parts = [part.id for character in piece for part in plain.model.tokenize(character)]
+                ids = [i for each in ids for i in (parts if each == token else [each])]
+        return ids
+
+    @cached_property
+    def _plain(self) -> tuple[Tokenizer, dict[int, int]]:
+        """The tokenizer without them, and the true ids of the added tokens that it keeps."""
+        whole = self._tokenizer
+        plain = Tokenizer(whole.model)  # which the two share
+        plain.normalizer, plain.pre_tokenizer = whole.normalizer, whole.pre_tokenizer
+        kept = {
+            i: token
+            for i, token in whole.get_added_tokens_decoder().items()
+            if i not in self._tokens and not token.special
+        }
+        plain.add_tokens([*kept.values(), AddedToken(self._lead, normalized=False)])
+        return plain, {plain.token_to_id(token.content): i for i, token in kept.items()}
+
+
+def _any_of(words: Iterable[str]) -> str:
+    """A pattern in the shape of a trie, since a vocabulary may have thousands that begin alike."""
+    branches, is_optional = [], False
+    for first, group in groupby(sorted(words), key=lambda word: word[:1]):
+        alike = list(group)
+        if not first:
+            is_optional = True
+            continue
+        shared = commonprefix(alike)  # noqa: RUF071 - by character is what is meant
+        rest = _any_of(word[len(shared) :] for word in alike) if len(alike) > 1 else ""
+        branches.append(re.escape(shared) + rest)
+    return f"(?:{'|'.join(branches)}){'?' * is_optional}"

@@ -1,0 +1,195 @@
+"""transformers' tokenizer classes, for the families that are built in.
+
+A class keeps only the vocabulary of tokenizer.json. It cuts text in its own way, with the options
+in tokenizer_config.json, and has its own names for the special tokens that no file names.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+
+from headway.checkpoints.documents import Document
+from headway.checkpoints.gguf.pretokenizers import SPLITTINGS
+from headway.checkpoints.spelling import SPACE_MARK, sentencepiece_decoder
+
+Named = tuple[str, int]
+"""A token and its id."""
+
+
+class Options(Document):
+    do_lower_case: bool = True
+    strip_accents: bool | None = None
+    tokenize_chinese_chars: bool = True
+    add_prefix_space: bool | None = None
+    legacy: bool | None = None
+    fix_mistral_regex: bool | None = None
+    split_special_tokens: bool = False
+    model_input_names: list[str] | None = None
+
+
+@dataclass(frozen=True)
+class TokenizerClass:
+    fits: Callable[[Tokenizer], bool] = lambda _: False
+    """Whether a vocabulary is of its kind. Some checkpoints name a class that would garble
+    theirs, as DeepSeek's name Llama's, and then tokenizer.json is used as it is."""
+    rebuild: Callable[[Tokenizer, Options, str | None], None] = lambda *_: None
+    """Sets the steps of a tokenizer that has only a vocabulary. Is given the unknown token."""
+    special_tokens: Mapping[str, str] = field(default_factory=dict)
+    frame: tuple[str, str, Callable[[Named, Named], processors.PostProcessor]] | None = None
+    """The names of the tokens around a text, and what puts them there in place of the file's."""
+    has_segments: bool = False
+    resets_special_tokens: bool = False
+    """Whether special tokens lose their options, such as `lstrip`."""
+
+
+def _is_byte_level(file: Tokenizer) -> bool:
+    return (
+        isinstance(file.model, models.BPE)
+        and file.model.token_to_id("Ġ") is not None
+        and (file.model.token_to_id(SPACE_MARK) is None)
+    )
+
+
+def _is_sentencepiece(file: Tokenizer) -> bool:
+    return isinstance(file.model, models.BPE) and file.model.token_to_id(SPACE_MARK) is not None
+
+
+def _set_bpe(model: Any, *, byte_fallback: bool, unknown: str | None = None) -> None:
+    model.byte_fallback = model.fuse_unk = byte_fallback
+    model.unk_token = unknown
+    model.dropout = None
+    model.ignore_merges = False
+
+
+def _gpt2(tokenizer: Tokenizer, options: Options, unknown: str | None) -> None:
+    _set_bpe(tokenizer.model, byte_fallback=False)
+    tokenizer.normalizer = None
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(bool(options.add_prefix_space))
+    tokenizer.decoder = decoders.ByteLevel()
+
+
+def _gpt_neox(tokenizer: Tokenizer, options: Options, unknown: str | None) -> None:
+    _gpt2(tokenizer, options, unknown)
+    tokenizer.normalizer = normalizers.NFC()
+    tokenizer.post_processor = None
+
+
+def _qwen2(tokenizer: Tokenizer, options: Options, unknown: str | None) -> None:
+    _gpt2(tokenizer, options, unknown)
+    tokenizer.normalizer = normalizers.NFC()
+    tokenizer.pre_tokenizer = SPLITTINGS["qwen2"].pre_tokenizer(bool(options.add_prefix_space))
+
+
+def _llama(tokenizer: Tokenizer, options: Options, unknown: str | None) -> None:
+    _set_bpe(tokenizer.model, byte_fallback=True)
+    adds_space = options.add_prefix_space is not False
+    scheme = "never" if not adds_space else "always" if options.legacy else "first"
+    tokenizer.normalizer = None
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+    tokenizer.decoder = sentencepiece_decoder(strips_leading_space=adds_space)
+
+
+def _code_llama(tokenizer: Tokenizer, options: Options, unknown: str | None) -> None:
+    _llama(tokenizer, Options(add_prefix_space=options.add_prefix_space), unknown)
+
+
+def _gemma(tokenizer: Tokenizer, options: Options, unknown: str | None) -> None:
+    _set_bpe(tokenizer.model, byte_fallback=True, unknown=unknown)
+    tokenizer.normalizer = normalizers.Replace(" ", SPACE_MARK)
+    tokenizer.pre_tokenizer = None
+    tokenizer.decoder = sentencepiece_decoder(strips_leading_space=False)
+
+
+def _bert(tokenizer: Tokenizer, options: Options, unknown: str | None) -> None:
+    tokenizer.model.max_input_chars_per_word = 100
+    if unknown and tokenizer.model.token_to_id(unknown) is not None:
+        tokenizer.model.unk_token = unknown
+    tokenizer.normalizer = normalizers.BertNormalizer(
+        handle_chinese_chars=options.tokenize_chinese_chars,
+        strip_accents=options.strip_accents,
+        lowercase=options.do_lower_case,
+    )
+    tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+
+
+def _xlm_roberta(tokenizer: Tokenizer, options: Options, unknown: str | None) -> None:
+    own: Any = tokenizer.normalizer
+    steps = own if isinstance(own, normalizers.Sequence) else [own]
+    tokenizer.normalizer = next((x for x in steps if isinstance(x, normalizers.Precompiled)), None)
+    scheme = "never" if options.add_prefix_space is False else "always"
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+        [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace(prepend_scheme=scheme)]
+    )
+
+
+def _names(**tokens: str) -> dict[str, str]:
+    return {f"{name}_token": token for name, token in tokens.items()}
+
+
+def _bert_frame(first: Named, last: Named) -> processors.PostProcessor:
+    return processors.BertProcessing(last, first)
+
+
+def _roberta_frame(first: Named, last: Named) -> processors.PostProcessor:
+    return processors.RobertaProcessing(last, first)
+
+
+_END = "<|endoftext|>"
+_LLAMA_NAMES = _names(bos="<s>", eos="</s>", unk="<unk>")
+_ROBERTA_NAMES = _LLAMA_NAMES | _names(sep="</s>", pad="<pad>", cls="<s>", mask="<mask>")
+
+AS_IN_FILE = TokenizerClass()
+_CLASSES = {
+    "BertTokenizer": TokenizerClass(
+        lambda file: isinstance(file.model, models.WordPiece),
+        _bert,
+        _names(unk="[UNK]", sep="[SEP]", pad="[PAD]", cls="[CLS]", mask="[MASK]"),
+        ("cls_token", "sep_token", _bert_frame),
+        has_segments=True,
+    ),
+    "CodeLlamaTokenizer": TokenizerClass(
+        _is_sentencepiece,
+        _code_llama,
+        _LLAMA_NAMES | _names(prefix="▁<PRE>", middle="▁<MID>", suffix="▁<SUF>", eot="▁<EOT>"),
+    ),
+    "GemmaTokenizer": TokenizerClass(
+        _is_sentencepiece,
+        _gemma,
+        _names(bos="<bos>", eos="<eos>", unk="<unk>", pad="<pad>", mask="<mask>"),
+    ),
+    "GPT2Tokenizer": TokenizerClass(_is_byte_level, _gpt2, _names(bos=_END, eos=_END, unk=_END)),
+    "GPTNeoXTokenizer": TokenizerClass(
+        _is_byte_level, _gpt_neox, _names(bos=_END, eos=_END, unk=_END, pad="<|padding|>")
+    ),
+    "LlamaTokenizer": TokenizerClass(_is_sentencepiece, _llama, _LLAMA_NAMES),
+    "Qwen2Tokenizer": TokenizerClass(
+        _is_byte_level, _qwen2, _names(eos=_END, unk=_END, pad=_END), resets_special_tokens=True
+    ),
+    "RobertaTokenizer": TokenizerClass(
+        _is_byte_level, _gpt2, _ROBERTA_NAMES, ("cls_token", "sep_token", _roberta_frame)
+    ),
+    "XLMRobertaTokenizer": TokenizerClass(
+        lambda file: isinstance(file.model, models.Unigram),
+        _xlm_roberta,
+        _ROBERTA_NAMES,
+        ("bos_token", "eos_token", _roberta_frame),
+    ),
+}
+_CLASS_OF_FAMILY = {
+    "bert": "BertTokenizer",
+    "gemma3_text": "GemmaTokenizer",
+    "qwen2": "Qwen2Tokenizer",
+    "qwen3": "Qwen2Tokenizer",
+    "roberta": "RobertaTokenizer",
+    "xlm-roberta": "XLMRobertaTokenizer",
+}
+_FAMILIES_THAT_IGNORE_THE_STATED_CLASS = ("mistral", "qwen2")
+
+
+def choose_class(family: str | None, stated: str | None, *, has_code: bool) -> TokenizerClass:
+    """As `AutoTokenizer` chooses. `has_code` is whether the checkpoint brings a class with it."""
+    if not stated or (family in _FAMILIES_THAT_IGNORE_THE_STATED_CLASS and not has_code):
+        stated = _CLASS_OF_FAMILY.get(family or "", "")
+    return _CLASSES.get(stated.removesuffix("Fast"), AS_IN_FILE)
