@@ -9,7 +9,7 @@ from os.path import commonprefix
 
 from tokenizers import AddedToken, Tokenizer
 
-BARRED = re.compile(r"<[|\N{FULLWIDTH VERTICAL LINE}].+[|\N{FULLWIDTH VERTICAL LINE}]>")
+BARRED = re.compile(r"<[|\N{FULLWIDTH VERTICAL LINE}][^<>]+[|\N{FULLWIDTH VERTICAL LINE}]>")
 """The shape of <|im_end|>, which no vocabulary gives to an ordinary word."""
 
 
@@ -29,6 +29,7 @@ class ControlTokens:
     def __init__(self, tokenizer: Tokenizer, tokens: Mapping[int, AddedToken]) -> None:
         self._tokenizer = tokenizer
         self._tokens = tokens
+        self._normalizes = tokenizer.normalizer is not None
         self._lead = f"<{secrets.token_hex(16)}>"
         self.ids = {token.content: i for i, token in tokens.items()}
         self.pattern = re.compile(_any_of(self.ids) if tokens else "(?!)")
@@ -39,6 +40,10 @@ class ControlTokens:
 
     def count_in_ids(self, ids: Iterable[int]) -> int:
         return sum(map(self._tokens.__contains__, ids))
+
+    def has_unspelt(self, text: str, ids: Iterable[int]) -> bool:
+        """Whether the tokenizer made one of other characters in `text`, such as capitals."""
+        return self._normalizes and self.count_in_ids(ids) > self.count_in_text(text)
 
     def encode(self, text: str, trusted: str) -> list[int]:
         """The only control tokens are those that `trusted` has in the same place as `text`.

@@ -132,3 +132,40 @@ def test_a_token_that_users_defined_is_whole_and_stays_in_the_text(llama, path):
     )
     assert (tokenizer.num_tokens, tokenizer.unused_tokens) == (403, (400, 401))
     assert outline.generation.eos_token_ids == {END_OF_TEXT, 1, END_OF_TURN}
+
+
+@pytest.mark.parametrize("kind", ["bytelevel", "sentencepiece"])
+def test_turn_tokens_typed_as_normal_still_frame_a_prompt_and_end_a_reply(tmp_path, path, kind):
+    contents = convert(write_checkpoint(tmp_path, tokenizer=kind))
+    types = list(contents.metadata["tokenizer.ggml.token_type"])
+    types[:4] = [int(TokenType.NORMAL)] * 4
+    changes = {"tokenizer.ggml.token_type": types, "tokenizer.ggml.eos_token_id": END_OF_TEXT}
+    params = SamplingParams(max_tokens=4, logit_bias={END_OF_TURN: 100})
+    original, read = (
+        LLM(model).chat(HELLO, params)[0]
+        for model in (tmp_path, contents.changed(changes).write(path))
+    )
+    assert read.prompt_token_ids == original.prompt_token_ids
+    assert (read.outputs[0].finish_reason, read.outputs[0].text) == ("stop", "")
+
+
+@pytest.mark.parametrize(
+    ("token", "kind", "fields", "is_end", "is_control"),
+    [
+        ("<end_of_turn>", TokenType.NORMAL, {}, True, True),
+        ("<|eot_id|>", TokenType.UNUSED, {}, True, True),
+        ("<|file_sep|>", TokenType.USER_DEFINED, {}, True, True),
+        ("<start_of_turn>", TokenType.NORMAL, {}, False, True),
+        ("</s>", TokenType.CONTROL, {}, True, True),
+        ("</s>", TokenType.NORMAL, {}, False, False),
+        ("</s>", TokenType.USER_DEFINED, {}, False, False),
+        ("</s>", TokenType.NORMAL, {"chat_template": "{{ x }}</s>"}, True, True),
+        ("<stop>", TokenType.NORMAL, {"eot_token_id": 1}, True, True),
+        ("\n", TokenType.NORMAL, {"eos_token_id": 1}, True, False),
+    ],
+)
+def test_which_tokens_end_a_reply(token, kind, fields, is_end, is_control):
+    pieces = {"tokens": ["a", token], "token_type": [1, kind], "scores": [0, 0]}
+    vocabulary = Vocabulary(model="llama", add_bos_token=False, **pieces, **fields)
+    added = vocabulary.tokenizer().get_added_tokens_decoder()
+    assert (1 in vocabulary.end_ids(), 1 in added and added[1].special) == (is_end, is_control)

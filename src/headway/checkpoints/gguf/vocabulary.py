@@ -1,6 +1,8 @@
 """A tokenizer, built from the tokens, and the merges or scores, in a file's metadata."""
 
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Mapping
+from functools import cached_property
 from typing import Any, Literal
 
 from gguf import TokenType
@@ -15,23 +17,52 @@ from tokenizers import (
     processors,
 )
 
+from headway.checkpoints.control import BARRED
 from headway.checkpoints.documents import Document, parse, refuse_options, unsupported
 from headway.checkpoints.gguf.pretokenizers import SPLITTINGS
 from headway.checkpoints.gguf.settings import METADATA, inconsistent, section
-from headway.checkpoints.spelling import SPACE_MARK
+from headway.checkpoints.spelling import SPACE_MARK, sentencepiece_decoder
 
 _ADDED = {TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED}
-_ENDS_OF_TURNS = {
+_ENDS = {
     "<end_of_turn>",
+    "<end_of_utterance>",
     "<eos>",
+    "<turn|>",
+    "<|call|>",
+    "<|calls|>",
     "<|end_of_text|>",
     "<|endoftext|>",
     "<|end|>",
     "<|eom_id|>",
     "<|eot_id|>",
+    "<|file_sep|>",
+    "<|fim_pad|>",
+    "<|flush|>",
     "<|im_end|>",
+    "<|repo_name|>",
+    "<|return|>",
+    "<\uff5cend▁of▁sentence\uff5c>",
 }
-"""The converter keeps one of a model's end tokens, and leaves the rest to be known by name."""
+"""The converter keeps one of a model's end tokens, and leaves the rest to be known by name.
+
+Many files give these the wrong type, so they are control tokens whatever their type.
+"""
+_ENDS_OR_TEXT = {
+    "</s>",
+    "<EOT>",
+    "▁<EOT>",
+    "[EOS]",
+    "[EOT]",
+    "<fim-pad>",
+    "<fim_pad>",
+    "<fim-repo>",
+    "<reponame>",
+}
+"""These end a reply only as control tokens: to Qwen and Gemma, </s> is a tag of HTML."""
+_OTHER_CONTROLS = {"<start_of_turn>", "<|fim_middle|>", "<|fim_prefix|>", "<|fim_suffix|>"}
+_END_KEYS = [f"{name}_token_id" for name in ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")]
+_BRACKETED = re.compile(r"▁?(<.+>|\[.+\])")
 
 _NEUTRAL_VALUES = {
     "remove_extra_whitespaces": False,
@@ -44,7 +75,7 @@ _WAY_OUT = "choose the model's safetensors checkpoint"
 
 
 class Vocabulary(Document):
-    """The keys that start with `tokenizer.ggml`."""
+    """The keys that start with `tokenizer.ggml`, and `tokenizer.chat_template`."""
 
     model: str
     pre: str | None = None
@@ -63,8 +94,12 @@ class Vocabulary(Document):
     eos_token_id: NonNegativeInt | None = None
     eot_token_id: NonNegativeInt | None = None
     eom_token_id: NonNegativeInt | None = None
+    fim_pad_token_id: NonNegativeInt | None = None
+    fim_rep_token_id: NonNegativeInt | None = None
+    fim_sep_token_id: NonNegativeInt | None = None
     unknown_token_id: NonNegativeInt | None = None
     padding_token_id: NonNegativeInt | None = None
+    chat_template: str = ""
 
     def special_tokens(self) -> dict[str, str]:
         """By the names that templates use."""
@@ -78,13 +113,16 @@ class Vocabulary(Document):
         return {name: self.tokens[i] for name, i in ids.items() if i is not None and i < size}
 
     def end_ids(self) -> frozenset[int]:
-        named = (i for i in self._added() if self.tokens[i] in _ENDS_OF_TURNS)
-        stated = (self.eos_token_id, self.eot_token_id, self.eom_token_id)
-        return frozenset([*named, *(i for i in stated if i is not None)])
+        names = _ENDS | _ENDS_OR_TEXT
+        named = {self.tokens[i]: i for i, is_control in self._added.items() if is_control}
+        if named.keys() & {"<|return|>", "<|flush|>"}:  # then <|end|> ends only a part of a reply
+            names.remove("<|end|>")
+        return frozenset([*(named[name] for name in names & named.keys()), *self._stated_ends()])
 
     def tokenizer(self) -> Tokenizer:
         # The rows that pad the embedding have made-up tokens, which must never be sampled.
-        used = [i for i, kind in enumerate(self.token_type) if kind != TokenType.UNUSED]
+        added, unused = self._added, TokenType.UNUSED
+        used = [i for i, kind in enumerate(self.token_type) if kind != unused or i in added]
         ids = {self.tokens[i]: i for i in used}
         if len(ids) < len(used):
             twice = next(self.tokens[i] for i in used if ids[self.tokens[i]] != i)
@@ -94,21 +132,31 @@ class Vocabulary(Document):
             raise inconsistent("the vocabulary has no token in use")
 
         tokenizer = self._byte_level(ids) if self.model == "gpt2" else self._sentencepiece(ids)
-        ends = self.end_ids()
         tokenizer.add_tokens(
-            [
-                AddedToken(
-                    self.tokens[i],
-                    special=self.token_type[i] != TokenType.USER_DEFINED or i in ends,
-                    normalized=False,
-                )
-                for i in self._added()
-            ]
+            [AddedToken(self.tokens[i], special=added[i], normalized=False) for i in added]
         )
         return tokenizer
 
-    def _added(self) -> Iterator[int]:
-        return (i for i, kind in enumerate(self.token_type) if kind in _ADDED)
+    def _stated_ends(self) -> list[int]:
+        return [i for name in _END_KEYS if (i := getattr(self, name)) is not None]
+
+    @cached_property
+    def _added(self) -> dict[int, bool]:
+        """The tokens that are matched whole, and whether each is a control token."""
+        tokens, template = self.tokens, self.chat_template
+        added = {
+            i: kind != TokenType.USER_DEFINED
+            for i, kind in enumerate(self.token_type)
+            if kind in _ADDED
+        }
+        # A file may name an ordinary token, such as a line break, as an end. That one stays text.
+        stated = (tokens[i] for i in (self.bos_token_id, *self._stated_ends()) if i is not None)
+        controls = {*_ENDS, *_OTHER_CONTROLS, *filter(_BRACKETED.fullmatch, stated)}
+        controls |= {name for name in _ENDS_OR_TEXT if name in template}
+        # A template's own markers must not be cut up, but one that users defined stays in replies.
+        controls |= set(BARRED.findall(template)) - {tokens[i] for i in added}
+        added |= {i: True for i, token in enumerate(tokens) if token in controls}
+        return added | {i: True for i in self._stated_ends() if i in added}
 
     def _byte_level(self, ids: dict[str, int]) -> Tokenizer:
         if self.pre in (None, "default"):
@@ -140,7 +188,7 @@ class Vocabulary(Document):
     def _sentencepiece(self, ids: dict[str, int]) -> Tokenizer:
         if len(self.scores) != len(self.tokens):
             raise inconsistent(f"there are {len(self.scores)} scores for {len(self.tokens)} tokens")
-        unknowns = (i for i in self._added() if self.token_type[i] == TokenType.UNKNOWN)
+        unknowns = (i for i in self._added if self.token_type[i] == TokenType.UNKNOWN)
         unknown = next((self.tokens[i] for i in unknowns), None)
         model = models.BPE(ids, self._merges_by_score(), unk_token=unknown, byte_fallback=True)
         tokenizer = Tokenizer(model)
@@ -153,15 +201,13 @@ class Vocabulary(Document):
             tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
         tokenizer.normalizer = normalizers.Sequence([*steps, normalizers.Replace(" ", SPACE_MARK)])
         tokenizer.post_processor = self._ends(adds_bos=True)
-        strip = [] if scheme == "never" else [decoders.Strip(" ", left=1)]
-        tokenizer.decoder = decoders.Sequence(
-            [decoders.Replace(SPACE_MARK, " "), decoders.ByteFallback(), decoders.Fuse(), *strip]
-        )
+        tokenizer.decoder = sentencepiece_decoder(strips_leading_space=scheme != "never")
         return tokenizer
 
     def _merges_by_score(self) -> list[tuple[str, str]]:
         """SentencePiece joins whichever two neighbours make the piece with the best score."""
-        normal = [i for i, kind in enumerate(self.token_type) if kind == TokenType.NORMAL]
+        added, wanted = self._added, TokenType.NORMAL
+        normal = [i for i, kind in enumerate(self.token_type) if kind == wanted and i not in added]
         normal.sort(key=self.scores.__getitem__, reverse=True)
         pieces = {self.tokens[i]: self.tokens[i] for i in normal}  # so that merges share strings
         return [
@@ -190,11 +236,12 @@ def read_vocabulary(metadata: Mapping[str, Any]) -> Vocabulary:
     if (model := fields.get("model")) not in ("gpt2", "llama"):
         raise unsupported(f"tokenizer.ggml.model={model!r:.60}", _WAY_OUT)
     refuse_options(fields, _NEUTRAL_VALUES)
-    vocabulary = parse(Vocabulary, fields, METADATA)
+    template = {"chat_template": metadata.get("tokenizer.chat_template", "")}
+    vocabulary = parse(Vocabulary, {**fields, **template}, METADATA)
     size = len(vocabulary.tokens)
     if len(vocabulary.token_type) != size:
         raise inconsistent(f"there are {len(vocabulary.token_type)} types for {size} tokens")
-    for name in ("bos_token_id", "eos_token_id", "eot_token_id", "eom_token_id"):
+    for name in ("bos_token_id", *_END_KEYS):
         if (token := getattr(vocabulary, name) or 0) >= size:
             raise inconsistent(f"{name} is {token}, with {size} tokens")
     return vocabulary
