@@ -1,7 +1,8 @@
 """From chat messages to the text of a prompt, with no message lost on the way."""
 
-import re
-from collections.abc import Callable, Mapping, Sequence
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from headway.checkpoints.chat_template import ChatTemplate
@@ -16,21 +17,77 @@ Message = Mapping[str, Any]
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 
-_MARKER = "HeadwayMessage{}Marker"
-_MARKERS = re.compile(_MARKER.format(r"(\d+)"))
+
+@dataclass(frozen=True)
+class Conversation:
+    """All that a template is given."""
+
+    template: ChatTemplate
+    messages: Sequence[Message]
+    """Each has one string as its content."""
+    tools: Sequence[Mapping[str, Any]]
+    variables: Mapping[str, Any]
+    format: ToolFormat
+    add_generation_prompt: bool
+    continue_final_message: bool
+
+    def render(self) -> tuple[str, str]:
+        """The prompt in two parts: up to the reply, and as much of the reply as has been given."""
+        if not self.continue_final_message:
+            return self._render(self.messages), ""
+        # The last text goes around the template, which would trim it and end its turn.
+        *earlier, last = self.messages
+        if last["role"] == "assistant" and "tool_calls" not in last:
+            marker = _new_marker()
+            text = self._render([*earlier, {**last, "content": marker}])
+            before, found, _ = text.rpartition(marker)
+            if found:
+                return before, last["content"]
+        raise _invalid(
+            f"messages[{len(earlier)}] cannot be continued: it must be the assistant's, and have "
+            "no tool calls; after a call, send its result"
+        )
+
+    def first_dropped(self) -> int | None:
+        """The index of a message whose text the template would not show."""
+        # Templates trim and rewrite content, so its absence from the text would prove nothing.
+        # A rendering with a marker for each content shows which messages get through.
+        marker = _new_marker()
+        marked = [
+            {**message, "content": message["content"] and f"{marker}{i}x"}
+            for i, message in enumerate(self.messages)
+        ]
+        shown = {part.partition("x")[0] for part in self._render(marked).split(marker)[1:]}
+        for i, message in enumerate(self.messages):
+            # Hermes shows a turn's calls in place of its text, and that turn is the model's own.
+            if message["content"] and str(i) not in shown and "tool_calls" not in message:
+                return i
+        return None
+
+    def _render(self, messages: Sequence[Message]) -> str:
+        variables = self.variables
+        if self.tools and self.format is not PROMPTED:
+            variables = {**variables, "tools": self.tools}
+        messages = adapt(messages, self.tools, self.format, self.template)
+        try:
+            return self.template.render(
+                messages, add_generation_prompt=self.add_generation_prompt, variables=variables
+            )
+        except Exception as error:  # whatever the template's own code raises on these messages
+            cause = " ".join(str(error)[:300].split())
+            raise _invalid(f"the model's chat template refused the messages: {cause}") from error
 
 
-def render_conversation(
+def read_conversation(
     template: ChatTemplate,
     messages: Sequence[Message],
     *,
     add_generation_prompt: bool,
-    continue_final_message: bool = False,
+    continue_final_message: bool,
     variables: Mapping[str, Any],
-    tools: Sequence[Tool] = (),
-    format: ToolFormat = PROMPTED,
-) -> tuple[str, str]:
-    """The prompt in two parts: up to the reply, and as much of the reply as has been given."""
+    tools: Sequence[Tool],
+    format: ToolFormat,
+) -> Conversation:
     if not isinstance(messages, list | tuple) or not messages:
         raise refusal("messages", "be a list of at least one message", messages)
     if not isinstance(variables, Mapping):
@@ -42,51 +99,26 @@ def render_conversation(
                 "chat_template_kwargs",
             )
 
-    if tools and format is not PROMPTED:
-        variables = {**variables, "tools": [tool.render() for tool in tools]}
-
-    def render(conversation: Sequence[Message]) -> str:
-        conversation = adapt(conversation, tools, format, template)
-        try:
-            return template.render(
-                conversation, add_generation_prompt=add_generation_prompt, variables=variables
-            )
-        except Exception as error:  # whatever the template's own code raises on these messages
-            cause = " ".join(str(error)[:300].split())
-            raise _invalid(f"the model's chat template refused the messages: {cause}") from error
-
-    plain = [_plain(message, f"messages[{i}]", template) for i, message in enumerate(messages)]
-    # Templates trim and rewrite content, so its absence from the text would prove nothing.
-    # A rendering with a marker for each content shows which messages get through.
-    marked = [
-        {**message, "content": message["content"] and _MARKER.format(i)}
-        for i, message in enumerate(plain)
-    ]
-    shown = set(map(int, _MARKERS.findall(render(marked))))
-    for i, message in enumerate(plain):
-        # Hermes shows a turn's calls in place of its text, and that turn is the model's own.
-        if message["content"] and i not in shown and "tool_calls" not in message:
-            raise _invalid(
-                f"the model's chat template would drop messages[{i}], whose role is "
-                f"{messages[i]['role']!r}; move its text into a user message"
-            )
-    return _left_open(plain, render) if continue_final_message else (render(plain), "")
-
-
-def _left_open(
-    messages: Sequence[Message], render: Callable[[Sequence[Message]], str]
-) -> tuple[str, str]:
-    """The last text goes around the template, which would trim it and end its turn."""
-    *earlier, last = messages
-    if last["role"] == "assistant" and "tool_calls" not in last:
-        marker = _MARKER.format(len(earlier))
-        before, found, _ = render([*earlier, {**last, "content": marker}]).rpartition(marker)
-        if found:
-            return before, last["content"]
-    raise _invalid(
-        f"messages[{len(earlier)}] cannot be continued: it must be the assistant's, and have no "
-        "tool calls; after a call, send its result"
+    conversation = Conversation(
+        template,
+        [_plain(message, f"messages[{i}]", template) for i, message in enumerate(messages)],
+        [tool.render() for tool in tools],
+        variables,
+        format,
+        add_generation_prompt,
+        continue_final_message,
     )
+    if (i := conversation.first_dropped()) is not None:
+        raise _invalid(
+            f"the model's chat template would drop messages[{i}], whose role is "
+            f"{messages[i]['role']!r}; move its text into a user message"
+        )
+    return conversation
+
+
+def _new_marker() -> str:
+    """New each time, so that no text in a chat can be taken for it."""
+    return f"Message{secrets.token_hex(8)}Marker"
 
 
 def _plain(message: object, where: str, template: ChatTemplate) -> Message:

@@ -11,8 +11,9 @@ from headway.checkpoints import Outline
 from headway.exceptions import InvalidRequest
 from headway.llm.chat import ChatPrompt
 from headway.llm.checks import is_whole_number, refusal
-from headway.llm.conversation import Message, render_conversation
+from headway.llm.conversation import Message, read_conversation
 from headway.llm.grammars import Grammars
+from headway.llm.masking import Masking
 from headway.llm.messages import Request
 from headway.llm.params import SamplingParams
 from headway.llm.sizes import fitted_max_tokens
@@ -46,6 +47,9 @@ class Frontend:
         self._bos = self.tokenizer.encode("", add_special_tokens=True)[:1]
         self.grammars = Grammars(self.tokenizer, self._defaults.eos_token_ids)
         self._tool_format = format_of(self._template) if self._template else PROMPTED
+        self._masking = self._template and Masking(
+            self.tokenizer, self._template, self._defaults.eos_token_ids
+        )
         self._can_think = self.tokenizer.token_id(OPENER) is not None or bool(
             self._template and self._template.mentions_thinking
         )
@@ -80,13 +84,14 @@ class Frontend:
         template_kwargs: Mapping[str, Any] | None = None,
         use: ToolUse | None = None,
     ) -> ChatPrompt:
-        if self._template is None:
+        """Only the template writes control tokens. Those that the chat spells stay text."""
+        if self._template is None or self._masking is None:
             raise InvalidRequest(
                 "this model has no chat template; send a plain prompt, or choose an "
                 "instruction-tuned model",
                 "messages",
             )
-        text, prefill = render_conversation(
+        chat = read_conversation(
             self._template,
             messages,
             add_generation_prompt=add_generation_prompt and not continue_final_message,
@@ -95,8 +100,17 @@ class Frontend:
             tools=use.offered if use else (),
             format=self._tool_format,
         )
+        text, prefill = chat.render()
         # The template writes every special token that it wants, BOS included.
         tokens = self.tokenize_prompt(text + prefill, "messages", add_special_tokens=False)
+        control = self._masking.control
+        if masked := self._masking.mask(chat):
+            text, prefill = masked.trusted
+            # The template may show more this time, so the prompt is checked again.
+            self.tokenize_prompt(masked.text, "messages", add_special_tokens=False)
+            tokens = control.encode(masked.text, trusted=text + prefill)
+        elif control.has_unspelt(text + prefill, tokens):
+            tokens = control.encode(text + prefill, trusted=text + prefill)
         thinking = Thinking.after(text, prefill, can_think=self._can_think)
         return ChatPrompt(tokens, thinking, use, self._tool_format, bool(prefill))
 

@@ -6,10 +6,10 @@ from typing import Any
 
 from headway.checkpoints.chat_template import ChatTemplate
 from headway.exceptions import InvalidRequest
-from headway.llm.tools.definitions import Tool
 from headway.llm.tools.formats import LLAMA, PROMPTED, ToolFormat
 
 Message = Mapping[str, Any]
+Tool = Mapping[str, Any]
 
 _INSTRUCTIONS = """You can call functions to answer. These are available:
 <tools>{tools}</tools>
@@ -78,7 +78,7 @@ def _as_plain_turns(
     """Neighbours with one role are joined, since some templates insist that roles alternate."""
     turns = [_as_turn(message) for message in messages]
     if tools:
-        listed = json.dumps([tool.render() for tool in tools], ensure_ascii=False)
+        listed = json.dumps(tools, ensure_ascii=False)
         role = "system" if shows_system else "user"
         turns.insert(int(turns[0][0] == "system"), (role, _INSTRUCTIONS.format(tools=listed)))
     joined: list[tuple[str, list[str]]] = []
