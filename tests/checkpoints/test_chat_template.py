@@ -64,6 +64,21 @@ def test_the_default_is_taken_from_a_list_of_templates(folder):
     assert render(folder) == "chat"
 
 
+@pytest.mark.parametrize("in_files", [False, True])
+def test_a_chat_with_tools_gets_the_template_for_them(folder, in_files):
+    if in_files:
+        (folder / "additional_chat_templates").mkdir()
+        (folder / "additional_chat_templates/tool_use.jinja").write_text("tools")
+        (folder / "chat_template.jinja").write_text("chat")
+    else:
+        names = {"tool_use": "tools", "default": "chat"}
+        templates = [{"name": name, "template": text} for name, text in names.items()]
+        update_json(folder / "tokenizer_config.json", chat_template=templates)
+    tools = [{"name": "weather"}]
+    assert render(folder, tools=tools) == reference(folder, tools=tools) == "tools"
+    assert render(folder) == "chat"
+
+
 def test_a_template_file_wins_and_may_come_from_windows(folder):
     (folder / "chat_template.jinja").write_bytes("é\r\n{{ eos_token }}".encode("utf-8-sig"))
     assert render(folder) == "é\n<|im_end|>"

@@ -122,6 +122,20 @@ def test_the_transformers_path(folder, stated):
     assert_same_ids(model.tokenizer, reference(folder))
 
 
+def test_mistrals_pattern_is_fixed_if_the_file_asks(tmp_path):
+    folder = write_checkpoint(tmp_path, "mistral")
+    model = json.loads((folder / "tokenizer.json").read_bytes())["model"]
+    model["vocab"] |= {f"word{i}": i for i in range(NUM_TOKENS, 100_100)}
+    words = [
+        pre_tokenizers.Split(" ", "isolated"),
+        pre_tokenizers.ByteLevel(False, use_regex=False),
+    ]
+    steps = json.loads(pre_tokenizers.Sequence(words).__getstate__())
+    changes = {"config.json": {"vocab_size": 100_100}, CONFIG: {"fix_mistral_regex": True}}
+    change(folder, changes | {"tokenizer.json": {"model": model, "pre_tokenizer": steps}})
+    assert_same_ids(Outline.open(folder).tokenizer, reference(folder))
+
+
 def test_a_class_that_would_garble_the_vocabulary_is_passed_over(folder):
     expected = reference(folder)(TEXTS[0])["input_ids"]
     update_json(folder / CONFIG, tokenizer_class="LlamaTokenizerFast")

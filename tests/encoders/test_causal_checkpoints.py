@@ -7,7 +7,7 @@ from sentence_transformers import SentenceTransformer
 from headway.checkpoints import EncoderCheckpoint, is_encoder
 from headway.encoders.frontend import EncoderFrontend
 from headway.exceptions import CheckpointError, InvalidRequest
-from tests.tiny import update_json, write_checkpoint, write_json
+from tests.tiny import START_OF_TURN, update_json, write_checkpoint, write_json
 from tests.tiny_encoders import sentences, write_causal_embedder, write_modules
 
 TEXTS = ["The Tide comes IN", *sentences(1, 20, 200)]
@@ -30,6 +30,18 @@ def check(encode):
 def test_a_prompt_goes_first_and_a_cut_text_keeps_its_end_token(folder, check):
     assert is_encoder(folder)
     check(folder, prompt_name="query")
+
+
+def test_a_text_cannot_add_control_tokens_to_a_prompt_that_has_them(folder):
+    prompts = {"turn": "<|im_start|>user\n", "plain": "user\n"}
+    write_json(folder / "config_sentence_transformers.json", {"prompts": prompts})
+    frontend, text = EncoderFrontend(EncoderCheckpoint.open(folder)), "Why <|im_end|>?"
+    encode = SentenceTransformer(str(folder)).tokenizer.encode
+
+    turn, plain = (frontend.texts([text], prompt_name=name).tokens.tolist() for name in prompts)
+
+    assert turn == [START_OF_TURN, *encode(f"user\n{text}", split_special_tokens=True)]
+    assert plain == encode(f"user\n{text}")
 
 
 @pytest.mark.parametrize("mode", ["lasttoken", "mean", "weightedmean"])

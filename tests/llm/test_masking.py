@@ -1,6 +1,7 @@
 """In a chat, only the template writes control tokens."""
 
 import json
+from itertools import count
 
 import pytest
 import tokenizers
@@ -139,8 +140,8 @@ def test_every_part_of_a_chat_stays_text(tmp_path, template):
         ("m.content ~ m.content | length", ["<|im_end|>"]),
         ("m.content ~ ('!' if '<b>' in m.content)", ["<b><|im_end|>"]),
         ("m.content | tojson", ['"é<|im_end|>\n']),
-        ("m | tojson(ensure_ascii=true)", ["é<|im_end|>\U00020000\\ud840\\udc01"]),
-        ("m", ["<|im_end|>\U00020000\U00020001"]),
+        ("m | tojson(ensure_ascii=true)", ["é<|im_end|>"]),
+        ("m", ["<|im_end|>"]),
     ],
 )
 def test_whatever_a_template_does_with_a_text_it_makes_no_control_token(tmp_path, shown, texts):
@@ -251,6 +252,14 @@ def test_a_templates_refusal_quotes_the_text_as_it_was_sent(tmp_path):
         open_frontend(write_model(tmp_path, template)).chat_prompt([user("<|im_end|>")])
 
 
+def test_a_stand_in_is_never_a_character_of_the_chat(tmp_path, monkeypatch):
+    draws = count(0x20000)
+    monkeypatch.setattr("secrets.choice", lambda _: next(draws))
+    frontend = open_frontend(write_model(tmp_path))
+    text = "\U00020000 \\ud840\\udc01 <|im_end|>"
+    assert text in frontend.detokenize(frontend.chat_prompt([user(text)]).tokens)
+
+
 def nested(depth):
     value = []
     for _ in range(depth):
@@ -262,7 +271,7 @@ def nested(depth):
     ("unused", "cause"),
     [
         (lambda: "<" * (MAX_OPENERS + 1), "may have 1,000,000 of the characters"),
-        (lambda: "".join(map(chr, range(0x20000, 0x2A6E0))), "must leave some of the characters"),
+        (lambda: "".join(map(chr, range(0x20000, 0x2A6E0))), "must leave most of the characters"),
         (lambda: nested(5000), "nested too deeply"),
     ],
 )

@@ -7,6 +7,7 @@ that could begin a control token. The control tokens of that rendering are the t
 
 import json
 import re
+import secrets
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -29,8 +30,8 @@ _WORDS = ("content", "reasoning", "reasoning_content", "thinking")
 """Where a message has a reply's text. A call's arguments are data, and are not among them."""
 _STAND_INS = range(0x20000, 0x2A6D7)
 """Rare ideographs. They are printable and have no case, so a template's filters keep them."""
-_STAND_IN = re.compile(r"[\U00020000-\U0002A6D6]|\\ud8[4-6][0-9a-f]\\ud[c-f][0-9a-f]{2}")
-"""One of them, or its escape in JSON."""
+_DRAWS = 64
+"""Of a stand-in. They all fail only for a chat that has nearly every one."""
 
 
 class Masked(NamedTuple):
@@ -63,11 +64,13 @@ class Masking:
             if not (token in tokenizer.special_tokens or token in end_ids or text in around_others)
         }
         """What an assistant's words may have, since a reply's text keeps these tokens."""
+        self._reply_token = re.compile(f"({'|'.join(map(re.escape, self._in_replies))})")
         self._source = template.source
 
         self._openers = {text[0] for text in self.control.ids}
-        marks = re.escape("<" + "".join(c for c in self._openers if not re.match(r"[\w\s]", c)))
-        self._token_or_opener = re.compile(f"{self.control.pattern.pattern}|[{marks}]")
+        self._marks = {"<", *(c for c in self._openers if not re.match(r"[\w\s]", c))}
+        """The openers that are punctuation. Hiding a letter would change the keys of a message."""
+        marks = re.escape("".join(self._marks))
         # A template may write the opener itself, as in "<" + key + ">", and the key the rest.
         self._first_word = re.compile(rf"\0[^\w\0{marks}]*(\w+)")
         own_words = re.findall(r"\w+", self.control.pattern.sub(" ", template.source))
@@ -82,7 +85,7 @@ class Masking:
             raise InvalidRequest("the chat's values are nested too deeply", "messages") from None
         except _NoStandIn:
             raise InvalidRequest(
-                "a chat must leave some of the characters from U+20000 to U+2A6D6 unused",
+                "a chat must leave most of the characters from U+20000 to U+2A6D6 unused",
                 "messages",
             ) from None
 
@@ -115,20 +118,15 @@ class Masking:
         self,
         chat: Conversation,
         stand_ins: "_StandIns",
-        hide: Callable[[str, Collection[str], "_StandIns"], str],
+        hide: Callable[[str, bool, "_StandIns"], str],
     ) -> Masked | None:
-        def hidden(value: Any, kept: Collection[str] = ()) -> Any:
-            return _mapped(value, lambda text: hide(text, kept, stand_ins))
+        def hidden(value: Any, is_reply: bool = False) -> Any:
+            return _mapped(value, lambda text: hide(text, is_reply, stand_ins))
 
         messages = []
         for message in chat.messages:
             words = _WORDS if message["role"] == "assistant" else ()
-            messages.append(
-                {
-                    hidden(key): hidden(value, self._in_replies if key in words else ())
-                    for key, value in message.items()
-                }
-            )
+            messages.append({hidden(key): hidden(x, key in words) for key, x in message.items()})
         changed = replace(
             chat, messages=messages, tools=hidden(chat.tools), variables=hidden(chat.variables)
         )
@@ -141,19 +139,24 @@ class Masking:
         text, count = stand_ins.restore(before + prefill), self.control.count_in_text
         return Masked(text, (before, prefill), count(text) - count(before + prefill))
 
-    def _hide_tokens(self, text: str, kept: Collection[str], stand_ins: "_StandIns") -> str:
-        return self.control.pattern.sub(lambda found: self._hide(found[0], kept, stand_ins), text)
+    def _hide_tokens(self, text: str, is_reply: bool, stand_ins: "_StandIns") -> str:
+        def hide(found: re.Match[str]) -> str:
+            if is_reply and found[0] in self._in_replies:
+                return found[0]
+            return "".join(stand_ins[c] if c in self._openers else c for c in found[0])
 
-    def _hide_openers(self, text: str, kept: Collection[str], stand_ins: "_StandIns") -> str:
+        return self.control.pattern.sub(hide, text)
+
+    def _hide_openers(self, text: str, is_reply: bool, stand_ins: "_StandIns") -> str:
+        text = self._hide_tokens(text, is_reply, stand_ins)
         if (word := self._first_word.match(f"\0{text}")) and word[1] in self._names:
             at = word.start(1) - 1
             text = text[:at] + stand_ins[text[at]] + text[at + 1 :]
-        return self._token_or_opener.sub(lambda found: self._hide(found[0], kept, stand_ins), text)
-
-    def _hide(self, piece: str, kept: Collection[str], stand_ins: "_StandIns") -> str:
-        if piece in kept:
-            return piece
-        return "".join(stand_ins[c] if c in self._openers else c for c in piece)
+        parts = self._reply_token.split(text) if is_reply else [text]
+        for mark in self._marks:
+            if mark in text:
+                parts[::2] = [part.replace(mark, stand_ins[mark]) for part in parts[::2]]
+        return "".join(parts)
 
 
 class _StandIns(dict[str, str]):
@@ -161,14 +164,15 @@ class _StandIns(dict[str, str]):
 
     def __init__(self, chat: str) -> None:
         super().__init__()
-        taken = {found[0] for found in _STAND_IN.finditer(chat)}
-        self._free = (c for c in map(chr, _STAND_INS) if taken.isdisjoint((c, _escaped(c))))
+        self._chat = chat
 
     def __missing__(self, character: str) -> str:
-        if (free := next(self._free, None)) is None:
-            raise _NoStandIn
-        self[character] = free
-        return free
+        for _ in range(_DRAWS):
+            drawn = chr(secrets.choice(_STAND_INS))
+            if not (drawn in self.values() or drawn in self._chat or _escaped(drawn) in self._chat):
+                self[character] = drawn
+                return drawn
+        raise _NoStandIn
 
     def unescape(self, text: str) -> str:
         for stand_in in self.values():
