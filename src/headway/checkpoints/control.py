@@ -91,7 +91,9 @@ class ControlTokens:
             if i not in self._tokens and not token.special
         }
         plain.add_tokens([*kept.values(), AddedToken(self._lead, normalized=False)])
-        return plain, {plain.token_to_id(token.content): i for i, token in kept.items()}
+        own_ids = {token.content: i for i, token in kept.items()}
+        added = plain.get_added_tokens_decoder()
+        return plain, {i: own_ids.get(token.content, i) for i, token in added.items()}
 
 
 def _any_of(words: Iterable[str]) -> str:

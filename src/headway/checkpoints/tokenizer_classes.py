@@ -116,7 +116,7 @@ def _bert(tokenizer: Tokenizer, options: Options, unknown: str | None) -> None:
 
 def _xlm_roberta(tokenizer: Tokenizer, options: Options, unknown: str | None) -> None:
     own: Any = tokenizer.normalizer
-    steps = own if isinstance(own, normalizers.Sequence) else [own]
+    steps: Any = own if isinstance(own, normalizers.Sequence) else [own]
     tokenizer.normalizer = next((x for x in steps if isinstance(x, normalizers.Precompiled)), None)
     scheme = "never" if options.add_prefix_space is False else "always"
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(

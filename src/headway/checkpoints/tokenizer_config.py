@@ -25,8 +25,8 @@ class Token(Document):
     special: bool = False
 
     def added(self, *, special: bool = False) -> AddedToken:
-        fields = self.model_dump(exclude_none=True) | {"special": special or self.special}
-        return AddedToken(**fields)
+        fields = self.model_dump(exclude={"special"}, exclude_none=True)
+        return AddedToken(**fields, special=special or self.special)
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,8 @@ class _Ids(Document):
 def read_tokenizer_config(source: Source) -> TokenizerConfig:
     model = parse(_Model, read_object(source.require("config.json")), "config.json")
     fields = read_object(source.find(_CONFIG))
-    config = parse(_Config, {k: v for k, v in fields.items() if v is not None}, _CONFIG)
+    given = {name: value for name, value in fields.items() if value is not None}
+    config = parse(_Config, given, _CONFIG)
     stated_class = config.tokenizer_class or model.tokenizer_class
     chosen = choose_class(model.model_type, stated_class, has_code=bool(config.auto_map))
 
@@ -109,7 +110,7 @@ def read_tokenizer_config(source: Source) -> TokenizerConfig:
     return TokenizerConfig(
         model.model_type,
         chosen,
-        parse(Options, fields, _CONFIG),
+        parse(Options, given, _CONFIG),
         {name: token for name, token in named.items() if token},
         extra,
         added,
@@ -128,8 +129,8 @@ def _named(fields: Mapping[str, Any], lists: _Lists, where: str) -> dict[str, To
     named: dict[str, Token | None] = {}
     for name, value in fields.items():
         if name.endswith("_token") and isinstance(value, str | dict | None):
-            is_object = isinstance(value, dict)
-            named[name] = parse(Token, value, where) if is_object else value and _token(value)
+            stated = parse(Token, value, where) if isinstance(value, dict) else value
+            named[name] = _token(stated) if stated else None
     if isinstance(lists.extra_special_tokens, dict):
         named |= {name: _token(token) for name, token in lists.extra_special_tokens.items()}
     return named

@@ -45,11 +45,10 @@ class Frontend:
         self._template = checkpoint.chat_template
         self._defaults = checkpoint.generation
         self._bos = self.tokenizer.encode("", add_special_tokens=True)[:1]
-        self.grammars = Grammars(self.tokenizer, self._defaults.eos_token_ids)
+        ends = self._defaults.eos_token_ids
+        self.grammars = Grammars(self.tokenizer, ends)
         self._tool_format = format_of(self._template) if self._template else PROMPTED
-        self._masking = self._template and Masking(
-            self.tokenizer, self._template, self._defaults.eos_token_ids
-        )
+        self._masking = Masking(self.tokenizer, self._template, ends) if self._template else None
         self._can_think = self.tokenizer.token_id(OPENER) is not None or bool(
             self._template and self._template.mentions_thinking
         )

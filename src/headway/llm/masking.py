@@ -53,7 +53,9 @@ class Masking:
             return template.try_render([{"role": role, "content": "?"} for role in roles], {})
 
         # Some templates join a token from pieces, such as "<" and a role.
-        around_others = show("user") + show("system", "user") + "".join(_RESULT_MARKUP)
+        around_others = "".join(
+            [show("user"), show("system", "user"), show("tool"), *_RESULT_MARKUP]
+        )
         written = template.source + around_others + show("user", "assistant") + "".join(MARKUP)
         self.control = tokenizer.control_tokens(
             lambda token, text: token in end_ids or is_markup(text, written)
