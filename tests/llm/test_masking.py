@@ -198,6 +198,12 @@ def test_a_token_that_the_template_joins_from_its_own_pieces_is_a_control_token(
     assert (tokens[0], tokens.count(ID["[USER]"])) == (ID["[USER]"], 1)
 
 
+def test_a_role_may_be_a_control_token(tmp_path):
+    folder = write_model(tmp_path, additional_special_tokens=["user"])
+    expected = reference(folder).apply_chat_template([user("?")], add_generation_prompt=True)
+    assert open_frontend(folder).chat_prompt([user("?")]).tokens == expected["input_ids"]
+
+
 def test_text_that_is_normalised_into_a_control_token_stays_text(tmp_path):
     frontend = open_frontend(write_model(tmp_path, normalizer=tokenizers.normalizers.Lowercase()))
     tokens = frontend.chat_prompt([user("<THINK>")]).tokens

@@ -128,7 +128,8 @@ class Masking:
         messages = []
         for message in chat.messages:
             words = _WORDS if message["role"] == "assistant" else ()
-            messages.append({hidden(key): hidden(x, key in words) for key, x in message.items()})
+            fields = {hidden(key): hidden(x, key in words) for key, x in message.items()}
+            messages.append(fields | {"role": message["role"]})  # which may be a control token
         changed = replace(
             chat, messages=messages, tools=hidden(chat.tools), variables=hidden(chat.variables)
         )
