@@ -64,7 +64,7 @@ def test_records_read_alike_however_they_were_saved(tmp_path, content):
         ('{\n"text": "a"\n}\n', "line 1: each line must hold one whole JSON object"),
         ('[\n{"text": "a"},\n{"body": "b"}]', "line 3: the template's {text}"),
         ('[{"text": "a"}]\n[{"text": "b"}]', "line 2: the file is not one JSON list"),
-        ('{"text": {"0": "a", "1": "b"}}', "line 1: this is a whole table.*lines=True"),
+        ('{"text": {"0": "a", "1": "b"}}', "line 1: this may be a whole table.*lines=True"),
         ("id,text\n1,a\ntext,id\nb,2\n", "line 3: the header is here again"),
         ("id,text,note\n1,Tides, and more,\n", "line 2: the row has 4 cells"),
         ("id,text,\n1,Tides, and more\n", "line 2: the row has 3 cells, and the header 2"),

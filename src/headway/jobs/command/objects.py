@@ -23,13 +23,14 @@ class Objects:
 
     def records(self) -> Iterator[tuple[int, Json]]:
         """Each has all of the fields, and comes with its line's number. Raises `BadLine`."""
-        texts = (each for each in self._read() if each[1].strip())
+        texts: Numbered = (each for each in self._read() if each[1].strip())
         if (top := list(islice(texts, 2))) and top[0][1].lstrip().startswith("["):
             top, texts = [], _items(self._read())
         for number, text in chain(top, texts):
             record = parse_object(number, text)
             if len(top) == 1 and _holds_columns(record):
-                raise bad_record(number, f"this is a whole table, column by column; {_AS_LINES}")
+                cause = "this may be a whole table, column by column"
+                raise bad_record(number, f"{cause}; {_AS_LINES}, or give the record a custom_id")
             if missing := [field for field in self._fields if field not in record]:
                 raise lacking(number, missing[0], list(record))
             yield number, record
