@@ -1,16 +1,22 @@
-"""The controller dies, or a replica freezes."""
+"""The controller or the gateway dies, or a process freezes."""
 
+import asyncio
 import os
+import pickle
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
+import httpx
 import psutil
 import pytest
 
 import headway
 from headway import exceptions, serve
+from headway.deployments import controller_watch
 from headway.deployments.control import CONTROLLER, control, find_actor
+from headway.deployments.directory import current_directory
 from headway.runtime.session import current_backend
 from tests.deployments.conftest import replicas
 from tests.runtime.conftest import embedded_only, eventually
@@ -97,3 +103,40 @@ def test_a_replica_whose_method_blocks_its_event_loop_is_not_taken_for_frozen():
     handle = serve.run(Service.options(**quick).bind())
     assert handle.remote(lambda: time.sleep(2.5)).result() == 1
     assert deaths() == []
+
+
+@embedded_only
+def test_a_frozen_controller_shows_in_the_status_and_is_restarted(monkeypatch):
+    monkeypatch.setattr(controller_watch, "BUILT_IN_HEARTBEAT", (0.01, 0.5))
+    serve.run(Service.bind())
+    (saved,) = current_backend().scratch.glob("controller-*")
+    frozen, directory = pickle.loads(saved.read_bytes()).pid, current_directory()
+    os.kill(frozen, signal.SIGSTOP)
+
+    async def watch():
+        watching, problems = (
+            asyncio.create_task(controller_watch.watch_controller(directory)),
+            set(),
+        )
+        while not directory.table.status["deaths"]:
+            problems.add(directory.table.status["problem"])
+            await asyncio.sleep(0.005)
+        watching.cancel()
+        return problems
+
+    assert asyncio.run(watch()) == {None, "the controller does not answer"}
+    assert [each["pid"] for each in serve.status()["deaths"]] == [frozen]
+
+
+def test_a_restarted_gateway_opens_its_port_behind_the_latest_key(port, http):
+    def status(key):
+        with suppress(httpx.TransportError):
+            return http.post("/", headers={"Authorization": f"Bearer {key}"}).status_code
+
+    serve.run(Service.bind(), port=port, api_key="old")
+    serve.run(Service.bind(), port=port, api_key="new", allowed_hosts=["tides.test"])
+    current_backend().kill(find_actor("gateway"), no_restart=False)
+    serve.delete("none")  # it returns once the gateway has caught up
+    assert (eventually(lambda: status("new")), status("old")) == (200, 401)
+    hosts = "tides.test", "other.test"
+    assert [http.get("/health", headers={"Host": h}).status_code for h in hosts] == [200, 403]

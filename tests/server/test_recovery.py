@@ -1,0 +1,79 @@
+"""The processes of a real `headway serve` are killed and frozen."""
+
+import os
+import pickle
+import signal
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.runtime.conftest import eventually
+from tests.server.process import run_headway, serving_all
+from tests.server.wire import error_of, events_of, reply_of
+
+LONG = {"prompt": "Hello", "max_tokens": 1500, "ignore_eos": True, "temperature": 0}
+
+
+@pytest.fixture(scope="module")
+def server(tiny_model, tiny_embedder):
+    with serving_all(tiny_model, tiny_embedder) as server:
+        yield server
+
+
+def deaths(server):
+    return server.http.get("/status").json()["deaths"]
+
+
+def embeds(server):
+    return server.http.post("/v1/embeddings", json={"input": "tide"}).status_code == 200
+
+
+def test_a_model_frozen_in_a_step_holds_up_nobody_and_is_replaced(server, tiny_model):
+    calm = reply_of(server.complete(**LONG))["choices"][0]["text"]
+    (pid,) = server.replicas(str(tiny_model))
+    with server.http.stream("POST", "/v1/completions", json=LONG | {"stream": True}) as reply:
+        os.kill(pid, signal.SIGSTOP)
+        assert embeds(server)
+        late = server.http.post("/v1/completions", json=LONG, headers={"X-Timeout": "0.1"})
+        assert error_of(late, 504)["code"] == "deadline_exceeded"
+        assert psutil.Process(pid).status() == psutil.STATUS_STOPPED  # neither waited for its end
+        eventually(lambda: server.http.get("/health").status_code == 503)
+        reply.read()
+    assert "".join(event["choices"][0]["text"] for event in events_of(reply)) == calm
+    last = deaths(server)[-1]
+    assert (last["pid"], last["cause"]) == (pid, "its process did not answer for 12 s")
+    assert server.http.get("/health").status_code == 200
+    assert last["cause"] in run_headway("status", "--url", server.url).stdout
+
+
+def test_the_server_recovers_from_the_death_of_each_of_its_children(server, tiny_model):
+    shaped = {"guided_choice": ["ebb"], "max_tokens": 8}
+    assert reply_of(server.complete(**shaped))["choices"][0]["text"] == "ebb"
+    for child in psutil.Process(server.process.pid).children(recursive=True):
+        with suppress(psutil.NoSuchProcess):  # it has gone with its parent
+            child.kill()
+        assert reply_of(server.complete(**shaped))["choices"][0]["text"] == "ebb"
+        assert embeds(server)
+    eventually(lambda: "controller" in [each["deployment"] for each in deaths(server)])
+    (pid,) = eventually(lambda: server.replicas(str(tiny_model)))
+    os.kill(pid, signal.SIGKILL)
+    assert server.complete(max_tokens=1).status_code == 200
+    eventually(lambda: server.http.get("/health").status_code == 200)
+
+
+def test_the_server_exits_with_a_cause_if_its_controller_cannot_come_back(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import headway.serve\n"
+        "app = headway.serve.deployment(lambda: headway.init(ignore_reinit_error=True).address)"
+        ".bind()"
+    )
+    with serving_all("mine:app", cwd=tmp_path) as server:
+        (saved,) = Path(server.http.post("/").json()).parent.glob("controller-*")
+        controller = pickle.loads(saved.read_bytes()).pid
+        saved.write_bytes(b"")  # as a save into a full folder leaves it
+        os.kill(controller, signal.SIGKILL)
+        assert server.process.wait() == 1
+        assert "error: the controller is lost" in server.log()
+        assert "its state could not be saved" in server.log()
