@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 import ray
 
 import headway
+from headway.deployments.control import CONTROLLER, find_actor
 from headway.runtime import session
 from headway.runtime.placement import Group
 from headway.runtime.ray.client import RayClient
@@ -37,6 +38,8 @@ class SharedRay:
         with client.loop:
             for job in set(client.dispatcher.scheduler.producers.values()):
                 client.dispatcher.stop(job)
+        for actor in filter(None, map(find_actor, (CONTROLLER, "gateway"))):
+            client.kill(actor, no_restart=True)  # a signal would only restart them
         eventually(_kill_actors)  # the controller may replace one as it goes
         for id, group in client.groups.table().items():
             if group["state"] != "REMOVED":
