@@ -9,7 +9,7 @@ import pytest
 from typer.testing import CliRunner
 
 from headway.cli import app
-from tests.server.process import serving_all
+from tests.server.process import run_headway, serving_all
 from tests.server.wire import reply_of
 
 
@@ -43,6 +43,12 @@ def test_every_upstream_is_served_and_gets_only_its_own_key():
         answers = [reply_of(server.complete(model=model))["data"] for model in (*"abc", None)]
         assert answers == [[{"id": model}] for model in "abca"]
     assert keys == ({"Bearer for-a"}, {None}, {"Bearer for-c"})
+
+
+def test_two_upstreams_with_one_model_are_refused():
+    with engine("same") as (first, _), engine("same") as (second, _):
+        result = run_headway("serve", "--port=0", "--upstream", first, "--upstream", second)
+    assert (result.returncode, "same" in result.stderr) == (1, True)
 
 
 def test_a_model_does_not_replace_the_app_whose_name_it_has(tiny_model, tmp_path):

@@ -37,6 +37,7 @@ def test_files_in_transfer_are_counted(limited):
             client = held.enter_context(socket.create_connection((url.host, url.port), PATIENCE))
             client.sendall(UPLOAD)
         assert "9 files" in error_of(upload(), 429)["message"]
+        assert limited.http.get("/v1/files/any/content").status_code == 429
     eventually(lambda: upload().status_code == 200)
 
 

@@ -253,10 +253,9 @@ def _with_keys(urls: list[str], keys: list[str]) -> list[tuple[str, str | None]]
 
 
 def _ready_message(table: "Table", url: str, needs_key: bool) -> str:
-    from headway.hosting.catalogue import model_cards
+    from headway.hosting.catalogue import served_cards
 
-    served = [each.card for key, each in table.targets.items() if each.card and not key.identity]
-    cards = [card for each in served for card in model_cards(each)]
+    cards = [card for _, card in served_cards(table).values()]
     lines = [f"Serving {card['id']} ({card['description']}) at {url}" for card in cards]
     for name, entrance in table.entrances.items():
         if entrance.route_prefix and entrance.style:
