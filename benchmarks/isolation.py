@@ -1,6 +1,6 @@
-"""A network namespace with nothing in it but loopback.
+"""Namespaces that keep a benchmark from the rest of the machine.
 
-Some servers bind every interface or report usage. In here, neither reaches past the benchmark.
+Some servers bind every interface or report usage, so they get a network with only loopback.
 """
 
 import fcntl
@@ -19,13 +19,22 @@ _IFREQ = struct.Struct("16sh22x")  # the interface's name, its flags, and the re
 
 def exec_isolated(module: str, *arguments: str) -> NoReturn:
     """Replaces this process with `python -m module`, which must call `bring_up_loopback`."""
-    # Anyone but root needs a user namespace to own the network namespace.
+    _exec_unshared("--net", module, arguments)
+
+
+def exec_with_own_mounts(module: str, *arguments: str) -> NoReturn:
+    """Replaces this process with `python -m module`, whose mounts nobody else sees."""
+    _exec_unshared("--mount", module, arguments)
+
+
+def _exec_unshared(namespace: str, module: str, arguments: tuple[str, ...]) -> NoReturn:
+    # Anyone but root needs a user namespace to own the other.
     as_root = [] if os.geteuid() == 0 else ["--map-root-user"]
-    command = ["unshare", "--net", *as_root, sys.executable, "-m", module, *arguments]
+    command = ["unshare", namespace, *as_root, sys.executable, "-m", module, *arguments]
     try:
         os.execvp(command[0], command)
     except FileNotFoundError:
-        raise HeadwayError("the comparison needs Linux, and `unshare` from util-linux") from None
+        raise HeadwayError("this needs Linux, and `unshare` from util-linux") from None
 
 
 def bring_up_loopback() -> None:

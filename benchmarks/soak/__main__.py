@@ -4,25 +4,35 @@ import asyncio
 import random
 import resource
 import sys
-import tempfile
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
+from signal import Signals
 from typing import Annotated
 
 import typer
 import uvloop
 
+from benchmarks.isolation import exec_with_own_mounts
 from benchmarks.launches import headway
 from benchmarks.locations import SCRATCH
 from benchmarks.process import RunningServer, serving
 from benchmarks.soak import usage
+from benchmarks.soak.exhaustion import SHARED_MEMORY, Exhaustion, mount_small
 from benchmarks.soak.ledger import Ledger
 from benchmarks.soak.traffic import Traffic
-from benchmarks.soak.upheavals import Upheavals
+from benchmarks.soak.upheavals import Kind, Upheavals
 
-PORT, LOG = 8500, SCRATCH / "soak.log"
-KILLS, REST_SECONDS = 4, 3
-"""For each round."""
+PORT, LOG, DATA = 8500, SCRATCH / "soak.log", SCRATCH / "soak-data"
+REST_SECONDS = 3
+SIGNALS: list[tuple[Signals, Kind]] = [
+    *(
+        (Signals.SIGKILL, kind)
+        for kind in ("replica", "replica", "controller", "launcher", "child")
+    ),
+    *((Signals.SIGSTOP, kind) for kind in ("replica", "controller")),
+]
+"""Each round sends all of these, in an order of its own."""
+REFUSALS = "invalid_request_error", "overloaded"
 MODELS_SPARED = 0.4
 """For this last share of the run, so that a model's replica lives long enough to show a leak."""
 
@@ -30,14 +40,19 @@ MODELS_SPARED = 0.4
 def main(
     minutes: Annotated[float, typer.Option(min=1)] = 20,
     seed: Annotated[int, typer.Option(help="Of what is sent and killed, but not of when.")] = 0,
+    own_mounts: Annotated[bool, typer.Option(hidden=True)] = False,
 ) -> None:
+    if not own_mounts:  # so that the disk and the shared memory that it fills are its own
+        exec_with_own_mounts("benchmarks.soak", *sys.argv[1:], "--own-mounts")
     SCRATCH.mkdir(parents=True, exist_ok=True)
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    with tempfile.TemporaryDirectory() as data:
-        launch = headway("benchmarks.soak.app:app", f"--data-dir={data}")
-        with serving(replace(launch, environment={"HF_HUB_OFFLINE": "0"}), PORT, LOG) as server:
-            ledger = uvloop.run(Soak(server, random.Random(seed)).run(60 * minutes))
+    DATA.mkdir(exist_ok=True)
+    mount_small(DATA, megabytes=32)
+    mount_small(SHARED_MEMORY, megabytes=128)
+    launch = headway("benchmarks.soak.app:app", f"--data-dir={DATA}")
+    with serving(replace(launch, environment={"HF_HUB_OFFLINE": "0"}), PORT, LOG) as server:
+        ledger = uvloop.run(Soak(server, random.Random(seed)).run(60 * minutes))
     if "Traceback" in LOG.read_text():
         ledger.fault(f"the server logged a traceback in {LOG}")
     print(ledger.table())
@@ -48,7 +63,8 @@ class Soak:
     def __init__(self, server: RunningServer, chance: random.Random) -> None:
         self._server, self._chance, self._ledger = server, chance, Ledger()
         self._traffic = Traffic(server.url, chance)
-        self._upheavals = Upheavals(self._traffic, self._ledger, chance)
+        self._upheavals = Upheavals(self._traffic, self._ledger, server.root, chance)
+        self._exhaustion = Exhaustion(self._traffic, self._ledger, server.root)
 
     async def run(self, seconds: float) -> Ledger:
         capacity, clock = await self._traffic.calibrate(), asyncio.get_running_loop().time
@@ -61,6 +77,7 @@ class Soak:
             print(f"{(clock() - started) / 60:4.1f} min: {usage.total(samples[-1])}", flush=True)
         for growth in usage.growths(samples):
             self._ledger.fault(growth)
+        await self._ledger.watch("SIGTERM to every process", self._upheavals.drain())
         return self._ledger
 
     async def _round(self, capacity: float, *, spare_models: bool) -> None:
@@ -77,17 +94,23 @@ class Soak:
                 client("urgent stream", traffic.stream),
                 client("novel prompt", traffic.novel_prompt, "overloaded"),
                 client("client that leaves", traffic.leave, "overloaded"),
-                client("bad request", traffic.bad_request, "invalid_request_error", "overloaded"),
+                client("bad request", traffic.bad_request, *REFUSALS),
+                client("chat with a grammar", traffic.shaped, "overloaded"),
+                client("costly request", traffic.costly_request, *REFUSALS),
                 client("search", traffic.search, "replica_died"),
                 client("tasks", traffic.tasks, "replica_died"),
                 client("job", traffic.job),
             ):
                 group.create_task(each)
             await watch("rolling update", self._upheavals.update())
+            await watch("silent connections", self._exhaustion.silent_connections(PORT))
+            await watch("full disk", self._exhaustion.full_disk(DATA))
+            await watch("full shared memory", self._exhaustion.full_shared_memory())
             overload = group.create_task(self._upheavals.overload(capacity))
-            for _ in range(KILLS):
-                await asyncio.sleep(self._chance.uniform(2, 20))
-                await watch("kill", self._upheavals.kill(spare_models=spare_models))
+            for number, kind in self._chance.sample(SIGNALS, len(SIGNALS)):
+                await asyncio.sleep(self._chance.uniform(1, 10))
+                sending = self._upheavals.send(number, kind, spare_models=spare_models)
+                await watch(f"{number.name} to a {kind}", sending)
             await overload
             await asyncio.sleep(10)
             over.set()

@@ -13,6 +13,8 @@ EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 PLACES = ["harbour", "orchard", "library", "glacier", "bakery", "foundry", "desert", "theatre"]
 PASSAGES = [f"The {place} opens at {hour} o'clock." for hour, place in enumerate(PLACES, 1)]
+WATCHED = {"health_check_period_s": 2, "health_check_timeout_s": 4}
+"""With the defaults, a frozen replica would last longer than a round."""
 
 api = FastAPI()
 
@@ -28,7 +30,7 @@ def sum_of_squares(count: int) -> int:
     return sum(headway.get([square.remote(numbers, index) for index in range(count)]))
 
 
-@serve.deployment
+@serve.deployment(**WATCHED)
 class Doubler:
     def __init__(self, version: int) -> None:
         self.version = version
@@ -38,7 +40,7 @@ class Doubler:
         return [2 * number for number in numbers]
 
 
-@serve.deployment(num_replicas=2, priority="interactive")
+@serve.deployment(num_replicas=2, priority="interactive", **WATCHED)
 @serve.ingress(api)
 class Front:
     async def __init__(self, version: int, doubler, embedder, reranker, llm) -> None:

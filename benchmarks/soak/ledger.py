@@ -2,8 +2,11 @@
 
 import asyncio
 import sys
+import time
 from collections import Counter, defaultdict
-from collections.abc import Awaitable, Collection
+from collections.abc import Awaitable, Collection, Iterator
+from contextlib import contextmanager
+from math import inf
 
 import httpx
 
@@ -27,14 +30,25 @@ class Ledger:
     def __init__(self) -> None:
         self.outcomes: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self.faults: list[str] = []
+        self._excused_until: dict[str, float] = {}
+
+    @contextmanager
+    def excusing(self, error: str) -> Iterator[None]:
+        """The error is a fair answer to any request that overlaps the block."""
+        self._excused_until[error] = inf
+        try:
+            yield
+        finally:
+            self._excused_until[error] = time.monotonic()
 
     async def watch(self, kind: str, work: Awaitable[None], may_get: Collection[str] = ()) -> None:
         """`may_get` has the errors that are a fair answer to this kind of request."""
+        began = time.monotonic()
         try:
             await asyncio.wait_for(work, HANG_SECONDS)
         except Refused as error:
             self.outcomes[kind][str(error)] += 1
-            if str(error) not in may_get:
+            if str(error) not in may_get and self._excused_until.get(str(error), 0) < began:
                 self.fault(f"{kind} was refused: {error} {getattr(error, '__notes__', '')}")
         except TimeoutError:
             self.fault(f"{kind} hung for {HANG_SECONDS} s")

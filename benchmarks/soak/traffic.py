@@ -5,7 +5,7 @@ import json
 import random
 import ssl
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import Any
 
@@ -25,6 +25,25 @@ BAD_BODIES = [
     b'{"messages": [{"role": "user", "content": "Hi"}], "priority": "soon"}',
     b'{"messages": [{"role": "user", "content": "Hi"}], "guided_regex": "("}',
     json.dumps({"messages": [{"role": "user", "content": "tide " * 5000}]}).encode(),
+]
+
+
+def _chain(links: int, depth: int) -> dict[str, Any]:
+    """A schema of references, each nested in arrays."""
+    definitions: dict[str, Any] = {str(links): {"type": "null"}}
+    for link in range(links):
+        schema: dict[str, Any] = {"$ref": f"#/$defs/{link + 1}"}
+        for _ in range(depth):
+            schema = {"type": "array", "items": schema}
+        definitions[str(link)] = schema
+    return {"$defs": definitions, "$ref": "#/$defs/0"}
+
+
+COSTLY = [
+    {"guided_json": _chain(480, 8)},
+    {"guided_regex": "b?" * 30_000},
+    {"guided_grammar": "start: t\nt: t t | /[a-z ]/", "n": 64},
+    {"prompt": [[1000] * 1000] * 8, "n": 128, "echo": True, "logprobs": 20},
 ]
 
 
@@ -61,9 +80,10 @@ class Traffic:
         headers = {"X-Priority": priority} | ({"X-Timeout": str(timeout)} if timeout else {})
         expect(await self._ask(place, headers), self._answers[place])
 
-    async def stream(self) -> None:
+    async def stream(self, begun: Callable[[], object] = lambda: None) -> None:
         place = self._chance.choice(PLACES)
         async with self._streaming(_question(place, priority="interactive")) as pieces:
+            begun()
             expect("".join([piece async for piece in pieces]), self._answers[place])
 
     async def novel_prompt(self) -> None:
@@ -85,6 +105,18 @@ class Traffic:
         await self.request("POST", CHAT, content=(body := self._chance.choice(BAD_BODIES)))
         raise Wrong(f"{body!r:.100} was accepted")
 
+    async def shaped(self) -> None:
+        """Its grammar must work, whatever becomes of others' grammars."""
+        place = self._chance.choice(PLACES)
+        reply = await self.request("POST", CHAT, json=_question(place, guided_choice=[place]))
+        expect(reply["choices"][0]["message"]["content"], place)
+
+    async def costly_request(self) -> None:
+        """It may be answered or refused, but must harm nobody else."""
+        body = {"prompt": "Hi", "max_tokens": 4, "priority": "bulk"} | self._chance.choice(COSTLY)
+        await self.request("POST", "/v1/completions", json=body)
+        await asyncio.sleep(5)
+
     async def search(self) -> None:
         place, passage = self._chance.choice(list(zip(PLACES, PASSAGES, strict=True)))
         query = {"q": f"When does the {place} open?"}
@@ -96,16 +128,24 @@ class Traffic:
         total = await self.request("GET", "/squares", params={"count": count}, headers=headers)
         expect(total, 2 * sum(n * n for n in range(count)))
 
-    async def job(self) -> None:
-        places = {str(n): self._chance.choice(PLACES) for n in range(JOB_LINES)}
+    async def submit(self, places: dict[str, str]) -> tuple[Any, Any]:
+        """Starts a job that asks of each place under its id. Gives the input file and the batch."""
         lines = [{"custom_id": id, "url": CHAT, "body": _question(p)} for id, p in places.items()]
         upload = {"file": ("job.jsonl", "\n".join(map(json.dumps, lines)))}
         file = await self.request("POST", "/v1/files", files=upload, data={"purpose": "batch"})
         order = {"input_file_id": file["id"], "endpoint": CHAT, "completion_window": "24h"}
-        batch = await self.request("POST", "/v1/batches", json=order)
-        while batch["status"] in ("validating", "in_progress", "finalizing"):
+        return file, await self.request("POST", "/v1/batches", json=order)
+
+    async def ended(self, batch: Any) -> Any:
+        while batch["status"] in ("validating", "in_progress", "finalizing", "cancelling"):
             await asyncio.sleep(1)
             batch = await self.request("GET", f"/v1/batches/{batch['id']}")
+        return batch
+
+    async def job(self) -> None:
+        places = {str(n): self._chance.choice(PLACES) for n in range(JOB_LINES)}
+        file, batch = await self.submit(places)
+        batch = await self.ended(batch)
         expect(batch["request_counts"], {"total": JOB_LINES, "completed": JOB_LINES, "failed": 0})
         async with self._http() as http:
             output = await http.get(f"/v1/files/{batch['output_file_id']}/content")

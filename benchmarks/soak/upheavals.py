@@ -1,23 +1,32 @@
 """What is done to the server while its clients go on."""
 
 import asyncio
-import os
+import pickle
 import random
 import signal
 import sys
 from contextlib import suppress
+from typing import Literal
 
+import psutil
+
+from benchmarks.soak.exhaustion import SHARED_MEMORY
 from benchmarks.soak.ledger import Ledger, expect
 from benchmarks.soak.traffic import Traffic
 
 OVERLOAD = 10
 OVERLOAD_CHATS = 1400
 """More than a deployment queues, so that some are shed and some expire."""
+DRAINED_STREAMS = 4
+
+Kind = Literal["replica", "controller", "launcher", "child"]
 
 
 class Upheavals:
-    def __init__(self, traffic: Traffic, ledger: Ledger, chance: random.Random) -> None:
-        self._traffic, self._ledger, self._chance = traffic, ledger, chance
+    def __init__(
+        self, traffic: Traffic, ledger: Ledger, server: psutil.Process, chance: random.Random
+    ) -> None:
+        self._traffic, self._ledger, self._server, self._chance = traffic, ledger, server, chance
         self._version = 0
 
     async def overload(self, capacity: float) -> None:
@@ -39,14 +48,40 @@ class Upheavals:
         expect(await updater.wait(), 0)
         expect((await self._traffic.request("GET", "/about"))["version"], self._version)
 
-    async def kill(self, *, spare_models: bool) -> None:
-        deployments = (await self._traffic.request("GET", "/status"))["deployments"]
-        pids = [
-            replica["pid"]
-            for each in deployments
-            if not (spare_models and "/" in each["name"])
-            for replica in each["replicas"]
-            if replica["state"] == "ready"
-        ]
-        with suppress(ProcessLookupError):  # an update has just ended it
-            os.kill(self._chance.choice(pids), signal.SIGKILL)
+    async def send(self, number: signal.Signals, kind: Kind, *, spare_models: bool) -> None:
+        """The server must end a process that is frozen, as well as replace it."""
+        with suppress(psutil.NoSuchProcess):  # an update has just ended it
+            victim = psutil.Process(self._chance.choice(await self._pids(kind, spare_models)))
+            victim.send_signal(number)
+            while victim.status() != psutil.STATUS_ZOMBIE:
+                await asyncio.sleep(0.1)
+
+    async def drain(self) -> None:
+        """Sends SIGTERM to every process at once, as systemd does, once streams have begun."""
+        processes, begun = [self._server, *self._server.children(True)], asyncio.Semaphore(0)
+        async with asyncio.TaskGroup() as group:
+            for _ in range(DRAINED_STREAMS):
+                stream = self._traffic.stream(begun.release)
+                group.create_task(self._ledger.watch("stream in a drain", stream))
+            for _ in range(DRAINED_STREAMS):
+                await begun.acquire()
+            for process in processes:
+                with suppress(psutil.NoSuchProcess):
+                    process.terminate()
+        expect(await asyncio.to_thread(self._server.wait), 0)
+        expect(psutil.wait_procs(processes[1:], timeout=10)[1], [])
+
+    async def _pids(self, kind: Kind, spare_models: bool) -> list[int]:
+        if kind == "launcher":
+            return [child.pid for child in self._server.children()]
+        if kind == "controller":
+            (saved,) = SHARED_MEMORY.glob("*/controller-" + "?" * 16)
+            return [pickle.loads(saved.read_bytes()).pid]
+        while True:
+            deployments = (await self._traffic.request("GET", "/status"))["deployments"]
+            is_model = {r["pid"]: "/" in d["name"] for d in deployments for r in d["replicas"]}
+            if None not in is_model:  # else a child that is starting could not be told for a model
+                break
+            await asyncio.sleep(0.5)
+        pids = is_model if kind == "replica" else [each.pid for each in self._server.children(True)]
+        return [pid for pid in pids if not (spare_models and is_model.get(pid))]
