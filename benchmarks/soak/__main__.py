@@ -6,7 +6,7 @@ import resource
 import sys
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
-from signal import Signals
+from signal import SIGKILL, SIGSTOP
 from typing import Annotated
 
 import typer
@@ -24,13 +24,9 @@ from benchmarks.soak.upheavals import Kind, Upheavals
 
 PORT, LOG, DATA = 8500, SCRATCH / "soak.log", SCRATCH / "soak-data"
 REST_SECONDS = 3
-SIGNALS: list[tuple[Signals, Kind]] = [
-    *(
-        (Signals.SIGKILL, kind)
-        for kind in ("replica", "replica", "controller", "launcher", "child")
-    ),
-    *((Signals.SIGSTOP, kind) for kind in ("replica", "controller")),
-]
+KILLED: list[Kind] = ["replica", "replica", "controller", "launcher", "child"]
+FROZEN: list[Kind] = ["replica", "controller"]
+SIGNALS = [(SIGKILL, kind) for kind in KILLED] + [(SIGSTOP, kind) for kind in FROZEN]
 """Each round sends all of these, in an order of its own."""
 REFUSALS = "invalid_request_error", "overloaded"
 MODELS_SPARED = 0.4
@@ -61,7 +57,7 @@ def main(
 
 class Soak:
     def __init__(self, server: RunningServer, chance: random.Random) -> None:
-        self._server, self._chance, self._ledger = server, chance, Ledger()
+        self._chance, self._ledger = chance, Ledger()
         self._traffic = Traffic(server.url, chance)
         self._upheavals = Upheavals(self._traffic, self._ledger, server.root, chance)
         self._exhaustion = Exhaustion(self._traffic, self._ledger, server.root)
@@ -73,7 +69,7 @@ class Soak:
         while (elapsed := clock() - started) < seconds:
             await self._round(capacity, spare_models=elapsed > seconds * (1 - MODELS_SPARED))
             await asyncio.sleep(REST_SECONDS)
-            samples.append(usage.sample(self._server.root))
+            samples.append(usage.sample())
             print(f"{(clock() - started) / 60:4.1f} min: {usage.total(samples[-1])}", flush=True)
         for growth in usage.growths(samples):
             self._ledger.fault(growth)

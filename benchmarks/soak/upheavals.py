@@ -13,6 +13,7 @@ import psutil
 from benchmarks.soak.exhaustion import SHARED_MEMORY
 from benchmarks.soak.ledger import Ledger, expect
 from benchmarks.soak.traffic import Traffic
+from benchmarks.soak.usage import server_processes
 
 OVERLOAD = 10
 OVERLOAD_CHATS = 1400
@@ -58,7 +59,7 @@ class Upheavals:
 
     async def drain(self) -> None:
         """Sends SIGTERM to every process at once, as systemd does, once streams have begun."""
-        processes, begun = [self._server, *self._server.children(True)], asyncio.Semaphore(0)
+        processes, begun = server_processes(), asyncio.Semaphore(0)
         async with asyncio.TaskGroup() as group:
             for _ in range(DRAINED_STREAMS):
                 stream = self._traffic.stream(begun.release)
@@ -69,7 +70,8 @@ class Upheavals:
                 with suppress(psutil.NoSuchProcess):
                     process.terminate()
         expect(await asyncio.to_thread(self._server.wait), 0)
-        expect(psutil.wait_procs(processes[1:], timeout=10)[1], [])
+        while server_processes():  # none may outlast it
+            await asyncio.sleep(0.1)
 
     async def _pids(self, kind: Kind, spare_models: bool) -> list[int]:
         if kind == "launcher":
@@ -83,5 +85,6 @@ class Upheavals:
             if None not in is_model:  # else a child that is starting could not be told for a model
                 break
             await asyncio.sleep(0.5)
-        pids = is_model if kind == "replica" else [each.pid for each in self._server.children(True)]
+        children = [each.pid for each in server_processes() if each != self._server]
+        pids = is_model if kind == "replica" else children
         return [pid for pid in pids if not (spare_models and is_model.get(pid))]

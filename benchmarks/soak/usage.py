@@ -1,7 +1,9 @@
 """Memory, open files and threads of the server's processes, and whether they stay flat."""
 
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 import psutil
@@ -23,9 +25,19 @@ SLACK, SLACK_SHARE = Usage(megabytes=8, files=4, threads=4), 0.1
 """Allocators keep what a burst needed, and pools start their workers when first used."""
 
 
-def sample(root: psutil.Process) -> Sample:
+def server_processes() -> list[psutil.Process]:
+    """The others in the soak's mount namespace. A dead launcher's workers leave the tree."""
+    own, found = Path("/proc/self/ns/mnt").readlink(), []
+    for process in psutil.process_iter():
+        with suppress(OSError):  # it has ended, or is another user's
+            if Path(f"/proc/{process.pid}/ns/mnt").readlink() == own and process.pid != os.getpid():
+                found.append(process)
+    return found
+
+
+def sample() -> Sample:
     usages = {}
-    for process in (root, *root.children(recursive=True)):
+    for process in server_processes():
         with suppress(psutil.NoSuchProcess):
             megabytes = process.memory_full_info().uss / 1e6
             usages[process.pid] = Usage(megabytes, process.num_fds(), process.num_threads())

@@ -1,7 +1,9 @@
 """Work on four real nodes, one of which is killed at the end."""
 
 import asyncio
+import os
 import random
+import signal
 import time
 
 import numpy as np
@@ -9,8 +11,10 @@ import pytest
 
 import headway
 from headway import serve
+from headway.deployments.control import CONTROLLER, find_actor
 from headway.deployments.directory import current_directory
 from headway.deployments.timeline import tag_of
+from headway.runtime.session import current_backend
 from headway.server.dashboard.devices import gather_timelines
 from headway.testing import Cluster
 from tests.runtime.conftest import eventually
@@ -88,6 +92,22 @@ def test_the_dashboard_gets_the_turns_of_replicas_on_other_nodes(cluster):
     # The two nodes share this machine's cores, which are one device.
     (timeline,) = eventually(lambda: asyncio.run(gather_timelines(current_directory(), 600)))
     assert timeline.turns[-1][:2] == (tag_of("default", "far"), 1)
+    serve.shutdown()
+
+
+def test_a_restarted_controller_keeps_to_max_replicas_per_node(cluster):
+    def replicas():
+        return serve.status()["deployments"][0]["replicas"]
+
+    away = {"ray_actor_options": {"resources": {"worker": 0.1}}, "max_replicas_per_node": 1}
+    serve.run(serve.deployment(lambda: 1, name="far", num_replicas=2, **away).bind())
+    controller = find_actor(CONTROLLER)
+    current_backend().kill(controller, no_restart=False)
+    eventually(lambda: serve.status()["deaths"])
+    for lost in replicas():
+        os.kill(lost["pid"], signal.SIGKILL)
+        eventually(lambda pid=lost["pid"]: {pid, None}.isdisjoint(r["pid"] for r in replicas()))
+        assert len({each["node"] for each in replicas()}) == 2
     serve.shutdown()
 
 

@@ -49,6 +49,7 @@ class _Member:
 class SavedGroup(NamedTuple):
     spec: DeploymentSpec
     environment: Any
+    spread_as: str
     wanted: int
     card: dict[str, Any] | None
     members: list[tuple[int, str | None, Greeting | None]]
@@ -99,11 +100,13 @@ class Group:
             (each.serial, each.home, None if each.state == "stopping" else each.greeting)
             for each in self._members
         ]
-        return SavedGroup(self.spec, self._environment, self._wanted, self._card, members)
+        return SavedGroup(
+            self.spec, self._environment, self._spread_as, self._wanted, self._card, members
+        )
 
     def recover(self, saved: SavedGroup, *, in_service: bool) -> None:
         """Takes over the replicas that an earlier controller left."""
-        self._card, self._in_service = saved.card, in_service
+        self._spread_as, self._card, self._in_service = saved.spread_as, saved.card, in_service
         wanted = self._within_options(saved.wanted)
         for serial, home, known in saved.members:
             greeting = known if len(self._ready()) < wanted else None

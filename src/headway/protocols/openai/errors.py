@@ -8,7 +8,9 @@ from headway.exceptions import (
     EngineError,
     HeadwayError,
     InvalidRequest,
+    OutOfMemoryError,
     Overloaded,
+    RaySystemError,
     RayTaskError,
     ReplicaDiedError,
     StorageError,
@@ -63,8 +65,10 @@ class ErrorReply:
                 return cls(429, message, code="overloaded")
             case DeadlineExceeded():
                 return cls(504, message, code="deadline_exceeded")
-            case DeploymentUnavailableError():
+            case DeploymentUnavailableError() | RaySystemError():
                 return cls(503, message, code="unavailable")
+            case OutOfMemoryError():
+                return cls(503, message, code="out_of_memory")
             case ReplicaDiedError():
                 return cls(502, message, code="replica_died")
             case StorageError():
