@@ -8,6 +8,7 @@ import pytest
 
 from tests.jobs.batches import ENDLESS, as_file, done, ids, lines, outcome, request, submit, wait
 from tests.server.process import serving_all
+from tests.tiny_encoders import write_encoder
 
 SIZE = 2**24
 
@@ -114,3 +115,20 @@ def test_a_job_with_no_room_to_be_checked_can_be_cancelled_or_expire(tiny_model,
         assert wait(server, batch, is_paused).status == "validating"
         server.openai.batches.cancel(batch.id)
         assert wait(server, batch).status == "cancelled"
+
+
+def test_a_reply_that_does_not_fit_in_shared_memory_pauses_its_job(disk, tmp_path_factory):
+    """Smaller ones go through a socket instead."""
+    sizes = {"hidden_size": 1024, "num_attention_heads": 16, "num_hidden_layers": 1}
+    wide = write_encoder(tmp_path_factory.mktemp("wide"), **sizes)
+    mount = f'mount -t tmpfs -o size={4 * SIZE} none /dev/shm && exec "$@"'
+    with serving_all(wide, prefix=[*disk.prefix, "sh", "-c", mount, "sh"]) as server:
+        ballast = Path(f"/proc/{server.process.pid}/root/dev/shm/ballast")
+        with pytest.raises(OSError, match="No space"):
+            ballast.write_bytes(bytes(4 * SIZE))
+        requests = [{"custom_id": n, "body": {"input": ["a"] * int(n)}} for n in ("100", "1000")]
+        batch = wait(server, submit(server, requests, "/v1/embeddings"), is_paused)
+        assert "/dev/shm" in batch.errors.data[0].message
+        ballast.unlink()
+        counts = wait(server, batch).request_counts
+        assert (counts.completed, counts.failed) == (2, 0)
