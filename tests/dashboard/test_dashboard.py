@@ -170,6 +170,19 @@ def test_a_job_and_urgent_work_show_with_hostile_names_as_text(page, server):
     assert batches.wait(server, batch).status == "cancelled"
 
 
+def test_a_cancel_button_keeps_the_focus_as_jobs_advance_and_move(page, server):
+    def job(id, completed):
+        plain = {"tenant": "", "state": "in progress", "reasons": [], "can_cancel": True}
+        return plain | {"id": id, "created_at": 1, "total": 9, "completed": completed, "failed": 0}
+
+    before, after = [job("a", 0), job("b", 0)], [job("b", 1), job("a", 9)]
+    open_with(page, server, {"jobs": before}, {"jobs": after})
+    page.locator(".job button").last.focus()
+    page.clock.run_for(1000)
+    expect(page.locator(".job .counts")).to_have_text(["1 of 9 done", "9 of 9 done"])
+    expect(page.locator(".job button").first).to_be_focused()
+
+
 def test_queues_show_who_waits(page, server, tmp_path):
     open_page(page, server)
     ask = {"params": {"gate": str(tmp_path / "gate")}, "headers": {"X-Priority": "interactive"}}

@@ -62,16 +62,15 @@ def test_each_job_has_its_name_state_and_reason_also_after_a_restart(page, tiny_
         start("bad", [request(0, n=0)])
         submit(server, b"not JSON")
         start("late", endless, completion_window="1s")
-        wait(server, start("unwanted", endless), done)
+        unwanted = wait(server, start("unwanted", endless), done)
         for n in range(13):
             wait(server, start(f"long {n}", endless[:1000]), lambda now: now.in_progress_at)
 
         cancel = job(page, "unwanted").get_by_role("button", name="Cancel")
         cancel.click()
         page.get_by_role("button", name="Keep it").click()
-        cancel.focus()
-        expect(job(page, "unwanted")).to_contain_text("left")  # so it has run on, and been redrawn
-        page.keyboard.press("Enter")
+        assert server.openai.batches.retrieve(unwanted.id).status == "in_progress"
+        cancel.click()
         page.get_by_role("button", name="Cancel the job").click()
         for name, (state, text) in ended.items():
             expect_job(page, name, state, text)

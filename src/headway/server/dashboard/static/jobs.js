@@ -22,13 +22,14 @@ export function showJobs({ jobs, older_jobs: older, now }) {
     row.article.remove();
     rows.delete(id);
   }
-  const list = byId("jobs");
+  const [list, focused] = [byId("jobs"), document.activeElement];
   jobs.forEach((job, place) => {
     if (!rows.has(job.id)) rows.set(job.id, newRow());
     const row = rows.get(job.id);
     update(row, job, now);
     if (list.children[place] !== row.article) list.insertBefore(row.article, list.children[place]);
   });
+  if (document.activeElement !== focused) focused.focus({ preventScroll: true }); // its row moved
   const unfinished = jobs.filter((job) => !job.ended_at).length;
   const paused = jobs.filter((job) => job.state === "paused").length;
   const counts = [
