@@ -25,6 +25,7 @@ _MODEL_FILES = (
     "*config*.json",
     "*token*.json",
     "*.jinja",
+    "additional_chat_templates/*",
     "*.py",
     "modules.json",
     "vocab.*",
