@@ -95,7 +95,7 @@ def test_a_stage_does_not_come_back_with_other_weights_than_the_rest(tmp_path, t
     os.kill(replicas("llm/stage-1")[0], signal.SIGKILL)
 
     errors = eventually(lambda: [d["error"] for d in serve.status()["deployments"] if d["error"]])
-    assert "not those that its other stages were loaded from" in errors[0]
+    assert "model.safetensors is not the one that its other stages" in errors[0]
     assert served(folder, stages=2) == newer[1]
 
 

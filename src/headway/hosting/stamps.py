@@ -34,6 +34,7 @@ _MODEL_FILES = (
 )
 """What a load may read in a folder. A trainer's logs and checkpoints there change nothing."""
 _GGUF_PART = re.compile(r"-\d{5}-of-\d{5}\.gguf$", re.IGNORECASE)
+_SAMPLES, _SAMPLE_BYTES = 64, 1024
 
 
 class Stamp(NamedTuple):
@@ -41,20 +42,27 @@ class Stamp(NamedTuple):
     """A hub model's revision, or a hash of the files' sizes, times and inodes."""
     node: str | None
     """Where the files were seen. A revision is the same on every node."""
+    contents: dict[str, str]
+    """A revision, or by file a hash of samples of the weights. Every copy has the same."""
 
 
-def stamp_files(source: str | Path, model: DeploymentOptions) -> Stamp | None:
-    """As the model's replicas would find them. If there are none, a replica will say why."""
+def stamp_files(
+    source: str | Path, model: DeploymentOptions, *, sample: bool = False
+) -> Stamp | None:
+    """As the model's replicas would find them. If there are none, a replica will say why.
+
+    Files are read, for `contents`, only with `sample`.
+    """
     if not is_initialized():  # it is only being drawn
         return None
     nodes: list[str | None] = [None]
     if current_backend().is_cluster:
         nodes = [node["id"] for node in sorted(cluster_status()["nodes"], key=_rank(model))]
-    elif not model.ray_actor_options.get("runtime_env") and (stamp := _read(source)):
+    elif not model.ray_actor_options.get("runtime_env") and (stamp := _read(source, sample)):
         return stamp
     with suppress(HeadwayError, ValueError):  # such as a runtime_env that is refused
         for node in nodes:
-            if stamp := call_as_replica(model, node, _fetch, source):
+            if stamp := call_as_replica(model, node, _fetch, source, sample):
                 return stamp
     return None
 
@@ -67,14 +75,17 @@ def unchanged(source: str | Path, since: Stamp | None = None) -> Iterator[None]:
     """
     before = _read(source)
     yield
-    after = _read(source)
-    if before and before.node and before != after:
-        cause = "its files changed while they were read"
-    elif since and after and since.node == after.node and since != after:
-        cause = "its files are not those that its other stages were loaded from"
-    else:
-        return
-    raise CheckpointError(f"cannot load {os.fspath(source)!r}: {cause}; deploy it again")
+    after, problem = _read(source, sample=bool(since)), f"cannot load {os.fspath(source)!r}"
+    if before and before.node and before.digest != (after and after.digest):
+        raise CheckpointError(f"{problem}: its files changed while they were read; try again")
+    if since and after:
+        # A node may have only the shards of its own stage.
+        for name in sorted(since.contents.keys() & after.contents.keys()):
+            if since.contents[name] != after.contents[name]:
+                raise CheckpointError(
+                    f"{problem}: its {name} is not the one that its other stages were loaded "
+                    "from; give every node the same files, and deploy it again"
+                )
 
 
 def call_as_replica(
@@ -105,26 +116,31 @@ def _rank(model: DeploymentOptions) -> Callable[[NodeStatus], tuple[bool, bool, 
     return rank
 
 
-def _fetch(source: str | Path) -> Stamp | None:
+def _fetch(source: str | Path, sample: bool) -> Stamp | None:
     """A hub model has a revision in the cache only once some file of it has been fetched."""
     if not _read(source):
         from headway.checkpoints import is_encoder
 
         with suppress(CheckpointError):
             is_encoder(source)
-    return _read(source)
+    return _read(source, sample)
 
 
-def _read(source: str | Path) -> Stamp | None:
+def _read(source: str | Path, sample: bool = False) -> Stamp | None:
     path = Path(os.path.expanduser(source))  # noqa: PTH111 - pathlib raises on an unknown user
     with suppress(OSError, ValueError):
         if source and path.exists():
-            states = [_state(file) for file in sorted(_files(path))]
-            return Stamp(fingerprint(states), current_backend().node)
+            files = sorted(_files(path))
+            weights = [
+                f for f in files if sample and (path.is_file() or f.suffix == ".safetensors")
+            ]
+            contents = {str(f.relative_to(path.parent)): _sample(f) for f in weights}
+            return Stamp(fingerprint(list(map(_state, files))), current_backend().node, contents)
         from huggingface_hub.constants import HF_HUB_CACHE  # the rest is slow to import
 
         folder = "models--" + os.fspath(source).partition(":")[0].replace("/", "--")
-        return Stamp(Path(HF_HUB_CACHE, folder, "refs", "main").read_text(), None)
+        revision = Path(HF_HUB_CACHE, folder, "refs", "main").read_text()
+        return Stamp(revision, None, {"revision": revision})
     return None
 
 
@@ -140,3 +156,11 @@ def _state(file: Path) -> tuple[object, ...]:
     """A copy can keep a file's size and its time of modification, but not its time of change."""
     stat = file.stat() if file.exists() else file.lstat()
     return file.name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino
+
+
+def _sample(path: Path) -> str:
+    """Training changes nearly every value of a tensor, and reading them all would take long."""
+    with path.open("rb") as file:
+        size = path.stat().st_size
+        starts = (size * n // _SAMPLES for n in range(_SAMPLES))
+        return fingerprint([os.pread(file.fileno(), _SAMPLE_BYTES, start) for start in starts])

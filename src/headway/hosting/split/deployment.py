@@ -53,7 +53,7 @@ def bind_stages(
     A stage serves one scheduler, so it must be replaced with it: `identity` is the rest of what
     tells one version of the scheduler from another.
     """
-    stamp = stamp_files(source, model)
+    stamp = stamp_files(source, model, sample=True)
     words = source, stamp, count, sorted(engine.items()), _placement(model), identity, len(earlier)
     request = fingerprint((app, *words))
     targets = current_directory().fetch().targets if is_initialized() else {}
