@@ -48,7 +48,8 @@ def main() -> NoReturn:
     control, folder = socket.socket(fileno=int(sys.argv[1])), Path(sys.argv[2])
     workers = set(map(int, sys.argv[3:]))
     signal.signal(signal.SIGTERM, lambda *_: leave_mark(folder))
-    signal.signal(signal.SIGCHLD, lambda *_: None)
+    for number in (signal.SIGCHLD, signal.SIGINT):
+        signal.signal(number, lambda *_: None)
     # The kernel sends SIGHUP to a stopped launcher whose program dies.
     hang_up = signal.signal(signal.SIGHUP, signal.SIG_IGN)
     _serve(control, workers, folder, hang_up)

@@ -32,10 +32,10 @@ def start(options: RuntimeOptions, program: ProgramOptions) -> EmbeddedClient:
         launcher = Launcher(loop, Path(folder))
 
     # These load while the launcher starts.
-    from headway.machine import usable_cores
+    from headway.machine import usable_cores, visible_gpus
     from headway.runtime.embedded.hub import Hub
 
-    gpus = _gpu_names(options.num_gpus)
+    gpus = _gpu_names(visible_gpus(), options.num_gpus)
     cpus = usable_cores() if options.num_cpus is None else options.num_cpus
     total = Demand.of(cpus, len(gpus), options.resources)
     with loop:
@@ -89,13 +89,8 @@ def _parent_folder() -> str:
     return SHARED_MEMORY if os.access(SHARED_MEMORY, os.W_OK) else tempfile.gettempdir()
 
 
-def _gpu_names(count: int | None) -> list[str]:
+def _gpu_names(found: list[str], count: int | None) -> list[str]:
     """As CUDA_VISIBLE_DEVICES spells them. A count past those found gets plain numbers."""
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if visible is None:
-        found = [str(n) for n, _ in enumerate(Path("/dev").glob("nvidia[0-9]*"))]
-    else:
-        found = [name for name in visible.split(",") if name and name != "-1"]
     if count is None:
         return found
     return found[: int(count)] if count <= len(found) else [str(n) for n in range(int(count))]
