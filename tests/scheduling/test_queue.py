@@ -3,7 +3,7 @@ from collections import Counter
 from hypothesis import given
 from hypothesis import strategies as st
 
-from headway.scheduling.queue import FairQueue
+from headway.scheduling.queue import FEW_TENANTS, FairQueue
 
 
 def serve(queue, cost=1):
@@ -62,10 +62,14 @@ def test_an_item_that_is_put_back_keeps_its_place():
             st.sampled_from("abc"),
         ),
         max_size=200,
-    )
+    ),
+    st.sampled_from([0, 2 * FEW_TENANTS]),
 )
-def test_the_head_is_always_the_best_ranked_waiting_item(script):
+def test_the_head_is_always_the_best_ranked_waiting_item(script, other_tenants):
     queue, waiting = FairQueue(), {}
+    for number in range(-other_tenants, 0):
+        queue.push(number, 0, str(number))
+        waiting[number] = True
     for number, (action, choice, tenant) in enumerate(script):
         if action == "push" or not waiting:
             queue.push(number, choice % 3, tenant)
@@ -79,7 +83,7 @@ def test_the_head_is_always_the_best_ranked_waiting_item(script):
                 queue.remove(item)
                 del waiting[item]
             else:
-                queue.charge(item, choice)
+                queue.charge(item, choice - 100)
         expected = [item for item in waiting if waiting[item]]
         assert sorted(queue) == expected
         assert queue.peek() == min(expected, key=queue.rank, default=None)

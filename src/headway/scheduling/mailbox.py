@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from math import inf
 from operator import attrgetter
 from typing import Any, Generic, Protocol, TypeVar
@@ -31,6 +31,12 @@ class Call:
     item: Any = None
     arrived: float = 0.0
     is_ranked: bool = False
+    is_waiting: bool = False
+    """Once it is ranked. It is then linked to its caller's waiting calls before and after it."""
+    earlier: Any = field(default=None, repr=False)
+    later: Any = field(default=None, repr=False)
+    lifted: float = inf
+    """It and its caller's earlier calls have been given this priority, or had a better one."""
 
 
 class Room(Protocol):
@@ -55,7 +61,7 @@ class Mailbox(Generic[C]):
         self._lanes = {
             name: FairQueue[C]() for name in ([None, *pools] if pools or batched else [])
         }
-        self._waiting: dict[Hashable, dict[C, None]] = {}  # by caller, in order of arrival
+        self._latest: dict[Hashable, C] = {}  # the last waiting call of each caller
         # While all that wait are alike, which is usual, they need no more order than this.
         self._alike = deque[C]()
         self._starvation = starvation
@@ -67,13 +73,13 @@ class Mailbox(Generic[C]):
     def add(self, call: C, now: float) -> None:
         call.arrived, call.is_ranked, alike = now, False, self._alike
         alike.append(call)
-        if self._lanes or self._waiting or _lane(alike[0]) != _lane(call):
+        if self._lanes or self._latest or _lane(alike[0]) != _lane(call):
             self._rank_all()
 
     def discard(self, call: C) -> None:
         """Removes a call if it is still waiting."""
         self._rank_all()
-        if call in self._waiting.get(call.caller, ()):
+        if call.is_waiting:
             self._stop_waiting(call)
             self._remove(call)
             self._note_if_last(call)
@@ -81,17 +87,19 @@ class Mailbox(Generic[C]):
     def donate(self, call: C, priority: float, now: float, *, earlier: bool = True) -> None:
         """Lifts a waiting call, and its caller's earlier ones, whose effects it may rely on."""
         self._rank_all()
-        waiting = self._waiting.get(call.caller, {})
-        if call not in waiting:
+        if not call.is_waiting:
             return
-        for each in waiting if earlier else [call]:
+        calls = [call]
+        while earlier and calls[-1].lifted > priority:
+            calls[-1].lifted = priority
+            if calls[-1].earlier:
+                calls.append(calls[-1].earlier)
+        for each in reversed(calls):
             if priority < each.urgency.priority:
                 self._remove(each)
                 self._note_if_last(each)
                 each.urgency = replace(each.urgency, priority=priority, is_set=True)
                 self._push(each, now)
-            if each is call:
-                return
 
     def take(self, now: float, slots: Room | None = None, *, batches: bool = True) -> list[C]:
         """The next plain call or batch, or nothing. Give it back to `finish` when it has run."""
@@ -138,8 +146,10 @@ class Mailbox(Generic[C]):
     def _rank_all(self) -> None:
         while self._alike:
             call = self._alike.popleft()
-            call.is_ranked = True
-            self._waiting.setdefault(call.caller, {})[call] = None
+            call.is_ranked, call.is_waiting, call.lifted = True, True, inf
+            call.earlier, self._latest[call.caller] = self._latest.get(call.caller), call
+            if call.earlier:
+                call.earlier.later = call
             self._push(call, call.arrived)
 
     def _turn_beside(self, head: C, now: float, batches: bool) -> list[C]:
@@ -211,11 +221,17 @@ class Mailbox(Generic[C]):
 
     def _note_if_last(self, call: C) -> None:
         """A priority whose calls are all running is not starving."""
-        if self._all.peek(call.urgency.priority) is None:
+        if not self._all.count(call.urgency.priority):
             self._starvation.left(call.urgency.priority)
 
     def _stop_waiting(self, call: C) -> None:
-        waiting = self._waiting[call.caller]
-        del waiting[call]
-        if not waiting:
-            del self._waiting[call.caller]
+        earlier, later = call.earlier, call.later
+        call.is_waiting, call.earlier, call.later = False, None, None
+        if earlier:
+            earlier.later = later
+        if later:
+            later.earlier = earlier
+        elif earlier:
+            self._latest[call.caller] = earlier
+        else:
+            del self._latest[call.caller]

@@ -6,10 +6,12 @@ from heapq import heappop, heappush
 from itertools import count
 from typing import Generic, TypeVar
 
+from headway.scheduling.ranking import SLACK, Ranking
+
 T = TypeVar("T", bound=Hashable)
 
-_SLACK = 32
-"""Entries leave a heap when they surface, or when it holds this many more than twice its due."""
+FEW_TENANTS = 16
+"""Up to this many at one priority, looking at each is quicker than keeping them in order."""
 
 
 @dataclass(slots=True, eq=False)
@@ -19,6 +21,8 @@ class _Level:
     priority: float
     lanes: dict[str, "_Lane"]
     waiting: int = 0
+    order: "_LaneOrder | None" = None
+    """Once it has had more than a few lanes."""
 
 
 @dataclass(slots=True, eq=False)
@@ -31,6 +35,35 @@ class _Lane:
     arrivals: list[int]  # a heap, whose first entry is always a waiting item's
     members: int = 0  # waiting or taken
     waiting: int = 0
+
+
+class _LaneOrder:
+    """Keeps a level's lanes in order. A lane that changes is put in its place when next needed."""
+
+    def __init__(self, level: _Level) -> None:
+        self.changed = set(level.lanes.values())
+        self._active = Ranking[_Lane]()
+        self._waiting = Ranking[_Lane]()
+
+    def least_served(self) -> float:
+        self._update()
+        return self._active.first().served
+
+    def next_lane(self) -> _Lane:
+        self._update()
+        return self._waiting.first()
+
+    def _update(self) -> None:
+        for lane in self.changed:
+            if lane.members:
+                self._active.set(lane, lane.served)
+            else:
+                self._active.discard(lane)
+            if lane.waiting:
+                self._waiting.set(lane, (lane.served, lane.arrivals[0]))
+            else:
+                self._waiting.discard(lane)
+        self.changed.clear()
 
 
 class FairQueue(Generic[T]):
@@ -70,7 +103,7 @@ class FairQueue(Generic[T]):
             level = self._levels[priority] = _Level(priority, {})
         lane = level.lanes.get(tenant)
         if lane is None:
-            served = min(lane.served for lane in level.lanes.values()) if level.lanes else 0.0
+            served = _least_served(level) if level.lanes else 0.0
             lane = level.lanes[tenant] = _Lane(level, tenant, served, [])
         lane.members += 1
         self._members[item] = (lane, next(self._arrivals))
@@ -88,6 +121,8 @@ class FairQueue(Generic[T]):
         if len(level.lanes) == 1:
             (lane,) = level.lanes.values()
             return self._waiting[lane.arrivals[0]]
+        if level.order:
+            return self._waiting[level.order.next_lane().arrivals[0]]
         heads = [(lane.served, lane.arrivals[0]) for lane in level.lanes.values() if lane.waiting]
         return self._waiting[min(heads)[1]]
 
@@ -96,10 +131,13 @@ class FairQueue(Generic[T]):
         waiting, arrivals = self._waiting, lane.arrivals
         del waiting[arrival]
         lane.waiting -= 1
-        lane.level.waiting -= 1
+        level = lane.level
+        level.waiting -= 1
+        if level.order:
+            level.order.changed.add(lane)
         while arrivals and arrivals[0] not in waiting:
             heappop(arrivals)
-        if len(arrivals) > 2 * lane.waiting + _SLACK:
+        if len(arrivals) > 2 * lane.waiting + SLACK:
             lane.arrivals = sorted({each for each in arrivals if each in waiting})
 
     def put_back(self, item: T) -> None:
@@ -109,9 +147,11 @@ class FairQueue(Generic[T]):
         lane.waiting += 1
         level = lane.level
         level.waiting += 1
+        if level.order:
+            level.order.changed.add(lane)
         if level.waiting == 1:
             heappush(self._priorities, level.priority)
-            if len(self._priorities) > 2 * len(self._levels) + _SLACK:
+            if len(self._priorities) > 2 * len(self._levels) + SLACK:
                 self._priorities = sorted(self._levels)
 
     def remove(self, item: T) -> None:
@@ -124,6 +164,8 @@ class FairQueue(Generic[T]):
             del lane.level.lanes[lane.tenant]
             if not lane.level.lanes:
                 del self._levels[lane.level.priority]
+            elif lane.level.order:
+                lane.level.order.changed.add(lane)
 
     def promote(self, item: T) -> None:
         """Puts a waiting item first among those of its priority and tenant, unless it has been."""
@@ -135,7 +177,10 @@ class FairQueue(Generic[T]):
 
     def charge(self, item: T, cost: float) -> None:
         """Counts `cost`, in the queue's own unit, against the item's tenant."""
-        self._members[item][0].served += cost
+        lane = self._members[item][0]
+        lane.served += cost
+        if lane.level.order:
+            lane.level.order.changed.add(lane)
 
     def rank(self, item: T) -> tuple[float, float, int]:
         """A key that sorts waiting and taken items into the queue's order."""
@@ -150,3 +195,15 @@ class FairQueue(Generic[T]):
     def has(self, priority: float) -> bool:
         """Whether any item, waiting or taken, has this priority."""
         return priority in self._levels
+
+    def count(self, priority: float) -> int:
+        """The number of waiting items with this priority."""
+        level = self._levels.get(priority)
+        return level.waiting if level else 0
+
+
+def _least_served(level: _Level) -> float:
+    if level.order is None and len(level.lanes) < FEW_TENANTS:
+        return min(lane.served for lane in level.lanes.values())
+    level.order = level.order or _LaneOrder(level)
+    return level.order.least_served()

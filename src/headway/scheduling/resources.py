@@ -80,6 +80,10 @@ class Resources:
     def has_cpus(self, demand: Demand, *, bulk: bool) -> bool:
         return demand.cpus <= max(0, self.free_cpus + (0 if bulk else self._bulk_cpus))
 
+    def could_gather(self, demand: Demand) -> bool:
+        """Whether it would have the CPUs once the tasks that hold them have ended."""
+        return demand.cpus <= self.total.cpus - self.kept_cpus
+
     def has_others(self, demand: Demand) -> bool:
         if demand.gpus and not self._choose_gpus(demand.gpus):
             return False

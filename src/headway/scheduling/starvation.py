@@ -1,5 +1,6 @@
 """Keeps a small share of the time for priorities that better work would shut out for ever."""
 
+from collections import OrderedDict
 from collections.abc import Iterable
 
 
@@ -14,8 +15,9 @@ class Starvation:
     def __init__(self, seconds: float, share: float) -> None:
         self._seconds = seconds
         self._share = share
-        self._served_at: dict[float, float] = {}  # active and not starved, longest unserved first
-        self._starved: dict[float, None] = {}  # in the order of their turns
+        # Not plain dicts, which find their first key by walking over the places of removed ones.
+        self._served_at: OrderedDict[float, float] = OrderedDict()  # longest unserved first
+        self._starved: OrderedDict[float, None] = OrderedDict()  # in the order of their turns
         self._credit = 0.0  # seconds of relief owed; negative after a turn that overran
 
     def arrived(self, priority: float, now: float) -> None:
@@ -24,15 +26,16 @@ class Starvation:
 
     def left(self, priority: float) -> None:
         """The last item with this priority is gone."""
-        self._served_at.pop(priority, None)
-        self._starved.pop(priority, None)
+        if self._served_at.pop(priority, None) is None:
+            self._starved.pop(priority, None)
 
     def served(self, priorities: Iterable[float], seconds: float, now: float) -> None:
         """These priorities were served in their own right, in work that took `seconds`."""
         for priority in priorities:
-            self._starved.pop(priority, None)
-            self._served_at.pop(priority, None)
+            if self._starved:
+                self._starved.pop(priority, None)
             self._served_at[priority] = now
+            self._served_at.move_to_end(priority)
         if self._credit < 0:  # credit is not saved up while nobody needs it
             self._credit += seconds * self._share
 
@@ -40,7 +43,7 @@ class Starvation:
         """These priorities had a turn of relief, and go to the back of the line for the next."""
         for priority in priorities:
             if priority in self._starved:
-                self._starved[priority] = self._starved.pop(priority)
+                self._starved.move_to_end(priority)
         self._credit -= seconds * (1 - self._share)
 
     def is_starved(self, priority: float) -> bool:

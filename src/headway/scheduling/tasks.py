@@ -3,13 +3,19 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
+from heapq import heappop, heappush
 from itertools import count
 from typing import Generic, TypeVar
 
+from headway.scheduling.heads import HeadIndex, first_to_start, is_bulk
 from headway.scheduling.queue import FairQueue
+from headway.scheduling.ranking import SLACK
 from headway.scheduling.resources import Demand, Resources
 from headway.scheduling.starvation import Starvation
 from headway.urgency import Urgency
+
+FEW_DEMANDS = 32
+"""Up to this many, looking at the head of each queue is quicker than keeping an index of them."""
 
 
 class State(Enum):
@@ -59,6 +65,10 @@ class TaskScheduler(Generic[T]):
         self._queues: dict[Demand, FairQueue[T]] = {}  # running tasks are their taken items
         self.queued: dict[float, int] = {}
         """How many tasks are waiting for resources, by priority."""
+        self._priorities: list[float] = []  # a heap that has all of those
+        self._index: HeadIndex[T] | None = None
+        self._members: dict[int, dict[T, None]] = {}  # the tasks of each placement group
+        self._machine = (self.resources,)
         self._arrivals = count()
         self._starvation = starvation
         self._relief: T | None = None  # the task that is running out of turn
@@ -67,6 +77,8 @@ class TaskScheduler(Generic[T]):
         """`missing` are its distinct inputs that do not exist yet. It must be able to fit."""
         for output in task.outputs:
             self.producers[output] = task
+        if place := task.demand.place:
+            self._members.setdefault(place.group, {})[task] = None
         task.arrival = next(self._arrivals)
         task.state, task.awaited, task.missing = State.PENDING, missing, len(missing)
         for input in missing:
@@ -97,29 +109,29 @@ class TaskScheduler(Generic[T]):
         if not self.queued:
             return None
         starved = None if self._relief else self._starvation.due(now)
-        heads = self._heads(None)
-        relieved = [] if starved is None else self._heads(starved)
-        gathering: tuple[Resources, ...] = ()
-        for task in relieved + heads:
-            demand, bulk = task.demand, task.urgency.priority > 0 and not task.is_actor
-            place = demand.place
-            for source in (
-                place.among(self.bundles.get(place.group, ())) if place else (self.resources,)
-            ):
-                if (source in gathering and demand.cpus) or not source.has_others(demand):
-                    continue
-                if source.has_cpus(demand, bulk=bulk):
-                    task.source = source
-                    self._start(task, bulk, now, in_turn=task in heads)
-                    return task
-                # Smaller tasks must not keep taking the CPUs that this one is waiting to gather.
-                if demand.cpus <= source.total.cpus - source.kept_cpus:
-                    gathering += (source,)
-        return None
+        if self._index:
+            start = self._index.choose(starved)
+            if len(self._queues) < FEW_DEMANDS // 2 and self._index.unpaid <= 0:
+                self._index = None
+        else:
+            heads = self._heads(None)
+            if starved is not None:
+                heads = self._heads(starved) + heads
+            start = first_to_start(heads, self._sources, set())
+        if start is None:
+            return None
+        task, task.source = start
+        self._start(task, now, in_turn=starved is None or self.is_next(task))
+        return task
+
+    def best_priority(self) -> float:
+        """Of the tasks that are waiting for resources. There must be one."""
+        while self._priorities[0] not in self.queued:
+            heappop(self._priorities)
+        return self._priorities[0]
 
     def in_group(self, group: int) -> list[T]:
-        tasks = dict.fromkeys(self.producers.values())
-        return [task for task in tasks if (place := task.demand.place) and place.group == group]
+        return list(self._members.get(group, ()))
 
     def is_next(self, task: T) -> bool:
         """Whether it is first among those with its demand. If not, its coming changed nothing."""
@@ -136,10 +148,10 @@ class TaskScheduler(Generic[T]):
         """
         demand, urgency = leader.demand, leader.urgency
         queue, priority = self._queues[demand], urgency.priority
-        rivals = [task for task in self._heads(None) if task.demand != demand]
         if self._relief or self._starvation.due(now) is not None or leader.bulk != (priority > 0):
             return []
-        if rivals and rivals[0].urgency.priority <= priority:
+        has_rivals = self.queued.get(priority, 0) > queue.count(priority)
+        if has_rivals or (self.queued and self.best_priority() < priority):
             return []
         line: list[T] = []
         while len(line) < most and (task := queue.peek() or self._heir(last)):
@@ -155,12 +167,16 @@ class TaskScheduler(Generic[T]):
             queue.take(task)
             task.state = State.RESERVED
             line.append(last := task)
+        if line and self._index:
+            self._note_change(last)
         if line and priority in self.queued:
             self._starvation.served([priority], 0, now)
         return line
 
     def unreserve(self, task: T, now: float) -> None:
         queue = self._queues[task.demand]
+        if self._index:
+            self._note_change(task)
         if task.missing:
             queue.remove(task)
             task.state = State.PENDING
@@ -178,6 +194,10 @@ class TaskScheduler(Generic[T]):
             self.unblock(finished)
         for output in finished.outputs:
             del self.producers[output]
+        if place := finished.demand.place:
+            self._leave_group(finished, place.group)
+        if self._index:
+            self._note_change(finished)
         queue = self._queues[finished.demand]
         queue.charge(finished, seconds)
         queue.remove(finished)
@@ -191,22 +211,30 @@ class TaskScheduler(Generic[T]):
         if task.state is State.RUNNING:
             task.state = State.BLOCKED
             task.source.change_cpus(-task.demand.cpus, bulk=task.bulk)
+            if self._index:
+                self._note_change(task)
         task.awaited = awaited
         # Or every parent in a queue would start, and hold a process, before any child did.
         for object_id in reversed(awaited):
             if (child := self.producers.get(object_id)) and child.state is State.QUEUED:
                 self._queues[child.demand].promote(child)
+                if self._index:
+                    self._note_change(child)
 
     def unblock(self, task: T) -> None:
         """Takes its CPUs back at once, even if others have them: a task that waited could hang."""
         if task.state is State.BLOCKED:
             task.state, task.awaited = State.RUNNING, ()
             task.source.change_cpus(task.demand.cpus, bulk=task.bulk)
+            if self._index:
+                self._note_change(task)
 
     def remove(self, task: T, now: float) -> None:
         """Takes out a task that is not reserved. It may be added again, to retry it."""
         for output in task.outputs:
             del self.producers[output]
+        if place := task.demand.place:
+            self._leave_group(task, place.group)
         if task.state is State.PENDING:
             for input in task.awaited:
                 consumers = self._consumers.get(input, {})
@@ -253,22 +281,46 @@ class TaskScheduler(Generic[T]):
         return None
 
     def _heads(self, priority: float | None) -> list[T]:
-        heads = [task for queue in self._queues.values() if (task := queue.peek(priority))]
+        heads = []
+        for queue in self._queues.values():  # a comprehension would cost a frame
+            if task := queue.peek(priority):
+                heads.append(task)
         if len(heads) > 1:
             heads.sort(key=lambda task: (task.urgency.priority, task.arrival))
         return heads
 
+    def _sources(self, demand: Demand) -> Sequence[Resources]:
+        place = demand.place
+        return place.among(self.bundles.get(place.group, ())) if place else self._machine
+
+    def _note_change(self, task: T) -> None:
+        """To the queue that the task is in, or to the resources that it runs on."""
+        assert self._index
+        self._index.changed.add((task.demand, self._queues[task.demand].seniority(task)[0]))
+
+    def _leave_group(self, task: T, group: int) -> None:
+        del self._members[group][task]
+        if not self._members[group]:
+            del self._members[group]
+
     def _enqueue(self, task: T, now: float) -> None:
         queue = self._queues.get(task.demand)
         if queue is None:
-            self._queues = {key: each for key, each in self._queues.items() if each.size}
+            if not self._index:
+                self._queues = {key: each for key, each in self._queues.items() if each.size}
+                if len(self._queues) >= FEW_DEMANDS:
+                    self._index = HeadIndex(self._queues, self._sources)
             queue = self._queues[task.demand] = FairQueue()
         queue.push(task, task.urgency.priority, task.urgency.tenant)
+        if self._index:
+            self._note_change(task)
         self._count_in(task, now)
 
     def _dequeue(self, task: T) -> None:
         if task.state is State.QUEUED:
             self._count_out(task.urgency.priority)
+        if self._index:
+            self._note_change(task)
         self._queues[task.demand].remove(task)
 
     def _count_in(self, task: T, now: float) -> None:
@@ -279,6 +331,10 @@ class TaskScheduler(Generic[T]):
         else:
             self.queued[priority] = 1
             self._starvation.arrived(priority, now)
+            if not self._priorities or self._priorities[0] != priority:
+                heappush(self._priorities, priority)
+                if len(self._priorities) > 2 * len(self.queued) + SLACK:
+                    self._priorities = sorted(self.queued)
 
     def _count_out(self, priority: float) -> None:
         self.queued[priority] -= 1
@@ -286,13 +342,15 @@ class TaskScheduler(Generic[T]):
             del self.queued[priority]
             self._starvation.left(priority)
 
-    def _start(self, task: T, bulk: bool, now: float, *, in_turn: bool) -> None:
-        priority = task.urgency.priority
+    def _start(self, task: T, now: float, *, in_turn: bool) -> None:
+        priority, bulk = task.urgency.priority, is_bulk(task)
         if in_turn and self.queued[priority] > 1:
             self._starvation.served([priority], 0, now)
         elif not (in_turn or task.is_actor):
             self._relief = task
         self._queues[task.demand].take(task)
+        if self._index:
+            self._note_change(task)
         self._count_out(priority)
         task.state, task.started, task.bulk = State.RUNNING, now, bulk
         task.source.change_cpus(task.demand.cpus, bulk=bulk)
@@ -301,7 +359,8 @@ class TaskScheduler(Generic[T]):
         task.source.kept_cpus += task.demand.cpus * task.is_actor
 
     def _stop(self, task: T, now: float) -> None:
-        self.block(task, ())
+        if task.state is State.RUNNING:
+            task.source.change_cpus(-task.demand.cpus, bulk=task.bulk)
         if task.demand.gpus or task.demand.custom:
             task.source.release_others(task.demand, task.gpus)
         if task.is_actor:

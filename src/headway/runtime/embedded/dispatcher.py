@@ -200,7 +200,7 @@ class Dispatcher:
         self._stale = False
         scheduler, now = self.scheduler, time.monotonic()
         if self._lines.by_worker and scheduler.queued:
-            self._lines.recall_worse_than(min(scheduler.queued))
+            self._lines.recall_worse_than(scheduler.best_priority())
         while scheduler.queued and (job := scheduler.start_next(now)):
             if job.urgency.deadline is not None and job.urgency.deadline <= now:
                 self.fail(job, EXPIRED)

@@ -200,7 +200,7 @@ class Hub:
                 peer.permits.close()
         elif programs := self._programs_of(peer):
             self._end_programs(programs)
-        self._reservations.peer_lost()
+        self._reservations.peer_lost(peer)
         self._directory.peer_lost(peer)
 
     def _end_programs(self, programs: set[int]) -> None:

@@ -48,6 +48,8 @@ class Reservations:
         self._scheduler = dispatcher.scheduler
         self._program_of = program_of
         self._live: dict[int, _Reservation] = {}
+        self._named: dict[tuple[str, str], _Reservation] = {}
+        self._owned: dict[Peer, set[int]] = {}
         self._removed = deque[tuple[GroupId, GroupSpec, str]](maxlen=REMOVED_LISTED)
         dispatcher.groups = self._live.keys()
         dispatcher.when_reserved = self._reserved
@@ -57,8 +59,8 @@ class Reservations:
         jobs = [group.job for group in self._live.values()]
         return Bundles(job.demand for job in jobs if job.state is State.QUEUED)
 
-    def peer_lost(self) -> None:
-        for group in list(self._live.values()):
+    def peer_lost(self, peer: Peer) -> None:
+        for group in [self._live[number] for number in self._owned.pop(peer, ())]:
             if not (group.spec.detached or any(owner.alive for owner in group.owners)):
                 self._remove(group)
 
@@ -71,7 +73,7 @@ class Reservations:
         namespace: str,
         urgency: PackedUrgency,
     ) -> None:
-        is_new = not (spec.name and self._named(namespace, spec.name))
+        is_new = not (spec.name and (namespace, spec.name) in self._named)
         peer.link.send("answer", question, is_new)
         if not is_new:
             return
@@ -88,7 +90,13 @@ class Reservations:
             submitter=peer,
             retries=0,
         )
-        self._live[number] = _Reservation(id, spec, namespace, job, (peer, self._program_of(peer)))
+        group = _Reservation(id, spec, namespace, job, (peer, self._program_of(peer)))
+        self._live[number] = group
+        if spec.name:
+            self._named[namespace, spec.name] = group
+        for owner in group.owners:
+            if owner.alive:
+                self._owned.setdefault(owner, set()).add(number)
         if fits_one_node(bundles, spec.strategy) and self._scheduler.resources.could_fit(demand):
             self._dispatcher.enqueue(job)
 
@@ -109,7 +117,7 @@ class Reservations:
         peer.link.send("answer", question, None)
 
     def on_find_group(self, peer: Peer, question: int, namespace: str, name: str) -> None:
-        group = self._named(namespace, name)
+        group = self._named.get((namespace, name))
         peer.link.send("answer", question, group and Group(group.id, group.spec.bundles))
 
     def on_list_groups(self, peer: Peer, question: int) -> None:
@@ -126,6 +134,10 @@ class Reservations:
 
     def _remove(self, group: _Reservation) -> None:
         del self._live[number := group.job.outputs[0]]
+        if group.spec.name:
+            del self._named[group.namespace, group.spec.name]
+        for owner in group.owners:
+            self._owned.get(owner, set()).discard(number)
         self._removed.append((group.id, group.spec, "REMOVED"))
         for job in self._scheduler.in_group(number):
             self._dispatcher.stop(job, GROUP_REMOVED)
@@ -134,7 +146,3 @@ class Reservations:
         self._dispatcher.start_soon()
         for object_id in group.waiting:
             self._directory.settle(object_id, GROUP_REMOVED)
-
-    def _named(self, namespace: str, name: str) -> _Reservation | None:
-        groups = self._live.values()
-        return next((g for g in groups if (g.namespace, g.spec.name) == (namespace, name)), None)
