@@ -156,6 +156,15 @@ def test_sigterm_ends_a_tasks_subprocesses(runtime):
     assert headway.get(headway.remote(terminate_children).remote()) == (-signal.SIGTERM,) * 2
 
 
+@embedded_only
+def test_an_interrupt_for_a_task_that_has_ended_spares_the_next(runtime):
+    def next_task():
+        current_backend().handlers["interrupt"](1, True)
+        return "spared"
+
+    assert headway.get(headway.remote(next_task).remote()) == "spared"
+
+
 APP = """
 import asyncio, os, sys
 import headway

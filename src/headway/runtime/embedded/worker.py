@@ -71,12 +71,13 @@ class Worker:
         self._orders = deque[tuple[Callable[..., object], tuple[Any, ...]]]()
         self._running: int | None = None  # the task whose code may be interrupted now
         self._cancelled: int | None = None
-        self._recursive = False  # whether that cancellation is
+        self._recursive = False  # of that cancellation
         self._lifts: dict[int, float] = {}
         client.handlers |= handlers(self)
-        signal.signal(signal.SIGINT, self._interrupt)
 
     def serve(self) -> NoReturn:
+        # Not under the loop's lock, whose release puts back the handler that it found.
+        signal.signal(signal.SIGINT, self._interrupt)
         orders = self._orders
         while orders or self._client.loop.wait(orders.__len__):
             order, arguments = orders.popleft()
