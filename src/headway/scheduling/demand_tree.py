@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from heapq import heappop, heappush
-from random import Random
 from typing import Any, Generic, TypeVar
 
 from headway.scheduling.resources import Demand
@@ -12,8 +11,6 @@ T = TypeVar("T")
 Rank = tuple[float, int]
 """A task's priority and arrival."""
 
-_weight = Random(0).random  # it shapes a tree, and has no effect on any answer
-
 
 @dataclass(slots=True, eq=False)
 class _Node(Generic[T]):
@@ -21,7 +18,8 @@ class _Node(Generic[T]):
     demand: Demand
     task: T
     rank: Rank
-    weight: float
+    weight: int
+    """A hash, which balances the tree. No node is below a lighter one."""
     best: Rank
     """Of it and the nodes below it."""
     least: Demand
@@ -46,7 +44,7 @@ class DemandTree(Generic[T]):
                 return
             self.discard(demand)
         node = self._nodes[demand] = _Node(
-            _key(demand), demand, task, rank, _weight(), rank, demand
+            _key(demand), demand, task, rank, hash(rank), rank, demand
         )
         self._root = _insert(self._root, node)
 

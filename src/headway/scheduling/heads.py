@@ -1,6 +1,6 @@
 """Which of the tasks at the heads of the demands' queues starts next, and on whose resources."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from headway.scheduling.demand_tree import DemandTree
@@ -10,7 +10,7 @@ from headway.scheduling.resources import Demand, Resources
 from headway.urgency import Urgency
 
 
-class Head(Protocol):
+class Head(Hashable, Protocol):
     demand: Demand
     urgency: Urgency
     is_actor: bool

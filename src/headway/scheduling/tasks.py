@@ -120,7 +120,8 @@ class TaskScheduler(Generic[T]):
             start = first_to_start(heads, self._sources, set())
         if start is None:
             return None
-        task, task.source = start
+        task, source = start
+        task.source = source
         self._start(task, now, in_turn=starved is None or self.is_next(task))
         return task
 
