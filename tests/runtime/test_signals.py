@@ -72,6 +72,9 @@ def test_nothing_outlives_the_program_whatever_befell_its_launcher(script, fault
             def hold_the_gil(self):
                 return 10**10**10
 
+        # The kernel continues a stopped orphan only if its new parent is in another session.
+        os.setpgid(0, os.getpgid(os.getppid()))
+        os.setsid()
         address = headway.init().address
         parent = Parent.remote()
         headway.get(parent.start.remote())
