@@ -236,6 +236,51 @@ def test_a_file_that_the_hub_is_known_to_lack_is_not_missed_offline(hub, monkeyp
     assert Checkpoint.open(NAME).generation == Checkpoint.open(hub.folder).generation
 
 
+@pytest.mark.parametrize("kind", ["model", "embedder", "reranker", "causal_embedder"])
+def test_a_cache_that_lacks_only_supplements_opens_offline(hub, request, monkeypatch, caplog, kind):
+    shutil.rmtree(hub.folder)
+    shutil.copytree(request.getfixturevalue(f"tiny_{kind}"), hub.folder)
+    (hub.folder / "additional_chat_templates").mkdir()
+    supplements = {
+        "special_tokens_map.json": "{}",
+        "added_tokens.json": "{}",
+        "additional_chat_templates/tool_use.jinja": CHATML,
+    }
+    for name, text in {**supplements, "chat_template.jinja": CHATML}.items():
+        (hub.folder / name).write_text(text)
+    open_model = Checkpoint.open if kind == "model" else EncoderCheckpoint.open
+    open_model(NAME)
+    (snapshot,) = Path(constants.HF_HUB_CACHE).glob("*/snapshots/*")
+    for name in supplements:
+        (snapshot / name).unlink(missing_ok=True)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+
+    open_model(NAME)
+
+    assert "opens without its special_tokens_map.json" in caplog.text
+
+
+def test_a_first_download_does_not_pass_over_a_supplement(hub, refusal):
+    (hub.folder / "added_tokens.json").write_text("{}")
+    hub.errors["added_tokens.json"] = (403, "")
+    assert "HTTP 403 for added_tokens.json" in refusal(NAME)
+
+
+def test_a_causal_embedder_is_not_taken_for_a_language_model_offline(
+    hub, tiny_causal_embedder, refusal, monkeypatch
+):
+    shutil.rmtree(hub.folder)
+    shutil.copytree(tiny_causal_embedder, hub.folder)
+    update_json(
+        hub.folder / "config.json", architectures=["Qwen3ForCausalLM"], tie_word_embeddings=True
+    )
+    (hub.folder / "generation_config.json").write_text("{}")
+    fetch_all_but(hub, "modules.json")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+
+    assert "the cache has no modules.json" in refusal(NAME)
+
+
 @pytest.fixture
 def gguf_hub(hub, tiny_model):
     """Whole and split files, in folders too, and some that hold no model."""

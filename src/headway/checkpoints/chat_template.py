@@ -77,7 +77,7 @@ def read_chat_template(source: Source, config: TokenizerConfig) -> ChatTemplate 
     text, for_tools = (config.chat_templates.get(name, "") for name in ("default", "tool_use"))
     find = source.find_if_known if text else source.find
     if path := find("chat_template.jinja"):
-        second = source.find_if_known("additional_chat_templates/tool_use.jinja")
+        second = source.find_supplement("additional_chat_templates/tool_use.jinja")
         text, for_tools = _read_text(path), _read_text(second) if second else ""
     return ChatTemplate(text, config.special_tokens, for_tools) if text else None
 

@@ -1,5 +1,6 @@
 """A model on the Hugging Face hub, fetched a file at a time into the hub's own cache."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,6 +20,7 @@ from headway.checkpoints.source import Source
 from headway.exceptions import CheckpointError
 
 logs.take_over("huggingface_hub")
+logger = logging.getLogger(__name__)
 
 
 class HubRepo(Source):
@@ -66,6 +68,15 @@ class HubRepo(Source):
         path = Path(cached)
         self._commit = self._commit or path.parents[filename.count("/")].name
         return path
+
+    def find_supplement(self, filename: str) -> Path | None:
+        try:
+            return self.find_if_known(filename)
+        except CheckpointError:
+            if not any(self.require("config.json").parent.glob("*.safetensors")):
+                raise
+        logger.warning("%s opens without its %s, which could not be fetched.", self.name, filename)
+        return None
 
     def missing(self, what: str) -> CheckpointError:
         if self._unreachable:

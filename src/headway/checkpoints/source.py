@@ -23,6 +23,11 @@ class Source(ABC):
         """As `find`, but None if it cannot be told. For a file that another stands in for."""
         return self.find(filename)
 
+    def find_supplement(self, filename: str) -> Path | None:
+        """As `find_if_known`, for a file that seldom adds anything to the others. A model that is
+        otherwise on this machine does without it if it cannot be fetched."""
+        return self.find_if_known(filename)
+
     @abstractmethod
     def missing(self, what: str) -> CheckpointError:
         """The error for something that is needed and was not found."""

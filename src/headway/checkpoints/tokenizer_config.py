@@ -95,13 +95,13 @@ def read_tokenizer_config(source: Source) -> TokenizerConfig:
     ends = [named.get("eos_token")]
     added = config.added_tokens_decoder
     if added is None:  # then the older files count, and win
-        older = read_object(source.find_if_known(_MAP))
+        older = read_object(source.find_supplement(_MAP))
         lists = parse(_Lists, older, _MAP)
         named |= {k: v and _as_special(v) for k, v in _named(older, lists, _MAP).items()}
         if lists.extra_special_tokens or not extra:
             extra += map(_as_special, _unnamed(lists))
         special = {token.content for token in (*named.values(), *extra) if token}
-        ids = parse(_Ids, {"ids": read_object(source.find_if_known(_ADDED))}, _ADDED).ids
+        ids = parse(_Ids, {"ids": read_object(source.find_supplement(_ADDED))}, _ADDED).ids
         added = {i: Token(content=text, special=text in special) for text, i in ids.items()}
 
     defaults = {name: _token(text) for name, text in chosen.special_tokens.items()}

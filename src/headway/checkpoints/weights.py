@@ -90,6 +90,9 @@ class SafetensorsWeights:
 
 def _list(source: Source, wanted: Collection[str]) -> dict[str, StoredTensor]:
     stored = list_tensors(source, {*wanted, *(name.removeprefix("model.") for name in wanted)})
+    if any(name.startswith(_BARE) for name in stored):
+        # Embedders are saved so, and only this file tells one from a language model.
+        source.find("modules.json")  # raises if the cache cannot tell
     return {"model." * name.startswith(_BARE) + name: tensor for name, tensor in stored.items()}
 
 
