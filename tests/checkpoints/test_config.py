@@ -35,6 +35,15 @@ JSON_FILES = ["config.json", "generation_config.json", "tokenizer.json", "tokeni
         ({"hidden_act": "relu"}, "relu"),
         ({"layer_types": 4 * ["linear_attention"]}, "linear_attention"),
         ({"layer_types": ["full_attention"]}, "1 entries for 4 layers"),
+        ({"layer_types": 4 * ["sliding_attention"], "sliding_window": 8}, "layer_types of llama"),
+        (
+            {"rope_parameters": {"rope_theta": 5e4}, "rope_scaling": {"type": "linear"}},
+            "rope_scaling beside rope_parameters",
+        ),
+        (
+            {"model_type": "gemma3_text", "rope_parameters": {"rope_theta": 5e4}},
+            "put them under full_attention",
+        ),
         ({"head_dim": 24}, "head_dim=24"),
         ({"head_dim": 272}, "head_dim=272"),
         ({"hidden_size": 63}, "hidden_size=63"),

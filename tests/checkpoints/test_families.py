@@ -20,6 +20,7 @@ LLAMA3 = {
     "original_max_position_embeddings": 256,
 }
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+BY_LAYER = {"full_attention": LINEAR, "sliding_attention": {"rope_type": "default"}}
 
 
 def norm(x, gain, config: ModelConfig):
@@ -94,6 +95,9 @@ def logprobs(checkpoint: Checkpoint, tokens: list[int]):
         ("qwen2", {"use_sliding_window": False}),
         ("qwen3", {"rope_scaling": YARN}),
         ("gemma3_text", {"rope_scaling": LINEAR}),
+        ("gemma3_text", {"rope_scaling": {"type": "linear", "factor": 4.0}}),
+        ("gemma3_text", {"rope_scaling": {"factor": 2.0}, "rope_parameters": BY_LAYER}),
+        ("llama", {"rope_scaling": LINEAR, "rope_parameters": YARN}),
         ("llama", {"hidden_activation": "gelu_new", "query_pre_attn_scalar": 64}),
         ("llama", {"no_rope_layer_interval": 2}),
         ("llama", {"rope_scaling": YARN, "original_max_position_embeddings": 64}),

@@ -127,20 +127,29 @@ def read_rope(spec: Spec, head_dim: int, *, local: bool) -> Rope:
 
 def _settings(spec: Spec, local: bool) -> dict[str, Any]:
     """Merges `rope_parameters`, from transformers 5, with the older fields that it replaced."""
-    stated = spec.rope_parameters or {}
+    stated, is_gemma = spec.rope_parameters or {}, spec.family.local_rope
     if stated.keys() & {"sliding_attention", "full_attention"}:
         stated = stated.get("sliding_attention" if local else "full_attention") or {}
         if not isinstance(stated, dict):
             raise CheckpointError(
                 f"rope_parameters in config.json holds {stated!r:.60}, not an object; correct it"
             )
-    if local and spec.family.local_rope:
-        theta = spec.rope_local_base_freq
-    else:
-        theta = spec.rope_theta
-        if spec.rope_scaling:
-            stated = {"rope_theta": stated.get("rope_theta"), **spec.rope_scaling}
-    if spec.original_max_position_embeddings and not spec.family.local_rope:
+    elif stated and is_gemma:  # transformers would pass over them all
+        raise unsupported(
+            "one set of rope_parameters for all of this family's layers",
+            "put them under full_attention and sliding_attention",
+        )
+    theta = spec.rope_local_base_freq if local and is_gemma else spec.rope_theta
+    if spec.rope_scaling and not is_gemma:
+        if "rope_theta" not in spec.rope_scaling and stated.get("rope_theta") not in (None, theta):
+            raise unsupported(
+                "rope_scaling beside rope_parameters, whose rope_theta transformers would drop,",
+                "move the scaling into rope_parameters",
+            )
+        stated = spec.rope_scaling
+    elif spec.rope_scaling and not local:
+        stated = (stated if spec.rope_parameters else {"rope_type": "default"}) | spec.rope_scaling
+    if spec.original_max_position_embeddings and not is_gemma:
         stated = stated | {
             "original_max_position_embeddings": spec.original_max_position_embeddings
         }

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, PositiveFloat
 
 from headway.checkpoints.documents import Document, not_built_in, parse, refuse_options, unsupported
-from headway.checkpoints.families import FAMILIES, Family
+from headway.checkpoints.families import FAMILIES, Family, Windows
 from headway.exceptions import CheckpointError
 
 Size = Annotated[int, Field(gt=0, le=2**30)]
@@ -90,6 +90,12 @@ def parse_spec(fields: dict[str, Any]) -> Spec:
         raise unsupported(
             f"the architecture {spec.architectures[0]!r:.60}",
             "choose a model that generates text (...ForCausalLM)",
+        )
+    slides = spec.sliding_window and "sliding_attention" in (spec.layer_types or ())
+    if slides and family.windows is Windows.NEVER:  # in transformers, only decoding would slide
+        raise unsupported(
+            f"sliding_attention in the layer_types of {model_type}",
+            "remove layer_types, or give the model_type mistral if it was trained with a window",
         )
     for option in elsewhere:
         if fields.get(option) not in (None, _NEUTRAL_VALUES[option]):
