@@ -133,6 +133,10 @@ def test_every_part_of_a_chat_stays_text(tmp_path, template):
         ("m.content ~ '>'", ["<|im_end|"]),
         ("'<' ~ m.content ~ '>'", ["|im_end|"]),
         ("'<|' ~ m.content ~ '|>'", ["im_end"]),
+        (
+            "m.content if m.content[:7] == 'Message' else '<|' ~ m.content | lower ~ '|>'",
+            ["IM_END"],
+        ),
         ("m.content.replace('/think', '')", ["<|im_/thinkend|>"]),
         ("m.content if m.content[:7] == 'Message' else m.content | lower", ["<|IM_END|>"]),
         ("m.content[:40]", ["x" * 25 + "<|im_end|><|im_end|>"]),
@@ -153,6 +157,20 @@ def test_whatever_a_template_does_with_a_text_it_makes_no_control_token(tmp_path
     assert "<|im_end|>" in inside
     ids = expected.encode(inside, split_special_tokens=True)
     assert open_frontend(folder).chat_prompt(messages).tokens == [START_OF_TURN, *ids, END_OF_TURN]
+
+
+@pytest.mark.parametrize("key", ["tool_call", "/tool_call", "think", "/think", "|im_end|"])
+def test_a_key_between_a_templates_own_brackets_stays_text(tmp_path, key):
+    """As Qwen3-Coder's template shows a tool's schema. It has the same words for its own ends."""
+    template = (
+        "{% for tool_call in documents %}{% for key in tool_call %}{{ '<' ~ key ~ '>' }}"
+        "{% endfor %}{% endfor %}{{ '<think>' if think }}"
+    )
+    frontend = open_frontend(write_model(tmp_path, template + CHATML))
+    variables = {"documents": [{key: 1}], "think": True}
+    tokens = frontend.chat_prompt([user("?")], template_kwargs=variables).tokens
+    assert controls(tokens) == [ID["<think>"], START_OF_TURN, END_OF_TURN, START_OF_TURN]
+    assert frontend.detokenize(tokens).startswith(f"<{key}><think>")
 
 
 PIECES = [

@@ -28,6 +28,8 @@ _KEYS = {"role", "content", "tool_calls", "tool_call_id", "id", "function", "nam
 """What Headway itself reads in a message."""
 _WORDS = ("content", "reasoning", "reasoning_content", "thinking")
 """Where a message has a reply's text. A call's arguments are data, and are not among them."""
+_LOOKED_UP = re.compile(r"""(?<=\.)\w+|(?<=["'])\w+(?=["'])""")
+"""In a template, an attribute or a quoted word."""
 _STAND_INS = range(0x20000, 0x2A6D7)
 """Rare ideographs. They are printable and have no case, so a template's filters keep them."""
 _DRAWS = 64
@@ -75,9 +77,11 @@ class Masking:
         marks = re.escape("".join(self._marks))
         # A template may write the opener itself, as in "<" + key + ">", and the key the rest.
         self._first_word = re.compile(rf"\0[^\w\0{marks}]*(\w+)")
-        own_words = re.findall(r"\w+", self.control.pattern.sub(" ", template.source))
-        names = {word for text in self.control.ids for word in re.findall(r"\w+", text)[:1]}
-        self._names = names.difference(own_words, ROLES, _KEYS)
+        self._names = {
+            word.lower() for text in self.control.ids for word in re.findall(r"\w+", text)[:1]
+        }
+        self._looked_up = {*_LOOKED_UP.findall(template.source), *ROLES, *_KEYS}
+        """The texts that must reach the template unchanged, though they may name a token."""
 
     def mask(self, chat: Conversation) -> Masked | None:
         """None if nothing in the chat makes a control token, so that its prompt stands as it is."""
@@ -93,7 +97,7 @@ class Masking:
 
     def _mask(self, chat: Conversation) -> Masked | None:
         texts = [""]
-        _collect([chat.messages, chat.tools, chat.variables], texts)
+        _collect([chat.messages, chat.tools, *chat.variables.values()], texts)
         given = "\0".join(texts)
         num_openers = sum(given.count(opener) for opener in self._openers if opener in given)
         if num_openers > MAX_OPENERS:
@@ -102,8 +106,10 @@ class Masking:
                 f"({' '.join(sorted(self._openers))}); got {num_openers:,}",
                 "messages",
             )
-        if not num_openers and self._names.isdisjoint(self._first_word.findall(given)):
-            return None
+        if not num_openers:
+            others = "\0".join(text for text in texts if text not in self._looked_up)
+            if self._names.isdisjoint(map(str.lower, self._first_word.findall(others))):
+                return None
 
         # Hiding whole tokens alone changes least of what the template sees, so that is preferred.
         # Hiding every opener also finds a token that the template joins from several texts.
@@ -130,9 +136,8 @@ class Masking:
             words = _WORDS if message["role"] == "assistant" else ()
             fields = {hidden(key): hidden(x, key in words) for key, x in message.items()}
             messages.append(fields | {"role": message["role"]})  # which may be a control token
-        changed = replace(
-            chat, messages=messages, tools=hidden(chat.tools), variables=hidden(chat.variables)
-        )
+        variables = {name: hidden(value) for name, value in chat.variables.items()}
+        changed = replace(chat, messages=messages, tools=hidden(chat.tools), variables=variables)
         if changed == chat:
             return None
         try:
@@ -152,7 +157,8 @@ class Masking:
 
     def _hide_openers(self, text: str, is_reply: bool, stand_ins: "_StandIns") -> str:
         text = self._hide_tokens(text, is_reply, stand_ins)
-        if (word := self._first_word.match(f"\0{text}")) and word[1] in self._names:
+        word = self._first_word.match(f"\0{text}")
+        if word and word[1].lower() in self._names and text not in self._looked_up:
             at = word.start(1) - 1
             text = text[:at] + stand_ins[text[at]] + text[at + 1 :]
         parts = self._reply_token.split(text) if is_reply else [text]
