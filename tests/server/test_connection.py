@@ -212,6 +212,14 @@ def test_pipelined_requests_are_all_answered_in_order(port):
     assert last.endswith(b"\r\n\r\n")
 
 
+@pytest.mark.parametrize("unsent", [1, 2, 3, 4])
+def test_pipelined_requests_are_answered_wherever_a_read_splits_the_end_of_a_head(port, unsent):
+    client = port.send(GET[:-unsent])
+    eventually(lambda: any(each._in_head for each in port.connections))
+    client.sendall(GET[-unsent:] + post(b"/echo", b"tide", b"Connection: close"))
+    assert rest(client).count(b"HTTP/1.1 200") == 2
+
+
 def test_a_request_pipelined_behind_chunks_is_left_for_another_connection(port):
     answer = rest(port.send(CHUNKED + b"\r\n0\r\n\r\n" + GET))
     assert (answer.count(b"HTTP/1.1 200"), b"connection: close" in answer) == (1, True)

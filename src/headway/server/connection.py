@@ -148,8 +148,9 @@ class Connection(HttpToolsProtocol):
         """Where the head or the body ends, or else the data. Only the parser follows chunks."""
         if self._in_body:
             return min(start + self._body_left, len(data)) if self._body_left > 0 else len(data)
-        if start == 0 and data.startswith((b"\n", b"\r\n")):  # a read may split the empty line
-            return data.index(b"\n") + 1
+        # A read may begin anywhere in the two line ends that close a head.
+        if start <= 2 and data.startswith((b"\n", b"\r\n"), start):
+            return data.index(b"\n", start) + 1
         last = min(start + MAX_HEAD_BYTES - self._framing, len(data))
         found = data.find(b"\n\r\n", start, last)
         return last if found < 0 else found + 3
