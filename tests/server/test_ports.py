@@ -3,14 +3,21 @@
 import asyncio
 import os
 import signal
+import socket
+from contextlib import suppress
 
+import httpx
+import psutil
+import pytest
 from starlette.requests import Request
 from starlette.responses import StreamingResponse
 
 from headway import serve
 from headway.deployments import ports
+from headway.exceptions import HeadwayError
+from headway.runtime.session import current_backend
 from tests.deployments.conftest import http, port, runtime
-from tests.runtime.conftest import embedded_only, script
+from tests.runtime.conftest import embedded_only, eventually, script
 from tests.server.process import PATIENCE, serving_all
 from tests.server.wire import error_of
 
@@ -112,3 +119,39 @@ def test_a_port_that_has_gone_holds_up_one_change(monkeypatch, caplog):
     for _ in range(2):
         asyncio.run(known.until_all_have(2))
     assert [record.args for record in caplog.records] == [("killed",)]
+
+
+@embedded_only
+def test_a_port_that_is_taken_during_a_restart_costs_no_other_and_keeps_its_key(runtime, port):
+    def status(at):
+        with suppress(httpx.TransportError):
+            return httpx.post(f"http://127.0.0.1:{at}", json=1).status_code
+
+    app = serve.deployment(lambda body: body, name="echo").bind()
+    serve.run(app, port=port, api_key="key")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        other = free.getsockname()[1]
+    serve.run(app, port=other)
+    with socket.socket() as rival:
+        rival.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        with current_backend().loop:  # so that the runtime cannot restart it yet
+            children = psutil.Process().children(recursive=True)
+            (gateway,) = [each for each in children if _listens(each, port)]
+            gateway.kill()
+            eventually(lambda: _takes(rival, port))
+        assert eventually(lambda: status(other)) == 200
+        with pytest.raises(HeadwayError, match="in use"):
+            serve.run(app, port=port)
+    assert eventually(lambda: status(port)) == 401
+
+
+def _listens(process, port):
+    with suppress(psutil.NoSuchProcess):
+        return any(each.laddr.port == port for each in process.net_connections())
+
+
+def _takes(rival, port):
+    with suppress(OSError):
+        rival.bind(("127.0.0.1", port))
+        rival.listen()
+        return True

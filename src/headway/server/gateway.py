@@ -5,10 +5,11 @@ import logging
 from contextlib import ExitStack, closing
 from contextvars import Context
 from dataclasses import dataclass
+from itertools import count
 
 from headway.deployments.controller_watch import watch_controller
 from headway.deployments.saved_state import SavedState
-from headway.exceptions import InvalidRequest
+from headway.exceptions import HeadwayError, InvalidRequest
 from headway.jobs.store import store_for
 from headway.server.app import create_app, http_directory
 from headway.server.capacity import Usage
@@ -21,6 +22,9 @@ from headway.server.sites import Sites
 
 logger = logging.getLogger("headway.serve")
 
+RETRY_SECONDS = 1.0
+"""Between tries to open a port again."""
+
 
 @dataclass
 class _Port:
@@ -32,26 +36,44 @@ class _Port:
 class Gateway:
     """After a restart it opens the same ports, behind the same keys."""
 
-    def __init__(self, saved: SavedState[list[tuple[str, int, Keys | None, Sites]]]) -> None:
+    def __init__(self, saved: SavedState[dict[tuple[str, int], tuple[Keys | None, Sites]]]) -> None:
         self._saved = saved
         self._directory = http_directory()
         self._usage = Usage()
         self._bound: dict[tuple[str, int], _Port] = {}
         self._servers: dict[Listener, tuple[HttpServer, asyncio.Task[None]]] = {}
         self._watch: asyncio.Task[str] | None = None
-        if ports := saved.load():
+        self._lost = saved.load() or {}  # open before the restart, and not yet since
+        if self._lost:
             logger.warning("The process behind serve.run's ports died, and is being replaced")
-            for port in ports:
-                self._open(*port)
-            self._reopening = asyncio.create_task(self.catch_up())
+        self._reopening = [asyncio.create_task(self._keep_trying(*at)) for at in self._lost]
 
     async def open(self, host: str, port: int, keys: Keys | None, sites: Sites) -> None:
         """It refuses connections until the next `catch_up`, so no probe takes it for ready.
 
         A port that is open keeps its keys, origins and hosts, unless it is given others.
         """
+        self._reopen(host, port)
         self._open(host, port, keys, sites)
-        self._saved.save([(*at, each.keys, each.app.sites) for at, each in self._bound.items()])
+        bound = {at: (each.keys, each.app.sites) for at, each in self._bound.items()}
+        self._saved.save(self._lost | bound)
+
+    async def _keep_trying(self, host: str, port: int) -> None:
+        """Another program may have taken the port or its data folder since the restart."""
+        for attempt in count():
+            try:
+                self._reopen(host, port)
+                break
+            except HeadwayError as error:
+                if attempt == 0:
+                    logger.error("Port %d will be opened again once it can be: %s", port, error)
+            await asyncio.sleep(RETRY_SECONDS)
+        await self.catch_up()
+
+    def _reopen(self, host: str, port: int) -> None:
+        if guards := self._lost.get((host, port)):
+            self._open(host, port, *guards)
+            del self._lost[host, port]
 
     def _open(self, host: str, port: int, keys: Keys | None, sites: Sites) -> None:
         if (bound := self._bound.get((host, port))) is None:
@@ -87,6 +109,8 @@ class Gateway:
             self._servers[listener] = server, task
 
     async def close(self) -> None:
+        for task in self._reopening:
+            task.cancel()
         for server, _ in self._servers.values():
             server.stop()
         await asyncio.gather(*(task for _, task in self._servers.values()))
