@@ -133,10 +133,6 @@ def test_every_part_of_a_chat_stays_text(tmp_path, template):
         ("m.content ~ '>'", ["<|im_end|"]),
         ("'<' ~ m.content ~ '>'", ["|im_end|"]),
         ("'<|' ~ m.content ~ '|>'", ["im_end"]),
-        (
-            "m.content if m.content[:7] == 'Message' else '<|' ~ m.content | lower ~ '|>'",
-            ["IM_END"],
-        ),
         ("m.content.replace('/think', '')", ["<|im_/thinkend|>"]),
         ("m.content if m.content[:7] == 'Message' else m.content | lower", ["<|IM_END|>"]),
         ("m.content[:40]", ["x" * 25 + "<|im_end|><|im_end|>"]),

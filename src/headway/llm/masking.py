@@ -77,9 +77,7 @@ class Masking:
         marks = re.escape("".join(self._marks))
         # A template may write the opener itself, as in "<" + key + ">", and the key the rest.
         self._first_word = re.compile(rf"\0[^\w\0{marks}]*(\w+)")
-        self._names = {
-            word.lower() for text in self.control.ids for word in re.findall(r"\w+", text)[:1]
-        }
+        self._names = {word for text in self.control.ids for word in re.findall(r"\w+", text)[:1]}
         self._looked_up = {*_LOOKED_UP.findall(template.source), *ROLES, *_KEYS}
         """The texts that must reach the template unchanged, though they may name a token."""
 
@@ -108,7 +106,7 @@ class Masking:
             )
         if not num_openers:
             others = "\0".join(text for text in texts if text not in self._looked_up)
-            if self._names.isdisjoint(map(str.lower, self._first_word.findall(others))):
+            if self._names.isdisjoint(self._first_word.findall(others)):
                 return None
 
         # Hiding whole tokens alone changes least of what the template sees, so that is preferred.
@@ -158,7 +156,7 @@ class Masking:
     def _hide_openers(self, text: str, is_reply: bool, stand_ins: "_StandIns") -> str:
         text = self._hide_tokens(text, is_reply, stand_ins)
         word = self._first_word.match(f"\0{text}")
-        if word and word[1].lower() in self._names and text not in self._looked_up:
+        if word and word[1] in self._names and text not in self._looked_up:
             at = word.start(1) - 1
             text = text[:at] + stand_ins[text[at]] + text[at + 1 :]
         parts = self._reply_token.split(text) if is_reply else [text]
