@@ -29,7 +29,7 @@ _NO_MODEL = re.compile(
 """Matched at a message's start only, since the rest may quote the request."""
 
 _GREETING = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
-_PROBES: dict[str, Json] = {
+PROBES: dict[str, Json] = {
     "chat": _GREETING,
     "messages": _GREETING,
     "completions": {"prompt": "Hi", "max_tokens": 1},
@@ -86,7 +86,7 @@ class Faults:
 
     async def _fails_probe(self, method: str, model: str) -> bool:
         try:
-            if probe := _PROBES.get(method):
+            if probe := PROBES.get(method):
                 body = to_json(probe | {"model": model})
                 read_reply(await self._client.post(ROUTES[method].path, body))
         except UpstreamError as error:
