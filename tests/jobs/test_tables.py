@@ -65,6 +65,7 @@ def test_records_read_alike_however_they_were_saved(tmp_path, content):
         ('[\n{"text": "a"},\n{"body": "b"}]', "line 3: the template's {text}"),
         ('[{"text": "a"}]\n[{"text": "b"}]', "line 2: the file is not one JSON list"),
         ('{"text": {"0": "a", "1": "b"}}', "line 1: this may be a whole table.*lines=True"),
+        ('id, text\n7, "a\n3, b"\n5, c\n', "line 2: a quote opens here"),
         ("id,text\n1,a\ntext,id\nb,2\n", "line 3: the header is here again"),
         ("id,text,note\n1,Tides, and more,\n", "line 2: the row has 4 cells"),
         ("id,text,\n1,Tides, and more\n", "line 2: the row has 3 cells, and the header 2"),
@@ -99,11 +100,46 @@ def test_lines_that_are_left_out_as_a_title_are_mentioned(tmp_path):
     assert "line 2; the lines above it are left out" in Records(path, None, PLAIN).notice
 
 
+def joined(ids, cells, delimiter):
+    rows = [("id", "text"), *zip(ids, cells, strict=True)]
+    return "".join(f"{id}{delimiter}{cell}\n" for id, cell in rows)
+
+
 @pytest.mark.parametrize("delimiter", "\t|,")
-def test_a_quote_that_may_enclose_other_rows_is_never_guessed(tmp_path, delimiter):
+@pytest.mark.parametrize(
+    ("ids", "cells"),
+    [
+        (range(4), ['"Best ever', "fine", 'so they say"', "last"]),
+        (range(8, 12), ["first", '"Best ever', "fine", 'so they say"']),
+        (["r7", "r9", "r25", "r40"], ['"Best ever', "fine", 'so they say"', "last"]),
+    ],
+)
+def test_lines_inside_quotes_are_rows_if_their_ids_fit_in(tmp_path, delimiter, ids, cells):
+    assert texts(tmp_path, joined(ids, cells, delimiter)) == cells
+
+
+@pytest.mark.parametrize(
+    ("delimiter", "cells"),
+    [
+        (",", ["Bought in\n2024, and still fine"]),
+        (",", ["It cost\n5,000 dollars", "fine"]),
+        (",", ["fine", "Sales\n2020,5\n2021,7"]),
+        ("\t", ["def one():\n\treturn 1", "fine"]),
+        ("\t", ["def one():\n\treturn 1\none()"]),
+        ("\t", ["fine", "Sales\n2020\t5\n2021\t7"]),
+    ],
+)
+def test_a_cell_of_several_lines_that_only_look_like_rows_is_one_cell(tmp_path, delimiter, cells):
+    writer = csv.writer(content := io.StringIO(), delimiter=delimiter)
+    writer.writerows([("id", "text"), *enumerate(cells, 1)])
+    assert texts(tmp_path, content.getvalue()) == cells
+
+
+@pytest.mark.parametrize("delimiter", "\t|,")
+@pytest.mark.parametrize("ids", ["7395", "1112"])
+def test_a_quote_that_may_enclose_other_rows_is_never_guessed(tmp_path, delimiter, ids):
     cells = ['"Best ever', "fine", 'so they say"', "last"]
-    content = "id\ttext\n" + "".join(f"{n}\t{cell}\n" for n, cell in enumerate(cells))
-    content = content.replace("\t", delimiter)
+    content = joined(ids, cells, delimiter)
     with pytest.raises(InvalidRequest, match=r"line 2: .* closes on line 4.*--quoting none"):
         texts(tmp_path, content)
     assert texts(tmp_path, content, is_quoted=False) == cells

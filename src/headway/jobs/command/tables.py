@@ -6,7 +6,7 @@ from contextlib import suppress
 from itertools import islice
 
 from headway.jobs.command.header import HEADER_WITHIN, find_header, key, width
-from headway.jobs.command.quoting import OFTEN_UNQUOTED, QuoteSigns, Row
+from headway.jobs.command.quoting import OFTEN_UNQUOTED, QuoteSigns, Row, is_quoted_by_ids
 from headway.jobs.text import MAX_RECORD, BadLine, Numbered, bad_record
 from headway.protocols.parsing import Json
 
@@ -64,6 +64,11 @@ class Table:
         if may_be_plain and signs.suggest_text and self._is_whole_unquoted():
             return False
         if doubtful := signs.doubtful:
+            is_quoted = is_quoted_by_ids(self._rows(is_quoted=True), self._delimiter)
+            if is_quoted:
+                return True
+            if is_quoted is False and not signs.has_written_quotes and self._is_whole_unquoted():
+                return False
             last = doubtful.number + len(doubtful.lines) - 1
             raise bad_record(
                 doubtful.number,
