@@ -7,7 +7,8 @@ import pytest
 
 from headway.exceptions import InvalidRequest
 from headway.jobs.command.destination import Destination
-from tests.jobs.batches import as_file, ids, request, text
+from headway.jobs.command.sources import Prompting, Records, fingerprint
+from tests.jobs.batches import as_file, ids, request, submit, text
 from tests.server.process import HEADWAY, run_headway
 
 
@@ -69,8 +70,21 @@ def test_records_are_answered_through_a_template(request, server, tmp_path, mode
     assert server.openai.batches.list().data[0].metadata["name"] == "in.csv"
 
 
+def test_a_run_resumes_though_its_input_would_now_be_refused(server, tmp_path):
+    """Version 0.1.0 read this file as CSV. To give --quoting would begin another run."""
+    (path := tmp_path / "in.tsv").write_text('id\ttext\n7\t"a\n3\tb"\n5\tc\n')
+    begun = Destination(tmp_path / "out", fingerprint(path, None, "{text}", None, 1, None, None))
+    with begun.claimed():
+        records = Records(path, None, Prompting("{text}", None, 1, None), is_quoted=True)
+        file, endpoint = records.requests(None, begun.folder)
+        submit(server, file.read_bytes(), endpoint, metadata={"headway_run": begun.begin_run()})
+    options = "--template={text}", "--max-tokens=1", f"--url={server.url}"
+    resumed = run_headway("batch", "in.tsv", "-o", "out", *options, cwd=tmp_path)
+    assert resumed.stdout == "Wrote out: 2 answered, 0 failed.\n"
+
+
 def test_quoting_settles_a_file_that_can_be_read_in_two_ways(server, tmp_path):
-    (tmp_path / "in.tsv").write_text('id\ttext\n1\t"a\n2\tb\n3\tc"\n4\td\n')
+    (tmp_path / "in.tsv").write_text('id\ttext\n7\t"a\n3\tb\n9\tc"\n5\td\n')
     options = "--template={text}", "--max-tokens=1", f"--url={server.url}"
     refused = run_headway("batch", "in.tsv", "-o", "out", *options, cwd=tmp_path)
     assert (refused.returncode, "--quoting none" in refused.stderr) == (1, True)

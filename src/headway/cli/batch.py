@@ -68,19 +68,22 @@ def batch(
         )
     is_quoted = None if quoting is None else quoting is Quoting.csv
     with _explaining_files():
+        if not input.is_file():
+            raise InvalidRequest(f"{input} is not a file")
+        destination = Destination(output, fingerprint(input, model, *options))
+        if destination.is_written():
+            print(f"{output} has the results already. Delete it to run them again.")
+            return
         with _blaming(input):
             source: Source
             if template is None:
                 source = Requests(input)
             else:
                 prompting = Prompting(template, system, max_tokens, temperature)
-                source = Records(input, encoding, prompting, is_quoted)
+                resumes = destination.has_begun
+                source = Records(input, encoding, prompting, is_quoted, resumes=resumes)
         if source.notice:
             print(source.notice, file=sys.stderr)
-        destination = Destination(output, fingerprint(input, model, *options))
-        if destination.is_written():
-            print(f"{output} has the results already. Delete it to run them again.")
-            return
         models = [model] if model else source.models
         with destination.claimed(), _server(url, api_key, models, destination.folder) as api:
             try:
@@ -126,8 +129,6 @@ def _server(
 
 @contextmanager
 def _blaming(input: Path) -> Iterator[None]:
-    if not input.is_file():
-        raise InvalidRequest(f"{input} is not a file")
     try:
         yield
     except InvalidRequest as error:

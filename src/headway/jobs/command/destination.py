@@ -50,7 +50,7 @@ class Destination:
                 fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise InvalidRequest(f"another run is writing {self.path}") from None
-            if not (self.run or self._fingerprint).startswith(self._fingerprint):
+            if self.run and not self.has_begun:
                 raise InvalidRequest(
                     f"an unfinished run for {self.path} had other input or options; finish that "
                     f"one, choose another name, or delete {self.folder}"
@@ -68,6 +68,11 @@ class Destination:
     def run(self) -> str:
         """The name by which the run's batch is found. It is empty until the run begins."""
         return self._marker.read_text() if self._marker.exists() else ""
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether a run with this input and these options is unfinished."""
+        return self.run.startswith(self._fingerprint)
 
     def begin_run(self) -> str:
         self._marker.write_text(name := f"{self._fingerprint}-{secrets.token_hex(8)}")

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Protocol
 
@@ -92,22 +92,38 @@ class Records:
     """A record's id is its `custom_id` field, or else its position from 1."""
 
     def __init__(
-        self, path: Path, encoding: str | None, prompting: Prompting, is_quoted: bool | None = None
+        self,
+        path: Path,
+        encoding: str | None,
+        prompting: Prompting,
+        is_quoted: bool | None = None,
+        *,
+        resumes: bool = False,
     ) -> None:
+        """A run that `resumes` has its records already, so the file is not checked again."""
         self.name = path.name
         self.models: list[str] = []
+        self.notice: str | None = None
+        self._path = path
+        self._encoding = encoding
+        self._is_quoted = is_quoted
         self._prompting = prompting
         self._template = Template(prompting.template)
-        read, suffix = partial(record_lines, path, encoding), path.suffix.lower()
+        if not resumes:
+            self._check()
+            self.notice = self._file.notice
+
+    @cached_property
+    def _file(self) -> Objects | Table:
+        read, suffix = partial(record_lines, self._path, self._encoding), self._path.suffix.lower()
         _, first = next(read(), (0, ""))
-        self._file: Objects | Table
         if not first or _JSON_START.match(first) or "json" in suffix:
-            self._file = Objects(read, self._template.fields)
-        else:
-            # One column shows no delimiter, so the first of these is taken.
-            delimiters = "\t,;|" if suffix in (".tsv", ".tab", ".txt") else ",;\t|"
-            self._file = Table(read, self._template.fields, delimiters, is_quoted)
-        self.notice: str | None = self._file.notice
+            return Objects(read, self._template.fields)
+        # One column shows no delimiter, so the first of these is taken.
+        delimiters = "\t,;|" if suffix in (".tsv", ".tab", ".txt") else ",;\t|"
+        return Table(read, self._template.fields, delimiters, self._is_quoted)
+
+    def _check(self) -> None:
         ids = _Ids()
         for number, id, _ in self._read():
             if not 0 < len(id) <= MAX_ID_LENGTH:
