@@ -1,7 +1,9 @@
 """Jobs on a small disk of their own, which the tests fill to its last byte."""
 
+import shutil
+import sqlite3
 import subprocess
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 import pytest
@@ -92,6 +94,23 @@ def test_a_paused_job_is_cancelled_with_its_answers_also_after_restarts(tiny_mod
         server.openai.files.delete(batch.output_file_id)
         assert list(disk.root.glob("batches/*")) == []
         assert server.openai.files.create(file=bytes(2**18), purpose="batch").bytes == 2**18
+
+
+def test_a_folder_of_format_3_opens_on_a_full_disk(tiny_model, disk, tmp_path_factory):
+    """Closing the index removes its log, as a clean exit does, so no change has any room."""
+    old = tmp_path_factory.mktemp("old")
+    shutil.unpack_archive(Path(__file__).with_name("format-3.tar.gz"), old, filter="data")
+    with closing(sqlite3.connect(old / "headway.sqlite")) as index, index:
+        index.execute("UPDATE batches SET record = json_set(record, '$.expires_at', 9999999999)")
+    shutil.copytree(old, disk.root, dirs_exist_ok=True)
+    disk.fill()
+    with disk.serving(tiny_model, "--served-model-name=model") as server:
+        unfinished, _, ended = server.openai.batches.list()
+        assert ids(lines(server, ended.output_file_id)) == ["a"]
+        wait(server, unfinished, is_paused)
+        disk.empty()
+        _, output, errors = outcome(server, unfinished)
+        assert (ids(output), ids(errors)) == (["d", "f"], ["e"])
 
 
 def test_a_paused_job_expires(tiny_model, disk):

@@ -26,15 +26,17 @@ MIGRATIONS = {
     CREATE INDEX expiring ON files (expires_at) WHERE expires_at IS NOT NULL
     """,
     4: """
-    ALTER TABLE files ADD COLUMN spool TEXT;
-    CREATE INDEX in_spools ON files (spool) WHERE spool IS NOT NULL;
     UPDATE batches
     SET record = json_set(record, '$.tally.unanswered', json_extract(record, '$.tally.failed'))
     WHERE json_extract(record, '$.status') IN ('cancelled', 'expired')
+    AND json_extract(record, '$.tally.unanswered') IS NULL
     """,
 }
 """Each takes the index to the format that is its key, in one transaction; the first starts from
 nothing. The format is the whole folder's, so a change to spools or records needs an entry too."""
+
+OLDEST_USABLE = 3
+"""From this format on, a folder works as it is, so a full disk only puts off its migration."""
 
 RESERVE_BYTES = 2**20
 """Kept free for the index, so that a file can be deleted or a batch ended on a full disk."""
@@ -147,9 +149,14 @@ class Folder:
             "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA wal_autocheckpoint = 1;"
             " BEGIN EXCLUSIVE; COMMIT"
         )
-        for reached, script in MIGRATIONS.items():
-            if reached > version:
-                index.executescript(f"BEGIN; {script}; PRAGMA user_version = {reached}; COMMIT")
+        try:
+            for to, script in MIGRATIONS.items():
+                if to > version:
+                    index.executescript(f"BEGIN; {script}; PRAGMA user_version = {to}; COMMIT")
+        except sqlite3.OperationalError as error:
+            if version < OLDEST_USABLE or error.sqlite_errorname != "SQLITE_FULL":
+                raise
+            index.rollback()
 
 
 def _sync(path: Path) -> None:

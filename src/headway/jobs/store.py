@@ -20,6 +20,8 @@ from headway.protocols.openai.errors import NotFound
 T = TypeVar("T")
 _FILE, _BATCH = TypeAdapter(File), TypeAdapter(Batch)
 _PIECE_BYTES = 2**18
+_SPOOL = "json_extract(record, '$.in_spool.batch_id')"
+"""Of a file: the batch from whose spool it is read, if any."""
 
 
 class Page(NamedTuple, Generic[T]):
@@ -46,7 +48,7 @@ class Store:
                 self._index = self.folder.open_index()
                 with self._transaction() as index:
                     kept = index.execute(
-                        "SELECT coalesce(spool, id) FROM files WHERE record IS NOT NULL"
+                        f"SELECT coalesce({_SPOOL}, id) FROM files WHERE record IS NOT NULL"
                     )
                     wanted = {id for (id,) in kept} | self._inputs_in_use()
                     self.folder.sweep(wanted | {batch.id for batch in self.unended()})
@@ -108,7 +110,8 @@ class Store:
     def release_spool(self, batch_id: str) -> None:
         """Removes an ended batch's spool, unless a file is read from it."""
         with self._transaction() as index:
-            if not index.execute("SELECT 1 FROM files WHERE spool = ?", (batch_id,)).fetchone():
+            query = f"SELECT 1 FROM files WHERE purpose = 'batch_output' AND {_SPOOL} = ?"
+            if not index.execute(query, (batch_id,)).fetchone():
                 self._spools.pop(batch_id, None)  # it closes once its last reader has let go
                 self.folder.remove_spool(batch_id)
 
@@ -165,8 +168,9 @@ class Store:
     def _delete(self, file_id: str) -> None:
         """The row stays, so that a client that deletes as it lists keeps its place."""
         with self._transaction() as index:
-            (spool,) = index.execute("SELECT spool FROM files WHERE id = ?", (file_id,)).fetchone()
-        clear = "UPDATE files SET record = NULL, expires_at = NULL, spool = NULL WHERE id = ?"
+            query = f"SELECT {_SPOOL} FROM files WHERE id = ?"
+            (spool,) = index.execute(query, (file_id,)).fetchone()
+        clear = "UPDATE files SET record = NULL, expires_at = NULL WHERE id = ?"
         self._commit_with_reserve(lambda index: index.execute(clear, (file_id,)))
         self.release_input(file_id)
         if spool:
@@ -199,9 +203,8 @@ def store_for(data_dir: Path | None, port: int) -> Store:
 
 
 def _insert(index: sqlite3.Connection, file: File) -> None:
-    record, spool = _FILE.dump_json(file).decode(), file.in_spool and file.in_spool.batch_id
-    row = file.id, file.tenant, file.purpose, file.expires_at, record, spool
-    index.execute("INSERT INTO files VALUES (NULL, ?, ?, ?, ?, ?, ?)", row)
+    row = file.id, file.tenant, file.purpose, file.expires_at, _FILE.dump_json(file).decode()
+    index.execute("INSERT INTO files VALUES (NULL, ?, ?, ?, ?, ?)", row)
 
 
 def _save(index: sqlite3.Connection, batch: Batch, outputs: Sequence[File]) -> None:
