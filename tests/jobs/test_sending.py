@@ -15,18 +15,26 @@ from headway.jobs.sending import Later, Sender
 from headway.jobs.spool import Line
 from headway.jobs.store import store_for
 from headway.protocols.openai.batches import BatchBody
+from headway.protocols.openai.errors import UpstreamNotReady
 from headway.urgency import Urgency
 
 BATCH = SimpleNamespace(id="batch", tenant="acme", priority=10, endpoint="/v1/completions")
 
 
-def send(respond, *bodies):
+def send(respond, *bodies, resends=0):
     model = SimpleNamespace(room=8, respond=respond)
     sender = Sender(SimpleNamespace(models={"model": model}, model=lambda name: model))
     lines = [Line(Place("batch", 1, "a"), b"", "model", body) for body in bodies]
 
+    async def send_one(line):
+        result = await sender.send(BATCH, line, 1)
+        for _ in range(resends):
+            if isinstance(result, Later):
+                result = await sender.resend(BATCH, line, 1, result)
+        return result
+
     async def send_all():
-        return await asyncio.gather(*(sender.send(BATCH, line, 1) for line in lines))
+        return await asyncio.gather(*map(send_one, lines))
 
     return asyncio.run(send_all())
 
@@ -51,7 +59,7 @@ def in_a_replica(cause):
     ],
 )
 def test_a_fault_of_the_server_is_waited_out(error, place):
-    assert send(AsyncMock(side_effect=place(error)), b"{}") == [Later(str(error))]
+    assert send(AsyncMock(side_effect=place(error)), b"{}", resends=30) == [Later(str(error))]
 
 
 @pytest.mark.parametrize(
@@ -68,7 +76,7 @@ def test_a_fault_of_the_line_fails_it(error):
     assert result.tally.failed == 1
 
 
-def test_a_line_that_kills_replicas_fails_alone():
+def failing_beside_the_fatal_line(error):
     running = []
 
     async def respond(method, fields, raw):
@@ -78,11 +86,41 @@ def test_a_line_that_kills_replicas_fails_alone():
         await asyncio.sleep(0)
         running.remove(raw)
         if is_lost:
-            raise exceptions.ReplicaDiedError("it died")
+            raise error
         return b"{}", 0
 
+    return respond
+
+
+def test_a_line_that_kills_replicas_fails_alone():
+    respond = failing_beside_the_fatal_line(exceptions.ReplicaDiedError("it died"))
     results = send(respond, b"1", b'"fatal"', b"3")
     assert [result.tally.failed for result in results] == [0, 1, 0]
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        exceptions.OutOfMemoryError("the device ran out of memory"),
+        exceptions.DeploymentUnavailableError("the upstream is unavailable: it timed out"),
+        UpstreamNotReady("blocked by a filter", 403),
+    ],
+)
+def test_a_line_that_causes_a_fault_of_the_server_fails_alone(error):
+    results = send(failing_beside_the_fatal_line(error), b"1", b'"fatal"', b"3", resends=30)
+    assert [result.tally.first_error for result in results] == ["", str(error), ""]
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        exceptions.ObjectStoreFullError("enlarge /dev/shm"),
+        exceptions.Overloaded("too many tokens a minute"),
+        UpstreamNotReady("too little credit", 402),
+    ],
+)
+def test_a_limit_that_a_probe_passes_is_still_waited_out(error):
+    assert send(failing_beside_the_fatal_line(error), b'"fatal"', resends=30) == [Later(str(error))]
 
 
 def test_a_job_that_meets_a_bug_says_so_and_tries_again(tmp_path, monkeypatch):

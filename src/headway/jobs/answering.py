@@ -58,11 +58,12 @@ class Answering:
         return await self._pauses.until_stored(read)
 
     async def _answer(self, line: Line) -> None:
-        delays = back_off()
-        send = partial(self._sender.send, self._batch, line, self._spool.tally.mean_cost)
-        while isinstance(result := await send(), Later):
+        delays, cost = back_off(), self._spool.tally.mean_cost
+        result = await self._sender.send(self._batch, line, cost)
+        while isinstance(result, Later):
             self._pauses.begin("model_unavailable", result.cause)
             await asyncio.sleep(next(delays))
+            result = await self._sender.resend(self._batch, line, cost, result)
         self._pauses.end("model_unavailable")
         self._results.put_nowait(result)
 

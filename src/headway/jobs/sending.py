@@ -3,15 +3,16 @@
 import asyncio
 import logging
 from collections import defaultdict
-from contextlib import suppress
-from dataclasses import dataclass
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, field, replace
 from weakref import WeakValueDictionary
 
-from pydantic_core import from_json
+from pydantic_core import from_json, to_json
 
 from headway.exceptions import (
     DeadlineExceeded,
     HeadwayError,
+    ObjectStoreFullError,
     OutOfMemoryError,
     RayError,
     RayTaskError,
@@ -29,6 +30,7 @@ from headway.protocols.openai.errors import (
     ModelNotFound,
     UpstreamNotReady,
 )
+from headway.protocols.probes import PROBES
 from headway.protocols.routes import METHODS
 from headway.scheduling.shares import Shares
 from headway.urgency import Urgency, adopt_urgency
@@ -41,13 +43,21 @@ _MENDABLE = ("overloaded", "unavailable", "model_not_found", UPSTREAM_KEY)
 """Errors that every line would get. A model that is listed can be missing only at an upstream."""
 _SERVER_FAULTS = (RayError, OutOfMemoryError, StorageError, OSError, MemoryError)
 """The runtime has failed, or the machine has run out of memory, space or descriptors."""
+_NEVER_THE_LINES = (401, 402, 404, 429)
+"""A probe may pass a limit on tokens or credit that stops every real line."""
+SUSPECT_TRIES = 5
+"""A line that fails so often just after a probe has passed is tried alone, as often again."""
 
 
 @dataclass(frozen=True)
 class Later:
-    """The line is not at fault, and should be sent again."""
+    """The line does not seem to be at fault, and should be sent again."""
 
     cause: str
+    reply: ErrorReply | None = field(default=None, compare=False)
+    """What the line fails with, if it proves to be at fault. None if it cannot be."""
+    failures: int = 0
+    """The tries that have failed just after a probe passed."""
 
 
 class Sender:
@@ -58,6 +68,7 @@ class Sender:
         # By tenant, priority and model. Each lasts as long as a line that is in it.
         self._shares = WeakValueDictionary[tuple[str, float, str], Shares[asyncio.Event]]()
         self._after_deaths = defaultdict[str, asyncio.Lock](asyncio.Lock)  # by model
+        self._suspects = defaultdict[str, asyncio.Lock](asyncio.Lock)
 
     def appetite(self, line: Line) -> int:
         """How many such lines a job should have unrecorded, so that some are always waiting."""
@@ -80,15 +91,35 @@ class Sender:
                 return await self._in_turn(batch, line, model, expected_cost)
         except HeadwayError as error:
             reply = ErrorReply.of(error)
-            if reply.code in _MENDABLE or isinstance(error, UpstreamNotReady):
-                return Later(reply.message)
-            if cause := _server_fault(error):
-                return Later(cause)
+            is_mendable = reply.code in _MENDABLE or isinstance(error, UpstreamNotReady)
+            cause = reply.message if is_mendable else _server_fault(error)
+            if cause is not None:
+                return Later(cause, reply if _may_be_the_lines(error, reply) else None)
             if reply is FAILED:  # which sends its reader to the log
                 logger.error("A line of the batch %s failed: %s", batch.id, error)
             return line.place.refused(reply)
         except (OSError, MemoryError) as error:
             return Later(str(error) or type(error).__name__)
+
+    async def resend(
+        self, batch: Batch, line: Line, expected_cost: float, last: Later
+    ) -> Result | Later:
+        """A line can cause what looks like the server's fault, as by exhausting its memory.
+
+        So the smallest request goes first, to see whether the model can answer at all.
+        """
+        if not (last.reply and (body := PROBES.get(METHODS[batch.endpoint]))):
+            return await self.send(batch, line, expected_cost)
+        async with self._suspects[line.model] if last.failures >= SUSPECT_TRIES else nullcontext():
+            probe = await self.send(batch, line._replace(body=to_json(body)), 1)
+            result = await self.send(batch, line, expected_cost)
+        if not (isinstance(result, Later) and result.reply):
+            return result
+        failures = last.failures + isinstance(probe, Result)
+        if failures < 2 * SUSPECT_TRIES:
+            return replace(result, failures=failures)
+        logger.error("A line of the batch %s failed: %s", batch.id, result.cause)
+        return line.place.refused(result.reply)
 
     async def _in_turn(
         self, batch: Batch, line: Line, model: ServedModel, expected: float
@@ -114,6 +145,12 @@ class Sender:
         model = self._catalogue.models.get(line.model)
         for turn in shares.release(model.room if model else 0):
             turn.set()
+
+
+def _may_be_the_lines(error: HeadwayError, reply: ErrorReply) -> bool:
+    """A probe's reply needs no shared memory, so it says nothing about a lack of that."""
+    cause = error.cause if isinstance(error, RayTaskError) else error
+    return reply.status not in _NEVER_THE_LINES and not isinstance(cause, ObjectStoreFullError)
 
 
 def _server_fault(error: BaseException | None) -> str | None:
