@@ -1,16 +1,20 @@
 """Grammars run in processes of their own, which no input can use against the engine."""
 
+import multiprocessing
 import signal
+import socket
 import subprocess
 import sys
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 import psutil
 import pytest
 
 from headway.exceptions import DeadlineExceeded, InvalidRequest
 from headway.llm import LLM, SamplingParams, StructuredOutputsParams
+from headway.llm.grammars import launcher as launching
 from headway.llm.grammars import masks, pool
 from headway.llm.tools.definitions import Tool, ToolUse
 from headway.urgency import Urgency
@@ -160,6 +164,55 @@ LLM({str(tiny_model)!r}).generate("Hi", SamplingParams(structured_outputs=shape)
             parent.kill()
     until(lambda: is_gone(launcher))
     assert cpu_seconds_at_end(worker) < pool.COMPILE_SECONDS / 2
+
+
+def test_a_fork_leaves_its_parents_workers_alone(llm, digits):
+    """The engine still has the worker of a stream that was left, until its next step."""
+    stream = llm.stream("Hello", shaped(regex=DIGITS))
+    next(stream)
+    stream.close()
+    (worker,) = (group.worker for group in llm._driver._core._masks._groups.values())
+
+    def child():
+        assert worker._socket.recv(1) == b""
+        text(llm, shaped(regex="new"))
+        assert text(llm, shaped(regex=DIGITS)) == digits
+
+    process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
+    process.start()
+    process.join(120)
+    assert process.exitcode == 0
+    assert text(llm, shaped(regex=DIGITS)) == digits
+
+
+def test_a_launcher_works_in_an_unusual_program_and_ends_with_its_model(llm, monkeypatch, request):
+    without_linux = """import resource
+from headway.llm.grammars import worker
+def refuse(*_): raise OSError
+worker._LIBC, worker.Path, resource.setrlimit = object(), refuse, refuse
+main()"""
+    monkeypatch.setattr(launching, "_BOOT", launching._BOOT.removesuffix("main()") + without_linux)
+    monkeypatch.setattr(sys, "executable", sys._base_executable)  # only sys.path has the packages
+    request.addfinalizer(partial(socket.setdefaulttimeout, socket.getdefaulttimeout()))
+    socket.setdefaulttimeout(60)
+
+    before, grammars = launchers(), pool.Grammars(llm._frontend.tokenizer, [])
+    guide = grammars.guide(None, StructuredOutputsParams(regex=DIGITS), Urgency())
+    worker = grammars.take(guide.key(Urgency()))
+    worker.ask({1: llm._frontend.tokenize("7", add_special_tokens=False)}, 1)
+    assert until(worker.answer).places[1].allowed
+
+    (launcher,) = launchers() - before
+    del grammars, guide
+    until(lambda: is_gone(launcher))
+
+
+def test_a_launcher_that_is_stopped_as_it_starts_is_given_up(monkeypatch):
+    monkeypatch.setattr(launching, "_BOOT", f"import os; os.kill(os.getpid(), {signal.SIGSTOP})")
+    launcher = launching.Launcher(bytes(2**21))  # more than a pipe holds
+    with launcher.launch() as connection:
+        connection.settimeout(60)
+        assert connection.recv(1) == b""
 
 
 def test_worse_classes_have_less_of_the_cpu(llm, others):

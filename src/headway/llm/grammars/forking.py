@@ -47,7 +47,7 @@ class _Forker:
         gc.freeze()  # workers then neither walk nor copy what they inherit
 
     def run(self, parent: int) -> None:
-        """A fork of the parent may hold its sockets open, so its pid is watched too."""
+        """A native fork of the parent may hold its sockets open, so its pid is watched too."""
         while os.getppid() == parent:
             poller = select.poll()
             for each in (self._control, self._signals):

@@ -10,7 +10,9 @@ import sys
 import threading
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from weakref import WeakSet
 
 from headway.exceptions import InvalidRequest
 from headway.llm.grammars.messages import (
@@ -26,11 +28,34 @@ from headway.llm.grammars.messages import (
 
 _BOOT = f"""import signal, sys
 for number in signal.SIGINT, signal.SIGTERM: signal.signal(number, signal.SIG_IGN)
-sys.path.insert(0, {str(Path(__file__).parents[3])!r})
+sys.path = [{str(Path(__file__).parents[3])!r}, *sys.path, *sys.argv[3:]]
 from {__package__}.forking import main; main()"""
 """Those signals may come to every process at once, and replies must go on while a server drains."""
 _NO_THREADS = {"TOKENIZERS_PARALLELISM": "false", "OPENBLAS_NUM_THREADS": "1"}
 """A fork would lose them."""
+
+_connections = WeakSet[socket.socket]()
+
+
+def _connect() -> tuple[socket.socket, socket.socket]:
+    """Our end, and the other process's."""
+    ours, theirs = socket.socketpair()
+    ours.setblocking(False)
+    theirs.setblocking(True)  # whatever `socket.setdefaulttimeout` says
+    _connections.add(ours)
+    return ours, theirs
+
+
+def _disconnect() -> None:
+    """A forked child finds its parent's launchers and workers lost, and so starts its own."""
+    for connection in _connections:
+        if connection.fileno() >= 0:
+            ours, theirs = socket.socketpair()
+            with ours, theirs:
+                os.dup2(ours.fileno(), connection.fileno(), inheritable=False)
+
+
+os.register_at_fork(after_in_child=_disconnect)
 
 
 class Launcher:
@@ -47,7 +72,7 @@ class Launcher:
 
     def launch(self) -> socket.socket:
         """A connection to a new worker, which closes if the worker is lost."""
-        ours, theirs = socket.socketpair()
+        ours, theirs = _connect()
         with theirs:
             if not self._hand_over(theirs):
                 self._start()
@@ -64,25 +89,28 @@ class Launcher:
     def _start(self) -> None:
         if self._control:
             self._control.close()
-        self._control, theirs = socket.socketpair()
-        self._control.setblocking(False)
+        self._control, theirs = _connect()
         with theirs:
+            arguments = map(str, [theirs.fileno(), os.getpid(), *sys.path])
             process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _BOOT, str(theirs.fileno()), str(os.getpid())],
+                [sys.executable, "-P", "-c", _BOOT, *arguments],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 env=os.environ | _NO_THREADS,
             )
-        arguments = process, self._vocabulary
-        threading.Thread(target=_tend, args=arguments, name="headway-grammars", daemon=True).start()
+        for work in partial(_send_vocabulary, process, self._vocabulary), partial(_reap, process):
+            threading.Thread(target=work, name="headway-grammars", daemon=True).start()
 
 
-def _tend(process: "subprocess.Popen[bytes]", vocabulary: bytes) -> None:
-    """Feeds a launcher and reaps it. One that is stopped is killed, so that another can start."""
+def _send_vocabulary(process: "subprocess.Popen[bytes]", vocabulary: bytes) -> None:
     assert process.stdin
     with suppress(BrokenPipeError), process.stdin:
         process.stdin.write(vocabulary)
+
+
+def _reap(process: "subprocess.Popen[bytes]") -> None:
+    """A launcher that is stopped is killed, so that another can start."""
     with suppress(ChildProcessError):
         os.waitpid(process.pid, os.WUNTRACED)
     process.kill()
@@ -108,7 +136,6 @@ class Worker:
         self.ended: list[int] = []
         """The keys of replies that it has yet to be told to forget."""
         self._socket = connection
-        self._socket.setblocking(False)
         self._compile = compile
         self._unsent = memoryview(b"")
         self._received = bytearray()
@@ -139,7 +166,7 @@ class Worker:
     def close(self) -> None:
         """The launcher then kills it, whatever it is doing."""
         with suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)  # a fork of this process may have a copy
+            self._socket.shutdown(socket.SHUT_RDWR)  # a native fork may have a copy
         self._socket.close()
 
     def _send(self) -> None:

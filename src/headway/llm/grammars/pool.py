@@ -1,6 +1,5 @@
 """Compiles grammars for callers, and keeps their workers until the engine wants them."""
 
-import os
 import pickle
 from collections import OrderedDict
 from collections.abc import Collection
@@ -89,7 +88,6 @@ class Grammars:
         self._compiled = OrderedDict[bytes, tuple[bytes, float]]()  # the first mask, and seconds
         self._idle = OrderedDict[WorkerKey, Worker]()
         self._launcher: Launcher | None = None
-        self._pid = os.getpid()
 
     def vocabulary(self) -> bytes:
         """For the launcher. The first call holds the GIL for about 0.3 µs a token."""
@@ -118,7 +116,6 @@ class Grammars:
     def take(self, key: WorkerKey) -> Worker | None:
         """An idle worker that has compiled the grammar."""
         with self._lock:
-            self._check_fork()
             return self._idle.pop(key, None)
 
     def give_back(self, key: WorkerKey, worker: Worker) -> None:
@@ -135,7 +132,6 @@ class Grammars:
         niceness = _NICENESS[key.priority_class]
         at_first = min(niceness, _QUICK_NICENESS) if is_quick else niceness
         with self._lock:
-            self._check_fork()
             self._launcher = self._launcher or Launcher(self.vocabulary())
             try:
                 connection = self._launcher.launch()
@@ -171,12 +167,6 @@ class Grammars:
             self.give_back(key, worker)
             return answer.places[START].allowed, answer.seconds
         raise workers_lost()
-
-    def _check_fork(self) -> None:
-        """A forked child must not talk to its parent's workers."""
-        if self._pid != os.getpid():
-            self._pid, self._launcher = os.getpid(), None
-            self._idle.clear()
 
 
 def cannot_follow(blamed: str, problem: object) -> InvalidRequest:

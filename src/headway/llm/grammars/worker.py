@@ -70,9 +70,7 @@ class _Replies:
             self._unread.pop(key, None)
         for key, tokens in question.tokens.items():
             self._unread.setdefault(key, deque()).extend(tokens)
-        if (
-            question.compile
-        ):  # alone in its answer, so that an overrun is put down to the right limit
+        if question.compile:  # answered alone, so that an overrun is put down to the right limit
             return {START: self._compile(question.compile)}
         stop_at = time.process_time() + question.seconds
         while self._unread:
@@ -112,7 +110,7 @@ def _confine(address_space: int) -> None:
         (resource.RLIMIT_STACK, STACK_BYTES),
         (resource.RLIMIT_CORE, 0),
     ):
-        with suppress(ValueError):  # the hard limit is lower already
+        with suppress(ValueError, OSError):  # the hard limit is lower, or the system refuses
             resource.setrlimit(kind, (most, resource.getrlimit(kind)[1]))
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # an overrun is the client's error to read
 
