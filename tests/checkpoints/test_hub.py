@@ -236,6 +236,18 @@ def test_a_file_that_the_hub_is_known_to_lack_is_not_missed_offline(hub, monkeyp
     assert Checkpoint.open(NAME).generation == Checkpoint.open(hub.folder).generation
 
 
+def test_a_reranker_that_is_known_to_lack_modules_misses_no_settings(
+    hub, tiny_reranker, monkeypatch
+):
+    shutil.rmtree(hub.folder)
+    shutil.copytree(tiny_reranker, hub.folder)
+    fetch_all_but(hub, "sentence_bert_config.json")
+    ask_in_vain(hub, "modules.json")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+
+    assert EncoderCheckpoint.open(NAME).kind == "reranker"
+
+
 @pytest.mark.parametrize("kind", ["model", "embedder", "reranker", "causal_embedder"])
 def test_a_cache_that_lacks_only_supplements_opens_offline(hub, request, monkeypatch, caplog, kind):
     shutil.rmtree(hub.folder)

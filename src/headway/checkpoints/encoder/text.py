@@ -63,9 +63,11 @@ class _Model(Document):
 
 def read_text_settings(source: Source, longest: int) -> TextSettings:
     """`longest` is the most tokens that the model has positions for."""
+    # Only a model with modules has settings of sentence-transformers' to miss.
+    find = source.find if source.find("modules.json") else source.find_if_known
 
     def read(kind: type[DocumentT], name: str, neutral_values: dict[str, object]) -> DocumentT:
-        fields = read_object(source.find(name))
+        fields = read_object(find(name))
         refuse_options(fields, neutral_values)
         return parse(kind, fields, name)
 
