@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from tests.runtime.conftest import eventually
-from tests.server.process import run_headway, serving_all
+from tests.server.process import PATIENCE, run_headway, serving_all
 from tests.server.wire import error_of, events_of, reply_of
 
 LONG = {"prompt": "Hello", "max_tokens": 1500, "ignore_eos": True, "temperature": 0}
@@ -77,3 +77,34 @@ def test_the_server_exits_with_a_cause_if_its_controller_cannot_come_back(tmp_pa
         assert server.process.wait() == 1
         assert "error: the controller is lost" in server.log()
         assert "its state could not be saved" in server.log()
+
+
+FREEZING = """
+import os, pickle, signal
+from headway import serve
+from headway.deployments import controller_watch
+from headway.runtime.session import current_backend
+
+controller_watch.BUILT_IN_HEARTBEAT = 0.2, 1
+
+@serve.deployment
+class Freezer:
+    def __call__(self, body):
+        (saved,) = current_backend().scratch.glob("controller-*")
+        os.kill(pickle.loads(saved.read_bytes()).pid, signal.SIGSTOP)
+
+    def __del__(self):
+        open("cleaned", "w").close()
+
+app = Freezer.bind()
+"""
+
+
+def test_a_frozen_controller_does_not_keep_the_server_from_stopping_in_good_order(tmp_path):
+    (tmp_path / "mine.py").write_text(FREEZING)
+    with serving_all("mine:app", cwd=tmp_path) as server:
+        server.http.post("/", json=0).raise_for_status()
+        server.process.terminate()
+        assert server.process.wait(PATIENCE) == 0
+        assert "The controller is being killed" in server.log()
+    assert (tmp_path / "cleaned").exists()

@@ -15,6 +15,7 @@ from headway.deployments.controller_watch import watch_controller
 from headway.deployments.directory import Directory
 from headway.deployments.specs import Table
 from headway.exceptions import DeploymentUnavailableError
+from headway.runtime.refs import ObjectRef
 from headway.runtime.session import announce, current_backend
 from headway.server.keys import Keys
 from headway.server.listener import Listener
@@ -57,9 +58,9 @@ def serve_until_stopped(
     _sign_off(directory)
     if current_backend().is_cluster:  # where apps outlive this program, and others' must
         for name in targets:
-            apps.delete(name)
+            _change(directory, "delete", name)
     elif server.drained:
-        apps.delete_all()
+        _change(directory, "delete_all")
 
 
 @contextmanager
@@ -80,6 +81,19 @@ def serving_privately(targets: Mapping[str, Any], api_key: str, data_dir: Path) 
         server.stop_from_outside()
         thread.join()
         _sign_off(directory)
+
+
+def _change(directory: Directory, method: str, *args: Any) -> None:
+    """The server's watch has ended with its event loop, and the controller may be frozen."""
+
+    async def wait_for(change: ObjectRef) -> None:
+        watch = asyncio.create_task(watch_controller(directory))
+        await asyncio.gather(change, return_exceptions=True)  # `finish` raises them
+        watch.cancel()
+
+    if controller := directory.connect():
+        asyncio.run(wait_for(change := control(controller, method, *args)))
+        apps.finish(change)
 
 
 def _sign_off(directory: Directory) -> None:
