@@ -13,7 +13,7 @@ from headway.exceptions import DeploymentUnavailableError, UpstreamError
 from headway.hosting.upstream.client import UpstreamClient
 from headway.hosting.upstream.replies import read_reply
 from headway.protocols.openai.errors import UpstreamNotReady
-from headway.protocols.parsing import Json
+from headway.protocols.probes import PROBES
 from headway.protocols.routes import ROUTES
 
 T = TypeVar("T")
@@ -27,17 +27,6 @@ _NO_MODEL = re.compile(
     re.IGNORECASE,
 )
 """Matched at a message's start only, since the rest may quote the request."""
-
-_GREETING = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
-PROBES: dict[str, Json] = {
-    "chat": _GREETING,
-    "messages": _GREETING,
-    "completions": {"prompt": "Hi", "max_tokens": 1},
-    "responses": {"input": "Hi", "max_output_tokens": 16},
-    "embeddings": {"input": "Hi"},
-    "rerank": {"query": "Hi", "documents": ["Hi"]},
-}
-"""The smallest request for each route that runs a model."""
 
 
 class Faults:
