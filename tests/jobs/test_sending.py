@@ -92,6 +92,11 @@ def failing_beside_the_fatal_line(error):
     return respond
 
 
+def test_a_line_that_meets_a_bug_in_the_server_fails_alone():
+    results = send(failing_beside_the_fatal_line(KeyError("oops")), b"1", b'"fatal"', resends=30)
+    assert [result.tally.failed for result in results] == [0, 1]
+
+
 def test_a_line_that_kills_replicas_fails_alone():
     respond = failing_beside_the_fatal_line(exceptions.ReplicaDiedError("it died"))
     results = send(respond, b"1", b'"fatal"', b"3")

@@ -98,8 +98,8 @@ class Sender:
             if reply is FAILED:  # which sends its reader to the log
                 logger.error("A line of the batch %s failed: %s", batch.id, error)
             return line.place.refused(reply)
-        except (OSError, MemoryError) as error:
-            return Later(str(error) or type(error).__name__)
+        except Exception as error:
+            return Later(_server_fault(error) or f"the server failed ({error!r:.200})", FAILED)
 
     async def resend(
         self, batch: Batch, line: Line, expected_cost: float, last: Later
