@@ -17,6 +17,7 @@ from headway import exceptions, serve
 from headway.deployments import controller_watch
 from headway.deployments.control import CONTROLLER, control, find_actor
 from headway.deployments.directory import current_directory
+from headway.deployments.saved_state import LARGE_BYTES, SavedState
 from headway.runtime.session import current_backend
 from tests.deployments.conftest import replicas
 from tests.runtime.conftest import embedded_only, eventually
@@ -62,16 +63,71 @@ def test_a_restarted_controller_keeps_the_replicas_and_mends_later_deaths():
 @embedded_only
 def test_an_update_that_the_controllers_death_cuts_short_is_made_again(gate):
     handle = serve.run(Service.bind())
+    patient = Service.options(graceful_shutdown_timeout_s=10**6)
     with ThreadPoolExecutor() as threads:
-        update = threads.submit(serve.run, Service.bind(2, gate.wait))
+        update = threads.submit(serve.run, patient.bind(2, gate.wait))
         (half_started,) = gate.waiters()
         kill_controller()
         assert handle.remote().result() == 1
+        gate.waiters(2)  # the first one's constructor was not waited for
         gate.open()
         update.result()
     assert handle.remote().result() == 2
     assert len(replicas("Service", state=None)) == 1
     assert not psutil.pid_exists(half_started)
+
+
+@embedded_only
+def test_a_graphs_call_ends_in_its_version_though_the_controller_dies_as_that_drains(gate):
+    @serve.deployment
+    class Step:
+        def __init__(self, word, on_call=lambda: None):
+            self.word, self.on_call = word, on_call
+
+        def add(self, text):
+            self.on_call()
+            return text + self.word
+
+    def graph(word):
+        with serve.InputNode() as text:
+            first = Step.options(name="first").bind(word, gate.wait).add.bind(text)
+            return Step.options(name="second").bind(word).add.bind(first)
+
+    reply = serve.run(graph("a")).remote("")
+    gate.waiters()
+    with ThreadPoolExecutor() as threads:
+        update = threads.submit(serve.run, graph("b"))
+        eventually(lambda: any(t.closing for t in current_directory().fetch().targets.values()))
+        kill_controller()
+        eventually(deaths)
+        gate.open()
+        assert reply.result() == "aa"
+        assert update.result().remote("").result() == "bb"
+
+
+@embedded_only
+def test_large_arguments_are_saved_once_and_go_with_their_app():
+    def large_files():
+        saved = current_backend().scratch.glob("controller-*.*[0-9a-f]")
+        return {path: path.stat().st_mtime_ns for path in saved}
+
+    handle = serve.run(Service.bind(weights := os.urandom(2 * LARGE_BYTES)))
+    written = large_files()
+    serve.run(Service.bind(), name="other")
+    assert len(written) == 1
+    assert large_files() == written
+    kill_controller()
+    eventually(deaths)
+    os.kill(lost := replicas("Service")[0], signal.SIGKILL)
+    eventually(lambda: lost not in replicas("Service"))
+    assert handle.remote().result() == weights
+    serve.delete("default")
+    assert large_files() == {}
+
+
+@embedded_only
+def test_a_save_into_a_folder_that_is_gone_fails_without_raising():
+    assert SavedState("gone/state").save("anything") is False
 
 
 @embedded_only

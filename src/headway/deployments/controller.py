@@ -134,10 +134,11 @@ class Controller:
         for saved in state.groups:
             spec = specs.pop(saved.spec.pinned, None)
             group = self._group(spec or saved.spec, saved.environment)
-            group.recover(saved, in_service=spec is not None)
+            group.recover(saved, is_current=spec is not None)
             self._groups.append(group)
+            self._serving.setdefault(saved.spec.pinned, group)  # callers that drain need it too
             if spec:
-                self._serving[spec.pinned] = self._serving[spec.key] = group
+                self._serving[spec.key] = group
             else:
                 leftovers[group.spec.key.app].append(group)
         self._recoveries = [asyncio.create_task(self._clear(*each)) for each in leftovers.items()]

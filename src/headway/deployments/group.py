@@ -28,6 +28,8 @@ PATIENCE = 3
 LONGEST_BACKOFF_SECONDS = 30
 HEARING_SECONDS = {False: 0.1, True: 0.5}
 """How long callers get to hear of a change and answer, on one machine and on a cluster."""
+RECONNECT_SECONDS = 2
+"""How long they get to find a restarted controller."""
 
 
 @dataclass(eq=False)
@@ -52,8 +54,9 @@ class SavedGroup(NamedTuple):
     spread_as: str
     wanted: int
     card: dict[str, Any] | None
-    members: list[tuple[int, str | None, Greeting | None]]
-    """Each one's serial and home, with its greeting unless it is starting or stopping."""
+    in_service: bool
+    members: list[tuple[int, str | None, Greeting | None, bool]]
+    """Each one's serial, home and greeting, and whether it is stopping."""
 
 
 class Group:
@@ -78,6 +81,7 @@ class Group:
         self._closing = False
         self._card: dict[str, Any] | None = None
         self._in_service = False
+        self._reconnected_at = 0.0  # when callers can be expected to have found this controller
         self._scaling_from_zero = False  # from when no replica is wanted until one is ready again
         self._failures = 0  # starts, in a row
         self._problem = ""  # why the last of them failed, in one line
@@ -96,28 +100,26 @@ class Group:
         await self._until_ready(self._wanted if patient else 1)
 
     def saved(self) -> SavedGroup:
-        members = [
-            (each.serial, each.home, None if each.state == "stopping" else each.greeting)
-            for each in self._members
-        ]
-        return SavedGroup(
-            self.spec, self._environment, self._spread_as, self._wanted, self._card, members
-        )
+        members = [(m.serial, m.home, m.greeting, m.state == "stopping") for m in self._members]
+        fields = self.spec, self._environment, self._spread_as, self._wanted, self._card
+        return SavedGroup(*fields, self._in_service, members)
 
-    def recover(self, saved: SavedGroup, *, in_service: bool) -> None:
+    def recover(self, saved: SavedGroup, *, is_current: bool) -> None:
         """Takes over the replicas that an earlier controller left."""
-        self._spread_as, self._card, self._in_service = saved.spread_as, saved.card, in_service
+        self._spread_as, self._card = saved.spread_as, saved.card
+        self._in_service = saved.in_service
+        self._reconnected_at = time.monotonic() + RECONNECT_SECONDS
         wanted = self._within_options(saved.wanted)
-        for serial, home, known in saved.members:
-            greeting = known if len(self._ready()) < wanted else None
-            member = _Member(serial, home, "ready" if greeting else "stopping", None, greeting)
+        for serial, home, greeting, is_stopping in saved.members:
+            is_kept = greeting and not is_stopping and len(self._ready()) < wanted
+            member = _Member(serial, home, "ready" if is_kept else "stopping", None, greeting)
             if actor := find_actor(member.actor_name):
                 member.actor = actor
                 self._run(member, self._supervise(member, actor, self._adopt))
-            elif known:
-                self._note_death(self.spec.key, known, supervision.DIED)
-        self._resize(wanted if in_service else len(self._ready()))
-        if in_service:
+            elif greeting and not is_stopping:
+                self._note_death(self.spec.key, greeting, supervision.DIED)
+        self._resize(wanted if is_current else len(self._ready()))
+        if is_current:
             self._follow_load()
 
     def keep(self) -> None:
@@ -150,7 +152,8 @@ class Group:
         self._note_change()
         deadline = time.monotonic() + self.spec.options.graceful_shutdown_timeout_s
         if self._in_service:
-            await asyncio.sleep(HEARING_SECONDS[current_backend().is_cluster])
+            hearing = HEARING_SECONDS[current_backend().is_cluster]
+            await asyncio.sleep(max(hearing, self._reconnected_at - time.monotonic()))
         while self._load() and time.monotonic() < deadline:
             await asyncio.sleep(REPORT_SECONDS / 4)
 
@@ -312,11 +315,13 @@ class Group:
         return True
 
     async def _adopt(self, member: _Member, actor: ObjectRef) -> bool:
-        if member.greeting:  # it may have the options of an update that was cut short
-            control(actor, "configure", self.spec)
-        else:
+        """One that was still starting has no calls to finish, so it is killed at once."""
+        if member.state == "ready":
+            control(actor, "configure", self.spec)  # an unfinished update may have changed it
+            return True
+        if member.greeting:
             await self._stop(member, actor)
-        return member.greeting is not None
+        return False
 
     def _heard(self, member: _Member, is_answering: bool) -> None:
         """New calls avoid a replica from its first unanswered ping until it answers one."""

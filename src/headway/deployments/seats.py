@@ -196,7 +196,8 @@ class Seat:
 
     def _clear(self, index: int) -> None:
         self._board.rows[index].is_waiting = False
-        self._board.is_held &= self._board.holder != index
+        if self._board.holder == index:
+            self._board.is_held = False
 
     def _wake(self, index: int) -> None:
         with suppress(OSError):  # it has been woken already, or is dead

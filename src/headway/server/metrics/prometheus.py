@@ -18,7 +18,7 @@ from headway.server.metrics.gathering import DeploymentFigures, Snapshot
 _DEPLOYMENT = ("app", "deployment")
 _LANE = (*_DEPLOYMENT, "tenant", "priority")
 _BUCKETS = (*map(str, BOUNDS), "+Inf")
-_STATES = ("starting", "ready", "stopping")
+_STATES = ("starting", "ready", "unresponsive", "stopping")
 
 # Each name is that of a field of `Figures`.
 _COUNTERS = {
@@ -101,7 +101,7 @@ def _replicas(deployments: Mapping[Labels, DeploymentFigures]) -> Iterator[Metri
     yield family(Gauge, "replicas_wanted", "Replicas asked for.", lambda d: d.wanted_replicas)
     late = "Replicas that did not answer in time, whose part of the figures is old."
     yield family(Gauge, "replicas_unresponsive", late, lambda d: d.totals.unresponsive)
-    lost = "Replicas that died, or failed their health checks."
+    lost = "Replicas that died, froze or failed their health checks."
     yield family(Counter, "replica_deaths", lost, lambda d: d.totals.deaths)
     caches = {labels: each.totals.kv for labels, each in deployments.items() if each.totals.kv}
     for part, text in _KV.items():
