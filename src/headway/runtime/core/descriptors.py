@@ -1,8 +1,9 @@
-"""What a process does when it has run out of file descriptors."""
+"""A process's limit on file descriptors, and what it does when it has run out of them."""
 
 import errno
 import os
 import resource
+from contextlib import suppress
 
 from headway.exceptions import RaySystemError
 
@@ -22,3 +23,10 @@ def out_of_descriptors(action: str) -> RaySystemError:
         f"process {os.getpid()} has run out of file descriptors, so it cannot {action}; close "
         f"files and connections, or raise its limit of {limit:,} with ulimit -n"
     )
+
+
+def allow_many_files() -> None:
+    """Each actor, worker and mapped value takes a descriptor, and 1,024 is a common limit."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65_536)), hard))

@@ -1,14 +1,13 @@
 """Starts a runtime in this process, or joins one."""
 
 import os
-import resource
 import tempfile
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 from headway.exceptions import RaySystemError
-from headway.runtime.core.descriptors import is_shortage, out_of_descriptors
+from headway.runtime.core.descriptors import allow_many_files, is_shortage, out_of_descriptors
 from headway.runtime.embedded.client import EmbeddedClient, env_vars
 from headway.runtime.embedded.launching import Launcher
 from headway.runtime.embedded.wire import Connection, connect, read_greeting
@@ -24,7 +23,7 @@ _PREFIX = "headway-"
 
 def start(options: RuntimeOptions, program: ProgramOptions) -> EmbeddedClient:
     variables = env_vars(program.runtime_env)
-    _allow_many_files()
+    allow_many_files()
     # Only its user can enter it. It holds the sockets and the large values.
     folder = tempfile.mkdtemp(prefix=_PREFIX, dir=_parent_folder())
     loop, address = Loop(), f"{folder}/hub"
@@ -56,7 +55,7 @@ def start(options: RuntimeOptions, program: ProgramOptions) -> EmbeddedClient:
 def attach(address: str, options: RuntimeOptions, program: ProgramOptions) -> EmbeddedClient:
     options.refuse_all_but()
     variables = env_vars(program.runtime_env)
-    _allow_many_files()
+    allow_many_files()
     try:
         sock = connect(address, WELCOME_SECONDS)
         (peer_id,) = read_greeting(sock)
@@ -94,10 +93,3 @@ def _gpu_names(found: list[str], count: int | None) -> list[str]:
     if count is None:
         return found
     return found[: int(count)] if count <= len(found) else [str(n) for n in range(int(count))]
-
-
-def _allow_many_files() -> None:
-    """Each actor, worker and mapped value takes a descriptor, and 1,024 is a common limit."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65_536)), hard))

@@ -12,6 +12,7 @@ import ray
 
 from headway import logs
 from headway.runtime import session
+from headway.runtime.core.descriptors import allow_many_files
 from headway.runtime.reporting import Reporting
 
 
@@ -43,6 +44,7 @@ def worker_client(pickled: bytes) -> Any:
     if signal.getsignal(signal.SIGINT) is signal.SIG_IGN and current_thread() is main_thread():
         signal.signal(signal.SIGINT, signal.default_int_handler)
     _hide_other_gpus()
+    allow_many_files()
     if not session.is_initialized():
         session.use_backend(RayClient(*setup[:3], is_fixed=setup.is_fixed, disconnect=lambda: None))
     client: Any = session.current_backend()
