@@ -1,4 +1,4 @@
-"""A server with a hard limit of 256 descriptors, and more clients than that."""
+"""A server with a limit of 256 descriptors, and more clients than that."""
 
 import os
 import signal
@@ -55,3 +55,31 @@ def test_300_held_connections_leave_room_for_clients_and_for_a_new_replica(limit
         os.kill(killed, signal.SIGKILL)
         eventually(lambda: limited.replicas("model") not in ([], [killed]))
         assert reply_of(limited.chat())["choices"]
+
+
+GATHERING = """
+import asyncio
+from headway import serve
+
+@serve.deployment(max_ongoing_requests=300)
+class Gathering:
+    async def __init__(self):
+        self.barrier = asyncio.Barrier(300)
+
+    async def __call__(self, body):
+        return await self.barrier.wait()
+
+app = Gathering.bind()
+"""
+
+
+def test_a_low_soft_limit_does_not_cap_the_requests(tmp_path):
+    (tmp_path / "mine.py").write_text(GATHERING)
+    prefix = "sh", "-c", 'ulimit -Sn 256 && exec "$@"', "sh"
+    with serving_all("mine:app", cwd=tmp_path, prefix=prefix) as server, ExitStack() as held:
+        url = httpx.URL(server.url)
+        clients = [socket.create_connection((url.host, url.port), PATIENCE) for _ in range(300)]
+        for client in clients:
+            held.enter_context(client).sendall(b"POST / HTTP/1.1\r\nContent-Length: 1\r\n\r\n0")
+        for client in reversed(clients):  # the last would be refused, and the first never answered
+            assert client.recv(12) == b"HTTP/1.1 200"
