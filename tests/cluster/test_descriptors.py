@@ -2,12 +2,8 @@
 
 import resource
 
-import pytest
-
 import headway
 from headway.testing import Cluster
-
-pytestmark = pytest.mark.ray
 
 
 def test_a_worker_raises_its_limit_so_that_a_port_in_it_takes_a_full_queue():

@@ -109,6 +109,7 @@ class Gateway:
             self._servers[listener] = server, task
 
     async def close(self) -> None:
+        self._saved.save({})  # or a restart while it drains would open the ports again
         for task in self._reopening:
             task.cancel()
         for server, _ in self._servers.values():
