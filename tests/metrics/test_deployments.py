@@ -83,6 +83,7 @@ def test_calls_are_counted_and_timed_wherever_they_wait(port, http, gate):
     assert scrape("queue_wait_seconds_bucket", le="+Inf", **lane) == 5
     assert scrape("request_duration_seconds_sum", deployment="Front") >= HELD
     assert (scrape("replicas", state="ready"), scrape("controller_up")) == (2, 1)
+    assert scrape.series("replicas", state="unresponsive")
     assert "prometheus_client" not in handle.remote("modules").result()
 
 
