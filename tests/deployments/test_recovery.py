@@ -196,3 +196,15 @@ def test_a_restarted_gateway_opens_its_port_behind_the_latest_key(port, http):
     assert (eventually(lambda: status("new")), status("old")) == (200, 401)
     hosts = "tides.test", "other.test"
     assert [http.get("/health", headers={"Host": h}).status_code for h in hosts] == [200, 403]
+
+
+@embedded_only
+def test_a_model_that_freezes_as_it_loads_fails_its_start(tiny_model):
+    class Freezing:  # an argument, which the replica unpickles as it starts
+        def __reduce__(self):
+            return signal.raise_signal, (signal.SIGSTOP,)
+
+    quick = {"health_check_period_s": 0.05, "health_check_timeout_s": 0.3}
+    with pytest.raises(exceptions.DeploymentFailedError, match=r"did not answer for 0\.9 s"):
+        serve.run(serve.model(tiny_model, max_model_len=Freezing(), **quick))
+    assert serve.status()["deployments"] == []

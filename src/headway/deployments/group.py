@@ -301,7 +301,7 @@ class Group:
 
     async def _start(self, member: _Member, actor: ObjectRef) -> bool:
         try:
-            greeting = await control(actor, "start", spec := self.spec, member.serial)
+            greeting = await supervision.start(actor, spec := self.spec, member.serial)
             while spec is not self.spec:  # `reconfigure` tells only those that are ready
                 await control(actor, "configure", spec := self.spec)
         except RayError as error:

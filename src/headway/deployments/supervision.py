@@ -4,11 +4,18 @@ import asyncio
 import logging
 from collections.abc import Callable
 from contextlib import suppress
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from headway.deployments.control import control
+from headway.deployments.replica import Greeting
 from headway.deployments.specs import DeploymentSpec
-from headway.exceptions import DeploymentFailedError, HeadwayError, RayError, RayTaskError
+from headway.exceptions import (
+    ActorDiedError,
+    DeploymentFailedError,
+    HeadwayError,
+    RayError,
+    RayTaskError,
+)
 from headway.runtime.refs import ObjectRef
 from headway.runtime.session import current_backend
 
@@ -29,6 +36,25 @@ class Fate(NamedTuple):
     can_drain: bool = False
 
 
+async def start(actor: ObjectRef, spec: DeploymentSpec, serial: int) -> Greeting:
+    """Raises `RayError`, also if a model freezes as it loads. A user's constructor is not pinged,
+    since unpickling a large value holds the GIL throughout."""
+    if not _is_built_in(spec):
+        return cast(Greeting, await control(actor, "start", spec, serial))
+    await control(actor, "check_health")  # until it has a process, no ping can reach it
+    pace = spec.options.health_check_period_s, spec.options.health_check_timeout_s
+    started = asyncio.ensure_future(call := control(actor, "start", spec, serial))
+    silence = asyncio.create_task(until_silent(call, lambda: pace, lambda _: None))
+    try:
+        await asyncio.wait([started, silence], return_when=asyncio.FIRST_COMPLETED)
+        if not started.done():
+            raise ActorDiedError(silence.result())
+        return cast(Greeting, started.result())
+    finally:
+        started.cancel()
+        silence.cancel()
+
+
 async def watch(
     actor: ObjectRef, current_spec: Callable[[], DeploymentSpec], heard: Callable[[bool], None]
 ) -> Fate:
@@ -36,7 +62,7 @@ async def watch(
 
     def pace() -> tuple[float, float]:
         spec = current_spec()
-        if spec.is_model or spec.options.stage:
+        if _is_built_in(spec):
             return BUILT_IN_HEARTBEAT
         return spec.options.health_check_period_s, spec.options.health_check_timeout_s
 
@@ -122,5 +148,8 @@ async def _until_unwell(actor: ObjectRef, current_spec: Callable[[], DeploymentS
 def _own_cause(error: Exception, spec: DeploymentSpec) -> HeadwayError | None:
     """What a built-in deployment raises on purpose says all there is to say in one line."""
     cause = getattr(error, "cause", None)
-    is_built_in = spec.is_model or spec.options.stage
-    return cause if is_built_in and isinstance(cause, HeadwayError) else None
+    return cause if _is_built_in(spec) and isinstance(cause, HeadwayError) else None
+
+
+def _is_built_in(spec: DeploymentSpec) -> bool:
+    return spec.is_model or spec.options.stage is not None
