@@ -165,6 +165,7 @@ class Connection(HttpToolsProtocol):
                 self._is_discarding, self.cycle.keep_alive = True, False
             else:
                 cause = "its URL is malformed" if error.__context__ else error
+                self.logger.warning("Invalid HTTP request received: %s", cause)
                 self._refuse(ErrorReply(400, f"the request is not valid HTTP/1.1: {cause}"))
         else:
             if self._framing >= MAX_HEAD_BYTES or len(self.headers) > MAX_HEADERS:
