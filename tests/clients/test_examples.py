@@ -7,13 +7,14 @@ from tests import manual
 from tests.clients.models import CHAT
 
 
-def run_examples(page, server):
-    exec(manual.examples(page, {manual.URL: server.url, manual.CHAT: CHAT}), names := {})
+def run_examples(page, server, pages_model=manual.CHAT):
+    exec(manual.examples(page, {manual.URL: server.url, pages_model: CHAT}), names := {})
     return names
 
 
 def test_each_client_connects(server):
-    made, question = run_examples("docs/clients.md", server), "What is the capital of France?"
+    made = run_examples("docs/clients.md", server, pages_model=CHAT)
+    question = "What is the capital of France?"
     brief = {"temperature": 0, "max_tokens": 10}
     ask = {"model": CHAT, "messages": [{"role": "user", "content": question}]}
     agent = made["agent"].clone(model_settings=ModelSettings(**brief))
