@@ -44,10 +44,12 @@ class Gate:
 
 
 @asynccontextmanager
-async def until_deadline(urgency: Urgency) -> AsyncIterator[None]:
+async def until_deadline(
+    urgency: Urgency, awaited: str = "the request reached the model"
+) -> AsyncIterator[None]:
     seconds = None if urgency.deadline is None else urgency.deadline - time.monotonic()
     try:
         async with asyncio.timeout(seconds):
             yield
     except TimeoutError:
-        raise DeadlineExceeded("the deadline passed before the request reached the model") from None
+        raise DeadlineExceeded(f"the deadline passed before {awaited}") from None

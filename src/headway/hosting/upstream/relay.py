@@ -1,15 +1,13 @@
 """Inside an upstream's replica: bodies go on to the engine in their turn, and replies come back."""
 
-import asyncio
-import time
-from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import aclosing, asynccontextmanager
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
 
 from pydantic_core import to_json
 
-from headway.exceptions import DeadlineExceeded
 from headway.figures import Sheet
 from headway.hosting.catalogue import listed_id
+from headway.hosting.gate import until_deadline
 from headway.hosting.upstream.client import UpstreamClient
 from headway.hosting.upstream.faults import Faults
 from headway.hosting.upstream.gate import Gate
@@ -23,6 +21,7 @@ from headway.urgency import current_urgency
 BYTES_A_TOKEN = 4
 _OWN_FIELDS = ("priority", "service_tier")
 _STREAM_FIELDS = ("stream", "stream_options")
+_AWAITED = "the upstream had answered"
 
 Steps = AsyncGenerator[list[Json], None]
 
@@ -45,7 +44,7 @@ class Relay:
 
         attempt = self._faults.sorting(send, method, body["model"], probes=flight.is_bulk)
         with self._gate.holding(flight):
-            async with _within_deadline(flight):
+            async with until_deadline(flight.urgency, _AWAITED):
                 reply = await self._gate.first_answer(flight, attempt, meter)
             meter.replied(reply)
             self._gate.finished(flight, output_tokens(reply))
@@ -61,7 +60,7 @@ class Relay:
             return await anext(steps), steps
 
         with self._gate.holding(flight):
-            async with _within_deadline(flight):
+            async with until_deadline(flight.urgency, _AWAITED):
                 chunks, steps = await self._gate.first_answer(flight, send, meter)
             tokens = 0  # a chunk is about one, and few streams report their usage
             async with aclosing(steps):
@@ -69,7 +68,7 @@ class Relay:
                     tokens += len(chunks)
                     meter.streamed(chunks)
                     yield chunks
-                    async with _within_deadline(flight):
+                    async with until_deadline(flight.urgency, _AWAITED):
                         chunks = await anext(steps, [])
             self._gate.finished(flight, tokens)
 
@@ -84,13 +83,3 @@ class Relay:
         body["model"] = listed_id(body.get("model") or self._ids[0], self._ids)
         kind = method, body["model"]
         return Flight(current_urgency(), kind, len(raw) / BYTES_A_TOKEN, streams), body
-
-
-@asynccontextmanager
-async def _within_deadline(flight: Flight) -> AsyncIterator[None]:
-    deadline = flight.urgency.deadline
-    try:
-        async with asyncio.timeout(None if deadline is None else deadline - time.monotonic()):
-            yield
-    except TimeoutError:
-        raise DeadlineExceeded("the deadline passed before the upstream had answered") from None
