@@ -6,8 +6,8 @@ import sys
 
 from headway.deployments.control import control
 from headway.deployments.directory import Directory
-from headway.deployments.supervision import BUILT_IN_HEARTBEAT, until_silent
-from headway.exceptions import ActorDiedError, RaySystemError
+from headway.deployments.supervision import BUILT_IN_HEARTBEAT, Frozen, unless_frozen
+from headway.exceptions import ActorDiedError, RayError, RaySystemError
 
 logger = logging.getLogger("headway.serve")
 
@@ -23,18 +23,15 @@ async def watch_controller(directory: Directory) -> str:
     while controller := directory.controller:
         # No table is ever this new, so the call stays open to carry the pings.
         call = control(controller, "table", sys.maxsize)
-        ended = asyncio.ensure_future(call)
-        silence = asyncio.create_task(until_silent(call, lambda: BUILT_IN_HEARTBEAT, heard))
         try:
-            await asyncio.wait([ended, silence], return_when=asyncio.FIRST_COMPLETED)
-            if not ended.done():
-                logger.warning("The controller is being killed: %s", silence.result())
-                await asyncio.to_thread(directory.backend.kill, controller, no_restart=False)
-            elif isinstance(error := ended.exception(), ActorDiedError | RaySystemError):
-                cause = str(error).strip().rpartition("\n")[2]
-                break
-        finally:
-            ended.cancel()
-            silence.cancel()
+            await unless_frozen(call, lambda: BUILT_IN_HEARTBEAT, heard)
+        except Frozen as error:
+            logger.warning("The controller is being killed: %s", error)
+            await asyncio.to_thread(directory.backend.kill, controller, no_restart=False)
+        except (ActorDiedError, RaySystemError) as error:
+            cause = str(error).strip().rpartition("\n")[2]
+            break
+        except RayError:
+            pass  # it has been restarted
     directory.note_problem(problem := f"the controller is lost: {cause}")
     return problem

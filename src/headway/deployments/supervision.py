@@ -31,6 +31,10 @@ CLEANUP_SECONDS = 10
 """How long a drained replica may take over its `__del__`."""
 
 
+class Frozen(ActorDiedError):
+    """The actor's process exists, but answers no ping."""
+
+
 class Fate(NamedTuple):
     cause: str
     can_drain: bool = False
@@ -43,16 +47,8 @@ async def start(actor: ObjectRef, spec: DeploymentSpec, serial: int) -> Greeting
         return cast(Greeting, await control(actor, "start", spec, serial))
     await control(actor, "check_health")  # until it has a process, no ping can reach it
     pace = spec.options.health_check_period_s, spec.options.health_check_timeout_s
-    started = asyncio.ensure_future(call := control(actor, "start", spec, serial))
-    silence = asyncio.create_task(until_silent(call, lambda: pace, lambda _: None))
-    try:
-        await asyncio.wait([started, silence], return_when=asyncio.FIRST_COMPLETED)
-        if not started.done():
-            raise ActorDiedError(silence.result())
-        return cast(Greeting, started.result())
-    finally:
-        started.cancel()
-        silence.cancel()
+    call = control(actor, "start", spec, serial)
+    return cast(Greeting, await unless_frozen(call, lambda: pace, lambda _: None))
 
 
 async def watch(
@@ -66,24 +62,35 @@ async def watch(
             return BUILT_IN_HEARTBEAT
         return spec.options.health_check_period_s, spec.options.health_check_timeout_s
 
-    death = asyncio.ensure_future(call := control(actor, "watch"))
-    silence = asyncio.create_task(until_silent(call, pace, heard))
+    loss = asyncio.create_task(unless_frozen(control(actor, "watch"), pace, heard))
     illness = asyncio.create_task(_until_unwell(actor, current_spec))
-    watches = death, silence, illness
     try:
-        await asyncio.wait(watches, return_when=asyncio.FIRST_COMPLETED)
-        if death.done():
-            death.exception()  # or asyncio would log it
-            return Fate(DIED)
-        if silence.done():
-            return Fate(silence.result())
+        await asyncio.wait([loss, illness], return_when=asyncio.FIRST_COMPLETED)
+        if loss.done():
+            return Fate(str(error) if isinstance(error := loss.exception(), Frozen) else DIED)
         return Fate(f"its health check failed: {illness.result()}", can_drain=True)
     finally:
-        for each in watches:
-            each.cancel()
+        loss.cancel()
+        illness.cancel()
 
 
-async def until_silent(
+async def unless_frozen(
+    call: ObjectRef, pace: Callable[[], tuple[float, float]], heard: Callable[[bool], None]
+) -> object:
+    """Awaits a call, but raises `Frozen` if its actor stops answering pings first."""
+    answer = asyncio.ensure_future(call)
+    silence = asyncio.create_task(_until_silent(call, pace, heard))
+    try:
+        await asyncio.wait([answer, silence], return_when=asyncio.FIRST_COMPLETED)
+        if not answer.done():
+            raise Frozen(silence.result())
+        return answer.result()
+    finally:
+        answer.cancel()
+        silence.cancel()
+
+
+async def _until_silent(
     call: ObjectRef, pace: Callable[[], tuple[float, float]], heard: Callable[[bool], None]
 ) -> str:
     """Pings the actor of an unfinished call, and returns a cause once its process is frozen.
