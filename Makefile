@@ -31,7 +31,7 @@ sanitize: $(VENV)/development $(VENV)/installed
 		build --force --build-base build/sanitize --build-lib build/sanitize/lib
 	PYTHONPATH=build/sanitize/lib PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \
-		$(BIN)/pytest --capture=sys -m "not real_model" tests/backends/cpu tests/llm/test_invariance.py
+		$(BIN)/pytest --capture=sys -m "not real_model" tests/backends/cpu tests/engine/test_invariance.py
 
 soak: $(VENV)/development $(VENV)/installed
 	$(BIN)/python -m benchmarks.soak $(ARGS)

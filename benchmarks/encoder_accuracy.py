@@ -13,8 +13,8 @@ from headway.backends.cpu import CpuEncoder, _kernels
 from headway.backends.encoding import Vectors
 from headway.checkpoints import EncoderCheckpoint
 from headway.checkpoints.encoder.checkpoint import Bert
-from headway.encoders.frontend import EncoderFrontend
-from headway.encoders.inputs import Inputs
+from headway.engine.encoders.input_processor import EncoderFrontend
+from headway.engine.encoders.inputs import Inputs
 from headway.urgency import PriorityClass
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"

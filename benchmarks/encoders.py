@@ -29,7 +29,7 @@ from benchmarks.locations import SCRATCH
 from benchmarks.machine import has_bf16
 from benchmarks.process import serving
 from headway.checkpoints import EncoderCheckpoint
-from headway.machine import usable_cores
+from headway.device.machine import usable_cores
 
 BATCH_SIZES = (4, 8, 16, 32)
 SETTLE_SECONDS = 0.3

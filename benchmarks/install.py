@@ -19,8 +19,8 @@ from benchmarks.locations import (
     VLLM_VERSION,
 )
 from benchmarks.plan import Server
+from headway.device.machine import usable_cores
 from headway.exceptions import HeadwayError
-from headway.machine import usable_cores
 
 TORCH = "torch==2.13.0"
 MODEL_FILES = [

@@ -10,7 +10,7 @@ from benchmarks.locations import LLAMA_CPP, MODEL, PEER_MODEL, VLLM
 from benchmarks.machine import has_bf16
 from benchmarks.plan import Server
 from headway.bench.names import Workload
-from headway.machine import usable_cores
+from headway.device.machine import usable_cores
 
 EVERY_WORKLOAD = frozenset(Workload)
 URGENT = frozenset({Workload.URGENT_BESIDE_BULK})

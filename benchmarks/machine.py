@@ -10,8 +10,8 @@ from pydantic import BaseModel
 from benchmarks.locations import SCRATCH
 from headway.bench.names import Workload
 from headway.bench.workloads import LONG_PROMPT
+from headway.device.machine import usable_cores
 from headway.exceptions import HeadwayError
-from headway.machine import usable_cores
 
 # The benchmark model's shape.
 LAYERS, WIDTH, KV_WIDTH, MLP_WIDTH, VOCABULARY = 30, 576, 192, 1536, 49_152

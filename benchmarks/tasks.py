@@ -7,7 +7,7 @@ import sys
 from statistics import median
 
 from benchmarks.isolation import bring_up_loopback, exec_isolated
-from headway.machine import usable_cores
+from headway.device.machine import usable_cores
 
 ROUNDS = 3
 RUNTIMES = {

@@ -27,8 +27,8 @@ RETURNED = [
     "headway.runtime.actors:ActorHandle",
     "headway.runtime.actors:ActorMethod",
     "headway.util.placement_group:PlacementGroup",
-    "headway.deployments.context:ReplicaContext",
-    "headway.deployments.graph:GraphHandle",
+    "headway.deployments.replica.context:ReplicaContext",
+    "headway.deployments.graph.execution:GraphHandle",
     "headway.llm.engine:Engine",
     "headway.llm.outputs:Logprob",
 ]
@@ -46,7 +46,7 @@ OPTIONS = {
     "actors": ["headway.runtime.options:ActorOptions"],
     "actors' methods": ["headway.runtime.options:MethodOptions"],
     "deployments": ["headway.deployments.options:DeploymentOptions"],
-    "LLM": ["headway.llm.options:EngineOptions"],
+    "LLM": ["headway.engine.options:EngineOptions"],
 }
 """What `**options` may hold."""
 

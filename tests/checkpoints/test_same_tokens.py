@@ -8,8 +8,8 @@ import tokenizers
 from tokenizers import models, normalizers, pre_tokenizers
 
 from headway.checkpoints import EncoderCheckpoint, Outline
-from headway.checkpoints.foreign import ForeignCheckpoint
-from headway.encoders.frontend import EncoderFrontend
+from headway.checkpoints.transformers import ForeignCheckpoint
+from headway.engine.encoders.input_processor import EncoderFrontend
 from headway.exceptions import CheckpointError
 from tests.tiny import END_OF_TURN, NUM_TOKENS, update_json, write_checkpoint, write_json
 from tests.tiny_encoders import write_encoder

@@ -6,7 +6,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from headway.encoders.async_encoder import AsyncEncoder
+from headway.engine.encoders.async_encoder import AsyncEncoder
 from headway.urgency import Urgency
 from tests.server.process import serving_all
 

@@ -72,6 +72,7 @@ def test_a_model_does_not_replace_the_app_whose_name_it_has(tiny_model, tmp_path
     ],
 )
 def test_flags_that_do_not_pair_up_are_refused(arguments, says, monkeypatch):
-    monkeypatch.setattr("headway.logs.configure", lambda *_: None)  # this process's log is pytest's
+    # This process's log is pytest's.
+    monkeypatch.setattr("headway.telemetry.logs.configure", lambda *_: None)
     result = CliRunner().invoke(app, ["serve", "--port=0", *arguments.split()])
     assert (result.exit_code, says in result.stderr) == (1, True), result.output

@@ -11,7 +11,7 @@ import pytest
 
 import headway
 from headway.cli.serve import serve
-from headway.llm.options import EngineOptions
+from headway.engine.options import EngineOptions
 from tests.server.process import PATIENCE, run_headway, serving
 from tests.tiny import write_checkpoint
 

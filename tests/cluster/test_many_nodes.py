@@ -11,9 +11,9 @@ import pytest
 
 import headway
 from headway import serve
-from headway.deployments.control import CONTROLLER, find_actor
-from headway.deployments.directory import current_directory
-from headway.deployments.timeline import tag_of
+from headway.deployments.control.system_actors import CONTROLLER, find_actor
+from headway.deployments.routing.table_cache import current_directory
+from headway.device.timeline import tag_of
 from headway.runtime.session import current_backend
 from headway.server.dashboard.devices import gather_timelines
 from headway.testing import Cluster

@@ -4,9 +4,9 @@ from unittest.mock import AsyncMock
 import pytest
 
 from headway import serve
-from headway.deployments import controller
-from headway.deployments.build import build
-from headway.deployments.saved_state import SavedState
+from headway.deployments.control import controller
+from headway.deployments.control.saved_state import SavedState
+from headway.deployments.graph.build import build
 from headway.exceptions import DeploymentFailedError, StorageError
 from headway.runtime.session import current_backend
 from tests.runtime.conftest import embedded_only

@@ -10,8 +10,8 @@ import pytest
 
 import headway
 from headway import exceptions, serve
-from headway.deployments.directory import current_directory
-from headway.deployments.drawing import as_mermaid, as_text, of_app
+from headway.deployments.graph.drawing import as_mermaid, as_text, of_app
+from headway.deployments.routing.table_cache import current_directory
 from tests.runtime.conftest import Gate, embedded_only, eventually
 
 

@@ -14,10 +14,10 @@ import pytest
 
 import headway
 from headway import exceptions, serve
-from headway.deployments import controller_watch
-from headway.deployments.control import CONTROLLER, control, find_actor
-from headway.deployments.directory import current_directory
-from headway.deployments.saved_state import LARGE_BYTES, SavedState
+from headway.deployments.control import controller_watch
+from headway.deployments.control.saved_state import LARGE_BYTES, SavedState
+from headway.deployments.control.system_actors import CONTROLLER, control, find_actor
+from headway.deployments.routing.table_cache import current_directory
 from headway.runtime.session import current_backend
 from tests.deployments.conftest import replicas
 from tests.runtime.conftest import embedded_only, eventually

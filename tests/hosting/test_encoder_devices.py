@@ -8,9 +8,9 @@ from unittest.mock import patch
 import pytest
 
 from headway.backends.torch.device import open_device
+from headway.device.turn import SoleTurn
 from headway.exceptions import InvalidRequest, OutOfMemoryError
 from headway.hosting.engines import start_engine
-from headway.turn import SoleTurn
 
 STAND_IN = open_device("cpu")
 
@@ -20,7 +20,7 @@ def start(tiny_embedder, tmp_path, monkeypatch):
     """On a machine that seems to have a GPU. Gives the engine's hardware, and its seat's device."""
     seats = []
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    monkeypatch.setattr("headway.llm.devices.DRIVER_FILES", [tmp_path])
+    monkeypatch.setattr("headway.engine.devices.DRIVER_FILES", [tmp_path])
     monkeypatch.setattr("headway.backends.torch.device.open_device", lambda name: STAND_IN)
     monkeypatch.setattr(
         "headway.hosting.engines.current_backend", lambda: SimpleNamespace(scratch=tmp_path)

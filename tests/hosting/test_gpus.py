@@ -5,7 +5,7 @@ import os
 import pytest
 
 import headway
-from headway.deployments.seats import Seat
+from headway.device.lock import Seat
 from headway.hosting.devices import occupy
 from headway.runtime.session import current_backend
 from tests.runtime.conftest import embedded_only

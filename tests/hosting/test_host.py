@@ -3,11 +3,11 @@ from contextlib import aclosing, closing
 
 import pytest
 
+from headway.engine.async_engine import AsyncEngine
+from headway.engine.loading import load
+from headway.engine.options import EngineOptions
 from headway.exceptions import DeadlineExceeded
 from headway.hosting import host
-from headway.llm.async_engine import AsyncEngine
-from headway.llm.loading import load
-from headway.llm.options import EngineOptions
 from headway.urgency import urgency
 
 SCORE = {"prompt": [5] * 30, "echo": True, "logprobs": 1, "max_tokens": 0}

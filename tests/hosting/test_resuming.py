@@ -3,10 +3,10 @@ from contextlib import closing
 
 import pytest
 
+from headway.engine.async_engine import AsyncEngine
+from headway.engine.loading import load
+from headway.engine.options import EngineOptions
 from headway.hosting.resuming import resumable_chunks
-from headway.llm.async_engine import AsyncEngine
-from headway.llm.loading import load
-from headway.llm.options import EngineOptions
 from headway.protocols.body_types import BODY_TYPES
 from headway.urgency import Urgency
 

@@ -10,6 +10,9 @@ import pytest
 
 import headway
 from headway.backends.cpu.backend import CpuPass
+from headway.engine.loading import load
+from headway.engine.options import EngineOptions
+from headway.engine.pipeline import OneStage
 from headway.exceptions import (
     CheckpointError,
     DeadlineExceeded,
@@ -18,10 +21,7 @@ from headway.exceptions import (
     OutOfMemoryError,
 )
 from headway.llm import LLM, RequestStatus, SamplingParams
-from headway.llm.loading import load
-from headway.llm.options import EngineOptions
-from headway.llm.pipeline import OneStage
-from headway.scheduling.scheduler import TokenScheduler
+from headway.scheduling.tokens.scheduler import TokenScheduler
 
 HELLO = [{"role": "user", "content": "Hello"}]
 

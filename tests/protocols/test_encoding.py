@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from openai.types import CreateEmbeddingResponse
 
-from headway.encoders.async_encoder import AsyncEncoder
+from headway.engine.encoders.async_encoder import AsyncEncoder
 from headway.exceptions import InvalidRequest
 from headway.protocols.openai.embeddings import EmbeddingsBody
 from headway.protocols.parsing import parse_body

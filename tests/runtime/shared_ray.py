@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 import ray
 
 import headway
-from headway.deployments.control import CONTROLLER, find_actor
+from headway.deployments.control.system_actors import CONTROLLER, find_actor
 from headway.runtime import session
 from headway.runtime.placement import Group
 from headway.runtime.ray.client import RayClient

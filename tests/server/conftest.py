@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.llm import templates
+from tests.engine import templates
 from tests.server.process import Server, serving
 
 

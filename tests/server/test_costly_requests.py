@@ -6,8 +6,8 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from headway.llm.grammars.pool import COMPILE_SECONDS
-from tests.llm.hard_grammars import (
+from headway.engine.grammars.pool import COMPILE_SECONDS
+from tests.engine.hard_grammars import (
     ENDLESS,
     busy_worker,
     chain_of_references,

@@ -8,11 +8,11 @@ import openai
 import pytest
 from openai.types.responses import ResponseFailedEvent
 
+from headway.engine.async_engine import AsyncEngine
+from headway.engine.loading import load
+from headway.engine.options import EngineOptions
 from headway.exceptions import Overloaded
 from headway.hosting.resuming import resumable_chunks
-from headway.llm.async_engine import AsyncEngine
-from headway.llm.loading import load
-from headway.llm.options import EngineOptions
 from headway.protocols.anthropic.errors import render_error
 from headway.protocols.body_types import BODY_TYPES
 from headway.protocols.openai.errors import ErrorReply

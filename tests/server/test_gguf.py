@@ -1,7 +1,7 @@
 import json
 
 from headway.llm import LLM, SamplingParams
-from tests.llm import templates
+from tests.engine import templates
 from tests.server.process import serving_all
 from tests.tiny_gguf import convert
 

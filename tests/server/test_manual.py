@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.llm import templates
+from tests.engine import templates
 from tests.manual import CHAT, URL, examples
 from tests.runtime.conftest import eventually
 from tests.server.process import serving

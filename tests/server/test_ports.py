@@ -13,7 +13,7 @@ from starlette.requests import Request
 from starlette.responses import StreamingResponse
 
 from headway import serve
-from headway.deployments import ports
+from headway.deployments.control import ports
 from headway.exceptions import HeadwayError
 from headway.runtime.session import current_backend
 from tests.deployments.conftest import http, port, runtime
@@ -71,7 +71,7 @@ def test_a_deadline_holds_until_an_apps_reply_begins_though_it_is_frozen(runtime
 LAGGING = """
 import threading
 from headway import serve
-from headway.deployments.directory import Directory
+from headway.deployments.routing.table_cache import Directory
 
 def follow_late(self, controller, follow=Directory._follow):
     def later():

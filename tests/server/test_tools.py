@@ -8,7 +8,7 @@ import pydantic
 import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from tests.llm import templates
+from tests.engine import templates
 from tests.server.process import serving
 
 ASK = {"model": "model", "messages": [{"role": "user", "content": "Hello"}], "seed": 0}

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headway.backends.sampling import Sampling, TokenLogprobs
-from headway.scheduling.limits import Capacity
+from headway.scheduling.tokens.limits import Capacity
 
 Indices = NDArray[np.int32]
 Activations = NDArray[np.float32]

@@ -1,8 +1,8 @@
 """The rules that every backend follows in sizing its KV cache, or refusing a model. In bytes."""
 
 from headway.backends.interface import BackendOptions
+from headway.device.machine import gibibytes
 from headway.exceptions import OutOfMemoryError
-from headway.machine import gibibytes
 
 
 def require_memory(needed: int, available: int, way_out: str) -> None:

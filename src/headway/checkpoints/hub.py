@@ -14,13 +14,13 @@ from huggingface_hub import (
 )
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
-from headway import logs
 from headway.checkpoints.gguf import names
 from headway.checkpoints.source import Source
 from headway.exceptions import CheckpointError
+from headway.telemetry import logs
 
 logs.take_over("huggingface_hub")
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("headway.checkpoints.hub")
 
 
 class HubRepo(Source):

@@ -7,7 +7,7 @@ from typing import Any
 import tokenizers
 
 from headway.checkpoints.control import ControlTokens
-from headway.checkpoints.spelling import read_spelling
+from headway.checkpoints.token_bytes import read_spelling
 from headway.checkpoints.tokenizer_config import TokenizerConfig
 from headway.checkpoints.tokenizer_loading import configured, read_tokenizer_file
 

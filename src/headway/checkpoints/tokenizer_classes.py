@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 
 from headway.checkpoints.documents import Document
 from headway.checkpoints.gguf.pretokenizers import SPLITTINGS
-from headway.checkpoints.spelling import SPACE_MARK, sentencepiece_decoder
+from headway.checkpoints.token_bytes import SPACE_MARK, sentencepiece_decoder
 
 Named = tuple[str, int]
 """A token and its id."""

@@ -13,8 +13,8 @@ from typer import Argument, Option
 from headway.exceptions import HeadwayError, InvalidRequest
 
 if TYPE_CHECKING:
-    from headway.jobs.command.api import BatchApi
-    from headway.jobs.command.sources import Source
+    from headway.client.batch.api import BatchApi
+    from headway.client.batch.sources import Source
 
 MOST_MODELS = 8
 
@@ -56,9 +56,9 @@ def batch(
     ] = None,
 ) -> None:
     """Answer every line of a file. After Ctrl-C, the same command resumes."""
-    from headway.jobs.command.destination import Destination
-    from headway.jobs.command.run import run
-    from headway.jobs.command.sources import Prompting, Records, Requests, fingerprint
+    from headway.client.batch.destination import Destination
+    from headway.client.batch.run import run
+    from headway.client.batch.sources import Prompting, Records, Requests, fingerprint
 
     options = [template, system, max_tokens, temperature, encoding]
     options += [quoting.value] if quoting else []  # a run without it keeps its fingerprint
@@ -105,7 +105,7 @@ def batch(
 def _server(
     url: str | None, api_key: str | None, models: list[str], folder: Path
 ) -> Iterator["BatchApi"]:
-    from headway.jobs.command.api import BatchApi
+    from headway.client.batch.api import BatchApi
     from headway.server.keys import check_key
 
     if url:

@@ -124,8 +124,8 @@ def _bench_app(
 ) -> "Summary":
     from headway import serve
     from headway.bench.app import measure_app
-    from headway.deployments.importing import import_app
-    from headway.deployments.nodes import CallNode
+    from headway.deployments.graph.importing import import_app
+    from headway.deployments.graph.nodes import CallNode
 
     argument, level, app = _parse_input(input), _parse_priority(priority), import_app(target)
     if method and isinstance(app, CallNode):

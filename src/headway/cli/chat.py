@@ -40,8 +40,8 @@ def chat(
         _converse(_local_replier(model, temperature, max_tokens), model, opening)
         return
 
-    from headway.cli.remote import RemoteServer
-    from headway.connection import Unreachable
+    from headway.client.connection import Unreachable
+    from headway.client.remote import RemoteServer
 
     with closing(RemoteServer(url or DEFAULT_URL, api_key)) as remote:
         try:

@@ -23,13 +23,13 @@ def graph(
     format: Annotated[Format, Option(help="How to draw it.")] = Format.TEXT,
 ) -> None:
     """Draw an app without starting it, or what a server is running and where."""
-    from headway.deployments import drawing
-    from headway.deployments.importing import import_app
+    from headway.deployments.graph import drawing
+    from headway.deployments.graph.importing import import_app
 
     if target:
         layout = drawing.of_app(import_app(target))
     else:
-        from headway.cli.remote import RemoteServer
+        from headway.client.remote import RemoteServer
 
         with closing(RemoteServer(url, api_key)) as server:
             layout = drawing.of_running(server.status()["deployments"])

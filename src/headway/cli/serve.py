@@ -14,7 +14,7 @@ from typer.core import TyperCommand
 
 from headway.exceptions import InvalidRequest, spelled
 from headway.protocols.routes import LANGUAGE
-from headway.scheduling.limits import Policy
+from headway.scheduling.tokens.limits import Policy
 
 if TYPE_CHECKING:
     from headway.deployments.specs import Table
@@ -151,10 +151,10 @@ def serve(
 ) -> None:
     """Serve models over OpenAI's and Anthropic's APIs, and your own apps, on one port."""
     import headway
-    from headway import logs, tracing
     from headway.server.keys import Keys, check_key
     from headway.server.listener import Listener
     from headway.server.sites import Sites
+    from headway.telemetry import logs, tracing
 
     logs.configure(log_format.value, logging.getLevelNamesMapping()[log_level.upper()])
     if otlp_traces_endpoint is not None:
@@ -211,7 +211,7 @@ def serve(
 
 def _bind(targets: list[str], settings: dict[str, Any]) -> dict[str, Any]:
     """The first app is "default", and the others are named after their modules."""
-    from headway.deployments.importing import import_app, names_app
+    from headway.deployments.graph.importing import import_app, names_app
     from headway.hosting.model import model
 
     if settings["served_model_name"] and sum(not names_app(each) for each in targets) != 1:

@@ -6,8 +6,8 @@ from typing import Any, Self
 
 from headway.exceptions import InvalidRequest
 from headway.runtime.options import ActorOptions
-from headway.scheduling.scaling import AutoscalingConfig
-from headway.scheduling.split import StagePlan
+from headway.scheduling.routing.scaling import AutoscalingConfig
+from headway.scheduling.tokens.split import StagePlan
 from headway.urgency import Priority, is_finite_number, parse_priority
 
 MAX_REPLICAS = 1000

@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from itertools import islice
 
-from headway.scheduling.affinity import MOST_MARKS
+from headway.scheduling.routing.affinity import MOST_MARKS
 
 _MOST_PARTS = 8
 

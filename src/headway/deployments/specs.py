@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 from headway.deployments.options import DeploymentOptions
 from headway.runtime.refs import ObjectRef
-from headway.scheduling.split import StagePlan
+from headway.scheduling.tokens.split import StagePlan
 
 Style = Literal["asgi", "json", "json-stream"]
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
-from headway.deployments.directory import Directory
-from headway.deployments.graph import GraphHandle
-from headway.deployments.handle import HTTP, DeploymentHandle
+from headway.deployments.graph.execution import GraphHandle
+from headway.deployments.routing.handle import HTTP, DeploymentHandle
+from headway.deployments.routing.table_cache import Directory
 from headway.deployments.specs import Entrance, Key, Table
 from headway.protocols.openai.errors import ModelNotFound
 from headway.protocols.parsing import Json

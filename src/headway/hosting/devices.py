@@ -8,9 +8,9 @@ from urllib.parse import quote
 
 import psutil
 
+from headway.device.machine import visible_gpus
+from headway.engine.devices import check_device
 from headway.exceptions import InvalidRequest
-from headway.llm.devices import check_device
-from headway.machine import visible_gpus
 from headway.runtime.session import current_backend
 
 _CORES = re.compile(r"cpu:(\d{1,4})(?:-(\d{1,4}))?")

@@ -7,18 +7,19 @@ from pathlib import Path
 from typing import Any
 
 from headway.checkpoints import Outline, is_encoder
-from headway.deployments.directory import current_directory
-from headway.deployments.seats import Seat
+from headway.deployments.replica.context import timeline_tag
+from headway.deployments.routing.table_cache import current_directory
 from headway.deployments.specs import Key
-from headway.encoders.async_encoder import AsyncEncoder
+from headway.device.lock import Seat
+from headway.device.turn import Turn
+from headway.engine.async_engine import AsyncEngine
+from headway.engine.devices import place
+from headway.engine.encoders.async_encoder import AsyncEncoder
+from headway.engine.loading import LoadedModel, assemble, load
+from headway.engine.options import EngineOptions
 from headway.hosting.devices import occupy, one_for_each
 from headway.hosting.split.pipeline import SplitPipeline
-from headway.llm.async_engine import AsyncEngine
-from headway.llm.devices import place
-from headway.llm.loading import LoadedModel, assemble, load
-from headway.llm.options import EngineOptions
 from headway.runtime.session import current_backend
-from headway.turn import Turn
 
 
 async def start_engine(
@@ -37,7 +38,9 @@ async def start_engine(
     scratch = current_backend().scratch
 
     def seat(on: str) -> Seat:
-        return Seat(scratch, on, options.starvation_seconds, options.starvation_share)
+        return Seat(
+            scratch, on, options.starvation_seconds, options.starvation_share, tag=timeline_tag()
+        )
 
     if is_encoder(source):
         return _start_encoder(source, options, seat)

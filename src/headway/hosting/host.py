@@ -10,15 +10,15 @@ from weakref import WeakValueDictionary
 
 from pydantic_core import PydanticSerializationError, to_json
 
-from headway.encoders.async_encoder import AsyncEncoder
+from headway.engine.async_engine import AsyncEngine
+from headway.engine.encoders.async_encoder import AsyncEncoder
+from headway.engine.sizes import MAX_LOGPROB_VALUES
 from headway.exceptions import EngineError, InvalidRequest
+from headway.hosting.donation import LiftableEncoder, LiftableEngine
 from headway.hosting.gate import Gate
 from headway.hosting.heap import settle_heap
-from headway.hosting.lanes import Lanes
-from headway.hosting.lifting import LiftableEncoder, LiftableEngine
 from headway.hosting.resuming import Note, resumable_chunks
-from headway.llm.async_engine import AsyncEngine
-from headway.llm.sizes import MAX_LOGPROB_VALUES
+from headway.hosting.tokenizer_pool import Lanes
 from headway.protocols.body_types import BODY_TYPES
 from headway.protocols.encoder import Encoding
 from headway.protocols.engine import Reply, Stamp

@@ -9,14 +9,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from headway.deployments.build import Deferred
-from headway.deployments.nodes import Application, Deployment, Stages, deployment
+from headway.deployments.graph.build import Deferred
+from headway.deployments.graph.nodes import Application, Deployment, Stages, deployment
 from headway.deployments.options import check_option
 from headway.deployments.specs import Key
 from headway.exceptions import InvalidRequest
-from headway.figures import Reading
 from headway.hosting.split.deployment import bind_stages, scheduler_options
 from headway.hosting.stamps import Stamp, stamp_files, unchanged
+from headway.telemetry.stats import Reading
 
 Json = dict[str, Any]
 

@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from dataclasses import replace
 
-from headway.llm.messages import Delta, Request
+from headway.engine.messages import Delta, Request
 from headway.protocols.engine import Engine, Reply, Stamp
 from headway.protocols.parsing import Json
 

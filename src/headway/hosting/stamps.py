@@ -8,10 +8,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from headway.deployments import apps
-from headway.deployments.control import control, start_actor
+from headway.deployments.control import apps
+from headway.deployments.control.system_actors import control, start_actor
+from headway.deployments.graph.pickling import fingerprint
 from headway.deployments.options import DeploymentOptions
-from headway.deployments.pickling import fingerprint
 from headway.exceptions import CheckpointError, HeadwayError
 from headway.runtime.cluster import NodeStatus, cluster_status
 from headway.runtime.options import ActorOptions

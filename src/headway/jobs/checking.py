@@ -18,7 +18,7 @@ from headway.jobs.spool import Line, SpoolBuilder, building
 from headway.jobs.text import BadLine
 from headway.protocols.openai.errors import ErrorReply, ModelNotFound
 from headway.protocols.parsing import Json
-from headway.scheduling.affinity import samples
+from headway.scheduling.routing.affinity import samples
 
 MAX_PROBLEMS = 20
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeVar
 
-from headway.deployments.directory import Directory
+from headway.deployments.routing.table_cache import Directory
 from headway.exceptions import StorageError
 from headway.hosting.catalogue import Catalogue
 from headway.jobs.answering import Answering

@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from headway.figures import Tenants
 from headway.jobs.records import Batch, Status
 from headway.jobs.results import Result
+from headway.telemetry.stats import Tenants
 
 
 @dataclass

@@ -32,7 +32,7 @@ from headway.protocols.openai.errors import (
 )
 from headway.protocols.probes import PROBES
 from headway.protocols.routes import METHODS
-from headway.scheduling.shares import Shares
+from headway.scheduling.routing.shares import Shares
 from headway.urgency import Urgency, adopt_urgency
 
 logger = logging.getLogger("headway.serve")

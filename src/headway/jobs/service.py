@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from contextvars import Context
 
-from headway.deployments.directory import Directory
+from headway.deployments.routing.table_cache import Directory
 from headway.exceptions import InvalidRequest, Overloaded, StorageError
 from headway.hosting.catalogue import Catalogue
 from headway.jobs.job import Job, Workshop

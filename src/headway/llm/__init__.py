@@ -1,10 +1,10 @@
 """Language models in this process: `LLM`, and the engine behind it and behind the server."""
 
+from headway.engine.params import SamplingParams
+from headway.engine.structured import StructuredOutputsParams
 from headway.llm.llm import LLM
 from headway.llm.outputs import CompletionOutput, RequestOutput
-from headway.llm.params import SamplingParams
-from headway.llm.structured import StructuredOutputsParams
-from headway.scheduling.sequence import Status as RequestStatus
+from headway.scheduling.tokens.sequence import Status as RequestStatus
 
 __all__ = [
     "LLM",

@@ -5,9 +5,9 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
-from headway.interrupts import Uninterrupted
-from headway.llm.core import EngineCore
-from headway.llm.messages import Delta, Request
+from headway.engine.core import EngineCore
+from headway.engine.messages import Delta, Request
+from headway.runtime.interrupts import Uninterrupted
 
 
 class Driver:

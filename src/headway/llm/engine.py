@@ -5,13 +5,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import count
 
+from headway.engine.input_processor import Frontend
+from headway.engine.messages import Delta
+from headway.engine.params import SamplingParams
 from headway.exceptions import InvalidRequest
 from headway.llm.driver import Driver
-from headway.llm.frontend import Frontend
-from headway.llm.messages import Delta
 from headway.llm.outputs import OutputBuilder, RequestOutput
-from headway.llm.params import SamplingParams
-from headway.scheduling import sequence
+from headway.scheduling.tokens import sequence
 from headway.urgency import Priority, current_urgency
 
 

@@ -8,17 +8,17 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
+from headway.engine.chat.conversation import Message
+from headway.engine.chat.prompt import ChatPrompt
+from headway.engine.loading import load
+from headway.engine.options import EngineOptions
+from headway.engine.params import SamplingParams
 from headway.exceptions import InvalidRequest
-from headway.llm.chat import ChatPrompt
-from headway.llm.checks import is_whole_number
-from headway.llm.conversation import Message
 from headway.llm.driver import Driver
 from headway.llm.engine import Engine
-from headway.llm.loading import load
-from headway.llm.options import EngineOptions
 from headway.llm.outputs import OutputBuilder, RequestOutput
-from headway.llm.params import SamplingParams
 from headway.urgency import Priority, Urgency, current_urgency
+from headway.validation.values import is_whole_number
 
 Prompt = str | Sequence[int]
 Conversation = Sequence[Message]

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, replace
 
 from headway.backends.sampling import TokenLogprobs
 from headway.checkpoints import Tokenizer
+from headway.engine.messages import Delta, FinishReason, Request
 from headway.exceptions import HeadwayError
-from headway.llm.messages import Delta, FinishReason, Request
 
 
 @dataclass(frozen=True, slots=True)

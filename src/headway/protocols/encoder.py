@@ -7,8 +7,8 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from headway.encoders.frontend import EncoderFrontend
-from headway.encoders.inputs import Inputs
+from headway.engine.encoders.input_processor import EncoderFrontend
+from headway.engine.encoders.inputs import Inputs
 from headway.exceptions import InvalidRequest
 from headway.protocols.parsing import Json
 from headway.urgency import Urgency

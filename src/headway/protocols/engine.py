@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Sequence
 from typing import NamedTuple, Protocol, Self
 
-from headway.llm.messages import Delta, Request
+from headway.engine.messages import Delta, Request
 from headway.protocols.parsing import Json
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from pydantic import Field
 from typing_extensions import TypedDict  # pydantic cannot read typing's before Python 3.12
 
-from headway.encoders.frontend import EncoderFrontend
+from headway.engine.encoders.input_processor import EncoderFrontend
 from headway.exceptions import InvalidRequest
 from headway.protocols.body import Body, Unsupported
 from headway.protocols.encoder import Encoding, Outputs, check_count, refuse_truncated

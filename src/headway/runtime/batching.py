@@ -9,7 +9,7 @@ from typing import Any
 from headway.exceptions import InvalidRequest
 from headway.runtime.pools import BatchFunction
 from headway.runtime.signatures import is_generator
-from headway.scheduling.mailbox import Pool
+from headway.scheduling.tasks.mailbox import Pool
 from headway.urgency import is_finite_number
 
 

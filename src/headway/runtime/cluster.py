@@ -6,8 +6,8 @@ from typing import Any, Protocol, TypedDict
 from headway.exceptions import InvalidRequest
 from headway.runtime.options import check_option
 from headway.runtime.session import current_backend
-from headway.scheduling.resources import Demand
-from headway.scheduling.wanted import Bundles
+from headway.scheduling.tasks.autoscaler_demand import Bundles
+from headway.scheduling.tasks.resources import Demand
 
 LOOPBACK = "127.0.0.1"
 

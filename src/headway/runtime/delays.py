@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from headway.stopwatch import Stopwatch
+from headway.telemetry.stopwatch import Stopwatch
 
 Waited = tuple[float, float]
 """Seconds in queues, and seconds waiting for devices."""

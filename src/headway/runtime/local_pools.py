@@ -14,11 +14,11 @@ from headway.exceptions import DeadlineExceeded, TaskCancelledError
 from headway.runtime.delays import Delays
 from headway.runtime.pools import BatchFunction
 from headway.runtime.scope import Scope, current_scope
-from headway.scheduling.limits import Policy
-from headway.scheduling.mailbox import Call, Mailbox
 from headway.scheduling.starvation import Starvation
-from headway.stopwatch import Stopwatch
-from headway.tracing import handed_on
+from headway.scheduling.tasks.mailbox import Call, Mailbox
+from headway.scheduling.tokens.limits import Policy
+from headway.telemetry.stopwatch import Stopwatch
+from headway.telemetry.tracing import handed_on
 from headway.urgency import current_urgency, has_expired
 
 _SETTLING_ROUNDS = 3

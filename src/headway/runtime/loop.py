@@ -12,7 +12,7 @@ from math import inf
 from typing import TYPE_CHECKING, Any
 from weakref import ReferenceType, WeakSet, finalize, ref
 
-from headway.interrupts import Uninterrupted
+from headway.runtime.interrupts import Uninterrupted
 from headway.runtime.poller import READ, WRITE, new_poller
 from headway.scheduling.queue import FairQueue
 
@@ -320,7 +320,7 @@ class Loop:
                 self.writes.pop(0)()
 
     def _break(self, error: Exception) -> None:
-        logging.getLogger(__name__).error("The runtime failed", exc_info=error)
+        logging.getLogger("headway.runtime.loop").error("The runtime failed", exc_info=error)
         self.when_broken(error)
 
     def _stand_by(self) -> None:

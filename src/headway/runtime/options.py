@@ -7,10 +7,10 @@ from typing import Any, Literal, Self
 
 from headway.exceptions import InvalidRequest
 from headway.runtime.placement import STRATEGIES, Group, PlacementGroupSchedulingStrategy
-from headway.scheduling.affinity import Marks
-from headway.scheduling.limits import Policy
-from headway.scheduling.resources import Demand
-from headway.tracing import handed_on
+from headway.scheduling.routing.affinity import Marks
+from headway.scheduling.tasks.resources import Demand
+from headway.scheduling.tokens.limits import Policy
+from headway.telemetry.tracing import handed_on
 from headway.urgency import Priority, Urgency, current_urgency, is_finite_number
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from headway.exceptions import InvalidRequest
-from headway.scheduling.resources import Demand, Place, Resources
+from headway.scheduling.tasks.resources import Demand, Place, Resources
 
 if TYPE_CHECKING:
     from headway.runtime.refs import ObjectRef

@@ -6,13 +6,13 @@ from math import inf
 from types import CoroutineType
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from headway import tracing
 from headway.exceptions import InvalidRequest
-from headway.scheduling.mailbox import Call, Pool
+from headway.scheduling.tasks.mailbox import Call, Pool
+from headway.telemetry import tracing
 from headway.urgency import Origin, Urgency, adopt_urgency, is_finite_number
 
 if TYPE_CHECKING:
-    from headway.tracing.spans import Span
+    from headway.telemetry.spans import Span
 
 C = TypeVar("C", bound=Call)
 

@@ -3,7 +3,7 @@
 import logging
 from typing import NamedTuple
 
-from headway import logs, tracing
+from headway.telemetry import logs, tracing
 
 
 class Reporting(NamedTuple):

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from headway.exceptions import HeadwayError
-from headway.figures import Reading
 from headway.runtime.options import MethodOptions
 from headway.runtime.refs import ObjectRef
-from headway.scheduling.affinity import Marks
+from headway.scheduling.routing.affinity import Marks
 from headway.scheduling.slots import CONTROL, Slots
+from headway.telemetry.stats import Reading
 from headway.urgency import Urgency
 
 DUCT = "duct:"

@@ -1,9 +1,9 @@
 """Deployments and graphs, in Ray Serve's words."""
 
-from headway.deployments.apps import get_app_handle, get_deployment_handle, status
-from headway.deployments.context import get_replica_context
-from headway.deployments.ingress import ingress
-from headway.deployments.nodes import Application, Deployment, InputNode, deployment
+from headway.deployments.control.apps import get_app_handle, get_deployment_handle, status
+from headway.deployments.graph.nodes import Application, Deployment, InputNode, deployment
+from headway.deployments.replica.context import get_replica_context
+from headway.deployments.replica.ingress import ingress
 from headway.hosting.model import model
 from headway.runtime.batching import batch
 from headway.serve._running import delete, run, shutdown

@@ -8,8 +8,8 @@ from pathlib import Path
 from types import EllipsisType
 from typing import Any
 
-from headway.deployments import apps
-from headway.deployments.control import CONTROLLER, control, find_actor, shared_actor
+from headway.deployments.control import apps
+from headway.deployments.control.system_actors import CONTROLLER, control, find_actor, shared_actor
 from headway.exceptions import InvalidRequest
 from headway.runtime.session import current_backend, is_initialized
 

@@ -1,5 +1,5 @@
 """`autoscaling_config` takes this, or a dict of its fields."""
 
-from headway.scheduling.scaling import AutoscalingConfig
+from headway.scheduling.routing.scaling import AutoscalingConfig
 
 __all__ = ["AutoscalingConfig"]

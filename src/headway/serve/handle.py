@@ -1,6 +1,6 @@
 """The types of handles and their replies, for annotations."""
 
-from headway.deployments.handle import DeploymentHandle
-from headway.deployments.responses import DeploymentResponse, DeploymentResponseGenerator
+from headway.deployments.routing.handle import DeploymentHandle
+from headway.deployments.routing.responses import DeploymentResponse, DeploymentResponseGenerator
 
 __all__ = ["DeploymentHandle", "DeploymentResponse", "DeploymentResponseGenerator"]

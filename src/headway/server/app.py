@@ -10,7 +10,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from headway.deployments.directory import Directory
+from headway.deployments.routing.table_cache import Directory
 from headway.exceptions import RaySystemError
 from headway.hosting.catalogue import Catalogue
 from headway.jobs.service import Jobs

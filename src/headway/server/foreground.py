@@ -9,10 +9,10 @@ from pathlib import Path
 from threading import Event, Thread
 from typing import TYPE_CHECKING, Any
 
-from headway.deployments import apps
-from headway.deployments.control import control
-from headway.deployments.controller_watch import watch_controller
-from headway.deployments.directory import Directory
+from headway.deployments.control import apps
+from headway.deployments.control.controller_watch import watch_controller
+from headway.deployments.control.system_actors import control
+from headway.deployments.routing.table_cache import Directory
 from headway.deployments.specs import Table
 from headway.exceptions import DeploymentUnavailableError
 from headway.runtime.refs import ObjectRef

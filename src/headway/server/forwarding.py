@@ -11,7 +11,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.routing import BaseRoute, Match
 from starlette.types import Message, Receive, Scope, Send
 
-from headway.deployments.rendering import render, render_stream
+from headway.deployments.replica.rendering import render, render_stream
 from headway.deployments.specs import Table
 from headway.exceptions import DeadlineExceeded
 from headway.hosting.catalogue import Catalogue, ServedApp

@@ -7,8 +7,8 @@ from contextvars import Context
 from dataclasses import dataclass
 from itertools import count
 
-from headway.deployments.controller_watch import watch_controller
-from headway.deployments.saved_state import SavedState
+from headway.deployments.control.controller_watch import watch_controller
+from headway.deployments.control.saved_state import SavedState
 from headway.exceptions import HeadwayError, InvalidRequest
 from headway.jobs.store import store_for
 from headway.server.app import create_app, http_directory

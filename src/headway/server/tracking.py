@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from headway import tracing
 from headway.server.access import Access, access_to
 from headway.server.callers import SCOPE_ENTRY
+from headway.telemetry import tracing
 from headway.urgency import Origin, Urgency, adopt_urgency
 
 if TYPE_CHECKING:
-    from headway.tracing.spans import Span
+    from headway.telemetry.spans import Span
 
 logger = logging.getLogger("headway.requests")
 

@@ -6,7 +6,7 @@ import pytest
 from headway.backends.cpu import CpuCausalEncoder
 from headway.backends.interface import Pause
 from headway.checkpoints import EncoderCheckpoint
-from headway.encoders.frontend import EncoderFrontend
+from headway.engine.encoders.input_processor import EncoderFrontend
 from headway.exceptions import OutOfMemoryError
 from headway.urgency import PriorityClass
 from tests.tiny import FAMILIES

@@ -8,7 +8,7 @@ from headway.backends.cpu import CpuEncoder, _kernels
 from headway.backends.cpu.memory import WORKING_MEMORY
 from headway.backends.interface import Pause
 from headway.checkpoints import EncoderCheckpoint
-from headway.encoders.frontend import EncoderFrontend
+from headway.engine.encoders.input_processor import EncoderFrontend
 from headway.exceptions import OutOfMemoryError
 from headway.urgency import PriorityClass
 from tests.tiny_encoders import FAMILIES, sentences, write_encoder

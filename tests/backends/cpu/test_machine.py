@@ -3,10 +3,10 @@ import os
 import psutil
 import pytest
 
-from headway import machine
 from headway.backends.cpu.memory import WORKING_MEMORY, count_pages, explained_refusals
 from headway.backends.interface import BackendOptions
 from headway.checkpoints import Checkpoint
+from headway.device import machine
 from headway.exceptions import OutOfMemoryError
 from tests.backends.cpu.passes import open_backend
 

@@ -14,11 +14,11 @@ from headway.backends.torch.causal_encoder import TorchCausalEncoder
 from headway.backends.torch.checking import KernelError
 from headway.backends.torch.device import open_device
 from headway.checkpoints import Checkpoint
+from headway.device.turn import SoleTurn
+from headway.engine.loading import load_stage
+from headway.engine.options import EngineOptions
 from headway.exceptions import EngineError
 from headway.llm import LLM
-from headway.llm.loading import load_stage
-from headway.llm.options import EngineOptions
-from headway.turn import SoleTurn
 from tests.backends.torch.driver import open_backend, random_tokens
 from tests.backends.torch.test_encoders import TEXTS, Model
 from tests.backends.torch.test_engine import GREEDY, assert_greedy
@@ -65,7 +65,7 @@ def gpu(device, monkeypatch, tmp_path):
     """A machine on which "auto" finds a GPU, which is the tests' device."""
     found = open_device(device)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    monkeypatch.setattr("headway.llm.devices.DRIVER_FILES", [tmp_path])
+    monkeypatch.setattr("headway.engine.devices.DRIVER_FILES", [tmp_path])
     for module in ("device", "backend"):
         monkeypatch.setattr(f"headway.backends.torch.{module}.open_device", lambda name: found)
     return found

@@ -18,9 +18,9 @@ from headway.backends.torch.encoder import TorchEncoder
 from headway.backends.torch.pooling import Pooler
 from headway.checkpoints import EncoderCheckpoint
 from headway.checkpoints.encoder.architecture import Affine, Dense, Head, Normalize, Pooling
-from headway.encoders.async_encoder import AsyncEncoder
-from headway.encoders.frontend import EncoderFrontend
-from headway.encoders.loading import create_backend
+from headway.engine.encoders.async_encoder import AsyncEncoder
+from headway.engine.encoders.input_processor import EncoderFrontend
+from headway.engine.encoders.loading import create_backend
 from headway.exceptions import OutOfMemoryError
 from headway.urgency import PriorityClass, Urgency
 from tests.backends.torch.test_compiling import H100, RTX_3090

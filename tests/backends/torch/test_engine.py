@@ -7,7 +7,7 @@ import pytest
 
 from headway.backends.torch.device import open_device
 from headway.llm import LLM, SamplingParams, StructuredOutputsParams
-from headway.scheduling.sequence import Status
+from headway.scheduling.tokens.sequence import Status
 from tests.backends.torch.driver import needs_gpu, random_tokens
 from tests.reference import reference_logprobs
 from tests.tiny import NUM_TOKENS, write_checkpoint

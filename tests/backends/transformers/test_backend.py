@@ -11,10 +11,10 @@ from headway.backends.interface import BackendOptions, Batch, Draw, Pause
 from headway.backends.sampling import Sampling
 from headway.backends.transformers import TransformersBackend
 from headway.backends.transformers.memory import fit_weights
-from headway.backends.transformers.readout import Readout
 from headway.backends.transformers.runner import FREE_PADDING, Runner
+from headway.backends.transformers.sampler import Readout
 from headway.backends.transformers.store import Feed
-from headway.checkpoints.foreign import ForeignCheckpoint
+from headway.checkpoints.transformers import ForeignCheckpoint
 from tests.backends.torch.driver import random_tokens
 from tests.reference import reference_logprobs
 from tests.tiny import NUM_TOKENS

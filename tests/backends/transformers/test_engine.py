@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from headway.llm import LLM, SamplingParams, StructuredOutputsParams
-from headway.scheduling.sequence import Status
+from headway.scheduling.tokens.sequence import Status
 from tests.backends.torch.driver import random_tokens
 from tests.reference import reference_logprobs, reference_model
 from tests.tiny import NUM_TOKENS, update_json, write_checkpoint

@@ -9,12 +9,12 @@ from headway.backends.cpu import _kernels
 from headway.backends.cpu.decoder import load_decoder, reserve_cache
 from headway.backends.cpu.memory import PAGE_SIZE, count_pages, explained_refusals
 from headway.backends.cpu.packing import DecoderPacker
-from headway.backends.cpu.readout import Readout, rows_to_read
+from headway.backends.cpu.sampler import Readout, rows_to_read
 from headway.backends.interface import Activations, BackendOptions, Batch, Pause, Result
 from headway.checkpoints import Checkpoint
 from headway.checkpoints.int8 import Int8Weights
-from headway.machine import available_memory, usable_cores
-from headway.scheduling.limits import Capacity
+from headway.device.machine import available_memory, usable_cores
+from headway.scheduling.tokens.limits import Capacity
 
 MAX_STEP_ROWS = 512
 """Past this a step is no more efficient, only longer."""

@@ -12,13 +12,13 @@ from headway.backends.cpu.encoder import count_batch_tokens
 from headway.backends.cpu.memory import PAGE_SIZE, explained_refusals, require_room_for_encoder
 from headway.backends.cpu.packing import DecoderPacker
 from headway.backends.cpu.pooling import read_out
-from headway.backends.cpu.readout import Floats
+from headway.backends.cpu.sampler import Floats
 from headway.backends.encoding import Vectors
 from headway.backends.interface import Indices, Pause
 from headway.checkpoints.encoder.architecture import Head
 from headway.checkpoints.encoder.causal import Causal
 from headway.checkpoints.int8 import Int8Weights
-from headway.machine import usable_cores
+from headway.device.machine import usable_cores
 from headway.urgency import PriorityClass
 
 

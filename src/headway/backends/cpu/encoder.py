@@ -11,13 +11,13 @@ from headway.backends.cpu.backend import describe
 from headway.backends.cpu.memory import explained_refusals, require_room_for_encoder
 from headway.backends.cpu.packing import Packed, Packer
 from headway.backends.cpu.pooling import read_out
-from headway.backends.cpu.readout import Floats
+from headway.backends.cpu.sampler import Floats
 from headway.backends.encoding import positions
 from headway.backends.interface import Indices, Pause
 from headway.checkpoints.encoder.architecture import Affine, Head
 from headway.checkpoints.encoder.checkpoint import Bert
 from headway.checkpoints.quantised import INT8_BYTES, floats, to_int8
-from headway.machine import usable_cores
+from headway.device.machine import usable_cores
 from headway.urgency import PriorityClass
 
 PRODUCTS_PER_CORE = 500_000_000

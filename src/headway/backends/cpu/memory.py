@@ -7,8 +7,8 @@ from headway.backends.cpu._kernels import STRIP
 from headway.backends.interface import BackendOptions
 from headway.backends.memory import asked_pages, require_memory, useful_pages
 from headway.checkpoints.architecture import ModelConfig
+from headway.device.machine import available_memory
 from headway.exceptions import OutOfMemoryError
-from headway.machine import available_memory
 
 PAGE_SIZE = STRIP
 DEFAULT_SHARE = 0.25

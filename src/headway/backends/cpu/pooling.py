@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from headway.backends.cpu.readout import Floats
+from headway.backends.cpu.sampler import Floats
 from headway.checkpoints.encoder.architecture import Dense, Head, Normalize, Pooling
 
 

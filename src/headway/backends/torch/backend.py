@@ -25,7 +25,7 @@ from headway.backends.torch.warmup import warmup_batches
 from headway.backends.torch.weights import load_weights
 from headway.checkpoints import Checkpoint
 from headway.exceptions import OutOfMemoryError
-from headway.scheduling.limits import Capacity
+from headway.scheduling.tokens.limits import Capacity
 
 
 class TorchBackend:

@@ -11,15 +11,15 @@ from headway.backends.interface import Activations, BackendOptions, Batch, Pause
 from headway.backends.transformers.memory import fit_weights, free_memory, plan_pages
 from headway.backends.transformers.model import Model, Paused
 from headway.backends.transformers.probe import choose_runner
-from headway.backends.transformers.readout import Readout
 from headway.backends.transformers.runner import Runner
+from headway.backends.transformers.sampler import Readout
 from headway.backends.transformers.store import Feed
 from headway.backends.transformers.unpaged import NoCacheStore
-from headway.checkpoints.foreign import ForeignCheckpoint
-from headway.checkpoints.foreign_config import Extent
+from headway.checkpoints.transformers import ForeignCheckpoint
+from headway.checkpoints.transformers_config import Extent
+from headway.device.machine import usable_cores
 from headway.exceptions import OutOfMemoryError
-from headway.machine import usable_cores
-from headway.scheduling.limits import Capacity
+from headway.scheduling.tokens.limits import Capacity
 
 MAX_STEP_ROWS = 256
 """Scoring makes logits for all of a step's rows at once."""

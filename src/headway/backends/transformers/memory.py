@@ -5,9 +5,9 @@ import torch
 from headway.backends.interface import BackendOptions
 from headway.backends.memory import asked_pages, require_memory, useful_pages
 from headway.backends.transformers.store import Footprint
-from headway.checkpoints.foreign import ForeignCheckpoint
+from headway.checkpoints.transformers import ForeignCheckpoint
+from headway.device.machine import available_memory
 from headway.exceptions import OutOfMemoryError
-from headway.machine import available_memory
 
 SMALLEST_PAGE = 16
 WORKING_MEMORY = 512 << 20

@@ -21,7 +21,7 @@ from headway.checkpoints.control import BARRED
 from headway.checkpoints.documents import Document, parse, refuse_options, unsupported
 from headway.checkpoints.gguf.pretokenizers import SPLITTINGS
 from headway.checkpoints.gguf.settings import METADATA, inconsistent, section
-from headway.checkpoints.spelling import SPACE_MARK, sentencepiece_decoder
+from headway.checkpoints.token_bytes import SPACE_MARK, sentencepiece_decoder
 
 _ADDED = {TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED}
 _ENDS = {

@@ -9,15 +9,15 @@ from contextlib import suppress
 from itertools import pairwise
 from typing import NamedTuple, NoReturn, cast
 
-from headway.deployments.context import ThisProcess
-from headway.deployments.control import when_answered
-from headway.deployments.directory import Directory
+from headway.deployments.control.system_actors import when_answered
+from headway.deployments.replica.context import ThisProcess
+from headway.deployments.routing.table_cache import Directory
 from headway.deployments.specs import Key, Target
+from headway.engine.stage import Outcome
 from headway.exceptions import HeadwayError
 from headway.hosting.split.messages import Severed, Welcome
-from headway.llm.stage import Outcome
 from headway.runtime.backend import Arguments
-from headway.runtime.ducts import Duct
+from headway.runtime.duplex import Duct
 from headway.runtime.options import MethodOptions
 from headway.runtime.refs import ObjectRef
 

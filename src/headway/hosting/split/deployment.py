@@ -5,15 +5,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from headway.deployments.directory import current_directory
-from headway.deployments.nodes import Application, Deployment
+from headway.deployments.graph.nodes import Application, Deployment
+from headway.deployments.graph.pickling import fingerprint
 from headway.deployments.options import DeploymentOptions
-from headway.deployments.pickling import fingerprint
+from headway.deployments.routing.table_cache import current_directory
+from headway.device.machine import available_memory
 from headway.hosting.stamps import Stamp, call_as_replica, stamp_files, unchanged
-from headway.machine import available_memory
 from headway.runtime.cluster import cluster_status
 from headway.runtime.session import current_backend, is_initialized
-from headway.scheduling.split import AMPLE, StagePlan
+from headway.scheduling.tokens.split import AMPLE, StagePlan
 
 _UNLIMITED = 10**6
 

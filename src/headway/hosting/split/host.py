@@ -11,19 +11,20 @@ from pathlib import Path
 from typing import Any
 
 from headway.checkpoints import Checkpoint
-from headway.deployments.control import when_answered
-from headway.deployments.seats import Seat
+from headway.deployments.control.system_actors import when_answered
+from headway.deployments.replica.context import timeline_tag
+from headway.device.lock import Seat
+from headway.engine.loading import load_stage
+from headway.engine.options import EngineOptions
+from headway.engine.stage import Outcome, Work
 from headway.exceptions import EngineError
 from headway.hosting.devices import occupy
 from headway.hosting.heap import settle_heap
 from headway.hosting.split.messages import Parcel, Severed, Welcome
-from headway.llm.loading import load_stage
-from headway.llm.options import EngineOptions
-from headway.llm.stage import Outcome, Work
-from headway.runtime.ducts import Duct, accept
+from headway.runtime.duplex import Duct, accept
 from headway.runtime.refs import ObjectRef
 from headway.runtime.session import current_backend
-from headway.scheduling.roll import NO_STEPS
+from headway.scheduling.tokens.active_steps import NO_STEPS
 from headway.urgency import PriorityClass
 
 logger = logging.getLogger("headway.serve")
@@ -48,7 +49,9 @@ class StageHost:
         options = replace(options, device=occupy(options.device))
         starvation = options.starvation_seconds, options.starvation_share
         scratch, checkpoint = current_backend().scratch, Checkpoint.open(source, layers)
-        self._stage = load_stage(checkpoint, options, lambda on: Seat(scratch, on, *starvation))
+        self._stage = load_stage(
+            checkpoint, options, lambda on: Seat(scratch, on, *starvation, tag=timeline_tag())
+        )
         backend, seat = self._stage.backend, self._stage.turn
         assert isinstance(seat, Seat)
         self._welcome = Welcome(backend.capacity, backend.description, seat.device)

@@ -9,9 +9,9 @@ import numpy as np
 
 from headway.backends.interface import Batch, Draw
 from headway.backends.sampling import Sampling
-from headway.llm.stage import Work
-from headway.scheduling.limits import Capacity
-from headway.scheduling.roll import Entry, Roll
+from headway.engine.stage import Work
+from headway.scheduling.tokens.active_steps import Entry, Roll
+from headway.scheduling.tokens.limits import Capacity
 from headway.urgency import PriorityClass
 
 _settings = attrgetter(*(field.name for field in fields(Sampling)))

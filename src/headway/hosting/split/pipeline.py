@@ -9,13 +9,13 @@ from itertools import count
 
 import numpy as np
 
-from headway.deployments.directory import Directory
+from headway.deployments.routing.table_cache import Directory
 from headway.deployments.specs import Key
+from headway.engine.stage import Outcome, Work
 from headway.exceptions import DeploymentUnavailableError
 from headway.hosting.split.chain import Chain, Link
 from headway.hosting.split.messages import Parcel
-from headway.llm.stage import Outcome, Work
-from headway.scheduling.roll import Roll
+from headway.scheduling.tokens.active_steps import Roll
 from headway.urgency import PriorityClass
 
 WAKE_SECONDS = 0.1

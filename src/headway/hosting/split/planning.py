@@ -9,13 +9,13 @@ from headway.backends.cpu.memory import PAGE_SIZE, default_pages
 from headway.backends.memory import asked_pages
 from headway.checkpoints import Checkpoint, Outline, is_encoder
 from headway.checkpoints.gaps import find_gap
+from headway.device.machine import gibibytes
+from headway.engine.devices import choose_device
+from headway.engine.loading import backend_options, needs_built_in
+from headway.engine.options import EngineOptions
 from headway.exceptions import InvalidRequest, OutOfMemoryError
 from headway.hosting.devices import one_for_each
-from headway.llm.devices import choose_device
-from headway.llm.loading import backend_options, needs_built_in
-from headway.llm.options import EngineOptions
-from headway.machine import gibibytes
-from headway.scheduling.split import AMPLE, OVERHEAD, Footprint, Share, StagePlan, split
+from headway.scheduling.tokens.split import AMPLE, OVERHEAD, Footprint, Share, StagePlan, split
 
 LEAST_CONTEXT = 512
 """The tokens that the KV cache must hold at least, if no option says how many."""

@@ -6,21 +6,21 @@ from collections.abc import AsyncIterator
 from contextlib import aclosing
 from typing import Any
 
-from headway.deployments.context import get_replica_context
-from headway.deployments.directory import current_directory
-from headway.deployments.nodes import Application, Deployment, deployment
+from headway.deployments.graph.nodes import Application, Deployment, deployment
+from headway.deployments.replica.context import get_replica_context
+from headway.deployments.routing.table_cache import current_directory
 from headway.deployments.specs import Key
 from headway.exceptions import UpstreamError
-from headway.figures import Reading
 from headway.hosting.upstream.address import Address
 from headway.hosting.upstream.client import UpstreamClient
 from headway.hosting.upstream.gate import Gate
 from headway.hosting.upstream.relay import Relay
 from headway.protocols.parsing import Json
-from headway.scheduling.limits import Policy
-from headway.scheduling.saturation import LARGEST_SIZE
 from headway.scheduling.starvation import Starvation
-from headway.scheduling.throttle import Throttle
+from headway.scheduling.tokens.limits import Policy
+from headway.scheduling.upstream.saturation import LARGEST_SIZE
+from headway.scheduling.upstream.throttle import Throttle
+from headway.telemetry.stats import Reading
 
 HEALTH_SECONDS = 3
 

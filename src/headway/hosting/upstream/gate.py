@@ -9,8 +9,8 @@ from typing import TypeVar
 
 from headway.hosting.upstream.meter import FlightMeter
 from headway.hosting.upstream.retries import retrying
-from headway.scheduling.allowance import Flight
-from headway.scheduling.throttle import Throttle
+from headway.scheduling.upstream.bulk_limit import Flight
+from headway.scheduling.upstream.throttle import Throttle
 
 T = TypeVar("T")
 

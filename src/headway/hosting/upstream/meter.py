@@ -2,10 +2,10 @@
 
 import time
 
-from headway.figures import Figures
 from headway.hosting.upstream.replies import output_tokens, prompt_tokens
 from headway.protocols.parsing import Json
 from headway.runtime.scope import new_stopwatch
+from headway.telemetry.stats import Figures
 
 
 class FlightMeter:

@@ -5,7 +5,6 @@ from contextlib import aclosing
 
 from pydantic_core import to_json
 
-from headway.figures import Sheet
 from headway.hosting.catalogue import listed_id
 from headway.hosting.gate import until_deadline
 from headway.hosting.upstream.client import UpstreamClient
@@ -15,7 +14,8 @@ from headway.hosting.upstream.meter import FlightMeter
 from headway.hosting.upstream.replies import output_tokens, read_reply
 from headway.protocols.parsing import Json, parse_json
 from headway.protocols.routes import ROUTES
-from headway.scheduling.allowance import Flight
+from headway.scheduling.upstream.bulk_limit import Flight
+from headway.telemetry.stats import Sheet
 from headway.urgency import current_urgency
 
 BYTES_A_TOKEN = 4

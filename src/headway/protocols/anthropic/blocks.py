@@ -1,9 +1,9 @@
 """From a request's system prompt and content blocks to the turns of a chat."""
 
 from headway.exceptions import InvalidRequest
-from headway.llm.checks import refusal
 from headway.protocols.parsing import Json
 from headway.protocols.translation.turns import Turns, string_at, typed_parts
+from headway.validation.values import refusal
 
 _BLOCKS = {
     "system": ("text",),

@@ -12,7 +12,7 @@ from pydantic import (
 )
 from typing_extensions import TypedDict  # pydantic cannot read typing's before Python 3.12
 
-from headway.llm.params import SamplingParams
+from headway.engine.params import SamplingParams
 from headway.protocols.body import Fields, Unsupported
 from headway.protocols.openai.generation import Choice, Envelope, Generation
 from headway.protocols.openai.shapes import ShapedBody

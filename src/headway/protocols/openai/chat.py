@@ -4,9 +4,9 @@ from typing import ClassVar
 
 from pydantic import Field
 
+from headway.engine.chat.prompt import ChatPrompt, ReplyReader
+from headway.engine.input_processor import Frontend
 from headway.exceptions import InvalidRequest, spelled
-from headway.llm.chat import ChatPrompt, ReplyReader
-from headway.llm.frontend import Frontend
 from headway.protocols.body import Unsupported
 from headway.protocols.openai.bodies import GenerationBody, Messages
 from headway.protocols.openai.chat_choice import ChatChoice

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from headway.checkpoints.tokenizer import Tokenizer
-from headway.llm.chat import ReplyReader, Thought
-from headway.llm.messages import Delta, Request
-from headway.llm.tools.reader import Arguments, CallStart
+from headway.engine.chat.prompt import ReplyReader, Thought
+from headway.engine.chat.tools.reader import Arguments, CallStart
+from headway.engine.messages import Delta, Request
 from headway.protocols.engine import Stamp
 from headway.protocols.openai.logprobs import chat_logprobs
 from headway.protocols.parsing import Json

@@ -6,11 +6,11 @@ from typing import Annotated, ClassVar, cast
 from pydantic import BeforeValidator
 
 from headway.checkpoints.tokenizer import Tokenizer
+from headway.engine.input_processor import Frontend
+from headway.engine.messages import Delta, Request
+from headway.engine.params import SamplingParams
+from headway.engine.sizes import check_together
 from headway.exceptions import InvalidRequest, spelled
-from headway.llm.frontend import Frontend
-from headway.llm.messages import Delta, Request
-from headway.llm.params import SamplingParams
-from headway.llm.sizes import check_together
 from headway.protocols.body import Unsupported
 from headway.protocols.engine import Stamp
 from headway.protocols.openai.bodies import GenerationBody

@@ -7,7 +7,7 @@ from typing import Annotated, ClassVar, Literal
 import numpy as np
 from pydantic import BeforeValidator
 
-from headway.encoders.frontend import EncoderFrontend
+from headway.engine.encoders.input_processor import EncoderFrontend
 from headway.exceptions import InvalidRequest
 from headway.protocols.body import Body, Unsupported
 from headway.protocols.encoder import Encoding, Outputs, check_count, refuse_truncated

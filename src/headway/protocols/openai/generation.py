@@ -5,8 +5,8 @@ from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Protocol
 
-from headway.llm.messages import Delta, Request
-from headway.llm.sizes import prompt_logprob_values
+from headway.engine.messages import Delta, Request
+from headway.engine.sizes import prompt_logprob_values
 from headway.protocols.engine import Engine, Reply, Stamp
 from headway.protocols.parsing import Json
 

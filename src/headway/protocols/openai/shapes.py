@@ -4,8 +4,8 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
+from headway.engine.structured import StructuredOutputsParams
 from headway.exceptions import InvalidRequest, spelled
-from headway.llm.structured import StructuredOutputsParams
 from headway.protocols.body import Body, Fields, Unsupported
 from headway.protocols.parsing import Json, Strings, expects
 

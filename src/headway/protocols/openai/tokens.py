@@ -2,8 +2,8 @@
 
 from typing import ClassVar
 
+from headway.engine.input_processor import Frontend
 from headway.exceptions import InvalidRequest
-from headway.llm.frontend import Frontend
 from headway.protocols.body import Body, Unsupported
 from headway.protocols.openai.bodies import Messages
 from headway.protocols.openai.logprobs import token_text

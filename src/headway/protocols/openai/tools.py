@@ -6,8 +6,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field, StringConstraints
 
+from headway.engine.chat.tools.definitions import Tool, ToolUse
 from headway.exceptions import InvalidRequest
-from headway.llm.tools.definitions import Tool, ToolUse
 from headway.protocols.body import Fields
 from headway.protocols.parsing import FAIL_FAST, Json, expects
 

@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
 from headway.exceptions import InvalidRequest
-from headway.llm.checks import refusal
 from headway.protocols.parsing import Json
+from headway.validation.values import refusal
 
 
 class Turns:

@@ -8,19 +8,19 @@ from typing import Any
 
 from headway.exceptions import ActorUnavailableError, HeadwayError, RaySystemError
 from headway.runtime.core import values
-from headway.runtime.core.channel import Channel, OutgoingCall
+from headway.runtime.core.actor_channel import Channel, OutgoingCall
 from headway.runtime.core.descriptors import (
     PATIENCE_SECONDS,
     RETRY_SECONDS,
     is_shortage,
     out_of_descriptors,
 )
-from headway.runtime.core.links import Handlers, Link, Transport
 from headway.runtime.core.objects import ObjectTable, Ref
+from headway.runtime.core.termination_errors import CANCELLED, EXPIRED
 from headway.runtime.core.values import Error, Parcel, Value
-from headway.runtime.core.verdicts import CANCELLED, EXPIRED
 from headway.runtime.delays import Waited
 from headway.runtime.loop import Loop
+from headway.runtime.rpc.links import Handlers, Link, Transport
 from headway.scheduling.slots import CONTROL
 
 _RESTARTED = Error.of(

@@ -9,14 +9,11 @@ from typing import Any, cast
 
 import cloudpickle
 
-from headway import tracing
 from headway.exceptions import GetTimeoutError, InvalidRequest, RaySystemError
 from headway.runtime.backend import Arguments, Code, Returns, Waitable
 from headway.runtime.core import values
+from headway.runtime.core.actor_channel import OutgoingCall
 from headway.runtime.core.calls import Calls
-from headway.runtime.core.channel import OutgoingCall
-from headway.runtime.core.links import Handlers, Link, Transport, handlers
-from headway.runtime.core.messages import STREAMING, TaskSpec
 from headway.runtime.core.objects import ObjectTable, Ref, Store
 from headway.runtime.core.streams import Stream, Streams
 from headway.runtime.core.values import Error
@@ -25,8 +22,11 @@ from headway.runtime.loop import Loop
 from headway.runtime.options import MethodOptions, TaskOptions
 from headway.runtime.refs import ObjectRef
 from headway.runtime.routing import Route
+from headway.runtime.rpc.links import Handlers, Link, Transport, handlers
+from headway.runtime.rpc.messages import STREAMING, TaskSpec
 from headway.runtime.scope import Scope, Trail, current_scope
 from headway.scheduling.slots import CONTROL
+from headway.telemetry import tracing
 from headway.urgency import Urgency
 
 ID_BITS = 48

@@ -9,21 +9,21 @@ from dataclasses import replace
 from types import CoroutineType
 from typing import Any, NoReturn
 
-from headway import tracing
 from headway.runtime.actors import methods_of
 from headway.runtime.batching import batch_function
 from headway.runtime.core import values
+from headway.runtime.core.actor_server import IncomingCall, Reception
 from headway.runtime.core.client import Client
-from headway.runtime.core.links import handlers
-from headway.runtime.core.messages import STREAMING, PackedUrgency, unpack_urgency
 from headway.runtime.core.objects import unpack_arguments
-from headway.runtime.core.reception import IncomingCall, Reception
 from headway.runtime.core.results import pack_error
 from headway.runtime.core.values import Value
 from headway.runtime.routing import Served
+from headway.runtime.rpc.links import handlers
+from headway.runtime.rpc.messages import STREAMING, PackedUrgency, unpack_urgency
 from headway.runtime.scope import current_scope
 from headway.scheduling.slots import CONTROL
 from headway.scheduling.starvation import Starvation
+from headway.telemetry import tracing
 from headway.urgency import adopt_urgency
 
 

@@ -5,13 +5,13 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from headway.exceptions import DeadlineExceeded, InvalidRequest
-from headway.figures import Outcome, Reading, Sheet
 from headway.runtime.delays import Waited
 from headway.scheduling.slots import CONTROL
+from headway.telemetry.stats import Outcome, Reading, Sheet
 from headway.urgency import Urgency
 
 if TYPE_CHECKING:
-    from headway.runtime.core.reception import IncomingCall
+    from headway.runtime.core.actor_server import IncomingCall
 
 
 _NOTES = 64

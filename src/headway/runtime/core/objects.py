@@ -10,10 +10,10 @@ from typing import Any, Protocol
 from headway.exceptions import ObjectLostError
 from headway.runtime.backend import Arguments
 from headway.runtime.core import values
-from headway.runtime.core.links import Link
 from headway.runtime.core.values import Error, Parcel, Parts, Pickler, Value
 from headway.runtime.loop import Loop
 from headway.runtime.refs import ObjectRef
+from headway.runtime.rpc.links import Link
 from headway.runtime.session import current_backend
 
 

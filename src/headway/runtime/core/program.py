@@ -5,9 +5,9 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from headway.runtime.core.messages import Program
 from headway.runtime.modules import users_file
 from headway.runtime.reporting import Reporting
+from headway.runtime.rpc.messages import Program
 
 
 class _Imports:

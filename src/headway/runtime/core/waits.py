@@ -6,9 +6,9 @@ from math import inf
 from operator import attrgetter
 
 from headway.runtime.core.calls import Calls
-from headway.runtime.core.links import Link
 from headway.runtime.core.objects import ObjectTable, Ref
 from headway.runtime.loop import Loop
+from headway.runtime.rpc.links import Link
 from headway.runtime.scope import Scope, Trail, current_scope, while_blocked
 from headway.urgency import current_urgency
 

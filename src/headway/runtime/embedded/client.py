@@ -10,8 +10,6 @@ from headway.exceptions import InvalidRequest
 from headway.runtime.backend import ActorInterface, Arguments, Code, Returns
 from headway.runtime.core import values
 from headway.runtime.core.client import Client, name_taken
-from headway.runtime.core.links import Handlers, Link
-from headway.runtime.core.messages import ActorSpec, Program, TaskSpec, pack_urgency
 from headway.runtime.core.objects import Ref
 from headway.runtime.core.program import ProgramWatch, describe_program
 from headway.runtime.embedded.cluster import OneNode
@@ -21,6 +19,8 @@ from headway.runtime.embedded.transport import Sockets
 from headway.runtime.loop import Loop
 from headway.runtime.options import ActorOptions, TaskOptions
 from headway.runtime.refs import ObjectRef
+from headway.runtime.rpc.links import Handlers, Link
+from headway.runtime.rpc.messages import ActorSpec, Program, TaskSpec, pack_urgency
 from headway.urgency import Urgency
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from headway.runtime.cluster import LOOPBACK, NodeStatus, Report, Usage, resized, usage_of
-from headway.scheduling.wanted import Bundles
+from headway.scheduling.tasks.autoscaler_demand import Bundles
 
 
 class OneNode:

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 from headway.exceptions import OwnerDiedError
 from headway.runtime.core import values
-from headway.runtime.core.links import Link
 from headway.runtime.core.values import Error, Parcel, Value
+from headway.runtime.rpc.links import Link
 
 
 @dataclass(eq=False)

@@ -14,15 +14,21 @@ from headway.exceptions import (
 )
 from headway.runtime.core import values
 from headway.runtime.core.descriptors import PATIENCE_SECONDS, RETRY_SECONDS
-from headway.runtime.core.messages import PackedUrgency, TaskSpec, unpack_urgency
+from headway.runtime.core.termination_errors import (
+    CANCELLED,
+    EXPIRED,
+    GROUP_REMOVED,
+    overran,
+    too_large,
+)
 from headway.runtime.core.values import Error, Parcel, Value
-from headway.runtime.core.verdicts import CANCELLED, EXPIRED, GROUP_REMOVED, overran, too_large
 from headway.runtime.embedded.directory import Directory, Peer
-from headway.runtime.embedded.jobs import Job
-from headway.runtime.embedded.lines import Lines
 from headway.runtime.embedded.pool import Kind, Worker, WorkerPool
+from headway.runtime.embedded.prefetcher import Lines
+from headway.runtime.embedded.task_record import Job
 from headway.runtime.loop import Loop
-from headway.scheduling.tasks import State, TaskScheduler
+from headway.runtime.rpc.messages import PackedUrgency, TaskSpec, unpack_urgency
+from headway.scheduling.tasks.scheduler import State, TaskScheduler
 
 FALSE_STARTS = round(PATIENCE_SECONDS / RETRY_SECONDS)
 """How many workers may be lost before they begin a job, at no cost to its retries."""

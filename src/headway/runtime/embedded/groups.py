@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import Any, cast
 
 from headway.runtime.core.client import Client
-from headway.runtime.core.messages import pack_urgency
 from headway.runtime.placement import Group, GroupId, Groups, GroupSpec, group_name_taken
 from headway.runtime.refs import ObjectRef
+from headway.runtime.rpc.messages import pack_urgency
 from headway.urgency import current_urgency
 
 

@@ -18,7 +18,7 @@ RESTART_SECONDS = 1.0
 _ROOT = str(Path(__file__).parents[3])
 _BOOT = f"import sys; sys.path.insert(0, {_ROOT!r}); from {launcher.__name__} import main; main()"
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("headway.runtime.embedded.launching")
 
 
 class Launcher:

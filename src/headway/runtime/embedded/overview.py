@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from headway.runtime.embedded.directory import Peer
-from headway.runtime.embedded.jobs import Job
 from headway.runtime.embedded.reservations import Reservations
-from headway.scheduling.tasks import TaskScheduler
-from headway.scheduling.wanted import Bundles
+from headway.runtime.embedded.task_record import Job
+from headway.scheduling.tasks.autoscaler_demand import Bundles
+from headway.scheduling.tasks.scheduler import TaskScheduler
 
 
 class Overview:

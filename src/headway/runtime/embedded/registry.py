@@ -8,15 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from headway.exceptions import ActorDiedError
-from headway.runtime.core.messages import ActorSpec
+from headway.runtime.core.termination_errors import ACTOR_GONE, actor_died
 from headway.runtime.core.values import Error
-from headway.runtime.core.verdicts import ACTOR_GONE, actor_died
 from headway.runtime.embedded.directory import Directory, Peer
 from headway.runtime.embedded.dispatcher import Dispatcher
-from headway.runtime.embedded.jobs import Job
-from headway.runtime.embedded.ledger import close_ledger
+from headway.runtime.embedded.load_file import close_ledger
 from headway.runtime.embedded.pool import Worker, WorkerPool
+from headway.runtime.embedded.task_record import Job
 from headway.runtime.loop import Loop
+from headway.runtime.rpc.messages import ActorSpec
 
 GRACE_SECONDS = 10
 """How long an actor whose last handle has gone may take over its `__del__`."""

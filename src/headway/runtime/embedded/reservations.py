@@ -5,17 +5,17 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from headway.runtime.core.messages import PackedUrgency, TaskSpec, unpack_urgency
+from headway.runtime.core.termination_errors import GROUP_REMOVED
 from headway.runtime.core.values import Value
-from headway.runtime.core.verdicts import GROUP_REMOVED
 from headway.runtime.embedded.directory import Directory, Peer
 from headway.runtime.embedded.dispatcher import Dispatcher
-from headway.runtime.embedded.jobs import Job
+from headway.runtime.embedded.task_record import Job
 from headway.runtime.placement import Group, GroupId, GroupSpec
-from headway.scheduling.bundles import combined, divide, fits_one_node
-from headway.scheduling.resources import Demand
-from headway.scheduling.tasks import State
-from headway.scheduling.wanted import Bundles
+from headway.runtime.rpc.messages import PackedUrgency, TaskSpec, unpack_urgency
+from headway.scheduling.tasks.autoscaler_demand import Bundles
+from headway.scheduling.tasks.bundles import combined, divide, fits_one_node
+from headway.scheduling.tasks.resources import Demand
+from headway.scheduling.tasks.scheduler import State
 
 REMOVED_LISTED = 1000
 

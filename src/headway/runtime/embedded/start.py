@@ -14,7 +14,7 @@ from headway.runtime.embedded.wire import Connection, connect, read_greeting
 from headway.runtime.loop import Loop
 from headway.runtime.options import ProgramOptions, RuntimeOptions
 from headway.runtime.session import ANNOUNCEMENT
-from headway.scheduling.resources import Demand
+from headway.scheduling.tasks.resources import Demand
 
 SHARED_MEMORY = "/dev/shm"
 WELCOME_SECONDS = 10
@@ -31,8 +31,8 @@ def start(options: RuntimeOptions, program: ProgramOptions) -> EmbeddedClient:
         launcher = Launcher(loop, Path(folder))
 
     # These load while the launcher starts.
-    from headway.machine import usable_cores, visible_gpus
-    from headway.runtime.embedded.hub import Hub
+    from headway.device.machine import usable_cores, visible_gpus
+    from headway.runtime.embedded.coordinator import Hub
 
     gpus = _gpu_names(visible_gpus(), options.num_gpus)
     cpus = usable_cores() if options.num_cpus is None else options.num_cpus

@@ -3,10 +3,10 @@
 import socket
 from collections.abc import Callable, Sequence
 
-from headway.runtime.core.links import Accept, Handlers, Link
-from headway.runtime.embedded.ledger import Ledger, map_load
+from headway.runtime.embedded.load_file import Ledger, map_load
 from headway.runtime.embedded.wire import Connection, connect, listen
 from headway.runtime.loop import Loop
+from headway.runtime.rpc.links import Accept, Handlers, Link
 
 
 class Sockets:

@@ -12,14 +12,14 @@ from collections.abc import Callable
 from typing import Any
 
 from headway.runtime.core.descriptors import RETRY_SECONDS
-from headway.runtime.core.links import Handlers, Message
 from headway.runtime.loop import Loop
 from headway.runtime.poller import WRITE
+from headway.runtime.rpc.links import Handlers, Message
 
 _LENGTH = struct.Struct("<Q")
 _READ_BYTES = 1 << 16
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("headway.runtime.embedded.wire")
 
 
 class Connection:

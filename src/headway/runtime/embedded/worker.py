@@ -13,23 +13,23 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NoReturn
 
-from headway import tracing
 from headway.runtime.core.client import Client
 from headway.runtime.core.host import host_actor
-from headway.runtime.core.links import handlers
-from headway.runtime.core.messages import STREAMING, PackedUrgency, unpack_urgency
 from headway.runtime.core.objects import unpack_arguments
 from headway.runtime.core.program import become
 from headway.runtime.core.results import load_code, pack_error, pack_results, split_results
+from headway.runtime.core.termination_errors import CANCELLED
 from headway.runtime.core.values import Error, Value
-from headway.runtime.core.verdicts import CANCELLED
 from headway.runtime.embedded.client import EmbeddedClient
 from headway.runtime.embedded.launcher import kill_group
 from headway.runtime.embedded.permits import claim
 from headway.runtime.embedded.wire import Connection, read_greeting
 from headway.runtime.loop import Loop
+from headway.runtime.rpc.links import handlers
+from headway.runtime.rpc.messages import STREAMING, PackedUrgency, unpack_urgency
 from headway.runtime.scope import Scope, current_scope
 from headway.runtime.session import use_backend
+from headway.telemetry import tracing
 from headway.urgency import adopt_urgency
 
 LOWEST_PRIORITY = 19

@@ -9,12 +9,12 @@ from typing import Any
 
 from headway.runtime.core import values
 from headway.runtime.core.host import host_actor
-from headway.runtime.core.links import handlers
-from headway.runtime.core.messages import PackedUrgency
+from headway.runtime.core.termination_errors import actor_died
 from headway.runtime.core.values import Error, Value
-from headway.runtime.core.verdicts import actor_died
 from headway.runtime.ray.sealing import unseal
 from headway.runtime.ray.workers import worker_client
+from headway.runtime.rpc.links import handlers
+from headway.runtime.rpc.messages import PackedUrgency
 
 GRACE_SECONDS = 10
 """How long its `__del__` may take, and how long callers can learn why its constructor failed."""

@@ -26,32 +26,32 @@ from headway.exceptions import (
 )
 from headway.runtime.backend import ActorInterface, Arguments, Code, Returns
 from headway.runtime.core.client import Client, name_taken
-from headway.runtime.core.links import Handlers, LocalLink, handlers
-from headway.runtime.core.messages import STREAMING, pack_urgency
 from headway.runtime.core.objects import Ref
 from headway.runtime.core.program import ProgramWatch
+from headway.runtime.core.termination_errors import GROUP_REMOVED, too_large
 from headway.runtime.core.values import Error
-from headway.runtime.core.verdicts import GROUP_REMOVED, too_large
 from headway.runtime.loop import Loop
 from headway.runtime.options import ActorOptions, ResourceOptions, TaskOptions
 from headway.runtime.ray.actor import Actor
 from headway.runtime.ray.cancelling import spares_children
 from headway.runtime.ray.cluster import RayCluster
+from headway.runtime.ray.coordinator import LocalHub
 from headway.runtime.ray.dispatcher import Dispatcher
 from headway.runtime.ray.functions import ray_options
 from headway.runtime.ray.groups import RayGroups, follow
-from headway.runtime.ray.hub import LocalHub
 from headway.runtime.ray.internals import in_client_mode
-from headway.runtime.ray.jobs import Job
 from headway.runtime.ray.promises import NAMESPACE, ON_HEAD
 from headway.runtime.ray.store import RayStore, admit
+from headway.runtime.ray.task_record import Job
 from headway.runtime.ray.transport import Exchanges
 from headway.runtime.ray.watcher import Watcher
 from headway.runtime.ray.workers import Environment, Setup
 from headway.runtime.refs import ObjectRef
+from headway.runtime.rpc.links import Handlers, LocalLink, handlers
+from headway.runtime.rpc.messages import STREAMING, pack_urgency
 from headway.runtime.scope import Scope
-from headway.scheduling.resources import UNIT, Demand
 from headway.scheduling.starvation import Starvation
+from headway.scheduling.tasks.resources import UNIT, Demand
 
 _PER_NODE = "node:__internal_implicit_resource_"
 """Every node has one of each resource whose name begins so."""

@@ -9,8 +9,8 @@ import ray
 from headway.runtime.cluster import NodeStatus, Report, resized, usage_of
 from headway.runtime.ray import demand, internals
 from headway.runtime.ray.internals import Head, Member, on_cluster, plain
-from headway.scheduling.resources import Demand
-from headway.scheduling.wanted import Bundles
+from headway.scheduling.tasks.autoscaler_demand import Bundles
+from headway.scheduling.tasks.resources import Demand
 
 MOST_EVENTS = 100
 

@@ -15,8 +15,8 @@ import ray
 
 from headway.runtime.ray.internals import Head, on_cluster
 from headway.runtime.ray.promises import system_actor
-from headway.scheduling.resources import Demand
-from headway.scheduling.wanted import Bundles, Wanted
+from headway.scheduling.tasks.autoscaler_demand import Bundles, Wanted
+from headway.scheduling.tasks.resources import Demand
 
 _REQUESTED = b"headway-requested"
 _PERIOD_SECONDS = 0.5

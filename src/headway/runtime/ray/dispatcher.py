@@ -9,11 +9,10 @@ from typing import Any
 
 import ray
 
-from headway.runtime.core.messages import STREAMING
 from headway.runtime.core.objects import ObjectTable, Ref
 from headway.runtime.core.streams import Streams
+from headway.runtime.core.termination_errors import CANCELLED, EXPIRED, overran
 from headway.runtime.core.values import Error, Value
-from headway.runtime.core.verdicts import CANCELLED, EXPIRED, overran
 from headway.runtime.loop import Loop
 from headway.runtime.options import ResourceOptions
 from headway.runtime.ray import running
@@ -23,15 +22,16 @@ from headway.runtime.ray.errors import as_value
 from headway.runtime.ray.functions import Functions
 from headway.runtime.ray.group_windows import GroupWindows
 from headway.runtime.ray.internals import in_client_mode
-from headway.runtime.ray.jobs import Job
-from headway.runtime.ray.lines import Line, followers
 from headway.runtime.ray.sealing import seal, unseal
 from headway.runtime.ray.store import Bundle, RayStore
+from headway.runtime.ray.task_batch import Line, followers
+from headway.runtime.ray.task_record import Job
 from headway.runtime.ray.watcher import Watcher
-from headway.scheduling.resources import Demand
+from headway.runtime.rpc.messages import STREAMING
 from headway.scheduling.starvation import Starvation
-from headway.scheduling.tasks import State, TaskScheduler
-from headway.scheduling.window import Window
+from headway.scheduling.tasks.resources import Demand
+from headway.scheduling.tasks.scheduler import State, TaskScheduler
+from headway.scheduling.tasks.window import Window
 
 SURVEY_SECONDS = 0.25
 LATE_SECONDS = 0.25

@@ -3,8 +3,8 @@
 from ray import exceptions as theirs
 
 from headway import exceptions as ours
+from headway.runtime.core.termination_errors import CANCELLED
 from headway.runtime.core.values import Error
-from headway.runtime.core.verdicts import CANCELLED
 
 _CLASSES: list[tuple[type[BaseException], type[ours.RayError]]] = [
     (theirs.ActorUnschedulableError, ours.ActorDiedError),

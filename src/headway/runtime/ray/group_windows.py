@@ -4,14 +4,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import Generic
 
+from headway.runtime.core.termination_errors import GROUP_REMOVED
 from headway.runtime.core.values import Error
-from headway.runtime.core.verdicts import GROUP_REMOVED
 from headway.runtime.loop import Loop
 from headway.runtime.placement import Group
 from headway.runtime.ray.groups import follow
 from headway.runtime.ray.watcher import Watcher
-from headway.scheduling.resources import Demand, Resources
-from headway.scheduling.tasks import State, T, TaskScheduler
+from headway.scheduling.tasks.resources import Demand, Resources
+from headway.scheduling.tasks.scheduler import State, T, TaskScheduler
 
 
 class GroupWindows(Generic[T]):

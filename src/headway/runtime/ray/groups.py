@@ -10,8 +10,8 @@ from ray.util import scheduling_strategies
 from ray.util.placement_group import PlacementGroup
 
 from headway.runtime.core.client import Client
+from headway.runtime.core.termination_errors import GROUP_REMOVED
 from headway.runtime.core.values import Error
-from headway.runtime.core.verdicts import GROUP_REMOVED
 from headway.runtime.loop import Loop
 from headway.runtime.options import ResourceOptions
 from headway.runtime.placement import Group, GroupId, Groups, GroupSpec, group_name_taken

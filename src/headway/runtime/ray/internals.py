@@ -16,8 +16,8 @@ from ray.autoscaler.v2.utils import is_autoscaler_v2
 from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply, NodeStatus
 
 from headway.exceptions import RaySystemError
-from headway.scheduling.resources import Demand
-from headway.scheduling.wanted import Bundles
+from headway.scheduling.tasks.autoscaler_demand import Bundles
+from headway.scheduling.tasks.resources import Demand
 
 T = TypeVar("T")
 

@@ -9,7 +9,6 @@ from contextlib import ExitStack, contextmanager
 
 import ray
 
-from headway import logs
 from headway.exceptions import HeadwayError, RaySystemError
 from headway.runtime import session
 from headway.runtime.cluster import LOOPBACK
@@ -17,6 +16,7 @@ from headway.runtime.options import ProgramOptions
 from headway.runtime.ray import internals
 from headway.runtime.ray.addresses import CLIENT
 from headway.runtime.ray.client import RayClient
+from headway.telemetry import logs
 
 atexit.register(session.shutdown)  # again, so that it runs before the hook that Ray has just set
 

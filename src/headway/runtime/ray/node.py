@@ -24,6 +24,8 @@ _ENVIRONMENT = {
 _links: set[Connection] = set()
 """To the keepers of running nodes. A node ends when its link is closed."""
 
+_SUPERVISOR = "headway.runtime.ray.node_supervisor"
+
 
 class Started(NamedTuple):
     node_id: str
@@ -43,7 +45,7 @@ class LocalNode:
         _links.add(self._link)
         with theirs:
             self._keeper = subprocess.Popen(
-                [sys.executable, "-P", "-m", "headway.runtime.ray.keeper", str(theirs.fileno())],
+                [sys.executable, "-P", "-m", _SUPERVISOR, str(theirs.fileno())],
                 env=os.environ | _ENVIRONMENT,
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],

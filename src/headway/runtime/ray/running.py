@@ -10,16 +10,16 @@ from typing import Any, NamedTuple
 
 import ray
 
-from headway import tracing
-from headway.runtime.core.messages import STREAMING, PackedUrgency, unpack_urgency
 from headway.runtime.core.objects import unpack_arguments
 from headway.runtime.core.results import load_code, pack_error, pack_results, split_results
+from headway.runtime.core.termination_errors import EXPIRED
 from headway.runtime.core.values import Error, Value
-from headway.runtime.core.verdicts import EXPIRED
 from headway.runtime.ray.sealing import seal, unseal
 from headway.runtime.ray.store import Bundle
 from headway.runtime.ray.workers import worker_client
+from headway.runtime.rpc.messages import STREAMING, PackedUrgency, unpack_urgency
 from headway.runtime.scope import Scope, current_scope
+from headway.telemetry import tracing
 from headway.urgency import adopt_urgency, has_expired
 
 PATIENCE_SECONDS = 0.25

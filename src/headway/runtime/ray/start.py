@@ -9,19 +9,19 @@ from contextlib import ExitStack
 from functools import cache
 from typing import TYPE_CHECKING
 
-from headway import logs
+from headway.device.machine import usable_cores
 from headway.exceptions import RaySystemError
-from headway.machine import usable_cores
 from headway.runtime.options import ProgramOptions, RuntimeOptions
 from headway.runtime.ray.addresses import CLIENT, check_reachable
 from headway.runtime.ray.extra import has_ray, require_ray
 from headway.runtime.ray.node import LocalNode
 from headway.runtime.ray.settings import lacking
+from headway.telemetry import logs
 
 if TYPE_CHECKING:
     from headway.runtime.backend import Backend
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("headway.runtime.ray.start")
 
 
 def start(options: RuntimeOptions, program: ProgramOptions) -> "Backend":

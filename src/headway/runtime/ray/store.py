@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import ray
 
-from headway.runtime.core.links import Message
 from headway.runtime.core.objects import Ref
 from headway.runtime.core.values import INLINE_BYTES, Foreign, Parts, Value
 from headway.runtime.ray.errors import as_value, translated
 from headway.runtime.ray.promises import find_board
+from headway.runtime.rpc.links import Message
 from headway.runtime.session import current_backend
 
 

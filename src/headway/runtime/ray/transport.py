@@ -12,11 +12,11 @@ from collections.abc import Callable, Sequence
 from itertools import count
 from typing import Any, NamedTuple
 
-from headway.runtime.core.links import Accept, Handlers, Link, Message
 from headway.runtime.core.objects import ObjectTable
 from headway.runtime.loop import Loop, Timer
 from headway.runtime.ray.sealing import seal, unseal
 from headway.runtime.ray.watcher import Watcher
+from headway.runtime.rpc.links import Accept, Handlers, Link, Message
 from headway.scheduling.slots import CONTROL, class_index
 
 IN_FLIGHT = 2

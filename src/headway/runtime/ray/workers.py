@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import ray
 
-from headway import logs
 from headway.runtime import session
 from headway.runtime.core.descriptors import allow_many_files
 from headway.runtime.reporting import Reporting
+from headway.telemetry import logs
 
 
 class Setup(NamedTuple):

@@ -3,10 +3,10 @@
 import asyncio
 from contextlib import suppress
 
-from headway.deployments.control import control
-from headway.deployments.directory import Directory
+from headway.deployments.control.system_actors import control
+from headway.deployments.routing.table_cache import Directory
 from headway.deployments.specs import Table
-from headway.deployments.timeline import Timeline, read_timelines
+from headway.device.timeline import Timeline, read_timelines
 from headway.exceptions import RayError
 from headway.runtime.refs import ObjectRef
 

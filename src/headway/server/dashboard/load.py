@@ -5,10 +5,10 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 
-from headway.deployments.timeline import tag_of
-from headway.figures import BOUNDS, Histogram
+from headway.device.timeline import tag_of
 from headway.protocols.parsing import Json
 from headway.server.metrics import DeploymentFigures, Metrics
+from headway.telemetry.stats import BOUNDS, Histogram
 
 FRESH_SECONDS = 0.9
 """All open pages share a reading for this long."""

@@ -6,9 +6,9 @@ import time
 from zlib import crc32
 
 import headway
-from headway.deployments.directory import Directory
+from headway.deployments.routing.table_cache import Directory
 from headway.deployments.specs import Table
-from headway.deployments.timeline import Timeline, tag_of
+from headway.device.timeline import Timeline, tag_of
 from headway.hosting.catalogue import Catalogue, served_cards
 from headway.jobs.service import Jobs
 from headway.protocols.parsing import Json

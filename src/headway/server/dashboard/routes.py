@@ -9,7 +9,7 @@ from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 from starlette.routing import Route
 
-from headway.deployments.directory import Directory
+from headway.deployments.routing.table_cache import Directory
 from headway.exceptions import InvalidRequest
 from headway.jobs.service import Jobs
 from headway.server.dashboard.jobs import describe_job

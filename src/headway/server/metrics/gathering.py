@@ -6,8 +6,8 @@ from contextlib import suppress
 from contextvars import Context
 from dataclasses import dataclass, field
 
-from headway.deployments.census import ANSWER_SECONDS, Totals
-from headway.deployments.directory import Directory
+from headway.deployments.control.metrics import ANSWER_SECONDS, Totals
+from headway.deployments.routing.table_cache import Directory
 from headway.deployments.specs import Key
 from headway.exceptions import RayError
 from headway.jobs.meter import JobFigures

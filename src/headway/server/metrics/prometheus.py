@@ -11,9 +11,9 @@ from prometheus_client.core import HistogramMetricFamily, Metric
 from prometheus_client.exposition import choose_encoder
 from prometheus_client.registry import Collector
 
-from headway.figures import BOUNDS, Figures, Histogram, Lane, Outcome
 from headway.jobs.meter import JobFigures
 from headway.server.metrics.gathering import DeploymentFigures, Snapshot
+from headway.telemetry.stats import BOUNDS, Figures, Histogram, Lane, Outcome
 
 _DEPLOYMENT = ("app", "deployment")
 _LANE = (*_DEPLOYMENT, "tenant", "priority")

@@ -5,8 +5,8 @@ from typing import Annotated, ClassVar
 
 from pydantic import Field
 
+from headway.engine.input_processor import Frontend
 from headway.exceptions import InvalidRequest, spelled
-from headway.llm.frontend import Frontend
 from headway.protocols.body import Unsupported
 from headway.protocols.openai.responses.items import read_input
 from headway.protocols.openai.responses.settings import (

@@ -1,8 +1,8 @@
 """From a request's instructions and input items to the turns of a chat."""
 
-from headway.llm.checks import refusal
 from headway.protocols.parsing import Json
 from headway.protocols.translation.turns import Turns, string_at, typed_parts, unsupported_type
+from headway.validation.values import refusal
 
 _ITEMS = ("message", "function_call", "function_call_output", "reasoning")
 _TEXTS = ("input_text", "output_text", "text", "refusal")

@@ -1,0 +1,166 @@
+"""The two kinds of input: OpenAI's requests, and records with a template. Both check the whole
+file when they are made, so that a fault shows before a model loads."""
+
+import hashlib
+import os
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Protocol
+
+from pydantic_core import to_json
+
+from headway.client.batch.objects import Objects
+from headway.client.batch.tables import Table
+from headway.client.batch.template import Template
+from headway.exceptions import InvalidRequest
+from headway.jobs.input import MAX_ID_LENGTH, MAX_LINES, read_entries, repeated
+from headway.jobs.text import BadLine, record_lines
+from headway.protocols.parsing import Json
+from headway.protocols.routes import EMBEDDER, ROUTES
+
+_KEPT = "records.jsonl"
+_JSON_START = re.compile(r"\s*(\{|\[\s*(\{|$))")
+
+
+class Source(Protocol):
+    name: str
+    models: list[str]
+    """Those that the lines name."""
+    notice: str | None
+    """What the user should know of how the file was read."""
+
+    def requests(self, kind: str | None, folder: Path) -> tuple[Path, str]:
+        """A batch file for a model of this kind, and its endpoint."""
+
+    def annotated(self, results: Iterable[bytes], folder: Path) -> Iterable[bytes]:
+        """The results as the output has them. The input may have changed since `requests`."""
+
+
+def fingerprint(path: Path, *options: object) -> str:
+    with path.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256")
+    digest.update(ascii(options).encode())
+    return digest.hexdigest()[:24]
+
+
+class _Ids(dict[str, int]):
+    """The line that each is on."""
+
+    def add(self, number: int, custom_id: str) -> None:
+        if (earlier := self.setdefault(custom_id, number)) != number:
+            raise repeated(number, custom_id, earlier)
+
+
+class Requests:
+    def __init__(self, path: Path) -> None:
+        self.name = path.name
+        self.notice: str | None = None
+        self._path = path
+        self._endpoint = ROUTES["chat"].path
+        models: dict[str, None] = {}
+        ids = _Ids()
+        for count, entry in enumerate(read_entries(path, None)):
+            if isinstance(entry, BadLine):
+                looks_plain = entry.code in ("invalid_json_line", "missing_required_parameter")
+                advice = "; for plain records, give --template" * (looks_plain and not count)
+                raise InvalidRequest(f"{entry}{advice}")
+            ids.add(entry.number, entry.custom_id)
+            self._endpoint = entry.url or self._endpoint
+            if isinstance(entry.body, dict) and isinstance(model := entry.body.get("model"), str):
+                models[model] = None
+        self.models = list(models)
+
+    def requests(self, kind: str | None, folder: Path) -> tuple[Path, str]:
+        return self._path, self._endpoint
+
+    def annotated(self, results: Iterable[bytes], folder: Path) -> Iterable[bytes]:
+        return results
+
+
+@dataclass(frozen=True)
+class Prompting:
+    template: str
+    system: str | None
+    max_tokens: int | None
+    temperature: float | None
+
+
+class Records:
+    """A record's id is its `custom_id` field, or else its position from 1."""
+
+    def __init__(
+        self,
+        path: Path,
+        encoding: str | None,
+        prompting: Prompting,
+        is_quoted: bool | None = None,
+        *,
+        resumes: bool = False,
+    ) -> None:
+        """A run that `resumes` has its records already, so the file is not checked again."""
+        self.name = path.name
+        self.models: list[str] = []
+        self.notice: str | None = None
+        self._path = path
+        self._encoding = encoding
+        self._is_quoted = is_quoted
+        self._prompting = prompting
+        self._template = Template(prompting.template)
+        if not resumes:
+            self._check()
+            self.notice = self._file.notice
+
+    @cached_property
+    def _file(self) -> Objects | Table:
+        read, suffix = partial(record_lines, self._path, self._encoding), self._path.suffix.lower()
+        _, first = next(read(), (0, ""))
+        if not first or _JSON_START.match(first) or "json" in suffix:
+            return Objects(read, self._template.fields)
+        # One column shows no delimiter, so the first of these is taken.
+        delimiters = "\t,;|" if suffix in (".tsv", ".tab", ".txt") else ",;\t|"
+        return Table(read, self._template.fields, delimiters, self._is_quoted)
+
+    def _check(self) -> None:
+        ids = _Ids()
+        for number, id, _ in self._read():
+            if not 0 < len(id) <= MAX_ID_LENGTH:
+                cause = f"custom_id must be 1 to {MAX_ID_LENGTH} characters; got {id!r:.60}"
+                raise InvalidRequest(f"line {number}: {cause}")
+            ids.add(number, id)
+            if len(ids) > MAX_LINES:
+                raise InvalidRequest(f"it has more than {MAX_LINES:,} records; split it")
+        if not ids:
+            raise InvalidRequest("it has no records")
+
+    def requests(self, kind: str | None, folder: Path) -> tuple[Path, str]:
+        method = "embeddings" if kind == EMBEDDER else "chat"
+        path = folder / "input.jsonl"
+        with path.open("wb") as file, (folder / _KEPT).open("wb") as kept:
+            for _, id, record in self._read():
+                text = self._template.fill(record)
+                body = {"input": text} if kind == EMBEDDER else self._chat(text)
+                file.write(to_json({"custom_id": id, "body": body}) + b"\n")
+                kept.write(to_json(record, inf_nan_mode="strings") + b"\n")
+            kept.flush()
+            os.fsync(kept.fileno())
+        return path, ROUTES[method].path
+
+    def annotated(self, results: Iterable[bytes], folder: Path) -> Iterator[bytes]:
+        with (folder / _KEPT).open("rb") as kept:
+            for result, record in zip(results, kept, strict=True):
+                yield b'%b,"input":%b}' % (result[:-1], record[:-1])
+
+    def _read(self) -> Iterator[tuple[int, str, Json]]:
+        for position, (number, record) in enumerate(self._file.records(), 1):
+            id = record.get("custom_id")
+            yield number, str(position if id is None else id), record
+
+    def _chat(self, text: str) -> Json:
+        how = self._prompting
+        turns = {"system": how.system, "user": text}
+        messages = [{"role": role, "content": c} for role, c in turns.items() if c is not None]
+        body = {"messages": messages, "max_tokens": how.max_tokens, "temperature": how.temperature}
+        return {name: value for name, value in body.items() if value is not None}

@@ -1,0 +1,1 @@
+"""The control plane: it starts, watches, replaces and scales replicas."""

@@ -1,0 +1,1 @@
+"""Apps as graphs of bound deployments: declaring, building, running and drawing them."""

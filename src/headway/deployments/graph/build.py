@@ -1,0 +1,227 @@
+"""Turns what `bind` made into an app's spec, and refuses what could not run."""
+
+import inspect
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from headway.deployments.graph.execution import INPUT, Gap, GraphHandle, Step, substitute
+from headway.deployments.graph.nodes import (
+    Application,
+    CallNode,
+    Deployment,
+    InputNode,
+    Node,
+    Stages,
+    is_generator,
+    method_of,
+)
+from headway.deployments.graph.pickling import dumps, fingerprint
+from headway.deployments.replica.ingress import INGRESS
+from headway.deployments.routing.handle import RESUMABLE, DeploymentHandle
+from headway.deployments.specs import AppSpec, DeploymentSpec, Entrance, Key, Style
+from headway.exceptions import InvalidRequest
+from headway.runtime.actors import methods_of
+from headway.runtime.batching import batch_function
+from headway.runtime.session import current_backend
+from headway.urgency import parse_priority
+
+MAX_ONGOING_REQUESTS = 5
+_REQUEST = re.compile(r"(<class '|.*[lL]ist\[)?(starlette\.requests\.|fastapi\.)?Request('>|\])?")
+
+Handle = DeploymentHandle | GraphHandle
+
+
+@dataclass(frozen=True, eq=False)
+class Deferred(Node):
+    """An argument that is worked out anew each time that its app is run."""
+
+    compute: Callable[[], object]
+
+
+def build(root: object, name: str, *, to_run: bool = False) -> tuple[AppSpec, Handle]:
+    """With `to_run`, a model starts the runtime, since its files and stages are on its nodes."""
+    if isinstance(root, Deployment):
+        raise TypeError(f"bind the deployment first: serve.run({root.name}.bind(...))")
+    if not isinstance(root, Application | CallNode):
+        raise TypeError(f"an app is what a deployment's bind returns; got {root!r:.60}")
+    builder = _Builder(name, to_run)
+    try:
+        handle = builder.handle(root)
+        if isinstance(handle, GraphHandle):
+            handle = replace(handle, _app=name)
+    except RecursionError:
+        raise InvalidRequest("the app's arguments contain themselves, or nest too deeply") from None
+    deployment = (root if isinstance(root, Application) else root.application)._deployment
+    settings, specs = deployment._settings, list(builder.specs.values())
+    entrance = Entrance(
+        dumps(handle, "the graph"),
+        _style(deployment.func_or_class) if isinstance(root, Application) else "json",
+        None if settings.priority is None else parse_priority(settings.priority),
+        settings.route_prefix or "/",
+        needs_body=_needs_argument(handle, deployment.func_or_class),
+        flow=_flow(handle._steps, specs) if isinstance(handle, GraphHandle) else (),
+    )
+    return AppSpec(name, specs, entrance, settings.route_prefix is not None), handle
+
+
+class _Builder:
+    def __init__(self, app: str, to_run: bool) -> None:
+        self.specs: dict[object, DeploymentSpec] = {}
+        self._app = app
+        self._to_run = to_run
+        self._names: set[str] = set()
+        self._path: list[Node] = []  # the nodes that are being built
+        self._uses: list[list[str]] = [[]]  # for each deployment among them
+
+    def handle(self, node: Node) -> Handle:
+        if isinstance(node, InputNode):
+            raise InvalidRequest(
+                "an InputNode cannot be a constructor's argument; bind it to a method: "
+                "Model.bind().method.bind(x)"
+            )
+        if isinstance(node, CallNode):
+            steps: dict[CallNode, tuple[int, Step]] = {}
+            self._step(node, steps)
+            return GraphHandle([step for _, step in steps.values()])
+        assert isinstance(node, Application)
+        spec = self._spec(node)
+        return DeploymentHandle(spec.key, spec.is_model)
+
+    def _argument(self, node: Node) -> object:
+        if isinstance(node, Deferred | Stages) and self._to_run:
+            current_backend()
+        if isinstance(node, Deferred):
+            return node.compute() if self._to_run else None
+        if isinstance(node, Stages):
+            earlier = [spec.options.stage for spec in self.specs.values() if spec.options.stage]
+            return [self._spec(stage).pinned for stage in node.bind(self._app, earlier)]
+        return self.handle(node)
+
+    def _spec(self, node: Application) -> DeploymentSpec:
+        deployment = node._deployment
+        # A function has no state, so all of its nodes share one deployment.
+        identity = node if inspect.isclass(deployment.func_or_class) else deployment
+        if identity not in self.specs:
+            name = self._name(deployment.name)
+            self._enter(node)
+            self._uses.append([])
+            arguments = substitute((node._args, dict(node._kwargs)), Node, self._argument)
+            self._path.pop()
+            uses = tuple(dict.fromkeys(self._uses.pop()))
+            spec = _describe(Key(self._app, name), deployment, arguments, uses)
+            twins = sum(other.version == spec.version for other in self.specs.values())
+            pinned = Key(self._app, deployment.name, f"{spec.version}-{twins}")
+            self.specs[identity] = replace(spec, pinned=pinned)
+        self._uses[-1].append(self.specs[identity].key.deployment)
+        return self.specs[identity]
+
+    def _step(self, node: CallNode, steps: dict[CallNode, tuple[int, Step]]) -> int:
+        if node in steps:
+            return steps[node][0]
+        sources: dict[int, int] = {}
+
+        def gap(each: Node) -> Any:
+            if isinstance(each, InputNode):
+                return Gap(sources.setdefault(INPUT, len(sources)), each._path)
+            if isinstance(each, CallNode):
+                source = self._step(each, steps)
+                return Gap(sources.setdefault(source, len(sources)))
+            return self.handle(each)
+
+        spec = self._spec(node.application)
+        self._enter(node)
+        args, kwargs = substitute((node.args, dict(node.kwargs)), Node, gap)
+        self._path.pop()
+        template = dumps((args, kwargs), f"the arguments of {_label(node)}")
+        is_plain = (
+            not kwargs
+            and len(args) == len(sources)
+            and all(type(each) is Gap and each == Gap(index) for index, each in enumerate(args))
+        )
+        steps[node] = (
+            len(steps),
+            Step(spec.pinned, node.method, None if is_plain else template, tuple(sources)),
+        )
+        return steps[node][0]
+
+    def _enter(self, node: Node) -> None:
+        if node in self._path:
+            cycle = [*self._path[self._path.index(node) :], node]
+            raise InvalidRequest(f"the graph has a cycle: {' needs '.join(map(_label, cycle))}")
+        self._path.append(node)
+
+    def _name(self, wanted: str) -> str:
+        name, number = wanted, 0
+        while name in self._names:
+            number += 1
+            name = f"{wanted}_{number}"
+        self._names.add(name)
+        return name
+
+
+def _label(node: Any) -> str:
+    if isinstance(node, CallNode):
+        return f"{node.application._deployment.name}.{node.method}".removesuffix(".__call__")
+    return str(node._deployment.name)
+
+
+def _describe(
+    key: Key, deployment: Deployment, arguments: Any, uses: tuple[str, ...]
+) -> DeploymentSpec:
+    target, options, name = deployment.func_or_class, deployment._settings, key.deployment
+    config = options.user_config
+    if config is not None and not method_of(target, "reconfigure"):
+        raise InvalidRequest(f"{name} has a user_config, so it needs a method reconfigure(config)")
+    members = methods_of(target).values() if inspect.isclass(target) else [target]
+    batches = [int(pool.pool.max_size) for each in members if (pool := batch_function(each))]
+    ongoing = options.max_ongoing_requests or max([MAX_ONGOING_REQUESTS, *batches])
+    code = dumps((target, *arguments), f"{name} or what it refers to")
+    fixed = (
+        target,
+        arguments,
+        sorted(options.ray_actor_options.items()),
+        options.device,
+        options.max_replicas_per_node,
+        options.stage,
+    )
+    return DeploymentSpec(
+        key,
+        replace(options, name=name, user_config=None, max_ongoing_requests=ongoing),
+        code,
+        None if config is None else dumps(config, f"the user_config of {name}"),
+        fingerprint((deployment.name, *fixed, config is None)),
+        pinned=key,
+        is_model=bool(method_of(target, RESUMABLE) and target.__module__.startswith("headway.")),
+        checks_health=bool(method_of(target, "check_health")),
+        takes_http=_style(target) == "asgi",
+        uses=uses,
+    )
+
+
+def _flow(steps: Sequence[Step], specs: list[DeploymentSpec]) -> tuple[tuple[str, str], ...]:
+    names = {spec.pinned: spec.key.deployment for spec in specs}
+    pairs = ((steps[n].key, step.key) for step in steps for n in step.sources if n != INPUT)
+    return tuple(dict.fromkeys((names[giver], names[taker]) for giver, taker in pairs))
+
+
+def _needs_argument(handle: Handle, target: Any) -> bool:
+    if isinstance(handle, GraphHandle):
+        return any(INPUT in step.sources for step in handle._steps)
+    call = method_of(target, "__call__")
+    parameters = list(inspect.signature(call).parameters.values()) if call else []
+    named = [p for p in parameters[inspect.isclass(target) :] if p.kind < p.VAR_POSITIONAL]
+    return any(each.default is each.empty for each in named)
+
+
+def _style(target: Any) -> Style | None:
+    if hasattr(target, INGRESS):
+        return "asgi"
+    if (call := method_of(target, "__call__")) is None:
+        return None
+    for parameter in inspect.signature(call).parameters.values():
+        # As text, since annotations may be strings, and Starlette may not be imported.
+        if _REQUEST.fullmatch(str(parameter.annotation)):
+            return "asgi"
+    return "json-stream" if is_generator(call) else "json"

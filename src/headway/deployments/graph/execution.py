@@ -1,0 +1,124 @@
+"""Runs a declared graph from the process that calls it: no deployment drives it."""
+
+import pickle
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from typing import Any, NamedTuple, Self
+
+from headway.deployments.routing.handle import as_input, call_options
+from headway.deployments.routing.responses import DeploymentResponse
+from headway.deployments.routing.table_cache import Directory, current_directory
+from headway.deployments.specs import Key
+from headway.runtime.options import MethodOptions
+from headway.runtime.refs import ObjectRef
+from headway.urgency import Priority, urgency
+
+NODE = "node:"
+"""Begins the name of a method that a replica calls with a template's arguments."""
+INPUT = -1
+ONE_ARGUMENT = "the graph takes one argument, since a node uses its input whole"
+_NO_KEYWORDS: Mapping[str, Any] = {}
+
+
+@dataclass(frozen=True)
+class Gap:
+    """Stands in a node's arguments for one of its inputs, or for a part of one."""
+
+    index: int
+    path: tuple[Any, ...] = ()
+
+    def pick(self, inputs: Sequence[Any]) -> Any:
+        value = inputs[self.index]
+        if isinstance(value, Several) and not self.path:
+            raise TypeError(ONE_ARGUMENT)
+        for key in self.path:
+            if isinstance(value, Several):
+                value = value.args[key] if isinstance(key, int) else value.kwargs[key]
+            elif isinstance(key, int) or isinstance(value, Mapping):
+                value = value[key]
+            else:
+                value = getattr(value, key)
+        return value
+
+
+class Several(NamedTuple):
+    """A graph's input, unless it was called with just one positional argument."""
+
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+
+
+class Step(NamedTuple):
+    key: Key
+    method: str
+    template: bytes | None
+    """Its pickled arguments, with gaps. None if they are just its sources, in order."""
+    sources: tuple[int, ...]
+    """The earlier steps whose results it takes, or `INPUT`."""
+
+
+def substitute(value: Any, kind: type, replacement: Callable[[Any], Any]) -> Any:
+    """A copy of nested lists, tuples and dicts in which each instance of `kind` is replaced."""
+    if isinstance(value, kind):
+        return replacement(value)
+    if type(value) in (list, tuple):
+        return type(value)([substitute(each, kind, replacement) for each in value])
+    if type(value) is dict:
+        return {key: substitute(each, kind, replacement) for key, each in value.items()}
+    return value
+
+
+@dataclass(frozen=True)
+class GraphHandle:
+    """`handle.remote(input)` starts every node. Each runs once those that it needs have."""
+
+    _steps: Sequence[Step]
+    """The last one gives the result."""
+    _app: str | None = None
+    """If the graph is an app's root. The handle then follows that app's updates."""
+    _options: MethodOptions = field(default_factory=MethodOptions)
+    _directory: Directory | None = None
+
+    def options(
+        self,
+        *,
+        priority: Priority | None = None,
+        timeout: float | None = None,
+        tenant: str | None = None,
+        **others: object,
+    ) -> Self:
+        return replace(
+            self, _options=call_options(self._options, priority, timeout, tenant, others)
+        )
+
+    def remote(self, *args: Any, **kwargs: Any) -> DeploymentResponse:
+        directory, options = self._directory or current_directory(), self._options
+        if options.timeout is not None:  # one deadline for all nodes
+            with urgency(timeout=options.timeout):
+                return replace(self, _options=replace(options, timeout=None)).remote(
+                    *args, **kwargs
+                )
+
+        backend = directory.backend
+        value = as_input(args[0]) if len(args) == 1 and not kwargs else Several(args, kwargs)
+        given = value if isinstance(value, ObjectRef) else backend.put(value)
+        directory.reach(self._steps[0].key)
+        results: list[Any] = []
+        with backend.loop:  # so that the table cannot change between two nodes
+            entrance = directory.table.entrances.get(self._app or "")
+            for key, method, template, sources in (
+                _steps(entrance and entrance.handle) or self._steps
+            ):
+                inputs = [given if source == INPUT else results[source] for source in sources]
+                arguments = (template, *inputs), _NO_KEYWORDS
+                results.append(
+                    backend.call(directory.router(key), NODE + method, arguments, options)
+                )
+        return DeploymentResponse(results.pop(), results)
+
+
+@lru_cache(maxsize=64)
+def _steps(pickled_handle: bytes | None) -> Sequence[Step]:
+    handle = pickled_handle and pickle.loads(pickled_handle)
+    return handle._steps if isinstance(handle, GraphHandle) else ()

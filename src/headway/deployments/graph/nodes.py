@@ -1,0 +1,179 @@
+"""What `bind` makes: deployments with their arguments, and the calls of a declared graph."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from copy import copy
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NoReturn, Self
+
+from headway.deployments.options import DeploymentOptions
+from headway.runtime.actors import class_attribute
+from headway.runtime.batching import batch_function
+from headway.runtime.signatures import bare_signature
+from headway.scheduling.tokens.split import StagePlan
+
+
+def deployment(target: Any = None, /, **options: Any) -> Any:
+    """Makes a class or function a deployment. Use it bare, or with options."""
+    if target is None:
+        return partial(deployment, **options)
+    if not (inspect.isclass(target) or inspect.isfunction(target)):
+        raise TypeError(f"@deployment goes once on a class or a function; got {target!r:.60}")
+    return Deployment(target, DeploymentOptions(name=target.__name__).updated(options))
+
+
+class Deployment:
+    def __init__(self, target: Callable[..., Any], options: DeploymentOptions) -> None:
+        self.__doc__ = target.__doc__
+        self.func_or_class = target
+        self._settings = options
+
+    @property
+    def name(self) -> str:
+        return self._settings.name
+
+    def options(self, **options: Any) -> Self:
+        """The same code with other options."""
+        changed = copy(self)
+        changed._settings = self._settings.updated(options)
+        return changed
+
+    def bind(self, *args: Any, **kwargs: Any) -> "Application | CallNode":
+        """For a class, gives its constructor's arguments. Bound deployments arrive as handles.
+
+        A function bound without arguments is a deployment to call. With some, it is a graph's node.
+        """
+        target = self.func_or_class
+        if inspect.isclass(target):
+            _check_call(f"{self.name}.bind", target, 0, args, kwargs)
+            return Application(self, args, kwargs)
+        if not (args or kwargs):
+            return Application(self, (), {})
+        _check_call(f"{self.name}.bind", target, 0, args, kwargs)
+        return CallNode(Application(self, (), {}), "__call__", args, kwargs)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError(f"{self.name} is a deployment: write serve.run({self.name}.bind(...))")
+
+    def __getattr__(self, name: str) -> Any:
+        """Constants, and static and class methods, are the class's."""
+        if name == "func_or_class" or name.startswith("__"):
+            raise AttributeError(name)
+        return class_attribute(self.func_or_class, name)
+
+
+class Node:
+    """Only `serve.run` can turn it into something that runs."""
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "a bound deployment or graph node must be an argument of bind, alone or in a list, "
+            "tuple or dict"
+        )
+
+
+class Application(Node):
+    """A deployment with its constructor's arguments. `app.method.bind(...)` makes a node."""
+
+    def __init__(
+        self, deployment: Deployment, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+    ) -> None:
+        self._deployment = deployment
+        self._args = args
+        self._kwargs = kwargs
+
+    def bind(self, *args: Any, **kwargs: Any) -> "CallNode":
+        """A node that calls the deployment itself."""
+        return self.__getattr__("__call__").bind(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> "_Method":
+        if name.startswith("_") and name != "__call__":
+            raise AttributeError(name)
+        if method_of(self._deployment.func_or_class, name) is None:
+            raise AttributeError(f"the deployment {self._deployment.name} has no method {name}")
+        return _Method(self, name)
+
+
+@dataclass(frozen=True)
+class _Method:
+    application: Application
+    name: str
+
+    def bind(self, *args: Any, **kwargs: Any) -> "CallNode":
+        deployment = self.application._deployment
+        target = deployment.func_or_class
+        takes_self = inspect.isfunction(inspect.getattr_static(target, self.name, None))
+        label = f"{deployment.name}.{self.name}.bind"
+        _check_call(label, method_of(target, self.name), takes_self, args, kwargs)
+        return CallNode(self.application, self.name, args, kwargs)
+
+    def remote(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError(f"it is not running yet: write serve.run(app).{self.name}.remote(...)")
+
+
+@dataclass(frozen=True, eq=False)
+class CallNode(Node):
+    application: Application
+    method: str
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Stages(Node):
+    """A split model's stages, which are laid out only when their app is built. They arrive as keys
+    to their own version."""
+
+    bind: Callable[[str, list[StagePlan]], list[Application]]
+    """Takes the app's name, and the stages that the app has so far."""
+
+
+class InputNode(Node):
+    """What a graph is called with. `x[0]`, `x["key"]` and `x.key` pick from it, or from among the
+    arguments if there are several."""
+
+    def __init__(self, _path: tuple[Any, ...] = ()) -> None:
+        self._path = _path
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        pass
+
+    def __getitem__(self, key: int | str) -> "InputNode":
+        return InputNode((*self._path, key))
+
+    def __getattr__(self, name: str) -> "InputNode":
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return self[name]
+
+    def __iter__(self) -> Iterator[Any]:
+        raise TypeError("a graph's input has no length yet; pick its parts with x[0], x[1]")
+
+
+def method_of(target: Callable[..., Any], name: str) -> Any:
+    """What a call of `name` on a deployment runs, unbound, or None."""
+    if not inspect.isclass(target):
+        return target if name == "__call__" else None
+    if not any(name in vars(base) for base in target.__mro__):
+        return None
+    found = getattr(target, name)
+    return found if callable(found) else None
+
+
+def is_generator(function: object) -> bool:
+    return inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
+
+
+def _check_call(
+    label: str, target: Any, skip: int, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+) -> None:
+    pool = batch_function(target)
+    if signature := bare_signature(pool.function if pool else target, skip=skip):
+        try:
+            signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise TypeError(f"{label}(): {error}") from None

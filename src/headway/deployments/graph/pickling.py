@@ -1,0 +1,123 @@
+"""Pickles a deployment's code, and tells whether it has changed."""
+
+import hashlib
+import io
+import pickle
+import sys
+import threading
+from contextlib import suppress
+from importlib import import_module
+from pathlib import Path
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+import cloudpickle
+
+from headway.deployments.graph.nodes import Deployment
+from headway.runtime.modules import reduce_code, users_file
+
+_DERIVED = {
+    "__firstlineno__",
+    "__pydantic_core_schema__",
+    "__pydantic_parent_namespace__",
+    "__pydantic_serializer__",
+    "__pydantic_validator__",
+}
+_LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Can also pickle a FastAPI app. Each replica gets locks of its own."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        if type(obj) is CodeType:
+            return reduce_code(obj)
+        if type(obj) in _LOCKS:
+            return _LOCKS[type(obj)], ()
+        starlette = sys.modules.get("starlette.datastructures")
+        if starlette and type(obj) is starlette.State:
+            return starlette.State, (obj._state,)
+        return super().reducer_override(obj)
+
+
+class _Shipper(_Pickler):
+    """A deployment that a module defines is imported from it, and so shares that module's state."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, type | FunctionType) and obj.__module__ != "__main__":
+            wrapper = getattr(sys.modules.get(obj.__module__), obj.__qualname__, None)
+            by_value = obj.__module__ in cloudpickle.list_registry_pickle_by_value()
+            if type(wrapper) is Deployment and wrapper.func_or_class is obj and not by_value:
+                return _import_deployed, (obj.__module__, obj.__qualname__)
+        return super().reducer_override(obj)
+
+
+def _import_deployed(module: str, name: str) -> Any:
+    return getattr(import_module(module), name).func_or_class
+
+
+class _Fingerprinter(_Pickler):
+    """Leaves out line numbers, and what differs between two runs of the same source."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.imports_users_code = False
+
+    def persistent_id(self, obj: Any) -> Any:
+        """The order of a set of strings differs from run to run, and so does which equal strings
+        are one object."""
+        if type(obj) is str:
+            return obj.encode(errors="surrogatepass")
+        if type(obj) in (set, frozenset) and all(type(each) is str for each in obj):
+            return ascii(sorted(obj)).encode()
+        return None
+
+    def reducer_override(self, obj: Any) -> Any:
+        if type(obj) is CodeType:
+            constants = [sorted(map(repr, c)) if type(c) is frozenset else c for c in obj.co_consts]
+            return tuple, ([obj.co_code, obj.co_names, obj.co_varnames, constants],)
+        reduced = super().reducer_override(obj)
+        if isinstance(obj, ModuleType):
+            self.imports_users_code |= bool(users_file(obj))
+        elif isinstance(obj, type | FunctionType) and reduced is NotImplemented:
+            self.imports_users_code |= bool(users_file(sys.modules.get(obj.__module__)))
+        elif isinstance(obj, FunctionType):
+            return tuple, ([obj.__code__],), *reduced[2:]  # without its module's path
+        elif isinstance(obj, type) and len(reduced) > 2:
+            # Without the random id by which cloudpickle knows a class that it has met before.
+            members = {k: v for k, v in reduced[2][0].items() if k not in _DERIVED}
+            return tuple, ([*reduced[1][:-2]],), members
+        elif type(obj).__name__ == "TypeAdapter" and hasattr(obj, "_type"):
+            return tuple, ([],), obj._type  # pydantic's schemas hold the addresses of classes
+        return reduced
+
+
+def dumps(value: object, what: str) -> bytes:
+    file = io.BytesIO()
+    try:
+        _Shipper(file).dump(value)
+    except (pickle.PicklingError, RuntimeError, TypeError) as error:
+        raise TypeError(
+            f"{what} cannot be pickled: {error}. Make such things as open files and connections "
+            "in the deployment's constructor"
+        ) from error
+    return file.getvalue()
+
+
+def fingerprint(value: object) -> str:
+    """Equal for the same code and values. When in doubt, it differs.
+
+    If the code imports any of the user's modules, an edit to any that is loaded changes it.
+    """
+    file = io.BytesIO()
+    pickler = _Fingerprinter(file)
+    pickler.dump(value)
+    digest = hashlib.sha256(file.getbuffer())
+    if pickler.imports_users_code:
+        modules = [
+            each for each in list(sys.modules.values()) if each is not sys.modules["__main__"]
+        ]
+        for path in sorted(set(filter(None, map(users_file, modules)))):
+            with suppress(OSError):
+                digest.update(Path(path).read_bytes())
+    return digest.hexdigest()[:16]

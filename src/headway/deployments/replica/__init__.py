@@ -1,0 +1,1 @@
+"""Inside a replica: it runs a deployment's methods and HTTP routes."""

@@ -1,0 +1,167 @@
+"""The actor that holds one instance of a deployment."""
+
+import asyncio
+import inspect
+import os
+import pickle
+import time
+from collections.abc import Callable
+from contextlib import AsyncExitStack
+from typing import Any, NamedTuple
+
+from headway.deployments.graph.execution import NODE, ONE_ARGUMENT, Gap, Several, substitute
+from headway.deployments.replica.context import ReplicaContext, ThisProcess
+from headway.deployments.replica.invocation import Invoker
+from headway.deployments.routing.handle import HTTP
+from headway.deployments.specs import DeploymentSpec
+from headway.device.timeline import Timeline, read_timelines
+from headway.runtime import local_pools
+from headway.runtime.routing import Served
+from headway.runtime.session import current_backend
+from headway.scheduling.slots import Slots
+from headway.telemetry import tracing
+from headway.telemetry.stats import Reading
+from headway.urgency import DEFAULT_URGENCY, adopt_urgency
+
+_UNLIMITED = 10**9
+
+
+class Greeting(NamedTuple):
+    pid: int
+    node: str
+    card: dict[str, Any] | None
+
+
+class Replica(Served):
+    """Its own methods are for the controller. Other calls go through `resolve`."""
+
+    def __init__(self) -> None:
+        self.slots = Slots(0)
+        self._instance: Any = None
+        self._methods: dict[tuple[str, bool], Callable[..., Any]] = {}
+        self._config: bytes | None = None
+        self._hooks = Invoker(None)
+        self._lifespan = AsyncExitStack()
+
+    async def start(self, spec: DeploymentSpec, serial: int) -> Greeting:
+        adopt_urgency(DEFAULT_URGENCY)
+        self._name = spec.key.deployment
+        self._is_model, self._is_stage = spec.is_model, spec.options.stage is not None
+        ThisProcess.replica = ReplicaContext(spec.key.app, self._name, f"{self._name}#{serial}")
+        ThisProcess.serial = serial
+        turns = None
+        if spec.options.device:
+            from headway.deployments.replica.user_turns import UserTurns  # it needs NumPy
+
+            turns = UserTurns(current_backend().scratch, spec.options.device)
+        self._invoker = Invoker(turns)
+        local_pools.Adapter.adapt = self._invoker.direct
+        ThisProcess.is_importing = True
+        target, args, kwargs = pickle.loads(spec.code)
+        ThisProcess.is_importing = False
+        self._instance = (
+            await _construct(target, args, kwargs) if inspect.isclass(target) else target
+        )
+        self._is_async = inspect.iscoroutinefunction(target) or any(
+            inspect.iscoroutinefunction(member) or inspect.isasyncgenfunction(member)
+            for base in getattr(target, "__mro__", ())
+            for member in vars(base).values()
+        )
+        await self.configure(spec)
+        await self.check_health()
+        if spec.takes_http:
+            from headway.deployments.replica.asgi import asgi_method  # it needs Starlette
+
+            call = self._method("__call__") if callable(self._instance) else None
+            method = await asgi_method(self._instance, call, self._invoker, self._lifespan)
+            self._methods[HTTP, True] = method
+        card = self._instance._card() if spec.is_model else None
+        return Greeting(os.getpid(), current_backend().node, card)
+
+    async def configure(self, spec: DeploymentSpec) -> None:
+        if spec.user_config not in (None, self._config):
+            self._config = None  # so that the old one is given again if this fails halfway
+            await self._call_hook("reconfigure", pickle.loads(spec.user_config or b""))
+            self._config = spec.user_config
+        # A model's engine has slots of its own. Sync code with one slot is promised solitude.
+        self.slots.limit = _UNLIMITED if spec.is_model else spec.options.max_ongoing_requests or 0
+        self.slots.by_class = self._is_async or self.slots.limit > 1
+
+    async def check_health(self) -> None:
+        await self._call_hook("check_health")
+
+    async def figures(self) -> Reading:
+        """A stage's calls are not requests, and its model counts its work."""
+        reading = Reading() if self._is_stage else self.read_meter()
+        if self._is_model:
+            engine: Reading = self._instance._figures()
+            reading.news, reading.kv = reading.news + engine.news, engine.kv
+        return reading
+
+    async def timelines(self, seconds: float) -> list[Timeline]:
+        """Of all the devices of its machine."""
+        return read_timelines(current_backend().scratch, seconds)
+
+    async def watch(self) -> None:
+        """Never returns, so its caller hears of the replica's death."""
+        await asyncio.Event().wait()
+
+    async def stop(self, seconds: float) -> None:
+        """Finishes the calls that it has. Those that come later never start, and go elsewhere."""
+        deadline, quiet = time.monotonic() + seconds, 0
+        # On a cluster a call that was on its way would count as started, so it waits for those.
+        enough = 50 if current_backend().is_cluster else 2
+        while quiet < enough and time.monotonic() < deadline:
+            await asyncio.sleep(0.01)
+            quiet = quiet + 1 if self.slots.is_idle and self.has_delivered() else 0
+        self.slots.limit = 0
+        await self._lifespan.aclose()
+        await self._call_hook("__del__")
+        await asyncio.to_thread(tracing.flush)
+
+    def resolve(self, name: str, streaming: bool) -> Callable[..., Any]:
+        if (method := self._methods.get((name, streaming))) is None:
+            if name.startswith(NODE):
+                method = _from_template(self.resolve(name.removeprefix(NODE), streaming))
+            else:
+                adapt = self._invoker.streaming if streaming else self._invoker.unary
+                method = adapt(self._method(name))
+            self._methods[name, streaming] = method
+        return method
+
+    def label(self, name: str) -> str:
+        kind, method = "node" if name.startswith(NODE) else "hop", name.removeprefix(NODE)
+        is_users = method != HTTP and not method.startswith("_")
+        return f"{kind} {self._name}.{method}" if is_users else f"{kind} {self._name}"
+
+    def _method(self, name: str) -> Any:
+        if name == "__call__" and inspect.isfunction(self._instance):
+            return self._instance
+        if not callable(method := getattr(self._instance, name, None)):
+            raise AttributeError(f"the deployment {self._name} has no method {name}")
+        return method
+
+    async def _call_hook(self, name: str, *args: Any) -> None:
+        adopt_urgency(DEFAULT_URGENCY)
+        if hook := getattr(self._instance, name, None):
+            await self._hooks.unary(hook)(*args)
+
+
+async def _construct(cls: Any, args: Any, kwargs: Any) -> Any:
+    if not inspect.iscoroutinefunction(cls.__init__):
+        return cls(*args, **kwargs)
+    instance = cls.__new__(cls)
+    await instance.__init__(*args, **kwargs)
+    return instance
+
+
+def _from_template(method: Callable[..., Any]) -> Callable[..., Any]:
+    def call(template: bytes | None, *inputs: Any) -> Any:
+        if template is None:
+            if Several in map(type, inputs):
+                raise TypeError(ONE_ARGUMENT)
+            return method(*inputs)
+        args, kwargs = substitute(pickle.loads(template), Gap, lambda gap: gap.pick(inputs))
+        return method(*args, **kwargs)
+
+    return call

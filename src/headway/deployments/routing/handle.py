@@ -1,0 +1,153 @@
+"""Calls a deployment, from a program or from another deployment."""
+
+from collections.abc import Mapping
+from contextvars import copy_context
+from dataclasses import replace
+from typing import Any, NoReturn, Self
+
+from headway.deployments.prompts import prompt_parts
+from headway.deployments.routing.responses import (
+    DeploymentResponse,
+    DeploymentResponseGenerator,
+    ModelStream,
+)
+from headway.deployments.routing.table_cache import Directory, current_directory
+from headway.deployments.specs import Key
+from headway.exceptions import InvalidRequest
+from headway.runtime.options import MethodOptions
+from headway.runtime.refs import ObjectRef
+from headway.scheduling.routing.affinity import Marks, mark
+from headway.urgency import Priority, adopt_urgency
+
+RESUMABLE = "_stream"
+"""The method of a model that `ModelStream` calls."""
+HTTP = "http:"
+"""The name under which a replica takes ASGI requests."""
+_PLAIN = MethodOptions()
+
+
+class DeploymentHandle:
+    """`handle.remote(...)` calls the deployment, and `handle.method.remote(...)` a method.
+
+    A call takes the current urgency. A handle can be passed to tasks and to other deployments.
+    """
+
+    def __init__(
+        self,
+        key: Key,
+        is_model: bool = False,
+        method: str = "__call__",
+        options: MethodOptions = _PLAIN,
+        directory: Directory | None = None,
+    ) -> None:
+        self._key = key
+        self._is_model = is_model
+        self._method = method
+        self._options = options
+        self._directory = directory
+
+    @property
+    def app_name(self) -> str:
+        return self._key.app
+
+    @property
+    def deployment_name(self) -> str:
+        return self._key.deployment
+
+    def options(
+        self,
+        *,
+        method_name: str | None = None,
+        stream: bool | None = None,
+        priority: Priority | None = None,
+        timeout: float | None = None,
+        tenant: str | None = None,
+        **others: object,
+    ) -> Self:
+        """A handle whose calls differ in these. `timeout` is in seconds from each call."""
+        options = call_options(self._options, priority, timeout, tenant, others)
+        if stream is not None:
+            options = replace(options, num_returns="streaming" if stream else 1)
+        method = method_name or self._method
+        return type(self)(self._key, self._is_model, method, options, self._directory)
+
+    def remote(self, *args: Any, **kwargs: Any) -> Any:
+        """Returns a `DeploymentResponse`, or with `stream=True` a `DeploymentResponseGenerator`."""
+        if DeploymentResponse in map(type, args):
+            args = tuple(map(as_input, args))
+        if kwargs:
+            kwargs = {name: as_input(value) for name, value in kwargs.items()}
+        if self._is_model:
+            body = args[0] | kwargs if args and type(args[0]) is dict else kwargs
+            return self._ask_model(body, args, kwargs)
+        if self._options.num_returns == 1:
+            return DeploymentResponse(self._call(self._method, args, kwargs, self._options))
+        return DeploymentResponseGenerator(self._call(self._method, args, kwargs, self._options))
+
+    def __getattr__(self, name: str) -> Self:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        found = vars(self)[name] = self.options(method_name=name)
+        return found
+
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        path = "handle" if self._method == "__call__" else f"handle.{self._method}"
+        raise TypeError(f"a deployment is remote: write {path}.remote(...), not {path}(...)")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return DeploymentHandle, (self._key, self._is_model, self._method, self._options)
+
+    def __repr__(self) -> str:
+        return f"DeploymentHandle({self._key.deployment!r}, app={self._key.app!r})"
+
+    def _call(
+        self, method: str, args: tuple[Any, ...], kwargs: Mapping[str, Any], options: MethodOptions
+    ) -> Any:
+        directory = self._directory or current_directory()
+        directory.reach(self._key)
+        return directory.backend.call(directory.router(self._key), method, (args, kwargs), options)
+
+    def _ask_model(
+        self, body: Mapping[str, object], args: tuple[Any, ...], kwargs: Mapping[str, Any]
+    ) -> Any:
+        """`body` is what the arguments say. Its prompt leads the call to a replica that has it."""
+        options = self._options
+        if (self._directory or current_directory()).router(self._key).has_choice:
+            options = replace(options, marks=mark(prompt_parts(body)))
+        if options.num_returns == 1:
+            return DeploymentResponse(self._call(self._method, args, kwargs, options))
+        return self._model_stream(args, kwargs, options.marks)
+
+    def _model_stream(
+        self, args: tuple[Any, ...], kwargs: Mapping[str, Any], marks: Marks
+    ) -> ModelStream:
+        """Every attempt has the first one's urgency and arguments, whoever is reading by then."""
+        context, options = copy_context(), MethodOptions(num_returns="streaming", marks=marks)
+        context.run(adopt_urgency, self._options.urgency())
+        put = (self._directory or current_directory()).backend.put
+        args = tuple(each if isinstance(each, ObjectRef) else put(each) for each in args)
+        kwargs = {k: v if isinstance(v, ObjectRef) else put(v) for k, v in kwargs.items()}
+        return ModelStream(
+            lambda notes: context.run(
+                self._call, RESUMABLE, (self._method, notes, *args), kwargs, options
+            )
+        )
+
+
+def as_input(value: Any) -> Any:
+    """The runtime gives a call the values of the refs among its arguments."""
+    return value._ref if type(value) is DeploymentResponse else value
+
+
+def call_options(
+    options: MethodOptions,
+    priority: Priority | None,
+    timeout: float | None,
+    tenant: str | None,
+    others: Mapping[str, object],
+) -> MethodOptions:
+    for name in others:
+        raise InvalidRequest(f"{name} is not an option of this handle", name)
+    if priority is None and timeout is None and tenant is None:
+        return options
+    return options.updated({"priority": priority, "timeout": timeout, "tenant": tenant})

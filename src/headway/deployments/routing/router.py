@@ -1,0 +1,216 @@
+"""One process's calls to one deployment."""
+
+import secrets
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from headway.deployments.routing.backlog import Backlog
+from headway.deployments.specs import Key, Target
+from headway.exceptions import (
+    DeploymentUnavailableError,
+    HeadwayError,
+    Overloaded,
+    ReplicaDiedError,
+)
+from headway.runtime.backend import Backend
+from headway.runtime.loop import Timer
+from headway.runtime.refs import ObjectRef
+from headway.runtime.routing import RoutedCall
+from headway.scheduling.routing.balancing import Balancer, Ticket
+
+MODEL_TRIES = 5
+"""How many replicas may die under one call to a model before the call is taken for the cause."""
+REPORT_SECONDS = 0.2
+OVERDUE_SECONDS = 0.5
+"""How long past a call's deadline a model may take to say so itself. After that it may be frozen,
+and the router fails the call."""
+_EXPECTED = object()
+
+
+@dataclass(slots=True, eq=False)
+class _Ticket(Ticket):
+    deaths: int = 0
+    overdue: Timer | None = None
+
+
+class Router:
+    """Implements `Route`, so all of it runs under the loop's lock."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        key: Key,
+        tell_controller: Callable[..., None],
+        refresh: Callable[[], None],
+        queue_limit: int | None,
+    ) -> None:
+        self._key = key
+        self._loop = backend.loop
+        self._calls = backend.calls
+        self._tell_controller = tell_controller
+        self._refresh = refresh
+        self._queue_limit = queue_limit
+        self._target: Target | None = None
+        self._replicas: dict[int, ObjectRef] = {}
+        self._dead: set[int] = set()  # of those that the controller still lists
+        self._balancer = Balancer[int](self._load)
+        self._id = secrets.token_hex(8)
+        tell = partial(tell_controller, "report_backlog", key, self._id)
+        self.backlog = Backlog(self._loop, self._balancer.depths, tell)
+        self._expected = 0  # calls that are waiting for their inputs
+        self._reporting = False
+        self._was_called = False  # since the last report
+
+    @property
+    def has_choice(self) -> bool:
+        """It needs no lock."""
+        return len(self._replicas) > 1
+
+    @property
+    def has_urgent_calls(self) -> bool:
+        """Of the classes above bulk."""
+        return any(any(replica.sent[:-1]) for replica in self._balancer.replicas.values())
+
+    def update(self, target: Target | None, *, is_fresh: bool) -> None:
+        """Only a table that `is_fresh` can show that the deployment does not exist."""
+        was_known, self._target = self._target is not None, target
+        listed = target.replicas if target else {}
+        self._dead &= listed.keys()
+        self._replicas = {id: ref for id, ref in listed.items() if id not in self._dead}
+        self._balancer.set_replicas(self._replicas)
+        if target:
+            self._balancer.window = target.window
+            self._release()
+            if self._balancer.held or self._expected:
+                self._note_demand(target)
+        if (is_fresh or was_known or target) and (error := self._refusal()):
+            for ticket in self._balancer.held_tickets():
+                self._reject(ticket, error)
+
+    def expect(self, call: RoutedCall) -> None:
+        call.ticket = _EXPECTED
+        self._expected += 1
+
+    def offer(self, call: RoutedCall) -> None:
+        if call.ticket is _EXPECTED:
+            self._expected -= 1
+        elif self._target and self._target.closing:
+            self.backlog.dropped(call, "failed")
+            self._calls.reject(call, self._missing())
+            return
+        ticket = call.ticket = _Ticket(None, call.urgency, None, call)
+        ticket.marks = call.marks
+        self._enter(ticket)
+        if self._balancer.held and (target := self._target):
+            limit = target.max_queued or self._queue_limit
+            if limit and self._balancer.held > limit:
+                full = Overloaded("the queue is full; send the request again later")
+                self._reject(self._balancer.to_shed(), full)
+
+    def withdraw(self, call: RoutedCall) -> None:
+        if call.ticket is _EXPECTED:
+            self._expected -= 1
+        else:
+            self._balancer.remove(call.ticket, time.monotonic())
+            self.backlog.dropped(call, "cancelled" if call.cancelled else "expired")
+        call.ticket = None
+
+    def lift(self, call: RoutedCall) -> None:
+        self._balancer.remove(call.ticket, time.monotonic())
+        call.ticket.urgency = call.urgency
+        self._enter(call.ticket)
+
+    def ended(self, call: RoutedCall) -> None:
+        ticket, call.ticket = call.ticket, None
+        if ticket.overdue:
+            self._loop.cancel(ticket.overdue)
+        self._balancer.remove(ticket, time.monotonic())
+        if self._balancer.held:
+            self._release(ticket)
+
+    def lost(self, call: RoutedCall, *, started: bool) -> None:
+        ticket = call.ticket
+        if ticket.overdue:
+            self._loop.cancel(ticket.overdue)
+            ticket.overdue = None
+        if (id := ticket.replica.id) in self._replicas:
+            self._dead.add(id)
+            del self._replicas[id]
+            self._balancer.set_replicas(self._replicas)
+        ticket.deaths += started
+        if started:  # or the lost attempt would count as time in the queue
+            call.held_since = None
+        # A model's stream is taken up again by its reader, who knows how far it had come.
+        repeatable = self._target and self._target.is_model and not call.is_stream
+        if started and not (repeatable and ticket.deaths < MODEL_TRIES):
+            died = f"a replica of {self._key.deployment} died during the call"
+            self._reject(ticket, ReplicaDiedError(died))
+        else:
+            self.lift(call)
+
+    def _enter(self, ticket: Ticket) -> None:
+        target = self._target
+        if self._balancer.add(ticket, time.monotonic()):
+            self._send(ticket)
+        elif target is None:
+            self.backlog.held(ticket.item)
+            self._refresh()
+        elif error := self._refusal():
+            self._reject(ticket, error)
+        else:
+            self.backlog.held(ticket.item)
+            self._release(ticket)  # it may be better than those that hold it up
+        if target and target.autoscaled:
+            self._note_demand(target)
+
+    def _release(self, like: Ticket | None = None) -> None:
+        for ticket in list(self._balancer.release(time.monotonic(), like)):
+            self._send(ticket)
+
+    def _send(self, ticket: Any) -> None:
+        deadline = ticket.urgency.deadline
+        if deadline is not None and self._target and self._target.is_model:
+            expire = partial(self._calls.expire, ticket.item)
+            ticket.overdue = self._loop.at(deadline + OVERDUE_SECONDS, expire)
+        self._calls.dispatch(ticket.item, self._replicas[ticket.replica.id])
+
+    def _reject(self, ticket: Ticket, error: HeadwayError) -> None:
+        call = ticket.item
+        call.ticket = None
+        self._balancer.remove(ticket, time.monotonic())
+        self.backlog.dropped(call, "shed" if isinstance(error, Overloaded) else "failed")
+        self._calls.reject(call, error)
+
+    def _refusal(self) -> HeadwayError | None:
+        if self._target is None:
+            return self._missing()
+        if self._target.problem and not self._replicas:
+            name, problem = self._key.deployment, self._target.problem
+            return DeploymentUnavailableError(f"{name} has no replica: {problem}")
+        return None
+
+    def _missing(self) -> HeadwayError:
+        app, name, _ = self._key
+        return DeploymentUnavailableError(f"the app {app!r} has no deployment {name} running")
+
+    def _load(self, id: int) -> Sequence[int]:
+        return self._calls.load(self._replicas[id])
+
+    def _note_demand(self, target: Target) -> None:
+        self._was_called = True
+        if (target.autoscaled or target.closing) and not self._reporting:
+            self._report()
+
+    def _report(self) -> None:
+        """Goes on while there are calls. One that came and went unseen counts for a little."""
+        if self._target and self._target.closing:  # its replicas can see to the rest
+            load: float = self._balancer.held + self._expected
+        else:
+            load = max(self._balancer.unfinished, 0.01 * self._was_called)
+        self._tell_controller("report", self._key, self._id, load)
+        self._was_called, self._reporting = False, load > 0
+        if self._reporting:
+            self._loop.at(time.monotonic() + REPORT_SECONDS, self._report)

@@ -1,0 +1,142 @@
+"""A process's copy of the controller's table, kept current, and the routers that it feeds."""
+
+from dataclasses import replace
+from typing import Any
+from weakref import WeakValueDictionary
+
+from headway.deployments.control.system_actors import CONTROLLER, control, find_actor, when_answered
+from headway.deployments.routing.router import Router
+from headway.deployments.specs import Key, Table
+from headway.exceptions import ActorUnavailableError, RayError
+from headway.runtime.backend import Backend
+from headway.runtime.refs import ObjectRef
+from headway.runtime.session import current_backend
+
+
+class Directory:
+    """While the controller is away, calls go on to the replicas that it last listed."""
+
+    def __init__(self, backend: Backend, queue_limit: int | None = None) -> None:
+        """`queue_limit` bounds the calls that wait for a deployment with no limit of its own."""
+        self.backend = backend
+        self.table = Table()
+        self.port: str | None = None
+        """Its name, if it feeds HTTP ports. Changes to apps then wait for it. Set it first."""
+        self._queue_limit = queue_limit
+        # Each version of a graph has keys of its own. Once the table drops a key, only the calls
+        # that are unfinished, or being made, keep its router alive.
+        self._routers = WeakValueDictionary[Key, Router]()
+        self._kept: dict[Key, Router] = {}
+        self.controller: ObjectRef | None = None
+        self._refreshing = False
+        self._asked_again = False
+
+    def reach(self, key: Key) -> None:
+        """Call it without the lock, before `router`."""
+        if self.controller is None and key not in self.table.targets:
+            self.connect()
+
+    def router(self, key: Key) -> Router:
+        if router := self._kept.get(key):
+            return router
+        with self.backend.loop:
+            if (router := self._routers.get(key)) is None:
+                router = Router(self.backend, key, self._tell, self._refresh, self._queue_limit)
+                router.update(self.table.targets.get(key), is_fresh=False)
+            self._routers[key] = self._kept[key] = router
+            return router
+
+    def connect(self) -> ObjectRef | None:
+        """Finds the controller, if there is one, and follows its table."""
+        controller = find_actor(CONTROLLER)
+        with self.backend.loop:
+            if controller and controller != self.controller:
+                self.controller = controller
+                self._follow(controller)
+        return controller
+
+    def fetch(self) -> Table:
+        """The table as it is now. Blocks."""
+        controller = self.connect()
+        table = self.backend.get([control(controller, "table", 0)], None)[0] if controller else None
+        self.apply(table or Table(self.table.version + 1))
+        return self.table
+
+    def apply(self, table: Table, *, is_fresh: bool = False) -> None:
+        with self.backend.loop:
+            if table.version > self.table.version:
+                self.table = table
+            self._kept = {k: each for k, each in self._kept.items() if k in self.table.targets}
+            for key, router in list(self._routers.items()):
+                router.update(self.table.targets.get(key), is_fresh=is_fresh)
+
+    def note_problem(self, problem: str | None) -> None:
+        """Shows in the status why the table may be out of date, until the next table comes."""
+        with self.backend.loop:
+            if problem != self.table.status["problem"]:
+                self.table = replace(self.table, status={**self.table.status, "problem": problem})
+
+    def has_urgent_calls(self) -> bool:
+        with self.backend.loop:
+            return any(router.has_urgent_calls for router in self._routers.values())
+
+    def ask_for_census(self) -> ObjectRef | None:
+        """The controller hears first of the calls that this process holds."""
+        with self.backend.loop:
+            for router in self._routers.values():
+                router.backlog.tell()
+            return self.controller and control(self.controller, "census")
+
+    def _follow(self, controller: ObjectRef) -> None:
+        def received(answer: ObjectRef) -> None:
+            if self.controller == controller and (table := self._read(answer, controller)):
+                self.apply(table)
+            if self.controller == controller:
+                self._follow(controller)
+
+        when_answered(control(controller, "table", self.table.version, self.port), received)
+
+    def _refresh(self) -> None:
+        """For a call to a deployment that may be newer than this copy of the table."""
+
+        def received(answer: ObjectRef) -> None:
+            again, self._refreshing, self._asked_again = self._asked_again, False, False
+            self.apply(self._read(answer, controller) or self.table, is_fresh=not again)
+            if again:
+                self._refresh()
+
+        if (controller := self.controller) is None:
+            self.backend.loop.soon(lambda: self.apply(self.table, is_fresh=True))
+        elif self._refreshing:
+            self._asked_again = True
+        else:
+            self._refreshing = True
+            when_answered(control(controller, "table", 0), received)
+
+    def _read(self, answer: ObjectRef, controller: ObjectRef | None) -> Table | None:
+        try:
+            table: Table = answer._result()
+        except ActorUnavailableError:  # it has been restarted
+            return None
+        except RayError:
+            if self.controller == controller:
+                self.controller = None
+            return None
+        return table
+
+    def _tell(self, method: str, *args: Any) -> None:
+        if self.controller:
+            control(self.controller, method, *args)
+
+
+class _Current:
+    directory: Directory | None = None
+
+
+def current_directory() -> Directory:
+    backend = current_backend()
+    if _Current.directory is None or _Current.directory.backend is not backend:
+        with backend.loop:
+            if _Current.directory is None or _Current.directory.backend is not backend:
+                _Current.directory = Directory(backend)
+    return _Current.directory

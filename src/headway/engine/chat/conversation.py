@@ -1,0 +1,162 @@
+"""From chat messages to the text of a prompt, with no message lost on the way."""
+
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from headway.checkpoints.chat_template import ChatTemplate
+from headway.engine.chat.tools.definitions import Tool
+from headway.engine.chat.tools.formats import PROMPTED, ToolFormat
+from headway.engine.chat.tools.history import adapt, plain_calls
+from headway.exceptions import InvalidRequest
+from headway.validation.values import refusal
+
+Message = Mapping[str, Any]
+"""A `role` and a `content`: a string, None or a list of text parts. Templates see other keys."""
+
+ROLES = ("system", "developer", "user", "assistant", "tool")
+
+
+@dataclass(frozen=True)
+class Conversation:
+    """All that a template is given."""
+
+    template: ChatTemplate
+    messages: Sequence[Message]
+    """Each has one string as its content."""
+    tools: Sequence[Mapping[str, Any]]
+    variables: Mapping[str, Any]
+    format: ToolFormat
+    add_generation_prompt: bool
+    continue_final_message: bool
+
+    def render(self) -> tuple[str, str]:
+        """The prompt in two parts: up to the reply, and as much of the reply as has been given."""
+        if not self.continue_final_message:
+            return self._render(self.messages), ""
+        # The last text goes around the template, which would trim it and end its turn.
+        *earlier, last = self.messages
+        if last["role"] == "assistant" and "tool_calls" not in last:
+            marker = _new_marker()
+            text = self._render([*earlier, {**last, "content": marker}])
+            before, found, _ = text.rpartition(marker)
+            if found:
+                return before, last["content"]
+        raise _invalid(
+            f"messages[{len(earlier)}] cannot be continued: it must be the assistant's, and have "
+            "no tool calls; after a call, send its result"
+        )
+
+    def first_dropped(self) -> int | None:
+        """The index of a message whose text the template would not show."""
+        # Templates trim and rewrite content, so its absence from the text would prove nothing.
+        # A rendering with a marker for each content shows which messages get through.
+        marker = _new_marker()
+        marked = [
+            {**message, "content": message["content"] and f"{marker}{i}x"}
+            for i, message in enumerate(self.messages)
+        ]
+        shown = {part.partition("x")[0] for part in self._render(marked).split(marker)[1:]}
+        for i, message in enumerate(self.messages):
+            # Hermes shows a turn's calls in place of its text, and that turn is the model's own.
+            if message["content"] and str(i) not in shown and "tool_calls" not in message:
+                return i
+        return None
+
+    def _render(self, messages: Sequence[Message]) -> str:
+        variables = self.variables
+        if self.tools and self.format is not PROMPTED:
+            variables = {**variables, "tools": self.tools}
+        messages = adapt(messages, self.tools, self.format, self.template)
+        try:
+            return self.template.render(
+                messages, add_generation_prompt=self.add_generation_prompt, variables=variables
+            )
+        except Exception as error:  # whatever the template's own code raises on these messages
+            cause = " ".join(str(error)[:300].split())
+            raise _invalid(f"the model's chat template refused the messages: {cause}") from error
+
+
+def read_conversation(
+    template: ChatTemplate,
+    messages: Sequence[Message],
+    *,
+    add_generation_prompt: bool,
+    continue_final_message: bool,
+    variables: Mapping[str, Any],
+    tools: Sequence[Tool],
+    format: ToolFormat,
+) -> Conversation:
+    if not isinstance(messages, list | tuple) or not messages:
+        raise refusal("messages", "be a list of at least one message", messages)
+    if not isinstance(variables, Mapping):
+        raise refusal("chat_template_kwargs", "map names to values", variables)
+    for name in ("messages", "add_generation_prompt"):
+        if name in variables:
+            raise InvalidRequest(
+                f"chat_template_kwargs cannot set {name}; give it as a field of its own",
+                "chat_template_kwargs",
+            )
+
+    conversation = Conversation(
+        template,
+        [_plain(message, f"messages[{i}]", template) for i, message in enumerate(messages)],
+        [tool.render() for tool in tools],
+        variables,
+        format,
+        add_generation_prompt,
+        continue_final_message,
+    )
+    if (i := conversation.first_dropped()) is not None:
+        raise _invalid(
+            f"the model's chat template would drop messages[{i}], whose role is "
+            f"{messages[i]['role']!r}; move its text into a user message"
+        )
+    return conversation
+
+
+def _new_marker() -> str:
+    """New each time, so that no text in a chat can be taken for it."""
+    return f"Message{secrets.token_hex(8)}Marker"
+
+
+def _plain(message: object, where: str, template: ChatTemplate) -> Message:
+    """The message with a role that the template can use, and its content as one string."""
+    if not isinstance(message, Mapping):
+        raise _invalid(f"{where} must have a role and a content; got {message!r:.60}")
+    role = message.get("role")
+    if role not in ROLES:
+        raise _invalid(f"{where}.role must be one of {', '.join(ROLES)}; got {role!r:.60}")
+    if role == "developer" and not template.knows_role(role):
+        role = "system"
+    # Templates ask whether a key such as `tool_calls` is there, not whether it holds anything.
+    others = {key: value for key, value in message.items() if value not in (None, [])}
+    if "tool_calls" in others:
+        others["tool_calls"] = plain_calls(others["tool_calls"], f"{where}.tool_calls")
+    if "reasoning" in others:
+        others.setdefault("reasoning_content", others["reasoning"])
+    return {**others, "role": role, "content": _text(message.get("content"), f"{where}.content")}
+
+
+def _text(content: object, where: str) -> str:
+    if content is None or isinstance(content, str):
+        return content or ""
+    if not isinstance(content, list | tuple):
+        raise _invalid(f"{where} must be a string or a list of text parts; got {content!r:.60}")
+    texts = []
+    for i, part in enumerate(content):
+        match part:
+            case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
+                texts.append(text)
+            case {"type": str(kind)} if kind not in ("text", "refusal"):
+                raise _invalid(f"{where}[{i}] has the type {kind!r:.60}; only text is supported")
+            case _:
+                raise _invalid(
+                    f'{where}[{i}] must be {{"type": "text", "text": "..."}}; got {part!r:.60}'
+                )
+    return "\n".join(texts)
+
+
+def _invalid(message: str) -> InvalidRequest:
+    return InvalidRequest(message, "messages")

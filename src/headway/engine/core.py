@@ -1,0 +1,199 @@
+"""The engine's step: plan, run, apply."""
+
+import time
+from collections.abc import Iterable
+from copy import copy
+from dataclasses import replace
+
+import numpy as np
+
+from headway.backends.interface import Batch
+from headway.checkpoints import Tokenizer
+from headway.engine.grammars.masks import Masks
+from headway.engine.inbox import Inbox
+from headway.engine.messages import Delta, Request
+from headway.engine.meter import EngineMeter
+from headway.engine.pipeline import Pipeline
+from headway.engine.request_state import Generation
+from headway.engine.stage import Outcome, Work
+from headway.exceptions import DeadlineExceeded, HeadwayError
+from headway.scheduling.tokens.active_steps import Roll
+from headway.scheduling.tokens.scheduler import TokenScheduler
+from headway.scheduling.tokens.sequence import Sequence, Status
+from headway.scheduling.tokens.steps import Chunk, Step
+
+
+class EngineCore:
+    """Runs requests on a model's stages, a step at a time.
+
+    Any thread may use `inbox`, even during a step. The rest is for one thread at a time.
+    """
+
+    def __init__(self, pipeline: Pipeline, scheduler: TokenScheduler, tokenizer: Tokenizer) -> None:
+        self.scheduler = scheduler
+        self.inbox = Inbox(pipeline)
+        self.meter = EngineMeter(scheduler.cache)
+        scheduler.watch(self._moved)
+        self._masks = Masks(scheduler.policy)
+        self._pipeline = pipeline
+        self._tokenizer = tokenizer
+        self._generations: dict[str, Generation] = {}
+        self._deltas: list[Delta] = []  # for the next `step` to return
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._generations or self._deltas or self.inbox)
+
+    def add(self, requests: Iterable[Request]) -> None:
+        """Queues requests, which start at once if there is room."""
+        now = time.monotonic()
+        for request in requests:
+            try:
+                generation = Generation(request, self._tokenizer)
+                self.scheduler.add(generation.sequence, now)
+                self._generations[request.id] = generation
+                self.meter.added(generation.sequence, request, now)
+                self._ask_for_mask(generation)
+            except HeadwayError as error:
+                self._deltas.append(Delta(request.id, error=error))
+        self.scheduler.refill()
+
+    def abort(self, request_ids: Iterable[str]) -> None:
+        for request_id in request_ids:
+            if generation := self._generations.pop(request_id, None):
+                self._deltas.append(generation.abort())
+                self.scheduler.finish(generation.sequence, Status.ABORTED)
+        self.scheduler.refill()
+
+    def step(self) -> list[Delta]:
+        """Runs one step, or as much of it as comes before better work arrives."""
+        if self._pipeline.lost_state():
+            self._restart()
+        roll = self._start_steps()
+        is_idle = bool(self._masks.busy) and roll.next_of(roll.steps) is None
+        for outcome in () if is_idle else self._run():
+            if step := self.scheduler.unfinished_steps.get(outcome.step):
+                self._apply(step, outcome)
+        if self._masks.busy:
+            self._collect_masks(is_idle=is_idle and not self._deltas)
+        if self._deltas and self._pipeline.is_remote:  # the stages work while these go out
+            self._start_steps()
+        deltas, self._deltas = self._deltas, []
+        return deltas
+
+    def read_inbox(self) -> None:
+        requests, cancelled = self.inbox.take(self.scheduler.best_class)
+        if cancelled:
+            self.abort(cancelled)
+        if requests:
+            self.add(requests)
+        while self.inbox.lifted:
+            self._lift(*self.inbox.lifted.popleft())
+
+    def _lift(self, request_id: str, priority: float) -> None:
+        """The request starts again from its tokens so far, most of which the prefix cache has."""
+        generation = self._generations.get(request_id)
+        if generation and priority < generation.request.urgency.priority:
+            request, output = generation.request, generation.output
+            self.scheduler.finish(generation.sequence, Status.ABORTED)
+            urgency = replace(request.urgency, priority=priority)
+            self.add([replace(request, urgency=urgency, output=output)])
+
+    def _start_steps(self) -> Roll:
+        self.read_inbox()
+        now = time.monotonic()
+        for sequence in self.scheduler.expire(now):
+            self._report(sequence, DeadlineExceeded("the deadline passed before the reply ended"))
+        steps = self.scheduler.plan(now, self._pipeline.depth)
+        fresh = [Work(step.id, self._batch(step.chunks), tuple(step.places)) for step in steps]
+        self._pipeline.start(fresh, roll := self.scheduler.roll())
+        return roll
+
+    def _run(self) -> list[Outcome]:
+        began = time.monotonic()
+        try:
+            return self._pipeline.run()
+        except HeadwayError as error:
+            for generation in list(self._generations.values()):
+                self._fail(generation.sequence, copy(error))
+            return []
+        finally:
+            self.meter.device_clock += time.monotonic() - began
+
+    def _restart(self) -> None:
+        steps = self.scheduler.unfinished_steps.values()
+        for sequence in [chunk.sequence for step in steps for chunk in step.chunks]:
+            if error := self._generations[sequence.id].note_lost_step():
+                self._fail(sequence, error)
+        self.scheduler.restart()
+
+    def _apply(self, step: Step, outcome: Outcome) -> None:
+        self.scheduler.commit(step, outcome.seconds, now := time.monotonic(), outcome.was_paused)
+        for chunk, place in zip(step.chunks, step.places, strict=True):
+            sequence = chunk.sequence
+            generation = self._generations[sequence.id]
+            delta = generation.take(chunk, outcome.results[place])
+            self.meter.stepped(sequence, delta, outcome, now)
+            if sequence.awaits_mask:
+                self._ask_for_mask(generation)
+                self._masks.planner.stepped(outcome.seconds)
+            elif delta:
+                self._give(sequence, delta)
+        self.scheduler.refill()
+
+    def _give(self, sequence: Sequence, delta: Delta) -> None:
+        self._deltas.append(delta)
+        if delta.is_last:
+            del self._generations[sequence.id]
+            self.scheduler.finish(sequence, Status.FAILED if delta.error else Status.COMPLETED)
+
+    def _ask_for_mask(self, generation: Generation) -> None:
+        if generation.sequence.awaits_mask and (guide := generation.request.guide):
+            self._masks.want(generation.sequence, guide)
+
+    def _collect_masks(self, *, is_idle: bool) -> None:
+        best, inbox = self.scheduler.best_class, self.inbox
+
+        def is_interrupted() -> bool:
+            return bool(inbox if is_idle else inbox.pause_word[0] < best)
+
+        found = self._masks.collect(best, is_idle=is_idle, is_interrupted=is_interrupted)
+        for sequence, place in found.items():
+            if isinstance(place, HeadwayError):
+                self._fail(sequence, place)
+            elif delta := self._generations[sequence.id].follow(place):
+                self._give(sequence, delta)
+        self.scheduler.refill()
+
+    def _moved(self, sequence: Sequence) -> None:
+        self.meter.moved(sequence)
+        if sequence.status not in (Status.RUNNING, Status.PREEMPTED):
+            self._masks.forget(sequence)
+
+    def _batch(self, chunks: list[Chunk]) -> Batch:
+        tokens: list[int] = []
+        pages = np.zeros((len(chunks), max(len(c.sequence.pages) for c in chunks)), np.int32)
+        draws, scorings = [], []
+        for index, chunk in enumerate(chunks):
+            sequence, start, rows = chunk
+            tokens += sequence.tokens[start : start + rows]
+            pages[index, : len(sequence.pages)] = sequence.pages
+            generation = self._generations[sequence.id]
+            draws.append(generation.draw(chunk))
+            scorings.append(generation.scoring(chunk))
+        return Batch(
+            tokens=np.array(tokens, np.int32),
+            starts=np.array([chunk.start for chunk in chunks], np.int32),
+            counts=np.array([chunk.rows for chunk in chunks], np.int32),
+            pages=pages,
+            draws=draws,
+            scorings=scorings,
+        )
+
+    def _fail(self, sequence: Sequence, error: HeadwayError) -> None:
+        self.scheduler.finish(sequence, Status.FAILED)
+        self._report(sequence, error)
+
+    def _report(self, failed: Sequence, error: HeadwayError) -> None:
+        del self._generations[failed.id]
+        self._deltas.append(Delta(failed.id, error=error))

@@ -1,0 +1,111 @@
+"""An encoder on a thread of its own, for callers on an event loop."""
+
+import asyncio
+import logging
+import os
+import threading
+import time
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headway.checkpoints import EncoderCheckpoint
+from headway.device.turn import SoleTurn, Turn
+from headway.engine.encoders.call import Call
+from headway.engine.encoders.core import EncoderCore
+from headway.engine.encoders.input_processor import EncoderFrontend
+from headway.engine.encoders.inputs import Inputs
+from headway.engine.encoders.loading import create_backend
+from headway.exceptions import DeadlineExceeded, InvalidRequest
+from headway.scheduling.starvation import Starvation
+from headway.scheduling.tokens.batcher import Batcher
+from headway.scheduling.tokens.limits import Policy
+from headway.telemetry.stopwatch import Stopwatch
+from headway.urgency import Urgency
+
+logger = logging.getLogger("headway.encoders.async_encoder")
+
+_LATE = "the deadline passed before the inputs were encoded"
+
+
+class AsyncEncoder:
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        turn: Turn | None = None,
+        max_model_len: int | None = None,
+        device: str = "cpu",
+        int8: bool = False,
+        starvation_seconds: float = Policy.starvation_seconds,
+        starvation_share: float = Policy.starvation_share,
+    ) -> None:
+        """Loads the model, which blocks. Raises a `HeadwayError` whose one line names the cause.
+
+        `max_model_len` can lower the checkpoint's own limit. `device` is "cpu", "cuda" or "cuda:N".
+        `int8` is for the CPU.
+        """
+        checkpoint = EncoderCheckpoint.open(model)
+        self.frontend = frontend = EncoderFrontend(checkpoint, max_model_len)
+        backend = create_backend(checkpoint, frontend.max_model_len, device, int8=int8)
+        self.description = (
+            f"{backend.description}, {frontend.kind}, up to {frontend.max_model_len:,} tokens"
+        )
+        starvation = Starvation(starvation_seconds, starvation_share)
+        batcher = Batcher[Call](backend.batch_tokens, starvation)
+        self._core = EncoderCore(backend, batcher, turn or SoleTurn())
+        self.meter = self._core.meter
+        self._wake = threading.Event()
+        self._thread = threading.Thread(target=self._serve, name="headway-encoder", daemon=True)
+        self._thread.start()
+
+    @property
+    def healthy(self) -> bool:
+        return self._core.stopped is None
+
+    async def encode(
+        self, inputs: Inputs, urgency: Urgency, watch: Stopwatch | None = None
+    ) -> NDArray[np.float32]:
+        """A row for each sequence: an embedder's vector, or a reranker's logit.
+
+        Raises `DeadlineExceeded` or `EngineError`. Cancelling drops what is left.
+        """
+        seconds = None if urgency.deadline is None else urgency.deadline - time.monotonic()
+        if seconds is not None and seconds <= 0:
+            raise DeadlineExceeded(_LATE)
+        if not len(inputs.lengths):
+            return np.empty((0, self.frontend.dimensions), np.float32)
+        call = Call(inputs, urgency, watch)
+        # Another model's frontend may have made them, and they would fail a whole batch.
+        if max(call.lengths) > self.frontend.max_model_len:
+            raise InvalidRequest(
+                f"a sequence must have at most {self.frontend.max_model_len} tokens; "
+                f"got {max(call.lengths)}"
+            )
+        self._core.submit(call)
+        self._wake.set()
+        try:
+            # Timed here, since the engine's thread may be waiting for the device.
+            async with asyncio.timeout(seconds):
+                return await asyncio.wrap_future(call.reply)
+        except TimeoutError:
+            raise DeadlineExceeded(_LATE) from None
+        finally:
+            if not call.reply.done():
+                self._core.cancel(call)
+
+    def close(self) -> None:
+        """Stops the engine after its current batch. Unfinished calls get an `EngineError`."""
+        self._core.stop("the engine has been shut down")
+        self._wake.set()
+        self._thread.join()
+
+    def _serve(self) -> None:
+        try:
+            while self.healthy:
+                if not self._core.step():
+                    self._wake.wait()
+                    self._wake.clear()
+        except Exception as error:
+            logger.exception("The encoder failed")
+            self._core.stop(f"the engine failed: {error!r}")

@@ -1,0 +1,133 @@
+"""The encoder's step: take the turn, plan, run, apply."""
+
+import time
+from dataclasses import dataclass
+from threading import Lock
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headway.backends.encoding import EncoderBackend, EncoderPass
+from headway.backends.interface import Pause, is_due
+from headway.device.turn import Turn
+from headway.engine.encoders.call import Call
+from headway.engine.encoders.meter import EncoderMeter
+from headway.exceptions import EngineError
+from headway.scheduling.tokens.batcher import Batch, Batcher
+from headway.urgency import PriorityClass
+
+
+@dataclass(slots=True)
+class _Flight:
+    """A batch that the backend has begun."""
+
+    work: EncoderPass
+    seconds: float = 0.0
+    """Those that it has run for and the batcher has not been told of."""
+
+
+class EncoderCore:
+    """Runs calls on a backend, a batch at a time.
+
+    One thread steps it. Any thread may use the other methods, even during a step. Whoever takes a
+    call out of the batcher settles its reply, so that happens at most once.
+    """
+
+    def __init__(self, backend: EncoderBackend, batcher: Batcher[Call], turn: Turn) -> None:
+        self.stopped: str | None = None
+        """Why, once it has."""
+        self.meter = EncoderMeter()
+        self._backend = backend
+        self._batcher = batcher
+        self._turn = turn
+        self._lock = Lock()  # guards the batcher, and is never held while layers run
+        self._flights: dict[Batch[Call], _Flight] = {}
+
+    def submit(self, call: Call) -> None:
+        with self._lock:
+            if self.stopped:
+                raise EngineError(self.stopped)
+            self.meter.submitted(call)
+            self._batcher.add(call, time.monotonic())
+            if call.urgency.priority_class < self._turn.pause_word[0]:
+                self._turn.pause_word[0] = call.urgency.priority_class
+        self._turn.nudge()
+
+    def cancel(self, call: Call) -> None:
+        """Drops what is left of a call. Its reply is never settled."""
+        with self._lock:
+            self._batcher.remove(call)
+        self.meter.dropped(call)
+        self._turn.nudge()  # the engine may be waiting for the device on this call's behalf
+
+    def stop(self, reason: str) -> None:
+        """Fails every call, now and from now on."""
+        with self._lock:
+            self.stopped = self.stopped or reason
+            calls = list(self._batcher.jobs)
+            for call in calls:
+                self._batcher.remove(call)
+        self._turn.nudge()
+        for call in calls:
+            call.reply.set_exception(EngineError(self.stopped))
+
+    def step(self) -> bool:
+        """Runs one batch, or as much as comes before better work arrives. False if none waits."""
+        with self._lock:
+            self._turn.pause_word[0] = PriorityClass.BULK
+            priority = self._batcher.best_priority
+            wanted = self._batcher.unfinished.values()
+            self._flights = {b: flight for b, flight in self._flights.items() if b in wanted}
+        if priority is None:
+            return False
+        with self.meter.waiting_for_turn():
+            has_turn = self._turn.take(priority)
+        if not has_turn:
+            return True
+        try:
+            # Planned only now, so that what came during the wait shares the batch.
+            with self._lock:
+                batch = self._batcher.plan(time.monotonic())
+            ended = batch is not None and self._run(batch)
+        finally:
+            self._turn.release()
+        if batch and ended:
+            flight = self._flights.pop(batch)
+            self._apply(batch, flight.work.results(), flight.seconds)
+        return True
+
+    def _run(self, batch: Batch[Call]) -> bool:
+        """Returns False if the batch paused, or is a long one with more to run."""
+        self.meter.starting(batch)
+        started = time.perf_counter()
+        if batch not in self._flights:
+            self._flights[batch] = _Flight(self._begin(batch))
+        flight = self._flights[batch]
+        pause = None if batch.is_relief else Pause(self._turn.pause_word, batch.priority_class)
+        ended = flight.work.advance(pause)
+        flight.seconds += time.perf_counter() - started
+        was_paused = not ended and is_due(pause)
+        self.meter.stopped(batch, has_ended=ended, was_paused=was_paused)
+        if not (ended or was_paused):
+            with self._lock:
+                self._batcher.record(batch, flight.seconds, time.monotonic())
+            flight.seconds = 0.0
+        return ended
+
+    def _begin(self, batch: Batch[Call]) -> EncoderPass:
+        parts = [call.part(span) for call, span in batch.spans.items()]
+        return self._backend.begin(
+            np.concatenate([part.tokens for part in parts]),
+            np.concatenate([part.segments for part in parts]),
+            np.concatenate([part.lengths for part in parts]),
+            batch.priority_class,
+        )
+
+    def _apply(self, batch: Batch[Call], outputs: NDArray[np.float32], seconds: float) -> None:
+        for call, span in batch.spans.items():
+            call.take(outputs[: len(span)])
+            outputs = outputs[len(span) :]
+        with self._lock:
+            ended = self._batcher.commit(batch, seconds, time.monotonic())
+        for call in ended:
+            call.finish()

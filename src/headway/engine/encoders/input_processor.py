@@ -1,0 +1,127 @@
+"""The caller's side of an encoder: texts in, sequences that fit the model out."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from headway.checkpoints import EncoderCheckpoint
+from headway.checkpoints.encoder.architecture import Kind
+from headway.engine.encoders.inputs import Inputs
+from headway.exceptions import InvalidRequest
+
+_CHARACTERS_PER_TOKEN = (8, 32, 128)
+"""How much of a text is read, in turn, until it has given enough tokens. The first is more than
+ordinary text needs, and the last bounds the time that any text can take."""
+_UNSETTLED_TOKENS = 128
+"""Where reading stops inside a word, this many of the last tokens may not be the whole text's."""
+
+
+class _Text(NamedTuple):
+    tokens: list[int]
+    is_whole: bool
+
+
+class EncoderFrontend:
+    """Holds nothing that changes, so any thread may use it, and a pickled copy is as good.
+
+    Methods raise `InvalidRequest`.
+    """
+
+    def __init__(self, checkpoint: EncoderCheckpoint, max_model_len: int | None = None) -> None:
+        """`max_model_len` can lower the checkpoint's own limit, never raise it."""
+        self.kind: Kind = checkpoint.kind
+        self.dimensions = checkpoint.head.dimensions
+        self.normalizes = checkpoint.head.normalizes
+        self._tokenizer = checkpoint.tokenizer
+        self._settings = checkpoint.text
+        longest = checkpoint.text.max_len
+        self.max_model_len = longest if max_model_len is None else min(max_model_len, longest)
+        special = self._tokenizer.frame.num_special
+        self._room = self.max_model_len - special
+        if self._room < 2:
+            raise InvalidRequest(
+                f"max_model_len must be at least {special + 2}; got {self.max_model_len}",
+                "max_model_len",
+            )
+
+    def texts(self, texts: Sequence[str], *, prompt_name: str | None = None) -> Inputs:
+        """For an embedder. A text that is too long loses its end."""
+        self._require("embedder")
+        prompt = self._prompt(prompt_name)
+        return self._inputs([self._read(text, "input", prompt)] for text in texts)
+
+    def pairs(self, query: str, documents: Sequence[str]) -> Inputs:
+        """For a reranker. A pair that is too long loses the end of its longer text first."""
+        self._require("reranker")
+        first = self._read(query, "query", self._prompt(None))
+        return self._inputs([first, self._read(text, "documents")] for text in documents)
+
+    def _require(self, kind: Kind) -> None:
+        if self.kind != kind:
+            what = "an embedder, which cannot rerank"
+            if self.kind == "reranker":
+                what = "a reranker, which gives no embeddings"
+            raise InvalidRequest(f"this model is {what}; choose another", "model")
+
+    def _prompt(self, name: str | None) -> str:
+        prompts = self._settings.prompts
+        if name is None:
+            return self._settings.default_prompt
+        if name not in prompts:
+            raise InvalidRequest(
+                f"prompt_name must be one of this model's ({', '.join(prompts) or 'it has none'}); "
+                f"got {name!r:.60}",
+                "prompt_name",
+            )
+        return prompts[name]
+
+    def _read(self, text: str, field: str, prompt: str = "") -> _Text:
+        """Tokenises no more of a text than it takes to fill the model."""
+        text = prompt + text
+        enough = self._room + _UNSETTLED_TOKENS
+        for characters in _CHARACTERS_PER_TOKEN:
+            start = text[: characters * enough]
+            try:
+                start.encode()
+            except UnicodeEncodeError:
+                raise InvalidRequest(
+                    f"{field} must be valid Unicode, with no lone surrogate", field
+                ) from None
+            tokens = self._tokenizer.encode_prompted(start, prompt)
+            if len(start) == len(text) or len(tokens) >= enough:
+                break
+        return _Text(tokens, is_whole=len(start) == len(text))
+
+    def _inputs(self, sequences: Iterable[list[_Text]]) -> Inputs:
+        tokens: list[int] = []
+        segments: list[int] = []
+        lengths, truncated = [], []
+        for index, texts in enumerate(sequences):
+            sizes = [len(text.tokens) for text in texts]
+            if sum(sizes) > self._room or not all(text.is_whole for text in texts):
+                truncated.append(index)
+                sizes = _cut_longest_first(sizes, self._room)
+            kept = (text.tokens[:size] for text, size in zip(texts, sizes, strict=True))
+            own_tokens, own_segments = self._tokenizer.frame.around(*kept)
+            if not own_tokens:
+                raise InvalidRequest(
+                    f"input[{index}] has nothing that this model's tokenizer keeps", "input"
+                )
+            tokens += own_tokens
+            segments += own_segments
+            lengths.append(len(own_tokens))
+        return Inputs(
+            np.array(tokens, np.int32),
+            np.array(segments, np.int32),
+            np.array(lengths, np.int32),
+            tuple(truncated),
+        )
+
+
+def _cut_longest_first(sizes: list[int], room: int) -> list[int]:
+    """How many tokens each of one or two texts may keep, by transformers' `longest_first`."""
+    if len(sizes) == 1:
+        return [room]
+    shorter = min(*sizes, room // 2)
+    return [room - shorter, shorter] if sizes[0] > sizes[1] else [shorter, room - shorter]

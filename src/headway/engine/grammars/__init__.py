@@ -1,0 +1,9 @@
+"""Holds replies to grammars, with llguidance.
+
+A grammar is a user's program, and can overflow a stack or fill memory, both as it compiles and
+in any mask. So each is compiled and followed in a *worker*: a child process with limits.
+"""
+
+from headway.engine.grammars.pool import Attempt, Grammars, Guide, SlowCompile, current_attempt
+
+__all__ = ["Attempt", "Grammars", "Guide", "SlowCompile", "current_attempt"]

@@ -1,0 +1,213 @@
+"""Starts workers and talks to them, from the process that has the engine. Nothing here blocks."""
+
+import os
+import pickle
+import select
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from weakref import WeakSet
+
+from headway.engine.grammars.messages import (
+    HEADER,
+    START,
+    WORKER_BYTES,
+    Answer,
+    Compile,
+    Overrun,
+    Question,
+    frame,
+)
+from headway.exceptions import InvalidRequest
+
+_BOOT = f"""import signal, sys
+for number in signal.SIGINT, signal.SIGTERM: signal.signal(number, signal.SIG_IGN)
+sys.path = [{str(Path(__file__).parents[3])!r}, *sys.path, *sys.argv[3:]]
+from {__package__}.forking import main; main()"""
+"""Those signals may come to every process at once, and replies must go on while a server drains."""
+_NO_THREADS = {"TOKENIZERS_PARALLELISM": "false", "OPENBLAS_NUM_THREADS": "1"}
+"""A fork would lose them."""
+
+_connections = WeakSet[socket.socket]()
+
+
+def _connect() -> tuple[socket.socket, socket.socket]:
+    """Our end, and the other process's."""
+    ours, theirs = socket.socketpair()
+    ours.setblocking(False)
+    theirs.setblocking(True)  # whatever `socket.setdefaulttimeout` says
+    _connections.add(ours)
+    return ours, theirs
+
+
+def _disconnect() -> None:
+    """A forked child finds its parent's launchers and workers lost, and so starts its own."""
+    for connection in _connections:
+        if connection.fileno() >= 0:
+            ours, theirs = socket.socketpair()
+            with ours, theirs:
+                os.dup2(ours.fileno(), connection.fileno(), inheritable=False)
+
+
+os.register_at_fork(after_in_child=_disconnect)
+
+
+class Launcher:
+    """Its process starts when first needed, and again after it has died."""
+
+    def __init__(self, vocabulary: bytes) -> None:
+        """`vocabulary` is the arguments of `Compiler`, pickled."""
+        self._vocabulary = vocabulary
+        self._control: socket.socket | None = None
+
+    def __del__(self) -> None:
+        if self._control:
+            self._control.close()
+
+    def launch(self) -> socket.socket:
+        """A connection to a new worker, which closes if the worker is lost."""
+        ours, theirs = _connect()
+        with theirs:
+            if not self._hand_over(theirs):
+                self._start()
+                self._hand_over(theirs)
+        return ours
+
+    def _hand_over(self, connection: socket.socket) -> bool:
+        with suppress(BrokenPipeError, ConnectionResetError):
+            return bool(
+                self._control and socket.send_fds(self._control, [b"!"], [connection.fileno()])
+            )
+        return False
+
+    def _start(self) -> None:
+        if self._control:
+            self._control.close()
+        self._control, theirs = _connect()
+        with theirs:
+            arguments = map(str, [theirs.fileno(), os.getpid(), *sys.path])
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-c", _BOOT, *arguments],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                env=os.environ | _NO_THREADS,
+            )
+        for work in partial(_send_vocabulary, process, self._vocabulary), partial(_reap, process):
+            threading.Thread(target=work, name="headway-grammars", daemon=True).start()
+
+
+def _send_vocabulary(process: "subprocess.Popen[bytes]", vocabulary: bytes) -> None:
+    assert process.stdin
+    with suppress(BrokenPipeError), process.stdin:
+        process.stdin.write(vocabulary)
+
+
+def _reap(process: "subprocess.Popen[bytes]") -> None:
+    """A launcher that is stopped is killed, so that another can start."""
+    with suppress(ChildProcessError):
+        os.waitpid(process.pid, os.WUNTRACED)
+    process.kill()
+    process.wait()
+
+
+class WorkerLost(Exception):
+    """It was killed from outside, or could not start. Another may succeed."""
+
+
+class Refused(Exception):
+    """The grammar is at fault, and the worker is of no more use. The text says why."""
+
+    is_out_of_time = False
+
+
+class Worker:
+    """For one thread at a time, which asks one question at a time."""
+
+    def __init__(self, connection: socket.socket, compile: Compile) -> None:
+        self.has_compiled = False
+        self.memory = 0
+        self.ended: list[int] = []
+        """The keys of replies that it has yet to be told to forget."""
+        self._socket = connection
+        self._compile = compile
+        self._unsent = memoryview(b"")
+        self._received = bytearray()
+
+    def __del__(self) -> None:
+        self._socket.close()
+
+    def ask(self, tokens: Mapping[int, Sequence[int]], seconds: float) -> None:
+        compile = None if self.has_compiled else self._compile
+        self._unsent = memoryview(frame(Question(tokens, self.ended, seconds, compile)))
+        self.ended = []
+        self._send()
+
+    def answer(self) -> Answer | None:
+        """None until it has all come. Raises `WorkerLost`, `Refused` or `InvalidRequest`."""
+        self._send()
+        message = self._receive()
+        if isinstance(message, InvalidRequest):
+            raise message
+        if isinstance(message, Overrun):
+            raise self._refusal(message.signal)
+        if message:
+            if START in message.places and (problem := message.places[START].problem):
+                raise Refused(problem)
+            self.memory, self.has_compiled = message.memory, True
+        return message
+
+    def close(self) -> None:
+        """The launcher then kills it, whatever it is doing."""
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)  # a native fork may have a copy
+        self._socket.close()
+
+    def _send(self) -> None:
+        if self._unsent:
+            with suppress(OSError):  # the socket is full, or `_receive` will find it closed
+                self._unsent = self._unsent[self._socket.send(self._unsent) :]
+
+    def _receive(self) -> Answer | Overrun | InvalidRequest | None:
+        data, start = self._received, HEADER.size
+        while len(data) < start or len(data) < (end := start + HEADER.unpack_from(data)[0]):
+            try:
+                piece = self._socket.recv(2**16)
+            except BlockingIOError:
+                return None
+            except OSError:
+                raise WorkerLost from None
+            if not piece:
+                raise WorkerLost
+            data += piece
+        message: Answer | Overrun | InvalidRequest = pickle.loads(data[start:end])
+        del data[:end]
+        return message
+
+    def _refusal(self, number: int) -> Refused:
+        if number == signal.SIGABRT:
+            return Refused(f"it needs more than {WORKER_BYTES >> 20} MiB of memory")
+        if number != signal.SIGPROF:
+            return Refused("it nests too deeply, counting what its references lead to")
+        refusal = Refused(
+            f"one token's mask takes more than {self._compile.mask_seconds:g} s"
+            if self.has_compiled
+            else f"it takes more than {self._compile.seconds:g} s to compile"
+        )
+        refusal.is_out_of_time = True
+        return refusal
+
+
+def wait(workers: Iterable[Worker], seconds: float) -> list[Worker]:
+    """Those whose `answer` is worth calling, as soon as there are any."""
+    poller, by_descriptor = select.poll(), {}
+    for worker in workers:
+        by_descriptor[worker._socket.fileno()] = worker
+        poller.register(worker._socket, select.POLLIN | select.POLLOUT * bool(worker._unsent))
+    return [by_descriptor[descriptor] for descriptor, _ in poller.poll(seconds * 1000)]

@@ -1,0 +1,205 @@
+"""The engine's side of grammars: it sends workers the new tokens, and collects the next masks."""
+
+import time
+from collections.abc import Callable
+from copy import copy
+from dataclasses import dataclass, field
+from itertools import count
+
+from headway.engine.grammars.launcher import Refused, Worker, WorkerLost, wait
+from headway.engine.grammars.messages import START, Answer, Place
+from headway.engine.grammars.pool import (
+    COMPILE_SECONDS,
+    MOST_LOSSES,
+    QUICK_SECONDS,
+    Guide,
+    WorkerKey,
+    cannot_follow,
+    workers_lost,
+)
+from headway.exceptions import HeadwayError, InvalidRequest
+from headway.scheduling.tokens.limits import Policy
+from headway.scheduling.tokens.masks import Demand, MaskPlanner, Role
+from headway.scheduling.tokens.sequence import Sequence
+from headway.urgency import PriorityClass
+
+ACTIVE_BYTES = 2 * 2**30
+ORDINARY_BYTES = 16 * 2**20
+"""The workers whose replies are under way share the first, for what each takes past the second."""
+TURN_SECONDS = {Role.QUICK: 0.05, Role.SLOW: 0.05, Role.WORSE: 0.001}
+"""How long a worker goes on starting masks before it answers."""
+IDLE_SECONDS = 0.05
+"""How often an engine that has only masks to wait for sees to its deadlines."""
+_CHECK_SECONDS = 0.001
+
+Found = dict[Sequence, Place | HeadwayError]
+
+
+@dataclass(eq=False, kw_only=True)
+class _Group(Demand):
+    guide: Guide
+    key: WorkerKey
+    worker: Worker | None
+    replies: dict[int, "_Reply"] = field(default_factory=dict)
+    waiting: dict[int, "_Reply"] = field(default_factory=dict)
+    """Those of its replies that lack a mask."""
+    losses: int = 0
+    """Of workers, since the last mask."""
+
+
+@dataclass(slots=True, eq=False)
+class _Reply:
+    key: int
+    sequence: Sequence
+    group: _Group
+    sent: int = 0
+    """How many of its output's tokens the group's worker has been given."""
+
+
+class Masks:
+    """For the engine's thread. A lost worker's successor catches up from the replies' tokens."""
+
+    def __init__(self, policy: Policy) -> None:
+        self.planner = MaskPlanner(policy)
+        self.busy: dict[_Group, None] = {}
+        """The groups that want masks, or whose worker has yet to answer."""
+        self._groups: dict[WorkerKey, _Group] = {}
+        self._replies: dict[Sequence, _Reply] = {}
+        self._keys = count(START + 1)
+        self._found: Found = {}
+
+    def want(self, sequence: Sequence, guide: Guide) -> None:
+        """`collect` will give the place after the sequence's last token."""
+        reply = self._replies.get(sequence) or self._join(sequence, guide)
+        group = reply.group
+        if group not in self.busy:
+            group.since = time.monotonic()
+            self.busy[group] = None
+        group.waiting[reply.key] = reply
+
+    def forget(self, sequence: Sequence) -> None:
+        """It has ended. Work that was for it alone stops."""
+        if not (reply := self._replies.pop(sequence, None)):
+            return
+        group = reply.group
+        del group.replies[reply.key]
+        group.waiting.pop(reply.key, None)
+        if group.worker:
+            group.worker.ended.append(reply.key)
+        if not group.replies:
+            del self._groups[group.key]
+            if group.role:
+                self._dismiss(group)
+            elif group.worker:
+                group.guide.grammars.give_back(group.key, group.worker)
+        self._settle(group)
+
+    def collect(
+        self, best: PriorityClass, *, is_idle: bool, is_interrupted: Callable[[], bool]
+    ) -> Found:
+        """Waits briefly for the `best` class's quick masks, and if `is_idle`, first for any."""
+        awaited = self._ask(best)
+        give_up_at = time.monotonic() + IDLE_SECONDS
+        while is_idle and not self._found and time.monotonic() < give_up_at:
+            self._read(best, _CHECK_SECONDS)
+            awaited += self._ask(best)
+            if is_interrupted():
+                break
+        give_up_at = time.monotonic() + self.planner.patience
+        self._read(best, 0)
+        while True:
+            awaited = [group for group in awaited if group.role is Role.QUICK] + self._ask(best)
+            if not awaited or time.monotonic() > give_up_at or is_interrupted():
+                found, self._found = self._found, {}
+                return found
+            self._read(best, _CHECK_SECONDS)
+
+    def _join(self, sequence: Sequence, guide: Guide) -> _Reply:
+        if not (group := self._groups.get(key := guide.key(sequence.urgency))):
+            worker = guide.grammars.take(key)
+            seconds = 0 if worker else guide.seconds
+            group = self._groups[key] = _Group(
+                key.priority_class, key.tenant, seconds, guide=guide, key=key, worker=worker
+            )
+        reply = _Reply(next(self._keys), sequence, group)
+        self._replies[sequence] = group.replies[reply.key] = reply
+        return reply
+
+    def _ask(self, best: PriorityClass) -> list[_Group]:
+        """Returns the groups to wait for."""
+        started = self.planner.plan(self.busy, best, time.monotonic())
+        for group in started:
+            assert group.role
+            guide = group.guide
+            try:
+                # It has compiled within the limit before, and the margin keeps it from failing now.
+                group.worker = group.worker or guide.grammars.launch(
+                    guide.source,
+                    group.key,
+                    2 * COMPILE_SECONDS,
+                    is_quick=guide.seconds < QUICK_SECONDS,
+                )
+            except HeadwayError as error:
+                self._fail(group, error)
+                continue
+            tokens = {}
+            for key, reply in group.waiting.items():
+                tokens[key] = reply.sequence.tokens[reply.sequence.prompt_len + reply.sent :]
+                reply.sent += len(tokens[key])
+            group.worker.ask(tokens, TURN_SECONDS[group.role])
+        return [group for group in started if group.role is Role.QUICK]
+
+    def _read(self, best: PriorityClass, seconds: float) -> None:
+        asked = {group.worker: group for group in self.busy if group.role and group.worker}
+        for worker in wait(asked, seconds):
+            if (group := asked[worker]).worker is not worker:
+                continue  # another's answer has just had it dismissed for its memory
+            memory = worker.memory
+            try:
+                if answer := worker.answer():
+                    self._take(group, answer, best)
+            except WorkerLost:
+                self._dismiss(group)
+                group.losses += 1
+                if group.losses >= MOST_LOSSES:
+                    self._fail(group, workers_lost())
+                self._settle(group)
+            except (Refused, InvalidRequest) as refusal:
+                self._fail(group, cannot_follow(group.guide.field, refusal))
+            if worker.memory > memory:
+                self._check_memory()
+
+    def _take(self, group: _Group, answer: Answer, best: PriorityClass) -> None:
+        self.planner.answered(group, answer.seconds, best, time.monotonic())
+        for key, place in answer.places.items():
+            if reply := group.waiting.pop(key, None):
+                error = place.problem and cannot_follow(group.guide.field, place.problem)
+                self._found[reply.sequence] = error or place
+                group.losses = 0
+        self._settle(group)
+
+    def _check_memory(self) -> None:
+        sizes = {group: group.worker.memory for group in self._groups.values() if group.worker}
+        if sum(max(size - ORDINARY_BYTES, 0) for size in sizes.values()) > ACTIVE_BYTES:
+            largest = max(sizes, key=sizes.__getitem__)
+            problem = f"the grammars in use pass {ACTIVE_BYTES >> 20:,} MiB, and it is the largest"
+            largest.waiting = dict(largest.replies)
+            self._fail(largest, cannot_follow(largest.guide.field, problem))
+
+    def _fail(self, group: _Group, error: HeadwayError) -> None:
+        """Ends the worker, and the replies that wait for it."""
+        self._dismiss(group)
+        self._found |= {reply.sequence: copy(error) for reply in group.waiting.values()}
+        group.waiting.clear()
+        self._settle(group)
+
+    def _dismiss(self, group: _Group) -> None:
+        if group.worker:
+            group.worker.close()
+        group.worker, group.role, group.seconds = None, None, group.guide.seconds
+        for reply in group.replies.values():
+            reply.sent = 0
+
+    def _settle(self, group: _Group) -> None:
+        if not (group.waiting or group.role):
+            self.busy.pop(group, None)

@@ -1,0 +1,177 @@
+"""Compiles grammars for callers, and keeps their workers until the engine wants them."""
+
+import pickle
+from collections import OrderedDict
+from collections.abc import Collection
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from hashlib import blake2b
+from threading import Event, Lock
+from typing import NamedTuple
+
+from headway.checkpoints import Tokenizer
+from headway.engine.chat.prompt import ChatPrompt
+from headway.engine.grammars.launcher import Launcher, Refused, Worker, WorkerLost, wait
+from headway.engine.grammars.messages import START, Compile
+from headway.engine.grammars.source import source_of
+from headway.engine.structured import StructuredOutputsParams
+from headway.exceptions import DeadlineExceeded, EngineError, InvalidRequest, TaskCancelledError
+from headway.urgency import PriorityClass, Urgency, has_expired
+
+COMPILE_SECONDS = 10
+MASK_SECONDS = 1
+"""Both are CPU time, so that other load on the machine does not count against a grammar."""
+CACHED_GRAMMARS = 256
+IDLE_WORKERS = 32
+IDLE_BYTES = 256 * 2**20
+QUICK_SECONDS = 0.25
+"""Of CPU time. It is enough to compile all but the largest schemas."""
+MOST_LOSSES = 5
+"""How many workers may be lost in a row before a request fails."""
+
+_NICENESS = {PriorityClass.INTERACTIVE: 0, PriorityClass.NORMAL: 5, PriorityClass.BULK: 19}
+"""By this a worker gives way to better work on its cores, of whichever model."""
+_QUICK_NICENESS = 5
+"""The most for a quick compile, or steps of its own class would starve it."""
+_CHECK_SECONDS = 0.02
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """How a server runs a request's preparation."""
+
+    is_quick: bool
+    """Whether a compile that passes `QUICK_SECONDS` raises `SlowCompile`."""
+    abandoned: Event = field(default_factory=Event)
+
+
+current_attempt = ContextVar[Attempt | None]("attempt", default=None)
+
+
+class SlowCompile(Exception):
+    """The grammar should be tried again where it holds up no quick one."""
+
+
+class WorkerKey(NamedTuple):
+    """Replies share a worker only if they share all of this."""
+
+    digest: bytes
+    priority_class: PriorityClass
+    tenant: str
+
+
+@dataclass(frozen=True)
+class Guide:
+    """A grammar that is known to compile."""
+
+    grammars: "Grammars"
+    source: str
+    digest: bytes
+    field: str
+    """What an error blames."""
+    allowed: bytes
+    """The mask for a reply's first token."""
+    seconds: float
+    """How long it took to compile."""
+
+    def key(self, urgency: Urgency) -> WorkerKey:
+        return WorkerKey(self.digest, urgency.priority_class, urgency.tenant)
+
+
+class Grammars:
+    """One model's. Any thread may use it."""
+
+    def __init__(self, tokenizer: Tokenizer, eos_token_ids: Collection[int]) -> None:
+        self._vocabulary = tokenizer, list(eos_token_ids)
+        self._pickled: bytes | None = None
+        self._lock = Lock()
+        self._compiled = OrderedDict[bytes, tuple[bytes, float]]()  # the first mask, and seconds
+        self._idle = OrderedDict[WorkerKey, Worker]()
+        self._launcher: Launcher | None = None
+
+    def vocabulary(self) -> bytes:
+        """For the launcher. The first call holds the GIL for about 0.3 µs a token."""
+        self._pickled = self._pickled or pickle.dumps(self._vocabulary)
+        return self._pickled
+
+    def guide(
+        self, chat: ChatPrompt | None, shape: StructuredOutputsParams | None, urgency: Urgency
+    ) -> Guide | None:
+        """For a reply that has a shape or tools. It blocks, without the GIL, while it compiles."""
+        if not (shape or (chat and chat.use)):
+            return None
+        source, blamed = source_of(chat, shape), "structured_outputs" if shape else "tools"
+        digest = blake2b(source.encode()).digest()
+        with self._lock:
+            found = self._compiled.get(digest)
+        key = WorkerKey(digest, urgency.priority_class, urgency.tenant)
+        found = found or self._compile(source, key, blamed, urgency)
+        with self._lock:
+            self._compiled[digest] = found
+            self._compiled.move_to_end(digest)
+            if len(self._compiled) > CACHED_GRAMMARS:
+                self._compiled.popitem(last=False)
+        return Guide(self, source, digest, blamed, *found)
+
+    def take(self, key: WorkerKey) -> Worker | None:
+        """An idle worker that has compiled the grammar."""
+        with self._lock:
+            return self._idle.pop(key, None)
+
+    def give_back(self, key: WorkerKey, worker: Worker) -> None:
+        with self._lock:
+            if twin := self._idle.pop(key, None):
+                twin.close()
+            self._idle[key] = worker
+            idle = self._idle.values()
+            while len(idle) > IDLE_WORKERS or sum(each.memory for each in idle) > IDLE_BYTES:
+                self._idle.popitem(last=False)[1].close()
+
+    def launch(self, source: str, key: WorkerKey, seconds: float, *, is_quick: bool) -> Worker:
+        """A worker that compiles on its first question. Raises `EngineError` if none can start."""
+        niceness = _NICENESS[key.priority_class]
+        at_first = min(niceness, _QUICK_NICENESS) if is_quick else niceness
+        with self._lock:
+            self._launcher = self._launcher or Launcher(self.vocabulary())
+            try:
+                connection = self._launcher.launch()
+            except OSError as error:
+                raise EngineError(f"cannot start a process for the grammar: {error}") from None
+        return Worker(connection, Compile(source, seconds, MASK_SECONDS, at_first, niceness))
+
+    def _compile(
+        self, source: str, key: WorkerKey, blamed: str, urgency: Urgency
+    ) -> tuple[bytes, float]:
+        attempt = current_attempt.get()
+        is_quick = bool(attempt and attempt.is_quick)
+        seconds = QUICK_SECONDS if is_quick else COMPILE_SECONDS
+        for _ in range(MOST_LOSSES):
+            worker = self.launch(source, key, seconds, is_quick=is_quick or not attempt)
+            try:
+                worker.ask({}, 0)
+                while not (answer := worker.answer()):
+                    if attempt and attempt.abandoned.is_set():
+                        raise TaskCancelledError("nobody waits for the grammar any more")
+                    if has_expired(urgency):
+                        raise DeadlineExceeded("the deadline passed before the grammar compiled")
+                    wait([worker], _CHECK_SECONDS)
+            except WorkerLost:
+                continue
+            except Refused as refusal:
+                if is_quick and refusal.is_out_of_time:
+                    raise SlowCompile from None
+                raise cannot_follow(blamed, refusal) from None
+            finally:
+                if not worker.has_compiled:
+                    worker.close()
+            self.give_back(key, worker)
+            return answer.places[START].allowed, answer.seconds
+        raise workers_lost()
+
+
+def cannot_follow(blamed: str, problem: object) -> InvalidRequest:
+    return InvalidRequest(f"{blamed} cannot be followed: {problem}", blamed)
+
+
+def workers_lost() -> EngineError:
+    return EngineError(f"the grammar's process was killed or failed to start {MOST_LOSSES} times")

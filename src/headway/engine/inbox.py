@@ -1,0 +1,89 @@
+"""Where other threads leave requests for an engine that may be in the middle of a step."""
+
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from itertools import groupby
+from threading import Lock
+
+from headway.engine.messages import Request
+from headway.engine.pipeline import Pipeline
+from headway.scheduling.queue import FairQueue
+from headway.urgency import PriorityClass
+
+INTAKE = 256
+"""The most requests to take in before one step, so that 50,000 at once hold nothing up."""
+WORSE_INTAKE = 16
+"""The same for requests of a worse class than the step's."""
+
+
+@dataclass(eq=False)
+class _Bundle:
+    ids: deque[str]
+    priority_class: PriorityClass
+
+
+class Inbox:
+    """Gives out requests in order of urgency. Any thread may use it."""
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._nudge = pipeline.nudge
+        self.pause_word = pipeline.pause_word
+        """The best class that has come since the last `take`. A worse step pauses on seeing it."""
+        self.pause_word[0] = PriorityClass.BULK
+        self._lock = Lock()
+        self._requests: dict[str, Request] = {}
+        self._bundles = FairQueue[_Bundle]()  # may still name requests that were cancelled
+        self._cancelled: list[str] = []
+        self.lifted = deque[tuple[str, float]]()
+        """Requests that the engine has, with their better priorities."""
+
+    def __bool__(self) -> bool:
+        return bool(self._requests or self._cancelled or self.lifted)
+
+    def submit(self, requests: Iterable[Request]) -> None:
+        for urgency, alike in groupby(requests, key=lambda request: request.urgency):
+            by_id = {request.id: request for request in alike}
+            bundle = _Bundle(deque(by_id), urgency.priority_class)
+            with self._lock:
+                self._requests |= by_id
+                self._bundles.push(bundle, urgency.priority, urgency.tenant)
+                self.pause_word[0] = min(int(self.pause_word[0]), bundle.priority_class)
+        self._nudge()
+
+    def lift(self, request_ids: Iterable[str], priority: float) -> None:
+        with self._lock:
+            for id in request_ids:
+                if (request := self._requests.get(id)) is None:
+                    self.lifted.append((id, priority))
+                elif priority < request.urgency.priority:
+                    self._requests[id] = replace(
+                        request, urgency=replace(request.urgency, priority=priority)
+                    )
+                    bundle = _Bundle(deque([id]), PriorityClass.of(priority))
+                    self._bundles.push(bundle, priority, request.urgency.tenant)
+            self.pause_word[0] = min(int(self.pause_word[0]), PriorityClass.of(priority))
+        self._nudge()
+
+    def cancel(self, request_ids: Iterable[str]) -> None:
+        """A request that is still here is dropped, and the engine never hears of it."""
+        with self._lock:
+            self._cancelled += [id for id in request_ids if not self._requests.pop(id, None)]
+        self._nudge()
+
+    def take(self, running: PriorityClass) -> tuple[list[Request], list[str]]:
+        """The next requests, and the ids to abort. `running` is the best class in the engine."""
+        requests: list[Request] = []
+        with self._lock:
+            self.pause_word[0] = PriorityClass.BULK
+            while bundle := self._bundles.peek():
+                running = min(running, bundle.priority_class)
+                if len(requests) >= (WORSE_INTAKE if bundle.priority_class > running else INTAKE):
+                    break
+                if request := self._requests.pop(bundle.ids.popleft(), None):
+                    requests.append(request)
+                    self._bundles.charge(bundle, 1)
+                if not bundle.ids:
+                    self._bundles.remove(bundle)
+            cancelled, self._cancelled = self._cancelled, []
+        return requests, cancelled

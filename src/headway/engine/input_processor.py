@@ -1,0 +1,223 @@
+"""The caller's side of an engine: prompts and parameters in, checked requests out."""
+
+import secrets
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from hashlib import blake2b
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from headway.backends.sampling import Sampling
+from headway.checkpoints import Outline
+from headway.engine.chat.conversation import Message, read_conversation
+from headway.engine.chat.masking import Masking
+from headway.engine.chat.prompt import ChatPrompt
+from headway.engine.chat.thinking import OPENER, Thinking
+from headway.engine.chat.thought_budget import ThoughtBudget
+from headway.engine.chat.tools.definitions import ToolUse
+from headway.engine.chat.tools.formats import PROMPTED, format_of
+from headway.engine.grammars import Grammars
+from headway.engine.messages import Request
+from headway.engine.params import SamplingParams
+from headway.engine.sizes import fitted_max_tokens
+from headway.exceptions import InvalidRequest
+from headway.urgency import Urgency
+from headway.validation.values import is_whole_number, refusal
+
+if TYPE_CHECKING:
+    from headway.checkpoints.transformers import ForeignCheckpoint
+
+T = TypeVar("T")
+
+_GREEDY_BELOW = 1e-5
+_LEAST_TOP_P = 1e-9
+"""Keeps only the likeliest token in any vocabulary, as 0 is meant to, and is not 0 in float32."""
+_CHARACTERS_PER_TOKEN = 8
+"""More than ordinary text has, so that a prompt that fits is tokenised only once."""
+
+
+class Frontend:
+    """Holds nothing that changes, so any thread may use it. Methods raise `InvalidRequest`."""
+
+    def __init__(self, checkpoint: "Outline | ForeignCheckpoint", max_model_len: int) -> None:
+        self.tokenizer = checkpoint.tokenizer
+        self.max_model_len = max_model_len
+        self._vocab_size = checkpoint.config.vocab_size
+        self._template = checkpoint.chat_template
+        self._defaults = checkpoint.generation
+        self._bos = self.tokenizer.encode("", add_special_tokens=True)[:1]
+        ends = self._defaults.eos_token_ids
+        self.grammars = Grammars(self.tokenizer, ends)
+        self._tool_format = format_of(self._template) if self._template else PROMPTED
+        self._masking = Masking(self.tokenizer, self._template, ends) if self._template else None
+        self._can_think = self.tokenizer.token_id(OPENER) is not None or bool(
+            self._template and self._template.mentions_thinking
+        )
+
+    def tokenize(
+        self, text: str, *, add_special_tokens: bool = True, field: str = "prompt"
+    ) -> list[int]:
+        """Text of any length. `field` is what an error blames."""
+        if not isinstance(text, str):
+            raise refusal(field, "be a string", text)
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise refusal(
+                field, "be valid Unicode, with no lone surrogate", text[error.start]
+            ) from None
+        ids = self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+        # Text that has been through a chat template already begins with BOS.
+        if add_special_tokens and self._bos and ids[:2] == self._bos * 2:
+            del ids[0]
+        return ids
+
+    def detokenize(self, ids: Sequence[int]) -> str:
+        return self.tokenizer.decode(self._token_ids(ids, "tokens"))
+
+    def chat_prompt(
+        self,
+        messages: Sequence[Message],
+        *,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        template_kwargs: Mapping[str, Any] | None = None,
+        use: ToolUse | None = None,
+    ) -> ChatPrompt:
+        """Only the template writes control tokens. Those that the chat spells stay text."""
+        if self._template is None or self._masking is None:
+            raise InvalidRequest(
+                "this model has no chat template; send a plain prompt, or choose an "
+                "instruction-tuned model",
+                "messages",
+            )
+        chat = read_conversation(
+            self._template,
+            messages,
+            add_generation_prompt=add_generation_prompt and not continue_final_message,
+            continue_final_message=continue_final_message,
+            variables=template_kwargs or {},
+            tools=use.offered if use else (),
+            format=self._tool_format,
+        )
+        text, prefill = chat.render()
+        # The template writes every special token that it wants, BOS included.
+        tokens = self.tokenize_prompt(text + prefill, "messages", add_special_tokens=False)
+        control = self._masking.control
+        if masked := self._masking.mask(chat):
+            text, prefill = masked.trusted
+            # The template may show more this time, so the prompt is checked again.
+            self.tokenize_prompt(masked.text, "messages", add_special_tokens=False)
+            tokens = control.encode(masked.text, trusted=text + prefill)
+        elif control.has_unspelt(text + prefill, tokens):
+            tokens = control.encode(text + prefill, trusted=text + prefill)
+        thinking = Thinking.after(text, prefill, can_think=self._can_think)
+        return ChatPrompt(tokens, thinking, use, self._tool_format, bool(prefill))
+
+    def requests(
+        self, prompt: str | Sequence[int] | ChatPrompt, params: SamplingParams, urgency: Urgency
+    ) -> list[Request]:
+        """One request for each of `params.n`."""
+        chat = prompt if isinstance(prompt, ChatPrompt) else None
+        field = "messages" if chat else "prompt"
+        if isinstance(prompt, str):
+            prompt = self.tokenize_prompt(prompt, field, add_special_tokens=True)
+        tokens = self._token_ids(chat.tokens if chat else prompt, field)
+        max_tokens = self._max_tokens(len(tokens), params.max_tokens, field)
+        max_tokens = fitted_max_tokens(params, len(tokens), max_tokens)
+        sampling = self._sampling(params)
+        stop_token_ids = frozenset(self._token_ids(params.stop_token_ids or (), "stop_token_ids"))
+        guide = self.grammars.guide(chat, params.structured_outputs, urgency)
+        if guide or not params.ignore_eos:
+            stop_token_ids |= self._defaults.eos_token_ids
+        return [
+            Request(
+                id=secrets.token_hex(12),
+                prompt=tokens,
+                sampling=replace(sampling, seed=_choice_seed(sampling.seed, choice)),
+                max_tokens=max_tokens,
+                urgency=urgency,
+                stop=tuple(params.stop or ()),
+                stop_token_ids=stop_token_ids,
+                logprobs=params.logprobs,
+                prompt_logprobs=params.prompt_logprobs,
+                continues_text=not chat
+                or chat.is_prefilled
+                or params.structured_outputs is not None,
+                guide=guide,
+                thought_budget=self._thought_budget(chat, params.thinking_token_budget),
+            )
+            for choice in range(params.n)
+        ]
+
+    def tokenize_prompt(self, text: str, field: str, *, add_special_tokens: bool) -> list[int]:
+        """Refuses a huge text from its beginning alone, at a cost bounded by the context."""
+        # A cut changes only the tokens near it, so a beginning this far over settles the matter.
+        hopeless = 2 * self.max_model_len + 256
+        size = _CHARACTERS_PER_TOKEN * hopeless
+        while size < len(text):
+            if len(self.tokenize(text[:size], field=field)) > hopeless:
+                raise self._too_long(f"more than {hopeless}", field)
+            size *= 2
+        return self.tokenize(text, add_special_tokens=add_special_tokens, field=field)
+
+    def _thought_budget(self, chat: ChatPrompt | None, tokens: int | None) -> ThoughtBudget | None:
+        if tokens is None or not chat or chat.thinking is Thinking.NEVER:
+            return None
+        return ThoughtBudget(tokens, chat.thinking, self.tokenizer)
+
+    def _token_ids(self, ids: object, field: str) -> list[int]:
+        if not isinstance(ids, Collection) or isinstance(ids, str | bytes | Mapping):
+            kinds = "a string or a list" if field == "prompt" else "a list"
+            raise refusal(field, f"be {kinds} of token ids", ids)
+        for token in ids:
+            if not (is_whole_number(token) and 0 <= token < self._vocab_size):
+                raise refusal(field, f"hold token ids from 0 to {self._vocab_size - 1}", token)
+        return list(map(int, ids))
+
+    def _max_tokens(self, prompt_len: int, asked: int | None, field: str) -> int:
+        if not prompt_len:
+            raise InvalidRequest(f"{field} must have at least 1 token; got none", field)
+        room = self.max_model_len - prompt_len
+        if room < 0 or (room == 0 and asked != 0):
+            raise self._too_long(str(prompt_len), field)
+        if asked is not None and asked > room:
+            raise InvalidRequest(
+                f"max_tokens must be at most {room}, since the model's maximum context length is "
+                f"{self.max_model_len} tokens and the prompt has {prompt_len}; got {asked}",
+                "max_tokens",
+            )
+        return room if asked is None else asked
+
+    def _too_long(self, count: str, field: str) -> InvalidRequest:
+        return InvalidRequest(
+            f"{field} must leave room for a reply within the model's maximum context length of "
+            f"{self.max_model_len} tokens; got {count} tokens",
+            field,
+        )
+
+    def _sampling(self, params: SamplingParams) -> Sampling:
+        logit_bias = params.logit_bias or {}
+        self._token_ids(logit_bias.keys(), "logit_bias")
+        defaults = self._defaults
+        temperature = _given(params.temperature, defaults.temperature)
+        top_k = _given(params.top_k, defaults.top_k)
+        return Sampling(
+            seed=_given(params.seed, secrets.randbits(63)),
+            temperature=0.0 if temperature < _GREEDY_BELOW else temperature,
+            top_k=top_k if 0 < top_k < self.tokenizer.num_tokens else 0,
+            top_p=max(_given(params.top_p, defaults.top_p), _LEAST_TOP_P),
+            min_p=_given(params.min_p, defaults.min_p),
+            repetition_penalty=_given(params.repetition_penalty, defaults.repetition_penalty),
+            presence_penalty=params.presence_penalty,
+            frequency_penalty=params.frequency_penalty,
+            logit_bias=logit_bias,
+        )
+
+
+def _given(value: T | None, default: T) -> T:
+    return default if value is None else value
+
+
+def _choice_seed(seed: int, choice: int) -> int:
+    """Hashed, since with `seed + choice` neighbouring seeds would share most of their replies."""
+    return int.from_bytes(blake2b(b"%d %d" % (seed, choice), digest_size=7).digest())

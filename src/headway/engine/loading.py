@@ -1,0 +1,192 @@
+"""Puts an engine together: the checkpoint, a backend for the device, and the scheduler."""
+
+import gc
+import logging
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+from headway.backends.interface import Backend, BackendOptions
+from headway.checkpoints import Checkpoint, Outline, is_encoder
+from headway.checkpoints.gaps import find_gap
+from headway.device.turn import SoleTurn, Turn
+from headway.engine.calibration import calibrate
+from headway.engine.core import EngineCore
+from headway.engine.devices import NEEDS_EXTRA, check_device, place
+from headway.engine.input_processor import Frontend
+from headway.engine.options import EngineOptions
+from headway.engine.pipeline import OneStage, Pipeline
+from headway.engine.stage import Stage
+from headway.exceptions import CheckpointError, EngineError, InvalidRequest, OutOfMemoryError
+from headway.scheduling.tokens.scheduler import TokenScheduler
+
+if TYPE_CHECKING:
+    from headway.checkpoints.transformers import ForeignCheckpoint
+
+logger = logging.getLogger("headway.llm.loading")
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    frontend: Frontend
+    core: EngineCore
+    description: str
+    """The device and the limits, in a few words."""
+
+
+def load(
+    model: str | os.PathLike[str],
+    options: EngineOptions,
+    turn_on: Callable[[str], Turn] = lambda device: SoleTurn(),
+) -> LoadedModel:
+    """Raises a `HeadwayError` whose one line names the cause."""
+    check_device(options.device)  # before a long download
+    if is_encoder(model):
+        raise CheckpointError(
+            f"cannot load {os.fspath(model)!r}: it is an embedder or a reranker, and generates no "
+            "text; use `headway serve` or serve.model"
+        )
+    try:
+        checkpoint = Checkpoint.open(model)
+    except CheckpointError:
+        if not (gap := find_gap(model)):
+            raise
+    else:
+        return assemble(checkpoint, options, OneStage(load_stage(checkpoint, options, turn_on)))
+    return _load_with_transformers(model, gap, options, turn_on)
+
+
+def load_stage(
+    checkpoint: Checkpoint, options: EngineOptions, turn_on: Callable[[str], Turn]
+) -> Stage:
+    """`turn_on` is told which device the layers have come to be on."""
+    if options.quantize and checkpoint.weights.is_quantised and checkpoint.weights.has_head:
+        logger.warning("%s is quantised already, so it runs as it is.", checkpoint.name)
+    checkpoint = checkpoint.as_int8() if options.quantize else checkpoint
+    create = partial(_create_backend, checkpoint, backend_options(checkpoint, options))
+    backend, device = place(create, options.device, is_quantised=checkpoint.weights.is_quantised)
+    return Stage(backend, turn_on(device), is_last=checkpoint.weights.has_head)
+
+
+def needs_built_in(option: str, model: str | os.PathLike[str], gap: str) -> InvalidRequest:
+    return InvalidRequest(
+        f"{option} is only for built-in models, and {os.fspath(model)!r} has {gap}, which is not "
+        "built in; leave the option out",
+        option,
+    )
+
+
+def backend_options(
+    outline: "Outline | ForeignCheckpoint", options: EngineOptions
+) -> BackendOptions:
+    longest = outline.config.max_len
+    if options.max_model_len and options.max_model_len > longest:
+        raise InvalidRequest(
+            f"max_model_len must be at most {longest}, the model's own limit; "
+            f"got {options.max_model_len}",
+            "max_model_len",
+        )
+    return BackendOptions(
+        max_model_len=options.max_model_len or longest,
+        max_num_seqs=options.max_num_seqs,
+        kv_cache_memory=options.kv_cache_bytes(),
+        num_tokens=outline.tokenizer.num_tokens,
+        unused_tokens=outline.tokenizer.unused_tokens,
+    )
+
+
+def assemble(
+    outline: "Outline | ForeignCheckpoint", options: EngineOptions, pipeline: Pipeline
+) -> LoadedModel:
+    # Every request that the front end accepts must fit, or it would wait for ever.
+    cache_tokens = pipeline.capacity.num_tokens
+    if options.max_model_len and options.max_model_len > cache_tokens:
+        raise OutOfMemoryError(
+            f"max_model_len is {options.max_model_len}, but the KV cache holds {cache_tokens} "
+            "tokens; lower it, or raise kv_cache_memory"
+        )
+    max_model_len = min(options.max_model_len or outline.config.max_len, cache_tokens)
+    cost = calibrate(pipeline, max_model_len)
+    scheduler = TokenScheduler(pipeline.capacity, options.policy(), cost)
+    return LoadedModel(
+        Frontend(outline, max_model_len),
+        EngineCore(pipeline, scheduler, outline.tokenizer),
+        f"{pipeline.description}, context {max_model_len:,}, KV cache {cache_tokens:,} tokens",
+    )
+
+
+def _load_with_transformers(
+    model: str | os.PathLike[str], gap: str, options: EngineOptions, turn_on: Callable[[str], Turn]
+) -> LoadedModel:
+    if options.quantize:
+        raise needs_built_in("quantize", model, gap)
+    if not (find_spec("torch") and find_spec("transformers")):
+        raise CheckpointError(
+            f"cannot load {os.fspath(model)!r}: {gap} is not built in, and running it through "
+            f"transformers {NEEDS_EXTRA}"
+        )
+    from headway.backends.transformers import TransformersBackend
+    from headway.checkpoints.transformers import ForeignCheckpoint
+
+    checkpoint = ForeignCheckpoint.open(model, trust_remote_code=options.trust_remote_code)
+    create = partial(TransformersBackend, checkpoint, backend_options(checkpoint, options))
+    backend, device = place(create, options.device, is_quantised=False)
+    loaded = assemble(checkpoint, options, OneStage(Stage(backend, turn_on(device), is_last=True)))
+    _announce(checkpoint.name, f"{gap} is not built in", backend.lacks)
+    return loaded
+
+
+def _create_backend(checkpoint: Checkpoint, options: BackendOptions, device: str) -> Backend:
+    if device == "cpu":
+        from headway.backends.cpu import CpuBackend
+
+        return CpuBackend(checkpoint, options)
+    from headway.backends.torch.checking import KernelError
+
+    try:
+        return _on_kernels(checkpoint, options, device)
+    except KernelError as error:
+        fault = str(error)
+    gc.collect()  # the first backend's tensors are in cycles
+    return _without_kernels(checkpoint, options, device, fault)
+
+
+def _on_kernels(checkpoint: Checkpoint, options: BackendOptions, device: str) -> Backend:
+    from headway.backends.torch import TorchBackend
+
+    backend = TorchBackend(checkpoint, options, device)
+    backend.check()
+    return backend
+
+
+def _without_kernels(
+    checkpoint: Checkpoint, options: BackendOptions, device: str, fault: str
+) -> Backend:
+    """Raises `EngineError` if transformers cannot run it either, on which "auto" takes the CPU."""
+    weights = checkpoint.weights
+    is_whole = weights.has_embedding and weights.has_head
+    if checkpoint.is_gguf or not (is_whole and find_spec("transformers")):
+        raise EngineError(f"{fault}, and transformers cannot stand in; use the device cpu")
+    from headway.backends.transformers import TransformersBackend
+    from headway.checkpoints.transformers import ForeignCheckpoint
+
+    try:
+        foreign = ForeignCheckpoint.open(checkpoint.name, trust_remote_code=False)
+        backend = TransformersBackend(foreign, options, device)
+    except CheckpointError as error:
+        raise EngineError(f"{fault}, and transformers failed too ({error})") from error
+    _announce(checkpoint.name, fault, backend.lacks)
+    return backend
+
+
+def _announce(name: str, reason: str, lacks: list[str]) -> None:
+    listed = ", ".join(lacks[:-1]) + " and " + lacks[-1]
+    logger.warning(
+        "%s runs through transformers, because %s. It is slower, and lacks %s.",
+        name,
+        reason,
+        listed,
+    )

@@ -1,0 +1,79 @@
+"""The settings of one model's engine, shared by `LLM` and `headway serve`."""
+
+from dataclasses import dataclass
+
+from pydantic import ByteSize, TypeAdapter, ValidationError
+
+from headway.exceptions import InvalidRequest
+from headway.scheduling.tokens.limits import Policy
+from headway.validation.values import number, whole_number
+
+_RANGES = {
+    "max_model_len": (whole_number, 2, 2**30),
+    "max_num_seqs": (whole_number, 1, 4096),
+    "max_slowdown": (number, 1, 1000),
+    "starvation_seconds": (number, 0, 10**9),
+    "starvation_share": (number, 0, 0.5),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions:
+    max_model_len: int | None = None
+    """The most tokens in a prompt and its reply. By default the model's own limit, or what the
+    KV cache holds if that is less."""
+    max_num_seqs: int = 64
+    """How many sequences run at once."""
+    kv_cache_memory: int | str | None = None
+    """Bytes, or a size such as "2GiB". By default it follows the device's free memory."""
+    max_slowdown: float = Policy.max_slowdown
+    starvation_seconds: float = Policy.starvation_seconds
+    starvation_share: float = Policy.starvation_share
+    quantize: str | None = None
+    """"int8" rounds the weights to 8 bits as they load, on a CPU."""
+    device: str = "auto"
+    """"cpu", "cuda" or "cuda:N". "auto" takes a GPU if one can run the model."""
+    trust_remote_code: bool = False
+    """Whether to run the Python code that comes with a model that is not built in."""
+
+    def __post_init__(self) -> None:
+        for name, (check, low, high) in _RANGES.items():
+            value = getattr(self, name)
+            if value is not None or name != "max_model_len":
+                object.__setattr__(self, name, check(name, value, low, high))
+        if self.quantize not in (None, "int8"):
+            raise InvalidRequest(
+                f"quantize must be int8; got {self.quantize!r:.60}. For fewer bits, use GGUF",
+                "quantize",
+            )
+        if self.quantize and "cuda" in str(self.device):  # a split model lists several
+            raise InvalidRequest(
+                f"quantize needs the CPU, and the device is {self.device}; leave one of them out",
+                "quantize",
+            )
+        if not isinstance(self.trust_remote_code, bool):  # or "false" would mean yes
+            raise InvalidRequest(
+                f"trust_remote_code must be True or False; got {self.trust_remote_code!r:.60}",
+                "trust_remote_code",
+            )
+        self.kv_cache_bytes()
+
+    def kv_cache_bytes(self) -> int | None:
+        if self.kv_cache_memory is None:
+            return None
+        try:
+            return int(TypeAdapter(ByteSize).validate_python(self.kv_cache_memory))
+        except ValidationError:
+            raise InvalidRequest(
+                'kv_cache_memory must be a number of bytes or a size such as "2GiB"; '
+                f"got {self.kv_cache_memory!r}",
+                "kv_cache_memory",
+            ) from None
+
+    def policy(self) -> Policy:
+        return Policy(
+            max_num_seqs=self.max_num_seqs,
+            max_slowdown=self.max_slowdown,
+            starvation_seconds=self.starvation_seconds,
+            starvation_share=self.starvation_share,
+        )

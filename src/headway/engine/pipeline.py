@@ -1,0 +1,60 @@
+"""What an engine asks of a model's stages, and the case of one stage in its own process."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from headway.backends.interface import Indices
+from headway.engine.stage import Outcome, Stage, Work
+from headway.scheduling.tokens.active_steps import Roll
+from headway.scheduling.tokens.limits import Capacity
+
+
+class Pipeline(Protocol):
+    capacity: Capacity
+    description: str
+    depth: int
+    """How many devices it has, and so how many steps can run at once."""
+    is_remote: bool
+    """Whether steps run without `run`."""
+    pause_word: Indices
+    """See `Turn`."""
+
+    def start(self, fresh: Sequence[Work], roll: Roll) -> None: ...
+
+    def run(self) -> list[Outcome]:
+        """Returns when any step ends or pauses, on a nudge, or after a short time.
+
+        A `HeadwayError` fails every request that the engine has, and leaves the engine running.
+        """
+
+    def nudge(self) -> None:
+        """The engine has news. Any thread may call it."""
+
+    def lost_state(self) -> bool:
+        """True once after each repair: the KV pages and the unfinished steps are gone."""
+
+
+class OneStage:
+    """Runs on the engine's own thread."""
+
+    depth = 1
+    is_remote = False
+
+    def __init__(self, stage: Stage) -> None:
+        self.capacity = stage.backend.capacity
+        self.description = stage.backend.description
+        self.pause_word = stage.turn.pause_word
+        self._stage = stage
+
+    def start(self, fresh: Sequence[Work], roll: Roll) -> None:
+        self._stage.take(fresh, roll)
+
+    def run(self) -> list[Outcome]:
+        ended = self._stage.advance()
+        return [ended] if isinstance(ended, Outcome) else []
+
+    def nudge(self) -> None:
+        self._stage.turn.nudge()
+
+    def lost_state(self) -> bool:
+        return False

@@ -1,0 +1,91 @@
+"""A run of a model's layers, which takes its steps in order of urgency."""
+
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from headway.backends.interface import Backend, Batch, Pass, Pause, Result
+from headway.device.turn import Turn
+from headway.scheduling.tokens.active_steps import NO_STEPS, Entry, Roll
+from headway.urgency import PriorityClass
+
+
+@dataclass(slots=True)
+class Work:
+    """A step on its way through the stages."""
+
+    step: int
+    batch: Batch
+    places: Sequence[int]
+    """Which of the step's sequences the batch still has."""
+    seconds: float = 0.0
+    was_paused: bool = False
+
+
+class Outcome(NamedTuple):
+    """A step that has been through all layers."""
+
+    step: int
+    results: Mapping[int, Result]
+    """By place."""
+    seconds: float
+    was_paused: bool
+
+
+class Stage:
+    """For one thread."""
+
+    def __init__(self, backend: Backend, turn: Turn, *, is_last: bool) -> None:
+        self.backend = backend
+        self.turn = turn
+        self._present: dict[int, Work] = {}
+        self._is_last = is_last
+        self._roll = NO_STEPS
+        self._passes: dict[int, Pass] = {}  # of those that have begun
+
+    @property
+    def can_advance(self) -> bool:
+        return self._roll.next_of(self._present) is not None
+
+    def take(self, arrivals: Iterable[Work], roll: Roll) -> None:
+        self._roll = roll
+        self._present.update((work.step, work) for work in arrivals)
+        for id in self._present.keys() - roll.steps.keys():
+            del self._present[id]
+            self._passes.pop(id, None)
+
+    def advance(self) -> Work | Outcome | None:
+        """Runs the most urgent step, and returns it unless it paused or got no turn."""
+        if (chosen := self._roll.next_of(self._present)) is None:
+            return None
+        entry = self._roll.steps[chosen]
+        if not self.turn.take(entry.priority):
+            return None
+        try:
+            return self._run(self._present[chosen], entry)
+        finally:
+            self.turn.release()
+
+    def _run(self, work: Work, entry: Entry) -> Work | Outcome | None:
+        begun = self._passes.pop(work.step, None) or self.backend.begin(work.batch)
+        if len(entry.places) < len(work.places):
+            places = set(entry.places)
+            kept = [index for index, place in enumerate(work.places) if place in places]
+            begun.keep(kept)
+            work.batch, work.places = work.batch.only(kept), entry.places
+
+        started = time.perf_counter()
+        pause = Pause(self.turn.pause_word, PriorityClass.of(entry.priority))
+        has_ended = begun.advance(None if entry.is_relief else pause)
+        results = begun.results() if has_ended and self._is_last else None
+        work.seconds += time.perf_counter() - started
+        if not has_ended:
+            self._passes[work.step], work.was_paused = begun, True
+            return None
+        del self._present[work.step]
+        if results is None:
+            work.batch.hidden = begun.activations()
+            return work
+        by_place = dict(zip(work.places, results, strict=True))
+        return Outcome(work.step, by_place, work.seconds, work.was_paused)

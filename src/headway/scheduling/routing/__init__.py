@@ -1,0 +1,1 @@
+"""Which replica takes a call, and how many replicas there are."""

@@ -1,0 +1,1 @@
+"""Which task or actor call runs next, and on what resources."""

@@ -1,0 +1,376 @@
+"""The task graph: which task starts next, on what resources, and at whose priority."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
+from heapq import heappop, heappush
+from itertools import count
+from typing import Generic, TypeVar
+
+from headway.scheduling.queue import FairQueue
+from headway.scheduling.ranking import SLACK
+from headway.scheduling.starvation import Starvation
+from headway.scheduling.tasks.heads import HeadIndex, first_to_start, is_bulk
+from headway.scheduling.tasks.resources import Demand, Resources
+from headway.urgency import Urgency
+
+FEW_DEMANDS = 32
+"""Up to this many, looking at the head of each queue is quicker than keeping an index of them."""
+
+
+class State(Enum):
+    IDLE = auto()  # not in the scheduler
+    PENDING = auto()  # some of its inputs do not exist yet
+    QUEUED = auto()
+    RESERVED = auto()  # in line for the resources of a running task
+    RUNNING = auto()
+    BLOCKED = auto()  # running, but waiting for objects, and so without its CPUs
+
+
+@dataclass(slots=True, eq=False)
+class Task:
+    outputs: range
+    """The ids of the objects that it makes."""
+    demand: Demand
+    urgency: Urgency
+    is_actor: bool
+    """Whether it holds its resources for a lifetime. Nobody waits for those to come free."""
+    state: State = State.IDLE
+    awaited: Sequence[int] = ()
+    """The objects that it is pending or blocked on."""
+    missing: int = 0
+    """How many of those it is still pending on."""
+    arrival: int = 0
+    started: float = 0.0
+    bulk: bool = False
+    """Whether it started as bulk work, on CPUs that better work may borrow."""
+    gpus: tuple[int, ...] = ()
+    source: Resources = field(init=False)
+    """Whose resources it started on: the machine's, or a bundle's."""
+
+
+T = TypeVar("T", bound=Task)
+
+
+class TaskScheduler(Generic[T]):
+    """Keeps a queue for each demand, so that a task without a free GPU holds up no CPU task."""
+
+    def __init__(self, total: Demand, starvation: Starvation) -> None:
+        self.resources = Resources(total)
+        self.bundles: dict[int, list[Resources]] = {}
+        """Of each placement group that is ready. Work in a group runs on these alone."""
+        self.producers: dict[int, T] = {}
+        """Every task in the scheduler, by each of its outputs."""
+        self._consumers: dict[int, dict[T, None]] = {}  # pending tasks, by missing input
+        self._queues: dict[Demand, FairQueue[T]] = {}  # running tasks are their taken items
+        self.queued: dict[float, int] = {}
+        """How many tasks are waiting for resources, by priority."""
+        self._priorities: list[float] = []  # a heap that has all of those
+        self._index: HeadIndex[T] | None = None
+        self._members: dict[int, dict[T, None]] = {}  # the tasks of each placement group
+        self._machine = (self.resources,)
+        self._arrivals = count()
+        self._starvation = starvation
+        self._relief: T | None = None  # the task that is running out of turn
+
+    def add(self, task: T, missing: Sequence[int], now: float) -> None:
+        """`missing` are its distinct inputs that do not exist yet. It must be able to fit."""
+        for output in task.outputs:
+            self.producers[output] = task
+        if place := task.demand.place:
+            self._members.setdefault(place.group, {})[task] = None
+        task.arrival = next(self._arrivals)
+        task.state, task.awaited, task.missing = State.PENDING, missing, len(missing)
+        for input in missing:
+            self._consumers.setdefault(input, {})[task] = None
+        if not missing:
+            self._enqueue(task, now)
+
+    def backlog(self) -> dict[Demand, int]:
+        """How many tasks are waiting for resources, by demand."""
+        return {demand: len(queue) for demand, queue in self._queues.items() if len(queue)}
+
+    def in_play(self) -> dict[Demand, int]:
+        """How many tasks hold resources or are waiting for them, by demand."""
+        return {demand: queue.size for demand, queue in self._queues.items() if queue.size}
+
+    def consumers(self, object_id: int) -> list[T]:
+        return list(self._consumers.get(object_id, ()))
+
+    def resolve(self, object_id: int, now: float) -> None:
+        """An object exists now."""
+        for task in self._consumers.pop(object_id, ()):
+            task.missing -= 1
+            if not task.missing:
+                self._enqueue(task, now)
+
+    def start_next(self, now: float) -> T | None:
+        """Gives a task its resources and returns it, if any can start."""
+        if not self.queued:
+            return None
+        starved = None if self._relief else self._starvation.due(now)
+        if self._index:
+            start = self._index.choose(starved)
+            if len(self._queues) < FEW_DEMANDS // 2 and self._index.unpaid <= 0:
+                self._index = None
+        else:
+            heads = self._heads(None)
+            if starved is not None:
+                heads = self._heads(starved) + heads
+            start = first_to_start(heads, self._sources, set())
+        if start is None:
+            return None
+        task, source = start
+        task.source = source
+        self._start(task, now, in_turn=starved is None or self.is_next(task))
+        return task
+
+    def best_priority(self) -> float:
+        """Of the tasks that are waiting for resources. There must be one."""
+        while self._priorities[0] not in self.queued:
+            heappop(self._priorities)
+        return self._priorities[0]
+
+    def in_group(self, group: int) -> list[T]:
+        return list(self._members.get(group, ()))
+
+    def is_next(self, task: T) -> bool:
+        """Whether it is first among those with its demand. If not, its coming changed nothing."""
+        return task.state is State.QUEUED and self._queues[task.demand].peek() is task
+
+    def reserve(
+        self, leader: T, last: T, most: int, fits: Callable[[T], bool], now: float
+    ) -> list[T]:
+        """Takes the tasks that would get a running task's resources one after another anyway.
+
+        They follow `last`, which is the leader or the end of its line. With nothing queued, a task
+        may follow the one whose output is all that it lacks. Each must be given to `hand_over`, or
+        to `unreserve` from the end of the line.
+        """
+        demand, urgency = leader.demand, leader.urgency
+        queue, priority = self._queues[demand], urgency.priority
+        if self._relief or self._starvation.due(now) is not None or leader.bulk != (priority > 0):
+            return []
+        has_rivals = self.queued.get(priority, 0) > queue.count(priority)
+        if has_rivals or (self.queued and self.best_priority() < priority):
+            return []
+        line: list[T] = []
+        while len(line) < most and (task := queue.peek() or self._heir(last)):
+            alike = task.demand == demand and (task.urgency is urgency or task.urgency == urgency)
+            if task.is_actor or not (alike and fits(task)):
+                break
+            if task.missing:
+                del self._consumers[last.outputs[0]]
+                task.awaited = last.outputs
+                queue.push(task, priority, urgency.tenant)
+            else:
+                self._count_out(priority)
+            queue.take(task)
+            task.state = State.RESERVED
+            line.append(last := task)
+        if line and self._index:
+            self._note_change(last)
+        if line and priority in self.queued:
+            self._starvation.served([priority], 0, now)
+        return line
+
+    def unreserve(self, task: T, now: float) -> None:
+        queue = self._queues[task.demand]
+        if self._index:
+            self._note_change(task)
+        if task.missing:
+            queue.remove(task)
+            task.state = State.PENDING
+            self._consumers.setdefault(task.awaited[0], {})[task] = None
+        elif queue.seniority(task)[0] == task.urgency.priority:
+            queue.put_back(task)
+            self._count_in(task, now)
+        else:  # it has been lifted meanwhile
+            queue.remove(task)
+            self._enqueue(task, now)
+
+    def hand_over(self, finished: T, reserved: T, seconds: float, now: float) -> None:
+        """Takes out a task that ran for `seconds`, and starts the next in its line."""
+        if finished.state is State.BLOCKED:
+            self.unblock(finished)
+        for output in finished.outputs:
+            del self.producers[output]
+        if place := finished.demand.place:
+            self._leave_group(finished, place.group)
+        if self._index:
+            self._note_change(finished)
+        queue = self._queues[finished.demand]
+        queue.charge(finished, seconds)
+        queue.remove(finished)
+        self._starvation.served((), seconds, now)
+        finished.state, reserved.state = State.IDLE, State.RUNNING
+        reserved.awaited, reserved.missing = (), 0
+        reserved.started, reserved.bulk, reserved.gpus = now, finished.bulk, finished.gpus
+        reserved.source = finished.source
+
+    def block(self, task: T, awaited: Sequence[int]) -> None:
+        if task.state is State.RUNNING:
+            task.state = State.BLOCKED
+            task.source.change_cpus(-task.demand.cpus, bulk=task.bulk)
+            if self._index:
+                self._note_change(task)
+        task.awaited = awaited
+        # Or every parent in a queue would start, and hold a process, before any child did.
+        for object_id in reversed(awaited):
+            if (child := self.producers.get(object_id)) and child.state is State.QUEUED:
+                self._queues[child.demand].promote(child)
+                if self._index:
+                    self._note_change(child)
+
+    def unblock(self, task: T) -> None:
+        """Takes its CPUs back at once, even if others have them: a task that waited could hang."""
+        if task.state is State.BLOCKED:
+            task.state, task.awaited = State.RUNNING, ()
+            task.source.change_cpus(task.demand.cpus, bulk=task.bulk)
+            if self._index:
+                self._note_change(task)
+
+    def remove(self, task: T, now: float) -> None:
+        """Takes out a task that is not reserved. It may be added again, to retry it."""
+        for output in task.outputs:
+            del self.producers[output]
+        if place := task.demand.place:
+            self._leave_group(task, place.group)
+        if task.state is State.PENDING:
+            for input in task.awaited:
+                consumers = self._consumers.get(input, {})
+                consumers.pop(task, None)
+                if not consumers:
+                    self._consumers.pop(input, None)
+        else:
+            if task.state is not State.QUEUED:
+                self._stop(task, now)
+            self._dequeue(task)
+        task.state, task.awaited = State.IDLE, ()
+
+    def donate(
+        self, object_ids: Iterable[int], priority: float, now: float
+    ) -> tuple[list[T], list[int]]:
+        """Lifts the tasks that make these objects, and all that they wait for in turn.
+
+        Returns those among them that have started, and the objects that no task here makes.
+        """
+        stack, started, elsewhere = list(object_ids)[::-1], [], []
+        while stack:
+            object_id = stack.pop()
+            task = self.producers.get(object_id)
+            if task is None:
+                elsewhere.append(object_id)
+            elif priority < task.urgency.priority:
+                queued = task.state is State.QUEUED
+                if queued:
+                    self._dequeue(task)
+                task.urgency = replace(task.urgency, priority=priority, is_set=True)
+                if queued:
+                    self._enqueue(task, now)
+                elif task.state is not State.PENDING:
+                    started.append(task)
+                stack += reversed(task.awaited)
+        return started, elsewhere
+
+    def _heir(self, task: T) -> T | None:
+        """The only consumer of a task's only output, if it lacks nothing else."""
+        consumers = self._consumers.get(task.outputs[0], ())
+        if len(consumers) == len(task.outputs) == 1:
+            (heir,) = consumers
+            return heir if heir.missing == 1 else None
+        return None
+
+    def _heads(self, priority: float | None) -> list[T]:
+        heads = []
+        for queue in self._queues.values():  # a comprehension would cost a frame
+            if task := queue.peek(priority):
+                heads.append(task)
+        if len(heads) > 1:
+            heads.sort(key=lambda task: (task.urgency.priority, task.arrival))
+        return heads
+
+    def _sources(self, demand: Demand) -> Sequence[Resources]:
+        place = demand.place
+        return place.among(self.bundles.get(place.group, ())) if place else self._machine
+
+    def _note_change(self, task: T) -> None:
+        """To the queue that the task is in, or to the resources that it runs on."""
+        assert self._index
+        self._index.changed.add((task.demand, self._queues[task.demand].seniority(task)[0]))
+
+    def _leave_group(self, task: T, group: int) -> None:
+        del self._members[group][task]
+        if not self._members[group]:
+            del self._members[group]
+
+    def _enqueue(self, task: T, now: float) -> None:
+        queue = self._queues.get(task.demand)
+        if queue is None:
+            if not self._index:
+                self._queues = {key: each for key, each in self._queues.items() if each.size}
+                if len(self._queues) >= FEW_DEMANDS:
+                    self._index = HeadIndex(self._queues, self._sources)
+            queue = self._queues[task.demand] = FairQueue()
+        queue.push(task, task.urgency.priority, task.urgency.tenant)
+        if self._index:
+            self._note_change(task)
+        self._count_in(task, now)
+
+    def _dequeue(self, task: T) -> None:
+        if task.state is State.QUEUED:
+            self._count_out(task.urgency.priority)
+        if self._index:
+            self._note_change(task)
+        self._queues[task.demand].remove(task)
+
+    def _count_in(self, task: T, now: float) -> None:
+        task.state, task.awaited = State.QUEUED, ()
+        priority = task.urgency.priority
+        if priority in self.queued:
+            self.queued[priority] += 1
+        else:
+            self.queued[priority] = 1
+            self._starvation.arrived(priority, now)
+            if not self._priorities or self._priorities[0] != priority:
+                heappush(self._priorities, priority)
+                if len(self._priorities) > 2 * len(self.queued) + SLACK:
+                    self._priorities = sorted(self.queued)
+
+    def _count_out(self, priority: float) -> None:
+        self.queued[priority] -= 1
+        if not self.queued[priority]:
+            del self.queued[priority]
+            self._starvation.left(priority)
+
+    def _start(self, task: T, now: float, *, in_turn: bool) -> None:
+        priority, bulk = task.urgency.priority, is_bulk(task)
+        if in_turn and self.queued[priority] > 1:
+            self._starvation.served([priority], 0, now)
+        elif not (in_turn or task.is_actor):
+            self._relief = task
+        self._queues[task.demand].take(task)
+        if self._index:
+            self._note_change(task)
+        self._count_out(priority)
+        task.state, task.started, task.bulk = State.RUNNING, now, bulk
+        task.source.change_cpus(task.demand.cpus, bulk=bulk)
+        if task.demand.gpus or task.demand.custom:
+            task.gpus = task.source.take_others(task.demand)
+        task.source.kept_cpus += task.demand.cpus * task.is_actor
+
+    def _stop(self, task: T, now: float) -> None:
+        if task.state is State.RUNNING:
+            task.source.change_cpus(-task.demand.cpus, bulk=task.bulk)
+        if task.demand.gpus or task.demand.custom:
+            task.source.release_others(task.demand, task.gpus)
+        if task.is_actor:
+            task.source.kept_cpus -= task.demand.cpus
+            return
+        seconds = now - task.started
+        self._queues[task.demand].charge(task, seconds)
+        if task is self._relief:
+            self._relief = None
+            self._starvation.relieved([task.urgency.priority], seconds)
+        else:
+            self._starvation.served((), seconds, now)

@@ -1,0 +1,1 @@
+"""Which tokens a model computes next, and which sequences hold its memory."""

@@ -1,0 +1,209 @@
+"""The token scheduler: continuous batching with chunked prefill, in order of urgency."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+
+from headway.exceptions import InvalidRequest
+from headway.scheduling.queue import FairQueue
+from headway.scheduling.starvation import Starvation
+from headway.scheduling.tokens.active_steps import Entry, Roll
+from headway.scheduling.tokens.admission import Admission
+from headway.scheduling.tokens.cost import CostModel
+from headway.scheduling.tokens.kv_cache import KVCache
+from headway.scheduling.tokens.limits import Capacity, Policy
+from headway.scheduling.tokens.sequence import Sequence, Status
+from headway.scheduling.tokens.steps import Step, StepPlanner
+from headway.urgency import PriorityClass
+
+FINISHED_KEPT = 4096
+
+
+class TokenScheduler:
+    """Every sequence is in exactly one of `waiting`, `running` and `finished`.
+
+    An engine calls `plan`, gives the new steps and the `roll` to the stages, and calls `commit` as
+    each step ends. A sequence that is preempted or finished meanwhile leaves its step.
+    """
+
+    def __init__(self, capacity: Capacity, policy: Policy, cost: CostModel) -> None:
+        self.cache = KVCache(capacity)
+        self.finished = OrderedDict[str, Sequence]()
+        self.unfinished_steps: dict[int, Step] = {}
+        self._capacity = capacity
+        self.policy = policy
+        self._cost = cost
+        self._admission = Admission(policy.max_num_seqs, self.cache, on_preempt=self._leave_step)
+        self._queue = self._admission.queue
+        self._planner = StepPlanner(capacity, policy, cost, self.cache, self._queue.rank)
+        self._starvation = Starvation(policy.starvation_seconds, policy.starvation_share)
+        self._deadlines = FairQueue[Sequence]()  # with the deadline as the priority
+
+    @property
+    def waiting(self) -> Mapping[str, Sequence]:
+        return self._admission.waiting
+
+    @property
+    def running(self) -> Mapping[str, Sequence]:
+        return self._admission.running
+
+    @property
+    def best_class(self) -> PriorityClass:
+        """Of the running sequences. The worst class if there are none."""
+        return PriorityClass.of(min((s.urgency.priority for s in self.running.values()), default=1))
+
+    def watch(self, on_move: Callable[[Sequence], None]) -> None:
+        """`on_move` is told of each sequence whose status has just changed."""
+        self._admission.on_move = on_move
+
+    def add(self, sequence: Sequence, now: float) -> None:
+        """Queues a sequence. Call `refill` after the last of a run of these.
+
+        Its caller must finish it before it has more tokens than the KV cache holds.
+        """
+        if sequence.id in self.waiting or sequence.id in self.running:
+            raise InvalidRequest(f"request id {sequence.id!r} is in use", "request_id")
+        if not 0 < len(sequence.tokens) <= self._capacity.num_tokens:
+            raise InvalidRequest(
+                f"the prompt must have 1 to {self._capacity.num_tokens} tokens, which is what "
+                f"the KV cache holds; got {len(sequence.tokens)}",
+                "prompt",
+            )
+        self.finished.pop(sequence.id, None)
+        self._admission.add(sequence)
+        self._starvation.arrived(sequence.urgency.priority, now)
+        deadline = sequence.urgency.deadline
+        if deadline is not None:
+            self._deadlines.push(sequence, deadline)
+
+    def finish(self, sequence: Sequence, status: Status) -> None:
+        """Frees a sequence's slot and pages. Call `refill` after the last of a run of these."""
+        self._leave_step(sequence)
+        self._admission.remove(sequence)
+        if sequence.urgency.deadline is not None:
+            self._deadlines.remove(sequence)
+        if not self._queue.has(sequence.urgency.priority):
+            self._starvation.left(sequence.urgency.priority)
+
+        sequence.status = status
+        self._admission.on_move(sequence)
+        sequence.tokens, sequence.digests = [], []  # thousands are kept, for their statuses
+        self.finished[sequence.id] = sequence
+        if len(self.finished) > FINISHED_KEPT:
+            self.finished.popitem(last=False)
+
+    def refill(self) -> None:
+        """Hands out free pages and slots: first to running sequences, then to waiting ones."""
+        self._admission.grow()
+        if not self._is_relieving:  # or relief could lose its slot before it had run
+            self._admission.admit()
+
+    def expire(self, now: float) -> list[Sequence]:
+        """Fails the sequences whose deadline has passed, and returns them."""
+        expired = []
+        while (sequence := self._deadlines.peek()) and self._deadlines.rank(sequence)[0] <= now:
+            self.finish(sequence, Status.FAILED)
+            expired.append(sequence)
+        return expired
+
+    def plan(self, now: float, depth: int = 1) -> list[Step]:
+        """The steps to start, so that the best class has up to `depth` under way."""
+        self.refill()
+        steps: list[Step] = []
+        starved = self._starvation.due(now)
+        if starved is not None and not self._is_relieving:
+            steps += filter(None, [self._plan_relief(starved)])
+            self.unfinished_steps |= {step.id: step for step in steps}
+        while step := self._plan_in_order(depth):
+            self.unfinished_steps[step.id] = step
+            steps.append(step)
+        return steps
+
+    def roll(self) -> Roll:
+        entries = {}
+        for id, step in self.unfinished_steps.items():
+            sequences = [chunk.sequence for chunk in step.chunks]
+            if step.is_relief:  # it has the claim to the device of the work that it holds up
+                sequences += filter(None, [self._queue.peek(), *self.running.values()])
+            priority = min([sequence.urgency.priority for sequence in sequences])
+            entries[id] = Entry(priority, step.is_relief, tuple(step.places))
+        return Roll(self.best_class, entries)
+
+    def restart(self) -> None:
+        """After the KV pages have been lost. Sequences are computed again in their usual order."""
+        self._admission.empty()
+        self.cache.pool.forget()
+
+    def commit(self, step: Step, seconds: float, now: float, was_paused: bool) -> None:
+        """Records a step that ran for `seconds` in all and has ended.
+
+        The engine then appends a token to each sequence that has no rows left, or finishes it.
+        """
+        del self.unfinished_steps[step.id]
+        if not (was_paused or step.has_shrunk):
+            self._cost.observe(step.load, seconds)
+        for sequence, _, rows in step.chunks:
+            self.cache.commit(sequence, rows)
+            self._queue.charge(sequence, rows)
+
+        urgencies = [chunk.sequence.urgency for chunk in step.chunks]
+        if step.is_relief:
+            self._starvation.relieved(dict.fromkeys(u.priority for u in urgencies), seconds)
+            return
+        # Riding along is not service: a row now and then would hold off relief.
+        leaders = {u.priority for u in urgencies if u.priority_class is step.priority_class}
+        ward, head = self._admission.ward, self._queue.peek()
+        if ward and head and head.urgency.priority < ward.urgency.priority:
+            leaders.discard(ward.urgency.priority)  # it has its slot only by protection
+        elif ward and ward.urgency.priority in leaders:
+            self._admission.ward = None
+        self._starvation.served(leaders, seconds, now)
+
+    @property
+    def _is_relieving(self) -> bool:
+        return any(step.is_relief for step in self.unfinished_steps.values())
+
+    def _plan_in_order(self, depth: int) -> Step | None:
+        best, unfinished = self.best_class, self.unfinished_steps.values()
+        ahead = [step for step in unfinished if step.is_relief or step.priority_class <= best]
+        if len(ahead) >= depth:
+            return None
+        ready = self._ready()
+        if not any(s.urgency.priority_class is best for s in ready):
+            return None
+        # Decodes may leave a paused step to ride along. Each loses part of one row's work.
+        paused = [c.sequence for step in unfinished if step not in ahead for c in step.chunks]
+        ready += [sequence for sequence in paused if sequence.is_decoding]
+        leaders = sum(s.urgency.priority_class is best for s in self.running.values())
+        step = self._planner.plan(ready, ahead, most=-(-leaders // depth))
+        for chunk in step.chunks if paused else ():
+            if chunk.sequence.urgency.priority_class > best:
+                self._leave_step(chunk.sequence)
+        return step if step.chunks else None
+
+    def _plan_relief(self, priority: float) -> Step | None:
+        ward = self._admission.ward
+        if ward is None:
+            running = [s for s in self.running.values() if s.urgency.priority == priority]
+            ward = min(running, key=self._queue.rank) if running else self._queue.peek(priority)
+            assert ward, "a starved priority has a sequence"
+            if not self._admission.protect(ward):
+                self._starvation.relieved([priority], seconds=0)  # another may fit
+                return None
+        if ward.awaits_mask:
+            return None
+        self._leave_step(ward)
+        starved = [s for s in self._ready() if self._starvation.is_starved(s.urgency.priority)]
+        return self._planner.plan_relief(ward, [s for s in starved if s is not ward])
+
+    def _ready(self) -> list[Sequence]:
+        """The running sequences that are in no unfinished step, and await no mask."""
+        busy = {c.sequence for step in self.unfinished_steps.values() for c in step.chunks}
+        return [s for s in self.running.values() if not (s in busy or s.awaits_mask)]
+
+    def _leave_step(self, sequence: Sequence) -> None:
+        """Drops a sequence's rows from the unfinished step that has them, if any does."""
+        for step in list(self.unfinished_steps.values()):
+            step.drop(sequence)
+            # A step with only riders left would run at a class that they do not have.
+            if all(c.sequence.urgency.priority_class != step.priority_class for c in step.chunks):
+                del self.unfinished_steps[step.id]

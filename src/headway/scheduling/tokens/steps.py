@@ -1,0 +1,204 @@
+"""Chooses the rows of a step: decodes first, then short prompts, then what the guard lets ride."""
+
+from bisect import bisect_right
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import count
+from math import inf
+from typing import NamedTuple
+
+from headway.scheduling.tokens.cost import ONE_TOKEN, CostModel, Load
+from headway.scheduling.tokens.kv_cache import KVCache
+from headway.scheduling.tokens.limits import Capacity, Policy
+from headway.scheduling.tokens.sequence import Sequence
+from headway.urgency import PriorityClass
+
+STREAM_STRETCH = 4
+"""Prompts may make a step this many times as long as its decodes alone, so streams keep flowing."""
+LONG_STEP = 16
+"""In one-token steps: how long a step of prompts may be. That is the longest that a newcomer of its
+class waits, and a pause between layers comes after a small part of it."""
+SHORT_STEP = 4
+"""The same, for a step that holds up better work because it cannot be paused."""
+OLDEST_PERIOD = 4
+"""One step with prompts in this many takes the oldest first, so short ones cannot starve it."""
+SCORED_ROWS = 24
+"""The most rows of a bulk step that give prompt logprobs. That part of a step cannot pause."""
+PROBE_PERIOD = 50
+PROBE_ROWS = 2
+"""One guarded step in `PROBE_PERIOD` takes this many rows more, to correct too shy a fit."""
+
+
+class Chunk(NamedTuple):
+    """One sequence's rows in a step."""
+
+    sequence: Sequence
+    start: int
+    rows: int
+
+    @property
+    def ends_sequence(self) -> bool:
+        """Whether its last row gives the sequence's next token."""
+        return self.start + self.rows == len(self.sequence.tokens)
+
+    @property
+    def draws(self) -> int:
+        scores = self.sequence.scores_prompt and self.start < self.sequence.prompt_len
+        return self.rows if scores else int(self.ends_sequence)
+
+
+@dataclass(slots=True, eq=False)
+class Step:
+    id: int
+    priority_class: PriorityClass
+    """Of the work that leads it. Worse work may ride along."""
+    is_relief: bool = False
+    """Whether it is the starved priorities' turn, which nothing pauses."""
+    chunks: list[Chunk] = field(default_factory=list)
+    places: list[int] = field(default_factory=list)
+    """Where each of the chunks stood when the step was planned."""
+    load: Load = field(default_factory=Load)
+    has_shrunk: bool = False
+
+    def add(self, chunk: Chunk) -> None:
+        self.places.append(len(self.chunks))
+        self.chunks.append(chunk)
+        self.load = self.load.plus(chunk.start, chunk.rows, chunk.draws)
+
+    def drop(self, sequence: Sequence) -> None:
+        for index, chunk in enumerate(self.chunks):
+            if chunk.sequence is sequence:
+                del self.chunks[index], self.places[index]
+                self.has_shrunk = True
+                return
+
+
+class StepPlanner:
+    def __init__(
+        self,
+        capacity: Capacity,
+        policy: Policy,
+        cost: CostModel,
+        cache: KVCache,
+        rank: Callable[[Sequence], tuple[float, float, int]],
+    ) -> None:
+        self._capacity = capacity
+        self._policy = policy
+        self._cost = cost
+        self._cache = cache
+        self._rank = rank
+        self._guarded_steps = 0
+        self._prompt_steps = 0
+        self._ids = count()
+        self._filling: set[bytes] = set()  # the pages that this step or one ahead will cache
+
+    def plan(self, ready: list[Sequence], ahead: list[Step], most: int) -> Step:
+        """A step led by the best class among `ready`, with at most `most` decodes and prompts each.
+
+        It has no chunks if its leaders all wait for pages that the steps `ahead` are computing.
+        """
+        best = PriorityClass.of(min(sequence.urgency.priority for sequence in ready))
+        step = Step(next(self._ids), best)
+        chunks = [c for each in ahead for c in each.chunks if not c.sequence.is_decoding]
+        self._filling = set(filter(None, (self._cache.next_digest(c.sequence) for c in chunks)))
+        leaders: list[Sequence] = []
+        riders: list[Sequence] = []
+        for sequence in ready:
+            leads = sequence.urgency.priority_class is step.priority_class
+            (leaders if leads else riders).append(sequence)
+
+        in_the_way = step.priority_class is PriorityClass.BULK and not self._capacity.can_pause
+        self._add_leaders(step, leaders, SHORT_STEP if in_the_way else LONG_STEP, most)
+        if riders and step.chunks and all(chunk.sequence.is_decoding for chunk in step.chunks):
+            self._add_riders(step, riders)
+        return step
+
+    def plan_relief(self, ward: Sequence, starved: list[Sequence]) -> Step:
+        """A short step for `ward`, with as much of the other starved sequences as fits."""
+        step = Step(next(self._ids), ward.urgency.priority_class, is_relief=True)
+        self._filling.clear()
+        seconds = SHORT_STEP * self._cost.predict(ONE_TOKEN)
+        self._add_within(step, [ward], seconds, at_least=1)
+        self._add_within(step, self._in_order(starved), seconds)
+        return step
+
+    def _add_leaders(self, step: Step, leaders: list[Sequence], longest: int, most: int) -> None:
+        prompts = []
+        for sequence in leaders:
+            if not sequence.is_decoding:
+                prompts.append(sequence)
+            elif len(step.chunks) < most:
+                step.add(Chunk(sequence, sequence.computed, 1))
+        if not prompts:
+            return
+
+        seconds = longest * self._cost.predict(ONE_TOKEN)
+        if step.chunks:
+            decodes = self._cost.predict(step.load)
+            seconds = min(STREAM_STRETCH * decodes, decodes + seconds)
+        self._prompt_steps += 1
+        prompts = self._in_order(prompts, shortest=self._prompt_steps % OLDEST_PERIOD > 0)
+        # At a long context one row can be over the budget, and a few cost little more than one.
+        self._add_within(step, prompts[:most], seconds, at_least=4)
+
+    def _add_riders(self, step: Step, riders: list[Sequence]) -> None:
+        """The guard: worse work joins only while the step stays within `max_slowdown`."""
+        if self._policy.max_slowdown == 1 or not self._capacity.takes_riders:
+            return
+        riders = self._in_order(riders)
+        seconds = self._policy.max_slowdown * self._cost.predict(step.load)
+        self._guarded_steps += 1
+        self._add_within(step, riders, seconds)
+        if self._guarded_steps % PROBE_PERIOD == 0:
+            aboard = {chunk.sequence for chunk in step.chunks}
+            others = [sequence for sequence in riders if sequence not in aboard]
+            self._add_within(step, others, inf, at_most=step.load.rows + PROBE_ROWS)
+
+    def _in_order(self, sequences: list[Sequence], *, shortest: bool = True) -> list[Sequence]:
+        """Decodes, then prompts by priority, tenant and what is left of them, or else arrival."""
+
+        def key(sequence: Sequence) -> tuple[object, ...]:
+            priority, served, arrival = self._rank(sequence)
+            better_first = sequence.urgency.priority_class, not sequence.is_decoding
+            return *better_first, priority, served, sequence.remaining if shortest else 0, arrival
+
+        return sorted(sequences, key=key)
+
+    def _add_within(
+        self,
+        step: Step,
+        sequences: list[Sequence],
+        seconds: float,
+        *,
+        at_least: int = 0,
+        at_most: int | None = None,
+    ) -> None:
+        """Adds rows in order while the step's predicted time is within `seconds`.
+
+        The first sequence gets `at_least` rows whatever they cost. The step ends up with
+        `at_most` rows in all.
+        """
+        limit = min(at_most or self._capacity.max_step_rows, self._capacity.max_step_rows)
+        for sequence in sequences:
+            self._cache.adopt_prefix(sequence)
+            digest = self._cache.next_digest(sequence)
+            if digest in self._filling:
+                continue  # it will adopt the page that an earlier sequence is computing
+            most = min(sequence.remaining, limit - step.load.rows)
+            if sequence.scores_prompt and step.priority_class is PriorityClass.BULK:
+                most = min(most, max(at_least, SCORED_ROWS - step.load.draws))
+            rows = max(self._rows_within(step.load, sequence, most, seconds), min(at_least, most))
+            if rows:
+                step.add(Chunk(sequence, sequence.computed, rows))
+            if rows < sequence.remaining:
+                return
+            if digest:
+                self._filling.add(digest)
+            at_least = 0
+
+    def _rows_within(self, load: Load, sequence: Sequence, most: int, seconds: float) -> int:
+        def predicted(rows: int) -> float:
+            draws = Chunk(sequence, sequence.computed, rows).draws
+            return self._cost.predict(load.plus(sequence.computed, rows, draws))
+
+        return bisect_right(range(1, most + 1), seconds, key=predicted)

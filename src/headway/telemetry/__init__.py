@@ -1,0 +1,1 @@
+"""Counters, timers, logs and traces."""

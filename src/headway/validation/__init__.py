@@ -1,0 +1,1 @@
+"""Checks of the values that users pass in, and the wording of each refusal."""

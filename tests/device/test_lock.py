@@ -1,0 +1,110 @@
+import fcntl
+import os
+import signal
+
+import pytest
+
+from headway.device.lock import Seat
+from headway.urgency import PriorityClass
+from tests.runtime.conftest import eventually
+
+
+@pytest.fixture
+def seats(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("s")  # short, since it holds sockets
+    return lambda count, *rest: [Seat(folder, *(rest or ["cpu"])) for _ in range(count)]
+
+
+def test_a_better_claim_pauses_the_holder_and_goes_before_earlier_ones(seats):
+    holder, bulk, normal, urgent = seats(4)
+    assert holder.take(10)
+    assert bulk.ask(10) is not None
+    assert holder.pause_word[0] == PriorityClass.BULK
+    assert None not in (normal.ask(0), urgent.ask(-1))
+    assert holder.pause_word[0] == PriorityClass.INTERACTIVE
+    holder.release()
+    assert None not in (bulk.ask(10), normal.ask(0))
+    assert urgent.ask(-1) is None
+
+
+def test_a_wait_ends_when_it_is_nudged_and_leaves_no_claim(seats):
+    holder, waiter, later = seats(3)
+    assert holder.take(0)
+    waiter.nudge()
+    assert not waiter.take(-1)
+    holder.release()
+    assert later.ask(0) is None
+
+
+def test_other_devices_are_apart(seats):
+    (cpu,), (first,), (second,) = (seats(1, name) for name in ("cpu", "cuda", "cuda:1"))
+    assert [seat.ask(0) for seat in (cpu, first, second)] == [None] * 3
+    assert seats(1, "cuda:0")[0].ask(0) is not None
+
+
+def test_a_starved_seat_gets_a_turn_between_better_ones(seats):
+    urgent, bulk = seats(2, "cpu", 0.05, 0.05)
+
+    def bulk_got_in():
+        if urgent.ask(-1) is None:
+            bulk.ask(10)
+            urgent.release()
+            return False
+        return bulk.ask(10) is None
+
+    eventually(bulk_got_in)
+
+
+@pytest.fixture
+def other_seat(script, tmp_path_factory):
+    """Gives a folder, and a process with a seat there that runs each line that it is sent."""
+    folder = tmp_path_factory.mktemp("s")
+    process = script(
+        """
+        from pathlib import Path
+        from headway.device.lock import Seat
+        seat = Seat(Path(sys.argv[1]), "cpu")
+        for line in sys.stdin:
+            print(eval(line))
+        """,
+        folder,
+    )
+
+    def run(line):
+        print(line, file=process.stdin, flush=True)
+        return process.stdout.readline().strip()
+
+    return folder, process.pid, run
+
+
+def test_a_stopped_holder_loses_its_turn_and_cannot_end_the_next(other_seat):
+    folder, pid, run = other_seat
+    assert run("seat.take(-1)") == "True"
+    waiter, later = Seat(folder, "cpu"), Seat(folder, "cpu")
+    assert [waiter.take(0) for _ in range(3)] == [False] * 3  # a long turn is no fault
+    os.kill(pid, signal.SIGSTOP)
+    eventually(lambda: waiter.take(0))
+    os.kill(pid, signal.SIGCONT)
+    assert run("seat.release()") == "None"
+    assert later.ask(-1) is not None
+
+
+def test_a_stopped_waiter_loses_its_place(other_seat):
+    folder, pid, run = other_seat
+    seat = Seat(folder, "cpu")
+    assert seat.take(0)
+    assert run("seat.ask(-1) is None") == "False"
+    os.kill(pid, signal.SIGSTOP)
+    seat.release()
+    assert eventually(lambda: seat.take(0))
+
+
+def test_turns_go_on_while_a_stopped_process_has_the_lock(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("s")
+    first, second = Seat(folder, "cpu"), Seat(folder, "cpu")
+    with min(folder.glob("turns-*")).open() as board:
+        fcntl.flock(board, fcntl.LOCK_EX)
+        assert first.take(0)
+        assert second.ask(0) is not None
+        first.release()
+        assert second.ask(0) is None

@@ -1,0 +1,253 @@
+from dataclasses import replace
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+
+from headway.checkpoints import Checkpoint
+from headway.engine.input_processor import Frontend
+from headway.engine.messages import Request
+from headway.engine.params import SamplingParams
+from headway.exceptions import InvalidRequest
+from headway.urgency import Urgency
+from tests.tiny import BOS, CHATML, END_OF_TEXT, END_OF_TURN, update_json, write_checkpoint
+
+MAX_LEN = 128
+VOCAB_SIZE = 416
+HELLO = {"role": "user", "content": "Hello"}
+
+
+def open_frontend(model: Path | str) -> Frontend:
+    return Frontend(Checkpoint.open(model), MAX_LEN)
+
+
+def with_template(folder: Path, template: str | None) -> Frontend:
+    update_json(write_checkpoint(folder) / "tokenizer_config.json", chat_template=template)
+    return open_frontend(folder)
+
+
+@pytest.fixture(scope="module")
+def frontend(tiny_model) -> Frontend:
+    return open_frontend(tiny_model)
+
+
+def one_request(frontend: Frontend, prompt="Hello", **params) -> Request:
+    (request,) = frontend.requests(prompt, SamplingParams(**params), Urgency())
+    return request
+
+
+def chat_text(frontend: Frontend, *messages, **options) -> str:
+    return frontend.detokenize(frontend.chat_prompt(list(messages), **options).tokens)
+
+
+def refused(field: str, cause: str):
+    return pytest.raises(InvalidRequest, match=cause, check=lambda error: error.field == field)
+
+
+class TestRequests:
+    def test_text_and_its_ids_give_the_same_prompt(self, frontend):
+        ids = frontend.tokenize("Hello 🌊")
+        assert one_request(frontend, "Hello 🌊").prompt == ids
+        assert one_request(frontend, np.array(ids)).prompt == ids
+        assert frontend.detokenize(ids) == "Hello 🌊"
+
+    def test_every_parameter_reaches_the_request(self, frontend):
+        sampling = {
+            "temperature": 0.5,
+            "top_k": 5,
+            "top_p": 0.9,
+            "min_p": 0.1,
+            "repetition_penalty": 1.2,
+            "presence_penalty": 0.3,
+            "frequency_penalty": 0.4,
+            "logit_bias": {7: 2.0},
+        }
+        others = {"max_tokens": 3, "stop": ("x",), "logprobs": 2, "prompt_logprobs": 0}
+        urgency = Urgency(-10, tenant="acme")
+
+        (request,) = frontend.requests("Hello", SamplingParams(**sampling, **others), urgency)
+
+        assert {name: getattr(request.sampling, name) for name in sampling} == sampling
+        assert {name: getattr(request, name) for name in others} == others
+        assert request.urgency == urgency
+
+    def test_the_checkpoints_defaults_fill_only_what_is_left_out(self, tmp_path):
+        folder = write_checkpoint(tmp_path)
+        update_json(folder / "generation_config.json", temperature=0.6, top_k=20, top_p=0.8)
+
+        sampling = one_request(open_frontend(folder), temperature=0, top_k=-1).sampling
+
+        assert (sampling.temperature, sampling.top_k, sampling.top_p) == (0, 0, 0.8)
+
+    def test_extreme_values_become_ones_that_float32_can_hold(self, frontend):
+        sampling = one_request(frontend, temperature=1e-6, top_k=2**40, top_p=0).sampling
+        assert (sampling.temperature, sampling.top_k) == (0, 0)
+        assert 0 < np.float32(sampling.top_p) < 1e-7
+
+    def test_every_end_of_turn_id_stops_a_reply_unless_ignored(self, frontend):
+        ends = {END_OF_TURN, END_OF_TEXT}
+        assert one_request(frontend, stop_token_ids=[9]).stop_token_ids == {9} | ends
+        assert one_request(frontend, stop_token_ids=[9], ignore_eos=True).stop_token_ids == {9}
+
+    def test_each_choice_has_its_own_id_and_seed(self, frontend):
+        def choices(**params):
+            return frontend.requests("Hello", SamplingParams(**params), Urgency())
+
+        requests = choices(n=3, seed=1) + choices(n=3, seed=2) + choices(n=3) + choices(n=3)
+
+        assert len({request.id for request in requests}) == 12
+        assert len({request.sampling.seed for request in requests}) == 12
+        assert choices(seed=1)[0].sampling == requests[0].sampling
+
+    def test_only_a_completion_continues_its_prompt(self, frontend):
+        assert one_request(frontend, [5]).continues_text
+        assert not one_request(frontend, frontend.chat_prompt([HELLO])).continues_text
+
+    @pytest.mark.parametrize(
+        "prompt", ["", [], [VOCAB_SIZE], [-1], [1.0], [True], ["a"], [[1]], b"a", None, 5, "\ud83c"]
+    )
+    def test_a_bad_prompt_is_refused(self, frontend, prompt):
+        with refused("prompt", "^prompt must"):
+            one_request(frontend, prompt)
+
+    def test_ids_outside_the_vocabulary_are_refused_wherever_they_are(self, frontend):
+        cause = f"from 0 to {VOCAB_SIZE - 1}; got {VOCAB_SIZE}"
+        with refused("logit_bias", cause):
+            one_request(frontend, logit_bias={VOCAB_SIZE: 1})
+        with refused("stop_token_ids", cause):
+            one_request(frontend, stop_token_ids=[VOCAB_SIZE])
+        with refused("tokens", cause):
+            frontend.detokenize([VOCAB_SIZE])
+
+
+class TestLength:
+    @pytest.mark.parametrize(
+        ("length", "asked", "granted"), [(100, 28, 28), (100, None, 28), (MAX_LEN, 0, 0)]
+    )
+    def test_a_request_may_fill_the_context(self, frontend, length, asked, granted):
+        assert one_request(frontend, [5] * length, max_tokens=asked).max_tokens == granted
+
+    def test_max_tokens_is_blamed_when_the_prompt_fits(self, frontend):
+        with refused("max_tokens", "at most 28.*128 tokens.*has 100; got 29"):
+            one_request(frontend, [5] * 100, max_tokens=29)
+
+    @pytest.mark.parametrize(("chat", "field"), [(False, "prompt"), (True, "messages")])
+    @pytest.mark.parametrize(("length", "asked"), [(129, 0), (128, 1), (128, None)])
+    def test_the_prompt_is_blamed_when_it_leaves_no_room(
+        self, frontend, chat, field, length, asked
+    ):
+        tokens = [5] * length
+        prompt = replace(frontend.chat_prompt([HELLO]), tokens=tokens) if chat else tokens
+        with refused(field, f"128 tokens; got {length}"):
+            one_request(frontend, prompt, max_tokens=asked)
+
+    def test_a_huge_text_is_refused_from_its_beginning(self, frontend):
+        text, tokenizer = "tide " * 1_000_000, frontend.tokenizer
+        with mock.patch.object(tokenizer, "encode", wraps=tokenizer.encode) as encode:
+            with refused("prompt", "128 tokens; got more than"):
+                one_request(frontend, text)
+            with refused("messages", "128 tokens; got more than"):
+                frontend.chat_prompt([{"role": "user", "content": text}])
+        assert sum(len(call.args[0]) for call in encode.call_args_list) < 10_000
+
+    def test_a_long_text_of_few_tokens_is_kept_whole(self, real_model):
+        frontend = open_frontend(real_model)
+        text = "-" * 5000
+        assert frontend.detokenize(one_request(frontend, text, max_tokens=1).prompt) == text
+
+
+class TestChat:
+    def test_a_real_prompt_agrees_with_transformers(self, real_model):
+        from transformers import AutoTokenizer
+
+        messages = [HELLO, {"role": "assistant", "content": "Hi 🌊"}, HELLO]
+        expected = AutoTokenizer.from_pretrained(real_model).apply_chat_template(
+            messages, add_generation_prompt=True
+        )
+        assert open_frontend(real_model).chat_prompt(messages).tokens == expected["input_ids"]
+
+    def test_there_is_one_bos_however_a_prompt_is_made(self, tmp_path):
+        frontend = open_frontend(write_checkpoint(tmp_path, tokenizer="sentencepiece"))
+        prompts = [
+            frontend.chat_prompt([HELLO]).tokens,
+            *(one_request(frontend, text).prompt for text in ("Hello", "<s>Hello", "")),
+        ]
+        assert [(prompt[0], prompt.count(BOS)) for prompt in prompts] == [(BOS, 1)] * 4
+
+    @pytest.mark.parametrize("role", ["system", "user", "assistant", "tool"])
+    def test_any_role_may_send_parts_or_nothing(self, frontend, role):
+        parts = [{"type": "text", "text": "a"}, {"type": "refusal", "refusal": "b"}]
+        messages = [{"role": role, "content": content} for content in (parts, None, [])]
+        assert chat_text(frontend, *messages, add_generation_prompt=False) == "".join(
+            f"<|im_start|>{role}\n{text}<|im_end|>\n" for text in ("a\nb", "", "")
+        )
+
+    def test_a_template_sees_extra_keys_and_arguments_but_not_empty_keys(self, tmp_path):
+        frontend = with_template(tmp_path, "{{ mood }} {{ messages[0] | tojson(sort_keys=true) }}")
+        message = HELLO | {"name": "Ann", "tool_calls": [], "refusal": None}
+        assert (
+            chat_text(frontend, message, template_kwargs={"mood": "calm"})
+            == 'calm {"content": "Hello", "name": "Ann", "role": "user"}'
+        )
+
+    def test_a_prefill_is_kept_as_it_is_and_its_turn_is_left_open(self, tmp_path):
+        frontend = with_template(
+            tmp_path, CHATML.replace("message.content", "(message.content | trim)")
+        )
+        prefill = {"role": "assistant", "content": " Well,\n"}
+        text = chat_text(frontend, HELLO, prefill, continue_final_message=True)
+        assert text == chat_text(frontend, HELLO) + " Well,\n"
+        prompt = frontend.chat_prompt([HELLO, prefill], continue_final_message=True)
+        assert one_request(frontend, prompt).continues_text
+        with refused("messages", r"messages\[0\] cannot be continued"):
+            frontend.chat_prompt([HELLO], continue_final_message=True)
+
+    def test_developer_becomes_system_unless_the_template_knows_it(self, frontend, tmp_path):
+        message = {"role": "developer", "content": "Be brief"}
+        knowing = with_template(tmp_path, "{% set trusted = ['developer'] %}" + CHATML)
+        assert chat_text(frontend, message).startswith("<|im_start|>system\nBe brief")
+        assert chat_text(knowing, message).startswith("<|im_start|>developer\nBe brief")
+
+    def test_a_message_that_the_template_drops_is_refused(self, tmp_path):
+        frontend = with_template(
+            tmp_path,
+            "{% for m in messages if m.role == 'user' %}{{ m.content | trim }}{% endfor %}",
+        )
+        assert chat_text(frontend, {"role": "user", "content": " Hello "}) == "Hello"
+        with refused("messages", r"drop messages\[1\], whose role is 'system'"):
+            frontend.chat_prompt([HELLO, HELLO | {"role": "system"}])
+
+    @pytest.mark.parametrize(
+        ("messages", "cause"),
+        [
+            ([], "at least one message"),
+            ("Hello", "at least one message"),
+            (["Hello"], r"messages\[0\] must have a role"),
+            ([HELLO, {"role": "wizard", "content": "a"}], r"messages\[1\].role .* 'wizard'"),
+            ([{"content": "a"}], "role"),
+            ([HELLO | {"content": 5}], "content must be a string"),
+            ([HELLO | {"content": [{"type": "image_url"}]}], r"content\[0\] .* 'image_url'"),
+            ([HELLO | {"content": [{"type": "text", "text": 5}]}], r"content\[0\] must be"),
+            ([HELLO | {"content": "\ud83c"}], "lone surrogate"),
+        ],
+    )
+    def test_bad_messages_are_refused(self, frontend, messages, cause):
+        with refused("messages", cause):
+            frontend.chat_prompt(messages)
+
+    @pytest.mark.parametrize(
+        ("template", "cause"),
+        [
+            (None, "no chat template"),
+            ("{{ raise_exception('Roles must\\nalternate') }}", "Roles must alternate"),
+            ("{{ messages[0].content + 1 }}", "concatenate"),
+        ],
+    )
+    def test_a_templates_failure_is_a_bad_request(self, tmp_path, template, cause):
+        with refused("messages", cause):
+            with_template(tmp_path, template).chat_prompt([HELLO])
+
+    def test_template_arguments_cannot_replace_the_messages(self, frontend):
+        with refused("chat_template_kwargs", "cannot set messages"):
+            frontend.chat_prompt([HELLO], template_kwargs={"messages": []})

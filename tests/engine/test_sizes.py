@@ -1,0 +1,59 @@
+import pytest
+
+from headway.checkpoints import Checkpoint
+from headway.engine.input_processor import Frontend
+from headway.engine.sizes import MAX_LOGPROB_VALUES, MAX_TOKENS_IN_ALL
+from headway.exceptions import InvalidRequest
+from headway.llm import SamplingParams
+from headway.protocols.openai.completions import CompletionBody
+from headway.urgency import Urgency
+
+
+@pytest.fixture(scope="module")
+def frontend(tiny_model):
+    return Frontend(Checkpoint.open(tiny_model), max_model_len=2**18)
+
+
+def prepare(frontend, **fields):
+    return CompletionBody.model_validate(fields).prepare(frontend, Urgency())
+
+
+@pytest.mark.parametrize(("prompts", "tokens", "top"), [(128, 4096, 1), (1, 2**17, 10)])
+def test_what_an_evaluation_asks_for_is_within_the_limits(frontend, prompts, tokens, top):
+    prompt = [[5] * tokens] * prompts
+    reply = prepare(frontend, prompt=prompt, echo=True, logprobs=top, max_tokens=1)
+    assert reply.prompt_logprob_values == prompts * tokens * (top + 1)
+
+
+@pytest.mark.parametrize(
+    ("params", "field"),
+    [
+        ({"n": 100, "prompt_logprobs": 20}, "prompt_logprobs"),
+        ({"n": 100, "logprobs": 20, "max_tokens": 1000}, "logprobs"),
+        ({"n": 128, "max_tokens": 2**17}, "n"),
+    ],
+)
+def test_choices_that_multiply_past_a_limit_are_refused(frontend, params, field):
+    with pytest.raises(InvalidRequest, match="at most") as raised:
+        frontend.requests([5] * 1000, SamplingParams(**params), Urgency())
+    assert raised.value.field == field
+
+
+@pytest.mark.parametrize(
+    ("params", "room"),
+    [
+        ({"logprobs": 1}, 2**18 - 1),
+        ({"n": 4, "logprobs": 15}, MAX_LOGPROB_VALUES // 64),
+        ({"n": 128}, MAX_TOKENS_IN_ALL // 128 - 1),
+    ],
+)
+def test_a_reply_without_max_tokens_ends_at_a_limit_and_is_not_refused(frontend, params, room):
+    requests = frontend.requests([5], SamplingParams(max_tokens=None, **params), Urgency())
+    assert {request.max_tokens for request in requests} == {room}
+
+
+def test_echoed_text_has_a_limit_of_its_own(frontend):
+    sizes = list(map(len, frontend.tokenizer.all_token_bytes()))
+    prompt = [sizes.index(max(sizes))] * 120_000
+    with pytest.raises(InvalidRequest, match="echo must come to at most 67,108,864 characters"):
+        prepare(frontend, prompt=prompt, n=128, echo=True)

@@ -1,0 +1,203 @@
+"""Drives the real scheduler with a fake clock and a fake model, checking it after every event."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from itertools import count
+
+from headway.scheduling.tokens.active_steps import Roll
+from headway.scheduling.tokens.cost import CostModel, Load
+from headway.scheduling.tokens.limits import Capacity, Policy
+from headway.scheduling.tokens.scheduler import TokenScheduler
+from headway.scheduling.tokens.sequence import Sequence, Status
+from headway.scheduling.tokens.steps import Step
+from headway.urgency import PriorityClass, Urgency
+
+PAGE = 4
+LAYERS = 30
+
+
+def true_seconds(load):
+    """A machine on which four rows hide behind the weights' memory time."""
+    rows = 0.0001 * load.rows + 0.001 * max(0, load.rows - 4)
+    return 0.008 + rows + 0.00001 * load.draws + 4e-7 * load.context + 2e-7 * load.pairs
+
+
+def calibrated(seconds=true_seconds):
+    loads = [Load().plus(0, rows, 1) for rows in (1, 2, 4, 8, 16, 64)]
+    return CostModel((load, seconds(load)) for load in loads)
+
+
+@dataclass
+class Record:
+    sequence: Sequence
+    max_tokens: int
+    arrived: float
+    token_times: list = field(default_factory=list)
+
+
+@dataclass
+class Work:
+    step: Step
+    rows: list  # each chunk as it was sent
+    layers_run: int = 0
+    was_paused: bool = False
+
+
+@dataclass(eq=False)
+class Stage:
+    serial: int = -1
+    roll: Roll = Roll(PriorityClass.BULK, {})  # noqa: RUF009
+    present: dict = field(default_factory=dict)
+    memory: dict = field(default_factory=dict)
+
+
+class Simulation:
+    """The fake model writes, into each slot of a page, the tenant and the whole prefix that led to
+    it. Reading another prefix, or another tenant's, fails the test."""
+
+    def __init__(
+        self, slots=4, pages=1000, *, capacity=None, checked=True, stages=1, depth=1, **policy
+    ):
+        settings = {"page_size": PAGE, "max_step_rows": 512, "can_pause": True} | (capacity or {})
+        self.capacity = Capacity(num_pages=pages, **settings)
+        self.scheduler = TokenScheduler(self.capacity, Policy(slots, **policy), calibrated())
+        self.slots = slots
+        self.checked = checked
+        self.now = 0.0
+        self.records = {}
+        self.steps = []  # those that have ended
+        self.depth = depth
+        self._stages = [Stage() for _ in range(stages)]
+        self._ids = count()
+
+    def add(self, prompt, max_tokens=4, priority=0, tenant="default", timeout=None):
+        number = next(self._ids)
+        tokens = [1000 + number] * prompt if isinstance(prompt, int) else list(prompt)
+        deadline = None if timeout is None else self.now + timeout
+        sequence = Sequence(str(number), tokens, Urgency(priority, deadline, tenant))
+        self.records[sequence.id] = Record(sequence, max_tokens, self.now)
+        self.scheduler.add(sequence, self.now)
+        self.scheduler.refill()
+        self.check()
+        return sequence
+
+    def abort(self, sequence):
+        self.scheduler.finish(sequence, Status.ABORTED)
+        self.scheduler.refill()
+        self.check()
+
+    def step(self, layers=LAYERS, stage=0):
+        """Runs a step at a stage, but pauses it after `layers` if it may be paused.
+
+        If that stage has nothing to run, another does. Returns the step, or None.
+        """
+        self.scheduler.expire(self.now)
+        fresh = self.scheduler.plan(self.now, self.depth)
+        self.check()
+        self._send(fresh)
+        for each in self._stages[stage:] + self._stages[:stage]:
+            if (id := each.roll.next_of(each.present)) is not None:
+                return self._advance(each, each.present[id], layers)
+        assert not self.scheduler.waiting, "the scheduler is idle while a request waits"
+        assert not self.scheduler.running, "the scheduler is idle while a request runs"
+        return None
+
+    def lose_state(self):
+        """As when a stage has been replaced."""
+        self._stages[-1].memory.clear()
+        self._stages[-1].present.clear()
+        self.scheduler.restart()
+
+    def _send(self, fresh):
+        """A later stage hears of a roll only from a step, unless the best class has changed."""
+        roll = self.scheduler.roll()
+        is_news = roll.best_class != self._stages[0].roll.best_class
+        serial = self._stages[0].serial + 1
+        for stage in self._stages if is_news else self._stages[:1]:
+            stage.serial, stage.roll = serial, roll
+        for step in fresh:
+            assert 0 < step.load.rows <= self.capacity.max_step_rows
+            rows = [
+                (list(c.sequence.tokens), list(c.sequence.pages), c.sequence.urgency.tenant, *c[1:])
+                for c in step.chunks
+                if self.checked
+            ]
+            self._stages[0].present[step.id] = Work(step, rows)
+
+    def _advance(self, stage, work, layers):
+        step = work.step
+        if step.is_relief or not self.capacity.can_pause:
+            layers = LAYERS
+        layers = min(layers, LAYERS - work.layers_run)
+        work.layers_run += layers
+        self.now += true_seconds(step.load) * layers / LAYERS / len(self._stages)
+        for place in stage.roll.steps[step.id].places if self.checked else ():
+            is_wanted = step.id in self.scheduler.unfinished_steps and place in step.places
+            self._compute(stage.memory, is_wanted, *work.rows[place])
+        if work.layers_run < LAYERS:
+            work.was_paused = True
+        elif stage is not self._stages[-1]:
+            following = self._stages[self._stages.index(stage) + 1]
+            following.present[step.id], work.layers_run = stage.present.pop(step.id), 0
+            if following.serial < stage.serial:
+                following.serial, following.roll = stage.serial, stage.roll
+        elif stage.present.pop(step.id) and step.id in self.scheduler.unfinished_steps:
+            self._apply(step, work.was_paused)
+        self.check()
+        return step
+
+    def run(self, until=lambda: False, limit=100_000):
+        for _ in range(limit):
+            if until() or not self.step():
+                return
+        raise AssertionError("the requests did not end")
+
+    def tokens_of(self, sequence):
+        return len(self.records[sequence.id].token_times)
+
+    def _compute(self, memory, is_wanted, tokens, pages, tenant, start, rows):
+        """Rows that have been dropped still write, at a stage that has not heard so."""
+        prefix = hash(tenant)
+        for position, token in enumerate(tokens[: start + rows]):
+            prefix = hash((prefix, token))
+            page, slot = pages[position // PAGE], position % PAGE
+            if position >= start:
+                memory[page, slot] = prefix
+                assert not is_wanted or self.scheduler.cache.pool.holders(page) == 1, "it is shared"
+            elif is_wanted:
+                assert memory[page, slot] == prefix, "read what another sequence wrote"
+
+    def _apply(self, step, was_paused):
+        self.scheduler.commit(step, true_seconds(step.load), self.now, was_paused=was_paused)
+        self.steps.append(step)
+        for sequence, _, _ in step.chunks:
+            if sequence.remaining:
+                continue
+            record = self.records[sequence.id]
+            sequence.tokens.append(sum(sequence.tokens) % 2)
+            record.token_times.append(self.now)
+            if len(record.token_times) == record.max_tokens:
+                self.scheduler.finish(sequence, Status.COMPLETED)
+        self.scheduler.refill()
+
+    def check(self):
+        if not self.checked:
+            return
+        scheduler, pool = self.scheduler, self.scheduler.cache.pool
+        assert sorted([*scheduler.waiting, *scheduler.running, *scheduler.finished]) == sorted(
+            self.records
+        )
+        assert {s.status for s in scheduler.waiting.values()} <= {Status.WAITING, Status.PREEMPTED}
+        assert {s.status for s in scheduler.running.values()} <= {Status.RUNNING}
+        assert len(scheduler.running) <= self.slots
+
+        held = Counter(page for r in self.records.values() for page in r.sequence.pages)
+        assert all(pool.holders(page) == holders for page, holders in held.items())
+        assert all(0 <= page < pool.size for page in held)
+        assert pool.unheld == pool.size - len(held)
+        assert not any(sequence.pages for sequence in scheduler.finished.values())
+
+        in_steps = [chunk for step in scheduler.unfinished_steps.values() for chunk in step.chunks]
+        assert len({chunk.sequence for chunk in in_steps}) == len(in_steps)
+        for sequence, start, _ in in_steps:
+            assert (sequence.status, sequence.computed) == (Status.RUNNING, start)

@@ -1,0 +1,74 @@
+from headway.scheduling.tokens.limits import Policy
+from headway.scheduling.tokens.masks import MESSAGE_SECONDS, Demand, MaskPlanner, Role
+from headway.urgency import PriorityClass
+from tests.scheduling.tokens.simulation import Simulation
+
+URGENT, NORMAL, BULK = PriorityClass
+
+
+def planner(**policy):
+    planner = MaskPlanner(Policy(64, **policy))
+    planner.stepped(0.02)  # so it waits for 0.01
+    return planner
+
+
+def roles(demands):
+    return [demand.role for demand in demands]
+
+
+def test_each_tenant_has_quick_masks_up_to_the_patience_and_one_slow_grammar():
+    greedy = [Demand(NORMAL, "greedy", seconds) for seconds in (1, 1, 0.006, 0.006, 0.001)]
+    other = [Demand(NORMAL, "other", seconds) for seconds in (0.006, 1)]
+    planner().plan(greedy + other, NORMAL, now=0)
+    assert roles(greedy) == [Role.SLOW, None, Role.QUICK, None, Role.QUICK]
+    assert roles(other) == [Role.QUICK, Role.SLOW]
+
+
+def test_slow_grammars_take_turns():
+    masks, demands, served = planner(), [Demand(NORMAL, "a", 1) for _ in range(3)], []
+    for now in range(1, 7):
+        (started,) = masks.plan(demands, NORMAL, now)
+        assert masks.plan(demands, NORMAL, now) == []
+        masks.answered(started, 1, NORMAL, now)
+        served.append(demands.index(started))
+    assert served == [0, 1, 2, 0, 1, 2]
+
+
+def test_worse_classes_masks_keep_within_the_guard_until_they_lead():
+    masks, demands = planner(max_slowdown=1.05), [Demand(BULK, "a"), Demand(NORMAL, "b")]
+    spent = 0
+    for tick in range(10_000):
+        for started in masks.plan(demands, URGENT, now := tick / 1000):
+            assert roles(demands).count(None) == 1
+            assert started.role is Role.WORSE
+            masks.answered(started, 0.01, URGENT, now)
+            spent += 0.01 + MESSAGE_SECONDS
+    assert 0.045 < spent / 10 < 0.052
+    assert len(masks.plan(demands, BULK, now)) == 2
+
+
+def test_a_sequence_that_awaits_its_mask_sits_out_and_keeps_worse_work_waiting():
+    simulation = Simulation()
+    late, other = simulation.add(3, max_tokens=9), simulation.add(3, max_tokens=4)
+    simulation.step()
+    late.awaits_mask = True
+    simulation.run(until=lambda: simulation.tokens_of(other) == 4)
+    assert simulation.tokens_of(late) == 1
+
+    simulation.add(3, priority=10)
+    assert simulation.scheduler.plan(simulation.now) == []
+    late.awaits_mask = False
+    simulation.run()
+    assert simulation.tokens_of(late) == 9
+
+
+def test_relief_waits_for_a_starved_sequences_mask():
+    simulation = Simulation(starvation_seconds=0.1)
+    starved = simulation.add(3, priority=10)
+    simulation.step()
+    starved.awaits_mask = True
+    simulation.add(3, max_tokens=200, priority=-10)
+    simulation.run(until=lambda: simulation.now > 0.5)
+    assert simulation.tokens_of(starved) == 1
+    starved.awaits_mask = False
+    assert simulation.step().is_relief
