@@ -13,7 +13,7 @@ from headway.backends.cpu import CpuEncoder, _kernels
 from headway.backends.encoding import Vectors
 from headway.checkpoints import EncoderCheckpoint
 from headway.checkpoints.encoder.checkpoint import Bert
-from headway.engine.encoders.input_processor import EncoderFrontend
+from headway.engine.encoders.input_processor import EncoderInputProcessor
 from headway.engine.encoders.inputs import Inputs
 from headway.urgency import PriorityClass
 
@@ -38,16 +38,18 @@ class Model:
     def __init__(self, name: str, variant: str, *, int8: bool) -> None:
         checkpoint = EncoderCheckpoint.open(name)
         assert isinstance(checkpoint.body, Bert)
-        self._frontend = EncoderFrontend(checkpoint)
+        self._input_processor = EncoderInputProcessor(checkpoint)
         self._backend = CpuEncoder(
             checkpoint.body, checkpoint.head, checkpoint.text.max_len, int8=int8, variant=variant
         )
 
     def embed(self, texts: list[str]) -> Vectors:
-        return np.array([self._run(self._frontend.texts([text])) for text in texts])
+        return np.array([self._run(self._input_processor.texts([text])) for text in texts])
 
     def score(self, query: str, texts: list[str]) -> Vectors:
-        return np.concatenate([self._run(self._frontend.pairs(query, [text])) for text in texts])
+        return np.concatenate(
+            [self._run(self._input_processor.pairs(query, [text])) for text in texts]
+        )
 
     def _run(self, inputs: Inputs) -> Vectors:
         work = self._backend.begin(inputs.tokens, inputs.segments, inputs.lengths, PriorityClass(0))

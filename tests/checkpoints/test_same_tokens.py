@@ -7,9 +7,9 @@ import pytest
 import tokenizers
 from tokenizers import models, normalizers, pre_tokenizers
 
-from headway.checkpoints import EncoderCheckpoint, Outline
-from headway.checkpoints.transformers import ForeignCheckpoint
-from headway.engine.encoders.input_processor import EncoderFrontend
+from headway.checkpoints import EncoderCheckpoint, ModelMetadata
+from headway.checkpoints.transformers import TransformersCheckpoint
+from headway.engine.encoders.input_processor import EncoderInputProcessor
 from headway.exceptions import CheckpointError
 from tests.tiny import END_OF_TURN, NUM_TOKENS, update_json, write_checkpoint, write_json
 from tests.tiny_encoders import write_encoder
@@ -95,7 +95,10 @@ def test_a_language_model(tmp_path, subtests, family, kind, stated):
         for older in (MAP, ADDED):
             (folder / older).unlink(missing_ok=True)
         with subtests.test(name):
-            tokenizer, expected = Outline.open(change(folder, files)).tokenizer, reference(folder)
+            tokenizer, expected = (
+                ModelMetadata.open(change(folder, files)).tokenizer,
+                reference(folder),
+            )
             assert_same_ids(tokenizer, expected)
             assert_same_ids(pickle.loads(pickle.dumps(tokenizer)), expected)
             special = {i for i, token in expected.added_tokens_decoder.items() if token.special}
@@ -112,13 +115,13 @@ def test_a_class_takes_the_place_of_the_files_own_steps(tmp_path):
     file.save(str(folder / "tokenizer.json"))
     for name in ("LlamaTokenizer", "CodeLlamaTokenizer"):
         update_json(folder / CONFIG, tokenizer_class=name)
-        assert_same_ids(Outline.open(folder).tokenizer, reference(folder))
+        assert_same_ids(ModelMetadata.open(folder).tokenizer, reference(folder))
 
 
 @pytest.mark.parametrize("stated", ["GPT2Tokenizer", "CohereTokenizer", "PreTrainedTokenizerFast"])
 def test_the_transformers_path(folder, stated):
     fields = {"tokenizer_class": stated, "added_tokens_decoder": LISTED, "add_prefix_space": True}
-    model = ForeignCheckpoint.open(change(folder, {CONFIG: fields}), trust_remote_code=False)
+    model = TransformersCheckpoint.open(change(folder, {CONFIG: fields}), trust_remote_code=False)
     assert_same_ids(model.tokenizer, reference(folder))
 
 
@@ -133,27 +136,30 @@ def test_mistrals_pattern_is_fixed_if_the_file_asks(tmp_path):
     steps = json.loads(pre_tokenizers.Sequence(words).__getstate__())
     changes = {"config.json": {"vocab_size": 100_100}, CONFIG: {"fix_mistral_regex": True}}
     change(folder, changes | {"tokenizer.json": {"model": model, "pre_tokenizer": steps}})
-    assert_same_ids(Outline.open(folder).tokenizer, reference(folder))
+    assert_same_ids(ModelMetadata.open(folder).tokenizer, reference(folder))
 
 
 def test_a_class_that_would_garble_the_vocabulary_is_passed_over(folder):
     expected = reference(folder)(TEXTS[0])["input_ids"]
     update_json(folder / CONFIG, tokenizer_class="LlamaTokenizerFast")
-    for model in (Outline.open(folder), ForeignCheckpoint.open(folder, trust_remote_code=False)):
+    for model in (
+        ModelMetadata.open(folder),
+        TransformersCheckpoint.open(folder, trust_remote_code=False),
+    ):
         assert model.tokenizer.encode(TEXTS[0], add_special_tokens=True) == expected
 
 
 def test_a_token_that_the_model_has_no_row_for_stays_text(tmp_path):
     folder = write_checkpoint(tmp_path, vocab_size=NUM_TOKENS + 1)
-    text = Outline.open(folder).tokenizer.encode("<other>", add_special_tokens=False)
-    tokenizer = Outline.open(change(folder, SIDE_FILES["listed"])).tokenizer
+    text = ModelMetadata.open(folder).tokenizer.encode("<other>", add_special_tokens=False)
+    tokenizer = ModelMetadata.open(change(folder, SIDE_FILES["listed"])).tokenizer
     assert tokenizer.encode("<new><other>", add_special_tokens=False) == [NUM_TOKENS, *text]
 
 
 def test_the_end_token_of_either_file_ends_a_reply(folder):
     (folder / "generation_config.json").unlink()
     change(folder, {"config.json": {"eos_token_id": None}, MAP: {"eos_token": "<new>"}})
-    assert Outline.open(folder).generation.eos_token_ids == {END_OF_TURN, NUM_TOKENS}
+    assert ModelMetadata.open(folder).generation.eos_token_ids == {END_OF_TURN, NUM_TOKENS}
 
 
 @pytest.mark.parametrize(
@@ -170,13 +176,16 @@ def test_a_field_of_the_wrong_type_is_named(folder, refusal, files, cause):
 
 
 def assert_same_inputs(model):
-    frontend, expected = EncoderFrontend(EncoderCheckpoint.open(model)), reference(model)
-    cut = {"truncation": True, "max_length": frontend.max_model_len}
+    input_processor, expected = (
+        EncoderInputProcessor(EncoderCheckpoint.open(model)),
+        reference(model),
+    )
+    cut = {"truncation": True, "max_length": input_processor.max_model_len}
     for text in TEXTS:
-        if frontend.kind == "reranker":
-            inputs, wanted = frontend.pairs("Why", [text]), expected("Why", text, **cut)
+        if input_processor.kind == "reranker":
+            inputs, wanted = input_processor.pairs("Why", [text]), expected("Why", text, **cut)
         else:
-            inputs, wanted = frontend.texts([text]), expected(text, **cut)
+            inputs, wanted = input_processor.texts([text]), expected(text, **cut)
         assert inputs.tokens.tolist() == wanted["input_ids"]
         segments = wanted.get("token_type_ids", [0] * len(inputs.tokens))
         assert inputs.segments.tolist() == segments
@@ -228,4 +237,4 @@ def test_an_encoder_that_cuts_the_start_of_a_text_is_refused(tmp_path):
 
 
 def test_a_real_language_model(real_model):
-    assert_same_ids(Outline.open(real_model).tokenizer, reference(real_model))
+    assert_same_ids(ModelMetadata.open(real_model).tokenizer, reference(real_model))

@@ -21,7 +21,7 @@ def server(tiny_causal_embedder, tiny_reranker):
 
 def in_int8(folder, prepare):
     with closing(AsyncEncoder(folder, int8=True)) as encoder:
-        return asyncio.run(encoder.encode(prepare(encoder.frontend), Urgency()))
+        return asyncio.run(encoder.encode(prepare(encoder.input_processor), Urgency()))
 
 
 def test_a_causal_embedder_is_served_with_its_prompt_and_dimensions(server, tiny_causal_embedder):
@@ -39,6 +39,8 @@ def test_a_causal_embedder_is_served_with_its_prompt_and_dimensions(server, tiny
 def test_a_reranker_is_quantised_and_the_start_says_so(server, tiny_reranker):
     body = {"query": "tide", "documents": TEXTS, "raw_scores": True}
     results = server.http.post("/v1/rerank", json=body).json()["results"]
-    logits = in_int8(tiny_reranker, lambda frontend: frontend.pairs("tide", TEXTS))[:, 0]
+    logits = in_int8(tiny_reranker, lambda input_processor: input_processor.pairs("tide", TEXTS))[
+        :, 0
+    ]
     assert {each["index"]: each["relevance_score"] for each in results} == dict(enumerate(logits))
     assert server.ready_message.count(", int8, ") == 2

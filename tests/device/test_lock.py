@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from headway.device.lock import Seat
+from headway.device.lock import DeviceLock
 from headway.urgency import PriorityClass
 from tests.runtime.conftest import eventually
 
@@ -12,7 +12,7 @@ from tests.runtime.conftest import eventually
 @pytest.fixture
 def seats(tmp_path_factory):
     folder = tmp_path_factory.mktemp("s")  # short, since it holds sockets
-    return lambda count, *rest: [Seat(folder, *(rest or ["cpu"])) for _ in range(count)]
+    return lambda count, *rest: [DeviceLock(folder, *(rest or ["cpu"])) for _ in range(count)]
 
 
 def test_a_better_claim_pauses_the_holder_and_goes_before_earlier_ones(seats):
@@ -80,7 +80,7 @@ def other_seat(script, tmp_path_factory):
 def test_a_stopped_holder_loses_its_turn_and_cannot_end_the_next(other_seat):
     folder, pid, run = other_seat
     assert run("seat.take(-1)") == "True"
-    waiter, later = Seat(folder, "cpu"), Seat(folder, "cpu")
+    waiter, later = DeviceLock(folder, "cpu"), DeviceLock(folder, "cpu")
     assert [waiter.take(0) for _ in range(3)] == [False] * 3  # a long turn is no fault
     os.kill(pid, signal.SIGSTOP)
     eventually(lambda: waiter.take(0))
@@ -91,7 +91,7 @@ def test_a_stopped_holder_loses_its_turn_and_cannot_end_the_next(other_seat):
 
 def test_a_stopped_waiter_loses_its_place(other_seat):
     folder, pid, run = other_seat
-    seat = Seat(folder, "cpu")
+    seat = DeviceLock(folder, "cpu")
     assert seat.take(0)
     assert run("seat.ask(-1) is None") == "False"
     os.kill(pid, signal.SIGSTOP)
@@ -101,7 +101,7 @@ def test_a_stopped_waiter_loses_its_place(other_seat):
 
 def test_turns_go_on_while_a_stopped_process_has_the_lock(tmp_path_factory):
     folder = tmp_path_factory.mktemp("s")
-    first, second = Seat(folder, "cpu"), Seat(folder, "cpu")
+    first, second = DeviceLock(folder, "cpu"), DeviceLock(folder, "cpu")
     with min(folder.glob("turns-*")).open() as board:
         fcntl.flock(board, fcntl.LOCK_EX)
         assert first.take(0)

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from headway.device import timeline
-from headway.device.lock import Seat
+from headway.device.lock import DeviceLock
 from headway.device.timeline import CAPACITY, Recorder, read_timelines, tag_of
 
 
@@ -70,7 +70,11 @@ def test_a_turn_goes_on_while_its_holder_lives(folder, recorder, monkeypatch):
 def test_seats_record_their_turns_by_device(folder, monkeypatch):
     monkeypatch.setattr("os.sched_getaffinity", lambda pid: {0, 1, 2, 8})
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    bulk, urgent, _ = Seat(folder, "cpu"), Seat(folder, "cpu"), Seat(folder, "cuda:1")
+    bulk, urgent, _ = (
+        DeviceLock(folder, "cpu"),
+        DeviceLock(folder, "cpu"),
+        DeviceLock(folder, "cuda:1"),
+    )
     assert bulk.take(10)
     assert urgent.ask(-10) is not None
     bulk.release()

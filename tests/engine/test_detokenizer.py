@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from headway.backends.sampling import Sampling
 from headway.checkpoints import Checkpoint, Tokenizer
-from headway.engine.detokenizer import ReplyText
+from headway.engine.detokenizer import Detokenizer
 from headway.engine.messages import Request
 from headway.urgency import Urgency
 from tests.tiny import NUM_TOKENS, START_OF_TURN, write_checkpoint
@@ -21,12 +21,12 @@ def tokenizer(request, tmp_path_factory) -> Tokenizer:
     return Checkpoint.open(folder).tokenizer
 
 
-def new_reply(tokenizer: Tokenizer, *stop: str, continues_text: bool = False) -> ReplyText:
+def new_reply(tokenizer: Tokenizer, *stop: str, continues_text: bool = False) -> Detokenizer:
     request = Request("id", [0], Sampling(0), 99, Urgency(), stop, continues_text=continues_text)
-    return ReplyText(tokenizer, request)
+    return Detokenizer(tokenizer, request)
 
 
-def feed(reply: ReplyText, tokenizer: Tokenizer, text: str) -> list[str]:
+def feed(reply: Detokenizer, tokenizer: Tokenizer, text: str) -> list[str]:
     return [reply.add(token) for token in tokenizer.encode(text, add_special_tokens=False)]
 
 

@@ -78,9 +78,9 @@ def test_a_grammar_that_overruns_is_refused_and_a_stream_goes_on(llm, digits, sh
 def test_a_tools_schema_has_the_same_limits(llm):
     tools = [Tool("f", None, chain_of_references(), strict=False)]
     use = ToolUse(tools, tools, is_required=True, is_parallel=False)
-    chat = replace(llm._frontend.chat_prompt([{"role": "user", "content": "Hi"}]), use=use)
+    chat = replace(llm._input_processor.chat_prompt([{"role": "user", "content": "Hi"}]), use=use)
     with pytest.raises(InvalidRequest, match="tools cannot be followed: it nests too deeply"):
-        llm._frontend.requests(chat, SamplingParams(), Urgency())
+        llm._input_processor.requests(chat, SamplingParams(), Urgency())
 
 
 def test_a_compile_ends_at_its_limit_or_its_deadline(llm, monkeypatch):
@@ -93,7 +93,7 @@ def test_a_compile_ends_at_its_limit_or_its_deadline(llm, monkeypatch):
 
 def test_one_mask_has_a_limit(llm, monkeypatch):
     monkeypatch.setattr(pool, "MASK_SECONDS", 0.002)
-    (letter,) = llm._frontend.tokenize("a", add_special_tokens=False)
+    (letter,) = llm._input_processor.tokenize("a", add_special_tokens=False)
     params = replace(shaped(grammar=AMBIGUOUS, max_tokens=500), logit_bias={letter: 100})
     with pytest.raises(InvalidRequest, match=r"mask takes more than 0\.002 s"):
         text(llm, params, tenant="limited")
@@ -111,8 +111,8 @@ def test_the_grammars_in_use_share_a_limit_on_memory(llm, monkeypatch):
 def test_slow_masks_hold_up_no_other_reply(llm, rival, params):
     """A reply that resumes has many tokens of the ambiguous grammar to catch up with."""
     alone = text(llm, params := replace(params, seed=1))
-    past = llm._frontend.tokenize("a", add_special_tokens=False) * 1000
-    slow = llm._frontend.requests("Hello", shaped(8, 1500, grammar=AMBIGUOUS), rival)
+    past = llm._input_processor.tokenize("a", add_special_tokens=False) * 1000
+    slow = llm._input_processor.requests("Hello", shaped(8, 1500, grammar=AMBIGUOUS), rival)
     with llm._driver.exclusive() as core:
         core.add(replace(request, output=past) for request in slow)
     llm.engine.step()
@@ -196,10 +196,10 @@ main()"""
     request.addfinalizer(partial(socket.setdefaulttimeout, socket.getdefaulttimeout()))
     socket.setdefaulttimeout(60)
 
-    before, grammars = launchers(), pool.Grammars(llm._frontend.tokenizer, [])
+    before, grammars = launchers(), pool.GrammarPool(llm._input_processor.tokenizer, [])
     guide = grammars.guide(None, StructuredOutputsParams(regex=DIGITS), Urgency())
     worker = grammars.take(guide.key(Urgency()))
-    worker.ask({1: llm._frontend.tokenize("7", add_special_tokens=False)}, 1)
+    worker.ask({1: llm._input_processor.tokenize("7", add_special_tokens=False)}, 1)
     assert until(worker.answer).places[1].allowed
 
     (launcher,) = launchers() - before
@@ -226,7 +226,9 @@ def test_worse_classes_have_less_of_the_cpu(llm, others):
 
 
 def test_a_reply_that_is_lifted_while_it_awaits_a_mask_loses_no_token(llm, digits, monkeypatch):
-    (request,) = llm._frontend.requests("Hello", shaped(regex=DIGITS), Urgency(10, tenant="new"))
+    (request,) = llm._input_processor.requests(
+        "Hello", shaped(regex=DIGITS), Urgency(10, tenant="new")
+    )
     deltas = []
     with llm._driver.exclusive() as core:
         core.add([request])

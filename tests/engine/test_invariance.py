@@ -63,7 +63,7 @@ def test_after_losing_its_slot_and_its_pages(tiny_model, cases):
 
 def test_after_pauses_in_which_neighbours_are_preempted(tiny_model, monkeypatch):
     model = load(tiny_model, EngineOptions(device="cpu", max_num_seqs=4))
-    bulk = [model.frontend.requests(prompt, params(0), Urgency(10))[0] for prompt in PROMPTS]
+    bulk = [model.input_processor.requests(prompt, params(0), Urgency(10))[0] for prompt in PROMPTS]
     advance, paused = CpuPass.advance, []
 
     def replies():
@@ -81,7 +81,7 @@ def test_after_pauses_in_which_neighbours_are_preempted(tiny_model, monkeypatch)
         advance(self, None)
         self.layers = rest
         model.core.inbox.submit(
-            model.frontend.requests([9] * 20, params(0, max_tokens=1), Urgency())
+            model.input_processor.requests([9] * 20, params(0, max_tokens=1), Urgency())
         )
         paused.append(not advance(self, pause))
         return not paused[-1]
@@ -104,8 +104,8 @@ def test_when_another_engine_resumes_it(tiny_model):
             found += core.step()
         return [(delta.token, delta.text, delta.logprobs, delta.finish_reason) for delta in found]
 
-    frontend = load(tiny_model, EngineOptions(device="cpu")).frontend
-    (request,) = frontend.requests(PROMPTS[4], params(0, stop=["e never"]), Urgency())
+    input_processor = load(tiny_model, EngineOptions(device="cpu")).input_processor
+    (request,) = input_processor.requests(PROMPTS[4], params(0, stop=["e never"]), Urgency())
     whole = deltas(request)
     for cut in (1, 17, 39):
         output = [token for token, *_ in whole[:cut]]

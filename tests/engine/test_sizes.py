@@ -1,7 +1,7 @@
 import pytest
 
 from headway.checkpoints import Checkpoint
-from headway.engine.input_processor import Frontend
+from headway.engine.input_processor import InputProcessor
 from headway.engine.sizes import MAX_LOGPROB_VALUES, MAX_TOKENS_IN_ALL
 from headway.exceptions import InvalidRequest
 from headway.llm import SamplingParams
@@ -10,18 +10,18 @@ from headway.urgency import Urgency
 
 
 @pytest.fixture(scope="module")
-def frontend(tiny_model):
-    return Frontend(Checkpoint.open(tiny_model), max_model_len=2**18)
+def input_processor(tiny_model):
+    return InputProcessor(Checkpoint.open(tiny_model), max_model_len=2**18)
 
 
-def prepare(frontend, **fields):
-    return CompletionBody.model_validate(fields).prepare(frontend, Urgency())
+def prepare(input_processor, **fields):
+    return CompletionBody.model_validate(fields).prepare(input_processor, Urgency())
 
 
 @pytest.mark.parametrize(("prompts", "tokens", "top"), [(128, 4096, 1), (1, 2**17, 10)])
-def test_what_an_evaluation_asks_for_is_within_the_limits(frontend, prompts, tokens, top):
+def test_what_an_evaluation_asks_for_is_within_the_limits(input_processor, prompts, tokens, top):
     prompt = [[5] * tokens] * prompts
-    reply = prepare(frontend, prompt=prompt, echo=True, logprobs=top, max_tokens=1)
+    reply = prepare(input_processor, prompt=prompt, echo=True, logprobs=top, max_tokens=1)
     assert reply.prompt_logprob_values == prompts * tokens * (top + 1)
 
 
@@ -33,9 +33,9 @@ def test_what_an_evaluation_asks_for_is_within_the_limits(frontend, prompts, tok
         ({"n": 128, "max_tokens": 2**17}, "n"),
     ],
 )
-def test_choices_that_multiply_past_a_limit_are_refused(frontend, params, field):
+def test_choices_that_multiply_past_a_limit_are_refused(input_processor, params, field):
     with pytest.raises(InvalidRequest, match="at most") as raised:
-        frontend.requests([5] * 1000, SamplingParams(**params), Urgency())
+        input_processor.requests([5] * 1000, SamplingParams(**params), Urgency())
     assert raised.value.field == field
 
 
@@ -47,13 +47,15 @@ def test_choices_that_multiply_past_a_limit_are_refused(frontend, params, field)
         ({"n": 128}, MAX_TOKENS_IN_ALL // 128 - 1),
     ],
 )
-def test_a_reply_without_max_tokens_ends_at_a_limit_and_is_not_refused(frontend, params, room):
-    requests = frontend.requests([5], SamplingParams(max_tokens=None, **params), Urgency())
+def test_a_reply_without_max_tokens_ends_at_a_limit_and_is_not_refused(
+    input_processor, params, room
+):
+    requests = input_processor.requests([5], SamplingParams(max_tokens=None, **params), Urgency())
     assert {request.max_tokens for request in requests} == {room}
 
 
-def test_echoed_text_has_a_limit_of_its_own(frontend):
-    sizes = list(map(len, frontend.tokenizer.all_token_bytes()))
+def test_echoed_text_has_a_limit_of_its_own(input_processor):
+    sizes = list(map(len, input_processor.tokenizer.all_token_bytes()))
     prompt = [sizes.index(max(sizes))] * 120_000
     with pytest.raises(InvalidRequest, match="echo must come to at most 67,108,864 characters"):
-        prepare(frontend, prompt=prompt, n=128, echo=True)
+        prepare(input_processor, prompt=prompt, n=128, echo=True)

@@ -38,7 +38,7 @@ def test_an_unseeded_stream_goes_on_alike_from_every_step(tiny_model, method, as
     body = BODY_TYPES[method].model_validate(fields | ask)
 
     async def steps(engine, notes):
-        generation = body.prepare(engine.frontend, Urgency())
+        generation = body.prepare(engine.input_processor, Urgency())
         return [step async for step in resumable_chunks(generation, StepByStep(engine), "m", notes)]
 
     def by_choice(steps):

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 
 from headway.exceptions import DeadlineExceeded
-from headway.hosting.tokenizer_pool import INLINE_BYTES, LARGE_BYTES, Lanes
+from headway.hosting.tokenizer_pool import INLINE_BYTES, LARGE_BYTES, TokenizerPool
 from headway.urgency import Urgency
 
 NORMAL, URGENT = Urgency(), Urgency(priority=-10)
@@ -15,7 +15,7 @@ SMALL, MEDIUM, LARGE = INLINE_BYTES, LARGE_BYTES, LARGE_BYTES + 1
 
 @asynccontextmanager
 async def lanes_busy_with_a_large_body():
-    lanes, release = Lanes(), threading.Event()
+    lanes, release = TokenizerPool(), threading.Event()
     blocked = asyncio.create_task(lanes.run(release.wait, NORMAL, size=LARGE))
     await asyncio.sleep(0)
     try:
@@ -53,7 +53,7 @@ def test_a_lane_goes_by_priority_and_then_by_the_tenant_that_has_had_least():
     bulk = {"first": (10, "a"), "second": (10, "a"), "other": (10, "b"), "better": (1, "a")}
 
     async def scenario():
-        lanes = Lanes()
+        lanes = TokenizerPool()
         await asyncio.gather(
             *(
                 lanes.run(partial(ran.append, name), Urgency(p, tenant=tenant), size=MEDIUM)

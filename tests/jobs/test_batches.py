@@ -7,9 +7,9 @@ import openai
 import pytest
 from pydantic import BaseModel
 
-from headway.jobs.results import Place
+from headway.jobs.results import LinePosition
 from headway.jobs.sending import Sender
-from headway.jobs.spool import Line
+from headway.jobs.spool import SpooledLine
 from tests.jobs.batches import ENDLESS, as_file, done, ids, outcome, request, submit, text, wait
 from tests.server.process import serving
 
@@ -176,7 +176,7 @@ def test_a_long_job_shuts_out_neither_chat_nor_another_job_and_can_be_cancelled(
 
 
 def test_a_job_holds_few_lines_in_memory_if_they_are_large():
-    line = Line(Place("batch", 1, "a"), b"", "model", bytes(2**22))
+    line = SpooledLine(LinePosition("batch", 1, "a"), b"", "model", bytes(2**22))
     assert 0 < Sender(SimpleNamespace(models={})).appetite(line) < 8
 
 

@@ -12,7 +12,7 @@ from headway.exceptions import StorageError
 from headway.jobs import folder
 from headway.jobs.pauses import Pauses
 from headway.jobs.records import File, new_file_id
-from headway.jobs.results import Place
+from headway.jobs.results import LinePosition
 from headway.jobs.spool import Spool, building
 from headway.jobs.store import store_for
 from tests.jobs.batches import done, ids, outcome, request, submit, text, wait
@@ -63,11 +63,11 @@ def test_a_job_waits_for_its_model_after_a_restart(tiny_model, tmp_path):
 
 def test_many_small_results_take_little_of_the_disk(tmp_path):
     (tmp_path / "batches").mkdir()
-    with building(own := folder.Folder(tmp_path), "batch"):
+    with building(own := folder.DataFolder(tmp_path), "batch"):
         pass
     with closing(Spool(own, "batch")) as spool:
         for number in range(1000):
-            spool.record([Place("batch", number, "a").answered(b"{}", 0)])
+            spool.record([LinePosition("batch", number, "a").answered(b"{}", 0)])
         assert sum(path.stat().st_size for path in tmp_path.glob("batches/*")) < 2**22
 
 

@@ -8,9 +8,9 @@ from headway import Urgency
 from headway.exceptions import Overloaded
 from headway.jobs import service
 from headway.jobs.records import File, new_file_id
-from headway.jobs.results import Place
+from headway.jobs.results import LinePosition
 from headway.jobs.sending import Sender
-from headway.jobs.spool import Line
+from headway.jobs.spool import SpooledLine
 from headway.jobs.store import store_for
 from headway.protocols.openai.batches import BatchBody
 
@@ -41,6 +41,6 @@ def test_nothing_is_kept_for_a_tenant_whose_lines_are_answered():
     model = SimpleNamespace(room=8, respond=AsyncMock(return_value=(b"{}", 0)))
     sender = Sender(SimpleNamespace(models={"model": model}, model=lambda name: model))
     batch = SimpleNamespace(id="batch", tenant="acme", priority=10, endpoint="/v1/completions")
-    line = Line(Place("batch", 1, "a"), b"", "model", b"{}")
+    line = SpooledLine(LinePosition("batch", 1, "a"), b"", "model", b"{}")
     assert asyncio.run(sender.send(batch, line, 1)).tally.completed == 1
     assert not sender._shares

@@ -10,9 +10,9 @@ import pytest
 from headway import exceptions
 from headway.jobs import job, service
 from headway.jobs.records import File, new_file_id
-from headway.jobs.results import Place
+from headway.jobs.results import LinePosition
 from headway.jobs.sending import Later, Sender
-from headway.jobs.spool import Line
+from headway.jobs.spool import SpooledLine
 from headway.jobs.store import store_for
 from headway.protocols.openai.batches import BatchBody
 from headway.protocols.openai.errors import UpstreamNotReady
@@ -24,7 +24,7 @@ BATCH = SimpleNamespace(id="batch", tenant="acme", priority=10, endpoint="/v1/co
 def send(respond, *bodies, resends=0):
     model = SimpleNamespace(room=8, respond=respond)
     sender = Sender(SimpleNamespace(models={"model": model}, model=lambda name: model))
-    lines = [Line(Place("batch", 1, "a"), b"", "model", body) for body in bodies]
+    lines = [SpooledLine(LinePosition("batch", 1, "a"), b"", "model", body) for body in bodies]
 
     async def send_one(line):
         result = await sender.send(BATCH, line, 1)

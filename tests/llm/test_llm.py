@@ -129,8 +129,8 @@ def test_an_urgent_thread_takes_a_slot_from_a_bulk_call(llm):
 
 def test_an_urgent_request_does_not_wait_for_a_flood_to_be_taken_in(tiny_model):
     model = load(tiny_model, EngineOptions(device="cpu"))
-    (bulk,) = model.frontend.requests([5], fixed(9), headway.Urgency(10))
-    urgent = model.frontend.requests([6], fixed(9), headway.Urgency(-10))
+    (bulk,) = model.input_processor.requests([5], fixed(9), headway.Urgency(10))
+    urgent = model.input_processor.requests([6], fixed(9), headway.Urgency(-10))
     flood = [replace(bulk, id=str(number)) for number in range(5000)]
     model.core.inbox.submit([*flood, *urgent])
 

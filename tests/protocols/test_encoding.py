@@ -35,7 +35,7 @@ def reranker(tiny_reranker):
 
 
 def reply(body_type, encoder, fields):
-    encoding = parse_body(body_type, fields).prepare(encoder.frontend, Urgency())
+    encoding = parse_body(body_type, fields).prepare(encoder.input_processor, Urgency())
     return json.loads(json.dumps(asyncio.run(encoding.whole(encoder, "tiny"))))
 
 
@@ -77,9 +77,9 @@ def test_dimensions_keeps_the_start_of_a_vector_at_unit_length(embedder):
 
 def test_cut_inputs_are_counted(embedder, reranker):
     body = EmbeddingsBody(input=[LONG, "tide", LONG])
-    assert body.prepare(embedder.frontend, Urgency()).truncated == 2
+    assert body.prepare(embedder.input_processor, Urgency()).truncated == 2
     body = RerankBody(query="tide", documents=["tide", LONG])
-    assert body.prepare(reranker.frontend, Urgency()).truncated == 1
+    assert body.prepare(reranker.input_processor, Urgency()).truncated == 1
 
 
 @pytest.mark.parametrize(
@@ -128,7 +128,7 @@ def test_confident_scores_keep_their_order(reranker):
     async def encode(inputs, urgency):
         return np.array([[20], [-900], [21], [60], [50]], np.float32)
 
-    confident = SimpleNamespace(frontend=reranker.frontend, encode=encode)
+    confident = SimpleNamespace(input_processor=reranker.input_processor, encode=encode)
     results = rerank(confident, documents=["tide"] * 5)["results"]
     assert [result["index"] for result in results] == [3, 4, 2, 0, 1]
     assert 1 > results[2]["relevance_score"] > results[3]["relevance_score"]

@@ -8,12 +8,12 @@ import pytest
 from headway.deployments.prompts import prompt_parts
 from headway.exceptions import InvalidRequest
 from headway.protocols.anthropic.writer import MessageWriter
-from headway.protocols.engine import Reply, Stamp
+from headway.protocols.engine import Reply, ReplyIdentity
 from headway.protocols.openai.responses.items import read_input
 from headway.protocols.openai.responses.writer import ResponseWriter
 from headway.protocols.translation.reply import TranslatedReply
 
-STAMP = Stamp("model", "token", 0)
+STAMP = ReplyIdentity("model", "token", 0)
 USAGE = {
     "prompt_tokens": 5,
     "completion_tokens": 9,

@@ -137,7 +137,7 @@ def test_an_unseeded_stream_goes_on_alike_from_every_step(tiny_model, method, ca
     body = BODY_TYPES[method].model_validate(ASKS[method] | fields | {"stream": True})
 
     async def steps(engine, notes):
-        reply = body.prepare(engine.frontend, Urgency())
+        reply = body.prepare(engine.input_processor, Urgency())
         return [step async for step in resumable_chunks(reply, StepByStep(engine), "m", notes)]
 
     def events(steps):

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from headway.backends.encoding import Vectors
-from headway.backends.interface import Batch, Indices, Pause
+from headway.backends.interface import ForwardBatch, Indices, Pause
 from headway.checkpoints.architecture import ModelConfig
 from headway.urgency import PriorityClass
 
@@ -22,7 +22,7 @@ MIN_CHUNK_ROWS = 16
 class Chunk(NamedTuple):
     rows: slice
     """Its part of the pass's activations."""
-    batch: Batch
+    batch: ForwardBatch
 
 
 class Chunker:
@@ -46,7 +46,7 @@ class Chunker:
 
         def chunk(rows: slice, counts: Indices) -> Chunk:
             starts, nothing = np.full_like(counts, rows.start), [None] * len(counts)
-            return Chunk(rows, Batch(tokens[rows], starts, counts, pages, nothing, nothing))
+            return Chunk(rows, ForwardBatch(tokens[rows], starts, counts, pages, nothing, nothing))
 
         if len(tokens) <= self._batch_tokens:
             return [chunk(slice(0, len(tokens)), lengths)]

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headway.backends.sampling import Sampling, TokenLogprobs
-from headway.scheduling.tokens.limits import Capacity
+from headway.scheduling.tokens.limits import BackendCapacity
 
 Indices = NDArray[np.int32]
 Activations = NDArray[np.float32]
@@ -16,7 +16,7 @@ Activations = NDArray[np.float32]
 
 
 @dataclass(slots=True)
-class Draw:
+class SampleRequest:
     """Asks for the token that follows a sequence's last row."""
 
     sampling: Sampling
@@ -40,24 +40,24 @@ class Scoring:
 
 
 @dataclass(slots=True)
-class Batch:
+class ForwardBatch:
     """The rows of one step, grouped by sequence. A row is one token at one position."""
 
     tokens: Indices  # (rows,)
     starts: Indices  # (sequences,) the position of each sequence's first row
     counts: Indices  # (sequences,) how many rows each has
     pages: Indices  # (sequences, width) each sequence's KV pages in order, padded with zeros
-    draws: Sequence[Draw | None]  # (sequences,)
+    draws: Sequence[SampleRequest | None]  # (sequences,)
     scorings: Sequence[Scoring | None]  # (sequences,)
     hidden: Activations | None = None
     """For a backend without the model's first layer: what the one before it gave."""
 
-    def only(self, sequences: Sequence[int]) -> "Batch":
+    def only(self, sequences: Sequence[int]) -> "ForwardBatch":
         """These sequences, given by ascending index."""
         kept = np.zeros(len(self.counts), bool)
         kept[list(sequences)] = True
         rows = np.repeat(kept, self.counts)
-        return Batch(
+        return ForwardBatch(
             self.tokens[rows],
             self.starts[kept],
             self.counts[kept],
@@ -69,7 +69,7 @@ class Batch:
 
 
 @dataclass(slots=True)
-class Result:
+class SequenceResult:
     """What a step found for one sequence."""
 
     token: int | None = None
@@ -92,7 +92,7 @@ def is_due(pause: Pause | None) -> bool:
     return pause is not None and bool(pause.word[0] < pause.below)
 
 
-class Pass(Protocol):
+class ForwardPass(Protocol):
     """One batch on its way through the layers. It owns its activations."""
 
     def advance(self, pause: Pause | None) -> bool:
@@ -104,24 +104,24 @@ class Pass(Protocol):
     def keep(self, sequences: Sequence[int]) -> None:
         """Drops the rows of all but these sequences, given by ascending index, while paused."""
 
-    def results(self) -> list[Result]:
+    def results(self) -> list[SequenceResult]:
         """One result for each sequence. Called once, straight after the last layer has run."""
 
     def activations(self) -> Activations:
         """Called in place of `results` if the backend lacks the model's last layer."""
 
 
-class Backend(Protocol):
+class ModelBackend(Protocol):
     """A checkpoint's layers on a device, with their KV cache. One thread at a time may use it."""
 
     @property
-    def capacity(self) -> Capacity: ...
+    def capacity(self) -> BackendCapacity: ...
 
     @property
     def description(self) -> str:
         """The device in a few words, for the start-up line: "2 cores, AVX2"."""
 
-    def begin(self, batch: Batch) -> Pass: ...
+    def begin(self, batch: ForwardBatch) -> ForwardPass: ...
 
 
 @dataclass(frozen=True)

@@ -6,13 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from headway.backends.interface import Draw
+from headway.backends.interface import SampleRequest
 from headway.backends.sampling import LOWEST_LOGPROB, TokenLogprobs, adjustment, unpack
 
 _LARGEST = torch.finfo(torch.float32).max / 2  # The difference of any two is then finite.
 
 
-def adjust(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+def adjust(logits: Tensor, draws: Sequence[SampleRequest]) -> Tensor:
     """A copy of the logits with each row's penalties and biases. Some row must have any."""
     changes = {
         row: adjustment(draw.sampling, draw.history, draw.prompt_len)
@@ -34,7 +34,7 @@ def adjust(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
     return logits.put(cells, new)
 
 
-def mask(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+def mask(logits: Tensor, draws: Sequence[SampleRequest]) -> Tensor:
     """A copy in which no forbidden token can be drawn. Some row must have a mask."""
     rows = [row for row, draw in enumerate(draws) if draw.allowed]
     bits = np.stack([unpack(draws[row].allowed or b"", logits.shape[1]) for row in rows])

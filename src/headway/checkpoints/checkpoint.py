@@ -12,14 +12,14 @@ from headway.checkpoints.generation import GenerationDefaults, read_generation_d
 from headway.checkpoints.int8 import Int8Weights
 from headway.checkpoints.opening import opened
 from headway.checkpoints.source import Source
-from headway.checkpoints.spec import Spec
+from headway.checkpoints.spec import HFConfig
 from headway.checkpoints.tokenizer import Tokenizer, load_tokenizer
 from headway.checkpoints.tokenizer_config import read_tokenizer_config
 from headway.checkpoints.weights import HeadKind, SafetensorsWeights
 
 
 @dataclass(frozen=True)
-class Outline:
+class ModelMetadata:
     """All of a model but its weights."""
 
     name: str
@@ -30,13 +30,13 @@ class Outline:
     generation: GenerationDefaults
 
     @staticmethod
-    def open(model: str | os.PathLike[str]) -> "Outline":
+    def open(model: str | os.PathLike[str]) -> "ModelMetadata":
         with opened(model, or_gguf=True) as source:
             return _read(source)[0]
 
 
 @dataclass(frozen=True)
-class Checkpoint(Outline):
+class Checkpoint(ModelMetadata):
     weights: Weights
     is_gguf: bool = False
 
@@ -65,23 +65,23 @@ class Checkpoint(Outline):
         )
 
 
-def _read(source: Source) -> tuple[Outline, Callable[[range], Weights]]:
+def _read(source: Source) -> tuple[ModelMetadata, Callable[[range], Weights]]:
     """The outline, and what opens the weights of some of its layers."""
     if source.gguf:
         from headway.checkpoints.gguf.model import GgufModel  # its library is slow to import
 
         file = GgufModel(source, source.gguf)
         parts = file.config, file.tokenizer, file.chat_template, file.generation
-        return Outline(source.name, *parts), file.weights
+        return ModelMetadata(source.name, *parts), file.weights
     spec, config = read_config(source)
     head: HeadKind = "tied" if spec.tie_word_embeddings else "own"
     weights = partial(SafetensorsWeights, source, config, spec.family, head=head)
     return _read_outline(source, spec, config), weights
 
 
-def _read_outline(source: Source, spec: Spec, config: ModelConfig) -> Outline:
+def _read_outline(source: Source, spec: HFConfig, config: ModelConfig) -> ModelMetadata:
     path, tokenizer_config = source.require("tokenizer.json"), read_tokenizer_config(source)
     tokenizer = load_tokenizer(path, tokenizer_config, config.vocab_size)
     chat_template = read_chat_template(source, tokenizer_config)
     generation = read_generation_defaults(source, spec.eos_token_id, tokenizer, tokenizer_config)
-    return Outline(source.name, config, tokenizer, chat_template, generation)
+    return ModelMetadata(source.name, config, tokenizer, chat_template, generation)

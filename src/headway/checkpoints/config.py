@@ -9,7 +9,7 @@ from headway.checkpoints.documents import not_built_in, read_object
 from headway.checkpoints.families import Windows
 from headway.checkpoints.rope import Rope, read_rope
 from headway.checkpoints.source import Source
-from headway.checkpoints.spec import Spec, parse_spec
+from headway.checkpoints.spec import HFConfig, parse_spec
 from headway.exceptions import CheckpointError
 
 T = TypeVar("T")
@@ -22,12 +22,12 @@ ACTIVATIONS: dict[str, Literal["silu", "gelu_tanh"]] = {
 }
 
 
-def read_config(source: Source) -> tuple[Spec, ModelConfig]:
+def read_config(source: Source) -> tuple[HFConfig, ModelConfig]:
     spec = parse_spec(read_object(source.require("config.json")))
     return spec, model_config(spec)
 
 
-def model_config(spec: Spec) -> ModelConfig:
+def model_config(spec: HFConfig) -> ModelConfig:
     head_dim = spec.head_dim or spec.hidden_size // spec.num_attention_heads
     num_kv_heads = spec.num_key_value_heads or spec.num_attention_heads
     _check_sizes(spec, head_dim, num_kv_heads)
@@ -67,7 +67,7 @@ def model_config(spec: Spec) -> ModelConfig:
     )
 
 
-def _check_sizes(spec: Spec, head_dim: int, num_kv_heads: int) -> None:
+def _check_sizes(spec: HFConfig, head_dim: int, num_kv_heads: int) -> None:
     if head_dim % 16 or not 0 < head_dim <= 256:
         raise not_built_in(f"head_dim={head_dim}", "it must be a multiple of 16, up to 256")
     for name in ("hidden_size", "intermediate_size"):
@@ -80,7 +80,7 @@ def _check_sizes(spec: Spec, head_dim: int, num_kv_heads: int) -> None:
         )
 
 
-def _attention_scale(spec: Spec, head_dim: int, ropes: Sequence[Rope]) -> float:
+def _attention_scale(spec: HFConfig, head_dim: int, ropes: Sequence[Rope]) -> float:
     factors = {rope.attention_factor for rope in ropes}
     if len(factors) > 1:
         raise not_built_in(
@@ -90,14 +90,14 @@ def _attention_scale(spec: Spec, head_dim: int, ropes: Sequence[Rope]) -> float:
     return factors.pop() ** 2 / math.sqrt(spec.query_pre_attn_scalar or head_dim)
 
 
-def _rotary_layers(spec: Spec) -> Sequence[bool]:
+def _rotary_layers(spec: HFConfig) -> Sequence[bool]:
     if spec.no_rope_layers is not None:
         return _per_layer(spec, "no_rope_layers", spec.no_rope_layers)
     interval = spec.no_rope_layer_interval
     return [not interval or (i + 1) % interval != 0 for i in range(spec.num_hidden_layers)]
 
 
-def _sliding_layers(spec: Spec, rotary: Sequence[bool]) -> Sequence[bool]:
+def _sliding_layers(spec: HFConfig, rotary: Sequence[bool]) -> Sequence[bool]:
     if spec.layer_types is not None:
         kinds = _per_layer(spec, "layer_types", spec.layer_types)
         return [kind == "sliding_attention" for kind in kinds]
@@ -115,7 +115,7 @@ def _sliding_layers(spec: Spec, rotary: Sequence[bool]) -> Sequence[bool]:
             return [(i + 1) % spec.sliding_window_pattern != 0 for i in layers]
 
 
-def _per_layer(spec: Spec, name: str, values: Sequence[T]) -> Sequence[T]:
+def _per_layer(spec: HFConfig, name: str, values: Sequence[T]) -> Sequence[T]:
     if len(values) != spec.num_hidden_layers:
         raise CheckpointError(
             f"{name} in config.json has {len(values)} entries for {spec.num_hidden_layers} "

@@ -9,7 +9,7 @@ from headway.checkpoints.opening import opened
 from headway.exceptions import CheckpointError
 
 
-def find_gap(model: str | os.PathLike[str]) -> str | None:
+def find_unsupported_feature(model: str | os.PathLike[str]) -> str | None:
     """Such as "the architecture 'gpt2'". None if there is none, or the model has other faults."""
     with suppress(CheckpointError), opened(model) as source:
         try:

@@ -13,7 +13,7 @@ from pydantic import Field, PositiveFloat
 
 from headway.checkpoints.architecture import Vector
 from headway.checkpoints.documents import Document, not_built_in, parse, unsupported
-from headway.checkpoints.spec import Size, Spec
+from headway.checkpoints.spec import HFConfig, Size
 from headway.exceptions import CheckpointError
 
 
@@ -112,7 +112,7 @@ _KINDS: dict[str, type[_Plain]] = {
 }
 
 
-def read_rope(spec: Spec, head_dim: int, *, local: bool) -> Rope:
+def read_rope(spec: HFConfig, head_dim: int, *, local: bool) -> Rope:
     """The rotary embedding of the layers with a sliding window (`local`), or of the others."""
     settings = _settings(spec, local)
     kind = settings.get("rope_type", settings.get("type", "default"))
@@ -125,7 +125,7 @@ def read_rope(spec: Spec, head_dim: int, *, local: bool) -> Rope:
     return parse(_KINDS[kind], settings, "config.json's RoPE settings").rope(head_dim)
 
 
-def _settings(spec: Spec, local: bool) -> dict[str, Any]:
+def _settings(spec: HFConfig, local: bool) -> dict[str, Any]:
     """Merges `rope_parameters`, from transformers 5, with the older fields that it replaced."""
     stated, is_gemma = spec.rope_parameters or {}, spec.family.local_rope
     if stated.keys() & {"sliding_attention", "full_attention"}:

@@ -26,7 +26,7 @@ _NEUTRAL_VALUES: dict[str, object] = {
 _FAMILY_FIELDS = {name for family in FAMILIES.values() for name in family.own_fields}
 
 
-class Spec(Document):
+class HFConfig(Document):
     """The defaults are Llama's."""
 
     model_type: str
@@ -66,7 +66,7 @@ class Spec(Document):
         return FAMILIES[self.model_type]
 
 
-def parse_spec(fields: dict[str, Any]) -> Spec:
+def parse_spec(fields: dict[str, Any]) -> HFConfig:
     model_type = fields.get("model_type")
     if model_type is None:
         raise CheckpointError(
@@ -85,7 +85,7 @@ def parse_spec(fields: dict[str, Any]) -> Spec:
 
     # A converted model may keep another family's fields, which transformers passes over.
     read = {k: v for k, v in fields.items() if k in family.own_fields or k not in _FAMILY_FIELDS}
-    spec = parse(Spec, {**family.defaults, **read}, "config.json")
+    spec = parse(HFConfig, {**family.defaults, **read}, "config.json")
     if spec.architectures and not any(name.endswith("ForCausalLM") for name in spec.architectures):
         raise unsupported(
             f"the architecture {spec.architectures[0]!r:.60}",

@@ -26,7 +26,7 @@ _HALVES = {"BF16": torch.bfloat16, "F16": torch.float16}
 
 
 @dataclass(frozen=True)
-class ForeignCheckpoint:
+class TransformersCheckpoint:
     name: str
     config: Extent
     tokenizer: Tokenizer
@@ -39,7 +39,7 @@ class ForeignCheckpoint:
     _whereabouts: Mapping[str, Any]
 
     @staticmethod
-    def open(model: str | os.PathLike[str], *, trust_remote_code: bool) -> "ForeignCheckpoint":
+    def open(model: str | os.PathLike[str], *, trust_remote_code: bool) -> "TransformersCheckpoint":
         """Downloads and checks the files, and reads no tensor. Raises `CheckpointError`."""
         with opened(model) as source:
             check_fields(source, trust_remote_code)
@@ -58,7 +58,7 @@ class ForeignCheckpoint:
             tensors = _list_weights(source)
         dtype = _HALVES.get(max(tensors, key=lambda tensor: tensor.size).dtype, torch.float32)
         size = sum(tensor.size for tensor in tensors)
-        return ForeignCheckpoint(
+        return TransformersCheckpoint(
             source.name, extent, tokenizer, template, defaults, size, dtype, config, whereabouts
         )
 

@@ -14,10 +14,10 @@ from typer.core import TyperCommand
 
 from headway.exceptions import InvalidRequest, spelled
 from headway.protocols.routes import LANGUAGE
-from headway.scheduling.tokens.limits import Policy
+from headway.scheduling.tokens.limits import SchedulerPolicy
 
 if TYPE_CHECKING:
-    from headway.deployments.specs import Table
+    from headway.deployments.specs import RoutingTable
 
 DEFAULT_HOST = "127.0.0.1"
 DEFAULT_PORT = 8000
@@ -124,13 +124,13 @@ def serve(
     ] = None,
     max_slowdown: Annotated[
         float, Option(help="How much less urgent work may lengthen a decode step.")
-    ] = Policy.max_slowdown,
+    ] = SchedulerPolicy.max_slowdown,
     starvation_seconds: Annotated[
         float, Option(help="How long a priority may go unserved before it gets a share.")
-    ] = Policy.starvation_seconds,
+    ] = SchedulerPolicy.starvation_seconds,
     starvation_share: Annotated[
         float, Option(help="The part of the time that such priorities get.")
-    ] = Policy.starvation_share,
+    ] = SchedulerPolicy.starvation_share,
     quantize: Annotated[
         str | None,
         Option(help="int8 rounds the weights to 8 bits as they load.", show_default="no"),
@@ -188,7 +188,7 @@ def serve(
         if keys is None:
             listener.warn_if_exposed("give it --api-key or --keys")
 
-        def on_ready(table: "Table") -> None:
+        def on_ready(table: "RoutingTable") -> None:
             print(_ready_message(table, listener.url, keys is not None), flush=True)
 
         flags = [*settings, "address", "upstream"]
@@ -252,7 +252,7 @@ def _with_keys(urls: list[str], keys: list[str]) -> list[tuple[str, str | None]]
     return [(url, key or None) for url, key in dict.fromkeys(pairs)]
 
 
-def _ready_message(table: "Table", url: str, needs_key: bool) -> str:
+def _ready_message(table: "RoutingTable", url: str, needs_key: bool) -> str:
     from headway.hosting.catalogue import served_cards
 
     cards = [card for _, card in served_cards(table).values()]

@@ -17,7 +17,7 @@ class Unreachable(HeadwayError):
     """No answer came, or none that a server of this kind would give."""
 
 
-class Connection:
+class ServerConnection:
     """Paths are relative to /v1. Every failure is a `HeadwayError` that says what to do."""
 
     def __init__(

@@ -5,7 +5,7 @@ from collections.abc import Generator, Iterable, Iterator, Mapping
 from itertools import chain
 from typing import Any
 
-from headway.client.connection import Connection
+from headway.client.connection import ServerConnection
 from headway.exceptions import HeadwayError
 from headway.protocols.routes import LANGUAGE
 from headway.server.keys import check_key
@@ -16,7 +16,7 @@ _URGENT = {"X-Priority": "interactive"}
 class RemoteServer:
     def __init__(self, url: str, api_key: str | None) -> None:
         check_key("--api-key", api_key or None)  # httpx would refuse it too, but would quote it
-        self._connection = Connection(url, api_key)
+        self._connection = ServerConnection(url, api_key)
 
     def first_model(self) -> str:
         with self._connection.json("GET", "models") as listed:

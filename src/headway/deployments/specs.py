@@ -11,7 +11,7 @@ from headway.scheduling.tokens.split import StagePlan
 Style = Literal["asgi", "json", "json-stream"]
 
 
-class Key(NamedTuple):
+class DeploymentKey(NamedTuple):
     app: str
     deployment: str
     identity: str = ""
@@ -23,14 +23,14 @@ class Key(NamedTuple):
 class DeploymentSpec:
     """Users' code and values stay pickled until they reach a replica."""
 
-    key: Key
+    key: DeploymentKey
     options: DeploymentOptions
     """With the limit on ongoing requests filled in, and without the user's config."""
     code: bytes
     """The class or function, and its constructor's arguments."""
     user_config: bytes | None
     version: str
-    pinned: Key
+    pinned: DeploymentKey
     """Equal for specs that can share replicas, whatever numbers their names have been given."""
     is_model: bool
     checks_health: bool
@@ -93,9 +93,9 @@ class Target:
 
 
 @dataclass(frozen=True)
-class Table:
+class RoutingTable:
     version: int = 0
-    targets: Mapping[Key, Target] = field(default_factory=dict)
+    targets: Mapping[DeploymentKey, Target] = field(default_factory=dict)
     entrances: Mapping[str, Entrance] = field(default_factory=dict)
     status: Mapping[str, Any] = field(
         default_factory=lambda: {"deployments": [], "apps": [], "deaths": [], "problem": None}

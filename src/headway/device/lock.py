@@ -22,8 +22,8 @@ import psutil
 
 from headway.device.timeline import Recorder
 from headway.exceptions import HeadwayError
-from headway.scheduling.tokens.limits import Policy
-from headway.scheduling.turns import HOLD_OFF_SECONDS, Claim, Hunger, next_turn
+from headway.scheduling.tokens.limits import SchedulerPolicy
+from headway.scheduling.turns import HOLD_OFF_SECONDS, StarvationTimer, TurnRequest, next_turn
 from headway.urgency import PriorityClass
 
 MAX_SEATS = 1024
@@ -59,15 +59,15 @@ class _Board(ctypes.Structure):
     )
 
 
-class Seat:
+class DeviceLock:
     """Implements `Turn`."""
 
     def __init__(
         self,
         folder: Path,
         device: str,
-        starvation_seconds: float = Policy.starvation_seconds,
-        starvation_share: float = Policy.starvation_share,
+        starvation_seconds: float = SchedulerPolicy.starvation_seconds,
+        starvation_share: float = SchedulerPolicy.starvation_share,
         *,
         tag: int = 0,
     ) -> None:
@@ -81,8 +81,8 @@ class Seat:
         self._socket.setblocking(False)
         self._poller = select.poll()
         self._poller.register(self._socket, select.POLLIN)
-        self._hunger = Hunger(starvation_seconds, starvation_share)
-        self._nudged = self._is_relief = self._is_lock_stuck = False
+        self._hunger = StarvationTimer(starvation_seconds, starvation_share)
+        self._nudged = self._is_starvation_turn = self._is_lock_stuck = False
         self._since = self._left = self._began = 0.0
         with self._locked(patient=True):
             with Path(self._path).open("ab") as file:  # a full folder may have cut it short
@@ -130,8 +130,8 @@ class Seat:
             if grant.at > now:
                 return grant.at - now
             row.is_waiting, board.is_held, board.holder = False, True, self._index
-            board.safe_until = now + RELIEF_SECONDS * grant.is_relief
-        self._is_relief, self._began, self._left = grant.is_relief, now, 0
+            board.safe_until = now + RELIEF_SECONDS * grant.is_starvation_step
+        self._is_starvation_turn, self._began, self._left = grant.is_starvation_step, now, 0
         self._recorder.begin(priority, time.monotonic())  # `now` may be before the last turn's end
         return None
 
@@ -142,13 +142,13 @@ class Seat:
 
     def release(self) -> None:
         board, now = self._board, time.monotonic()
-        self._hunger.served(now - self._began, now, as_relief=self._is_relief)
+        self._hunger.served(now - self._began, now, as_relief=self._is_starvation_turn)
         with self._locked():
             if not (board.is_held and board.holder == self._index):
                 return  # the turn was taken back while this process was stopped
             self._recorder.end(now)
             board.is_held = False
-            if not self._is_relief:
+            if not self._is_starvation_turn:
                 board.last_priority, board.ended = self._row.priority, now
             claims = self._claims()
         if claims:
@@ -168,9 +168,9 @@ class Seat:
             holder.pause_word = min(holder.pause_word, own_class)
         return CHECK_SECONDS
 
-    def _claims(self) -> list[Claim]:
+    def _claims(self) -> list[TurnRequest]:
         rows = enumerate(self._board.rows[: self._board.seats])
-        return [Claim(n, r.priority, r.since, r.starved_at) for n, r in rows if r.is_waiting]
+        return [TurnRequest(n, r.priority, r.since, r.starved_at) for n, r in rows if r.is_waiting]
 
     def _sit(self) -> int:
         board = self._board

@@ -24,7 +24,7 @@ class _Mailbox:
 
 class AsyncEngine:
     def __init__(self, loaded: LoadedModel) -> None:
-        self.frontend = loaded.frontend
+        self.input_processor = loaded.input_processor
         self.description = loaded.description
         self.meter = loaded.core.meter
         self._core = loaded.core

@@ -6,12 +6,12 @@ from itertools import count
 
 import numpy as np
 
-from headway.backends.interface import Batch, Draw
+from headway.backends.interface import ForwardBatch, SampleRequest
 from headway.backends.sampling import Sampling
 from headway.engine.pipeline import Pipeline
-from headway.engine.stage import Work
-from headway.scheduling.tokens.active_steps import Entry, Roll
-from headway.scheduling.tokens.cost import CostModel, Load
+from headway.engine.stage import StepInput
+from headway.scheduling.tokens.active_steps import ActiveStep, ActiveSteps
+from headway.scheduling.tokens.cost import CostModel, StepShape
 from headway.urgency import PriorityClass
 
 ROWS = (1, 2, 4, 8, 16, 64, 256)
@@ -25,30 +25,30 @@ def calibrate(pipeline: Pipeline, max_model_len: int) -> CostModel:
     most = min(pipeline.capacity.max_step_rows, max_model_len)
     time_prompt = partial(_time_prompt, pipeline, count(-1, -1))
     time_prompt(1)  # the first step also pays for page faults
-    timings: list[tuple[Load, float]] = []
+    timings: list[tuple[StepShape, float]] = []
     for rows in ROWS:
         samples = [time_prompt(rows)]
         while len(samples) < REPEATS and sum(samples) < SECONDS:
             samples.append(time_prompt(rows))
-        timings.append((Load().plus(0, rows, draws=1), min(samples)))
+        timings.append((StepShape().plus(0, rows, draws=1), min(samples)))
         if 4 * rows > most or (rows > 1 and min(samples) > SECONDS):
             break
     return CostModel(timings)
 
 
 def _time_prompt(pipeline: Pipeline, ids: Iterator[int], rows: int) -> float:
-    batch = Batch(
+    batch = ForwardBatch(
         tokens=np.zeros(rows, np.int32),
         starts=np.zeros(1, np.int32),
         counts=np.array([rows], np.int32),
         pages=np.arange(-(-rows // pipeline.capacity.page_size), dtype=np.int32)[None],
-        draws=[Draw(Sampling(seed=0, temperature=0), [0] * rows, rows, logprobs=None)],
+        draws=[SampleRequest(Sampling(seed=0, temperature=0), [0] * rows, rows, logprobs=None)],
         scorings=[None],
     )
     while True:
         id = next(ids)  # the scheduler's count up from zero
-        roll = Roll(PriorityClass.NORMAL, {id: Entry(0, False, [0])})
-        pipeline.start([Work(id, batch, [0])], roll)
+        roll = ActiveSteps(PriorityClass.NORMAL, {id: ActiveStep(0, False, [0])})
+        pipeline.start([StepInput(id, batch, [0])], roll)
         while not pipeline.lost_state():
             pipeline.pause_word[0] = PriorityClass.BULK
             for outcome in pipeline.run():

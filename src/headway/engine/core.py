@@ -7,20 +7,20 @@ from dataclasses import replace
 
 import numpy as np
 
-from headway.backends.interface import Batch
+from headway.backends.interface import ForwardBatch
 from headway.checkpoints import Tokenizer
 from headway.engine.grammars.masks import Masks
 from headway.engine.inbox import Inbox
 from headway.engine.messages import Delta, Request
 from headway.engine.meter import EngineMeter
 from headway.engine.pipeline import Pipeline
-from headway.engine.request_state import Generation
-from headway.engine.stage import Outcome, Work
+from headway.engine.request_state import RequestState
+from headway.engine.stage import StepInput, StepOutput
 from headway.exceptions import DeadlineExceeded, HeadwayError
-from headway.scheduling.tokens.active_steps import Roll
+from headway.scheduling.tokens.active_steps import ActiveSteps
 from headway.scheduling.tokens.scheduler import TokenScheduler
 from headway.scheduling.tokens.sequence import Sequence, Status
-from headway.scheduling.tokens.steps import Chunk, Step
+from headway.scheduling.tokens.steps import ScheduledChunk, ScheduledStep
 
 
 class EngineCore:
@@ -37,7 +37,7 @@ class EngineCore:
         self._masks = Masks(scheduler.policy)
         self._pipeline = pipeline
         self._tokenizer = tokenizer
-        self._generations: dict[str, Generation] = {}
+        self._generations: dict[str, RequestState] = {}
         self._deltas: list[Delta] = []  # for the next `step` to return
 
     @property
@@ -49,7 +49,7 @@ class EngineCore:
         now = time.monotonic()
         for request in requests:
             try:
-                generation = Generation(request, self._tokenizer)
+                generation = RequestState(request, self._tokenizer)
                 self.scheduler.add(generation.sequence, now)
                 self._generations[request.id] = generation
                 self.meter.added(generation.sequence, request, now)
@@ -99,17 +99,17 @@ class EngineCore:
             urgency = replace(request.urgency, priority=priority)
             self.add([replace(request, urgency=urgency, output=output)])
 
-    def _start_steps(self) -> Roll:
+    def _start_steps(self) -> ActiveSteps:
         self.read_inbox()
         now = time.monotonic()
         for sequence in self.scheduler.expire(now):
             self._report(sequence, DeadlineExceeded("the deadline passed before the reply ended"))
         steps = self.scheduler.plan(now, self._pipeline.depth)
-        fresh = [Work(step.id, self._batch(step.chunks), tuple(step.places)) for step in steps]
+        fresh = [StepInput(step.id, self._batch(step.chunks), tuple(step.places)) for step in steps]
         self._pipeline.start(fresh, roll := self.scheduler.roll())
         return roll
 
-    def _run(self) -> list[Outcome]:
+    def _run(self) -> list[StepOutput]:
         began = time.monotonic()
         try:
             return self._pipeline.run()
@@ -127,7 +127,7 @@ class EngineCore:
                 self._fail(sequence, error)
         self.scheduler.restart()
 
-    def _apply(self, step: Step, outcome: Outcome) -> None:
+    def _apply(self, step: ScheduledStep, outcome: StepOutput) -> None:
         self.scheduler.commit(step, outcome.seconds, now := time.monotonic(), outcome.was_paused)
         for chunk, place in zip(step.chunks, step.places, strict=True):
             sequence = chunk.sequence
@@ -147,7 +147,7 @@ class EngineCore:
             del self._generations[sequence.id]
             self.scheduler.finish(sequence, Status.FAILED if delta.error else Status.COMPLETED)
 
-    def _ask_for_mask(self, generation: Generation) -> None:
+    def _ask_for_mask(self, generation: RequestState) -> None:
         if generation.sequence.awaits_mask and (guide := generation.request.guide):
             self._masks.want(generation.sequence, guide)
 
@@ -170,7 +170,7 @@ class EngineCore:
         if sequence.status not in (Status.RUNNING, Status.PREEMPTED):
             self._masks.forget(sequence)
 
-    def _batch(self, chunks: list[Chunk]) -> Batch:
+    def _batch(self, chunks: list[ScheduledChunk]) -> ForwardBatch:
         tokens: list[int] = []
         pages = np.zeros((len(chunks), max(len(c.sequence.pages) for c in chunks)), np.int32)
         draws, scorings = [], []
@@ -181,7 +181,7 @@ class EngineCore:
             generation = self._generations[sequence.id]
             draws.append(generation.draw(chunk))
             scorings.append(generation.scoring(chunk))
-        return Batch(
+        return ForwardBatch(
             tokens=np.array(tokens, np.int32),
             starts=np.array([chunk.start for chunk in chunks], np.int32),
             counts=np.array([chunk.rows for chunk in chunks], np.int32),

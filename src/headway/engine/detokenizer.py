@@ -9,7 +9,7 @@ from headway.engine.overlap import start_of_overlap
 _Utf8Decoder = getincrementaldecoder("utf-8")
 
 
-class ReplyText:
+class Detokenizer:
     """Gives out text once nothing that follows can change it. No method raises.
 
     The pieces join up to the same text however it was split into tokens.

@@ -7,7 +7,7 @@ from hashlib import blake2b
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from headway.backends.sampling import Sampling
-from headway.checkpoints import Outline
+from headway.checkpoints import ModelMetadata
 from headway.engine.chat.conversation import Message, read_conversation
 from headway.engine.chat.masking import Masking
 from headway.engine.chat.prompt import ChatPrompt
@@ -15,7 +15,7 @@ from headway.engine.chat.thinking import OPENER, Thinking
 from headway.engine.chat.thought_budget import ThoughtBudget
 from headway.engine.chat.tools.definitions import ToolUse
 from headway.engine.chat.tools.formats import PROMPTED, format_of
-from headway.engine.grammars import Grammars
+from headway.engine.grammars import GrammarPool
 from headway.engine.messages import Request
 from headway.engine.params import SamplingParams
 from headway.engine.sizes import fitted_max_tokens
@@ -24,7 +24,7 @@ from headway.urgency import Urgency
 from headway.validation.values import is_whole_number, refusal
 
 if TYPE_CHECKING:
-    from headway.checkpoints.transformers import ForeignCheckpoint
+    from headway.checkpoints.transformers import TransformersCheckpoint
 
 T = TypeVar("T")
 
@@ -35,10 +35,12 @@ _CHARACTERS_PER_TOKEN = 8
 """More than ordinary text has, so that a prompt that fits is tokenised only once."""
 
 
-class Frontend:
+class InputProcessor:
     """Holds nothing that changes, so any thread may use it. Methods raise `InvalidRequest`."""
 
-    def __init__(self, checkpoint: "Outline | ForeignCheckpoint", max_model_len: int) -> None:
+    def __init__(
+        self, checkpoint: "ModelMetadata | TransformersCheckpoint", max_model_len: int
+    ) -> None:
         self.tokenizer = checkpoint.tokenizer
         self.max_model_len = max_model_len
         self._vocab_size = checkpoint.config.vocab_size
@@ -46,7 +48,7 @@ class Frontend:
         self._defaults = checkpoint.generation
         self._bos = self.tokenizer.encode("", add_special_tokens=True)[:1]
         ends = self._defaults.eos_token_ids
-        self.grammars = Grammars(self.tokenizer, ends)
+        self.grammars = GrammarPool(self.tokenizer, ends)
         self._tool_format = format_of(self._template) if self._template else PROMPTED
         self._masking = Masking(self.tokenizer, self._template, ends) if self._template else None
         self._can_think = self.tokenizer.token_id(OPENER) is not None or bool(

@@ -9,14 +9,14 @@ from functools import partial
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
-from headway.backends.interface import Backend, BackendOptions
-from headway.checkpoints import Checkpoint, Outline, is_encoder
-from headway.checkpoints.gaps import find_gap
+from headway.backends.interface import BackendOptions, ModelBackend
+from headway.checkpoints import Checkpoint, ModelMetadata, is_encoder
+from headway.checkpoints.gaps import find_unsupported_feature
 from headway.device.turn import SoleTurn, Turn
 from headway.engine.calibration import calibrate
 from headway.engine.core import EngineCore
 from headway.engine.devices import NEEDS_EXTRA, check_device, place
-from headway.engine.input_processor import Frontend
+from headway.engine.input_processor import InputProcessor
 from headway.engine.options import EngineOptions
 from headway.engine.pipeline import OneStage, Pipeline
 from headway.engine.stage import Stage
@@ -24,14 +24,14 @@ from headway.exceptions import CheckpointError, EngineError, InvalidRequest, Out
 from headway.scheduling.tokens.scheduler import TokenScheduler
 
 if TYPE_CHECKING:
-    from headway.checkpoints.transformers import ForeignCheckpoint
+    from headway.checkpoints.transformers import TransformersCheckpoint
 
 logger = logging.getLogger("headway.llm.loading")
 
 
 @dataclass(frozen=True)
 class LoadedModel:
-    frontend: Frontend
+    input_processor: InputProcessor
     core: EngineCore
     description: str
     """The device and the limits, in a few words."""
@@ -52,7 +52,7 @@ def load(
     try:
         checkpoint = Checkpoint.open(model)
     except CheckpointError:
-        if not (gap := find_gap(model)):
+        if not (gap := find_unsupported_feature(model)):
             raise
     else:
         return assemble(checkpoint, options, OneStage(load_stage(checkpoint, options, turn_on)))
@@ -80,7 +80,7 @@ def needs_built_in(option: str, model: str | os.PathLike[str], gap: str) -> Inva
 
 
 def backend_options(
-    outline: "Outline | ForeignCheckpoint", options: EngineOptions
+    outline: "ModelMetadata | TransformersCheckpoint", options: EngineOptions
 ) -> BackendOptions:
     longest = outline.config.max_len
     if options.max_model_len and options.max_model_len > longest:
@@ -99,7 +99,7 @@ def backend_options(
 
 
 def assemble(
-    outline: "Outline | ForeignCheckpoint", options: EngineOptions, pipeline: Pipeline
+    outline: "ModelMetadata | TransformersCheckpoint", options: EngineOptions, pipeline: Pipeline
 ) -> LoadedModel:
     # Every request that the front end accepts must fit, or it would wait for ever.
     cache_tokens = pipeline.capacity.num_tokens
@@ -112,7 +112,7 @@ def assemble(
     cost = calibrate(pipeline, max_model_len)
     scheduler = TokenScheduler(pipeline.capacity, options.policy(), cost)
     return LoadedModel(
-        Frontend(outline, max_model_len),
+        InputProcessor(outline, max_model_len),
         EngineCore(pipeline, scheduler, outline.tokenizer),
         f"{pipeline.description}, context {max_model_len:,}, KV cache {cache_tokens:,} tokens",
     )
@@ -129,9 +129,9 @@ def _load_with_transformers(
             f"transformers {NEEDS_EXTRA}"
         )
     from headway.backends.transformers import TransformersBackend
-    from headway.checkpoints.transformers import ForeignCheckpoint
+    from headway.checkpoints.transformers import TransformersCheckpoint
 
-    checkpoint = ForeignCheckpoint.open(model, trust_remote_code=options.trust_remote_code)
+    checkpoint = TransformersCheckpoint.open(model, trust_remote_code=options.trust_remote_code)
     create = partial(TransformersBackend, checkpoint, backend_options(checkpoint, options))
     backend, device = place(create, options.device, is_quantised=False)
     loaded = assemble(checkpoint, options, OneStage(Stage(backend, turn_on(device), is_last=True)))
@@ -139,7 +139,7 @@ def _load_with_transformers(
     return loaded
 
 
-def _create_backend(checkpoint: Checkpoint, options: BackendOptions, device: str) -> Backend:
+def _create_backend(checkpoint: Checkpoint, options: BackendOptions, device: str) -> ModelBackend:
     if device == "cpu":
         from headway.backends.cpu import CpuBackend
 
@@ -154,7 +154,7 @@ def _create_backend(checkpoint: Checkpoint, options: BackendOptions, device: str
     return _without_kernels(checkpoint, options, device, fault)
 
 
-def _on_kernels(checkpoint: Checkpoint, options: BackendOptions, device: str) -> Backend:
+def _on_kernels(checkpoint: Checkpoint, options: BackendOptions, device: str) -> ModelBackend:
     from headway.backends.torch import TorchBackend
 
     backend = TorchBackend(checkpoint, options, device)
@@ -164,17 +164,17 @@ def _on_kernels(checkpoint: Checkpoint, options: BackendOptions, device: str) ->
 
 def _without_kernels(
     checkpoint: Checkpoint, options: BackendOptions, device: str, fault: str
-) -> Backend:
+) -> ModelBackend:
     """Raises `EngineError` if transformers cannot run it either, on which "auto" takes the CPU."""
     weights = checkpoint.weights
     is_whole = weights.has_embedding and weights.has_head
     if checkpoint.is_gguf or not (is_whole and find_spec("transformers")):
         raise EngineError(f"{fault}, and transformers cannot stand in; use the device cpu")
     from headway.backends.transformers import TransformersBackend
-    from headway.checkpoints.transformers import ForeignCheckpoint
+    from headway.checkpoints.transformers import TransformersCheckpoint
 
     try:
-        foreign = ForeignCheckpoint.open(checkpoint.name, trust_remote_code=False)
+        foreign = TransformersCheckpoint.open(checkpoint.name, trust_remote_code=False)
         backend = TransformersBackend(foreign, options, device)
     except CheckpointError as error:
         raise EngineError(f"{fault}, and transformers failed too ({error})") from error

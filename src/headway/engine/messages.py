@@ -6,7 +6,7 @@ from typing import Literal
 
 from headway.backends.sampling import Sampling, TokenLogprobs
 from headway.engine.chat.thought_budget import ThoughtBudget
-from headway.engine.grammars import Guide
+from headway.engine.grammars import GrammarMatcher
 from headway.exceptions import HeadwayError
 from headway.telemetry.stopwatch import Stopwatch
 from headway.urgency import Urgency
@@ -34,7 +34,7 @@ class Request:
     continues_text: bool = True
     """Whether the output carries on the prompt's text, so that a leading space belongs to it.
     A chat reply starts afresh unless it was prefilled, but a shape says where spaces go."""
-    guide: Guide | None = None
+    guide: GrammarMatcher | None = None
     thought_budget: ThoughtBudget | None = None
     """It changes as the reply grows, so each request has its own."""
     stopwatch: Stopwatch | None = None

@@ -4,16 +4,16 @@ import time
 from dataclasses import dataclass
 
 from headway.engine.messages import Delta, Request
-from headway.engine.stage import Outcome
-from headway.scheduling.tokens.kv_cache import KVCache
+from headway.engine.stage import StepOutput
+from headway.scheduling.tokens.kv_cache import KVCacheManager
 from headway.scheduling.tokens.sequence import Sequence, Status
-from headway.telemetry.stats import Figures, KVUse, Reading, Sheet
+from headway.telemetry.stats import KVUse, RequestStats, StatsSnapshot, StatsTable
 from headway.telemetry.stopwatch import Stopwatch
 
 
 @dataclass(slots=True)
 class _Entry:
-    row: Figures
+    row: RequestStats
     watch: Stopwatch
     is_resumed: bool
     """If so, its prompt and its first token have been counted."""
@@ -26,11 +26,11 @@ class EngineMeter:
     """A request without a slot is in the queue. With one, it waits for the device whenever the
     engine does, or runs a step that it is not in. Any thread may `read`."""
 
-    def __init__(self, cache: KVCache) -> None:
+    def __init__(self, cache: KVCacheManager) -> None:
         self.device_clock = 0.0
         """The seconds that the engine has spent waiting for steps to run."""
         self._cache = cache
-        self._sheet = Sheet()
+        self._sheet = StatsTable()
         self._entries: dict[Sequence, _Entry] = {}
 
     def added(self, sequence: Sequence, request: Request, now: float) -> None:
@@ -55,7 +55,9 @@ class EngineMeter:
             entry.watch.stop(now)
             del self._entries[sequence]
 
-    def stepped(self, sequence: Sequence, delta: Delta | None, step: Outcome, now: float) -> None:
+    def stepped(
+        self, sequence: Sequence, delta: Delta | None, step: StepOutput, now: float
+    ) -> None:
         """A step that it was in has ended."""
         entry = self._entries[sequence]
         if (waited := self.device_clock - (entry.device_clock or 0) - step.seconds) > 0:
@@ -74,7 +76,7 @@ class EngineMeter:
             row.cached_tokens += sequence.cached_tokens
         entry.last_token_at = now
 
-    def read(self) -> Reading:
+    def read(self) -> StatsSnapshot:
         pool, size = self._cache.pool, self._cache.page_size
         kv = KVUse((pool.size - pool.unheld) * size, pool.idle * size, pool.size * size)
-        return Reading(self._sheet.news(), kv=kv)
+        return StatsSnapshot(self._sheet.news(), kv=kv)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from headway.exceptions import InvalidRequest
-from headway.scheduling.tokens.limits import Policy
+from headway.scheduling.tokens.limits import SchedulerPolicy
 from headway.validation.values import number, whole_number
 
 _RANGES = {
@@ -26,9 +26,9 @@ class EngineOptions:
     """How many sequences run at once."""
     kv_cache_memory: int | str | None = None
     """Bytes, or a size such as "2GiB". By default it follows the device's free memory."""
-    max_slowdown: float = Policy.max_slowdown
-    starvation_seconds: float = Policy.starvation_seconds
-    starvation_share: float = Policy.starvation_share
+    max_slowdown: float = SchedulerPolicy.max_slowdown
+    starvation_seconds: float = SchedulerPolicy.starvation_seconds
+    starvation_share: float = SchedulerPolicy.starvation_share
     quantize: str | None = None
     """"int8" rounds the weights to 8 bits as they load, on a CPU."""
     device: str = "auto"
@@ -70,8 +70,8 @@ class EngineOptions:
                 "kv_cache_memory",
             ) from None
 
-    def policy(self) -> Policy:
-        return Policy(
+    def policy(self) -> SchedulerPolicy:
+        return SchedulerPolicy(
             max_num_seqs=self.max_num_seqs,
             max_slowdown=self.max_slowdown,
             starvation_seconds=self.starvation_seconds,

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from headway.backends.interface import Indices
-from headway.engine.stage import Outcome, Stage, Work
-from headway.scheduling.tokens.active_steps import Roll
-from headway.scheduling.tokens.limits import Capacity
+from headway.engine.stage import Stage, StepInput, StepOutput
+from headway.scheduling.tokens.active_steps import ActiveSteps
+from headway.scheduling.tokens.limits import BackendCapacity
 
 
 class Pipeline(Protocol):
-    capacity: Capacity
+    capacity: BackendCapacity
     description: str
     depth: int
     """How many devices it has, and so how many steps can run at once."""
@@ -19,9 +19,9 @@ class Pipeline(Protocol):
     pause_word: Indices
     """See `Turn`."""
 
-    def start(self, fresh: Sequence[Work], roll: Roll) -> None: ...
+    def start(self, fresh: Sequence[StepInput], roll: ActiveSteps) -> None: ...
 
-    def run(self) -> list[Outcome]:
+    def run(self) -> list[StepOutput]:
         """Returns when any step ends or pauses, on a nudge, or after a short time.
 
         A `HeadwayError` fails every request that the engine has, and leaves the engine running.
@@ -46,12 +46,12 @@ class OneStage:
         self.pause_word = stage.turn.pause_word
         self._stage = stage
 
-    def start(self, fresh: Sequence[Work], roll: Roll) -> None:
+    def start(self, fresh: Sequence[StepInput], roll: ActiveSteps) -> None:
         self._stage.take(fresh, roll)
 
-    def run(self) -> list[Outcome]:
+    def run(self) -> list[StepOutput]:
         ended = self._stage.advance()
-        return [ended] if isinstance(ended, Outcome) else []
+        return [ended] if isinstance(ended, StepOutput) else []
 
     def nudge(self) -> None:
         self._stage.turn.nudge()

@@ -2,21 +2,21 @@
 
 from collections import Counter
 
-from headway.backends.interface import Draw, Result, Scoring
+from headway.backends.interface import SampleRequest, Scoring, SequenceResult
 from headway.backends.sampling import TokenLogprobs
 from headway.checkpoints import Tokenizer
-from headway.engine.detokenizer import ReplyText
+from headway.engine.detokenizer import Detokenizer
 from headway.engine.grammars.messages import Place
 from headway.engine.messages import Delta, Request
 from headway.exceptions import EngineError
 from headway.scheduling.tokens.sequence import Sequence
-from headway.scheduling.tokens.steps import Chunk
+from headway.scheduling.tokens.steps import ScheduledChunk
 
 MOST_LOST_STEPS = 5
 """How many stages may die under a request that gets no further before it takes the blame."""
 
 
-class Generation:
+class RequestState:
     def __init__(self, request: Request, tokenizer: Tokenizer) -> None:
         self.request = request
         self.sequence = Sequence(
@@ -26,7 +26,7 @@ class Generation:
             scores_prompt=request.prompt_logprobs is not None and not request.output,
         )
         self.sequence.tokens += request.output
-        self._text = ReplyText(tokenizer, request)
+        self._text = Detokenizer(tokenizer, request)
         for token in request.output:
             self._text.add(token)
         self._follow_budget()
@@ -42,7 +42,7 @@ class Generation:
         tokens = self.sequence.tokens
         return tokens[self.sequence.prompt_len : len(tokens) - (self._held is not None)]
 
-    def draw(self, chunk: Chunk) -> Draw | None:
+    def draw(self, chunk: ScheduledChunk) -> SampleRequest | None:
         request, sequence = self.request, self.sequence
         if not (chunk.ends_sequence and request.max_tokens):
             return None
@@ -51,15 +51,17 @@ class Generation:
         allowed = self._allowed
         if request.thought_budget:
             allowed = request.thought_budget.narrow(allowed)
-        return Draw(request.sampling, history, sequence.prompt_len, request.logprobs, allowed)
+        return SampleRequest(
+            request.sampling, history, sequence.prompt_len, request.logprobs, allowed
+        )
 
-    def scoring(self, chunk: Chunk) -> Scoring | None:
+    def scoring(self, chunk: ScheduledChunk) -> Scoring | None:
         if not self.sequence.scores_prompt or len(self._scores) == self.sequence.prompt_len - 1:
             return None
         targets = self.request.prompt[chunk.start + 1 : chunk.start + 1 + chunk.rows]
         return Scoring(targets, self.request.prompt_logprobs or 0) if targets else None
 
-    def take(self, chunk: Chunk, result: Result) -> Delta | None:
+    def take(self, chunk: ScheduledChunk, result: SequenceResult) -> Delta | None:
         """Applies a step's result. Returns nothing while the prompt is still being computed.
 
         If the sequence now awaits a mask, the delta is unfinished until `follow` returns it.

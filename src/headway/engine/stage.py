@@ -5,29 +5,35 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from headway.backends.interface import Backend, Batch, Pass, Pause, Result
+from headway.backends.interface import (
+    ForwardBatch,
+    ForwardPass,
+    ModelBackend,
+    Pause,
+    SequenceResult,
+)
 from headway.device.turn import Turn
-from headway.scheduling.tokens.active_steps import NO_STEPS, Entry, Roll
+from headway.scheduling.tokens.active_steps import NO_STEPS, ActiveStep, ActiveSteps
 from headway.urgency import PriorityClass
 
 
 @dataclass(slots=True)
-class Work:
+class StepInput:
     """A step on its way through the stages."""
 
     step: int
-    batch: Batch
+    batch: ForwardBatch
     places: Sequence[int]
     """Which of the step's sequences the batch still has."""
     seconds: float = 0.0
     was_paused: bool = False
 
 
-class Outcome(NamedTuple):
+class StepOutput(NamedTuple):
     """A step that has been through all layers."""
 
     step: int
-    results: Mapping[int, Result]
+    results: Mapping[int, SequenceResult]
     """By place."""
     seconds: float
     was_paused: bool
@@ -36,26 +42,26 @@ class Outcome(NamedTuple):
 class Stage:
     """For one thread."""
 
-    def __init__(self, backend: Backend, turn: Turn, *, is_last: bool) -> None:
+    def __init__(self, backend: ModelBackend, turn: Turn, *, is_last: bool) -> None:
         self.backend = backend
         self.turn = turn
-        self._present: dict[int, Work] = {}
+        self._present: dict[int, StepInput] = {}
         self._is_last = is_last
         self._roll = NO_STEPS
-        self._passes: dict[int, Pass] = {}  # of those that have begun
+        self._passes: dict[int, ForwardPass] = {}  # of those that have begun
 
     @property
     def can_advance(self) -> bool:
         return self._roll.next_of(self._present) is not None
 
-    def take(self, arrivals: Iterable[Work], roll: Roll) -> None:
+    def take(self, arrivals: Iterable[StepInput], roll: ActiveSteps) -> None:
         self._roll = roll
         self._present.update((work.step, work) for work in arrivals)
         for id in self._present.keys() - roll.steps.keys():
             del self._present[id]
             self._passes.pop(id, None)
 
-    def advance(self) -> Work | Outcome | None:
+    def advance(self) -> StepInput | StepOutput | None:
         """Runs the most urgent step, and returns it unless it paused or got no turn."""
         if (chosen := self._roll.next_of(self._present)) is None:
             return None
@@ -67,7 +73,7 @@ class Stage:
         finally:
             self.turn.release()
 
-    def _run(self, work: Work, entry: Entry) -> Work | Outcome | None:
+    def _run(self, work: StepInput, entry: ActiveStep) -> StepInput | StepOutput | None:
         begun = self._passes.pop(work.step, None) or self.backend.begin(work.batch)
         if len(entry.places) < len(work.places):
             places = set(entry.places)
@@ -77,7 +83,7 @@ class Stage:
 
         started = time.perf_counter()
         pause = Pause(self.turn.pause_word, PriorityClass.of(entry.priority))
-        has_ended = begun.advance(None if entry.is_relief else pause)
+        has_ended = begun.advance(None if entry.is_starvation_step else pause)
         results = begun.results() if has_ended and self._is_last else None
         work.seconds += time.perf_counter() - started
         if not has_ended:
@@ -88,4 +94,4 @@ class Stage:
             work.batch.hidden = begun.activations()
             return work
         by_place = dict(zip(work.places, results, strict=True))
-        return Outcome(work.step, by_place, work.seconds, work.was_paused)
+        return StepOutput(work.step, by_place, work.seconds, work.was_paused)

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from headway.engine.grammars.schemas import Json, check_size, invalid, reply_grammar
+from headway.engine.schemas import Json, check_size, invalid, reply_grammar
 
 
 @dataclass(frozen=True, kw_only=True)

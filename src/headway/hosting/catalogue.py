@@ -9,8 +9,8 @@ from typing import Any
 
 from headway.deployments.graph.execution import GraphHandle
 from headway.deployments.routing.handle import HTTP, DeploymentHandle
-from headway.deployments.routing.table_cache import Directory
-from headway.deployments.specs import Entrance, Key, Table
+from headway.deployments.routing.table_cache import RoutingTableCache
+from headway.deployments.specs import DeploymentKey, Entrance, RoutingTable
 from headway.protocols.openai.errors import ModelNotFound
 from headway.protocols.parsing import Json
 
@@ -22,14 +22,14 @@ def model_cards(card: Mapping[str, Any]) -> list[Json]:
     return [dict(each) for each in card.get("models", [card])]
 
 
-def served_cards(table: Table) -> dict[str, tuple[Key, Json]]:
+def served_cards(table: RoutingTable) -> dict[str, tuple[DeploymentKey, Json]]:
     """By id, each with the deployment that answers for it.
 
     The controller refuses most clashes. Of those that are left, a model of our own hides an
     upstream's, and the upstream that listed an id first hides one that came to list it later.
     Where one model is bound twice, the first answers, unless the other has loaded newer files.
     """
-    served: dict[str, tuple[Key, Json]] = {}
+    served: dict[str, tuple[DeploymentKey, Json]] = {}
     for key, target in table.targets.items():
         if target.card and target.in_service and not key.identity:
             for card in model_cards(target.card):
@@ -98,9 +98,9 @@ class ServedApp:
 
 
 class Catalogue:
-    def __init__(self, directory: Directory) -> None:
+    def __init__(self, directory: RoutingTableCache) -> None:
         self._directory = directory
-        self._table = Table()
+        self._table = RoutingTable()
         self._models: dict[str, ServedModel] = {}
         self._apps: list[ServedApp] = []  # the longest prefix first
 

@@ -8,7 +8,7 @@ from functools import partial
 
 from headway.engine.async_engine import AsyncEngine
 from headway.engine.encoders.async_encoder import AsyncEncoder
-from headway.engine.encoders.input_processor import EncoderFrontend
+from headway.engine.encoders.input_processor import EncoderInputProcessor
 from headway.engine.encoders.inputs import Inputs
 from headway.engine.messages import Delta, Request
 from headway.protocols.encoder import Outputs
@@ -41,8 +41,8 @@ class LiftableEncoder:
     encoder: AsyncEncoder
 
     @property
-    def frontend(self) -> EncoderFrontend:
-        return self.encoder.frontend
+    def input_processor(self) -> EncoderInputProcessor:
+        return self.encoder.input_processor
 
     async def encode(self, inputs: Inputs, urgency: Urgency) -> Outputs:
         """Lifted work starts again, since an encoder keeps nothing between batches."""

@@ -6,11 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from headway.checkpoints import Outline, is_encoder
+from headway.checkpoints import ModelMetadata, is_encoder
 from headway.deployments.replica.context import timeline_tag
 from headway.deployments.routing.table_cache import current_directory
-from headway.deployments.specs import Key
-from headway.device.lock import Seat
+from headway.deployments.specs import DeploymentKey
+from headway.device.lock import DeviceLock
 from headway.device.turn import Turn
 from headway.engine.async_engine import AsyncEngine
 from headway.engine.devices import place
@@ -23,7 +23,10 @@ from headway.runtime.session import current_backend
 
 
 async def start_engine(
-    source: str | Path, settings: Mapping[str, Any], stages: Sequence[Key] | None, timeout: float
+    source: str | Path,
+    settings: Mapping[str, Any],
+    stages: Sequence[DeploymentKey] | None,
+    timeout: float,
 ) -> AsyncEngine | AsyncEncoder:
     """`stages` is empty for an encoder that was asked to split, and None if nothing was asked."""
     options = EngineOptions(**settings)
@@ -37,8 +40,8 @@ async def start_engine(
     options = replace(options, device=device)
     scratch = current_backend().scratch
 
-    def seat(on: str) -> Seat:
-        return Seat(
+    def seat(on: str) -> DeviceLock:
+        return DeviceLock(
             scratch, on, options.starvation_seconds, options.starvation_share, tag=timeline_tag()
         )
 
@@ -66,11 +69,11 @@ def _start_encoder(
 
 
 async def _over_stages(
-    source: str | Path, options: EngineOptions, stages: Sequence[Key], timeout: float
+    source: str | Path, options: EngineOptions, stages: Sequence[DeploymentKey], timeout: float
 ) -> LoadedModel:
     directory = current_directory()
     await asyncio.to_thread(directory.fetch)
     pipeline = SplitPipeline(directory, stages, timeout)
-    outline = await asyncio.to_thread(Outline.open, source)
+    outline = await asyncio.to_thread(ModelMetadata.open, source)
     await asyncio.to_thread(pipeline.open)
     return await asyncio.to_thread(assemble, outline, options, pipeline)

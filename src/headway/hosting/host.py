@@ -17,11 +17,11 @@ from headway.exceptions import EngineError, InvalidRequest
 from headway.hosting.donation import LiftableEncoder, LiftableEngine
 from headway.hosting.gate import Gate
 from headway.hosting.heap import settle_heap
-from headway.hosting.resuming import Note, resumable_chunks
-from headway.hosting.tokenizer_pool import Lanes
+from headway.hosting.resuming import ResumeRecord, resumable_chunks
+from headway.hosting.tokenizer_pool import TokenizerPool
 from headway.protocols.body_types import BODY_TYPES
 from headway.protocols.encoder import Encoding
-from headway.protocols.engine import Reply, Stamp
+from headway.protocols.engine import Reply, ReplyIdentity
 from headway.protocols.parsing import Json, parse_body, parse_json
 from headway.protocols.routes import LANGUAGE, ROUTES
 from headway.urgency import PriorityClass, Urgency, current_urgency
@@ -30,20 +30,20 @@ from headway.urgency import PriorityClass, Urgency, current_urgency
 class ModelHost:
     def __init__(self, engine: AsyncEngine | AsyncEncoder, id: str) -> None:
         self._engine: Any = engine
-        self._kind = engine.frontend.kind if isinstance(engine, AsyncEncoder) else LANGUAGE
+        self._kind = engine.input_processor.kind if isinstance(engine, AsyncEncoder) else LANGUAGE
         self._id = id
-        self._lanes = Lanes()
+        self._lanes = TokenizerPool()
         self._echo_gates = WeakValueDictionary[tuple[PriorityClass, str], Gate]()
         self.meter = engine.meter
         self.card = {
             "id": id,
             "kind": self._kind,
             "created": time.time(),
-            "max_model_len": self._engine.frontend.max_model_len,
+            "max_model_len": self._engine.input_processor.max_model_len,
             "description": self._engine.description,
         }
         if isinstance(engine, AsyncEngine):
-            engine.frontend.grammars.vocabulary()  # later, it would stall every stream
+            engine.input_processor.grammars.vocabulary()  # later, it would stall every stream
         settle_heap()
 
     async def answer(self, method: str, body: Json) -> Json:
@@ -57,8 +57,8 @@ class ModelHost:
         return to_json(reply), work.truncated if isinstance(work, Encoding) else 0
 
     async def stream(
-        self, method: str, body: Json | bytes, notes: list[Note]
-    ) -> AsyncGenerator[tuple[list[Json], Note], None]:
+        self, method: str, body: Json | bytes, notes: list[ResumeRecord]
+    ) -> AsyncGenerator[tuple[list[Json], ResumeRecord], None]:
         if method in ROUTES and not ROUTES[method].streams:
             raise InvalidRequest(f"{method} does not stream; call it without stream=True", "stream")
         work, urgency = await self._prepare(method, body)
@@ -77,7 +77,7 @@ class ModelHost:
         body, urgency = parse_body(BODY_TYPES[method], parse_json(raw)), current_urgency()
         if raw is not request:
             urgency = body.urgency(urgency)
-        prepare = partial(body.prepare, self._engine.frontend, urgency)
+        prepare = partial(body.prepare, self._engine.input_processor, urgency)
         work = await self._lanes.run(prepare, urgency, size=len(raw), compiles=body.has_grammar)
         return work, urgency
 
@@ -85,7 +85,9 @@ class ModelHost:
         with self._dying_with_engine():
             if isinstance(work, Reply):
                 async with self._room_for(work, urgency):
-                    return await work.whole(LiftableEngine(self._engine), Stamp.new(self._id))
+                    return await work.whole(
+                        LiftableEngine(self._engine), ReplyIdentity.new(self._id)
+                    )
             if isinstance(work, Encoding):
                 return await work.whole(LiftableEncoder(self._engine), self._id)
         return work

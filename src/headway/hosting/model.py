@@ -12,11 +12,11 @@ from typing import Any
 from headway.deployments.graph.build import Deferred
 from headway.deployments.graph.nodes import Application, Deployment, Stages, deployment
 from headway.deployments.options import check_option
-from headway.deployments.specs import Key
+from headway.deployments.specs import DeploymentKey
 from headway.exceptions import InvalidRequest
 from headway.hosting.split.deployment import bind_stages, scheduler_options
-from headway.hosting.stamps import Stamp, stamp_files, unchanged
-from headway.telemetry.stats import Reading
+from headway.hosting.stamps import FileFingerprint, stamp_files, unchanged
+from headway.telemetry.stats import StatsSnapshot
 
 Json = dict[str, Any]
 
@@ -77,10 +77,10 @@ class Model:
     async def __init__(  # type: ignore[misc]
         self,
         source: str | Path,
-        stamp: Stamp | None,
+        stamp: FileFingerprint | None,
         id: str,
         options: Mapping[str, Any],
-        stages: Sequence[Key] | None = None,
+        stages: Sequence[DeploymentKey] | None = None,
         stage_timeout: float = 0,
     ) -> None:
         from headway.hosting.engines import start_engine
@@ -141,7 +141,7 @@ class Model:
     def _card(self) -> Json:
         return self._host.card | self._identity
 
-    def _figures(self) -> Reading:
+    def _figures(self) -> StatsSnapshot:
         return self._host.meter.read()
 
 

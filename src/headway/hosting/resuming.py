@@ -6,22 +6,22 @@ from contextlib import aclosing
 from dataclasses import replace
 
 from headway.engine.messages import Delta, Request
-from headway.protocols.engine import Engine, Reply, Stamp
+from headway.protocols.engine import LanguageModel, Reply, ReplyIdentity
 from headway.protocols.parsing import Json
 
-Note = bytes
+ResumeRecord = bytes
 """One step's deltas, and in the first step all that was chosen at random or by the clock. It is
 pickled here, so that its keeper needs none of the engine's types."""
 
 
 async def resumable_chunks(
-    reply: Reply, engine: Engine, model: str, notes: Sequence[Note]
-) -> AsyncGenerator[tuple[list[Json], Note], None]:
+    reply: Reply, engine: LanguageModel, model: str, notes: Sequence[ResumeRecord]
+) -> AsyncGenerator[tuple[list[Json], ResumeRecord], None]:
     """Yields the chunks that come after those of `notes`, a step at a time."""
     steps = [pickle.loads(note) for note in notes]
     if steps and not steps[-1][1]:
         return  # the usage had been sent, which comes last and has no deltas
-    stamp, seeds = steps[0][0] if steps else (Stamp.new(model), None)
+    stamp, seeds = steps[0][0] if steps else (ReplyIdentity.new(model), None)
     replay = _Replay(engine, seeds, [entry for _, entries in steps for entry in entries])
     is_first = not steps
     async with aclosing(reply.chunks(replay, stamp)) as rendered:
@@ -41,7 +41,7 @@ class _Replay:
     """
 
     def __init__(
-        self, engine: Engine, seeds: list[int] | None, past: list[tuple[int, Delta]]
+        self, engine: LanguageModel, seeds: list[int] | None, past: list[tuple[int, Delta]]
     ) -> None:
         self.seeds = seeds
         self.latest: list[tuple[int, Delta]] = []

@@ -37,7 +37,7 @@ _GGUF_PART = re.compile(r"-\d{5}-of-\d{5}\.gguf$", re.IGNORECASE)
 _SAMPLES, _SAMPLE_BYTES = 64, 1024
 
 
-class Stamp(NamedTuple):
+class FileFingerprint(NamedTuple):
     digest: str
     """A hub model's revision, or a hash of the files' sizes, times and inodes."""
     node: str | None
@@ -48,7 +48,7 @@ class Stamp(NamedTuple):
 
 def stamp_files(
     source: str | Path, model: DeploymentOptions, *, sample: bool = False
-) -> Stamp | None:
+) -> FileFingerprint | None:
     """As the model's replicas would find them. If there are none, a replica will say why.
 
     Files are read, for `contents`, only with `sample`.
@@ -68,7 +68,7 @@ def stamp_files(
 
 
 @contextmanager
-def unchanged(source: str | Path, since: Stamp | None = None) -> Iterator[None]:
+def unchanged(source: str | Path, since: FileFingerprint | None = None) -> Iterator[None]:
     """Around a load, which must not mix two states of the files. Raises `CheckpointError`.
 
     `since` is the state that the rest of a split model was loaded from.
@@ -116,7 +116,7 @@ def _rank(model: DeploymentOptions) -> Callable[[NodeStatus], tuple[bool, bool, 
     return rank
 
 
-def _fetch(source: str | Path, sample: bool) -> Stamp | None:
+def _fetch(source: str | Path, sample: bool) -> FileFingerprint | None:
     """A hub model has a revision in the cache only once some file of it has been fetched."""
     if not _read(source):
         from headway.checkpoints import is_encoder
@@ -126,7 +126,7 @@ def _fetch(source: str | Path, sample: bool) -> Stamp | None:
     return _read(source, sample)
 
 
-def _read(source: str | Path, sample: bool = False) -> Stamp | None:
+def _read(source: str | Path, sample: bool = False) -> FileFingerprint | None:
     path = Path(os.path.expanduser(source))  # noqa: PTH111 - pathlib raises on an unknown user
     with suppress(OSError, ValueError):
         if source and path.exists():
@@ -135,12 +135,14 @@ def _read(source: str | Path, sample: bool = False) -> Stamp | None:
                 f for f in files if sample and (path.is_file() or f.suffix == ".safetensors")
             ]
             contents = {str(f.relative_to(path.parent)): _sample(f) for f in weights}
-            return Stamp(fingerprint(list(map(_state, files))), current_backend().node, contents)
+            return FileFingerprint(
+                fingerprint(list(map(_state, files))), current_backend().node, contents
+            )
         from huggingface_hub.constants import HF_HUB_CACHE  # the rest is slow to import
 
         folder = "models--" + os.fspath(source).partition(":")[0].replace("/", "--")
         revision = Path(HF_HUB_CACHE, folder, "refs", "main").read_text()
-        return Stamp(revision, None, {"revision": revision})
+        return FileFingerprint(revision, None, {"revision": revision})
     return None
 
 

@@ -47,7 +47,7 @@ class _Lane:
             attempt.abandoned.set()
 
 
-class Lanes:
+class TokenizerPool:
     """One thread for each priority class and kind of body, started when first needed.
 
     Tokenising cannot be interrupted, so a shared pool would let bulk work hold every thread. One

@@ -8,9 +8,9 @@ from headway.exceptions import StorageError
 from headway.jobs.meter import JobMeter
 from headway.jobs.pauses import Pauses, back_off
 from headway.jobs.records import Batch
-from headway.jobs.results import Result
+from headway.jobs.results import LineResult
 from headway.jobs.sending import Later, Sender
-from headway.jobs.spool import Line, Spool
+from headway.jobs.spool import Spool, SpooledLine
 
 RECORD_SECONDS = 0.02
 """Results gather for this long, and are recorded together."""
@@ -29,7 +29,7 @@ class Answering:
         self._meter = meter
         self._unrecorded = 0
         self._recorded = asyncio.Event()
-        self._results = asyncio.Queue[Result | None]()
+        self._results = asyncio.Queue[LineResult | None]()
 
     async def run(self) -> None:
         """Returns once all answers are recorded: every line's, or those that came before a halt."""
@@ -53,11 +53,11 @@ class Answering:
                     self._unrecorded += 1
                     group.create_task(self._answer(line))
 
-    async def _unanswered(self, after: Line | None) -> list[Line]:
+    async def _unanswered(self, after: SpooledLine | None) -> list[SpooledLine]:
         read = partial(asyncio.to_thread, self._spool.unanswered, after)
         return await self._pauses.until_stored(read)
 
-    async def _answer(self, line: Line) -> None:
+    async def _answer(self, line: SpooledLine) -> None:
         delays, cost = back_off(), self._spool.tally.mean_cost
         result = await self._sender.send(self._batch, line, cost)
         while isinstance(result, Later):

@@ -9,12 +9,12 @@ from pydantic_core import to_json
 
 from headway.deployments.prompts import prompt_parts
 from headway.exceptions import InvalidRequest
-from headway.jobs.folder import Folder
-from headway.jobs.input import Entry, read_entries, repeated
+from headway.jobs.folder import DataFolder
+from headway.jobs.input import InputLine, read_entries, repeated
 from headway.jobs.pace import Pace
 from headway.jobs.records import Batch, Problem
-from headway.jobs.results import Place
-from headway.jobs.spool import Line, SpoolBuilder, building
+from headway.jobs.results import LinePosition
+from headway.jobs.spool import SpoolBuilder, SpooledLine, building
 from headway.jobs.text import BadLine
 from headway.protocols.openai.errors import ErrorReply, ModelNotFound
 from headway.protocols.parsing import Json
@@ -31,7 +31,7 @@ class Malformed(Exception):
         self.problems = tuple(Problem(f.code, str(f), f.line, f.field) for f in faults)
 
 
-def check(batch: Batch, folder: Folder, find_model: FindModel, pace: Pace) -> str | None:
+def check(batch: Batch, folder: DataFolder, find_model: FindModel, pace: Pace) -> str | None:
     """Returns the model, if all lines have the same. Blocks, and raises `Malformed`."""
     with building(folder, batch.id) as spool:
         checker = _Checker(batch.id, spool, find_model)
@@ -58,20 +58,20 @@ class _Checker:
         self._spool = spool
         self._find_model = find_model
 
-    def take(self, entry: Entry | BadLine) -> None:
+    def take(self, entry: InputLine | BadLine) -> None:
         if isinstance(entry, BadLine):
             self.faults.append(entry)
             return
         self.count += 1
-        place = Place(self._batch_id, entry.number, entry.custom_id)
+        place = LinePosition(self._batch_id, entry.number, entry.custom_id)
         line = entry.body if isinstance(entry.body, ErrorReply) else self._line(place, entry.body)
         if isinstance(line, ErrorReply):
             self._spool.record(place.refused(line))
-            line = Line(place, b"", "", b"")
+            line = SpooledLine(place, b"", "", b"")
         if earlier := self._spool.add(line):
             self.faults.append(repeated(entry.number, entry.custom_id, earlier))
 
-    def _line(self, place: Place, body: Json) -> Line | ErrorReply:
+    def _line(self, place: LinePosition, body: Json) -> SpooledLine | ErrorReply:
         if not isinstance(asked := body.get("model"), str | None):
             return ErrorReply.of(InvalidRequest("model must be a string", "model"))
         try:
@@ -82,7 +82,7 @@ class _Checker:
             return ErrorReply.of(error)
         self.models.add(model)
         whole = {name: value for name, value in body.items() if name not in _STREAMING}
-        return Line(place, _prefix(model, body), model, to_json(whole | {"model": model}))
+        return SpooledLine(place, _prefix(model, body), model, to_json(whole | {"model": model}))
 
 
 _STREAMING = ("stream", "stream_options")

@@ -54,7 +54,7 @@ def connect(path: Path) -> sqlite3.Connection:
     return database
 
 
-class Folder:
+class DataFolder:
     """Contents are written first, and count only once the index names them."""
 
     def __init__(self, path: Path) -> None:

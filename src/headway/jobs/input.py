@@ -24,7 +24,7 @@ _TOO_LARGE = f"the line is larger than the limit of {MAX_BODY_BYTES >> 20} MiB"
 
 
 @dataclass(frozen=True)
-class Entry:
+class InputLine:
     number: int
     custom_id: str
     body: Json | ErrorReply
@@ -32,7 +32,7 @@ class Entry:
     url: str | None = None
 
 
-def read_entries(path: Path, endpoint: str | None) -> Iterator[Entry | BadLine]:
+def read_entries(path: Path, endpoint: str | None) -> Iterator[InputLine | BadLine]:
     """Without an `endpoint`, the first line's is taken. It does not look for repeated ids."""
     count = 0
     with open_text(path) as file:
@@ -88,7 +88,7 @@ def _not_an_object(number: int, problem: str) -> BadLine:
     return BadLine(number, "invalid_json_line", cause)
 
 
-def _entry(number: int, line: str, endpoint: str | None) -> Entry:
+def _entry(number: int, line: str, endpoint: str | None) -> InputLine:
     if isinstance(line, Clipped) or len(raw := line.encode()) > MAX_BODY_BYTES:
         return _unparsed(number, line, ErrorReply(413, _TOO_LARGE))
     try:
@@ -113,15 +113,15 @@ def _entry(number: int, line: str, endpoint: str | None) -> Entry:
     rule = f"the batch's endpoint, {endpoint}" if endpoint else f"one of {', '.join(urls)}"
     require("url", url is None or url in urls, rule, "mismatched_endpoint")
     require("body", isinstance(request.get("body"), dict), "a JSON object")
-    return Entry(number, request["custom_id"], request["body"], url)
+    return InputLine(number, request["custom_id"], request["body"], url)
 
 
-def _unparsed(number: int, line: str, refusal: ErrorReply) -> Entry:
+def _unparsed(number: int, line: str, refusal: ErrorReply) -> InputLine:
     """Quotes within strings are escaped, so the pattern can match only a key."""
     if line.lstrip().startswith("{") and (found := _CUSTOM_ID.search(line)):
         with suppress(ValueError):
             if _is_id(custom_id := from_json(found[1].encode())):
-                return Entry(number, custom_id, refusal)
+                return InputLine(number, custom_id, refusal)
     raise _not_an_object(number, f"has no custom_id, and {refusal.message}")
 
 

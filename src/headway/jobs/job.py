@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeVar
 
-from headway.deployments.routing.table_cache import Directory
+from headway.deployments.routing.table_cache import RoutingTableCache
 from headway.exceptions import StorageError
 from headway.hosting.catalogue import Catalogue
 from headway.jobs.answering import Answering
@@ -20,7 +20,7 @@ from headway.jobs.pauses import Pauses, back_off
 from headway.jobs.records import Batch, File, Status, now
 from headway.jobs.sending import Sender
 from headway.jobs.spool import Spool
-from headway.jobs.store import Store
+from headway.jobs.store import JobStore
 from headway.protocols.routes import METHODS, ROUTES
 
 T = TypeVar("T")
@@ -31,8 +31,8 @@ logger = logging.getLogger("headway.serve")
 class Workshop:
     """What all jobs share."""
 
-    store: Store
-    directory: Directory
+    store: JobStore
+    directory: RoutingTableCache
     sender: Sender
     must_yield: Callable[[], bool]
     long_work: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(2))

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from headway.jobs.records import Batch, Status
-from headway.jobs.results import Result
+from headway.jobs.results import LineResult
 from headway.telemetry.stats import Tenants
 
 
@@ -27,7 +27,7 @@ class JobMeter:
         self._ended = Counter[tuple[str, Status]]()
         self._lines = Counter[tuple[str, str]]()
 
-    def recorded(self, batch: Batch, results: list[Result]) -> None:
+    def recorded(self, batch: Batch, results: list[LineResult]) -> None:
         tenant, failed = self._tenants.label(batch.tenant), sum(r.tally.failed for r in results)
         self._lines[tenant, "completed"] += len(results) - failed
         self._lines[tenant, "failed"] += failed

@@ -4,14 +4,14 @@ from collections import Counter
 from contextlib import suppress
 
 from headway.exceptions import StorageError
-from headway.jobs.folder import Folder
+from headway.jobs.folder import DataFolder
 from headway.jobs.pace import Pace
 from headway.jobs.records import Batch, File, Part, Status, new_file_id
 from headway.jobs.spool import Spool
 
 
 def make_files(
-    batch: Batch, ending: Status, spool: Spool, folder: Folder, pace: Pace
+    batch: Batch, ending: Status, spool: Spool, folder: DataFolder, pace: Pace
 ) -> dict[str, File]:
     """Those of "output" and "error" that have any lines. Both are in the input's order.
 
@@ -42,7 +42,7 @@ def make_files(
 
 
 def _write(
-    output_id: str, error_id: str, ending: Status, spool: Spool, folder: Folder, pace: Pace
+    output_id: str, error_id: str, ending: Status, spool: Spool, folder: DataFolder, pace: Pace
 ) -> dict[str, int]:
     with folder.writing(output_id) as output, folder.writing(error_id) as errors:
         files = {"output": output, "error": errors}

@@ -20,7 +20,7 @@ _ERROR_LENGTH = 300
 
 
 @dataclass(frozen=True)
-class Result:
+class LineResult:
     number: int
     text: bytes
     """A whole line, with its end."""
@@ -28,24 +28,24 @@ class Result:
 
 
 @dataclass(frozen=True)
-class Place:
+class LinePosition:
     """Of a request in its batch."""
 
     batch_id: str
     number: int
     custom_id: str
 
-    def answered(self, reply: bytes, truncated_inputs: int) -> Result:
+    def answered(self, reply: bytes, truncated_inputs: int) -> LineResult:
         notice = {"truncated_inputs": truncated_inputs} if truncated_inputs else {}
         return self._result(self._response(200, reply, notice), None, _usage(reply))
 
-    def refused(self, reply: ErrorReply) -> Result:
+    def refused(self, reply: ErrorReply) -> LineResult:
         body = reply.render()
         error = {"code": reply.code or body["error"]["type"], "message": reply.message}
         tally = Tally(failed=1, first_error=reply.message[:_ERROR_LENGTH])
         return self._result(self._response(reply.status, to_json(body), {}), error, tally)
 
-    def skipped(self, code: str, message: str) -> Result:
+    def skipped(self, code: str, message: str) -> LineResult:
         return self._result(b"null", {"code": code, "message": message}, _UNANSWERED)
 
     @property
@@ -57,10 +57,10 @@ class Place:
         head = to_json({"status_code": status, "request_id": self._name, **others})
         return b'%b,"body":%b}' % (head[:-1], body)
 
-    def _result(self, response: bytes, error: Json | None, tally: Tally) -> Result:
+    def _result(self, response: bytes, error: Json | None, tally: Tally) -> LineResult:
         head = to_json({"id": f"batch_{self._name}", "custom_id": self.custom_id})
         text = b'%b,"response":%b,"error":%b}' % (head[:-1], response, to_json(error))
-        return Result(self.number, one_line(text), tally)
+        return LineResult(self.number, one_line(text), tally)
 
 
 def one_line(text: bytes) -> bytes:

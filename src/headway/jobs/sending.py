@@ -21,8 +21,8 @@ from headway.exceptions import (
 )
 from headway.hosting.catalogue import Catalogue, ServedModel
 from headway.jobs.records import Batch
-from headway.jobs.results import Result
-from headway.jobs.spool import Line
+from headway.jobs.results import LineResult
+from headway.jobs.spool import SpooledLine
 from headway.protocols.openai.errors import (
     FAILED,
     UPSTREAM_KEY,
@@ -70,13 +70,15 @@ class Sender:
         self._after_deaths = defaultdict[str, asyncio.Lock](asyncio.Lock)  # by model
         self._suspects = defaultdict[str, asyncio.Lock](asyncio.Lock)
 
-    def appetite(self, line: Line) -> int:
+    def appetite(self, line: SpooledLine) -> int:
         """How many such lines a job should have unrecorded, so that some are always waiting."""
         model = self._catalogue.models.get(line.model)
         spare = min(_SPARE_LINES, 1 + _SPARE_BYTES // len(line.body))
         return spare + (model.room if model else 0)
 
-    async def send(self, batch: Batch, line: Line, expected_cost: float) -> Result | Later:
+    async def send(
+        self, batch: Batch, line: SpooledLine, expected_cost: float
+    ) -> LineResult | Later:
         """Call it in a task of the line's own."""
         adopt_urgency(Urgency().override(batch.priority, tenant=batch.tenant))
         try:
@@ -102,8 +104,8 @@ class Sender:
             return Later(_server_fault(error) or f"the server failed ({error!r:.200})", FAILED)
 
     async def resend(
-        self, batch: Batch, line: Line, expected_cost: float, last: Later
-    ) -> Result | Later:
+        self, batch: Batch, line: SpooledLine, expected_cost: float, last: Later
+    ) -> LineResult | Later:
         """A line can cause what looks like the server's fault, as by exhausting its memory.
 
         So the smallest request goes first, to see whether the model can answer at all.
@@ -115,15 +117,15 @@ class Sender:
             result = await self.send(batch, line, expected_cost)
         if not (isinstance(result, Later) and result.reply):
             return result
-        failures = last.failures + isinstance(probe, Result)
+        failures = last.failures + isinstance(probe, LineResult)
         if failures < 2 * SUSPECT_TRIES:
             return replace(result, failures=failures)
         logger.error("A line of the batch %s failed: %s", batch.id, result.cause)
         return line.place.refused(result.reply)
 
     async def _in_turn(
-        self, batch: Batch, line: Line, model: ServedModel, expected: float
-    ) -> Result:
+        self, batch: Batch, line: SpooledLine, model: ServedModel, expected: float
+    ) -> LineResult:
         key = batch.tenant, batch.priority, line.model
         if (shares := self._shares.get(key)) is None:
             shares = self._shares[key] = Shares()
@@ -141,7 +143,7 @@ class Sender:
             shares.remove(turn, cost)
             self._release(shares, line)
 
-    def _release(self, shares: Shares[asyncio.Event], line: Line) -> None:
+    def _release(self, shares: Shares[asyncio.Event], line: SpooledLine) -> None:
         model = self._catalogue.models.get(line.model)
         for turn in shares.release(model.room if model else 0):
             turn.set()

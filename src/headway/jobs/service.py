@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from contextvars import Context
 
-from headway.deployments.routing.table_cache import Directory
+from headway.deployments.routing.table_cache import RoutingTableCache
 from headway.exceptions import InvalidRequest, Overloaded, StorageError
 from headway.hosting.catalogue import Catalogue
 from headway.jobs.job import Job, Workshop
@@ -14,7 +14,7 @@ from headway.jobs.meter import JobFigures
 from headway.jobs.pace import Pace, Stopped
 from headway.jobs.records import Batch, now
 from headway.jobs.sending import Sender
-from headway.jobs.store import Page, Store
+from headway.jobs.store import JobStore, Page
 from headway.protocols.openai.batches import BatchBody, BatchesQuery, window_seconds
 from headway.protocols.openai.errors import Conflict, NotFound
 from headway.urgency import NAMED_PRIORITIES, Urgency
@@ -29,7 +29,7 @@ RECENTLY_ENDED = 100
 class Jobs:
     """Use it on one event loop, within `running`."""
 
-    def __init__(self, store: Store, directory: Directory) -> None:
+    def __init__(self, store: JobStore, directory: RoutingTableCache) -> None:
         self.store = store
         self._shop = Workshop(store, directory, Sender(Catalogue(directory)), self._must_yield)
         self._jobs: dict[str, Job] = {}

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from pydantic import TypeAdapter
 
-from headway.jobs.folder import Folder, connect
+from headway.jobs.folder import DataFolder, connect
 from headway.jobs.records import Status, Tally
-from headway.jobs.results import Place, Result
+from headway.jobs.results import LinePosition, LineResult
 
 _SCHEMA = """
 PRAGMA page_size = 16384;
@@ -31,8 +31,8 @@ _LOG_PAGES = 128
 """2 MiB. A log is reused only once it is this long, so one that fills the disk first is stuck."""
 
 
-class Line(NamedTuple):
-    place: Place
+class SpooledLine(NamedTuple):
+    place: LinePosition
     prefix: bytes
     """Lines that start alike sort together by it."""
     model: str
@@ -46,7 +46,7 @@ class SpoolBuilder:
         self.tally = Tally()
         self._database = database
 
-    def add(self, line: Line) -> int | None:
+    def add(self, line: SpooledLine) -> int | None:
         """Returns the number of an earlier line with the same id, if there is one."""
         custom_id = line.place.custom_id
         row = line.place.number, custom_id, line.prefix, line.model, line.body
@@ -56,12 +56,12 @@ class SpoolBuilder:
         earlier = database.execute("SELECT number FROM requests WHERE custom_id = ?", (custom_id,))
         return int(earlier.fetchone()[0])
 
-    def record(self, result: Result) -> None:
+    def record(self, result: LineResult) -> None:
         self.tally = _record(self._database, [result], self.tally)
 
 
 @contextmanager
-def building(folder: Folder, batch_id: str) -> Iterator[SpoolBuilder]:
+def building(folder: DataFolder, batch_id: str) -> Iterator[SpoolBuilder]:
     """The spool is on the disk after the block, or else gone."""
     with folder.explained():
         folder.remove_spool(batch_id)
@@ -84,7 +84,7 @@ class Spool:
     whose lines then run again.
     """
 
-    def __init__(self, folder: Folder, batch_id: str) -> None:
+    def __init__(self, folder: DataFolder, batch_id: str) -> None:
         self._folder = folder
         self._batch_id = batch_id
         self._lock = Lock()
@@ -110,10 +110,10 @@ class Spool:
         with self._lock:
             self._database.close()
 
-    def unanswered(self, after: Line | None) -> list[Line]:
+    def unanswered(self, after: SpooledLine | None) -> list[SpooledLine]:
         """The next few, in the order of sending."""
         cursor = (after.prefix, after.place.number) if after else (b"", 0)
-        page, size = list[Line](), 0
+        page, size = list[SpooledLine](), 0
         select = (
             "SELECT number, custom_id, prefix, model, body FROM requests WHERE {}"
             " AND number NOT IN (SELECT number FROM results) ORDER BY prefix, number LIMIT {}"
@@ -123,13 +123,13 @@ class Spool:
             for condition in ("prefix = ? AND number > ?", "prefix > ? AND ? >= 0"):
                 rows = database.execute(select.format(condition, _PAGE_LINES), cursor)
                 for number, custom_id, *rest in rows:
-                    page.append(Line(Place(self._batch_id, number, custom_id), *rest))
+                    page.append(SpooledLine(LinePosition(self._batch_id, number, custom_id), *rest))
                     size += len(page[-1].body)
                     if size >= _PAGE_BYTES or len(page) == _PAGE_LINES:
                         return page
         return page
 
-    def record(self, results: Sequence[Result]) -> None:
+    def record(self, results: Sequence[LineResult]) -> None:
         with self._transaction() as database:
             tally = _record(database, results, self.tally)
             database.execute("UPDATE tally SET record = ?", (_TALLY.dump_json(tally),))
@@ -144,7 +144,10 @@ class Spool:
                 if text:
                     yield "error" if failed else "output", text
                 else:
-                    yield "error", Place(self._batch_id, number, custom_id).skipped(*reason).text
+                    yield (
+                        "error",
+                        LinePosition(self._batch_id, number, custom_id).skipped(*reason).text,
+                    )
 
     def _outcomes_after(self, number: int) -> list[tuple[int, str, bool, bytes | None]]:
         page, size = [], 0
@@ -165,7 +168,7 @@ class Spool:
             yield database
 
 
-def _record(database: sqlite3.Connection, results: Sequence[Result], tally: Tally) -> Tally:
+def _record(database: sqlite3.Connection, results: Sequence[LineResult], tally: Tally) -> Tally:
     rows = [(result.number, result.tally.failed, result.text) for result in results]
     database.executemany("INSERT INTO results VALUES (?, ?, ?)", rows)
     return sum((result.tally for result in results), tally)

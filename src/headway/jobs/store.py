@@ -11,7 +11,7 @@ from typing import BinaryIO, Generic, NamedTuple, TypeVar
 from pydantic import TypeAdapter
 
 from headway.exceptions import StorageError
-from headway.jobs.folder import Folder, default_path
+from headway.jobs.folder import DataFolder, default_path
 from headway.jobs.records import Batch, File, Part, now
 from headway.jobs.spool import Spool
 from headway.protocols.openai.batches import BatchesQuery, FilesQuery
@@ -29,10 +29,10 @@ class Page(NamedTuple, Generic[T]):
     has_more: bool
 
 
-class Store:
+class JobStore:
     """Methods block, suit any thread, and raise `StorageError`. The first opens the folder."""
 
-    def __init__(self, folder: Folder) -> None:
+    def __init__(self, folder: DataFolder) -> None:
         self.folder = folder
         self._index: sqlite3.Connection | None = None
         self._lock = RLock()
@@ -194,9 +194,11 @@ class Store:
             yield index
 
 
-def store_for(data_dir: Path | None, port: int) -> Store:
+def store_for(data_dir: Path | None, port: int) -> JobStore:
     """A default folder is made only when it is needed. Any other is claimed at once."""
-    store = Store(Folder(data_dir.expanduser().absolute() if data_dir else default_path(port)))
+    store = JobStore(
+        DataFolder(data_dir.expanduser().absolute() if data_dir else default_path(port))
+    )
     if data_dir or os.path.exists(store.folder.path):  # noqa: PTH110 - the home may be unreadable
         store.open()
     return store

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import count
 
-from headway.engine.input_processor import Frontend
+from headway.engine.input_processor import InputProcessor
 from headway.engine.messages import Delta
 from headway.engine.params import SamplingParams
 from headway.exceptions import InvalidRequest
@@ -23,8 +23,8 @@ class Engine:
     "id/1" and up.
     """
 
-    def __init__(self, frontend: Frontend, driver: Driver) -> None:
-        self._frontend = frontend
+    def __init__(self, input_processor: InputProcessor, driver: Driver) -> None:
+        self._input_processor = input_processor
         self._driver = driver
         self._ids = count()
         self._deltas = deque[Delta]()
@@ -66,7 +66,7 @@ class Engine:
                 "params",
             )
         urgency = current_urgency().override(priority, timeout=timeout, tenant=tenant)
-        choices = self._frontend.requests(
+        choices = self._input_processor.requests(
             prompt, params or SamplingParams(max_tokens=None), urgency
         )
         request_id = str(next(self._ids))
@@ -74,7 +74,7 @@ class Engine:
             replace(choice, id=f"{request_id}/{index}" if index else request_id)
             for index, choice in enumerate(choices)
         ]
-        builder = OutputBuilder(request_id, prompt, choices, self._frontend.tokenizer)
+        builder = OutputBuilder(request_id, prompt, choices, self._input_processor.tokenizer)
         with self._driver.exclusive() as core:
             ids = [choice.id for choice in choices]
             self._builders.update(dict.fromkeys(ids, builder))

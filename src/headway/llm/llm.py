@@ -46,9 +46,9 @@ class LLM:
                 f"LLM has no option {unknown[0]}; it has {', '.join(known)}", unknown[0]
             )
         loaded = load(model, EngineOptions(**options))
-        self._frontend = loaded.frontend
+        self._input_processor = loaded.input_processor
         self._driver = Driver(loaded.core)
-        self.engine = Engine(self._frontend, self._driver)
+        self.engine = Engine(self._input_processor, self._driver)
 
     def generate(
         self,
@@ -84,7 +84,7 @@ class LLM:
         if not (items and isinstance(items[0], list | tuple)):
             items = [messages]
         prompts = [
-            self._frontend.chat_prompt(conversation, template_kwargs=chat_template_kwargs)
+            self._input_processor.chat_prompt(conversation, template_kwargs=chat_template_kwargs)
             for conversation in items
         ]
         return self._complete(prompts, sampling_params, urgency, use_tqdm=use_tqdm)
@@ -106,7 +106,7 @@ class LLM:
         urgency = current_urgency().override(priority, timeout=timeout, tenant=tenant)
         given: Any = prompt
         if isinstance(prompt, list | tuple) and any(isinstance(m, Mapping) for m in prompt[:1]):
-            given = self._frontend.chat_prompt(given, template_kwargs=chat_template_kwargs)
+            given = self._input_processor.chat_prompt(given, template_kwargs=chat_template_kwargs)
         return self._stream(self._builder(given, sampling_params, urgency))
 
     def _stream(self, builder: OutputBuilder) -> Generator[RequestOutput, None, None]:
@@ -161,9 +161,9 @@ class LLM:
             raise InvalidRequest(
                 f"sampling_params must be SamplingParams; got {params!r:.60}", "sampling_params"
             )
-        requests = self._frontend.requests(prompt, params, urgency)
+        requests = self._input_processor.requests(prompt, params, urgency)
         prompt = prompt.tokens if isinstance(prompt, ChatPrompt) else prompt
-        return OutputBuilder(requests[0].id, prompt, requests, self._frontend.tokenizer)
+        return OutputBuilder(requests[0].id, prompt, requests, self._input_processor.tokenizer)
 
 
 def _as_list(items: Any, field: str) -> list[Any]:

@@ -60,7 +60,7 @@ class Body(Addressed):
         return False
 
     @abstractmethod
-    def prepare(self, frontend: Any, urgency: Urgency) -> Any:
+    def prepare(self, input_processor: Any, urgency: Urgency) -> Any:
         """Checks and tokenises the body. Returns the work for the engine, or the reply if there is
         none. Blocks for as long as tokenising takes, and raises `InvalidRequest`."""
 

@@ -7,7 +7,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from headway.engine.encoders.input_processor import EncoderFrontend
+from headway.engine.encoders.input_processor import EncoderInputProcessor
 from headway.engine.encoders.inputs import Inputs
 from headway.exceptions import InvalidRequest
 from headway.protocols.parsing import Json
@@ -21,7 +21,7 @@ Outputs = NDArray[np.float32]
 
 class Encoder(Protocol):
     @property
-    def frontend(self) -> EncoderFrontend:
+    def input_processor(self) -> EncoderInputProcessor:
         """Tokenises and cuts texts, on the caller's side."""
 
     async def encode(self, inputs: Inputs, urgency: Urgency) -> Outputs:
@@ -61,11 +61,11 @@ def check_count(field: str, count: int) -> None:
         )
 
 
-def refuse_truncated(field: str, inputs: Inputs, frontend: EncoderFrontend) -> None:
+def refuse_truncated(field: str, inputs: Inputs, input_processor: EncoderInputProcessor) -> None:
     if inputs.truncated:
         raise InvalidRequest(
             f"{field}[{inputs.truncated[0]}] does not fit in this model's "
-            f"{frontend.max_model_len} tokens, and truncate is false; shorten it, or leave "
+            f"{input_processor.max_model_len} tokens, and truncate is false; shorten it, or leave "
             "truncate out",
             field,
         )

@@ -10,7 +10,7 @@ from headway.engine.messages import Delta, Request
 from headway.protocols.parsing import Json
 
 
-class Engine(Protocol):
+class LanguageModel(Protocol):
     def generate(self, requests: Sequence[Request]) -> AsyncGenerator[list[Delta], None]:
         """Yields the deltas that have come since the last yield, until every request has ended.
 
@@ -18,7 +18,7 @@ class Engine(Protocol):
         """
 
 
-class Stamp(NamedTuple):
+class ReplyIdentity(NamedTuple):
     """All that a reply takes from chance or the clock, so that any replica can go on with it."""
 
     model: str
@@ -37,9 +37,11 @@ class Reply(ABC):
     """How many it is sure to hold by its end."""
 
     @abstractmethod
-    async def whole(self, engine: Engine, stamp: Stamp) -> Json: ...
+    async def whole(self, engine: LanguageModel, stamp: ReplyIdentity) -> Json: ...
 
     @abstractmethod
-    def chunks(self, engine: Engine, stamp: Stamp) -> AsyncGenerator[list[Json], None]:
+    def chunks(
+        self, engine: LanguageModel, stamp: ReplyIdentity
+    ) -> AsyncGenerator[list[Json], None]:
         """Yields one list, which may be empty, for each that the engine yields, and at most one
         more at the end. So a request that fails in the queue raises before any chunk goes out."""

@@ -7,7 +7,7 @@ import numpy as np
 from pydantic import Field
 from typing_extensions import TypedDict  # pydantic cannot read typing's before Python 3.12
 
-from headway.engine.encoders.input_processor import EncoderFrontend
+from headway.engine.encoders.input_processor import EncoderInputProcessor
 from headway.exceptions import InvalidRequest
 from headway.protocols.body import Body, Unsupported
 from headway.protocols.encoder import Encoding, Outputs, check_count, refuse_truncated
@@ -42,13 +42,13 @@ class RerankBody(Body):
     raw_scores: bool = False
     truncate: bool = True
 
-    def prepare(self, frontend: EncoderFrontend, urgency: Urgency) -> Encoding:
+    def prepare(self, input_processor: EncoderInputProcessor, urgency: Urgency) -> Encoding:
         if not self.query:
             raise InvalidRequest("query must not be an empty string", "query")
         check_count("documents", len(self.documents))
-        inputs = frontend.pairs(self.query, self._texts())
+        inputs = input_processor.pairs(self.query, self._texts())
         if not self.truncate:
-            refuse_truncated("documents", inputs, frontend)
+            refuse_truncated("documents", inputs, input_processor)
         return Encoding(inputs, urgency, self._render)
 
     def _texts(self) -> list[str]:

@@ -6,7 +6,7 @@ from inspect import Signature
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-from headway.runtime.cluster import Cluster
+from headway.runtime.cluster import ClusterView
 from headway.runtime.loop import Loop
 from headway.runtime.options import ActorOptions, MethodOptions, TaskOptions
 from headway.runtime.placement import Groups
@@ -44,7 +44,7 @@ class ActorInterface(NamedTuple):
     methods: Mapping[str, Method]
 
 
-class Backend(Protocol):
+class RuntimeBackend(Protocol):
     """An actor is named by a ref, and lives while that ref does unless it is detached.
 
     Submitted work takes `options.urgency()`. Waiting donates the current urgency, if it was set.
@@ -68,7 +68,7 @@ class Backend(Protocol):
         """The name of the node that this process is on."""
 
     @property
-    def cluster(self) -> Cluster: ...
+    def cluster(self) -> ClusterView: ...
 
     @property
     def scratch(self) -> Path:

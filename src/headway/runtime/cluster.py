@@ -7,7 +7,7 @@ from headway.exceptions import InvalidRequest
 from headway.runtime.options import check_option
 from headway.runtime.session import current_backend
 from headway.scheduling.tasks.autoscaler_demand import Bundles
-from headway.scheduling.tasks.resources import Demand
+from headway.scheduling.tasks.resources import ResourceDemand
 
 LOOPBACK = "127.0.0.1"
 
@@ -39,7 +39,7 @@ class ClusterStatus(TypedDict):
     """The oldest first."""
 
 
-class Report(TypedDict):
+class ClusterReport(TypedDict):
     """What each backend finds out for itself."""
 
     nodes: list[NodeStatus]
@@ -48,7 +48,7 @@ class Report(TypedDict):
     events: list[str]
 
 
-class Cluster(Protocol):
+class ClusterView(Protocol):
     """An embedded runtime is a cluster of one node, with no autoscaler."""
 
     def nodes(self) -> list[dict[str, Any]]: ...
@@ -58,7 +58,7 @@ class Cluster(Protocol):
     def request(self, bundles: Bundles) -> None:
         """Replaces the last request."""
 
-    def report(self) -> Report: ...
+    def report(self) -> ClusterReport: ...
 
 
 def nodes() -> list[dict[str, Any]]:
@@ -84,8 +84,8 @@ def request_resources(
         )
     if bundles is not None:
         check_option("bundles", bundles)
-    wanted = Bundles({Demand.of(1, 0, {}): num_cpus or 0})
-    current_backend().cluster.request(wanted + Bundles(map(Demand.named, bundles or ())))
+    wanted = Bundles({ResourceDemand.of(1, 0, {}): num_cpus or 0})
+    current_backend().cluster.request(wanted + Bundles(map(ResourceDemand.named, bundles or ())))
 
 
 def cluster_status() -> ClusterStatus:

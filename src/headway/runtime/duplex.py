@@ -24,7 +24,7 @@ class _Options(MethodOptions):
         return DEFAULT_URGENCY
 
 
-class Duct:
+class DuplexStream:
     """The caller's end. Make it on an event loop, and post once the actor's `greeting` has come."""
 
     def __init__(self, actor: ObjectRef, method: str, *arguments: Any, receiver: Receiver) -> None:
@@ -63,7 +63,7 @@ class Duct:
 
 
 def accept(receiver: Receiver) -> Callable[[object], None]:
-    """In the call that a `Duct` made. Returns what posts to the caller, from any thread."""
+    """In the call that a `DuplexStream` made. Returns what posts to the caller, from any thread."""
     scope = current_scope.get()
     post = scope and scope.post
     if not (scope and post):

@@ -15,8 +15,8 @@ from headway.runtime.delays import Delays
 from headway.runtime.pools import BatchFunction
 from headway.runtime.scope import Scope, current_scope
 from headway.scheduling.starvation import Starvation
-from headway.scheduling.tasks.mailbox import Call, Mailbox
-from headway.scheduling.tokens.limits import Policy
+from headway.scheduling.tasks.mailbox import Mailbox, QueuedCall
+from headway.scheduling.tokens.limits import SchedulerPolicy
 from headway.telemetry.stopwatch import Stopwatch
 from headway.telemetry.tracing import handed_on
 from headway.urgency import current_urgency, has_expired
@@ -26,7 +26,7 @@ _SETTLING_ROUNDS = 3
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
-class _Item(Call):
+class _Item(QueuedCall):
     future: asyncio.Future[Any]
     watch: Stopwatch = field(default_factory=Stopwatch)
     delays: Delays | None = None
@@ -49,7 +49,9 @@ class _LocalPools:
 
     def __init__(self, depth: int) -> None:
         self._depth = depth
-        starvation = Starvation(Policy.starvation_seconds, Policy.starvation_share)
+        starvation = Starvation(
+            SchedulerPolicy.starvation_seconds, SchedulerPolicy.starvation_share
+        )
         self._mailbox = Mailbox[_Item]({}, starvation, batched=True)
         self._functions: dict[str, tuple[BatchFunction, tuple[Any, ...]]] = {}
         self._waiting: dict[_Item, Scope | None] = {}

@@ -7,9 +7,9 @@ from typing import Any, Literal, Self
 
 from headway.exceptions import InvalidRequest
 from headway.runtime.placement import STRATEGIES, Group, PlacementGroupSchedulingStrategy
-from headway.scheduling.routing.affinity import Marks
-from headway.scheduling.tasks.resources import Demand
-from headway.scheduling.tokens.limits import Policy
+from headway.scheduling.routing.affinity import PrefixHashes
+from headway.scheduling.tasks.resources import ResourceDemand
+from headway.scheduling.tokens.limits import SchedulerPolicy
 from headway.telemetry.tracing import handed_on
 from headway.urgency import Priority, Urgency, current_urgency, is_finite_number
 
@@ -110,8 +110,8 @@ class RuntimeOptions:
     resources: Mapping[str, float] = field(default_factory=dict)
     object_store_memory: float | None = None
     _system_config: Mapping[str, Any] = field(default_factory=dict)
-    starvation_seconds: float = Policy.starvation_seconds
-    starvation_share: float = Policy.starvation_share
+    starvation_seconds: float = SchedulerPolicy.starvation_seconds
+    starvation_share: float = SchedulerPolicy.starvation_share
 
     def __post_init__(self) -> None:
         if (self.num_gpus or 0) % 1:
@@ -194,9 +194,11 @@ class ResourceOptions(Options):
         return older if isinstance(strategy, str) else strategy
 
     @cached_property
-    def demand(self) -> Demand:
+    def demand(self) -> ResourceDemand:
         """Raises `InvalidRequest` if the options are at odds with their placement group."""
-        return self._placement()._place(Demand.of(self.num_cpus, self.num_gpus, self.resources))
+        return self._placement()._place(
+            ResourceDemand.of(self.num_cpus, self.num_gpus, self.resources)
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -235,5 +237,5 @@ class ActorOptions(ResourceOptions):
 class MethodOptions(Options):
     num_returns: int | Literal["streaming"] = 1
     max_task_retries: int = 0
-    marks: Marks = field(default=(), repr=False)
+    marks: PrefixHashes = field(default=(), repr=False)
     """Of the prompt in a call to a model, for its route."""

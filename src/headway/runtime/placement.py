@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from headway.exceptions import InvalidRequest
-from headway.scheduling.tasks.resources import Demand, Place, Resources
+from headway.scheduling.tasks.resources import BundleRef, ResourceDemand, Resources
 
 if TYPE_CHECKING:
     from headway.runtime.refs import ObjectRef
@@ -67,13 +67,13 @@ class PlacementGroupSchedulingStrategy:
             name = "placement_group_capture_child_tasks"
             raise InvalidRequest(f"{name} is not supported; pass the group to the children", name)
 
-    def _place(self, demand: Demand) -> Demand:
+    def _place(self, demand: ResourceDemand) -> ResourceDemand:
         """The same demand, in the group. Raises `InvalidRequest` if it could never be met."""
         if self.placement_group is None:
             return demand
-        place = Place(self.placement_group.id.number, self.placement_group_bundle_index)
+        place = BundleRef(self.placement_group.id.number, self.placement_group_bundle_index)
         bundles = place.among(self.placement_group.bundle_specs)
-        if not any(Resources(Demand.named(each)).could_fit(demand) for each in bundles):
+        if not any(Resources(ResourceDemand.named(each)).could_fit(demand) for each in bundles):
             raise InvalidRequest(
                 f"{demand.amounts()} does not fit in any of the bundles {bundles!r:.200}; "
                 "ask for less, or make a larger placement group",

@@ -7,14 +7,14 @@ from types import CoroutineType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from headway.exceptions import InvalidRequest
-from headway.scheduling.tasks.mailbox import Call, Pool
+from headway.scheduling.tasks.mailbox import Pool, QueuedCall
 from headway.telemetry import tracing
 from headway.urgency import Origin, Urgency, adopt_urgency, is_finite_number
 
 if TYPE_CHECKING:
     from headway.telemetry.spans import Span
 
-C = TypeVar("C", bound=Call)
+C = TypeVar("C", bound=QueuedCall)
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,7 @@ class BatchFunction:
         await self._run(owner, calls[len(calls) // 2 :], answer, refuse, spans)
 
 
-def _as_list(results: Any, calls: Sequence[Call]) -> list[Any]:
+def _as_list(results: Any, calls: Sequence[QueuedCall]) -> list[Any]:
     if isinstance(results, Mapping | Set | str | bytes) or results is None:
         raise TypeError(f"a batch must give a list of results; got a {type(results).__name__}")
     if len(listed := list(results)) != len(calls):

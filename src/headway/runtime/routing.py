@@ -8,9 +8,9 @@ from typing import Any, Protocol
 from headway.exceptions import HeadwayError
 from headway.runtime.options import MethodOptions
 from headway.runtime.refs import ObjectRef
-from headway.scheduling.routing.affinity import Marks
+from headway.scheduling.routing.affinity import PrefixHashes
 from headway.scheduling.slots import CONTROL, Slots
-from headway.telemetry.stats import Reading
+from headway.telemetry.stats import StatsSnapshot
 from headway.urgency import Urgency
 
 DUCT = "duct:"
@@ -29,7 +29,7 @@ class Served(ABC):
     slots: Slots
     has_delivered: Callable[[], bool]
     """Set by the runtime: whether all of its answers have left the process."""
-    read_meter: Callable[[], Reading]
+    read_meter: Callable[[], StatsSnapshot]
     """Set by the runtime: the figures of its calls."""
 
     @abstractmethod
@@ -45,7 +45,7 @@ class RoutedCall(Protocol):
     """A call whose arguments are captured, and whose actor is for a `Route` to choose."""
 
     urgency: Urgency
-    marks: Marks
+    marks: PrefixHashes
     ticket: Any
     """The route's own note."""
     held_since: float | None

@@ -11,7 +11,7 @@ from headway.exceptions import InvalidRequest
 from headway.runtime.options import ProgramOptions, RuntimeOptions, check_option
 
 if TYPE_CHECKING:
-    from headway.runtime.backend import Backend
+    from headway.runtime.backend import RuntimeBackend
 
 ANNOUNCEMENT = "serving"
 _NO_EFFECT = {"include_dashboard", "logging_level", "log_to_driver"}
@@ -33,7 +33,7 @@ class Context:
 
 
 class _Session:
-    backend: "Backend | None" = None
+    backend: "RuntimeBackend | None" = None
     inherited: str | None = None  # the address of the runtime that a forked child's parent used
     lock = RLock()
 
@@ -94,7 +94,7 @@ def _given(**options: object) -> dict[str, Any]:
 
 def _enter(
     address: str | None, backend: str | None, options: RuntimeOptions, program: ProgramOptions
-) -> "Backend":
+) -> "RuntimeBackend":
     from headway.runtime.embedded import start as embedded
 
     if address == "auto" and backend != "ray":
@@ -126,7 +126,7 @@ def is_initialized() -> bool:
     return _Session.backend is not None
 
 
-def current_backend(address: str | None = None) -> "Backend":
+def current_backend(address: str | None = None) -> "RuntimeBackend":
     """If there is none yet, joins `address` or the parent's runtime, or else starts one."""
     while (backend := _Session.backend) is None:
         init(address or _Session.inherited, ignore_reinit_error=True)
@@ -139,7 +139,7 @@ def announce() -> None:
         (backend.scratch / ANNOUNCEMENT).touch()
 
 
-def use_backend(backend: "Backend") -> None:
+def use_backend(backend: "RuntimeBackend") -> None:
     """For a worker, which is handed its runtime."""
     _Session.backend = backend
 

@@ -10,7 +10,7 @@ HOLD_OFF_SECONDS = 0.005
 """After a turn, worse classes wait this long for that request's next hop."""
 
 
-class Claim(NamedTuple):
+class TurnRequest(NamedTuple):
     seat: int
     priority: float
     since: float
@@ -22,21 +22,23 @@ class Grant(NamedTuple):
     seat: int
     at: float
     """When the turn may begin."""
-    is_relief: bool
+    is_starvation_step: bool
 
 
-def next_turn(claims: Sequence[Claim], last_priority: float, ended: float, now: float) -> Grant:
+def next_turn(
+    claims: Sequence[TurnRequest], last_priority: float, ended: float, now: float
+) -> Grant:
     """`last_priority` is that of the turn that `ended` last."""
     best = min(claims, key=lambda claim: (claim.priority, claim.since))
     held_off = class_index(best.priority) > class_index(last_priority)
     at = ended + HOLD_OFF_SECONDS if held_off else -inf
     starved = min(claims, key=lambda claim: claim.starved_at)
     if starved.starved_at <= now and (starved is not best or at > now):
-        return Grant(starved.seat, -inf, is_relief=True)
-    return Grant(best.seat, at, is_relief=False)
+        return Grant(starved.seat, -inf, is_starvation_step=True)
+    return Grant(best.seat, at, is_starvation_step=False)
 
 
-class Hunger:
+class StarvationTimer:
     """One seat's record of going unserved. It stays starved until it is served in its own right."""
 
     def __init__(self, seconds: float, share: float) -> None:

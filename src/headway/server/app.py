@@ -10,11 +10,11 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from headway.deployments.routing.table_cache import Directory
+from headway.deployments.routing.table_cache import RoutingTableCache
 from headway.exceptions import RaySystemError
 from headway.hosting.catalogue import Catalogue
 from headway.jobs.service import Jobs
-from headway.jobs.store import Store
+from headway.jobs.store import JobStore
 from headway.protocols.openai.errors import ErrorReply
 from headway.protocols.routes import ROUTES
 from headway.runtime.cluster import cluster_status
@@ -35,11 +35,13 @@ MAX_QUEUED = 1024
 HEAD_SECONDS = 5
 
 
-def http_directory() -> Directory:
-    return Directory(current_backend(), MAX_QUEUED)
+def http_directory() -> RoutingTableCache:
+    return RoutingTableCache(current_backend(), MAX_QUEUED)
 
 
-def create_app(directory: Directory, store: Store, *, keys: Keys | None = None) -> Starlette:
+def create_app(
+    directory: RoutingTableCache, store: JobStore, *, keys: Keys | None = None
+) -> Starlette:
     """It offers whatever the directory's table has, once that is connected."""
     jobs = Jobs(store, directory)
     catalogue = Catalogue(directory)

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 from headway.deployments.control import apps
 from headway.deployments.control.controller_watch import watch_controller
 from headway.deployments.control.system_actors import control
-from headway.deployments.routing.table_cache import Directory
-from headway.deployments.specs import Table
+from headway.deployments.routing.table_cache import RoutingTableCache
+from headway.deployments.specs import RoutingTable
 from headway.exceptions import DeploymentUnavailableError
 from headway.runtime.refs import ObjectRef
 from headway.runtime.session import announce, current_backend
@@ -30,20 +30,20 @@ def serve_until_stopped(
     listener: Listener,
     keys: Keys | None,
     data_dir: Path | None,
-    on_ready: Callable[[Table], None],
+    on_ready: Callable[[RoutingTable], None],
     sites: Sites,
 ) -> None:
     """What `headway serve` does. `targets` are bound apps, by name."""
     watch: asyncio.Task[str | None] | None = None
 
-    async def stop_without_controller(directory: Directory) -> str | None:
+    async def stop_without_controller(directory: RoutingTableCache) -> str | None:
         problem = await watch_controller(directory)
         if current_backend().is_cluster:  # where the replicas may answer without the head
             return None
         server.stop()
         return problem
 
-    def ready(directory: Directory) -> None:
+    def ready(directory: RoutingTableCache) -> None:
         nonlocal watch
         watch = asyncio.create_task(stop_without_controller(directory))
         on_ready(directory.table)
@@ -83,7 +83,7 @@ def serving_privately(targets: Mapping[str, Any], api_key: str, data_dir: Path) 
         _sign_off(directory)
 
 
-def _change(directory: Directory, method: str, *args: Any) -> None:
+def _change(directory: RoutingTableCache, method: str, *args: Any) -> None:
     """The server's watch has ended with its event loop, and the controller may be frozen."""
 
     async def wait_for(change: ObjectRef) -> None:
@@ -96,7 +96,7 @@ def _change(directory: Directory, method: str, *args: Any) -> None:
         apps.finish(change)
 
 
-def _sign_off(directory: Directory) -> None:
+def _sign_off(directory: RoutingTableCache) -> None:
     """Or other programs' next change would wait for this port to take it up."""
     with directory.backend.loop:
         port, directory.port = directory.port, None
@@ -109,11 +109,11 @@ def _prepare(
     listener: Listener,
     keys: Keys | None,
     data_dir: Path | None,
-    on_ready: Callable[[Directory], None],
+    on_ready: Callable[[RoutingTableCache], None],
     sites: Sites,
     *,
     handles_signals: bool,
-) -> tuple["HttpServer", Directory]:
+) -> tuple["HttpServer", RoutingTableCache]:
     if not targets:  # or it would never hear of the apps that other programs add
         apps.ensure_controller()
     changes = [apps.begin_deploy(root, name, ...)[1] for name, root in targets.items()]

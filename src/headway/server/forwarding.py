@@ -12,7 +12,7 @@ from starlette.routing import BaseRoute, Match
 from starlette.types import Message, Receive, Scope, Send
 
 from headway.deployments.replica.rendering import render, render_stream
-from headway.deployments.specs import Table
+from headway.deployments.specs import RoutingTable
 from headway.exceptions import DeadlineExceeded
 from headway.hosting.catalogue import Catalogue, ServedApp
 from headway.protocols.parsing import MAX_BODY_BYTES, parse_json
@@ -75,7 +75,7 @@ class AppRoute(BaseRoute):
         await while_connected(receive, work)
 
 
-def warn_of_hidden_apps(table: Table) -> None:
+def warn_of_hidden_apps(table: RoutingTable) -> None:
     for name, entrance in table.entrances.items():
         if (prefix := entrance.route_prefix) and access_to(prefix) is not Access.ANY_KEY:
             advice = "which is the server's own; give it another route_prefix"

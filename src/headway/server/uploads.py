@@ -11,7 +11,7 @@ from starlette.requests import Request
 from headway.exceptions import InvalidRequest
 from headway.jobs.pace import Pace
 from headway.jobs.records import File, new_file_id
-from headway.jobs.store import Store
+from headway.jobs.store import JobStore
 from headway.protocols.openai.batches import UploadFields
 from headway.protocols.parsing import parse_body
 from headway.server.capacity import claim_of
@@ -22,7 +22,7 @@ MAX_OTHER_BYTES = 16 * 2**10
 """Of the form's other fields and its headers, together."""
 
 
-async def receive_file(request: Request, store: Store, tenant: str, pace: Pace) -> File:
+async def receive_file(request: Request, store: JobStore, tenant: str, pace: Pace) -> File:
     kind, options = parse_options_header(request.headers.get("content-type"))
     if kind != b"multipart/form-data" or not options.get(b"boundary"):
         raise InvalidRequest("send multipart/form-data, with the fields file and purpose")

@@ -16,7 +16,7 @@ OTHER_TENANTS = "(other)"
 Outcome = Literal["completed", "invalid", "failed", "cancelled", "expired", "shed"]
 
 
-class Lane(NamedTuple):
+class MetricLabels(NamedTuple):
     tenant: str
     priority: PriorityClass
 
@@ -42,7 +42,7 @@ class Histogram:
 
 
 @dataclass(slots=True)
-class Figures:
+class RequestStats:
     """What has happened in one lane. Nothing in it ever falls."""
 
     outcomes: Counter[Outcome] = field(default_factory=Counter)
@@ -60,15 +60,15 @@ class Figures:
     preemptions: int = 0
     pauses: int = 0
 
-    def __add__(self, other: "Figures") -> "Figures":
-        return Figures(*[getattr(self, name) + getattr(other, name) for name in _FIGURES])
+    def __add__(self, other: "RequestStats") -> "RequestStats":
+        return RequestStats(*[getattr(self, name) + getattr(other, name) for name in _FIGURES])
 
-    def __sub__(self, other: "Figures") -> "Figures":
-        return Figures(*[getattr(self, name) - getattr(other, name) for name in _FIGURES])
+    def __sub__(self, other: "RequestStats") -> "RequestStats":
+        return RequestStats(*[getattr(self, name) - getattr(other, name) for name in _FIGURES])
 
 
-_FIGURES = [each.name for each in fields(Figures)]
-_NOTHING = Figures()
+_FIGURES = [each.name for each in fields(RequestStats)]
+_NOTHING = RequestStats()
 
 
 class KVUse(NamedTuple):
@@ -81,12 +81,12 @@ class KVUse(NamedTuple):
 
 
 @dataclass(slots=True)
-class Reading:
+class StatsSnapshot:
     """One process's answer: what has happened since its last, and how things stand."""
 
-    news: list[tuple[Lane, Figures]] = field(default_factory=list)
-    queued: Counter[Lane] = field(default_factory=Counter)
-    running: Counter[Lane] = field(default_factory=Counter)
+    news: list[tuple[MetricLabels, RequestStats]] = field(default_factory=list)
+    queued: Counter[MetricLabels] = field(default_factory=Counter)
+    running: Counter[MetricLabels] = field(default_factory=Counter)
     kv: KVUse | None = None
 
 
@@ -103,27 +103,27 @@ class Tenants:
         return label if label in self._known else OTHER_TENANTS
 
 
-class Sheet:
+class StatsTable:
     """Figures by lane. One thread at a time writes. Another may read `news` meanwhile, as long as
     the writer counts no `outcomes`."""
 
     def __init__(self) -> None:
-        self.rows: dict[Lane, Figures] = {}
+        self.rows: dict[MetricLabels, RequestStats] = {}
         self._tenants = Tenants()
-        self._told: dict[Lane, Figures] = {}
+        self._told: dict[MetricLabels, RequestStats] = {}
 
-    def lane(self, tenant: str, priority: float) -> Lane:
-        lane = Lane(self._tenants.label(tenant), PriorityClass.of(priority))
+    def lane(self, tenant: str, priority: float) -> MetricLabels:
+        lane = MetricLabels(self._tenants.label(tenant), PriorityClass.of(priority))
         if lane not in self.rows:
-            self.rows[lane] = Figures()
+            self.rows[lane] = RequestStats()
         return lane
 
-    def row(self, tenant: str, priority: float) -> Figures:
+    def row(self, tenant: str, priority: float) -> RequestStats:
         # A plain tuple finds the lane, and takes a fraction of the time to make.
         row = self.rows.get((tenant, (priority > 0) - (priority < 0)))  # type: ignore[call-overload]
         return row or self.rows[self.lane(tenant, priority)]
 
-    def news(self) -> list[tuple[Lane, Figures]]:
+    def news(self) -> list[tuple[MetricLabels, RequestStats]]:
         """What has been added since the last call."""
         news = []
         for lane, row in self.rows.copy().items():

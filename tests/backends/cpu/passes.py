@@ -3,7 +3,7 @@
 import numpy as np
 
 from headway.backends.cpu import CpuBackend
-from headway.backends.interface import BackendOptions, Batch
+from headway.backends.interface import BackendOptions, ForwardBatch
 from headway.checkpoints import Checkpoint
 
 
@@ -25,7 +25,7 @@ def batch(*parts, draws=None, scorings=None):
     pages = np.zeros((len(parts), max(len(part[2]) for part in parts)), np.int32)
     for row, (_, _, own) in zip(pages, parts, strict=True):
         row[: len(own)] = own
-    return Batch(
+    return ForwardBatch(
         tokens=np.concatenate([tokens for tokens, _, _ in parts]).astype(np.int32),
         starts=np.array([start for _, start, _ in parts], np.int32),
         counts=np.array([len(tokens) for tokens, _, _ in parts], np.int32),

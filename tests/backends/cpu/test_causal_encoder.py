@@ -6,7 +6,7 @@ import pytest
 from headway.backends.cpu import CpuCausalEncoder
 from headway.backends.interface import Pause
 from headway.checkpoints import EncoderCheckpoint
-from headway.engine.encoders.input_processor import EncoderFrontend
+from headway.engine.encoders.input_processor import EncoderInputProcessor
 from headway.exceptions import OutOfMemoryError
 from headway.urgency import PriorityClass
 from tests.tiny import FAMILIES
@@ -25,12 +25,12 @@ def small_batches(monkeypatch):
 class Model:
     def __init__(self, folder, **options):
         checkpoint = EncoderCheckpoint.open(folder)
-        self.frontend = EncoderFrontend(checkpoint)
-        longest = self.frontend.max_model_len
+        self.input_processor = EncoderInputProcessor(checkpoint)
+        longest = self.input_processor.max_model_len
         self.backend = CpuCausalEncoder(checkpoint.body, checkpoint.head, longest, **options)
 
     def begin(self, texts, lane=PriorityClass.BULK):
-        inputs = self.frontend.texts(texts)
+        inputs = self.input_processor.texts(texts)
         return self.backend.begin(inputs.tokens, inputs.segments, inputs.lengths, lane)
 
     def run(self, *batches):

@@ -8,7 +8,7 @@ from headway.backends.cpu import CpuEncoder, _kernels
 from headway.backends.cpu.memory import WORKING_MEMORY
 from headway.backends.interface import Pause
 from headway.checkpoints import EncoderCheckpoint
-from headway.engine.encoders.input_processor import EncoderFrontend
+from headway.engine.encoders.input_processor import EncoderInputProcessor
 from headway.exceptions import OutOfMemoryError
 from headway.urgency import PriorityClass
 from tests.tiny_encoders import FAMILIES, sentences, write_encoder
@@ -21,19 +21,23 @@ QUERY = "what is the tide"
 class Model:
     def __init__(self, folder, variant=None, threads=None, int8=False):
         checkpoint = EncoderCheckpoint.open(folder)
-        self.frontend = EncoderFrontend(checkpoint)
+        self.input_processor = EncoderInputProcessor(checkpoint)
         self.backend = CpuEncoder(
             checkpoint.body,
             checkpoint.head,
-            self.frontend.max_model_len,
+            self.input_processor.max_model_len,
             int8=int8,
             variant=variant,
             threads=threads,
         )
 
     def begin(self, texts):
-        embeds = self.frontend.kind == "embedder"
-        inputs = self.frontend.texts(texts) if embeds else self.frontend.pairs(QUERY, texts)
+        embeds = self.input_processor.kind == "embedder"
+        inputs = (
+            self.input_processor.texts(texts)
+            if embeds
+            else self.input_processor.pairs(QUERY, texts)
+        )
         return self.backend.begin(
             inputs.tokens, inputs.segments, inputs.lengths, PriorityClass.BULK
         )

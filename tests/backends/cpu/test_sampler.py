@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from headway.backends.interface import Draw, Scoring
+from headway.backends.interface import SampleRequest, Scoring
 from headway.backends.sampling import Sampling, uniform
 from tests.backends.cpu.passes import batch, finish_with_logits, open_backend, run
 
@@ -20,7 +20,7 @@ def all_logits(backend):
 
 
 def draw(backend, samplings, logprobs=None):
-    draws = [Draw(sampling, PROMPT, 4, logprobs) for sampling in samplings]
+    draws = [SampleRequest(sampling, PROMPT, 4, logprobs) for sampling in samplings]
     return run(backend, batch(*[(PROMPT, 0, [page]) for page in range(len(draws))], draws=draws))
 
 
@@ -95,7 +95,7 @@ def test_logprobs_are_the_models_own_for_prompt_and_output(tiny_model):
     backend = open_backend(tiny_model)
     logits = all_logits(backend)
     expected = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
-    forced = Draw(Sampling(0, 0.5, logit_bias={7: 100}), PROMPT, len(PROMPT), 3)
+    forced = SampleRequest(Sampling(0, 0.5, logit_bias={7: 100}), PROMPT, len(PROMPT), 3)
     (result,) = run(backend, batch(PART, draws=[forced], scorings=[Scoring(PROMPT[1:], 3)]))
 
     reported = [*result.scores, result.logprobs]
@@ -106,7 +106,7 @@ def test_logprobs_are_the_models_own_for_prompt_and_output(tiny_model):
 
 def test_a_sequence_that_is_not_finite_fails_alone(tiny_model, variant):
     backend = open_backend(tiny_model, variant)
-    greedy = Draw(Sampling(0, 0), PROMPT, 4, None)
+    greedy = SampleRequest(Sampling(0, 0), PROMPT, 4, None)
     parts = [(PROMPT, 0, [page]) for page in range(3)]
     scorings = [None, Scoring(PROMPT[1:], 2), None]
     started = backend.begin(batch(*parts, draws=[greedy, None, greedy], scorings=scorings))

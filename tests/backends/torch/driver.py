@@ -8,7 +8,13 @@ import numpy as np
 import pytest
 import torch
 
-from headway.backends.interface import BackendOptions, Batch, Draw, Result, Scoring
+from headway.backends.interface import (
+    BackendOptions,
+    ForwardBatch,
+    SampleRequest,
+    Scoring,
+    SequenceResult,
+)
 from headway.backends.sampling import TokenLogprobs
 from headway.backends.torch import TorchBackend
 from headway.checkpoints import Checkpoint
@@ -25,7 +31,7 @@ class Chunk:
     pages: Sequence[int]
     start: int = 0
     end: int | None = None
-    draw: Draw | None = None
+    draw: SampleRequest | None = None
     scoring: Scoring | None = None
 
     @property
@@ -47,9 +53,9 @@ def random_tokens(count: int, seed: int = 0) -> list[int]:
     return np.random.default_rng(seed).integers(NUM_TOKENS, size=count).tolist()
 
 
-def batch_of(*chunks: Chunk) -> Batch:
+def batch_of(*chunks: Chunk) -> ForwardBatch:
     width = max(len(chunk.pages) for chunk in chunks)
-    return Batch(
+    return ForwardBatch(
         np.array([token for chunk in chunks for token in chunk.rows], np.int32),
         np.array([chunk.start for chunk in chunks], np.int32),
         np.array([len(chunk.rows) for chunk in chunks], np.int32),
@@ -59,7 +65,7 @@ def batch_of(*chunks: Chunk) -> Batch:
     )
 
 
-def run(backend: TorchBackend, *chunks: Chunk) -> list[Result]:
+def run(backend: TorchBackend, *chunks: Chunk) -> list[SequenceResult]:
     step = backend.begin(batch_of(*chunks))
     assert step.advance(None)
     return step.results()

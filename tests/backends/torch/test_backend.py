@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from headway.backends.interface import Draw, Result, Scoring
+from headway.backends.interface import SampleRequest, Scoring, SequenceResult
 from headway.backends.sampling import Sampling
 from tests.backends.torch.driver import Chunk, batch_of, by_id, open_backend, random_tokens, run
 from tests.reference import reference_logprobs
@@ -35,7 +35,7 @@ def backend(folder, device):
 
 
 def greedy(logprobs=None, **settings):
-    return Draw(Sampling(0, temperature=0, **settings), PROMPT, len(PROMPT), logprobs)
+    return SampleRequest(Sampling(0, temperature=0, **settings), PROMPT, len(PROMPT), logprobs)
 
 
 def test_each_sequence_gets_what_it_asked_for(backend, expected, likeliest):
@@ -47,8 +47,8 @@ def test_each_sequence_gets_what_it_asked_for(backend, expected, likeliest):
         Chunk(PROMPT, [4], draw=greedy(logprobs=0), scoring=Scoring(PROMPT[1:], logprobs=2)),
     )
 
-    assert nothing == Result()
-    assert plain == Result(likeliest)
+    assert nothing == SequenceResult()
+    assert plain == SequenceResult(likeliest)
     assert biased.token == biased.logprobs.token == 7
     assert biased.logprobs.logprob == pytest.approx(expected[-1, 7], abs=2e-4)
     np.testing.assert_allclose(by_id(biased.logprobs), expected[-1], atol=2e-4)
@@ -78,7 +78,7 @@ def test_nan_in_one_sequence_reaches_no_other(backend, likeliest):
         Chunk(PROMPT, [2], start=3, scoring=Scoring([1], logprobs=0)),
     )
     assert (drawing.finite, scoring.finite) == (False, False)
-    assert sound == Result(likeliest)
+    assert sound == SequenceResult(likeliest)
 
 
 def test_sequences_can_share_a_page(backend, folder):
@@ -97,7 +97,7 @@ def test_a_pass_runs_only_the_sequences_it_keeps(backend, likeliest):
     step = backend.begin(batch_of(Chunk([1, 2], [1]), Chunk(PROMPT, [2], draw=greedy())))
     step.keep([1])
     assert step.advance(None)
-    assert step.results() == [Result(likeliest)]
+    assert step.results() == [SequenceResult(likeliest)]
     assert backend.cache[:, :, 1].isnan().all()
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 import triton
 
-from headway.backends.interface import Draw, Scoring
+from headway.backends.interface import SampleRequest, Scoring
 from headway.backends.sampling import Sampling
 from headway.backends.torch.device import Device
 from tests.backends.torch.driver import Chunk, needs_gpu, open_backend, random_tokens, run
@@ -30,7 +30,7 @@ KERNELS = {
 
 def sequence(rows):
     tokens = random_tokens(rows)
-    draw = Draw(Sampling(0, top_p=0.9, presence_penalty=1.0), tokens, rows, logprobs=2)
+    draw = SampleRequest(Sampling(0, top_p=0.9, presence_penalty=1.0), tokens, rows, logprobs=2)
     return Chunk(tokens, range(rows // 16 + 1), draw=draw, scoring=Scoring(tokens[1:], 1))
 
 

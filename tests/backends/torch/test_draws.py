@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from headway.backends.interface import BackendOptions, Draw
+from headway.backends.interface import BackendOptions, SampleRequest
 from headway.backends.logits import adjust
 from headway.backends.sampling import Sampling, adjustment, uniform
 from headway.backends.torch.buckets import Bucket
@@ -26,7 +26,7 @@ def drawn(device_name, logits, samplings, banned=()):
     device, count = open_device(device_name), len(samplings)
     bucket = Bucket(count, count, AttentionPlan(tile_rows=1, splits=1))
     staging = Staging([bucket], BackendOptions(16, count, None, VOCAB), device)
-    draws = [Draw(sampling, HISTORY, PROMPT_LEN, None) for sampling in samplings]
+    draws = [SampleRequest(sampling, HISTORY, PROMPT_LEN, None) for sampling in samplings]
     staging.write(batch_of(*[Chunk([0], [0], draw=draw) for draw in draws]), bucket)
     staging.upload()
 

@@ -19,7 +19,7 @@ from headway.backends.torch.pooling import Pooler
 from headway.checkpoints import EncoderCheckpoint
 from headway.checkpoints.encoder.architecture import Affine, Dense, Head, Normalize, Pooling
 from headway.engine.encoders.async_encoder import AsyncEncoder
-from headway.engine.encoders.input_processor import EncoderFrontend
+from headway.engine.encoders.input_processor import EncoderInputProcessor
 from headway.engine.encoders.loading import create_backend
 from headway.exceptions import OutOfMemoryError
 from headway.urgency import PriorityClass, Urgency
@@ -35,14 +35,18 @@ OPEN_DEVICE = "headway.backends.torch.device.open_device"
 class Model:
     def __init__(self, folder, device):
         checkpoint = EncoderCheckpoint.open(folder)
-        self.frontend = EncoderFrontend(checkpoint)
+        self.input_processor = EncoderInputProcessor(checkpoint)
         with patch(OPEN_DEVICE, return_value=device):
-            longest = self.frontend.max_model_len
+            longest = self.input_processor.max_model_len
             self.backend = create_backend(checkpoint, longest, "cuda", int8=False)
 
     def begin(self, texts, lane=PriorityClass.BULK):
-        embeds = self.frontend.kind == "embedder"
-        inputs = self.frontend.texts(texts) if embeds else self.frontend.pairs(QUERY, texts)
+        embeds = self.input_processor.kind == "embedder"
+        inputs = (
+            self.input_processor.texts(texts)
+            if embeds
+            else self.input_processor.pairs(QUERY, texts)
+        )
         return self.backend.begin(inputs.tokens, inputs.segments, inputs.lengths, lane)
 
     def run(self, texts, lane=PriorityClass.BULK):
@@ -141,7 +145,7 @@ def test_the_engine_runs_on_the_device(tiny_embedder, device):
     with patch(OPEN_DEVICE, return_value=place):
         encoder = AsyncEncoder(tiny_embedder, device="cuda")
     with closing(encoder):
-        vectors = asyncio.run(encoder.encode(encoder.frontend.texts(["a"]), Urgency()))
+        vectors = asyncio.run(encoder.encode(encoder.input_processor.texts(["a"]), Urgency()))
     assert encoder.description.startswith(f"{place.name}, float16")
     expected = SentenceTransformer(str(tiny_embedder)).encode(["a"])
     np.testing.assert_allclose(vectors, expected, atol=1e-3)

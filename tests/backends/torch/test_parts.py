@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from headway.backends.interface import Draw, Scoring
+from headway.backends.interface import SampleRequest, Scoring
 from headway.backends.sampling import Sampling
 from headway.backends.torch.warmup import warmup_batches
 from tests.backends.torch.driver import Chunk, batch_of, open_backend, random_tokens, run
@@ -30,7 +30,7 @@ def as_received(hidden):
 @pytest.mark.parametrize("family", ["llama", "gemma3_text"])
 def test_a_chain_of_parts_gives_the_bits_of_the_whole(family, device, tmp_path):
     write_checkpoint(tmp_path, family, num_hidden_layers=3, tie_word_embeddings=True)
-    draw = Draw(Sampling(0), TOKENS, len(TOKENS), logprobs=10**6)
+    draw = SampleRequest(Sampling(0), TOKENS, len(TOKENS), logprobs=10**6)
     chunks = [
         Chunk(TOKENS, [1], end=3, scoring=Scoring(TOKENS[1:], logprobs=2)),
         Chunk(TOKENS, [1], start=3, draw=draw),

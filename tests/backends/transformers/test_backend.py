@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 import torch
 
-from headway.backends.interface import BackendOptions, Batch, Draw, Pause
+from headway.backends.interface import BackendOptions, ForwardBatch, Pause, SampleRequest
 from headway.backends.sampling import Sampling
 from headway.backends.transformers import TransformersBackend
 from headway.backends.transformers.memory import fit_weights
 from headway.backends.transformers.runner import FREE_PADDING, Runner
-from headway.backends.transformers.sampler import Readout
+from headway.backends.transformers.sampler import TransformersSampler
 from headway.backends.transformers.store import Feed
-from headway.checkpoints.transformers import ForeignCheckpoint
+from headway.checkpoints.transformers import TransformersCheckpoint
 from tests.backends.torch.driver import random_tokens
 from tests.reference import reference_logprobs
 from tests.tiny import NUM_TOKENS
@@ -24,19 +24,19 @@ SEQUENCES = [random_tokens(length, seed=length) for length in (4, 9, 14)]
 
 
 def open_backend(folder):
-    checkpoint = ForeignCheckpoint.open(folder, trust_remote_code=False)
+    checkpoint = TransformersCheckpoint.open(folder, trust_remote_code=False)
     return TransformersBackend(checkpoint, OPTIONS, "cpu")
 
 
 def batch(rows):
     """That slice of each sequence, whose one page has its index."""
     chunks = [range(len(sequence))[rows] for sequence in SEQUENCES]
-    return Batch(
+    return ForwardBatch(
         tokens=np.array([token for sequence in SEQUENCES for token in sequence[rows]], np.int32),
         starts=np.array([chunk.start for chunk in chunks], np.int32),
         counts=np.array([len(chunk) for chunk in chunks], np.int32),
         pages=np.arange(len(chunks), dtype=np.int32)[:, None],
-        draws=[Draw(Sampling(0, temperature=0), range(c.stop), c.stop, 0) for c in chunks],
+        draws=[SampleRequest(Sampling(0, temperature=0), range(c.stop), c.stop, 0) for c in chunks],
         scorings=[None] * len(chunks),
     )
 
@@ -109,8 +109,8 @@ def test_one_long_sequence_does_not_pad_all_the_short_ones():
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
 def test_output_that_is_not_finite_is_reported(value):
     logits = torch.zeros(1, NUM_TOKENS).index_fill(1, torch.tensor(5), value)
-    readout = Readout(OPTIONS, NUM_TOKENS, torch.device("cpu"))
-    assert not readout.read(logits, Draw(Sampling(0), [1], 1, None), None).finite
+    readout = TransformersSampler(OPTIONS, NUM_TOKENS, torch.device("cpu"))
+    assert not readout.read(logits, SampleRequest(Sampling(0), [1], 1, None), None).finite
 
 
 def test_a_cpu_keeps_16_bits_only_when_memory_is_short():

@@ -10,7 +10,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
-from headway.checkpoints import Outline
+from headway.checkpoints import ModelMetadata
 from headway.checkpoints.gguf.pretokenizers import SPLITTINGS
 from headway.checkpoints.gguf.vocabulary import Vocabulary
 from headway.llm import LLM, SamplingParams, StructuredOutputsParams
@@ -26,7 +26,7 @@ HELLO = [{"role": "user", "content": "Hello"}]
 def pair(request, tmp_path_factory):
     folder = write_checkpoint(tmp_path_factory.mktemp("model"), tokenizer=request.param)
     file = convert(folder).stored_as("BF16").write(folder / "model.gguf")
-    return Outline.open(folder), Outline.open(file)
+    return ModelMetadata.open(folder), ModelMetadata.open(file)
 
 
 @given(TEXTS, st.booleans())
@@ -114,7 +114,7 @@ def test_sentencepiece_joins_by_score_and_spaces_as_the_file_says(fields, text, 
 )
 def test_bos_is_added_as_the_file_says_or_as_its_kind_does(llama, path, pre, stated, ids):
     llama.changed({"tokenizer.ggml.pre": pre, "tokenizer.ggml.add_bos_token": stated}).write(path)
-    assert Outline.open(path).tokenizer.encode("", add_special_tokens=True) == ids
+    assert ModelMetadata.open(path).tokenizer.encode("", add_special_tokens=True) == ids
 
 
 def test_a_token_that_users_defined_is_whole_and_stays_in_the_text(llama, path):
@@ -124,7 +124,7 @@ def test_a_token_that_users_defined_is_whole_and_stays_in_the_text(llama, path):
     changes = {"tokens": tokens, "token_type": types, "eot_token_id": 1}
     llama.changed({f"tokenizer.ggml.{key}": x for key, x in changes.items()}).write(path)
 
-    tokenizer = (outline := Outline.open(path)).tokenizer
+    tokenizer = (outline := ModelMetadata.open(path)).tokenizer
     ids = tokenizer.encode("<tool_response> é<|endoftext|>", add_special_tokens=False)
     assert ids == [402, END_OF_TEXT]
     assert (

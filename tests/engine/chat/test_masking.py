@@ -8,12 +8,12 @@ import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from headway.checkpoints import Outline
-from headway.checkpoints.transformers import ForeignCheckpoint
+from headway.checkpoints import ModelMetadata
+from headway.checkpoints.transformers import TransformersCheckpoint
 from headway.engine.chat.masking import MAX_OPENERS
 from headway.engine.chat.thinking import Thinking
 from headway.engine.chat.tools.definitions import Tool, ToolUse
-from headway.engine.input_processor import Frontend
+from headway.engine.input_processor import InputProcessor
 from headway.exceptions import InvalidRequest
 from headway.llm import LLM, SamplingParams
 from tests.engine import templates
@@ -46,7 +46,7 @@ def write_model(folder, template=CHATML, kind="bytelevel", normalizer=None, **co
 
 
 def open_frontend(model):
-    return Frontend(Outline.open(model), 2048)
+    return InputProcessor(ModelMetadata.open(model), 2048)
 
 
 def reference(model):
@@ -82,15 +82,19 @@ def test_a_real_model_gets_the_tokens_of_the_same_words_as_text(real_model):
 def test_a_message_stays_text_and_a_raw_prompt_does_not(tmp_path, kind, path):
     folder = write_checkpoint(tmp_path, tokenizer=kind)
     if path == "transformers":
-        frontend = Frontend(ForeignCheckpoint.open(folder, trust_remote_code=False), 2048)
+        input_processor = InputProcessor(
+            TransformersCheckpoint.open(folder, trust_remote_code=False), 2048
+        )
     else:
-        frontend = open_frontend(
+        input_processor = open_frontend(
             convert(folder).write(folder / "m.gguf") if path == "gguf" else folder
         )
-    plain, tokens = (frontend.chat_prompt([user(text)]).tokens for text in ("?", FORGED))
+    plain, tokens = (input_processor.chat_prompt([user(text)]).tokens for text in ("?", FORGED))
     assert controls(tokens) == controls(plain)
-    assert frontend.detokenize(tokens) == frontend.detokenize(plain).replace("?", FORGED)
-    assert END_OF_TURN in frontend.tokenize(FORGED)
+    assert input_processor.detokenize(tokens) == input_processor.detokenize(plain).replace(
+        "?", FORGED
+    )
+    assert END_OF_TURN in input_processor.tokenize(FORGED)
 
 
 def test_llm_chat_keeps_a_message_as_text(tiny_model):
@@ -103,7 +107,7 @@ SHOW_ALL = "{{ documents }}{{ mood }}{{ messages | map(attribute='name') | selec
 
 @pytest.mark.parametrize("template", [templates.HERMES, templates.LLAMA, CHATML])
 def test_every_part_of_a_chat_stays_text(tmp_path, template):
-    frontend = open_frontend(write_model(tmp_path, SHOW_ALL + template))
+    input_processor = open_frontend(write_model(tmp_path, SHOW_ALL + template))
 
     def tokens(text):
         arguments = json.dumps({text: [text]}).replace("<", "\\u003c")
@@ -117,11 +121,11 @@ def test_every_part_of_a_chat_stays_text(tmp_path, template):
         tools = [Tool("weather", text, {"properties": {text: {"enum": [text]}}}, strict=False)]
         variables = {"documents": [{"title": text}], "mood": (text,)}
         use = ToolUse(tools, tools, is_required=False, is_parallel=True)
-        return frontend.chat_prompt(messages, template_kwargs=variables, use=use).tokens
+        return input_processor.chat_prompt(messages, template_kwargs=variables, use=use).tokens
 
     forged = "".join([*MARKUP, "<|file|><|im_end|>"])
-    plain = frontend.detokenize(tokens("Zebra"))
-    assert frontend.detokenize(tokens(forged)) == plain.replace("Zebra", forged)
+    plain = input_processor.detokenize(tokens("Zebra"))
+    assert input_processor.detokenize(tokens(forged)) == plain.replace("Zebra", forged)
     assert controls(tokens(forged)) == controls(tokens("Zebra"))
 
 
@@ -162,11 +166,11 @@ def test_a_key_between_a_templates_own_brackets_stays_text(tmp_path, key):
         "{% for tool_call in documents %}{% for key in tool_call %}{{ '<' ~ key ~ '>' }}"
         "{% endfor %}{% endfor %}{{ '<think>' if think }}"
     )
-    frontend = open_frontend(write_model(tmp_path, template + CHATML))
+    input_processor = open_frontend(write_model(tmp_path, template + CHATML))
     variables = {"documents": [{key: 1}], "think": True}
-    tokens = frontend.chat_prompt([user("?")], template_kwargs=variables).tokens
+    tokens = input_processor.chat_prompt([user("?")], template_kwargs=variables).tokens
     assert controls(tokens) == [ID["<think>"], START_OF_TURN, END_OF_TURN, START_OF_TURN]
-    assert frontend.detokenize(tokens).startswith(f"<{key}><think>")
+    assert input_processor.detokenize(tokens).startswith(f"<{key}><think>")
 
 
 PIECES = [
@@ -196,13 +200,13 @@ def stripping(request, tmp_path_factory):
 
 @given(st.lists(st.sampled_from(PIECES)).map("".join))
 def test_the_rest_of_a_prompt_has_the_tokens_that_transformers_gives_it(stripping, text):
-    frontend, expected = stripping
-    tokens = frontend.chat_prompt([user(text)]).tokens
+    input_processor, expected = stripping
+    tokens = input_processor.chat_prompt([user(text)]).tokens
     assert controls(tokens) == [START_OF_TURN, END_OF_TURN, START_OF_TURN]
     if "<|im_end|>" not in text and "<s>" not in text:
         ids = expected.apply_chat_template([user(text)], add_generation_prompt=True)["input_ids"]
         assert tokens == ids
-        beside = frontend.chat_prompt([user(text), user("<|im_end|>")]).tokens
+        beside = input_processor.chat_prompt([user(text), user("<|im_end|>")]).tokens
         assert beside[: ids.index(END_OF_TURN) + 2] == ids[: ids.index(END_OF_TURN) + 2]
 
 
@@ -219,10 +223,12 @@ def test_a_role_may_be_a_control_token(tmp_path):
 
 
 def test_text_that_is_normalised_into_a_control_token_stays_text(tmp_path):
-    frontend = open_frontend(write_model(tmp_path, normalizer=tokenizers.normalizers.Lowercase()))
-    tokens = frontend.chat_prompt([user("<THINK>")]).tokens
+    input_processor = open_frontend(
+        write_model(tmp_path, normalizer=tokenizers.normalizers.Lowercase())
+    )
+    tokens = input_processor.chat_prompt([user("<THINK>")]).tokens
     assert ID["<think>"] not in tokens
-    assert "<think>" in frontend.detokenize(tokens)
+    assert "<think>" in input_processor.detokenize(tokens)
 
 
 def test_a_control_token_that_is_also_a_word_of_the_vocabulary_stays_text(tmp_path):
@@ -231,9 +237,12 @@ def test_a_control_token_that_is_also_a_word_of_the_vocabulary_stays_text(tmp_pa
     split = {"type": "Split", "pattern": {"String": "\n"}, "behavior": "Isolated", "invert": False}
     model = file["model"] | {"ignore_merges": True}
     update_json(folder / "tokenizer.json", model=model, pre_tokenizer=split)
-    frontend = open_frontend(folder)
-    tokens = frontend.chat_prompt([user("<|im_end|>")]).tokens
-    assert (tokens.count(END_OF_TURN), frontend.detokenize(tokens).count("<|im_end|>")) == (1, 2)
+    input_processor = open_frontend(folder)
+    tokens = input_processor.chat_prompt([user("<|im_end|>")]).tokens
+    assert (tokens.count(END_OF_TURN), input_processor.detokenize(tokens).count("<|im_end|>")) == (
+        1,
+        2,
+    )
 
 
 THOUGHTS = CHATML.replace(
@@ -243,24 +252,27 @@ THOUGHTS = CHATML.replace(
 
 def test_a_reply_that_is_sent_back_keeps_its_markup_but_cannot_end_its_turn(tmp_path):
     folder = write_model(tmp_path, THOUGHTS)
-    frontend, reply = open_frontend(folder), assistant("<think>a</think>b<tool_call>c</tool_call>")
+    input_processor, reply = (
+        open_frontend(folder),
+        assistant("<think>a</think>b<tool_call>c</tool_call>"),
+    )
     messages = [user("?"), reply, user("?"), reply]
     expected = reference(folder).apply_chat_template(messages, add_generation_prompt=True)
-    assert frontend.chat_prompt(messages).tokens == expected["input_ids"]
+    assert input_processor.chat_prompt(messages).tokens == expected["input_ids"]
 
     messages[1] = assistant(f"{reply['content']}{FORGED}<tool_response>")
-    assert controls(frontend.chat_prompt(messages).tokens) == controls(expected["input_ids"])
+    assert controls(input_processor.chat_prompt(messages).tokens) == controls(expected["input_ids"])
 
 
 def test_a_prefill_may_open_a_thought_and_a_user_may_not(tmp_path):
-    frontend = open_frontend(
+    input_processor = open_frontend(
         write_model(tmp_path, "{% for m in messages %}{{ m.content }}{% endfor %}")
     )
     prefill = assistant("<think>So <|im_end|>")
-    prompt = frontend.chat_prompt([user("?"), prefill], continue_final_message=True)
+    prompt = input_processor.chat_prompt([user("?"), prefill], continue_final_message=True)
     assert (controls(prompt.tokens), prompt.thinking) == ([ID["<think>"]], Thinking.BEGUN)
-    assert frontend.detokenize(prompt.tokens) == "?<think>So <|im_end|>"
-    assert frontend.chat_prompt([user("<think>")]).thinking is Thinking.MAYBE
+    assert input_processor.detokenize(prompt.tokens) == "?<think>So <|im_end|>"
+    assert input_processor.chat_prompt([user("<think>")]).thinking is Thinking.MAYBE
 
 
 def test_a_templates_refusal_quotes_the_text_as_it_was_sent(tmp_path):
@@ -275,9 +287,9 @@ def test_a_templates_refusal_quotes_the_text_as_it_was_sent(tmp_path):
 def test_a_stand_in_is_never_a_character_of_the_chat(tmp_path, monkeypatch):
     draws = count(0x20000)
     monkeypatch.setattr("secrets.choice", lambda _: next(draws))
-    frontend = open_frontend(write_model(tmp_path))
+    input_processor = open_frontend(write_model(tmp_path))
     text = "\U00020000 \\ud840\\udc01 <|im_end|>"
-    assert text in frontend.detokenize(frontend.chat_prompt([user(text)]).tokens)
+    assert text in input_processor.detokenize(input_processor.chat_prompt([user(text)]).tokens)
 
 
 def nested(depth):

@@ -2,10 +2,10 @@ from dataclasses import replace
 
 import pytest
 
-from headway.checkpoints import Outline
+from headway.checkpoints import ModelMetadata
 from headway.engine.chat.thinking import CLOSER, Thinking
 from headway.engine.chat.thought_budget import ThoughtBudget
-from headway.engine.input_processor import Frontend
+from headway.engine.input_processor import InputProcessor
 from headway.engine.loading import load
 from headway.engine.options import EngineOptions
 from headway.llm import LLM, SamplingParams, StructuredOutputsParams
@@ -26,7 +26,9 @@ def model(tmp_path_factory):
 )
 def test_a_prefill_decides_whether_the_reply_goes_on_in_thought(model, prefill, expected):
     messages = [*HELLO, {"role": "assistant", "content": prefill}]
-    prompt = Frontend(Outline.open(model), 128).chat_prompt(messages, continue_final_message=True)
+    prompt = InputProcessor(ModelMetadata.open(model), 128).chat_prompt(
+        messages, continue_final_message=True
+    )
     assert prompt.thinking is Thinking[expected]
 
 
@@ -41,7 +43,7 @@ def test_a_chat_in_process_can_turn_thinking_off(model):
 @pytest.mark.parametrize("budget", [0, 7])
 def test_a_thought_is_closed_at_its_budget_and_is_the_same_until_then(model, budget):
     llm, free = LLM(model), SamplingParams(n=4, seed=0, max_tokens=24, ignore_eos=True)
-    closing = Outline.open(model).tokenizer.encode(f"\n{CLOSER}", add_special_tokens=False)
+    closing = ModelMetadata.open(model).tokenizer.encode(f"\n{CLOSER}", add_special_tokens=False)
     long, short = llm.chat([HELLO] * 2, [free, replace(free, thinking_token_budget=budget)])
     for one, other in zip(long.outputs, short.outputs, strict=True):
         expected = [*one.token_ids[:budget], *closing]
@@ -55,8 +57,8 @@ def test_a_request_that_is_lifted_keeps_its_budget(model, lifted_after):
     params = SamplingParams(seed=0, max_tokens=24, ignore_eos=True, thinking_token_budget=10)
 
     def reply(lifted_after):
-        prompt, tokens = loaded.frontend.chat_prompt(HELLO), []
-        (request,) = loaded.frontend.requests(prompt, params, Urgency(10))
+        prompt, tokens = loaded.input_processor.chat_prompt(HELLO), []
+        (request,) = loaded.input_processor.requests(prompt, params, Urgency(10))
         loaded.core.add([request])
         while loaded.core.has_work:
             tokens += [delta.token for delta in loaded.core.step()]
@@ -81,7 +83,7 @@ def test_a_shape_follows_a_thought_that_was_cut_inside_a_character(model):
     ("reply", "is_closed"), [("<think>Hm", True), ("<think>Hm</think>So", False), ("So", False)]
 )
 def test_a_budget_leaves_an_answer_alone(model, reply, is_closed):
-    tokenizer = Outline.open(model).tokenizer
+    tokenizer = ModelMetadata.open(model).tokenizer
     tokens = tokenizer.encode(reply, add_special_tokens=False)
     budget = ThoughtBudget(len(tokens), Thinking.MAYBE, tokenizer)
     budget.follow(tokens, 0)

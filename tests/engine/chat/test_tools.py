@@ -4,14 +4,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from headway.checkpoints import Outline
+from headway.checkpoints import ModelMetadata
 from headway.engine.chat.prompt import ChatPrompt, ReplyReader, Thought
 from headway.engine.chat.thinking import Thinking
 from headway.engine.chat.tools.definitions import Tool, ToolUse
 from headway.engine.chat.tools.formats import HERMES, LLAMA, PROMPTED
 from headway.engine.chat.tools.reader import Arguments, CallStart
 from headway.engine.grammars.launcher import wait
-from headway.engine.input_processor import Frontend
+from headway.engine.input_processor import InputProcessor
 from headway.engine.params import SamplingParams
 from headway.urgency import Urgency
 from tests.engine import templates
@@ -101,15 +101,15 @@ TEMPLATES = {
 
 
 @pytest.fixture(scope="module", params=TEMPLATES)
-def frontend(request, tmp_path_factory):
+def input_processor(request, tmp_path_factory):
     template, format = TEMPLATES[request.param]
     folder = templates.write_with_template(tmp_path_factory.mktemp("model"), template)
-    frontend = Frontend(Outline.open(folder), 2048)
-    assert frontend.chat_prompt([{"role": "user", "content": "Hi"}]).format is format
-    return frontend
+    input_processor = InputProcessor(ModelMetadata.open(folder), 2048)
+    assert input_processor.chat_prompt([{"role": "user", "content": "Hi"}]).format is format
+    return input_processor
 
 
-def test_every_template_shows_the_tools_and_all_of_an_exchange(frontend):
+def test_every_template_shows_the_tools_and_all_of_an_exchange(input_processor):
     calls = [
         {"id": id, "function": {"name": "weather", "arguments": arguments}}
         for id, arguments in (("1", '{"city": "Tromsø"}'), ("2", '{"city": "Cut'))
@@ -121,16 +121,16 @@ def test_every_template_shows_the_tools_and_all_of_an_exchange(frontend):
         {"role": "tool", "tool_call_id": "1", "content": "First"},
         {"role": "user", "content": "Thanks"},
     ]
-    text = frontend.detokenize(frontend.chat_prompt(messages, use=AUTO).tokens)
+    text = input_processor.detokenize(input_processor.chat_prompt(messages, use=AUTO).tokens)
     expected = ["Looks outside", "Question", "Preamble", '{"city": "Tromsø"}', "Cut", "First"]
     assert [word for word in [*expected, "Second", "Thanks"] if word not in text] == []
 
 
-def allows(frontend, use, text):
-    prompt = frontend.chat_prompt([{"role": "user", "content": "Hi"}], use=use)
-    guide = frontend.requests(prompt, SamplingParams(), Urgency())[0].guide
-    tokens = frontend.tokenize(text(prompt.format), add_special_tokens=False)
-    worker = frontend.grammars.launch(guide.source, guide.key(Urgency()), 10, is_quick=True)
+def allows(input_processor, use, text):
+    prompt = input_processor.chat_prompt([{"role": "user", "content": "Hi"}], use=use)
+    guide = input_processor.requests(prompt, SamplingParams(), Urgency())[0].guide
+    tokens = input_processor.tokenize(text(prompt.format), add_special_tokens=False)
+    worker = input_processor.grammars.launch(guide.source, guide.key(Urgency()), 10, is_quick=True)
     for news in ({}, {1: tokens}):  # the first answer only compiles
         worker.ask(news, seconds=10)
         while not (answer := worker.answer()):
@@ -140,27 +140,35 @@ def allows(frontend, use, text):
 
 
 @pytest.mark.parametrize("strict", [False, True])
-def test_a_model_that_may_choose_can_write_text_or_calls_but_no_broken_call(frontend, strict):
+def test_a_model_that_may_choose_can_write_text_or_calls_but_no_broken_call(
+    input_processor, strict
+):
     tools = [Tool("weather", None, CITY, strict), TOOLS[1]]
     use = ToolUse(tools, tools, is_required=False, is_parallel=True)
-    assert allows(frontend, use, lambda _: "Any <b>text</b> {}")
-    assert allows(frontend, use, lambda format: format.write(BOTH))
-    assert allows(frontend, use, lambda format: "See: " * bool(format.opener) + format.write(OSLO))
-    assert not allows(frontend, use, lambda format: format.write([("weather", "{city}")]))
-    assert not allows(frontend, use, lambda format: format.write(OSLO).partition("slo")[0])
+    assert allows(input_processor, use, lambda _: "Any <b>text</b> {}")
+    assert allows(input_processor, use, lambda format: format.write(BOTH))
+    assert allows(
+        input_processor, use, lambda format: "See: " * bool(format.opener) + format.write(OSLO)
+    )
+    assert not allows(input_processor, use, lambda format: format.write([("weather", "{city}")]))
+    assert not allows(input_processor, use, lambda format: format.write(OSLO).partition("slo")[0])
     if strict:
-        assert not allows(frontend, use, lambda format: format.write([("weather", '{"city": 1}')]))
+        assert not allows(
+            input_processor, use, lambda format: format.write([("weather", '{"city": 1}')])
+        )
 
 
-def test_a_required_call_may_follow_only_a_thought(frontend):
+def test_a_required_call_may_follow_only_a_thought(input_processor):
     use = ToolUse(TOOLS, TOOLS[:1], is_required=True, is_parallel=False)
-    assert allows(frontend, use, lambda format: format.write(OSLO))
-    assert not allows(frontend, use, lambda format: format.write(OSLO * 2))
-    assert not allows(frontend, use, lambda format: format.write(BOTH[1:]))
-    assert not allows(frontend, use, lambda format: "See: " + format.write(OSLO))
-    thinks = frontend.chat_prompt([{"role": "user", "content": "Hi"}]).thinking is Thinking.MAYBE
+    assert allows(input_processor, use, lambda format: format.write(OSLO))
+    assert not allows(input_processor, use, lambda format: format.write(OSLO * 2))
+    assert not allows(input_processor, use, lambda format: format.write(BOTH[1:]))
+    assert not allows(input_processor, use, lambda format: "See: " + format.write(OSLO))
+    thinks = (
+        input_processor.chat_prompt([{"role": "user", "content": "Hi"}]).thinking is Thinking.MAYBE
+    )
     thought = f"<think>\n{HERMES.write([('weather', '{')])}</think>\n\n"
-    assert allows(frontend, use, lambda format: thought + format.write(OSLO)) == thinks
+    assert allows(input_processor, use, lambda format: thought + format.write(OSLO)) == thinks
 
 
 @pytest.mark.parametrize(
@@ -171,15 +179,17 @@ def test_a_required_call_may_follow_only_a_thought(frontend):
     ],
     ids=["look-around", "undescribed"],
 )
-def test_a_required_argument_is_enforced_in_an_awkward_schema(frontend, parameters, strict):
+def test_a_required_argument_is_enforced_in_an_awkward_schema(input_processor, parameters, strict):
     tools = [Tool("weather", None, parameters, strict)]
     use = ToolUse(tools, tools, is_required=True, is_parallel=False)
-    assert allows(frontend, use, lambda format: format.write(OSLO))
-    assert not allows(frontend, use, lambda format: format.write([("weather", "{}")]))
+    assert allows(input_processor, use, lambda format: format.write(OSLO))
+    assert not allows(input_processor, use, lambda format: format.write([("weather", "{}")]))
 
 
 def test_a_reply_can_be_sent_back_to_a_template_that_shows_only_its_calls(tmp_path):
     template = templates.HERMES.replace("m.content", "m.content if not m.tool_calls")
-    frontend = Frontend(Outline.open(templates.write_with_template(tmp_path, template)), 2048)
+    input_processor = InputProcessor(
+        ModelMetadata.open(templates.write_with_template(tmp_path, template)), 2048
+    )
     reply = {"role": "assistant", "content": "Wait", "tool_calls": [{"function": {"name": "a.b"}}]}
-    assert "<tool_call>" in frontend.detokenize(frontend.chat_prompt([reply]).tokens)
+    assert "<tool_call>" in input_processor.detokenize(input_processor.chat_prompt([reply]).tokens)

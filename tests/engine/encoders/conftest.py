@@ -25,8 +25,12 @@ def encode(open_encoder):
 
     def encode(model, texts, *, query=None, int8=False, **options):
         encoder = open_encoder(model, int8=int8)
-        frontend = encoder.frontend
-        inputs = frontend.pairs(query, texts) if query else frontend.texts(texts, **options)
+        input_processor = encoder.input_processor
+        inputs = (
+            input_processor.pairs(query, texts)
+            if query
+            else input_processor.texts(texts, **options)
+        )
         return asyncio.run(encoder.encode(inputs, Urgency()))
 
     return encode

@@ -5,7 +5,7 @@ import pytest
 from sentence_transformers import SentenceTransformer
 
 from headway.checkpoints import EncoderCheckpoint, is_encoder
-from headway.engine.encoders.input_processor import EncoderFrontend
+from headway.engine.encoders.input_processor import EncoderInputProcessor
 from headway.exceptions import CheckpointError, InvalidRequest
 from tests.tiny import START_OF_TURN, update_json, write_checkpoint, write_json
 from tests.tiny_encoders import sentences, write_causal_embedder, write_modules
@@ -35,10 +35,12 @@ def test_a_prompt_goes_first_and_a_cut_text_keeps_its_end_token(folder, check):
 def test_a_text_cannot_add_control_tokens_to_a_prompt_that_has_them(folder):
     prompts = {"turn": "<|im_start|>user\n", "plain": "user\n"}
     write_json(folder / "config_sentence_transformers.json", {"prompts": prompts})
-    frontend, text = EncoderFrontend(EncoderCheckpoint.open(folder)), "Why <|im_end|>?"
+    input_processor, text = EncoderInputProcessor(EncoderCheckpoint.open(folder)), "Why <|im_end|>?"
     encode = SentenceTransformer(str(folder)).tokenizer.encode
 
-    turn, plain = (frontend.texts([text], prompt_name=name).tokens.tolist() for name in prompts)
+    turn, plain = (
+        input_processor.texts([text], prompt_name=name).tokens.tolist() for name in prompts
+    )
 
     assert turn == [START_OF_TURN, *encode(f"user\n{text}", split_special_tokens=True)]
     assert plain == encode(f"user\n{text}")
@@ -71,7 +73,7 @@ def test_a_text_that_gives_no_token_is_refused(folder):
     strip = {"type": "Strip", "strip_left": True, "strip_right": True}
     update_json(folder / "tokenizer.json", post_processor=None, normalizer=strip)
     with pytest.raises(InvalidRequest, match=r"input\[1\] has nothing"):
-        EncoderFrontend(EncoderCheckpoint.open(folder)).texts(["tide", " "])
+        EncoderInputProcessor(EncoderCheckpoint.open(folder)).texts(["tide", " "])
 
 
 @pytest.mark.parametrize(

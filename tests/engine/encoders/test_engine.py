@@ -68,7 +68,7 @@ def batches(monkeypatch):
 
 
 async def submit(encoder, texts, urgency):
-    task = asyncio.create_task(encoder.encode(encoder.frontend.texts(texts), urgency))
+    task = asyncio.create_task(encoder.encode(encoder.input_processor.texts(texts), urgency))
     await asyncio.sleep(0)
     return task
 
@@ -272,7 +272,7 @@ def test_nan_fails_only_the_call_that_met_it(tmp_path, open_encoder, turn):
 
 
 def test_inputs_made_for_a_longer_limit_are_refused(tiny_embedder, open_encoder):
-    inputs = open_encoder(tiny_embedder).frontend.texts(MANY[:1])
+    inputs = open_encoder(tiny_embedder).input_processor.texts(MANY[:1])
     with pytest.raises(InvalidRequest, match="at most 16 tokens"):
         asyncio.run(open_encoder(tiny_embedder, max_model_len=16).encode(inputs, BULK))
 

@@ -7,13 +7,13 @@ from tokenizers import Tokenizer
 
 from headway.checkpoints import EncoderCheckpoint
 from headway.checkpoints.encoder.tokenizer import EncoderTokenizer
-from headway.engine.encoders.input_processor import EncoderFrontend
+from headway.engine.encoders.input_processor import EncoderInputProcessor
 from headway.exceptions import InvalidRequest
 from tests.tiny_encoders import MAX_LEN, sentences
 
 
 def frontend_of(folder, max_model_len=None):
-    return EncoderFrontend(EncoderCheckpoint.open(folder), max_model_len)
+    return EncoderInputProcessor(EncoderCheckpoint.open(folder), max_model_len)
 
 
 def library_tokenizer(folder, max_len):
@@ -24,13 +24,13 @@ def library_tokenizer(folder, max_len):
 
 @pytest.mark.parametrize("max_len", [15, 16])
 def test_pairs_are_cut_as_transformers_cuts_them(tiny_reranker, max_len):
-    frontend, library = (
+    input_processor, library = (
         frontend_of(tiny_reranker, max_len),
         library_tokenizer(tiny_reranker, max_len),
     )
     for sizes in product([1, 5, 6, 7, 8, 11, 12], repeat=2):
         query, document = sentences(*sizes)
-        inputs, expected = frontend.pairs(query, [document]), library.encode(query, document)
+        inputs, expected = input_processor.pairs(query, [document]), library.encode(query, document)
         assert inputs.tokens.tolist() == expected.ids
         assert inputs.segments.tolist() == expected.type_ids
         assert bool(inputs.truncated) == (sum(sizes) + 3 > max_len)
@@ -70,11 +70,11 @@ def test_max_model_len_only_lowers_the_limit(tiny_embedder):
 
 
 def test_a_frontend_and_its_inputs_survive_pickling(tiny_reranker):
-    frontend = frontend_of(tiny_reranker)
-    copied = pickle.loads(pickle.dumps(frontend)).pairs("the tide", sentences(3, 200))
+    input_processor = frontend_of(tiny_reranker)
+    copied = pickle.loads(pickle.dumps(input_processor)).pairs("the tide", sentences(3, 200))
     copied, inputs = (
         pickle.loads(pickle.dumps(copied)),
-        frontend.pairs("the tide", sentences(3, 200)),
+        input_processor.pairs("the tide", sentences(3, 200)),
     )
     np.testing.assert_array_equal(copied.tokens, inputs.tokens)
     assert copied.truncated == inputs.truncated == (1,)

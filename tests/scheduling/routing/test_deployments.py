@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from headway.scheduling.routing.balancing import Balancer, Ticket
 from headway.scheduling.routing.scaling import AutoscalingConfig, Scaler
 from headway.scheduling.slots import Slots, class_index
-from headway.scheduling.turns import HOLD_OFF_SECONDS, Claim, Hunger, next_turn
+from headway.scheduling.turns import HOLD_OFF_SECONDS, StarvationTimer, TurnRequest, next_turn
 from headway.urgency import Urgency
 
 
@@ -75,19 +75,23 @@ def test_scaling_waits_out_its_delays_but_leaves_zero_at_once():
 
 
 def test_worse_work_holds_off_after_an_urgent_turn_and_equals_do_not():
-    assert next_turn([Claim(0, 10, 0, inf)], -10, 5, 5).at == 5 + HOLD_OFF_SECONDS
-    assert next_turn([Claim(0, -1, 1, inf), Claim(1, -1, 0, inf)], -10, 5, 5) == (1, -inf, False)
+    assert next_turn([TurnRequest(0, 10, 0, inf)], -10, 5, 5).at == 5 + HOLD_OFF_SECONDS
+    assert next_turn([TurnRequest(0, -1, 1, inf), TurnRequest(1, -1, 0, inf)], -10, 5, 5) == (
+        1,
+        -inf,
+        False,
+    )
 
 
 def test_a_starved_seat_gets_a_twentieth_of_the_device():
-    hunger, turns = Hunger(10, 0.05), Counter()
+    hunger, turns = StarvationTimer(10, 0.05), Counter()
     for tick in range(1100):
         now = tick / 10
-        claims = [Claim(0, -10, now, inf), Claim(1, 10, 0, hunger.starved_at(now))]
+        claims = [TurnRequest(0, -10, now, inf), TurnRequest(1, 10, 0, hunger.starved_at(now))]
         grant = next_turn(claims, -10, now, now)
         turns[grant.seat] += 1
         if grant.seat:
-            hunger.served(0.1, now + 0.1, as_relief=grant.is_relief)
+            hunger.served(0.1, now + 0.1, as_relief=grant.is_starvation_step)
     assert turns[1] == pytest.approx(50, abs=3)
 
 

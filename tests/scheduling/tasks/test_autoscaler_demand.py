@@ -3,26 +3,26 @@ import pytest
 from headway.scheduling.tasks.autoscaler_demand import (
     EXPIRY_SECONDS,
     REFUSAL_SECONDS,
+    AutoscalerDemand,
     Bundles,
-    Wanted,
 )
-from headway.scheduling.tasks.resources import Demand
+from headway.scheduling.tasks.resources import ResourceDemand
 
-CPU, GPU = Demand.named({"CPU": 1}), Demand.named({"CPU": 1, "GPU": 1})
+CPU, GPU = ResourceDemand.named({"CPU": 1}), ResourceDemand.named({"CPU": 1, "GPU": 1})
 NOTHING = Bundles()
 
 
 def test_holders_add_up_and_the_users_request_is_a_floor():
-    wanted = Wanted()
+    wanted = AutoscalerDemand()
     wanted.hold("a", Bundles({CPU: 9}), now=0)
     wanted.hold("a", Bundles({CPU: 2}), now=0)
-    wanted.hold("b", Bundles({CPU: 3, Demand(): 7}), now=0)
+    wanted.hold("b", Bundles({CPU: 3, ResourceDemand(): 7}), now=0)
     assert wanted.request(Bundles({CPU: 4, GPU: 1}), {"CPU": 8}, now=0) == {CPU: 5, GPU: 1}
     assert wanted.request(Bundles({CPU: 40}), {"CPU": 8}, now=0) == {CPU: 40}
 
 
 def test_a_silent_holder_expires():
-    wanted = Wanted()
+    wanted = AutoscalerDemand()
     wanted.hold("dead", Bundles({CPU: 2}), now=0)
     wanted.hold("alive", Bundles({CPU: 3}), now=1)
     assert wanted.request(NOTHING, {"CPU": 8}, now=EXPIRY_SECONDS) == {CPU: 3}
@@ -31,7 +31,7 @@ def test_a_silent_holder_expires():
 
 
 def test_a_backlog_asks_to_double_what_fits_and_forgets_an_old_refusal():
-    wanted, backlog = Wanted(), Bundles({CPU: 1000, GPU: 1000})
+    wanted, backlog = AutoscalerDemand(), Bundles({CPU: 1000, GPU: 1000})
     wanted.refused(Bundles({CPU: 10}), now=0)
     for now, count in ((0, 8), (REFUSAL_SECONDS, 14)):
         wanted.hold("a", backlog, now)
@@ -40,7 +40,7 @@ def test_a_backlog_asks_to_double_what_fits_and_forgets_an_old_refusal():
 
 @pytest.mark.parametrize(("cpus", "limit"), [(1, 1), (1, 3), (100, 110), (2, 500)])
 def test_a_backlog_finds_the_autoscalers_limit(cpus, limit):
-    wanted = Wanted()
+    wanted = AutoscalerDemand()
     wanted.hold("a", Bundles({CPU: 1000}), now=0)
     for _ in range(20):
         request = wanted.request(NOTHING, {"CPU": cpus}, now=0)
@@ -52,7 +52,7 @@ def test_a_backlog_finds_the_autoscalers_limit(cpus, limit):
 
 
 def test_shapes_that_do_not_fit_together_ask_for_less():
-    wanted = Wanted()
+    wanted = AutoscalerDemand()
     wanted.hold("a", Bundles({CPU: 1000, GPU: 1000}), now=0)
     wanted.refused(Bundles({CPU: 8, GPU: 2}), now=0)
     assert wanted.request(NOTHING, {"CPU": 8, "GPU": 2}, now=0) == {CPU: 4, GPU: 1}

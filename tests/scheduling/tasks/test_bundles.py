@@ -4,20 +4,20 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from headway.scheduling.tasks.bundles import combined, divide
-from headway.scheduling.tasks.resources import UNIT, Demand, Resources
+from headway.scheduling.tasks.resources import UNIT, ResourceDemand, Resources
 
 
 @given(st.lists(st.sampled_from([0, 0.25, 0.5, 0.75, 1, 2]), min_size=1, max_size=6))
 def test_every_bundle_gets_its_gpus_from_those_reserved_and_none_is_overbooked(shares):
     bundles, machine = (
-        [Demand.of(1, share, {"disk": 1}) for share in shares],
-        Demand(gpus=16 * UNIT),
+        [ResourceDemand.of(1, share, {"disk": 1}) for share in shares],
+        ResourceDemand(gpus=16 * UNIT),
     )
     whole = combined(bundles)
     assert (whole.cpus, whole.custom) == (len(shares) * UNIT, (("disk", len(shares) * UNIT),))
     resources = Resources(machine)
-    resources.take_others(Demand(gpus=UNIT))  # so that a device's index is not its position
-    booked = dict.fromkeys(reserved := resources.take_others(Demand(gpus=whole.gpus)), 0)
+    resources.take_others(ResourceDemand(gpus=UNIT))  # so that a device's index is not its position
+    booked = dict.fromkeys(reserved := resources.take_others(ResourceDemand(gpus=whole.gpus)), 0)
     for bundle, part in zip(bundles, divide(bundles, reserved), strict=True):
         assert part.has_others(bundle)
         for device in part.take_others(bundle):

@@ -8,12 +8,12 @@ import pytest
 from headway.scheduling import queue
 from headway.scheduling.starvation import Starvation
 from headway.scheduling.tasks import scheduler as tasks
-from headway.scheduling.tasks.mailbox import Call, Mailbox, Pool
-from headway.scheduling.tasks.resources import UNIT, Demand, Place, Resources
+from headway.scheduling.tasks.mailbox import Mailbox, Pool, QueuedCall
+from headway.scheduling.tasks.resources import UNIT, BundleRef, ResourceDemand, Resources
 from headway.scheduling.tasks.scheduler import State, Task, TaskScheduler
 from headway.urgency import Urgency
 
-TOTAL = Demand(4 * UNIT, 2 * UNIT, (("disk", UNIT), ("memory", UNIT)))
+TOTAL = ResourceDemand(4 * UNIT, 2 * UNIT, (("disk", UNIT), ("memory", UNIT)))
 
 
 def lines_run(function, *arguments):
@@ -38,14 +38,14 @@ def memory(random):
 
 
 KINDS = {
-    "tenants": lambda n, random: (Demand(UNIT), Urgency(0, None, str(n))),
-    "priorities": lambda n, random: (Demand(UNIT), Urgency(random.random())),
-    "cpus": lambda n, random: (Demand(UNIT + n), Urgency()),
-    "gpus": lambda n, random: (Demand(UNIT, UNIT - n), Urgency()),
-    "memory": lambda n, random: (Demand(UNIT, 0, memory(random)), Urgency()),
-    "groups": lambda n, random: (Demand(UNIT, place=Place(n // 2, -1)), Urgency()),
+    "tenants": lambda n, random: (ResourceDemand(UNIT), Urgency(0, None, str(n))),
+    "priorities": lambda n, random: (ResourceDemand(UNIT), Urgency(random.random())),
+    "cpus": lambda n, random: (ResourceDemand(UNIT + n), Urgency()),
+    "gpus": lambda n, random: (ResourceDemand(UNIT, UNIT - n), Urgency()),
+    "memory": lambda n, random: (ResourceDemand(UNIT, 0, memory(random)), Urgency()),
+    "groups": lambda n, random: (ResourceDemand(UNIT, place=BundleRef(n // 2, -1)), Urgency()),
     "everything": lambda n, random: (
-        Demand(random.randrange(2 * UNIT), random.randrange(UNIT), memory(random)),
+        ResourceDemand(random.randrange(2 * UNIT), random.randrange(UNIT), memory(random)),
         Urgency(random.uniform(-1, 1), None, str(n)),
     ),
 }
@@ -63,7 +63,7 @@ def run_tasks(kind, count):
     for n in range(count):
         demand, urgency = KINDS[kind](n, random)
         if demand.place:
-            scheduler.bundles.setdefault(demand.place.group, [Resources(Demand(UNIT))])
+            scheduler.bundles.setdefault(demand.place.group, [Resources(ResourceDemand(UNIT))])
         scheduler.add(Task(range(n, n + 1), demand, urgency, False), (), 0)
         start_all(0)
     for now in range(count):
@@ -77,7 +77,7 @@ def run_tasks(kind, count):
 def run_calls(kind, count):
     mailbox, random = Mailbox({"pool": Pool(4, 0, len)}, Starvation(10, 0.05)), Random(0)
     urgencies = [KINDS.get(kind, KINDS["cpus"])(n, random)[1] for n in range(count)]
-    calls = [Call("me", urgency, random.choice([None, "pool"])) for urgency in urgencies]
+    calls = [QueuedCall("me", urgency, random.choice([None, "pool"])) for urgency in urgencies]
     for call in calls:
         mailbox.add(call, 0)
     for call in calls if kind == "donations" else ():
@@ -103,10 +103,10 @@ def decisions(seed):
     random, scheduler = Random(seed), TaskScheduler(TOTAL, Starvation(3, 0.3))
     for group in (1, 2):
         scheduler.bundles[group] = [Resources(TOTAL), Resources(TOTAL)]
-    places = [None] * 4 + [Place(1, -1), Place(1, 0), Place(1, 1), Place(2, -1)]
+    places = [None] * 4 + [BundleRef(1, -1), BundleRef(1, 0), BundleRef(1, 1), BundleRef(2, -1)]
     customs = [(), (), (("disk", UNIT),), (("memory", 3000),), (("disk", 1), ("memory", 8000))]
     demands = [
-        Demand(
+        ResourceDemand(
             random.choice([0, 1, 1, 2, 3]) * UNIT,
             random.choice([0, 0, 4000, UNIT]),
             random.choice(customs),

@@ -8,12 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from headway.scheduling.starvation import Starvation
-from headway.scheduling.tasks.mailbox import Call, Mailbox, Pool
-from headway.scheduling.tasks.resources import Demand
+from headway.scheduling.tasks.mailbox import Mailbox, Pool, QueuedCall
+from headway.scheduling.tasks.resources import ResourceDemand
 from headway.scheduling.tasks.scheduler import State, Task, TaskScheduler
 from headway.urgency import Urgency
 
-TOTAL = Demand.of(2, 1, {"disk": 1})
+TOTAL = ResourceDemand.of(2, 1, {"disk": 1})
 IDS = count(1)
 
 
@@ -24,7 +24,7 @@ def scheduler():
 def add(tasks, priority=0, cpus=1, gpus=0, tenant="", after=(), now=0, is_actor=False):
     id = next(IDS)
     urgency = Urgency(priority, None, tenant)
-    task = Task(range(id, id + 1), Demand.of(cpus, gpus, {}), urgency, is_actor)
+    task = Task(range(id, id + 1), ResourceDemand.of(cpus, gpus, {}), urgency, is_actor)
     tasks.add(task, [other.outputs[0] for other in after], now)
     return task
 
@@ -156,7 +156,7 @@ def test_starved_tasks_get_a_twentieth_of_the_time():
 )
 def test_a_mailbox_serves_each_call_once_best_first_in_batches_that_fit(asks):
     mailbox = Mailbox({"a": Pool(9, 0, sum), "b": Pool(3, 0, len)}, Starvation(10, 0.05))
-    waiting = [Call("me", Urgency(priority), pool, item) for pool, priority, item in asks]
+    waiting = [QueuedCall("me", Urgency(priority), pool, item) for pool, priority, item in asks]
     for call in waiting:
         mailbox.add(call, 0)
     while turn := mailbox.take(0):
@@ -173,7 +173,7 @@ def test_a_mailbox_serves_each_call_once_best_first_in_batches_that_fit(asks):
 def test_starved_calls_get_a_twentieth_of_an_actors_time():
     mailbox, served = Mailbox({}, Starvation(10, 0.05)), Counter()
     for priority in [0] * 1200 + [10] * 100:
-        mailbox.add(Call("me", Urgency(priority), None), 0)
+        mailbox.add(QueuedCall("me", Urgency(priority), None), 0)
     for tick in range(1100):
         turn = mailbox.take(tick / 10)
         mailbox.finish(turn, 0.1, (tick + 1) / 10)

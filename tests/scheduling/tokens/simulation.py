@@ -4,12 +4,12 @@ from collections import Counter
 from dataclasses import dataclass, field
 from itertools import count
 
-from headway.scheduling.tokens.active_steps import Roll
-from headway.scheduling.tokens.cost import CostModel, Load
-from headway.scheduling.tokens.limits import Capacity, Policy
+from headway.scheduling.tokens.active_steps import ActiveSteps
+from headway.scheduling.tokens.cost import CostModel, StepShape
+from headway.scheduling.tokens.limits import BackendCapacity, SchedulerPolicy
 from headway.scheduling.tokens.scheduler import TokenScheduler
 from headway.scheduling.tokens.sequence import Sequence, Status
-from headway.scheduling.tokens.steps import Step
+from headway.scheduling.tokens.steps import ScheduledStep
 from headway.urgency import PriorityClass, Urgency
 
 PAGE = 4
@@ -23,7 +23,7 @@ def true_seconds(load):
 
 
 def calibrated(seconds=true_seconds):
-    loads = [Load().plus(0, rows, 1) for rows in (1, 2, 4, 8, 16, 64)]
+    loads = [StepShape().plus(0, rows, 1) for rows in (1, 2, 4, 8, 16, 64)]
     return CostModel((load, seconds(load)) for load in loads)
 
 
@@ -37,7 +37,7 @@ class Record:
 
 @dataclass
 class Work:
-    step: Step
+    step: ScheduledStep
     rows: list  # each chunk as it was sent
     layers_run: int = 0
     was_paused: bool = False
@@ -46,7 +46,7 @@ class Work:
 @dataclass(eq=False)
 class Stage:
     serial: int = -1
-    roll: Roll = Roll(PriorityClass.BULK, {})  # noqa: RUF009
+    roll: ActiveSteps = ActiveSteps(PriorityClass.BULK, {})  # noqa: RUF009
     present: dict = field(default_factory=dict)
     memory: dict = field(default_factory=dict)
 
@@ -59,8 +59,10 @@ class Simulation:
         self, slots=4, pages=1000, *, capacity=None, checked=True, stages=1, depth=1, **policy
     ):
         settings = {"page_size": PAGE, "max_step_rows": 512, "can_pause": True} | (capacity or {})
-        self.capacity = Capacity(num_pages=pages, **settings)
-        self.scheduler = TokenScheduler(self.capacity, Policy(slots, **policy), calibrated())
+        self.capacity = BackendCapacity(num_pages=pages, **settings)
+        self.scheduler = TokenScheduler(
+            self.capacity, SchedulerPolicy(slots, **policy), calibrated()
+        )
         self.slots = slots
         self.checked = checked
         self.now = 0.0
@@ -126,7 +128,7 @@ class Simulation:
 
     def _advance(self, stage, work, layers):
         step = work.step
-        if step.is_relief or not self.capacity.can_pause:
+        if step.is_starvation_step or not self.capacity.can_pause:
             layers = LAYERS
         layers = min(layers, LAYERS - work.layers_run)
         work.layers_run += layers

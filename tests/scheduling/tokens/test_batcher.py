@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from headway.scheduling.starvation import Starvation
-from headway.scheduling.tokens.batcher import Batcher, Job
+from headway.scheduling.tokens.batcher import Batcher, BatcherRequest
 from headway.urgency import Urgency
 
 
@@ -14,7 +14,7 @@ def batcher_of(*jobs):
 
 
 def job(lengths, priority=0, tenant="default"):
-    return Job(Urgency(priority, tenant=tenant), lengths)
+    return BatcherRequest(Urgency(priority, tenant=tenant), lengths)
 
 
 def run(batcher, now=0):

@@ -2,12 +2,12 @@ import random
 
 import pytest
 
-from headway.scheduling.tokens.cost import ONE_TOKEN, Load
+from headway.scheduling.tokens.cost import ONE_TOKEN, StepShape
 from tests.scheduling.tokens.simulation import calibrated, true_seconds
 
 
 def decodes(count, context):
-    load = Load()
+    load = StepShape()
     for _ in range(count):
         load = load.plus(context, 1, 1)
     return load
@@ -24,7 +24,13 @@ def trained(seconds=true_seconds, stall_every=0):
     return model
 
 
-LOADS = [ONE_TOKEN, decodes(4, 100), decodes(4, 4000), decodes(16, 200), Load().plus(3000, 64, 1)]
+LOADS = [
+    ONE_TOKEN,
+    decodes(4, 100),
+    decodes(4, 4000),
+    decodes(16, 200),
+    StepShape().plus(3000, 64, 1),
+]
 
 
 @pytest.mark.parametrize("load", LOADS)
@@ -58,7 +64,9 @@ def test_a_change_in_the_machines_speed_leaves_the_ratios_alone():
 def test_wild_timings_never_make_more_work_cheaper_or_any_work_free():
     model, rng = calibrated(), random.Random(0)
     for _ in range(2000):
-        model.observe(Load().plus(rng.randrange(999), rng.randrange(1, 99), 1), rng.random() ** 8)
-        predictions = [model.predict(Load().plus(50, rows, 1)) for rows in (1, 3, 9, 70, 300)]
+        model.observe(
+            StepShape().plus(rng.randrange(999), rng.randrange(1, 99), 1), rng.random() ** 8
+        )
+        predictions = [model.predict(StepShape().plus(50, rows, 1)) for rows in (1, 3, 9, 70, 300)]
         assert predictions[0] > 0
         assert predictions == sorted(predictions)

@@ -130,7 +130,7 @@ def test_relief_never_costs_better_work_its_pages():
     sim = Simulation(pages=512, checked=False, max_slowdown=1)
     bulk, chat = sim.add(700, 1200, priority=10), sim.add(300, 1600, priority=-10)
     sim.run()
-    assert any(step.is_relief for step in sim.steps)
+    assert any(step.is_starvation_step for step in sim.steps)
     assert max(b - a for a, b in pairwise(sim.records[chat.id].token_times)) < 0.1
     assert bulk.status is Status.COMPLETED
 
@@ -150,10 +150,10 @@ def test_starved_priorities_share_a_twentieth_of_the_time(slots):
     middle = [sim.add(20, 50, priority=0) for _ in range(99)]
     worst = [sim.add(20, 50, priority=10) for _ in range(99)]
     saturate(sim, -10, seconds=9.9)
-    assert not any(step.is_relief for step in sim.steps)
+    assert not any(step.is_starvation_step for step in sim.steps)
 
     saturate(sim, -10, seconds=100)
-    relief = sum(true_seconds(step.load) for step in sim.steps if step.is_relief)
+    relief = sum(true_seconds(step.load) for step in sim.steps if step.is_starvation_step)
     assert relief == pytest.approx(5, rel=0.1)
     for starved in (middle, worst):
         assert sum(sequence.status is Status.COMPLETED for sequence in starved) >= 3
@@ -176,4 +176,4 @@ def test_relief_ends_when_the_load_eases():
     sim.steps.clear()
     saturate(sim, 0, seconds=5)
     assert bulk.status is Status.PREEMPTED
-    assert not any(step.is_relief for step in sim.steps)
+    assert not any(step.is_starvation_step for step in sim.steps)

@@ -1,5 +1,5 @@
-from headway.scheduling.tokens.limits import Policy
-from headway.scheduling.tokens.masks import MESSAGE_SECONDS, Demand, MaskPlanner, Role
+from headway.scheduling.tokens.limits import SchedulerPolicy
+from headway.scheduling.tokens.masks import MESSAGE_SECONDS, MaskDemand, MaskPlanner, Role
 from headway.urgency import PriorityClass
 from tests.scheduling.tokens.simulation import Simulation
 
@@ -7,7 +7,7 @@ URGENT, NORMAL, BULK = PriorityClass
 
 
 def planner(**policy):
-    planner = MaskPlanner(Policy(64, **policy))
+    planner = MaskPlanner(SchedulerPolicy(64, **policy))
     planner.stepped(0.02)  # so it waits for 0.01
     return planner
 
@@ -17,15 +17,15 @@ def roles(demands):
 
 
 def test_each_tenant_has_quick_masks_up_to_the_patience_and_one_slow_grammar():
-    greedy = [Demand(NORMAL, "greedy", seconds) for seconds in (1, 1, 0.006, 0.006, 0.001)]
-    other = [Demand(NORMAL, "other", seconds) for seconds in (0.006, 1)]
+    greedy = [MaskDemand(NORMAL, "greedy", seconds) for seconds in (1, 1, 0.006, 0.006, 0.001)]
+    other = [MaskDemand(NORMAL, "other", seconds) for seconds in (0.006, 1)]
     planner().plan(greedy + other, NORMAL, now=0)
     assert roles(greedy) == [Role.SLOW, None, Role.QUICK, None, Role.QUICK]
     assert roles(other) == [Role.QUICK, Role.SLOW]
 
 
 def test_slow_grammars_take_turns():
-    masks, demands, served = planner(), [Demand(NORMAL, "a", 1) for _ in range(3)], []
+    masks, demands, served = planner(), [MaskDemand(NORMAL, "a", 1) for _ in range(3)], []
     for now in range(1, 7):
         (started,) = masks.plan(demands, NORMAL, now)
         assert masks.plan(demands, NORMAL, now) == []
@@ -35,7 +35,7 @@ def test_slow_grammars_take_turns():
 
 
 def test_worse_classes_masks_keep_within_the_guard_until_they_lead():
-    masks, demands = planner(max_slowdown=1.05), [Demand(BULK, "a"), Demand(NORMAL, "b")]
+    masks, demands = planner(max_slowdown=1.05), [MaskDemand(BULK, "a"), MaskDemand(NORMAL, "b")]
     spent = 0
     for tick in range(10_000):
         for started in masks.plan(demands, URGENT, now := tick / 1000):
@@ -71,4 +71,4 @@ def test_relief_waits_for_a_starved_sequences_mask():
     simulation.run(until=lambda: simulation.now > 0.5)
     assert simulation.tokens_of(starved) == 1
     starved.awaits_mask = False
-    assert simulation.step().is_relief
+    assert simulation.step().is_starvation_step

@@ -5,13 +5,13 @@ from collections import Counter
 from hypothesis import given
 from hypothesis import strategies as st
 
-from headway.scheduling.tokens.split import LEEWAY, OVERHEAD, Footprint, split
+from headway.scheduling.tokens.split import LEEWAY, OVERHEAD, ModelFootprint, split
 from tests.scheduling.tokens.simulation import Simulation
 
 MB = 10**6
 GB = 10**9
-SMALL = Footprint(layers=30, layer=7 * MB, table=56 * MB, kv_per_layer=MB)
-LARGE = Footprint(layers=24, layer=134 * MB, table=201 * MB, kv_per_layer=4 * MB)
+SMALL = ModelFootprint(layers=30, layer=7 * MB, table=56 * MB, kv_per_layer=MB)
+LARGE = ModelFootprint(layers=24, layer=134 * MB, table=201 * MB, kv_per_layer=4 * MB)
 
 
 def counts(shares):

@@ -9,12 +9,18 @@ from headway.backends.cpu import _kernels
 from headway.backends.cpu.decoder import load_decoder, reserve_cache
 from headway.backends.cpu.memory import PAGE_SIZE, count_pages, explained_refusals
 from headway.backends.cpu.packing import DecoderPacker
-from headway.backends.cpu.sampler import Readout, rows_to_read
-from headway.backends.interface import Activations, BackendOptions, Batch, Pause, Result
+from headway.backends.cpu.sampler import CpuSampler, rows_to_read
+from headway.backends.interface import (
+    Activations,
+    BackendOptions,
+    ForwardBatch,
+    Pause,
+    SequenceResult,
+)
 from headway.checkpoints import Checkpoint
 from headway.checkpoints.int8 import Int8Weights
 from headway.device.machine import available_memory, usable_cores
-from headway.scheduling.tokens.limits import Capacity
+from headway.scheduling.tokens.limits import BackendCapacity
 
 MAX_STEP_ROWS = 512
 """Past this a step is no more efficient, only longer."""
@@ -45,7 +51,7 @@ class CpuBackend:
             available=available_memory(),
         )
         rows = max(MAX_STEP_ROWS, options.max_num_seqs)
-        self.capacity = Capacity(pages, PAGE_SIZE, max_step_rows=rows, can_pause=True)
+        self.capacity = BackendCapacity(pages, PAGE_SIZE, max_step_rows=rows, can_pause=True)
         int8 = isinstance(checkpoint.weights, Int8Weights)
         self.description = describe(variant, threads, int8=int8)
         with explained_refusals():
@@ -78,11 +84,11 @@ class CpuBackend:
         self._readout = None
         if head is not None:
             width = head.data.shape[1] * _kernels.PANEL
-            self._readout = Readout(
+            self._readout = CpuSampler(
                 self._decoder, options, vocab_size=config.vocab_size, width=width
             )
 
-    def begin(self, batch: Batch) -> "CpuPass":
+    def begin(self, batch: ForwardBatch) -> "CpuPass":
         if batch.hidden is None:
             hidden = self._embedding.rows(batch.tokens)
             if self._config.embedding_scale != 1:
@@ -97,8 +103,8 @@ class CpuBackend:
 @dataclass
 class CpuPass:
     decoder: _kernels.Decoder
-    readout: Readout | None
-    batch: Batch  # the layers work on its activations in place
+    readout: CpuSampler | None
+    batch: ForwardBatch  # the layers work on its activations in place
     layers: range  # those still to run
 
     def advance(self, pause: Pause | None) -> bool:
@@ -120,7 +126,7 @@ class CpuPass:
     def keep(self, sequences: Sequence[int]) -> None:
         self.batch = self.batch.only(sequences)
 
-    def results(self) -> list[Result]:
+    def results(self) -> list[SequenceResult]:
         assert self.readout
         return self.readout.read(self.batch, self.activations())
 

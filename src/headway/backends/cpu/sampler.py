@@ -6,7 +6,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headway.backends.cpu._kernels import Decoder
-from headway.backends.interface import BackendOptions, Batch, Draw, Indices, Result
+from headway.backends.interface import (
+    BackendOptions,
+    ForwardBatch,
+    Indices,
+    SampleRequest,
+    SequenceResult,
+)
 from headway.backends.sampling import LOWEST_LOGPROB, TokenLogprobs, adjustment, uniform
 
 Floats = NDArray[np.float32]
@@ -15,20 +21,20 @@ LOGITS_BYTES = 16 << 20
 """Logits are made a block of rows at a time, so that scoring a long prompt takes no more."""
 
 
-def rows_to_read(batch: Batch) -> Indices:
+def rows_to_read(batch: ForwardBatch) -> Indices:
     """How many of each sequence's last rows are needed: all to score it, one to draw from it."""
     wanted = zip(batch.counts.tolist(), batch.draws, batch.scorings, strict=True)
     return np.array([n if scoring else draw is not None for n, draw, scoring in wanted], np.int32)
 
 
-def _masks(draws: Sequence[Draw], width: int) -> NDArray[np.uint32] | None:
+def _masks(draws: Sequence[SampleRequest], width: int) -> NDArray[np.uint32] | None:
     if not any(draw.allowed for draw in draws):
         return None
     rows = [(draw.allowed or b"")[: width // 8].ljust(width // 8, b"\xff") for draw in draws]
     return np.frombuffer(b"".join(rows), np.uint32).reshape(len(draws), -1)
 
 
-class Readout:
+class CpuSampler:
     def __init__(
         self, decoder: Decoder, options: BackendOptions, *, vocab_size: int, width: int
     ) -> None:
@@ -38,10 +44,10 @@ class Readout:
         self._unused = np.array([t for t in options.unused_tokens if t < vocab_size], np.intp)
         self._logits = np.empty((min(max(LOGITS_BYTES // (4 * width), 8), 128), width), np.float32)
 
-    def read(self, batch: Batch, hidden: Floats) -> list[Result]:
+    def read(self, batch: ForwardBatch, hidden: Floats) -> list[SequenceResult]:
         """`hidden` starts with the rows that `rows_to_read` named."""
-        results = [Result() for _ in batch.draws]
-        draws: list[tuple[int, Draw, Result]] = []
+        results = [SequenceResult() for _ in batch.draws]
+        draws: list[tuple[int, SampleRequest, SequenceResult]] = []
         row = 0
         for count, draw, scoring, result in zip(
             rows_to_read(batch).tolist(), batch.draws, batch.scorings, results, strict=True
@@ -63,7 +69,9 @@ class Readout:
             self._decoder.logits(logits, hidden[start : start + len(logits)])
             yield start, logits
 
-    def _score(self, hidden: Floats, targets: Sequence[int], top: int, result: Result) -> None:
+    def _score(
+        self, hidden: Floats, targets: Sequence[int], top: int, result: SequenceResult
+    ) -> None:
         scores = []
         for start, logits in self._blocks(hidden):
             for row, target in zip(logits, targets[start:], strict=False):
@@ -71,7 +79,7 @@ class Readout:
         result.scores = scores
         result.finite = not any(np.isnan(score.logprob) for score in scores)
 
-    def _draw(self, logits: Floats, wanted: list[tuple[Draw, Result]]) -> None:
+    def _draw(self, logits: Floats, wanted: list[tuple[SampleRequest, SequenceResult]]) -> None:
         reports, settings = [], []
         for row, (draw, _) in zip(logits, wanted, strict=True):
             sampling = draw.sampling
@@ -104,7 +112,7 @@ class Readout:
 
     def _logprobs(self, logits: Floats) -> Floats:
         logits = logits[: self._vocab_size]
-        with np.errstate(invalid="ignore"):  # NaN is reported through `Result.finite`
+        with np.errstate(invalid="ignore"):  # NaN is reported through `SequenceResult.finite`
             logprobs: Floats = logits - logits.max()
             logprobs -= np.log(np.exp(logprobs).sum())
         return np.maximum(logprobs, LOWEST_LOGPROB, out=logprobs)

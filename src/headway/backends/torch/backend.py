@@ -10,7 +10,14 @@ from functools import partial
 
 import torch
 
-from headway.backends.interface import Activations, BackendOptions, Batch, Pass, Pause, Result
+from headway.backends.interface import (
+    Activations,
+    BackendOptions,
+    ForwardBatch,
+    ForwardPass,
+    Pause,
+    SequenceResult,
+)
 from headway.backends.torch.boundary import Boundary
 from headway.backends.torch.buckets import Bucket, plan_buckets
 from headway.backends.torch.checking import DecoderCheck, launching
@@ -19,13 +26,13 @@ from headway.backends.torch.device import open_device
 from headway.backends.torch.graphs import record
 from headway.backends.torch.kernels.step import PAGE_SIZE
 from headway.backends.torch.kv_cache import allocate_cache
-from headway.backends.torch.sampler import Sampler
+from headway.backends.torch.sampler import TorchSampler
 from headway.backends.torch.staging import Staging
 from headway.backends.torch.warmup import warmup_batches
 from headway.backends.torch.weights import load_weights
 from headway.checkpoints import Checkpoint
 from headway.exceptions import OutOfMemoryError
-from headway.scheduling.tokens.limits import Capacity
+from headway.scheduling.tokens.limits import BackendCapacity
 
 
 class TorchBackend:
@@ -54,8 +61,8 @@ class TorchBackend:
             ) from None
 
     @property
-    def capacity(self) -> Capacity:
-        return Capacity(
+    def capacity(self) -> BackendCapacity:
+        return BackendCapacity(
             num_pages=self.cache.shape[2],
             page_size=PAGE_SIZE,
             max_step_rows=self._buckets[-1].rows,
@@ -66,7 +73,7 @@ class TorchBackend:
     def description(self) -> str:
         return f"{self._device.name}, {str(self.cache.dtype).removeprefix('torch.')}"
 
-    def begin(self, batch: Batch) -> Pass:
+    def begin(self, batch: ForwardBatch) -> ForwardPass:
         return _WholePass(self._run, batch)
 
     def check(self) -> None:
@@ -91,7 +98,7 @@ class TorchBackend:
         is_first, is_last = checkpoint.weights.has_embedding, checkpoint.weights.has_head
         self._boundary = None if is_first and is_last else Boundary(self._decoder.residual, device)
         self._sampler = (
-            Sampler(self._decoder, config.vocab_size, options, device) if is_last else None
+            TorchSampler(self._decoder, config.vocab_size, options, device) if is_last else None
         )
         reserve = self._sampler.scratch_bytes if self._sampler else 0
         self.cache = allocate_cache(config, weights.dtype, options, reserve, device)
@@ -110,7 +117,9 @@ class TorchBackend:
         if self._sampler:
             self._sampler.draw(step)
 
-    def _run(self, batch: Batch, least_bucket: int = 0) -> list[Result] | Activations:
+    def _run(
+        self, batch: ForwardBatch, least_bucket: int = 0
+    ) -> list[SequenceResult] | Activations:
         index = bisect_left(
             self._buckets, len(batch.tokens), least_bucket, key=lambda bucket: bucket.rows
         )
@@ -129,10 +138,12 @@ class TorchBackend:
 class _WholePass:
     """A pass that cannot pause. It touches the backend's buffers only inside `advance`."""
 
-    def __init__(self, run: Callable[[Batch], list[Result] | Activations], batch: Batch) -> None:
+    def __init__(
+        self, run: Callable[[ForwardBatch], list[SequenceResult] | Activations], batch: ForwardBatch
+    ) -> None:
         self._run = run
         self._batch = batch
-        self._output: list[Result] | Activations = []
+        self._output: list[SequenceResult] | Activations = []
 
     def advance(self, pause: Pause | None) -> bool:
         self._output = self._run(self._batch)
@@ -141,7 +152,7 @@ class _WholePass:
     def keep(self, sequences: Sequence[int]) -> None:
         self._batch = self._batch.only(sequences)
 
-    def results(self) -> list[Result]:
+    def results(self) -> list[SequenceResult]:
         assert isinstance(self._output, list)
         return self._output
 

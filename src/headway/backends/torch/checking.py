@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from headway.backends.interface import Batch, Draw, Result
+from headway.backends.interface import ForwardBatch, SampleRequest, SequenceResult
 from headway.backends.sampling import Sampling
 from headway.backends.torch.kernels.step import PAGE_SIZE
 from headway.backends.torch.plain import PlainDecoder
@@ -89,19 +89,24 @@ class DecoderCheck:
         self.states = Expected(*states)
         self._logits = Expected(*logits) if logits else None
 
-    def steps(self, most_rows: int) -> Iterator[tuple[slice, Batch]]:
+    def steps(self, most_rows: int) -> Iterator[tuple[slice, ForwardBatch]]:
         """A prefill in chunks, whose draws are sampled, and then a greedy decode."""
         last = len(self._tokens) - 1
         pages = np.arange(self.num_pages, dtype=np.int32)[None, ::-1]
         for start, stop in pairwise([*range(0, last, most_rows), last, last + 1]):
             rows, history = slice(start, stop), self._tokens[:stop].tolist()
             sampling = Sampling(seed=0, temperature=float(start < last), top_k=_TOP_K)
-            draws = [Draw(sampling, history, stop, logprobs=_TOP_K) if self._logits else None]
+            draws = [
+                SampleRequest(sampling, history, stop, logprobs=_TOP_K) if self._logits else None
+            ]
             starts, counts = np.array([[start], [stop - start]], np.int32)
             hidden = None if self._hidden is None else self._hidden[rows]
-            yield rows, Batch(self._tokens[rows], starts, counts, pages, draws, [None], hidden)
+            yield (
+                rows,
+                ForwardBatch(self._tokens[rows], starts, counts, pages, draws, [None], hidden),
+            )
 
-    def require_draw(self, logits: Tensor, result: Result, rows: slice) -> None:
+    def require_draw(self, logits: Tensor, result: SequenceResult, rows: slice) -> None:
         """`logits` are those of the last of `rows`."""
         assert self._logits
         self._logits.require(logits, "logits", slice(rows.stop - 1, rows.stop))

@@ -6,7 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from headway.backends.interface import BackendOptions, Batch, Draw, Result, Scoring
+from headway.backends.interface import (
+    BackendOptions,
+    ForwardBatch,
+    SampleRequest,
+    Scoring,
+    SequenceResult,
+)
 from headway.backends.logits import adjust, mask, read_logprobs
 from headway.backends.sampling import TokenLogprobs
 from headway.backends.torch.decoder import Decoder
@@ -15,7 +21,7 @@ from headway.backends.torch.kernels.draw import NOT_FINITE, draw_tokens
 from headway.backends.torch.kernels.step import Step
 
 
-class Sampler:
+class TorchSampler:
     """A plain draw is part of the step's graph. The rest is launched after it, only when needed."""
 
     def __init__(
@@ -49,9 +55,9 @@ class Sampler:
         self._decoder.run_head(logits, step.draw_rows, step.num_draws)
         draw_tokens(self._tokens, logits, self._drawable, step, self._device)
 
-    def collect(self, batch: Batch, step: Step) -> list[Result]:
+    def collect(self, batch: ForwardBatch, step: Step) -> list[SequenceResult]:
         """Waits for the step, which has been launched with its `draw`."""
-        results = [Result() for _ in batch.draws]
+        results = [SequenceResult() for _ in batch.draws]
         draws = [draw for draw in batch.draws if draw]
         drawing = [result for result, draw in zip(results, batch.draws, strict=True) if draw]
         if any(draw.sampling.adjusts_logits or draw.allowed for draw in draws):
@@ -69,7 +75,7 @@ class Sampler:
                 self._add_scores(results[index], scoring, int(batch.counts[:index].sum()))
         return results
 
-    def _draw_again(self, draws: Sequence[Draw], step: Step) -> None:
+    def _draw_again(self, draws: Sequence[SampleRequest], step: Step) -> None:
         """Penalties take the host a while to work out, which it does while the layers run."""
         logits = self._logits[: len(draws)]
         if any(draw.sampling.adjusts_logits for draw in draws):
@@ -79,7 +85,9 @@ class Sampler:
         with self._device.current():
             draw_tokens(self._tokens, logits, self._drawable, step, self._device)
 
-    def _add_logprobs(self, results: Sequence[Result], draws: Sequence[Draw]) -> None:
+    def _add_logprobs(
+        self, results: Sequence[SequenceResult], draws: Sequence[SampleRequest]
+    ) -> None:
         asked = [
             (row, result.token, draw.logprobs)
             for row, (result, draw) in enumerate(zip(results, draws, strict=True))
@@ -91,7 +99,7 @@ class Sampler:
             for row, entry in zip(rows, entries, strict=True):
                 results[row].logprobs = entry
 
-    def _add_scores(self, result: Result, scoring: Scoring, first_row: int) -> None:
+    def _add_scores(self, result: SequenceResult, scoring: Scoring, first_row: int) -> None:
         scores = []
         for start in range(0, len(scoring.targets), len(self._logits)):
             targets = scoring.targets[start : start + len(self._logits)]

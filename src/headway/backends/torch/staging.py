@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from triton import cdiv
 
-from headway.backends.interface import BackendOptions, Batch, Indices
+from headway.backends.interface import BackendOptions, ForwardBatch, Indices
 from headway.backends.torch.buckets import Bucket
 from headway.backends.torch.device import Device
 from headway.backends.torch.kernels.draw import DrawSettings
@@ -47,7 +47,7 @@ class Staging:
     def upload(self) -> None:
         upload(self._device, self._host)
 
-    def write(self, batch: Batch, bucket: Bucket) -> None:
+    def write(self, batch: ForwardBatch, bucket: Bucket) -> None:
         """The device idles while this runs, so it makes a fixed number of NumPy calls."""
         host = self._views[bucket.rows].host
         rows = len(batch.tokens)

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from triton import cdiv
 
-from headway.backends.interface import Batch, Draw, Scoring
+from headway.backends.interface import ForwardBatch, SampleRequest, Scoring
 from headway.backends.sampling import Sampling
 from headway.backends.torch.buckets import Bucket
 from headway.backends.torch.kernels.step import PAGE_SIZE
@@ -16,16 +16,16 @@ from headway.backends.torch.kernels.step import PAGE_SIZE
 
 def warmup_batches(
     buckets: Sequence[Bucket], max_model_len: int, width: int | None
-) -> Iterator[Batch]:
+) -> Iterator[ForwardBatch]:
     """They write only to page 0, which no sequence holds yet.
 
     `width` is that of the activations, for a backend that takes them in place of tokens.
     """
-    draw = Draw(Sampling(seed=0, logit_bias={0: 1.0}), [0], prompt_len=1, logprobs=5)
+    draw = SampleRequest(Sampling(seed=0, logit_bias={0: 1.0}), [0], prompt_len=1, logprobs=5)
     for bucket in buckets:
         count = min(bucket.rows // bucket.sequences, max_model_len)
         rows = bucket.sequences * count
-        yield Batch(
+        yield ForwardBatch(
             tokens=np.zeros(rows, np.int32),
             starts=np.zeros(bucket.sequences, np.int32),
             counts=np.full(bucket.sequences, count, np.int32),

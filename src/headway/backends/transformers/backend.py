@@ -7,19 +7,25 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from headway.backends.interface import Activations, BackendOptions, Batch, Pause, Result
+from headway.backends.interface import (
+    Activations,
+    BackendOptions,
+    ForwardBatch,
+    Pause,
+    SequenceResult,
+)
 from headway.backends.transformers.memory import fit_weights, free_memory, plan_pages
 from headway.backends.transformers.model import Model, Paused
 from headway.backends.transformers.probe import choose_runner
 from headway.backends.transformers.runner import Runner
-from headway.backends.transformers.sampler import Readout
+from headway.backends.transformers.sampler import TransformersSampler
 from headway.backends.transformers.store import Feed
 from headway.backends.transformers.unpaged import NoCacheStore
-from headway.checkpoints.transformers import ForeignCheckpoint
+from headway.checkpoints.transformers import TransformersCheckpoint
 from headway.checkpoints.transformers_config import Extent
 from headway.device.machine import usable_cores
 from headway.exceptions import OutOfMemoryError
-from headway.scheduling.tokens.limits import Capacity
+from headway.scheduling.tokens.limits import BackendCapacity
 
 MAX_STEP_ROWS = 256
 """Scoring makes logits for all of a step's rows at once."""
@@ -28,7 +34,9 @@ MAX_STEP_ROWS = 256
 class TransformersBackend:
     """Loads a checkpoint onto `device`: "cpu", "cuda" or "cuda:N"."""
 
-    def __init__(self, checkpoint: ForeignCheckpoint, options: BackendOptions, device: str) -> None:
+    def __init__(
+        self, checkpoint: TransformersCheckpoint, options: BackendOptions, device: str
+    ) -> None:
         place, name = _open_device(device)
         dtype, left = fit_weights(checkpoint, place, free_memory(place))
         self.description = f"{name}, transformers, {str(dtype).removeprefix('torch.')}"
@@ -42,20 +50,20 @@ class TransformersBackend:
                 self._runner.allocate(pages, page_size)
         except (MemoryError, torch.OutOfMemoryError):
             raise _out_of_memory() from None
-        self._readout = Readout(options, checkpoint.config.vocab_size, place)
-        self.capacity = Capacity(
+        self._readout = TransformersSampler(options, checkpoint.config.vocab_size, place)
+        self.capacity = BackendCapacity(
             pages,
             page_size,
             max_step_rows=max(MAX_STEP_ROWS, options.max_num_seqs),
             can_pause=False,  # a pass that gives way starts again
             can_truncate=not self._runner.store.has_states,
             can_share_prefixes=not self._runner.store.has_states,
-            takes_riders=False,
+            can_piggyback=False,
         )
         self.lacks = list(_lacks(self._runner, checkpoint.config))
         """What a built-in model can do and this one cannot, for the notice."""
 
-    def begin(self, batch: Batch) -> "_Pass":
+    def begin(self, batch: ForwardBatch) -> "_Pass":
         chunks = np.split(batch.tokens, np.cumsum(batch.counts)[:-1])
         wishes = zip(chunks, batch.draws, batch.scorings, strict=True)
         wanted = [len(rows) if scoring else int(bool(draw)) for rows, draw, scoring in wishes]
@@ -69,10 +77,10 @@ class _Pass:
 
     model: Model
     runner: Runner
-    readout: Readout
-    batch: Batch
+    readout: TransformersSampler
+    batch: ForwardBatch
     feeds: list[Feed]
-    found: dict[Feed, Result] = field(default_factory=dict)
+    found: dict[Feed, SequenceResult] = field(default_factory=dict)
 
     def advance(self, pause: Pause | None) -> bool:
         self.model.pause = pause
@@ -93,7 +101,7 @@ class _Pass:
         self.batch = self.batch.only(sequences)
         self.feeds = [self.feeds[index] for index in sequences]
 
-    def results(self) -> list[Result]:
+    def results(self) -> list[SequenceResult]:
         self.runner.commit(self.feeds)
         return [self.found[feed] for feed in self.feeds]
 

@@ -5,7 +5,7 @@ import torch
 from headway.backends.interface import BackendOptions
 from headway.backends.memory import asked_pages, require_memory, useful_pages
 from headway.backends.transformers.store import Footprint
-from headway.checkpoints.transformers import ForeignCheckpoint
+from headway.checkpoints.transformers import TransformersCheckpoint
 from headway.device.machine import available_memory
 from headway.exceptions import OutOfMemoryError
 
@@ -23,7 +23,7 @@ def free_memory(device: torch.device) -> int:
 
 
 def fit_weights(
-    checkpoint: ForeignCheckpoint, device: torch.device, free: int
+    checkpoint: TransformersCheckpoint, device: torch.device, free: int
 ) -> tuple[torch.dtype, int]:
     """Their type, and the bytes that they leave for the cache.
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from headway.backends.interface import BackendOptions, Draw, Result, Scoring
+from headway.backends.interface import BackendOptions, SampleRequest, Scoring, SequenceResult
 from headway.backends.logits import adjust, mask, read_logprobs
 from headway.backends.sampling import Sampling, TokenLogprobs, uniform
 
@@ -14,17 +14,19 @@ SCORED_AT_ONCE = 32
 _LEAST_WEIGHT = 1e-30
 
 
-class Readout:
+class TransformersSampler:
     def __init__(self, options: BackendOptions, vocab_size: int, device: torch.device) -> None:
         self._drawable = torch.arange(vocab_size, device=device) < options.num_tokens
         self._drawable[list(options.unused_tokens)] = False
         self._num_drawable = int(self._drawable.sum())
 
-    def read(self, logits: Tensor, draw: Draw | None, scoring: Scoring | None) -> Result:
+    def read(
+        self, logits: Tensor, draw: SampleRequest | None, scoring: Scoring | None
+    ) -> SequenceResult:
         """`logits` are of all of its rows if it is scored, and otherwise of the last."""
-        result = Result()
+        result = SequenceResult()
         if (draw or scoring) and not logits.amax(dim=1).isfinite().all():
-            return Result(finite=False)
+            return SequenceResult(finite=False)
         if scoring:
             result.scores = self._report(logits, scoring.targets, scoring.logprobs)
         if draw:
@@ -33,7 +35,7 @@ class Readout:
                 (result.logprobs,) = self._report(logits[-1:], [result.token], draw.logprobs)
         return result
 
-    def _draw(self, logits: Tensor, draw: Draw) -> int:
+    def _draw(self, logits: Tensor, draw: SampleRequest) -> int:
         logits = logits.clamp(min=torch.finfo(logits.dtype).min / 4)  # above what a grammar forbids
         if draw.sampling.adjusts_logits:
             logits = adjust(logits, [draw])

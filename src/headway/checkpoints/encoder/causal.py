@@ -7,7 +7,7 @@ from headway.checkpoints.architecture import ModelConfig, Weights
 from headway.checkpoints.documents import read_object, refuse_options, unsupported
 from headway.checkpoints.encoder.tokenizer import Frame
 from headway.checkpoints.source import Source
-from headway.checkpoints.spec import Spec, parse_spec
+from headway.checkpoints.spec import HFConfig, parse_spec
 from headway.exceptions import CheckpointError
 
 
@@ -17,7 +17,7 @@ class Causal:
     weights: Weights
 
 
-def parse_causal_spec(fields: dict[str, Any]) -> Spec:
+def parse_causal_spec(fields: dict[str, Any]) -> HFConfig:
     # Such embedders' own code often lifts the causal mask, under the family's name.
     refuse_options(fields, {"auto_map": {}})
     names = fields.get("architectures")

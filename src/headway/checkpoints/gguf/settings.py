@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from pydantic import Field, PositiveFloat
 
 from headway.checkpoints.documents import Document, parse, unsupported
-from headway.checkpoints.spec import Size, Spec
+from headway.checkpoints.spec import HFConfig, Size
 from headway.exceptions import CheckpointError
 
 METADATA = "the file's metadata"
@@ -99,7 +99,7 @@ def read_architecture(metadata: Mapping[str, Any]) -> str:
     return name
 
 
-def read_spec(metadata: Mapping[str, Any], name: str, vocab_size: int) -> Spec:
+def read_spec(metadata: Mapping[str, Any], name: str, vocab_size: int) -> HFConfig:
     fields, architecture = section(metadata, f"{name}."), ARCHITECTURES[name]
     _refuse_unknown(fields, name)
     settings = parse(_Settings, fields, METADATA)
@@ -138,7 +138,7 @@ def read_spec(metadata: Mapping[str, Any], name: str, vocab_size: int) -> Spec:
         "layer_types": ["sliding_attention" if s else "full_attention" for s in sliding],
         "sliding_window": settings.window,
     }
-    return parse(Spec, config, METADATA)
+    return parse(HFConfig, config, METADATA)
 
 
 def _refuse_unknown(fields: Mapping[str, Any], name: str) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from headway.client.connection import Connection
+from headway.client.connection import ServerConnection
 from headway.protocols.parsing import Json
 
 _RUN = "headway_run"
@@ -13,7 +13,7 @@ _PATIENCE = 300
 
 class BatchApi:
     def __init__(self, url: str, api_key: str | None, *, is_own: bool = False) -> None:
-        self._connection = Connection(url, api_key, patience=_PATIENCE, direct=is_own)
+        self._connection = ServerConnection(url, api_key, patience=_PATIENCE, direct=is_own)
 
     def close(self) -> None:
         self._connection.close()

@@ -11,7 +11,7 @@ from headway.deployments.options import check_option
 from headway.deployments.replica.context import ThisProcess
 from headway.deployments.routing.handle import DeploymentHandle
 from headway.deployments.routing.table_cache import current_directory
-from headway.deployments.specs import Key
+from headway.deployments.specs import DeploymentKey
 from headway.exceptions import HeadwayError, InvalidRequest, RayTaskError
 from headway.runtime import api
 from headway.runtime.refs import ObjectRef
@@ -107,7 +107,7 @@ def get_app_handle(name: str = DEFAULT_APP) -> Handle:
 def get_deployment_handle(deployment_name: str, app_name: str | None = None) -> DeploymentHandle:
     """`app_name` is needed only if several apps have a deployment of this name."""
     targets = current_directory().fetch().targets
-    keys = [key for key in targets if key == Key(app_name or key.app, deployment_name)]
+    keys = [key for key in targets if key == DeploymentKey(app_name or key.app, deployment_name)]
     if here := ThisProcess.replica:
         keys = [key for key in keys if key.app == here.app_name] or keys
     if len(keys) != 1:

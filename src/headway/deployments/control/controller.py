@@ -12,18 +12,18 @@ from itertools import count
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
-from headway.deployments.control.metrics import Census, Totals
+from headway.deployments.control.metrics import MetricsAggregator, Totals
 from headway.deployments.control.ports import Ports
-from headway.deployments.control.replica_set import Group, SavedGroup
+from headway.deployments.control.replica_set import ReplicaSet, SavedReplicaSet
 from headway.deployments.control.saved_state import SavedState
 from headway.deployments.control.supervision import DIED
 from headway.deployments.control.system_actors import CONTROLLER
 from headway.deployments.options import MAX_REPLICAS
-from headway.deployments.replica.replica import Greeting
-from headway.deployments.specs import AppSpec, DeploymentSpec, Key, Table
+from headway.deployments.replica.replica import ReplicaInfo
+from headway.deployments.specs import AppSpec, DeploymentKey, DeploymentSpec, RoutingTable
 from headway.exceptions import DeploymentFailedError, InvalidRequest
 from headway.runtime.session import current_backend
-from headway.telemetry.stats import Reading
+from headway.telemetry.stats import StatsSnapshot
 
 logger = logging.getLogger("headway.serve")
 
@@ -38,7 +38,7 @@ SAVE_AGAIN_SECONDS = 1
 class _State(NamedTuple):
     pid: int
     apps: dict[str, AppSpec]
-    groups: list[SavedGroup]
+    groups: list[SavedReplicaSet]
     deaths: list[dict[str, Any]]
 
 
@@ -50,14 +50,16 @@ class Controller:
         self._apps: dict[str, AppSpec] = {}  # those in service, with the prefixes that they got
         self._deaths = deque[dict[str, Any]](maxlen=DEATHS_KEPT)
         self._prefixes: dict[str, str | None] = {}  # also of the apps that are starting
-        self._serving: dict[Key, Group] = {}  # each by its name, and by its pinned key
-        self._groups: list[Group] = []  # also those that are draining
+        self._serving: dict[
+            DeploymentKey, ReplicaSet
+        ] = {}  # each by its name, and by its pinned key
+        self._groups: list[ReplicaSet] = []  # also those that are draining
         self._locks = WeakValueDictionary[str, asyncio.Lock]()  # of the apps being changed
         self._starting: dict[str, asyncio.Future[object]] = {}
         # From the clock, so that both go on rising under a later controller.
         self._serials = count(time.time_ns() // 10**6)
-        self._table = Table(time.time_ns())
-        self._census = Census()
+        self._table = RoutingTable(time.time_ns())
+        self._census = MetricsAggregator()
         self._ports = Ports()
         self._stale = False
         self._changed = asyncio.Event()
@@ -66,7 +68,7 @@ class Controller:
         if state := saved.load():
             self._recover(state)
 
-    async def table(self, known: int, port: str | None = None) -> Table:
+    async def table(self, known: int, port: str | None = None) -> RoutingTable:
         """Waits a while for one newer than `known`. A process that answers HTTP names itself."""
         if port:
             self._ports.hear(port, known)
@@ -82,18 +84,18 @@ class Controller:
     async def await_ports(self) -> None:
         await self._ports.until_all_have(self._current().version)
 
-    async def report(self, key: Key, router: str, load: float) -> None:
+    async def report(self, key: DeploymentKey, router: str, load: float) -> None:
         if group := self._serving.get(key):
             group.report(router, load)
 
-    async def report_backlog(self, key: Key, router: str, reading: Reading) -> None:
+    async def report_backlog(self, key: DeploymentKey, router: str, reading: StatsSnapshot) -> None:
         if group := self._serving.get(key):
             self._census.hear_router(group.spec.key, router, reading)
 
-    async def census(self) -> dict[Key, Totals]:
+    async def census(self) -> dict[DeploymentKey, Totals]:
         return await self._census.take()
 
-    async def deploy(self, app: AppSpec) -> Table:
+    async def deploy(self, app: AppSpec) -> RoutingTable:
         """Starts what has changed beside what is running, and switches over once all is ready."""
         self._interrupt(app.name)
         async with self._lock(app.name):
@@ -111,7 +113,7 @@ class Controller:
             await self._retire(replaced)
             return self._current()
 
-    async def delete(self, name: str) -> Table:
+    async def delete(self, name: str) -> RoutingTable:
         self._interrupt(name)
         async with self._lock(name):
             self._apps.pop(name, None)
@@ -119,7 +121,7 @@ class Controller:
             await self._retire(list(self._of(name).values()))
             return self._current()
 
-    async def delete_all(self) -> Table:
+    async def delete_all(self) -> RoutingTable:
         await asyncio.gather(*map(self.delete, {*self._apps, *self._locks}))
         return self._current()
 
@@ -128,9 +130,9 @@ class Controller:
         self._apps = state.apps
         self._prefixes = {name: app.entrance.route_prefix for name, app in state.apps.items()}
         self._deaths += state.deaths
-        self._note_death(None, Greeting(state.pid, current_backend().node, None), DIED)
+        self._note_death(None, ReplicaInfo(state.pid, current_backend().node, None), DIED)
         specs = {spec.pinned: spec for app in state.apps.values() for spec in app.deployments}
-        leftovers = defaultdict[str, list[Group]](list)
+        leftovers = defaultdict[str, list[ReplicaSet]](list)
         for saved in state.groups:
             spec = specs.pop(saved.spec.pinned, None)
             group = self._group(spec or saved.spec, saved.environment)
@@ -143,15 +145,17 @@ class Controller:
                 leftovers[group.spec.key.app].append(group)
         self._recoveries = [asyncio.create_task(self._clear(*each)) for each in leftovers.items()]
 
-    async def _clear(self, app: str, leftovers: list[Group]) -> None:
+    async def _clear(self, app: str, leftovers: list[ReplicaSet]) -> None:
         async with self._lock(app):  # a change that is sent again must find their resources free
             await self._retire(leftovers)
 
-    def _group(self, spec: DeploymentSpec, environment: Any) -> Group:
+    def _group(self, spec: DeploymentSpec, environment: Any) -> ReplicaSet:
         census, serials = self._census, self._serials
-        return Group(spec, environment, serials, census, self._note_change, self._note_death)
+        return ReplicaSet(spec, environment, serials, census, self._note_change, self._note_death)
 
-    def _note_death(self, key: Key | None, process: Greeting | None, cause: str) -> None:
+    def _note_death(
+        self, key: DeploymentKey | None, process: ReplicaInfo | None, cause: str
+    ) -> None:
         """`key` is None for the controller itself."""
         what = f"A replica of {key.deployment}" if key else "The controller"
         logger.warning("%s is being replaced: %s", what, cause)
@@ -172,11 +176,11 @@ class Controller:
     def _lock(self, app: str) -> asyncio.Lock:
         return self._locks.setdefault(app, asyncio.Lock())
 
-    def _of(self, app: str) -> dict[Key, Group]:
+    def _of(self, app: str) -> dict[DeploymentKey, ReplicaSet]:
         """By their pinned keys."""
         return {key: each for key, each in self._serving.items() if key.app == app and key.identity}
 
-    async def _switch(self, app: AppSpec) -> list[Group]:
+    async def _switch(self, app: AppSpec) -> list[ReplicaSet]:
         """Returns the groups that have been replaced. If it raises, nothing has changed."""
         old = self._of(app.name)
         kept = {old[spec.pinned]: spec for spec in app.deployments if spec.pinned in old}
@@ -209,7 +213,9 @@ class Controller:
             group.keep()
         return [group for group in old.values() if group not in kept]
 
-    def _start(self, group: Group, predecessor: Group | None) -> Coroutine[Any, Any, None]:
+    def _start(
+        self, group: ReplicaSet, predecessor: ReplicaSet | None
+    ) -> Coroutine[Any, Any, None]:
         # The old version may hold resources that the rest of the new one must wait for.
         return group.start(predecessor, patient=not (predecessor and _needs(group.spec)))
 
@@ -232,7 +238,7 @@ class Controller:
         if starting := self._starting.get(app):
             starting.cancel()
 
-    async def _retire(self, groups: list[Group]) -> None:
+    async def _retire(self, groups: list[ReplicaSet]) -> None:
         """Callers drain before the deployments that they use."""
         while groups:
             used = {name for group in groups for name in group.spec.uses}
@@ -261,7 +267,7 @@ class Controller:
             )
         return prefix
 
-    def _check_claims(self, app: str, groups: list[Group]) -> None:
+    def _check_claims(self, app: str, groups: list[ReplicaSet]) -> None:
         """Requests find a model by its name alone, so two that differ cannot share one."""
         others = [group for name in self._apps if name != app for group in self._of(name).values()]
         taken = {name: holder for group in others for name, holder in group.claims.items()}
@@ -304,7 +310,7 @@ class Controller:
         self._changed.set()
         self._changed = asyncio.Event()
 
-    def _current(self) -> Table:
+    def _current(self) -> RoutingTable:
         if self._stale:
             self._stale = False
             self._save()
@@ -318,7 +324,7 @@ class Controller:
             targets = {key: group.target() for key, group in self._serving.items()}
             living = frozenset(serial for group in self._groups for serial in group.serials())
             version = self._table.version + 1
-            self._table = Table(version, targets, entrances, status, living)
+            self._table = RoutingTable(version, targets, entrances, status, living)
         return self._table
 
     def _save(self) -> None:

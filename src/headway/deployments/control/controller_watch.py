@@ -6,13 +6,13 @@ import sys
 
 from headway.deployments.control.supervision import BUILT_IN_HEARTBEAT, Frozen, unless_frozen
 from headway.deployments.control.system_actors import control
-from headway.deployments.routing.table_cache import Directory
+from headway.deployments.routing.table_cache import RoutingTableCache
 from headway.exceptions import ActorDiedError, RayError, RaySystemError
 
 logger = logging.getLogger("headway.serve")
 
 
-async def watch_controller(directory: Directory) -> str:
+async def watch_controller(directory: RoutingTableCache) -> str:
     """Has a frozen controller restarted. Returns why, if it is lost for good."""
 
     cause = "it is dead"

@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 from headway.deployments.control.system_actors import control
 from headway.deployments.routing.backlog import TELL_SECONDS
-from headway.deployments.specs import Key
+from headway.deployments.specs import DeploymentKey
 from headway.exceptions import RayError
 from headway.runtime.refs import ObjectRef
-from headway.telemetry.stats import Figures, KVUse, Lane, Reading, Sheet
+from headway.telemetry.stats import KVUse, MetricLabels, RequestStats, StatsSnapshot, StatsTable
 
 ANSWER_SECONDS = 1.0
 """How long a replica is waited for. A later answer still counts, from the next census on."""
@@ -23,10 +23,10 @@ ROUTER_SECONDS = 6 * TELL_SECONDS
 
 @dataclass
 class Totals:
-    lanes: dict[Lane, Figures] = field(default_factory=dict)
+    lanes: dict[MetricLabels, RequestStats] = field(default_factory=dict)
     """It has every lane that `queued` and `running` have."""
-    queued: Counter[Lane] = field(default_factory=Counter)
-    running: Counter[Lane] = field(default_factory=Counter)
+    queued: Counter[MetricLabels] = field(default_factory=Counter)
+    running: Counter[MetricLabels] = field(default_factory=Counter)
     kv: KVUse | None = None
     """Of a language model's replicas together."""
     deaths: int = 0
@@ -37,49 +37,49 @@ class Totals:
 
 @dataclass(eq=False)
 class _Replica:
-    key: Key
+    key: DeploymentKey
     actor: ObjectRef
-    latest: Reading = field(default_factory=Reading)
+    latest: StatsSnapshot = field(default_factory=StatsSnapshot)
     asking: asyncio.Task[None] | None = None
     is_late: bool = False
 
 
 class _Backlog(NamedTuple):
-    key: Key
-    latest: Reading
+    key: DeploymentKey
+    latest: StatsSnapshot
     heard_at: float
 
 
-class Census:
+class MetricsAggregator:
     """Each process tells what is new since it last told, so no total can fall. What a replica had
     not told when it died is never counted."""
 
     def __init__(self) -> None:
-        self._sheets = defaultdict[Key, Sheet](Sheet)
-        self._deaths = Counter[Key]()
+        self._sheets = defaultdict[DeploymentKey, StatsTable](StatsTable)
+        self._deaths = Counter[DeploymentKey]()
         self._replicas: dict[int, _Replica] = {}
         self._backlogs: dict[str, _Backlog] = {}
 
-    def enrol(self, serial: int, key: Key, actor: ObjectRef) -> None:
+    def enrol(self, serial: int, key: DeploymentKey, actor: ObjectRef) -> None:
         self._replicas[serial] = _Replica(key, actor)
 
-    def rename(self, serials: Iterable[int], key: Key) -> None:
+    def rename(self, serials: Iterable[int], key: DeploymentKey) -> None:
         for serial in self._replicas.keys() & serials:
             self._replicas[serial].key = key
 
     def strike_off(self, serial: int) -> None:
         self._replicas.pop(serial, None)
 
-    def note_death(self, key: Key) -> None:
+    def note_death(self, key: DeploymentKey) -> None:
         self._deaths[key] += 1
 
-    def keep_only(self, keys: set[Key]) -> None:
+    def keep_only(self, keys: set[DeploymentKey]) -> None:
         for key in self._sheets.keys() - keys:
             del self._sheets[key]
         for key in self._deaths.keys() - keys:
             del self._deaths[key]
 
-    def hear_router(self, key: Key, router: str, reading: Reading) -> None:
+    def hear_router(self, key: DeploymentKey, router: str, reading: StatsSnapshot) -> None:
         self._add(key, reading)
         self._backlogs.pop(router, None)
         self._forget_silent_routers()
@@ -95,10 +95,10 @@ class Census:
             for ask in (await asyncio.wait(asks, timeout=ANSWER_SECONDS))[1]:
                 asks[ask].is_late = True
 
-    async def take(self) -> dict[Key, Totals]:
+    async def take(self) -> dict[DeploymentKey, Totals]:
         await self.hear_replicas(list(self._replicas))
         self._forget_silent_routers()
-        totals = defaultdict[Key, Totals](Totals)
+        totals = defaultdict[DeploymentKey, Totals](Totals)
         for replica in self._replicas.values():
             totals[replica.key].unresponsive += replica.is_late
             self._add_state(replica.key, replica.latest, totals[replica.key])
@@ -116,12 +116,12 @@ class Census:
             self._add(replica.key, replica.latest)
         replica.asking, replica.is_late = None, False
 
-    def _add(self, key: Key, reading: Reading) -> None:
+    def _add(self, key: DeploymentKey, reading: StatsSnapshot) -> None:
         sheet = self._sheets[key]
         for lane, news in reading.news:
             sheet.rows[sheet.lane(*lane)] += news
 
-    def _add_state(self, key: Key, reading: Reading, totals: Totals) -> None:
+    def _add_state(self, key: DeploymentKey, reading: StatsSnapshot, totals: Totals) -> None:
         for theirs, ours in (reading.queued, totals.queued), (reading.running, totals.running):
             for lane, count in theirs.items():
                 ours[self._sheets[key].lane(*lane)] += count

@@ -10,11 +10,11 @@ from functools import partial
 from typing import Any, Literal, NamedTuple
 
 from headway.deployments.control import supervision
-from headway.deployments.control.metrics import Census
+from headway.deployments.control.metrics import MetricsAggregator
 from headway.deployments.control.system_actors import NAMESPACE, control, find_actor, start_actor
-from headway.deployments.replica.replica import Greeting, Replica
+from headway.deployments.replica.replica import Replica, ReplicaInfo
 from headway.deployments.routing.router import REPORT_SECONDS
-from headway.deployments.specs import DeploymentSpec, Key, Target
+from headway.deployments.specs import DeploymentKey, DeploymentSpec, Target
 from headway.exceptions import DeploymentUnavailableError, HeadwayError, RayError, RayTaskError
 from headway.runtime.refs import ObjectRef
 from headway.runtime.session import current_backend
@@ -39,7 +39,7 @@ class _Member:
     """The node that a stage was planned for."""
     state: Literal["starting", "ready", "unresponsive", "stopping"] = "starting"
     actor: ObjectRef | None = None
-    greeting: Greeting | None = None
+    greeting: ReplicaInfo | None = None
     life: asyncio.Task[None] = field(init=False)
 
     @property
@@ -48,26 +48,26 @@ class _Member:
         return f"replica-{self.serial}"
 
 
-class SavedGroup(NamedTuple):
+class SavedReplicaSet(NamedTuple):
     spec: DeploymentSpec
     environment: Any
     spread_as: str
     wanted: int
     card: dict[str, Any] | None
     in_service: bool
-    members: list[tuple[int, str | None, Greeting | None, bool]]
+    members: list[tuple[int, str | None, ReplicaInfo | None, bool]]
     """Each one's serial, home and greeting, and whether it is stopping."""
 
 
-class Group:
+class ReplicaSet:
     def __init__(
         self,
         spec: DeploymentSpec,
         environment: Any,
         serials: Iterator[int],
-        census: Census,
+        census: MetricsAggregator,
         changed: Callable[[], None],
-        died: Callable[[Key, Greeting | None, str], None],
+        died: Callable[[DeploymentKey, ReplicaInfo | None, str], None],
     ) -> None:
         self.spec = spec
         self._environment = environment
@@ -90,7 +90,7 @@ class Group:
         self._reports: dict[str, tuple[float, float]] = {}  # each router's load, and its time
         self._scaling: asyncio.Task[None] | None = None
 
-    async def start(self, predecessor: "Group | None", *, patient: bool) -> None:
+    async def start(self, predecessor: "ReplicaSet | None", *, patient: bool) -> None:
         """Waits for all replicas, or unless `patient` for one. Raises why one could not start."""
         options = self.spec.options
         self._initial = options.initial_replicas
@@ -99,12 +99,12 @@ class Group:
         self._resize(max(1, self._initial))  # one at least, so that broken code is refused now
         await self._until_ready(self._wanted if patient else 1)
 
-    def saved(self) -> SavedGroup:
+    def saved(self) -> SavedReplicaSet:
         members = [(m.serial, m.home, m.greeting, m.state == "stopping") for m in self._members]
         fields = self.spec, self._environment, self._spread_as, self._wanted, self._card
-        return SavedGroup(*fields, self._in_service, members)
+        return SavedReplicaSet(*fields, self._in_service, members)
 
-    def recover(self, saved: SavedGroup, *, is_current: bool) -> None:
+    def recover(self, saved: SavedReplicaSet, *, is_current: bool) -> None:
         """Takes over the replicas that an earlier controller left."""
         self._spread_as, self._card = saved.spread_as, saved.card
         self._in_service = saved.in_service

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import NamedTuple, cast
 
 from headway.deployments.control.system_actors import control
-from headway.deployments.replica.replica import Greeting
+from headway.deployments.replica.replica import ReplicaInfo
 from headway.deployments.specs import DeploymentSpec
 from headway.exceptions import (
     ActorDiedError,
@@ -40,15 +40,15 @@ class Fate(NamedTuple):
     can_drain: bool = False
 
 
-async def start(actor: ObjectRef, spec: DeploymentSpec, serial: int) -> Greeting:
+async def start(actor: ObjectRef, spec: DeploymentSpec, serial: int) -> ReplicaInfo:
     """Raises `RayError`, also if a model freezes as it loads. A user's constructor is not pinged,
     since unpickling a large value holds the GIL throughout."""
     if not _is_built_in(spec):
-        return cast(Greeting, await control(actor, "start", spec, serial))
+        return cast(ReplicaInfo, await control(actor, "start", spec, serial))
     await control(actor, "check_health")  # until it has a process, no ping can reach it
     pace = spec.options.health_check_period_s, spec.options.health_check_timeout_s
     call = control(actor, "start", spec, serial)
-    return cast(Greeting, await unless_frozen(call, lambda: pace, lambda _: None))
+    return cast(ReplicaInfo, await unless_frozen(call, lambda: pace, lambda _: None))
 
 
 async def watch(

@@ -6,13 +6,19 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from headway.deployments.graph.execution import INPUT, Gap, GraphHandle, Step, substitute
+from headway.deployments.graph.execution import (
+    INPUT,
+    GraphHandle,
+    GraphStep,
+    Placeholder,
+    substitute,
+)
 from headway.deployments.graph.nodes import (
     Application,
     CallNode,
     Deployment,
+    GraphNode,
     InputNode,
-    Node,
     Stages,
     is_generator,
     method_of,
@@ -20,7 +26,7 @@ from headway.deployments.graph.nodes import (
 from headway.deployments.graph.pickling import dumps, fingerprint
 from headway.deployments.replica.ingress import INGRESS
 from headway.deployments.routing.handle import RESUMABLE, DeploymentHandle
-from headway.deployments.specs import AppSpec, DeploymentSpec, Entrance, Key, Style
+from headway.deployments.specs import AppSpec, DeploymentKey, DeploymentSpec, Entrance, Style
 from headway.exceptions import InvalidRequest
 from headway.runtime.actors import methods_of
 from headway.runtime.batching import batch_function
@@ -34,7 +40,7 @@ Handle = DeploymentHandle | GraphHandle
 
 
 @dataclass(frozen=True, eq=False)
-class Deferred(Node):
+class Deferred(GraphNode):
     """An argument that is worked out anew each time that its app is run."""
 
     compute: Callable[[], object]
@@ -72,24 +78,24 @@ class _Builder:
         self._app = app
         self._to_run = to_run
         self._names: set[str] = set()
-        self._path: list[Node] = []  # the nodes that are being built
+        self._path: list[GraphNode] = []  # the nodes that are being built
         self._uses: list[list[str]] = [[]]  # for each deployment among them
 
-    def handle(self, node: Node) -> Handle:
+    def handle(self, node: GraphNode) -> Handle:
         if isinstance(node, InputNode):
             raise InvalidRequest(
                 "an InputNode cannot be a constructor's argument; bind it to a method: "
                 "Model.bind().method.bind(x)"
             )
         if isinstance(node, CallNode):
-            steps: dict[CallNode, tuple[int, Step]] = {}
+            steps: dict[CallNode, tuple[int, GraphStep]] = {}
             self._step(node, steps)
             return GraphHandle([step for _, step in steps.values()])
         assert isinstance(node, Application)
         spec = self._spec(node)
         return DeploymentHandle(spec.key, spec.is_model)
 
-    def _argument(self, node: Node) -> object:
+    def _argument(self, node: GraphNode) -> object:
         if isinstance(node, Deferred | Stages) and self._to_run:
             current_backend()
         if isinstance(node, Deferred):
@@ -107,46 +113,49 @@ class _Builder:
             name = self._name(deployment.name)
             self._enter(node)
             self._uses.append([])
-            arguments = substitute((node._args, dict(node._kwargs)), Node, self._argument)
+            arguments = substitute((node._args, dict(node._kwargs)), GraphNode, self._argument)
             self._path.pop()
             uses = tuple(dict.fromkeys(self._uses.pop()))
-            spec = _describe(Key(self._app, name), deployment, arguments, uses)
+            spec = _describe(DeploymentKey(self._app, name), deployment, arguments, uses)
             twins = sum(other.version == spec.version for other in self.specs.values())
-            pinned = Key(self._app, deployment.name, f"{spec.version}-{twins}")
+            pinned = DeploymentKey(self._app, deployment.name, f"{spec.version}-{twins}")
             self.specs[identity] = replace(spec, pinned=pinned)
         self._uses[-1].append(self.specs[identity].key.deployment)
         return self.specs[identity]
 
-    def _step(self, node: CallNode, steps: dict[CallNode, tuple[int, Step]]) -> int:
+    def _step(self, node: CallNode, steps: dict[CallNode, tuple[int, GraphStep]]) -> int:
         if node in steps:
             return steps[node][0]
         sources: dict[int, int] = {}
 
-        def gap(each: Node) -> Any:
+        def gap(each: GraphNode) -> Any:
             if isinstance(each, InputNode):
-                return Gap(sources.setdefault(INPUT, len(sources)), each._path)
+                return Placeholder(sources.setdefault(INPUT, len(sources)), each._path)
             if isinstance(each, CallNode):
                 source = self._step(each, steps)
-                return Gap(sources.setdefault(source, len(sources)))
+                return Placeholder(sources.setdefault(source, len(sources)))
             return self.handle(each)
 
         spec = self._spec(node.application)
         self._enter(node)
-        args, kwargs = substitute((node.args, dict(node.kwargs)), Node, gap)
+        args, kwargs = substitute((node.args, dict(node.kwargs)), GraphNode, gap)
         self._path.pop()
         template = dumps((args, kwargs), f"the arguments of {_label(node)}")
         is_plain = (
             not kwargs
             and len(args) == len(sources)
-            and all(type(each) is Gap and each == Gap(index) for index, each in enumerate(args))
+            and all(
+                type(each) is Placeholder and each == Placeholder(index)
+                for index, each in enumerate(args)
+            )
         )
         steps[node] = (
             len(steps),
-            Step(spec.pinned, node.method, None if is_plain else template, tuple(sources)),
+            GraphStep(spec.pinned, node.method, None if is_plain else template, tuple(sources)),
         )
         return steps[node][0]
 
-    def _enter(self, node: Node) -> None:
+    def _enter(self, node: GraphNode) -> None:
         if node in self._path:
             cycle = [*self._path[self._path.index(node) :], node]
             raise InvalidRequest(f"the graph has a cycle: {' needs '.join(map(_label, cycle))}")
@@ -168,7 +177,7 @@ def _label(node: Any) -> str:
 
 
 def _describe(
-    key: Key, deployment: Deployment, arguments: Any, uses: tuple[str, ...]
+    key: DeploymentKey, deployment: Deployment, arguments: Any, uses: tuple[str, ...]
 ) -> DeploymentSpec:
     target, options, name = deployment.func_or_class, deployment._settings, key.deployment
     config = options.user_config
@@ -200,7 +209,7 @@ def _describe(
     )
 
 
-def _flow(steps: Sequence[Step], specs: list[DeploymentSpec]) -> tuple[tuple[str, str], ...]:
+def _flow(steps: Sequence[GraphStep], specs: list[DeploymentSpec]) -> tuple[tuple[str, str], ...]:
     names = {spec.pinned: spec.key.deployment for spec in specs}
     pairs = ((steps[n].key, step.key) for step in steps for n in step.sources if n != INPUT)
     return tuple(dict.fromkeys((names[giver], names[taker]) for giver, taker in pairs))

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, Self
 
 from headway.deployments.routing.handle import as_input, call_options
 from headway.deployments.routing.responses import DeploymentResponse
-from headway.deployments.routing.table_cache import Directory, current_directory
-from headway.deployments.specs import Key
+from headway.deployments.routing.table_cache import RoutingTableCache, current_directory
+from headway.deployments.specs import DeploymentKey
 from headway.runtime.options import MethodOptions
 from headway.runtime.refs import ObjectRef
 from headway.urgency import Priority, urgency
@@ -22,7 +22,7 @@ _NO_KEYWORDS: Mapping[str, Any] = {}
 
 
 @dataclass(frozen=True)
-class Gap:
+class Placeholder:
     """Stands in a node's arguments for one of its inputs, or for a part of one."""
 
     index: int
@@ -49,8 +49,8 @@ class Several(NamedTuple):
     kwargs: Mapping[str, Any]
 
 
-class Step(NamedTuple):
-    key: Key
+class GraphStep(NamedTuple):
+    key: DeploymentKey
     method: str
     template: bytes | None
     """Its pickled arguments, with gaps. None if they are just its sources, in order."""
@@ -73,12 +73,12 @@ def substitute(value: Any, kind: type, replacement: Callable[[Any], Any]) -> Any
 class GraphHandle:
     """`handle.remote(input)` starts every node. Each runs once those that it needs have."""
 
-    _steps: Sequence[Step]
+    _steps: Sequence[GraphStep]
     """The last one gives the result."""
     _app: str | None = None
     """If the graph is an app's root. The handle then follows that app's updates."""
     _options: MethodOptions = field(default_factory=MethodOptions)
-    _directory: Directory | None = None
+    _directory: RoutingTableCache | None = None
 
     def options(
         self,
@@ -119,6 +119,6 @@ class GraphHandle:
 
 
 @lru_cache(maxsize=64)
-def _steps(pickled_handle: bytes | None) -> Sequence[Step]:
+def _steps(pickled_handle: bytes | None) -> Sequence[GraphStep]:
     handle = pickled_handle and pickle.loads(pickled_handle)
     return handle._steps if isinstance(handle, GraphHandle) else ()

@@ -63,7 +63,7 @@ class Deployment:
         return class_attribute(self.func_or_class, name)
 
 
-class Node:
+class GraphNode:
     """Only `serve.run` can turn it into something that runs."""
 
     def __reduce__(self) -> NoReturn:
@@ -73,7 +73,7 @@ class Node:
         )
 
 
-class Application(Node):
+class Application(GraphNode):
     """A deployment with its constructor's arguments. `app.method.bind(...)` makes a node."""
 
     def __init__(
@@ -113,7 +113,7 @@ class _Method:
 
 
 @dataclass(frozen=True, eq=False)
-class CallNode(Node):
+class CallNode(GraphNode):
     application: Application
     method: str
     args: tuple[Any, ...]
@@ -121,7 +121,7 @@ class CallNode(Node):
 
 
 @dataclass(frozen=True, eq=False)
-class Stages(Node):
+class Stages(GraphNode):
     """A split model's stages, which are laid out only when their app is built. They arrive as keys
     to their own version."""
 
@@ -129,7 +129,7 @@ class Stages(Node):
     """Takes the app's name, and the stages that the app has so far."""
 
 
-class InputNode(Node):
+class InputNode(GraphNode):
     """What a graph is called with. `x[0]`, `x["key"]` and `x.key` pick from it, or from among the
     arguments if there are several."""
 

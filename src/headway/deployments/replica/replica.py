@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import AsyncExitStack
 from typing import Any, NamedTuple
 
-from headway.deployments.graph.execution import NODE, ONE_ARGUMENT, Gap, Several, substitute
+from headway.deployments.graph.execution import NODE, ONE_ARGUMENT, Placeholder, Several, substitute
 from headway.deployments.replica.context import ReplicaContext, ThisProcess
 from headway.deployments.replica.invocation import Invoker
 from headway.deployments.routing.handle import HTTP
@@ -20,13 +20,13 @@ from headway.runtime.routing import Served
 from headway.runtime.session import current_backend
 from headway.scheduling.slots import Slots
 from headway.telemetry import tracing
-from headway.telemetry.stats import Reading
+from headway.telemetry.stats import StatsSnapshot
 from headway.urgency import DEFAULT_URGENCY, adopt_urgency
 
 _UNLIMITED = 10**9
 
 
-class Greeting(NamedTuple):
+class ReplicaInfo(NamedTuple):
     pid: int
     node: str
     card: dict[str, Any] | None
@@ -43,7 +43,7 @@ class Replica(Served):
         self._hooks = Invoker(None)
         self._lifespan = AsyncExitStack()
 
-    async def start(self, spec: DeploymentSpec, serial: int) -> Greeting:
+    async def start(self, spec: DeploymentSpec, serial: int) -> ReplicaInfo:
         adopt_urgency(DEFAULT_URGENCY)
         self._name = spec.key.deployment
         self._is_model, self._is_stage = spec.is_model, spec.options.stage is not None
@@ -76,7 +76,7 @@ class Replica(Served):
             method = await asgi_method(self._instance, call, self._invoker, self._lifespan)
             self._methods[HTTP, True] = method
         card = self._instance._card() if spec.is_model else None
-        return Greeting(os.getpid(), current_backend().node, card)
+        return ReplicaInfo(os.getpid(), current_backend().node, card)
 
     async def configure(self, spec: DeploymentSpec) -> None:
         if spec.user_config not in (None, self._config):
@@ -90,11 +90,11 @@ class Replica(Served):
     async def check_health(self) -> None:
         await self._call_hook("check_health")
 
-    async def figures(self) -> Reading:
+    async def figures(self) -> StatsSnapshot:
         """A stage's calls are not requests, and its model counts its work."""
-        reading = Reading() if self._is_stage else self.read_meter()
+        reading = StatsSnapshot() if self._is_stage else self.read_meter()
         if self._is_model:
-            engine: Reading = self._instance._figures()
+            engine: StatsSnapshot = self._instance._figures()
             reading.news, reading.kv = reading.news + engine.news, engine.kv
         return reading
 
@@ -161,7 +161,7 @@ def _from_template(method: Callable[..., Any]) -> Callable[..., Any]:
             if Several in map(type, inputs):
                 raise TypeError(ONE_ARGUMENT)
             return method(*inputs)
-        args, kwargs = substitute(pickle.loads(template), Gap, lambda gap: gap.pick(inputs))
+        args, kwargs = substitute(pickle.loads(template), Placeholder, lambda gap: gap.pick(inputs))
         return method(*args, **kwargs)
 
     return call

@@ -12,7 +12,7 @@ from types import coroutine
 from typing import Any
 
 from headway.deployments.replica.context import timeline_tag
-from headway.device.lock import Seat
+from headway.device.lock import DeviceLock
 from headway.runtime.scope import current_scope, while_blocked
 from headway.urgency import current_urgency
 
@@ -21,8 +21,8 @@ class UserTurns:
     """Each call has a seat, so that the calls of one replica are ordered like any others."""
 
     def __init__(self, folder: Path, device: str) -> None:
-        self._new_seat = partial(Seat, folder, device, tag=timeline_tag())
-        self._spare: list[Seat] = []
+        self._new_seat = partial(DeviceLock, folder, device, tag=timeline_tag())
+        self._spare: list[DeviceLock] = []
 
     def run(self, function: Callable[[], Any]) -> Any:
         """Blocks."""
@@ -54,7 +54,7 @@ class UserTurns:
                     resume = partial(work.throw, error)
 
     @contextmanager
-    def _seat(self) -> Iterator[Seat]:
+    def _seat(self) -> Iterator[DeviceLock]:
         try:
             seat = self._spare.pop()
         except IndexError:
@@ -66,7 +66,7 @@ class UserTurns:
 
 
 @contextmanager
-def _holding(seat: Seat) -> Iterator[None]:
+def _holding(seat: DeviceLock) -> Iterator[None]:
     holder: int | None = get_ident()
 
     @contextmanager
@@ -99,7 +99,7 @@ def _waiting() -> Iterator[None]:
             scope.timed().add_own(began, now := time.monotonic(), 0, now - began)
 
 
-def _take(seat: Seat) -> None:
+def _take(seat: DeviceLock) -> None:
     poller = select.poll()
     poller.register(seat, select.POLLIN)
     while (seconds := seat.ask(current_urgency().priority)) is not None:
@@ -107,7 +107,7 @@ def _take(seat: Seat) -> None:
             poller.poll(seconds * 1000)
 
 
-async def _take_async(seat: Seat) -> None:
+async def _take_async(seat: DeviceLock) -> None:
     events, woken = asyncio.get_running_loop(), asyncio.Event()
     while (seconds := seat.ask(current_urgency().priority)) is not None:
         woken.clear()

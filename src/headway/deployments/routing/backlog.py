@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 
 from headway.runtime.loop import Loop
 from headway.runtime.routing import RoutedCall
-from headway.telemetry.stats import Outcome, Reading, Sheet
+from headway.telemetry.stats import Outcome, StatsSnapshot, StatsTable
 
 TELL_SECONDS = 0.5
 
@@ -20,13 +20,13 @@ class Backlog:
         self,
         loop: Loop,
         depths: Callable[[], Mapping[tuple[str, float], int]],
-        tell: Callable[[Reading], None],
+        tell: Callable[[StatsSnapshot], None],
     ) -> None:
         """`depths` gives the held calls, by tenant and priority."""
         self._loop = loop
         self._depths = depths
         self._tell = tell
-        self._sheet = Sheet()
+        self._sheet = StatsTable()
         self._is_ticking = False
         self._told_of_calls = False
 
@@ -43,7 +43,7 @@ class Backlog:
 
     def tell(self) -> None:
         """If there is anything to tell."""
-        reading = Reading(self._sheet.news())
+        reading = StatsSnapshot(self._sheet.news())
         for (tenant, priority), depth in self._depths().items():
             reading.queued[self._sheet.lane(tenant, priority)] += depth
         if reading.news or reading.queued or self._told_of_calls:

@@ -11,12 +11,12 @@ from headway.deployments.routing.responses import (
     DeploymentResponseGenerator,
     ModelStream,
 )
-from headway.deployments.routing.table_cache import Directory, current_directory
-from headway.deployments.specs import Key
+from headway.deployments.routing.table_cache import RoutingTableCache, current_directory
+from headway.deployments.specs import DeploymentKey
 from headway.exceptions import InvalidRequest
 from headway.runtime.options import MethodOptions
 from headway.runtime.refs import ObjectRef
-from headway.scheduling.routing.affinity import Marks, mark
+from headway.scheduling.routing.affinity import PrefixHashes, mark
 from headway.urgency import Priority, adopt_urgency
 
 RESUMABLE = "_stream"
@@ -34,11 +34,11 @@ class DeploymentHandle:
 
     def __init__(
         self,
-        key: Key,
+        key: DeploymentKey,
         is_model: bool = False,
         method: str = "__call__",
         options: MethodOptions = _PLAIN,
-        directory: Directory | None = None,
+        directory: RoutingTableCache | None = None,
     ) -> None:
         self._key = key
         self._is_model = is_model
@@ -119,7 +119,7 @@ class DeploymentHandle:
         return self._model_stream(args, kwargs, options.marks)
 
     def _model_stream(
-        self, args: tuple[Any, ...], kwargs: Mapping[str, Any], marks: Marks
+        self, args: tuple[Any, ...], kwargs: Mapping[str, Any], marks: PrefixHashes
     ) -> ModelStream:
         """Every attempt has the first one's urgency and arguments, whoever is reading by then."""
         context, options = copy_context(), MethodOptions(num_returns="streaming", marks=marks)

@@ -8,14 +8,14 @@ from functools import partial
 from typing import Any
 
 from headway.deployments.routing.backlog import Backlog
-from headway.deployments.specs import Key, Target
+from headway.deployments.specs import DeploymentKey, Target
 from headway.exceptions import (
     DeploymentUnavailableError,
     HeadwayError,
     Overloaded,
     ReplicaDiedError,
 )
-from headway.runtime.backend import Backend
+from headway.runtime.backend import RuntimeBackend
 from headway.runtime.loop import Timer
 from headway.runtime.refs import ObjectRef
 from headway.runtime.routing import RoutedCall
@@ -41,8 +41,8 @@ class Router:
 
     def __init__(
         self,
-        backend: Backend,
-        key: Key,
+        backend: RuntimeBackend,
+        key: DeploymentKey,
         tell_controller: Callable[..., None],
         refresh: Callable[[], None],
         queue_limit: int | None,

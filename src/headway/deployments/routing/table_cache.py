@@ -6,37 +6,37 @@ from weakref import WeakValueDictionary
 
 from headway.deployments.control.system_actors import CONTROLLER, control, find_actor, when_answered
 from headway.deployments.routing.router import Router
-from headway.deployments.specs import Key, Table
+from headway.deployments.specs import DeploymentKey, RoutingTable
 from headway.exceptions import ActorUnavailableError, RayError
-from headway.runtime.backend import Backend
+from headway.runtime.backend import RuntimeBackend
 from headway.runtime.refs import ObjectRef
 from headway.runtime.session import current_backend
 
 
-class Directory:
+class RoutingTableCache:
     """While the controller is away, calls go on to the replicas that it last listed."""
 
-    def __init__(self, backend: Backend, queue_limit: int | None = None) -> None:
+    def __init__(self, backend: RuntimeBackend, queue_limit: int | None = None) -> None:
         """`queue_limit` bounds the calls that wait for a deployment with no limit of its own."""
         self.backend = backend
-        self.table = Table()
+        self.table = RoutingTable()
         self.port: str | None = None
         """Its name, if it feeds HTTP ports. Changes to apps then wait for it. Set it first."""
         self._queue_limit = queue_limit
         # Each version of a graph has keys of its own. Once the table drops a key, only the calls
         # that are unfinished, or being made, keep its router alive.
-        self._routers = WeakValueDictionary[Key, Router]()
-        self._kept: dict[Key, Router] = {}
+        self._routers = WeakValueDictionary[DeploymentKey, Router]()
+        self._kept: dict[DeploymentKey, Router] = {}
         self.controller: ObjectRef | None = None
         self._refreshing = False
         self._asked_again = False
 
-    def reach(self, key: Key) -> None:
+    def reach(self, key: DeploymentKey) -> None:
         """Call it without the lock, before `router`."""
         if self.controller is None and key not in self.table.targets:
             self.connect()
 
-    def router(self, key: Key) -> Router:
+    def router(self, key: DeploymentKey) -> Router:
         if router := self._kept.get(key):
             return router
         with self.backend.loop:
@@ -55,14 +55,14 @@ class Directory:
                 self._follow(controller)
         return controller
 
-    def fetch(self) -> Table:
+    def fetch(self) -> RoutingTable:
         """The table as it is now. Blocks."""
         controller = self.connect()
         table = self.backend.get([control(controller, "table", 0)], None)[0] if controller else None
-        self.apply(table or Table(self.table.version + 1))
+        self.apply(table or RoutingTable(self.table.version + 1))
         return self.table
 
-    def apply(self, table: Table, *, is_fresh: bool = False) -> None:
+    def apply(self, table: RoutingTable, *, is_fresh: bool = False) -> None:
         with self.backend.loop:
             if table.version > self.table.version:
                 self.table = table
@@ -113,9 +113,9 @@ class Directory:
             self._refreshing = True
             when_answered(control(controller, "table", 0), received)
 
-    def _read(self, answer: ObjectRef, controller: ObjectRef | None) -> Table | None:
+    def _read(self, answer: ObjectRef, controller: ObjectRef | None) -> RoutingTable | None:
         try:
-            table: Table = answer._result()
+            table: RoutingTable = answer._result()
         except ActorUnavailableError:  # it has been restarted
             return None
         except RayError:
@@ -130,13 +130,13 @@ class Directory:
 
 
 class _Current:
-    directory: Directory | None = None
+    directory: RoutingTableCache | None = None
 
 
-def current_directory() -> Directory:
+def current_directory() -> RoutingTableCache:
     backend = current_backend()
     if _Current.directory is None or _Current.directory.backend is not backend:
         with backend.loop:
             if _Current.directory is None or _Current.directory.backend is not backend:
-                _Current.directory = Directory(backend)
+                _Current.directory = RoutingTableCache(backend)
     return _Current.directory

@@ -4,7 +4,7 @@ from headway.engine.chat.thinking import CLOSER, OPENER, Thinking
 from headway.engine.chat.tools.definitions import ToolUse
 from headway.engine.chat.tools.formats import ToolFormat
 from headway.engine.chat.tools.grammar import exact_rules, free_rules, is_left_free
-from headway.engine.grammars.schemas import Definition, Fault, Json
+from headway.engine.schemas import Definition, Fault, Json
 from headway.engine.structured import StructuredOutputsParams, literal
 
 _THOUGHT = f"""

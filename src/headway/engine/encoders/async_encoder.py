@@ -11,15 +11,15 @@ from numpy.typing import NDArray
 
 from headway.checkpoints import EncoderCheckpoint
 from headway.device.turn import SoleTurn, Turn
-from headway.engine.encoders.call import Call
+from headway.engine.encoders.call import EncoderCall
 from headway.engine.encoders.core import EncoderCore
-from headway.engine.encoders.input_processor import EncoderFrontend
+from headway.engine.encoders.input_processor import EncoderInputProcessor
 from headway.engine.encoders.inputs import Inputs
 from headway.engine.encoders.loading import create_backend
 from headway.exceptions import DeadlineExceeded, InvalidRequest
 from headway.scheduling.starvation import Starvation
 from headway.scheduling.tokens.batcher import Batcher
-from headway.scheduling.tokens.limits import Policy
+from headway.scheduling.tokens.limits import SchedulerPolicy
 from headway.telemetry.stopwatch import Stopwatch
 from headway.urgency import Urgency
 
@@ -37,8 +37,8 @@ class AsyncEncoder:
         max_model_len: int | None = None,
         device: str = "cpu",
         int8: bool = False,
-        starvation_seconds: float = Policy.starvation_seconds,
-        starvation_share: float = Policy.starvation_share,
+        starvation_seconds: float = SchedulerPolicy.starvation_seconds,
+        starvation_share: float = SchedulerPolicy.starvation_share,
     ) -> None:
         """Loads the model, which blocks. Raises a `HeadwayError` whose one line names the cause.
 
@@ -46,13 +46,12 @@ class AsyncEncoder:
         `int8` is for the CPU.
         """
         checkpoint = EncoderCheckpoint.open(model)
-        self.frontend = frontend = EncoderFrontend(checkpoint, max_model_len)
-        backend = create_backend(checkpoint, frontend.max_model_len, device, int8=int8)
-        self.description = (
-            f"{backend.description}, {frontend.kind}, up to {frontend.max_model_len:,} tokens"
-        )
+        self.input_processor = input_processor = EncoderInputProcessor(checkpoint, max_model_len)
+        backend = create_backend(checkpoint, input_processor.max_model_len, device, int8=int8)
+        kind, max_len = input_processor.kind, input_processor.max_model_len
+        self.description = f"{backend.description}, {kind}, up to {max_len:,} tokens"
         starvation = Starvation(starvation_seconds, starvation_share)
-        batcher = Batcher[Call](backend.batch_tokens, starvation)
+        batcher = Batcher[EncoderCall](backend.batch_tokens, starvation)
         self._core = EncoderCore(backend, batcher, turn or SoleTurn())
         self.meter = self._core.meter
         self._wake = threading.Event()
@@ -74,12 +73,12 @@ class AsyncEncoder:
         if seconds is not None and seconds <= 0:
             raise DeadlineExceeded(_LATE)
         if not len(inputs.lengths):
-            return np.empty((0, self.frontend.dimensions), np.float32)
-        call = Call(inputs, urgency, watch)
-        # Another model's frontend may have made them, and they would fail a whole batch.
-        if max(call.lengths) > self.frontend.max_model_len:
+            return np.empty((0, self.input_processor.dimensions), np.float32)
+        call = EncoderCall(inputs, urgency, watch)
+        # They may have been tokenised for another model, and would fail a whole batch.
+        if max(call.lengths) > self.input_processor.max_model_len:
             raise InvalidRequest(
-                f"a sequence must have at most {self.frontend.max_model_len} tokens; "
+                f"a sequence must have at most {self.input_processor.max_model_len} tokens; "
                 f"got {max(call.lengths)}"
             )
         self._core.submit(call)

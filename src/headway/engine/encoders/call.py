@@ -8,12 +8,12 @@ from numpy.typing import NDArray
 
 from headway.engine.encoders.inputs import Inputs
 from headway.exceptions import EngineError
-from headway.scheduling.tokens.batcher import Job
+from headway.scheduling.tokens.batcher import BatcherRequest
 from headway.telemetry.stopwatch import Stopwatch
 from headway.urgency import Urgency
 
 
-class Call(Job):
+class EncoderCall(BatcherRequest):
     def __init__(self, inputs: Inputs, urgency: Urgency, watch: Stopwatch | None = None) -> None:
         super().__init__(urgency, inputs.lengths.tolist())
         self.reply = Future[NDArray[np.float32]]()

@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 from headway.backends.encoding import EncoderBackend, EncoderPass
 from headway.backends.interface import Pause, is_due
 from headway.device.turn import Turn
-from headway.engine.encoders.call import Call
+from headway.engine.encoders.call import EncoderCall
 from headway.engine.encoders.meter import EncoderMeter
 from headway.exceptions import EngineError
-from headway.scheduling.tokens.batcher import Batch, Batcher
+from headway.scheduling.tokens.batcher import Batcher, EncoderBatch
 from headway.urgency import PriorityClass
 
 
@@ -33,7 +33,7 @@ class EncoderCore:
     call out of the batcher settles its reply, so that happens at most once.
     """
 
-    def __init__(self, backend: EncoderBackend, batcher: Batcher[Call], turn: Turn) -> None:
+    def __init__(self, backend: EncoderBackend, batcher: Batcher[EncoderCall], turn: Turn) -> None:
         self.stopped: str | None = None
         """Why, once it has."""
         self.meter = EncoderMeter()
@@ -41,9 +41,9 @@ class EncoderCore:
         self._batcher = batcher
         self._turn = turn
         self._lock = Lock()  # guards the batcher, and is never held while layers run
-        self._flights: dict[Batch[Call], _Flight] = {}
+        self._flights: dict[EncoderBatch[EncoderCall], _Flight] = {}
 
-    def submit(self, call: Call) -> None:
+    def submit(self, call: EncoderCall) -> None:
         with self._lock:
             if self.stopped:
                 raise EngineError(self.stopped)
@@ -53,7 +53,7 @@ class EncoderCore:
                 self._turn.pause_word[0] = call.urgency.priority_class
         self._turn.nudge()
 
-    def cancel(self, call: Call) -> None:
+    def cancel(self, call: EncoderCall) -> None:
         """Drops what is left of a call. Its reply is never settled."""
         with self._lock:
             self._batcher.remove(call)
@@ -96,14 +96,16 @@ class EncoderCore:
             self._apply(batch, flight.work.results(), flight.seconds)
         return True
 
-    def _run(self, batch: Batch[Call]) -> bool:
+    def _run(self, batch: EncoderBatch[EncoderCall]) -> bool:
         """Returns False if the batch paused, or is a long one with more to run."""
         self.meter.starting(batch)
         started = time.perf_counter()
         if batch not in self._flights:
             self._flights[batch] = _Flight(self._begin(batch))
         flight = self._flights[batch]
-        pause = None if batch.is_relief else Pause(self._turn.pause_word, batch.priority_class)
+        pause = (
+            None if batch.is_starvation_step else Pause(self._turn.pause_word, batch.priority_class)
+        )
         ended = flight.work.advance(pause)
         flight.seconds += time.perf_counter() - started
         was_paused = not ended and is_due(pause)
@@ -114,7 +116,7 @@ class EncoderCore:
             flight.seconds = 0.0
         return ended
 
-    def _begin(self, batch: Batch[Call]) -> EncoderPass:
+    def _begin(self, batch: EncoderBatch[EncoderCall]) -> EncoderPass:
         parts = [call.part(span) for call, span in batch.spans.items()]
         return self._backend.begin(
             np.concatenate([part.tokens for part in parts]),
@@ -123,7 +125,9 @@ class EncoderCore:
             batch.priority_class,
         )
 
-    def _apply(self, batch: Batch[Call], outputs: NDArray[np.float32], seconds: float) -> None:
+    def _apply(
+        self, batch: EncoderBatch[EncoderCall], outputs: NDArray[np.float32], seconds: float
+    ) -> None:
         for call, span in batch.spans.items():
             call.take(outputs[: len(span)])
             outputs = outputs[len(span) :]

@@ -22,7 +22,7 @@ class _Text(NamedTuple):
     is_whole: bool
 
 
-class EncoderFrontend:
+class EncoderInputProcessor:
     """Holds nothing that changes, so any thread may use it, and a pickled copy is as good.
 
     Methods raise `InvalidRequest`.

@@ -1,4 +1,4 @@
-"""What a frontend sends to an encoder."""
+"""What an input processor sends to an encoder."""
 
 from dataclasses import dataclass
 

@@ -4,9 +4,9 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from headway.engine.encoders.call import Call
-from headway.scheduling.tokens.batcher import Batch
-from headway.telemetry.stats import Reading, Sheet
+from headway.engine.encoders.call import EncoderCall
+from headway.scheduling.tokens.batcher import EncoderBatch
+from headway.telemetry.stats import StatsSnapshot, StatsTable
 
 
 class EncoderMeter:
@@ -14,14 +14,14 @@ class EncoderMeter:
     otherwise in the queue. The engine's thread tells of turns and batches."""
 
     def __init__(self) -> None:
-        self._sheet = Sheet()
+        self._sheet = StatsTable()
         self._turn_waits: tuple[float, float | None] = 0.0, None
         """The seconds of those that have ended, and when the present one began."""
 
-    def submitted(self, call: Call) -> None:
+    def submitted(self, call: EncoderCall) -> None:
         call.turn_clock = self._turn_clock(time.monotonic())
 
-    def dropped(self, call: Call) -> None:
+    def dropped(self, call: EncoderCall) -> None:
         self._admit(call, now := time.monotonic())
         call.watch.stop(now)
 
@@ -31,12 +31,14 @@ class EncoderMeter:
         yield
         self._turn_waits = self._turn_clock(time.monotonic()), None
 
-    def starting(self, batch: Batch[Call]) -> None:
+    def starting(self, batch: EncoderBatch[EncoderCall]) -> None:
         now = time.monotonic()
         for call in batch.spans:
             self._admit(call, now)
 
-    def stopped(self, batch: Batch[Call], *, has_ended: bool, was_paused: bool) -> None:
+    def stopped(
+        self, batch: EncoderBatch[EncoderCall], *, has_ended: bool, was_paused: bool
+    ) -> None:
         now = time.monotonic()
         for call, span in batch.spans.items():
             row = self._sheet.row(call.urgency.tenant, call.urgency.priority)
@@ -49,10 +51,10 @@ class EncoderMeter:
             elif call.watch.ended is None:
                 call.watch.requeue(now)
 
-    def read(self) -> Reading:
-        return Reading(self._sheet.news())
+    def read(self) -> StatsSnapshot:
+        return StatsSnapshot(self._sheet.news())
 
-    def _admit(self, call: Call, now: float) -> None:
+    def _admit(self, call: EncoderCall, now: float) -> None:
         clock = self._turn_clock(now)
         call.watch.admit(now, for_device=clock - call.turn_clock)
         call.turn_clock = clock

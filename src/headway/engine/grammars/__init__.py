@@ -4,6 +4,12 @@ A grammar is a user's program, and can overflow a stack or fill memory, both as 
 in any mask. So each is compiled and followed in a *worker*: a child process with limits.
 """
 
-from headway.engine.grammars.pool import Attempt, Grammars, Guide, SlowCompile, current_attempt
+from headway.engine.grammars.pool import (
+    Attempt,
+    GrammarMatcher,
+    GrammarPool,
+    SlowCompile,
+    current_attempt,
+)
 
-__all__ = ["Attempt", "Grammars", "Guide", "SlowCompile", "current_attempt"]
+__all__ = ["Attempt", "GrammarMatcher", "GrammarPool", "SlowCompile", "current_attempt"]

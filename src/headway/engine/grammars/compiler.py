@@ -8,7 +8,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from headway.checkpoints import Tokenizer
 from headway.engine.grammars.messages import Place
-from headway.engine.grammars.schemas import Definition
+from headway.engine.schemas import Definition
 
 SLICES = [r'[^"\\\x00-\x1F\x7F]{1,10}', r'[^"\\\x00-\x1F\x7F]{1,30}']
 """Sets of tokens that a mask can allow at once, inside a JSON string. Each takes about 70 bytes for

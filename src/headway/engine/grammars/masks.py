@@ -12,14 +12,14 @@ from headway.engine.grammars.pool import (
     COMPILE_SECONDS,
     MOST_LOSSES,
     QUICK_SECONDS,
-    Guide,
+    GrammarMatcher,
     WorkerKey,
     cannot_follow,
     workers_lost,
 )
 from headway.exceptions import HeadwayError, InvalidRequest
-from headway.scheduling.tokens.limits import Policy
-from headway.scheduling.tokens.masks import Demand, MaskPlanner, Role
+from headway.scheduling.tokens.limits import SchedulerPolicy
+from headway.scheduling.tokens.masks import MaskDemand, MaskPlanner, Role
 from headway.scheduling.tokens.sequence import Sequence
 from headway.urgency import PriorityClass
 
@@ -36,8 +36,8 @@ Found = dict[Sequence, Place | HeadwayError]
 
 
 @dataclass(eq=False, kw_only=True)
-class _Group(Demand):
-    guide: Guide
+class _Group(MaskDemand):
+    guide: GrammarMatcher
     key: WorkerKey
     worker: Worker | None
     replies: dict[int, "_Reply"] = field(default_factory=dict)
@@ -59,7 +59,7 @@ class _Reply:
 class Masks:
     """For the engine's thread. A lost worker's successor catches up from the replies' tokens."""
 
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: SchedulerPolicy) -> None:
         self.planner = MaskPlanner(policy)
         self.busy: dict[_Group, None] = {}
         """The groups that want masks, or whose worker has yet to answer."""
@@ -68,7 +68,7 @@ class Masks:
         self._keys = count(START + 1)
         self._found: Found = {}
 
-    def want(self, sequence: Sequence, guide: Guide) -> None:
+    def want(self, sequence: Sequence, guide: GrammarMatcher) -> None:
         """`collect` will give the place after the sequence's last token."""
         reply = self._replies.get(sequence) or self._join(sequence, guide)
         group = reply.group
@@ -114,7 +114,7 @@ class Masks:
                 return found
             self._read(best, _CHECK_SECONDS)
 
-    def _join(self, sequence: Sequence, guide: Guide) -> _Reply:
+    def _join(self, sequence: Sequence, guide: GrammarMatcher) -> _Reply:
         if not (group := self._groups.get(key := guide.key(sequence.urgency))):
             worker = guide.grammars.take(key)
             seconds = 0 if worker else guide.seconds

@@ -61,10 +61,10 @@ class WorkerKey(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Guide:
+class GrammarMatcher:
     """A grammar that is known to compile."""
 
-    grammars: "Grammars"
+    grammars: "GrammarPool"
     source: str
     digest: bytes
     field: str
@@ -78,7 +78,7 @@ class Guide:
         return WorkerKey(self.digest, urgency.priority_class, urgency.tenant)
 
 
-class Grammars:
+class GrammarPool:
     """One model's. Any thread may use it."""
 
     def __init__(self, tokenizer: Tokenizer, eos_token_ids: Collection[int]) -> None:
@@ -96,7 +96,7 @@ class Grammars:
 
     def guide(
         self, chat: ChatPrompt | None, shape: StructuredOutputsParams | None, urgency: Urgency
-    ) -> Guide | None:
+    ) -> GrammarMatcher | None:
         """For a reply that has a shape or tools. It blocks, without the GIL, while it compiles."""
         if not (shape or (chat and chat.use)):
             return None
@@ -111,7 +111,7 @@ class Grammars:
             self._compiled.move_to_end(digest)
             if len(self._compiled) > CACHED_GRAMMARS:
                 self._compiled.popitem(last=False)
-        return Guide(self, source, digest, blamed, *found)
+        return GrammarMatcher(self, source, digest, blamed, *found)
 
     def take(self, key: WorkerKey) -> Worker | None:
         """An idle worker that has compiled the grammar."""

@@ -7,7 +7,7 @@ from headway.engine.chat.prompt import ChatPrompt
 from headway.engine.chat.thinking import Thinking
 from headway.engine.chat.tools.definitions import Tool, ToolUse
 from headway.engine.chat.tools.formats import ToolFormat
-from headway.engine.grammars.schemas import Definition, Fault, invalid
+from headway.engine.schemas import Definition, Fault, invalid
 from headway.engine.structured import StructuredOutputsParams
 
 

@@ -11,13 +11,13 @@ from typing import NamedTuple, NoReturn, cast
 
 from headway.deployments.control.system_actors import when_answered
 from headway.deployments.replica.context import ThisProcess
-from headway.deployments.routing.table_cache import Directory
-from headway.deployments.specs import Key, Target
-from headway.engine.stage import Outcome
+from headway.deployments.routing.table_cache import RoutingTableCache
+from headway.deployments.specs import DeploymentKey, Target
+from headway.engine.stage import StepOutput
 from headway.exceptions import HeadwayError
 from headway.hosting.split.messages import Severed, Welcome
 from headway.runtime.backend import Arguments
-from headway.runtime.duplex import Duct
+from headway.runtime.duplex import DuplexStream
 from headway.runtime.options import MethodOptions
 from headway.runtime.refs import ObjectRef
 
@@ -28,7 +28,7 @@ RETRY_SECONDS = 0.05
 
 class Link(NamedTuple):
     actor: ObjectRef
-    duct: Duct
+    duct: DuplexStream
     welcome: Welcome
 
 
@@ -36,11 +36,14 @@ class Chain:
     """It runs on the event loop. Other threads may read its fields."""
 
     def __init__(
-        self, directory: Directory, stages: Sequence[Key], notify: Callable[[Outcome | None], None]
+        self,
+        directory: RoutingTableCache,
+        stages: Sequence[DeploymentKey],
+        notify: Callable[[StepOutput | None], None],
     ) -> None:
         """`notify` gets each step that ends, and None after each repair, on any thread."""
         self._owner = ThisProcess.serial
-        self.links: dict[Key, Link] = {}
+        self.links: dict[DeploymentKey, Link] = {}
         self.breaks = 1
         """How often it has broken. It starts so."""
         self.broken_at = time.monotonic()
@@ -88,7 +91,7 @@ class Chain:
         self._notify(None)
         return True
 
-    async def _attached(self, key: Key) -> Link:
+    async def _attached(self, key: DeploymentKey) -> Link:
         """Schedulers take their stages in order, so that two cannot each hold half of a set."""
         while key not in self.links:
             target, is_taken = self._directory.table.targets.get(key), False
@@ -102,10 +105,10 @@ class Chain:
             await asyncio.sleep(RETRY_SECONDS)
         return self.links[key]
 
-    async def _attach(self, key: Key, actor: ObjectRef) -> Link | None:
+    async def _attach(self, key: DeploymentKey, actor: ObjectRef) -> Link | None:
         """Returns None if the replica is another scheduler's."""
         living = self._directory.table.living
-        duct = Duct(actor, "attach", self._owner, living, receiver=self._receive)
+        duct = DuplexStream(actor, "attach", self._owner, living, receiver=self._receive)
         if (welcome := await duct.greeting()) is None:
             return None
         if welcome.capacity.num_pages < self.min_pages:
@@ -114,16 +117,16 @@ class Chain:
         when_answered(duct.call, lambda _: self._break_soon(key))
         return link
 
-    def _receive(self, message: Outcome | Severed) -> None:
+    def _receive(self, message: StepOutput | Severed) -> None:
         if isinstance(message, Severed):
             self._break_soon(None)
         else:
             self._notify(message)
 
-    def _break_soon(self, lost: Key | None) -> None:
+    def _break_soon(self, lost: DeploymentKey | None) -> None:
         self._keeper.get_loop().call_soon_threadsafe(self._break, lost)
 
-    def _break(self, lost: Key | None) -> None:
+    def _break(self, lost: DeploymentKey | None) -> None:
         if lost:
             del self.links[lost]
         if self.mended[0] == self.breaks:

@@ -10,7 +10,7 @@ from headway.deployments.graph.pickling import fingerprint
 from headway.deployments.options import DeploymentOptions
 from headway.deployments.routing.table_cache import current_directory
 from headway.device.machine import available_memory
-from headway.hosting.stamps import Stamp, call_as_replica, stamp_files, unchanged
+from headway.hosting.stamps import FileFingerprint, call_as_replica, stamp_files, unchanged
 from headway.runtime.cluster import cluster_status
 from headway.runtime.session import current_backend, is_initialized
 from headway.scheduling.tokens.split import AMPLE, StagePlan
@@ -22,7 +22,11 @@ class ModelStage:
     """`StageHost` describes the methods."""
 
     def __init__(
-        self, source: str | Path, stamp: Stamp | None, layers: range, options: Mapping[str, Any]
+        self,
+        source: str | Path,
+        stamp: FileFingerprint | None,
+        layers: range,
+        options: Mapping[str, Any],
     ) -> None:
         from headway.hosting.split.host import StageHost
 

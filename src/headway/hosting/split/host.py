@@ -13,15 +13,15 @@ from typing import Any
 from headway.checkpoints import Checkpoint
 from headway.deployments.control.system_actors import when_answered
 from headway.deployments.replica.context import timeline_tag
-from headway.device.lock import Seat
+from headway.device.lock import DeviceLock
 from headway.engine.loading import load_stage
 from headway.engine.options import EngineOptions
-from headway.engine.stage import Outcome, Work
+from headway.engine.stage import StepInput, StepOutput
 from headway.exceptions import EngineError
 from headway.hosting.devices import occupy
 from headway.hosting.heap import settle_heap
 from headway.hosting.split.messages import Parcel, Severed, Welcome
-from headway.runtime.duplex import Duct, accept
+from headway.runtime.duplex import DuplexStream, accept
 from headway.runtime.refs import ObjectRef
 from headway.runtime.session import current_backend
 from headway.scheduling.tokens.active_steps import NO_STEPS
@@ -38,7 +38,7 @@ class _Tenure:
     report: Callable[[object], None] = field(init=False)
     # The newest roll, with all steps that have come and not been taken in.
     latest: Parcel = field(default_factory=lambda: Parcel(0, NO_STEPS, []))
-    onward: Duct | None = None
+    onward: DuplexStream | None = None
     ended: asyncio.Event = field(default_factory=asyncio.Event)
 
 
@@ -50,10 +50,10 @@ class StageHost:
         starvation = options.starvation_seconds, options.starvation_share
         scratch, checkpoint = current_backend().scratch, Checkpoint.open(source, layers)
         self._stage = load_stage(
-            checkpoint, options, lambda on: Seat(scratch, on, *starvation, tag=timeline_tag())
+            checkpoint, options, lambda on: DeviceLock(scratch, on, *starvation, tag=timeline_tag())
         )
         backend, seat = self._stage.backend, self._stage.turn
-        assert isinstance(seat, Seat)
+        assert isinstance(seat, DeviceLock)
         self._welcome = Welcome(backend.capacity, backend.description, seat.device)
         self._tenure: _Tenure | None = None
         self._lock = threading.Lock()
@@ -94,7 +94,7 @@ class StageHost:
         old, tenure.onward = tenure.onward, None
         if old:
             old.close()
-        duct = Duct(following[0], "feed", owner, receiver=lambda _: None)
+        duct = DuplexStream(following[0], "feed", owner, receiver=lambda _: None)
         await duct.greeting()
         tenure.onward = duct
         when_answered(
@@ -136,8 +136,8 @@ class StageHost:
             self._stage.turn.pause_word[0] = PriorityClass.BULK
         self._stage.take(parcel.work, parcel.roll)
         ended = self._stage.advance()
-        if isinstance(ended, Work) and (onward := tenure.onward):
+        if isinstance(ended, StepInput) and (onward := tenure.onward):
             onward.post(tenure.latest._replace(work=[ended]))
-        elif isinstance(ended, Outcome):
+        elif isinstance(ended, StepOutput):
             tenure.report(ended)
         return self._stage.can_advance

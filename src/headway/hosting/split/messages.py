@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from headway.backends.interface import Batch, Draw
+from headway.backends.interface import ForwardBatch, SampleRequest
 from headway.backends.sampling import Sampling
-from headway.engine.stage import Work
-from headway.scheduling.tokens.active_steps import Entry, Roll
-from headway.scheduling.tokens.limits import Capacity
+from headway.engine.stage import StepInput
+from headway.scheduling.tokens.active_steps import ActiveStep, ActiveSteps
+from headway.scheduling.tokens.limits import BackendCapacity
 from headway.urgency import PriorityClass
 
 _settings = attrgetter(*(field.name for field in fields(Sampling)))
@@ -20,7 +20,7 @@ _settings = attrgetter(*(field.name for field in fields(Sampling)))
 class Welcome(NamedTuple):
     """A stage's first message to a scheduler that has attached. Outcomes follow from the last."""
 
-    capacity: Capacity
+    capacity: BackendCapacity
     description: str
     device: str
     """Equal for stages that take turns."""
@@ -33,8 +33,8 @@ class Severed:
 class Parcel(NamedTuple):
     serial: int
     """Of the roll. A newer one's is greater."""
-    roll: Roll
-    work: Sequence[Work]
+    roll: ActiveSteps
+    work: Sequence[StepInput]
 
     def __reduce__(self) -> tuple[Any, ...]:
         """As built-in values. After a step nothing is in the CPU's caches, and pickling arrays and
@@ -44,7 +44,7 @@ class Parcel(NamedTuple):
         return _parcel, (self.serial, *roll, [_flatten(work) for work in self.work])
 
 
-def _flatten(work: Work) -> tuple[Any, ...]:
+def _flatten(work: StepInput) -> tuple[Any, ...]:
     batch = work.batch
     arrays = batch.tokens, batch.starts, batch.counts, batch.pages, batch.hidden
     draws = [
@@ -56,18 +56,20 @@ def _flatten(work: Work) -> tuple[Any, ...]:
 
 
 def _parcel(serial: int, best_class: int, entries: list[Any], works: list[Any]) -> Parcel:
-    roll = Roll(PriorityClass(best_class), {id: Entry(*entry) for id, *entry in entries})
+    roll = ActiveSteps(
+        PriorityClass(best_class), {id: ActiveStep(*entry) for id, *entry in entries}
+    )
     work = []
     for step, places, seconds, was_paused, (*indices, hidden), draws, scorings in works:
         tokens, starts, counts, pages = [np.frombuffer(data, np.int32) for data in indices]
-        batch = Batch(
+        batch = ForwardBatch(
             tokens,
             starts,
             counts,
             pages.reshape(len(counts), -1),
-            [draw and Draw(Sampling(*draw[0]), *draw[1:]) for draw in draws],
+            [draw and SampleRequest(Sampling(*draw[0]), *draw[1:]) for draw in draws],
             scorings,
             hidden and np.frombuffer(hidden, np.float32).reshape(len(tokens), -1),
         )
-        work.append(Work(step, batch, places, seconds, was_paused))
+        work.append(StepInput(step, batch, places, seconds, was_paused))
     return Parcel(serial, roll, work)

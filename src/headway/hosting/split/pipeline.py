@@ -9,13 +9,13 @@ from itertools import count
 
 import numpy as np
 
-from headway.deployments.routing.table_cache import Directory
-from headway.deployments.specs import Key
-from headway.engine.stage import Outcome, Work
+from headway.deployments.routing.table_cache import RoutingTableCache
+from headway.deployments.specs import DeploymentKey
+from headway.engine.stage import StepInput, StepOutput
 from headway.exceptions import DeploymentUnavailableError
 from headway.hosting.split.chain import Chain, Link
 from headway.hosting.split.messages import Parcel
-from headway.scheduling.tokens.active_steps import Roll
+from headway.scheduling.tokens.active_steps import ActiveSteps
 from headway.urgency import PriorityClass
 
 WAKE_SECONDS = 0.1
@@ -27,10 +27,12 @@ class SplitPipeline:
 
     is_remote = True
 
-    def __init__(self, directory: Directory, stages: Sequence[Key], timeout: float) -> None:
+    def __init__(
+        self, directory: RoutingTableCache, stages: Sequence[DeploymentKey], timeout: float
+    ) -> None:
         self.pause_word = np.zeros(1, np.int32)  # no stage reads it: they go by the roll
         self._timeout = timeout
-        self._outcomes = deque[Outcome]()
+        self._outcomes = deque[StepOutput]()
         self._news = threading.Event()
         self._chain = Chain(directory, stages, self._notify)
         self._known = 0  # the last break whose repair the engine has heard of
@@ -63,7 +65,7 @@ class SplitPipeline:
         self.depth = len({link.welcome.device for link in links})
         return True
 
-    def start(self, fresh: Sequence[Work], roll: Roll) -> None:
+    def start(self, fresh: Sequence[StepInput], roll: ActiveSteps) -> None:
         """All stages hear at once when the best class changes, so that they pause or resume."""
         self._roll = roll
         if self._known != self._chain.breaks:
@@ -76,7 +78,7 @@ class SplitPipeline:
         for link in others if is_news else ():
             link.duct.post(parcel)
 
-    def run(self) -> list[Outcome]:
+    def run(self) -> list[StepOutput]:
         if self._roll.steps:
             self._check_patience()
             self._wait()
@@ -104,7 +106,7 @@ class SplitPipeline:
         self._news.wait(WAKE_SECONDS)
         self._news.clear()
 
-    def _notify(self, outcome: Outcome | None) -> None:
+    def _notify(self, outcome: StepOutput | None) -> None:
         if outcome:
             self._outcomes.append(outcome)
         self._news.set()

@@ -7,15 +7,15 @@ from typing import Any
 
 from headway.backends.cpu.memory import PAGE_SIZE, default_pages
 from headway.backends.memory import asked_pages
-from headway.checkpoints import Checkpoint, Outline, is_encoder
-from headway.checkpoints.gaps import find_gap
+from headway.checkpoints import Checkpoint, ModelMetadata, is_encoder
+from headway.checkpoints.gaps import find_unsupported_feature
 from headway.device.machine import gibibytes
 from headway.engine.devices import choose_device
 from headway.engine.loading import backend_options, needs_built_in
 from headway.engine.options import EngineOptions
 from headway.exceptions import InvalidRequest, OutOfMemoryError
 from headway.hosting.devices import one_for_each
-from headway.scheduling.tokens.split import AMPLE, OVERHEAD, Footprint, Share, StagePlan, split
+from headway.scheduling.tokens.split import AMPLE, OVERHEAD, ModelFootprint, Share, StagePlan, split
 
 LEAST_CONTEXT = 512
 """The tokens that the KV cache must hold at least, if no option says how many."""
@@ -33,9 +33,9 @@ def plan_stages(
     """`free` is each node's memory. A GPU's is not known until its stage starts."""
     if is_encoder(source):
         return []
-    if gap := find_gap(source):
+    if gap := find_unsupported_feature(source):
         raise needs_built_in("stages", source, gap)
-    options, outline = EngineOptions(**settings), Outline.open(source)
+    options, outline = EngineOptions(**settings), ModelMetadata.open(source)
     devices, layers = one_for_each(options.device, count), len(outline.config.layers)
     if count > layers:
         raise InvalidRequest(
@@ -54,7 +54,7 @@ def plan_stages(
         auto = choose_device("auto", is_quantised=weights.is_quantised)
         devices = ["cpu" if name == "auto" and auto == "cpu" else name for name in devices]
     on_cpu = all(name.startswith("cpu") for name in devices)
-    model = Footprint(layers, weights.layer_nbytes, weights.table_nbytes, pages * page)
+    model = ModelFootprint(layers, weights.layer_nbytes, weights.table_nbytes, pages * page)
     shares = split(model, count, pipelines, free if on_cpu else dict.fromkeys(free, AMPLE))
     if not shares:
         raise OutOfMemoryError(_too_large(outline.name, model, count, pipelines, free))
@@ -73,14 +73,14 @@ def plan_stages(
     return plans
 
 
-def _left(share: Share, model: Footprint) -> int:
+def _left(share: Share, model: ModelFootprint) -> int:
     """The bytes that could go to its KV cache."""
     has_table = 0 in share.layers or model.layers - 1 in share.layers
     return share.room - OVERHEAD - len(share.layers) * model.layer - has_table * model.table
 
 
 def _too_large(
-    name: str, model: Footprint, count: int, pipelines: int, free: Mapping[str, int]
+    name: str, model: ModelFootprint, count: int, pipelines: int, free: Mapping[str, int]
 ) -> str:
     layer = model.layer + model.kv_per_layer
     total = pipelines * (model.layers * layer + 2 * model.table + count * OVERHEAD)

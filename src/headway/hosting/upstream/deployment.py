@@ -9,7 +9,7 @@ from typing import Any
 from headway.deployments.graph.nodes import Application, Deployment, deployment
 from headway.deployments.replica.context import get_replica_context
 from headway.deployments.routing.table_cache import current_directory
-from headway.deployments.specs import Key
+from headway.deployments.specs import DeploymentKey
 from headway.exceptions import UpstreamError
 from headway.hosting.upstream.address import Address
 from headway.hosting.upstream.client import UpstreamClient
@@ -17,10 +17,10 @@ from headway.hosting.upstream.gate import Gate
 from headway.hosting.upstream.relay import Relay
 from headway.protocols.parsing import Json
 from headway.scheduling.starvation import Starvation
-from headway.scheduling.tokens.limits import Policy
+from headway.scheduling.tokens.limits import SchedulerPolicy
 from headway.scheduling.upstream.saturation import LARGEST_SIZE
 from headway.scheduling.upstream.throttle import Throttle
-from headway.telemetry.stats import Reading
+from headway.telemetry.stats import StatsSnapshot
 
 HEALTH_SECONDS = 3
 
@@ -30,8 +30,8 @@ def bind_upstream(
     api_key: str | None = None,
     *,
     name: str = "upstream",
-    starvation_seconds: float = Policy.starvation_seconds,
-    starvation_share: float = Policy.starvation_share,
+    starvation_seconds: float = SchedulerPolicy.starvation_seconds,
+    starvation_share: float = SchedulerPolicy.starvation_share,
 ) -> Application:
     """It has one replica, since one throttle must see all that the engine is sent."""
     bound: Deployment = deployment(
@@ -72,8 +72,8 @@ class Upstream:
             async for chunks in steps:
                 yield chunks, None
 
-    def _figures(self) -> Reading:
-        return Reading(self._relay.sheet.news())
+    def _figures(self) -> StatsSnapshot:
+        return StatsSnapshot(self._relay.sheet.news())
 
     def _card(self) -> Json:
         now = time.time()
@@ -96,6 +96,8 @@ def _first_listed() -> dict[str, float]:
     Of two upstreams that list one id, the earlier keeps it, so the time must outlast a replica.
     """
     context = get_replica_context()
-    target = current_directory().fetch().targets.get(Key(context.app_name, context.deployment))
+    target = (
+        current_directory().fetch().targets.get(DeploymentKey(context.app_name, context.deployment))
+    )
     cards = target.card.get("models", []) if target and target.card else []
     return {card["id"]: card["created"] for card in cards}

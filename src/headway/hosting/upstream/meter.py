@@ -5,13 +5,13 @@ import time
 from headway.hosting.upstream.replies import output_tokens, prompt_tokens
 from headway.protocols.parsing import Json
 from headway.runtime.scope import new_stopwatch
-from headway.telemetry.stats import Figures
+from headway.telemetry.stats import RequestStats
 
 
 class FlightMeter:
     """Its queue is the throttle's. A wait inside the engine looks like work."""
 
-    def __init__(self, row: Figures) -> None:
+    def __init__(self, row: RequestStats) -> None:
         self._row = row
         self._watch = new_stopwatch()
         self._last_chunk_at: float | None = None

@@ -15,7 +15,7 @@ from headway.hosting.upstream.replies import output_tokens, read_reply
 from headway.protocols.parsing import Json, parse_json
 from headway.protocols.routes import ROUTES
 from headway.scheduling.upstream.bulk_limit import Flight
-from headway.telemetry.stats import Sheet
+from headway.telemetry.stats import StatsTable
 from headway.urgency import current_urgency
 
 BYTES_A_TOKEN = 4
@@ -28,7 +28,7 @@ Steps = AsyncGenerator[list[Json], None]
 
 class Relay:
     def __init__(self, client: UpstreamClient, gate: Gate, ids: list[str]) -> None:
-        self.sheet = Sheet()
+        self.sheet = StatsTable()
         self._client = client
         self._gate = gate
         self._ids = ids

@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar
 
 from pydantic import Field
 
-from headway.engine.input_processor import Frontend
+from headway.engine.input_processor import InputProcessor
 from headway.exceptions import InvalidRequest, spelled
 from headway.protocols.anthropic.blocks import read_messages
 from headway.protocols.anthropic.settings import (
@@ -62,10 +62,10 @@ class _PromptBody(TranslatedBody):
 class CountTokensBody(_PromptBody):
     """Counts the tokens in the prompt of a request in Anthropic's format."""
 
-    def prepare(self, frontend: Frontend, urgency: Urgency) -> Json:
+    def prepare(self, input_processor: InputProcessor, urgency: Urgency) -> Json:
         turns = read_messages(self.system, self.messages)
         with turns.located():
-            return {"input_tokens": self._chat(turns).count_tokens(frontend)}
+            return {"input_tokens": self._chat(turns).count_tokens(input_processor)}
 
 
 class MessagesBody(_PromptBody):
@@ -80,7 +80,7 @@ class MessagesBody(_PromptBody):
     def has_grammar(self) -> bool:
         return bool(self.tools or self.output_config.format or self.output_format)
 
-    def prepare(self, frontend: Frontend, urgency: Urgency) -> TranslatedReply:
+    def prepare(self, input_processor: InputProcessor, urgency: Urgency) -> TranslatedReply:
         turns = read_messages(self.system, self.messages)
         shape = self.output_config.format or self.output_format
         field = "output_config.format" if self.output_config.format else "output_format"
@@ -92,7 +92,7 @@ class MessagesBody(_PromptBody):
                 response_format=shape and shape.in_chat(),
                 thinking_token_budget=self.thinking.budget_tokens,
             )
-            generation = _within_context(chat, frontend, urgency)
+            generation = _within_context(chat, input_processor, urgency)
         writer = partial(
             MessageWriter,
             prompt_tokens=generation.prompt_tokens,
@@ -102,11 +102,13 @@ class MessagesBody(_PromptBody):
         return TranslatedReply(generation, writer)
 
 
-def _within_context(chat: ChatBody, frontend: Frontend, urgency: Urgency) -> Generation:
+def _within_context(
+    chat: ChatBody, input_processor: InputProcessor, urgency: Urgency
+) -> Generation:
     """This API needs a `max_tokens`, so clients send a large one, and it may exceed the context."""
     try:
-        return chat.prepare(frontend, urgency)
+        return chat.prepare(input_processor, urgency)
     except InvalidRequest as error:
         if error.field != "max_tokens":
             raise
-    return chat.model_copy(update={"max_tokens": None}).prepare(frontend, urgency)
+    return chat.model_copy(update={"max_tokens": None}).prepare(input_processor, urgency)

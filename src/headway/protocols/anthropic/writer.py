@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from headway.protocols.engine import Stamp
+from headway.protocols.engine import ReplyIdentity
 from headway.protocols.parsing import Json
 from headway.protocols.translation.reply import Outcome, Segment
 
@@ -15,7 +15,7 @@ _DELTAS = {
 
 @dataclass(frozen=True)
 class MessageWriter:
-    stamp: Stamp
+    stamp: ReplyIdentity
     prompt_tokens: int
     max_tokens: int
     shows_thinking: bool

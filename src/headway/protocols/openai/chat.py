@@ -5,7 +5,7 @@ from typing import ClassVar
 from pydantic import Field
 
 from headway.engine.chat.prompt import ChatPrompt, ReplyReader
-from headway.engine.input_processor import Frontend
+from headway.engine.input_processor import InputProcessor
 from headway.exceptions import InvalidRequest, spelled
 from headway.protocols.body import Unsupported
 from headway.protocols.openai.bodies import GenerationBody, Messages
@@ -42,10 +42,10 @@ class ChatBody(GenerationBody):
     def has_grammar(self) -> bool:
         return bool(self.tools) or super().has_grammar
 
-    def count_tokens(self, frontend: Frontend) -> int:
-        return len(self._prompt(frontend).tokens)
+    def count_tokens(self, input_processor: InputProcessor) -> int:
+        return len(self._prompt(input_processor).tokens)
 
-    def prepare(self, frontend: Frontend, urgency: Urgency) -> Generation:
+    def prepare(self, input_processor: InputProcessor, urgency: Urgency) -> Generation:
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequest("top_logprobs needs logprobs to be true", "top_logprobs")
         limit = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
@@ -56,19 +56,21 @@ class ChatBody(GenerationBody):
                 logprobs=self.top_logprobs if self.logprobs else None,
                 thinking_token_budget=self.thinking_token_budget,
             )
-            prompt = self._prompt(frontend)
-            requests = frontend.requests(prompt, params, urgency)
+            prompt = self._prompt(input_processor)
+            requests = input_processor.requests(prompt, params, urgency)
         choices = [
-            ChatChoice(index, request, frontend.tokenizer, ReplyReader(prompt, streams=self.stream))
+            ChatChoice(
+                index, request, input_processor.tokenizer, ReplyReader(prompt, streams=self.stream)
+            )
             for index, request in enumerate(requests)
         ]
         return self.generation(_ENVELOPE, choices)
 
-    def _prompt(self, frontend: Frontend) -> ChatPrompt:
+    def _prompt(self, input_processor: InputProcessor) -> ChatPrompt:
         variables: Json = {}
         if effort := self.reasoning_effort:
             variables = {"enable_thinking": effort != "none", "reasoning_effort": effort}
-        return frontend.chat_prompt(
+        return input_processor.chat_prompt(
             self.messages,
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=self.continue_final_message,

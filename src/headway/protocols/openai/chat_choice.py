@@ -6,7 +6,7 @@ from headway.checkpoints.tokenizer import Tokenizer
 from headway.engine.chat.prompt import ReplyReader, Thought
 from headway.engine.chat.tools.reader import Arguments, CallStart
 from headway.engine.messages import Delta, Request
-from headway.protocols.engine import Stamp
+from headway.protocols.engine import ReplyIdentity
 from headway.protocols.openai.logprobs import chat_logprobs
 from headway.protocols.parsing import Json
 
@@ -34,10 +34,10 @@ class ChatChoice:
             "finish_reason": None,
         }
 
-    def chunk(self, delta: Delta, stamp: Stamp) -> Json:
+    def chunk(self, delta: Delta, stamp: ReplyIdentity) -> Json:
         return self._entry("delta", self._read((delta,), stamp) or {"content": ""}, (delta,))
 
-    def whole(self, deltas: Sequence[Delta], stamp: Stamp) -> Json:
+    def whole(self, deltas: Sequence[Delta], stamp: ReplyIdentity) -> Json:
         fields = self._read(deltas, stamp)
         for call in fields.get("tool_calls", ()):
             del call["index"]
@@ -45,7 +45,7 @@ class ChatChoice:
         message = {"role": "assistant", "content": content, "refusal": None, **fields}
         return self._entry("message", message, deltas)
 
-    def _read(self, deltas: Sequence[Delta], stamp: Stamp) -> Json:
+    def _read(self, deltas: Sequence[Delta], stamp: ReplyIdentity) -> Json:
         thought, text, calls = "", "", dict[int, Json]()
         for delta in deltas:
             for part in self._reader.read(delta.text, is_last=delta.is_last):

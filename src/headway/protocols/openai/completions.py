@@ -6,13 +6,13 @@ from typing import Annotated, ClassVar, cast
 from pydantic import BeforeValidator
 
 from headway.checkpoints.tokenizer import Tokenizer
-from headway.engine.input_processor import Frontend
+from headway.engine.input_processor import InputProcessor
 from headway.engine.messages import Delta, Request
 from headway.engine.params import SamplingParams
 from headway.engine.sizes import check_together
 from headway.exceptions import InvalidRequest, spelled
 from headway.protocols.body import Unsupported
-from headway.protocols.engine import Stamp
+from headway.protocols.engine import ReplyIdentity
 from headway.protocols.openai.bodies import GenerationBody
 from headway.protocols.openai.generation import Envelope, Generation
 from headway.protocols.openai.logprobs import LogprobColumns
@@ -49,7 +49,7 @@ class CompletionBody(GenerationBody):
     logprobs: Annotated[Whole | None, BeforeValidator(_false_as_none)] = None
     add_special_tokens: bool = True
 
-    def prepare(self, frontend: Frontend, urgency: Urgency) -> Generation:
+    def prepare(self, input_processor: InputProcessor, urgency: Urgency) -> Generation:
         with spelled({"prompt_logprobs": "logprobs"}):
             params = self.sampling_params(
                 max_tokens=self.max_tokens,
@@ -61,8 +61,8 @@ class CompletionBody(GenerationBody):
         echoed = 0
         for position, prompt in enumerate(prompts):
             with spelled({"prompt": f"prompt[{position}]"} if len(prompts) > 1 else {}):
-                requests = self._requests(frontend, prompt, params, urgency)
-            echo = _text_of(frontend, prompt) if self.echo else None
+                requests = self._requests(input_processor, prompt, params, urgency)
+            echo = _text_of(input_processor, prompt) if self.echo else None
             if (echoed := echoed + self.n * len(echo or "")) > MAX_ECHOED_CHARACTERS:
                 raise InvalidRequest(
                     f"echo must come to at most {MAX_ECHOED_CHARACTERS:,} characters over all "
@@ -70,7 +70,7 @@ class CompletionBody(GenerationBody):
                     "echo",
                 )
             choices += [
-                _CompletionChoice(index, request, frontend.tokenizer, echo)
+                _CompletionChoice(index, request, input_processor.tokenizer, echo)
                 for index, request in enumerate(requests, len(choices))
             ]
         check_together([choice.request for choice in choices])
@@ -96,16 +96,20 @@ class CompletionBody(GenerationBody):
         return cast(list[Prompt], self.prompt)
 
     def _requests(
-        self, frontend: Frontend, prompt: Prompt, params: SamplingParams, urgency: Urgency
+        self,
+        input_processor: InputProcessor,
+        prompt: Prompt,
+        params: SamplingParams,
+        urgency: Urgency,
     ) -> list[Request]:
         if isinstance(prompt, str) and not self.add_special_tokens:
-            prompt = frontend.tokenize_prompt(prompt, "prompt", add_special_tokens=False)
+            prompt = input_processor.tokenize_prompt(prompt, "prompt", add_special_tokens=False)
         with spelled({"structured_outputs": self.shape_field, "prompt_logprobs": "logprobs"}):
-            return frontend.requests(prompt, params, urgency)
+            return input_processor.requests(prompt, params, urgency)
 
 
-def _text_of(frontend: Frontend, prompt: Prompt) -> str:
-    return prompt if isinstance(prompt, str) else frontend.detokenize(prompt)
+def _text_of(input_processor: InputProcessor, prompt: Prompt) -> str:
+    return prompt if isinstance(prompt, str) else input_processor.detokenize(prompt)
 
 
 class _CompletionChoice:
@@ -122,10 +126,10 @@ class _CompletionChoice:
     def opening(self) -> None:
         return None
 
-    def chunk(self, delta: Delta, stamp: Stamp) -> Json:
+    def chunk(self, delta: Delta, stamp: ReplyIdentity) -> Json:
         return self.whole((delta,), stamp)
 
-    def whole(self, deltas: Sequence[Delta], stamp: Stamp) -> Json:
+    def whole(self, deltas: Sequence[Delta], stamp: ReplyIdentity) -> Json:
         echo, self._echo = self._echo, None
         return {
             "index": self._index,

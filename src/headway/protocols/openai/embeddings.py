@@ -7,7 +7,7 @@ from typing import Annotated, ClassVar, Literal
 import numpy as np
 from pydantic import BeforeValidator
 
-from headway.engine.encoders.input_processor import EncoderFrontend
+from headway.engine.encoders.input_processor import EncoderInputProcessor
 from headway.exceptions import InvalidRequest
 from headway.protocols.body import Body, Unsupported
 from headway.protocols.encoder import Encoding, Outputs, check_count, refuse_truncated
@@ -49,20 +49,22 @@ class EmbeddingsBody(Body):
     truncate: bool = True
     prompt_name: str | None = None
 
-    def prepare(self, frontend: EncoderFrontend, urgency: Urgency) -> Encoding:
+    def prepare(self, input_processor: EncoderInputProcessor, urgency: Urgency) -> Encoding:
         texts = [self.input] if isinstance(self.input, str) else self.input
         check_count("input", len(texts))
         if "" in texts:
             raise InvalidRequest(f"input[{texts.index('')}] must not be an empty string", "input")
-        inputs = frontend.texts(texts, prompt_name=self.prompt_name)
-        if self.dimensions is not None and not 1 <= self.dimensions <= frontend.dimensions:
+        inputs = input_processor.texts(texts, prompt_name=self.prompt_name)
+        if self.dimensions is not None and not 1 <= self.dimensions <= input_processor.dimensions:
             raise InvalidRequest(
-                f"dimensions must be from 1 to {frontend.dimensions}; got {self.dimensions}",
+                f"dimensions must be from 1 to {input_processor.dimensions}; got {self.dimensions}",
                 "dimensions",
             )
         if not self.truncate:
-            refuse_truncated("input", inputs, frontend)
-        return Encoding(inputs, urgency, partial(self._render, normalizes=frontend.normalizes))
+            refuse_truncated("input", inputs, input_processor)
+        return Encoding(
+            inputs, urgency, partial(self._render, normalizes=input_processor.normalizes)
+        )
 
     def _render(self, vectors: Outputs, *, normalizes: bool) -> Json:
         if self.dimensions is not None and self.dimensions < vectors.shape[1]:

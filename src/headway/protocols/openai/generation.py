@@ -7,7 +7,7 @@ from typing import Protocol
 
 from headway.engine.messages import Delta, Request
 from headway.engine.sizes import prompt_logprob_values
-from headway.protocols.engine import Engine, Reply, Stamp
+from headway.protocols.engine import LanguageModel, Reply, ReplyIdentity
 from headway.protocols.parsing import Json
 
 
@@ -23,9 +23,9 @@ class Choice(Protocol):
     def opening(self) -> Json | None:
         """What a stream says about this choice before its first delta, if anything."""
 
-    def chunk(self, delta: Delta, stamp: Stamp) -> Json: ...
+    def chunk(self, delta: Delta, stamp: ReplyIdentity) -> Json: ...
 
-    def whole(self, deltas: Sequence[Delta], stamp: Stamp) -> Json: ...
+    def whole(self, deltas: Sequence[Delta], stamp: ReplyIdentity) -> Json: ...
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Generation(Reply):
         self.prompt_tokens = self._usage.prompt_tokens
         self.prompt_logprob_values = prompt_logprob_values(self._requests)
 
-    async def whole(self, engine: Engine, stamp: Stamp) -> Json:
+    async def whole(self, engine: LanguageModel, stamp: ReplyIdentity) -> Json:
         head = self._head(self._envelope.whole, stamp)
         pending: dict[str, list[Delta]] = {request_id: [] for request_id in self._choices}
         finished: dict[str, Json] = {}
@@ -71,7 +71,9 @@ class Generation(Reply):
         choices = [finished[request_id] for request_id in self._choices]
         return {**head, "choices": choices, "usage": self._usage.render(self._choices.values())}
 
-    async def chunks(self, engine: Engine, stamp: Stamp) -> AsyncGenerator[list[Json], None]:
+    async def chunks(
+        self, engine: LanguageModel, stamp: ReplyIdentity
+    ) -> AsyncGenerator[list[Json], None]:
         head = self._head(self._envelope.chunk, stamp)
         if self._include_usage:
             head["usage"] = None
@@ -86,7 +88,7 @@ class Generation(Reply):
         if self._include_usage:
             yield [{**head, "choices": [], "usage": self._usage.render(self._choices.values())}]
 
-    def _head(self, kind: str, stamp: Stamp) -> Json:
+    def _head(self, kind: str, stamp: ReplyIdentity) -> Json:
         return {
             "id": self._envelope.id_prefix + stamp.token,
             "object": kind,

@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from headway.engine.input_processor import Frontend
+from headway.engine.input_processor import InputProcessor
 from headway.exceptions import InvalidRequest
 from headway.protocols.body import Body, Unsupported
 from headway.protocols.openai.bodies import Messages
@@ -30,19 +30,19 @@ class TokenizeBody(Body):
     tools: Tools | None = None
     return_token_strs: bool = False
 
-    def prepare(self, frontend: Frontend, urgency: Urgency) -> Json:
-        tokens = self._tokens(frontend)
+    def prepare(self, input_processor: InputProcessor, urgency: Urgency) -> Json:
+        tokens = self._tokens(input_processor)
         texts = None
         if self.return_token_strs:
-            texts = [token_text(frontend.tokenizer, token) for token in tokens]
+            texts = [token_text(input_processor.tokenizer, token) for token in tokens]
         return {
             "count": len(tokens),
-            "max_model_len": frontend.max_model_len,
+            "max_model_len": input_processor.max_model_len,
             "tokens": tokens,
             "token_strs": texts,
         }
 
-    def _tokens(self, frontend: Frontend) -> list[int]:
+    def _tokens(self, input_processor: InputProcessor) -> list[int]:
         if self.prompt is not None and self.messages is None:
             size = len(self.prompt.encode(errors="replace"))
             if size > MAX_TEXT_BYTES:
@@ -50,7 +50,7 @@ class TokenizeBody(Body):
                     f"prompt must be at most {MAX_TEXT_BYTES} bytes; got {size}", "prompt"
                 )
             special = self.add_special_tokens is not False
-            return frontend.tokenize(self.prompt, add_special_tokens=special)
+            return input_processor.tokenize(self.prompt, add_special_tokens=special)
         if self.prompt is not None or self.messages is None:
             raise InvalidRequest("send either prompt or messages", "prompt")
         if self.add_special_tokens:
@@ -58,7 +58,7 @@ class TokenizeBody(Body):
                 "add_special_tokens is not supported with messages: the chat template adds them",
                 "add_special_tokens",
             )
-        return frontend.chat_prompt(
+        return input_processor.chat_prompt(
             self.messages,
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=self.continue_final_message,
@@ -72,5 +72,5 @@ class DetokenizeBody(Body):
 
     tokens: TokenIds
 
-    def prepare(self, frontend: Frontend, urgency: Urgency) -> Json:
-        return {"prompt": frontend.detokenize(self.tokens)}
+    def prepare(self, input_processor: InputProcessor, urgency: Urgency) -> Json:
+        return {"prompt": input_processor.detokenize(self.tokens)}

@@ -8,7 +8,7 @@ from typing import Literal, Protocol
 
 from pydantic_core import from_json
 
-from headway.protocols.engine import Engine, Reply, Stamp
+from headway.protocols.engine import LanguageModel, Reply, ReplyIdentity
 from headway.protocols.parsing import Json
 
 Kind = Literal["thought", "text", "call"]
@@ -66,18 +66,20 @@ class Writer(Protocol):
 
 
 class TranslatedReply(Reply):
-    def __init__(self, chat: Reply, writer: Callable[[Stamp], Writer]) -> None:
+    def __init__(self, chat: Reply, writer: Callable[[ReplyIdentity], Writer]) -> None:
         """`chat` has one choice, and its stream ends with its usage."""
         self._chat = chat
         self._writer = writer
 
-    async def whole(self, engine: Engine, stamp: Stamp) -> Json:
+    async def whole(self, engine: LanguageModel, stamp: ReplyIdentity) -> Json:
         reply, writer = await self._chat.whole(engine, stamp), self._writer(stamp)
         reader, (choice,) = _Reader(writer), reply["choices"]
         reader.read(choice["message"], choice)
         return writer.whole(reader.outcome(reply["usage"]))
 
-    async def chunks(self, engine: Engine, stamp: Stamp) -> AsyncGenerator[list[Json], None]:
+    async def chunks(
+        self, engine: LanguageModel, stamp: ReplyIdentity
+    ) -> AsyncGenerator[list[Json], None]:
         writer = self._writer(stamp)
         reader, events = _Reader(writer), writer.started()
         async with aclosing(self._chat.chunks(engine, stamp)) as steps:

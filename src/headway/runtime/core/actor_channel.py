@@ -14,7 +14,7 @@ from headway.runtime.loop import Timer
 from headway.runtime.routing import Route
 from headway.runtime.rpc.links import Link
 from headway.runtime.rpc.messages import STREAMING, pack_urgency
-from headway.scheduling.routing.affinity import Marks
+from headway.scheduling.routing.affinity import PrefixHashes
 from headway.urgency import Urgency
 
 
@@ -29,7 +29,7 @@ class OutgoingCall:
     urgency: Urgency
     retries: int
     route: Route | None
-    marks: Marks
+    marks: PrefixHashes
     actor: Ref | None = None
     """None while it waits for its route to choose."""
     offered: bool = False
@@ -64,7 +64,7 @@ class OutgoingCall:
         return self.cleared and all(ref.value is not None for ref in self.inputs)
 
 
-class Channel:
+class ActorChannel:
     def __init__(self) -> None:
         self.connection: Link | None = None
         self.load: Sequence[int] = (0, 0, 0)

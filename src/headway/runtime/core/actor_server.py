@@ -24,8 +24,8 @@ from headway.runtime.rpc.messages import STREAMING, PackedUrgency, unpack_urgenc
 from headway.runtime.scope import Scope
 from headway.scheduling.slots import CONTROL, Slots
 from headway.scheduling.starvation import Starvation
-from headway.scheduling.tasks.mailbox import Call, Mailbox
-from headway.telemetry.stats import Outcome, Reading
+from headway.scheduling.tasks.mailbox import Mailbox, QueuedCall
+from headway.telemetry.stats import Outcome, StatsSnapshot
 from headway.urgency import has_expired
 
 
@@ -36,7 +36,7 @@ class Caller:
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
-class IncomingCall(Call):
+class IncomingCall(QueuedCall):
     caller: Caller
     id: int
     method: str
@@ -60,7 +60,7 @@ class IncomingCall(Call):
 _Event = Callable[[IncomingCall], None]
 
 
-class Reception:
+class ActorServer:
     """Sizing a batch runs users' code, which must not hold the loop's lock. So the handlers only
     note what happened, and whoever takes the next call applies that to the mailbox first."""
 
@@ -93,7 +93,7 @@ class Reception:
     def has_delivered(self) -> bool:
         return self._ledger is None or self._ledger.has_delivered()
 
-    def read_meter(self) -> Reading:
+    def read_meter(self) -> StatsSnapshot:
         with self._loop:
             return self._meter.read([*self._unstarted.values(), *self._started.values()])
 

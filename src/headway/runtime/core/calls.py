@@ -8,7 +8,7 @@ from typing import Any
 
 from headway.exceptions import ActorUnavailableError, HeadwayError, RaySystemError
 from headway.runtime.core import values
-from headway.runtime.core.actor_channel import Channel, OutgoingCall
+from headway.runtime.core.actor_channel import ActorChannel, OutgoingCall
 from headway.runtime.core.descriptors import (
     PATIENCE_SECONDS,
     RETRY_SECONDS,
@@ -17,7 +17,7 @@ from headway.runtime.core.descriptors import (
 )
 from headway.runtime.core.objects import ObjectTable, Ref
 from headway.runtime.core.termination_errors import CANCELLED, EXPIRED
-from headway.runtime.core.values import Error, Parcel, Value
+from headway.runtime.core.values import Error, SerializedObject, Value
 from headway.runtime.delays import Waited
 from headway.runtime.loop import Loop
 from headway.runtime.rpc.links import Handlers, Link, Transport
@@ -51,12 +51,12 @@ class Calls:
         self._objects = objects
         self._peer_id = peer_id
         self._handlers = handlers
-        self._channels: dict[int, Channel] = {}
+        self._channels: dict[int, ActorChannel] = {}
 
     def submit(self, call: OutgoingCall, actor: Ref | None) -> None:
         for ref in call.outputs:
             self.unfinished[ref.id] = call
-        if type(call.arguments) is Parcel and values.needs_owner(call.arguments):
+        if type(call.arguments) is SerializedObject and values.needs_owner(call.arguments):
             call.keeps = self._objects.put(call.arguments)
             if call.arguments.refs:
                 call.cleared = False
@@ -206,12 +206,12 @@ class Calls:
             else:
                 self._finish(call, [CANCELLED if call.route else error] * len(call.outputs))
 
-    def _open(self, actor_id: int) -> Channel:
-        channel = self._channels[actor_id] = Channel()
+    def _open(self, actor_id: int) -> ActorChannel:
+        channel = self._channels[actor_id] = ActorChannel()
         self._hub.send("locate", actor_id, None)
         return channel
 
-    def _connect_later(self, actor_id: int, channel: Channel, error: OSError) -> None:
+    def _connect_later(self, actor_id: int, channel: ActorChannel, error: OSError) -> None:
         """Control calls wait for as long as it takes, since their failure means a death."""
         now = time.monotonic()
         channel.unreachable_since = channel.unreachable_since or now
@@ -254,7 +254,7 @@ class Calls:
         if call.actor is None and call.id in self.unfinished:
             self._start_timer(call)
 
-    def _flush(self, channel: Channel) -> None:
+    def _flush(self, channel: ActorChannel) -> None:
         if not (channel.connection and channel.held):
             return
         for call in channel.sendable():

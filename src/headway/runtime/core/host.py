@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 from headway.runtime.actors import methods_of
 from headway.runtime.batching import batch_function
 from headway.runtime.core import values
-from headway.runtime.core.actor_server import IncomingCall, Reception
+from headway.runtime.core.actor_server import ActorServer, IncomingCall
 from headway.runtime.core.client import Client
 from headway.runtime.core.objects import unpack_arguments
 from headway.runtime.core.results import pack_error
@@ -46,7 +46,7 @@ def host_actor(
         cls = values.unpack(inputs[0])
         methods = methods_of(cls)
         pools = {name: pool for name, each in methods.items() if (pool := batch_function(each))}
-        reception = Reception(client, pools, Starvation(*starvation))
+        reception = ActorServer(client, pools, Starvation(*starvation))
         if any(map(_is_async, methods.values())):
             from headway.runtime.core.async_host import AsyncHost  # asyncio is slow to import
 
@@ -66,7 +66,7 @@ def _is_async(method: object) -> bool:
 class Host:
     """Running a turn is written once, as a coroutine. Over sync methods it never suspends."""
 
-    def __init__(self, client: Client, reception: Reception) -> None:
+    def __init__(self, client: Client, reception: ActorServer) -> None:
         self._client = client
         self._loop = client.loop
         self._reception = reception

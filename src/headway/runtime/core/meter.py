@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from headway.exceptions import DeadlineExceeded, InvalidRequest
 from headway.runtime.delays import Waited
 from headway.scheduling.slots import CONTROL
-from headway.telemetry.stats import Outcome, Reading, Sheet
+from headway.telemetry.stats import Outcome, StatsSnapshot, StatsTable
 from headway.urgency import Urgency
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ class Meter:
     """
 
     def __init__(self) -> None:
-        self._sheet = Sheet()
+        self._sheet = StatsTable()
         self._notes: list[tuple[Urgency, Outcome, float, float, float]] = []
 
     def ended(self, call: "IncomingCall", outcome: Outcome) -> None:
@@ -36,9 +36,9 @@ class Meter:
         if len(self._notes) == _NOTES:
             self._enter_notes()
 
-    def read(self, unanswered: Iterable["IncomingCall"]) -> Reading:
+    def read(self, unanswered: Iterable["IncomingCall"]) -> StatsSnapshot:
         self._enter_notes()
-        reading = Reading(self._sheet.news())
+        reading = StatsSnapshot(self._sheet.news())
         for call in unanswered:
             urgency, delays = call.urgency, call.scope.delays
             if urgency.priority != CONTROL:

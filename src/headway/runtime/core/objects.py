@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from headway.exceptions import ObjectLostError
 from headway.runtime.backend import Arguments
 from headway.runtime.core import values
-from headway.runtime.core.values import Error, Parcel, Parts, Pickler, Value
+from headway.runtime.core.values import Error, Parts, Pickler, SerializedObject, Value
 from headway.runtime.loop import Loop
 from headway.runtime.refs import ObjectRef
 from headway.runtime.rpc.links import Link
@@ -181,7 +181,7 @@ class ObjectTable:
         if ref.value is None:
             ref.value = value
             self.settled += 1
-            if type(value) is Parcel and ref.shared:
+            if type(value) is SerializedObject and ref.shared:
                 self._tag(ref, self._drop_now)
             self._loop.notify()
             if ref.callbacks:

@@ -7,7 +7,7 @@ from typing import Any
 from headway.exceptions import HeadwayError
 from headway.runtime.core import values
 from headway.runtime.core.objects import ObjectTable
-from headway.runtime.core.values import Error, Parcel, Value
+from headway.runtime.core.values import Error, SerializedObject, Value
 from headway.runtime.errors import Failure
 
 _load_small = lru_cache(maxsize=128)(values.unpack)
@@ -18,7 +18,11 @@ def load_code(code: Value) -> Any:
     """Code that holds refs is not kept, or their objects would be."""
     if type(code) is bytes:
         return _load_small(code)
-    return _load_large(code) if type(code) is Parcel and not code.refs else values.unpack(code)
+    return (
+        _load_large(code)
+        if type(code) is SerializedObject and not code.refs
+        else values.unpack(code)
+    )
 
 
 def split_results(result: object, returns: int) -> list[object]:

@@ -12,7 +12,7 @@ from headway.exceptions import (
 )
 from headway.runtime.core.values import Error
 from headway.runtime.rpc.messages import TaskSpec
-from headway.scheduling.tasks.resources import Demand
+from headway.scheduling.tasks.resources import ResourceDemand
 
 CANCELLED = Error.of(TaskCancelledError("the work was cancelled"))
 EXPIRED = Error.of(DeadlineExceeded("the deadline passed before the work started"))
@@ -28,7 +28,9 @@ def overran(spec: TaskSpec) -> Error:
     return Error.of(TimeLimitExceeded(f"{spec.name} ran for its time_limit of {spec.time_limit} s"))
 
 
-def too_large(kind: type[RayError], name: str, demand: Demand, total: Mapping[str, float]) -> Error:
+def too_large(
+    kind: type[RayError], name: str, demand: ResourceDemand, total: Mapping[str, float]
+) -> Error:
     """For work that asks for more than the `total` of a runtime that no node will join."""
     return Error.of(
         kind(

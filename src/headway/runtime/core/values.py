@@ -28,7 +28,7 @@ PLAIN = frozenset([int, float, bool, str, bytes, type(None)])
 """Types that the standard pickler, which is quicker to start, gets right."""
 
 
-class Parcel(NamedTuple):
+class SerializedObject(NamedTuple):
     """A value that is more than one small pickle."""
 
     content: bytes | str
@@ -56,7 +56,7 @@ class Error(NamedTuple):
         return error.rebuild() if isinstance(error, Failure) else error
 
 
-class Foreign(ABC):
+class BackendObject(ABC):
     """A value whose lifetime, and whose refs' lifetimes, its backend manages without the hub."""
 
     __slots__ = ()
@@ -65,23 +65,23 @@ class Foreign(ABC):
     def unpack(self) -> Any: ...
 
 
-Value = bytes | Parcel | Error | Foreign
+Value = bytes | SerializedObject | Error | BackendObject
 Parts = list[tuple[memoryview, bool]]
 """A pickle and its buffers, each with whether its reader may write to it."""
 
 
 def refs_in(value: Value) -> tuple[int, ...]:
-    return value.refs if type(value) is Parcel else ()
+    return value.refs if type(value) is SerializedObject else ()
 
 
 def needs_owner(value: Value | None) -> bool:
     """Whether it has a file or refs, whose lifetimes only the hub can manage."""
-    return type(value) is Parcel and (isinstance(value.content, str) or bool(value.refs))
+    return type(value) is SerializedObject and (isinstance(value.content, str) or bool(value.refs))
 
 
 def free(value: Value) -> None:
     """Whoever has mapped the file keeps their mapping."""
-    if type(value) is Parcel and isinstance(value.content, str):
+    if type(value) is SerializedObject and isinstance(value.content, str):
         with suppress(FileNotFoundError):
             os.unlink(value.content)  # noqa: PTH108 - this is a hot path
 
@@ -122,7 +122,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return [(memoryview(data), False), *((b.raw(), id(b) in writable) for b in self._buffers)]
 
 
-def wrap(views: Parts, refs: tuple[int, ...], path: str | None) -> Parcel:
+def wrap(views: Parts, refs: tuple[int, ...], path: str | None) -> SerializedObject:
     """A large one is written to `path`, if there is one."""
     pieces: list[bytes | memoryview] = []
     parts, size = [], 0
@@ -132,7 +132,7 @@ def wrap(views: Parts, refs: tuple[int, ...], path: str | None) -> Parcel:
         parts.append((size + padding, size + padding + len(view), may_write))
         size = parts[-1][1]
     content = _store(path, pieces, size) if path and size > INLINE_BYTES else b"".join(pieces)
-    return Parcel(content, tuple(parts), refs)
+    return SerializedObject(content, tuple(parts), refs)
 
 
 def unpack(value: Value) -> Any:
@@ -141,7 +141,7 @@ def unpack(value: Value) -> Any:
         return pickle.loads(value)
     if isinstance(value, Error):
         raise value.exception()
-    if not isinstance(value, Parcel):
+    if not isinstance(value, SerializedObject):
         return value.unpack()  # type: ignore[union-attr]
     content = value.content
     memory = memoryview(bytearray(content) if isinstance(content, bytes) else _map(content))

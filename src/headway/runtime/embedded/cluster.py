@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from headway.runtime.cluster import LOOPBACK, NodeStatus, Report, Usage, resized, usage_of
+from headway.runtime.cluster import LOOPBACK, ClusterReport, NodeStatus, Usage, resized, usage_of
 from headway.scheduling.tasks.autoscaler_demand import Bundles
 
 
@@ -36,14 +36,14 @@ class OneNode:
     def request(self, bundles: Bundles) -> None:
         self._ask("request", bundles)
 
-    def report(self) -> Report:
+    def report(self) -> ClusterReport:
         usage = self._usage()
         node = NodeStatus(
             id=self._name, address=LOOPBACK, hostname=self._name, is_head=True, usage=usage
         )
         pending, requested = self._ask("demand")
         events = [resized({name: total for name, (_, total) in usage.items()})]
-        return Report(nodes=[node], pending=pending, requested=requested, events=events)
+        return ClusterReport(nodes=[node], pending=pending, requested=requested, events=events)
 
     def _usage(self) -> Usage:
         """As in Ray, memory counts as used only if it is reserved, and here nothing reserves it."""

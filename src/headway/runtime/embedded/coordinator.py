@@ -22,14 +22,14 @@ from headway.runtime.embedded.permits import Permits
 from headway.runtime.embedded.pool import Kind, Worker, WorkerPool
 from headway.runtime.embedded.registry import ActorRegistry
 from headway.runtime.embedded.reservations import Reservations
-from headway.runtime.embedded.task_record import Job
+from headway.runtime.embedded.task_record import TaskRecord
 from headway.runtime.embedded.wire import Connection, listen
 from headway.runtime.loop import Loop
 from headway.runtime.options import RuntimeOptions
 from headway.runtime.rpc.links import Handlers, Link, LocalLink, handlers
 from headway.runtime.rpc.messages import Program
 from headway.scheduling.starvation import Starvation
-from headway.scheduling.tasks.resources import UNIT, Demand
+from headway.scheduling.tasks.resources import UNIT, ResourceDemand
 from headway.scheduling.tasks.scheduler import TaskScheduler
 
 READY_WORKERS = 2
@@ -48,13 +48,13 @@ class _Nowhere:
         return True
 
 
-class Hub:
+class Coordinator:
     def __init__(
         self,
         loop: Loop,
         launcher: Launcher,
         address: str,
-        total: Demand,
+        total: ResourceDemand,
         gpu_names: list[str],
         options: RuntimeOptions,
     ) -> None:
@@ -70,7 +70,7 @@ class Hub:
         self._actors_programs: set[int] = set()
         self._directory = Directory()
         self._pool = WorkerPool(self._start_worker, spares=2 * total.cpus // UNIT + 2)
-        self._scheduler = TaskScheduler[Job](total, Starvation(*options.starvation))
+        self._scheduler = TaskScheduler[TaskRecord](total, Starvation(*options.starvation))
         self._dispatcher = Dispatcher(loop, self._directory, self._pool, self._scheduler)
         self._registry = ActorRegistry(
             loop, self._directory, self._dispatcher, self._pool, options.starvation

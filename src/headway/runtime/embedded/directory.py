@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from headway.exceptions import OwnerDiedError
 from headway.runtime.core import values
-from headway.runtime.core.values import Error, Parcel, Value
+from headway.runtime.core.values import Error, SerializedObject, Value
 from headway.runtime.rpc.links import Link
 
 
@@ -53,7 +53,7 @@ class Directory:
             values.free(value)
             return
         entry.value = value
-        if type(value) is Parcel:
+        if type(value) is SerializedObject:
             self.pin(value.refs)
         if entry.debtor:
             entry.debtor.owes.discard(id)
@@ -77,7 +77,7 @@ class Directory:
             if entry.count:
                 continue
             del self.entries[id]
-            if type(entry.value) is Parcel:
+            if type(entry.value) is SerializedObject:
                 values.free(entry.value)
                 stack += entry.value.refs
             elif entry.debtor:

@@ -21,11 +21,11 @@ from headway.runtime.core.termination_errors import (
     overran,
     too_large,
 )
-from headway.runtime.core.values import Error, Parcel, Value
+from headway.runtime.core.values import Error, SerializedObject, Value
 from headway.runtime.embedded.directory import Directory, Peer
 from headway.runtime.embedded.pool import Kind, Worker, WorkerPool
-from headway.runtime.embedded.prefetcher import Lines
-from headway.runtime.embedded.task_record import Job
+from headway.runtime.embedded.prefetcher import TaskPrefetcher
+from headway.runtime.embedded.task_record import TaskRecord
 from headway.runtime.loop import Loop
 from headway.runtime.rpc.messages import PackedUrgency, TaskSpec, unpack_urgency
 from headway.scheduling.tasks.scheduler import State, TaskScheduler
@@ -36,18 +36,22 @@ FALSE_STARTS = round(PATIENCE_SECONDS / RETRY_SECONDS)
 
 class Dispatcher:
     def __init__(
-        self, loop: Loop, directory: Directory, pool: WorkerPool, scheduler: TaskScheduler[Job]
+        self,
+        loop: Loop,
+        directory: Directory,
+        pool: WorkerPool,
+        scheduler: TaskScheduler[TaskRecord],
     ) -> None:
         self.scheduler = scheduler
-        self.running: dict[Peer, Job] = {}
-        self.when_actor_ends: Callable[[Job, Error], None] = lambda job, error: None
+        self.running: dict[Peer, TaskRecord] = {}
+        self.when_actor_ends: Callable[[TaskRecord, Error], None] = lambda job, error: None
         self.groups: Container[int] = ()
         """The placement groups that exist. The job of each has the group's id as its output."""
-        self.when_reserved: Callable[[Job], None] = lambda job: None
+        self.when_reserved: Callable[[TaskRecord], None] = lambda job: None
         self._loop = loop
         self._directory = directory
         self._pool = pool
-        self._lines = Lines(loop, directory, scheduler, self._start_ready, self._resend)
+        self._lines = TaskPrefetcher(loop, directory, scheduler, self._start_ready, self._resend)
         self._stale = False  # whether `_start_ready` is due before the lock is released
         self._just_ran: dict[Worker, float] = {}  # since then, for how many seconds
         directory.when_settled = self._settled
@@ -63,8 +67,8 @@ class Dispatcher:
         program: int,
         *,
         is_actor: bool = False,
-    ) -> Job:
-        job = Job(
+    ) -> TaskRecord:
+        job = TaskRecord(
             range(first_id, first_id + (spec.returns or 1)),
             spec.demand,
             unpack_urgency(urgency),
@@ -78,10 +82,12 @@ class Dispatcher:
         )
         for output in job.outputs:
             self._directory.create(output, peer, notify=not is_actor)
-        self._directory.pin(inputs + arguments.refs if type(arguments) is Parcel else inputs)
+        self._directory.pin(
+            inputs + arguments.refs if type(arguments) is SerializedObject else inputs
+        )
         return job
 
-    def enqueue(self, job: Job) -> None:
+    def enqueue(self, job: TaskRecord) -> None:
         missing: dict[int, None] = {}
         for input in job.inputs:
             entry = self._directory.entries.get(input)
@@ -104,7 +110,7 @@ class Dispatcher:
             job.timer = self._loop.at(job.urgency.deadline, partial(self.stop, job, EXPIRED))
         return self.start_soon() if self.scheduler.is_next(job) else None
 
-    def stop(self, job: Job, verdict: Error, *, force: bool = True) -> None:
+    def stop(self, job: TaskRecord, verdict: Error, *, force: bool = True) -> None:
         """Ends a job: at once if it is waiting, else when its worker has stopped."""
         job.verdict = job.verdict or verdict
         if job.worker or job.state is State.RESERVED:
@@ -118,7 +124,7 @@ class Dispatcher:
             self.fail(job, verdict)
         self.start_soon()
 
-    def fail(self, job: Job, error: Error) -> None:
+    def fail(self, job: TaskRecord, error: Error) -> None:
         self._finish(job, [error] * len(job.outputs))
 
     def worker_lost(self, worker: Worker) -> None:
@@ -221,7 +227,7 @@ class Dispatcher:
             elif (job := self.running[worker]).state is State.RUNNING:
                 self._lines.extend(worker, job, seconds, now)
 
-    def _start(self, job: Job, now: float) -> None:
+    def _start(self, job: TaskRecord, now: float) -> None:
         worker = job.worker = self._pool.take(Kind(job.program, job.bulk, job.gpus), now)
         self.running[worker] = job
         self._loop.cancel(job.timer)
@@ -234,7 +240,7 @@ class Dispatcher:
         else:
             job.retries += job.retries >= 0  # it never started, so its retry is free
 
-    def _take_next(self, worker: Worker, ended: Job, seconds: float) -> bool:
+    def _take_next(self, worker: Worker, ended: TaskRecord, seconds: float) -> bool:
         """Returns whether the worker has gone on to the next task in its line."""
         job = self._lines.advance(worker)
         if job is None:
@@ -262,7 +268,7 @@ class Dispatcher:
             self.scheduler.resolve(id, time.monotonic())
             self.start_soon()
 
-    def _retry(self, job: Job) -> bool:
+    def _retry(self, job: TaskRecord) -> bool:
         if job.verdict or not job.retries:
             return False
         job.retries -= 1
@@ -270,7 +276,7 @@ class Dispatcher:
         self.enqueue(job)
         return True
 
-    def _withdraw(self, job: Job) -> None:
+    def _withdraw(self, job: TaskRecord) -> None:
         if job.timer:
             self._loop.cancel(job.timer)
         if job.worker:
@@ -279,7 +285,7 @@ class Dispatcher:
         if job.state is not State.IDLE:
             self.scheduler.remove(job, time.monotonic())
 
-    def _finish(self, job: Job, results: list[Value]) -> None:
+    def _finish(self, job: TaskRecord, results: list[Value]) -> None:
         self._withdraw(job)
         if job.parent and job.parent.children:
             del job.parent.children[job]
@@ -290,16 +296,16 @@ class Dispatcher:
             for output, value in zip(job.outputs, results, strict=True):
                 self._directory.settle(output, value)
         self._directory.unpin(job.inputs)
-        if type(job.arguments) is Parcel:
+        if type(job.arguments) is SerializedObject:
             self._directory.unpin(job.arguments.refs)
             values.free(job.arguments)
 
-    def _unschedulable(self, job: Job) -> Error:
+    def _unschedulable(self, job: TaskRecord) -> Error:
         total = self.scheduler.resources.total.amounts()
         return too_large(TaskUnschedulableError, job.spec.name, job.demand, total)
 
 
-def _crashed(job: Job, worker: Worker) -> Error:
+def _crashed(job: TaskRecord, worker: Worker) -> Error:
     if worker.failure:
         return Error.of(RaySystemError(f"{job.spec.name} could not start: {worker.failure}"))
     return Error.of(

@@ -21,8 +21,8 @@ def _path(address: str) -> Path:
     return Path(f"{address}.ledger")
 
 
-class Ledger:
-    """Implements the core's `Ledger`.
+class ActorLoadFile:
+    """Implements the core's `ActorLoadFile`.
 
     If shared memory is full it has no file. Callers then see no load but their own, and take any
     call that they had sent for started.

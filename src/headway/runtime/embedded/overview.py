@@ -5,7 +5,7 @@ from typing import Any
 
 from headway.runtime.embedded.directory import Peer
 from headway.runtime.embedded.reservations import Reservations
-from headway.runtime.embedded.task_record import Job
+from headway.runtime.embedded.task_record import TaskRecord
 from headway.scheduling.tasks.autoscaler_demand import Bundles
 from headway.scheduling.tasks.scheduler import TaskScheduler
 
@@ -13,7 +13,7 @@ from headway.scheduling.tasks.scheduler import TaskScheduler
 class Overview:
     def __init__(
         self,
-        scheduler: TaskScheduler[Job],
+        scheduler: TaskScheduler[TaskRecord],
         reservations: Reservations,
         system_config: Mapping[str, Any],
     ) -> None:

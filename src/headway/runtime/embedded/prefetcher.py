@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from headway.runtime.embedded.directory import Directory
 from headway.runtime.embedded.pool import Worker
-from headway.runtime.embedded.task_record import Job
+from headway.runtime.embedded.task_record import TaskRecord
 from headway.runtime.loop import Loop, Timer
 from headway.scheduling.tasks.scheduler import TaskScheduler
 
@@ -21,10 +21,10 @@ PATIENCE_SECONDS = 0.02
 @dataclass(slots=True)
 class _Line:
     priority: float
-    jobs: deque[Job] = field(default_factory=deque)
+    jobs: deque[TaskRecord] = field(default_factory=deque)
 
 
-class Lines:
+class TaskPrefetcher:
     """A worker's line is the tasks that it will run after the one that it is running.
 
     A line is recalled whenever the scheduler might now choose otherwise.
@@ -34,7 +34,7 @@ class Lines:
         self,
         loop: Loop,
         directory: Directory,
-        scheduler: TaskScheduler[Job],
+        scheduler: TaskScheduler[TaskRecord],
         when_recalled: Callable[[], None],
         resend: Callable[[Worker], None],
     ) -> None:
@@ -46,7 +46,7 @@ class Lines:
         self._resend = resend
         self._timer: Timer | None = None
 
-    def extend(self, worker: Worker, leader: Job, last_seconds: float, now: float) -> None:
+    def extend(self, worker: Worker, leader: TaskRecord, last_seconds: float, now: float) -> None:
         if len(self._scheduler.producers) <= 1 or worker.stale_for:
             return
         length = min(LONGEST_LINE, int(LINE_SECONDS / (last_seconds or LINE_SECONDS)))
@@ -55,7 +55,7 @@ class Lines:
         if 2 * room <= length or worker.doomed or not _can_line_up(leader):
             return
 
-        def fits(job: Job) -> bool:
+        def fits(job: TaskRecord) -> bool:
             return job.program == leader.program and _can_line_up(job)
 
         last = line.jobs[-1] if line else leader
@@ -67,7 +67,7 @@ class Lines:
             worker.link.send("line", [job.order(self._directory) for job in jobs])
             self._timer = self._timer or self._loop.at(now + PATIENCE_SECONDS, self._recall_slow)
 
-    def advance(self, worker: Worker) -> Job | None:
+    def advance(self, worker: Worker) -> TaskRecord | None:
         """The task that follows the one that has just ended."""
         worker.stale_for = worker.stale_for and worker.stale_for - 1
         if line := self.by_worker.get(worker):
@@ -107,7 +107,7 @@ class Lines:
         self._when_recalled()
 
 
-def _can_line_up(job: Job) -> bool:
+def _can_line_up(job: TaskRecord) -> bool:
     """Not if the hub must act at the moment that it starts or ends."""
     spec = job.spec
     timed = spec.time_limit or job.urgency.deadline is not None

@@ -14,7 +14,7 @@ from headway.runtime.embedded.directory import Directory, Peer
 from headway.runtime.embedded.dispatcher import Dispatcher
 from headway.runtime.embedded.load_file import close_ledger
 from headway.runtime.embedded.pool import Worker, WorkerPool
-from headway.runtime.embedded.task_record import Job
+from headway.runtime.embedded.task_record import TaskRecord
 from headway.runtime.loop import Loop
 from headway.runtime.rpc.messages import ActorSpec
 
@@ -25,7 +25,7 @@ GRACE_SECONDS = 10
 @dataclass(eq=False)
 class Actor:
     spec: ActorSpec
-    job: Job
+    job: TaskRecord
     """Its constructor's task, which runs for the actor's whole life. A restart is its retry."""
     address: str | None = None
     death: Error | None = None
@@ -148,7 +148,7 @@ class ActorRegistry:
         del self.actors[id]
         self._tell_askers(actor)
 
-    def _ended(self, job: Job, error: Error) -> None:
+    def _ended(self, job: TaskRecord, error: Error) -> None:
         actor = self.actors.get(job.outputs[0])
         if actor is None:
             return

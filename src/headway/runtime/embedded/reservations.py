@@ -9,12 +9,12 @@ from headway.runtime.core.termination_errors import GROUP_REMOVED
 from headway.runtime.core.values import Value
 from headway.runtime.embedded.directory import Directory, Peer
 from headway.runtime.embedded.dispatcher import Dispatcher
-from headway.runtime.embedded.task_record import Job
+from headway.runtime.embedded.task_record import TaskRecord
 from headway.runtime.placement import Group, GroupId, GroupSpec
 from headway.runtime.rpc.messages import PackedUrgency, TaskSpec, unpack_urgency
 from headway.scheduling.tasks.autoscaler_demand import Bundles
 from headway.scheduling.tasks.bundles import combined, divide, fits_one_node
-from headway.scheduling.tasks.resources import Demand
+from headway.scheduling.tasks.resources import ResourceDemand
 from headway.scheduling.tasks.scheduler import State
 
 REMOVED_LISTED = 1000
@@ -25,7 +25,7 @@ class _Reservation:
     id: GroupId
     spec: GroupSpec
     namespace: str
-    job: Job
+    job: TaskRecord
     """Waits in line for the resources like an actor, and holds them, but has no process."""
     owners: tuple[Peer, ...]
     """It lasts while one of these does, unless it is detached."""
@@ -77,8 +77,8 @@ class Reservations:
         peer.link.send("answer", question, is_new)
         if not is_new:
             return
-        number, bundles = id.number, list(map(Demand.named, spec.bundles))
-        job = Job(
+        number, bundles = id.number, list(map(ResourceDemand.named, spec.bundles))
+        job = TaskRecord(
             range(number, number + 1),
             demand := combined(bundles),
             unpack_urgency(urgency),
@@ -124,9 +124,9 @@ class Reservations:
         live = [(group.id, group.spec, group.state) for group in self._live.values()]
         peer.link.send("answer", question, [*self._removed, *live])
 
-    def _reserved(self, job: Job) -> None:
+    def _reserved(self, job: TaskRecord) -> None:
         group = self._live[number := job.outputs[0]]
-        bundles = list(map(Demand.named, group.spec.bundles))
+        bundles = list(map(ResourceDemand.named, group.spec.bundles))
         self._scheduler.bundles[number] = divide(bundles, job.gpus)
         self._scheduler.resolve(number, time.monotonic())
         while group.waiting:

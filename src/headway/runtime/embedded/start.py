@@ -14,7 +14,7 @@ from headway.runtime.embedded.wire import Connection, connect, read_greeting
 from headway.runtime.loop import Loop
 from headway.runtime.options import ProgramOptions, RuntimeOptions
 from headway.runtime.session import ANNOUNCEMENT
-from headway.scheduling.tasks.resources import Demand
+from headway.scheduling.tasks.resources import ResourceDemand
 
 SHARED_MEMORY = "/dev/shm"
 WELCOME_SECONDS = 10
@@ -32,13 +32,13 @@ def start(options: RuntimeOptions, program: ProgramOptions) -> EmbeddedClient:
 
     # These load while the launcher starts.
     from headway.device.machine import usable_cores, visible_gpus
-    from headway.runtime.embedded.coordinator import Hub
+    from headway.runtime.embedded.coordinator import Coordinator
 
     gpus = _gpu_names(visible_gpus(), options.num_gpus)
     cpus = usable_cores() if options.num_cpus is None else options.num_cpus
-    total = Demand.of(cpus, len(gpus), options.resources)
+    total = ResourceDemand.of(cpus, len(gpus), options.resources)
     with loop:
-        hub = Hub(loop, launcher, address, total, gpus, options)
+        hub = Coordinator(loop, launcher, address, total, gpus, options)
         peer = hub.new_peer()
         client = EmbeddedClient(
             loop,

@@ -12,7 +12,7 @@ from headway.scheduling.tasks.scheduler import Task
 
 
 @dataclass(slots=True, eq=False)
-class Job(Task):
+class TaskRecord(Task):
     """A task, with what it takes to run it."""
 
     _: KW_ONLY
@@ -35,8 +35,8 @@ class Job(Task):
     """Whether by killing its worker."""
     recursive: bool = False
     """Whether the actor calls that it has made are cancelled with it."""
-    children: dict["Job", None] | None = None
-    parent: "Job | None" = None
+    children: dict["TaskRecord", None] | None = None
+    parent: "TaskRecord | None" = None
     hosting: tuple[Any, ...] = ()
     """For an actor: what its process needs beyond the constructor's call."""
 

@@ -35,14 +35,14 @@ from headway.runtime.options import ActorOptions, ResourceOptions, TaskOptions
 from headway.runtime.ray.actor import Actor
 from headway.runtime.ray.cancelling import spares_children
 from headway.runtime.ray.cluster import RayCluster
-from headway.runtime.ray.coordinator import LocalHub
+from headway.runtime.ray.coordinator import RayCoordinator
 from headway.runtime.ray.dispatcher import Dispatcher
 from headway.runtime.ray.functions import ray_options
 from headway.runtime.ray.groups import RayGroups, follow
 from headway.runtime.ray.internals import in_client_mode
 from headway.runtime.ray.promises import NAMESPACE, ON_HEAD
 from headway.runtime.ray.store import RayStore, admit
-from headway.runtime.ray.task_record import Job
+from headway.runtime.ray.task_record import RayTaskRecord
 from headway.runtime.ray.transport import Exchanges
 from headway.runtime.ray.watcher import Watcher
 from headway.runtime.ray.workers import Environment, Setup
@@ -51,7 +51,7 @@ from headway.runtime.rpc.links import Handlers, LocalLink, handlers
 from headway.runtime.rpc.messages import STREAMING, pack_urgency
 from headway.runtime.scope import Scope
 from headway.scheduling.starvation import Starvation
-from headway.scheduling.tasks.resources import UNIT, Demand
+from headway.scheduling.tasks.resources import UNIT, ResourceDemand
 
 _PER_NODE = "node:__internal_implicit_resource_"
 """Every node has one of each resource whose name begins so."""
@@ -75,7 +75,7 @@ class RayClient(Client):
         disconnect: Callable[[], None],
     ) -> None:
         """`is_fixed` says that no node will join."""
-        loop, hub = Loop(), LocalHub()
+        loop, hub = Loop(), RayCoordinator()
         self.hub_handlers: Handlers = handlers(hub)
         self.starvation = starvation
         self.watcher, self.store = Watcher(loop), RayStore()
@@ -139,7 +139,7 @@ class RayClient(Client):
                 return result
             if inputs and urgency.is_set:
                 self.waits.donate(inputs, urgency.priority)
-            job = Job(
+            job = RayTaskRecord(
                 range(refs[0].id, refs[0].id + len(refs)),
                 self.dispatcher.counted(options),
                 urgency,
@@ -271,7 +271,7 @@ class RayClient(Client):
     def _actor_class(self) -> Any:
         return ray.remote(Actor)
 
-    def _held(self) -> dict[Demand, int]:
+    def _held(self) -> dict[ResourceDemand, int]:
         with self.loop:
             return self.dispatcher.scheduler.backlog() if "dispatcher" in vars(self) else {}
 

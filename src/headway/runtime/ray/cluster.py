@@ -6,11 +6,11 @@ from typing import Any
 
 import ray
 
-from headway.runtime.cluster import NodeStatus, Report, resized, usage_of
+from headway.runtime.cluster import ClusterReport, NodeStatus, resized, usage_of
 from headway.runtime.ray import demand, internals
 from headway.runtime.ray.internals import Head, Member, on_cluster, plain
 from headway.scheduling.tasks.autoscaler_demand import Bundles
-from headway.scheduling.tasks.resources import Demand
+from headway.scheduling.tasks.resources import ResourceDemand
 
 MOST_EVENTS = 100
 
@@ -18,7 +18,7 @@ MOST_EVENTS = 100
 class RayCluster:
     """Implements `Cluster`."""
 
-    def __init__(self, held: Callable[[], Mapping[Demand, int]]) -> None:
+    def __init__(self, held: Callable[[], Mapping[ResourceDemand, int]]) -> None:
         """`held` counts this process's tasks that Ray has not been given yet."""
         self._held = held
 
@@ -31,10 +31,10 @@ class RayCluster:
     def request(self, bundles: Bundles) -> None:
         on_cluster(demand.request, bundles)
 
-    def report(self) -> Report:
+    def report(self) -> ClusterReport:
         report = on_cluster(_report)
         report["pending"].update(self._held())
-        del report["pending"][Demand()]  # what waits only for a placement group
+        del report["pending"][ResourceDemand()]  # what waits only for a placement group
         return report
 
 
@@ -52,7 +52,7 @@ def history(members: list[Member]) -> list[str]:
     return events[-MOST_EVENTS:]
 
 
-def _report() -> Report:
+def _report() -> ClusterReport:
     head = Head()
     load, members = head.load(), head.members()
     nodes = [
@@ -66,6 +66,6 @@ def _report() -> Report:
         for member in sorted(members, key=lambda member: member.joined)
         if member.id in load.total
     ]
-    return Report(
+    return ClusterReport(
         nodes=nodes, pending=load.pending, requested=demand.requested(), events=history(members)
     )

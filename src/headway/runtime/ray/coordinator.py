@@ -16,7 +16,7 @@ RETRY_SECONDS = 0.1
 _LOST = Error.of(ObjectLostError("the object belongs to a runtime that has been shut down"))
 
 
-class LocalHub:
+class RayCoordinator:
     client: Any
 
     def on_locate(self, actor_id: int, stale: str | None) -> None:

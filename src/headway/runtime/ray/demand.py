@@ -15,8 +15,8 @@ import ray
 
 from headway.runtime.ray.internals import Head, on_cluster
 from headway.runtime.ray.promises import system_actor
-from headway.scheduling.tasks.autoscaler_demand import Bundles, Wanted
-from headway.scheduling.tasks.resources import Demand
+from headway.scheduling.tasks.autoscaler_demand import AutoscalerDemand, Bundles
+from headway.scheduling.tasks.resources import ResourceDemand
 
 _REQUESTED = b"headway-requested"
 _PERIOD_SECONDS = 0.5
@@ -25,7 +25,7 @@ _RECHECK_SECONDS = 10
 
 class Merger:
     def __init__(self) -> None:
-        self._wanted = Wanted()
+        self._wanted = AutoscalerDemand()
         self._asked: Bundles | None = None
         self._stirred = asyncio.Event()
         self._stirred.set()  # after a restart, Ray still has the last life's request
@@ -63,7 +63,7 @@ class Merger:
 def publish_held(holder: str, bundles: list[tuple[dict[str, float], int]]) -> None:
     """Must be repeated while it is true, since it expires."""
     if merger := _merger_for(holder, time.monotonic() // _RECHECK_SECONDS):
-        held = Bundles({Demand.named(amounts): count for amounts, count in bundles})
+        held = Bundles({ResourceDemand.named(amounts): count for amounts, count in bundles})
         merger.hold.remote(holder, held)
 
 

@@ -24,12 +24,12 @@ from headway.runtime.ray.group_windows import GroupWindows
 from headway.runtime.ray.internals import in_client_mode
 from headway.runtime.ray.sealing import seal, unseal
 from headway.runtime.ray.store import Bundle, RayStore
-from headway.runtime.ray.task_batch import Line, followers
-from headway.runtime.ray.task_record import Job
+from headway.runtime.ray.task_batch import TaskBatch, followers
+from headway.runtime.ray.task_record import RayTaskRecord
 from headway.runtime.ray.watcher import Watcher
 from headway.runtime.rpc.messages import STREAMING
 from headway.scheduling.starvation import Starvation
-from headway.scheduling.tasks.resources import Demand
+from headway.scheduling.tasks.resources import ResourceDemand
 from headway.scheduling.tasks.scheduler import State, TaskScheduler
 from headway.scheduling.tasks.window import Window
 
@@ -52,7 +52,7 @@ class Dispatcher:
         starvation: Starvation,
     ) -> None:
         self.window = Window(read_capacity().nodes)
-        self.scheduler = TaskScheduler[Job](self.window.size(), starvation)
+        self.scheduler = TaskScheduler[RayTaskRecord](self.window.size(), starvation)
         self.surveyor = Surveyor(secrets.token_hex(8))
         self._loop = loop
         self._watcher = watcher
@@ -64,11 +64,13 @@ class Dispatcher:
         self._canceller = Canceller(watcher)
         self._groups = GroupWindows(loop, watcher, self.scheduler, self.stop)
         self._large: set[str] = set()  # the functions that have returned a large value
-        self._demands: dict[Demand, Demand] = {}  # what each counts for in the window
-        self._fitting: dict[Demand, bool] = {}
+        self._demands: dict[
+            ResourceDemand, ResourceDemand
+        ] = {}  # what each counts for in the window
+        self._fitting: dict[ResourceDemand, bool] = {}
         self._surveying = self._progressed = False
 
-    def counted(self, options: ResourceOptions) -> Demand:
+    def counted(self, options: ResourceOptions) -> ResourceDemand:
         """A placement group's bundles are a window of their own."""
         demand = options.demand
         if demand.place:
@@ -80,13 +82,13 @@ class Dispatcher:
             self._survey_soon()  # a node that could run it may have joined
         return self._demands[demand]
 
-    def fits(self, demand: Demand) -> bool:
+    def fits(self, demand: ResourceDemand) -> bool:
         """Whether a node could run it, as last known."""
         if demand not in self._fitting:
             self._fitting[demand] = bool(demand.place) or self.window.fits(demand.amounts())
         return self._fitting[demand]
 
-    def add(self, job: Job) -> None:
+    def add(self, job: RayTaskRecord) -> None:
         if error := next((ref.value for ref in job.inputs if type(ref.value) is Error), None):
             self._finish(job, [error] * len(job.refs))
             return
@@ -103,7 +105,12 @@ class Dispatcher:
         self.send_ready()
 
     def stop(
-        self, job: Job, verdict: Error = CANCELLED, *, force: bool = True, recursive: bool = True
+        self,
+        job: RayTaskRecord,
+        verdict: Error = CANCELLED,
+        *,
+        force: bool = True,
+        recursive: bool = True,
     ) -> None:
         job.verdict = job.verdict or verdict
         if job.line:
@@ -133,7 +140,7 @@ class Dispatcher:
             self.scheduler.resolve(ref.id, time.monotonic())
             self.send_ready()
 
-    def _send(self, job: Job) -> None:
+    def _send(self, job: RayTaskRecord) -> None:
         self._loop.cancel(job.timer)
         spec, runtime_env = job.spec, job.environment.runtime_env
         if rest := followers(self.scheduler, job, self._seconds.get(job.inputs[0].id, 1)):
@@ -160,8 +167,8 @@ class Dispatcher:
         else:
             self._watcher.watch(job.sent, partial(self._ended, job, contents))
 
-    def _send_line(self, jobs: list[Job]) -> None:
-        line = Line(
+    def _send_line(self, jobs: list[RayTaskRecord]) -> None:
+        line = TaskBatch(
             self._loop,
             self._watcher,
             self._store,
@@ -176,7 +183,7 @@ class Dispatcher:
         )
         line.follow(function.remote(seal((line.id, [job.order() for job in jobs]))))
 
-    def _returned(self, jobs: list[Job]) -> None:
+    def _returned(self, jobs: list[RayTaskRecord]) -> None:
         for job in jobs:
             if job.verdict and job.state is not State.IDLE:
                 self._finish(job, [job.verdict] * len(job.refs))
@@ -185,7 +192,7 @@ class Dispatcher:
                 self.add(job)
         self._loop.soon(self.send_ready)
 
-    def _follow(self, job: Job, events: Any) -> None:
+    def _follow(self, job: RayTaskRecord, events: Any) -> None:
         """On a thread of its own, since Ray's generators have no callbacks."""
         post, index = self._watcher.post, 0
         try:
@@ -203,13 +210,15 @@ class Dispatcher:
         except Exception as error:
             post(self._ended, job, None, None, error)
 
-    def _began(self, job: Job) -> None:
+    def _began(self, job: RayTaskRecord) -> None:
         self._loop.cancel(job.timer)
         if limit := job.spec.time_limit:
             verdict = overran(job.spec)
             job.timer = self._loop.at(time.monotonic() + limit, partial(self.stop, job, verdict))
 
-    def _ended(self, job: Job, contents: Any, sealed: Any, error: BaseException | None) -> None:
+    def _ended(
+        self, job: RayTaskRecord, contents: Any, sealed: Any, error: BaseException | None
+    ) -> None:
         job.sent, self._progressed = None, True
         if error:
             self._finish(job, [job.verdict or as_value(error)] * len(job.refs))
@@ -217,7 +226,7 @@ class Dispatcher:
             self._reported(job, unseal(sealed), contents)
         self._loop.soon(self.send_ready)  # after its consumers have joined the queue
 
-    def _reported(self, job: Job, report: running.Report, contents: Any = None) -> None:
+    def _reported(self, job: RayTaskRecord, report: running.Report, contents: Any = None) -> None:
         self._progressed = True
         if job.verdict and type(report.results[0]) is Error:
             self._finish(job, [job.verdict] * len(job.refs))
@@ -237,18 +246,18 @@ class Dispatcher:
                 self._seconds.clear()
             self._seconds[job.inputs[0].id] = 1 if job.spec.name in self._large else report.seconds
 
-    def _placed(self, job: Job, value: Value, contents: Any) -> Value:
+    def _placed(self, job: RayTaskRecord, value: Value, contents: Any) -> Value:
         if type(value) is Bundle and value.is_large:
             self._large.add(job.spec.name)
             return replace(value, content=contents) if value.content is None else value
         return value
 
-    def _withdraw(self, job: Job) -> None:
+    def _withdraw(self, job: RayTaskRecord) -> None:
         self._loop.cancel(job.timer)
         if job.state is not State.IDLE:
             self.scheduler.remove(job, time.monotonic())
 
-    def _finish(self, job: Job, results: list[Value]) -> None:
+    def _finish(self, job: RayTaskRecord, results: list[Value]) -> None:
         self._withdraw(job)
         for ref, value in zip(job.refs, results, strict=True):
             self._objects.settle(ref, value)
@@ -283,7 +292,7 @@ class Dispatcher:
         for job in filter(None, map(self.scheduler.producers.get, list(self._store.promised))):
             if job.state is State.QUEUED and job.demand.place:
                 self.scheduler.remove(job, time.monotonic())
-                job.demand = Demand()
+                job.demand = ResourceDemand()
                 self.scheduler.add(job, (), time.monotonic())
 
     def _resize(self) -> None:

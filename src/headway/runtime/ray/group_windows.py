@@ -10,7 +10,7 @@ from headway.runtime.loop import Loop
 from headway.runtime.placement import Group
 from headway.runtime.ray.groups import follow
 from headway.runtime.ray.watcher import Watcher
-from headway.scheduling.tasks.resources import Demand, Resources
+from headway.scheduling.tasks.resources import ResourceDemand, Resources
 from headway.scheduling.tasks.scheduler import State, T, TaskScheduler
 
 
@@ -33,7 +33,7 @@ class GroupWindows(Generic[T]):
     def add(self, task: T, group: Group) -> None:
         if group not in self._tasks:
             self._tasks[group] = set()
-            bundles = [Resources(Demand.named(each)) for each in group.bundle_specs]
+            bundles = [Resources(ResourceDemand.named(each)) for each in group.bundle_specs]
             self._scheduler.bundles[group.id.number] = bundles
             follow(self._loop, self._watcher, group, partial(self._checked, group))
         self._tasks[group].add(task)

@@ -17,7 +17,7 @@ from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply, NodeStatus
 
 from headway.exceptions import RaySystemError
 from headway.scheduling.tasks.autoscaler_demand import Bundles
-from headway.scheduling.tasks.resources import Demand
+from headway.scheduling.tasks.resources import ResourceDemand
 
 T = TypeVar("T")
 
@@ -183,7 +183,7 @@ def on_loopback() -> Iterator[None]:
 def _counted(requests: Iterable[Any]) -> Bundles:
     bundles = Bundles()
     for each in requests:
-        bundles[Demand.named(plain(each.request.resources_bundle))] += each.count
+        bundles[ResourceDemand.named(plain(each.request.resources_bundle))] += each.count
     return bundles
 
 

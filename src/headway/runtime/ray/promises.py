@@ -15,7 +15,7 @@ EARLY_SECONDS = 60
 """How long the board keeps a request for a promise that it has not heard of."""
 
 
-class Board:
+class PromiseActor:
     """The call to `promise` is the ref. Its maker owns that, so borrowers hear of its death."""
 
     def __init__(self) -> None:
@@ -53,7 +53,7 @@ class Board:
 
 
 def find_board() -> Any:
-    return system_actor(Board, "promises")
+    return system_actor(PromiseActor, "promises")
 
 
 def system_actor(cls: type, name: str) -> Any:

@@ -19,12 +19,12 @@ from headway.runtime.ray.settings import lacking
 from headway.telemetry import logs
 
 if TYPE_CHECKING:
-    from headway.runtime.backend import Backend
+    from headway.runtime.backend import RuntimeBackend
 
 logger = logging.getLogger("headway.runtime.ray.start")
 
 
-def start(options: RuntimeOptions, program: ProgramOptions) -> "Backend":
+def start(options: RuntimeOptions, program: ProgramOptions) -> "RuntimeBackend":
     arguments = {
         "num_cpus": usable_cores() if options.num_cpus is None else options.num_cpus,
         "num_gpus": options.num_gpus,
@@ -43,7 +43,7 @@ def start(options: RuntimeOptions, program: ProgramOptions) -> "Backend":
         return join(node.address, options.starvation, program, undo, is_fixed=True)
 
 
-def attach(address: str, options: RuntimeOptions, program: ProgramOptions) -> "Backend":
+def attach(address: str, options: RuntimeOptions, program: ProgramOptions) -> "RuntimeBackend":
     options.refuse_all_but("starvation_seconds", "starvation_share")  # each program has a queue
     if logs.current_format():  # Ray would put a prefix on the workers' lines, and merge alike ones
         os.environ.update(RAY_DISABLE_WORKER_LOG_PREFIX="1", RAY_DEDUP_LOGS="0")

@@ -9,7 +9,7 @@ import numpy as np
 import ray
 
 from headway.runtime.core.objects import Ref
-from headway.runtime.core.values import INLINE_BYTES, Foreign, Parts, Value
+from headway.runtime.core.values import INLINE_BYTES, BackendObject, Parts, Value
 from headway.runtime.ray.errors import as_value, translated
 from headway.runtime.ray.promises import find_board
 from headway.runtime.rpc.links import Message
@@ -17,7 +17,7 @@ from headway.runtime.session import current_backend
 
 
 @dataclass(frozen=True, slots=True)
-class Bundle(Foreign):
+class Bundle(BackendObject):
     """Ray's serialiser sees the Ray refs and handles in it, and so keeps them alive."""
 
     content: Any

@@ -14,7 +14,7 @@ from headway.runtime.loop import Loop
 from headway.runtime.ray.running import PATIENCE_SECONDS, Report
 from headway.runtime.ray.sealing import unseal
 from headway.runtime.ray.store import RayStore
-from headway.runtime.ray.task_record import Job
+from headway.runtime.ray.task_record import RayTaskRecord
 from headway.runtime.ray.watcher import Watcher
 from headway.runtime.rpc.messages import STREAMING
 from headway.scheduling.tasks.scheduler import TaskScheduler
@@ -24,21 +24,23 @@ LINE_SECONDS = 0.004
 LONGEST_LINE = 64
 
 
-def followers(scheduler: TaskScheduler[Job], leader: Job, last_seconds: float) -> list[Job]:
+def followers(
+    scheduler: TaskScheduler[RayTaskRecord], leader: RayTaskRecord, last_seconds: float
+) -> list[RayTaskRecord]:
     """Reserves the tasks that can go with one that is about to be sent."""
     spec, room = leader.spec, min(LONGEST_LINE, int(LINE_SECONDS / max(last_seconds, 1e-6)))
     needs_watching = spec.time_limit or spec.max_calls or spec.retry_on or spec.returns == STREAMING
     if room < 2 or needs_watching or not spec.max_retries or leader.demand.place:
         return []
 
-    def fits(job: Job) -> bool:
+    def fits(job: RayTaskRecord) -> bool:
         alike = job.spec is spec and job.environment is leader.environment
         return alike and job.urgency.deadline is None and not (job.alone or job.nearby())
 
     return scheduler.reserve(leader, leader, room, fits, time.monotonic()) if fits(leader) else []
 
 
-class Line:
+class TaskBatch:
     """Its first task is running, and the rest are reserved. Hold the loop's lock."""
 
     def __init__(
@@ -46,10 +48,10 @@ class Line:
         loop: Loop,
         watcher: Watcher,
         store: RayStore,
-        scheduler: TaskScheduler[Job],
-        jobs: list[Job],
-        reported: Callable[[Job, Report], None],
-        returned: Callable[[list[Job]], None],
+        scheduler: TaskScheduler[RayTaskRecord],
+        jobs: list[RayTaskRecord],
+        reported: Callable[[RayTaskRecord, Report], None],
+        returned: Callable[[list[RayTaskRecord]], None],
     ) -> None:
         """`returned` gets the tasks that did not run, which are then out of the line."""
         self.id = secrets.randbits(96)
@@ -110,7 +112,7 @@ class Line:
             self._reported(job, report)
         self._reports = len(reports)
 
-    def _release(self, keep: int) -> list[Job]:
+    def _release(self, keep: int) -> list[RayTaskRecord]:
         released = []
         while len(self._jobs) > keep:
             released.append(job := self._jobs.pop())

@@ -14,11 +14,11 @@ from headway.runtime.rpc.messages import TaskSpec, pack_urgency
 from headway.scheduling.tasks.scheduler import Task
 
 if TYPE_CHECKING:
-    from headway.runtime.ray.task_batch import Line
+    from headway.runtime.ray.task_batch import TaskBatch
 
 
 @dataclass(slots=True, eq=False)
-class Job(Task):
+class RayTaskRecord(Task):
     _: KW_ONLY
     spec: TaskSpec
     options: TaskOptions
@@ -33,7 +33,7 @@ class Job(Task):
     """Ray's ref or generator."""
     timer: Timer | None = None
     verdict: Error | None = None
-    line: "Line | None" = None
+    line: "TaskBatch | None" = None
     alone: bool = False
     """Whether it was in a line that failed, which it may have caused."""
 

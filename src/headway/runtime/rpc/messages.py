@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from headway.runtime.backend import ActorInterface
 from headway.runtime.reporting import Reporting
-from headway.scheduling.tasks.resources import Demand
+from headway.scheduling.tasks.resources import ResourceDemand
 from headway.urgency import DEFAULT_URGENCY, Origin, Urgency
 
 STREAMING = 0
@@ -56,7 +56,7 @@ class TaskSpec(NamedTuple):
     """What all tasks of one function and one set of options share."""
 
     name: str
-    demand: Demand
+    demand: ResourceDemand
     returns: int = 1
     max_retries: int = 0
     retry_on: bytes | None = None

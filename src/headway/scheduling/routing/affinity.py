@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 
 R = TypeVar("R", bound=Hashable)
 
-Marks = tuple[int, ...]
+PrefixHashes = tuple[int, ...]
 """Hashes of ever longer prefixes of one prompt."""
 
 MOST_MARKS = 128
@@ -23,7 +23,7 @@ _ENDS = list(
 """Pieces grow with their distance from the start."""
 
 
-def mark(parts: Iterable[Sequence[Hashable]]) -> Marks:
+def mark(parts: Iterable[Sequence[Hashable]]) -> PrefixHashes:
     """`parts` are a prompt's texts or token ids, in order. The cost does not grow with their size.
 
     Each part ends with a mark, so a chat's next turn has all the marks of this one.
@@ -58,7 +58,7 @@ class Prefixes(Generic[R]):
     def __init__(self) -> None:
         self._known = OrderedDict[tuple[str, int], _Prefix[R]]()  # the least recently used first
 
-    def holders(self, tenant: str, marks: Marks, among: Collection[R]) -> list[R]:
+    def holders(self, tenant: str, marks: PrefixHashes, among: Collection[R]) -> list[R]:
         """Those with the longest prefix; or none, if it is so common that it should spread."""
         for each in reversed(marks):
             prefix = self._known.get((tenant, each))
@@ -69,7 +69,7 @@ class Prefixes(Generic[R]):
                 return found if prefix.forks <= FORKS_PER_HOLDER * len(found) else []
         return []
 
-    def sent(self, tenant: str, marks: Marks, to: R, living: Collection[R]) -> None:
+    def sent(self, tenant: str, marks: PrefixHashes, to: R, living: Collection[R]) -> None:
         for each in reversed(marks):  # so that a prompt is forgotten from its end
             prefix = self._known.pop((tenant, each), None) or _Prefix()
             if to not in prefix.holders:

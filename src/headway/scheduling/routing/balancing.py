@@ -6,11 +6,11 @@ from itertools import count
 from operator import attrgetter
 from typing import Generic, TypeVar
 
-from headway.scheduling.routing.affinity import Marks, Prefixes
+from headway.scheduling.routing.affinity import Prefixes, PrefixHashes
 from headway.scheduling.slots import class_index
 from headway.scheduling.starvation import Starvation
-from headway.scheduling.tasks.mailbox import Call, Mailbox
-from headway.scheduling.tokens.limits import Policy
+from headway.scheduling.tasks.mailbox import Mailbox, QueuedCall
+from headway.scheduling.tokens.limits import SchedulerPolicy
 
 R = TypeVar("R", bound=Hashable)
 _SPARE_LANES = 8
@@ -27,14 +27,14 @@ class _Replica(Generic[R]):
 
 
 @dataclass(slots=True, eq=False)
-class Ticket(Call):
+class Ticket(QueuedCall):
     lane: "_Lane | None" = None
     replica: _Replica[Hashable] | None = None
     """None while it is held."""
     sent_at: float | None = None
     """If it was held first."""
     seniority: tuple[float, int] = (0, 0)
-    marks: Marks = ()
+    marks: PrefixHashes = ()
 
 
 class _Lane:
@@ -97,7 +97,7 @@ class Balancer(Generic[R]):
             return True
         if lane.mailbox is None:
             lane.mailbox = Mailbox(
-                {}, Starvation(Policy.starvation_seconds, Policy.starvation_share)
+                {}, Starvation(SchedulerPolicy.starvation_seconds, SchedulerPolicy.starvation_share)
             )
         ticket.seniority = priority, next(self._clock)
         lane.mailbox.add(ticket, now)

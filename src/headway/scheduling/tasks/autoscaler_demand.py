@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Mapping
 
-from headway.scheduling.tasks.resources import Demand
+from headway.scheduling.tasks.resources import ResourceDemand
 
-Bundles = Counter[Demand]
+Bundles = Counter[ResourceDemand]
 
 EXPIRY_SECONDS = 5.0
 """A holder that has been silent for this long is taken for dead."""
@@ -13,7 +13,7 @@ REFUSAL_SECONDS = 120.0
 """How long a refusal is remembered. Limits change, and another shape may have been at fault."""
 
 
-class Wanted:
+class AutoscalerDemand:
     """Merges the tasks that programs hold back with what users have asked for.
 
     Ray's autoscaler ignores a request that its largest cluster could not fit, and does not say how
@@ -48,7 +48,7 @@ class Wanted:
         held = sum((bundles for bundles, _ in self._held.values()), Bundles())
         return floor | (held & Bundles({shape: self._most(shape, total) for shape in held}))
 
-    def _most(self, shape: Demand, total: Mapping[str, float]) -> int:
+    def _most(self, shape: ResourceDemand, total: Mapping[str, float]) -> int:
         """Nothing, if none fits: such tasks are not held, so the autoscaler sees them itself."""
         amounts = shape.amounts().items()
         fitting = int(min((total.get(name, 0) / amount for name, amount in amounts), default=0))

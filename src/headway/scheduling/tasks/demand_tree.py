@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from heapq import heappop, heappush
 from typing import Any, Generic, TypeVar
 
-from headway.scheduling.tasks.resources import Demand
+from headway.scheduling.tasks.resources import ResourceDemand
 
 T = TypeVar("T")
 Rank = tuple[float, int]
@@ -15,14 +15,14 @@ Rank = tuple[float, int]
 @dataclass(slots=True, eq=False)
 class _Node(Generic[T]):
     key: tuple[Any, ...]
-    demand: Demand
+    demand: ResourceDemand
     task: T
     rank: Rank
     weight: int
     """A hash, which balances the tree. No node is below a lighter one."""
     best: Rank
     """Of it and the nodes below it."""
-    least: Demand
+    least: ResourceDemand
     """What it and every node below it ask for at least."""
     left: "_Node[T] | None" = None
     right: "_Node[T] | None" = None
@@ -33,12 +33,12 @@ class DemandTree(Generic[T]):
 
     def __init__(self) -> None:
         self._root: _Node[T] | None = None
-        self._nodes: dict[Demand, _Node[T]] = {}
+        self._nodes: dict[ResourceDemand, _Node[T]] = {}
 
     def __len__(self) -> int:
         return len(self._nodes)
 
-    def set(self, demand: Demand, task: T, rank: Rank) -> None:
+    def set(self, demand: ResourceDemand, task: T, rank: Rank) -> None:
         if node := self._nodes.get(demand):
             if (node.task, node.rank) == (task, rank):
                 return
@@ -48,11 +48,11 @@ class DemandTree(Generic[T]):
         )
         self._root = _insert(self._root, node)
 
-    def discard(self, demand: Demand) -> None:
+    def discard(self, demand: ResourceDemand) -> None:
         if node := self._nodes.pop(demand, None):
             self._root = _remove(self._root, node)
 
-    def in_order(self, matters: Callable[[Demand], bool]) -> Iterator[T]:
+    def in_order(self, matters: Callable[[ResourceDemand], bool]) -> Iterator[T]:
         """By rank. It may leave out any task that asks for a demand that does not matter, or for
         more. `matters` may grow stricter between two tasks."""
         heap = [(self._root.best, True, self._root)] if self._root else []
@@ -66,7 +66,7 @@ class DemandTree(Generic[T]):
                     heappush(heap, (child.best, True, child))
 
 
-def _key(demand: Demand) -> tuple[Any, ...]:
+def _key(demand: ResourceDemand) -> tuple[Any, ...]:
     names = tuple(name for name, _ in demand.custom)
     kinds = demand.place or (), demand.cpus > 0, demand.gpus > 0, names
     return *kinds, demand.custom, demand.gpus, demand.cpus
@@ -123,7 +123,7 @@ def _summed(node: _Node[T]) -> _Node[T]:
     return node
 
 
-def _lesser(one: Demand, other: Demand) -> Demand:
+def _lesser(one: ResourceDemand, other: ResourceDemand) -> ResourceDemand:
     """What both ask for. It has a place only if they have the same."""
     custom = one.custom
     if custom != other.custom:
@@ -131,4 +131,4 @@ def _lesser(one: Demand, other: Demand) -> Demand:
         custom = tuple([(name, min(n, amounts[name])) for name, n in custom if name in amounts])
     place = one.place if one.place == other.place else None
     least = min(one.cpus, other.cpus), min(one.gpus, other.gpus), custom, place
-    return one if least == one else Demand(*least)
+    return one if least == one else ResourceDemand(*least)

@@ -6,25 +6,25 @@ from typing import Generic, NamedTuple, Protocol, TypeVar
 from headway.scheduling.queue import FairQueue
 from headway.scheduling.ranking import Ranking
 from headway.scheduling.tasks.demand_tree import DemandTree
-from headway.scheduling.tasks.resources import Demand, Resources
+from headway.scheduling.tasks.resources import ResourceDemand, Resources
 from headway.urgency import Urgency
 
 
-class Head(Hashable, Protocol):
-    demand: Demand
+class QueueHead(Hashable, Protocol):
+    demand: ResourceDemand
     urgency: Urgency
     is_actor: bool
     arrival: int
 
 
-H = TypeVar("H", bound=Head)
-Sources = Callable[[Demand], Sequence[Resources]]
+H = TypeVar("H", bound=QueueHead)
+Sources = Callable[[ResourceDemand], Sequence[Resources]]
 """Gives the resources that a demand may be met from: the machine's, or some bundles'."""
 Group = int | None
 """A placement group, or None for the rest of the machine."""
 
 
-def is_bulk(task: Head) -> bool:
+def is_bulk(task: QueueHead) -> bool:
     return task.urgency.priority > 0 and not task.is_actor
 
 
@@ -56,7 +56,7 @@ class HeadIndex(Generic[H]):
     Groups share no resources, so each one's choice stands until it is told of a change there.
     """
 
-    def __init__(self, queues: dict[Demand, FairQueue[H]], sources: Sources) -> None:
+    def __init__(self, queues: dict[ResourceDemand, FairQueue[H]], sources: Sources) -> None:
         """It removes the queues that become empty."""
         self._queues = queues
         self._sources = sources
@@ -94,7 +94,7 @@ class HeadIndex(Generic[H]):
     ) -> _Choice[H] | None:
         gathering: set[Resources] = set()
 
-        def matters(least: Demand) -> bool:
+        def matters(least: ResourceDemand) -> bool:
             if group is not None and not least.place:  # they are for different bundles
                 return True
             return any(
@@ -129,7 +129,7 @@ class HeadIndex(Generic[H]):
 
 
 def _set_head(
-    trees: dict[Group, DemandTree[H]], group: Group, demand: Demand, task: H | None
+    trees: dict[Group, DemandTree[H]], group: Group, demand: ResourceDemand, task: H | None
 ) -> None:
     if task:
         if group not in trees:

@@ -23,7 +23,7 @@ class Pool:
 
 
 @dataclass(slots=True, eq=False)
-class Call:
+class QueuedCall:
     caller: Hashable
     urgency: Urgency
     pool: str | None
@@ -43,7 +43,7 @@ class Room(Protocol):
     def has_room(self, priority: float, *, starved: bool = False) -> bool: ...
 
 
-C = TypeVar("C", bound=Call)
+C = TypeVar("C", bound=QueuedCall)
 _priority = attrgetter("urgency.priority")
 _lane = attrgetter("urgency.priority", "urgency.tenant")
 

@@ -9,7 +9,7 @@ UNIT = 10_000
 B = TypeVar("B")
 
 
-class Place(NamedTuple):
+class BundleRef(NamedTuple):
     """Where in a placement group work must run."""
 
     group: int
@@ -20,22 +20,22 @@ class Place(NamedTuple):
         return bundles if self.bundle < 0 else bundles[self.bundle : self.bundle + 1]
 
 
-class Demand(NamedTuple):
+class ResourceDemand(NamedTuple):
     cpus: int = 0
     gpus: int = 0
     custom: tuple[tuple[str, int], ...] = ()
-    place: Place | None = None
+    place: BundleRef | None = None
 
     @staticmethod
-    def of(cpus: float, gpus: float, custom: Mapping[str, float]) -> "Demand":
+    def of(cpus: float, gpus: float, custom: Mapping[str, float]) -> "ResourceDemand":
         amounts = sorted((name, round(amount * UNIT)) for name, amount in custom.items() if amount)
-        return Demand(round(cpus * UNIT), round(gpus * UNIT), tuple(amounts))
+        return ResourceDemand(round(cpus * UNIT), round(gpus * UNIT), tuple(amounts))
 
     @staticmethod
-    def named(amounts: Mapping[str, float]) -> "Demand":
+    def named(amounts: Mapping[str, float]) -> "ResourceDemand":
         """The inverse of `amounts`."""
         custom = dict(amounts)
-        return Demand.of(custom.pop("CPU", 0), custom.pop("GPU", 0), custom)
+        return ResourceDemand.of(custom.pop("CPU", 0), custom.pop("GPU", 0), custom)
 
     def amounts(self) -> dict[str, float]:
         named = [("CPU", self.cpus), ("GPU", self.gpus), *self.custom]
@@ -45,7 +45,7 @@ class Demand(NamedTuple):
 class Resources:
     """CPUs that bulk work holds are lent to better work. Nothing else is ever lent."""
 
-    def __init__(self, total: Demand, devices: Sequence[int] | None = None) -> None:
+    def __init__(self, total: ResourceDemand, devices: Sequence[int] | None = None) -> None:
         """`devices` are the indices of its GPUs, if it is only a part of the machine."""
         self.total = total
         self.free_cpus = total.cpus
@@ -57,7 +57,7 @@ class Resources:
         self._gpus = dict.fromkeys(indices, min(total.gpus, UNIT))  # what is free of each
         self._custom = dict(total.custom)
 
-    def resize(self, total: Demand) -> None:
+    def resize(self, total: ResourceDemand) -> None:
         """Changes the CPUs and custom resources. What is held stays held."""
         self.free_cpus += total.cpus - self.total.cpus
         for sign, amounts in ((-1, self.total.custom), (+1, total.custom)):
@@ -65,10 +65,12 @@ class Resources:
                 self._custom[name] = self._custom.get(name, 0) + sign * amount
         self.total = total
 
-    def available(self) -> Demand:
-        return Demand(max(0, self.free_cpus), sum(self._gpus.values()), tuple(self._custom.items()))
+    def available(self) -> ResourceDemand:
+        return ResourceDemand(
+            max(0, self.free_cpus), sum(self._gpus.values()), tuple(self._custom.items())
+        )
 
-    def could_fit(self, demand: Demand) -> bool:
+    def could_fit(self, demand: ResourceDemand) -> bool:
         """Whether it would fit on the idle machine."""
         total = self.total
         if demand.cpus > total.cpus or demand.gpus > total.gpus:
@@ -77,14 +79,14 @@ class Resources:
             amount <= dict(total.custom).get(name, 0) for name, amount in demand.custom
         )
 
-    def has_cpus(self, demand: Demand, *, bulk: bool) -> bool:
+    def has_cpus(self, demand: ResourceDemand, *, bulk: bool) -> bool:
         return demand.cpus <= max(0, self.free_cpus + (0 if bulk else self._bulk_cpus))
 
-    def could_gather(self, demand: Demand) -> bool:
+    def could_gather(self, demand: ResourceDemand) -> bool:
         """Whether it would have the CPUs once the tasks that hold them have ended."""
         return demand.cpus <= self.total.cpus - self.kept_cpus
 
-    def has_others(self, demand: Demand) -> bool:
+    def has_others(self, demand: ResourceDemand) -> bool:
         if demand.gpus and not self._choose_gpus(demand.gpus):
             return False
         return not demand.custom or all(n <= self._custom.get(name, 0) for name, n in demand.custom)
@@ -95,16 +97,16 @@ class Resources:
         if bulk:
             self._bulk_cpus += taken
 
-    def take_others(self, demand: Demand) -> tuple[int, ...]:
+    def take_others(self, demand: ResourceDemand) -> tuple[int, ...]:
         """Returns the indices of the GPUs taken."""
         gpus = self._choose_gpus(demand.gpus) if demand.gpus else ()
         self._change_others(demand, gpus, -1)
         return gpus
 
-    def release_others(self, demand: Demand, gpus: tuple[int, ...]) -> None:
+    def release_others(self, demand: ResourceDemand, gpus: tuple[int, ...]) -> None:
         self._change_others(demand, gpus, +1)
 
-    def _change_others(self, demand: Demand, gpus: tuple[int, ...], sign: int) -> None:
+    def _change_others(self, demand: ResourceDemand, gpus: tuple[int, ...], sign: int) -> None:
         for index in gpus:
             self._gpus[index] += sign * min(demand.gpus, UNIT)
         for name, amount in demand.custom:

@@ -11,7 +11,7 @@ from headway.scheduling.queue import FairQueue
 from headway.scheduling.ranking import SLACK
 from headway.scheduling.starvation import Starvation
 from headway.scheduling.tasks.heads import HeadIndex, first_to_start, is_bulk
-from headway.scheduling.tasks.resources import Demand, Resources
+from headway.scheduling.tasks.resources import ResourceDemand, Resources
 from headway.urgency import Urgency
 
 FEW_DEMANDS = 32
@@ -31,7 +31,7 @@ class State(Enum):
 class Task:
     outputs: range
     """The ids of the objects that it makes."""
-    demand: Demand
+    demand: ResourceDemand
     urgency: Urgency
     is_actor: bool
     """Whether it holds its resources for a lifetime. Nobody waits for those to come free."""
@@ -55,14 +55,14 @@ T = TypeVar("T", bound=Task)
 class TaskScheduler(Generic[T]):
     """Keeps a queue for each demand, so that a task without a free GPU holds up no CPU task."""
 
-    def __init__(self, total: Demand, starvation: Starvation) -> None:
+    def __init__(self, total: ResourceDemand, starvation: Starvation) -> None:
         self.resources = Resources(total)
         self.bundles: dict[int, list[Resources]] = {}
         """Of each placement group that is ready. Work in a group runs on these alone."""
         self.producers: dict[int, T] = {}
         """Every task in the scheduler, by each of its outputs."""
         self._consumers: dict[int, dict[T, None]] = {}  # pending tasks, by missing input
-        self._queues: dict[Demand, FairQueue[T]] = {}  # running tasks are their taken items
+        self._queues: dict[ResourceDemand, FairQueue[T]] = {}  # running tasks are their taken items
         self.queued: dict[float, int] = {}
         """How many tasks are waiting for resources, by priority."""
         self._priorities: list[float] = []  # a heap that has all of those
@@ -86,11 +86,11 @@ class TaskScheduler(Generic[T]):
         if not missing:
             self._enqueue(task, now)
 
-    def backlog(self) -> dict[Demand, int]:
+    def backlog(self) -> dict[ResourceDemand, int]:
         """How many tasks are waiting for resources, by demand."""
         return {demand: len(queue) for demand, queue in self._queues.items() if len(queue)}
 
-    def in_play(self) -> dict[Demand, int]:
+    def in_play(self) -> dict[ResourceDemand, int]:
         """How many tasks hold resources or are waiting for them, by demand."""
         return {demand: queue.size for demand, queue in self._queues.items() if queue.size}
 
@@ -290,7 +290,7 @@ class TaskScheduler(Generic[T]):
             heads.sort(key=lambda task: (task.urgency.priority, task.arrival))
         return heads
 
-    def _sources(self, demand: Demand) -> Sequence[Resources]:
+    def _sources(self, demand: ResourceDemand) -> Sequence[Resources]:
         place = demand.place
         return place.among(self.bundles.get(place.group, ())) if place else self._machine
 

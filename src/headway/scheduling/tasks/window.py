@@ -8,7 +8,7 @@ widens when a held task would fit on a node, as one does when running tasks bloc
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
-from headway.scheduling.tasks.resources import UNIT, Demand
+from headway.scheduling.tasks.resources import UNIT, ResourceDemand
 
 ROUND_TRIP_SECONDS = 0.003
 MOST_AHEAD = 2
@@ -28,13 +28,13 @@ class Window:
     def fits(self, amounts: Amounts) -> bool:
         return any(_room(amounts, node) for node in self.nodes)
 
-    def demand(self, amounts: Amounts) -> Demand:
+    def demand(self, amounts: Amounts) -> ResourceDemand:
         """What a task counts for. One wider than any node must not hold up the CPUs' queue."""
         cpus = amounts.get("CPU", 0)
         if cpus > 1 and not self.fits({"CPU": cpus}):
-            return Demand()
+            return ResourceDemand()
         self._least |= Counter(_units(amounts))
-        return Demand.of(cpus, 0, {name: n for name, n in amounts.items() if name != "CPU"})
+        return ResourceDemand.of(cpus, 0, {name: n for name, n in amounts.items() if name != "CPU"})
 
     def expect(self, seconds: float) -> bool:
         """Tasks now take about this long. Returns whether the size has changed."""
@@ -42,7 +42,7 @@ class Window:
         self._ahead = min(MOST_AHEAD, round(ROUND_TRIP_SECONDS / max(seconds, 1e-6)))
         return self._ahead != before
 
-    def waited(self, demand: Demand, waited: float, ran: float) -> bool:
+    def waited(self, demand: ResourceDemand, waited: float, ran: float) -> bool:
         """A task has ended. Returns whether the size has changed."""
         if self._ahead or waited < max(TOLERATED_WAIT_SECONDS, ran / 2):
             return False
@@ -51,7 +51,7 @@ class Window:
             self._change[name] -= min(amount, sizes[name] - self._least[name])
         return True
 
-    def widen(self, held: Iterable[Demand], idle: Sequence[Amounts]) -> None:
+    def widen(self, held: Iterable[ResourceDemand], idle: Sequence[Amounts]) -> None:
         """By as many of a held shape as the nodes' `idle` resources could run."""
         more = Counter[str]()
         for amounts in filter(None, (demand.amounts() for demand in held)):
@@ -63,10 +63,10 @@ class Window:
         """Nothing is held any more. What others hold, they may well go on holding."""
         self._change = Counter({name: each for name, each in self._change.items() if each < 0})
 
-    def size(self) -> Demand:
+    def size(self) -> ResourceDemand:
         sizes = self._sizes()
         cpus = sizes.pop("CPU", 0) * (1 + self._ahead)
-        return Demand(cpus, 0, tuple(sorted(sizes.items())))
+        return ResourceDemand(cpus, 0, tuple(sorted(sizes.items())))
 
     def _sizes(self) -> Counter[str]:
         sizes = Counter(self._change)

@@ -6,14 +6,14 @@ from typing import NamedTuple
 from headway.urgency import PriorityClass
 
 
-class Entry(NamedTuple):
+class ActiveStep(NamedTuple):
     priority: float
-    is_relief: bool
+    is_starvation_step: bool
     places: Sequence[int]
     """Of the sequences that it still has, among those that it was planned with."""
 
 
-class Roll(NamedTuple):
+class ActiveSteps(NamedTuple):
     """The unfinished steps. A step that is not on it has been dropped.
 
     Every step travels with a roll no older than itself, and a stage obeys the newest that it has
@@ -22,18 +22,18 @@ class Roll(NamedTuple):
     """
 
     best_class: PriorityClass
-    steps: Mapping[int, Entry]
+    steps: Mapping[int, ActiveStep]
 
     def next_of(self, present: Iterable[int]) -> int | None:
         """Worse steps stay paused while a better class runs, even if its step is at another stage:
         it will be back sooner than they could stop."""
         runnable = [
-            (not entry.is_relief, entry.priority, id)
+            (not entry.is_starvation_step, entry.priority, id)
             for id in present
             if (entry := self.steps.get(id))
-            and (entry.is_relief or PriorityClass.of(entry.priority) <= self.best_class)
+            and (entry.is_starvation_step or PriorityClass.of(entry.priority) <= self.best_class)
         ]
         return min(runnable)[-1] if runnable else None
 
 
-NO_STEPS = Roll(PriorityClass.BULK, {})
+NO_STEPS = ActiveSteps(PriorityClass.BULK, {})

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 
 from headway.scheduling.queue import FairQueue
-from headway.scheduling.tokens.kv_cache import KVCache
+from headway.scheduling.tokens.kv_cache import KVCacheManager
 from headway.scheduling.tokens.sequence import Sequence, Status
 
 
@@ -15,7 +15,9 @@ class Admission:
     keeps its pages until somebody needs them, and then loses only those needed, from its end.
     """
 
-    def __init__(self, slots: int, cache: KVCache, on_preempt: Callable[[Sequence], None]) -> None:
+    def __init__(
+        self, slots: int, cache: KVCacheManager, on_preempt: Callable[[Sequence], None]
+    ) -> None:
         self.waiting: dict[str, Sequence] = {}
         self.running: dict[str, Sequence] = {}
         self.queue = FairQueue[Sequence]()  # the running are its taken items

@@ -10,7 +10,7 @@ from headway.urgency import PriorityClass, Urgency
 
 
 @dataclass(eq=False)
-class Job:
+class BatcherRequest:
     """One caller's sequences, which run in order and may be spread over many batches."""
 
     urgency: Urgency
@@ -19,15 +19,15 @@ class Job:
     """How many of them have been put in a batch."""
 
 
-J = TypeVar("J", bound=Job)
+J = TypeVar("J", bound=BatcherRequest)
 
 
 @dataclass(eq=False)
-class Batch(Generic[J]):
+class EncoderBatch(Generic[J]):
     priority_class: PriorityClass
     spans: dict[J, range] = field(default_factory=dict)
     """Which sequences of each job it holds. They stay when their job is removed."""
-    is_relief: bool = False
+    is_starvation_step: bool = False
     """Whether it runs out of order, for a starved priority. It then must not pause."""
 
 
@@ -40,7 +40,7 @@ class Batcher(Generic[J]):
     def __init__(self, batch_tokens: int, starvation: Starvation) -> None:
         """A sequence longer than `batch_tokens` gets a batch to itself."""
         self.jobs: set[J] = set()
-        self.unfinished: dict[PriorityClass, Batch[J]] = {}
+        self.unfinished: dict[PriorityClass, EncoderBatch[J]] = {}
         self._batch_tokens = batch_tokens
         self._starvation = starvation
         self._queue = FairQueue[J]()  # a job is taken once all its sequences are planned
@@ -71,7 +71,7 @@ class Batcher(Generic[J]):
         if batch and not self._present(batch):
             del self.unfinished[batch.priority_class]
 
-    def plan(self, now: float) -> Batch[J] | None:
+    def plan(self, now: float) -> EncoderBatch[J] | None:
         """The batch to run next: a new one, or a paused one that nothing better is waiting on."""
         best = self.best_priority
         if best is None:
@@ -80,20 +80,20 @@ class Batcher(Generic[J]):
         relief = None if starved == best else starved
         priority_class = PriorityClass.of(best if relief is None else relief)
         if priority_class not in self.unfinished:
-            self.unfinished[priority_class] = self._fill(Batch(priority_class), relief)
+            self.unfinished[priority_class] = self._fill(EncoderBatch(priority_class), relief)
         batch = self.unfinished[priority_class]
-        batch.is_relief = relief is not None
+        batch.is_starvation_step = relief is not None
         return batch
 
-    def record(self, batch: Batch[J], seconds: float, now: float) -> None:
+    def record(self, batch: EncoderBatch[J], seconds: float, now: float) -> None:
         """Counts `seconds` of a batch's work. A long one, which takes many turns, reports each."""
         priorities = dict.fromkeys(job.urgency.priority for job in self._present(batch))
-        if batch.is_relief:
+        if batch.is_starvation_step:
             self._starvation.relieved(priorities, seconds)
         else:
             self._starvation.served(priorities, seconds, now)
 
-    def commit(self, batch: Batch[J], seconds: float, now: float) -> list[J]:
+    def commit(self, batch: EncoderBatch[J], seconds: float, now: float) -> list[J]:
         """Records a batch's last `seconds`. Removes and returns the jobs that it ends."""
         self.unfinished.pop(batch.priority_class, None)
         self.record(batch, seconds, now)
@@ -103,7 +103,7 @@ class Batcher(Generic[J]):
             self.remove(job)
         return ended
 
-    def _fill(self, batch: Batch[J], priority: float | None) -> Batch[J]:
+    def _fill(self, batch: EncoderBatch[J], priority: float | None) -> EncoderBatch[J]:
         """Takes sequences in order, of the batch's class or only of `priority`, while they fit."""
         room = self._batch_tokens
         while (job := self._queue.peek(priority)) and (
@@ -121,5 +121,5 @@ class Batcher(Generic[J]):
                 self._queue.take(job)
         return batch
 
-    def _present(self, batch: Batch[J]) -> list[J]:
+    def _present(self, batch: EncoderBatch[J]) -> list[J]:
         return [job for job in batch.spans if job in self.jobs]

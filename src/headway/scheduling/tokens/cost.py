@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 
-class Load(NamedTuple):
+class StepShape(NamedTuple):
     """What a step's time depends on."""
 
     rows: int = 0
@@ -20,9 +20,9 @@ class Load(NamedTuple):
     pairs: int = 0
     """Query-key pairs, summed over rows."""
 
-    def plus(self, start: int, rows: int, draws: int) -> "Load":
+    def plus(self, start: int, rows: int, draws: int) -> "StepShape":
         """With one more sequence, which computes `rows` from position `start`."""
-        return Load(
+        return StepShape(
             self.rows + rows,
             self.draws + draws,
             self.context + start + rows,
@@ -30,7 +30,7 @@ class Load(NamedTuple):
         )
 
 
-ONE_TOKEN = Load().plus(0, 1, 1)
+ONE_TOKEN = StepShape().plus(0, 1, 1)
 
 KNOTS = (1, 2, 4, 8, 16, 64, 256)
 """The cost of a row changes at these counts: the first few hide behind the weights' memory time."""
@@ -51,7 +51,7 @@ class CostModel:
     down to the whole machine, which keeps the ratios that the guard reads steady.
     """
 
-    def __init__(self, timings: Iterable[tuple[Load, float]]) -> None:
+    def __init__(self, timings: Iterable[tuple[StepShape, float]]) -> None:
         """`timings` are loads with their seconds, free of stalls, the lightest first."""
         timings = list(timings)
         base = timings[0][1]
@@ -65,7 +65,7 @@ class CostModel:
         for load, seconds in timings:
             self._update(_terms(load), seconds, NOISE * seconds)
 
-    def predict(self, load: Load) -> float:
+    def predict(self, load: StepShape) -> float:
         """In seconds."""
         knot = max(0, bisect_right(KNOTS, load.rows) - 1)
         return (
@@ -76,7 +76,7 @@ class CostModel:
             + self._per_pair * load.pairs
         )
 
-    def observe(self, load: Load, seconds: float) -> None:
+    def observe(self, load: StepShape, seconds: float) -> None:
         predicted = self.predict(load)
         self._covariance += np.outer(self._weights, self._weights * COMMON_DRIFT**2)
         self._covariance += self._own_drift
@@ -100,7 +100,7 @@ class CostModel:
 _WIDTHS = [*np.diff(KNOTS).tolist(), float("inf")]
 
 
-def _terms(load: Load) -> NDArray[np.float64]:
+def _terms(load: StepShape) -> NDArray[np.float64]:
     rows = [
         min(max(load.rows - knot, 0), width) for knot, width in zip(KNOTS, _WIDTHS, strict=True)
     ]

@@ -3,16 +3,16 @@
 from array import array
 from hashlib import blake2b
 
-from headway.scheduling.tokens.limits import Capacity
+from headway.scheduling.tokens.limits import BackendCapacity
 from headway.scheduling.tokens.pages import PagePool
 from headway.scheduling.tokens.sequence import Sequence
 
 
-class KVCache:
+class KVCacheManager:
     """Only full pages are shared, and a sequence writes only past `computed`, so no page that is
     shared is ever written."""
 
-    def __init__(self, capacity: Capacity) -> None:
+    def __init__(self, capacity: BackendCapacity) -> None:
         self.pool = PagePool(capacity.num_pages)
         self._capacity = capacity
         self.page_size = capacity.page_size
@@ -49,7 +49,7 @@ class KVCache:
             sequence.cached_tokens += max(0, computed - sequence.reached)
         sequence.advance_to(computed)
 
-    def next_digest(self, sequence: Sequence) -> bytes | None:
+    def next_page_hash(self, sequence: Sequence) -> bytes | None:
         """The key of the sequence's next page, if the prefix cache could supply it."""
         index = sequence.computed // self.page_size
         return self._digest(sequence, index) if index < self._adoptable(sequence) else None
@@ -89,11 +89,11 @@ class KVCache:
 
     def _digest(self, sequence: Sequence, index: int) -> bytes:
         """A key for the tenant and all tokens up to the end of a page. Nobody can forge a match."""
-        digests = sequence.digests
-        while len(digests) <= index:
+        page_hashes = sequence.page_hashes
+        while len(page_hashes) <= index:
             tenant = sequence.urgency.tenant
-            parent = digests[-1] if digests else blake2b(ascii(tenant).encode()).digest()
-            start = len(digests) * self.page_size
+            parent = page_hashes[-1] if page_hashes else blake2b(ascii(tenant).encode()).digest()
+            start = len(page_hashes) * self.page_size
             tokens = array("i", sequence.tokens[start : start + self.page_size])
-            digests.append(blake2b(parent + tokens.tobytes(), digest_size=24).digest())
-        return digests[index]
+            page_hashes.append(blake2b(parent + tokens.tobytes(), digest_size=24).digest())
+        return page_hashes[index]

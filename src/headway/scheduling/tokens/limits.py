@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Capacity:
+class BackendCapacity:
     """What a backend can hold and do."""
 
     num_pages: int
@@ -18,7 +18,7 @@ class Capacity:
     """Whether a sequence that lost its last pages can go on from those before."""
     can_share_prefixes: bool = True
     """Whether one sequence can read pages that another wrote."""
-    takes_riders: bool = True
+    can_piggyback: bool = True
     """Whether worse work can join a step without costing it a second pass through the model."""
 
     @property
@@ -27,7 +27,7 @@ class Capacity:
 
 
 @dataclass(frozen=True)
-class Policy:
+class SchedulerPolicy:
     max_num_seqs: int
     max_slowdown: float = 1.05
     """How much worse work may lengthen a better class's decode step."""

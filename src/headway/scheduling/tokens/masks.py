@@ -7,7 +7,7 @@ from enum import Enum, auto
 from math import inf
 from typing import TypeVar
 
-from headway.scheduling.tokens.limits import Policy
+from headway.scheduling.tokens.limits import SchedulerPolicy
 from headway.urgency import PriorityClass
 
 PATIENCE_SHARE = 0.5
@@ -26,7 +26,7 @@ class Role(Enum):
 
 
 @dataclass(eq=False)
-class Demand:
+class MaskDemand:
     """The sequences of one class and tenant that follow one grammar."""
 
     priority_class: PriorityClass
@@ -39,11 +39,11 @@ class Demand:
     """Set while masks are being computed."""
 
 
-D = TypeVar("D", bound=Demand)
+D = TypeVar("D", bound=MaskDemand)
 
 
 class MaskPlanner:
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: SchedulerPolicy) -> None:
         # With no guard to ride under, worse work needs masks only for relief.
         self._share = policy.max_slowdown - 1 or policy.starvation_share
         self._worse_at = -inf
@@ -81,7 +81,7 @@ class MaskPlanner:
                 started.append(demand)
         return started
 
-    def answered(self, demand: Demand, seconds: float, best: PriorityClass, now: float) -> None:
+    def answered(self, demand: MaskDemand, seconds: float, best: PriorityClass, now: float) -> None:
         demand.role, demand.seconds, demand.since = None, seconds, now
         if demand.priority_class > best and self._share:
             self._worse_at = now + (seconds + MESSAGE_SECONDS) / self._share

@@ -6,13 +6,13 @@ from collections.abc import Callable, Mapping
 from headway.exceptions import InvalidRequest
 from headway.scheduling.queue import FairQueue
 from headway.scheduling.starvation import Starvation
-from headway.scheduling.tokens.active_steps import Entry, Roll
+from headway.scheduling.tokens.active_steps import ActiveStep, ActiveSteps
 from headway.scheduling.tokens.admission import Admission
 from headway.scheduling.tokens.cost import CostModel
-from headway.scheduling.tokens.kv_cache import KVCache
-from headway.scheduling.tokens.limits import Capacity, Policy
+from headway.scheduling.tokens.kv_cache import KVCacheManager
+from headway.scheduling.tokens.limits import BackendCapacity, SchedulerPolicy
 from headway.scheduling.tokens.sequence import Sequence, Status
-from headway.scheduling.tokens.steps import Step, StepPlanner
+from headway.scheduling.tokens.steps import ScheduledStep, StepPlanner
 from headway.urgency import PriorityClass
 
 FINISHED_KEPT = 4096
@@ -25,10 +25,10 @@ class TokenScheduler:
     each step ends. A sequence that is preempted or finished meanwhile leaves its step.
     """
 
-    def __init__(self, capacity: Capacity, policy: Policy, cost: CostModel) -> None:
-        self.cache = KVCache(capacity)
+    def __init__(self, capacity: BackendCapacity, policy: SchedulerPolicy, cost: CostModel) -> None:
+        self.cache = KVCacheManager(capacity)
         self.finished = OrderedDict[str, Sequence]()
-        self.unfinished_steps: dict[int, Step] = {}
+        self.unfinished_steps: dict[int, ScheduledStep] = {}
         self._capacity = capacity
         self.policy = policy
         self._cost = cost
@@ -86,7 +86,7 @@ class TokenScheduler:
 
         sequence.status = status
         self._admission.on_move(sequence)
-        sequence.tokens, sequence.digests = [], []  # thousands are kept, for their statuses
+        sequence.tokens, sequence.page_hashes = [], []  # thousands are kept, for their statuses
         self.finished[sequence.id] = sequence
         if len(self.finished) > FINISHED_KEPT:
             self.finished.popitem(last=False)
@@ -105,10 +105,10 @@ class TokenScheduler:
             expired.append(sequence)
         return expired
 
-    def plan(self, now: float, depth: int = 1) -> list[Step]:
+    def plan(self, now: float, depth: int = 1) -> list[ScheduledStep]:
         """The steps to start, so that the best class has up to `depth` under way."""
         self.refill()
-        steps: list[Step] = []
+        steps: list[ScheduledStep] = []
         starved = self._starvation.due(now)
         if starved is not None and not self._is_relieving:
             steps += filter(None, [self._plan_relief(starved)])
@@ -118,22 +118,24 @@ class TokenScheduler:
             steps.append(step)
         return steps
 
-    def roll(self) -> Roll:
+    def roll(self) -> ActiveSteps:
         entries = {}
         for id, step in self.unfinished_steps.items():
             sequences = [chunk.sequence for chunk in step.chunks]
-            if step.is_relief:  # it has the claim to the device of the work that it holds up
+            if (
+                step.is_starvation_step
+            ):  # it has the claim to the device of the work that it holds up
                 sequences += filter(None, [self._queue.peek(), *self.running.values()])
             priority = min([sequence.urgency.priority for sequence in sequences])
-            entries[id] = Entry(priority, step.is_relief, tuple(step.places))
-        return Roll(self.best_class, entries)
+            entries[id] = ActiveStep(priority, step.is_starvation_step, tuple(step.places))
+        return ActiveSteps(self.best_class, entries)
 
     def restart(self) -> None:
         """After the KV pages have been lost. Sequences are computed again in their usual order."""
         self._admission.empty()
         self.cache.pool.forget()
 
-    def commit(self, step: Step, seconds: float, now: float, was_paused: bool) -> None:
+    def commit(self, step: ScheduledStep, seconds: float, now: float, was_paused: bool) -> None:
         """Records a step that ran for `seconds` in all and has ended.
 
         The engine then appends a token to each sequence that has no rows left, or finishes it.
@@ -146,7 +148,7 @@ class TokenScheduler:
             self._queue.charge(sequence, rows)
 
         urgencies = [chunk.sequence.urgency for chunk in step.chunks]
-        if step.is_relief:
+        if step.is_starvation_step:
             self._starvation.relieved(dict.fromkeys(u.priority for u in urgencies), seconds)
             return
         # Riding along is not service: a row now and then would hold off relief.
@@ -160,11 +162,13 @@ class TokenScheduler:
 
     @property
     def _is_relieving(self) -> bool:
-        return any(step.is_relief for step in self.unfinished_steps.values())
+        return any(step.is_starvation_step for step in self.unfinished_steps.values())
 
-    def _plan_in_order(self, depth: int) -> Step | None:
+    def _plan_in_order(self, depth: int) -> ScheduledStep | None:
         best, unfinished = self.best_class, self.unfinished_steps.values()
-        ahead = [step for step in unfinished if step.is_relief or step.priority_class <= best]
+        ahead = [
+            step for step in unfinished if step.is_starvation_step or step.priority_class <= best
+        ]
         if len(ahead) >= depth:
             return None
         ready = self._ready()
@@ -180,7 +184,7 @@ class TokenScheduler:
                 self._leave_step(chunk.sequence)
         return step if step.chunks else None
 
-    def _plan_relief(self, priority: float) -> Step | None:
+    def _plan_relief(self, priority: float) -> ScheduledStep | None:
         ward = self._admission.ward
         if ward is None:
             running = [s for s in self.running.values() if s.urgency.priority == priority]

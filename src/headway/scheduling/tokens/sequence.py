@@ -38,7 +38,7 @@ class Sequence:
     reached: int = 0
     """The most that `computed` has ever been."""
     pages: list[int] = field(default_factory=list)
-    digests: list[bytes] = field(default_factory=list)
+    page_hashes: list[bytes] = field(default_factory=list)
     """The prefix cache's keys for its first full pages, as far as they have been needed."""
 
     def __post_init__(self) -> None:

@@ -15,7 +15,7 @@ LEEWAY = 100 * 10**6
 
 
 @dataclass(frozen=True)
-class Footprint:
+class ModelFootprint:
     """In bytes. A step's time goes with the weights that it multiplies by."""
 
     layers: int
@@ -46,7 +46,9 @@ class StagePlan:
     kv_cache_memory: int | None
 
 
-def split(model: Footprint, stages: int, pipelines: int, free: Mapping[str, int]) -> list[Share]:
+def split(
+    model: ModelFootprint, stages: int, pipelines: int, free: Mapping[str, int]
+) -> list[Share]:
     """Returns nothing if the model does not fit. There must be two stages, and a layer for each."""
     for nodes, rooms in _placements(stages, pipelines, free):
         tables = [model.table * (index in (0, stages - 1)) for index in range(stages)]
@@ -60,7 +62,7 @@ def split(model: Footprint, stages: int, pipelines: int, free: Mapping[str, int]
     return []
 
 
-def _balance(model: Footprint, limits: list[int]) -> list[int]:
+def _balance(model: ModelFootprint, limits: list[int]) -> list[int]:
     """Each layer goes to the stage that is quickest so far, among those with room."""
     counts, last = [1] * len(limits), len(limits) - 1
     even = (model.layers * model.layer // len(limits) + LEEWAY) // model.layer

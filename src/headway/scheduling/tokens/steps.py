@@ -7,9 +7,9 @@ from itertools import count
 from math import inf
 from typing import NamedTuple
 
-from headway.scheduling.tokens.cost import ONE_TOKEN, CostModel, Load
-from headway.scheduling.tokens.kv_cache import KVCache
-from headway.scheduling.tokens.limits import Capacity, Policy
+from headway.scheduling.tokens.cost import ONE_TOKEN, CostModel, StepShape
+from headway.scheduling.tokens.kv_cache import KVCacheManager
+from headway.scheduling.tokens.limits import BackendCapacity, SchedulerPolicy
 from headway.scheduling.tokens.sequence import Sequence
 from headway.urgency import PriorityClass
 
@@ -29,7 +29,7 @@ PROBE_ROWS = 2
 """One guarded step in `PROBE_PERIOD` takes this many rows more, to correct too shy a fit."""
 
 
-class Chunk(NamedTuple):
+class ScheduledChunk(NamedTuple):
     """One sequence's rows in a step."""
 
     sequence: Sequence
@@ -48,19 +48,19 @@ class Chunk(NamedTuple):
 
 
 @dataclass(slots=True, eq=False)
-class Step:
+class ScheduledStep:
     id: int
     priority_class: PriorityClass
     """Of the work that leads it. Worse work may ride along."""
-    is_relief: bool = False
+    is_starvation_step: bool = False
     """Whether it is the starved priorities' turn, which nothing pauses."""
-    chunks: list[Chunk] = field(default_factory=list)
+    chunks: list[ScheduledChunk] = field(default_factory=list)
     places: list[int] = field(default_factory=list)
     """Where each of the chunks stood when the step was planned."""
-    load: Load = field(default_factory=Load)
+    load: StepShape = field(default_factory=StepShape)
     has_shrunk: bool = False
 
-    def add(self, chunk: Chunk) -> None:
+    def add(self, chunk: ScheduledChunk) -> None:
         self.places.append(len(self.chunks))
         self.chunks.append(chunk)
         self.load = self.load.plus(chunk.start, chunk.rows, chunk.draws)
@@ -76,10 +76,10 @@ class Step:
 class StepPlanner:
     def __init__(
         self,
-        capacity: Capacity,
-        policy: Policy,
+        capacity: BackendCapacity,
+        policy: SchedulerPolicy,
         cost: CostModel,
-        cache: KVCache,
+        cache: KVCacheManager,
         rank: Callable[[Sequence], tuple[float, float, int]],
     ) -> None:
         self._capacity = capacity
@@ -92,15 +92,15 @@ class StepPlanner:
         self._ids = count()
         self._filling: set[bytes] = set()  # the pages that this step or one ahead will cache
 
-    def plan(self, ready: list[Sequence], ahead: list[Step], most: int) -> Step:
+    def plan(self, ready: list[Sequence], ahead: list[ScheduledStep], most: int) -> ScheduledStep:
         """A step led by the best class among `ready`, with at most `most` decodes and prompts each.
 
         It has no chunks if its leaders all wait for pages that the steps `ahead` are computing.
         """
         best = PriorityClass.of(min(sequence.urgency.priority for sequence in ready))
-        step = Step(next(self._ids), best)
+        step = ScheduledStep(next(self._ids), best)
         chunks = [c for each in ahead for c in each.chunks if not c.sequence.is_decoding]
-        self._filling = set(filter(None, (self._cache.next_digest(c.sequence) for c in chunks)))
+        self._filling = set(filter(None, (self._cache.next_page_hash(c.sequence) for c in chunks)))
         leaders: list[Sequence] = []
         riders: list[Sequence] = []
         for sequence in ready:
@@ -113,22 +113,24 @@ class StepPlanner:
             self._add_riders(step, riders)
         return step
 
-    def plan_relief(self, ward: Sequence, starved: list[Sequence]) -> Step:
+    def plan_relief(self, ward: Sequence, starved: list[Sequence]) -> ScheduledStep:
         """A short step for `ward`, with as much of the other starved sequences as fits."""
-        step = Step(next(self._ids), ward.urgency.priority_class, is_relief=True)
+        step = ScheduledStep(next(self._ids), ward.urgency.priority_class, is_starvation_step=True)
         self._filling.clear()
         seconds = SHORT_STEP * self._cost.predict(ONE_TOKEN)
         self._add_within(step, [ward], seconds, at_least=1)
         self._add_within(step, self._in_order(starved), seconds)
         return step
 
-    def _add_leaders(self, step: Step, leaders: list[Sequence], longest: int, most: int) -> None:
+    def _add_leaders(
+        self, step: ScheduledStep, leaders: list[Sequence], longest: int, most: int
+    ) -> None:
         prompts = []
         for sequence in leaders:
             if not sequence.is_decoding:
                 prompts.append(sequence)
             elif len(step.chunks) < most:
-                step.add(Chunk(sequence, sequence.computed, 1))
+                step.add(ScheduledChunk(sequence, sequence.computed, 1))
         if not prompts:
             return
 
@@ -141,9 +143,9 @@ class StepPlanner:
         # At a long context one row can be over the budget, and a few cost little more than one.
         self._add_within(step, prompts[:most], seconds, at_least=4)
 
-    def _add_riders(self, step: Step, riders: list[Sequence]) -> None:
+    def _add_riders(self, step: ScheduledStep, riders: list[Sequence]) -> None:
         """The guard: worse work joins only while the step stays within `max_slowdown`."""
-        if self._policy.max_slowdown == 1 or not self._capacity.takes_riders:
+        if self._policy.max_slowdown == 1 or not self._capacity.can_piggyback:
             return
         riders = self._in_order(riders)
         seconds = self._policy.max_slowdown * self._cost.predict(step.load)
@@ -166,7 +168,7 @@ class StepPlanner:
 
     def _add_within(
         self,
-        step: Step,
+        step: ScheduledStep,
         sequences: list[Sequence],
         seconds: float,
         *,
@@ -181,7 +183,7 @@ class StepPlanner:
         limit = min(at_most or self._capacity.max_step_rows, self._capacity.max_step_rows)
         for sequence in sequences:
             self._cache.adopt_prefix(sequence)
-            digest = self._cache.next_digest(sequence)
+            digest = self._cache.next_page_hash(sequence)
             if digest in self._filling:
                 continue  # it will adopt the page that an earlier sequence is computing
             most = min(sequence.remaining, limit - step.load.rows)
@@ -189,16 +191,16 @@ class StepPlanner:
                 most = min(most, max(at_least, SCORED_ROWS - step.load.draws))
             rows = max(self._rows_within(step.load, sequence, most, seconds), min(at_least, most))
             if rows:
-                step.add(Chunk(sequence, sequence.computed, rows))
+                step.add(ScheduledChunk(sequence, sequence.computed, rows))
             if rows < sequence.remaining:
                 return
             if digest:
                 self._filling.add(digest)
             at_least = 0
 
-    def _rows_within(self, load: Load, sequence: Sequence, most: int, seconds: float) -> int:
+    def _rows_within(self, load: StepShape, sequence: Sequence, most: int, seconds: float) -> int:
         def predicted(rows: int) -> float:
-            draws = Chunk(sequence, sequence.computed, rows).draws
+            draws = ScheduledChunk(sequence, sequence.computed, rows).draws
             return self._cost.predict(load.plus(sequence.computed, rows, draws))
 
         return bisect_right(range(1, most + 1), seconds, key=predicted)

@@ -59,7 +59,7 @@ class _Usual:
         self.longest = max(output_tokens, _FORGETTING * self.longest)
 
 
-class Allowance:
+class BulkConcurrencyLimit:
     """`size` grows with each urgent request that was quick, and halves with one that was not.
 
     At nothing, where it starts, an urgent request runs alone and shows what quick means.

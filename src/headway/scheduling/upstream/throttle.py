@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from headway.scheduling.queue import FairQueue
 from headway.scheduling.starvation import Starvation
-from headway.scheduling.upstream.bulk_limit import Allowance, Flight
+from headway.scheduling.upstream.bulk_limit import BulkConcurrencyLimit, Flight
 from headway.scheduling.upstream.saturation import Saturation
 
 QUIET_SECONDS = 30
@@ -31,7 +31,7 @@ class Throttle:
         self._bulk: dict[Flight, None] = {}  # in flight
         self._urgent: dict[Flight, None] = {}
         self._saturation = Saturation()
-        self._allowance = Allowance()
+        self._allowance = BulkConcurrencyLimit()
         self._starvation = starvation
         self._ward: Flight | None = None  # runs as relief, and is never withdrawn
         self._urgent_at = self._decided_at = -inf

@@ -4,8 +4,8 @@ import asyncio
 from contextlib import suppress
 
 from headway.deployments.control.system_actors import control
-from headway.deployments.routing.table_cache import Directory
-from headway.deployments.specs import Table
+from headway.deployments.routing.table_cache import RoutingTableCache
+from headway.deployments.specs import RoutingTable
 from headway.device.timeline import Timeline, read_timelines
 from headway.exceptions import RayError
 from headway.runtime.refs import ObjectRef
@@ -13,7 +13,7 @@ from headway.runtime.refs import ObjectRef
 ANSWER_SECONDS = 1.0
 
 
-async def gather_timelines(directory: Directory, seconds: float) -> list[Timeline]:
+async def gather_timelines(directory: RoutingTableCache, seconds: float) -> list[Timeline]:
     """On a cluster it asks one replica on each node, and leaves out those that are slow."""
     if not directory.backend.is_cluster:
         return read_timelines(directory.backend.scratch, seconds)
@@ -22,7 +22,7 @@ async def gather_timelines(directory: Directory, seconds: float) -> list[Timelin
     return list({(each.host, each.path): each for answer in answers for each in answer}.values())
 
 
-def _envoys(table: Table) -> list[ObjectRef]:
+def _envoys(table: RoutingTable) -> list[ObjectRef]:
     """A model's replica where there is one, since users' code may block its event loop."""
     targets = sorted(table.targets.values(), key=lambda each: each.is_model or bool(each.stage))
     by_node = {each.nodes[n]: actor for each in targets for n, actor in each.replicas.items()}

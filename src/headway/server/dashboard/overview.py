@@ -6,8 +6,8 @@ import time
 from zlib import crc32
 
 import headway
-from headway.deployments.routing.table_cache import Directory
-from headway.deployments.specs import Table
+from headway.deployments.routing.table_cache import RoutingTableCache
+from headway.deployments.specs import RoutingTable
 from headway.device.timeline import Timeline, tag_of
 from headway.hosting.catalogue import Catalogue, served_cards
 from headway.jobs.service import Jobs
@@ -19,7 +19,7 @@ from headway.server.metrics import Metrics
 
 
 class Overview:
-    def __init__(self, directory: Directory, jobs: Jobs, metrics: Metrics) -> None:
+    def __init__(self, directory: RoutingTableCache, jobs: Jobs, metrics: Metrics) -> None:
         self._directory = directory
         self._catalogue = Catalogue(directory)
         self._jobs = jobs
@@ -57,7 +57,7 @@ class Overview:
         }
 
 
-def _upstream_models(table: Table) -> list[Json]:
+def _upstream_models(table: RoutingTable) -> list[Json]:
     return [
         {"tag": tag_of(key.app, key.deployment), "id": id, "description": card["description"]}
         for id, (key, card) in served_cards(table).items()

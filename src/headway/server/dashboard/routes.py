@@ -9,7 +9,7 @@ from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 from starlette.routing import Route
 
-from headway.deployments.routing.table_cache import Directory
+from headway.deployments.routing.table_cache import RoutingTableCache
 from headway.exceptions import InvalidRequest
 from headway.jobs.service import Jobs
 from headway.server.dashboard.jobs import describe_job
@@ -45,7 +45,7 @@ _HEADERS = {
 }
 
 
-def dashboard_routes(directory: Directory, jobs: Jobs, metrics: Metrics) -> list[Route]:
+def dashboard_routes(directory: RoutingTableCache, jobs: Jobs, metrics: Metrics) -> list[Route]:
     overview = Overview(directory, jobs, metrics)
 
     async def page(request: Request) -> Response:

@@ -7,8 +7,8 @@ from contextvars import Context
 from dataclasses import dataclass, field
 
 from headway.deployments.control.metrics import ANSWER_SECONDS, Totals
-from headway.deployments.routing.table_cache import Directory
-from headway.deployments.specs import Key
+from headway.deployments.routing.table_cache import RoutingTableCache
+from headway.deployments.specs import DeploymentKey
 from headway.exceptions import RayError
 from headway.jobs.meter import JobFigures
 from headway.jobs.service import Jobs
@@ -39,10 +39,10 @@ class Snapshot:
 class Metrics:
     """Use it on the server's event loop."""
 
-    def __init__(self, directory: Directory, jobs: Jobs) -> None:
+    def __init__(self, directory: RoutingTableCache, jobs: Jobs) -> None:
         self._directory = directory
         self._jobs = jobs
-        self._totals: dict[Key, Totals] = {}
+        self._totals: dict[DeploymentKey, Totals] = {}
         self._asking: asyncio.Task[bool] | None = None
 
     async def snapshot(self) -> Snapshot:
@@ -61,9 +61,9 @@ class Metrics:
         return False
 
     def _deployments(self) -> list[DeploymentFigures]:
-        found: dict[Key, DeploymentFigures] = {}
+        found: dict[DeploymentKey, DeploymentFigures] = {}
         for version in self._directory.table.status["deployments"]:
-            key = Key(version["app"], version["name"])
+            key = DeploymentKey(version["app"], version["name"])
             if key not in found:
                 found[key] = DeploymentFigures(*key[:2], self._totals.get(key) or Totals())
             found[key].replicas.update(replica["state"] for replica in version["replicas"])

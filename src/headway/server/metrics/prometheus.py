@@ -13,14 +13,14 @@ from prometheus_client.registry import Collector
 
 from headway.jobs.meter import JobFigures
 from headway.server.metrics.gathering import DeploymentFigures, Snapshot
-from headway.telemetry.stats import BOUNDS, Figures, Histogram, Lane, Outcome
+from headway.telemetry.stats import BOUNDS, Histogram, MetricLabels, Outcome, RequestStats
 
 _DEPLOYMENT = ("app", "deployment")
 _LANE = (*_DEPLOYMENT, "tenant", "priority")
 _BUCKETS = (*map(str, BOUNDS), "+Inf")
 _STATES = ("starting", "ready", "unresponsive", "stopping")
 
-# Each name is that of a field of `Figures`.
+# Each name is that of a field of `RequestStats`.
 _COUNTERS = {
     "device_wait_seconds": "Time for which requests could have run, and the device was another's.",
     "prompt_tokens": "Tokens of prompts and of encoders' inputs, cached or not.",
@@ -67,14 +67,14 @@ class _Families(Collector):
 
 
 def _requests(deployments: Mapping[Labels, DeploymentFigures]) -> Iterator[Metric]:
-    def by_lane(pick: Callable[[DeploymentFigures, Lane], Any]) -> dict[Labels, Any]:
+    def by_lane(pick: Callable[[DeploymentFigures, MetricLabels], Any]) -> dict[Labels, Any]:
         return {
             (*labels, lane.tenant, lane.priority.name.lower()): pick(each, lane)
             for labels, each in deployments.items()
             for lane in each.totals.lanes
         }
 
-    rows: dict[Labels, Figures] = by_lane(lambda each, lane: each.totals.lanes[lane])
+    rows: dict[Labels, RequestStats] = by_lane(lambda each, lane: each.totals.lanes[lane])
     queued = by_lane(lambda each, lane: each.totals.queued[lane])
     running = by_lane(lambda each, lane: each.totals.running[lane])
     ended = {

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from headway.backends.interface import Draw
+from headway.backends.interface import SampleRequest
 from headway.backends.sampling import uniform
 from headway.backends.torch.device import Device
 from headway.backends.torch.kernels.overlap import overlap_options, wait_for_inputs
@@ -34,7 +34,7 @@ class DrawSettings(NamedTuple):
     uniform: float = 0.0
 
     @classmethod
-    def of(cls, draw: Draw) -> Self:
+    def of(cls, draw: SampleRequest) -> Self:
         sampling = draw.sampling
         if sampling.temperature == 0:
             return cls()

@@ -5,7 +5,7 @@ from typing import Any
 
 from headway.engine.chat.tools.definitions import Tool, ToolUse
 from headway.engine.chat.tools.formats import PROMPTED, SPACE, ToolFormat
-from headway.engine.grammars.schemas import Fault, Json, invalid, schema_grammar, without_patterns
+from headway.engine.schemas import Fault, Json, invalid, schema_grammar, without_patterns
 from headway.engine.structured import literal
 from headway.exceptions import InvalidRequest
 

@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar
 
 from pydantic import Field
 
-from headway.engine.input_processor import Frontend
+from headway.engine.input_processor import InputProcessor
 from headway.exceptions import InvalidRequest, spelled
 from headway.protocols.body import Unsupported
 from headway.protocols.openai.responses.items import read_input
@@ -66,7 +66,7 @@ class ResponsesBody(TranslatedBody):
     def has_grammar(self) -> bool:
         return bool(self.tools) or self.text.format.type != "text"
 
-    def prepare(self, frontend: Frontend, urgency: Urgency) -> TranslatedReply:
+    def prepare(self, input_processor: InputProcessor, urgency: Urgency) -> TranslatedReply:
         if _LOGPROBS in self.include:
             raise InvalidRequest(f"include asks for {_LOGPROBS}, which is not supported", "include")
         turns, choice = read_input(self.instructions, self.input), self.tool_choice
@@ -81,7 +81,7 @@ class ResponsesBody(TranslatedBody):
                 response_format=self.text.format.in_chat(),
                 reasoning_effort=self.reasoning.effort,
             )
-            generation = chat.prepare(frontend, urgency)
+            generation = chat.prepare(input_processor, urgency)
         return TranslatedReply(generation, partial(ResponseWriter, self._echo()))
 
     def _echo(self) -> Json:

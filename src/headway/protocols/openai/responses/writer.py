@@ -2,7 +2,7 @@
 
 from itertools import count
 
-from headway.protocols.engine import Stamp
+from headway.protocols.engine import ReplyIdentity
 from headway.protocols.parsing import Json
 from headway.protocols.translation.reply import Outcome, Segment
 
@@ -11,7 +11,7 @@ _STREAMS = {"thought": "reasoning_text", "text": "output_text", "call": "functio
 
 
 class ResponseWriter:
-    def __init__(self, echo: Json, stamp: Stamp) -> None:
+    def __init__(self, echo: Json, stamp: ReplyIdentity) -> None:
         self._echo = echo
         self._stamp = stamp
         self._numbers = count()
