@@ -8,7 +8,7 @@ import typer
 from benchmarks.install import install
 from benchmarks.isolation import exec_isolated
 from benchmarks.plan import Plan, Server
-from headway.bench.names import Workload
+from headway.bench import Workload
 from headway.exceptions import HeadwayError
 
 

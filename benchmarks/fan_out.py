@@ -11,7 +11,7 @@ import typer
 from typer import Option
 
 from benchmarks.fan_out_loads import Figures, System, Trial
-from headway.bench.load import DEFAULT_SECONDS, Load
+from headway.bench.load import DEFAULT_SECONDS, ClosedLoop
 from headway.exceptions import HeadwayError
 
 DEGREES = [4, 10]
@@ -75,7 +75,7 @@ def main(
     ] = None,
 ) -> None:
     """Measure a deployment that calls N others at once and sums their replies."""
-    load = Load(clients, requests, duration)
+    load = ClosedLoop(clients, requests, duration)
     figures: Rounds = defaultdict(list)
     # In turns, so that a slow minute of the machine's does not fall on one system alone.
     for _, width, name in product(range(rounds), degree, system or System):

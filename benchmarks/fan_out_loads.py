@@ -18,7 +18,7 @@ from pydantic import BaseModel
 
 from benchmarks import fan_out_apps as apps
 from benchmarks.isolation import bring_up_loopback, exec_isolated
-from headway.bench.load import Load, measure
+from headway.bench.load import ClosedLoop, measure
 
 APP = "fan-out"
 RAY_SETTINGS = {
@@ -42,7 +42,7 @@ class Trial(BaseModel):
     startup_delay: float
     compute_delay: float
     payload_size: int
-    load: Load
+    load: ClosedLoop
     address: str | None
 
 

@@ -21,13 +21,13 @@ from benchmarks.plan import Server
 from benchmarks.process import serving
 from benchmarks.trials import CONTENDER
 from headway.bench import workloads
-from headway.bench.client import Client, Request
+from headway.bench.client import BenchClient, RequestShape
 from headway.bench.results import Contention
 
 Rates = dict[str, float]
 Measure = Callable[[workloads.Complete], Awaitable[Rates]]
 
-LONG = Request(prompt_tokens=4000, output_tokens=64)
+LONG = RequestShape(prompt_tokens=4000, output_tokens=64)
 _ports = count(8400)
 
 
@@ -67,7 +67,7 @@ def main(
                 _run(each, ours, file, repeats)
 
 
-def _run(load: Load, ours: dict[str, Client], file: Path, repeats: int) -> None:
+def _run(load: Load, ours: dict[str, BenchClient], file: Path, repeats: int) -> None:
     alone = "-np 1 --ctx-size 4352"
     match load:
         case Load.LONE:
@@ -88,7 +88,7 @@ def _run(load: Load, ours: dict[str, Client], file: Path, repeats: int) -> None:
 
 
 def _compare(
-    measure: Measure, ours: dict[str, Client], file: Path, flags: str, repeats: int
+    measure: Measure, ours: dict[str, BenchClient], file: Path, flags: str, repeats: int
 ) -> None:
     with _llama_cpp(file, f"{flags} -fa on") as on, _llama_cpp(file, f"{flags} -fa off") as off:
         peers, rounds = [on, off], []
@@ -131,7 +131,7 @@ async def _long_context(complete: workloads.Complete) -> Rates:
 
 
 @contextmanager
-def _headway(name: str, arguments: list[str]) -> Iterator[Client]:
+def _headway(name: str, arguments: list[str]) -> Iterator[BenchClient]:
     launch = headway(*arguments)
     with serving(launch, next(_ports), SCRATCH / f"formats-{name}.log") as server:
         megabytes = server.resident_bytes() / 1e6
@@ -140,15 +140,15 @@ def _headway(name: str, arguments: list[str]) -> Iterator[Client]:
 
 
 @contextmanager
-def _llama_cpp(file: Path, flags: str) -> Iterator[Client]:
+def _llama_cpp(file: Path, flags: str) -> Iterator[BenchClient]:
     launch = Launch(Server.LLAMA_CPP, flags, frozenset(), llama_server(file, flags))
     with serving(launch, port := next(_ports), SCRATCH / f"formats-{port}.log") as server:
         yield _warm(server.url)
 
 
-def _warm(url: str) -> Client:
-    client = Client(url)
-    uvloop.run(client.complete(Request(prompt_tokens=32, output_tokens=8)))
+def _warm(url: str) -> BenchClient:
+    client = BenchClient(url)
+    uvloop.run(client.complete(RequestShape(prompt_tokens=32, output_tokens=8)))
     return client
 
 

@@ -24,10 +24,9 @@ from benchmarks.launches import EVERY_WORKLOAD, Launch
 from benchmarks.locations import REPOSITORY
 from benchmarks.plan import Server
 from benchmarks.process import serving
-from headway.bench import runner
-from headway.bench.client import PROMPT_TOKEN_IDS, Client
-from headway.bench.names import Workload
-from headway.bench.results import Results, Throughput
+from headway.bench import Workload, workloads
+from headway.bench.client import PROMPT_TOKEN_IDS, BenchClient
+from headway.bench.results import ServerResults, Throughput
 from headway.bench.workloads import CHAT, LONG_PROMPT
 
 PUBLISHED_REPORT = REPOSITORY / "benchmarks" / "results" / "gpu.json"
@@ -83,17 +82,17 @@ def main(output: Path) -> None:
     print(f"Wrote {output}")
 
 
-def measure_headway(folder: Path, text: torch.Tensor) -> tuple[Results, torch.Tensor, float]:
+def measure_headway(folder: Path, text: torch.Tensor) -> tuple[ServerResults, torch.Tensor, float]:
     """The workloads' results, the logprobs of `text`, and the seconds that the start took."""
     command = [sys.executable, "-m", "headway", "serve", str(folder), "--device", "cuda"]
     command += ["--served-model-name", "random-1b"]
     launch = Launch(Server.HEADWAY, "defaults", EVERY_WORKLOAD, command)
     with serving(launch, free_port(), Path(tempfile.gettempdir()) / "headway-gpu.log") as server:
-        client = Client(server.url)
-        results = runner.warm_up(client)
+        client = BenchClient(server.url)
+        results = workloads.start(client)
         for workload in Workload:
             for _ in range(REPEATS):
-                runner.run_once(client, workload, results)
+                workloads.run_once(client, workload, results)
         body = {"prompt": text[0].tolist(), "max_tokens": 0, "echo": True, "logprobs": 0}
         reply = httpx.post(
             f"{server.url}/v1/completions", json={"model": results.model, **body}, trust_env=False
@@ -102,7 +101,7 @@ def measure_headway(folder: Path, text: torch.Tensor) -> tuple[Results, torch.Te
         return results, torch.tensor(logprobs[1:]), server.ready_seconds
 
 
-def measure_transformers(model: Any) -> Results:
+def measure_transformers(model: Any) -> ServerResults:
     """In this process, with no HTTP, and with all 16 streams in one batch from the start."""
 
     def generate(streams: int, prompt_tokens: int, output_tokens: int) -> float:
@@ -122,7 +121,7 @@ def measure_transformers(model: Any) -> Results:
     def prefill() -> float:
         return LONG_PROMPT.prompt_tokens / generate(1, LONG_PROMPT.prompt_tokens, 1)
 
-    results = Results(model="random-1b")
+    results = ServerResults(model="random-1b")
     for workload, measure in [
         (Workload.ONE_STREAM, one_stream),
         (Workload.SIXTEEN_STREAMS, sixteen_streams),

@@ -19,7 +19,7 @@ from benchmarks.launches import headway
 from benchmarks.locations import MODEL, SCRATCH
 from benchmarks.process import serving
 from headway.bench import workloads
-from headway.bench.client import PROMPT_TOKEN_IDS, Client
+from headway.bench.client import PROMPT_TOKEN_IDS, BenchClient
 from headway.bench.transport import exchange
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -51,7 +51,7 @@ class _Bench:
         self._url = httpx.URL(url)
         self._status = Path(f"/proc/{pid}/status")
         self._input = input
-        self._client = Client(url, model=MODEL)
+        self._client = BenchClient(url, model=MODEL)
 
     async def run(self, repeats: int) -> None:
         await workloads.warm_up(self._client.complete)

@@ -9,7 +9,7 @@ from pathlib import Path
 from benchmarks.locations import LLAMA_CPP, MODEL, PEER_MODEL, VLLM
 from benchmarks.machine import has_bf16
 from benchmarks.plan import Server
-from headway.bench.names import Workload
+from headway.bench import Workload
 from headway.device.machine import usable_cores
 
 EVERY_WORKLOAD = frozenset(Workload)

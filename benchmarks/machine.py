@@ -8,7 +8,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from benchmarks.locations import SCRATCH
-from headway.bench.names import Workload
+from headway.bench import Workload
 from headway.bench.workloads import LONG_PROMPT
 from headway.device.machine import usable_cores
 from headway.exceptions import HeadwayError

@@ -4,7 +4,7 @@ from enum import StrEnum
 
 from pydantic import BaseModel
 
-from headway.bench.names import Workload
+from headway.bench import Workload
 
 
 class Server(StrEnum):

@@ -7,8 +7,8 @@ from pydantic import BaseModel, Field
 
 from benchmarks.machine import Machine
 from benchmarks.plan import Plan, Server
-from headway.bench.names import Workload
-from headway.bench.results import Contention, Results
+from headway.bench import Workload
+from headway.bench.results import Contention, ServerResults
 
 
 class Trial(BaseModel):
@@ -22,7 +22,7 @@ class Trial(BaseModel):
     idle_cores: float
     others_cores: float
     """What the rest of the machine used during the workloads. Unless near 0, run again."""
-    results: Results
+    results: ServerResults
 
     def tokens_per_second(self, workload: Workload) -> float:
         return self.results.throughput[workload].tokens_per_second

@@ -19,7 +19,7 @@ from benchmarks.launches import headway
 from benchmarks.locations import MODEL, SCRATCH
 from benchmarks.process import serving
 from headway.bench import workloads
-from headway.bench.client import Client, Request
+from headway.bench.client import BenchClient, RequestShape
 
 Workload = Callable[[workloads.Complete], Awaitable[float]]
 
@@ -51,12 +51,12 @@ def main(repeats: Annotated[int, typer.Option(min=1, help="Runs of each load.")]
 def _server(*flags: str) -> Iterator[str]:
     port = next(_ports)
     with serving(headway(MODEL, *flags), port, SCRATCH / f"stages-{port}.log") as server:
-        uvloop.run(workloads.warm_up(Client(server.url).complete))
+        uvloop.run(workloads.warm_up(BenchClient(server.url).complete))
         yield server.url
 
 
 def _compare(title: str, load: Workload, whole: str, split: str, repeats: int) -> None:
-    clients = Client(whole), Client(split)
+    clients = BenchClient(whole), BenchClient(split)
     runs = [[uvloop.run(load(client.complete)) for client in clients] for _ in range(repeats)]
     rates = [median(each) for each in zip(*runs, strict=True)]
     ratio = median(parts / one for one, parts in runs)
@@ -64,7 +64,7 @@ def _compare(title: str, load: Workload, whole: str, split: str, repeats: int) -
 
 
 async def _many_streams(complete: workloads.Complete) -> float:
-    request, streams = Request(prompt_tokens=32, output_tokens=64), 64
+    request, streams = RequestShape(prompt_tokens=32, output_tokens=64), 64
     started = time.perf_counter()
     await asyncio.gather(*map(complete, [request] * streams))
     return streams * request.output_tokens / (time.perf_counter() - started)
@@ -74,14 +74,16 @@ def _ceiling(*urls: str) -> None:
     """What a second core adds when nothing is split: the two share caches and memory."""
 
     async def together() -> float:
-        return sum(await asyncio.gather(*(_many_streams(Client(url).complete) for url in urls)))
+        return sum(
+            await asyncio.gather(*(_many_streams(BenchClient(url).complete) for url in urls))
+        )
 
-    alone = uvloop.run(_many_streams(Client(urls[0]).complete))
+    alone = uvloop.run(_many_streams(BenchClient(urls[0]).complete))
     print(f"two whole models, a core each: {uvloop.run(together()) / alone:.2f}x")
 
 
 def _contend(title: str, url: str) -> None:
-    run = uvloop.run(workloads.urgent_beside_bulk(Client(url).complete))
+    run = uvloop.run(workloads.urgent_beside_bulk(BenchClient(url).complete))
     print(
         f"urgent beside bulk, {title}: {run.slowdown:.2f}x, first token "
         f"{run.first_token_slowdown:.2f}x, {run.bulk_kept:.0%} of bulk kept"

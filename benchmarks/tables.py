@@ -9,7 +9,7 @@ import typer
 from benchmarks.locations import PUBLISHED_REPORT
 from benchmarks.plan import Server
 from benchmarks.report import Report
-from headway.bench.names import Workload
+from headway.bench import Workload
 from headway.bench.results import Contention, Latency
 
 Row = Sequence[str]

@@ -13,10 +13,10 @@ from benchmarks.machine import measure_machine
 from benchmarks.plan import Plan, Server
 from benchmarks.process import serving
 from benchmarks.report import Report, Trial
-from headway.bench.client import Client
-from headway.bench.names import Workload
-from headway.bench.results import Results
-from headway.bench.runner import run_once, warm_up
+from headway.bench import Workload
+from headway.bench.client import BenchClient
+from headway.bench.results import ServerResults
+from headway.bench.workloads import run_once, start
 from headway.exceptions import HeadwayError
 
 FIRST_PORT = 8100
@@ -56,8 +56,8 @@ def _run_trial(launch: Launch, port: int, log: Path, report: Report) -> Trial:
     with serving(launch, port, log) as server:
         resident_bytes = server.resident_bytes()
         _say(f"  ready in {server.ready_seconds:.1f} s")
-        client = Client(server.url)
-        results = warm_up(client)
+        client = BenchClient(server.url)
+        results = start(client)
         started, others_before = time.perf_counter(), server.others_cpu_seconds()
         for workload in report.plan.workloads:
             if workload not in launch.workloads:
@@ -84,7 +84,11 @@ def _run_trial(launch: Launch, port: int, log: Path, report: Report) -> Trial:
 
 
 def _run_throughput(
-    client: Client, workload: Workload, results: Results, repeats: int, rival: Trial | None
+    client: BenchClient,
+    workload: Workload,
+    results: ServerResults,
+    repeats: int,
+    rival: Trial | None,
 ) -> None:
     run_once(client, workload, results)
     throughput = results.throughput[workload]
@@ -94,7 +98,7 @@ def _run_throughput(
     _say(f"  {workload}: {', '.join(f'{rate:,.1f}' for rate in throughput.runs)} tokens/s")
 
 
-def _run_contention(client: Client, results: Results, repeats: int) -> None:
+def _run_contention(client: BenchClient, results: ServerResults, repeats: int) -> None:
     for _ in range(repeats):
         run_once(client, Workload.URGENT_BESIDE_BULK, results)
     contention = results.urgent_beside_bulk

@@ -18,7 +18,7 @@ from benchmarks.launches import URGENT, headway, llama_cpp
 from benchmarks.locations import MODEL, SCRATCH
 from benchmarks.process import serving
 from headway.bench import workloads
-from headway.bench.client import PROMPT_TOKEN_IDS, Client
+from headway.bench.client import PROMPT_TOKEN_IDS, BenchClient
 from headway.exceptions import HeadwayError
 
 ENDPOINT = "/v1/completions"
@@ -36,7 +36,7 @@ def main(
     SCRATCH.mkdir(parents=True, exist_ok=True)
     launch = llama_cpp(URGENT, "f16", flags)
     with serving(launch, ENGINE_PORT, SCRATCH / "upstream-engine.log") as engine:
-        uvloop.run(workloads.warm_up(Client(engine.url).complete))
+        uvloop.run(workloads.warm_up(BenchClient(engine.url).complete))
         idle = uvloop.run(_idle(engine.url))
         print(f"{launch.settings}: an idle chat takes {idle:.2f} s")
         straight = uvloop.run(_contend(engine.url, _straight, lines, gap * idle))
@@ -64,18 +64,18 @@ def _headway(upstream: str) -> Iterator[str]:
 
 
 async def _idle(url: str) -> float:
-    client = Client(url, model=MODEL)
+    client = BenchClient(url, model=MODEL)
     return median([await _chat(client) for _ in range(workloads.IDLE_REQUESTS)])
 
 
-async def _chat(client: Client) -> float:
+async def _chat(client: BenchClient) -> float:
     timing = await client.complete(workloads.URGENT)
     return timing.last_token - timing.sent
 
 
 async def _contend(url: str, send: Job, lines: int, gap: float) -> tuple[list[float], float]:
     """The seconds of each chat, and of the job."""
-    client, chats = Client(url, model=MODEL), []
+    client, chats = BenchClient(url, model=MODEL), []
     job = asyncio.create_task(_timed(send(url, lines)))
     while not (await asyncio.wait([job], timeout=gap))[0]:
         chats.append(await _chat(client))

@@ -14,12 +14,12 @@ from benchmarks.launches import headway
 from benchmarks.locations import MODEL, SCRATCH
 from benchmarks.process import serving
 from headway.bench import workloads
-from headway.bench.client import Client, Request
+from headway.bench.client import BenchClient, RequestShape
 from headway.bench.transport import exchange
 
 Load = Callable[[], Awaitable[object]]
 
-SHORT = Request(prompt_tokens=8, output_tokens=32)
+SHORT = RequestShape(prompt_tokens=8, output_tokens=32)
 SCRAPE_SECONDS, DASHBOARD_SECONDS = 5, 1
 """Prometheus's default is 60 s. The dashboard's is the page's own."""
 
@@ -32,7 +32,7 @@ def main(repeats: Annotated[int, typer.Option(min=2, help="Pairs of runs.")] = 3
 
 
 async def _measure(url: str, repeats: int) -> None:
-    complete = Client(url).complete
+    complete = BenchClient(url).complete
     await workloads.warm_up(complete)
     loads: dict[str, Load] = {
         "one stream": lambda: complete(workloads.CHAT),

@@ -5,16 +5,15 @@ import threading
 import pytest
 import uvloop
 
-from headway.bench.client import Client, Request
-from headway.bench.replies import Timing, read_timing
-from headway.bench.transport import Piece, Reply
+from headway.bench.client import BenchClient, RequestShape, Timing, read_timing
+from headway.bench.transport import Piece, TimedReply
 from headway.exceptions import HeadwayError, InvalidRequest
 
-REQUEST = Request(prompt_tokens=8, output_tokens=4, priority=10)
+REQUEST = RequestShape(prompt_tokens=8, output_tokens=4, priority=10)
 
 
 def complete(url, **options):
-    return uvloop.run(Client(url, **options).complete(REQUEST))
+    return uvloop.run(BenchClient(url, **options).complete(REQUEST))
 
 
 def failure(url, **options):
@@ -70,7 +69,7 @@ def test_tokens_are_timed_when_their_lines_are_whole():
         Piece(4.0, b'data: {"usage": {"prompt_tokens": 8, "completion_tokens": 2}}\n\n'),
         Piece(5.0, b"data: [DONE]\n\n"),
     ]
-    timing = read_timing(Reply(0.5, 200, pieces), prompt_tokens=8, output_tokens=2)
+    timing = read_timing(TimedReply(0.5, 200, pieces), prompt_tokens=8, output_tokens=2)
     assert timing == Timing(sent=0.5, first_token=2.0, last_token=3.0)
 
 
@@ -161,9 +160,9 @@ def test_a_closed_port_is_named():
 )
 def test_a_bad_url_is_refused(url):
     with pytest.raises(InvalidRequest, match="expected a URL such as"):
-        Client(url)
+        BenchClient(url)
 
 
 def test_a_key_that_would_break_its_header_is_refused(fake_server):
     with pytest.raises(InvalidRequest, match="one line"):
-        Client(fake_server.url, api_key="secret\n")
+        BenchClient(fake_server.url, api_key="secret\n")

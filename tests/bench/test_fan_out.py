@@ -7,7 +7,7 @@ import headway
 from benchmarks import fan_out
 from benchmarks.fan_out_loads import Figures, System, Trial, drive
 from headway import serve
-from headway.bench.load import Load
+from headway.bench.load import ClosedLoop
 
 
 def trial(system, address=None):
@@ -17,7 +17,7 @@ def trial(system, address=None):
         startup_delay=0.01,
         compute_delay=0.01,
         payload_size=200_000,
-        load=Load(clients=2, requests=4),
+        load=ClosedLoop(clients=2, requests=4),
         address=address,
     )
 

@@ -2,8 +2,7 @@ import asyncio
 
 import pytest
 
-from headway.bench.load import Load, measure
-from headway.bench.summary import Distribution
+from headway.bench.load import ClosedLoop, Distribution, measure
 from headway.exceptions import InvalidRequest
 
 
@@ -27,7 +26,7 @@ class Service:
 
 def test_clients_share_the_requests_after_a_warm_up_that_is_not_counted():
     service = Service()
-    summary = service.measure(Load(clients=3, requests=10))
+    summary = service.measure(ClosedLoop(clients=3, requests=10))
     assert service.numbers == [*range(3), *range(10)]
     assert service.peak == 3
     assert (summary.requests, summary.seconds, summary.requests_per_second) == (10, 10, 1)
@@ -35,7 +34,7 @@ def test_clients_share_the_requests_after_a_warm_up_that_is_not_counted():
 
 
 def test_calls_in_flight_when_the_time_is_up_finish_and_count():
-    summary = Service().measure(Load(clients=3, duration=7))
+    summary = Service().measure(ClosedLoop(clients=3, duration=7))
     assert (summary.requests, summary.seconds) == (9, 9)
 
 
@@ -49,7 +48,7 @@ def test_a_failure_is_raised_and_cancels_the_other_clients():
             await never
 
         with pytest.raises(KeyError):
-            await measure(call, Load(clients=2))
+            await measure(call, ClosedLoop(clients=2))
         return never.cancelled()
 
     assert asyncio.run(scenario())
@@ -65,7 +64,7 @@ def test_a_failure_is_raised_and_cancels_the_other_clients():
 )
 def test_a_load_that_cannot_be_run_is_refused(settings, message):
     with pytest.raises(InvalidRequest, match=message):
-        Load(clients=4, **settings)
+        ClosedLoop(clients=4, **settings)
 
 
 def test_percentiles_are_values_that_were_seen():

@@ -10,8 +10,8 @@ from benchmarks.picture import draw
 from benchmarks.plan import Plan, Server
 from benchmarks.report import Report, Trial
 from benchmarks.tables import markdown
-from headway.bench.names import Workload
-from headway.bench.results import Contention, ContentionRun, Latency, Results, Throughput
+from headway.bench import Workload
+from headway.bench.results import Contention, ContentionRun, Latency, ServerResults, Throughput
 
 
 def trial(server, settings, one_stream, prefill, urgent_seconds):
@@ -33,7 +33,7 @@ def trial(server, settings, one_stream, prefill, urgent_seconds):
         peak_resident_bytes=10**9,
         idle_cores=0,
         others_cores=0,
-        results=Results(
+        results=ServerResults(
             model="model", throughput=throughput, urgent_beside_bulk=Contention(runs=[run])
         ),
     )

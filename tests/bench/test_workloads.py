@@ -6,8 +6,7 @@ from collections import Counter
 import pytest
 
 from headway.bench import workloads
-from headway.bench.client import Request
-from headway.bench.replies import Timing
+from headway.bench.client import RequestShape, Timing
 from headway.bench.results import Contention, ContentionRun, Latency, Throughput
 from headway.exceptions import HeadwayError
 
@@ -24,18 +23,18 @@ def answering(expected, timing):
 
 
 def test_one_stream_counts_the_tokens_after_the_first():
-    complete = answering(Request(128, 128), Timing(sent=0, first_token=5, last_token=7))
+    complete = answering(RequestShape(128, 128), Timing(sent=0, first_token=5, last_token=7))
     assert asyncio.run(workloads.one_stream(complete)) == 127 / 2
 
 
 def test_one_stream_refuses_a_reply_that_was_not_streamed():
-    complete = answering(Request(128, 128), Timing(sent=0, first_token=7, last_token=7))
+    complete = answering(RequestShape(128, 128), Timing(sent=0, first_token=7, last_token=7))
     with pytest.raises(HeadwayError, match="came at once"):
         asyncio.run(workloads.one_stream(complete))
 
 
 def test_prefill_counts_the_prompt():
-    complete = answering(Request(1024, 1), Timing(sent=1, first_token=5, last_token=5))
+    complete = answering(RequestShape(1024, 1), Timing(sent=1, first_token=5, last_token=5))
     assert asyncio.run(workloads.prefill(complete)) == 1024 / 4
 
 
@@ -44,7 +43,7 @@ def test_sixteen_streams_sends_32_requests_16_at_a_time():
 
     async def complete(request):
         nonlocal started, ended, most_in_flight
-        assert request == Request(128, 128)
+        assert request == RequestShape(128, 128)
         sent = started
         started += 1
         most_in_flight = max(most_in_flight, started - ended)
@@ -66,7 +65,7 @@ class ScriptedServer:
 
     async def complete(self, request):
         self.requests[request] += 1
-        in_second_job = self.requests[Request(256, 64, priority=10)] > 48
+        in_second_job = self.requests[RequestShape(256, 64, priority=10)] > 48
         if request.priority == 10:
             if not in_second_job:
                 return Timing(0, TICK, 100 * TICK)
@@ -86,8 +85,8 @@ def test_urgent_requests_come_for_as_long_as_the_job_runs():
     server = ScriptedServer()
     run = asyncio.run(workloads.urgent_beside_bulk(server.complete))
     assert server.requests == {
-        Request(64, 32, priority=0): 5 + 3,
-        Request(256, 64, priority=10): 96,
+        RequestShape(64, 32, priority=0): 5 + 3,
+        RequestShape(256, 64, priority=10): 96,
     }
     assert (len(run.idle), len(run.beside_job)) == (5, 3)
     assert run.slowdown == pytest.approx(6 / 4)

@@ -1,4 +1,4 @@
-"""A closed loop: each client makes its next call as soon as its last is answered."""
+"""Measures an app under a closed loop: each client calls again as soon as it is answered."""
 
 import asyncio
 import itertools
@@ -6,9 +6,15 @@ import math
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from statistics import fmean, pstdev
+from typing import Any, Self
 
-from headway.bench.summary import Summary
-from headway.exceptions import InvalidRequest
+import uvloop
+from pydantic import BaseModel
+from rich.table import Column, Table
+from rich.text import Text
+
+from headway.exceptions import HeadwayError, InvalidRequest
 
 Call = Callable[[int], Awaitable[object]]
 """Makes one request, given its number."""
@@ -17,7 +23,7 @@ DEFAULT_SECONDS = 5.0
 
 
 @dataclass(frozen=True)
-class Load:
+class ClosedLoop:
     """Ends after `requests` in all or after `duration` seconds, or else after `DEFAULT_SECONDS`."""
 
     clients: int
@@ -35,15 +41,59 @@ class Load:
             )
 
 
+class Distribution(BaseModel):
+    """A percentile is the least value that so many percent of all are at or below."""
+
+    mean: float
+    std: float
+    min: float
+    p50: float
+    p90: float
+    p95: float
+    p99: float
+    max: float
+
+    @classmethod
+    def of(cls, values: list[float]) -> Self:
+        ordered = sorted(values)
+        percentiles = {
+            f"p{percent}": ordered[math.ceil(len(ordered) * percent / 100) - 1]
+            for percent in (50, 90, 95, 99)
+        }
+        return cls(
+            mean=fmean(values), std=pstdev(values), min=ordered[0], max=ordered[-1], **percentiles
+        )
+
+
+class LoadSummary(BaseModel):
+    clients: int
+    requests: int
+    seconds: float
+    """From the first request to the last answer."""
+    requests_per_second: float
+    latency_ms: Distribution
+
+    @classmethod
+    def of(cls, latencies: list[float], clients: int, seconds: float) -> Self:
+        """The latencies are in seconds."""
+        return cls(
+            clients=clients,
+            requests=len(latencies),
+            seconds=seconds,
+            requests_per_second=len(latencies) / seconds,
+            latency_ms=Distribution.of([each * 1e3 for each in latencies]),
+        )
+
+
 async def measure(
-    call: Call, load: Load, clock: Callable[[], float] = time.perf_counter
-) -> Summary:
+    call: Call, load: ClosedLoop, clock: Callable[[], float] = time.perf_counter
+) -> LoadSummary:
     """Warms up with one call a client. The first failure cancels the other calls, and is raised."""
-    await _run(call, Load(load.clients, requests=load.clients), clock)
+    await _run(call, ClosedLoop(load.clients, requests=load.clients), clock)
     return await _run(call, load, clock)
 
 
-async def _run(call: Call, load: Load, clock: Callable[[], float]) -> Summary:
+async def _run(call: Call, load: ClosedLoop, clock: Callable[[], float]) -> LoadSummary:
     numbers = iter(range(load.requests)) if load.requests else itertools.count()
     latencies: list[float] = []
     started = clock()
@@ -64,4 +114,23 @@ async def _run(call: Call, load: Load, clock: Callable[[], float]) -> Summary:
     finally:
         for each in clients:
             each.cancel()
-    return Summary.of(latencies, load.clients, clock() - started)
+    return LoadSummary.of(latencies, load.clients, clock() - started)
+
+
+def measure_app(handle: Any, argument: object, load: ClosedLoop) -> LoadSummary:
+    """Raises `HeadwayError`, with the cause, if any call fails."""
+    try:
+        return uvloop.run(measure(lambda _: handle.remote(argument), load))
+    except HeadwayError as error:
+        raise HeadwayError(f"a call failed, so there are no figures: {error}") from error
+
+
+def summary_table(target: str, summary: LoadSummary) -> Table:
+    table = Table("measure", Column("value", justify="right"), title=Text(target))
+    table.add_row("clients", f"{summary.clients:,}")
+    table.add_row("requests", f"{summary.requests:,}")
+    table.add_row("seconds", f"{summary.seconds:,.2f}")
+    table.add_row("requests/s", f"{summary.requests_per_second:,.1f}", end_section=True)
+    for name, milliseconds in summary.latency_ms:
+        table.add_row(f"latency, {name}", f"{milliseconds:,.3f} ms")
+    return table

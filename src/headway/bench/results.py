@@ -1,10 +1,12 @@
-"""What the workloads measured, and the figures that follow from it. The JSON holds both."""
+"""What the workloads measured and the figures that follow from it, as JSON or as a table."""
 
 from statistics import median
 
 from pydantic import BaseModel, Field, computed_field
+from rich.table import Column, Table
+from rich.text import Text
 
-from headway.bench.names import Workload
+from headway.bench import Workload
 
 # mypy cannot follow a decorator on top of `property`, which is how pydantic spells these.
 # mypy: disable-error-code="prop-decorator"
@@ -96,9 +98,54 @@ class Contention(BaseModel):
         return [latency for run in self.runs for latency in run.beside_job]
 
 
-class Results(BaseModel):
+class ServerResults(BaseModel):
     """Everything measured on one server."""
 
     model: str
     throughput: dict[Workload, Throughput] = Field(default_factory=dict)
     urgent_beside_bulk: Contention | None = None
+
+
+def results_table(results: ServerResults) -> Table:
+    table = Table(
+        Column("workload", no_wrap=True),
+        "measure",
+        Column("median", justify="right"),
+        "detail",
+        title=Text(results.model),
+    )
+    for workload, throughput in results.throughput.items():
+        unit = "prompt tokens/s" if workload is Workload.PREFILL else "output tokens/s"
+        runs = throughput.runs
+        spread = f"{min(runs):,.1f} to {max(runs):,.1f}" if len(runs) > 1 else "one run"
+        table.add_row(workload, unit, f"{throughput.tokens_per_second:,.1f}", spread)
+    if results.urgent_beside_bulk is not None:
+        _add_contention(table, results.urgent_beside_bulk)
+    return table
+
+
+def _add_contention(table: Table, contention: Contention) -> None:
+    idle, busy = Latency.median_of(contention.idle), Latency.median_of(contention.beside_job)
+    table.add_section()
+    table.add_row(
+        Workload.URGENT_BESIDE_BULK,
+        "total time",
+        f"{contention.slowdown:.2f}x",
+        _change(idle.total_seconds, busy.total_seconds),
+    )
+    table.add_row(
+        "",
+        "first token",
+        f"{contention.first_token_slowdown:.2f}x",
+        _change(idle.first_token_seconds, busy.first_token_seconds),
+    )
+    table.add_row(
+        "",
+        "bulk kept",
+        f"{contention.bulk_kept:.0%}",
+        f"job alone: {contention.job_alone_seconds:,.1f} s",
+    )
+
+
+def _change(idle_seconds: float, busy_seconds: float) -> str:
+    return f"{idle_seconds * 1e3:,.0f} -> {busy_seconds * 1e3:,.0f} ms"

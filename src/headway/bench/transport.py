@@ -26,7 +26,7 @@ class Piece(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Reply:
+class TimedReply:
     """Instants are on the clock of `time.perf_counter`."""
 
     sent: float
@@ -40,7 +40,7 @@ class Reply:
 
 async def exchange(
     method: str, url: httpx.URL, headers: Mapping[str, str], body: bytes = b""
-) -> Reply:
+) -> TimedReply:
     """Sends a request on a connection of its own. The clock starts once that is open."""
     secure = url.scheme == "https"
     try:
@@ -63,7 +63,7 @@ async def exchange(
         raise HeadwayError(f"{url} closed the connection without an answer") from error
     finally:
         transport.close()
-    return Reply(sent, status, receiver.pieces)
+    return TimedReply(sent, status, receiver.pieces)
 
 
 class _Receiver(asyncio.Protocol):

@@ -1,30 +1,56 @@
-"""The four workloads. Each function makes one run, and `complete` sends one request."""
+"""The four workloads, and running them on one server."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 
-from headway.bench.client import Request
-from headway.bench.replies import Timing
-from headway.bench.results import ContentionRun, Latency
+import uvloop
+
+from headway.bench import Workload
+from headway.bench.client import BenchClient, RequestShape, Timing
+from headway.bench.results import Contention, ContentionRun, Latency, ServerResults, Throughput
 from headway.exceptions import HeadwayError
 
-Complete = Callable[[Request], Awaitable[Timing]]
+Complete = Callable[[RequestShape], Awaitable[Timing]]
+"""Sends one request. Each workload takes one of these, and makes one run."""
 
-CHAT = Request(prompt_tokens=128, output_tokens=128)
-LONG_PROMPT = Request(prompt_tokens=1024, output_tokens=1)
-URGENT = Request(prompt_tokens=64, output_tokens=32, priority=0)
-BULK = Request(prompt_tokens=256, output_tokens=64, priority=10)
+CHAT = RequestShape(prompt_tokens=128, output_tokens=128)
+LONG_PROMPT = RequestShape(prompt_tokens=1024, output_tokens=1)
+URGENT = RequestShape(prompt_tokens=64, output_tokens=32, priority=0)
+BULK = RequestShape(prompt_tokens=256, output_tokens=64, priority=10)
 JOB_REQUESTS = 48
 IDLE_REQUESTS = 5
 GAP = 2
 """The pause between urgent requests, as a multiple of the time that one takes when idle."""
 
 
+def start(client: BenchClient) -> ServerResults:
+    """Warms the server up, and returns empty results for `run_once` to fill."""
+    results = ServerResults(model=uvloop.run(client.model()))
+    uvloop.run(warm_up(client.complete))
+    return results
+
+
+def run_once(client: BenchClient, workload: Workload, results: ServerResults) -> None:
+    """Adds one repeat of `workload` to `results`. Raises `HeadwayError` if any request fails."""
+    if workload is Workload.URGENT_BESIDE_BULK:
+        run = uvloop.run(urgent_beside_bulk(client.complete))
+        results.urgent_beside_bulk = results.urgent_beside_bulk or Contention(runs=[])
+        results.urgent_beside_bulk.runs.append(run)
+    else:
+        measure = {
+            Workload.ONE_STREAM: one_stream,
+            Workload.SIXTEEN_STREAMS: sixteen_streams,
+            Workload.PREFILL: prefill,
+        }[workload]
+        rate = uvloop.run(measure(client.complete))
+        results.throughput.setdefault(workload, Throughput(runs=[])).runs.append(rate)
+
+
 async def warm_up(complete: Complete) -> None:
-    """Touches the weights and the paths for a lone stream and a batch, for the first time."""
-    await complete(Request(prompt_tokens=128, output_tokens=16))
-    await _send(complete, Request(prompt_tokens=16, output_tokens=8), count=16, at_a_time=16)
+    """Runs a lone stream and a batch, so that no measured request is the first of its kind."""
+    await complete(RequestShape(prompt_tokens=128, output_tokens=16))
+    await _send(complete, RequestShape(prompt_tokens=16, output_tokens=8), count=16, at_a_time=16)
 
 
 async def one_stream(complete: Complete) -> float:
@@ -91,7 +117,7 @@ async def _job(complete: Complete) -> float:
     return await _send(complete, BULK, count=JOB_REQUESTS, at_a_time=JOB_REQUESTS)
 
 
-async def _send(complete: Complete, request: Request, *, count: int, at_a_time: int) -> float:
+async def _send(complete: Complete, request: RequestShape, *, count: int, at_a_time: int) -> float:
     """Returns the seconds from the first request to the last token."""
     slots = asyncio.Semaphore(at_a_time)
 
@@ -108,7 +134,7 @@ async def _send(complete: Complete, request: Request, *, count: int, at_a_time: 
 
 @contextmanager
 def _first_failure() -> Iterator[None]:
-    """A server that dies fails every request in flight, and one line says it all."""
+    """Raises only the first failure: a server that dies fails all requests in the same way."""
     try:
         yield
     except ExceptionGroup as failures:

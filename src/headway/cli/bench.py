@@ -8,14 +8,13 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Context, Option
 
-from headway.bench.names import Workload
+from headway.bench import Workload
 from headway.exceptions import HeadwayError, InvalidRequest, spelled
 from headway.urgency import parse_priority
 
 if TYPE_CHECKING:
-    from headway.bench.load import Load
-    from headway.bench.results import Results
-    from headway.bench.summary import Summary
+    from headway.bench.load import ClosedLoop, LoadSummary
+    from headway.bench.results import ServerResults
 
 _SERVER, _APP = "With --url", "With MODULE:APP"
 _server_option = partial(Option, rich_help_panel=_SERVER)
@@ -59,20 +58,21 @@ def bench(
     """Measure an app's throughput and latency, or an OpenAI-compatible server's."""
     from rich.console import Console
 
-    from headway.bench.app import summary_table
-    from headway.bench.load import Load
-    from headway.bench.table import results_table
+    from headway.bench.load import ClosedLoop, summary_table
+    from headway.bench.results import results_table
 
     if output is not None and not output.parent.is_dir():
         raise HeadwayError(f"cannot write {output}: there is no folder {output.parent}")
-    results: Results | Summary
+    results: ServerResults | LoadSummary
     if url is not None and target is None:
         _refuse_options(context, _APP)
         results = _bench_server(url, api_key, model, timeout, workload or list(Workload), repeats)
         Console().print(results_table(results))
     elif target is not None and url is None:
         _refuse_options(context, _SERVER)
-        results = _bench_app(target, Load(clients, requests, duration), input, method, priority)
+        results = _bench_app(
+            target, ClosedLoop(clients, requests, duration), input, method, priority
+        )
         Console().print(summary_table(target, results))
     else:
         raise InvalidRequest("give exactly one of an app, such as main:app, and a server's --url")
@@ -102,16 +102,16 @@ def _bench_server(
     timeout: int,
     workloads: list[Workload],
     repeats: int,
-) -> "Results":
+) -> "ServerResults":
     from rich.console import Console
 
-    from headway.bench.client import Client
-    from headway.bench.runner import run_once, warm_up
+    from headway.bench.client import BenchClient
+    from headway.bench.workloads import run_once, start
 
-    client = Client(url, api_key=api_key, model=model, timeout=timeout)
+    client = BenchClient(url, api_key=api_key, model=model, timeout=timeout)
     # One redraw a second: a livelier spinner would take time from a server on the same cores.
     with Console(stderr=True).status("warming up", refresh_per_second=1) as status:
-        results = warm_up(client)
+        results = start(client)
         for name in dict.fromkeys(workloads):
             for repeat in range(1, repeats + 1):
                 status.update(f"{name}, run {repeat} of {repeats}")
@@ -120,10 +120,10 @@ def _bench_server(
 
 
 def _bench_app(
-    target: str, load: "Load", input: str, method: str | None, priority: str
-) -> "Summary":
+    target: str, load: "ClosedLoop", input: str, method: str | None, priority: str
+) -> "LoadSummary":
     from headway import serve
-    from headway.bench.app import measure_app
+    from headway.bench.load import measure_app
     from headway.deployments.graph.importing import import_app
     from headway.deployments.graph.nodes import CallNode
 
