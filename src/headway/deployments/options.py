@@ -1,6 +1,6 @@
 """A deployment's options, checked where they are given."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, Self
 
@@ -8,49 +8,50 @@ from headway.exceptions import InvalidRequest
 from headway.runtime.options import ActorOptions
 from headway.scheduling.routing.scaling import AutoscalingConfig
 from headway.scheduling.tokens.split import StagePlan
-from headway.urgency import Priority, is_finite_number, parse_priority
+from headway.urgency import Priority, parse_priority
+from headway.validation.values import SECONDS, TEXT, OptionChecker, Rule, int_rule, positive_rule
 
 MAX_REPLICAS = 1000
 _ACTOR_OPTIONS = ("num_cpus", "num_gpus", "resources", "runtime_env")
 _NO_EFFECT = {"graceful_shutdown_wait_loop_s", "logging_config", "metrics_interval_s"}
 """Ray Serve's options that change no result."""
 
-_Rule = tuple[Callable[[Any], object], str]
 
-
-def _count(low: int, high: int = 10**9) -> _Rule:
-    return (lambda n: type(n) is int and low <= n <= high), f"a whole number from {low} to {high:,}"
+def _count(low: int, high: int = 10**9) -> Rule:
+    return int_rule(f"a whole number from {low} to {high:,}", low, high)
 
 
 def _is_prefix(text: Any) -> bool:
     return isinstance(text, str) and text[:1] == "/" and (text == "/" or text[-1] != "/")
 
 
-_SECONDS: _Rule = (lambda n: is_finite_number(n) and n >= 0), "a number of seconds, 0 or more"
-_POSITIVE: _Rule = (lambda n: is_finite_number(n) and n > 0), "a number above 0"
-_RULES: dict[str, _Rule] = {
-    "name": (lambda text: isinstance(text, str) and text, "a non-empty string"),
-    "route_prefix": (_is_prefix, 'a path that starts with "/" and does not end with one'),
-    "device": (lambda name: name in ("cpu", "cuda"), '"cpu" or "cuda"'),
-    "num_replicas": _count(1, MAX_REPLICAS),
-    "max_replicas_per_node": _count(1, 100),
-    "max_ongoing_requests": _count(1),
-    "max_queued_requests": (lambda n: n == -1 or _count(1)[0](n), "1 or more, or -1 for no limit"),
-    "ray_actor_options": (lambda value: isinstance(value, Mapping), "a dict"),
-    "health_check_period_s": _POSITIVE,
-    "health_check_timeout_s": _POSITIVE,
-    "graceful_shutdown_timeout_s": _SECONDS,
-    "stages": _count(1),
-    "stage_timeout": _SECONDS,
-    "min_replicas": _count(0, MAX_REPLICAS),
-    "max_replicas": _count(1, MAX_REPLICAS),
-    "initial_replicas": _count(0, MAX_REPLICAS),
-    "target_ongoing_requests": _POSITIVE,
-    "upscale_delay_s": _SECONDS,
-    "downscale_delay_s": _SECONDS,
-    "downscale_to_zero_delay_s": _SECONDS,
-    "look_back_period_s": _POSITIVE,
-}
+_POSITIVE = positive_rule("a number above 0")
+_CHECKER = OptionChecker(
+    name=TEXT,
+    route_prefix=Rule(_is_prefix, 'a path that starts with "/" and does not end with one'),
+    device=Rule(lambda name: name in ("cpu", "cuda"), '"cpu" or "cuda"'),
+    num_replicas=_count(1, MAX_REPLICAS),
+    max_replicas_per_node=_count(1, 100),
+    max_ongoing_requests=_count(1),
+    max_queued_requests=Rule(
+        lambda n: n == -1 or _count(1).accepts(n), "1 or more, or -1 for no limit"
+    ),
+    ray_actor_options=Rule(lambda value: isinstance(value, Mapping), "a dict"),
+    health_check_period_s=_POSITIVE,
+    health_check_timeout_s=_POSITIVE,
+    graceful_shutdown_timeout_s=SECONDS,
+    stages=_count(1),
+    stage_timeout=SECONDS,
+    min_replicas=_count(0, MAX_REPLICAS),
+    max_replicas=_count(1, MAX_REPLICAS),
+    initial_replicas=_count(0, MAX_REPLICAS),
+    target_ongoing_requests=_POSITIVE,
+    upscale_delay_s=SECONDS,
+    downscale_delay_s=SECONDS,
+    downscale_to_zero_delay_s=SECONDS,
+    look_back_period_s=_POSITIVE,
+)
+check_option = _CHECKER.check
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,11 +69,11 @@ class DeploymentOptions:
     health_check_timeout_s: float = 30
     graceful_shutdown_timeout_s: float = 20
     priority: Priority | None = None
-    """The default for its HTTP requests."""
+    """The default priority of the deployment's HTTP requests."""
     route_prefix: str | None = None
     device: str | None = None
     stage: StagePlan | None = field(default=None, repr=False)
-    """What it holds of a split model. Not for users."""
+    """Internal: the part of a split model that each replica holds."""
 
     def updated(self, changes: Mapping[str, Any]) -> Self:
         """None leaves an option as it is. Raises `InvalidRequest`."""
@@ -91,11 +92,11 @@ class DeploymentOptions:
         if "priority" in given:
             parse_priority(given["priority"])
         options = replace(self, **given)
-        options.actor_options()
+        options.actor_options()  # checks `ray_actor_options`
         return options
 
     def actor_options(self) -> ActorOptions:
-        return ActorOptions().updated(_checked(self.ray_actor_options, list(_ACTOR_OPTIONS)))
+        return ActorOptions().updated(_checked(self.ray_actor_options, _ACTOR_OPTIONS))
 
     @property
     def initial_replicas(self) -> int:
@@ -103,23 +104,13 @@ class DeploymentOptions:
         return scaling._clamp(scaling.initial_replicas or 0) if scaling else self.num_replicas
 
 
-def check_option(name: str, value: object) -> None:
-    if name in _RULES and not _RULES[name][0](value):
-        raise InvalidRequest(f"{name} must be {_RULES[name][1]}; got {value!r:.60}", name)
-
-
-def _checked(options: Mapping[str, Any], known: list[str]) -> dict[str, Any]:
-    given = {k: v for k, v in options.items() if v is not None and k not in _NO_EFFECT}
-    for name, value in given.items():
-        if name not in known:
-            raise InvalidRequest(
-                f"{name} is not an option here; the options are {', '.join(known)}", name
-            )
-        check_option(name, value)
-    return given
+def _checked(options: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:
+    return _CHECKER.given({k: v for k, v in options.items() if k not in _NO_EFFECT}, known)
 
 
 def _as_dict(config: Any) -> dict[str, Any]:
+    """Leaves out the defaults of an `AutoscalingConfig`, so that `num_replicas="auto"` can fill
+    in its own."""
     if not isinstance(config, AutoscalingConfig | Mapping):
         raise InvalidRequest(f"autoscaling_config must be a dict; got {config!r:.60}")
     if isinstance(config, Mapping):

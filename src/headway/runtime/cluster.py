@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol, TypedDict
 
-from headway.exceptions import InvalidRequest
 from headway.runtime.options import check_option
 from headway.runtime.session import current_backend
 from headway.scheduling.tasks.autoscaler_demand import Bundles
 from headway.scheduling.tasks.resources import ResourceDemand
+from headway.validation.values import int_rule
 
 LOOPBACK = "127.0.0.1"
 
@@ -78,10 +78,8 @@ def request_resources(
 
     The request stands, even after this program has ended, until the next one replaces it.
     """
-    if not (num_cpus is None or (type(num_cpus) is int and num_cpus >= 0)):
-        raise InvalidRequest(
-            f"num_cpus must be a whole number, 0 or more; got {num_cpus!r:.60}", "num_cpus"
-        )
+    if num_cpus is not None:
+        int_rule("a whole number, 0 or more", 0).check("num_cpus", num_cpus)
     if bundles is not None:
         check_option("bundles", bundles)
     wanted = Bundles({ResourceDemand.of(1, 0, {}): num_cpus or 0})

@@ -6,104 +6,103 @@ from functools import cached_property
 from typing import Any, Literal, Self
 
 from headway.exceptions import InvalidRequest
-from headway.runtime.placement import STRATEGIES, Group, PlacementGroupSchedulingStrategy
+from headway.runtime.placement import GROUP, STRATEGIES, Group, PlacementGroupSchedulingStrategy
 from headway.scheduling.routing.affinity import PrefixHashes
 from headway.scheduling.tasks.resources import ResourceDemand
 from headway.scheduling.tokens.limits import SchedulerPolicy
 from headway.telemetry.tracing import handed_on
-from headway.urgency import Priority, Urgency, current_urgency, is_finite_number
+from headway.urgency import Priority, Urgency, current_urgency
+from headway.validation.values import (
+    BOOLEAN,
+    SECONDS,
+    TEXT,
+    OptionChecker,
+    Rule,
+    int_rule,
+    number_rule,
+    positive_rule,
+)
+
+_AMOUNT = number_rule("a number, 0 or more")
+_AT_LEAST_ONE = int_rule("a whole number, 1 or more", 1)
+_LIMIT = int_rule("a whole number, or -1 for no limit", -1)
 
 
-def _whole(low: int) -> Callable[[Any], bool]:
-    return lambda value: type(value) is int and value >= low
-
-
-def _amount(value: Any) -> bool:
-    return is_finite_number(value) and value >= 0
-
-
-def _resources(value: Any) -> bool:
+def _is_dict_of(value: Any, accepts: Callable[[Any], object]) -> bool:
+    """Whether `value` maps strings to values that `accepts` passes."""
     return isinstance(value, Mapping) and all(
-        isinstance(name, str) and name not in ("CPU", "GPU") and _amount(amount)
-        for name, amount in value.items()
+        isinstance(name, str) and accepts(each) for name, each in value.items()
     )
 
 
-def _exceptions(value: Any) -> bool:
+def _is_bundle(value: Any) -> bool:
+    return _is_dict_of(value, _AMOUNT.accepts) and any(value.values())
+
+
+def _is_retry_exceptions(value: Any) -> bool:
     return isinstance(value, bool) or (
         isinstance(value, list | tuple)
         and all(isinstance(each, type) and issubclass(each, BaseException) for each in value)
     )
 
 
-def _runtime_env(value: Any) -> bool:
+def _is_runtime_env(value: Any) -> bool:
     variables = value.get("env_vars", {}) if isinstance(value, Mapping) else None
-    return isinstance(variables, Mapping) and all(
-        isinstance(text, str) for pair in variables.items() for text in pair
-    )
+    return _is_dict_of(variables, lambda text: isinstance(text, str))
 
 
-def _bundles(value: Any) -> bool:
-    return isinstance(value, list | tuple) and all(
-        isinstance(bundle, Mapping)
-        and all(isinstance(name, str) and _amount(amount) for name, amount in bundle.items())
-        and any(bundle.values())
-        for bundle in value
-    )
-
-
-def _settings(value: Any) -> bool:
-    return isinstance(value, Mapping) and all(
-        isinstance(name, str) and isinstance(setting, str | int | float)
-        for name, setting in value.items()
-    )
-
-
-_COUNT = _whole(-1), "a whole number, or -1 for no limit"
-_TEXT = (lambda value: isinstance(value, str) and bool(value)), "a non-empty string"
-_RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
-    "num_cpus": (_amount, "a number, 0 or more"),
-    "num_gpus": (lambda n: _amount(n) and (n < 1 or n % 1 == 0), "a fraction or a whole number"),
-    "resources": (_resources, "a dict of names, other than CPU and GPU, to amounts"),
-    "num_returns": (lambda n: n == "streaming" or _whole(1)(n), '1 or more, or "streaming"'),
-    "max_retries": _COUNT,
-    "max_restarts": _COUNT,
-    "max_task_retries": _COUNT,
-    "retry_exceptions": (_exceptions, "True, False or a list of exception classes"),
-    "max_calls": (_whole(0), "a whole number, or 0 for no limit"),
-    "max_concurrency": (_whole(1), "a whole number, 1 or more"),
-    "time_limit": (lambda n: _amount(n) and n > 0, "a number of seconds above 0"),
-    "starvation_seconds": (_amount, "a number of seconds, 0 or more"),
-    "starvation_share": (lambda n: _amount(n) and n <= 0.5, "a number from 0 to 0.5"),
-    "runtime_env": (_runtime_env, "a dict, whose env_vars maps strings to strings"),
-    "bundles": (_bundles, 'a list of dicts of resources to amounts, such as [{"CPU": 2}]'),
-    "_system_config": (_settings, "a dict of Ray's settings"),
-    "object_store_memory": (lambda n: _amount(n) and n > 0, "a number of bytes"),
-    "backend": (lambda value: value in ("embedded", "ray"), '"embedded" or "ray"'),
-    "address": _TEXT,
-    "name": _TEXT,
-    "namespace": _TEXT,
-    "lifetime": (lambda value: value in ("detached", "non_detached"), '"detached"'),
-    "get_if_exists": (lambda value: isinstance(value, bool), "True or False"),
-    "scheduling_strategy": (
+_CHECKER = OptionChecker(
+    num_cpus=_AMOUNT,
+    num_gpus=Rule(
+        lambda n: _AMOUNT.accepts(n) and (n < 1 or n % 1 == 0), "a fraction or a whole number"
+    ),
+    resources=Rule(
+        lambda value: _is_dict_of(value, _AMOUNT.accepts) and not value.keys() & {"CPU", "GPU"},
+        "a dict of names, other than CPU and GPU, to amounts",
+    ),
+    num_returns=Rule(
+        lambda n: n == "streaming" or _AT_LEAST_ONE.accepts(n), '1 or more, or "streaming"'
+    ),
+    max_retries=_LIMIT,
+    max_restarts=_LIMIT,
+    max_task_retries=_LIMIT,
+    retry_exceptions=Rule(_is_retry_exceptions, "True, False or a list of exception classes"),
+    max_calls=int_rule("a whole number, or 0 for no limit", 0),
+    max_concurrency=_AT_LEAST_ONE,
+    time_limit=positive_rule("a number of seconds above 0"),
+    starvation_seconds=SECONDS,
+    starvation_share=number_rule("a number from 0 to 0.5", high=0.5),
+    runtime_env=Rule(_is_runtime_env, "a dict, whose env_vars maps strings to strings"),
+    bundles=Rule(
+        lambda value: isinstance(value, list | tuple) and all(map(_is_bundle, value)),
+        'a list of dicts of resources to amounts, such as [{"CPU": 2}]',
+    ),
+    _system_config=Rule(
+        lambda value: _is_dict_of(value, lambda each: isinstance(each, str | int | float)),
+        "a dict of Ray's settings",
+    ),
+    object_store_memory=positive_rule("a number of bytes"),
+    backend=Rule(lambda value: value in ("embedded", "ray"), '"embedded" or "ray"'),
+    address=TEXT,
+    name=TEXT,
+    namespace=TEXT,
+    lifetime=Rule(lambda value: value in ("detached", "non_detached"), '"detached"'),
+    get_if_exists=BOOLEAN,
+    scheduling_strategy=Rule(
         lambda s: isinstance(s, PlacementGroupSchedulingStrategy) or s in ("DEFAULT", "SPREAD"),
         '"DEFAULT", "SPREAD" or a PlacementGroupSchedulingStrategy',
     ),
-    "placement_group": (lambda value: isinstance(value, Group), "a placement group"),
-    "placement_group_bundle_index": (_whole(-1), "a bundle's index, or -1 for any"),
-    "strategy": (STRATEGIES.__contains__, f"one of {', '.join(STRATEGIES)}"),
-    "timeout_seconds": (_amount, "a number of seconds, 0 or more"),
-}
-
-
-def check_option(name: str, value: object) -> None:
-    if name in _RULES and not _RULES[name][0](value):
-        raise InvalidRequest(f"{name} must be {_RULES[name][1]}; got {value!r:.60}", name)
+    placement_group=GROUP,
+    placement_group_bundle_index=int_rule("a bundle's index, or -1 for any", -1),
+    strategy=Rule(lambda value: value in STRATEGIES, f"one of {', '.join(STRATEGIES)}"),
+)
+check_option, check_options = _CHECKER.check, _CHECKER.given
 
 
 @dataclass(frozen=True, kw_only=True)
 class RuntimeOptions:
-    """What whoever starts a runtime decides. None follows the machine."""
+    """The settings of a whole runtime, fixed by the program that starts it. An amount left as None
+    is detected from the machine."""
 
     num_cpus: float | None = None
     num_gpus: int | None = None
@@ -126,7 +125,7 @@ class RuntimeOptions:
         return self.starvation_seconds, self.starvation_share
 
     def refuse_all_but(self, *allowed: str) -> None:
-        """For a program that joins a runtime, and so comes too late to decide."""
+        """For a program that joins a running runtime, whose settings it cannot change."""
         defaults = vars(RuntimeOptions())
         for name, value in vars(self).items():
             if value != defaults[name] and name not in allowed:
@@ -135,7 +134,7 @@ class RuntimeOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class ProgramOptions:
-    """What each program decides for itself."""
+    """The settings that each program on a runtime has for itself."""
 
     namespace: str | None = None
     runtime_env: Mapping[str, Any] | None = None
@@ -151,15 +150,8 @@ class Options:
     def updated(self, changes: Mapping[str, Any]) -> Self:
         """None leaves an option as it is. Raises `InvalidRequest`."""
         known = [option.name for option in fields(self) if option.repr]
-        given = {name: value for name, value in changes.items() if value is not None}
-        for name, value in given.items():
-            if name not in known:
-                raise InvalidRequest(
-                    f"{name} is not an option here; the options are {', '.join(known)}", name
-                )
-            check_option(name, value)
-        options = replace(self, **given)
-        options.urgency()
+        options = replace(self, **check_options(changes, known))
+        options.urgency()  # checks the priority, timeout and tenant
         return options
 
     def urgency(self) -> Urgency:
@@ -184,7 +176,7 @@ class ResourceOptions(Options):
         return self._placement().placement_group
 
     def _placement(self) -> PlacementGroupSchedulingStrategy:
-        """From either of Ray's spellings."""
+        """Ray takes a group as `scheduling_strategy`, or as the older `placement_group`."""
         strategy, group = self.scheduling_strategy, self.placement_group
         older = PlacementGroupSchedulingStrategy(group, self.placement_group_bundle_index)
         if group and strategy != "DEFAULT":
@@ -222,9 +214,10 @@ class ActorOptions(ResourceOptions):
     max_task_retries: int = 0
     runtime_env: Mapping[str, Any] | None = None
     environment: Any = field(default=None, repr=False)
-    """Another program's, from `Backend.environment`. Not for users."""
+    """Runs the actor in another program's `RuntimeBackend.environment()`. This option and those
+    below are internal: `updated` refuses a field whose `repr` is off."""
     pinned: Literal["head", "here"] | None = field(default=None, repr=False)
-    """The node of one of the system's own actors."""
+    """Puts a system actor on the head node, or on its creator's node."""
     spread: tuple[str, int | None] | None = field(default=None, repr=False)
     """Names a set of actors to spread over the nodes, with the most that one node may have."""
     near: str | None = field(default=None, repr=False)
@@ -238,4 +231,4 @@ class MethodOptions(Options):
     num_returns: int | Literal["streaming"] = 1
     max_task_retries: int = 0
     marks: PrefixHashes = field(default=(), repr=False)
-    """Of the prompt in a call to a model, for its route."""
+    """Internal: the call's routing key, for a router that prefers the replica with its prefix."""

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from headway.exceptions import InvalidRequest
 from headway.scheduling.tasks.resources import BundleRef, ResourceDemand, Resources
+from headway.validation.values import Rule, int_rule
 
 if TYPE_CHECKING:
     from headway.runtime.refs import ObjectRef
@@ -45,6 +46,9 @@ class Group:
         return len(self.bundle_specs)
 
 
+GROUP = Rule(lambda value: isinstance(value, Group), "a placement group")
+
+
 @dataclass(frozen=True)
 class PlacementGroupSchedulingStrategy:
     """Runs a task or an actor on the resources of one of a group's bundles. -1 means any."""
@@ -55,14 +59,11 @@ class PlacementGroupSchedulingStrategy:
 
     def __post_init__(self) -> None:
         group, index = self.placement_group, self.placement_group_bundle_index
-        if not isinstance(group, Group | None):
-            raise InvalidRequest(
-                f"placement_group must be a placement group; got {group!r:.60}", "placement_group"
-            )
-        if not (type(index) is int and -1 <= index < (group.bundle_count if group else 0)):
-            allowed = f"-1, or from 0 to {group.bundle_count - 1}" if group else "-1 with no group"
-            name = "placement_group_bundle_index"
-            raise InvalidRequest(f"{name} must be {allowed}; got {index!r:.60}", name)
+        if group is not None:
+            GROUP.check("placement_group", group)
+        last = group.bundle_count - 1 if group else -1
+        allowed = f"-1, or from 0 to {last}" if group else "-1 with no group"
+        int_rule(allowed, -1, last).check("placement_group_bundle_index", index)
         if self.placement_group_capture_child_tasks:
             name = "placement_group_capture_child_tasks"
             raise InvalidRequest(f"{name} is not supported; pass the group to the children", name)

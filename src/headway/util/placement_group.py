@@ -9,6 +9,7 @@ from headway.runtime.options import check_option
 from headway.runtime.placement import Group, GroupSpec
 from headway.runtime.refs import ObjectRef
 from headway.runtime.session import current_backend
+from headway.validation.values import SECONDS
 
 
 class PlacementGroup(Group):
@@ -20,7 +21,7 @@ class PlacementGroup(Group):
 
     def wait(self, timeout_seconds: float = 30) -> bool:
         """Returns whether it was ready in time."""
-        check_option("timeout_seconds", timeout_seconds)
+        SECONDS.check("timeout_seconds", timeout_seconds)
         groups = current_backend().groups
         try:
             get(groups.ready(self), timeout=timeout_seconds)
