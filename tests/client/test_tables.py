@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from headway.client.batch.sources import Prompting, Records, Requests
 from headway.client.batch.template import Template
 from headway.exceptions import InvalidRequest
-from headway.jobs.input import read_entries
+from headway.jobs.input import read_requests
 from tests.jobs.batches import as_file, request
 
 CLEAN = 'id,text\n1,"Tides, and\nthe ""moon"""\n2,é\u2028{id}\n'
@@ -197,7 +197,7 @@ def test_nan_is_a_missing_value(tmp_path):
     assert json.loads(first)["input"] == kept
 
     (path := tmp_path / "requests.jsonl").write_bytes(as_file([request("a", temperature=nan)]))
-    assert [entry.body["temperature"] for entry in read_entries(path, None)] == [None]
+    assert [entry.body["temperature"] for entry in read_requests(path, None)] == [None]
 
 
 def test_a_record_whose_id_is_null_has_its_position(tmp_path):

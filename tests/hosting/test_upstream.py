@@ -18,7 +18,7 @@ import anthropic
 import openai
 import pytest
 
-from headway.client.remote import RemoteServer
+from headway.client.connection import RemoteServer
 from headway.exceptions import (
     DeploymentUnavailableError,
     HeadwayError,

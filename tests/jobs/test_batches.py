@@ -8,7 +8,7 @@ import pytest
 from pydantic import BaseModel
 
 from headway.jobs.results import LinePosition
-from headway.jobs.sending import Sender
+from headway.jobs.sending import LineSender
 from headway.jobs.spool import SpooledLine
 from tests.jobs.batches import ENDLESS, as_file, done, ids, outcome, request, submit, text, wait
 from tests.server.process import serving
@@ -177,7 +177,7 @@ def test_a_long_job_shuts_out_neither_chat_nor_another_job_and_can_be_cancelled(
 
 def test_a_job_holds_few_lines_in_memory_if_they_are_large():
     line = SpooledLine(LinePosition("batch", 1, "a"), b"", "model", bytes(2**22))
-    assert 0 < Sender(SimpleNamespace(models={})).appetite(line) < 8
+    assert 0 < LineSender(SimpleNamespace(models={})).max_in_flight(line) < 8
 
 
 def test_a_finished_batch_cannot_be_cancelled(server):

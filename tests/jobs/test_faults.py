@@ -10,7 +10,7 @@ import pytest
 
 from headway.exceptions import StorageError
 from headway.jobs import folder
-from headway.jobs.pauses import Pauses
+from headway.jobs.pauses import PauseState
 from headway.jobs.records import File, new_file_id
 from headway.jobs.results import LinePosition
 from headway.jobs.spool import Spool, building
@@ -72,7 +72,7 @@ def test_many_small_results_take_little_of_the_disk(tmp_path):
 
 
 def test_a_pause_that_comes_and_goes_is_logged_once(caplog):
-    pauses = Pauses("batch")
+    pauses = PauseState("batch")
     for _ in range(3):
         pauses.begin("model_unavailable", "it is busy")
         pauses.end("model_unavailable")

@@ -11,7 +11,7 @@ from headway import exceptions
 from headway.jobs import job, service
 from headway.jobs.records import File, new_file_id
 from headway.jobs.results import LinePosition
-from headway.jobs.sending import Later, Sender
+from headway.jobs.sending import LineSender, RetryLater
 from headway.jobs.spool import SpooledLine
 from headway.jobs.store import store_for
 from headway.protocols.openai.batches import BatchBody
@@ -23,13 +23,13 @@ BATCH = SimpleNamespace(id="batch", tenant="acme", priority=10, endpoint="/v1/co
 
 def send(respond, *bodies, resends=0):
     model = SimpleNamespace(room=8, respond=respond)
-    sender = Sender(SimpleNamespace(models={"model": model}, model=lambda name: model))
+    sender = LineSender(SimpleNamespace(models={"model": model}, model=lambda name: model))
     lines = [SpooledLine(LinePosition("batch", 1, "a"), b"", "model", body) for body in bodies]
 
     async def send_one(line):
         result = await sender.send(BATCH, line, 1)
         for _ in range(resends):
-            if isinstance(result, Later):
+            if isinstance(result, RetryLater):
                 result = await sender.resend(BATCH, line, 1, result)
         return result
 
@@ -45,7 +45,7 @@ def in_a_replica(cause):
     return error
 
 
-@pytest.mark.parametrize("place", [lambda error: error, in_a_replica])
+@pytest.mark.parametrize("position", [lambda error: error, in_a_replica])
 @pytest.mark.parametrize(
     "error",
     [
@@ -58,8 +58,10 @@ def in_a_replica(cause):
         MemoryError("cannot allocate"),
     ],
 )
-def test_a_fault_of_the_server_is_waited_out(error, place):
-    assert send(AsyncMock(side_effect=place(error)), b"{}", resends=30) == [Later(str(error))]
+def test_a_fault_of_the_server_is_waited_out(error, position):
+    assert send(AsyncMock(side_effect=position(error)), b"{}", resends=30) == [
+        RetryLater(str(error))
+    ]
 
 
 @pytest.mark.parametrize(
@@ -125,13 +127,15 @@ def test_a_line_that_causes_a_fault_of_the_server_fails_alone(error):
     ],
 )
 def test_a_limit_that_a_probe_passes_is_still_waited_out(error):
-    assert send(failing_beside_the_fatal_line(error), b'"fatal"', resends=30) == [Later(str(error))]
+    assert send(failing_beside_the_fatal_line(error), b'"fatal"', resends=30) == [
+        RetryLater(str(error))
+    ]
 
 
 def test_a_job_that_meets_a_bug_says_so_and_tries_again(tmp_path, monkeypatch):
     check = MagicMock(side_effect=KeyError("oops"))
     monkeypatch.setattr(job, "check", check)
-    jobs = service.Jobs(store_for(tmp_path, 0), MagicMock())
+    jobs = service.JobService(store_for(tmp_path, 0), MagicMock())
     file = File(id=new_file_id(), tenant="default", filename="in", purpose="batch", bytes=0)
     jobs.store.add_file(file)
 

@@ -40,8 +40,7 @@ def chat(
         _converse(_local_replier(model, temperature, max_tokens), model, opening)
         return
 
-    from headway.client.connection import Unreachable
-    from headway.client.remote import RemoteServer
+    from headway.client.connection import RemoteServer, Unreachable
 
     with closing(RemoteServer(url or DEFAULT_URL, api_key)) as remote:
         try:

@@ -29,7 +29,7 @@ def graph(
     if target:
         layout = drawing.of_app(import_app(target))
     else:
-        from headway.client.remote import RemoteServer
+        from headway.client.connection import RemoteServer
 
         with closing(RemoteServer(url, api_key)) as server:
             layout = drawing.of_running(server.status()["deployments"])

@@ -20,7 +20,7 @@ def status(
     as_json: Annotated[bool, Option("--json", help="Print what GET /status returns.")] = False,
 ) -> None:
     """Show a server's deployments, their replicas and its cluster."""
-    from headway.client.remote import RemoteServer
+    from headway.client.connection import RemoteServer
 
     with closing(RemoteServer(url, api_key)) as server:
         report = server.status()

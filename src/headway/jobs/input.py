@@ -1,20 +1,95 @@
 """Reads OpenAI's batch input: one request to a line."""
 
+import json
 import math
 import re
 import reprlib
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import dropwhile
 from pathlib import Path
+from typing import TextIO
 
 from pydantic_core import from_json
 
 from headway.exceptions import InvalidRequest
-from headway.jobs.text import BadLine, Clipped, lines, open_text
 from headway.protocols.openai.errors import ErrorReply
 from headway.protocols.parsing import MAX_BODY_BYTES, Json, check_complexity
 from headway.protocols.routes import METHODS
+
+MAX_RECORD = 64 * 2**20
+"""In characters."""
+_EDGE = 4096
+
+Numbered = Iterator[tuple[int, str]]
+
+
+class BadLine(InvalidRequest):
+    def __init__(self, line: int | None, code: str, cause: str, field: str | None = None) -> None:
+        super().__init__(f"line {line}: {cause}" if line else cause, field)
+        self.line = line
+        self.code = code
+
+
+def bad_record(line: int | None, cause: str) -> BadLine:
+    return BadLine(line, "invalid_record", cause)
+
+
+class TruncatedLine(str):
+    """The two ends of a line that was too long to hold."""
+
+
+def open_text(path: Path, encoding: str | None = None) -> TextIO:
+    """UTF-8, 16 or 32 unless told. Bytes that do not decode are left for `lines` to place."""
+    with path.open("rb") as file:
+        encoding = encoding or json.detect_encoding(file.read(4))
+    try:
+        return path.open(encoding=encoding, errors="surrogateescape", newline="")
+    except LookupError:
+        raise InvalidRequest(f"there is no text encoding {encoding!r:.60}", "encoding") from None
+
+
+def lines(file: TextIO, longest: int) -> Numbered:
+    """Numbered from 1, with their ends. Only CR and LF end a line."""
+    number = 0
+    try:
+        while line := file.readline(longest + 1):
+            number += 1
+            if len(line) > longest:
+                line = _clip(line, file)
+            elif not line.isascii():
+                line.encode()
+                line = line.removeprefix("\ufeff")  # where files have been joined
+            yield number, line
+    except UnicodeError as error:
+        name = file.encoding.upper().removesuffix("-SIG")
+        place = number if isinstance(error, UnicodeEncodeError) else None
+        cause = f"the text is not {name}; save the file as UTF-8"
+        raise BadLine(place, "invalid_encoding", cause) from None
+
+
+def record_lines(path: Path, encoding: str | None) -> Numbered:
+    """The lines of a file of records, from the first that is not blank. Raises `BadLine`."""
+    with open_text(path, encoding) as file:
+        try:
+            for number, line in dropwhile(lambda at: not at[1].strip(), lines(file, MAX_RECORD)):
+                if isinstance(line, TruncatedLine):
+                    break
+                yield number, line
+            else:
+                return
+        except BadLine as error:
+            raise bad_record(None, f"{error}, or give its --encoding, such as cp1252") from None
+    raise bad_record(number, f"it is longer than the limit of {MAX_RECORD:,} characters")
+
+
+def _clip(start: str, file: TextIO) -> TruncatedLine:
+    end = start[-_EDGE:]
+    while not end.endswith(("\n", "\r")) and (more := file.readline(2**20)):
+        end = (end + more)[-_EDGE:]
+    return TruncatedLine(start[:_EDGE] + end)
+
 
 MAX_LINES = 1_000_000
 MAX_ID_LENGTH = 512
@@ -32,7 +107,7 @@ class InputLine:
     url: str | None = None
 
 
-def read_entries(path: Path, endpoint: str | None) -> Iterator[InputLine | BadLine]:
+def read_requests(path: Path, endpoint: str | None) -> Iterator[InputLine | BadLine]:
     """Without an `endpoint`, the first line's is taken. It does not look for repeated ids."""
     count = 0
     with open_text(path) as file:
@@ -89,7 +164,7 @@ def _not_an_object(number: int, problem: str) -> BadLine:
 
 
 def _entry(number: int, line: str, endpoint: str | None) -> InputLine:
-    if isinstance(line, Clipped) or len(raw := line.encode()) > MAX_BODY_BYTES:
+    if isinstance(line, TruncatedLine) or len(raw := line.encode()) > MAX_BODY_BYTES:
         return _unparsed(number, line, ErrorReply(413, _TOO_LARGE))
     try:
         check_complexity(raw)

@@ -3,7 +3,9 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeVar
@@ -11,29 +13,135 @@ from typing import Any, TypeVar
 from headway.deployments.routing.table_cache import RoutingTableCache
 from headway.exceptions import StorageError
 from headway.hosting.catalogue import Catalogue
-from headway.jobs.answering import Answering
-from headway.jobs.checking import Malformed, check
-from headway.jobs.meter import JobMeter
-from headway.jobs.output import make_files
-from headway.jobs.pace import Pace
-from headway.jobs.pauses import Pauses, back_off
-from headway.jobs.records import Batch, File, Status, now
-from headway.jobs.sending import Sender
-from headway.jobs.spool import Spool
+from headway.jobs.pace import Pacer
+from headway.jobs.pauses import PauseState, back_off
+from headway.jobs.records import Batch, BatchStatus, File, now
+from headway.jobs.results import LineResult
+from headway.jobs.sending import LineSender, RetryLater
+from headway.jobs.spool import Spool, SpooledLine, make_files
 from headway.jobs.store import JobStore
+from headway.jobs.validation import InvalidBatchInput, validate
 from headway.protocols.routes import METHODS, ROUTES
+from headway.telemetry.stats import Tenants
+
+RECORD_SECONDS = 0.02
+"""Results gather for this long, and are recorded together."""
+
+
+@dataclass
+class JobStats:
+    """By tenant. What has ended is counted from the server's start."""
+
+    unended: Counter[tuple[str, BatchStatus]] = field(default_factory=Counter)
+    paused: Counter[str] = field(default_factory=Counter)
+    lines_left: Counter[str] = field(default_factory=Counter)
+    ended: Counter[tuple[str, BatchStatus]] = field(default_factory=Counter)
+    lines: Counter[tuple[str, str]] = field(default_factory=Counter)
+    """That were completed, and that failed."""
+
+
+class JobMeter:
+    def __init__(self) -> None:
+        self._tenants = Tenants()
+        self._ended = Counter[tuple[str, BatchStatus]]()
+        self._lines = Counter[tuple[str, str]]()
+
+    def recorded(self, batch: Batch, results: list[LineResult]) -> None:
+        tenant, failed = self._tenants.label(batch.tenant), sum(r.tally.failed for r in results)
+        self._lines[tenant, "completed"] += len(results) - failed
+        self._lines[tenant, "failed"] += failed
+
+    def ended(self, batch: Batch) -> None:
+        self._ended[self._tenants.label(batch.tenant), batch.status] += 1
+
+    def read(self, batches: Iterable[Batch]) -> JobStats:
+        figures = JobStats(ended=self._ended.copy(), lines=self._lines.copy())
+        for batch in batches:
+            if not batch.has_ended:
+                tenant, tally = self._tenants.label(batch.tenant), batch.tally
+                figures.unended[tenant, batch.status] += 1
+                figures.paused[tenant] += bool(batch.problems)
+                figures.lines_left[tenant] += tally.total - tally.completed - tally.failed
+        return figures
+
+
+class LineRunner:
+    """A line counts against the job's max_in_flight until it is recorded, so a full disk stops it."""
+
+    def __init__(
+        self, batch: Batch, spool: Spool, sender: LineSender, pauses: PauseState, meter: JobMeter
+    ) -> None:
+        self._batch = batch
+        self._spool = spool
+        self._sender = sender
+        self._pauses = pauses
+        self._meter = meter
+        self._unrecorded = 0
+        self._recorded = asyncio.Event()
+        self._results = asyncio.Queue[LineResult | None]()
+
+    async def run(self) -> None:
+        """Returns once all answers are recorded: every line's, or those that came before a halt."""
+        async with asyncio.TaskGroup() as group:
+            group.create_task(self._record())
+            sending = group.create_task(self._send_all())
+            sending.add_done_callback(lambda _: self._results.put_nowait(None))
+            halt = group.create_task(self._pauses.halted.wait())
+            await asyncio.wait([sending, halt], return_when=asyncio.FIRST_COMPLETED)
+            sending.cancel()
+            halt.cancel()
+
+    async def _send_all(self) -> None:
+        async with asyncio.TaskGroup() as group:
+            line = None
+            while page := await self._unanswered(line):
+                for line in page:
+                    while self._unrecorded >= self._sender.max_in_flight(line):
+                        self._recorded.clear()
+                        await self._recorded.wait()
+                    self._unrecorded += 1
+                    group.create_task(self._answer(line))
+
+    async def _unanswered(self, after: SpooledLine | None) -> list[SpooledLine]:
+        read = partial(asyncio.to_thread, self._spool.unanswered, after)
+        return await self._pauses.until_stored(read)
+
+    async def _answer(self, line: SpooledLine) -> None:
+        delays, cost = back_off(), self._spool.tally.mean_cost
+        result = await self._sender.send(self._batch, line, cost)
+        while isinstance(result, RetryLater):
+            self._pauses.begin("model_unavailable", result.cause)
+            await asyncio.sleep(next(delays))
+            result = await self._sender.resend(self._batch, line, cost, result)
+        self._pauses.end("model_unavailable")
+        self._results.put_nowait(result)
+
+    async def _record(self) -> None:
+        while first := await self._results.get():
+            await asyncio.sleep(RECORD_SECONDS)
+            others = [self._results.get_nowait() for _ in range(self._results.qsize())]
+            results = [first, *filter(None, others)]
+            write = partial(asyncio.to_thread, self._spool.record, results)
+            with suppress(StorageError):  # the batch is ending, and these count as unanswered
+                await self._pauses.until_halted(write)
+                self._meter.recorded(self._batch, results)
+            self._unrecorded -= len(results)
+            self._recorded.set()
+            if None in others:
+                return
+
 
 T = TypeVar("T")
 logger = logging.getLogger("headway.serve")
 
 
 @dataclass(frozen=True)
-class Workshop:
+class JobContext:
     """What all jobs share."""
 
     store: JobStore
     directory: RoutingTableCache
-    sender: Sender
+    sender: LineSender
     must_yield: Callable[[], bool]
     long_work: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(2))
     """Passes over whole files must leave threads for the short work."""
@@ -41,11 +149,11 @@ class Workshop:
 
 
 class Job:
-    def __init__(self, batch: Batch, shop: Workshop) -> None:
+    def __init__(self, batch: Batch, context: JobContext) -> None:
         self._batch = batch
-        self._shop = shop
-        self._folder = shop.store.folder
-        self._pauses = Pauses(batch.id)
+        self._context = context
+        self._folder = context.store.folder
+        self._pauses = PauseState(batch.id)
         self._spool: Spool | None = None
         self._saving = asyncio.Lock()
 
@@ -82,7 +190,7 @@ class Job:
         finally:
             expiry.cancel()
             await self._close_spool()
-        await self._release(self._shop.store.release_spool, self._batch.id)
+        await self._release(self._context.store.release_spool, self._batch.id)
 
     async def cancel(self) -> None:
         async with self._saving:
@@ -93,7 +201,7 @@ class Job:
     async def _go_on(self) -> None:
         if self._batch.in_progress_at is None:
             await self._check()
-            await self._release(self._shop.store.release_input, self._batch.input_file_id)
+            await self._release(self._context.store.release_input, self._batch.input_file_id)
         if not self._batch.has_ended:
             await self._pauses.until_stored(self.open_spool)
             assert self._spool
@@ -102,15 +210,15 @@ class Job:
 
     async def _check(self) -> None:
         kind = ROUTES[METHODS[self._batch.endpoint]].kind
-        catalogue = Catalogue(self._shop.directory)  # for the checking thread alone
+        catalogue = Catalogue(self._context.directory)  # for the checking thread alone
 
         def find_model(name: str | None) -> str:
             return str(catalogue.model(self._batch.model or name, kind).card["id"])
 
-        work = partial(check, self._batch, self._folder, find_model)
+        work = partial(validate, self._batch, self._folder, find_model)
         try:
             model = await self._pauses.until_halted(partial(self._long, work))
-        except Malformed as error:
+        except InvalidBatchInput as error:
             await self._advance("failed", problems=error.problems)
         except StorageError:  # no line has run, so there is nothing to keep
             await self._advance("cancelled" if self._batch.status == "cancelling" else "expired")
@@ -119,8 +227,8 @@ class Job:
 
     async def _answer(self, spool: Spool) -> None:
         if self._batch.status == "in_progress" and not self._pauses.halted.is_set():
-            shop = self._shop
-            await Answering(self._batch, spool, shop.sender, self._pauses, shop.meter).run()
+            context = self._context
+            await LineRunner(self._batch, spool, context.sender, self._pauses, context.meter).run()
         self._pauses.end("model_unavailable")
 
     async def _finish(self, spool: Spool) -> None:
@@ -128,7 +236,7 @@ class Job:
         if self._batch.status == "in_progress":
             await self._advance("finalizing")
         left = tally.total - tally.completed - tally.failed
-        ending: Status = "expired" if left else "completed"
+        ending: BatchStatus = "expired" if left else "completed"
         if self._batch.status == "cancelling":
             ending = "cancelled"
         work = partial(make_files, self._batch, ending, spool, self._folder)
@@ -149,11 +257,13 @@ class Job:
     async def _release(self, release: Callable[[str], None], id: str) -> None:
         await self._pauses.until_stored(partial(asyncio.to_thread, release, id))
 
-    async def _long(self, work: Callable[[Pace], T]) -> T:
-        async with self._shop.long_work:
-            return await asyncio.to_thread(work, Pace(self._shop.must_yield))
+    async def _long(self, work: Callable[[Pacer], T]) -> T:
+        async with self._context.long_work:
+            return await asyncio.to_thread(work, Pacer(self._context.must_yield))
 
-    async def _advance(self, status: Status, outputs: Sequence[File] = (), **changes: Any) -> None:
+    async def _advance(
+        self, status: BatchStatus, outputs: Sequence[File] = (), **changes: Any
+    ) -> None:
         """A batch that is being cancelled keeps that status until it ends."""
 
         async def attempt() -> None:
@@ -166,10 +276,10 @@ class Job:
 
     async def _save(self, outputs: Sequence[File] = (), **changes: Any) -> None:
         batch = replace(self._batch, **changes)
-        await asyncio.to_thread(self._shop.store.save_batch, batch, outputs)
+        await asyncio.to_thread(self._context.store.save_batch, batch, outputs)
         self._batch = batch
         if batch.has_ended:
-            self._shop.meter.ended(batch)
+            self._context.meter.ended(batch)
 
 
 _ON_THE_WAY = ("in_progress", "finalizing")

@@ -13,7 +13,7 @@ class Stopped(Exception):
     """The server is stopping."""
 
 
-class Pace:
+class Pacer:
     """For one piece of work, on a thread that may sleep."""
 
     def __init__(self, must_yield: Callable[[], bool]) -> None:
@@ -22,7 +22,7 @@ class Pace:
         self._slice_ends = 0.0
         self._spent = time.process_time()  # since an upload's cost falls on several threads
 
-    def breathe(self) -> None:
+    def yield_cpu(self) -> None:
         """Call it often."""
         if time.monotonic() < self._slice_ends:
             return

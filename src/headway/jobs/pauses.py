@@ -24,7 +24,7 @@ def back_off() -> Iterator[float]:
         seconds = min(2 * seconds, 8)
 
 
-class Pauses:
+class PauseState:
     def __init__(self, batch_id: str) -> None:
         self.halted = asyncio.Event()
         """Set once the batch has been cancelled, or its window has ended."""

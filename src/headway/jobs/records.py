@@ -8,7 +8,7 @@ from typing import Literal, Self
 
 from headway.protocols.parsing import Json
 
-Status = Literal[
+BatchStatus = Literal[
     "validating",
     "failed",
     "in_progress",
@@ -31,12 +31,12 @@ def new_file_id() -> str:
 
 
 @dataclass(frozen=True)
-class Part:
+class SpooledFile:
     """The lines of an ended batch that make up one of its two files."""
 
     batch_id: str
     kind: Literal["output", "error"]
-    ending: Status
+    ending: BatchStatus
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,7 +49,7 @@ class File:
     bytes: int
     created_at: int = field(default_factory=now)
     lifetime: int | None = None
-    in_spool: Part | None = None
+    in_spool: SpooledFile | None = None
     """Set if the disk had no room for the content, which is then read from the batch's spool."""
 
     @property
@@ -121,7 +121,7 @@ class Batch:
     completion_window: str
     metadata: dict[str, str] | None
     output_lifetime: int | None
-    status: Status = "validating"
+    status: BatchStatus = "validating"
     model: str | None = None
     """Before the check, the one that was asked for in place of the lines' own."""
     output_file_id: str | None = None

@@ -50,7 +50,7 @@ SUSPECT_TRIES = 5
 
 
 @dataclass(frozen=True)
-class Later:
+class RetryLater:
     """The line does not seem to be at fault, and should be sent again."""
 
     cause: str
@@ -60,7 +60,7 @@ class Later:
     """The tries that have failed just after a probe passed."""
 
 
-class Sender:
+class LineSender:
     """A tenant's jobs of one priority share each model here. Among the rest, its engine decides."""
 
     def __init__(self, catalogue: Catalogue) -> None:
@@ -70,7 +70,7 @@ class Sender:
         self._after_deaths = defaultdict[str, asyncio.Lock](asyncio.Lock)  # by model
         self._suspects = defaultdict[str, asyncio.Lock](asyncio.Lock)
 
-    def appetite(self, line: SpooledLine) -> int:
+    def max_in_flight(self, line: SpooledLine) -> int:
         """How many such lines a job should have unrecorded, so that some are always waiting."""
         model = self._catalogue.models.get(line.model)
         spare = min(_SPARE_LINES, 1 + _SPARE_BYTES // len(line.body))
@@ -78,13 +78,13 @@ class Sender:
 
     async def send(
         self, batch: Batch, line: SpooledLine, expected_cost: float
-    ) -> LineResult | Later:
+    ) -> LineResult | RetryLater:
         """Call it in a task of the line's own."""
         adopt_urgency(Urgency().override(batch.priority, tenant=batch.tenant))
         try:
             model = self._catalogue.model(line.model)
         except ModelNotFound as error:  # as after a restart with other models
-            return Later(str(error))
+            return RetryLater(str(error))
         try:
             with suppress(ReplicaDiedError):
                 return await self._in_turn(batch, line, model, expected_cost)
@@ -96,16 +96,16 @@ class Sender:
             is_mendable = reply.code in _MENDABLE or isinstance(error, UpstreamNotReady)
             cause = reply.message if is_mendable else _server_fault(error)
             if cause is not None:
-                return Later(cause, reply if _may_be_the_lines(error, reply) else None)
+                return RetryLater(cause, reply if _may_be_the_lines(error, reply) else None)
             if reply is FAILED:  # which sends its reader to the log
                 logger.error("A line of the batch %s failed: %s", batch.id, error)
-            return line.place.refused(reply)
+            return line.position.refused(reply)
         except Exception as error:
-            return Later(_server_fault(error) or f"the server failed ({error!r:.200})", FAILED)
+            return RetryLater(_server_fault(error) or f"the server failed ({error!r:.200})", FAILED)
 
     async def resend(
-        self, batch: Batch, line: SpooledLine, expected_cost: float, last: Later
-    ) -> LineResult | Later:
+        self, batch: Batch, line: SpooledLine, expected_cost: float, last: RetryLater
+    ) -> LineResult | RetryLater:
         """A line can cause what looks like the server's fault, as by exhausting its memory.
 
         So the smallest request goes first, to see whether the model can answer at all.
@@ -115,13 +115,13 @@ class Sender:
         async with self._suspects[line.model] if last.failures >= SUSPECT_TRIES else nullcontext():
             probe = await self.send(batch, line._replace(body=to_json(body)), 1)
             result = await self.send(batch, line, expected_cost)
-        if not (isinstance(result, Later) and result.reply):
+        if not (isinstance(result, RetryLater) and result.reply):
             return result
         failures = last.failures + isinstance(probe, LineResult)
         if failures < 2 * SUSPECT_TRIES:
             return replace(result, failures=failures)
         logger.error("A line of the batch %s failed: %s", batch.id, result.cause)
-        return line.place.refused(result.reply)
+        return line.position.refused(result.reply)
 
     async def _in_turn(
         self, batch: Batch, line: SpooledLine, model: ServedModel, expected: float
@@ -136,7 +136,7 @@ class Sender:
             await turn.wait()
             model = self._catalogue.models.get(line.model, model)
             reply = await model.respond(METHODS[batch.endpoint], from_json(line.body), line.body)
-            result = line.place.answered(*reply)
+            result = line.position.answered(*reply)
             cost = result.tally.mean_cost
             return result
         finally:

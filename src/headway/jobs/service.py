@@ -9,12 +9,11 @@ from contextvars import Context
 from headway.deployments.routing.table_cache import RoutingTableCache
 from headway.exceptions import InvalidRequest, Overloaded, StorageError
 from headway.hosting.catalogue import Catalogue
-from headway.jobs.job import Job, Workshop
-from headway.jobs.meter import JobFigures
-from headway.jobs.pace import Pace, Stopped
+from headway.jobs.job import Job, JobContext, JobStats
+from headway.jobs.pace import Pacer, Stopped
 from headway.jobs.records import Batch, now
-from headway.jobs.sending import Sender
-from headway.jobs.store import JobStore, Page
+from headway.jobs.sending import LineSender
+from headway.jobs.store import JobStore, ListPage
 from headway.protocols.openai.batches import BatchBody, BatchesQuery, window_seconds
 from headway.protocols.openai.errors import Conflict, NotFound
 from headway.urgency import NAMED_PRIORITIES, Urgency
@@ -26,12 +25,14 @@ ASSURED_UNENDED = 4
 RECENTLY_ENDED = 100
 
 
-class Jobs:
+class JobService:
     """Use it on one event loop, within `running`."""
 
     def __init__(self, store: JobStore, directory: RoutingTableCache) -> None:
         self.store = store
-        self._shop = Workshop(store, directory, Sender(Catalogue(directory)), self._must_yield)
+        self._context = JobContext(
+            store, directory, LineSender(Catalogue(directory)), self._must_yield
+        )
         self._jobs: dict[str, Job] = {}
         self._ended = deque[Batch](maxlen=RECENTLY_ENDED)
         self._num_ended = 0
@@ -45,7 +46,7 @@ class Jobs:
             ended, self._num_ended = await asyncio.to_thread(self.store.ended, RECENTLY_ENDED)
             self._ended += sorted(ended, key=lambda batch: batch.ended_at or 0, reverse=True)
             for batch in await asyncio.to_thread(self.store.unended):
-                job = Job(batch, self._shop)
+                job = Job(batch, self._context)
                 with suppress(StorageError):  # the job will pause, and say why
                     await job.open_spool()  # so that its counts never seem to go back
                 self._start(job)
@@ -58,8 +59,8 @@ class Jobs:
             await asyncio.gather(*self._tasks, return_exceptions=True)
             await asyncio.to_thread(self.store.close)
 
-    def figures(self) -> JobFigures:
-        return self._shop.meter.read(job.batch for job in self._jobs.values())
+    def figures(self) -> JobStats:
+        return self._context.meter.read(job.batch for job in self._jobs.values())
 
     def recent(self) -> list[Batch]:
         """Of all tenants: the unfinished batches, oldest first, then the latest that ended."""
@@ -70,8 +71,8 @@ class Jobs:
         """How many batches `recent` leaves out."""
         return self._num_ended - len(self._ended)
 
-    def pace(self) -> Pace:
-        return Pace(self._must_yield)
+    def pace(self) -> Pacer:
+        return Pacer(self._must_yield)
 
     async def create(self, body: BatchBody, urgency: Urgency) -> Batch:
         """The job takes the tenant of `urgency`, and its priority if that is worse than bulk."""
@@ -101,7 +102,7 @@ class Jobs:
             expires_at=created + window_seconds(body.completion_window),
         )
         await asyncio.to_thread(self.store.add_batch, batch)
-        self._start(Job(batch, self._shop))
+        self._start(Job(batch, self._context))
         return batch
 
     async def batch(self, id: str, tenant: str) -> Batch:
@@ -109,10 +110,12 @@ class Jobs:
             return job.batch
         return await asyncio.to_thread(self.store.batch, id, tenant)
 
-    async def batches(self, tenant: str, query: BatchesQuery) -> Page[Batch]:
+    async def batches(self, tenant: str, query: BatchesQuery) -> ListPage[Batch]:
         jobs = dict(self._jobs)
         stored, has_more = await asyncio.to_thread(self.store.batches, tenant, query)
-        return Page([jobs[each.id].batch if each.id in jobs else each for each in stored], has_more)
+        return ListPage(
+            [jobs[each.id].batch if each.id in jobs else each for each in stored], has_more
+        )
 
     async def cancel(self, id: str, tenant: str) -> Batch:
         if (job := self._jobs.get(id)) and job.batch.tenant == tenant:
@@ -142,4 +145,4 @@ class Jobs:
     def _must_yield(self) -> bool:
         if self._is_stopping:
             raise Stopped
-        return self._shop.directory.has_urgent_calls()
+        return self._context.directory.has_urgent_calls()

@@ -2,15 +2,18 @@
 
 import sqlite3
 import weakref
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from threading import Lock
 from typing import NamedTuple
 
 from pydantic import TypeAdapter
 
+from headway.exceptions import StorageError
 from headway.jobs.folder import DataFolder, connect
-from headway.jobs.records import Status, Tally
+from headway.jobs.pace import Pacer
+from headway.jobs.records import Batch, BatchStatus, File, SpooledFile, Tally, new_file_id
 from headway.jobs.results import LinePosition, LineResult
 
 _SCHEMA = """
@@ -32,7 +35,7 @@ _LOG_PAGES = 128
 
 
 class SpooledLine(NamedTuple):
-    place: LinePosition
+    position: LinePosition
     prefix: bytes
     """Lines that start alike sort together by it."""
     model: str
@@ -48,8 +51,8 @@ class SpoolBuilder:
 
     def add(self, line: SpooledLine) -> int | None:
         """Returns the number of an earlier line with the same id, if there is one."""
-        custom_id = line.place.custom_id
-        row = line.place.number, custom_id, line.prefix, line.model, line.body
+        custom_id = line.position.custom_id
+        row = line.position.number, custom_id, line.prefix, line.model, line.body
         database = self._database
         if database.execute("INSERT OR IGNORE INTO requests VALUES (?, ?, ?, ?, ?)", row).rowcount:
             return None
@@ -112,7 +115,7 @@ class Spool:
 
     def unanswered(self, after: SpooledLine | None) -> list[SpooledLine]:
         """The next few, in the order of sending."""
-        cursor = (after.prefix, after.place.number) if after else (b"", 0)
+        cursor = (after.prefix, after.position.number) if after else (b"", 0)
         page, size = list[SpooledLine](), 0
         select = (
             "SELECT number, custom_id, prefix, model, body FROM requests WHERE {}"
@@ -135,7 +138,7 @@ class Spool:
             database.execute("UPDATE tally SET record = ?", (_TALLY.dump_json(tally),))
         self.tally = tally
 
-    def outcomes(self, ending: Status) -> Iterator[tuple[str, bytes]]:
+    def outcomes(self, ending: BatchStatus) -> Iterator[tuple[str, bytes]]:
         """In the input's order: which file a line goes in, "output" or "error", and its text."""
         reason = f"batch_{ending}", f"the batch was {ending} before this request was answered"
         number = -1
@@ -172,3 +175,58 @@ def _record(database: sqlite3.Connection, results: Sequence[LineResult], tally: 
     rows = [(result.number, result.tally.failed, result.text) for result in results]
     database.executemany("INSERT INTO results VALUES (?, ?, ?)", rows)
     return sum((result.tally for result in results), tally)
+
+
+def make_files(
+    batch: Batch, ending: BatchStatus, spool: Spool, folder: DataFolder, pace: Pacer
+) -> dict[str, File]:
+    """Those of "output" and "error" that have any lines. Both are in the input's order.
+
+    If the disk has no room for them they stay in the spool, so that the batch can still end.
+    """
+    parts = SpooledFile(batch.id, "output", ending), SpooledFile(batch.id, "error", ending)
+    ids = {part.kind: new_file_id() for part in parts}
+    written = None
+    with suppress(StorageError):
+        written = _write(ids["output"], ids["error"], ending, spool, folder, pace)
+    sizes = written or _measure(ending, spool, pace)
+    for kind, id in ids.items():
+        if not (written and sizes[kind]):
+            folder.content(id).unlink(missing_ok=True)
+    return {
+        part.kind: File(
+            id=ids[part.kind],
+            tenant=batch.tenant,
+            filename=f"{batch.id}_{part.kind}.jsonl",
+            purpose="batch_output",
+            bytes=sizes[part.kind],
+            lifetime=batch.output_lifetime,
+            in_spool=None if written else part,
+        )
+        for part in parts
+        if sizes[part.kind]
+    }
+
+
+def _write(
+    output_id: str,
+    error_id: str,
+    ending: BatchStatus,
+    spool: Spool,
+    folder: DataFolder,
+    pace: Pacer,
+) -> dict[str, int]:
+    with folder.writing(output_id) as output, folder.writing(error_id) as errors:
+        files = {"output": output, "error": errors}
+        for kind, text in spool.outcomes(ending):
+            files[kind].write(text)
+            pace.yield_cpu()
+        return {kind: file.tell() for kind, file in files.items()}
+
+
+def _measure(ending: BatchStatus, spool: Spool, pace: Pacer) -> dict[str, int]:
+    sizes = Counter[str]()
+    for kind, text in spool.outcomes(ending):
+        sizes[kind] += len(text)
+        pace.yield_cpu()
+    return sizes

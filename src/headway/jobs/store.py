@@ -12,7 +12,7 @@ from pydantic import TypeAdapter
 
 from headway.exceptions import StorageError
 from headway.jobs.folder import DataFolder, default_path
-from headway.jobs.records import Batch, File, Part, now
+from headway.jobs.records import Batch, File, SpooledFile, now
 from headway.jobs.spool import Spool
 from headway.protocols.openai.batches import BatchesQuery, FilesQuery
 from headway.protocols.openai.errors import NotFound
@@ -24,7 +24,7 @@ _SPOOL = "json_extract(record, '$.in_spool.batch_id')"
 """Of a file: the batch from whose spool it is read, if any."""
 
 
-class Page(NamedTuple, Generic[T]):
+class ListPage(NamedTuple, Generic[T]):
     items: list[T]
     has_more: bool
 
@@ -83,7 +83,7 @@ class JobStore:
                 self._spools[part.batch_id] = Spool(self.folder, part.batch_id)
             return file, _read_part(self._spools[part.batch_id], part)
 
-    def files(self, tenant: str, query: FilesQuery) -> Page[File]:
+    def files(self, tenant: str, query: FilesQuery) -> ListPage[File]:
         self._expire_files()
         sign = "<" if query.order == "desc" else ">"
         with self._transaction() as index:
@@ -130,7 +130,7 @@ class JobStore:
                 return _BATCH.validate_json(record)
         raise NotFound(f"there is no batch {id!r:.100}", "batch_id")
 
-    def batches(self, tenant: str, query: BatchesQuery) -> Page[Batch]:
+    def batches(self, tenant: str, query: BatchesQuery) -> ListPage[Batch]:
         with self._transaction() as index:
             rows = index.execute(
                 "SELECT record FROM batches WHERE tenant = :tenant"
@@ -225,7 +225,7 @@ def _read(content: BinaryIO) -> Iterator[bytes]:
             yield piece
 
 
-def _read_part(spool: Spool, part: Part) -> Iterator[bytes]:
+def _read_part(spool: Spool, part: SpooledFile) -> Iterator[bytes]:
     piece = bytearray()
     for kind, text in spool.outcomes(part.ending):
         if kind == part.kind:
@@ -246,5 +246,5 @@ def _cursor(
     return {"tenant": tenant, "serial": row and row[0]}
 
 
-def _page(items: list[T], limit: int) -> Page[T]:
-    return Page(items[:limit], len(items) > limit)
+def _page(items: list[T], limit: int) -> ListPage[T]:
+    return ListPage(items[:limit], len(items) > limit)

@@ -13,7 +13,7 @@ from starlette.routing import Route
 from headway.deployments.routing.table_cache import RoutingTableCache
 from headway.exceptions import RaySystemError
 from headway.hosting.catalogue import Catalogue
-from headway.jobs.service import Jobs
+from headway.jobs.service import JobService
 from headway.jobs.store import JobStore
 from headway.protocols.openai.errors import ErrorReply
 from headway.protocols.routes import ROUTES
@@ -43,7 +43,7 @@ def create_app(
     directory: RoutingTableCache, store: JobStore, *, keys: Keys | None = None
 ) -> Starlette:
     """It offers whatever the directory's table has, once that is connected."""
-    jobs = Jobs(store, directory)
+    jobs = JobService(store, directory)
     catalogue = Catalogue(directory)
     metrics = Metrics(directory, jobs)
 

@@ -7,10 +7,10 @@ from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 
-from headway.jobs.pace import Pace
+from headway.jobs.pace import Pacer
 from headway.jobs.records import Batch, File
-from headway.jobs.service import Jobs
-from headway.jobs.store import Page
+from headway.jobs.service import JobService
+from headway.jobs.store import ListPage
 from headway.protocols.openai.batches import BatchBody, BatchesQuery, FilesQuery
 from headway.protocols.parsing import parse_body, parse_json
 from headway.server.callers import caller_of
@@ -25,7 +25,7 @@ _MAX_BATCH_BODY_BYTES = 2**20
 
 
 class BatchRoutes:
-    def __init__(self, jobs: Jobs) -> None:
+    def __init__(self, jobs: JobService) -> None:
         self._jobs = jobs
         self._store = jobs.store
 
@@ -102,14 +102,14 @@ def _tenant(request: Request) -> str:
     return caller_of(request.scope).tenant
 
 
-def _listing(page: Page[File] | Page[Batch]) -> Response:
+def _listing(page: ListPage[File] | ListPage[Batch]) -> Response:
     data = [each.render() for each in page.items]
     ids = [each["id"] for each in data] or [None]
     ends = {"first_id": ids[0], "last_id": ids[-1], "has_more": page.has_more}
     return JsonResponse({"object": "list", "data": data, **ends})
 
 
-def _paced(content: Iterator[bytes], pace: Pace) -> Iterator[bytes]:
+def _paced(content: Iterator[bytes], pace: Pacer) -> Iterator[bytes]:
     for piece in content:
         yield piece
-        pace.breathe()
+        pace.yield_cpu()

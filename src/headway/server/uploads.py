@@ -9,7 +9,7 @@ from python_multipart.multipart import MultipartParser, parse_options_header
 from starlette.requests import Request
 
 from headway.exceptions import InvalidRequest
-from headway.jobs.pace import Pace
+from headway.jobs.pace import Pacer
 from headway.jobs.records import File, new_file_id
 from headway.jobs.store import JobStore
 from headway.protocols.openai.batches import UploadFields
@@ -22,7 +22,7 @@ MAX_OTHER_BYTES = 16 * 2**10
 """Of the form's other fields and its headers, together."""
 
 
-async def receive_file(request: Request, store: JobStore, tenant: str, pace: Pace) -> File:
+async def receive_file(request: Request, store: JobStore, tenant: str, pace: Pacer) -> File:
     kind, options = parse_options_header(request.headers.get("content-type"))
     if kind != b"multipart/form-data" or not options.get(b"boundary"):
         raise InvalidRequest("send multipart/form-data, with the fields file and purpose")
@@ -40,7 +40,7 @@ async def receive_file(request: Request, store: JobStore, tenant: str, pace: Pac
 
 
 class _Form:
-    def __init__(self, boundary: bytes, content: BinaryIO, pace: Pace) -> None:
+    def __init__(self, boundary: bytes, content: BinaryIO, pace: Pacer) -> None:
         self._boundary = boundary
         self._content = content
         self._pace = pace
@@ -67,7 +67,7 @@ class _Form:
             self._parser.write(piece)
         except FormParserError as error:
             raise InvalidRequest(f"the form is malformed: {error}") from None
-        self._pace.breathe()
+        self._pace.yield_cpu()
 
     def finish(self, id: str, tenant: str) -> File:
         if not self._is_whole:

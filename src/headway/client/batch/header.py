@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from headway.client.batch.template import lacking
-from headway.jobs.text import bad_record
+from headway.jobs.input import bad_record
 
 HEADER_WITHIN = 20
 

@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, islice
 
 from headway.client.batch.template import lacking
-from headway.jobs.input import parse_object
-from headway.jobs.text import MAX_RECORD, Numbered, bad_record
+from headway.jobs.input import MAX_RECORD, Numbered, bad_record, parse_object
 from headway.protocols.parsing import Json
 
 _AS_LINES = 'write one object to a line, as pandas does with to_json(orient="records", lines=True)'

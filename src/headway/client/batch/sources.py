@@ -16,8 +16,14 @@ from headway.client.batch.objects import Objects
 from headway.client.batch.tables import Table
 from headway.client.batch.template import Template
 from headway.exceptions import InvalidRequest
-from headway.jobs.input import MAX_ID_LENGTH, MAX_LINES, read_entries, repeated
-from headway.jobs.text import BadLine, record_lines
+from headway.jobs.input import (
+    MAX_ID_LENGTH,
+    MAX_LINES,
+    BadLine,
+    read_requests,
+    record_lines,
+    repeated,
+)
 from headway.protocols.parsing import Json
 from headway.protocols.routes import EMBEDDER, ROUTES
 
@@ -62,7 +68,7 @@ class Requests:
         self._endpoint = ROUTES["chat"].path
         models: dict[str, None] = {}
         ids = _Ids()
-        for count, entry in enumerate(read_entries(path, None)):
+        for count, entry in enumerate(read_requests(path, None)):
             if isinstance(entry, BadLine):
                 looks_plain = entry.code in ("invalid_json_line", "missing_required_parameter")
                 advice = "; for plain records, give --template" * (looks_plain and not count)

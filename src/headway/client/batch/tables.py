@@ -7,7 +7,7 @@ from itertools import islice
 
 from headway.client.batch.header import HEADER_WITHIN, find_header, key, width
 from headway.client.batch.quoting import OFTEN_UNQUOTED, QuoteSigns, Row, is_quoted_by_ids
-from headway.jobs.text import MAX_RECORD, BadLine, Numbered, bad_record
+from headway.jobs.input import MAX_RECORD, BadLine, Numbered, bad_record
 from headway.protocols.parsing import Json
 
 _UNQUOTED = "if quotes are only text in this file, give --quoting none"

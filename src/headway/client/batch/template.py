@@ -4,7 +4,7 @@ import json
 import re
 
 from headway.exceptions import InvalidRequest
-from headway.jobs.text import BadLine, bad_record
+from headway.jobs.input import BadLine, bad_record
 from headway.protocols.parsing import Json
 
 _PLACE = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")

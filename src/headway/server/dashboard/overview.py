@@ -10,7 +10,7 @@ from headway.deployments.routing.table_cache import RoutingTableCache
 from headway.deployments.specs import RoutingTable
 from headway.device.timeline import Timeline, tag_of
 from headway.hosting.catalogue import Catalogue, served_cards
-from headway.jobs.service import Jobs
+from headway.jobs.service import JobService
 from headway.protocols.parsing import Json
 from headway.server.dashboard.devices import gather_timelines
 from headway.server.dashboard.jobs import describe_job
@@ -19,7 +19,7 @@ from headway.server.metrics import Metrics
 
 
 class Overview:
-    def __init__(self, directory: RoutingTableCache, jobs: Jobs, metrics: Metrics) -> None:
+    def __init__(self, directory: RoutingTableCache, jobs: JobService, metrics: Metrics) -> None:
         self._directory = directory
         self._catalogue = Catalogue(directory)
         self._jobs = jobs

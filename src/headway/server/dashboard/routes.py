@@ -11,7 +11,7 @@ from starlette.routing import Route
 
 from headway.deployments.routing.table_cache import RoutingTableCache
 from headway.exceptions import InvalidRequest
-from headway.jobs.service import Jobs
+from headway.jobs.service import JobService
 from headway.server.dashboard.jobs import describe_job
 from headway.server.dashboard.overview import Overview
 from headway.server.metrics import Metrics
@@ -45,7 +45,9 @@ _HEADERS = {
 }
 
 
-def dashboard_routes(directory: RoutingTableCache, jobs: Jobs, metrics: Metrics) -> list[Route]:
+def dashboard_routes(
+    directory: RoutingTableCache, jobs: JobService, metrics: Metrics
+) -> list[Route]:
     overview = Overview(directory, jobs, metrics)
 
     async def page(request: Request) -> Response:

@@ -10,8 +10,8 @@ from headway.deployments.control.metrics import ANSWER_SECONDS, Totals
 from headway.deployments.routing.table_cache import RoutingTableCache
 from headway.deployments.specs import DeploymentKey
 from headway.exceptions import RayError
-from headway.jobs.meter import JobFigures
-from headway.jobs.service import Jobs
+from headway.jobs.job import JobStats
+from headway.jobs.service import JobService
 
 CONTROLLER_SECONDS = ANSWER_SECONDS + 2
 
@@ -31,7 +31,7 @@ class DeploymentFigures:
 @dataclass(frozen=True)
 class Snapshot:
     deployments: list[DeploymentFigures]
-    jobs: JobFigures
+    jobs: JobStats
     is_fresh: bool
     """If not, the controller did not answer, and the totals are the last that it gave."""
 
@@ -39,7 +39,7 @@ class Snapshot:
 class Metrics:
     """Use it on the server's event loop."""
 
-    def __init__(self, directory: RoutingTableCache, jobs: Jobs) -> None:
+    def __init__(self, directory: RoutingTableCache, jobs: JobService) -> None:
         self._directory = directory
         self._jobs = jobs
         self._totals: dict[DeploymentKey, Totals] = {}

@@ -11,7 +11,7 @@ from prometheus_client.core import HistogramMetricFamily, Metric
 from prometheus_client.exposition import choose_encoder
 from prometheus_client.registry import Collector
 
-from headway.jobs.meter import JobFigures
+from headway.jobs.job import JobStats
 from headway.server.metrics.gathering import DeploymentFigures, Snapshot
 from headway.telemetry.stats import BOUNDS, Histogram, MetricLabels, Outcome, RequestStats
 
@@ -109,7 +109,7 @@ def _replicas(deployments: Mapping[Labels, DeploymentFigures]) -> Iterator[Metri
         yield _family(Gauge, f"kv_{part}_tokens", text, _DEPLOYMENT, values)
 
 
-def _jobs(jobs: JobFigures) -> Iterator[Metric]:
+def _jobs(jobs: JobStats) -> Iterator[Metric]:
     status, outcome = ("tenant", "status"), ("tenant", "outcome")
     paused = {(tenant,): count for tenant, count in jobs.paused.items()}
     left = {(tenant,): count for tenant, count in jobs.lines_left.items()}

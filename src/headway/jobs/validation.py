@@ -10,12 +10,11 @@ from pydantic_core import to_json
 from headway.deployments.prompts import prompt_parts
 from headway.exceptions import InvalidRequest
 from headway.jobs.folder import DataFolder
-from headway.jobs.input import InputLine, read_entries, repeated
-from headway.jobs.pace import Pace
+from headway.jobs.input import BadLine, InputLine, read_requests, repeated
+from headway.jobs.pace import Pacer
 from headway.jobs.records import Batch, Problem
 from headway.jobs.results import LinePosition
 from headway.jobs.spool import SpoolBuilder, SpooledLine, building
-from headway.jobs.text import BadLine
 from headway.protocols.openai.errors import ErrorReply, ModelNotFound
 from headway.protocols.parsing import Json
 from headway.scheduling.routing.affinity import samples
@@ -26,24 +25,24 @@ FindModel = Callable[[str | None], str]
 """From what a body asks for to a served model's id. Raises `ModelNotFound`."""
 
 
-class Malformed(Exception):
+class InvalidBatchInput(Exception):
     def __init__(self, faults: list[BadLine]) -> None:
         self.problems = tuple(Problem(f.code, str(f), f.line, f.field) for f in faults)
 
 
-def check(batch: Batch, folder: DataFolder, find_model: FindModel, pace: Pace) -> str | None:
-    """Returns the model, if all lines have the same. Blocks, and raises `Malformed`."""
+def validate(batch: Batch, folder: DataFolder, find_model: FindModel, pace: Pacer) -> str | None:
+    """Returns the model, if all lines have the same. Blocks, and raises `InvalidBatchInput`."""
     with building(folder, batch.id) as spool:
         checker = _Checker(batch.id, spool, find_model)
-        for entry in read_entries(folder.content(batch.input_file_id), batch.endpoint):
+        for entry in read_requests(folder.content(batch.input_file_id), batch.endpoint):
             checker.take(entry)
             if len(checker.faults) == MAX_PROBLEMS:
                 break
-            pace.breathe()
+            pace.yield_cpu()
         if not checker.faults and not checker.models and checker.first_unserved:
-            raise Malformed([checker.first_unserved])
+            raise InvalidBatchInput([checker.first_unserved])
         if checker.faults:
-            raise Malformed(checker.faults)
+            raise InvalidBatchInput(checker.faults)
         spool.tally = replace(spool.tally, total=checker.count)
     return checker.models.pop() if len(checker.models) == 1 else None
 
@@ -63,26 +62,28 @@ class _Checker:
             self.faults.append(entry)
             return
         self.count += 1
-        place = LinePosition(self._batch_id, entry.number, entry.custom_id)
-        line = entry.body if isinstance(entry.body, ErrorReply) else self._line(place, entry.body)
+        position = LinePosition(self._batch_id, entry.number, entry.custom_id)
+        line = (
+            entry.body if isinstance(entry.body, ErrorReply) else self._line(position, entry.body)
+        )
         if isinstance(line, ErrorReply):
-            self._spool.record(place.refused(line))
-            line = SpooledLine(place, b"", "", b"")
+            self._spool.record(position.refused(line))
+            line = SpooledLine(position, b"", "", b"")
         if earlier := self._spool.add(line):
             self.faults.append(repeated(entry.number, entry.custom_id, earlier))
 
-    def _line(self, place: LinePosition, body: Json) -> SpooledLine | ErrorReply:
+    def _line(self, position: LinePosition, body: Json) -> SpooledLine | ErrorReply:
         if not isinstance(asked := body.get("model"), str | None):
             return ErrorReply.of(InvalidRequest("model must be a string", "model"))
         try:
             model = self._find_model(asked)
         except ModelNotFound as error:
-            fault = BadLine(place.number, "model_not_found", str(error), "body.model")
+            fault = BadLine(position.number, "model_not_found", str(error), "body.model")
             self.first_unserved = self.first_unserved or fault
             return ErrorReply.of(error)
         self.models.add(model)
         whole = {name: value for name, value in body.items() if name not in _STREAMING}
-        return SpooledLine(place, _prefix(model, body), model, to_json(whole | {"model": model}))
+        return SpooledLine(position, _prefix(model, body), model, to_json(whole | {"model": model}))
 
 
 _STREAMING = ("stream", "stream_options")
