@@ -62,8 +62,8 @@ def other_seat(script, tmp_path_factory):
     process = script(
         """
         from pathlib import Path
-        from headway.device.lock import Seat
-        seat = Seat(Path(sys.argv[1]), "cpu")
+        from headway.device.lock import DeviceLock
+        seat = DeviceLock(Path(sys.argv[1]), "cpu")
         for line in sys.stdin:
             print(eval(line))
         """,

@@ -75,7 +75,8 @@ def test_a_gpu_that_torch_cannot_use_is_left(driver, tiny_model, caplog):
 )
 def test_torch_is_not_imported_where_no_gpu_could_be_used(tiny_model, machine, options, said):
     program = (
-        "import os, pathlib, sys; from headway.llm import LLM, devices;"
+        "import os, pathlib, sys; from headway.llm import LLM;"
+        "from headway.engine import devices;"
         "os.environ.pop('CUDA_VISIBLE_DEVICES', None); devices.DRIVER_FILES = [pathlib.Path()];"
         f"{machine}; LLM(sys.argv[1], {options}); print('torch' in sys.modules)"
     )

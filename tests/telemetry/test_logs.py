@@ -7,7 +7,7 @@ import pytest
 
 PROGRAM = r"""
 import logging, sys, threading, warnings
-from headway import logs
+from headway.telemetry import logs
 from headway.urgency import Origin, Urgency, adopt_urgency
 
 logs.configure(sys.argv[1], logging.INFO)

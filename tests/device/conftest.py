@@ -1,0 +1,3 @@
+from tests.runtime.conftest import script
+
+__all__ = ["script"]
