@@ -8,12 +8,10 @@ from typing import Any
 from headway.checkpoints.chat_template import ChatTemplate
 from headway.engine.chat.tools.definitions import Tool
 from headway.engine.chat.tools.formats import PROMPTED, ToolFormat
-from headway.engine.chat.tools.history import adapt, plain_calls
+from headway.engine.chat.tools.history import Message, adapt, plain_calls
 from headway.exceptions import InvalidRequest
 from headway.validation.values import refusal
 
-Message = Mapping[str, Any]
-"""A `role` and a `content`: a string, None or a list of text parts. Templates see other keys."""
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 

@@ -9,7 +9,8 @@ from headway.engine.chat.tools.formats import LLAMA, PROMPTED, ToolFormat
 from headway.exceptions import InvalidRequest
 
 Message = Mapping[str, Any]
-Tool = Mapping[str, Any]
+"""A `role` and a `content`: a string, None or a list of text parts. Templates see other keys."""
+RenderedTool = Mapping[str, Any]
 
 _INSTRUCTIONS = """You can call functions to answer. These are available:
 <tools>{tools}</tools>
@@ -37,7 +38,10 @@ def plain_calls(calls: object, where: str) -> list[Message]:
 
 
 def adapt(
-    messages: Sequence[Message], tools: Sequence[Tool], format: ToolFormat, template: ChatTemplate
+    messages: Sequence[Message],
+    tools: Sequence[RenderedTool],
+    format: ToolFormat,
+    template: ChatTemplate,
 ) -> Sequence[Message]:
     if format is LLAMA:
         return list(_one_call_a_turn(messages))
@@ -73,7 +77,7 @@ def _one_call_a_turn(messages: Sequence[Message]) -> Iterator[Message]:
 
 
 def _as_plain_turns(
-    messages: Sequence[Message], tools: Sequence[Tool], shows_system: bool
+    messages: Sequence[Message], tools: Sequence[RenderedTool], shows_system: bool
 ) -> list[Message]:
     """Neighbours with one role are joined, since some templates insist that roles alternate."""
     turns = [_as_turn(message) for message in messages]
