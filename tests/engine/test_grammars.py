@@ -12,7 +12,7 @@ from functools import partial
 import psutil
 import pytest
 
-from headway.engine.chat.tools.definitions import Tool, ToolUse
+from headway.engine.chat.tool_formats import Tool, ToolOptions
 from headway.engine.grammars import launcher as launching
 from headway.engine.grammars import masks, pool
 from headway.exceptions import DeadlineExceeded, InvalidRequest
@@ -77,7 +77,7 @@ def test_a_grammar_that_overruns_is_refused_and_a_stream_goes_on(llm, digits, sh
 
 def test_a_tools_schema_has_the_same_limits(llm):
     tools = [Tool("f", None, chain_of_references(), strict=False)]
-    use = ToolUse(tools, tools, is_required=True, is_parallel=False)
+    use = ToolOptions(tools, tools, is_required=True, is_parallel=False)
     chat = replace(llm._input_processor.chat_prompt([{"role": "user", "content": "Hi"}]), use=use)
     with pytest.raises(InvalidRequest, match="tools cannot be followed: it nests too deeply"):
         llm._input_processor.requests(chat, SamplingParams(), Urgency())

@@ -9,16 +9,14 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from headway.backends.sampling import Sampling
 from headway.checkpoints import ModelMetadata
 from headway.engine.chat.conversation import Message, read_conversation
-from headway.engine.chat.masking import Masking
+from headway.engine.chat.escaping import ControlTokenEscaper
 from headway.engine.chat.prompt import ChatPrompt
-from headway.engine.chat.thinking import OPENER, Thinking
-from headway.engine.chat.thought_budget import ThoughtBudget
-from headway.engine.chat.tools.definitions import ToolUse
-from headway.engine.chat.tools.formats import PROMPTED, format_of
+from headway.engine.chat.thinking import OPENER, Thinking, ThinkingBudget
+from headway.engine.chat.tool_formats import PROMPTED, ToolOptions, format_of
 from headway.engine.grammars import GrammarPool
 from headway.engine.messages import Request
 from headway.engine.params import SamplingParams
-from headway.engine.sizes import fitted_max_tokens
+from headway.engine.request_limits import fitted_max_tokens
 from headway.exceptions import InvalidRequest
 from headway.urgency import Urgency
 from headway.validation.values import is_whole_number, refusal
@@ -50,7 +48,9 @@ class InputProcessor:
         ends = self._defaults.eos_token_ids
         self.grammars = GrammarPool(self.tokenizer, ends)
         self._tool_format = format_of(self._template) if self._template else PROMPTED
-        self._masking = Masking(self.tokenizer, self._template, ends) if self._template else None
+        self._masking = (
+            ControlTokenEscaper(self.tokenizer, self._template, ends) if self._template else None
+        )
         self._can_think = self.tokenizer.token_id(OPENER) is not None or bool(
             self._template and self._template.mentions_thinking
         )
@@ -83,7 +83,7 @@ class InputProcessor:
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         template_kwargs: Mapping[str, Any] | None = None,
-        use: ToolUse | None = None,
+        use: ToolOptions | None = None,
     ) -> ChatPrompt:
         """Only the template writes control tokens. Those that the chat spells stay text."""
         if self._template is None or self._masking is None:
@@ -146,7 +146,7 @@ class InputProcessor:
                 or chat.is_prefilled
                 or params.structured_outputs is not None,
                 guide=guide,
-                thought_budget=self._thought_budget(chat, params.thinking_token_budget),
+                thinking_budget=self._thinking_budget(chat, params.thinking_token_budget),
             )
             for choice in range(params.n)
         ]
@@ -162,10 +162,12 @@ class InputProcessor:
             size *= 2
         return self.tokenize(text, add_special_tokens=add_special_tokens, field=field)
 
-    def _thought_budget(self, chat: ChatPrompt | None, tokens: int | None) -> ThoughtBudget | None:
+    def _thinking_budget(
+        self, chat: ChatPrompt | None, tokens: int | None
+    ) -> ThinkingBudget | None:
         if tokens is None or not chat or chat.thinking is Thinking.NEVER:
             return None
-        return ThoughtBudget(tokens, chat.thinking, self.tokenizer)
+        return ThinkingBudget(tokens, chat.thinking, self.tokenizer)
 
     def _token_ids(self, ids: object, field: str) -> list[int]:
         if not isinstance(ids, Collection) or isinstance(ids, str | bytes | Mapping):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from headway.backends.sampling import Sampling, TokenLogprobs
-from headway.engine.chat.thought_budget import ThoughtBudget
+from headway.engine.chat.thinking import ThinkingBudget
 from headway.engine.grammars import GrammarMatcher
 from headway.exceptions import HeadwayError
 from headway.telemetry.stopwatch import Stopwatch
@@ -35,7 +35,7 @@ class Request:
     """Whether the output carries on the prompt's text, so that a leading space belongs to it.
     A chat reply starts afresh unless it was prefilled, but a shape says where spaces go."""
     guide: GrammarMatcher | None = None
-    thought_budget: ThoughtBudget | None = None
+    thinking_budget: ThinkingBudget | None = None
     """It changes as the reply grows, so each request has its own."""
     stopwatch: Stopwatch | None = None
     """For a caller that wants to know how long it waits."""

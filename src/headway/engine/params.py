@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from headway.checkpoints.generation import MAX_TEMPERATURE, REPETITION_PENALTY_RANGE
-from headway.engine.structured import StructuredOutputsParams
+from headway.engine.structured_outputs import StructuredOutputsParams
 from headway.urgency import is_finite_number
 from headway.validation.values import is_whole_number, number, refusal, whole_number
 

@@ -49,8 +49,8 @@ class RequestState:
         tokens = sequence.tokens  # which would be most of a message to a stage
         history = tokens if request.sampling.adjusts_logits else range(len(tokens))
         allowed = self._allowed
-        if request.thought_budget:
-            allowed = request.thought_budget.narrow(allowed)
+        if request.thinking_budget:
+            allowed = request.thinking_budget.narrow(allowed)
         return SampleRequest(
             request.sampling, history, sequence.prompt_len, request.logprobs, allowed
         )
@@ -124,5 +124,5 @@ class RequestState:
 
     def _follow_budget(self) -> None:
         """The budget keeps its own place, since a lifted request reuses it."""
-        if budget := self.request.thought_budget:
+        if budget := self.request.thinking_budget:
             budget.follow(self.sequence.tokens, self.sequence.prompt_len)

@@ -12,7 +12,7 @@ from pydantic_core import PydanticSerializationError, to_json
 
 from headway.engine.async_engine import AsyncEngine
 from headway.engine.encoders.async_encoder import AsyncEncoder
-from headway.engine.sizes import MAX_LOGPROB_VALUES
+from headway.engine.request_limits import MAX_LOGPROB_VALUES
 from headway.exceptions import EngineError, InvalidRequest
 from headway.hosting.donation import LiftableEncoder, LiftableEngine
 from headway.hosting.gate import Gate

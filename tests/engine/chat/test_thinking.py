@@ -3,8 +3,7 @@ from dataclasses import replace
 import pytest
 
 from headway.checkpoints import ModelMetadata
-from headway.engine.chat.thinking import CLOSER, Thinking
-from headway.engine.chat.thought_budget import ThoughtBudget
+from headway.engine.chat.thinking import CLOSER, Thinking, ThinkingBudget
 from headway.engine.input_processor import InputProcessor
 from headway.engine.loading import load
 from headway.engine.options import EngineOptions
@@ -85,6 +84,6 @@ def test_a_shape_follows_a_thought_that_was_cut_inside_a_character(model):
 def test_a_budget_leaves_an_answer_alone(model, reply, is_closed):
     tokenizer = ModelMetadata.open(model).tokenizer
     tokens = tokenizer.encode(reply, add_special_tokens=False)
-    budget = ThoughtBudget(len(tokens), Thinking.MAYBE, tokenizer)
+    budget = ThinkingBudget(len(tokens), Thinking.MAYBE, tokenizer)
     budget.follow(tokens, 0)
     assert (budget.narrow(None) is not None) == is_closed

@@ -5,11 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from headway.checkpoints import ModelMetadata
-from headway.engine.chat.prompt import ChatPrompt, ReplyReader, Thought
+from headway.engine.chat.prompt import ChatPrompt, ReplyParser, ThinkingDelta
 from headway.engine.chat.thinking import Thinking
-from headway.engine.chat.tools.definitions import Tool, ToolUse
-from headway.engine.chat.tools.formats import HERMES, LLAMA, PROMPTED
-from headway.engine.chat.tools.reader import Arguments, CallStart
+from headway.engine.chat.tool_formats import HERMES, LLAMA, PROMPTED, Tool, ToolOptions
+from headway.engine.chat.tool_parser import ArgumentsDelta, ToolCallStart
 from headway.engine.grammars.launcher import wait
 from headway.engine.input_processor import InputProcessor
 from headway.engine.params import SamplingParams
@@ -19,25 +18,25 @@ from tests.tiny import CHATML, END_OF_TURN
 
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 TOOLS = [Tool("weather", "Looks outside", CITY, False), Tool("a.b", None, None, False)]
-AUTO = ToolUse(TOOLS, TOOLS, is_required=False, is_parallel=True)
+AUTO = ToolOptions(TOOLS, TOOLS, is_required=False, is_parallel=True)
 TRICKY = r'{"city": "}\"\\</tool_call>{"}'
 BOTH = [("weather", TRICKY), ("a.b", "{}")]
 OSLO = [("weather", '{"city": "Oslo"}')]
 
 
 def read(pieces, format, *, streams, thinking=Thinking.MAYBE):
-    reader = ReplyReader(ChatPrompt([], thinking, AUTO, format), streams=streams)
+    reader = ReplyParser(ChatPrompt([], thinking, AUTO, format), streams=streams)
     thought, text, calls = "", "", []
     for n, piece in enumerate(pieces, 1):
         for part in reader.read(piece, is_last=n == len(pieces)):
             match part:
                 case str():
                     text += part
-                case Thought():
+                case ThinkingDelta():
                     thought += part.text
-                case CallStart():
+                case ToolCallStart():
                     calls.append((part.name, ""))
-                case Arguments():
+                case ArgumentsDelta():
                     calls[-1] = calls[-1][0], calls[-1][1] + part.text
     return thought, text, calls
 
@@ -144,7 +143,7 @@ def test_a_model_that_may_choose_can_write_text_or_calls_but_no_broken_call(
     input_processor, strict
 ):
     tools = [Tool("weather", None, CITY, strict), TOOLS[1]]
-    use = ToolUse(tools, tools, is_required=False, is_parallel=True)
+    use = ToolOptions(tools, tools, is_required=False, is_parallel=True)
     assert allows(input_processor, use, lambda _: "Any <b>text</b> {}")
     assert allows(input_processor, use, lambda format: format.write(BOTH))
     assert allows(
@@ -159,7 +158,7 @@ def test_a_model_that_may_choose_can_write_text_or_calls_but_no_broken_call(
 
 
 def test_a_required_call_may_follow_only_a_thought(input_processor):
-    use = ToolUse(TOOLS, TOOLS[:1], is_required=True, is_parallel=False)
+    use = ToolOptions(TOOLS, TOOLS[:1], is_required=True, is_parallel=False)
     assert allows(input_processor, use, lambda format: format.write(OSLO))
     assert not allows(input_processor, use, lambda format: format.write(OSLO * 2))
     assert not allows(input_processor, use, lambda format: format.write(BOTH[1:]))
@@ -181,7 +180,7 @@ def test_a_required_call_may_follow_only_a_thought(input_processor):
 )
 def test_a_required_argument_is_enforced_in_an_awkward_schema(input_processor, parameters, strict):
     tools = [Tool("weather", None, parameters, strict)]
-    use = ToolUse(tools, tools, is_required=True, is_parallel=False)
+    use = ToolOptions(tools, tools, is_required=True, is_parallel=False)
     assert allows(input_processor, use, lambda format: format.write(OSLO))
     assert not allows(input_processor, use, lambda format: format.write([("weather", "{}")]))
 

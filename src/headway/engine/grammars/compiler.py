@@ -8,7 +8,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from headway.checkpoints import Tokenizer
 from headway.engine.grammars.messages import Place
-from headway.engine.schemas import Definition
+from headway.engine.structured_outputs import GrammarDefinition
 
 SLICES = [r'[^"\\\x00-\x1F\x7F]{1,10}', r'[^"\\\x00-\x1F\x7F]{1,30}']
 """Sets of tokens that a mask can allow at once, inside a JSON string. Each takes about 70 bytes for
@@ -23,11 +23,11 @@ class Compiler:
         )
         view.tokens.clear()  # it has copied them, and keeps the view only to call it
 
-    def compile(self, definition: Definition) -> LLMatcher:
+    def compile(self, definition: GrammarDefinition) -> LLMatcher:
         text, limits = json.dumps({"grammars": definition}), LLParserLimits(verbose_errors=False)
         return LLMatcher(self._vocabulary, text, log_level=0, limits=limits)
 
-    def fault(self, definition: Definition) -> str | None:
+    def fault(self, definition: GrammarDefinition) -> str | None:
         return place_of(self.compile(definition)).problem
 
 

@@ -14,7 +14,7 @@ from headway.engine.chat.prompt import ChatPrompt
 from headway.engine.grammars.launcher import Launcher, Refused, Worker, WorkerLost, wait
 from headway.engine.grammars.messages import START, Compile
 from headway.engine.grammars.source import source_of
-from headway.engine.structured import StructuredOutputsParams
+from headway.engine.structured_outputs import StructuredOutputsParams
 from headway.exceptions import DeadlineExceeded, EngineError, InvalidRequest, TaskCancelledError
 from headway.urgency import PriorityClass, Urgency, has_expired
 

@@ -5,10 +5,13 @@ import json
 from headway.engine.chat.grammar import chat_grammar
 from headway.engine.chat.prompt import ChatPrompt
 from headway.engine.chat.thinking import Thinking
-from headway.engine.chat.tools.definitions import Tool, ToolUse
-from headway.engine.chat.tools.formats import ToolFormat
-from headway.engine.schemas import Definition, Fault, invalid
-from headway.engine.structured import StructuredOutputsParams
+from headway.engine.chat.tool_formats import Tool, ToolFormat, ToolOptions
+from headway.engine.structured_outputs import (
+    FindGrammarError,
+    GrammarDefinition,
+    StructuredOutputsParams,
+    invalid,
+)
 
 
 def source_of(chat: ChatPrompt | None, shape: StructuredOutputsParams | None) -> str:
@@ -26,7 +29,7 @@ def source_of(chat: ChatPrompt | None, shape: StructuredOutputsParams | None) ->
         raise invalid(f"must have JSON as its schema: {error}") from None
 
 
-def definition_of(text: str, fault: Fault) -> Definition:
+def definition_of(text: str, fault: FindGrammarError) -> GrammarDefinition:
     """Its cost depends on the user's input, so only a worker calls it."""
     source = json.loads(text)
     shape = source["shape"] and StructuredOutputsParams(**source["shape"])
@@ -36,6 +39,6 @@ def definition_of(text: str, fault: Fault) -> Definition:
     if "use" in source:
         *lists, is_required, is_parallel = source["use"]
         offered, allowed = ([Tool(*fields) for fields in each] for each in lists)
-        use = ToolUse(offered, allowed, is_required, is_parallel)
+        use = ToolOptions(offered, allowed, is_required, is_parallel)
     format = ToolFormat(**source["format"])
     return chat_grammar(Thinking[source["thinking"]], use, format, shape, fault)

@@ -4,7 +4,7 @@ from typing import ClassVar
 
 from pydantic import Field
 
-from headway.engine.chat.prompt import ChatPrompt, ReplyReader
+from headway.engine.chat.prompt import ChatPrompt, ReplyParser
 from headway.engine.input_processor import InputProcessor
 from headway.exceptions import InvalidRequest, spelled
 from headway.protocols.body import Unsupported
@@ -60,7 +60,7 @@ class ChatBody(GenerationBody):
             requests = input_processor.requests(prompt, params, urgency)
         choices = [
             ChatChoice(
-                index, request, input_processor.tokenizer, ReplyReader(prompt, streams=self.stream)
+                index, request, input_processor.tokenizer, ReplyParser(prompt, streams=self.stream)
             )
             for index, request in enumerate(requests)
         ]

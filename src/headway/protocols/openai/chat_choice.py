@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from headway.checkpoints.tokenizer import Tokenizer
-from headway.engine.chat.prompt import ReplyReader, Thought
-from headway.engine.chat.tools.reader import Arguments, CallStart
+from headway.engine.chat.prompt import ReplyParser, ThinkingDelta
+from headway.engine.chat.tool_parser import ArgumentsDelta, ToolCallStart
 from headway.engine.messages import Delta, Request
 from headway.protocols.engine import ReplyIdentity
 from headway.protocols.openai.logprobs import chat_logprobs
@@ -13,7 +13,7 @@ from headway.protocols.parsing import Json
 
 class ChatChoice:
     def __init__(
-        self, index: int, request: Request, tokenizer: Tokenizer, reader: ReplyReader
+        self, index: int, request: Request, tokenizer: Tokenizer, reader: ReplyParser
     ) -> None:
         self.request = request
         self._index = index
@@ -23,7 +23,7 @@ class ChatChoice:
 
     @property
     def reasoning_tokens(self) -> int:
-        return self._reader.thought_tokens
+        return self._reader.thinking_tokens
 
     def opening(self) -> Json:
         # The official client's stream helper needs the choices to first appear in order.
@@ -52,16 +52,16 @@ class ChatChoice:
                 match part:
                     case str():
                         text += part
-                    case Thought():
+                    case ThinkingDelta():
                         thought += part.text
-                    case CallStart():
+                    case ToolCallStart():
                         self._last_call += 1
                         calls[self._last_call] = {
                             "id": f"call_{stamp.token}_{self._index}_{self._last_call}",
                             "type": "function",
                             "function": {"name": part.name, "arguments": ""},
                         }
-                    case Arguments():
+                    case ArgumentsDelta():
                         call = calls.setdefault(self._last_call, {"function": {"arguments": ""}})
                         call["function"]["arguments"] += part.text
         fields = {

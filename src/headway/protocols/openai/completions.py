@@ -9,7 +9,7 @@ from headway.checkpoints.tokenizer import Tokenizer
 from headway.engine.input_processor import InputProcessor
 from headway.engine.messages import Delta, Request
 from headway.engine.params import SamplingParams
-from headway.engine.sizes import check_together
+from headway.engine.request_limits import check_together
 from headway.exceptions import InvalidRequest, spelled
 from headway.protocols.body import Unsupported
 from headway.protocols.engine import ReplyIdentity

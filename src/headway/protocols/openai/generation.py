@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from headway.engine.messages import Delta, Request
-from headway.engine.sizes import prompt_logprob_values
+from headway.engine.request_limits import prompt_logprob_values
 from headway.protocols.engine import LanguageModel, Reply, ReplyIdentity
 from headway.protocols.parsing import Json
 

@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from headway.engine.structured import StructuredOutputsParams
+from headway.engine.structured_outputs import StructuredOutputsParams
 from headway.exceptions import InvalidRequest, spelled
 from headway.protocols.body import Body, Fields, Unsupported
 from headway.protocols.parsing import Json, Strings, expects

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, StringConstraints
 
-from headway.engine.chat.tools.definitions import Tool, ToolUse
+from headway.engine.chat.tool_formats import Tool, ToolOptions
 from headway.exceptions import InvalidRequest
 from headway.protocols.body import Fields
 from headway.protocols.parsing import FAIL_FAST, Json, expects
@@ -51,7 +51,7 @@ ToolChoice = Annotated[
 
 def tool_use(
     given: Sequence[FunctionTool], choice: ToolChoice = "auto", *, is_parallel: bool = True
-) -> ToolUse | None:
+) -> ToolOptions | None:
     functions = [each.function for each in given]
     tools = {f.name: Tool(f.name, f.description, f.parameters, f.strict) for f in functions}
     if len(tools) < len(functions):
@@ -70,4 +70,4 @@ def tool_use(
         lacking = min(unknown) if names else "a tool"
         raise InvalidRequest(f"tool_choice asks for {lacking}, which tools lacks", "tool_choice")
     allowed = [tools[name] for name in dict.fromkeys(names)]
-    return ToolUse(list(tools.values()), allowed, mode == "required", is_parallel)
+    return ToolOptions(list(tools.values()), allowed, mode == "required", is_parallel)

@@ -5,28 +5,28 @@ import re
 from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
-from headway.engine.chat.tools.formats import ToolFormat
+from headway.engine.chat.tool_formats import ToolFormat
 from headway.engine.overlap import start_of_overlap
 
 _SIGNIFICANT = re.compile(r'["\\{}]')
 _FIRST_KEYS = ('{"name"', '{"type"', '{"parameters"')
 
 
-class CallStart(NamedTuple):
+class ToolCallStart(NamedTuple):
     name: str
 
 
-class Arguments(NamedTuple):
+class ArgumentsDelta(NamedTuple):
     """More of the latest call's."""
 
     text: str
 
 
-Part = str | CallStart | Arguments
-_State = Callable[[], Iterator[Part]]
+ReplyPart = str | ToolCallStart | ArgumentsDelta
+_State = Callable[[], Iterator[ReplyPart]]
 
 
-class CallReader:
+class ToolCallParser:
     """What looks like a call and is none comes out as text. No method raises.
 
     If it `streams`, a call comes out from its name on, since the grammar sees to the rest. Only
@@ -51,7 +51,7 @@ class CallReader:
     def is_inside_call(self) -> bool:
         return self._state == self._arguments
 
-    def read(self, text: str, *, is_last: bool) -> Iterator[Part]:
+    def read(self, text: str, *, is_last: bool) -> Iterator[ReplyPart]:
         self._unread += text
         self._is_last = is_last
         state = None
@@ -64,7 +64,7 @@ class CallReader:
         self._unread = self._unread[len(taken) :]
         return taken
 
-    def _start(self) -> Iterator[Part]:
+    def _start(self) -> Iterator[ReplyPart]:
         """Without an opener, only the reply's first characters can begin a call."""
         start = "".join(self._unread[:64].split())
         if start.startswith(_FIRST_KEYS):
@@ -73,10 +73,10 @@ class CallReader:
             self._state = self._only_text
         yield from ()
 
-    def _only_text(self) -> Iterator[Part]:
+    def _only_text(self) -> Iterator[ReplyPart]:
         yield self._take()
 
-    def _text(self) -> Iterator[Part]:
+    def _text(self) -> Iterator[ReplyPart]:
         """Space before a call, or after the last, is not part of the text."""
         opener, unread = self._format.opener, self._unread
         if (at := unread.find(opener)) >= 0:
@@ -87,7 +87,7 @@ class CallReader:
         else:
             yield self._take(len(unread[: start_of_overlap(unread, opener)].rstrip()))
 
-    def _candidate(self) -> Iterator[Part]:
+    def _candidate(self) -> Iterator[ReplyPart]:
         closer = self._format.closer
         if header := self._header.match(self._unread):
             self._markup += self._take(header.end())
@@ -102,23 +102,23 @@ class CallReader:
             yield "" if calls else text
             for name, arguments in calls:
                 yield self._begin(name)
-                yield Arguments(arguments)
+                yield ArgumentsDelta(arguments)
 
-    def _arguments(self) -> Iterator[Part]:
+    def _arguments(self) -> Iterator[ReplyPart]:
         end = self._scanner.find_end(self._unread)
         if piece := self._take(end):
             self._held.append(piece)
         if self._streams and self._held:
-            yield Arguments(self._held.pop())
+            yield ArgumentsDelta(self._held.pop())
         if end is not None:
             if not self._streams:
                 yield self._begin(self._name)
-                yield Arguments("".join(self._held))
+                yield ArgumentsDelta("".join(self._held))
             self._markup, self._held, self._state = "", [], self._after_call
         elif self._is_last and not self._streams:
             yield self._markup + "".join(self._held)
 
-    def _after_call(self) -> Iterator[Part]:
+    def _after_call(self) -> Iterator[ReplyPart]:
         closer = self._format.closer
         self._unread = self._unread.lstrip(" \n}],;")
         if self._unread.startswith("{"):
@@ -128,9 +128,9 @@ class CallReader:
             self._state = self._text if closer else self._only_text
         yield from ()
 
-    def _begin(self, name: str) -> CallStart:
+    def _begin(self, name: str) -> ToolCallStart:
         self.num_calls += 1
-        return CallStart(name)
+        return ToolCallStart(name)
 
     def _parse(self, text: str) -> list[tuple[str, str]]:
         """Calls that are spelled in some other way, or none unless all of it is calls."""

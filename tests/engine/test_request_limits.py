@@ -2,7 +2,7 @@ import pytest
 
 from headway.checkpoints import Checkpoint
 from headway.engine.input_processor import InputProcessor
-from headway.engine.sizes import MAX_LOGPROB_VALUES, MAX_TOKENS_IN_ALL
+from headway.engine.request_limits import MAX_LOGPROB_VALUES, MAX_TOKENS_IN_ALL
 from headway.exceptions import InvalidRequest
 from headway.llm import SamplingParams
 from headway.protocols.openai.completions import CompletionBody

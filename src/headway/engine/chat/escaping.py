@@ -36,7 +36,7 @@ _DRAWS = 64
 """Of a stand-in. They all fail only for a chat that has nearly every one."""
 
 
-class Masked(NamedTuple):
+class EscapedPrompt(NamedTuple):
     text: str
     """The whole prompt, with no stand-in."""
     trusted: tuple[str, str]
@@ -45,7 +45,7 @@ class Masked(NamedTuple):
     """How many control tokens only `text` spells."""
 
 
-class Masking:
+class ControlTokenEscaper:
     """For one model. Thread-safe."""
 
     def __init__(
@@ -81,7 +81,7 @@ class Masking:
         self._looked_up = {*_LOOKED_UP.findall(template.source), *ROLES, *_KEYS}
         """The texts that must reach the template unchanged, though they may name a token."""
 
-    def mask(self, chat: Conversation) -> Masked | None:
+    def mask(self, chat: Conversation) -> EscapedPrompt | None:
         """None if nothing in the chat makes a control token, so that its prompt stands as it is."""
         try:
             return self._mask(chat)
@@ -93,7 +93,7 @@ class Masking:
                 "messages",
             ) from None
 
-    def _mask(self, chat: Conversation) -> Masked | None:
+    def _mask(self, chat: Conversation) -> EscapedPrompt | None:
         texts = [""]
         _collect([chat.messages, chat.tools, *chat.variables.values()], texts)
         given = "\0".join(texts)
@@ -125,7 +125,7 @@ class Masking:
         chat: Conversation,
         stand_ins: "_StandIns",
         hide: Callable[[str, bool, "_StandIns"], str],
-    ) -> Masked | None:
+    ) -> EscapedPrompt | None:
         def hidden(value: Any, is_reply: bool = False) -> Any:
             return _mapped(value, lambda text: hide(text, is_reply, stand_ins))
 
@@ -143,7 +143,7 @@ class Masking:
         except InvalidRequest as error:
             raise InvalidRequest(stand_ins.restore(str(error)), error.field) from None
         text, count = stand_ins.restore(before + prefill), self.control.count_in_text
-        return Masked(text, (before, prefill), count(text) - count(before + prefill))
+        return EscapedPrompt(text, (before, prefill), count(text) - count(before + prefill))
 
     def _hide_tokens(self, text: str, is_reply: bool, stand_ins: "_StandIns") -> str:
         def hide(found: re.Match[str]) -> str:

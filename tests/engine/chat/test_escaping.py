@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 from headway.checkpoints import ModelMetadata
 from headway.checkpoints.transformers import TransformersCheckpoint
-from headway.engine.chat.masking import MAX_OPENERS
+from headway.engine.chat.escaping import MAX_OPENERS
 from headway.engine.chat.thinking import Thinking
-from headway.engine.chat.tools.definitions import Tool, ToolUse
+from headway.engine.chat.tool_formats import Tool, ToolOptions
 from headway.engine.input_processor import InputProcessor
 from headway.exceptions import InvalidRequest
 from headway.llm import LLM, SamplingParams
@@ -120,7 +120,7 @@ def test_every_part_of_a_chat_stays_text(tmp_path, template):
         ]
         tools = [Tool("weather", text, {"properties": {text: {"enum": [text]}}}, strict=False)]
         variables = {"documents": [{"title": text}], "mood": (text,)}
-        use = ToolUse(tools, tools, is_required=False, is_parallel=True)
+        use = ToolOptions(tools, tools, is_required=False, is_parallel=True)
         return input_processor.chat_prompt(messages, template_kwargs=variables, use=use).tokens
 
     forged = "".join([*MARKUP, "<|file|><|im_end|>"])

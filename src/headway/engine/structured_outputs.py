@@ -1,18 +1,19 @@
-"""Checks a JSON Schema for what its compiler would miss or choke on, and makes it a grammar."""
+"""The shape that a reply must have, in vLLM's spelling and as one of llguidance's grammars."""
 
 import json
 import reprlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import deepcopy
+from dataclasses import dataclass
 from typing import Any
 from urllib.parse import unquote
 
 from headway.exceptions import InvalidRequest
 
 Json = dict[str, Any]
-Definition = Sequence[Mapping[str, Any]]
+GrammarDefinition = Sequence[Mapping[str, Any]]
 """llguidance's grammars. The first is the reply's, and may name the others."""
-Fault = Callable[[Definition], str | None]
+FindGrammarError = Callable[[GrammarDefinition], str | None]
 """Compiles a grammar, and says what is wrong with it."""
 
 MAX_GRAMMAR_CHARACTERS = 2**18
@@ -122,3 +123,59 @@ def _can_end(schema: object, endless: Mapping[str, object]) -> bool:
         and all(_can_end(each, endless) for each in needed)
         and all(any(_can_end(each, endless) for each in some) for some in choices if some)
     )
+
+
+@dataclass(frozen=True, kw_only=True)
+class StructuredOutputsParams:
+    """Give exactly one. A reply that ends by itself then has that shape."""
+
+    json: Mapping[str, Any] | str | None = None
+    """A JSON Schema."""
+    json_object: bool = False
+    regex: str | None = None
+    choice: Sequence[str] | None = None
+    grammar: str | None = None
+    """In Lark's syntax, or GBNF."""
+
+    def __post_init__(self) -> None:
+        given = [name for name, value in vars(self).items() if value not in (None, False)]
+        if len(given) != 1:
+            kinds = ", ".join(vars(self))
+            raise invalid(f"must have exactly one of {kinds}; got {' and '.join(given) or 'none'}")
+        (name,), value = given, getattr(self, given[0])
+        is_fit, rule = {
+            "json": (isinstance(value, Mapping | str), "a JSON Schema"),
+            "json_object": (value is True, "true or false"),
+            "choice": (_are_choices(value), "a list of at least one string"),
+        }.get(name, (isinstance(value, str), "a string"))
+        if not is_fit:
+            raise invalid(f"must have {rule} as its {name}; got {reprlib.repr(value)}")
+
+    def _definition(self) -> Json:
+        if self.json_object or self.json is not None:
+            return reply_grammar({"type": "object"} if self.json is None else self.json)
+        check_size(self.regex or self.grammar or " ".join(self.choice or ()))
+        return {"lark_grammar": self._lark()}
+
+    def _lark(self) -> str:
+        from llguidance import grammar_from
+        from llguidance.gbnf_to_lark import any_to_lark
+
+        if self.choice:
+            return f"start: CHOICE\nCHOICE: {' | '.join(map(literal, self.choice))}"
+        try:
+            if self.grammar is not None:
+                return any_to_lark(self.grammar)
+            (only,) = json.loads(grammar_from("regex", self.regex or ""))["grammars"]
+        except Exception as error:  # its GBNF reader raises nothing narrower
+            raise invalid(f"cannot be read: {str(error).strip():.300}") from None
+        return str(only["lark_grammar"])
+
+
+def literal(text: str) -> str:
+    """In Lark."""
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def _are_choices(value: object) -> bool:
+    return isinstance(value, list | tuple) and {isinstance(each, str) for each in value} == {True}
