@@ -10,10 +10,10 @@ import torch
 from headway.backends.interface import BackendOptions, ForwardBatch, Pause, SampleRequest
 from headway.backends.sampling import Sampling
 from headway.backends.transformers import TransformersBackend
-from headway.backends.transformers.memory import fit_weights
+from headway.backends.transformers.backend import fit_weights
+from headway.backends.transformers.cache import Feed
 from headway.backends.transformers.runner import FREE_PADDING, Runner
 from headway.backends.transformers.sampler import TransformersSampler
-from headway.backends.transformers.store import Feed
 from headway.checkpoints.transformers import TransformersCheckpoint
 from tests.backends.torch.driver import random_tokens
 from tests.reference import reference_logprobs

@@ -150,7 +150,7 @@ def test_options_for_built_in_models_are_refused_by_name(folder):
 
 def test_too_little_memory_is_one_line(folder):
     assert "one page" in refusal(folder, OutOfMemoryError, kv_cache_memory=100)
-    with patch("headway.backends.transformers.memory.available_memory", return_value=2**20):
+    with patch("headway.backends.transformers.backend.available_memory", return_value=2**20):
         assert "the model needs 0.50 GiB" in refusal(folder, OutOfMemoryError, device="cpu")
 
 

@@ -15,11 +15,15 @@ from torch import Tensor
 
 from headway.backends.interface import Indices
 from headway.backends.sampling import LOWEST_LOGPROB
+from headway.backends.transformers.cache import (
+    Feed,
+    NoCacheStore,
+    OwnCacheStore,
+    PagedStore,
+    can_page,
+)
 from headway.backends.transformers.model import Model
-from headway.backends.transformers.paged import PagedStore, can_page
 from headway.backends.transformers.runner import Runner
-from headway.backends.transformers.store import Feed
-from headway.backends.transformers.unpaged import NoCacheStore, OwnCacheStore
 from headway.checkpoints.documents import unsupported
 from headway.exceptions import CheckpointError
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from headway.backends.transformers.store import Feed, Store
+from headway.backends.transformers.cache import Feed, Store
 
 FREE_PADDING = 4096
 """In tokens. Past this, a batch's padding may be no more than its sequences."""

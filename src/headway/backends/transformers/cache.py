@@ -1,20 +1,60 @@
-"""Keys and values in the scheduler's pages, for a model that uses transformers' usual cache.
-
-A pass sees each layer's keys as a batch that is padded on the left, as `generate` would make it.
-Recurrent layers have no keys, but a state for each sequence, and these are stacked.
-"""
+"""What the backend asks of a way to keep the past of its sequences."""
 
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
+from dataclasses import dataclass
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 from transformers import cache_utils
 
+from headway.backends.interface import Indices
 from headway.backends.transformers.model import Model
-from headway.backends.transformers.store import Feed, Footprint
+
+
+@dataclass(slots=True, eq=False)
+class Feed:
+    """One sequence's rows in a step."""
+
+    tokens: Indices  # (rows,)
+    start: int
+    pages: Indices
+    """Its pages in order, perhaps with padding."""
+    wanted: int
+    """How many of its last rows need logits."""
+    state: Any = None
+    """What the store knows of the sequence beside its pages. None at position 0."""
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens)
+
+
+class Footprint(NamedTuple):
+    """In bytes, with the second copy of each state that a step holds until it ends."""
+
+    per_token: int
+    per_sequence: int
+
+
+class Store(Protocol):
+    footprint: Footprint
+    has_states: bool
+    """If not, pages hold all of a sequence's past, and so it can be truncated and shared."""
+
+    def allocate(self, num_pages: int, page_size: int) -> None:
+        """Forgets all that it held."""
+
+    def forward(self, feeds: Sequence[Feed]) -> tuple[Tensor, list[Any]]:
+        """Gives (feeds, wanted, vocab_size) logits and each feed's next state.
+
+        The feeds are of one length. Their states are left as they were, so a pass that was given
+        up, or whose step never ended, can be run again.
+        """
+
 
 _KNOWN_LAYERS = {
     cache_utils.DynamicLayer,
@@ -131,3 +171,53 @@ class _View(cache_utils.DynamicCache):
     def _first_visible(self, layer: int) -> int:
         window = getattr(self.layers[layer], "sliding_window", None)
         return max(0, self._past - window + 1) if window else 0
+
+
+_SPAN = 16
+
+
+class OwnCacheStore:
+    """A sequence's state is whatever cache the model made for it."""
+
+    has_states = True
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        short, long = (self._cache_bytes(tokens) for tokens in (_SPAN, 2 * _SPAN))
+        self.footprint = Footprint(2 * (long - short) // _SPAN, 2 * max(0, 2 * short - long))
+
+    def allocate(self, num_pages: int, page_size: int) -> None:
+        pass
+
+    def forward(self, feeds: Sequence[Feed]) -> tuple[Tensor, list[Any]]:
+        (feed,) = feeds
+        logits, cache = self._model.forward(
+            feed.tokens[None], [feed.start], feed.wanted, cache=deepcopy(feed.state)
+        )
+        return logits, [cache]
+
+    def _cache_bytes(self, tokens: int) -> int:
+        _, cache = self._model.forward([[0] * tokens], [0], 1)
+        copies: dict[int, Any] = {}  # a deep copy finds the tensors, wherever they are kept
+        deepcopy(cache, copies)
+        return sum(each.nbytes for each in copies.values() if isinstance(each, Tensor))
+
+
+class NoCacheStore:
+    """A sequence's state is its tokens, which all run again for each new one."""
+
+    has_states = True
+    footprint = Footprint(per_token=2 * np.int32().nbytes, per_sequence=0)
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+
+    def allocate(self, num_pages: int, page_size: int) -> None:
+        pass
+
+    def forward(self, feeds: Sequence[Feed]) -> tuple[Tensor, list[Any]]:
+        (feed,) = feeds
+        tokens = np.concatenate([feed.state if feed.start else feed.tokens[:0], feed.tokens])
+        if not feed.wanted:
+            return torch.empty(1, 0, 0), [tokens]
+        return self._model.forward(tokens[None], [0], feed.wanted, use_cache=False)[0], [tokens]
