@@ -1,0 +1,1 @@
+"""The handlers: models, users' apps, files and batches, metrics and the OpenAPI document."""
