@@ -163,7 +163,7 @@ class DeploymentFailedError(HeadwayError):
 
 
 @contextmanager
-def spelled(names: Mapping[str, str]) -> Iterator[None]:
+def renamed_fields(names: Mapping[str, str]) -> Iterator[None]:
     """Rewords an `InvalidRequest` in the caller's terms. `names` maps our fields to theirs."""
     try:
         yield

@@ -2,7 +2,7 @@ import gzip
 
 import pytest
 
-from headway.exceptions import InvalidRequest, spelled
+from headway.exceptions import InvalidRequest, renamed_fields
 from headway.protocols.parsing import MAX_DEPTH, MAX_STRUCTURES, MAX_VALUES, parse_json
 
 
@@ -34,7 +34,7 @@ def test_a_body_that_would_hold_the_gil_for_long_is_refused_unparsed(item, limit
     ],
 )
 def test_an_error_takes_the_callers_name_for_its_field(message, field, expected):
-    with pytest.raises(InvalidRequest) as raised, spelled({"ours": "theirs"}):
+    with pytest.raises(InvalidRequest) as raised, renamed_fields({"ours": "theirs"}):
         raise InvalidRequest(message, field)
     assert (str(raised.value), raised.value.field) == expected
 

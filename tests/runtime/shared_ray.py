@@ -11,7 +11,7 @@ import ray
 import headway
 from headway.deployments.control.system_actors import CONTROLLER, find_actor
 from headway.runtime import session
-from headway.runtime.placement import Group
+from headway.runtime.placement import PlacementGroupHandle
 from headway.runtime.ray.client import RayClient
 from tests.runtime.conftest import MACHINE, eventually, free_resources
 
@@ -43,7 +43,7 @@ class SharedRay:
         eventually(_kill_actors)  # the controller may replace one as it goes
         for id, group in client.groups.table().items():
             if group["state"] != "REMOVED":
-                client.groups.remove(Group(id, []))
+                client.groups.remove(PlacementGroupHandle(id, []))
         whole = {"CPU": MACHINE["num_cpus"], "GPU": MACHINE["num_gpus"], **MACHINE["resources"]}
         eventually(lambda: free_resources() == whole)
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Context, Option
 
 from headway.bench import Workload
-from headway.exceptions import HeadwayError, InvalidRequest, spelled
+from headway.exceptions import HeadwayError, InvalidRequest, renamed_fields
 from headway.urgency import parse_priority
 
 if TYPE_CHECKING:
@@ -146,5 +146,5 @@ def _parse_input(text: str) -> object:
 def _parse_priority(text: str) -> float:
     with suppress(ValueError):
         return parse_priority(float(text))
-    with spelled({"priority": "--priority"}):
+    with renamed_fields({"priority": "--priority"}):
         return parse_priority(text)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 from typer.core import TyperCommand
 
-from headway.exceptions import InvalidRequest, spelled
+from headway.exceptions import InvalidRequest, renamed_fields
 from headway.protocols.routes import LANGUAGE
 from headway.scheduling.tokens.limits import SchedulerPolicy
 
@@ -158,14 +158,16 @@ def serve(
 
     logs.configure(log_format.value, logging.getLevelNamesMapping()[log_level.upper()])
     if otlp_traces_endpoint is not None:
-        with spelled({"otlp_traces_endpoint": "--otlp-traces-endpoint"}):
+        with renamed_fields({"otlp_traces_endpoint": "--otlp-traces-endpoint"}):
             tracing.start(tracing.parse_collector(otlp_traces_endpoint))
     check_key("--api-key", api_key)
     upstreams = _with_keys(upstream or [], upstream_api_key or [])
     keys = Keys(api_key, keys_file) if api_key or keys_file else None
     if keys and keys_file:
         keys.reload_on_hangup()
-    with spelled({"allowed_origins": "--allowed-origins", "allowed_hosts": "--allowed-hosts"}):
+    with renamed_fields(
+        {"allowed_origins": "--allowed-origins", "allowed_hosts": "--allowed-hosts"}
+    ):
         sites = Sites.parse(allowed_origins, allowed_hosts)
     settings = {
         "max_model_len": max_model_len,
@@ -192,7 +194,7 @@ def serve(
             print(_ready_message(table, listener.url, keys is not None), flush=True)
 
         flags = [*settings, "address", "upstream"]
-        with spelled({name: "--" + name.replace("_", "-") for name in flags}):
+        with renamed_fields({name: "--" + name.replace("_", "-") for name in flags}):
             apps = _bind(targets or [], settings)
             starvation = {
                 "starvation_seconds": starvation_seconds,

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 from headway.runtime.cluster import ClusterView
 from headway.runtime.loop import Loop
 from headway.runtime.options import ActorOptions, MethodOptions, TaskOptions
-from headway.runtime.placement import Groups
+from headway.runtime.placement import PlacementGroupManager
 from headway.runtime.refs import ObjectRef, ObjectRefGenerator
 from headway.runtime.routing import Dispatch, Route
 
@@ -61,7 +61,7 @@ class RuntimeBackend(Protocol):
     def calls(self) -> Dispatch: ...
 
     @property
-    def groups(self) -> Groups: ...
+    def groups(self) -> PlacementGroupManager: ...
 
     @property
     def node(self) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 from headway.exceptions import InvalidRequest
 from headway.runtime.pools import BatchFunction
 from headway.runtime.signatures import is_generator
-from headway.scheduling.tasks.mailbox import Pool
+from headway.scheduling.tasks.mailbox import BatchLimits
 from headway.urgency import is_finite_number
 
 
@@ -42,7 +42,9 @@ def batch(
                 "@batch goes on a method that takes a list and returns one: "
                 "def forward(self, items: list) -> list"
             )
-        limits = Pool(max_batch_size, batch_wait_timeout_s, partial(_forgiving_size, batch_size_fn))
+        limits = BatchLimits(
+            max_batch_size, batch_wait_timeout_s, partial(_forgiving_size, batch_size_fn)
+        )
         label = function.__qualname__.rpartition("<locals>.")[2]
         pool = BatchFunction(function, label, names[owners:], limits, batch_size_fn)
 

@@ -6,7 +6,12 @@ from functools import cached_property
 from typing import Any, Literal, Self
 
 from headway.exceptions import InvalidRequest
-from headway.runtime.placement import GROUP, STRATEGIES, Group, PlacementGroupSchedulingStrategy
+from headway.runtime.placement import (
+    GROUP,
+    STRATEGIES,
+    PlacementGroupHandle,
+    PlacementGroupSchedulingStrategy,
+)
 from headway.scheduling.routing.affinity import PrefixHashes
 from headway.scheduling.tasks.resources import ResourceDemand
 from headway.scheduling.tokens.limits import SchedulerPolicy
@@ -141,7 +146,7 @@ class ProgramOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
+class SubmitOptions:
     priority: Priority | None = None
     timeout: float | None = None
     tenant: str | None = None
@@ -163,16 +168,16 @@ class Options:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ResourceOptions(Options):
+class ResourceOptions(SubmitOptions):
     num_cpus: float = 0
     num_gpus: float = 0
     resources: Mapping[str, float] = field(default_factory=dict)
     scheduling_strategy: str | PlacementGroupSchedulingStrategy = "DEFAULT"
-    placement_group: Group | None = None
+    placement_group: PlacementGroupHandle | None = None
     placement_group_bundle_index: int = -1
 
     @cached_property
-    def group(self) -> Group | None:
+    def group(self) -> PlacementGroupHandle | None:
         return self._placement().placement_group
 
     def _placement(self) -> PlacementGroupSchedulingStrategy:
@@ -227,7 +232,7 @@ class ActorOptions(ResourceOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class MethodOptions(Options):
+class MethodOptions(SubmitOptions):
     num_returns: int | Literal["streaming"] = 1
     max_task_retries: int = 0
     marks: PrefixHashes = field(default=(), repr=False)

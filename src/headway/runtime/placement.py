@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from headway.exceptions import InvalidRequest
-from headway.scheduling.tasks.resources import BundleRef, ResourceDemand, Resources
+from headway.scheduling.tasks.resources import BundleRef, ResourceDemand, ResourcePool
 from headway.validation.values import Rule, int_rule
 
 if TYPE_CHECKING:
@@ -15,7 +15,7 @@ STRATEGIES = "PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD"
 BundleSpecs = list[dict[str, float]]
 
 
-class GroupId(str):
+class PlacementGroupID(str):
     """In hexadecimal. It also answers `hex()`, as Ray's ids do."""
 
     __slots__ = ()
@@ -29,7 +29,7 @@ class GroupId(str):
         return int(self, 16)
 
 
-class GroupSpec(NamedTuple):
+class PlacementGroupSpec(NamedTuple):
     bundles: BundleSpecs
     strategy: str
     name: str
@@ -37,8 +37,8 @@ class GroupSpec(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Group:
-    id: GroupId
+class PlacementGroupHandle:
+    id: PlacementGroupID
     bundle_specs: BundleSpecs = field(compare=False)
 
     @property
@@ -46,14 +46,14 @@ class Group:
         return len(self.bundle_specs)
 
 
-GROUP = Rule(lambda value: isinstance(value, Group), "a placement group")
+GROUP = Rule(lambda value: isinstance(value, PlacementGroupHandle), "a placement group")
 
 
 @dataclass(frozen=True)
 class PlacementGroupSchedulingStrategy:
     """Runs a task or an actor on the resources of one of a group's bundles. -1 means any."""
 
-    placement_group: Group | None
+    placement_group: PlacementGroupHandle | None
     placement_group_bundle_index: int = -1
     placement_group_capture_child_tasks: bool | None = None
 
@@ -74,7 +74,7 @@ class PlacementGroupSchedulingStrategy:
             return demand
         place = BundleRef(self.placement_group.id.number, self.placement_group_bundle_index)
         bundles = place.among(self.placement_group.bundle_specs)
-        if not any(Resources(ResourceDemand.named(each)).could_fit(demand) for each in bundles):
+        if not any(ResourcePool(ResourceDemand.named(each)).could_fit(demand) for each in bundles):
             raise InvalidRequest(
                 f"{demand.amounts()} does not fit in any of the bundles {bundles!r:.200}; "
                 "ask for less, or make a larger placement group",
@@ -89,21 +89,21 @@ def group_name_taken(name: str) -> InvalidRequest:
     )
 
 
-class Groups(Protocol):
+class PlacementGroupManager(Protocol):
     """A backend's placement groups. Names belong to the program's namespace."""
 
     @abstractmethod
-    def create(self, spec: GroupSpec) -> GroupId: ...
+    def create(self, spec: PlacementGroupSpec) -> PlacementGroupID: ...
 
     @abstractmethod
-    def ready(self, group: Group) -> "ObjectRef":
+    def ready(self, group: PlacementGroupHandle) -> "ObjectRef":
         """Its value is the group, once all the bundles are reserved."""
 
     @abstractmethod
-    def remove(self, group: Group) -> None: ...
+    def remove(self, group: PlacementGroupHandle) -> None: ...
 
     @abstractmethod
-    def find(self, name: str) -> Group | None: ...
+    def find(self, name: str) -> PlacementGroupHandle | None: ...
 
     @abstractmethod
     def table(self) -> dict[str, dict[str, Any]]:

@@ -7,7 +7,7 @@ from types import CoroutineType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from headway.exceptions import InvalidRequest
-from headway.scheduling.tasks.mailbox import Pool, QueuedCall
+from headway.scheduling.tasks.mailbox import BatchLimits, QueuedCall
 from headway.telemetry import tracing
 from headway.urgency import Origin, Urgency, adopt_urgency, is_finite_number
 
@@ -24,7 +24,7 @@ class BatchFunction:
     """Its name in traces."""
     names: tuple[str, ...]
     """Of its parameters, without `self`. With more than one, an item is a tuple."""
-    pool: Pool
+    pool: BatchLimits
     size_fn: Callable[[list[Any]], float]
 
     def item(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

@@ -19,7 +19,7 @@ class Slots:
     by_class: bool = False
     """Whether a call counts only running calls of its class or better, so that worse work cannot
     hold every slot."""
-    kept_for: int | None = None
+    reserved_for: int | None = None
     """A class that has just given up its last slot. Its callers may be holding more calls, which
     worse work must not slip ahead of."""
     _running: list[int] = field(default_factory=lambda: [0, 0, 0])
@@ -28,7 +28,7 @@ class Slots:
         if priority == CONTROL:
             return True
         index = class_index(priority)
-        if self.kept_for is not None and index > self.kept_for and not starved:
+        if self.reserved_for is not None and index > self.reserved_for and not starved:
             return False
         if not self.by_class:
             return sum(self._running) < self.limit

@@ -39,7 +39,7 @@ class Starvation:
         if self._credit < 0:  # credit is not saved up while nobody needs it
             self._credit += seconds * self._share
 
-    def relieved(self, priorities: Iterable[float], seconds: float) -> None:
+    def served_starved(self, priorities: Iterable[float], seconds: float) -> None:
         """These priorities had a turn of relief, and go to the back of the line for the next."""
         for priority in priorities:
             if priority in self._starved:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from starlette.datastructures import Headers
 from starlette.types import Scope
 
-from headway.exceptions import spelled
+from headway.exceptions import renamed_fields
 from headway.protocols.body import Addressed
 from headway.server.callers import caller_of
 from headway.urgency import Urgency, parse_priority
@@ -22,7 +22,7 @@ class UrgencyHeaders:
     def parse(cls, scope: Scope) -> "UrgencyHeaders":
         headers, caller = Headers(scope=scope), caller_of(scope)
         priority, timeout = headers.get("x-priority"), headers.get("x-timeout")
-        with spelled({"priority": "X-Priority", "timeout": "X-Timeout"}):
+        with renamed_fields({"priority": "X-Priority", "timeout": "X-Timeout"}):
             return cls(
                 parse_priority(_number_or_text(priority)) if priority else None,
                 caller.priority,

@@ -3,16 +3,16 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from headway.exceptions import GetTimeoutError, InvalidRequest, spelled
+from headway.exceptions import GetTimeoutError, InvalidRequest, renamed_fields
 from headway.runtime.api import get
 from headway.runtime.options import check_option
-from headway.runtime.placement import Group, GroupSpec
+from headway.runtime.placement import PlacementGroupHandle, PlacementGroupSpec
 from headway.runtime.refs import ObjectRef
 from headway.runtime.session import current_backend
 from headway.validation.values import SECONDS
 
 
-class PlacementGroup(Group):
+class PlacementGroup(PlacementGroupHandle):
     """It can be passed to tasks and actors. Dropping it removes nothing."""
 
     def ready(self) -> ObjectRef:
@@ -46,7 +46,7 @@ def placement_group(
     check_option("bundles", bundles)
     if not bundles:
         raise InvalidRequest("a placement group needs at least one bundle", "bundles")
-    with spelled({"num_gpus": "a bundle's GPU"}):
+    with renamed_fields({"num_gpus": "a bundle's GPU"}):
         for bundle in bundles:
             check_option("num_gpus", bundle.get("GPU", 0))
     check_option("strategy", strategy)
@@ -55,7 +55,7 @@ def placement_group(
     if lifetime is not None:
         check_option("lifetime", lifetime)
     specs = [{key: float(amount) for key, amount in each.items() if amount} for each in bundles]
-    spec = GroupSpec(specs, strategy, name or "", lifetime == "detached")
+    spec = PlacementGroupSpec(specs, strategy, name or "", lifetime == "detached")
     return PlacementGroup(current_backend().groups.create(spec), specs)
 
 

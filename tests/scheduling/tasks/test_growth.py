@@ -8,9 +8,9 @@ import pytest
 from headway.scheduling import queue
 from headway.scheduling.starvation import Starvation
 from headway.scheduling.tasks import scheduler as tasks
-from headway.scheduling.tasks.mailbox import Mailbox, Pool, QueuedCall
-from headway.scheduling.tasks.resources import UNIT, BundleRef, ResourceDemand, Resources
-from headway.scheduling.tasks.scheduler import State, Task, TaskScheduler
+from headway.scheduling.tasks.mailbox import BatchLimits, Mailbox, QueuedCall
+from headway.scheduling.tasks.resources import UNIT, BundleRef, ResourceDemand, ResourcePool
+from headway.scheduling.tasks.scheduler import Task, TaskScheduler, TaskState
 from headway.urgency import Urgency
 
 TOTAL = ResourceDemand(4 * UNIT, 2 * UNIT, (("disk", UNIT), ("memory", UNIT)))
@@ -63,7 +63,7 @@ def run_tasks(kind, count):
     for n in range(count):
         demand, urgency = KINDS[kind](n, random)
         if demand.place:
-            scheduler.bundles.setdefault(demand.place.group, [Resources(ResourceDemand(UNIT))])
+            scheduler.bundles.setdefault(demand.place.group, [ResourcePool(ResourceDemand(UNIT))])
         scheduler.add(Task(range(n, n + 1), demand, urgency, False), (), 0)
         start_all(0)
     for now in range(count):
@@ -75,7 +75,7 @@ def run_tasks(kind, count):
 
 
 def run_calls(kind, count):
-    mailbox, random = Mailbox({"pool": Pool(4, 0, len)}, Starvation(10, 0.05)), Random(0)
+    mailbox, random = Mailbox({"pool": BatchLimits(4, 0, len)}, Starvation(10, 0.05)), Random(0)
     urgencies = [KINDS.get(kind, KINDS["cpus"])(n, random)[1] for n in range(count)]
     calls = [QueuedCall("me", urgency, random.choice([None, "pool"])) for urgency in urgencies]
     for call in calls:
@@ -102,7 +102,7 @@ def decisions(seed):
     """Of a scheduler that is put through everything that it can be told."""
     random, scheduler = Random(seed), TaskScheduler(TOTAL, Starvation(3, 0.3))
     for group in (1, 2):
-        scheduler.bundles[group] = [Resources(TOTAL), Resources(TOTAL)]
+        scheduler.bundles[group] = [ResourcePool(TOTAL), ResourcePool(TOTAL)]
     places = [None] * 4 + [BundleRef(1, -1), BundleRef(1, 0), BundleRef(1, 1), BundleRef(2, -1)]
     customs = [(), (), (("disk", UNIT),), (("memory", 3000),), (("disk", 1), ("memory", 8000))]
     demands = [
@@ -118,7 +118,9 @@ def decisions(seed):
     for step in range(600):
         now, action = step / 10, random.random() - 0.3 * (step % 300 < 150)
         live = list(scheduler.producers.values())
-        task = random.choice([each for each in live if each.state is not State.QUEUED] or [None])
+        task = random.choice(
+            [each for each in live if each.state is not TaskState.QUEUED] or [None]
+        )
         if action < 0.25 or not task:
             urgency = Urgency(random.choice([-1, 0, 0, 0, 5]), None, random.choice("aaaabcde"))
             task = Task(range(step, step + 1), random.choice(demands), urgency, action < -0.25)
@@ -135,7 +137,7 @@ def decisions(seed):
             made.append([each.outputs for each in line])
             for each in reversed(line[1:]):
                 scheduler.unreserve(each, now)
-            scheduler.hand_over(task, line[0], 0.5, now)
+            scheduler.start_reserved(task, line[0], 0.5, now)
         else:
             scheduler.remove(task, now)
         while random.random() < 0.9 and (task := scheduler.start_next(now)):

@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from headway.scheduling.starvation import Starvation
-from headway.scheduling.tasks.mailbox import Mailbox, Pool, QueuedCall
+from headway.scheduling.tasks.mailbox import BatchLimits, Mailbox, QueuedCall
 from headway.scheduling.tasks.resources import ResourceDemand
-from headway.scheduling.tasks.scheduler import State, Task, TaskScheduler
+from headway.scheduling.tasks.scheduler import Task, TaskScheduler, TaskState
 from headway.urgency import Urgency
 
 TOTAL = ResourceDemand.of(2, 1, {"disk": 1})
@@ -55,7 +55,7 @@ def test_every_task_runs_after_its_inputs_and_all_resources_come_back(script):
         tasks.resolve(task.outputs[0], now)
 
     def started():
-        return [task for task in live if task.state in (State.RUNNING, State.BLOCKED)]
+        return [task for task in live if task.state in (TaskState.RUNNING, TaskState.BLOCKED)]
 
     for now, (action, choice, priority, cpus, gpus) in enumerate(script):
         running = started()
@@ -107,7 +107,7 @@ def test_a_line_takes_alike_tasks_in_order_and_gives_them_back_to_their_places()
     assert tasks.reserve(leader, leader, 9, bool, 0) == [first, second, third]
     tasks.unreserve(third, 0)
     tasks.unreserve(second, 0)
-    tasks.hand_over(leader, first, 1, 1)
+    tasks.start_reserved(leader, first, 1, 1)
     assert start_all(tasks) == []
     tasks.remove(first, 2)
     assert start_all(tasks) == [second]
@@ -155,7 +155,9 @@ def test_starved_tasks_get_a_twentieth_of_the_time():
     st.lists(st.tuples(st.sampled_from([None, "a", "b"]), st.integers(-2, 2), st.integers(1, 9)))
 )
 def test_a_mailbox_serves_each_call_once_best_first_in_batches_that_fit(asks):
-    mailbox = Mailbox({"a": Pool(9, 0, sum), "b": Pool(3, 0, len)}, Starvation(10, 0.05))
+    mailbox = Mailbox(
+        {"a": BatchLimits(9, 0, sum), "b": BatchLimits(3, 0, len)}, Starvation(10, 0.05)
+    )
     waiting = [QueuedCall("me", Urgency(priority), pool, item) for pool, priority, item in asks]
     for call in waiting:
         mailbox.add(call, 0)

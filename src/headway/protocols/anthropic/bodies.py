@@ -6,7 +6,7 @@ from typing import Annotated, ClassVar
 from pydantic import Field
 
 from headway.engine.input_processor import InputProcessor
-from headway.exceptions import InvalidRequest, spelled
+from headway.exceptions import InvalidRequest, renamed_fields
 from headway.protocols.anthropic.blocks import read_messages
 from headway.protocols.anthropic.settings import (
     CustomTool,
@@ -84,7 +84,7 @@ class MessagesBody(_PromptBody):
         turns = read_messages(self.system, self.messages)
         shape = self.output_config.format or self.output_format
         field = "output_config.format" if self.output_config.format else "output_format"
-        with spelled(_SPELLINGS | {"response_format": field}), turns.located():
+        with renamed_fields(_SPELLINGS | {"response_format": field}), turns.located():
             chat = self._chat(
                 turns,
                 max_tokens=self.max_tokens,

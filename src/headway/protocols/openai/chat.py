@@ -6,7 +6,7 @@ from pydantic import Field
 
 from headway.engine.chat.prompt import ChatPrompt, ReplyParser
 from headway.engine.input_processor import InputProcessor
-from headway.exceptions import InvalidRequest, spelled
+from headway.exceptions import InvalidRequest, renamed_fields
 from headway.protocols.body import Unsupported
 from headway.protocols.openai.bodies import GenerationBody, Messages
 from headway.protocols.openai.chat_choice import ChatChoice
@@ -50,7 +50,7 @@ class ChatBody(GenerationBody):
             raise InvalidRequest("top_logprobs needs logprobs to be true", "top_logprobs")
         limit = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
         names = {"max_tokens": limit, "logprobs": "top_logprobs"}
-        with spelled(names | {"structured_outputs": self.shape_field}):
+        with renamed_fields(names | {"structured_outputs": self.shape_field}):
             params = self.sampling_params(
                 max_tokens=getattr(self, limit),
                 logprobs=self.top_logprobs if self.logprobs else None,

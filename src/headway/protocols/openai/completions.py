@@ -10,7 +10,7 @@ from headway.engine.input_processor import InputProcessor
 from headway.engine.messages import Delta, Request
 from headway.engine.params import SamplingParams
 from headway.engine.request_limits import check_together
-from headway.exceptions import InvalidRequest, spelled
+from headway.exceptions import InvalidRequest, renamed_fields
 from headway.protocols.body import Unsupported
 from headway.protocols.engine import ReplyIdentity
 from headway.protocols.openai.bodies import GenerationBody
@@ -50,7 +50,7 @@ class CompletionBody(GenerationBody):
     add_special_tokens: bool = True
 
     def prepare(self, input_processor: InputProcessor, urgency: Urgency) -> Generation:
-        with spelled({"prompt_logprobs": "logprobs"}):
+        with renamed_fields({"prompt_logprobs": "logprobs"}):
             params = self.sampling_params(
                 max_tokens=self.max_tokens,
                 logprobs=self.logprobs,
@@ -60,7 +60,7 @@ class CompletionBody(GenerationBody):
         choices: list[_CompletionChoice] = []
         echoed = 0
         for position, prompt in enumerate(prompts):
-            with spelled({"prompt": f"prompt[{position}]"} if len(prompts) > 1 else {}):
+            with renamed_fields({"prompt": f"prompt[{position}]"} if len(prompts) > 1 else {}):
                 requests = self._requests(input_processor, prompt, params, urgency)
             echo = _text_of(input_processor, prompt) if self.echo else None
             if (echoed := echoed + self.n * len(echo or "")) > MAX_ECHOED_CHARACTERS:
@@ -104,7 +104,9 @@ class CompletionBody(GenerationBody):
     ) -> list[Request]:
         if isinstance(prompt, str) and not self.add_special_tokens:
             prompt = input_processor.tokenize_prompt(prompt, "prompt", add_special_tokens=False)
-        with spelled({"structured_outputs": self.shape_field, "prompt_logprobs": "logprobs"}):
+        with renamed_fields(
+            {"structured_outputs": self.shape_field, "prompt_logprobs": "logprobs"}
+        ):
             return input_processor.requests(prompt, params, urgency)
 
 

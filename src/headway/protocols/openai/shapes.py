@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field
 
 from headway.engine.structured_outputs import StructuredOutputsParams
-from headway.exceptions import InvalidRequest, spelled
+from headway.exceptions import InvalidRequest, renamed_fields
 from headway.protocols.body import Body, Fields, Unsupported
 from headway.protocols.parsing import Json, Strings, expects
 
@@ -54,7 +54,7 @@ class ShapedBody(Body):
         shapes = self._shapes()
         if len(shapes) > 1:
             raise InvalidRequest(f"give only one of {' and '.join(shapes)}", self.shape_field)
-        with spelled({"structured_outputs": self.shape_field}):
+        with renamed_fields({"structured_outputs": self.shape_field}):
             return StructuredOutputsParams(**shapes[self.shape_field]) if shapes else None
 
     def _shapes(self) -> dict[str, dict[str, Any]]:

@@ -107,13 +107,13 @@ class AsyncHost(Host):
 
     def _keep_slot(self, index: int) -> None:
         def give_up() -> None:
-            self._slots.kept_for = None
+            self._slots.reserved_for = None
             self._wake()
 
-        if self._slots.kept_for is None or index <= self._slots.kept_for:
+        if self._slots.reserved_for is None or index <= self._slots.reserved_for:
             if self._keeping:
                 self._keeping.cancel()
-            self._slots.kept_for = index
+            self._slots.reserved_for = index
             self._keeping = self._events.call_later(self._client.refill_seconds, give_up)
 
     def _told(self, call: IncomingCall, task: asyncio.Task[None]) -> None:

@@ -25,8 +25,8 @@ class Ref(ObjectRef):
         "callbacks",
         "expected",
         "id",
-        "passport",
         "priority",
+        "serialized_ref",
         "shared",
         "table",
         "value",
@@ -42,7 +42,7 @@ class Ref(ObjectRef):
         """Whether the value will come without being asked for."""
         self.priority = priority
         """The work that makes it is known to have this priority or a better one."""
-        self.passport: Any = None
+        self.serialized_ref: Any = None
         """On a cluster: what lets another process reach it while it has no value."""
         self.callbacks: list[Callable[[], None]] | None = None
 

@@ -28,7 +28,7 @@ from headway.runtime.embedded.prefetcher import TaskPrefetcher
 from headway.runtime.embedded.task_record import TaskRecord
 from headway.runtime.loop import Loop
 from headway.runtime.rpc.messages import PackedUrgency, TaskSpec, unpack_urgency
-from headway.scheduling.tasks.scheduler import State, TaskScheduler
+from headway.scheduling.tasks.scheduler import TaskScheduler, TaskState
 
 FALSE_STARTS = round(PATIENCE_SECONDS / RETRY_SECONDS)
 """How many workers may be lost before they begin a job, at no cost to its retries."""
@@ -113,14 +113,14 @@ class Dispatcher:
     def stop(self, job: TaskRecord, verdict: Error, *, force: bool = True) -> None:
         """Ends a job: at once if it is waiting, else when its worker has stopped."""
         job.verdict = job.verdict or verdict
-        if job.worker or job.state is State.RESERVED:
+        if job.worker or job.state is TaskState.RESERVED:
             self._lines.recall_worse_than(-inf)
         job.force |= force
         if job.worker and force:
             self._pool.kill(job.worker)
         elif job.worker:
             job.worker.link.send("interrupt", job.outputs[0], job.recursive)
-        elif job.state in (State.PENDING, State.QUEUED):
+        elif job.state in (TaskState.PENDING, TaskState.QUEUED):
             self.fail(job, verdict)
         self.start_soon()
 
@@ -224,7 +224,7 @@ class Dispatcher:
             worker, seconds = self._just_ran.popitem()
             if worker not in self.running:
                 self._pool.trim(worker.kind)
-            elif (job := self.running[worker]).state is State.RUNNING:
+            elif (job := self.running[worker]).state is TaskState.RUNNING:
                 self._lines.extend(worker, job, seconds, now)
 
     def _start(self, job: TaskRecord, now: float) -> None:
@@ -245,7 +245,7 @@ class Dispatcher:
         job = self._lines.advance(worker)
         if job is None:
             return False
-        self.scheduler.hand_over(ended, job, seconds, time.monotonic())
+        self.scheduler.start_reserved(ended, job, seconds, time.monotonic())
         ended.worker, job.worker, self.running[worker] = None, worker, job
         if job.verdict:
             self.stop(job, job.verdict, force=job.force)
@@ -282,7 +282,7 @@ class Dispatcher:
         if job.worker:
             del self.running[job.worker]
             job.worker = None
-        if job.state is not State.IDLE:
+        if job.state is not TaskState.IDLE:
             self.scheduler.remove(job, time.monotonic())
 
     def _finish(self, job: TaskRecord, results: list[Value]) -> None:

@@ -10,20 +10,24 @@ from headway.runtime.core.values import Value
 from headway.runtime.embedded.directory import Directory, Peer
 from headway.runtime.embedded.dispatcher import Dispatcher
 from headway.runtime.embedded.task_record import TaskRecord
-from headway.runtime.placement import Group, GroupId, GroupSpec
+from headway.runtime.placement import PlacementGroupHandle, PlacementGroupID, PlacementGroupSpec
 from headway.runtime.rpc.messages import PackedUrgency, TaskSpec, unpack_urgency
 from headway.scheduling.tasks.autoscaler_demand import Bundles
-from headway.scheduling.tasks.bundles import combined, divide, fits_one_node
-from headway.scheduling.tasks.resources import ResourceDemand
-from headway.scheduling.tasks.scheduler import State
+from headway.scheduling.tasks.resources import (
+    ResourceDemand,
+    combine_bundles,
+    divide_bundles,
+    fits_one_node,
+)
+from headway.scheduling.tasks.scheduler import TaskState
 
 REMOVED_LISTED = 1000
 
 
 @dataclass(eq=False)
 class _Reservation:
-    id: GroupId
-    spec: GroupSpec
+    id: PlacementGroupID
+    spec: PlacementGroupSpec
     namespace: str
     job: TaskRecord
     """Waits in line for the resources like an actor, and holds them, but has no process."""
@@ -34,7 +38,7 @@ class _Reservation:
 
     @property
     def state(self) -> str:
-        return "CREATED" if self.job.state is State.RUNNING else "PENDING"
+        return "CREATED" if self.job.state is TaskState.RUNNING else "PENDING"
 
 
 class Reservations:
@@ -50,14 +54,16 @@ class Reservations:
         self._live: dict[int, _Reservation] = {}
         self._named: dict[tuple[str, str], _Reservation] = {}
         self._owned: dict[Peer, set[int]] = {}
-        self._removed = deque[tuple[GroupId, GroupSpec, str]](maxlen=REMOVED_LISTED)
+        self._removed = deque[tuple[PlacementGroupID, PlacementGroupSpec, str]](
+            maxlen=REMOVED_LISTED
+        )
         dispatcher.groups = self._live.keys()
         dispatcher.when_reserved = self._reserved
 
     def backlog(self) -> Bundles:
         """The part of the scheduler's that is groups."""
         jobs = [group.job for group in self._live.values()]
-        return Bundles(job.demand for job in jobs if job.state is State.QUEUED)
+        return Bundles(job.demand for job in jobs if job.state is TaskState.QUEUED)
 
     def peer_lost(self, peer: Peer) -> None:
         for group in [self._live[number] for number in self._owned.pop(peer, ())]:
@@ -68,8 +74,8 @@ class Reservations:
         self,
         peer: Peer,
         question: int,
-        id: GroupId,
-        spec: GroupSpec,
+        id: PlacementGroupID,
+        spec: PlacementGroupSpec,
         namespace: str,
         urgency: PackedUrgency,
     ) -> None:
@@ -80,7 +86,7 @@ class Reservations:
         number, bundles = id.number, list(map(ResourceDemand.named, spec.bundles))
         job = TaskRecord(
             range(number, number + 1),
-            demand := combined(bundles),
+            demand := combine_bundles(bundles),
             unpack_urgency(urgency),
             is_actor=True,
             spec=TaskSpec("a placement group", demand),
@@ -101,7 +107,7 @@ class Reservations:
             self._dispatcher.enqueue(job)
 
     def on_await_group(
-        self, peer: Peer, question: int, id: GroupId, object_id: int, value: Value
+        self, peer: Peer, question: int, id: PlacementGroupID, object_id: int, value: Value
     ) -> None:
         self._directory.create(object_id, peer, notify=True)
         group = self._live.get(id.number)
@@ -111,14 +117,16 @@ class Reservations:
             self._directory.settle(object_id, value if group else GROUP_REMOVED)
         peer.link.send("answer", question, None)
 
-    def on_remove_group(self, peer: Peer, question: int, id: GroupId) -> None:
+    def on_remove_group(self, peer: Peer, question: int, id: PlacementGroupID) -> None:
         if group := self._live.get(id.number):
             self._remove(group)
         peer.link.send("answer", question, None)
 
     def on_find_group(self, peer: Peer, question: int, namespace: str, name: str) -> None:
         group = self._named.get((namespace, name))
-        peer.link.send("answer", question, group and Group(group.id, group.spec.bundles))
+        peer.link.send(
+            "answer", question, group and PlacementGroupHandle(group.id, group.spec.bundles)
+        )
 
     def on_list_groups(self, peer: Peer, question: int) -> None:
         live = [(group.id, group.spec, group.state) for group in self._live.values()]
@@ -127,7 +135,7 @@ class Reservations:
     def _reserved(self, job: TaskRecord) -> None:
         group = self._live[number := job.outputs[0]]
         bundles = list(map(ResourceDemand.named, group.spec.bundles))
-        self._scheduler.bundles[number] = divide(bundles, job.gpus)
+        self._scheduler.bundles[number] = divide_bundles(bundles, job.gpus)
         self._scheduler.resolve(number, time.monotonic())
         while group.waiting:
             self._directory.settle(*group.waiting.popitem())

@@ -218,8 +218,8 @@ class RayClient(Client):
         return bool(restarts and actor and actor.value is None)
 
     def _kill(self, ref: Ref, cause: str, *, no_restart: bool) -> None:
-        if ref.passport is not None:
-            ray.kill(ref.passport, no_restart=no_restart)
+        if ref.serialized_ref is not None:
+            ray.kill(ref.serialized_ref, no_restart=no_restart)
         if no_restart:  # Ray may still deliver a call meanwhile
             error = Error.of(ActorDiedError(f"the actor is dead: {cause}"))
             with self.loop:

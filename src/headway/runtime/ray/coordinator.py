@@ -21,14 +21,16 @@ class RayCoordinator:
 
     def on_locate(self, actor_id: int, stale: str | None) -> None:
         actor = self.client.objects.find(actor_id)
-        if actor is None or actor.passport is None or actor.value is not None:
+        if actor is None or actor.serialized_ref is None or actor.value is not None:
             self.client.calls.on_actor_dead(actor_id, (actor and actor.value) or ACTOR_GONE, None)
         else:
-            self.client.watcher.watch(actor.passport.hello.remote(), partial(self._found, actor_id))
+            self.client.watcher.watch(
+                actor.serialized_ref.hello.remote(), partial(self._found, actor_id)
+            )
 
     def on_fetch(self, id: int) -> None:
         if ref := self.client.objects.find(id):
-            if ref.passport is None:
+            if ref.serialized_ref is None:
                 self.client.objects.settle(ref, _LOST)
             else:
                 self.client.store.fetch(ref)
@@ -71,5 +73,5 @@ class RayCoordinator:
             self.client.calls.on_actor_at(actor_id, answer)
 
     def _ask_maker(self, ref: Ref | None, name: str, *arguments: Any) -> None:
-        if ref and ref.value is None and ref.passport is not None:
+        if ref and ref.value is None and ref.serialized_ref is not None:
             self.client.store.board.ask.remote(ref.id, (name, arguments))

@@ -30,7 +30,7 @@ from headway.runtime.ray.watcher import Watcher
 from headway.runtime.rpc.messages import STREAMING
 from headway.scheduling.starvation import Starvation
 from headway.scheduling.tasks.resources import ResourceDemand
-from headway.scheduling.tasks.scheduler import State, TaskScheduler
+from headway.scheduling.tasks.scheduler import TaskScheduler, TaskState
 from headway.scheduling.tasks.window import Window
 
 SURVEY_SECONDS = 0.25
@@ -117,7 +117,7 @@ class Dispatcher:
             job.line.stop(partial(self._canceller.cancel, force=force, recursive=recursive))
         elif job.sent is not None:
             self._canceller.cancel(job.sent, force=force, recursive=recursive)
-        elif job.state is not State.IDLE:
+        elif job.state is not TaskState.IDLE:
             self._finish(job, [verdict] * len(job.refs))
 
     def send_ready(self) -> None:
@@ -185,9 +185,9 @@ class Dispatcher:
 
     def _returned(self, jobs: list[RayTaskRecord]) -> None:
         for job in jobs:
-            if job.verdict and job.state is not State.IDLE:
+            if job.verdict and job.state is not TaskState.IDLE:
                 self._finish(job, [job.verdict] * len(job.refs))
-            elif job.state is State.RUNNING:
+            elif job.state is TaskState.RUNNING:
                 self._withdraw(job)
                 self.add(job)
         self._loop.soon(self.send_ready)
@@ -254,7 +254,7 @@ class Dispatcher:
 
     def _withdraw(self, job: RayTaskRecord) -> None:
         self._loop.cancel(job.timer)
-        if job.state is not State.IDLE:
+        if job.state is not TaskState.IDLE:
             self.scheduler.remove(job, time.monotonic())
 
     def _finish(self, job: RayTaskRecord, results: list[Value]) -> None:
@@ -290,7 +290,7 @@ class Dispatcher:
     def _free_promised(self) -> None:
         """A group's window cannot widen, and the task in it may be blocked on a held one."""
         for job in filter(None, map(self.scheduler.producers.get, list(self._store.promised))):
-            if job.state is State.QUEUED and job.demand.place:
+            if job.state is TaskState.QUEUED and job.demand.place:
                 self.scheduler.remove(job, time.monotonic())
                 job.demand = ResourceDemand()
                 self.scheduler.add(job, (), time.monotonic())

@@ -7,11 +7,11 @@ from typing import Generic
 from headway.runtime.core.termination_errors import GROUP_REMOVED
 from headway.runtime.core.values import Error
 from headway.runtime.loop import Loop
-from headway.runtime.placement import Group
+from headway.runtime.placement import PlacementGroupHandle
 from headway.runtime.ray.groups import follow
 from headway.runtime.ray.watcher import Watcher
-from headway.scheduling.tasks.resources import ResourceDemand, Resources
-from headway.scheduling.tasks.scheduler import State, T, TaskScheduler
+from headway.scheduling.tasks.resources import ResourceDemand, ResourcePool
+from headway.scheduling.tasks.scheduler import T, TaskScheduler, TaskState
 
 
 class GroupWindows(Generic[T]):
@@ -28,18 +28,20 @@ class GroupWindows(Generic[T]):
         self._watcher = watcher
         self._scheduler = scheduler
         self._stop = stop
-        self._tasks: dict[Group, set[T]] = {}
+        self._tasks: dict[PlacementGroupHandle, set[T]] = {}
 
-    def add(self, task: T, group: Group) -> None:
+    def add(self, task: T, group: PlacementGroupHandle) -> None:
         if group not in self._tasks:
             self._tasks[group] = set()
-            bundles = [Resources(ResourceDemand.named(each)) for each in group.bundle_specs]
+            bundles = [ResourcePool(ResourceDemand.named(each)) for each in group.bundle_specs]
             self._scheduler.bundles[group.id.number] = bundles
             follow(self._loop, self._watcher, group, partial(self._checked, group))
         self._tasks[group].add(task)
 
-    def _checked(self, group: Group, is_removed: bool) -> bool:
-        tasks = self._tasks[group] = {t for t in self._tasks[group] if t.state is not State.IDLE}
+    def _checked(self, group: PlacementGroupHandle, is_removed: bool) -> bool:
+        tasks = self._tasks[group] = {
+            t for t in self._tasks[group] if t.state is not TaskState.IDLE
+        }
         if not tasks:
             del self._tasks[group], self._scheduler.bundles[group.id.number]
         for task in tasks if is_removed else ():

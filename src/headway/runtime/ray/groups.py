@@ -14,7 +14,13 @@ from headway.runtime.core.termination_errors import GROUP_REMOVED
 from headway.runtime.core.values import Error
 from headway.runtime.loop import Loop
 from headway.runtime.options import ResourceOptions
-from headway.runtime.placement import Group, GroupId, Groups, GroupSpec, group_name_taken
+from headway.runtime.placement import (
+    PlacementGroupHandle,
+    PlacementGroupID,
+    PlacementGroupManager,
+    PlacementGroupSpec,
+    group_name_taken,
+)
 from headway.runtime.ray.errors import as_value
 from headway.runtime.ray.watcher import Watcher
 from headway.runtime.refs import ObjectRef
@@ -24,19 +30,19 @@ _JOB_DIGITS = 8
 """A group's id ends with that of the job that made it."""
 
 
-class RayGroups(Groups):
+class RayGroups(PlacementGroupManager):
     def __init__(self, client: Client, watcher: Watcher) -> None:
         self._client = client
         self._watcher = watcher
 
-    def create(self, spec: GroupSpec) -> GroupId:
+    def create(self, spec: PlacementGroupSpec) -> PlacementGroupID:
         if spec.name and self.find(spec.name):
             raise group_name_taken(spec.name)
         lifetime = "detached" if spec.detached else None
         made = ray.util.placement_group(spec.bundles, spec.strategy, spec.name, lifetime)
-        return GroupId(made.id.hex())
+        return PlacementGroupID(made.id.hex())
 
-    def ready(self, group: Group) -> ObjectRef:
+    def ready(self, group: PlacementGroupHandle) -> ObjectRef:
         objects = self._client.objects
         packed = objects.pack(group)
         with self._client.loop:
@@ -44,15 +50,15 @@ class RayGroups(Groups):
             _when_decided(self._watcher, group, lambda error: objects.settle(ref, error or packed))
         return ref
 
-    def remove(self, group: Group) -> None:
+    def remove(self, group: PlacementGroupHandle) -> None:
         ray.util.remove_placement_group(_theirs(group))
 
-    def find(self, name: str) -> Group | None:
+    def find(self, name: str) -> PlacementGroupHandle | None:
         try:
             found = ray.util.get_placement_group(name)
         except ValueError:
             return None
-        return Group(GroupId(found.id.hex()), found.bundle_specs)
+        return PlacementGroupHandle(PlacementGroupID(found.id.hex()), found.bundle_specs)
 
     def table(self) -> dict[str, dict[str, Any]]:
         rows = ray.util.placement_group_table().items()
@@ -72,7 +78,9 @@ def ray_strategy(options: ResourceOptions) -> dict[str, Any]:
     return {"scheduling_strategy": "SPREAD"} if options.scheduling_strategy == "SPREAD" else {}
 
 
-def follow(loop: Loop, watcher: Watcher, group: Group, step: Callable[[bool], bool]) -> None:
+def follow(
+    loop: Loop, watcher: Watcher, group: PlacementGroupHandle, step: Callable[[bool], bool]
+) -> None:
     """Tells `step` whether the group has been removed, now and then, until it returns False.
 
     Ray leaves work waiting for ever if it is submitted, retried or restarted in a removed group.
@@ -85,7 +93,9 @@ def follow(loop: Loop, watcher: Watcher, group: Group, step: Callable[[bool], bo
     _when_decided(watcher, group, checked)
 
 
-def _when_decided(watcher: Watcher, group: Group, outcome: Callable[[Error | None], None]) -> None:
+def _when_decided(
+    watcher: Watcher, group: PlacementGroupHandle, outcome: Callable[[Error | None], None]
+) -> None:
     """Gives None once the group is ready, or else an error such as `GROUP_REMOVED`."""
 
     def decided(_: object, error: BaseException | None) -> None:
@@ -97,5 +107,5 @@ def _when_decided(watcher: Watcher, group: Group, outcome: Callable[[Error | Non
     watcher.watch(_theirs(group).ready(), decided)
 
 
-def _theirs(group: Group) -> PlacementGroup:
+def _theirs(group: PlacementGroupHandle) -> PlacementGroup:
     return PlacementGroup(ray.PlacementGroupID(bytes.fromhex(group.id)), group.bundle_specs)

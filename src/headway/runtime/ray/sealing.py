@@ -13,7 +13,7 @@ class _NeedsRay(Exception):
 
 class _Pickler(pickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
-        if type(obj) is Bundle and (obj.passports or obj.is_large):
+        if type(obj) is Bundle and (obj.serialized_refs or obj.is_large):
             raise _NeedsRay
         return NotImplemented
 

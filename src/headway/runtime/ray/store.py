@@ -1,4 +1,4 @@
-"""Values in Ray's care, and the passports that let refs travel inside them."""
+"""Values in Ray's care, and the serialized_refs that let refs travel inside them."""
 
 import pickle
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ class Bundle(BackendObject):
     content: Any
     """Its parts, or Ray's ref to a list of them."""
     writable: tuple[bool, ...]
-    passports: tuple[tuple[int, Any], ...]
+    serialized_refs: tuple[tuple[int, Any], ...]
     """For each ref inside: its value, or Ray's ref to a promise of it, or Ray's actor handle."""
     index: int | None = None
     """Which of several lists of parts is its own, if Ray's object holds a task's results."""
@@ -46,7 +46,9 @@ class Bundle(BackendObject):
             bytearray(part) if writable else memoryview(part).toreadonly()
             for part, writable in zip(parts, self.writable, strict=True)
         )
-        refs = [admit(*each) for each in self.passports]  # held while the pickle looks them up
+        refs = [
+            admit(*each) for each in self.serialized_refs
+        ]  # held while the pickle looks them up
         value = pickle.loads(data, buffers=buffers)
         del refs
         return value
@@ -58,15 +60,15 @@ def _read(stored: Any) -> Any:
     return stored.future().result() if client.hosts_actor else ray.get(stored)
 
 
-def admit(id: int, passport: Any) -> Ref:
+def admit(id: int, serialized_ref: Any) -> Ref:
     objects = current_backend().objects  # type: ignore[attr-defined]
     with current_backend().loop:
         ref: Ref = objects.borrow(id)
-        if isinstance(passport, Value):
+        if isinstance(serialized_ref, Value):
             if not ref.expected:
-                objects.settle(ref, passport)
-        elif ref.passport is None:
-            ref.passport = passport
+                objects.settle(ref, serialized_ref)
+        elif ref.serialized_ref is None:
+            ref.serialized_ref = serialized_ref
     return ref
 
 
@@ -90,32 +92,32 @@ class RayStore:
 
     def wrap(self, parts: Parts, refs: list[Ref], *, is_result: bool, is_message: bool) -> Value:
         views, writable = zip(*parts, strict=True)
-        passports = tuple((ref.id, self.passport(ref)) for ref in dict.fromkeys(refs))
+        serialized_refs = tuple((ref.id, self.serialized_ref(ref)) for ref in dict.fromkeys(refs))
         if sum(map(len, views)) <= INLINE_BYTES:
-            return Bundle(list(map(bytes, views)), writable, passports)
+            return Bundle(list(map(bytes, views)), writable, serialized_refs)
         # As arrays, which Ray reads without a copy. A result is stored as Ray's own return value.
         arrays = [np.frombuffer(view, np.uint8) for view in views]
         try:
             content = [array.copy() for array in arrays] if is_result else ray.put(arrays)
         except ray.exceptions.RayError as error:
             raise translated(error) from None
-        return Bundle(content, writable, passports)
+        return Bundle(content, writable, serialized_refs)
 
     def reduce_stray(self, ref: Ref) -> tuple[Any, ...]:
-        pickled = ray.cloudpickle.dumps(self.passport(ref))  # type: ignore[no-untyped-call]
+        pickled = ray.cloudpickle.dumps(self.serialized_ref(ref))  # type: ignore[no-untyped-call]
         return _admit_stray, (self.client.address, ref.id, pickled)
 
-    def passport(self, ref: Ref) -> Any:
+    def serialized_ref(self, ref: Ref) -> Any:
         with self.client.loop:
             if ref.value is not None:
                 return ref.value
-            if ref.passport is None:
+            if ref.serialized_ref is None:
                 self.client.objects.share(ref)
-                ref.passport = self.board.promise.remote(ref.id)
+                ref.serialized_ref = self.board.promise.remote(ref.id)
                 self.promised.add(ref.id)
                 self.client.objects.when_ready(ref, lambda: self._keep(ref))
                 self._listen(ref.id)
-            return ref.passport
+            return ref.serialized_ref
 
     def fetch(self, ref: Ref) -> None:
         """Of a borrowed ref."""
@@ -123,7 +125,7 @@ class RayStore:
         def arrived(value: Value, error: BaseException | None) -> None:
             self.client.objects.settle(ref, as_value(error) if error else value)
 
-        self.client.watcher.watch(ref.passport, arrived)
+        self.client.watcher.watch(ref.serialized_ref, arrived)
 
     def _keep(self, ref: Ref) -> None:
         self.promised.discard(ref.id)

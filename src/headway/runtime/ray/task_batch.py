@@ -108,7 +108,7 @@ class TaskBatch:
             job = self._jobs.popleft()
             job.line = None
             if self._jobs:
-                self._scheduler.hand_over(job, self._jobs[0], report.seconds, time.monotonic())
+                self._scheduler.start_reserved(job, self._jobs[0], report.seconds, time.monotonic())
             self._reported(job, report)
         self._reports = len(reports)
 

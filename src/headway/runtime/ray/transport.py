@@ -93,7 +93,7 @@ class Outbound:
         if wanted and actor and self._in_flight < IN_FLIGHT and not self._broken:
             messages, self._messages = self._messages, []
             self._in_flight += 1
-            exchange = actor.passport.exchange.remote(
+            exchange = actor.serialized_ref.exchange.remote(
                 seal((*self._names, next(self._numbers), messages))
             )
             self._transport.watcher.watch(exchange, self._answered)

@@ -6,7 +6,7 @@ from typing import Generic, NamedTuple, Protocol, TypeVar
 from headway.scheduling.queue import FairQueue
 from headway.scheduling.ranking import Ranking
 from headway.scheduling.tasks.demand_tree import DemandTree
-from headway.scheduling.tasks.resources import ResourceDemand, Resources
+from headway.scheduling.tasks.resources import ResourceDemand, ResourcePool
 from headway.urgency import Urgency
 
 
@@ -18,7 +18,7 @@ class QueueHead(Hashable, Protocol):
 
 
 H = TypeVar("H", bound=QueueHead)
-Sources = Callable[[ResourceDemand], Sequence[Resources]]
+Sources = Callable[[ResourceDemand], Sequence[ResourcePool]]
 """Gives the resources that a demand may be met from: the machine's, or some bundles'."""
 Group = int | None
 """A placement group, or None for the rest of the machine."""
@@ -29,8 +29,8 @@ def is_bulk(task: QueueHead) -> bool:
 
 
 def first_to_start(
-    heads: Iterable[H], sources: Sources, gathering: set[Resources]
-) -> tuple[H, Resources] | None:
+    heads: Iterable[H], sources: Sources, gathering: set[ResourcePool]
+) -> tuple[H, ResourcePool] | None:
     """Smaller tasks must not keep taking the CPUs that an earlier one is waiting to gather. So the
     source that it waits for joins `gathering`, and then starts only tasks that need no CPU."""
     for task in heads:
@@ -47,7 +47,7 @@ def first_to_start(
 
 class _Choice(NamedTuple, Generic[H]):
     order: tuple[bool, float, int]
-    start: tuple[H, Resources]
+    start: tuple[H, ResourcePool]
 
 
 class HeadIndex(Generic[H]):
@@ -72,7 +72,7 @@ class HeadIndex(Generic[H]):
         self._choices: dict[Group, _Choice[H]] = {}
         self._ranking = Ranking[Group]()  # of those
 
-    def choose(self, starved: float | None) -> tuple[H, Resources] | None:
+    def choose(self, starved: float | None) -> tuple[H, ResourcePool] | None:
         """The heads among the tasks of the `starved` priority go before all others."""
         self.unpaid -= 1
         for group in self._update_heads() | {None}:  # the machine's can change from outside
@@ -92,7 +92,7 @@ class HeadIndex(Generic[H]):
     def _choose_in(
         self, group: Group, relieved: Mapping[Group, DemandTree[H]]
     ) -> _Choice[H] | None:
-        gathering: set[Resources] = set()
+        gathering: set[ResourcePool] = set()
 
         def matters(least: ResourceDemand) -> bool:
             if group is not None and not least.place:  # they are for different bundles

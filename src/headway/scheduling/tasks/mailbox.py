@@ -14,7 +14,7 @@ from headway.urgency import PriorityClass, Urgency
 
 
 @dataclass
-class Pool:
+class BatchLimits:
     max_size: float
     wait_seconds: float
     """How long a batch that is not full waits for more."""
@@ -50,7 +50,7 @@ _lane = attrgetter("urgency.priority", "urgency.tenant")
 
 class Mailbox(Generic[C]):
     def __init__(
-        self, pools: Mapping[str, Pool], starvation: Starvation, *, batched: bool = False
+        self, pools: Mapping[str, BatchLimits], starvation: Starvation, *, batched: bool = False
     ) -> None:
         """`batched` says that pools will be added later."""
         self.next_due = inf
@@ -67,7 +67,7 @@ class Mailbox(Generic[C]):
         self._starvation = starvation
         self._relief: C | None = None  # the first call of the turn that is running out of order
 
-    def add_pool(self, name: str, pool: Pool) -> None:
+    def add_pool(self, name: str, pool: BatchLimits) -> None:
         self._pools[name], self._lanes[name] = pool, FairQueue()
 
     def add(self, call: C, now: float) -> None:
@@ -136,7 +136,7 @@ class Mailbox(Generic[C]):
             return
         if calls[0] is self._relief:
             self._relief = None
-            self._starvation.relieved([calls[0].urgency.priority], seconds)
+            self._starvation.served_starved([calls[0].urgency.priority], seconds)
         else:
             self._starvation.served((), seconds, now)
         for call in calls:
@@ -180,7 +180,7 @@ class Mailbox(Generic[C]):
             lane.put_back(call)
         return []
 
-    def _fill(self, first: C, pool: Pool, lane: FairQueue[C]) -> tuple[list[C], bool]:
+    def _fill(self, first: C, pool: BatchLimits, lane: FairQueue[C]) -> tuple[list[C], bool]:
         """Takes the longest run of one class that fits, and says whether it fills the batch.
 
         The run doubles and is then cut back, so a large batch calls `size` only a few times.

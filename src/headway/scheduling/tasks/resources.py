@@ -1,5 +1,6 @@
 """One machine's CPUs, GPUs and custom resources, and who holds them."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
@@ -42,7 +43,7 @@ class ResourceDemand(NamedTuple):
         return {name: amount / UNIT for name, amount in named if amount}
 
 
-class Resources:
+class ResourcePool:
     """CPUs that bulk work holds are lent to better work. Nothing else is ever lent."""
 
     def __init__(self, total: ResourceDemand, devices: Sequence[int] | None = None) -> None:
@@ -117,3 +118,37 @@ class Resources:
         share, count = min(amount, UNIT), max(1, amount // UNIT)
         roomy = sorted((free, index) for index, free in self._gpus.items() if free >= share)
         return tuple(index for _, index in roomy[:count]) if len(roomy) >= count else ()
+
+
+def fits_one_node(bundles: Sequence[ResourceDemand], strategy: str) -> bool:
+    """Whether the strategy allows it, whatever the node has."""
+    return strategy != "STRICT_SPREAD" or len(bundles) == 1
+
+
+def combine_bundles(bundles: Sequence[ResourceDemand]) -> ResourceDemand:
+    """What to reserve for all of them. Past one GPU, that is whole devices."""
+    custom = Counter[str]()
+    for bundle in bundles:
+        custom.update(dict(bundle.custom))
+    gpus = sum(bundle.gpus for bundle in bundles)
+    if gpus > UNIT:
+        gpus = UNIT * len({device for devices in _pack(bundles) for device in devices})
+    return ResourceDemand(
+        sum(bundle.cpus for bundle in bundles), gpus, tuple(sorted(custom.items()))
+    )
+
+
+def divide_bundles(bundles: Sequence[ResourceDemand], gpus: Sequence[int]) -> list[ResourcePool]:
+    """Shares out what `combine_bundles` asked for. `gpus` are the devices that it was given."""
+    return [
+        ResourcePool(bundle, [gpus[device] for device in devices])
+        for bundle, devices in zip(bundles, _pack(bundles), strict=True)
+    ]
+
+
+def _pack(bundles: Sequence[ResourceDemand]) -> list[tuple[int, ...]]:
+    """Each bundle's devices, counted from 0."""
+    ample = ResourcePool(
+        ResourceDemand(gpus=sum(-(-bundle.gpus // UNIT) for bundle in bundles) * UNIT)
+    )
+    return [ample.take_others(ResourceDemand(gpus=bundle.gpus)) for bundle in bundles]

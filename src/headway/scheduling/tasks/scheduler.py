@@ -11,14 +11,14 @@ from headway.scheduling.queue import FairQueue
 from headway.scheduling.ranking import SLACK
 from headway.scheduling.starvation import Starvation
 from headway.scheduling.tasks.heads import HeadIndex, first_to_start, is_bulk
-from headway.scheduling.tasks.resources import ResourceDemand, Resources
+from headway.scheduling.tasks.resources import ResourceDemand, ResourcePool
 from headway.urgency import Urgency
 
 FEW_DEMANDS = 32
 """Up to this many, looking at the head of each queue is quicker than keeping an index of them."""
 
 
-class State(Enum):
+class TaskState(Enum):
     IDLE = auto()  # not in the scheduler
     PENDING = auto()  # some of its inputs do not exist yet
     QUEUED = auto()
@@ -35,7 +35,7 @@ class Task:
     urgency: Urgency
     is_actor: bool
     """Whether it holds its resources for a lifetime. Nobody waits for those to come free."""
-    state: State = State.IDLE
+    state: TaskState = TaskState.IDLE
     awaited: Sequence[int] = ()
     """The objects that it is pending or blocked on."""
     missing: int = 0
@@ -45,7 +45,7 @@ class Task:
     bulk: bool = False
     """Whether it started as bulk work, on CPUs that better work may borrow."""
     gpus: tuple[int, ...] = ()
-    source: Resources = field(init=False)
+    source: ResourcePool = field(init=False)
     """Whose resources it started on: the machine's, or a bundle's."""
 
 
@@ -56,8 +56,8 @@ class TaskScheduler(Generic[T]):
     """Keeps a queue for each demand, so that a task without a free GPU holds up no CPU task."""
 
     def __init__(self, total: ResourceDemand, starvation: Starvation) -> None:
-        self.resources = Resources(total)
-        self.bundles: dict[int, list[Resources]] = {}
+        self.resources = ResourcePool(total)
+        self.bundles: dict[int, list[ResourcePool]] = {}
         """Of each placement group that is ready. Work in a group runs on these alone."""
         self.producers: dict[int, T] = {}
         """Every task in the scheduler, by each of its outputs."""
@@ -80,7 +80,7 @@ class TaskScheduler(Generic[T]):
         if place := task.demand.place:
             self._members.setdefault(place.group, {})[task] = None
         task.arrival = next(self._arrivals)
-        task.state, task.awaited, task.missing = State.PENDING, missing, len(missing)
+        task.state, task.awaited, task.missing = TaskState.PENDING, missing, len(missing)
         for input in missing:
             self._consumers.setdefault(input, {})[task] = None
         if not missing:
@@ -136,7 +136,7 @@ class TaskScheduler(Generic[T]):
 
     def is_next(self, task: T) -> bool:
         """Whether it is first among those with its demand. If not, its coming changed nothing."""
-        return task.state is State.QUEUED and self._queues[task.demand].peek() is task
+        return task.state is TaskState.QUEUED and self._queues[task.demand].peek() is task
 
     def reserve(
         self, leader: T, last: T, most: int, fits: Callable[[T], bool], now: float
@@ -144,7 +144,7 @@ class TaskScheduler(Generic[T]):
         """Takes the tasks that would get a running task's resources one after another anyway.
 
         They follow `last`, which is the leader or the end of its line. With nothing queued, a task
-        may follow the one whose output is all that it lacks. Each must be given to `hand_over`, or
+        may follow the one whose output is all that it lacks. Each must be given to `start_reserved`, or
         to `unreserve` from the end of the line.
         """
         demand, urgency = leader.demand, leader.urgency
@@ -166,7 +166,7 @@ class TaskScheduler(Generic[T]):
             else:
                 self._count_out(priority)
             queue.take(task)
-            task.state = State.RESERVED
+            task.state = TaskState.RESERVED
             line.append(last := task)
         if line and self._index:
             self._note_change(last)
@@ -180,7 +180,7 @@ class TaskScheduler(Generic[T]):
             self._note_change(task)
         if task.missing:
             queue.remove(task)
-            task.state = State.PENDING
+            task.state = TaskState.PENDING
             self._consumers.setdefault(task.awaited[0], {})[task] = None
         elif queue.seniority(task)[0] == task.urgency.priority:
             queue.put_back(task)
@@ -189,9 +189,9 @@ class TaskScheduler(Generic[T]):
             queue.remove(task)
             self._enqueue(task, now)
 
-    def hand_over(self, finished: T, reserved: T, seconds: float, now: float) -> None:
+    def start_reserved(self, finished: T, reserved: T, seconds: float, now: float) -> None:
         """Takes out a task that ran for `seconds`, and starts the next in its line."""
-        if finished.state is State.BLOCKED:
+        if finished.state is TaskState.BLOCKED:
             self.unblock(finished)
         for output in finished.outputs:
             del self.producers[output]
@@ -203,29 +203,29 @@ class TaskScheduler(Generic[T]):
         queue.charge(finished, seconds)
         queue.remove(finished)
         self._starvation.served((), seconds, now)
-        finished.state, reserved.state = State.IDLE, State.RUNNING
+        finished.state, reserved.state = TaskState.IDLE, TaskState.RUNNING
         reserved.awaited, reserved.missing = (), 0
         reserved.started, reserved.bulk, reserved.gpus = now, finished.bulk, finished.gpus
         reserved.source = finished.source
 
     def block(self, task: T, awaited: Sequence[int]) -> None:
-        if task.state is State.RUNNING:
-            task.state = State.BLOCKED
+        if task.state is TaskState.RUNNING:
+            task.state = TaskState.BLOCKED
             task.source.change_cpus(-task.demand.cpus, bulk=task.bulk)
             if self._index:
                 self._note_change(task)
         task.awaited = awaited
         # Or every parent in a queue would start, and hold a process, before any child did.
         for object_id in reversed(awaited):
-            if (child := self.producers.get(object_id)) and child.state is State.QUEUED:
+            if (child := self.producers.get(object_id)) and child.state is TaskState.QUEUED:
                 self._queues[child.demand].promote(child)
                 if self._index:
                     self._note_change(child)
 
     def unblock(self, task: T) -> None:
         """Takes its CPUs back at once, even if others have them: a task that waited could hang."""
-        if task.state is State.BLOCKED:
-            task.state, task.awaited = State.RUNNING, ()
+        if task.state is TaskState.BLOCKED:
+            task.state, task.awaited = TaskState.RUNNING, ()
             task.source.change_cpus(task.demand.cpus, bulk=task.bulk)
             if self._index:
                 self._note_change(task)
@@ -236,17 +236,17 @@ class TaskScheduler(Generic[T]):
             del self.producers[output]
         if place := task.demand.place:
             self._leave_group(task, place.group)
-        if task.state is State.PENDING:
+        if task.state is TaskState.PENDING:
             for input in task.awaited:
                 consumers = self._consumers.get(input, {})
                 consumers.pop(task, None)
                 if not consumers:
                     self._consumers.pop(input, None)
         else:
-            if task.state is not State.QUEUED:
+            if task.state is not TaskState.QUEUED:
                 self._stop(task, now)
             self._dequeue(task)
-        task.state, task.awaited = State.IDLE, ()
+        task.state, task.awaited = TaskState.IDLE, ()
 
     def donate(
         self, object_ids: Iterable[int], priority: float, now: float
@@ -262,13 +262,13 @@ class TaskScheduler(Generic[T]):
             if task is None:
                 elsewhere.append(object_id)
             elif priority < task.urgency.priority:
-                queued = task.state is State.QUEUED
+                queued = task.state is TaskState.QUEUED
                 if queued:
                     self._dequeue(task)
                 task.urgency = replace(task.urgency, priority=priority, is_set=True)
                 if queued:
                     self._enqueue(task, now)
-                elif task.state is not State.PENDING:
+                elif task.state is not TaskState.PENDING:
                     started.append(task)
                 stack += reversed(task.awaited)
         return started, elsewhere
@@ -290,7 +290,7 @@ class TaskScheduler(Generic[T]):
             heads.sort(key=lambda task: (task.urgency.priority, task.arrival))
         return heads
 
-    def _sources(self, demand: ResourceDemand) -> Sequence[Resources]:
+    def _sources(self, demand: ResourceDemand) -> Sequence[ResourcePool]:
         place = demand.place
         return place.among(self.bundles.get(place.group, ())) if place else self._machine
 
@@ -318,14 +318,14 @@ class TaskScheduler(Generic[T]):
         self._count_in(task, now)
 
     def _dequeue(self, task: T) -> None:
-        if task.state is State.QUEUED:
+        if task.state is TaskState.QUEUED:
             self._count_out(task.urgency.priority)
         if self._index:
             self._note_change(task)
         self._queues[task.demand].remove(task)
 
     def _count_in(self, task: T, now: float) -> None:
-        task.state, task.awaited = State.QUEUED, ()
+        task.state, task.awaited = TaskState.QUEUED, ()
         priority = task.urgency.priority
         if priority in self.queued:
             self.queued[priority] += 1
@@ -353,14 +353,14 @@ class TaskScheduler(Generic[T]):
         if self._index:
             self._note_change(task)
         self._count_out(priority)
-        task.state, task.started, task.bulk = State.RUNNING, now, bulk
+        task.state, task.started, task.bulk = TaskState.RUNNING, now, bulk
         task.source.change_cpus(task.demand.cpus, bulk=bulk)
         if task.demand.gpus or task.demand.custom:
             task.gpus = task.source.take_others(task.demand)
         task.source.kept_cpus += task.demand.cpus * task.is_actor
 
     def _stop(self, task: T, now: float) -> None:
-        if task.state is State.RUNNING:
+        if task.state is TaskState.RUNNING:
             task.source.change_cpus(-task.demand.cpus, bulk=task.bulk)
         if task.demand.gpus or task.demand.custom:
             task.source.release_others(task.demand, task.gpus)
@@ -371,6 +371,6 @@ class TaskScheduler(Generic[T]):
         self._queues[task.demand].charge(task, seconds)
         if task is self._relief:
             self._relief = None
-            self._starvation.relieved([task.urgency.priority], seconds)
+            self._starvation.served_starved([task.urgency.priority], seconds)
         else:
             self._starvation.served((), seconds, now)

@@ -89,7 +89,7 @@ class Batcher(Generic[J]):
         """Counts `seconds` of a batch's work. A long one, which takes many turns, reports each."""
         priorities = dict.fromkeys(job.urgency.priority for job in self._present(batch))
         if batch.is_starvation_step:
-            self._starvation.relieved(priorities, seconds)
+            self._starvation.served_starved(priorities, seconds)
         else:
             self._starvation.served(priorities, seconds, now)
 

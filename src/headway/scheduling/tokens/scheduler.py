@@ -149,7 +149,7 @@ class TokenScheduler:
 
         urgencies = [chunk.sequence.urgency for chunk in step.chunks]
         if step.is_starvation_step:
-            self._starvation.relieved(dict.fromkeys(u.priority for u in urgencies), seconds)
+            self._starvation.served_starved(dict.fromkeys(u.priority for u in urgencies), seconds)
             return
         # Riding along is not service: a row now and then would hold off relief.
         leaders = {u.priority for u in urgencies if u.priority_class is step.priority_class}
@@ -191,7 +191,7 @@ class TokenScheduler:
             ward = min(running, key=self._queue.rank) if running else self._queue.peek(priority)
             assert ward, "a starved priority has a sequence"
             if not self._admission.protect(ward):
-                self._starvation.relieved([priority], seconds=0)  # another may fit
+                self._starvation.served_starved([priority], seconds=0)  # another may fit
                 return None
         if ward.awaits_mask:
             return None

@@ -80,7 +80,7 @@ class Throttle:
             return
         priority = flight.urgency.priority
         if flight is self._ward and flight.sent_at is not None:
-            self._starvation.relieved([priority], now - flight.sent_at)
+            self._starvation.served_starved([priority], now - flight.sent_at)
             self._ward = None
         self._queue.remove(flight)
         self._bulk.pop(flight, None)
@@ -139,7 +139,7 @@ class Throttle:
             return []
         oldest = next(iter(self._arrivals[priority]))
         if oldest in self._bulk:
-            self._starvation.relieved([priority], 0)  # it may get through by itself
+            self._starvation.served_starved([priority], 0)  # it may get through by itself
             return []
         self._ward = oldest
         return [self._send(oldest, now)]

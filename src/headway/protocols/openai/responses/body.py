@@ -6,7 +6,7 @@ from typing import Annotated, ClassVar
 from pydantic import Field
 
 from headway.engine.input_processor import InputProcessor
-from headway.exceptions import InvalidRequest, spelled
+from headway.exceptions import InvalidRequest, renamed_fields
 from headway.protocols.body import Unsupported
 from headway.protocols.openai.responses.items import read_input
 from headway.protocols.openai.responses.settings import (
@@ -70,7 +70,7 @@ class ResponsesBody(TranslatedBody):
         if _LOGPROBS in self.include:
             raise InvalidRequest(f"include asks for {_LOGPROBS}, which is not supported", "include")
         turns, choice = read_input(self.instructions, self.input), self.tool_choice
-        with spelled(_SPELLINGS), turns.located():
+        with renamed_fields(_SPELLINGS), turns.located():
             chat = self.chat_body(
                 messages=turns.messages,
                 max_tokens=self.max_output_tokens,
