@@ -6,12 +6,12 @@ from typing import Any
 
 import tokenizers
 
-from headway.checkpoints.control import ControlTokens
+from headway.checkpoints.control_tokens import ControlTokens
 from headway.checkpoints.token_bytes import read_spelling
 from headway.checkpoints.tokenizer_config import TokenizerConfig
 from headway.checkpoints.tokenizer_loading import configured, read_tokenizer_file
 
-MARKUP = {"<think>", "</think>", "<tool_call>", "</tool_call>"}
+REPLY_MARKERS = {"<think>", "</think>", "<tool_call>", "</tool_call>"}
 """A reply is read by these, so they stay in its text even where a tokenizer calls them special."""
 
 
@@ -58,7 +58,7 @@ class Tokenizer(TextEncoder):
         self._bytes: dict[int, bytes] = {}
 
         self.special_tokens: frozenset[int] = frozenset(
-            i for i in added if added[i].special and added[i].content not in MARKUP
+            i for i in added if added[i].special and added[i].content not in REPLY_MARKERS
         )
         self.num_tokens: int = vocab_size
         """One more than the highest id that both the tokenizer and the model have."""

@@ -110,7 +110,7 @@ class InputProcessor:
             # The template may show more this time, so the prompt is checked again.
             self.tokenize_prompt(masked.text, "messages", add_special_tokens=False)
             tokens = control.encode(masked.text, trusted=text + prefill)
-        elif control.has_unspelt(text + prefill, tokens):
+        elif control.has_normalized_token(text + prefill, tokens):
             tokens = control.encode(text + prefill, trusted=text + prefill)
         thinking = Thinking.after(text, prefill, can_think=self._can_think)
         return ChatPrompt(tokens, thinking, use, self._tool_format, bool(prefill))

@@ -10,8 +10,7 @@ from headway.checkpoints.encoder.architecture import EncoderConfig, Head, Kind
 from headway.checkpoints.encoder.causal import Causal, check_end_token, parse_causal_spec
 from headway.checkpoints.encoder.config import FAMILIES, parse_config
 from headway.checkpoints.encoder.modules import read_head, read_modules, unsupported_module
-from headway.checkpoints.encoder.text import TextSettings, read_text_settings
-from headway.checkpoints.encoder.tokenizer import EncoderTokenizer
+from headway.checkpoints.encoder.tokenizer import EncoderTokenizer, TextSettings, read_text_settings
 from headway.checkpoints.encoder.weights import EncoderWeights
 from headway.checkpoints.families import FAMILIES as CAUSAL_FAMILIES
 from headway.checkpoints.opening import opened
@@ -74,7 +73,7 @@ def _read_bert(source: Source, fields: dict[str, Any]) -> EncoderCheckpoint:
         is_pair=config.kind == "reranker",
         num_segments=config.num_segments,
     )
-    if not tokenizer.frame.num_special:
+    if not tokenizer.template.num_special:
         raise damaged(source.require("tokenizer.json"), "it puts no special tokens around a text")
     modules, head = read_modules(source), None
     if config.kind == "embedder":
@@ -91,7 +90,7 @@ def _read_causal(source: Source, fields: dict[str, Any]) -> EncoderCheckpoint:
     config = model_config(spec)
     text = read_text_settings(source, config.max_len)
     tokenizer = EncoderTokenizer(source, config.vocab_size, text)
-    check_end_token(source, tokenizer.frame)
+    check_end_token(source, tokenizer.template)
     if not (modules := read_modules(source)):
         raise unsupported(
             "a language model with no Pooling in modules.json, as an embedder",

@@ -17,7 +17,7 @@ from tokenizers import (
     processors,
 )
 
-from headway.checkpoints.control import BARRED
+from headway.checkpoints.control_tokens import BARRED
 from headway.checkpoints.documents import Document, parse, refuse_options, unsupported
 from headway.checkpoints.gguf.pretokenizers import SPLITTINGS
 from headway.checkpoints.gguf.settings import METADATA, inconsistent, section

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 
 from headway.checkpoints import Tokenizer
 from headway.checkpoints.chat_template import ChatTemplate
-from headway.checkpoints.control import is_markup
-from headway.checkpoints.tokenizer import MARKUP
+from headway.checkpoints.control_tokens import is_markup
+from headway.checkpoints.tokenizer import REPLY_MARKERS
 from headway.engine.chat.conversation import ROLES, Conversation
 from headway.exceptions import InvalidRequest
 
@@ -58,11 +58,13 @@ class ControlTokenEscaper:
         around_others = "".join(
             [show("user"), show("system", "user"), show("tool"), *_RESULT_MARKUP]
         )
-        written = template.source + around_others + show("user", "assistant") + "".join(MARKUP)
+        written = (
+            template.source + around_others + show("user", "assistant") + "".join(REPLY_MARKERS)
+        )
         self.control = tokenizer.control_tokens(
             lambda token, text: token in end_ids or is_markup(text, written)
         )
-        self._in_replies = MARKUP | {
+        self._in_replies = REPLY_MARKERS | {
             text
             for text, token in self.control.ids.items()
             if not (token in tokenizer.special_tokens or token in end_ids or text in around_others)

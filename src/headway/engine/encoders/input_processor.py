@@ -37,7 +37,7 @@ class EncoderInputProcessor:
         self._settings = checkpoint.text
         longest = checkpoint.text.max_len
         self.max_model_len = longest if max_model_len is None else min(max_model_len, longest)
-        special = self._tokenizer.frame.num_special
+        special = self._tokenizer.template.num_special
         self._room = self.max_model_len - special
         if self._room < 2:
             raise InvalidRequest(
@@ -103,7 +103,7 @@ class EncoderInputProcessor:
                 truncated.append(index)
                 sizes = _cut_longest_first(sizes, self._room)
             kept = (text.tokens[:size] for text, size in zip(texts, sizes, strict=True))
-            own_tokens, own_segments = self._tokenizer.frame.around(*kept)
+            own_tokens, own_segments = self._tokenizer.template.around(*kept)
             if not own_tokens:
                 raise InvalidRequest(
                     f"input[{index}] has nothing that this model's tokenizer keeps", "input"

@@ -41,7 +41,7 @@ class ControlTokens:
     def count_in_ids(self, ids: Iterable[int]) -> int:
         return sum(map(self._tokens.__contains__, ids))
 
-    def has_unspelt(self, text: str, ids: Iterable[int]) -> bool:
+    def has_normalized_token(self, text: str, ids: Iterable[int]) -> bool:
         """Whether the tokenizer made one of other characters in `text`, such as capitals."""
         return self._normalizes and self.count_in_ids(ids) > self.count_in_text(text)
 
