@@ -11,8 +11,8 @@ from headway.backends.interface import BackendOptions, ForwardBatch, Pause, Samp
 from headway.backends.sampling import Sampling
 from headway.backends.transformers import TransformersBackend
 from headway.backends.transformers.backend import fit_weights
-from headway.backends.transformers.cache import Feed
-from headway.backends.transformers.runner import FREE_PADDING, Runner
+from headway.backends.transformers.cache import SequenceInput
+from headway.backends.transformers.runner import PADDING_ALLOWANCE, ModelRunner
 from headway.backends.transformers.sampler import TransformersSampler
 from headway.checkpoints.transformers import TransformersCheckpoint
 from tests.backends.torch.driver import random_tokens
@@ -53,7 +53,7 @@ def assert_right(folder, results, sequences):
 
 
 @pytest.mark.parametrize(("model_type", "passes"), [("qwen3_5_text", [3]), ("minimax", [1, 1, 1])])
-def test_a_step_that_gave_way_or_never_ended_can_be_run_again(foreign, model_type, passes):
+def test_a_step_that_was_interrupted_or_never_ended_can_be_run_again(foreign, model_type, passes):
     backend = open_backend(folder := foreign(model_type))
     run(backend, slice(-1))
     pause, sizes = Pause(np.ones(1, np.int32), below=1), []
@@ -77,22 +77,22 @@ def test_a_step_that_gave_way_or_never_ended_can_be_run_again(foreign, model_typ
 
 
 def test_a_state_is_dropped_when_any_of_its_pages_is_taken():
-    class Store:
+    class FakeCache:
         has_states = True
 
         def allocate(self, num_pages, page_size):
             pass
 
-        def forward(self, feeds):
+        def forward(self, inputs):
             return None, [torch.zeros(1)]
 
     def fill(*pages):
-        feed = Feed(np.zeros(2 * len(pages), np.int32), 0, np.array(pages), wanted=0)
-        runner.run([feed])
-        runner.commit([feed])
-        return weakref.ref(feed.state)
+        seq = SequenceInput(np.zeros(2 * len(pages), np.int32), 0, np.array(pages), num_logits=0)
+        runner.run([seq])
+        runner.commit([seq])
+        return weakref.ref(seq.state)
 
-    runner = Runner(Store(), batches=False, chunks=True)
+    runner = ModelRunner(FakeCache(), can_batch=False, can_chunk=True)
     runner.allocate(num_pages=5, page_size=2)
     states = [fill(0, 1, 2), fill(3, 4), fill(0), fill(1), fill(4)]
     gc.collect()
@@ -100,17 +100,19 @@ def test_a_state_is_dropped_when_any_of_its_pages_is_taken():
 
 
 def test_one_long_sequence_does_not_pad_all_the_short_ones():
-    ends = [2 * FREE_PADDING, *[10] * 20]
-    feeds = [Feed(np.zeros(1, np.int32), end - 1, np.zeros(1), wanted=1) for end in ends]
-    groups = Runner(None, batches=True, chunks=True).groups(feeds)
+    ends = [2 * PADDING_ALLOWANCE, *[10] * 20]
+    inputs = [
+        SequenceInput(np.zeros(1, np.int32), end - 1, np.zeros(1), num_logits=1) for end in ends
+    ]
+    groups = ModelRunner(None, can_batch=True, can_chunk=True).groups(inputs)
     assert [len(group) for group in groups] == [2, 19]
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
 def test_output_that_is_not_finite_is_reported(value):
     logits = torch.zeros(1, NUM_TOKENS).index_fill(1, torch.tensor(5), value)
-    readout = TransformersSampler(OPTIONS, NUM_TOKENS, torch.device("cpu"))
-    assert not readout.read(logits, SampleRequest(Sampling(0), [1], 1, None), None).finite
+    sampler = TransformersSampler(OPTIONS, NUM_TOKENS, torch.device("cpu"))
+    assert not sampler.read(logits, SampleRequest(Sampling(0), [1], 1, None), None).finite
 
 
 def test_a_cpu_keeps_16_bits_only_when_memory_is_short():

@@ -114,8 +114,8 @@ def test_draws_are_those_of_the_c_kernels(tmp_path):
     ]
     params = [SamplingParams(seed=i, max_tokens=5, **each) for i, each in enumerate(settings)]
     prompts = [random_tokens(3 + index, index) for index in range(len(params))]
-    ours, theirs = (
+    from_kernels, from_transformers = (
         [output.outputs[0].token_ids for output in llm.generate(prompts, params)]
         for llm in (built_in, LLM(tmp_path))
     )
-    assert theirs == ours
+    assert from_transformers == from_kernels

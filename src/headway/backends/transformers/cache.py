@@ -1,9 +1,12 @@
-"""What the backend asks of a way to keep the past of its sequences."""
+"""Three ways to keep what a model has computed for a sequence's earlier tokens.
+
+`PagedCache` is the fastest. The other two serve models that cannot use it, a sequence at a time.
+"""
 
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
-from functools import cache
+from functools import lru_cache
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -12,49 +15,7 @@ from torch import Tensor
 from transformers import cache_utils
 
 from headway.backends.interface import Indices
-from headway.backends.transformers.model import Model
-
-
-@dataclass(slots=True, eq=False)
-class Feed:
-    """One sequence's rows in a step."""
-
-    tokens: Indices  # (rows,)
-    start: int
-    pages: Indices
-    """Its pages in order, perhaps with padding."""
-    wanted: int
-    """How many of its last rows need logits."""
-    state: Any = None
-    """What the store knows of the sequence beside its pages. None at position 0."""
-
-    @property
-    def end(self) -> int:
-        return self.start + len(self.tokens)
-
-
-class Footprint(NamedTuple):
-    """In bytes, with the second copy of each state that a step holds until it ends."""
-
-    per_token: int
-    per_sequence: int
-
-
-class Store(Protocol):
-    footprint: Footprint
-    has_states: bool
-    """If not, pages hold all of a sequence's past, and so it can be truncated and shared."""
-
-    def allocate(self, num_pages: int, page_size: int) -> None:
-        """Forgets all that it held."""
-
-    def forward(self, feeds: Sequence[Feed]) -> tuple[Tensor, list[Any]]:
-        """Gives (feeds, wanted, vocab_size) logits and each feed's next state.
-
-        The feeds are of one length. Their states are left as they were, so a pass that was given
-        up, or whose step never ended, can be run again.
-        """
-
+from headway.backends.transformers.model import TransformersModel
 
 _KNOWN_LAYERS = {
     cache_utils.DynamicLayer,
@@ -63,14 +24,48 @@ _KNOWN_LAYERS = {
     cache_utils.LinearAttentionAndFullAttentionLayer,
     cache_utils.LinearAttentionAndSlidingWindowAttentionLayer,
 }
+_MEASURED_TOKENS = 16
 
 
-class Part(NamedTuple):
-    """Names one tensor of a sequence's state."""
+@dataclass(slots=True, eq=False)
+class SequenceInput:
+    """One sequence's rows in a step."""
 
-    layer: int
-    is_convolution: bool
-    number: int
+    tokens: Indices  # (rows,)
+    start: int
+    pages: Indices
+    """The page table, perhaps padded."""
+    num_logits: int
+    """How many of the last rows need logits."""
+    state: Any = None
+    """What the cache keeps for the sequence outside its pages. None at position 0."""
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens)
+
+
+class CacheFootprint(NamedTuple):
+    """In bytes. States count twice, because a step keeps the old one until it commits."""
+
+    per_token: int
+    per_sequence: int
+
+
+class SequenceCache(Protocol):
+    footprint: CacheFootprint
+    has_states: bool
+    """If False, pages hold all of a sequence's past, which can then be truncated and shared."""
+
+    def allocate(self, num_pages: int, page_size: int) -> None:
+        """Discards what the cache held."""
+
+    def forward(self, inputs: Sequence[SequenceInput]) -> tuple[Tensor, list[Any]]:
+        """Returns (inputs, num_logits, vocab_size) logits, and each input's next state.
+
+        All inputs have the same number of rows. Their states are not changed, so a pass can run
+        again if it was interrupted or its step never committed.
+        """
 
 
 def can_page(sample: Any) -> bool:
@@ -80,8 +75,14 @@ def can_page(sample: Any) -> bool:
     )
 
 
-class PagedStore:
-    def __init__(self, model: Model, sample: Any) -> None:
+class PagedCache:
+    """Keys and values in the scheduler's pages, for a model that uses transformers' usual cache.
+
+    A pass sees each layer's keys as a batch that is padded on the left, as `generate` would make
+    it. Recurrent layers have a state for each sequence in place of keys, and a pass stacks them.
+    """
+
+    def __init__(self, model: TransformersModel, sample: Any) -> None:
         self._model = model
         # (heads, size) of one token's key and value, by layer
         self._examples = {
@@ -93,7 +94,7 @@ class PagedStore:
         self._page_size = 0
         state = _read_states(sample)
         self.has_states = bool(state)
-        self.footprint = Footprint(
+        self.footprint = CacheFootprint(
             sum(tensor.nbytes for pair in self._examples.values() for tensor in pair),
             2 * sum(tensor.nbytes for tensor in state.values()),
         )
@@ -106,31 +107,39 @@ class PagedStore:
             for index, pair in self._examples.items()
         }
 
-    def forward(self, feeds: Sequence[Feed]) -> tuple[Tensor, list[Any]]:
+    def forward(self, inputs: Sequence[SequenceInput]) -> tuple[Tensor, list[Any]]:
         model = self._model
-        ends = np.array([feed.end for feed in feeds])
+        ends = np.array([seq.end for seq in inputs])
         positions = np.arange(-ends.max(), 0) + ends[:, None]  # below zero in the padding
         is_padded = bool(self._pools and ends.min() < ends.max())
         mask = model.indices(positions >= 0) if is_padded else None
         # Padding repeats the first token. Unwritten memory could hold NaN, which no mask hides.
         page, offset = np.divmod(positions.clip(0), self._page_size)
-        pages = np.stack([feed.pages[row] for feed, row in zip(feeds, page, strict=True)])
+        pages = np.stack([seq.pages[row] for seq, row in zip(inputs, page, strict=True)])
         slots = model.indices(pages.astype(np.int64) * self._page_size + offset)
 
-        view = _View(model.config, self._pools, slots, rows=len(feeds[0].tokens))
-        for part in feeds[0].state or ():
-            write = view.update_conv_state if part.is_convolution else view.update_recurrent_state
-            write(torch.cat([feed.state[part] for feed in feeds]), part.layer, part.number)
-        tokens, starts = np.stack([feed.tokens for feed in feeds]), [feed.start for feed in feeds]
-        logits, _ = model.forward(tokens, starts, feeds[0].wanted, cache=view, mask=mask)
+        view = _CacheView(model.config, self._pools, slots, rows=len(inputs[0].tokens))
+        for key in inputs[0].state or ():
+            write = view.update_conv_state if key.is_convolution else view.update_recurrent_state
+            write(torch.cat([seq.state[key] for seq in inputs]), key.layer, key.number)
+        tokens, starts = np.stack([seq.tokens for seq in inputs]), [seq.start for seq in inputs]
+        logits, _ = model.forward(tokens, starts, inputs[0].num_logits, cache=view, mask=mask)
         stacked = _read_states(view).items()
         # Cloned, or one sequence's state would keep those of its whole batch alive.
-        return logits, [{p: x[i : i + 1].clone() for p, x in stacked} for i in range(len(feeds))]
+        return logits, [{k: x[i : i + 1].clone() for k, x in stacked} for i in range(len(inputs))]
 
 
-def _read_states(filled: Any) -> dict[Part, Tensor]:
+class StateKey(NamedTuple):
+    """Names one tensor of a sequence's recurrent state."""
+
+    layer: int
+    is_convolution: bool
+    number: int
+
+
+def _read_states(filled: Any) -> dict[StateKey, Tensor]:
     return {
-        Part(index, is_convolution, number): tensor
+        StateKey(index, is_convolution, number): tensor
         for index, layer in enumerate(filled.layers)
         for is_convolution, name in ((True, "conv_states"), (False, "recurrent_states"))
         for number, tensor in getattr(layer, name, {}).items()
@@ -138,8 +147,8 @@ def _read_states(filled: Any) -> dict[Part, Tensor]:
     }
 
 
-class _View(cache_utils.DynamicCache):
-    """The cache of one pass. `slots` is (sequences, columns), and its last `rows` are new."""
+class _CacheView(cache_utils.DynamicCache):
+    """The pages as one pass sees them. `slots` is (sequences, columns); the last `rows` are new."""
 
     def __init__(
         self, config: Any, pools: Mapping[int, list[Tensor]], slots: Tensor, rows: int
@@ -148,12 +157,12 @@ class _View(cache_utils.DynamicCache):
         self._pools = pools
         self._past = past = slots.shape[1] - rows
         self._new_slots = slots[:, past:]
-        self._slots_from = cache(lambda column: slots[:, column:].flatten())
+        self._slots_from = lru_cache(lambda column: slots[:, column:].flatten())
 
     def update(
         self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
     ) -> tuple[Tensor, Tensor]:
-        """All are (sequences, heads, tokens, size)."""
+        """Arguments and results are (sequences, heads, tokens, size)."""
         visible, gathered = self._slots_from(self._first_visible(layer_idx)), []
         for pool, new in zip(self._pools[layer_idx], (key_states, value_states), strict=True):
             pool[self._new_slots] = new.transpose(1, 2)
@@ -173,26 +182,27 @@ class _View(cache_utils.DynamicCache):
         return max(0, self._past - window + 1) if window else 0
 
 
-_SPAN = 16
-
-
-class OwnCacheStore:
+class NativeCache:
     """A sequence's state is whatever cache the model made for it."""
 
     has_states = True
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: TransformersModel) -> None:
         self._model = model
-        short, long = (self._cache_bytes(tokens) for tokens in (_SPAN, 2 * _SPAN))
-        self.footprint = Footprint(2 * (long - short) // _SPAN, 2 * max(0, 2 * short - long))
+        short, long = (
+            self._cache_bytes(tokens) for tokens in (_MEASURED_TOKENS, 2 * _MEASURED_TOKENS)
+        )
+        self.footprint = CacheFootprint(
+            2 * (long - short) // _MEASURED_TOKENS, 2 * max(0, 2 * short - long)
+        )
 
     def allocate(self, num_pages: int, page_size: int) -> None:
         pass
 
-    def forward(self, feeds: Sequence[Feed]) -> tuple[Tensor, list[Any]]:
-        (feed,) = feeds
+    def forward(self, inputs: Sequence[SequenceInput]) -> tuple[Tensor, list[Any]]:
+        (seq,) = inputs
         logits, cache = self._model.forward(
-            feed.tokens[None], [feed.start], feed.wanted, cache=deepcopy(feed.state)
+            seq.tokens[None], [seq.start], seq.num_logits, cache=deepcopy(seq.state)
         )
         return logits, [cache]
 
@@ -203,21 +213,21 @@ class OwnCacheStore:
         return sum(each.nbytes for each in copies.values() if isinstance(each, Tensor))
 
 
-class NoCacheStore:
+class NoCache:
     """A sequence's state is its tokens, which all run again for each new one."""
 
     has_states = True
-    footprint = Footprint(per_token=2 * np.int32().nbytes, per_sequence=0)
+    footprint = CacheFootprint(per_token=2 * np.int32().nbytes, per_sequence=0)
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: TransformersModel) -> None:
         self._model = model
 
     def allocate(self, num_pages: int, page_size: int) -> None:
         pass
 
-    def forward(self, feeds: Sequence[Feed]) -> tuple[Tensor, list[Any]]:
-        (feed,) = feeds
-        tokens = np.concatenate([feed.state if feed.start else feed.tokens[:0], feed.tokens])
-        if not feed.wanted:
+    def forward(self, inputs: Sequence[SequenceInput]) -> tuple[Tensor, list[Any]]:
+        (seq,) = inputs
+        tokens = np.concatenate([seq.state if seq.start else seq.tokens[:0], seq.tokens])
+        if not seq.num_logits:
             return torch.empty(1, 0, 0), [tokens]
-        return self._model.forward(tokens[None], [0], feed.wanted, use_cache=False)[0], [tokens]
+        return self._model.forward(tokens[None], [0], seq.num_logits, use_cache=False)[0], [tokens]

@@ -1,13 +1,13 @@
 """Finds the fastest way to run a model that gives the model's own logits.
 
-Models do not declare whether they mind padding, or can take a prompt in chunks, and one that
-cannot is seldom loud about it. So each way is tried on two short sequences.
+Models do not declare whether they support padding or chunked prefill, and most that lack either
+give wrong logits without an error. So each way is tried on two short sequences.
 """
 
 import math
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import cache, partial
+from functools import lru_cache, partial
 
 import numpy as np
 import torch
@@ -16,14 +16,14 @@ from torch import Tensor
 from headway.backends.interface import Indices
 from headway.backends.sampling import LOWEST_LOGPROB
 from headway.backends.transformers.cache import (
-    Feed,
-    NoCacheStore,
-    OwnCacheStore,
-    PagedStore,
+    NativeCache,
+    NoCache,
+    PagedCache,
+    SequenceInput,
     can_page,
 )
-from headway.backends.transformers.model import Model
-from headway.backends.transformers.runner import Runner
+from headway.backends.transformers.model import TransformersModel
+from headway.backends.transformers.runner import ModelRunner
 from headway.checkpoints.documents import unsupported
 from headway.exceptions import CheckpointError
 
@@ -31,25 +31,25 @@ _LENGTH = 12
 _STEPS = ((6, 1), (4, 2), (1, 1), (1, 1))
 """The rows of each sequence: the start of a prompt, its second chunk, and two decodes."""
 _TRIES = 3
-"""A fault shows every time. Rounding that picks another expert for a token seldom does."""
+"""A real fault fails every try. Rounding that picks another expert for a token seldom does."""
 _PAGES = np.array([[0], [1]], np.int32)
 
 
-def choose_runner(model: Model, num_tokens: int) -> Runner:
-    trial = cache(partial(_Trial, model, num_tokens))
-    if not any(trial(seed).is_causal() for seed in range(_TRIES)):
+def choose_runner(model: TransformersModel, num_tokens: int) -> ModelRunner:
+    case = lru_cache(partial(_ProbeCase, model, num_tokens))
+    if not any(case(seed).is_causal() for seed in range(_TRIES)):
         raise unsupported("attention to later tokens", "choose a causal language model")
     for runner in _candidates(model):
         with suppress(Exception):  # a model that cannot be run in this way may raise anything
-            if any(trial(seed).is_passed_by(runner) for seed in range(_TRIES)):
+            if any(case(seed).is_passed_by(runner) for seed in range(_TRIES)):
                 return runner
-    return Runner(NoCacheStore(model), batches=False, chunks=True)
+    return ModelRunner(NoCache(model), can_batch=False, can_chunk=True)
 
 
-class _Trial:
+class _ProbeCase:
     """Two random sequences, with their logits from passes that use no cache."""
 
-    def __init__(self, model: Model, num_tokens: int, seed: int) -> None:
+    def __init__(self, model: TransformersModel, num_tokens: int, seed: int) -> None:
         self._model = model
         rng = np.random.default_rng(seed)
         self._tokens = rng.integers(num_tokens, size=(len(_PAGES), _LENGTH), dtype=np.int32)
@@ -65,58 +65,64 @@ class _Trial:
         spliced = self._plain_logits(np.concatenate([self._tokens[0, :2], self._tokens[1, 2:]]))
         return _distance(spliced[:2], self._expected[0][:2]) <= self._tolerance
 
-    def is_passed_by(self, runner: Runner) -> bool:
+    def is_passed_by(self, runner: ModelRunner) -> bool:
         runner.allocate(len(_PAGES), _LENGTH)
         starts = [0, 0]
         for counts in _STEPS:
-            feeds = [
-                Feed(self._tokens[index, start : start + count], start, _PAGES[index], count)
+            inputs = [
+                SequenceInput(
+                    self._tokens[index, start : start + count], start, _PAGES[index], count
+                )
                 for index, (start, count) in enumerate(zip(starts, counts, strict=True))
             ]
-            for group in runner.groups(feeds):
-                for feed, logits in zip(group, runner.run(group), strict=True):
-                    expected = self._expected[feeds.index(feed)][feed.start : feed.end]
+            for group in runner.groups(inputs):
+                for seq, logits in zip(group, runner.run(group), strict=True):
+                    expected = self._expected[inputs.index(seq)][seq.start : seq.end]
                     if not _distance(logits, expected) <= self._tolerance:
                         return False
-            runner.commit(feeds)
-            starts = [feed.end for feed in feeds]
+            runner.commit(inputs)
+            starts = [seq.end for seq in inputs]
         return True
 
     def _plain_logits(self, tokens: Indices) -> Tensor:
         return self._model.forward(tokens[None], [0], len(tokens), use_cache=False)[0][0]
 
 
-def _candidates(model: Model) -> Iterator[Runner]:
+def _candidates(model: TransformersModel) -> Iterator[ModelRunner]:
     _, sample = model.forward([[0, 0]], [0], 1)
     if can_page(sample):
-        store = PagedStore(model, sample)
+        cache = PagedCache(model, sample)
         # Llama 4 scales queries by their column in the cache, far beyond the probe's reach.
         may_pad = not getattr(model.config, "attn_temperature_tuning", False)
-        may_chunk = _chunks_read_states(store)
-        for batches in (True, False) if may_pad else (False,):
-            for chunks in (True, False) if may_chunk else (False,):
-                yield Runner(store, batches=batches, chunks=chunks)
+        may_chunk = _chunks_read_states(cache)
+        for can_batch in (True, False) if may_pad else (False,):
+            for can_chunk in (True, False) if may_chunk else (False,):
+                yield ModelRunner(cache, can_batch=can_batch, can_chunk=can_chunk)
     if sample is not None:
-        own = OwnCacheStore(model)
-        yield from (Runner(own, batches=False, chunks=chunks) for chunks in (True, False))
+        native = NativeCache(model)
+        yield from (
+            ModelRunner(native, can_batch=False, can_chunk=can_chunk) for can_chunk in (True, False)
+        )
 
 
-def _chunks_read_states(store: PagedStore) -> bool:
-    """Some scans start every chunk from zero. In 16 bits that can hide in the rounding, but a
-    state of NaN cannot."""
-    if not store.has_states:
+def _chunks_read_states(cache: PagedCache) -> bool:
+    """Whether a chunk continues from the recurrent state. Some models start each from zero.
+
+    In 16 bits that error can pass for rounding, so the state is set to NaN, which must show.
+    """
+    if not cache.has_states:
         return True
     tokens = np.zeros(2, np.int32)
-    store.allocate(1, _LENGTH)
+    cache.allocate(1, _LENGTH)
     with suppress(Exception):
-        _, (state,) = store.forward([Feed(tokens, 0, _PAGES[0], 1)])
-        poisoned = [x.fill_(torch.nan) for part, x in state.items() if not part.is_convolution]
-        logits, _ = store.forward([Feed(tokens, 2, _PAGES[0], 1, state)])
+        _, (state,) = cache.forward([SequenceInput(tokens, 0, _PAGES[0], 1)])
+        poisoned = [x.fill_(torch.nan) for key, x in state.items() if not key.is_convolution]
+        logits, _ = cache.forward([SequenceInput(tokens, 2, _PAGES[0], 1, state)])
         return not poisoned or bool(logits.isnan().any())
     return False
 
 
 def _distance(one: Tensor, other: Tensor) -> float:
-    """A model may rule tokens out with minus infinity."""
+    """The mean difference in logprobs, clamped because a model may give minus infinity."""
     one, other = (x.log_softmax(-1).clamp(min=LOWEST_LOGPROB) for x in (one, other))
     return float((one - other).abs().mean())

@@ -7,79 +7,81 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from headway.backends.transformers.cache import Feed, Store
+from headway.backends.transformers.cache import SequenceCache, SequenceInput
 
-FREE_PADDING = 4096
-"""In tokens. Past this, a batch's padding may be no more than its sequences."""
+PADDING_ALLOWANCE = 4096
+"""How many more tokens of padding than of real context a batch of decodes may hold."""
 
 
 @dataclass(slots=True)
-class _Holder:
+class _StateSlot:
     state: Any = None
 
 
-class Runner:
-    """`batches` is whether decodes may share a pass, and `chunks` whether a pass may take several
+class ModelRunner:
+    """Runs a step's sequences as forward passes over a `SequenceCache`.
+
+    `can_batch` is whether decodes may share a pass. `can_chunk` is whether a pass may take several
     rows that follow earlier ones.
 
-    Nobody says when a sequence has ended. Its state goes when another takes any of its pages, so
-    the states never outgrow the memory that the pages stand for.
+    The backend is not told when a sequence ends. A state is dropped when another sequence writes
+    to any of its pages, so states never use more memory than their pages were charged for.
     """
 
-    def __init__(self, store: Store, *, batches: bool, chunks: bool) -> None:
-        self.store = store
-        self.batches = batches
-        self.chunks = chunks
-        self._holders: dict[int, _Holder] = {}  # by page
+    def __init__(self, cache: SequenceCache, *, can_batch: bool, can_chunk: bool) -> None:
+        self.cache = cache
+        self.can_batch = can_batch
+        self.can_chunk = can_chunk
+        self._slots: dict[int, _StateSlot] = {}  # by page
         self._page_size = 0
 
     def allocate(self, num_pages: int, page_size: int) -> None:
-        self.store.allocate(num_pages, page_size)
-        self._holders, self._page_size = {}, page_size
+        self.cache.allocate(num_pages, page_size)
+        self._slots, self._page_size = {}, page_size
 
-    def groups(self, feeds: Iterable[Feed]) -> list[list[Feed]]:
-        """The passes to make: decodes of like length together, and then each prompt."""
-        decodes: list[Feed] = []
-        prompts: list[Feed] = []
-        for feed in feeds:
-            joins = self.batches and feed.start and len(feed.tokens) == feed.wanted == 1
-            (decodes if joins else prompts).append(feed)
-        groups: list[list[Feed]] = []
+    def groups(self, inputs: Iterable[SequenceInput]) -> list[list[SequenceInput]]:
+        """The passes to make: decodes of similar length together, and then each prompt."""
+        decodes: list[SequenceInput] = []
+        prompts: list[SequenceInput] = []
+        for seq in inputs:
+            joins = self.can_batch and seq.start and len(seq.tokens) == seq.num_logits == 1
+            (decodes if joins else prompts).append(seq)
+        groups: list[list[SequenceInput]] = []
         room = 0
-        for feed in sorted(decodes, key=lambda feed: -feed.end):
-            if not groups or (room := room + 2 * feed.end - groups[-1][0].end) < 0:
+        for seq in sorted(decodes, key=lambda seq: -seq.end):
+            if not groups or (room := room + 2 * seq.end - groups[-1][0].end) < 0:
                 groups.append([])
-                room = FREE_PADDING + feed.end
-            groups[-1].append(feed)
-        return groups + [[feed] for feed in prompts]
+                room = PADDING_ALLOWANCE + seq.end
+            groups[-1].append(seq)
+        return groups + [[seq] for seq in prompts]
 
-    def run(self, group: Sequence[Feed]) -> Tensor:
-        """Gives (feeds, wanted, vocab_size) logits, and leaves each feed with its next state."""
-        for feed in group:
-            if self.store.has_states and feed.start:
-                feed.state = self._holders[feed.pages[0]].state
-        if not self.chunks and group[0].start and len(group[0].tokens) > 1:
+    def run(self, group: Sequence[SequenceInput]) -> Tensor:
+        """Returns (inputs, num_logits, vocab_size) logits, and sets each input's next state."""
+        for seq in group:
+            if self.cache.has_states and seq.start:
+                seq.state = self._slots[seq.pages[0]].state
+        if not self.can_chunk and group[0].start and len(group[0].tokens) > 1:
             return self._run_row_by_row(*group)
-        logits, states = self.store.forward(group)
-        for feed, state in zip(group, states, strict=True):
-            feed.state = state
+        logits, states = self.cache.forward(group)
+        for seq, state in zip(group, states, strict=True):
+            seq.state = state
         return logits
 
-    def commit(self, feeds: Iterable[Feed]) -> None:
-        """Their step has ended."""
-        for feed in feeds if self.store.has_states else ():
-            holder = self._holders[feed.pages[0]] if feed.start else _Holder()
-            written = feed.pages[feed.start // self._page_size : -(-feed.end // self._page_size)]
+    def commit(self, inputs: Iterable[SequenceInput]) -> None:
+        """Makes each input's new state the one that its next step starts from."""
+        for seq in inputs if self.cache.has_states else ():
+            slot = self._slots[seq.pages[0]] if seq.start else _StateSlot()
+            written = seq.pages[seq.start // self._page_size : -(-seq.end // self._page_size)]
             for page in written.tolist():
-                self._holders.get(page, holder).state = None
-                self._holders[page] = holder
-            holder.state = feed.state
+                self._slots.get(page, slot).state = None
+                self._slots[page] = slot
+            slot.state = seq.state
 
-    def _run_row_by_row(self, feed: Feed) -> Tensor:
+    def _run_row_by_row(self, seq: SequenceInput) -> Tensor:
         rows = []
-        for index, token in enumerate(feed.tokens[:, None]):
-            wanted = int(len(feed.tokens) - index <= feed.wanted)
-            row = replace(feed, tokens=token, start=feed.start + index, wanted=wanted)
-            logits, (feed.state,) = self.store.forward([row])
+        for index, token in enumerate(seq.tokens[:, None]):
+            num_logits = int(len(seq.tokens) - index <= seq.num_logits)
+            row = replace(seq, tokens=token, start=seq.start + index, num_logits=num_logits)
+            logits, (seq.state,) = self.cache.forward([row])
             rows.append(logits)
         return torch.cat(rows, dim=1)

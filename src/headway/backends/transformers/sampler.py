@@ -23,20 +23,21 @@ class TransformersSampler:
     def read(
         self, logits: Tensor, draw: SampleRequest | None, scoring: Scoring | None
     ) -> SequenceResult:
-        """`logits` are of all of its rows if it is scored, and otherwise of the last."""
+        """`logits` cover all of the rows of a scored sequence, and otherwise only the last."""
         result = SequenceResult()
         if (draw or scoring) and not logits.amax(dim=1).isfinite().all():
             return SequenceResult(finite=False)
         if scoring:
-            result.scores = self._report(logits, scoring.targets, scoring.logprobs)
+            result.scores = self._logprobs(logits, scoring.targets, scoring.logprobs)
         if draw:
             result.token = self._draw(logits[-1:], draw)
             if draw.logprobs is not None:
-                (result.logprobs,) = self._report(logits[-1:], [result.token], draw.logprobs)
+                (result.logprobs,) = self._logprobs(logits[-1:], [result.token], draw.logprobs)
         return result
 
     def _draw(self, logits: Tensor, draw: SampleRequest) -> int:
-        logits = logits.clamp(min=torch.finfo(logits.dtype).min / 4)  # above what a grammar forbids
+        # A model's minus infinity must still rank above the tokens that a grammar forbids.
+        logits = logits.clamp(min=torch.finfo(logits.dtype).min / 4)
         if draw.sampling.adjusts_logits:
             logits = adjust(logits, [draw])
         if draw.allowed:
@@ -49,13 +50,13 @@ class TransformersSampler:
         goal = sums[-1] * uniform(draw.sampling.seed, len(draw.history))
         return int(torch.searchsorted(sums, goal, right=True))
 
-    def _report(self, logits: Tensor, tokens: Sequence[int], top: int) -> list[TokenLogprobs]:
-        reports = []
+    def _logprobs(self, logits: Tensor, tokens: Sequence[int], top: int) -> list[TokenLogprobs]:
+        entries = []
         for start in range(0, len(tokens), SCORED_AT_ONCE):
             some = tokens[start : start + SCORED_AT_ONCE]
             counts = [min(top, self._num_drawable)] * len(some)
-            reports += read_logprobs(logits[start:][: len(some)], self._drawable, some, counts)
-        return reports
+            entries += read_logprobs(logits[start:][: len(some)], self._drawable, some, counts)
+        return entries
 
 
 def _floor(weights: Tensor, sampling: Sampling) -> float:
