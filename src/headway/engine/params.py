@@ -5,8 +5,13 @@ from dataclasses import dataclass
 
 from headway.checkpoints.generation import MAX_TEMPERATURE, REPETITION_PENALTY_RANGE
 from headway.engine.structured_outputs import StructuredOutputsParams
-from headway.urgency import is_finite_number
-from headway.validation.values import is_whole_number, number, refusal, whole_number
+from headway.validation.values import (
+    is_finite_number,
+    is_whole_number,
+    number,
+    refusal,
+    whole_number,
+)
 
 MAX_CHOICES = 128
 MAX_LOGPROBS = 20
