@@ -12,8 +12,8 @@ import typer
 from starlette.routing import Mount, Route
 
 from headway import cli
-from headway.server.access import access_to
 from headway.server.app import create_app
+from headway.server.middleware.auth import access_to
 
 MODULES = """
     headway headway.exceptions headway.llm headway.serve headway.serve.config

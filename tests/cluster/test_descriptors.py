@@ -9,7 +9,7 @@ from headway.testing import Cluster
 def test_a_worker_raises_its_limit_so_that_a_port_in_it_takes_a_full_queue():
     @headway.remote
     def connections():
-        from headway.server.capacity import max_connections
+        from headway.server.transport.capacity import max_connections
 
         return max_connections()
 

@@ -5,7 +5,7 @@ import pytest
 
 from headway import serve
 from headway.deployments.control import controller
-from headway.deployments.control.saved_state import SavedState
+from headway.deployments.control.system_actors import SavedState
 from headway.deployments.graph.build import build
 from headway.exceptions import DeploymentFailedError, StorageError
 from headway.runtime.session import current_backend

@@ -15,8 +15,13 @@ import pytest
 import headway
 from headway import exceptions, serve
 from headway.deployments.control import controller_watch
-from headway.deployments.control.saved_state import LARGE_BYTES, SavedState
-from headway.deployments.control.system_actors import CONTROLLER, control, find_actor
+from headway.deployments.control.system_actors import (
+    CONTROLLER,
+    LARGE_BYTES,
+    SavedState,
+    control,
+    find_actor,
+)
 from headway.deployments.routing.table_cache import current_directory
 from headway.runtime.session import current_backend
 from tests.deployments.conftest import replicas

@@ -30,7 +30,7 @@ def test_a_better_claim_pauses_the_holder_and_goes_before_earlier_ones(seats):
 def test_a_wait_ends_when_it_is_nudged_and_leaves_no_claim(seats):
     holder, waiter, later = seats(3)
     assert holder.take(0)
-    waiter.nudge()
+    waiter.wake()
     assert not waiter.take(-1)
     holder.release()
     assert later.ask(0) is None

@@ -25,9 +25,8 @@ from headway.exceptions import (
     InvalidRequest,
     UpstreamError,
 )
-from headway.hosting.upstream.address import Address
-from headway.hosting.upstream.client import UpstreamClient
-from headway.hosting.upstream.events import read_events
+from headway.hosting.upstream.client import UpstreamAddress, UpstreamClient
+from headway.hosting.upstream.replies import read_events
 from tests.jobs.batches import ids, outcome, request, submit, wait
 from tests.server.process import run_headway, serving, serving_all
 from tests.server.wire import error_of, events_of, named_events_of, reply_of
@@ -490,14 +489,14 @@ def test_an_unreachable_upstream_is_one_line_without_its_password(closed_port):
 
 
 def test_an_upstream_that_has_gone_fails_its_health_check(closed_port):
-    client = UpstreamClient(Address.parse(f"127.0.0.1:{closed_port}", None))
+    client = UpstreamClient(UpstreamAddress.parse(f"127.0.0.1:{closed_port}", None))
     with pytest.raises(DeploymentUnavailableError, match="cannot connect"):
         asyncio.run(client.check(["first"]))
 
 
 def test_other_models_fail_the_health_check_but_a_missing_list_does_not(mock):
     def check(path, known_ids):
-        asyncio.run(UpstreamClient(Address.parse(mock.url + path, None)).check(known_ids))
+        asyncio.run(UpstreamClient(UpstreamAddress.parse(mock.url + path, None)).check(known_ids))
 
     for path in ("", "/empty", "/html", "/none"):
         check(path, mock.models[::-1])
@@ -510,19 +509,19 @@ def test_other_models_fail_the_health_check_but_a_missing_list_does_not(mock):
 )
 def test_an_upstream_without_models_is_refused(mock, path, cause):
     with pytest.raises(DeploymentUnavailableError, match=cause) as refusal:
-        asyncio.run(UpstreamClient(Address.parse(f"{mock.url}/{path}", None)).models())
+        asyncio.run(UpstreamClient(UpstreamAddress.parse(f"{mock.url}/{path}", None)).models())
     assert "\n" not in str(refusal.value)
 
 
 @pytest.mark.parametrize("text", ["host:1", "http://host:1/", "http://me:pw@host:1/v1/"])
 def test_an_address_has_one_spelling(text):
-    assert Address.parse(text, None).url("/v1/models") == "http://host:1/v1/models"
+    assert UpstreamAddress.parse(text, None).url("/v1/models") == "http://host:1/v1/models"
 
 
 @pytest.mark.parametrize("text", ["", "ftp://me:pw@host", "me:pw@host:99999", "me:1/pw@host"])
 def test_a_bad_address_is_refused_without_being_quoted(text):
     with pytest.raises(InvalidRequest, match="must be a URL") as refusal:
-        Address.parse(text, None)
+        UpstreamAddress.parse(text, None)
     assert "pw" not in str(refusal.value)
 
 

@@ -2,7 +2,7 @@
 
 from types import SimpleNamespace
 
-from headway.server.client_timer import ClientTimer
+from headway.server.transport.connection import ClientTimer
 
 
 class Client:

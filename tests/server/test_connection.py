@@ -13,14 +13,14 @@ from starlette.applications import Starlette
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
 
-from headway.server import acceptor, capacity, client_timer
-from headway.server.capacity import Usage, claim_of
-from headway.server.connection import MAX_HEAD_BYTES
 from headway.server.errors import ERROR_HANDLERS
-from headway.server.exchange import read_body
-from headway.server.headers import UrgencyHeaders
-from headway.server.listener import Listener
-from headway.server.runner import HttpServer
+from headway.server.request import UrgencyHeaders, read_body
+from headway.server.transport import capacity, server
+from headway.server.transport import connection as client_timer
+from headway.server.transport.capacity import CapacityUsage, reservation_of
+from headway.server.transport.connection import MAX_HEAD_BYTES
+from headway.server.transport.listener import Listener
+from headway.server.transport.server import HttpServer
 from tests.runtime.conftest import eventually
 from tests.server.process import PATIENCE
 
@@ -30,7 +30,11 @@ GET = b"GET /echo HTTP/1.1\r\n\r\n"
 
 class Port:
     def __init__(self):
-        self.listener, self.usage, self.sockets = Listener("127.0.0.1", 0), Usage(), ExitStack()
+        self.listener, self.usage, self.sockets = (
+            Listener("127.0.0.1", 0),
+            CapacityUsage(),
+            ExitStack(),
+        )
         self.held, self.left = Queue(), Queue()
         routes = [
             Route(f"/{each.__name__}", each, methods=["GET", "POST"])
@@ -48,7 +52,7 @@ class Port:
 
     async def hold(self, request):
         await read_body(request, MIB)
-        claim_of(request.scope).admit(UrgencyHeaders.parse(request.scope).urgency(None))
+        reservation_of(request.scope).admit(UrgencyHeaders.parse(request.scope).urgency(None))
         self.held.put(None)
         self.left.put((await request.receive())["type"])
         return Response()
@@ -270,7 +274,7 @@ def test_a_client_that_stops_reading_is_disconnected(impatient, port):
 @pytest.fixture
 def small(monkeypatch):
     monkeypatch.setattr(capacity, "MAX_CONNECTIONS", 16)
-    monkeypatch.setattr(acceptor, "GRACE_SECONDS", 0.1)
+    monkeypatch.setattr(server, "GRACE_SECONDS", 0.1)
 
 
 @pytest.mark.parametrize("sent", [b"", GET[:9], GET, post(b"/echo", length=4)])

@@ -4,12 +4,12 @@ import pytest
 from starlette.datastructures import Headers
 
 from headway.protocols.openai.tokens import TokenizeBody
-from headway.server.callers import OPERATOR, SCOPE_ENTRY, Caller
-from headway.server.headers import UrgencyHeaders
+from headway.server.keys import OPERATOR, PRINCIPAL_KEY, Principal
+from headway.server.request import UrgencyHeaders
 
 
 def parsed(headers, caller=OPERATOR):
-    return UrgencyHeaders.parse({"headers": Headers(headers).raw, SCOPE_ENTRY: caller})
+    return UrgencyHeaders.parse({"headers": Headers(headers).raw, PRINCIPAL_KEY: caller})
 
 
 @pytest.mark.parametrize(
@@ -46,7 +46,7 @@ def test_a_header_wins_over_priority_and_priority_over_the_tier(headers, body, p
 def test_the_key_comes_between_the_body_and_the_deployment(
     headers, body, keys, deployments, priority
 ):
-    urgency = parsed(headers, Caller("acme", priority=keys)).urgency(
+    urgency = parsed(headers, Principal("acme", priority=keys)).urgency(
         deployments, TokenizeBody(**body)
     )
     assert (urgency.priority, urgency.tenant) == (priority, "acme")
@@ -65,7 +65,7 @@ def test_the_key_comes_between_the_body_and_the_deployment(
     ],
 )
 def test_nothing_gives_a_key_better_than_its_best(headers, body, deployments, priority):
-    asked = parsed(headers, Caller(best_priority=5))
+    asked = parsed(headers, Principal(best_priority=5))
     assert asked.urgency(deployments, TokenizeBody(**body)).priority == priority
 
 

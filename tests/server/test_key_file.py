@@ -5,9 +5,7 @@ from pathlib import Path
 import pytest
 
 from headway.exceptions import InvalidRequest
-from headway.server.callers import OPERATOR, Caller
-from headway.server.key_file import read_key_file
-from headway.server.keys import Keys
+from headway.server.keys import OPERATOR, ApiKeys, Principal, read_key_file
 
 GOOD = '[[keys]]\nkey = "sesame"\ntenant = "acme"\n'
 SECOND = GOOD + '[[keys]]\nkey = "sesame2"\ntenant = "b"\n'
@@ -23,9 +21,9 @@ def test_the_manuals_example_is_read(path, encoding, newline):
     page = (Path(__file__).parents[2] / "docs" / "keys.md").read_text()
     path.write_text(re.search(r"```toml\n(.*?)```", page, re.DOTALL)[1], encoding, newline=newline)
     assert list(read_key_file(path).values()) == [
-        Caller("operations", admin=True),
-        Caller("search", priority=-10),
-        Caller("research", priority=10, best_priority=0),
+        Principal("operations", admin=True),
+        Principal("search", priority=-10),
+        Principal("research", priority=10, best_priority=0),
     ]
 
 
@@ -70,8 +68,8 @@ def test_a_bad_file_is_one_line_that_has_the_cause_and_no_key(path, content, say
 
 def test_an_api_key_is_an_admins_unless_the_file_limits_it(path):
     path.write_text(GOOD)
-    keys = Keys("root", path)
+    keys = ApiKeys("root", path)
     found = [keys.caller(key) for key in (b"root", b"sesame", b"sesam", b"sesame2", b"")]
-    assert found == [OPERATOR, Caller("acme"), None, None, None]
-    assert Keys("sesame", path).caller(b"sesame") == Caller("acme")
+    assert found == [OPERATOR, Principal("acme"), None, None, None]
+    assert ApiKeys("sesame", path).caller(b"sesame") == Principal("acme")
     assert b"sesame" not in pickle.dumps(keys)

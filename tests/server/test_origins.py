@@ -9,9 +9,9 @@ from starlette.testclient import TestClient
 
 from headway import serve
 from headway.exceptions import InvalidRequest
-from headway.server.listener import Listener
-from headway.server.origins import GuardSites
-from headway.server.sites import Sites
+from headway.server.middleware.origins import CheckSites
+from headway.server.sites import AllowedSites
+from headway.server.transport.listener import Listener
 from tests.deployments.conftest import http, port, runtime
 from tests.runtime.conftest import embedded_only
 from tests.server.process import run_headway, serving_all
@@ -121,7 +121,9 @@ def test_the_flag_names_hosts(guarded):
 
 def status_of(headers, origins=None, hosts=None, address="127.0.0.1", has_keys=False):
     with closing(Listener(address, 0)) as listener:
-        app = GuardSites(Response(), listener, Sites.parse(origins, hosts), has_keys=has_keys)
+        app = CheckSites(
+            Response(), listener, AllowedSites.parse(origins, hosts), has_keys=has_keys
+        )
     return TestClient(app, "http://localhost:8000").get("/", headers=headers).status_code
 
 
@@ -178,7 +180,7 @@ def test_other_sites_are_refused(headers, settings):
 @pytest.mark.parametrize("hosts", [["https://box"], ["box/path"], ["b*x"], [1], 7])
 def test_what_is_not_a_host_name_is_refused(hosts):
     with pytest.raises(InvalidRequest, match="allowed_hosts"):
-        Sites.parse(None, hosts)
+        AllowedSites.parse(None, hosts)
 
 
 @embedded_only

@@ -151,9 +151,9 @@ def serve(
 ) -> None:
     """Serve models over OpenAI's and Anthropic's APIs, and your own apps, on one port."""
     import headway
-    from headway.server.keys import Keys, check_key
-    from headway.server.listener import Listener
-    from headway.server.sites import Sites
+    from headway.server.keys import ApiKeys, check_key
+    from headway.server.sites import AllowedSites
+    from headway.server.transport.listener import Listener
     from headway.telemetry import logs, tracing
 
     logs.configure(log_format.value, logging.getLevelNamesMapping()[log_level.upper()])
@@ -162,13 +162,13 @@ def serve(
             tracing.start(tracing.parse_collector(otlp_traces_endpoint))
     check_key("--api-key", api_key)
     upstreams = _with_keys(upstream or [], upstream_api_key or [])
-    keys = Keys(api_key, keys_file) if api_key or keys_file else None
+    keys = ApiKeys(api_key, keys_file) if api_key or keys_file else None
     if keys and keys_file:
         keys.reload_on_hangup()
     with renamed_fields(
         {"allowed_origins": "--allowed-origins", "allowed_hosts": "--allowed-hosts"}
     ):
-        sites = Sites.parse(allowed_origins, allowed_hosts)
+        sites = AllowedSites.parse(allowed_origins, allowed_hosts)
     settings = {
         "max_model_len": max_model_len,
         "max_num_seqs": max_num_seqs,

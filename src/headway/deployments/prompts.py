@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from itertools import islice
 
-from headway.scheduling.routing.affinity import MOST_MARKS
+from headway.scheduling.routing.affinity import MAX_PREFIX_HASHES
 
 _MOST_PARTS = 8
 
@@ -13,7 +13,7 @@ def prompt_parts(body: Mapping[str, object]) -> Iterator[Sequence[Hashable]]:
     messages, prompt = body.get("messages", body.get("input")), body.get("prompt")
     yield from _texts(body.get("system") or body.get("instructions"))
     if isinstance(messages, list):
-        for message in islice(messages, MOST_MARKS):
+        for message in islice(messages, MAX_PREFIX_HASHES):
             if isinstance(message, dict):
                 yield from _texts(message.get("content"))
     elif isinstance(prompt, str | list) and prompt:

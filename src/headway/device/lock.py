@@ -154,7 +154,7 @@ class DeviceLock:
         if claims:
             self._wake(next_turn(claims, board.last_priority, board.ended, now).seat)
 
-    def nudge(self) -> None:
+    def wake(self) -> None:
         self._nudged = True
         if self._row.is_waiting:
             self._wake(self._index)

@@ -9,7 +9,7 @@ from headway.urgency import PriorityClass
 
 
 class Turn(Protocol):
-    """One thread takes and releases it. Any thread may `nudge`."""
+    """One thread takes and releases it. Any thread may `wake`."""
 
     @property
     def pause_word(self) -> NDArray[np.int32]:
@@ -23,7 +23,7 @@ class Turn(Protocol):
 
     def release(self) -> None: ...
 
-    def nudge(self) -> None:
+    def wake(self) -> None:
         """Ends a wait in `take`, because the engine may now have better work."""
 
 
@@ -39,5 +39,5 @@ class SoleTurn:
     def release(self) -> None:
         pass
 
-    def nudge(self) -> None:
+    def wake(self) -> None:
         pass

@@ -27,7 +27,7 @@ class Inbox:
     """Gives out requests in order of urgency. Any thread may use it."""
 
     def __init__(self, pipeline: Pipeline) -> None:
-        self._nudge = pipeline.nudge
+        self._nudge = pipeline.wake
         self.pause_word = pipeline.pause_word
         """The best class that has come since the last `take`. A worse step pauses on seeing it."""
         self.pause_word[0] = PriorityClass.BULK

@@ -8,7 +8,7 @@ from headway.backends.sampling import Sampling, TokenLogprobs
 from headway.engine.chat.thinking import ThinkingBudget
 from headway.engine.grammars import GrammarMatcher
 from headway.exceptions import HeadwayError
-from headway.telemetry.stopwatch import Stopwatch
+from headway.telemetry.stats import Stopwatch
 from headway.urgency import Urgency
 
 FinishReason = Literal["stop", "length", "abort"]

@@ -7,8 +7,7 @@ from headway.engine.messages import Delta, Request
 from headway.engine.stage import StepOutput
 from headway.scheduling.tokens.kv_cache import KVCacheManager
 from headway.scheduling.tokens.sequence import Sequence, Status
-from headway.telemetry.stats import KVUse, RequestStats, StatsSnapshot, StatsTable
-from headway.telemetry.stopwatch import Stopwatch
+from headway.telemetry.stats import KVCacheUsage, RequestStats, StatsSnapshot, StatsTable, Stopwatch
 
 
 @dataclass(slots=True)
@@ -78,5 +77,5 @@ class EngineMeter:
 
     def read(self) -> StatsSnapshot:
         pool, size = self._cache.pool, self._cache.page_size
-        kv = KVUse((pool.size - pool.unheld) * size, pool.idle * size, pool.size * size)
-        return StatsSnapshot(self._sheet.news(), kv=kv)
+        kv = KVCacheUsage((pool.size - pool.unheld) * size, pool.idle * size, pool.size * size)
+        return StatsSnapshot(self._sheet.increments(), kv=kv)

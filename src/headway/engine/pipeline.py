@@ -22,12 +22,12 @@ class Pipeline(Protocol):
     def start(self, fresh: Sequence[StepInput], roll: ActiveSteps) -> None: ...
 
     def run(self) -> list[StepOutput]:
-        """Returns when any step ends or pauses, on a nudge, or after a short time.
+        """Returns when any step ends or pauses, on a wake, or after a short time.
 
         A `HeadwayError` fails every request that the engine has, and leaves the engine running.
         """
 
-    def nudge(self) -> None:
+    def wake(self) -> None:
         """The engine has news. Any thread may call it."""
 
     def lost_state(self) -> bool:
@@ -53,8 +53,8 @@ class OneStage:
         ended = self._stage.advance()
         return [ended] if isinstance(ended, StepOutput) else []
 
-    def nudge(self) -> None:
-        self._stage.turn.nudge()
+    def wake(self) -> None:
+        self._stage.turn.wake()
 
     def lost_state(self) -> bool:
         return False

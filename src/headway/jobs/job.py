@@ -22,7 +22,7 @@ from headway.jobs.spool import Spool, SpooledLine, make_files
 from headway.jobs.store import JobStore
 from headway.jobs.validation import InvalidBatchInput, validate
 from headway.protocols.routes import METHODS, ROUTES
-from headway.telemetry.stats import Tenants
+from headway.telemetry.stats import TenantLabels
 
 RECORD_SECONDS = 0.02
 """Results gather for this long, and are recorded together."""
@@ -42,7 +42,7 @@ class JobStats:
 
 class JobMeter:
     def __init__(self) -> None:
-        self._tenants = Tenants()
+        self._tenants = TenantLabels()
         self._ended = Counter[tuple[str, BatchStatus]]()
         self._lines = Counter[tuple[str, str]]()
 

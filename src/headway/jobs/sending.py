@@ -32,7 +32,7 @@ from headway.protocols.openai.errors import (
 )
 from headway.protocols.probes import PROBES
 from headway.protocols.routes import METHODS
-from headway.scheduling.routing.shares import Shares
+from headway.scheduling.routing.shares import JobShares
 from headway.urgency import Urgency, adopt_urgency
 
 logger = logging.getLogger("headway.serve")
@@ -66,7 +66,7 @@ class LineSender:
     def __init__(self, catalogue: Catalogue) -> None:
         self._catalogue = catalogue
         # By tenant, priority and model. Each lasts as long as a line that is in it.
-        self._shares = WeakValueDictionary[tuple[str, float, str], Shares[asyncio.Event]]()
+        self._shares = WeakValueDictionary[tuple[str, float, str], JobShares[asyncio.Event]]()
         self._after_deaths = defaultdict[str, asyncio.Lock](asyncio.Lock)  # by model
         self._suspects = defaultdict[str, asyncio.Lock](asyncio.Lock)
 
@@ -128,7 +128,7 @@ class LineSender:
     ) -> LineResult:
         key = batch.tenant, batch.priority, line.model
         if (shares := self._shares.get(key)) is None:
-            shares = self._shares[key] = Shares()
+            shares = self._shares[key] = JobShares()
         turn, cost = asyncio.Event(), None
         shares.add(turn, batch.id, expected)
         try:
@@ -143,7 +143,7 @@ class LineSender:
             shares.remove(turn, cost)
             self._release(shares, line)
 
-    def _release(self, shares: Shares[asyncio.Event], line: SpooledLine) -> None:
+    def _release(self, shares: JobShares[asyncio.Event], line: SpooledLine) -> None:
         model = self._catalogue.models.get(line.model)
         for turn in shares.release(model.room if model else 0):
             turn.set()

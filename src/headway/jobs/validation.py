@@ -17,7 +17,7 @@ from headway.jobs.results import LinePosition
 from headway.jobs.spool import SpoolBuilder, SpooledLine, building
 from headway.protocols.openai.errors import ErrorReply, ModelNotFound
 from headway.protocols.parsing import Json
-from headway.scheduling.routing.affinity import samples
+from headway.scheduling.routing.affinity import hash_segments
 
 MAX_PROBLEMS = 20
 
@@ -91,5 +91,5 @@ _STREAMING = ("stream", "stream_options")
 
 
 def _prefix(model: str, body: Json) -> bytes:
-    pieces = [each & 0xFFFF for each in samples(prompt_parts(body))]
+    pieces = [each & 0xFFFF for each in hash_segments(prompt_parts(body))]
     return struct.pack(f"I{len(pieces)}H", crc32(model.encode()), *pieces)

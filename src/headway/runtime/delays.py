@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from headway.telemetry.stopwatch import Stopwatch
+from headway.telemetry.stats import Stopwatch
 
 Waited = tuple[float, float]
 """Seconds in queues, and seconds waiting for devices."""

@@ -17,8 +17,8 @@ from headway.runtime.scope import Scope, current_scope
 from headway.scheduling.starvation import Starvation
 from headway.scheduling.tasks.mailbox import Mailbox, QueuedCall
 from headway.scheduling.tokens.limits import SchedulerPolicy
-from headway.telemetry.stopwatch import Stopwatch
-from headway.telemetry.tracing import handed_on
+from headway.telemetry.stats import Stopwatch
+from headway.telemetry.tracing import propagate
 from headway.urgency import current_urgency, has_expired
 
 _SETTLING_ROUNDS = 3
@@ -68,7 +68,7 @@ class _LocalPools:
         future = events.create_future()
         urgency = current_urgency()
         call = _Item(
-            None, handed_on(urgency) if urgency.origin else urgency, name, item, future=future
+            None, propagate(urgency) if urgency.origin else urgency, name, item, future=future
         )
         self._mailbox.add(call, time.monotonic())
         if scope := current_scope.get():

@@ -15,7 +15,7 @@ from headway.runtime.placement import (
 from headway.scheduling.routing.affinity import PrefixHashes
 from headway.scheduling.tasks.resources import ResourceDemand
 from headway.scheduling.tokens.limits import SchedulerPolicy
-from headway.telemetry.tracing import handed_on
+from headway.telemetry.tracing import propagate
 from headway.urgency import Priority, Urgency, current_urgency
 from headway.validation.values import (
     BOOLEAN,
@@ -164,7 +164,7 @@ class SubmitOptions:
         urgency = current_urgency()
         if self.priority is not None or self.timeout is not None or self.tenant is not None:
             urgency = urgency.override(self.priority, timeout=self.timeout, tenant=self.tenant)
-        return urgency if urgency.origin is None else handed_on(urgency)
+        return urgency if urgency.origin is None else propagate(urgency)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -235,5 +235,5 @@ class ActorOptions(ResourceOptions):
 class MethodOptions(SubmitOptions):
     num_returns: int | Literal["streaming"] = 1
     max_task_retries: int = 0
-    marks: PrefixHashes = field(default=(), repr=False)
+    prefix_hashes: PrefixHashes = field(default=(), repr=False)
     """Internal: the call's routing key, for a router that prefers the replica with its prefix."""

@@ -45,7 +45,7 @@ class RoutedCall(Protocol):
     """A call whose arguments are captured, and whose actor is for a `Route` to choose."""
 
     urgency: Urgency
-    marks: PrefixHashes
+    prefix_hashes: PrefixHashes
     ticket: Any
     """The route's own note."""
     held_since: float | None

@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from math import inf
 
 from headway.runtime.delays import Delays
-from headway.telemetry.stopwatch import Stopwatch
+from headway.telemetry.stats import Stopwatch
 
 
 class Trail(list[int]):

@@ -59,11 +59,11 @@ def run(
         if not (type(port) is int and 0 < port < 65536):
             raise InvalidRequest(f"port must be from 1 to 65535; got {port!r:.60}", "port")
         from headway.server.gateway import Gateway
-        from headway.server.keys import Keys
-        from headway.server.sites import Sites
+        from headway.server.keys import ApiKeys
+        from headway.server.sites import AllowedSites
 
-        accepted = Keys(api_key, None if keys is None else Path(keys)) if has_keys else None
-        sites = Sites.parse(allowed_origins, allowed_hosts)
+        accepted = ApiKeys(api_key, None if keys is None else Path(keys)) if has_keys else None
+        sites = AllowedSites.parse(allowed_origins, allowed_hosts)
         gateway = shared_actor(Gateway, _GATEWAY, "here")
         apps.result(control(gateway, "open", host, port, accepted, sites))
     handle, change = apps.begin_deploy(target, name, route_prefix)

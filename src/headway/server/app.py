@@ -19,16 +19,16 @@ from headway.protocols.openai.errors import ErrorReply
 from headway.protocols.routes import ROUTES
 from headway.runtime.cluster import cluster_status
 from headway.runtime.session import current_backend
-from headway.server.batches import BatchRoutes
 from headway.server.dashboard import dashboard_routes
-from headway.server.endpoint import ModelEndpoint
 from headway.server.errors import ERROR_HANDLERS, error_response
-from headway.server.forwarding import AppRoute
-from headway.server.guard import RequireKey
-from headway.server.keys import Keys
-from headway.server.metrics import Metrics
+from headway.server.keys import ApiKeys
+from headway.server.metrics import MetricsCollector
 from headway.server.metrics.route import metrics_route
+from headway.server.middleware.auth import RequireKey
 from headway.server.replies import JsonResponse
+from headway.server.routes.apps import AppRoute
+from headway.server.routes.batches import BatchRoutes
+from headway.server.routes.models import ModelEndpoint
 
 MAX_QUEUED = 1024
 """The most requests that wait for one deployment, beyond those that its replicas have."""
@@ -40,12 +40,12 @@ def http_directory() -> RoutingTableCache:
 
 
 def create_app(
-    directory: RoutingTableCache, store: JobStore, *, keys: Keys | None = None
+    directory: RoutingTableCache, store: JobStore, *, keys: ApiKeys | None = None
 ) -> Starlette:
     """It offers whatever the directory's table has, once that is connected."""
     jobs = JobService(store, directory)
     catalogue = Catalogue(directory)
-    metrics = Metrics(directory, jobs)
+    metrics = MetricsCollector(directory, jobs)
 
     async def list_models(request: Request) -> Response:
         """Lists the served models."""
@@ -76,7 +76,7 @@ def create_app(
 
     @cache
     def document() -> object:
-        from headway.server.openapi import describe  # it needs the engines' types
+        from headway.server.routes.openapi import describe  # it needs the engines' types
 
         return describe(routes, needs_key=keys is not None)
 

@@ -11,9 +11,9 @@ from starlette.types import Scope
 from headway.exceptions import HeadwayError
 from headway.protocols.dialects import dialect_at
 from headway.protocols.openai.errors import FAILED, ErrorReply
-from headway.server.capacity import PortFull
 from headway.server.replies import JsonResponse, explain
-from headway.server.timing import timing_headers
+from headway.server.request import timing_headers
+from headway.server.transport.capacity import PortFull
 
 RETRY_AFTER_SECONDS = 1
 

@@ -17,21 +17,21 @@ from headway.deployments.specs import RoutingTable
 from headway.exceptions import DeploymentUnavailableError
 from headway.runtime.refs import ObjectRef
 from headway.runtime.session import announce, current_backend
-from headway.server.keys import Keys
-from headway.server.listener import Listener
-from headway.server.sites import Sites
+from headway.server.keys import ApiKeys
+from headway.server.sites import AllowedSites
+from headway.server.transport.listener import Listener
 
 if TYPE_CHECKING:
-    from headway.server.runner import HttpServer
+    from headway.server.transport.server import HttpServer
 
 
 def serve_until_stopped(
     targets: Mapping[str, Any],
     listener: Listener,
-    keys: Keys | None,
+    keys: ApiKeys | None,
     data_dir: Path | None,
     on_ready: Callable[[RoutingTable], None],
-    sites: Sites,
+    sites: AllowedSites,
 ) -> None:
     """What `headway serve` does. `targets` are bound apps, by name."""
     watch: asyncio.Task[str | None] | None = None
@@ -67,9 +67,15 @@ def serve_until_stopped(
 def serving_privately(targets: Mapping[str, Any], api_key: str, data_dir: Path) -> Iterator[str]:
     """Yields the URL of a server on another thread, for this program's own use."""
     listener, ready = Listener("127.0.0.1", 0), Event()
-    keys = Keys(api_key)
+    keys = ApiKeys(api_key)
     server, directory = _prepare(
-        targets, listener, keys, data_dir, lambda _: ready.set(), Sites(), handles_signals=False
+        targets,
+        listener,
+        keys,
+        data_dir,
+        lambda _: ready.set(),
+        AllowedSites(),
+        handles_signals=False,
     )
     thread = Thread(target=server.run, args=([listener.socket],), daemon=True)
     thread.start()
@@ -107,10 +113,10 @@ def _sign_off(directory: RoutingTableCache) -> None:
 def _prepare(
     targets: Mapping[str, Any],
     listener: Listener,
-    keys: Keys | None,
+    keys: ApiKeys | None,
     data_dir: Path | None,
     on_ready: Callable[[RoutingTableCache], None],
-    sites: Sites,
+    sites: AllowedSites,
     *,
     handles_signals: bool,
 ) -> tuple["HttpServer", RoutingTableCache]:
@@ -121,16 +127,16 @@ def _prepare(
     # These load while the replicas start.
     from headway.jobs.store import store_for
     from headway.server.app import create_app, http_directory
-    from headway.server.forwarding import warn_of_hidden_apps
-    from headway.server.origins import GuardSites
-    from headway.server.runner import HttpServer
+    from headway.server.middleware.origins import CheckSites
+    from headway.server.routes.apps import warn_of_hidden_apps
+    from headway.server.transport.server import HttpServer
 
     store = store_for(data_dir, listener.port)
     apps.finish_all(changes)
     directory = http_directory()
     directory.port = f"process {os.getpid()} on {directory.backend.node}"
     routes = create_app(directory, store, keys=keys)
-    app = GuardSites(routes, listener, sites, has_keys=keys is not None)
+    app = CheckSites(routes, listener, sites, has_keys=keys is not None)
     warn_of_hidden_apps(directory.fetch())
     gc.freeze()  # or a full collection would stall every stream to walk start-up's objects
     server = HttpServer(app, listener, lambda: on_ready(directory), handles_signals=handles_signals)

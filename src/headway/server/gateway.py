@@ -8,17 +8,17 @@ from dataclasses import dataclass
 from itertools import count
 
 from headway.deployments.control.controller_watch import watch_controller
-from headway.deployments.control.saved_state import SavedState
+from headway.deployments.control.system_actors import SavedState
 from headway.exceptions import HeadwayError, InvalidRequest
 from headway.jobs.store import store_for
 from headway.server.app import create_app, http_directory
-from headway.server.capacity import Usage
-from headway.server.forwarding import warn_of_hidden_apps
-from headway.server.keys import Keys
-from headway.server.listener import Listener
-from headway.server.origins import GuardSites
-from headway.server.runner import HttpServer
-from headway.server.sites import Sites
+from headway.server.keys import ApiKeys
+from headway.server.middleware.origins import CheckSites
+from headway.server.routes.apps import warn_of_hidden_apps
+from headway.server.sites import AllowedSites
+from headway.server.transport.capacity import CapacityUsage
+from headway.server.transport.listener import Listener
+from headway.server.transport.server import HttpServer
 
 logger = logging.getLogger("headway.serve")
 
@@ -29,17 +29,19 @@ RETRY_SECONDS = 1.0
 @dataclass
 class _Port:
     listener: Listener
-    app: GuardSites
-    keys: Keys | None
+    app: CheckSites
+    keys: ApiKeys | None
 
 
 class Gateway:
     """After a restart it opens the same ports, behind the same keys."""
 
-    def __init__(self, saved: SavedState[dict[tuple[str, int], tuple[Keys | None, Sites]]]) -> None:
+    def __init__(
+        self, saved: SavedState[dict[tuple[str, int], tuple[ApiKeys | None, AllowedSites]]]
+    ) -> None:
         self._saved = saved
         self._directory = http_directory()
-        self._usage = Usage()
+        self._usage = CapacityUsage()
         self._bound: dict[tuple[str, int], _Port] = {}
         self._servers: dict[Listener, tuple[HttpServer, asyncio.Task[None]]] = {}
         self._watch: asyncio.Task[str] | None = None
@@ -48,7 +50,7 @@ class Gateway:
             logger.warning("The process behind serve.run's ports died, and is being replaced")
         self._reopening = [asyncio.create_task(self._keep_trying(*at)) for at in self._lost]
 
-    async def open(self, host: str, port: int, keys: Keys | None, sites: Sites) -> None:
+    async def open(self, host: str, port: int, keys: ApiKeys | None, sites: AllowedSites) -> None:
         """It refuses connections until the next `catch_up`, so no probe takes it for ready.
 
         A port that is open keeps its keys, origins and hosts, unless it is given others.
@@ -75,13 +77,13 @@ class Gateway:
             self._open(host, port, *guards)
             del self._lost[host, port]
 
-    def _open(self, host: str, port: int, keys: Keys | None, sites: Sites) -> None:
+    def _open(self, host: str, port: int, keys: ApiKeys | None, sites: AllowedSites) -> None:
         if (bound := self._bound.get((host, port))) is None:
             with ExitStack() as undo:
                 listener = undo.enter_context(closing(Listener(host, port)))
                 routes = create_app(self._directory, store_for(None, port), keys=keys)
                 undo.pop_all()
-            app = GuardSites(routes, listener, sites, has_keys=keys is not None)
+            app = CheckSites(routes, listener, sites, has_keys=keys is not None)
             self._bound[host, port] = _Port(listener, app, keys)
             if keys is None:
                 listener.warn_if_exposed("give serve.run an api_key or keys")

@@ -1,19 +1,158 @@
 """The keys that a server accepts."""
 
 import logging
+import re
 import signal
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from difflib import get_close_matches
 from hashlib import sha256
+from math import inf
 from pathlib import Path
 from secrets import compare_digest
+from typing import Any
 
 from headway.exceptions import InvalidRequest
-from headway.server.callers import OPERATOR, Caller
-from headway.server.key_file import KEY_RULE, is_key, read_key_file
+from headway.urgency import DEFAULT_URGENCY, NAMED_PRIORITIES, Urgency, parse_priority
+
+PRINCIPAL_KEY = "headway.caller"
+
+
+@dataclass(frozen=True)
+class Principal:
+    """What a key stands for. It does not hold the key."""
+
+    tenant: str = DEFAULT_URGENCY.tenant
+    admin: bool = False
+    priority: float | None = None
+    """The default for its requests."""
+    best_priority: float = -inf
+
+    def urgency(self) -> Urgency:
+        """Before any priority has been chosen."""
+        priority = max(DEFAULT_URGENCY.priority, self.best_priority)
+        return Urgency(priority, tenant=self.tenant, best_priority=self.best_priority)
+
+
+OPERATOR = Principal(admin=True)
+"""The holder of `--api-key`, and anybody on a server without keys."""
+
+
+def principal_of(scope: Mapping[str, Any]) -> Principal:
+    caller: Principal = scope.get(PRINCIPAL_KEY, OPERATOR)
+    return caller
+
+
+KEY_RULE = "one or more ASCII characters, without spaces"
+
+_FIELDS = ("key", "tenant", "admin", "priority", "best_priority")
+_LAYOUT = "give each key a table that starts with the line [[keys]]"
+
+
+class _Fault(Exception):
+    pass
+
+
+def is_key(value: object) -> bool:
+    """An empty key is most often an unset shell variable, and must not open the server to all."""
+    return isinstance(value, str) and re.fullmatch(r"[!-~]+", value) is not None
+
+
+def read_key_file(path: Path) -> dict[str, Principal]:
+    """By key, in the file's order. Raises `InvalidRequest`."""
+    try:
+        return _callers(_entries(_document(path)))
+    except _Fault as fault:
+        raise InvalidRequest(f"cannot use the keys file {path}: {fault}") from None
+
+
+def _document(path: Path) -> dict[str, object]:
+    try:
+        return tomllib.loads(path.read_text("utf-8-sig"))
+    except OSError as error:
+        raise _Fault(error.strerror) from None
+    except UnicodeError:
+        raise _Fault("it is not UTF-8 text; save it as that") from None
+    except tomllib.TOMLDecodeError as error:
+        raise _Fault(_without_quotations(str(error))) from None
+
+
+def _without_quotations(message: str) -> str:
+    """tomllib quotes the file in some messages, after their opening words."""
+    cause, _, place = message.removesuffix(")").rpartition(" (at ")
+    if not cause.startswith(("Expected", "Unescaped")):
+        cause = re.split(r"[^A-Za-z ]", cause)[0].strip()
+    advice = {
+        "Invalid value": "; use straight quotes around text, plain spaces, and true or false",
+        "Cannot overwrite a value": f"; {_LAYOUT}",
+        "Cannot declare": f" a table twice; {_LAYOUT}",
+    }
+    return f"it is not valid TOML at {place}: {cause}{advice.get(cause, '')}"
+
+
+def _entries(document: dict[str, object]) -> list[dict[str, object]]:
+    entries = document.get("keys", [])
+    if document.keys() - {"keys"}:
+        raise _Fault(f"it has something outside the [[keys]] tables; {_LAYOUT}")
+    if not isinstance(entries, list) or not all(isinstance(each, dict) for each in entries):
+        raise _Fault(f"keys is not a list of tables; {_LAYOUT}")
+    if not entries:
+        raise _Fault(f"it has no keys; {_LAYOUT}")
+    return entries
+
+
+def _callers(entries: list[dict[str, object]]) -> dict[str, Principal]:
+    callers: dict[str, Principal] = {}
+    for number, entry in enumerate(entries, 1):
+        try:
+            _check_fields(entry)
+            if not is_key(entry["key"]):
+                raise _Fault(f"key must be {KEY_RULE}, in quotes")
+            if (key := str(entry["key"])) in callers:
+                raise _Fault(f"its key is also that of entry {list(callers).index(key) + 1}")
+            callers[key] = _caller(entry)
+        except _Fault as fault:
+            raise _Fault(f"in entry {number}, {fault}") from None
+    return callers
+
+
+def _check_fields(entry: dict[str, object]) -> None:
+    for name in entry:
+        if name not in _FIELDS:
+            meant = get_close_matches(name.lower(), _FIELDS, n=1)
+            problem = f"{meant[0]} is misspelt" if meant else "a field is unknown"
+            raise _Fault(f"{problem}; the fields are {', '.join(_FIELDS)}")
+    for name in ("key", "tenant"):
+        if name not in entry:
+            raise _Fault(f"{name} is missing")
+
+
+def _caller(entry: dict[str, object]) -> Principal:
+    tenant, admin = entry["tenant"], entry.get("admin", False)
+    # A stray space would make another tenant, which could not see the first one's files.
+    if not (isinstance(tenant, str) and tenant.isprintable() and tenant.strip() == tenant != ""):
+        raise _Fault("tenant must be a name in quotes, with no space at either end")
+    if not isinstance(admin, bool):
+        raise _Fault("admin must be true or false, without quotes")
+    priority, best = _priority(entry, "priority"), _priority(entry, "best_priority")
+    if priority is not None and best is not None and priority < best:
+        raise _Fault("priority is better than best_priority allows; the lowest number is the best")
+    return Principal(tenant, admin, priority, -inf if best is None else best)
+
+
+def _priority(entry: dict[str, object], name: str) -> float | None:
+    try:
+        return parse_priority(entry[name]) if name in entry else None
+    except InvalidRequest:
+        names = ", ".join(f'"{each}"' for each in NAMED_PRIORITIES)
+        raise _Fault(f"{name} must be a finite number without quotes, or one of {names}") from None
+
 
 logger = logging.getLogger("headway.serve")
 
 
-class Keys:
+class ApiKeys:
     """It keeps only digests, so it is safe to show and to send to another process."""
 
     def __init__(self, api_key: str | None = None, path: Path | None = None) -> None:
@@ -23,13 +162,13 @@ class Keys:
         self._path = path and path.expanduser().absolute()
         self._callers = self._read()
 
-    def caller(self, key: bytes) -> Caller | None:
+    def caller(self, key: bytes) -> Principal | None:
         """It compares digests of one length with every key's, so its time says nothing of them."""
         digest = _digest(key)
         found = [each for known, each in self._callers.items() if compare_digest(known, digest)]
         return found[0] if found else None
 
-    def replace(self, other: "Keys") -> None:
+    def replace(self, other: "ApiKeys") -> None:
         vars(self).update(vars(other))
 
     def reload(self) -> None:
@@ -44,7 +183,7 @@ class Keys:
         """From now on, rather than from when the server listens: the signal would end its start."""
         signal.signal(signal.SIGHUP, lambda *_: self.reload())
 
-    def _read(self) -> dict[bytes, Caller]:
+    def _read(self) -> dict[bytes, Principal]:
         listed = read_key_file(self._path) if self._path else {}
         # The file goes last, so that a key that is in both has the limits that were written for it.
         return self._admins | {_digest(key.encode()): caller for key, caller in listed.items()}

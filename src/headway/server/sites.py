@@ -12,7 +12,7 @@ _HOST = r"\*|(\*\.)?[a-z0-9_-]+(\.[a-z0-9_-]+)*\.?(:\d+)?"
 
 
 @dataclass(frozen=True)
-class Sites:
+class AllowedSites:
     """Each is None if it was not given."""
 
     origins: tuple[str, ...] | None = None

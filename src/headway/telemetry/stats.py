@@ -1,5 +1,6 @@
 """Plain counters and buckets, kept where the work happens and read only when somebody asks."""
 
+import time
 from bisect import bisect_left
 from collections import Counter
 from dataclasses import dataclass, field, fields
@@ -7,13 +8,70 @@ from typing import Literal, NamedTuple
 
 from headway.urgency import PriorityClass
 
-BOUNDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 120.0)
+
+class Stopwatch:
+    """It starts in the queue. Whoever runs the work writes to it, and any thread may read it."""
+
+    __slots__ = ("_queue", "_queued_since", "asked_at", "began", "device", "ended")
+
+    def __init__(self) -> None:
+        self.began = self.asked_at = time.monotonic()
+        """`asked_at` is moved back to when the caller asked, if that is known."""
+        self.ended: float | None = None
+        self.device = 0.0
+        """Seconds for which the work could have run, and the device was another's."""
+        self._queue = 0.0
+        self._queued_since: float | None = self.began
+
+    @property
+    def is_queued(self) -> bool:
+        return self._queued_since is not None
+
+    def queue(self, now: float) -> float:
+        """Seconds in the queue so far."""
+        seconds, since = self._queue, self._queued_since
+        return seconds if since is None else seconds + max(0, now - since)
+
+    def admit(self, now: float, for_device: float = 0.0) -> None:
+        """Up to `for_device` seconds of the wait that this ends were spent on the device's turn."""
+        since, self._queued_since = self._queued_since, None
+        if since is not None:
+            for_device = min(for_device, now - since)
+            self._queue += now - since - for_device
+            self.device += for_device
+
+    def requeue(self, now: float) -> None:
+        if self._queued_since is None:
+            self._queued_since, self.ended = now, None
+
+    def stop(self, now: float) -> None:
+        self.admit(now)
+        self.ended = now
+
+
+BUCKET_BOUNDS = (
+    0.001,
+    0.0025,
+    0.005,
+    0.01,
+    0.025,
+    0.05,
+    0.1,
+    0.25,
+    0.5,
+    1.0,
+    2.5,
+    5.0,
+    10.0,
+    30.0,
+    120.0,
+)
 """The upper ends of the buckets, in seconds. One more bucket holds the rest."""
 MAX_TENANTS = 64
 MAX_TENANT_LENGTH = 64
 OTHER_TENANTS = "(other)"
 
-Outcome = Literal["completed", "invalid", "failed", "cancelled", "expired", "shed"]
+RequestOutcome = Literal["completed", "invalid", "failed", "cancelled", "expired", "shed"]
 
 
 class MetricLabels(NamedTuple):
@@ -23,13 +81,13 @@ class MetricLabels(NamedTuple):
 
 @dataclass(slots=True)
 class Histogram:
-    counts: list[int] = field(default_factory=lambda: [0] * (len(BOUNDS) + 1))
+    counts: list[int] = field(default_factory=lambda: [0] * (len(BUCKET_BOUNDS) + 1))
     """Of each bucket alone."""
     seconds: float = 0.0
     """The sum of all that it has observed."""
 
     def observe(self, seconds: float) -> None:
-        self.counts[bisect_left(BOUNDS, seconds)] += 1
+        self.counts[bisect_left(BUCKET_BOUNDS, seconds)] += 1
         self.seconds += seconds
 
     def __add__(self, other: "Histogram") -> "Histogram":
@@ -43,9 +101,9 @@ class Histogram:
 
 @dataclass(slots=True)
 class RequestStats:
-    """What has happened in one lane. Nothing in it ever falls."""
+    """What has happened in one labels. Nothing in it ever falls."""
 
-    outcomes: Counter[Outcome] = field(default_factory=Counter)
+    outcomes: Counter[RequestOutcome] = field(default_factory=Counter)
     duration: Histogram = field(default_factory=Histogram)
     """Of the requests that completed, with their waits."""
     queue_wait: Histogram = field(default_factory=Histogram)
@@ -71,7 +129,7 @@ _FIGURES = [each.name for each in fields(RequestStats)]
 _NOTHING = RequestStats()
 
 
-class KVUse(NamedTuple):
+class KVCacheUsage(NamedTuple):
     """In tokens."""
 
     held: int
@@ -84,13 +142,13 @@ class KVUse(NamedTuple):
 class StatsSnapshot:
     """One process's answer: what has happened since its last, and how things stand."""
 
-    news: list[tuple[MetricLabels, RequestStats]] = field(default_factory=list)
+    increments: list[tuple[MetricLabels, RequestStats]] = field(default_factory=list)
     queued: Counter[MetricLabels] = field(default_factory=Counter)
     running: Counter[MetricLabels] = field(default_factory=Counter)
-    kv: KVUse | None = None
+    kv: KVCacheUsage | None = None
 
 
-class Tenants:
+class TenantLabels:
     """Bounds the tenants' labels: the first that come keep their names, and the rest share one."""
 
     def __init__(self) -> None:
@@ -104,30 +162,30 @@ class Tenants:
 
 
 class StatsTable:
-    """Figures by lane. One thread at a time writes. Another may read `news` meanwhile, as long as
+    """Figures by labels. One thread at a time writes. Another may read `increments` meanwhile, as long as
     the writer counts no `outcomes`."""
 
     def __init__(self) -> None:
         self.rows: dict[MetricLabels, RequestStats] = {}
-        self._tenants = Tenants()
+        self._tenants = TenantLabels()
         self._told: dict[MetricLabels, RequestStats] = {}
 
-    def lane(self, tenant: str, priority: float) -> MetricLabels:
-        lane = MetricLabels(self._tenants.label(tenant), PriorityClass.of(priority))
-        if lane not in self.rows:
-            self.rows[lane] = RequestStats()
-        return lane
+    def labels(self, tenant: str, priority: float) -> MetricLabels:
+        labels = MetricLabels(self._tenants.label(tenant), PriorityClass.of(priority))
+        if labels not in self.rows:
+            self.rows[labels] = RequestStats()
+        return labels
 
     def row(self, tenant: str, priority: float) -> RequestStats:
-        # A plain tuple finds the lane, and takes a fraction of the time to make.
+        # A plain tuple finds the labels, and takes a fraction of the time to make.
         row = self.rows.get((tenant, (priority > 0) - (priority < 0)))  # type: ignore[call-overload]
-        return row or self.rows[self.lane(tenant, priority)]
+        return row or self.rows[self.labels(tenant, priority)]
 
-    def news(self) -> list[tuple[MetricLabels, RequestStats]]:
+    def increments(self) -> list[tuple[MetricLabels, RequestStats]]:
         """What has been added since the last call."""
-        news = []
-        for lane, row in self.rows.copy().items():
-            if row != (told := self._told.get(lane, _NOTHING)):
-                copy = self._told[lane] = row + _NOTHING
-                news.append((lane, copy - told))
-        return news
+        increments = []
+        for labels, row in self.rows.copy().items():
+            if row != (told := self._told.get(labels, _NOTHING)):
+                copy = self._told[labels] = row + _NOTHING
+                increments.append((labels, copy - told))
+        return increments

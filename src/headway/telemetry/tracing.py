@@ -76,7 +76,7 @@ def finish() -> None:
         flush()
 
 
-def handed_on(urgency: Urgency) -> Urgency:
+def propagate(urgency: Urgency) -> Urgency:
     """For work that is being submitted, which becomes a child of the current span."""
     origin = urgency.origin
     if origin and origin.collector and (tracer := _tracer(origin.collector)):

@@ -39,7 +39,7 @@ class HeldTurn(SoleTurn):
     def release(self):
         self._released.put(None)
 
-    def nudge(self):
+    def wake(self):
         self._events.put(None)
 
     async def grant(self, turns=1, *, wanted_by=PriorityClass.BULK):

@@ -5,8 +5,13 @@ from collections import Counter
 import pytest
 
 from headway.deployments.prompts import prompt_parts
-from headway.scheduling.routing.affinity import MOST_MARKS, MOST_REMEMBERED, Prefixes, mark
-from headway.scheduling.routing.balancing import Balancer, Ticket
+from headway.scheduling.routing.affinity import (
+    MAX_INDEXED_PREFIXES,
+    MAX_PREFIX_HASHES,
+    PrefixIndex,
+    hash_prefixes,
+)
+from headway.scheduling.routing.balancing import Balancer, PendingCall
 from headway.urgency import Urgency
 
 SYSTEM = "Answer briefly. " * 200
@@ -20,7 +25,9 @@ class Replicas:
         self.balancer.set_replicas(ids)
 
     def ask(self, *parts, tenant="", priority=0):
-        ticket = Ticket(None, Urgency(priority, None, tenant), None, marks=mark(parts))
+        ticket = PendingCall(
+            None, Urgency(priority, None, tenant), None, prefix_hashes=hash_prefixes(parts)
+        )
         self.balancer.add(ticket, 0)
         self.balancer.remove(ticket, 0)
         return ticket.replica.id
@@ -63,14 +70,18 @@ def test_a_chat_whose_replica_has_gone_settles_on_another():
 
 
 def test_the_least_recently_used_prefix_is_forgotten():
-    prefixes = Prefixes()
-    for each in (0, 1, 0, *range(2, MOST_REMEMBERED + 1)):
+    prefixes = PrefixIndex()
+    for each in (0, 1, 0, *range(2, MAX_INDEXED_PREFIXES + 1)):
         prefixes.sent("", (each,), "x", "x")
     assert [prefixes.holders("", (each,), "x") for each in (0, 1)] == [["x"], []]
 
 
 def test_a_huge_prompt_has_few_marks():
-    assert len(mark(["a" * 4_000_000])) < len(mark(["a"] * 100_000)) == MOST_MARKS
+    assert (
+        len(hash_prefixes(["a" * 4_000_000]))
+        < len(hash_prefixes(["a"] * 100_000))
+        == MAX_PREFIX_HASHES
+    )
 
 
 @pytest.mark.parametrize(

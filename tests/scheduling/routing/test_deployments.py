@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from headway.scheduling.routing.balancing import Balancer, Ticket
-from headway.scheduling.routing.scaling import AutoscalingConfig, Scaler
+from headway.scheduling.routing.balancing import Balancer, PendingCall
+from headway.scheduling.routing.scaling import Autoscaler, AutoscalingConfig
 from headway.scheduling.slots import Slots, class_index
 from headway.scheduling.turns import HOLD_OFF_SECONDS, StarvationTimer, TurnRequest, next_turn
 from headway.urgency import Urgency
@@ -22,7 +22,7 @@ def balancer(replicas, window):
 
 
 def add(to, priority=0, tenant="", now=0):
-    ticket = Ticket(None, Urgency(priority, None, tenant), None)
+    ticket = PendingCall(None, Urgency(priority, None, tenant), None)
     to.add(ticket, now)
     list(to.release(now, ticket))
     return ticket
@@ -60,7 +60,7 @@ def test_the_least_urgent_and_newest_of_the_tenant_with_most_held_is_shed():
 
 
 def follow(config, loads, replicas=1):
-    scaler = Scaler()
+    scaler = Autoscaler()
     return [
         replicas := scaler.decide(config, replicas, load, now) for now, load in enumerate(loads)
     ]

@@ -1,10 +1,10 @@
 from collections import Counter, deque
 
-from headway.scheduling.routing.shares import Shares, lines_in_flight
+from headway.scheduling.routing.shares import JobShares, lines_in_flight
 
 
 def test_jobs_get_equal_tokens_whatever_their_lines_cost_and_whenever_they_come():
-    shares, flying, served = Shares(), deque(), Counter()
+    shares, flying, served = JobShares(), deque(), Counter()
     costs = {"early": 10, "late": 70}
 
     def add(job):

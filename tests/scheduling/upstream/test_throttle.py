@@ -8,8 +8,7 @@ from statistics import median
 import pytest
 
 from headway.scheduling.starvation import Starvation
-from headway.scheduling.upstream.bulk_limit import Flight
-from headway.scheduling.upstream.saturation import FIRST_SIZE
+from headway.scheduling.upstream.limits import FIRST_SIZE, UpstreamRequest
 from headway.scheduling.upstream.throttle import Throttle
 from headway.urgency import Urgency
 
@@ -30,7 +29,7 @@ ONE_SLOT, CPU, GPU = Engine(1, 0), Engine(16, 0.02), Engine(128, 0.0002)
 
 
 def flight(priority=10, tenant="a", streams=False):
-    return Flight(Urgency(priority, tenant=tenant), "chat", 0, streams)
+    return UpstreamRequest(Urgency(priority, tenant=tenant), "chat", 0, streams)
 
 
 class Simulation:

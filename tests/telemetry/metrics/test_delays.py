@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from headway.runtime.delays import Delays
-from headway.telemetry.stopwatch import Stopwatch
+from headway.telemetry.stats import Stopwatch
 
 shares = st.floats(0, 1)
 

@@ -6,7 +6,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 
 from headway.exceptions import InvalidRequest
-from headway.telemetry import export, tracing
+from headway.telemetry import spans, tracing
 from headway.urgency import Origin, Urgency
 from tests.server.process import run_headway
 from tests.telemetry.tracing.collector import collecting
@@ -15,11 +15,11 @@ from tests.telemetry.tracing.collector import collecting
 def test_a_failing_collector_is_named_once_then_left_alone_and_then_tried_again(
     caplog, monkeypatch
 ):
-    monkeypatch.setattr(export, "monotonic", lambda: now)
+    monkeypatch.setattr(spans, "monotonic", lambda: now)
     with collecting() as collector:
         url = collector.url.replace("//", "//user:secret@") + "/v1/traces"
         provider = TracerProvider(shutdown_on_exit=False)
-        provider.add_span_processor(SimpleSpanProcessor(export.PatientExporter(url)))
+        provider.add_span_processor(SimpleSpanProcessor(spans.PatientExporter(url)))
         for now, collector.status in (100, 400), (101, 400), (110, 400), (111, 200), (120, 200):
             provider.get_tracer("test").start_span(str(now)).end()
     assert [span.name for span in collector.spans()] == ["100", "110", "120"]
@@ -54,14 +54,14 @@ def test_a_node_without_the_extra_warns_once_and_does_the_work(caplog, monkeypat
     monkeypatch.setattr(tracing, "_is_installed", lambda: False)
     monkeypatch.setattr(tracing, "_tracers", {})
     urgency = Urgency(origin=Origin("id", "http://127.0.0.1:1"))
-    assert (tracing.begin("task", urgency), tracing.handed_on(urgency)) == (None, urgency)
+    assert (tracing.begin("task", urgency), tracing.propagate(urgency)) == (None, urgency)
     (message,) = caplog.messages
     assert "pip install '.[otel]'" in message
 
 
 def test_untraced_work_imports_no_opentelemetry_even_for_a_request():
     program = """
-import sys, headway, headway.server.runner, headway.server.app
+import sys, headway, headway.server.transport.server, headway.server.app
 from headway.urgency import Origin, Urgency, adopt_urgency
 
 def seen():

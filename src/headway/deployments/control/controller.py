@@ -12,12 +12,11 @@ from itertools import count
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
-from headway.deployments.control.metrics import MetricsAggregator, Totals
+from headway.deployments.control.metrics import DeploymentTotals, MetricsAggregator
 from headway.deployments.control.ports import Ports
 from headway.deployments.control.replica_set import ReplicaSet, SavedReplicaSet
-from headway.deployments.control.saved_state import SavedState
 from headway.deployments.control.supervision import DIED
-from headway.deployments.control.system_actors import CONTROLLER
+from headway.deployments.control.system_actors import CONTROLLER, SavedState
 from headway.deployments.options import MAX_REPLICAS
 from headway.deployments.replica.replica import ReplicaInfo
 from headway.deployments.specs import AppSpec, DeploymentKey, DeploymentSpec, RoutingTable
@@ -92,7 +91,7 @@ class Controller:
         if group := self._serving.get(key):
             self._census.hear_router(group.spec.key, router, reading)
 
-    async def census(self) -> dict[DeploymentKey, Totals]:
+    async def census(self) -> dict[DeploymentKey, DeploymentTotals]:
         return await self._census.take()
 
     async def deploy(self, app: AppSpec) -> RoutingTable:

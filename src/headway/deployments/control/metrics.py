@@ -13,7 +13,13 @@ from headway.deployments.routing.backlog import TELL_SECONDS
 from headway.deployments.specs import DeploymentKey
 from headway.exceptions import RayError
 from headway.runtime.refs import ObjectRef
-from headway.telemetry.stats import KVUse, MetricLabels, RequestStats, StatsSnapshot, StatsTable
+from headway.telemetry.stats import (
+    KVCacheUsage,
+    MetricLabels,
+    RequestStats,
+    StatsSnapshot,
+    StatsTable,
+)
 
 ANSWER_SECONDS = 1.0
 """How long a replica is waited for. A later answer still counts, from the next census on."""
@@ -22,12 +28,12 @@ ROUTER_SECONDS = 6 * TELL_SECONDS
 
 
 @dataclass
-class Totals:
+class DeploymentTotals:
     lanes: dict[MetricLabels, RequestStats] = field(default_factory=dict)
-    """It has every lane that `queued` and `running` have."""
+    """It has every labels that `queued` and `running` have."""
     queued: Counter[MetricLabels] = field(default_factory=Counter)
     running: Counter[MetricLabels] = field(default_factory=Counter)
-    kv: KVUse | None = None
+    kv: KVCacheUsage | None = None
     """Of a language model's replicas together."""
     deaths: int = 0
     """Replicas that died or were unwell."""
@@ -95,10 +101,10 @@ class MetricsAggregator:
             for ask in (await asyncio.wait(asks, timeout=ANSWER_SECONDS))[1]:
                 asks[ask].is_late = True
 
-    async def take(self) -> dict[DeploymentKey, Totals]:
+    async def take(self) -> dict[DeploymentKey, DeploymentTotals]:
         await self.hear_replicas(list(self._replicas))
         self._forget_silent_routers()
-        totals = defaultdict[DeploymentKey, Totals](Totals)
+        totals = defaultdict[DeploymentKey, DeploymentTotals](DeploymentTotals)
         for replica in self._replicas.values():
             totals[replica.key].unresponsive += replica.is_late
             self._add_state(replica.key, replica.latest, totals[replica.key])
@@ -118,15 +124,19 @@ class MetricsAggregator:
 
     def _add(self, key: DeploymentKey, reading: StatsSnapshot) -> None:
         sheet = self._sheets[key]
-        for lane, news in reading.news:
-            sheet.rows[sheet.lane(*lane)] += news
+        for labels, increments in reading.increments:
+            sheet.rows[sheet.labels(*labels)] += increments
 
-    def _add_state(self, key: DeploymentKey, reading: StatsSnapshot, totals: Totals) -> None:
+    def _add_state(
+        self, key: DeploymentKey, reading: StatsSnapshot, totals: DeploymentTotals
+    ) -> None:
         for theirs, ours in (reading.queued, totals.queued), (reading.running, totals.running):
-            for lane, count in theirs.items():
-                ours[self._sheets[key].lane(*lane)] += count
+            for labels, count in theirs.items():
+                ours[self._sheets[key].labels(*labels)] += count
         if kv := reading.kv:
-            totals.kv = KVUse(*map(sum, zip(kv, totals.kv, strict=True))) if totals.kv else kv
+            totals.kv = (
+                KVCacheUsage(*map(sum, zip(kv, totals.kv, strict=True))) if totals.kv else kv
+            )
 
     def _forget_silent_routers(self) -> None:
         since = time.monotonic() - ROUTER_SECONDS

@@ -18,7 +18,7 @@ from headway.deployments.specs import DeploymentKey, DeploymentSpec, Target
 from headway.exceptions import DeploymentUnavailableError, HeadwayError, RayError, RayTaskError
 from headway.runtime.refs import ObjectRef
 from headway.runtime.session import current_backend
-from headway.scheduling.routing.scaling import Scaler
+from headway.scheduling.routing.scaling import Autoscaler
 from headway.urgency import parse_priority
 
 logger = logging.getLogger("headway.serve")
@@ -360,7 +360,7 @@ class ReplicaSet:
 
     async def _scale(self) -> None:
         """Runs until the deployment is at rest."""
-        scaler = Scaler()
+        scaler = Autoscaler()
         while config := self.spec.options.autoscaling_config:
             now, load = time.monotonic(), self._load()
             if (wanted := scaler.decide(config, self._wanted, load, now)) != self._wanted:

@@ -8,13 +8,13 @@ from headway.deployments.graph.execution import INPUT, GraphHandle
 from headway.deployments.specs import DeploymentSpec
 
 
-class Layout(NamedTuple):
+class GraphLayout(NamedTuple):
     labels: dict[str, str]
     edges: dict[str, list[str]]
     """What each node needs."""
 
 
-def as_text(layout: Layout) -> str:
+def as_text(layout: GraphLayout) -> str:
     """Trees in which each line is needed by the one that it hangs from."""
     labels, edges = layout
     lines, seen = [], set[str]()
@@ -34,7 +34,7 @@ def as_text(layout: Layout) -> str:
     return "\n".join(lines)
 
 
-def as_mermaid(layout: Layout) -> str:
+def as_mermaid(layout: GraphLayout) -> str:
     """Solid arrows carry values, and dotted ones are handles."""
     labels, edges = layout
     ids = {node: f"n{index}" for index, node in enumerate(labels)}
@@ -48,9 +48,9 @@ def as_mermaid(layout: Layout) -> str:
     return "\n    ".join(["flowchart LR", *lines])
 
 
-def of_running(deployments: Sequence[Mapping[str, Any]]) -> Layout:
+def of_running(deployments: Sequence[Mapping[str, Any]]) -> GraphLayout:
     """From a server's status."""
-    layout = Layout({}, {})
+    layout = GraphLayout({}, {})
     for each in deployments:
         node = f"deployment {each['app']!r}"
         nodes = [replica["node"] or "no node yet" for replica in each["replicas"]]
@@ -62,7 +62,7 @@ def of_running(deployments: Sequence[Mapping[str, Any]]) -> Layout:
     return layout
 
 
-def of_app(root: object) -> Layout:
+def of_app(root: object) -> GraphLayout:
     app, handle = build(root, "app")
     specs = {spec.key.deployment: spec for spec in app.deployments}
     labels: dict[str, str] = {}
@@ -78,13 +78,13 @@ def of_app(root: object) -> Layout:
     if not isinstance(handle, GraphHandle):
         name = handle.deployment_name
         add(f"deployment {name}", name, [], specs[name])
-        return Layout(labels, edges)
+        return GraphLayout(labels, edges)
     for index, (key, method, _, sources) in enumerate(handle._steps):
         inputs = [add("input", "input", [], None) if n == INPUT else f"step {n}" for n in sources]
         spec = next(spec for spec in app.deployments if spec.pinned == key)
         label = f"{spec.key.deployment}.{method}".removesuffix(".__call__")
         add(f"step {index}", label, inputs, spec)
-    return Layout(labels, edges)
+    return GraphLayout(labels, edges)
 
 
 def _place(layers: Sequence[int] | None, nodes: Sequence[str]) -> str:

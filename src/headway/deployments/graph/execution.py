@@ -30,10 +30,10 @@ class Placeholder:
 
     def pick(self, inputs: Sequence[Any]) -> Any:
         value = inputs[self.index]
-        if isinstance(value, Several) and not self.path:
+        if isinstance(value, GraphArguments) and not self.path:
             raise TypeError(ONE_ARGUMENT)
         for key in self.path:
-            if isinstance(value, Several):
+            if isinstance(value, GraphArguments):
                 value = value.args[key] if isinstance(key, int) else value.kwargs[key]
             elif isinstance(key, int) or isinstance(value, Mapping):
                 value = value[key]
@@ -42,7 +42,7 @@ class Placeholder:
         return value
 
 
-class Several(NamedTuple):
+class GraphArguments(NamedTuple):
     """A graph's input, unless it was called with just one positional argument."""
 
     args: tuple[Any, ...]
@@ -101,7 +101,7 @@ class GraphHandle:
                 )
 
         backend = directory.backend
-        value = as_input(args[0]) if len(args) == 1 and not kwargs else Several(args, kwargs)
+        value = as_input(args[0]) if len(args) == 1 and not kwargs else GraphArguments(args, kwargs)
         given = value if isinstance(value, ObjectRef) else backend.put(value)
         directory.reach(self._steps[0].key)
         results: list[Any] = []

@@ -39,7 +39,7 @@ async def asgi_method(
 
 def _in_trace(scope: Scope) -> Scope:
     """Middleware that reads `traceparent` must find this hop there, not the caller's span."""
-    origin = tracing.handed_on(current_urgency()).origin
+    origin = tracing.propagate(current_urgency()).origin
     if not (origin and origin.parent):
         return scope
     own = {name.encode(): value.encode() for name, value in origin.parent.items()}

@@ -9,7 +9,13 @@ from collections.abc import Callable
 from contextlib import AsyncExitStack
 from typing import Any, NamedTuple
 
-from headway.deployments.graph.execution import NODE, ONE_ARGUMENT, Placeholder, Several, substitute
+from headway.deployments.graph.execution import (
+    NODE,
+    ONE_ARGUMENT,
+    GraphArguments,
+    Placeholder,
+    substitute,
+)
 from headway.deployments.replica.context import ReplicaContext, ThisProcess
 from headway.deployments.replica.invocation import Invoker
 from headway.deployments.routing.handle import HTTP
@@ -95,7 +101,7 @@ class Replica(Served):
         reading = StatsSnapshot() if self._is_stage else self.read_meter()
         if self._is_model:
             engine: StatsSnapshot = self._instance._figures()
-            reading.news, reading.kv = reading.news + engine.news, engine.kv
+            reading.increments, reading.kv = reading.increments + engine.increments, engine.kv
         return reading
 
     async def timelines(self, seconds: float) -> list[Timeline]:
@@ -158,7 +164,7 @@ async def _construct(cls: Any, args: Any, kwargs: Any) -> Any:
 def _from_template(method: Callable[..., Any]) -> Callable[..., Any]:
     def call(template: bytes | None, *inputs: Any) -> Any:
         if template is None:
-            if Several in map(type, inputs):
+            if GraphArguments in map(type, inputs):
                 raise TypeError(ONE_ARGUMENT)
             return method(*inputs)
         args, kwargs = substitute(pickle.loads(template), Placeholder, lambda gap: gap.pick(inputs))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 
 from headway.runtime.loop import Loop
 from headway.runtime.routing import RoutedCall
-from headway.telemetry.stats import Outcome, StatsSnapshot, StatsTable
+from headway.telemetry.stats import RequestOutcome, StatsSnapshot, StatsTable
 
 TELL_SECONDS = 0.5
 
@@ -34,7 +34,7 @@ class Backlog:
         call.held_since = call.held_since or time.monotonic()
         self._tick_soon()
 
-    def dropped(self, call: RoutedCall, outcome: Outcome) -> None:
+    def dropped(self, call: RoutedCall, outcome: RequestOutcome) -> None:
         row = self._sheet.row(call.urgency.tenant, call.urgency.priority)
         row.outcomes[outcome] += 1
         if call.held_since:
@@ -43,10 +43,10 @@ class Backlog:
 
     def tell(self) -> None:
         """If there is anything to tell."""
-        reading = StatsSnapshot(self._sheet.news())
+        reading = StatsSnapshot(self._sheet.increments())
         for (tenant, priority), depth in self._depths().items():
-            reading.queued[self._sheet.lane(tenant, priority)] += depth
-        if reading.news or reading.queued or self._told_of_calls:
+            reading.queued[self._sheet.labels(tenant, priority)] += depth
+        if reading.increments or reading.queued or self._told_of_calls:
             self._tell(reading)
         self._told_of_calls = bool(reading.queued)
         if reading.queued:

@@ -16,7 +16,7 @@ from headway.deployments.specs import DeploymentKey
 from headway.exceptions import InvalidRequest
 from headway.runtime.options import MethodOptions
 from headway.runtime.refs import ObjectRef
-from headway.scheduling.routing.affinity import PrefixHashes, mark
+from headway.scheduling.routing.affinity import PrefixHashes, hash_prefixes
 from headway.urgency import Priority, adopt_urgency
 
 RESUMABLE = "_stream"
@@ -113,16 +113,19 @@ class DeploymentHandle:
         """`body` is what the arguments say. Its prompt leads the call to a replica that has it."""
         options = self._options
         if (self._directory or current_directory()).router(self._key).has_choice:
-            options = replace(options, marks=mark(prompt_parts(body)))
+            options = replace(options, prefix_hashes=hash_prefixes(prompt_parts(body)))
         if options.num_returns == 1:
             return DeploymentResponse(self._call(self._method, args, kwargs, options))
-        return self._model_stream(args, kwargs, options.marks)
+        return self._model_stream(args, kwargs, options.prefix_hashes)
 
     def _model_stream(
-        self, args: tuple[Any, ...], kwargs: Mapping[str, Any], marks: PrefixHashes
+        self, args: tuple[Any, ...], kwargs: Mapping[str, Any], prefix_hashes: PrefixHashes
     ) -> ModelStream:
         """Every attempt has the first one's urgency and arguments, whoever is reading by then."""
-        context, options = copy_context(), MethodOptions(num_returns="streaming", marks=marks)
+        context, options = (
+            copy_context(),
+            MethodOptions(num_returns="streaming", prefix_hashes=prefix_hashes),
+        )
         context.run(adopt_urgency, self._options.urgency())
         put = (self._directory or current_directory()).backend.put
         args = tuple(each if isinstance(each, ObjectRef) else put(each) for each in args)

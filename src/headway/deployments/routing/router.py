@@ -19,7 +19,7 @@ from headway.runtime.backend import RuntimeBackend
 from headway.runtime.loop import Timer
 from headway.runtime.refs import ObjectRef
 from headway.runtime.routing import RoutedCall
-from headway.scheduling.routing.balancing import Balancer, Ticket
+from headway.scheduling.routing.balancing import Balancer, PendingCall
 
 MODEL_TRIES = 5
 """How many replicas may die under one call to a model before the call is taken for the cause."""
@@ -31,7 +31,7 @@ _EXPECTED = object()
 
 
 @dataclass(slots=True, eq=False)
-class _Ticket(Ticket):
+class _Ticket(PendingCall):
     deaths: int = 0
     overdue: Timer | None = None
 
@@ -102,7 +102,7 @@ class Router:
             self._calls.reject(call, self._missing())
             return
         ticket = call.ticket = _Ticket(None, call.urgency, None, call)
-        ticket.marks = call.marks
+        ticket.prefix_hashes = call.prefix_hashes
         self._enter(ticket)
         if self._balancer.held and (target := self._target):
             limit = target.max_queued or self._queue_limit
@@ -151,7 +151,7 @@ class Router:
         else:
             self.lift(call)
 
-    def _enter(self, ticket: Ticket) -> None:
+    def _enter(self, ticket: PendingCall) -> None:
         target = self._target
         if self._balancer.add(ticket, time.monotonic()):
             self._send(ticket)
@@ -166,7 +166,7 @@ class Router:
         if target and target.autoscaled:
             self._note_demand(target)
 
-    def _release(self, like: Ticket | None = None) -> None:
+    def _release(self, like: PendingCall | None = None) -> None:
         for ticket in list(self._balancer.release(time.monotonic(), like)):
             self._send(ticket)
 
@@ -177,7 +177,7 @@ class Router:
             ticket.overdue = self._loop.at(deadline + OVERDUE_SECONDS, expire)
         self._calls.dispatch(ticket.item, self._replicas[ticket.replica.id])
 
-    def _reject(self, ticket: Ticket, error: HeadwayError) -> None:
+    def _reject(self, ticket: PendingCall, error: HeadwayError) -> None:
         call = ticket.item
         call.ticket = None
         self._balancer.remove(ticket, time.monotonic())

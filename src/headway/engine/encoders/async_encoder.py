@@ -20,7 +20,7 @@ from headway.exceptions import DeadlineExceeded, InvalidRequest
 from headway.scheduling.starvation import Starvation
 from headway.scheduling.tokens.batcher import Batcher
 from headway.scheduling.tokens.limits import SchedulerPolicy
-from headway.telemetry.stopwatch import Stopwatch
+from headway.telemetry.stats import Stopwatch
 from headway.urgency import Urgency
 
 logger = logging.getLogger("headway.encoders.async_encoder")

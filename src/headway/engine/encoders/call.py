@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from headway.engine.encoders.inputs import Inputs
 from headway.exceptions import EngineError
 from headway.scheduling.tokens.batcher import BatcherRequest
-from headway.telemetry.stopwatch import Stopwatch
+from headway.telemetry.stats import Stopwatch
 from headway.urgency import Urgency
 
 

@@ -51,14 +51,14 @@ class EncoderCore:
             self._batcher.add(call, time.monotonic())
             if call.urgency.priority_class < self._turn.pause_word[0]:
                 self._turn.pause_word[0] = call.urgency.priority_class
-        self._turn.nudge()
+        self._turn.wake()
 
     def cancel(self, call: EncoderCall) -> None:
         """Drops what is left of a call. Its reply is never settled."""
         with self._lock:
             self._batcher.remove(call)
         self.meter.dropped(call)
-        self._turn.nudge()  # the engine may be waiting for the device on this call's behalf
+        self._turn.wake()  # the engine may be waiting for the device on this call's behalf
 
     def stop(self, reason: str) -> None:
         """Fails every call, now and from now on."""
@@ -67,7 +67,7 @@ class EncoderCore:
             calls = list(self._batcher.jobs)
             for call in calls:
                 self._batcher.remove(call)
-        self._turn.nudge()
+        self._turn.wake()
         for call in calls:
             call.reply.set_exception(EngineError(self.stopped))
 

@@ -52,7 +52,7 @@ class EncoderMeter:
                 call.watch.requeue(now)
 
     def read(self) -> StatsSnapshot:
-        return StatsSnapshot(self._sheet.news())
+        return StatsSnapshot(self._sheet.increments())
 
     def _admit(self, call: EncoderCall, now: float) -> None:
         clock = self._turn_clock(now)

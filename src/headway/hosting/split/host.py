@@ -112,7 +112,7 @@ class StageHost:
             newest = max(tenure.latest, parcel, key=lambda each: each.serial)
             tenure.latest = newest._replace(work=[*tenure.latest.work, *parcel.work])
             turn.pause_word[0] = min(int(turn.pause_word[0]), newest.roll.best_class)
-        turn.nudge()
+        turn.wake()
         self._news.set()
 
     def _serve(self) -> None:

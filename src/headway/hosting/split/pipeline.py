@@ -86,7 +86,7 @@ class SplitPipeline:
         # Since a break, a step may have come through a stage that lacks its sequences' state.
         return outcomes if self._known == self._chain.breaks else []
 
-    def nudge(self) -> None:
+    def wake(self) -> None:
         self._news.set()
 
     def _check_patience(self) -> None:

@@ -2,25 +2,140 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
 from typing import Any
+
+from pydantic_core import to_json
 
 from headway.deployments.graph.nodes import Application, Deployment, deployment
 from headway.deployments.replica.context import get_replica_context
 from headway.deployments.routing.table_cache import current_directory
 from headway.deployments.specs import DeploymentKey
 from headway.exceptions import UpstreamError
-from headway.hosting.upstream.address import Address
-from headway.hosting.upstream.client import UpstreamClient
-from headway.hosting.upstream.gate import Gate
-from headway.hosting.upstream.relay import Relay
-from headway.protocols.parsing import Json
+from headway.hosting.catalogue import listed_id
+from headway.hosting.gate import until_deadline
+from headway.hosting.upstream.client import UpstreamAddress, UpstreamClient
+from headway.hosting.upstream.faults import Faults
+from headway.hosting.upstream.gate import ThrottleGate
+from headway.hosting.upstream.replies import output_tokens, prompt_tokens, read_reply
+from headway.protocols.parsing import Json, parse_json
+from headway.protocols.routes import ROUTES
+from headway.runtime.scope import new_stopwatch
 from headway.scheduling.starvation import Starvation
 from headway.scheduling.tokens.limits import SchedulerPolicy
-from headway.scheduling.upstream.saturation import LARGEST_SIZE
+from headway.scheduling.upstream.limits import LARGEST_SIZE, UpstreamRequest
 from headway.scheduling.upstream.throttle import Throttle
-from headway.telemetry.stats import StatsSnapshot
+from headway.telemetry.stats import RequestStats, StatsSnapshot, StatsTable
+from headway.urgency import current_urgency
+
+
+class FlightMeter:
+    """Its queue is the throttle's. A wait inside the engine looks like work."""
+
+    def __init__(self, row: RequestStats) -> None:
+        self._row = row
+        self._watch = new_stopwatch()
+        self._last_chunk_at: float | None = None
+        self._usage = 0, 0
+
+    def sent(self) -> None:
+        self._watch.admit(time.monotonic())
+
+    def withdrawn(self) -> None:
+        self._watch.requeue(time.monotonic())
+        self._row.preemptions += 1
+
+    def replied(self, reply: object) -> None:
+        self._row.output_tokens += output_tokens(reply)
+        self._count_prompt(reply)
+
+    def streamed(self, chunks: list[Json]) -> None:
+        """A chunk counts as a token."""
+        row, now = self._row, time.monotonic()
+        for chunk in chunks:
+            if self._last_chunk_at is None:
+                row.first_token.observe(now - self._watch.asked_at)
+            else:
+                row.between_tokens.observe(now - self._last_chunk_at)
+            self._last_chunk_at = now
+            self._count_prompt(chunk)
+        row.output_tokens += len(chunks)
+
+    def _count_prompt(self, reply: object) -> None:
+        """Some engines repeat the usage in every chunk."""
+        if (usage := prompt_tokens(reply)) > self._usage:
+            self._row.prompt_tokens += usage[0] - self._usage[0]
+            self._row.cached_tokens += max(0, usage[1] - self._usage[1])
+            self._usage = usage
+
+
+BYTES_A_TOKEN = 4
+_OWN_FIELDS = ("priority", "service_tier")
+_STREAM_FIELDS = ("stream", "stream_options")
+_AWAITED = "the upstream had answered"
+
+Steps = AsyncGenerator[list[Json], None]
+
+
+class Relay:
+    def __init__(self, client: UpstreamClient, gate: ThrottleGate, ids: list[str]) -> None:
+        self.sheet = StatsTable()
+        self._client = client
+        self._gate = gate
+        self._ids = ids
+        self._faults = Faults(client)
+
+    async def respond(self, method: str, raw: bytes) -> bytes:
+        """The reply is valid JSON on one line, as a job's output needs, however it was sent."""
+        flight, body = self._prepare(method, raw, streams=False)
+        meter = self._meter(flight)
+
+        async def send() -> object:
+            return read_reply(await self._client.post(ROUTES[method].path, to_json(body)))
+
+        attempt = self._faults.sorting(send, method, body["model"], probes=flight.is_bulk)
+        with self._gate.holding(flight):
+            async with until_deadline(flight.urgency, _AWAITED):
+                reply = await self._gate.first_answer(flight, attempt, meter)
+            meter.replied(reply)
+            self._gate.finished(flight, output_tokens(reply))
+        return to_json(reply, inf_nan_mode="null")
+
+    async def stream(self, method: str, raw: bytes) -> Steps:
+        flight, body = self._prepare(method, raw, streams=True)
+        num_choices = n if isinstance(n := body.get("n"), int) and n > 1 else 1
+        meter = self._meter(flight)
+
+        async def send() -> tuple[list[Json], Steps]:
+            steps = self._client.stream(ROUTES[method].path, to_json(body), num_choices)
+            return await anext(steps), steps
+
+        with self._gate.holding(flight):
+            async with until_deadline(flight.urgency, _AWAITED):
+                chunks, steps = await self._gate.first_answer(flight, send, meter)
+            tokens = 0  # a chunk is about one, and few streams report their usage
+            async with aclosing(steps):
+                while chunks:
+                    tokens += len(chunks)
+                    meter.streamed(chunks)
+                    yield chunks
+                    async with until_deadline(flight.urgency, _AWAITED):
+                        chunks = await anext(steps, [])
+            self._gate.finished(flight, tokens)
+
+    def _meter(self, flight: UpstreamRequest) -> FlightMeter:
+        return FlightMeter(self.sheet.row(flight.urgency.tenant, flight.urgency.priority))
+
+    def _prepare(self, method: str, raw: bytes, *, streams: bool) -> tuple[UpstreamRequest, Json]:
+        fields = parse_json(raw)
+        assert isinstance(fields, dict), "the server has read the model's name from it"
+        unwanted = _OWN_FIELDS + (_STREAM_FIELDS if fields.get("stream") and not streams else ())
+        body = {name: value for name, value in fields.items() if name not in unwanted}
+        body["model"] = listed_id(body.get("model") or self._ids[0], self._ids)
+        kind = method, body["model"]
+        return UpstreamRequest(current_urgency(), kind, len(raw) / BYTES_A_TOKEN, streams), body
+
 
 HEALTH_SECONDS = 3
 
@@ -40,7 +155,7 @@ def bind_upstream(
         max_ongoing_requests=2 * LARGEST_SIZE,
         health_check_period_s=HEALTH_SECONDS,
     )
-    arguments = Address.parse(url, api_key), starvation_seconds, starvation_share
+    arguments = UpstreamAddress.parse(url, api_key), starvation_seconds, starvation_share
     return Application(bound, arguments, {})
 
 
@@ -48,13 +163,13 @@ class Upstream:
     """Answers the server's calls as `Model` does."""
 
     async def __init__(  # type: ignore[misc]
-        self, address: Address, starvation_seconds: float, starvation_share: float
+        self, address: UpstreamAddress, starvation_seconds: float, starvation_share: float
     ) -> None:
         self._address = address
         self._client = UpstreamClient(address)
         self._ids = await self._client.models()
         throttle = Throttle(Starvation(starvation_seconds, starvation_share))
-        self._relay = Relay(self._client, Gate(throttle), self._ids)
+        self._relay = Relay(self._client, ThrottleGate(throttle), self._ids)
         self._first_listed = await asyncio.to_thread(_first_listed)
 
     async def check_health(self) -> None:
@@ -73,7 +188,7 @@ class Upstream:
                 yield chunks, None
 
     def _figures(self) -> StatsSnapshot:
-        return StatsSnapshot(self._relay.sheet.news())
+        return StatsSnapshot(self._relay.sheet.increments())
 
     def _card(self) -> Json:
         now = time.time()

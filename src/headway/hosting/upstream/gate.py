@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from functools import partial
 from typing import TypeVar
 
-from headway.hosting.upstream.meter import FlightMeter
+from headway.hosting.upstream.deployment import FlightMeter
 from headway.hosting.upstream.retries import retrying
-from headway.scheduling.upstream.bulk_limit import Flight
+from headway.scheduling.upstream.limits import UpstreamRequest
 from headway.scheduling.upstream.throttle import Throttle
 
 T = TypeVar("T")
@@ -17,15 +17,15 @@ T = TypeVar("T")
 TICK_SECONDS = 0.1
 
 
-class Gate:
+class ThrottleGate:
     def __init__(self, throttle: Throttle) -> None:
         self._throttle = throttle
-        self._waiting: dict[Flight, asyncio.Event] = {}
-        self._attempts: dict[Flight, asyncio.Timeout] = {}
+        self._waiting: dict[UpstreamRequest, asyncio.Event] = {}
+        self._attempts: dict[UpstreamRequest, asyncio.Timeout] = {}
         self._tick: asyncio.TimerHandle | None = None
 
     @contextmanager
-    def holding(self, flight: Flight) -> Iterator[None]:
+    def holding(self, flight: UpstreamRequest) -> Iterator[None]:
         """The request has its place, waiting or in flight, for the length of the block."""
         self._throttle.add(flight, time.monotonic())
         try:
@@ -36,7 +36,7 @@ class Gate:
             self._decide()
 
     async def first_answer(
-        self, flight: Flight, send: Callable[[], Awaitable[T]], meter: FlightMeter
+        self, flight: UpstreamRequest, send: Callable[[], Awaitable[T]], meter: FlightMeter
     ) -> T:
         """Calls `send` in the request's turn, and anew each time that it fails or is withdrawn."""
         while True:
@@ -56,10 +56,10 @@ class Gate:
             finally:
                 self._attempts.pop(flight, None)
 
-    def finished(self, flight: Flight, output_tokens: int) -> None:
+    def finished(self, flight: UpstreamRequest, output_tokens: int) -> None:
         self._throttle.finished(flight, output_tokens, time.monotonic())
 
-    async def _turn(self, flight: Flight) -> None:
+    async def _turn(self, flight: UpstreamRequest) -> None:
         while flight.sent_at is None:  # it may be withdrawn before this task has woken
             sent = self._waiting[flight] = asyncio.Event()
             try:
@@ -67,7 +67,7 @@ class Gate:
             finally:
                 del self._waiting[flight]
 
-    def _refused(self, flight: Flight) -> None:
+    def _refused(self, flight: UpstreamRequest) -> None:
         self._throttle.refused(flight, time.monotonic())
         self._decide()
 

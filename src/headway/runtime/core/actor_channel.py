@@ -29,7 +29,7 @@ class OutgoingCall:
     urgency: Urgency
     retries: int
     route: Route | None
-    marks: PrefixHashes
+    prefix_hashes: PrefixHashes
     actor: Ref | None = None
     """None while it waits for its route to choose."""
     offered: bool = False

@@ -25,7 +25,7 @@ from headway.runtime.scope import Scope
 from headway.scheduling.slots import CONTROL, Slots
 from headway.scheduling.starvation import Starvation
 from headway.scheduling.tasks.mailbox import Mailbox, QueuedCall
-from headway.telemetry.stats import Outcome, StatsSnapshot
+from headway.telemetry.stats import RequestOutcome, StatsSnapshot
 from headway.urgency import has_expired
 
 
@@ -145,7 +145,7 @@ class ActorServer:
     def is_unanswered(self, call: IncomingCall) -> bool:
         return call.id in self._started
 
-    def reply(self, call: IncomingCall, results: list[Value], outcome: Outcome) -> None:
+    def reply(self, call: IncomingCall, results: list[Value], outcome: RequestOutcome) -> None:
         client, waits = self._client, call.scope.delays and waited(call)
         with self._loop:
             self._started.pop(call.id, None)

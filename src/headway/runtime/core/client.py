@@ -148,7 +148,16 @@ class Client:
                 self.waits.donate(inputs, urgency.priority)
             id, retries = outputs[0].id, options.max_task_retries
             call = OutgoingCall(
-                id, method, packed, inputs, returns, outputs, urgency, retries, route, options.marks
+                id,
+                method,
+                packed,
+                inputs,
+                returns,
+                outputs,
+                urgency,
+                retries,
+                route,
+                options.prefix_hashes,
             )
             if route and (scope := current_scope.get()) and scope.delays and scope.delays.is_wanted:
                 call.delays = scope.delays

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from headway.exceptions import DeadlineExceeded, InvalidRequest
 from headway.runtime.delays import Waited
 from headway.scheduling.slots import CONTROL
-from headway.telemetry.stats import Outcome, StatsSnapshot, StatsTable
+from headway.telemetry.stats import RequestOutcome, StatsSnapshot, StatsTable
 from headway.urgency import Urgency
 
 if TYPE_CHECKING:
@@ -26,9 +26,9 @@ class Meter:
 
     def __init__(self) -> None:
         self._sheet = StatsTable()
-        self._notes: list[tuple[Urgency, Outcome, float, float, float]] = []
+        self._notes: list[tuple[Urgency, RequestOutcome, float, float, float]] = []
 
-    def ended(self, call: "IncomingCall", outcome: Outcome) -> None:
+    def ended(self, call: "IncomingCall", outcome: RequestOutcome) -> None:
         scope, now = call.scope, time.monotonic()
         later, device = scope.delays.own(now) if scope.delays else (0, 0)
         queue = (call.started_at or now) - scope.asked_at + later
@@ -38,13 +38,13 @@ class Meter:
 
     def read(self, unanswered: Iterable["IncomingCall"]) -> StatsSnapshot:
         self._enter_notes()
-        reading = StatsSnapshot(self._sheet.news())
+        reading = StatsSnapshot(self._sheet.increments())
         for call in unanswered:
             urgency, delays = call.urgency, call.scope.delays
             if urgency.priority != CONTROL:
                 is_queued = not call.started_at or (delays and delays.is_queued)
                 counts = reading.queued if is_queued else reading.running
-                counts[self._sheet.lane(urgency.tenant, urgency.priority)] += 1
+                counts[self._sheet.labels(urgency.tenant, urgency.priority)] += 1
         return reading
 
     def _enter_notes(self) -> None:
@@ -68,7 +68,7 @@ def waited(call: "IncomingCall") -> Waited | None:
     return queue + (call.started_at or now) - scope.asked_at, device
 
 
-def outcome_of(error: BaseException) -> Outcome:
+def outcome_of(error: BaseException) -> RequestOutcome:
     if isinstance(error, DeadlineExceeded):
         return "expired"
     return "invalid" if isinstance(error, InvalidRequest) else "failed"

@@ -12,28 +12,28 @@ R = TypeVar("R", bound=Hashable)
 PrefixHashes = tuple[int, ...]
 """Hashes of ever longer prefixes of one prompt."""
 
-MOST_MARKS = 128
-MOST_REMEMBERED = 32_768
+MAX_PREFIX_HASHES = 128
+MAX_INDEXED_PREFIXES = 32_768
 FORKS_PER_HOLDER = 2
 """A prefix that more prompts than this have branched from is worth a copy on another replica."""
 _PIECE = 64
 _ENDS = list(
-    accumulate(range(MOST_MARKS), lambda end, _: end + max(_PIECE, end // 8), initial=_PIECE)
+    accumulate(range(MAX_PREFIX_HASHES), lambda end, _: end + max(_PIECE, end // 8), initial=_PIECE)
 )
 """Pieces grow with their distance from the start."""
 
 
-def mark(parts: Iterable[Sequence[Hashable]]) -> PrefixHashes:
+def hash_prefixes(parts: Iterable[Sequence[Hashable]]) -> PrefixHashes:
     """`parts` are a prompt's texts or token ids, in order. The cost does not grow with their size.
 
-    Each part ends with a mark, so a chat's next turn has all the marks of this one.
+    Each part ends with a mark, so a chat's next turn has all the prefix_hashes of this one.
     """
-    return tuple(accumulate(samples(parts), lambda before, sample: hash((before, sample))))
+    return tuple(accumulate(hash_segments(parts), lambda before, sample: hash((before, sample))))
 
 
-def samples(parts: Iterable[Sequence[Hashable]]) -> list[int]:
+def hash_segments(parts: Iterable[Sequence[Hashable]]) -> list[int]:
     """A hash of each piece. Sorted by these, prompts that start alike come together."""
-    return list(islice(chain.from_iterable(map(_samples, parts)), MOST_MARKS))
+    return list(islice(chain.from_iterable(map(_samples, parts)), MAX_PREFIX_HASHES))
 
 
 def _samples(part: Sequence[Hashable]) -> list[int]:
@@ -52,28 +52,28 @@ class _Prefix(Generic[R]):
     """How many prompts had this, and no more, in common with those before them."""
 
 
-class Prefixes(Generic[R]):
+class PrefixIndex(Generic[R]):
     """Tenants do not share a cache, so they do not share prefixes."""
 
     def __init__(self) -> None:
         self._known = OrderedDict[tuple[str, int], _Prefix[R]]()  # the least recently used first
 
-    def holders(self, tenant: str, marks: PrefixHashes, among: Collection[R]) -> list[R]:
+    def holders(self, tenant: str, prefix_hashes: PrefixHashes, among: Collection[R]) -> list[R]:
         """Those with the longest prefix; or none, if it is so common that it should spread."""
-        for each in reversed(marks):
+        for each in reversed(prefix_hashes):
             prefix = self._known.get((tenant, each))
             if prefix and (found := [holder for holder in prefix.holders if holder in among]):
-                if each == marks[-1]:
+                if each == prefix_hashes[-1]:
                     return found
                 prefix.forks += 1
                 return found if prefix.forks <= FORKS_PER_HOLDER * len(found) else []
         return []
 
-    def sent(self, tenant: str, marks: PrefixHashes, to: R, living: Collection[R]) -> None:
-        for each in reversed(marks):  # so that a prompt is forgotten from its end
+    def sent(self, tenant: str, prefix_hashes: PrefixHashes, to: R, living: Collection[R]) -> None:
+        for each in reversed(prefix_hashes):  # so that a prompt is forgotten from its end
             prefix = self._known.pop((tenant, each), None) or _Prefix()
             if to not in prefix.holders:
                 prefix.holders = (*(holder for holder in prefix.holders if holder in living), to)
             self._known[tenant, each] = prefix
-        while len(self._known) > MOST_REMEMBERED:
+        while len(self._known) > MAX_INDEXED_PREFIXES:
             self._known.popitem(last=False)

@@ -6,7 +6,7 @@ from itertools import count
 from operator import attrgetter
 from typing import Generic, TypeVar
 
-from headway.scheduling.routing.affinity import Prefixes, PrefixHashes
+from headway.scheduling.routing.affinity import PrefixHashes, PrefixIndex
 from headway.scheduling.slots import class_index
 from headway.scheduling.starvation import Starvation
 from headway.scheduling.tasks.mailbox import Mailbox, QueuedCall
@@ -27,14 +27,14 @@ class _Replica(Generic[R]):
 
 
 @dataclass(slots=True, eq=False)
-class Ticket(QueuedCall):
+class PendingCall(QueuedCall):
     lane: "_Lane | None" = None
     replica: _Replica[Hashable] | None = None
     """None while it is held."""
     sent_at: float | None = None
     """If it was held first."""
     seniority: tuple[float, int] = (0, 0)
-    marks: PrefixHashes = ()
+    prefix_hashes: PrefixHashes = ()
 
 
 class _Lane:
@@ -43,8 +43,8 @@ class _Lane:
     def __init__(self, key: tuple[int, str], balancer: "Balancer[R]") -> None:
         self.key = key
         self.members = 0
-        self.held: dict[Ticket, None] = {}
-        self.mailbox: Mailbox[Ticket] | None = None  # made when a call is first held
+        self.held: dict[PendingCall, None] = {}
+        self.mailbox: Mailbox[PendingCall] | None = None  # made when a call is first held
         self.sent: dict[Hashable, dict[float, int]] = {}  # by replica and priority
         self._balancer = balancer
 
@@ -77,12 +77,12 @@ class Balancer(Generic[R]):
         self._load = load
         self._lanes: dict[tuple[int, str], _Lane] = {}
         self._clock = count(1)
-        self._prefixes = Prefixes[Hashable]()
+        self._prefixes = PrefixIndex[Hashable]()
 
     def set_replicas(self, ids: Iterable[R]) -> None:
         self.replicas = {id: self.replicas.get(id) or _Replica(id) for id in ids}
 
-    def add(self, ticket: Ticket, now: float) -> bool:
+    def add(self, ticket: PendingCall, now: float) -> bool:
         """Returns whether it has a replica at once."""
         priority = ticket.urgency.priority
         key = class_index(priority), ticket.urgency.tenant
@@ -105,7 +105,7 @@ class Balancer(Generic[R]):
         self.held += 1
         return False
 
-    def remove(self, ticket: Ticket, now: float) -> None:
+    def remove(self, ticket: PendingCall, now: float) -> None:
         """Takes out a call, held or sent."""
         lane, replica, priority = ticket.lane, ticket.replica, ticket.urgency.priority
         assert lane
@@ -128,7 +128,7 @@ class Balancer(Generic[R]):
         if not lane.members and len(self._lanes) > _SPARE_LANES:
             del self._lanes[lane.key]
 
-    def release(self, now: float, like: Ticket | None = None) -> Iterator[Ticket]:
+    def release(self, now: float, like: PendingCall | None = None) -> Iterator[PendingCall]:
         """Gives replicas to held calls while there is room: to all, or in one call's lane."""
         for lane in [like.lane] if like else sorted(self._lanes.values(), key=attrgetter("key")):
             while lane and lane.held and lane.mailbox and (turn := lane.mailbox.take(now, lane)):
@@ -140,7 +140,7 @@ class Balancer(Generic[R]):
                 self._assign(ticket, lane, choices)
                 yield ticket
 
-    def held_tickets(self) -> list[Ticket]:
+    def held_tickets(self) -> list[PendingCall]:
         return [ticket for lane in self._lanes.values() for ticket in lane.held]
 
     def depths(self) -> dict[tuple[str, float], int]:
@@ -148,7 +148,7 @@ class Balancer(Generic[R]):
         lanes = self._lanes.items()
         return {(tenant, index - 1): len(lane.held) for (index, tenant), lane in lanes if lane.held}
 
-    def to_shed(self) -> Ticket:
+    def to_shed(self) -> PendingCall:
         """The least urgent, newest held call of the tenant with most held."""
         held: dict[str, int] = {}
         for (_, tenant), lane in self._lanes.items():
@@ -156,15 +156,17 @@ class Balancer(Generic[R]):
         lasts = [max(lane.held, key=_seniority) for lane in self._lanes.values() if lane.held]
         return max(lasts, key=lambda ticket: (held[ticket.urgency.tenant], ticket.seniority))
 
-    def _assign(self, ticket: Ticket, lane: _Lane, choices: list[_Replica[Hashable]]) -> None:
+    def _assign(self, ticket: PendingCall, lane: _Lane, choices: list[_Replica[Hashable]]) -> None:
         index, replica = lane.key[0], choices[0]
         if len(choices) > 1:
             replica = min(choices, key=lambda each: self._work(each, index))
-            if ticket.marks:
+            if ticket.prefix_hashes:
                 replica = self._holder(ticket, index, choices, replica)
             replica.last_chosen = next(self._clock)
-        if ticket.marks:
-            self._prefixes.sent(ticket.urgency.tenant, ticket.marks, replica.id, self.replicas)
+        if ticket.prefix_hashes:
+            self._prefixes.sent(
+                ticket.urgency.tenant, ticket.prefix_hashes, replica.id, self.replicas
+            )
         ticket.replica = replica
         replica.sent[index] += 1
         sent = lane.sent.setdefault(replica, {})
@@ -172,7 +174,7 @@ class Balancer(Generic[R]):
 
     def _holder(
         self,
-        ticket: Ticket,
+        ticket: PendingCall,
         index: int,
         choices: list[_Replica[Hashable]],
         idlest: _Replica[Hashable],
@@ -180,7 +182,8 @@ class Balancer(Generic[R]):
         """One that has the call's prefix, unless it has clearly more work than the idlest."""
         by_id = {each.id: each for each in choices}
         holders = [
-            by_id[id] for id in self._prefixes.holders(ticket.urgency.tenant, ticket.marks, by_id)
+            by_id[id]
+            for id in self._prefixes.holders(ticket.urgency.tenant, ticket.prefix_hashes, by_id)
         ]
         best = min(holders, key=lambda each: self._work(each, index), default=idlest)
         limit = _SLACK + _SLACK_SHARE * self._work(idlest, index)[0]

@@ -22,7 +22,7 @@ class AutoscalingConfig:
         return max(self.min_replicas, min(self.max_replicas, replicas))
 
 
-class Scaler:
+class Autoscaler:
     """Follows the load once it has pointed one way for that way's delay. Leaves zero at once."""
 
     def __init__(self) -> None:

@@ -14,7 +14,7 @@ def lines_in_flight(room: int) -> int:
     return max(1, room * 3 // 4)
 
 
-class Shares(Generic[T]):
+class JobShares(Generic[T]):
     """The job that has had the fewest tokens goes first.
 
     A line's cost is known only when it ends. Until then it counts as what was expected of it, or

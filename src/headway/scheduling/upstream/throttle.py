@@ -5,17 +5,16 @@ from typing import NamedTuple
 
 from headway.scheduling.queue import FairQueue
 from headway.scheduling.starvation import Starvation
-from headway.scheduling.upstream.bulk_limit import BulkConcurrencyLimit, Flight
-from headway.scheduling.upstream.saturation import Saturation
+from headway.scheduling.upstream.limits import BulkConcurrencyLimit, Saturation, UpstreamRequest
 
 QUIET_SECONDS = 30
 """For this long after an urgent request, another is expected."""
 
 
 class Decision(NamedTuple):
-    withdraw: list[Flight]
+    withdraw: list[UpstreamRequest]
     """They wait again, each in the place that it had."""
-    send: list[Flight]
+    send: list[UpstreamRequest]
 
 
 class Throttle:
@@ -26,21 +25,25 @@ class Throttle:
     """
 
     def __init__(self, starvation: Starvation) -> None:
-        self._queue = FairQueue[Flight]()  # of bulk requests; those in flight are its taken items
-        self._arrivals: dict[float, dict[Flight, None]] = {}  # the same by priority, oldest first
-        self._bulk: dict[Flight, None] = {}  # in flight
-        self._urgent: dict[Flight, None] = {}
+        self._queue = FairQueue[
+            UpstreamRequest
+        ]()  # of bulk requests; those in flight are its taken items
+        self._arrivals: dict[
+            float, dict[UpstreamRequest, None]
+        ] = {}  # the same by priority, oldest first
+        self._bulk: dict[UpstreamRequest, None] = {}  # in flight
+        self._urgent: dict[UpstreamRequest, None] = {}
         self._saturation = Saturation()
         self._allowance = BulkConcurrencyLimit()
         self._starvation = starvation
-        self._ward: Flight | None = None  # runs as relief, and is never withdrawn
+        self._ward: UpstreamRequest | None = None  # runs as relief, and is never withdrawn
         self._urgent_at = self._decided_at = -inf
 
     @property
     def has_bulk_work(self) -> bool:
         return bool(self._arrivals)
 
-    def add(self, flight: Flight, now: float) -> None:
+    def add(self, flight: UpstreamRequest, now: float) -> None:
         priority = flight.urgency.priority
         if flight.is_bulk:
             self._queue.push(flight, priority, flight.urgency.tenant)
@@ -50,20 +53,20 @@ class Throttle:
             flight.sent_at = now
             self._urgent[flight] = None
 
-    def answered(self, flight: Flight, now: float) -> None:
+    def answered(self, flight: UpstreamRequest, now: float) -> None:
         """Its reply has begun, and so cannot begin again. This may overtake a withdrawal."""
         flight.answered_at = now
         if flight.sent_at is None:
             self._send(flight, now)
 
-    def refused(self, flight: Flight, now: float) -> None:
+    def refused(self, flight: UpstreamRequest, now: float) -> None:
         """The engine had no room for it. It keeps its place while it backs off."""
         if flight.sent_at is not None and self._bulk:
             self._saturation.refused(flight.sent_at, len(self._bulk), now)
             if not flight.is_bulk:
                 self._allowance.cut(len(self._bulk), now)
 
-    def finished(self, flight: Flight, output_tokens: int, now: float) -> None:
+    def finished(self, flight: UpstreamRequest, output_tokens: int, now: float) -> None:
         """Its whole reply has come. It must still be removed."""
         if not flight.is_bulk:
             self._allowance.finished(flight, output_tokens, now)
@@ -72,7 +75,7 @@ class Throttle:
         if flight.sent_at is not None and len(self._bulk) >= self._saturation.size:
             self._saturation.finished(flight.sent_at, flight.work(output_tokens), now)
 
-    def remove(self, flight: Flight, now: float) -> None:
+    def remove(self, flight: UpstreamRequest, now: float) -> None:
         """It has finished, failed or been cancelled, whether waiting or in flight."""
         if not flight.is_bulk:
             del self._urgent[flight]
@@ -98,7 +101,7 @@ class Throttle:
             flight.beside = max(flight.beside, len(self._bulk))
         return decision
 
-    def _withdraw(self) -> list[Flight]:
+    def _withdraw(self) -> list[UpstreamRequest]:
         """The least urgent and newest go first. Those have the least to lose."""
         excess = len(self._bulk) - self._allowance.size
         if not self._urgent or excess <= 0:
@@ -111,7 +114,7 @@ class Throttle:
             self._queue.put_back(flight)
         return withdrawn
 
-    def _fill(self, now: float) -> list[Flight]:
+    def _fill(self, now: float) -> list[UpstreamRequest]:
         limit = self._saturation.size
         if self._urgent:
             limit = min(limit, self._allowance.size)
@@ -134,7 +137,7 @@ class Throttle:
         self._starvation.served(served, 0 if self._ward else now - self._decided_at, now)
         self._decided_at = now
 
-    def _relieve(self, now: float) -> list[Flight]:
+    def _relieve(self, now: float) -> list[UpstreamRequest]:
         if self._ward or (priority := self._starvation.due(now)) is None:
             return []
         oldest = next(iter(self._arrivals[priority]))
@@ -144,7 +147,7 @@ class Throttle:
         self._ward = oldest
         return [self._send(oldest, now)]
 
-    def _send(self, flight: Flight, now: float) -> Flight:
+    def _send(self, flight: UpstreamRequest, now: float) -> UpstreamRequest:
         flight.sent_at = now
         self._bulk[flight] = None
         self._queue.take(flight)

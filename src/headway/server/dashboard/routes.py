@@ -12,9 +12,8 @@ from starlette.routing import Route
 from headway.deployments.routing.table_cache import RoutingTableCache
 from headway.exceptions import InvalidRequest
 from headway.jobs.service import JobService
-from headway.server.dashboard.jobs import describe_job
-from headway.server.dashboard.overview import Overview
-from headway.server.metrics import Metrics
+from headway.server.dashboard.data import Overview, describe_job
+from headway.server.metrics import MetricsCollector
 from headway.server.replies import JsonResponse
 
 PAGE, DATA, STATIC = "/dashboard", "/dashboard/data", "/dashboard/static/"
@@ -46,7 +45,7 @@ _HEADERS = {
 
 
 def dashboard_routes(
-    directory: RoutingTableCache, jobs: JobService, metrics: Metrics
+    directory: RoutingTableCache, jobs: JobService, metrics: MetricsCollector
 ) -> list[Route]:
     overview = Overview(directory, jobs, metrics)
 

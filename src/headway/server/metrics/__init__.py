@@ -1,5 +1,5 @@
 """Gathers the figures of a server's deployments and jobs, and shows them to Prometheus."""
 
-from headway.server.metrics.gathering import DeploymentFigures, Metrics, Snapshot
+from headway.server.metrics.gathering import DeploymentMetrics, MetricsCollector, MetricsSnapshot
 
-__all__ = ["DeploymentFigures", "Metrics", "Snapshot"]
+__all__ = ["DeploymentMetrics", "MetricsCollector", "MetricsSnapshot"]

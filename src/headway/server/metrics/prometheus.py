@@ -12,12 +12,18 @@ from prometheus_client.exposition import choose_encoder
 from prometheus_client.registry import Collector
 
 from headway.jobs.job import JobStats
-from headway.server.metrics.gathering import DeploymentFigures, Snapshot
-from headway.telemetry.stats import BOUNDS, Histogram, MetricLabels, Outcome, RequestStats
+from headway.server.metrics.gathering import DeploymentMetrics, MetricsSnapshot
+from headway.telemetry.stats import (
+    BUCKET_BOUNDS,
+    Histogram,
+    MetricLabels,
+    RequestOutcome,
+    RequestStats,
+)
 
 _DEPLOYMENT = ("app", "deployment")
 _LANE = (*_DEPLOYMENT, "tenant", "priority")
-_BUCKETS = (*map(str, BOUNDS), "+Inf")
+_BUCKETS = (*map(str, BUCKET_BOUNDS), "+Inf")
 _STATES = ("starting", "ready", "unresponsive", "stopping")
 
 # Each name is that of a field of `RequestStats`.
@@ -45,7 +51,7 @@ _KV = {
 Labels = tuple[str, ...]
 
 
-def render(snapshot: Snapshot, accept: str) -> tuple[bytes, str]:
+def render(snapshot: MetricsSnapshot, accept: str) -> tuple[bytes, str]:
     """The body and its content type, in the format that an `Accept` header asks for."""
     encode, content_type = choose_encoder(accept)
     return encode(_Families(snapshot)), content_type
@@ -53,7 +59,7 @@ def render(snapshot: Snapshot, accept: str) -> tuple[bytes, str]:
 
 @dataclass(frozen=True, eq=False)
 class _Families(Collector):
-    snapshot: Snapshot
+    snapshot: MetricsSnapshot
 
     def collect(self) -> Iterator[Metric]:
         deployments = {_labels(each.app, each.name): each for each in self.snapshot.deployments}
@@ -66,8 +72,8 @@ class _Families(Collector):
         )
 
 
-def _requests(deployments: Mapping[Labels, DeploymentFigures]) -> Iterator[Metric]:
-    def by_lane(pick: Callable[[DeploymentFigures, MetricLabels], Any]) -> dict[Labels, Any]:
+def _requests(deployments: Mapping[Labels, DeploymentMetrics]) -> Iterator[Metric]:
+    def by_lane(pick: Callable[[DeploymentMetrics, MetricLabels], Any]) -> dict[Labels, Any]:
         return {
             (*labels, lane.tenant, lane.priority.name.lower()): pick(each, lane)
             for labels, each in deployments.items()
@@ -80,7 +86,7 @@ def _requests(deployments: Mapping[Labels, DeploymentFigures]) -> Iterator[Metri
     ended = {
         (*labels, outcome): row.outcomes[outcome]
         for labels, row in rows.items()
-        for outcome in get_args(Outcome)
+        for outcome in get_args(RequestOutcome)
     }
     yield _family(Gauge, "requests_queued", "Requests in a queue.", _LANE, queued)
     yield _family(Gauge, "requests_running", "Requests that have a slot.", _LANE, running)
@@ -91,8 +97,8 @@ def _requests(deployments: Mapping[Labels, DeploymentFigures]) -> Iterator[Metri
         yield _histograms(name, text, {k: getattr(row, field) for k, row in rows.items()})
 
 
-def _replicas(deployments: Mapping[Labels, DeploymentFigures]) -> Iterator[Metric]:
-    def family(kind: Any, name: str, text: str, pick: Callable[[DeploymentFigures], Any]) -> Metric:
+def _replicas(deployments: Mapping[Labels, DeploymentMetrics]) -> Iterator[Metric]:
+    def family(kind: Any, name: str, text: str, pick: Callable[[DeploymentMetrics], Any]) -> Metric:
         values = {labels: pick(each) for labels, each in deployments.items()}
         return _family(kind, name, text, _DEPLOYMENT, values)
 

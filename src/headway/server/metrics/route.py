@@ -6,10 +6,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from headway.server.metrics.gathering import Metrics, Snapshot
+from headway.server.metrics.gathering import MetricsCollector, MetricsSnapshot
 
 
-def metrics_route(source: Metrics) -> Route:
+def metrics_route(source: MetricsCollector) -> Route:
     async def metrics(request: Request) -> Response:
         """Gives the figures of all deployments and jobs, for Prometheus."""
         accept = request.headers.get("accept", "")
@@ -19,7 +19,7 @@ def metrics_route(source: Metrics) -> Route:
     return Route("/metrics", metrics)
 
 
-def _render(snapshot: Snapshot, accept: str) -> tuple[bytes, str]:
+def _render(snapshot: MetricsSnapshot, accept: str) -> tuple[bytes, str]:
     from headway.server.metrics.prometheus import render  # slow to import, and few servers need it
 
     return render(snapshot, accept)

@@ -32,7 +32,7 @@ def max_connections() -> int:
 
 
 @dataclass
-class Usage:
+class CapacityUsage:
     """Of all the ports of one process, since they share its descriptors."""
 
     ports: list[set[Any]] = field(default_factory=list)
@@ -45,10 +45,10 @@ class Usage:
 
 
 @dataclass(slots=True)
-class Claim:
+class Reservation:
     """What one request holds until it ends. Each method may raise `PortFull`."""
 
-    usage: Usage
+    usage: CapacityUsage
     body_bytes: int = 0
     is_admitted: bool = False
     is_transfer: bool = False
@@ -88,20 +88,20 @@ class Claim:
             raise PortFull(f"the server already holds {held} MiB of requests' bodies")
 
 
-def claim_of(scope: Scope) -> Claim:
-    claim: Claim = scope[_CLAIM]
+def reservation_of(scope: Scope) -> Reservation:
+    claim: Reservation = scope[_CLAIM]
     return claim
 
 
-class ClaimCapacity:
+class ReserveCapacity:
     """Gives each request a claim, and releases it however the request ends."""
 
-    def __init__(self, app: ASGIApp, usage: Usage) -> None:
+    def __init__(self, app: ASGIApp, usage: CapacityUsage) -> None:
         self._app = app
         self._usage = usage
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        claim = scope[_CLAIM] = Claim(self._usage)
+        claim = scope[_CLAIM] = Reservation(self._usage)
         try:
             await self._app(scope, receive, send)
         finally:

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from headway.server.access import Access, access_to
-from headway.server.callers import SCOPE_ENTRY
+from headway.server.keys import PRINCIPAL_KEY
+from headway.server.middleware.auth import Access, access_to
 from headway.telemetry import tracing
 from headway.urgency import Origin, Urgency, adopt_urgency
 
@@ -41,7 +41,7 @@ class _Visit:
     status: int | None = None
 
 
-def work_at(scope: Scope, urgency: Urgency) -> None:
+def set_request_urgency(scope: Scope, urgency: Urgency) -> None:
     """What this asyncio task submits from now on has this urgency, and belongs to the request."""
     if visit := scope.get(_VISIT):
         urgency = visit.urgency = replace(urgency, origin=visit.origin)
@@ -65,7 +65,7 @@ class TrackRequests:
         is_polled = access_to(scope["path"]) is not Access.ANY_KEY
         collector = None if is_polled else tracing.current_collector()
         span = tracing.begin_request(_trace_headers(scope)) if collector else None
-        urgency = tracing.handed_on(Urgency(origin=Origin(id.decode(), collector)))
+        urgency = tracing.propagate(Urgency(origin=Origin(id.decode(), collector)))
         assert urgency.origin
         visit = scope[_VISIT] = _Visit(urgency.origin)
         adopt_urgency(urgency)  # it stays, since uvicorn logs a failure after this has returned
@@ -121,7 +121,7 @@ def _log(scope: Scope, visit: _Visit) -> None:
     fields: dict[str, object] = {"status": visit.status, "duration_ms": milliseconds}
     if visit.urgency:
         fields |= {"priority": visit.urgency.priority, "tenant": visit.urgency.tenant}
-    elif caller := scope.get(SCOPE_ENTRY):
+    elif caller := scope.get(PRINCIPAL_KEY):
         fields["tenant"] = caller.tenant
     logger.debug("%s %s", _method(scope), _route(scope) or "(no route)", extra=fields)
 

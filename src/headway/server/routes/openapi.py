@@ -11,8 +11,8 @@ import headway
 from headway.protocols.body_types import BODY_TYPES
 from headway.protocols.openai.batches import BatchBody, BatchesQuery, FilesQuery, UploadFields
 from headway.protocols.parsing import Json
-from headway.server.access import Access, access_to
-from headway.server.endpoint import ModelEndpoint
+from headway.server.middleware.auth import Access, access_to
+from headway.server.routes.models import ModelEndpoint
 
 _SCHEMAS = "#/components/schemas/"
 

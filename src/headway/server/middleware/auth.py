@@ -1,14 +1,32 @@
 """Lets a request through only if its key allows its path."""
 
+from enum import Enum, auto
 from math import inf
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from headway.protocols.openai.errors import ErrorReply
-from headway.server.access import Access, access_to
-from headway.server.callers import SCOPE_ENTRY, Caller
 from headway.server.errors import error_response
-from headway.server.keys import Keys
+from headway.server.keys import PRINCIPAL_KEY, ApiKeys, Principal
+
+
+class Access(Enum):
+    OPEN = auto()
+    """Load balancers and browsers fetch these, and cannot send a key."""
+    ADMIN = auto()
+    """These describe every tenant's work."""
+    ANY_KEY = auto()
+
+
+def access_to(path: str) -> Access:
+    """A path that is not `ANY_KEY` is the server's own, and never goes to a user's app."""
+    path = path.removesuffix("\n")  # the router's patterns end in $, which overlooks one
+    if path in ("/health", "/dashboard", "/dashboard/") or path.startswith("/dashboard/static/"):
+        return Access.OPEN
+    if path in ("/status", "/metrics") or path.startswith("/dashboard/"):
+        return Access.ADMIN
+    return Access.ANY_KEY
+
 
 _NO_KEY = ErrorReply(
     401,
@@ -23,7 +41,7 @@ _NO_ADMIN = ErrorReply(
 class RequireKey:
     """Sits in front of the router, so that no route can be left unguarded by mistake."""
 
-    def __init__(self, app: ASGIApp, keys: Keys) -> None:
+    def __init__(self, app: ASGIApp, keys: ApiKeys) -> None:
         self._app = app
         self._keys = keys
 
@@ -35,12 +53,12 @@ class RequireKey:
             elif access is Access.ADMIN and not caller.admin:
                 app = error_response(scope, _NO_ADMIN)
             else:
-                scope[SCOPE_ENTRY] = caller
+                scope[PRINCIPAL_KEY] = caller
                 if caller.best_priority > -inf:
                     send = _telling_limit(send, caller.best_priority)
         await app(scope, receive, send)
 
-    def _take_key(self, scope: Scope) -> Caller | None:
+    def _take_key(self, scope: Scope) -> Principal | None:
         """Removes each header that holds a key, so that nothing further on can log or pass it."""
         callers, kept = {}, []
         for name, value in scope["headers"]:

@@ -17,14 +17,12 @@ from headway.exceptions import DeadlineExceeded
 from headway.hosting.catalogue import Catalogue, ServedApp
 from headway.protocols.parsing import MAX_BODY_BYTES, parse_json
 from headway.protocols.routes import METHODS
-from headway.server import batches
-from headway.server.access import Access, access_to
-from headway.server.capacity import claim_of
-from headway.server.exchange import read_body, while_connected
-from headway.server.headers import UrgencyHeaders
+from headway.server.middleware.auth import Access, access_to
+from headway.server.middleware.tracking import set_request_urgency
 from headway.server.relay import UNBUFFERED, relay
-from headway.server.timing import start_timing
-from headway.server.tracking import work_at
+from headway.server.request import UrgencyHeaders, read_body, start_timing, while_connected
+from headway.server.routes import batches
+from headway.server.transport.capacity import reservation_of
 
 logger = logging.getLogger("headway.serve")
 
@@ -63,12 +61,14 @@ class AppRoute(BaseRoute):
             raise HTTPException(404)
         if not whole and request.method != "POST":
             raise HTTPException(405, _ONLY_POST, {"Allow": "POST"})
-        work_at(scope, urgency := UrgencyHeaders.parse(scope).urgency(app.entrance.priority))
+        set_request_urgency(
+            scope, urgency := UrgencyHeaders.parse(scope).urgency(app.entrance.priority)
+        )
         try:
             body = await read_body(request, MAX_UPLOAD_BYTES if whole else MAX_BODY_BYTES)
         except ClientDisconnect:
             return
-        claim_of(scope).admit(urgency)
+        reservation_of(scope).admit(urgency)
         send = start_timing(scope, send)
         answer = partial(_relay if whole else _call, app, scope, body)
         work = answer(send) if urgency.deadline is None else _by(urgency.deadline, answer, send)

@@ -11,8 +11,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from headway.protocols.openai.errors import ErrorReply
 from headway.server.errors import error_response
-from headway.server.listener import Listener
-from headway.server.sites import Sites, host_name
+from headway.server.sites import AllowedSites, host_name
+from headway.server.transport.listener import Listener
 
 _LOCAL_NAMES = ("localhost", "*.localhost", "host.docker.internal", "host.containers.internal")
 """No web site can own one of these."""
@@ -20,7 +20,7 @@ _ADDRESS = re.compile(r"\d+(\.\d+){3}|\[[\da-f:.]+\]")
 _BROWSERS_HEADERS = (b"origin", b"sec-fetch-site")
 
 
-class GuardSites:
+class CheckSites:
     """Keeps other sites' pages from a server that only its place on loopback protects.
 
     A browser sends such a page's simple requests without asking first, and names the page in
@@ -28,15 +28,17 @@ class GuardSites:
     that name is then in Host.
     """
 
-    def __init__(self, app: ASGIApp, listener: Listener, sites: Sites, *, has_keys: bool) -> None:
+    def __init__(
+        self, app: ASGIApp, listener: Listener, sites: AllowedSites, *, has_keys: bool
+    ) -> None:
         self._inner = app
         self._own_name = listener.host.lower()
         self._is_loopback = listener.is_loopback
         self._has_keys = has_keys
-        self.sites = Sites()
+        self.sites = AllowedSites()
         self.allow(sites)
 
-    def allow(self, given: Sites) -> None:
+    def allow(self, given: AllowedSites) -> None:
         """Replaces the lists that `given` has."""
         sites = self.sites = self.sites.updated(given)
         self._app = AllowOrigins(self._inner, sites.origins) if sites.origins else self._inner

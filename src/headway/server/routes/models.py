@@ -12,12 +12,10 @@ from headway.protocols.body import Addressed
 from headway.protocols.dialects import dialect_at
 from headway.protocols.parsing import MAX_BODY_BYTES, Json, parse_body, parse_json
 from headway.protocols.routes import ROUTES
-from headway.server.capacity import claim_of
-from headway.server.exchange import read_body, while_connected
-from headway.server.headers import UrgencyHeaders
+from headway.server.middleware.tracking import set_request_urgency
 from headway.server.replies import EventStream
-from headway.server.timing import start_timing
-from headway.server.tracking import work_at
+from headway.server.request import UrgencyHeaders, read_body, start_timing, while_connected
+from headway.server.transport.capacity import reservation_of
 
 
 class ModelEndpoint:
@@ -45,8 +43,8 @@ class ModelEndpoint:
         body = parse_body(Addressed, fields)
         assert isinstance(fields, dict)
         model = self._catalogue.model(body.model, self._route.kind)
-        work_at(request.scope, urgency := headers.urgency(model.priority, body))
-        claim_of(request.scope).admit(urgency)
+        set_request_urgency(request.scope, urgency := headers.urgency(model.priority, body))
+        reservation_of(request.scope).admit(urgency)
 
         response: Response | EventStream
         if self._route.streams and fields.get("stream") is True:

@@ -1,0 +1,123 @@
+"""Reads a request's body, and ends its work when its client leaves."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Coroutine
+from dataclasses import dataclass
+from io import BytesIO
+from typing import Any
+
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.types import Message, Receive, Scope, Send
+
+from headway.exceptions import renamed_fields
+from headway.protocols.body import Addressed
+from headway.runtime import scope as work
+from headway.runtime.delays import Delays
+from headway.server.keys import principal_of
+from headway.server.transport.capacity import reservation_of
+from headway.urgency import Urgency, parse_priority
+
+_CLOCK = "headway.clock"
+
+
+def start_timing(scope: Scope, send: Send) -> Send:
+    """Times the calls that this task goes on to make. Returns a `send` that adds the header."""
+    calls = work.Scope()
+    calls.asked_at, calls.delays = time.monotonic(), Delays(is_wanted=True)
+    work.current_scope.set(calls)
+    scope[_CLOCK] = calls
+
+    async def timed(message: Message) -> None:
+        if message["type"] == "http.response.start":
+            header = b"server-timing", _describe(calls).encode()
+            message = {**message, "headers": [*message.get("headers", ()), header]}
+        await send(message)
+
+    return timed
+
+
+def timing_headers(scope: Scope) -> dict[str, str]:
+    """For an error's reply, which does not go through that `send`."""
+    return {"Server-Timing": _describe(scope[_CLOCK])} if _CLOCK in scope else {}
+
+
+def _describe(calls: work.Scope) -> str:
+    total = (now := time.monotonic()) - calls.asked_at
+    queue, device = calls.timed().whole(now)
+    compute = max(0, total - queue - device)
+    return (
+        f"queue;dur={1000 * queue:.2f}, device;dur={1000 * device:.2f}, "
+        f"compute;dur={1000 * compute:.2f}"
+    )
+
+
+@dataclass(frozen=True)
+class UrgencyHeaders:
+    priority: float | None
+    keys_priority: float | None
+    default: Urgency
+    """Holds the key's tenant and limit, and the deadline, which counts from the headers."""
+
+    @classmethod
+    def parse(cls, scope: Scope) -> "UrgencyHeaders":
+        headers, caller = Headers(scope=scope), principal_of(scope)
+        priority, timeout = headers.get("x-priority"), headers.get("x-timeout")
+        with renamed_fields({"priority": "X-Priority", "timeout": "X-Timeout"}):
+            return cls(
+                parse_priority(_number_or_text(priority)) if priority else None,
+                caller.priority,
+                # `override` refuses text, with the message that every other caller gets.
+                caller.urgency().override(timeout=_number_or_text(timeout) if timeout else None),  # type: ignore[arg-type]
+            )
+
+    def urgency(self, deployments: float | None, body: Addressed | None = None) -> Urgency:
+        """A header wins over the body, the body over the key, and the key over the deployment."""
+        default = self.default.override(deployments).override(self.keys_priority)
+        return (body.urgency(default) if body else default).override(self.priority)
+
+
+def _number_or_text(text: str) -> float | str:
+    try:
+        return float(text)
+    except ValueError:
+        return text
+
+
+async def read_body(request: Request, limit: int) -> bytes:
+    """Raises `ClientDisconnect`, `PortFull`, or a 413 past `limit` bytes."""
+    claim, body = reservation_of(request.scope), BytesIO()
+    async for piece in stream_body(request, limit):
+        claim.hold(len(piece))
+        body.write(piece)
+    return body.getvalue()
+
+
+async def stream_body(request: Request, limit: int) -> AsyncIterator[bytes]:
+    _check_size(int(request.headers.get("content-length", 0)), limit)
+    size = 0
+    async for piece in request.stream():
+        _check_size(size := size + len(piece), limit)
+        yield piece
+
+
+def _check_size(size: int, limit: int) -> None:
+    if size > limit:
+        raise HTTPException(413, f"the body is larger than the limit of {limit >> 20} MiB")
+
+
+async def while_connected(receive: Receive, work: Coroutine[Any, Any, None]) -> None:
+    """Runs `work`, and cancels it if the client leaves first."""
+    working = asyncio.create_task(work)
+    # Once the body has been read, the only message left to receive is the disconnect.
+    leaving = asyncio.ensure_future(receive())
+    leaving.add_done_callback(lambda _: working.cancel())
+    try:
+        await working
+    except asyncio.CancelledError:
+        if not leaving.done():
+            raise
+    finally:
+        leaving.cancel()
