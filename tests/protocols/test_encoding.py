@@ -12,9 +12,8 @@ from openai.types import CreateEmbeddingResponse
 
 from headway.engine.encoders.async_encoder import AsyncEncoder
 from headway.exceptions import InvalidRequest
-from headway.protocols.openai.embeddings import EmbeddingsBody
+from headway.protocols.encoders import EmbeddingsBody, RerankBody
 from headway.protocols.parsing import parse_body
-from headway.protocols.rerank import RerankBody
 from headway.urgency import Urgency
 from tests.tiny_encoders import sentences
 

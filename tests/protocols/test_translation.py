@@ -7,11 +7,10 @@ import pytest
 
 from headway.deployments.prompts import prompt_parts
 from headway.exceptions import InvalidRequest
-from headway.protocols.anthropic.writer import MessageWriter
-from headway.protocols.engine import Reply, ReplyIdentity
-from headway.protocols.openai.responses.items import read_input
-from headway.protocols.openai.responses.writer import ResponseWriter
-from headway.protocols.translation.reply import TranslatedReply
+from headway.protocols.anthropic import MessageWriter
+from headway.protocols.openai.responses import ResponseWriter, read_input
+from headway.protocols.renderer import Reply, ReplyIdentity
+from headway.protocols.translation import TranslatedReply
 
 STAMP = ReplyIdentity("model", "token", 0)
 USAGE = {

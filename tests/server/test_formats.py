@@ -13,8 +13,8 @@ from headway.engine.loading import load
 from headway.engine.options import EngineOptions
 from headway.exceptions import Overloaded
 from headway.hosting.resuming import resumable_chunks
-from headway.protocols.anthropic.errors import render_error
 from headway.protocols.body_types import BODY_TYPES
+from headway.protocols.dialects import render_error
 from headway.protocols.openai.errors import ErrorReply
 from headway.urgency import Urgency
 from tests.hosting.test_resuming import StepByStep

@@ -11,7 +11,7 @@ from headway.engine.encoders.async_encoder import AsyncEncoder
 from headway.engine.encoders.input_processor import EncoderInputProcessor
 from headway.engine.encoders.inputs import Inputs
 from headway.engine.messages import Delta, Request
-from headway.protocols.encoder import Outputs
+from headway.protocols.encoders import Outputs
 from headway.runtime.scope import current_scope, new_stopwatch
 from headway.urgency import Urgency
 

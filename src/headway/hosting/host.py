@@ -20,9 +20,9 @@ from headway.hosting.heap import settle_heap
 from headway.hosting.resuming import ResumeRecord, resumable_chunks
 from headway.hosting.tokenizer_pool import TokenizerPool
 from headway.protocols.body_types import BODY_TYPES
-from headway.protocols.encoder import Encoding
-from headway.protocols.engine import Reply, ReplyIdentity
+from headway.protocols.encoders import Encoding
 from headway.protocols.parsing import Json, parse_body, parse_json
+from headway.protocols.renderer import Reply, ReplyIdentity
 from headway.protocols.routes import LANGUAGE, ROUTES
 from headway.urgency import PriorityClass, Urgency, current_urgency
 

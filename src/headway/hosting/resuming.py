@@ -6,8 +6,8 @@ from contextlib import aclosing
 from dataclasses import replace
 
 from headway.engine.messages import Delta, Request
-from headway.protocols.engine import LanguageModel, Reply, ReplyIdentity
 from headway.protocols.parsing import Json
+from headway.protocols.renderer import LanguageModel, Reply, ReplyIdentity
 
 ResumeRecord = bytes
 """One step's deltas, and in the first step all that was chosen at random or by the clock. It is

@@ -1,13 +1,12 @@
 """The type that checks each model route's body."""
 
-from headway.protocols.anthropic.bodies import CountTokensBody, MessagesBody
+from headway.protocols.anthropic import CountTokensBody, MessagesBody
 from headway.protocols.body import Body
+from headway.protocols.encoders import EmbeddingsBody, RerankBody
 from headway.protocols.openai.chat import ChatBody
 from headway.protocols.openai.completions import CompletionBody
-from headway.protocols.openai.embeddings import EmbeddingsBody
-from headway.protocols.openai.responses.body import ResponsesBody
+from headway.protocols.openai.responses import ResponsesBody
 from headway.protocols.openai.tokens import DetokenizeBody, TokenizeBody
-from headway.protocols.rerank import RerankBody
 
 BODY_TYPES: dict[str, type[Body]] = {
     "chat": ChatBody,

@@ -1,7 +1,7 @@
 """What the bodies of language models share. `SamplingParams` checks the ranges."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, ClassVar, NotRequired
+from typing import Annotated, Any, ClassVar, Literal, NotRequired
 
 from pydantic import (
     AfterValidator,
@@ -13,10 +13,130 @@ from pydantic import (
 from typing_extensions import TypedDict  # pydantic cannot read typing's before Python 3.12
 
 from headway.engine.params import SamplingParams
-from headway.protocols.body import Fields, Unsupported
-from headway.protocols.openai.generation import Choice, Envelope, Generation
-from headway.protocols.openai.shapes import ShapedBody
-from headway.protocols.parsing import FAIL_FAST, Json, StringOrStrings, TokenIds, Whole, expects
+from headway.engine.structured_outputs import StructuredOutputsParams
+from headway.exceptions import InvalidRequest, renamed_fields
+from headway.protocols.body import Body, Fields, Unsupported
+from headway.protocols.openai.choices import Choice, Envelope, Generation
+from headway.protocols.parsing import (
+    FAIL_FAST,
+    Json,
+    StringOrStrings,
+    Strings,
+    TokenIds,
+    Whole,
+    expects,
+)
+
+_IN_BOTH: Unsupported = {
+    "allowed_token_ids": (),
+    "bad_words": (),
+    "best_of": (1,),
+    "cache_salt": (),
+    "grammar": ("",),
+    "include_stop_str_in_output": (False,),
+    "json_schema": (),
+    "kv_transfer_params": ({},),
+    "length_penalty": (1,),
+    "logits_processors": (),
+    "min_tokens": (0,),
+    "prompt_logprobs": (),
+    "return_token_ids": (False,),
+    "return_tokens_as_token_ids": (False,),
+    "skip_special_tokens": (True,),
+    "spaces_between_special_tokens": (True,),
+    "structural_tag": (),
+    "truncate_prompt_tokens": (),
+    "use_beam_search": (False,),
+    "vllm_xargs": ({},),
+}
+
+IN_TEMPLATES: Unsupported = {
+    "chat_template": (),
+    "documents": (),
+    "mm_processor_kwargs": ({},),
+}
+
+IN_CHAT: Unsupported = {
+    **_IN_BOTH,
+    **IN_TEMPLATES,
+    "add_special_tokens": (False,),
+    "audio": (),
+    "echo": (False,),
+    "function_call": ("none", "auto"),
+    "functions": (),
+    "modalities": (["text"],),
+    "moderation": (),
+    "store": (False,),
+    "verbosity": ("medium",),
+    "web_search_options": (),
+}
+
+IN_COMPLETIONS: Unsupported = {**_IN_BOTH, "prompt_embeds": (), "suffix": ("",)}
+
+
+_GUIDED = ("json", "regex", "choice", "grammar")
+Schema = Annotated[Json | str, expects("a JSON Schema")]
+
+
+class ResponseFormat(Fields):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: Json | None = None
+    """Its `schema` is always enforced, whatever `strict` says."""
+
+
+class StructuredOutputs(Fields):
+    unsupported: ClassVar[Unsupported] = {
+        "disable_additional_properties": (False,),
+        "structural_tag": (),
+        "whitespace_pattern": (),
+    }
+
+    json_: Schema | None = Field(default=None, alias="json")
+    json_object: bool = False
+    regex: str | None = None
+    choice: Strings | None = None
+    grammar: str | None = None
+
+
+class ShapedBody(Body):
+    response_format: ResponseFormat = ResponseFormat()
+    structured_outputs: StructuredOutputs = StructuredOutputs()
+    guided_json: Schema | None = None
+    guided_regex: str | None = None
+    guided_choice: Strings | None = None
+    guided_grammar: str | None = None
+
+    @property
+    def has_grammar(self) -> bool:
+        return bool(self._shapes())
+
+    @property
+    def shape_field(self) -> str:
+        """The one that an error about the shape should name."""
+        return next(iter(self._shapes()), "structured_outputs")
+
+    def shape(self) -> StructuredOutputsParams | None:
+        shapes = self._shapes()
+        if len(shapes) > 1:
+            raise InvalidRequest(f"give only one of {' and '.join(shapes)}", self.shape_field)
+        with renamed_fields({"structured_outputs": self.shape_field}):
+            return StructuredOutputsParams(**shapes[self.shape_field]) if shapes else None
+
+    def _shapes(self) -> dict[str, dict[str, Any]]:
+        shapes: dict[str, dict[str, Any]] = {}
+        if self.response_format.type == "json_object":
+            shapes["response_format"] = {"json_object": True}
+        elif self.response_format.type == "json_schema":
+            if (schema := (self.response_format.json_schema or {}).get("schema")) is None:
+                field = "response_format.json_schema.schema"
+                raise InvalidRequest(f"{field} is required", field)
+            shapes["response_format"] = {"json": schema}
+        if given := self.structured_outputs.model_dump(by_alias=True, exclude_defaults=True):
+            shapes["structured_outputs"] = given
+        for kind in _GUIDED:
+            if (value := getattr(self, f"guided_{kind}")) is not None:
+                shapes[f"guided_{kind}"] = {kind: value}
+        return shapes
 
 
 @with_config(ConfigDict(extra="allow", strict=True))

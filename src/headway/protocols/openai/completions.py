@@ -12,12 +12,10 @@ from headway.engine.params import SamplingParams
 from headway.engine.request_limits import check_together
 from headway.exceptions import InvalidRequest, renamed_fields
 from headway.protocols.body import Unsupported
-from headway.protocols.engine import ReplyIdentity
-from headway.protocols.openai.bodies import GenerationBody
-from headway.protocols.openai.generation import Envelope, Generation
-from headway.protocols.openai.logprobs import LogprobColumns
-from headway.protocols.openai.unsupported import IN_COMPLETIONS
+from headway.protocols.openai.bodies import IN_COMPLETIONS, GenerationBody
+from headway.protocols.openai.choices import Envelope, Generation, LogprobColumns
 from headway.protocols.parsing import FAIL_FAST, MAX_VALUES, Json, Strings, TokenIds, Whole, expects
+from headway.protocols.renderer import ReplyIdentity
 from headway.urgency import Urgency
 
 MAX_CHOICES = 1024

@@ -1,17 +1,119 @@
-"""Reads a chat's reply as a row of segments, and has a format's writer word them."""
+"""Answers Responses and Messages as chat completions: translates requests in and replies out."""
 
 import json
-from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
-from contextlib import aclosing
+import re
+from collections.abc import AsyncGenerator, Callable, Collection, Iterator, Sequence
+from contextlib import aclosing, contextmanager
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
 from pydantic_core import from_json
 
-from headway.protocols.engine import LanguageModel, Reply, ReplyIdentity
-from headway.protocols.parsing import Json
+from headway.exceptions import InvalidRequest
+from headway.protocols.body import Body
+from headway.protocols.openai.chat import ChatBody
+from headway.protocols.parsing import Json, Whole, parse_body
+from headway.protocols.renderer import LanguageModel, Reply, ReplyIdentity
+from headway.validation.values import refusal
 
 Kind = Literal["thought", "text", "call"]
+
+
+class TranslatedBody(Body):
+    """Its own fields are those that mean what they do in a chat, under the same names."""
+
+    stream: bool = False
+    temperature: float | None = None
+    top_k: Whole | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    seed: Whole | None = None
+    ignore_eos: bool = False
+    chat_template_kwargs: Json | None = None
+
+    def chat_body(self, **translated: object) -> ChatBody:
+        alike = {name: getattr(self, name) for name in TranslatedBody.model_fields}
+        return parse_body(
+            ChatBody, alike | {"stream_options": {"include_usage": True}} | translated
+        )
+
+
+class Turns:
+    """Neighbours with one role become one message, as chat templates expect.
+
+    Each `where` is a place in the client's body, such as `input[2]`.
+    """
+
+    def __init__(self) -> None:
+        self.messages: list[Json] = []
+        self._places: list[str] = []  # where each message began
+
+    def say(self, where: str, role: str, texts: list[str]) -> None:
+        self._turn(where, role)["content"] += _parts(texts)
+
+    def think(self, where: str, thought: str) -> None:
+        turn = self._turn(where, "assistant")
+        turn["reasoning_content"] = turn.get("reasoning_content", "") + thought
+
+    def call(self, where: str, id: str, name: str, arguments: str | Json) -> None:
+        call = {"id": id, "function": {"name": name, "arguments": arguments}}
+        self._turn(where, "assistant").setdefault("tool_calls", []).append(call)
+
+    def answer_call(self, where: str, id: str, texts: list[str]) -> None:
+        self._turn(where, "tool").update(tool_call_id=id, content=_parts(texts))
+
+    @contextmanager
+    def located(self) -> Iterator[None]:
+        """Rewords an error about one of the messages to name its place."""
+        try:
+            yield
+        except InvalidRequest as error:
+            found = re.search(r"messages\[(\d{1,9})\]", str(error))
+            if error.field != "messages" or not found or int(found[1]) >= len(self._places):
+                raise
+            place = self._places[int(found[1])]
+            raise InvalidRequest(str(error).replace(found[0], place), place) from None
+
+    def _turn(self, where: str, role: str) -> Json:
+        if role == "tool" or not self.messages or self.messages[-1]["role"] != role:
+            self.messages.append({"role": role, "content": []})
+            self._places.append(where)
+        return self.messages[-1]
+
+
+def _parts(texts: list[str]) -> list[Json]:
+    return [{"type": "text", "text": text} for text in texts if text]
+
+
+def string_at(item: Json, key: str, where: str) -> str:
+    if not isinstance(value := item.get(key), str):
+        raise refusal(f"{where}.{key}", "be a string", value)
+    return value
+
+
+def typed_parts(content: object, where: str, kinds: Collection[str]) -> Iterator[tuple[Json, str]]:
+    """Each part of a content, with its place. A string is one part, of the type `text`."""
+    if isinstance(content, str):
+        yield {"type": "text", "text": content}, where
+    elif isinstance(content, list):
+        for i, part in enumerate(content):
+            if not isinstance(part, dict):
+                raise refusal(f"{where}[{i}]", "be an object with a type", part)
+            if (kind := string_at(part, "type", f"{where}[{i}]")) not in kinds:
+                raise unsupported_type(f"{where}[{i}]", kind, kinds)
+            yield part, f"{where}[{i}]"
+    elif content is not None:
+        raise refusal(where, "be a string or a list", content)
+
+
+def unsupported_type(where: str, kind: object, kinds: Collection[str]) -> InvalidRequest:
+    advice = f"use {' or '.join(kinds)}"
+    return InvalidRequest(
+        f"{where} has the type {kind!r:.60}, which is not supported; {advice}", where
+    )
 
 
 @dataclass

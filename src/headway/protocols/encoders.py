@@ -1,0 +1,196 @@
+"""/v1/embeddings, and /v1/rerank in the format that Cohere, Jina and vLLM share."""
+
+import secrets
+from base64 import b64encode
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Annotated, ClassVar, Literal, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BeforeValidator, Field
+from typing_extensions import TypedDict  # pydantic cannot read typing's before Python 3.12
+
+from headway.engine.encoders.input_processor import EncoderInputProcessor
+from headway.engine.encoders.inputs import Inputs
+from headway.exceptions import InvalidRequest
+from headway.protocols.body import Body, Unsupported
+from headway.protocols.parsing import FAIL_FAST, Json, StringOrStrings, Whole, expects
+from headway.urgency import Urgency
+
+MAX_INPUTS = 2048
+"""The most texts in one request. It is OpenAI's limit, so clients already split at it."""
+
+Outputs = NDArray[np.float32]
+
+
+class Encoder(Protocol):
+    @property
+    def input_processor(self) -> EncoderInputProcessor:
+        """Tokenises and cuts texts, on the caller's side."""
+
+    async def encode(self, inputs: Inputs, urgency: Urgency) -> Outputs:
+        """A row for each sequence: an embedder's vector, or a reranker's logit.
+
+        Cancelling drops what is left of the work.
+        """
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """A checked request's work for an encoder, and how to word its reply."""
+
+    inputs: Inputs
+    urgency: Urgency
+    render: Callable[[Outputs], Json]
+    """Gives the fields that are the format's own."""
+
+    @property
+    def truncated(self) -> int:
+        """How many inputs were cut to fit the model."""
+        return len(self.inputs.truncated)
+
+    async def whole(self, encoder: Encoder, model: str) -> Json:
+        outputs = await encoder.encode(self.inputs, self.urgency)
+        tokens = len(self.inputs.tokens)
+        usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+        return self.render(outputs) | {"model": model, "usage": usage}
+
+
+def _refuse_token_ids(value: object) -> object:
+    """Clients make ids with OpenAI's tokenizer, and here they would stand for other words."""
+    first = value
+    while isinstance(first, list) and first:
+        first = first[0]
+    if isinstance(value, list) and type(first) is int:
+        raise InvalidRequest(
+            "input must be text, not token ids, which differ from one model to the next; with "
+            "LangChain, use OpenAIEmbeddings(check_embedding_ctx_length=False)",
+            "input",
+        )
+    return value
+
+
+class EmbeddingsBody(Body):
+    """Turns texts into vectors."""
+
+    unsupported: ClassVar[Unsupported] = {
+        "add_special_tokens": (True,),
+        "embed_dtype": ("float32",),
+        "endianness": ("native", "little"),
+        "messages": (),
+        "normalize": (),
+        "truncate_prompt_tokens": (-1,),
+        "truncation_side": ("right",),
+        "use_activation": (),
+    }
+
+    input: Annotated[StringOrStrings, BeforeValidator(_refuse_token_ids)]
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: Whole | None = None
+    truncate: bool = True
+    prompt_name: str | None = None
+
+    def prepare(self, input_processor: EncoderInputProcessor, urgency: Urgency) -> Encoding:
+        texts = [self.input] if isinstance(self.input, str) else self.input
+        check_count("input", len(texts))
+        if "" in texts:
+            raise InvalidRequest(f"input[{texts.index('')}] must not be an empty string", "input")
+        inputs = input_processor.texts(texts, prompt_name=self.prompt_name)
+        if self.dimensions is not None and not 1 <= self.dimensions <= input_processor.dimensions:
+            raise InvalidRequest(
+                f"dimensions must be from 1 to {input_processor.dimensions}; got {self.dimensions}",
+                "dimensions",
+            )
+        if not self.truncate:
+            refuse_truncated("input", inputs, input_processor)
+        return Encoding(
+            inputs, urgency, partial(self._render, normalizes=input_processor.normalizes)
+        )
+
+    def _render(self, vectors: Outputs, *, normalizes: bool) -> Json:
+        if self.dimensions is not None and self.dimensions < vectors.shape[1]:
+            vectors = vectors[:, : self.dimensions]
+            if normalizes:
+                vectors = vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(min=1e-12)
+        if self.encoding_format == "base64":
+            embeddings = [b64encode(row.tobytes()).decode() for row in vectors.astype("<f4")]
+        else:
+            embeddings = vectors.tolist()
+        data = [
+            {"object": "embedding", "index": index, "embedding": embedding}
+            for index, embedding in enumerate(embeddings)
+        ]
+        return {"object": "list", "data": data}
+
+
+class Document(TypedDict):
+    text: str
+
+
+class RerankBody(Body):
+    """Orders documents by how well each answers a query."""
+
+    unsupported: ClassVar[Unsupported] = {
+        "max_chunks_per_doc": (1,),
+        "max_tokens_per_doc": (0,),
+        "rank_fields": (["text"],),
+        "truncate_prompt_tokens": (-1,),
+        "truncation_side": ("right",),
+        "use_activation": (True,),
+    }
+
+    query: str
+    documents: Annotated[
+        list[Annotated[str | Document, expects('a string, or an object with a string as "text"')]],
+        FAIL_FAST,
+    ]
+    top_n: Annotated[Whole, Field(ge=0)] = 0
+    """0 asks for all, as in vLLM."""
+    return_documents: bool = True
+    raw_scores: bool = False
+    truncate: bool = True
+
+    def prepare(self, input_processor: EncoderInputProcessor, urgency: Urgency) -> Encoding:
+        if not self.query:
+            raise InvalidRequest("query must not be an empty string", "query")
+        check_count("documents", len(self.documents))
+        inputs = input_processor.pairs(self.query, self._texts())
+        if not self.truncate:
+            refuse_truncated("documents", inputs, input_processor)
+        return Encoding(inputs, urgency, self._render)
+
+    def _texts(self) -> list[str]:
+        return [each if isinstance(each, str) else each["text"] for each in self.documents]
+
+    def _render(self, outputs: Outputs) -> Json:
+        # In float32 a sigmoid is 1 from a logit of 17 up, and the best documents would tie.
+        logits = outputs[:, 0].astype(np.float64)
+        scores = (logits if self.raw_scores else np.exp(-np.logaddexp(0, -logits))).tolist()
+        order = np.argsort(-logits, kind="stable")[: self.top_n or None].tolist()
+        results: list[Json] = [{"index": i, "relevance_score": scores[i]} for i in order]
+        if self.return_documents:
+            texts = self._texts()
+            for result in results:
+                result["document"] = {"text": texts[result["index"]]}
+        return {"id": f"rerank-{secrets.token_hex(12)}", "results": results}
+
+
+def check_count(field: str, count: int) -> None:
+    if not count:
+        raise InvalidRequest(f"{field} must not be empty", field)
+    if count > MAX_INPUTS:
+        raise InvalidRequest(
+            f"{field} must hold at most {MAX_INPUTS} texts; got {count}; split the request", field
+        )
+
+
+def refuse_truncated(field: str, inputs: Inputs, input_processor: EncoderInputProcessor) -> None:
+    if inputs.truncated:
+        raise InvalidRequest(
+            f"{field}[{inputs.truncated[0]}] does not fit in this model's "
+            f"{input_processor.max_model_len} tokens, and truncate is false; shorten it, or leave "
+            "truncate out",
+            field,
+        )

@@ -1,0 +1,318 @@
+"""/v1/responses: OpenAI's Responses API, without stored state."""
+
+from functools import partial
+from itertools import count
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import Field
+
+from headway.engine.input_processor import InputProcessor
+from headway.exceptions import InvalidRequest, renamed_fields
+from headway.protocols.body import Fields, Unsupported
+from headway.protocols.openai.tools import MAX_TOOLS, ToolName
+from headway.protocols.parsing import FAIL_FAST, Json, StringOrStrings, Strings, Whole, expects
+from headway.protocols.renderer import ReplyIdentity
+from headway.protocols.translation import (
+    Outcome,
+    Segment,
+    TranslatedBody,
+    TranslatedReply,
+    Turns,
+    string_at,
+    typed_parts,
+    unsupported_type,
+)
+from headway.urgency import Urgency
+from headway.validation.values import refusal
+
+_LOGPROBS = "message.output_text.logprobs"
+_SPELLINGS = {
+    "messages": "input",
+    "max_tokens": "max_output_tokens",
+    "response_format": "text.format",
+}
+_ITEMS = ("message", "function_call", "function_call_output", "reasoning")
+_TEXTS = ("input_text", "output_text", "text", "refusal")
+_THOUGHTS = ("reasoning_text", "summary_text")
+_ROLES = ("system", "developer", "user", "assistant")
+_ID_PREFIXES = {"thought": "rs", "text": "msg", "call": "fc"}
+_STREAMS = {"thought": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
+
+
+class NamedFunction(Fields):
+    type: Annotated[Literal["function"], expects("function, as no other tool is supported")]
+    name: ToolName
+
+    def in_chat(self) -> Json:
+        return {"function": dict(self)}
+
+
+class OfferedFunction(NamedFunction):
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool = False
+
+
+class AllowedFunctions(Fields):
+    type: Literal["allowed_tools"]
+    mode: Literal["auto", "required"] = "auto"
+    tools: Annotated[list[NamedFunction], Field(min_length=1), FAIL_FAST]
+
+    def in_chat(self) -> Json:
+        allowed = {"mode": self.mode, "tools": [tool.in_chat() for tool in self.tools]}
+        return {"type": self.type, "allowed_tools": allowed}
+
+
+FunctionChoice = Annotated[
+    Literal["none", "auto", "required"] | NamedFunction | AllowedFunctions,
+    expects('none, auto, required, {"type": "function", "name": ...} or allowed_tools'),
+]
+
+
+class TextFormat(Fields):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    name: str = "response"
+    description: str | None = None
+    schema_: Json | None = Field(default=None, alias="schema")
+    strict: bool | None = None
+    """The schema is always enforced."""
+
+    def in_chat(self) -> Json:
+        if self.type == "json_schema" and self.schema_ is None:
+            raise InvalidRequest("text.format.schema is required", "text.format.schema")
+        return {"type": self.type, "json_schema": {"schema": self.schema_}}
+
+    def echo(self) -> Json:
+        if self.type != "json_schema":
+            return {"type": self.type}
+        return self.model_dump(by_alias=True, exclude={"schema_"}) | {"schema": self.schema_}
+
+
+class TextSettings(Fields):
+    format: TextFormat = TextFormat()
+    verbosity: Annotated[Literal["medium"], expects("medium, as no other is supported")] = "medium"
+
+
+class ReasoningSettings(Fields):
+    effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+
+
+class ResponsesBody(TranslatedBody):
+    """Generates the next turn of a chat, in the format of OpenAI's Responses API."""
+
+    unsupported: ClassVar[Unsupported] = {
+        "previous_response_id": (),
+        "conversation": (),
+        "background": (False,),
+        "cache_salt": (),
+        "context_management": (),
+        "logit_bias": ({},),
+        "moderation": (),
+        "prompt": (),
+        "response_format": (),
+        "structured_outputs": (),
+        "top_logprobs": (0,),
+        "truncation": ("disabled",),
+    }
+
+    input: Annotated[str | Annotated[list[Json], FAIL_FAST], expects("a string or a list of items")]
+    instructions: str | None = None
+    max_output_tokens: Whole | None = None
+    stop: StringOrStrings | None = None
+    tools: Annotated[list[OfferedFunction], Field(max_length=MAX_TOOLS), FAIL_FAST] = Field(
+        default_factory=list
+    )
+    tool_choice: FunctionChoice = "auto"
+    parallel_tool_calls: bool = True
+    text: TextSettings = TextSettings()
+    reasoning: ReasoningSettings = ReasoningSettings()
+    include: Strings = Field(default_factory=list)
+    metadata: Json = Field(default_factory=dict)
+
+    @property
+    def has_grammar(self) -> bool:
+        return bool(self.tools) or self.text.format.type != "text"
+
+    def prepare(self, input_processor: InputProcessor, urgency: Urgency) -> TranslatedReply:
+        if _LOGPROBS in self.include:
+            raise InvalidRequest(f"include asks for {_LOGPROBS}, which is not supported", "include")
+        turns, choice = read_input(self.instructions, self.input), self.tool_choice
+        with renamed_fields(_SPELLINGS), turns.located():
+            chat = self.chat_body(
+                messages=turns.messages,
+                max_tokens=self.max_output_tokens,
+                stop=self.stop,
+                tools=[tool.in_chat() for tool in self.tools],
+                tool_choice=choice if isinstance(choice, str) else choice.in_chat(),
+                parallel_tool_calls=self.parallel_tool_calls,
+                response_format=self.text.format.in_chat(),
+                reasoning_effort=self.reasoning.effort,
+            )
+            generation = chat.prepare(input_processor, urgency)
+        return TranslatedReply(generation, partial(ResponseWriter, self._echo()))
+
+    def _echo(self) -> Json:
+        """What a response repeats of its request."""
+        choice = self.tool_choice
+        return {
+            "instructions": self.instructions,
+            "max_output_tokens": self.max_output_tokens,
+            "temperature": self.temperature,
+            "top_p": self.top_p,
+            "tools": [dict(tool) for tool in self.tools],
+            "tool_choice": choice if isinstance(choice, str) else choice.model_dump(),
+            "parallel_tool_calls": self.parallel_tool_calls,
+            "text": {"format": self.text.format.echo()},
+            "reasoning": {"effort": self.reasoning.effort, "summary": None},
+            "metadata": self.metadata,
+            "store": False,
+            "background": False,
+            "previous_response_id": None,
+            "truncation": "disabled",
+        }
+
+
+def read_input(instructions: str | None, items: str | list[Json]) -> Turns:
+    turns = Turns()
+    if instructions:
+        turns.say("instructions", "system", [instructions])
+    if isinstance(items, str):
+        turns.say("input", "user", [items])
+    else:
+        for i, item in enumerate(items):
+            _add(turns, item, f"input[{i}]")
+    if not turns.messages:
+        raise refusal("input", "have at least one item", items)
+    return turns
+
+
+def _add(turns: Turns, item: Json, where: str) -> None:
+    untyped = "item_reference" if item.keys() - {"type"} == {"id"} else "message"
+    match item.get("type") or untyped:
+        case "message":
+            if (role := item.get("role")) not in _ROLES:
+                raise refusal(f"{where}.role", f"be one of {', '.join(_ROLES)}", role)
+            role = "system" if role == "developer" else role
+            turns.say(where, role, _texts(item, "content", where, _TEXTS))
+        case "function_call":
+            fields = (string_at(item, key, where) for key in ("call_id", "name", "arguments"))
+            turns.call(where, *fields)
+        case "function_call_output":
+            id = string_at(item, "call_id", where)
+            turns.answer_call(where, id, _texts(item, "output", where, _TEXTS))
+        case "reasoning":
+            texts = _texts(item, "content", where, _THOUGHTS)
+            if thought := "\n".join(texts or _texts(item, "summary", where, _THOUGHTS)):
+                turns.think(where, thought)
+        case kind:
+            raise unsupported_type(where, kind, _ITEMS)
+
+
+def _texts(item: Json, key: str, where: str, kinds: tuple[str, ...]) -> list[str]:
+    return [
+        string_at(part, "refusal" if part["type"] == "refusal" else "text", place)
+        for part, place in typed_parts(item.get(key), f"{where}.{key}", kinds)
+    ]
+
+
+class ResponseWriter:
+    def __init__(self, echo: Json, stamp: ReplyIdentity) -> None:
+        self._echo = echo
+        self._stamp = stamp
+        self._numbers = count()
+
+    def whole(self, outcome: Outcome) -> Json:
+        is_cut_short = outcome.finish_reason == "length"
+        return self._response("incomplete" if is_cut_short else "completed") | {
+            "incomplete_details": {"reason": "max_output_tokens"} if is_cut_short else None,
+            "output": [self._item(segment, is_done=True) for segment in outcome.segments],
+            "usage": {
+                "input_tokens": outcome.prompt_tokens,
+                "input_tokens_details": {
+                    "cached_tokens": outcome.cached_tokens,
+                    "cache_write_tokens": 0,
+                },
+                "output_tokens": outcome.output_tokens,
+                "output_tokens_details": {"reasoning_tokens": outcome.thought_tokens},
+                "total_tokens": outcome.prompt_tokens + outcome.output_tokens,
+            },
+        }
+
+    def started(self) -> list[Json]:
+        return [
+            self._event(name, response=self._response("in_progress"))
+            for name in ("created", "in_progress")
+        ]
+
+    def opened(self, segment: Segment) -> list[Json]:
+        item = self._item(segment, is_done=False)
+        events = [self._event("output_item.added", output_index=segment.index, item=item)]
+        if segment.kind != "call":
+            events.append(self._part_event("added", segment))
+        return events
+
+    def grew(self, segment: Segment, text: str) -> list[Json]:
+        return [self._text_event("delta", segment, delta=text)]
+
+    def closed(self, segment: Segment) -> list[Json]:
+        if segment.kind == "call":
+            events = [self._text_event("done", segment, arguments=segment.text)]
+        else:
+            events = [self._text_event("done", segment, text=segment.text)]
+            events.append(self._part_event("done", segment))
+        item = self._item(segment, is_done=True)
+        return [*events, self._event("output_item.done", output_index=segment.index, item=item)]
+
+    def ended(self, outcome: Outcome) -> list[Json]:
+        response = self.whole(outcome)
+        return [self._event(response["status"], response=response)]
+
+    def _response(self, status: str) -> Json:
+        return {
+            "id": f"resp_{self._stamp.token}",
+            "object": "response",
+            "created_at": self._stamp.created,
+            "model": self._stamp.model,
+            "status": status,
+            "error": None,
+            "incomplete_details": None,
+            **self._echo,
+            "output": [],
+            "usage": None,  # last, where a batch job looks for it
+        }
+
+    def _item(self, segment: Segment, *, is_done: bool) -> Json:
+        status = "incomplete" if segment.is_cut_short else "completed"
+        item = {"id": self._id(segment), "status": status if is_done else "in_progress"}
+        if segment.kind == "call":
+            call_id = f"call_{self._stamp.token}_{segment.index}"
+            call = {"call_id": call_id, "name": segment.name, "arguments": segment.text}
+            return {"type": "function_call", **item, **call}
+        content = [_part(segment)] if is_done else []
+        if segment.kind == "thought":
+            return {"type": "reasoning", **item, "summary": [], "content": content}
+        return {"type": "message", **item, "role": "assistant", "content": content}
+
+    def _id(self, segment: Segment) -> str:
+        return f"{_ID_PREFIXES[segment.kind]}_{self._stamp.token}_{segment.index}"
+
+    def _part_event(self, stage: str, segment: Segment) -> Json:
+        return self._event(f"content_part.{stage}", **self._place(segment), part=_part(segment))
+
+    def _text_event(self, stage: str, segment: Segment, **fields: object) -> Json:
+        if segment.kind == "text":
+            fields["logprobs"] = []
+        return self._event(f"{_STREAMS[segment.kind]}.{stage}", **self._place(segment), **fields)
+
+    def _place(self, segment: Segment) -> Json:
+        place = {"item_id": self._id(segment), "output_index": segment.index}
+        return place if segment.kind == "call" else place | {"content_index": 0}
+
+    def _event(self, kind: str, /, **fields: object) -> Json:
+        return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
+
+
+def _part(segment: Segment) -> Json:
+    if segment.kind == "thought":
+        return {"type": "reasoning_text", "text": segment.text}
+    return {"type": "output_text", "text": segment.text, "annotations": [], "logprobs": []}
