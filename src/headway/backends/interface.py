@@ -1,8 +1,8 @@
 """What an engine asks of a backend: index arrays in, sampled tokens and logprobs out."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,11 +17,11 @@ Activations = NDArray[np.float32]
 
 @dataclass(slots=True)
 class SampleRequest:
-    """Asks for the token that follows a sequence's last row."""
+    """Asks for the token that follows one row."""
 
     sampling: Sampling
     history: Sequence[int]
-    """The prompt and the output so far. Its length is the position of the token to draw, and is all
+    """The tokens up to and including that row's. Its length is the position to sample, and is all
     that is read unless the sampling adjusts logits."""
     prompt_len: int
     logprobs: int | None
@@ -39,18 +39,58 @@ class Scoring:
     """How many of the likeliest tokens to report beside each target."""
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, init=False)
 class ForwardBatch:
-    """The rows of one step, grouped by sequence. A row is one token at one position."""
+    """The rows of one step, grouped by sequence. A row is one token at one position.
+
+    There is a table for each pool in the model's `BackendCapacity`, and None for the others. A
+    stage ignores the tables that none of its layers use.
+    """
 
     tokens: Indices  # (rows,)
     starts: Indices  # (sequences,) the position of each sequence's first row
     counts: Indices  # (sequences,) how many rows each has
-    pages: Indices  # (sequences, width) each sequence's KV pages in order, padded with zeros
-    draws: Sequence[SampleRequest | None]  # (sequences,)
+    pages: Indices
+    """(sequences, width) Position p lies in page `pages[i, p // page_size]`. Padded with zeros."""
+    samples: Sequence[Sequence[SampleRequest]]
+    """(sequences,) One request for each of the sequence's last rows that is sampled: none inside a
+    prompt, one at its end or for a decode, and one more for each draft."""
     scorings: Sequence[Scoring | None]  # (sequences,)
-    hidden: Activations | None = None
-    """For a backend without the model's first layer: what the one before it gave."""
+    hidden: Activations | None
+    """For a backend without the model's first layer: what the stage before it gave."""
+    window_pages: Indices | None
+    """Like `pages`, for sliding layers. Pages that lie wholly before the window of a sequence's
+    first row may have been freed. Their entries are zero, and must not affect the result."""
+    read_slots: Indices | None
+    """(sequences,) The slot with each sequence's recurrent state before its first row. The step
+    never writes it. A sequence that starts at position 0 ignores it, and starts from zeros."""
+    write_slots: Indices | None
+    """(rows,) The slot in which to store the recurrent state after each row, or -1. A sequence's
+    last row always has one. Other rows have one for a snapshot, or if a draft follows them."""
+
+    def __init__(
+        self,
+        tokens: Indices,
+        starts: Indices,
+        counts: Indices,
+        pages: Indices,
+        samples: Sequence[Any] = (),
+        scorings: Sequence[Scoring | None] = (),
+        hidden: Activations | None = None,
+        window_pages: Indices | None = None,
+        read_slots: Indices | None = None,
+        write_slots: Indices | None = None,
+        draws: Sequence[SampleRequest | None] = (),
+    ) -> None:
+        self.tokens, self.starts, self.counts, self.pages = tokens, starts, counts, pages
+        self.samples = [(s,) if isinstance(s, SampleRequest) else s or () for s in draws or samples]
+        self.scorings, self.hidden, self.window_pages = scorings, hidden, window_pages
+        self.read_slots, self.write_slots = read_slots, write_slots
+
+    @property
+    def draws(self) -> list[SampleRequest | None]:
+        """Superseded by `samples`."""
+        return [each[0] if each else None for each in self.samples]
 
     def only(self, sequences: Sequence[int]) -> "ForwardBatch":
         """These sequences, given by ascending index."""
@@ -62,15 +102,33 @@ class ForwardBatch:
             self.starts[kept],
             self.counts[kept],
             self.pages[kept],
-            [self.draws[index] for index in sequences],
+            [self.samples[index] for index in sequences],
             [self.scorings[index] for index in sequences],
             None if self.hidden is None else self.hidden[rows],
+            None if self.window_pages is None else self.window_pages[kept],
+            None if self.read_slots is None else self.read_slots[kept],
+            None if self.write_slots is None else self.write_slots[rows],
         )
 
 
 @dataclass(slots=True)
-class SequenceResult:
+class SequenceOutput:
     """What a step found for one sequence."""
+
+    tokens: list[int] = field(default_factory=list)
+    """One for each of its `SampleRequest`s, in order, whether or not the drafts match."""
+    logprobs: list[TokenLogprobs] = field(default_factory=list)
+    """One for each of `tokens`, if they were asked for."""
+    scores: Sequence[TokenLogprobs] = ()
+    """One for each target of the sequence's `Scoring`."""
+    finite: bool = True
+    """False if a row's output held NaN or infinity. `tokens` then has only those of earlier rows,
+    so that a draft that is rejected anyway cannot fail its request."""
+
+
+@dataclass(slots=True)
+class SequenceResult:
+    """Superseded by `SequenceOutput`."""
 
     token: int | None = None
     logprobs: TokenLogprobs | None = None
@@ -104,7 +162,7 @@ class ForwardPass(Protocol):
     def keep(self, sequences: Sequence[int]) -> None:
         """Drops the rows of all but these sequences, given by ascending index, while paused."""
 
-    def results(self) -> list[SequenceResult]:
+    def results(self) -> Sequence[SequenceOutput | SequenceResult]:
         """One result for each sequence. Called once, straight after the last layer has run."""
 
     def activations(self) -> Activations:

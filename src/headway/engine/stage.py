@@ -10,6 +10,7 @@ from headway.backends.interface import (
     ForwardPass,
     ModelBackend,
     Pause,
+    SequenceOutput,
     SequenceResult,
 )
 from headway.device.turn import Turn
@@ -93,5 +94,12 @@ class Stage:
         if results is None:
             work.batch.hidden = begun.activations()
             return work
-        by_place = dict(zip(work.places, results, strict=True))
+        by_place = dict(zip(work.places, map(_old, results), strict=True))
         return StepOutput(work.step, by_place, work.seconds, work.was_paused)
+
+
+def _old(out: SequenceOutput | SequenceResult) -> SequenceResult:
+    if isinstance(out, SequenceResult):
+        return out
+    token, logprobs = next(iter(out.tokens), None), next(iter(out.logprobs), None)
+    return SequenceResult(token, logprobs, out.scores, out.finite)

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class BackendCapacity:
-    """What a backend can hold and do."""
+    """What a backend can hold and do. `CacheLayout.divide` sizes its pools."""
 
     num_pages: int
+    """In the pool for full attention."""
     page_size: int
     """Tokens in a KV page."""
     max_step_rows: int
@@ -20,9 +21,21 @@ class BackendCapacity:
     """Whether one sequence can read pages that another wrote."""
     can_piggyback: bool = True
     """Whether worse work can join a step without costing it a second pass through the model."""
+    max_step_samples: int = 0
+    """The most tokens that a step with drafts may sample. 0 if the backend cannot verify drafts."""
+    window: int = 0
+    """The widest sliding window, or 0 if there is no pool of window pages."""
+    num_window_pages: int = 0
+    num_state_slots: int = 0
+    """In the pool for recurrent state: 0, or at least 2."""
 
     @property
     def num_tokens(self) -> int:
+        """The longest sequence that fits."""
+        # A window that starts and ends inside a page touches two pages more than it fills.
+        sliding = (self.window + self.max_step_rows) // self.page_size + 3
+        if self.window and self.num_window_pages < sliding:
+            return min(self.num_pages, self.num_window_pages) * self.page_size
         return self.num_pages * self.page_size
 
 
