@@ -8,8 +8,7 @@ import tokenizers
 
 from headway.checkpoints.control_tokens import ControlTokens
 from headway.checkpoints.token_bytes import read_spelling
-from headway.checkpoints.tokenizer_config import TokenizerConfig
-from headway.checkpoints.tokenizer_loading import configured, read_tokenizer_file
+from headway.checkpoints.tokenizer_config import TokenizerConfig, configured, read_tokenizer_file
 
 REPLY_MARKERS = {"<think>", "</think>", "<tool_call>", "</tool_call>"}
 """A reply is read by these, so they stay in its text even where a tokenizer calls them special."""

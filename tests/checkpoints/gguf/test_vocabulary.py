@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
 from headway.checkpoints import ModelMetadata
-from headway.checkpoints.gguf.pretokenizers import SPLITTINGS
 from headway.checkpoints.gguf.vocabulary import Vocabulary
+from headway.checkpoints.tokenizer_classes import SPLITTINGS
 from headway.llm import LLM, SamplingParams, StructuredOutputsParams
 from tests.tiny import BOS, END_OF_TEXT, END_OF_TURN, SPECIAL_TOKENS, write_checkpoint
 from tests.tiny_gguf import convert

@@ -19,8 +19,11 @@ from headway.checkpoints.documents import (
 )
 from headway.checkpoints.source import Source, damaged
 from headway.checkpoints.tokenizer import TextEncoder
-from headway.checkpoints.tokenizer_config import read_tokenizer_config
-from headway.checkpoints.tokenizer_loading import configured, read_tokenizer_file
+from headway.checkpoints.tokenizer_config import (
+    configured,
+    read_tokenizer_config,
+    read_tokenizer_file,
+)
 from headway.exceptions import CheckpointError
 
 _NEUTRAL_IN_TRANSFORMER: dict[str, object] = {

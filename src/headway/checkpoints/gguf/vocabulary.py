@@ -19,9 +19,9 @@ from tokenizers import (
 
 from headway.checkpoints.control_tokens import BARRED
 from headway.checkpoints.documents import Document, parse, refuse_options, unsupported
-from headway.checkpoints.gguf.pretokenizers import SPLITTINGS
 from headway.checkpoints.gguf.settings import METADATA, inconsistent, section
 from headway.checkpoints.token_bytes import SPACE_MARK, sentencepiece_decoder
+from headway.checkpoints.tokenizer_classes import SPLITTINGS
 
 _ADDED = {TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED}
 _ENDS = {
