@@ -19,8 +19,9 @@ from headway.exceptions import CheckpointError
 
 
 class ChatTemplate:
+    """Renders messages as a prompt. `for_tools` is a second template, for chats that have tools."""
+
     def __init__(self, text: str, special_tokens: Mapping[str, str], for_tools: str = "") -> None:
-        """`for_tools` is a second template, for the chats that have tools."""
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
@@ -66,7 +67,7 @@ class ChatTemplate:
     def try_render(
         self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]
     ) -> str:
-        """For finding out what it can show. Empty if it refuses."""
+        """For probing what the template supports. Returns "" if the template raises."""
         try:
             return self.render(messages, add_generation_prompt=False, variables=variables)
         except Exception:
@@ -90,7 +91,7 @@ def _read_text(path: Path) -> str:
 
 
 class _GenerationTag(Extension):
-    """`{% generation %}` marks the assistant's words for training. Here it only renders them."""
+    """`{% generation %}` marks the assistant's text for training. Here it has no effect."""
 
     tags = {"generation"}  # noqa: RUF012 - Jinja declares it
 
@@ -101,7 +102,7 @@ class _GenerationTag(Extension):
 
 
 def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes HTML and sorts keys, which is not what models were shown."""
+    """Jinja's own filter escapes HTML and sorts keys, unlike what models were trained on."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 

@@ -1,4 +1,4 @@
-"""Control tokens: the ones that give a prompt its structure, which users' text must not make."""
+"""Control tokens give a prompt its structure, so a user's text must never be encoded as one."""
 
 import re
 import secrets
@@ -9,7 +9,7 @@ from os.path import commonprefix
 
 from tokenizers import AddedToken, Tokenizer
 
-BARRED = re.compile(r"<[|\N{FULLWIDTH VERTICAL LINE}][^<>]+[|\N{FULLWIDTH VERTICAL LINE}]>")
+PIPE_DELIMITED = re.compile(r"<[|\N{FULLWIDTH VERTICAL LINE}][^<>]+[|\N{FULLWIDTH VERTICAL LINE}]>")
 """The shape of <|im_end|>, which no vocabulary gives to an ordinary word."""
 
 
@@ -18,22 +18,22 @@ def is_markup(token: str, template: str) -> bool:
 
     Vocabularies also add words, runs of spaces and HTML tags, which are text to the model.
     """
-    if BARRED.fullmatch(token):
+    if PIPE_DELIMITED.fullmatch(token):
         return True
     return token in template and any(map(str.isalpha, token)) and bool(re.search(r"[^\w\s]", token))
 
 
 class ControlTokens:
-    """Some of a tokenizer's added tokens. Thread-safe."""
+    """Finds a tokenizer's control tokens in text, and encodes text without them. Thread-safe."""
 
     def __init__(self, tokenizer: Tokenizer, tokens: Mapping[int, AddedToken]) -> None:
         self._tokenizer = tokenizer
         self._tokens = tokens
         self._normalizes = tokenizer.normalizer is not None
-        self._lead = f"<{secrets.token_hex(16)}>"
+        self._sentinel = f"<{secrets.token_hex(16)}>"
         self.ids = {token.content: i for i, token in tokens.items()}
         self.pattern = re.compile(_any_of(self.ids) if tokens else "(?!)")
-        """Matches the longest one that starts at a place, as the tokenizer does."""
+        """Matches the longest control token at each position, as the tokenizer does."""
 
     def count_in_text(self, text: str) -> int:
         return len(self.pattern.findall(text))
@@ -42,13 +42,13 @@ class ControlTokens:
         return sum(map(self._tokens.__contains__, ids))
 
     def has_normalized_token(self, text: str, ids: Iterable[int]) -> bool:
-        """Whether the tokenizer made one of other characters in `text`, such as capitals."""
+        """Whether normalising `text`, as by lowercasing it, produced a control token in `ids`."""
         return self._normalizes and self.count_in_ids(ids) > self.count_in_text(text)
 
     def encode(self, text: str, trusted: str) -> list[int]:
-        """The only control tokens are those that `trusted` has in the same place as `text`.
+        """Encodes `text`, with control tokens only at the positions where `trusted` has them.
 
-        Any other is spelt with ordinary tokens, as if the tokenizer had no such token.
+        Any other control token in `text` is encoded as ordinary text.
         """
         ids: list[int] = []
         start, last = 0, None
@@ -64,14 +64,14 @@ class ControlTokens:
             text = text.lstrip()
         if after is not None and self._tokens[after].lstrip:
             text = text.rstrip()
-        plain, own_ids = self._plain
-        # Some tokenizers put a space only at the very start of a prompt, so a text that is not
-        # there follows an added token, which is dropped.
-        lead = "" if before is None else self._lead
-        (encoding,) = plain.encode_batch_fast([lead + text], add_special_tokens=False)
-        ids = [own_ids.get(token, token) for token in encoding.ids[bool(lead) :]]
-        # A vocabulary may have a control token as a word too, which then goes a character at a
-        # time. The unknown token, which also stands for words that the vocabulary lacks, may not.
+        plain, real_ids = self._plain
+        # Some tokenizers add a space only at the very start of a prompt. Later text is therefore
+        # encoded after a sentinel token, which is then dropped.
+        sentinel = "" if before is None else self._sentinel
+        (encoding,) = plain.encode_batch_fast([sentinel + text], add_special_tokens=False)
+        ids = [real_ids.get(token, token) for token in encoding.ids[bool(sentinel) :]]
+        # A control token may also be an ordinary word of the vocabulary, and is then split into
+        # characters. The unknown token is kept where it stands for a word that is missing.
         for token in self._tokens.keys() & ids:
             piece = self._tokens[token].content
             if piece in (plain.normalizer.normalize_str(text) if plain.normalizer else text):
@@ -81,19 +81,19 @@ class ControlTokens:
 
     @cached_property
     def _plain(self) -> tuple[Tokenizer, dict[int, int]]:
-        """The tokenizer without them, and the true ids of the added tokens that it keeps."""
+        """A tokenizer with no control tokens, and a map from its added tokens' ids to real ids."""
         whole = self._tokenizer
-        plain = Tokenizer(whole.model)  # which the two share
+        plain = Tokenizer(whole.model)  # the vocabulary is shared, not copied
         plain.normalizer, plain.pre_tokenizer = whole.normalizer, whole.pre_tokenizer
         kept = {
             i: token
             for i, token in whole.get_added_tokens_decoder().items()
             if i not in self._tokens and not token.special
         }
-        plain.add_tokens([*kept.values(), AddedToken(self._lead, normalized=False)])
-        own_ids = {token.content: i for i, token in kept.items()}
+        plain.add_tokens([*kept.values(), AddedToken(self._sentinel, normalized=False)])
+        real_ids = {token.content: i for i, token in kept.items()}
         added = plain.get_added_tokens_decoder()
-        return plain, {i: own_ids.get(token.content, i) for i, token in added.items()}
+        return plain, {i: real_ids.get(token.content, i) for i, token in added.items()}
 
 
 def _any_of(words: Iterable[str]) -> str:

@@ -1,6 +1,6 @@
 """How a vocabulary writes bytes as text.
 
-`tokenizers` decodes only to strings, in which a token that holds part of a character is lost.
+`tokenizers` decodes only to strings, which loses a token that holds part of a character.
 """
 
 import json
@@ -22,8 +22,8 @@ SPACE_MARK = "\N{LOWER ONE EIGHTH BLOCK}"
 
 
 @dataclass(frozen=True)
-class ByteLevel:
-    """GPT-2's way: a printable byte stands for itself, and the rest are moved up to U+0100."""
+class ByteLevelDecoder:
+    """GPT-2's scheme: a printable byte stands for itself, and the rest are moved up to U+0100."""
 
     strips_leading_space: bool = False
 
@@ -34,7 +34,7 @@ class ByteLevel:
 
 
 @dataclass(frozen=True)
-class SentencePiece:
+class SentencePieceDecoder:
     """Text with a mark for each space, and tokens such as <0x0A> for bytes outside it."""
 
     strips_leading_space: bool
@@ -53,12 +53,13 @@ def sentencepiece_decoder(*, strips_leading_space: bool) -> decoders.Decoder:
     )
 
 
-def read_spelling(decoder: decoders.Decoder | None) -> ByteLevel | SentencePiece:
+def read_token_decoder(decoder: decoders.Decoder | None) -> ByteLevelDecoder | SentencePieceDecoder:
+    """The byte-exact equivalent of the library's `decoder`."""
     # A sequence of decoders shows its steps only in its serialised form.
     described: Any = json.loads(decoder.__getstate__()) if decoder else {"type": None}
     steps = described.get("decoders", [described])
-    if [step["type"] for step in steps] == ["ByteLevel"]:
-        return ByteLevel()
+    if [step["type"] for step in steps] == ["ByteLevelDecoder"]:
+        return ByteLevelDecoder()
 
     strips_leading_space = byte_fallback = False
     for step in steps:
@@ -76,4 +77,4 @@ def read_spelling(decoder: decoders.Decoder | None) -> ByteLevel | SentencePiece
                     f"the decoder {step['type']} in tokenizer.json",
                     "choose a model with a byte-level or SentencePiece vocabulary",
                 )
-    return SentencePiece(strips_leading_space, byte_fallback)
+    return SentencePieceDecoder(strips_leading_space, byte_fallback)

@@ -7,18 +7,18 @@ from typing import Any
 import tokenizers
 
 from headway.checkpoints.control_tokens import ControlTokens
-from headway.checkpoints.token_bytes import read_spelling
-from headway.checkpoints.tokenizer_config import TokenizerConfig, configured, read_tokenizer_file
+from headway.checkpoints.token_bytes import read_token_decoder
+from headway.checkpoints.tokenizer_config import TokenizerConfig, apply_config, read_tokenizer_file
 
 REPLY_MARKERS = {"<think>", "</think>", "<tool_call>", "</tool_call>"}
-"""A reply is read by these, so they stay in its text even where a tokenizer calls them special."""
+"""Replies are parsed by these, so they stay in the text even if they are marked special."""
 
 
 class TextEncoder:
     """Text to token ids. Thread-safe and picklable."""
 
     def __init__(self, inner: tokenizers.Tokenizer) -> None:
-        # Files keep these settings from training, where they would cut or pad a text unseen.
+        # Files keep these settings from training, and they would silently cut or pad a text.
         inner.no_truncation()
         inner.no_padding()
         self._inner = inner
@@ -29,8 +29,8 @@ class TextEncoder:
         self._inner.encode_special_tokens = self._splits_special  # the library does not pickle it
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        # Unlike `encode`, the batch call releases the GIL and skips working out offsets. With one
-        # text it stays off the library's own threads, where urgent texts would queue behind bulk.
+        # Unlike `encode`, the batch call releases the GIL and computes no offsets. With one text
+        # it avoids the library's thread pool, where urgent texts would queue behind bulk ones.
         (encoding,) = self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         ids: list[int] = encoding.ids
         return ids
@@ -46,14 +46,14 @@ class TextEncoder:
 
 
 class Tokenizer(TextEncoder):
-    """A vocabulary, as far as a model with `vocab_size` rows can use it."""
+    """Encodes and decodes text for a language model whose embedding has `vocab_size` rows."""
 
     def __init__(self, inner: tokenizers.Tokenizer, vocab_size: int) -> None:
         super().__init__(inner)
         added = self._inner.get_added_tokens_decoder()
         self._added = frozenset(added)
-        self._spelling = read_spelling(self._inner.decoder)
-        # Filled as tokens come up: all of a large vocabulary would cost a second and 30 MB.
+        self._decoder = read_token_decoder(self._inner.decoder)
+        # Filled on demand, because all of a large vocabulary would cost a second and 30 MB.
         self._bytes: dict[int, bytes] = {}
 
         self.special_tokens: frozenset[int] = frozenset(
@@ -66,12 +66,12 @@ class Tokenizer(TextEncoder):
         self.unused_tokens: tuple[int, ...] = tuple(
             i for i in range(self.num_tokens) if self._inner.id_to_token(i) is None
         )
-        """The ids below `num_tokens` that stand for nothing."""
+        """The ids below `num_tokens` that have no token."""
 
     @property
     def strips_leading_space(self) -> bool:
         """Whether encoding puts a space before a text, which decoding takes off again."""
-        return self._spelling.strips_leading_space
+        return self._decoder.strips_leading_space
 
     def decode(self, ids: Iterable[int]) -> str:
         """Bytes that are not UTF-8 become U+FFFD, just as when a reply is streamed."""
@@ -84,22 +84,22 @@ class Tokenizer(TextEncoder):
         if data is None:
             if not 0 <= token < self.num_tokens:
                 return b""
-            data = self._bytes[token] = self._spell(token)
+            data = self._bytes[token] = self._read_bytes(token)
         return data
 
     def all_token_bytes(self) -> list[bytes]:
-        return list(map(self._spell, range(self.num_tokens)))
+        return list(map(self._read_bytes, range(self.num_tokens)))
 
     def token_id(self, piece: str) -> int | None:
         """The id of a token as the vocabulary writes it, such as "<|im_end|>"."""
         token: int | None = self._inner.token_to_id(piece)
         return token
 
-    def _spell(self, token: int) -> bytes:
+    def _read_bytes(self, token: int) -> bytes:
         piece = self._inner.id_to_token(token) or ""
-        return self._spelling.to_bytes(piece, added=token in self._added)
+        return self._decoder.to_bytes(piece, added=token in self._added)
 
 
 def load_tokenizer(path: Path, config: TokenizerConfig, vocab_size: int) -> Tokenizer:
     file = read_tokenizer_file(path, vocab_size)
-    return Tokenizer(configured(file, config, vocab_size), vocab_size)
+    return Tokenizer(apply_config(file, config, vocab_size), vocab_size)

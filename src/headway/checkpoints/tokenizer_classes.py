@@ -1,7 +1,7 @@
-"""transformers' tokenizer classes, for the families that are built in.
+"""The kinds of tokenizer: GGUF's pre-tokenizers, and transformers' tokenizer classes.
 
-A class keeps only the vocabulary of tokenizer.json. It cuts text in its own way, with the options
-in tokenizer_config.json, and has its own names for the special tokens that no file names.
+A tokenizer class keeps only the vocabulary of tokenizer.json. It cuts text in its own way, with the
+options in tokenizer_config.json, and has defaults for the special tokens that no file names.
 """
 
 from collections.abc import Callable, Mapping
@@ -14,13 +14,15 @@ from headway.checkpoints.documents import Document
 from headway.checkpoints.token_bytes import SPACE_MARK, sentencepiece_decoder
 
 
-class Splitting(NamedTuple):
+class PreTokenizerSpec(NamedTuple):
+    """How a byte-level vocabulary cuts text into words. A GGUF file gives only its name."""
+
     patterns: tuple[str, ...]
-    """Each cuts the pieces that the one before it left."""
+    """Applied in order, each to the pieces that the previous one made."""
     whole_words: bool = False
     """A word that is in the vocabulary is one token, whatever the merges would make of it."""
     adds_bos: bool = False
-    """Where the file does not say."""
+    """The default, for a file that does not say."""
     nfc: bool = False
 
     def pre_tokenizer(self, adds_space: bool = False) -> pre_tokenizers.PreTokenizer:
@@ -47,24 +49,27 @@ _DEEPSEEK_CODER = (
     r"\p{N}",
 )
 
-_NAMES = {
-    ("gpt-2",): Splitting((_GPT2,)),
-    ("smollm", "starcoder", "refact"): Splitting((r"\p{N}", _GPT2)),
-    ("llama-bpe", "llama3", "llama-v3"): Splitting((_LLAMA3,), whole_words=True, adds_bos=True),
-    ("smaug-bpe", "dbrx"): Splitting((_LLAMA3,), whole_words=True),  # SmolLM3 is the first
-    ("qwen2", "deepseek-r1-qwen"): Splitting((_QWEN2,), nfc=True),
-    ("tekken", "pixtral"): Splitting((_TEKKEN,), whole_words=True, adds_bos=True),
-    ("deepseek-coder",): Splitting(_DEEPSEEK_CODER),
+_BY_ALIASES = {
+    ("gpt-2",): PreTokenizerSpec((_GPT2,)),
+    ("smollm", "starcoder", "refact"): PreTokenizerSpec((r"\p{N}", _GPT2)),
+    ("llama-bpe", "llama3", "llama-v3"): PreTokenizerSpec(
+        (_LLAMA3,), whole_words=True, adds_bos=True
+    ),
+    ("smaug-bpe", "dbrx"): PreTokenizerSpec((_LLAMA3,), whole_words=True),  # SmolLM3 uses smaug-bpe
+    ("qwen2", "deepseek-r1-qwen"): PreTokenizerSpec((_QWEN2,), nfc=True),
+    ("tekken", "pixtral"): PreTokenizerSpec((_TEKKEN,), whole_words=True, adds_bos=True),
+    ("deepseek-coder",): PreTokenizerSpec(_DEEPSEEK_CODER),
 }
-SPLITTINGS = {name: splitting for names, splitting in _NAMES.items() for name in names}
+PRE_TOKENIZERS = {name: spec for names, spec in _BY_ALIASES.items() for name in names}
 """By `tokenizer.ggml.pre`."""
 
+_TokenWithId = tuple[str, int]
+_PostProcessorFactory = Callable[[_TokenWithId, _TokenWithId], processors.PostProcessor]
 
-Named = tuple[str, int]
-"""A token and its id."""
 
+class TokenizerOptions(Document):
+    """The fields of tokenizer_config.json that a tokenizer class reads."""
 
-class Options(Document):
     do_lower_case: bool = True
     strip_accents: bool | None = None
     tokenize_chinese_chars: bool = True
@@ -77,14 +82,16 @@ class Options(Document):
 
 @dataclass(frozen=True)
 class TokenizerClass:
+    """What one of transformers' classes does to tokenizer.json."""
+
     fits: Callable[[Tokenizer], bool] = lambda _: False
-    """Whether a vocabulary is of its kind. Some checkpoints name a class that would garble
-    theirs, as DeepSeek's name Llama's, and then tokenizer.json is used as it is."""
-    rebuild: Callable[[Tokenizer, Options, str | None], None] = lambda *_: None
-    """Sets the steps of a tokenizer that has only a vocabulary. Is given the unknown token."""
+    """Whether the class suits a vocabulary. Some checkpoints name a class that would garble their
+    own, as DeepSeek's name LlamaTokenizer. tokenizer.json is then used as it is."""
+    rebuild: Callable[[Tokenizer, TokenizerOptions, str | None], None] = lambda *_: None
+    """Sets the normalizer, pre-tokenizer and decoder. The last argument is the unknown token."""
     special_tokens: Mapping[str, str] = field(default_factory=dict)
-    frame: tuple[str, str, Callable[[Named, Named], processors.PostProcessor]] | None = None
-    """The names of the tokens around a text, and what puts them there in place of the file's."""
+    post_processor: tuple[str, str, _PostProcessorFactory] | None = None
+    """Replaces the file's: the names of a sequence's first and last tokens, and a factory."""
     has_segments: bool = False
     resets_special_tokens: bool = False
     """Whether special tokens lose their options, such as `lstrip`."""
@@ -109,26 +116,26 @@ def _set_bpe(model: Any, *, byte_fallback: bool, unknown: str | None = None) -> 
     model.ignore_merges = False
 
 
-def _gpt2(tokenizer: Tokenizer, options: Options, unknown: str | None) -> None:
+def _gpt2(tokenizer: Tokenizer, options: TokenizerOptions, unknown: str | None) -> None:
     _set_bpe(tokenizer.model, byte_fallback=False)
     tokenizer.normalizer = None
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(bool(options.add_prefix_space))
     tokenizer.decoder = decoders.ByteLevel()
 
 
-def _gpt_neox(tokenizer: Tokenizer, options: Options, unknown: str | None) -> None:
+def _gpt_neox(tokenizer: Tokenizer, options: TokenizerOptions, unknown: str | None) -> None:
     _gpt2(tokenizer, options, unknown)
     tokenizer.normalizer = normalizers.NFC()
     tokenizer.post_processor = None
 
 
-def _qwen2(tokenizer: Tokenizer, options: Options, unknown: str | None) -> None:
+def _qwen2(tokenizer: Tokenizer, options: TokenizerOptions, unknown: str | None) -> None:
     _gpt2(tokenizer, options, unknown)
     tokenizer.normalizer = normalizers.NFC()
-    tokenizer.pre_tokenizer = SPLITTINGS["qwen2"].pre_tokenizer(bool(options.add_prefix_space))
+    tokenizer.pre_tokenizer = PRE_TOKENIZERS["qwen2"].pre_tokenizer(bool(options.add_prefix_space))
 
 
-def _llama(tokenizer: Tokenizer, options: Options, unknown: str | None) -> None:
+def _llama(tokenizer: Tokenizer, options: TokenizerOptions, unknown: str | None) -> None:
     _set_bpe(tokenizer.model, byte_fallback=True)
     adds_space = options.add_prefix_space is not False
     scheme = "never" if not adds_space else "always" if options.legacy else "first"
@@ -137,18 +144,18 @@ def _llama(tokenizer: Tokenizer, options: Options, unknown: str | None) -> None:
     tokenizer.decoder = sentencepiece_decoder(strips_leading_space=adds_space)
 
 
-def _code_llama(tokenizer: Tokenizer, options: Options, unknown: str | None) -> None:
-    _llama(tokenizer, Options(add_prefix_space=options.add_prefix_space), unknown)
+def _code_llama(tokenizer: Tokenizer, options: TokenizerOptions, unknown: str | None) -> None:
+    _llama(tokenizer, TokenizerOptions(add_prefix_space=options.add_prefix_space), unknown)
 
 
-def _gemma(tokenizer: Tokenizer, options: Options, unknown: str | None) -> None:
+def _gemma(tokenizer: Tokenizer, options: TokenizerOptions, unknown: str | None) -> None:
     _set_bpe(tokenizer.model, byte_fallback=True, unknown=unknown)
     tokenizer.normalizer = normalizers.Replace(" ", SPACE_MARK)
     tokenizer.pre_tokenizer = None
     tokenizer.decoder = sentencepiece_decoder(strips_leading_space=False)
 
 
-def _bert(tokenizer: Tokenizer, options: Options, unknown: str | None) -> None:
+def _bert(tokenizer: Tokenizer, options: TokenizerOptions, unknown: str | None) -> None:
     tokenizer.model.max_input_chars_per_word = 100
     if unknown and tokenizer.model.token_to_id(unknown) is not None:
         tokenizer.model.unk_token = unknown
@@ -160,7 +167,7 @@ def _bert(tokenizer: Tokenizer, options: Options, unknown: str | None) -> None:
     tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
 
 
-def _xlm_roberta(tokenizer: Tokenizer, options: Options, unknown: str | None) -> None:
+def _xlm_roberta(tokenizer: Tokenizer, options: TokenizerOptions, unknown: str | None) -> None:
     own: Any = tokenizer.normalizer
     steps: Any = own if isinstance(own, normalizers.Sequence) else [own]
     tokenizer.normalizer = next((x for x in steps if isinstance(x, normalizers.Precompiled)), None)
@@ -174,11 +181,11 @@ def _names(**tokens: str) -> dict[str, str]:
     return {f"{name}_token": token for name, token in tokens.items()}
 
 
-def _bert_frame(first: Named, last: Named) -> processors.PostProcessor:
+def _bert_post_processor(first: _TokenWithId, last: _TokenWithId) -> processors.PostProcessor:
     return processors.BertProcessing(last, first)
 
 
-def _roberta_frame(first: Named, last: Named) -> processors.PostProcessor:
+def _roberta_post_processor(first: _TokenWithId, last: _TokenWithId) -> processors.PostProcessor:
     return processors.RobertaProcessing(last, first)
 
 
@@ -192,7 +199,7 @@ _CLASSES = {
         lambda file: isinstance(file.model, models.WordPiece),
         _bert,
         _names(unk="[UNK]", sep="[SEP]", pad="[PAD]", cls="[CLS]", mask="[MASK]"),
-        ("cls_token", "sep_token", _bert_frame),
+        ("cls_token", "sep_token", _bert_post_processor),
         has_segments=True,
     ),
     "CodeLlamaTokenizer": TokenizerClass(
@@ -214,13 +221,13 @@ _CLASSES = {
         _is_byte_level, _qwen2, _names(eos=_END, unk=_END, pad=_END), resets_special_tokens=True
     ),
     "RobertaTokenizer": TokenizerClass(
-        _is_byte_level, _gpt2, _ROBERTA_NAMES, ("cls_token", "sep_token", _roberta_frame)
+        _is_byte_level, _gpt2, _ROBERTA_NAMES, ("cls_token", "sep_token", _roberta_post_processor)
     ),
     "XLMRobertaTokenizer": TokenizerClass(
         lambda file: isinstance(file.model, models.Unigram),
         _xlm_roberta,
         _ROBERTA_NAMES,
-        ("bos_token", "eos_token", _roberta_frame),
+        ("bos_token", "eos_token", _roberta_post_processor),
     ),
 }
 _CLASS_OF_FAMILY = {

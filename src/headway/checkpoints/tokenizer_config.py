@@ -1,4 +1,4 @@
-"""tokenizer_config.json and the older files beside it, merged as transformers merges them."""
+"""Builds the tokenizer that transformers' `AutoTokenizer` would build from a checkpoint's files."""
 
 import json
 from collections.abc import Mapping
@@ -11,15 +11,24 @@ from tokenizers import AddedToken, Tokenizer
 
 from headway.checkpoints.documents import Document, parse, read_object
 from headway.checkpoints.source import Source, damaged
-from headway.checkpoints.tokenizer_classes import SPLITTINGS, Options, TokenizerClass, choose_class
+from headway.checkpoints.tokenizer_classes import (
+    PRE_TOKENIZERS,
+    TokenizerClass,
+    TokenizerOptions,
+    choose_class,
+)
 from headway.exceptions import CheckpointError
 
 _CONFIG, _MAP, _ADDED = "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"
 _STANDARD_NAMES = [f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
-"""In the order in which those that the vocabulary lacks are given ids."""
+"""Special tokens that the vocabulary lacks are given ids in this order."""
+_LEAST_TEKKEN_TOKENS = 100_000
+"""Mistral's smaller vocabularies are SentencePiece ones, which have no pattern to fix."""
 
 
-class Token(Document):
+class TokenEntry(Document):
+    """An added or special token, as the config files state it."""
+
     content: str
     single_word: bool = False
     lstrip: bool = False
@@ -34,16 +43,18 @@ class Token(Document):
 
 @dataclass(frozen=True)
 class TokenizerConfig:
+    """tokenizer_config.json and the older files beside it, merged as transformers merges them."""
+
     family: str | None
     tokenizer_class: TokenizerClass
-    options: Options
-    named_tokens: Mapping[str, Token]
+    options: TokenizerOptions
+    named_tokens: Mapping[str, TokenEntry]
     """By the names that templates use, such as "bos_token"."""
-    extra_tokens: list[Token]
+    extra_tokens: list[TokenEntry]
     """The special tokens that have no name."""
-    added_tokens: Mapping[int, Token]
+    added_tokens: Mapping[int, TokenEntry]
     lists_all_added_tokens: bool
-    """If not, those of tokenizer.json join them, and win."""
+    """If False, the added tokens of tokenizer.json apply too, and take precedence."""
     end_tokens: frozenset[str]
     """Each file's `eos_token`."""
     chat_templates: Mapping[str, str]
@@ -65,47 +76,49 @@ class _NamedTemplate(Document):
     template: str
 
 
-class _Model(Document):
+class _ModelFile(Document):
     model_type: str | None = None
     tokenizer_class: str | None = None
 
 
-class _Lists(Document):
-    extra_special_tokens: list[Token | str] | dict[str, Token | str] | None = None
-    additional_special_tokens: list[Token | str] | None = None
+class _ExtraTokens(Document):
+    extra_special_tokens: list[TokenEntry | str] | dict[str, TokenEntry | str] | None = None
+    additional_special_tokens: list[TokenEntry | str] | None = None
 
 
-class _Config(_Lists):
+class _ConfigFile(_ExtraTokens):
     tokenizer_class: str | None = None
     auto_map: object = None
-    added_tokens_decoder: dict[int, Token] | None = None
+    added_tokens_decoder: dict[int, TokenEntry] | None = None
     chat_template: list[_NamedTemplate] | str = Field(default_factory=list)
 
 
-class _Ids(Document):
+class _AddedTokensFile(Document):
     ids: dict[str, int]
 
 
 def read_tokenizer_config(source: Source) -> TokenizerConfig:
-    model = parse(_Model, read_object(source.require("config.json")), "config.json")
+    model = parse(_ModelFile, read_object(source.require("config.json")), "config.json")
     fields = read_object(source.find(_CONFIG))
     given = {name: value for name, value in fields.items() if value is not None}
-    config = parse(_Config, given, _CONFIG)
+    config = parse(_ConfigFile, given, _CONFIG)
     stated_class = config.tokenizer_class or model.tokenizer_class
     chosen = choose_class(model.model_type, stated_class, has_code=bool(config.auto_map))
 
     named, extra = _named(fields, config, _CONFIG), _unnamed(config)
     ends = [named.get("eos_token")]
     added = config.added_tokens_decoder
-    if added is None:  # then the older files count, and win
+    if added is None:  # only then do the older files apply, and they take precedence
         older = read_object(source.find_supplement(_MAP))
-        lists = parse(_Lists, older, _MAP)
+        lists = parse(_ExtraTokens, older, _MAP)
         named |= {k: v and _as_special(v) for k, v in _named(older, lists, _MAP).items()}
         if lists.extra_special_tokens or not extra:
             extra += map(_as_special, _unnamed(lists))
         special = {token.content for token in (*named.values(), *extra) if token}
-        ids = parse(_Ids, {"ids": read_object(source.find_supplement(_ADDED))}, _ADDED).ids
-        added = {i: Token(content=text, special=text in special) for text, i in ids.items()}
+        ids = parse(
+            _AddedTokensFile, {"ids": read_object(source.find_supplement(_ADDED))}, _ADDED
+        ).ids
+        added = {i: TokenEntry(content=text, special=text in special) for text, i in ids.items()}
 
     defaults = {name: _token(text) for name, text in chosen.special_tokens.items()}
     named = dict.fromkeys(_STANDARD_NAMES) | defaults | named
@@ -113,7 +126,7 @@ def read_tokenizer_config(source: Source) -> TokenizerConfig:
     return TokenizerConfig(
         model.model_type,
         chosen,
-        parse(Options, given, _CONFIG),
+        parse(TokenizerOptions, given, _CONFIG),
         {name: token for name, token in named.items() if token},
         extra,
         added,
@@ -127,33 +140,31 @@ def read_tokenizer_config(source: Source) -> TokenizerConfig:
     )
 
 
-def _named(fields: Mapping[str, Any], lists: _Lists, where: str) -> dict[str, Token | None]:
-    """None stands for a null, which takes away the class's own token of that name."""
-    named: dict[str, Token | None] = {}
+def _named(
+    fields: Mapping[str, Any], lists: _ExtraTokens, where: str
+) -> dict[str, TokenEntry | None]:
+    """The named special tokens. None is a null, which removes the class's default token."""
+    named: dict[str, TokenEntry | None] = {}
     for name, value in fields.items():
         if name.endswith("_token") and isinstance(value, str | dict | None):
-            stated = parse(Token, value, where) if isinstance(value, dict) else value
+            stated = parse(TokenEntry, value, where) if isinstance(value, dict) else value
             named[name] = _token(stated) if stated else None
     if isinstance(lists.extra_special_tokens, dict):
         named |= {name: _token(token) for name, token in lists.extra_special_tokens.items()}
     return named
 
 
-def _unnamed(lists: _Lists) -> list[Token]:
+def _unnamed(lists: _ExtraTokens) -> list[TokenEntry]:
     extra = lists.extra_special_tokens if isinstance(lists.extra_special_tokens, list) else None
     return list(map(_token, extra or lists.additional_special_tokens or ()))
 
 
-def _token(stated: Token | str) -> Token:
-    return Token(content=stated, special=True) if isinstance(stated, str) else stated
+def _token(stated: TokenEntry | str) -> TokenEntry:
+    return TokenEntry(content=stated, special=True) if isinstance(stated, str) else stated
 
 
-def _as_special(token: Token) -> Token:
+def _as_special(token: TokenEntry) -> TokenEntry:
     return token.model_copy(update={"special": True})
-
-
-_LEAST_TEKKEN_TOKENS = 100_000
-"""Mistral's smaller vocabularies are SentencePiece ones, which have no pattern to fix."""
 
 
 def read_tokenizer_file(path: Path, vocab_size: int) -> Tokenizer:
@@ -172,8 +183,8 @@ def read_tokenizer_file(path: Path, vocab_size: int) -> Tokenizer:
     return tokenizer
 
 
-def configured(file: Tokenizer, config: TokenizerConfig, vocab_size: int) -> Tokenizer:
-    """What tokenizer.json becomes under the other files. `file` is of no use afterwards."""
+def apply_config(file: Tokenizer, config: TokenizerConfig, vocab_size: int) -> Tokenizer:
+    """Applies `config` to the tokenizer of tokenizer.json. `file` must not be used afterwards."""
     chosen, names = config.tokenizer_class, config.special_tokens
     tokenizer = file
     added = {i: token.added() for i, token in config.added_tokens.items()}
@@ -188,23 +199,25 @@ def configured(file: Tokenizer, config: TokenizerConfig, vocab_size: int) -> Tok
         and config.family == "mistral"
         and file.get_vocab_size(with_added_tokens=False) > _LEAST_TEKKEN_TOKENS
     ):
-        tokenizer.pre_tokenizer = SPLITTINGS["tekken"].pre_tokenizer()
+        tokenizer.pre_tokenizer = PRE_TOKENIZERS["tekken"].pre_tokenizer()
 
-    _add(tokenizer, _lacking(tokenizer, [added[i] for i in sorted(added)], config), vocab_size)
+    _add(
+        tokenizer, _tokens_to_add(tokenizer, [added[i] for i in sorted(added)], config), vocab_size
+    )
     if is_rebuilt and chosen.resets_special_tokens:
         special = (*config.named_tokens.values(), *config.extra_tokens)
         _add(tokenizer, [AddedToken(token.content, special=True) for token in special], vocab_size)
-    if is_rebuilt and chosen.frame:
-        first, last, frame = chosen.frame
-        tokenizer.post_processor = frame(*(_find(tokenizer, config, x) for x in (first, last)))
+    if is_rebuilt and chosen.post_processor:
+        first, last, create = chosen.post_processor
+        tokenizer.post_processor = create(*(_find(tokenizer, config, x) for x in (first, last)))
     tokenizer.encode_special_tokens = config.options.split_special_tokens
     return tokenizer
 
 
-def _lacking(
+def _tokens_to_add(
     tokenizer: Tokenizer, listed: list[AddedToken], config: TokenizerConfig
 ) -> list[AddedToken]:
-    """The listed tokens that it lacks or has with other options, and then the special ones."""
+    """The listed tokens that `tokenizer` lacks or has with other options, then the special ones."""
     present = tokenizer.get_added_tokens_decoder().values()
     unchanged = set(map(repr, present))
     tokens = [token for token in listed if repr(token) not in unchanged]

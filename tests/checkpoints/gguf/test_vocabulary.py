@@ -12,7 +12,7 @@ from tokenizers import Tokenizer
 
 from headway.checkpoints import ModelMetadata
 from headway.checkpoints.gguf.vocabulary import Vocabulary
-from headway.checkpoints.tokenizer_classes import SPLITTINGS
+from headway.checkpoints.tokenizer_classes import PRE_TOKENIZERS
 from headway.llm import LLM, SamplingParams, StructuredOutputsParams
 from tests.tiny import BOS, END_OF_TEXT, END_OF_TURN, SPECIAL_TOKENS, write_checkpoint
 from tests.tiny_gguf import convert
@@ -79,7 +79,7 @@ def test_a_real_vocabulary_gets_the_same_tokens(real_model):
     ],
 )
 def test_each_pre_tokenizer_cuts_words_in_its_own_way(name, words):
-    cut = SPLITTINGS[name].pre_tokenizer().pre_tokenize_str("I'M theEnd 1234./\nx")
+    cut = PRE_TOKENIZERS[name].pre_tokenizer().pre_tokenize_str("I'M theEnd 1234./\nx")
     assert "|".join(word for word, _ in cut) == words
 
 
@@ -135,7 +135,7 @@ def test_a_token_that_users_defined_is_whole_and_stays_in_the_text(llama, path):
 
 
 @pytest.mark.parametrize("kind", ["bytelevel", "sentencepiece"])
-def test_turn_tokens_typed_as_normal_still_frame_a_prompt_and_end_a_reply(tmp_path, path, kind):
+def test_turn_tokens_typed_as_normal_still_delimit_a_prompt_and_end_a_reply(tmp_path, path, kind):
     contents = convert(write_checkpoint(tmp_path, tokenizer=kind))
     types = list(contents.metadata["tokenizer.ggml.token_type"])
     types[:4] = [int(TokenType.NORMAL)] * 4

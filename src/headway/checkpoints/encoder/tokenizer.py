@@ -1,4 +1,4 @@
-"""Text to token ids, and the special tokens that go around one text or a pair."""
+"""An encoder's text settings, its tokenizer, and the special tokens around a text or a pair."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ from headway.checkpoints.documents import (
 from headway.checkpoints.source import Source, damaged
 from headway.checkpoints.tokenizer import TextEncoder
 from headway.checkpoints.tokenizer_config import (
-    configured,
+    apply_config,
     read_tokenizer_config,
     read_tokenizer_file,
 )
@@ -42,6 +42,8 @@ _TASKS = ("feature-extraction", "sequence-classification")
 
 @dataclass(frozen=True)
 class TextSettings:
+    """How a checkpoint wants its texts prepared: length, case and prompts."""
+
     max_len: int
     """In tokens, special ones included. Often less than the model has positions for."""
     lowercase: bool
@@ -54,27 +56,28 @@ class TextSettings:
         return any(self.prompts.values())
 
 
-class _Transformer(Document):
+class _TransformerFile(Document):
     transformer_task: str = _TASKS[0]
     max_seq_length: PositiveInt | None = None
     do_lower_case: bool = False
     modality_config: dict[str, object] | None = None
 
 
-class _Tokenizer(Document):
+class _TokenizerFile(Document):
     model_max_length: PositiveFloat | None = Field(  # 1e30 stands for no limit
         None, validation_alias=AliasChoices("model_max_length", "max_len")
     )
 
 
-class _Model(Document):
+class _ModelFile(Document):
     prompts: dict[str, str | None] | None = None
     default_prompt_name: str | None = None
 
 
 def read_text_settings(source: Source, longest: int) -> TextSettings:
     """`longest` is the most tokens that the model has positions for."""
-    # Only a model with modules has settings of sentence-transformers' to miss.
+    # Only a model with modules.json can have sentence-transformers' settings, so only then is it
+    # an error if the hub's cache cannot tell whether their files exist.
     find = source.find if source.find("modules.json") else source.find_if_known
 
     def read(kind: type[DocumentT], name: str, neutral_values: dict[str, object]) -> DocumentT:
@@ -82,9 +85,9 @@ def read_text_settings(source: Source, longest: int) -> TextSettings:
         refuse_options(fields, neutral_values)
         return parse(kind, fields, name)
 
-    transformer = read(_Transformer, "sentence_bert_config.json", _NEUTRAL_IN_TRANSFORMER)
-    tokenizer = read(_Tokenizer, "tokenizer_config.json", {"truncation_side": "right"})
-    model = read(_Model, "config_sentence_transformers.json", {"truncate_dim": None})
+    transformer = read(_TransformerFile, "sentence_bert_config.json", _NEUTRAL_IN_TRANSFORMER)
+    tokenizer = read(_TokenizerFile, "tokenizer_config.json", {"truncation_side": "right"})
+    model = read(_ModelFile, "config_sentence_transformers.json", {"truncate_dim": None})
     if transformer.transformer_task not in _TASKS:
         raise unsupported(
             f"transformer_task={transformer.transformer_task!r:.60}",
@@ -141,7 +144,7 @@ class SequenceTemplate:
 
 
 class EncoderTokenizer:
-    """Thread-safe and picklable."""
+    """Tokenises an embedder's or a reranker's inputs. Thread-safe and picklable."""
 
     def __init__(
         self,
@@ -161,7 +164,7 @@ class EncoderTokenizer:
         if file.truncation:
             refuse_options({"truncation": file.truncation["direction"]}, {"truncation": "right"})
         config = read_tokenizer_config(source)
-        inner = configured(file, config, vocab_size)
+        inner = apply_config(file, config, vocab_size)
         if settings.lowercase:
             own = [inner.normalizer] if inner.normalizer else []
             inner.normalizer = normalizers.Sequence([normalizers.Lowercase(), *own])
@@ -170,20 +173,22 @@ class EncoderTokenizer:
         self._control = self._encoder.control_tokens(lambda _, text: is_markup(text, prompts))
 
         sample = inner.encode("a", "a" if is_pair else None)
-        self.template = _find_frame(sample, has_segments=config.has_segments and num_segments > 1)
+        self.template = _find_template(
+            sample, has_segments=config.has_segments and num_segments > 1
+        )
         """For one text in an embedder, and for a query and a document in a reranker."""
         slots = sum(piece.text is not None for piece in self.template.pieces)
         if slots != 1 + is_pair:
             raise damaged(path, "it does not give each text one place in a sequence")
 
     def encode(self, text: str) -> list[int]:
-        """With no special tokens around it. Those in it are read: some models want a [SEP]."""
+        """Adds no special tokens, but parses those in `text`, since some models expect a [SEP]."""
         return self._encoder.encode(text, add_special_tokens=False)
 
     def encode_prompted(self, text: str, prompt: str) -> list[int]:
-        """For a text that begins with `prompt`.
+        """Encodes a text that begins with `prompt`.
 
-        A prompt that has control tokens is a template, as a chat's is, and the rest can add none.
+        A prompt with control tokens acts as a chat template, so the rest of the text may add none.
         """
         ids = self.encode(text)
         if prompt and 0 < self._control.count_in_text(prompt) < self._control.count_in_ids(ids):
@@ -191,8 +196,8 @@ class EncoderTokenizer:
         return ids
 
 
-def _find_frame(sample: tokenizers.Encoding, *, has_segments: bool) -> SequenceTemplate:
-    """Reads the template off a sample, whichever kind of post-processor made it."""
+def _find_template(sample: tokenizers.Encoding, *, has_segments: bool) -> SequenceTemplate:
+    """Infers the template from an encoded sample, which works for any kind of post-processor."""
     rows = zip(sample.sequence_ids, sample.type_ids, sample.ids, strict=True)
     pieces = []
     for (text, segment), alike in groupby(rows, key=lambda row: row[:2]):

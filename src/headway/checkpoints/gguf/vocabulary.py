@@ -17,11 +17,11 @@ from tokenizers import (
     processors,
 )
 
-from headway.checkpoints.control_tokens import BARRED
+from headway.checkpoints.control_tokens import PIPE_DELIMITED
 from headway.checkpoints.documents import Document, parse, refuse_options, unsupported
 from headway.checkpoints.gguf.settings import METADATA, inconsistent, section
 from headway.checkpoints.token_bytes import SPACE_MARK, sentencepiece_decoder
-from headway.checkpoints.tokenizer_classes import SPLITTINGS
+from headway.checkpoints.tokenizer_classes import PRE_TOKENIZERS
 
 _ADDED = {TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED}
 _ENDS = {
@@ -44,9 +44,9 @@ _ENDS = {
     "<|return|>",
     "<\uff5cend▁of▁sentence\uff5c>",
 }
-"""The converter keeps one of a model's end tokens, and leaves the rest to be known by name.
+"""llama.cpp's converter records only one of a model's end tokens, so the rest are found by name.
 
-Many files give these the wrong type, so they are control tokens whatever their type.
+Many files give these tokens the wrong type, so they count as control tokens whatever their type.
 """
 _ENDS_OR_TEXT = {
     "</s>",
@@ -71,7 +71,7 @@ _NEUTRAL_VALUES = {
     "normalizer.strip_accents": False,
     "suppress_tokens": [],
 }
-_WAY_OUT = "choose the model's safetensors checkpoint"
+_ADVICE = "choose the model's safetensors checkpoint"
 
 
 class Vocabulary(Document):
@@ -149,12 +149,12 @@ class Vocabulary(Document):
             for i, kind in enumerate(self.token_type)
             if kind in _ADDED
         }
-        # A file may name an ordinary token, such as a line break, as an end. That one stays text.
+        # A file may name an ordinary token, such as a line break, as an end. It stays text.
         stated = (tokens[i] for i in (self.bos_token_id, *self._stated_ends()) if i is not None)
         controls = {*_ENDS, *_OTHER_CONTROLS, *filter(_BRACKETED.fullmatch, stated)}
         controls |= {name for name in _ENDS_OR_TEXT if name in template}
-        # A template's own markers must not be cut up, but one that users defined stays in replies.
-        controls |= set(BARRED.findall(template)) - {tokens[i] for i in added}
+        # A template's markers must be single tokens. User-defined ones stay visible in replies.
+        controls |= set(PIPE_DELIMITED.findall(template)) - {tokens[i] for i in added}
         added |= {i: True for i, token in enumerate(tokens) if token in controls}
         return added | {i: True for i in self._stated_ends() if i in added}
 
@@ -164,10 +164,10 @@ class Vocabulary(Document):
                 "a BPE vocabulary that does not name its pre-tokenizer (tokenizer.ggml.pre)",
                 "choose a file from a newer converter",
             )
-        if not (splitting := SPLITTINGS.get(self.pre or "")):
-            raise unsupported(f"the pre-tokenizer {self.pre!r:.60}", _WAY_OUT)
+        if not (spec := PRE_TOKENIZERS.get(self.pre or "")):
+            raise unsupported(f"the pre-tokenizer {self.pre!r:.60}", _ADVICE)
         if self.add_space_prefix:
-            raise unsupported("add_space_prefix in a BPE vocabulary", _WAY_OUT)
+            raise unsupported("add_space_prefix in a BPE vocabulary", _ADVICE)
         if not self.merges:
             raise inconsistent("the BPE vocabulary has no merges")
         merges = []
@@ -177,11 +177,11 @@ class Vocabulary(Document):
                 raise inconsistent(f"the merge {merge!r:.60} is not of the vocabulary's tokens")
             merges.append((self.tokens[ids[left]], self.tokens[ids[right]]))  # and not new strings
 
-        tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=splitting.whole_words))
-        if splitting.nfc if self.nfc is None else self.nfc:
+        tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=spec.whole_words))
+        if spec.nfc if self.nfc is None else self.nfc:
             tokenizer.normalizer = normalizers.NFC()
-        tokenizer.pre_tokenizer = splitting.pre_tokenizer()
-        tokenizer.post_processor = self._ends(adds_bos=splitting.adds_bos)
+        tokenizer.pre_tokenizer = spec.pre_tokenizer()
+        tokenizer.post_processor = self._post_processor(adds_bos=spec.adds_bos)
         tokenizer.decoder = decoders.ByteLevel()
         return tokenizer
 
@@ -200,7 +200,7 @@ class Vocabulary(Document):
         elif scheme == "first":
             tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
         tokenizer.normalizer = normalizers.Sequence([*steps, normalizers.Replace(" ", SPACE_MARK)])
-        tokenizer.post_processor = self._ends(adds_bos=True)
+        tokenizer.post_processor = self._post_processor(adds_bos=True)
         tokenizer.decoder = sentencepiece_decoder(strips_leading_space=scheme != "never")
         return tokenizer
 
@@ -217,7 +217,7 @@ class Vocabulary(Document):
             if (left := pieces.get(piece[:cut])) and (right := pieces.get(piece[cut:]))
         ]
 
-    def _ends(self, *, adds_bos: bool) -> processors.PostProcessor:
+    def _post_processor(self, *, adds_bos: bool) -> processors.PostProcessor:
         if self.add_bos_token is not None:
             adds_bos = self.add_bos_token
         ends = {"bos": self.bos_token_id} if adds_bos else {}
@@ -234,7 +234,7 @@ class Vocabulary(Document):
 def read_vocabulary(metadata: Mapping[str, Any]) -> Vocabulary:
     fields = section(metadata, "tokenizer.ggml.")
     if (model := fields.get("model")) not in ("gpt2", "llama"):
-        raise unsupported(f"tokenizer.ggml.model={model!r:.60}", _WAY_OUT)
+        raise unsupported(f"tokenizer.ggml.model={model!r:.60}", _ADVICE)
     refuse_options(fields, _NEUTRAL_VALUES)
     template = {"chat_template": metadata.get("tokenizer.chat_template", "")}
     vocabulary = parse(Vocabulary, {**fields, **template}, METADATA)
