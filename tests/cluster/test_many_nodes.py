@@ -12,7 +12,7 @@ import pytest
 import headway
 from headway import serve
 from headway.deployments.control.system_actors import CONTROLLER, find_actor
-from headway.deployments.routing.table_cache import current_directory
+from headway.deployments.routing.table_cache import current_table_cache
 from headway.device.timeline import tag_of
 from headway.runtime.session import current_backend
 from headway.server.dashboard.data import gather_timelines
@@ -90,7 +90,7 @@ def test_the_dashboard_gets_the_turns_of_replicas_on_other_nodes(cluster):
     far = serve.deployment(lambda: 1, name="far", device="cpu", num_replicas=2, **away)
     assert serve.run(far.bind()).options(priority="bulk").remote().result() == 1
     # The two nodes share this machine's cores, which are one device.
-    (timeline,) = eventually(lambda: asyncio.run(gather_timelines(current_directory(), 600)))
+    (timeline,) = eventually(lambda: asyncio.run(gather_timelines(current_table_cache(), 600)))
     assert timeline.turns[-1][:2] == (tag_of("default", "far"), 1)
     serve.shutdown()
 

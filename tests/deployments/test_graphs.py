@@ -11,7 +11,7 @@ import pytest
 import headway
 from headway import exceptions, serve
 from headway.deployments.graph.drawing import as_mermaid, as_text, of_app
-from headway.deployments.routing.table_cache import current_directory
+from headway.deployments.routing.table_cache import current_table_cache
 from tests.runtime.conftest import Gate, embedded_only, eventually
 
 
@@ -178,6 +178,6 @@ def test_a_caller_forgets_the_versions_that_a_graph_has_had(runtime):
         with serve.InputNode() as x:
             handle = serve.run(Node.bind(index).compute.bind(x))
         assert handle.remote(0).result() == index
-        routers.append(weakref.ref(current_directory().router(handle._steps[0].key)))
+        routers.append(weakref.ref(current_table_cache().router(handle._steps[0].key)))
     gc.collect()
     assert [router() is None for router in routers] == [True, True, False]

@@ -22,7 +22,7 @@ from headway.deployments.control.system_actors import (
     control,
     find_actor,
 )
-from headway.deployments.routing.table_cache import current_directory
+from headway.deployments.routing.table_cache import current_table_cache
 from headway.runtime.session import current_backend
 from tests.deployments.conftest import replicas
 from tests.runtime.conftest import embedded_only, eventually
@@ -102,7 +102,7 @@ def test_a_graphs_call_ends_in_its_version_though_the_controller_dies_as_that_dr
     gate.waiters()
     with ThreadPoolExecutor() as threads:
         update = threads.submit(serve.run, graph("b"))
-        eventually(lambda: any(t.closing for t in current_directory().fetch().targets.values()))
+        eventually(lambda: any(t.closing for t in current_table_cache().fetch().targets.values()))
         kill_controller()
         eventually(deaths)
         gate.open()
@@ -171,7 +171,7 @@ def test_a_frozen_controller_shows_in_the_status_and_is_restarted(monkeypatch):
     monkeypatch.setattr(controller_watch, "BUILT_IN_HEARTBEAT", (0.01, 0.5))
     serve.run(Service.bind())
     (saved,) = current_backend().scratch.glob("controller-*")
-    frozen, directory = pickle.loads(saved.read_bytes()).pid, current_directory()
+    frozen, directory = pickle.loads(saved.read_bytes()).pid, current_table_cache()
     os.kill(frozen, signal.SIGSTOP)
 
     async def watch():

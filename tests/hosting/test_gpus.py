@@ -6,7 +6,7 @@ import pytest
 
 import headway
 from headway.device.lock import DeviceLock
-from headway.hosting.devices import occupy
+from headway.hosting.process import bind_to_device
 from headway.runtime.session import current_backend
 from tests.runtime.conftest import embedded_only
 
@@ -20,7 +20,9 @@ def start(device, **options):
     class Replica:
         def take(self):
             os.environ.setdefault("CUDA_VISIBLE_DEVICES", "0,1")  # all that the machine has
-            seat = DeviceLock(current_backend().scratch, occupy(device).replace("auto", "cuda"))
+            seat = DeviceLock(
+                current_backend().scratch, bind_to_device(device).replace("auto", "cuda")
+            )
             return os.environ["CUDA_VISIBLE_DEVICES"], seat.device.rpartition("-")[2]
 
     replica = Replica.remote()

@@ -8,7 +8,7 @@ import pytest
 
 from headway import serve
 from headway.exceptions import CheckpointError
-from headway.hosting.stamps import unchanged
+from headway.hosting.fingerprints import unchanged
 from headway.llm import LLM, SamplingParams
 from tests.deployments.conftest import replicas
 from tests.runtime.conftest import embedded_only, eventually

@@ -259,9 +259,9 @@ def _ready_message(table: "RoutingTable", url: str, needs_key: bool) -> str:
 
     cards = [card for _, card in served_cards(table).values()]
     lines = [f"Serving {card['id']} ({card['description']}) at {url}" for card in cards]
-    for name, entrance in table.entrances.items():
-        if entrance.route_prefix and entrance.style:
-            lines.append(f"Serving the app {name} at {url}{entrance.route_prefix.rstrip('/')}")
+    for name, entrypoint in table.entrypoints.items():
+        if entrypoint.route_prefix and entrypoint.style:
+            lines.append(f"Serving the app {name} at {url}{entrypoint.route_prefix.rstrip('/')}")
     can_chat = any(card["kind"] in (LANGUAGE, None) for card in cards)
     command = "headway chat" if can_chat else "headway status"
     if url != DEFAULT_URL:

@@ -8,7 +8,7 @@ from headway.deployments.options import DeploymentOptions
 from headway.runtime.refs import ObjectRef
 from headway.scheduling.tokens.split import StagePlan
 
-Style = Literal["asgi", "json", "json-stream"]
+HttpStyle = Literal["asgi", "json", "json-stream"]
 
 
 class DeploymentKey(NamedTuple):
@@ -41,12 +41,12 @@ class DeploymentSpec:
 
 
 @dataclass(frozen=True)
-class Entrance:
+class Entrypoint:
     """How an app is called."""
 
     handle: bytes
     """Pickled."""
-    style: Style | None
+    style: HttpStyle | None
     """What its root makes of an HTTP request, if anything."""
     priority: float | None
     route_prefix: str | None
@@ -60,14 +60,14 @@ class AppSpec:
     name: str
     deployments: list[DeploymentSpec]
     """Each comes after those that it uses."""
-    entrance: Entrance
-    insists_on_prefix: bool
+    entrypoint: Entrypoint
+    requires_prefix: bool
     """If not, and "/" is taken, the app's name is its prefix."""
     environment: Any = None
 
 
 @dataclass(frozen=True)
-class Target:
+class DeploymentTarget:
     """A deployment as its callers see it."""
 
     replicas: Mapping[int, ObjectRef]
@@ -95,8 +95,8 @@ class Target:
 @dataclass(frozen=True)
 class RoutingTable:
     version: int = 0
-    targets: Mapping[DeploymentKey, Target] = field(default_factory=dict)
-    entrances: Mapping[str, Entrance] = field(default_factory=dict)
+    targets: Mapping[DeploymentKey, DeploymentTarget] = field(default_factory=dict)
+    entrypoints: Mapping[str, Entrypoint] = field(default_factory=dict)
     status: Mapping[str, Any] = field(
         default_factory=lambda: {"deployments": [], "apps": [], "deaths": [], "problem": None}
     )

@@ -10,7 +10,7 @@ from typing import Any
 from headway.deployments.graph.execution import GraphHandle
 from headway.deployments.routing.handle import HTTP, DeploymentHandle
 from headway.deployments.routing.table_cache import RoutingTableCache
-from headway.deployments.specs import DeploymentKey, Entrance, RoutingTable
+from headway.deployments.specs import DeploymentKey, Entrypoint, RoutingTable
 from headway.protocols.openai.errors import ModelNotFound
 from headway.protocols.parsing import Json
 
@@ -93,7 +93,7 @@ class ServedModel:
 class ServedApp:
     prefix: str
     """Empty for the root."""
-    entrance: Entrance
+    entrypoint: Entrypoint
     handle: Any
 
 
@@ -153,16 +153,16 @@ class Catalogue:
             room = target.window * max(1, len(target.replicas))
             self._models[id] = ServedModel(card, handle, target.priority, room)
         self._apps = [
-            ServedApp(entrance.route_prefix.rstrip("/"), entrance, self._handle(entrance))
-            for entrance in table.entrances.values()
-            if entrance.route_prefix and entrance.style
+            ServedApp(entrypoint.route_prefix.rstrip("/"), entrypoint, self._handle(entrypoint))
+            for entrypoint in table.entrypoints.values()
+            if entrypoint.route_prefix and entrypoint.style
         ]
         self._apps.sort(key=lambda app: -len(app.prefix))
 
-    def _handle(self, entrance: Entrance) -> DeploymentHandle | GraphHandle:
-        handle = pickle.loads(entrance.handle)
+    def _handle(self, entrypoint: Entrypoint) -> DeploymentHandle | GraphHandle:
+        handle = pickle.loads(entrypoint.handle)
         if isinstance(handle, GraphHandle):
             return replace(handle, _directory=self._directory)
-        method = HTTP if entrance.style == "asgi" else "__call__"
+        method = HTTP if entrypoint.style == "asgi" else "__call__"
         own = DeploymentHandle(handle._key, method=method, directory=self._directory)
-        return own.options(stream=entrance.style != "json")
+        return own.options(stream=entrypoint.style != "json")

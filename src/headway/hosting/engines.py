@@ -8,7 +8,7 @@ from typing import Any
 
 from headway.checkpoints import ModelMetadata, is_encoder
 from headway.deployments.replica.context import timeline_tag
-from headway.deployments.routing.table_cache import current_directory
+from headway.deployments.routing.table_cache import current_table_cache
 from headway.deployments.specs import DeploymentKey
 from headway.device.lock import DeviceLock
 from headway.device.turn import Turn
@@ -17,7 +17,7 @@ from headway.engine.devices import place
 from headway.engine.encoders.async_encoder import AsyncEncoder
 from headway.engine.loading import LoadedModel, assemble, load
 from headway.engine.options import EngineOptions
-from headway.hosting.devices import occupy, one_for_each
+from headway.hosting.process import bind_to_device, stage_devices
 from headway.hosting.split.pipeline import SplitPipeline
 from headway.runtime.session import current_backend
 
@@ -33,7 +33,7 @@ async def start_engine(
     if stages:
         return AsyncEngine(await _over_stages(source, options, stages, timeout))
     if stages is None:
-        device = occupy(*one_for_each(options.device, 1))
+        device = bind_to_device(*stage_devices(options.device, 1))
     else:  # it runs whole on the first stage's device, but is not kept to that stage's cores
         first = str(options.device).partition(",")[0].strip()
         device = "cpu" if first.startswith("cpu:") else first
@@ -71,7 +71,7 @@ def _start_encoder(
 async def _over_stages(
     source: str | Path, options: EngineOptions, stages: Sequence[DeploymentKey], timeout: float
 ) -> LoadedModel:
-    directory = current_directory()
+    directory = current_table_cache()
     await asyncio.to_thread(directory.fetch)
     pipeline = SplitPipeline(directory, stages, timeout)
     outline = await asyncio.to_thread(ModelMetadata.open, source)

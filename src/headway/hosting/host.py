@@ -15,9 +15,9 @@ from headway.engine.encoders.async_encoder import AsyncEncoder
 from headway.engine.request_limits import MAX_LOGPROB_VALUES
 from headway.exceptions import EngineError, InvalidRequest
 from headway.hosting.donation import LiftableEncoder, LiftableEngine
-from headway.hosting.gate import Gate
-from headway.hosting.heap import settle_heap
+from headway.hosting.process import settle_heap
 from headway.hosting.resuming import ResumeRecord, resumable_chunks
+from headway.hosting.semaphore import PrioritySemaphore
 from headway.hosting.tokenizer_pool import TokenizerPool
 from headway.protocols.body_types import BODY_TYPES
 from headway.protocols.encoders import Encoding
@@ -33,7 +33,7 @@ class ModelHost:
         self._kind = engine.input_processor.kind if isinstance(engine, AsyncEncoder) else LANGUAGE
         self._id = id
         self._lanes = TokenizerPool()
-        self._echo_gates = WeakValueDictionary[tuple[PriorityClass, str], Gate]()
+        self._echo_gates = WeakValueDictionary[tuple[PriorityClass, str], PrioritySemaphore]()
         self.meter = engine.meter
         self.card = {
             "id": id,
@@ -100,7 +100,7 @@ class ModelHost:
         if not reply.prompt_logprob_values:
             return nullcontext()
         key = urgency.priority_class, urgency.tenant
-        gate = self._echo_gates.setdefault(key, Gate(MAX_LOGPROB_VALUES))
+        gate = self._echo_gates.setdefault(key, PrioritySemaphore(MAX_LOGPROB_VALUES))
         return gate.hold(urgency, reply.prompt_logprob_values)
 
     @contextmanager

@@ -14,8 +14,8 @@ from headway.deployments.graph.nodes import Application, Deployment, Stages, dep
 from headway.deployments.options import check_option
 from headway.deployments.specs import DeploymentKey
 from headway.exceptions import InvalidRequest
+from headway.hosting.fingerprints import FileFingerprint, fingerprint_files, unchanged
 from headway.hosting.split.deployment import bind_stages, scheduler_options
-from headway.hosting.stamps import FileFingerprint, stamp_files, unchanged
 from headway.telemetry.stats import StatsSnapshot
 
 Json = dict[str, Any]
@@ -61,7 +61,7 @@ def model(
     defaults = {"name": id, "num_replicas": replicas, "max_ongoing_requests": window}
     source = Path(name) if isinstance(name, os.PathLike) else name
     whole = deployment(Model, **defaults | given)._settings
-    stamp = Deferred(partial(stamp_files, source, whole))
+    stamp = Deferred(partial(fingerprint_files, source, whole))
     if stages == 1:
         return Application(Deployment(Model, whole), (source, stamp, id, engine), {})
     if whole.autoscaling_config:

@@ -10,7 +10,7 @@ from enum import Enum, auto
 from typing import TypeVar
 
 from headway.engine.grammars import Attempt, SlowCompile, current_attempt
-from headway.hosting.gate import Gate, until_deadline
+from headway.hosting.semaphore import PrioritySemaphore, until_deadline
 from headway.runtime.scope import new_stopwatch
 from headway.urgency import PriorityClass, Urgency
 
@@ -29,7 +29,7 @@ class _Kind(Enum):
 
 class _Lane:
     def __init__(self) -> None:
-        self._gate = Gate(1)
+        self._gate = PrioritySemaphore(1)
         self._thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="headway-tokenize")
 
     async def run(self, work: Callable[[], T], urgency: Urgency, attempt: Attempt) -> T:

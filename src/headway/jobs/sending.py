@@ -30,8 +30,7 @@ from headway.protocols.openai.errors import (
     ModelNotFound,
     UpstreamNotReady,
 )
-from headway.protocols.probes import PROBES
-from headway.protocols.routes import METHODS
+from headway.protocols.routes import METHODS, PROBES
 from headway.scheduling.routing.shares import JobShares
 from headway.urgency import Urgency, adopt_urgency
 

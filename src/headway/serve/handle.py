@@ -1,6 +1,9 @@
 """The types of handles and their replies, for annotations."""
 
-from headway.deployments.routing.handle import DeploymentHandle
-from headway.deployments.routing.responses import DeploymentResponse, DeploymentResponseGenerator
+from headway.deployments.routing.handle import (
+    DeploymentHandle,
+    DeploymentResponse,
+    DeploymentResponseGenerator,
+)
 
 __all__ = ["DeploymentHandle", "DeploymentResponse", "DeploymentResponseGenerator"]

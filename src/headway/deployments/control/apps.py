@@ -10,7 +10,7 @@ from headway.deployments.graph.build import Handle, build
 from headway.deployments.options import check_option
 from headway.deployments.replica.context import ThisProcess
 from headway.deployments.routing.handle import DeploymentHandle
-from headway.deployments.routing.table_cache import current_directory
+from headway.deployments.routing.table_cache import current_table_cache
 from headway.deployments.specs import DeploymentKey
 from headway.exceptions import HeadwayError, InvalidRequest, RayTaskError
 from headway.runtime import api
@@ -35,8 +35,8 @@ def begin_deploy(
     if route_prefix is not ...:
         if route_prefix is not None:
             check_option("route_prefix", route_prefix)
-        entrance = replace(app.entrance, route_prefix=route_prefix)
-        app = replace(app, entrance=entrance, insists_on_prefix=True)
+        entrypoint = replace(app.entrypoint, route_prefix=route_prefix)
+        app = replace(app, entrypoint=entrypoint, requires_prefix=True)
     app = replace(app, environment=backend.environment())
     return handle, control(ensure_controller(), "deploy", app)
 
@@ -68,7 +68,7 @@ def result(answer: ObjectRef) -> Any:
 
 def finish(change: ObjectRef) -> None:
     """Waits for the controller to make a change, after which this process's calls see it."""
-    directory = current_directory()
+    directory = current_table_cache()
     directory.apply(result(change))
     directory.connect()
 
@@ -92,21 +92,21 @@ def delete_all() -> None:
 
 def status() -> dict[str, Any]:
     """The deployments and apps, as in `GET /status`."""
-    return dict(current_directory().fetch().status)
+    return dict(current_table_cache().fetch().status)
 
 
 def get_app_handle(name: str = DEFAULT_APP) -> Handle:
     """The handle that `serve.run` returned for this app."""
-    entrances = current_directory().fetch().entrances
-    if name not in entrances:
-        raise InvalidRequest(f"no app is named {name!r}; the apps are {list(entrances)}", "name")
-    handle: Handle = pickle.loads(entrances[name].handle)
+    entrypoints = current_table_cache().fetch().entrypoints
+    if name not in entrypoints:
+        raise InvalidRequest(f"no app is named {name!r}; the apps are {list(entrypoints)}", "name")
+    handle: Handle = pickle.loads(entrypoints[name].handle)
     return handle
 
 
 def get_deployment_handle(deployment_name: str, app_name: str | None = None) -> DeploymentHandle:
     """`app_name` is needed only if several apps have a deployment of this name."""
-    targets = current_directory().fetch().targets
+    targets = current_table_cache().fetch().targets
     keys = [key for key in targets if key == DeploymentKey(app_name or key.app, deployment_name)]
     if here := ThisProcess.replica:
         keys = [key for key in keys if key.app == here.app_name] or keys

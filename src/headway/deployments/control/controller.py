@@ -107,7 +107,9 @@ class Controller:
                 if app.name not in self._apps:
                     del self._prefixes[app.name]
                 raise
-            self._apps[app.name] = replace(app, entrance=replace(app.entrance, route_prefix=prefix))
+            self._apps[app.name] = replace(
+                app, entrypoint=replace(app.entrypoint, route_prefix=prefix)
+            )
             self._note_change()
             await self._retire(replaced)
             return self._current()
@@ -127,7 +129,7 @@ class Controller:
     def _recover(self, state: _State) -> None:
         """Running replicas are kept. What an unfinished change had started or replaced drains."""
         self._apps = state.apps
-        self._prefixes = {name: app.entrance.route_prefix for name, app in state.apps.items()}
+        self._prefixes = {name: app.entrypoint.route_prefix for name, app in state.apps.items()}
         self._deaths += state.deaths
         self._note_death(None, ReplicaInfo(state.pid, current_backend().node, None), DIED)
         specs = {spec.pinned: spec for app in state.apps.values() for spec in app.deployments}
@@ -252,10 +254,10 @@ class Controller:
 
     def _prefix(self, app: AppSpec) -> str | None:
         others = {prefix: name for name, prefix in self._prefixes.items() if name != app.name}
-        prefix = app.entrance.route_prefix
-        if not app.insists_on_prefix:
+        prefix = app.entrypoint.route_prefix
+        if not app.requires_prefix:
             own = self._prefixes.get(app.name) == f"/{app.name}"
-            if app.entrance.style is None:
+            if app.entrypoint.style is None:
                 prefix = None
             elif own or prefix in others:
                 prefix = f"/{app.name}"
@@ -313,17 +315,19 @@ class Controller:
         if self._stale:
             self._stale = False
             self._save()
-            entrances = {name: app.entrance for name, app in self._apps.items()}
+            entrypoints = {name: app.entrypoint for name, app in self._apps.items()}
             status = {
                 "deployments": [group.status() for group in self._groups],
-                "apps": [{"name": n, "route_prefix": e.route_prefix} for n, e in entrances.items()],
+                "apps": [
+                    {"name": n, "route_prefix": e.route_prefix} for n, e in entrypoints.items()
+                ],
                 "deaths": list(self._deaths),
                 "problem": None,
             }
             targets = {key: group.target() for key, group in self._serving.items()}
             living = frozenset(serial for group in self._groups for serial in group.serials())
             version = self._table.version + 1
-            self._table = RoutingTable(version, targets, entrances, status, living)
+            self._table = RoutingTable(version, targets, entrypoints, status, living)
         return self._table
 
     def _save(self) -> None:

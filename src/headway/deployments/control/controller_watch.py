@@ -18,7 +18,7 @@ async def watch_controller(directory: RoutingTableCache) -> str:
     cause = "it is dead"
 
     def heard(is_answering: bool) -> None:
-        directory.note_problem(None if is_answering else "the controller does not answer")
+        directory.set_problem(None if is_answering else "the controller does not answer")
 
     while controller := directory.controller:
         # No table is ever this new, so the call stays open to carry the pings.
@@ -33,5 +33,5 @@ async def watch_controller(directory: RoutingTableCache) -> str:
             break
         except RayError:
             pass  # it has been restarted
-    directory.note_problem(problem := f"the controller is lost: {cause}")
+    directory.set_problem(problem := f"the controller is lost: {cause}")
     return problem

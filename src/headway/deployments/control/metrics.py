@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from headway.deployments.control.system_actors import control
-from headway.deployments.routing.backlog import TELL_SECONDS
+from headway.deployments.routing.router import BACKLOG_REPORT_SECONDS
 from headway.deployments.specs import DeploymentKey
 from headway.exceptions import RayError
 from headway.runtime.refs import ObjectRef
@@ -23,7 +23,7 @@ from headway.telemetry.stats import (
 
 ANSWER_SECONDS = 1.0
 """How long a replica is waited for. A later answer still counts, from the next census on."""
-ROUTER_SECONDS = 6 * TELL_SECONDS
+ROUTER_SECONDS = 6 * BACKLOG_REPORT_SECONDS
 """A router that holds calls and is silent for this long is taken for dead."""
 
 

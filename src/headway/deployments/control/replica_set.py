@@ -14,7 +14,7 @@ from headway.deployments.control.metrics import MetricsAggregator
 from headway.deployments.control.system_actors import NAMESPACE, control, find_actor, start_actor
 from headway.deployments.replica.replica import Replica, ReplicaInfo
 from headway.deployments.routing.router import REPORT_SECONDS
-from headway.deployments.specs import DeploymentKey, DeploymentSpec, Target
+from headway.deployments.specs import DeploymentKey, DeploymentSpec, DeploymentTarget
 from headway.exceptions import DeploymentUnavailableError, HeadwayError, RayError, RayTaskError
 from headway.runtime.refs import ObjectRef
 from headway.runtime.session import current_backend
@@ -168,9 +168,9 @@ class ReplicaSet:
         self._reports[router] = load, time.monotonic()
         self._follow_load()
 
-    def target(self) -> Target:
+    def target(self) -> DeploymentTarget:
         options = self.spec.options
-        return Target(
+        return DeploymentTarget(
             {member.serial: member.actor for member in self._ready() if member.actor},
             nodes={m.serial: m.greeting.node for m in self._ready() if m.greeting},
             window=options.max_ongoing_requests or 0,

@@ -26,7 +26,7 @@ from headway.deployments.graph.nodes import (
 from headway.deployments.graph.pickling import dumps, fingerprint
 from headway.deployments.replica.ingress import INGRESS
 from headway.deployments.routing.handle import RESUMABLE, DeploymentHandle
-from headway.deployments.specs import AppSpec, DeploymentKey, DeploymentSpec, Entrance, Style
+from headway.deployments.specs import AppSpec, DeploymentKey, DeploymentSpec, Entrypoint, HttpStyle
 from headway.exceptions import InvalidRequest
 from headway.runtime.actors import methods_of
 from headway.runtime.batching import batch_function
@@ -61,7 +61,7 @@ def build(root: object, name: str, *, to_run: bool = False) -> tuple[AppSpec, Ha
         raise InvalidRequest("the app's arguments contain themselves, or nest too deeply") from None
     deployment = (root if isinstance(root, Application) else root.application)._deployment
     settings, specs = deployment._settings, list(builder.specs.values())
-    entrance = Entrance(
+    entrypoint = Entrypoint(
         dumps(handle, "the graph"),
         _style(deployment.func_or_class) if isinstance(root, Application) else "json",
         None if settings.priority is None else parse_priority(settings.priority),
@@ -69,7 +69,7 @@ def build(root: object, name: str, *, to_run: bool = False) -> tuple[AppSpec, Ha
         needs_body=_needs_argument(handle, deployment.func_or_class),
         flow=_flow(handle._steps, specs) if isinstance(handle, GraphHandle) else (),
     )
-    return AppSpec(name, specs, entrance, settings.route_prefix is not None), handle
+    return AppSpec(name, specs, entrypoint, settings.route_prefix is not None), handle
 
 
 class _Builder:
@@ -224,7 +224,7 @@ def _needs_argument(handle: Handle, target: Any) -> bool:
     return any(each.default is each.empty for each in named)
 
 
-def _style(target: Any) -> Style | None:
+def _style(target: Any) -> HttpStyle | None:
     if hasattr(target, INGRESS):
         return "asgi"
     if (call := method_of(target, "__call__")) is None:

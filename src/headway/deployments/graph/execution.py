@@ -6,9 +6,8 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any, NamedTuple, Self
 
-from headway.deployments.routing.handle import as_input, call_options
-from headway.deployments.routing.responses import DeploymentResponse
-from headway.deployments.routing.table_cache import RoutingTableCache, current_directory
+from headway.deployments.routing.handle import DeploymentResponse, as_input, call_options
+from headway.deployments.routing.table_cache import RoutingTableCache, current_table_cache
 from headway.deployments.specs import DeploymentKey
 from headway.runtime.options import MethodOptions
 from headway.runtime.refs import ObjectRef
@@ -93,7 +92,7 @@ class GraphHandle:
         )
 
     def remote(self, *args: Any, **kwargs: Any) -> DeploymentResponse:
-        directory, options = self._directory or current_directory(), self._options
+        directory, options = self._directory or current_table_cache(), self._options
         if options.timeout is not None:  # one deadline for all nodes
             with urgency(timeout=options.timeout):
                 return replace(self, _options=replace(options, timeout=None)).remote(
@@ -106,9 +105,9 @@ class GraphHandle:
         directory.reach(self._steps[0].key)
         results: list[Any] = []
         with backend.loop:  # so that the table cannot change between two nodes
-            entrance = directory.table.entrances.get(self._app or "")
+            entrypoint = directory.table.entrypoints.get(self._app or "")
             for key, method, template, sources in (
-                _steps(entrance and entrance.handle) or self._steps
+                _steps(entrypoint and entrypoint.handle) or self._steps
             ):
                 inputs = [given if source == INPUT else results[source] for source in sources]
                 arguments = (template, *inputs), _NO_KEYWORDS

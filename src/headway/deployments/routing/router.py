@@ -2,13 +2,12 @@
 
 import secrets
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from headway.deployments.routing.backlog import Backlog
-from headway.deployments.specs import DeploymentKey, Target
+from headway.deployments.specs import DeploymentKey, DeploymentTarget
 from headway.exceptions import (
     DeploymentUnavailableError,
     HeadwayError,
@@ -16,10 +15,66 @@ from headway.exceptions import (
     ReplicaDiedError,
 )
 from headway.runtime.backend import RuntimeBackend
-from headway.runtime.loop import Timer
+from headway.runtime.loop import Loop, Timer
 from headway.runtime.refs import ObjectRef
 from headway.runtime.routing import RoutedCall
 from headway.scheduling.routing.balancing import Balancer, PendingCall
+from headway.telemetry.stats import RequestOutcome, StatsSnapshot, StatsTable
+
+BACKLOG_REPORT_SECONDS = 0.5
+
+
+class Backlog:
+    """The controller cannot call a router, so this speaks up, but only while calls are held.
+
+    Hold the loop's lock.
+    """
+
+    def __init__(
+        self,
+        loop: Loop,
+        depths: Callable[[], Mapping[tuple[str, float], int]],
+        tell: Callable[[StatsSnapshot], None],
+    ) -> None:
+        """`depths` gives the held calls, by tenant and priority."""
+        self._loop = loop
+        self._depths = depths
+        self._tell = tell
+        self._sheet = StatsTable()
+        self._is_ticking = False
+        self._told_of_calls = False
+
+    def held(self, call: RoutedCall) -> None:
+        call.held_since = call.held_since or time.monotonic()
+        self._tick_soon()
+
+    def dropped(self, call: RoutedCall, outcome: RequestOutcome) -> None:
+        row = self._sheet.row(call.urgency.tenant, call.urgency.priority)
+        row.outcomes[outcome] += 1
+        if call.held_since:
+            row.queue_wait.observe(time.monotonic() - call.held_since)
+        self._tick_soon()
+
+    def tell(self) -> None:
+        """If there is anything to tell."""
+        reading = StatsSnapshot(self._sheet.increments())
+        for (tenant, priority), depth in self._depths().items():
+            reading.queued[self._sheet.labels(tenant, priority)] += depth
+        if reading.increments or reading.queued or self._told_of_calls:
+            self._tell(reading)
+        self._told_of_calls = bool(reading.queued)
+        if reading.queued:
+            self._tick_soon()
+
+    def _tick_soon(self) -> None:
+        if not self._is_ticking:
+            self._is_ticking = True
+            self._loop.at(time.monotonic() + BACKLOG_REPORT_SECONDS, self._tick)
+
+    def _tick(self) -> None:
+        self._is_ticking = False
+        self.tell()
+
 
 MODEL_TRIES = 5
 """How many replicas may die under one call to a model before the call is taken for the cause."""
@@ -53,7 +108,7 @@ class Router:
         self._tell_controller = tell_controller
         self._refresh = refresh
         self._queue_limit = queue_limit
-        self._target: Target | None = None
+        self._target: DeploymentTarget | None = None
         self._replicas: dict[int, ObjectRef] = {}
         self._dead: set[int] = set()  # of those that the controller still lists
         self._balancer = Balancer[int](self._load)
@@ -74,7 +129,7 @@ class Router:
         """Of the classes above bulk."""
         return any(any(replica.sent[:-1]) for replica in self._balancer.replicas.values())
 
-    def update(self, target: Target | None, *, is_fresh: bool) -> None:
+    def update(self, target: DeploymentTarget | None, *, is_fresh: bool) -> None:
         """Only a table that `is_fresh` can show that the deployment does not exist."""
         was_known, self._target = self._target is not None, target
         listed = target.replicas if target else {}
@@ -199,7 +254,7 @@ class Router:
     def _load(self, id: int) -> Sequence[int]:
         return self._calls.load(self._replicas[id])
 
-    def _note_demand(self, target: Target) -> None:
+    def _note_demand(self, target: DeploymentTarget) -> None:
         self._was_called = True
         if (target.autoscaled or target.closing) and not self._reporting:
             self._report()

@@ -70,7 +70,7 @@ class RoutingTableCache:
             for key, router in list(self._routers.items()):
                 router.update(self.table.targets.get(key), is_fresh=is_fresh)
 
-    def note_problem(self, problem: str | None) -> None:
+    def set_problem(self, problem: str | None) -> None:
         """Shows in the status why the table may be out of date, until the next table comes."""
         with self.backend.loop:
             if problem != self.table.status["problem"]:
@@ -80,7 +80,7 @@ class RoutingTableCache:
         with self.backend.loop:
             return any(router.has_urgent_calls for router in self._routers.values())
 
-    def ask_for_census(self) -> ObjectRef | None:
+    def request_metrics(self) -> ObjectRef | None:
         """The controller hears first of the calls that this process holds."""
         with self.backend.loop:
             for router in self._routers.values():
@@ -133,7 +133,7 @@ class _Current:
     directory: RoutingTableCache | None = None
 
 
-def current_directory() -> RoutingTableCache:
+def current_table_cache() -> RoutingTableCache:
     backend = current_backend()
     if _Current.directory is None or _Current.directory.backend is not backend:
         with backend.loop:

@@ -12,7 +12,7 @@ from typing import NamedTuple, NoReturn, cast
 from headway.deployments.control.system_actors import when_answered
 from headway.deployments.replica.context import ThisProcess
 from headway.deployments.routing.table_cache import RoutingTableCache
-from headway.deployments.specs import DeploymentKey, Target
+from headway.deployments.specs import DeploymentKey, DeploymentTarget
 from headway.engine.stage import StepOutput
 from headway.exceptions import HeadwayError
 from headway.hosting.split.messages import Severed, Welcome
@@ -57,7 +57,7 @@ class Chain:
         self._broken = asyncio.Event()
         self._keeper = asyncio.create_task(self._keep_whole())
 
-    def missing(self) -> list[Target]:
+    def missing(self) -> list[DeploymentTarget]:
         targets = self._directory.table.targets
         return [targets[key] for key in self._stages if key not in self.links and key in targets]
 

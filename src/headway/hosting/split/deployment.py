@@ -8,9 +8,14 @@ from typing import Any
 from headway.deployments.graph.nodes import Application, Deployment
 from headway.deployments.graph.pickling import fingerprint
 from headway.deployments.options import DeploymentOptions
-from headway.deployments.routing.table_cache import current_directory
+from headway.deployments.routing.table_cache import current_table_cache
 from headway.device.machine import available_memory
-from headway.hosting.stamps import FileFingerprint, call_as_replica, stamp_files, unchanged
+from headway.hosting.fingerprints import (
+    FileFingerprint,
+    call_as_replica,
+    fingerprint_files,
+    unchanged,
+)
 from headway.runtime.cluster import cluster_status
 from headway.runtime.session import current_backend, is_initialized
 from headway.scheduling.tokens.split import AMPLE, StagePlan
@@ -57,10 +62,10 @@ def bind_stages(
     A stage serves one scheduler, so it must be replaced with it: `identity` is the rest of what
     tells one version of the scheduler from another.
     """
-    stamp = stamp_files(source, model, sample=True)
+    stamp = fingerprint_files(source, model, sample=True)
     words = source, stamp, count, sorted(engine.items()), _placement(model), identity, len(earlier)
     request = fingerprint((app, *words))
-    targets = current_directory().fetch().targets if is_initialized() else {}
+    targets = current_table_cache().fetch().targets if is_initialized() else {}
     serves = {target.stage: target.in_service for target in targets.values() if target.stage}
     plans = [plan for plan in serves if serves[plan] and plan.request == request]
     if len(plans) != count:

@@ -18,8 +18,7 @@ from headway.engine.loading import load_stage
 from headway.engine.options import EngineOptions
 from headway.engine.stage import StepInput, StepOutput
 from headway.exceptions import EngineError
-from headway.hosting.devices import occupy
-from headway.hosting.heap import settle_heap
+from headway.hosting.process import bind_to_device, settle_heap
 from headway.hosting.split.messages import Parcel, Severed, Welcome
 from headway.runtime.duplex import DuplexStream, accept
 from headway.runtime.refs import ObjectRef
@@ -46,7 +45,7 @@ class StageHost:
     def __init__(self, source: str | Path, layers: range, settings: Mapping[str, Any]) -> None:
         """Loads the layers, which blocks."""
         options = EngineOptions(**settings)
-        options = replace(options, device=occupy(options.device))
+        options = replace(options, device=bind_to_device(options.device))
         starvation = options.starvation_seconds, options.starvation_share
         scratch, checkpoint = current_backend().scratch, Checkpoint.open(source, layers)
         self._stage = load_stage(

@@ -14,7 +14,7 @@ from headway.engine.devices import choose_device
 from headway.engine.loading import backend_options, needs_built_in
 from headway.engine.options import EngineOptions
 from headway.exceptions import InvalidRequest, OutOfMemoryError
-from headway.hosting.devices import one_for_each
+from headway.hosting.process import stage_devices
 from headway.scheduling.tokens.split import AMPLE, OVERHEAD, ModelFootprint, Share, StagePlan, split
 
 LEAST_CONTEXT = 512
@@ -36,7 +36,7 @@ def plan_stages(
     if gap := find_unsupported_feature(source):
         raise needs_built_in("stages", source, gap)
     options, outline = EngineOptions(**settings), ModelMetadata.open(source)
-    devices, layers = one_for_each(options.device, count), len(outline.config.layers)
+    devices, layers = stage_devices(options.device, count), len(outline.config.layers)
     if count > layers:
         raise InvalidRequest(
             f"stages must be at most {layers}, the layers of {outline.name}; got {count}", "stages"

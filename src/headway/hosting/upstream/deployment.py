@@ -10,11 +10,11 @@ from pydantic_core import to_json
 
 from headway.deployments.graph.nodes import Application, Deployment, deployment
 from headway.deployments.replica.context import get_replica_context
-from headway.deployments.routing.table_cache import current_directory
+from headway.deployments.routing.table_cache import current_table_cache
 from headway.deployments.specs import DeploymentKey
 from headway.exceptions import UpstreamError
 from headway.hosting.catalogue import listed_id
-from headway.hosting.gate import until_deadline
+from headway.hosting.semaphore import until_deadline
 from headway.hosting.upstream.client import UpstreamAddress, UpstreamClient
 from headway.hosting.upstream.faults import Faults
 from headway.hosting.upstream.gate import ThrottleGate
@@ -212,7 +212,9 @@ def _first_listed() -> dict[str, float]:
     """
     context = get_replica_context()
     target = (
-        current_directory().fetch().targets.get(DeploymentKey(context.app_name, context.deployment))
+        current_table_cache()
+        .fetch()
+        .targets.get(DeploymentKey(context.app_name, context.deployment))
     )
     cards = target.card.get("models", []) if target and target.card else []
     return {card["id"]: card["created"] for card in cards}

@@ -13,8 +13,7 @@ from headway.exceptions import DeploymentUnavailableError, UpstreamError
 from headway.hosting.upstream.client import UpstreamClient
 from headway.hosting.upstream.replies import read_reply
 from headway.protocols.openai.errors import UpstreamNotReady
-from headway.protocols.probes import PROBES
-from headway.protocols.routes import ROUTES
+from headway.protocols.routes import PROBES, ROUTES
 
 T = TypeVar("T")
 

@@ -173,7 +173,7 @@ class Overview:
             "deaths": table.status["deaths"],
             "apps": [
                 {"name": name, "route": each.style and each.route_prefix, "flow": each.flow}
-                for name, each in table.entrances.items()
+                for name, each in table.entrypoints.items()
             ],
             "deployments": [
                 each | {"tag": tag_of(each["app"], each["name"])}

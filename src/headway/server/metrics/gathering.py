@@ -55,7 +55,7 @@ class MetricsCollector:
 
     async def _ask(self) -> bool:
         with suppress(RayError):
-            if answer := self._directory.ask_for_census():
+            if answer := self._directory.request_metrics():
                 self._totals = await answer
                 return True
         return False

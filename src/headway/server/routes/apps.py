@@ -11,7 +11,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.routing import BaseRoute, Match
 from starlette.types import Message, Receive, Scope, Send
 
-from headway.deployments.replica.rendering import render, render_stream
+from headway.deployments.replica.asgi import render, render_stream
 from headway.deployments.specs import RoutingTable
 from headway.exceptions import DeadlineExceeded
 from headway.hosting.catalogue import Catalogue, ServedApp
@@ -56,13 +56,13 @@ class AppRoute(BaseRoute):
 
     async def handle(self, scope: Scope, receive: Receive, send: Send) -> None:
         app: ServedApp = scope["served_app"]
-        request, whole = Request(scope, receive), app.entrance.style == "asgi"
+        request, whole = Request(scope, receive), app.entrypoint.style == "asgi"
         if not whole and scope["path"].rstrip("/") != app.prefix:
             raise HTTPException(404)
         if not whole and request.method != "POST":
             raise HTTPException(405, _ONLY_POST, {"Allow": "POST"})
         set_request_urgency(
-            scope, urgency := UrgencyHeaders.parse(scope).urgency(app.entrance.priority)
+            scope, urgency := UrgencyHeaders.parse(scope).urgency(app.entrypoint.priority)
         )
         try:
             body = await read_body(request, MAX_UPLOAD_BYTES if whole else MAX_BODY_BYTES)
@@ -76,8 +76,8 @@ class AppRoute(BaseRoute):
 
 
 def warn_of_hidden_apps(table: RoutingTable) -> None:
-    for name, entrance in table.entrances.items():
-        if (prefix := entrance.route_prefix) and access_to(prefix) is not Access.ANY_KEY:
+    for name, entrypoint in table.entrypoints.items():
+        if (prefix := entrypoint.route_prefix) and access_to(prefix) is not Access.ANY_KEY:
             advice = "which is the server's own; give it another route_prefix"
             logger.warning("The app %s cannot answer at %s, %s.", name, prefix, advice)
 
@@ -105,9 +105,9 @@ async def _relay(app: ServedApp, scope: Scope, body: bytes, send: Send) -> None:
 
 
 async def _call(app: ServedApp, scope: Scope, body: bytes, send: Send) -> None:
-    result = app.handle.remote(*([parse_json(body)] if body or app.entrance.needs_body else []))
+    result = app.handle.remote(*([parse_json(body)] if body or app.entrypoint.needs_body else []))
     try:
-        streams = app.entrance.style == "json-stream"
+        streams = app.entrypoint.style == "json-stream"
         response = await render_stream(result) if streams else render(await result, text=False)
         if streams:
             response.raw_headers.append(UNBUFFERED)

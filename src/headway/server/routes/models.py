@@ -6,7 +6,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from headway.deployments.routing.responses import ModelStream
+from headway.deployments.routing.handle import ModelStream
 from headway.hosting.catalogue import Catalogue
 from headway.protocols.body import Addressed
 from headway.protocols.dialects import dialect_at

@@ -46,7 +46,7 @@ class FileFingerprint(NamedTuple):
     """A revision, or by file a hash of samples of the weights. Every copy has the same."""
 
 
-def stamp_files(
+def fingerprint_files(
     source: str | Path, model: DeploymentOptions, *, sample: bool = False
 ) -> FileFingerprint | None:
     """As the model's replicas would find them. If there are none, a replica will say why.

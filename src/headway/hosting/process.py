@@ -1,8 +1,11 @@
 """The `device` option of a served model, which may name cores, and a device for each stage."""
 
+import ctypes
 import fcntl
+import gc
 import os
 import re
+from contextlib import suppress
 from itertools import count
 from urllib.parse import quote
 
@@ -13,10 +16,19 @@ from headway.engine.devices import check_device
 from headway.exceptions import InvalidRequest
 from headway.runtime.session import current_backend
 
+
+def settle_heap() -> None:
+    gc.collect()
+    gc.freeze()  # or a full collection would stall every stream to walk start-up's objects
+    # Reading a large vocabulary frees tens of megabytes, which malloc would keep.
+    with suppress(AttributeError):  # only glibc has the call
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 _CORES = re.compile(r"cpu:(\d{1,4})(?:-(\d{1,4}))?")
 
 
-def one_for_each(device: str, stages: int) -> list[str]:
+def stage_devices(device: str, stages: int) -> list[str]:
     devices = [name.strip() for name in device.split(",")] if isinstance(device, str) else [device]
     if len(devices) not in (1, stages):
         raise InvalidRequest(
@@ -27,7 +39,7 @@ def one_for_each(device: str, stages: int) -> list[str]:
     return devices * (stages // len(devices))
 
 
-def occupy(device: str) -> str:
+def bind_to_device(device: str) -> str:
     """Confines this process to the cores that it names, or to one GPU if it names none.
 
     Returns the engine's device. "auto" is left for `choose_device`, since it depends on the model.

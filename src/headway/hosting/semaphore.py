@@ -10,7 +10,7 @@ from headway.scheduling.queue import FairQueue
 from headway.urgency import Urgency
 
 
-class Gate:
+class PrioritySemaphore:
     """For one event loop. A tenant is charged the seconds for which it holds the gate."""
 
     def __init__(self, capacity: int) -> None:
