@@ -6,9 +6,11 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
+from headway import exceptions
+
 _INSTALLED = (
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
-    str(Path(__file__).parents[1]),
+    str(Path(exceptions.__file__).parent),  # Headway itself, in an editable install
 )
 
 

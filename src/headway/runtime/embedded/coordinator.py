@@ -12,7 +12,7 @@ from typing import Any
 from headway.runtime.core import values
 from headway.runtime.core.descriptors import RETRY_SECONDS, is_shortage, out_of_descriptors
 from headway.runtime.core.termination_errors import CANCELLED
-from headway.runtime.core.values import Value
+from headway.runtime.core.values import PARTIAL, Value
 from headway.runtime.delays import Waited
 from headway.runtime.embedded.directory import Directory, Peer
 from headway.runtime.embedded.dispatcher import Dispatcher
@@ -190,7 +190,7 @@ class Coordinator:
                 self._launcher.worker_lost(peer.pid)
             if job := self._dispatcher.running.get(peer):
                 with suppress(OSError):  # with no descriptor to look, they go with the folder
-                    for file in Path(self._address).parent.glob(f"{peer.id:x}*{values.PARTIAL}"):
+                    for file in Path(self._address).parent.glob(f"{peer.id:x}*{PARTIAL}"):
                         file.unlink()
                 if job.is_actor and job.program in self._actors_programs:
                     self._pool.remove_program(job.program)
