@@ -19,6 +19,15 @@ STREAM_WINDOW = 64
 """How many items a `Served` actor's generator may run ahead of its reader."""
 
 
+class PlainItem(tuple[Any, ...]):
+    """A stream's item that holds only built-in values, which its generator never changes again.
+
+    It is pickled only once, as part of the message that carries it. The reader gets a tuple.
+    """
+
+    __slots__ = ()
+
+
 class Served(ABC):
     """The base of an async actor that routed calls go to.
 

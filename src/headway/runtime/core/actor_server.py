@@ -18,7 +18,7 @@ from headway.runtime.core.values import Error, Value
 from headway.runtime.delays import Delays
 from headway.runtime.loop import Timer
 from headway.runtime.pools import BatchFunction
-from headway.runtime.routing import DUCT
+from headway.runtime.routing import DUCT, PlainItem
 from headway.runtime.rpc.links import Accept, Ledger, Link, handlers
 from headway.runtime.rpc.messages import STREAMING, PackedUrgency, unpack_urgency
 from headway.runtime.scope import Scope
@@ -164,6 +164,8 @@ class ActorServer:
                     self._ledger.answered(call.place, link.is_drained)
 
     def pack_item(self, item: object) -> Value:
+        if type(item) is PlainItem:
+            return tuple(item)
         return self._client.objects.pack_or_explain(
             item, "a yielded value", is_result=True, is_message=self._ledger is not None
         )

@@ -65,7 +65,8 @@ class BackendObject(ABC):
     def unpack(self) -> Any: ...
 
 
-Value = bytes | SerializedObject | Error | BackendObject
+Value = bytes | tuple | SerializedObject | Error | BackendObject  # type: ignore[type-arg]
+"""Bytes are one small pickle. A plain tuple is a `PlainItem`, which is its own value."""
 Parts = list[tuple[memoryview, bool]]
 """A pickle and its buffers, each with whether its reader may write to it."""
 
@@ -139,6 +140,8 @@ def unpack(value: Value) -> Any:
     """Each call gives a copy that no other sees: arrays are read-only, tensors copy on write."""
     if type(value) is bytes:
         return pickle.loads(value)
+    if type(value) is tuple:
+        return value
     if isinstance(value, Error):
         raise value.exception()
     if not isinstance(value, SerializedObject):
