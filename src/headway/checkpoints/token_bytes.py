@@ -58,7 +58,7 @@ def read_token_decoder(decoder: decoders.Decoder | None) -> ByteLevelDecoder | S
     # A sequence of decoders shows its steps only in its serialised form.
     described: Any = json.loads(decoder.__getstate__()) if decoder else {"type": None}
     steps = described.get("decoders", [described])
-    if [step["type"] for step in steps] == ["ByteLevelDecoder"]:
+    if [step["type"] for step in steps] == ["ByteLevel"]:
         return ByteLevelDecoder()
 
     strips_leading_space = byte_fallback = False
