@@ -22,10 +22,10 @@ MODULES = """
 """.split()  # noqa: SIM905
 
 RETURNED = [
-    "headway.runtime.functions:RemoteFunction",
-    "headway.runtime.actors:ActorClass",
-    "headway.runtime.actors:ActorHandle",
-    "headway.runtime.actors:ActorMethod",
+    "headway.runtime.api.remote:RemoteFunction",
+    "headway.runtime.api.remote:ActorClass",
+    "headway.runtime.api.remote:ActorHandle",
+    "headway.runtime.api.remote:ActorMethod",
     "headway.util.placement_group:PlacementGroup",
     "headway.deployments.replica.context:ReplicaContext",
     "headway.deployments.graph.execution:GraphHandle",

@@ -3,7 +3,6 @@
 from importlib import import_module
 
 from headway import exceptions, util
-from headway.runtime.actors import method
 from headway.runtime.api import (
     available_resources,
     cancel,
@@ -15,7 +14,8 @@ from headway.runtime.api import (
     remote,
     wait,
 )
-from headway.runtime.batching import batch
+from headway.runtime.api.batching import batch
+from headway.runtime.api.remote import method
 from headway.runtime.cluster import cluster_status, nodes, request_resources, system_config
 from headway.runtime.refs import ObjectRef, ObjectRefGenerator
 from headway.runtime.session import init, is_initialized, shutdown

@@ -20,7 +20,7 @@ def _when_lifted(callback: Callable[[float], object], urgency: Urgency) -> Urgen
     """Returns the urgency with what has been donated so far."""
     scope = current_scope.get()
     assert scope, "a model is called only as a replica"
-    scope.when_lifted = callback
+    scope.when_donated = callback
     return replace(urgency, priority=scope.lifted) if scope.lifted < urgency.priority else urgency
 
 

@@ -11,7 +11,7 @@ from headway.runtime.loop import Loop
 from headway.runtime.options import ActorOptions, MethodOptions, TaskOptions
 from headway.runtime.placement import PlacementGroupManager
 from headway.runtime.refs import ObjectRef, ObjectRefGenerator
-from headway.runtime.routing import Dispatch, Route
+from headway.runtime.routing import CallDispatcher, Route
 
 Returns = ObjectRef | list[ObjectRef] | ObjectRefGenerator
 Waitable = ObjectRef | ObjectRefGenerator
@@ -19,7 +19,7 @@ Arguments = tuple[Sequence[Any], Mapping[str, Any]]
 
 
 @dataclass(eq=False)
-class Code:
+class RemoteCode:
     """A function or class to run remotely."""
 
     name: str
@@ -28,10 +28,14 @@ class Code:
     """The backend's own copy, made on first use. It stays in this process."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Code, (self.name, None), {"target": self.target}  # the target may refer to this
+        return (
+            RemoteCode,
+            (self.name, None),
+            {"target": self.target},
+        )  # the target may refer to this
 
 
-class Method(NamedTuple):
+class MethodSpec(NamedTuple):
     options: MethodOptions
     signature: Signature | None
     """Of a call, with neither annotations nor defaults' values, so that it can always be sent."""
@@ -41,7 +45,7 @@ class ActorInterface(NamedTuple):
     """What a handle needs to know of its actor."""
 
     class_name: str
-    methods: Mapping[str, Method]
+    methods: Mapping[str, MethodSpec]
 
 
 class RuntimeBackend(Protocol):
@@ -58,7 +62,7 @@ class RuntimeBackend(Protocol):
     """Whether no node will ever join."""
 
     @property
-    def calls(self) -> Dispatch: ...
+    def calls(self) -> CallDispatcher: ...
 
     @property
     def groups(self) -> PlacementGroupManager: ...
@@ -86,10 +90,14 @@ class RuntimeBackend(Protocol):
 
     def cancel(self, ref: Waitable, *, force: bool, recursive: bool) -> None: ...
 
-    def submit(self, code: Code, arguments: Arguments, options: TaskOptions) -> Returns: ...
+    def submit(self, code: RemoteCode, arguments: Arguments, options: TaskOptions) -> Returns: ...
 
     def create_actor(
-        self, code: Code, arguments: Arguments, options: ActorOptions, interface: ActorInterface
+        self,
+        code: RemoteCode,
+        arguments: Arguments,
+        options: ActorOptions,
+        interface: ActorInterface,
     ) -> tuple[ObjectRef, ActorInterface]: ...
 
     def call(
@@ -108,7 +116,7 @@ class RuntimeBackend(Protocol):
     def environment(self) -> Any:
         """What an actor needs to run this program's code, even after the program has ended."""
 
-    def run_plainly(self, function: Callable[[], object]) -> None:
+    def run_without_runtime_env(self, function: Callable[[], object]) -> None:
         """Calls a module's function, so that actors that it starts get nothing of this program's
         environment to pass on to theirs."""
 

@@ -2,6 +2,8 @@
 
 import logging
 import os
+import select
+import selectors
 import socket
 import threading
 import time
@@ -13,8 +15,39 @@ from typing import TYPE_CHECKING, Any
 from weakref import ReferenceType, WeakSet, finalize, ref
 
 from headway.runtime.interrupts import Uninterrupted
-from headway.runtime.poller import READ, WRITE, new_poller
 from headway.scheduling.queue import FairQueue
+
+READ, WRITE = select.POLLIN, select.POLLOUT
+
+
+class _Portable:
+    def __init__(self) -> None:
+        self._selector = selectors.DefaultSelector()
+        self.fileno, self.close = self._selector.fileno, self._selector.close
+
+    def register(self, descriptor: int, events: int) -> None:
+        wanted = selectors.EVENT_READ | (selectors.EVENT_WRITE if events & WRITE else 0)
+        self._selector.register(descriptor, wanted)
+
+    def unregister(self, descriptor: int) -> None:
+        self._selector.unregister(descriptor)
+
+    def modify(self, descriptor: int, events: int) -> None:
+        if descriptor in self._selector.get_map():
+            self.unregister(descriptor)
+        if events:
+            self.register(descriptor, events)
+
+    def poll(self, timeout: float, most: int) -> list[tuple[int, int]]:
+        return [
+            (key.fd, READ | (WRITE if events & selectors.EVENT_WRITE else 0))
+            for key, events in self._selector.select(timeout)
+        ]
+
+
+def new_poller() -> "select.epoll | _Portable":
+    return select.epoll() if hasattr(select, "epoll") else _Portable()
+
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
@@ -41,7 +74,7 @@ class Bell:
         self.reader.setblocking(False)
         self._writer.setblocking(False)
 
-    def ring(self) -> None:
+    def wake(self) -> None:
         with suppress(OSError):  # it is ringing already, or closed
             self._writer.send(b"!")
 
@@ -64,7 +97,7 @@ class Loop:
 
     def __init__(self) -> None:
         self.closed = False
-        self.bell = Bell()
+        self.waker = Bell()
         """Ring it to have `soon`'s calls run, without holding the lock."""
         self.dropped = deque[Any]()
         """Where finalisers leave things, for `when_dropped` to get under the lock."""
@@ -96,7 +129,7 @@ class Loop:
         self._sockets = new_poller()
         self.descriptor = self._sockets.fileno()
         """Readable when `poll` has something to do."""
-        self.watch(self.bell.reader, self.bell.silence)
+        self.watch(self.waker.reader, self.waker.silence)
         self._standby = new_poller()
         self._standby_bell = Bell()
         self._standby_until = inf
@@ -141,7 +174,7 @@ class Loop:
         self._timers.push(timer, when)
         if when < self._standby_until:
             self._standby_until = when
-            self._standby_bell.ring()
+            self._standby_bell.wake()
         return timer
 
     def cancel(self, timer: Timer | None) -> None:
@@ -189,7 +222,7 @@ class Loop:
                 if not self.closed:
                     self._lent = True
                     self._standby.modify(self.descriptor, 0)
-                    self._standby_bell.ring()
+                    self._standby_bell.wake()
 
     def uncork(self) -> None:
         """Writes what has been gathered, because something slow may come next."""
@@ -232,7 +265,7 @@ class Loop:
         """Closes every socket, and makes every `wait` return."""
         with self:
             self.closed = self._changed = True
-            self._standby_bell.ring()
+            self._standby_bell.wake()
         self._thread.join()
         while self._leader not in (None, threading.get_ident()):
             os.sched_yield()
@@ -244,7 +277,7 @@ class Loop:
         self._lock, self._depth, self._leader = threading.RLock(), 0, None
         for sock, _ in list(self._watched.values()):
             sock.close()
-        for each in (self._sockets, self._standby, self.bell, self._standby_bell):
+        for each in (self._sockets, self._standby, self.waker, self._standby_bell):
             each.close()
 
     def _lead_or_follow(self, me: int) -> "threading.Lock | None":
@@ -269,7 +302,7 @@ class Loop:
         while self._followers:
             self._followers.pop().release()
         if self._leader not in (None, threading.get_ident()):
-            self.bell.ring()
+            self.waker.wake()
 
     def _read_for_borrower(self, borrower: "ReferenceType[AbstractEventLoop]") -> None:
         with self:

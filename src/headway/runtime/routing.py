@@ -16,7 +16,7 @@ from headway.urgency import Urgency
 DUCT = "duct:"
 """Goes before the name of the method that a duct calls."""
 STREAM_WINDOW = 64
-"""How many items a `Served` actor's generator may run ahead of its reader."""
+"""How many items a `RoutedActor` actor's generator may run ahead of its reader."""
 
 
 class PlainItem(tuple[Any, ...]):
@@ -28,7 +28,7 @@ class PlainItem(tuple[Any, ...]):
     __slots__ = ()
 
 
-class Served(ABC):
+class RoutedActor(ABC):
     """The base of an async actor that routed calls go to.
 
     Its callers can read its load, and learn after its death which of their calls had started. Its
@@ -38,7 +38,7 @@ class Served(ABC):
     slots: Slots
     has_delivered: Callable[[], bool]
     """Set by the runtime: whether all of its answers have left the process."""
-    read_meter: Callable[[], StatsSnapshot]
+    read_stats: Callable[[], StatsSnapshot]
     """Set by the runtime: the figures of its calls."""
 
     @abstractmethod
@@ -87,7 +87,7 @@ class Route(Protocol):
         """A dispatched call's actor died. The route has the call again."""
 
 
-class Dispatch(Protocol):
+class CallDispatcher(Protocol):
     """A backend's side of routing. Hold the loop's lock."""
 
     def dispatch(self, call: Any, actor: ObjectRef) -> None: ...
@@ -107,7 +107,7 @@ class Dispatch(Protocol):
     def post(self, call: ObjectRef, payload: bytes) -> None: ...
 
     def load(self, actor: ObjectRef) -> Sequence[int]:
-        """All callers' unfinished calls at a `Served` actor, by class, as last known."""
+        """All callers' unfinished calls at a `RoutedActor` actor, by class, as last known."""
 
 
 _CONTROL_URGENCY = Urgency(CONTROL)

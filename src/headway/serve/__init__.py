@@ -5,7 +5,7 @@ from headway.deployments.graph.nodes import Application, Deployment, InputNode, 
 from headway.deployments.replica.context import get_replica_context
 from headway.deployments.replica.ingress import ingress
 from headway.hosting.model import model
-from headway.runtime.batching import batch
+from headway.runtime.api.batching import batch
 from headway.serve._running import delete, run, shutdown
 
 __all__ = [

@@ -15,7 +15,7 @@ from starlette.types import Message, Receive, Scope, Send
 from headway.exceptions import renamed_fields
 from headway.protocols.body import Addressed
 from headway.runtime import scope as work
-from headway.runtime.delays import Delays
+from headway.runtime.scope import Delays
 from headway.server.keys import principal_of
 from headway.server.transport.capacity import reservation_of
 from headway.urgency import Urgency, parse_priority
@@ -25,7 +25,7 @@ _CLOCK = "headway.clock"
 
 def start_timing(scope: Scope, send: Send) -> Send:
     """Times the calls that this task goes on to make. Returns a `send` that adds the header."""
-    calls = work.Scope()
+    calls = work.TaskScope()
     calls.asked_at, calls.delays = time.monotonic(), Delays(is_wanted=True)
     work.current_scope.set(calls)
     scope[_CLOCK] = calls
@@ -44,7 +44,7 @@ def timing_headers(scope: Scope) -> dict[str, str]:
     return {"Server-Timing": _describe(scope[_CLOCK])} if _CLOCK in scope else {}
 
 
-def _describe(calls: work.Scope) -> str:
+def _describe(calls: work.TaskScope) -> str:
     total = (now := time.monotonic()) - calls.asked_at
     queue, device = calls.timed().whole(now)
     compute = max(0, total - queue - device)

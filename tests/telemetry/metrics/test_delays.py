@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from headway.runtime.delays import Delays
+from headway.runtime.scope import Delays
 from headway.telemetry.stats import Stopwatch
 
 shares = st.floats(0, 1)

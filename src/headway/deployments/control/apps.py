@@ -43,7 +43,7 @@ def begin_deploy(
 
 def ensure_controller() -> ObjectRef:
     if not find_actor(CONTROLLER):  # it starts every program's replicas
-        current_backend().run_plainly(_start_controller)
+        current_backend().run_without_runtime_env(_start_controller)
     return _controller()
 
 

@@ -14,7 +14,7 @@ from typing import Any, Generic, Literal, TypeVar, cast
 import cloudpickle
 
 from headway.exceptions import StorageError
-from headway.runtime.backend import ActorInterface, Code
+from headway.runtime.backend import ActorInterface, RemoteCode
 from headway.runtime.options import ActorOptions
 from headway.runtime.refs import ObjectRef
 from headway.runtime.routing import ControlOptions
@@ -119,7 +119,7 @@ def when_answered(answer: ObjectRef, callback: Callable[[ObjectRef], None]) -> N
 
 def start_actor(cls: type, args: tuple[Any, ...], options: ActorOptions, label: str) -> ObjectRef:
     create, interface = current_backend().create_actor, ActorInterface(label, {})
-    actor, _ = Context().run(create, Code(label, cls), (args, {}), options, interface)
+    actor, _ = Context().run(create, RemoteCode(label, cls), (args, {}), options, interface)
     return actor
 
 

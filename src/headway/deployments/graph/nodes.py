@@ -8,8 +8,8 @@ from functools import partial
 from typing import Any, NoReturn, Self
 
 from headway.deployments.options import DeploymentOptions
-from headway.runtime.actors import class_attribute
-from headway.runtime.batching import batch_function
+from headway.runtime.api.batching import batch_function
+from headway.runtime.api.remote import class_attribute
 from headway.runtime.signatures import bare_signature
 from headway.scheduling.tokens.split import StagePlan
 

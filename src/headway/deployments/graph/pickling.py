@@ -14,7 +14,7 @@ from typing import Any
 import cloudpickle
 
 from headway.deployments.graph.nodes import Deployment
-from headway.runtime.modules import reduce_code, users_file
+from headway.runtime.rpc.serialization import reduce_code, users_file
 
 _DERIVED = {
     "__firstlineno__",

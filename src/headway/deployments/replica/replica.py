@@ -21,8 +21,8 @@ from headway.deployments.replica.invocation import Invoker
 from headway.deployments.routing.handle import HTTP
 from headway.deployments.specs import DeploymentSpec
 from headway.device.timeline import Timeline, read_timelines
-from headway.runtime import local_pools
-from headway.runtime.routing import Served
+from headway.runtime.core import local_pools
+from headway.runtime.routing import RoutedActor
 from headway.runtime.session import current_backend
 from headway.scheduling.slots import Slots
 from headway.telemetry import tracing
@@ -38,7 +38,7 @@ class ReplicaInfo(NamedTuple):
     card: dict[str, Any] | None
 
 
-class Replica(Served):
+class Replica(RoutedActor):
     """Its own methods are for the controller. Other calls go through `resolve`."""
 
     def __init__(self) -> None:
@@ -61,7 +61,7 @@ class Replica(Served):
 
             turns = UserTurns(current_backend().scratch, spec.options.device)
         self._invoker = Invoker(turns)
-        local_pools.Adapter.adapt = self._invoker.direct
+        local_pools.BatchAdapter.adapt = self._invoker.direct
         ThisProcess.is_importing = True
         target, args, kwargs = pickle.loads(spec.code)
         ThisProcess.is_importing = False
@@ -98,7 +98,7 @@ class Replica(Served):
 
     async def figures(self) -> StatsSnapshot:
         """A stage's calls are not requests, and its model counts its work."""
-        reading = StatsSnapshot() if self._is_stage else self.read_meter()
+        reading = StatsSnapshot() if self._is_stage else self.read_stats()
         if self._is_model:
             engine: StatsSnapshot = self._instance._figures()
             reading.increments, reading.kv = reading.increments + engine.increments, engine.kv

@@ -16,8 +16,8 @@ from headway.deployments.specs import DeploymentKey, DeploymentTarget
 from headway.engine.stage import StepOutput
 from headway.exceptions import HeadwayError
 from headway.hosting.split.messages import Severed, Welcome
+from headway.runtime.api.duplex import DuplexStream
 from headway.runtime.backend import Arguments
-from headway.runtime.duplex import DuplexStream
 from headway.runtime.options import MethodOptions
 from headway.runtime.refs import ObjectRef
 

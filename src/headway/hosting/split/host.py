@@ -20,7 +20,7 @@ from headway.engine.stage import StepInput, StepOutput
 from headway.exceptions import EngineError
 from headway.hosting.process import bind_to_device, settle_heap
 from headway.hosting.split.messages import Parcel, Severed, Welcome
-from headway.runtime.duplex import DuplexStream, accept
+from headway.runtime.api.duplex import DuplexStream, accept
 from headway.runtime.refs import ObjectRef
 from headway.runtime.session import current_backend
 from headway.scheduling.tokens.active_steps import NO_STEPS

@@ -5,9 +5,8 @@ from functools import partial
 from typing import Any, TypeVar, cast
 
 from headway.exceptions import InvalidRequest
-from headway.runtime.actors import ActorClass, ActorHandle
+from headway.runtime.api.remote import ActorClass, ActorHandle, RemoteFunction
 from headway.runtime.backend import Waitable
-from headway.runtime.functions import RemoteFunction
 from headway.runtime.options import check_option
 from headway.runtime.refs import ObjectRef
 from headway.runtime.session import current_backend

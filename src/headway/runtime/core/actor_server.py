@@ -8,20 +8,18 @@ from dataclasses import dataclass, field
 from functools import partial
 from math import inf
 
-from headway.runtime.core import values
-from headway.runtime.core.client import Client
+from headway.runtime.core.batch_pool import BatchFunction
+from headway.runtime.core.client import CoreClient
 from headway.runtime.core.meter import Meter, outcome_of, waited
 from headway.runtime.core.objects import unpack_arguments
-from headway.runtime.core.results import pack_error, pack_results, split_results
-from headway.runtime.core.termination_errors import CANCELLED, EXPIRED
-from headway.runtime.core.values import Error, Value
-from headway.runtime.delays import Delays
+from headway.runtime.core.results import CANCELLED, EXPIRED, pack_error, pack_results, split_results
 from headway.runtime.loop import Timer
-from headway.runtime.pools import BatchFunction
 from headway.runtime.routing import DUCT, PlainItem
-from headway.runtime.rpc.links import Accept, Ledger, Link, handlers
+from headway.runtime.rpc import serialization
+from headway.runtime.rpc.links import Accept, LoadReporter, MessageLink, handlers
 from headway.runtime.rpc.messages import STREAMING, PackedUrgency, unpack_urgency
-from headway.runtime.scope import Scope
+from headway.runtime.rpc.serialization import SerializedError, Value
+from headway.runtime.scope import Delays, TaskScope
 from headway.scheduling.slots import CONTROL, Slots
 from headway.scheduling.starvation import Starvation
 from headway.scheduling.tasks.mailbox import Mailbox, QueuedCall
@@ -32,7 +30,7 @@ from headway.urgency import has_expired
 @dataclass(eq=False)
 class Caller:
     id: int = 0
-    connection: Link = field(init=False)
+    connection: MessageLink = field(init=False)
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
@@ -46,7 +44,7 @@ class IncomingCall(QueuedCall):
     via_hub: bool
     """Whether its reply must follow something that went to the hub."""
     arrival_priority: float
-    scope: Scope = field(default_factory=Scope)
+    scope: TaskScope = field(default_factory=TaskScope)
     timer: Timer | None = None
     when_told: Callable[[], object] | None = None
     """Set while it runs in an async actor. Called when it is cancelled or its stream is read."""
@@ -65,7 +63,7 @@ class ActorServer:
     note what happened, and whoever takes the next call applies that to the mailbox first."""
 
     def __init__(
-        self, client: Client, pools: Mapping[str, BatchFunction], starvation: Starvation
+        self, client: CoreClient, pools: Mapping[str, BatchFunction], starvation: Starvation
     ) -> None:
         self.when_news: Callable[[], None] = client.loop.notify
         self.news = deque[tuple[_Event, IncomingCall]]()
@@ -75,7 +73,7 @@ class ActorServer:
         self._unstarted: dict[int, IncomingCall] = {}  # whoever pops a call from here answers it
         self._started: dict[int, IncomingCall] = {}
         self._handlers = handlers(self)
-        self._ledger: Ledger | None = None
+        self._ledger: LoadReporter | None = None
         self._meter = Meter()  # of a served actor
         self._mailbox_lock = threading.Lock()
         self._mailbox = Mailbox[IncomingCall]({n: p.pool for n, p in pools.items()}, starvation)
@@ -93,7 +91,7 @@ class ActorServer:
     def has_delivered(self) -> bool:
         return self._ledger is None or self._ledger.has_delivered()
 
-    def read_meter(self) -> StatsSnapshot:
+    def read_stats(self) -> StatsSnapshot:
         with self._loop:
             return self._meter.read([*self._unstarted.values(), *self._started.values()])
 
@@ -151,7 +149,7 @@ class ActorServer:
             self._started.pop(call.id, None)
             if call.timer:
                 self._loop.cancel(call.timer)
-            if call.via_hub or client.has_printed or any(map(values.needs_owner, results)):
+            if call.via_hub or client.has_printed or any(map(serialization.needs_owner, results)):
                 client.has_printed, link = False, client.hub
                 link.send("reply_for", call.caller.id, call.id, results, waits)
             else:
@@ -172,7 +170,7 @@ class ActorServer:
 
     def send_item(self, call: IncomingCall, index: int, value: Value) -> None:
         """Hold the loop's lock, and keep the item alive."""
-        call.via_hub |= values.needs_owner(value)
+        call.via_hub |= serialization.needs_owner(value)
         waits = None if index else waited(call)
         if call.via_hub:
             id = self._client.objects.new_id()
@@ -207,7 +205,8 @@ class ActorServer:
             returns=returns,
             # The hub must hear that this process holds such refs before the caller lets go of them.
             via_hub=bool(
-                values.refs_in(arguments) or (inputs and any(map(values.refs_in, inputs)))
+                serialization.refs_in(arguments)
+                or (inputs and any(map(serialization.refs_in, inputs)))
             ),
             arrival_priority=urgency.priority,
         )
@@ -281,7 +280,7 @@ class ActorServer:
         self.news.append((event, call))
         self.when_news()
 
-    def _drop(self, call: IncomingCall, error: Error) -> bool:
+    def _drop(self, call: IncomingCall, error: SerializedError) -> bool:
         if self._unstarted.pop(call.id, None) is None:
             return False
         self.reply(

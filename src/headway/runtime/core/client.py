@@ -10,21 +10,20 @@ from typing import Any, cast
 import cloudpickle
 
 from headway.exceptions import GetTimeoutError, InvalidRequest, RaySystemError
-from headway.runtime.backend import Arguments, Code, Returns, Waitable
-from headway.runtime.core import values
-from headway.runtime.core.actor_channel import OutgoingCall
-from headway.runtime.core.calls import Calls
-from headway.runtime.core.objects import ObjectTable, Ref, Store
-from headway.runtime.core.streams import Stream, Streams
-from headway.runtime.core.values import Error
+from headway.runtime.backend import Arguments, RemoteCode, Returns, Waitable
+from headway.runtime.core.actor_caller import Calls, OutgoingCall
+from headway.runtime.core.objects import ObjectStore, ObjectTable, Ref
+from headway.runtime.core.streams import RefStream, StreamTable
 from headway.runtime.core.waits import Waits
 from headway.runtime.loop import Loop
 from headway.runtime.options import MethodOptions, TaskOptions
 from headway.runtime.refs import ObjectRef
 from headway.runtime.routing import Route
-from headway.runtime.rpc.links import Handlers, Link, Transport, handlers
+from headway.runtime.rpc import serialization
+from headway.runtime.rpc.links import Handlers, MessageLink, Transport, handlers
 from headway.runtime.rpc.messages import STREAMING, TaskSpec
-from headway.runtime.scope import Scope, Trail, current_scope
+from headway.runtime.rpc.serialization import SerializedError
+from headway.runtime.scope import TaskScope, Trail, current_scope
 from headway.scheduling.slots import CONTROL
 from headway.telemetry import tracing
 from headway.urgency import Urgency
@@ -35,7 +34,7 @@ ID_BITS = 48
 _GONE = "the runtime has been shut down, or the program that started it has ended"
 
 
-class Client:
+class CoreClient:
     """The part of `Backend` that does not depend on where processes run."""
 
     refill_seconds: float
@@ -45,9 +44,9 @@ class Client:
         self,
         loop: Loop,
         own_handlers: Handlers,
-        hub: Link,
+        hub: MessageLink,
         transport: Transport,
-        store: Store,
+        store: ObjectStore,
         address: str,
         peer_id: int,
     ) -> None:
@@ -60,9 +59,9 @@ class Client:
         self.objects = ObjectTable(loop, hub, store, address, peer_id << ID_BITS)
         self.calls = Calls(loop, hub, transport, self.objects, peer_id, self.handlers)
         self.waits = Waits(loop, self.hub, self.objects, self.calls)
-        self._streams = Streams(loop, self.objects, self.calls, self.waits)
+        self._streams = StreamTable(loop, self.objects, self.calls, self.waits)
         self.handlers |= handlers(self, self.objects, self.calls, self.waits, self._streams)
-        loop.when_broken = lambda error: self.hub_lost(f"the runtime failed: {error!r}")
+        loop.when_broken = lambda error: self.coordinator_lost(f"the runtime failed: {error!r}")
         self.has_printed = False
         """Whether output has gone to the hub that an actor's next reply must not overtake."""
         self._gone = _GONE
@@ -82,17 +81,17 @@ class Client:
         def settled() -> bool:
             nonlocal position
             while position < len(wanted) and (value := wanted[position].value) is not None:
-                if type(value) is Error:
+                if type(value) is SerializedError:
                     return True
                 position += 1
             return position == len(wanted)
 
         if not (settled() or self.waits.block(wanted, settled, timeout)):
             raise GetTimeoutError(f"the values were not ready within {timeout} s")
-        return [values.unpack(ref.value) for ref in wanted]  # type: ignore[arg-type]
+        return [serialization.unpack(ref.value) for ref in wanted]  # type: ignore[arg-type]
 
     def wait(self, refs: Sequence[Waitable], count: int, timeout: float | None) -> list[Waitable]:
-        wanted = [ref if isinstance(ref, Stream) else self.objects.own(ref) for ref in refs]
+        wanted = [ref if isinstance(ref, RefStream) else self.objects.own(ref) for ref in refs]
         look_again_at = 0
 
         def enough() -> bool:
@@ -106,7 +105,7 @@ class Client:
         if not enough():
             look_again_at = 0
             self.waits.block(
-                [r.end if isinstance(r, Stream) else r for r in wanted], enough, timeout
+                [r.end if isinstance(r, RefStream) else r for r in wanted], enough, timeout
             )
         return [ref for ref, own in zip(refs, wanted, strict=True) if _is_ready(own)]
 
@@ -120,14 +119,14 @@ class Client:
             self.objects.when_ready(ref, partial(self.loop.soon, callback))
 
     def cancel(self, ref: Waitable, *, force: bool, recursive: bool) -> None:
-        target = ref.end if isinstance(ref, Stream) else self.objects.own(ref)
+        target = ref.end if isinstance(ref, RefStream) else self.objects.own(ref)
         with self.loop:
             if force and target.id in self.calls.unfinished:
                 raise InvalidRequest("force cannot cancel an actor's call; use kill", "force")
             if not self.on_cancel_call(target.id, recursive) and target.shared:
                 self.hub.send("cancel", target.id, force, recursive)
 
-    def cancel_submitted(self, scope: Scope) -> None:
+    def cancel_submitted(self, scope: TaskScope) -> None:
         """Hold the loop's lock."""
         for id in list(scope.submitted or ()):
             if not self.on_cancel_call(id, True):
@@ -179,9 +178,9 @@ class Client:
             )
             os._exit(0)
 
-    def hub_lost(self, cause: str = _GONE) -> None:
+    def coordinator_lost(self, cause: str = _GONE) -> None:
         self._connected, self._gone = False, cause
-        self.calls.fail_all(error := Error.of(RaySystemError(cause)))
+        self.calls.fail_all(error := SerializedError.of(RaySystemError(cause)))
         self.objects.fail_all(error)
         self.loop.notify()
 
@@ -208,7 +207,7 @@ class Client:
             return self._streams.open(outputs[0], routed=routed)
         return outputs[0] if returns == 1 else list(outputs)
 
-    def _export(self, code: Code) -> Ref:
+    def _export(self, code: RemoteCode) -> Ref:
         """Code is an object like any other, so it is freed when nothing can run it again."""
         if code.exported is None or code.exported.table is not self.objects:
             packed = self.objects.pack_or_explain(code.target, f"{code.name} or what it refers to")
@@ -218,7 +217,7 @@ class Client:
         exported: Ref = code.exported
         return exported
 
-    def _task_spec(self, code: Code, options: TaskOptions) -> TaskSpec:
+    def _task_spec(self, code: RemoteCode, options: TaskOptions) -> TaskSpec:
         if known := self._specs.get(id(options)):
             return known[1]
         retry_on = options.retry_exceptions
@@ -242,8 +241,8 @@ class Client:
             raise RaySystemError(self._gone)
 
 
-def _is_ready(ref: Ref | Stream) -> bool:
-    return ref.value is not None if type(ref) is Ref else cast(Stream, ref).is_ready
+def _is_ready(ref: Ref | RefStream) -> bool:
+    return ref.value is not None if type(ref) is Ref else cast(RefStream, ref).is_ready
 
 
 def _count(num_returns: int | str) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from headway.exceptions import DeadlineExceeded, InvalidRequest
-from headway.runtime.delays import Waited
+from headway.runtime.scope import Waited
 from headway.scheduling.slots import CONTROL
 from headway.telemetry.stats import RequestOutcome, StatsSnapshot, StatsTable
 from headway.urgency import Urgency

@@ -9,11 +9,17 @@ from typing import Any, Protocol
 
 from headway.exceptions import ObjectLostError
 from headway.runtime.backend import Arguments
-from headway.runtime.core import values
-from headway.runtime.core.values import Error, Parts, Pickler, SerializedObject, Value
 from headway.runtime.loop import Loop
 from headway.runtime.refs import ObjectRef
-from headway.runtime.rpc.links import Link
+from headway.runtime.rpc import serialization
+from headway.runtime.rpc.links import MessageLink
+from headway.runtime.rpc.serialization import (
+    Parts,
+    Pickler,
+    SerializedError,
+    SerializedObject,
+    Value,
+)
 from headway.runtime.session import current_backend
 
 
@@ -57,7 +63,7 @@ class Ref(ObjectRef):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Outside the runtime's own pickling nobody counts the copy, so the object is kept."""
-        return _client().objects.store.reduce_stray(_client().objects.own(self))  # type: ignore[no-any-return]
+        return _client().objects.store.reduce_out_of_band(_client().objects.own(self))  # type: ignore[no-any-return]
 
     def __deepcopy__(self, memo: object) -> "Ref":
         return self
@@ -66,7 +72,11 @@ class Ref(ObjectRef):
         return self.value is not None
 
     def _result(self) -> Any:
-        return _client().get([self], None)[0] if self.value is None else values.unpack(self.value)
+        return (
+            _client().get([self], None)[0]
+            if self.value is None
+            else serialization.unpack(self.value)
+        )
 
     def _when_ready(self, callback: Callable[[], None]) -> None:
         _client().when_ready(self, callback)
@@ -80,7 +90,7 @@ def restore(id: int) -> Ref:
     return _client().objects.borrow(id)  # type: ignore[no-any-return]
 
 
-class Store(Protocol):
+class ObjectStore(Protocol):
     """A backend's way with values that are more than one small pickle. Call it without the lock."""
 
     def wrap(self, parts: Parts, refs: list[Ref], *, is_result: bool, is_message: bool) -> Value:
@@ -89,7 +99,7 @@ class Store(Protocol):
         A message is part of a routed or control call. It is read once, so it need not be stored.
         """
 
-    def reduce_stray(self, ref: Ref) -> tuple[Any, ...]: ...
+    def reduce_out_of_band(self, ref: Ref) -> tuple[Any, ...]: ...
 
 
 class _Tag(weakref.ref[Ref]):
@@ -102,7 +112,9 @@ class _Tag(weakref.ref[Ref]):
 class ObjectTable:
     """Methods that do not take the loop's lock need it held."""
 
-    def __init__(self, loop: Loop, hub: Link, store: Store, address: str, first_id: int) -> None:
+    def __init__(
+        self, loop: Loop, hub: MessageLink, store: ObjectStore, address: str, first_id: int
+    ) -> None:
         self.address = address
         self.store = store
         self.settled = 0
@@ -124,7 +136,7 @@ class ObjectTable:
         """A small value stays private until somebody else needs it."""
         ref = self.new(shared=False)
         ref.value = value
-        if values.needs_owner(value):
+        if serialization.needs_owner(value):
             self.share(ref)
         return ref
 
@@ -190,7 +202,7 @@ class ObjectTable:
                 for callback in callbacks:
                     callback()
 
-    def fail_all(self, error: Error) -> None:
+    def fail_all(self, error: SerializedError) -> None:
         for id in list(self._refs):
             self.on_object(id, error)
 
@@ -200,7 +212,10 @@ class ObjectTable:
 
     def pack(self, value: object, *, is_result: bool = False, is_message: bool = False) -> Value:
         """Call it without the lock, and keep `value` alive until the result has been sent."""
-        if type(value) in values.PLAIN and len(data := pickle.dumps(value)) <= values.INLINE_BYTES:
+        if (
+            type(value) in serialization.PLAIN
+            and len(data := pickle.dumps(value)) <= serialization.INLINE_BYTES
+        ):
             return data
         pickler = Pickler(self._reduce_ref)
         if isinstance(parts := pickler.split(value), bytes):
@@ -215,16 +230,16 @@ class ObjectTable:
         flat = [*args, *kwargs.values()]
         gaps: list[int] = []
         inputs: list[Ref] = []
-        plain = values.PLAIN.issuperset(map(type, flat))
+        plain = serialization.PLAIN.issuperset(map(type, flat))
         if not plain:
             for index, value in enumerate(flat):
                 if type(value) is Ref:
                     gaps.append(index)
                     inputs.append(self.own(value))
                     flat[index] = None
-            plain = values.PLAIN.issuperset(map(type, flat))
+            plain = serialization.PLAIN.issuperset(map(type, flat))
         call = flat, tuple(kwargs), gaps
-        if plain and len(data := pickle.dumps(call)) <= values.INLINE_BYTES:
+        if plain and len(data := pickle.dumps(call)) <= serialization.INLINE_BYTES:
             return data, inputs
         return self.pack_or_explain(call, f"the arguments of {name}", is_message=is_message), inputs
 
@@ -248,7 +263,7 @@ class ObjectTable:
         """For what is too costly to keep until the next message. It must take no lock."""
         if not self._loop.closed:
             self._loop.dropped.append(tag)
-            self._loop.bell.ring()
+            self._loop.waker.wake()
 
     def _release(self, tags: list[_Tag]) -> None:
         for tag in tags:
@@ -262,16 +277,16 @@ class ObjectTable:
         return ref, (restore, (ref.id,))
 
 
-_LOST = Error.of(
+_LOST = SerializedError.of(
     ObjectLostError("the object has been freed, or belongs to a runtime that has been shut down")
 )
 
 
 def unpack_arguments(packed: Value, inputs: list[Value]) -> Arguments:
-    flat, names, gaps = values.unpack(packed)
+    flat, names, gaps = serialization.unpack(packed)
     if gaps:
         for index, value in zip(gaps, inputs, strict=True):
-            flat[index] = values.unpack(value)
+            flat[index] = serialization.unpack(value)
     if not names:
         return flat, {}
     return flat[: -len(names)], dict(zip(names, flat[-len(names) :], strict=True))

@@ -1,17 +1,58 @@
 """Loads users' code, and turns what it returned or raised into values to send."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Any
 
-from headway.exceptions import HeadwayError
-from headway.runtime.core import values
+from headway.exceptions import (
+    ActorDiedError,
+    DeadlineExceeded,
+    HeadwayError,
+    RayError,
+    TaskCancelledError,
+    TaskPlacementGroupRemoved,
+    TimeLimitExceeded,
+)
 from headway.runtime.core.objects import ObjectTable
-from headway.runtime.core.values import Error, SerializedObject, Value
-from headway.runtime.errors import Failure
+from headway.runtime.rpc import serialization
+from headway.runtime.rpc.messages import TaskSpec
+from headway.runtime.rpc.serialization import Failure, SerializedError, SerializedObject, Value
+from headway.scheduling.tasks.resources import ResourceDemand
 
-_load_small = lru_cache(maxsize=128)(values.unpack)
-_load_large = lru_cache(maxsize=1)(values.unpack)
+CANCELLED = SerializedError.of(TaskCancelledError("the work was cancelled"))
+EXPIRED = SerializedError.of(DeadlineExceeded("the deadline passed before the work started"))
+GROUP_REMOVED = SerializedError.of(
+    TaskPlacementGroupRemoved("the placement group has been removed")
+)
+ACTOR_GONE = SerializedError.of(
+    ActorDiedError("the actor ended with its last handle, or with its runtime")
+)
+
+
+def actor_died(name: str, cause: str) -> SerializedError:
+    return SerializedError.of(ActorDiedError(f"the actor {name} is dead: {cause}"))
+
+
+def overran(spec: TaskSpec) -> SerializedError:
+    return SerializedError.of(
+        TimeLimitExceeded(f"{spec.name} ran for its time_limit of {spec.time_limit} s")
+    )
+
+
+def too_large(
+    kind: type[RayError], name: str, demand: ResourceDemand, total: Mapping[str, float]
+) -> SerializedError:
+    """For work that asks for more than the `total` of a runtime that no node will join."""
+    return SerializedError.of(
+        kind(
+            f"{name} needs {demand.amounts()}, but this machine has {total}; ask for less, or "
+            "declare more in headway.init"
+        )
+    )
+
+
+_load_small = lru_cache(maxsize=128)(serialization.unpack)
+_load_large = lru_cache(maxsize=1)(serialization.unpack)
 
 
 def load_code(code: Value) -> Any:
@@ -21,7 +62,7 @@ def load_code(code: Value) -> Any:
     return (
         _load_large(code)
         if type(code) is SerializedObject and not code.refs
-        else values.unpack(code)
+        else serialization.unpack(code)
     )
 
 
@@ -50,10 +91,10 @@ def pack_results(
             )
     except (HeadwayError, TypeError):
         for value in packed:
-            values.free(value)
+            serialization.free(value)
         raise
     return packed
 
 
 def pack_error(name: str, error: BaseException, returns: int) -> list[Value]:
-    return [Error.of(Failure.of(name, error))] * (returns or 1)
+    return [SerializedError.of(Failure.of(name, error))] * (returns or 1)

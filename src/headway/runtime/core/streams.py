@@ -4,22 +4,22 @@ import weakref
 from collections.abc import Callable
 from typing import NoReturn
 
-from headway.runtime.core import values
-from headway.runtime.core.calls import Calls
+from headway.runtime.core.actor_caller import Calls
 from headway.runtime.core.objects import ObjectTable, Ref
-from headway.runtime.core.values import Error, Value
 from headway.runtime.core.waits import Waits
-from headway.runtime.delays import Waited
 from headway.runtime.loop import Loop
 from headway.runtime.refs import ObjectRef, ObjectRefGenerator
 from headway.runtime.routing import STREAM_WINDOW
+from headway.runtime.rpc import serialization
+from headway.runtime.rpc.serialization import SerializedError, Value
+from headway.runtime.scope import Waited
 from headway.runtime.session import current_backend
 
 
-class Stream(ObjectRefGenerator):
+class RefStream(ObjectRefGenerator):
     """`end` holds the number of items, or the error. It settles after the last item has come."""
 
-    def __init__(self, streams: "Streams", end: Ref) -> None:
+    def __init__(self, streams: "StreamTable", end: Ref) -> None:
         self.end = end
         self.items: dict[int, Ref] = {}
         self.position = 0
@@ -29,10 +29,10 @@ class Stream(ObjectRefGenerator):
 
     @property
     def is_ready(self) -> bool:
-        if self.position in self.items or isinstance(self.end.value, Error):
+        if self.position in self.items or isinstance(self.end.value, SerializedError):
             return True
         # An actor's items take two routes, so the count can overtake some of them.
-        return self.end.value is not None and values.unpack(self.end.value) <= self.position
+        return self.end.value is not None and serialization.unpack(self.end.value) <= self.position
 
     def __next__(self) -> ObjectRef:
         while True:
@@ -43,7 +43,7 @@ class Stream(ObjectRefGenerator):
                     self.position += 1
                     self._streams.acknowledge(self)
                     return self.items.pop(self.position - 1)
-                if isinstance(self.end.value, Error) and not self._error_given:
+                if isinstance(self.end.value, SerializedError) and not self._error_given:
                     self._error_given = True
                     return self.end
                 if self.is_ready:
@@ -68,23 +68,23 @@ class Stream(ObjectRefGenerator):
             self._callbacks.pop()()
 
 
-class Streams:
+class StreamTable:
     def __init__(self, loop: Loop, objects: ObjectTable, calls: Calls, waits: Waits) -> None:
         self.loop = loop
         self.waits = waits
         self._objects = objects
         self._calls = calls
-        self._open = weakref.WeakValueDictionary[int, Stream]()
+        self._open = weakref.WeakValueDictionary[int, RefStream]()
 
-    def open(self, end: Ref, *, routed: bool) -> Stream:
-        stream = self._open[end.id] = Stream(self, end)
+    def open(self, end: Ref, *, routed: bool) -> RefStream:
+        stream = self._open[end.id] = RefStream(self, end)
         stream_id = end.id
         self._objects.when_ready(end, lambda: self._wake(stream_id))
         if routed:  # it would wait for its reader for ever
             weakref.finalize(stream, self._dropped, stream_id).atexit = False
         return stream
 
-    def acknowledge(self, stream: Stream) -> None:
+    def acknowledge(self, stream: RefStream) -> None:
         if stream.position % (STREAM_WINDOW // 2) == 0:
             call = self._calls.unfinished.get(stream.end.id)
             if call and call.route:
@@ -115,7 +115,7 @@ class Streams:
     def _dropped(self, stream_id: int) -> None:
         if stream_id in self._calls.unfinished and not self.loop.closed:
             self.loop.soon(self._cancel, stream_id)
-            self.loop.bell.ring()
+            self.loop.waker.wake()
 
     def _cancel(self, stream_id: int) -> None:
         if call := self._calls.unfinished.get(stream_id):

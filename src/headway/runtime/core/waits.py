@@ -5,19 +5,19 @@ from contextlib import nullcontext
 from math import inf
 from operator import attrgetter
 
-from headway.runtime.core.calls import Calls
+from headway.runtime.core.actor_caller import Calls
 from headway.runtime.core.objects import ObjectTable, Ref
 from headway.runtime.loop import Loop
-from headway.runtime.rpc.links import Link
-from headway.runtime.scope import Scope, Trail, current_scope, while_blocked
+from headway.runtime.rpc.links import MessageLink
+from headway.runtime.scope import TaskScope, Trail, current_scope, while_blocked
 from headway.urgency import current_urgency
 
 _is_expected = attrgetter("expected")
 
 
 class Waits:
-    def __init__(self, loop: Loop, hub: Link, objects: ObjectTable, calls: Calls) -> None:
-        self.task: Scope | None = None
+    def __init__(self, loop: Loop, hub: MessageLink, objects: ObjectTable, calls: Calls) -> None:
+        self.task: TaskScope | None = None
         """The task whose CPUs this process holds, and gives up while it waits."""
         self.wait_as_task = loop.wait
         """A backend may need a task to block in a way of its own."""
@@ -25,7 +25,9 @@ class Waits:
         self._hub = hub
         self._objects = objects
         self._calls = calls
-        self._blocked: dict[Scope, int] = {}  # the number of waits; a task may leave some behind
+        self._blocked: dict[
+            TaskScope, int
+        ] = {}  # the number of waits; a task may leave some behind
 
     def block(self, refs: list[Ref], ready: Callable[[], bool], timeout: float | None) -> bool:
         task = None if timeout == 0 else self.task
@@ -56,7 +58,7 @@ class Waits:
 
         return end_and_call
 
-    def begin(self, pending: list[Ref], task: Scope | None) -> None:
+    def begin(self, pending: list[Ref], task: TaskScope | None) -> None:
         if task:
             self._blocked[task] = self._blocked.get(task, 0) + 1
             self._hub.send("blocked", [ref.id for ref in pending if ref.shared])
@@ -71,18 +73,18 @@ class Waits:
         if priority < inf:
             self.donate(pending, priority)
 
-    def end(self, task: Scope) -> None:
+    def end(self, task: TaskScope) -> None:
         if (left := self._blocked.pop(task, 1) - 1) > 0:
             self._blocked[task] = left
         elif task is self.task:
             self._hub.send("unblocked")
 
-    def lift(self, scope: Scope, priority: float) -> None:
+    def lift(self, scope: TaskScope, priority: float) -> None:
         """Running work has been donated to, and so is all that it waits for."""
         if priority < scope.lifted:
             scope.lifted = priority
-            if scope.when_lifted:
-                scope.when_lifted(priority)
+            if scope.when_donated:
+                scope.when_donated(priority)
             self.donate(filter(None, map(self._find, scope.awaited or ())), priority)
 
     def donate(self, refs: Iterable[Ref], priority: float) -> None:

@@ -7,11 +7,10 @@ from pathlib import Path
 from typing import Any, cast
 
 from headway.exceptions import InvalidRequest
-from headway.runtime.backend import ActorInterface, Arguments, Code, Returns
-from headway.runtime.core import values
-from headway.runtime.core.client import Client, name_taken
+from headway.runtime.backend import ActorInterface, Arguments, RemoteCode, Returns
+from headway.runtime.core.client import CoreClient, name_taken
+from headway.runtime.core.driver_config import DriverConfigWatcher, describe_program
 from headway.runtime.core.objects import Ref
-from headway.runtime.core.program import ProgramWatch, describe_program
 from headway.runtime.embedded.cluster import OneNode
 from headway.runtime.embedded.groups import EmbeddedGroups
 from headway.runtime.embedded.store import Files
@@ -19,12 +18,13 @@ from headway.runtime.embedded.transport import Sockets
 from headway.runtime.loop import Loop
 from headway.runtime.options import ActorOptions, TaskOptions
 from headway.runtime.refs import ObjectRef
-from headway.runtime.rpc.links import Handlers, Link
-from headway.runtime.rpc.messages import ActorSpec, Program, TaskSpec, pack_urgency
+from headway.runtime.rpc import serialization
+from headway.runtime.rpc.links import Handlers, MessageLink
+from headway.runtime.rpc.messages import ActorSpec, DriverConfig, TaskSpec, pack_urgency
 from headway.urgency import Urgency
 
 
-class EmbeddedClient(Client):
+class EmbeddedClient(CoreClient):
     """Implements `Backend`."""
 
     is_cluster = False
@@ -34,10 +34,10 @@ class EmbeddedClient(Client):
     def __init__(
         self,
         loop: Loop,
-        connect: Callable[[Handlers, Callable[[], None]], Link],
+        connect: Callable[[Handlers, Callable[[], None]], MessageLink],
         address: str,
         peer_id: int,
-        program: Program | str,
+        program: DriverConfig | str,
         variables: Mapping[str, str] | None = None,
     ) -> None:
         """A worker is given its program. Any other process is one, and gives its namespace
@@ -46,7 +46,7 @@ class EmbeddedClient(Client):
         `connect` takes this client's handlers, and what to call if the hub is lost.
         """
         own: Handlers = {}
-        hub = connect(own, self.hub_lost)
+        hub = connect(own, self.coordinator_lost)
         transport = Sockets(loop, hub, f"{address}-{peer_id:x}")
         super().__init__(loop, own, hub, transport, Files(address, peer_id), address, peer_id)
         self.node = socket.gethostname()
@@ -56,13 +56,15 @@ class EmbeddedClient(Client):
         self._variables = dict(variables or {})
         self._answers: dict[int, Any] = {}
         if isinstance(program, str):
-            self._watch: ProgramWatch | None = ProgramWatch(program, self.objects.new_id)
+            self._watch: DriverConfigWatcher | None = DriverConfigWatcher(
+                program, self.objects.new_id
+            )
             self._program_id, self._namespace = 0, program
         else:
             self._watch, self._program_id, self._namespace = None, program.id, program.namespace
         self.groups = EmbeddedGroups(self, self._ask, self._namespace, self.node)
 
-    def submit(self, code: Code, arguments: Arguments, options: TaskOptions) -> Returns:
+    def submit(self, code: RemoteCode, arguments: Arguments, options: TaskOptions) -> Returns:
         spec, function = self._task_spec(code, options), self._export(code)
         packed, inputs = self.objects.pack_arguments(arguments, code.name)
         urgency = options.urgency()
@@ -73,7 +75,11 @@ class EmbeddedClient(Client):
             return self._returns(outputs, spec.returns, routed=False)
 
     def create_actor(
-        self, code: Code, arguments: Arguments, options: ActorOptions, interface: ActorInterface
+        self,
+        code: RemoteCode,
+        arguments: Arguments,
+        options: ActorOptions,
+        interface: ActorInterface,
     ) -> tuple[ObjectRef, ActorInterface]:
         variables = env_vars(options.runtime_env)
         cls = self._export(code)
@@ -105,16 +111,16 @@ class EmbeddedClient(Client):
     def resources(self) -> tuple[dict[str, float], dict[str, float]]:
         return cast(tuple[dict[str, float], dict[str, float]], self._ask("resources"))
 
-    def environment(self) -> Program:
+    def environment(self) -> DriverConfig:
         return _with(self._variables, describe_program(0, self._namespace))
 
-    def run_plainly(self, function: Callable[[], object]) -> None:
+    def run_without_runtime_env(self, function: Callable[[], object]) -> None:
         function()
 
     def shutdown(self) -> None:
         with self.loop:
             self.loop.poll()  # for the workers' last output
-            self.hub_lost()
+            self.coordinator_lost()
         self.loop.close()
         self.after_shutdown()
 
@@ -133,7 +139,12 @@ class EmbeddedClient(Client):
             pass  # this program's own output is closed
 
     def _describe_task(
-        self, spec: TaskSpec, code: Ref, packed: values.Value, inputs: list[Ref], urgency: Urgency
+        self,
+        spec: TaskSpec,
+        code: Ref,
+        packed: serialization.Value,
+        inputs: list[Ref],
+        urgency: Urgency,
     ) -> tuple[Any, ...]:
         if self._watch and (program := self._watch.changed()):
             self._program_id = program.id
@@ -148,7 +159,7 @@ class EmbeddedClient(Client):
 
     def _own_program(self, options: ActorOptions, variables: dict[str, str]) -> int:
         """For an actor that is set up unlike its maker."""
-        base: Program = options.environment or self.environment()
+        base: DriverConfig = options.environment or self.environment()
         program = _with(variables, base._replace(id=self.objects.new_id()))
         self.hub.send("actors_program", program, options.lifetime == "detached")
         return program.id
@@ -177,5 +188,5 @@ def env_vars(runtime_env: Mapping[str, Any] | None) -> dict[str, str]:
     return dict((runtime_env or {}).get("env_vars", {}))
 
 
-def _with(variables: dict[str, str], program: Program) -> Program:
+def _with(variables: dict[str, str], program: DriverConfig) -> DriverConfig:
     return program._replace(environment=program.environment | variables)

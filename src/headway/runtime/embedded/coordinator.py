@@ -9,11 +9,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from headway.runtime.core import values
-from headway.runtime.core.descriptors import RETRY_SECONDS, is_shortage, out_of_descriptors
-from headway.runtime.core.termination_errors import CANCELLED
-from headway.runtime.core.values import PARTIAL, Value
-from headway.runtime.delays import Waited
+from headway.runtime.core.results import CANCELLED
 from headway.runtime.embedded.directory import Directory, Peer
 from headway.runtime.embedded.dispatcher import Dispatcher
 from headway.runtime.embedded.launching import Launcher
@@ -26,8 +22,12 @@ from headway.runtime.embedded.task_record import TaskRecord
 from headway.runtime.embedded.wire import Connection, listen
 from headway.runtime.loop import Loop
 from headway.runtime.options import RuntimeOptions
-from headway.runtime.rpc.links import Handlers, Link, LocalLink, handlers
-from headway.runtime.rpc.messages import Program
+from headway.runtime.rpc import serialization
+from headway.runtime.rpc.descriptors import RETRY_SECONDS, is_shortage, out_of_descriptors
+from headway.runtime.rpc.links import Handlers, LocalLink, MessageLink, handlers
+from headway.runtime.rpc.messages import DriverConfig
+from headway.runtime.rpc.serialization import PARTIAL, Value
+from headway.runtime.scope import Waited
 from headway.scheduling.starvation import Starvation
 from headway.scheduling.tasks.resources import UNIT, ResourceDemand
 from headway.scheduling.tasks.scheduler import TaskScheduler
@@ -65,7 +65,9 @@ class Coordinator:
         # Random at the top, so that a ref from an earlier runtime names nothing in this one.
         self._peer_ids = count(secrets.randbits(24) << 24 | 1)
         self._peers: dict[int, Peer] = {}
-        self._programs: dict[int, tuple[Program, Peer]] = {}  # each with the peer that it describes
+        self._programs: dict[
+            int, tuple[DriverConfig, Peer]
+        ] = {}  # each with the peer that it describes
 
         self._actors_programs: set[int] = set()
         self._directory = Directory()
@@ -89,20 +91,20 @@ class Coordinator:
         self._peers[peer.id] = peer
         return peer
 
-    def link_locally(self, peer: Peer, its_handlers: Handlers) -> Link:
+    def link_locally(self, peer: Peer, its_handlers: Handlers) -> MessageLink:
         """For the client in the program that starts the runtime."""
         self._starter = peer
         peer.link = LocalLink(self._loop, its_handlers)
         return LocalLink(self._loop, self._handlers, peer)
 
-    def on_program(self, peer: Peer, program: Program) -> None:
+    def on_program(self, peer: Peer, program: DriverConfig) -> None:
         earlier = self._programs_of(peer) - self._actors_programs
         for id in earlier:
             self._pool.remove_program(id)
         self._programs[program.id] = program, peer
         self._pool.add_program(program.id, ready=0 if earlier else READY_WORKERS)
 
-    def on_actors_program(self, peer: Peer, program: Program, detached: bool) -> None:
+    def on_actors_program(self, peer: Peer, program: DriverConfig, detached: bool) -> None:
         """A program that exists for one actor. If that is detached, the starter owns it."""
         self._programs[program.id] = program, self._starter if detached else self._owner(peer)
         self._actors_programs.add(program.id)
@@ -146,7 +148,7 @@ class Coordinator:
             if peer:
                 self._directory.on_put(peer, id, value)
             else:
-                values.free(value)
+                serialization.free(value)
         return peer
 
     def _connect(self, peer: Peer, sock: socket.socket, *greeting: Any) -> None:

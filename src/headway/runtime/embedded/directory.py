@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from headway.exceptions import OwnerDiedError
-from headway.runtime.core import values
-from headway.runtime.core.values import Error, SerializedObject, Value
-from headway.runtime.rpc.links import Link
+from headway.runtime.rpc import serialization
+from headway.runtime.rpc.links import MessageLink
+from headway.runtime.rpc.serialization import SerializedError, SerializedObject, Value
 
 
 @dataclass(eq=False)
@@ -14,7 +14,7 @@ class Peer:
     """A process that is connected to the hub."""
 
     id: int
-    link: Link = field(init=False)
+    link: MessageLink = field(init=False)
     holds: dict[int, int] = field(default_factory=dict)
     owes: set[int] = field(default_factory=set)
     """The objects that it exported and will fulfil: replies to its own actor calls."""
@@ -50,7 +50,7 @@ class Directory:
     def settle(self, id: int, value: Value) -> None:
         entry = self.entries.get(id)
         if entry is None or entry.value is not None:
-            values.free(value)
+            serialization.free(value)
             return
         entry.value = value
         if type(value) is SerializedObject:
@@ -78,7 +78,7 @@ class Directory:
                 continue
             del self.entries[id]
             if type(entry.value) is SerializedObject:
-                values.free(entry.value)
+                serialization.free(entry.value)
                 stack += entry.value.refs
             elif entry.debtor:
                 entry.debtor.owes.discard(id)
@@ -86,7 +86,7 @@ class Directory:
                 self.when_freed(id)
 
     def peer_lost(self, peer: Peer) -> None:
-        error = Error.of(OwnerDiedError("the process that made this actor call has died"))
+        error = SerializedError.of(OwnerDiedError("the process that made this actor call has died"))
         for id in list(peer.owes):
             self.settle(id, error)
         self.unpin(id for id, count in peer.holds.items() for _ in range(count))

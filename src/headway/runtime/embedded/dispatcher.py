@@ -12,22 +12,22 @@ from headway.exceptions import (
     TaskUnschedulableError,
     WorkerCrashedError,
 )
-from headway.runtime.core import values
-from headway.runtime.core.descriptors import PATIENCE_SECONDS, RETRY_SECONDS
-from headway.runtime.core.termination_errors import (
+from headway.runtime.core.results import (
     CANCELLED,
     EXPIRED,
     GROUP_REMOVED,
     overran,
     too_large,
 )
-from headway.runtime.core.values import Error, SerializedObject, Value
 from headway.runtime.embedded.directory import Directory, Peer
 from headway.runtime.embedded.pool import Kind, Worker, WorkerPool
 from headway.runtime.embedded.prefetcher import TaskPrefetcher
 from headway.runtime.embedded.task_record import TaskRecord
 from headway.runtime.loop import Loop
+from headway.runtime.rpc import serialization
+from headway.runtime.rpc.descriptors import PATIENCE_SECONDS, RETRY_SECONDS
 from headway.runtime.rpc.messages import PackedUrgency, TaskSpec, unpack_urgency
+from headway.runtime.rpc.serialization import SerializedError, SerializedObject, Value
 from headway.scheduling.tasks.scheduler import TaskScheduler, TaskState
 
 FALSE_STARTS = round(PATIENCE_SECONDS / RETRY_SECONDS)
@@ -44,7 +44,9 @@ class Dispatcher:
     ) -> None:
         self.scheduler = scheduler
         self.running: dict[Peer, TaskRecord] = {}
-        self.when_actor_ends: Callable[[TaskRecord, Error], None] = lambda job, error: None
+        self.when_actor_ends: Callable[[TaskRecord, SerializedError], None] = lambda job, error: (
+            None
+        )
         self.groups: Container[int] = ()
         """The placement groups that exist. The job of each has the group's id as its output."""
         self.when_reserved: Callable[[TaskRecord], None] = lambda job: None
@@ -92,10 +94,12 @@ class Dispatcher:
         for input in job.inputs:
             entry = self._directory.entries.get(input)
             if entry is None:
-                return self.fail(job, Error.of(ObjectLostError("an argument's object is gone")))
+                return self.fail(
+                    job, SerializedError.of(ObjectLostError("an argument's object is gone"))
+                )
             if entry.value is None:
                 missing[input] = None
-            elif type(entry.value) is Error:
+            elif type(entry.value) is SerializedError:
                 return self.fail(job, entry.value)
         if place := job.demand.place:
             if place.group not in self.groups:
@@ -110,7 +114,7 @@ class Dispatcher:
             job.timer = self._loop.at(job.urgency.deadline, partial(self.stop, job, EXPIRED))
         return self.start_soon() if self.scheduler.is_next(job) else None
 
-    def stop(self, job: TaskRecord, verdict: Error, *, force: bool = True) -> None:
+    def stop(self, job: TaskRecord, verdict: SerializedError, *, force: bool = True) -> None:
         """Ends a job: at once if it is waiting, else when its worker has stopped."""
         job.verdict = job.verdict or verdict
         if job.worker or job.state is TaskState.RESERVED:
@@ -124,7 +128,7 @@ class Dispatcher:
             self.fail(job, verdict)
         self.start_soon()
 
-    def fail(self, job: TaskRecord, error: Error) -> None:
+    def fail(self, job: TaskRecord, error: SerializedError) -> None:
         self._finish(job, [error] * len(job.outputs))
 
     def worker_lost(self, worker: Worker) -> None:
@@ -168,7 +172,7 @@ class Dispatcher:
             self._directory.on_put(job.submitter, id, value)
             job.submitter.link.send("item", job.outputs[0], index, id, value)
         else:
-            values.free(value)
+            serialization.free(value)
 
     def on_blocked(self, worker: Worker, awaited: list[int]) -> None:
         if job := self.running.get(worker):
@@ -260,7 +264,7 @@ class Dispatcher:
             self._pool.give_back(worker)
 
     def _settled(self, id: int, value: Value) -> None:
-        if type(value) is Error:
+        if type(value) is SerializedError:
             for job in self.scheduler.consumers(id):
                 self._withdraw(job)
                 self._loop.soon(self.fail, job, value)  # a long chain must not recurse
@@ -290,7 +294,7 @@ class Dispatcher:
         if job.parent and job.parent.children:
             del job.parent.children[job]
         if job.is_actor:
-            assert isinstance(results[0], Error)
+            assert isinstance(results[0], SerializedError)
             self.when_actor_ends(job, results[0])
         else:
             for output, value in zip(job.outputs, results, strict=True):
@@ -298,17 +302,19 @@ class Dispatcher:
         self._directory.unpin(job.inputs)
         if type(job.arguments) is SerializedObject:
             self._directory.unpin(job.arguments.refs)
-            values.free(job.arguments)
+            serialization.free(job.arguments)
 
-    def _unschedulable(self, job: TaskRecord) -> Error:
+    def _unschedulable(self, job: TaskRecord) -> SerializedError:
         total = self.scheduler.resources.total.amounts()
         return too_large(TaskUnschedulableError, job.spec.name, job.demand, total)
 
 
-def _crashed(job: TaskRecord, worker: Worker) -> Error:
+def _crashed(job: TaskRecord, worker: Worker) -> SerializedError:
     if worker.failure:
-        return Error.of(RaySystemError(f"{job.spec.name} could not start: {worker.failure}"))
-    return Error.of(
+        return SerializedError.of(
+            RaySystemError(f"{job.spec.name} could not start: {worker.failure}")
+        )
+    return SerializedError.of(
         WorkerCrashedError(
             f"the process of {job.spec.name} died, and no retry is left; it may have crashed, "
             "exited, or been killed for want of memory"

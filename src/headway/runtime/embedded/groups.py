@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, cast
 
-from headway.runtime.core.client import Client
+from headway.runtime.core.client import CoreClient
 from headway.runtime.placement import (
     PlacementGroupHandle,
     PlacementGroupID,
@@ -18,7 +18,9 @@ from headway.urgency import current_urgency
 
 
 class EmbeddedGroups(PlacementGroupManager):
-    def __init__(self, client: Client, ask: Callable[..., Any], namespace: str, node: str) -> None:
+    def __init__(
+        self, client: CoreClient, ask: Callable[..., Any], namespace: str, node: str
+    ) -> None:
         self._client = client
         self._ask = ask
         self._namespace = namespace

@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from headway.exceptions import ActorDiedError
-from headway.runtime.core.termination_errors import ACTOR_GONE, actor_died
-from headway.runtime.core.values import Error
+from headway.runtime.core.results import ACTOR_GONE, actor_died
 from headway.runtime.embedded.directory import Directory, Peer
 from headway.runtime.embedded.dispatcher import Dispatcher
 from headway.runtime.embedded.load_file import close_ledger
@@ -17,6 +16,7 @@ from headway.runtime.embedded.pool import Worker, WorkerPool
 from headway.runtime.embedded.task_record import TaskRecord
 from headway.runtime.loop import Loop
 from headway.runtime.rpc.messages import ActorSpec
+from headway.runtime.rpc.serialization import SerializedError
 
 GRACE_SECONDS = 10
 """How long an actor whose last handle has gone may take over its `__del__`."""
@@ -28,7 +28,7 @@ class Actor:
     job: TaskRecord
     """Its constructor's task, which runs for the actor's whole life. A restart is its retry."""
     address: str | None = None
-    death: Error | None = None
+    death: SerializedError | None = None
     started_calls: frozenset[int] | None = frozenset()
     """From its ledger, once it is dead."""
     askers: list[Peer] = field(default_factory=list)
@@ -77,7 +77,7 @@ class ActorRegistry:
     ) -> None:
         job = self._dispatcher.create(peer, id, *task, is_actor=True)
         if spec.name in self._named:
-            self._dispatcher.fail(job, Error.of(ActorDiedError()))
+            self._dispatcher.fail(job, SerializedError.of(ActorDiedError()))
             self._directory.on_release(peer, id)
             self.on_find_actor(peer, question, spec.name)
             return
@@ -124,7 +124,7 @@ class ActorRegistry:
             actor.job.urgency = replace(actor.job.urgency, deadline=None)  # a restart has none
             self._tell_askers(actor)
 
-    def on_not_constructed(self, worker: Worker, failure: Error) -> None:
+    def on_not_constructed(self, worker: Worker, failure: SerializedError) -> None:
         job = self._dispatcher.running[worker]
         self._dispatcher.stop(job, failure)
 
@@ -148,7 +148,7 @@ class ActorRegistry:
         del self.actors[id]
         self._tell_askers(actor)
 
-    def _ended(self, job: TaskRecord, error: Error) -> None:
+    def _ended(self, job: TaskRecord, error: SerializedError) -> None:
         actor = self.actors.get(job.outputs[0])
         if actor is None:
             return
@@ -170,5 +170,5 @@ class ActorRegistry:
             del self._named[actor.spec.name]
 
 
-def _died(actor: Actor, cause: str) -> Error:
+def _died(actor: Actor, cause: str) -> SerializedError:
     return actor_died(actor.job.spec.name, cause)

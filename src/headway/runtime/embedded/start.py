@@ -7,12 +7,12 @@ from functools import partial
 from pathlib import Path
 
 from headway.exceptions import RaySystemError
-from headway.runtime.core.descriptors import allow_many_files, is_shortage, out_of_descriptors
 from headway.runtime.embedded.client import EmbeddedClient, env_vars
 from headway.runtime.embedded.launching import Launcher
 from headway.runtime.embedded.wire import Connection, connect, read_greeting
 from headway.runtime.loop import Loop
 from headway.runtime.options import ProgramOptions, RuntimeOptions
+from headway.runtime.rpc.descriptors import allow_many_files, is_shortage, out_of_descriptors
 from headway.runtime.session import ANNOUNCEMENT
 from headway.scheduling.tasks.resources import ResourceDemand
 

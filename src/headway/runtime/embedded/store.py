@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from headway.exceptions import ObjectStoreFullError, RaySystemError
-from headway.runtime.core import values
 from headway.runtime.core.objects import Ref, restore
-from headway.runtime.core.values import Parts, Value
+from headway.runtime.rpc import serialization
+from headway.runtime.rpc.serialization import Parts, Value
 from headway.runtime.session import current_backend
 
 LARGEST_MESSAGE = 16 << 20
@@ -27,20 +27,20 @@ class Files:
         ids = tuple(ref.id for ref in refs)
         if is_message:  # its sender is an event loop, which must not sleep
             try:
-                return values.wrap(parts, ids, next(self._paths))
+                return serialization.wrap(parts, ids, next(self._paths))
             except (ObjectStoreFullError, RaySystemError):
                 if sum(len(view) for view, _ in parts) > LARGEST_MESSAGE:
                     raise
-                return values.wrap(parts, ids, None)
+                return serialization.wrap(parts, ids, None)
         for seconds in (0.01, 0.1, 0.4):  # refs that were just dropped may be about to make room
             with suppress(ObjectStoreFullError):
-                return values.wrap(parts, ids, next(self._paths))
+                return serialization.wrap(parts, ids, next(self._paths))
             with current_backend().loop:
                 pass  # which tells the hub of them
             time.sleep(seconds)
-        return values.wrap(parts, ids, next(self._paths))
+        return serialization.wrap(parts, ids, next(self._paths))
 
-    def reduce_stray(self, ref: Ref) -> tuple[Any, ...]:
+    def reduce_out_of_band(self, ref: Ref) -> tuple[Any, ...]:
         client: Any = current_backend()
         with client.loop:
             client.objects.share(ref)

@@ -3,11 +3,11 @@
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from headway.runtime.core.values import Error, Value
 from headway.runtime.embedded.directory import Directory, Peer
 from headway.runtime.embedded.pool import Worker
 from headway.runtime.loop import Timer
 from headway.runtime.rpc.messages import TaskSpec, pack_urgency
+from headway.runtime.rpc.serialization import SerializedError, Value
 from headway.scheduling.tasks.scheduler import Task
 
 
@@ -29,7 +29,7 @@ class TaskRecord(Task):
     worker: Worker | None = None
     timer: Timer | None = None
     """Its deadline while it waits, and its time limit while it runs."""
-    verdict: Error | None = None
+    verdict: SerializedError | None = None
     """Why it is being stopped. It is then not retried."""
     force: bool = False
     """Whether by killing its worker."""

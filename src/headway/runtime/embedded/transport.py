@@ -6,20 +6,20 @@ from collections.abc import Callable, Sequence
 from headway.runtime.embedded.load_file import ActorLoadFile, map_load
 from headway.runtime.embedded.wire import Connection, connect, listen
 from headway.runtime.loop import Loop
-from headway.runtime.rpc.links import Accept, Handlers, Link
+from headway.runtime.rpc.links import Accept, Handlers, MessageLink
 
 
 class Sockets:
     """Implements `Transport`."""
 
-    def __init__(self, loop: Loop, hub: Link, own_address: str) -> None:
+    def __init__(self, loop: Loop, hub: MessageLink, own_address: str) -> None:
         self._loop = loop
         self._hub = hub
         self._address = own_address
 
     def connect(
         self, actor_id: int, address: str, handlers: Handlers, lost: Callable[[], None]
-    ) -> tuple[Link, Sequence[int]]:
+    ) -> tuple[MessageLink, Sequence[int]]:
         load = map_load(address) or (0, 0, 0)  # first, so that its failure leaves nothing open
         return Connection(self._loop, connect(address, 0), handlers, lost), load
 

@@ -11,9 +11,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from headway.runtime.core.descriptors import RETRY_SECONDS
-from headway.runtime.loop import Loop
-from headway.runtime.poller import WRITE
+from headway.runtime.loop import WRITE, Loop
+from headway.runtime.rpc.descriptors import RETRY_SECONDS
 from headway.runtime.rpc.links import Handlers, Message
 
 _LENGTH = struct.Struct("<Q")

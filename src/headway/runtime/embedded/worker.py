@@ -13,13 +13,17 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NoReturn
 
-from headway.runtime.core.client import Client
-from headway.runtime.core.host import host_actor
+from headway.runtime.core.actor_host import host_actor
+from headway.runtime.core.client import CoreClient
+from headway.runtime.core.driver_config import become
 from headway.runtime.core.objects import unpack_arguments
-from headway.runtime.core.program import become
-from headway.runtime.core.results import load_code, pack_error, pack_results, split_results
-from headway.runtime.core.termination_errors import CANCELLED
-from headway.runtime.core.values import Error, Value
+from headway.runtime.core.results import (
+    CANCELLED,
+    load_code,
+    pack_error,
+    pack_results,
+    split_results,
+)
 from headway.runtime.embedded.client import EmbeddedClient
 from headway.runtime.embedded.launcher import kill_group
 from headway.runtime.embedded.permits import claim
@@ -27,7 +31,8 @@ from headway.runtime.embedded.wire import Connection, read_greeting
 from headway.runtime.loop import Loop
 from headway.runtime.rpc.links import handlers
 from headway.runtime.rpc.messages import STREAMING, PackedUrgency, unpack_urgency
-from headway.runtime.scope import Scope, current_scope
+from headway.runtime.rpc.serialization import SerializedError, Value
+from headway.runtime.scope import TaskScope, current_scope
 from headway.runtime.session import use_backend
 from headway.telemetry import tracing
 from headway.urgency import adopt_urgency
@@ -64,7 +69,7 @@ def main(sock: socket.socket, permits: int) -> NoReturn:
 
 
 class Worker:
-    def __init__(self, client: Client, permits: int) -> None:
+    def __init__(self, client: CoreClient, permits: int) -> None:
         self._client = client
         self._permits = permits
         self._last: Value = b""  # the last task's result, which may be the next one's input
@@ -145,12 +150,12 @@ class Worker:
     ) -> None:
         client, may_retry, started = self._client, False, time.monotonic()
         inputs = [self._last if value is None else value for value in known]
-        if type(self._last) is Error and None in known:
+        if type(self._last) is SerializedError and None in known:
             self._report([self._last] * (returns or 1), False, started)
             return
         urgency, span = unpack_urgency(packed_urgency), None
         adopt_urgency(urgency)
-        scope = client.waits.task = Scope()
+        scope = client.waits.task = TaskScope()
         current_scope.set(scope)
         try:
             try:
@@ -211,7 +216,7 @@ class Worker:
 class _Relay(io.RawIOBase):
     """Sends output to the worker's program, which may be a notebook or in another terminal."""
 
-    def __init__(self, client: Client, name: str) -> None:
+    def __init__(self, client: CoreClient, name: str) -> None:
         self._client = client
         self._name = name
         self._descriptor = 1 if name == "stdout" else 2
@@ -231,6 +236,6 @@ class _Relay(io.RawIOBase):
         return len(data)
 
 
-def _relayed(client: Client, name: str) -> io.TextIOWrapper:
+def _relayed(client: CoreClient, name: str) -> io.TextIOWrapper:
     buffer = io.BufferedWriter(_Relay(client, name))
     return io.TextIOWrapper(buffer, "utf-8", "backslashreplace", line_buffering=True)

@@ -24,12 +24,11 @@ from headway.exceptions import (
     RaySystemError,
     TaskUnschedulableError,
 )
-from headway.runtime.backend import ActorInterface, Arguments, Code, Returns
-from headway.runtime.core.client import Client, name_taken
+from headway.runtime.backend import ActorInterface, Arguments, RemoteCode, Returns
+from headway.runtime.core.client import CoreClient, name_taken
+from headway.runtime.core.driver_config import DriverConfigWatcher
 from headway.runtime.core.objects import Ref
-from headway.runtime.core.program import ProgramWatch
-from headway.runtime.core.termination_errors import GROUP_REMOVED, too_large
-from headway.runtime.core.values import Error
+from headway.runtime.core.results import GROUP_REMOVED, too_large
 from headway.runtime.loop import Loop
 from headway.runtime.options import ActorOptions, ResourceOptions, TaskOptions
 from headway.runtime.ray.actor import Actor
@@ -49,7 +48,8 @@ from headway.runtime.ray.workers import Environment, Setup
 from headway.runtime.refs import ObjectRef
 from headway.runtime.rpc.links import Handlers, LocalLink, handlers
 from headway.runtime.rpc.messages import STREAMING, pack_urgency
-from headway.runtime.scope import Scope
+from headway.runtime.rpc.serialization import SerializedError
+from headway.runtime.scope import TaskScope
 from headway.scheduling.starvation import Starvation
 from headway.scheduling.tasks.resources import UNIT, ResourceDemand
 
@@ -58,7 +58,7 @@ _PER_NODE = "node:__internal_implicit_resource_"
 _MOST_CALLERS = 100_000
 
 
-class RayClient(Client):
+class RayClient(CoreClient):
     """Implements `Backend`, once Ray is connected."""
 
     is_cluster = True
@@ -90,7 +90,9 @@ class RayClient(Client):
         self._namespace = namespace
         self.is_fixed = is_fixed
         self._disconnect = disconnect
-        self._watch: ProgramWatch | None = ProgramWatch(namespace, self.objects.new_id)
+        self._watch: DriverConfigWatcher | None = DriverConfigWatcher(
+            namespace, self.objects.new_id
+        )
         self._environment = Environment(b"", {})
 
     @cached_property
@@ -117,11 +119,11 @@ class RayClient(Client):
         """In a worker: what it submits belongs to the program whose work it runs."""
         self._namespace, self._environment, self._watch = namespace, environment, None
 
-    def cancel_submitted(self, scope: Scope) -> None:
+    def cancel_submitted(self, scope: TaskScope) -> None:
         if not (scope is self.waits.task and scope.submitted and spares_children()):
             super().cancel_submitted(scope)
 
-    def submit(self, code: Code, arguments: Arguments, options: TaskOptions) -> Returns:
+    def submit(self, code: RemoteCode, arguments: Arguments, options: TaskOptions) -> Returns:
         spec, function = self._task_spec(code, options), self._export(code)
         if (spec.returns == STREAMING or spec.time_limit) and in_client_mode():
             what = "time_limit" if spec.time_limit else "generator tasks"
@@ -156,7 +158,11 @@ class RayClient(Client):
             return result
 
     def create_actor(
-        self, code: Code, arguments: Arguments, options: ActorOptions, interface: ActorInterface
+        self,
+        code: RemoteCode,
+        arguments: Arguments,
+        options: ActorOptions,
+        interface: ActorInterface,
     ) -> tuple[ObjectRef, ActorInterface]:
         if options.name and (found := self.find_actor(options.name, options.namespace)):
             if options.get_if_exists:
@@ -221,7 +227,7 @@ class RayClient(Client):
         if ref.serialized_ref is not None:
             ray.kill(ref.serialized_ref, no_restart=no_restart)
         if no_restart:  # Ray may still deliver a call meanwhile
-            error = Error.of(ActorDiedError(f"the actor is dead: {cause}"))
+            error = SerializedError.of(ActorDiedError(f"the actor is dead: {cause}"))
             with self.loop:
                 self.objects.settle(ref, error)
                 self.calls.on_actor_dead(ref.id, error, None)
@@ -238,7 +244,7 @@ class RayClient(Client):
         variables = shipped.get("env_vars", {}) | own.get("env_vars", {})
         return Environment(setup, shipped | ({"env_vars": variables} if variables else {}))
 
-    def run_plainly(self, function: Callable[[], object]) -> None:
+    def run_without_runtime_env(self, function: Callable[[], object]) -> None:
         """Ray passes a program's `runtime_env` down to all that it starts, and to what those do."""
         if not ray.get_runtime_context().runtime_env:
             function()
@@ -258,7 +264,7 @@ class RayClient(Client):
 
     def shutdown(self) -> None:
         with self.loop:
-            self.hub_lost()
+            self.coordinator_lost()
         self.loop.close()
         if "dispatcher" in vars(self):
             self.dispatcher.surveyor.close()
@@ -294,7 +300,7 @@ class RayClient(Client):
 
     def _unschedulable(
         self, name: str, options: ResourceOptions, kind: type[RayError]
-    ) -> Error | None:
+    ) -> SerializedError | None:
         if not self.is_fixed or self.dispatcher.fits(options.demand):
             return None
         node = self.dispatcher.window.nodes[0]

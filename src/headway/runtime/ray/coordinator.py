@@ -8,12 +8,14 @@ import ray
 
 from headway.exceptions import ObjectLostError
 from headway.runtime.core.objects import Ref
-from headway.runtime.core.termination_errors import ACTOR_GONE
-from headway.runtime.core.values import Error
+from headway.runtime.core.results import ACTOR_GONE
 from headway.runtime.ray.errors import as_value
+from headway.runtime.rpc.serialization import SerializedError
 
 RETRY_SECONDS = 0.1
-_LOST = Error.of(ObjectLostError("the object belongs to a runtime that has been shut down"))
+_LOST = SerializedError.of(
+    ObjectLostError("the object belongs to a runtime that has been shut down")
+)
 
 
 class RayCoordinator:
@@ -63,11 +65,13 @@ class RayCoordinator:
 
     on_export = on_hold = on_fulfil = on_blocked = on_unblocked = _ignore
 
-    def _found(self, actor_id: int, answer: str | Error, error: BaseException | None) -> None:
+    def _found(
+        self, actor_id: int, answer: str | SerializedError, error: BaseException | None
+    ) -> None:
         if isinstance(error, ray.exceptions.ActorUnavailableError):  # it is being restarted
             again = partial(self.on_locate, actor_id, None)
             self.client.loop.at(time.monotonic() + RETRY_SECONDS, again)
-        elif error or isinstance(answer, Error):
+        elif error or isinstance(answer, SerializedError):
             self.client.calls.on_actor_dead(actor_id, as_value(error) if error else answer, None)
         else:
             self.client.calls.on_actor_at(actor_id, answer)

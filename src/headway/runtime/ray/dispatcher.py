@@ -10,9 +10,8 @@ from typing import Any
 import ray
 
 from headway.runtime.core.objects import ObjectTable, Ref
-from headway.runtime.core.streams import Streams
-from headway.runtime.core.termination_errors import CANCELLED, EXPIRED, overran
-from headway.runtime.core.values import Error, Value
+from headway.runtime.core.results import CANCELLED, EXPIRED, overran
+from headway.runtime.core.streams import StreamTable
 from headway.runtime.loop import Loop
 from headway.runtime.options import ResourceOptions
 from headway.runtime.ray import running
@@ -28,6 +27,7 @@ from headway.runtime.ray.task_batch import TaskBatch, followers
 from headway.runtime.ray.task_record import RayTaskRecord
 from headway.runtime.ray.watcher import Watcher
 from headway.runtime.rpc.messages import STREAMING
+from headway.runtime.rpc.serialization import SerializedError, Value
 from headway.scheduling.starvation import Starvation
 from headway.scheduling.tasks.resources import ResourceDemand
 from headway.scheduling.tasks.scheduler import TaskScheduler, TaskState
@@ -48,7 +48,7 @@ class Dispatcher:
         watcher: Watcher,
         objects: ObjectTable,
         store: RayStore,
-        streams: Streams,
+        streams: StreamTable,
         starvation: Starvation,
     ) -> None:
         self.window = Window(read_capacity().nodes)
@@ -89,7 +89,9 @@ class Dispatcher:
         return self._fitting[demand]
 
     def add(self, job: RayTaskRecord) -> None:
-        if error := next((ref.value for ref in job.inputs if type(ref.value) is Error), None):
+        if error := next(
+            (ref.value for ref in job.inputs if type(ref.value) is SerializedError), None
+        ):
             self._finish(job, [error] * len(job.refs))
             return
         if group := job.options.group:
@@ -107,7 +109,7 @@ class Dispatcher:
     def stop(
         self,
         job: RayTaskRecord,
-        verdict: Error = CANCELLED,
+        verdict: SerializedError = CANCELLED,
         *,
         force: bool = True,
         recursive: bool = True,
@@ -133,7 +135,7 @@ class Dispatcher:
             self._loop.at(time.monotonic() + SURVEY_SECONDS, self._survey)
 
     def _resolved(self, ref: Ref) -> None:
-        if type(ref.value) is Error:
+        if type(ref.value) is SerializedError:
             for job in self.scheduler.consumers(ref.id):
                 self._finish(job, [ref.value] * len(job.refs))
         else:
@@ -228,7 +230,7 @@ class Dispatcher:
 
     def _reported(self, job: RayTaskRecord, report: running.Report, contents: Any = None) -> None:
         self._progressed = True
-        if job.verdict and type(report.results[0]) is Error:
+        if job.verdict and type(report.results[0]) is SerializedError:
             self._finish(job, [job.verdict] * len(job.refs))
         elif report.may_retry and job.retries:
             job.retries -= 1

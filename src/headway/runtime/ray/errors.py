@@ -3,8 +3,8 @@
 from ray import exceptions as theirs
 
 from headway import exceptions as ours
-from headway.runtime.core.termination_errors import CANCELLED
-from headway.runtime.core.values import Error
+from headway.runtime.core.results import CANCELLED
+from headway.runtime.rpc.serialization import SerializedError
 
 _CLASSES: list[tuple[type[BaseException], type[ours.RayError]]] = [
     (theirs.ActorUnschedulableError, ours.ActorDiedError),
@@ -28,7 +28,7 @@ def translated(error: BaseException) -> ours.RayError:
     return cls(str(error).strip() or repr(error))
 
 
-def as_value(error: BaseException) -> Error:
+def as_value(error: BaseException) -> SerializedError:
     cause = getattr(error, "cause", error)  # an async actor's cancelled call comes wrapped
     is_cancelled = isinstance(cause, theirs.TaskCancelledError)
-    return CANCELLED if is_cancelled else Error.of(translated(error))
+    return CANCELLED if is_cancelled else SerializedError.of(translated(error))

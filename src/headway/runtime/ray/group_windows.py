@@ -4,12 +4,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Generic
 
-from headway.runtime.core.termination_errors import GROUP_REMOVED
-from headway.runtime.core.values import Error
+from headway.runtime.core.results import GROUP_REMOVED
 from headway.runtime.loop import Loop
 from headway.runtime.placement import PlacementGroupHandle
 from headway.runtime.ray.groups import follow
 from headway.runtime.ray.watcher import Watcher
+from headway.runtime.rpc.serialization import SerializedError
 from headway.scheduling.tasks.resources import ResourceDemand, ResourcePool
 from headway.scheduling.tasks.scheduler import T, TaskScheduler, TaskState
 
@@ -22,7 +22,7 @@ class GroupWindows(Generic[T]):
         loop: Loop,
         watcher: Watcher,
         scheduler: TaskScheduler[T],
-        stop: Callable[[T, Error], None],
+        stop: Callable[[T, SerializedError], None],
     ) -> None:
         self._loop = loop
         self._watcher = watcher

@@ -9,9 +9,8 @@ import ray
 from ray.util import scheduling_strategies
 from ray.util.placement_group import PlacementGroup
 
-from headway.runtime.core.client import Client
-from headway.runtime.core.termination_errors import GROUP_REMOVED
-from headway.runtime.core.values import Error
+from headway.runtime.core.client import CoreClient
+from headway.runtime.core.results import GROUP_REMOVED
 from headway.runtime.loop import Loop
 from headway.runtime.options import ResourceOptions
 from headway.runtime.placement import (
@@ -24,6 +23,7 @@ from headway.runtime.placement import (
 from headway.runtime.ray.errors import as_value
 from headway.runtime.ray.watcher import Watcher
 from headway.runtime.refs import ObjectRef
+from headway.runtime.rpc.serialization import SerializedError
 
 CHECK_SECONDS = 0.5
 _JOB_DIGITS = 8
@@ -31,7 +31,7 @@ _JOB_DIGITS = 8
 
 
 class RayGroups(PlacementGroupManager):
-    def __init__(self, client: Client, watcher: Watcher) -> None:
+    def __init__(self, client: CoreClient, watcher: Watcher) -> None:
         self._client = client
         self._watcher = watcher
 
@@ -86,7 +86,7 @@ def follow(
     Ray leaves work waiting for ever if it is submitted, retried or restarted in a removed group.
     """
 
-    def checked(error: Error | None) -> None:
+    def checked(error: SerializedError | None) -> None:
         if step(error is GROUP_REMOVED):
             loop.at(time.monotonic() + CHECK_SECONDS, partial(follow, loop, watcher, group, step))
 
@@ -94,7 +94,7 @@ def follow(
 
 
 def _when_decided(
-    watcher: Watcher, group: PlacementGroupHandle, outcome: Callable[[Error | None], None]
+    watcher: Watcher, group: PlacementGroupHandle, outcome: Callable[[SerializedError | None], None]
 ) -> None:
     """Gives None once the group is ready, or else an error such as `GROUP_REMOVED`."""
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import ray
 
-from headway.runtime.core.values import Value
 from headway.runtime.rpc.links import Message
+from headway.runtime.rpc.serialization import Value
 
 NAMESPACE = "headway"
 ON_HEAD = {"node:__internal_head__": 0.0001}

@@ -11,14 +11,13 @@ from typing import Any, NamedTuple
 import ray
 
 from headway.runtime.core.objects import unpack_arguments
-from headway.runtime.core.results import load_code, pack_error, pack_results, split_results
-from headway.runtime.core.termination_errors import EXPIRED
-from headway.runtime.core.values import Error, Value
+from headway.runtime.core.results import EXPIRED, load_code, pack_error, pack_results, split_results
 from headway.runtime.ray.sealing import seal, unseal
 from headway.runtime.ray.store import Bundle
 from headway.runtime.ray.workers import worker_client
 from headway.runtime.rpc.messages import STREAMING, PackedUrgency, unpack_urgency
-from headway.runtime.scope import Scope, current_scope
+from headway.runtime.rpc.serialization import SerializedError, Value
+from headway.runtime.scope import TaskScope, current_scope
 from headway.telemetry import tracing
 from headway.urgency import adopt_urgency, has_expired
 
@@ -88,7 +87,7 @@ def run_line(sealed: Any) -> Any:
 
 
 def _report_after(order: Order, last: Value) -> Report:
-    if type(last) is Error and None in order.inputs:
+    if type(last) is SerializedError and None in order.inputs:
         return Report([last] * order.returns, False, 0)
     return _report(order._replace(inputs=[last if each is None else each for each in order.inputs]))
 
@@ -110,7 +109,7 @@ def _events(order: Order) -> Generator[Began | Value | Report, None, None]:
         yield Report([EXPIRED] * (order.returns or 1), False, 0)
         return
     adopt_urgency(urgency)
-    scope = Scope()
+    scope = TaskScope()
     current_scope.set(scope)
     try:
         args, kwargs = unpack_arguments(order.arguments, order.inputs[1:])

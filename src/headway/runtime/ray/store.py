@@ -9,10 +9,10 @@ import numpy as np
 import ray
 
 from headway.runtime.core.objects import Ref
-from headway.runtime.core.values import INLINE_BYTES, BackendObject, Parts, Value
 from headway.runtime.ray.errors import as_value, translated
 from headway.runtime.ray.promises import find_board
 from headway.runtime.rpc.links import Message
+from headway.runtime.rpc.serialization import INLINE_BYTES, BackendObject, Parts, Value
 from headway.runtime.session import current_backend
 
 
@@ -103,7 +103,7 @@ class RayStore:
             raise translated(error) from None
         return Bundle(content, writable, serialized_refs)
 
-    def reduce_stray(self, ref: Ref) -> tuple[Any, ...]:
+    def reduce_out_of_band(self, ref: Ref) -> tuple[Any, ...]:
         pickled = ray.cloudpickle.dumps(self.serialized_ref(ref))  # type: ignore[no-untyped-call]
         return _admit_stray, (self.client.address, ref.id, pickled)
 

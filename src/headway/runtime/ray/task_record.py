@@ -4,13 +4,13 @@ from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Any
 
 from headway.runtime.core.objects import Ref
-from headway.runtime.core.values import Error, Value
 from headway.runtime.loop import Timer
 from headway.runtime.options import TaskOptions
 from headway.runtime.ray.running import Order
 from headway.runtime.ray.store import Bundle
 from headway.runtime.ray.workers import Environment
 from headway.runtime.rpc.messages import TaskSpec, pack_urgency
+from headway.runtime.rpc.serialization import SerializedError, Value
 from headway.scheduling.tasks.scheduler import Task
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ class RayTaskRecord(Task):
     sent: Any = None
     """Ray's ref or generator."""
     timer: Timer | None = None
-    verdict: Error | None = None
+    verdict: SerializedError | None = None
     line: "TaskBatch | None" = None
     alone: bool = False
     """Whether it was in a line that failed, which it may have caused."""

@@ -16,7 +16,7 @@ from headway.runtime.core.objects import ObjectTable
 from headway.runtime.loop import Loop, Timer
 from headway.runtime.ray.sealing import seal, unseal
 from headway.runtime.ray.watcher import Watcher
-from headway.runtime.rpc.links import Accept, Handlers, Link, Message
+from headway.runtime.rpc.links import Accept, Handlers, Message, MessageLink
 from headway.scheduling.slots import CONTROL, class_index
 
 IN_FLIGHT = 2
@@ -127,7 +127,7 @@ class Inbound:
         self._unanswered = 0
         self._silent_looks = 0
 
-    def accept(self, handlers: Handlers, lost: Callable[[], None], caller: object) -> Link:
+    def accept(self, handlers: Handlers, lost: Callable[[], None], caller: object) -> MessageLink:
         self._handlers, self.lost, self._caller = handlers, lost, caller
         return self
 
@@ -180,7 +180,7 @@ class Exchanges:
 
     objects: ObjectTable
 
-    def __init__(self, loop: Loop, watcher: Watcher, hub: Link) -> None:
+    def __init__(self, loop: Loop, watcher: Watcher, hub: MessageLink) -> None:
         self.loop = loop
         self.watcher = watcher
         self.load = [0, 0, 0]
@@ -191,7 +191,7 @@ class Exchanges:
 
     def connect(
         self, actor_id: int, address: str, handlers: Handlers, lost: Callable[[], None]
-    ) -> tuple[Link, Sequence[int]]:
+    ) -> tuple[MessageLink, Sequence[int]]:
         link = self._links.pop(address, None)
         if link is None or not link.is_sound:
             link = Outbound(self, actor_id, address, handlers)

@@ -30,7 +30,7 @@ class Watcher:
     def post(self, callback: Callable[..., object], *args: Any) -> None:
         """From a thread that must not wait for the lock, since its holder may be waiting on Ray."""
         self._loop.soon(callback, *args)
-        self._loop.bell.ring()
+        self._loop.waker.wake()
 
     def wait_as_task(self, ready: Callable[[], object], timeout: float | None = None) -> bool:
         """Ray frees a task's CPUs only while its main thread is blocked in Ray."""

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import ray
 
 from headway.runtime import session
-from headway.runtime.core.descriptors import allow_many_files
-from headway.runtime.reporting import Reporting
+from headway.runtime.rpc.descriptors import allow_many_files
+from headway.runtime.rpc.messages import TelemetryConfig
 from headway.telemetry import logs
 
 
@@ -23,7 +23,7 @@ class Setup(NamedTuple):
     is_fixed: bool
     path: list[str]
     """Of use where the nodes share the program's files. Elsewhere `runtime_env` ships them."""
-    reporting: Reporting
+    reporting: TelemetryConfig
 
 
 class Environment(NamedTuple):

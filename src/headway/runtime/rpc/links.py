@@ -12,7 +12,7 @@ Message = tuple[str, tuple[Any, ...]]
 Handlers = dict[str, Callable[..., None]]
 
 
-class Link(Protocol):
+class MessageLink(Protocol):
     def send(self, name: str, /, *arguments: Any) -> None:
         """Never blocks or raises. Call it with the loop's lock held."""
 
@@ -20,7 +20,7 @@ class Link(Protocol):
         """Whether all that was sent has left this process."""
 
 
-class Ledger(Protocol):
+class LoadReporter(Protocol):
     """What a served actor lets its callers know: its load, and the calls that it has started."""
 
     def count(self, priority: float, change: int) -> None: ...
@@ -34,7 +34,7 @@ class Ledger(Protocol):
     def has_delivered(self) -> bool: ...
 
 
-Accept = Callable[[Handlers, Callable[[], None], object], Link]
+Accept = Callable[[Handlers, Callable[[], None], object], MessageLink]
 """Takes a new caller's link, given its handlers, what to call when it is lost, and the first
 argument of each handler."""
 
@@ -44,14 +44,14 @@ class Transport(Protocol):
 
     def connect(
         self, actor_id: int, address: Any, handlers: Handlers, lost: Callable[[], None]
-    ) -> tuple[Link, Sequence[int]]:
+    ) -> tuple[MessageLink, Sequence[int]]:
         """Returns a link, and a live view of the actor's load.
 
         Raises `ConnectionError` or `FileNotFoundError` if the actor is no longer there, and any
         other `OSError` if it is worth trying again.
         """
 
-    def listen(self, called: Callable[[Accept], None], *, served: bool) -> Ledger | None:
+    def listen(self, called: Callable[[Accept], None], *, served: bool) -> LoadReporter | None:
         """Makes this process's actor reachable."""
 
 

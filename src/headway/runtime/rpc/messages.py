@@ -1,13 +1,35 @@
 """The records that messages carry."""
 
+import logging
 import time
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from headway.runtime.backend import ActorInterface
-from headway.runtime.reporting import Reporting
 from headway.scheduling.tasks.resources import ResourceDemand
+from headway.telemetry import logs, tracing
 from headway.urgency import DEFAULT_URGENCY, Origin, Urgency
+
+
+class TelemetryConfig(NamedTuple):
+    log_level: int | None
+    """None if the program has not set logging up."""
+    log_format: logs.Format | None
+    collector: str | None
+
+    @staticmethod
+    def current() -> "TelemetryConfig":
+        level = logging.root.level if logging.root.handlers else None
+        return TelemetryConfig(level, logs.current_format(), tracing.current_collector())
+
+    def apply(self) -> None:
+        if self.log_format:
+            logs.configure(self.log_format, self.log_level or logging.NOTSET)
+        elif self.log_level is not None:
+            logging.basicConfig(level=self.log_level)
+        if self.collector:
+            tracing.start(self.collector)
+
 
 STREAMING = 0
 """As a number of returns. Such work has one ref, which is ready when its generator has ended."""
@@ -40,7 +62,7 @@ def unpack_urgency(packed: PackedUrgency) -> Urgency:
 _common_urgency = lru_cache(maxsize=64)(Urgency)
 
 
-class Program(NamedTuple):
+class DriverConfig(NamedTuple):
     """Where a user's code is found and how it is set up. A worker serves one program only."""
 
     id: int
@@ -48,7 +70,7 @@ class Program(NamedTuple):
     directory: str | None
     """None if it has been deleted."""
     environment: dict[str, str]
-    reporting: Reporting
+    reporting: TelemetryConfig
     namespace: str
 
 

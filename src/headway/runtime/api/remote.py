@@ -7,12 +7,46 @@ from functools import partial
 from typing import Any, NoReturn, Self, TypeVar
 
 from headway.exceptions import InvalidRequest
-from headway.runtime.backend import ActorInterface, Code, Method
-from headway.runtime.batching import batch_function
-from headway.runtime.options import ActorOptions, MethodOptions
+from headway.runtime.api.batching import batch_function
+from headway.runtime.backend import ActorInterface, MethodSpec, RemoteCode
+from headway.runtime.options import ActorOptions, MethodOptions, TaskOptions
 from headway.runtime.refs import ObjectRef
 from headway.runtime.session import current_backend
 from headway.runtime.signatures import CallChecker, bare_signature, is_generator
+
+
+class RemoteFunction:
+    def __init__(self, function: Callable[..., Any], options: Mapping[str, Any]) -> None:
+        name = getattr(function, "__name__", type(function).__name__)
+        if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
+            raise TypeError(
+                f"{name} is async, which only an actor's methods may be; "
+                "make it a plain function that calls asyncio.run"
+            )
+        self.__doc__ = function.__doc__
+        self._code = RemoteCode(name, function)
+        self._checker = CallChecker(name, bare_signature(function))
+        streams = is_generator(function)
+        self._options = TaskOptions(num_returns="streaming" if streams else 1).updated(options)
+
+    def remote(self, *args: Any, **kwargs: Any) -> Any:
+        """Submits a task. Returns a ref, a list of `num_returns` refs, or a generator of refs.
+
+        An argument that is a ref arrives as its value. A ref inside an argument stays a ref.
+        """
+        arguments = self._checker.check(args, kwargs)
+        return current_backend().submit(self._code, arguments, self._options)
+
+    def options(self, **options: Any) -> Self:
+        """The same function with other options."""
+        changed = copy(self)
+        changed._options = self._options.updated(options)
+        return changed
+
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        name = self._code.name
+        raise TypeError(f"{name} is remote: write {name}.remote(...), not {name}(...)")
+
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -45,7 +79,7 @@ class ActorClass:
     def __init__(self, cls: type, options: Mapping[str, Any]) -> None:
         self.__doc__ = cls.__doc__
         self._cls = cls
-        self._code = Code(cls.__name__, cls)
+        self._code = RemoteCode(cls.__name__, cls)
         self._checker = CallChecker(cls.__name__, bare_signature(cls))
         self._options = ActorOptions().updated(options)
 
@@ -80,14 +114,16 @@ class ActorClass:
             f"{self._code.name} is an actor class and cannot be a base; inherit from a plain class"
         )
 
-    def _describe(self, name: str, function: Callable[..., Any]) -> Method:
+    def _describe(self, name: str, function: Callable[..., Any]) -> MethodSpec:
         options = MethodOptions(
             num_returns="streaming" if is_generator(function) else 1,
             max_task_retries=self._options.max_task_retries,
         ).updated(getattr(function, "_headway_options", {}))
         takes_self = inspect.isfunction(inspect.getattr_static(self._cls, name))
         pool = batch_function(function)
-        return Method(options, bare_signature(pool.function if pool else function, skip=takes_self))
+        return MethodSpec(
+            options, bare_signature(pool.function if pool else function, skip=takes_self)
+        )
 
 
 class ActorHandle:
@@ -118,7 +154,7 @@ class ActorHandle:
 
 
 class ActorMethod:
-    def __init__(self, actor: ObjectRef, name: str, method: Method) -> None:
+    def __init__(self, actor: ObjectRef, name: str, method: MethodSpec) -> None:
         self._actor = actor
         self._name = name
         self._options = method.options

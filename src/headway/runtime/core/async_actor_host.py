@@ -10,10 +10,10 @@ from typing import Any, NoReturn
 
 import uvloop
 
+from headway.runtime.core.actor_host import Host
 from headway.runtime.core.actor_server import IncomingCall
-from headway.runtime.core.host import Host
-from headway.runtime.core.values import Value
 from headway.runtime.routing import STREAM_WINDOW
+from headway.runtime.rpc.serialization import Value
 from headway.scheduling.slots import Slots, class_index
 
 CONCURRENCY = 1000

@@ -5,9 +5,8 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from headway.runtime.modules import users_file
-from headway.runtime.reporting import Reporting
-from headway.runtime.rpc.messages import Program
+from headway.runtime.rpc.messages import DriverConfig, TelemetryConfig
+from headway.runtime.rpc.serialization import users_file
 
 
 class _Imports:
@@ -20,7 +19,7 @@ class _Imports:
         cls.count += 1
 
 
-class ProgramWatch:
+class DriverConfigWatcher:
     """A worker keeps the modules that it has imported, so a reload needs new workers."""
 
     def __init__(self, namespace: str, new_id: Callable[[], int]) -> None:
@@ -33,7 +32,7 @@ class ProgramWatch:
         if _Imports not in sys.meta_path:
             sys.meta_path.insert(0, _Imports)
 
-    def changed(self) -> Program | None:
+    def changed(self) -> DriverConfig | None:
         """The program as it is now, unless its workers would still run the same code."""
         if self._imports == _Imports.count and self._path == sys.path:
             return None
@@ -52,15 +51,17 @@ class ProgramWatch:
         return describe_program(self._new_id(), self._namespace)
 
 
-def describe_program(id: int, namespace: str) -> Program:
+def describe_program(id: int, namespace: str) -> DriverConfig:
     try:
         directory = str(Path.cwd())
     except FileNotFoundError:
         directory = None
-    return Program(id, sys.path[:], directory, dict(os.environ), Reporting.current(), namespace)
+    return DriverConfig(
+        id, sys.path[:], directory, dict(os.environ), TelemetryConfig.current(), namespace
+    )
 
 
-def become(program: Program) -> None:
+def become(program: DriverConfig) -> None:
     """Sets up a fresh worker as its program is."""
     sys.path[:] = program.path
     os.environ.clear()

@@ -7,7 +7,7 @@ from math import inf
 from typing import Any
 
 from headway.exceptions import InvalidRequest
-from headway.runtime.pools import BatchFunction
+from headway.runtime.core.batch_pool import BatchFunction
 from headway.runtime.signatures import is_generator
 from headway.scheduling.tasks.mailbox import BatchLimits
 from headway.urgency import is_finite_number
@@ -50,7 +50,7 @@ def batch(
 
         @wraps(function)
         async def submit_one(*args: Any, **kwargs: Any) -> Any:
-            from headway.runtime.local_pools import submit  # asyncio is slow to import
+            from headway.runtime.core.local_pools import submit  # asyncio is slow to import
 
             return await submit(pool, args[:owners], args[owners:], kwargs)
 

@@ -11,9 +11,8 @@ from typing import Any, ClassVar
 from weakref import WeakKeyDictionary
 
 from headway.exceptions import DeadlineExceeded, TaskCancelledError
-from headway.runtime.delays import Delays
-from headway.runtime.pools import BatchFunction
-from headway.runtime.scope import Scope, current_scope
+from headway.runtime.core.batch_pool import BatchFunction
+from headway.runtime.scope import Delays, TaskScope, current_scope
 from headway.scheduling.starvation import Starvation
 from headway.scheduling.tasks.mailbox import Mailbox, QueuedCall
 from headway.scheduling.tokens.limits import SchedulerPolicy
@@ -31,7 +30,7 @@ class _Item(QueuedCall):
     watch: Stopwatch = field(default_factory=Stopwatch)
     delays: Delays | None = None
     """Of the call that sent it."""
-    batch: Scope | None = None
+    batch: TaskScope | None = None
 
     def report(self) -> None:
         """It has waited for its batch to start, and then for all that the batch waited for."""
@@ -54,7 +53,7 @@ class _LocalPools:
         )
         self._mailbox = Mailbox[_Item]({}, starvation, batched=True)
         self._functions: dict[str, tuple[BatchFunction, tuple[Any, ...]]] = {}
-        self._waiting: dict[_Item, Scope | None] = {}
+        self._waiting: dict[_Item, TaskScope | None] = {}
         """With the work that sent each."""
         self._arrived = asyncio.Event()
         self._runner: asyncio.Task[None] | None = None
@@ -62,7 +61,10 @@ class _LocalPools:
     async def submit(self, batch: BatchFunction, owner: tuple[Any, ...], item: Any) -> Any:
         name = f"{id(batch)} {owner and id(owner[0])}"
         if name not in self._functions:
-            self._functions[name] = replace(batch, function=Adapter.adapt(batch.function)), owner
+            self._functions[name] = (
+                replace(batch, function=BatchAdapter.adapt(batch.function)),
+                owner,
+            )
             self._mailbox.add_pool(name, batch.pool)
         events = asyncio.get_running_loop()
         future = events.create_future()
@@ -72,7 +74,7 @@ class _LocalPools:
         )
         self._mailbox.add(call, time.monotonic())
         if scope := current_scope.get():
-            scope.when_lifted = lambda priority: events.call_soon_threadsafe(
+            scope.when_donated = lambda priority: events.call_soon_threadsafe(
                 self._lift_all, scope, priority
             )
             self._lift(call, scope.lifted)
@@ -90,7 +92,7 @@ class _LocalPools:
             self._mailbox.discard(call)
             self._arrived.set()
 
-    def _lift_all(self, scope: Scope, priority: float) -> None:
+    def _lift_all(self, scope: TaskScope, priority: float) -> None:
         for call, sender in self._waiting.items():
             if sender is scope:
                 self._lift(call, priority)
@@ -138,8 +140,8 @@ class _LocalPools:
                 _refuse(call, TaskCancelledError("the batch was cancelled"))
 
 
-def _batch_scope(calls: list[_Item]) -> Scope:
-    scope = Scope()
+def _batch_scope(calls: list[_Item]) -> TaskScope:
+    scope = TaskScope()
     scope.asked_at = time.monotonic()
     for call in calls:
         call.batch = scope
@@ -166,7 +168,7 @@ _depth = ContextVar("depth", default=0)
 """How many batches this code is inside. What a batch submits cannot wait for that batch to end."""
 
 
-class Adapter:
+class BatchAdapter:
     """A replica sets it, to run sync functions on threads and to take its device's turns."""
 
     adapt: ClassVar[Callable[[Any], Any]] = staticmethod(lambda function: function)

@@ -1,24 +1,133 @@
 """Values as they travel: small ones inside messages, large ones as files in shared memory."""
 
 import io
+import marshal
 import mmap
 import os
 import pickle
 import sys
+import sysconfig
+import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
-from types import CodeType
+from types import CodeType, MemberDescriptorType, ModuleType
 from typing import Any, NamedTuple
 
 import cloudpickle
 
-from headway.exceptions import HeadwayError, ObjectLostError, ObjectStoreFullError
-from headway.runtime.core.descriptors import is_shortage, out_of_descriptors
-from headway.runtime.errors import Failure
-from headway.runtime.modules import reduce_code
+from headway import exceptions
+from headway.exceptions import HeadwayError, ObjectLostError, ObjectStoreFullError, RayTaskError
 from headway.runtime.refs import ObjectRef
+from headway.runtime.rpc.descriptors import is_shortage, out_of_descriptors
+
+_INSTALLED = (
+    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
+    str(Path(exceptions.__file__).parent),  # Headway itself, in an editable install
+)
+
+
+def users_file(module: object) -> str | None:
+    # By its dict, since a lazy module imports more when it is asked for an attribute.
+    file = vars(module).get("__file__") if type(module) is ModuleType else None
+    return file if isinstance(file, str) and not file.startswith(_INSTALLED) else None
+
+
+def reduce_code(code: CodeType) -> tuple[Any, ...]:
+    """For a pickler. cloudpickle would drop the file's name, which tracebacks need."""
+    return marshal.loads, (marshal.dumps(code),)
+
+
+_PLUMBING = ("headway.runtime", "headway.deployments")
+"""A traceback starts below the frames of these."""
+
+
+class Failure(NamedTuple):
+    """The text always arrives, whatever becomes of the exception itself."""
+
+    text: str
+    cause: bytes | None
+
+    @staticmethod
+    def of(name: str, error: BaseException) -> "Failure":
+        frames = error.__traceback__
+        while frames and frames.tb_frame.f_globals.get("__name__", "").startswith(_PLUMBING):
+            frames = frames.tb_next
+        text = "".join(traceback.format_exception(type(error), error, frames))
+        cause = error.cause if isinstance(error, RayTaskError) else error
+        pickled = None if cause is None else _pickled(cause)
+        return Failure(f"{name} failed:\n{text}".rstrip(), pickled)
+
+    def rebuild(self) -> RayTaskError:
+        error = RayTaskError(self.text)
+        with suppress(Exception):  # the class may not exist here, or may forbid subclasses
+            error.cause = cause = pickle.loads(self.cause or b"")
+            if isinstance(cause, Exception):
+                return _as_both(self.text, cause)
+        return error
+
+
+def _pickled(error: BaseException) -> bytes | None:
+    with suppress(Exception):
+        data: bytes = cloudpickle.dumps(error)
+        if pickle.loads(data).args == error.args:
+            return data
+    # Its constructor takes other arguments than it keeps, or it holds something like a lock.
+    with suppress(Exception):
+        args = tuple(arg if _can_pickle(arg) else repr(arg) for arg in error.args)
+        state = {name: value for name, value in vars(error).items() if _can_pickle(value)}
+        return bytes(cloudpickle.dumps(_Parts(type(error), args, state)))
+    return None
+
+
+def _can_pickle(value: object) -> bool:
+    try:
+        pickle.loads(cloudpickle.dumps(value))
+    except Exception:
+        return False
+    return True
+
+
+class _Parts(NamedTuple):
+    cls: type[BaseException]
+    args: tuple[Any, ...]
+    state: dict[str, Any]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _assemble, tuple(self)
+
+
+def _assemble(cls: type[BaseException], args: tuple[Any, ...], state: dict[str, Any]) -> Any:
+    builtin = next(base for base in cls.__mro__ if base.__module__ == "builtins")
+    error = builtin.__new__(cls, *args)
+    error.args = args
+    vars(error).update(state)
+    return error
+
+
+def _as_both(text: str, cause: Exception) -> RayTaskError:
+    state = vars(cause) | {"cause": cause, "_remote_text": text}
+    cls: type = type(cause)
+    error: RayTaskError = _assemble(_joint_class(cls), cause.args, state)
+    for base in type(cause).__mro__[:-3]:  # such as errno, which is kept outside the dict
+        for name, member in vars(base).items():
+            if isinstance(member, MemberDescriptorType):
+                with suppress(AttributeError):
+                    setattr(error, name, getattr(cause, name))
+    return error
+
+
+@cache
+def _joint_class(cls: type) -> type[RayTaskError]:
+    members = {
+        "__str__": lambda self: self._remote_text,
+        "__reduce__": lambda self: (_as_both, (self._remote_text, self.cause)),
+        "__module__": RayTaskError.__module__,
+    }
+    return type(f"RayTaskError({cls.__name__})", (RayTaskError, cls), members)
+
 
 INLINE_BYTES = 100 << 10
 PARTIAL = ".partial"
@@ -39,12 +148,12 @@ class SerializedObject(NamedTuple):
     """The objects that it refers to, which must outlive it."""
 
 
-class Error(NamedTuple):
+class SerializedError(NamedTuple):
     pickled: bytes
 
     @staticmethod
-    def of(error: HeadwayError | Failure) -> "Error":
-        return Error(pickle.dumps(error))
+    def of(error: HeadwayError | Failure) -> "SerializedError":
+        return SerializedError(pickle.dumps(error))
 
     def text(self) -> str:
         """Without unpickling any class of a user's."""
@@ -65,7 +174,7 @@ class BackendObject(ABC):
     def unpack(self) -> Any: ...
 
 
-Value = bytes | tuple | SerializedObject | Error | BackendObject  # type: ignore[type-arg]
+Value = bytes | tuple | SerializedObject | SerializedError | BackendObject  # type: ignore[type-arg]
 """Bytes are one small pickle. A plain tuple is a `PlainItem`, which is its own value."""
 Parts = list[tuple[memoryview, bool]]
 """A pickle and its buffers, each with whether its reader may write to it."""
@@ -142,7 +251,7 @@ def unpack(value: Value) -> Any:
         return pickle.loads(value)
     if type(value) is tuple:
         return value
-    if isinstance(value, Error):
+    if isinstance(value, SerializedError):
         raise value.exception()
     if not isinstance(value, SerializedObject):
         return value.unpack()  # type: ignore[union-attr]

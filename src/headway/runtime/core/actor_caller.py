@@ -1,29 +1,155 @@
 """A client's side of actors: calls go straight to the actor's process."""
 
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
+from math import inf
 from typing import Any
 
 from headway.exceptions import ActorUnavailableError, HeadwayError, RaySystemError
-from headway.runtime.core import values
-from headway.runtime.core.actor_channel import ActorChannel, OutgoingCall
-from headway.runtime.core.descriptors import (
+from headway.runtime.core.objects import ObjectTable, Ref
+from headway.runtime.core.results import CANCELLED, EXPIRED
+from headway.runtime.loop import Loop, Timer
+from headway.runtime.routing import Route
+from headway.runtime.rpc import serialization
+from headway.runtime.rpc.descriptors import (
     PATIENCE_SECONDS,
     RETRY_SECONDS,
     is_shortage,
     out_of_descriptors,
 )
-from headway.runtime.core.objects import ObjectTable, Ref
-from headway.runtime.core.termination_errors import CANCELLED, EXPIRED
-from headway.runtime.core.values import Error, SerializedObject, Value
-from headway.runtime.delays import Waited
-from headway.runtime.loop import Loop
-from headway.runtime.rpc.links import Handlers, Link, Transport
+from headway.runtime.rpc.links import Handlers, MessageLink, Transport
+from headway.runtime.rpc.messages import STREAMING, pack_urgency
+from headway.runtime.rpc.serialization import SerializedError, SerializedObject, Value
+from headway.runtime.scope import Delays, Waited
+from headway.scheduling.routing.affinity import PrefixHashes
 from headway.scheduling.slots import CONTROL
+from headway.urgency import Urgency
 
-_RESTARTED = Error.of(
+
+@dataclass(slots=True, eq=False)
+class OutgoingCall:
+    id: int
+    method: str
+    arguments: Value
+    inputs: list[Ref]
+    returns: int
+    outputs: list[Ref]
+    urgency: Urgency
+    retries: int
+    route: Route | None
+    prefix_hashes: PrefixHashes
+    actor: Ref | None = None
+    """None while it waits for its route to choose."""
+    offered: bool = False
+    """Whether its route has been offered it, which is once its inputs are ready."""
+    ticket: Any = None
+    keeps: Ref | None = None
+    """Owns the arguments' file and refs until the call has ended."""
+    cleared: bool = True
+    """False until the hub is known to have heard of the refs in its arguments."""
+    cancelled: bool = False
+    timer: Timer | None = None
+    when_posted: Callable[[bytes], object] | None = None
+    held_since: float | None = None
+    delays: Delays | None = None
+    """Those of the work that made it, if that wants to know how long it waits."""
+    counted: tuple[float, float, float] = (0, 0, 0)
+    """Until when `delays` has been told of it, and its two waits by then."""
+
+    def report(self, waited: Waited) -> None:
+        """Takes its waits so far. A stream's come with its first item, and again at its end."""
+        (since, queue, device), now = self.counted, time.monotonic()
+        if self.delays:
+            self.delays.add(since, now, max(0, waited[0] - queue), max(0, waited[1] - device))
+        self.counted = now, *waited
+
+    @property
+    def is_stream(self) -> bool:
+        return self.returns == STREAMING
+
+    @property
+    def is_ready(self) -> bool:
+        return self.cleared and all(ref.value is not None for ref in self.inputs)
+
+
+class ActorChannel:
+    def __init__(self) -> None:
+        self.connection: MessageLink | None = None
+        self.load: Sequence[int] = (0, 0, 0)
+        self.held: dict[int, OutgoingCall] = {}  # not sent yet, in order
+        self.sent: dict[int, OutgoingCall] = {}
+        self.unreachable_since: float | None = None
+        """While this process cannot connect, though the actor may be alive."""
+        self._held_priorities = Counter[float]()
+        self._lifted = 0, inf  # the calls up to this id have this priority or a better one
+
+    def send(self, call: OutgoingCall) -> None:
+        assert self.connection
+        self.sent[call.id] = call
+        inputs = [ref.value for ref in call.inputs] if call.inputs else []
+        self.connection.send(
+            "call",
+            call.id,
+            call.method,
+            call.arguments,
+            inputs,
+            call.returns,
+            pack_urgency(call.urgency),
+            call.held_since and time.monotonic() - call.held_since,
+            call.delays is not None,
+        )
+
+    def hold(self, call: OutgoingCall) -> None:
+        self.held[call.id] = call
+        self._held_priorities[call.urgency.priority] += 1
+
+    def unhold(self, call: OutgoingCall) -> None:
+        del self.held[call.id]
+        self._held_priorities[call.urgency.priority] -= 1
+        if not self._held_priorities[call.urgency.priority]:
+            del self._held_priorities[call.urgency.priority]
+
+    def sendable(self) -> list[OutgoingCall]:
+        """A call whose inputs are not ready holds back later calls, but not better ones."""
+        ready, barrier, best = [], inf, min(self._held_priorities, default=inf)
+        for call in self.held.values():
+            if call.urgency.priority >= barrier:
+                continue
+            if call.is_ready:
+                ready.append(call)
+            elif (barrier := call.urgency.priority) <= best:
+                break
+        return ready
+
+    def lift(self, call: OutgoingCall, priority: float) -> list[Ref]:
+        """Lifts a call, and the earlier ones unless it was routed. Returns the inputs they need."""
+        if call.route:
+            if self.connection:
+                self.connection.send("donate", call.id, priority, False)
+            lifted = [call] if call.id in self.held else []
+        elif call.id <= self._lifted[0] and priority >= self._lifted[1]:
+            return []
+        else:
+            self._lifted = call.id, priority
+            if self.connection:
+                sent = call.id if call.id in self.sent else next(reversed(self.sent), None)
+                self.connection.send("donate", sent, priority, True)
+            lifted = [each for each in self.held.values() if each.id <= call.id]
+        inputs = []
+        for each in lifted:
+            if priority < each.urgency.priority:
+                self._held_priorities[each.urgency.priority] -= 1
+                self._held_priorities[priority] += 1
+                each.urgency = replace(each.urgency, priority=priority, is_set=True)
+                inputs += each.inputs
+        self._held_priorities = +self._held_priorities
+        return inputs
+
+
+_RESTARTED = SerializedError.of(
     ActorUnavailableError("the actor died during the call; set max_task_retries to send it again")
 )
 
@@ -37,7 +163,7 @@ class Calls:
     def __init__(
         self,
         loop: Loop,
-        hub: Link,
+        hub: MessageLink,
         transport: Transport,
         objects: ObjectTable,
         peer_id: int,
@@ -56,7 +182,7 @@ class Calls:
     def submit(self, call: OutgoingCall, actor: Ref | None) -> None:
         for ref in call.outputs:
             self.unfinished[ref.id] = call
-        if type(call.arguments) is SerializedObject and values.needs_owner(call.arguments):
+        if type(call.arguments) is SerializedObject and serialization.needs_owner(call.arguments):
             call.keeps = self._objects.put(call.arguments)
             if call.arguments.refs:
                 call.cleared = False
@@ -84,7 +210,7 @@ class Calls:
 
     def reject(self, call: OutgoingCall, error: HeadwayError) -> None:
         _report_hold(call)
-        self._finish(call, [Error.of(error)] * len(call.outputs))
+        self._finish(call, [SerializedError.of(error)] * len(call.outputs))
 
     def expire(self, call: OutgoingCall) -> None:
         if call.actor and self._channels[call.actor.id].sent.pop(call.id, None):
@@ -133,7 +259,7 @@ class Calls:
             call.route.lift(call)
         return call.inputs
 
-    def fail_all(self, error: Error) -> None:
+    def fail_all(self, error: SerializedError) -> None:
         for call in list(self.unfinished.values()):
             if call.id in self.unfinished:
                 call.route = None
@@ -191,7 +317,9 @@ class Calls:
             channel.connection.send("hello", self._peer_id)
             self._flush(channel)
 
-    def on_actor_dead(self, actor_id: int, error: Error, started: frozenset[int] | None) -> None:
+    def on_actor_dead(
+        self, actor_id: int, error: SerializedError, started: frozenset[int] | None
+    ) -> None:
         """If it is not known which calls had `started`, all that were sent may have."""
         if (channel := self._channels.pop(actor_id, None)) is None:
             return
@@ -217,7 +345,7 @@ class Calls:
         channel.unreachable_since = channel.unreachable_since or now
         if now - channel.unreachable_since >= PATIENCE_SECONDS:
             channel.unreachable_since = None
-            failure = Error.of(
+            failure = SerializedError.of(
                 out_of_descriptors("connect to an actor")
                 if is_shortage(error)
                 else RaySystemError(f"an actor cannot be reached: {error.strerror}")
@@ -240,7 +368,7 @@ class Calls:
         assert call.route
         is_ready = call.cleared
         for ref in call.inputs:
-            if type(ref.value) is Error:
+            if type(ref.value) is SerializedError:
                 self._drop(call, ref.value)
                 return
             is_ready = is_ready and ref.value is not None
@@ -276,7 +404,7 @@ class Calls:
             self._loop.cancel(call.timer)
             call.timer = None
 
-    def _drop(self, call: OutgoingCall, error: Error) -> None:
+    def _drop(self, call: OutgoingCall, error: SerializedError) -> None:
         """Ends a call that has not been sent."""
         if call.actor:
             channel = self._channels[call.actor.id]
@@ -310,5 +438,5 @@ def _report_hold(call: OutgoingCall) -> None:
         call.report((time.monotonic() - call.held_since, 0))
 
 
-def _first_error(call: OutgoingCall) -> Error | None:
-    return next((ref.value for ref in call.inputs if type(ref.value) is Error), None)
+def _first_error(call: OutgoingCall) -> SerializedError | None:
+    return next((ref.value for ref in call.inputs if type(ref.value) is SerializedError), None)

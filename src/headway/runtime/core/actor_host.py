@@ -9,17 +9,17 @@ from dataclasses import replace
 from types import CoroutineType
 from typing import Any, NoReturn
 
-from headway.runtime.actors import methods_of
-from headway.runtime.batching import batch_function
-from headway.runtime.core import values
+from headway.runtime.api.batching import batch_function
+from headway.runtime.api.remote import methods_of
 from headway.runtime.core.actor_server import ActorServer, IncomingCall
-from headway.runtime.core.client import Client
+from headway.runtime.core.client import CoreClient
 from headway.runtime.core.objects import unpack_arguments
 from headway.runtime.core.results import pack_error
-from headway.runtime.core.values import Value
-from headway.runtime.routing import Served
+from headway.runtime.routing import RoutedActor
+from headway.runtime.rpc import serialization
 from headway.runtime.rpc.links import handlers
 from headway.runtime.rpc.messages import STREAMING, PackedUrgency, unpack_urgency
+from headway.runtime.rpc.serialization import Value
 from headway.runtime.scope import current_scope
 from headway.scheduling.slots import CONTROL
 from headway.scheduling.starvation import Starvation
@@ -28,7 +28,7 @@ from headway.urgency import adopt_urgency
 
 
 def host_actor(
-    client: Client,
+    client: CoreClient,
     name: str,
     arguments: Value,
     inputs: list[Value],
@@ -43,12 +43,12 @@ def host_actor(
         return cls(*args, **kwargs)
 
     try:
-        cls = values.unpack(inputs[0])
+        cls = serialization.unpack(inputs[0])
         methods = methods_of(cls)
         pools = {name: pool for name, each in methods.items() if (pool := batch_function(each))}
         reception = ActorServer(client, pools, Starvation(*starvation))
         if any(map(_is_async, methods.values())):
-            from headway.runtime.core.async_host import AsyncHost  # asyncio is slow to import
+            from headway.runtime.core.async_actor_host import AsyncHost  # asyncio is slow to import
 
             AsyncHost(client, reception).live(construct, max_concurrency)
         Host(client, reception).live(construct, max_concurrency)
@@ -66,7 +66,7 @@ def _is_async(method: object) -> bool:
 class Host:
     """Running a turn is written once, as a coroutine. Over sync methods it never suspends."""
 
-    def __init__(self, client: Client, reception: ActorServer) -> None:
+    def __init__(self, client: CoreClient, reception: ActorServer) -> None:
         self._client = client
         self._loop = client.loop
         self._reception = reception
@@ -89,10 +89,10 @@ class Host:
 
     def _open(self, instance: Any) -> None:
         self._instance = instance
-        self._served = isinstance(instance, Served)
+        self._served = isinstance(instance, RoutedActor)
         if self._served:
             instance.has_delivered = self._reception.has_delivered
-            instance.read_meter = self._reception.read_meter
+            instance.read_stats = self._reception.read_stats
         self._reception.open(served=self._served)
 
     def _exit(self) -> NoReturn:
