@@ -164,14 +164,17 @@ class DeploymentFailedError(HeadwayError):
 
 @contextmanager
 def renamed_fields(names: Mapping[str, str]) -> Iterator[None]:
-    """Rewords an `InvalidRequest` in the caller's terms. `names` maps our fields to theirs."""
+    """Rewords an `InvalidRequest` in the caller's terms.
+
+    `names` maps Headway's name for a field to the caller's, such as a flag or a header.
+    """
     try:
         yield
     except InvalidRequest as error:
         if error.field is None or error.field not in names:
             raise
-        theirs = names[error.field]
-        message = str(error).replace(error.field, theirs, 1)
-        if theirs not in message:
-            message = f"{theirs}: {message}"
-        raise InvalidRequest(message, theirs) from None
+        renamed = names[error.field]
+        message = str(error).replace(error.field, renamed, 1)
+        if renamed not in message:
+            message = f"{renamed}: {message}"
+        raise InvalidRequest(message, renamed) from None

@@ -8,21 +8,23 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from enum import IntEnum
-from numbers import Real
-from typing import NamedTuple, TypeGuard
+from typing import NamedTuple
 
 from headway.exceptions import InvalidRequest
+from headway.validation.values import SECONDS, TEXT
+from headway.validation.values import is_finite_number as is_finite_number
 
 Priority = float | str
 """A finite number, lowest first, or one of "interactive", "normal" and "bulk"."""
 
 NAMED_PRIORITIES = {"interactive": -10.0, "normal": 0.0, "bulk": 10.0}
-_BEST = math.nextafter(-sys.float_info.max, 0)
-"""The one float below it marks the system's own calls, which reach a replica's controls."""
+_MOST_URGENT = math.nextafter(-sys.float_info.max, 0)
+"""The most urgent priority that a user can have. The one float below it is `slots.CONTROL`, which
+reaches a replica's control methods."""
 
 
 class PriorityClass(IntEnum):
-    """Priorities that share batches. A lower class is a better one."""
+    """Priorities that share batches. A lower class is more urgent."""
 
     INTERACTIVE = -1
     NORMAL = 0
@@ -40,13 +42,13 @@ class Origin(NamedTuple):
     """The HTTP request that work is done for, as logs and traces know it."""
 
     request_id: str | None
-    """None in a batch that serves several."""
+    """None in a batch that serves several requests."""
     collector: str | None = None
-    """Where its spans go, if it is traced."""
+    """The endpoint for the request's spans, if it is traced."""
     parent: Mapping[str, str] | None = None
     """The `traceparent` and `tracestate` of the span that submitted the work."""
     sent: float = 0.0
-    """When that was, on the wall clock."""
+    """When the work was submitted, on the wall clock."""
 
     @property
     def trace_id(self) -> str | None:
@@ -64,9 +66,9 @@ class Urgency:
     is_set: bool = field(default=False, compare=False, repr=False)
     """Whether somebody chose the priority. Only then is it donated to work that this waits for."""
     best_priority: float = field(default=-math.inf, compare=False, repr=False)
-    """The limit of the key that the work came with. `override` gives no better priority."""
+    """The most urgent priority that the request's API key allows. `override` clamps to it."""
     origin: Origin | None = field(default=None, compare=False, repr=False)
-    """It has no say in the order. It is here because it must go wherever the urgency does."""
+    """The origin does not affect order. It is here because it must travel wherever urgency does."""
 
     @property
     def priority_class(self) -> PriorityClass:
@@ -86,15 +88,11 @@ class Urgency:
         """
         deadline = self.deadline
         if timeout is not None:
-            if not is_finite_number(timeout) or timeout < 0:
-                raise InvalidRequest(
-                    f"timeout must be a number of seconds, 0 or more; got {timeout!r:.60}",
-                    "timeout",
-                )
+            SECONDS.check("timeout", timeout)
             asked = time.monotonic() + timeout
             deadline = asked if deadline is None else min(deadline, asked)
-        if tenant is not None and not (isinstance(tenant, str) and tenant):
-            raise InvalidRequest(f"tenant must be a non-empty string; got {tenant!r:.60}", "tenant")
+        if tenant is not None:
+            TEXT.check("tenant", tenant)
         return Urgency(
             self.priority
             if priority is None
@@ -111,20 +109,12 @@ def has_expired(urgency: Urgency) -> bool:
     return urgency.deadline is not None and urgency.deadline <= time.monotonic()
 
 
-def is_finite_number(value: object) -> TypeGuard[float]:
-    """False for booleans, NaN, infinities and integers too large for a float."""
-    try:
-        return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
-    except OverflowError:
-        return False
-
-
 def parse_priority(priority: object) -> float:
     """Turns a priority's name or number into its number, or raises `InvalidRequest`."""
     if isinstance(priority, str) and priority in NAMED_PRIORITIES:
         return NAMED_PRIORITIES[priority]
     if is_finite_number(priority):
-        return max(float(priority), _BEST)
+        return max(float(priority), _MOST_URGENT)
     raise InvalidRequest(
         f"priority must be a finite number or one of {', '.join(NAMED_PRIORITIES)}; "
         f"got {priority!r:.60}",

@@ -14,14 +14,16 @@ def class_index(priority: float) -> int:
 
 @dataclass(slots=True)
 class Slots:
+    """Counts an actor's running calls against its concurrency limit."""
+
     limit: int
-    """0 lets only control calls start."""
+    """With 0, only control calls start."""
     by_class: bool = False
-    """Whether a call counts only running calls of its class or better, so that worse work cannot
-    hold every slot."""
+    """Whether the limit for a call counts only running calls of its class or a more urgent one,
+    so that less urgent work cannot hold every slot."""
     reserved_for: int | None = None
-    """A class that has just given up its last slot. Its callers may be holding more calls, which
-    worse work must not slip ahead of."""
+    """The index of a class whose last running call has just ended. Less urgent classes wait
+    meanwhile, because that class's callers may be about to send more calls."""
     _running: list[int] = field(default_factory=lambda: [0, 0, 0])
 
     def has_room(self, priority: float, *, starved: bool = False) -> bool:

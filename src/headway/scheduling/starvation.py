@@ -1,24 +1,25 @@
-"""Keeps a small share of the time for priorities that better work would shut out for ever."""
+"""Keeps a small share of the time for priorities that more urgent work would shut out for ever."""
 
 from collections import OrderedDict
 from collections.abc import Iterable
 
 
 class Starvation:
-    """Tracks when each active priority was last served, and when the starved ones are due.
+    """Tracks when each waiting priority was last served, and when a starved one is due to run.
 
-    A priority is *starved* once it has gone `seconds` without being served in its own right, and
-    stays so until it is again. Meanwhile it gets *relief*: `share` of the time, split among the
-    starved. Each priority has a timer of its own, so a middle one cannot hide a worse one's wait.
+    A priority is *starved* once it has gone `seconds` without being served in the normal order,
+    and stays starved until it is served that way again. Meanwhile the starved priorities take
+    *starvation turns* in rotation, which add up to `share` of the time. Each priority has its own
+    timer, so serving a middle priority does not hide the wait of a less urgent one.
     """
 
     def __init__(self, seconds: float, share: float) -> None:
         self._seconds = seconds
         self._share = share
-        # Not plain dicts, which find their first key by walking over the places of removed ones.
+        # A plain dict would scan past its deleted entries to find its first key.
         self._served_at: OrderedDict[float, float] = OrderedDict()  # longest unserved first
         self._starved: OrderedDict[float, None] = OrderedDict()  # in the order of their turns
-        self._credit = 0.0  # seconds of relief owed; negative after a turn that overran
+        self._credit = 0.0  # seconds owed to the starved; negative after a starvation turn
 
     def arrived(self, priority: float, now: float) -> None:
         if priority not in self._starved:
@@ -30,7 +31,7 @@ class Starvation:
             self._starved.pop(priority, None)
 
     def served(self, priorities: Iterable[float], seconds: float, now: float) -> None:
-        """These priorities were served in their own right, in work that took `seconds`."""
+        """These priorities were served in the normal order, in work that took `seconds`."""
         for priority in priorities:
             if self._starved:
                 self._starved.pop(priority, None)
@@ -40,7 +41,7 @@ class Starvation:
             self._credit += seconds * self._share
 
     def served_starved(self, priorities: Iterable[float], seconds: float) -> None:
-        """These priorities had a turn of relief, and go to the back of the line for the next."""
+        """These priorities had a starvation turn, and move to the back of the rotation."""
         for priority in priorities:
             if priority in self._starved:
                 self._starved.move_to_end(priority)
@@ -50,7 +51,7 @@ class Starvation:
         return priority in self._starved
 
     def due(self, now: float) -> float | None:
-        """The starved priority whose turn it is, if relief is owed."""
+        """The starved priority that runs next, if a starvation turn is owed."""
         while self._served_at:
             priority = next(iter(self._served_at))
             if now - self._served_at[priority] < self._seconds:

@@ -52,7 +52,7 @@ KINDS = {
 
 
 def run_tasks(kind, count):
-    """As a dispatcher does. The clock runs on, so that worse priorities starve."""
+    """Drives a scheduler as a dispatcher does. Time passes, so less urgent priorities starve."""
     scheduler, random, running = TaskScheduler(TOTAL, Starvation(10, 0.05)), Random(0), []
 
     def start_all(now):
@@ -99,7 +99,7 @@ def test_the_work_for_each_item_hardly_grows_with_their_number(run, kind):
 
 
 def decisions(seed):
-    """Of a scheduler that is put through everything that it can be told."""
+    """What a scheduler decides over a random sequence of all its operations."""
     random, scheduler = Random(seed), TaskScheduler(TOTAL, Starvation(3, 0.3))
     for group in (1, 2):
         scheduler.bundles[group] = [ResourcePool(TOTAL), ResourcePool(TOTAL)]
@@ -133,16 +133,16 @@ def decisions(seed):
             scheduler.block(task, random.choice(live).outputs)
         elif action < 0.55:
             scheduler.unblock(task)
-        elif not task.is_actor and (line := scheduler.reserve(task, task, 3, bool, now)):
-            made.append([each.outputs for each in line])
-            for each in reversed(line[1:]):
+        elif not task.is_actor and (reserved := scheduler.reserve(task, task, 3, bool, now)):
+            made.append([each.outputs for each in reserved])
+            for each in reversed(reserved[1:]):
                 scheduler.unreserve(each, now)
-            scheduler.start_reserved(task, line[0], 0.5, now)
+            scheduler.start_reserved(task, reserved[0], 0.5, now)
         else:
             scheduler.remove(task, now)
         while random.random() < 0.9 and (task := scheduler.start_next(now)):
             bundles = scheduler.bundles[task.demand.place.group] if task.demand.place else []
-            made.append((step, task.outputs, task.gpus, [task.source is each for each in bundles]))
+            made.append((step, task.outputs, task.gpus, [task.pool is each for each in bundles]))
     return made
 
 

@@ -99,7 +99,7 @@ def test_small_tasks_do_not_starve_a_wide_one_unless_an_actor_is_in_its_way():
         assert start_all(tasks) == ([small] if is_actor else [])
 
 
-def test_a_line_takes_alike_tasks_in_order_and_gives_them_back_to_their_places():
+def test_alike_tasks_are_reserved_in_order_and_unreserved_to_their_places():
     tasks = scheduler()
     leader, first, second, third = (add(tasks, cpus=2) for _ in range(4))
     add(tasks, 1, cpus=2)
@@ -113,14 +113,14 @@ def test_a_line_takes_alike_tasks_in_order_and_gives_them_back_to_their_places()
     assert start_all(tasks) == [second]
 
 
-def test_a_line_follows_a_chain_and_yields_to_other_demands():
+def test_reserving_follows_a_chain_and_yields_to_other_demands():
     tasks = scheduler()
     leader = add(tasks, cpus=2)
-    heir = add(tasks, cpus=2, after=[leader])
+    consumer = add(tasks, cpus=2, after=[leader])
     start_all(tasks)
-    assert tasks.reserve(leader, leader, 9, bool, 0) == [heir]
-    tasks.unreserve(heir, 0)
-    assert tasks.consumers(leader.outputs[0]) == [heir]
+    assert tasks.reserve(leader, leader, 9, bool, 0) == [consumer]
+    tasks.unreserve(consumer, 0)
+    assert tasks.consumers(leader.outputs[0]) == [consumer]
     add(tasks, cpus=1)
     assert tasks.reserve(leader, leader, 9, bool, 0) == []
 

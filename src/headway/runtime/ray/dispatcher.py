@@ -31,7 +31,7 @@ from headway.runtime.rpc.serialization import SerializedError, Value
 from headway.scheduling.starvation import Starvation
 from headway.scheduling.tasks.resources import ResourceDemand
 from headway.scheduling.tasks.scheduler import TaskScheduler, TaskState
-from headway.scheduling.tasks.window import Window
+from headway.scheduling.tasks.window import SubmissionWindow
 
 SURVEY_SECONDS = 0.25
 LATE_SECONDS = 0.25
@@ -51,7 +51,7 @@ class Dispatcher:
         streams: StreamTable,
         starvation: Starvation,
     ) -> None:
-        self.window = Window(read_capacity().nodes)
+        self.window = SubmissionWindow(read_capacity().nodes)
         self.scheduler = TaskScheduler[RayTaskRecord](self.window.size(), starvation)
         self.surveyor = Surveyor(secrets.token_hex(8))
         self._loop = loop
@@ -265,7 +265,7 @@ class Dispatcher:
             self._objects.settle(ref, value)
 
     def _survey(self) -> None:
-        wanted = self.scheduler.in_play() if self.scheduler.queued else {}
+        wanted = self.scheduler.load() if self.scheduler.queued else {}
         bundles = [
             (each.amounts(), n) for each, n in wanted.items() if any(each) and not each.place
         ]
@@ -281,7 +281,7 @@ class Dispatcher:
         if not self._progressed:
             self._free_promised()
         if not self.scheduler.queued:
-            self.window.rest()
+            self.window.undo_widening()
         self._resize()
         self._surveying = self._progressed = False
         self.send_ready()

@@ -6,22 +6,23 @@ from collections.abc import Mapping
 from headway.scheduling.tasks.resources import ResourceDemand
 
 Bundles = Counter[ResourceDemand]
+"""How many bundles of each shape."""
 
 EXPIRY_SECONDS = 5.0
-"""A holder that has been silent for this long is taken for dead."""
+"""A submitter that has not reported for this long is presumed dead."""
 REFUSAL_SECONDS = 120.0
-"""How long a refusal is remembered. Limits change, and another shape may have been at fault."""
+"""A refusal is forgotten after this long: limits change, and another shape may have caused it."""
 
 
 class AutoscalerDemand:
-    """Merges the tasks that programs hold back with what users have asked for.
+    """Merges the tasks that submitters hold back with the users' `request_resources`.
 
     Ray's autoscaler ignores a request that its largest cluster could not fit, and does not say how
     large that is. So held tasks ask only to double the cluster, and bisect after a refusal.
     """
 
     def __init__(self) -> None:
-        self._held: dict[str, tuple[Bundles, float]] = {}  # by holder, with when it was heard
+        self._held: dict[str, tuple[Bundles, float]] = {}  # by submitter, with the report's time
         self._refused = Bundles()
         self._refused_at = 0.0
 
@@ -29,9 +30,9 @@ class AutoscalerDemand:
     def is_holding(self) -> bool:
         return bool(self._held)
 
-    def hold(self, holder: str, bundles: Bundles, now: float) -> None:
-        """Replaces what this holder said before."""
-        self._held[holder] = bundles, now
+    def hold(self, submitter: str, bundles: Bundles, now: float) -> None:
+        """Replaces the submitter's last report of the tasks that it holds."""
+        self._held[submitter] = bundles, now
 
     def refused(self, request: Bundles, now: float) -> None:
         self._refused, self._refused_at = request, now
@@ -39,9 +40,9 @@ class AutoscalerDemand:
     def request(self, floor: Bundles, total: Mapping[str, float], now: float) -> Bundles:
         """`floor` is the users' request, and `total` what the cluster has now."""
         self._held = {
-            holder: (bundles, heard)
-            for holder, (bundles, heard) in self._held.items()
-            if bundles and now - heard < EXPIRY_SECONDS
+            submitter: (bundles, reported_at)
+            for submitter, (bundles, reported_at) in self._held.items()
+            if bundles and now - reported_at < EXPIRY_SECONDS
         }
         if now - self._refused_at >= REFUSAL_SECONDS:
             self._refused = Bundles()
@@ -49,7 +50,8 @@ class AutoscalerDemand:
         return floor | (held & Bundles({shape: self._most(shape, total) for shape in held}))
 
     def _most(self, shape: ResourceDemand, total: Mapping[str, float]) -> int:
-        """Nothing, if none fits: such tasks are not held, so the autoscaler sees them itself."""
+        """How many of a shape to ask for. 0 if the cluster fits none: a task of that shape waits
+        inside Ray, where the autoscaler sees it."""
         amounts = shape.amounts().items()
         fitting = int(min((total.get(name, 0) / amount for name, amount in amounts), default=0))
         too_many = self._refused[shape]

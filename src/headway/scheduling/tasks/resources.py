@@ -1,11 +1,11 @@
-"""One machine's CPUs, GPUs and custom resources, and who holds them."""
+"""CPUs, GPUs and custom resources: what work asks for, and what a machine or a bundle has free."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 UNIT = 10_000
-"""Amounts are whole numbers of this part of a resource, so that fractions add up exactly."""
+"""Amounts are fixed-point integers, with this many to a resource, so fractions add up exactly."""
 
 B = TypeVar("B")
 
@@ -15,13 +15,15 @@ class BundleRef(NamedTuple):
 
     group: int
     bundle: int
-    """Or -1 for any."""
+    """The bundle's index, or -1 for any."""
 
     def among(self, bundles: Sequence[B]) -> Sequence[B]:
         return bundles if self.bundle < 0 else bundles[self.bundle : self.bundle + 1]
 
 
 class ResourceDemand(NamedTuple):
+    """What a task or an actor needs, in `UNIT`s."""
+
     cpus: int = 0
     gpus: int = 0
     custom: tuple[tuple[str, int], ...] = ()
@@ -44,18 +46,21 @@ class ResourceDemand(NamedTuple):
 
 
 class ResourcePool:
-    """CPUs that bulk work holds are lent to better work. Nothing else is ever lent."""
+    """The resources of one machine or bundle, and how much of each is free.
+
+    CPUs that bulk tasks hold are lent to more urgent tasks. No other resource is ever lent.
+    """
 
     def __init__(self, total: ResourceDemand, devices: Sequence[int] | None = None) -> None:
-        """`devices` are the indices of its GPUs, if it is only a part of the machine."""
+        """`devices` are the machine's indices of a bundle's GPUs."""
         self.total = total
         self.free_cpus = total.cpus
         """Below zero while CPUs are lent, or just after blocked tasks have woken."""
-        self.kept_cpus = 0
-        """Those that are held for a lifetime."""
+        self.actor_cpus = 0
+        """The CPUs that actors hold, which will not come free by waiting."""
         self._bulk_cpus = 0
         indices = range(-(-total.gpus // UNIT)) if devices is None else devices
-        self._gpus = dict.fromkeys(indices, min(total.gpus, UNIT))  # what is free of each
+        self._gpus = dict.fromkeys(indices, min(total.gpus, UNIT))  # the free part of each GPU
         self._custom = dict(total.custom)
 
     def resize(self, total: ResourceDemand) -> None:
@@ -72,7 +77,7 @@ class ResourcePool:
         )
 
     def could_fit(self, demand: ResourceDemand) -> bool:
-        """Whether it would fit on the idle machine."""
+        """Whether the demand would fit if everything were free."""
         total = self.total
         if demand.cpus > total.cpus or demand.gpus > total.gpus:
             return False
@@ -84,10 +89,10 @@ class ResourcePool:
         return demand.cpus <= max(0, self.free_cpus + (0 if bulk else self._bulk_cpus))
 
     def could_gather(self, demand: ResourceDemand) -> bool:
-        """Whether it would have the CPUs once the tasks that hold them have ended."""
-        return demand.cpus <= self.total.cpus - self.kept_cpus
+        """Whether the demand's CPUs would be free once the running tasks have ended."""
+        return demand.cpus <= self.total.cpus - self.actor_cpus
 
-    def has_others(self, demand: ResourceDemand) -> bool:
+    def has_non_cpu(self, demand: ResourceDemand) -> bool:
         if demand.gpus and not self._choose_gpus(demand.gpus):
             return False
         return not demand.custom or all(n <= self._custom.get(name, 0) for name, n in demand.custom)
@@ -98,16 +103,16 @@ class ResourcePool:
         if bulk:
             self._bulk_cpus += taken
 
-    def take_others(self, demand: ResourceDemand) -> tuple[int, ...]:
+    def take_non_cpu(self, demand: ResourceDemand) -> tuple[int, ...]:
         """Returns the indices of the GPUs taken."""
         gpus = self._choose_gpus(demand.gpus) if demand.gpus else ()
-        self._change_others(demand, gpus, -1)
+        self._change_non_cpu(demand, gpus, -1)
         return gpus
 
-    def release_others(self, demand: ResourceDemand, gpus: tuple[int, ...]) -> None:
-        self._change_others(demand, gpus, +1)
+    def release_non_cpu(self, demand: ResourceDemand, gpus: tuple[int, ...]) -> None:
+        self._change_non_cpu(demand, gpus, +1)
 
-    def _change_others(self, demand: ResourceDemand, gpus: tuple[int, ...], sign: int) -> None:
+    def _change_non_cpu(self, demand: ResourceDemand, gpus: tuple[int, ...], sign: int) -> None:
         for index in gpus:
             self._gpus[index] += sign * min(demand.gpus, UNIT)
         for name, amount in demand.custom:
@@ -121,12 +126,12 @@ class ResourcePool:
 
 
 def fits_one_node(bundles: Sequence[ResourceDemand], strategy: str) -> bool:
-    """Whether the strategy allows it, whatever the node has."""
+    """Whether the strategy allows all the bundles on one node, whatever that node has."""
     return strategy != "STRICT_SPREAD" or len(bundles) == 1
 
 
 def combine_bundles(bundles: Sequence[ResourceDemand]) -> ResourceDemand:
-    """What to reserve for all of them. Past one GPU, that is whole devices."""
+    """What one machine must reserve for a placement group. Above one GPU, that is whole GPUs."""
     custom = Counter[str]()
     for bundle in bundles:
         custom.update(dict(bundle.custom))
@@ -139,7 +144,7 @@ def combine_bundles(bundles: Sequence[ResourceDemand]) -> ResourceDemand:
 
 
 def divide_bundles(bundles: Sequence[ResourceDemand], gpus: Sequence[int]) -> list[ResourcePool]:
-    """Shares out what `combine_bundles` asked for. `gpus` are the devices that it was given."""
+    """Splits the reservation from `combine_bundles`, which got `gpus`, into a pool a bundle."""
     return [
         ResourcePool(bundle, [gpus[device] for device in devices])
         for bundle, devices in zip(bundles, _pack(bundles), strict=True)
@@ -151,4 +156,4 @@ def _pack(bundles: Sequence[ResourceDemand]) -> list[tuple[int, ...]]:
     ample = ResourcePool(
         ResourceDemand(gpus=sum(-(-bundle.gpus // UNIT) for bundle in bundles) * UNIT)
     )
-    return [ample.take_others(ResourceDemand(gpus=bundle.gpus)) for bundle in bundles]
+    return [ample.take_non_cpu(ResourceDemand(gpus=bundle.gpus)) for bundle in bundles]

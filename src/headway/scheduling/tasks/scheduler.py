@@ -7,74 +7,78 @@ from heapq import heappop, heappush
 from itertools import count
 from typing import Generic, TypeVar
 
-from headway.scheduling.queue import FairQueue
-from headway.scheduling.ranking import SLACK
+from headway.scheduling.queue import SLACK, FairQueue
 from headway.scheduling.starvation import Starvation
-from headway.scheduling.tasks.heads import HeadIndex, first_to_start, is_bulk
+from headway.scheduling.tasks.head_index import HeadIndex, first_to_start, is_bulk
 from headway.scheduling.tasks.resources import ResourceDemand, ResourcePool
 from headway.urgency import Urgency
 
 FEW_DEMANDS = 32
-"""Up to this many, looking at the head of each queue is quicker than keeping an index of them."""
+"""With up to this many distinct demands, scanning their queues is quicker than a `HeadIndex`."""
 
 
 class TaskState(Enum):
     IDLE = auto()  # not in the scheduler
     PENDING = auto()  # some of its inputs do not exist yet
     QUEUED = auto()
-    RESERVED = auto()  # in line for the resources of a running task
+    RESERVED = auto()  # will take over the resources of a running task
     RUNNING = auto()
     BLOCKED = auto()  # running, but waiting for objects, and so without its CPUs
 
 
 @dataclass(slots=True, eq=False)
 class Task:
+    """A task, or an actor's creation, as the scheduler sees it. Each backend subclasses it."""
+
     outputs: range
-    """The ids of the objects that it makes."""
+    """The ids of the task's results."""
     demand: ResourceDemand
     urgency: Urgency
     is_actor: bool
-    """Whether it holds its resources for a lifetime. Nobody waits for those to come free."""
+    """An actor holds its resources until it dies, so no task waits for them to come free."""
     state: TaskState = TaskState.IDLE
     awaited: Sequence[int] = ()
-    """The objects that it is pending or blocked on."""
+    """The objects that the task is pending or blocked on."""
     missing: int = 0
-    """How many of those it is still pending on."""
+    """How many of a pending task's inputs do not exist yet."""
     arrival: int = 0
     started: float = 0.0
     bulk: bool = False
-    """Whether it started as bulk work, on CPUs that better work may borrow."""
+    """Whether the task started as bulk work, on CPUs that more urgent tasks may borrow."""
     gpus: tuple[int, ...] = ()
-    source: ResourcePool = field(init=False)
-    """Whose resources it started on: the machine's, or a bundle's."""
+    pool: ResourcePool = field(init=False)
+    """The pool that the task started in: the machine's, or a bundle's."""
 
 
 T = TypeVar("T", bound=Task)
 
 
 class TaskScheduler(Generic[T]):
-    """Keeps a queue for each demand, so that a task without a free GPU holds up no CPU task."""
+    """Starts tasks in order of urgency, once their inputs exist and their resources are free.
+
+    Each distinct demand has its own queue, so a task that waits for a GPU holds up no CPU task.
+    """
 
     def __init__(self, total: ResourceDemand, starvation: Starvation) -> None:
         self.resources = ResourcePool(total)
         self.bundles: dict[int, list[ResourcePool]] = {}
-        """Of each placement group that is ready. Work in a group runs on these alone."""
+        """The bundles of each placement group that is ready. A group's work runs only in them."""
         self.producers: dict[int, T] = {}
         """Every task in the scheduler, by each of its outputs."""
         self._consumers: dict[int, dict[T, None]] = {}  # pending tasks, by missing input
         self._queues: dict[ResourceDemand, FairQueue[T]] = {}  # running tasks are their taken items
         self.queued: dict[float, int] = {}
         """How many tasks are waiting for resources, by priority."""
-        self._priorities: list[float] = []  # a heap that has all of those
+        self._priorities: list[float] = []  # a heap; includes every key of `queued`
         self._index: HeadIndex[T] | None = None
         self._members: dict[int, dict[T, None]] = {}  # the tasks of each placement group
         self._machine = (self.resources,)
         self._arrivals = count()
         self._starvation = starvation
-        self._relief: T | None = None  # the task that is running out of turn
+        self._starved_task: T | None = None  # runs in a starvation turn
 
     def add(self, task: T, missing: Sequence[int], now: float) -> None:
-        """`missing` are its distinct inputs that do not exist yet. It must be able to fit."""
+        """`missing` are the distinct inputs that do not exist yet. The task must fit its pool."""
         for output in task.outputs:
             self.producers[output] = task
         if place := task.demand.place:
@@ -90,7 +94,7 @@ class TaskScheduler(Generic[T]):
         """How many tasks are waiting for resources, by demand."""
         return {demand: len(queue) for demand, queue in self._queues.items() if len(queue)}
 
-    def in_play(self) -> dict[ResourceDemand, int]:
+    def load(self) -> dict[ResourceDemand, int]:
         """How many tasks hold resources or are waiting for them, by demand."""
         return {demand: queue.size for demand, queue in self._queues.items() if queue.size}
 
@@ -98,7 +102,7 @@ class TaskScheduler(Generic[T]):
         return list(self._consumers.get(object_id, ()))
 
     def resolve(self, object_id: int, now: float) -> None:
-        """An object exists now."""
+        """Notes that an object exists, and queues the tasks that lacked only that input."""
         for task in self._consumers.pop(object_id, ()):
             task.missing -= 1
             if not task.missing:
@@ -108,25 +112,25 @@ class TaskScheduler(Generic[T]):
         """Gives a task its resources and returns it, if any can start."""
         if not self.queued:
             return None
-        starved = None if self._relief else self._starvation.due(now)
+        starved = None if self._starved_task else self._starvation.due(now)
         if self._index:
             start = self._index.choose(starved)
-            if len(self._queues) < FEW_DEMANDS // 2 and self._index.unpaid <= 0:
+            if len(self._queues) < FEW_DEMANDS // 2 and self._index.build_cost <= 0:
                 self._index = None
         else:
             heads = self._heads(None)
             if starved is not None:
                 heads = self._heads(starved) + heads
-            start = first_to_start(heads, self._sources, set())
+            start = first_to_start(heads, self._pools_for, set())
         if start is None:
             return None
-        task, source = start
-        task.source = source
-        self._start(task, now, in_turn=starved is None or self.is_next(task))
+        task, pool = start
+        task.pool = pool
+        self._start(task, now, in_order=starved is None or self.is_next(task))
         return task
 
     def best_priority(self) -> float:
-        """Of the tasks that are waiting for resources. There must be one."""
+        """The limit urgent priority that is queued. `queued` must not be empty."""
         while self._priorities[0] not in self.queued:
             heappop(self._priorities)
         return self._priorities[0]
@@ -135,27 +139,32 @@ class TaskScheduler(Generic[T]):
         return list(self._members.get(group, ()))
 
     def is_next(self, task: T) -> bool:
-        """Whether it is first among those with its demand. If not, its coming changed nothing."""
+        """Whether the task heads its demand's queue. If not, adding it lets nothing start."""
         return task.state is TaskState.QUEUED and self._queues[task.demand].peek() is task
 
     def reserve(
-        self, leader: T, last: T, most: int, fits: Callable[[T], bool], now: float
+        self, leader: T, last: T, limit: int, fits: Callable[[T], bool], now: float
     ) -> list[T]:
-        """Takes the tasks that would get a running task's resources one after another anyway.
+        """Reserves the tasks that would get the running `leader`'s resources in turn anyway, so
+        that its worker can be sent them in advance.
 
-        They follow `last`, which is the leader or the end of its line. With nothing queued, a task
-        may follow the one whose output is all that it lacks. Each must be given to `start_reserved`, or
-        to `unreserve` from the end of the line.
+        They follow `last`, which is the leader or the last task reserved behind it. With nothing
+        queued, a task may follow the task whose output is its only missing input. Each reserved
+        task must go to `start_reserved` in order, or to `unreserve` in reverse order.
         """
         demand, urgency = leader.demand, leader.urgency
         queue, priority = self._queues[demand], urgency.priority
-        if self._relief or self._starvation.due(now) is not None or leader.bulk != (priority > 0):
+        if (
+            self._starved_task
+            or self._starvation.due(now) is not None
+            or leader.bulk != (priority > 0)
+        ):
             return []
-        has_rivals = self.queued.get(priority, 0) > queue.count(priority)
-        if has_rivals or (self.queued and self.best_priority() < priority):
+        has_other_demands = self.queued.get(priority, 0) > queue.count(priority)
+        if has_other_demands or (self.queued and self.best_priority() < priority):
             return []
-        line: list[T] = []
-        while len(line) < most and (task := queue.peek() or self._heir(last)):
+        reserved: list[T] = []
+        while len(reserved) < limit and (task := queue.peek() or self._sole_consumer(last)):
             alike = task.demand == demand and (task.urgency is urgency or task.urgency == urgency)
             if task.is_actor or not (alike and fits(task)):
                 break
@@ -167,12 +176,12 @@ class TaskScheduler(Generic[T]):
                 self._count_out(priority)
             queue.take(task)
             task.state = TaskState.RESERVED
-            line.append(last := task)
-        if line and self._index:
+            reserved.append(last := task)
+        if reserved and self._index:
             self._note_change(last)
-        if line and priority in self.queued:
+        if reserved and priority in self.queued:
             self._starvation.served([priority], 0, now)
-        return line
+        return reserved
 
     def unreserve(self, task: T, now: float) -> None:
         queue = self._queues[task.demand]
@@ -185,12 +194,12 @@ class TaskScheduler(Generic[T]):
         elif queue.seniority(task)[0] == task.urgency.priority:
             queue.put_back(task)
             self._count_in(task, now)
-        else:  # it has been lifted meanwhile
+        else:  # a donation has changed its priority meanwhile
             queue.remove(task)
             self._enqueue(task, now)
 
     def start_reserved(self, finished: T, reserved: T, seconds: float, now: float) -> None:
-        """Takes out a task that ran for `seconds`, and starts the next in its line."""
+        """Removes a task that ran for `seconds`, and gives its resources to the next reserved."""
         if finished.state is TaskState.BLOCKED:
             self.unblock(finished)
         for output in finished.outputs:
@@ -206,16 +215,17 @@ class TaskScheduler(Generic[T]):
         finished.state, reserved.state = TaskState.IDLE, TaskState.RUNNING
         reserved.awaited, reserved.missing = (), 0
         reserved.started, reserved.bulk, reserved.gpus = now, finished.bulk, finished.gpus
-        reserved.source = finished.source
+        reserved.pool = finished.pool
 
     def block(self, task: T, awaited: Sequence[int]) -> None:
+        """Frees the CPUs of a running task that waits for objects."""
         if task.state is TaskState.RUNNING:
             task.state = TaskState.BLOCKED
-            task.source.change_cpus(-task.demand.cpus, bulk=task.bulk)
+            task.pool.change_cpus(-task.demand.cpus, bulk=task.bulk)
             if self._index:
                 self._note_change(task)
         task.awaited = awaited
-        # Or every parent in a queue would start, and hold a process, before any child did.
+        # Children go first, or every queued parent would start and hold a process before them.
         for object_id in reversed(awaited):
             if (child := self.producers.get(object_id)) and child.state is TaskState.QUEUED:
                 self._queues[child.demand].promote(child)
@@ -223,15 +233,15 @@ class TaskScheduler(Generic[T]):
                     self._note_change(child)
 
     def unblock(self, task: T) -> None:
-        """Takes its CPUs back at once, even if others have them: a task that waited could hang."""
+        """Gives the task its CPUs back at once, even if they are taken: waiting could deadlock."""
         if task.state is TaskState.BLOCKED:
             task.state, task.awaited = TaskState.RUNNING, ()
-            task.source.change_cpus(task.demand.cpus, bulk=task.bulk)
+            task.pool.change_cpus(task.demand.cpus, bulk=task.bulk)
             if self._index:
                 self._note_change(task)
 
     def remove(self, task: T, now: float) -> None:
-        """Takes out a task that is not reserved. It may be added again, to retry it."""
+        """Removes a task in any state but `RESERVED`. A retry adds the same task again."""
         for output in task.outputs:
             del self.producers[output]
         if place := task.demand.place:
@@ -251,9 +261,9 @@ class TaskScheduler(Generic[T]):
     def donate(
         self, object_ids: Iterable[int], priority: float, now: float
     ) -> tuple[list[T], list[int]]:
-        """Lifts the tasks that make these objects, and all that they wait for in turn.
+        """Gives `priority` to the less urgent tasks that these objects depend on, transitively.
 
-        Returns those among them that have started, and the objects that no task here makes.
+        Returns those of the tasks that have started, and the objects that no task here makes.
         """
         stack, started, elsewhere = list(object_ids)[::-1], [], []
         while stack:
@@ -273,12 +283,12 @@ class TaskScheduler(Generic[T]):
                 stack += reversed(task.awaited)
         return started, elsewhere
 
-    def _heir(self, task: T) -> T | None:
-        """The only consumer of a task's only output, if it lacks nothing else."""
+    def _sole_consumer(self, task: T) -> T | None:
+        """The only consumer of a task's only output, if that is its only missing input."""
         consumers = self._consumers.get(task.outputs[0], ())
         if len(consumers) == len(task.outputs) == 1:
-            (heir,) = consumers
-            return heir if heir.missing == 1 else None
+            (consumer,) = consumers
+            return consumer if consumer.missing == 1 else None
         return None
 
     def _heads(self, priority: float | None) -> list[T]:
@@ -290,12 +300,12 @@ class TaskScheduler(Generic[T]):
             heads.sort(key=lambda task: (task.urgency.priority, task.arrival))
         return heads
 
-    def _sources(self, demand: ResourceDemand) -> Sequence[ResourcePool]:
+    def _pools_for(self, demand: ResourceDemand) -> Sequence[ResourcePool]:
         place = demand.place
         return place.among(self.bundles.get(place.group, ())) if place else self._machine
 
     def _note_change(self, task: T) -> None:
-        """To the queue that the task is in, or to the resources that it runs on."""
+        """Tells the index that the task's queue or pool has changed."""
         assert self._index
         self._index.changed.add((task.demand, self._queues[task.demand].seniority(task)[0]))
 
@@ -310,7 +320,7 @@ class TaskScheduler(Generic[T]):
             if not self._index:
                 self._queues = {key: each for key, each in self._queues.items() if each.size}
                 if len(self._queues) >= FEW_DEMANDS:
-                    self._index = HeadIndex(self._queues, self._sources)
+                    self._index = HeadIndex(self._queues, self._pools_for)
             queue = self._queues[task.demand] = FairQueue()
         queue.push(task, task.urgency.priority, task.urgency.tenant)
         if self._index:
@@ -343,34 +353,34 @@ class TaskScheduler(Generic[T]):
             del self.queued[priority]
             self._starvation.left(priority)
 
-    def _start(self, task: T, now: float, *, in_turn: bool) -> None:
+    def _start(self, task: T, now: float, *, in_order: bool) -> None:
         priority, bulk = task.urgency.priority, is_bulk(task)
-        if in_turn and self.queued[priority] > 1:
+        if in_order and self.queued[priority] > 1:
             self._starvation.served([priority], 0, now)
-        elif not (in_turn or task.is_actor):
-            self._relief = task
+        elif not (in_order or task.is_actor):
+            self._starved_task = task
         self._queues[task.demand].take(task)
         if self._index:
             self._note_change(task)
         self._count_out(priority)
         task.state, task.started, task.bulk = TaskState.RUNNING, now, bulk
-        task.source.change_cpus(task.demand.cpus, bulk=bulk)
+        task.pool.change_cpus(task.demand.cpus, bulk=bulk)
         if task.demand.gpus or task.demand.custom:
-            task.gpus = task.source.take_others(task.demand)
-        task.source.kept_cpus += task.demand.cpus * task.is_actor
+            task.gpus = task.pool.take_non_cpu(task.demand)
+        task.pool.actor_cpus += task.demand.cpus * task.is_actor
 
     def _stop(self, task: T, now: float) -> None:
         if task.state is TaskState.RUNNING:
-            task.source.change_cpus(-task.demand.cpus, bulk=task.bulk)
+            task.pool.change_cpus(-task.demand.cpus, bulk=task.bulk)
         if task.demand.gpus or task.demand.custom:
-            task.source.release_others(task.demand, task.gpus)
+            task.pool.release_non_cpu(task.demand, task.gpus)
         if task.is_actor:
-            task.source.kept_cpus -= task.demand.cpus
+            task.pool.actor_cpus -= task.demand.cpus
             return
         seconds = now - task.started
         self._queues[task.demand].charge(task, seconds)
-        if task is self._relief:
-            self._relief = None
+        if task is self._starved_task:
+            self._starved_task = None
             self._starvation.served_starved([task.urgency.priority], seconds)
         else:
             self._starvation.served((), seconds, now)

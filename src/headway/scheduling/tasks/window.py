@@ -1,9 +1,4 @@
-"""How much of its work one process keeps inside a cluster's own scheduler, which has no priorities.
-
-The window starts as wide as the cluster, and is a little wider for short tasks, to hide a round
-trip. It narrows when tasks wait inside the cluster, as they do when others hold its resources, and
-widens when a held task would fit on a node, as one does when running tasks block.
-"""
+"""How much of its work one process submits to Ray at a time, since Ray has no priorities."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,25 +6,33 @@ from collections.abc import Iterable, Mapping, Sequence
 from headway.scheduling.tasks.resources import UNIT, ResourceDemand
 
 ROUND_TRIP_SECONDS = 0.003
-MOST_AHEAD = 2
-"""Tasks for each CPU, beyond the one that it runs."""
+MAX_AHEAD = 2
+"""The most short tasks that are submitted for each CPU, beyond the task that it runs."""
 TOLERATED_WAIT_SECONDS = 0.1
 
 Amounts = Mapping[str, float]
 
 
-class Window:
+class SubmissionWindow:
+    """The resources that a process's submitted tasks may add up to. Its other tasks are held.
+
+    The window starts as wide as the cluster, and is a little wider for short tasks, to hide a round
+    trip. It narrows when tasks wait inside Ray, which happens when other processes hold the
+    resources. It widens when a held task would fit on a node, which happens when tasks block.
+    """
+
     def __init__(self, nodes: Sequence[Amounts]) -> None:
         self.nodes = nodes
         self._ahead = 0
-        self._change = Counter[str]()  # from the cluster's own size
-        self._least = Counter[str]()  # so that one task of any shape can always go
+        self._change = Counter[str]()  # the window less the cluster's total
+        self._least = Counter[str]()  # a floor, so that one task of any shape can be submitted
 
     def fits(self, amounts: Amounts) -> bool:
         return any(_room(amounts, node) for node in self.nodes)
 
     def demand(self, amounts: Amounts) -> ResourceDemand:
-        """What a task counts for. One wider than any node must not hold up the CPUs' queue."""
+        """A task's share of the window. A task with more CPUs than any node takes no share, or it
+        would block the tasks behind it."""
         cpus = amounts.get("CPU", 0)
         if cpus > 1 and not self.fits({"CPU": cpus}):
             return ResourceDemand()
@@ -37,13 +40,13 @@ class Window:
         return ResourceDemand.of(cpus, 0, {name: n for name, n in amounts.items() if name != "CPU"})
 
     def expect(self, seconds: float) -> bool:
-        """Tasks now take about this long. Returns whether the size has changed."""
+        """Notes how long tasks now take. Returns whether the window's size has changed."""
         before = self._ahead
-        self._ahead = min(MOST_AHEAD, round(ROUND_TRIP_SECONDS / max(seconds, 1e-6)))
+        self._ahead = min(MAX_AHEAD, round(ROUND_TRIP_SECONDS / max(seconds, 1e-6)))
         return self._ahead != before
 
     def waited(self, demand: ResourceDemand, waited: float, ran: float) -> bool:
-        """A task has ended. Returns whether the size has changed."""
+        """Narrows the window if an ended task waited long in Ray. Returns whether it did."""
         if self._ahead or waited < max(TOLERATED_WAIT_SECONDS, ran / 2):
             return False
         sizes = self._sizes()
@@ -52,15 +55,15 @@ class Window:
         return True
 
     def widen(self, held: Iterable[ResourceDemand], idle: Sequence[Amounts]) -> None:
-        """By as many of a held shape as the nodes' `idle` resources could run."""
+        """Adds room for as many held tasks as the nodes' `idle` resources could run."""
         more = Counter[str]()
         for amounts in filter(None, (demand.amounts() for demand in held)):
             count = sum(_room(amounts, node) for node in idle)
             more |= Counter({name: count * each for name, each in _units(amounts).items()})
         self._change.update(more)
 
-    def rest(self) -> None:
-        """Nothing is held any more. What others hold, they may well go on holding."""
+    def undo_widening(self) -> None:
+        """For when no task is held. Narrowing stays, since other processes may still be busy."""
         self._change = Counter({name: each for name, each in self._change.items() if each < 0})
 
     def size(self) -> ResourceDemand:
@@ -80,6 +83,6 @@ def _units(amounts: Amounts) -> dict[str, int]:
 
 
 def _room(amounts: Amounts, node: Amounts) -> int:
-    """How many such tasks fit."""
+    """How many tasks that need `amounts` fit on the node."""
     free = _units(node)
     return min((free.get(name, 0) // each for name, each in _units(amounts).items()), default=1)

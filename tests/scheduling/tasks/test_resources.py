@@ -21,11 +21,13 @@ def test_every_bundle_gets_its_gpus_from_those_reserved_and_none_is_overbooked(s
     whole = combine_bundles(bundles)
     assert (whole.cpus, whole.custom) == (len(shares) * UNIT, (("disk", len(shares) * UNIT),))
     resources = ResourcePool(machine)
-    resources.take_others(ResourceDemand(gpus=UNIT))  # so that a device's index is not its position
-    booked = dict.fromkeys(reserved := resources.take_others(ResourceDemand(gpus=whole.gpus)), 0)
+    resources.take_non_cpu(
+        ResourceDemand(gpus=UNIT)
+    )  # so that a device's index is not its position
+    booked = dict.fromkeys(reserved := resources.take_non_cpu(ResourceDemand(gpus=whole.gpus)), 0)
     for bundle, part in zip(bundles, divide_bundles(bundles, reserved), strict=True):
-        assert part.has_others(bundle)
-        for device in part.take_others(bundle):
+        assert part.has_non_cpu(bundle)
+        for device in part.take_non_cpu(bundle):
             booked[device] += min(bundle.gpus, UNIT)
     assert sum(booked.values()) == sum(shares) * UNIT
     assert all(amount <= min(whole.gpus, UNIT) for amount in booked.values())
