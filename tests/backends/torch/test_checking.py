@@ -79,7 +79,7 @@ def test_sound_kernels_pass_for_a_last_stage(family, device, tmp_path):
 
 
 def test_sound_kernels_are_kept_without_a_word(tmp_path, gpu, caplog, monkeypatch):
-    monkeypatch.setattr("headway.backends.torch.buckets._SIZES", (32,))
+    monkeypatch.setattr("headway.backends.torch.inputs._SIZES", (32,))
     model = write_checkpoint(tmp_path / "llm", dtype="float16", num_hidden_layers=1)
     options = EngineOptions(max_model_len=32, max_num_seqs=1)
     stage = load_stage(Checkpoint.open(model), options, lambda on: SoleTurn())

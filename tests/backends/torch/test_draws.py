@@ -7,11 +7,10 @@ import torch
 from headway.backends.interface import BackendOptions, SampleRequest
 from headway.backends.logits import adjust
 from headway.backends.sampling import Sampling, adjustment, uniform
-from headway.backends.torch.buckets import Bucket
 from headway.backends.torch.device import open_device
+from headway.backends.torch.inputs import Bucket, Staging
 from headway.backends.torch.kernels.attention import AttentionPlan
-from headway.backends.torch.kernels.draw import NOT_FINITE, draw_tokens
-from headway.backends.torch.staging import Staging
+from headway.backends.torch.kernels.sampling import NOT_FINITE, draw_tokens
 from tests.backends.torch.driver import Chunk, batch_of
 
 VOCAB = 20_001

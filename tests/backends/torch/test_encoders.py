@@ -14,8 +14,7 @@ from headway.backends.cpu.pooling import read_out
 from headway.backends.interface import Pause
 from headway.backends.torch.causal_encoder import TorchCausalEncoder
 from headway.backends.torch.device import Device, open_device
-from headway.backends.torch.encoder import TorchEncoder
-from headway.backends.torch.pooling import Pooler
+from headway.backends.torch.encoder import Pooler, TorchEncoder
 from headway.checkpoints import EncoderCheckpoint
 from headway.checkpoints.encoder.architecture import Affine, Dense, Head, Normalize, Pooling
 from headway.engine.encoders.async_encoder import AsyncEncoder

@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from headway.backends.interface import BackendOptions
-from headway.backends.torch.buckets import Bucket
+from headway.backends.torch.backend import count_pages
 from headway.backends.torch.device import open_device
+from headway.backends.torch.inputs import Bucket
 from headway.backends.torch.kernels.attention import AttentionPlan
-from headway.backends.torch.kv_cache import count_pages
 from headway.exceptions import EngineError, OutOfMemoryError
 from tests.backends.torch.driver import open_backend
 from tests.tiny_gguf import convert

@@ -7,7 +7,7 @@ import pytest
 
 from headway.backends.interface import SampleRequest, Scoring
 from headway.backends.sampling import Sampling
-from headway.backends.torch.warmup import warmup_batches
+from headway.backends.torch.backend import warmup_batches
 from tests.backends.torch.driver import Chunk, batch_of, open_backend, random_tokens, run
 from tests.tiny import write_checkpoint
 

@@ -5,10 +5,13 @@ makes a single call before the device is busy, and other threads have the GIL fr
 """
 
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
+import numpy as np
 import torch
+from torch import Tensor
+from triton import cdiv
 
 from headway.backends.interface import (
     Activations,
@@ -16,23 +19,91 @@ from headway.backends.interface import (
     ForwardBatch,
     ForwardPass,
     Pause,
+    SampleRequest,
+    Scoring,
     SequenceResult,
 )
-from headway.backends.torch.boundary import Boundary
-from headway.backends.torch.buckets import Bucket, plan_buckets
+from headway.backends.memory import asked_pages, useful_pages
+from headway.backends.sampling import Sampling
 from headway.backends.torch.checking import DecoderCheck, launching
 from headway.backends.torch.decoder import Decoder
-from headway.backends.torch.device import open_device
-from headway.backends.torch.graphs import record
+from headway.backends.torch.device import Device, open_device, record
+from headway.backends.torch.inputs import Bucket, Staging, plan_buckets
 from headway.backends.torch.kernels.step import PAGE_SIZE
-from headway.backends.torch.kv_cache import allocate_cache
 from headway.backends.torch.sampler import TorchSampler
-from headway.backends.torch.staging import Staging
-from headway.backends.torch.warmup import warmup_batches
 from headway.backends.torch.weights import load_weights
 from headway.checkpoints import Checkpoint
+from headway.checkpoints.architecture import ModelConfig
 from headway.exceptions import OutOfMemoryError
 from headway.scheduling.tokens.limits import BackendCapacity
+
+
+def warmup_batches(
+    buckets: Sequence[Bucket], max_model_len: int, width: int | None
+) -> Iterator[ForwardBatch]:
+    """They write only to page 0, which no sequence holds yet.
+
+    `width` is that of the activations, for a backend that takes them in place of tokens.
+    """
+    draw = SampleRequest(Sampling(seed=0, logit_bias={0: 1.0}), [0], prompt_len=1, logprobs=5)
+    for bucket in buckets:
+        count = min(bucket.rows // bucket.sequences, max_model_len)
+        rows = bucket.sequences * count
+        yield ForwardBatch(
+            tokens=np.zeros(rows, np.int32),
+            starts=np.zeros(bucket.sequences, np.int32),
+            counts=np.full(bucket.sequences, count, np.int32),
+            pages=np.zeros((bucket.sequences, cdiv(count, PAGE_SIZE)), np.int32),
+            draws=[draw] * bucket.sequences,
+            scorings=[Scoring([0], logprobs=5), *[None] * (bucket.sequences - 1)],
+            hidden=None if width is None else np.zeros((rows, width), np.float32),
+        )
+
+
+_SHARE_OF_FREE_MEMORY = 0.85
+
+
+def count_pages(page_bytes: int, free_bytes: int, options: BackendOptions) -> int:
+    if options.kv_cache_memory is not None:
+        return asked_pages(options.kv_cache_memory, page_bytes, free_bytes)
+    pages = int(free_bytes * _SHARE_OF_FREE_MEMORY) // page_bytes
+    if pages < 1:
+        raise OutOfMemoryError(
+            "the model leaves no device memory for the KV cache; lower max_num_seqs, stop "
+            "other programs that use the device, or use a smaller model"
+        )
+    return min(pages, useful_pages(options, PAGE_SIZE))
+
+
+def allocate_cache(
+    config: ModelConfig, dtype: torch.dtype, options: BackendOptions, reserve: int, device: Device
+) -> Tensor:
+    """(layers, 2, pages, KV heads, PAGE_SIZE, head_dim), leaving at least `reserve` bytes free."""
+    page_bytes = config.kv_values_per_token * PAGE_SIZE * dtype.itemsize
+    pages = count_pages(page_bytes, device.free_memory() - reserve, options)
+    shape = (len(config.layers), 2, pages, config.num_kv_heads, PAGE_SIZE, config.head_dim)
+    return torch.empty(shape, dtype=dtype, device=device.place)
+
+
+class Boundary:
+    """The copies are outside the step's graph, where each could have only one length."""
+
+    def __init__(self, residual: Tensor, device: Device) -> None:
+        self._residual = residual
+        self._device = device
+        self._host = torch.empty(residual.shape, dtype=residual.dtype, pin_memory=device.is_gpu)
+        self._values: Activations = self._host.numpy()
+
+    def write(self, hidden: Activations) -> None:
+        rows = len(hidden)
+        self._values[:rows] = hidden[:, : self._values.shape[1]]
+        self._residual[:rows].copy_(self._host[:rows], non_blocking=True)
+
+    def read(self, rows: int) -> Activations:
+        """Waits for the step. The array is the caller's to keep."""
+        self._host[:rows].copy_(self._residual[:rows], non_blocking=True)
+        self._device.synchronize()
+        return self._values[:rows].copy()
 
 
 class TorchBackend:

@@ -11,16 +11,18 @@ from torch.nn import functional
 from headway.backends.causal import CausalPass, Chunk, Chunker
 from headway.backends.encoding import Vectors
 from headway.backends.interface import BackendOptions, Indices, Pause, is_due
-from headway.backends.torch.buckets import Bucket, plan_buckets
 from headway.backends.torch.checking import DecoderCheck, launching
 from headway.backends.torch.decoder import Decoder
-from headway.backends.torch.device import Device
-from headway.backends.torch.encoder import PRODUCTS_PER_MULTIPROCESSOR, LayerPass, loading_onto
-from headway.backends.torch.graphs import record
+from headway.backends.torch.device import Device, record
+from headway.backends.torch.encoder import (
+    PRODUCTS_PER_MULTIPROCESSOR,
+    LayerPass,
+    Pooler,
+    loading_onto,
+)
+from headway.backends.torch.inputs import Bucket, Staging, plan_buckets
 from headway.backends.torch.kernels.step import PAGE_SIZE
 from headway.backends.torch.plain import PlainDecoder
-from headway.backends.torch.pooling import Pooler
-from headway.backends.torch.staging import Staging
 from headway.backends.torch.weights import load_weights
 from headway.checkpoints.encoder.architecture import Head
 from headway.checkpoints.encoder.causal import Causal

@@ -6,15 +6,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from headway.backends.torch.buckets import Bucket
 from headway.backends.torch.device import Device
+from headway.backends.torch.inputs import Bucket
 from headway.backends.torch.kernels.attention import attend, scratch_size
-from headway.backends.torch.kernels.embedding import embed
-from headway.backends.torch.kernels.linear import linear
-from headway.backends.torch.kernels.norm import add_and_norm
+from headway.backends.torch.kernels.linear import count_parts, linear
+from headway.backends.torch.kernels.residual import add_and_norm, embed
 from headway.backends.torch.kernels.rope import rotate_and_store
 from headway.backends.torch.kernels.step import Step
-from headway.backends.torch.kernels.tiling import count_parts
 from headway.backends.torch.weights import Layer, Weights
 from headway.checkpoints.architecture import ModelConfig
 

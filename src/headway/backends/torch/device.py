@@ -1,6 +1,7 @@
 """Finds the device that was asked for, and the facts about it that the kernels depend on."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import psutil
@@ -85,3 +86,24 @@ def open_device(name: str) -> Device:
         gpu.shared_memory_per_block_optin,  # type: ignore[attr-defined]  # torch's stub lacks it
         overlaps_kernels=capability >= _HOPPER,
     )
+
+
+def record(launch: Callable[[], None], device: Device) -> Callable[[], None]:
+    """Returns a function that does what `launch` does. Off a GPU, that is `launch` itself.
+
+    `launch` must allocate nothing. It is run once first, which compiles its kernels.
+    """
+    if not device.is_gpu:
+        return launch
+    launch()
+    device.synchronize()
+    graph = torch.cuda.CUDAGraph()
+    # Not torch.cuda.graph(), which collects all of Python's garbage each time.
+    with torch.cuda.stream(torch.cuda.Stream(device.place)):  # type: ignore[no-untyped-call]
+        # Another model in this process may be using the device from its own thread.
+        graph.capture_begin(capture_error_mode="thread_local")
+        try:
+            launch()
+        finally:
+            graph.capture_end()
+    return graph.replay

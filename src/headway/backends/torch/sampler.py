@@ -17,7 +17,7 @@ from headway.backends.logits import adjust, mask, read_logprobs
 from headway.backends.sampling import TokenLogprobs
 from headway.backends.torch.decoder import Decoder
 from headway.backends.torch.device import Device
-from headway.backends.torch.kernels.draw import NOT_FINITE, draw_tokens
+from headway.backends.torch.kernels.sampling import NOT_FINITE, draw_tokens
 from headway.backends.torch.kernels.step import Step
 
 

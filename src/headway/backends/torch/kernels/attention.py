@@ -16,7 +16,7 @@ import triton.language as tl
 from torch import Tensor
 
 from headway.backends.torch.device import Device
-from headway.backends.torch.kernels.overlap import overlap_options, wait_for_inputs
+from headway.backends.torch.kernels.pdl import overlap_options, wait_for_inputs
 from headway.backends.torch.kernels.step import PAGE_SIZE, Step
 from headway.checkpoints.architecture import ModelConfig
 

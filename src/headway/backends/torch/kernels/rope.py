@@ -6,7 +6,7 @@ from torch import Tensor
 
 from headway.backends.torch.device import Device
 from headway.backends.torch.kernels.linear import sum_parts
-from headway.backends.torch.kernels.overlap import overlap_options, wait_for_inputs
+from headway.backends.torch.kernels.pdl import overlap_options, wait_for_inputs
 from headway.backends.torch.kernels.step import PAGE_SIZE, Step
 
 

@@ -1,4 +1,4 @@
-"""Packs a batch into one buffer of pinned host memory, which a step's first kernel copies."""
+"""The sizes that steps are launched at. A batch runs in the smallest bucket that holds it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,11 +9,39 @@ from torch import Tensor
 from triton import cdiv
 
 from headway.backends.interface import BackendOptions, ForwardBatch, Indices
-from headway.backends.torch.buckets import Bucket
 from headway.backends.torch.device import Device
-from headway.backends.torch.kernels.draw import DrawSettings
-from headway.backends.torch.kernels.step import PAGE_SIZE, Step
-from headway.backends.torch.kernels.upload import upload
+from headway.backends.torch.kernels.attention import AttentionPlan, plan_attention
+from headway.backends.torch.kernels.sampling import DrawSettings
+from headway.backends.torch.kernels.step import PAGE_SIZE, Step, upload
+from headway.checkpoints.architecture import ModelConfig
+
+# Unused rows cost next to nothing, so there is a size only where the best launch changes.
+_SIZES = (4, 16, 32, 64, 128, 256, 512, 1024, 2048)
+
+
+@dataclass(frozen=True)
+class Bucket:
+    rows: int
+    sequences: int
+    attention: AttentionPlan
+
+    @property
+    def tiles(self) -> int:
+        """A sequence's first row starts a tile. After that, it takes `tile_rows` to start one."""
+        return self.sequences + (self.rows - self.sequences) // self.attention.tile_rows
+
+
+def plan_buckets(config: ModelConfig, options: BackendOptions, device: Device) -> list[Bucket]:
+    """In ascending order."""
+    sizes = [*_SIZES, options.max_num_seqs] if options.max_num_seqs > _SIZES[-1] else _SIZES
+    buckets = []
+    for rows in sizes:
+        sequences = min(rows, options.max_num_seqs)
+        buckets.append(Bucket(rows, sequences, plan_attention(rows, config, device)))
+        if rows >= options.max_num_seqs * options.max_model_len:
+            break
+    return buckets
+
 
 _SETTINGS = len(DrawSettings._fields)
 _ALIGNMENT = 4  # In words. Triton compiles afresh for a pointer that is not a multiple of 16 bytes.

@@ -14,7 +14,7 @@ from torch import Tensor
 from headway.backends.interface import SampleRequest
 from headway.backends.sampling import uniform
 from headway.backends.torch.device import Device
-from headway.backends.torch.kernels.overlap import overlap_options, wait_for_inputs
+from headway.backends.torch.kernels.pdl import overlap_options, wait_for_inputs
 from headway.backends.torch.kernels.step import Step
 
 NOT_FINITE = -1
