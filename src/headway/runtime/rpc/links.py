@@ -4,9 +4,15 @@ A message is a name and arguments. The receiver's method `on_<name>` handles it.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from functools import partial
+from types import MethodType, SimpleNamespace
+from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar, cast
 
 from headway.runtime.loop import Loop
+
+T = TypeVar("T")
+R = TypeVar("R")
+P = ParamSpec("P")
 
 Message = tuple[str, tuple[Any, ...]]
 Handlers = dict[str, Callable[..., None]]
@@ -62,6 +68,26 @@ def handlers(*receivers: object) -> Handlers:
         for name in dir(type(receiver))
         if name.startswith("on_")
     }
+
+
+class Service(Generic[T]):
+    """Ties a protocol of `protocols.py` to links, so that mypy checks both ends of a message."""
+
+    def __init__(self, protocol: Callable[..., T]) -> None:
+        self._names = [name for name in dir(protocol) if not name.startswith("_")]
+
+    def stub(self, send: Callable[..., object]) -> T:
+        """The sender's end, on which `stub.name(*arguments)` is `send("name", *arguments)`."""
+        return cast(T, SimpleNamespace(**{name: partial(send, name) for name in self._names}))
+
+    def handlers(self, receiver: T) -> Handlers:
+        """The receiver's end, for a link to dispatch to."""
+        return {name: getattr(receiver, name) for name in self._names}
+
+
+def bind(handler: Callable[Concatenate[T, P], R], sender: T) -> Callable[P, R]:
+    """Gives a handler its link's sender as the first argument. mypy cannot check `partial` so."""
+    return MethodType(handler, sender)
 
 
 class LocalLink:

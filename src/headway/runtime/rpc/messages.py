@@ -1,4 +1,5 @@
-"""The records that messages carry."""
+"""The records that messages carry. Those sent for every task are plain tuples, which pickle
+several times faster than named ones."""
 
 import logging
 import time
@@ -6,14 +7,46 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from headway.runtime.backend import ActorInterface
+from headway.runtime.rpc.serialization import Value
 from headway.scheduling.tasks.resources import ResourceDemand
 from headway.telemetry import logs, tracing
 from headway.urgency import DEFAULT_URGENCY, Origin, Urgency
 
+STREAMING = 0
+"""A generator's number of returns. It has one ref, which is ready when the generator has ended."""
+
+PackedUrgency = tuple[float, float | None, str, bool, float, float, tuple[Any, ...] | None] | None
+"""None is the default urgency. The sixth part is the sender's wall clock less its monotonic one."""
+
+
+def pack_urgency(urgency: Urgency) -> PackedUrgency:
+    if urgency is DEFAULT_URGENCY:
+        return None
+    offset = 0.0 if urgency.deadline is None else time.time() - time.monotonic()
+    best, origin = urgency.best_priority, urgency.origin and tuple(urgency.origin)
+    return urgency.priority, urgency.deadline, urgency.tenant, urgency.is_set, best, offset, origin
+
+
+def unpack_urgency(packed: PackedUrgency) -> Urgency:
+    """Monotonic clocks differ between machines, so a deadline is converted by the wall clock."""
+    if packed is None:
+        return DEFAULT_URGENCY
+    priority, deadline, tenant, is_set, best, offset, origin = packed
+    if deadline is None and origin is None:
+        return _cached_urgency(priority, None, tenant, is_set, best)
+    if deadline is not None and abs(skew := offset - (time.time() - time.monotonic())) > 1:
+        deadline += skew
+    return Urgency(priority, deadline, tenant, is_set, best, Origin(*origin) if origin else None)
+
+
+_cached_urgency = lru_cache(maxsize=64)(Urgency)
+
 
 class TelemetryConfig(NamedTuple):
+    """How a driver logs and traces, which its workers copy."""
+
     log_level: int | None
-    """None if the program has not set logging up."""
+    """None if the driver has not set logging up."""
     log_format: logs.Format | None
     collector: str | None
 
@@ -31,44 +64,13 @@ class TelemetryConfig(NamedTuple):
             tracing.start(self.collector)
 
 
-STREAMING = 0
-"""As a number of returns. Such work has one ref, which is ready when its generator has ended."""
-
-PackedUrgency = tuple[float, float | None, str, bool, float, float, tuple[Any, ...] | None] | None
-"""The sixth part is the sender's wall clock less its monotonic one, if there is a deadline."""
-
-
-def pack_urgency(urgency: Urgency) -> PackedUrgency:
-    """As a tuple, which pickles several times faster. None is the default urgency."""
-    if urgency is DEFAULT_URGENCY:
-        return None
-    offset = 0.0 if urgency.deadline is None else time.time() - time.monotonic()
-    best, origin = urgency.best_priority, urgency.origin and tuple(urgency.origin)
-    return urgency.priority, urgency.deadline, urgency.tenant, urgency.is_set, best, offset, origin
-
-
-def unpack_urgency(packed: PackedUrgency) -> Urgency:
-    """Machines' monotonic clocks differ, so a deadline from another goes by the wall clock."""
-    if packed is None:
-        return DEFAULT_URGENCY
-    priority, deadline, tenant, is_set, best, offset, origin = packed
-    if deadline is None and origin is None:
-        return _common_urgency(priority, None, tenant, is_set, best)
-    if deadline is not None and abs(skew := offset - (time.time() - time.monotonic())) > 1:
-        deadline += skew
-    return Urgency(priority, deadline, tenant, is_set, best, Origin(*origin) if origin else None)
-
-
-_common_urgency = lru_cache(maxsize=64)(Urgency)
-
-
 class DriverConfig(NamedTuple):
-    """Where a user's code is found and how it is set up. A worker serves one program only."""
+    """What a worker copies from its driver, like Ray's job config. A worker has only one."""
 
     id: int
     path: list[str]
     directory: str | None
-    """None if it has been deleted."""
+    """The working directory, or None if it has been deleted."""
     environment: dict[str, str]
     reporting: TelemetryConfig
     namespace: str
@@ -82,7 +84,7 @@ class TaskSpec(NamedTuple):
     returns: int = 1
     max_retries: int = 0
     retry_on: bytes | None = None
-    """The pickled exception classes that are worth a retry."""
+    """The pickled exception classes of `retry_exceptions`."""
     max_calls: int = 0
     time_limit: float | None = None
 
@@ -90,7 +92,18 @@ class TaskSpec(NamedTuple):
 class ActorSpec(NamedTuple):
     interface: ActorInterface
     name: tuple[str, str] | None
-    """Its namespace and its name."""
+    """The actor's namespace and name."""
     detached: bool
     max_restarts: int
     max_concurrency: int | None
+
+
+Submission = tuple[int, TaskSpec, Value, tuple[int, ...], PackedUrgency, int]
+"""A task as its submitter sends it: the id of its first result, its spec, its arguments, the ids of
+its inputs, its urgency and the id of its `DriverConfig`. The inputs are its function, and then the
+refs among its arguments."""
+
+PackedTask = tuple[int, str, Value, list[Value | None], PackedUrgency, int, bytes | None, bool]
+"""A task as its worker gets it: its id, name and arguments, the values of its inputs, its urgency,
+number of returns and `retry_on`, and whether it has a time limit. An input of None is the result
+of the worker's previous task."""

@@ -1,0 +1,316 @@
+"""Every message between the processes of a runtime, as one `Protocol` for each receiver.
+
+A sender calls these methods on a stub, and the receiver implements them (see `links.Service`).
+Messages are one-way, and those on one link arrive in order. Only `CoordinatorRequests` return.
+"""
+
+from typing import Any, Protocol
+
+from headway.runtime.backend import ActorInterface
+from headway.runtime.placement import PlacementGroupHandle, PlacementGroupID, PlacementGroupSpec
+from headway.runtime.rpc.links import Message, Service
+from headway.runtime.rpc.messages import (
+    ActorSpec,
+    DriverConfig,
+    PackedTask,
+    PackedUrgency,
+    Submission,
+)
+from headway.runtime.rpc.serialization import SerializedError, Value
+from headway.runtime.scope import Waited
+from headway.scheduling.tasks.autoscaler_demand import Bundles
+
+
+class CoordinatorMessages(Protocol):
+    """What `core/` sends to its backend's coordinator. Both backends implement these."""
+
+    def export_object(self, id: int, value: Value | None, /) -> None:
+        """Makes an object that only the sender knew of readable by others. If it has no value
+        yet, the sender is its owner, and will send `fulfil_object`."""
+
+    def fulfil_object(self, id: int, value: Value, /) -> None:
+        """The value of an object that was exported without one."""
+
+    def fetch_object(self, id: int, /) -> None:
+        """A borrower asks for an object's value, as soon as there is one."""
+
+    def add_ref(self, id: int, /) -> None:
+        """The sender has become a borrower of the object."""
+
+    def remove_refs(self, ids: list[int], /) -> None:
+        """The sender gives up one reference to each object."""
+
+    def confirm_refs(self, call_id: int, /) -> None:
+        """Asks for `refs_confirmed`, once the exports for an actor call have been handled."""
+
+    def task_blocked(self, awaited: list[int], /) -> None:
+        """The sender's task waits for these objects, so other tasks may use its CPUs."""
+
+    def task_unblocked(self) -> None:
+        """The sender's task is running again."""
+
+    def donate(self, ids: list[int], priority: float, /) -> None:
+        """Raises the work that produces these objects to `priority`."""
+
+    def cancel(self, id: int, force: bool, recursive: bool, /) -> None:
+        """Cancels the work that produces the object, as `headway.cancel` describes."""
+
+    def locate_actor(self, actor_id: int, stale_address: str | None, /) -> None:
+        """Asks where an actor listens, other than at an address that has just failed."""
+
+    def actor_listening(self, address: str, /) -> None:
+        """The sender's actor has been constructed, and takes calls at `address`."""
+
+    def actor_init_failed(self, error: SerializedError, /) -> None:
+        """The constructor of the sender's actor raised."""
+
+    def forward_reply(
+        self, caller_id: int, call_id: int, results: list[Value], waited: Waited | None, /
+    ) -> None:
+        """An actor's reply that must not overtake the actor's other messages to the coordinator,
+        or whose files and refs the coordinator must count."""
+
+    def forward_item(
+        self,
+        caller_id: int,
+        stream_id: int,
+        index: int,
+        id: int,
+        value: Value,
+        waited: Waited | None,
+        /,
+    ) -> None:
+        """Like `forward_reply`, for an item of an actor's stream. `id` names the item's object."""
+
+
+class EmbeddedCoordinatorMessages(CoordinatorMessages, Protocol):
+    """All that a driver or a worker sends to the embedded coordinator as its client."""
+
+    def register_driver(self, config: DriverConfig, /) -> None:
+        """The config for the sender's later tasks. Workers with its earlier ones are retired."""
+
+    def register_actor_config(self, config: DriverConfig, detached: bool, /) -> None:
+        """A config for one actor, whose environment differs from its creator's."""
+
+    def submit_task(self, submission: Submission, /) -> None:
+        """Queues a task. The sender gets `object_ready` for each result, without asking."""
+
+    def pin_object(self, id: int, /) -> None:
+        """Keeps an object until shutdown, because user code has pickled a ref to it."""
+
+    def kill_actor(self, request_id: int, actor_id: int, no_restart: bool, /) -> None:
+        """The `response` is sent once the process is gone, so no later call can reach it."""
+
+    def request(self, request_id: int, message: Message, /) -> None:
+        """Carries one of `CoordinatorRequests`, whose result comes back in a `response`."""
+
+
+class CoordinatorRequests(Protocol):
+    """What a client asks the embedded coordinator. The caller blocks until the response."""
+
+    def create_actor(self, spec: ActorSpec, init: Submission, /) -> tuple[int, ActorInterface]:
+        """Returns the new actor, or like `find_actor` the one that has its name already."""
+
+    def find_actor(self, name: tuple[str, str], /) -> tuple[int, ActorInterface] | None:
+        """Adds a reference for the sender, so that the actor outlives the response's journey."""
+
+    def resources(self) -> tuple[dict[str, float], dict[str, float]]:
+        """The total, and what is available."""
+
+    def demand(self) -> tuple[Bundles, Bundles]:
+        """What waiting tasks and actors need, and what `request_resources` last asked for."""
+
+    def request_resources(self, bundles: Bundles, /) -> None:
+        """Only recorded, since one machine has no autoscaler."""
+
+    def system_config(self) -> dict[str, Any]:
+        """The `_system_config` that the runtime was started with."""
+
+    def create_group(
+        self,
+        id: PlacementGroupID,
+        spec: PlacementGroupSpec,
+        namespace: str,
+        urgency: PackedUrgency,
+        /,
+    ) -> bool:
+        """Queues a placement group. Returns false if its name is taken."""
+
+    def watch_group(self, id: PlacementGroupID, object_id: int, value: Value, /) -> None:
+        """Creates an object that gets `value` once the group is ready."""
+
+    def remove_group(self, id: PlacementGroupID, /) -> None:
+        """Ends the group's tasks and actors, and frees its resources."""
+
+    def find_group(self, namespace: str, name: str, /) -> PlacementGroupHandle | None:
+        """The group with this name, unless it has been removed."""
+
+    def list_groups(self) -> list[tuple[PlacementGroupID, PlacementGroupSpec, str]]:
+        """The live and the recently removed groups, each with its state."""
+
+
+class WorkerReports(Protocol):
+    """What only a worker sends to the embedded coordinator."""
+
+    def worker_started(self, pid: int, /) -> None:
+        """A worker's first message."""
+
+    def worker_output(self, stream: str, text: str, /) -> None:
+        """Text that user code wrote to "stdout" or "stderr", for the worker's driver."""
+
+    def pong(self) -> None:
+        """Answers `ping`."""
+
+    def task_began(self) -> None:
+        """The code of a task with a time limit is about to run."""
+
+    def task_yielded(self, index: int, id: int, value: Value, /) -> None:
+        """The running generator task has yielded an item, whose object is `id`."""
+
+    def task_done(self, results: list[Value], may_retry: bool, seconds: float, /) -> None:
+        """The running task has ended. `may_retry` means that `retry_exceptions` has its error."""
+
+
+class WorkerMessages(Protocol):
+    """What the embedded coordinator tells a worker."""
+
+    def run_task(self, task: PackedTask, /) -> None:
+        """Runs a task, and reports `task_done`."""
+
+    def prefetch_tasks(self, tasks: list[PackedTask], /) -> None:
+        """Tasks to run after the current one. Each runs only if the worker can claim a permit."""
+
+    def donate_to_task(self, task_id: int, priority: float, /) -> None:
+        """Raises whatever the task waits for, now or later, to `priority`."""
+
+    def interrupt_task(self, task_id: int, recursive: bool, /) -> None:
+        """Raises `KeyboardInterrupt` in the task. `recursive` cancels its actor calls too."""
+
+    def host_actor(
+        self,
+        name: str,
+        arguments: Value,
+        inputs: list[Value],
+        urgency: PackedUrgency,
+        max_concurrency: int | None,
+        /,
+    ) -> None:
+        """Turns the worker into an actor for the rest of its life. `inputs[0]` is the class."""
+
+    def dismiss_actor(self) -> None:
+        """The actor's last handle is gone. The worker drops the instance, and exits."""
+
+    def ping(self) -> None:
+        """Asks for a `pong`, which proves that the worker was alive when it got its next task."""
+
+    def retire(self) -> None:
+        """The idle worker exits, once the actor calls that it made have ended."""
+
+
+class ActorServerMessages(Protocol):
+    """What a caller sends straight to an actor. A call's id is that of its first result."""
+
+    def register_caller(self, peer_id: int, /) -> None:
+        """A link's first message. The coordinator needs the id to forward replies."""
+
+    def call(
+        self,
+        id: int,
+        method: str,
+        arguments: Value,
+        inputs: list[Value],
+        returns: int,
+        urgency: PackedUrgency,
+        held_seconds: float | None,
+        report_waits: bool,
+        /,
+    ) -> None:
+        """Queues a call. `inputs` are the values of the refs among its arguments, and
+        `held_seconds` is how long the caller's router had already queued it."""
+
+    def cancel(self, id: int, recursive: bool, /) -> None:
+        """Drops a queued call, or cancels a running async method."""
+
+    def donate(self, id: int | None, priority: float, and_earlier: bool, /) -> None:
+        """Raises a call to `priority`, and optionally the same caller's earlier calls."""
+
+    def items_read(self, id: int, count: int, /) -> None:
+        """The caller has read this many of a stream's items, so the generator may go on."""
+
+    def post(self, id: int, payload: bytes, /) -> None:
+        """A message of a duplex stream, for the running call."""
+
+    def ping(self, id: int, /) -> None:
+        """Asks for an empty `post` in return."""
+
+
+class ActorCallerMessages(Protocol):
+    """What an actor sends back to a caller."""
+
+    def reply(
+        self, call_id: int, results: list[Value], forwarded: bool, waited: Waited | None, /
+    ) -> None:
+        """Ends a call. If it was `forwarded`, the coordinator now counts the caller's refs to
+        the results."""
+
+    def stream_item(
+        self, stream_id: int, index: int, id: int | None, value: Value, waited: Waited | None, /
+    ) -> None:
+        """An item that a generator yielded. It has an `id` if the coordinator counts its refs."""
+
+    def post(self, call_id: int, payload: bytes, /) -> None:
+        """A message of a duplex stream, or the answer to a `ping`."""
+
+
+class ClientMessages(ActorCallerMessages, Protocol):
+    """What the embedded coordinator tells a driver or a worker, forwarded replies included."""
+
+    def object_ready(self, id: int, value: Value | None, /) -> None:
+        """An object's value, or None if the object no longer exists."""
+
+    def refs_confirmed(self, call_id: int, /) -> None:
+        """Answers `confirm_refs`. The actor can now borrow the refs in the call's arguments."""
+
+    def actor_located(self, actor_id: int, address: str, /) -> None:
+        """Answers `locate_actor` for a living actor."""
+
+    def actor_died(
+        self, actor_id: int, error: SerializedError, started: frozenset[int] | None, /
+    ) -> None:
+        """Answers `locate_actor` for a dead one, with the calls that it had started, if known."""
+
+    def donate_to_call(self, object_id: int, priority: float, /) -> None:
+        """A borrower waits for the result of an actor call that this process owns."""
+
+    def cancel_call(self, object_id: int, recursive: bool, /) -> object:
+        """A borrower has cancelled an actor call that this process owns."""
+
+    def response(self, request_id: int, result: Any, /) -> None:
+        """Answers `request` or `kill_actor`."""
+
+    def output(self, stream: str, text: str, /) -> None:
+        """Text that one of this driver's workers wrote to "stdout" or "stderr"."""
+
+
+class LauncherMessages(Protocol):
+    """What the driver tells the launcher. These carry descriptors, so they use no link."""
+
+    def fork_worker(self, connection: int, permits: int, /) -> None:
+        """Forks a worker that has these descriptors. If the fork fails, they are just closed."""
+
+    def adopt_worker(self, pid: int, /) -> None:
+        """Adds a worker of a dead launcher to those that are killed when the driver ends."""
+
+    def forget_worker(self, pid: int, /) -> None:
+        """An adopted worker has died, so its pid may be reused."""
+
+
+COORDINATOR = Service(CoordinatorMessages)
+EMBEDDED_COORDINATOR = Service(EmbeddedCoordinatorMessages)
+COORDINATOR_REQUESTS = Service(CoordinatorRequests)
+WORKER_REPORTS = Service(WorkerReports)
+WORKER = Service(WorkerMessages)
+ACTOR_SERVER = Service(ActorServerMessages)
+ACTOR_CALLER = Service(ActorCallerMessages)
+CLIENT = Service(ClientMessages)
+LAUNCHER = Service(LauncherMessages)
