@@ -9,16 +9,17 @@ from headway.runtime.api import (
     cluster_resources,
     get,
     get_actor,
+    init,
     kill,
     put,
     remote,
     wait,
 )
 from headway.runtime.api.batching import batch
+from headway.runtime.api.cluster import cluster_status, nodes, request_resources, system_config
 from headway.runtime.api.remote import method
-from headway.runtime.cluster import cluster_status, nodes, request_resources, system_config
 from headway.runtime.refs import ObjectRef, ObjectRefGenerator
-from headway.runtime.session import init, is_initialized, shutdown
+from headway.runtime.session import is_initialized, shutdown
 from headway.urgency import Urgency, current_urgency, urgency
 
 __all__ = [

@@ -7,7 +7,7 @@ from contextlib import suppress
 from threading import Thread, get_ident
 from typing import TYPE_CHECKING, Any, Self
 
-from headway.runtime.session import current_backend
+from headway.runtime.loop import Loop
 
 if TYPE_CHECKING:
     import asyncio
@@ -27,6 +27,10 @@ class ObjectRef(ABC):
 
     @abstractmethod
     def _is_ready(self) -> bool: ...
+
+    @abstractmethod
+    def _loop(self) -> Loop:
+        """The loop on which the value will arrive."""
 
     @abstractmethod
     def _result(self) -> Any:
@@ -54,7 +58,7 @@ class ObjectRef(ABC):
 
     def __await__(self) -> Generator[Any, None, Any]:
         if not self._is_ready():
-            yield from _signal(self._when_ready)
+            yield from _as_future(self._when_ready, self._loop())
         return self._result()
 
     def __repr__(self) -> str:
@@ -88,14 +92,16 @@ class ObjectRefGenerator(ABC):
 
     async def __anext__(self) -> ObjectRef:
         if not self._is_ready():
-            await _signal(self._when_next)
+            await _as_future(self._when_next, self.completed()._loop())
         try:
             return next(self)
         except StopIteration:
             raise StopAsyncIteration from None
 
 
-def _signal(subscribe: Callable[[Callable[[], None]], None]) -> "asyncio.Future[None]":
+def _as_future(
+    subscribe: Callable[[Callable[[], None]], None], loop: Loop
+) -> "asyncio.Future[None]":
     asyncio = sys.modules["asyncio"]  # slow to import, and whoever awaits has it already
     events, thread = asyncio.get_running_loop(), get_ident()
     future: asyncio.Future[None] = events.create_future()  # type: ignore[name-defined]
@@ -108,5 +114,5 @@ def _signal(subscribe: Callable[[Callable[[], None]], None]) -> "asyncio.Future[
             future.set_result(None)
 
     subscribe(wake)
-    current_backend().loop.lend(events)
+    loop.lend(events)
     return future  # type: ignore[no-any-return]

@@ -2,20 +2,15 @@
 
 import atexit
 import os
-from collections.abc import Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from threading import RLock
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import Self
 
-from headway.exceptions import InvalidRequest
-from headway.runtime.options import ProgramOptions, RuntimeOptions, check_option
-
-if TYPE_CHECKING:
-    from headway.runtime.backend import RuntimeBackend
+from headway.runtime.backend import RuntimeBackend
 
 ANNOUNCEMENT = "serving"
-_NO_EFFECT = {"include_dashboard", "logging_level", "log_to_driver"}
-"""Ray's options that change no result."""
+"""The name of the file that `announce` leaves in the runtime's folder."""
 
 
 @dataclass(frozen=True)
@@ -33,50 +28,17 @@ class Context:
 
 
 class _Session:
-    backend: "RuntimeBackend | None" = None
-    inherited: str | None = None  # the address of the runtime that a forked child's parent used
+    backend: RuntimeBackend | None = None
+    parent_address: str | None = None  # in a forked child, of the runtime that its parent used
+    auto_init: Callable[[str | None], object]
     lock = RLock()
 
 
-def init(
-    address: str | None = None,
-    *,
-    backend: Literal["embedded", "ray"] | None = None,
-    num_cpus: float | None = None,
-    num_gpus: int | None = None,
-    resources: Mapping[str, float] | None = None,
-    object_store_memory: float | None = None,
-    namespace: str | None = None,
-    runtime_env: Mapping[str, Any] | None = None,
-    starvation_seconds: float | None = None,
-    starvation_share: float | None = None,
-    ignore_reinit_error: bool = False,
-    _system_config: Mapping[str, Any] | None = None,
-    **others: object,
-) -> Context:
-    """Starts a runtime on this machine, or joins the one at `address`.
-
-    That is a Ray cluster's "HOST:PORT" or "ray://HOST:PORT", or another program's
-    `Context.address`. "auto" is this user's latest running `headway serve`, or else a Ray cluster.
-
-    Optional: the first task starts one with the machine's usable cores and visible GPUs.
-    """
-    for name in others.keys() - _NO_EFFECT:
-        raise InvalidRequest(f"init has no option {name}", name)
-    _given(address=address, backend=backend)
-    program = ProgramOptions(**_given(namespace=namespace, runtime_env=runtime_env))
-    settings = _given(
-        num_cpus=num_cpus,
-        num_gpus=num_gpus,
-        resources=resources,
-        object_store_memory=object_store_memory,
-        starvation_seconds=starvation_seconds,
-        starvation_share=starvation_share,
-        _system_config=_system_config,
-    )
+def begin(connect: Callable[[], RuntimeBackend], *, ignore_reinit_error: bool) -> Context:
+    """Uses the backend that `connect` returns, unless this process has a backend already."""
     with _Session.lock:
         if _Session.backend is None:
-            _Session.backend = _enter(address, backend, RuntimeOptions(**settings), program)
+            _Session.backend = connect()
         elif not ignore_reinit_error:
             raise RuntimeError(
                 "a runtime is already in use; call headway.shutdown() first, or pass "
@@ -85,52 +47,36 @@ def init(
         return Context(_Session.backend.address)
 
 
-def _given(**options: object) -> dict[str, Any]:
-    given = {name: value for name, value in options.items() if value is not None}
-    for name, value in given.items():
-        check_option(name, value)
-    return given
-
-
-def _enter(
-    address: str | None, backend: str | None, options: RuntimeOptions, program: ProgramOptions
-) -> "RuntimeBackend":
-    from headway.runtime.embedded import start as embedded
-
-    if address == "auto" and backend != "ray":
-        address = embedded.announced() or address
-    is_path = address is not None and address.startswith("/")
-    if backend == ("ray" if is_path else "embedded") and address:
-        raise InvalidRequest(f"no {backend} runtime is at the address {address!r}", "address")
-    if address is None and backend != "ray":
-        return embedded.start(options, program)
-    if address and is_path:
-        return embedded.attach(address, options, program)
-
-    from headway.runtime.ray import start as ray
-
-    return ray.attach(address, options, program) if address else ray.start(options, program)
-
-
 def shutdown() -> None:
     """Leaves the runtime. If this program started it, ends its workers and frees its memory."""
     with _Session.lock:
         try:
             if _Session.backend:
-                _Session.backend.shutdown()  # its last callbacks still find it here
+                _Session.backend.shutdown()  # its last callbacks still need `current_backend`
         finally:
-            _Session.backend = _Session.inherited = None
+            _Session.backend = _Session.parent_address = None
 
 
 def is_initialized() -> bool:
     return _Session.backend is not None
 
 
-def current_backend(address: str | None = None) -> "RuntimeBackend":
-    """If there is none yet, joins `address` or the parent's runtime, or else starts one."""
+def current_backend(address: str | None = None) -> RuntimeBackend:
+    """If there is none yet, joins `address` or the parent's runtime, or else starts a runtime."""
     while (backend := _Session.backend) is None:
-        init(address or _Session.inherited, ignore_reinit_error=True)
+        _Session.auto_init(address or _Session.parent_address)
     return backend
+
+
+def set_auto_init(init: Callable[[str | None], object]) -> None:
+    """Tells `current_backend` how to connect. The backends import this module, so it cannot
+    import them."""
+    _Session.auto_init = init
+
+
+def use_backend(backend: RuntimeBackend) -> None:
+    """For a worker, which is given its backend."""
+    _Session.backend = backend
 
 
 def announce() -> None:
@@ -139,15 +85,10 @@ def announce() -> None:
         (backend.scratch / ANNOUNCEMENT).touch()
 
 
-def use_backend(backend: "RuntimeBackend") -> None:
-    """For a worker, which is handed its runtime."""
-    _Session.backend = backend
-
-
 def _after_fork() -> None:
     _Session.lock = RLock()
     if backend := _Session.backend:
-        _Session.backend, _Session.inherited = None, backend.address
+        _Session.backend, _Session.parent_address = None, backend.address
         backend.abandon()
 
 

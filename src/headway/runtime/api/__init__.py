@@ -1,18 +1,91 @@
-"""The functions of `headway` that Ray Core has too."""
+"""The functions of `headway` that Ray Core has too. They check their input, and call a backend."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any, TypeVar, cast
+from typing import Any, Literal, TypeVar, cast
 
 from headway.exceptions import InvalidRequest
+from headway.runtime import session
 from headway.runtime.api.remote import ActorClass, ActorHandle, RemoteFunction
-from headway.runtime.backend import Waitable
-from headway.runtime.options import check_option
+from headway.runtime.backend import RuntimeBackend, Waitable
+from headway.runtime.options import ProgramOptions, RuntimeOptions, check_option, check_options
 from headway.runtime.refs import ObjectRef
-from headway.runtime.session import current_backend
-from headway.urgency import is_finite_number
+from headway.runtime.session import Context, current_backend
+from headway.validation.values import number_rule
 
 W = TypeVar("W", bound=Waitable)
+
+_NO_EFFECT = {"include_dashboard", "logging_level", "log_to_driver"}
+"""Options of `ray.init` that change no result, and so are accepted."""
+_TIMEOUT = number_rule("None or seconds, 0 or more")
+
+
+def init(
+    address: str | None = None,
+    *,
+    backend: Literal["embedded", "ray"] | None = None,
+    num_cpus: float | None = None,
+    num_gpus: int | None = None,
+    resources: Mapping[str, float] | None = None,
+    object_store_memory: float | None = None,
+    namespace: str | None = None,
+    runtime_env: Mapping[str, Any] | None = None,
+    starvation_seconds: float | None = None,
+    starvation_share: float | None = None,
+    ignore_reinit_error: bool = False,
+    _system_config: Mapping[str, Any] | None = None,
+    **others: object,
+) -> Context:
+    """Starts a runtime on this machine, or joins the one at `address`.
+
+    That is a Ray cluster's "HOST:PORT" or "ray://HOST:PORT", or another program's
+    `Context.address`. "auto" is this user's latest running `headway serve`, or else a Ray cluster.
+
+    Optional: the first task starts one with the machine's usable cores and visible GPUs.
+    """
+    for name in others.keys() - _NO_EFFECT:
+        raise InvalidRequest(f"init has no option {name}", name)
+    check_options({"address": address, "backend": backend})
+    driver = ProgramOptions(**check_options({"namespace": namespace, "runtime_env": runtime_env}))
+    settings = check_options(
+        {
+            "num_cpus": num_cpus,
+            "num_gpus": num_gpus,
+            "resources": resources,
+            "object_store_memory": object_store_memory,
+            "starvation_seconds": starvation_seconds,
+            "starvation_share": starvation_share,
+            "_system_config": _system_config,
+        }
+    )
+    return session.begin(
+        lambda: _connect(address, backend, RuntimeOptions(**settings), driver),
+        ignore_reinit_error=ignore_reinit_error,
+    )
+
+
+session.set_auto_init(partial(init, ignore_reinit_error=True))
+
+
+def _connect(
+    address: str | None, backend: str | None, options: RuntimeOptions, driver: ProgramOptions
+) -> RuntimeBackend:
+    """Chooses the backend. Each is imported only when chosen, to keep `import headway` fast."""
+    from headway.runtime.embedded import start as embedded
+
+    if address == "auto" and backend != "ray":
+        address = embedded.announced() or address
+    is_path = address is not None and address.startswith("/")
+    if backend == ("ray" if is_path else "embedded") and address:
+        raise InvalidRequest(f"no {backend} runtime is at the address {address!r}", "address")
+    if address is None and backend != "ray":
+        return embedded.start(options, driver)
+    if address and is_path:
+        return embedded.attach(address, options, driver)
+
+    from headway.runtime.ray import start as ray
+
+    return ray.attach(address, options, driver) if address else ray.start(options, driver)
 
 
 def remote(target: Any = None, /, **options: Any) -> Any:
@@ -38,7 +111,8 @@ def get(object_refs: ObjectRef | Sequence[ObjectRef], *, timeout: float | None =
 
     Raises the first ref's error in order, or `GetTimeoutError` after `timeout` seconds.
     """
-    _check_timeout(timeout)
+    if timeout is not None:
+        _TIMEOUT.check("timeout", timeout)
     if isinstance(object_refs, ObjectRef):
         return current_backend().get([object_refs], timeout)[0]
     _check_refs("get", object_refs, ObjectRef)
@@ -56,7 +130,8 @@ def wait(
 
     `fetch_local` is accepted for Ray's sake, and changes nothing.
     """
-    _check_timeout(timeout)
+    if timeout is not None:
+        _TIMEOUT.check("timeout", timeout)
     _check_refs("wait", object_refs, Waitable)
     if not object_refs:
         return [], []
@@ -109,21 +184,14 @@ def cluster_resources() -> dict[str, float]:
 
 
 def available_resources() -> dict[str, float]:
-    """What nothing holds now. A resource with none left is left out."""
+    """The resources that are free now. A resource that is used up is omitted."""
     return current_backend().resources()[1]
-
-
-def _check_timeout(timeout: float | None) -> None:
-    if not (timeout is None or (is_finite_number(timeout) and timeout >= 0)):
-        raise InvalidRequest(
-            f"timeout must be None or seconds, 0 or more; got {timeout!r}", "timeout"
-        )
 
 
 def _check_refs(function: str, refs: object, kind: Any) -> None:
     if not isinstance(refs, list | tuple):
         raise TypeError(f"{function} takes a list of refs; got {refs!r:.60}")
-    # Checked by type, since an abstract class is slow to test each of 100,000 refs against.
+    # Once for each type, because `isinstance` of an abstract class is slow over 100,000 refs.
     for each in set(map(type, refs)):
         if not issubclass(each, kind):
             raise TypeError(f"{function} takes refs; got a value of type {each.__name__}")

@@ -8,7 +8,8 @@ from typing import Any
 
 from headway.exceptions import InvalidRequest
 from headway.runtime.core.batch_pool import BatchFunction
-from headway.runtime.signatures import is_generator
+from headway.runtime.core.batch_pool import batch_function as batch_function
+from headway.runtime.core.signatures import is_generator
 from headway.scheduling.tasks.mailbox import BatchLimits
 from headway.urgency import is_finite_number
 
@@ -61,10 +62,6 @@ def batch(
         return marked
 
     return mark if method is None else mark(method)
-
-
-def batch_function(method: object) -> BatchFunction | None:
-    return getattr(method, "_headway_batch", None)
 
 
 def _check_size(size: float) -> float:

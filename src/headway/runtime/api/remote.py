@@ -3,16 +3,21 @@
 import inspect
 from collections.abc import Callable, Mapping
 from copy import copy
-from functools import partial
 from typing import Any, NoReturn, Self, TypeVar
 
 from headway.exceptions import InvalidRequest
-from headway.runtime.api.batching import batch_function
 from headway.runtime.backend import ActorInterface, MethodSpec, RemoteCode
+from headway.runtime.core.batch_pool import batch_function
+from headway.runtime.core.signatures import (
+    CallChecker,
+    bare_signature,
+    class_attribute,
+    is_generator,
+    methods_of,
+)
 from headway.runtime.options import ActorOptions, MethodOptions, TaskOptions
 from headway.runtime.refs import ObjectRef
 from headway.runtime.session import current_backend
-from headway.runtime.signatures import CallChecker, bare_signature, is_generator
 
 
 class RemoteFunction:
@@ -60,19 +65,6 @@ def method(**options: Any) -> Callable[[F], F]:
         return function
 
     return mark
-
-
-def methods_of(cls: type) -> dict[str, Callable[..., Any]]:
-    """Those that a handle can call."""
-    members = inspect.getmembers(cls, lambda m: inspect.isfunction(m) or inspect.ismethod(m))
-    return {name: member for name, member in members if name != "__init__"}
-
-
-def class_attribute(cls: Any, name: str) -> Any:
-    """For a wrapper that has taken a class's name. If cloudpickle could find a function through
-    it, it would pickle that by name and the class by value, and so part them."""
-    found = getattr(cls, name)
-    return partial(found) if inspect.isfunction(found) else found
 
 
 class ActorClass:

@@ -9,12 +9,12 @@ from dataclasses import replace
 from types import CoroutineType
 from typing import Any, NoReturn
 
-from headway.runtime.api.batching import batch_function
-from headway.runtime.api.remote import methods_of
 from headway.runtime.core.actor_server import ActorServer, IncomingCall
+from headway.runtime.core.batch_pool import batch_function
 from headway.runtime.core.client import CoreClient
 from headway.runtime.core.objects import unpack_arguments
 from headway.runtime.core.results import pack_error
+from headway.runtime.core.signatures import methods_of
 from headway.runtime.routing import RoutedActor
 from headway.runtime.rpc import serialization
 from headway.runtime.rpc.links import handlers

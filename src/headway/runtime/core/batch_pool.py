@@ -121,3 +121,7 @@ def _shared_origin(origins: list[Origin | None]) -> Origin | None:
         return None
     is_alone = all(each and each.request_id == first.request_id for each in origins)
     return first if is_alone else first._replace(request_id=None)
+
+
+def batch_function(method: object) -> BatchFunction | None:
+    return getattr(method, "_headway_batch", None)

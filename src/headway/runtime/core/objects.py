@@ -71,6 +71,9 @@ class Ref(ObjectRef):
     def _is_ready(self) -> bool:
         return self.value is not None
 
+    def _loop(self) -> Loop:
+        return current_backend().loop
+
     def _result(self) -> Any:
         return (
             _client().get([self], None)[0]
