@@ -17,7 +17,7 @@ from headway.jobs.service import JobService
 from headway.jobs.store import JobStore
 from headway.protocols.openai.errors import ErrorReply
 from headway.protocols.routes import ROUTES
-from headway.runtime.cluster import cluster_status
+from headway.runtime.api.cluster import cluster_status
 from headway.runtime.session import current_backend
 from headway.server.dashboard import dashboard_routes
 from headway.server.errors import ERROR_HANDLERS, error_response

@@ -28,8 +28,8 @@ from headway.deployments.replica.ingress import INGRESS
 from headway.deployments.routing.handle import RESUMABLE, DeploymentHandle
 from headway.deployments.specs import AppSpec, DeploymentKey, DeploymentSpec, Entrypoint, HttpStyle
 from headway.exceptions import InvalidRequest
-from headway.runtime.api.batching import batch_function
-from headway.runtime.api.remote import methods_of
+from headway.runtime.core.batch_pool import batch_function
+from headway.runtime.core.signatures import methods_of
 from headway.runtime.session import current_backend
 from headway.urgency import parse_priority
 

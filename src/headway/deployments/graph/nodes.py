@@ -8,9 +8,8 @@ from functools import partial
 from typing import Any, NoReturn, Self
 
 from headway.deployments.options import DeploymentOptions
-from headway.runtime.api.batching import batch_function
-from headway.runtime.api.remote import class_attribute
-from headway.runtime.signatures import bare_signature
+from headway.runtime.core.batch_pool import batch_function
+from headway.runtime.core.signatures import bare_signature, class_attribute
 from headway.scheduling.tokens.split import StagePlan
 
 

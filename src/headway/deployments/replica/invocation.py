@@ -10,8 +10,8 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from headway.deployments.graph.nodes import is_generator
-from headway.runtime.api.batching import batch_function
 from headway.runtime.core import local_pools
+from headway.runtime.core.batch_pool import batch_function
 
 if TYPE_CHECKING:
     from headway.deployments.replica.user_turns import UserTurns

@@ -16,7 +16,7 @@ from headway.hosting.fingerprints import (
     fingerprint_files,
     unchanged,
 )
-from headway.runtime.cluster import cluster_status
+from headway.runtime.api.cluster import cluster_status
 from headway.runtime.session import current_backend, is_initialized
 from headway.scheduling.tokens.split import AMPLE, StagePlan
 
