@@ -26,7 +26,7 @@ def launchers(pid=None):
     found = set()
     for child in psutil.Process(pid).children():
         with suppress(psutil.Error):
-            if "grammars.forking" in " ".join(child.cmdline()):
+            if "grammars.worker" in " ".join(child.cmdline()):
                 found.add(child)
     return found
 

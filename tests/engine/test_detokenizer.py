@@ -2,11 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from headway.backends.sampling import Sampling
 from headway.checkpoints import Checkpoint, Tokenizer
 from headway.engine.detokenizer import Detokenizer
-from headway.engine.messages import Request
-from headway.urgency import Urgency
 from tests.tiny import NUM_TOKENS, START_OF_TURN, write_checkpoint
 
 # Few and overlapping, so that stop strings often appear, nearly appear and nest.
@@ -22,8 +19,7 @@ def tokenizer(request, tmp_path_factory) -> Tokenizer:
 
 
 def new_reply(tokenizer: Tokenizer, *stop: str, continues_text: bool = False) -> Detokenizer:
-    request = Request("id", [0], Sampling(0), 99, Urgency(), stop, continues_text=continues_text)
-    return Detokenizer(tokenizer, request)
+    return Detokenizer(tokenizer, stop, continues_text=continues_text)
 
 
 def feed(reply: Detokenizer, tokenizer: Tokenizer, text: str) -> list[str]:

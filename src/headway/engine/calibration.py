@@ -10,8 +10,8 @@ from headway.backends.interface import ForwardBatch, SampleRequest
 from headway.backends.sampling import Sampling
 from headway.engine.pipeline import Pipeline
 from headway.engine.stage import StepInput
-from headway.scheduling.tokens.active_steps import ActiveStep, ActiveSteps
 from headway.scheduling.tokens.cost import CostModel, StepShape
+from headway.scheduling.tokens.steps import ActiveStep, ActiveSteps
 from headway.urgency import PriorityClass
 
 ROWS = (1, 2, 4, 8, 16, 64, 256)
@@ -30,7 +30,7 @@ def calibrate(pipeline: Pipeline, max_model_len: int) -> CostModel:
         samples = [time_prompt(rows)]
         while len(samples) < REPEATS and sum(samples) < SECONDS:
             samples.append(time_prompt(rows))
-        timings.append((StepShape().plus(0, rows, draws=1), min(samples)))
+        timings.append((StepShape().plus(0, rows, samples=1), min(samples)))
         if 4 * rows > most or (rows > 1 and min(samples) > SECONDS):
             break
     return CostModel(timings)
@@ -47,8 +47,8 @@ def _time_prompt(pipeline: Pipeline, ids: Iterator[int], rows: int) -> float:
     )
     while True:
         id = next(ids)  # the scheduler's count up from zero
-        roll = ActiveSteps(PriorityClass.NORMAL, {id: ActiveStep(0, False, [0])})
-        pipeline.start([StepInput(id, batch, [0])], roll)
+        active_steps = ActiveSteps(PriorityClass.NORMAL, {id: ActiveStep(0, False, (0,))})
+        pipeline.start([StepInput(id, batch, [0])], active_steps)
         while not pipeline.lost_state():
             pipeline.pause_word[0] = PriorityClass.BULK
             for outcome in pipeline.run():

@@ -3,24 +3,95 @@
 import time
 from collections.abc import Iterable
 from copy import copy
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from headway.backends.interface import ForwardBatch
 from headway.checkpoints import Tokenizer
-from headway.engine.grammars.masks import Masks
+from headway.engine.grammars.masks import MaskCollector
 from headway.engine.inbox import Inbox
 from headway.engine.messages import Delta, Request
-from headway.engine.meter import EngineMeter
 from headway.engine.pipeline import Pipeline
 from headway.engine.request_state import RequestState
 from headway.engine.stage import StepInput, StepOutput
 from headway.exceptions import DeadlineExceeded, HeadwayError
-from headway.scheduling.tokens.active_steps import ActiveSteps
+from headway.scheduling.tokens.kv_cache import KVCacheManager
 from headway.scheduling.tokens.scheduler import TokenScheduler
 from headway.scheduling.tokens.sequence import Sequence, Status
-from headway.scheduling.tokens.steps import ScheduledChunk, ScheduledStep
+from headway.scheduling.tokens.steps import ActiveSteps, ScheduledChunk, ScheduledStep
+from headway.telemetry.stats import KVCacheUsage, RequestStats, StatsSnapshot, StatsTable, Stopwatch
+
+
+@dataclass(slots=True)
+class _Entry:
+    row: RequestStats
+    watch: Stopwatch
+    is_resumed: bool
+    """If so, its prompt and its first token have been counted."""
+    last_token_at: float | None = None
+    device_clock: float | None = None
+    """The meter's, when this was last brought up to date. None while it has no slot."""
+
+
+class EngineMeter:
+    """A request without a slot is in the queue. With one, it waits for the device whenever the
+    engine does, or runs a step that it is not in. Any thread may `read`."""
+
+    def __init__(self, cache: KVCacheManager) -> None:
+        self.device_clock = 0.0
+        """The seconds that the engine has spent waiting for steps to run."""
+        self._cache = cache
+        self._sheet = StatsTable()
+        self._entries: dict[Sequence, _Entry] = {}
+
+    def added(self, sequence: Sequence, request: Request, now: float) -> None:
+        row = self._sheet.row(request.urgency.tenant, request.urgency.priority)
+        watch = request.stopwatch or Stopwatch()
+        watch.requeue(now)
+        self._entries[sequence] = _Entry(row, watch, is_resumed=bool(request.output))
+
+    def moved(self, sequence: Sequence) -> None:
+        """Its status has changed."""
+        entry, now = self._entries[sequence], time.monotonic()
+        if entry.device_clock is not None:
+            entry.watch.device += self.device_clock - entry.device_clock
+            entry.device_clock = None
+        if sequence.status is Status.RUNNING:
+            entry.watch.admit(now)
+            entry.device_clock = self.device_clock
+        elif sequence.status is Status.PREEMPTED:
+            entry.watch.requeue(now)
+            entry.row.preemptions += 1
+        else:
+            entry.watch.stop(now)
+            del self._entries[sequence]
+
+    def stepped(
+        self, sequence: Sequence, delta: Delta | None, step: StepOutput, now: float
+    ) -> None:
+        """A step that it was in has ended."""
+        entry = self._entries[sequence]
+        if (waited := self.device_clock - (entry.device_clock or 0) - step.seconds) > 0:
+            entry.watch.device += waited
+        entry.device_clock = self.device_clock
+        row = entry.row
+        row.pauses += step.was_paused
+        if delta is None or delta.error:
+            return
+        row.output_tokens += delta.token is not None
+        if entry.last_token_at:
+            row.between_tokens.observe(now - entry.last_token_at)
+        elif not entry.is_resumed:
+            row.first_token.observe(now - entry.watch.asked_at)
+            row.prompt_tokens += sequence.prompt_len
+            row.cached_tokens += sequence.cached_tokens
+        entry.last_token_at = now
+
+    def read(self) -> StatsSnapshot:
+        pool, size = self._cache.pool, self._cache.page_size
+        kv = KVCacheUsage((pool.size - pool.unheld) * size, pool.idle * size, pool.size * size)
+        return StatsSnapshot(self._sheet.increments(), kv=kv)
 
 
 class EngineCore:
@@ -34,7 +105,7 @@ class EngineCore:
         self.inbox = Inbox(pipeline)
         self.meter = EngineMeter(scheduler.cache)
         scheduler.watch(self._moved)
-        self._masks = Masks(scheduler.policy)
+        self._masks = MaskCollector(scheduler.policy)
         self._pipeline = pipeline
         self._tokenizer = tokenizer
         self._generations: dict[str, RequestState] = {}
@@ -69,8 +140,8 @@ class EngineCore:
         """Runs one step, or as much of it as comes before better work arrives."""
         if self._pipeline.lost_state():
             self._restart()
-        roll = self._start_steps()
-        is_idle = bool(self._masks.busy) and roll.next_of(roll.steps) is None
+        active_steps = self._start_steps()
+        is_idle = bool(self._masks.busy) and active_steps.next_of(active_steps.steps) is None
         for outcome in () if is_idle else self._run():
             if step := self.scheduler.unfinished_steps.get(outcome.step):
                 self._apply(step, outcome)
@@ -105,9 +176,11 @@ class EngineCore:
         for sequence in self.scheduler.expire(now):
             self._report(sequence, DeadlineExceeded("the deadline passed before the reply ended"))
         steps = self.scheduler.plan(now, self._pipeline.depth)
-        fresh = [StepInput(step.id, self._batch(step.chunks), tuple(step.places)) for step in steps]
-        self._pipeline.start(fresh, roll := self.scheduler.roll())
-        return roll
+        fresh = [
+            StepInput(step.id, self._batch(step.chunks), tuple(step.indices)) for step in steps
+        ]
+        self._pipeline.start(fresh, active_steps := self.scheduler.active_steps())
+        return active_steps
 
     def _run(self) -> list[StepOutput]:
         began = time.monotonic()
@@ -129,7 +202,7 @@ class EngineCore:
 
     def _apply(self, step: ScheduledStep, outcome: StepOutput) -> None:
         self.scheduler.commit(step, outcome.seconds, now := time.monotonic(), outcome.was_paused)
-        for chunk, place in zip(step.chunks, step.places, strict=True):
+        for chunk, place in zip(step.chunks, step.indices, strict=True):
             sequence = chunk.sequence
             generation = self._generations[sequence.id]
             delta = generation.take(chunk, outcome.results[place])

@@ -3,7 +3,6 @@
 from codecs import getincrementaldecoder
 
 from headway.checkpoints import Tokenizer
-from headway.engine.messages import Request
 from headway.engine.overlap import start_of_overlap
 
 _Utf8Decoder = getincrementaldecoder("utf-8")
@@ -17,14 +16,16 @@ class Detokenizer:
 
     __slots__ = ("_decoder", "_held", "_stop", "_strip_space", "_tokenizer", "stopped")
 
-    def __init__(self, tokenizer: Tokenizer, request: Request) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, stop: tuple[str, ...], *, continues_text: bool
+    ) -> None:
         self._tokenizer = tokenizer
-        self._stop = request.stop
+        self._stop = stop
         self._decoder = _Utf8Decoder(errors="replace")
         """Holds the bytes of an unfinished character."""
         self._held = ""
         """The longest end of the text that is the start of a stop string."""
-        self._strip_space = tokenizer.strips_leading_space and not request.continues_text
+        self._strip_space = tokenizer.strips_leading_space and not continues_text
         self.stopped: str | None = None
         """The stop string that has appeared, if any. The text ends just before it."""
 

@@ -5,8 +5,8 @@ from typing import Protocol
 
 from headway.backends.interface import Indices
 from headway.engine.stage import Stage, StepInput, StepOutput
-from headway.scheduling.tokens.active_steps import ActiveSteps
 from headway.scheduling.tokens.limits import BackendCapacity
+from headway.scheduling.tokens.steps import ActiveSteps
 
 
 class Pipeline(Protocol):
@@ -19,7 +19,7 @@ class Pipeline(Protocol):
     pause_word: Indices
     """See `Turn`."""
 
-    def start(self, fresh: Sequence[StepInput], roll: ActiveSteps) -> None: ...
+    def start(self, fresh: Sequence[StepInput], active_steps: ActiveSteps) -> None: ...
 
     def run(self) -> list[StepOutput]:
         """Returns when any step ends or pauses, on a wake, or after a short time.
@@ -46,8 +46,8 @@ class OneStage:
         self.pause_word = stage.turn.pause_word
         self._stage = stage
 
-    def start(self, fresh: Sequence[StepInput], roll: ActiveSteps) -> None:
-        self._stage.take(fresh, roll)
+    def start(self, fresh: Sequence[StepInput], active_steps: ActiveSteps) -> None:
+        self._stage.take(fresh, active_steps)
 
     def run(self) -> list[StepOutput]:
         ended = self._stage.advance()

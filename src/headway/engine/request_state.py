@@ -6,7 +6,7 @@ from headway.backends.interface import SampleRequest, Scoring, SequenceResult
 from headway.backends.sampling import TokenLogprobs
 from headway.checkpoints import Tokenizer
 from headway.engine.detokenizer import Detokenizer
-from headway.engine.grammars.messages import Place
+from headway.engine.grammars.messages import GrammarMask
 from headway.engine.messages import Delta, Request
 from headway.exceptions import EngineError
 from headway.scheduling.tokens.sequence import Sequence
@@ -26,7 +26,7 @@ class RequestState:
             scores_prompt=request.prompt_logprobs is not None and not request.output,
         )
         self.sequence.tokens += request.output
-        self._text = Detokenizer(tokenizer, request)
+        self._text = Detokenizer(tokenizer, request.stop, continues_text=request.continues_text)
         for token in request.output:
             self._text.add(token)
         self._follow_budget()
@@ -90,7 +90,7 @@ class RequestState:
             return delta
         return self._write(delta, is_complete=False)
 
-    def follow(self, place: Place) -> Delta | None:
+    def follow(self, place: GrammarMask) -> Delta | None:
         """Takes the mask that the sequence awaits. Returns nothing if it has only just resumed."""
         delta, self._held = self._held, None
         self._allowed, self.sequence.awaits_mask = place.allowed, False

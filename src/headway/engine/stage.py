@@ -14,7 +14,7 @@ from headway.backends.interface import (
     SequenceResult,
 )
 from headway.device.turn import Turn
-from headway.scheduling.tokens.active_steps import NO_STEPS, ActiveStep, ActiveSteps
+from headway.scheduling.tokens.steps import NO_STEPS, ActiveStep, ActiveSteps
 from headway.urgency import PriorityClass
 
 
@@ -24,7 +24,7 @@ class StepInput:
 
     step: int
     batch: ForwardBatch
-    places: Sequence[int]
+    indices: Sequence[int]
     """Which of the step's sequences the batch still has."""
     seconds: float = 0.0
     was_paused: bool = False
@@ -48,25 +48,25 @@ class Stage:
         self.turn = turn
         self._present: dict[int, StepInput] = {}
         self._is_last = is_last
-        self._roll = NO_STEPS
+        self._active_steps = NO_STEPS
         self._passes: dict[int, ForwardPass] = {}  # of those that have begun
 
     @property
     def can_advance(self) -> bool:
-        return self._roll.next_of(self._present) is not None
+        return self._active_steps.next_of(self._present) is not None
 
-    def take(self, arrivals: Iterable[StepInput], roll: ActiveSteps) -> None:
-        self._roll = roll
+    def take(self, arrivals: Iterable[StepInput], active_steps: ActiveSteps) -> None:
+        self._active_steps = active_steps
         self._present.update((work.step, work) for work in arrivals)
-        for id in self._present.keys() - roll.steps.keys():
+        for id in self._present.keys() - active_steps.steps.keys():
             del self._present[id]
             self._passes.pop(id, None)
 
     def advance(self) -> StepInput | StepOutput | None:
         """Runs the most urgent step, and returns it unless it paused or got no turn."""
-        if (chosen := self._roll.next_of(self._present)) is None:
+        if (chosen := self._active_steps.next_of(self._present)) is None:
             return None
-        entry = self._roll.steps[chosen]
+        entry = self._active_steps.steps[chosen]
         if not self.turn.take(entry.priority):
             return None
         try:
@@ -76,11 +76,11 @@ class Stage:
 
     def _run(self, work: StepInput, entry: ActiveStep) -> StepInput | StepOutput | None:
         begun = self._passes.pop(work.step, None) or self.backend.begin(work.batch)
-        if len(entry.places) < len(work.places):
-            places = set(entry.places)
-            kept = [index for index, place in enumerate(work.places) if place in places]
+        if len(entry.indices) < len(work.indices):
+            indices = set(entry.indices)
+            kept = [index for index, place in enumerate(work.indices) if place in indices]
             begun.keep(kept)
-            work.batch, work.places = work.batch.only(kept), entry.places
+            work.batch, work.indices = work.batch.only(kept), entry.indices
 
         started = time.perf_counter()
         pause = Pause(self.turn.pause_word, PriorityClass.of(entry.priority))
@@ -94,7 +94,7 @@ class Stage:
         if results is None:
             work.batch.hidden = begun.activations()
             return work
-        by_place = dict(zip(work.places, map(_old, results), strict=True))
+        by_place = dict(zip(work.indices, map(_old, results), strict=True))
         return StepOutput(work.step, by_place, work.seconds, work.was_paused)
 
 

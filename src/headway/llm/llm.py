@@ -14,8 +14,7 @@ from headway.engine.loading import load
 from headway.engine.options import EngineOptions
 from headway.engine.params import SamplingParams
 from headway.exceptions import InvalidRequest
-from headway.llm.driver import Driver
-from headway.llm.engine import Engine
+from headway.llm.engine import Engine, EngineDriver
 from headway.llm.outputs import OutputBuilder, RequestOutput
 from headway.urgency import Priority, Urgency, current_urgency
 from headway.validation.values import is_whole_number
@@ -47,7 +46,7 @@ class LLM:
             )
         loaded = load(model, EngineOptions(**options))
         self._input_processor = loaded.input_processor
-        self._driver = Driver(loaded.core)
+        self._driver = EngineDriver(loaded.core)
         self.engine = Engine(self._input_processor, self._driver)
 
     def generate(

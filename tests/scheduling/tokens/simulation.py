@@ -4,27 +4,26 @@ from collections import Counter
 from dataclasses import dataclass, field
 from itertools import count
 
-from headway.scheduling.tokens.active_steps import ActiveSteps
 from headway.scheduling.tokens.cost import CostModel, StepShape
 from headway.scheduling.tokens.limits import BackendCapacity, SchedulerPolicy
 from headway.scheduling.tokens.scheduler import TokenScheduler
 from headway.scheduling.tokens.sequence import Sequence, Status
-from headway.scheduling.tokens.steps import ScheduledStep
+from headway.scheduling.tokens.steps import ActiveSteps, ScheduledStep
 from headway.urgency import PriorityClass, Urgency
 
 PAGE = 4
 LAYERS = 30
 
 
-def true_seconds(load):
+def true_seconds(shape):
     """A machine on which four rows hide behind the weights' memory time."""
-    rows = 0.0001 * load.rows + 0.001 * max(0, load.rows - 4)
-    return 0.008 + rows + 0.00001 * load.draws + 4e-7 * load.context + 2e-7 * load.pairs
+    rows = 0.0001 * shape.rows + 0.001 * max(0, shape.rows - 4)
+    return 0.008 + rows + 0.00001 * shape.samples + 4e-7 * shape.context + 2e-7 * shape.pairs
 
 
 def calibrated(seconds=true_seconds):
-    loads = [StepShape().plus(0, rows, 1) for rows in (1, 2, 4, 8, 16, 64)]
-    return CostModel((load, seconds(load)) for load in loads)
+    shapes = [StepShape().plus(0, rows, 1) for rows in (1, 2, 4, 8, 16, 64)]
+    return CostModel((shape, seconds(shape)) for shape in shapes)
 
 
 @dataclass
@@ -46,7 +45,7 @@ class Work:
 @dataclass(eq=False)
 class Stage:
     serial: int = -1
-    roll: ActiveSteps = ActiveSteps(PriorityClass.BULK, {})  # noqa: RUF009
+    active_steps: ActiveSteps = ActiveSteps(PriorityClass.BULK, {})  # noqa: RUF009
     present: dict = field(default_factory=dict)
     memory: dict = field(default_factory=dict)
 
@@ -98,7 +97,7 @@ class Simulation:
         self.check()
         self._send(fresh)
         for each in self._stages[stage:] + self._stages[:stage]:
-            if (id := each.roll.next_of(each.present)) is not None:
+            if (id := each.active_steps.next_of(each.present)) is not None:
                 return self._advance(each, each.present[id], layers)
         assert not self.scheduler.waiting, "the scheduler is idle while a request waits"
         assert not self.scheduler.running, "the scheduler is idle while a request runs"
@@ -111,14 +110,14 @@ class Simulation:
         self.scheduler.restart()
 
     def _send(self, fresh):
-        """A later stage hears of a roll only from a step, unless the best class has changed."""
-        roll = self.scheduler.roll()
-        is_news = roll.best_class != self._stages[0].roll.best_class
+        """A later stage hears of a active_steps only from a step, unless the best class has changed."""
+        active_steps = self.scheduler.active_steps()
+        is_news = active_steps.best_class != self._stages[0].active_steps.best_class
         serial = self._stages[0].serial + 1
         for stage in self._stages if is_news else self._stages[:1]:
-            stage.serial, stage.roll = serial, roll
+            stage.serial, stage.active_steps = serial, active_steps
         for step in fresh:
-            assert 0 < step.load.rows <= self.capacity.max_step_rows
+            assert 0 < step.shape.rows <= self.capacity.max_step_rows
             rows = [
                 (list(c.sequence.tokens), list(c.sequence.pages), c.sequence.urgency.tenant, *c[1:])
                 for c in step.chunks
@@ -132,9 +131,9 @@ class Simulation:
             layers = LAYERS
         layers = min(layers, LAYERS - work.layers_run)
         work.layers_run += layers
-        self.now += true_seconds(step.load) * layers / LAYERS / len(self._stages)
-        for place in stage.roll.steps[step.id].places if self.checked else ():
-            is_wanted = step.id in self.scheduler.unfinished_steps and place in step.places
+        self.now += true_seconds(step.shape) * layers / LAYERS / len(self._stages)
+        for place in stage.active_steps.steps[step.id].indices if self.checked else ():
+            is_wanted = step.id in self.scheduler.unfinished_steps and place in step.indices
             self._compute(stage.memory, is_wanted, *work.rows[place])
         if work.layers_run < LAYERS:
             work.was_paused = True
@@ -142,7 +141,7 @@ class Simulation:
             following = self._stages[self._stages.index(stage) + 1]
             following.present[step.id], work.layers_run = stage.present.pop(step.id), 0
             if following.serial < stage.serial:
-                following.serial, following.roll = stage.serial, stage.roll
+                following.serial, following.active_steps = stage.serial, stage.active_steps
         elif stage.present.pop(step.id) and step.id in self.scheduler.unfinished_steps:
             self._apply(step, work.was_paused)
         self.check()
@@ -170,7 +169,7 @@ class Simulation:
                 assert memory[page, slot] == prefix, "read what another sequence wrote"
 
     def _apply(self, step, was_paused):
-        self.scheduler.commit(step, true_seconds(step.load), self.now, was_paused=was_paused)
+        self.scheduler.commit(step, true_seconds(step.shape), self.now, was_paused=was_paused)
         self.steps.append(step)
         for sequence, _, _ in step.chunks:
             if sequence.remaining:

@@ -111,7 +111,7 @@ def test_prompts_that_arrive_together_compute_their_common_prefix_once():
     for number in range(4):
         sim.add([*range(40), 100 + number], max_tokens=1)
     sim.run()
-    assert sum(step.load.rows for step in sim.steps) == 40 + 4
+    assert sum(step.shape.rows for step in sim.steps) == 40 + 4
 
 
 def test_the_prefix_cache_is_private_to_a_tenant():

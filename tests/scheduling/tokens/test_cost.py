@@ -7,24 +7,24 @@ from tests.scheduling.tokens.simulation import calibrated, true_seconds
 
 
 def decodes(count, context):
-    load = StepShape()
+    shape = StepShape()
     for _ in range(count):
-        load = load.plus(context, 1, 1)
-    return load
+        shape = shape.plus(context, 1, 1)
+    return shape
 
 
 def trained(seconds=true_seconds, stall_every=0):
     model, rng = calibrated(seconds), random.Random(0)
     for step in range(1, 2000):
-        load = decodes(rng.choice([1, 1, 2, 4, 16]), rng.randrange(4000))
+        shape = decodes(rng.choice([1, 1, 2, 4, 16]), rng.randrange(4000))
         if step % 5 == 0:
-            load = load.plus(rng.randrange(4000), rng.randrange(1, 100), 0)
+            shape = shape.plus(rng.randrange(4000), rng.randrange(1, 100), 0)
         stall = 50 if stall_every and step % stall_every == 0 else 1
-        model.observe(load, seconds(load) * rng.uniform(0.95, 1.05) * stall)
+        model.observe(shape, seconds(shape) * rng.uniform(0.95, 1.05) * stall)
     return model
 
 
-LOADS = [
+SHAPES = [
     ONE_TOKEN,
     decodes(4, 100),
     decodes(4, 4000),
@@ -33,23 +33,23 @@ LOADS = [
 ]
 
 
-@pytest.mark.parametrize("load", LOADS)
-def test_it_learns_the_cost_of_rows_and_of_context(load):
-    assert trained().predict(load) == pytest.approx(true_seconds(load), rel=0.06)
+@pytest.mark.parametrize("shape", SHAPES)
+def test_it_learns_the_cost_of_rows_and_of_context(shape):
+    assert trained().predict(shape) == pytest.approx(true_seconds(shape), rel=0.06)
 
 
-@pytest.mark.parametrize("load", LOADS)
-def test_stalls_are_not_believed(load):
-    assert trained(stall_every=53).predict(load) == pytest.approx(true_seconds(load), rel=0.1)
+@pytest.mark.parametrize("shape", SHAPES)
+def test_stalls_are_not_believed(shape):
+    assert trained(stall_every=53).predict(shape) == pytest.approx(true_seconds(shape), rel=0.1)
 
 
 def test_it_fits_a_device_on_which_rows_are_nearly_free():
-    def seconds(load):
-        return 0.001 + 4e-6 * load.rows + 1e-8 * load.context
+    def seconds(shape):
+        return 0.001 + 4e-6 * shape.rows + 1e-8 * shape.context
 
     model = trained(seconds)
-    for load in LOADS:
-        assert model.predict(load) == pytest.approx(seconds(load), rel=0.06)
+    for shape in SHAPES:
+        assert model.predict(shape) == pytest.approx(seconds(shape), rel=0.06)
 
 
 def test_a_change_in_the_machines_speed_leaves_the_ratios_alone():

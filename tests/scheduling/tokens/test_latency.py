@@ -87,7 +87,7 @@ def test_bulk_steps_are_short_where_they_cannot_be_paused():
     sim = Simulation(capacity={"can_pause": False})
     sim.add(1000, priority=10)
     sim.run()
-    assert max(true_seconds(step.load) for step in sim.steps) < 4.5 * true_seconds(ONE_TOKEN)
+    assert max(true_seconds(step.shape) for step in sim.steps) < 4.5 * true_seconds(ONE_TOKEN)
 
 
 def test_a_long_prompt_does_not_freeze_the_streams_of_its_own_class():
@@ -153,7 +153,7 @@ def test_starved_priorities_share_a_twentieth_of_the_time(slots):
     assert not any(step.is_starvation_step for step in sim.steps)
 
     saturate(sim, -10, seconds=100)
-    relief = sum(true_seconds(step.load) for step in sim.steps if step.is_starvation_step)
+    relief = sum(true_seconds(step.shape) for step in sim.steps if step.is_starvation_step)
     assert relief == pytest.approx(5, rel=0.1)
     for starved in (middle, worst):
         assert sum(sequence.status is Status.COMPLETED for sequence in starved) >= 3

@@ -1,5 +1,5 @@
 from headway.scheduling.tokens.limits import SchedulerPolicy
-from headway.scheduling.tokens.masks import MESSAGE_SECONDS, MaskDemand, MaskPlanner, Role
+from headway.scheduling.tokens.masks import MESSAGE_SECONDS, MaskDemand, MaskPlanner, MaskRole
 from headway.urgency import PriorityClass
 from tests.scheduling.tokens.simulation import Simulation
 
@@ -20,8 +20,8 @@ def test_each_tenant_has_quick_masks_up_to_the_patience_and_one_slow_grammar():
     greedy = [MaskDemand(NORMAL, "greedy", seconds) for seconds in (1, 1, 0.006, 0.006, 0.001)]
     other = [MaskDemand(NORMAL, "other", seconds) for seconds in (0.006, 1)]
     planner().plan(greedy + other, NORMAL, now=0)
-    assert roles(greedy) == [Role.SLOW, None, Role.QUICK, None, Role.QUICK]
-    assert roles(other) == [Role.QUICK, Role.SLOW]
+    assert roles(greedy) == [MaskRole.SLOW, None, MaskRole.QUICK, None, MaskRole.QUICK]
+    assert roles(other) == [MaskRole.QUICK, MaskRole.SLOW]
 
 
 def test_slow_grammars_take_turns():
@@ -40,7 +40,7 @@ def test_worse_classes_masks_keep_within_the_guard_until_they_lead():
     for tick in range(10_000):
         for started in masks.plan(demands, URGENT, now := tick / 1000):
             assert roles(demands).count(None) == 1
-            assert started.role is Role.WORSE
+            assert started.role is MaskRole.WORSE
             masks.answered(started, 0.01, URGENT, now)
             spent += 0.01 + MESSAGE_SECONDS
     assert 0.045 < spent / 10 < 0.052

@@ -18,10 +18,10 @@ from headway.engine.grammars.messages import (
     HEADER,
     START,
     WORKER_BYTES,
-    Answer,
-    Compile,
-    Overrun,
-    Question,
+    CompileRequest,
+    LimitExceeded,
+    MaskRequest,
+    MaskResponse,
     frame,
 )
 from headway.exceptions import InvalidRequest
@@ -29,7 +29,7 @@ from headway.exceptions import InvalidRequest
 _BOOT = f"""import signal, sys
 for number in signal.SIGINT, signal.SIGTERM: signal.signal(number, signal.SIG_IGN)
 sys.path = [{str(Path(__file__).parents[3])!r}, *sys.path, *sys.argv[3:]]
-from {__package__}.forking import main; main()"""
+from {__package__}.worker import main; main()"""
 """Those signals may come to every process at once, and replies must go on while a server drains."""
 _NO_THREADS = {"TOKENIZERS_PARALLELISM": "false", "OPENBLAS_NUM_THREADS": "1"}
 """A fork would lose them."""
@@ -58,7 +58,7 @@ def _disconnect() -> None:
 os.register_at_fork(after_in_child=_disconnect)
 
 
-class Launcher:
+class GrammarLauncher:
     """Its process starts when first needed, and again after it has died."""
 
     def __init__(self, vocabulary: bytes) -> None:
@@ -121,16 +121,16 @@ class WorkerLost(Exception):
     """It was killed from outside, or could not start. Another may succeed."""
 
 
-class Refused(Exception):
+class GrammarRefused(Exception):
     """The grammar is at fault, and the worker is of no more use. The text says why."""
 
     is_out_of_time = False
 
 
-class Worker:
+class GrammarWorker:
     """For one thread at a time, which asks one question at a time."""
 
-    def __init__(self, connection: socket.socket, compile: Compile) -> None:
+    def __init__(self, connection: socket.socket, compile: CompileRequest) -> None:
         self.has_compiled = False
         self.memory = 0
         self.ended: list[int] = []
@@ -145,21 +145,21 @@ class Worker:
 
     def ask(self, tokens: Mapping[int, Sequence[int]], seconds: float) -> None:
         compile = None if self.has_compiled else self._compile
-        self._unsent = memoryview(frame(Question(tokens, self.ended, seconds, compile)))
+        self._unsent = memoryview(frame(MaskRequest(tokens, self.ended, seconds, compile)))
         self.ended = []
         self._send()
 
-    def answer(self) -> Answer | None:
-        """None until it has all come. Raises `WorkerLost`, `Refused` or `InvalidRequest`."""
+    def answer(self) -> MaskResponse | None:
+        """None until it has all come. Raises `WorkerLost`, `GrammarRefused` or `InvalidRequest`."""
         self._send()
         message = self._receive()
         if isinstance(message, InvalidRequest):
             raise message
-        if isinstance(message, Overrun):
+        if isinstance(message, LimitExceeded):
             raise self._refusal(message.signal)
         if message:
             if START in message.places and (problem := message.places[START].problem):
-                raise Refused(problem)
+                raise GrammarRefused(problem)
             self.memory, self.has_compiled = message.memory, True
         return message
 
@@ -174,7 +174,7 @@ class Worker:
             with suppress(OSError):  # the socket is full, or `_receive` will find it closed
                 self._unsent = self._unsent[self._socket.send(self._unsent) :]
 
-    def _receive(self) -> Answer | Overrun | InvalidRequest | None:
+    def _receive(self) -> MaskResponse | LimitExceeded | InvalidRequest | None:
         data, start = self._received, HEADER.size
         while len(data) < start or len(data) < (end := start + HEADER.unpack_from(data)[0]):
             try:
@@ -186,16 +186,16 @@ class Worker:
             if not piece:
                 raise WorkerLost
             data += piece
-        message: Answer | Overrun | InvalidRequest = pickle.loads(data[start:end])
+        message: MaskResponse | LimitExceeded | InvalidRequest = pickle.loads(data[start:end])
         del data[:end]
         return message
 
-    def _refusal(self, number: int) -> Refused:
+    def _refusal(self, number: int) -> GrammarRefused:
         if number == signal.SIGABRT:
-            return Refused(f"it needs more than {WORKER_BYTES >> 20} MiB of memory")
+            return GrammarRefused(f"it needs more than {WORKER_BYTES >> 20} MiB of memory")
         if number != signal.SIGPROF:
-            return Refused("it nests too deeply, counting what its references lead to")
-        refusal = Refused(
+            return GrammarRefused("it nests too deeply, counting what its references lead to")
+        refusal = GrammarRefused(
             f"one token's mask takes more than {self._compile.mask_seconds:g} s"
             if self.has_compiled
             else f"it takes more than {self._compile.seconds:g} s to compile"
@@ -204,7 +204,7 @@ class Worker:
         return refusal
 
 
-def wait(workers: Iterable[Worker], seconds: float) -> list[Worker]:
+def wait(workers: Iterable[GrammarWorker], seconds: float) -> list[GrammarWorker]:
     """Those whose `answer` is worth calling, as soon as there are any."""
     poller, by_descriptor = select.poll(), {}
     for worker in workers:

@@ -6,8 +6,8 @@ from copy import copy
 from dataclasses import dataclass, field
 from itertools import count
 
-from headway.engine.grammars.launcher import Refused, Worker, WorkerLost, wait
-from headway.engine.grammars.messages import START, Answer, Place
+from headway.engine.grammars.launcher import GrammarRefused, GrammarWorker, WorkerLost, wait
+from headway.engine.grammars.messages import START, GrammarMask, MaskResponse
 from headway.engine.grammars.pool import (
     COMPILE_SECONDS,
     MOST_LOSSES,
@@ -19,27 +19,27 @@ from headway.engine.grammars.pool import (
 )
 from headway.exceptions import HeadwayError, InvalidRequest
 from headway.scheduling.tokens.limits import SchedulerPolicy
-from headway.scheduling.tokens.masks import MaskDemand, MaskPlanner, Role
+from headway.scheduling.tokens.masks import MaskDemand, MaskPlanner, MaskRole
 from headway.scheduling.tokens.sequence import Sequence
 from headway.urgency import PriorityClass
 
 ACTIVE_BYTES = 2 * 2**30
 ORDINARY_BYTES = 16 * 2**20
 """The workers whose replies are under way share the first, for what each takes past the second."""
-TURN_SECONDS = {Role.QUICK: 0.05, Role.SLOW: 0.05, Role.WORSE: 0.001}
+TURN_SECONDS = {MaskRole.QUICK: 0.05, MaskRole.SLOW: 0.05, MaskRole.WORSE: 0.001}
 """How long a worker goes on starting masks before it answers."""
 IDLE_SECONDS = 0.05
 """How often an engine that has only masks to wait for sees to its deadlines."""
 _CHECK_SECONDS = 0.001
 
-Found = dict[Sequence, Place | HeadwayError]
+Found = dict[Sequence, GrammarMask | HeadwayError]
 
 
 @dataclass(eq=False, kw_only=True)
 class _Group(MaskDemand):
     guide: GrammarMatcher
     key: WorkerKey
-    worker: Worker | None
+    worker: GrammarWorker | None
     replies: dict[int, "_Reply"] = field(default_factory=dict)
     waiting: dict[int, "_Reply"] = field(default_factory=dict)
     """Those of its replies that lack a mask."""
@@ -56,7 +56,7 @@ class _Reply:
     """How many of its output's tokens the group's worker has been given."""
 
 
-class Masks:
+class MaskCollector:
     """For the engine's thread. A lost worker's successor catches up from the replies' tokens."""
 
     def __init__(self, policy: SchedulerPolicy) -> None:
@@ -108,7 +108,7 @@ class Masks:
         give_up_at = time.monotonic() + self.planner.patience
         self._read(best, 0)
         while True:
-            awaited = [group for group in awaited if group.role is Role.QUICK] + self._ask(best)
+            awaited = [group for group in awaited if group.role is MaskRole.QUICK] + self._ask(best)
             if not awaited or time.monotonic() > give_up_at or is_interrupted():
                 found, self._found = self._found, {}
                 return found
@@ -147,7 +147,7 @@ class Masks:
                 tokens[key] = reply.sequence.tokens[reply.sequence.prompt_len + reply.sent :]
                 reply.sent += len(tokens[key])
             group.worker.ask(tokens, TURN_SECONDS[group.role])
-        return [group for group in started if group.role is Role.QUICK]
+        return [group for group in started if group.role is MaskRole.QUICK]
 
     def _read(self, best: PriorityClass, seconds: float) -> None:
         asked = {group.worker: group for group in self.busy if group.role and group.worker}
@@ -164,12 +164,12 @@ class Masks:
                 if group.losses >= MOST_LOSSES:
                     self._fail(group, workers_lost())
                 self._settle(group)
-            except (Refused, InvalidRequest) as refusal:
+            except (GrammarRefused, InvalidRequest) as refusal:
                 self._fail(group, cannot_follow(group.guide.field, refusal))
             if worker.memory > memory:
                 self._check_memory()
 
-    def _take(self, group: _Group, answer: Answer, best: PriorityClass) -> None:
+    def _take(self, group: _Group, answer: MaskResponse, best: PriorityClass) -> None:
         self.planner.answered(group, answer.seconds, best, time.monotonic())
         for key, place in answer.places.items():
             if reply := group.waiting.pop(key, None):

@@ -1,9 +1,52 @@
 """What passes between a grammar's worker and the process that uses it, and the worker's limits."""
 
+import json
 import pickle
 from collections.abc import Mapping, Sequence
 from struct import Struct
 from typing import NamedTuple
+
+from headway.engine.chat.grammar import chat_grammar
+from headway.engine.chat.prompt import ChatPrompt
+from headway.engine.chat.thinking import Thinking
+from headway.engine.chat.tool_formats import Tool, ToolFormat, ToolOptions
+from headway.engine.structured_outputs import (
+    FindGrammarError,
+    GrammarDefinition,
+    StructuredOutputsParams,
+    invalid,
+)
+
+
+def source_of(chat: ChatPrompt | None, shape: StructuredOutputsParams | None) -> str:
+    """There must be a `shape`, or tools."""
+    source: dict[str, object] = {"shape": shape and vars(shape)}
+    if chat and (chat.use or chat.thinking is not Thinking.NEVER):
+        source |= {"thinking": chat.thinking.name, "format": vars(chat.format)}
+    if chat and (use := chat.use):
+        offered = [[tool.name, None, None, tool.strict] for tool in use.offered]
+        allowed = [[tool.name, None, tool.parameters, tool.strict] for tool in use.allowed]
+        source["use"] = offered, allowed, use.is_required, use.is_parallel
+    try:
+        return json.dumps(source)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise invalid(f"must have JSON as its schema: {error}") from None
+
+
+def definition_of(text: str, fault: FindGrammarError) -> GrammarDefinition:
+    """Its cost depends on the user's input, so only a worker calls it."""
+    source = json.loads(text)
+    shape = source["shape"] and StructuredOutputsParams(**source["shape"])
+    if "thinking" not in source:
+        return [shape._definition()]
+    use = None
+    if "use" in source:
+        *lists, is_required, is_parallel = source["use"]
+        offered, allowed = ([Tool(*fields) for fields in each] for each in lists)
+        use = ToolOptions(offered, allowed, is_required, is_parallel)
+    format = ToolFormat(**source["format"])
+    return chat_grammar(Thinking[source["thinking"]], use, format, shape, fault)
+
 
 WORKER_BYTES = 512 * 2**20
 STACK_BYTES = 8 * 2**20
@@ -12,7 +55,7 @@ START = 0
 """The key of the place where every reply begins."""
 
 
-class Compile(NamedTuple):
+class CompileRequest(NamedTuple):
     source: str
     """From `source_of`."""
     seconds: float
@@ -22,17 +65,17 @@ class Compile(NamedTuple):
     """Once it has compiled."""
 
 
-class Question(NamedTuple):
+class MaskRequest(NamedTuple):
     tokens: Mapping[int, Sequence[int]]
     """By a reply's key: its tokens since the last question."""
     ended: Sequence[int]
     seconds: float
     """After this long the worker answers with what it has, and keeps the other tokens."""
-    compile: Compile | None
+    compile: CompileRequest | None
     """In a worker's first question."""
 
 
-class Place(NamedTuple):
+class GrammarMask(NamedTuple):
     """Where a reply stands in its grammar."""
 
     allowed: bytes = b""
@@ -43,14 +86,14 @@ class Place(NamedTuple):
     """Why the grammar cannot be followed from here."""
 
 
-class Answer(NamedTuple):
-    places: Mapping[int, Place]
+class MaskResponse(NamedTuple):
+    places: Mapping[int, GrammarMask]
     seconds: float
     memory: int
     """The most bytes that the worker has added to those that it began with."""
 
 
-class Overrun(NamedTuple):
+class LimitExceeded(NamedTuple):
     """From the launcher, in place of an answer: the worker passed a limit, and has died."""
 
     signal: int

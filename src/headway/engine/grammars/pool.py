@@ -11,9 +11,14 @@ from typing import NamedTuple
 
 from headway.checkpoints import Tokenizer
 from headway.engine.chat.prompt import ChatPrompt
-from headway.engine.grammars.launcher import Launcher, Refused, Worker, WorkerLost, wait
-from headway.engine.grammars.messages import START, Compile
-from headway.engine.grammars.source import source_of
+from headway.engine.grammars.launcher import (
+    GrammarLauncher,
+    GrammarRefused,
+    GrammarWorker,
+    WorkerLost,
+    wait,
+)
+from headway.engine.grammars.messages import START, CompileRequest, source_of
 from headway.engine.structured_outputs import StructuredOutputsParams
 from headway.exceptions import DeadlineExceeded, EngineError, InvalidRequest, TaskCancelledError
 from headway.urgency import PriorityClass, Urgency, has_expired
@@ -86,8 +91,8 @@ class GrammarPool:
         self._pickled: bytes | None = None
         self._lock = Lock()
         self._compiled = OrderedDict[bytes, tuple[bytes, float]]()  # the first mask, and seconds
-        self._idle = OrderedDict[WorkerKey, Worker]()
-        self._launcher: Launcher | None = None
+        self._idle = OrderedDict[WorkerKey, GrammarWorker]()
+        self._launcher: GrammarLauncher | None = None
 
     def vocabulary(self) -> bytes:
         """For the launcher. The first call holds the GIL for about 0.3 µs a token."""
@@ -113,12 +118,12 @@ class GrammarPool:
                 self._compiled.popitem(last=False)
         return GrammarMatcher(self, source, digest, blamed, *found)
 
-    def take(self, key: WorkerKey) -> Worker | None:
+    def take(self, key: WorkerKey) -> GrammarWorker | None:
         """An idle worker that has compiled the grammar."""
         with self._lock:
             return self._idle.pop(key, None)
 
-    def give_back(self, key: WorkerKey, worker: Worker) -> None:
+    def give_back(self, key: WorkerKey, worker: GrammarWorker) -> None:
         with self._lock:
             if twin := self._idle.pop(key, None):
                 twin.close()
@@ -127,17 +132,21 @@ class GrammarPool:
             while len(idle) > IDLE_WORKERS or sum(each.memory for each in idle) > IDLE_BYTES:
                 self._idle.popitem(last=False)[1].close()
 
-    def launch(self, source: str, key: WorkerKey, seconds: float, *, is_quick: bool) -> Worker:
+    def launch(
+        self, source: str, key: WorkerKey, seconds: float, *, is_quick: bool
+    ) -> GrammarWorker:
         """A worker that compiles on its first question. Raises `EngineError` if none can start."""
         niceness = _NICENESS[key.priority_class]
         at_first = min(niceness, _QUICK_NICENESS) if is_quick else niceness
         with self._lock:
-            self._launcher = self._launcher or Launcher(self.vocabulary())
+            self._launcher = self._launcher or GrammarLauncher(self.vocabulary())
             try:
                 connection = self._launcher.launch()
             except OSError as error:
                 raise EngineError(f"cannot start a process for the grammar: {error}") from None
-        return Worker(connection, Compile(source, seconds, MASK_SECONDS, at_first, niceness))
+        return GrammarWorker(
+            connection, CompileRequest(source, seconds, MASK_SECONDS, at_first, niceness)
+        )
 
     def _compile(
         self, source: str, key: WorkerKey, blamed: str, urgency: Urgency
@@ -157,7 +166,7 @@ class GrammarPool:
                     wait([worker], _CHECK_SECONDS)
             except WorkerLost:
                 continue
-            except Refused as refusal:
+            except GrammarRefused as refusal:
                 if is_quick and refusal.is_out_of_time:
                     raise SlowCompile from None
                 raise cannot_follow(blamed, refusal) from None

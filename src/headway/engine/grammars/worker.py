@@ -1,33 +1,102 @@
 """Inside a worker: one grammar, and the places of the replies that follow it."""
 
 import ctypes
+import gc
+import json
 import os
 import pickle
+import re
 import resource
+import select
 import signal
 import socket
 import sys
 import time
 from collections import defaultdict, deque
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
+from typing import NoReturn
 
-from llguidance import LLMatcher
+import psutil
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
-from headway.engine.grammars.compiler import Compiler, place_of
+from headway.checkpoints import Tokenizer
 from headway.engine.grammars.messages import (
     HEADER,
     STACK_BYTES,
     START,
     WORKER_BYTES,
-    Answer,
-    Compile,
-    Place,
-    Question,
+    CompileRequest,
+    GrammarMask,
+    LimitExceeded,
+    MaskRequest,
+    MaskResponse,
+    definition_of,
     frame,
 )
-from headway.engine.grammars.source import definition_of
+from headway.engine.structured_outputs import GrammarDefinition
 from headway.exceptions import InvalidRequest
+
+SLICES = [r'[^"\\\x00-\x1F\x7F]{1,10}', r'[^"\\\x00-\x1F\x7F]{1,30}']
+"""Sets of tokens that a mask can allow at once, inside a JSON string. Each takes about 70 bytes for
+every token of the vocabulary, and llguidance's other two save next to no time."""
+
+
+class Compiler:
+    def __init__(self, tokenizer: Tokenizer, eos_token_ids: Collection[int]) -> None:
+        view = _Vocabulary(tokenizer, sorted(t for t in eos_token_ids if t < tokenizer.num_tokens))
+        self._vocabulary = LLTokenizer(
+            TokenizerWrapper(view), eos_token=view.eos_token_ids, slices=SLICES
+        )
+        view.tokens.clear()  # it has copied them, and keeps the view only to call it
+
+    def compile(self, definition: GrammarDefinition) -> LLMatcher:
+        text, limits = json.dumps({"grammars": definition}), LLParserLimits(verbose_errors=False)
+        return LLMatcher(self._vocabulary, text, log_level=0, limits=limits)
+
+    def fault(self, definition: GrammarDefinition) -> str | None:
+        return place_of(self.compile(definition)).problem
+
+
+def place_of(matcher: LLMatcher) -> GrammarMask:
+    allowed = b"" if matcher.is_stopped() else matcher.compute_bitmask()
+    if not matcher.is_error():
+        return GrammarMask(allowed, matcher.is_stopped())
+    # Its messages go on to quote the whole grammar.
+    cause = re.split(r"\n\s*(?:\d+ \||<non-verbose)", matcher.get_error())[0]
+    words = cause.partition(". Enable '")[0].split()
+    problem = " ".join(word[:60] for word in words)[:400]
+    return GrammarMask(problem="no text satisfies it" if problem == "NoExtensionBias" else problem)
+
+
+class _Vocabulary:
+    """A tokenizer as llguidance asks for one, so that both read each token as the same bytes."""
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer, eos_token_ids: list[int]) -> None:
+        self._tokenizer = tokenizer
+        self.tokens = [*tokenizer.all_token_bytes(), b"<end>"]  # which stands in if there is no EOS
+        self.eos_token_ids = eos_token_ids or [tokenizer.num_tokens]
+        self.eos_token_id = self.eos_token_ids[0]
+        special = {*tokenizer.special_tokens, *self.eos_token_ids, tokenizer.num_tokens}
+        self.special_token_ids = sorted(token for token in special if token < len(self.tokens))
+        self._of_byte = {data[0]: token for token, data in enumerate(self.tokens) if len(data) == 1}
+
+    def __call__(self, text: str) -> list[int]:
+        """Ordinary tokens that spell exactly `text`, which the grammar leaves no choice about."""
+        data, spelled = text.encode(), b""
+        # A tokenizer may put a space before a text, so something else goes first and is dropped.
+        tokens = self._tokenizer.encode(f"\x02{text}", add_special_tokens=False)
+        start = len(tokens)
+        while start and len(spelled) < len(data):
+            start -= 1
+            spelled = self._tokenizer.token_bytes(tokens[start]) + spelled
+        if spelled == data and self._tokenizer.special_tokens.isdisjoint(tokens):
+            return tokens[start:]
+        return [self._of_byte[byte] for byte in data if byte in self._of_byte]
+
 
 _PR_SET_PDEATHSIG = 1
 _LIBC = ctypes.CDLL(None)
@@ -42,7 +111,7 @@ def serve(connection: socket.socket, compiler: Compiler, address_space: int) -> 
         began = time.process_time()
         try:
             places = replies.answer(question)
-            message: object = Answer(
+            message: object = MaskResponse(
                 places, time.process_time() - began, _peak_memory() - inherited
             )
         except InvalidRequest as error:
@@ -50,7 +119,7 @@ def serve(connection: socket.socket, compiler: Compiler, address_space: int) -> 
         except MemoryError:
             os.abort()  # as llguidance does when it runs out
         except BaseException as error:  # a panic in llguidance is no `Exception`
-            message = Answer({START: Place(problem=f"{error!r:.400}")}, 0, 0)
+            message = MaskResponse({START: GrammarMask(problem=f"{error!r:.400}")}, 0, 0)
         _allow(0)
         connection.sendall(frame(message))
 
@@ -63,8 +132,8 @@ class _Replies:
         self._matchers = defaultdict[int, LLMatcher](lambda: self._start.deep_copy())
         self._unread: dict[int, deque[int]] = {}  # for the replies that are owed a place, in turn
 
-    def answer(self, question: Question) -> dict[int, Place]:
-        places: dict[int, Place] = {}
+    def answer(self, question: MaskRequest) -> dict[int, GrammarMask]:
+        places: dict[int, GrammarMask] = {}
         for key in question.ended:
             self._matchers.pop(key, None)
             self._unread.pop(key, None)
@@ -86,7 +155,7 @@ class _Replies:
                 break
         return places
 
-    def _compile(self, order: Compile) -> Place:
+    def _compile(self, order: CompileRequest) -> GrammarMask:
         self._mask_seconds = order.mask_seconds
         os.nice(order.niceness)
         _allow(order.seconds)
@@ -118,3 +187,87 @@ def _confine(address_space: int) -> None:
 def _peak_memory() -> int:
     unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
+_OVERRUNS = {signal.SIGPROF, signal.SIGABRT, signal.SIGSEGV, signal.SIGBUS}
+
+
+def main() -> NoReturn:
+    control, parent = socket.socket(fileno=int(sys.argv[1])), int(sys.argv[2])
+    with suppress(EOFError, pickle.UnpicklingError):  # the parent has died already
+        compiler = Compiler(*pickle.load(sys.stdin.buffer))
+        compiler.fault([{"json_schema": {"required": ["a"]}}])  # workers inherit what this sets up
+        _Forker(control, compiler).run(parent)
+    os._exit(0)
+
+
+class _Forker:
+    def __init__(self, control: socket.socket, compiler: Compiler) -> None:
+        self._control = control
+        self._compiler = compiler
+        self._workers: dict[int, socket.socket] = {}  # by pid, until they are reaped
+        self._signals, self._signalled = socket.socketpair()
+        self._signalled.setblocking(False)
+        self._address_space = psutil.Process().memory_info().vms
+        signal.set_wakeup_fd(self._signalled.fileno(), warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.signal(signal.SIGPROF, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_SETMASK, [])
+        gc.freeze()  # workers then neither walk nor copy what they inherit
+
+    def run(self, parent: int) -> None:
+        """A native fork of the parent may hold its sockets open, so its pid is watched too."""
+        while os.getppid() == parent:
+            poller = select.poll()
+            for each in (self._control, self._signals):
+                poller.register(each, select.POLLIN)
+            for each in self._workers.values():
+                poller.register(each, select.POLLHUP)
+            ready = dict(poller.poll(1000))
+            for pid in [pid for pid, each in self._workers.items() if each.fileno() in ready]:
+                self._kill(pid)
+            if self._signals.fileno() in ready:
+                self._signals.recv(4096)
+                self._reap()
+            if self._control.fileno() in ready:
+                message, descriptors, _, _ = socket.recv_fds(self._control, 1, 1)
+                if not message:
+                    break
+                for descriptor in descriptors:
+                    self._fork(socket.socket(fileno=descriptor))
+        for pid in self._workers:
+            os.kill(pid, signal.SIGKILL)
+
+    def _fork(self, connection: socket.socket) -> None:
+        try:
+            pid = os.fork()
+        except OSError:
+            connection.close()
+            return
+        if pid:
+            self._workers[pid] = connection
+            return
+        try:
+            signal.set_wakeup_fd(-1)
+            for each in (self._control, self._signals, self._signalled, *self._workers.values()):
+                each.close()
+            serve(connection, self._compiler, self._address_space)
+        finally:
+            os._exit(0)
+
+    def _kill(self, pid: int) -> None:
+        os.kill(pid, signal.SIGKILL)
+        self._workers.pop(pid).close()
+
+    def _reap(self) -> None:
+        with suppress(ChildProcessError):
+            while (found := os.waitpid(-1, os.WNOHANG | os.WUNTRACED))[0]:
+                pid, status = found
+                if pid not in self._workers:
+                    continue
+                if os.WIFSTOPPED(status):  # its replies would wait for ever
+                    self._kill(pid)
+                    continue
+                with self._workers.pop(pid) as connection, suppress(OSError):
+                    if os.WIFSIGNALED(status) and (number := os.WTERMSIG(status)) in _OVERRUNS:
+                        connection.send(frame(LimitExceeded(number)), socket.MSG_DONTWAIT)

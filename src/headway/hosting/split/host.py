@@ -19,11 +19,11 @@ from headway.engine.options import EngineOptions
 from headway.engine.stage import StepInput, StepOutput
 from headway.exceptions import EngineError
 from headway.hosting.process import bind_to_device, settle_heap
-from headway.hosting.split.messages import Parcel, Severed, Welcome
+from headway.hosting.split.messages import StageInfo, StageInput, StreamLost
 from headway.runtime.api.duplex import DuplexStream, accept
 from headway.runtime.refs import ObjectRef
 from headway.runtime.session import current_backend
-from headway.scheduling.tokens.active_steps import NO_STEPS
+from headway.scheduling.tokens.steps import NO_STEPS
 from headway.urgency import PriorityClass
 
 logger = logging.getLogger("headway.serve")
@@ -35,8 +35,8 @@ class _Tenure:
 
     owner: int
     report: Callable[[object], None] = field(init=False)
-    # The newest roll, with all steps that have come and not been taken in.
-    latest: Parcel = field(default_factory=lambda: Parcel(0, NO_STEPS, []))
+    # The newest active_steps, with all steps that have come and not been taken in.
+    latest: StageInput = field(default_factory=lambda: StageInput(0, NO_STEPS, []))
     onward: DuplexStream | None = None
     ended: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -53,7 +53,7 @@ class StageHost:
         )
         backend, seat = self._stage.backend, self._stage.turn
         assert isinstance(seat, DeviceLock)
-        self._welcome = Welcome(backend.capacity, backend.description, seat.device)
+        self._welcome = StageInfo(backend.capacity, backend.description, seat.device)
         self._tenure: _Tenure | None = None
         self._lock = threading.Lock()
         self._news = threading.Event()
@@ -97,7 +97,7 @@ class StageHost:
         await duct.greeting()
         tenure.onward = duct
         when_answered(
-            duct.call, lambda _: tenure.report(Severed()) if tenure.onward is duct else None
+            duct.call, lambda _: tenure.report(StreamLost()) if tenure.onward is duct else None
         )
 
     def _tenure_of(self, owner: int) -> _Tenure:
@@ -105,12 +105,12 @@ class StageHost:
             raise EngineError("the stage has gone to another scheduler")
         return self._tenure
 
-    def _take(self, tenure: _Tenure, parcel: Parcel) -> None:
+    def _take(self, tenure: _Tenure, parcel: StageInput) -> None:
         turn = self._stage.turn
         with self._lock:
             newest = max(tenure.latest, parcel, key=lambda each: each.serial)
             tenure.latest = newest._replace(work=[*tenure.latest.work, *parcel.work])
-            turn.pause_word[0] = min(int(turn.pause_word[0]), newest.roll.best_class)
+            turn.pause_word[0] = min(int(turn.pause_word[0]), newest.active_steps.best_class)
         turn.wake()
         self._news.set()
 
@@ -133,7 +133,7 @@ class StageHost:
         with self._lock:
             parcel, tenure.latest = tenure.latest, tenure.latest._replace(work=[])
             self._stage.turn.pause_word[0] = PriorityClass.BULK
-        self._stage.take(parcel.work, parcel.roll)
+        self._stage.take(parcel.work, parcel.active_steps)
         ended = self._stage.advance()
         if isinstance(ended, StepInput) and (onward := tenure.onward):
             onward.post(tenure.latest._replace(work=[ended]))

@@ -10,14 +10,14 @@ import numpy as np
 from headway.backends.interface import ForwardBatch, SampleRequest
 from headway.backends.sampling import Sampling
 from headway.engine.stage import StepInput
-from headway.scheduling.tokens.active_steps import ActiveStep, ActiveSteps
 from headway.scheduling.tokens.limits import BackendCapacity
+from headway.scheduling.tokens.steps import ActiveStep, ActiveSteps
 from headway.urgency import PriorityClass
 
 _settings = attrgetter(*(field.name for field in fields(Sampling)))
 
 
-class Welcome(NamedTuple):
+class StageInfo(NamedTuple):
     """A stage's first message to a scheduler that has attached. Outcomes follow from the last."""
 
     capacity: BackendCapacity
@@ -26,22 +26,22 @@ class Welcome(NamedTuple):
     """Equal for stages that take turns."""
 
 
-class Severed:
+class StreamLost:
     """From a stage: steps that it passed on may have been lost."""
 
 
-class Parcel(NamedTuple):
+class StageInput(NamedTuple):
     serial: int
-    """Of the roll. A newer one's is greater."""
-    roll: ActiveSteps
+    """Of the active_steps. A newer one's is greater."""
+    active_steps: ActiveSteps
     work: Sequence[StepInput]
 
     def __reduce__(self) -> tuple[Any, ...]:
         """As built-in values. After a step nothing is in the CPU's caches, and pickling arrays and
         classes would be most of what a hop costs."""
-        best_class, steps = self.roll
-        roll = int(best_class), [(id, *entry) for id, entry in steps.items()]
-        return _parcel, (self.serial, *roll, [_flatten(work) for work in self.work])
+        best_class, steps = self.active_steps
+        active_steps = int(best_class), [(id, *entry) for id, entry in steps.items()]
+        return _parcel, (self.serial, *active_steps, [_flatten(work) for work in self.work])
 
 
 def _flatten(work: StepInput) -> tuple[Any, ...]:
@@ -52,15 +52,15 @@ def _flatten(work: StepInput) -> tuple[Any, ...]:
         for d in batch.draws
     ]
     data = [None if array is None else array.tobytes() for array in arrays]
-    return work.step, work.places, work.seconds, work.was_paused, data, draws, batch.scorings
+    return work.step, work.indices, work.seconds, work.was_paused, data, draws, batch.scorings
 
 
-def _parcel(serial: int, best_class: int, entries: list[Any], works: list[Any]) -> Parcel:
-    roll = ActiveSteps(
+def _parcel(serial: int, best_class: int, entries: list[Any], works: list[Any]) -> StageInput:
+    active_steps = ActiveSteps(
         PriorityClass(best_class), {id: ActiveStep(*entry) for id, *entry in entries}
     )
     work = []
-    for step, places, seconds, was_paused, (*indices, hidden), draws, scorings in works:
+    for step, indices, seconds, was_paused, (*indices, hidden), draws, scorings in works:
         tokens, starts, counts, pages = [np.frombuffer(data, np.int32) for data in indices]
         batch = ForwardBatch(
             tokens,
@@ -71,5 +71,5 @@ def _parcel(serial: int, best_class: int, entries: list[Any], works: list[Any]) 
             scorings,
             hidden and np.frombuffer(hidden, np.float32).reshape(len(tokens), -1),
         )
-        work.append(StepInput(step, batch, places, seconds, was_paused))
-    return Parcel(serial, roll, work)
+        work.append(StepInput(step, batch, indices, seconds, was_paused))
+    return StageInput(serial, active_steps, work)

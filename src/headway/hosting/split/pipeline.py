@@ -1,22 +1,152 @@
 """An engine's `Pipeline` over stages in other processes."""
 
+import asyncio
+import logging
+import os
 import threading
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from itertools import count
+from itertools import count, pairwise
+from typing import NamedTuple, NoReturn, cast
 
 import numpy as np
 
+from headway.deployments.control.system_actors import when_answered
+from headway.deployments.replica.context import ThisProcess
 from headway.deployments.routing.table_cache import RoutingTableCache
-from headway.deployments.specs import DeploymentKey
+from headway.deployments.specs import DeploymentKey, DeploymentTarget
 from headway.engine.stage import StepInput, StepOutput
-from headway.exceptions import DeploymentUnavailableError
-from headway.hosting.split.chain import Chain, Link
-from headway.hosting.split.messages import Parcel
-from headway.scheduling.tokens.active_steps import ActiveSteps
+from headway.exceptions import DeploymentUnavailableError, HeadwayError
+from headway.hosting.split.messages import StageInfo, StageInput, StreamLost
+from headway.runtime.api.duplex import DuplexStream
+from headway.runtime.backend import Arguments
+from headway.runtime.options import MethodOptions
+from headway.runtime.refs import ObjectRef
+from headway.scheduling.tokens.steps import ActiveSteps
 from headway.urgency import PriorityClass
+
+logger = logging.getLogger("headway.serve")
+
+RETRY_SECONDS = 0.05
+
+
+class AttachedStage(NamedTuple):
+    actor: ObjectRef
+    duct: DuplexStream
+    welcome: StageInfo
+
+
+class StageChain:
+    """It runs on the event loop. Other threads may read its fields."""
+
+    def __init__(
+        self,
+        directory: RoutingTableCache,
+        stages: Sequence[DeploymentKey],
+        notify: Callable[[StepOutput | None], None],
+    ) -> None:
+        """`notify` gets each step that ends, and None after each repair, on any thread."""
+        self._owner = ThisProcess.serial
+        self.links: dict[DeploymentKey, AttachedStage] = {}
+        self.breaks = 1
+        """How often it has broken. It starts so."""
+        self.broken_at = time.monotonic()
+        self.mended: tuple[int, list[AttachedStage]] = 0, []
+        """Which break was mended last, and the stages then, in order."""
+        self.min_pages = 0
+        """A replacement must have this many."""
+        self._directory = directory
+        self._stages = stages
+        self._notify = notify
+        self._broken = asyncio.Event()
+        self._keeper = asyncio.create_task(self._keep_whole())
+
+    def missing(self) -> list[DeploymentTarget]:
+        targets = self._directory.table.targets
+        return [targets[key] for key in self._stages if key not in self.links and key in targets]
+
+    @property
+    def is_in_service(self) -> bool:
+        target = self._directory.table.targets.get(self._stages[0])
+        return bool(target and target.in_service)
+
+    async def _keep_whole(self) -> None:
+        try:
+            while True:
+                self._broken.clear()
+                if await self._mend():
+                    await self._broken.wait()
+                else:
+                    await asyncio.sleep(RETRY_SECONDS)
+        except Exception:
+            logger.exception("The model's stages could not be joined")
+            os._exit(1)
+
+    async def _mend(self) -> bool:
+        breaks, backend = self.breaks, self._directory.backend
+        try:
+            links = [await self._attached(key) for key in self._stages]
+            for link, following in pairwise(links):
+                arguments: Arguments = (self._owner, [following.actor]), {}
+                await cast(ObjectRef, backend.call(link.actor, "link", arguments, MethodOptions()))
+        except HeadwayError:
+            return False
+        self.mended = breaks, links
+        self._notify(None)
+        return True
+
+    async def _attached(self, key: DeploymentKey) -> AttachedStage:
+        """Schedulers take their stages in order, so that two cannot each hold half of a set."""
+        while key not in self.links:
+            target, is_taken = self._directory.table.targets.get(key), False
+            for actor in target.replicas.values() if target else ():
+                with suppress(HeadwayError):  # it has died, and the table is behind
+                    if link := await self._attach(key, actor):
+                        return link
+                    is_taken = True
+            if is_taken and self.mended[0] and self.is_in_service:
+                _give_up("A stage has been lost, so another pipeline takes over the requests")
+            await asyncio.sleep(RETRY_SECONDS)
+        return self.links[key]
+
+    async def _attach(self, key: DeploymentKey, actor: ObjectRef) -> AttachedStage | None:
+        """Returns None if the replica is another scheduler's."""
+        living = self._directory.table.living
+        duct = DuplexStream(actor, "attach", self._owner, living, receiver=self._receive)
+        if (welcome := await duct.greeting()) is None:
+            return None
+        if welcome.capacity.num_pages < self.min_pages:
+            _give_up("A stage's replacement has a smaller KV cache, so the model starts afresh")
+        link = self.links[key] = AttachedStage(actor, duct, welcome)
+        when_answered(duct.call, lambda _: self._break_soon(key))
+        return link
+
+    def _receive(self, message: StepOutput | StreamLost) -> None:
+        if isinstance(message, StreamLost):
+            self._break_soon(None)
+        else:
+            self._notify(message)
+
+    def _break_soon(self, lost: DeploymentKey | None) -> None:
+        self._keeper.get_loop().call_soon_threadsafe(self._break, lost)
+
+    def _break(self, lost: DeploymentKey | None) -> None:
+        if lost:
+            del self.links[lost]
+        if self.mended[0] == self.breaks:
+            self.broken_at = time.monotonic()
+        self.breaks += 1
+        self._broken.set()
+
+
+def _give_up(why: str) -> NoReturn:
+    """The callers take their requests to another replica of the model."""
+    logger.warning(why)
+    os._exit(1)
+
 
 WAKE_SECONDS = 0.1
 """How often a waiting engine sees to its deadlines."""
@@ -30,13 +160,13 @@ class SplitPipeline:
     def __init__(
         self, directory: RoutingTableCache, stages: Sequence[DeploymentKey], timeout: float
     ) -> None:
-        self.pause_word = np.zeros(1, np.int32)  # no stage reads it: they go by the roll
+        self.pause_word = np.zeros(1, np.int32)  # no stage reads it: they go by the active_steps
         self._timeout = timeout
         self._outcomes = deque[StepOutput]()
         self._news = threading.Event()
-        self._chain = Chain(directory, stages, self._notify)
+        self._chain = StageChain(directory, stages, self._notify)
         self._known = 0  # the last break whose repair the engine has heard of
-        self._links: list[Link] = []
+        self._links: list[AttachedStage] = []
         self._serials = count(1)
         self._announced: PriorityClass | None = None
 
@@ -65,13 +195,16 @@ class SplitPipeline:
         self.depth = len({link.welcome.device for link in links})
         return True
 
-    def start(self, fresh: Sequence[StepInput], roll: ActiveSteps) -> None:
+    def start(self, fresh: Sequence[StepInput], active_steps: ActiveSteps) -> None:
         """All stages hear at once when the best class changes, so that they pause or resume."""
-        self._roll = roll
+        self._active_steps = active_steps
         if self._known != self._chain.breaks:
             return
-        parcel = Parcel(next(self._serials), roll, [])
-        is_news, self._announced = roll.best_class != self._announced, roll.best_class
+        parcel = StageInput(next(self._serials), active_steps, [])
+        is_news, self._announced = (
+            active_steps.best_class != self._announced,
+            active_steps.best_class,
+        )
         first, *others = self._links
         if fresh or is_news:
             first.duct.post(parcel._replace(work=fresh))
@@ -79,7 +212,7 @@ class SplitPipeline:
             link.duct.post(parcel)
 
     def run(self) -> list[StepOutput]:
-        if self._roll.steps:
+        if self._active_steps.steps:
             self._check_patience()
             self._wait()
         outcomes = [self._outcomes.popleft() for _ in range(len(self._outcomes))]

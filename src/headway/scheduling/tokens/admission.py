@@ -21,14 +21,14 @@ class Admission:
         self.waiting: dict[str, Sequence] = {}
         self.running: dict[str, Sequence] = {}
         self.queue = FairQueue[Sequence]()  # the running are its taken items
-        self.ward: Sequence | None = None
+        self.protected_sequence: Sequence | None = None
         """The starved sequence that keeps its slot for as long as it has its pages."""
         self.on_move: Callable[[Sequence], None] = lambda _: None
         self._seniority = self.queue.seniority
         self._slots = slots
         self._cache = cache
         self._on_preempt = on_preempt
-        self._parked: dict[Sequence, None] = {}  # preempted, and may still hold pages
+        self._preempted: dict[Sequence, None] = {}  # preempted, and may still hold pages
 
     def add(self, sequence: Sequence) -> None:
         self.waiting[sequence.id] = sequence
@@ -37,10 +37,10 @@ class Admission:
     def remove(self, sequence: Sequence) -> None:
         del (self.running if sequence.status is Status.RUNNING else self.waiting)[sequence.id]
         self.queue.remove(sequence)
-        self._parked.pop(sequence, None)
+        self._preempted.pop(sequence, None)
         self._cache.truncate(sequence, 0)
-        if sequence is self.ward:
-            self.ward = None
+        if sequence is self.protected_sequence:
+            self.protected_sequence = None
 
     def admit(self) -> None:
         """Starts waiting sequences in order, until one does not fit. None overtakes that one."""
@@ -48,19 +48,19 @@ class Admission:
             self._start(sequence)
 
     def protect(self, sequence: Sequence) -> bool:
-        """Makes a starved sequence the ward, in the slot of the least urgent if none is free.
+        """Makes a starved sequence the protected_sequence, in the slot of the least urgent if none is free.
 
         Returns False if it does not fit: it never takes the pages of better work.
         """
         if sequence.status is not Status.RUNNING:
-            holders = self._least_urgent_first([*self._parked, *self.running.values()])
+            holders = self._least_urgent_first([*self._preempted, *self.running.values()])
             donors = [s for s in holders if self._seniority(s) > self._seniority(sequence)]
             if not self._reclaim(sequence, donors, headroom=len(self.running)):
                 return False
             if len(self.running) == self._slots:
                 self._preempt(self._least_urgent_first(self.running.values())[0])
             self._start(sequence)
-        self.ward = sequence
+        self.protected_sequence = sequence
         return True
 
     def grow(self) -> None:
@@ -78,7 +78,7 @@ class Admission:
         """Takes every slot and page back."""
         for sequence in list(self.running.values()):
             self._preempt(sequence)
-        for sequence in self._parked:
+        for sequence in self._preempted:
             self._cache.truncate(sequence, 0)
 
     def _make_room(self, sequence: Sequence) -> bool:
@@ -91,7 +91,7 @@ class Admission:
         def donors() -> Iterable[Sequence]:
             needed = self._cache.demand(sequence)
             yielding = self._yielding_to(sequence, needed, lambda other: len(other.pages))
-            yield from self._least_urgent_first([*self._parked, *yielding])
+            yield from self._least_urgent_first([*self._preempted, *yielding])
 
         # A page for each neighbour's next tokens, so that an admission is not undone at once.
         headroom = sum(
@@ -105,8 +105,8 @@ class Admission:
         return True
 
     def _slot_donor(self, sequence: Sequence) -> Sequence | None:
-        # A ward with the only slot would have all of the time, not a share.
-        spared = self.ward if self._slots > 1 else None
+        # A protected_sequence with the only slot would have all of the time, not a share.
+        spared = self.protected_sequence if self._slots > 1 else None
         yielding = self._yielding_to(sequence, 1, lambda _: 1)
         return next((other for other in yielding if other is not spared), None)
 
@@ -135,8 +135,8 @@ class Admission:
 
     def _juniors(self, sequence: Sequence) -> Iterable[Sequence]:
         """Those who hold pages, and are less urgent or newer. It does no work until iterated."""
-        for other in self._least_urgent_first([*self._parked, *self.running.values()]):
-            if other in self._parked or self._seniority(other) > self._seniority(sequence):
+        for other in self._least_urgent_first([*self._preempted, *self.running.values()]):
+            if other in self._preempted or self._seniority(other) > self._seniority(sequence):
                 yield other
 
     def _reclaim(self, sequence: Sequence, donors: Iterable[Sequence], headroom: int) -> bool:
@@ -167,13 +167,13 @@ class Admission:
 
         def key(sequence: Sequence) -> tuple[float, bool, int]:
             priority, arrival = self._seniority(sequence)
-            return priority, sequence in self._parked, arrival
+            return priority, sequence in self._preempted, arrival
 
         return sorted(sequences, key=key, reverse=True)
 
     def _start(self, sequence: Sequence) -> None:
         self.queue.take(sequence)
-        self._parked.pop(sequence, None)
+        self._preempted.pop(sequence, None)
         self.running[sequence.id] = self.waiting.pop(sequence.id)
         sequence.status = Status.RUNNING
         self._cache.fill(sequence)
@@ -182,9 +182,9 @@ class Admission:
     def _preempt(self, sequence: Sequence) -> None:
         self._on_preempt(sequence)
         self.queue.put_back(sequence)
-        self._parked[sequence] = None
+        self._preempted[sequence] = None
         self.waiting[sequence.id] = self.running.pop(sequence.id)
         sequence.status = Status.PREEMPTED
         self.on_move(sequence)
-        if sequence is self.ward:
-            self.ward = None
+        if sequence is self.protected_sequence:
+            self.protected_sequence = None

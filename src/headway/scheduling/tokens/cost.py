@@ -13,18 +13,18 @@ class StepShape(NamedTuple):
     """What a step's time depends on."""
 
     rows: int = 0
-    draws: int = 0
+    samples: int = 0
     """Rows that go through the output head."""
     context: int = 0
     """Cached positions that are read, summed over sequences."""
     pairs: int = 0
     """Query-key pairs, summed over rows."""
 
-    def plus(self, start: int, rows: int, draws: int) -> "StepShape":
+    def plus(self, start: int, rows: int, samples: int) -> "StepShape":
         """With one more sequence, which computes `rows` from position `start`."""
         return StepShape(
             self.rows + rows,
-            self.draws + draws,
+            self.samples + samples,
             self.context + start + rows,
             self.pairs + rows * start + rows * (rows + 1) // 2,
         )
@@ -46,13 +46,13 @@ OWN_DRIFT = 0.0005  # from step to step, in one coefficient, as a share of its s
 class CostModel:
     """A linear fit with a Kalman filter, so that it follows a machine whose speed wanders.
 
-    Its terms are a constant, the rows between each pair of knots, the draws, the context and the
+    Its terms are a constant, the rows between each pair of knots, the samples, the context and the
     pairs. No coefficient is negative, so more work never predicts less time. Most drift is put
     down to the whole machine, which keeps the ratios that the guard reads steady.
     """
 
     def __init__(self, timings: Iterable[tuple[StepShape, float]]) -> None:
-        """`timings` are loads with their seconds, free of stalls, the lightest first."""
+        """`timings` are shapes with their seconds, free of stalls, the lightest first."""
         timings = list(timings)
         base = timings[0][1]
         # What each coefficient might be, within a few times, on any device.
@@ -62,25 +62,25 @@ class CostModel:
         # Rows of neighbouring ranges cost about the same until a timing says otherwise.
         self._covariance[1 : len(KNOTS) + 1, 1 : len(KNOTS) + 1] += scales[1] ** 2
         self._own_drift = np.diag((OWN_DRIFT * scales) ** 2)
-        for load, seconds in timings:
-            self._update(_terms(load), seconds, NOISE * seconds)
+        for shape, seconds in timings:
+            self._update(_terms(shape), seconds, NOISE * seconds)
 
-    def predict(self, load: StepShape) -> float:
+    def predict(self, shape: StepShape) -> float:
         """In seconds."""
-        knot = max(0, bisect_right(KNOTS, load.rows) - 1)
+        knot = max(0, bisect_right(KNOTS, shape.rows) - 1)
         return (
             self._at_knot[knot]
-            + self._per_row[knot] * (load.rows - KNOTS[knot])
-            + self._per_draw * load.draws
-            + self._per_context * load.context
-            + self._per_pair * load.pairs
+            + self._per_row[knot] * (shape.rows - KNOTS[knot])
+            + self._per_sample * shape.samples
+            + self._per_context * shape.context
+            + self._per_pair * shape.pairs
         )
 
-    def observe(self, load: StepShape, seconds: float) -> None:
-        predicted = self.predict(load)
+    def observe(self, shape: StepShape, seconds: float) -> None:
+        predicted = self.predict(shape)
         self._covariance += np.outer(self._weights, self._weights * COMMON_DRIFT**2)
         self._covariance += self._own_drift
-        self._update(_terms(load), min(seconds, STALL * predicted), NOISE * predicted)
+        self._update(_terms(shape), min(seconds, STALL * predicted), NOISE * predicted)
 
     def _update(self, terms: NDArray[np.float64], seconds: float, noise: float) -> None:
         spread = self._covariance @ terms
@@ -92,7 +92,7 @@ class CostModel:
 
         # As plain floats, because a step is planned with many predictions.
         weights: list[float] = self._weights.tolist()
-        base, *self._per_row, self._per_draw, self._per_context, self._per_pair = weights
+        base, *self._per_row, self._per_sample, self._per_context, self._per_pair = weights
         spans = (cost * width for cost, width in zip(self._per_row, _WIDTHS[:-1], strict=False))
         self._at_knot = list(accumulate(spans, initial=base))
 
@@ -100,8 +100,8 @@ class CostModel:
 _WIDTHS = [*np.diff(KNOTS).tolist(), float("inf")]
 
 
-def _terms(load: StepShape) -> NDArray[np.float64]:
+def _terms(shape: StepShape) -> NDArray[np.float64]:
     rows = [
-        min(max(load.rows - knot, 0), width) for knot, width in zip(KNOTS, _WIDTHS, strict=True)
+        min(max(shape.rows - knot, 0), width) for knot, width in zip(KNOTS, _WIDTHS, strict=True)
     ]
-    return np.array([1.0, *rows, load.draws, load.context, load.pairs])
+    return np.array([1.0, *rows, shape.samples, shape.context, shape.pairs])

@@ -52,7 +52,7 @@ class KVCacheManager:
     def next_page_hash(self, sequence: Sequence) -> bytes | None:
         """The key of the sequence's next page, if the prefix cache could supply it."""
         index = sequence.computed // self.page_size
-        return self._digest(sequence, index) if index < self._adoptable(sequence) else None
+        return self._page_hash(sequence, index) if index < self._adoptable(sequence) else None
 
     def commit(self, sequence: Sequence, rows: int) -> None:
         """Records that more rows have been computed, and caches the pages that they filled."""
@@ -60,8 +60,8 @@ class KVCacheManager:
         sequence.advance_to(sequence.computed + rows)
         if self._capacity.can_share_prefixes:
             for index in range(first, sequence.computed // self.page_size):
-                digest = self._digest(sequence, index)
-                self.pool.publish(sequence.pages[index], digest, sequence.urgency.priority)
+                page_hash = self._page_hash(sequence, index)
+                self.pool.publish(sequence.pages[index], page_hash, sequence.urgency.priority)
 
     def truncate(self, sequence: Sequence, keep: int) -> None:
         """Releases all but the first `keep` pages. The last goes first, and so is evicted first."""
@@ -74,7 +74,7 @@ class KVCacheManager:
     def _cached_pages(self, sequence: Sequence) -> list[int]:
         pages = []
         for index in range(sequence.computed // self.page_size, self._adoptable(sequence)):
-            page = self.pool.find(self._digest(sequence, index))
+            page = self.pool.find(self._page_hash(sequence, index))
             if page is None:
                 break
             pages.append(page)
@@ -87,7 +87,7 @@ class KVCacheManager:
         unscored = sequence.scores_prompt and sequence.reached < sequence.prompt_len
         return (sequence.reached if unscored else len(sequence.tokens) - 1) // self.page_size
 
-    def _digest(self, sequence: Sequence, index: int) -> bytes:
+    def _page_hash(self, sequence: Sequence, index: int) -> bytes:
         """A key for the tenant and all tokens up to the end of a page. Nobody can forge a match."""
         page_hashes = sequence.page_hashes
         while len(page_hashes) <= index:

@@ -17,7 +17,7 @@ MESSAGE_SECONDS = 0.0001
 """What asking for masks costs the engine itself."""
 
 
-class Role(Enum):
+class MaskRole(Enum):
     QUICK = auto()
     """Of the best class, and worth waiting for."""
     SLOW = auto()
@@ -35,7 +35,7 @@ class MaskDemand:
     """What its next masks are expected to take."""
     since: float = 0.0
     """When it began to wait for its turn."""
-    role: Role | None = None
+    role: MaskRole | None = None
     """Set while masks are being computed."""
 
 
@@ -66,15 +66,15 @@ class MaskPlanner:
             role, tenant = demand.role, demand.tenant
             if demand.priority_class > best:
                 if not (role or has_worse) and self._share and now >= self._worse_at:
-                    role = Role.WORSE
+                    role = MaskRole.WORSE
                 has_worse |= role is not None
-            elif role is Role.QUICK or (
+            elif role is MaskRole.QUICK or (
                 not role and quick[tenant] + demand.seconds <= self.patience
             ):
-                role = Role.QUICK
+                role = MaskRole.QUICK
                 quick[tenant] += demand.seconds
             elif role or tenant not in slow:
-                role = Role.SLOW
+                role = MaskRole.SLOW
                 slow.add(tenant)
             if role and not demand.role:
                 demand.role = role

@@ -9,7 +9,7 @@ from headway.urgency import PriorityClass
 
 @dataclass(slots=True)
 class _Cached:
-    digest: bytes
+    page_hash: bytes
     priority: float  # the best that has used the page
 
 
@@ -20,7 +20,7 @@ class PagePool:
         self.size = size
         self._holders: dict[int, int] = {}
         self._cached: dict[int, _Cached] = {}  # held or idle
-        self._by_digest: dict[bytes, int] = {}
+        self._by_hash: dict[bytes, int] = {}
         self._idle = FairQueue[int]()  # what worse priorities left goes first, then the oldest
         self._idle_by_class = Counter[PriorityClass]()
         self._free: list[int] = []  # a stack, so that memory already touched is used again
@@ -43,8 +43,8 @@ class PagePool:
     def holders(self, page: int) -> int:
         return self._holders.get(page, 0)
 
-    def find(self, digest: bytes) -> int | None:
-        return self._by_digest.get(digest)
+    def find(self, page_hash: bytes) -> int | None:
+        return self._by_hash.get(page_hash)
 
     def allocate(self) -> int:
         """Holds a page whose content may be overwritten. There must be an unheld one."""
@@ -65,11 +65,11 @@ class PagePool:
         self._holders[page] = self.holders(page) + 1
         self._cached[page].priority = min(self._cached[page].priority, priority)
 
-    def publish(self, page: int, digest: bytes, priority: float) -> None:
+    def publish(self, page: int, page_hash: bytes, priority: float) -> None:
         """Offers a held, full page to the prefix cache."""
-        if digest not in self._by_digest:
-            self._by_digest[digest] = page
-            self._cached[page] = _Cached(digest, priority)
+        if page_hash not in self._by_hash:
+            self._by_hash[page_hash] = page
+            self._cached[page] = _Cached(page_hash, priority)
 
     def release(self, page: int) -> None:
         self._holders[page] -= 1
@@ -91,7 +91,7 @@ class PagePool:
         page = self._idle.peek()
         assert page is not None, "every page is held"
         self._leave_idle(page)
-        del self._by_digest[self._cached.pop(page).digest]
+        del self._by_hash[self._cached.pop(page).page_hash]
         return page
 
     def _leave_idle(self, page: int) -> None:

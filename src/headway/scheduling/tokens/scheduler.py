@@ -6,13 +6,12 @@ from collections.abc import Callable, Mapping
 from headway.exceptions import InvalidRequest
 from headway.scheduling.queue import FairQueue
 from headway.scheduling.starvation import Starvation
-from headway.scheduling.tokens.active_steps import ActiveStep, ActiveSteps
 from headway.scheduling.tokens.admission import Admission
 from headway.scheduling.tokens.cost import CostModel
 from headway.scheduling.tokens.kv_cache import KVCacheManager
 from headway.scheduling.tokens.limits import BackendCapacity, SchedulerPolicy
 from headway.scheduling.tokens.sequence import Sequence, Status
-from headway.scheduling.tokens.steps import ScheduledStep, StepPlanner
+from headway.scheduling.tokens.steps import ActiveStep, ActiveSteps, ScheduledStep, StepPlanner
 from headway.urgency import PriorityClass
 
 FINISHED_KEPT = 4096
@@ -21,7 +20,7 @@ FINISHED_KEPT = 4096
 class TokenScheduler:
     """Every sequence is in exactly one of `waiting`, `running` and `finished`.
 
-    An engine calls `plan`, gives the new steps and the `roll` to the stages, and calls `commit` as
+    An engine calls `plan`, gives the new steps and the `active_steps` to the stages, and calls `commit` as
     each step ends. A sequence that is preempted or finished meanwhile leaves its step.
     """
 
@@ -94,7 +93,7 @@ class TokenScheduler:
     def refill(self) -> None:
         """Hands out free pages and slots: first to running sequences, then to waiting ones."""
         self._admission.grow()
-        if not self._is_relieving:  # or relief could lose its slot before it had run
+        if not self._has_starvation_step:  # or relief could lose its slot before it had run
             self._admission.admit()
 
     def expire(self, now: float) -> list[Sequence]:
@@ -110,15 +109,15 @@ class TokenScheduler:
         self.refill()
         steps: list[ScheduledStep] = []
         starved = self._starvation.due(now)
-        if starved is not None and not self._is_relieving:
-            steps += filter(None, [self._plan_relief(starved)])
+        if starved is not None and not self._has_starvation_step:
+            steps += filter(None, [self._plan_starvation_step(starved)])
             self.unfinished_steps |= {step.id: step for step in steps}
         while step := self._plan_in_order(depth):
             self.unfinished_steps[step.id] = step
             steps.append(step)
         return steps
 
-    def roll(self) -> ActiveSteps:
+    def active_steps(self) -> ActiveSteps:
         entries = {}
         for id, step in self.unfinished_steps.items():
             sequences = [chunk.sequence for chunk in step.chunks]
@@ -127,7 +126,7 @@ class TokenScheduler:
             ):  # it has the claim to the device of the work that it holds up
                 sequences += filter(None, [self._queue.peek(), *self.running.values()])
             priority = min([sequence.urgency.priority for sequence in sequences])
-            entries[id] = ActiveStep(priority, step.is_starvation_step, tuple(step.places))
+            entries[id] = ActiveStep(priority, step.is_starvation_step, tuple(step.indices))
         return ActiveSteps(self.best_class, entries)
 
     def restart(self) -> None:
@@ -142,7 +141,7 @@ class TokenScheduler:
         """
         del self.unfinished_steps[step.id]
         if not (was_paused or step.has_shrunk):
-            self._cost.observe(step.load, seconds)
+            self._cost.observe(step.shape, seconds)
         for sequence, _, rows in step.chunks:
             self.cache.commit(sequence, rows)
             self._queue.charge(sequence, rows)
@@ -153,15 +152,21 @@ class TokenScheduler:
             return
         # Riding along is not service: a row now and then would hold off relief.
         leaders = {u.priority for u in urgencies if u.priority_class is step.priority_class}
-        ward, head = self._admission.ward, self._queue.peek()
-        if ward and head and head.urgency.priority < ward.urgency.priority:
-            leaders.discard(ward.urgency.priority)  # it has its slot only by protection
-        elif ward and ward.urgency.priority in leaders:
-            self._admission.ward = None
+        protected_sequence, head = self._admission.protected_sequence, self._queue.peek()
+        if (
+            protected_sequence
+            and head
+            and head.urgency.priority < protected_sequence.urgency.priority
+        ):
+            leaders.discard(
+                protected_sequence.urgency.priority
+            )  # it has its slot only by protection
+        elif protected_sequence and protected_sequence.urgency.priority in leaders:
+            self._admission.protected_sequence = None
         self._starvation.served(leaders, seconds, now)
 
     @property
-    def _is_relieving(self) -> bool:
+    def _has_starvation_step(self) -> bool:
         return any(step.is_starvation_step for step in self.unfinished_steps.values())
 
     def _plan_in_order(self, depth: int) -> ScheduledStep | None:
@@ -184,20 +189,24 @@ class TokenScheduler:
                 self._leave_step(chunk.sequence)
         return step if step.chunks else None
 
-    def _plan_relief(self, priority: float) -> ScheduledStep | None:
-        ward = self._admission.ward
-        if ward is None:
+    def _plan_starvation_step(self, priority: float) -> ScheduledStep | None:
+        protected_sequence = self._admission.protected_sequence
+        if protected_sequence is None:
             running = [s for s in self.running.values() if s.urgency.priority == priority]
-            ward = min(running, key=self._queue.rank) if running else self._queue.peek(priority)
-            assert ward, "a starved priority has a sequence"
-            if not self._admission.protect(ward):
+            protected_sequence = (
+                min(running, key=self._queue.rank) if running else self._queue.peek(priority)
+            )
+            assert protected_sequence, "a starved priority has a sequence"
+            if not self._admission.protect(protected_sequence):
                 self._starvation.served_starved([priority], seconds=0)  # another may fit
                 return None
-        if ward.awaits_mask:
+        if protected_sequence.awaits_mask:
             return None
-        self._leave_step(ward)
+        self._leave_step(protected_sequence)
         starved = [s for s in self._ready() if self._starvation.is_starved(s.urgency.priority)]
-        return self._planner.plan_relief(ward, [s for s in starved if s is not ward])
+        return self._planner.plan_starvation_step(
+            protected_sequence, [s for s in starved if s is not protected_sequence]
+        )
 
     def _ready(self) -> list[Sequence]:
         """The running sequences that are in no unfinished step, and await no mask."""
@@ -208,6 +217,6 @@ class TokenScheduler:
         """Drops a sequence's rows from the unfinished step that has them, if any does."""
         for step in list(self.unfinished_steps.values()):
             step.drop(sequence)
-            # A step with only riders left would run at a class that they do not have.
+            # A step with only piggybacked left would run at a class that they do not have.
             if all(c.sequence.urgency.priority_class != step.priority_class for c in step.chunks):
                 del self.unfinished_steps[step.id]

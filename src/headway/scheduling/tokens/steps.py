@@ -1,7 +1,7 @@
 """Chooses the rows of a step: decodes first, then short prompts, then what the guard lets ride."""
 
 from bisect import bisect_right
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import count
 from math import inf
@@ -12,6 +12,40 @@ from headway.scheduling.tokens.kv_cache import KVCacheManager
 from headway.scheduling.tokens.limits import BackendCapacity, SchedulerPolicy
 from headway.scheduling.tokens.sequence import Sequence
 from headway.urgency import PriorityClass
+
+
+class ActiveStep(NamedTuple):
+    priority: float
+    is_starvation_step: bool
+    indices: tuple[int, ...]
+    """Of the sequences that it still has, among those that it was planned with."""
+
+
+class ActiveSteps(NamedTuple):
+    """The unfinished steps. A step that is not on it has been dropped.
+
+    Every step travels with a roll no older than itself, and a stage obeys the newest that it has
+    seen. So before a step can write a page at a stage, that stage has dropped the rows of the
+    page's last owner, and the scheduler can reuse a page without waiting to hear so.
+    """
+
+    best_class: PriorityClass
+    steps: Mapping[int, ActiveStep]
+
+    def next_of(self, present: Iterable[int]) -> int | None:
+        """Worse steps stay paused while a better class runs, even if its step is at another stage:
+        it will be back sooner than they could stop."""
+        runnable = [
+            (not entry.is_starvation_step, entry.priority, id)
+            for id in present
+            if (entry := self.steps.get(id))
+            and (entry.is_starvation_step or PriorityClass.of(entry.priority) <= self.best_class)
+        ]
+        return min(runnable)[-1] if runnable else None
+
+
+NO_STEPS = ActiveSteps(PriorityClass.BULK, {})
+
 
 STREAM_STRETCH = 4
 """Prompts may make a step this many times as long as its decodes alone, so streams keep flowing."""
@@ -42,7 +76,7 @@ class ScheduledChunk(NamedTuple):
         return self.start + self.rows == len(self.sequence.tokens)
 
     @property
-    def draws(self) -> int:
+    def samples(self) -> int:
         scores = self.sequence.scores_prompt and self.start < self.sequence.prompt_len
         return self.rows if scores else int(self.ends_sequence)
 
@@ -55,20 +89,20 @@ class ScheduledStep:
     is_starvation_step: bool = False
     """Whether it is the starved priorities' turn, which nothing pauses."""
     chunks: list[ScheduledChunk] = field(default_factory=list)
-    places: list[int] = field(default_factory=list)
+    indices: list[int] = field(default_factory=list)
     """Where each of the chunks stood when the step was planned."""
-    load: StepShape = field(default_factory=StepShape)
+    shape: StepShape = field(default_factory=StepShape)
     has_shrunk: bool = False
 
     def add(self, chunk: ScheduledChunk) -> None:
-        self.places.append(len(self.chunks))
+        self.indices.append(len(self.chunks))
         self.chunks.append(chunk)
-        self.load = self.load.plus(chunk.start, chunk.rows, chunk.draws)
+        self.shape = self.shape.plus(chunk.start, chunk.rows, chunk.samples)
 
     def drop(self, sequence: Sequence) -> None:
         for index, chunk in enumerate(self.chunks):
             if chunk.sequence is sequence:
-                del self.chunks[index], self.places[index]
+                del self.chunks[index], self.indices[index]
                 self.has_shrunk = True
                 return
 
@@ -102,23 +136,27 @@ class StepPlanner:
         chunks = [c for each in ahead for c in each.chunks if not c.sequence.is_decoding]
         self._filling = set(filter(None, (self._cache.next_page_hash(c.sequence) for c in chunks)))
         leaders: list[Sequence] = []
-        riders: list[Sequence] = []
+        piggybacked: list[Sequence] = []
         for sequence in ready:
             leads = sequence.urgency.priority_class is step.priority_class
-            (leaders if leads else riders).append(sequence)
+            (leaders if leads else piggybacked).append(sequence)
 
         in_the_way = step.priority_class is PriorityClass.BULK and not self._capacity.can_pause
         self._add_leaders(step, leaders, SHORT_STEP if in_the_way else LONG_STEP, most)
-        if riders and step.chunks and all(chunk.sequence.is_decoding for chunk in step.chunks):
-            self._add_riders(step, riders)
+        if piggybacked and step.chunks and all(chunk.sequence.is_decoding for chunk in step.chunks):
+            self._add_piggybacked(step, piggybacked)
         return step
 
-    def plan_relief(self, ward: Sequence, starved: list[Sequence]) -> ScheduledStep:
-        """A short step for `ward`, with as much of the other starved sequences as fits."""
-        step = ScheduledStep(next(self._ids), ward.urgency.priority_class, is_starvation_step=True)
+    def plan_starvation_step(
+        self, protected_sequence: Sequence, starved: list[Sequence]
+    ) -> ScheduledStep:
+        """A short step for `protected_sequence`, with as much of the other starved sequences as fits."""
+        step = ScheduledStep(
+            next(self._ids), protected_sequence.urgency.priority_class, is_starvation_step=True
+        )
         self._filling.clear()
         seconds = SHORT_STEP * self._cost.predict(ONE_TOKEN)
-        self._add_within(step, [ward], seconds, at_least=1)
+        self._add_within(step, [protected_sequence], seconds, at_least=1)
         self._add_within(step, self._in_order(starved), seconds)
         return step
 
@@ -136,25 +174,25 @@ class StepPlanner:
 
         seconds = longest * self._cost.predict(ONE_TOKEN)
         if step.chunks:
-            decodes = self._cost.predict(step.load)
+            decodes = self._cost.predict(step.shape)
             seconds = min(STREAM_STRETCH * decodes, decodes + seconds)
         self._prompt_steps += 1
         prompts = self._in_order(prompts, shortest=self._prompt_steps % OLDEST_PERIOD > 0)
         # At a long context one row can be over the budget, and a few cost little more than one.
         self._add_within(step, prompts[:most], seconds, at_least=4)
 
-    def _add_riders(self, step: ScheduledStep, riders: list[Sequence]) -> None:
+    def _add_piggybacked(self, step: ScheduledStep, piggybacked: list[Sequence]) -> None:
         """The guard: worse work joins only while the step stays within `max_slowdown`."""
         if self._policy.max_slowdown == 1 or not self._capacity.can_piggyback:
             return
-        riders = self._in_order(riders)
-        seconds = self._policy.max_slowdown * self._cost.predict(step.load)
+        piggybacked = self._in_order(piggybacked)
+        seconds = self._policy.max_slowdown * self._cost.predict(step.shape)
         self._guarded_steps += 1
-        self._add_within(step, riders, seconds)
+        self._add_within(step, piggybacked, seconds)
         if self._guarded_steps % PROBE_PERIOD == 0:
             aboard = {chunk.sequence for chunk in step.chunks}
-            others = [sequence for sequence in riders if sequence not in aboard]
-            self._add_within(step, others, inf, at_most=step.load.rows + PROBE_ROWS)
+            others = [sequence for sequence in piggybacked if sequence not in aboard]
+            self._add_within(step, others, inf, at_most=step.shape.rows + PROBE_ROWS)
 
     def _in_order(self, sequences: list[Sequence], *, shortest: bool = True) -> list[Sequence]:
         """Decodes, then prompts by priority, tenant and what is left of them, or else arrival."""
@@ -183,24 +221,24 @@ class StepPlanner:
         limit = min(at_most or self._capacity.max_step_rows, self._capacity.max_step_rows)
         for sequence in sequences:
             self._cache.adopt_prefix(sequence)
-            digest = self._cache.next_page_hash(sequence)
-            if digest in self._filling:
+            page_hash = self._cache.next_page_hash(sequence)
+            if page_hash in self._filling:
                 continue  # it will adopt the page that an earlier sequence is computing
-            most = min(sequence.remaining, limit - step.load.rows)
+            most = min(sequence.remaining, limit - step.shape.rows)
             if sequence.scores_prompt and step.priority_class is PriorityClass.BULK:
-                most = min(most, max(at_least, SCORED_ROWS - step.load.draws))
-            rows = max(self._rows_within(step.load, sequence, most, seconds), min(at_least, most))
+                most = min(most, max(at_least, SCORED_ROWS - step.shape.samples))
+            rows = max(self._rows_within(step.shape, sequence, most, seconds), min(at_least, most))
             if rows:
                 step.add(ScheduledChunk(sequence, sequence.computed, rows))
             if rows < sequence.remaining:
                 return
-            if digest:
-                self._filling.add(digest)
+            if page_hash:
+                self._filling.add(page_hash)
             at_least = 0
 
-    def _rows_within(self, load: StepShape, sequence: Sequence, most: int, seconds: float) -> int:
+    def _rows_within(self, shape: StepShape, sequence: Sequence, most: int, seconds: float) -> int:
         def predicted(rows: int) -> float:
-            draws = ScheduledChunk(sequence, sequence.computed, rows).draws
-            return self._cost.predict(load.plus(sequence.computed, rows, draws))
+            samples = ScheduledChunk(sequence, sequence.computed, rows).samples
+            return self._cost.predict(shape.plus(sequence.computed, rows, samples))
 
         return bisect_right(range(1, most + 1), seconds, key=predicted)
