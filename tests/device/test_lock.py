@@ -10,13 +10,13 @@ from tests.runtime.conftest import eventually
 
 
 @pytest.fixture
-def seats(tmp_path_factory):
+def locks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("s")  # short, since it holds sockets
     return lambda count, *rest: [DeviceLock(folder, *(rest or ["cpu"])) for _ in range(count)]
 
 
-def test_a_better_claim_pauses_the_holder_and_goes_before_earlier_ones(seats):
-    holder, bulk, normal, urgent = seats(4)
+def test_a_better_request_pauses_the_holder_and_goes_before_earlier_ones(locks):
+    holder, bulk, normal, urgent = locks(4)
     assert holder.take(10)
     assert bulk.ask(10) is not None
     assert holder.pause_word[0] == PriorityClass.BULK
@@ -27,8 +27,8 @@ def test_a_better_claim_pauses_the_holder_and_goes_before_earlier_ones(seats):
     assert urgent.ask(-1) is None
 
 
-def test_a_wait_ends_when_it_is_nudged_and_leaves_no_claim(seats):
-    holder, waiter, later = seats(3)
+def test_a_wait_ends_when_it_is_woken_and_leaves_the_queue(locks):
+    holder, waiter, later = locks(3)
     assert holder.take(0)
     waiter.wake()
     assert not waiter.take(-1)
@@ -36,14 +36,14 @@ def test_a_wait_ends_when_it_is_nudged_and_leaves_no_claim(seats):
     assert later.ask(0) is None
 
 
-def test_other_devices_are_apart(seats):
-    (cpu,), (first,), (second,) = (seats(1, name) for name in ("cpu", "cuda", "cuda:1"))
-    assert [seat.ask(0) for seat in (cpu, first, second)] == [None] * 3
-    assert seats(1, "cuda:0")[0].ask(0) is not None
+def test_other_devices_are_apart(locks):
+    (cpu,), (first,), (second,) = (locks(1, name) for name in ("cpu", "cuda", "cuda:1"))
+    assert [lock.ask(0) for lock in (cpu, first, second)] == [None] * 3
+    assert locks(1, "cuda:0")[0].ask(0) is not None
 
 
-def test_a_starved_seat_gets_a_turn_between_better_ones(seats):
-    urgent, bulk = seats(2, "cpu", 0.05, 0.05)
+def test_a_starved_waiter_gets_a_turn_between_better_ones(locks):
+    urgent, bulk = locks(2, "cpu", 0.05, 0.05)
 
     def bulk_got_in():
         if urgent.ask(-1) is None:
@@ -56,14 +56,14 @@ def test_a_starved_seat_gets_a_turn_between_better_ones(seats):
 
 
 @pytest.fixture
-def other_seat(script, tmp_path_factory):
-    """Gives a folder, and a process with a seat there that runs each line that it is sent."""
+def other_process(script, tmp_path_factory):
+    """Gives a folder, and a process with a lock there that runs each line that it is sent."""
     folder = tmp_path_factory.mktemp("s")
     process = script(
         """
         from pathlib import Path
         from headway.device.lock import DeviceLock
-        seat = DeviceLock(Path(sys.argv[1]), "cpu")
+        lock = DeviceLock(Path(sys.argv[1]), "cpu")
         for line in sys.stdin:
             print(eval(line))
         """,
@@ -77,33 +77,33 @@ def other_seat(script, tmp_path_factory):
     return folder, process.pid, run
 
 
-def test_a_stopped_holder_loses_its_turn_and_cannot_end_the_next(other_seat):
-    folder, pid, run = other_seat
-    assert run("seat.take(-1)") == "True"
+def test_a_stopped_holder_loses_its_turn_and_cannot_end_the_next(other_process):
+    folder, pid, run = other_process
+    assert run("lock.take(-1)") == "True"
     waiter, later = DeviceLock(folder, "cpu"), DeviceLock(folder, "cpu")
     assert [waiter.take(0) for _ in range(3)] == [False] * 3  # a long turn is no fault
     os.kill(pid, signal.SIGSTOP)
     eventually(lambda: waiter.take(0))
     os.kill(pid, signal.SIGCONT)
-    assert run("seat.release()") == "None"
+    assert run("lock.release()") == "None"
     assert later.ask(-1) is not None
 
 
-def test_a_stopped_waiter_loses_its_place(other_seat):
-    folder, pid, run = other_seat
-    seat = DeviceLock(folder, "cpu")
-    assert seat.take(0)
-    assert run("seat.ask(-1) is None") == "False"
+def test_a_stopped_waiter_loses_its_place(other_process):
+    folder, pid, run = other_process
+    lock = DeviceLock(folder, "cpu")
+    assert lock.take(0)
+    assert run("lock.ask(-1) is None") == "False"
     os.kill(pid, signal.SIGSTOP)
-    seat.release()
-    assert eventually(lambda: seat.take(0))
+    lock.release()
+    assert eventually(lambda: lock.take(0))
 
 
-def test_turns_go_on_while_a_stopped_process_has_the_lock(tmp_path_factory):
+def test_turns_go_on_while_a_stopped_process_has_the_file_lock(tmp_path_factory):
     folder = tmp_path_factory.mktemp("s")
     first, second = DeviceLock(folder, "cpu"), DeviceLock(folder, "cpu")
-    with min(folder.glob("turns-*")).open() as board:
-        fcntl.flock(board, fcntl.LOCK_EX)
+    with min(folder.glob("turns-*")).open() as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
         assert first.take(0)
         assert second.ask(0) is not None
         first.release()

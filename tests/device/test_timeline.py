@@ -4,7 +4,7 @@ import pytest
 
 from headway.device import timeline
 from headway.device.lock import DeviceLock
-from headway.device.timeline import CAPACITY, Recorder, read_timelines, tag_of
+from headway.device.timeline import CAPACITY, TimelineWriter, read_timelines, tag_of
 
 
 @pytest.fixture
@@ -18,7 +18,7 @@ def recorder(folder, monkeypatch):
     monkeypatch.setattr(timeline, "time", SimpleNamespace(monotonic=lambda: 100.0))
 
     def make(deployment):
-        return Recorder(folder, "device", "cpu", timeline.tag_of("app", deployment))
+        return TimelineWriter(folder, "device", "cpu", timeline.tag_of("app", deployment))
 
     return make
 

@@ -16,7 +16,6 @@ from starlette.routing import Route
 from headway.server.errors import ERROR_HANDLERS
 from headway.server.request import UrgencyHeaders, read_body
 from headway.server.transport import capacity, server
-from headway.server.transport import connection as client_timer
 from headway.server.transport.capacity import CapacityUsage, reservation_of
 from headway.server.transport.connection import MAX_HEAD_BYTES
 from headway.server.transport.listener import Listener
@@ -94,14 +93,14 @@ def port():
     port.ready.wait()
     with closing(port.listener), port.sockets:
         yield port
-        port.server.stop_from_outside()
+        port.server.stop_threadsafe()
         thread.join()
     assert (port.usage.requests, port.usage.body_bytes, port.usage.opening) == (0, 0, 0)
 
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(client_timer, "PATIENCE_SECONDS", 0.6)
+    monkeypatch.setattr("headway.server.transport.connection.TIMEOUT_SECONDS", 0.6)
 
 
 def post(path, body=b"", *headers, length=None):

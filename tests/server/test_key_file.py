@@ -69,7 +69,7 @@ def test_a_bad_file_is_one_line_that_has_the_cause_and_no_key(path, content, say
 def test_an_api_key_is_an_admins_unless_the_file_limits_it(path):
     path.write_text(GOOD)
     keys = ApiKeys("root", path)
-    found = [keys.caller(key) for key in (b"root", b"sesame", b"sesam", b"sesame2", b"")]
+    found = [keys.authenticate(key) for key in (b"root", b"sesame", b"sesam", b"sesame2", b"")]
     assert found == [OPERATOR, Principal("acme"), None, None, None]
-    assert ApiKeys("sesame", path).caller(b"sesame") == Principal("acme")
+    assert ApiKeys("sesame", path).authenticate(b"sesame") == Principal("acme")
     assert b"sesame" not in pickle.dumps(keys)

@@ -22,9 +22,8 @@ def usable_cores(root: Path = Path("/")) -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     limits = [float(cores or 1)]
     for group in _cgroups(root, "cpu"):
-        match _numbers(group, "cpu.max") or _numbers(
-            group, "cpu.cfs_quota_us", "cpu.cfs_period_us"
-        ):
+        version_2 = _numbers(group, "cpu.max")
+        match version_2 or _numbers(group, "cpu.cfs_quota_us", "cpu.cfs_period_us"):
             case [quota, period] if quota > 0:
                 limits.append(quota / period)
     return max(1, math.floor(min(limits)))
@@ -44,7 +43,7 @@ def available_memory(root: Path = Path("/")) -> int:
 
 
 def visible_gpus() -> list[str]:
-    """As CUDA_VISIBLE_DEVICES spells them."""
+    """The GPUs' ids, as CUDA_VISIBLE_DEVICES spells them."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible is None:
         return [str(n) for n, _ in enumerate(Path("/dev").glob("nvidia[0-9]*"))]

@@ -1,7 +1,7 @@
-"""The latest turns on each device, in a ring that the processes of one machine share.
+"""The latest turns on each device, in a ring buffer that the processes of one machine share.
 
 Only the holder of a device's turn writes to its ring, so there is no lock. A reader may catch the
-newest turn half written, which its next reading puts right.
+newest turn half written, which its next read corrects.
 """
 
 import ctypes
@@ -34,9 +34,9 @@ class _Entry(ctypes.Structure):
 class _Ring(ctypes.Structure):
     _fields_ = (
         ("device", ctypes.c_char * 64),
-        ("count", ctypes.c_int64),  # of all the entries that there have been
+        ("count", ctypes.c_int64),  # how many entries have ever been written
         ("holder", ctypes.c_int64),  # a pid while the newest turn goes on, and else 0
-        ("seated", ctypes.c_int64),  # how many tags there have been
+        ("num_tags", ctypes.c_int64),  # how many have ever been added
         ("tags", ctypes.c_uint32 * MAX_TAGS),
         ("entries", _Entry * CAPACITY),
     )
@@ -44,14 +44,14 @@ class _Ring(ctypes.Structure):
 
 class PastTurn(NamedTuple):
     tag: int
-    """Of its deployment."""
+    """The `tag_of` its deployment."""
     priority_class: int
     start: float
     end: float
 
 
 class Timeline(NamedTuple):
-    """Its instants are on its host's monotonic clock."""
+    """One device's recent turns. The instants are on its host's monotonic clock."""
 
     host: str
     path: str
@@ -60,7 +60,7 @@ class Timeline(NamedTuple):
     known_from: float | None
     """Set once the ring has dropped turns: it has none from before this."""
     tags: list[int]
-    """Of the deployments that have had a seat at the device, whether or not they have run."""
+    """The deployments that have opened the device's lock, whether or not they have run."""
     turns: list[PastTurn]
     """The oldest first. One that is still going on ends `now`."""
 
@@ -70,11 +70,11 @@ def tag_of(app: str, deployment: str) -> int:
     return crc32(ascii((app, deployment)).encode())
 
 
-class Recorder:
-    """One seat's hand on its device's ring."""
+class TimelineWriter:
+    """Records one `DeviceLock`'s turns in its device's ring."""
 
     def __init__(self, folder: Path, identity: str, device: str, tag: int) -> None:
-        """Make only one at a time for an `identity`. `device` is what a reader calls it."""
+        """Hold the device's file lock while this runs. `device` is the name that readers show."""
         path = folder / f"timeline-{identity}"
         path.touch(0o600)
         with path.open("ab+") as file:
@@ -83,9 +83,9 @@ class Recorder:
                 file.flush()
             ring = self._ring = _Ring.from_buffer(mmap.mmap(file.fileno(), 0))
         self._tag = tag
-        if self._tag not in ring.tags[: ring.seated]:
-            ring.tags[ring.seated % MAX_TAGS] = self._tag
-            ring.seated += 1
+        if self._tag not in ring.tags[: ring.num_tags]:
+            ring.tags[ring.num_tags % MAX_TAGS] = self._tag
+            ring.num_tags += 1
         self._pid = os.getpid()
         self._entries = self._ring.entries
         self._entry = self._entries[0]
@@ -108,7 +108,7 @@ def read_timelines(folder: Path, seconds: float) -> list[Timeline]:
     """For each device of this machine, the turns that reach into the last `seconds`."""
     timelines = []
     for path in sorted(folder.glob("timeline-*")):
-        with suppress(ValueError):  # its first seat is still writing it
+        with suppress(ValueError):  # the file is still being created
             timelines.append(_read(path, _Ring.from_buffer_copy(path.read_bytes()), seconds))
     return timelines
 
@@ -117,7 +117,7 @@ def _read(path: Path, ring: _Ring, seconds: float) -> Timeline:
     import psutil  # every replica would load it otherwise
 
     now, entries = time.monotonic(), ring.entries
-    oldest = max(0, ring.count - CAPACITY + 1)  # the one before may be being written over
+    oldest = max(0, ring.count - CAPACITY + 1)  # the entry before may be half overwritten
     is_held = ring.holder and psutil.pid_exists(ring.holder)
     turns: list[PastTurn] = []
     for index in reversed(range(oldest, ring.count)):
@@ -128,5 +128,5 @@ def _read(path: Path, ring: _Ring, seconds: float) -> Timeline:
         turns.append(PastTurn(entry.tag, entry.priority_class, entry.start, end))
     known_from = entries[oldest % CAPACITY].start if oldest else None
     device = ring.device.decode(errors="replace")
-    tags = ring.tags[: ring.seated]
+    tags = ring.tags[: ring.num_tags]
     return Timeline(socket.gethostname(), str(path), device, now, known_from, tags, turns[::-1])

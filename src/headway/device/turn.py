@@ -9,17 +9,17 @@ from headway.urgency import PriorityClass
 
 
 class Turn(Protocol):
-    """One thread takes and releases it. Any thread may `wake`."""
+    """A priority lock on a device. One thread takes and releases it, and any thread may `wake`."""
 
     @property
     def pause_word(self) -> NDArray[np.int32]:
         """One number: the best class that wants the device. Worse work pauses on seeing it.
 
-        The engine resets it before it plans. Anyone may lower it, from any process.
+        The engine resets it before it plans a step. Any thread or process may lower it.
         """
 
     def take(self, priority: float) -> bool:
-        """Blocks until the device is this engine's. Returns False if nudged first."""
+        """Blocks until the device is this engine's. Returns False if woken first."""
 
     def release(self) -> None: ...
 

@@ -18,34 +18,28 @@ from headway.jobs.store import JobStore
 from headway.protocols.openai.errors import ErrorReply
 from headway.protocols.routes import ROUTES
 from headway.runtime.api.cluster import cluster_status
-from headway.runtime.session import current_backend
-from headway.server.dashboard import dashboard_routes
+from headway.server.dashboard.routes import dashboard_routes
 from headway.server.errors import ERROR_HANDLERS, error_response
 from headway.server.keys import ApiKeys
-from headway.server.metrics import MetricsCollector
-from headway.server.metrics.route import metrics_route
 from headway.server.middleware.auth import RequireKey
 from headway.server.replies import JsonResponse
 from headway.server.routes.apps import AppRoute
 from headway.server.routes.batches import BatchRoutes
+from headway.server.routes.metrics import MetricsCollector, MetricsSnapshot
 from headway.server.routes.models import ModelEndpoint
 
 MAX_QUEUED = 1024
 """The most requests that wait for one deployment, beyond those that its replicas have."""
-HEAD_SECONDS = 5
-
-
-def http_directory() -> RoutingTableCache:
-    return RoutingTableCache(current_backend(), MAX_QUEUED)
+HEAD_NODE_SECONDS = 5
 
 
 def create_app(
-    directory: RoutingTableCache, store: JobStore, *, keys: ApiKeys | None = None
+    table_cache: RoutingTableCache, store: JobStore, *, keys: ApiKeys | None = None
 ) -> Starlette:
-    """It offers whatever the directory's table has, once that is connected."""
-    jobs = JobService(store, directory)
-    catalogue = Catalogue(directory)
-    metrics = MetricsCollector(directory, jobs)
+    """The application serves whatever is in the routing table at the time of each request."""
+    jobs = JobService(store, table_cache)
+    catalogue = Catalogue(table_cache)
+    collector = MetricsCollector(table_cache, jobs)
 
     async def list_models(request: Request) -> Response:
         """Lists the served models."""
@@ -67,18 +61,26 @@ def create_app(
     async def status(request: Request) -> Response:
         """Lists the deployments and their replicas, and describes the cluster."""
         cluster = None
-        with suppress(RaySystemError, TimeoutError):  # the replicas may answer without the head
-            cluster = await asyncio.wait_for(asyncio.to_thread(cluster_status), HEAD_SECONDS)
+        with suppress(
+            RaySystemError, TimeoutError
+        ):  # the replicas may answer without the head node
+            cluster = await asyncio.wait_for(asyncio.to_thread(cluster_status), HEAD_NODE_SECONDS)
         return JsonResponse(catalogue.status | {"cluster": cluster})
+
+    async def metrics(request: Request) -> Response:
+        """Gives the figures of all deployments and jobs, for Prometheus."""
+        snapshot, accept = await collector.snapshot(), request.headers.get("accept", "")
+        body, content_type = await asyncio.to_thread(_render_metrics, snapshot, accept)
+        return Response(body, headers={"Content-Type": content_type})
 
     async def openapi(request: Request) -> Response:
         return JsonResponse(document())
 
     @cache
     def document() -> object:
-        from headway.server.routes.openapi import describe  # it needs the engines' types
+        from headway.server.routes.openapi import openapi_document  # imports the engines' types
 
-        return describe(routes, needs_key=keys is not None)
+        return openapi_document(routes, needs_key=keys is not None)
 
     routes = [
         *(
@@ -90,12 +92,18 @@ def create_app(
         *BatchRoutes(jobs).routes(),
         Route("/health", health),
         Route("/status", status),
-        metrics_route(metrics),
+        Route("/metrics", metrics),
     ]
-    unlisted = [Route("/openapi.json", openapi), *dashboard_routes(directory, jobs, metrics)]
+    unlisted = [Route("/openapi.json", openapi), *dashboard_routes(table_cache, jobs, collector)]
     return Starlette(
         routes=[AppRoute(catalogue), *routes, *unlisted],
         middleware=[] if keys is None else [Middleware(RequireKey, keys)],
         exception_handlers=ERROR_HANDLERS,
         lifespan=lambda _: jobs.running(),
     )
+
+
+def _render_metrics(snapshot: MetricsSnapshot, accept: str) -> tuple[bytes, str]:
+    from headway.server.routes.prometheus import render  # slow to import, and few servers need it
+
+    return render(snapshot, accept)

@@ -1,4 +1,4 @@
-"""Gives every failure, the router's included, a reply in the shape of its path's API."""
+"""Turns every failure, 404s included, into an error response in the format of its path's API."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -25,7 +25,7 @@ def error_response(
     return JsonResponse(dialect_at(scope["path"]).error(reply), reply.status, headers)
 
 
-async def _on_refusal(request: Request, error: HeadwayError) -> Response:
+async def _on_headway_error(request: Request, error: HeadwayError) -> Response:
     reply = explain(error)
     headers = {"Retry-After": str(RETRY_AFTER_SECONDS)} if reply.status == 429 else {}
     if isinstance(error, PortFull):
@@ -47,13 +47,13 @@ async def _on_disconnect(request: Request, error: ClientDisconnect) -> Response:
     )
 
 
-async def _on_bug(request: Request, error: Exception) -> Response:
+async def _on_unexpected_error(request: Request, error: Exception) -> Response:
     return error_response(request.scope, FAILED)
 
 
 ERROR_HANDLERS: Mapping[type[Exception], Callable[[Request, Any], Any]] = {
-    HeadwayError: _on_refusal,
+    HeadwayError: _on_headway_error,
     HTTPException: _on_http_error,
     ClientDisconnect: _on_disconnect,
-    Exception: _on_bug,
+    Exception: _on_unexpected_error,
 }

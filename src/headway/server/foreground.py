@@ -84,7 +84,7 @@ def serving_privately(targets: Mapping[str, Any], api_key: str, data_dir: Path) 
     try:
         yield listener.url
     finally:
-        server.stop_from_outside()
+        server.stop_threadsafe()
         thread.join()
         _sign_off(directory)
 
@@ -126,14 +126,14 @@ def _prepare(
 
     # These load while the replicas start.
     from headway.jobs.store import store_for
-    from headway.server.app import create_app, http_directory
+    from headway.server.app import MAX_QUEUED, create_app
     from headway.server.middleware.origins import CheckSites
     from headway.server.routes.apps import warn_of_hidden_apps
     from headway.server.transport.server import HttpServer
 
     store = store_for(data_dir, listener.port)
     apps.finish_all(changes)
-    directory = http_directory()
+    directory = RoutingTableCache(current_backend(), MAX_QUEUED)
     directory.port = f"process {os.getpid()} on {directory.backend.node}"
     routes = create_app(directory, store, keys=keys)
     app = CheckSites(routes, listener, sites, has_keys=keys is not None)

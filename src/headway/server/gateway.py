@@ -9,9 +9,11 @@ from itertools import count
 
 from headway.deployments.control.controller_watch import watch_controller
 from headway.deployments.control.system_actors import SavedState
+from headway.deployments.routing.table_cache import RoutingTableCache
 from headway.exceptions import HeadwayError, InvalidRequest
 from headway.jobs.store import store_for
-from headway.server.app import create_app, http_directory
+from headway.runtime.session import current_backend
+from headway.server.app import MAX_QUEUED, create_app
 from headway.server.keys import ApiKeys
 from headway.server.middleware.origins import CheckSites
 from headway.server.routes.apps import warn_of_hidden_apps
@@ -40,7 +42,7 @@ class Gateway:
         self, saved: SavedState[dict[tuple[str, int], tuple[ApiKeys | None, AllowedSites]]]
     ) -> None:
         self._saved = saved
-        self._directory = http_directory()
+        self._directory = RoutingTableCache(current_backend(), MAX_QUEUED)
         self._usage = CapacityUsage()
         self._bound: dict[tuple[str, int], _Port] = {}
         self._servers: dict[Listener, tuple[HttpServer, asyncio.Task[None]]] = {}

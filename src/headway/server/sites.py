@@ -13,16 +13,16 @@ _HOST = r"\*|(\*\.)?[a-z0-9_-]+(\.[a-z0-9_-]+)*\.?(:\d+)?"
 
 @dataclass(frozen=True)
 class AllowedSites:
-    """Each is None if it was not given."""
+    """`allowed_origins` and `allowed_hosts`. Each is None if it was not given."""
 
     origins: tuple[str, ...] | None = None
-    """In a browser's spelling, or "*"."""
+    """Spelled as a browser sends them, or "*"."""
     hosts: tuple[str, ...] | None = None
     """Without ports. "*.example.com" stands for the names under it, and "*" for all."""
 
     @classmethod
     def parse(cls, origins: str | Iterable[str] | None, hosts: str | Iterable[str] | None) -> Self:
-        """Each text has words with commas between them, or is a JSON list, as vLLM takes."""
+        """Each string is a comma-separated list, or a JSON list as vLLM takes."""
         return cls(
             None if origins is None else tuple(map(_origin, _words("allowed_origins", origins))),
             None if hosts is None else tuple(map(_host, _words("allowed_hosts", hosts))),
@@ -36,7 +36,7 @@ class AllowedSites:
 
 
 def host_name(authority: str) -> str:
-    """From a Host header's value, or what follows an origin's scheme."""
+    """Strips the port from a `Host` header, or from what follows an origin's scheme."""
     return re.sub(r":\d*$", "", authority).removesuffix(".")
 
 

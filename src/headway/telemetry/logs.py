@@ -8,27 +8,28 @@ import threading
 from datetime import UTC, datetime
 from typing import Any, Literal
 
-from headway.urgency import current_urgency, is_finite_number
+from headway.urgency import current_urgency
+from headway.validation.values import is_finite_number
 
 Format = Literal["text", "json"]
 
-_TALKATIVE = (
+_NOISY_LOGGERS = (
     *("anthropic", "asyncio", "filelock", "hpack", "httpcore", "httpcore2", "httpx", "httpx2"),
     *("huggingface_hub", "openai", "opentelemetry", "python_multipart", "urllib3", "uvicorn"),
 )
 """Below a warning, these report URLs, headers and bodies, or their own inner workings."""
-_STANDARD = {*vars(logging.makeLogRecord({})), "asctime", "message"}
+_STANDARD_FIELDS = {*vars(logging.makeLogRecord({})), "asctime", "message"}
 """Whatever else a record has was given as `extra`."""
-_UNUSUAL = re.compile(r"[^ -\[\]-~]")
+_NEEDS_ESCAPE = re.compile(r"[^ -\[\]-~]")
 _TRACEBACK = re.compile(r"\n(?=Traceback \(most recent call last\):\n)")
-_RAYS_MARKS = re.compile(r":(?=info_message:)|_(?=_ray_tqdm_magic_token__)")
+_RAY_MARKERS = re.compile(r":(?=info_message:)|_(?=_ray_tqdm_magic_token__)")
 """Ray cuts or hides a worker's line that has one of these anywhere."""
 
 
 def configure(format: Format, level: int) -> None:
     """Sends all of this process's logs, warnings and threads' failures to standard error."""
-    logging.basicConfig(level=level, handlers=[_Lines(format, level)], force=True)
-    for name in _TALKATIVE:
+    logging.basicConfig(level=level, handlers=[_LineHandler(format, level)], force=True)
+    for name in _NOISY_LOGGERS:
         logging.getLogger(name).setLevel(max(level, logging.WARNING))
     logging.captureWarnings(True)
     threading.excepthook = _thread_failed
@@ -36,12 +37,14 @@ def configure(format: Format, level: int) -> None:
 
 
 def current_format() -> Format | None:
-    """None where the program sees to its own logs."""
-    return next((each.style for each in logging.root.handlers if isinstance(each, _Lines)), None)
+    """None unless `configure` has been called, as in a program that sets up its own logging."""
+    return next(
+        (each.style for each in logging.root.handlers if isinstance(each, _LineHandler)), None
+    )
 
 
 def take_over(name: str) -> None:
-    """For a library that gives itself a handler when it is imported."""
+    """Routes the logs of a library that installs its own handler through the root handler."""
     if current_format():
         logger = logging.getLogger(name)
         logger.handlers.clear()
@@ -49,7 +52,7 @@ def take_over(name: str) -> None:
         logger.setLevel(max(logger.level, logging.WARNING))
 
 
-class _Lines(logging.StreamHandler[Any]):
+class _LineHandler(logging.StreamHandler[Any]):
     def __init__(self, style: Format, level: int) -> None:
         super().__init__(sys.stderr)
         self.style = style
@@ -71,16 +74,16 @@ class _Lines(logging.StreamHandler[Any]):
         else:
             # The fields come first, so that no message can pass for one.
             line = "{time} {level} {logger}[{pid}]".format_map(head)
-            line += "".join(f" {name}={_word(value)}" for name, value in fields.items())
-            line = _UNUSUAL.sub(_escape, f"{line}: {message}\n{traceback}".rstrip())
-        return _RAYS_MARKS.sub(lambda mark: f"\\u{ord(mark[0]):04x}", line)
+            line += "".join(f" {name}={_quote(value)}" for name, value in fields.items())
+            line = _NEEDS_ESCAPE.sub(_escape, f"{line}: {message}\n{traceback}".rstrip())
+        return _RAY_MARKERS.sub(lambda mark: f"\\u{ord(mark[0]):04x}", line)
 
 
 def _fields(record: logging.LogRecord) -> dict[str, object]:
     fields = {
-        name: _plain(value)
+        name: _json_safe(value)
         for name, value in vars(record).items()
-        if name not in _STANDARD and not name.startswith("_")
+        if name not in _STANDARD_FIELDS and not name.startswith("_")
     }
     if origin := current_urgency().origin:
         own = {"request_id": origin.request_id, "trace_id": origin.trace_id}
@@ -88,20 +91,19 @@ def _fields(record: logging.LogRecord) -> dict[str, object]:
     return fields
 
 
-def _plain(value: object) -> object:
-    """Something that strict JSON can hold."""
+def _json_safe(value: object) -> object:
     is_plain = value is None or isinstance(value, int | str) or is_finite_number(value)
     return value if is_plain and type(value).__module__ == "builtins" else str(value)
 
 
 def _message_and_traceback(record: logging.LogRecord) -> tuple[str, str]:
-    """A failure in another process has its traceback in its text."""
+    """An error from another process carries its traceback in its message, so that is split off."""
     message, *remote = _TRACEBACK.split(record.getMessage(), maxsplit=1)
     failure = logging.Formatter().formatException(record.exc_info) if record.exc_info else None
     return message, "\n".join(filter(None, (*remote, failure, record.stack_info)))
 
 
-def _word(value: object) -> str:
+def _quote(value: object) -> str:
     text = str(value)
     return text if re.fullmatch(r"[\w./{}-]+", text) else "'" + text.replace("'", "''") + "'"
 

@@ -1,4 +1,7 @@
-"""Headway's spans. They hold names, numbers and errors' types, and no text of a request's."""
+"""Spans on OpenTelemetry, and their export. `tracing.py` imports this only once it is needed.
+
+A span holds names, numbers and error types, and never any text of a request.
+"""
 
 import asyncio
 import logging
@@ -20,78 +23,16 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, Spa
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from headway.exceptions import RayTaskError, TaskCancelledError
-from headway.telemetry.tracing import EXPORT_SECONDS
 from headway.urgency import Urgency
-
-TIMEOUT_SECONDS = 2.0
-"""Of one export with its retries, and so the most that a dead collector delays a process's end."""
-REST_SECONDS = 5.0
-"""After a failure, spans are dropped for this long without being encoded."""
-QUIET_SECONDS = 600.0
-"""The least time between two of a process's warnings."""
 
 logger = logging.getLogger("headway.tracing")
 
-
-def create_provider(collector: str) -> TracerProvider:
-    own = Resource.create(
-        {"service.name": "headway", "host.name": socket.gethostname(), "process.pid": os.getpid()}
-    )
-    provider = _Provider(resource=own.merge(OTELResourceDetector().detect()))
-    exporter = PatientExporter(collector)
-    provider.add_span_processor(
-        BatchSpanProcessor(exporter, schedule_delay_millis=EXPORT_SECONDS * 1e3)
-    )
-    return provider
-
-
-class _Provider(TracerProvider):
-    """FastAPI traces itself once there is a provider. Its spans would repeat Headway's, and add
-    each request's path and query, which may be a prompt."""
-
-    def get_tracer(self, instrumenting_module_name: str, *args: Any, **kwargs: Any) -> trace.Tracer:
-        if instrumenting_module_name == "fastapi":
-            return trace.NoOpTracer()
-        return super().get_tracer(instrumenting_module_name, *args, **kwargs)
-
-
-class PatientExporter(SpanExporter):
-    def __init__(self, collector: str) -> None:
-        self._exporter = OTLPSpanExporter(collector, timeout=TIMEOUT_SECONDS)
-        self._address = urlsplit(collector).netloc.rpartition("@")[2]
-        self._resting_until = self._quiet_until = 0.0
-        self._sender: int | None = None  # the thread that is in an export
-        logging.getLogger(OTLPSpanExporter.__module__).addFilter(self._is_anothers)
-
-    def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
-        if monotonic() < self._resting_until:
-            return SpanExportResult.FAILURE
-        self._sender = threading.get_ident()
-        try:
-            result = self._exporter.export(spans)
-        finally:
-            self._sender = None
-        if result is SpanExportResult.FAILURE:
-            self._failed(monotonic())
-        return result
-
-    def shutdown(self) -> None:
-        self._exporter.shutdown()  # type: ignore[no-untyped-call]
-
-    def _failed(self, now: float) -> None:
-        self._resting_until = now + REST_SECONDS
-        if now >= self._quiet_until:
-            self._quiet_until = now + QUIET_SECONDS
-            logger.warning(
-                "The collector at %s is down or refuses spans, so they are dropped until it takes "
-                "them. It must speak OTLP over HTTP, usually on port 4318",
-                self._address,
-            )
-
-    def _is_anothers(self, record: logging.LogRecord) -> bool:
-        """The library logs every attempt, with the whole URL."""
-        return record.thread != self._sender
-
+TIMEOUT_SECONDS = 2.0
+"""Bounds one export with its retries, and so how long a dead collector delays a process's exit."""
+BACKOFF_SECONDS = 5.0
+"""After a failure, spans are dropped for this long without being encoded."""
+WARNING_INTERVAL_SECONDS = 600.0
+"""The least time between two warnings of a failing collector."""
 
 Attributes = Mapping[str, str | float | bool]
 
@@ -103,6 +44,8 @@ _CANCELLED = (
 
 
 class Span:
+    """An OpenTelemetry span, with Headway's attributes and its rules for errors."""
+
     def __init__(self, tracer: "Tracer", span: trace.Span) -> None:
         self.tracer = tracer
         self.inner = span
@@ -149,8 +92,14 @@ class Span:
 class Tracer:
     """Makes the spans that go to one collector."""
 
-    def __init__(self, collector: str) -> None:
-        self._provider = create_provider(collector)
+    def __init__(self, collector: str, export_seconds: float) -> None:
+        process = {"host.name": socket.gethostname(), "process.pid": os.getpid()}
+        resource = Resource.create({"service.name": "headway", **process})
+        self._provider = _Provider(resource=resource.merge(OTELResourceDetector().detect()))
+        exporter = BackoffExporter(collector)
+        self._provider.add_span_processor(
+            BatchSpanProcessor(exporter, schedule_delay_millis=export_seconds * 1e3)
+        )
         self._tracer = self._provider.get_tracer("headway")
         self._has_begun = False
 
@@ -175,7 +124,7 @@ class Tracer:
         return span
 
     def batch(self, name: str, urgency: Urgency, items: Sequence[Span], size: int) -> Span:
-        """It can be in only one trace, so it joins the first that is kept, and all link to it."""
+        """A span has one trace, so a batch joins its first sampled item's and links to them all."""
         lead = max(items, key=lambda item: item.inner.is_recording())
         batch = self._start(name, trace.set_span_in_context(lead.inner), trace.SpanKind.INTERNAL)
         batch.describe(urgency)
@@ -192,3 +141,53 @@ class Tracer:
             if isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider):
                 trace.set_tracer_provider(self._provider)
         return Span(self, self._tracer.start_span(name, parent, kind))
+
+
+class _Provider(TracerProvider):
+    """FastAPI traces itself once there is a provider. Its spans would repeat Headway's, and add
+    each request's path and query, which may be a prompt."""
+
+    def get_tracer(self, instrumenting_module_name: str, *args: Any, **kwargs: Any) -> trace.Tracer:
+        if instrumenting_module_name == "fastapi":
+            return trace.NoOpTracer()
+        return super().get_tracer(instrumenting_module_name, *args, **kwargs)
+
+
+class BackoffExporter(SpanExporter):
+    """The OTLP exporter, backing off from a collector that is down, and warning of it rarely."""
+
+    def __init__(self, collector: str) -> None:
+        self._exporter = OTLPSpanExporter(collector, timeout=TIMEOUT_SECONDS)
+        self._address = urlsplit(collector).netloc.rpartition("@")[2]
+        self._retry_at = self._warn_at = 0.0
+        self._exporting_thread: int | None = None
+        logging.getLogger(OTLPSpanExporter.__module__).addFilter(self._is_from_other_thread)
+
+    def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
+        if monotonic() < self._retry_at:
+            return SpanExportResult.FAILURE
+        self._exporting_thread = threading.get_ident()
+        try:
+            result = self._exporter.export(spans)
+        finally:
+            self._exporting_thread = None
+        if result is SpanExportResult.FAILURE:
+            self._failed(monotonic())
+        return result
+
+    def shutdown(self) -> None:
+        self._exporter.shutdown()  # type: ignore[no-untyped-call]
+
+    def _failed(self, now: float) -> None:
+        self._retry_at = now + BACKOFF_SECONDS
+        if now >= self._warn_at:
+            self._warn_at = now + WARNING_INTERVAL_SECONDS
+            logger.warning(
+                "The collector at %s is down or refuses spans, so they are dropped until it takes "
+                "them. It must speak OTLP over HTTP, usually on port 4318",
+                self._address,
+            )
+
+    def _is_from_other_thread(self, record: logging.LogRecord) -> bool:
+        """Drops the library's records of our exports: it logs every attempt, with the whole URL."""
+        return record.thread != self._exporting_thread

@@ -1,4 +1,4 @@
-"""Plain counters and buckets, kept where the work happens and read only when somebody asks."""
+"""Plain counters, histograms and timers, kept where the work happens and read only on demand."""
 
 import time
 from bisect import bisect_left
@@ -7,47 +7,6 @@ from dataclasses import dataclass, field, fields
 from typing import Literal, NamedTuple
 
 from headway.urgency import PriorityClass
-
-
-class Stopwatch:
-    """It starts in the queue. Whoever runs the work writes to it, and any thread may read it."""
-
-    __slots__ = ("_queue", "_queued_since", "asked_at", "began", "device", "ended")
-
-    def __init__(self) -> None:
-        self.began = self.asked_at = time.monotonic()
-        """`asked_at` is moved back to when the caller asked, if that is known."""
-        self.ended: float | None = None
-        self.device = 0.0
-        """Seconds for which the work could have run, and the device was another's."""
-        self._queue = 0.0
-        self._queued_since: float | None = self.began
-
-    @property
-    def is_queued(self) -> bool:
-        return self._queued_since is not None
-
-    def queue(self, now: float) -> float:
-        """Seconds in the queue so far."""
-        seconds, since = self._queue, self._queued_since
-        return seconds if since is None else seconds + max(0, now - since)
-
-    def admit(self, now: float, for_device: float = 0.0) -> None:
-        """Up to `for_device` seconds of the wait that this ends were spent on the device's turn."""
-        since, self._queued_since = self._queued_since, None
-        if since is not None:
-            for_device = min(for_device, now - since)
-            self._queue += now - since - for_device
-            self.device += for_device
-
-    def requeue(self, now: float) -> None:
-        if self._queued_since is None:
-            self._queued_since, self.ended = now, None
-
-    def stop(self, now: float) -> None:
-        self.admit(now)
-        self.ended = now
-
 
 BUCKET_BOUNDS = (
     0.001,
@@ -82,55 +41,55 @@ class MetricLabels(NamedTuple):
 @dataclass(slots=True)
 class Histogram:
     counts: list[int] = field(default_factory=lambda: [0] * (len(BUCKET_BOUNDS) + 1))
-    """Of each bucket alone."""
+    """One count for each bucket. They are not cumulative."""
     seconds: float = 0.0
-    """The sum of all that it has observed."""
+    """The sum of the observations."""
 
     def observe(self, seconds: float) -> None:
         self.counts[bisect_left(BUCKET_BOUNDS, seconds)] += 1
         self.seconds += seconds
 
     def __add__(self, other: "Histogram") -> "Histogram":
-        counts = [mine + theirs for mine, theirs in zip(self.counts, other.counts, strict=True)]
+        counts = [a + b for a, b in zip(self.counts, other.counts, strict=True)]
         return Histogram(counts, self.seconds + other.seconds)
 
     def __sub__(self, other: "Histogram") -> "Histogram":
-        counts = [mine - theirs for mine, theirs in zip(self.counts, other.counts, strict=True)]
+        counts = [a - b for a, b in zip(self.counts, other.counts, strict=True)]
         return Histogram(counts, self.seconds - other.seconds)
 
 
 @dataclass(slots=True)
 class RequestStats:
-    """What has happened in one labels. Nothing in it ever falls."""
+    """The counters and histograms of one tenant and priority class. They only ever rise."""
 
     outcomes: Counter[RequestOutcome] = field(default_factory=Counter)
     duration: Histogram = field(default_factory=Histogram)
-    """Of the requests that completed, with their waits."""
+    """Covers only the requests that completed, and includes their waits."""
     queue_wait: Histogram = field(default_factory=Histogram)
     first_token: Histogram = field(default_factory=Histogram)
     between_tokens: Histogram = field(default_factory=Histogram)
     device_wait_seconds: float = 0.0
     prompt_tokens: int = 0
     cached_tokens: int = 0
-    """Among the prompts' tokens."""
+    """The part of `prompt_tokens` that came from the prefix cache."""
     output_tokens: int = 0
     encoded_inputs: int = 0
     preemptions: int = 0
     pauses: int = 0
 
     def __add__(self, other: "RequestStats") -> "RequestStats":
-        return RequestStats(*[getattr(self, name) + getattr(other, name) for name in _FIGURES])
+        return RequestStats(*[getattr(self, name) + getattr(other, name) for name in _FIELDS])
 
     def __sub__(self, other: "RequestStats") -> "RequestStats":
-        return RequestStats(*[getattr(self, name) - getattr(other, name) for name in _FIGURES])
+        return RequestStats(*[getattr(self, name) - getattr(other, name) for name in _FIELDS])
 
 
-_FIGURES = [each.name for each in fields(RequestStats)]
-_NOTHING = RequestStats()
+_FIELDS = [each.name for each in fields(RequestStats)]
+_ZERO = RequestStats()
 
 
 class KVCacheUsage(NamedTuple):
-    """In tokens."""
+    """The room in a KV cache, in tokens."""
 
     held: int
     cached: int
@@ -140,7 +99,7 @@ class KVCacheUsage(NamedTuple):
 
 @dataclass(slots=True)
 class StatsSnapshot:
-    """One process's answer: what has happened since its last, and how things stand."""
+    """One process's report: the counters' increments since its last report, and its gauges."""
 
     increments: list[tuple[MetricLabels, RequestStats]] = field(default_factory=list)
     queued: Counter[MetricLabels] = field(default_factory=Counter)
@@ -149,7 +108,7 @@ class StatsSnapshot:
 
 
 class TenantLabels:
-    """Bounds the tenants' labels: the first that come keep their names, and the rest share one."""
+    """Bounds a label's cardinality: the first tenants keep their names, and the rest share one."""
 
     def __init__(self) -> None:
         self._known: set[str] = set()
@@ -162,22 +121,26 @@ class TenantLabels:
 
 
 class StatsTable:
-    """Figures by labels. One thread at a time writes. Another may read `increments` meanwhile, as long as
-    the writer counts no `outcomes`."""
+    """`RequestStats` by tenant and priority class.
+
+    One thread at a time writes. Another may call `increments` meanwhile, as long as the writer
+    counts no `outcomes`.
+    """
 
     def __init__(self) -> None:
         self.rows: dict[MetricLabels, RequestStats] = {}
         self._tenants = TenantLabels()
-        self._told: dict[MetricLabels, RequestStats] = {}
+        self._reported: dict[MetricLabels, RequestStats] = {}
 
     def labels(self, tenant: str, priority: float) -> MetricLabels:
+        """Also creates the row, if it is new."""
         labels = MetricLabels(self._tenants.label(tenant), PriorityClass.of(priority))
         if labels not in self.rows:
             self.rows[labels] = RequestStats()
         return labels
 
     def row(self, tenant: str, priority: float) -> RequestStats:
-        # A plain tuple finds the labels, and takes a fraction of the time to make.
+        # A plain tuple finds the same row as `MetricLabels`, and is much quicker to make.
         row = self.rows.get((tenant, (priority > 0) - (priority < 0)))  # type: ignore[call-overload]
         return row or self.rows[self.labels(tenant, priority)]
 
@@ -185,7 +148,50 @@ class StatsTable:
         """What has been added since the last call."""
         increments = []
         for labels, row in self.rows.copy().items():
-            if row != (told := self._told.get(labels, _NOTHING)):
-                copy = self._told[labels] = row + _NOTHING
-                increments.append((labels, copy - told))
+            if row != (reported := self._reported.get(labels, _ZERO)):
+                copy = self._reported[labels] = row + _ZERO
+                increments.append((labels, copy - reported))
         return increments
+
+
+class Stopwatch:
+    """Times one piece of work's waits: in a queue, where it starts, and for its device.
+
+    The thread that runs the work writes to it, and any thread may read it.
+    """
+
+    __slots__ = ("_queue", "_queued_since", "asked_at", "began", "device", "ended")
+
+    def __init__(self) -> None:
+        self.began = self.asked_at = time.monotonic()
+        """`asked_at` is moved back to when the caller asked, if that is known."""
+        self.ended: float | None = None
+        self.device = 0.0
+        """Seconds for which the work could have run, but other work had the device."""
+        self._queue = 0.0
+        self._queued_since: float | None = self.began
+
+    @property
+    def is_queued(self) -> bool:
+        return self._queued_since is not None
+
+    def queue(self, now: float) -> float:
+        """Seconds in the queue so far."""
+        seconds, since = self._queue, self._queued_since
+        return seconds if since is None else seconds + max(0, now - since)
+
+    def admit(self, now: float, for_device: float = 0.0) -> None:
+        """Ends the wait in the queue. Up to `for_device` seconds of it count as device wait."""
+        since, self._queued_since = self._queued_since, None
+        if since is not None:
+            for_device = min(for_device, now - since)
+            self._queue += now - since - for_device
+            self.device += for_device
+
+    def requeue(self, now: float) -> None:
+        if self._queued_since is None:
+            self._queued_since, self.ended = now, None
+
+    def stop(self, now: float) -> None:
+        self.admit(now)
+        self.ended = now

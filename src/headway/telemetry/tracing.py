@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from headway.telemetry.spans import Span, Tracer
 
 EXPORT_SECONDS = 0.2
-"""How long a process keeps the spans that have ended before it sends them."""
+"""How long a process buffers finished spans before it sends them."""
 
 _EXTRA = "needs the extra `otel`: in a clone, pip install '.[otel]'"
 _NEEDED = ("opentelemetry.sdk.trace", "opentelemetry.exporter.otlp.proto.http")
@@ -35,7 +35,7 @@ _tracers: dict[str, "Tracer | None"] = {}
 
 
 def parse_collector(url: str) -> str:
-    """The address to post spans to. Raises `InvalidRequest` if they could not be."""
+    """Returns the URL to post spans to. Raises `InvalidRequest` if tracing to it cannot work."""
     field = "otlp_traces_endpoint"
     try:
         parts = urlsplit(url)
@@ -70,14 +70,14 @@ def flush() -> None:
 
 
 def finish() -> None:
-    """For a program whose workers are about to be killed. They send their spans meanwhile."""
+    """Gives workers time to send their spans before this program's exit kills them."""
     if _Process.collector:
         time.sleep(3 * EXPORT_SECONDS)
         flush()
 
 
 def propagate(urgency: Urgency) -> Urgency:
-    """For work that is being submitted, which becomes a child of the current span."""
+    """The urgency to submit work with, so that the work's span is a child of the current span."""
     origin = urgency.origin
     if origin and origin.collector and (tracer := _tracer(origin.collector)):
         parent = tracer.current_headers() or origin.parent
@@ -92,20 +92,20 @@ def begin_request(headers: Mapping[str, str]) -> "Span | None":
 
 
 def begin(name: str, urgency: Urgency) -> "Span | None":
-    """For work that starts now, if it is traced. The span is current until it ends."""
+    """Starts the span of a task or call, if it is traced. The span is current until it ends."""
     span = begin_item(name, urgency)
     return span and span.make_current()
 
 
 def begin_item(name: str, urgency: Urgency) -> "Span | None":
-    """For one of the items of a batch, none of which is the current span."""
+    """Like `begin`, but the span does not become current, since a batch has several items."""
     origin = urgency.origin
     tracer = _tracer(origin.collector) if origin and origin.collector else None
     return tracer.work(name, urgency) if tracer else None
 
 
 def begin_batch(name: str, urgency: Urgency, items: Sequence["Span"], size: int) -> "Span":
-    """`items` are those that are traced. The span is current until it ends."""
+    """`items` are the spans of the traced items. The batch's span is current until it ends."""
     return items[0].tracer.batch(name, urgency, items, size).make_current()
 
 
@@ -114,7 +114,7 @@ def _tracer(collector: str) -> "Tracer | None":
         if _is_installed():
             from headway.telemetry.spans import Tracer
 
-            _tracers.setdefault(collector, Tracer(collector))
+            _tracers.setdefault(collector, Tracer(collector, EXPORT_SECONDS))
         else:  # a node of a cluster may lack it, which is no reason to fail requests
             _tracers[collector] = None
             logging.getLogger("headway.tracing").warning("This node sends no traces. It %s", _EXTRA)

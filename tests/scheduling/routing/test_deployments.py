@@ -84,14 +84,14 @@ def test_worse_work_holds_off_after_an_urgent_turn_and_equals_do_not():
 
 
 def test_a_starved_seat_gets_a_twentieth_of_the_device():
-    hunger, turns = StarvationTimer(10, 0.05), Counter()
+    timer, turns = StarvationTimer(10, 0.05), Counter()
     for tick in range(1100):
         now = tick / 10
-        claims = [TurnRequest(0, -10, now, inf), TurnRequest(1, 10, 0, hunger.starved_at(now))]
+        claims = [TurnRequest(0, -10, now, inf), TurnRequest(1, 10, 0, timer.starved_at(now))]
         grant = next_turn(claims, -10, now, now)
-        turns[grant.seat] += 1
-        if grant.seat:
-            hunger.served(0.1, now + 0.1, as_relief=grant.is_starvation_step)
+        turns[grant.slot] += 1
+        if grant.slot:
+            timer.served(0.1, now + 0.1, was_starved=grant.is_starvation_turn)
     assert turns[1] == pytest.approx(50, abs=3)
 
 

@@ -19,7 +19,7 @@ def test_a_failing_collector_is_named_once_then_left_alone_and_then_tried_again(
     with collecting() as collector:
         url = collector.url.replace("//", "//user:secret@") + "/v1/traces"
         provider = TracerProvider(shutdown_on_exit=False)
-        provider.add_span_processor(SimpleSpanProcessor(spans.PatientExporter(url)))
+        provider.add_span_processor(SimpleSpanProcessor(spans.BackoffExporter(url)))
         for now, collector.status in (100, 400), (101, 400), (110, 400), (111, 200), (120, 200):
             provider.get_tracer("test").start_span(str(now)).end()
     assert [span.name for span in collector.spans()] == ["100", "110", "120"]

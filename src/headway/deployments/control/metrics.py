@@ -29,7 +29,7 @@ ROUTER_SECONDS = 6 * BACKLOG_REPORT_SECONDS
 
 @dataclass
 class DeploymentTotals:
-    lanes: dict[MetricLabels, RequestStats] = field(default_factory=dict)
+    rows: dict[MetricLabels, RequestStats] = field(default_factory=dict)
     """It has every labels that `queued` and `running` have."""
     queued: Counter[MetricLabels] = field(default_factory=Counter)
     running: Counter[MetricLabels] = field(default_factory=Counter)
@@ -111,7 +111,7 @@ class MetricsAggregator:
         for key, latest, _ in self._backlogs.values():
             self._add_state(key, latest, totals[key])
         for key, sheet in self._sheets.items():
-            totals[key].lanes = dict(sheet.rows)
+            totals[key].rows = dict(sheet.rows)
         for key, deaths in self._deaths.items():
             totals[key].deaths = deaths
         return dict(totals)

@@ -1,5 +1,1 @@
-"""`/dashboard`: a page of plain files, and the data that it asks for once a second."""
-
-from headway.server.dashboard.routes import dashboard_routes
-
-__all__ = ["dashboard_routes"]
+"""`/dashboard`: a page of static files, and the data that it polls once a second."""

@@ -19,7 +19,7 @@ from headway.jobs.records import Batch
 from headway.jobs.service import JobService
 from headway.protocols.parsing import Json
 from headway.runtime.refs import ObjectRef
-from headway.server.metrics import DeploymentMetrics, MetricsCollector
+from headway.server.routes.metrics import DeploymentMetrics, MetricsCollector
 from headway.telemetry.stats import BUCKET_BOUNDS, Histogram
 
 ANSWER_SECONDS = 1.0
@@ -138,7 +138,7 @@ def _queues(deployment: DeploymentMetrics) -> Iterator[Json]:
 def _latencies(deployment: DeploymentMetrics) -> Iterator[Json]:
     """The buckets' counts since the start, of all tenants together."""
     sums = defaultdict[tuple[str, str], Histogram](Histogram)
-    for labels, figures in deployment.totals.lanes.items():
+    for labels, figures in deployment.totals.rows.items():
         for measure in _MEASURES:
             sums[labels.priority.name.lower(), measure] += getattr(figures, measure)
     tag = tag_of(deployment.app, deployment.name)

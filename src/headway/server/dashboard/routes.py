@@ -13,8 +13,8 @@ from headway.deployments.routing.table_cache import RoutingTableCache
 from headway.exceptions import InvalidRequest
 from headway.jobs.service import JobService
 from headway.server.dashboard.data import Overview, describe_job
-from headway.server.metrics import MetricsCollector
 from headway.server.replies import JsonResponse
+from headway.server.routes.metrics import MetricsCollector
 
 PAGE, DATA, STATIC = "/dashboard", "/dashboard/data", "/dashboard/static/"
 MAX_SECONDS = 60

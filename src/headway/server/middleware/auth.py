@@ -1,20 +1,32 @@
-"""Lets a request through only if its key allows its path."""
+"""Lets a request through only if its API key allows its path."""
 
 from enum import Enum, auto
 from math import inf
 
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from headway.protocols.openai.errors import ErrorReply
 from headway.server.errors import error_response
 from headway.server.keys import PRINCIPAL_KEY, ApiKeys, Principal
+from headway.server.request import with_header
+
+_NO_KEY = ErrorReply(
+    401,
+    "the API key is missing or wrong; send it as 'Authorization: Bearer KEY' or 'x-api-key: KEY'",
+    code="invalid_api_key",
+)
+_NO_ADMIN = ErrorReply(
+    403, "this route needs a key that has admin = true in the keys file", code="admin_key_required"
+)
 
 
 class Access(Enum):
+    """What a path requires, on a server that has keys."""
+
     OPEN = auto()
-    """Load balancers and browsers fetch these, and cannot send a key."""
+    """Load balancers and browsers fetch these paths, and cannot send a key."""
     ADMIN = auto()
-    """These describe every tenant's work."""
+    """These paths describe every tenant's work."""
     ANY_KEY = auto()
 
 
@@ -28,16 +40,6 @@ def access_to(path: str) -> Access:
     return Access.ANY_KEY
 
 
-_NO_KEY = ErrorReply(
-    401,
-    "the API key is missing or wrong; send it as 'Authorization: Bearer KEY' or 'x-api-key: KEY'",
-    code="invalid_api_key",
-)
-_NO_ADMIN = ErrorReply(
-    403, "this route needs a key that has admin = true in the keys file", code="admin_key_required"
-)
-
-
 class RequireKey:
     """Sits in front of the router, so that no route can be left unguarded by mistake."""
 
@@ -48,26 +50,27 @@ class RequireKey:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
         if scope["type"] != "lifespan" and (access := access_to(scope["path"])) is not Access.OPEN:
-            if (caller := self._take_key(scope)) is None:
+            if (principal := self._take_key(scope)) is None:
                 app = error_response(scope, _NO_KEY, {"WWW-Authenticate": "Bearer"})
-            elif access is Access.ADMIN and not caller.admin:
+            elif access is Access.ADMIN and not principal.admin:
                 app = error_response(scope, _NO_ADMIN)
             else:
-                scope[PRINCIPAL_KEY] = caller
-                if caller.best_priority > -inf:
-                    send = _telling_limit(send, caller.best_priority)
+                scope[PRINCIPAL_KEY] = principal
+                # A request that asks for more runs at the key's limit, so tell its client.
+                if (limit := principal.best_priority) > -inf:
+                    send = with_header(send, b"x-best-priority", lambda: f"{limit:.15g}")
         await app(scope, receive, send)
 
     def _take_key(self, scope: Scope) -> Principal | None:
         """Removes each header that holds a key, so that nothing further on can log or pass it."""
-        callers, kept = {}, []
+        principals, kept = {}, []
         for name, value in scope["headers"]:
-            if (key := _key_in(name, value)) and (caller := self._keys.caller(key)):
-                callers[name] = caller
+            if (key := _key_in(name, value)) and (principal := self._keys.authenticate(key)):
+                principals[name] = principal
             else:
                 kept.append((name, value))
         scope["headers"] = kept
-        return callers.get(b"authorization") or callers.get(b"x-api-key")
+        return principals.get(b"authorization") or principals.get(b"x-api-key")
 
 
 def _key_in(name: bytes, value: bytes) -> bytes | None:
@@ -75,15 +78,3 @@ def _key_in(name: bytes, value: bytes) -> bytes | None:
         scheme, _, key = value.partition(b" ")
         return key.strip() if scheme.lower() == b"bearer" else None
     return value.strip() if name == b"x-api-key" else None
-
-
-def _telling_limit(send: Send, best_priority: float) -> Send:
-    """A request that asks for better runs at the limit, and its client should be able to tell."""
-
-    async def telling(message: Message) -> None:
-        if message["type"] == "http.response.start":
-            limit = b"x-best-priority", b"%.15g" % best_priority
-            message = {**message, "headers": [*message.get("headers", ()), limit]}
-        await send(message)
-
-    return telling

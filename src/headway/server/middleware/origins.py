@@ -15,17 +15,16 @@ from headway.server.sites import AllowedSites, host_name
 from headway.server.transport.listener import Listener
 
 _LOCAL_NAMES = ("localhost", "*.localhost", "host.docker.internal", "host.containers.internal")
-"""No web site can own one of these."""
+"""No web site can own one of these names."""
 _ADDRESS = re.compile(r"\d+(\.\d+){3}|\[[\da-f:.]+\]")
-_BROWSERS_HEADERS = (b"origin", b"sec-fetch-site")
+_BROWSER_HEADERS = (b"origin", b"sec-fetch-site")
 
 
 class CheckSites:
-    """Keeps other sites' pages from a server that only its place on loopback protects.
+    """Refuses cross-site requests to a keyless server on loopback, and unlisted host names.
 
-    A browser sends such a page's simple requests without asking first, and names the page in
-    Origin. A site that points its own name at 127.0.0.1 counts as the server's own origin, but
-    that name is then in Host.
+    A browser sends another site's simple requests without a preflight, so `Origin` is checked. With
+    DNS rebinding, that site counts as the server's own origin, so `Host` is checked too.
     """
 
     def __init__(
@@ -39,15 +38,15 @@ class CheckSites:
         self.allow(sites)
 
     def allow(self, given: AllowedSites) -> None:
-        """Replaces the lists that `given` has."""
+        """Replaces the lists that are set in `given`, and keeps the others."""
         sites = self.sites = self.sites.updated(given)
         self._app = AllowOrigins(self._inner, sites.origins) if sites.origins else self._inner
-        self._is_on = bool(sites.hosts) or (self._is_loopback and not self._has_keys)
+        self._is_enabled = bool(sites.hosts) or (self._is_loopback and not self._has_keys)
         self._hosts = (*_LOCAL_NAMES, self._own_name, *(sites.hosts or ()))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
-        if self._is_on and (refusal := self._refusal(scope)):
+        if self._is_enabled and (refusal := self._refusal(scope)):
             app = error_response(scope, refusal)
         await app(scope, receive, send)
 
@@ -58,7 +57,7 @@ class CheckSites:
                 message = f"this server does not answer to the host name {foreign!r:.100}"
                 advice = "; name it in --allowed-hosts, or in serve.run's allowed_hosts"
                 return ErrorReply(403, message + advice, code="host_not_allowed")
-            is_browser |= name in _BROWSERS_HEADERS
+            is_browser |= name in _BROWSER_HEADERS
         if is_browser and not self._has_keys and (page := self._foreign_page(Headers(scope=scope))):
             message = f"this server has no key, so pages from {page!r:.100} may not call it"
             advice = "; name the origin in --allowed-origins, or in serve.run's allowed_origins"
@@ -66,8 +65,8 @@ class CheckSites:
         return None
 
     def _foreign_page(self, headers: Headers) -> str | None:
-        """The origin of the page that made the request, unless that page may."""
-        if headers.get("sec-fetch-site") in ("same-origin", "none"):  # which no page can forge
+        """The origin of the page that made the request, or None if that page is allowed."""
+        if headers.get("sec-fetch-site") in ("same-origin", "none"):  # no page can forge these
             return None
         if (origin := headers.get("origin")) is None:
             if headers.get("sec-fetch-dest") == "document":  # the user has followed a link
@@ -85,16 +84,17 @@ class CheckSites:
 
 @lru_cache(maxsize=16)
 def _foreign_host(header: bytes, allowed: tuple[str, ...]) -> str | None:
-    """An address is never foreign, since nobody can point it elsewhere."""
+    """The name in `Host`, or None if it is allowed. IP addresses are: they cannot be rebound."""
     name = host_name(header.decode("latin-1").lower())
     is_allowed = _ADDRESS.fullmatch(name) or any(fnmatchcase(name, each) for each in allowed)
     return None if is_allowed else name
 
 
 class AllowOrigins(CORSMiddleware):
-    """Sits in front of the key's guard, since a browser sends no key with a preflight.
+    """CORS. It sits in front of `RequireKey`, since a browser sends no key with a preflight.
 
-    A user's app may have rules of its own: it is asked about other origins, and its answers stand.
+    A user's app may have its own CORS rules: it gets the preflights of unlisted origins, and the
+    CORS headers that it sets are kept.
     """
 
     def __init__(self, app: ASGIApp, origins: Collection[str]) -> None:
@@ -114,8 +114,8 @@ class AllowOrigins(CORSMiddleware):
         )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        asks = scope.get("method") == "OPTIONS"
-        if asks and not self.is_allowed_origin(Headers(scope=scope).get("origin", "")):
+        is_preflight = scope.get("method") == "OPTIONS"
+        if is_preflight and not self.is_allowed_origin(Headers(scope=scope).get("origin", "")):
             await self.app(scope, receive, send)
         else:
             await super().__call__(scope, receive, send)

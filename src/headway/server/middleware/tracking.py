@@ -25,7 +25,7 @@ REQUEST_ID = b"x-request-id"
 _PLAIN_ID = re.compile(rb"[\w.:-]{1,128}")
 _TRACE_HEADERS = (b"traceparent", b"tracestate")
 _TIMING = re.compile(rb"\b(queue|device|compute);dur=(\d+(?:\.\d+)?)")
-_VISIT = "headway.visit"
+_RECORD_KEY = "headway.request"
 
 
 def new_request_id() -> bytes:
@@ -33,23 +33,23 @@ def new_request_id() -> bytes:
 
 
 @dataclass(slots=True)
-class _Visit:
+class _RequestRecord:
     origin: Origin
     arrived: float = field(default_factory=time.monotonic)
     urgency: Urgency | None = None
-    """Unless it asked for no work, or was refused first."""
+    """None if the request submitted no work, or was refused first."""
     status: int | None = None
 
 
 def set_request_urgency(scope: Scope, urgency: Urgency) -> None:
-    """What this asyncio task submits from now on has this urgency, and belongs to the request."""
-    if visit := scope.get(_VISIT):
-        urgency = visit.urgency = replace(urgency, origin=visit.origin)
+    """Work that this asyncio task submits from now on has this urgency and the request's id."""
+    if record := scope.get(_RECORD_KEY):
+        urgency = record.urgency = replace(urgency, origin=record.origin)
     adopt_urgency(urgency)
 
 
 class TrackRequests:
-    """Sits in front of everything else, so that every reply has the id, whoever makes it."""
+    """The outermost middleware, so that every response has the id, whichever layer sends it."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
@@ -60,19 +60,19 @@ class TrackRequests:
             return
         given = next((value for name, value in scope["headers"] if name == REQUEST_ID), b"")
         id = given if _PLAIN_ID.fullmatch(given) else new_request_id()
-        scope["headers"] = _with_id(scope["headers"], id)  # users' apps may want it
+        scope["headers"] = _with_id(scope["headers"], id)  # for users' apps to read
         # Probes, scrapes and the dashboard would crowd out the rest, so they get only an id.
         is_polled = access_to(scope["path"]) is not Access.ANY_KEY
         collector = None if is_polled else tracing.current_collector()
         span = tracing.begin_request(_trace_headers(scope)) if collector else None
         urgency = tracing.propagate(Urgency(origin=Origin(id.decode(), collector)))
         assert urgency.origin
-        visit = scope[_VISIT] = _Visit(urgency.origin)
-        adopt_urgency(urgency)  # it stays, since uvicorn logs a failure after this has returned
+        record = scope[_RECORD_KEY] = _RequestRecord(urgency.origin)
+        adopt_urgency(urgency)  # never reset: uvicorn logs a failure after this has returned
 
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
-                visit.status = message["status"]
+                record.status = message["status"]
                 message = {**message, "headers": _with_id(message.get("headers", ()), id)}
                 if span:
                     span.set(_timings(message["headers"]))
@@ -86,9 +86,9 @@ class TrackRequests:
             raise
         finally:
             if not is_polled and logger.isEnabledFor(logging.DEBUG):
-                _log(scope, visit)
+                _log(scope, record)
             if span:
-                _end(span, scope, visit, failure)
+                _end_span(span, scope, record, failure)
 
 
 def _with_id(headers: Iterable[tuple[bytes, bytes]], id: bytes) -> list[tuple[bytes, bytes]]:
@@ -101,12 +101,12 @@ def _trace_headers(scope: Scope) -> dict[str, str]:
 
 
 def _timings(headers: Iterable[tuple[bytes, bytes]]) -> dict[str, float]:
-    said = b",".join(value for name, value in headers if name == b"server-timing")
-    return {f"headway.{part.decode()}_ms": float(ms) for part, ms in _TIMING.findall(said)}
+    values = b",".join(value for name, value in headers if name == b"server-timing")
+    return {f"headway.{part.decode()}_ms": float(ms) for part, ms in _TIMING.findall(values)}
 
 
 def _route(scope: Scope) -> str:
-    """As it was declared. The path and the query are the caller's text, and may be a prompt."""
+    """The route's template. The actual path and query are never recorded: they may be a prompt."""
     if app := scope.get("served_app"):
         return str(app.prefix or "/")
     return getattr(scope.get("route"), "path_format", "")
@@ -116,28 +116,30 @@ def _method(scope: Scope) -> str:
     return scope["method"] if scope["method"] in HTTPMethod.__members__ else "HTTP"
 
 
-def _log(scope: Scope, visit: _Visit) -> None:
-    milliseconds = round((time.monotonic() - visit.arrived) * 1e3, 1)
-    fields: dict[str, object] = {"status": visit.status, "duration_ms": milliseconds}
-    if visit.urgency:
-        fields |= {"priority": visit.urgency.priority, "tenant": visit.urgency.tenant}
-    elif caller := scope.get(PRINCIPAL_KEY):
-        fields["tenant"] = caller.tenant
+def _log(scope: Scope, record: _RequestRecord) -> None:
+    milliseconds = round((time.monotonic() - record.arrived) * 1e3, 1)
+    fields: dict[str, object] = {"status": record.status, "duration_ms": milliseconds}
+    if record.urgency:
+        fields |= {"priority": record.urgency.priority, "tenant": record.urgency.tenant}
+    elif principal := scope.get(PRINCIPAL_KEY):
+        fields["tenant"] = principal.tenant
     logger.debug("%s %s", _method(scope), _route(scope) or "(no route)", extra=fields)
 
 
-def _end(span: "Span", scope: Scope, visit: _Visit, failure: BaseException | None) -> None:
+def _end_span(
+    span: "Span", scope: Scope, record: _RequestRecord, failure: BaseException | None
+) -> None:
     method, route = _method(scope), _route(scope)
     span.rename(f"{method} {route}".rstrip())
-    span.set({"http.request.method": method, "headway.request_id": visit.origin.request_id or ""})
+    span.set({"http.request.method": method, "headway.request_id": record.origin.request_id or ""})
     if route:
         span.set({"http.route": route})
-    if visit.urgency:
-        span.describe(visit.urgency)
-    if visit.status:
-        span.set({"http.response.status_code": visit.status})
-    if failure or (visit.status or 0) >= 500:
-        span.fail(failure or str(visit.status))
-    elif visit.status is None:
+    if record.urgency:
+        span.describe(record.urgency)
+    if record.status:
+        span.set({"http.response.status_code": record.status})
+    if failure or (record.status or 0) >= 500:
+        span.fail(failure or str(record.status))
+    elif record.status is None:
         span.set({"headway.cancelled": True})
     span.end()

@@ -1,11 +1,14 @@
-"""Passes requests on to users' apps."""
+"""Passes requests on to users' apps, and their responses back."""
 
 import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable
 from functools import partial
+from math import inf
+from typing import Any
 
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.routing import BaseRoute, Match
@@ -13,13 +16,12 @@ from starlette.types import Message, Receive, Scope, Send
 
 from headway.deployments.replica.asgi import render, render_stream
 from headway.deployments.specs import RoutingTable
-from headway.exceptions import DeadlineExceeded
+from headway.exceptions import DeadlineExceeded, HeadwayError
 from headway.hosting.catalogue import Catalogue, ServedApp
 from headway.protocols.parsing import MAX_BODY_BYTES, parse_json
 from headway.protocols.routes import METHODS
 from headway.server.middleware.auth import Access, access_to
 from headway.server.middleware.tracking import set_request_urgency
-from headway.server.relay import UNBUFFERED, relay
 from headway.server.request import UrgencyHeaders, read_body, start_timing, while_connected
 from headway.server.routes import batches
 from headway.server.transport.capacity import reservation_of
@@ -28,17 +30,20 @@ logger = logging.getLogger("headway.serve")
 
 MAX_UPLOAD_BYTES = 128 * 2**20
 
+UNBUFFERED = b"x-accel-buffering", b"no"
+"""Without this header, nginx holds a response of unknown length back until its buffer is full."""
 _ONLY_POST = (
     "this app takes a JSON body by POST; for whole requests, give its root an ingress, or the "
     "annotation `request: Request`"
 )
-_MODELS_OWN = {"/openapi.json", *METHODS}
-_MODELS_PREFIXES = tuple(f"{path}/" for path in ("/v1/models", *batches.PREFIXES))
-"""An app may have these paths, and those above, while no model is served."""
-_PASSED = (
+_MODEL_PATHS = {"/openapi.json", *METHODS}
+_MODEL_PREFIXES = tuple(f"{path}/" for path in ("/v1/models", *batches.PREFIXES))
+"""An app may use these prefixes, and `_MODEL_PATHS`, only while no model is served."""
+_FORWARDED_SCOPE = (
     *("type", "asgi", "http_version", "method", "scheme", "path", "raw_path", "query_string"),
     *("headers", "client", "server"),
 )
+_finishing: set[asyncio.Task[None]] = set()
 
 
 class AppRoute(BaseRoute):
@@ -50,28 +55,29 @@ class AppRoute(BaseRoute):
     def matches(self, scope: Scope) -> tuple[Match, Scope]:
         path = scope["path"]
         app = self._catalogue.app(path) if access_to(path) is Access.ANY_KEY else None
-        if app and (path in _MODELS_OWN or f"{path}/".startswith(_MODELS_PREFIXES)):
+        if app and (path in _MODEL_PATHS or f"{path}/".startswith(_MODEL_PREFIXES)):
             app = None if self._catalogue.models else app
         return (Match.FULL, {"served_app": app}) if app else (Match.NONE, {})
 
     async def handle(self, scope: Scope, receive: Receive, send: Send) -> None:
         app: ServedApp = scope["served_app"]
-        request, whole = Request(scope, receive), app.entrypoint.style == "asgi"
-        if not whole and scope["path"].rstrip("/") != app.prefix:
+        request, is_asgi = Request(scope, receive), app.entrypoint.style == "asgi"
+        if not is_asgi and scope["path"].rstrip("/") != app.prefix:
             raise HTTPException(404)
-        if not whole and request.method != "POST":
+        if not is_asgi and request.method != "POST":
             raise HTTPException(405, _ONLY_POST, {"Allow": "POST"})
         set_request_urgency(
             scope, urgency := UrgencyHeaders.parse(scope).urgency(app.entrypoint.priority)
         )
         try:
-            body = await read_body(request, MAX_UPLOAD_BYTES if whole else MAX_BODY_BYTES)
+            body = await read_body(request, MAX_UPLOAD_BYTES if is_asgi else MAX_BODY_BYTES)
         except ClientDisconnect:
             return
         reservation_of(scope).admit(urgency)
         send = start_timing(scope, send)
-        answer = partial(_relay if whole else _call, app, scope, body)
-        work = answer(send) if urgency.deadline is None else _by(urgency.deadline, answer, send)
+        answer = partial(_call_asgi if is_asgi else _call_json, app, scope, body)
+        deadline = urgency.deadline
+        work = answer(send) if deadline is None else _answer_by(deadline, answer, send)
         await while_connected(receive, work)
 
 
@@ -82,8 +88,10 @@ def warn_of_hidden_apps(table: RoutingTable) -> None:
             logger.warning("The app %s cannot answer at %s, %s.", name, prefix, advice)
 
 
-async def _by(deadline: float, answer: Callable[[Send], Awaitable[None]], send: Send) -> None:
-    """Cancels a call whose reply has not begun in time. Its replica may be frozen."""
+async def _answer_by(
+    deadline: float, answer: Callable[[Send], Awaitable[None]], send: Send
+) -> None:
+    """Cancels a call whose response has not begun in time, since its replica may be frozen."""
 
     async def send_in_time(message: Message) -> None:
         if not timeout.expired():  # a stream sends from another task, which is cancelled later
@@ -99,12 +107,7 @@ async def _by(deadline: float, answer: Callable[[Send], Awaitable[None]], send: 
         raise DeadlineExceeded("the deadline passed before the app began its reply") from None
 
 
-async def _relay(app: ServedApp, scope: Scope, body: bytes, send: Send) -> None:
-    passed = {name: scope.get(name) for name in _PASSED}
-    await relay(app.handle.remote(passed | {"root_path": app.prefix}, body), send)
-
-
-async def _call(app: ServedApp, scope: Scope, body: bytes, send: Send) -> None:
+async def _call_json(app: ServedApp, scope: Scope, body: bytes, send: Send) -> None:
     result = app.handle.remote(*([parse_json(body)] if body or app.entrypoint.needs_body else []))
     try:
         streams = app.entrypoint.style == "json-stream"
@@ -118,3 +121,42 @@ async def _call(app: ServedApp, scope: Scope, body: bytes, send: Send) -> None:
 
 async def _never() -> Message:
     return await asyncio.Future[Message]()
+
+
+async def _call_asgi(app: ServedApp, scope: Scope, body: bytes, send: Send) -> None:
+    passed = {name: scope.get(name) for name in _FORWARDED_SCOPE}
+    await relay(app.handle.remote(passed | {"root_path": app.prefix}, body), send)
+
+
+async def relay(stream: Any, send: Send) -> None:
+    """Sends on the lists of ASGI messages in `stream`, and cancels it if the response is cut."""
+    unsent, is_complete = inf, False
+    try:
+        while True:
+            for message in await anext(stream):
+                if message["type"] == "http.response.start":
+                    headers = Headers(raw=message.get("headers", []))
+                    unsent = float(headers.get("content-length", inf))
+                    if unsent == inf and "x-accel-buffering" not in headers:
+                        message = {**message, "headers": [*headers.raw, UNBUFFERED]}
+                else:
+                    unsent -= len(message.get("body", b""))
+                    is_complete = unsent <= 0 or not message.get("more_body")
+                if is_complete:
+                    # The last byte causes a disconnect, which must not cancel background tasks.
+                    _finishing.add(task := asyncio.create_task(_finish(stream)))
+                    task.add_done_callback(_finishing.discard)
+                    await send({**message, "more_body": False})
+                    return
+                await send(message)
+    finally:
+        if not is_complete:
+            stream.cancel()
+
+
+async def _finish(stream: Any) -> None:
+    try:
+        async for _ in stream:
+            pass
+    except HeadwayError as error:
+        logger.error("An app failed after it had replied: %s", error)

@@ -15,7 +15,7 @@ from headway.exceptions import InvalidRequest
 from headway.jobs.pace import Pacer
 from headway.jobs.records import Batch, File, new_file_id
 from headway.jobs.service import JobService
-from headway.jobs.store import JobStore, ListPage
+from headway.jobs.store import ListPage
 from headway.protocols.openai.batches import BatchBody, BatchesQuery, FilesQuery, UploadFields
 from headway.protocols.parsing import parse_body, parse_json
 from headway.server.keys import principal_of
@@ -23,115 +23,16 @@ from headway.server.replies import JsonResponse
 from headway.server.request import UrgencyHeaders, read_body, stream_body
 from headway.server.transport.capacity import reservation_of
 
+PREFIXES = ("/v1/files", "/v1/batches")
 MAX_FILE_BYTES = 4 * 2**30
 MAX_OTHER_BYTES = 16 * 2**10
-"""Of the form's other fields and its headers, together."""
-
-
-async def receive_file(request: Request, store: JobStore, tenant: str, pace: Pacer) -> File:
-    kind, options = parse_options_header(request.headers.get("content-type"))
-    if kind != b"multipart/form-data" or not options.get(b"boundary"):
-        raise InvalidRequest("send multipart/form-data, with the fields file and purpose")
-    reservation_of(request.scope).admit_transfer()
-    id = new_file_id()
-    await asyncio.to_thread(store.open)
-    with ExitStack() as stack:
-        form = _Form(options[b"boundary"], stack.enter_context(store.folder.writing(id)), pace)
-        async for piece in stream_body(request, MAX_FILE_BYTES):
-            await asyncio.to_thread(form.feed, piece)
-        file = form.finish(id, tenant)
-        await asyncio.to_thread(stack.pop_all().close)  # it waits for the disk
-    await asyncio.to_thread(store.add_file, file)
-    return file
-
-
-class _Form:
-    def __init__(self, boundary: bytes, content: BinaryIO, pace: Pacer) -> None:
-        self._boundary = boundary
-        self._content = content
-        self._pace = pace
-        self._parser: MultipartParser | None = None
-        self._filename: str | None = None
-        self._fields: dict[str, bytes] = {}
-        self._head = b""  # the current part's header values
-        self._name = ""  # and its name
-        self._other_bytes = 0
-        self._is_whole = False
-
-    def feed(self, piece: bytes) -> None:
-        try:
-            self._parser = self._parser or MultipartParser(
-                self._boundary,
-                {
-                    "on_header_value": self._on_header,
-                    "on_header_end": self._on_header_end,
-                    "on_part_data": self._on_data,
-                    "on_part_end": self._on_part_end,
-                    "on_end": self._on_end,
-                },
-            )
-            self._parser.write(piece)
-        except FormParserError as error:
-            raise InvalidRequest(f"the form is malformed: {error}") from None
-        self._pace.yield_cpu()
-
-    def finish(self, id: str, tenant: str) -> File:
-        if not self._is_whole:
-            raise InvalidRequest("the form ends before its last boundary")
-        if self._filename is None:
-            raise InvalidRequest("file is required", "file")
-        texts = {name: value.decode(errors="replace") for name, value in self._fields.items()}
-        fields = parse_body(UploadFields, texts)
-        return File(
-            id=id,
-            tenant=tenant,
-            filename=self._filename,
-            purpose=fields.purpose,
-            bytes=self._content.tell(),
-            lifetime=fields.lifetime,
-        )
-
-    def _on_header(self, data: bytes, start: int, end: int) -> None:
-        self._head += self._counted(data[start:end])
-
-    def _on_header_end(self) -> None:
-        (kind, options), self._head = parse_options_header(self._counted(self._head + b" ")), b""
-        if kind.strip() != b"form-data":
-            return
-        self._name = options.get(b"name", b"").decode(errors="replace")
-        if self._name == "file":
-            if self._filename is not None:
-                raise InvalidRequest("send one file at a time", "file")
-            self._filename = options.get(b"filename", b"upload").decode(errors="replace")
-
-    def _on_data(self, data: bytes, start: int, end: int) -> None:
-        if self._name == "file":
-            self._content.write(memoryview(data)[start:end])
-        else:
-            value = self._counted(data[start:end])
-            self._fields[self._name] = self._fields.get(self._name, b"") + value
-
-    def _on_part_end(self) -> None:
-        self._name = ""
-        self._counted(b"--")
-
-    def _on_end(self) -> None:
-        self._is_whole = True
-
-    def _counted(self, data: bytes) -> bytes:
-        self._other_bytes += len(data)
-        if self._other_bytes > MAX_OTHER_BYTES:
-            raise InvalidRequest(
-                f"a form may have {MAX_OTHER_BYTES >> 10} KiB beside its field named file", "file"
-            )
-        return data
-
-
-PREFIXES = ("/v1/files", "/v1/batches")
+"""The limit on an upload form's headers and its other fields, together."""
 _MAX_BATCH_BODY_BYTES = 2**20
 
 
 class BatchRoutes:
+    """The handlers' docstrings are their summaries in the OpenAPI document."""
+
     def __init__(self, jobs: JobService) -> None:
         self._jobs = jobs
         self._store = jobs.store
@@ -151,7 +52,20 @@ class BatchRoutes:
 
     async def upload(self, request: Request) -> Response:
         """Stores a file, from a form with the fields file and purpose."""
-        file = await receive_file(request, self._store, _tenant(request), self._jobs.pace())
+        kind, options = parse_options_header(request.headers.get("content-type"))
+        if kind != b"multipart/form-data" or not options.get(b"boundary"):
+            raise InvalidRequest("send multipart/form-data, with the fields file and purpose")
+        reservation_of(request.scope).admit_transfer()
+        id = new_file_id()
+        await asyncio.to_thread(self._store.open)
+        with ExitStack() as stack:
+            content = stack.enter_context(self._store.folder.writing(id))
+            form = _UploadForm(options[b"boundary"], content, self._jobs.pace())
+            async for chunk in stream_body(request, MAX_FILE_BYTES):
+                await asyncio.to_thread(form.feed, chunk)
+            file = form.finish(id, _tenant(request))
+            await asyncio.to_thread(stack.pop_all().close)  # closing waits for the disk
+        await asyncio.to_thread(self._store.add_file, file)
         return JsonResponse(file.render())
 
     async def list_files(self, request: Request) -> Response:
@@ -161,9 +75,8 @@ class BatchRoutes:
 
     async def get_file(self, request: Request) -> Response:
         """Describes a file."""
-        file = await asyncio.to_thread(
-            self._store.file, request.path_params["file_id"], _tenant(request)
-        )
+        id = request.path_params["file_id"]
+        file = await asyncio.to_thread(self._store.file, id, _tenant(request))
         return JsonResponse(file.render())
 
     async def delete_file(self, request: Request) -> Response:
@@ -217,6 +130,90 @@ def _listing(page: ListPage[File] | ListPage[Batch]) -> Response:
 
 
 def _paced(content: Iterator[bytes], pace: Pacer) -> Iterator[bytes]:
-    for piece in content:
-        yield piece
+    for chunk in content:
+        yield chunk
         pace.yield_cpu()
+
+
+class _UploadForm:
+    """Parses a multipart form as it arrives, and writes its file straight to `content`."""
+
+    def __init__(self, boundary: bytes, content: BinaryIO, pace: Pacer) -> None:
+        self._boundary = boundary
+        self._content = content
+        self._pace = pace
+        self._parser: MultipartParser | None = None
+        self._filename: str | None = None
+        self._fields: dict[str, bytes] = {}
+        self._head = b""  # the current part's header values
+        self._name = ""  # the current part's field name
+        self._other_bytes = 0
+        self._is_complete = False
+
+    def feed(self, chunk: bytes) -> None:
+        try:
+            self._parser = self._parser or MultipartParser(
+                self._boundary,
+                {
+                    "on_header_value": self._on_header,
+                    "on_header_end": self._on_header_end,
+                    "on_part_data": self._on_data,
+                    "on_part_end": self._on_part_end,
+                    "on_end": self._on_end,
+                },
+            )
+            self._parser.write(chunk)
+        except FormParserError as error:
+            raise InvalidRequest(f"the form is malformed: {error}") from None
+        self._pace.yield_cpu()
+
+    def finish(self, id: str, tenant: str) -> File:
+        if not self._is_complete:
+            raise InvalidRequest("the form ends before its last boundary")
+        if self._filename is None:
+            raise InvalidRequest("file is required", "file")
+        texts = {name: value.decode(errors="replace") for name, value in self._fields.items()}
+        fields = parse_body(UploadFields, texts)
+        return File(
+            id=id,
+            tenant=tenant,
+            filename=self._filename,
+            purpose=fields.purpose,
+            bytes=self._content.tell(),
+            lifetime=fields.lifetime,
+        )
+
+    def _on_header(self, data: bytes, start: int, end: int) -> None:
+        self._head += self._counted(data[start:end])
+
+    def _on_header_end(self) -> None:
+        (kind, options), self._head = parse_options_header(self._counted(self._head + b" ")), b""
+        if kind.strip() != b"form-data":
+            return
+        self._name = options.get(b"name", b"").decode(errors="replace")
+        if self._name == "file":
+            if self._filename is not None:
+                raise InvalidRequest("send one file at a time", "file")
+            self._filename = options.get(b"filename", b"upload").decode(errors="replace")
+
+    def _on_data(self, data: bytes, start: int, end: int) -> None:
+        if self._name == "file":
+            self._content.write(memoryview(data)[start:end])
+        else:
+            value = self._counted(data[start:end])
+            self._fields[self._name] = self._fields.get(self._name, b"") + value
+
+    def _on_part_end(self) -> None:
+        self._name = ""
+        self._counted(b"--")
+
+    def _on_end(self) -> None:
+        self._is_complete = True
+
+    def _counted(self, data: bytes) -> bytes:
+        self._other_bytes += len(data)
+        if self._other_bytes > MAX_OTHER_BYTES:
+            raise InvalidRequest(
+                f"a form may have {MAX_OTHER_BYTES >> 10} KiB beside its field named file", "file"
+            )
+        return data

@@ -37,7 +37,7 @@ _RESPONSES = {
 }
 
 
-def describe(routes: Sequence[Route], *, needs_key: bool) -> Json:
+def openapi_document(routes: Sequence[Route], *, needs_key: bool) -> Json:
     paths: Json = {}
     bodies: list[type[BaseModel]] = [BatchBody, *BODY_TYPES.values()]
     for route in routes:

@@ -1,4 +1,4 @@
-"""How many connections and requests a process's ports take, and how much memory their bodies."""
+"""Admission control: limits on a process's connections, open requests and buffered bodies."""
 
 import resource
 from dataclasses import dataclass, field
@@ -14,17 +14,17 @@ MAX_BODIES_BYTES = 512 * 2**20
 SMALL_BODY_BYTES = 64 * 2**10
 """A body up to this size is never refused for the memory that others hold."""
 BULK_SHARE = 0.75
-"""Of the requests and of the bodies' memory. The rest is kept for more urgent ones."""
+"""The share of open requests and of body memory that bulk work may take."""
 
-_CLAIM = "headway.claim"
+_RESERVATION_KEY = "headway.reservation"
 
 
 class PortFull(Overloaded):
-    """Its reply closes the connection, which frees a descriptor for the next client."""
+    """The response to this closes the connection, which frees a descriptor for the next client."""
 
 
 def max_connections() -> int:
-    """The other descriptors are for the runtime, the jobs' store and files in transfer."""
+    """Leaves some file descriptors for the runtime, the job store and files in transfer."""
     limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     if limit == resource.RLIM_INFINITY:
         return MAX_CONNECTIONS
@@ -33,10 +33,10 @@ def max_connections() -> int:
 
 @dataclass
 class CapacityUsage:
-    """Of all the ports of one process, since they share its descriptors."""
+    """What all the ports of one process hold together, since they share its descriptors."""
 
     ports: list[set[Any]] = field(default_factory=list)
-    """The connections of each."""
+    """Each port's open connections."""
     opening: int = 0
     """Connections that are accepted, but in no port's set yet."""
     requests: int = 0
@@ -54,13 +54,13 @@ class Reservation:
     is_transfer: bool = False
 
     def hold(self, size: int) -> None:
-        """For a piece of the body that stays in memory."""
+        """Counts a chunk of the body that stays in memory."""
         self.body_bytes += size
         self.usage.body_bytes += size
         self._check_memory(1)
 
     def admit(self, urgency: Urgency) -> None:
-        """For work that may take long. An eighth of the connections stay free for probes."""
+        """Counts a request that may take long. An eighth of the connections are for probes."""
         share = BULK_SHARE if urgency.priority_class is PriorityClass.BULK else 1
         self._check_memory(share)
         if self.usage.requests >= max_connections() * 7 // 8 * share:
@@ -71,7 +71,7 @@ class Reservation:
         self.usage.requests += 1
 
     def admit_transfer(self) -> None:
-        """For an upload or a download, which takes a second descriptor."""
+        """Counts an upload or a download, which takes a second descriptor."""
         if self.usage.transfers >= max_connections() // 16:
             raise PortFull(f"the server is already moving {self.usage.transfers:,} files")
         self.is_transfer = True
@@ -89,20 +89,20 @@ class Reservation:
 
 
 def reservation_of(scope: Scope) -> Reservation:
-    claim: Reservation = scope[_CLAIM]
-    return claim
+    reservation: Reservation = scope[_RESERVATION_KEY]
+    return reservation
 
 
 class ReserveCapacity:
-    """Gives each request a claim, and releases it however the request ends."""
+    """Gives each request a reservation, and releases it however the request ends."""
 
     def __init__(self, app: ASGIApp, usage: CapacityUsage) -> None:
         self._app = app
         self._usage = usage
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        claim = scope[_CLAIM] = Reservation(self._usage)
+        reservation = scope[_RESERVATION_KEY] = Reservation(self._usage)
         try:
             await self._app(scope, receive, send)
         finally:
-            claim.release()
+            reservation.release()

@@ -1,4 +1,8 @@
-"""An HTTP connection, which parses one request at a time and bounds what a client can hold."""
+"""An HTTP connection, which parses one request at a time and bounds what a client can hold.
+
+It extends uvicorn's protocol class through attributes that are not public, so pyproject.toml pins
+uvicorn's minor version.
+"""
 
 import asyncio
 from collections.abc import Callable
@@ -20,83 +24,15 @@ from headway.protocols.dialects import dialect_at
 from headway.protocols.openai.errors import ErrorReply
 from headway.server.middleware.tracking import REQUEST_ID, new_request_id
 
-PATIENCE_SECONDS = 30.0
-"""For a connection's first byte, for a request's head, and for any progress in reading a reply."""
+MAX_HEAD_BYTES = 64 * 2**10
+MAX_HEADERS = 256
+TIMEOUT_SECONDS = 30.0
+"""How long a client may take over its first byte, a request's head, or any read of a response."""
 MIN_BYTES_PER_SECOND = 512
-"""A body earns time at this rate, and may get `PATIENCE_SECONDS` ahead or behind."""
+"""The slowest upload. A body may get `TIMEOUT_SECONDS` ahead of this rate, or behind it."""
 KEEP_ALIVE_SECONDS = 620.0
 """Longer than pools keep an idle connection, so that they close it first: Go's for 90 s, OkHttp's
 for 300, and Google Cloud's load balancer for 600."""
-
-
-class ClientTimer:
-    """One timer lasts for the whole connection, so a request only notes the time."""
-
-    def __init__(
-        self,
-        loop: asyncio.AbstractEventLoop,
-        transport: asyncio.Transport,
-        flow: FlowControl,
-        on_late: Callable[[], None],
-    ) -> None:
-        self._loop, self._transport, self._flow = loop, transport, flow
-        self._on_late = on_late
-        self._unsent = 0  # when the client was last seen to read
-        self._read_at = 0.0
-        self.expect_request()
-        self._check_later(PATIENCE_SECONDS)
-
-    def expect_request(self) -> None:
-        self._since = self._earned_until = self._loop.time()
-        self._patience = PATIENCE_SECONDS
-
-    def expect_next_request(self) -> None:
-        self._since = self._earned_until = self._loop.time()
-        self._patience = KEEP_ALIVE_SECONDS
-
-    def expect_nothing(self) -> None:
-        """While a request is answered."""
-        self._patience = inf
-
-    def expect_reading(self) -> None:
-        """The write buffer is full. A flowing stream never gets here, and so pays nothing."""
-        self._unsent, self._read_at = self._transport.get_write_buffer_size(), self._loop.time()
-
-    def credit(self, size: float) -> None:
-        earned = self._earned_until + size / MIN_BYTES_PER_SECOND
-        self._earned_until = min(earned, self._loop.time() + PATIENCE_SECONDS)
-
-    def wait(self) -> tuple[float, float] | None:
-        """Until when the client has earned its connection, and since when it is waited for."""
-        if self._flow.write_paused:
-            return self._read_at + PATIENCE_SECONDS, self._read_at
-        return None if self._patience == inf else (self._earned_until, self._since)
-
-    def cancel(self) -> None:
-        self._handle.cancel()
-        del self._on_late  # which refers to the connection
-
-    def _check_later(self, seconds: float) -> None:
-        # No deadline is set nearer than this, so none is missed.
-        self._handle = self._loop.call_later(min(seconds, PATIENCE_SECONDS), self._check)
-
-    def _check(self) -> None:
-        now = self._loop.time()
-        if self._flow.read_paused:  # so the delay is the server's
-            self._earned_until = max(self._earned_until, now)
-        if self._flow.write_paused and self._transport.get_write_buffer_size() < self._unsent:
-            self.expect_reading()
-        if self._flow.write_paused:
-            left, give_up = self._read_at + PATIENCE_SECONDS - now, self._transport.abort
-        else:
-            left, give_up = self._earned_until + self._patience - now, self._on_late
-        self._check_later(left if left > 0 else PATIENCE_SECONDS)
-        if left <= 0:
-            give_up()
-
-
-MAX_HEAD_BYTES = 64 * 2**10
-MAX_HEADERS = 256
 
 _TOO_LARGE = ErrorReply(
     431, f"a request's URL and headers may have {MAX_HEAD_BYTES >> 10} KiB and {MAX_HEADERS} lines"
@@ -104,9 +40,9 @@ _TOO_LARGE = ErrorReply(
 _TOO_SLOW = ErrorReply(408, "the rest of the request did not arrive in time")
 
 
-class _Flow(FlowControl):
+class _FlowControl(FlowControl):
     is_held = False
-    """Whether later requests wait to be parsed. uvicorn would read on for each that it starts."""
+    """Set while too many pipelined bytes wait. uvicorn would resume reading with each request."""
 
     def resume_reading(self) -> None:
         if not self.is_held:
@@ -114,28 +50,34 @@ class _Flow(FlowControl):
 
 
 class HttpConnection(HttpToolsProtocol):
-    """The parser cannot pause, so it is fed no further than the end of the current request."""
+    """uvicorn's HTTP/1.1 protocol, with limits on each request's head, on time and on pipelining.
 
-    flow: _Flow
-    timer: ClientTimer
+    The parser cannot pause, so it is fed no further than the end of the current request.
+    """
+
+    flow: _FlowControl
+    timer: "ClientTimer"
     _unparsed = b""  # pipelined requests, while an earlier one is answered
     _in_head = _in_body = False
     _body_left = 0  # of a body that has a Content-Length
-    _framing = 0  # the bytes since the last of a body: a head, or a chunk's size and trailers
+    _framing = 0  # bytes since the last body byte: a head, or a chunk's size and trailers
     _is_discarding = False  # no further request will be parsed
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self.flow, self.headers, self.url = _Flow(transport), [], b""
+        self.flow, self.headers, self.url = _FlowControl(transport), [], b""
         self.timer = ClientTimer(self.loop, transport, self.flow, self._time_out)
-        self._outlet: Any = SimpleNamespace(
+        # Responses write through this, so that closing after one goes through `_close`.
+        self._response_transport: Any = SimpleNamespace(
             write=transport.write, is_closing=transport.is_closing, close=self._close
         )
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
         self.timer.cancel()
-        self._outlet.close = self.transport.close  # so that no cycle of references is left
+        self._response_transport.close = (
+            self.transport.close
+        )  # so that no cycle of references is left
 
     def pause_writing(self) -> None:
         super().pause_writing()
@@ -143,7 +85,7 @@ class HttpConnection(HttpToolsProtocol):
 
     def resume_writing(self) -> None:
         super().resume_writing()
-        self.timer.credit(inf)  # for reading what is left
+        self.timer.credit(inf)  # time for the client to read what is left
 
     def shutdown(self) -> None:
         if self._is_discarding and not self._is_answering:
@@ -166,7 +108,7 @@ class HttpConnection(HttpToolsProtocol):
 
     def on_headers_complete(self) -> None:
         if self.parser.should_upgrade() or len(self.headers) > MAX_HEADERS:
-            return  # `_feed` sees to both
+            return  # `_feed` handles both cases
         if not self.url.startswith((b"/", b"*")):
             self._take_host_from_url()
         self._body_left = 0
@@ -214,7 +156,7 @@ class HttpConnection(HttpToolsProtocol):
             self._feed(data[start:end])
             start = end
         self._unparsed = b"" if self._is_discarding else data[start:]
-        # Up to here it reads on, which is how it learns that the client has left.
+        # Below this limit reading goes on, which is how a disconnect is noticed.
         self.flow.is_held = len(self._unparsed) > MAX_HEAD_BYTES
         if self.flow.is_held:
             self.flow.pause_reading()
@@ -247,7 +189,7 @@ class HttpConnection(HttpToolsProtocol):
                 self._refuse(_TOO_LARGE)
 
     def _decline_upgrade(self, rest: bytes) -> None:
-        """The parser takes the body for the new protocol's, so another is given a plain head."""
+        """A parser that saw `Upgrade` skips the body, so a new one gets the request without it."""
         method, version = self.parser.get_method(), self.parser.get_http_version().encode()
         if method == b"CONNECT":
             self._refuse(ErrorReply(400, "this server is not a proxy"))
@@ -259,14 +201,14 @@ class HttpConnection(HttpToolsProtocol):
         )
 
     def _take_host_from_url(self) -> None:
-        """A whole URL, as a client sends to a proxy, overrides Host."""
+        """An absolute URL, as a client sends to a proxy, overrides `Host`."""
         url = urlsplit(self.url)
         others = (header for header in self.headers if header[0] != b"host")
         self.headers[:] = [(b"host", url.netloc.rpartition(b"@")[2]), *others]
         self.url = (url.path or b"/") + (url.query and b"?" + url.query)
 
     def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
-        cycle.transport = self._outlet
+        cycle.transport = self._response_transport
         if cycle.scope["http_version"] == "1.0":
             app = _without_chunks(cycle, app)
         elif cycle.waiting_for_100_continue:
@@ -280,7 +222,7 @@ class HttpConnection(HttpToolsProtocol):
             self.transport.abort()
 
     def _refuse(self, reply: ErrorReply) -> None:
-        """For a request that cannot be read to its end."""
+        """Answers a request that cannot be read to its end, and closes the connection."""
         has_reply = self._in_body and self.cycle.response_started
         if self._in_body:
             self.cycle.disconnected, self.cycle.waiting_for_100_continue = True, False
@@ -296,7 +238,7 @@ class HttpConnection(HttpToolsProtocol):
         self._close()
 
     def _close(self) -> None:
-        """Closing on a client that is still sending resets it, and it never reads its reply."""
+        """Only half-closes while the client still sends: a reset would lose it the response."""
         self.timer.expect_request()
         is_sending = self._in_body or self._unparsed or self._is_discarding
         if self._is_answering or not is_sending or self.transport.is_closing():
@@ -327,3 +269,72 @@ def _closing_if_body_is_unasked(cycle: RequestResponseCycle, app: Any) -> Any:
         await cycle.send(message)
 
     return lambda scope, receive, _: app(scope, receive, send)
+
+
+class ClientTimer:
+    """Times out a client that is too slow to send its request, or to read its response.
+
+    One timer handle lasts for the whole connection, so a request only records the time.
+    """
+
+    def __init__(
+        self,
+        loop: asyncio.AbstractEventLoop,
+        transport: asyncio.Transport,
+        flow: FlowControl,
+        on_late: Callable[[], None],
+    ) -> None:
+        self._loop, self._transport, self._flow = loop, transport, flow
+        self._on_late = on_late
+        self._unsent = 0  # the write buffer's size when the client was last seen to read
+        self._read_at = 0.0
+        self.expect_request()
+        self._check_later(TIMEOUT_SECONDS)
+
+    def expect_request(self) -> None:
+        self._since = self._credit_until = self._loop.time()
+        self._timeout = TIMEOUT_SECONDS
+
+    def expect_next_request(self) -> None:
+        self._since = self._credit_until = self._loop.time()
+        self._timeout = KEEP_ALIVE_SECONDS
+
+    def expect_nothing(self) -> None:
+        """There is no time limit while the server is answering."""
+        self._timeout = inf
+
+    def expect_reading(self) -> None:
+        """The write buffer is full. A flowing stream never gets here, and so pays nothing."""
+        self._unsent, self._read_at = self._transport.get_write_buffer_size(), self._loop.time()
+
+    def credit(self, size: float) -> None:
+        credited = self._credit_until + size / MIN_BYTES_PER_SECOND
+        self._credit_until = min(credited, self._loop.time() + TIMEOUT_SECONDS)
+
+    def waiting(self) -> tuple[float, float] | None:
+        """While the server waits for the client: when its credit ends, and when the wait began."""
+        if self._flow.write_paused:
+            return self._read_at + TIMEOUT_SECONDS, self._read_at
+        return None if self._timeout == inf else (self._credit_until, self._since)
+
+    def cancel(self) -> None:
+        self._handle.cancel()
+        del self._on_late  # breaks the reference cycle with the connection
+
+    def _check_later(self, seconds: float) -> None:
+        # A new deadline is never nearer than `TIMEOUT_SECONDS`, so none is missed.
+        self._handle = self._loop.call_later(min(seconds, TIMEOUT_SECONDS), self._check)
+
+    def _check(self) -> None:
+        now = self._loop.time()
+        if self._flow.read_paused:  # so the delay is the server's
+            self._credit_until = max(self._credit_until, now)
+        if self._flow.write_paused and self._transport.get_write_buffer_size() < self._unsent:
+            self.expect_reading()
+        if self._flow.write_paused:
+            left, give_up = self._read_at + TIMEOUT_SECONDS - now, self._transport.abort
+        else:
+            left, give_up = self._credit_until + self._timeout - now, self._on_late
+        self._check_later(left if left > 0 else TIMEOUT_SECONDS)
+        if left <= 0:
+            give_up()

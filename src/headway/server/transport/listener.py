@@ -1,4 +1,4 @@
-"""The server's port, claimed before the model loads so that a clash shows at once."""
+"""The server's port, bound before models load so that a clash shows at once."""
 
 import errno
 import logging
@@ -19,7 +19,7 @@ class Listener:
 
     def __init__(self, host: str, port: int) -> None:
         self.host, self._port = host, port
-        with self._explained():
+        with self._explaining_errors():
             # A name such as localhost may have both families, and more clients try IPv4.
             family, kind, protocol, _, address = min(
                 socket.getaddrinfo(host, port, type=socket.SOCK_STREAM),
@@ -50,7 +50,7 @@ class Listener:
         return ip_address(self.socket.getsockname()[0]).is_loopback
 
     def warn_if_exposed(self, remedy: str) -> None:
-        """For a port that has no key."""
+        """Warns if other machines can reach the port. Call it only for a port without keys."""
         if not self.is_loopback:
             logging.getLogger("headway.serve").warning(
                 "Anybody who can reach port %d on %s can use this server, which has no key; %s.",
@@ -59,14 +59,14 @@ class Listener:
 
     def listen(self) -> None:
         # Two servers that start together can both bind, and the later one then fails here.
-        with self._explained():
+        with self._explaining_errors():
             self.socket.listen(BACKLOG)
 
     def close(self) -> None:
         self.socket.close()
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _explaining_errors(self) -> Iterator[None]:
         try:
             yield
         except (OSError, UnicodeError) as error:

@@ -1,4 +1,4 @@
-"""Runs an application under uvicorn until a signal stops it."""
+"""Runs an ASGI application under uvicorn, and accepts its connections."""
 
 import asyncio
 import heapq
@@ -16,14 +16,94 @@ from headway.server.transport.capacity import CapacityUsage, ReserveCapacity, ma
 from headway.server.transport.connection import HttpConnection
 from headway.server.transport.listener import Listener
 
+DRAIN_SECONDS = 20.0
+"""How long requests get to finish after SIGTERM. Kubernetes kills a process after 30."""
 GRACE_SECONDS = 0.5
 """How long any client has to send its request, however many others want its connection."""
 RETRY_SECONDS = 0.02
 _ACCEPTS_AT_ONCE = 64
 
 
-class Acceptor:
-    """It stands in for the event loop's own server, which accepts until no descriptor is left."""
+class HttpServer(uvicorn.Server):
+    """Serves one `Listener`. SIGTERM lets requests finish, and SIGINT does not.
+
+    uvicorn's own main loop polls for a signal ten times a second. This one sleeps until it stops.
+    """
+
+    def __init__(
+        self,
+        app: ASGIApp,
+        listener: Listener,
+        on_ready: Callable[[], None],
+        *,
+        handles_signals: bool,
+        usage: CapacityUsage | None = None,
+    ) -> None:
+        """Servers in one process share a `usage`."""
+        self._usage = usage or CapacityUsage()
+        config = uvicorn.Config(
+            TrackRequests(ReserveCapacity(app, self._usage)),
+            loop="uvloop",
+            http=HttpConnection,
+            ws="none",
+            lifespan="on",
+            forwarded_allow_ips=["127.0.0.1", "::1"],  # so redirects keep a proxy's https
+            access_log=False,
+            log_config=None,  # uvicorn's records go to the program's own handlers
+            log_level="warning",
+        )
+        super().__init__(config)
+        self.drained = True
+        """False if the server was stopped without waiting for its requests."""
+        self._on_ready = on_ready
+        self._handles_signals = handles_signals
+        self._stopping = asyncio.Event()
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._listener = listener
+        self._usage.ports.append(self.server_state.connections)
+        listener.listen()
+
+    def stop(self, drain_seconds: float = DRAIN_SECONDS) -> None:
+        self.drained &= drain_seconds > 0
+        self._stopping.set()
+        asyncio.get_running_loop().call_later(drain_seconds, self._drop_connections)
+
+    def stop_threadsafe(self) -> None:
+        """Stops without draining. Any thread may call it."""
+        if self._loop:
+            self._loop.call_soon_threadsafe(self.stop, 0.0)
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup([])  # `_Acceptor` accepts in uvicorn's place
+
+    async def main_loop(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        acceptor = _Acceptor(self._listener.socket, self._usage, self._connect)
+        self._on_ready()
+        await self._stopping.wait()
+        await acceptor.close()
+
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        if self._handles_signals:
+            loop = asyncio.get_running_loop()
+            loop.add_signal_handler(signal.SIGINT, self.stop, 0.0)
+            loop.add_signal_handler(signal.SIGTERM, self.stop)
+        yield  # closing the loop removes the handlers
+
+    def _connect(self) -> HttpConnection:
+        return HttpConnection(self.config, self.server_state, self.lifespan.state)
+
+    def _drop_connections(self) -> None:
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+
+
+class _Acceptor:
+    """Accepts connections while descriptors are to spare, and otherwise drops idle connections.
+
+    The event loop's own server would accept until no descriptor is left.
+    """
 
     def __init__(
         self, listening: socket.socket, usage: CapacityUsage, connect: Callable[[], HttpConnection]
@@ -54,7 +134,7 @@ class Acceptor:
                 accepted, _ = self._socket.accept()
             except (BlockingIOError, ConnectionError):
                 return
-            except OSError:  # the process's own needs have taken the rest
+            except OSError:  # the rest of the process has used up the descriptors
                 self._make_room()
                 return
             self._usage.opening += 1
@@ -70,99 +150,20 @@ class Acceptor:
             self._usage.opening -= 1
 
     def _make_room(self) -> None:
-        """Drops the clients that have been silent longest. A body that flows goes last."""
-        if self._usage.opening:  # they have no timer to compare until the loop's next turn
+        """Drops the clients that have been silent longest. Active uploads are dropped last."""
+        if self._usage.opening:  # new connections have no timer until the loop's next iteration
             return
         now = self._loop.time()
         connections: list[HttpConnection] = [each for port in self._usage.ports for each in port]
-        waits = [(*wait, each) for each in connections if (wait := each.timer.wait())]
+        waits = [(*wait, each) for each in connections if (wait := each.timer.waiting())]
         worst = heapq.nsmallest(max_connections() // 16, waits, key=itemgetter(0))
         dropped = [
             each
-            for rank, (earned_until, since, each) in enumerate(worst)
-            if since < now - GRACE_SECONDS and (rank == 0 or earned_until < now)
+            for rank, (credit_until, since, each) in enumerate(worst)
+            if since < now - GRACE_SECONDS and (rank == 0 or credit_until < now)
         ]
         for connection in dropped:
             connection.transport.abort()
         if not dropped:  # new clients wait in the kernel's backlog meanwhile
             self._loop.remove_reader(self._socket.fileno())
             self._retry = self._loop.call_later(RETRY_SECONDS, self._listen)
-
-
-DRAIN_SECONDS = 20.0
-"""How long requests get to finish after SIGTERM. Kubernetes kills a process after 30."""
-
-
-class HttpServer(uvicorn.Server):
-    """uvicorn wakes ten times a second to look for a signal. This sleeps until there is one.
-
-    SIGTERM lets requests finish, and SIGINT does not.
-    """
-
-    def __init__(
-        self,
-        app: ASGIApp,
-        listener: Listener,
-        on_ready: Callable[[], None],
-        *,
-        handles_signals: bool,
-        usage: CapacityUsage | None = None,
-    ) -> None:
-        """Servers in one process share a `usage`."""
-        self._usage = usage or CapacityUsage()
-        config = uvicorn.Config(
-            TrackRequests(ReserveCapacity(app, self._usage)),
-            loop="uvloop",
-            http=HttpConnection,
-            ws="none",
-            lifespan="on",
-            forwarded_allow_ips=["127.0.0.1", "::1"],  # so redirects keep a proxy's https
-            access_log=False,
-            log_config=None,  # its events go where the program's own do
-            log_level="warning",
-        )
-        super().__init__(config)
-        self.drained = True
-        """False if it was told not to wait."""
-        self._on_ready = on_ready
-        self._handles_signals = handles_signals
-        self._stopping = asyncio.Event()
-        self._events: asyncio.AbstractEventLoop | None = None
-        self._listener = listener
-        self._usage.ports.append(self.server_state.connections)
-        listener.listen()
-
-    def stop(self, drain_seconds: float = DRAIN_SECONDS) -> None:
-        self.drained &= drain_seconds > 0
-        self._stopping.set()
-        asyncio.get_running_loop().call_later(drain_seconds, self._drop_connections)
-
-    def stop_from_outside(self) -> None:
-        """At once, and from any thread."""
-        if self._events:
-            self._events.call_soon_threadsafe(self.stop, 0.0)
-
-    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        await super().startup([])  # uvicorn accepts on none of them
-
-    async def main_loop(self) -> None:
-        self._events = asyncio.get_running_loop()
-        acceptor = Acceptor(self._listener.socket, self._usage, self._connect)
-        self._on_ready()
-        await self._stopping.wait()
-        await acceptor.close()
-
-    @contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        if self._handles_signals:
-            loop = asyncio.get_running_loop()
-            loop.add_signal_handler(signal.SIGINT, self.stop, 0.0)
-            loop.add_signal_handler(signal.SIGTERM, self.stop)
-        yield  # closing the loop removes the handlers
-
-    def _connect(self) -> HttpConnection:
-        return HttpConnection(self.config, self.server_state, self.lifespan.state)
-
-    def _drop_connections(self) -> None:
-        for connection in list(self.server_state.connections):
-            connection.transport.abort()

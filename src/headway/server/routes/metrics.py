@@ -1,4 +1,4 @@
-"""Asks for all the figures, and never waits long."""
+"""Collects the metrics of a server's deployments and jobs, for `/metrics` and the dashboard."""
 
 import asyncio
 from collections import Counter
@@ -18,7 +18,7 @@ CONTROLLER_SECONDS = ANSWER_SECONDS + 2
 
 @dataclass
 class DeploymentMetrics:
-    """Of all versions of a deployment together."""
+    """The metrics of all versions of a deployment together."""
 
     app: str
     name: str
@@ -33,41 +33,40 @@ class MetricsSnapshot:
     deployments: list[DeploymentMetrics]
     jobs: JobStats
     is_fresh: bool
-    """If not, the controller did not answer, and the totals are the last that it gave."""
+    """False if the controller did not answer. The totals are then the last that it gave."""
 
 
 class MetricsCollector:
-    """Use it on the server's event loop."""
+    """Asks the controller for its totals. Concurrent scrapes share one call."""
 
-    def __init__(self, directory: RoutingTableCache, jobs: JobService) -> None:
-        self._directory = directory
+    def __init__(self, table_cache: RoutingTableCache, jobs: JobService) -> None:
+        self._table_cache = table_cache
         self._jobs = jobs
         self._totals: dict[DeploymentKey, DeploymentTotals] = {}
-        self._asking: asyncio.Task[bool] | None = None
+        self._fetching: asyncio.Task[bool] | None = None
 
     async def snapshot(self) -> MetricsSnapshot:
         """Costs a message to each replica, and returns within `CONTROLLER_SECONDS`."""
-        if self._asking is None or self._asking.done():
-            self._asking = asyncio.create_task(self._ask(), context=Context())
-        answered, _ = await asyncio.wait([self._asking], timeout=CONTROLLER_SECONDS)
-        is_fresh = any(ask.result() for ask in answered)
+        if self._fetching is None or self._fetching.done():
+            self._fetching = asyncio.create_task(self._fetch(), context=Context())
+        answered, _ = await asyncio.wait([self._fetching], timeout=CONTROLLER_SECONDS)
+        is_fresh = any(fetch.result() for fetch in answered)
         return MetricsSnapshot(self._deployments(), self._jobs.figures(), is_fresh)
 
-    async def _ask(self) -> bool:
+    async def _fetch(self) -> bool:
         with suppress(RayError):
-            if answer := self._directory.request_metrics():
+            if answer := self._table_cache.request_metrics():
                 self._totals = await answer
                 return True
         return False
 
     def _deployments(self) -> list[DeploymentMetrics]:
         found: dict[DeploymentKey, DeploymentMetrics] = {}
-        for version in self._directory.table.status["deployments"]:
+        for version in self._table_cache.table.status["deployments"]:
             key = DeploymentKey(version["app"], version["name"])
             if key not in found:
-                found[key] = DeploymentMetrics(
-                    *key[:2], self._totals.get(key) or DeploymentTotals()
-                )
+                totals = self._totals.get(key) or DeploymentTotals()
+                found[key] = DeploymentMetrics(key.app, key.deployment, totals)
             found[key].replicas.update(replica["state"] for replica in version["replicas"])
             found[key].wanted_replicas = version["wanted_replicas"]  # the newest comes last
         return list(found.values())

@@ -1,4 +1,4 @@
-"""A snapshot in Prometheus's formats."""
+"""Renders a `MetricsSnapshot` in Prometheus's exposition formats."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -12,17 +12,15 @@ from prometheus_client.exposition import choose_encoder
 from prometheus_client.registry import Collector
 
 from headway.jobs.job import JobStats
-from headway.server.metrics.gathering import DeploymentMetrics, MetricsSnapshot
+from headway.server.routes.metrics import DeploymentMetrics, MetricsSnapshot
 from headway.telemetry.stats import (
     BUCKET_BOUNDS,
     Histogram,
-    MetricLabels,
     RequestOutcome,
-    RequestStats,
 )
 
 _DEPLOYMENT = ("app", "deployment")
-_LANE = (*_DEPLOYMENT, "tenant", "priority")
+_REQUEST = (*_DEPLOYMENT, "tenant", "priority")
 _BUCKETS = (*map(str, BUCKET_BOUNDS), "+Inf")
 _STATES = ("starting", "ready", "unresponsive", "stopping")
 
@@ -66,33 +64,27 @@ class _Families(Collector):
         yield from _requests(deployments)
         yield from _replicas(deployments)
         yield from _jobs(self.snapshot.jobs)
-        answered = {(): self.snapshot.is_fresh}
-        yield _family(
-            Gauge, "controller_up", "0 if the figures are an earlier scrape's.", (), answered
-        )
+        text = "0 if the figures are an earlier scrape's."
+        yield Gauge("headway_controller_up", text, self.snapshot.is_fresh)
 
 
 def _requests(deployments: Mapping[Labels, DeploymentMetrics]) -> Iterator[Metric]:
-    def by_lane(pick: Callable[[DeploymentMetrics, MetricLabels], Any]) -> dict[Labels, Any]:
-        return {
-            (*labels, lane.tenant, lane.priority.name.lower()): pick(each, lane)
-            for labels, each in deployments.items()
-            for lane in each.totals.lanes
-        }
-
-    rows: dict[Labels, RequestStats] = by_lane(lambda each, lane: each.totals.lanes[lane])
-    queued = by_lane(lambda each, lane: each.totals.queued[lane])
-    running = by_lane(lambda each, lane: each.totals.running[lane])
+    rows, queued, running = {}, {}, {}
+    for names, each in deployments.items():
+        for labels, row in each.totals.rows.items():
+            key = (*names, labels.tenant, labels.priority.name.lower())
+            rows[key] = row
+            queued[key], running[key] = each.totals.queued[labels], each.totals.running[labels]
     ended = {
-        (*labels, outcome): row.outcomes[outcome]
-        for labels, row in rows.items()
+        (*key, outcome): row.outcomes[outcome]
+        for key, row in rows.items()
         for outcome in get_args(RequestOutcome)
     }
-    yield _family(Gauge, "requests_queued", "Requests in a queue.", _LANE, queued)
-    yield _family(Gauge, "requests_running", "Requests that have a slot.", _LANE, running)
-    yield _family(Counter, "requests", "Requests that have ended.", (*_LANE, "outcome"), ended)
+    yield _family(Gauge, "requests_queued", "Requests in a queue.", _REQUEST, queued)
+    yield _family(Gauge, "requests_running", "Requests that have a slot.", _REQUEST, running)
+    yield _family(Counter, "requests", "Requests that have ended.", (*_REQUEST, "outcome"), ended)
     for name, text in _COUNTERS.items():
-        yield _family(Counter, name, text, _LANE, {k: getattr(r, name) for k, r in rows.items()})
+        yield _family(Counter, name, text, _REQUEST, {k: getattr(r, name) for k, r in rows.items()})
     for field, (name, text) in _HISTOGRAMS.items():
         yield _histograms(name, text, {k: getattr(row, field) for k, row in rows.items()})
 
@@ -140,7 +132,7 @@ def _family(
 
 
 def _histograms(name: str, text: str, histograms: Mapping[Labels, Histogram]) -> Metric:
-    family = HistogramMetricFamily(f"headway_{name}_seconds", text, labels=_LANE)
+    family = HistogramMetricFamily(f"headway_{name}_seconds", text, labels=_REQUEST)
     for labels, histogram in histograms.items():
         if any(histogram.counts):
             buckets = list(zip(_BUCKETS, accumulate(histogram.counts), strict=True))
@@ -149,5 +141,5 @@ def _histograms(name: str, text: str, histograms: Mapping[Labels, Histogram]) ->
 
 
 def _labels(*names: str) -> Labels:
-    """A name that is a path may hold bytes that are not text."""
+    """Escapes the names, since one that is a file's path may not be valid UTF-8."""
     return tuple(name.encode(errors="backslashreplace").decode() for name in names)
