@@ -197,13 +197,13 @@ main()"""
     socket.setdefaulttimeout(60)
 
     before, grammars = launchers(), pool.GrammarPool(llm._input_processor.tokenizer, [])
-    guide = grammars.guide(None, StructuredOutputsParams(regex=DIGITS), Urgency())
-    worker = grammars.take(guide.key(Urgency()))
+    matcher = grammars.matcher(None, StructuredOutputsParams(regex=DIGITS), Urgency())
+    worker = grammars.take(matcher.key(Urgency()))
     worker.ask({1: llm._input_processor.tokenize("7", add_special_tokens=False)}, 1)
     assert until(worker.answer).places[1].allowed
 
     (launcher,) = launchers() - before
-    del grammars, guide
+    del grammars, matcher
     until(lambda: is_gone(launcher))
 
 

@@ -8,8 +8,7 @@ import numpy as np
 
 from headway.backends.interface import ForwardBatch, SampleRequest
 from headway.backends.sampling import Sampling
-from headway.engine.pipeline import Pipeline
-from headway.engine.stage import StepInput
+from headway.engine.pipeline import Pipeline, StepInput
 from headway.scheduling.tokens.cost import CostModel, StepShape
 from headway.scheduling.tokens.steps import ActiveStep, ActiveSteps
 from headway.urgency import PriorityClass

@@ -12,9 +12,8 @@ from headway.checkpoints import Tokenizer
 from headway.engine.grammars.masks import MaskCollector
 from headway.engine.inbox import Inbox
 from headway.engine.messages import Delta, Request
-from headway.engine.pipeline import Pipeline
+from headway.engine.pipeline import Pipeline, StepInput, StepOutput
 from headway.engine.request_state import RequestState
-from headway.engine.stage import StepInput, StepOutput
 from headway.exceptions import DeadlineExceeded, HeadwayError
 from headway.scheduling.tokens.kv_cache import KVCacheManager
 from headway.scheduling.tokens.scheduler import TokenScheduler
@@ -221,8 +220,8 @@ class EngineCore:
             self.scheduler.finish(sequence, Status.FAILED if delta.error else Status.COMPLETED)
 
     def _ask_for_mask(self, generation: RequestState) -> None:
-        if generation.sequence.awaits_mask and (guide := generation.request.guide):
-            self._masks.want(generation.sequence, guide)
+        if generation.sequence.awaits_mask and (matcher := generation.request.matcher):
+            self._masks.want(generation.sequence, matcher)
 
     def _collect_masks(self, *, is_idle: bool) -> None:
         best, inbox = self.scheduler.best_class, self.inbox

@@ -128,8 +128,8 @@ class InputProcessor:
         max_tokens = fitted_max_tokens(params, len(tokens), max_tokens)
         sampling = self._sampling(params)
         stop_token_ids = frozenset(self._token_ids(params.stop_token_ids or (), "stop_token_ids"))
-        guide = self.grammars.guide(chat, params.structured_outputs, urgency)
-        if guide or not params.ignore_eos:
+        matcher = self.grammars.matcher(chat, params.structured_outputs, urgency)
+        if matcher or not params.ignore_eos:
             stop_token_ids |= self._defaults.eos_token_ids
         return [
             Request(
@@ -145,7 +145,7 @@ class InputProcessor:
                 continues_text=not chat
                 or chat.is_prefilled
                 or params.structured_outputs is not None,
-                guide=guide,
+                matcher=matcher,
                 thinking_budget=self._thinking_budget(chat, params.thinking_token_budget),
             )
             for choice in range(params.n)

@@ -18,8 +18,7 @@ from headway.engine.core import EngineCore
 from headway.engine.devices import NEEDS_EXTRA, check_device, place
 from headway.engine.input_processor import InputProcessor
 from headway.engine.options import EngineOptions
-from headway.engine.pipeline import OneStage, Pipeline
-from headway.engine.stage import Stage
+from headway.engine.pipeline import LocalPipeline, Pipeline, Stage
 from headway.exceptions import CheckpointError, EngineError, InvalidRequest, OutOfMemoryError
 from headway.scheduling.tokens.scheduler import TokenScheduler
 
@@ -55,7 +54,9 @@ def load(
         if not (gap := find_unsupported_feature(model)):
             raise
     else:
-        return assemble(checkpoint, options, OneStage(load_stage(checkpoint, options, turn_on)))
+        return assemble(
+            checkpoint, options, LocalPipeline(load_stage(checkpoint, options, turn_on))
+        )
     return _load_with_transformers(model, gap, options, turn_on)
 
 
@@ -134,7 +135,9 @@ def _load_with_transformers(
     checkpoint = TransformersCheckpoint.open(model, trust_remote_code=options.trust_remote_code)
     create = partial(TransformersBackend, checkpoint, backend_options(checkpoint, options))
     backend, device = place(create, options.device, is_quantised=False)
-    loaded = assemble(checkpoint, options, OneStage(Stage(backend, turn_on(device), is_last=True)))
+    loaded = assemble(
+        checkpoint, options, LocalPipeline(Stage(backend, turn_on(device), is_last=True))
+    )
     _announce(checkpoint.name, f"{gap} is not built in", backend.lacks)
     return loaded
 

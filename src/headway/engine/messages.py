@@ -34,7 +34,7 @@ class Request:
     continues_text: bool = True
     """Whether the output carries on the prompt's text, so that a leading space belongs to it.
     A chat reply starts afresh unless it was prefilled, but a shape says where spaces go."""
-    guide: GrammarMatcher | None = None
+    matcher: GrammarMatcher | None = None
     thinking_budget: ThinkingBudget | None = None
     """It changes as the reply grows, so each request has its own."""
     stopwatch: Stopwatch | None = None

@@ -30,9 +30,9 @@ class RequestState:
         for token in request.output:
             self._text.add(token)
         self._follow_budget()
-        self._allowed = request.guide.allowed if request.guide else None
+        self._allowed = request.matcher.allowed if request.matcher else None
         self._held: Delta | None = None  # until the grammar says whether its token ends the reply
-        self.sequence.awaits_mask = bool(request.guide and request.output)
+        self.sequence.awaits_mask = bool(request.matcher and request.output)
         self._scores: list[TokenLogprobs] = []  # for the prompt's tokens from the second on
         self._losses = Counter[int]()  # by how far it had come
 
@@ -85,7 +85,7 @@ class RequestState:
         if result.token in request.stop_token_ids:
             delta.text, delta.finish_reason = self._text.flush(), "stop"
             return delta
-        if request.guide and result.token is not None:
+        if request.matcher and result.token is not None:
             self._held, sequence.awaits_mask = delta, True
             return delta
         return self._write(delta, is_complete=False)

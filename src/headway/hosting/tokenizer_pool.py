@@ -9,7 +9,7 @@ from contextlib import suppress
 from enum import Enum, auto
 from typing import TypeVar
 
-from headway.engine.grammars import Attempt, SlowCompile, current_attempt
+from headway.engine.grammars import CompileAttempt, SlowCompile, current_attempt
 from headway.hosting.semaphore import PrioritySemaphore, until_deadline
 from headway.runtime.scope import new_stopwatch
 from headway.urgency import PriorityClass, Urgency
@@ -32,7 +32,7 @@ class _Lane:
         self._gate = PrioritySemaphore(1)
         self._thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="headway-tokenize")
 
-    async def run(self, work: Callable[[], T], urgency: Urgency, attempt: Attempt) -> T:
+    async def run(self, work: Callable[[], T], urgency: Urgency, attempt: CompileAttempt) -> T:
         watch = new_stopwatch()
 
         def begin() -> T:
@@ -68,6 +68,6 @@ class TokenizerPool:
         kind = _Kind.QUICK_GRAMMAR if compiles else _Kind.PLAIN
         with suppress(SlowCompile):
             lane = self._lanes[urgency.priority_class, size > LARGE_BYTES, kind]
-            return await lane.run(work, urgency, Attempt(is_quick=True))
+            return await lane.run(work, urgency, CompileAttempt(is_quick=True))
         lane = self._lanes[urgency.priority_class, False, _Kind.SLOW_GRAMMAR]
-        return await lane.run(work, urgency, Attempt(is_quick=False))
+        return await lane.run(work, urgency, CompileAttempt(is_quick=False))

@@ -127,9 +127,11 @@ def test_every_template_shows_the_tools_and_all_of_an_exchange(input_processor):
 
 def allows(input_processor, use, text):
     prompt = input_processor.chat_prompt([{"role": "user", "content": "Hi"}], use=use)
-    guide = input_processor.requests(prompt, SamplingParams(), Urgency())[0].guide
+    matcher = input_processor.requests(prompt, SamplingParams(), Urgency())[0].matcher
     tokens = input_processor.tokenize(text(prompt.format), add_special_tokens=False)
-    worker = input_processor.grammars.launch(guide.source, guide.key(Urgency()), 10, is_quick=True)
+    worker = input_processor.grammars.launch(
+        matcher.source, matcher.key(Urgency()), 10, is_quick=True
+    )
     for news in ({}, {1: tokens}):  # the first answer only compiles
         worker.ask(news, seconds=10)
         while not (answer := worker.answer()):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from enum import Enum, auto
 
 from headway.checkpoints import Tokenizer
-from headway.engine.overlap import start_of_overlap
+from headway.engine.detokenizer import start_of_overlap
 
 OPENER, CLOSER = "<think>", "</think>"
 

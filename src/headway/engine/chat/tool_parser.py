@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
 from headway.engine.chat.tool_formats import ToolFormat
-from headway.engine.overlap import start_of_overlap
+from headway.engine.detokenizer import start_of_overlap
 
 _SIGNIFICANT = re.compile(r'["\\{}]')
 _FIRST_KEYS = ('{"name"', '{"type"', '{"parameters"')

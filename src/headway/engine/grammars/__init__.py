@@ -5,11 +5,11 @@ in any mask. So each is compiled and followed in a *worker*: a child process wit
 """
 
 from headway.engine.grammars.pool import (
-    Attempt,
+    CompileAttempt,
     GrammarMatcher,
     GrammarPool,
     SlowCompile,
     current_attempt,
 )
 
-__all__ = ["Attempt", "GrammarMatcher", "GrammarPool", "SlowCompile", "current_attempt"]
+__all__ = ["CompileAttempt", "GrammarMatcher", "GrammarPool", "SlowCompile", "current_attempt"]

@@ -37,7 +37,7 @@ Found = dict[Sequence, GrammarMask | HeadwayError]
 
 @dataclass(eq=False, kw_only=True)
 class _Group(MaskDemand):
-    guide: GrammarMatcher
+    matcher: GrammarMatcher
     key: WorkerKey
     worker: GrammarWorker | None
     replies: dict[int, "_Reply"] = field(default_factory=dict)
@@ -68,9 +68,9 @@ class MaskCollector:
         self._keys = count(START + 1)
         self._found: Found = {}
 
-    def want(self, sequence: Sequence, guide: GrammarMatcher) -> None:
+    def want(self, sequence: Sequence, matcher: GrammarMatcher) -> None:
         """`collect` will give the place after the sequence's last token."""
-        reply = self._replies.get(sequence) or self._join(sequence, guide)
+        reply = self._replies.get(sequence) or self._join(sequence, matcher)
         group = reply.group
         if group not in self.busy:
             group.since = time.monotonic()
@@ -91,7 +91,7 @@ class MaskCollector:
             if group.role:
                 self._dismiss(group)
             elif group.worker:
-                group.guide.grammars.give_back(group.key, group.worker)
+                group.matcher.grammars.give_back(group.key, group.worker)
         self._settle(group)
 
     def collect(
@@ -114,12 +114,12 @@ class MaskCollector:
                 return found
             self._read(best, _CHECK_SECONDS)
 
-    def _join(self, sequence: Sequence, guide: GrammarMatcher) -> _Reply:
-        if not (group := self._groups.get(key := guide.key(sequence.urgency))):
-            worker = guide.grammars.take(key)
-            seconds = 0 if worker else guide.seconds
+    def _join(self, sequence: Sequence, matcher: GrammarMatcher) -> _Reply:
+        if not (group := self._groups.get(key := matcher.key(sequence.urgency))):
+            worker = matcher.grammars.take(key)
+            seconds = 0 if worker else matcher.seconds
             group = self._groups[key] = _Group(
-                key.priority_class, key.tenant, seconds, guide=guide, key=key, worker=worker
+                key.priority_class, key.tenant, seconds, matcher=matcher, key=key, worker=worker
             )
         reply = _Reply(next(self._keys), sequence, group)
         self._replies[sequence] = group.replies[reply.key] = reply
@@ -130,14 +130,14 @@ class MaskCollector:
         started = self.planner.plan(self.busy, best, time.monotonic())
         for group in started:
             assert group.role
-            guide = group.guide
+            matcher = group.matcher
             try:
                 # It has compiled within the limit before, and the margin keeps it from failing now.
-                group.worker = group.worker or guide.grammars.launch(
-                    guide.source,
+                group.worker = group.worker or matcher.grammars.launch(
+                    matcher.source,
                     group.key,
                     2 * COMPILE_SECONDS,
-                    is_quick=guide.seconds < QUICK_SECONDS,
+                    is_quick=matcher.seconds < QUICK_SECONDS,
                 )
             except HeadwayError as error:
                 self._fail(group, error)
@@ -165,7 +165,7 @@ class MaskCollector:
                     self._fail(group, workers_lost())
                 self._settle(group)
             except (GrammarRefused, InvalidRequest) as refusal:
-                self._fail(group, cannot_follow(group.guide.field, refusal))
+                self._fail(group, cannot_follow(group.matcher.field, refusal))
             if worker.memory > memory:
                 self._check_memory()
 
@@ -173,7 +173,7 @@ class MaskCollector:
         self.planner.answered(group, answer.seconds, best, time.monotonic())
         for key, place in answer.places.items():
             if reply := group.waiting.pop(key, None):
-                error = place.problem and cannot_follow(group.guide.field, place.problem)
+                error = place.problem and cannot_follow(group.matcher.field, place.problem)
                 self._found[reply.sequence] = error or place
                 group.losses = 0
         self._settle(group)
@@ -184,7 +184,7 @@ class MaskCollector:
             largest = max(sizes, key=sizes.__getitem__)
             problem = f"the grammars in use pass {ACTIVE_BYTES >> 20:,} MiB, and it is the largest"
             largest.waiting = dict(largest.replies)
-            self._fail(largest, cannot_follow(largest.guide.field, problem))
+            self._fail(largest, cannot_follow(largest.matcher.field, problem))
 
     def _fail(self, group: _Group, error: HeadwayError) -> None:
         """Ends the worker, and the replies that wait for it."""
@@ -196,7 +196,7 @@ class MaskCollector:
     def _dismiss(self, group: _Group) -> None:
         if group.worker:
             group.worker.close()
-        group.worker, group.role, group.seconds = None, None, group.guide.seconds
+        group.worker, group.role, group.seconds = None, None, group.matcher.seconds
         for reply in group.replies.values():
             reply.sent = 0
 

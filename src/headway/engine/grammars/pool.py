@@ -42,7 +42,7 @@ _CHECK_SECONDS = 0.02
 
 
 @dataclass(frozen=True)
-class Attempt:
+class CompileAttempt:
     """How a server runs a request's preparation."""
 
     is_quick: bool
@@ -50,7 +50,7 @@ class Attempt:
     abandoned: Event = field(default_factory=Event)
 
 
-current_attempt = ContextVar[Attempt | None]("attempt", default=None)
+current_attempt = ContextVar[CompileAttempt | None]("attempt", default=None)
 
 
 class SlowCompile(Exception):
@@ -99,7 +99,7 @@ class GrammarPool:
         self._pickled = self._pickled or pickle.dumps(self._vocabulary)
         return self._pickled
 
-    def guide(
+    def matcher(
         self, chat: ChatPrompt | None, shape: StructuredOutputsParams | None, urgency: Urgency
     ) -> GrammarMatcher | None:
         """For a reply that has a shape or tools. It blocks, without the GIL, while it compiles."""

@@ -16,7 +16,7 @@ from headway.deployments.replica.context import timeline_tag
 from headway.device.lock import DeviceLock
 from headway.engine.loading import load_stage
 from headway.engine.options import EngineOptions
-from headway.engine.stage import StepInput, StepOutput
+from headway.engine.pipeline import StepInput, StepOutput
 from headway.exceptions import EngineError
 from headway.hosting.process import bind_to_device, settle_heap
 from headway.hosting.split.messages import StageInfo, StageInput, StreamLost

@@ -9,7 +9,7 @@ import numpy as np
 
 from headway.backends.interface import ForwardBatch, SampleRequest
 from headway.backends.sampling import Sampling
-from headway.engine.stage import StepInput
+from headway.engine.pipeline import StepInput
 from headway.scheduling.tokens.limits import BackendCapacity
 from headway.scheduling.tokens.steps import ActiveStep, ActiveSteps
 from headway.urgency import PriorityClass

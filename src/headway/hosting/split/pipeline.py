@@ -18,7 +18,7 @@ from headway.deployments.control.system_actors import when_answered
 from headway.deployments.replica.context import ThisProcess
 from headway.deployments.routing.table_cache import RoutingTableCache
 from headway.deployments.specs import DeploymentKey, DeploymentTarget
-from headway.engine.stage import StepInput, StepOutput
+from headway.engine.pipeline import StepInput, StepOutput
 from headway.exceptions import DeploymentUnavailableError, HeadwayError
 from headway.hosting.split.messages import StageInfo, StageInput, StreamLost
 from headway.runtime.api.duplex import DuplexStream
