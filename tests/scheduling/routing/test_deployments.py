@@ -40,7 +40,7 @@ def test_a_call_is_held_only_while_every_replica_has_a_window_of_its_like(events
         elif live:
             routes.remove(ended := live.pop(event % len(live)), 0)
             list(routes.release(0, ended))
-        for held in routes.held_tickets():
+        for held in routes.held_calls():
             ahead = [
                 t
                 for t in live

@@ -142,7 +142,7 @@ class Router:
             if self._balancer.held or self._expected:
                 self._note_demand(target)
         if (is_fresh or was_known or target) and (error := self._refusal()):
-            for ticket in self._balancer.held_tickets():
+            for ticket in self._balancer.held_calls():
                 self._reject(ticket, error)
 
     def expect(self, call: RoutedCall) -> None:

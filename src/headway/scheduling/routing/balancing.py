@@ -140,7 +140,7 @@ class Balancer(Generic[R]):
                 self._assign(ticket, lane, choices)
                 yield ticket
 
-    def held_tickets(self) -> list[PendingCall]:
+    def held_calls(self) -> list[PendingCall]:
         return [ticket for lane in self._lanes.values() for ticket in lane.held]
 
     def depths(self) -> dict[tuple[str, float], int]:
