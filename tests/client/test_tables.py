@@ -7,20 +7,20 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from headway.client.batch.sources import Prompting, Records, Requests
-from headway.client.batch.template import Template
+from headway.client.batch.records import PromptTemplate
+from headway.client.batch.sources import PromptOptions, RecordFile, RequestFile
 from headway.exceptions import InvalidRequest
 from headway.jobs.input import read_requests
 from tests.jobs.batches import as_file, request
 
 CLEAN = 'id,text\n1,"Tides, and\nthe ""moon"""\n2,é\u2028{id}\n'
 TEXTS = ['Tides, and\nthe "moon"', "é\u2028{id}"]
-PLAIN = Prompting("{text}", None, None, None)
+PLAIN = PromptOptions("{text}", None, None, None)
 
 
 def texts(tmp_path, content, name="in.csv", encoding=None, is_quoted=None):
     (path := tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-    file, _ = Records(path, encoding, PLAIN, is_quoted).requests(None, tmp_path)
+    file, _ = RecordFile(path, encoding, PLAIN, is_quoted).requests(None, tmp_path)
     requests = map(json.loads, file.read_bytes().splitlines())
     return [each["body"]["messages"][0]["content"] for each in requests]
 
@@ -97,7 +97,7 @@ def test_a_record_that_holds_the_fields_name_is_not_taken_for_the_header(tmp_pat
 
 def test_lines_that_are_left_out_as_a_title_are_mentioned(tmp_path):
     (path := tmp_path / "in.csv").write_text("Reviews\nid,text\n1,a\n")
-    assert "line 2; the lines above it are left out" in Records(path, None, PLAIN).notice
+    assert "line 2; the lines above it are left out" in RecordFile(path, None, PLAIN).notice
 
 
 def joined(ids, cells, delimiter):
@@ -182,7 +182,7 @@ def test_what_a_csv_writer_wrote_is_read_exactly_or_asked_about(
 
 def test_a_record_keeps_the_cells_of_repeated_and_unnamed_columns(tmp_path):
     (path := tmp_path / "in.csv").write_text(",text,tag,tag,\n0,a,b,c,d\n")
-    (records := Records(path, None, PLAIN)).requests(None, tmp_path)
+    (records := RecordFile(path, None, PLAIN)).requests(None, tmp_path)
     (line,) = records.annotated([b'{"id":1}'], tmp_path)
     kept = {"text": "a", "tag": "b", "tag (column 4)": "c", "(column 5)": "d"}
     assert json.loads(line)["input"] == kept
@@ -191,7 +191,7 @@ def test_a_record_keeps_the_cells_of_repeated_and_unnamed_columns(tmp_path):
 def test_nan_is_a_missing_value(tmp_path):
     lines = [{"custom_id": nan, "text": nan, "scores": [nan, inf]}, {"text": "NaN"}]
     assert texts(tmp_path, as_file(lines), "in.jsonl") == ["", "NaN"]
-    records = Records(tmp_path / "in.jsonl", None, PLAIN)
+    records = RecordFile(tmp_path / "in.jsonl", None, PLAIN)
     first, _ = records.annotated([b'{"id":1}'] * 2, tmp_path)
     kept = {"custom_id": None, "text": None, "scores": [None, "Infinity"]}
     assert json.loads(first)["input"] == kept
@@ -202,7 +202,7 @@ def test_nan_is_a_missing_value(tmp_path):
 
 def test_a_record_whose_id_is_null_has_its_position(tmp_path):
     (path := tmp_path / "in.jsonl").write_text('{"custom_id": null, "text": "a"}\n' * 2)
-    file, _ = Records(path, None, PLAIN).requests(None, tmp_path)
+    file, _ = RecordFile(path, None, PLAIN).requests(None, tmp_path)
     assert [json.loads(line)["custom_id"] for line in file.read_bytes().splitlines()] == ["1", "2"]
 
 
@@ -212,7 +212,7 @@ def test_an_encoding_can_be_given(tmp_path):
 
 def test_results_get_the_records_that_were_sent_though_the_file_has_changed(tmp_path):
     (path := tmp_path / "in.csv").write_text("text\ntides\nmoon\n")
-    records = Records(path, None, PLAIN)
+    records = RecordFile(path, None, PLAIN)
     records.requests(None, tmp_path)
     path.write_text("text\nmoon\n")
     written = records.annotated([b'{"id":1}', b'{"id":2}'], tmp_path)
@@ -222,10 +222,10 @@ def test_results_get_the_records_that_were_sent_though_the_file_has_changed(tmp_
 def test_a_repeated_id_among_requests_shows_before_a_model_loads(tmp_path):
     (path := tmp_path / "in.jsonl").write_bytes(as_file([request("a")] * 2))
     with pytest.raises(InvalidRequest, match="line 2: the custom_id 'a' is also on line 1"):
-        Requests(path)
+        RequestFile(path)
 
 
 def test_a_template_takes_fields_as_text():
-    template = Template('{{"of": {first name}}} {tags} {none}{0.__class__}')
+    template = PromptTemplate('{{"of": {first name}}} {tags} {none}{0.__class__}')
     record = {"first name": "{tags}", "tags": ["é"], "none": None, "0.__class__": "!"}
     assert template.fill(record) == '{"of": {tags}} ["é"] !'

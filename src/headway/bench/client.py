@@ -15,6 +15,7 @@ from pydantic import BaseModel, ValidationError
 
 from headway.bench.transport import Piece, TimedReply, exchange
 from headway.exceptions import HeadwayError, InvalidRequest
+from headway.protocols.sse import DONE, EventParser
 
 # Past the special and byte tokens that open most vocabularies, and within the smallest of them.
 PROMPT_TOKEN_IDS = range(1_000, 30_000)
@@ -182,14 +183,12 @@ def read_error(reply: TimedReply) -> str:
 
 
 def _events(pieces: list[Piece]) -> Iterator[tuple[float, _Event]]:
-    """Server-sent events, each with the instant at which its line was complete."""
-    unfinished = b""
+    """Server-sent events, each with the instant at which it was complete."""
+    parser = EventParser()
     for piece in pieces:
-        *lines, unfinished = (unfinished + piece.data).split(b"\n")
-        for line in lines:
-            field, _, value = line.partition(b":")
-            if field == b"data" and value.strip() != b"[DONE]":
-                yield piece.arrived, _parse_event(value)
+        for data, _ in parser.feed(piece.data):
+            if data not in (b"", DONE):
+                yield piece.arrived, _parse_event(data)
 
 
 def _parse_event(data: bytes) -> _Event:

@@ -17,7 +17,7 @@ from headway.exceptions import HeadwayError
 
 
 class _OneLineErrors(TyperGroup):
-    """Whatever Headway raises on purpose is one line. A traceback means a bug."""
+    """Prints each `HeadwayError` as one line, so that a traceback always means a bug."""
 
     def invoke(self, ctx: Any) -> Any:
         try:

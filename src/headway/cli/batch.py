@@ -13,10 +13,10 @@ from typer import Argument, Option
 from headway.exceptions import HeadwayError, InvalidRequest
 
 if TYPE_CHECKING:
-    from headway.client.batch.api import BatchApi
-    from headway.client.batch.sources import Source
+    from headway.client.batch.run import BatchApi
+    from headway.client.batch.sources import BatchSource
 
-MOST_MODELS = 8
+MAX_MODELS = 8
 
 
 class Quoting(StrEnum):
@@ -56,9 +56,9 @@ def batch(
     ] = None,
 ) -> None:
     """Answer every line of a file. After Ctrl-C, the same command resumes."""
-    from headway.client.batch.destination import Destination
+    from headway.client.batch.output_file import OutputFile
     from headway.client.batch.run import run
-    from headway.client.batch.sources import Prompting, Records, Requests, fingerprint
+    from headway.client.batch.sources import PromptOptions, RecordFile, RequestFile, fingerprint
 
     options = [template, system, max_tokens, temperature, encoding]
     options += [quoting.value] if quoting else []  # a run without it keeps its fingerprint
@@ -70,42 +70,42 @@ def batch(
     with _explaining_files():
         if not input.is_file():
             raise InvalidRequest(f"{input} is not a file")
-        destination = Destination(output, fingerprint(input, model, *options))
-        if destination.is_written():
+        output_file = OutputFile(output, fingerprint(input, model, *options))
+        if output_file.is_written():
             print(f"{output} has the results already. Delete it to run them again.")
             return
-        with _blaming(input):
-            source: Source
+        with _naming_input(input):
+            source: BatchSource
             if template is None:
-                source = Requests(input)
+                source = RequestFile(input)
             else:
-                prompting = Prompting(template, system, max_tokens, temperature)
-                resumes = destination.has_begun
-                source = Records(input, encoding, prompting, is_quoted, resumes=resumes)
+                prompt_options = PromptOptions(template, system, max_tokens, temperature)
+                resumes = output_file.has_begun
+                source = RecordFile(input, encoding, prompt_options, is_quoted, resumes=resumes)
         if source.notice:
             print(source.notice, file=sys.stderr)
         models = [model] if model else source.models
-        with destination.claimed(), _server(url, api_key, models, destination.folder) as api:
+        with output_file.locked(), _server(url, api_key, models, output_file.folder) as api:
             try:
-                outcome = run(api, source, model, destination)
+                summary = run(api, source, model, output_file)
             except KeyboardInterrupt:
-                goes_on = "The job goes on at the server. " if url and destination.run else ""
+                goes_on = "The job goes on at the server. " if url and output_file.run else ""
                 print(f"{goes_on}Run the same command to resume.", file=sys.stderr)
                 raise
-    print(f"Wrote {output}: {outcome.completed:,} answered, {outcome.failed:,} failed.")
-    if outcome.status != "completed":
-        raise HeadwayError(f"the job was {outcome.status} at the server")
-    if not outcome.completed:
-        raise HeadwayError(f"every line failed; the first is {outcome.first_error}")
-    if outcome.failed:
-        print(f"The first to fail is {outcome.first_error}", file=sys.stderr)
+    print(f"Wrote {output}: {summary.completed:,} answered, {summary.failed:,} failed.")
+    if summary.status != "completed":
+        raise HeadwayError(f"the job was {summary.status} at the server")
+    if not summary.completed:
+        raise HeadwayError(f"every line failed; the first is {summary.first_error}")
+    if summary.failed:
+        print(f"The first to fail is {summary.first_error}", file=sys.stderr)
 
 
 @contextmanager
 def _server(
     url: str | None, api_key: str | None, models: list[str], folder: Path
 ) -> Iterator["BatchApi"]:
-    from headway.client.batch.api import BatchApi
+    from headway.client.batch.run import BatchApi
     from headway.server.keys import check_key
 
     if url:
@@ -113,7 +113,7 @@ def _server(
         with closing(BatchApi(url, api_key)) as api:
             yield api
         return
-    if not 0 < len(models) <= MOST_MODELS:
+    if not 0 < len(models) <= MAX_MODELS:
         raise InvalidRequest(f"the input names {len(models)} models; give --model, or --url")
 
     from headway.hosting.model import model
@@ -121,14 +121,14 @@ def _server(
 
     key = secrets.token_hex(16)
     with (
-        serving_privately({name: model(name) for name in models}, key, folder) as own,
-        closing(BatchApi(own, key, is_own=True)) as api,
+        serving_privately({name: model(name) for name in models}, key, folder) as private_url,
+        closing(BatchApi(private_url, key, is_private=True)) as api,
     ):
         yield api
 
 
 @contextmanager
-def _blaming(input: Path) -> Iterator[None]:
+def _naming_input(input: Path) -> Iterator[None]:
     try:
         yield
     except InvalidRequest as error:

@@ -84,7 +84,7 @@ def bench(
 
 
 def _refuse_options(context: Context, panel: str) -> None:
-    """The options of the other form would be ignored in silence."""
+    """Refuses the options of the command's other form, which would be silently ignored."""
     for option in context.command.params:
         source = context.get_parameter_source(option.name or "")
         if (

@@ -12,7 +12,7 @@ from headway.cli.serve import DEFAULT_URL
 from headway.exceptions import HeadwayError, InvalidRequest
 
 Messages = list[dict[str, str]]
-Replier = Callable[[Messages], Generator[str, None, None]]
+StreamReply = Callable[[Messages], Generator[str, None, None]]
 """Streams the text that answers a chat. Closing the stream stops the reply."""
 
 
@@ -37,7 +37,7 @@ def chat(
     """Chat in the terminal, with a running server or with a model in this process."""
     opening = [] if system is None else [{"role": "system", "content": system}]
     if model is not None and url is None:
-        _converse(_local_replier(model, temperature, max_tokens), model, opening)
+        _converse(_local_model(model, temperature, max_tokens), model, opening)
         return
 
     from headway.client.connection import RemoteServer, Unreachable
@@ -51,7 +51,7 @@ def chat(
         _converse(lambda messages: remote.chat({**fields, "messages": messages}), name, opening)
 
 
-def _local_replier(model: str, temperature: float | None, max_tokens: int | None) -> Replier:
+def _local_model(model: str, temperature: float | None, max_tokens: int | None) -> StreamReply:
     from headway.llm import LLM, SamplingParams
 
     params = SamplingParams(temperature=temperature, max_tokens=max_tokens)
@@ -59,13 +59,13 @@ def _local_replier(model: str, temperature: float | None, max_tokens: int | None
     return lambda messages: (output.outputs[0].text for output in llm.stream(messages, params))
 
 
-def _converse(replier: Replier, name: str, opening: Messages) -> None:
+def _converse(stream_reply: StreamReply, name: str, opening: Messages) -> None:
     """Each line of input is a turn. Piped input gets the replies alone, and ends at an error."""
     interactive = sys.stdin.isatty()
     if interactive:
         with suppress(ImportError):
             import readline  # noqa: F401 - importing it gives `input` line editing and history
-        print(f"Chatting with {_plain(name)}. /clear starts afresh, and Ctrl-D leaves.")
+        print(f"Chatting with {_printable(name)}. /clear starts afresh, and Ctrl-D leaves.")
     history = opening
     while (line := _read_line("> " if interactive else "")) is not None:
         if line == "/clear":
@@ -73,14 +73,14 @@ def _converse(replier: Replier, name: str, opening: Messages) -> None:
         elif line:
             asked = [*history, {"role": "user", "content": line}]
             try:
-                answer = _show(replier(asked))
+                answer = _show(stream_reply(asked))
             except KeyboardInterrupt:
                 if not interactive:
                     raise
             except HeadwayError as error:
                 if not interactive:
                     raise
-                print(f"error: {_plain(str(error))}", file=sys.stderr)
+                print(f"error: {_printable(str(error))}", file=sys.stderr)
             else:
                 history = [*asked, {"role": "assistant", "content": answer}]
 
@@ -99,7 +99,7 @@ def _show(reply: Generator[str, None, None]) -> str:
     try:
         with closing(reply):
             for piece in reply:
-                print(_plain(piece), end="", flush=True)
+                print(_printable(piece), end="", flush=True)
                 pieces.append(piece)
     finally:
         if pieces:
@@ -107,6 +107,6 @@ def _show(reply: Generator[str, None, None]) -> str:
     return "".join(pieces)
 
 
-def _plain(text: str) -> str:
-    """Without control characters, through which a model or a server could drive the terminal."""
+def _printable(text: str) -> str:
+    """Removes control characters, through which a model or a server could drive the terminal."""
     return "".join(char for char in text if char in "\n\t" or unicodedata.category(char) != "Cc")

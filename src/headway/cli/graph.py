@@ -9,7 +9,7 @@ from typer import Argument, Option
 from headway.cli.serve import DEFAULT_URL
 
 
-class Format(StrEnum):
+class GraphFormat(StrEnum):
     TEXT = "text"
     MERMAID = "mermaid"
 
@@ -20,7 +20,7 @@ def graph(
     ] = None,
     url: Annotated[str, Option(help="The server to draw, if no app is given.")] = DEFAULT_URL,
     api_key: Annotated[str | None, Option(help="An admin's key.")] = None,
-    format: Annotated[Format, Option(help="How to draw it.")] = Format.TEXT,
+    format: Annotated[GraphFormat, Option(help="How to draw it.")] = GraphFormat.TEXT,
 ) -> None:
     """Draw an app without starting it, or what a server is running and where."""
     from headway.deployments.graph import drawing
@@ -33,4 +33,4 @@ def graph(
 
         with closing(RemoteServer(url, api_key)) as server:
             layout = drawing.of_running(server.status()["deployments"])
-    print((drawing.as_text if format is Format.TEXT else drawing.as_mermaid)(layout))
+    print((drawing.as_text if format is GraphFormat.TEXT else drawing.as_mermaid)(layout))

@@ -37,7 +37,7 @@ class LogLevel(StrEnum):
 
 
 class ServeCommand(TyperCommand):
-    """A flag's later value overrides its earlier one, unless both may have been meant to count."""
+    """Refuses a repeated flag whose values may all have been meant to apply. Else the last wins."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         values, _, given = self.make_parser(ctx).parse_args(list(args))
@@ -231,13 +231,13 @@ def _bind(targets: list[str], settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _free_name(taken: Container[str], *names: str) -> str:
-    """The first that is free, or else the last with a number."""
+    """The first of `names` that is free, or else the last of them with a number added."""
     numbered = (f"{names[-1]}-{number}" for number in count(2))
     return next(name for name in chain(names, numbered) if name not in taken)
 
 
 def _with_keys(urls: list[str], keys: list[str]) -> list[tuple[str, str | None]]:
-    """Nothing is guessed, since a wrong guess would send one engine's key to another."""
+    """Pairs upstreams with keys by position. A guess could send one engine's key to another."""
     from headway.server.keys import check_key
 
     if keys and not urls:

@@ -1,9 +1,8 @@
-"""How the commands talk to a server."""
+"""The commands' HTTP connection to a server, and what `chat`, `status` and `graph` ask of it."""
 
 import json
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from contextlib import contextmanager
-from itertools import chain
 from typing import Any
 
 import httpx
@@ -12,20 +11,22 @@ from headway.exceptions import HeadwayError
 from headway.protocols.openai.errors import UPSTREAM_KEY
 from headway.protocols.parsing import Json
 from headway.protocols.routes import LANGUAGE
+from headway.protocols.sse import DONE, EventParser
 from headway.server.keys import check_key
 
 CONNECT_SECONDS = 10
+_URGENT = {"X-Priority": "interactive"}
 
 
 class Unreachable(HeadwayError):
-    """No answer came, or none that a server of this kind would give."""
+    """The server did not answer, or did not answer in OpenAI's format."""
 
 
 class ServerConnection:
     """Paths are relative to /v1. Every failure is a `HeadwayError` that says what to do."""
 
     def __init__(
-        self, url: str, api_key: str | None, *, patience: float | None = None, direct: bool = False
+        self, url: str, api_key: str | None, *, timeout: float | None = None, direct: bool = False
     ) -> None:
         """`url` may lack its scheme, and may end in /v1. No proxy applies if it is `direct`."""
         self.url = url if "://" in url else f"http://{url}"
@@ -33,13 +34,13 @@ class ServerConnection:
             self._client = httpx.Client(
                 base_url=self.url.rstrip("/").removesuffix("/v1") + "/v1",
                 headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
-                timeout=httpx.Timeout(patience, connect=CONNECT_SECONDS),
+                timeout=httpx.Timeout(timeout, connect=CONNECT_SECONDS),
                 trust_env=not direct,
             )
 
     @contextmanager
     def request(self, method: str, path: str, **arguments: Any) -> Iterator[httpx.Response]:
-        """A reply that the block cannot make sense of is explained too."""
+        """An error that the block raises while parsing the reply becomes `Unreachable` too."""
         with self._explained(), self._client.stream(method, path, **arguments) as response:
             if not response.is_success:
                 response.read()
@@ -75,20 +76,19 @@ def _refusal(response: httpx.Response) -> HeadwayError:
     return HeadwayError(response.json()["error"]["message"])
 
 
-_URGENT = {"X-Priority": "interactive"}
-
-
 class RemoteServer:
+    """Any OpenAI-compatible server. Only Headway has `status`."""
+
     def __init__(self, url: str, api_key: str | None) -> None:
         check_key("--api-key", api_key or None)  # httpx would refuse it too, but would quote it
         self._connection = ServerConnection(url, api_key)
 
     def first_model(self) -> str:
         with self._connection.json("GET", "models") as listed:
-            chatty = [each for each in listed["data"] if each.get("kind") in (LANGUAGE, None)]
-            if not chatty:
+            models = [each for each in listed["data"] if each.get("kind") in (LANGUAGE, None)]
+            if not models:
                 raise HeadwayError(f"{self._connection.url} serves no language model")
-            return str(chatty[0]["id"])
+            return str(models[0]["id"])
 
     def status(self) -> Any:
         with self._connection.json("GET", "../status") as report:
@@ -100,8 +100,8 @@ class RemoteServer:
             "POST", "chat/completions", json=given | {"stream": True}, headers=_URGENT
         ) as response:
             is_whole = False
-            for data in _data_lines(response.iter_bytes()):
-                if data == b"[DONE]":
+            for data in _event_data(response):
+                if data == DONE:
                     is_whole = True
                     continue
                 chunk = json.loads(data)
@@ -117,9 +117,8 @@ class RemoteServer:
         self._connection.close()
 
 
-def _data_lines(pieces: Iterable[bytes]) -> Iterator[bytes]:
-    """httpx's own lines also end at U+2028, which a reply's text may hold."""
-    unfinished = b""
-    for piece in chain(pieces, [b"\n"]):
-        *lines, unfinished = (unfinished + piece).split(b"\n")
-        yield from (line[5:].strip() for line in lines if line.startswith(b"data:"))
+def _event_data(response: httpx.Response) -> Iterator[bytes]:
+    parser = EventParser()
+    for piece in response.iter_bytes():
+        yield from (event.data for event in parser.feed(piece) if event.data)
+    yield from (event.data for event in parser.finish() if event.data)

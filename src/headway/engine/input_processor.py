@@ -28,13 +28,17 @@ T = TypeVar("T")
 
 _GREEDY_BELOW = 1e-5
 _LEAST_TOP_P = 1e-9
-"""Keeps only the likeliest token in any vocabulary, as 0 is meant to, and is not 0 in float32."""
+"""Stands for a `top_p` of 0: it keeps only the likeliest token, and is not 0 in float32."""
 _CHARACTERS_PER_TOKEN = 8
-"""More than ordinary text has, so that a prompt that fits is tokenised only once."""
+"""An overestimate for ordinary text, so that a prompt that fits is tokenised only once."""
 
 
 class InputProcessor:
-    """Holds nothing that changes, so any thread may use it. Methods raise `InvalidRequest`."""
+    """Renders and tokenises prompts, and fills in every default and the seed.
+
+    The engine has no reason to refuse the resulting `Request`. Methods are thread-safe, and raise
+    `InvalidRequest`.
+    """
 
     def __init__(
         self, checkpoint: "ModelMetadata | TransformersCheckpoint", max_model_len: int
@@ -48,7 +52,7 @@ class InputProcessor:
         ends = self._defaults.eos_token_ids
         self.grammars = GrammarPool(self.tokenizer, ends)
         self._tool_format = format_of(self._template) if self._template else PROMPTED
-        self._masking = (
+        self._escaper = (
             ControlTokenEscaper(self.tokenizer, self._template, ends) if self._template else None
         )
         self._can_think = self.tokenizer.token_id(OPENER) is not None or bool(
@@ -58,7 +62,7 @@ class InputProcessor:
     def tokenize(
         self, text: str, *, add_special_tokens: bool = True, field: str = "prompt"
     ) -> list[int]:
-        """Text of any length. `field` is what an error blames."""
+        """Accepts text of any length. `field` is the name that an error gives."""
         if not isinstance(text, str):
             raise refusal(field, "be a string", text)
         try:
@@ -85,8 +89,8 @@ class InputProcessor:
         template_kwargs: Mapping[str, Any] | None = None,
         use: ToolOptions | None = None,
     ) -> ChatPrompt:
-        """Only the template writes control tokens. Those that the chat spells stay text."""
-        if self._template is None or self._masking is None:
+        """Only the template writes control tokens. Any in the messages' text stay text."""
+        if self._template is None or self._escaper is None:
             raise InvalidRequest(
                 "this model has no chat template; send a plain prompt, or choose an "
                 "instruction-tuned model",
@@ -104,12 +108,12 @@ class InputProcessor:
         text, prefill = chat.render()
         # The template writes every special token that it wants, BOS included.
         tokens = self.tokenize_prompt(text + prefill, "messages", add_special_tokens=False)
-        control = self._masking.control
-        if masked := self._masking.mask(chat):
-            text, prefill = masked.trusted
+        control = self._escaper.control
+        if escaped := self._escaper.escape(chat):
+            text, prefill = escaped.trusted
             # The template may show more this time, so the prompt is checked again.
-            self.tokenize_prompt(masked.text, "messages", add_special_tokens=False)
-            tokens = control.encode(masked.text, trusted=text + prefill)
+            self.tokenize_prompt(escaped.text, "messages", add_special_tokens=False)
+            tokens = control.encode(escaped.text, trusted=text + prefill)
         elif control.has_normalized_token(text + prefill, tokens):
             tokens = control.encode(text + prefill, trusted=text + prefill)
         thinking = Thinking.after(text, prefill, can_think=self._can_think)
@@ -153,12 +157,12 @@ class InputProcessor:
 
     def tokenize_prompt(self, text: str, field: str, *, add_special_tokens: bool) -> list[int]:
         """Refuses a huge text from its beginning alone, at a cost bounded by the context."""
-        # A cut changes only the tokens near it, so a beginning this far over settles the matter.
-        hopeless = 2 * self.max_model_len + 256
-        size = _CHARACTERS_PER_TOKEN * hopeless
+        # A cut changes only the tokens near it, so a prefix this long proves the point.
+        limit = 2 * self.max_model_len + 256
+        size = _CHARACTERS_PER_TOKEN * limit
         while size < len(text):
-            if len(self.tokenize(text[:size], field=field)) > hopeless:
-                raise self._too_long(f"more than {hopeless}", field)
+            if len(self.tokenize(text[:size], field=field)) > limit:
+                raise self._too_long(f"more than {limit}", field)
             size *= 2
         return self.tokenize(text, add_special_tokens=add_special_tokens, field=field)
 
@@ -223,5 +227,5 @@ def _given(value: T | None, default: T) -> T:
 
 
 def _choice_seed(seed: int, choice: int) -> int:
-    """Hashed, since with `seed + choice` neighbouring seeds would share most of their replies."""
+    """A hash, since with `seed + choice` neighbouring seeds would share most of their replies."""
     return int.from_bytes(blake2b(b"%d %d" % (seed, choice), digest_size=7).digest())

@@ -9,7 +9,7 @@ from headway.exceptions import InvalidRequest
 MAX_LOGPROB_VALUES = 2**21
 """A token's own logprob is one value, and each of the likeliest tokens beside it is another."""
 MAX_TOKENS_IN_ALL = 2**24
-"""Over all choices, each of which has its own copy of its prompt."""
+"""The most tokens in a request, over all choices. Each choice counts its prompt again."""
 
 
 def fitted_max_tokens(params: SamplingParams, prompt_len: int, max_tokens: int) -> int:

@@ -1,4 +1,4 @@
-"""The data folder: where things lie in it, its format, and who may use it."""
+"""The data folder: its layout, its format and its lock."""
 
 import os
 import re
@@ -49,13 +49,13 @@ def default_path(port: int) -> Path:
 def connect(path: Path) -> sqlite3.Connection:
     """No other process can use the database until this closes, or this process dies."""
     database = sqlite3.connect(path, timeout=0, check_same_thread=False)
-    # This also spares the log its mapped index, which a full disk could turn into a crash.
+    # In this mode the log has no memory-mapped index, which could crash on a full disk.
     database.execute("PRAGMA locking_mode = EXCLUSIVE")
     return database
 
 
 class DataFolder:
-    """Contents are written first, and count only once the index names them."""
+    """A file's content is written first, and exists for clients once the index lists it."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -81,20 +81,20 @@ class DataFolder:
 
     @contextmanager
     def writing(self, file_id: str) -> Iterator[BinaryIO]:
-        """The content is on the disk after the block, or else gone."""
+        """After the block, the content is synced to disk. If the block fails, it is removed."""
         path = self.content(file_id)
         try:
             with self.explained():
                 with path.open("wb") as content:
                     yield content
-                self.settle(path)
+                self.sync(path)
         except BaseException:
             path.unlink(missing_ok=True)
             raise
 
     @contextmanager
     def using_reserve(self) -> Iterator[None]:
-        """Frees the reserve for the block, and takes back what the block leaves of it."""
+        """Deletes the reserve file for the block, and refills it afterwards."""
         with self.explained():
             self._reserve.unlink(missing_ok=True)
         try:
@@ -103,12 +103,12 @@ class DataFolder:
             self.fill_reserve()
 
     def fill_reserve(self) -> None:
-        """Takes as much of it as there is room for."""
+        """Grows the reserve file towards its size, as far as the disk allows."""
         with suppress(OSError), self._reserve.open("ab", buffering=0) as reserve:
             # Random, since a file system that compresses would give zeros no room.
             reserve.write(os.urandom(max(0, RESERVE_BYTES - reserve.tell())))
 
-    def settle(self, path: Path) -> None:
+    def sync(self, path: Path) -> None:
         _sync(path)
         _sync(path.parent)
 
@@ -117,7 +117,7 @@ class DataFolder:
             self.spool(batch_id).with_suffix(suffix).unlink(missing_ok=True)
 
     def sweep(self, wanted: Collection[str]) -> None:
-        """Removes what a crash has left. Names that are not ours are the user's, and stay."""
+        """Removes the orphans of a crash. Files with other names are the user's, and stay."""
         for path in [*self.path.glob("files/*"), *self.path.glob("batches/*")]:
             if re.fullmatch(ID_PATTERN, path.stem) and path.stem not in wanted:
                 path.unlink()

@@ -1,4 +1,4 @@
-"""Reads OpenAI's batch input: one request to a line."""
+"""Reads OpenAI's batch input, one request to a line, in any common encoding."""
 
 import json
 import math
@@ -7,7 +7,6 @@ import reprlib
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import dropwhile
 from pathlib import Path
 from typing import TextIO
 
@@ -18,11 +17,15 @@ from headway.protocols.openai.errors import ErrorReply
 from headway.protocols.parsing import MAX_BODY_BYTES, Json, check_complexity
 from headway.protocols.routes import METHODS
 
-MAX_RECORD = 64 * 2**20
-"""In characters."""
+MAX_LINES = 1_000_000
+MAX_ID_LENGTH = 512
 _EDGE = 4096
+"""How many characters are kept from each end of a truncated line."""
 
-Numbered = Iterator[tuple[int, str]]
+_CUSTOM_ID = re.compile(r'"custom_id"\s*:\s*("(?:[^"\\]|\\.){1,3072}")')
+_TOO_LARGE = f"the line is larger than the limit of {MAX_BODY_BYTES >> 20} MiB"
+
+NumberedLines = Iterator[tuple[int, str]]
 
 
 class BadLine(InvalidRequest):
@@ -32,70 +35,8 @@ class BadLine(InvalidRequest):
         self.code = code
 
 
-def bad_record(line: int | None, cause: str) -> BadLine:
-    return BadLine(line, "invalid_record", cause)
-
-
 class TruncatedLine(str):
-    """The two ends of a line that was too long to hold."""
-
-
-def open_text(path: Path, encoding: str | None = None) -> TextIO:
-    """UTF-8, 16 or 32 unless told. Bytes that do not decode are left for `lines` to place."""
-    with path.open("rb") as file:
-        encoding = encoding or json.detect_encoding(file.read(4))
-    try:
-        return path.open(encoding=encoding, errors="surrogateescape", newline="")
-    except LookupError:
-        raise InvalidRequest(f"there is no text encoding {encoding!r:.60}", "encoding") from None
-
-
-def lines(file: TextIO, longest: int) -> Numbered:
-    """Numbered from 1, with their ends. Only CR and LF end a line."""
-    number = 0
-    try:
-        while line := file.readline(longest + 1):
-            number += 1
-            if len(line) > longest:
-                line = _clip(line, file)
-            elif not line.isascii():
-                line.encode()
-                line = line.removeprefix("\ufeff")  # where files have been joined
-            yield number, line
-    except UnicodeError as error:
-        name = file.encoding.upper().removesuffix("-SIG")
-        place = number if isinstance(error, UnicodeEncodeError) else None
-        cause = f"the text is not {name}; save the file as UTF-8"
-        raise BadLine(place, "invalid_encoding", cause) from None
-
-
-def record_lines(path: Path, encoding: str | None) -> Numbered:
-    """The lines of a file of records, from the first that is not blank. Raises `BadLine`."""
-    with open_text(path, encoding) as file:
-        try:
-            for number, line in dropwhile(lambda at: not at[1].strip(), lines(file, MAX_RECORD)):
-                if isinstance(line, TruncatedLine):
-                    break
-                yield number, line
-            else:
-                return
-        except BadLine as error:
-            raise bad_record(None, f"{error}, or give its --encoding, such as cp1252") from None
-    raise bad_record(number, f"it is longer than the limit of {MAX_RECORD:,} characters")
-
-
-def _clip(start: str, file: TextIO) -> TruncatedLine:
-    end = start[-_EDGE:]
-    while not end.endswith(("\n", "\r")) and (more := file.readline(2**20)):
-        end = (end + more)[-_EDGE:]
-    return TruncatedLine(start[:_EDGE] + end)
-
-
-MAX_LINES = 1_000_000
-MAX_ID_LENGTH = 512
-
-_CUSTOM_ID = re.compile(r'"custom_id"\s*:\s*("(?:[^"\\]|\\.){1,3072}")')
-_TOO_LARGE = f"the line is larger than the limit of {MAX_BODY_BYTES >> 20} MiB"
+    """The start and end of a line that is too long to keep in memory."""
 
 
 @dataclass(frozen=True)
@@ -108,7 +49,7 @@ class InputLine:
 
 
 def read_requests(path: Path, endpoint: str | None) -> Iterator[InputLine | BadLine]:
-    """Without an `endpoint`, the first line's is taken. It does not look for repeated ids."""
+    """`endpoint` defaults to the first line's. The caller checks for repeated ids."""
     count = 0
     with open_text(path) as file:
         try:
@@ -119,8 +60,8 @@ def read_requests(path: Path, endpoint: str | None) -> Iterator[InputLine | BadL
                     cause = f"a batch may have at most {MAX_LINES:,} requests; split the file"
                     raise BadLine(number, "too_many_tasks", cause)
                 try:
-                    yield (entry := _entry(number, line, endpoint))
-                    endpoint = endpoint or entry.url
+                    yield (request := _parse_request(number, line, endpoint))
+                    endpoint = endpoint or request.url
                 except BadLine as fault:
                     yield fault
         except BadLine as fault:
@@ -128,6 +69,42 @@ def read_requests(path: Path, endpoint: str | None) -> Iterator[InputLine | BadL
             return
     if not count:
         yield BadLine(None, "empty_file", "the file has no requests")
+
+
+def open_text(path: Path, encoding: str | None = None) -> TextIO:
+    """Opens UTF-8, 16 or 32 by default. Undecodable bytes are kept, for `lines` to report."""
+    with path.open("rb") as file:
+        encoding = encoding or json.detect_encoding(file.read(4))
+    try:
+        return path.open(encoding=encoding, errors="surrogateescape", newline="")
+    except LookupError:
+        raise InvalidRequest(f"there is no text encoding {encoding!r:.60}", "encoding") from None
+
+
+def lines(file: TextIO, longest: int) -> NumberedLines:
+    """Yields lines with their endings, numbered from 1. Only CR and LF end a line."""
+    number = 0
+    try:
+        while line := file.readline(longest + 1):
+            number += 1
+            if len(line) > longest:
+                line = _truncate(line, file)
+            elif not line.isascii():
+                line.encode()
+                line = line.removeprefix("\ufeff")  # where files have been joined
+            yield number, line
+    except UnicodeError as error:
+        name = file.encoding.upper().removesuffix("-SIG")
+        at = number if isinstance(error, UnicodeEncodeError) else None
+        cause = f"the text is not {name}; save the file as UTF-8"
+        raise BadLine(at, "invalid_encoding", cause) from None
+
+
+def _truncate(start: str, file: TextIO) -> TruncatedLine:
+    end = start[-_EDGE:]
+    while not end.endswith(("\n", "\r")) and (more := file.readline(2**20)):
+        end = (end + more)[-_EDGE:]
+    return TruncatedLine(start[:_EDGE] + end)
 
 
 def parse_object(number: int, line: str) -> Json:
@@ -163,7 +140,7 @@ def _not_an_object(number: int, problem: str) -> BadLine:
     return BadLine(number, "invalid_json_line", cause)
 
 
-def _entry(number: int, line: str, endpoint: str | None) -> InputLine:
+def _parse_request(number: int, line: str, endpoint: str | None) -> InputLine:
     if isinstance(line, TruncatedLine) or len(raw := line.encode()) > MAX_BODY_BYTES:
         return _unparsed(number, line, ErrorReply(413, _TOO_LARGE))
     try:
@@ -192,7 +169,8 @@ def _entry(number: int, line: str, endpoint: str | None) -> InputLine:
 
 
 def _unparsed(number: int, line: str, refusal: ErrorReply) -> InputLine:
-    """Quotes within strings are escaped, so the pattern can match only a key."""
+    """Finds the id of a line too large to parse. Quotes in strings are escaped, so only a key
+    can match the pattern."""
     if line.lstrip().startswith("{") and (found := _CUSTOM_ID.search(line)):
         with suppress(ValueError):
             if _is_id(custom_id := from_json(found[1].encode())):

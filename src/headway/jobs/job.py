@@ -1,4 +1,4 @@
-"""One batch's life, from wherever it had come to."""
+"""Runs one batch to its end, resuming from whatever status was stored."""
 
 import asyncio
 import logging
@@ -15,7 +15,7 @@ from headway.exceptions import StorageError
 from headway.hosting.catalogue import Catalogue
 from headway.jobs.pace import Pacer
 from headway.jobs.pauses import PauseState, back_off
-from headway.jobs.records import Batch, BatchStatus, File, now
+from headway.jobs.records import ENDED, Batch, BatchStatus, File, now
 from headway.jobs.results import LineResult
 from headway.jobs.sending import LineSender, RetryLater
 from headway.jobs.spool import Spool, SpooledLine, make_files
@@ -24,23 +24,28 @@ from headway.jobs.validation import InvalidBatchInput, validate
 from headway.protocols.routes import METHODS, ROUTES
 from headway.telemetry.stats import TenantLabels
 
+T = TypeVar("T")
+logger = logging.getLogger("headway.serve")
+
 RECORD_SECONDS = 0.02
 """Results gather for this long, and are recorded together."""
 
 
 @dataclass
 class JobStats:
-    """By tenant. What has ended is counted from the server's start."""
+    """Job metrics by tenant. Ended jobs and lines are counted from the server's start."""
 
     unended: Counter[tuple[str, BatchStatus]] = field(default_factory=Counter)
     paused: Counter[str] = field(default_factory=Counter)
     lines_left: Counter[str] = field(default_factory=Counter)
     ended: Counter[tuple[str, BatchStatus]] = field(default_factory=Counter)
     lines: Counter[tuple[str, str]] = field(default_factory=Counter)
-    """That were completed, and that failed."""
+    """By tenant and outcome: "completed" or "failed"."""
 
 
 class JobMeter:
+    """Counts a server's jobs and their lines."""
+
     def __init__(self) -> None:
         self._tenants = TenantLabels()
         self._ended = Counter[tuple[str, BatchStatus]]()
@@ -55,18 +60,170 @@ class JobMeter:
         self._ended[self._tenants.label(batch.tenant), batch.status] += 1
 
     def read(self, batches: Iterable[Batch]) -> JobStats:
-        figures = JobStats(ended=self._ended.copy(), lines=self._lines.copy())
+        stats = JobStats(ended=self._ended.copy(), lines=self._lines.copy())
         for batch in batches:
             if not batch.has_ended:
                 tenant, tally = self._tenants.label(batch.tenant), batch.tally
-                figures.unended[tenant, batch.status] += 1
-                figures.paused[tenant] += bool(batch.problems)
-                figures.lines_left[tenant] += tally.total - tally.completed - tally.failed
-        return figures
+                stats.unended[tenant, batch.status] += 1
+                stats.paused[tenant] += bool(batch.problems)
+                stats.lines_left[tenant] += tally.total - tally.completed - tally.failed
+        return stats
+
+
+@dataclass(frozen=True)
+class JobContext:
+    """What all jobs share."""
+
+    store: JobStore
+    directory: RoutingTableCache
+    sender: LineSender
+    must_yield: Callable[[], bool]
+    file_passes: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(2))
+    """Limits the passes over whole files, so that threads stay free for short operations."""
+    meter: JobMeter = field(default_factory=JobMeter)
+
+
+class Job:
+    """Runs one batch: validates its input, has its lines answered, and writes its output files."""
+
+    def __init__(self, batch: Batch, context: JobContext) -> None:
+        self._batch = batch
+        self._context = context
+        self._folder = context.store.folder
+        self._pauses = PauseState(batch.id)
+        self._spool: Spool | None = None
+        self._saving = asyncio.Lock()
+
+    @property
+    def batch(self) -> Batch:
+        """The stored batch, with its current counts and the causes of any pause."""
+        if self._batch.has_ended:
+            return self._batch
+        tally = self._spool.tally if self._spool else self._batch.tally
+        return replace(self._batch, tally=tally, problems=self._pauses.problems)
+
+    async def open_spool(self) -> None:
+        if self._batch.in_progress_at and not self._spool:
+            self._spool = await asyncio.to_thread(Spool, self._folder, self._batch.id)
+
+    async def run(self) -> None:
+        """Returns once the batch has ended. An unexpected error only pauses the job."""
+        halt, seconds = self._pauses.halted.set, self._batch.expires_at - time.time()
+        expiry = asyncio.get_running_loop().call_later(max(0, seconds), halt)
+        if self._batch.status == "cancelling" or seconds <= 0:
+            halt()
+        delays, has_failed = back_off(), False
+        try:
+            while not self._batch.has_ended:
+                try:
+                    await self._run_remaining_phases()
+                except Exception as error:
+                    if not has_failed:
+                        logger.exception("The batch %s met an unexpected error.", self._batch.id)
+                    has_failed = True
+                    self._pauses.begin("server_error", f"the server failed ({error!r:.200})")
+                    await asyncio.sleep(next(delays))
+                    self._pauses.end("server_error")
+        finally:
+            expiry.cancel()
+            await self._close_spool()
+        await self._release(self._context.store.release_spool, self._batch.id)
+
+    async def cancel(self) -> None:
+        async with self._saving:
+            if self._batch.status in ("validating", "in_progress"):
+                await self._save(status="cancelling", cancelling_at=now())
+                self._pauses.halted.set()
+
+    async def _run_remaining_phases(self) -> None:
+        if self._batch.in_progress_at is None:
+            await self._validate()
+            await self._release(self._context.store.release_input, self._batch.input_file_id)
+        if not self._batch.has_ended:
+            await self._pauses.retry_storage(self.open_spool)
+            assert self._spool
+            await self._answer(self._spool)
+            await self._finish(self._spool)
+
+    async def _validate(self) -> None:
+        kind = ROUTES[METHODS[self._batch.endpoint]].kind
+        catalogue = Catalogue(self._context.directory)  # used only by the validating thread
+
+        def find_model(name: str | None) -> str:
+            return str(catalogue.model(self._batch.model or name, kind).card["id"])
+
+        work = partial(validate, self._batch, self._folder, find_model)
+        try:
+            model = await self._pauses.retry_until_halted(partial(self._pass_over_file, work))
+        except InvalidBatchInput as error:
+            await self._advance("failed", problems=error.problems)
+        except StorageError:  # no line has run, so there is nothing to keep
+            await self._advance("cancelled" if self._batch.status == "cancelling" else "expired")
+        else:
+            await self._advance("in_progress", model=model)
+
+    async def _answer(self, spool: Spool) -> None:
+        if self._batch.status == "in_progress" and not self._pauses.halted.is_set():
+            context = self._context
+            await LineRunner(self._batch, spool, context.sender, self._pauses, context.meter).run()
+        self._pauses.end("model_unavailable")
+
+    async def _finish(self, spool: Spool) -> None:
+        tally = spool.tally
+        if self._batch.status == "in_progress":
+            await self._advance("finalizing")
+        left = tally.total - tally.completed - tally.failed
+        ending: BatchStatus = "expired" if left else "completed"
+        if self._batch.status == "cancelling":
+            ending = "cancelled"
+        work = partial(make_files, self._batch, ending, spool, self._folder)
+        files = await self._pauses.retry_storage(partial(self._pass_over_file, work))
+        await self._close_spool()  # a reader of the output files may have to open it
+        await self._advance(
+            ending,
+            list(files.values()),
+            tally=replace(tally, failed=tally.failed + left, unanswered=left),
+            **{f"{kind}_file_id": file.id for kind, file in files.items()},
+        )
+
+    async def _close_spool(self) -> None:
+        if spool := self._spool:
+            self._spool, self._batch = None, replace(self._batch, tally=spool.tally)
+            await asyncio.to_thread(spool.close)
+
+    async def _release(self, release: Callable[[str], None], id: str) -> None:
+        await self._pauses.retry_storage(partial(asyncio.to_thread, release, id))
+
+    async def _pass_over_file(self, work: Callable[[Pacer], T]) -> T:
+        async with self._context.file_passes:
+            return await asyncio.to_thread(work, Pacer(self._context.must_yield))
+
+    async def _advance(
+        self, status: BatchStatus, outputs: Sequence[File] = (), **changes: Any
+    ) -> None:
+        """Stores the new status, except that "cancelling" gives way only to a final one."""
+
+        async def attempt() -> None:
+            async with self._saving:
+                stays = self._batch.status == "cancelling" and status not in ENDED
+                stamp = {f"{status}_at": now(), "status": "cancelling" if stays else status}
+                await self._save(outputs, **changes, **stamp)
+
+        await self._pauses.retry_storage(attempt)
+
+    async def _save(self, outputs: Sequence[File] = (), **changes: Any) -> None:
+        batch = replace(self._batch, **changes)
+        await asyncio.to_thread(self._context.store.save_batch, batch, outputs)
+        self._batch = batch
+        if batch.has_ended:
+            self._context.meter.ended(batch)
 
 
 class LineRunner:
-    """A line counts against the job's max_in_flight until it is recorded, so a full disk stops it."""
+    """Sends a spool's unanswered lines to their models, and records the results.
+
+    A line counts as in flight until its result is recorded, so a full disk stops the sending.
+    """
 
     def __init__(
         self, batch: Batch, spool: Spool, sender: LineSender, pauses: PauseState, meter: JobMeter
@@ -104,7 +261,7 @@ class LineRunner:
 
     async def _unanswered(self, after: SpooledLine | None) -> list[SpooledLine]:
         read = partial(asyncio.to_thread, self._spool.unanswered, after)
-        return await self._pauses.until_stored(read)
+        return await self._pauses.retry_storage(read)
 
     async def _answer(self, line: SpooledLine) -> None:
         delays, cost = back_off(), self._spool.tally.mean_cost
@@ -123,163 +280,9 @@ class LineRunner:
             results = [first, *filter(None, others)]
             write = partial(asyncio.to_thread, self._spool.record, results)
             with suppress(StorageError):  # the batch is ending, and these count as unanswered
-                await self._pauses.until_halted(write)
+                await self._pauses.retry_until_halted(write)
                 self._meter.recorded(self._batch, results)
             self._unrecorded -= len(results)
             self._recorded.set()
             if None in others:
                 return
-
-
-T = TypeVar("T")
-logger = logging.getLogger("headway.serve")
-
-
-@dataclass(frozen=True)
-class JobContext:
-    """What all jobs share."""
-
-    store: JobStore
-    directory: RoutingTableCache
-    sender: LineSender
-    must_yield: Callable[[], bool]
-    long_work: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(2))
-    """Passes over whole files must leave threads for the short work."""
-    meter: JobMeter = field(default_factory=JobMeter)
-
-
-class Job:
-    def __init__(self, batch: Batch, context: JobContext) -> None:
-        self._batch = batch
-        self._context = context
-        self._folder = context.store.folder
-        self._pauses = PauseState(batch.id)
-        self._spool: Spool | None = None
-        self._saving = asyncio.Lock()
-
-    @property
-    def batch(self) -> Batch:
-        """As it is now."""
-        if self._batch.has_ended:
-            return self._batch
-        tally = self._spool.tally if self._spool else self._batch.tally
-        return replace(self._batch, tally=tally, problems=self._pauses.problems)
-
-    async def open_spool(self) -> None:
-        if self._batch.in_progress_at and not self._spool:
-            self._spool = await asyncio.to_thread(Spool, self._folder, self._batch.id)
-
-    async def run(self) -> None:
-        """Returns once the batch has ended. A fault of the server's own only pauses it."""
-        halt, seconds = self._pauses.halted.set, self._batch.expires_at - time.time()
-        expiry = asyncio.get_running_loop().call_later(max(0, seconds), halt)
-        if self._batch.status == "cancelling" or seconds <= 0:
-            halt()
-        delays, has_failed = back_off(), False
-        try:
-            while not self._batch.has_ended:
-                try:
-                    await self._go_on()
-                except Exception as error:
-                    if not has_failed:
-                        logger.exception("The batch %s met an unexpected error.", self._batch.id)
-                    has_failed = True
-                    self._pauses.begin("server_error", f"the server failed ({error!r:.200})")
-                    await asyncio.sleep(next(delays))
-                    self._pauses.end("server_error")
-        finally:
-            expiry.cancel()
-            await self._close_spool()
-        await self._release(self._context.store.release_spool, self._batch.id)
-
-    async def cancel(self) -> None:
-        async with self._saving:
-            if self._batch.status in ("validating", "in_progress"):
-                await self._save(status="cancelling", cancelling_at=now())
-                self._pauses.halted.set()
-
-    async def _go_on(self) -> None:
-        if self._batch.in_progress_at is None:
-            await self._check()
-            await self._release(self._context.store.release_input, self._batch.input_file_id)
-        if not self._batch.has_ended:
-            await self._pauses.until_stored(self.open_spool)
-            assert self._spool
-            await self._answer(self._spool)
-            await self._finish(self._spool)
-
-    async def _check(self) -> None:
-        kind = ROUTES[METHODS[self._batch.endpoint]].kind
-        catalogue = Catalogue(self._context.directory)  # for the checking thread alone
-
-        def find_model(name: str | None) -> str:
-            return str(catalogue.model(self._batch.model or name, kind).card["id"])
-
-        work = partial(validate, self._batch, self._folder, find_model)
-        try:
-            model = await self._pauses.until_halted(partial(self._long, work))
-        except InvalidBatchInput as error:
-            await self._advance("failed", problems=error.problems)
-        except StorageError:  # no line has run, so there is nothing to keep
-            await self._advance("cancelled" if self._batch.status == "cancelling" else "expired")
-        else:
-            await self._advance("in_progress", model=model)
-
-    async def _answer(self, spool: Spool) -> None:
-        if self._batch.status == "in_progress" and not self._pauses.halted.is_set():
-            context = self._context
-            await LineRunner(self._batch, spool, context.sender, self._pauses, context.meter).run()
-        self._pauses.end("model_unavailable")
-
-    async def _finish(self, spool: Spool) -> None:
-        tally = spool.tally
-        if self._batch.status == "in_progress":
-            await self._advance("finalizing")
-        left = tally.total - tally.completed - tally.failed
-        ending: BatchStatus = "expired" if left else "completed"
-        if self._batch.status == "cancelling":
-            ending = "cancelled"
-        work = partial(make_files, self._batch, ending, spool, self._folder)
-        files = await self._pauses.until_stored(partial(self._long, work))
-        await self._close_spool()  # since a reader of the files may have to open it
-        await self._advance(
-            ending,
-            list(files.values()),
-            tally=replace(tally, failed=tally.failed + left, unanswered=left),
-            **{f"{kind}_file_id": file.id for kind, file in files.items()},
-        )
-
-    async def _close_spool(self) -> None:
-        if spool := self._spool:
-            self._spool, self._batch = None, replace(self._batch, tally=spool.tally)
-            await asyncio.to_thread(spool.close)
-
-    async def _release(self, release: Callable[[str], None], id: str) -> None:
-        await self._pauses.until_stored(partial(asyncio.to_thread, release, id))
-
-    async def _long(self, work: Callable[[Pacer], T]) -> T:
-        async with self._context.long_work:
-            return await asyncio.to_thread(work, Pacer(self._context.must_yield))
-
-    async def _advance(
-        self, status: BatchStatus, outputs: Sequence[File] = (), **changes: Any
-    ) -> None:
-        """A batch that is being cancelled keeps that status until it ends."""
-
-        async def attempt() -> None:
-            async with self._saving:
-                stays = self._batch.status == "cancelling" and status in _ON_THE_WAY
-                stamp = {f"{status}_at": now(), "status": "cancelling" if stays else status}
-                await self._save(outputs, **changes, **stamp)
-
-        await self._pauses.until_stored(attempt)
-
-    async def _save(self, outputs: Sequence[File] = (), **changes: Any) -> None:
-        batch = replace(self._batch, **changes)
-        await asyncio.to_thread(self._context.store.save_batch, batch, outputs)
-        self._batch = batch
-        if batch.has_ended:
-            self._context.meter.ended(batch)
-
-
-_ON_THE_WAY = ("in_progress", "finalizing")

@@ -1,4 +1,4 @@
-"""Why a job is waiting, for as long as it is."""
+"""Why a job is paused, and retries of storage operations that pause it."""
 
 import asyncio
 import logging
@@ -14,7 +14,7 @@ T = TypeVar("T")
 logger = logging.getLogger("headway.serve")
 
 LOG_SECONDS = 60
-"""While some lines get through and others do not, a pause may begin many times a second."""
+"""The least time between warnings of one kind: a pause can begin many times a second."""
 
 
 def back_off() -> Iterator[float]:
@@ -47,12 +47,12 @@ class PauseState:
     def end(self, code: str) -> None:
         self._causes.pop(code, None)
 
-    async def until_stored(self, attempt: Callable[[], Awaitable[T]]) -> T:
-        """Tries until the disk allows it."""
+    async def retry_storage(self, attempt: Callable[[], Awaitable[T]]) -> T:
+        """Retries `attempt` until it raises no `StorageError`. The job is paused meanwhile."""
         return await self._retry(attempt, can_halt=False)
 
-    async def until_halted(self, attempt: Callable[[], Awaitable[T]]) -> T:
-        """The same for work that a batch can end without: once halted, it raises `StorageError`."""
+    async def retry_until_halted(self, attempt: Callable[[], Awaitable[T]]) -> T:
+        """For work that a batch can end without: once halted, the `StorageError` is raised."""
         return await self._retry(attempt, can_halt=True)
 
     async def _retry(self, attempt: Callable[[], Awaitable[T]], *, can_halt: bool) -> T:

@@ -44,7 +44,7 @@ class File:
     id: str
     tenant: str
     filename: str
-    """Only ever shown. The content is stored under the id."""
+    """For display only. The content is stored under the id."""
     purpose: str
     bytes: int
     created_at: int = field(default_factory=now)
@@ -66,6 +66,8 @@ _SHOWN_OF_FILE = ("id", "bytes", "created_at", "expires_at", "filename", "purpos
 
 @dataclass(frozen=True)
 class Tally:
+    """Counts of lines and tokens, for one line or a whole batch."""
+
     total: int = 0
     completed: int = 0
     failed: int = 0
@@ -74,13 +76,13 @@ class Tally:
     output_tokens: int = 0
     reasoning_tokens: int = 0
     unanswered: int = 0
-    """Those of `failed` that were still to do when the batch was cancelled or expired."""
+    """How many of `failed` were still waiting when the batch was cancelled or expired."""
     first_error: str = ""
-    """Why the first line to fail did."""
+    """The error message of the first line that failed."""
 
     @property
     def mean_cost(self) -> float:
-        """The tokens that were computed for a line."""
+        """The mean number of tokens computed for a line."""
         computed = self.input_tokens - self.cached_tokens + self.output_tokens
         return max(1, computed / max(1, self.completed))
 
@@ -103,6 +105,8 @@ class Tally:
 
 @dataclass(frozen=True)
 class Problem:
+    """An entry of a batch's `errors`: a bad input line, or the cause of a pause."""
+
     code: str
     message: str
     line: int | None = None
@@ -114,7 +118,7 @@ class Batch:
     id: str = field(default_factory=lambda: f"batch_{secrets.token_hex(12)}")
     tenant: str
     priority: float
-    """Of every line, whatever its body asks for."""
+    """Applies to every line, whatever the line's body asks for."""
     endpoint: str
     input_file_id: str
     input_filename: str | None = None
@@ -123,16 +127,16 @@ class Batch:
     output_lifetime: int | None
     status: BatchStatus = "validating"
     model: str | None = None
-    """Before the check, the one that was asked for in place of the lines' own."""
+    """Before validation, the model that overrides the lines'. After it, the one that all use."""
     output_file_id: str | None = None
     error_file_id: str | None = None
     tally: Tally = Tally()
-    """Until the batch ends, its spool has the current one."""
+    """Out of date until the batch ends: the spool has the current counts."""
     problems: tuple[Problem, ...] = ()
     created_at: int
     expires_at: int
     in_progress_at: int | None = None
-    """Set once the spool is whole, even if the batch has been cancelled by then."""
+    """Set once the spool is complete, even if the batch has been cancelled by then."""
     finalizing_at: int | None = None
     completed_at: int | None = None
     failed_at: int | None = None

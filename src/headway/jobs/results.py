@@ -13,7 +13,7 @@ from headway.protocols.parsing import Json
 _BREAKS = {b"\n": b" ", b"\r": b" "} | {
     char.encode(): b"\\u%04x" % ord(char) for char in "\x85\u2028\u2029"
 }
-"""Some readers end a line at any of these."""
+"""Replacements for the characters at which some readers end a line."""
 _USAGE = b'"usage"'
 _UNANSWERED = Tally(failed=1, unanswered=1)
 _ERROR_LENGTH = 300
@@ -23,13 +23,13 @@ _ERROR_LENGTH = 300
 class LineResult:
     number: int
     text: bytes
-    """A whole line, with its end."""
+    """The line of the output or error file, with its newline."""
     tally: Tally
 
 
 @dataclass(frozen=True)
 class LinePosition:
-    """Of a request in its batch."""
+    """Identifies a request in its batch, and makes its result."""
 
     batch_id: str
     number: int
@@ -50,7 +50,7 @@ class LinePosition:
 
     @property
     def _name(self) -> str:
-        """Within a batch, these sort into the input's order."""
+        """The request id. A batch's ids sort in the input's order."""
         return f"req_{self.batch_id.removeprefix('batch_')}_{self.number:010}"
 
     def _response(self, status: int, body: bytes, others: Json) -> bytes:
@@ -64,7 +64,7 @@ class LinePosition:
 
 
 def one_line(text: bytes) -> bytes:
-    """JSON as a line of a file."""
+    """Makes JSON text one line of a JSON Lines file."""
     for character, spelling in _BREAKS.items():
         text = text.replace(character, spelling)
     return text + b"\n"
@@ -77,13 +77,15 @@ def _usage(reply: bytes) -> Tally:
         usage, _ = json.JSONDecoder().raw_decode(re.sub(r"^\s*:\s*", "", rest))
     except ValueError:
         usage = None
-    apart = _count(usage, "cache_read_input_tokens")  # Anthropic's input_tokens leaves these out
+    cache_reads = _count(
+        usage, "cache_read_input_tokens"
+    )  # Anthropic's input_tokens leaves these out
     return Tally(
         completed=1,
-        input_tokens=_count(usage, "prompt_tokens") or _count(usage, "input_tokens") + apart,
+        input_tokens=_count(usage, "prompt_tokens") or _count(usage, "input_tokens") + cache_reads,
         cached_tokens=_count(usage, "prompt_tokens_details", "cached_tokens")
         or _count(usage, "input_tokens_details", "cached_tokens")
-        or apart,
+        or cache_reads,
         output_tokens=_count(usage, "completion_tokens") or _count(usage, "output_tokens"),
         reasoning_tokens=_count(usage, "completion_tokens_details", "reasoning_tokens")
         or _count(usage, "output_tokens_details", "reasoning_tokens")

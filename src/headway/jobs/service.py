@@ -19,14 +19,14 @@ from headway.protocols.openai.errors import Conflict, NotFound
 from headway.urgency import NAMED_PRIORITIES, Urgency
 
 MAX_UNENDED = 256
-"""Each keeps two files open."""
+"""The most unfinished batches on a server. Each keeps two files open."""
 ASSURED_UNENDED = 4
-"""A tenant may have this many however many the others have."""
+"""How many unfinished batches a tenant may have, even beyond `MAX_UNENDED`."""
 RECENTLY_ENDED = 100
 
 
 class JobService:
-    """Use it on one event loop, within `running`."""
+    """Creates, resumes, lists and cancels jobs. Use it on one event loop, within `running`."""
 
     def __init__(self, store: JobStore, directory: RoutingTableCache) -> None:
         self.store = store
@@ -41,7 +41,7 @@ class JobService:
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        """Resumes what was unfinished. What is unfinished afterwards waits for the next start."""
+        """Resumes unfinished jobs, and suspends them after the block until the next start."""
         if self.store.is_open:
             ended, self._num_ended = await asyncio.to_thread(self.store.ended, RECENTLY_ENDED)
             self._ended += sorted(ended, key=lambda batch: batch.ended_at or 0, reverse=True)
@@ -63,7 +63,7 @@ class JobService:
         return self._context.meter.read(job.batch for job in self._jobs.values())
 
     def recent(self) -> list[Batch]:
-        """Of all tenants: the unfinished batches, oldest first, then the latest that ended."""
+        """All tenants' batches: the unfinished, oldest first, then the latest that ended."""
         return [*(job.batch for job in self._jobs.values()), *self._ended]
 
     @property
@@ -126,7 +126,7 @@ class JobService:
         return batch
 
     async def cancel_for_admin(self, id: str) -> Batch:
-        """Whichever tenant's it is, among those that `recent` has."""
+        """Cancels any tenant's batch that `recent` lists."""
         for batch in self.recent():
             if batch.id == id:
                 return await self.cancel(id, batch.tenant)

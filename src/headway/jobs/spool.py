@@ -1,4 +1,4 @@
-"""One running batch's requests and results, in a database that goes once they are in files."""
+"""A running batch's requests and results, in a database that is removed once they are in files."""
 
 import sqlite3
 import weakref
@@ -31,19 +31,20 @@ CREATE TABLE tally (record TEXT);
 _TALLY = TypeAdapter(Tally)
 _PAGE_LINES, _PAGE_BYTES = 64, 2**20
 _LOG_PAGES = 128
-"""2 MiB. A log is reused only once it is this long, so one that fills the disk first is stuck."""
+"""The write-ahead log's size, 2 MiB. SQLite reuses a log only from this size on, so a larger
+one could fill the disk first, and then block every write."""
 
 
 class SpooledLine(NamedTuple):
     position: LinePosition
     prefix: bytes
-    """Lines that start alike sort together by it."""
+    """A sort key that puts lines with similar prompts together."""
     model: str
     body: bytes
 
 
 class SpoolBuilder:
-    """It keeps no journal, since a spool that was cut short is built again."""
+    """Fills a new spool. It keeps no journal, since an incomplete spool is built again."""
 
     def __init__(self, database: sqlite3.Connection) -> None:
         self.tally = Tally()
@@ -65,7 +66,7 @@ class SpoolBuilder:
 
 @contextmanager
 def building(folder: DataFolder, batch_id: str) -> Iterator[SpoolBuilder]:
-    """The spool is on the disk after the block, or else gone."""
+    """After the block, the spool is synced to disk. If the block fails, it is removed."""
     with folder.explained():
         folder.remove_spool(batch_id)
         try:
@@ -74,14 +75,14 @@ def building(folder: DataFolder, batch_id: str) -> Iterator[SpoolBuilder]:
                 yield (builder := SpoolBuilder(database))
                 database.execute("INSERT INTO tally VALUES (?)", (_TALLY.dump_json(builder.tally),))
                 database.commit()
-            folder.settle(folder.spool(batch_id))
+            folder.sync(folder.spool(batch_id))
         except BaseException:
             folder.remove_spool(batch_id)
             raise
 
 
 class Spool:
-    """Methods block, suit any thread, and raise `StorageError`.
+    """A batch's requests and results. Methods block, are thread-safe, and raise `StorageError`.
 
     A result survives the process's death once it is recorded. A power cut may undo the latest,
     whose lines then run again.
@@ -95,7 +96,7 @@ class Spool:
             self._database = connect(folder.spool(batch_id))
             try:
                 if self._database.execute("PRAGMA journal_mode").fetchone() != ("wal",):
-                    # The change to a log then writes no journal, so a full disk allows it.
+                    # Switching to WAL from OFF writes no journal, so it works on a full disk.
                     self._database.execute("PRAGMA journal_mode = OFF")
                 self._database.executescript(
                     "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;"
@@ -114,7 +115,7 @@ class Spool:
             self._database.close()
 
     def unanswered(self, after: SpooledLine | None) -> list[SpooledLine]:
-        """The next few, in the order of sending."""
+        """The next page of lines without a result, in sending order."""
         cursor = (after.prefix, after.position.number) if after else (b"", 0)
         page, size = list[SpooledLine](), 0
         select = (
@@ -144,13 +145,9 @@ class Spool:
         number = -1
         while page := self._outcomes_after(number):
             for number, custom_id, failed, text in page:
-                if text:
-                    yield "error" if failed else "output", text
-                else:
-                    yield (
-                        "error",
-                        LinePosition(self._batch_id, number, custom_id).skipped(*reason).text,
-                    )
+                position = LinePosition(self._batch_id, number, custom_id)
+                kind = "output" if text and not failed else "error"
+                yield kind, text or position.skipped(*reason).text
 
     def _outcomes_after(self, number: int) -> list[tuple[int, str, bool, bytes | None]]:
         page, size = [], 0
@@ -178,9 +175,9 @@ def _record(database: sqlite3.Connection, results: Sequence[LineResult], tally: 
 
 
 def make_files(
-    batch: Batch, ending: BatchStatus, spool: Spool, folder: DataFolder, pace: Pacer
+    batch: Batch, ending: BatchStatus, spool: Spool, folder: DataFolder, pacer: Pacer
 ) -> dict[str, File]:
-    """Those of "output" and "error" that have any lines. Both are in the input's order.
+    """Writes the "output" and "error" files in the input's order, and returns those with lines.
 
     If the disk has no room for them they stay in the spool, so that the batch can still end.
     """
@@ -188,8 +185,8 @@ def make_files(
     ids = {part.kind: new_file_id() for part in parts}
     written = None
     with suppress(StorageError):
-        written = _write(ids["output"], ids["error"], ending, spool, folder, pace)
-    sizes = written or _measure(ending, spool, pace)
+        written = _write(ids["output"], ids["error"], ending, spool, folder, pacer)
+    sizes = written or _measure(ending, spool, pacer)
     for kind, id in ids.items():
         if not (written and sizes[kind]):
             folder.content(id).unlink(missing_ok=True)
@@ -214,19 +211,19 @@ def _write(
     ending: BatchStatus,
     spool: Spool,
     folder: DataFolder,
-    pace: Pacer,
+    pacer: Pacer,
 ) -> dict[str, int]:
     with folder.writing(output_id) as output, folder.writing(error_id) as errors:
         files = {"output": output, "error": errors}
         for kind, text in spool.outcomes(ending):
             files[kind].write(text)
-            pace.yield_cpu()
+            pacer.yield_cpu()
         return {kind: file.tell() for kind, file in files.items()}
 
 
-def _measure(ending: BatchStatus, spool: Spool, pace: Pacer) -> dict[str, int]:
+def _measure(ending: BatchStatus, spool: Spool, pacer: Pacer) -> dict[str, int]:
     sizes = Counter[str]()
     for kind, text in spool.outcomes(ending):
         sizes[kind] += len(text)
-        pace.yield_cpu()
+        pacer.yield_cpu()
     return sizes

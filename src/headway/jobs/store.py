@@ -21,7 +21,7 @@ T = TypeVar("T")
 _FILE, _BATCH = TypeAdapter(File), TypeAdapter(Batch)
 _PIECE_BYTES = 2**18
 _SPOOL = "json_extract(record, '$.in_spool.batch_id')"
-"""Of a file: the batch from whose spool it is read, if any."""
+"""SQL for the id of the batch whose spool holds a file's content, or NULL."""
 
 
 class ListPage(NamedTuple, Generic[T]):
@@ -30,13 +30,13 @@ class ListPage(NamedTuple, Generic[T]):
 
 
 class JobStore:
-    """Methods block, suit any thread, and raise `StorageError`. The first opens the folder."""
+    """Methods block, are thread-safe, and raise `StorageError`. The first call opens the folder."""
 
     def __init__(self, folder: DataFolder) -> None:
         self.folder = folder
         self._index: sqlite3.Connection | None = None
         self._lock = RLock()
-        self._spools: dict[str, Spool] = {}  # of ended batches, whose files' readers share them
+        self._spools: dict[str, Spool] = {}  # ended batches' spools, shared by readers
 
     @property
     def is_open(self) -> bool:
@@ -166,7 +166,7 @@ class JobStore:
             self._delete(id)
 
     def _delete(self, file_id: str) -> None:
-        """The row stays, so that a client that deletes as it lists keeps its place."""
+        """Keeps the row, so that a client can still page from a file that it has just deleted."""
         with self._transaction() as index:
             query = f"SELECT {_SPOOL} FROM files WHERE id = ?"
             (spool,) = index.execute(query, (file_id,)).fetchone()
@@ -179,7 +179,7 @@ class JobStore:
             self.folder.fill_reserve()
 
     def _commit_with_reserve(self, change: Callable[[sqlite3.Connection], object]) -> None:
-        """For a change that leads to free space. New files and batches never get the reserve."""
+        """On a full disk, frees the reserve file and retries. Only for changes that free space."""
         with self._lock:
             try:
                 with self._transaction() as index:
@@ -195,7 +195,7 @@ class JobStore:
 
 
 def store_for(data_dir: Path | None, port: int) -> JobStore:
-    """A default folder is made only when it is needed. Any other is claimed at once."""
+    """Locks the folder at once, except a default folder that does not exist yet."""
     store = JobStore(
         DataFolder(data_dir.expanduser().absolute() if data_dir else default_path(port))
     )

@@ -1,4 +1,4 @@
-"""Checks a batch's input, and spools it."""
+"""Validates a batch's input file, and copies its requests into a spool."""
 
 import struct
 from collections.abc import Callable
@@ -22,55 +22,57 @@ from headway.scheduling.routing.affinity import hash_segments
 MAX_PROBLEMS = 20
 
 FindModel = Callable[[str | None], str]
-"""From what a body asks for to a served model's id. Raises `ModelNotFound`."""
+"""Maps a body's `model` to a served model's id. Raises `ModelNotFound`."""
 
 
 class InvalidBatchInput(Exception):
-    def __init__(self, faults: list[BadLine]) -> None:
-        self.problems = tuple(Problem(f.code, str(f), f.line, f.field) for f in faults)
+    def __init__(self, bad_lines: list[BadLine]) -> None:
+        self.problems = tuple(Problem(f.code, str(f), f.line, f.field) for f in bad_lines)
 
 
-def validate(batch: Batch, folder: DataFolder, find_model: FindModel, pace: Pacer) -> str | None:
+def validate(batch: Batch, folder: DataFolder, find_model: FindModel, pacer: Pacer) -> str | None:
     """Returns the model, if all lines have the same. Blocks, and raises `InvalidBatchInput`."""
     with building(folder, batch.id) as spool:
-        checker = _Checker(batch.id, spool, find_model)
-        for entry in read_requests(folder.content(batch.input_file_id), batch.endpoint):
-            checker.take(entry)
-            if len(checker.faults) == MAX_PROBLEMS:
+        validator = _Validator(batch.id, spool, find_model)
+        for request in read_requests(folder.content(batch.input_file_id), batch.endpoint):
+            validator.add(request)
+            if len(validator.bad_lines) == MAX_PROBLEMS:
                 break
-            pace.yield_cpu()
-        if not checker.faults and not checker.models and checker.first_unserved:
-            raise InvalidBatchInput([checker.first_unserved])
-        if checker.faults:
-            raise InvalidBatchInput(checker.faults)
-        spool.tally = replace(spool.tally, total=checker.count)
-    return checker.models.pop() if len(checker.models) == 1 else None
+            pacer.yield_cpu()
+        if not validator.bad_lines and not validator.models and validator.first_unserved:
+            raise InvalidBatchInput([validator.first_unserved])
+        if validator.bad_lines:
+            raise InvalidBatchInput(validator.bad_lines)
+        spool.tally = replace(spool.tally, total=validator.count)
+    return validator.models.pop() if len(validator.models) == 1 else None
 
 
-class _Checker:
+class _Validator:
     def __init__(self, batch_id: str, spool: SpoolBuilder, find_model: FindModel) -> None:
         self.count = 0
-        self.faults: list[BadLine] = []
+        self.bad_lines: list[BadLine] = []
         self.models: set[str] = set()
         self.first_unserved: BadLine | None = None
         self._batch_id = batch_id
         self._spool = spool
         self._find_model = find_model
 
-    def take(self, entry: InputLine | BadLine) -> None:
-        if isinstance(entry, BadLine):
-            self.faults.append(entry)
+    def add(self, request: InputLine | BadLine) -> None:
+        if isinstance(request, BadLine):
+            self.bad_lines.append(request)
             return
         self.count += 1
-        position = LinePosition(self._batch_id, entry.number, entry.custom_id)
+        position = LinePosition(self._batch_id, request.number, request.custom_id)
         line = (
-            entry.body if isinstance(entry.body, ErrorReply) else self._line(position, entry.body)
+            request.body
+            if isinstance(request.body, ErrorReply)
+            else self._line(position, request.body)
         )
         if isinstance(line, ErrorReply):
             self._spool.record(position.refused(line))
             line = SpooledLine(position, b"", "", b"")
         if earlier := self._spool.add(line):
-            self.faults.append(repeated(entry.number, entry.custom_id, earlier))
+            self.bad_lines.append(repeated(request.number, request.custom_id, earlier))
 
     def _line(self, position: LinePosition, body: Json) -> SpooledLine | ErrorReply:
         if not isinstance(asked := body.get("model"), str | None):
@@ -87,9 +89,10 @@ class _Checker:
 
 
 _STREAMING = ("stream", "stream_options")
-"""A line's answer is always whole."""
+"""Fields that are dropped, since a batch's replies are never streamed."""
 
 
 def _prefix(model: str, body: Json) -> bytes:
+    """A sort key that puts similar prompts together, so that they hit the prefix cache."""
     pieces = [each & 0xFFFF for each in hash_segments(prompt_parts(body))]
     return struct.pack(f"I{len(pieces)}H", crc32(model.encode()), *pieces)

@@ -3,48 +3,105 @@
 import heapq
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 from pydantic_core import from_json
 from tqdm import tqdm
 
-from headway.client.batch.api import BatchApi
-from headway.client.batch.destination import Destination
-from headway.client.batch.sources import Source
-from headway.client.connection import Unreachable
+from headway.client.batch.output_file import OutputFile
+from headway.client.batch.sources import BatchSource
+from headway.client.connection import ServerConnection, Unreachable
 from headway.exceptions import HeadwayError, InvalidRequest
 from headway.jobs.records import ENDED
 from headway.jobs.results import one_line
 from headway.protocols.parsing import Json
 
 POLL_SECONDS = 0.25
+_TIMEOUT_SECONDS = 300
+
+_RUN_KEY = "headway_run"
+"""In a batch's metadata: the name by which a resumed command finds the batch."""
+
+
+class BatchApi:
+    """A client of a Headway server's Files and Batches APIs."""
+
+    def __init__(self, url: str, api_key: str | None, *, is_private: bool = False) -> None:
+        self._connection = ServerConnection(
+            url, api_key, timeout=_TIMEOUT_SECONDS, direct=is_private
+        )
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def kind_of(self, model: str | None) -> str | None:
+        listed = self._call("GET", "models").get("data", [])
+        return next((each.get("kind") for each in listed if model in (None, each["id"])), None)
+
+    def find(self, run: str) -> Json | None:
+        query: Json = {"limit": 100}
+        while True:
+            page = self._call("GET", "batches", params=query)
+            for batch in page["data"]:
+                if (batch["metadata"] or {}).get(_RUN_KEY) == run:
+                    return dict(batch)
+            if not page["has_more"]:
+                return None
+            query["after"] = page["last_id"]
+
+    def upload(self, path: Path) -> str:
+        with path.open("rb") as file:
+            files = {"file": (ascii(path.name)[1:-1], file)}
+            return str(self._call("POST", "files", data={"purpose": "batch"}, files=files)["id"])
+
+    def create(self, file_id: str, endpoint: str, model: str | None, run: str, name: str) -> Json:
+        body = {"input_file_id": file_id, "endpoint": endpoint, "model": model}
+        name = name.encode(errors="replace").decode()  # a file's name need not be text
+        fields = {"completion_window": "365d", "metadata": {_RUN_KEY: run, "name": name}}
+        return self._call("POST", "batches", json=body | fields)
+
+    def batch(self, id: str) -> Json:
+        return self._call("GET", f"batches/{id}")
+
+    def lines(self, file_id: str) -> Iterator[bytes]:
+        with self._connection.request("GET", f"files/{file_id}/content") as response:
+            yield from map(str.encode, response.iter_lines())
+
+    def delete(self, file_id: str) -> None:
+        self._call("DELETE", f"files/{file_id}")
+
+    def _call(self, method: str, path: str, **arguments: Any) -> Json:
+        with self._connection.json(method, path, **arguments) as reply:
+            return reply
 
 
 @dataclass(frozen=True)
-class Outcome:
+class RunSummary:
     status: str
     completed: int
     failed: int
     first_error: str | None
 
 
-def run(api: BatchApi, source: Source, model: str | None, destination: Destination) -> Outcome:
-    batch = api.find(name) if (name := destination.run) else None
+def run(api: BatchApi, source: BatchSource, model: str | None, output: OutputFile) -> RunSummary:
+    batch = api.find(name) if (name := output.run) else None
     if batch is None:
-        path, endpoint = source.requests(api.kind_of(model), destination.folder)
-        batch = api.create(api.upload(path), endpoint, model, destination.begin_run(), source.name)
+        path, endpoint = source.requests(api.kind_of(model), output.folder)
+        batch = api.create(api.upload(path), endpoint, model, output.begin_run(), source.name)
     batch = _follow(api, batch)
 
     first_error = None
     if batch["status"] != "failed":
-        results = source.annotated(_in_order(api, batch), destination.folder)
-        destination.write(map(one_line, results))
+        results = source.annotated(_in_order(api, batch), output.folder)
+        output.write(map(one_line, results))
         if batch["error_file_id"]:
             first = from_json(next(api.lines(batch["error_file_id"])))
             first_error = f"{first['custom_id']!r}: {first['error']['message']}"
-    destination.end_run()
+    output.end_run()
     for field in ("input_file_id", "output_file_id", "error_file_id"):
         with suppress(HeadwayError):
             if batch[field]:
@@ -52,12 +109,12 @@ def run(api: BatchApi, source: Source, model: str | None, destination: Destinati
     if batch["status"] == "failed":
         raise InvalidRequest(batch["errors"]["data"][0]["message"])
     counts = batch["request_counts"]
-    return Outcome(batch["status"], counts["completed"], counts["failed"], first_error)
+    return RunSummary(batch["status"], counts["completed"], counts["failed"], first_error)
 
 
 def _follow(api: BatchApi, batch: Json) -> Json:
-    """A server that is restarted meanwhile is waited for."""
-    bar, said = None, None
+    """Shows progress until the batch ends. Keeps polling while the server restarts."""
+    bar, last_notice = None, None
     try:
         while True:
             counts = batch["request_counts"]
@@ -75,15 +132,15 @@ def _follow(api: BatchApi, batch: Json) -> Json:
                 notice = f"The job is {pause['data'][0]['message']}" if pause else None
             except Unreachable as error:
                 notice = f"Waiting for the server: {error}"
-            if notice and notice != said:
+            if notice and notice != last_notice:
                 tqdm.write(notice, file=sys.stderr)
-            said = notice
+            last_notice = notice
     finally:
         if bar is not None:
             bar.close()
 
 
 def _in_order(api: BatchApi, batch: Json) -> Iterable[bytes]:
-    """Each file is in the input's order, and so are the ids with which their lines begin."""
+    """Merges the output and error files. Lines begin with ids that sort in the input's order."""
     files = filter(None, (batch["output_file_id"], batch["error_file_id"]))
     return heapq.merge(*map(api.lines, files))

@@ -12,29 +12,29 @@ from typing import Protocol
 
 from pydantic_core import to_json
 
-from headway.client.batch.objects import Objects
-from headway.client.batch.tables import Table
-from headway.client.batch.template import Template
+from headway.client.batch.records import JsonRecords, PromptTemplate, record_lines
+from headway.client.batch.tables import TableRecords
 from headway.exceptions import InvalidRequest
 from headway.jobs.input import (
     MAX_ID_LENGTH,
     MAX_LINES,
     BadLine,
     read_requests,
-    record_lines,
     repeated,
 )
 from headway.protocols.parsing import Json
 from headway.protocols.routes import EMBEDDER, ROUTES
 
-_KEPT = "records.jsonl"
+_RECORDS_COPY = "records.jsonl"
 _JSON_START = re.compile(r"\s*(\{|\[\s*(\{|$))")
 
 
-class Source(Protocol):
+class BatchSource(Protocol):
+    """The input of `headway batch`."""
+
     name: str
     models: list[str]
-    """Those that the lines name."""
+    """The models that the lines name."""
     notice: str | None
     """What the user should know of how the file was read."""
 
@@ -42,7 +42,7 @@ class Source(Protocol):
         """A batch file for a model of this kind, and its endpoint."""
 
     def annotated(self, results: Iterable[bytes], folder: Path) -> Iterable[bytes]:
-        """The results as the output has them. The input may have changed since `requests`."""
+        """Adds each result's record, as `requests` read it: the file may have changed since."""
 
 
 def fingerprint(path: Path, *options: object) -> str:
@@ -53,14 +53,16 @@ def fingerprint(path: Path, *options: object) -> str:
 
 
 class _Ids(dict[str, int]):
-    """The line that each is on."""
+    """Maps each custom id to its line, and refuses a repeated one."""
 
     def add(self, number: int, custom_id: str) -> None:
         if (earlier := self.setdefault(custom_id, number)) != number:
             raise repeated(number, custom_id, earlier)
 
 
-class Requests:
+class RequestFile:
+    """A file in OpenAI's batch input format."""
+
     def __init__(self, path: Path) -> None:
         self.name = path.name
         self.notice: str | None = None
@@ -68,14 +70,16 @@ class Requests:
         self._endpoint = ROUTES["chat"].path
         models: dict[str, None] = {}
         ids = _Ids()
-        for count, entry in enumerate(read_requests(path, None)):
-            if isinstance(entry, BadLine):
-                looks_plain = entry.code in ("invalid_json_line", "missing_required_parameter")
+        for count, request in enumerate(read_requests(path, None)):
+            if isinstance(request, BadLine):
+                looks_plain = request.code in ("invalid_json_line", "missing_required_parameter")
                 advice = "; for plain records, give --template" * (looks_plain and not count)
-                raise InvalidRequest(f"{entry}{advice}")
-            ids.add(entry.number, entry.custom_id)
-            self._endpoint = entry.url or self._endpoint
-            if isinstance(entry.body, dict) and isinstance(model := entry.body.get("model"), str):
+                raise InvalidRequest(f"{request}{advice}")
+            ids.add(request.number, request.custom_id)
+            self._endpoint = request.url or self._endpoint
+            if isinstance(request.body, dict) and isinstance(
+                model := request.body.get("model"), str
+            ):
                 models[model] = None
         self.models = list(models)
 
@@ -87,21 +91,21 @@ class Requests:
 
 
 @dataclass(frozen=True)
-class Prompting:
+class PromptOptions:
     template: str
     system: str | None
     max_tokens: int | None
     temperature: float | None
 
 
-class Records:
-    """A record's id is its `custom_id` field, or else its position from 1."""
+class RecordFile:
+    """CSV, TSV or JSON records. A record's id is its `custom_id` field, or its position from 1."""
 
     def __init__(
         self,
         path: Path,
         encoding: str | None,
-        prompting: Prompting,
+        options: PromptOptions,
         is_quoted: bool | None = None,
         *,
         resumes: bool = False,
@@ -113,21 +117,21 @@ class Records:
         self._path = path
         self._encoding = encoding
         self._is_quoted = is_quoted
-        self._prompting = prompting
-        self._template = Template(prompting.template)
+        self._options = options
+        self._template = PromptTemplate(options.template)
         if not resumes:
             self._check()
             self.notice = self._file.notice
 
     @cached_property
-    def _file(self) -> Objects | Table:
+    def _file(self) -> JsonRecords | TableRecords:
         read, suffix = partial(record_lines, self._path, self._encoding), self._path.suffix.lower()
         _, first = next(read(), (0, ""))
         if not first or _JSON_START.match(first) or "json" in suffix:
-            return Objects(read, self._template.fields)
+            return JsonRecords(read, self._template.fields)
         # One column shows no delimiter, so the first of these is taken.
         delimiters = "\t,;|" if suffix in (".tsv", ".tab", ".txt") else ",;\t|"
-        return Table(read, self._template.fields, delimiters, self._is_quoted)
+        return TableRecords(read, self._template.fields, delimiters, self._is_quoted)
 
     def _check(self) -> None:
         ids = _Ids()
@@ -144,19 +148,19 @@ class Records:
     def requests(self, kind: str | None, folder: Path) -> tuple[Path, str]:
         method = "embeddings" if kind == EMBEDDER else "chat"
         path = folder / "input.jsonl"
-        with path.open("wb") as file, (folder / _KEPT).open("wb") as kept:
+        with path.open("wb") as file, (folder / _RECORDS_COPY).open("wb") as copy:
             for _, id, record in self._read():
                 text = self._template.fill(record)
                 body = {"input": text} if kind == EMBEDDER else self._chat(text)
                 file.write(to_json({"custom_id": id, "body": body}) + b"\n")
-                kept.write(to_json(record, inf_nan_mode="strings") + b"\n")
-            kept.flush()
-            os.fsync(kept.fileno())
+                copy.write(to_json(record, inf_nan_mode="strings") + b"\n")
+            copy.flush()
+            os.fsync(copy.fileno())
         return path, ROUTES[method].path
 
     def annotated(self, results: Iterable[bytes], folder: Path) -> Iterator[bytes]:
-        with (folder / _KEPT).open("rb") as kept:
-            for result, record in zip(results, kept, strict=True):
+        with (folder / _RECORDS_COPY).open("rb") as copy:
+            for result, record in zip(results, copy, strict=True):
                 yield b'%b,"input":%b}' % (result[:-1], record[:-1])
 
     def _read(self) -> Iterator[tuple[int, str, Json]]:
@@ -165,8 +169,7 @@ class Records:
             yield number, str(position if id is None else id), record
 
     def _chat(self, text: str) -> Json:
-        how = self._prompting
-        turns = {"system": how.system, "user": text}
+        turns = {"system": self._options.system, "user": text}
         messages = [{"role": role, "content": c} for role, c in turns.items() if c is not None]
-        body = {"messages": messages, "max_tokens": how.max_tokens, "temperature": how.temperature}
-        return {name: value for name, value in body.items() if value is not None}
+        sampling = {name: getattr(self._options, name) for name in ("max_tokens", "temperature")}
+        return {"messages": messages} | {k: v for k, v in sampling.items() if v is not None}

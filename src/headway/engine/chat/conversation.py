@@ -1,4 +1,4 @@
-"""From chat messages to the text of a prompt, with no message lost on the way."""
+"""Renders chat messages, tools and earlier calls as a prompt, and refuses to drop a message."""
 
 import json
 import secrets
@@ -14,6 +14,7 @@ from headway.validation.values import refusal
 Message = Mapping[str, Any]
 """A `role` and a `content`: a string, None or a list of text parts. Templates see other keys."""
 RenderedTool = Mapping[str, Any]
+ROLES = ("system", "developer", "user", "assistant", "tool")
 
 _INSTRUCTIONS = """You can call functions to answer. These are available:
 <tools>{tools}</tools>
@@ -22,91 +23,6 @@ When one helps with the user's request, reply with the calls alone, in exactly t
 <tool_call>[{{"name": "function_name", "arguments": {{"argument": "value"}}}}]</tool_call>
 The results come back inside <tool_response> tags; use them to answer. When no function is needed, \
 answer in plain words."""
-
-
-def plain_calls(calls: object, where: str) -> list[Message]:
-    """Templates want arguments parsed. Those of a call that was cut short stay as text."""
-    if not isinstance(calls, list | tuple):
-        raise InvalidRequest(f"{where} must be a list; got {calls!r:.60}", "messages")
-    plain: list[Message] = []
-    for i, call in enumerate(calls):
-        match call:
-            case {"function": {"name": str(name), **rest}}:
-                function = {"name": name, "arguments": _parsed(rest.get("arguments") or {})}
-                plain.append({"id": call.get("id") or "", "type": "function", "function": function})
-            case _:
-                cause = f"must have a function with a name; got {call!r:.60}"
-                raise InvalidRequest(f"{where}[{i}] {cause}", "messages")
-    return plain
-
-
-def adapt(
-    messages: Sequence[Message],
-    tools: Sequence[RenderedTool],
-    format: ToolFormat,
-    template: ChatTemplate,
-) -> Sequence[Message]:
-    if format is LLAMA:
-        return list(_one_call_a_turn(messages))
-    if format is PROMPTED and (tools or any("tool_calls" in message for message in messages)):
-        return _as_plain_turns(messages, tools, template.shows_system)
-    return messages
-
-
-def _parsed(arguments: object) -> object:
-    try:
-        return json.loads(arguments) if isinstance(arguments, str) else arguments
-    except (ValueError, RecursionError):
-        return arguments
-
-
-def _one_call_a_turn(messages: Sequence[Message]) -> Iterator[Message]:
-    """Llama's template refuses two calls in a message, and drops any text beside one."""
-    rest = list(reversed(messages))
-    while rest:
-        message = rest.pop()
-        if message["content"] or "tool_calls" not in message:
-            yield {key: value for key, value in message.items() if key != "tool_calls"}
-        results = []
-        while "tool_calls" in message and rest and rest[-1]["role"] == "tool":
-            results.append(rest.pop())
-        for call in message.get("tool_calls", ()):
-            yield {"role": "assistant", "content": "", "tool_calls": [call]}
-            own = next((each for each in results if each.get("tool_call_id") == call["id"]), None)
-            if own is not None:
-                results.remove(own)
-                yield own
-        yield from results
-
-
-def _as_plain_turns(
-    messages: Sequence[Message], tools: Sequence[RenderedTool], shows_system: bool
-) -> list[Message]:
-    """Neighbours with one role are joined, since some templates insist that roles alternate."""
-    turns = [_as_turn(message) for message in messages]
-    if tools:
-        listed = json.dumps(tools, ensure_ascii=False)
-        role = "system" if shows_system else "user"
-        turns.insert(int(turns[0][0] == "system"), (role, _INSTRUCTIONS.format(tools=listed)))
-    joined: list[tuple[str, list[str]]] = []
-    for role, text in turns:
-        if not joined or joined[-1][0] != role:
-            joined.append((role, []))
-        joined[-1][1].append(text)
-    return [{"role": role, "content": "\n\n".join(texts)} for role, texts in joined]
-
-
-def _as_turn(message: Message) -> tuple[str, str]:
-    if message["role"] == "tool":
-        return "user", f"<tool_response>{message['content']}</tool_response>"
-    functions = [call["function"] for call in message.get("tool_calls", ())]
-    calls = [
-        (each["name"], json.dumps(each["arguments"], ensure_ascii=False)) for each in functions
-    ]
-    return message["role"], message["content"] + (PROMPTED.write(calls) if calls else "")
-
-
-ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
 @dataclass(frozen=True)
@@ -126,7 +42,7 @@ class Conversation:
         """The prompt in two parts: up to the reply, and as much of the reply as has been given."""
         if not self.continue_final_message:
             return self._render(self.messages), ""
-        # The last text goes around the template, which would trim it and end its turn.
+        # The last message's text bypasses the template, which would trim it and end its turn.
         *earlier, last = self.messages
         if last["role"] == "assistant" and "tool_calls" not in last:
             marker = _new_marker()
@@ -159,7 +75,7 @@ class Conversation:
         variables = self.variables
         if self.tools and self.format is not PROMPTED:
             variables = {**variables, "tools": self.tools}
-        messages = adapt(messages, self.tools, self.format, self.template)
+        messages = _adapt_tool_turns(messages, self.tools, self.format, self.template)
         try:
             return self.template.render(
                 messages, add_generation_prompt=self.add_generation_prompt, variables=variables
@@ -192,7 +108,7 @@ def read_conversation(
 
     conversation = Conversation(
         template,
-        [_plain(message, f"messages[{i}]", template) for i, message in enumerate(messages)],
+        [_normalised(message, f"messages[{i}]", template) for i, message in enumerate(messages)],
         [tool.render() for tool in tools],
         variables,
         format,
@@ -208,11 +124,11 @@ def read_conversation(
 
 
 def _new_marker() -> str:
-    """New each time, so that no text in a chat can be taken for it."""
+    """A random marker, so that no text in a chat can be mistaken for it."""
     return f"Message{secrets.token_hex(8)}Marker"
 
 
-def _plain(message: object, where: str, template: ChatTemplate) -> Message:
+def _normalised(message: object, where: str, template: ChatTemplate) -> Message:
     """The message with a role that the template can use, and its content as one string."""
     if not isinstance(message, Mapping):
         raise _invalid(f"{where} must have a role and a content; got {message!r:.60}")
@@ -224,10 +140,35 @@ def _plain(message: object, where: str, template: ChatTemplate) -> Message:
     # Templates ask whether a key such as `tool_calls` is there, not whether it holds anything.
     others = {key: value for key, value in message.items() if value not in (None, [])}
     if "tool_calls" in others:
-        others["tool_calls"] = plain_calls(others["tool_calls"], f"{where}.tool_calls")
+        others["tool_calls"] = _normalised_calls(others["tool_calls"], f"{where}.tool_calls")
     if "reasoning" in others:
         others.setdefault("reasoning_content", others["reasoning"])
     return {**others, "role": role, "content": _text(message.get("content"), f"{where}.content")}
+
+
+def _normalised_calls(calls: object, where: str) -> list[Message]:
+    """Parses each call's arguments, as templates expect. Truncated arguments stay text."""
+    if not isinstance(calls, list | tuple):
+        raise InvalidRequest(f"{where} must be a list; got {calls!r:.60}", "messages")
+    normalised: list[Message] = []
+    for i, call in enumerate(calls):
+        match call:
+            case {"function": {"name": str(name), **rest}}:
+                function = {"name": name, "arguments": _parsed(rest.get("arguments") or {})}
+                normalised.append(
+                    {"id": call.get("id") or "", "type": "function", "function": function}
+                )
+            case _:
+                cause = f"must have a function with a name; got {call!r:.60}"
+                raise InvalidRequest(f"{where}[{i}] {cause}", "messages")
+    return normalised
+
+
+def _parsed(arguments: object) -> object:
+    try:
+        return json.loads(arguments) if isinstance(arguments, str) else arguments
+    except (ValueError, RecursionError):
+        return arguments
 
 
 def _text(content: object, where: str) -> str:
@@ -251,3 +192,63 @@ def _text(content: object, where: str) -> str:
 
 def _invalid(message: str) -> InvalidRequest:
     return InvalidRequest(message, "messages")
+
+
+def _adapt_tool_turns(
+    messages: Sequence[Message],
+    tools: Sequence[RenderedTool],
+    format: ToolFormat,
+    template: ChatTemplate,
+) -> Sequence[Message]:
+    if format is LLAMA:
+        return list(_one_call_a_turn(messages))
+    if format is PROMPTED and (tools or any("tool_calls" in message for message in messages)):
+        return _as_plain_turns(messages, tools, template.shows_system)
+    return messages
+
+
+def _one_call_a_turn(messages: Sequence[Message]) -> Iterator[Message]:
+    """Llama's template refuses two calls in a message, and drops any text beside one."""
+    rest = list(reversed(messages))
+    while rest:
+        message = rest.pop()
+        if message["content"] or "tool_calls" not in message:
+            yield {key: value for key, value in message.items() if key != "tool_calls"}
+        results = []
+        while "tool_calls" in message and rest and rest[-1]["role"] == "tool":
+            results.append(rest.pop())
+        for call in message.get("tool_calls", ()):
+            yield {"role": "assistant", "content": "", "tool_calls": [call]}
+            own = next((each for each in results if each.get("tool_call_id") == call["id"]), None)
+            if own is not None:
+                results.remove(own)
+                yield own
+        yield from results
+
+
+def _as_plain_turns(
+    messages: Sequence[Message], tools: Sequence[RenderedTool], shows_system: bool
+) -> list[Message]:
+    """Writes tools, calls and results as plain text. Neighbouring messages with one role are
+    joined, since some templates insist that roles alternate."""
+    turns = [_as_turn(message) for message in messages]
+    if tools:
+        listed = json.dumps(tools, ensure_ascii=False)
+        role = "system" if shows_system else "user"
+        turns.insert(int(turns[0][0] == "system"), (role, _INSTRUCTIONS.format(tools=listed)))
+    joined: list[tuple[str, list[str]]] = []
+    for role, text in turns:
+        if not joined or joined[-1][0] != role:
+            joined.append((role, []))
+        joined[-1][1].append(text)
+    return [{"role": role, "content": "\n\n".join(texts)} for role, texts in joined]
+
+
+def _as_turn(message: Message) -> tuple[str, str]:
+    if message["role"] == "tool":
+        return "user", f"<tool_response>{message['content']}</tool_response>"
+    functions = [call["function"] for call in message.get("tool_calls", ())]
+    calls = [
+        (each["name"], json.dumps(each["arguments"], ensure_ascii=False)) for each in functions
+    ]
+    return message["role"], message["content"] + (PROMPTED.write(calls) if calls else "")

@@ -1,8 +1,8 @@
-"""Tells the control tokens that a chat's template wrote from those that its messages spell.
+"""Keeps text in a chat's messages from being tokenised as control tokens.
 
-A template may trim, split, join or quote what it is given, so a place in the prompt does not show
-where its text came from. The chat is therefore rendered again, with a *stand-in* for each character
-that could begin a control token. The control tokens of that rendering are the template's own.
+A template may trim, split, join or quote what it is given, so a position in the prompt does not
+show where its text came from. The chat is therefore rendered again, with a placeholder for each
+*opener*: a character that could begin a control token. Only that rendering's control tokens count.
 """
 
 import json
@@ -21,32 +21,32 @@ from headway.engine.chat.conversation import ROLES, Conversation
 from headway.exceptions import InvalidRequest
 
 MAX_OPENERS = 1_000_000
-"""Each costs time, and the context does not bound the text that a template leaves out."""
+"""The most openers in a chat. Each costs time, even in text that the template leaves out."""
 
 _RESULT_MARKUP = {"<tool_response>", "</tool_response>"}
 _KEYS = {"role", "content", "tool_calls", "tool_call_id", "id", "function", "name", "arguments"}
-"""What Headway itself reads in a message."""
-_WORDS = ("content", "reasoning", "reasoning_content", "thinking")
-"""Where a message has a reply's text. A call's arguments are data, and are not among them."""
+"""The keys of a message that Headway itself reads."""
+_REPLY_FIELDS = ("content", "reasoning", "reasoning_content", "thinking")
+"""The keys under which a message has a reply's text. A call's arguments are data, not text."""
 _LOOKED_UP = re.compile(r"""(?<=\.)\w+|(?<=["'])\w+(?=["'])""")
-"""In a template, an attribute or a quoted word."""
-_STAND_INS = range(0x20000, 0x2A6D7)
+"""Matches an attribute or a quoted word in a template."""
+_PLACEHOLDERS = range(0x20000, 0x2A6D7)
 """Rare ideographs. They are printable and have no case, so a template's filters keep them."""
-_DRAWS = 64
-"""Of a stand-in. They all fail only for a chat that has nearly every one."""
+_ATTEMPTS = 64
+"""Tries to find an unused placeholder. All fail only if the chat has nearly every candidate."""
 
 
 class EscapedPrompt(NamedTuple):
     text: str
-    """The whole prompt, with no stand-in."""
+    """The whole prompt, with no placeholder."""
     trusted: tuple[str, str]
-    """Its two parts with the stand-ins, character for character."""
+    """The prompt and its prefill with placeholders, aligned with `text` character for character."""
     num_hidden: int
     """How many control tokens only `text` spells."""
 
 
 class ControlTokenEscaper:
-    """For one model. Thread-safe."""
+    """Escapes one model's control tokens in chats. Thread-safe."""
 
     def __init__(
         self, tokenizer: Tokenizer, template: ChatTemplate, end_ids: Collection[int]
@@ -69,7 +69,7 @@ class ControlTokenEscaper:
             for text, token in self.control.ids.items()
             if not (token in tokenizer.special_tokens or token in end_ids or text in around_others)
         }
-        """What an assistant's words may have, since a reply's text keeps these tokens."""
+        """The control tokens allowed in an assistant's message, since replies contain them."""
         self._reply_token = re.compile(f"({'|'.join(map(re.escape, self._in_replies))})")
         self._source = template.source
 
@@ -83,19 +83,19 @@ class ControlTokenEscaper:
         self._looked_up = {*_LOOKED_UP.findall(template.source), *ROLES, *_KEYS}
         """The texts that must reach the template unchanged, though they may name a token."""
 
-    def mask(self, chat: Conversation) -> EscapedPrompt | None:
-        """None if nothing in the chat makes a control token, so that its prompt stands as it is."""
+    def escape(self, chat: Conversation) -> EscapedPrompt | None:
+        """Returns None if no text in the chat forms a control token."""
         try:
-            return self._mask(chat)
+            return self._escape(chat)
         except RecursionError:
             raise InvalidRequest("the chat's values are nested too deeply", "messages") from None
-        except _NoStandIn:
+        except _NoPlaceholder:
             raise InvalidRequest(
                 "a chat must leave most of the characters from U+20000 to U+2A6D6 unused",
                 "messages",
             ) from None
 
-    def _mask(self, chat: Conversation) -> EscapedPrompt | None:
+    def _escape(self, chat: Conversation) -> EscapedPrompt | None:
         texts = [""]
         _collect([chat.messages, chat.tools, *chat.variables.values()], texts)
         given = "\0".join(texts)
@@ -113,27 +113,27 @@ class ControlTokenEscaper:
 
         # Hiding whole tokens alone changes least of what the template sees, so that is preferred.
         # Hiding every opener also finds a token that the template joins from several texts.
-        stand_ins = _StandIns(given + self._source)
+        placeholders = _Placeholders(given + self._source)
         whole = every = None
         if self.control.pattern.search(given):
-            whole = self._render(chat, stand_ins, self._hide_tokens)
+            whole = self._render(chat, placeholders, self._hide_tokens)
         with suppress(InvalidRequest):  # the template insists on text that is no control token
-            every = self._render(chat, stand_ins, self._hide_openers)
-        found = [masked for masked in (whole, every) if masked and masked.num_hidden > 0]
-        return max(found, key=lambda masked: masked.num_hidden, default=None)
+            every = self._render(chat, placeholders, self._hide_openers)
+        found = [each for each in (whole, every) if each and each.num_hidden > 0]
+        return max(found, key=lambda each: each.num_hidden, default=None)
 
     def _render(
         self,
         chat: Conversation,
-        stand_ins: "_StandIns",
-        hide: Callable[[str, bool, "_StandIns"], str],
+        placeholders: "_Placeholders",
+        hide: Callable[[str, bool, "_Placeholders"], str],
     ) -> EscapedPrompt | None:
         def hidden(value: Any, is_reply: bool = False) -> Any:
-            return _mapped(value, lambda text: hide(text, is_reply, stand_ins))
+            return _mapped(value, lambda text: hide(text, is_reply, placeholders))
 
         messages = []
         for message in chat.messages:
-            words = _WORDS if message["role"] == "assistant" else ()
+            words = _REPLY_FIELDS if message["role"] == "assistant" else ()
             fields = {hidden(key): hidden(x, key in words) for key, x in message.items()}
             messages.append(fields | {"role": message["role"]})  # which may be a control token
         variables = {name: hidden(value) for name, value in chat.variables.items()}
@@ -141,61 +141,61 @@ class ControlTokenEscaper:
         if changed == chat:
             return None
         try:
-            before, prefill = map(stand_ins.unescape, changed.render())
+            before, prefill = map(placeholders.unescape, changed.render())
         except InvalidRequest as error:
-            raise InvalidRequest(stand_ins.restore(str(error)), error.field) from None
-        text, count = stand_ins.restore(before + prefill), self.control.count_in_text
+            raise InvalidRequest(placeholders.restore(str(error)), error.field) from None
+        text, count = placeholders.restore(before + prefill), self.control.count_in_text
         return EscapedPrompt(text, (before, prefill), count(text) - count(before + prefill))
 
-    def _hide_tokens(self, text: str, is_reply: bool, stand_ins: "_StandIns") -> str:
+    def _hide_tokens(self, text: str, is_reply: bool, placeholders: "_Placeholders") -> str:
         def hide(found: re.Match[str]) -> str:
             if is_reply and found[0] in self._in_replies:
                 return found[0]
-            return "".join(stand_ins[c] if c in self._openers else c for c in found[0])
+            return "".join(placeholders[c] if c in self._openers else c for c in found[0])
 
         return self.control.pattern.sub(hide, text)
 
-    def _hide_openers(self, text: str, is_reply: bool, stand_ins: "_StandIns") -> str:
-        text = self._hide_tokens(text, is_reply, stand_ins)
+    def _hide_openers(self, text: str, is_reply: bool, placeholders: "_Placeholders") -> str:
+        text = self._hide_tokens(text, is_reply, placeholders)
         word = self._first_word.match(f"\0{text}")
         if word and word[1] in self._names and text not in self._looked_up:
             at = word.start(1) - 1
-            text = text[:at] + stand_ins[text[at]] + text[at + 1 :]
+            text = text[:at] + placeholders[text[at]] + text[at + 1 :]
         parts = self._reply_token.split(text) if is_reply else [text]
         for mark in self._marks:
             if mark in text:
-                parts[::2] = [part.replace(mark, stand_ins[mark]) for part in parts[::2]]
+                parts[::2] = [part.replace(mark, placeholders[mark]) for part in parts[::2]]
         return "".join(parts)
 
 
-class _StandIns(dict[str, str]):
-    """Gives a character one that the chat does not have, so that none can be forged."""
+class _Placeholders(dict[str, str]):
+    """Maps a character to a placeholder that the chat lacks, so that none can be forged."""
 
     def __init__(self, chat: str) -> None:
         super().__init__()
         self._chat = chat
 
     def __missing__(self, character: str) -> str:
-        for _ in range(_DRAWS):
-            drawn = chr(secrets.choice(_STAND_INS))
+        for _ in range(_ATTEMPTS):
+            drawn = chr(secrets.choice(_PLACEHOLDERS))
             if not (drawn in self.values() or drawn in self._chat or _escaped(drawn) in self._chat):
                 self[character] = drawn
                 return drawn
-        raise _NoStandIn
+        raise _NoPlaceholder
 
     def unescape(self, text: str) -> str:
-        for stand_in in self.values():
-            text = text.replace(_escaped(stand_in), stand_in)
+        for placeholder in self.values():
+            text = text.replace(_escaped(placeholder), placeholder)
         return text
 
     def restore(self, text: str) -> str:
         text = self.unescape(text)
-        for character, stand_in in self.items():
-            text = text.replace(stand_in, character)
+        for character, placeholder in self.items():
+            text = text.replace(placeholder, character)
         return text
 
 
-class _NoStandIn(Exception):
+class _NoPlaceholder(Exception):
     pass
 
 

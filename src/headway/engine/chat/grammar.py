@@ -1,4 +1,4 @@
-"""One grammar for a whole chat reply: its thinking, and then its text, its shape or its calls."""
+"""One Lark grammar for a whole chat reply: thinking, then text, structured output or calls."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -18,18 +18,74 @@ from headway.engine.structured_outputs import (
 from headway.exceptions import InvalidRequest
 
 MAX_CALLS = 32
-"""In one reply, where they are held to their schemas. A weak model may never stop by itself."""
+"""The most schema-constrained calls in a reply, since a weak model may never stop by itself."""
+_THINKING_RULES = f"""
+ANY: /(?s:.*)/
+THOUGHT: (ANY & ~(ANY {literal(CLOSER)} ANY)) {literal(CLOSER)}
+"""
 
 
-def is_left_free(use: ToolOptions, format: ToolFormat) -> bool:
-    """A model that knows its format does best if only its JSON's syntax is enforced."""
-    asks_more = use.is_required or not use.is_parallel or len(use.allowed) < len(use.offered)
-    return not (format == PROMPTED or asks_more or any(tool.strict for tool in use.allowed))
+def chat_grammar(
+    thinking: Thinking,
+    tools: ToolOptions | None,
+    format: ToolFormat,
+    structured: StructuredOutputsParams | None,
+    find_error: FindGrammarError,
+) -> GrammarDefinition:
+    """At least one of `tools` and `structured` must be given."""
+    rules, parts = "", list[Json]()
+    syntax_only = bool(tools and not structured and _needs_only_syntax(tools, format))
+    if tools:
+        rules, parts = (
+            _syntax_rules(tools, format)
+            if syntax_only
+            else _schema_rules(tools, format, find_error)
+        )
+    if tools and not tools.is_required and not structured:
+        start = _text_or_calls(thinking, format, syntax_only=syntax_only)
+    else:
+        bodies = [f"{format.opener and literal(format.opener)} calls"] if tools else []
+        if structured and not (tools and tools.is_required):
+            bodies.append("@shape")
+            parts.append({"name": "shape", **structured._definition()})
+        start = f"start: {_thought(thinking)} ({' | '.join(bodies)})"
+    return [{"lark_grammar": start + rules + _THINKING_RULES}, *parts]
 
 
-def free_rules(use: ToolOptions, format: ToolFormat) -> tuple[str, list[Json]]:
+def _thought(thinking: Thinking) -> str:
+    rest = r"THOUGHT /\n{1,2}/?"
+    return {Thinking.MAYBE: f"({literal(OPENER)} {rest})?", Thinking.BEGUN: rest}.get(thinking, "")
+
+
+def _text_or_calls(thinking: Thinking, format: ToolFormat, *, syntax_only: bool) -> str:
+    """Text and thought are one lexeme, since the lexer is greedy and text would swallow a rule."""
+    if not format.opener:
+        calls = "MARK calls" if syntax_only else "calls"
+        return f"start: PLAIN | {calls}\nPLAIN: ANY & ~(MARK ANY)"
+    opener = literal(OPENER)
+    prose = {
+        Thinking.NEVER: "PLAIN",
+        Thinking.MAYBE: f"{opener} THOUGHT PLAIN | (PLAIN & ~({opener} ANY))",
+        Thinking.BEGUN: "THOUGHT PLAIN",
+    }
+    return f"""start: PROSE | PROSE_TO_MARK calls
+PLAIN: ANY & ~(ANY MARK ANY)
+PLAIN_TO_MARK: PLAIN MARK
+PROSE: {prose[thinking]}
+PROSE_TO_MARK: PROSE MARK"""
+
+
+def _needs_only_syntax(tools: ToolOptions, format: ToolFormat) -> bool:
+    """Whether to enforce JSON syntax alone, with which a model that knows its format does best."""
+    asks_more = (
+        tools.is_required or not tools.is_parallel or len(tools.allowed) < len(tools.offered)
+    )
+    return not (format == PROMPTED or asks_more or any(tool.strict for tool in tools.allowed))
+
+
+def _syntax_rules(tools: ToolOptions, format: ToolFormat) -> tuple[str, list[Json]]:
     """`MARK` is the start of a call to a known tool, and `calls` is all that follows it."""
-    header = format.any_header(tool.name for tool in use.allowed)
+    header = format.any_header(tool.name for tool in tools.allowed)
     mark = f"{literal(format.opener)} /{header}/" if format.opener else f"/{header}/"
     more = (
         "(PLAIN_TO_MARK rest)* PLAIN?" if format.opener else '(AND_MARK rest)*\nAND_MARK: ";" MARK'
@@ -44,24 +100,24 @@ calls: rest {more}
     return rules, [{"name": "object", **loose}]
 
 
-def exact_rules(
-    use: ToolOptions, format: ToolFormat, fault: FindGrammarError
+def _schema_rules(
+    tools: ToolOptions, format: ToolFormat, find_error: FindGrammarError
 ) -> tuple[str, list[Json]]:
-    """`calls` is all that follows the format's opener. Without one, `MARK` is how they begin."""
-    headers = [literal(format.header(tool.name)) for tool in use.allowed]
+    """`calls` is all that follows the format's opener. With no opener, `MARK` starts a call."""
+    headers = [literal(format.header(tool.name)) for tool in tools.allowed]
     options = " | ".join(f"{header} @tool{n}" for n, header in enumerate(headers))
-    more = f"({literal(format.separator)} call){{0,{MAX_CALLS - 1}}}" if use.is_parallel else ""
+    more = f"({literal(format.separator)} call){{0,{MAX_CALLS - 1}}}" if tools.is_parallel else ""
     lead, end = (text and literal(text) for text in (format.lead, format.tail + format.closer))
     rules = f"""
 MARK: {literal(format.opener) if format.opener else " | ".join(headers)}
 call: ({options}) "}}"
 calls: {lead} call {more} {end}
 """
-    schemas = [_arguments(tool, fault) for tool in use.allowed]
+    schemas = [_arguments(tool, find_error) for tool in tools.allowed]
     return rules, [{"name": f"tool{n}", **schema} for n, schema in enumerate(schemas)]
 
 
-def _arguments(tool: Tool, fault: FindGrammarError) -> Json:
+def _arguments(tool: Tool, find_error: FindGrammarError) -> Json:
     """As much of a schema as can be enforced, unless the tool is strict."""
     schema: Mapping[str, Any] = tool.parameters or {"properties": {}}
     defaults: Json = {"type": "object"}
@@ -72,13 +128,13 @@ def _arguments(tool: Tool, fault: FindGrammarError) -> Json:
             raise invalid('must have the type "object"')
         grammar = schema_grammar(defaults | dict(schema), lenient=not tool.strict)
     except InvalidRequest as error:
-        raise _blame(tool, error) from None
-    if not (problem := fault([grammar])):
+        raise _tool_error(tool, error) from None
+    if not (problem := find_error([grammar])):
         return grammar
     if tool.strict:
-        raise _blame(tool, invalid(f"cannot be followed: {problem}"))
+        raise _tool_error(tool, invalid(f"cannot be followed: {problem}"))
     looser = without_patterns(grammar)
-    return schema_grammar({"type": "object"}) if fault([looser]) else looser
+    return schema_grammar({"type": "object"}) if find_error([looser]) else looser
 
 
 def _lists_every_key(schema: Mapping[str, Any]) -> bool:
@@ -88,58 +144,6 @@ def _lists_every_key(schema: Mapping[str, Any]) -> bool:
     return not isinstance(required, list) or all(str(name) in properties for name in required)
 
 
-def _blame(tool: Tool, error: InvalidRequest) -> InvalidRequest:
+def _tool_error(tool: Tool, error: InvalidRequest) -> InvalidRequest:
     problem = str(error).removeprefix("structured_outputs")
     return InvalidRequest(f"tools: the parameters of {tool.name}{problem}", "tools")
-
-
-_THOUGHT = f"""
-ANY: /(?s:.*)/
-THOUGHT: (ANY & ~(ANY {literal(CLOSER)} ANY)) {literal(CLOSER)}
-"""
-
-
-def chat_grammar(
-    thinking: Thinking,
-    use: ToolOptions | None,
-    format: ToolFormat,
-    shape: StructuredOutputsParams | None,
-    fault: FindGrammarError,
-) -> GrammarDefinition:
-    """There must be a `shape`, or tools."""
-    rules, parts = "", list[Json]()
-    is_free = bool(use and not shape and is_left_free(use, format))
-    if use:
-        rules, parts = free_rules(use, format) if is_free else exact_rules(use, format, fault)
-    if use and not use.is_required and not shape:
-        start = _text_or_calls(thinking, format, is_free=is_free)
-    else:
-        bodies = [f"{format.opener and literal(format.opener)} calls"] if use else []
-        if shape and not (use and use.is_required):
-            bodies.append("@shape")
-            parts.append({"name": "shape", **shape._definition()})
-        start = f"start: {_thought(thinking)} ({' | '.join(bodies)})"
-    return [{"lark_grammar": start + rules + _THOUGHT}, *parts]
-
-
-def _thought(thinking: Thinking) -> str:
-    rest = r"THOUGHT /\n{1,2}/?"
-    return {Thinking.MAYBE: f"({literal(OPENER)} {rest})?", Thinking.BEGUN: rest}.get(thinking, "")
-
-
-def _text_or_calls(thinking: Thinking, format: ToolFormat, *, is_free: bool) -> str:
-    """Text and thought are one lexeme, since the lexer is greedy and text would swallow a rule."""
-    if not format.opener:
-        calls = "MARK calls" if is_free else "calls"
-        return f"start: PLAIN | {calls}\nPLAIN: ANY & ~(MARK ANY)"
-    opener = literal(OPENER)
-    prose = {
-        Thinking.NEVER: "PLAIN",
-        Thinking.MAYBE: f"{opener} THOUGHT PLAIN | (PLAIN & ~({opener} ANY))",
-        Thinking.BEGUN: "THOUGHT PLAIN",
-    }
-    return f"""start: PROSE | PROSE_TO_MARK calls
-PLAIN: ANY & ~(ANY MARK ANY)
-PLAIN_TO_MARK: PLAIN MARK
-PROSE: {prose[thinking]}
-PROSE_TO_MARK: PROSE MARK"""

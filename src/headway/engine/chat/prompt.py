@@ -1,4 +1,4 @@
-"""A chat's next turn: its prompt, its grammar, and how to read the reply."""
+"""A chat's prompt, and the parser for the reply to it."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -24,11 +24,11 @@ class ChatPrompt:
 
 
 class ReplyParser:
-    """Splits one reply's text into thought, text and tool calls."""
+    """Splits one reply's text into thinking, text and tool calls."""
 
     def __init__(self, prompt: ChatPrompt, *, streams: bool) -> None:
         self.thinking_tokens = 0
-        self._thoughts = ThinkingParser(prompt.thinking)
+        self._thinking = ThinkingParser(prompt.thinking)
         self._calls = None
         if prompt.use:
             names = [tool.name for tool in prompt.use.allowed]
@@ -39,10 +39,10 @@ class ReplyParser:
         return bool(self._calls and self._calls.num_calls and not self._calls.is_inside_call)
 
     def read(self, text: str, *, is_last: bool) -> Iterator[ThinkingDelta | ReplyPart]:
-        """Give it each token's text."""
-        was_thinking = self._thoughts.is_thinking
-        thought, answer = self._thoughts.read(text, is_last=is_last)
-        self.thinking_tokens += was_thinking or self._thoughts.is_thinking
+        """Call it once for each token, with that token's text."""
+        was_thinking = self._thinking.is_thinking
+        thought, answer = self._thinking.read(text, is_last=is_last)
+        self.thinking_tokens += was_thinking or self._thinking.is_thinking
         if thought:
             yield ThinkingDelta(thought)
         if self._calls:

@@ -1,4 +1,4 @@
-"""Tells a model's thinking from its answer, as its text arrives."""
+"""Finds a model's thinking in its reply as the text arrives, and limits its length."""
 
 from collections.abc import Sequence
 from enum import Enum, auto
@@ -10,6 +10,8 @@ OPENER, CLOSER = "<think>", "</think>"
 
 
 class Thinking(Enum):
+    """Whether a reply is inside a thinking block, or may still open one."""
+
     NEVER = auto()
     MAYBE = auto()
     """The reply may begin with the opener."""
@@ -17,7 +19,7 @@ class Thinking(Enum):
 
     @staticmethod
     def after(prompt: str, prefill: str, *, can_think: bool) -> "Thinking":
-        """Some templates open the thought themselves, or close an empty one to turn it off."""
+        """The state after a prompt. Some templates open the block, or close an empty one."""
         end = prompt.rstrip()
         if not can_think or end.endswith(CLOSER) or CLOSER in prefill:
             return Thinking.NEVER
@@ -27,7 +29,7 @@ class Thinking(Enum):
 
 
 class ThinkingParser:
-    """The line breaks around a thought are part of neither it nor the answer."""
+    """Separates thinking from the answer, and drops the line breaks around the thinking block."""
 
     def __init__(self, thinking: Thinking) -> None:
         self._state = thinking
@@ -39,11 +41,11 @@ class ThinkingParser:
         return self._state is Thinking.BEGUN
 
     def read(self, text: str, *, is_last: bool) -> tuple[str, str]:
-        """What is now known to be thought, and answer."""
+        """Returns the text that is now known to be thinking, and that known to be answer."""
         self._unread += text
         if self._state is Thinking.MAYBE:
             if self._unread.startswith(OPENER):
-                self._cross(len(OPENER), Thinking.BEGUN)
+                self._skip_tag(len(OPENER), Thinking.BEGUN)
             elif is_last or not OPENER.startswith(self._unread):
                 self._state = Thinking.NEVER
         thought = self._thought(is_last) if self._state is Thinking.BEGUN else ""
@@ -54,10 +56,10 @@ class ThinkingParser:
         end = at if at >= 0 else None if is_last else start_of_overlap(self._unread, CLOSER)
         thought = self._take(len(self._unread[:end].rstrip("\n")))
         if at >= 0:
-            self._cross(self._unread.find(CLOSER) + len(CLOSER), Thinking.NEVER)
+            self._skip_tag(self._unread.find(CLOSER) + len(CLOSER), Thinking.NEVER)
         return thought
 
-    def _cross(self, count: int, state: Thinking) -> None:
+    def _skip_tag(self, count: int, state: Thinking) -> None:
         self._unread, self._state, self._at_edge = self._unread[count:], state, True
 
     def _take(self, count: int) -> str:
@@ -69,15 +71,18 @@ class ThinkingParser:
 
 
 class ThinkingBudget:
-    """One reply's. It goes by the reply's tokens alone, so any engine can catch up with it."""
+    """Forces the closing tag once a reply has thought for its budget of tokens.
+
+    Its state depends only on the reply's tokens, so any engine can resume the reply.
+    """
 
     def __init__(self, tokens: int, thinking: Thinking, tokenizer: Tokenizer) -> None:
         self._budget = tokens
         self._position = 0
         self._tokenizer = tokenizer
-        self._thoughts = ThinkingParser(thinking)
+        self._parser = ThinkingParser(thinking)
         self._closing = tokenizer.encode(f"\n{CLOSER}", add_special_tokens=False)
-        """What has yet to be written of it."""
+        """The tokens of the closing tag that have yet to be written."""
 
     def follow(self, tokens: Sequence[int], start: int) -> None:
         """Catches up with the reply, which is `tokens` from `start` on."""
@@ -85,7 +90,7 @@ class ThinkingBudget:
             self._add(token)
 
     def narrow(self, allowed: bytes | None) -> bytes | None:
-        """From the mask of a `Guide`, which may first want a character to be finished."""
+        """Narrows a grammar's mask to the next closing token, once that mask allows the token."""
         if (token := self._due()) is None:
             return allowed
         byte, bit = token // 8, 1 << token % 8
@@ -101,8 +106,8 @@ class ThinkingBudget:
         self._position += 1
         if token not in self._tokenizer.special_tokens:
             text = self._tokenizer.token_bytes(token).decode(errors="replace")
-            self._thoughts.read(text, is_last=False)
+            self._parser.read(text, is_last=False)
 
     def _due(self) -> int | None:
-        is_spent = self._position >= self._budget and self._thoughts.is_thinking
+        is_spent = self._position >= self._budget and self._parser.is_thinking
         return self._closing[0] if is_spent and self._closing else None

@@ -1,4 +1,4 @@
-"""The ways in which models write tool calls."""
+"""A request's tools, and the formats in which models write calls to them."""
 
 import json
 import re
@@ -8,11 +8,13 @@ from typing import Any
 
 from headway.checkpoints.chat_template import ChatTemplate
 
+SPACE = r"[ \n]{0,8}"
+
 
 @dataclass(frozen=True)
 class Tool:
     name: str
-    """Of letters, digits and `_.:-`."""
+    """Has only letters, digits and `_.:-`."""
     description: str | None
     parameters: Mapping[str, Any] | None
     """A JSON Schema. Without one, it takes no arguments."""
@@ -20,7 +22,7 @@ class Tool:
     """Whether to refuse a schema that cannot be enforced in full."""
 
     def render(self) -> dict[str, Any]:
-        """As chat templates expect it."""
+        """The tool as chat templates expect it."""
         function = {
             "name": self.name,
             "description": self.description or "",
@@ -31,15 +33,14 @@ class Tool:
 
 @dataclass(frozen=True)
 class ToolOptions:
+    """A request's `tools`, `tool_choice` and `parallel_tool_calls`."""
+
     offered: Sequence[Tool]
-    """What the prompt shows. At least one."""
+    """The tools that the prompt shows. At least one."""
     allowed: Sequence[Tool]
-    """What may be called. At least one."""
+    """The tools that may be called. At least one."""
     is_required: bool
     is_parallel: bool
-
-
-SPACE = r"[ \n]{0,8}"
 
 
 @dataclass(frozen=True)
@@ -47,26 +48,26 @@ class ToolFormat:
     """A reply has `opener`, `lead`, the calls with `separator` between, `tail` and `closer`."""
 
     opener: str
-    """Without one, calls are the whole reply."""
+    """Empty if calls make up the whole reply."""
     lead: str
     separator: str
     tail: str
     closer: str
     key: str
-    """Of a call's arguments."""
+    """The JSON key under which a call has its arguments."""
 
     def header(self, name: str) -> str:
-        """A call up to its arguments."""
+        """The text of a call up to its arguments."""
         return f'{{"name": {json.dumps(name)}, "{self.key}": '
 
     def any_header(self, names: Iterable[str]) -> str:
-        """The same with any spacing, as a pattern that Python and Rust read alike."""
+        """A regex, valid in Python and Rust, for any of these tools' headers with any spacing."""
         known = "|".join(name.replace(".", r"\.") for name in names)
         words = r"\{", '"name"', ":", f'"({known})"', ",", f'"{self.key}"', ":"
         return SPACE + SPACE.join(words)
 
     def write(self, calls: Iterable[tuple[str, str]]) -> str:
-        """From each call's name and its arguments as JSON."""
+        """The text of these calls, each given as a name and its arguments in JSON."""
         listed = self.separator.join(f"{self.header(name)}{text}}}" for name, text in calls)
         return f"{self.opener}{self.lead}{listed}{self.tail}{self.closer}"
 
@@ -76,11 +77,11 @@ HERMES = ToolFormat(
 )
 LLAMA = ToolFormat("", "", "; ", "", "", "parameters")
 PROMPTED = ToolFormat("<tool_call>", "[", ", ", "]", "</tool_call>", "arguments")
-"""For a template that knows neither. It is the one that SmolLM2 was trained on."""
+"""Taught in the prompt when the template has neither format. SmolLM2 was trained on it."""
 
 
 def format_of(template: ChatTemplate) -> ToolFormat:
-    """By how the template writes a call, if it also shows the tools."""
+    """Detects the format by rendering a call. A template that shows no tools gets `PROMPTED`."""
     tool = Tool("probe", "ProbeDescription", None, strict=False)
     call = {"id": "probe0000", "type": "function", "function": {"name": "probe", "arguments": {}}}
     messages: list[dict[str, object]] = [

@@ -17,7 +17,7 @@ class ToolCallStart(NamedTuple):
 
 
 class ArgumentsDelta(NamedTuple):
-    """More of the latest call's."""
+    """More text of the latest call's arguments."""
 
     text: str
 
@@ -27,10 +27,10 @@ _State = Callable[[], Iterator[ReplyPart]]
 
 
 class ToolCallParser:
-    """What looks like a call and is none comes out as text. No method raises.
+    """A state machine over a reply's text. A malformed call comes out as text, and nothing raises.
 
-    If it `streams`, a call comes out from its name on, since the grammar sees to the rest. Only
-    the end of the reply can then leave it unfinished.
+    With `streams`, a call is emitted as soon as its name is known, since the grammar guarantees the
+    rest. Only the end of the reply can then leave the call unfinished.
     """
 
     def __init__(self, format: ToolFormat, names: Collection[str], *, streams: bool) -> None:
@@ -45,7 +45,7 @@ class ToolCallParser:
         self._markup = ""  # what has been read of a call that may yet turn out to be text
         self._name = ""
         self._scanner = _ObjectScanner()
-        self._held: list[str] = []  # its arguments
+        self._held: list[str] = []  # the arguments that have not been emitted
 
     @property
     def is_inside_call(self) -> bool:
@@ -133,7 +133,7 @@ class ToolCallParser:
         return ToolCallStart(name)
 
     def _parse(self, text: str) -> list[tuple[str, str]]:
-        """Calls that are spelled in some other way, or none unless all of it is calls."""
+        """Parses calls that `_header` does not match. Returns none unless `text` is all calls."""
         calls, decoder, rest = [], json.JSONDecoder(), text.strip().strip("[]")
         while rest := rest.lstrip(" \n,;"):
             try:

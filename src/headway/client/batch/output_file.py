@@ -13,8 +13,8 @@ from headway.exceptions import InvalidRequest
 _ID_START = b'{"id":"batch_req_'
 
 
-class Destination:
-    """Each result's id has the command's fingerprint, by which it knows its own output."""
+class OutputFile:
+    """Each result's id contains the command's fingerprint, so a rerun recognises its own output."""
 
     def __init__(self, path: Path, fingerprint: str) -> None:
         self.path = path
@@ -24,7 +24,7 @@ class Destination:
         self._marker = self.folder / "headway-run"
 
     def is_written(self) -> bool:
-        """Raises if anything else is there."""
+        """Whether this command's output exists. Raises if any other file has its name."""
         if self.path.is_file():
             with self.path.open("rb") as file:
                 start = file.read(len(self._signature))
@@ -37,8 +37,8 @@ class Destination:
         )
 
     @contextmanager
-    def claimed(self) -> Iterator[None]:
-        """The folder stays only while it has a run to resume."""
+    def locked(self) -> Iterator[None]:
+        """Locks the folder for the block, and then removes it unless it has a run to resume."""
         self.folder.mkdir(exist_ok=True)
         if any(self.folder.iterdir()) and not self._marker.exists():
             raise InvalidRequest(
@@ -88,5 +88,5 @@ class Destination:
             file.writelines(self._signature + line[len(self._signature) :] for line in lines)
             file.flush()
             os.fsync(file.fileno())
-        self.is_written()  # hours may have passed
+        self.is_written()  # raises if another file has taken the name during the run
         shutil.move(draft, self.path.resolve())
