@@ -11,7 +11,7 @@ import pytest
 from headway.exceptions import StorageError
 from headway.jobs import folder
 from headway.jobs.pauses import PauseState
-from headway.jobs.records import File, new_file_id
+from headway.jobs.records import File, SpooledFile, new_file_id
 from headway.jobs.results import LinePosition
 from headway.jobs.spool import Spool, building
 from headway.jobs.store import store_for
@@ -102,11 +102,31 @@ def test_each_port_has_a_default_folder_once_it_is_needed(data_home):
         assert (own / "files" / file.id).exists()
 
 
-def test_a_folder_is_migrated_and_then_refused_by_the_older_version(tmp_path, monkeypatch):
+def format_of(data_dir):
+    with closing(sqlite3.connect(data_dir / "headway.sqlite")) as index:
+        return index.execute("PRAGMA user_version").fetchone()[0]
+
+
+def test_a_new_folder_has_format_3(tmp_path):
     store_for(tmp_path, 0).close()
-    with monkeypatch.context() as patch:
-        patch.setattr(folder, "MIGRATIONS", {**folder.MIGRATIONS, 99: "CREATE TABLE later (x)"})
-        store_for(tmp_path, 0).close()
+    assert format_of(tmp_path) == 3
+
+
+def test_a_folder_with_a_file_in_a_spool_is_kept_from_the_version_that_would_delete_it(tmp_path):
+    in_spool = SpooledFile("batch_" + "0" * 24, "output", "completed")
+    fields = {"tenant": "a", "filename": "out", "purpose": "batch_output", "bytes": 1}
+    file = File(id=new_file_id(), in_spool=in_spool, **fields)
+    with closing(store_for(tmp_path, 0)) as store:
+        store.add_file(file)
+    assert format_of(tmp_path) == 4
+    with closing(store_for(tmp_path, 0)) as store:
+        assert store.file(file.id, "a") == file
+
+
+def test_a_newer_folder_is_refused_and_left_alone(tmp_path):
+    store_for(tmp_path, 0).close()
+    with closing(sqlite3.connect(tmp_path / "headway.sqlite")) as index:
+        index.executescript("CREATE TABLE later (x); PRAGMA user_version = 99")
     with pytest.raises(StorageError, match="from a newer version"):
         store_for(tmp_path, 0)
     with closing(sqlite3.connect(tmp_path / "headway.sqlite")) as index:
@@ -138,6 +158,7 @@ def test_a_folder_of_format_3_opens_whole(tiny_model, tmp_path):
         assert outcomes[0][1][0]["response"]["body"]["id"] == "cmpl-9f77feb39e489e20f1ac44a2"
     with closing(store_for(tmp_path, 0)) as store:
         assert [batch.tally.unanswered for batch in store.ended(3)[0]] == [0, 1, 0]
+    assert format_of(tmp_path) == 3
 
 
 def test_what_a_crash_left_is_removed_and_the_users_own_files_stay(tmp_path):

@@ -13,30 +13,24 @@ import platformdirs
 from headway.exceptions import StorageError
 from headway.jobs.records import ID_PATTERN
 
-MIGRATIONS = {
-    3: """
-    CREATE TABLE files (
-        serial INTEGER PRIMARY KEY, id TEXT UNIQUE, tenant TEXT, purpose TEXT, expires_at INTEGER,
-        record TEXT
-    );
-    CREATE TABLE batches (
-        serial INTEGER PRIMARY KEY, id TEXT UNIQUE, tenant TEXT, has_ended INTEGER, record TEXT
-    );
-    CREATE INDEX unended ON batches (serial) WHERE NOT has_ended;
-    CREATE INDEX expiring ON files (expires_at) WHERE expires_at IS NOT NULL
-    """,
-    4: """
-    UPDATE batches
-    SET record = json_set(record, '$.tally.unanswered', json_extract(record, '$.tally.failed'))
-    WHERE json_extract(record, '$.status') IN ('cancelled', 'expired')
-    AND json_extract(record, '$.tally.unanswered') IS NULL
-    """,
-}
-"""Each takes the index to the format that is its key, in one transaction; the first starts from
-nothing. The format is the whole folder's, so a change to spools or records needs an entry too."""
+FORMAT = 3
+"""The index's `user_version`. It covers the whole folder, so a change to the spools or the records
+that older folders do not satisfy needs a higher number and a migration."""
+FORMAT_WITH_SPOOLED_FILES = 4
+"""The same schema. Version 0.1.0 would delete a spool that holds a file's only copy, so a folder
+that gets such a file takes this number, which that version refuses."""
 
-OLDEST_USABLE = 3
-"""From this format on, a folder works as it is, so a full disk only puts off its migration."""
+_SCHEMA = """
+CREATE TABLE files (
+    serial INTEGER PRIMARY KEY, id TEXT UNIQUE, tenant TEXT, purpose TEXT, expires_at INTEGER,
+    record TEXT
+);
+CREATE TABLE batches (
+    serial INTEGER PRIMARY KEY, id TEXT UNIQUE, tenant TEXT, has_ended INTEGER, record TEXT
+);
+CREATE INDEX unended ON batches (serial) WHERE NOT has_ended;
+CREATE INDEX expiring ON files (expires_at) WHERE expires_at IS NOT NULL
+"""
 
 RESERVE_BYTES = 2**20
 """Kept free for the index, so that a file can be deleted or a batch ended on a full disk."""
@@ -65,7 +59,7 @@ class DataFolder:
         with self.explained(), ExitStack() as undo:
             self.path.mkdir(0o700, parents=True, exist_ok=True)
             index = undo.enter_context(closing(connect(self.path / "headway.sqlite")))
-            self._migrate(index)
+            self._prepare(index)
             for name in ("files", "batches"):
                 (self.path / name).mkdir(0o700, exist_ok=True)
             self.fill_reserve()
@@ -135,28 +129,21 @@ class DataFolder:
             cause = getattr(error, "strerror", None) or error
             raise StorageError(f"cannot use the data folder {self.path}: {cause}") from None
 
-    def _migrate(self, index: sqlite3.Connection) -> None:
+    def _prepare(self, index: sqlite3.Connection) -> None:
         (version,) = index.execute("PRAGMA user_version").fetchone()
-        if version and not min(MIGRATIONS) <= version <= max(MIGRATIONS):
-            age = "a newer" if version > max(MIGRATIONS) else "an unreleased"
+        if version not in (0, FORMAT, FORMAT_WITH_SPOOLED_FILES):
+            age = "a newer" if version > FORMAT else "an unreleased"
             raise StorageError(
                 f"the data folder {self.path} is from {age} version of Headway: its format is "
-                f"{version}, and this one reads {min(MIGRATIONS)} to {max(MIGRATIONS)}; use that "
-                "version, or another folder"
+                f"{version}, and this one reads {FORMAT}; use that version, or another folder"
             )
         # Each commit reuses the log from its start, so that a change seldom needs free space.
         index.executescript(
             "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA wal_autocheckpoint = 1;"
             " BEGIN EXCLUSIVE; COMMIT"
         )
-        try:
-            for to, script in MIGRATIONS.items():
-                if to > version:
-                    index.executescript(f"BEGIN; {script}; PRAGMA user_version = {to}; COMMIT")
-        except sqlite3.OperationalError as error:
-            if version < OLDEST_USABLE or error.sqlite_errorname != "SQLITE_FULL":
-                raise
-            index.rollback()
+        if not version:
+            index.executescript(f"BEGIN; {_SCHEMA}; PRAGMA user_version = {FORMAT}; COMMIT")
 
 
 def _sync(path: Path) -> None:

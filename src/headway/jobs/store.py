@@ -11,7 +11,7 @@ from typing import BinaryIO, Generic, NamedTuple, TypeVar
 from pydantic import TypeAdapter
 
 from headway.exceptions import StorageError
-from headway.jobs.folder import DataFolder, default_path
+from headway.jobs.folder import FORMAT_WITH_SPOOLED_FILES, DataFolder, default_path
 from headway.jobs.records import Batch, File, SpooledFile, now
 from headway.jobs.spool import Spool
 from headway.protocols.openai.batches import BatchesQuery, FilesQuery
@@ -22,6 +22,11 @@ _FILE, _BATCH = TypeAdapter(File), TypeAdapter(Batch)
 _PIECE_BYTES = 2**18
 _SPOOL = "json_extract(record, '$.in_spool.batch_id')"
 """SQL for the id of the batch whose spool holds a file's content, or NULL."""
+_WITH_UNANSWERED = """json_insert(record, '$.tally.unanswered',
+    json_extract(record, '$.tally.failed')
+    * (json_extract(record, '$.status') IN ('cancelled', 'expired')))"""
+"""SQL for a batch's record. Where `unanswered` is absent, as version 0.1.0 leaves it, a halted
+batch's failed lines count as unanswered."""
 
 
 class ListPage(NamedTuple, Generic[T]):
@@ -147,9 +152,8 @@ class JobStore:
     def ended(self, limit: int) -> tuple[list[Batch], int]:
         """The newest batches that have ended, of all tenants, and how many have."""
         with self._transaction() as index:
-            rows = index.execute(
-                "SELECT record FROM batches WHERE has_ended ORDER BY serial DESC LIMIT ?", (limit,)
-            )
+            query = f"SELECT {_WITH_UNANSWERED} FROM batches WHERE has_ended ORDER BY serial DESC"
+            rows = index.execute(f"{query} LIMIT ?", (limit,))
             batches = [_BATCH.validate_json(record) for (record,) in rows]
             (count,) = index.execute(
                 "SELECT (SELECT count(*) FROM batches) - count(*) FROM batches WHERE NOT has_ended"
@@ -207,6 +211,8 @@ def store_for(data_dir: Path | None, port: int) -> JobStore:
 def _insert(index: sqlite3.Connection, file: File) -> None:
     row = file.id, file.tenant, file.purpose, file.expires_at, _FILE.dump_json(file).decode()
     index.execute("INSERT INTO files VALUES (NULL, ?, ?, ?, ?, ?)", row)
+    if file.in_spool:
+        index.execute(f"PRAGMA user_version = {FORMAT_WITH_SPOOLED_FILES}")
 
 
 def _save(index: sqlite3.Connection, batch: Batch, outputs: Sequence[File]) -> None:
