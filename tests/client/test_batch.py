@@ -74,7 +74,7 @@ def test_a_run_resumes_though_its_input_would_now_be_refused(server, tmp_path):
     """Version 0.1.0 read this file as CSV. To give --quoting would begin another run."""
     (path := tmp_path / "in.tsv").write_text('id\ttext\n7\t"a\n3\tb"\n5\tc\n')
     begun = OutputFile(tmp_path / "out", fingerprint(path, None, "{text}", None, 1, None, None))
-    with begun.claimed():
+    with begun.locked():
         records = RecordFile(path, None, PromptOptions("{text}", None, 1, None), is_quoted=True)
         file, endpoint = records.requests(None, begun.folder)
         submit(server, file.read_bytes(), endpoint, metadata={"headway_run": begun.begin_run()})
@@ -118,6 +118,6 @@ def test_a_users_folder_with_the_name_of_a_runs_is_left_alone(tmp_path):
     (notes := tmp_path / "out.headway" / "notes").parent.mkdir()
     notes.touch()
     refused = pytest.raises(InvalidRequest, match="is not this command's")
-    with refused, OutputFile(tmp_path / "out", "fingerprint").claimed():
+    with refused, OutputFile(tmp_path / "out", "fingerprint").locked():
         pass
     assert notes.exists()
