@@ -1,1 +1,1 @@
-"""Headway beside llama.cpp and vLLM, in one run on one machine. See docs/benchmarks.md."""
+"""Headway beside llama.cpp and vLLM, in one run. See docs/reference/benchmarks.md."""

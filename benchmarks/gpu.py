@@ -1,4 +1,4 @@
-"""Headway over HTTP beside transformers' `generate`, on one GPU. See docs/gpu.md.
+"""Headway over HTTP beside transformers' `generate`, on one GPU. See docs/reference/hardware.md.
 
 Run as `python -m benchmarks.gpu [OUTPUT.json]`. It downloads nothing: the weights are random.
 """

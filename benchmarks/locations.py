@@ -16,4 +16,4 @@ REPOSITORY = Path(__file__).resolve().parent.parent
 SCRATCH = REPOSITORY / "build" / "bench"
 LATEST_REPORT = SCRATCH / "report.json"
 PUBLISHED_REPORT = REPOSITORY / "benchmarks" / "results" / "cpu.json"
-PUBLISHED_PICTURE = REPOSITORY / "docs" / "urgent-beside-bulk.svg"
+PUBLISHED_PICTURE = REPOSITORY / "docs" / "images" / "urgent-beside-bulk.svg"

@@ -6,18 +6,21 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 
 URL = "http://127.0.0.1:8000"
 CHAT = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
-def examples(page, swaps=None):
-    """All of a page's, as one program. `swaps` maps text that must be there to its stand-in."""
-    code = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL))
-    for text, stand_in in (swaps or {}).items():
-        assert text in code
-        code = code.replace(text, str(stand_in))
+def examples(page, swaps=None, section=None):
+    """A page's or a section's examples as one program. Each key of `swaps` must occur in it."""
+    text = (ROOT / page).read_text()
+    if section:
+        text = text.split(f"\n## {section}\n")[1].split("\n## ")[0]
+    code = "\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL))
+    for old, new in (swaps or {}).items():
+        assert old in code
+        code = code.replace(old, str(new))
     return code
 
 

@@ -11,12 +11,18 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_to_files_and_headings(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page
         assert target.exists()
         assert not anchor or anchor in anchors(target)
+
+
+def test_the_index_lists_every_page():
+    index = ROOT / "docs/README.md"
+    listed = {index.parent / path for path in re.findall(r"\]\(([^)#]*)", index.read_text())}
+    assert set(PAGES) - listed == {index, *ROOT.glob("*.md")}
 
 
 def test_every_page_with_python_has_a_test_that_runs_it():
@@ -27,21 +33,21 @@ def test_every_page_with_python_has_a_test_that_runs_it():
 
 
 def test_the_task_examples_run():
-    assert printed_by(examples("docs/tasks.md")) == "2\n[3, 3, 3]\n2\n[4, 7]\n2\n"
+    assert printed_by(examples("docs/guide/tasks.md")) == "2\n[3, 3, 3]\n2\n[4, 7]\n2\n"
 
 
 def test_the_deployment_examples_run(tiny_embedder):
     swaps = {"sentence-transformers/all-MiniLM-L6-v2": tiny_embedder}
     width = json.loads((tiny_embedder / "config.json").read_text())["hidden_size"]
-    assert printed_by(examples("docs/deployments.md", swaps)) == f"{width}\n6\n"
+    assert printed_by(examples("docs/guide/deployments.md", swaps)) == f"{width}\n6\n"
 
 
 def test_the_migration_examples_run():
-    assert printed_by(examples("docs/migrating.md")) == "[0, 1, 4, 9]\nHello, harbour\n"
+    assert printed_by(examples("docs/guide/migrating.md")) == "[0, 1, 4, 9]\nHello, harbour\n"
 
 
 def test_the_python_examples_run(tiny_model, capsys):
     swaps = {"HuggingFaceTB/SmolLM2-135M-Instruct": tiny_model}
-    exec(examples("docs/python.md", swaps), made := {})
+    exec(examples("docs/guide/python.md", swaps), made := {})
     assert [output.prompt for output in made["outputs"]] == ["The tide", "A harbour is"]
     assert capsys.readouterr().out.endswith("COMPLETED\n")

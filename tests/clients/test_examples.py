@@ -7,13 +7,13 @@ from tests import manual
 from tests.clients.models import CHAT
 
 
-def run_examples(page, server, pages_model=manual.CHAT):
-    exec(manual.examples(page, {manual.URL: server.url, pages_model: CHAT}), names := {})
+def run_examples(page, server, pages_model=manual.CHAT, section=None):
+    exec(manual.examples(page, {manual.URL: server.url, pages_model: CHAT}, section), names := {})
     return names
 
 
 def test_each_client_connects(server):
-    made = run_examples("docs/clients.md", server, pages_model=CHAT)
+    made = run_examples("docs/guide/clients.md", server, pages_model=CHAT)
     question = "What is the capital of France?"
     brief = {"temperature": 0, "max_tokens": 10}
     ask = {"model": CHAT, "messages": [{"role": "user", "content": question}]}
@@ -31,13 +31,13 @@ def test_each_client_connects(server):
 
 
 def test_the_examples_of_schemas_and_tools_run(server, capsys):
-    run_examples("docs/tools.md", server)
+    run_examples("docs/guide/tools.md", server)
     shaped, call = capsys.readouterr().out.splitlines()
     assert shaped.startswith("is_high=")
     assert "name='tide_table'" in call
 
 
-@pytest.mark.parametrize("page", ["docs/responses.md", "docs/messages.md"])
-def test_a_formats_example_prints_its_answer(server, capsys, page):
-    run_examples(page, server)
+@pytest.mark.parametrize("section", ["The Responses API", "The Messages API"])
+def test_a_formats_example_prints_its_answer(server, capsys, section):
+    run_examples("docs/reference/http.md", server, section=section)
     assert capsys.readouterr().out.strip()

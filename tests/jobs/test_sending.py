@@ -133,8 +133,8 @@ def test_a_limit_that_a_probe_passes_is_still_waited_out(error):
 
 
 def test_a_job_that_meets_a_bug_says_so_and_tries_again(tmp_path, monkeypatch):
-    check = MagicMock(side_effect=KeyError("oops"))
-    monkeypatch.setattr(job, "validate", check)
+    validate = MagicMock(side_effect=KeyError("oops"))
+    monkeypatch.setattr(job, "validate", validate)
     jobs = service.JobService(store_for(tmp_path, 0), MagicMock())
     file = File(id=new_file_id(), tenant="default", filename="in", purpose="batch", bytes=0)
     jobs.store.add_file(file)
@@ -145,7 +145,7 @@ def test_a_job_that_meets_a_bug_says_so_and_tries_again(tmp_path, monkeypatch):
             await jobs.create(body, Urgency())
             while not (problems := jobs.recent()[0].problems):
                 await asyncio.sleep(0)
-            check.side_effect = job.Malformed([])
+            validate.side_effect = job.InvalidBatchInput([])
             while not jobs.recent()[0].has_ended:
                 await asyncio.sleep(0.01)
             return problems

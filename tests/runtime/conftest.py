@@ -15,7 +15,7 @@ import headway
 MACHINE = {"num_cpus": 2, "num_gpus": 2, "resources": {"disk": 1}}
 
 embedded_only = pytest.mark.parametrize("runtime", ["embedded"], indirect=True)
-"""For the mechanics of that backend, and the differences that docs/clusters.md lists."""
+"""For the mechanics of that backend, and the differences that docs/guide/clusters.md lists."""
 
 
 @pytest.fixture(params=["embedded", "ray"])

@@ -18,7 +18,7 @@ def path(tmp_path):
 
 @pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n")])
 def test_the_manuals_example_is_read(path, encoding, newline):
-    page = (Path(__file__).parents[2] / "docs" / "keys.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/guide/operations.md").read_text()
     path.write_text(re.search(r"```toml\n(.*?)```", page, re.DOTALL)[1], encoding, newline=newline)
     assert list(read_key_file(path).values()) == [
         Principal("operations", admin=True),

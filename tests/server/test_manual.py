@@ -10,8 +10,8 @@ from tests.runtime.conftest import eventually
 from tests.server.process import serving
 
 
-def run(page, server):
-    exec(examples(page, {URL: server.url, CHAT: "model"}), made := {})
+def run(page, server, section=None):
+    exec(examples(page, {URL: server.url, CHAT: "model"}, section), made := {})
     made["client"].close()
     return made
 
@@ -25,15 +25,21 @@ def brief_server(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/http.md", "docs/messages.md", "docs/responses.md"]
+    ("page", "section"),
+    [
+        ("README.md", None),
+        ("docs/guide/getting-started.md", None),
+        ("docs/reference/http.md", "The Messages API"),
+        ("docs/reference/http.md", "The Responses API"),
+    ],
 )
-def test_a_question_is_answered(brief_server, capsys, page):
-    run(page, brief_server)
+def test_a_question_is_answered(brief_server, capsys, page, section):
+    run(page, brief_server, section)
     assert capsys.readouterr().out.strip()
 
 
 def test_the_examples_of_schemas_and_tools_run(brief_server, capsys):
-    run("docs/tools.md", brief_server)
+    run("docs/guide/tools.md", brief_server)
     shaped, call = capsys.readouterr().out.splitlines()
     assert shaped.startswith("is_high=")
     assert "name='tide_table'" in call
@@ -44,7 +50,9 @@ def test_the_batch_example_runs(brief_server, capsys, tmp_path, monkeypatch):
     line = {"custom_id": "first", "method": "POST", "url": "/v1/chat/completions", "body": body}
     (tmp_path / "requests.jsonl").write_text(json.dumps(line))
     monkeypatch.chdir(tmp_path)
-    evening, morning = examples("docs/jobs.md", {URL: brief_server.url}).split("# In the morning:")
+    evening, morning = examples("docs/guide/batch-jobs.md", {URL: brief_server.url}).split(
+        "# In the morning:"
+    )
     exec(evening, made := {})
     with made["client"] as client:
         eventually(lambda: client.batches.retrieve(made["batch"].id).status == "completed")

@@ -120,7 +120,8 @@ def test_jobs_and_their_lines_are_counted(server):
 
 
 def test_the_manual_lists_every_metric(server):
-    manual = (Path(__file__).parents[3] / "docs/metrics.md").read_text()
+    manual = (Path(__file__).parents[3] / "docs/guide/monitoring.md").read_text()
+    manual = manual.split("\n## Metrics\n")[1].split("\n## ")[0]
     for family in Scrape(server.http).families:
         name = family.name.removeprefix("headway_") + "_total" * (family.type == "counter")
         assert f"`{name}`" in manual
