@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 import headway
-from headway.runtime.embedded.pool import RECENT_SECONDS
+from headway.runtime.embedded.worker_pool import RECENT_SECONDS
 from headway.runtime.session import current_backend
 from tests.runtime.conftest import embedded_only, eventually, is_alive
 from tests.server.process import PATIENCE, serving_all

@@ -57,12 +57,6 @@ class ClusterView(Protocol):
     def report(self) -> ClusterReport: ...
 
 
-def cluster_status() -> ClusterStatus:
-    from headway.runtime.api import cluster
-
-    return cluster.cluster_status()
-
-
 def usage_of(total: Mapping[str, float], available: Mapping[str, float]) -> Usage:
     return {name: (round(n - available.get(name, 0), 4), n) for name, n in sorted(total.items())}
 

@@ -8,7 +8,6 @@ from typing import Any
 
 from headway.exceptions import InvalidRequest
 from headway.runtime.core.batch_pool import BatchFunction
-from headway.runtime.core.batch_pool import batch_function as batch_function
 from headway.runtime.core.signatures import is_generator
 from headway.scheduling.tasks.mailbox import BatchLimits
 from headway.urgency import is_finite_number

@@ -1,27 +1,175 @@
 """The embedded runtime as one process uses it."""
 
+import shutil
 import socket
 import sys
+import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from itertools import count
 from pathlib import Path
 from typing import Any, cast
 
-from headway.exceptions import InvalidRequest
+from headway.exceptions import InvalidRequest, ObjectStoreFullError, RaySystemError
 from headway.runtime.backend import ActorInterface, Arguments, RemoteCode, Returns
+from headway.runtime.cluster import LOOPBACK, ClusterReport, NodeStatus, Usage, resized, usage_of
 from headway.runtime.core.client import CoreClient, name_taken
 from headway.runtime.core.driver_config import DriverConfigWatcher, describe_program
-from headway.runtime.core.objects import Ref
-from headway.runtime.embedded.cluster import OneNode
-from headway.runtime.embedded.groups import EmbeddedGroups
-from headway.runtime.embedded.store import Files
+from headway.runtime.core.objects import Ref, restore
 from headway.runtime.embedded.transport import Sockets
 from headway.runtime.loop import Loop
 from headway.runtime.options import ActorOptions, TaskOptions
+from headway.runtime.placement import (
+    PlacementGroupHandle,
+    PlacementGroupID,
+    PlacementGroupManager,
+    PlacementGroupSpec,
+    group_name_taken,
+)
 from headway.runtime.refs import ObjectRef
 from headway.runtime.rpc import serialization
 from headway.runtime.rpc.links import Handlers, MessageLink
 from headway.runtime.rpc.messages import ActorSpec, DriverConfig, TaskSpec, pack_urgency
-from headway.urgency import Urgency
+from headway.runtime.rpc.serialization import Parts, Value
+from headway.runtime.session import current_backend
+from headway.scheduling.tasks.autoscaler_demand import Bundles
+from headway.urgency import Urgency, current_urgency
+
+LARGEST_MESSAGE = 16 << 20
+"""The most bytes of a value that goes through a socket because it cannot be stored."""
+
+
+class Files:
+    """Implements `Store`."""
+
+    def __init__(self, address: str, peer_id: int) -> None:
+        self._address = address
+        self._paths = map(f"{Path(address).parent}/{peer_id:x}-".__add__, map(str, count()))
+
+    def wrap(self, parts: Parts, refs: list[Ref], *, is_result: bool, is_message: bool) -> Value:
+        ids = tuple(ref.id for ref in refs)
+        if is_message:  # its sender is an event loop, which must not sleep
+            try:
+                return serialization.wrap(parts, ids, next(self._paths))
+            except (ObjectStoreFullError, RaySystemError):
+                if sum(len(view) for view, _ in parts) > LARGEST_MESSAGE:
+                    raise
+                return serialization.wrap(parts, ids, None)
+        for seconds in (0.01, 0.1, 0.4):  # refs that were just dropped may be about to make room
+            with suppress(ObjectStoreFullError):
+                return serialization.wrap(parts, ids, next(self._paths))
+            with current_backend().loop:
+                pass  # which tells the hub of them
+            time.sleep(seconds)
+        return serialization.wrap(parts, ids, next(self._paths))
+
+    def reduce_out_of_band(self, ref: Ref) -> tuple[Any, ...]:
+        client: Any = current_backend()
+        with client.loop:
+            client.objects.share(ref)
+            client.hub.send("keep", ref.id)
+        return _restore_stray, (ref.id, self._address)
+
+
+def _restore_stray(id: int, address: str) -> Ref:
+    current_backend(address)  # a process that has no runtime joins the ref's
+    return restore(id)
+
+
+class EmbeddedGroups(PlacementGroupManager):
+    def __init__(
+        self, client: CoreClient, ask: Callable[..., Any], namespace: str, node: str
+    ) -> None:
+        self._client = client
+        self._ask = ask
+        self._namespace = namespace
+        self._node = node
+
+    def create(self, spec: PlacementGroupSpec) -> PlacementGroupID:
+        id = PlacementGroupID(f"{self._client.objects.new_id():024x}")
+        urgency = pack_urgency(replace(current_urgency(), deadline=None))
+        if not self._ask("create_group", id, spec, self._namespace, urgency):
+            raise group_name_taken(spec.name)
+        return id
+
+    def ready(self, group: PlacementGroupHandle) -> ObjectRef:
+        packed = self._client.objects.pack(group)
+        with self._client.loop:
+            ref = self._client.objects.new(shared=True)
+        self._ask("await_group", group.id, ref.id, packed)
+        return ref
+
+    def remove(self, group: PlacementGroupHandle) -> None:
+        self._ask("remove_group", group.id)
+
+    def find(self, name: str) -> PlacementGroupHandle | None:
+        return cast(PlacementGroupHandle | None, self._ask("find_group", self._namespace, name))
+
+    def table(self) -> dict[str, dict[str, Any]]:
+        return {id: self._row(id, spec, state) for id, spec, state in self._ask("list_groups")}
+
+    def _row(self, id: str, spec: PlacementGroupSpec, state: str) -> dict[str, Any]:
+        node = self._node if state == "CREATED" else ""
+        return {
+            "placement_group_id": id,
+            "name": spec.name,
+            "bundles": dict(enumerate(map(dict, spec.bundles))),
+            "bundles_to_node_id": dict.fromkeys(range(len(spec.bundles)), node),
+            "strategy": spec.strategy,
+            "state": state,
+            "creator": None,
+        }
+
+
+class OneNode:
+    """Implements `Cluster`."""
+
+    def __init__(self, ask: Callable[..., Any], name: str, folder: Path) -> None:
+        """`ask` puts a question to the hub. `folder` holds the large values."""
+        self._ask = ask
+        self._name = name
+        self._folder = folder
+
+    def nodes(self) -> list[dict[str, Any]]:
+        return [
+            {
+                "NodeID": self._name,
+                "Alive": True,
+                "NodeManagerAddress": LOOPBACK,
+                "NodeManagerHostname": self._name,
+                "Resources": {name: total for name, (_, total) in self._usage().items()},
+            }
+        ]
+
+    def system_config(self) -> dict[str, Any]:
+        return dict(self._ask("system_config"))
+
+    def request(self, bundles: Bundles) -> None:
+        self._ask("request", bundles)
+
+    def report(self) -> ClusterReport:
+        usage = self._usage()
+        node = NodeStatus(
+            id=self._name, address=LOOPBACK, hostname=self._name, is_head=True, usage=usage
+        )
+        pending, requested = self._ask("demand")
+        events = [resized({name: total for name, (_, total) in usage.items()})]
+        return ClusterReport(nodes=[node], pending=pending, requested=requested, events=events)
+
+    def _usage(self) -> Usage:
+        """As in Ray, memory counts as used only if it is reserved, and here nothing reserves it."""
+        import psutil  # every worker would load it otherwise
+
+        stored = 0
+        for file in self._folder.iterdir():
+            with suppress(FileNotFoundError):  # it has just been freed
+                stored += file.stat().st_size
+        return usage_of(*self._ask("resources")) | {
+            "memory": (0.0, float(psutil.virtual_memory().total)),
+            "object_store_memory": (float(stored), float(shutil.disk_usage(self._folder).total)),
+            f"node:{LOOPBACK}": (0.0, 1.0),
+        }
 
 
 class EmbeddedClient(CoreClient):

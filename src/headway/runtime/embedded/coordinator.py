@@ -3,6 +3,7 @@
 import secrets
 import socket
 import time
+from collections.abc import Mapping
 from contextlib import ExitStack, closing, suppress
 from functools import partial
 from itertools import count
@@ -10,16 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from headway.runtime.core.results import CANCELLED
-from headway.runtime.embedded.directory import Directory, Peer
+from headway.runtime.embedded.actor_manager import ActorRegistry
 from headway.runtime.embedded.dispatcher import Dispatcher
-from headway.runtime.embedded.launching import Launcher
-from headway.runtime.embedded.overview import Overview
-from headway.runtime.embedded.permits import Permits
-from headway.runtime.embedded.pool import Kind, Worker, WorkerPool
-from headway.runtime.embedded.registry import ActorRegistry
-from headway.runtime.embedded.reservations import Reservations
+from headway.runtime.embedded.launcher_client import Launcher
+from headway.runtime.embedded.object_directory import Directory, Peer
+from headway.runtime.embedded.placement_groups import Reservations
 from headway.runtime.embedded.task_record import TaskRecord
-from headway.runtime.embedded.wire import Connection, listen
+from headway.runtime.embedded.transport import Connection, listen
+from headway.runtime.embedded.worker_pool import Kind, Permits, Worker, WorkerPool
 from headway.runtime.loop import Loop
 from headway.runtime.options import RuntimeOptions
 from headway.runtime.rpc import serialization
@@ -29,8 +28,40 @@ from headway.runtime.rpc.messages import DriverConfig
 from headway.runtime.rpc.serialization import PARTIAL, Value
 from headway.runtime.scope import Waited
 from headway.scheduling.starvation import Starvation
+from headway.scheduling.tasks.autoscaler_demand import Bundles
 from headway.scheduling.tasks.resources import UNIT, ResourceDemand
 from headway.scheduling.tasks.scheduler import TaskScheduler
+
+
+class Overview:
+    def __init__(
+        self,
+        scheduler: TaskScheduler[TaskRecord],
+        reservations: Reservations,
+        system_config: Mapping[str, Any],
+    ) -> None:
+        self._scheduler = scheduler
+        self._reservations = reservations
+        self._system_config = dict(system_config)
+        self._requested = Bundles()
+
+    def on_resources(self, peer: Peer, question: int) -> None:
+        resources = self._scheduler.resources
+        peer.link.send(
+            "answer", question, (resources.total.amounts(), resources.available().amounts())
+        )
+
+    def on_demand(self, peer: Peer, question: int) -> None:
+        pending = Bundles(self._scheduler.backlog()) - self._reservations.backlog()
+        peer.link.send("answer", question, (pending, self._requested))
+
+    def on_request(self, peer: Peer, question: int, bundles: Bundles) -> None:
+        self._requested = bundles
+        peer.link.send("answer", question, None)
+
+    def on_system_config(self, peer: Peer, question: int) -> None:
+        peer.link.send("answer", question, self._system_config)
+
 
 READY_WORKERS = 2
 """Started with the first task, ahead of need. More take a few milliseconds each."""

@@ -19,10 +19,10 @@ from headway.runtime.core.results import (
     overran,
     too_large,
 )
-from headway.runtime.embedded.directory import Directory, Peer
-from headway.runtime.embedded.pool import Kind, Worker, WorkerPool
+from headway.runtime.embedded.object_directory import Directory, Peer
 from headway.runtime.embedded.prefetcher import TaskPrefetcher
 from headway.runtime.embedded.task_record import TaskRecord
+from headway.runtime.embedded.worker_pool import Kind, Worker, WorkerPool
 from headway.runtime.loop import Loop
 from headway.runtime.rpc import serialization
 from headway.runtime.rpc.descriptors import PATIENCE_SECONDS, RETRY_SECONDS

@@ -5,9 +5,9 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from headway.runtime.embedded.directory import Directory
-from headway.runtime.embedded.pool import Worker
+from headway.runtime.embedded.object_directory import Directory
 from headway.runtime.embedded.task_record import TaskRecord
+from headway.runtime.embedded.worker_pool import Worker
 from headway.runtime.loop import Loop, Timer
 from headway.scheduling.tasks.scheduler import TaskScheduler
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from headway.exceptions import RaySystemError
 from headway.runtime.embedded.client import EmbeddedClient, env_vars
-from headway.runtime.embedded.launching import Launcher
-from headway.runtime.embedded.wire import Connection, connect, read_greeting
+from headway.runtime.embedded.launcher_client import Launcher
+from headway.runtime.embedded.transport import Connection, connect, read_greeting
 from headway.runtime.loop import Loop
 from headway.runtime.options import ProgramOptions, RuntimeOptions
 from headway.runtime.rpc.descriptors import allow_many_files, is_shortage, out_of_descriptors

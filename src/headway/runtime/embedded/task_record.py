@@ -3,8 +3,8 @@
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from headway.runtime.embedded.directory import Directory, Peer
-from headway.runtime.embedded.pool import Worker
+from headway.runtime.embedded.object_directory import Directory, Peer
+from headway.runtime.embedded.worker_pool import Worker
 from headway.runtime.loop import Timer
 from headway.runtime.rpc.messages import TaskSpec, pack_urgency
 from headway.runtime.rpc.serialization import SerializedError, Value

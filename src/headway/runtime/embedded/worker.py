@@ -26,8 +26,8 @@ from headway.runtime.core.results import (
 )
 from headway.runtime.embedded.client import EmbeddedClient
 from headway.runtime.embedded.launcher import kill_group
-from headway.runtime.embedded.permits import claim
-from headway.runtime.embedded.wire import Connection, read_greeting
+from headway.runtime.embedded.transport import Connection, read_greeting
+from headway.runtime.embedded.worker_pool import claim
 from headway.runtime.loop import Loop
 from headway.runtime.rpc.links import handlers
 from headway.runtime.rpc.messages import STREAMING, PackedUrgency, unpack_urgency

@@ -9,11 +9,11 @@ from typing import Any
 
 from headway.exceptions import ActorDiedError
 from headway.runtime.core.results import ACTOR_GONE, actor_died
-from headway.runtime.embedded.directory import Directory, Peer
 from headway.runtime.embedded.dispatcher import Dispatcher
 from headway.runtime.embedded.load_file import close_ledger
-from headway.runtime.embedded.pool import Worker, WorkerPool
+from headway.runtime.embedded.object_directory import Directory, Peer
 from headway.runtime.embedded.task_record import TaskRecord
+from headway.runtime.embedded.worker_pool import Worker, WorkerPool
 from headway.runtime.loop import Loop
 from headway.runtime.rpc.messages import ActorSpec
 from headway.runtime.rpc.serialization import SerializedError

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from headway.runtime.core.results import GROUP_REMOVED
-from headway.runtime.embedded.directory import Directory, Peer
 from headway.runtime.embedded.dispatcher import Dispatcher
+from headway.runtime.embedded.object_directory import Directory, Peer
 from headway.runtime.embedded.task_record import TaskRecord
 from headway.runtime.placement import PlacementGroupHandle, PlacementGroupID, PlacementGroupSpec
 from headway.runtime.rpc.messages import PackedUrgency, TaskSpec, unpack_urgency

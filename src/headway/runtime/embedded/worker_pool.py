@@ -6,11 +6,42 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from io import FileIO
 from typing import NamedTuple
 
-from headway.runtime.embedded.directory import Peer
 from headway.runtime.embedded.launcher import kill_group
-from headway.runtime.embedded.permits import Permits
+from headway.runtime.embedded.object_directory import Peer
+
+_CAPACITY = 4096  # the least that a pipe holds
+
+
+class Permits:
+    """The hub's end."""
+
+    def __init__(self) -> None:
+        self.reader, writer = os.pipe()
+        os.set_blocking(self.reader, False)
+        self._reader, self._writer = FileIO(self.reader), FileIO(writer, "w")
+
+    def grant(self, count: int) -> None:
+        self._writer.write(bytes(count))
+
+    def revoke(self) -> int:
+        """Returns how many the worker had not claimed. They are the last ones granted."""
+        return len(self._reader.read(_CAPACITY) or b"")
+
+    def close(self) -> None:
+        self._reader.close()
+        self._writer.close()
+
+
+def claim(reader: int) -> bool:
+    """Whether the worker may run the next task in its line, and now must."""
+    try:
+        return bool(os.read(reader, 1))
+    except BlockingIOError:
+        return False
+
 
 RECENT_SECONDS = 0.1
 """A worker that was last taken longer ago may have been stopped or killed while it was idle."""
