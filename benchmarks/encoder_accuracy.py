@@ -13,8 +13,7 @@ from headway.backends.cpu import CpuEncoder, _kernels
 from headway.backends.encoding import Vectors
 from headway.checkpoints import EncoderCheckpoint
 from headway.checkpoints.encoder.checkpoint import Bert
-from headway.engine.encoders.input_processor import EncoderInputProcessor
-from headway.engine.encoders.inputs import Inputs
+from headway.engine.encoders.input_processor import EncoderInputProcessor, EncoderInputs
 from headway.urgency import PriorityClass
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -51,7 +50,7 @@ class Model:
             [self._run(self._input_processor.pairs(query, [text])) for text in texts]
         )
 
-    def _run(self, inputs: Inputs) -> Vectors:
+    def _run(self, inputs: EncoderInputs) -> Vectors:
         work = self._backend.begin(inputs.tokens, inputs.segments, inputs.lengths, PriorityClass(0))
         work.advance(None)
         return work.results().ravel()

@@ -8,8 +8,7 @@ from functools import partial
 
 from headway.engine.async_engine import AsyncEngine
 from headway.engine.encoders.async_encoder import AsyncEncoder
-from headway.engine.encoders.input_processor import EncoderInputProcessor
-from headway.engine.encoders.inputs import Inputs
+from headway.engine.encoders.input_processor import EncoderInputProcessor, EncoderInputs
 from headway.engine.messages import Delta, Request
 from headway.protocols.encoders import Outputs
 from headway.runtime.scope import current_scope, new_stopwatch
@@ -44,7 +43,7 @@ class LiftableEncoder:
     def input_processor(self) -> EncoderInputProcessor:
         return self.encoder.input_processor
 
-    async def encode(self, inputs: Inputs, urgency: Urgency) -> Outputs:
+    async def encode(self, inputs: EncoderInputs, urgency: Urgency) -> Outputs:
         """Lifted work starts again, since an encoder keeps nothing between batches."""
         events = asyncio.get_running_loop()
         working: asyncio.Timeout | None = None

@@ -12,8 +12,7 @@ from numpy.typing import NDArray
 from pydantic import BeforeValidator, Field
 from typing_extensions import TypedDict  # pydantic cannot read typing's before Python 3.12
 
-from headway.engine.encoders.input_processor import EncoderInputProcessor
-from headway.engine.encoders.inputs import Inputs
+from headway.engine.encoders.input_processor import EncoderInputProcessor, EncoderInputs
 from headway.exceptions import InvalidRequest
 from headway.protocols.body import Body, Unsupported
 from headway.protocols.parsing import FAIL_FAST, Json, StringOrStrings, Whole, expects
@@ -30,7 +29,7 @@ class Encoder(Protocol):
     def input_processor(self) -> EncoderInputProcessor:
         """Tokenises and cuts texts, on the caller's side."""
 
-    async def encode(self, inputs: Inputs, urgency: Urgency) -> Outputs:
+    async def encode(self, inputs: EncoderInputs, urgency: Urgency) -> Outputs:
         """A row for each sequence: an embedder's vector, or a reranker's logit.
 
         Cancelling drops what is left of the work.
@@ -41,7 +40,7 @@ class Encoder(Protocol):
 class Encoding:
     """A checked request's work for an encoder, and how to word its reply."""
 
-    inputs: Inputs
+    inputs: EncoderInputs
     urgency: Urgency
     render: Callable[[Outputs], Json]
     """Gives the fields that are the format's own."""
@@ -186,7 +185,9 @@ def check_count(field: str, count: int) -> None:
         )
 
 
-def refuse_truncated(field: str, inputs: Inputs, input_processor: EncoderInputProcessor) -> None:
+def refuse_truncated(
+    field: str, inputs: EncoderInputs, input_processor: EncoderInputProcessor
+) -> None:
     if inputs.truncated:
         raise InvalidRequest(
             f"{field}[{inputs.truncated[0]}] does not fit in this model's "

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from headway.backends.causal import CausalPass
 from headway.backends.cpu.encoder import BertPass, CpuEncoder
+from headway.backends.encoding import ChunkedPass
 from headway.device.turn import SoleTurn
 from headway.exceptions import DeadlineExceeded, EngineError, InvalidRequest
 from headway.urgency import PriorityClass, Urgency
@@ -173,7 +173,7 @@ def test_a_long_starved_text_gets_only_its_share(tiny_causal_embedder, open_enco
 def test_cancelling_a_long_text_stops_it_part_way(
     tiny_causal_embedder, open_encoder, turn, monkeypatch
 ):
-    ended, advance = [], CausalPass.advance
+    ended, advance = [], ChunkedPass.advance
 
     def noted(work, pause):
         ended.append(advance(work, pause))
@@ -189,7 +189,7 @@ def test_cancelling_a_long_text_stops_it_part_way(
         await turn.grant()
         await later
 
-    monkeypatch.setattr(CausalPass, "advance", noted)
+    monkeypatch.setattr(ChunkedPass, "advance", noted)
     asyncio.run(main())
     assert ended == [False, True]
 

@@ -4,7 +4,6 @@ from functools import partial
 
 import numpy as np
 
-from headway.backends.causal import CausalPass, Chunk, Chunker
 from headway.backends.cpu import _kernels
 from headway.backends.cpu.backend import describe
 from headway.backends.cpu.decoder import load_decoder, reserve_cache
@@ -13,7 +12,7 @@ from headway.backends.cpu.memory import PAGE_SIZE, explained_refusals, require_r
 from headway.backends.cpu.packing import DecoderPacker
 from headway.backends.cpu.pooling import read_out
 from headway.backends.cpu.sampler import Floats
-from headway.backends.encoding import Vectors
+from headway.backends.encoding import ChunkedPass, Chunker, EncoderChunk, Vectors
 from headway.backends.interface import Indices, Pause
 from headway.checkpoints.encoder.architecture import Head
 from headway.checkpoints.encoder.causal import Causal
@@ -64,16 +63,16 @@ class CpuCausalEncoder:
 
     def begin(
         self, tokens: Indices, segments: Indices, lengths: Indices, lane: PriorityClass
-    ) -> CausalPass:
+    ) -> ChunkedPass:
         hidden = np.empty((len(tokens), self._width), np.float32)
-        return CausalPass(
+        return ChunkedPass(
             self._chunker.cut(tokens, lengths, lane),
             len(self._config.layers),
             partial(self._run, hidden),
             partial(self._read_out, hidden, lengths),
         )
 
-    def _run(self, hidden: Floats, chunk: Chunk, layers: range, pause: Pause | None) -> int:
+    def _run(self, hidden: Floats, chunk: EncoderChunk, layers: range, pause: Pause | None) -> int:
         rows, batch = chunk
         if layers.start == 0:  # only now, since a long text's lookups would outlast many layers
             hidden[rows] = self._embedding.rows(batch.tokens) * self._config.embedding_scale

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from headway.backends.causal import CausalPass, Chunk, Chunker
-from headway.backends.encoding import Vectors
+from headway.backends.encoding import ChunkedPass, Chunker, EncoderChunk, Vectors
 from headway.backends.interface import BackendOptions, Indices, Pause, is_due
 from headway.backends.torch.checking import DecoderCheck, launching
 from headway.backends.torch.decoder import Decoder
@@ -51,10 +50,10 @@ class TorchCausalEncoder:
 
     def begin(
         self, tokens: Indices, segments: Indices, lengths: Indices, lane: PriorityClass
-    ) -> CausalPass:
+    ) -> ChunkedPass:
         hidden = self._embedding[torch.tensor(tokens, device=self._device.place)].float()
         hidden *= self._config.embedding_scale
-        return CausalPass(
+        return ChunkedPass(
             self._chunker.cut(tokens, lengths, lane),
             len(self._config.layers),
             partial(self._run, hidden),
@@ -106,7 +105,7 @@ class TorchCausalEncoder:
         step = self._staging.step(bucket)
         self._decoder.run_layers(step, bucket, self.cache, slice(layer, layer + 1))
 
-    def _run(self, hidden: Tensor, chunk: Chunk, layers: range, pause: Pause | None) -> int:
+    def _run(self, hidden: Tensor, chunk: EncoderChunk, layers: range, pause: Pause | None) -> int:
         rows, device = hidden[chunk.rows], self._device
         bucket = next(bucket for bucket in self._buckets if bucket.rows >= len(rows))
         # The device idles at each look at the pause word, so short layers go several at a time.

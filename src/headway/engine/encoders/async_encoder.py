@@ -11,10 +11,8 @@ from numpy.typing import NDArray
 
 from headway.checkpoints import EncoderCheckpoint
 from headway.device.turn import SoleTurn, Turn
-from headway.engine.encoders.call import EncoderCall
-from headway.engine.encoders.core import EncoderCore
-from headway.engine.encoders.input_processor import EncoderInputProcessor
-from headway.engine.encoders.inputs import Inputs
+from headway.engine.encoders.core import EncoderCall, EncoderCore
+from headway.engine.encoders.input_processor import EncoderInputProcessor, EncoderInputs
 from headway.engine.encoders.loading import create_backend
 from headway.exceptions import DeadlineExceeded, InvalidRequest
 from headway.scheduling.starvation import Starvation
@@ -63,7 +61,7 @@ class AsyncEncoder:
         return self._core.stopped is None
 
     async def encode(
-        self, inputs: Inputs, urgency: Urgency, watch: Stopwatch | None = None
+        self, inputs: EncoderInputs, urgency: Urgency, watch: Stopwatch | None = None
     ) -> NDArray[np.float32]:
         """A row for each sequence: an embedder's vector, or a reranker's logit.
 

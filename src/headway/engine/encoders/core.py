@@ -1,7 +1,11 @@
 """The encoder's step: take the turn, plan, run, apply."""
 
 import time
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import accumulate
 from threading import Lock
 
 import numpy as np
@@ -10,11 +14,101 @@ from numpy.typing import NDArray
 from headway.backends.encoding import EncoderBackend, EncoderPass
 from headway.backends.interface import Pause, is_due
 from headway.device.turn import Turn
-from headway.engine.encoders.call import EncoderCall
-from headway.engine.encoders.meter import EncoderMeter
+from headway.engine.encoders.input_processor import EncoderInputs
 from headway.exceptions import EngineError
-from headway.scheduling.tokens.batcher import Batcher, EncoderBatch
-from headway.urgency import PriorityClass
+from headway.scheduling.tokens.batcher import Batcher, BatcherRequest, EncoderBatch
+from headway.telemetry.stats import StatsSnapshot, StatsTable, Stopwatch
+from headway.urgency import PriorityClass, Urgency
+
+
+class EncoderCall(BatcherRequest):
+    def __init__(
+        self, inputs: EncoderInputs, urgency: Urgency, watch: Stopwatch | None = None
+    ) -> None:
+        super().__init__(urgency, inputs.lengths.tolist())
+        self.reply = Future[NDArray[np.float32]]()
+        # From here on a caller cannot cancel the future, so the engine can always settle it.
+        self.reply.set_running_or_notify_cancel()
+        self.watch = watch or Stopwatch()
+        self.turn_clock = 0.0
+        """The meter's own note."""
+        self._inputs = inputs
+        self._starts = [0, *accumulate(self.lengths)]
+        self._outputs: list[NDArray[np.float32]] = []
+
+    def part(self, span: range) -> EncoderInputs:
+        rows = slice(self._starts[span.start], self._starts[span.stop])
+        inputs = self._inputs
+        lengths = inputs.lengths[span.start : span.stop]
+        return EncoderInputs(inputs.tokens[rows], inputs.segments[rows], lengths)
+
+    def take(self, outputs: NDArray[np.float32]) -> None:
+        """Takes the rows of its next sequences."""
+        self._outputs.append(outputs)
+
+    def finish(self) -> None:
+        outputs = np.concatenate(self._outputs)
+        if np.isfinite(outputs).all():
+            self.reply.set_result(outputs)
+        else:
+            self.reply.set_exception(
+                EngineError("the model's output held NaN or infinity; its weights may be damaged")
+            )
+
+
+class EncoderMeter:
+    """A call whose batch is not running waits for the device whenever the engine does, and
+    otherwise in the queue. The engine's thread tells of turns and batches."""
+
+    def __init__(self) -> None:
+        self._sheet = StatsTable()
+        self._turn_waits: tuple[float, float | None] = 0.0, None
+        """The seconds of those that have ended, and when the present one began."""
+
+    def submitted(self, call: EncoderCall) -> None:
+        call.turn_clock = self._turn_clock(time.monotonic())
+
+    def dropped(self, call: EncoderCall) -> None:
+        self._admit(call, now := time.monotonic())
+        call.watch.stop(now)
+
+    @contextmanager
+    def waiting_for_turn(self) -> Iterator[None]:
+        self._turn_waits = self._turn_waits[0], time.monotonic()
+        yield
+        self._turn_waits = self._turn_clock(time.monotonic()), None
+
+    def starting(self, batch: EncoderBatch[EncoderCall]) -> None:
+        now = time.monotonic()
+        for call in batch.spans:
+            self._admit(call, now)
+
+    def stopped(
+        self, batch: EncoderBatch[EncoderCall], *, has_ended: bool, was_paused: bool
+    ) -> None:
+        now = time.monotonic()
+        for call, span in batch.spans.items():
+            row = self._sheet.row(call.urgency.tenant, call.urgency.priority)
+            row.pauses += was_paused
+            if has_ended:
+                row.encoded_inputs += len(span)
+                row.prompt_tokens += sum(call.lengths[span.start : span.stop])
+            if has_ended and span.stop == len(call.lengths):
+                call.watch.stop(now)
+            elif call.watch.ended is None:
+                call.watch.requeue(now)
+
+    def read(self) -> StatsSnapshot:
+        return StatsSnapshot(self._sheet.increments())
+
+    def _admit(self, call: EncoderCall, now: float) -> None:
+        clock = self._turn_clock(now)
+        call.watch.admit(now, for_device=clock - call.turn_clock)
+        call.turn_clock = clock
+
+    def _turn_clock(self, now: float) -> float:
+        seconds, since = self._turn_waits
+        return seconds if since is None else seconds + now - since
 
 
 @dataclass(slots=True)

@@ -1,14 +1,27 @@
 """The caller's side of an encoder: texts in, sequences that fit the model out."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
+from headway.backends.interface import Indices
 from headway.checkpoints import EncoderCheckpoint
 from headway.checkpoints.encoder.architecture import Kind
-from headway.engine.encoders.inputs import Inputs
 from headway.exceptions import InvalidRequest
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class EncoderInputs:
+    """Whole sequences, one after another with no padding."""
+
+    tokens: Indices  # (rows,)
+    segments: Indices  # (rows,) which text of a pair each token is from, as the model counts
+    lengths: Indices  # (sequences,)
+    truncated: tuple[int, ...] = ()
+    """The sequences that were cut to fit."""
+
 
 _CHARACTERS_PER_TOKEN = (8, 32, 128)
 """How much of a text is read, in turn, until it has given enough tokens. The first is more than
@@ -45,13 +58,13 @@ class EncoderInputProcessor:
                 "max_model_len",
             )
 
-    def texts(self, texts: Sequence[str], *, prompt_name: str | None = None) -> Inputs:
+    def texts(self, texts: Sequence[str], *, prompt_name: str | None = None) -> EncoderInputs:
         """For an embedder. A text that is too long loses its end."""
         self._require("embedder")
         prompt = self._prompt(prompt_name)
         return self._inputs([self._read(text, "input", prompt)] for text in texts)
 
-    def pairs(self, query: str, documents: Sequence[str]) -> Inputs:
+    def pairs(self, query: str, documents: Sequence[str]) -> EncoderInputs:
         """For a reranker. A pair that is too long loses the end of its longer text first."""
         self._require("reranker")
         first = self._read(query, "query", self._prompt(None))
@@ -93,7 +106,7 @@ class EncoderInputProcessor:
                 break
         return _Text(tokens, is_whole=len(start) == len(text))
 
-    def _inputs(self, sequences: Iterable[list[_Text]]) -> Inputs:
+    def _inputs(self, sequences: Iterable[list[_Text]]) -> EncoderInputs:
         tokens: list[int] = []
         segments: list[int] = []
         lengths, truncated = [], []
@@ -111,7 +124,7 @@ class EncoderInputProcessor:
             tokens += own_tokens
             segments += own_segments
             lengths.append(len(own_tokens))
-        return Inputs(
+        return EncoderInputs(
             np.array(tokens, np.int32),
             np.array(segments, np.int32),
             np.array(lengths, np.int32),
