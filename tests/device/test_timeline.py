@@ -13,7 +13,7 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture
-def recorder(folder, monkeypatch):
+def writer(folder, monkeypatch):
     """The readers' clock stands at 100 s."""
     monkeypatch.setattr(timeline, "time", SimpleNamespace(monotonic=lambda: 100.0))
 
@@ -23,13 +23,13 @@ def recorder(folder, monkeypatch):
     return make
 
 
-def run(recorder, priority, start, end):
-    recorder.begin(priority, start)
-    recorder.end(end)
+def run(writer, priority, start, end):
+    writer.begin(priority, start)
+    writer.end(end)
 
 
-def test_only_close_turns_of_one_deployment_and_class_are_joined(folder, recorder):
-    a, twin, b = recorder("a"), recorder("a"), recorder("b")
+def test_only_close_turns_of_one_deployment_and_class_are_joined(folder, writer):
+    a, twin, b = writer("a"), writer("a"), writer("b")
     run(a, 10, 1, 2)
     run(twin, 7, 2.001, 3)
     run(a, -10, 3, 4)
@@ -42,16 +42,16 @@ def test_only_close_turns_of_one_deployment_and_class_are_joined(folder, recorde
     assert read_timelines(folder, 95.5)[0].turns == read.turns[2:]
 
 
-def test_a_ring_names_those_that_have_a_seat_and_is_mended_if_cut_short(folder, recorder):
+def test_a_ring_names_the_deployments_that_opened_it_and_is_mended_if_cut_short(folder, writer):
     (folder / "timeline-device").write_bytes(b"cp")
     for name in "aba":
-        recorder(name)
+        writer(name)
     (read,) = read_timelines(folder, 100)
     assert (read.device, read.tags) == ("cpu", [tag_of("app", "a"), tag_of("app", "b")])
 
 
-def test_a_full_ring_drops_the_oldest_turns_and_says_so(folder, recorder):
-    a = recorder("a")
+def test_a_full_ring_drops_the_oldest_turns_and_says_so(folder, writer):
+    a = writer("a")
     starts = [n / 256 for n in range(CAPACITY + 10)]
     for n, start in enumerate(starts):
         run(a, n % 2, start, start + 0.001)
@@ -60,21 +60,17 @@ def test_a_full_ring_drops_the_oldest_turns_and_says_so(folder, recorder):
     assert read.known_from == starts[11]
 
 
-def test_a_turn_goes_on_while_its_holder_lives(folder, recorder, monkeypatch):
-    recorder("a").begin(0, 1)
+def test_a_turn_goes_on_while_its_holder_lives(folder, writer, monkeypatch):
+    writer("a").begin(0, 1)
     assert read_timelines(folder, 1)[0].turns == [(tag_of("app", "a"), 0, 1, 100)]
     monkeypatch.setattr("psutil.pid_exists", lambda pid: False)
     assert read_timelines(folder, 1)[0].turns == []
 
 
-def test_seats_record_their_turns_by_device(folder, monkeypatch):
+def test_locks_record_their_turns_by_device(folder, monkeypatch):
     monkeypatch.setattr("os.sched_getaffinity", lambda pid: {0, 1, 2, 8})
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    bulk, urgent, _ = (
-        DeviceLock(folder, "cpu"),
-        DeviceLock(folder, "cpu"),
-        DeviceLock(folder, "cuda:1"),
-    )
+    bulk, urgent, _ = (DeviceLock(folder, name) for name in ("cpu", "cpu", "cuda:1"))
     assert bulk.take(10)
     assert urgent.ask(-10) is not None
     bulk.release()

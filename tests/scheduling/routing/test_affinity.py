@@ -25,12 +25,12 @@ class Replicas:
         self.balancer.set_replicas(ids)
 
     def ask(self, *parts, tenant="", priority=0):
-        ticket = PendingCall(
+        call = PendingCall(
             None, Urgency(priority, None, tenant), None, prefix_hashes=hash_prefixes(parts)
         )
-        self.balancer.add(ticket, 0)
-        self.balancer.remove(ticket, 0)
-        return ticket.replica.id
+        self.balancer.add(call, 0)
+        self.balancer.remove(call, 0)
+        return call.replica.id
 
 
 def test_chats_with_one_system_prompt_spread_and_each_stays_where_it_began():
@@ -76,7 +76,7 @@ def test_the_least_recently_used_prefix_is_forgotten():
     assert [prefixes.holders("", (each,), "x") for each in (0, 1)] == [["x"], []]
 
 
-def test_a_huge_prompt_has_few_marks():
+def test_a_huge_prompt_has_few_prefix_hashes():
     assert (
         len(hash_prefixes(["a" * 4_000_000]))
         < len(hash_prefixes(["a"] * 100_000))

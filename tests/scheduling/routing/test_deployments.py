@@ -22,17 +22,17 @@ def balancer(replicas, window):
 
 
 def add(to, priority=0, tenant="", now=0):
-    ticket = PendingCall(None, Urgency(priority, None, tenant), None)
-    to.add(ticket, now)
-    list(to.release(now, ticket))
-    return ticket
+    call = PendingCall(None, Urgency(priority, None, tenant), None)
+    to.add(call, now)
+    list(to.release(now, call))
+    return call
 
 
 EVENTS = st.tuples(st.sampled_from([-2, -1, 0, 1, 2]), st.sampled_from("ab")) | st.integers(0, 99)
 
 
 @given(st.lists(EVENTS, max_size=80))
-def test_a_call_is_held_only_while_every_replica_has_a_window_of_its_like(events):
+def test_a_call_is_held_only_while_every_replica_has_a_full_window_for_its_group(events):
     routes, live = balancer("xy", 2), []
     for event in events:
         if isinstance(event, tuple):
@@ -44,9 +44,9 @@ def test_a_call_is_held_only_while_every_replica_has_a_window_of_its_like(events
             ahead = [
                 t
                 for t in live
-                if t.lane is held.lane and t.urgency.priority <= held.urgency.priority
+                if t.group is held.group and t.urgency.priority <= held.urgency.priority
             ]
-            sent = Counter(ticket.replica.id for ticket in ahead if ticket.replica)
+            sent = Counter(call.replica.id for call in ahead if call.replica)
             assert min(sent["x"], sent["y"]) >= 2
     assert (routes.unfinished, routes.held) == (len(live), sum(not t.replica for t in live))
 
@@ -76,19 +76,16 @@ def test_scaling_waits_out_its_delays_but_leaves_zero_at_once():
 
 def test_worse_work_holds_off_after_an_urgent_turn_and_equals_do_not():
     assert next_turn([TurnRequest(0, 10, 0, inf)], -10, 5, 5).at == 5 + HOLD_OFF_SECONDS
-    assert next_turn([TurnRequest(0, -1, 1, inf), TurnRequest(1, -1, 0, inf)], -10, 5, 5) == (
-        1,
-        -inf,
-        False,
-    )
+    equals = [TurnRequest(0, -1, 1, inf), TurnRequest(1, -1, 0, inf)]
+    assert next_turn(equals, -10, 5, 5) == (1, -inf, False)
 
 
-def test_a_starved_seat_gets_a_twentieth_of_the_device():
+def test_a_starved_waiter_gets_a_twentieth_of_the_device():
     timer, turns = StarvationTimer(10, 0.05), Counter()
     for tick in range(1100):
         now = tick / 10
-        claims = [TurnRequest(0, -10, now, inf), TurnRequest(1, 10, 0, timer.starved_at(now))]
-        grant = next_turn(claims, -10, now, now)
+        requests = [TurnRequest(0, -10, now, inf), TurnRequest(1, 10, 0, timer.starved_at(now))]
+        grant = next_turn(requests, -10, now, now)
         turns[grant.slot] += 1
         if grant.slot:
             timer.served(0.1, now + 0.1, was_starved=grant.is_starvation_turn)

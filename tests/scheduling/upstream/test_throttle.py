@@ -28,7 +28,7 @@ class Engine:
 ONE_SLOT, CPU, GPU = Engine(1, 0), Engine(16, 0.02), Engine(128, 0.0002)
 
 
-def flight(priority=10, tenant="a", streams=False):
+def new_request(priority=10, tenant="a", streams=False):
     return UpstreamRequest(Urgency(priority, tenant=tenant), "chat", 0, streams)
 
 
@@ -50,7 +50,7 @@ class Simulation:
 
     def add_job(self, lines=2000, **fields):
         for _ in range(lines):
-            self.add(flight(**fields), self.random.randint(20, 60))
+            self.add(new_request(**fields), self.random.randint(20, 60))
 
     def run(self, seconds, chat_gap=None, streams=True):
         """Each chat comes about `chat_gap` seconds after the last has ended."""
@@ -59,7 +59,7 @@ class Simulation:
             if chat in self.lengths:
                 due = self.now + chat_gap * self.random.uniform(0.5, 1.5)
             elif chat_gap is not None and self.now >= due:
-                chat = self.add(flight(0, streams=streams), CHAT_TOKENS)
+                chat = self.add(new_request(0, streams=streams), CHAT_TOKENS)
             self.step()
 
     def step(self):
@@ -131,18 +131,18 @@ def test_chat_stays_quick_and_bulk_work_goes_on(engine, share, streams, seed):
 
 
 @pytest.mark.parametrize("streams", [False, True])
-def test_a_first_chat_that_was_held_up_does_not_set_the_standard(streams):
+def test_a_first_chat_that_was_held_up_does_not_set_the_baseline(streams):
     simulation = Simulation(CPU)
-    simulation.add(flight(0, streams=streams), CHAT_TOKENS)
+    simulation.add(new_request(0, streams=streams), CHAT_TOKENS)
     simulation.now += 20
     simulation.add_job()
     simulation.run(300, chat_gap=2, streams=streams)
     assert simulation.slowdown() < (2.5 if streams else 4)
 
 
-def test_a_standard_that_was_set_too_fast_does_not_hold_bulk_work_back_for_ever():
+def test_a_baseline_that_was_set_too_fast_does_not_hold_bulk_work_back_for_ever():
     simulation = Simulation(GPU)
-    cached = flight(0, streams=True)
+    cached = new_request(0, streams=True)
     cached.prompt_tokens = 2000
     simulation.add(cached, CHAT_TOKENS)
     simulation.add_job(9000)  # which outlasts the measurement
@@ -161,7 +161,7 @@ def test_the_engine_fills_again_when_chat_has_ended():
 @pytest.mark.parametrize("gap", [0, 2, 40])
 def test_requests_longer_than_the_gaps_in_chat_still_finish(gap, seed):
     simulation = Simulation(ONE_SLOT, seed)
-    lines = [simulation.add(flight(), tokens=1300) for _ in range(3)]  # 65 s each
+    lines = [simulation.add(new_request(), tokens=1300) for _ in range(3)]  # 65 s each
     simulation.run(1800, chat_gap=gap)
     assert [each for each, _ in simulation.done] == lines[:2]
     assert sum(seconds > 10 for seconds in simulation.chat_seconds) <= 2
@@ -169,7 +169,7 @@ def test_requests_longer_than_the_gaps_in_chat_still_finish(gap, seed):
 
 def test_a_long_request_is_not_passed_for_ever_by_short_ones():
     simulation = Simulation(ONE_SLOT)
-    long = simulation.add(flight(), tokens=400)
+    long = simulation.add(new_request(), tokens=400)
     simulation.add_job()
     simulation.run(60, chat_gap=4)
     assert long not in simulation.lengths
@@ -195,29 +195,29 @@ def test_tenants_share_alike_whoever_came_first(seed):
     assert done["late"] == pytest.approx(done["early"], rel=0.15)
 
 
-def filled(flights):
+def filled(requests):
     throttle = Throttle(Starvation(10, 0.05))
-    for each in flights:
+    for each in requests:
         throttle.add(each, 0)
     throttle.decide(0)
     return throttle
 
 
 def test_the_least_urgent_and_newest_are_withdrawn_first():
-    worst, oldest, newest = flights = [flight(20), flight(10), flight(10)]
-    throttle, chat = filled([]), flight(0)
+    worst, oldest, newest = requests = [new_request(20), new_request(10), new_request(10)]
+    throttle, chat = filled([]), new_request(0)
     throttle.add(chat, 0)
     throttle.finished(chat, 1, 1)  # which allows one beside the next
     throttle.remove(chat, 1)
-    for each in flights:
+    for each in requests:
         throttle.add(each, 100)
     assert throttle.decide(100).send == [oldest, newest, worst]
-    throttle.add(flight(0), 101)
+    throttle.add(new_request(0), 101)
     assert throttle.decide(101) == ([newest, worst], [])
 
 
 def test_an_answer_that_overtakes_its_withdrawal_stands():
-    stream, chat = flight(streams=True), flight(0)
+    stream, chat = new_request(streams=True), new_request(0)
     throttle = filled([stream])
     throttle.add(chat, 1)
     assert throttle.decide(1).withdraw == [stream]
@@ -228,11 +228,11 @@ def test_an_answer_that_overtakes_its_withdrawal_stands():
 
 
 def test_a_burst_of_refusals_halves_what_is_in_flight_once():
-    flights = [flight() for _ in range(4 * FIRST_SIZE)]
-    throttle = filled(flights)
-    for each in flights[:FIRST_SIZE]:
+    requests = [new_request() for _ in range(4 * FIRST_SIZE)]
+    throttle = filled(requests)
+    for each in requests[:FIRST_SIZE]:
         throttle.refused(each, 1)
-    for each in flights[:FIRST_SIZE]:
+    for each in requests[:FIRST_SIZE]:
         throttle.remove(each, 2)
     assert len(throttle.decide(2).send) == FIRST_SIZE // 2
 
@@ -243,7 +243,9 @@ def test_every_request_ends_whatever_arrives_and_leaves(seed):
     draw = simulation.random
     for _ in range(1000):
         if draw.random() < 0.15:
-            each = flight(draw.choice([-10, 0, 5, 10, 10]), draw.choice("ab"), draw.random() < 0.3)
+            each = new_request(
+                draw.choice([-10, 0, 5, 10, 10]), draw.choice("ab"), draw.random() < 0.3
+            )
             simulation.add(each, draw.randint(1, 60))
         if simulation.lengths and draw.random() < 0.03:
             each = draw.choice(list(simulation.lengths))

@@ -9,12 +9,18 @@ from typing import Self
 import httpx
 
 from headway.exceptions import DeploymentUnavailableError, InvalidRequest, UpstreamError
-from headway.hosting.upstream.replies import model_ids, read_events, refusal
+from headway.hosting.upstream.replies import error_from_response, model_ids, read_events
 from headway.protocols.parsing import Json
+
+CONNECT_SECONDS = 5
+LISTING_SECONDS = 10
+MODELS = "/v1/models"
 
 
 @dataclass(frozen=True)
 class UpstreamAddress:
+    """An upstream engine's URL and credentials."""
+
     root: str
     """Without `/v1`, a password or a query, so it is safe to show."""
     query: str = field(repr=False)
@@ -24,20 +30,16 @@ class UpstreamAddress:
     @classmethod
     def parse(cls, text: str, api_key: str | None) -> Self:
         """`text` may lack its scheme, and may end in /v1. Raises `InvalidRequest`."""
-        # It is not quoted: in a malformed URL there is no telling which part is a password.
-        refusal = InvalidRequest("upstream must be a URL such as http://127.0.0.1:8080", "upstream")
+        # The text is not quoted: in a malformed URL there is no telling which part is a password.
+        invalid = InvalidRequest("upstream must be a URL such as http://127.0.0.1:8080", "upstream")
         try:
             url = httpx.URL(text if "://" in text else f"http://{text}")
         except (httpx.InvalidURL, UnicodeError):
-            raise refusal from None
-        if (
-            url.scheme not in ("http", "https")
-            or not url.raw_host
-            or "@" in url.path + url.fragment
-        ):
-            raise refusal
-        if url.port is not None and not 0 < url.port < 2**16:
-            raise refusal
+            raise invalid from None
+        is_http = url.scheme in ("http", "https") and url.raw_host
+        is_bad_port = url.port is not None and not 0 < url.port < 2**16
+        if not is_http or is_bad_port or "@" in url.path + url.fragment:
+            raise invalid
         login = (url.username, url.password) if url.userinfo else None
         if login and api_key:
             raise InvalidRequest(
@@ -48,11 +50,6 @@ class UpstreamAddress:
 
     def url(self, path: str) -> str:
         return f"{self.root}{path}?{self.query}".removesuffix("?")
-
-
-CONNECT_SECONDS = 5
-LISTING_SECONDS = 10
-MODELS = "/v1/models"
 
 
 class UpstreamClient:
@@ -75,13 +72,13 @@ class UpstreamClient:
         )
 
     async def models(self) -> list[str]:
-        """One or more ids. Raises `DeploymentUnavailableError`."""
+        """The ids of the engine's models, at least one. Raises `DeploymentUnavailableError`."""
         listing = self._address.root + MODELS
         try:
-            with self._explained():
+            with self._explaining_errors():
                 response = await self._list()
             if not response.is_success:
-                raise refusal(response)
+                raise error_from_response(response)
             ids = model_ids(response.content)
         except UpstreamError as error:
             problem = f"cannot get a list of models from {listing}: {error!s:.200}"
@@ -91,8 +88,8 @@ class UpstreamClient:
         return ids
 
     async def check(self, known_ids: list[str]) -> None:
-        """Raises `DeploymentUnavailableError` if nothing listens, or it lists other models, which
-        only a new replica can publish. An engine that is slow, or lists none, is only busy."""
+        """Raises `DeploymentUnavailableError` if the engine is gone, or lists other models, which
+        only a new replica can publish. An engine that is slow, or lists none, counts as busy."""
         with suppress(httpx.HTTPError, UpstreamError):
             try:
                 ids = model_ids((await self._list()).content)
@@ -103,22 +100,22 @@ class UpstreamClient:
                 raise DeploymentUnavailableError("the upstream's models have changed")
 
     async def post(self, path: str, body: bytes) -> bytes:
-        with self._explained():
+        with self._explaining_errors():
             response = await self._http.post(self._address.url(path), content=body)
         if not response.is_success:
-            raise refusal(response)
+            raise error_from_response(response)
         return response.content
 
     async def stream(
         self, path: str, body: bytes, num_choices: int
     ) -> AsyncGenerator[list[Json], None]:
-        """Yields at least once."""
+        """Yields the reply's chunks, as many at once as have arrived, and at least once."""
         is_empty = True
-        with self._explained():
+        with self._explaining_errors():
             async with self._http.stream("POST", self._address.url(path), content=body) as response:
                 if not response.is_success:
                     await response.aread()
-                    raise refusal(response)
+                    raise error_from_response(response)
                 async with aclosing(read_events(response.aiter_bytes(), num_choices)) as steps:
                     async for chunks in steps:
                         is_empty = False
@@ -131,7 +128,7 @@ class UpstreamClient:
         return await self._http.get(self._address.url(MODELS), timeout=timeout)
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _explaining_errors(self) -> Iterator[None]:
         try:
             yield
         except httpx.HTTPError as error:

@@ -16,59 +16,17 @@ from headway.exceptions import UpstreamError
 from headway.hosting.catalogue import listed_id
 from headway.hosting.semaphore import until_deadline
 from headway.hosting.upstream.client import UpstreamAddress, UpstreamClient
-from headway.hosting.upstream.faults import Faults
-from headway.hosting.upstream.gate import ThrottleGate
-from headway.hosting.upstream.replies import output_tokens, prompt_tokens, read_reply
+from headway.hosting.upstream.gate import ThrottleGate, UpstreamMeter
+from headway.hosting.upstream.replies import output_tokens, read_reply
+from headway.hosting.upstream.retries import ErrorClassifier
 from headway.protocols.parsing import Json, parse_json
 from headway.protocols.routes import ROUTES
-from headway.runtime.scope import new_stopwatch
 from headway.scheduling.starvation import Starvation
 from headway.scheduling.tokens.limits import SchedulerPolicy
 from headway.scheduling.upstream.limits import LARGEST_SIZE, UpstreamRequest
 from headway.scheduling.upstream.throttle import Throttle
-from headway.telemetry.stats import RequestStats, StatsSnapshot, StatsTable
+from headway.telemetry.stats import StatsSnapshot, StatsTable
 from headway.urgency import current_urgency
-
-
-class FlightMeter:
-    """Its queue is the throttle's. A wait inside the engine looks like work."""
-
-    def __init__(self, row: RequestStats) -> None:
-        self._row = row
-        self._watch = new_stopwatch()
-        self._last_chunk_at: float | None = None
-        self._usage = 0, 0
-
-    def sent(self) -> None:
-        self._watch.admit(time.monotonic())
-
-    def withdrawn(self) -> None:
-        self._watch.requeue(time.monotonic())
-        self._row.preemptions += 1
-
-    def replied(self, reply: object) -> None:
-        self._row.output_tokens += output_tokens(reply)
-        self._count_prompt(reply)
-
-    def streamed(self, chunks: list[Json]) -> None:
-        """A chunk counts as a token."""
-        row, now = self._row, time.monotonic()
-        for chunk in chunks:
-            if self._last_chunk_at is None:
-                row.first_token.observe(now - self._watch.asked_at)
-            else:
-                row.between_tokens.observe(now - self._last_chunk_at)
-            self._last_chunk_at = now
-            self._count_prompt(chunk)
-        row.output_tokens += len(chunks)
-
-    def _count_prompt(self, reply: object) -> None:
-        """Some engines repeat the usage in every chunk."""
-        if (usage := prompt_tokens(reply)) > self._usage:
-            self._row.prompt_tokens += usage[0] - self._usage[0]
-            self._row.cached_tokens += max(0, usage[1] - self._usage[1])
-            self._usage = usage
-
 
 BYTES_A_TOKEN = 4
 _OWN_FIELDS = ("priority", "service_tier")
@@ -84,7 +42,7 @@ class Relay:
         self._client = client
         self._gate = gate
         self._ids = ids
-        self._faults = Faults(client)
+        self._faults = ErrorClassifier(client)
 
     async def respond(self, method: str, raw: bytes) -> bytes:
         """The reply is valid JSON on one line, as a job's output needs, however it was sent."""
@@ -94,10 +52,10 @@ class Relay:
         async def send() -> object:
             return read_reply(await self._client.post(ROUTES[method].path, to_json(body)))
 
-        attempt = self._faults.sorting(send, method, body["model"], probes=flight.is_bulk)
-        with self._gate.holding(flight):
+        attempt = self._faults.wrap(send, method, body["model"], probes=flight.is_bulk)
+        with self._gate.admit(flight):
             async with until_deadline(flight.urgency, _AWAITED):
-                reply = await self._gate.first_answer(flight, attempt, meter)
+                reply = await self._gate.send(flight, attempt, meter)
             meter.replied(reply)
             self._gate.finished(flight, output_tokens(reply))
         return to_json(reply, inf_nan_mode="null")
@@ -111,9 +69,9 @@ class Relay:
             steps = self._client.stream(ROUTES[method].path, to_json(body), num_choices)
             return await anext(steps), steps
 
-        with self._gate.holding(flight):
+        with self._gate.admit(flight):
             async with until_deadline(flight.urgency, _AWAITED):
-                chunks, steps = await self._gate.first_answer(flight, send, meter)
+                chunks, steps = await self._gate.send(flight, send, meter)
             tokens = 0  # a chunk is about one, and few streams report their usage
             async with aclosing(steps):
                 while chunks:
@@ -124,8 +82,8 @@ class Relay:
                         chunks = await anext(steps, [])
             self._gate.finished(flight, tokens)
 
-    def _meter(self, flight: UpstreamRequest) -> FlightMeter:
-        return FlightMeter(self.sheet.row(flight.urgency.tenant, flight.urgency.priority))
+    def _meter(self, flight: UpstreamRequest) -> UpstreamMeter:
+        return UpstreamMeter(self.sheet.row(flight.urgency.tenant, flight.urgency.priority))
 
     def _prepare(self, method: str, raw: bytes, *, streams: bool) -> tuple[UpstreamRequest, Json]:
         fields = parse_json(raw)

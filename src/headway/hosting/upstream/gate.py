@@ -1,4 +1,4 @@
-"""Carries out the throttle's decisions: holds requests back, and interrupts withdrawn ones."""
+"""Carries out the throttle's decisions, and measures each request as it passes."""
 
 import asyncio
 import time
@@ -7,17 +7,63 @@ from contextlib import contextmanager
 from functools import partial
 from typing import TypeVar
 
-from headway.hosting.upstream.deployment import FlightMeter
+from headway.hosting.upstream.replies import output_tokens, prompt_tokens
 from headway.hosting.upstream.retries import retrying
+from headway.protocols.parsing import Json
+from headway.runtime.scope import new_stopwatch
 from headway.scheduling.upstream.limits import UpstreamRequest
 from headway.scheduling.upstream.throttle import Throttle
+from headway.telemetry.stats import RequestStats
 
 T = TypeVar("T")
 
 TICK_SECONDS = 0.1
 
 
+class UpstreamMeter:
+    """Records one request's metrics. Only its wait in the throttle counts as queueing, since a
+    wait inside the engine cannot be seen."""
+
+    def __init__(self, row: RequestStats) -> None:
+        self._row = row
+        self._stopwatch = new_stopwatch()
+        self._last_chunk_at: float | None = None
+        self._usage = 0, 0
+
+    def sent(self) -> None:
+        self._stopwatch.admit(time.monotonic())
+
+    def withdrawn(self) -> None:
+        self._stopwatch.requeue(time.monotonic())
+        self._row.preemptions += 1
+
+    def replied(self, reply: object) -> None:
+        self._row.output_tokens += output_tokens(reply)
+        self._count_prompt(reply)
+
+    def streamed(self, chunks: list[Json]) -> None:
+        """A chunk counts as a token."""
+        row, now = self._row, time.monotonic()
+        for chunk in chunks:
+            if self._last_chunk_at is None:
+                row.first_token.observe(now - self._stopwatch.asked_at)
+            else:
+                row.between_tokens.observe(now - self._last_chunk_at)
+            self._last_chunk_at = now
+            self._count_prompt(chunk)
+        row.output_tokens += len(chunks)
+
+    def _count_prompt(self, reply: object) -> None:
+        """Some engines repeat the usage in every chunk."""
+        if (usage := prompt_tokens(reply)) > self._usage:
+            self._row.prompt_tokens += usage[0] - self._usage[0]
+            self._row.cached_tokens += max(0, usage[1] - self._usage[1])
+            self._usage = usage
+
+
 class ThrottleGate:
+    """The asyncio side of `Throttle`: it holds requests back, and aborts withdrawn ones."""
+
     def __init__(self, throttle: Throttle) -> None:
         self._throttle = throttle
         self._waiting: dict[UpstreamRequest, asyncio.Event] = {}
@@ -25,59 +71,59 @@ class ThrottleGate:
         self._tick: asyncio.TimerHandle | None = None
 
     @contextmanager
-    def holding(self, flight: UpstreamRequest) -> Iterator[None]:
-        """The request has its place, waiting or in flight, for the length of the block."""
-        self._throttle.add(flight, time.monotonic())
+    def admit(self, request: UpstreamRequest) -> Iterator[None]:
+        """The throttle has the request, waiting or in flight, for the length of the block."""
+        self._throttle.add(request, time.monotonic())
         try:
             self._decide()
             yield
         finally:
-            self._throttle.remove(flight, time.monotonic())
+            self._throttle.remove(request, time.monotonic())
             self._decide()
 
-    async def first_answer(
-        self, flight: UpstreamRequest, send: Callable[[], Awaitable[T]], meter: FlightMeter
+    async def send(
+        self, request: UpstreamRequest, attempt: Callable[[], Awaitable[T]], meter: UpstreamMeter
     ) -> T:
-        """Calls `send` in the request's turn, and anew each time that it fails or is withdrawn."""
+        """Runs `attempt` once the throttle allows, and again after a failure or a withdrawal."""
         while True:
-            await self._turn(flight)
+            await self._wait_until_sent(request)
             meter.sent()
-            attempt = self._attempts[flight] = asyncio.timeout(None)
+            abort = self._attempts[request] = asyncio.timeout(None)
             try:
-                async with attempt:
-                    answer = await retrying(send, partial(self._refused, flight))
+                async with abort:
+                    answer = await retrying(attempt, partial(self._refused, request))
             except TimeoutError:
-                if not attempt.expired():
+                if not abort.expired():
                     raise
                 meter.withdrawn()
             else:
-                self._throttle.answered(flight, time.monotonic())
+                self._throttle.answered(request, time.monotonic())
                 return answer
             finally:
-                self._attempts.pop(flight, None)
+                self._attempts.pop(request, None)
 
-    def finished(self, flight: UpstreamRequest, output_tokens: int) -> None:
-        self._throttle.finished(flight, output_tokens, time.monotonic())
+    def finished(self, request: UpstreamRequest, output_tokens: int) -> None:
+        self._throttle.finished(request, output_tokens, time.monotonic())
 
-    async def _turn(self, flight: UpstreamRequest) -> None:
-        while flight.sent_at is None:  # it may be withdrawn before this task has woken
-            sent = self._waiting[flight] = asyncio.Event()
+    async def _wait_until_sent(self, request: UpstreamRequest) -> None:
+        while request.sent_at is None:  # it may be withdrawn before this task has woken
+            sent = self._waiting[request] = asyncio.Event()
             try:
                 await sent.wait()
             finally:
-                del self._waiting[flight]
+                del self._waiting[request]
 
-    def _refused(self, flight: UpstreamRequest) -> None:
-        self._throttle.refused(flight, time.monotonic())
+    def _refused(self, request: UpstreamRequest) -> None:
+        self._throttle.refused(request, time.monotonic())
         self._decide()
 
     def _decide(self) -> None:
         withdraw, send = self._throttle.decide(time.monotonic())
-        for flight in withdraw:
-            if attempt := self._attempts.pop(flight, None):
-                attempt.reschedule(0)
-        for flight in send:
-            if sent := self._waiting.get(flight):
+        for request in withdraw:
+            if abort := self._attempts.pop(request, None):
+                abort.reschedule(0)
+        for request in send:
+            if sent := self._waiting.get(request):
                 sent.set()
         if self._tick:
             self._tick.cancel()

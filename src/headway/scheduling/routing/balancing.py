@@ -1,4 +1,4 @@
-"""One caller's choice of replica for each call, and the calls that it holds back meanwhile."""
+"""Load balancing: one caller's choice of replica for each call, and the calls that it holds."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -13,31 +13,33 @@ from headway.scheduling.tasks.mailbox import Mailbox, QueuedCall
 from headway.scheduling.tokens.limits import SchedulerPolicy
 
 R = TypeVar("R", bound=Hashable)
-_SPARE_LANES = 8
-"""Up to this many are kept while empty, so that a lone call need not make one."""
+_SPARE_GROUPS = 8
+"""Up to this many groups are kept while empty, so that a lone call need not make one."""
 _SLACK, _SLACK_SHARE = 4, 1.25
 """How much more work than the idlest a replica may have, and still be preferred for its prefix."""
 
 
 @dataclass(slots=True, eq=False)
-class _Replica(Generic[R]):
+class _ReplicaLoad(Generic[R]):
     id: R
-    sent: list[int] = field(default_factory=lambda: [0, 0, 0])  # and unfinished, by class
+    sent: list[int] = field(default_factory=lambda: [0, 0, 0])  # unfinished calls, by class
     last_chosen: int = 0
 
 
 @dataclass(slots=True, eq=False)
 class PendingCall(QueuedCall):
-    lane: "_Lane | None" = None
-    replica: _Replica[Hashable] | None = None
-    """None while it is held."""
+    """An unfinished call: held by the balancer, or sent to a replica."""
+
+    group: "_CallGroup | None" = None
+    replica: _ReplicaLoad[Hashable] | None = None
+    """None while the call is held."""
     sent_at: float | None = None
-    """If it was held first."""
-    seniority: tuple[float, int] = (0, 0)
+    """Set only if the call was held first."""
+    shed_order: tuple[float, int] = (0, 0)
     prefix_hashes: PrefixHashes = ()
 
 
-class _Lane:
+class _CallGroup:
     """One tenant's calls of one class."""
 
     def __init__(self, key: tuple[int, str], balancer: "Balancer[R]") -> None:
@@ -48,7 +50,7 @@ class _Lane:
         self.sent: dict[Hashable, dict[float, int]] = {}  # by replica and priority
         self._balancer = balancer
 
-    def open_replicas(self, priority: float, starved: bool = False) -> list[_Replica[Hashable]]:
+    def open_replicas(self, priority: float, starved: bool = False) -> list[_ReplicaLoad[Hashable]]:
         window, found = self._balancer.window, []
         for replica in self._balancer.replicas.values():
             ahead = 0
@@ -65,135 +67,142 @@ class _Lane:
 
 
 class Balancer(Generic[R]):
-    """A replica is sent `window` calls of each lane, so the order among classes and tenants is for
-    the replica to decide. The rest wait here, to go wherever room comes first."""
+    """Sends each call to the least loaded replica, or to one that has cached its prefix.
+
+    A replica is sent `window` calls of each tenant and class, so that the replica decides the order
+    among tenants and classes. Further calls are held here, and go wherever room comes first.
+    """
 
     def __init__(self, load: Callable[[R], Sequence[int]]) -> None:
         """`load` gives all callers' work at a replica, by class."""
         self.window = 0
-        self.replicas: dict[R, _Replica[R]] = {}
+        self.replicas: dict[R, _ReplicaLoad[R]] = {}
         self.held = 0
         self.unfinished = 0
         self._load = load
-        self._lanes: dict[tuple[int, str], _Lane] = {}
+        self._groups: dict[tuple[int, str], _CallGroup] = {}
         self._clock = count(1)
         self._prefixes = PrefixIndex[Hashable]()
 
     def set_replicas(self, ids: Iterable[R]) -> None:
-        self.replicas = {id: self.replicas.get(id) or _Replica(id) for id in ids}
+        self.replicas = {id: self.replicas.get(id) or _ReplicaLoad(id) for id in ids}
 
-    def add(self, ticket: PendingCall, now: float) -> bool:
-        """Returns whether it has a replica at once."""
-        priority = ticket.urgency.priority
-        key = class_index(priority), ticket.urgency.tenant
-        lane = self._lanes.get(key)
-        if lane is None:
-            lane = self._lanes[key] = _Lane(key, self)
-        lane.members += 1
+    def add(self, call: PendingCall, now: float) -> bool:
+        """Returns True if the call got a replica at once, and False if it is held."""
+        priority = call.urgency.priority
+        key = class_index(priority), call.urgency.tenant
+        group = self._groups.get(key)
+        if group is None:
+            group = self._groups[key] = _CallGroup(key, self)
+        group.members += 1
         self.unfinished += 1
-        ticket.lane, ticket.replica, ticket.sent_at = lane, None, None
-        if not lane.held and (choices := lane.open_replicas(priority)):
-            self._assign(ticket, lane, choices)
+        call.group, call.replica, call.sent_at = group, None, None
+        if not group.held and (choices := group.open_replicas(priority)):
+            self._assign(call, group, choices)
             return True
-        if lane.mailbox is None:
-            lane.mailbox = Mailbox(
+        if group.mailbox is None:
+            group.mailbox = Mailbox(
                 {}, Starvation(SchedulerPolicy.starvation_seconds, SchedulerPolicy.starvation_share)
             )
-        ticket.seniority = priority, next(self._clock)
-        lane.mailbox.add(ticket, now)
-        lane.held[ticket] = None
+        call.shed_order = priority, next(self._clock)
+        group.mailbox.add(call, now)
+        group.held[call] = None
         self.held += 1
         return False
 
-    def remove(self, ticket: PendingCall, now: float) -> None:
+    def remove(self, call: PendingCall, now: float) -> None:
         """Takes out a call, held or sent."""
-        lane, replica, priority = ticket.lane, ticket.replica, ticket.urgency.priority
-        assert lane
+        group, replica, priority = call.group, call.replica, call.urgency.priority
+        assert group
         if replica:
-            replica.sent[lane.key[0]] -= 1
-            sent = lane.sent[replica]
+            replica.sent[group.key[0]] -= 1
+            sent = group.sent[replica]
             sent[priority] -= 1
             if not sent[priority]:
                 del sent[priority]
                 if not sent:
-                    del lane.sent[replica]
-            if ticket.sent_at is not None and lane.mailbox:
-                lane.mailbox.finish([ticket], now - ticket.sent_at, now)
-        elif lane.mailbox:
-            lane.mailbox.discard(ticket)
-            del lane.held[ticket]
+                    del group.sent[replica]
+            if call.sent_at is not None and group.mailbox:
+                group.mailbox.finish([call], now - call.sent_at, now)
+        elif group.mailbox:
+            group.mailbox.discard(call)
+            del group.held[call]
             self.held -= 1
         self.unfinished -= 1
-        lane.members -= 1
-        if not lane.members and len(self._lanes) > _SPARE_LANES:
-            del self._lanes[lane.key]
+        group.members -= 1
+        if not group.members and len(self._groups) > _SPARE_GROUPS:
+            del self._groups[group.key]
 
-    def release(self, now: float, like: PendingCall | None = None) -> Iterator[PendingCall]:
-        """Gives replicas to held calls while there is room: to all, or in one call's lane."""
-        for lane in [like.lane] if like else sorted(self._lanes.values(), key=attrgetter("key")):
-            while lane and lane.held and lane.mailbox and (turn := lane.mailbox.take(now, lane)):
-                ticket, priority = turn[0], turn[0].urgency.priority
-                del lane.held[ticket]
+    def release(self, now: float, beside: PendingCall | None = None) -> Iterator[PendingCall]:
+        """Gives replicas to held calls while there is room: in all groups, or in `beside`'s."""
+        for group in (
+            [beside.group] if beside else sorted(self._groups.values(), key=attrgetter("key"))
+        ):
+            while (
+                group and group.held and group.mailbox and (turn := group.mailbox.take(now, group))
+            ):
+                call, priority = turn[0], turn[0].urgency.priority
+                del group.held[call]
                 self.held -= 1
-                ticket.sent_at = now
-                choices = lane.open_replicas(priority) or lane.open_replicas(priority, starved=True)
-                self._assign(ticket, lane, choices)
-                yield ticket
+                call.sent_at = now
+                choices = group.open_replicas(priority) or group.open_replicas(
+                    priority, starved=True
+                )
+                self._assign(call, group, choices)
+                yield call
 
     def held_calls(self) -> list[PendingCall]:
-        return [ticket for lane in self._lanes.values() for ticket in lane.held]
+        return [call for group in self._groups.values() for call in group.held]
 
     def depths(self) -> dict[tuple[str, float], int]:
         """How many calls are held, by tenant and class."""
-        lanes = self._lanes.items()
-        return {(tenant, index - 1): len(lane.held) for (index, tenant), lane in lanes if lane.held}
+        groups = self._groups.items()
+        return {
+            (tenant, index - 1): len(group.held) for (index, tenant), group in groups if group.held
+        }
 
     def to_shed(self) -> PendingCall:
         """The least urgent, newest held call of the tenant with most held."""
         held: dict[str, int] = {}
-        for (_, tenant), lane in self._lanes.items():
-            held[tenant] = held.get(tenant, 0) + len(lane.held)
-        lasts = [max(lane.held, key=_seniority) for lane in self._lanes.values() if lane.held]
-        return max(lasts, key=lambda ticket: (held[ticket.urgency.tenant], ticket.seniority))
+        for (_, tenant), group in self._groups.items():
+            held[tenant] = held.get(tenant, 0) + len(group.held)
+        order = attrgetter("shed_order")
+        lasts = [max(group.held, key=order) for group in self._groups.values() if group.held]
+        return max(lasts, key=lambda call: (held[call.urgency.tenant], call.shed_order))
 
-    def _assign(self, ticket: PendingCall, lane: _Lane, choices: list[_Replica[Hashable]]) -> None:
-        index, replica = lane.key[0], choices[0]
+    def _assign(
+        self, call: PendingCall, group: _CallGroup, choices: list[_ReplicaLoad[Hashable]]
+    ) -> None:
+        index, replica = group.key[0], choices[0]
         if len(choices) > 1:
             replica = min(choices, key=lambda each: self._work(each, index))
-            if ticket.prefix_hashes:
-                replica = self._holder(ticket, index, choices, replica)
+            if call.prefix_hashes:
+                replica = self._holder(call, index, choices, replica)
             replica.last_chosen = next(self._clock)
-        if ticket.prefix_hashes:
-            self._prefixes.sent(
-                ticket.urgency.tenant, ticket.prefix_hashes, replica.id, self.replicas
-            )
-        ticket.replica = replica
+        if call.prefix_hashes:
+            self._prefixes.sent(call.urgency.tenant, call.prefix_hashes, replica.id, self.replicas)
+        call.replica = replica
         replica.sent[index] += 1
-        sent = lane.sent.setdefault(replica, {})
-        sent[ticket.urgency.priority] = sent.get(ticket.urgency.priority, 0) + 1
+        sent = group.sent.setdefault(replica, {})
+        sent[call.urgency.priority] = sent.get(call.urgency.priority, 0) + 1
 
     def _holder(
         self,
-        ticket: PendingCall,
+        call: PendingCall,
         index: int,
-        choices: list[_Replica[Hashable]],
-        idlest: _Replica[Hashable],
-    ) -> _Replica[Hashable]:
-        """One that has the call's prefix, unless it has clearly more work than the idlest."""
+        choices: list[_ReplicaLoad[Hashable]],
+        idlest: _ReplicaLoad[Hashable],
+    ) -> _ReplicaLoad[Hashable]:
+        """A replica that has the call's prefix, unless it has clearly more work than the idlest."""
         by_id = {each.id: each for each in choices}
-        holders = [
-            by_id[id]
-            for id in self._prefixes.holders(ticket.urgency.tenant, ticket.prefix_hashes, by_id)
-        ]
+        ids = self._prefixes.holders(call.urgency.tenant, call.prefix_hashes, by_id)
+        holders = [by_id[id] for id in ids]
         best = min(holders, key=lambda each: self._work(each, index), default=idlest)
         limit = _SLACK + _SLACK_SHARE * self._work(idlest, index)[0]
         return best if self._work(best, index)[0] <= limit else idlest
 
-    def _work(self, replica: _Replica[Hashable], index: int) -> tuple[int, int, int]:
+    def _work(self, replica: _ReplicaLoad[Hashable], index: int) -> tuple[int, int, int]:
         """This caller's own calls count twice, since the replica may not have seen them yet."""
         load = self._load(replica.id)  # type: ignore[arg-type]
         ahead = sum(replica.sent[: index + 1]) + sum(load[: index + 1])
         return ahead, sum(replica.sent) + sum(load), replica.last_chosen
-
-
-_seniority = attrgetter("seniority")

@@ -23,7 +23,7 @@ class AutoscalingConfig:
 
 
 class Autoscaler:
-    """Follows the load once it has pointed one way for that way's delay. Leaves zero at once."""
+    """Scales once the load has asked for it throughout the delay. From zero it scales at once."""
 
     def __init__(self) -> None:
         self._samples = deque[tuple[float, float]]()
@@ -40,7 +40,7 @@ class Autoscaler:
         wanted = config._clamp(math.ceil(mean / config.target_ongoing_requests))
 
         direction = (wanted > current) - (wanted < current)
-        # Zero has a wait of its own, which only an unbroken rest counts towards.
+        # Scaling to zero is a direction of its own, so any load at all restarts its delay.
         direction -= direction < 0 and not wanted
         if direction != self._direction:
             self._direction, self._since = direction, now

@@ -9,13 +9,13 @@ T = TypeVar("T", bound=Hashable)
 
 
 def lines_in_flight(room: int) -> int:
-    """A model has `room` for twice what it runs at once. This leaves some lines waiting at its
-    engine, to fill a slot at once, and some room for its other bulk requests."""
+    """How many job lines a model is sent at a time. `room` is twice what it runs at once, so some
+    lines wait at its engine to fill a free slot, and room remains for other bulk requests."""
     return max(1, room * 3 // 4)
 
 
 class JobShares(Generic[T]):
-    """The job that has had the fewest tokens goes first.
+    """Shares a model fairly among jobs: the job that has had the fewest tokens goes first.
 
     A line's cost is known only when it ends. Until then it counts as what was expected of it, or
     one job would take every slot that comes free in the meantime.
@@ -38,7 +38,7 @@ class JobShares(Generic[T]):
             yield line
 
     def remove(self, line: T, cost: float | None = None) -> None:
-        """`cost` is that of a line that was answered."""
+        """`cost` is the actual cost, if the line was answered."""
         expected = self._expected.pop(line)
         if cost is not None:
             self._queue.charge(line, cost - expected)
