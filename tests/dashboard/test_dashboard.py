@@ -147,11 +147,11 @@ def test_a_job_and_urgent_work_show_with_hostile_names_as_text(page, server):
     batch = batches.submit(server, lines, metadata={"name": JOB})
     open_page(page, server)
     job = page.locator(".job", has_text=batch.id)
-    lane = page.locator(".lane", has_text=MODEL)
-    expect(lane.locator("path.bulk")).to_be_attached()
+    row = page.locator(".timeline-row", has_text=MODEL)
+    expect(row.locator("path.bulk")).to_be_attached()
     assert server.complete(priority=-1).is_success
     page.get_by_label("60 s").check()
-    expect(lane.locator("path.interactive")).to_be_attached()
+    expect(row.locator("path.interactive")).to_be_attached()
     expect(page.locator(".class.interactive tr", has_text="First token")).to_contain_text(
         re.compile(r"\d")
     )
@@ -194,14 +194,14 @@ def test_queues_show_who_waits(page, server, tmp_path):
             page.get_by_label("Deployment", exact=True).select_option(label=DEPLOYMENT)
             expect(page.locator(".class.interactive .depth b")).to_have_text(["2", "3"])
             expect(
-                page.locator(".lane", has_text=DEPLOYMENT).locator(".interactive")
+                page.locator(".timeline-row", has_text=DEPLOYMENT).locator(".interactive")
             ).to_be_attached()
         finally:
             (tmp_path / "gate").touch()
     assert all(reply.result().is_success for reply in replies)
 
 
-def test_the_timeline_joins_readings_and_marks_what_cuts_in(page, server):
+def test_the_timeline_joins_snapshots_and_marks_what_cuts_in(page, server):
     model, worker = tag(server, MODEL), tag(server, DEPLOYMENT)
 
     def reading(now, *turns):
@@ -249,7 +249,7 @@ def test_every_urgent_turn_is_drawn_however_short_and_marked_however_late(page, 
     assert len(oranges.split()) == 41
 
 
-def test_turns_that_a_late_reading_missed_are_asked_for_again(page, server):
+def test_turns_that_a_late_snapshot_missed_are_asked_for_again(page, server):
     nows, reaches = (100, 101, 108, 109, 110), []
     open_with(page, server, *({"devices": [device(now, host=str(now))]} for now in nows))
     for now in nows[1:]:
@@ -278,7 +278,7 @@ def test_each_node_has_its_replicas_and_devices_and_a_silent_one_says_so(page, s
     expect(page.locator("#nodes li")).to_have_text(
         ["Nodeaaaaaaaa1 replica", "Nodebbbbbbbb2 replicas", "no node yet1 replica"]
     )
-    expect(page.locator(".box.unwell .facts")).to_have_text("2 of 4 ready · 1 unresponsive")
+    expect(page.locator(".box.unhealthy .facts")).to_have_text("2 of 4 ready · 1 unresponsive")
     expect(page.locator(".whole .label")).to_have_text(["cuda:0one", "cuda:0two"])
     expect(page.locator(".whole .figure b")).to_have_text(["50% busy", "10% busy"])
     page.clock.run_for(1000)
@@ -288,7 +288,7 @@ def test_each_node_has_its_replicas_and_devices_and_a_silent_one_says_so(page, s
 def test_latencies_are_of_the_last_minute_once_the_page_has_seen_one(page, server):
     def reading(at, counts):
         row = {"tag": 1, "priority": "bulk", "measure": "duration", "counts": counts}
-        load = {"at": at, "is_whole": True, "bounds": [0.1, 0.2], "queues": [], "latencies": [row]}
+        load = {"at": at, "is_complete": True, "bounds": [0.1, 0.2], "queues": [], "latencies": [row]}
         return {"load": load}
 
     open_with(page, server, reading(0, [90, 0, 10]), reading(60, [90, 100, 10]))

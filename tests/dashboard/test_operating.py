@@ -130,7 +130,7 @@ def test_an_upstream_shows_its_models_answers_a_prompt_and_is_missed(page, tiny_
 
         engine.process.kill()
         expect(page.locator("#connection")).to_have_text("Unhealthy")
-        expect(page.locator(".box.unwell .problem")).to_contain_text(address)
+        expect(page.locator(".box.unhealthy .problem")).to_contain_text(address)
 
 
 def test_each_gpu_has_a_strip_with_its_own_deployments(page, tmp_path):
@@ -142,6 +142,6 @@ def test_each_gpu_has_a_strip_with_its_own_deployments(page, tmp_path):
         page.get_by_label("60 s").check()
         expect(page.locator(".whole .label b")).to_have_text(["cuda:0", "cuda:1"])
         for n, (name, kind) in enumerate([("first", "bulk"), ("second", "interactive")]):
-            lane = page.locator(".device").nth(n).locator(".lane:not(.whole)")
-            expect(lane.locator(".label")).to_have_text(name)
-            expect(lane.locator(f"path.{kind}")).to_be_attached()
+            row = page.locator(".device").nth(n).locator(".timeline-row:not(.whole)")
+            expect(row.locator(".label")).to_have_text(name)
+            expect(row.locator(f"path.{kind}")).to_be_attached()

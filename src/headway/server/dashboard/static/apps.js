@@ -1,9 +1,9 @@
-// Each app as a graph of its deployments, with their replicas and the nodes that those are on.
+// Draws each app as a graph of its deployments, with their replicas and the replicas' nodes.
 
-import { byId, element, name, shape, show } from "./dom.js";
-import { drawEdges, layers } from "./graph.js";
-import { nodeName } from "./names.js";
-import { counted } from "./words.js";
+import { byId, element, name, show, svg } from "./dom.js";
+import { counted, nodeName } from "./format.js";
+
+const ARROWHEAD = 6;
 
 const resizes = new ResizeObserver((entries) => entries.forEach((each) => drawEdges(each.target)));
 
@@ -16,26 +16,18 @@ export function showApps({ apps, deployments: listed, deaths, upstream_models: u
   show(byId("apps"), { apps, deployments }, () => {
     resizes.disconnect();
     const byApp = Map.groupBy(deployments, (each) => each.app);
-    return [...byApp].map(([app, own]) =>
-      appView(
-        app,
-        apps.find((a) => a.name === app),
-        own,
-      ),
-    );
+    const appNamed = (title) => apps.find((app) => app.name === title);
+    return [...byApp].map(([title, own]) => appView(title, appNamed(title), own));
   });
   const hasFlow = apps.some((app) => app.flow.length);
   byId("graph-note").textContent = hasFlow
     ? "Solid arrows carry values, and dashed ones are handles"
     : "";
-  show(
-    byId("nodes"),
-    deployments.flatMap((each) => each.replicas),
-    nodesView,
-  );
+  const replicas = deployments.flatMap((each) => each.replicas);
+  show(byId("nodes"), replicas, nodesView);
 }
 
-/** `app` is undefined until all of it is ready. */
+/** `app` is undefined until all of its deployments are ready. */
 function appView(title, app, deployments) {
   // During an update, two versions have one name.
   const versions = Map.groupBy(deployments, (each) => each.name);
@@ -55,12 +47,12 @@ function appView(title, app, deployments) {
   });
   const paths = edges.map(({ from, to, kind }) => {
     const ends = { "data-from": names.indexOf(from), "data-to": names.indexOf(to) };
-    return shape("g", { class: `edge ${kind}`, ...ends }, shape("path", {}), shape("polygon", {}));
+    return svg("g", { class: `edge ${kind}`, ...ends }, svg("path", {}), svg("polygon", {}));
   });
   const graph = element(
     "div",
     { class: "graph" },
-    shape("svg", { "aria-hidden": true }, paths),
+    svg("svg", { "aria-hidden": true }, paths),
     columns,
   );
   resizes.observe(graph);
@@ -80,23 +72,23 @@ function box(versions, index) {
   const newest = versions.at(-1);
   const replicas = versions.flatMap((each) => each.replicas);
   const ready = replicas.filter((each) => each.state === "ready").length;
-  const silent = replicas.filter((each) => each.state === "unresponsive").length;
+  const unresponsive = replicas.filter((each) => each.state === "unresponsive").length;
   const facts = [
     newest.wanted_replicas || ready
       ? `${ready} of ${newest.wanted_replicas} ready`
       : "scaled to zero",
     newest.layers && `layers ${newest.layers[0]} to ${newest.layers[1]}`,
     versions.length > 1 && "updating",
-    silent > 0 && `${silent} unresponsive`,
+    unresponsive > 0 && `${unresponsive} unresponsive`,
     newest.died > 0 && `${newest.died} died`,
   ];
   const places = [...Map.groupBy(replicas, (each) => each.node)].map(([node, own]) =>
     element("li", {}, dots(own), nodeName(node)),
   );
-  const isUnwell = newest.error || silent || (newest.wanted_replicas && !ready);
+  const isUnhealthy = newest.error || unresponsive || (newest.wanted_replicas && !ready);
   return element(
     "div",
-    { class: isUnwell ? "box unwell" : "box", "data-index": index },
+    { class: isUnhealthy ? "box unhealthy" : "box", "data-index": index },
     element("b", {}, name(newest.name)),
     upstreamView(newest.upstreamModels),
     element("ul", {}, places, element("li", { class: "facts" }, facts.filter(Boolean).join(" · "))),
@@ -128,4 +120,45 @@ function nodesView(replicas) {
       counted(own.length, "replica"),
     ),
   );
+}
+
+/** Groups names so that edges lead to later layers. A cycle is broken at its first name. */
+function layers(names, edges) {
+  const result = [];
+  const left = new Set(names);
+  while (left.size) {
+    const blocked = new Set(edges.filter((edge) => left.has(edge.from)).map((edge) => edge.to));
+    const free = [...left].filter((each) => !blocked.has(each));
+    result.push(free.length ? free : [...left].slice(0, 1));
+    result.at(-1).forEach((each) => left.delete(each));
+  }
+  return result;
+}
+
+/** The style sheet places the boxes: side by side, or as an indented list if there is no room. */
+function drawEdges(graph) {
+  const boxes = new Map([...graph.querySelectorAll(".box")].map((box) => [box.dataset.index, box]));
+  const isList = getComputedStyle(graph).flexDirection === "column";
+  for (const edge of graph.querySelectorAll(".edge")) {
+    const [from, to] = [edge.dataset.from, edge.dataset.to].map((index) => sides(boxes.get(index)));
+    const [path, head] = edge.children;
+    const [x, y] = [to.left - ARROWHEAD, to.middle];
+    path.setAttribute("d", isList ? elbow(from, x, y) : curve(from, x, y));
+    const half = ARROWHEAD / 1.5;
+    head.setAttribute("points", `${x},${y - half} ${to.left},${y} ${x},${y + half}`);
+  }
+}
+
+function sides({ offsetLeft: left, offsetTop: top, offsetWidth: width, offsetHeight: height }) {
+  return { left, right: left + width, middle: top + height / 2 };
+}
+
+function curve(from, x, y) {
+  const bend = Math.max(20, (x - from.right) / 2);
+  return `M${from.right} ${from.middle}C${from.right + bend} ${from.middle} ${x - bend} ${y} ${x} ${y}`;
+}
+
+function elbow(from, x, y) {
+  const trunk = Math.min(from.left, x) - 12;
+  return `M${from.left} ${from.middle}H${trunk}V${y}H${x}`;
 }

@@ -1,9 +1,7 @@
-// For each class of priority: how many requests wait and run, and how long they take.
+// For each priority class: how many requests wait and run, and their latencies in the last minute.
 
-import { byId, element, offer, shape, show } from "./dom.js";
-import { RECENT_SECONDS, countsOf, period, quantile, remember } from "./latencies.js";
-import { deploymentName } from "./names.js";
-import { CLASSES, duration, number } from "./words.js";
+import { byId, element, setOptions, show, svg } from "./dom.js";
+import { CLASSES, deploymentName, duration, number } from "./format.js";
 
 const MEASURES = {
   queue_wait: "Time in queue",
@@ -12,13 +10,17 @@ const MEASURES = {
   duration: "Whole request",
 };
 const QUANTILES = { median: 0.5, p95: 0.95 };
+const RECENT_SECONDS = 60;
 
-let readings = [];
+/** The last minute's snapshots of the load, the oldest first. */
+let snapshots = [];
+/** The newest snapshot that is over a minute old. Without one, the counts are since the start. */
+let baseline = null;
 
 export function showClasses({ deployments, load }) {
   const tags = [...new Set(deployments.map((each) => each.tag))];
-  offer(byId("scope"), [["", "All deployments"], ...tags.map((tag) => [tag, deploymentName(tag)])]);
-  readings = remember(load);
+  setOptions(byId("scope"), [["", "All deployments"], ...tags.map((tag) => [tag, deploymentName(tag)])]);
+  addSnapshot(load);
   draw();
 }
 
@@ -33,16 +35,16 @@ function draw() {
 }
 
 function stateOf(priority, isWanted) {
-  const latest = readings.at(-1);
-  const total = (reading, what) =>
-    reading.queues.filter(isWanted).reduce((n, row) => n + row[what], 0);
+  const latest = snapshots.at(-1);
+  const total = (snapshot, what) =>
+    snapshot.queues.filter(isWanted).reduce((n, row) => n + row[what], 0);
   const times = Object.keys(MEASURES).map((measure) => {
     const counts = countsOf((row) => row.measure === measure && isWanted(row));
     return Object.values(QUANTILES).map((part) =>
-      written(quantile(part, counts, latest.bounds), latest),
+      formatLatency(quantile(part, counts, latest.bounds), latest),
     );
   });
-  const depths = readings.map((each) => [Math.round(each.at - latest.at), total(each, "waiting")]);
+  const depths = snapshots.map((each) => [Math.round(each.at - latest.at), total(each, "waiting")]);
   return {
     priority,
     waiting: total(latest, "waiting"),
@@ -53,7 +55,7 @@ function stateOf(priority, isWanted) {
 }
 
 /** The first and last buckets have only one end. */
-function written(seconds, { bounds }) {
+function formatLatency(seconds, { bounds }) {
   if (seconds === null) return null;
   if (seconds <= bounds[0]) return `< ${duration(bounds[0])}`;
   return seconds === Infinity ? `> ${duration(bounds.at(-1))}` : duration(seconds);
@@ -90,17 +92,54 @@ function classView({ priority, waiting, running, depths, times }) {
 function sparkline(depths) {
   const most = Math.max(...depths.map(([, depth]) => depth));
   const line = depths.map(([age, depth]) => `${age},${-depth / Math.max(4, most)}`).join(" ");
-  return shape(
+  return svg(
     "svg",
     {
       viewBox: `${-RECENT_SECONDS} -1.05 ${RECENT_SECONDS} 1.1`,
       preserveAspectRatio: "none",
       role: "img",
     },
-    shape("title", {}, `At most ${number(most)} waiting in the last minute`),
-    shape("polygon", { points: `${depths[0][0]},0 ${line} 0,0` }),
-    shape("polyline", { points: line }),
+    svg("title", {}, `At most ${number(most)} waiting in the last minute`),
+    svg("polygon", { points: `${depths[0][0]},0 ${line} 0,0` }),
+    svg("polyline", { points: line }),
   );
+}
+
+export function forgetLatencies() {
+  [snapshots, baseline] = [[], null];
+}
+
+function addSnapshot(load) {
+  if (load.at !== snapshots.at(-1)?.at) snapshots.push(load);
+  while (snapshots[0].at <= load.at - RECENT_SECONDS) baseline = snapshots.shift();
+}
+
+/** The seconds that `countsOf` covers, or null if it covers the server's whole life. */
+const period = () => baseline && snapshots.at(-1).at - baseline.at;
+
+/** The buckets of the rows that `isWanted`, added up. */
+function countsOf(isWanted) {
+  const { bounds, latencies } = snapshots.at(-1);
+  const before = new Map(baseline?.latencies.filter(isWanted).map((row) => [row.tag, row.counts]));
+  const sums = Array(bounds.length + 1).fill(0);
+  for (const { tag, counts } of latencies.filter(isWanted)) {
+    const increments = counts.map((count, n) => count - (before.get(tag)?.[n] ?? 0));
+    const wasReset = increments.some((count) => count < 0); // its app was deleted, and deployed again
+    (wasReset ? counts : increments).forEach((count, n) => (sums[n] += count));
+  }
+  return sums;
+}
+
+/** Interpolated within its bucket, as Prometheus does. Infinity beyond the last bound. */
+function quantile(part, counts, bounds) {
+  let rank = part * counts.reduce((sum, count) => sum + count);
+  if (!rank) return null;
+  for (const [n, upper] of bounds.entries()) {
+    const lower = bounds[n - 1] ?? 0;
+    if (rank <= counts[n]) return lower + ((upper - lower) * rank) / counts[n];
+    rank -= counts[n];
+  }
+  return Infinity;
 }
 
 byId("scope").addEventListener("change", draw);

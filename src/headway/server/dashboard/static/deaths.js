@@ -1,8 +1,7 @@
 // The replicas and controllers that have died, which a replacement would otherwise hide.
 
 import { byId, element, name, show } from "./dom.js";
-import { nodeName } from "./names.js";
-import { counted, moment } from "./words.js";
+import { counted, nodeName, timestamp } from "./format.js";
 
 const RECENT_MINUTES = 10;
 
@@ -22,7 +21,7 @@ function deathView({ time, app, deployment, pid, node, cause }) {
     element("b", {}, name(app && app !== deployment ? `${deployment} (${app})` : deployment)),
     pid ? element("span", {}, `pid ${pid}`) : null,
     node ? nodeName(node) : null,
-    element("time", {}, moment(time)),
+    element("time", {}, timestamp(time)),
   );
   return element("li", {}, who, element("p", { class: "problem" }, cause));
 }

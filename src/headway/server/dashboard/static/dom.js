@@ -7,16 +7,16 @@ export function element(tag, attributes, ...children) {
   return filled(document.createElement(tag), attributes, children);
 }
 
-export function shape(tag, attributes, ...children) {
+export function svg(tag, attributes, ...children) {
   return filled(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 }
 
-/** A name that someone chose. It may be cut short, and cannot reverse the text around it. */
+/** A user-chosen name. It may be cut short, and cannot reverse the text around it. */
 export const name = (text) => element("bdi", { class: "name", title: text }, text);
 
 const shown = new WeakMap();
 
-/** Builds anew only if `state` has changed, so that a reader's selection survives. */
+/** Rebuilds the children only if `state` has changed, so that a reader's selection survives. */
 export function show(parent, state, build) {
   const key = JSON.stringify(state);
   if (shown.get(parent) === key) return;
@@ -25,7 +25,7 @@ export function show(parent, state, build) {
 }
 
 /** Gives a select its options, as pairs of value and text, and keeps what was chosen. */
-export function offer(select, options) {
+export function setOptions(select, options) {
   const chosen = select.value;
   show(select, options, () =>
     options.map(([value, text]) => new Option(text, value, false, `${value}` === chosen)),

@@ -1,13 +1,13 @@
 // The batch jobs' states and progress, with a rate from the counts that this page has seen.
 
 import { byId, element, name, show } from "./dom.js";
+import { counted, duration, number, timestamp } from "./format.js";
 import { causeOf, request } from "./server.js";
-import { counted, duration, moment, number } from "./words.js";
 
 const RATE_SECONDS = 60;
-const FEWEST_LINES = 4; // from which a rate is worth giving
+const FEWEST_LINES = 4; // a rate from fewer would be noise
 
-/** By id. A row's button outlasts its text, so that no refresh takes a click or the focus. */
+/** By job id. A row's button is never rebuilt, so that a refresh takes no click or focus. */
 const rows = new Map();
 let toCancel = null;
 
@@ -60,11 +60,11 @@ function update(row, job, now) {
   row.button.hidden = !job.can_cancel;
   row.article.dataset.state = job.state;
   row.article.classList.toggle("ended", Boolean(job.ended_at));
-  show(row.text, { ...job, outlook: outlookOf(job, row.history) }, jobView);
+  show(row.text, { ...job, note: progressNote(job, row.history) }, jobView);
 }
 
-function outlookOf(job, history) {
-  if (job.ended_at) return `ended ${moment(job.ended_at)}`;
+function progressNote(job, history) {
+  if (job.ended_at) return `ended ${timestamp(job.ended_at)}`;
   const [first, last] = [history[0], history.at(-1)];
   if (!first || last.done - first.done < FEWEST_LINES) return "";
   const rate = (last.done - first.done) / (last.at - first.at);
@@ -89,7 +89,7 @@ function identity(job) {
   const model = job.model ? ["on", name(job.model)] : null;
   return [
     element("p", { class: "owner quiet" }, "Tenant", name(job.tenant), model),
-    element("p", { class: "id quiet", title: `Created ${moment(job.created_at)}` }, job.id),
+    element("p", { class: "id quiet", title: `Created ${timestamp(job.created_at)}` }, job.id),
   ];
 }
 
@@ -101,8 +101,8 @@ function progress(job) {
     job.failed > 0 && element("span", { class: "problem" }, `, ${number(job.failed)} failed`),
     job.unanswered > 0 && `, ${number(job.unanswered)} not answered`,
   );
-  const outlook = element("span", { class: "quiet" }, job.outlook);
-  return [bar(job), element("footer", {}, counts, outlook)];
+  const note = element("span", { class: "quiet" }, job.note);
+  return [bar(job), element("footer", {}, counts, note)];
 }
 
 function bar(job) {

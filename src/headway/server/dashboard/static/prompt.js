@@ -1,8 +1,8 @@
 // The box that sends a prompt, as any client would, and shows the reply as it streams.
 
-import { byId, offer } from "./dom.js";
-import { Refusal, causeOf, events, request } from "./server.js";
-import { counted, duration, number } from "./words.js";
+import { byId, setOptions } from "./dom.js";
+import { counted, duration, number } from "./format.js";
+import { ApiError, causeOf, events, request } from "./server.js";
 
 const MAX_TOKENS = 256;
 
@@ -10,13 +10,11 @@ const form = byId("prompt-form");
 let models = [];
 let running = null;
 
-export function offerModels(served) {
+export function showModels(served) {
   // An upstream engine's models have no kind.
   models = served.filter(({ kind }) => kind === "language model" || kind === null);
-  offer(
-    byId("model"),
-    models.map(({ id }) => [id, id]),
-  );
+  const options = models.map(({ id }) => [id, id]);
+  setOptions(byId("model"), options);
   form.hidden = !models.length;
   byId("no-model").hidden = !form.hidden;
 }
@@ -65,7 +63,7 @@ async function open(signal) {
   try {
     return await post("v1/chat/completions", { messages: [{ role: "user", content: prompt }] });
   } catch (error) {
-    if (!(error instanceof Refusal && error.message.includes("no chat template"))) throw error;
+    if (!(error instanceof ApiError && error.message.includes("no chat template"))) throw error;
     return post("v1/completions", { prompt }); // a base model continues the text
   }
 }
@@ -74,10 +72,8 @@ async function open(signal) {
 async function showReply(response, started) {
   const box = byId("reply");
   let [first, tokens, ending] = [null, 0, null];
-  for await (const {
-    choices: [choice],
-    usage,
-  } of events(response)) {
+  for await (const { choices, usage } of events(response)) {
+    const [choice] = choices;
     const thought = choice?.delta?.reasoning_content ?? "";
     const text = choice?.delta?.content ?? choice?.text ?? "";
     tokens = usage?.completion_tokens ?? tokens;

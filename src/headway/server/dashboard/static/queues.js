@@ -1,13 +1,12 @@
 // The requests at each deployment now, by tenant and class.
 
 import { byId, element, name, show } from "./dom.js";
-import { deploymentName } from "./names.js";
-import { CLASSES, number } from "./words.js";
+import { CLASSES, deploymentName, number } from "./format.js";
 
 const MOST_SHOWN = 10;
 
-export function showQueues({ queues, is_whole: isWhole }) {
-  byId("queue-note").textContent = isWhole
+export function showQueues({ queues, is_complete: isComplete }) {
+  byId("queue-note").textContent = isComplete
     ? ""
     : "Some figures are old: a process is slow to answer";
   const groups = Map.groupBy(queues, (row) => JSON.stringify([row.tag, row.tenant]));

@@ -3,30 +3,30 @@
 const ROOT = new URL("../../", import.meta.url);
 const STORED_KEY = "headway-key";
 
-/** The server's own answer that a request failed. */
-export class Refusal extends Error {
+/** An error response, as opposed to a lost connection. */
+export class ApiError extends Error {
   constructor(status, error) {
     super(error?.message ?? `the reply had the status ${status}`);
     this.status = status;
     this.code = error?.code;
-    this.isHeadways = Boolean(error);
+    this.hasErrorBody = Boolean(error);
   }
 }
 
 export const causeOf = (error) =>
-  error instanceof Refusal ? error.message : "the connection to the server was lost";
+  error instanceof ApiError ? error.message : "the connection to the server was lost";
 
-export const keptKey = () => sessionStorage.getItem(STORED_KEY);
-export const keepKey = (key) => sessionStorage.setItem(STORED_KEY, key);
+export const storedKey = () => sessionStorage.getItem(STORED_KEY);
+export const storeKey = (key) => sessionStorage.setItem(STORED_KEY, key);
 export const forgetKey = () => sessionStorage.removeItem(STORED_KEY);
 
 export async function request(path, options) {
-  const key = keptKey() && { Authorization: `Bearer ${keptKey()}` };
+  const key = storedKey() && { Authorization: `Bearer ${storedKey()}` };
   const headers = { ...key, ...options.headers };
   const response = await fetch(new URL(path, ROOT), { ...options, headers });
   if (response.ok) return response;
   const body = await response.json().catch(() => null);
-  throw new Refusal(response.status, body?.error);
+  throw new ApiError(response.status, body?.error);
 }
 
 /** Yields the JSON of each server-sent event. */
@@ -39,7 +39,7 @@ export async function* events(response) {
     for (const line of lines.filter((each) => each.startsWith("data: "))) {
       if (line === "data: [DONE]") return;
       const event = JSON.parse(line.slice("data: ".length));
-      if (event.error) throw new Refusal(response.status, event.error);
+      if (event.error) throw new ApiError(response.status, event.error);
       yield event;
     }
   }

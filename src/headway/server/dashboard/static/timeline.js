@@ -1,9 +1,8 @@
-// Draws what each device ran: one strip for the device, and a lane for each deployment on it.
+// Draws what each device ran: one strip for the device, and a row for each deployment on it.
 
-import { byId, element, name, shape } from "./dom.js";
-import { deploymentName } from "./names.js";
-import { absorb, className, cutsIn } from "./turns.js";
-import { CLASSES, counted, duration } from "./words.js";
+import { byId, element, name, svg } from "./dom.js";
+import { CLASSES, counted, deploymentName, duration } from "./format.js";
+import { className, cutsIn, mergeTurns } from "./turns.js";
 
 /** A strip is this many units wide, whatever its width on the screen. */
 const UNITS = 2000;
@@ -13,10 +12,10 @@ let latest = [];
 let frozen = null;
 let hasUpstream = false;
 
-export function showTimeline(data, reach) {
+export function showTimeline(data, lookback) {
   const deployed = new Set(data.deployments.map((each) => each.tag));
-  // An idle deployment has a lane too, so that the page stays put when its work starts.
-  latest = absorb(data, reach).map((device) => ({
+  // An idle deployment has a row too, so that the page stays put when its work starts.
+  latest = mergeTurns(data, lookback).map((device) => ({
     ...device,
     tags: device.tags.filter((tag) => deployed.has(tag)),
   }));
@@ -50,16 +49,16 @@ function deviceView(device, span) {
   whole.append(...markers(cuts, view));
   const note = device.isSilent ? "not answering" : counted(cuts.length, "cut-in");
   const title = [element("b", {}, name(device.name)), element("small", {}, name(device.host))];
-  const lanes = tags.map((tag) => {
+  const rows = tags.map((tag) => {
     const own = turns.filter((turn) => turn.tag === tag);
-    return lane("lane", name(deploymentName(tag)), strip(own, view), share(own, view));
+    return row("timeline-row", name(deploymentName(tag)), strip(own, view), share(own, view));
   });
   const total = [element("b", {}, `${share(turns, view)} busy`), element("small", {}, note)];
   const kind = device.isSilent ? "device silent" : "device";
-  return element("div", { class: kind }, lane("lane whole", title, whole, total), lanes);
+  return element("div", { class: kind }, row("timeline-row whole", title, whole, total), rows);
 }
 
-function lane(kind, label, track, figure) {
+function row(kind, label, track, figure) {
   const side = (part, content) => element("div", { class: part }, content);
   return element("div", { class: kind }, side("label", label), track, side("figure", figure));
 }
@@ -76,10 +75,10 @@ function share(turns, view) {
 function strip(turns, view) {
   const paths = CLASSES.toReversed().flatMap((kind) => {
     const own = turns.filter((turn) => className(turn) === kind);
-    return own.length ? [shape("path", { class: kind, d: outline(own, view) })] : [];
+    return own.length ? [svg("path", { class: kind, d: outline(own, view) })] : [];
   });
   const box = { viewBox: `0 0 ${UNITS} 1`, preserveAspectRatio: "none", "aria-hidden": true };
-  const track = element("div", { class: "track" }, shape("svg", box, paths));
+  const track = element("div", { class: "track" }, svg("svg", box, paths));
   track.addEventListener("pointermove", (event) => describe(event, turns, view));
   return track;
 }
@@ -97,7 +96,7 @@ function outline(turns, view) {
 }
 
 function markers(cuts, view) {
-  const bestLast = cuts.toSorted((a, b) => b.rank - a.rank); // which keeps a place that is shared
+  const bestLast = cuts.toSorted((a, b) => b.rank - a.rank); // the best wins a shared place
   const byPlace = new Map(bestLast.map((turn) => [Math.round(200 * place(turn.start, view)), turn]));
   return [...byPlace.values()].map((turn) => {
     const marker = element("i", { class: `marker ${className(turn)}` });
@@ -130,8 +129,8 @@ function describe(event, turns, view) {
 function axis(span) {
   const ticks = Array.from({ length: TICKS[span] }, (_, n) => span - (n * span) / TICKS[span]);
   const labels = [...ticks.map((seconds) => `−${seconds} s`), frozen ? "frozen" : "now"];
-  const marks = labels.map((label) => element("span", {}, label));
-  return lane("lane axis", null, element("div", { class: "ticks" }, marks), null);
+  const spans = labels.map((label) => element("span", {}, label));
+  return row("timeline-row axis", null, element("div", { class: "ticks" }, spans), null);
 }
 
 byId("span").addEventListener("change", draw);
