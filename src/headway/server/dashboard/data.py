@@ -113,7 +113,7 @@ class Load:
                 self._stale_at = now + max(FRESH_SECONDS, SECONDS_PER_REPLICA * replicas)
                 self._reading = {
                     "at": now,
-                    "is_whole": snapshot.is_fresh
+                    "is_complete": snapshot.is_fresh
                     and not any(each.totals.unresponsive for each in deployments),
                     "bounds": BUCKET_BOUNDS,
                     "queues": [row for each in deployments for row in _queues(each)],
@@ -168,7 +168,7 @@ class Overview:
             "run": self._run,
             "now": time.monotonic(),
             "date": time.time(),
-            "is_able": self._catalogue.is_able(),
+            "is_healthy": self._catalogue.is_able(),
             "problem": table.status["problem"],
             "deaths": table.status["deaths"],
             "apps": [

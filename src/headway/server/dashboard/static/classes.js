@@ -19,7 +19,8 @@ let baseline = null;
 
 export function showClasses({ deployments, load }) {
   const tags = [...new Set(deployments.map((each) => each.tag))];
-  setOptions(byId("scope"), [["", "All deployments"], ...tags.map((tag) => [tag, deploymentName(tag)])]);
+  const options = tags.map((tag) => [tag, deploymentName(tag)]);
+  setOptions(byId("scope"), [["", "All deployments"], ...options]);
   addSnapshot(load);
   draw();
 }
@@ -124,7 +125,7 @@ function countsOf(isWanted) {
   const sums = Array(bounds.length + 1).fill(0);
   for (const { tag, counts } of latencies.filter(isWanted)) {
     const increments = counts.map((count, n) => count - (before.get(tag)?.[n] ?? 0));
-    const wasReset = increments.some((count) => count < 0); // its app was deleted, and deployed again
+    const wasReset = increments.some((count) => count < 0); // its app was deployed anew
     (wasReset ? counts : increments).forEach((count, n) => (sums[n] += count));
   }
   return sums;
