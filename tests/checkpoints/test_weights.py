@@ -108,7 +108,7 @@ def test_weights_that_transformers_would_take_from_other_files_are_refused(
     folder, refusal, monkeypatch
 ):
     (folder / "adapter_config.json").write_text("{}")
-    monkeypatch.setattr("headway.checkpoints.tensors.find_spec", lambda name: name == "peft")
+    monkeypatch.setattr("headway.checkpoints.safetensors.find_spec", lambda name: name == "peft")
     assert "merge the adapter" in refusal(folder)
     update_json(folder / "config.json", transformers_weights="other.safetensors")
     assert "transformers_weights" in refusal(folder)

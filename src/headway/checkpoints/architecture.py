@@ -1,17 +1,16 @@
 """A decoder as the backends see it: one shape and one set of tensors for every model family."""
 
+import copy
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import Any, Literal
 
 import numpy as np
-from numpy.typing import NDArray
 
-from headway.checkpoints.quantised import Stored
-
-Matrix = NDArray[Any]
-"""(outputs, inputs), C-contiguous, in the checkpoint's own type: bfloat16, float16 or float32."""
-
-Vector = NDArray[np.float32]
+from headway.checkpoints import weights
+from headway.checkpoints.quantised import Matrix as Matrix
+from headway.checkpoints.quantised import Stored, stack
+from headway.checkpoints.quantised import Vector as Vector
+from headway.models.spec import ModelSpec
 
 
 @dataclass(frozen=True)
@@ -78,27 +77,70 @@ class LayerWeights:
     post_mlp_norm: Vector | None = None
 
 
-class Weights(Protocol):
-    """Those of a run of layers. It holds no tensor: each call reads new arrays, for the caller."""
+def config_of(spec: ModelSpec) -> ModelConfig:
+    first: Any = spec.layers[0]
+    mixer = first.mixer
+    no_rope = (0.0,) * (mixer.head_dim // 2)
+    return ModelConfig(
+        spec.vocab_size,
+        spec.hidden_size,
+        first.ffn.intermediate_size,
+        mixer.heads,
+        mixer.kv_heads,
+        mixer.head_dim,
+        spec.max_len,
+        first.before.eps,
+        mixer.scale,
+        spec.embedding.scale if spec.embedding else 1.0,
+        first.ffn.activation,
+        tuple(
+            LayerConfig(
+                x.mixer.rope.frequencies if x.mixer.rope else no_rope,
+                getattr(x.mixer, "window", None),
+            )
+            for x in spec.layers
+        ),
+    )
 
-    has_embedding: bool
-    has_head: bool
-    is_quantised: bool
-    """Whether any matrix is."""
-    dtype: np.dtype[Any]
-    """The matrices' type, or one that can stand in for them all."""
-    nbytes: int
-    """The memory that all of them take on a CPU."""
-    layer_nbytes: int
-    table_nbytes: int
-    """Of the embedding, and of the head."""
 
-    def embedding(self) -> Stored: ...
+class Weights:
+    def __init__(self, spec: ModelSpec, source: weights.Weights) -> None:
+        self._source = source = copy.copy(source)
+        source.is_int8 = False
+        self.has_embedding, self.has_head = bool(spec.embedding), bool(spec.final_norm)
+        self.is_quantised, self.dtype, self.nbytes = (
+            source.is_quantised,
+            source.dtype,
+            source.nbytes,
+        )
+        self.layer_nbytes, self.table_nbytes = max(source.layer_nbytes), source.table_nbytes
+        self._is_embedder = spec.head is None
+
+    def embedding(self) -> Stored:
+        table: Stored = self._source.embedding()["tokens.weight"]
+        return table
 
     def head(self) -> Stored | None:
-        """None if `embedding` serves as the head too."""
+        return None if self._is_embedder else self._source.head()
 
-    def final_norm(self) -> Vector: ...
+    def final_norm(self) -> Vector:
+        gain: Vector = self._source.final_norm()["weight"]
+        return gain
 
     def layer(self, index: int) -> LayerWeights:
-        """`index` counts from the first of the run."""
+        t = self._source.layer(index)
+        has_bias = "mixer.q.bias" in t
+        return LayerWeights(
+            t["mixer.before.weight"],
+            stack([t[f"mixer.{x}.weight"] for x in "qkv"]),
+            t["mixer.o.weight"],
+            t["ffn.before.weight"],
+            t["ffn.gate.weight"],
+            t["ffn.up.weight"],
+            t["ffn.down.weight"],
+            np.concatenate([t[f"mixer.{x}.bias"] for x in "qkv"]) if has_bias else None,
+            t.get("mixer.q_norm.weight"),
+            t.get("mixer.k_norm.weight"),
+            t.get("mixer.after.weight"),
+            t.get("ffn.after.weight"),
+        )

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 
 from pydantic import Field
 
-from headway.checkpoints.documents import Document, parse, read_object
-from headway.checkpoints.source import Source
+from headway.checkpoints.source import Source, read_object
 from headway.checkpoints.tokenizer import Tokenizer
 from headway.checkpoints.tokenizer_config import TokenizerConfig
+from headway.models.parsing import Document, parse
 
 MAX_TEMPERATURE = 100
 REPETITION_PENALTY_RANGE = (0.01, 100)

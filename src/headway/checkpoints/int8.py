@@ -6,7 +6,7 @@ from headway.checkpoints.architecture import LayerWeights, Vector, Weights
 from headway.checkpoints.quantised import INT8_BYTES, Stored, to_int8
 
 
-class Int8Weights:
+class Int8Weights(Weights):
     def __init__(self, whole: Weights) -> None:
         self._whole = whole
         self.has_embedding, self.has_head = whole.has_embedding, whole.has_head

@@ -1,11 +1,22 @@
-"""A matrix of small whole numbers, with the scales that make them weights."""
+"""Matrices as checkpoints store them: floats, or small integers with scales."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
+
+Vector = NDArray[np.float32]
+Matrix = NDArray[Any]
+"""(outputs, inputs), C-contiguous, in one of `DTYPES`."""
+
+DTYPES: dict[str, np.dtype[Any]] = {
+    "BF16": np.dtype(ml_dtypes.bfloat16),
+    "F16": np.dtype(np.float16),
+    "F32": np.dtype(np.float32),
+}
 
 BLOCK = 32
 INT8_BYTES = 1 + 2 / BLOCK
@@ -62,7 +73,7 @@ class Quantised:
         return weights
 
 
-Stored = NDArray[Any] | Quantised
+Stored = Matrix | Quantised
 """A matrix as a checkpoint keeps it."""
 
 
@@ -71,6 +82,17 @@ def form(matrix: Stored) -> object:
     if isinstance(matrix, Quantised):
         return matrix.bits, matrix.scales.shape[1:], matrix.steps is None
     return matrix.dtype.name
+
+
+def stack(parts: Sequence[Any]) -> tuple[Stored, ...]:
+    """One matrix with the rows of all `parts`, or the parts as they are if their forms differ."""
+    if len(set(map(form, parts))) > 1:
+        return tuple(parts)
+    if not isinstance(parts[0], Quantised):
+        return (np.concatenate(parts),)
+    values, scales, steps = zip(*((x.values, x.scales, x.steps) for x in parts), strict=True)
+    all_steps = None if steps[0] is None else np.concatenate(steps)
+    return (Quantised(parts[0].bits, np.concatenate(values), np.concatenate(scales), all_steps),)
 
 
 def floats(matrix: Stored) -> NDArray[np.float32]:

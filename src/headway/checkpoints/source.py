@@ -1,7 +1,9 @@
 """Where a checkpoint's files come from."""
 
+import json
 from abc import ABC, abstractmethod
 from pathlib import Path
+from typing import Any
 
 from headway.exceptions import CheckpointError
 
@@ -64,3 +66,20 @@ class Folder(Source):
 
 def damaged(path: Path, cause: object) -> CheckpointError:
     return CheckpointError(f"{path} is damaged ({cause!s:.200}); delete it and download it again")
+
+
+def read_json(path: Path) -> object:
+    try:
+        return json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise damaged(path, f"not JSON: {error}") from error
+
+
+def read_object(path: Path | None) -> dict[str, Any]:
+    """The JSON object in a file. An optional file that is absent reads as an empty object."""
+    if path is None:
+        return {}
+    content = read_json(path)
+    if not isinstance(content, dict):
+        raise damaged(path, "not a JSON object")
+    return content

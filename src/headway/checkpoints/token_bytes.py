@@ -10,7 +10,7 @@ from typing import Any
 
 from tokenizers import decoders
 
-from headway.checkpoints.documents import unsupported
+from headway.models.parsing import unsupported
 
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _UNPRINTABLE = sorted(set(range(0x100)) - set(_PRINTABLE))

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
-from headway.checkpoints.documents import Document
 from headway.checkpoints.token_bytes import SPACE_MARK, sentencepiece_decoder
+from headway.models.parsing import Document
 
 
 class PreTokenizerSpec(NamedTuple):

@@ -9,8 +9,7 @@ from typing import Any
 from pydantic import Field
 from tokenizers import AddedToken, Tokenizer
 
-from headway.checkpoints.documents import Document, parse, read_object
-from headway.checkpoints.source import Source, damaged
+from headway.checkpoints.source import Source, damaged, read_object
 from headway.checkpoints.tokenizer_classes import (
     PRE_TOKENIZERS,
     TokenizerClass,
@@ -18,6 +17,7 @@ from headway.checkpoints.tokenizer_classes import (
     choose_class,
 )
 from headway.exceptions import CheckpointError
+from headway.models.parsing import Document, parse
 
 _CONFIG, _MAP, _ADDED = "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"
 _STANDARD_NAMES = [f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]

@@ -11,27 +11,27 @@ from typing import Any
 import torch
 import transformers
 
-from headway.checkpoints.chat_template import ChatTemplate, read_chat_template
-from headway.checkpoints.documents import unsupported
-from headway.checkpoints.generation import GenerationDefaults, read_generation_defaults
+from headway.checkpoints.chat_template import read_chat_template
+from headway.checkpoints.checkpoint import ModelMetadata
+from headway.checkpoints.generation import read_generation_defaults
 from headway.checkpoints.opening import opened
+from headway.checkpoints.safetensors import list_tensors, mismatch
 from headway.checkpoints.source import Folder, Source
-from headway.checkpoints.tensors import StoredTensor, list_tensors, mismatch
+from headway.checkpoints.tensors import StoredTensor
 from headway.checkpoints.tokenizer import Tokenizer, load_tokenizer
 from headway.checkpoints.tokenizer_config import TokenizerConfig, read_tokenizer_config
 from headway.checkpoints.transformers_config import Extent, check_config, check_fields, read_extent
 from headway.exceptions import CheckpointError, HeadwayError
+from headway.models.parsing import unsupported
 
 _HALVES = {"BF16": torch.bfloat16, "F16": torch.float16}
 
 
 @dataclass(frozen=True)
-class TransformersCheckpoint:
-    name: str
+class TransformersCheckpoint(ModelMetadata):
     config: Extent
-    tokenizer: Tokenizer
-    chat_template: ChatTemplate | None
-    generation: GenerationDefaults
+    is_shortened: bool
+    """Whether the model could go on past `max_len`, by changing its RoPE frequencies."""
     num_parameters: int
     dtype: torch.dtype
     """Of the largest tensor."""
@@ -39,7 +39,9 @@ class TransformersCheckpoint:
     _whereabouts: Mapping[str, Any]
 
     @staticmethod
-    def open(model: str | os.PathLike[str], *, trust_remote_code: bool) -> "TransformersCheckpoint":
+    def open(
+        model: str | os.PathLike[str], *, trust_remote_code: bool = False
+    ) -> "TransformersCheckpoint":
         """Downloads and checks the files, and reads no tensor. Raises `CheckpointError`."""
         with opened(model) as source:
             check_fields(source, trust_remote_code)
@@ -59,7 +61,18 @@ class TransformersCheckpoint:
         dtype = _HALVES.get(max(tensors, key=lambda tensor: tensor.size).dtype, torch.float32)
         size = sum(tensor.size for tensor in tensors)
         return TransformersCheckpoint(
-            source.name, extent, tokenizer, template, defaults, size, dtype, config, whereabouts
+            source.name,
+            extent.vocab_size,
+            extent.max_len,
+            tokenizer,
+            template,
+            defaults,
+            extent,
+            extent.is_shortened,
+            size,
+            dtype,
+            config,
+            whereabouts,
         )
 
     def build(self, dtype: torch.dtype) -> Any:

@@ -7,9 +7,9 @@ from typing import Any
 import transformers
 from pydantic import AliasChoices, Field
 
-from headway.checkpoints.documents import Document, parse, read_object, refuse_options, unsupported
-from headway.checkpoints.source import Source
+from headway.checkpoints.source import Source, read_object
 from headway.exceptions import CheckpointError
+from headway.models.parsing import Document, parse, refuse_options, unsupported
 
 DEFAULT_MAX_LEN = 8192
 """For a model that states no limit, as recurrent ones do."""

@@ -1,165 +1,179 @@
-"""A checkpoint's tensors under the names and in the layout that backends use."""
+"""The loader: reads the tensors that a `ModelSpec` lists, from files of any format."""
 
+import copy
 import math
-from collections.abc import Collection, Mapping
-from typing import Any, Literal
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from headway.checkpoints.architecture import LayerWeights, Matrix, ModelConfig, Vector
-from headway.checkpoints.documents import unsupported
-from headway.checkpoints.families import Family
-from headway.checkpoints.source import Source
-from headway.checkpoints.tensors import (
-    DTYPES,
-    StoredTensor,
-    are_equal,
-    list_tensors,
-    mismatch,
-    read_floats,
-    read_stacked,
-    require_tensor,
-)
+from headway.checkpoints.gguf.blocks import unpack
+from headway.checkpoints.quantised import DTYPES, INT8_BYTES, Stored, to_int8
+from headway.checkpoints.tensors import TensorFiles
+from headway.models.family import Names
+from headway.models.spec import ModelSpec, Shapes
 
-Shapes = dict[str, tuple[int, ...]]
-"""Stored tensors by name. Several are stacked, in order."""
-HeadKind = Literal["own", "tied", "unused"]
-"""What config.json says of the output head, or "unused" in an embedder."""
+Tensors = dict[str, Any]
+"""A block's weights, by the names in its `tensors`. A vector is float32. A matrix is `Stored`."""
 
-_EMBEDDING = "model.embed_tokens.weight"
-_FINAL_NORM = "model.norm.weight"
-_HEAD = "lm_head.weight"
-_BARE = ("embed_tokens.", "layers.", "norm.")
-"""How names begin in a model that was saved without its head, as embedders are."""
+_ROTATED = ("mixer.q.", "mixer.k.")
 
 
-class SafetensorsWeights:
-    is_quantised = False
+class _Place(NamedTuple):
+    """Where one of a block's tensors is stored."""
+
+    name: str
+    shape: tuple[int, ...]
+    """Of the stored tensor, which may stack several."""
+    rows: range
+
+
+_Places = dict[str, _Place]
+
+
+class Weights:
+    """The weights of one stage of a model, or of all of it.
+
+    Tensors are checked on construction, and none is held: each call reads new arrays, which the
+    caller owns. The quirks of the file format are undone, so a backend sees one layout.
+    """
 
     def __init__(
-        self, source: Source, config: ModelConfig, family: Family, layers: range, head: HeadKind
+        self, files: TensorFiles, names: Mapping[str, Names], model: ModelSpec, layers: range
     ) -> None:
-        self.has_embedding = 0 in layers
-        self.has_head = len(config.layers) - 1 in layers
-        self._family = family
-        layouts = [_layer_layout(config, family, index) for index in range(len(config.layers))]
-        self._layers = layouts[layers.start : layers.stop]
+        self._files, self._stage = files, model.stage(layers)
+        modules = {module: files.name(each) for module, each in names.items()}
+        self._ends = {
+            part: _locate(block.tensors(model.hidden_size), modules, part=part)
+            for part in ("embedding", "final_norm", "head", "classifier")
+            if (block := getattr(model, part))
+        }
+        self._model_layers = [
+            _locate(layer.tensors(model.hidden_size), modules, layer=index)
+            for index, layer in enumerate(model.layers)
+        ]
+        self._layers = self._model_layers[layers.start : layers.stop]
+        if model.head and (self._stage.embedding or self._stage.head):
+            self._tie_tables()
 
-        table = (config.vocab_size, config.hidden_size)
-        self._embedding, self._head = _EMBEDDING, _HEAD if head == "own" else _EMBEDDING
-        if head == "tied" and (self.has_embedding or self.has_head):
-            self._embedding, self._head = _tied_tables(source, table, compare=self.has_head)
-        first: Shapes = {self._embedding: table}
-        last: Shapes = {self._head: table, _FINAL_NORM: (config.hidden_size,)}
-        wanted = (first if self.has_embedding else {}) | (last if self.has_head else {})
-        wanted |= _tensors(self._layers)
-        self._stored = _list(source, wanted)
-        stored_as = _verify(self._stored, wanted, first | last | _tensors(layouts))
+        own_ends = [places for part, places in self._ends.items() if getattr(self._stage, part)]
+        self._wanted = _shapes([*own_ends, *self._layers])
+        self._stored = files.check(
+            self._wanted, _shapes([*self._ends.values(), *self._model_layers])
+        )
 
-        self.dtype: np.dtype[Any] = DTYPES[stored_as]
-        self.nbytes = self._size(wanted)
-        self.layer_nbytes = self._size(_tensors(layouts[:1]))
-        self.table_nbytes = self._size(first)
+        types = {tensor.dtype for tensor in self._stored.values() if len(tensor.shape) == 2}
+        self.is_quantised = not types <= DTYPES.keys()
+        """Whether any matrix is."""
+        self.is_int8 = False
+        """Whether float matrices are rounded to int8 as they are read."""
+        is_uniform = len(types) == 1 and not self.is_quantised
+        self.dtype: np.dtype[Any] = DTYPES[types.pop() if is_uniform else "BF16"]
+        """The stored matrices' type, or one that can stand in for them all."""
 
-    def embedding(self) -> Matrix:
-        return self._read(self._embedding)
+    def as_int8(self) -> "Weights":
+        rounded = copy.copy(self)
+        rounded.is_int8 = rounded.is_quantised = True
+        return rounded
 
-    def head(self) -> Matrix | None:
-        is_shared = self._head == self._embedding and self.has_embedding
-        return None if is_shared else self._read(self._head)
+    @property
+    def nbytes(self) -> int:
+        """The memory that this stage's weights take on a CPU."""
+        return self._nbytes(self._wanted)
 
-    def final_norm(self) -> Vector:
-        return self._read(_FINAL_NORM)
+    @property
+    def layer_nbytes(self) -> list[int]:
+        """For each layer of the whole model, so that one stage's files suffice for a plan."""
+        return [self._nbytes(_shapes([places])) for places in self._model_layers]
 
-    def layer(self, index: int) -> LayerWeights:
-        parts: dict[str, Any] = {part: self._read(*x) for part, x in self._layers[index].items()}
-        return LayerWeights(qkv=(parts.pop("qkv"),), **parts)
+    @property
+    def table_nbytes(self) -> int:
+        """Of the embedding, or of the head with its norm, whichever is larger."""
+        last = [self._ends.get(part, {}) for part in ("final_norm", "head")]
+        return max(self._nbytes(_shapes(end)) for end in ([self._ends["embedding"]], last))
 
-    def _size(self, shapes: Shapes) -> int:
-        return sum(math.prod(s) * (self.dtype.itemsize if s[1:] else 4) for s in shapes.values())
+    def embedding(self) -> Tensors:
+        return self._read_all(self._ends["embedding"])
 
-    def _read(self, *names: str) -> Matrix:
-        tensors = [self._stored[name] for name in names]
-        if len(tensors[0].shape) == 2:
-            return read_stacked(tensors)
-        vector = read_floats(tensors)
-        if names[0].endswith("norm.weight"):
-            vector += self._family.gain_offset
-        return vector
+    def layer(self, index: int) -> Tensors:
+        """`index` counts from the stage's first layer."""
+        head_dim = self._stage.layers[index].mixer.head_dim if self._files.interleaves_rope else 0
+        return {
+            name: self._read(name, place, head_dim if name.startswith(_ROTATED) else 0)
+            for name, place in self._layers[index].items()
+        }
+
+    def final_norm(self) -> Tensors:
+        return self._read_all(self._ends["final_norm"])
+
+    def head(self) -> Stored | None:
+        """None if this stage's token embedding serves as the head too."""
+        place = self._ends["head"]["weight"]
+        if self._stage.embedding and place == self._ends["embedding"]["tokens.weight"]:
+            return None
+        return self._read("weight", place)
+
+    def classifier(self) -> Tensors:
+        return self._read_all(self._ends["classifier"])
+
+    def _tie_tables(self) -> None:
+        embedding, head = self._ends["embedding"], self._ends["head"]
+        tokens, logits = embedding["tokens.weight"], head["weight"]
+        first, last = self._files.tables(
+            tokens.name, logits.name, logits.shape, needs_head=self._stage.head is not None
+        )
+        embedding["tokens.weight"] = tokens._replace(name=first)
+        head["weight"] = logits._replace(name=last)
+
+    def _nbytes(self, shapes: Shapes) -> int:
+        total = 0
+        for name, shape in shapes.items():
+            if len(shape) == 1:
+                total += 4 * shape[0]
+            elif name in self._stored:
+                total += self._stored[name].nbytes
+            else:  # another stage's, in a shard that was not downloaded
+                total += math.prod(shape) * self.dtype.itemsize
+        return int(total * (INT8_BYTES / self.dtype.itemsize)) if self.is_int8 else total
+
+    def _read_all(self, places: _Places) -> Tensors:
+        return {name: self._read(name, place) for name, place in places.items()}
+
+    def _read(self, name: str, place: _Place, interleaved_head_dim: int = 0) -> Stored:
+        tensor = self._stored[place.name]
+        if len(place.shape) == 1:
+            vector = tensor.read_floats()[place.rows.start : place.rows.stop]
+            if name.endswith("weight"):  # only a norm's weight is a vector
+                vector += self._files.norm_offset
+            return _deinterleave(vector, interleaved_head_dim)
+        data = _deinterleave(tensor.read_bytes(place.rows), interleaved_head_dim)
+        matrix = unpack(data, tensor.dtype)
+        return to_int8(matrix) if self.is_int8 else matrix
 
 
-def _list(source: Source, wanted: Collection[str]) -> dict[str, StoredTensor]:
-    stored = list_tensors(source, {*wanted, *(name.removeprefix("model.") for name in wanted)})
-    if any(name.startswith(_BARE) for name in stored):
-        # Embedders are saved so, and only this file tells one from a language model.
-        source.find("modules.json")  # raises if the cache cannot tell
-    return {"model." * name.startswith(_BARE) + name: tensor for name, tensor in stored.items()}
-
-
-def _tied_tables(source: Source, shape: tuple[int, ...], *, compare: bool) -> tuple[str, str]:
-    """The names of the embedding and the head, where config.json ties them.
-
-    As in transformers, either one serves as both if it is stored alone, and two that differ are
-    not tied: a fine-tune often trains the head and leaves the config as it was.
-    """
-    stored = _list(source, (_EMBEDDING, _HEAD))
-    if _HEAD in stored and _EMBEDDING not in stored:
-        return _HEAD, _HEAD
-    if _HEAD in stored and compare:
-        tables = (require_tensor(stored, name, shape) for name in (_EMBEDDING, _HEAD))
-        if not are_equal(*tables):
-            return _EMBEDDING, _HEAD
-    return _EMBEDDING, _EMBEDDING
-
-
-def _layer_layout(config: ModelConfig, family: Family, index: int) -> dict[str, Shapes]:
-    """The stored tensors that make up each field of one layer's `LayerWeights`."""
-    hidden, inner = config.hidden_size, config.intermediate_size
-    queries, keys = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
-    rows = {"q": queries, "k": keys, "v": keys}
-    layout: dict[str, Shapes] = {
-        "attention_norm": {"input_layernorm.weight": (hidden,)},
-        "qkv": {f"self_attn.{x}_proj.weight": (rows[x], hidden) for x in "qkv"},
-        "o": {"self_attn.o_proj.weight": (hidden, queries)},
-        "mlp_norm": {"post_attention_layernorm.weight": (hidden,)},
-        "gate": {"mlp.gate_proj.weight": (inner, hidden)},
-        "up": {"mlp.up_proj.weight": (inner, hidden)},
-        "down": {"mlp.down_proj.weight": (hidden, inner)},
-    }
-    if family.qkv_bias:
-        layout["qkv_bias"] = {f"self_attn.{x}_proj.bias": (rows[x],) for x in "qkv"}
-    if family.qk_norm:
-        layout["q_norm"] = {"self_attn.q_norm.weight": (config.head_dim,)}
-        layout["k_norm"] = {"self_attn.k_norm.weight": (config.head_dim,)}
-    if family.sandwich_norms:
-        # Here the name that Llama gives to the MLP's norm means what it says.
-        layout["post_attention_norm"] = layout["mlp_norm"]
-        layout["mlp_norm"] = {"pre_feedforward_layernorm.weight": (hidden,)}
-        layout["post_mlp_norm"] = {"post_feedforward_layernorm.weight": (hidden,)}
+def _locate(shapes: Shapes, modules: Mapping[str, str], part: str = "", layer: int = 0) -> _Places:
+    """Names the tensors of a `part` such as "embedding", or without one, those of a `layer`."""
+    prefix = "" if part else modules["layer"].format(layer) + "."
+    spans, rows = {}, Counter[str]()
+    for name, shape in shapes.items():
+        module, _, suffix = f"{part}.{name}".removeprefix(".").rpartition(".")
+        stored = f"{prefix}{modules[module]}.{suffix}"
+        spans[name] = stored, range(rows[stored], rows[stored] + shape[0])
+        rows[stored] += shape[0]
     return {
-        part: {f"model.layers.{index}.{name}": shape for name, shape in shapes.items()}
-        for part, shapes in layout.items()
+        name: _Place(stored, (rows[stored], *shapes[name][1:]), span)
+        for name, (stored, span) in spans.items()
     }
 
 
-def _tensors(layouts: list[dict[str, Shapes]]) -> Shapes:
-    return {
-        name: shape for each in layouts for part in each.values() for name, shape in part.items()
-    }
+def _shapes(parts: Iterable[_Places]) -> Shapes:
+    return {place.name: place.shape for places in parts for place in places.values()}
 
 
-def _verify(stored: Mapping[str, StoredTensor], wanted: Shapes, known: Shapes) -> str:
-    """Returns the type of the matrices."""
-    dtype = ""
-    for name, shape in wanted.items():
-        tensor = require_tensor(stored, name, shape)
-        if len(shape) == 2 and tensor.dtype != (dtype := dtype or tensor.dtype):
-            raise unsupported(
-                f"a mix of {dtype} and {tensor.dtype} matrices ({name})",
-                "save the model in one type",
-            )
-    # Some checkpoints store a copy of a tied head, or frequencies that the config determines.
-    for name in sorted(stored.keys() - known.keys() - {_HEAD}):
-        if not name.endswith("rotary_emb.inv_freq"):
-            raise mismatch(f"the weights hold {name}, which the model has no place for")
-    return dtype
+def _deinterleave(rows: NDArray[Any], head_dim: int) -> NDArray[Any]:
+    """Puts each head's rows back in transformers' order. With a `head_dim` of 0, leaves them."""
+    if not head_dim:
+        return rows
+    return rows.reshape(-1, head_dim // 2, 2, *rows.shape[1:]).swapaxes(1, 2).reshape(rows.shape)

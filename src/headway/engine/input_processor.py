@@ -45,7 +45,7 @@ class InputProcessor:
     ) -> None:
         self.tokenizer = checkpoint.tokenizer
         self.max_model_len = max_model_len
-        self._vocab_size = checkpoint.config.vocab_size
+        self._vocab_size = checkpoint.vocab_size
         self._template = checkpoint.chat_template
         self._defaults = checkpoint.generation
         self._bos = self.tokenizer.encode("", add_special_tokens=True)[:1]

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from headway.backends.interface import BackendOptions, ModelBackend
 from headway.checkpoints import Checkpoint, ModelMetadata, is_encoder
-from headway.checkpoints.gaps import find_unsupported_feature
+from headway.checkpoints.checkpoint import find_unsupported_feature
 from headway.device.turn import SoleTurn, Turn
 from headway.engine.calibration import calibrate
 from headway.engine.core import EngineCore
@@ -83,7 +83,7 @@ def needs_built_in(option: str, model: str | os.PathLike[str], gap: str) -> Inva
 def backend_options(
     outline: "ModelMetadata | TransformersCheckpoint", options: EngineOptions
 ) -> BackendOptions:
-    longest = outline.config.max_len
+    longest = outline.max_len
     if options.max_model_len and options.max_model_len > longest:
         raise InvalidRequest(
             f"max_model_len must be at most {longest}, the model's own limit; "
@@ -109,7 +109,7 @@ def assemble(
             f"max_model_len is {options.max_model_len}, but the KV cache holds {cache_tokens} "
             "tokens; lower it, or raise kv_cache_memory"
         )
-    max_model_len = min(options.max_model_len or outline.config.max_len, cache_tokens)
+    max_model_len = min(options.max_model_len or outline.max_len, cache_tokens)
     cost = calibrate(pipeline, max_model_len)
     scheduler = TokenScheduler(pipeline.capacity, options.policy(), cost)
     return LoadedModel(

@@ -8,6 +8,8 @@ import math
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from headway.scheduling.tokens.state import FullKV, LayerState, SlidingWindowKV
+
 Shapes = dict[str, tuple[int, ...]]
 """Tensors by name. A matrix is (outputs, inputs)."""
 
@@ -68,6 +70,11 @@ class Attention:
     def kv_values_per_token(self) -> int:
         return 2 * self.kv_heads * self.head_dim
 
+    @property
+    def state(self) -> LayerState:
+        """What a sequence keeps in this layer from one step to the next."""
+        return FullKV(self.kv_values_per_token)
+
     def tensors(self, width: int) -> Shapes:
         queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
         return {
@@ -86,6 +93,10 @@ class SlidingAttention(Attention):
 
     window: int
     """How many positions a token attends to, its own included."""
+
+    @property
+    def state(self) -> LayerState:
+        return SlidingWindowKV(self.kv_values_per_token, self.window)
 
 
 Mixer = Attention | SlidingAttention

@@ -133,7 +133,7 @@ def test_every_pooling_and_step_is_as_on_a_cpu(device):
     rng, lengths = np.random.default_rng(0), np.array([3, 1, 7], np.int32)
     rows, weight, bias = (rng.standard_normal(s, np.float32) for s in [(11, 4), (24, 24), 24])
     dense = Affine(weight / 5, bias)
-    steps = Dense(dense, tanh=True), Normalize(), Dense(dense, tanh=False)
+    steps = Dense(*dense, tanh=True), Normalize(), Dense(*dense, tanh=False)
     head = Head(Pooling.__args__, steps, 24)
     vectors = Pooler(head, device).read_out(torch.tensor(rows, device=device), lengths)
     np.testing.assert_allclose(vectors, read_out(head, rows, lengths.tolist()), atol=1e-5)

@@ -24,8 +24,8 @@ from headway.backends.transformers.cache import (
 )
 from headway.backends.transformers.model import TransformersModel
 from headway.backends.transformers.runner import ModelRunner
-from headway.checkpoints.documents import unsupported
 from headway.exceptions import CheckpointError
+from headway.models.parsing import unsupported
 
 _LENGTH = 12
 _STEPS = ((6, 1), (4, 2), (1, 1), (1, 1))

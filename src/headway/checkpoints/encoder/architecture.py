@@ -1,19 +1,24 @@
 """An encoder as the backends see it: one shape and one set of tensors for every model family."""
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
 
 from headway.checkpoints.architecture import Matrix, Vector
+from headway.checkpoints.encoder.head import Normalize, Pooling, PoolingHead, Projection
+from headway.checkpoints.quantised import floats
+from headway.checkpoints.weights import Weights
+from headway.models.spec import ModelSpec
 
+__all__ = ["Normalize", "Pooling"]
 Kind = Literal["embedder", "reranker"]
-Pooling = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
+Head = PoolingHead
+Dense = Projection
 
 
 @dataclass(frozen=True)
 class EncoderConfig:
-    kind: Kind
-    family: str
-    """The `model_type` of config.json."""
     vocab_size: int
     hidden_size: int
     intermediate_size: int
@@ -68,26 +73,58 @@ class EncoderLayer(NamedTuple):
     down: Affine
 
 
-@dataclass(frozen=True)
-class Dense:
-    linear: Affine  # in float32
-    tanh: bool
+class EncoderWeights:
+    def __init__(self, source: Weights, layers: int) -> None:
+        self._source, self._layers, self.table_nbytes = source, layers, source.table_nbytes
+
+    def embeddings(self) -> Embeddings:
+        t = self._source.embedding()
+        return Embeddings(
+            t["tokens.weight"], floats(t["positions.weight"]), floats(t["segments.weight"])
+        )
+
+    def layer(self, index: int) -> EncoderLayer:
+        t = self._source.layer(index)
+        return EncoderLayer(
+            self._norm_before(index),
+            _affine(t, "mixer.q", "mixer.k", "mixer.v"),
+            *(_affine(t, x) for x in ("mixer.o", "mixer.after_sum", "ffn.up", "ffn.down")),
+        )
+
+    def final_norm(self) -> Affine:
+        return self._norm_before(self._layers)
+
+    def _norm_before(self, index: int) -> Affine:
+        if index:
+            return _affine(self._source.layer(index - 1), "ffn.after_sum")
+        return _affine(self._source.embedding(), "norm")
+
+
+def _affine(t: dict[str, Any], *names: str) -> Affine:
+    return Affine(
+        *(np.concatenate([floats(t[f"{n}.{x}"]) for n in names]) for x in ("weight", "bias"))
+    )
 
 
 @dataclass(frozen=True)
-class Normalize:
-    """Scales a vector to a length of 1."""
+class Bert:
+    config: EncoderConfig
+    weights: EncoderWeights
 
 
-@dataclass(frozen=True)
-class Head:
-    """From a sequence's last rows to its vector. A reranker's has one value, the logit."""
-
-    poolings: tuple[Pooling, ...]
-    """Their results are joined, and then go through `steps`."""
-    steps: tuple[Dense | Normalize, ...]
-    dimensions: int
-
-    @property
-    def normalizes(self) -> bool:
-        return bool(self.steps) and isinstance(self.steps[-1], Normalize)
+def bert_of(spec: ModelSpec, weights: Weights) -> Bert:
+    first: Any = spec.layers[0]
+    assert spec.embedding
+    config = EncoderConfig(
+        spec.vocab_size,
+        spec.hidden_size,
+        first.ffn.intermediate_size,
+        len(spec.layers),
+        first.mixer.heads,
+        spec.embedding.positions,
+        spec.embedding.segments,
+        spec.embedding.padding_token,
+        first.after_sum.eps,
+        first.ffn.activation,
+    )
+    return Bert(config, EncoderWeights(weights, len(spec.layers)))

@@ -1,101 +1,136 @@
-"""An encoder's files, found, checked and ready to load."""
+"""An embedder's or a reranker's files, found, checked and ready to load."""
 
 import os
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
-from headway.checkpoints.config import model_config
-from headway.checkpoints.documents import read_object, unsupported
-from headway.checkpoints.encoder.architecture import EncoderConfig, Head, Kind
-from headway.checkpoints.encoder.causal import Causal, check_end_token, parse_causal_spec
-from headway.checkpoints.encoder.config import FAMILIES, parse_config
-from headway.checkpoints.encoder.modules import read_head, read_modules, unsupported_module
+from headway.checkpoints import architecture
+from headway.checkpoints.encoder.architecture import Bert as Bert
+from headway.checkpoints.encoder.architecture import bert_of
+from headway.checkpoints.encoder.causal import Causal
+from headway.checkpoints.encoder.head import (
+    PoolingHead,
+    classifier_head,
+    read_head,
+    read_modules,
+    unsupported_module,
+)
 from headway.checkpoints.encoder.tokenizer import EncoderTokenizer, TextSettings, read_text_settings
-from headway.checkpoints.encoder.weights import EncoderWeights
-from headway.checkpoints.families import FAMILIES as CAUSAL_FAMILIES
 from headway.checkpoints.opening import opened
-from headway.checkpoints.source import Source, damaged
-from headway.checkpoints.weights import SafetensorsWeights
+from headway.checkpoints.safetensors import SafetensorsFiles
+from headway.checkpoints.source import Source, damaged, read_object
+from headway.checkpoints.weights import Weights
+from headway.exceptions import CheckpointError
+from headway.models.families import FAMILIES, decoder_family, find_family
+from headway.models.family import HFConfig
+from headway.models.parsing import refuse_options, unsupported
+from headway.models.spec import ModelSpec
+
+EncoderKind = Literal["embedder", "reranker"]
 
 
 def is_encoder(model: str | os.PathLike[str]) -> bool:
     """Whether a model is for `EncoderCheckpoint`. Reads no weights. Raises `CheckpointError`.
 
-    Any model of sentence-transformers counts, so that one of another family is refused as an
+    Every sentence-transformers model counts, so that one of an unknown family is refused as an
     encoder rather than served as a language model.
     """
     with opened(model, or_gguf=True) as source:
         if source.gguf:
             return False
-        family = read_object(source.require("config.json")).get("model_type")
-        return family in FAMILIES or source.find_if_known("modules.json") is not None
-
-
-@dataclass(frozen=True)
-class Bert:
-    config: EncoderConfig
-    weights: EncoderWeights
+        family = find_family(read_object(source.require("config.json")))
+        return bool(family and family.is_encoder) or bool(source.find_if_known("modules.json"))
 
 
 @dataclass(frozen=True)
 class EncoderCheckpoint:
-    kind: Kind
+    """An encoder such as BERT, or a language model without its head, as Qwen3-Embedding is."""
+
     text: TextSettings
     tokenizer: EncoderTokenizer
-    body: Bert | Causal
-    head: Head
+    spec: ModelSpec
+    spec_weights: Weights
+    head: PoolingHead
+
+    @property
+    def kind(self) -> EncoderKind:
+        return "reranker" if self.spec.classifier else "embedder"
 
     @staticmethod
     def open(model: str | os.PathLike[str]) -> "EncoderCheckpoint":
         """Opens a folder, or a model on the hub, which is downloaded unless it is cached.
 
-        The layers' tensors are checked here and read later. They come last, so that a model that
-        will be refused costs no long download. Raises `CheckpointError`.
+        The layers' tensors are checked here and read later. Raises `CheckpointError`.
         """
         with opened(model) as source:
             fields = read_object(source.require("config.json"))
-            family, known = fields.get("model_type"), (*FAMILIES, *CAUSAL_FAMILIES)
-            if family not in known:
+            if (family := find_family(fields)) is None:
                 raise unsupported(
-                    f"the architecture {family!r:.60}",
-                    f"choose an encoder whose model_type is one of {', '.join(known)}",
+                    f"the architecture {fields.get('model_type')!r:.60}",
+                    f"choose an encoder whose model_type is one of {', '.join(FAMILIES)}",
                 )
-            return (_read_bert if family in FAMILIES else _read_causal)(source, fields)
+            config = family.config.read(fields) if family.is_encoder else _read_headless(fields)
+            spec = replace(config.describe(), head=None)
+            text = read_text_settings(source, spec.max_len)
+            tokenizer = _read_tokenizer(source, spec, text)
+            head = _read_pooling_head(source, spec, text)
+            # Last, so that a model that will be refused costs no long download.
+            files = SafetensorsFiles(source, family, config)
+            weights = Weights(files, family.tensors, spec, range(len(spec.layers)))
+            head = head or classifier_head(weights.classifier())
+        return EncoderCheckpoint(text, tokenizer, spec, weights, head)
+
+    @property
+    def body(self) -> Bert | Causal:
+        if self.spec.is_causal:
+            adapted = architecture.Weights(self.spec, self.spec_weights)
+            return Causal(architecture.config_of(self.spec), adapted)
+        return bert_of(self.spec, self.spec_weights)
 
 
-def _read_bert(source: Source, fields: dict[str, Any]) -> EncoderCheckpoint:
-    config = parse_config(fields)
-    text = read_text_settings(source, config.max_len)
+def _read_headless(fields: dict[str, Any]) -> HFConfig:
+    """The config of a language model that serves as an embedder."""
+    # Such embedders' own code often lifts the causal mask, under the family's name.
+    refuse_options(fields, {"auto_map": {}})
+    names = fields.get("architectures")
+    if names and isinstance(names, list) and not str(names[0]).endswith(("Model", "ForCausalLM")):
+        raise unsupported(
+            f"the architecture {names[0]!r:.60}", "choose an embedder (...Model or ...ForCausalLM)"
+        )
+    return decoder_family(fields).config.read(fields | {"architectures": None})
+
+
+def _read_tokenizer(source: Source, spec: ModelSpec, text: TextSettings) -> EncoderTokenizer:
+    if spec.is_causal:
+        tokenizer = EncoderTokenizer(source, spec.vocab_size, text)
+        # Releases of transformers differ on which file wins, and the vector is often that token's.
+        adds_eos = read_object(source.find("tokenizer_config.json")).get("add_eos_token")
+        if adds_eos and not tokenizer.template.pieces[-1].special_tokens:
+            raise CheckpointError(
+                "tokenizer_config.json has add_eos_token, but tokenizer.json puts no token after a "
+                "text; add it to the post_processor there, or remove add_eos_token"
+            )
+        return tokenizer
+    assert spec.embedding
+    is_pair, segments = spec.classifier is not None, spec.embedding.segments
     tokenizer = EncoderTokenizer(
-        source,
-        config.vocab_size,
-        text,
-        is_pair=config.kind == "reranker",
-        num_segments=config.num_segments,
+        source, spec.vocab_size, text, is_pair=is_pair, num_segments=segments
     )
     if not tokenizer.template.num_special:
         raise damaged(source.require("tokenizer.json"), "it puts no special tokens around a text")
-    modules, head = read_modules(source), None
-    if config.kind == "embedder":
-        head = read_head(source, modules, config.hidden_size, has_prompts=text.has_prompts)
-    elif modules:
-        raise unsupported_module(modules[0])
-    weights = EncoderWeights(source, config)
-    head = head or weights.classifier()
-    return EncoderCheckpoint(config.kind, text, tokenizer, Bert(config, weights), head)
+    return tokenizer
 
 
-def _read_causal(source: Source, fields: dict[str, Any]) -> EncoderCheckpoint:
-    spec = parse_causal_spec(fields)
-    config = model_config(spec)
-    text = read_text_settings(source, config.max_len)
-    tokenizer = EncoderTokenizer(source, config.vocab_size, text)
-    check_end_token(source, tokenizer.template)
-    if not (modules := read_modules(source)):
+def _read_pooling_head(source: Source, spec: ModelSpec, text: TextSettings) -> PoolingHead | None:
+    """None for a reranker, whose head is among the model's own weights."""
+    modules = read_modules(source)
+    if spec.classifier:
+        if modules:
+            raise unsupported_module(modules[0])
+        return None
+    if spec.is_causal and not modules:
         raise unsupported(
             "a language model with no Pooling in modules.json, as an embedder",
             "choose one that sentence-transformers has saved",
         )
-    head = read_head(source, modules, config.hidden_size, has_prompts=text.has_prompts)
-    weights = SafetensorsWeights(source, config, spec.family, range(len(config.layers)), "unused")
-    return EncoderCheckpoint("embedder", text, tokenizer, Causal(config, weights), head)
+    return read_head(source, modules, spec.hidden_size, has_prompts=text.has_prompts)

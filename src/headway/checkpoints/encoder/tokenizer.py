@@ -9,15 +9,7 @@ from pydantic import AliasChoices, Field, PositiveFloat, PositiveInt
 from tokenizers import normalizers
 
 from headway.checkpoints.control_tokens import is_markup
-from headway.checkpoints.documents import (
-    Document,
-    DocumentT,
-    parse,
-    read_object,
-    refuse_options,
-    unsupported,
-)
-from headway.checkpoints.source import Source, damaged
+from headway.checkpoints.source import Source, damaged, read_object
 from headway.checkpoints.tokenizer import TextEncoder
 from headway.checkpoints.tokenizer_config import (
     apply_config,
@@ -25,6 +17,7 @@ from headway.checkpoints.tokenizer_config import (
     read_tokenizer_file,
 )
 from headway.exceptions import CheckpointError
+from headway.models.parsing import Document, DocumentT, parse, refuse_options, unsupported
 
 _NEUTRAL_IN_TRANSFORMER: dict[str, object] = {
     "processing_kwargs": {},

@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from headway.checkpoints.quantised import BLOCK, Quantised, Stored
-from headway.checkpoints.tensors import DTYPES
+from headway.checkpoints.quantised import BLOCK, DTYPES, Quantised, Stored
 
 Bytes = NDArray[np.uint8]
 Blocks = NDArray[np.void]

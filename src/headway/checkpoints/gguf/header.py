@@ -10,28 +10,19 @@ import numpy as np
 from gguf import GGUFReader, GGUFValueType, ReaderField
 from numpy.typing import DTypeLike, NDArray
 
-from headway.checkpoints.documents import unsupported
 from headway.checkpoints.gguf.names import OTHER_QUANTISATION
 from headway.checkpoints.source import damaged
+from headway.checkpoints.tensors import StoredTensor
 from headway.exceptions import CheckpointError
+from headway.models.parsing import unsupported
 
 _START = struct.Struct("<4sI")
-
-
-@dataclass(frozen=True, slots=True)
-class Tensor:
-    path: Path
-    offset: int
-    nbytes: int
-    type: str
-    shape: tuple[int, ...]
-    """In NumPy's order, which is the reverse of the file's."""
 
 
 @dataclass(frozen=True)
 class Header:
     metadata: dict[str, Any]
-    tensors: dict[str, Tensor]
+    tensors: dict[str, StoredTensor]
 
 
 def read_header(path: Path) -> Header:
@@ -50,7 +41,7 @@ def read_header(path: Path) -> Header:
         raise damaged(path, f"its header is inconsistent: {error}") from None
 
     tensors = {
-        t.name: Tensor(
+        t.name: StoredTensor(
             path, t.data_offset, t.n_bytes, t.tensor_type.name, tuple(t.shape[::-1].tolist())
         )
         for t in reader.tensors

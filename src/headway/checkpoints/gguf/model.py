@@ -1,4 +1,4 @@
-"""All that a GGUF file holds, in the forms that a folder's files are read into."""
+"""All that a GGUF file holds, read into the same types as a folder of safetensors."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -6,26 +6,21 @@ from typing import Any
 
 import numpy as np
 
-from headway.checkpoints.architecture import ModelConfig, Vector, Weights
 from headway.checkpoints.chat_template import ChatTemplate
-from headway.checkpoints.config import model_config
-from headway.checkpoints.documents import Document, parse
 from headway.checkpoints.generation import GenerationDefaults, parse_generation_defaults
-from headway.checkpoints.gguf.header import Header, Tensor, read_header
-from headway.checkpoints.gguf.names import part
-from headway.checkpoints.gguf.settings import (
-    ARCHITECTURES,
-    METADATA,
-    inconsistent,
-    read_architecture,
-    read_spec,
-    section,
-)
+from headway.checkpoints.gguf.blocks import SUPPORTED
+from headway.checkpoints.gguf.header import Header, read_header
+from headway.checkpoints.gguf.names import OTHER_QUANTISATION, part
 from headway.checkpoints.gguf.vocabulary import read_vocabulary
-from headway.checkpoints.gguf.weights import GgufWeights, read_vector, require
 from headway.checkpoints.source import Source
+from headway.checkpoints.tensors import StoredTensor
 from headway.checkpoints.tokenizer import Tokenizer
 from headway.exceptions import CheckpointError
+from headway.models.families import gguf_family
+from headway.models.family import Names
+from headway.models.gguf import METADATA, inconsistent, section
+from headway.models.parsing import Document, parse, unsupported
+from headway.models.spec import LayerSpec, ModelSpec, Shapes
 
 _ROPE_FACTORS = "rope_freqs.weight"
 _SAMPLING = {"temp": "temperature", "penalty_repeat": "repetition_penalty"}
@@ -41,19 +36,26 @@ class _Template(Document):
 
 
 class GgufModel:
+    """A model's settings and tokenizer, and the `TensorFiles` of its weights."""
+
+    norm_offset = 0.0
+
     def __init__(self, source: Source, filename: str) -> None:
         filename = part(filename, 0) or filename
         first = read_header(source.require(filename))
         metadata = first.metadata
         if _split(first).no:
             raise _misnamed()
-        name = read_architecture(metadata)
+        self.family, keys = gguf_family(metadata)
+        self.interleaves_rope = keys.interleaves_rope
         vocabulary = read_vocabulary(metadata)
-        spec = read_spec(metadata, name, len(vocabulary.tokens))
-        self._family, self._interleaved = spec.family, ARCHITECTURES[name].interleaves_rope
+        fields = keys.read(metadata).config_fields(len(vocabulary.tokens))
+        config = parse(
+            self.family.config, fields | {"model_type": self.family.model_type}, METADATA
+        )
+        self.spec = config.describe()
 
-        self.config = model_config(spec)
-        self.tokenizer = Tokenizer(vocabulary.tokenizer(), spec.vocab_size)
+        self.tokenizer = Tokenizer(vocabulary.tokenizer(), self.spec.vocab_size)
         text = parse(_Template, section(metadata, "tokenizer."), METADATA).chat_template
         self.chat_template = ChatTemplate(text, vocabulary.special_tokens()) if text else None
         self.generation = replace(_sampling(metadata), eos_token_ids=vocabulary.end_ids())
@@ -61,14 +63,49 @@ class GgufModel:
         # Last, so that a model that will be refused costs no more downloads.
         self._tensors = _list_tensors(source, filename, first)
         if _ROPE_FACTORS in self._tensors:
-            factors = require(self._tensors, _ROPE_FACTORS, (self.config.head_dim // 2,))
-            self.config = _slowed(self.config, read_vector(factors))
+            self.spec = self._with_rope_factors(self.spec)
             del self._tensors[_ROPE_FACTORS]
 
-    def weights(self, layers: range) -> Weights:
-        return GgufWeights(
-            self._tensors, self.config, self._family, layers, interleaved=self._interleaved
-        )
+    def name(self, names: Names) -> str:
+        return names.gguf
+
+    def tables(
+        self, embedding: str, head: str, shape: tuple[int, ...], *, needs_head: bool
+    ) -> tuple[str, str]:
+        return embedding, head if head in self._tensors else embedding
+
+    def check(self, wanted: Shapes, known: Shapes) -> Mapping[str, StoredTensor]:
+        """Checks every stage's tensors, since all of the files are here."""
+        for name, shape in known.items():
+            self._require(name, shape)
+        for name in sorted(self._tensors.keys() - known.keys()):
+            raise unsupported(f"the tensor {name!r:.80}", "choose a model without it")
+        return self._tensors
+
+    def _require(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
+        if (tensor := self._tensors.get(name)) is None:
+            raise inconsistent(f"there is no tensor {name}")
+        if tensor.dtype not in SUPPORTED:
+            raise unsupported(f"the type {tensor.dtype} of {name}", OTHER_QUANTISATION)
+        if tensor.shape != shape:
+            raise inconsistent(f"{name} has the shape {tensor.shape}, not {shape}")
+        return tensor
+
+    def _with_rope_factors(self, spec: ModelSpec) -> ModelSpec:
+        """Llama 3's RoPE scaling is stored as a divisor for each frequency."""
+        shape = (spec.layers[0].mixer.head_dim // 2,)
+        factors = self._require(_ROPE_FACTORS, shape).read_floats()
+        if not (np.isfinite(factors) & (factors > 0)).all():
+            raise inconsistent(f"{_ROPE_FACTORS} holds a factor that is not a positive number")
+
+        def scaled(layer: LayerSpec) -> LayerSpec:
+            if (rope := layer.mixer.rope) is None:
+                return layer
+            frequencies = tuple((np.array(rope.frequencies, np.float32) / factors).tolist())
+            rope = replace(rope, frequencies=frequencies)
+            return replace(layer, mixer=replace(layer.mixer, rope=rope))
+
+        return replace(spec, layers=tuple(map(scaled, spec.layers)))
 
 
 def _sampling(metadata: Mapping[str, Any]) -> GenerationDefaults:
@@ -80,7 +117,7 @@ def _split(header: Header) -> _Split:
     return parse(_Split, section(header.metadata, "split."), METADATA)
 
 
-def _list_tensors(source: Source, filename: str, first: Header) -> dict[str, Tensor]:
+def _list_tensors(source: Source, filename: str, first: Header) -> dict[str, StoredTensor]:
     tensors, count = dict(first.tensors), _split(first).count
     for index in range(1, count):
         if not (name := part(filename, index)):
@@ -98,14 +135,3 @@ def _misnamed() -> CheckpointError:
     return CheckpointError(
         "it is one part of a split model; name the parts NAME-00001-of-0000N.gguf and so on"
     )
-
-
-def _slowed(config: ModelConfig, factors: Vector) -> ModelConfig:
-    """Llama 3's scaling is stored as what each frequency is divided by."""
-    if not (np.isfinite(factors) & (factors > 0)).all():
-        raise inconsistent(f"{_ROPE_FACTORS} holds a factor that is not a positive number")
-    layers = (
-        replace(x, rope_frequencies=tuple((np.array(x.rope_frequencies, "f4") / factors).tolist()))
-        for x in config.layers
-    )
-    return replace(config, layers=tuple(layers))

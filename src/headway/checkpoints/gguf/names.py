@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable
 from pathlib import PurePosixPath
 
-from headway.checkpoints.documents import unsupported
 from headway.exceptions import CheckpointError
+from headway.models.parsing import unsupported
 
 OTHER_QUANTISATION = "choose a file in Q4_K_M, Q5_K_M, Q6_K, Q8_0, Q4_0, BF16 or F16"
 

@@ -18,10 +18,10 @@ from tokenizers import (
 )
 
 from headway.checkpoints.control_tokens import PIPE_DELIMITED
-from headway.checkpoints.documents import Document, parse, refuse_options, unsupported
-from headway.checkpoints.gguf.settings import METADATA, inconsistent, section
 from headway.checkpoints.token_bytes import SPACE_MARK, sentencepiece_decoder
 from headway.checkpoints.tokenizer_classes import PRE_TOKENIZERS
+from headway.models.gguf import METADATA, inconsistent, section
+from headway.models.parsing import Document, parse, refuse_options, unsupported
 
 _ADDED = {TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED}
 _ENDS = {

@@ -8,7 +8,7 @@ from typing import Any
 from headway.backends.cpu.memory import PAGE_SIZE, default_pages
 from headway.backends.memory import asked_pages
 from headway.checkpoints import Checkpoint, ModelMetadata, is_encoder
-from headway.checkpoints.gaps import find_unsupported_feature
+from headway.checkpoints.checkpoint import find_unsupported_feature, read_spec
 from headway.device.machine import gibibytes
 from headway.engine.devices import choose_device
 from headway.engine.loading import backend_options, needs_built_in
@@ -36,13 +36,14 @@ def plan_stages(
     if gap := find_unsupported_feature(source):
         raise needs_built_in("stages", source, gap)
     options, outline = EngineOptions(**settings), ModelMetadata.open(source)
-    devices, layers = stage_devices(options.device, count), len(outline.config.layers)
+    spec = read_spec(source)
+    devices, layers = stage_devices(options.device, count), len(spec.layers)
     if count > layers:
         raise InvalidRequest(
             f"stages must be at most {layers}, the layers of {outline.name}; got {count}", "stages"
         )
     wanted = backend_options(outline, options)
-    page = outline.config.kv_values_per_token * PAGE_SIZE * 2 // layers  # of one layer, in bytes
+    page = spec.layers[0].mixer.kv_values_per_token * PAGE_SIZE * 2  # of one layer, in bytes
     if wanted.kv_cache_memory is None:
         pages = -(-(options.max_model_len or min(LEAST_CONTEXT, wanted.max_model_len)) // PAGE_SIZE)
     else:

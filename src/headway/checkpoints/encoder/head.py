@@ -1,23 +1,22 @@
-"""modules.json: what sentence-transformers does with the transformer's output."""
+"""What turns an encoder's last hidden states into one vector or score for each sequence.
 
-from typing import Annotated
+An embedder's head is described by sentence-transformers' modules.json.
+"""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal, NamedTuple
 
 import numpy as np
 from pydantic import Field
 
-from headway.checkpoints.documents import (
-    Document,
-    parse,
-    read_json,
-    read_object,
-    refuse_options,
-    unsupported,
-)
-from headway.checkpoints.encoder.architecture import Affine, Dense, Head, Normalize, Pooling
-from headway.checkpoints.source import Source
-from headway.checkpoints.spec import Size
-from headway.checkpoints.tensors import read_floats, read_header, require_tensor
+from headway.checkpoints.quantised import Vector, floats
+from headway.checkpoints.safetensors import read_header, require_tensor
+from headway.checkpoints.source import Source, read_json, read_object
+from headway.checkpoints.weights import Tensors
 from headway.exceptions import CheckpointError
+from headway.models.parsing import Document, Size, parse, refuse_options, unsupported
+
+Pooling = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
 
 _POOLING_FLAGS: dict[str, Pooling] = {
     "pooling_mode_cls_token": "cls",
@@ -34,6 +33,41 @@ _NEUTRAL_VALUES = {
     "module_output_name": "sentence_embedding",
     "use_residual": False,
 }
+
+
+@dataclass(frozen=True)
+class Projection:
+    weight: Vector  # (outputs, inputs)
+    bias: Vector
+    tanh: bool
+
+    @property
+    def linear(self) -> "_Linear":
+        return _Linear(self.weight, self.bias)
+
+
+class _Linear(NamedTuple):
+    weight: Vector
+    bias: Vector
+
+
+@dataclass(frozen=True)
+class Normalize:
+    """Scales a vector to a length of 1."""
+
+
+@dataclass(frozen=True)
+class PoolingHead:
+    """From a sequence's last hidden states to its vector. A reranker's has one value, the logit."""
+
+    poolings: tuple[Pooling, ...]
+    """Their results are concatenated, and then go through `steps`."""
+    steps: tuple[Projection | Normalize, ...]
+    dimensions: int
+
+    @property
+    def normalizes(self) -> bool:
+        return bool(self.steps) and isinstance(self.steps[-1], Normalize)
 
 
 class Module(Document):
@@ -64,6 +98,13 @@ class _Dense(Document):
     activation_function: str = "torch.nn.Tanh"
 
 
+def classifier_head(tensors: Tensors) -> PoolingHead:
+    """A reranker's head, from the tensors of its `Classifier`."""
+    dense = Projection(floats(tensors["dense.weight"]), tensors["dense.bias"], tanh=True)
+    out = Projection(floats(tensors["out.weight"]), tensors["out.bias"], tanh=False)
+    return PoolingHead(("cls",), (dense, out), dimensions=1)
+
+
 def read_modules(source: Source) -> list[Module]:
     """The modules that follow the transformer."""
     path = source.find("modules.json")
@@ -78,24 +119,26 @@ def read_modules(source: Source) -> list[Module]:
     return modules[1:]
 
 
-def read_head(source: Source, modules: list[Module], width: int, *, has_prompts: bool) -> Head:
+def read_head(
+    source: Source, modules: list[Module], width: int, *, has_prompts: bool
+) -> PoolingHead:
     """An embedder's head. A plain transformer is mean-pooled, as sentence-transformers does it."""
     if not modules:
-        return Head(("mean",), (), width)
+        return PoolingHead(("mean",), (), width)
     if modules[0].name != "Pooling":
         raise unsupported_module(modules[0])
     poolings = _read_poolings(source, modules[0], has_prompts=has_prompts)
     width *= len(poolings)
-    steps: list[Dense | Normalize] = []
+    steps: list[Projection | Normalize] = []
     for module in modules[1:]:
         if module.name == "Normalize":
             steps.append(Normalize())
         elif module.name == "Dense":
             steps.append(dense := _read_dense(source, module, width))
-            width = len(dense.linear.bias)
+            width = len(dense.bias)
         else:
             raise unsupported_module(module)
-    return Head(poolings, tuple(steps), width)
+    return PoolingHead(poolings, tuple(steps), width)
 
 
 def unsupported_module(module: Module) -> CheckpointError:
@@ -116,19 +159,19 @@ def _read_poolings(source: Source, module: Module, *, has_prompts: bool) -> tupl
     return tuple(modes) if isinstance(modes, list) else (modes,)
 
 
-def _read_dense(source: Source, module: Module, inputs: int) -> Dense:
+def _read_dense(source: Source, module: Module, inputs: int) -> Projection:
     fields = read_object(source.require(module.file("config.json")))
     refuse_options(fields, _NEUTRAL_VALUES)
-    spec = parse(_Dense, fields, module.file("config.json"))
-    activation = spec.activation_function.rpartition(".")[2]
+    config = parse(_Dense, fields, module.file("config.json"))
+    activation = config.activation_function.rpartition(".")[2]
     if activation not in ("Tanh", "Identity"):
         raise unsupported(
-            f"the activation {spec.activation_function!r:.80} of a Dense module",
+            f"the activation {config.activation_function!r:.80} of a Dense module",
             "choose a model with Tanh or Identity",
         )
     stored = read_header(source.require(module.file("model.safetensors")))
-    weight = read_floats([require_tensor(stored, "linear.weight", (spec.out_features, inputs))])
-    bias = np.zeros(spec.out_features, np.float32)
-    if spec.bias:
-        bias = read_floats([require_tensor(stored, "linear.bias", bias.shape)])
-    return Dense(Affine(weight, bias), tanh=activation == "Tanh")
+    weight = require_tensor(stored, "linear.weight", (config.out_features, inputs)).read_floats()
+    bias = np.zeros(config.out_features, np.float32)
+    if config.bias:
+        bias = require_tensor(stored, "linear.bias", bias.shape).read_floats()
+    return Projection(weight, bias, tanh=activation == "Tanh")

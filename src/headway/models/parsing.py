@@ -1,44 +1,29 @@
-"""A checkpoint's JSON files, read into checked types."""
+"""Checks a checkpoint's settings against pydantic models, and words the refusals."""
 
-import json
 from collections.abc import Mapping
-from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from headway.checkpoints.source import damaged
 from headway.exceptions import CheckpointError
+
+Size = Annotated[int, Field(gt=0, le=2**30)]
+VocabSize = Annotated[int, Field(gt=0, le=2**22)]
+LayerCount = Annotated[int, Field(gt=0, le=1024)]
 
 
 class Document(BaseModel):
-    """The fields of a JSON object that matter here. The rest are passed over."""
+    """The fields of a JSON object that Headway reads. Other fields are ignored."""
 
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+    # A process loads one family, so it should not build every family's validator at import.
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False, defer_build=True)
 
 
 DocumentT = TypeVar("DocumentT", bound=Document)
 
 
-def read_json(path: Path) -> object:
-    try:
-        return json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise damaged(path, f"not JSON: {error}") from error
-
-
-def read_object(path: Path | None) -> dict[str, Any]:
-    """The JSON object in a file. An optional file that is absent reads as an empty one."""
-    if path is None:
-        return {}
-    content = read_json(path)
-    if not isinstance(content, dict):
-        raise damaged(path, "not a JSON object")
-    return content
-
-
 def parse(kind: type[DocumentT], fields: object, where: str) -> DocumentT:
-    """Checks `fields`, which came from the file or part of one that `where` names."""
+    """Checks `fields`. `where` names the file, or the part of a file, that they came from."""
     try:
         return kind.model_validate(fields)
     except ValidationError as error:
@@ -56,7 +41,7 @@ def unsupported(what: str, way_out: str) -> CheckpointError:
 
 
 class NotBuiltIn(CheckpointError):
-    """Headway's own backends lack `what`, but transformers may have it."""
+    """Headway's own backends lack `what`, so the model falls back to transformers."""
 
     what = ""
 

@@ -1,0 +1,259 @@
+"""What the families of language models share: Llama's config fields, layer and tensor names."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
+
+from pydantic import Field, PositiveFloat
+
+from headway.exceptions import CheckpointError
+from headway.models.family import ACTIVATIONS, HFConfig, Names
+from headway.models.parsing import Size, not_built_in, parse, refuse_options, unsupported
+from headway.models.rope import read_rope
+from headway.models.spec import (
+    Attention,
+    Dense,
+    Embedding,
+    LayerSpec,
+    LMHead,
+    ModelSpec,
+    RMSNorm,
+    SlidingAttention,
+)
+
+T = TypeVar("T")
+
+Window = Annotated[int, Field(ge=0, le=2**30)]
+
+DECODER_TENSORS = {
+    "embedding.tokens": Names("model.embed_tokens", "token_embd"),
+    "layer": Names("model.layers.{}", "blk.{}"),
+    "mixer.before": Names("input_layernorm", "attn_norm"),
+    "mixer.q": Names("self_attn.q_proj", "attn_q"),
+    "mixer.k": Names("self_attn.k_proj", "attn_k"),
+    "mixer.v": Names("self_attn.v_proj", "attn_v"),
+    "mixer.q_norm": Names("self_attn.q_norm", "attn_q_norm"),
+    "mixer.k_norm": Names("self_attn.k_norm", "attn_k_norm"),
+    "mixer.o": Names("self_attn.o_proj", "attn_output"),
+    "ffn.before": Names("post_attention_layernorm", "ffn_norm"),
+    "ffn.gate": Names("mlp.gate_proj", "ffn_gate"),
+    "ffn.up": Names("mlp.up_proj", "ffn_up"),
+    "ffn.down": Names("mlp.down_proj", "ffn_down"),
+    "final_norm": Names("model.norm", "output_norm"),
+    "head": Names("lm_head", "output"),
+}
+
+_NEUTRAL_VALUES: dict[str, object] = {
+    "attention_bias": False,
+    "mlp_bias": False,
+    "partial_rotary_factor": 1,
+    "rope_interleaved": False,
+    "attn_logit_softcapping": None,
+    "final_logit_softcapping": None,
+    "use_bidirectional_attention": False,
+    "is_causal": True,
+    "per_layer_config": {},
+    "transformers_weights": None,  # names other weights than the usual files
+}
+"""Options that are not implemented, each with the value at which it changes nothing."""
+
+
+class DecoderConfig(HFConfig):
+    """The fields that Llama and its descendants share, and methods that make blocks of them."""
+
+    left_to_transformers: ClassVar[tuple[str, ...]] = ()
+    """The unimplemented options that transformers does implement for this family. They make the
+    model fall back to transformers. The others are refused, because it would ignore them."""
+    can_slide: ClassVar[bool] = False
+    """Whether transformers implements sliding windows for this family."""
+
+    num_key_value_heads: Size | None = None
+    head_dim: Size | None = None
+    max_position_embeddings: Size = 2048
+    rms_norm_eps: PositiveFloat = 1e-6
+    hidden_act: str = "silu"
+
+    rope_parameters: dict[str, Any] | None = None
+    rope_scaling: dict[str, Any] | None = None
+    rope_theta: float = 10_000.0
+    original_max_position_embeddings: Size | None = None
+    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
+    sliding_window: Window | None = None
+
+    # A GGUF file may state these two for any family, and they overrule what the family says.
+    gguf_scale: float | None = Field(None, alias="attention.scale")
+    gguf_rotary_layers: list[bool] | None = Field(None, alias="attention.rope_pattern")
+
+    @classmethod
+    def read(cls, fields: Mapping[str, Any]) -> Self:
+        fallbacks = cls.left_to_transformers
+        refuse_options(fields, {k: v for k, v in _NEUTRAL_VALUES.items() if k not in fallbacks})
+        config = parse(cls, fields, "config.json")
+        if config.architectures and not any(
+            x.endswith("ForCausalLM") for x in config.architectures
+        ):
+            raise unsupported(
+                f"the architecture {config.architectures[0]!r:.60}",
+                "choose a model that generates text (...ForCausalLM)",
+            )
+        slides = config.sliding_window and "sliding_attention" in (config.layer_types or ())
+        if slides and not cls.can_slide:  # transformers would slide in decode, but not in prefill
+            raise unsupported(
+                f"sliding_attention in the layer_types of {config.model_type}",
+                "remove layer_types, or give the model_type mistral if it was trained with a "
+                "window",
+            )
+        for option in fallbacks:
+            if fields.get(option) not in (None, _NEUTRAL_VALUES[option]):
+                raise not_built_in(f"{option}={fields[option]!r:.60}", "choose a model without it")
+        return config
+
+    @property
+    def norm(self) -> RMSNorm:
+        return RMSNorm(self.rms_norm_eps)
+
+    @property
+    def window(self) -> int | None:
+        """Of the sliding layers. Without a window they attend to every position."""
+        return self.sliding_window
+
+    def attention_layers(
+        self,
+        *,
+        slides: Callable[[int], bool] = lambda layer: False,
+        rotates: Callable[[int], bool] = lambda layer: True,
+        scale: float | None = None,
+        qk_norm: RMSNorm | None = None,
+        qkv_bias: bool = False,
+    ) -> list[Attention]:
+        """Each layer's mixer.
+
+        `slides` says which layers have the window, if the config has no `layer_types`. `rotates`
+        says which have rotary embeddings. `scale` defaults to 1 / sqrt(head_dim).
+        """
+        heads, kv_heads, head_dim = self._attention_sizes()
+        layers = range(self.num_hidden_layers)
+        rotary, sliding = self.gguf_rotary_layers or map(rotates, layers), list(map(slides, layers))
+        if self.layer_types is not None:
+            kinds = self.per_layer("layer_types", self.layer_types)
+            sliding = [kind == "sliding_attention" for kind in kinds]
+        ropes = {kind: read_rope(self.rope_settings(kind), head_dim) for kind in set(sliding)}
+        scale = self.gguf_scale or scale or 1 / math.sqrt(head_dim)
+
+        mixers: list[Attention] = []
+        for is_sliding, is_rotary in zip(sliding, rotary, strict=True):
+            rope, factor = ropes[is_sliding] if is_rotary else (None, 1.0)
+            mixer = Attention(
+                heads=heads,
+                kv_heads=kv_heads,
+                head_dim=head_dim,
+                scale=factor**2 * scale,  # the factor lengthens both the query and the key
+                rope=rope,
+                qk_norm=qk_norm,
+                qkv_bias=qkv_bias,
+            )
+            window = self.window if is_sliding else None
+            mixers.append(SlidingAttention(**vars(mixer), window=window) if window else mixer)
+        if len({mixer.scale for mixer in mixers}) > 1:
+            raise not_built_in(
+                "yarn RoPE scaling on only some of the layers", "remove it from config.json"
+            )
+        return mixers
+
+    def dense(self, size: int | None = None, activation: str | None = None) -> Dense:
+        """A gated feed-forward, by default with `intermediate_size` and `hidden_act`."""
+        size, activation = size or self.intermediate_size, activation or self.hidden_act
+        _require_even("intermediate_size", size)
+        if activation not in ACTIVATIONS:
+            raise not_built_in(
+                f"the activation {activation!r:.60}",
+                f"choose a model with one of {', '.join(ACTIVATIONS)}",
+            )
+        return Dense(size, ACTIVATIONS[activation])
+
+    def llama_layers(self, mixers: Sequence[Attention]) -> list[LayerSpec]:
+        """Layers with the usual feed-forward, and a norm before each branch."""
+        return [LayerSpec(mixer, self.dense(), before=self.norm) for mixer in mixers]
+
+    def model(
+        self, layers: Sequence[LayerSpec], *, embedding_scale: float = 1.0, logit_scale: float = 1.0
+    ) -> ModelSpec:
+        """Puts `layers` between a token embedding, and a final norm and a head."""
+        _require_even("hidden_size", self.hidden_size)
+        extended = [layer.mixer.rope.extended_len for layer in layers if layer.mixer.rope]
+        return ModelSpec(
+            vocab_size=self.vocab_size,
+            hidden_size=self.hidden_size,
+            max_len=max([self.max_position_embeddings, *extended]),
+            embedding=Embedding(self.vocab_size, embedding_scale),
+            layers=tuple(layers),
+            final_norm=self.norm,
+            head=LMHead(self.vocab_size, logit_scale),
+        )
+
+    def per_layer(self, name: str, values: Sequence[T]) -> Sequence[T]:
+        """Checks that the field `name` has one value for each layer."""
+        if len(values) != self.num_hidden_layers:
+            raise CheckpointError(
+                f"{name} in config.json has {len(values)} entries for {self.num_hidden_layers} "
+                "layers; correct it"
+            )
+        return values
+
+    def rope_settings(self, sliding: bool) -> dict[str, Any]:
+        """For the sliding layers, or for the others.
+
+        Merges `rope_parameters`, from transformers 5, with the older fields that it replaced.
+        """
+        stated = self.rope_parameters_by_type(sliding)
+        if stated is None:
+            stated = self.rope_parameters or {}
+        if self.rope_scaling:
+            has_own_theta = stated.get("rope_theta") not in (None, self.rope_theta)
+            if has_own_theta and "rope_theta" not in self.rope_scaling:
+                raise unsupported(
+                    "rope_scaling beside rope_parameters, whose rope_theta transformers would "
+                    "drop,",
+                    "move the scaling into rope_parameters",
+                )
+            stated = self.rope_scaling
+        if length := self.original_max_position_embeddings:
+            stated = stated | {"original_max_position_embeddings": length}
+        return self.with_rope_defaults(stated, self.rope_theta)
+
+    def rope_parameters_by_type(self, sliding: bool) -> dict[str, Any] | None:
+        """None unless `rope_parameters` has a set for each type of layer."""
+        sets = self.rope_parameters or {}
+        if not sets.keys() & {"sliding_attention", "full_attention"}:
+            return None
+        stated = sets.get("sliding_attention" if sliding else "full_attention") or {}
+        if not isinstance(stated, dict):
+            raise CheckpointError(
+                f"rope_parameters in config.json holds {stated!r:.60}, not an object; correct it"
+            )
+        return stated
+
+    def with_rope_defaults(self, stated: Mapping[str, Any], theta: float) -> dict[str, Any]:
+        return {
+            "rope_theta": theta,
+            "original_max_position_embeddings": self.max_position_embeddings,
+            **{name: value for name, value in stated.items() if value is not None},
+        }
+
+    def _attention_sizes(self) -> tuple[int, int, int]:
+        heads = self.num_attention_heads
+        kv_heads = self.num_key_value_heads or heads
+        head_dim = self.head_dim or self.hidden_size // heads
+        if head_dim % 16 or not 0 < head_dim <= 256:
+            raise not_built_in(f"head_dim={head_dim}", "it must be a multiple of 16, up to 256")
+        if heads % kv_heads:
+            raise CheckpointError(
+                f"num_attention_heads ({heads}) in config.json is not a multiple of "
+                f"num_key_value_heads ({kv_heads}); correct it"
+            )
+        return heads, kv_heads, head_dim
+
+
+def _require_even(name: str, size: int) -> None:
+    if size % 2:
+        raise not_built_in(f"{name}={size}", "it must be even")

@@ -1,0 +1,166 @@
+"""Translates a GGUF file's metadata into the config.json that would say the same."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
+
+from pydantic import Field, PositiveFloat
+
+from headway.exceptions import CheckpointError
+from headway.models.parsing import Document, LayerCount, Size, parse, unsupported
+
+METADATA = "the file's metadata"
+
+_NEUTRAL_VALUES: dict[str, object] = {
+    "attention.causal": True,
+    "rope.scaling.attn_factor": 1,
+    "rope.scaling.yarn_ext_factor": 1,
+}
+"""The values at which unimplemented keys change nothing. Any other unknown key must be zero."""
+
+
+def section(metadata: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    return {key.removeprefix(prefix): v for key, v in metadata.items() if key.startswith(prefix)}
+
+
+def inconsistent(cause: str) -> CheckpointError:
+    return CheckpointError(f"{cause}; the file is inconsistent, so download or convert it again")
+
+
+class GgufConfig(Document):
+    """The keys that start with an architecture's name. A family's subclass adds its own keys, and
+    what llama.cpp assumes for that architecture."""
+
+    architecture: ClassVar[str]
+    """The value of `general.architecture`."""
+    interleaves_rope: ClassVar[bool] = False
+    """Whether each query and key head's rows are stored as 0, n/2, 1, n/2 + 1 and so on."""
+    default_window_pattern: ClassVar[int | None] = None
+    """For a file that has a window but no `window_pattern`. With None, that file is refused."""
+    default_rope_pattern: ClassVar[int] = 0
+
+    vocab_size: Size | None = None
+    context_length: Size
+    embedding_length: Size
+    feed_forward_length: Size
+    block_count: LayerCount
+
+    heads: Size = Field(alias="attention.head_count")
+    kv_heads: Size | None = Field(None, alias="attention.head_count_kv")
+    key_length: Size | None = Field(None, alias="attention.key_length")
+    value_length: Size | None = Field(None, alias="attention.value_length")
+    norm_eps: PositiveFloat = Field(alias="attention.layer_norm_rms_epsilon")
+    scale: float = Field(0, ge=0, le=1e6, alias="attention.scale")
+    window: int = Field(0, ge=0, le=2**30, alias="attention.sliding_window")
+    window_pattern: list[bool] | int | None = Field(None, alias="attention.sliding_window_pattern")
+    """Which layers have the window. A number n means all but every nth, and 0 means all."""
+    rope_pattern: list[bool] | None = Field(None, alias="attention.rope_pattern")
+
+    rope_length: Size | None = Field(None, alias="rope.dimension_count")
+    theta: float = Field(10_000, gt=1, lt=1e30, alias="rope.freq_base")
+    sliding_theta: float | None = Field(None, gt=1, lt=1e30, alias="rope.freq_base_swa")
+    scaling: str = Field("linear", alias="rope.scaling.type")
+    factor: float = Field(0, alias="rope.scaling.factor")
+    old_factor: float = Field(0, alias="rope.scale_linear")
+    original_length: Size | None = Field(None, alias="rope.scaling.original_context_length")
+    finetuned: bool = Field(False, alias="rope.scaling.finetuned")
+    """Changes nothing."""
+    beta_fast: PositiveFloat | None = Field(None, alias="rope.scaling.yarn_beta_fast")
+    beta_slow: PositiveFloat | None = Field(None, alias="rope.scaling.yarn_beta_slow")
+    truncate: bool = Field(True, alias="rope.scaling.yarn_truncate")
+
+    @classmethod
+    def read(cls, metadata: Mapping[str, Any]) -> Self:
+        """Refuses unknown keys, because each of an architecture's keys changes its maths."""
+        fields = section(metadata, f"{cls.architecture}.")
+        known = {field.alias or key for key, field in cls.model_fields.items()}
+        for key, value in fields.items():
+            if key not in known and value != _NEUTRAL_VALUES.get(key, 0):
+                raise unsupported(
+                    f"{cls.architecture}.{key:.60}={value!r:.60}", "choose a model without it"
+                )
+        return parse(cls, fields, METADATA)
+
+    def config_fields(self, vocab_size: int) -> dict[str, Any]:
+        """The fields of the family's config. `vocab_size` is that of the file's tokenizer."""
+        head_dim = self.key_length or self.embedding_length // self.heads
+        self._check_sizes(head_dim, vocab_size)
+        sliding = self._sliding_layers()
+        rotary = self._layers(self.rope_pattern or self.default_rope_pattern)
+        rope, sliding_rope = self.rope(), self.sliding_rope()
+        has_unscaled_window = any(sliding) and rope.get("factor") != sliding_rope.get("factor")
+        if self.scaling == "yarn" and (has_unscaled_window or not all(rotary)):
+            raise unsupported(
+                "yarn RoPE scaling on only some of the layers", "choose a file without it"
+            )
+        return {
+            "vocab_size": vocab_size,
+            "hidden_size": self.embedding_length,
+            "intermediate_size": self.feed_forward_length,
+            "num_hidden_layers": self.block_count,
+            "num_attention_heads": self.heads,
+            "num_key_value_heads": self.kv_heads,
+            "head_dim": head_dim,
+            "max_position_embeddings": self.context_length,
+            "rms_norm_eps": self.norm_eps,
+            "rope_parameters": {"full_attention": rope, "sliding_attention": sliding_rope},
+            "layer_types": ["sliding_attention" if s else "full_attention" for s in sliding],
+            "use_sliding_window": True,
+            "sliding_window": self.window,
+            "attention.scale": self.scale,
+            "attention.rope_pattern": rotary,
+        }
+
+    def rope(self) -> dict[str, Any]:
+        if self.scaling not in ("none", "linear", "yarn"):
+            raise unsupported(
+                f"rope.scaling.type={self.scaling!r:.60}", "choose a model with linear or yarn"
+            )
+        factor = self.factor or self.old_factor
+        if self.scaling == "none" or not factor:
+            return {"rope_theta": self.theta}
+        if not 1 <= factor <= 1e6:
+            raise inconsistent(f"rope.scaling.factor is {factor}")
+        return {
+            "rope_theta": self.theta,
+            "rope_type": self.scaling,
+            "factor": factor,
+            "original_max_position_embeddings": self.original_length,
+            **self.model_dump(include={"beta_fast", "beta_slow", "truncate"}),
+        }
+
+    def sliding_rope(self) -> dict[str, Any]:
+        return self.rope() | {"rope_theta": self.sliding_theta or self.theta}
+
+    def _check_sizes(self, head_dim: int, vocab_size: int) -> None:
+        for key, size in [
+            ("attention.value_length", self.value_length),
+            ("rope.dimension_count", self.rope_length),
+        ]:
+            if size not in (None, head_dim):
+                raise unsupported(
+                    f"{key}={size} with keys of {head_dim}", "choose a model without it"
+                )
+        if self.heads % (self.kv_heads or 1):
+            raise inconsistent(f"{self.heads} heads cannot share {self.kv_heads} KV heads")
+        if self.vocab_size not in (None, vocab_size):
+            raise inconsistent(f"vocab_size is {self.vocab_size}, with {vocab_size} tokens")
+
+    def _sliding_layers(self) -> list[bool]:
+        if not self.window:
+            return [False] * self.block_count
+        stated = self.window_pattern
+        if (pattern := self.default_window_pattern if stated is None else stated) is None:
+            raise unsupported(
+                "attention.sliding_window without attention.sliding_window_pattern",
+                "choose the model's safetensors checkpoint",
+            )
+        return self._layers(pattern)
+
+    def _layers(self, pattern: list[bool] | int) -> list[bool]:
+        if isinstance(pattern, int):
+            return [not pattern or (i + 1) % pattern != 0 for i in range(self.block_count)]
+        if len(pattern) != self.block_count:
+            raise inconsistent(
+                f"a pattern has {len(pattern)} entries for {self.block_count} layers"
+            )
+        return pattern
