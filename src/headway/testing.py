@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from headway.exceptions import InvalidRequest
 from headway.runtime import session
-from headway.runtime.ray.node import LocalNode
+from headway.runtime.ray.local_node import LocalNode
 
 __all__ = ["Cluster", "Node"]
 

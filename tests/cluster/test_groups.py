@@ -6,9 +6,7 @@ import headway
 from headway.runtime.session import current_backend
 from headway.testing import Cluster
 from headway.util import placement_group, placement_group_table, remove_placement_group
-from tests.runtime.conftest import eventually, script
-
-__all__ = ["script"]
+from tests.runtime.conftest import eventually
 
 CPU = {"CPU": 1}
 
@@ -29,7 +27,7 @@ def pending():
     return {group["id"] for group in headway.cluster_status()["pending_placement_groups"]}
 
 
-def homes(group):
+def nodes_of(group):
     headway.get(group.ready())
     placed = placement_group_table(group)["bundles_to_node_id"]
     return [placed[index] for index in range(group.bundle_count)]
@@ -50,7 +48,7 @@ def test_groups_become_ready_as_the_cluster_grows_to_nine_nodes(nodes):
         assert len(pending()) == 7 - total + added
         grow(nodes, added)
         headway.wait(refs, num_returns=total)
-    assert len({homes(group)[0] for group in groups}) == 7
+    assert len({nodes_of(group)[0] for group in groups}) == 7
     assert (len(nodes.list_all_nodes()), pending()) == (9, set())
 
 
@@ -59,7 +57,7 @@ def test_each_strategy_places_its_bundles_and_their_work(nodes):
     apart = placement_group([CPU, CPU | {"tape": 1}], "STRICT_SPREAD")
     assert not apart.wait(0.1)
     expected = [nodes.head_node.node_id, *grow(nodes, 1, num_cpus=2, resources={"tape": 1})]
-    assert homes(apart) == expected
+    assert nodes_of(apart) == expected
     where = headway.remote(lambda: current_backend().node).options(placement_group=apart)
     tasks = [where.options(placement_group_bundle_index=index).remote() for index in (0, 1)]
     assert headway.get(tasks) == expected
@@ -75,7 +73,7 @@ def test_each_strategy_places_its_bundles_and_their_work(nodes):
     for strategy, bundles, used in cases:
         eventually(lambda: headway.available_resources().get("CPU") == 4)
         group = placement_group([CPU] * bundles, strategy)
-        assert len(set(homes(group))) == used, (strategy, bundles)
+        assert len(set(nodes_of(group))) == used, (strategy, bundles)
         remove_placement_group(group)
     never = [placement_group([CPU] * 3, each) for each in ("STRICT_PACK", "STRICT_SPREAD")]
     assert placement_group([CPU] * 4).wait(60)
@@ -85,33 +83,33 @@ def test_each_strategy_places_its_bundles_and_their_work(nodes):
 def test_a_detached_actor_outlives_its_program_and_starts_one_that_waits_for_a_node(nodes, script):
     program = script(
         """
-        headway.init(address=sys.argv[1], namespace="harbour")
+        headway.init(address=sys.argv[1], namespace="shared")
 
         @headway.remote(resources={"tape": 1})
-        class Archivist:
+        class Reader:
             def where(self):
                 return headway.runtime.session.current_backend().node
 
         @headway.remote
-        class Keeper:
-            def hire(self):
-                self.hired = Archivist.remote()
+        class Parent:
+            def start_child(self):
+                self.child = Reader.remote()
 
             def ask(self):
-                return headway.get(self.hired.where.remote())
+                return headway.get(self.child.where.remote())
 
-        keeper = Keeper.options(name="keeper", lifetime="detached").remote()
-        headway.get(keeper.hire.remote())
+        parent = Parent.options(name="parent", lifetime="detached").remote()
+        headway.get(parent.start_child.remote())
         """,
         nodes.address,
     )
     assert program.wait() == 0, program.stdout.read()
     headway.init(address=nodes.address)
-    with pytest.raises(ValueError, match="no actor is named 'keeper'"):
-        headway.get_actor("keeper")
-    keeper = headway.get_actor("keeper", namespace="harbour")
-    headway.get(keeper.hire.remote())
-    answer = keeper.ask.remote()
+    with pytest.raises(ValueError, match="no actor is named 'parent'"):
+        headway.get_actor("parent")
+    parent = headway.get_actor("parent", namespace="shared")
+    headway.get(parent.start_child.remote())
+    answer = parent.ask.remote()
     assert headway.wait([answer], timeout=0.1)[0] == []
     added = grow(nodes, 1, resources={"tape": 1})
     assert [headway.get(answer)] == added

@@ -12,8 +12,8 @@ import headway
 from headway import serve
 from headway.exceptions import InvalidRequest, RaySystemError
 from headway.runtime.ray import internals
-from headway.runtime.ray.node import is_running
-from headway.runtime.ray.settings import TAKING_TURNS, lacking
+from headway.runtime.ray.local_node import is_running
+from headway.runtime.ray.preflight import FAIR_LEASE_CONFIG, missing_settings
 from tests.cluster.conftest import free_port
 from tests.runtime.conftest import eventually
 
@@ -94,12 +94,12 @@ def test_a_cluster_that_lacks_a_setting_gets_one_warning(cluster, monkeypatch, c
         headway.init(cluster.address)
         headway.shutdown()
     (warning,) = caplog.messages
-    assert f"--system-config='{json.dumps(TAKING_TURNS)}'" in warning
+    assert f"--system-config='{json.dumps(FAIR_LEASE_CONFIG)}'" in warning
 
 
-def test_a_long_lease_counts_as_lacking():
+def test_a_long_lease_counts_as_a_missing_setting():
     lease = "worker_lease_timeout_milliseconds"
-    assert lacking(TAKING_TURNS | {lease: 500}) == {lease: 20}
+    assert missing_settings(FAIR_LEASE_CONFIG | {lease: 500}) == {lease: 20}
 
 
 def test_a_wrong_token_is_named(address, monkeypatch):

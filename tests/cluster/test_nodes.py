@@ -7,8 +7,8 @@ import pytest
 import headway
 from headway.exceptions import InvalidRequest, RaySystemError
 from headway.runtime.ray.cluster import history
-from headway.runtime.ray.internals import Member
-from headway.runtime.ray.node import is_running
+from headway.runtime.ray.internals import NodeInfo
+from headway.runtime.ray.local_node import is_running
 from headway.testing import Cluster
 from tests.runtime.conftest import eventually
 
@@ -78,8 +78,8 @@ def test_a_node_that_cannot_start_says_why():
 
 
 def test_history_tells_of_nodes_and_of_changes_in_size():
-    head = Member("a", "10.0.0.1", "one", True, {"CPU": 2, "GPU": 1}, joined=1, left=None)
-    store = Member("b", "10.0.0.2", "two", False, {"disk": 1}, joined=2, left=3)
+    head = NodeInfo("a", "10.0.0.1", "one", True, {"CPU": 2, "GPU": 1}, joined=1, left=None)
+    store = NodeInfo("b", "10.0.0.2", "two", False, {"disk": 1}, joined=2, left=3)
     assert history([store, head]) == [
         "Node a at 10.0.0.1 joined",
         "Resized to 2 CPUs, 1 GPUs",

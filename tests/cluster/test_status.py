@@ -7,7 +7,9 @@ import ray
 import headway
 from headway import serve
 from headway.exceptions import InvalidRequest
-from headway.runtime.ray.demand import publish_held
+from headway.runtime.ray.autoscaler import publish_held
+from headway.scheduling.tasks.autoscaler_demand import Bundles
+from headway.scheduling.tasks.resources import ResourceDemand
 from tests.runtime.conftest import eventually
 from tests.server.process import run_headway, serving_all
 
@@ -103,5 +105,5 @@ def test_a_server_on_a_cluster_shows_it_and_takes_only_its_own_apps_away(cluster
 
 def test_without_an_autoscaler_held_tasks_start_no_actor(cluster):
     headway.init(cluster.address)
-    publish_held("holder", [({"CPU": 1}, 300)])
+    publish_held("submitter", Bundles({ResourceDemand.named({"CPU": 1}): 300}))
     assert {"name": "demand", "namespace": "headway"} not in ray.util.list_named_actors(True)

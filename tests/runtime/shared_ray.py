@@ -23,9 +23,7 @@ class SharedRay:
     @contextmanager
     def program(self):
         """A client of its own, whose work ends with it as a program's does."""
-        client = RayClient(
-            self._address, secrets.token_hex(8), (10, 0.05), is_fixed=True, disconnect=lambda: None
-        )
+        client = RayClient(self._address, secrets.token_hex(8), (10, 0.05), is_fixed=True)
         session.use_backend(client)
         try:
             yield session.Context(self._address)
@@ -36,8 +34,8 @@ class SharedRay:
 
     def _end_work(self, client):
         with client.loop:
-            for job in set(client.dispatcher.scheduler.producers.values()):
-                client.dispatcher.stop(job)
+            for task in set(client.dispatcher.scheduler.producers.values()):
+                client.dispatcher.stop(task)
         for actor in filter(None, map(find_actor, (CONTROLLER, "gateway"))):
             client.kill(actor, no_restart=True)  # a signal would only restart them
         eventually(_kill_actors)  # the controller may replace one as it goes

@@ -8,61 +8,59 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import ray
-from ray.experimental import internal_kv
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+from ray.actor import ActorHandle
 
 from headway.exceptions import (
     ActorDiedError,
     InvalidRequest,
+    ObjectLostError,
     RayError,
     RaySystemError,
     TaskUnschedulableError,
 )
 from headway.runtime.backend import ActorInterface, Arguments, RemoteCode, Returns
-from headway.runtime.core.client import CoreClient, name_taken
+from headway.runtime.core.client import name_taken
 from headway.runtime.core.driver_config import DriverConfigWatcher
 from headway.runtime.core.objects import Ref
-from headway.runtime.core.results import GROUP_REMOVED, too_large
+from headway.runtime.core.results import ACTOR_GONE, GROUP_REMOVED, too_large
 from headway.runtime.loop import Loop
 from headway.runtime.options import ActorOptions, ResourceOptions, TaskOptions
-from headway.runtime.ray.actor import Actor
-from headway.runtime.ray.cancelling import spares_children
+from headway.runtime.ray import internals
 from headway.runtime.ray.cluster import RayCluster
-from headway.runtime.ray.coordinator import RayCoordinator
-from headway.runtime.ray.dispatcher import Dispatcher
-from headway.runtime.ray.functions import ray_options
-from headway.runtime.ray.groups import RayGroups, follow
-from headway.runtime.ray.internals import in_client_mode
-from headway.runtime.ray.promises import NAMESPACE, ON_HEAD
-from headway.runtime.ray.store import RayStore, admit
-from headway.runtime.ray.task_record import RayTaskRecord
-from headway.runtime.ray.transport import Exchanges
-from headway.runtime.ray.watcher import Watcher
-from headway.runtime.ray.workers import Environment, Setup
+from headway.runtime.ray.dispatcher import RayDispatcher
+from headway.runtime.ray.messages import ActorRequest, CancelRequest, DonateRequest
+from headway.runtime.ray.object_store import RayObjectStore, deserialize_ref
+from headway.runtime.ray.placement import RayPlacementGroups, poll_removal, ray_actor_options
+from headway.runtime.ray.remote_calls import RefWatcher, call_actor, error_value
+from headway.runtime.ray.submission import RayTaskRecord, spares_children
+from headway.runtime.ray.transport import ActorEndpoint, RayTransport
+from headway.runtime.ray.worker import RayActor, WorkerClient, WorkerEnvironment, WorkerSetup
 from headway.runtime.refs import ObjectRef
-from headway.runtime.rpc.links import Handlers, LocalLink, handlers
+from headway.runtime.rpc.links import LocalLink, handlers
 from headway.runtime.rpc.messages import STREAMING, pack_urgency
 from headway.runtime.rpc.serialization import SerializedError
 from headway.runtime.scope import TaskScope
 from headway.scheduling.starvation import Starvation
-from headway.scheduling.tasks.resources import UNIT, ResourceDemand
+from headway.scheduling.tasks.resources import ResourceDemand
 
-_PER_NODE = "node:__internal_implicit_resource_"
-"""Every node has one of each resource whose name begins so."""
-_MOST_CALLERS = 100_000
+RETRY_SECONDS = 0.1
+_MAX_EXCHANGES = 100_000
+"""Ray's limit on an actor's open calls. The mailbox applies the user's `max_concurrency`."""
+_LOST = SerializedError.of(
+    ObjectLostError("the object belongs to a runtime that has been shut down")
+)
 
 
-class RayClient(CoreClient):
-    """Implements `Backend`, once Ray is connected."""
+class RayClient(WorkerClient):
+    """Implements `RuntimeBackend` in a process that is connected to Ray: a driver or a worker."""
 
     is_cluster = True
-    hosts_actor = False
     refill_seconds = 0.015
 
     def __init__(
@@ -72,33 +70,30 @@ class RayClient(CoreClient):
         starvation: tuple[float, float],
         *,
         is_fixed: bool,
-        disconnect: Callable[[], None],
+        disconnect: Callable[[], None] = lambda: None,
     ) -> None:
         """`is_fixed` says that no node will join."""
-        loop, hub = Loop(), RayCoordinator()
-        self.hub_handlers: Handlers = handlers(hub)
+        loop = Loop()
+        self.hub_handlers = handlers(RayCoordinator(self))
         self.starvation = starvation
-        self.watcher, self.store = Watcher(loop), RayStore()
-        link = LocalLink(loop, self.hub_handlers)
-        transport = Exchanges(loop, self.watcher, link)
+        self.is_fixed = is_fixed
+        self.watcher = RefWatcher(loop)
+        self.store = RayObjectStore(self, self.watcher)
+        link, transport = LocalLink(loop, self.hub_handlers), RayTransport(self, loop, self.watcher)
         super().__init__(loop, {}, link, transport, self.store, address, secrets.randbits(48))
-        hub.client = self.store.client = self
-        transport.objects = self.objects
         self.waits.wait_as_task = self.watcher.wait_as_task
-        self.groups = RayGroups(self, self.watcher)
+        self.groups = RayPlacementGroups(self, self.watcher)
         self.cluster = RayCluster(self._held)
         self._namespace = namespace
-        self.is_fixed = is_fixed
         self._disconnect = disconnect
-        self._watch: DriverConfigWatcher | None = DriverConfigWatcher(
-            namespace, self.objects.new_id
-        )
-        self._environment = Environment(b"", {})
+        self._driver: DriverConfigWatcher | None  # None in a worker
+        self._driver = DriverConfigWatcher(namespace, self.objects.new_id)
+        self._environment = WorkerEnvironment(b"", {})
 
     @cached_property
-    def dispatcher(self) -> Dispatcher:
+    def dispatcher(self) -> RayDispatcher:
         starvation = Starvation(*self.starvation)
-        return Dispatcher(
+        return RayDispatcher(
             self.loop, self.watcher, self.objects, self.store, self._streams, starvation
         )
 
@@ -115,17 +110,17 @@ class RayClient(CoreClient):
             raise PermissionError(f"{folder} belongs to another user")
         return folder
 
-    def work_for(self, namespace: str, environment: Environment) -> None:
-        """In a worker: what it submits belongs to the program whose work it runs."""
-        self._namespace, self._environment, self._watch = namespace, environment, None
+    def work_for(self, namespace: str, environment: WorkerEnvironment) -> None:
+        self._namespace, self._environment, self._driver = namespace, environment, None
 
     def cancel_submitted(self, scope: TaskScope) -> None:
+        """Spares the running task's children if its cancellation was not recursive."""
         if not (scope is self.waits.task and scope.submitted and spares_children()):
             super().cancel_submitted(scope)
 
     def submit(self, code: RemoteCode, arguments: Arguments, options: TaskOptions) -> Returns:
         spec, function = self._task_spec(code, options), self._export(code)
-        if (spec.returns == STREAMING or spec.time_limit) and in_client_mode():
+        if (spec.returns == STREAMING or spec.time_limit) and internals.in_client_mode():
             what = "time_limit" if spec.time_limit else "generator tasks"
             raise InvalidRequest(
                 f"ray:// cannot do {what}; run this program on a node of the cluster"
@@ -141,9 +136,9 @@ class RayClient(CoreClient):
                 return result
             if inputs and urgency.is_set:
                 self.waits.donate(inputs, urgency.priority)
-            job = RayTaskRecord(
+            task = RayTaskRecord(
                 range(refs[0].id, refs[0].id + len(refs)),
-                self.dispatcher.counted(options),
+                self.dispatcher.window_demand(options.demand),
                 urgency,
                 is_actor=False,
                 spec=spec,
@@ -154,7 +149,7 @@ class RayClient(CoreClient):
                 refs=refs,
                 retries=spec.max_retries,
             )
-            self.dispatcher.add(job)
+            self.dispatcher.add(task)
             return result
 
     def create_actor(
@@ -172,44 +167,41 @@ class RayClient(CoreClient):
         packed, inputs = self.objects.pack_arguments(arguments, code.name)
         with self.loop:
             if error := self._unschedulable(code.name, options, ActorDiedError):
-                return admit(self.objects.new_id(), error), interface
+                return deserialize_ref(self.objects.new_id(), error), interface
         setup, runtime_env = options.environment or self._own_environment()
-        own_env = dict(options.runtime_env or {})
-        variables = runtime_env.get("env_vars", {}) | own_env.get("env_vars", {})
-        settings = _placed(ray_options(options), options) | {
+        settings = ray_actor_options(options) | {
             "name": options.name,
             "namespace": (options.namespace or self._namespace) if options.name else None,
             "lifetime": options.lifetime,
             "max_restarts": options.max_restarts,
-            "max_concurrency": _MOST_CALLERS,
-            "runtime_env": runtime_env | own_env | ({"env_vars": variables} if variables else {}),
+            "max_concurrency": _MAX_EXCHANGES,
+            "runtime_env": _merge_runtime_envs(runtime_env, options.runtime_env or {}),
         }
-        needs, urgency = self.objects.pack([cls, *inputs]), pack_urgency(options.urgency())
+        refs, urgency = self.objects.pack([cls, *inputs]), pack_urgency(options.urgency())
+        request = ActorRequest(setup, code.name, packed, refs, urgency, options.max_concurrency)
         try:
-            handle = self._actor_class.options(**settings).remote(
-                setup, code.name, packed, needs, urgency, options.max_concurrency
-            )
+            handle = self._actor_class.options(**settings).remote(request)
         except ray.exceptions.ActorAlreadyExistsError:
             return self.create_actor(code, arguments, options, interface)
         if options.name:
-            internal_kv._internal_kv_put(_key(handle), pickle.dumps(interface), namespace=NAMESPACE)
-        actor = _adopt(handle)
+            internals.kv_put(internals.actor_id(handle), pickle.dumps(interface))
+        actor = _ref_to(handle)
         if options.group:
-            step = partial(self._group_checked, actor.id, options.max_restarts != 0)
+            check = partial(self._group_checked, actor.id, options.max_restarts != 0)
             with self.loop:
-                follow(self.loop, self.watcher, options.group, step)
+                poll_removal(self.loop, self.watcher, options.group, check)
         return actor, interface
 
     def find_actor(
         self, name: str, namespace: str | None
     ) -> tuple[ObjectRef, ActorInterface] | None:
-        for _ in range(100):  # its maker may be about to describe it
+        for _ in range(100):  # the actor's creator may be about to store its interface
             try:
                 handle = ray.get_actor(name, namespace or self._namespace)
             except ValueError:
                 return None
-            if pickled := internal_kv._internal_kv_get(_key(handle), namespace=NAMESPACE):
-                return _adopt(handle), pickle.loads(pickled)
+            if pickled := internals.kv_get(internals.actor_id(handle)):
+                return _ref_to(handle), pickle.loads(pickled)
             time.sleep(0.02)
         raise InvalidRequest(f"the actor {name!r} was not started by Headway", "name")
 
@@ -217,7 +209,8 @@ class RayClient(CoreClient):
         self._kill(self.objects.own(actor), "it was killed", no_restart=no_restart)
 
     def _group_checked(self, actor_id: int, restarts: bool, is_removed: bool) -> bool:
-        """Returns whether to check again. Once an actor is placed, Ray ends it with its group."""
+        """Returns whether to check again, which only an actor that can restart needs: Ray kills
+        a placed actor together with its group."""
         actor = self.objects.find(actor_id)
         if actor and is_removed:
             self._kill(actor, GROUP_REMOVED.text(), no_restart=True)
@@ -232,20 +225,17 @@ class RayClient(CoreClient):
                 self.objects.settle(ref, error)
                 self.calls.on_actor_dead(ref.id, error, None)
 
-    def kill_self(self) -> None:
-        ray.kill(ray.get_runtime_context().current_actor)
-
     def resources(self) -> tuple[dict[str, float], dict[str, float]]:
         return ray.cluster_resources(), ray.available_resources()
 
-    def environment(self) -> Environment:
+    def environment(self) -> WorkerEnvironment:
         setup, own = self._own_environment()
-        shipped = dict(ray.get_runtime_context().runtime_env)
-        variables = shipped.get("env_vars", {}) | own.get("env_vars", {})
-        return Environment(setup, shipped | ({"env_vars": variables} if variables else {}))
+        shipped = ray.get_runtime_context().runtime_env
+        return WorkerEnvironment(setup, _merge_runtime_envs(shipped, own))
 
     def run_without_runtime_env(self, function: Callable[[], object]) -> None:
-        """Ray passes a program's `runtime_env` down to all that it starts, and to what those do."""
+        """Ray passes a driver's `runtime_env` down to everything that the driver starts, directly
+        or not. So a driver that has one runs `function` in a new driver that has none."""
         if not ray.get_runtime_context().runtime_env:
             function()
             return
@@ -253,7 +243,7 @@ class RayClient(CoreClient):
             "import headway, pickle, sys; headway.init(sys.argv[1]); "
             "pickle.load(sys.stdin.buffer)()"
         )
-        variables = {k: v for k, v in os.environ.items() if k != "RAY_JOB_CONFIG_JSON_ENV_VAR"}
+        variables = {k: v for k, v in os.environ.items() if k != internals.JOB_CONFIG_VARIABLE}
         command = [sys.executable, "-P", "-c", code, self.address]
         ran = subprocess.run(
             command, input=pickle.dumps(function), env=variables, capture_output=True
@@ -267,7 +257,7 @@ class RayClient(CoreClient):
             self.coordinator_lost()
         self.loop.close()
         if "dispatcher" in vars(self):
-            self.dispatcher.surveyor.close()
+            self.dispatcher.poller.close()
         self._disconnect()
 
     def abandon(self) -> None:
@@ -275,32 +265,28 @@ class RayClient(CoreClient):
 
     @cached_property
     def _actor_class(self) -> Any:
-        return ray.remote(Actor)
+        return ray.remote(RayActor)
 
     def _held(self) -> dict[ResourceDemand, int]:
         with self.loop:
             return self.dispatcher.scheduler.backlog() if "dispatcher" in vars(self) else {}
 
-    def _own_environment(self) -> Environment:
-        """Ray keeps workers apart by their environments, so a reload gets new ones."""
+    def _own_environment(self) -> WorkerEnvironment:
+        """A reload changes the `runtime_env`, which makes Ray use new workers."""
         with self.loop:
-            if self._watch and (program := self._watch.changed()):
-                setup = Setup(
-                    self.address,
-                    self._namespace,
-                    self.starvation,
-                    self.is_fixed,
-                    program.path,
-                    program.reporting,
-                )
-                reloads = self._watch.reloads
+            if self._driver and (config := self._driver.changed()):
+                arguments = self.address, self._namespace, self.starvation
+                new_client = partial(RayClient, *arguments, is_fixed=self.is_fixed)
+                setup = WorkerSetup(new_client, self._namespace, config.path, config.reporting)
+                reloads = self._driver.reloads
                 runtime_env = {"env_vars": {"HEADWAY_RELOADS": str(reloads)}} if reloads else {}
-                self._environment = Environment(pickle.dumps(setup), runtime_env)
+                self._environment = WorkerEnvironment(pickle.dumps(setup), runtime_env)
             return self._environment
 
     def _unschedulable(
         self, name: str, options: ResourceOptions, kind: type[RayError]
     ) -> SerializedError | None:
+        """On a cluster that can grow, work that fits no node waits for one instead."""
         if not self.is_fixed or self.dispatcher.fits(options.demand):
             return None
         node = self.dispatcher.window.nodes[0]
@@ -308,29 +294,74 @@ class RayClient(CoreClient):
         return too_large(kind, name, options.demand, total)
 
 
-def _placed(settings: dict[str, Any], options: ActorOptions) -> dict[str, Any]:
-    if options.pinned == "here" and not in_client_mode():
-        node = ray.get_runtime_context().get_node_id()
-        settings["scheduling_strategy"] = NodeAffinitySchedulingStrategy(node, soft=False)
-    elif options.pinned:
-        settings["resources"] |= ON_HEAD
-    elif options.spread:
-        name, most = options.spread
-        # Ray spreads only what asks for some resource.
-        settings["resources"][_PER_NODE + name] = UNIT // (most or 1000) / UNIT
-        settings["scheduling_strategy"] = "SPREAD"
-    if options.near:
-        settings["scheduling_strategy"] = NodeAffinitySchedulingStrategy(
-            options.near, soft=True, _spill_on_unavailable=True
-        )
-    if options.memory:
-        settings["memory"] = options.memory
-    return settings
+class RayCoordinator:
+    """Handles the messages that `CoreClient` sends to a coordinator. On Ray there is no shared
+    coordinator: each process has one of these, which acts through its dispatcher and Ray."""
+
+    def __init__(self, client: RayClient) -> None:
+        self._client = client
+
+    def on_locate(self, actor_id: int, stale: str | None) -> None:
+        client = self._client
+        actor = client.objects.find(actor_id)
+        if actor is None or actor.serialized_ref is None or actor.value is not None:
+            client.calls.on_actor_dead(
+                actor_id, cast(Any, actor and actor.value) or ACTOR_GONE, None
+            )
+        else:
+            incarnation = call_actor(actor.serialized_ref, ActorEndpoint.incarnation)
+            client.watcher.watch(incarnation, partial(self._located, actor_id))
+
+    def on_fetch(self, id: int) -> None:
+        if ref := self._client.objects.find(id):
+            if ref.serialized_ref is None:
+                self._client.objects.settle(ref, _LOST)
+            else:
+                self._client.store.fetch(ref)
+
+    def on_donate(self, ids: list[int], priority: float) -> None:
+        client = self._client
+        _, elsewhere = client.dispatcher.scheduler.donate(ids, priority, time.monotonic())
+        for id in elsewhere:
+            if id in client.calls.unfinished:
+                client.waits.on_donate(id, priority)
+            else:
+                client.store.ask_owner(id, DonateRequest(priority))
+        client.dispatcher.submit_ready()
+
+    def on_cancel(self, id: int, force: bool, recursive: bool) -> None:
+        client = self._client
+        if task := client.dispatcher.scheduler.producers.get(id):
+            client.dispatcher.stop(task, force=force, recursive=recursive)
+        elif not client.on_cancel_call(id, recursive):
+            client.store.ask_owner(id, CancelRequest(force, recursive))
+
+    def on_release(self, *ids: int) -> None:
+        """Forgets the channels of actors whose handles have gone."""
+        for id in ids:
+            if self._client.objects.find(id) is None:
+                self._client.calls.on_actor_dead(id, ACTOR_GONE, None)
+
+    def _ignore(self, *_: object) -> None:
+        """Ray counts references and frees a blocked task's CPUs by itself."""
+
+    on_export = on_hold = on_fulfil = on_blocked = on_unblocked = _ignore
+
+    def _located(self, actor_id: int, outcome: str | SerializedError | BaseException) -> None:
+        if isinstance(outcome, ray.exceptions.ActorUnavailableError):  # it is being restarted
+            again = partial(self.on_locate, actor_id, None)
+            self._client.loop.at(time.monotonic() + RETRY_SECONDS, again)
+        elif isinstance(outcome, str):
+            self._client.calls.on_actor_at(actor_id, outcome)
+        else:
+            error = error_value(outcome) if isinstance(outcome, BaseException) else outcome
+            self._client.calls.on_actor_dead(actor_id, error, None)
 
 
-def _adopt(handle: Any) -> Ref:
-    return admit(int.from_bytes(_key(handle)), handle)
+def _ref_to(actor: ActorHandle[RayActor]) -> Ref:
+    return deserialize_ref(int.from_bytes(internals.actor_id(actor)), actor)
 
 
-def _key(handle: Any) -> bytes:
-    return bytes(handle._actor_id.binary())
+def _merge_runtime_envs(base: Mapping[str, Any], extra: Mapping[str, Any]) -> dict[str, Any]:
+    variables = base.get("env_vars", {}) | extra.get("env_vars", {})
+    return {**base, **extra} | ({"env_vars": variables} if variables else {})

@@ -1,71 +1,116 @@
-"""A Ray cluster's nodes, load and history."""
+"""Reads a Ray cluster's nodes, load and history, for users and for the dispatcher."""
 
+import secrets
 from collections import Counter
 from collections.abc import Callable, Mapping
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import ray
 
 from headway.runtime.cluster import ClusterReport, NodeStatus, resized, usage_of
-from headway.runtime.ray import demand, internals
-from headway.runtime.ray.internals import Head, Member, on_cluster, plain
+from headway.runtime.ray import autoscaler, internals
+from headway.runtime.ray.internals import ControlStore, NodeInfo, on_cluster
 from headway.scheduling.tasks.autoscaler_demand import Bundles
 from headway.scheduling.tasks.resources import ResourceDemand
 
-MOST_EVENTS = 100
+MAX_EVENTS = 100
 
 
 class RayCluster:
-    """Implements `Cluster`."""
+    """Implements `ClusterView`."""
 
     def __init__(self, held: Callable[[], Mapping[ResourceDemand, int]]) -> None:
-        """`held` counts this process's tasks that Ray has not been given yet."""
+        """`held` counts this process's tasks that have not been submitted to Ray yet."""
         self._held = held
 
-    def nodes(self) -> list[dict[str, Any]]:
+    @staticmethod
+    def nodes() -> list[dict[str, Any]]:
         return list(ray.nodes())  # type: ignore[no-untyped-call]
 
     def system_config(self) -> dict[str, Any]:
         return on_cluster(internals.system_config)
 
     def request(self, bundles: Bundles) -> None:
-        on_cluster(demand.request, bundles)
+        on_cluster(autoscaler.set_user_request, bundles)
 
     def report(self) -> ClusterReport:
         report = on_cluster(_report)
         report["pending"].update(self._held())
-        del report["pending"][ResourceDemand()]  # what waits only for a placement group
+        del report["pending"][ResourceDemand()]  # work that waits only for its placement group
         return report
 
 
-def history(members: list[Member]) -> list[str]:
-    """Ray's own log of events needs its dashboard."""
-    changes = [(member.joined, +1, member) for member in members]
-    changes += [(member.left, -1, member) for member in members if member.left is not None]
+def _report() -> ClusterReport:
+    store = ControlStore()
+    load, nodes = store.load(), store.nodes()
+    living = [
+        NodeStatus(
+            id=node.id,
+            address=node.address,
+            hostname=node.hostname,
+            is_head=node.is_head,
+            usage=usage_of(internals.user_resources(load.total[node.id]), load.available[node.id]),
+        )
+        for node in sorted(nodes, key=lambda node: node.joined)
+        if node.id in load.total
+    ]
+    requested = autoscaler.user_request()
+    return ClusterReport(
+        nodes=living, pending=load.pending, requested=requested, events=history(nodes)
+    )
+
+
+def history(nodes: list[NodeInfo]) -> list[str]:
+    """Rebuilds the cluster's events from its nodes, since Ray's event log needs its dashboard."""
+    changes = [(node.joined, +1, node) for node in nodes]
+    changes += [(node.left, -1, node) for node in nodes if node.left is not None]
     events, total = [], Counter[str]()
-    for _, sign, member in sorted(changes):
+    for _, sign, node in sorted(changes):
         before = resized(total)
-        total.update({name: sign * amount for name, amount in member.resources.items()})
-        events.append(f"Node {member.id} at {member.address} {'joined' if sign > 0 else 'left'}")
+        total.update({name: sign * amount for name, amount in node.resources.items()})
+        events.append(f"Node {node.id} at {node.address} {'joined' if sign > 0 else 'left'}")
         if resized(total) != before:
             events.append(resized(total))
-    return events[-MOST_EVENTS:]
+    return events[-MAX_EVENTS:]
 
 
-def _report() -> ClusterReport:
-    head = Head()
-    load, members = head.load(), head.members()
-    nodes = [
-        NodeStatus(
-            id=member.id,
-            address=member.address,
-            hostname=member.hostname,
-            is_head=member.is_head,
-            usage=usage_of(plain(load.total[member.id]), load.available[member.id]),
-        )
-        for member in sorted(members, key=lambda member: member.joined)
-        if member.id in load.total
-    ]
-    return ClusterReport(
-        nodes=nodes, pending=load.pending, requested=demand.requested(), events=history(members)
-    )
+class ClusterCapacity(NamedTuple):
+    """The total and the idle resources of each living node."""
+
+    nodes: list[dict[str, float]]
+    idle: list[dict[str, float]]
+
+
+def read_capacity() -> ClusterCapacity:
+    nodes = [node["Resources"] for node in RayCluster.nodes() if node["Alive"]]
+    return ClusterCapacity(nodes, internals.idle_resources())
+
+
+class CapacityPoller:
+    """Reads the cluster's capacity on a thread, since the head may be slow to answer."""
+
+    def __init__(self) -> None:
+        self._submitter = secrets.token_hex(8)
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="headway-capacity")
+        self._closed = False
+
+    def poll(self, wanted: Bundles, callback: Callable[[ClusterCapacity | None], None]) -> None:
+        """Also tells the autoscaler what is `wanted`. Calls back with None if the head failed."""
+
+        def run() -> None:
+            capacity = None
+            with suppress(Exception):  # Ray's failures here have no common class
+                if not self._closed:
+                    capacity = read_capacity()
+                    autoscaler.publish_held(self._submitter, wanted)
+            callback(capacity)
+
+        with suppress(RuntimeError):  # the interpreter is ending
+            self._thread.submit(run)
+
+    def close(self) -> None:
+        """Call it before Ray shuts down: a later call into Ray would start a new cluster."""
+        self._closed = True
+        self._thread.shutdown()

@@ -1,11 +1,10 @@
-"""Holds one process's tasks in order of urgency, and hands them to Ray as its window allows."""
+"""Holds one process's tasks in order of urgency, and submits them to Ray as its window allows."""
 
-import secrets
 import time
 from dataclasses import replace
 from functools import partial
 from threading import Thread
-from typing import Any
+from typing import Any, cast
 
 import ray
 
@@ -13,289 +12,289 @@ from headway.runtime.core.objects import ObjectTable, Ref
 from headway.runtime.core.results import CANCELLED, EXPIRED, overran
 from headway.runtime.core.streams import StreamTable
 from headway.runtime.loop import Loop
-from headway.runtime.options import ResourceOptions
-from headway.runtime.ray import running
-from headway.runtime.ray.cancelling import Canceller
-from headway.runtime.ray.capacity import Capacity, Surveyor, read_capacity
-from headway.runtime.ray.errors import as_value
-from headway.runtime.ray.functions import Functions
-from headway.runtime.ray.group_windows import GroupWindows
+from headway.runtime.ray import worker
+from headway.runtime.ray.cluster import CapacityPoller, ClusterCapacity, read_capacity
 from headway.runtime.ray.internals import in_client_mode
-from headway.runtime.ray.sealing import seal, unseal
-from headway.runtime.ray.store import Bundle, RayStore
-from headway.runtime.ray.task_batch import TaskBatch, followers
-from headway.runtime.ray.task_record import RayTaskRecord
-from headway.runtime.ray.watcher import Watcher
+from headway.runtime.ray.messages import TaskResult, TaskStarted
+from headway.runtime.ray.object_store import RayObject, RayObjectStore, decode, encode
+from headway.runtime.ray.placement import GroupWindows
+from headway.runtime.ray.remote_calls import RefWatcher, error_value
+from headway.runtime.ray.submission import (
+    RayTaskRecord,
+    RemoteFunctionCache,
+    TaskBatch,
+    TaskCanceller,
+    reserve_batch,
+)
 from headway.runtime.rpc.messages import STREAMING
 from headway.runtime.rpc.serialization import SerializedError, Value
 from headway.scheduling.starvation import Starvation
+from headway.scheduling.tasks.autoscaler_demand import Bundles
 from headway.scheduling.tasks.resources import ResourceDemand
 from headway.scheduling.tasks.scheduler import TaskScheduler, TaskState
 from headway.scheduling.tasks.window import SubmissionWindow
 
-SURVEY_SECONDS = 0.25
+POLL_SECONDS = 0.25
+"""How often the cluster's capacity is read while tasks are held."""
 LATE_SECONDS = 0.25
-"""How long past a deadline to wait for word that the task began in time."""
-MOST_FUNCTIONS = 1000
+"""How long past a task's deadline to wait for the news that it started in time."""
+MAX_TIMED_FUNCTIONS = 1000
+
+Contents = ray.ObjectRef[list[Any]] | None
+"""The second result of `run_large_task`."""
 
 
-class Dispatcher:
-    """All methods need the loop's lock held."""
+class RayDispatcher:
+    """Runs a `TaskScheduler` whose resources are a `SubmissionWindow`, not a machine. To start a
+    task is to submit it to Ray. All methods need the loop's lock held."""
 
     def __init__(
         self,
         loop: Loop,
-        watcher: Watcher,
+        watcher: RefWatcher,
         objects: ObjectTable,
-        store: RayStore,
+        store: RayObjectStore,
         streams: StreamTable,
         starvation: Starvation,
     ) -> None:
         self.window = SubmissionWindow(read_capacity().nodes)
         self.scheduler = TaskScheduler[RayTaskRecord](self.window.size(), starvation)
-        self.surveyor = Surveyor(secrets.token_hex(8))
+        self.poller = CapacityPoller()
         self._loop = loop
         self._watcher = watcher
         self._objects = objects
         self._store = store
         self._streams = streams
-        self._seconds: dict[int, float] = {}  # of the last task, by the id of its code
-        self._functions = Functions()
-        self._canceller = Canceller(watcher)
+        self._functions = RemoteFunctionCache()
+        self._canceller = TaskCanceller(watcher)
         self._groups = GroupWindows(loop, watcher, self.scheduler, self.stop)
-        self._large: set[str] = set()  # the functions that have returned a large value
-        self._demands: dict[
-            ResourceDemand, ResourceDemand
-        ] = {}  # what each counts for in the window
+        self._last_seconds: dict[int, float] = {}  # each function's last run, by its code's id
+        self._large: set[str] = set()  # the names of functions that have returned a large value
+        self._window_demands: dict[ResourceDemand, ResourceDemand] = {}
         self._fitting: dict[ResourceDemand, bool] = {}
-        self._surveying = self._progressed = False
+        self._polling = False
+        self._progressed = False  # whether a task has ended since the last poll
 
-    def counted(self, options: ResourceOptions) -> ResourceDemand:
-        """A placement group's bundles are a window of their own."""
-        demand = options.demand
+    def window_demand(self, demand: ResourceDemand) -> ResourceDemand:
+        """What a task counts for in the window. A placement group has a window of its own."""
         if demand.place:
             return demand
-        if demand not in self._demands:
-            self._demands[demand] = self.window.demand(demand.amounts())
+        if demand not in self._window_demands:
+            self._window_demands[demand] = self.window.demand(demand.amounts())
             self._resize()
-        if any(demand) and not any(self._demands[demand]):
-            self._survey_soon()  # a node that could run it may have joined
-        return self._demands[demand]
+        if any(demand) and not any(self._window_demands[demand]):
+            self._poll_soon()  # a node that could run the task may have joined
+        return self._window_demands[demand]
 
     def fits(self, demand: ResourceDemand) -> bool:
-        """Whether a node could run it, as last known."""
+        """Whether any node of the last poll could meet the demand."""
         if demand not in self._fitting:
             self._fitting[demand] = bool(demand.place) or self.window.fits(demand.amounts())
         return self._fitting[demand]
 
-    def add(self, job: RayTaskRecord) -> None:
-        if error := next(
-            (ref.value for ref in job.inputs if type(ref.value) is SerializedError), None
-        ):
-            self._finish(job, [error] * len(job.refs))
-            return
-        if group := job.options.group:
-            self._groups.add(job, group)
-        if job.inputs[0].id not in self._seconds and self.window.expect(1):
-            self._resize()
-        missing = {ref.id: ref for ref in job.inputs if ref.value is None}
-        self.scheduler.add(job, tuple(missing), time.monotonic())
+    def add(self, task: RayTaskRecord) -> None:
+        for ref in task.inputs:
+            if type(ref.value) is SerializedError:
+                self._fail(task, ref.value)
+                return
+        if group := task.options.group:
+            self._groups.add(task, group)
+        if task.inputs[0].id not in self._last_seconds and self.window.expect(1):
+            self._resize()  # a new function is presumed slow
+        missing = {ref.id: ref for ref in task.inputs if ref.value is None}
+        self.scheduler.add(task, tuple(missing), time.monotonic())
         for ref in missing.values():
-            self._objects.when_ready(ref, partial(self._loop.soon, self._resolved, ref))
-        if job.urgency.deadline is not None:
-            job.timer = self._loop.at(job.urgency.deadline, partial(self.stop, job, EXPIRED))
-        self.send_ready()
+            self._objects.when_ready(ref, partial(self._loop.soon, self._input_ready, ref))
+        if task.urgency.deadline is not None:
+            task.timer = self._loop.at(task.urgency.deadline, partial(self.stop, task, EXPIRED))
+        self.submit_ready()
 
     def stop(
         self,
-        job: RayTaskRecord,
-        verdict: SerializedError = CANCELLED,
+        task: RayTaskRecord,
+        error: SerializedError = CANCELLED,
         *,
         force: bool = True,
         recursive: bool = True,
     ) -> None:
-        job.verdict = job.verdict or verdict
-        if job.line:
-            job.line.stop(partial(self._canceller.cancel, force=force, recursive=recursive))
-        elif job.sent is not None:
-            self._canceller.cancel(job.sent, force=force, recursive=recursive)
-        elif job.state is not TaskState.IDLE:
-            self._finish(job, [verdict] * len(job.refs))
+        """Fails a held task with `error`, or cancels a submitted task in Ray."""
+        task.stop_error = task.stop_error or error
+        if task.batch:
+            task.batch.stop(partial(self._canceller.cancel, force=force, recursive=recursive))
+        elif task.submitted is not None:
+            self._canceller.cancel(task.submitted, force=force, recursive=recursive)
+        elif task.state is not TaskState.IDLE:
+            self._fail(task, error)
 
-    def send_ready(self) -> None:
+    def submit_ready(self) -> None:
         now = time.monotonic()
-        while job := self.scheduler.start_next(now):
-            self._send(job)
+        while task := self.scheduler.start_next(now):
+            self._loop.cancel(task.timer)
+            last_seconds = self._last_seconds.get(task.inputs[0].id, 1)
+            if rest := reserve_batch(self.scheduler, task, last_seconds):
+                parts = self._loop, self._watcher, self._store, self.scheduler
+                batch = TaskBatch(*parts, self._handle_result, self._requeue)
+                batch.submit([task, *rest], self._functions)
+            else:
+                try:
+                    self._submit(task)
+                except Exception as error:  # Ray refuses some options only at this point
+                    self._fail(task, error_value(error))
         if self.scheduler.queued:
-            self._survey_soon()
+            self._poll_soon()
 
-    def _survey_soon(self) -> None:
-        if not self._surveying:
-            self._surveying, self._progressed = True, False
-            self._loop.at(time.monotonic() + SURVEY_SECONDS, self._survey)
-
-    def _resolved(self, ref: Ref) -> None:
+    def _input_ready(self, ref: Ref) -> None:
         if type(ref.value) is SerializedError:
-            for job in self.scheduler.consumers(ref.id):
-                self._finish(job, [ref.value] * len(job.refs))
+            for task in self.scheduler.consumers(ref.id):
+                self._fail(task, ref.value)
         else:
             self.scheduler.resolve(ref.id, time.monotonic())
-            self.send_ready()
+            self.submit_ready()
 
-    def _send(self, job: RayTaskRecord) -> None:
-        self._loop.cancel(job.timer)
-        spec, runtime_env = job.spec, job.environment.runtime_env
-        if rest := followers(self.scheduler, job, self._seconds.get(job.inputs[0].id, 1)):
-            self._send_line([job, *rest])
+    def _submit(self, task: RayTaskRecord) -> None:
+        spec, remote = task.spec, self._functions.remote
+        is_streamed = spec.returns == STREAMING or bool(spec.time_limit)
+        if (deadline := task.urgency.deadline) is not None and not in_client_mode():
+            expire = partial(self.stop, task, EXPIRED, force=False)
+            task.timer = self._loop.at(deadline + LATE_SECONDS, expire)
+            is_streamed = True
+        request, inputs = encode(task.request()), task.stored_inputs()
+        if is_streamed:
+            task.submitted = remote(worker.stream_task, task)(request, *inputs)
+            Thread(target=self._read_stream, args=(task, task.submitted), daemon=True).start()
             return
-        runner: Any = running.run_apart if spec.name in self._large else running.run
-        if (deadline := job.urgency.deadline) is not None and not in_client_mode():
-            expire = partial(self.stop, job, EXPIRED, force=False)
-            job.timer = self._loop.at(deadline + LATE_SECONDS, expire)
-            runner = running.run_streaming
-        if spec.returns == STREAMING or spec.time_limit:
-            runner = running.run_streaming
-        try:
-            function = self._functions.find(
-                runner, job.options, spec.name, spec.max_calls, runtime_env
-            )
-            sent = function.remote(seal(job.order()), *job.nearby())
-        except Exception as error:  # Ray refuses some options only now
-            self._finish(job, [as_value(error)] * len(job.refs))
-            return
-        job.sent, contents = sent if runner is running.run_apart else (sent, None)
-        if runner is running.run_streaming:
-            Thread(target=self._follow, args=(job, sent), daemon=True).start()
+        if spec.name in self._large:
+            refs = remote(worker.run_large_task, task)(request, *inputs)
+            result, contents = cast("tuple[ray.ObjectRef[bytes | TaskResult], Contents]", refs)
         else:
-            self._watcher.watch(job.sent, partial(self._ended, job, contents))
+            result, contents = remote(worker.run_task, task)(request, *inputs), None
+        task.submitted = result
+        self._watcher.watch(result, partial(self._ended, task, contents))
 
-    def _send_line(self, jobs: list[RayTaskRecord]) -> None:
-        line = TaskBatch(
-            self._loop,
-            self._watcher,
-            self._store,
-            self.scheduler,
-            jobs,
-            self._reported,
-            self._returned,
-        )
-        first = jobs[0]
-        function = self._functions.find(
-            running.run_line, first.options, "", 0, first.environment.runtime_env
-        )
-        line.follow(function.remote(seal((line.id, [job.order() for job in jobs]))))
-
-    def _returned(self, jobs: list[RayTaskRecord]) -> None:
-        for job in jobs:
-            if job.verdict and job.state is not TaskState.IDLE:
-                self._finish(job, [job.verdict] * len(job.refs))
-            elif job.state is TaskState.RUNNING:
-                self._withdraw(job)
-                self.add(job)
-        self._loop.soon(self.send_ready)
-
-    def _follow(self, job: RayTaskRecord, events: Any) -> None:
-        """On a thread of its own, since Ray's generators have no callbacks."""
+    def _read_stream(self, task: RayTaskRecord, events: ray.ObjectRefGenerator) -> None:
+        """Runs on a thread of its own, since Ray's generators have no callbacks."""
         post, index = self._watcher.post, 0
         try:
             for ref in events:
-                event = ray.get(ref)
-                if isinstance(event, running.Report):
-                    post(self._ended, job, None, event, None)
+                event: worker.TaskEvent = ray.get(ref)
+                if isinstance(event, TaskResult):
+                    post(self._ended, task, None, event)
                     return
-                if isinstance(event, running.Began):
-                    post(self._began, job)
+                if isinstance(event, TaskStarted):
+                    post(self._started, task)
                 else:
-                    post(self._streams.on_item, job.refs[0].id, index, None, event)
+                    post(self._streams.on_item, task.refs[0].id, index, None, event)
                     index += 1
             raise ray.exceptions.WorkerCrashedError
         except Exception as error:
-            post(self._ended, job, None, None, error)
+            post(self._ended, task, None, error)
 
-    def _began(self, job: RayTaskRecord) -> None:
-        self._loop.cancel(job.timer)
-        if limit := job.spec.time_limit:
-            verdict = overran(job.spec)
-            job.timer = self._loop.at(time.monotonic() + limit, partial(self.stop, job, verdict))
+    def _started(self, task: RayTaskRecord) -> None:
+        self._loop.cancel(task.timer)
+        if limit := task.spec.time_limit:
+            stop = partial(self.stop, task, overran(task.spec))
+            task.timer = self._loop.at(time.monotonic() + limit, stop)
 
     def _ended(
-        self, job: RayTaskRecord, contents: Any, sealed: Any, error: BaseException | None
+        self, task: RayTaskRecord, contents: Contents, outcome: bytes | TaskResult | BaseException
     ) -> None:
-        job.sent, self._progressed = None, True
-        if error:
-            self._finish(job, [job.verdict or as_value(error)] * len(job.refs))
+        task.submitted, self._progressed = None, True
+        if isinstance(outcome, BaseException):
+            self._fail(task, task.stop_error or error_value(outcome))
         else:
-            self._reported(job, unseal(sealed), contents)
-        self._loop.soon(self.send_ready)  # after its consumers have joined the queue
+            self._handle_result(task, decode(outcome), contents)
+        self._loop.soon(self.submit_ready)  # after the task's consumers have joined the queue
 
-    def _reported(self, job: RayTaskRecord, report: running.Report, contents: Any = None) -> None:
+    def _handle_result(
+        self, task: RayTaskRecord, result: TaskResult, contents: Contents = None
+    ) -> None:
         self._progressed = True
-        if job.verdict and type(report.results[0]) is SerializedError:
-            self._finish(job, [job.verdict] * len(job.refs))
-        elif report.may_retry and job.retries:
-            job.retries -= 1
-            self._withdraw(job)
-            self.add(job)
+        if task.stop_error and type(result.values[0]) is SerializedError:
+            self._fail(task, task.stop_error)
+        elif result.may_retry and task.retries:
+            task.retries -= 1
+            self._remove(task)
+            self.add(task)
         else:
-            waited = time.monotonic() - job.started - report.seconds
-            changed = self.window.expect(report.seconds)
-            if not job.demand.place:
-                changed |= self.window.waited(job.demand, waited, report.seconds)
+            waited = time.monotonic() - task.started - result.seconds
+            changed = self.window.expect(result.seconds)
+            if not task.demand.place:
+                changed |= self.window.waited(task.demand, waited, result.seconds)
             if changed:
                 self._resize()
-            self._finish(job, [self._placed(job, value, contents) for value in report.results])
-            if len(self._seconds) > MOST_FUNCTIONS:
-                self._seconds.clear()
-            self._seconds[job.inputs[0].id] = 1 if job.spec.name in self._large else report.seconds
+            self._finish(task, [self._with_content(task, each, contents) for each in result.values])
+            if len(self._last_seconds) > MAX_TIMED_FUNCTIONS:
+                self._last_seconds.clear()
+            # A function with large results counts as slow, which keeps it out of batches.
+            is_large = task.spec.name in self._large
+            self._last_seconds[task.inputs[0].id] = 1 if is_large else result.seconds
 
-    def _placed(self, job: RayTaskRecord, value: Value, contents: Any) -> Value:
-        if type(value) is Bundle and value.is_large:
-            self._large.add(job.spec.name)
+    def _with_content(self, task: RayTaskRecord, value: Value, contents: Contents) -> Value:
+        """Points a large value at `contents`, and has the function's next tasks return those."""
+        if type(value) is RayObject and value.is_large:
+            self._large.add(task.spec.name)
             return replace(value, content=contents) if value.content is None else value
         return value
 
-    def _withdraw(self, job: RayTaskRecord) -> None:
-        self._loop.cancel(job.timer)
-        if job.state is not TaskState.IDLE:
-            self.scheduler.remove(job, time.monotonic())
+    def _requeue(self, tasks: list[RayTaskRecord]) -> None:
+        """Takes back the tasks that left a batch without a result."""
+        for task in tasks:
+            if task.stop_error and task.state is not TaskState.IDLE:
+                self._fail(task, task.stop_error)
+            elif task.state is TaskState.RUNNING:
+                self._remove(task)
+                self.add(task)
+        self._loop.soon(self.submit_ready)
 
-    def _finish(self, job: RayTaskRecord, results: list[Value]) -> None:
-        self._withdraw(job)
-        for ref, value in zip(job.refs, results, strict=True):
+    def _fail(self, task: RayTaskRecord, error: SerializedError) -> None:
+        self._finish(task, [error] * len(task.refs))
+
+    def _finish(self, task: RayTaskRecord, values: list[Value]) -> None:
+        self._remove(task)
+        for ref, value in zip(task.refs, values, strict=True):
             self._objects.settle(ref, value)
 
-    def _survey(self) -> None:
-        wanted = self.scheduler.load() if self.scheduler.queued else {}
-        bundles = [
-            (each.amounts(), n) for each, n in wanted.items() if any(each) and not each.place
-        ]
-        self.surveyor.survey(bundles, partial(self._watcher.post, self._surveyed, bool(bundles)))
+    def _remove(self, task: RayTaskRecord) -> None:
+        self._loop.cancel(task.timer)
+        if task.state is not TaskState.IDLE:
+            self.scheduler.remove(task, time.monotonic())
 
-    def _surveyed(self, was_holding: bool, capacity: Capacity | None) -> None:
+    def _poll_soon(self) -> None:
+        if not self._polling:
+            self._polling, self._progressed = True, False
+            self._loop.at(time.monotonic() + POLL_SECONDS, self._poll)
+
+    def _poll(self) -> None:
+        load = self.scheduler.load() if self.scheduler.queued else {}
+        wanted = Bundles({each: n for each, n in load.items() if any(each) and not each.place})
+        self.poller.poll(wanted, partial(self._watcher.post, self._polled, bool(wanted)))
+
+    def _polled(self, had_demand: bool, capacity: ClusterCapacity | None) -> None:
         if capacity:
             if capacity.nodes != self.window.nodes:
-                self.window.nodes, self._demands, self._fitting = capacity.nodes, {}, {}
+                self.window.nodes, self._window_demands, self._fitting = capacity.nodes, {}, {}
             else:
                 held = [demand for demand in self.scheduler.backlog() if not demand.place]
                 self.window.widen(held, capacity.idle)
         if not self._progressed:
-            self._free_promised()
+            self._release_promised()
         if not self.scheduler.queued:
             self.window.undo_widening()
         self._resize()
-        self._surveying = self._progressed = False
-        self.send_ready()
-        if was_holding and not self._surveying:  # once more, to withdraw the demand
-            self._surveying = True
-            self._survey()
+        self._polling = self._progressed = False
+        self.submit_ready()
+        if had_demand and not self._polling:  # once more, to withdraw the autoscaler's demand
+            self._polling = True
+            self._poll()
 
-    def _free_promised(self) -> None:
-        """A group's window cannot widen, and the task in it may be blocked on a held one."""
-        for job in filter(None, map(self.scheduler.producers.get, list(self._store.promised))):
-            if job.state is TaskState.QUEUED and job.demand.place:
-                self.scheduler.remove(job, time.monotonic())
-                job.demand = ResourceDemand()
-                self.scheduler.add(job, (), time.monotonic())
+    def _release_promised(self) -> None:
+        """Lets a group's held tasks bypass its window if another process has their refs. That
+        window cannot widen, and the tasks in it may be blocked on the held ones."""
+        for task in filter(None, map(self.scheduler.producers.get, list(self._store.promised))):
+            if task.state is TaskState.QUEUED and task.demand.place:
+                self.scheduler.remove(task, time.monotonic())
+                task.demand = ResourceDemand()
+                self.scheduler.add(task, (), time.monotonic())
 
     def _resize(self) -> None:
         self.scheduler.resources.resize(self.window.size())

@@ -1,32 +1,55 @@
-"""What a program needs from Ray that has no public call. A new Ray may break any of it."""
+"""Every use of Ray's private API. A new Ray may break any of it, so pyproject.toml bounds Ray."""
 
 import json
+import logging
+import os
 import re
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, ParamSpec, TypeVar, cast
 
 import ray
 from ray._common.usage.usage_lib import get_cluster_metadata
 from ray._private import ray_constants, services, state, utils, worker
+from ray._private.accelerators import tpu
 from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
+from ray._private.node import Node
+from ray._private.parameter import RayParams
 from ray._private.serialization import SerializationContext
-from ray._raylet import AuthenticationTokenLoader, GcsClient
+from ray._raylet import AuthenticationTokenLoader, Config, GcsClient
+from ray.actor import ActorHandle
 from ray.autoscaler.v2.utils import is_autoscaler_v2
 from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply, NodeStatus
+from ray.core.generated.gcs_pb2 import GcsNodeInfo
+from ray.experimental import internal_kv
+from ray.util.placement_group import PlacementGroup
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from headway.exceptions import RaySystemError
+from headway.runtime.placement import PlacementGroupHandle
 from headway.scheduling.tasks.autoscaler_demand import Bundles
 from headway.scheduling.tasks.resources import ResourceDemand
 
+P = ParamSpec("P")
 T = TypeVar("T")
+
+NAMESPACE = "headway"
+"""Holds Headway's system actors, and its keys in Ray's key-value store."""
+ON_HEAD = {"node:__internal_head__": 0.0001}
+"""A resource request that only the head node can meet."""
+PER_NODE_RESOURCE = "node:__internal_implicit_resource_"
+"""Every node has 1 of each resource whose name starts with this."""
+JOB_CONFIG_VARIABLE = "RAY_JOB_CONFIG_JSON_ENV_VAR"
+"""Passes a job's `runtime_env` on to any driver that one of its processes starts."""
+KEEP_VISIBLE_GPUS_VARIABLE = "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES"
 
 _TIMEOUT_SECONDS = 5
 _FIXED_NODE_TYPE = re.compile("node_[0-9a-f]{56}")
 _MADE_UP = re.compile(r"_group_(\d+_)?[0-9a-f]{36}$|^node:__internal_implicit")
 
 
-class Member(NamedTuple):
+class NodeInfo(NamedTuple):
     """A node that is in the cluster, or has been."""
 
     id: str
@@ -36,21 +59,21 @@ class Member(NamedTuple):
     resources: dict[str, float]
     joined: int
     left: int | None
-    """Both in milliseconds since 1970."""
+    """`joined` and `left` are in milliseconds since 1970."""
 
 
-class Load(NamedTuple):
+class ClusterLoad(NamedTuple):
     total: dict[str, dict[str, float]]
     available: dict[str, dict[str, float]]
-    """Both by the ids of the living nodes."""
+    """`total` and `available` are keyed by the ids of the living nodes."""
     pending: Bundles
     """What waits in Ray's own scheduler."""
     refused: Bundles
     """The last request that the autoscaler saw, if no cluster that it may build would fit it."""
 
 
-class Head:
-    """The control store of a cluster: by default, the one that this process has joined."""
+class ControlStore:
+    """A cluster's global control store (GCS). By default, that of the cluster joined."""
 
     def __init__(self, address: str | None = None) -> None:
         self._client = GcsClient(address) if address else worker.global_worker.gcs_client
@@ -59,9 +82,9 @@ class Head:
         if versions := get_cluster_metadata(self._client):
             utils.check_version_info(versions, "this machine")
 
-    def members(self) -> list[Member]:
+    def nodes(self) -> list[NodeInfo]:
         return [
-            Member(
+            NodeInfo(
                 id.hex(),
                 node.node_manager_address,
                 node.node_manager_hostname,
@@ -73,16 +96,16 @@ class Head:
             for id, node in self._client.get_all_node_info(timeout=_TIMEOUT_SECONDS).items()
         ]
 
-    def load(self) -> Load:
+    def load(self) -> ClusterLoad:
         reply = self._status()
         resources, scaling = reply.cluster_resource_state, reply.autoscaling_state
         nodes = [node for node in resources.node_states if node.status != NodeStatus.DEAD]
         refusals = scaling.infeasible_cluster_resource_constraints
-        return Load(
+        return ClusterLoad(
             {node.node_id.hex(): dict(node.total_resources) for node in nodes},
             {node.node_id.hex(): dict(node.available_resources) for node in nodes},
-            _counted(resources.pending_resource_requests),
-            _counted(each for refusal in refusals for each in refusal.resource_requests),
+            _count_requests(resources.pending_resource_requests),
+            _count_requests(each for refusal in refusals for each in refusal.resource_requests),
         )
 
     def has_autoscaler(self) -> bool:
@@ -105,61 +128,100 @@ class Head:
         return GetClusterStatusReply.FromString(reply)
 
 
+def _count_requests(requests: Iterable[Any]) -> Bundles:
+    bundles = Bundles()
+    for each in requests:
+        bundles[ResourceDemand.named(user_resources(each.request.resources_bundle))] += each.count
+    return bundles
+
+
+def user_resources(amounts: Mapping[str, float]) -> dict[str, float]:
+    """Leaves out the resources that Ray makes up for placement groups and per-node limits."""
+    return {name: amount for name, amount in amounts.items() if not _MADE_UP.search(name)}
+
+
+def idle_resources() -> list[dict[str, float]]:
+    """What each node has free. A `ray://` client can learn only the sum."""
+    if in_client_mode():
+        return [ray.available_resources()]
+    return list(state.available_resources_per_node().values())
+
+
 def system_config() -> dict[str, Any]:
     return dict(state.state.get_system_config())
-
-
-def load_token() -> None:
-    """Afresh, since Ray remembers what it found first. Raises `AuthenticationError`."""
-    AuthenticationTokenLoader.instance().reset_cache()
-    ensure_token_if_auth_enabled(create_token_if_missing=False)
-
-
-def disconnect() -> None:
-    """`ray.shutdown`, during which an awaited result that arrives becomes an error unread.
-
-    A wait cannot be withdrawn, and Ray would log a traceback for each result that holds a ref.
-    """
-
-    def refuse(_: object, results: list[object], *__: object) -> list[Exception]:
-        return [ray.exceptions.RaySystemError("this process has disconnected") for _ in results]
-
-    read = SerializationContext.deserialize_objects
-    with worker.global_worker.function_actor_manager.lock:  # which Ray holds while it reads one
-        SerializationContext.deserialize_objects = refuse  # type: ignore[method-assign, assignment]
-    try:
-        ray.shutdown()
-    finally:
-        SerializationContext.deserialize_objects = read  # type: ignore[method-assign]
 
 
 def in_client_mode() -> bool:
     return bool(ray.util.client.ray.is_connected())
 
 
-def on_cluster(function: Callable[..., T], *arguments: object) -> T:
-    """Calls a function that needs the head, which a `ray://` client cannot reach itself."""
+def on_cluster(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    """Calls a function that needs the GCS, as a task if this process is a `ray://` client."""
     try:
         if in_client_mode():
-            return cast(T, ray.get(ray.remote(num_cpus=0)(function).remote(*arguments)))
-        return function(*arguments)
+            return ray.get(ray.remote(num_cpus=0)(function).remote(*args, **kwargs))
+        return function(*args, **kwargs)
     except (ray.exceptions.RayError, ConnectionError) as error:
         raise RaySystemError(f"the cluster's head did not answer: {one_line(error)}") from None
-
-
-def idle_resources() -> list[dict[str, float]]:
-    """Of each node. A `ray://` client can learn only their sum."""
-    if in_client_mode():
-        return [ray.available_resources()]
-    return list(state.available_resources_per_node().values())
 
 
 def one_line(error: BaseException) -> str:
     return " ".join(str(error).split())
 
 
+def kv_put(key: str | bytes, value: bytes) -> None:
+    """Writes to Ray's key-value store. Unlike `ControlStore`, these three work over `ray://`."""
+    internal_kv._internal_kv_put(key, value, namespace=NAMESPACE)
+
+
+def kv_get(key: str | bytes) -> bytes | None:
+    return cast(bytes | None, internal_kv._internal_kv_get(key, namespace=NAMESPACE))
+
+
+def kv_delete(key: str | bytes) -> None:
+    internal_kv._internal_kv_del(key, namespace=NAMESPACE)
+
+
+def on_completed(ref: ray.ObjectRef[T], callback: Callable[[T | BaseException], None]) -> None:
+    """What `ref.future()` is built on, at half the cost. It calls back on a thread of Ray's."""
+    ref._on_completed(callback)
+
+
+def task_id(ref: ray.ObjectRef[Any]) -> str:
+    return ref.task_id().hex()
+
+
+def actor_id(actor: ActorHandle[Any]) -> bytes:
+    return bytes(actor._actor_id.binary())
+
+
+def pickle_out_of_band(value: object) -> bytes:
+    """Ray keeps the objects and actors that `value` refers to until their owners exit."""
+    return bytes(ray.cloudpickle.dumps(value))
+
+
+def prefer_node(node_id: str) -> NodeAffinitySchedulingStrategy:
+    """That node while it lives and has room, and otherwise any other."""
+    return NodeAffinitySchedulingStrategy(node_id, soft=True, _spill_on_unavailable=True)
+
+
+def ray_group(group: PlacementGroupHandle) -> PlacementGroup:
+    return PlacementGroup(ray.PlacementGroupID(bytes.fromhex(group.id)), group.bundle_specs)
+
+
+def job_of_group(group_id: str) -> str:
+    """A placement group's id ends with the id of the job that made it."""
+    return group_id[-8:]
+
+
+def load_token() -> None:
+    """Reads the token again, since Ray caches the first. Raises `AuthenticationError`."""
+    AuthenticationTokenLoader.instance().reset_cache()
+    ensure_token_if_auth_enabled(create_token_if_missing=False)
+
+
 def find_address() -> str | None:
-    """From RAY_ADDRESS, or of a cluster that has a node on this machine."""
+    """The address in RAY_ADDRESS, or that of a cluster with a node on this machine."""
     try:
         return str(services.get_ray_address_from_environment("auto", None))
     except ConnectionError:
@@ -172,7 +234,7 @@ def local_node_ids() -> set[str]:
 
 @contextmanager
 def on_loopback() -> Iterator[None]:
-    """Or Ray would replace 127.0.0.1 with this machine's address on its network."""
+    """Keeps `ray.init` from replacing 127.0.0.1 with this machine's network address."""
     before, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
     try:
         yield
@@ -180,13 +242,58 @@ def on_loopback() -> Iterator[None]:
         ray_constants.ENABLE_RAY_CLUSTER = before
 
 
-def _counted(requests: Iterable[Any]) -> Bundles:
-    bundles = Bundles()
-    for each in requests:
-        bundles[ResourceDemand.named(plain(each.request.resources_bundle))] += each.count
-    return bundles
+def disconnect() -> None:
+    """`ray.shutdown`, during which a watched result that arrives becomes an error, unread.
+
+    A watch cannot be withdrawn, and Ray would log a traceback for each result that holds a ref.
+    """
+
+    def refuse(_: object, results: list[object], *__: object) -> list[Exception]:
+        return [ray.exceptions.RaySystemError("this process has disconnected") for _ in results]
+
+    read = SerializationContext.deserialize_objects
+    with worker.global_worker.function_actor_manager.lock:  # Ray holds it while it reads a result
+        SerializationContext.deserialize_objects = refuse  # type: ignore[method-assign, assignment]
+    try:
+        ray.shutdown()
+    finally:
+        SerializationContext.deserialize_objects = read  # type: ignore[method-assign]
 
 
-def plain(amounts: Mapping[str, float]) -> dict[str, float]:
-    """Without the resources that Ray makes up to carry placement groups and limits for a node."""
-    return {name: amount for name, amount in amounts.items() if not _MADE_UP.search(name)}
+class RayNode(Node):
+    """Starts a node's processes, without any that would reach beyond this machine.
+
+    It patches Ray for the whole process, so only `node_supervisor` makes one.
+    """
+
+    def __init__(self, params: Mapping[str, Any], *, is_head: bool) -> None:
+        logging.getLogger("ray").setLevel(logging.ERROR)
+        # Without this module, Ray runs the light agent of its plain install, which serves no HTTP.
+        sys.modules["ray.dashboard.optional_deps"] = None  # type: ignore[assignment]
+        tpu._get_tpu_metadata = lambda key: None  # with TPUs, it would ask the cloud's metadata
+        if is_head:
+            ensure_token_if_auth_enabled()
+        super().__init__(RayParams(**params), head=is_head, shutdown_at_exit=False)
+
+    def start_api_server(self, **_: object) -> None:
+        """Even with the dashboard off, that process asks cloud metadata addresses who hosts it."""
+
+    def pids(self) -> dict[str, int]:
+        return {name: process.pid for name, process in self.live_processes()}
+
+    def living_nodes(self) -> set[str]:
+        living = self.get_gcs_client().get_all_node_info(state_filter=GcsNodeInfo.ALIVE)
+        return {id.hex() for id in living}
+
+    def is_intact(self) -> bool:
+        return bool(self.remaining_processes_alive())
+
+
+def accepts_setting(name: str, value: object) -> bool:
+    """Whether Ray takes this entry of `_system_config`. Ray's only check ends the process, so it
+    runs in a child. A head that ended that way would be awaited for half a minute."""
+    if (child := os.fork()) == 0:
+        os.closerange(1, 3)
+        Config.initialize(json.dumps({name: value}))
+        os._exit(0)
+    return not os.waitpid(child, 0)[1]

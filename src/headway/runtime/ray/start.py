@@ -1,4 +1,4 @@
-"""Starts a local Ray, or joins a cluster. Importing Ray is slow, so it comes last."""
+"""Starts a local Ray, or joins a cluster. Ray is slow to import, so the checks come first."""
 
 import json
 import logging
@@ -12,10 +12,14 @@ from typing import TYPE_CHECKING
 from headway.device.machine import usable_cores
 from headway.exceptions import RaySystemError
 from headway.runtime.options import ProgramOptions, RuntimeOptions
-from headway.runtime.ray.addresses import CLIENT, check_reachable
-from headway.runtime.ray.extra import has_ray, require_ray
-from headway.runtime.ray.node import LocalNode
-from headway.runtime.ray.settings import lacking
+from headway.runtime.ray.local_node import LocalNode
+from headway.runtime.ray.preflight import (
+    CLIENT_SCHEME,
+    check_reachable,
+    has_ray,
+    missing_settings,
+    require_ray,
+)
 from headway.telemetry import logs
 
 if TYPE_CHECKING:
@@ -25,42 +29,44 @@ logger = logging.getLogger("headway.runtime.ray.start")
 
 
 def start(options: RuntimeOptions, program: ProgramOptions) -> "RuntimeBackend":
-    arguments = {
+    params = {
         "num_cpus": usable_cores() if options.num_cpus is None else options.num_cpus,
         "num_gpus": options.num_gpus,
         "resources": dict(options.resources),
         "object_store_memory": options.object_store_memory,
         "_system_config": dict(options._system_config),
     }
-    with ExitStack() as undo:
+    with ExitStack() as cleanup:
         folder = tempfile.mkdtemp(prefix="ray-")
-        undo.callback(shutil.rmtree, folder, ignore_errors=True)
-        node = LocalNode(folder, None, arguments)
-        undo.callback(node.stop, graceful=False)
+        cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
+        node = LocalNode(folder, None, params)
+        cleanup.callback(node.stop, graceful=False)
 
-        from headway.runtime.ray.joining import join
+        from headway.runtime.ray.connect import connect
 
-        return join(node.address, options.starvation, program, undo, is_fixed=True)
+        return connect(node.address, options.starvation, program, cleanup, is_fixed=True)
 
 
 def attach(address: str, options: RuntimeOptions, program: ProgramOptions) -> "RuntimeBackend":
-    options.refuse_all_but("starvation_seconds", "starvation_share")  # each program has a queue
-    if logs.current_format():  # Ray would put a prefix on the workers' lines, and merge alike ones
+    options.refuse_all_but(
+        "starvation_seconds", "starvation_share"
+    )  # each driver has its own queue
+    if logs.current_format():  # Ray would prefix the workers' log lines, and merge similar ones
         os.environ.update(RAY_DISABLE_WORKER_LOG_PREFIX="1", RAY_DEDUP_LOGS="0")
-    address = _found() if address == "auto" else address
-    require_ray(as_client=address.startswith(CLIENT))
+    address = _find_cluster() if address == "auto" else address
+    require_ray(as_client=address.startswith(CLIENT_SCHEME))
     check_reachable(address)
 
-    from headway.runtime.ray.joining import join
+    from headway.runtime.ray.connect import connect
 
-    with ExitStack() as undo:
-        backend = join(address, options.starvation, program, undo, is_fixed=False)
-    if settings := lacking(backend.cluster.system_config()):
+    with ExitStack() as cleanup:
+        backend = connect(address, options.starvation, program, cleanup, is_fixed=False)
+    if settings := missing_settings(backend.cluster.system_config()):
         _warn_once(address, json.dumps(settings))
     return backend
 
 
-def _found() -> str:
+def _find_cluster() -> str:
     if has_ray():
         from headway.runtime.ray.internals import find_address
 

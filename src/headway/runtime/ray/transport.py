@@ -10,30 +10,39 @@ import secrets
 import time
 from collections.abc import Callable, Sequence
 from itertools import count
-from typing import Any, NamedTuple
+from typing import Any, Protocol
 
-from headway.runtime.core.objects import ObjectTable
+from headway.runtime.core.client import CoreClient
 from headway.runtime.loop import Loop, Timer
-from headway.runtime.ray.sealing import seal, unseal
-from headway.runtime.ray.watcher import Watcher
+from headway.runtime.ray.messages import Exchange, ExchangeReply
+from headway.runtime.ray.object_store import decode, encode
+from headway.runtime.ray.remote_calls import RefWatcher, call_actor
 from headway.runtime.rpc.links import Accept, Handlers, Message, MessageLink
+from headway.runtime.rpc.serialization import SerializedError
 from headway.scheduling.slots import CONTROL, class_index
 
-IN_FLIGHT = 2
-"""The most exchanges of one caller. What it sends meanwhile goes together in the next."""
-OPEN_SECONDS = 10
-"""How often an actor looks at its callers, and closes exchanges that have stayed open."""
-PATIENCE = 4
-"""A caller that is silent for this many looks is taken for dead. Looks are counted, not seconds,
+MAX_IN_FLIGHT = 2
+"""The most exchanges that one caller has open. Later messages gather for the next exchange."""
+CHECK_SECONDS = 10
+"""How often an actor checks its callers. It answers exchanges that have stayed open, so that a
+living caller must send another."""
+MAX_SILENT_CHECKS = 4
+"""A caller that is silent for this many checks is presumed dead. Checks are counted, not seconds,
 since the actor itself may have been stalled."""
-REMEMBERED = 256
-"""How many actors a process keeps its links to, so that each has only one for this process."""
+MAX_LINKS = 256
+"""How many links a process keeps for reuse, so that an actor has only one link for each process."""
+
+PendingReply = asyncio.Future[bytes | ExchangeReply]
 
 
-class Answer(NamedTuple):
-    number: int
-    messages: list[Message]
-    load: list[int]
+class ActorEndpoint(Protocol):
+    """The methods that Ray calls on an actor's process. `RayActor` implements them."""
+
+    async def incarnation(self) -> str | SerializedError:
+        """Names this life of the actor once it takes calls, or says why its constructor failed."""
+
+    async def exchange(self, encoded: bytes | Exchange) -> bytes | ExchangeReply | None:
+        """Returns None if the actor has restarted, and the caller must find it again."""
 
 
 class _Resequencer:
@@ -51,31 +60,28 @@ class _Resequencer:
         return ready
 
 
-class Outbound:
-    """A caller's end."""
+class _CallerLink:
+    """A caller's end of its link to one actor."""
 
     def __init__(
-        self,
-        transport: "Exchanges",
-        actor_id: int,
-        incarnation: str,
-        handlers: Handlers,
+        self, transport: "RayTransport", actor_id: int, incarnation: str, handlers: Handlers
     ) -> None:
         self.load = [0, 0, 0]
         self.lost: Callable[[], None] = lambda: None
         self._transport = transport
         self._actor_id = actor_id  # not Ray's handle, which would keep the actor alive
-        self._names = incarnation, secrets.token_hex(8)
+        self._incarnation = incarnation
+        self._caller = secrets.token_hex(8)
         self._handlers = handlers
         self._numbers = count()
-        self._answers = _Resequencer()
+        self._replies = _Resequencer()
         self._messages: list[Message] = []
         self._in_flight = self._unanswered = 0
         self._broken = False
 
     @property
-    def is_sound(self) -> bool:
-        """Whether a new channel to the same actor can go on with it."""
+    def is_reusable(self) -> bool:
+        """Whether a new channel to the same actor can take this link over."""
         return not (self._broken or self._unanswered or self._in_flight or self._messages)
 
     def send(self, name: str, /, *arguments: Any) -> None:
@@ -89,43 +95,44 @@ class Outbound:
 
     def _flush(self) -> None:
         wanted = self._messages or (self._unanswered and not self._in_flight)
-        actor = self._transport.objects.find(self._actor_id)
-        if wanted and actor and self._in_flight < IN_FLIGHT and not self._broken:
+        actor = self._transport.client.objects.find(self._actor_id)
+        if wanted and actor and self._in_flight < MAX_IN_FLIGHT and not self._broken:
             messages, self._messages = self._messages, []
             self._in_flight += 1
-            exchange = actor.serialized_ref.exchange.remote(
-                seal((*self._names, next(self._numbers), messages))
-            )
-            self._transport.watcher.watch(exchange, self._answered)
+            exchange = Exchange(self._incarnation, self._caller, next(self._numbers), messages)
+            reply = call_actor(actor.serialized_ref, ActorEndpoint.exchange, encode(exchange))
+            self._transport.watcher.watch(reply, self._answered)
 
-    def _answered(self, sealed: Any, error: BaseException | None) -> None:
-        answer: Answer | None = unseal(sealed)
+    def _answered(self, outcome: bytes | ExchangeReply | BaseException | None) -> None:
         self._in_flight -= 1
-        self._broken |= answer is None
-        if answer:
-            self._transport.loop.traffic += len(answer.messages)
-            for name, arguments in self._answers.put(answer.number, answer.messages):
+        if outcome is None or isinstance(outcome, BaseException):
+            self._broken = True
+        else:
+            reply = decode(outcome)
+            self._transport.loop.traffic += len(reply.messages)
+            for name, arguments in self._replies.put(reply.number, reply.messages):
                 self._unanswered -= name == "reply"
                 self._handlers[name](*arguments)
-            self.load[:] = answer.load if self._unanswered else (0, 0, 0)  # it would go stale
+            # With no call open, no reply would come to keep the load up to date.
+            self.load[:] = reply.load if self._unanswered else (0, 0, 0)
         if not self._broken:
             self._transport.loop.writes.append(self._flush)
         elif not self._in_flight:
             self.lost()
 
 
-class Inbound:
-    """An actor's end."""
+class _ActorLink:
+    """An actor's end of its link to one caller."""
 
-    def __init__(self, transport: "Exchanges", events: asyncio.AbstractEventLoop) -> None:
+    def __init__(self, transport: "RayTransport", events: asyncio.AbstractEventLoop) -> None:
         self._transport = transport
         self._events = events
         self._exchanges = _Resequencer()
         self._numbers = count()
         self._messages: list[Message] = []
-        self._open: asyncio.Future[Any] | None = None
+        self._open: PendingReply | None = None
         self._unanswered = 0
-        self._silent_looks = 0
+        self._silent_checks = 0
 
     def accept(self, handlers: Handlers, lost: Callable[[], None], caller: object) -> MessageLink:
         self._handlers, self.lost, self._caller = handlers, lost, caller
@@ -140,10 +147,10 @@ class Inbound:
     def is_drained(self) -> bool:
         return not (self._messages and self.is_busy)
 
-    def receive(self, number: int, messages: list[Message]) -> "asyncio.Future[Any]":
+    def receive(self, number: int, messages: list[Message]) -> PendingReply:
         self._answer()
         answer = self._open = self._events.create_future()
-        self._silent_looks = 0
+        self._silent_checks = 0
         for name, arguments in self._exchanges.put(number, messages):
             self._unanswered += name == "call"
             self._handlers[name](self._caller, *arguments)
@@ -151,18 +158,18 @@ class Inbound:
             self._answer()
         return answer
 
-    def look(self) -> None:
-        """A caller that is taken for dead keeps its link, in case it was only stalled."""
+    def check_caller(self) -> None:
+        """A caller that is presumed dead keeps its link, in case it was only stalled."""
         if self.is_busy:
-            self._silent_looks += 1
-            if self._silent_looks == PATIENCE:
+            self._silent_checks += 1
+            if self._silent_checks == MAX_SILENT_CHECKS:
                 self.lost()
-            elif self._silent_looks > 1:
+            elif self._silent_checks > 1:
                 self._answer()
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._unanswered or self._messages) and self._silent_looks < PATIENCE
+        return bool(self._unanswered or self._messages) and self._silent_checks < MAX_SILENT_CHECKS
 
     def _flush(self) -> None:
         if self._messages:
@@ -170,48 +177,47 @@ class Inbound:
 
     def _answer(self) -> None:
         if future := self._open:
-            answer = Answer(next(self._numbers), self._messages, self._transport.load[:])
+            answer = ExchangeReply(next(self._numbers), self._messages, self._transport.load[:])
             self._open, self._messages = None, []
-            self._events.call_soon_threadsafe(future.set_result, seal(answer))
+            self._events.call_soon_threadsafe(future.set_result, encode(answer))
 
 
-class Exchanges:
-    """Implements `Transport`, and for a served actor `Ledger`: it has only the load to tell."""
+class RayTransport:
+    """Implements `Transport`. For a replica it is also the `LoadReporter`, which on Ray reports
+    only the load, and not which calls have started."""
 
-    objects: ObjectTable
-
-    def __init__(self, loop: Loop, watcher: Watcher, hub: MessageLink) -> None:
+    def __init__(self, client: CoreClient, loop: Loop, watcher: RefWatcher) -> None:
+        self.client = client
         self.loop = loop
         self.watcher = watcher
         self.load = [0, 0, 0]
-        self._hub = hub
-        self._links: dict[str, Outbound] = {}  # by incarnation, the latest last
-        self._callers: dict[str, Inbound] = {}
+        self._links: dict[str, _CallerLink] = {}  # by incarnation, the latest last
+        self._callers: dict[str, _ActorLink] = {}
         self._timer: Timer | None = None
 
     def connect(
         self, actor_id: int, address: str, handlers: Handlers, lost: Callable[[], None]
     ) -> tuple[MessageLink, Sequence[int]]:
         link = self._links.pop(address, None)
-        if link is None or not link.is_sound:
-            link = Outbound(self, actor_id, address, handlers)
+        if link is None or not link.is_reusable:
+            link = _CallerLink(self, actor_id, address, handlers)
         link.lost, self._links[address] = lost, link
-        if len(self._links) > REMEMBERED:
+        if len(self._links) > MAX_LINKS:
             del self._links[next(iter(self._links))]
         return link, link.load
 
-    def listen(self, called: Callable[[Accept], None], *, served: bool) -> "Exchanges | None":
+    def listen(self, called: Callable[[Accept], None], *, served: bool) -> "RayTransport | None":
         self._called = called
-        self._hub.send("listening")
+        self.client.hub.send("listening")
         return self if served else None
 
-    def receive(self, caller: str, number: int, messages: list[Message]) -> "asyncio.Future[Any]":
+    def receive(self, exchange: Exchange) -> PendingReply:
         with self.loop:
-            if (link := self._callers.get(caller)) is None:
-                link = self._callers[caller] = Inbound(self, asyncio.get_running_loop())
+            if (link := self._callers.get(exchange.caller)) is None:
+                link = self._callers[exchange.caller] = _ActorLink(self, asyncio.get_running_loop())
                 self._called(link.accept)
-            self._timer = self._timer or self.loop.at(time.monotonic() + OPEN_SECONDS, self._check)
-            return link.receive(number, messages)
+            self._timer = self._timer or self.loop.at(time.monotonic() + CHECK_SECONDS, self._check)
+            return link.receive(exchange.number, exchange.messages)
 
     def count(self, priority: float, change: int) -> None:
         if priority != CONTROL:
@@ -228,6 +234,6 @@ class Exchanges:
 
     def _check(self) -> None:
         for link in list(self._callers.values()):
-            link.look()
+            link.check_caller()
         busy = any(link.is_busy for link in self._callers.values())
-        self._timer = self.loop.at(time.monotonic() + OPEN_SECONDS, self._check) if busy else None
+        self._timer = self.loop.at(time.monotonic() + CHECK_SECONDS, self._check) if busy else None

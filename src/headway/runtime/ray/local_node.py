@@ -7,51 +7,72 @@ from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property
 from multiprocessing.connection import Connection, Pipe
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import psutil
 
 from headway.exceptions import RaySystemError
 from headway.runtime.cluster import LOOPBACK
-from headway.runtime.ray.addresses import CLIENT
-from headway.runtime.ray.extra import require_ray
+from headway.runtime.ray.preflight import CLIENT_SCHEME, require_ray
 
+_SUPERVISOR = "headway.runtime.ray.node_supervisor"
 _ENVIRONMENT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this makes 127.0.0.1 the address
     "RAY_USAGE_STATS_ENABLED": "0",
     "GRPC_ENABLE_FORK_SUPPORT": "0",  # its hooks can break the fork that serves a ray:// client
 }
-_links: set[Connection] = set()
-"""To the keepers of running nodes. A node ends when its link is closed."""
-
-_SUPERVISOR = "headway.runtime.ray.node_supervisor"
 
 
-class Started(NamedTuple):
+class StartNode(NamedTuple):
+    """The first request to a supervisor. The reply is `NodeStarted`, or an error's text."""
+
+    folder: str
+    head: str | None
+    """The address of the head to join, or None to be the head."""
+    params: dict[str, Any]
+
+
+class NodeStarted(NamedTuple):
     node_id: str
     address: str
     pids: dict[str, int]
 
 
-class LocalNode:
-    """Starts in the background. Its processes descend from a keeper: see `keeper`."""
+class ListLivingNodes(NamedTuple):
+    """The reply is a set of node ids."""
 
-    def __init__(self, folder: str, head: str | None, arguments: Mapping[str, Any]) -> None:
-        """Joins the `head` at that address, or is one. `arguments` are those of Ray's nodes."""
-        port = arguments.get("ray_client_server_port")
+
+class StopNode(NamedTuple):
+    graceful: bool
+
+
+NodeRequest = StartNode | ListLivingNodes | StopNode
+NodeReply = NodeStarted | str | set[str]
+
+_links: "set[Connection[NodeRequest, NodeReply]]" = set()
+"""The pipes to the supervisors of running nodes. A node ends when its pipe is closed."""
+
+
+class LocalNode:
+    """Starts in the background, as the descendants of a `node_supervisor` process."""
+
+    def __init__(self, folder: str, head: str | None, params: Mapping[str, Any]) -> None:
+        """`params` are Ray's settings for a node, such as `num_cpus`."""
+        port = params.get("ray_client_server_port")
         require_ray(as_client=bool(port))
-        self.client_address = f"{CLIENT}{LOOPBACK}:{port}" if port else None
-        self._link, theirs = Pipe()
+        self.client_address = f"{CLIENT_SCHEME}{LOOPBACK}:{port}" if port else None
+        self._link: Connection[NodeRequest, NodeReply]
+        self._link, far_end = Pipe()
         _links.add(self._link)
-        with theirs:
-            self._keeper = subprocess.Popen(
-                [sys.executable, "-P", "-m", _SUPERVISOR, str(theirs.fileno())],
+        with far_end:
+            self._supervisor = subprocess.Popen(
+                [sys.executable, "-P", "-m", _SUPERVISOR, str(far_end.fileno())],
                 env=os.environ | _ENVIRONMENT,
                 stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
+                pass_fds=[far_end.fileno()],
                 process_group=0,  # out of the reach of Ctrl-C
             )
-        self._link.send((folder, head, dict(arguments)))
+        self._link.send(StartNode(folder, head, dict(params)))
 
     @property
     def node_id(self) -> str:
@@ -59,12 +80,12 @@ class LocalNode:
 
     @property
     def address(self) -> str:
-        """The head's."""
+        """The address of the cluster's head."""
         return self._started.address
 
     @property
     def pids(self) -> dict[str, int]:
-        """By Ray's names for its processes, such as "raylet"."""
+        """The node's processes, by Ray's names for them, such as "raylet"."""
         return self._started.pids
 
     def wait(self) -> None:
@@ -72,32 +93,32 @@ class LocalNode:
         _ = self._started
 
     def living_nodes(self) -> set[str]:
-        """The ids of those that the head believes to be alive."""
+        """The ids of the nodes that the head believes to be alive."""
         self.wait()
-        self._link.send(("living_nodes", None))
-        return set(self._link.recv())
+        self._link.send(ListLivingNodes())
+        return cast(set[str], self._link.recv())
 
     def stop(self, *, graceful: bool) -> None:
-        """Leaves no process. A graceful node tells the head first; the other kind just vanishes."""
+        """Leaves no process. Only a graceful stop tells the head first."""
         _links.discard(self._link)
-        with self._link, suppress(OSError):  # it has stopped already
-            self._link.send(("stop", graceful))
-        self._keeper.wait()
+        with self._link, suppress(OSError):  # the node has stopped already
+            self._link.send(StopNode(graceful))
+        self._supervisor.wait()
 
     def any_processes_alive(self) -> bool:
-        return self._keeper.poll() is None and any(map(is_running, self.pids.values()))
+        return self._supervisor.poll() is None and any(map(is_running, self.pids.values()))
 
     def remaining_processes_alive(self) -> bool:
         """False if a process has died that was not stopped on purpose."""
         return self._link.closed or all(map(is_running, self.pids.values()))
 
     @cached_property
-    def _started(self) -> Started:
+    def _started(self) -> NodeStarted:
         try:
             reply = self._link.recv()
         except (EOFError, OSError):
             reply = "its process has ended"
-        if isinstance(reply, Started):
+        if isinstance(reply, NodeStarted):
             return reply
         self.stop(graceful=False)
         raise RaySystemError(f"a Ray node did not start: {reply}")

@@ -14,34 +14,34 @@ from headway.runtime import session
 from headway.runtime.cluster import LOOPBACK
 from headway.runtime.options import ProgramOptions
 from headway.runtime.ray import internals
-from headway.runtime.ray.addresses import CLIENT
 from headway.runtime.ray.client import RayClient
+from headway.runtime.ray.preflight import CLIENT_SCHEME
 from headway.telemetry import logs
 
-atexit.register(session.shutdown)  # again, so that it runs before the hook that Ray has just set
+atexit.register(session.shutdown)  # again, so that it runs before Ray's own exit hook
 
 
-def join(
+def connect(
     address: str,
     starvation: tuple[float, float],
     program: ProgramOptions,
-    undo: ExitStack,
+    cleanup: ExitStack,
     *,
     is_fixed: bool,
 ) -> RayClient:
-    """On success the client takes over `undo`, and unwinds it at its shutdown."""
+    """On success the client takes over `cleanup`, and unwinds it at its shutdown."""
     if ray.is_initialized():
         raise RaySystemError(
             "this process, or the one that it was forked from, is connected to Ray already; call "
             'ray.shutdown() first, or start children with "spawn"'
         )
     namespace = program.namespace or f"anonymous-{secrets.token_hex(6)}"
-    undo.callback(internals.disconnect)
+    cleanup.callback(internals.disconnect)
     logs.take_over("ray")
-    with _explained(address), ExitStack() as meanwhile:
+    with _explaining_failure(address), ExitStack() as during_init:
         internals.load_token()
-        if not address.startswith(CLIENT) and _own_node(address).address == LOOPBACK:
-            meanwhile.enter_context(internals.on_loopback())
+        if not address.startswith(CLIENT_SCHEME) and _own_node(address).address == LOOPBACK:
+            during_init.enter_context(internals.on_loopback())
         ray.init(
             address,
             namespace=namespace,
@@ -50,18 +50,18 @@ def join(
             logging_level=logging.WARNING,
         )
     return RayClient(
-        address, namespace, starvation, is_fixed=is_fixed, disconnect=undo.pop_all().close
+        address, namespace, starvation, is_fixed=is_fixed, disconnect=cleanup.pop_all().close
     )
 
 
-def _own_node(address: str) -> internals.Member:
-    """A program needs a node on its machine, and Ray would wait a minute for one."""
-    head = internals.Head(address)
+def _own_node(address: str) -> internals.NodeInfo:
+    """The cluster's node on this machine. A driver needs one, and Ray would wait a minute."""
+    head = internals.ControlStore(address)
     head.check_versions()
     here = internals.local_node_ids()
-    for member in head.members():
-        if member.id in here and member.left is None:
-            return member
+    for node in head.nodes():
+        if node.id in here and node.left is None:
+            return node
     raise RaySystemError(
         f"this machine is not a node of the cluster at {address!r}; add it with `ray start "
         f"--address={address}`, or join from outside with ray://HOST:10001"
@@ -69,7 +69,7 @@ def _own_node(address: str) -> internals.Member:
 
 
 @contextmanager
-def _explained(address: str) -> Iterator[None]:
+def _explaining_failure(address: str) -> Iterator[None]:
     try:
         yield
     except HeadwayError:
@@ -79,7 +79,7 @@ def _explained(address: str) -> Iterator[None]:
             f"the token for the cluster at {address!r} is missing or wrong; put what `ray "
             "get-auth-token` prints on its head in ~/.ray/auth_token, or in RAY_AUTH_TOKEN"
         ) from None
-    except Exception as error:  # Ray's have no common class
+    except Exception as error:  # Ray's errors have no common class
         match re.findall(r"Ray: (\S+)\s+Python: (\S+)", str(error)):
             case [(its_ray, its_python), (our_ray, our_python)]:
                 problem = (

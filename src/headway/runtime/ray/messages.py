@@ -1,0 +1,79 @@
+"""The arguments and results of the calls that Headway makes through Ray."""
+
+from typing import NamedTuple
+
+from headway.runtime.rpc.links import Message
+from headway.runtime.rpc.messages import PackedUrgency
+from headway.runtime.rpc.serialization import Value
+
+
+class TaskRequest(NamedTuple):
+    setup: bytes
+    """A pickled `WorkerSetup`."""
+    name: str
+    arguments: Value
+    inputs: list[Value | None]
+    """The task's code, then the values of the refs among its arguments. In a batch, None stands
+    for the result of the task before."""
+    urgency: PackedUrgency
+    returns: int
+    retry_on: bytes | None
+
+
+class TaskStarted(NamedTuple):
+    """A streamed task's first event: its code is about to run."""
+
+
+class TaskResult(NamedTuple):
+    values: list[Value]
+    may_retry: bool = False
+    seconds: float = 0
+
+
+class BatchRequest(NamedTuple):
+    id: int
+    tasks: list[TaskRequest]
+
+
+class BatchResult(NamedTuple):
+    results: list[TaskResult]
+    was_cut: bool
+    """Whether the worker stopped early, after posting partial results to the `PromiseActor`."""
+
+
+class ActorRequest(NamedTuple):
+    setup: bytes
+    name: str
+    arguments: Value
+    inputs: Value
+    """A list of refs: to the actor's class, then those among its arguments."""
+    urgency: PackedUrgency
+    max_concurrency: int | None
+
+
+class Exchange(NamedTuple):
+    """A caller's new messages to an actor."""
+
+    incarnation: str
+    """Changes when the actor restarts."""
+    caller: str
+    number: int
+    messages: list[Message]
+
+
+class ExchangeReply(NamedTuple):
+    number: int
+    messages: list[Message]
+    load: list[int]
+    """The actor's unfinished calls, by priority class."""
+
+
+class DonateRequest(NamedTuple):
+    """From a ref's borrower to its owner, as is `CancelRequest`."""
+
+    priority: float
+
+
+class CancelRequest(NamedTuple):
+    force: bool
+    recursive: bool

@@ -1,0 +1,275 @@
+"""What runs in Ray's worker processes: the wrappers around users' tasks and actors."""
+
+import asyncio
+import os
+import pickle
+import secrets
+import signal
+import sys
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from dataclasses import replace
+from functools import lru_cache
+from threading import Event, Lock, Thread, Timer, current_thread, main_thread
+from typing import Any, NamedTuple, cast
+
+import ray
+
+from headway.runtime import session
+from headway.runtime.core.actor_host import host_actor
+from headway.runtime.core.client import CoreClient
+from headway.runtime.core.objects import unpack_arguments
+from headway.runtime.core.results import (
+    EXPIRED,
+    actor_died,
+    load_code,
+    pack_error,
+    pack_results,
+    split_results,
+)
+from headway.runtime.ray.internals import KEEP_VISIBLE_GPUS_VARIABLE
+from headway.runtime.ray.messages import (
+    ActorRequest,
+    BatchRequest,
+    BatchResult,
+    Exchange,
+    ExchangeReply,
+    TaskRequest,
+    TaskResult,
+    TaskStarted,
+)
+from headway.runtime.ray.object_store import PromiseActor, RayObject, RayObjectStore, decode, encode
+from headway.runtime.ray.remote_calls import call_actor
+from headway.runtime.ray.transport import RayTransport
+from headway.runtime.rpc import serialization
+from headway.runtime.rpc.descriptors import allow_many_files
+from headway.runtime.rpc.links import Handlers, handlers
+from headway.runtime.rpc.messages import STREAMING, TelemetryConfig, unpack_urgency
+from headway.runtime.rpc.serialization import SerializedError, Value
+from headway.runtime.scope import TaskScope, current_scope
+from headway.telemetry import logs, tracing
+from headway.urgency import adopt_urgency, has_expired
+
+BATCH_TIMEOUT_SECONDS = 0.25
+"""How long a batch of tasks may take before its worker gives up the tasks that have not started."""
+GRACE_SECONDS = 10
+"""How long an actor's `__del__` may take, and how long an actor whose constructor failed lives on
+to tell its callers why."""
+
+TaskEvent = TaskStarted | Value | TaskResult
+"""A streamed task yields `TaskStarted`, then a generator's items, and then its `TaskResult`."""
+
+
+class WorkerEnvironment(NamedTuple):
+    """What a worker needs to run one driver's code."""
+
+    setup: bytes
+    """A pickled `WorkerSetup`."""
+    runtime_env: dict[str, Any]
+
+
+class WorkerClient(CoreClient, ABC):
+    """The part of `RayClient` that this module uses. `RayClient` imports this module."""
+
+    store: RayObjectStore
+    transport: RayTransport
+    hub_handlers: Handlers
+    starvation: tuple[float, float]
+
+    @abstractmethod
+    def work_for(self, namespace: str, environment: WorkerEnvironment) -> None:
+        """Makes what this worker submits belong to the driver whose code it runs."""
+
+
+class WorkerSetup(NamedTuple):
+    new_client: Callable[[], Any]
+    namespace: str
+    path: list[str]
+    """The driver's `sys.path`, for nodes that share its files. Others need a `runtime_env`."""
+    telemetry: TelemetryConfig
+
+
+@lru_cache(maxsize=1)
+def _set_up(pickled: bytes) -> WorkerClient:
+    """Prepares this process for a driver's code, and returns the process's client."""
+    setup: WorkerSetup = pickle.loads(pickled)
+    sys.path += [entry for entry in setup.path if entry not in sys.path]
+    setup.telemetry.apply()
+    logs.take_over("ray")
+    # Ray cancels a task with SIGINT, which a node that was started in the background ignores.
+    if signal.getsignal(signal.SIGINT) is signal.SIG_IGN and current_thread() is main_thread():
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+    _hide_other_gpus()
+    allow_many_files()
+    if not session.is_initialized():
+        session.use_backend(setup.new_client())
+    client = cast(WorkerClient, session.current_backend())
+    client.work_for(setup.namespace, WorkerEnvironment(pickled, {}))
+    return client
+
+
+def _hide_other_gpus() -> None:
+    """A node can be started so that Ray assigns GPUs without hiding the others, and every worker
+    would then use the first. With that setting removed, Ray hides them for later tasks itself."""
+    was_off = os.environ.pop(KEEP_VISIBLE_GPUS_VARIABLE, None)
+    if was_off and (gpus := ray.get_runtime_context().get_accelerator_ids()["GPU"]):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+
+
+def run_task(request: bytes | TaskRequest, *stored_inputs: object) -> bytes | TaskResult:
+    """`stored_inputs` are unused here. They make Ray place the task near its large inputs, and
+    fetch them before it starts."""
+    return encode(_run(decode(request)))
+
+
+def run_large_task(
+    request: bytes | TaskRequest, *stored_inputs: object
+) -> tuple[TaskResult, list[Any]]:
+    """Returns large values as a second object, which stays on this node until it is needed."""
+    result, contents = _run(decode(request)), list[Any]()
+    for position, value in enumerate(result.values):
+        if isinstance(value, RayObject) and value.is_large:
+            result.values[position] = replace(value, content=None, index=len(contents))
+            contents.append(value.content)
+    return result, contents
+
+
+def stream_task(request: bytes | TaskRequest, *stored_inputs: object) -> Iterator[TaskEvent]:
+    """For a generator, and for any task whose submitter must learn when it starts."""
+    yield from _events(decode(request))
+
+
+def run_batch(request: bytes | BatchRequest) -> bytes | BatchResult:
+    """Runs a `TaskBatch`'s tasks in order, until they end or the batch times out."""
+    batch = decode(request)
+    results, lock, was_cut = list[TaskResult](), Lock(), Event()
+    store = _set_up(batch.tasks[0].setup).store  # before the timer: the first call is slow
+
+    def cut() -> None:
+        with lock:
+            if len(results) < len(batch.tasks):
+                was_cut.set()
+                post = PromiseActor.post_partial_results
+                call_actor(store.promise_actor, post, batch.id, results[:])
+
+    (watchdog := Timer(BATCH_TIMEOUT_SECONDS, cut)).start()
+    try:
+        for task in batch.tasks:
+            result = _run_after(task, results[-1].values[0]) if results else _run(task)
+            with lock:
+                results.append(result)
+                if was_cut.is_set():
+                    break
+    finally:
+        watchdog.cancel()
+    return encode(BatchResult(results, was_cut.is_set()))
+
+
+def _run_after(task: TaskRequest, previous: Value) -> TaskResult:
+    if type(previous) is SerializedError and None in task.inputs:
+        return TaskResult([previous] * task.returns)
+    return _run(task._replace(inputs=[previous if each is None else each for each in task.inputs]))
+
+
+def _run(task: TaskRequest) -> TaskResult:
+    *_, result = _events(task)
+    assert isinstance(result, TaskResult)
+    return result
+
+
+def _events(task: TaskRequest) -> Iterator[TaskEvent]:
+    client, urgency = _set_up(task.setup), unpack_urgency(task.urgency)
+    started, may_retry, span = time.monotonic(), False, None
+    if has_expired(urgency):
+        yield TaskResult([EXPIRED] * (task.returns or 1))
+        return
+    adopt_urgency(urgency)
+    scope = TaskScope()
+    current_scope.set(scope)
+    try:
+        code, *inputs = cast("list[Value]", task.inputs)
+        args, kwargs = unpack_arguments(task.arguments, inputs)
+        function = load_code(code)
+        yield TaskStarted()
+        client.waits.task = scope
+        if urgency.origin:
+            span = tracing.begin(f"task {task.name}", urgency)
+        result = function(*args, **kwargs)
+        if task.returns == STREAMING:
+            items, result = result, 0
+            for item in items:
+                yield client.objects.pack_or_explain(item, "a yielded value", is_result=True)
+                result += 1
+        values = pack_results(client.objects, split_results(result, task.returns))
+    except SystemExit:
+        os._exit(1)
+    except BaseException as error:
+        if span:
+            span.fail(error)
+        # Ray cancels the children that it knows of, and such a child's error may arrive before
+        # this task's own interrupt. The children that are held here must be cancelled either way.
+        interrupted = isinstance(error, KeyboardInterrupt | GeneratorExit)
+        if interrupted or ray.get_runtime_context().is_canceled():
+            with client.loop:
+                client.cancel_submitted(scope)
+        if interrupted:
+            raise
+        values = pack_error(task.name, error, task.returns)
+        may_retry = task.retry_on is not None and isinstance(error, pickle.loads(task.retry_on))
+    finally:
+        client.waits.task = None
+        if span:
+            span.end()
+    yield TaskResult(values, may_retry, time.monotonic() - started)
+
+
+class RayActor:
+    """The async Ray actor around a user's actor. Implements `ActorEndpoint`.
+
+    The user's code runs on other threads, so an arriving call always reaches the mailbox at once.
+    """
+
+    def __init__(self, request: ActorRequest) -> None:
+        self._client = client = _set_up(request.setup)
+        RayObject.in_async_actor = True
+        self._name = request.name
+        self._incarnation = secrets.token_hex(8)
+        self._constructed = Future[str | SerializedError]()
+        self._constructed.set_running_or_notify_cancel()
+        client.hub_handlers |= handlers(self)
+
+        def host() -> None:
+            _, name, arguments, inputs, urgency, max_concurrency = request
+            refs = serialization.unpack(inputs)
+            client.wait(refs, len(refs), None)
+            values = [ref.value for ref in refs]
+            host_actor(client, name, arguments, values, urgency, max_concurrency, client.starvation)
+
+        Thread(target=host, name="headway-actor", daemon=True).start()
+
+    async def incarnation(self) -> str | SerializedError:
+        return await asyncio.wrap_future(self._constructed)
+
+    async def exchange(self, encoded: bytes | Exchange) -> bytes | ExchangeReply | None:
+        exchange = decode(encoded)
+        if exchange.incarnation != self._incarnation:
+            return None
+        return await self._client.transport.receive(exchange)
+
+    def on_listening(self) -> None:
+        self._constructed.set_result(self._incarnation)
+
+    def on_not_constructed(self, failure: SerializedError) -> None:
+        def kill() -> None:
+            ray.kill(ray.get_runtime_context().current_actor)
+
+        self._constructed.set_result(actor_died(self._name, failure.text()))
+        self._client.loop.at(time.monotonic() + GRACE_SECONDS, kill)
+
+    def __ray_shutdown__(self) -> None:
+        if dismiss := self._client.handlers.get("dismiss"):
+            with self._client.loop:
+                dismiss()
+            time.sleep(GRACE_SECONDS)  # the actor's own thread ends the process
