@@ -17,39 +17,46 @@ ROWS = (1, 2, 4, 8, 16, 64, 256)
 REPEATS = 3
 SECONDS = 0.04
 """A step this long is neither repeated nor followed by a larger one. Serving refines the fit."""
+_LARGE_PRIME = 1_000_003
 
 
-def calibrate(pipeline: Pipeline, max_model_len: int) -> CostModel:
+def calibrate(pipeline: Pipeline, max_model_len: int, vocab_size: int = 1) -> CostModel:
     """Must run before any request, since it overwrites the first KV pages."""
     most = min(pipeline.capacity.max_step_rows, max_model_len)
-    time_prompt = partial(_time_prompt, pipeline, count(-1, -1))
+    time_prompt = partial(_time_prompt, pipeline, count(-1, -1), vocab_size)
     time_prompt(1)  # the first step also pays for page faults
     timings: list[tuple[StepShape, float]] = []
     for rows in ROWS:
-        samples = [time_prompt(rows)]
-        while len(samples) < REPEATS and sum(samples) < SECONDS:
-            samples.append(time_prompt(rows))
-        timings.append((StepShape().plus(0, rows, samples=1), min(samples)))
-        if 4 * rows > most or (rows > 1 and min(samples) > SECONDS):
+        repeats = [time_prompt(rows)]
+        while len(repeats) < REPEATS and sum(repeats) < SECONDS:
+            repeats.append(time_prompt(rows))
+        timings.append((StepShape().plus(0, rows, samples=1), min(repeats)))
+        if 4 * rows > most or (rows > 1 and min(repeats) > SECONDS):
             break
     return CostModel(timings)
 
 
-def _time_prompt(pipeline: Pipeline, ids: Iterator[int], rows: int) -> float:
+def _time_prompt(pipeline: Pipeline, ids: Iterator[int], vocab_size: int, rows: int) -> float:
+    pages = np.arange(-(-rows // pipeline.capacity.page_size), dtype=np.int32)[None]
     batch = ForwardBatch(
-        tokens=np.zeros(rows, np.int32),
+        # Spread over the vocabulary, since equal tokens would all go to the same few experts.
+        tokens=(np.arange(rows) * _LARGE_PRIME % vocab_size).astype(np.int32),
         starts=np.zeros(1, np.int32),
         counts=np.array([rows], np.int32),
-        pages=np.arange(-(-rows // pipeline.capacity.page_size), dtype=np.int32)[None],
-        draws=[SampleRequest(Sampling(seed=0, temperature=0), [0] * rows, rows, logprobs=None)],
+        pages=pages,
+        samples=[[SampleRequest(Sampling(0, temperature=0), range(rows), rows, logprobs=None)]],
         scorings=[None],
+        window_pages=pages if pipeline.capacity.window else None,
     )
+    if pipeline.capacity.num_state_slots:
+        batch.read_slots = np.zeros(1, np.int32)
+        batch.write_slots = np.array([-1] * (rows - 1) + [1], np.int32)
     while True:
-        id = next(ids)  # the scheduler's count up from zero
+        id = next(ids)  # negative, since the scheduler's ids count up from zero
         active_steps = ActiveSteps(PriorityClass.NORMAL, {id: ActiveStep(0, False, (0,))})
         pipeline.start([StepInput(id, batch, [0])], active_steps)
         while not pipeline.lost_state():
             pipeline.pause_word[0] = PriorityClass.BULK
-            for outcome in pipeline.run():
-                if outcome.step == id:
-                    return outcome.seconds
+            for output in pipeline.run():
+                if output.step == id:
+                    return output.seconds

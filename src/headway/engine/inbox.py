@@ -18,7 +18,7 @@ WORSE_INTAKE = 16
 
 
 @dataclass(eq=False)
-class _Bundle:
+class _Submission:
     ids: deque[str]
     priority_class: PriorityClass
 
@@ -27,63 +27,66 @@ class Inbox:
     """Gives out requests in order of urgency. Any thread may use it."""
 
     def __init__(self, pipeline: Pipeline) -> None:
-        self._nudge = pipeline.wake
+        self._wake = pipeline.wake
         self.pause_word = pipeline.pause_word
         """The best class that has come since the last `take`. A worse step pauses on seeing it."""
         self.pause_word[0] = PriorityClass.BULK
         self._lock = Lock()
         self._requests: dict[str, Request] = {}
-        self._bundles = FairQueue[_Bundle]()  # may still name requests that were cancelled
+        self._submissions = FairQueue[_Submission]()  # may still name requests that were cancelled
         self._cancelled: list[str] = []
-        self.lifted = deque[tuple[str, float]]()
-        """Requests that the engine has, with their better priorities."""
+        self.donations = deque[tuple[str, float]]()
+        """Ids of requests that the engine has taken, each with a better priority to give it."""
 
     def __bool__(self) -> bool:
-        return bool(self._requests or self._cancelled or self.lifted)
+        return bool(self._requests or self._cancelled or self.donations)
 
     def submit(self, requests: Iterable[Request]) -> None:
         for urgency, alike in groupby(requests, key=lambda request: request.urgency):
             by_id = {request.id: request for request in alike}
-            bundle = _Bundle(deque(by_id), urgency.priority_class)
+            submission = _Submission(deque(by_id), urgency.priority_class)
             with self._lock:
                 self._requests |= by_id
-                self._bundles.push(bundle, urgency.priority, urgency.tenant)
-                self.pause_word[0] = min(int(self.pause_word[0]), bundle.priority_class)
-        self._nudge()
+                self._submissions.push(submission, urgency.priority, urgency.tenant)
+                self.pause_word[0] = min(int(self.pause_word[0]), submission.priority_class)
+        self._wake()
 
     def lift(self, request_ids: Iterable[str], priority: float) -> None:
+        """Gives requests a better priority, because more urgent work waits for them."""
         with self._lock:
             for id in request_ids:
                 if (request := self._requests.get(id)) is None:
-                    self.lifted.append((id, priority))
+                    self.donations.append((id, priority))
                 elif priority < request.urgency.priority:
                     self._requests[id] = replace(
                         request, urgency=replace(request.urgency, priority=priority)
                     )
-                    bundle = _Bundle(deque([id]), PriorityClass.of(priority))
-                    self._bundles.push(bundle, priority, request.urgency.tenant)
+                    submission = _Submission(deque([id]), PriorityClass.of(priority))
+                    self._submissions.push(submission, priority, request.urgency.tenant)
             self.pause_word[0] = min(int(self.pause_word[0]), PriorityClass.of(priority))
-        self._nudge()
+        self._wake()
 
     def cancel(self, request_ids: Iterable[str]) -> None:
         """A request that is still here is dropped, and the engine never hears of it."""
         with self._lock:
             self._cancelled += [id for id in request_ids if not self._requests.pop(id, None)]
-        self._nudge()
+        self._wake()
 
     def take(self, running: PriorityClass) -> tuple[list[Request], list[str]]:
         """The next requests, and the ids to abort. `running` is the best class in the engine."""
         requests: list[Request] = []
         with self._lock:
             self.pause_word[0] = PriorityClass.BULK
-            while bundle := self._bundles.peek():
-                running = min(running, bundle.priority_class)
-                if len(requests) >= (WORSE_INTAKE if bundle.priority_class > running else INTAKE):
+            while submission := self._submissions.peek():
+                running = min(running, submission.priority_class)
+                if len(requests) >= (
+                    WORSE_INTAKE if submission.priority_class > running else INTAKE
+                ):
                     break
-                if request := self._requests.pop(bundle.ids.popleft(), None):
+                if request := self._requests.pop(submission.ids.popleft(), None):
                     requests.append(request)
-                    self._bundles.charge(bundle, 1)
-                if not bundle.ids:
-                    self._bundles.remove(bundle)
+                    self._submissions.charge(submission, 1)
+                if not submission.ids:
+                    self._submissions.remove(submission)
             cancelled, self._cancelled = self._cancelled, []
         return requests, cancelled

@@ -1,6 +1,6 @@
 """What passes between a caller and an engine: requests in, deltas out."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -33,17 +33,28 @@ class Request:
     from them as if it had never stopped. They count towards `max_tokens`."""
     continues_text: bool = True
     """Whether the output carries on the prompt's text, so that a leading space belongs to it.
-    A chat reply starts afresh unless it was prefilled, but a shape says where spaces go."""
+    A chat reply starts afresh unless it was prefilled, or has a structured output, whose grammar
+    says where spaces go."""
     matcher: GrammarMatcher | None = None
     thinking_budget: ThinkingBudget | None = None
-    """It changes as the reply grows, so each request has its own."""
+    """Changes as the reply grows, so each request has its own."""
     stopwatch: Stopwatch | None = None
     """For a caller that wants to know how long it waits."""
 
 
+Drafter = Callable[[Request, Sequence[int], int], Sequence[int]]
+"""Given a request, its prompt and output so far, and a limit, guesses up to that many next tokens.
+
+Any ids in the model's vocabulary will do: a wrong guess costs time, and never changes the reply.
+"""
+
+
 @dataclass(slots=True)
 class Delta:
-    """What one step added to one request. The last delta has a `finish_reason` or an `error`."""
+    """One more token of a request. The last delta has a `finish_reason` or an `error`.
+
+    A step that verifies drafts may give several deltas for a request, in order.
+    """
 
     request_id: str
     token: int | None = None

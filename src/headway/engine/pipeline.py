@@ -36,7 +36,7 @@ class StepOutput(NamedTuple):
     """A step that has been through all layers."""
 
     step: int
-    results: Mapping[int, SequenceResult]
+    results: Mapping[int, SequenceOutput]
     """By place."""
     seconds: float
     was_paused: bool
@@ -96,15 +96,15 @@ class Stage:
         if results is None:
             work.batch.hidden = begun.activations()
             return work
-        by_place = dict(zip(work.indices, map(_old, results), strict=True))
+        by_place = dict(zip(work.indices, map(_new, results), strict=True))
         return StepOutput(work.step, by_place, work.seconds, work.was_paused)
 
 
-def _old(out: SequenceOutput | SequenceResult) -> SequenceResult:
-    if isinstance(out, SequenceResult):
+def _new(out: SequenceOutput | SequenceResult) -> SequenceOutput:
+    if isinstance(out, SequenceOutput):
         return out
-    token, logprobs = next(iter(out.tokens), None), next(iter(out.logprobs), None)
-    return SequenceResult(token, logprobs, out.scores, out.finite)
+    tokens = [] if out.token is None else [out.token]
+    return SequenceOutput(tokens, [out.logprobs] if out.logprobs else [], out.scores, out.finite)
 
 
 class Pipeline(Protocol):

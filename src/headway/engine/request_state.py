@@ -1,22 +1,25 @@
-"""One request inside an engine: what it asks of each step, and what it makes of the result."""
+"""One request inside an engine: what it asks of each step, and what it makes of the output."""
 
 from collections import Counter
+from dataclasses import replace
 
-from headway.backends.interface import SampleRequest, Scoring, SequenceResult
+from headway.backends.interface import SampleRequest, Scoring, SequenceOutput
 from headway.backends.sampling import TokenLogprobs
 from headway.checkpoints import Tokenizer
 from headway.engine.detokenizer import Detokenizer
 from headway.engine.grammars.messages import GrammarMask
-from headway.engine.messages import Delta, Request
+from headway.engine.messages import Delta, Drafter, Request
 from headway.exceptions import EngineError
 from headway.scheduling.tokens.sequence import Sequence
 from headway.scheduling.tokens.steps import ScheduledChunk
 
-MOST_LOST_STEPS = 5
-"""How many stages may die under a request that gets no further before it takes the blame."""
+MAX_LOST_STEPS = 5
+"""A request fails once this many stages have died at one position in it, as their likely cause."""
 
 
 class RequestState:
+    """Turns a request's sampled tokens into deltas, and decides where its reply ends."""
+
     def __init__(self, request: Request, tokenizer: Tokenizer) -> None:
         self.request = request
         self.sequence = Sequence(
@@ -24,17 +27,18 @@ class RequestState:
             list(request.prompt),
             request.urgency,
             scores_prompt=request.prompt_logprobs is not None and not request.output,
+            awaits_mask=bool(request.matcher and request.output),
         )
         self.sequence.tokens += request.output
         self._text = Detokenizer(tokenizer, request.stop, continues_text=request.continues_text)
         for token in request.output:
             self._text.add(token)
-        self._follow_budget()
+        self._update_thinking_budget()
         self._allowed = request.matcher.allowed if request.matcher else None
+        self._allowed_after_drafts: tuple[bytes, ...] = ()
         self._held: Delta | None = None  # until the grammar says whether its token ends the reply
-        self.sequence.awaits_mask = bool(request.matcher and request.output)
         self._scores: list[TokenLogprobs] = []  # for the prompt's tokens from the second on
-        self._losses = Counter[int]()  # by how far it had come
+        self._lost_steps = Counter[int]()  # by position
 
     @property
     def output(self) -> list[int]:
@@ -42,18 +46,32 @@ class RequestState:
         tokens = self.sequence.tokens
         return tokens[self.sequence.prompt_len : len(tokens) - (self._held is not None)]
 
-    def draw(self, chunk: ScheduledChunk) -> SampleRequest | None:
+    def propose_drafts(self, drafter: Drafter) -> None:
+        """Under a grammar, call it before asking for the mask, so that drafts get masks too."""
         request, sequence = self.request, self.sequence
+        limit = sequence.prompt_len + request.max_tokens - len(sequence.tokens) - 1
+        if limit > 0 and (sequence.awaits_mask or not request.matcher):
+            sequence.drafts = tuple(drafter(request, sequence.tokens, limit))[:limit]
+
+    def samples(self, chunk: ScheduledChunk) -> list[SampleRequest]:
+        """Each is what would be asked in a step without drafts, if those before it are right."""
+        request, tokens = self.request, self.sequence.tokens
         if not (chunk.ends_sequence and request.max_tokens):
-            return None
-        tokens = sequence.tokens  # which would be most of a message to a stage
-        history = tokens if request.sampling.adjusts_logits else range(len(tokens))
+            return []
+        # The tokens would be most of a message to a stage, so a range stands in where it can.
+        needs_tokens, sampling = request.sampling.adjusts_logits, request.sampling
+        history = tokens if needs_tokens else range(len(tokens))
         allowed = self._allowed
         if request.thinking_budget:
             allowed = request.thinking_budget.narrow(allowed)
-        return SampleRequest(
-            request.sampling, history, sequence.prompt_len, request.logprobs, allowed
-        )
+        first = SampleRequest(sampling, history, len(request.prompt), request.logprobs, allowed)
+        samples = [first]
+        for index in range(len(chunk.drafts)):
+            drafts = chunk.drafts[: index + 1]
+            history = [*tokens, *drafts] if needs_tokens else range(len(tokens) + len(drafts))
+            allowed = self._allowed_after_drafts[index] if request.matcher else None
+            samples.append(replace(first, history=history, allowed=allowed))
+        return samples
 
     def scoring(self, chunk: ScheduledChunk) -> Scoring | None:
         if not self.sequence.scores_prompt or len(self._scores) == self.sequence.prompt_len - 1:
@@ -61,46 +79,55 @@ class RequestState:
         targets = self.request.prompt[chunk.start + 1 : chunk.start + 1 + chunk.rows]
         return Scoring(targets, self.request.prompt_logprobs or 0) if targets else None
 
-    def take(self, chunk: ScheduledChunk, result: SequenceResult) -> Delta | None:
-        """Applies a step's result. Returns nothing while the prompt is still being computed.
+    def apply_output(self, chunk: ScheduledChunk, output: SequenceOutput) -> list[Delta]:
+        """Appends a step's tokens, up to the first that differs from its draft or ends the reply.
 
-        If the sequence now awaits a mask, the delta is unfinished until `follow` returns it.
+        If the sequence then awaits a mask, the last delta is unfinished: `apply_mask` returns it.
         """
         request, sequence = self.request, self.sequence
-        if not result.finite:
-            cause = "the model's output is not finite; its weights may be damaged"
-            return Delta(request.id, error=EngineError(cause))
-        # After a preemption a chunk may cover rows that have been scored already.
-        self._scores += result.scores[len(self._scores) - chunk.start :]
-        if sequence.remaining:
-            return None
+        if not (output.finite or chunk.drafts):
+            return [self._not_finite()]
+        if output.scores:  # after a preemption a chunk may cover rows that have been scored already
+            self._scores += output.scores[len(self._scores) - chunk.start :]
+        if not chunk.ends_sequence:
+            return []
+        if not request.max_tokens:
+            return [self._finish_delta(self._new_delta(None))]
 
-        delta = Delta(request.id, result.token, cached_tokens=sequence.cached_tokens)
-        delta.logprobs = result.logprobs
-        if sequence.scores_prompt and len(sequence.tokens) == sequence.prompt_len:
-            delta.prompt_logprobs = self._scores
-        if result.token is not None:
-            sequence.tokens.append(result.token)
+        deltas, sequence.drafts = [], ()
+        for index, token in enumerate(output.tokens):
+            deltas.append(delta := self._new_delta(token))
+            if output.logprobs:
+                delta.logprobs = output.logprobs[index]
+            sequence.tokens.append(token)
+            if token in request.stop_token_ids:
+                delta.text, delta.finish_reason = self._text.flush(), "stop"
+                return deltas
 
-        if result.token in request.stop_token_ids:
-            delta.text, delta.finish_reason = self._text.flush(), "stop"
-            return delta
-        if request.matcher and result.token is not None:
-            self._held, sequence.awaits_mask = delta, True
-            return delta
-        return self._write(delta, is_complete=False)
+            is_drafted = index < len(chunk.drafts) and token == chunk.drafts[index]
+            if request.matcher and not is_drafted:
+                self._held, sequence.awaits_mask = delta, True
+                return deltas
+            if request.matcher:
+                self._allowed = self._allowed_after_drafts[index]
+            self._finish_delta(delta)
+            if not is_drafted or delta.is_last or self._is_token_forced():
+                return deltas
+        return [*deltas, self._not_finite()]
 
-    def follow(self, place: GrammarMask) -> Delta | None:
-        """Takes the mask that the sequence awaits. Returns nothing if it has only just resumed."""
+    def apply_mask(self, mask: GrammarMask) -> Delta | None:
+        """Takes the mask that the sequence awaits, and returns the delta that waited for it."""
         delta, self._held = self._held, None
-        self._allowed, self.sequence.awaits_mask = place.allowed, False
-        return delta and self._write(delta, is_complete=place.is_complete)
+        self._allowed, self._allowed_after_drafts = mask.allowed, mask.after_drafts
+        self.sequence.awaits_mask = False
+        self.sequence.drafts = self.sequence.drafts[: len(mask.after_drafts)]
+        return delta and self._finish_delta(delta, is_complete=mask.is_complete)
 
-    def note_lost_step(self) -> EngineError | None:
-        self._losses[self.sequence.reached] += 1
-        if self._losses[self.sequence.reached] < MOST_LOST_STEPS:
+    def count_lost_step(self) -> EngineError | None:
+        self._lost_steps[self.sequence.max_computed] += 1
+        if self._lost_steps[self.sequence.max_computed] < MAX_LOST_STEPS:
             return None
-        return EngineError(f"{MOST_LOST_STEPS} stages died at one place in this request")
+        return EngineError(f"{MAX_LOST_STEPS} stages died at one place in this request")
 
     def abort(self) -> Delta:
         return Delta(
@@ -110,11 +137,19 @@ class RequestState:
             finish_reason="abort",
         )
 
-    def _write(self, delta: Delta, *, is_complete: bool) -> Delta:
+    def _new_delta(self, token: int | None) -> Delta:
+        sequence = self.sequence
+        delta = Delta(sequence.id, token, cached_tokens=sequence.cached_tokens)
+        if sequence.scores_prompt and len(sequence.tokens) == sequence.prompt_len:
+            delta.prompt_logprobs = self._scores
+        return delta
+
+    def _finish_delta(self, delta: Delta, *, is_complete: bool = False) -> Delta:
+        """Gives the delta of the sequence's last token its text, and its reason if it ends."""
         request, sequence = self.request, self.sequence
         if delta.token is not None:
             delta.text = self._text.add(delta.token)
-        self._follow_budget()
+        self._update_thinking_budget()
         if is_complete or len(sequence.tokens) - sequence.prompt_len == request.max_tokens:
             delta.text += self._text.flush()
             delta.finish_reason = "stop" if is_complete else "length"
@@ -122,7 +157,16 @@ class RequestState:
             delta.finish_reason, delta.stop_string = "stop", self._text.stopped
         return delta
 
-    def _follow_budget(self) -> None:
-        """The budget keeps its own place, since a lifted request reuses it."""
+    def _not_finite(self) -> Delta:
+        cause = "the model's output is not finite; its weights may be damaged"
+        return Delta(self.request.id, error=EngineError(cause))
+
+    def _is_token_forced(self) -> bool:
+        """Whether the thinking budget narrows the next token's mask. A draft's row missed that."""
+        budget = self.request.thinking_budget
+        return budget is not None and budget.narrow(self._allowed) != self._allowed
+
+    def _update_thinking_budget(self) -> None:
+        """The budget tracks its own position, since a request that restarts reuses it."""
         if budget := self.request.thinking_budget:
             budget.follow(self.sequence.tokens, self.sequence.prompt_len)

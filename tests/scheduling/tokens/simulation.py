@@ -110,7 +110,7 @@ class Simulation:
         self.scheduler.restart()
 
     def _send(self, fresh):
-        """A later stage hears of a active_steps only from a step, unless the best class has changed."""
+        """A later stage learns the active steps only from a step, or a change of best class."""
         active_steps = self.scheduler.active_steps()
         is_news = active_steps.best_class != self._stages[0].active_steps.best_class
         serial = self._stages[0].serial + 1
@@ -119,7 +119,12 @@ class Simulation:
         for step in fresh:
             assert 0 < step.shape.rows <= self.capacity.max_step_rows
             rows = [
-                (list(c.sequence.tokens), list(c.sequence.pages), c.sequence.urgency.tenant, *c[1:])
+                (
+                    list(c.sequence.tokens),
+                    list(c.sequence.pages),
+                    c.sequence.urgency.tenant,
+                    *c[1:3],
+                )
                 for c in step.chunks
                 if self.checked
             ]
@@ -171,7 +176,7 @@ class Simulation:
     def _apply(self, step, was_paused):
         self.scheduler.commit(step, true_seconds(step.shape), self.now, was_paused=was_paused)
         self.steps.append(step)
-        for sequence, _, _ in step.chunks:
+        for sequence, *_ in step.chunks:
             if sequence.remaining:
                 continue
             record = self.records[sequence.id]
@@ -200,5 +205,5 @@ class Simulation:
 
         in_steps = [chunk for step in scheduler.unfinished_steps.values() for chunk in step.chunks]
         assert len({chunk.sequence for chunk in in_steps}) == len(in_steps)
-        for sequence, start, _ in in_steps:
+        for sequence, start, *_ in in_steps:
             assert (sequence.status, sequence.computed) == (Status.RUNNING, start)

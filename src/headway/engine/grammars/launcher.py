@@ -8,7 +8,7 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -22,6 +22,7 @@ from headway.engine.grammars.messages import (
     LimitExceeded,
     MaskRequest,
     MaskResponse,
+    Tokens,
     frame,
 )
 from headway.exceptions import InvalidRequest
@@ -143,9 +144,11 @@ class GrammarWorker:
     def __del__(self) -> None:
         self._socket.close()
 
-    def ask(self, tokens: Mapping[int, Sequence[int]], seconds: float) -> None:
+    def ask(self, tokens: Tokens, seconds: float, drafts: Tokens | None = None) -> None:
         compile = None if self.has_compiled else self._compile
-        self._unsent = memoryview(frame(MaskRequest(tokens, self.ended, seconds, compile)))
+        self._unsent = memoryview(
+            frame(MaskRequest(tokens, drafts or {}, self.ended, seconds, compile))
+        )
         self.ended = []
         self._send()
 

@@ -142,11 +142,13 @@ class MaskCollector:
             except HeadwayError as error:
                 self._fail(group, error)
                 continue
-            tokens = {}
+            tokens, drafts = {}, {}
             for key, reply in group.waiting.items():
                 tokens[key] = reply.sequence.tokens[reply.sequence.prompt_len + reply.sent :]
                 reply.sent += len(tokens[key])
-            group.worker.ask(tokens, TURN_SECONDS[group.role])
+                if reply.sequence.drafts:
+                    drafts[key] = reply.sequence.drafts
+            group.worker.ask(tokens, TURN_SECONDS[group.role], drafts)
         return [group for group in started if group.role is MaskRole.QUICK]
 
     def _read(self, best: PriorityClass, seconds: float) -> None:

@@ -51,6 +51,7 @@ def definition_of(text: str, fault: FindGrammarError) -> GrammarDefinition:
 WORKER_BYTES = 512 * 2**20
 STACK_BYTES = 8 * 2**20
 
+Tokens = Mapping[int, Sequence[int]]
 START = 0
 """The key of the place where every reply begins."""
 
@@ -66,8 +67,10 @@ class CompileRequest(NamedTuple):
 
 
 class MaskRequest(NamedTuple):
-    tokens: Mapping[int, Sequence[int]]
+    tokens: Tokens
     """By a reply's key: its tokens since the last question."""
+    drafts: Tokens
+    """By a reply's key: a guess at the tokens after those, for which masks are wanted too."""
     ended: Sequence[int]
     seconds: float
     """After this long the worker answers with what it has, and keeps the other tokens."""
@@ -84,6 +87,8 @@ class GrammarMask(NamedTuple):
     """Whether nothing more may follow."""
     problem: str | None = None
     """Why the grammar cannot be followed from here."""
+    after_drafts: tuple[bytes, ...] = ()
+    """The mask after each draft, up to the first that the grammar forbids or that completes it."""
 
 
 class MaskResponse(NamedTuple):

@@ -13,7 +13,7 @@ import socket
 import sys
 import time
 from collections import defaultdict, deque
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
@@ -151,9 +151,31 @@ class _Replies:
                 self._unread[key] = unread
             else:
                 places[key] = place_of(matcher)
+                if drafts := question.drafts.get(key):
+                    places[key] = self._with_drafts(places[key], matcher, drafts, stop_at)
             if time.process_time() > stop_at:
                 break
         return places
+
+    def _with_drafts(
+        self, mask: GrammarMask, matcher: LLMatcher, drafts: Sequence[int], stop_at: float
+    ) -> GrammarMask:
+        matcher, allowed, after_drafts = matcher.deep_copy(), mask.allowed, []
+        for token in drafts:
+            byte, bit = divmod(token, 8)
+            if (
+                byte >= len(allowed)
+                or not allowed[byte] >> bit & 1
+                or time.process_time() > stop_at
+            ):
+                break
+            _allow(self._mask_seconds)
+            matcher.consume_token(token)
+            following = place_of(matcher)
+            if following.is_complete or following.problem:
+                break
+            after_drafts.append(allowed := following.allowed)
+        return mask._replace(after_drafts=tuple(after_drafts))
 
     def _compile(self, order: CompileRequest) -> GrammarMask:
         self._mask_seconds = order.mask_seconds

@@ -14,6 +14,9 @@ from headway.scheduling.tokens.limits import BackendCapacity
 from headway.scheduling.tokens.steps import ActiveStep, ActiveSteps
 from headway.urgency import PriorityClass
 
+_TABLES = "tokens", "starts", "counts", "pages", "window_pages", "read_slots", "write_slots"
+_ARRAYS = dict.fromkeys(_TABLES, np.dtype(np.int32)) | {"hidden": np.dtype(np.float32)}
+_arrays = attrgetter(*_ARRAYS)
 _settings = attrgetter(*(field.name for field in fields(Sampling)))
 
 
@@ -41,35 +44,34 @@ class StageInput(NamedTuple):
         classes would be most of what a hop costs."""
         best_class, steps = self.active_steps
         active_steps = int(best_class), [(id, *entry) for id, entry in steps.items()]
-        return _parcel, (self.serial, *active_steps, [_flatten(work) for work in self.work])
+        return _restore, (self.serial, *active_steps, [_flatten(work) for work in self.work])
 
 
-def _flatten(work: StepInput) -> tuple[Any, ...]:
-    batch = work.batch
-    arrays = batch.tokens, batch.starts, batch.counts, batch.pages, batch.hidden
-    draws = [
-        d and (_settings(d.sampling), d.history, d.prompt_len, d.logprobs, d.allowed)
-        for d in batch.draws
+def _flatten(step: StepInput) -> tuple[Any, ...]:
+    batch = step.batch
+    arrays = [None if array is None else (array.tobytes(), array.shape) for array in _arrays(batch)]
+    samples = [
+        [(_settings(s.sampling), s.history, s.prompt_len, s.logprobs, s.allowed) for s in each]
+        for each in batch.samples
     ]
-    data = [None if array is None else array.tobytes() for array in arrays]
-    return work.step, work.indices, work.seconds, work.was_paused, data, draws, batch.scorings
+    return step.step, step.indices, step.seconds, step.was_paused, arrays, samples, batch.scorings
 
 
-def _parcel(serial: int, best_class: int, entries: list[Any], works: list[Any]) -> StageInput:
-    active_steps = ActiveSteps(
-        PriorityClass(best_class), {id: ActiveStep(*entry) for id, *entry in entries}
+def _restore_step(flat: tuple[Any, ...]) -> StepInput:
+    id, indices, seconds, was_paused, arrays, samples, scorings = flat
+    batch = ForwardBatch(
+        samples=[[SampleRequest(Sampling(*s[0]), *s[1:]) for s in each] for each in samples],
+        scorings=scorings,
+        draws=(),
+        **{
+            name: array and np.ndarray(array[1], dtype, array[0])
+            for (name, dtype), array in zip(_ARRAYS.items(), arrays, strict=True)
+        },
     )
-    work = []
-    for step, indices, seconds, was_paused, (*indices, hidden), draws, scorings in works:
-        tokens, starts, counts, pages = [np.frombuffer(data, np.int32) for data in indices]
-        batch = ForwardBatch(
-            tokens,
-            starts,
-            counts,
-            pages.reshape(len(counts), -1),
-            [draw and SampleRequest(Sampling(*draw[0]), *draw[1:]) for draw in draws],
-            scorings,
-            hidden and np.frombuffer(hidden, np.float32).reshape(len(tokens), -1),
-        )
-        work.append(StepInput(step, batch, indices, seconds, was_paused))
-    return StageInput(serial, active_steps, work)
+    return StepInput(id, batch, indices, seconds, was_paused)
+
+
+def _restore(serial: int, best_class: int, active: list[Any], steps: list[Any]) -> StageInput:
+    by_id = {id: ActiveStep(*entry) for id, *entry in active}
+    active_steps = ActiveSteps(PriorityClass(best_class), by_id)
+    return StageInput(serial, active_steps, [_restore_step(step) for step in steps])

@@ -8,7 +8,6 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from itertools import count, pairwise
 from typing import NamedTuple, NoReturn, cast
 
@@ -25,6 +24,7 @@ from headway.runtime.api.duplex import DuplexStream
 from headway.runtime.backend import Arguments
 from headway.runtime.options import MethodOptions
 from headway.runtime.refs import ObjectRef
+from headway.scheduling.tokens.limits import BackendCapacity
 from headway.scheduling.tokens.steps import ActiveSteps
 from headway.urgency import PriorityClass
 
@@ -56,8 +56,8 @@ class StageChain:
         self.broken_at = time.monotonic()
         self.mended: tuple[int, list[AttachedStage]] = 0, []
         """Which break was mended last, and the stages then, in order."""
-        self.min_pages = 0
-        """A replacement must have this many."""
+        self.capacity: BackendCapacity | None = None
+        """The scheduler's, once it has one. A replacement's pools must be at least as large."""
         self._directory = directory
         self._stages = stages
         self._notify = notify
@@ -118,7 +118,7 @@ class StageChain:
         duct = DuplexStream(actor, "attach", self._owner, living, receiver=self._receive)
         if (welcome := await duct.greeting()) is None:
             return None
-        if welcome.capacity.num_pages < self.min_pages:
+        if self.capacity and not welcome.capacity.covers(self.capacity):
             _give_up("A stage's replacement has a smaller KV cache, so the model starts afresh")
         link = self.links[key] = AttachedStage(actor, duct, welcome)
         when_answered(duct.call, lambda _: self._break_soon(key))
@@ -176,14 +176,8 @@ class SplitPipeline:
             if self._chain.is_in_service or any(each.problem for each in self._chain.missing()):
                 self._check_patience()
             self._wait()
-        capacities = [link.welcome.capacity for link in self._links]
-        self.capacity = replace(
-            capacities[0],
-            num_pages=min(each.num_pages for each in capacities),
-            max_step_rows=min(each.max_step_rows for each in capacities),
-            can_pause=all(each.can_pause for each in capacities),
-        )
-        self._chain.min_pages = self.capacity.num_pages
+        self.capacity = BackendCapacity.of_stages([link.welcome.capacity for link in self._links])
+        self._chain.capacity = self.capacity
         kinds = dict.fromkeys(link.welcome.description for link in self._links)
         self.description = f"{len(self._links)} stages, on {' and '.join(kinds)}"
 

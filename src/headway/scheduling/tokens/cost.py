@@ -29,6 +29,10 @@ class StepShape(NamedTuple):
             self.pairs + rows * start + rows * (rows + 1) // 2,
         )
 
+    def plus_drafts(self, start: int, drafts: int) -> "StepShape":
+        """With more sampled rows, from position `start`, of a sequence that is counted already."""
+        return self.plus(start, drafts, drafts)._replace(context=self.context + drafts)
+
 
 ONE_TOKEN = StepShape().plus(0, 1, 1)
 

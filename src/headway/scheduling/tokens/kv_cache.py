@@ -1,99 +1,265 @@
-"""Gives sequences their KV pages, and lets them share the pages of a common prefix."""
+"""Gives sequences their pages and state slots, and lets them share those of a common prefix."""
 
-from array import array
-from hashlib import blake2b
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
 
+from headway.scheduling.tokens.bounded_state import BoundedStateManager, SlotManager, WindowManager
 from headway.scheduling.tokens.limits import BackendCapacity
 from headway.scheduling.tokens.pages import PagePool
 from headway.scheduling.tokens.sequence import Sequence
 
 
+@dataclass(slots=True)
+class _ResumePoints:
+    """The boundaries at which a sequence's bounded state is likely to be wanted again."""
+
+    branch: int = 0
+    """Where its prompt leaves the cached pages, as at the end of a shared system prompt."""
+    truncations: tuple[int, ...] = ()
+    """The lowest and the latest boundary that preemption has cut its pages to. It pins the state
+    there, or the better work that cuts it could also evict all of its progress, time after time."""
+
+
 class KVCacheManager:
-    """Only full pages are shared, and a sequence writes only past `computed`, so no page that is
-    shared is ever written."""
+    """Allocates every kind of state that a model keeps, each from its own pool.
+
+    Every model has full-attention pages, even if no layer stores anything in them, since the prefix
+    cache matches prompts by them. Sliding windows and recurrent state are *bounded* state.
+
+    Only full pages are shared, and a sequence writes only past `computed`, so no page that is
+    shared is ever written.
+    """
 
     def __init__(self, capacity: BackendCapacity) -> None:
-        self.pool = PagePool(capacity.num_pages)
-        self._capacity = capacity
         self.page_size = capacity.page_size
+        self.pool = PagePool(capacity.num_pages)
+        self.windows = WindowManager(capacity) if capacity.window else None
+        self.slots = SlotManager(capacity) if capacity.num_state_slots else None
+        self.bounded: list[BoundedStateManager] = [*filter(None, [self.windows, self.slots])]
+        self.pools = [self.pool, *(manager.pool for manager in self.bounded)]
+        self._capacity = capacity
+        self._resume_points = defaultdict[Sequence, _ResumePoints](_ResumePoints)
 
-    def lacking(self, sequence: Sequence) -> int:
-        """How many more pages the sequence needs for the tokens that it has."""
-        return -(-len(sequence.tokens) // self.page_size) - len(sequence.pages)
+    def needing_more(self, sequences: Iterable[Sequence]) -> list[Sequence]:
+        """Those that cannot run their next step before a `fill`."""
+        size, bounded = self.page_size, self.bounded
+        return [
+            sequence
+            for sequence in sequences
+            if len(sequence.tokens) > size * len(sequence.pages)
+            or (bounded and any(manager.lacking(sequence) for manager in bounded))
+        ]
 
-    def demand(self, sequence: Sequence) -> int:
-        """How many unheld pages `fill` would take. Pages that others hold already cost none."""
-        held = len(sequence.pages)
-        shared = self._cached_pages(sequence)[held - sequence.computed // self.page_size :]
-        return self.lacking(sequence) - sum(self.pool.holders(page) > 0 for page in shared)
+    def holding(self, pool: int, sequence: Sequence) -> int:
+        """How much the sequence holds of the pool with this index in `pools`."""
+        return len(self.bounded[pool - 1].held(sequence) if pool else sequence.pages)
+
+    def demands(self, sequence: Sequence) -> list[int]:
+        """For each of `pools`, how many unheld pages `fill` would take."""
+        hits, first = self._prefix_hit(sequence), sequence.computed // self.page_size
+        # Pages that others hold already cost nothing.
+        shared = sum(self.pool.holders(page) > 0 for page in hits[len(sequence.pages) - first :])
+        demands = [self._lacking(sequence) - shared]
+        demands += [m.demand(sequence, first + len(hits) if hits else None) for m in self.bounded]
+        return demands
+
+    def shortfall(
+        self, sequence: Sequence, headroom: int, *, is_alone: bool = False, is_starved: bool = False
+    ) -> list[int] | None:
+        """For each of `pools`, how much must be released before `fill`. None if the sequence fits.
+
+        `headroom` pages must be left over, and worse work leaves better classes' cached pages
+        alone. Neither holds for a sequence that is alone, or it might never run. A starved
+        sequence may evict any snapshot, since it needs state slots to have a slot at all.
+        """
+        shortfall = []
+        for pool, demand in zip(self.pools, self.demands(sequence), strict=True):
+            is_slots = self.slots is not None and pool is self.slots.pool
+            if is_alone or (is_starved and is_slots):
+                shortfall.append(demand - pool.unheld)
+            else:
+                spare = 0 if is_slots else headroom
+                shortfall.append(demand + spare - pool.available_to(sequence.urgency.priority))
+        return shortfall if max(shortfall) > 0 else None
 
     def fill(self, sequence: Sequence) -> None:
-        """Gives the sequence a page for each of its tokens, from the prefix cache where it can."""
-        self.adopt_prefix(sequence)
-        sequence.pages += [self.pool.allocate() for _ in range(self.lacking(sequence))]
+        """Gives the sequence all that it needs to run, from the prefix cache where it can."""
+        if self.bounded and (matched := len(self._cached_pages(sequence))):
+            self._resume_points[sequence].branch = sequence.computed // self.page_size + matched
+        self._adopt(sequence, self._prefix_hit(sequence))
+        sequence.pages += [self.pool.allocate() for _ in range(self._lacking(sequence))]
+        for manager in self.bounded:
+            manager.fill(sequence)
 
     def adopt_prefix(self, sequence: Sequence) -> None:
-        """Skips ahead over pages that have been computed already, swapping out the unwritten."""
-        pages = self._cached_pages(sequence)
-        if not pages:
-            return
-        first = sequence.computed // self.page_size
-        for page in pages:
-            self.pool.share(page, sequence.urgency.priority)
-        for page in sequence.pages[first : first + len(pages)]:
-            self.pool.release(page)
-        sequence.pages[first : first + len(pages)] = pages
-
-        computed = (first + len(pages)) * self.page_size
-        if len(sequence.tokens) == sequence.prompt_len:
-            sequence.cached_tokens += max(0, computed - sequence.reached)
-        sequence.advance_to(computed)
+        """Skips a running sequence over the pages that others have computed since it started."""
+        if not self.bounded:
+            self._adopt(sequence, self._cached_pages(sequence))
+        elif self._cached_pages(sequence) and not self.shortfall(sequence, headroom=0):
+            self.fill(sequence)
 
     def next_page_hash(self, sequence: Sequence) -> bytes | None:
-        """The key of the sequence's next page, if the prefix cache could supply it."""
-        index = sequence.computed // self.page_size
-        return self._page_hash(sequence, index) if index < self._adoptable(sequence) else None
+        """The key of the sequence's next page, if the prefix cache could supply that page."""
+        index, size = sequence.computed // self.page_size, self.page_size
+        return sequence.page_hash(index, size) if index < self._adoptable(sequence) else None
 
-    def commit(self, sequence: Sequence, rows: int) -> None:
-        """Records that more rows have been computed, and caches the pages that they filled."""
-        first = sequence.computed // self.page_size
-        sequence.advance_to(sequence.computed + rows)
+    def reserve_drafts(self, sequence: Sequence, count: int) -> int:
+        """Makes room for up to `count` drafts, and returns for how many. It preempts nobody."""
+        priority, known = sequence.urgency.priority, len(sequence.tokens)
+
+        def room(pool: PagePool, pages: int) -> int:
+            return (pages + pool.available_to(priority)) * self.page_size - known
+
+        count = min(count, room(self.pool, len(sequence.pages)))
+        if windows := self.windows:
+            table = windows.tables[sequence]
+            count = min(count, room(windows.pool, table.first + len(table.pages)))
+        if slots := self.slots:  # a state before each draft, in case that one is rejected
+            count = min(count, slots.pool.available_to(priority))
+            slots.reserve(sequence, range(known, known + count))
+        if count <= 0:
+            return 0
+        sequence.pages += [self.pool.allocate() for _ in range(self._lacking(sequence, count))]
+        if windows:
+            windows.fill(sequence, count)
+        return count
+
+    def reserve_snapshots(self, sequence: Sequence, end: int) -> None:
+        """For a step that takes the sequence to `end`: at resume points and its last boundary."""
+        if self.slots:
+            boundaries = *self._worth_keeping(sequence), end // self.page_size
+            positions = (boundary * self.page_size for boundary in boundaries)
+            self.slots.reserve(sequence, (at for at in positions if sequence.computed < at < end))
+
+    def commit(self, sequence: Sequence, rows: int, rejected: int) -> None:
+        """Records a step's `rows`, but for the last `rejected`, and caches the pages now full."""
+        start, size, pages = sequence.computed, self.page_size, sequence.pages
+        sequence.advance_to(start + rows - rejected)
         if self._capacity.can_share_prefixes:
-            for index in range(first, sequence.computed // self.page_size):
-                page_hash = self._page_hash(sequence, index)
-                self.pool.publish(sequence.pages[index], page_hash, sequence.urgency.priority)
+            for index in range(start // size, sequence.computed // size):
+                page_hash = sequence.page_hash(index, size)
+                pages[index] = self.pool.publish(pages[index], page_hash, sequence.urgency.priority)
+        if self.bounded:
+            for manager in self.bounded:
+                manager.commit(sequence, start, start + rows)
+            self._keep_resume_points(sequence, after=start // size)
 
-    def truncate(self, sequence: Sequence, keep: int) -> None:
-        """Releases all but the first `keep` pages. The last goes first, and so is evicted first."""
+    def suspend(self, sequence: Sequence) -> None:
+        """The sequence has stopped running. It keeps all that it has computed."""
+        for manager in self.bounded:
+            manager.release_unwritten(sequence)
+
+    def shrink(self, sequence: Sequence, shortfall: list[int]) -> bool:
+        """Releases some of a suspended sequence's state. False if it holds nothing that helps."""
+        if shortfall[0] > 0 and sequence.pages:
+            self._truncate(sequence, max(0, len(sequence.pages) - shortfall[0]))
+            return True
+        for manager, short in zip(self.bounded, shortfall[1:], strict=True):
+            if short > 0 and manager.unpin(sequence):
+                return True
+            if short > 0 and (held := len(manager.held(sequence))):
+                self._truncate(sequence, max(0, held - short))
+                return True
+        return False
+
+    def unpin(self, sequence: Sequence) -> None:
+        for manager in self.bounded:
+            manager.unpin(sequence)
+
+    def free(self, sequence: Sequence) -> None:
+        """Releases all of the sequence's state, and leaves what it can in the prefix cache."""
+        self._truncate(sequence, 0)
+        self._resume_points.pop(sequence, None)
+
+    def _truncate(self, sequence: Sequence, keep: int) -> None:
+        """Releases all but at most `keep` pages. The last goes first, and so is evicted first."""
         if not self._capacity.can_truncate:
             keep = 0
+        if self.bounded:
+            keep = self._roll_back(sequence, keep)
         while len(sequence.pages) > keep:
             self.pool.release(sequence.pages.pop())
         sequence.computed = min(sequence.computed, keep * self.page_size)
 
+    def _roll_back(self, sequence: Sequence, keep: int) -> int:
+        """Takes the bounded state back to within `keep` pages. Returns how many pages to keep."""
+        points = self._resume_points[sequence]
+        if keep:
+            points.truncations = min((keep, *points.truncations)), keep
+        if keep and sequence.computed <= keep * self.page_size:
+            return keep
+        boundary, last = self._last_resumable(sequence, keep), sequence.computed // self.page_size
+        for manager in self.bounded:
+            manager.retain(sequence, manager.last_resumable(sequence, last))
+            manager.resume(sequence, boundary)
+            manager.unpin(sequence, keep=range(boundary + 1))
+        sequence.computed = boundary * self.page_size
+        self._keep_resume_points(sequence, after=max(0, boundary - 1))
+        return boundary
+
+    def _worth_keeping(self, sequence: Sequence) -> tuple[int, ...]:
+        """The sequence's resume points. The prompt's end serves a retry, or a chat's next turn."""
+        points = self._resume_points[sequence]
+        return *points.truncations, points.branch, (sequence.prompt_len - 1) // self.page_size
+
+    def _keep_resume_points(self, sequence: Sequence, after: int) -> None:
+        """Keeps the state of the resume points that the sequence has reached since `after`."""
+        truncations = self._resume_points[sequence].truncations
+        for boundary in self._worth_keeping(sequence):
+            if after < boundary <= sequence.computed // self.page_size:
+                for manager in self.bounded:
+                    manager.retain(sequence, boundary)
+                    if boundary in truncations:
+                        manager.pin(sequence, boundary)
+                        manager.unpin(sequence, keep=truncations)
+
+    def _adopt(self, sequence: Sequence, pages: list[int]) -> None:
+        """Skips ahead over cached `pages`, swapping them for the sequence's unwritten ones."""
+        if not pages:
+            return
+        first = sequence.computed // self.page_size
+        boundary = first + len(pages)
+        for page in pages:
+            self.pool.share(page, sequence.urgency.priority)
+        for page in sequence.pages[first:boundary]:
+            self.pool.release(page)
+        sequence.pages[first:boundary] = pages
+        for manager in self.bounded:
+            manager.resume(sequence, boundary)
+
+        computed = boundary * self.page_size
+        if len(sequence.tokens) == sequence.prompt_len:
+            sequence.cached_tokens += max(0, computed - sequence.max_computed)
+        sequence.advance_to(computed)
+
+    def _lacking(self, sequence: Sequence, drafts: int = 0) -> int:
+        return max(0, -(-(len(sequence.tokens) + drafts) // self.page_size) - len(sequence.pages))
+
+    def _prefix_hit(self, sequence: Sequence) -> list[int]:
+        """The cached pages that the sequence can skip: every kind of state must resume there."""
+        pages, first = self._cached_pages(sequence), sequence.computed // self.page_size
+        if pages and self.bounded:
+            del pages[max(0, self._last_resumable(sequence, first + len(pages)) - first) :]
+        return pages
+
     def _cached_pages(self, sequence: Sequence) -> list[int]:
         pages = []
         for index in range(sequence.computed // self.page_size, self._adoptable(sequence)):
-            page = self.pool.find(self._page_hash(sequence, index))
+            page = self.pool.find(sequence.page_hash(index, self.page_size))
             if page is None:
                 break
             pages.append(page)
         return pages
 
+    def _last_resumable(self, sequence: Sequence, boundary: int) -> int:
+        while (last := min(m.last_resumable(sequence, boundary) for m in self.bounded)) < boundary:
+            boundary = last
+        return boundary
+
     def _adoptable(self, sequence: Sequence) -> int:
         """How many of its first pages may come from the cache: its last row must be computed."""
         if not self._capacity.can_share_prefixes:
             return 0
-        unscored = sequence.scores_prompt and sequence.reached < sequence.prompt_len
-        return (sequence.reached if unscored else len(sequence.tokens) - 1) // self.page_size
-
-    def _page_hash(self, sequence: Sequence, index: int) -> bytes:
-        """A key for the tenant and all tokens up to the end of a page. Nobody can forge a match."""
-        page_hashes = sequence.page_hashes
-        while len(page_hashes) <= index:
-            tenant = sequence.urgency.tenant
-            parent = page_hashes[-1] if page_hashes else blake2b(ascii(tenant).encode()).digest()
-            start = len(page_hashes) * self.page_size
-            tokens = array("i", sequence.tokens[start : start + self.page_size])
-            page_hashes.append(blake2b(parent + tokens.tobytes(), digest_size=24).digest())
-        return page_hashes[index]
+        unscored = sequence.scores_prompt and sequence.max_computed < sequence.prompt_len
+        return (sequence.max_computed if unscored else len(sequence.tokens) - 1) // self.page_size

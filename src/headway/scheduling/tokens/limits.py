@@ -1,6 +1,7 @@
 """What the token scheduler works within: the device's capacity and the operator's policy."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -18,7 +19,8 @@ class BackendCapacity:
     can_truncate: bool = True
     """Whether a sequence that lost its last pages can go on from those before."""
     can_share_prefixes: bool = True
-    """Whether one sequence can read pages that another wrote."""
+    """Whether one sequence can read pages that another wrote. Like `can_truncate`, it must be true
+    of a backend with window pages or state slots."""
     can_piggyback: bool = True
     """Whether worse work can join a step without costing it a second pass through the model."""
     max_step_samples: int = 0
@@ -30,13 +32,48 @@ class BackendCapacity:
     """In the pool for recurrent state: 0, or at least 2."""
 
     @property
+    def window_pages_per_sequence(self) -> int:
+        """The most that a sequence holds: a window, and a step that starts inside a page."""
+        return 1 + sum(-(-(n - 1) // self.page_size) for n in (self.window, self.max_step_rows))
+
+    @property
     def num_tokens(self) -> int:
         """The longest sequence that fits."""
-        # A window that starts and ends inside a page touches two pages more than it fills.
-        sliding = (self.window + self.max_step_rows) // self.page_size + 3
-        if self.window and self.num_window_pages < sliding:
+        if self.window and self.num_window_pages < self.window_pages_per_sequence:
             return min(self.num_pages, self.num_window_pages) * self.page_size
         return self.num_pages * self.page_size
+
+    def max_running(self, max_num_seqs: int) -> int:
+        """Each running sequence takes two state slots. Two more let a starved one take its turn."""
+        if not self.num_state_slots:
+            return max_num_seqs
+        return min(max_num_seqs, max(1, self.num_state_slots // 2 - 1))
+
+    def covers(self, model: "BackendCapacity") -> bool:
+        """Whether each pool that this stage has is as large as the split model's."""
+        sizes = zip(self._pool_sizes(), model._pool_sizes(), strict=True)
+        return all(own >= needed for own, needed in sizes if own)
+
+    def _pool_sizes(self) -> tuple[int, int, int]:
+        return self.num_pages, self.num_window_pages, self.num_state_slots
+
+    @staticmethod
+    def of_stages(stages: Sequence["BackendCapacity"]) -> "BackendCapacity":
+        """Stages share page numbers, so each of a split model's pools is the smallest stage's."""
+        pages, window_pages, slots = (
+            min(filter(None, sizes), default=0)  # a stage without such layers has no such pool
+            for sizes in zip(*(stage._pool_sizes() for stage in stages), strict=True)
+        )
+        return replace(
+            stages[0],
+            num_pages=pages,
+            max_step_rows=min(stage.max_step_rows for stage in stages),
+            can_pause=all(stage.can_pause for stage in stages),
+            max_step_samples=min(stage.max_step_samples for stage in stages),
+            window=max(stage.window for stage in stages),
+            num_window_pages=window_pages,
+            num_state_slots=slots,
+        )
 
 
 @dataclass(frozen=True)

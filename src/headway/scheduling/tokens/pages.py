@@ -1,4 +1,4 @@
-"""The pool of KV pages: which are held, which are cached, and which to reuse next."""
+"""A pool of pages or state slots: which are held, which are cached, and which to reuse next."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -8,20 +8,25 @@ from headway.urgency import PriorityClass
 
 
 @dataclass(slots=True)
-class _Cached:
+class _CacheEntry:
     page_hash: bytes
     priority: float  # the best that has used the page
+    is_expendable: bool
 
 
 class PagePool:
-    """A page is *held* by one or more sequences, *idle* in the prefix cache, or *free*."""
+    """A page is *held* by one or more sequences, *idle* in the prefix cache, or *free*.
+
+    Idle pages that worse priorities left are evicted first. Within a priority, *expendable* pages
+    go before the others, and then the oldest. A page stops being expendable when it is reused.
+    """
 
     def __init__(self, size: int) -> None:
         self.size = size
         self._holders: dict[int, int] = {}
-        self._cached: dict[int, _Cached] = {}  # held or idle
+        self._cached: dict[int, _CacheEntry] = {}  # held or idle
         self._by_hash: dict[bytes, int] = {}
-        self._idle = FairQueue[int]()  # what worse priorities left goes first, then the oldest
+        self._idle = {True: FairQueue[int](), False: FairQueue[int]()}  # by `is_expendable`
         self._idle_by_class = Counter[PriorityClass]()
         self._free: list[int] = []  # a stack, so that memory already touched is used again
         self._untouched = 0  # pages from here up are free too
@@ -32,16 +37,19 @@ class PagePool:
 
     @property
     def idle(self) -> int:
-        return len(self._idle)
+        return sum(map(len, self._idle.values()))
 
     def available_to(self, priority: float) -> int:
-        """The unheld pages, less those that better classes left, up to half the pool."""
+        """The unheld pages, less the idle ones that better classes left, up to half the pool."""
         own = PriorityClass.of(priority)
         better = sum(count for other, count in self._idle_by_class.items() if other < own)
         return self.unheld - min(better, self.size // 2)
 
     def holders(self, page: int) -> int:
         return self._holders.get(page, 0)
+
+    def is_cached(self, page: int) -> bool:
+        return page in self._cached
 
     def find(self, page_hash: bytes) -> int | None:
         return self._by_hash.get(page_hash)
@@ -54,7 +62,7 @@ class PagePool:
             page = self._untouched
             self._untouched += 1
         else:
-            page = self._evict()
+            page = self._evict(self._next_to_evict())
         self._holders[page] = 1
         return page
 
@@ -63,37 +71,61 @@ class PagePool:
         if page not in self._holders:
             self._leave_idle(page)
         self._holders[page] = self.holders(page) + 1
-        self._cached[page].priority = min(self._cached[page].priority, priority)
+        entry = self._cached[page]
+        entry.priority, entry.is_expendable = min(entry.priority, priority), False
 
-    def publish(self, page: int, page_hash: bytes, priority: float) -> None:
-        """Offers a held, full page to the prefix cache."""
-        if page_hash not in self._by_hash:
+    def publish(
+        self, page: int, page_hash: bytes, priority: float, *, is_expendable: bool = False
+    ) -> int:
+        """Adds a held page to the prefix cache. Nobody may write it from now on.
+
+        Returns the page that the caller then holds, which is the cache's own if it had the hash.
+        """
+        if (twin := self.find(page_hash)) is None:
             self._by_hash[page_hash] = page
-            self._cached[page] = _Cached(page_hash, priority)
+            self._cached[page] = _CacheEntry(page_hash, priority, is_expendable)
+            return page
+        self.share(twin, priority)
+        self.release(page)
+        return twin
 
     def release(self, page: int) -> None:
         self._holders[page] -= 1
         if self._holders[page]:
             return
         del self._holders[page]
-        if cached := self._cached.get(page):
-            self._idle.push(page, -cached.priority)
-            self._idle_by_class[PriorityClass.of(cached.priority)] += 1
+        if entry := self._cached.get(page):
+            self._idle[entry.is_expendable].push(page, -entry.priority)
+            self._idle_by_class[PriorityClass.of(entry.priority)] += 1
         else:
             self._free.append(page)
 
-    def forget(self) -> None:
-        """Empties the prefix cache of its idle pages."""
-        while self._idle:
-            self._free.append(self._evict())
+    def discard(self, page_hash: bytes) -> None:
+        """Frees the page with this hash, if it is idle and expendable."""
+        page = self.find(page_hash)
+        if page is not None and page not in self._holders and self._cached[page].is_expendable:
+            self._free.append(self._evict(page))
 
-    def _evict(self) -> int:
-        page = self._idle.peek()
-        assert page is not None, "every page is held"
+    def clear(self) -> None:
+        """Empties the prefix cache of its idle pages."""
+        while self.idle:
+            self._free.append(self._evict(self._next_to_evict()))
+
+    def _next_to_evict(self) -> int:
+        expendable, other = self._idle[True].peek(), self._idle[False].peek()
+        if expendable is None:
+            assert other is not None, "every page is held"
+            return other
+        if other is not None and self._cached[other].priority > self._cached[expendable].priority:
+            return other
+        return expendable
+
+    def _evict(self, page: int) -> int:
         self._leave_idle(page)
         del self._by_hash[self._cached.pop(page).page_hash]
         return page
 
     def _leave_idle(self, page: int) -> None:
-        self._idle.remove(page)
-        self._idle_by_class[PriorityClass.of(self._cached[page].priority)] -= 1
+        entry = self._cached[page]
+        self._idle[entry.is_expendable].remove(page)
+        self._idle_by_class[PriorityClass.of(entry.priority)] -= 1

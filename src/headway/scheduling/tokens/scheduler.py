@@ -18,10 +18,11 @@ FINISHED_KEPT = 4096
 
 
 class TokenScheduler:
-    """Every sequence is in exactly one of `waiting`, `running` and `finished`.
+    """Decides which rows each step of a model computes, and allocates their KV cache.
 
-    An engine calls `plan`, gives the new steps and the `active_steps` to the stages, and calls `commit` as
-    each step ends. A sequence that is preempted or finished meanwhile leaves its step.
+    An engine calls `plan`, gives the new steps and `active_steps` to the stages, and calls `commit`
+    as each step ends. A sequence that is preempted or finished meanwhile leaves its step. Every
+    sequence is in exactly one of `waiting`, `running` and `finished`.
     """
 
     def __init__(self, capacity: BackendCapacity, policy: SchedulerPolicy, cost: CostModel) -> None:
@@ -31,7 +32,8 @@ class TokenScheduler:
         self._capacity = capacity
         self.policy = policy
         self._cost = cost
-        self._admission = Admission(policy.max_num_seqs, self.cache, on_preempt=self._leave_step)
+        slots = capacity.max_running(policy.max_num_seqs)
+        self._admission = Admission(slots, self.cache, on_preempt=self._leave_step)
         self._queue = self._admission.queue
         self._planner = StepPlanner(capacity, policy, cost, self.cache, self._queue.rank)
         self._starvation = Starvation(policy.starvation_seconds, policy.starvation_share)
@@ -50,14 +52,14 @@ class TokenScheduler:
         """Of the running sequences. The worst class if there are none."""
         return PriorityClass.of(min((s.urgency.priority for s in self.running.values()), default=1))
 
-    def watch(self, on_move: Callable[[Sequence], None]) -> None:
-        """`on_move` is told of each sequence whose status has just changed."""
-        self._admission.on_move = on_move
+    def watch(self, on_status_change: Callable[[Sequence], None]) -> None:
+        """Has `on_status_change` called with each sequence whose status has just changed."""
+        self._admission.on_status_change = on_status_change
 
     def add(self, sequence: Sequence, now: float) -> None:
         """Queues a sequence. Call `refill` after the last of a run of these.
 
-        Its caller must finish it before it has more tokens than the KV cache holds.
+        The caller must finish the sequence before it has more tokens than the KV cache holds.
         """
         if sequence.id in self.waiting or sequence.id in self.running:
             raise InvalidRequest(f"request id {sequence.id!r} is in use", "request_id")
@@ -84,7 +86,7 @@ class TokenScheduler:
             self._starvation.left(sequence.urgency.priority)
 
         sequence.status = status
-        self._admission.on_move(sequence)
+        self._admission.on_status_change(sequence)
         sequence.tokens, sequence.page_hashes = [], []  # thousands are kept, for their statuses
         self.finished[sequence.id] = sequence
         if len(self.finished) > FINISHED_KEPT:
@@ -93,7 +95,7 @@ class TokenScheduler:
     def refill(self) -> None:
         """Hands out free pages and slots: first to running sequences, then to waiting ones."""
         self._admission.grow()
-        if not self._has_starvation_step:  # or relief could lose its slot before it had run
+        if not self._has_starvation_step:  # whose sequence could lose its slot before it has run
             self._admission.admit()
 
     def expire(self, now: float) -> list[Sequence]:
@@ -121,9 +123,7 @@ class TokenScheduler:
         entries = {}
         for id, step in self.unfinished_steps.items():
             sequences = [chunk.sequence for chunk in step.chunks]
-            if (
-                step.is_starvation_step
-            ):  # it has the claim to the device of the work that it holds up
+            if step.is_starvation_step:  # it competes for the device as the work that it delays
                 sequences += filter(None, [self._queue.peek(), *self.running.values()])
             priority = min([sequence.urgency.priority for sequence in sequences])
             entries[id] = ActiveStep(priority, step.is_starvation_step, tuple(step.indices))
@@ -131,38 +131,36 @@ class TokenScheduler:
 
     def restart(self) -> None:
         """After the KV pages have been lost. Sequences are computed again in their usual order."""
-        self._admission.empty()
-        self.cache.pool.forget()
+        self._admission.preempt_all()
+        for pool in self.cache.pools:
+            pool.clear()
 
     def commit(self, step: ScheduledStep, seconds: float, now: float, was_paused: bool) -> None:
         """Records a step that ran for `seconds` in all and has ended.
 
-        The engine then appends a token to each sequence that has no rows left, or finishes it.
+        First append the tokens that it gave to their sequences. A draft's row counts only if a
+        token has been appended after it: the others were rejected, and are never cached.
         """
         del self.unfinished_steps[step.id]
         if not (was_paused or step.has_shrunk):
             self._cost.observe(step.shape, seconds)
-        for sequence, _, rows in step.chunks:
-            self.cache.commit(sequence, rows)
+        for sequence, start, rows, drafts in step.chunks:
+            rejected = min(len(drafts), start + rows + 1 - len(sequence.tokens)) if drafts else 0
+            self.cache.commit(sequence, rows, rejected)
             self._queue.charge(sequence, rows)
 
         urgencies = [chunk.sequence.urgency for chunk in step.chunks]
         if step.is_starvation_step:
             self._starvation.served_starved(dict.fromkeys(u.priority for u in urgencies), seconds)
             return
-        # Riding along is not service: a row now and then would hold off relief.
+        # Piggybacked rows do not reset the starvation timer, or it might never fire.
         leaders = {u.priority for u in urgencies if u.priority_class is step.priority_class}
-        protected_sequence, head = self._admission.protected_sequence, self._queue.peek()
-        if (
-            protected_sequence
-            and head
-            and head.urgency.priority < protected_sequence.urgency.priority
-        ):
-            leaders.discard(
-                protected_sequence.urgency.priority
-            )  # it has its slot only by protection
-        elif protected_sequence and protected_sequence.urgency.priority in leaders:
-            self._admission.protected_sequence = None
+        if protected := self._admission.protected_sequence:
+            priority, head = protected.urgency.priority, self._queue.peek()
+            if head and head.urgency.priority < priority:
+                leaders.discard(priority)  # it has its slot only by protection, so is still starved
+            elif priority in leaders:
+                self._admission.protected_sequence = None
         self._starvation.served(leaders, seconds, now)
 
     @property
@@ -179,7 +177,7 @@ class TokenScheduler:
         ready = self._ready()
         if not any(s.urgency.priority_class is best for s in ready):
             return None
-        # Decodes may leave a paused step to ride along. Each loses part of one row's work.
+        # Decodes may leave a paused step to piggyback. Each loses part of one row's work.
         paused = [c.sequence for step in unfinished if step not in ahead for c in step.chunks]
         ready += [sequence for sequence in paused if sequence.is_decoding]
         leaders = sum(s.urgency.priority_class is best for s in self.running.values())
@@ -190,22 +188,22 @@ class TokenScheduler:
         return step if step.chunks else None
 
     def _plan_starvation_step(self, priority: float) -> ScheduledStep | None:
-        protected_sequence = self._admission.protected_sequence
-        if protected_sequence is None:
+        protected = self._admission.protected_sequence
+        if protected is None:
             running = [s for s in self.running.values() if s.urgency.priority == priority]
-            protected_sequence = (
+            protected = (
                 min(running, key=self._queue.rank) if running else self._queue.peek(priority)
             )
-            assert protected_sequence, "a starved priority has a sequence"
-            if not self._admission.protect(protected_sequence):
+            assert protected, "a starved priority has a sequence"
+            if not self._admission.protect(protected):
                 self._starvation.served_starved([priority], seconds=0)  # another may fit
                 return None
-        if protected_sequence.awaits_mask:
+        if protected.awaits_mask:
             return None
-        self._leave_step(protected_sequence)
+        self._leave_step(protected)
         starved = [s for s in self._ready() if self._starvation.is_starved(s.urgency.priority)]
         return self._planner.plan_starvation_step(
-            protected_sequence, [s for s in starved if s is not protected_sequence]
+            protected, [s for s in starved if s is not protected]
         )
 
     def _ready(self) -> list[Sequence]:
@@ -217,6 +215,6 @@ class TokenScheduler:
         """Drops a sequence's rows from the unfinished step that has them, if any does."""
         for step in list(self.unfinished_steps.values()):
             step.drop(sequence)
-            # A step with only piggybacked left would run at a class that they do not have.
+            # A step with only piggybacked rows left would run at a class that they do not have.
             if all(c.sequence.urgency.priority_class != step.priority_class for c in step.chunks):
                 del self.unfinished_steps[step.id]

@@ -1,7 +1,9 @@
 """A request as the token scheduler sees it: token ids, a status and KV pages."""
 
+from array import array
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from hashlib import blake2b
 
 from headway.urgency import Urgency
 
@@ -28,16 +30,19 @@ class Sequence:
     """Whether its prompt's logprobs are wanted, which a cached prefix would not give."""
     awaits_mask: bool = False
     """While its grammar works out which tokens may come next, it joins no step."""
+    drafts: tuple[int, ...] = ()
+    """A guess at the tokens that follow `tokens`. Its next decode verifies as many as fit."""
     status: Status = Status.WAITING
     prompt_len: int = field(init=False)
 
     computed: int = 0
-    """How many of its tokens have their keys and values in `pages`, as of the last ended step."""
+    """How many of its tokens the KV cache has the state of, as of the last ended step."""
+    max_computed: int = 0
+    """The most that `computed` has ever been. Preemption can lower `computed`."""
     cached_tokens: int = 0
     """How many of its prompt's tokens it never had to compute."""
-    reached: int = 0
-    """The most that `computed` has ever been."""
     pages: list[int] = field(default_factory=list)
+    """Its pages in the pool for full attention."""
     page_hashes: list[bytes] = field(default_factory=list)
     """The prefix cache's keys for its first full pages, as far as they have been needed."""
 
@@ -51,8 +56,25 @@ class Sequence:
 
     @property
     def is_decoding(self) -> bool:
-        return self.remaining == 1 and len(self.tokens) > self.prompt_len
+        return len(self.tokens) == self.computed + 1 > self.prompt_len
 
     def advance_to(self, computed: int) -> None:
         self.computed = computed
-        self.reached = max(self.reached, computed)
+        self.max_computed = max(self.max_computed, computed)
+
+    def page_hash(self, index: int, page_size: int) -> bytes:
+        """A key for all that decides the state up to the end of a page. It cannot be forged."""
+        hashes = self.page_hashes
+        while len(hashes) <= index:
+            start = len(hashes) * page_size
+            tokens = array("i", self.tokens[start : start + page_size]).tobytes()
+            content = (hashes[-1] if hashes else b"") + tokens + self._extra_keys(start)
+            hashes.append(blake2b(content, digest_size=24).digest())
+        return hashes[index]
+
+    def _extra_keys(self, start: int) -> bytes:
+        """Whatever besides tokens must match for two sequences to share the page at `start`.
+
+        Later pages' hashes cover earlier ones, so a key goes in the first page that it affects.
+        """
+        return b"" if start else blake2b(ascii(self.urgency.tenant).encode()).digest()

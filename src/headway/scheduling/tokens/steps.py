@@ -1,9 +1,9 @@
-"""Chooses the rows of a step: decodes first, then short prompts, then what the guard lets ride."""
+"""Chooses the rows of a step: decodes first, then short prompts, then drafts and worse work."""
 
+import itertools
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from itertools import count
 from math import inf
 from typing import NamedTuple
 
@@ -12,40 +12,6 @@ from headway.scheduling.tokens.kv_cache import KVCacheManager
 from headway.scheduling.tokens.limits import BackendCapacity, SchedulerPolicy
 from headway.scheduling.tokens.sequence import Sequence
 from headway.urgency import PriorityClass
-
-
-class ActiveStep(NamedTuple):
-    priority: float
-    is_starvation_step: bool
-    indices: tuple[int, ...]
-    """Of the sequences that it still has, among those that it was planned with."""
-
-
-class ActiveSteps(NamedTuple):
-    """The unfinished steps. A step that is not on it has been dropped.
-
-    Every step travels with a roll no older than itself, and a stage obeys the newest that it has
-    seen. So before a step can write a page at a stage, that stage has dropped the rows of the
-    page's last owner, and the scheduler can reuse a page without waiting to hear so.
-    """
-
-    best_class: PriorityClass
-    steps: Mapping[int, ActiveStep]
-
-    def next_of(self, present: Iterable[int]) -> int | None:
-        """Worse steps stay paused while a better class runs, even if its step is at another stage:
-        it will be back sooner than they could stop."""
-        runnable = [
-            (not entry.is_starvation_step, entry.priority, id)
-            for id in present
-            if (entry := self.steps.get(id))
-            and (entry.is_starvation_step or PriorityClass.of(entry.priority) <= self.best_class)
-        ]
-        return min(runnable)[-1] if runnable else None
-
-
-NO_STEPS = ActiveSteps(PriorityClass.BULK, {})
-
 
 STREAM_STRETCH = 4
 """Prompts may make a step this many times as long as its decodes alone, so streams keep flowing."""
@@ -60,7 +26,7 @@ SCORED_ROWS = 24
 """The most rows of a bulk step that give prompt logprobs. That part of a step cannot pause."""
 PROBE_PERIOD = 50
 PROBE_ROWS = 2
-"""One guarded step in `PROBE_PERIOD` takes this many rows more, to correct too shy a fit."""
+"""One guarded step in `PROBE_PERIOD` takes this many rows more, to correct a high estimate."""
 
 
 class ScheduledChunk(NamedTuple):
@@ -69,23 +35,25 @@ class ScheduledChunk(NamedTuple):
     sequence: Sequence
     start: int
     rows: int
+    drafts: tuple[int, ...] = ()
+    """The tokens of its last rows, which follow the sequence's own."""
 
     @property
     def ends_sequence(self) -> bool:
-        """Whether its last row gives the sequence's next token."""
-        return self.start + self.rows == len(self.sequence.tokens)
+        """Whether its rows give the sequence's next token."""
+        return self.start + self.rows >= len(self.sequence.tokens)
 
     @property
     def samples(self) -> int:
         scores = self.sequence.scores_prompt and self.start < self.sequence.prompt_len
-        return self.rows if scores else int(self.ends_sequence)
+        return self.rows if scores else self.ends_sequence + len(self.drafts)
 
 
 @dataclass(slots=True, eq=False)
 class ScheduledStep:
     id: int
     priority_class: PriorityClass
-    """Of the work that leads it. Worse work may ride along."""
+    """Of the work that leads it. Worse work may piggyback on it."""
     is_starvation_step: bool = False
     """Whether it is the starved priorities' turn, which nothing pauses."""
     chunks: list[ScheduledChunk] = field(default_factory=list)
@@ -99,6 +67,11 @@ class ScheduledStep:
         self.chunks.append(chunk)
         self.shape = self.shape.plus(chunk.start, chunk.rows, chunk.samples)
 
+    def add_drafts(self, index: int, drafts: tuple[int, ...]) -> None:
+        sequence, start, rows, _ = self.chunks[index]
+        self.chunks[index] = ScheduledChunk(sequence, start, rows + len(drafts), drafts)
+        self.shape = self.shape.plus_drafts(start + rows, len(drafts))
+
     def drop(self, sequence: Sequence) -> None:
         for index, chunk in enumerate(self.chunks):
             if chunk.sequence is sequence:
@@ -107,7 +80,47 @@ class ScheduledStep:
                 return
 
 
+class ActiveStep(NamedTuple):
+    """What a stage must know of an unfinished step."""
+
+    priority: float
+    is_starvation_step: bool
+    indices: tuple[int, ...]
+    """Which of the sequences that it was planned with it still has."""
+
+
+class ActiveSteps(NamedTuple):
+    """The scheduler's unfinished steps, as it tells the stages. Any other step has been dropped.
+
+    Every step travels with an `ActiveSteps` no older than itself, and a stage obeys the newest that
+    it has seen. So before a step can write a page at a stage, that stage has dropped the rows of
+    the page's last owner, and the scheduler can reuse a page without waiting to hear so.
+    """
+
+    best_class: PriorityClass
+    steps: Mapping[int, ActiveStep]
+
+    def next_of(self, present: Iterable[int]) -> int | None:
+        """The id of the step to run, among those that have reached a stage.
+
+        Worse steps stay paused while a better class runs, even if its step is at another stage,
+        since that class will be back sooner than they could stop.
+        """
+        runnable = [
+            (not entry.is_starvation_step, entry.priority, id)
+            for id in present
+            if (entry := self.steps.get(id))
+            and (entry.is_starvation_step or PriorityClass.of(entry.priority) <= self.best_class)
+        ]
+        return min(runnable)[-1] if runnable else None
+
+
+NO_STEPS = ActiveSteps(PriorityClass.BULK, {})
+
+
 class StepPlanner:
+    """Fills a step from the sequences that are ready, within a predicted time."""
+
     def __init__(
         self,
         capacity: BackendCapacity,
@@ -123,8 +136,8 @@ class StepPlanner:
         self._rank = rank
         self._guarded_steps = 0
         self._prompt_steps = 0
-        self._ids = count()
-        self._filling: set[bytes] = set()  # the pages that this step or one ahead will cache
+        self._ids = itertools.count()
+        self._filling: set[bytes] = set()  # hashes of pages that a planned step will cache
 
     def plan(self, ready: list[Sequence], ahead: list[ScheduledStep], most: int) -> ScheduledStep:
         """A step led by the best class among `ready`, with at most `most` decodes and prompts each.
@@ -141,45 +154,60 @@ class StepPlanner:
             leads = sequence.urgency.priority_class is step.priority_class
             (leaders if leads else piggybacked).append(sequence)
 
-        in_the_way = step.priority_class is PriorityClass.BULK and not self._capacity.can_pause
-        self._add_leaders(step, leaders, SHORT_STEP if in_the_way else LONG_STEP, most)
-        if piggybacked and step.chunks and all(chunk.sequence.is_decoding for chunk in step.chunks):
-            self._add_piggybacked(step, piggybacked)
-        return step
-
-    def plan_starvation_step(
-        self, protected_sequence: Sequence, starved: list[Sequence]
-    ) -> ScheduledStep:
-        """A short step for `protected_sequence`, with as much of the other starved sequences as fits."""
-        step = ScheduledStep(
-            next(self._ids), protected_sequence.urgency.priority_class, is_starvation_step=True
-        )
-        self._filling.clear()
-        seconds = SHORT_STEP * self._cost.predict(ONE_TOKEN)
-        self._add_within(step, [protected_sequence], seconds, at_least=1)
-        self._add_within(step, self._in_order(starved), seconds)
-        return step
-
-    def _add_leaders(
-        self, step: ScheduledStep, leaders: list[Sequence], longest: int, most: int
-    ) -> None:
-        prompts = []
+        blocks_better = best is PriorityClass.BULK and not self._capacity.can_pause
+        longest = SHORT_STEP if blocks_better else LONG_STEP
+        prompts, has_drafts = [], False
         for sequence in leaders:
             if not sequence.is_decoding:
                 prompts.append(sequence)
             elif len(step.chunks) < most:
                 step.add(ScheduledChunk(sequence, sequence.computed, 1))
-        if not prompts:
-            return
+                has_drafts = has_drafts or bool(sequence.drafts)
+        if prompts:
+            self._add_prompts(step, prompts, self._time_limit(step, longest), most)
+        elif has_drafts:
+            self._add_drafts(step, self._time_limit(step, longest), len(ready))
+        if piggybacked and step.chunks and all(chunk.sequence.is_decoding for chunk in step.chunks):
+            self._add_piggybacked(step, piggybacked)
+        return step
 
+    def plan_starvation_step(self, protected: Sequence, starved: list[Sequence]) -> ScheduledStep:
+        """A short step for `protected`, with as much of the other starved sequences as fits."""
+        step = ScheduledStep(next(self._ids), protected.urgency.priority_class, True)
+        self._filling.clear()
+        seconds = SHORT_STEP * self._cost.predict(ONE_TOKEN)
+        self._add_within(step, [protected], seconds, at_least=1)
+        self._add_within(step, self._in_order(starved), seconds)
+        return step
+
+    def _time_limit(self, step: ScheduledStep, longest: int) -> float:
+        """For a step that has its decodes, to which it may add `longest` one-token steps' time."""
         seconds = longest * self._cost.predict(ONE_TOKEN)
-        if step.chunks:
-            decodes = self._cost.predict(step.shape)
-            seconds = min(STREAM_STRETCH * decodes, decodes + seconds)
+        if not step.chunks:
+            return seconds
+        decodes = self._cost.predict(step.shape)
+        return min(STREAM_STRETCH * decodes, decodes + seconds)
+
+    def _add_prompts(
+        self, step: ScheduledStep, prompts: list[Sequence], seconds: float, most: int
+    ) -> None:
         self._prompt_steps += 1
         prompts = self._in_order(prompts, shortest=self._prompt_steps % OLDEST_PERIOD > 0)
         # At a long context one row can be over the budget, and a few cost little more than one.
         self._add_within(step, prompts[:most], seconds, at_least=4)
+
+    def _add_drafts(self, step: ScheduledStep, seconds: float, num_ready: int) -> None:
+        """Drafts take only the rows and memory that no sequence's own tokens need."""
+        room = min(self._capacity.max_step_samples, self._capacity.max_step_rows) - num_ready
+        for index, (sequence, start, _, _) in enumerate(step.chunks):
+            count = min(len(sequence.drafts), room)
+            while (
+                count > 0 and self._cost.predict(step.shape.plus_drafts(start + 1, count)) > seconds
+            ):
+                count -= 1
+            if count > 0 and (count := self._cache.reserve_drafts(sequence, count)):
+                step.add_drafts(index, sequence.drafts[:count])
+                room -= count
 
     def _add_piggybacked(self, step: ScheduledStep, piggybacked: list[Sequence]) -> None:
         """The guard: worse work joins only while the step stays within `max_slowdown`."""
@@ -190,8 +218,8 @@ class StepPlanner:
         self._guarded_steps += 1
         self._add_within(step, piggybacked, seconds)
         if self._guarded_steps % PROBE_PERIOD == 0:
-            aboard = {chunk.sequence for chunk in step.chunks}
-            others = [sequence for sequence in piggybacked if sequence not in aboard]
+            joined = {chunk.sequence for chunk in step.chunks}
+            others = [sequence for sequence in piggybacked if sequence not in joined]
             self._add_within(step, others, inf, at_most=step.shape.rows + PROBE_ROWS)
 
     def _in_order(self, sequences: list[Sequence], *, shortest: bool = True) -> list[Sequence]:
@@ -230,6 +258,7 @@ class StepPlanner:
             rows = max(self._rows_within(step.shape, sequence, most, seconds), min(at_least, most))
             if rows:
                 step.add(ScheduledChunk(sequence, sequence.computed, rows))
+                self._cache.reserve_snapshots(sequence, sequence.computed + rows)
             if rows < sequence.remaining:
                 return
             if page_hash:
