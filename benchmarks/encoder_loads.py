@@ -42,7 +42,7 @@ _CANDIDATES = [text(100) for _ in range(20)]
 _DOCUMENTS = [text(150) for _ in range(BULK_PASSAGES)]
 
 
-class Client:
+class EncoderClient:
     """One connection that stays open. It shares the server's cores, so it is a light one."""
 
     def __init__(self, port: int, priority: str = "normal") -> None:
@@ -77,7 +77,7 @@ def seconds(work: Callable[..., object], *arguments: object) -> float:
 
 
 @dataclass(frozen=True)
-class Contention:
+class SearchBesideReindex:
     idle_search_seconds: float
     busy_search_seconds: float
     """Both are medians."""
@@ -86,7 +86,7 @@ class Contention:
     """Passages a second. The second counts only the time that idle searches would leave."""
 
 
-def search_during_reindex(port: int) -> Contention:
+def search_during_reindex(port: int) -> SearchBesideReindex:
     """Each re-index is timed from its start to its last reply, so no work is partly counted."""
     idle = median(_search(port))
     with _reindexing(port) as alone:
@@ -94,12 +94,14 @@ def search_during_reindex(port: int) -> Contention:
     with _reindexing(port) as beside:
         busy = median(_search(port))
     left_over = beside.seconds - SEARCHES * idle
-    return Contention(idle, busy, alone.passages / alone.seconds, beside.passages / left_over)
+    return SearchBesideReindex(
+        idle, busy, alone.passages / alone.seconds, beside.passages / left_over
+    )
 
 
 def _search(port: int) -> list[float]:
     latencies = []
-    with closing(Client(port, "interactive")) as client:
+    with closing(EncoderClient(port, "interactive")) as client:
         for query in QUERIES[:SEARCHES]:
             time.sleep(SEARCH_GAP_SECONDS)
             latencies.append(seconds(client.search, query))
@@ -119,7 +121,7 @@ def _reindexing(port: int) -> Iterator[_Reindex]:
 
     def send() -> int:
         passages = 0
-        with closing(Client(port, "bulk")) as client:
+        with closing(EncoderClient(port, "bulk")) as client:
             while not stop.is_set():
                 passages += len(client.embed(_DOCUMENTS))
         return passages

@@ -19,8 +19,8 @@ from benchmarks.encoder_loads import (
     PASSAGES,
     QUERIES,
     RERANKER,
-    Client,
-    Contention,
+    EncoderClient,
+    SearchBesideReindex,
     search_during_reindex,
     seconds,
 )
@@ -99,14 +99,14 @@ def compare(port: int, rounds: int) -> None:
 
 def served(port: int, measure: Callable[[Embed], T]) -> T:
     time.sleep(SETTLE_SECONDS)
-    with closing(Client(port)) as client:
+    with closing(EncoderClient(port)) as client:
         client.embed(QUERIES[:1])
         return measure(client.embed)
 
 
 def contend(port: int, rounds: int) -> None:
     runs = [astuple(search_during_reindex(port)) for _ in range(rounds)]
-    typical = Contention(*map(median, zip(*runs, strict=True)))
+    typical = SearchBesideReindex(*map(median, zip(*runs, strict=True)))
     idle, busy = typical.idle_search_seconds * 1000, typical.busy_search_seconds * 1000
     alone, beside = typical.reindex_alone, typical.reindex_left_over
     print("| | alone | together | ratio |\n| --- | ---: | ---: | ---: |")

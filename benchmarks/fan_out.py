@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from benchmarks.fan_out_loads import Figures, System, Trial
+from benchmarks.fan_out_loads import FanOutResult, FanOutTrial, System
 from headway.bench.load import DEFAULT_SECONDS, ClosedLoop
 from headway.exceptions import HeadwayError
 
@@ -21,16 +21,16 @@ TITLES = {
     System.RAY: "Ray Serve",
 }
 
-Rounds = dict[tuple[int, System], list[Figures]]
+Rounds = dict[tuple[int, System], list[FanOutResult]]
 """By degree and system."""
 
 
-def measure(trial: Trial) -> Figures:
+def measure(trial: FanOutTrial) -> FanOutResult:
     command = [sys.executable, "-m", "benchmarks.fan_out_loads", trial.model_dump_json()]
     child = subprocess.run(command, stdout=subprocess.PIPE)
     if child.returncode:
         raise HeadwayError(f"{TITLES[trial.system]} failed at degree {trial.degree}; see above")
-    return Figures.model_validate_json(child.stdout.splitlines()[-1])
+    return FanOutResult.model_validate_json(child.stdout.splitlines()[-1])
 
 
 def table(rounds: Rounds, clients: int) -> str:
@@ -41,12 +41,12 @@ def table(rounds: Rounds, clients: int) -> str:
     ]
     for (degree, system), ours in rounds.items():
         rays = None if system is System.RAY else rounds.get((degree, System.RAY))
-        cells = [cell(name, ours, rays) for name in Figures.model_fields]
+        cells = [cell(name, ours, rays) for name in FanOutResult.model_fields]
         lines.append(f"| {degree} | {TITLES[system]} | {' | '.join(cells)} |")
     return "\n".join(lines)
 
 
-def cell(name: str, ours: list[Figures], rays: list[Figures] | None) -> str:
+def cell(name: str, ours: list[FanOutResult], rays: list[FanOutResult] | None) -> str:
     figure = median(getattr(each, name) for each in ours)
     is_rate = name == "requests_per_second"
     text = f"{figure:,.0f}" if is_rate else f"{figure:,.2f}"
@@ -79,7 +79,7 @@ def main(
     figures: Rounds = defaultdict(list)
     # In turns, so that a slow minute of the machine's does not fall on one system alone.
     for _, width, name in product(range(rounds), degree, system or System):
-        trial = Trial(
+        trial = FanOutTrial(
             system=name,
             degree=width,
             startup_delay=startup_delay,

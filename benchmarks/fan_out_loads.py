@@ -1,6 +1,6 @@
 """One system at one degree, in a fresh process: `python -m benchmarks.fan_out_loads TRIAL`.
 
-Takes a `Trial` as JSON, and prints its figures as JSON. Every answer is checked.
+Takes a `FanOutTrial` as JSON, and prints its figures as JSON. Every answer is checked.
 """
 
 import os
@@ -36,7 +36,7 @@ class System(StrEnum):
     RAY = "ray"
 
 
-class Trial(BaseModel):
+class FanOutTrial(BaseModel):
     system: System
     degree: int
     startup_delay: float
@@ -46,7 +46,7 @@ class Trial(BaseModel):
     address: str | None
 
 
-class Figures(BaseModel):
+class FanOutResult(BaseModel):
     latency_ms: float
     """The median, with one client."""
     requests_per_second: float
@@ -79,7 +79,7 @@ def ray_serve() -> Iterator[Any]:
         yield serve
 
 
-def run(trial: Trial) -> Figures:
+def run(trial: FanOutTrial) -> FanOutResult:
     started = time.perf_counter()
     with ray_serve() if trial.system is System.RAY else headway_serve(trial.address) as serve:
         nodes = apps.bind_nodes(serve, trial.degree, trial.startup_delay, trial.compute_delay)
@@ -88,7 +88,7 @@ def run(trial: Trial) -> Figures:
         return uvloop.run(drive(handle, trial, started))
 
 
-async def drive(handle: Any, trial: Trial, started: float) -> Figures:
+async def drive(handle: Any, trial: FanOutTrial, started: float) -> FanOutResult:
     payload = bytes(trial.payload_size)
 
     async def call(number: int) -> None:
@@ -101,7 +101,7 @@ async def drive(handle: Any, trial: Trial, started: float) -> Figures:
     start_seconds = time.perf_counter() - started
     alone = await measure(call, replace(trial.load, clients=1))
     together = await measure(call, trial.load)
-    return Figures(
+    return FanOutResult(
         latency_ms=alone.latency_ms.p50,
         requests_per_second=together.requests_per_second,
         start_seconds=start_seconds,
@@ -109,7 +109,7 @@ async def drive(handle: Any, trial: Trial, started: float) -> Figures:
 
 
 def main(spec: str, *flags: str) -> None:
-    trial = Trial.model_validate_json(spec)
+    trial = FanOutTrial.model_validate_json(spec)
     # Ray's head calls cloud metadata addresses, so it gets a network with only loopback.
     # Headway keeps the machine's, where `--address` is.
     if trial.system is System.RAY:

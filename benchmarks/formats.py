@@ -31,12 +31,12 @@ LONG = RequestShape(prompt_tokens=4000, output_tokens=64)
 _ports = count(8400)
 
 
-class Format(StrEnum):
+class WeightFormat(StrEnum):
     Q8_0 = "Q8_0"
     Q4_K_M = "Q4_K_M"
 
 
-class Load(StrEnum):
+class FormatWorkload(StrEnum):
     LONE = "lone"
     SIXTEEN = "16-streams"
     LONG = "long"
@@ -45,13 +45,13 @@ class Load(StrEnum):
 
 def main(
     model: Annotated[str, typer.Option(help="A name on the hub.")] = MODEL,
-    format: Annotated[list[Format] | None, typer.Option(show_default="both")] = None,
-    load: Annotated[list[Load] | None, typer.Option(show_default="all")] = None,
+    format: Annotated[list[WeightFormat] | None, typer.Option(show_default="both")] = None,
+    load: Annotated[list[FormatWorkload] | None, typer.Option(show_default="all")] = None,
     repeats: Annotated[int, typer.Option(min=1, help="Rounds of each load.")] = 3,
     isolated: Annotated[bool, typer.Option(hidden=True)] = False,
 ) -> None:
     """The servers take turns at each load, so that the machine's drift touches all of them."""
-    files = {kind: quantised_file(model, kind) for kind in format or Format}
+    files = {kind: quantised_file(model, kind) for kind in format or WeightFormat}
     if not isolated:
         exec_isolated("benchmarks.formats", *sys.argv[1:], "--isolated")
     bring_up_loopback()
@@ -59,25 +59,25 @@ def main(
     for kind, file in files.items():
         print(f"{kind}, a file of {file.stat().st_size / 1e6:,.0f} MB")
         targets = {"file": [str(file)]}
-        if kind is Format.Q8_0:
+        if kind is WeightFormat.Q8_0:
             targets["int8"] = [model, "--quantize=int8"]
         with ExitStack() as servers:
             ours = {name: servers.enter_context(_headway(name, a)) for name, a in targets.items()}
-            for each in load or Load:
+            for each in load or FormatWorkload:
                 _run(each, ours, file, repeats)
 
 
-def _run(load: Load, ours: dict[str, BenchClient], file: Path, repeats: int) -> None:
+def _run(load: FormatWorkload, ours: dict[str, BenchClient], file: Path, repeats: int) -> None:
     alone = "-np 1 --ctx-size 4352"
     match load:
-        case Load.LONE:
+        case FormatWorkload.LONE:
             _compare(_one_stream, ours, file, alone, 2 * repeats - 1)
             _compare(_prefill, ours, file, alone, 2 * repeats - 1)
-        case Load.SIXTEEN:
+        case FormatWorkload.SIXTEEN:
             _compare(_sixteen_streams, ours, file, "-np 16 --ctx-size 8192", repeats)
-        case Load.LONG:
+        case FormatWorkload.LONG:
             _compare(_long_context, ours, file, alone, repeats)
-        case Load.URGENT:
+        case FormatWorkload.URGENT:
             for name, client in ours.items():
                 load_once = partial(workloads.urgent_beside_bulk, client.complete)
                 run = Contention(runs=[uvloop.run(load_once()) for _ in range(repeats)])

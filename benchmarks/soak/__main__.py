@@ -1,4 +1,4 @@
-"""Runs rounds of load and upheaval, and samples the server at rest after each."""
+"""Runs rounds of load and faults, and samples the server at rest after each."""
 
 import asyncio
 import random
@@ -18,9 +18,9 @@ from benchmarks.locations import SCRATCH
 from benchmarks.process import RunningServer, serving
 from benchmarks.soak import usage
 from benchmarks.soak.exhaustion import SHARED_MEMORY, Exhaustion, mount_small
-from benchmarks.soak.ledger import Ledger
+from benchmarks.soak.faults import FaultInjector, Kind
+from benchmarks.soak.outcomes import OutcomeLog
 from benchmarks.soak.traffic import Traffic
-from benchmarks.soak.upheavals import Kind, Upheavals
 
 PORT, LOG, DATA = 8500, SCRATCH / "soak.log", SCRATCH / "soak-data"
 REST_SECONDS = 3
@@ -48,21 +48,21 @@ def main(
     mount_small(SHARED_MEMORY, megabytes=128)
     launch = headway("benchmarks.soak.app:app", f"--data-dir={DATA}")
     with serving(replace(launch, environment={"HF_HUB_OFFLINE": "0"}), PORT, LOG) as server:
-        ledger = uvloop.run(Soak(server, random.Random(seed)).run(60 * minutes))
+        log = uvloop.run(Soak(server, random.Random(seed)).run(60 * minutes))
     if "Traceback" in LOG.read_text():
-        ledger.fault(f"the server logged a traceback in {LOG}")
-    print(ledger.table())
-    sys.exit(f"{len(ledger.faults)} faults" if ledger.faults else None)
+        log.fault(f"the server logged a traceback in {LOG}")
+    print(log.table())
+    sys.exit(f"{len(log.faults)} faults" if log.faults else None)
 
 
 class Soak:
-    def __init__(self, server: RunningServer, chance: random.Random) -> None:
-        self._chance, self._ledger = chance, Ledger()
-        self._traffic = Traffic(server.url, chance)
-        self._upheavals = Upheavals(self._traffic, self._ledger, server.root, chance)
-        self._exhaustion = Exhaustion(self._traffic, self._ledger, server.root)
+    def __init__(self, server: RunningServer, rng: random.Random) -> None:
+        self._rng, self._log = rng, OutcomeLog()
+        self._traffic = Traffic(server.url, rng)
+        self._injector = FaultInjector(self._traffic, self._log, server.root, rng)
+        self._exhaustion = Exhaustion(self._traffic, self._log, server.root)
 
-    async def run(self, seconds: float) -> Ledger:
+    async def run(self, seconds: float) -> OutcomeLog:
         capacity, clock = await self._traffic.calibrate(), asyncio.get_running_loop().time
         print(f"capacity: {capacity:.1f} chats a second")
         started, samples = clock(), []
@@ -72,17 +72,17 @@ class Soak:
             samples.append(usage.sample())
             print(f"{(clock() - started) / 60:4.1f} min: {usage.total(samples[-1])}", flush=True)
         for growth in usage.growths(samples):
-            self._ledger.fault(growth)
-        await self._ledger.watch("SIGTERM to every process", self._upheavals.drain())
-        return self._ledger
+            self._log.fault(growth)
+        await self._log.watch("SIGTERM to every process", self._injector.drain())
+        return self._log
 
     async def _round(self, capacity: float, *, spare_models: bool) -> None:
-        traffic, watch, over = self._traffic, self._ledger.watch, asyncio.Event()
+        traffic, watch, over = self._traffic, self._log.watch, asyncio.Event()
 
         async def client(kind: str, send: Callable[[], Awaitable[None]], *may_get: str) -> None:
             while not over.is_set():
                 await watch(kind, send(), may_get)
-                await asyncio.sleep(self._chance.expovariate(1))
+                await asyncio.sleep(self._rng.expovariate(1))
 
         async with asyncio.TaskGroup() as group:
             for each in (
@@ -98,14 +98,14 @@ class Soak:
                 client("job", traffic.job),
             ):
                 group.create_task(each)
-            await watch("rolling update", self._upheavals.update())
+            await watch("rolling update", self._injector.update())
             await watch("silent connections", self._exhaustion.silent_connections(PORT))
             await watch("full disk", self._exhaustion.full_disk(DATA))
             await watch("full shared memory", self._exhaustion.full_shared_memory())
-            overload = group.create_task(self._upheavals.overload(capacity))
-            for number, kind in self._chance.sample(SIGNALS, len(SIGNALS)):
-                await asyncio.sleep(self._chance.uniform(1, 10))
-                sending = self._upheavals.send(number, kind, spare_models=spare_models)
+            overload = group.create_task(self._injector.overload(capacity))
+            for number, kind in self._rng.sample(SIGNALS, len(SIGNALS)):
+                await asyncio.sleep(self._rng.uniform(1, 10))
+                sending = self._injector.send(number, kind, spare_models=spare_models)
                 await watch(f"{number.name} to a {kind}", sending)
             await overload
             await asyncio.sleep(10)

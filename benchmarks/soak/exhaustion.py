@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.soak.ledger import Ledger, expect
+from benchmarks.soak.outcomes import OutcomeLog, expect
 from benchmarks.soak.traffic import Traffic
 
 SHARED_MEMORY = Path("/dev/shm")
@@ -23,8 +23,8 @@ def mount_small(folder: Path, megabytes: int) -> None:
 
 
 class Exhaustion:
-    def __init__(self, traffic: Traffic, ledger: Ledger, server: psutil.Process) -> None:
-        self._traffic, self._ledger, self._server = traffic, ledger, server
+    def __init__(self, traffic: Traffic, log: OutcomeLog, server: psutil.Process) -> None:
+        self._traffic, self._log, self._server = traffic, log, server
 
     async def silent_connections(self, port: int) -> None:
         limits = self._server.rlimit(resource.RLIMIT_NOFILE)
@@ -39,7 +39,7 @@ class Exhaustion:
     async def full_disk(self, data: Path) -> None:
         """One job is cancelled meanwhile. The clients' own job must go on afterwards."""
         file, batch = await self._traffic.submit(dict.fromkeys(map(str, range(500)), "desert"))
-        with self._ledger.excusing("storage_error"), ExitStack() as undo:
+        with self._log.excusing("storage_error"), ExitStack() as undo:
             undo.callback(_fill(data).unlink)
             await asyncio.sleep(FULL_SECONDS)
             await self._traffic.request("POST", f"/v1/batches/{batch['id']}/cancel")
@@ -50,7 +50,7 @@ class Exhaustion:
 
     async def full_shared_memory(self) -> None:
         """Only tasks need it. Chats and jobs must not fail."""
-        with self._ledger.excusing("out_of_memory"), ExitStack() as undo:
+        with self._log.excusing("out_of_memory"), ExitStack() as undo:
             undo.callback(_fill(SHARED_MEMORY).unlink)
             await self._traffic.stream()
             await asyncio.sleep(FULL_SECONDS)

@@ -12,7 +12,7 @@ from typing import Any
 import httpx
 
 from benchmarks.soak.app import PASSAGES, PLACES
-from benchmarks.soak.ledger import Refused, Wrong, expect
+from benchmarks.soak.outcomes import Refused, WrongAnswer, expect
 
 CHAT = "/v1/chat/completions"
 JOB_LINES = 24
@@ -62,8 +62,8 @@ def _checked(body: Any) -> Any:
 
 
 class Traffic:
-    def __init__(self, url: str, chance: random.Random) -> None:
-        self._url, self._chance = url, chance
+    def __init__(self, url: str, rng: random.Random) -> None:
+        self._url, self._rng = url, rng
         self._tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # unused, and slow to make each time
         self._answers: dict[str, str] = {}
 
@@ -76,55 +76,55 @@ class Traffic:
         return count / (time.perf_counter() - started)
 
     async def chat(self, timeout: float | None = None, priority: str = "normal") -> None:
-        place = self._chance.choice(PLACES)
+        place = self._rng.choice(PLACES)
         headers = {"X-Priority": priority} | ({"X-Timeout": str(timeout)} if timeout else {})
         expect(await self._ask(place, headers), self._answers[place])
 
     async def stream(self, begun: Callable[[], object] = lambda: None) -> None:
-        place = self._chance.choice(PLACES)
+        place = self._rng.choice(PLACES)
         async with self._streaming(_question(place, priority="interactive")) as pieces:
             begun()
             expect("".join([piece async for piece in pieces]), self._answers[place])
 
     async def novel_prompt(self) -> None:
         """It evicts from the prefix cache, and takes pages from worse requests."""
-        prompt = self._chance.choices(range(1000, 30000), k=self._chance.randint(16, 400))
+        prompt = self._rng.choices(range(1000, 30000), k=self._rng.randint(16, 400))
         body = {"prompt": prompt, "max_tokens": 8, "ignore_eos": True}
         usage = (await self.request("POST", "/v1/completions", json=body))["usage"]
         expect((usage["prompt_tokens"], usage["completion_tokens"]), (len(prompt), 8))
 
     async def leave(self) -> None:
         """Reads a little, perhaps stays on without reading, and goes."""
-        place = self._chance.choice(PLACES)
+        place = self._rng.choice(PLACES)
         async with self._streaming(_question(place, max_tokens=300, ignore_eos=True)) as pieces:
-            text = "".join([await anext(pieces) for _ in range(self._chance.randint(0, 8))])
+            text = "".join([await anext(pieces) for _ in range(self._rng.randint(0, 8))])
             expect(text, self._answers[place][: len(text)])
-            await asyncio.sleep(self._chance.choice([0, 0, 0, 10]))
+            await asyncio.sleep(self._rng.choice([0, 0, 0, 10]))
 
     async def bad_request(self) -> None:
-        await self.request("POST", CHAT, content=(body := self._chance.choice(BAD_BODIES)))
-        raise Wrong(f"{body!r:.100} was accepted")
+        await self.request("POST", CHAT, content=(body := self._rng.choice(BAD_BODIES)))
+        raise WrongAnswer(f"{body!r:.100} was accepted")
 
     async def shaped(self) -> None:
         """Its grammar must work, whatever becomes of others' grammars."""
-        place = self._chance.choice(PLACES)
+        place = self._rng.choice(PLACES)
         reply = await self.request("POST", CHAT, json=_question(place, guided_choice=[place]))
         expect(reply["choices"][0]["message"]["content"], place)
 
     async def costly_request(self) -> None:
         """It may be answered or refused, but must harm nobody else."""
-        body = {"prompt": "Hi", "max_tokens": 4, "priority": "bulk"} | self._chance.choice(COSTLY)
+        body = {"prompt": "Hi", "max_tokens": 4, "priority": "bulk"} | self._rng.choice(COSTLY)
         await self.request("POST", "/v1/completions", json=body)
         await asyncio.sleep(5)
 
     async def search(self) -> None:
-        place, passage = self._chance.choice(list(zip(PLACES, PASSAGES, strict=True)))
+        place, passage = self._rng.choice(list(zip(PLACES, PASSAGES, strict=True)))
         query = {"q": f"When does the {place} open?"}
         expect(await self.request("GET", "/search", params=query), passage)
 
     async def tasks(self) -> None:
-        count = self._chance.randint(1, 50)
-        headers = {"X-Priority": self._chance.choice(["interactive", "normal", "bulk"])}
+        count = self._rng.randint(1, 50)
+        headers = {"X-Priority": self._rng.choice(["interactive", "normal", "bulk"])}
         total = await self.request("GET", "/squares", params={"count": count}, headers=headers)
         expect(total, 2 * sum(n * n for n in range(count)))
 
@@ -143,7 +143,7 @@ class Traffic:
         return batch
 
     async def job(self) -> None:
-        places = {str(n): self._chance.choice(PLACES) for n in range(JOB_LINES)}
+        places = {str(n): self._rng.choice(PLACES) for n in range(JOB_LINES)}
         file, batch = await self.submit(places)
         batch = await self.ended(batch)
         expect(batch["request_counts"], {"total": JOB_LINES, "completed": JOB_LINES, "failed": 0})

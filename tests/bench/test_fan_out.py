@@ -5,13 +5,13 @@ import pytest
 
 import headway
 from benchmarks import fan_out
-from benchmarks.fan_out_loads import Figures, System, Trial, drive
+from benchmarks.fan_out_loads import FanOutResult, FanOutTrial, System, drive
 from headway import serve
 from headway.bench.load import ClosedLoop
 
 
 def trial(system, address=None):
-    return Trial(
+    return FanOutTrial(
         system=system,
         degree=3,
         startup_delay=0.01,
@@ -43,7 +43,8 @@ def test_a_wrong_answer_is_an_error():
 def test_the_table_has_medians_and_leads_over_ray_serve():
     def rounds(*latencies):
         return [
-            Figures(latency_ms=n, requests_per_second=1e3 / n, start_seconds=n) for n in latencies
+            FanOutResult(latency_ms=n, requests_per_second=1e3 / n, start_seconds=n)
+            for n in latencies
         ]
 
     figures = {

@@ -1,4 +1,4 @@
-"""What is done to the server while its clients go on."""
+"""Overloads, updates, kills and freezes the server while its clients go on."""
 
 import asyncio
 import pickle
@@ -11,7 +11,7 @@ from typing import Literal
 import psutil
 
 from benchmarks.soak.exhaustion import SHARED_MEMORY
-from benchmarks.soak.ledger import Ledger, expect
+from benchmarks.soak.outcomes import OutcomeLog, expect
 from benchmarks.soak.traffic import Traffic
 from benchmarks.soak.usage import server_processes
 
@@ -23,11 +23,11 @@ DRAINED_STREAMS = 4
 Kind = Literal["replica", "controller", "launcher", "child"]
 
 
-class Upheavals:
+class FaultInjector:
     def __init__(
-        self, traffic: Traffic, ledger: Ledger, server: psutil.Process, chance: random.Random
+        self, traffic: Traffic, log: OutcomeLog, server: psutil.Process, rng: random.Random
     ) -> None:
-        self._traffic, self._ledger, self._server, self._chance = traffic, ledger, server, chance
+        self._traffic, self._log, self._server, self._rng = traffic, log, server, rng
         self._version = 0
 
     async def overload(self, capacity: float) -> None:
@@ -39,7 +39,7 @@ class Upheavals:
                 await asyncio.sleep(started + index / rate - loop.time())
                 chat = self._traffic.chat(timeout=OVERLOAD_CHATS / rate)
                 fair = "overloaded", "deadline_exceeded"
-                group.create_task(self._ledger.watch("chat in overload", chat, fair))
+                group.create_task(self._log.watch("chat in overload", chat, fair))
 
     async def update(self) -> None:
         self._version += 1
@@ -52,7 +52,7 @@ class Upheavals:
     async def send(self, number: signal.Signals, kind: Kind, *, spare_models: bool) -> None:
         """The server must end a process that is frozen, as well as replace it."""
         with suppress(psutil.NoSuchProcess):  # an update has just ended it
-            victim = psutil.Process(self._chance.choice(await self._pids(kind, spare_models)))
+            victim = psutil.Process(self._rng.choice(await self._pids(kind, spare_models)))
             victim.send_signal(number)
             while victim.status() != psutil.STATUS_ZOMBIE:
                 await asyncio.sleep(0.1)
@@ -63,7 +63,7 @@ class Upheavals:
         async with asyncio.TaskGroup() as group:
             for _ in range(DRAINED_STREAMS):
                 stream = self._traffic.stream(begun.release)
-                group.create_task(self._ledger.watch("stream in a drain", stream))
+                group.create_task(self._log.watch("stream in a drain", stream))
             for _ in range(DRAINED_STREAMS):
                 await begun.acquire()
             for process in processes:

@@ -17,16 +17,16 @@ class Refused(Exception):
     """The server named its error. The argument is the error's code, or else its type."""
 
 
-class Wrong(Exception):
+class WrongAnswer(Exception):
     """The server did what it must not."""
 
 
 def expect(got: object, wanted: object) -> None:
     if got != wanted:
-        raise Wrong(f"got {got!r:.300}, and expected {wanted!r:.300}")
+        raise WrongAnswer(f"got {got!r:.300}, and expected {wanted!r:.300}")
 
 
-class Ledger:
+class OutcomeLog:
     def __init__(self) -> None:
         self.outcomes: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self.faults: list[str] = []
@@ -52,7 +52,7 @@ class Ledger:
                 self.fault(f"{kind} was refused: {error} {getattr(error, '__notes__', '')}")
         except TimeoutError:
             self.fault(f"{kind} hung for {HANG_SECONDS} s")
-        except (Wrong, httpx.HTTPError) as error:
+        except (WrongAnswer, httpx.HTTPError) as error:
             self.fault(f"{kind}: {error!r}")
         else:
             self.outcomes[kind]["right"] += 1
