@@ -16,14 +16,14 @@ _DEFAULTS = {"num_cpus": 1, "num_gpus": 0, "object_store_memory": 150 * 2**20}
 
 
 class Node:
-    """One of a `Cluster`'s, which starts and stops it."""
+    """A node of a `Cluster`, which starts and stops it."""
 
     def __init__(self, local: LocalNode) -> None:
         self._local = local
 
     @property
     def node_id(self) -> str:
-        """Its `NodeID` in `headway.nodes()`. Waits for a node that is still starting."""
+        """The node's `NodeID` in `headway.nodes()`. Waits for a node that is still starting."""
         return self._local.node_id
 
     def remaining_processes_alive(self) -> bool:
@@ -35,9 +35,9 @@ class Node:
 
 
 class Cluster:
-    """As a context manager, it shuts down at the end of the block. It also ends with the program.
+    """A Ray cluster on this machine. It shuts down at the end of a `with` block, or of the program.
 
-    Its token is this user's, in `~/.ray/auth_token`, which is made if there is none.
+    The cluster uses this user's token, in `~/.ray/auth_token`, which is made if there is none.
     """
 
     def __init__(
@@ -57,13 +57,13 @@ class Cluster:
 
     @property
     def address(self) -> str:
-        """For `headway.init(address=...)`."""
+        """The head's address, for `headway.init(address=...)`."""
         return self._head().address
 
     def add_node(self, wait: bool = True, **node_args: Any) -> Node:
         """The first node is the head. A node has one CPU unless `node_args` say otherwise.
 
-        They are Ray's, such as `num_cpus`, `num_gpus`, `resources` and, for the head,
+        Those are Ray's, such as `num_cpus`, `num_gpus`, `resources` and, for the head,
         `_system_config`. Nodes added without `wait` start side by side: see `wait_for_nodes`.
         """
         self._folder = self._folder or tempfile.mkdtemp(prefix="ray-")
@@ -85,7 +85,7 @@ class Cluster:
         return node
 
     def remove_node(self, node: Node, allow_graceful: bool = True) -> None:
-        """Without `allow_graceful` it is killed, and the head finds out by its health checks."""
+        """Without `allow_graceful`, the node is killed and the head finds out by health checks."""
         if node not in self.list_all_nodes():
             raise InvalidRequest("that node is not in this cluster", "node")
         if node is not self.head_node:
@@ -121,7 +121,7 @@ class Cluster:
         return any(node.any_processes_alive() for node in self.list_all_nodes())
 
     def shutdown(self) -> None:
-        """Leaves no process and no file. If this program has joined the cluster, it leaves."""
+        """Leaves no process and no file. A program that has joined is disconnected first."""
         if self._is_joined():
             session.shutdown()
         for node in reversed(self.list_all_nodes()):

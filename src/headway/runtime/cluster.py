@@ -1,4 +1,4 @@
-"""What a runtime knows of its nodes, and what is asked of its autoscaler."""
+"""A runtime's nodes and their load, in the form that both backends report."""
 
 from collections.abc import Mapping
 from typing import Any, Protocol, TypedDict
@@ -8,7 +8,7 @@ from headway.scheduling.tasks.autoscaler_demand import Bundles
 LOOPBACK = "127.0.0.1"
 
 Usage = dict[str, tuple[float, float]]
-"""By resource, what is used and what there is."""
+"""For each resource, the amount in use and the total."""
 
 
 class NodeStatus(TypedDict):
@@ -19,7 +19,7 @@ class NodeStatus(TypedDict):
     usage: Usage
 
 
-class Pending(TypedDict):
+class PendingDemand(TypedDict):
     resources: dict[str, float]
     count: int
 
@@ -27,8 +27,8 @@ class Pending(TypedDict):
 class ClusterStatus(TypedDict):
     usage: Usage
     nodes: list[NodeStatus]
-    """The living ones."""
-    pending_demand: list[Pending]
+    """Only the living nodes."""
+    pending_demand: list[PendingDemand]
     resource_requests: list[dict[str, float]]
     pending_placement_groups: list[dict[str, Any]]
     events: list[str]
@@ -36,7 +36,7 @@ class ClusterStatus(TypedDict):
 
 
 class ClusterReport(TypedDict):
-    """What each backend finds out for itself."""
+    """The part of `ClusterStatus` that each backend reads in its own way."""
 
     nodes: list[NodeStatus]
     pending: Bundles
@@ -45,14 +45,14 @@ class ClusterReport(TypedDict):
 
 
 class ClusterView(Protocol):
-    """An embedded runtime is a cluster of one node, with no autoscaler."""
+    """A backend's view of its cluster. An embedded runtime is one node, with no autoscaler."""
 
     def nodes(self) -> list[dict[str, Any]]: ...
 
     def system_config(self) -> dict[str, Any]: ...
 
     def request(self, bundles: Bundles) -> None:
-        """Replaces the last request."""
+        """Replaces the users' standing request to the autoscaler."""
 
     def report(self) -> ClusterReport: ...
 
@@ -62,6 +62,6 @@ def usage_of(total: Mapping[str, float], available: Mapping[str, float]) -> Usag
 
 
 def resized(total: Mapping[str, float]) -> str:
-    """The event, in the words of Ray's autoscaler."""
+    """The event for a change in the cluster's size, worded as Ray's autoscaler words it."""
     gpus = f", {total['GPU']:g} GPUs" if total.get("GPU") else ""
     return f"Resized to {total.get('CPU', 0):g} CPUs{gpus}"

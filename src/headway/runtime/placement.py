@@ -16,7 +16,7 @@ BundleSpecs = list[dict[str, float]]
 
 
 class PlacementGroupID(str):
-    """In hexadecimal. It also answers `hex()`, as Ray's ids do."""
+    """A group's id in hexadecimal. It has a `hex()` method, as Ray's ids do."""
 
     __slots__ = ()
 
@@ -25,7 +25,7 @@ class PlacementGroupID(str):
 
     @property
     def number(self) -> int:
-        """What the scheduler knows the group by."""
+        """The group's key in `TaskScheduler`."""
         return int(self, 16)
 
 
@@ -38,6 +38,8 @@ class PlacementGroupSpec(NamedTuple):
 
 @dataclass(frozen=True)
 class PlacementGroupHandle:
+    """The data of the public `PlacementGroup`, whose methods need a running backend."""
+
     id: PlacementGroupID
     bundle_specs: BundleSpecs = field(compare=False)
 
@@ -69,7 +71,7 @@ class PlacementGroupSchedulingStrategy:
             raise InvalidRequest(f"{name} is not supported; pass the group to the children", name)
 
     def _place(self, demand: ResourceDemand) -> ResourceDemand:
-        """The same demand, in the group. Raises `InvalidRequest` if it could never be met."""
+        """Binds a demand to the group's bundles. Raises `InvalidRequest` if it fits none."""
         if self.placement_group is None:
             return demand
         place = BundleRef(self.placement_group.id.number, self.placement_group_bundle_index)
@@ -97,7 +99,7 @@ class PlacementGroupManager(Protocol):
 
     @abstractmethod
     def ready(self, group: PlacementGroupHandle) -> "ObjectRef":
-        """Its value is the group, once all the bundles are reserved."""
+        """A ref whose value is the group, once all of its bundles are reserved."""
 
     @abstractmethod
     def remove(self, group: PlacementGroupHandle) -> None: ...
@@ -107,7 +109,7 @@ class PlacementGroupManager(Protocol):
 
     @abstractmethod
     def table(self) -> dict[str, dict[str, Any]]:
-        """By id, as Ray's `placement_group_table` gives it, with each group's `creator`."""
+        """Every group by id, as in Ray's `placement_group_table`, plus its `creator`."""
 
     def pending(self) -> list[dict[str, Any]]:
         """The groups that are waiting for resources."""

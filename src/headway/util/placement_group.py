@@ -13,14 +13,14 @@ from headway.validation.values import SECONDS
 
 
 class PlacementGroup(PlacementGroupHandle):
-    """It can be passed to tasks and actors. Dropping it removes nothing."""
+    """A handle that can be passed to tasks and actors. Dropping it does not remove the group."""
 
     def ready(self) -> ObjectRef:
-        """A ref to this group, once it is reserved. If removed, `TaskPlacementGroupRemoved`."""
+        """A ref to this group once it is reserved, or to `TaskPlacementGroupRemoved`."""
         return current_backend().groups.ready(self)
 
     def wait(self, timeout_seconds: float = 30) -> bool:
-        """Returns whether it was ready in time."""
+        """Returns whether the group was reserved in time."""
         SECONDS.check("timeout_seconds", timeout_seconds)
         groups = current_backend().groups
         try:
@@ -60,7 +60,7 @@ def placement_group(
 
 
 def remove_placement_group(placement_group: PlacementGroup) -> None:
-    """Frees its resources. Its actors die, and its tasks raise `TaskPlacementGroupRemoved`."""
+    """Frees a group's resources. Its actors die and its tasks raise `TaskPlacementGroupRemoved`."""
     current_backend().groups.remove(_checked(placement_group))
 
 
