@@ -34,8 +34,9 @@ def reranker(tiny_reranker):
 
 
 def reply(body_type, encoder, fields):
-    encoding = parse_body(body_type, fields).prepare(encoder.input_processor, Urgency())
-    return json.loads(json.dumps(asyncio.run(encoding.whole(encoder, "tiny"))))
+    work = parse_body(body_type, fields).prepare(encoder.input_processor, Urgency())
+    outputs = asyncio.run(encoder.encode(work.inputs, work.urgency))
+    return json.loads(json.dumps(work.reply(outputs, "tiny")))
 
 
 def embed(encoder, **fields):
@@ -76,9 +77,9 @@ def test_dimensions_keeps_the_start_of_a_vector_at_unit_length(embedder):
 
 def test_cut_inputs_are_counted(embedder, reranker):
     body = EmbeddingsBody(input=[LONG, "tide", LONG])
-    assert body.prepare(embedder.input_processor, Urgency()).truncated == 2
+    assert len(body.prepare(embedder.input_processor, Urgency()).inputs.truncated) == 2
     body = RerankBody(query="tide", documents=["tide", LONG])
-    assert body.prepare(reranker.input_processor, Urgency()).truncated == 1
+    assert len(body.prepare(reranker.input_processor, Urgency()).inputs.truncated) == 1
 
 
 @pytest.mark.parametrize(

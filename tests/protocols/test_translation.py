@@ -1,18 +1,16 @@
 """Replies and faults that a random model does not produce."""
 
-import asyncio
 from functools import partial
 
 import pytest
 
-from headway.deployments.prompts import prompt_parts
 from headway.exceptions import InvalidRequest
+from headway.hosting.handle import prompt_parts
 from headway.protocols.anthropic import MessageWriter
 from headway.protocols.openai.responses import ResponseWriter, read_input
-from headway.protocols.renderer import Reply, ReplyIdentity
-from headway.protocols.translation import TranslatedReply
+from headway.protocols.renderer import ReplyIdentity
+from headway.protocols.translation import TranslatedRenderer
 
-STAMP = ReplyIdentity("model", "token", 0)
 USAGE = {
     "prompt_tokens": 5,
     "completion_tokens": 9,
@@ -23,18 +21,31 @@ RESPONSES = partial(ResponseWriter, {})
 MESSAGES = partial(MessageWriter, prompt_tokens=5, max_tokens=9, shows_thinking=True)
 
 
-class Scripted(Reply):
+class Scripted:
+    """Stands for a chat's renderer."""
+
+    requests = ()
+
     def __init__(self, finish_reason, *deltas):
         self.choices = [{"delta": delta, "finish_reason": None} for delta in deltas]
         self.choices[-1]["finish_reason"] = finish_reason
 
-    async def whole(self, engine, stamp):
+    def start(self, identity):
+        pass
+
+    def whole(self):
         (choice,) = self.choices
         return {"choices": [choice | {"message": choice["delta"]}], "usage": USAGE}
 
-    async def chunks(self, engine, stamp):
-        yield [{"choices": [choice], "usage": None} for choice in self.choices]
-        yield [{"choices": [], "usage": USAGE}]
+    def chunks(self, deltas):
+        chunks = [{"choices": [choice], "usage": None} for choice in self.choices]
+        return [*chunks, {"choices": [], "usage": USAGE}]
+
+
+def translated(chat, writer):
+    renderer = TranslatedRenderer(chat, writer)
+    renderer.start(ReplyIdentity("model", "token", 0))
+    return renderer
 
 
 def calls(*functions):
@@ -48,11 +59,7 @@ def test_thought_text_and_calls_become_items_in_their_order():
         {"content": "see", **calls({"name": "f", "arguments": "{"})},
         {"content": "and", **calls({"arguments": "}"}, {"name": "g", "arguments": '{"a'})},
     )
-
-    async def last_event():
-        return [step async for step in TranslatedReply(chat, RESPONSES).chunks(None, STAMP)][-1][-1]
-
-    output = asyncio.run(last_event())["response"]["output"]
+    output = translated(chat, RESPONSES).chunks([])[-1]["response"]["output"]
     texts = [item.get("arguments") or item["content"][0]["text"] for item in output]
     assert texts == ["Hm", "Let me see", "{}", "and", '{"a']
     assert [item["status"] for item in output] == ["completed"] * 4 + ["incomplete"]
@@ -60,21 +67,21 @@ def test_thought_text_and_calls_become_items_in_their_order():
 
 def test_a_whole_call_is_complete_though_the_reply_is_not():
     chat = Scripted("length", calls({"name": "f", "arguments": "{}"}))
-    response = asyncio.run(TranslatedReply(chat, RESPONSES).whole(None, STAMP))
+    response = translated(chat, RESPONSES).whole()
     assert (response["status"], response["output"][0]["status"]) == ("incomplete", "completed")
 
 
 def test_arguments_that_a_message_cannot_hold_are_text():
     chat = Scripted("tool_calls", calls({"name": "f", "arguments": '{"a": 1e999}'}))
-    message = asyncio.run(TranslatedReply(chat, MESSAGES).whole(None, STAMP))
+    message = translated(chat, MESSAGES).whole()
     assert message["content"] == [{"type": "text", "text": '{"a": 1e999}'}]
     assert message["stop_reason"] == "end_turn"
 
 
 def test_a_fault_in_a_message_names_the_item_that_it_came_from():
     items = [{"role": role, "content": "a"} for role in ("developer", "user", "user", "system")]
-    turns = read_input("Be brief", items)
-    with pytest.raises(InvalidRequest, match=r"would drop input\[3\]$"), turns.located():
+    builder = read_input("Be brief", items)
+    with pytest.raises(InvalidRequest, match=r"would drop input\[3\]$"), builder.locating_errors():
         raise InvalidRequest("the template would drop messages[2]", "messages")
 
 

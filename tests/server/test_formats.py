@@ -1,23 +1,13 @@
-"""What Responses and Messages get from the one path: urgency, jobs, an upstream and resuming."""
-
-import asyncio
-from contextlib import closing
+"""What Responses and Messages get from the one path: urgency, errors, jobs and an upstream."""
 
 import anthropic
 import openai
 import pytest
 from openai.types.responses import ResponseFailedEvent
 
-from headway.engine.async_engine import AsyncEngine
-from headway.engine.loading import load
-from headway.engine.options import EngineOptions
 from headway.exceptions import Overloaded
-from headway.hosting.resuming import resumable_chunks
-from headway.protocols.body_types import BODY_TYPES
-from headway.protocols.dialects import render_error
+from headway.protocols.dialects import ANTHROPIC
 from headway.protocols.openai.errors import ErrorReply
-from headway.urgency import Urgency
-from tests.hosting.test_resuming import StepByStep
 from tests.jobs.batches import outcome, submit
 from tests.server.process import serving, serving_all
 from tests.server.test_messages import connect
@@ -32,18 +22,6 @@ ASKS = {
         "system": SYSTEM,
         "messages": [{"role": "user", "content": "Hello"}],
         "max_tokens": 4,
-    },
-}
-LIMITS = {"responses": "max_output_tokens", "messages": "max_tokens"}
-SCHEMA = {"type": "object", "properties": {"a": {"type": "boolean"}}, "additionalProperties": False}
-CALLS = {
-    "responses": {
-        "tools": [{"type": "function", "name": "f", "parameters": SCHEMA}],
-        "tool_choice": {"type": "function", "name": "f"},
-    },
-    "messages": {
-        "tools": [{"name": "f", "input_schema": SCHEMA}],
-        "tool_choice": {"type": "tool", "name": "f"},
     },
 }
 
@@ -104,7 +82,7 @@ def test_the_clients_raise_an_error_that_ends_a_stream(engine):
 
 
 def test_a_shed_request_is_a_rate_limit_error_in_anthropics_shape():
-    assert render_error(ErrorReply.of(Overloaded("full")))["error"]["type"] == "rate_limit_error"
+    assert ANTHROPIC.error(ErrorReply.of(Overloaded("full")))["error"]["type"] == "rate_limit_error"
 
 
 @each_format
@@ -128,27 +106,3 @@ def test_a_job_answers_and_counts_every_token(engine, method):
     assert (len(output), errors) == (2, [])
     assert batch.usage.input_tokens == 2 * count["input_tokens"]
     assert batch.usage.input_tokens_details.cached_tokens > 0
-
-
-@each_format
-@pytest.mark.parametrize("calls", [False, True], ids=["text", "call"])
-def test_an_unseeded_stream_goes_on_alike_from_every_step(tiny_model, method, calls):
-    fields = CALLS[method] | {LIMITS[method]: 200} if calls else {}
-    body = BODY_TYPES[method].model_validate(ASKS[method] | fields | {"stream": True})
-
-    async def steps(engine, notes):
-        reply = body.prepare(engine.input_processor, Urgency())
-        return [step async for step in resumable_chunks(reply, StepByStep(engine), "m", notes)]
-
-    def events(steps):
-        return [event for events, _ in steps for event in events]
-
-    async def main(engine):
-        for _ in range(2):  # the second has cached tokens to report
-            whole = await steps(engine, [])
-        for cut in range(1, len(whole) + 1):
-            rest = await steps(engine, [note for _, note in whole[:cut]])
-            assert events(whole[:cut] + rest) == events(whole)
-
-    with closing(AsyncEngine(load(tiny_model, EngineOptions()))) as engine:
-        asyncio.run(main(engine))

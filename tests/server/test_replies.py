@@ -1,23 +1,24 @@
 import asyncio
+from unittest.mock import AsyncMock, Mock
 
 import pytest
 
 from headway.exceptions import EngineError
+from headway.protocols.dialects import OPENAI
 from headway.server.replies import EventStream
 
 
 def lines_sent(text, error=None):
     sent = []
 
-    async def chunks():
-        yield [{"text": text}]
-        if error:
-            raise error
+    steps = [OPENAI.encode([{"text": text}]), error]
+    stream = Mock(next_step=AsyncMock(side_effect=steps))
 
     async def send(message):
         sent.append(message.get("body", b"").decode())
 
-    asyncio.run(EventStream(chunks())({}, None, send))
+    asyncio.run(EventStream(stream, OPENAI)({}, None, send))
+    stream.cancel.assert_called_once()
     return "".join(sent).splitlines()
 
 

@@ -7,7 +7,6 @@ from typing import Any, Self
 from headway.exceptions import InvalidRequest
 from headway.runtime.options import ActorOptions
 from headway.scheduling.routing.scaling import AutoscalingConfig
-from headway.scheduling.tokens.split import StagePlan
 from headway.urgency import Priority, parse_priority
 from headway.validation.values import SECONDS, TEXT, OptionChecker, Rule, int_rule, positive_rule
 
@@ -72,8 +71,6 @@ class DeploymentOptions:
     """The default priority of the deployment's HTTP requests."""
     route_prefix: str | None = None
     device: str | None = None
-    stage: StagePlan | None = field(default=None, repr=False)
-    """Internal: the part of a split model that each replica holds."""
 
     def updated(self, changes: Mapping[str, Any]) -> Self:
         """None leaves an option as it is. Raises `InvalidRequest`."""
@@ -82,7 +79,7 @@ class DeploymentOptions:
         if changes.get("num_replicas") == "auto":
             del changes["num_replicas"]
             scaling = {"max_replicas": 100} | _as_dict(scaling or {})
-        given = _checked(changes, [option.name for option in fields(self) if option.repr])
+        given = _checked(changes, [option.name for option in fields(self)])
         if scaling is not None and "num_replicas" in given:
             raise InvalidRequest(
                 "give num_replicas or autoscaling_config, not both", "num_replicas"

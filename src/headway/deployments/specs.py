@@ -1,14 +1,15 @@
 """What passes between a deploying program, the controller and the callers of deployments."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from headway.deployments.options import DeploymentOptions
 from headway.runtime.refs import ObjectRef
-from headway.scheduling.tokens.split import StagePlan
 
 HttpStyle = Literal["asgi", "json", "json-stream"]
+Metadata = Mapping[str, Any]
+"""What a built-in deployment publishes about itself in the routing table."""
 
 
 class DeploymentKey(NamedTuple):
@@ -17,6 +18,34 @@ class DeploymentKey(NamedTuple):
     identity: str = ""
     """Without one, it names whichever version has the name now. A graph's steps have one, since
     a graph must not mix the nodes of two versions."""
+
+
+@dataclass(frozen=True)
+class DeploymentTraits:
+    """How one of Headway's own deployments differs from a user's, which has these defaults."""
+
+    is_built_in: bool = False
+    """Its code never holds the GIL for long, and its errors need no traceback."""
+    handle_class: Callable[[DeploymentKey], Any] | None = None
+    """A subclass of `DeploymentHandle`, which may give calls a routing key, or resume streams."""
+    max_attempts: int = 1
+    """How many replicas may die under a call before the call fails. Streams are never retried."""
+    has_own_queue: bool = False
+    """Its instance orders calls, enforces their deadlines and reports its work from `_stats()`.
+    The replica then sets no limit on concurrent calls."""
+    counts_calls: bool = True
+    """Whether its calls count as requests in the metrics."""
+    check_metadata: Callable[[Sequence[Metadata], Sequence[Metadata]], None] | None = None
+    """Set if its instance has `_metadata()`. Before an app goes into service, the controller passes
+    it the metadata of the other apps and of this one. It refuses the app by raising."""
+    nodes: tuple[str, ...] = ()
+    """The node that each replica should run on, if that was planned."""
+    memory: int = 0
+    """The bytes that each replica reserves."""
+    status: Mapping[str, Any] = field(default_factory=dict)
+    """Extra fields for its entry in `/status`."""
+    plan: Any = None
+    """Whatever its placement was derived from. Another plan makes another version."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +61,7 @@ class DeploymentSpec:
     version: str
     pinned: DeploymentKey
     """Equal for specs that can share replicas, whatever numbers their names have been given."""
-    is_model: bool
+    traits: DeploymentTraits
     checks_health: bool
     takes_http: bool
     """Whether it reads whole HTTP requests, through an ingress or as a Starlette `Request`."""
@@ -76,7 +105,7 @@ class DeploymentTarget:
     """Where each of them is."""
     window: int
     max_queued: int | None
-    is_model: bool
+    traits: DeploymentTraits
     autoscaled: bool
     in_service: bool
     """False until all of its app is ready."""
@@ -87,9 +116,7 @@ class DeploymentTarget:
     problem: str | None
     """Why calls should not wait for a replica."""
     priority: float | None
-    card: Mapping[str, Any] | None
-    """What a model says of itself."""
-    stage: StagePlan | None
+    metadata: Metadata | None
 
 
 @dataclass(frozen=True)

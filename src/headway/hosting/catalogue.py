@@ -2,7 +2,7 @@
 
 import logging
 import pickle
-from collections.abc import Container, Mapping
+from collections.abc import Container
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
@@ -11,30 +11,26 @@ from headway.deployments.graph.execution import GraphHandle
 from headway.deployments.routing.handle import HTTP, DeploymentHandle
 from headway.deployments.routing.table_cache import RoutingTableCache
 from headway.deployments.specs import DeploymentKey, Entrypoint, RoutingTable
+from headway.hosting.handle import ModelHandle, ModelStream
 from headway.protocols.openai.errors import ModelNotFound
 from headway.protocols.parsing import Json
 
 logger = logging.getLogger("headway.serve")
 
 
-def model_cards(card: Mapping[str, Any]) -> list[Json]:
-    """From a deployment's card. An upstream engine's has several models."""
-    return [dict(each) for each in card.get("models", [card])]
-
-
 def served_cards(table: RoutingTable) -> dict[str, tuple[DeploymentKey, Json]]:
-    """By id, each with the deployment that answers for it.
+    """Each served model's deployment and card, by the model's id.
 
-    The controller refuses most clashes. Of those that are left, a model of our own hides an
-    upstream's, and the upstream that listed an id first hides one that came to list it later.
-    Where one model is bound twice, the first answers, unless the other has loaded newer files.
+    `check_claims` refuses most clashes of ids. Of the rest, a local model hides an upstream's, and
+    the upstream that listed an id first hides one that listed it later. If one model is bound
+    twice, the first deployment answers, unless the second has loaded newer files.
     """
     served: dict[str, tuple[DeploymentKey, Json]] = {}
     for key, target in table.targets.items():
-        if target.card and target.in_service and not key.identity:
-            for card in model_cards(target.card):
+        if target.metadata and target.in_service and not key.identity:
+            for card in map(dict, target.metadata["models"]):
                 _, known = served.setdefault(card["id"], (key, card))
-                if known.get("claims", False) == card.get("claims"):  # one model, bound twice
+                if "weights" in card and card["weights"] == known.get("weights"):
                     if card["files"] != known["files"] and card["created"] >= known["created"]:
                         served[card["id"]] = key, card
                 elif known is not card:
@@ -67,16 +63,19 @@ def listed_id(name: str, ids: Container[str]) -> str:
 class ServedModel:
     card: Json
     """Its kind and length are None if it is an upstream engine's, and it then takes any route."""
-    handle: DeploymentHandle
+    handle: ModelHandle
     priority: float | None
     room: int
     """How many requests of one tenant and class its replicas take at once."""
 
     async def respond(self, method: str, fields: Json, raw: bytes) -> tuple[bytes, int]:
-        """`raw` is `fields` as JSON. Gives the reply's JSON, and how many inputs were cut."""
-        call = self.handle.options(method_name="_respond")
-        answer: tuple[bytes, int] = await call._ask_model(fields, (method, raw), {})
+        """`raw` is `fields` as JSON. Returns what `ModelHost.respond` does."""
+        answer: tuple[bytes, int] = await self.handle._unary("_respond", fields, (method, raw), {})
         return answer
+
+    def stream(self, method: str, fields: Json, raw: bytes) -> ModelStream:
+        """Its steps are the bytes of server-sent events."""
+        return self.handle._stream(method, fields, (raw,), {}, as_events=True)
 
     def listing(self) -> Json:
         return {
@@ -149,7 +148,7 @@ class Catalogue:
         self._table, self._models = table, {}
         for id, (key, card) in served_cards(table).items():
             target = table.targets[key]
-            handle = DeploymentHandle(key, is_model=True, directory=directory)
+            handle = ModelHandle(key, table_cache=directory)
             room = target.window * max(1, len(target.replicas))
             self._models[id] = ServedModel(card, handle, target.priority, room)
         self._apps = [
@@ -164,5 +163,5 @@ class Catalogue:
         if isinstance(handle, GraphHandle):
             return replace(handle, _directory=self._directory)
         method = HTTP if entrypoint.style == "asgi" else "__call__"
-        own = DeploymentHandle(handle._key, method=method, directory=self._directory)
+        own = DeploymentHandle(handle._key, method=method, table_cache=self._directory)
         return own.options(stream=entrypoint.style != "json")

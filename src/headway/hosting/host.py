@@ -1,39 +1,49 @@
-"""Inside a model's replica: bodies in, replies out."""
+"""Inside a model's replica: turns request bodies into engine work, and its output into replies."""
 
+import asyncio
 import os
 import time
-from collections.abc import AsyncGenerator, Iterator
-from contextlib import AbstractAsyncContextManager, aclosing, contextmanager, nullcontext
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
 from pydantic_core import PydanticSerializationError, to_json
 
-from headway.engine.async_engine import AsyncEngine
+from headway.engine.async_engine import AsyncEngine, DeltaCollector
 from headway.engine.encoders.async_encoder import AsyncEncoder
-from headway.engine.request_limits import MAX_LOGPROB_VALUES
+from headway.engine.messages import Request
+from headway.engine.request_limits import MAX_LOGPROB_VALUES, prompt_logprob_values
 from headway.exceptions import EngineError, InvalidRequest
-from headway.hosting.donation import LiftableEncoder, LiftableEngine
 from headway.hosting.process import settle_heap
-from headway.hosting.resuming import ResumeRecord, resumable_chunks
+from headway.hosting.resuming import ResumeRecord, ResumeRecorder
 from headway.hosting.semaphore import PrioritySemaphore
 from headway.hosting.tokenizer_pool import TokenizerPool
 from headway.protocols.body_types import BODY_TYPES
-from headway.protocols.encoders import Encoding
+from headway.protocols.dialects import dialect_at
+from headway.protocols.encoders import EncoderWork, Outputs
 from headway.protocols.parsing import Json, parse_body, parse_json
-from headway.protocols.renderer import Reply, ReplyIdentity
+from headway.protocols.renderer import ReplyIdentity, ReplyRenderer
 from headway.protocols.routes import LANGUAGE, ROUTES
+from headway.runtime.routing import PlainItem
+from headway.runtime.scope import current_scope, new_stopwatch
 from headway.urgency import PriorityClass, Urgency, current_urgency
 
 
 class ModelHost:
+    """Answers a model's routes with its engine. `method` is a key of `ROUTES`.
+
+    The server sends a body as JSON bytes. A handle sends a dict, keyword fields, or both.
+    """
+
     def __init__(self, engine: AsyncEngine | AsyncEncoder, id: str) -> None:
         self._engine: Any = engine
         self._kind = engine.input_processor.kind if isinstance(engine, AsyncEncoder) else LANGUAGE
         self._id = id
-        self._lanes = TokenizerPool()
-        self._echo_gates = WeakValueDictionary[tuple[PriorityClass, str], PrioritySemaphore]()
+        self._tokenizer_pool = TokenizerPool()
+        self._logprob_limits = WeakValueDictionary[tuple[PriorityClass, str], PrioritySemaphore]()
         self.meter = engine.meter
         self.card = {
             "id": id,
@@ -43,75 +53,151 @@ class ModelHost:
             "description": self._engine.description,
         }
         if isinstance(engine, AsyncEngine):
-            engine.input_processor.grammars.vocabulary()  # later, it would stall every stream
+            # Building it on the first structured request would stall every stream.
+            engine.input_processor.grammars.vocabulary()
         settle_heap()
 
-    async def answer(self, method: str, body: Json) -> Json:
-        if body.get("stream"):
+    async def answer(self, method: str, body: Json | None = None, /, **fields: Any) -> Json:
+        """For a handle."""
+        if (body := _merged(body, fields)).get("stream"):
             raise InvalidRequest(f"to stream, call {method}.options(stream=True).remote", "stream")
-        return await self._whole(*await self._prepare(method, body))
+        return await self._whole(await self._prepare(method, body))
 
     async def respond(self, method: str, raw: bytes) -> tuple[bytes, int]:
-        work, urgency = await self._prepare(method, raw)
-        reply = await self._whole(work, urgency)
-        return to_json(reply), work.truncated if isinstance(work, Encoding) else 0
+        """For the server: the reply as JSON, and the number of inputs that were truncated."""
+        work = await self._prepare(method, raw)
+        num_truncated = len(work.inputs.truncated) if isinstance(work, EncoderWork) else 0
+        return to_json(await self._whole(work)), num_truncated
 
     async def stream(
-        self, method: str, body: Json | bytes, notes: list[ResumeRecord]
-    ) -> AsyncGenerator[tuple[list[Json], ResumeRecord], None]:
+        self,
+        method: str,
+        records: Sequence[ResumeRecord],
+        as_events: bool,
+        body: Json | bytes | None = None,
+        /,
+        **fields: Any,
+    ) -> AsyncGenerator[PlainItem, None]:
+        """The one generator between the engine and the wire. It continues after `records`.
+
+        Each item is a step's chunks and their resume record. The chunks are a list of dicts, or
+        with `as_events` the bytes of their server-sent events.
+        """
         if method in ROUTES and not ROUTES[method].streams:
             raise InvalidRequest(f"{method} does not stream; call it without stream=True", "stream")
-        work, urgency = await self._prepare(method, body)
-        steps = resumable_chunks(work, LiftableEngine(self._engine), self._id, notes)
-        with self._dying_with_engine():
-            async with self._room_for(work, urgency), aclosing(steps):
-                async for step in steps:
-                    yield step
+        request = body if isinstance(body, bytes) else _merged(body, fields)
+        renderer: ReplyRenderer = await self._prepare(method, request)
+        recorder = ResumeRecorder(renderer, self._id, records)
+        if not recorder.requests:  # the last replica died after its last item
+            return
+        dialect = dialect_at(ROUTES[method].path)
+        async with self._generate(recorder.requests) as outputs:
+            while deltas := await outputs.get():
+                recorder.add(deltas)
+                if chunks := renderer.chunks(deltas):
+                    payload = dialect.encode(chunks) if as_events else chunks
+                    yield PlainItem((payload, recorder.take()))
 
-    async def _prepare(self, method: str, request: Json | bytes) -> tuple[Any, Urgency]:
-        """The server, which sends JSON, has worked out the urgency already."""
+    async def _prepare(self, method: str, request: Json | bytes) -> Any:
+        """Checks and tokenises a body. Returns what `Body.prepare` does."""
         if method not in ROUTES or ROUTES[method].kind != self._kind:
             own = ", ".join(name for name, route in ROUTES.items() if route.kind == self._kind)
             raise InvalidRequest(f"the {self._kind} {self._id} has no {method}; use {own}", "model")
         raw = request if isinstance(request, bytes) else _as_json(request)
         body, urgency = parse_body(BODY_TYPES[method], parse_json(raw)), current_urgency()
-        if raw is not request:
+        if raw is not request:  # the server has already applied the priority in its bodies
             urgency = body.urgency(urgency)
         prepare = partial(body.prepare, self._engine.input_processor, urgency)
-        work = await self._lanes.run(prepare, urgency, size=len(raw), compiles=body.has_grammar)
-        return work, urgency
+        return await self._tokenizer_pool.run(
+            prepare, urgency, size=len(raw), compiles=body.has_grammar
+        )
 
-    async def _whole(self, work: Reply | Encoding | Json, urgency: Urgency) -> Json:
-        with self._dying_with_engine():
-            if isinstance(work, Reply):
-                async with self._room_for(work, urgency):
-                    return await work.whole(
-                        LiftableEngine(self._engine), ReplyIdentity.new(self._id)
-                    )
-            if isinstance(work, Encoding):
-                return await work.whole(LiftableEncoder(self._engine), self._id)
+    async def _whole(self, work: ReplyRenderer | EncoderWork | Json) -> Json:
+        if isinstance(work, ReplyRenderer):
+            async with self._generate(work.requests) as outputs:
+                work.start(ReplyIdentity.new(self._id))
+                while deltas := await outputs.get():
+                    work.collect(deltas)
+            return work.whole()
+        if isinstance(work, EncoderWork):
+            with self._exit_if_engine_stops():
+                return work.reply(await self._encode(work), self._id)
         return work
 
-    def _room_for(self, reply: Reply, urgency: Urgency) -> AbstractAsyncContextManager[None]:
-        """A tenant's requests of one class hold no more prompt logprobs together than one may.
+    @asynccontextmanager
+    async def _generate(self, requests: Sequence[Request]) -> AsyncIterator[DeltaCollector]:
+        """Runs one reply's requests as part of the current call: they get the priorities that are
+        donated to the call, and their waits count as its waits."""
+        async with self._reserve_prompt_logprobs(requests):
+            donate = partial(self._engine.donate, [request.id for request in requests])
+            urgency = _follow_donations(donate, requests[0].urgency)
+            timed = [replace(each, urgency=urgency, stopwatch=new_stopwatch()) for each in requests]
+            with self._exit_if_engine_stops(), self._engine.submit(timed) as outputs:
+                yield outputs
+
+    def _reserve_prompt_logprobs(
+        self, requests: Sequence[Request]
+    ) -> AbstractAsyncContextManager[None]:
+        """All of a tenant's replies in one class share the limit on one reply's prompt logprobs.
 
         The engine takes the shortest prompts first, so it could fill every reply and end none.
         """
-        if not reply.prompt_logprob_values:
+        if not (count := prompt_logprob_values(requests)):
             return nullcontext()
+        urgency = requests[0].urgency
         key = urgency.priority_class, urgency.tenant
-        gate = self._echo_gates.setdefault(key, PrioritySemaphore(MAX_LOGPROB_VALUES))
-        return gate.hold(urgency, reply.prompt_logprob_values)
+        limit = self._logprob_limits.setdefault(key, PrioritySemaphore(MAX_LOGPROB_VALUES))
+        return limit.hold(urgency, count)
+
+    async def _encode(self, work: EncoderWork) -> Outputs:
+        """A donation restarts the work, since an encoder keeps no state between batches."""
+        events, urgency = asyncio.get_running_loop(), work.urgency
+        running: asyncio.Timeout | None = None
+
+        def restart(priority: float) -> None:
+            if priority < urgency.priority and running and not running.expired():
+                running.reschedule(0)
+
+        while True:
+            urgency = _follow_donations(
+                lambda to: events.call_soon_threadsafe(restart, to), urgency
+            )
+            running = attempt = asyncio.timeout(None)
+            try:
+                async with attempt:
+                    outputs: Outputs = await self._engine.encode(
+                        work.inputs, urgency, new_stopwatch()
+                    )
+                    return outputs
+            except TimeoutError:
+                if not attempt.expired():
+                    raise
+            finally:
+                running = None
 
     @contextmanager
-    def _dying_with_engine(self) -> Iterator[None]:
-        """A stopped engine has logged its bug. A new replica then takes over the requests."""
+    def _exit_if_engine_stops(self) -> Iterator[None]:
+        """A stopped engine has logged its bug. Ending the process moves its requests to another."""
         try:
             yield
         except EngineError:
             if not self._engine.healthy:
                 os._exit(1)
             raise
+
+
+def _follow_donations(callback: Callable[[float], object], urgency: Urgency) -> Urgency:
+    """Passes the current call's later donations to `callback`, and applies the earlier ones."""
+    scope = current_scope.get()
+    assert scope, "a model is called only as a replica"
+    scope.when_donated = callback
+    return replace(urgency, priority=scope.lifted) if scope.lifted < urgency.priority else urgency
+
+
+def _merged(body: Json | None, fields: Json) -> Json:
+    if not isinstance(body, Mapping | None):
+        raise InvalidRequest(f"give the request's fields as keywords or a dict; got {body!r:.60}")
+    return {**(body or {}), **fields}
 
 
 def _as_json(body: Json) -> bytes:

@@ -4,18 +4,18 @@ A program that only deploys or calls a model imports no engine.
 """
 
 import os
-from collections.abc import AsyncIterator, Mapping, Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from headway.deployments.graph.build import Deferred
-from headway.deployments.graph.nodes import Application, Deployment, Stages, deployment
+from headway.deployments.graph.build import AppBuilder, Deferred
+from headway.deployments.graph.nodes import Application, Deployment, deployment
 from headway.deployments.options import check_option
 from headway.deployments.specs import DeploymentKey
 from headway.exceptions import InvalidRequest
-from headway.hosting.fingerprints import FileFingerprint, fingerprint_files, unchanged
-from headway.hosting.split.deployment import bind_stages, scheduler_options
+from headway.hosting.fingerprints import fingerprint_files, unchanged
+from headway.hosting.handle import MODEL_TRAITS
+from headway.hosting.split.deployment import add_stages, scheduler_options
 from headway.telemetry.stats import StatsSnapshot
 
 Json = dict[str, Any]
@@ -32,7 +32,7 @@ ENGINE_OPTIONS = (
     "trust_remote_code",
 )
 STAGE_TIMEOUT = 30
-_SMALLEST_WINDOW = 16
+_MIN_ONGOING_REQUESTS = 16
 
 
 def model(
@@ -56,19 +56,33 @@ def model(
     engine = {key: given.pop(key) for key in ENGINE_OPTIONS if key in given}
     # Enough to refill the engine's slots at once, and few enough for a new replica to get work.
     slots = engine.get("max_num_seqs", 64)
-    window = max(_SMALLEST_WINDOW, 2 * slots if isinstance(slots, int) else 0)
+    ongoing = max(_MIN_ONGOING_REQUESTS, 2 * slots if isinstance(slots, int) else 0)
     id = served_model_name or os.fspath(name)
-    defaults = {"name": id, "num_replicas": replicas, "max_ongoing_requests": window}
+    defaults = {"name": id, "num_replicas": replicas, "max_ongoing_requests": ongoing}
     source = Path(name) if isinstance(name, os.PathLike) else name
-    whole = deployment(Model, **defaults | given)._settings
-    stamp = Deferred(partial(fingerprint_files, source, whole))
-    if stages == 1:
-        return Application(Deployment(Model, whole), (source, stamp, id, engine), {})
-    if whole.autoscaling_config:
+    settings = deployment(Model, **defaults | given)._settings
+    if stages > 1 and settings.autoscaling_config:
         raise InvalidRequest("stages cannot be autoscaled; give a number of replicas", "stages")
-    parts = Stages(partial(bind_stages, source, stages, engine, whole, (id, stage_timeout)))
-    arguments = source, stamp, id, engine, parts, stage_timeout
-    return Application(Deployment(Model, scheduler_options(whole)), arguments, {})
+
+    def find_version(builder: AppBuilder) -> ModelVersion:
+        files, keys = None, None
+        if builder.to_run or stages > 1:
+            files = fingerprint_files(source, settings, sample=stages > 1)
+        if stages > 1:
+            keys = add_stages(builder, source, files, stages, engine, settings, (id, stage_timeout))
+        return ModelVersion(files.digest if files else None, keys)
+
+    own_settings = scheduler_options(settings) if stages > 1 else settings
+    arguments = source, Deferred(find_version), id, engine, stage_timeout
+    return Application(Deployment(Model, own_settings, MODEL_TRAITS), arguments, {})
+
+
+class ModelVersion(NamedTuple):
+    """What `serve.run` finds out about a model each time. If it changes, replicas are replaced."""
+
+    files_digest: str | None
+    stages: Sequence[DeploymentKey] | None
+    """None for a whole model, and empty for an encoder that was asked to split."""
 
 
 class Model:
@@ -77,75 +91,55 @@ class Model:
     async def __init__(  # type: ignore[misc]
         self,
         source: str | Path,
-        stamp: FileFingerprint | None,
+        version: ModelVersion,
         id: str,
         options: Mapping[str, Any],
-        stages: Sequence[DeploymentKey] | None = None,
-        stage_timeout: float = 0,
+        stage_timeout: float,
     ) -> None:
         from headway.hosting.engines import start_engine
         from headway.hosting.host import ModelHost
 
         with unchanged(source):
-            engine = await start_engine(source, options, stages, stage_timeout)
+            engine = await start_engine(source, options, version.stages, stage_timeout)
         self._host = ModelHost(engine, id)
+        # `ModelHandle` calls these. They are not wrapped, so a token passes through one generator.
+        self._respond, self._stream = self._host.respond, self._host.stream
         path = Path(os.path.expanduser(source))  # noqa: PTH111 - pathlib raises on an unknown user
         weights = str(path.resolve() if path.exists() else source)
         if quantize := options.get("quantize"):
             weights += f" in {quantize}"
-        self._identity = {"claims": {f"the model name {id!r}": weights}, "files": stamp}
+        self._card = self._host.card | {"weights": weights, "files": version.files_digest}
 
     async def chat(self, body: Json | None = None, /, **fields: Any) -> Json:
-        return await self._host.answer("chat", _merged(body, fields))
+        return await self._host.answer("chat", body, **fields)
 
     async def completions(self, body: Json | None = None, /, **fields: Any) -> Json:
-        return await self._host.answer("completions", _merged(body, fields))
+        return await self._host.answer("completions", body, **fields)
 
     async def responses(self, body: Json | None = None, /, **fields: Any) -> Json:
-        return await self._host.answer("responses", _merged(body, fields))
+        return await self._host.answer("responses", body, **fields)
 
     async def messages(self, body: Json | None = None, /, **fields: Any) -> Json:
-        return await self._host.answer("messages", _merged(body, fields))
+        return await self._host.answer("messages", body, **fields)
 
     async def count_tokens(self, body: Json | None = None, /, **fields: Any) -> Json:
-        return await self._host.answer("count_tokens", _merged(body, fields))
+        return await self._host.answer("count_tokens", body, **fields)
 
     async def embeddings(self, body: Json | None = None, /, **fields: Any) -> Json:
-        return await self._host.answer("embeddings", _merged(body, fields))
+        return await self._host.answer("embeddings", body, **fields)
 
     async def rerank(self, body: Json | None = None, /, **fields: Any) -> Json:
-        return await self._host.answer("rerank", _merged(body, fields))
+        return await self._host.answer("rerank", body, **fields)
 
     async def tokenize(self, body: Json | None = None, /, **fields: Any) -> Json:
-        return await self._host.answer("tokenize", _merged(body, fields))
+        return await self._host.answer("tokenize", body, **fields)
 
     async def detokenize(self, body: Json | None = None, /, **fields: Any) -> Json:
-        return await self._host.answer("detokenize", _merged(body, fields))
+        return await self._host.answer("detokenize", body, **fields)
 
-    async def _respond(self, method: str, raw: bytes) -> tuple[bytes, int]:
-        """For the server: JSON in and out, and the number of inputs that were cut."""
-        return await self._host.respond(method, raw)
+    def _metadata(self) -> Json:
+        claims = {f"the model name {self._card['id']!r}": self._card["weights"]}
+        return {"models": [self._card], "claims": claims}
 
-    async def _stream(
-        self, method: str, notes: list[Any], body: Json | bytes | None = None, /, **fields: Any
-    ) -> AsyncIterator[tuple[list[Json], Any]]:
-        """What `ModelStream` calls. The server gives the body as JSON."""
-        request = body if isinstance(body, bytes) else _merged(body, fields)
-        steps = self._host.stream(method, request, notes)
-        try:
-            async for step in steps:
-                yield step
-        finally:
-            await steps.aclose()
-
-    def _card(self) -> Json:
-        return self._host.card | self._identity
-
-    def _figures(self) -> StatsSnapshot:
+    def _stats(self) -> StatsSnapshot:
         return self._host.meter.read()
-
-
-def _merged(body: Json | None, fields: Json) -> Json:
-    if not isinstance(body, Mapping | None):
-        raise InvalidRequest(f"give the request's fields as keywords or a dict; got {body!r:.60}")
-    return {**(body or {}), **fields}

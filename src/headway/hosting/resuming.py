@@ -1,75 +1,66 @@
-"""Lets any replica take over a stream, from notes that its reader has kept."""
+"""Lets any replica continue a stream, from the resume records that its reader has kept."""
 
-import pickle
-from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing
+from collections.abc import Sequence
 from dataclasses import replace
 
-from headway.engine.messages import Delta, Request
-from headway.protocols.parsing import Json
-from headway.protocols.renderer import LanguageModel, Reply, ReplyIdentity
+from headway.engine.messages import Delta, FinishReason
+from headway.protocols.renderer import ReplyIdentity, ReplyRenderer
 
-ResumeRecord = bytes
-"""One step's deltas, and in the first step all that was chosen at random or by the clock. It is
-pickled here, so that its keeper needs none of the engine's types."""
+_Start = tuple[tuple[str, str, int], tuple[int, ...]]
+"""The reply's identity, and the seed of each request."""
+_SavedDelta = tuple[int, int | None, str, int, FinishReason | None, str | None]
+"""The request's position, then the token, text, cached tokens, finish reason and stop string.
+The position stands for the request's id, which differs from one attempt to the next."""
 
-
-async def resumable_chunks(
-    reply: Reply, engine: LanguageModel, model: str, notes: Sequence[ResumeRecord]
-) -> AsyncGenerator[tuple[list[Json], ResumeRecord], None]:
-    """Yields the chunks that come after those of `notes`, a step at a time."""
-    steps = [pickle.loads(note) for note in notes]
-    if steps and not steps[-1][1]:
-        return  # the usage had been sent, which comes last and has no deltas
-    stamp, seeds = steps[0][0] if steps else (ReplyIdentity.new(model), None)
-    replay = _Replay(engine, seeds, [entry for _, entries in steps for entry in entries])
-    is_first = not steps
-    async with aclosing(reply.chunks(replay, stamp)) as rendered:
-        if steps:
-            await anext(rendered)  # rendering the past restores offsets and usage
-        async for chunks in rendered:
-            if chunks:
-                start = (stamp, replay.seeds) if is_first else None
-                latest, replay.latest, is_first = replay.latest, [], False
-                yield chunks, pickle.dumps((start, latest))
+ResumeRecord = tuple[_Start | None, tuple[_SavedDelta, ...]]
+"""The deltas behind one item of a stream. Only the first record has a start. It holds built-in
+values only, so that it needs no pickle of its own, and its reader imports no engine."""
 
 
-class _Replay:
-    """An engine that first gives the deltas that another gave, and then goes on from them.
+class ResumeRecorder:
+    """Starts a renderer where a stream's records end, and writes the records that follow."""
 
-    Deltas are kept with their request's position, since ids differ from one attempt to the next.
-    """
-
-    def __init__(
-        self, engine: LanguageModel, seeds: list[int] | None, past: list[tuple[int, Delta]]
-    ) -> None:
-        self.seeds = seeds
-        self.latest: list[tuple[int, Delta]] = []
-        self._engine = engine
-        self._past = past
-
-    async def generate(self, requests: Sequence[Request]) -> AsyncGenerator[list[Delta], None]:
-        positions = {request.id: position for position, request in enumerate(requests)}
-        if self.seeds is None:
-            self.seeds = [request.sampling.seed for request in requests]
+    def __init__(self, renderer: ReplyRenderer, model: str, past: Sequence[ResumeRecord]) -> None:
+        self.requests = renderer.requests
+        """What is left for the engine to generate."""
+        self._positions = {request.id: n for n, request in enumerate(renderer.requests)}
+        self._deltas: list[_SavedDelta] = []
+        self._start: _Start | None = None
+        if past and (start := past[0][0]):
+            self._replay(renderer, start, [delta for _, deltas in past for delta in deltas])
         else:
-            yield [replace(delta, request_id=requests[n].id) for n, delta in self._past]
-            requests = self._unfinished(requests, self.seeds)
-        if not requests:
-            return
-        async with aclosing(self._engine.generate(requests)) as arrivals:
-            async for deltas in arrivals:
-                self.latest += [(positions[delta.request_id], delta) for delta in deltas]
-                yield deltas
+            renderer.start(identity := ReplyIdentity.new(model))
+            seeds = tuple(request.sampling.seed for request in renderer.requests)
+            self._start = (identity.model, identity.id, identity.created), seeds
 
-    def _unfinished(self, requests: Sequence[Request], seeds: list[int]) -> list[Request]:
-        outputs: dict[int, list[int]] = {position: [] for position in range(len(requests))}
-        for position, delta in self._past:
-            if delta.is_last:
-                del outputs[position]
-            elif delta.token is not None:
-                outputs[position].append(delta.token)
-        return [
+    def add(self, deltas: Sequence[Delta]) -> None:
+        for d in deltas:
+            position = self._positions[d.request_id]
+            self._deltas.append(
+                (position, d.token, d.text, d.cached_tokens, d.finish_reason, d.stop_string)
+            )
+
+    def take(self) -> ResumeRecord:
+        """The record of what has been added since the last call."""
+        record = self._start, tuple(self._deltas)
+        self._start, self._deltas = None, []
+        return record
+
+    def _replay(self, renderer: ReplyRenderer, start: _Start, saved: list[_SavedDelta]) -> None:
+        (identity, seeds), requests = start, renderer.requests
+        deltas = []
+        outputs: dict[int, list[int]] = {n: [] for n in range(len(requests))}  # of the unfinished
+        for n, token, text, cached, reason, stop in saved:
+            delta = Delta(requests[n].id, token, text, cached_tokens=cached)
+            delta.finish_reason, delta.stop_string = reason, stop
+            deltas.append(delta)
+            if reason:
+                del outputs[n]
+            elif token is not None:
+                outputs[n].append(token)
+        renderer.start(ReplyIdentity(*identity))
+        renderer.chunks(deltas)  # restores its offsets and usage; the reader has these chunks
+        self.requests = [
             replace(
                 requests[n], sampling=replace(requests[n].sampling, seed=seeds[n]), output=output
             )

@@ -7,8 +7,8 @@ from zlib import crc32
 
 from pydantic_core import to_json
 
-from headway.deployments.prompts import prompt_parts
 from headway.exceptions import InvalidRequest
+from headway.hosting.handle import prompt_parts
 from headway.jobs.folder import DataFolder
 from headway.jobs.input import BadLine, InputLine, read_requests, repeated
 from headway.jobs.pace import Pacer

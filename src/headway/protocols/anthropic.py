@@ -10,23 +10,23 @@ from headway.engine.input_processor import InputProcessor
 from headway.exceptions import InvalidRequest, renamed_fields
 from headway.protocols.body import Fields, Unsupported
 from headway.protocols.openai.chat import ChatBody
-from headway.protocols.openai.choices import Generation
+from headway.protocols.openai.choices import ChoicesRenderer
 from headway.protocols.openai.tools import MAX_TOOLS, ToolName
 from headway.protocols.parsing import FAIL_FAST, Json, Strings, Whole, expects
 from headway.protocols.renderer import ReplyIdentity
 from headway.protocols.translation import (
-    Outcome,
+    MessageBuilder,
+    ReplySummary,
     Segment,
     TranslatedBody,
-    TranslatedReply,
-    Turns,
+    TranslatedRenderer,
     string_at,
     typed_parts,
 )
 from headway.urgency import Urgency
 from headway.validation.values import refusal
 
-_SPELLINGS = {"stop": "stop_sequences", "thinking_token_budget": "thinking.budget_tokens"}
+_FIELD_NAMES = {"stop": "stop_sequences", "thinking_token_budget": "thinking.budget_tokens"}
 _BLOCKS = {
     "system": ("text",),
     "user": ("text", "tool_result"),
@@ -46,7 +46,7 @@ class CustomTool(Fields):
     input_schema: Json
     strict: bool = False
 
-    def in_chat(self) -> Json:
+    def to_chat(self) -> Json:
         return {"function": {**dict(self), "parameters": self.input_schema}}
 
 
@@ -55,7 +55,7 @@ class CustomToolChoice(Fields):
     name: ToolName | None = None
     disable_parallel_tool_use: bool = False
 
-    def in_chat(self) -> str | Json:
+    def to_chat(self) -> str | Json:
         if self.type != "tool":
             return "required" if self.type == "any" else self.type
         if self.name is None:
@@ -73,7 +73,7 @@ class OutputFormat(Fields):
     type: Literal["json_schema"] = "json_schema"
     schema_: Json = Field(alias="schema")
 
-    def in_chat(self) -> Json:
+    def to_chat(self) -> Json:
         return {"type": self.type, "json_schema": {"schema": self.schema_}}
 
 
@@ -97,15 +97,15 @@ class _PromptBody(TranslatedBody):
     thinking: ThinkingSettings = ThinkingSettings()
     output_config: OutputConfig = OutputConfig()
 
-    def _chat(self, turns: Turns, **others: object) -> ChatBody:
+    def _chat(self, builder: MessageBuilder, **others: object) -> ChatBody:
         variables: Json = {"enable_thinking": self.thinking.type != "disabled"}
         if effort := self.output_config.effort:
             variables["reasoning_effort"] = effort
         return self.chat_body(
-            messages=turns.messages,
+            messages=builder.messages,
             continue_final_message=self.messages[-1]["role"] == "assistant",
-            tools=[tool.in_chat() for tool in self.tools],
-            tool_choice=self.tool_choice.in_chat(),
+            tools=[tool.to_chat() for tool in self.tools],
+            tool_choice=self.tool_choice.to_chat(),
             parallel_tool_calls=not self.tool_choice.disable_parallel_tool_use,
             chat_template_kwargs=variables | (self.chat_template_kwargs or {}),
             **others,
@@ -116,9 +116,9 @@ class CountTokensBody(_PromptBody):
     """Counts the tokens in the prompt of a request in Anthropic's format."""
 
     def prepare(self, input_processor: InputProcessor, urgency: Urgency) -> Json:
-        turns = read_messages(self.system, self.messages)
-        with turns.located():
-            return {"input_tokens": self._chat(turns).count_tokens(input_processor)}
+        builder = read_messages(self.system, self.messages)
+        with builder.locating_errors():
+            return {"input_tokens": self._chat(builder).count_tokens(input_processor)}
 
 
 class MessagesBody(_PromptBody):
@@ -133,31 +133,31 @@ class MessagesBody(_PromptBody):
     def has_grammar(self) -> bool:
         return bool(self.tools or self.output_config.format or self.output_format)
 
-    def prepare(self, input_processor: InputProcessor, urgency: Urgency) -> TranslatedReply:
-        turns = read_messages(self.system, self.messages)
-        shape = self.output_config.format or self.output_format
+    def prepare(self, input_processor: InputProcessor, urgency: Urgency) -> TranslatedRenderer:
+        builder = read_messages(self.system, self.messages)
+        output_format = self.output_config.format or self.output_format
         field = "output_config.format" if self.output_config.format else "output_format"
-        with renamed_fields(_SPELLINGS | {"response_format": field}), turns.located():
+        with renamed_fields(_FIELD_NAMES | {"response_format": field}), builder.locating_errors():
             chat = self._chat(
-                turns,
+                builder,
                 max_tokens=self.max_tokens,
                 stop=self.stop_sequences,
-                response_format=shape and shape.in_chat(),
+                response_format=output_format and output_format.to_chat(),
                 thinking_token_budget=self.thinking.budget_tokens,
             )
-            generation = _within_context(chat, input_processor, urgency)
+            renderer = _within_context(chat, input_processor, urgency)
         writer = partial(
             MessageWriter,
-            prompt_tokens=generation.prompt_tokens,
+            prompt_tokens=renderer.usage.prompt_tokens,
             max_tokens=self.max_tokens,
             shows_thinking=self.thinking.display != "omitted",
         )
-        return TranslatedReply(generation, writer)
+        return TranslatedRenderer(renderer, writer)
 
 
 def _within_context(
     chat: ChatBody, input_processor: InputProcessor, urgency: Urgency
-) -> Generation:
+) -> ChoicesRenderer:
     """This API needs a `max_tokens`, so clients send a large one, and it may exceed the context."""
     try:
         return chat.prepare(input_processor, urgency)
@@ -167,40 +167,40 @@ def _within_context(
     return chat.model_copy(update={"max_tokens": None}).prepare(input_processor, urgency)
 
 
-def read_messages(system: str | list[Json] | None, messages: list[Json]) -> Turns:
-    turns = Turns()
+def read_messages(system: str | list[Json] | None, messages: list[Json]) -> MessageBuilder:
+    builder = MessageBuilder()
     if any(texts := _texts(system, "system")):
-        turns.say("system", "system", texts)
+        builder.add_text("system", "system", texts)
     for i, message in enumerate(messages):
         where = f"messages[{i}]"
         if (role := string_at(message, "role", where)) not in _BLOCKS:
             raise refusal(f"{where}.role", f"be one of {', '.join(_BLOCKS)}", role)
         if (content := message.get("content")) is None:
             raise InvalidRequest(f"{where}.content is required", f"{where}.content")
-        content = "" if content == [] else content  # it is a turn all the same
-        for block, place in typed_parts(content, f"{where}.content", _BLOCKS[role]):
-            _add(turns, role, block, place)
-    return turns
+        content = "" if content == [] else content  # an empty message still counts
+        for block, path in typed_parts(content, f"{where}.content", _BLOCKS[role]):
+            _add_block(builder, role, block, path)
+    return builder
 
 
-def _add(turns: Turns, role: str, block: Json, where: str) -> None:
+def _add_block(builder: MessageBuilder, role: str, block: Json, where: str) -> None:
     match block["type"]:
         case "text":
-            turns.say(where, role, [string_at(block, "text", where)])
+            builder.add_text(where, role, [string_at(block, "text", where)])
         case "thinking":
-            turns.think(where, string_at(block, "thinking", where))
+            builder.add_reasoning(where, string_at(block, "thinking", where))
         case "redacted_thinking":  # which only Anthropic can read
-            turns.say(where, role, [])
+            builder.add_text(where, role, [])
         case "tool_use":
             id, name = string_at(block, "id", where), string_at(block, "name", where)
             if not isinstance(arguments := block.get("input"), dict):
                 raise refusal(f"{where}.input", "be an object", arguments)
-            turns.call(where, id, name, arguments)
+            builder.add_tool_call(where, id, name, arguments)
         case "tool_result":
             texts = _texts(block.get("content"), f"{where}.content")
             if block.get("is_error") or block.get("status") == "failed":
                 texts.insert(0, "Error:")  # templates have no other place for it
-            turns.answer_call(where, string_at(block, "tool_use_id", where), texts)
+            builder.add_tool_result(where, string_at(block, "tool_use_id", where), texts)
 
 
 def _texts(content: object, where: str) -> list[str]:
@@ -209,17 +209,19 @@ def _texts(content: object, where: str) -> list[str]:
 
 @dataclass(frozen=True)
 class MessageWriter:
-    stamp: ReplyIdentity
+    """Renders a reply as a message, or as its events."""
+
+    identity: ReplyIdentity
     prompt_tokens: int
     max_tokens: int
     shows_thinking: bool
 
-    def whole(self, outcome: Outcome) -> Json:
-        content = [self._whole_block(segment) for segment in outcome.segments]
+    def whole(self, summary: ReplySummary) -> Json:
+        content = [self._whole_block(segment) for segment in summary.segments]
         has_calls = any(block["type"] == "tool_use" for block in content)
-        if outcome.finish_reason == "tool_calls" and not has_calls:
-            outcome = replace(outcome, finish_reason="stop")
-        return self._message(content, self._stop(outcome), _usage(outcome))
+        if summary.finish_reason == "tool_calls" and not has_calls:
+            summary = replace(summary, finish_reason="stop")
+        return self._message(content, self._stop(summary), _usage(summary))
 
     def started(self) -> list[Json]:
         stop = {"stop_reason": None, "stop_sequence": None}
@@ -229,7 +231,7 @@ class MessageWriter:
     def opened(self, segment: Segment) -> list[Json]:
         return [_block_event("start", segment, content_block=self._empty_block(segment))]
 
-    def grew(self, segment: Segment, text: str) -> list[Json]:
+    def appended(self, segment: Segment, text: str) -> list[Json]:
         if segment.kind == "thought" and not self.shows_thinking:
             return []
         kind, key = _DELTAS[segment.kind]
@@ -239,19 +241,19 @@ class MessageWriter:
         stop = _block_event("stop", segment)
         if segment.kind != "thought":
             return [stop]
-        signature = {"type": "signature_delta", "signature": self.stamp.token}
+        signature = {"type": "signature_delta", "signature": self.identity.id}
         return [_block_event("delta", segment, delta=signature), stop]
 
-    def ended(self, outcome: Outcome) -> list[Json]:
-        last = {"type": "message_delta", "delta": self._stop(outcome), "usage": _usage(outcome)}
+    def ended(self, summary: ReplySummary) -> list[Json]:
+        last = {"type": "message_delta", "delta": self._stop(summary), "usage": _usage(summary)}
         return [last, {"type": "message_stop"}]
 
     def _message(self, content: list[Json], stop: Json, usage: Json) -> Json:
         return {
-            "id": f"msg_{self.stamp.token}",
+            "id": f"msg_{self.identity.id}",
             "type": "message",
             "role": "assistant",
-            "model": self.stamp.model,
+            "model": self.identity.model,
             "content": content,
             **stop,
             "usage": usage,  # last, where a batch job looks for it
@@ -259,7 +261,7 @@ class MessageWriter:
 
     def _empty_block(self, segment: Segment) -> Json:
         if segment.kind == "call":
-            id = f"toolu_{self.stamp.token}_{segment.index}"
+            id = f"toolu_{self.identity.id}_{segment.index}"
             return {"type": "tool_use", "id": id, "name": segment.name, "input": {}}
         if segment.kind == "thought":
             return {"type": "thinking", "thinking": "", "signature": ""}
@@ -268,22 +270,22 @@ class MessageWriter:
     def _whole_block(self, segment: Segment) -> Json:
         block = self._empty_block(segment)
         if segment.kind == "thought":
-            # Some clients drop a thought without a signature. Nothing checks it.
+            # Some clients drop a thought without a signature. Headway never checks one.
             thought = segment.text if self.shows_thinking else ""
-            return block | {"thinking": thought, "signature": self.stamp.token}
+            return block | {"thinking": thought, "signature": self.identity.id}
         if (arguments := segment.arguments()) is not None:
             return block | {"input": arguments}
         return {"type": "text", "text": segment.text}
 
-    def _stop(self, outcome: Outcome) -> Json:
-        if outcome.finish_reason == "length":
-            is_full = outcome.output_tokens < self.max_tokens
+    def _stop(self, summary: ReplySummary) -> Json:
+        if summary.finish_reason == "length":
+            is_full = summary.output_tokens < self.max_tokens
             reason = "model_context_window_exceeded" if is_full else "max_tokens"
-        elif outcome.finish_reason == "tool_calls":
+        elif summary.finish_reason == "tool_calls":
             reason = "tool_use"
         else:
-            reason = "stop_sequence" if outcome.stop_string else "end_turn"
-        sequence = outcome.stop_string if reason == "stop_sequence" else None
+            reason = "stop_sequence" if summary.stop_string else "end_turn"
+        sequence = summary.stop_string if reason == "stop_sequence" else None
         return {"stop_reason": reason, "stop_sequence": sequence}
 
 
@@ -291,12 +293,12 @@ def _block_event(stage: str, segment: Segment, **fields: Json) -> Json:
     return {"type": f"content_block_{stage}", "index": segment.index, **fields}
 
 
-def _usage(outcome: Outcome) -> Json:
+def _usage(summary: ReplySummary) -> Json:
     """Unlike OpenAI's, `input_tokens` leaves out those from the cache."""
     return {
-        "input_tokens": outcome.prompt_tokens - outcome.cached_tokens,
-        "cache_read_input_tokens": outcome.cached_tokens,
+        "input_tokens": summary.prompt_tokens - summary.cached_tokens,
+        "cache_read_input_tokens": summary.cached_tokens,
         "cache_creation_input_tokens": 0,
-        "output_tokens": outcome.output_tokens,
-        "output_tokens_details": {"thinking_tokens": outcome.thought_tokens},
+        "output_tokens": summary.output_tokens,
+        "output_tokens_details": {"thinking_tokens": summary.thought_tokens},
     }

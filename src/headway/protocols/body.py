@@ -1,4 +1,4 @@
-"""What every model route's body has."""
+"""The base classes of request bodies."""
 
 import json
 from abc import abstractmethod
@@ -12,7 +12,7 @@ from headway.protocols.parsing import expects
 from headway.urgency import Priority, Urgency
 
 Unsupported = Mapping[str, tuple[object, ...]]
-"""Fields to refuse, each with the values that ask for nothing. Null and an empty list never ask."""
+"""Fields to refuse, each with its harmless values. Null and an empty list are always harmless."""
 
 _TIER_PRIORITIES = {"priority": "interactive", "fast": "interactive", "flex": "bulk"}
 
@@ -38,7 +38,7 @@ class Fields(BaseModel):
 
 
 class Addressed(Fields):
-    """What a server must read of a request to pass it on."""
+    """The fields that the server reads to route a request."""
 
     model: str | None = None
     priority: Annotated[Priority, expects("a number, or a priority's name")] | None = None

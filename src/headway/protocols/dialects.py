@@ -1,13 +1,16 @@
-"""How each API words its errors and frames its streams."""
+"""How each API formats its errors and its streams."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
+
+from pydantic_core import to_json
 
 from headway.protocols.openai.errors import ErrorReply
 from headway.protocols.parsing import Json
 from headway.protocols.routes import ROUTES
+from headway.protocols.sse import encode_event
 
-_TYPES = {
+_ANTHROPIC_ERROR_TYPES = {
     401: "authentication_error",
     403: "permission_error",
     404: "not_found_error",
@@ -18,22 +21,34 @@ _TYPES = {
 }
 
 
-def render_error(reply: ErrorReply) -> Json:
-    """It has no place for the field at fault, which the message names."""
-    kind = _TYPES.get(reply.status, "invalid_request_error" if reply.status < 500 else "api_error")
-    return {"type": "error", "error": {"type": kind, "message": reply.message}, "request_id": None}
-
-
 class Dialect(NamedTuple):
     error: Callable[[ErrorReply], Json]
     error_events: Callable[[ErrorReply, Json, int], list[Json]]
-    """They end a stream, given its first event and how many it has had."""
+    """The events that end a failed stream, given its first event and how many were sent."""
     names_events: bool
     """Whether each event is named after its `type`. If not, `[DONE]` ends the stream."""
 
+    def encode(self, chunks: Iterable[Json]) -> bytes:
+        """Chunks as server-sent events."""
+        events = []
+        for chunk in chunks:
+            name = None
+            if self.names_events:  # an upstream engine's chunk may have any type, or none
+                name = str(chunk.get("type", "message")).encode("unicode_escape")
+            # Escaped to ASCII, since some clients also end a line at U+0085 and U+2028.
+            events.append(encode_event(to_json(chunk, ensure_ascii=True), name))
+        return b"".join(events)
+
+
+def _anthropic_error(reply: ErrorReply) -> Json:
+    """This format has no `param`, so only the message names the field at fault."""
+    other = "invalid_request_error" if reply.status < 500 else "api_error"
+    error = {"type": _ANTHROPIC_ERROR_TYPES.get(reply.status, other), "message": reply.message}
+    return {"type": "error", "error": error, "request_id": None}
+
 
 def _failed_response(reply: ErrorReply, first: Json, count: int) -> list[Json]:
-    """Clients listen for one event or the other.
+    """Both `error` and `response.failed`, since each client listens for only one of them.
 
     The API's reference has an error's fields at the top, but the official clients raise only on
     `error`. A response's error must have one of a few codes.
@@ -49,11 +64,13 @@ def _failed_response(reply: ErrorReply, first: Json, count: int) -> list[Json]:
 
 OPENAI = Dialect(ErrorReply.render, lambda reply, *_: [reply.render()], names_events=False)
 RESPONSES = Dialect(ErrorReply.render, _failed_response, names_events=True)
-ANTHROPIC = Dialect(render_error, lambda reply, *_: [render_error(reply)], names_events=True)
+ANTHROPIC = Dialect(
+    _anthropic_error, lambda reply, *_: [_anthropic_error(reply)], names_events=True
+)
 
 
 def dialect_at(path: str) -> Dialect:
-    """The path need not be a route's."""
+    """Takes any path, so that a 404 has the format of the API that it falls under."""
     if f"{path}/".startswith(ROUTES["messages"].path + "/"):
         return ANTHROPIC
     return RESPONSES if path == ROUTES["responses"].path else OPENAI

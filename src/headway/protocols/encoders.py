@@ -5,7 +5,7 @@ from base64 import b64encode
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Annotated, ClassVar, Literal, Protocol
+from typing import Annotated, ClassVar, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,36 +22,19 @@ MAX_INPUTS = 2048
 """The most texts in one request. It is OpenAI's limit, so clients already split at it."""
 
 Outputs = NDArray[np.float32]
-
-
-class Encoder(Protocol):
-    @property
-    def input_processor(self) -> EncoderInputProcessor:
-        """Tokenises and cuts texts, on the caller's side."""
-
-    async def encode(self, inputs: EncoderInputs, urgency: Urgency) -> Outputs:
-        """A row for each sequence: an embedder's vector, or a reranker's logit.
-
-        Cancelling drops what is left of the work.
-        """
+"""A row for each input: an embedder's vector, or a reranker's logit."""
 
 
 @dataclass(frozen=True)
-class Encoding:
-    """A checked request's work for an encoder, and how to word its reply."""
+class EncoderWork:
+    """A checked request's inputs for an embedder or a reranker, and how to render its reply."""
 
     inputs: EncoderInputs
     urgency: Urgency
     render: Callable[[Outputs], Json]
-    """Gives the fields that are the format's own."""
+    """Gives the fields that are particular to the route."""
 
-    @property
-    def truncated(self) -> int:
-        """How many inputs were cut to fit the model."""
-        return len(self.inputs.truncated)
-
-    async def whole(self, encoder: Encoder, model: str) -> Json:
-        outputs = await encoder.encode(self.inputs, self.urgency)
+    def reply(self, outputs: Outputs, model: str) -> Json:
         tokens = len(self.inputs.tokens)
         usage = {"prompt_tokens": tokens, "total_tokens": tokens}
         return self.render(outputs) | {"model": model, "usage": usage}
@@ -91,9 +74,9 @@ class EmbeddingsBody(Body):
     truncate: bool = True
     prompt_name: str | None = None
 
-    def prepare(self, input_processor: EncoderInputProcessor, urgency: Urgency) -> Encoding:
+    def prepare(self, input_processor: EncoderInputProcessor, urgency: Urgency) -> EncoderWork:
         texts = [self.input] if isinstance(self.input, str) else self.input
-        check_count("input", len(texts))
+        _check_count("input", len(texts))
         if "" in texts:
             raise InvalidRequest(f"input[{texts.index('')}] must not be an empty string", "input")
         inputs = input_processor.texts(texts, prompt_name=self.prompt_name)
@@ -103,8 +86,8 @@ class EmbeddingsBody(Body):
                 "dimensions",
             )
         if not self.truncate:
-            refuse_truncated("input", inputs, input_processor)
-        return Encoding(
+            _refuse_truncated("input", inputs, input_processor)
+        return EncoderWork(
             inputs, urgency, partial(self._render, normalizes=input_processor.normalizes)
         )
 
@@ -151,14 +134,14 @@ class RerankBody(Body):
     raw_scores: bool = False
     truncate: bool = True
 
-    def prepare(self, input_processor: EncoderInputProcessor, urgency: Urgency) -> Encoding:
+    def prepare(self, input_processor: EncoderInputProcessor, urgency: Urgency) -> EncoderWork:
         if not self.query:
             raise InvalidRequest("query must not be an empty string", "query")
-        check_count("documents", len(self.documents))
+        _check_count("documents", len(self.documents))
         inputs = input_processor.pairs(self.query, self._texts())
         if not self.truncate:
-            refuse_truncated("documents", inputs, input_processor)
-        return Encoding(inputs, urgency, self._render)
+            _refuse_truncated("documents", inputs, input_processor)
+        return EncoderWork(inputs, urgency, self._render)
 
     def _texts(self) -> list[str]:
         return [each if isinstance(each, str) else each["text"] for each in self.documents]
@@ -176,7 +159,7 @@ class RerankBody(Body):
         return {"id": f"rerank-{secrets.token_hex(12)}", "results": results}
 
 
-def check_count(field: str, count: int) -> None:
+def _check_count(field: str, count: int) -> None:
     if not count:
         raise InvalidRequest(f"{field} must not be empty", field)
     if count > MAX_INPUTS:
@@ -185,7 +168,7 @@ def check_count(field: str, count: int) -> None:
         )
 
 
-def refuse_truncated(
+def _refuse_truncated(
     field: str, inputs: EncoderInputs, input_processor: EncoderInputProcessor
 ) -> None:
     if inputs.truncated:

@@ -24,7 +24,7 @@ MAX_DEPTH = 200
 """The parser's own limit on nesting."""
 MAX_VALUES = 500_000
 MAX_STRUCTURES = 100_000
-"""Lists, objects and keys, which each cost several times what a number does."""
+"""Of lists, objects and keys. Each costs the parser several times what a number does."""
 _GZIP_START = b"\x1f\x8b"
 
 
@@ -99,7 +99,7 @@ Whole = Annotated[int, BeforeValidator(_whole)]
 """JSON has one type of number, so 16.0 is as good as 16."""
 
 FAIL_FAST = Field(fail_fast=True)
-"""Or a long list of wrong items would build an error for each."""
+"""Stops at a list's first wrong item. Otherwise each would build an error."""
 
 TokenIds = Annotated[list[int], FAIL_FAST]
 Strings = Annotated[list[str], FAIL_FAST]

@@ -1,28 +1,20 @@
-"""All that a wire format needs of a language model, and what its host needs of a wire format."""
+"""The interface between a model's host, which reads the engine, and an API's reply format."""
 
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Sequence
-from typing import NamedTuple, Protocol, Self
+from collections.abc import Sequence
+from typing import NamedTuple, Self
 
 from headway.engine.messages import Delta, Request
 from headway.protocols.parsing import Json
 
 
-class LanguageModel(Protocol):
-    def generate(self, requests: Sequence[Request]) -> AsyncGenerator[list[Delta], None]:
-        """Yields the deltas that have come since the last yield, until every request has ended.
-
-        A delta's error is raised instead. Closing the generator aborts what is unfinished.
-        """
-
-
 class ReplyIdentity(NamedTuple):
-    """All that a reply takes from chance or the clock, so that any replica can go on with it."""
+    """The parts of a reply that are random or read from the clock. A resumed reply reuses them."""
 
     model: str
-    token: str
+    id: str
     created: int
 
     @classmethod
@@ -30,18 +22,27 @@ class ReplyIdentity(NamedTuple):
         return cls(model, secrets.token_hex(12), int(time.time()))
 
 
-class Reply(ABC):
-    """One reply in the making. Call either `whole` or `chunks`, once."""
+class ReplyRenderer(ABC):
+    """Turns the engine's deltas into one reply. It never waits and never calls the engine.
 
-    prompt_logprob_values = 0
-    """How many it is sure to hold by its end."""
+    Call `start`, and then pass every delta either to `chunks`, or to `collect` before `whole`.
+    Its state must depend neither on how deltas are grouped into calls nor on their logprobs,
+    since a stream is resumed by passing all its earlier deltas at once, without logprobs.
+    """
+
+    requests: Sequence[Request]
+    """What the engine must generate for this reply."""
 
     @abstractmethod
-    async def whole(self, engine: LanguageModel, stamp: ReplyIdentity) -> Json: ...
+    def start(self, identity: ReplyIdentity) -> None: ...
 
     @abstractmethod
-    def chunks(
-        self, engine: LanguageModel, stamp: ReplyIdentity
-    ) -> AsyncGenerator[list[Json], None]:
-        """Yields one list, which may be empty, for each that the engine yields, and at most one
-        more at the end. So a request that fails in the queue raises before any chunk goes out."""
+    def chunks(self, deltas: Sequence[Delta]) -> list[Json]:
+        """The stream's next chunks, if any. The opening chunks come with the first deltas, so that
+        a request that fails in the queue has sent nothing. The closing ones come with the last."""
+
+    @abstractmethod
+    def collect(self, deltas: Sequence[Delta]) -> None: ...
+
+    @abstractmethod
+    def whole(self) -> Json: ...

@@ -2,25 +2,26 @@
 
 import json
 import re
-from collections.abc import AsyncGenerator, Callable, Collection, Iterator, Sequence
-from contextlib import aclosing, contextmanager
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
 from pydantic_core import from_json
 
+from headway.engine.messages import Delta
 from headway.exceptions import InvalidRequest
 from headway.protocols.body import Body
 from headway.protocols.openai.chat import ChatBody
 from headway.protocols.parsing import Json, Whole, parse_body
-from headway.protocols.renderer import LanguageModel, Reply, ReplyIdentity
+from headway.protocols.renderer import ReplyIdentity, ReplyRenderer
 from headway.validation.values import refusal
 
-Kind = Literal["thought", "text", "call"]
+SegmentKind = Literal["thought", "text", "call"]
 
 
 class TranslatedBody(Body):
-    """Its own fields are those that mean what they do in a chat, under the same names."""
+    """A body that is answered as a chat. These fields pass to the chat unchanged."""
 
     stream: bool = False
     temperature: float | None = None
@@ -41,46 +42,47 @@ class TranslatedBody(Body):
         )
 
 
-class Turns:
-    """Neighbours with one role become one message, as chat templates expect.
+class MessageBuilder:
+    """Gathers an API's items or content blocks into the messages of a chat.
 
-    Each `where` is a place in the client's body, such as `input[2]`.
+    Consecutive items with one role become one message, as chat templates expect. Each `where` is
+    a path in the client's body, such as `input[2]`.
     """
 
     def __init__(self) -> None:
         self.messages: list[Json] = []
-        self._places: list[str] = []  # where each message began
+        self._paths: list[str] = []  # where each message began
 
-    def say(self, where: str, role: str, texts: list[str]) -> None:
-        self._turn(where, role)["content"] += _parts(texts)
+    def add_text(self, where: str, role: str, texts: list[str]) -> None:
+        self._message_for(where, role)["content"] += _parts(texts)
 
-    def think(self, where: str, thought: str) -> None:
-        turn = self._turn(where, "assistant")
-        turn["reasoning_content"] = turn.get("reasoning_content", "") + thought
+    def add_reasoning(self, where: str, thought: str) -> None:
+        message = self._message_for(where, "assistant")
+        message["reasoning_content"] = message.get("reasoning_content", "") + thought
 
-    def call(self, where: str, id: str, name: str, arguments: str | Json) -> None:
+    def add_tool_call(self, where: str, id: str, name: str, arguments: str | Json) -> None:
         call = {"id": id, "function": {"name": name, "arguments": arguments}}
-        self._turn(where, "assistant").setdefault("tool_calls", []).append(call)
+        self._message_for(where, "assistant").setdefault("tool_calls", []).append(call)
 
-    def answer_call(self, where: str, id: str, texts: list[str]) -> None:
-        self._turn(where, "tool").update(tool_call_id=id, content=_parts(texts))
+    def add_tool_result(self, where: str, id: str, texts: list[str]) -> None:
+        self._message_for(where, "tool").update(tool_call_id=id, content=_parts(texts))
 
     @contextmanager
-    def located(self) -> Iterator[None]:
-        """Rewords an error about one of the messages to name its place."""
+    def locating_errors(self) -> Iterator[None]:
+        """Rewords an error about a message, so that it names the client's item instead."""
         try:
             yield
         except InvalidRequest as error:
             found = re.search(r"messages\[(\d{1,9})\]", str(error))
-            if error.field != "messages" or not found or int(found[1]) >= len(self._places):
+            if error.field != "messages" or not found or int(found[1]) >= len(self._paths):
                 raise
-            place = self._places[int(found[1])]
-            raise InvalidRequest(str(error).replace(found[0], place), place) from None
+            path = self._paths[int(found[1])]
+            raise InvalidRequest(str(error).replace(found[0], path), path) from None
 
-    def _turn(self, where: str, role: str) -> Json:
+    def _message_for(self, where: str, role: str) -> Json:
         if role == "tool" or not self.messages or self.messages[-1]["role"] != role:
             self.messages.append({"role": role, "content": []})
-            self._places.append(where)
+            self._paths.append(where)
         return self.messages[-1]
 
 
@@ -95,7 +97,7 @@ def string_at(item: Json, key: str, where: str) -> str:
 
 
 def typed_parts(content: object, where: str, kinds: Collection[str]) -> Iterator[tuple[Json, str]]:
-    """Each part of a content, with its place. A string is one part, of the type `text`."""
+    """Each part of a content, with its path. A string is one part, of the type `text`."""
     if isinstance(content, str):
         yield {"type": "text", "text": content}, where
     elif isinstance(content, list):
@@ -121,15 +123,15 @@ class Segment:
     """What Responses calls an output item, and Messages a content block."""
 
     index: int
-    kind: Kind
+    kind: SegmentKind
     name: str = ""
-    """A call's tool."""
+    """For a call, the tool's name."""
     text: str = ""
-    """So far. A call's is its arguments."""
+    """The text so far. For a call, its arguments as JSON."""
     is_cut_short: bool = False
 
     def arguments(self) -> object:
-        """None unless it is a whole call, without a number such as 1e999 that has no float."""
+        """A call's parsed arguments. None if they are cut short, or hold a number like 1e999."""
         try:
             value = from_json(self.text) if self.kind == "call" else None
             json.dumps(value, allow_nan=False)
@@ -139,9 +141,9 @@ class Segment:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class ReplySummary:
     segments: Sequence[Segment]
-    """At least one."""
+    """Never empty."""
     finish_reason: str
     stop_string: str | None
     prompt_tokens: int
@@ -150,73 +152,90 @@ class Outcome:
     thought_tokens: int
 
 
-class Writer(Protocol):
-    """Words one reply: whole, or as the events for each thing that happens, at least one for a
-    segment's closing."""
+class SegmentWriter(Protocol):
+    """Renders one reply in an API's format: whole, or as the events of a stream."""
 
-    def whole(self, outcome: Outcome) -> Json: ...
+    def whole(self, summary: ReplySummary) -> Json: ...
 
     def started(self) -> list[Json]: ...
 
     def opened(self, segment: Segment) -> list[Json]: ...
 
-    def grew(self, segment: Segment, text: str) -> list[Json]: ...
+    def appended(self, segment: Segment, text: str) -> list[Json]: ...
 
     def closed(self, segment: Segment) -> list[Json]: ...
 
-    def ended(self, outcome: Outcome) -> list[Json]: ...
+    def ended(self, summary: ReplySummary) -> list[Json]: ...
 
 
-class TranslatedReply(Reply):
-    def __init__(self, chat: Reply, writer: Callable[[ReplyIdentity], Writer]) -> None:
+class TranslatedRenderer(ReplyRenderer):
+    """Splits a chat's reply into segments, and has a `SegmentWriter` render them."""
+
+    def __init__(
+        self, chat: ReplyRenderer, new_writer: Callable[[ReplyIdentity], SegmentWriter]
+    ) -> None:
         """`chat` has one choice, and its stream ends with its usage."""
+        self.requests = chat.requests
         self._chat = chat
-        self._writer = writer
-
-    async def whole(self, engine: LanguageModel, stamp: ReplyIdentity) -> Json:
-        reply, writer = await self._chat.whole(engine, stamp), self._writer(stamp)
-        reader, (choice,) = _Reader(writer), reply["choices"]
-        reader.read(choice["message"], choice)
-        return writer.whole(reader.outcome(reply["usage"]))
-
-    async def chunks(
-        self, engine: LanguageModel, stamp: ReplyIdentity
-    ) -> AsyncGenerator[list[Json], None]:
-        writer = self._writer(stamp)
-        reader, events = _Reader(writer), writer.started()
-        async with aclosing(self._chat.chunks(engine, stamp)) as steps:
-            async for chunks in steps:
-                for chunk in chunks:
-                    for choice in chunk["choices"]:
-                        events += reader.read(choice["delta"], choice)
-                    if chunk["usage"]:
-                        events += writer.ended(reader.outcome(chunk["usage"]))
-                yield events
-                events = []
-
-
-class _Reader:
-    """The last delta always gives an event. A stream that is resumed relies on that, to tell the
-    step with that delta from the one with the usage."""
-
-    def __init__(self, writer: Writer) -> None:
-        self._writer = writer
+        self._new_writer = new_writer
         self._segments: list[Segment] = []
         self._last_choice: Json = {}
 
-    def read(self, fields: Json, choice: Json) -> list[Json]:
-        self._last_choice = choice
-        events = list(self._add(fields))
-        if reason := choice["finish_reason"]:
-            if not self._segments:
-                events += self._open("text")
-            last = self._segments[-1]
-            last.is_cut_short = reason == "length" and last.arguments() is None
-            events += self._writer.closed(last)
+    def start(self, identity: ReplyIdentity) -> None:
+        self._chat.start(identity)
+        self._writer = self._new_writer(identity)
+        self._events = self._writer.started()  # those that `chunks` has not returned yet
+
+    def chunks(self, deltas: Sequence[Delta]) -> list[Json]:
+        for chunk in self._chat.chunks(deltas):
+            for choice in chunk["choices"]:
+                self._read(choice["delta"], choice)
+            if chunk["usage"]:
+                self._events += self._writer.ended(self._summary(chunk["usage"]))
+        events, self._events = self._events, []
         return events
 
-    def outcome(self, usage: Json) -> Outcome:
-        return Outcome(
+    def collect(self, deltas: Sequence[Delta]) -> None:
+        self._chat.collect(deltas)
+
+    def whole(self) -> Json:
+        reply = self._chat.whole()
+        (choice,) = reply["choices"]
+        self._read(choice["message"], choice)
+        return self._writer.whole(self._summary(reply["usage"]))
+
+    def _read(self, fields: Json, choice: Json) -> None:
+        self._last_choice = choice
+        functions = [call["function"] for call in fields.get("tool_calls", ())]
+        if functions and "name" not in functions[0]:  # more arguments of the open call
+            self._append("call", functions.pop(0)["arguments"])
+        self._append("thought", fields.get("reasoning"))
+        self._append("text", fields.get("content"))
+        for function in functions:
+            self._open("call", function["name"])
+            self._append("call", function["arguments"])
+        if reason := choice["finish_reason"]:
+            if not self._segments:
+                self._open("text")
+            last = self._segments[-1]
+            last.is_cut_short = reason == "length" and last.arguments() is None
+            self._events += self._writer.closed(last)
+
+    def _append(self, kind: SegmentKind, text: str | None) -> None:
+        if text:
+            if not self._segments or self._segments[-1].kind != kind:
+                self._open(kind)
+            self._segments[-1].text += text
+            self._events += self._writer.appended(self._segments[-1], text)
+
+    def _open(self, kind: SegmentKind, name: str = "") -> None:
+        if self._segments:
+            self._events += self._writer.closed(self._segments[-1])
+        self._segments.append(Segment(len(self._segments), kind, name))
+        self._events += self._writer.opened(self._segments[-1])
+
+    def _summary(self, usage: Json) -> ReplySummary:
+        return ReplySummary(
             self._segments,
             self._last_choice["finish_reason"],
             self._last_choice.get("stop_reason"),
@@ -225,26 +244,3 @@ class _Reader:
             output_tokens=usage["completion_tokens"],
             thought_tokens=usage["completion_tokens_details"]["reasoning_tokens"],
         )
-
-    def _add(self, fields: Json) -> Iterator[Json]:
-        functions = [call["function"] for call in fields.get("tool_calls", ())]
-        if functions and "name" not in functions[0]:  # more of the open call
-            yield from self._grow("call", functions.pop(0)["arguments"])
-        yield from self._grow("thought", fields.get("reasoning"))
-        yield from self._grow("text", fields.get("content"))
-        for function in functions:
-            yield from self._open("call", function["name"])
-            yield from self._grow("call", function["arguments"])
-
-    def _grow(self, kind: Kind, text: str | None) -> Iterator[Json]:
-        if text:
-            if not self._segments or self._segments[-1].kind != kind:
-                yield from self._open(kind)
-            self._segments[-1].text += text
-            yield from self._writer.grew(self._segments[-1], text)
-
-    def _open(self, kind: Kind, name: str = "") -> Iterator[Json]:
-        if self._segments:
-            yield from self._writer.closed(self._segments[-1])
-        self._segments.append(Segment(len(self._segments), kind, name))
-        yield from self._writer.opened(self._segments[-1])

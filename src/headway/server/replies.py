@@ -1,17 +1,16 @@
 """Replies as JSON, and as server-sent events."""
 
 import logging
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
 
-from pydantic_core import to_json
+from pydantic_core import from_json, to_json
 from starlette.responses import JSONResponse
-from starlette.types import Message, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
 from headway.exceptions import HeadwayError
-from headway.protocols.dialects import OPENAI, Dialect
+from headway.hosting.handle import ModelStream
+from headway.protocols.dialects import Dialect
 from headway.protocols.openai.errors import FAILED, ErrorReply
-from headway.protocols.parsing import Json
+from headway.protocols.sse import DONE, EventParser, encode_event
 
 logger = logging.getLogger("headway.serve")
 
@@ -23,7 +22,7 @@ _STREAM_HEADERS = [
 
 
 def explain(error: Exception) -> ErrorReply:
-    """What the client is not told goes to the log."""
+    """The reply for an error. If that reply hides the cause, the cause is logged."""
     if not isinstance(error, HeadwayError):
         logger.error("A reply failed", exc_info=error)
         return FAILED
@@ -38,44 +37,35 @@ class JsonResponse(JSONResponse):
 
 
 class EventStream:
-    """Sends each list of chunks in one write.
+    """Writes a model's stream, whose replica has already encoded each step's events.
 
-    The headers wait for the first list, so that an error before it is raised and gets its own
+    The headers wait for the first step, so that an error before it is raised and gets its own
     status. A later error can only be reported in the stream's last events, and no `[DONE]` follows
     them: some clients skip what they do not know, and take `[DONE]` to mean a whole reply.
     """
 
-    def __init__(self, chunks: AsyncGenerator[list[Json], None], dialect: Dialect = OPENAI) -> None:
-        self._chunks = chunks
+    def __init__(self, stream: ModelStream, dialect: Dialect) -> None:
+        self._stream = stream
         self._dialect = dialect
-        self._num_sent = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with aclosing(self._chunks) as chunks:
-            first = await anext(chunks)
+        try:
+            first = await self._stream.next_step()
             await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-            await send(self._events(first))
-            end = b"" if self._dialect.names_events else b"data: [DONE]\n\n"
-            try:
-                async for ready in chunks:
-                    await send(self._events(ready))
-            except Exception as error:
-                last = self._dialect.error_events(explain(error), first[0], self._num_sent)
-                end = self._events(last)["body"]
+            end = await self._write_steps(first, send)
+        finally:
+            self._stream.cancel()
         await send({"type": "http.response.body", "body": end})
 
-    def _events(self, chunks: list[Json]) -> Message:
-        self._num_sent += len(chunks)
-        body = b"".join(map(_named_event if self._dialect.names_events else _event, chunks))
-        return {"type": "http.response.body", "body": body, "more_body": True}
-
-
-def _event(chunk: Json) -> bytes:
-    # Escaped to ASCII, since some clients also end a line at U+0085 and U+2028.
-    return b"data: %b\n\n" % to_json(chunk, ensure_ascii=True)
-
-
-def _named_event(chunk: Json) -> bytes:
-    """An upstream engine's chunk may have any type, or none."""
-    name = str(chunk.get("type", "message")).encode("unicode_escape")
-    return b"event: %b\n%b" % (name, _event(chunk))
+    async def _write_steps(self, first: bytes, send: Send) -> bytes:
+        """Returns the events that end the stream."""
+        events, num_sent, dialect = first, 0, self._dialect
+        try:
+            while events:
+                num_sent += events.count(b"\n\n")
+                await send({"type": "http.response.body", "body": events, "more_body": True})
+                events = await self._stream.next_step()
+        except Exception as error:
+            opening = from_json(EventParser().feed(first)[0].data)
+            return dialect.encode(dialect.error_events(explain(error), opening, num_sent))
+        return b"" if dialect.names_events else encode_event(DONE)

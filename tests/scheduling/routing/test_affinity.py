@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from headway.deployments.prompts import prompt_parts
+from headway.hosting.handle import prompt_parts
 from headway.scheduling.routing.affinity import (
     MAX_INDEXED_PREFIXES,
     MAX_PREFIX_HASHES,

@@ -114,4 +114,4 @@ def get_deployment_handle(deployment_name: str, app_name: str | None = None) -> 
         known = [f"{key.deployment} in {key.app}" for key in keys or targets if not key.identity]
         problem = "several apps have a" if keys else "there is no"
         raise InvalidRequest(f"{problem} deployment {deployment_name!r}; there are {known}")
-    return DeploymentHandle(keys[0], targets[keys[0]].is_model)
+    return (targets[keys[0]].traits.handle_class or DeploymentHandle)(keys[0])

@@ -197,7 +197,7 @@ class Controller:
         try:
             await self._all(app.name, starts)
             await self._all(app.name, [group.reconfigure(spec) for group, spec in kept.items()])
-            self._check_claims(app.name, [*kept, *new])
+            self._check_metadata(app.name, [*kept, *new])
         except Exception:
             undo = (group.reconfigure(spec) for group, spec in earlier.items())
             with suppress(TimeoutError):
@@ -268,16 +268,12 @@ class Controller:
             )
         return prefix
 
-    def _check_claims(self, app: str, groups: list[ReplicaSet]) -> None:
-        """Requests find a model by its name alone, so two that differ cannot share one."""
+    def _check_metadata(self, app: str, groups: list[ReplicaSet]) -> None:
+        """Lets built-in deployments refuse an app whose metadata conflicts with another's."""
         others = [group for name in self._apps if name != app for group in self._of(name).values()]
-        taken = {name: holder for group in others for name, holder in group.claims.items()}
-        for name, holder in (claim for group in groups for claim in group.claims.items()):
-            if taken.setdefault(name, holder) != holder:
-                raise DeploymentFailedError(
-                    f"{name} would stand for both {taken[name]} and {holder}; rename one of them, "
-                    "with served_model_name or at its upstream engine"
-                )
+        running, new = ([each.metadata for each in of if each.metadata] for of in (others, groups))
+        for check in filter(None, {group.spec.traits.check_metadata for group in groups}):
+            check(running, new)
 
     def _check_room(self, fresh: list[DeploymentSpec]) -> None:
         """Replicas never give their resources back, so waiting for these would be for ever."""

@@ -34,7 +34,7 @@ class DeploymentTotals:
     queued: Counter[MetricLabels] = field(default_factory=Counter)
     running: Counter[MetricLabels] = field(default_factory=Counter)
     kv: KVCacheUsage | None = None
-    """Of a language model's replicas together."""
+    """Summed over the replicas, if they report it."""
     deaths: int = 0
     """Replicas that died or were unwell."""
     unresponsive: int = 0
@@ -118,7 +118,7 @@ class MetricsAggregator:
 
     async def _ask(self, replica: _Replica) -> None:
         with suppress(RayError):  # it has died, and will be struck off
-            replica.latest = await control(replica.actor, "figures")
+            replica.latest = await control(replica.actor, "stats")
             self._add(replica.key, replica.latest)
         replica.asking, replica.is_late = None, False
 

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Literal, NamedTuple
@@ -14,7 +14,7 @@ from headway.deployments.control.metrics import MetricsAggregator
 from headway.deployments.control.system_actors import NAMESPACE, control, find_actor, start_actor
 from headway.deployments.replica.replica import Replica, ReplicaInfo
 from headway.deployments.routing.router import REPORT_SECONDS
-from headway.deployments.specs import DeploymentKey, DeploymentSpec, DeploymentTarget
+from headway.deployments.specs import DeploymentKey, DeploymentSpec, DeploymentTarget, Metadata
 from headway.exceptions import DeploymentUnavailableError, HeadwayError, RayError, RayTaskError
 from headway.runtime.refs import ObjectRef
 from headway.runtime.session import current_backend
@@ -36,7 +36,7 @@ RECONNECT_SECONDS = 2
 class _Member:
     serial: int
     home: str | None
-    """The node that a stage was planned for."""
+    """The node that the replica was planned for."""
     state: Literal["starting", "ready", "unresponsive", "stopping"] = "starting"
     actor: ObjectRef | None = None
     greeting: ReplicaInfo | None = None
@@ -53,7 +53,7 @@ class SavedReplicaSet(NamedTuple):
     environment: Any
     spread_as: str
     wanted: int
-    card: dict[str, Any] | None
+    metadata: Metadata | None
     in_service: bool
     members: list[tuple[int, str | None, ReplicaInfo | None, bool]]
     """Each one's serial, home and greeting, and whether it is stopping."""
@@ -79,7 +79,7 @@ class ReplicaSet:
         self._members: list[_Member] = []
         self._wanted = self._initial = 0
         self._closing = False
-        self._card: dict[str, Any] | None = None
+        self.metadata: Metadata | None = None
         self._in_service = False
         self._reconnected_at = 0.0  # when callers can be expected to have found this controller
         self._scaling_from_zero = False  # from when no replica is wanted until one is ready again
@@ -101,12 +101,12 @@ class ReplicaSet:
 
     def saved(self) -> SavedReplicaSet:
         members = [(m.serial, m.home, m.greeting, m.state == "stopping") for m in self._members]
-        fields = self.spec, self._environment, self._spread_as, self._wanted, self._card
+        fields = self.spec, self._environment, self._spread_as, self._wanted, self.metadata
         return SavedReplicaSet(*fields, self._in_service, members)
 
     def recover(self, saved: SavedReplicaSet, *, is_current: bool) -> None:
         """Takes over the replicas that an earlier controller left."""
-        self._spread_as, self._card = saved.spread_as, saved.card
+        self._spread_as, self.metadata = saved.spread_as, saved.metadata
         self._in_service = saved.in_service
         self._reconnected_at = time.monotonic() + RECONNECT_SECONDS
         wanted = self._within_options(saved.wanted)
@@ -175,21 +175,15 @@ class ReplicaSet:
             nodes={m.serial: m.greeting.node for m in self._ready() if m.greeting},
             window=options.max_ongoing_requests or 0,
             max_queued=options.max_queued_requests if options.max_queued_requests > 0 else None,
-            is_model=self.spec.is_model,
+            traits=self.spec.traits,
             autoscaled=options.autoscaling_config is not None,
             in_service=self._in_service and not self._closing,
             closing=self._closing,
             asleep=self._scaling_from_zero and not self._failures,
             problem=self._problem if self._failures >= PATIENCE else None,
             priority=None if options.priority is None else parse_priority(options.priority),
-            card=self._card,
-            stage=options.stage,
+            metadata=self.metadata,
         )
-
-    @property
-    def claims(self) -> Mapping[str, str]:
-        """The names under which it is served, each with what it stands for."""
-        return self._card["claims"] if self._card else {}
 
     def serials(self) -> list[int]:
         return [member.serial for member in self._members]
@@ -203,13 +197,12 @@ class ReplicaSet:
             }
             for member in self._members
         ]
-        stage = self.spec.options.stage
         return {
             "name": self.spec.key.deployment,
             "app": self.spec.key.app,
             "version": self.spec.version,
             "uses": list(self.spec.uses),
-            **({"layers": [stage.layers[0], stage.layers[-1]]} if stage else {}),
+            **self.spec.traits.status,
             "replicas": replicas,
             "wanted_replicas": self._wanted,
             "error": self._problem if self._failures else None,
@@ -251,9 +244,8 @@ class ReplicaSet:
         self._members.append(member)
 
     def _vacant_home(self) -> str | None:
-        stage = self.spec.options.stage
         taken = Counter(member.home for member in self._members if member.state != "stopping")
-        return next(iter(Counter[str | None](stage.nodes) - taken), None) if stage else None
+        return next(iter(Counter[str | None](self.spec.traits.nodes) - taken), None)
 
     async def _live(self, member: _Member) -> None:
         options = replace(
@@ -264,7 +256,7 @@ class ReplicaSet:
             environment=self._environment,
             spread=(self._spread_as, self.spec.options.max_replicas_per_node),
             near=member.home,
-            memory=stage.memory if (stage := self.spec.options.stage) else 0,
+            memory=self.spec.traits.memory,
         )
         if self._failures:
             await asyncio.sleep(min(0.1 * 2 ** min(self._failures, 20), LONGEST_BACKOFF_SECONDS))
@@ -309,7 +301,7 @@ class ReplicaSet:
             if self._in_service:
                 logger.warning("%s", self._error)
             return False
-        member.state, member.greeting, self._card = "ready", greeting, greeting.card
+        member.state, member.greeting, self.metadata = "ready", greeting, greeting.metadata
         self._failures, self._scaling_from_zero = 0, False
         self._note_change()
         return True

@@ -24,7 +24,7 @@ logger = logging.getLogger("headway.serve")
 FAILED_CHECKS = 3
 """A replica is replaced once this many health checks, or pings, in a row have failed."""
 BUILT_IN_HEARTBEAT = 2, 4
-"""The period and the timeout of pings to a model or the controller, in seconds. They are shorter
+"""The period and the timeout of pings to a built-in actor, in seconds. They are shorter
 than for users' code, which may hold the GIL for long."""
 DIED = "its process died"
 CLEANUP_SECONDS = 10
@@ -41,9 +41,9 @@ class Fate(NamedTuple):
 
 
 async def start(actor: ObjectRef, spec: DeploymentSpec, serial: int) -> ReplicaInfo:
-    """Raises `RayError`, also if a model freezes as it loads. A user's constructor is not pinged,
+    """Raises `RayError`, also if a built-in replica freezes. A user's constructor is not pinged,
     since unpickling a large value holds the GIL throughout."""
-    if not _is_built_in(spec):
+    if not spec.traits.is_built_in:
         return cast(ReplicaInfo, await control(actor, "start", spec, serial))
     await control(actor, "check_health")  # until it has a process, no ping can reach it
     pace = spec.options.health_check_period_s, spec.options.health_check_timeout_s
@@ -58,7 +58,7 @@ async def watch(
 
     def pace() -> tuple[float, float]:
         spec = current_spec()
-        if _is_built_in(spec):
+        if spec.traits.is_built_in:
             return BUILT_IN_HEARTBEAT
         return spec.options.health_check_period_s, spec.options.health_check_timeout_s
 
@@ -155,8 +155,4 @@ async def _until_unwell(actor: ObjectRef, current_spec: Callable[[], DeploymentS
 def _own_cause(error: Exception, spec: DeploymentSpec) -> HeadwayError | None:
     """What a built-in deployment raises on purpose says all there is to say in one line."""
     cause = getattr(error, "cause", None)
-    return cause if _is_built_in(spec) and isinstance(cause, HeadwayError) else None
-
-
-def _is_built_in(spec: DeploymentSpec) -> bool:
-    return spec.is_model or spec.options.stage is not None
+    return cause if spec.traits.is_built_in and isinstance(cause, HeadwayError) else None

@@ -19,13 +19,12 @@ from headway.deployments.graph.nodes import (
     Deployment,
     GraphNode,
     InputNode,
-    Stages,
     is_generator,
     method_of,
 )
 from headway.deployments.graph.pickling import dumps, fingerprint
 from headway.deployments.replica.ingress import INGRESS
-from headway.deployments.routing.handle import RESUMABLE, DeploymentHandle
+from headway.deployments.routing.handle import DeploymentHandle
 from headway.deployments.specs import AppSpec, DeploymentKey, DeploymentSpec, Entrypoint, HttpStyle
 from headway.exceptions import InvalidRequest
 from headway.runtime.core.batch_pool import batch_function
@@ -41,18 +40,18 @@ Handle = DeploymentHandle | GraphHandle
 
 @dataclass(frozen=True, eq=False)
 class Deferred(GraphNode):
-    """An argument that is worked out anew each time that its app is run."""
+    """An argument that is computed each time that its app is built. It may add deployments."""
 
-    compute: Callable[[], object]
+    compute: Callable[["AppBuilder"], object]
 
 
 def build(root: object, name: str, *, to_run: bool = False) -> tuple[AppSpec, Handle]:
-    """With `to_run`, a model starts the runtime, since its files and stages are on its nodes."""
+    """Without `to_run` the app is only to be drawn, and building it starts no runtime."""
     if isinstance(root, Deployment):
         raise TypeError(f"bind the deployment first: serve.run({root.name}.bind(...))")
     if not isinstance(root, Application | CallNode):
         raise TypeError(f"an app is what a deployment's bind returns; got {root!r:.60}")
-    builder = _Builder(name, to_run)
+    builder = AppBuilder(name, to_run)
     try:
         handle = builder.handle(root)
         if isinstance(handle, GraphHandle):
@@ -72,11 +71,13 @@ def build(root: object, name: str, *, to_run: bool = False) -> tuple[AppSpec, Ha
     return AppSpec(name, specs, entrypoint, settings.route_prefix is not None), handle
 
 
-class _Builder:
+class AppBuilder:
+    """Walks a bound app, and collects a spec for each deployment in it."""
+
     def __init__(self, app: str, to_run: bool) -> None:
         self.specs: dict[object, DeploymentSpec] = {}
-        self._app = app
-        self._to_run = to_run
+        self.app = app
+        self.to_run = to_run
         self._names: set[str] = set()
         self._path: list[GraphNode] = []  # the nodes that are being built
         self._uses: list[list[str]] = [[]]  # for each deployment among them
@@ -92,20 +93,18 @@ class _Builder:
             self._step(node, steps)
             return GraphHandle([step for _, step in steps.values()])
         assert isinstance(node, Application)
-        spec = self._spec(node)
-        return DeploymentHandle(spec.key, spec.is_model)
+        spec = self.add(node)
+        return (spec.traits.handle_class or DeploymentHandle)(spec.key)
 
     def _argument(self, node: GraphNode) -> object:
-        if isinstance(node, Deferred | Stages) and self._to_run:
-            current_backend()
-        if isinstance(node, Deferred):
-            return node.compute() if self._to_run else None
-        if isinstance(node, Stages):
-            earlier = [spec.options.stage for spec in self.specs.values() if spec.options.stage]
-            return [self._spec(stage).pinned for stage in node.bind(self._app, earlier)]
-        return self.handle(node)
+        if not isinstance(node, Deferred):
+            return self.handle(node)
+        if self.to_run:
+            current_backend()  # starts the runtime, since the value may depend on the cluster
+        return node.compute(self)
 
-    def _spec(self, node: Application) -> DeploymentSpec:
+    def add(self, node: Application) -> DeploymentSpec:
+        """Adds a deployment once, and records that the one being built uses it."""
         deployment = node._deployment
         # A function has no state, so all of its nodes share one deployment.
         identity = node if inspect.isclass(deployment.func_or_class) else deployment
@@ -116,9 +115,9 @@ class _Builder:
             arguments = substitute((node._args, dict(node._kwargs)), GraphNode, self._argument)
             self._path.pop()
             uses = tuple(dict.fromkeys(self._uses.pop()))
-            spec = _describe(DeploymentKey(self._app, name), deployment, arguments, uses)
+            spec = _describe(DeploymentKey(self.app, name), deployment, arguments, uses)
             twins = sum(other.version == spec.version for other in self.specs.values())
-            pinned = DeploymentKey(self._app, deployment.name, f"{spec.version}-{twins}")
+            pinned = DeploymentKey(self.app, deployment.name, f"{spec.version}-{twins}")
             self.specs[identity] = replace(spec, pinned=pinned)
         self._uses[-1].append(self.specs[identity].key.deployment)
         return self.specs[identity]
@@ -136,7 +135,7 @@ class _Builder:
                 return Placeholder(sources.setdefault(source, len(sources)))
             return self.handle(each)
 
-        spec = self._spec(node.application)
+        spec = self.add(node.application)
         self._enter(node)
         args, kwargs = substitute((node.args, dict(node.kwargs)), GraphNode, gap)
         self._path.pop()
@@ -193,7 +192,7 @@ def _describe(
         sorted(options.ray_actor_options.items()),
         options.device,
         options.max_replicas_per_node,
-        options.stage,
+        deployment._traits.plan,
     )
     return DeploymentSpec(
         key,
@@ -202,7 +201,7 @@ def _describe(
         None if config is None else dumps(config, f"the user_config of {name}"),
         fingerprint((deployment.name, *fixed, config is None)),
         pinned=key,
-        is_model=bool(method_of(target, RESUMABLE) and target.__module__.startswith("headway.")),
+        traits=deployment._traits,
         checks_health=bool(method_of(target, "check_health")),
         takes_http=_style(target) == "asgi",
         uses=uses,

@@ -92,8 +92,8 @@ def _place(layers: Sequence[int] | None, nodes: Sequence[str]) -> str:
 
 
 def _replicas(spec: DeploymentSpec) -> str:
-    if stage := spec.options.stage:
-        return _place(stage.layers, stage.nodes)
+    if spec.traits.nodes:
+        return _place(spec.traits.status.get("layers"), spec.traits.nodes)
     if scaling := spec.options.autoscaling_config:
         return f" ({scaling.min_replicas} to {scaling.max_replicas} replicas)"
     return f" ({spec.options.num_replicas} replicas)" if spec.options.num_replicas > 1 else ""

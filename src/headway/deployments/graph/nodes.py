@@ -8,9 +8,11 @@ from functools import partial
 from typing import Any, NoReturn, Self
 
 from headway.deployments.options import DeploymentOptions
+from headway.deployments.specs import DeploymentTraits
 from headway.runtime.core.batch_pool import batch_function
 from headway.runtime.core.signatures import bare_signature, class_attribute
-from headway.scheduling.tokens.split import StagePlan
+
+_USER_TRAITS = DeploymentTraits()
 
 
 def deployment(target: Any = None, /, **options: Any) -> Any:
@@ -23,10 +25,16 @@ def deployment(target: Any = None, /, **options: Any) -> Any:
 
 
 class Deployment:
-    def __init__(self, target: Callable[..., Any], options: DeploymentOptions) -> None:
+    def __init__(
+        self,
+        target: Callable[..., Any],
+        options: DeploymentOptions,
+        traits: DeploymentTraits = _USER_TRAITS,
+    ) -> None:
         self.__doc__ = target.__doc__
         self.func_or_class = target
         self._settings = options
+        self._traits = traits
 
     @property
     def name(self) -> str:
@@ -117,15 +125,6 @@ class CallNode(GraphNode):
     method: str
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
-
-
-@dataclass(frozen=True, eq=False)
-class Stages(GraphNode):
-    """A split model's stages, which are laid out only when their app is built. They arrive as keys
-    to their own version."""
-
-    bind: Callable[[str, list[StagePlan]], list[Application]]
-    """Takes the app's name, and the stages that the app has so far."""
 
 
 class InputNode(GraphNode):

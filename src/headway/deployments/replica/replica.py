@@ -19,7 +19,7 @@ from headway.deployments.graph.execution import (
 from headway.deployments.replica.context import ReplicaContext, ThisProcess
 from headway.deployments.replica.invocation import Invoker
 from headway.deployments.routing.handle import HTTP
-from headway.deployments.specs import DeploymentSpec
+from headway.deployments.specs import DeploymentSpec, Metadata
 from headway.device.timeline import Timeline, read_timelines
 from headway.runtime.core import local_pools
 from headway.runtime.routing import RoutedActor
@@ -35,7 +35,7 @@ _UNLIMITED = 10**9
 class ReplicaInfo(NamedTuple):
     pid: int
     node: str
-    card: dict[str, Any] | None
+    metadata: Metadata | None
 
 
 class Replica(RoutedActor):
@@ -52,7 +52,7 @@ class Replica(RoutedActor):
     async def start(self, spec: DeploymentSpec, serial: int) -> ReplicaInfo:
         adopt_urgency(DEFAULT_URGENCY)
         self._name = spec.key.deployment
-        self._is_model, self._is_stage = spec.is_model, spec.options.stage is not None
+        self._traits = spec.traits
         ThisProcess.replica = ReplicaContext(spec.key.app, self._name, f"{self._name}#{serial}")
         ThisProcess.serial = serial
         turns = None
@@ -81,28 +81,28 @@ class Replica(RoutedActor):
             call = self._method("__call__") if callable(self._instance) else None
             method = await asgi_method(self._instance, call, self._invoker, self._lifespan)
             self._methods[HTTP, True] = method
-        card = self._instance._card() if spec.is_model else None
-        return ReplicaInfo(os.getpid(), current_backend().node, card)
+        metadata = self._instance._metadata() if spec.traits.check_metadata else None
+        return ReplicaInfo(os.getpid(), current_backend().node, metadata)
 
     async def configure(self, spec: DeploymentSpec) -> None:
         if spec.user_config not in (None, self._config):
             self._config = None  # so that the old one is given again if this fails halfway
             await self._call_hook("reconfigure", pickle.loads(spec.user_config or b""))
             self._config = spec.user_config
-        # A model's engine has slots of its own. Sync code with one slot is promised solitude.
-        self.slots.limit = _UNLIMITED if spec.is_model else spec.options.max_ongoing_requests or 0
+        limit = spec.options.max_ongoing_requests or 0
+        self.slots.limit = _UNLIMITED if spec.traits.has_own_queue else limit
+        # With `max_ongoing_requests=1`, sync calls never overlap, even across priority classes.
         self.slots.by_class = self._is_async or self.slots.limit > 1
 
     async def check_health(self) -> None:
         await self._call_hook("check_health")
 
-    async def figures(self) -> StatsSnapshot:
-        """A stage's calls are not requests, and its model counts its work."""
-        reading = StatsSnapshot() if self._is_stage else self.read_stats()
-        if self._is_model:
-            engine: StatsSnapshot = self._instance._figures()
-            reading.increments, reading.kv = reading.increments + engine.increments, engine.kv
-        return reading
+    async def stats(self) -> StatsSnapshot:
+        stats = self.read_stats() if self._traits.counts_calls else StatsSnapshot()
+        if self._traits.has_own_queue:
+            own: StatsSnapshot = self._instance._stats()
+            stats.increments, stats.kv = stats.increments + own.increments, own.kv
+        return stats
 
     async def timelines(self, seconds: float) -> list[Timeline]:
         """Of all the devices of its machine."""

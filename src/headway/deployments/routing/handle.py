@@ -1,22 +1,105 @@
 """Calls a deployment, from a program or from another deployment."""
 
 import sys
-from collections import deque
-from collections.abc import Callable, Generator, Mapping, Sequence
-from contextvars import copy_context
+from collections.abc import Generator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NoReturn, Self
 
-from headway.deployments.prompts import prompt_parts
-from headway.deployments.routing.router import MODEL_TRIES
 from headway.deployments.routing.table_cache import RoutingTableCache, current_table_cache
 from headway.deployments.specs import DeploymentKey
-from headway.exceptions import InvalidRequest, ReplicaDiedError
+from headway.exceptions import InvalidRequest
 from headway.runtime import api
 from headway.runtime.options import MethodOptions
 from headway.runtime.refs import ObjectRef, ObjectRefGenerator
-from headway.scheduling.routing.affinity import PrefixHashes, hash_prefixes
-from headway.urgency import Priority, adopt_urgency
+from headway.urgency import Priority
+
+HTTP = "http:"
+"""The name under which a replica takes ASGI requests."""
+_PLAIN = MethodOptions()
+
+
+class DeploymentHandle:
+    """`handle.remote(...)` calls the deployment, and `handle.method.remote(...)` a method.
+
+    A call takes the current urgency. A handle can be passed to tasks and to other deployments.
+    """
+
+    def __init__(
+        self,
+        key: DeploymentKey,
+        method: str = "__call__",
+        options: MethodOptions = _PLAIN,
+        table_cache: RoutingTableCache | None = None,
+    ) -> None:
+        self._key = key
+        self._method = method
+        self._options = options
+        self._table_cache = table_cache
+
+    @property
+    def app_name(self) -> str:
+        return self._key.app
+
+    @property
+    def deployment_name(self) -> str:
+        return self._key.deployment
+
+    def options(
+        self,
+        *,
+        method_name: str | None = None,
+        stream: bool | None = None,
+        priority: Priority | None = None,
+        timeout: float | None = None,
+        tenant: str | None = None,
+        **others: object,
+    ) -> Self:
+        """A handle whose calls differ in these. `timeout` is in seconds from each call."""
+        options = call_options(self._options, priority, timeout, tenant, others)
+        if stream is not None:
+            options = replace(options, num_returns="streaming" if stream else 1)
+        method = method_name or self._method
+        return type(self)(self._key, method, options, self._table_cache)
+
+    def remote(self, *args: Any, **kwargs: Any) -> Any:
+        """Returns a `DeploymentResponse`, or with `stream=True` a `DeploymentResponseGenerator`."""
+        if DeploymentResponse in map(type, args):
+            args = tuple(map(as_input, args))
+        if kwargs:
+            kwargs = {name: as_input(value) for name, value in kwargs.items()}
+        return self._submit(args, kwargs)
+
+    def __getattr__(self, name: str) -> Self:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        found = vars(self)[name] = self.options(method_name=name)
+        return found
+
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        path = "handle" if self._method == "__call__" else f"handle.{self._method}"
+        raise TypeError(f"a deployment is remote: write {path}.remote(...), not {path}(...)")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._key, self._method, self._options)
+
+    def __repr__(self) -> str:
+        return f"DeploymentHandle({self._key.deployment!r}, app={self._key.app!r})"
+
+    def _submit(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+        result = self._call(self._method, args, kwargs, self._options)
+        if self._options.num_returns == 1:
+            return DeploymentResponse(result)
+        return DeploymentResponseGenerator(result)
+
+    def _call(
+        self, method: str, args: tuple[Any, ...], kwargs: Mapping[str, Any], options: MethodOptions
+    ) -> Any:
+        cache = self._cache()
+        cache.reach(self._key)
+        return cache.backend.call(cache.router(self._key), method, (args, kwargs), options)
+
+    def _cache(self) -> RoutingTableCache:
+        return self._table_cache or current_table_cache()
 
 
 class DeploymentResponse:
@@ -84,174 +167,6 @@ class DeploymentResponseGenerator:
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a stream cannot be passed to another call; pass what it yields")
-
-
-class ModelStream(DeploymentResponseGenerator):
-    """Goes on from where it was if its replica dies.
-
-    A model sends its chunks a step at a time, with a note from which any replica can take over.
-    """
-
-    def __init__(self, start: Callable[[list[Any]], ObjectRefGenerator]) -> None:
-        self._start = start
-        self._notes: list[Any] = []
-        self._chunks = deque[Any]()
-        self._deaths = 0  # since the last step
-        super().__init__(start([]))
-
-    async def next_step(self) -> list[Any]:
-        """The chunks of one step, or none at the end."""
-        while True:
-            try:
-                return self._took(*await super().__anext__())
-            except StopAsyncIteration:
-                return []
-            except ReplicaDiedError as error:
-                self._resume(error)
-
-    def __next__(self) -> Any:
-        while not self._chunks:
-            try:
-                self._chunks += self._took(*super().__next__())
-            except ReplicaDiedError as error:
-                self._resume(error)
-        return self._chunks.popleft()
-
-    async def __anext__(self) -> Any:
-        if not self._chunks:
-            self._chunks += await self.next_step()
-        if not self._chunks:
-            raise StopAsyncIteration
-        return self._chunks.popleft()
-
-    def _took(self, chunks: list[Any], note: Any) -> list[Any]:
-        self._notes.append(note)
-        self._deaths = 0
-        return chunks
-
-    def _resume(self, error: ReplicaDiedError) -> None:
-        self._deaths += 1
-        if self._deaths >= MODEL_TRIES:
-            raise error
-        self._refs = self._start(self._notes)
-
-
-RESUMABLE = "_stream"
-"""The method of a model that `ModelStream` calls."""
-HTTP = "http:"
-"""The name under which a replica takes ASGI requests."""
-_PLAIN = MethodOptions()
-
-
-class DeploymentHandle:
-    """`handle.remote(...)` calls the deployment, and `handle.method.remote(...)` a method.
-
-    A call takes the current urgency. A handle can be passed to tasks and to other deployments.
-    """
-
-    def __init__(
-        self,
-        key: DeploymentKey,
-        is_model: bool = False,
-        method: str = "__call__",
-        options: MethodOptions = _PLAIN,
-        directory: RoutingTableCache | None = None,
-    ) -> None:
-        self._key = key
-        self._is_model = is_model
-        self._method = method
-        self._options = options
-        self._directory = directory
-
-    @property
-    def app_name(self) -> str:
-        return self._key.app
-
-    @property
-    def deployment_name(self) -> str:
-        return self._key.deployment
-
-    def options(
-        self,
-        *,
-        method_name: str | None = None,
-        stream: bool | None = None,
-        priority: Priority | None = None,
-        timeout: float | None = None,
-        tenant: str | None = None,
-        **others: object,
-    ) -> Self:
-        """A handle whose calls differ in these. `timeout` is in seconds from each call."""
-        options = call_options(self._options, priority, timeout, tenant, others)
-        if stream is not None:
-            options = replace(options, num_returns="streaming" if stream else 1)
-        method = method_name or self._method
-        return type(self)(self._key, self._is_model, method, options, self._directory)
-
-    def remote(self, *args: Any, **kwargs: Any) -> Any:
-        """Returns a `DeploymentResponse`, or with `stream=True` a `DeploymentResponseGenerator`."""
-        if DeploymentResponse in map(type, args):
-            args = tuple(map(as_input, args))
-        if kwargs:
-            kwargs = {name: as_input(value) for name, value in kwargs.items()}
-        if self._is_model:
-            body = args[0] | kwargs if args and type(args[0]) is dict else kwargs
-            return self._ask_model(body, args, kwargs)
-        if self._options.num_returns == 1:
-            return DeploymentResponse(self._call(self._method, args, kwargs, self._options))
-        return DeploymentResponseGenerator(self._call(self._method, args, kwargs, self._options))
-
-    def __getattr__(self, name: str) -> Self:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        found = vars(self)[name] = self.options(method_name=name)
-        return found
-
-    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
-        path = "handle" if self._method == "__call__" else f"handle.{self._method}"
-        raise TypeError(f"a deployment is remote: write {path}.remote(...), not {path}(...)")
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return DeploymentHandle, (self._key, self._is_model, self._method, self._options)
-
-    def __repr__(self) -> str:
-        return f"DeploymentHandle({self._key.deployment!r}, app={self._key.app!r})"
-
-    def _call(
-        self, method: str, args: tuple[Any, ...], kwargs: Mapping[str, Any], options: MethodOptions
-    ) -> Any:
-        directory = self._directory or current_table_cache()
-        directory.reach(self._key)
-        return directory.backend.call(directory.router(self._key), method, (args, kwargs), options)
-
-    def _ask_model(
-        self, body: Mapping[str, object], args: tuple[Any, ...], kwargs: Mapping[str, Any]
-    ) -> Any:
-        """`body` is what the arguments say. Its prompt leads the call to a replica that has it."""
-        options = self._options
-        if (self._directory or current_table_cache()).router(self._key).has_choice:
-            options = replace(options, prefix_hashes=hash_prefixes(prompt_parts(body)))
-        if options.num_returns == 1:
-            return DeploymentResponse(self._call(self._method, args, kwargs, options))
-        return self._model_stream(args, kwargs, options.prefix_hashes)
-
-    def _model_stream(
-        self, args: tuple[Any, ...], kwargs: Mapping[str, Any], prefix_hashes: PrefixHashes
-    ) -> ModelStream:
-        """Every attempt has the first one's urgency and arguments, whoever is reading by then."""
-        context, options = (
-            copy_context(),
-            MethodOptions(num_returns="streaming", prefix_hashes=prefix_hashes),
-        )
-        context.run(adopt_urgency, self._options.urgency())
-        put = (self._directory or current_table_cache()).backend.put
-        args = tuple(each if isinstance(each, ObjectRef) else put(each) for each in args)
-        kwargs = {k: v if isinstance(v, ObjectRef) else put(v) for k, v in kwargs.items()}
-        return ModelStream(
-            lambda notes: context.run(
-                self._call, RESUMABLE, (self._method, notes, *args), kwargs, options
-            )
-        )
 
 
 def as_input(value: Any) -> Any:

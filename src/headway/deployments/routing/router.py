@@ -76,12 +76,10 @@ class Backlog:
         self.tell()
 
 
-MODEL_TRIES = 5
-"""How many replicas may die under one call to a model before the call is taken for the cause."""
 REPORT_SECONDS = 0.2
 OVERDUE_SECONDS = 0.5
-"""How long past a call's deadline a model may take to say so itself. After that it may be frozen,
-and the router fails the call."""
+"""How long past a call's deadline a deployment with its own queue may take to fail the call. After
+that its replica may be frozen, so the router fails the call."""
 _EXPECTED = object()
 
 
@@ -198,9 +196,9 @@ class Router:
         ticket.deaths += started
         if started:  # or the lost attempt would count as time in the queue
             call.held_since = None
-        # A model's stream is taken up again by its reader, who knows how far it had come.
-        repeatable = self._target and self._target.is_model and not call.is_stream
-        if started and not (repeatable and ticket.deaths < MODEL_TRIES):
+        # Only its reader knows how far a stream had come, so only the reader can resume it.
+        attempts = self._target.traits.max_attempts if self._target and not call.is_stream else 1
+        if started and ticket.deaths >= attempts:
             died = f"a replica of {self._key.deployment} died during the call"
             self._reject(ticket, ReplicaDiedError(died))
         else:
@@ -227,7 +225,7 @@ class Router:
 
     def _send(self, ticket: Any) -> None:
         deadline = ticket.urgency.deadline
-        if deadline is not None and self._target and self._target.is_model:
+        if deadline is not None and self._target and self._target.traits.has_own_queue:
             expire = partial(self._calls.expire, ticket.item)
             ticket.overdue = self._loop.at(deadline + OVERDUE_SECONDS, expire)
         self._calls.dispatch(ticket.item, self._replicas[ticket.replica.id])

@@ -1,19 +1,20 @@
 """The stages of a split model as deployments. Deploying them imports no engine."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from headway.deployments.graph.build import AppBuilder
 from headway.deployments.graph.nodes import Application, Deployment
 from headway.deployments.graph.pickling import fingerprint
 from headway.deployments.options import DeploymentOptions
 from headway.deployments.routing.table_cache import current_table_cache
+from headway.deployments.specs import DeploymentKey, DeploymentTraits
 from headway.device.machine import available_memory
 from headway.hosting.fingerprints import (
     FileFingerprint,
     call_as_replica,
-    fingerprint_files,
     unchanged,
 )
 from headway.runtime.api.cluster import cluster_status
@@ -24,18 +25,18 @@ _UNLIMITED = 10**6
 
 
 class ModelStage:
-    """`StageHost` describes the methods."""
+    """The deployment of one pipeline stage. It passes every call to `StageHost`."""
 
     def __init__(
         self,
         source: str | Path,
-        stamp: FileFingerprint | None,
+        files: FileFingerprint | None,
         layers: range,
         options: Mapping[str, Any],
     ) -> None:
         from headway.hosting.split.host import StageHost
 
-        with unchanged(source, since=stamp):
+        with unchanged(source, since=files):
             self._host = StageHost(source, layers, options)
 
     async def attach(self, *arguments: Any) -> None:
@@ -48,35 +49,35 @@ class ModelStage:
         await self._host.link(*arguments)
 
 
-def bind_stages(
+def add_stages(
+    builder: AppBuilder,
     source: str | Path,
+    files: FileFingerprint | None,
     count: int,
     engine: Mapping[str, Any],
     model: DeploymentOptions,
     identity: object,
-    app: str,
-    earlier: Sequence[StagePlan],
-) -> list[Application]:
-    """An encoder has none. A running model keeps its split, whose memory would now look taken.
+) -> list[DeploymentKey]:
+    """Plans a model's stages and adds them to the app that is being built. An encoder gets none.
 
-    A stage serves one scheduler, so it must be replaced with it: `identity` is the rest of what
-    tells one version of the scheduler from another.
+    A running model keeps its plan, since a new plan would see the model's own memory as taken.
+    A stage serves one scheduler and must be replaced with it, so `identity` holds whatever else
+    distinguishes one version of the scheduler from another.
     """
-    stamp = fingerprint_files(source, model, sample=True)
-    words = source, stamp, count, sorted(engine.items()), _placement(model), identity, len(earlier)
-    request = fingerprint((app, *words))
-    targets = current_table_cache().fetch().targets if is_initialized() else {}
-    serves = {target.stage: target.in_service for target in targets.values() if target.stage}
-    plans = [plan for plan in serves if serves[plan] and plan.request == request]
+    earlier = [spec.traits.plan for spec in builder.specs.values() if spec.traits.plan]
+    asked = source, files, count, sorted(engine.items()), _placement(model), identity, len(earlier)
+    request = fingerprint((builder.app, *asked))
+    targets = current_table_cache().fetch().targets.values() if is_initialized() else ()
+    in_service = {each.traits.plan: each.in_service for each in targets if each.traits.plan}
+    plans = [plan for plan in in_service if in_service[plan] and plan.request == request]
     if len(plans) != count:
-        free = _free_memory(model, dict.fromkeys(earlier, False) | serves)
+        free = _free_memory(model, dict.fromkeys(earlier, False) | in_service)
         needs_gpu = bool(model.actor_options().num_gpus)
-        asked = request, source, count, model.num_replicas, engine, free, needs_gpu
-        node = stamp.node if stamp else None  # which is known to have the files
-        plans = call_as_replica(model, node, _plan, *asked) if is_initialized() else _plan(*asked)
-    plans.sort(key=lambda plan: plan.layers.start)
-    stages = []
-    for index, plan in enumerate(plans):
+        args = request, source, count, model.num_replicas, engine, free, needs_gpu
+        node = files.node if files else None  # which is known to have the files
+        plans = call_as_replica(model, node, _plan, *args) if is_initialized() else _plan(*args)
+    keys = []
+    for index, plan in enumerate(sorted(plans, key=lambda plan: plan.layers.start)):
         options = DeploymentOptions(
             name=f"{model.name}/stage-{index}",
             num_replicas=model.num_replicas,
@@ -84,16 +85,24 @@ def bind_stages(
             ray_actor_options=model.ray_actor_options,
             graceful_shutdown_timeout_s=0,  # the scheduler has drained by then
             max_ongoing_requests=_UNLIMITED,
-            stage=plan,
+        )
+        traits = DeploymentTraits(
+            is_built_in=True,
+            counts_calls=False,  # they are not requests, and the scheduler counts the work
+            nodes=plan.nodes,
+            memory=plan.memory,
+            status={"layers": [plan.layers[0], plan.layers[-1]]},
+            plan=plan,
         )
         own = {**engine, "device": plan.device, "kv_cache_memory": plan.kv_cache_memory}
-        arguments = source, stamp, plan.layers, own
-        stages.append(Application(Deployment(ModelStage, options), arguments, {}))
-    return stages
+        arguments = source, files, plan.layers, own
+        stage = Application(Deployment(ModelStage, options, traits), arguments, {})
+        keys.append(builder.add(stage).pinned)
+    return keys
 
 
 def scheduler_options(model: DeploymentOptions) -> DeploymentOptions:
-    """Resources and limits by node are the stages'."""
+    """The scheduler needs no resources and no limit by node. Those options apply to the stages."""
     environment = {"runtime_env": model.ray_actor_options.get("runtime_env")}
     return replace(model, ray_actor_options=environment, max_replicas_per_node=None)
 
@@ -110,11 +119,11 @@ def _plan(*arguments: Any) -> list[StagePlan]:
 
 
 def _free_memory(model: DeploymentOptions, others: Mapping[StagePlan, bool]) -> dict[str, int]:
-    """Of each node with the resources for a stage. `others` tells which plans have been met."""
-    if not is_initialized():  # it is only being drawn
+    """By node, among those that could hold a stage. `others` says of each plan whether it runs."""
+    if not is_initialized():  # the app is only being drawn
         return {"any node": AMPLE}
     if not current_backend().is_cluster:
-        promised = sum(plan.memory * len(plan.nodes) for plan, met in others.items() if not met)
+        promised = sum(plan.memory * len(plan.nodes) for plan, runs in others.items() if not runs)
         return {"this machine": max(0, available_memory() - promised)}
     needs, free = model.actor_options().demand.amounts(), {}
     for node in cluster_status()["nodes"]:

@@ -221,7 +221,7 @@ class SplitPipeline:
         if self._known == chain.breaks or time.monotonic() - chain.broken_at < self._timeout:
             return
         if missing := chain.missing():
-            ranges = [each.stage.layers for each in missing if each.stage]
+            ranges = [each.traits.plan.layers for each in missing]
             layers = " and ".join(f"{each[0]} to {each[-1]}" for each in ranges)
             cause = next(filter(None, (each.problem for each in missing)), None)
             raise DeploymentUnavailableError(

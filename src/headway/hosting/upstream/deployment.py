@@ -14,13 +14,16 @@ from headway.deployments.routing.table_cache import current_table_cache
 from headway.deployments.specs import DeploymentKey
 from headway.exceptions import UpstreamError
 from headway.hosting.catalogue import listed_id
+from headway.hosting.handle import MODEL_TRAITS
 from headway.hosting.semaphore import until_deadline
 from headway.hosting.upstream.client import UpstreamAddress, UpstreamClient
 from headway.hosting.upstream.gate import ThrottleGate, UpstreamMeter
 from headway.hosting.upstream.replies import output_tokens, read_reply
 from headway.hosting.upstream.retries import ErrorClassifier
+from headway.protocols.dialects import dialect_at
 from headway.protocols.parsing import Json, parse_json
 from headway.protocols.routes import ROUTES
+from headway.runtime.routing import PlainItem
 from headway.scheduling.starvation import Starvation
 from headway.scheduling.tokens.limits import SchedulerPolicy
 from headway.scheduling.upstream.limits import LARGEST_SIZE, UpstreamRequest
@@ -114,7 +117,7 @@ def bind_upstream(
         health_check_period_s=HEALTH_SECONDS,
     )
     arguments = UpstreamAddress.parse(url, api_key), starvation_seconds, starvation_share
-    return Application(bound, arguments, {})
+    return Application(Deployment(Upstream, bound._settings, MODEL_TRAITS), arguments, {})
 
 
 class Upstream:
@@ -137,18 +140,19 @@ class Upstream:
         return await self._relay.respond(method, raw), 0
 
     async def _stream(
-        self, method: str, notes: list[Any], raw: bytes
-    ) -> AsyncIterator[tuple[list[Json], None]]:
-        if notes:
+        self, method: str, records: list[Any], as_events: bool, raw: bytes
+    ) -> AsyncIterator[PlainItem]:
+        if records:
             raise UpstreamError("the stream was lost with its replica, and cannot be taken up")
+        dialect = dialect_at(ROUTES[method].path)
         async with aclosing(self._relay.stream(method, raw)) as steps:
             async for chunks in steps:
-                yield chunks, None
+                yield PlainItem((dialect.encode(chunks) if as_events else chunks, None))
 
-    def _figures(self) -> StatsSnapshot:
+    def _stats(self) -> StatsSnapshot:
         return StatsSnapshot(self._relay.sheet.increments())
 
-    def _card(self) -> Json:
+    def _metadata(self) -> Json:
         now = time.time()
         common = {
             "kind": None,
@@ -174,5 +178,5 @@ def _first_listed() -> dict[str, float]:
         .fetch()
         .targets.get(DeploymentKey(context.app_name, context.deployment))
     )
-    cards = target.card.get("models", []) if target and target.card else []
+    cards = target.metadata["models"] if target and target.metadata else []
     return {card["id"]: card["created"] for card in cards}

@@ -1,4 +1,4 @@
-"""What the bodies of language models share. `SamplingParams` checks the ranges."""
+"""The fields that chat and plain completions share. `SamplingParams` checks their ranges."""
 
 from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal, NotRequired
@@ -16,7 +16,7 @@ from headway.engine.params import SamplingParams
 from headway.engine.structured_outputs import StructuredOutputsParams
 from headway.exceptions import InvalidRequest, renamed_fields
 from headway.protocols.body import Body, Fields, Unsupported
-from headway.protocols.openai.choices import Choice, Envelope, Generation
+from headway.protocols.openai.choices import Choice, ChoicesRenderer, Envelope
 from headway.protocols.parsing import (
     FAIL_FAST,
     Json,
@@ -27,6 +27,7 @@ from headway.protocols.parsing import (
     expects,
 )
 
+# Fields of OpenAI and vLLM that would change the result, and that Headway does not implement.
 _IN_BOTH: Unsupported = {
     "allowed_token_ids": (),
     "bad_words": (),
@@ -98,7 +99,9 @@ class StructuredOutputs(Fields):
     grammar: str | None = None
 
 
-class ShapedBody(Body):
+class StructuredBody(Body):
+    """The fields that ask for structured output: OpenAI's, and vLLM's old and new ones."""
+
     response_format: ResponseFormat = ResponseFormat()
     structured_outputs: StructuredOutputs = StructuredOutputs()
     guided_json: Schema | None = None
@@ -108,35 +111,41 @@ class ShapedBody(Body):
 
     @property
     def has_grammar(self) -> bool:
-        return bool(self._shapes())
+        return bool(self._constraints())
 
     @property
-    def shape_field(self) -> str:
-        """The one that an error about the shape should name."""
-        return next(iter(self._shapes()), "structured_outputs")
+    def structured_field(self) -> str:
+        """The field that an error about the structured output should name."""
+        return next(iter(self._constraints()), "structured_outputs")
 
-    def shape(self) -> StructuredOutputsParams | None:
-        shapes = self._shapes()
-        if len(shapes) > 1:
-            raise InvalidRequest(f"give only one of {' and '.join(shapes)}", self.shape_field)
-        with renamed_fields({"structured_outputs": self.shape_field}):
-            return StructuredOutputsParams(**shapes[self.shape_field]) if shapes else None
+    def structured_params(self) -> StructuredOutputsParams | None:
+        constraints = self._constraints()
+        if len(constraints) > 1:
+            raise InvalidRequest(
+                f"give only one of {' and '.join(constraints)}", self.structured_field
+            )
+        with renamed_fields({"structured_outputs": self.structured_field}):
+            return (
+                StructuredOutputsParams(**constraints[self.structured_field])
+                if constraints
+                else None
+            )
 
-    def _shapes(self) -> dict[str, dict[str, Any]]:
-        shapes: dict[str, dict[str, Any]] = {}
+    def _constraints(self) -> dict[str, dict[str, Any]]:
+        constraints: dict[str, dict[str, Any]] = {}
         if self.response_format.type == "json_object":
-            shapes["response_format"] = {"json_object": True}
+            constraints["response_format"] = {"json_object": True}
         elif self.response_format.type == "json_schema":
             if (schema := (self.response_format.json_schema or {}).get("schema")) is None:
                 field = "response_format.json_schema.schema"
                 raise InvalidRequest(f"{field} is required", field)
-            shapes["response_format"] = {"json": schema}
+            constraints["response_format"] = {"json": schema}
         if given := self.structured_outputs.model_dump(by_alias=True, exclude_defaults=True):
-            shapes["structured_outputs"] = given
+            constraints["structured_outputs"] = given
         for kind in _GUIDED:
             if (value := getattr(self, f"guided_{kind}")) is not None:
-                shapes[f"guided_{kind}"] = {kind: value}
-        return shapes
+                constraints[f"guided_{kind}"] = {kind: value}
+        return constraints
 
 
 @with_config(ConfigDict(extra="allow", strict=True))
@@ -164,7 +173,7 @@ def _parse_bias(bias: dict[Any, float]) -> dict[int, float]:
     return {int(token): value for token, value in bias.items()}
 
 
-class GenerationBody(ShapedBody):
+class GenerationBody(StructuredBody):
     """What chat and plain completions have in common."""
 
     stream: bool = False
@@ -195,7 +204,7 @@ class GenerationBody(ShapedBody):
         prompt_logprobs: int | None = None,
         thinking_token_budget: int | None = None,
     ) -> SamplingParams:
-        """The arguments are what each format spells in its own way."""
+        """The arguments are the settings that each route names differently."""
         return SamplingParams(
             n=self.n,
             max_tokens=max_tokens,
@@ -213,14 +222,11 @@ class GenerationBody(ShapedBody):
             ignore_eos=self.ignore_eos,
             logprobs=logprobs,
             prompt_logprobs=prompt_logprobs,
-            structured_outputs=self.shape(),
+            structured_outputs=self.structured_params(),
             thinking_token_budget=thinking_token_budget,
         )
 
-    def generation(self, envelope: Envelope, choices: Sequence[Choice]) -> Generation:
-        return Generation(
-            envelope,
-            choices,
-            n=self.n,
-            include_usage=self.stream_options.include_usage,
+    def renderer(self, envelope: Envelope, choices: Sequence[Choice]) -> ChoicesRenderer:
+        return ChoicesRenderer(
+            envelope, choices, n=self.n, include_usage=self.stream_options.include_usage
         )

@@ -13,10 +13,9 @@ from headway.engine.messages import Delta, Request
 from headway.exceptions import InvalidRequest, renamed_fields
 from headway.protocols.body import Unsupported
 from headway.protocols.openai.bodies import IN_CHAT, GenerationBody, Messages
-from headway.protocols.openai.choices import Envelope, Generation, chat_logprobs
+from headway.protocols.openai.choices import ChoicesRenderer, Envelope, chat_logprobs
 from headway.protocols.openai.tools import ToolChoice, Tools, tool_use
 from headway.protocols.parsing import Json, Whole
-from headway.protocols.renderer import ReplyIdentity
 from headway.urgency import Urgency
 
 _ENVELOPE = Envelope("chatcmpl-", whole="chat.completion", chunk="chat.completion.chunk")
@@ -48,12 +47,12 @@ class ChatBody(GenerationBody):
     def count_tokens(self, input_processor: InputProcessor) -> int:
         return len(self._prompt(input_processor).tokens)
 
-    def prepare(self, input_processor: InputProcessor, urgency: Urgency) -> Generation:
+    def prepare(self, input_processor: InputProcessor, urgency: Urgency) -> ChoicesRenderer:
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequest("top_logprobs needs logprobs to be true", "top_logprobs")
         limit = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
         names = {"max_tokens": limit, "logprobs": "top_logprobs"}
-        with renamed_fields(names | {"structured_outputs": self.shape_field}):
+        with renamed_fields(names | {"structured_outputs": self.structured_field}):
             params = self.sampling_params(
                 max_tokens=getattr(self, limit),
                 logprobs=self.top_logprobs if self.logprobs else None,
@@ -62,12 +61,12 @@ class ChatBody(GenerationBody):
             prompt = self._prompt(input_processor)
             requests = input_processor.requests(prompt, params, urgency)
         choices = [
-            ChatChoice(
+            _ChatChoice(
                 index, request, input_processor.tokenizer, ReplyParser(prompt, streams=self.stream)
             )
             for index, request in enumerate(requests)
         ]
-        return self.generation(_ENVELOPE, choices)
+        return self.renderer(_ENVELOPE, choices)
 
     def _prompt(self, input_processor: InputProcessor) -> ChatPrompt:
         variables: Json = {}
@@ -82,7 +81,9 @@ class ChatBody(GenerationBody):
         )
 
 
-class ChatChoice:
+class _ChatChoice:
+    """One choice of a chat's reply, split into text, reasoning and tool calls."""
+
     def __init__(
         self, index: int, request: Request, tokenizer: Tokenizer, reader: ReplyParser
     ) -> None:
@@ -105,18 +106,18 @@ class ChatChoice:
             "finish_reason": None,
         }
 
-    def chunk(self, delta: Delta, stamp: ReplyIdentity) -> Json:
-        return self._entry("delta", self._read((delta,), stamp) or {"content": ""}, (delta,))
+    def chunk(self, delta: Delta, reply_id: str) -> Json:
+        return self._entry("delta", self._read((delta,), reply_id) or {"content": ""}, (delta,))
 
-    def whole(self, deltas: Sequence[Delta], stamp: ReplyIdentity) -> Json:
-        fields = self._read(deltas, stamp)
+    def whole(self, deltas: Sequence[Delta], reply_id: str) -> Json:
+        fields = self._read(deltas, reply_id)
         for call in fields.get("tool_calls", ()):
             del call["index"]
         content = None if "tool_calls" in fields else ""
         message = {"role": "assistant", "content": content, "refusal": None, **fields}
         return self._entry("message", message, deltas)
 
-    def _read(self, deltas: Sequence[Delta], stamp: ReplyIdentity) -> Json:
+    def _read(self, deltas: Sequence[Delta], reply_id: str) -> Json:
         thought, text, calls = "", "", dict[int, Json]()
         for delta in deltas:
             for part in self._reader.read(delta.text, is_last=delta.is_last):
@@ -128,7 +129,7 @@ class ChatChoice:
                     case ToolCallStart():
                         self._last_call += 1
                         calls[self._last_call] = {
-                            "id": f"call_{stamp.token}_{self._index}_{self._last_call}",
+                            "id": f"call_{reply_id}_{self._index}_{self._last_call}",
                             "type": "function",
                             "function": {"name": part.name, "arguments": ""},
                         }

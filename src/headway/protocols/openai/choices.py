@@ -1,17 +1,17 @@
 """Renders a reply that is a list of choices, as chat and plain completions are, with logprobs."""
 
 import codecs
-from collections.abc import AsyncGenerator, Iterable, Sequence
-from contextlib import aclosing
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Protocol
 
 from headway.backends.sampling import TokenLogprobs
 from headway.checkpoints.tokenizer import Tokenizer
 from headway.engine.messages import Delta, Request
-from headway.engine.request_limits import prompt_logprob_values
 from headway.protocols.parsing import Json
-from headway.protocols.renderer import LanguageModel, Reply, ReplyIdentity
+from headway.protocols.renderer import ReplyIdentity, ReplyRenderer
 
 
 class Choice(Protocol):
@@ -26,77 +26,70 @@ class Choice(Protocol):
     def opening(self) -> Json | None:
         """What a stream says about this choice before its first delta, if anything."""
 
-    def chunk(self, delta: Delta, stamp: ReplyIdentity) -> Json: ...
+    def chunk(self, delta: Delta, reply_id: str) -> Json: ...
 
-    def whole(self, deltas: Sequence[Delta], stamp: ReplyIdentity) -> Json: ...
+    def whole(self, deltas: Sequence[Delta], reply_id: str) -> Json: ...
 
 
 @dataclass(frozen=True)
 class Envelope:
-    """How a format labels its replies."""
+    """The prefix of a reply's `id`, and its `object` when it is whole and when it is a chunk."""
 
     id_prefix: str
     whole: str
     chunk: str
 
 
-class Generation(Reply):
+class ChoicesRenderer(ReplyRenderer):
     def __init__(
-        self,
-        envelope: Envelope,
-        choices: Sequence[Choice],
-        *,
-        n: int,
-        include_usage: bool,
+        self, envelope: Envelope, choices: Sequence[Choice], *, n: int, include_usage: bool
     ) -> None:
         """`choices` holds `n` in a row for each prompt."""
+        self.requests = [choice.request for choice in choices]
+        self.usage = _Usage(self.requests[::n])
         self._envelope = envelope
         self._choices = {choice.request.id: choice for choice in choices}
-        self._requests = [choice.request for choice in choices]
         self._include_usage = include_usage
-        self._usage = _Usage(self._requests[::n])
-        self.prompt_tokens = self._usage.prompt_tokens
-        self.prompt_logprob_values = prompt_logprob_values(self._requests)
+        self._openings = [entry for choice in choices if (entry := choice.opening())]
+        self._collected = defaultdict[str, list[Delta]](list)  # by unfinished request
+        self._finished: dict[str, Json] = {}  # by request
 
-    async def whole(self, engine: LanguageModel, stamp: ReplyIdentity) -> Json:
-        head = self._head(self._envelope.whole, stamp)
-        pending: dict[str, list[Delta]] = {request_id: [] for request_id in self._choices}
-        finished: dict[str, Json] = {}
-        async with aclosing(engine.generate(self._requests)) as arrivals:
-            async for deltas in arrivals:
-                self._usage.count(deltas)
-                for delta in deltas:
-                    request_id = delta.request_id
-                    pending[request_id].append(delta)
-                    if delta.is_last:
-                        choice = self._choices[request_id]
-                        finished[request_id] = choice.whole(pending.pop(request_id), stamp)
-        choices = [finished[request_id] for request_id in self._choices]
-        return {**head, "choices": choices, "usage": self._usage.render(self._choices.values())}
+    def start(self, identity: ReplyIdentity) -> None:
+        self._reply_id = identity.id
+        self._head = {
+            "id": self._envelope.id_prefix + identity.id,
+            "object": self._envelope.chunk,
+            "created": identity.created,
+            "model": identity.model,
+        }
 
-    async def chunks(
-        self, engine: LanguageModel, stamp: ReplyIdentity
-    ) -> AsyncGenerator[list[Json], None]:
-        head = self._head(self._envelope.chunk, stamp)
-        if self._include_usage:
-            head["usage"] = None
-        choices = self._choices
-        entries = [entry for choice in choices.values() if (entry := choice.opening())]
-        async with aclosing(engine.generate(self._requests)) as arrivals:
-            async for deltas in arrivals:
-                self._usage.count(deltas)
-                entries += [choices[delta.request_id].chunk(delta, stamp) for delta in deltas]
-                yield [{**head, "choices": [entry]} for entry in entries]
-                entries = []
-        if self._include_usage:
-            yield [{**head, "choices": [], "usage": self._usage.render(self._choices.values())}]
+    def chunks(self, deltas: Sequence[Delta]) -> list[Json]:
+        head = self._head | {"usage": None} if self._include_usage else self._head
+        entries, self._openings = self._openings, []
+        for delta in deltas:
+            self.usage.count(delta)
+            entries.append(self._choices[delta.request_id].chunk(delta, self._reply_id))
+        chunks = [{**head, "choices": [entry]} for entry in entries]
+        if self._include_usage and self.usage.num_finished == len(self.requests):
+            usage = self.usage.render(self._choices.values())
+            chunks.append({**head, "choices": [], "usage": usage})
+        return chunks
 
-    def _head(self, kind: str, stamp: ReplyIdentity) -> Json:
-        return {
-            "id": self._envelope.id_prefix + stamp.token,
-            "object": kind,
-            "created": stamp.created,
-            "model": stamp.model,
+    def collect(self, deltas: Sequence[Delta]) -> None:
+        """Renders each choice as it ends, so that a large reply does not stall the event loop."""
+        for delta in deltas:
+            self.usage.count(delta)
+            self._collected[id := delta.request_id].append(delta)
+            if delta.is_last:
+                self._finished[id] = self._choices[id].whole(
+                    self._collected.pop(id), self._reply_id
+                )
+
+    def whole(self) -> Json:
+        return self._head | {
+            "object": self._envelope.whole,
+            "choices": [self._finished[request_id] for request_id in self._choices],
+            "usage": self.usage.render(self._choices.values()),
         }
 
 
@@ -105,16 +98,18 @@ class _Usage:
 
     def __init__(self, one_for_each_prompt: Sequence[Request]) -> None:
         self.prompt_tokens = sum(len(request.prompt) for request in one_for_each_prompt)
+        self.num_finished = 0
         self._unseen = {request.id for request in one_for_each_prompt}
         self._cached_tokens = 0
         self._completion_tokens = 0
 
-    def count(self, deltas: Sequence[Delta]) -> None:
-        for delta in deltas:
-            self._completion_tokens += delta.token is not None
-            if delta.request_id in self._unseen:  # later deltas may be another replica's
-                self._unseen.remove(delta.request_id)
-                self._cached_tokens += delta.cached_tokens
+    def count(self, delta: Delta) -> None:
+        self._completion_tokens += delta.token is not None
+        self.num_finished += delta.finish_reason is not None
+        # Only a request's first delta counts, since a resumed one reports another replica's cache.
+        if delta.request_id in self._unseen:
+            self._unseen.remove(delta.request_id)
+            self._cached_tokens += delta.cached_tokens
 
     def render(self, choices: Iterable[Choice]) -> Json:
         return {
@@ -168,16 +163,16 @@ class LogprobColumns:
         """Nothing predicts a prompt's first token, so `entries` starts at its second."""
         pieces = [self._decoder.decode(self._tokenizer.token_bytes(token)) for token in tokens]
         self._decoder.reset()
-        # The tokens may spell more than was sent: a BOS, or a space before the first word.
+        # The tokens may decode to more than was sent: a BOS, or a space before the first word.
         offset = -max("".join(pieces).find(text), 0)
-        for token, entry, piece in zip(tokens, [None, *entries], pieces, strict=True):
+        for token, entry, piece in zip_longest(tokens, [None, *entries], pieces):
             self._rows.append((token, entry, min(max(offset, 0), len(text))))
             offset += len(piece)
         self._offset = len(text)
 
-    def add_output(self, entry: TokenLogprobs) -> None:
-        self._rows.append((entry.token, entry, self._offset))
-        self._offset += len(self._decoder.decode(_reply_bytes(self._tokenizer, entry.token)))
+    def add_output(self, token: int, entry: TokenLogprobs | None) -> None:
+        self._rows.append((token, entry, self._offset))
+        self._offset += len(self._decoder.decode(_reply_bytes(self._tokenizer, token)))
 
     def take(self) -> Json:
         """The rows added since the last call."""

@@ -13,9 +13,8 @@ from headway.engine.request_limits import check_together
 from headway.exceptions import InvalidRequest, renamed_fields
 from headway.protocols.body import Unsupported
 from headway.protocols.openai.bodies import IN_COMPLETIONS, GenerationBody
-from headway.protocols.openai.choices import Envelope, Generation, LogprobColumns
+from headway.protocols.openai.choices import ChoicesRenderer, Envelope, LogprobColumns
 from headway.protocols.parsing import FAIL_FAST, MAX_VALUES, Json, Strings, TokenIds, Whole, expects
-from headway.protocols.renderer import ReplyIdentity
 from headway.urgency import Urgency
 
 MAX_CHOICES = 1024
@@ -47,7 +46,7 @@ class CompletionBody(GenerationBody):
     logprobs: Annotated[Whole | None, BeforeValidator(_false_as_none)] = None
     add_special_tokens: bool = True
 
-    def prepare(self, input_processor: InputProcessor, urgency: Urgency) -> Generation:
+    def prepare(self, input_processor: InputProcessor, urgency: Urgency) -> ChoicesRenderer:
         with renamed_fields({"prompt_logprobs": "logprobs"}):
             params = self.sampling_params(
                 max_tokens=self.max_tokens,
@@ -72,7 +71,7 @@ class CompletionBody(GenerationBody):
                 for index, request in enumerate(requests, len(choices))
             ]
         check_together([choice.request for choice in choices])
-        return self.generation(_ENVELOPE, choices)
+        return self.renderer(_ENVELOPE, choices)
 
     def _prompts(self) -> list[Prompt]:
         if isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int):
@@ -103,7 +102,7 @@ class CompletionBody(GenerationBody):
         if isinstance(prompt, str) and not self.add_special_tokens:
             prompt = input_processor.tokenize_prompt(prompt, "prompt", add_special_tokens=False)
         with renamed_fields(
-            {"structured_outputs": self.shape_field, "prompt_logprobs": "logprobs"}
+            {"structured_outputs": self.structured_field, "prompt_logprobs": "logprobs"}
         ):
             return input_processor.requests(prompt, params, urgency)
 
@@ -126,10 +125,10 @@ class _CompletionChoice:
     def opening(self) -> None:
         return None
 
-    def chunk(self, delta: Delta, stamp: ReplyIdentity) -> Json:
-        return self.whole((delta,), stamp)
+    def chunk(self, delta: Delta, reply_id: str) -> Json:
+        return self.whole((delta,), reply_id)
 
-    def whole(self, deltas: Sequence[Delta], stamp: ReplyIdentity) -> Json:
+    def whole(self, deltas: Sequence[Delta], reply_id: str) -> Json:
         echo, self._echo = self._echo, None
         return {
             "index": self._index,
@@ -144,6 +143,6 @@ class _CompletionChoice:
         if echo is not None:
             self._logprobs.add_prompt(echo, self.request.prompt, deltas[0].prompt_logprobs or ())
         for delta in deltas:
-            if delta.logprobs is not None:
-                self._logprobs.add_output(delta.logprobs)
+            if delta.token is not None:
+                self._logprobs.add_output(delta.token, delta.logprobs)
         return self._logprobs.take()

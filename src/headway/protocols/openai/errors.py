@@ -31,7 +31,7 @@ class NotFound(InvalidRequest):
 
 
 class Conflict(InvalidRequest):
-    """A request came too late for the state of what it names."""
+    """The file or batch that a request names is no longer in a state that allows it."""
 
 
 class UpstreamNotReady(UpstreamError):
@@ -47,7 +47,7 @@ class ErrorReply:
 
     @classmethod
     def of(cls, error: HeadwayError) -> "ErrorReply":
-        """The text of a user's own exception is not for their clients."""
+        """An exception in a user's code becomes `FAILED`, so that clients never see its text."""
         if isinstance(error, RayTaskError):
             cause = error.cause
             return cls.of(cause) if isinstance(cause, HeadwayError) else FAILED

@@ -13,11 +13,11 @@ from headway.protocols.openai.tools import MAX_TOOLS, ToolName
 from headway.protocols.parsing import FAIL_FAST, Json, StringOrStrings, Strings, Whole, expects
 from headway.protocols.renderer import ReplyIdentity
 from headway.protocols.translation import (
-    Outcome,
+    MessageBuilder,
+    ReplySummary,
     Segment,
     TranslatedBody,
-    TranslatedReply,
-    Turns,
+    TranslatedRenderer,
     string_at,
     typed_parts,
     unsupported_type,
@@ -26,7 +26,7 @@ from headway.urgency import Urgency
 from headway.validation.values import refusal
 
 _LOGPROBS = "message.output_text.logprobs"
-_SPELLINGS = {
+_FIELD_NAMES = {
     "messages": "input",
     "max_tokens": "max_output_tokens",
     "response_format": "text.format",
@@ -43,7 +43,7 @@ class NamedFunction(Fields):
     type: Annotated[Literal["function"], expects("function, as no other tool is supported")]
     name: ToolName
 
-    def in_chat(self) -> Json:
+    def to_chat(self) -> Json:
         return {"function": dict(self)}
 
 
@@ -58,8 +58,8 @@ class AllowedFunctions(Fields):
     mode: Literal["auto", "required"] = "auto"
     tools: Annotated[list[NamedFunction], Field(min_length=1), FAIL_FAST]
 
-    def in_chat(self) -> Json:
-        allowed = {"mode": self.mode, "tools": [tool.in_chat() for tool in self.tools]}
+    def to_chat(self) -> Json:
+        allowed = {"mode": self.mode, "tools": [tool.to_chat() for tool in self.tools]}
         return {"type": self.type, "allowed_tools": allowed}
 
 
@@ -77,7 +77,7 @@ class TextFormat(Fields):
     strict: bool | None = None
     """The schema is always enforced."""
 
-    def in_chat(self) -> Json:
+    def to_chat(self) -> Json:
         if self.type == "json_schema" and self.schema_ is None:
             raise InvalidRequest("text.format.schema is required", "text.format.schema")
         return {"type": self.type, "json_schema": {"schema": self.schema_}}
@@ -133,23 +133,23 @@ class ResponsesBody(TranslatedBody):
     def has_grammar(self) -> bool:
         return bool(self.tools) or self.text.format.type != "text"
 
-    def prepare(self, input_processor: InputProcessor, urgency: Urgency) -> TranslatedReply:
+    def prepare(self, input_processor: InputProcessor, urgency: Urgency) -> TranslatedRenderer:
         if _LOGPROBS in self.include:
             raise InvalidRequest(f"include asks for {_LOGPROBS}, which is not supported", "include")
-        turns, choice = read_input(self.instructions, self.input), self.tool_choice
-        with renamed_fields(_SPELLINGS), turns.located():
+        builder, choice = read_input(self.instructions, self.input), self.tool_choice
+        with renamed_fields(_FIELD_NAMES), builder.locating_errors():
             chat = self.chat_body(
-                messages=turns.messages,
+                messages=builder.messages,
                 max_tokens=self.max_output_tokens,
                 stop=self.stop,
-                tools=[tool.in_chat() for tool in self.tools],
-                tool_choice=choice if isinstance(choice, str) else choice.in_chat(),
+                tools=[tool.to_chat() for tool in self.tools],
+                tool_choice=choice if isinstance(choice, str) else choice.to_chat(),
                 parallel_tool_calls=self.parallel_tool_calls,
-                response_format=self.text.format.in_chat(),
+                response_format=self.text.format.to_chat(),
                 reasoning_effort=self.reasoning.effort,
             )
-            generation = chat.prepare(input_processor, urgency)
-        return TranslatedReply(generation, partial(ResponseWriter, self._echo()))
+            renderer = chat.prepare(input_processor, urgency)
+        return TranslatedRenderer(renderer, partial(ResponseWriter, self._echo()))
 
     def _echo(self) -> Json:
         """What a response repeats of its request."""
@@ -172,69 +172,71 @@ class ResponsesBody(TranslatedBody):
         }
 
 
-def read_input(instructions: str | None, items: str | list[Json]) -> Turns:
-    turns = Turns()
+def read_input(instructions: str | None, items: str | list[Json]) -> MessageBuilder:
+    builder = MessageBuilder()
     if instructions:
-        turns.say("instructions", "system", [instructions])
+        builder.add_text("instructions", "system", [instructions])
     if isinstance(items, str):
-        turns.say("input", "user", [items])
+        builder.add_text("input", "user", [items])
     else:
         for i, item in enumerate(items):
-            _add(turns, item, f"input[{i}]")
-    if not turns.messages:
+            _add_item(builder, item, f"input[{i}]")
+    if not builder.messages:
         raise refusal("input", "have at least one item", items)
-    return turns
+    return builder
 
 
-def _add(turns: Turns, item: Json, where: str) -> None:
+def _add_item(builder: MessageBuilder, item: Json, where: str) -> None:
     untyped = "item_reference" if item.keys() - {"type"} == {"id"} else "message"
     match item.get("type") or untyped:
         case "message":
             if (role := item.get("role")) not in _ROLES:
                 raise refusal(f"{where}.role", f"be one of {', '.join(_ROLES)}", role)
             role = "system" if role == "developer" else role
-            turns.say(where, role, _texts(item, "content", where, _TEXTS))
+            builder.add_text(where, role, _texts(item, "content", where, _TEXTS))
         case "function_call":
             fields = (string_at(item, key, where) for key in ("call_id", "name", "arguments"))
-            turns.call(where, *fields)
+            builder.add_tool_call(where, *fields)
         case "function_call_output":
             id = string_at(item, "call_id", where)
-            turns.answer_call(where, id, _texts(item, "output", where, _TEXTS))
+            builder.add_tool_result(where, id, _texts(item, "output", where, _TEXTS))
         case "reasoning":
             texts = _texts(item, "content", where, _THOUGHTS)
             if thought := "\n".join(texts or _texts(item, "summary", where, _THOUGHTS)):
-                turns.think(where, thought)
+                builder.add_reasoning(where, thought)
         case kind:
             raise unsupported_type(where, kind, _ITEMS)
 
 
 def _texts(item: Json, key: str, where: str, kinds: tuple[str, ...]) -> list[str]:
     return [
-        string_at(part, "refusal" if part["type"] == "refusal" else "text", place)
-        for part, place in typed_parts(item.get(key), f"{where}.{key}", kinds)
+        string_at(part, "refusal" if part["type"] == "refusal" else "text", path)
+        for part, path in typed_parts(item.get(key), f"{where}.{key}", kinds)
     ]
 
 
 class ResponseWriter:
-    def __init__(self, echo: Json, stamp: ReplyIdentity) -> None:
+    """Renders a reply as a response, or as its numbered events."""
+
+    def __init__(self, echo: Json, identity: ReplyIdentity) -> None:
         self._echo = echo
-        self._stamp = stamp
+        self._identity = identity
         self._numbers = count()
 
-    def whole(self, outcome: Outcome) -> Json:
-        is_cut_short = outcome.finish_reason == "length"
+    def whole(self, summary: ReplySummary) -> Json:
+        is_cut_short = summary.finish_reason == "length"
         return self._response("incomplete" if is_cut_short else "completed") | {
             "incomplete_details": {"reason": "max_output_tokens"} if is_cut_short else None,
-            "output": [self._item(segment, is_done=True) for segment in outcome.segments],
+            "output": [self._item(segment, is_done=True) for segment in summary.segments],
             "usage": {
-                "input_tokens": outcome.prompt_tokens,
+                "input_tokens": summary.prompt_tokens,
                 "input_tokens_details": {
-                    "cached_tokens": outcome.cached_tokens,
+                    "cached_tokens": summary.cached_tokens,
                     "cache_write_tokens": 0,
                 },
-                "output_tokens": outcome.output_tokens,
-                "output_tokens_details": {"reasoning_tokens": outcome.thought_tokens},
-                "total_tokens": outcome.prompt_tokens + outcome.output_tokens,
+                "output_tokens": summary.output_tokens,
+                "output_tokens_details": {"reasoning_tokens": summary.thought_tokens},
+                "total_tokens": summary.prompt_tokens + summary.output_tokens,
             },
         }
 
@@ -251,7 +253,7 @@ class ResponseWriter:
             events.append(self._part_event("added", segment))
         return events
 
-    def grew(self, segment: Segment, text: str) -> list[Json]:
+    def appended(self, segment: Segment, text: str) -> list[Json]:
         return [self._text_event("delta", segment, delta=text)]
 
     def closed(self, segment: Segment) -> list[Json]:
@@ -263,16 +265,16 @@ class ResponseWriter:
         item = self._item(segment, is_done=True)
         return [*events, self._event("output_item.done", output_index=segment.index, item=item)]
 
-    def ended(self, outcome: Outcome) -> list[Json]:
-        response = self.whole(outcome)
+    def ended(self, summary: ReplySummary) -> list[Json]:
+        response = self.whole(summary)
         return [self._event(response["status"], response=response)]
 
     def _response(self, status: str) -> Json:
         return {
-            "id": f"resp_{self._stamp.token}",
+            "id": f"resp_{self._identity.id}",
             "object": "response",
-            "created_at": self._stamp.created,
-            "model": self._stamp.model,
+            "created_at": self._identity.created,
+            "model": self._identity.model,
             "status": status,
             "error": None,
             "incomplete_details": None,
@@ -285,7 +287,7 @@ class ResponseWriter:
         status = "incomplete" if segment.is_cut_short else "completed"
         item = {"id": self._id(segment), "status": status if is_done else "in_progress"}
         if segment.kind == "call":
-            call_id = f"call_{self._stamp.token}_{segment.index}"
+            call_id = f"call_{self._identity.id}_{segment.index}"
             call = {"call_id": call_id, "name": segment.name, "arguments": segment.text}
             return {"type": "function_call", **item, **call}
         content = [_part(segment)] if is_done else []
@@ -294,19 +296,19 @@ class ResponseWriter:
         return {"type": "message", **item, "role": "assistant", "content": content}
 
     def _id(self, segment: Segment) -> str:
-        return f"{_ID_PREFIXES[segment.kind]}_{self._stamp.token}_{segment.index}"
+        return f"{_ID_PREFIXES[segment.kind]}_{self._identity.id}_{segment.index}"
 
     def _part_event(self, stage: str, segment: Segment) -> Json:
-        return self._event(f"content_part.{stage}", **self._place(segment), part=_part(segment))
+        return self._event(f"content_part.{stage}", **self._position(segment), part=_part(segment))
 
     def _text_event(self, stage: str, segment: Segment, **fields: object) -> Json:
         if segment.kind == "text":
             fields["logprobs"] = []
-        return self._event(f"{_STREAMS[segment.kind]}.{stage}", **self._place(segment), **fields)
+        return self._event(f"{_STREAMS[segment.kind]}.{stage}", **self._position(segment), **fields)
 
-    def _place(self, segment: Segment) -> Json:
-        place = {"item_id": self._id(segment), "output_index": segment.index}
-        return place if segment.kind == "call" else place | {"content_index": 0}
+    def _position(self, segment: Segment) -> Json:
+        position = {"item_id": self._id(segment), "output_index": segment.index}
+        return position if segment.kind == "call" else position | {"content_index": 0}
 
     def _event(self, kind: str, /, **fields: object) -> Json:
         return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}

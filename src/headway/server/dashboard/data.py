@@ -36,7 +36,7 @@ async def gather_timelines(directory: RoutingTableCache, seconds: float) -> list
 
 def _envoys(table: RoutingTable) -> list[ObjectRef]:
     """A model's replica where there is one, since users' code may block its event loop."""
-    targets = sorted(table.targets.values(), key=lambda each: each.is_model or bool(each.stage))
+    targets = sorted(table.targets.values(), key=lambda each: each.traits.is_built_in)
     by_node = {each.nodes[n]: actor for each in targets for n, actor in each.replicas.items()}
     return list(by_node.values())
 

@@ -1,16 +1,13 @@
 """One request to a model: choose the model and the urgency, and pass the body on unchanged."""
 
-from collections.abc import AsyncGenerator
-
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from headway.deployments.routing.handle import ModelStream
 from headway.hosting.catalogue import Catalogue
 from headway.protocols.body import Addressed
 from headway.protocols.dialects import dialect_at
-from headway.protocols.parsing import MAX_BODY_BYTES, Json, parse_body, parse_json
+from headway.protocols.parsing import MAX_BODY_BYTES, parse_body, parse_json
 from headway.protocols.routes import ROUTES
 from headway.server.middleware.tracking import set_request_urgency
 from headway.server.replies import EventStream
@@ -19,11 +16,12 @@ from headway.server.transport.capacity import reservation_of
 
 
 class ModelEndpoint:
-    """Plain ASGI, because one watch on the connection has to span the queue and the reply."""
+    """A plain ASGI app, so that a disconnect cancels the request both queued and running."""
 
     def __init__(self, method: str, catalogue: Catalogue) -> None:
         self.method = method
         self._route = ROUTES[method]
+        self._dialect = dialect_at(self._route.path)
         self._catalogue = catalogue
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -48,19 +46,9 @@ class ModelEndpoint:
 
         response: Response | EventStream
         if self._route.streams and fields.get("stream") is True:
-            call = model.handle.options(method_name=self.method, stream=True)
-            steps = _steps(call._ask_model(fields, (raw,), {}))
-            response = EventStream(steps, dialect_at(self._route.path))
+            response = EventStream(model.stream(self.method, fields, raw), self._dialect)
         else:
-            reply, cut = await model.respond(self.method, fields, raw)
-            notice = {"X-Truncated-Inputs": str(cut)} if cut else None
+            reply, truncated = await model.respond(self.method, fields, raw)
+            notice = {"X-Truncated-Inputs": str(truncated)} if truncated else None
             response = Response(reply, headers=notice, media_type="application/json")
         await response(request.scope, request.receive, send)
-
-
-async def _steps(stream: ModelStream) -> AsyncGenerator[list[Json], None]:
-    try:
-        while chunks := await stream.next_step():
-            yield chunks
-    finally:
-        stream.cancel()
