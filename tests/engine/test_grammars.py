@@ -225,7 +225,9 @@ def test_worse_classes_have_less_of_the_cpu(llm, others):
     assert [niceness(each) for each in (-1, 0, 1)] == [min(own + n, 19) for n in (0, 5, 19)]
 
 
-def test_a_reply_that_is_lifted_while_it_awaits_a_mask_loses_no_token(llm, digits, monkeypatch):
+def test_a_reply_that_gets_a_donation_while_it_awaits_a_mask_loses_no_token(
+    llm, digits, monkeypatch
+):
     (request,) = llm._input_processor.requests(
         "Hello", shaped(regex=DIGITS), Urgency(10, tenant="new")
     )

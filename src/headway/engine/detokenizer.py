@@ -4,15 +4,6 @@ from codecs import getincrementaldecoder
 
 from headway.checkpoints import Tokenizer
 
-
-def start_of_overlap(text: str, stop: str) -> int:
-    """Where the longest end of `text` that begins `stop` starts, or `len(text)` if none does."""
-    at = text.find(stop[:1], max(0, len(text) - len(stop) + 1))
-    while at >= 0 and not stop.startswith(text[at:]):
-        at = text.find(stop[:1], at + 1)
-    return at if at >= 0 else len(text)
-
-
 _Utf8Decoder = getincrementaldecoder("utf-8")
 
 
@@ -66,3 +57,11 @@ class Detokenizer:
         safe = min(start_of_overlap(text, stop) for stop in self._stop)
         self._held = text[safe:]
         return text[:safe]
+
+
+def start_of_overlap(text: str, stop: str) -> int:
+    """Where the longest end of `text` that begins `stop` starts, or `len(text)` if none does."""
+    at = text.find(stop[:1], max(0, len(text) - len(stop) + 1))
+    while at >= 0 and not stop.startswith(text[at:]):
+        at = text.find(stop[:1], at + 1)
+    return at if at >= 0 else len(text)

@@ -11,14 +11,16 @@ from headway.engine.pipeline import Pipeline
 from headway.scheduling.queue import FairQueue
 from headway.urgency import PriorityClass
 
-INTAKE = 256
+MAX_TAKEN = 256
 """The most requests to take in before one step, so that 50,000 at once hold nothing up."""
-WORSE_INTAKE = 16
+MAX_WORSE_TAKEN = 16
 """The same for requests of a worse class than the step's."""
 
 
 @dataclass(eq=False)
 class _Submission:
+    """Requests that came together with one urgency."""
+
     ids: deque[str]
     priority_class: PriorityClass
 
@@ -80,7 +82,7 @@ class Inbox:
             while submission := self._submissions.peek():
                 running = min(running, submission.priority_class)
                 if len(requests) >= (
-                    WORSE_INTAKE if submission.priority_class > running else INTAKE
+                    MAX_WORSE_TAKEN if submission.priority_class > running else MAX_TAKEN
                 ):
                     break
                 if request := self._requests.pop(submission.ids.popleft(), None):

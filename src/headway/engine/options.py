@@ -6,7 +6,7 @@ from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from headway.exceptions import InvalidRequest
 from headway.scheduling.tokens.limits import SchedulerPolicy
-from headway.validation.values import number, whole_number
+from headway.validation.values import BOOLEAN, number, whole_number
 
 _RANGES = {
     "max_model_len": (whole_number, 2, 2**30),
@@ -51,11 +51,7 @@ class EngineOptions:
                 f"quantize needs the CPU, and the device is {self.device}; leave one of them out",
                 "quantize",
             )
-        if not isinstance(self.trust_remote_code, bool):  # or "false" would mean yes
-            raise InvalidRequest(
-                f"trust_remote_code must be True or False; got {self.trust_remote_code!r:.60}",
-                "trust_remote_code",
-            )
+        BOOLEAN.check("trust_remote_code", self.trust_remote_code)  # or "false" would mean yes
         self.kv_cache_bytes()
 
     def kv_cache_bytes(self) -> int | None:

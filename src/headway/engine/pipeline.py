@@ -1,4 +1,4 @@
-"""What an engine asks of a model's stages, and the case of one stage in its own process."""
+"""A model's stages, and the pipeline through which an engine sends them its steps."""
 
 import time
 from collections.abc import Iterable, Mapping, Sequence
@@ -37,13 +37,13 @@ class StepOutput(NamedTuple):
 
     step: int
     results: Mapping[int, SequenceOutput]
-    """By place."""
+    """By the sequence's index in the step as it was planned."""
     seconds: float
     was_paused: bool
 
 
 class Stage:
-    """For one thread."""
+    """Runs a range of a model's layers, taking its steps in order of urgency. For one thread."""
 
     def __init__(self, backend: ModelBackend, turn: Turn, *, is_last: bool) -> None:
         self.backend = backend
@@ -51,15 +51,16 @@ class Stage:
         self._present: dict[int, StepInput] = {}
         self._is_last = is_last
         self._active_steps = NO_STEPS
-        self._passes: dict[int, ForwardPass] = {}  # of those that have begun
+        self._passes: dict[int, ForwardPass] = {}  # of those that have forward
 
     @property
     def can_advance(self) -> bool:
         return self._active_steps.next_of(self._present) is not None
 
     def take(self, arrivals: Iterable[StepInput], active_steps: ActiveSteps) -> None:
+        """Adds steps to run, and forgets those that the scheduler has dropped."""
         self._active_steps = active_steps
-        self._present.update((work.step, work) for work in arrivals)
+        self._present.update((step.step, step) for step in arrivals)
         for id in self._present.keys() - active_steps.steps.keys():
             del self._present[id]
             self._passes.pop(id, None)
@@ -68,36 +69,36 @@ class Stage:
         """Runs the most urgent step, and returns it unless it paused or got no turn."""
         if (chosen := self._active_steps.next_of(self._present)) is None:
             return None
-        entry = self._active_steps.steps[chosen]
-        if not self.turn.take(entry.priority):
+        active = self._active_steps.steps[chosen]
+        if not self.turn.take(active.priority):
             return None
         try:
-            return self._run(self._present[chosen], entry)
+            return self._run(self._present[chosen], active)
         finally:
             self.turn.release()
 
-    def _run(self, work: StepInput, entry: ActiveStep) -> StepInput | StepOutput | None:
-        begun = self._passes.pop(work.step, None) or self.backend.begin(work.batch)
-        if len(entry.indices) < len(work.indices):
-            indices = set(entry.indices)
-            kept = [index for index, place in enumerate(work.indices) if place in indices]
-            begun.keep(kept)
-            work.batch, work.indices = work.batch.only(kept), entry.indices
+    def _run(self, step: StepInput, active: ActiveStep) -> StepInput | StepOutput | None:
+        forward = self._passes.pop(step.step, None) or self.backend.begin(step.batch)
+        if len(active.indices) < len(step.indices):
+            indices = set(active.indices)
+            kept = [at for at, index in enumerate(step.indices) if index in indices]
+            forward.keep(kept)
+            step.batch, step.indices = step.batch.only(kept), active.indices
 
         started = time.perf_counter()
-        pause = Pause(self.turn.pause_word, PriorityClass.of(entry.priority))
-        has_ended = begun.advance(None if entry.is_starvation_step else pause)
-        results = begun.results() if has_ended and self._is_last else None
-        work.seconds += time.perf_counter() - started
+        pause = Pause(self.turn.pause_word, PriorityClass.of(active.priority))
+        has_ended = forward.advance(None if active.is_starvation_step else pause)
+        results = forward.results() if has_ended and self._is_last else None
+        step.seconds += time.perf_counter() - started
         if not has_ended:
-            self._passes[work.step], work.was_paused = begun, True
+            self._passes[step.step], step.was_paused = forward, True
             return None
-        del self._present[work.step]
+        del self._present[step.step]
         if results is None:
-            work.batch.hidden = begun.activations()
-            return work
-        by_place = dict(zip(work.indices, map(_new, results), strict=True))
-        return StepOutput(work.step, by_place, work.seconds, work.was_paused)
+            step.batch.hidden = forward.activations()
+            return step
+        by_index = dict(zip(step.indices, map(_new, results), strict=True))
+        return StepOutput(step.step, by_index, step.seconds, step.was_paused)
 
 
 def _new(out: SequenceOutput | SequenceResult) -> SequenceOutput:
@@ -108,32 +109,34 @@ def _new(out: SequenceOutput | SequenceResult) -> SequenceOutput:
 
 
 class Pipeline(Protocol):
+    """All of a model's stages, as its engine sees them."""
+
     capacity: BackendCapacity
     description: str
     depth: int
     """How many devices it has, and so how many steps can run at once."""
     is_remote: bool
-    """Whether steps run without `run`."""
+    """Whether steps run in other processes, even between calls of `run`."""
     pause_word: Indices
     """See `Turn`."""
 
-    def start(self, fresh: Sequence[StepInput], active_steps: ActiveSteps) -> None: ...
+    def start(self, new_steps: Sequence[StepInput], active_steps: ActiveSteps) -> None: ...
 
     def run(self) -> list[StepOutput]:
-        """Returns when any step ends or pauses, on a wake, or after a short time.
+        """Returns when any step ends or pauses, on `wake`, or after a short time.
 
         A `HeadwayError` fails every request that the engine has, and leaves the engine running.
         """
 
     def wake(self) -> None:
-        """The engine has news. Any thread may call it."""
+        """Makes `run` return soon, since the engine's inbox has changed. For any thread."""
 
     def lost_state(self) -> bool:
         """True once after each repair: the KV pages and the unfinished steps are gone."""
 
 
 class LocalPipeline:
-    """Runs on the engine's own thread."""
+    """An unsplit model: one stage, on the engine's own thread."""
 
     depth = 1
     is_remote = False
@@ -144,8 +147,8 @@ class LocalPipeline:
         self.pause_word = stage.turn.pause_word
         self._stage = stage
 
-    def start(self, fresh: Sequence[StepInput], active_steps: ActiveSteps) -> None:
-        self._stage.take(fresh, active_steps)
+    def start(self, new_steps: Sequence[StepInput], active_steps: ActiveSteps) -> None:
+        self._stage.take(new_steps, active_steps)
 
     def run(self) -> list[StepOutput]:
         ended = self._stage.advance()

@@ -1,4 +1,4 @@
-"""`LLM.engine`: the engine, a step at a time."""
+"""`LLM.engine`, the engine a step at a time, and the driver that it shares with `LLM`."""
 
 import threading
 from collections import deque
@@ -19,32 +19,33 @@ from headway.urgency import Priority, current_urgency
 
 
 class EngineDriver:
-    """A caller that is waiting for output runs the next step, and hands others what is theirs.
+    """Steps one engine for any number of threads, with no thread of its own.
 
+    A caller that is waiting for output runs the next step, and delivers the other callers' deltas.
     So an urgent call from one thread cuts into a bulk call from another.
     """
 
     def __init__(self, core: EngineCore) -> None:
         self._core = core
-        self._mailboxes: dict[str, deque[Delta]] = {}  # by request, while its deltas are wanted
+        self._queues: dict[str, deque[Delta]] = {}  # by request, while its deltas are wanted
         self._changed = threading.Condition()
         self._busy = False  # a thread is using the core
         self._queued = 0  # threads waiting in `exclusive`, who go before further steps
 
-    def route(self, request_ids: Iterable[str], mailbox: deque[Delta]) -> None:
-        self._mailboxes.update(dict.fromkeys(request_ids, mailbox))
+    def route(self, request_ids: Iterable[str], queue: deque[Delta]) -> None:
+        self._queues.update(dict.fromkeys(request_ids, queue))
 
     def run(self, requests: Sequence[Request]) -> Generator[Delta, None, None]:
         """Yields the requests' deltas. Leaving early aborts those that are unfinished."""
-        mailbox, unfinished = deque[Delta](), {request.id for request in requests}
+        queue, unfinished = deque[Delta](), {request.id for request in requests}
         try:
             with Uninterrupted():
-                self.route(unfinished, mailbox)
+                self.route(unfinished, queue)
                 self._core.inbox.submit(requests)
             while unfinished:
-                self.step(unless=lambda: bool(mailbox))
-                while mailbox:
-                    delta = mailbox.popleft()
+                self.step(unless=lambda: bool(queue))
+                while queue:
+                    delta = queue.popleft()
                     if delta.is_last:
                         unfinished.remove(delta.request_id)
                     yield delta
@@ -52,38 +53,38 @@ class EngineDriver:
             with Uninterrupted():
                 self._core.inbox.cancel(unfinished)
                 for request_id in unfinished:
-                    self._mailboxes.pop(request_id, None)
+                    self._queues.pop(request_id, None)
 
     def step(self, *, unless: Callable[[], bool] = lambda: False) -> None:
         """Runs a step as soon as the core is free, or returns as soon as `unless` holds."""
-        with ExitStack() as turn:
+        with ExitStack() as stack:
             with self._changed:
                 self._changed.wait_for(lambda: unless() or not (self._busy or self._queued))
                 if unless():
                     return
-                self._claim(turn)
+                self._claim(stack)
             for delta in self._core.step():
-                find = self._mailboxes.pop if delta.is_last else self._mailboxes.get
-                if (mailbox := find(delta.request_id, None)) is not None:
-                    mailbox.append(delta)
+                find = self._queues.pop if delta.is_last else self._queues.get
+                if (queue := find(delta.request_id, None)) is not None:
+                    queue.append(delta)
 
     @contextmanager
     def exclusive(self) -> Iterator[EngineCore]:
-        """The core, between steps, with everything that was submitted or cancelled taken in."""
-        with ExitStack() as turn:
-            turn.enter_context(Uninterrupted())
+        """The core, between steps, once it has read all of its inbox."""
+        with ExitStack() as stack:
+            stack.enter_context(Uninterrupted())
             with self._changed:
                 self._queued += 1
                 self._changed.wait_for(lambda: not self._busy)
                 self._queued -= 1
-                self._claim(turn)
+                self._claim(stack)
             while self._core.inbox:
                 self._core.read_inbox()
             yield self._core
 
-    def _claim(self, turn: ExitStack) -> None:
-        turn.enter_context(Uninterrupted())
-        turn.callback(self._release)
+    def _claim(self, stack: ExitStack) -> None:
+        stack.enter_context(Uninterrupted())
+        stack.callback(self._release)
         self._busy = True
 
     def _release(self) -> None:

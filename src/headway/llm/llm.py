@@ -114,7 +114,7 @@ class LLM:
                 if delta.error:
                     raise delta.error
                 builder.add(delta)
-                yield builder.news(delta)
+                yield builder.increment(delta)
 
     def _complete(
         self,

@@ -88,7 +88,7 @@ class OutputBuilder:
         ]
         return replace(self.output, outputs=choices)
 
-    def news(self, delta: Delta) -> RequestOutput:
+    def increment(self, delta: Delta) -> RequestOutput:
         """Only what `delta`, the latest, added."""
         choice = CompletionOutput(self._choices[delta.request_id].index)
         self._extend(choice, delta)

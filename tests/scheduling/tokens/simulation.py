@@ -43,7 +43,7 @@ class Work:
 
 
 @dataclass(eq=False)
-class Stage:
+class SimulatedStage:
     serial: int = -1
     active_steps: ActiveSteps = ActiveSteps(PriorityClass.BULK, {})  # noqa: RUF009
     present: dict = field(default_factory=dict)
@@ -68,7 +68,7 @@ class Simulation:
         self.records = {}
         self.steps = []  # those that have ended
         self.depth = depth
-        self._stages = [Stage() for _ in range(stages)]
+        self._stages = [SimulatedStage() for _ in range(stages)]
         self._ids = count()
 
     def add(self, prompt, max_tokens=4, priority=0, tenant="default", timeout=None):
@@ -93,9 +93,9 @@ class Simulation:
         If that stage has nothing to run, another does. Returns the step, or None.
         """
         self.scheduler.expire(self.now)
-        fresh = self.scheduler.plan(self.now, self.depth)
+        new_steps = self.scheduler.plan(self.now, self.depth)
         self.check()
-        self._send(fresh)
+        self._send(new_steps)
         for each in self._stages[stage:] + self._stages[:stage]:
             if (id := each.active_steps.next_of(each.present)) is not None:
                 return self._advance(each, each.present[id], layers)
@@ -109,14 +109,14 @@ class Simulation:
         self._stages[-1].present.clear()
         self.scheduler.restart()
 
-    def _send(self, fresh):
+    def _send(self, new_steps):
         """A later stage learns the active steps only from a step, or a change of best class."""
         active_steps = self.scheduler.active_steps()
-        is_news = active_steps.best_class != self._stages[0].active_steps.best_class
+        is_new_class = active_steps.best_class != self._stages[0].active_steps.best_class
         serial = self._stages[0].serial + 1
-        for stage in self._stages if is_news else self._stages[:1]:
+        for stage in self._stages if is_new_class else self._stages[:1]:
             stage.serial, stage.active_steps = serial, active_steps
-        for step in fresh:
+        for step in new_steps:
             assert 0 < step.shape.rows <= self.capacity.max_step_rows
             rows = [
                 (
@@ -137,9 +137,9 @@ class Simulation:
         layers = min(layers, LAYERS - work.layers_run)
         work.layers_run += layers
         self.now += true_seconds(step.shape) * layers / LAYERS / len(self._stages)
-        for place in stage.active_steps.steps[step.id].indices if self.checked else ():
-            is_wanted = step.id in self.scheduler.unfinished_steps and place in step.indices
-            self._compute(stage.memory, is_wanted, *work.rows[place])
+        for index in stage.active_steps.steps[step.id].indices if self.checked else ():
+            is_wanted = step.id in self.scheduler.unfinished_steps and index in step.indices
+            self._compute(stage.memory, is_wanted, *work.rows[index])
         if work.layers_run < LAYERS:
             work.was_paused = True
         elif stage is not self._stages[-1]:

@@ -44,7 +44,7 @@ def test_an_urgent_request_is_as_quick_beside_a_bulk_job_and_the_job_keeps_its_t
     assert (alone.now + len(timings) * idle_total) / sim.now > 0.99
 
 
-def test_worse_work_rides_in_decode_steps_and_never_in_a_better_prefill():
+def test_worse_work_piggybacks_on_decode_steps_and_never_on_a_better_prefill():
     sim = bulk_job()
     time_urgent(sim)
     prefill, *decodes = sim.steps
@@ -52,7 +52,7 @@ def test_worse_work_rides_in_decode_steps_and_never_in_a_better_prefill():
     assert all(classes(step) == {PriorityClass.NORMAL, PriorityClass.BULK} for step in decodes)
 
 
-def test_with_no_slowdown_allowed_nothing_rides():
+def test_with_no_slowdown_allowed_nothing_piggybacks():
     sim = bulk_job(max_slowdown=1)
     time_urgent(sim)
     assert all(classes(step) == {PriorityClass.NORMAL} for step in sim.steps)
@@ -116,7 +116,7 @@ def test_short_prompts_do_not_starve_a_long_one():
     assert long.status is Status.COMPLETED
 
 
-def test_decodes_leave_a_paused_step_to_ride_along():
+def test_decodes_leave_a_paused_step_to_piggyback():
     sim = Simulation(slots=17)
     bulk = [sim.add(8, 999, priority=10) for _ in range(16)]
     sim.run(until=lambda: all(map(sim.tokens_of, bulk)))
@@ -126,7 +126,7 @@ def test_decodes_leave_a_paused_step_to_ride_along():
     assert sum(map(sim.tokens_of, bulk)) >= before + 31
 
 
-def test_relief_never_costs_better_work_its_pages():
+def test_starvation_steps_never_cost_better_work_its_pages():
     sim = Simulation(pages=512, checked=False, max_slowdown=1)
     bulk, chat = sim.add(700, 1200, priority=10), sim.add(300, 1600, priority=-10)
     sim.run()
@@ -153,8 +153,8 @@ def test_starved_priorities_share_a_twentieth_of_the_time(slots):
     assert not any(step.is_starvation_step for step in sim.steps)
 
     saturate(sim, -10, seconds=100)
-    relief = sum(true_seconds(step.shape) for step in sim.steps if step.is_starvation_step)
-    assert relief == pytest.approx(5, rel=0.1)
+    seconds = sum(true_seconds(step.shape) for step in sim.steps if step.is_starvation_step)
+    assert seconds == pytest.approx(5, rel=0.1)
     for starved in (middle, worst):
         assert sum(sequence.status is Status.COMPLETED for sequence in starved) >= 3
 
@@ -166,7 +166,7 @@ def test_a_priority_starved_by_its_own_class_is_served_too():
     assert worse.status is Status.COMPLETED
 
 
-def test_relief_ends_when_the_load_eases():
+def test_starvation_steps_end_when_the_load_eases():
     sim = Simulation(slots=2, checked=False)
     bulk = sim.add(20, 2000, priority=10)
     saturate(sim, 0, seconds=12)

@@ -16,7 +16,7 @@ def roles(demands):
     return [demand.role for demand in demands]
 
 
-def test_each_tenant_has_quick_masks_up_to_the_patience_and_one_slow_grammar():
+def test_each_tenant_has_quick_masks_up_to_the_wait_and_one_slow_grammar():
     greedy = [MaskDemand(NORMAL, "greedy", seconds) for seconds in (1, 1, 0.006, 0.006, 0.001)]
     other = [MaskDemand(NORMAL, "other", seconds) for seconds in (0.006, 1)]
     planner().plan(greedy + other, NORMAL, now=0)
@@ -62,7 +62,7 @@ def test_a_sequence_that_awaits_its_mask_sits_out_and_keeps_worse_work_waiting()
     assert simulation.tokens_of(late) == 9
 
 
-def test_relief_waits_for_a_starved_sequences_mask():
+def test_a_starvation_step_waits_for_a_starved_sequences_mask():
     simulation = Simulation(starvation_seconds=0.1)
     starved = simulation.add(3, priority=10)
     simulation.step()

@@ -23,6 +23,7 @@ from headway.engine.grammars.messages import (
     MaskRequest,
     MaskResponse,
     Tokens,
+    WorkerMessage,
     frame,
 )
 from headway.exceptions import InvalidRequest
@@ -31,9 +32,9 @@ _BOOT = f"""import signal, sys
 for number in signal.SIGINT, signal.SIGTERM: signal.signal(number, signal.SIG_IGN)
 sys.path = [{str(Path(__file__).parents[3])!r}, *sys.path, *sys.argv[3:]]
 from {__package__}.worker import main; main()"""
-"""Those signals may come to every process at once, and replies must go on while a server drains."""
+"""It ignores the signals that stop a server, since replies must go on while the server drains."""
 _NO_THREADS = {"TOKENIZERS_PARALLELISM": "false", "OPENBLAS_NUM_THREADS": "1"}
-"""A fork would lose them."""
+"""The launcher forks, and a fork would lose these libraries' threads."""
 
 _connections = WeakSet[socket.socket]()
 
@@ -60,10 +61,10 @@ os.register_at_fork(after_in_child=_disconnect)
 
 
 class GrammarLauncher:
-    """Its process starts when first needed, and again after it has died."""
+    """Has workers forked by a process that starts when first needed, and again if it dies."""
 
     def __init__(self, vocabulary: bytes) -> None:
-        """`vocabulary` is the arguments of `Compiler`, pickled."""
+        """`vocabulary` is the arguments of `GrammarCompiler`, pickled."""
         self._vocabulary = vocabulary
         self._control: socket.socket | None = None
 
@@ -75,12 +76,12 @@ class GrammarLauncher:
         """A connection to a new worker, which closes if the worker is lost."""
         ours, theirs = _connect()
         with theirs:
-            if not self._hand_over(theirs):
+            if not self._send(theirs):
                 self._start()
-                self._hand_over(theirs)
+                self._send(theirs)
         return ours
 
-    def _hand_over(self, connection: socket.socket) -> bool:
+    def _send(self, connection: socket.socket) -> bool:
         with suppress(BrokenPipeError, ConnectionResetError):
             return bool(
                 self._control and socket.send_fds(self._control, [b"!"], [connection.fileno()])
@@ -119,7 +120,7 @@ def _reap(process: "subprocess.Popen[bytes]") -> None:
 
 
 class WorkerLost(Exception):
-    """It was killed from outside, or could not start. Another may succeed."""
+    """The worker was killed from outside, or could not start. Another may succeed."""
 
 
 class GrammarRefused(Exception):
@@ -129,13 +130,13 @@ class GrammarRefused(Exception):
 
 
 class GrammarWorker:
-    """For one thread at a time, which asks one question at a time."""
+    """The connection to a worker. For one thread at a time, and one request at a time."""
 
     def __init__(self, connection: socket.socket, compile: CompileRequest) -> None:
         self.has_compiled = False
         self.memory = 0
         self.ended: list[int] = []
-        """The keys of replies that it has yet to be told to forget."""
+        """The keys of replies that the worker has yet to be told to forget."""
         self._socket = connection
         self._compile = compile
         self._unsent = memoryview(b"")
@@ -167,7 +168,7 @@ class GrammarWorker:
         return message
 
     def close(self) -> None:
-        """The launcher then kills it, whatever it is doing."""
+        """The launcher then kills the worker, whatever it is doing."""
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)  # a native fork may have a copy
         self._socket.close()
@@ -177,7 +178,7 @@ class GrammarWorker:
             with suppress(OSError):  # the socket is full, or `_receive` will find it closed
                 self._unsent = self._unsent[self._socket.send(self._unsent) :]
 
-    def _receive(self) -> MaskResponse | LimitExceeded | InvalidRequest | None:
+    def _receive(self) -> WorkerMessage | None:
         data, start = self._received, HEADER.size
         while len(data) < start or len(data) < (end := start + HEADER.unpack_from(data)[0]):
             try:
@@ -189,7 +190,7 @@ class GrammarWorker:
             if not piece:
                 raise WorkerLost
             data += piece
-        message: MaskResponse | LimitExceeded | InvalidRequest = pickle.loads(data[start:end])
+        message: WorkerMessage = pickle.loads(data[start:end])
         del data[:end]
         return message
 
@@ -208,7 +209,7 @@ class GrammarWorker:
 
 
 def wait(workers: Iterable[GrammarWorker], seconds: float) -> list[GrammarWorker]:
-    """Those whose `answer` is worth calling, as soon as there are any."""
+    """The workers whose `answer` is worth calling, as soon as there are any."""
     poller, by_descriptor = select.poll(), {}
     for worker in workers:
         by_descriptor[worker._socket.fileno()] = worker

@@ -10,7 +10,7 @@ from headway.engine.grammars.launcher import GrammarRefused, GrammarWorker, Work
 from headway.engine.grammars.messages import START, GrammarMask, MaskResponse
 from headway.engine.grammars.pool import (
     COMPILE_SECONDS,
-    MOST_LOSSES,
+    MAX_WORKER_LOSSES,
     QUICK_SECONDS,
     GrammarMatcher,
     WorkerKey,
@@ -25,11 +25,11 @@ from headway.urgency import PriorityClass
 
 ACTIVE_BYTES = 2 * 2**30
 ORDINARY_BYTES = 16 * 2**20
-"""The workers whose replies are under way share the first, for what each takes past the second."""
-TURN_SECONDS = {MaskRole.QUICK: 0.05, MaskRole.SLOW: 0.05, MaskRole.WORSE: 0.001}
+"""Workers with replies under way share `ACTIVE_BYTES`, for what each takes past this."""
+RESPONSE_SECONDS = {MaskRole.QUICK: 0.05, MaskRole.SLOW: 0.05, MaskRole.WORSE: 0.001}
 """How long a worker goes on starting masks before it answers."""
 IDLE_SECONDS = 0.05
-"""How often an engine that has only masks to wait for sees to its deadlines."""
+"""How often an engine that has only masks to wait for checks its deadlines."""
 _CHECK_SECONDS = 0.001
 
 Found = dict[Sequence, GrammarMask | HeadwayError]
@@ -37,6 +37,8 @@ Found = dict[Sequence, GrammarMask | HeadwayError]
 
 @dataclass(eq=False, kw_only=True)
 class _Group(MaskDemand):
+    """The replies that share a worker."""
+
     matcher: GrammarMatcher
     key: WorkerKey
     worker: GrammarWorker | None
@@ -44,7 +46,7 @@ class _Group(MaskDemand):
     waiting: dict[int, "_Reply"] = field(default_factory=dict)
     """Those of its replies that lack a mask."""
     losses: int = 0
-    """Of workers, since the last mask."""
+    """How many workers it has lost since its last mask."""
 
 
 @dataclass(slots=True, eq=False)
@@ -57,7 +59,10 @@ class _Reply:
 
 
 class MaskCollector:
-    """For the engine's thread. A lost worker's successor catches up from the replies' tokens."""
+    """Gets each sequence with a grammar its next mask. For the engine's thread.
+
+    If a worker is lost, its replacement catches up from the replies' tokens.
+    """
 
     def __init__(self, policy: SchedulerPolicy) -> None:
         self.planner = MaskPlanner(policy)
@@ -69,7 +74,7 @@ class MaskCollector:
         self._found: Found = {}
 
     def want(self, sequence: Sequence, matcher: GrammarMatcher) -> None:
-        """`collect` will give the place after the sequence's last token."""
+        """`collect` will give the mask after the sequence's last token."""
         reply = self._replies.get(sequence) or self._join(sequence, matcher)
         group = reply.group
         if group not in self.busy:
@@ -78,7 +83,7 @@ class MaskCollector:
         group.waiting[reply.key] = reply
 
     def forget(self, sequence: Sequence) -> None:
-        """It has ended. Work that was for it alone stops."""
+        """The sequence has ended. Any work that was for it alone stops."""
         if not (reply := self._replies.pop(sequence, None)):
             return
         group = reply.group
@@ -89,10 +94,10 @@ class MaskCollector:
         if not group.replies:
             del self._groups[group.key]
             if group.role:
-                self._dismiss(group)
+                self._close_worker(group)
             elif group.worker:
-                group.matcher.grammars.give_back(group.key, group.worker)
-        self._settle(group)
+                group.matcher.grammars.release(group.key, group.worker)
+        self._update_busy(group)
 
     def collect(
         self, best: PriorityClass, *, is_idle: bool, is_interrupted: Callable[[], bool]
@@ -105,7 +110,7 @@ class MaskCollector:
             awaited += self._ask(best)
             if is_interrupted():
                 break
-        give_up_at = time.monotonic() + self.planner.patience
+        give_up_at = time.monotonic() + self.planner.wait_seconds
         self._read(best, 0)
         while True:
             awaited = [group for group in awaited if group.role is MaskRole.QUICK] + self._ask(best)
@@ -132,7 +137,7 @@ class MaskCollector:
             assert group.role
             matcher = group.matcher
             try:
-                # It has compiled within the limit before, and the margin keeps it from failing now.
+                # The grammar has compiled within the limit once. The margin keeps it from failing.
                 group.worker = group.worker or matcher.grammars.launch(
                     matcher.source,
                     group.key,
@@ -148,37 +153,37 @@ class MaskCollector:
                 reply.sent += len(tokens[key])
                 if reply.sequence.drafts:
                     drafts[key] = reply.sequence.drafts
-            group.worker.ask(tokens, TURN_SECONDS[group.role], drafts)
+            group.worker.ask(tokens, RESPONSE_SECONDS[group.role], drafts)
         return [group for group in started if group.role is MaskRole.QUICK]
 
     def _read(self, best: PriorityClass, seconds: float) -> None:
         asked = {group.worker: group for group in self.busy if group.role and group.worker}
         for worker in wait(asked, seconds):
             if (group := asked[worker]).worker is not worker:
-                continue  # another's answer has just had it dismissed for its memory
+                continue  # `_check_memory` closed it after another worker's response
             memory = worker.memory
             try:
-                if answer := worker.answer():
-                    self._take(group, answer, best)
+                if response := worker.answer():
+                    self._take(group, response, best)
             except WorkerLost:
-                self._dismiss(group)
+                self._close_worker(group)
                 group.losses += 1
-                if group.losses >= MOST_LOSSES:
+                if group.losses >= MAX_WORKER_LOSSES:
                     self._fail(group, workers_lost())
-                self._settle(group)
+                self._update_busy(group)
             except (GrammarRefused, InvalidRequest) as refusal:
                 self._fail(group, cannot_follow(group.matcher.field, refusal))
             if worker.memory > memory:
                 self._check_memory()
 
-    def _take(self, group: _Group, answer: MaskResponse, best: PriorityClass) -> None:
-        self.planner.answered(group, answer.seconds, best, time.monotonic())
-        for key, place in answer.places.items():
+    def _take(self, group: _Group, response: MaskResponse, best: PriorityClass) -> None:
+        self.planner.answered(group, response.seconds, best, time.monotonic())
+        for key, mask in response.places.items():
             if reply := group.waiting.pop(key, None):
-                error = place.problem and cannot_follow(group.matcher.field, place.problem)
-                self._found[reply.sequence] = error or place
+                error = mask.problem and cannot_follow(group.matcher.field, mask.problem)
+                self._found[reply.sequence] = error or mask
                 group.losses = 0
-        self._settle(group)
+        self._update_busy(group)
 
     def _check_memory(self) -> None:
         sizes = {group: group.worker.memory for group in self._groups.values() if group.worker}
@@ -190,18 +195,18 @@ class MaskCollector:
 
     def _fail(self, group: _Group, error: HeadwayError) -> None:
         """Ends the worker, and the replies that wait for it."""
-        self._dismiss(group)
+        self._close_worker(group)
         self._found |= {reply.sequence: copy(error) for reply in group.waiting.values()}
         group.waiting.clear()
-        self._settle(group)
+        self._update_busy(group)
 
-    def _dismiss(self, group: _Group) -> None:
+    def _close_worker(self, group: _Group) -> None:
         if group.worker:
             group.worker.close()
         group.worker, group.role, group.seconds = None, None, group.matcher.seconds
         for reply in group.replies.values():
             reply.sent = 0
 
-    def _settle(self, group: _Group) -> None:
+    def _update_busy(self, group: _Group) -> None:
         if not (group.waiting or group.role):
             self.busy.pop(group, None)

@@ -16,10 +16,84 @@ from headway.engine.structured_outputs import (
     StructuredOutputsParams,
     invalid,
 )
+from headway.exceptions import InvalidRequest
+
+WORKER_BYTES = 512 * 2**20
+STACK_BYTES = 8 * 2**20
+
+START = 0
+"""The key of the mask for every reply's first token. Each reply has a greater key of its own."""
+Tokens = Mapping[int, Sequence[int]]
+
+
+class CompileRequest(NamedTuple):
+    source: str
+    """From `source_of`."""
+    seconds: float
+    mask_seconds: float
+    """Limits on CPU time, for compiling and for each mask."""
+    niceness: int
+    later_niceness: int
+    """Once the grammar has compiled."""
+
+
+class MaskRequest(NamedTuple):
+    """The only message to a worker. It gets one `WorkerMessage` in return."""
+
+    tokens: Tokens
+    """By a reply's key: its tokens since the last request."""
+    drafts: Tokens
+    """By a reply's key: a guess at the tokens after those, for which masks are wanted too."""
+    ended: Sequence[int]
+    """The keys of replies to forget."""
+    seconds: float
+    """After this long the worker answers with what it has, and keeps the other tokens."""
+    compile: CompileRequest | None
+    """In a worker's first request."""
+
+
+class GrammarMask(NamedTuple):
+    """What a grammar allows after a reply's tokens so far."""
+
+    allowed: bytes = b""
+    """A bit for each token that may come next, the lowest id first."""
+    is_complete: bool = False
+    """Whether nothing more may follow."""
+    problem: str | None = None
+    """Why the grammar cannot be followed from here."""
+    after_drafts: tuple[bytes, ...] = ()
+    """The mask after each draft, up to the first that the grammar forbids or that completes it."""
+
+
+class MaskResponse(NamedTuple):
+    places: Mapping[int, GrammarMask]
+    """By a reply's key."""
+    seconds: float
+    memory: int
+    """The most bytes that the worker has added to those that it began with."""
+
+
+class LimitExceeded(NamedTuple):
+    """From the launcher, in place of a response: the worker passed a limit, and has died."""
+
+    signal: int
+
+
+WorkerMessage = MaskResponse | LimitExceeded | InvalidRequest
+
+HEADER = Struct("!I")
+
+
+def frame(message: MaskRequest | WorkerMessage) -> bytes:
+    data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    return HEADER.pack(len(data)) + data
 
 
 def source_of(chat: ChatPrompt | None, shape: StructuredOutputsParams | None) -> str:
-    """There must be a `shape`, or tools."""
+    """All that decides a reply's grammar, as JSON: the cache's key, and a worker's input.
+
+    There must be a `shape`, or tools.
+    """
     source: dict[str, object] = {"shape": shape and vars(shape)}
     if chat and (chat.use or chat.thinking is not Thinking.NEVER):
         source |= {"thinking": chat.thinking.name, "format": vars(chat.format)}
@@ -34,7 +108,7 @@ def source_of(chat: ChatPrompt | None, shape: StructuredOutputsParams | None) ->
 
 
 def definition_of(text: str, fault: FindGrammarError) -> GrammarDefinition:
-    """Its cost depends on the user's input, so only a worker calls it."""
+    """The grammar for a `source_of`. Only a worker calls this, since the user sets its cost."""
     source = json.loads(text)
     shape = source["shape"] and StructuredOutputsParams(**source["shape"])
     if "thinking" not in source:
@@ -46,67 +120,3 @@ def definition_of(text: str, fault: FindGrammarError) -> GrammarDefinition:
         use = ToolOptions(offered, allowed, is_required, is_parallel)
     format = ToolFormat(**source["format"])
     return chat_grammar(Thinking[source["thinking"]], use, format, shape, fault)
-
-
-WORKER_BYTES = 512 * 2**20
-STACK_BYTES = 8 * 2**20
-
-Tokens = Mapping[int, Sequence[int]]
-START = 0
-"""The key of the place where every reply begins."""
-
-
-class CompileRequest(NamedTuple):
-    source: str
-    """From `source_of`."""
-    seconds: float
-    mask_seconds: float
-    niceness: int
-    later_niceness: int
-    """Once it has compiled."""
-
-
-class MaskRequest(NamedTuple):
-    tokens: Tokens
-    """By a reply's key: its tokens since the last question."""
-    drafts: Tokens
-    """By a reply's key: a guess at the tokens after those, for which masks are wanted too."""
-    ended: Sequence[int]
-    seconds: float
-    """After this long the worker answers with what it has, and keeps the other tokens."""
-    compile: CompileRequest | None
-    """In a worker's first question."""
-
-
-class GrammarMask(NamedTuple):
-    """Where a reply stands in its grammar."""
-
-    allowed: bytes = b""
-    """A bit for each token that may come next, the lowest id first."""
-    is_complete: bool = False
-    """Whether nothing more may follow."""
-    problem: str | None = None
-    """Why the grammar cannot be followed from here."""
-    after_drafts: tuple[bytes, ...] = ()
-    """The mask after each draft, up to the first that the grammar forbids or that completes it."""
-
-
-class MaskResponse(NamedTuple):
-    places: Mapping[int, GrammarMask]
-    seconds: float
-    memory: int
-    """The most bytes that the worker has added to those that it began with."""
-
-
-class LimitExceeded(NamedTuple):
-    """From the launcher, in place of an answer: the worker passed a limit, and has died."""
-
-    signal: int
-
-
-HEADER = Struct("!I")
-
-
-def frame(message: object) -> bytes:
-    data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-    return HEADER.pack(len(data)) + data

@@ -31,30 +31,31 @@ IDLE_WORKERS = 32
 IDLE_BYTES = 256 * 2**20
 QUICK_SECONDS = 0.25
 """Of CPU time. It is enough to compile all but the largest schemas."""
-MOST_LOSSES = 5
+MAX_WORKER_LOSSES = 5
 """How many workers may be lost in a row before a request fails."""
 
 _NICENESS = {PriorityClass.INTERACTIVE: 0, PriorityClass.NORMAL: 5, PriorityClass.BULK: 19}
-"""By this a worker gives way to better work on its cores, of whichever model."""
+"""Niceness makes a worker give way to better work on its cores, of whichever model."""
 _QUICK_NICENESS = 5
-"""The most for a quick compile, or steps of its own class would starve it."""
+"""The highest niceness for a quick compile, or steps of its own class would starve it."""
 _CHECK_SECONDS = 0.02
 
 
 @dataclass(frozen=True)
 class CompileAttempt:
-    """How a server runs a request's preparation."""
+    """How a server wants a request's grammar compiled."""
 
     is_quick: bool
     """Whether a compile that passes `QUICK_SECONDS` raises `SlowCompile`."""
     abandoned: Event = field(default_factory=Event)
+    """Set when the request's caller has gone."""
 
 
 current_attempt = ContextVar[CompileAttempt | None]("attempt", default=None)
 
 
 class SlowCompile(Exception):
-    """The grammar should be tried again where it holds up no quick one."""
+    """The grammar should be compiled again, on a thread where it delays no quick grammar."""
 
 
 class WorkerKey(NamedTuple):
@@ -73,7 +74,7 @@ class GrammarMatcher:
     source: str
     digest: bytes
     field: str
-    """What an error blames."""
+    """The request's field that an error names."""
     allowed: bytes
     """The mask for a reply's first token."""
     seconds: float
@@ -84,7 +85,7 @@ class GrammarMatcher:
 
 
 class GrammarPool:
-    """One model's. Any thread may use it."""
+    """A model's compiled grammars and idle workers. Any thread may use it."""
 
     def __init__(self, tokenizer: Tokenizer, eos_token_ids: Collection[int]) -> None:
         self._vocabulary = tokenizer, list(eos_token_ids)
@@ -102,28 +103,28 @@ class GrammarPool:
     def matcher(
         self, chat: ChatPrompt | None, shape: StructuredOutputsParams | None, urgency: Urgency
     ) -> GrammarMatcher | None:
-        """For a reply that has a shape or tools. It blocks, without the GIL, while it compiles."""
+        """For a reply with a structured output or tools. Compiling blocks, without the GIL."""
         if not (shape or (chat and chat.use)):
             return None
-        source, blamed = source_of(chat, shape), "structured_outputs" if shape else "tools"
+        source, field = source_of(chat, shape), "structured_outputs" if shape else "tools"
         digest = blake2b(source.encode()).digest()
         with self._lock:
             found = self._compiled.get(digest)
         key = WorkerKey(digest, urgency.priority_class, urgency.tenant)
-        found = found or self._compile(source, key, blamed, urgency)
+        found = found or self._compile(source, key, field, urgency)
         with self._lock:
             self._compiled[digest] = found
             self._compiled.move_to_end(digest)
             if len(self._compiled) > CACHED_GRAMMARS:
                 self._compiled.popitem(last=False)
-        return GrammarMatcher(self, source, digest, blamed, *found)
+        return GrammarMatcher(self, source, digest, field, *found)
 
     def take(self, key: WorkerKey) -> GrammarWorker | None:
         """An idle worker that has compiled the grammar."""
         with self._lock:
             return self._idle.pop(key, None)
 
-    def give_back(self, key: WorkerKey, worker: GrammarWorker) -> None:
+    def release(self, key: WorkerKey, worker: GrammarWorker) -> None:
         with self._lock:
             if twin := self._idle.pop(key, None):
                 twin.close()
@@ -135,7 +136,7 @@ class GrammarPool:
     def launch(
         self, source: str, key: WorkerKey, seconds: float, *, is_quick: bool
     ) -> GrammarWorker:
-        """A worker that compiles on its first question. Raises `EngineError` if none can start."""
+        """A worker that compiles on its first request. Raises `EngineError` if none can start."""
         niceness = _NICENESS[key.priority_class]
         at_first = min(niceness, _QUICK_NICENESS) if is_quick else niceness
         with self._lock:
@@ -149,12 +150,12 @@ class GrammarPool:
         )
 
     def _compile(
-        self, source: str, key: WorkerKey, blamed: str, urgency: Urgency
+        self, source: str, key: WorkerKey, field: str, urgency: Urgency
     ) -> tuple[bytes, float]:
         attempt = current_attempt.get()
         is_quick = bool(attempt and attempt.is_quick)
         seconds = QUICK_SECONDS if is_quick else COMPILE_SECONDS
-        for _ in range(MOST_LOSSES):
+        for _ in range(MAX_WORKER_LOSSES):
             worker = self.launch(source, key, seconds, is_quick=is_quick or not attempt)
             try:
                 worker.ask({}, 0)
@@ -169,18 +170,20 @@ class GrammarPool:
             except GrammarRefused as refusal:
                 if is_quick and refusal.is_out_of_time:
                     raise SlowCompile from None
-                raise cannot_follow(blamed, refusal) from None
+                raise cannot_follow(field, refusal) from None
             finally:
                 if not worker.has_compiled:
                     worker.close()
-            self.give_back(key, worker)
+            self.release(key, worker)
             return answer.places[START].allowed, answer.seconds
         raise workers_lost()
 
 
-def cannot_follow(blamed: str, problem: object) -> InvalidRequest:
-    return InvalidRequest(f"{blamed} cannot be followed: {problem}", blamed)
+def cannot_follow(field: str, problem: object) -> InvalidRequest:
+    return InvalidRequest(f"{field} cannot be followed: {problem}", field)
 
 
 def workers_lost() -> EngineError:
-    return EngineError(f"the grammar's process was killed or failed to start {MOST_LOSSES} times")
+    return EngineError(
+        f"the grammar's process was killed or failed to start {MAX_WORKER_LOSSES} times"
+    )

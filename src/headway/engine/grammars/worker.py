@@ -1,4 +1,8 @@
-"""Inside a worker: one grammar, and the places of the replies that follow it."""
+"""Inside the child processes: the launcher, and the workers that it forks.
+
+The launcher holds a model's vocabulary. A worker compiles one grammar with llguidance, and computes
+the masks of the replies that follow it.
+"""
 
 import ctypes
 import gc
@@ -32,6 +36,7 @@ from headway.engine.grammars.messages import (
     LimitExceeded,
     MaskRequest,
     MaskResponse,
+    WorkerMessage,
     definition_of,
     frame,
 )
@@ -41,29 +46,32 @@ from headway.exceptions import InvalidRequest
 SLICES = [r'[^"\\\x00-\x1F\x7F]{1,10}', r'[^"\\\x00-\x1F\x7F]{1,30}']
 """Sets of tokens that a mask can allow at once, inside a JSON string. Each takes about 70 bytes for
 every token of the vocabulary, and llguidance's other two save next to no time."""
+_LIMIT_SIGNALS = {signal.SIGPROF, signal.SIGABRT, signal.SIGSEGV, signal.SIGBUS}
+_PR_SET_PDEATHSIG = 1
+_LIBC = ctypes.CDLL(None)
 
 
-class Compiler:
+class GrammarCompiler:
     def __init__(self, tokenizer: Tokenizer, eos_token_ids: Collection[int]) -> None:
         view = _Vocabulary(tokenizer, sorted(t for t in eos_token_ids if t < tokenizer.num_tokens))
         self._vocabulary = LLTokenizer(
             TokenizerWrapper(view), eos_token=view.eos_token_ids, slices=SLICES
         )
-        view.tokens.clear()  # it has copied them, and keeps the view only to call it
+        view.tokens.clear()  # llguidance has copied them, and keeps the view only to call it
 
     def compile(self, definition: GrammarDefinition) -> LLMatcher:
         text, limits = json.dumps({"grammars": definition}), LLParserLimits(verbose_errors=False)
         return LLMatcher(self._vocabulary, text, log_level=0, limits=limits)
 
     def fault(self, definition: GrammarDefinition) -> str | None:
-        return place_of(self.compile(definition)).problem
+        return mask_of(self.compile(definition)).problem
 
 
-def place_of(matcher: LLMatcher) -> GrammarMask:
+def mask_of(matcher: LLMatcher) -> GrammarMask:
     allowed = b"" if matcher.is_stopped() else matcher.compute_bitmask()
     if not matcher.is_error():
         return GrammarMask(allowed, matcher.is_stopped())
-    # Its messages go on to quote the whole grammar.
+    # llguidance's messages go on to quote the whole grammar.
     cause = re.split(r"\n\s*(?:\d+ \||<non-verbose)", matcher.get_error())[0]
     words = cause.partition(". Enable '")[0].split()
     problem = " ".join(word[:60] for word in words)[:400]
@@ -98,133 +106,21 @@ class _Vocabulary:
         return [self._of_byte[byte] for byte in data if byte in self._of_byte]
 
 
-_PR_SET_PDEATHSIG = 1
-_LIBC = ctypes.CDLL(None)
-
-
-def serve(connection: socket.socket, compiler: Compiler, address_space: int) -> None:
-    """Returns when the connection closes. `address_space` is the bytes that it has inherited."""
-    _confine(address_space)
-    replies, inherited, reader = _Replies(compiler), _peak_memory(), connection.makefile("rb")
-    while header := reader.read(HEADER.size):
-        question = pickle.loads(reader.read(*HEADER.unpack(header)))
-        began = time.process_time()
-        try:
-            places = replies.answer(question)
-            message: object = MaskResponse(
-                places, time.process_time() - began, _peak_memory() - inherited
-            )
-        except InvalidRequest as error:
-            message = error
-        except MemoryError:
-            os.abort()  # as llguidance does when it runs out
-        except BaseException as error:  # a panic in llguidance is no `Exception`
-            message = MaskResponse({START: GrammarMask(problem=f"{error!r:.400}")}, 0, 0)
-        _allow(0)
-        connection.sendall(frame(message))
-
-
-class _Replies:
-    def __init__(self, compiler: Compiler) -> None:
-        self._compiler = compiler
-        self._start: LLMatcher
-        self._mask_seconds: float
-        self._matchers = defaultdict[int, LLMatcher](lambda: self._start.deep_copy())
-        self._unread: dict[int, deque[int]] = {}  # for the replies that are owed a place, in turn
-
-    def answer(self, question: MaskRequest) -> dict[int, GrammarMask]:
-        places: dict[int, GrammarMask] = {}
-        for key in question.ended:
-            self._matchers.pop(key, None)
-            self._unread.pop(key, None)
-        for key, tokens in question.tokens.items():
-            self._unread.setdefault(key, deque()).extend(tokens)
-        if question.compile:  # answered alone, so that an overrun is put down to the right limit
-            return {START: self._compile(question.compile)}
-        stop_at = time.process_time() + question.seconds
-        while self._unread:
-            key = next(iter(self._unread))
-            _allow(self._mask_seconds)
-            matcher, unread = self._matchers[key], self._unread.pop(key)
-            matcher.consume_token(unread.popleft())
-            if unread:  # a reply that resumes with many tokens takes turns with the others
-                self._unread[key] = unread
-            else:
-                places[key] = place_of(matcher)
-                if drafts := question.drafts.get(key):
-                    places[key] = self._with_drafts(places[key], matcher, drafts, stop_at)
-            if time.process_time() > stop_at:
-                break
-        return places
-
-    def _with_drafts(
-        self, mask: GrammarMask, matcher: LLMatcher, drafts: Sequence[int], stop_at: float
-    ) -> GrammarMask:
-        matcher, allowed, after_drafts = matcher.deep_copy(), mask.allowed, []
-        for token in drafts:
-            byte, bit = divmod(token, 8)
-            if (
-                byte >= len(allowed)
-                or not allowed[byte] >> bit & 1
-                or time.process_time() > stop_at
-            ):
-                break
-            _allow(self._mask_seconds)
-            matcher.consume_token(token)
-            following = place_of(matcher)
-            if following.is_complete or following.problem:
-                break
-            after_drafts.append(allowed := following.allowed)
-        return mask._replace(after_drafts=tuple(after_drafts))
-
-    def _compile(self, order: CompileRequest) -> GrammarMask:
-        self._mask_seconds = order.mask_seconds
-        os.nice(order.niceness)
-        _allow(order.seconds)
-        self._start = self._compiler.compile(definition_of(order.source, self._compiler.fault))
-        place = place_of(self._start)
-        os.nice(order.later_niceness - order.niceness)
-        return place
-
-
-def _allow(seconds: float) -> None:
-    """SIGPROF ends the process after this much more CPU time, even in native code. 0 is never."""
-    signal.setitimer(signal.ITIMER_PROF, seconds)
-
-
-def _confine(address_space: int) -> None:
-    with suppress(AttributeError, OSError):  # only Linux has these
-        _LIBC.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        Path("/proc/self/oom_score_adj").write_text("1000")  # the kernel's first choice to kill
-    for kind, most in (
-        (resource.RLIMIT_AS, address_space + WORKER_BYTES),
-        (resource.RLIMIT_STACK, STACK_BYTES),
-        (resource.RLIMIT_CORE, 0),
-    ):
-        with suppress(ValueError, OSError):  # the hard limit is lower, or the system refuses
-            resource.setrlimit(kind, (most, resource.getrlimit(kind)[1]))
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # an overrun is the client's error to read
-
-
-def _peak_memory() -> int:
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
-
-
-_OVERRUNS = {signal.SIGPROF, signal.SIGABRT, signal.SIGSEGV, signal.SIGBUS}
-
-
 def main() -> NoReturn:
+    """The launcher's entry point."""
     control, parent = socket.socket(fileno=int(sys.argv[1])), int(sys.argv[2])
     with suppress(EOFError, pickle.UnpicklingError):  # the parent has died already
-        compiler = Compiler(*pickle.load(sys.stdin.buffer))
+        compiler = GrammarCompiler(*pickle.load(sys.stdin.buffer))
         compiler.fault([{"json_schema": {"required": ["a"]}}])  # workers inherit what this sets up
-        _Forker(control, compiler).run(parent)
+        _ForkServer(control, compiler).run(parent)
     os._exit(0)
 
 
-class _Forker:
-    def __init__(self, control: socket.socket, compiler: Compiler) -> None:
+class _ForkServer:
+    """Keeps a copy of each worker's socket. By that it sees when the worker's user has hung up, and
+    tells the user which limit a worker has died of."""
+
+    def __init__(self, control: socket.socket, compiler: GrammarCompiler) -> None:
         self._control = control
         self._compiler = compiler
         self._workers: dict[int, socket.socket] = {}  # by pid, until they are reaped
@@ -291,5 +187,116 @@ class _Forker:
                     self._kill(pid)
                     continue
                 with self._workers.pop(pid) as connection, suppress(OSError):
-                    if os.WIFSIGNALED(status) and (number := os.WTERMSIG(status)) in _OVERRUNS:
+                    if os.WIFSIGNALED(status) and (number := os.WTERMSIG(status)) in _LIMIT_SIGNALS:
                         connection.send(frame(LimitExceeded(number)), socket.MSG_DONTWAIT)
+
+
+def serve(connection: socket.socket, compiler: GrammarCompiler, address_space: int) -> None:
+    """Returns when the connection closes. `address_space` is the bytes that it has inherited."""
+    _limit_resources(address_space)
+    matchers, inherited, reader = _Matchers(compiler), _peak_memory(), connection.makefile("rb")
+    while header := reader.read(HEADER.size):
+        request = pickle.loads(reader.read(*HEADER.unpack(header)))
+        began = time.process_time()
+        try:
+            masks = matchers.answer(request)
+            message: WorkerMessage = MaskResponse(
+                masks, time.process_time() - began, _peak_memory() - inherited
+            )
+        except InvalidRequest as error:
+            message = error
+        except MemoryError:
+            os.abort()  # as llguidance does when it runs out
+        except BaseException as error:  # a panic in llguidance is no `Exception`
+            message = MaskResponse({START: GrammarMask(problem=f"{error!r:.400}")}, 0, 0)
+        _limit_cpu_time(0)
+        connection.sendall(frame(message))
+
+
+class _Matchers:
+    """One grammar, and where each reply stands in it."""
+
+    def __init__(self, compiler: GrammarCompiler) -> None:
+        self._compiler = compiler
+        self._start: LLMatcher
+        self._mask_seconds: float
+        self._matchers = defaultdict[int, LLMatcher](lambda: self._start.deep_copy())
+        self._unread: dict[int, deque[int]] = {}  # the tokens of replies owed a mask, in turn
+
+    def answer(self, request: MaskRequest) -> dict[int, GrammarMask]:
+        masks: dict[int, GrammarMask] = {}
+        for key in request.ended:
+            self._matchers.pop(key, None)
+            self._unread.pop(key, None)
+        for key, tokens in request.tokens.items():
+            self._unread.setdefault(key, deque()).extend(tokens)
+        if request.compile:  # answered alone, so that the right limit is blamed
+            return {START: self._compile(request.compile)}
+        stop_at = time.process_time() + request.seconds
+        while self._unread:
+            key = next(iter(self._unread))
+            _limit_cpu_time(self._mask_seconds)
+            matcher, unread = self._matchers[key], self._unread.pop(key)
+            matcher.consume_token(unread.popleft())
+            if unread:  # a reply that resumes with many tokens takes turns with the others
+                self._unread[key] = unread
+            else:
+                masks[key] = mask_of(matcher)
+                if drafts := request.drafts.get(key):
+                    masks[key] = self._with_drafts(masks[key], matcher, drafts, stop_at)
+            if time.process_time() > stop_at:
+                break
+        return masks
+
+    def _with_drafts(
+        self, mask: GrammarMask, matcher: LLMatcher, drafts: Sequence[int], stop_at: float
+    ) -> GrammarMask:
+        matcher, allowed, after_drafts = matcher.deep_copy(), mask.allowed, []
+        for token in drafts:
+            byte, bit = divmod(token, 8)
+            if (
+                byte >= len(allowed)
+                or not allowed[byte] >> bit & 1
+                or time.process_time() > stop_at
+            ):
+                break
+            _limit_cpu_time(self._mask_seconds)
+            matcher.consume_token(token)
+            following = mask_of(matcher)
+            if following.is_complete or following.problem:
+                break
+            after_drafts.append(allowed := following.allowed)
+        return mask._replace(after_drafts=tuple(after_drafts))
+
+    def _compile(self, request: CompileRequest) -> GrammarMask:
+        self._mask_seconds = request.mask_seconds
+        os.nice(request.niceness)
+        _limit_cpu_time(request.seconds)
+        self._start = self._compiler.compile(definition_of(request.source, self._compiler.fault))
+        mask = mask_of(self._start)
+        os.nice(request.later_niceness - request.niceness)
+        return mask
+
+
+def _limit_cpu_time(seconds: float) -> None:
+    """SIGPROF ends the process after this much more CPU time, even in native code. 0 is never."""
+    signal.setitimer(signal.ITIMER_PROF, seconds)
+
+
+def _limit_resources(address_space: int) -> None:
+    with suppress(AttributeError, OSError):  # only Linux has these
+        _LIBC.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        Path("/proc/self/oom_score_adj").write_text("1000")  # the kernel's first choice to kill
+    for kind, most in (
+        (resource.RLIMIT_AS, address_space + WORKER_BYTES),
+        (resource.RLIMIT_STACK, STACK_BYTES),
+        (resource.RLIMIT_CORE, 0),
+    ):
+        with suppress(ValueError, OSError):  # the hard limit is lower, or the system refuses
+            resource.setrlimit(kind, (most, resource.getrlimit(kind)[1]))
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # the client's error says why a worker died
+
+
+def _peak_memory() -> int:
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit

@@ -19,7 +19,7 @@ from headway.engine.options import EngineOptions
 from headway.engine.pipeline import StepInput, StepOutput
 from headway.exceptions import EngineError
 from headway.hosting.process import bind_to_device, settle_heap
-from headway.hosting.split.messages import StageInfo, StageInput, StreamLost
+from headway.hosting.split.messages import StageInfo, StageInput, StageOutput, StreamLost
 from headway.runtime.api.duplex import DuplexStream, accept
 from headway.runtime.refs import ObjectRef
 from headway.runtime.session import current_backend
@@ -30,18 +30,21 @@ logger = logging.getLogger("headway.serve")
 
 
 @dataclass(eq=False)
-class _Tenure:
+class _Attachment:
     """One scheduler's use of the stage."""
 
     owner: int
-    report: Callable[[object], None] = field(init=False)
-    # The newest active_steps, with all steps that have come and not been taken in.
+    """The serial number of the scheduler's replica."""
+    report: Callable[[StageInfo | StageOutput], None] = field(init=False)
     latest: StageInput = field(default_factory=lambda: StageInput(0, NO_STEPS, []))
-    onward: DuplexStream | None = None
+    """The newest active steps, with every step that the stage's thread has not taken yet."""
+    next_stage: DuplexStream | None = None
     ended: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class StageHost:
+    """Runs some of a model's layers on a thread of its own, for one scheduler at a time."""
+
     def __init__(self, source: str | Path, layers: range, settings: Mapping[str, Any]) -> None:
         """Loads the layers, which blocks."""
         options = EngineOptions(**settings)
@@ -51,92 +54,95 @@ class StageHost:
         self._stage = load_stage(
             checkpoint, options, lambda on: DeviceLock(scratch, on, *starvation, tag=timeline_tag())
         )
-        backend, seat = self._stage.backend, self._stage.turn
-        assert isinstance(seat, DeviceLock)
-        self._welcome = StageInfo(backend.capacity, backend.description, seat.device)
-        self._tenure: _Tenure | None = None
+        backend, lock = self._stage.backend, self._stage.turn
+        assert isinstance(lock, DeviceLock)
+        self._info = StageInfo(backend.capacity, backend.description, lock.device)
+        self._attachment: _Attachment | None = None
         self._lock = threading.Lock()
-        self._news = threading.Event()
+        self._has_input = threading.Event()
         threading.Thread(target=self._serve, name="headway-stage", daemon=True).start()
         del checkpoint  # a stage has no use for its tokenizer
         settle_heap()
 
     async def attach(self, owner: int, living: Set[int]) -> None:
-        """A duct from the scheduler that the stage then serves. It ends at once if that is another.
+        """Accepts a scheduler's stream and serves it. Returns at once if another has the stage.
 
-        On a cluster the controller knows of a death long before this call would be cancelled for
-        it, so the caller tells which replicas it knows to be `living`.
+        On a cluster, the controller knows that a scheduler has died long before that scheduler's
+        call is cancelled. So the caller says which replicas it knows to be `living`.
         """
-        if old := self._tenure:
+        if old := self._attachment:
             if old.owner != owner and (old.owner in living or old.owner > max(living)):
                 return
             old.ended.set()
-        tenure = self._tenure = _Tenure(owner)
-        tenure.report = accept(partial(self._take, tenure))
-        tenure.report(self._welcome)
+        attachment = self._attachment = _Attachment(owner)
+        attachment.report = accept(partial(self._receive, attachment))
+        attachment.report(self._info)
         try:
-            await tenure.ended.wait()
+            await attachment.ended.wait()
         finally:
-            tenure.ended.set()
-            if self._tenure is tenure:
-                self._tenure = None
+            attachment.ended.set()
+            if self._attachment is attachment:
+                self._attachment = None
 
     async def feed(self, owner: int) -> None:
-        """A duct from the stage before."""
-        tenure = self._tenure_of(owner)
-        accept(partial(self._take, tenure))(self._welcome)
-        await tenure.ended.wait()
+        """Accepts the stream from the stage before."""
+        attachment = self._attachment_of(owner)
+        accept(partial(self._receive, attachment))(self._info)
+        await attachment.ended.wait()
 
     async def link(self, owner: int, following: list[ObjectRef]) -> None:
-        """Opens a duct to the next stage, which comes in a list so that it stays a ref."""
-        tenure = self._tenure_of(owner)
-        old, tenure.onward = tenure.onward, None
+        """Opens a stream to the next stage, whose ref is in a list so that it stays a ref."""
+        attachment = self._attachment_of(owner)
+        old, attachment.next_stage = attachment.next_stage, None
         if old:
             old.close()
-        duct = DuplexStream(following[0], "feed", owner, receiver=lambda _: None)
-        await duct.greeting()
-        tenure.onward = duct
-        when_answered(
-            duct.call, lambda _: tenure.report(StreamLost()) if tenure.onward is duct else None
-        )
+        stream = DuplexStream(following[0], "feed", owner, receiver=lambda _: None)
+        await stream.greeting()
+        attachment.next_stage = stream
 
-    def _tenure_of(self, owner: int) -> _Tenure:
-        if not (self._tenure and self._tenure.owner == owner):
+        def on_closed(_: object) -> None:
+            if attachment.next_stage is stream:
+                attachment.report(StreamLost())
+
+        when_answered(stream.call, on_closed)
+
+    def _attachment_of(self, owner: int) -> _Attachment:
+        if not (self._attachment and self._attachment.owner == owner):
             raise EngineError("the stage has gone to another scheduler")
-        return self._tenure
+        return self._attachment
 
-    def _take(self, tenure: _Tenure, parcel: StageInput) -> None:
+    def _receive(self, attachment: _Attachment, message: StageInput) -> None:
         turn = self._stage.turn
         with self._lock:
-            newest = max(tenure.latest, parcel, key=lambda each: each.serial)
-            tenure.latest = newest._replace(work=[*tenure.latest.work, *parcel.work])
+            newest = max(attachment.latest, message, key=lambda each: each.serial)
+            attachment.latest = newest._replace(steps=[*attachment.latest.steps, *message.steps])
             turn.pause_word[0] = min(int(turn.pause_word[0]), newest.active_steps.best_class)
         turn.wake()
-        self._news.set()
+        self._has_input.set()
 
     def _serve(self) -> None:
         last = None
         try:
-            while self._news.wait():
-                self._news.clear()
-                if (tenure := self._tenure) is not last:
-                    last = tenure
+            while self._has_input.wait():
+                self._has_input.clear()
+                if (attachment := self._attachment) is not last:
+                    last = attachment
                     self._stage.take([], NO_STEPS)
-                if tenure and self._advance(tenure):
-                    self._news.set()
+                if attachment and self._advance(attachment):
+                    self._has_input.set()
         except Exception:
             logger.exception("A stage failed")
             os._exit(1)
 
-    def _advance(self, tenure: _Tenure) -> bool:
+    def _advance(self, attachment: _Attachment) -> bool:
         """Returns whether there is more to run."""
         with self._lock:
-            parcel, tenure.latest = tenure.latest, tenure.latest._replace(work=[])
+            message, attachment.latest = attachment.latest, attachment.latest._replace(steps=[])
             self._stage.turn.pause_word[0] = PriorityClass.BULK
-        self._stage.take(parcel.work, parcel.active_steps)
+        self._stage.take(message.steps, message.active_steps)
         ended = self._stage.advance()
-        if isinstance(ended, StepInput) and (onward := tenure.onward):
-            onward.post(tenure.latest._replace(work=[ended]))
+        if isinstance(ended, StepInput) and (next_stage := attachment.next_stage):
+            next_stage.post(attachment.latest._replace(steps=[ended]))
         elif isinstance(ended, StepOutput):
-            tenure.report(ended)
+            attachment.report(ended)
         return self._stage.can_advance

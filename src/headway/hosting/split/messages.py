@@ -9,7 +9,7 @@ import numpy as np
 
 from headway.backends.interface import ForwardBatch, SampleRequest
 from headway.backends.sampling import Sampling
-from headway.engine.pipeline import StepInput
+from headway.engine.pipeline import StepInput, StepOutput
 from headway.scheduling.tokens.limits import BackendCapacity
 from headway.scheduling.tokens.steps import ActiveStep, ActiveSteps
 from headway.urgency import PriorityClass
@@ -21,30 +21,36 @@ _settings = attrgetter(*(field.name for field in fields(Sampling)))
 
 
 class StageInfo(NamedTuple):
-    """A stage's first message to a scheduler that has attached. Outcomes follow from the last."""
+    """A stage's first message to a scheduler that has attached to it."""
 
     capacity: BackendCapacity
     description: str
     device: str
-    """Equal for stages that take turns."""
+    """Stages with the same device take turns on it."""
 
 
 class StreamLost:
-    """From a stage: steps that it passed on may have been lost."""
+    """A stage's stream to the next has closed, so steps that it passed on may have been lost."""
+
+
+StageOutput = StepOutput | StreamLost
+"""All that a stage sends its scheduler after its `StageInfo`. Only the last sends step outputs."""
 
 
 class StageInput(NamedTuple):
+    """All that a stage receives, from its scheduler or from the stage before."""
+
     serial: int
-    """Of the active_steps. A newer one's is greater."""
+    """Greater for newer `active_steps`. Messages from the two senders can pass each other."""
     active_steps: ActiveSteps
-    work: Sequence[StepInput]
+    steps: Sequence[StepInput]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """As built-in values. After a step nothing is in the CPU's caches, and pickling arrays and
-        classes would be most of what a hop costs."""
-        best_class, steps = self.active_steps
-        active_steps = int(best_class), [(id, *entry) for id, entry in steps.items()]
-        return _restore, (self.serial, *active_steps, [_flatten(work) for work in self.work])
+        """Pickles as built-in values. After a step nothing is in the CPU's caches, and pickling
+        arrays and classes would be most of what a hop costs."""
+        best_class, by_id = self.active_steps
+        active = [(id, *entry) for id, entry in by_id.items()]
+        return _restore, (self.serial, int(best_class), active, [*map(_flatten, self.steps)])
 
 
 def _flatten(step: StepInput) -> tuple[Any, ...]:

@@ -19,7 +19,7 @@ from headway.deployments.routing.table_cache import RoutingTableCache
 from headway.deployments.specs import DeploymentKey, DeploymentTarget
 from headway.engine.pipeline import StepInput, StepOutput
 from headway.exceptions import DeploymentUnavailableError, HeadwayError
-from headway.hosting.split.messages import StageInfo, StageInput, StreamLost
+from headway.hosting.split.messages import StageInfo, StageInput, StageOutput, StreamLost
 from headway.runtime.api.duplex import DuplexStream
 from headway.runtime.backend import Arguments
 from headway.runtime.options import MethodOptions
@@ -31,53 +31,58 @@ from headway.urgency import PriorityClass
 logger = logging.getLogger("headway.serve")
 
 RETRY_SECONDS = 0.05
+WAKE_SECONDS = 0.1
+"""How often a waiting engine checks its deadlines."""
 
 
 class AttachedStage(NamedTuple):
     actor: ObjectRef
-    duct: DuplexStream
-    welcome: StageInfo
+    stream: DuplexStream
+    info: StageInfo
 
 
 class StageChain:
-    """It runs on the event loop. Other threads may read its fields."""
+    """Keeps one replica of each stage attached to this scheduler, and linked to the next.
+
+    It runs on the event loop. Other threads may read its fields.
+    """
 
     def __init__(
         self,
-        directory: RoutingTableCache,
-        stages: Sequence[DeploymentKey],
+        tables: RoutingTableCache,
+        keys: Sequence[DeploymentKey],
         notify: Callable[[StepOutput | None], None],
     ) -> None:
         """`notify` gets each step that ends, and None after each repair, on any thread."""
         self._owner = ThisProcess.serial
-        self.links: dict[DeploymentKey, AttachedStage] = {}
+        self.attached: dict[DeploymentKey, AttachedStage] = {}
         self.breaks = 1
-        """How often it has broken. It starts so."""
+        """How many times a stage or a stream has been lost. The start counts as the first."""
         self.broken_at = time.monotonic()
-        self.mended: tuple[int, list[AttachedStage]] = 0, []
-        """Which break was mended last, and the stages then, in order."""
+        self.repaired: tuple[int, list[AttachedStage]] = 0, []
+        """The value of `breaks` at the last repair, and the stages then, in order."""
         self.capacity: BackendCapacity | None = None
         """The scheduler's, once it has one. A replacement's pools must be at least as large."""
-        self._directory = directory
-        self._stages = stages
+        self._tables = tables
+        self._keys = keys
         self._notify = notify
         self._broken = asyncio.Event()
-        self._keeper = asyncio.create_task(self._keep_whole())
+        self._task = asyncio.create_task(self._keep_connected())
 
     def missing(self) -> list[DeploymentTarget]:
-        targets = self._directory.table.targets
-        return [targets[key] for key in self._stages if key not in self.links and key in targets]
+        targets = self._tables.table.targets
+        return [targets[key] for key in self._keys if key not in self.attached and key in targets]
 
     @property
     def is_in_service(self) -> bool:
-        target = self._directory.table.targets.get(self._stages[0])
+        target = self._tables.table.targets.get(self._keys[0])
         return bool(target and target.in_service)
 
-    async def _keep_whole(self) -> None:
+    async def _keep_connected(self) -> None:
         try:
             while True:
                 self._broken.clear()
-                if await self._mend():
+                if await self._repair():
                     await self._broken.wait()
                 else:
                     await asyncio.sleep(RETRY_SECONDS)
@@ -85,140 +90,136 @@ class StageChain:
             logger.exception("The model's stages could not be joined")
             os._exit(1)
 
-    async def _mend(self) -> bool:
-        breaks, backend = self.breaks, self._directory.backend
+    async def _repair(self) -> bool:
+        breaks, backend = self.breaks, self._tables.backend
         try:
-            links = [await self._attached(key) for key in self._stages]
-            for link, following in pairwise(links):
+            stages = [await self._attached(key) for key in self._keys]
+            for stage, following in pairwise(stages):
                 arguments: Arguments = (self._owner, [following.actor]), {}
-                await cast(ObjectRef, backend.call(link.actor, "link", arguments, MethodOptions()))
+                await cast(ObjectRef, backend.call(stage.actor, "link", arguments, MethodOptions()))
         except HeadwayError:
             return False
-        self.mended = breaks, links
+        self.repaired = breaks, stages
         self._notify(None)
         return True
 
     async def _attached(self, key: DeploymentKey) -> AttachedStage:
         """Schedulers take their stages in order, so that two cannot each hold half of a set."""
-        while key not in self.links:
-            target, is_taken = self._directory.table.targets.get(key), False
+        while key not in self.attached:
+            target, is_taken = self._tables.table.targets.get(key), False
             for actor in target.replicas.values() if target else ():
-                with suppress(HeadwayError):  # it has died, and the table is behind
-                    if link := await self._attach(key, actor):
-                        return link
+                with suppress(HeadwayError):  # the replica has died, and the table is behind
+                    if stage := await self._attach(key, actor):
+                        return stage
                     is_taken = True
-            if is_taken and self.mended[0] and self.is_in_service:
-                _give_up("A stage has been lost, so another pipeline takes over the requests")
+            if is_taken and self.repaired[0] and self.is_in_service:
+                _exit_replica("A stage has been lost, so another pipeline takes over the requests")
             await asyncio.sleep(RETRY_SECONDS)
-        return self.links[key]
+        return self.attached[key]
 
     async def _attach(self, key: DeploymentKey, actor: ObjectRef) -> AttachedStage | None:
         """Returns None if the replica is another scheduler's."""
-        living = self._directory.table.living
-        duct = DuplexStream(actor, "attach", self._owner, living, receiver=self._receive)
-        if (welcome := await duct.greeting()) is None:
+        living = self._tables.table.living
+        stream = DuplexStream(actor, "attach", self._owner, living, receiver=self._receive)
+        if (info := await stream.greeting()) is None:
             return None
-        if self.capacity and not welcome.capacity.covers(self.capacity):
-            _give_up("A stage's replacement has a smaller KV cache, so the model starts afresh")
-        link = self.links[key] = AttachedStage(actor, duct, welcome)
-        when_answered(duct.call, lambda _: self._break_soon(key))
-        return link
+        if self.capacity and not info.capacity.covers(self.capacity):
+            _exit_replica(
+                "A stage's replacement has a smaller KV cache, so the model starts afresh"
+            )
+        stage = self.attached[key] = AttachedStage(actor, stream, info)
+        when_answered(stream.call, lambda _: self._break_soon(key))
+        return stage
 
-    def _receive(self, message: StepOutput | StreamLost) -> None:
+    def _receive(self, message: StageOutput) -> None:
         if isinstance(message, StreamLost):
             self._break_soon(None)
         else:
             self._notify(message)
 
     def _break_soon(self, lost: DeploymentKey | None) -> None:
-        self._keeper.get_loop().call_soon_threadsafe(self._break, lost)
+        self._task.get_loop().call_soon_threadsafe(self._break, lost)
 
     def _break(self, lost: DeploymentKey | None) -> None:
         if lost:
-            del self.links[lost]
-        if self.mended[0] == self.breaks:
+            del self.attached[lost]
+        if self.repaired[0] == self.breaks:
             self.broken_at = time.monotonic()
         self.breaks += 1
         self._broken.set()
 
 
-def _give_up(why: str) -> NoReturn:
+def _exit_replica(why: str) -> NoReturn:
     """The callers take their requests to another replica of the model."""
     logger.warning(why)
     os._exit(1)
 
 
-WAKE_SECONDS = 0.1
-"""How often a waiting engine sees to its deadlines."""
-
-
 class SplitPipeline:
-    """Make it on the event loop. From `open` on, it is for the engine's thread."""
+    """Create it on the event loop. From `open` on, only the engine's thread may use it."""
 
     is_remote = True
 
     def __init__(
-        self, directory: RoutingTableCache, stages: Sequence[DeploymentKey], timeout: float
+        self, tables: RoutingTableCache, keys: Sequence[DeploymentKey], timeout: float
     ) -> None:
-        self.pause_word = np.zeros(1, np.int32)  # no stage reads it: they go by the active_steps
+        self.pause_word = np.zeros(1, np.int32)  # unused: stages pause by `ActiveSteps`
         self._timeout = timeout
-        self._outcomes = deque[StepOutput]()
-        self._news = threading.Event()
-        self._chain = StageChain(directory, stages, self._notify)
-        self._known = 0  # the last break whose repair the engine has heard of
-        self._links: list[AttachedStage] = []
+        self._outputs = deque[StepOutput]()
+        self._woken = threading.Event()
+        self._chain = StageChain(tables, keys, self._notify)
+        self._known_breaks = 0  # as of the last repair that the engine has heard of
+        self._stages: list[AttachedStage] = []
         self._serials = count(1)
         self._announced: PriorityClass | None = None
 
     def open(self) -> None:
-        """Waits for the stages: for as long as they take, if the model is starting with them."""
+        """Waits for the stages, with no timeout if they are starting along with the model."""
         while not self.lost_state():
             if self._chain.is_in_service or any(each.problem for each in self._chain.missing()):
-                self._check_patience()
+                self._check_timeout()
             self._wait()
-        self.capacity = BackendCapacity.of_stages([link.welcome.capacity for link in self._links])
+        self.capacity = BackendCapacity.of_stages([stage.info.capacity for stage in self._stages])
         self._chain.capacity = self.capacity
-        kinds = dict.fromkeys(link.welcome.description for link in self._links)
-        self.description = f"{len(self._links)} stages, on {' and '.join(kinds)}"
+        kinds = dict.fromkeys(stage.info.description for stage in self._stages)
+        self.description = f"{len(self._stages)} stages, on {' and '.join(kinds)}"
 
     def lost_state(self) -> bool:
-        mended, links = self._chain.mended
-        if mended == self._known:
+        repaired, stages = self._chain.repaired
+        if repaired == self._known_breaks:
             return False
-        self._known, self._links, self._announced = mended, links, None
-        self.depth = len({link.welcome.device for link in links})
+        self._known_breaks, self._stages, self._announced = repaired, stages, None
+        self.depth = len({stage.info.device for stage in stages})
         return True
 
-    def start(self, fresh: Sequence[StepInput], active_steps: ActiveSteps) -> None:
+    def start(self, new_steps: Sequence[StepInput], active_steps: ActiveSteps) -> None:
         """All stages hear at once when the best class changes, so that they pause or resume."""
         self._active_steps = active_steps
-        if self._known != self._chain.breaks:
+        if self._known_breaks != self._chain.breaks:
             return
-        parcel = StageInput(next(self._serials), active_steps, [])
-        is_news, self._announced = (
-            active_steps.best_class != self._announced,
-            active_steps.best_class,
-        )
-        first, *others = self._links
-        if fresh or is_news:
-            first.duct.post(parcel._replace(work=fresh))
-        for link in others if is_news else ():
-            link.duct.post(parcel)
+        message = StageInput(next(self._serials), active_steps, [])
+        is_new_class = active_steps.best_class != self._announced
+        self._announced = active_steps.best_class
+        first, *others = self._stages
+        if new_steps or is_new_class:
+            first.stream.post(message._replace(steps=new_steps))
+        for stage in others if is_new_class else ():
+            stage.stream.post(message)
 
     def run(self) -> list[StepOutput]:
         if self._active_steps.steps:
-            self._check_patience()
+            self._check_timeout()
             self._wait()
-        outcomes = [self._outcomes.popleft() for _ in range(len(self._outcomes))]
+        outputs = [self._outputs.popleft() for _ in range(len(self._outputs))]
         # Since a break, a step may have come through a stage that lacks its sequences' state.
-        return outcomes if self._known == self._chain.breaks else []
+        return outputs if self._known_breaks == self._chain.breaks else []
 
     def wake(self) -> None:
-        self._news.set()
+        self._woken.set()
 
-    def _check_patience(self) -> None:
+    def _check_timeout(self) -> None:
         chain = self._chain
-        if self._known == chain.breaks or time.monotonic() - chain.broken_at < self._timeout:
+        if self._known_breaks == chain.breaks or time.monotonic() - chain.broken_at < self._timeout:
             return
         if missing := chain.missing():
             ranges = [each.traits.plan.layers for each in missing]
@@ -230,10 +231,10 @@ class SplitPipeline:
             )
 
     def _wait(self) -> None:
-        self._news.wait(WAKE_SECONDS)
-        self._news.clear()
+        self._woken.wait(WAKE_SECONDS)
+        self._woken.clear()
 
-    def _notify(self, outcome: StepOutput | None) -> None:
-        if outcome:
-            self._outcomes.append(outcome)
-        self._news.set()
+    def _notify(self, output: StepOutput | None) -> None:
+        if output:
+            self._outputs.append(output)
+        self._woken.set()

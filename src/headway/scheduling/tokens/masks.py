@@ -10,8 +10,8 @@ from typing import TypeVar
 from headway.scheduling.tokens.limits import SchedulerPolicy
 from headway.urgency import PriorityClass
 
-PATIENCE_SHARE = 0.5
-PATIENCE_SECONDS = 0.002, 0.02
+WAIT_SHARE = 0.5
+WAIT_SECONDS = 0.002, 0.02
 """A step waits for masks for this share of the last step's time, within these bounds."""
 MESSAGE_SECONDS = 0.0001
 """What asking for masks costs the engine itself."""
@@ -23,6 +23,7 @@ class MaskRole(Enum):
     SLOW = auto()
     """Of the best class. Its sequences sit out the steps that start meanwhile."""
     WORSE = auto()
+    """Of a worse class. No step waits for it."""
 
 
 @dataclass(eq=False)
@@ -43,20 +44,22 @@ D = TypeVar("D", bound=MaskDemand)
 
 
 class MaskPlanner:
+    """Shares the time for masks among classes and tenants, as the scheduler shares steps."""
+
     def __init__(self, policy: SchedulerPolicy) -> None:
-        # With no guard to ride under, worse work needs masks only for relief.
+        # If nothing may piggyback, worse work needs masks only for starvation steps.
         self._share = policy.max_slowdown - 1 or policy.starvation_share
-        self._worse_at = -inf
-        self.patience = PATIENCE_SECONDS[0]
+        self._worse_at = -inf  # when a worse class may next have masks
+        self.wait_seconds = WAIT_SECONDS[0]
 
     def stepped(self, seconds: float) -> None:
-        least, most = PATIENCE_SECONDS
-        self.patience = min(max(PATIENCE_SHARE * seconds, least), most)
+        least, most = WAIT_SECONDS
+        self.wait_seconds = min(max(WAIT_SHARE * seconds, least), most)
 
     def plan(self, demands: Collection[D], best: PriorityClass, now: float) -> list[D]:
-        """Gives a role to those that start now, among the `demands` that want masks or have one.
+        """Gives roles to the `demands` that should start computing masks now, and returns them.
 
-        Each tenant of the best class may have quick masks under way up to the step's patience,
+        Each tenant of the best class may have quick masks under way for up to `wait_seconds`,
         and one slow grammar. Worse classes have one grammar between them, within the guard.
         Those that have waited longest go first.
         """
@@ -69,7 +72,7 @@ class MaskPlanner:
                     role = MaskRole.WORSE
                 has_worse |= role is not None
             elif role is MaskRole.QUICK or (
-                not role and quick[tenant] + demand.seconds <= self.patience
+                not role and quick[tenant] + demand.seconds <= self.wait_seconds
             ):
                 role = MaskRole.QUICK
                 quick[tenant] += demand.seconds
