@@ -288,7 +288,13 @@ def test_each_node_has_its_replicas_and_devices_and_a_silent_one_says_so(page, s
 def test_latencies_are_of_the_last_minute_once_the_page_has_seen_one(page, server):
     def reading(at, counts):
         row = {"tag": 1, "priority": "bulk", "measure": "duration", "counts": counts}
-        load = {"at": at, "is_complete": True, "bounds": [0.1, 0.2], "queues": [], "latencies": [row]}
+        load = {
+            "at": at,
+            "is_complete": True,
+            "bounds": [0.1, 0.2],
+            "queues": [],
+            "latencies": [row],
+        }
         return {"load": load}
 
     open_with(page, server, reading(0, [90, 0, 10]), reading(60, [90, 100, 10]))

@@ -200,7 +200,7 @@ main()"""
     matcher = grammars.matcher(None, StructuredOutputsParams(regex=DIGITS), Urgency())
     worker = grammars.take(matcher.key(Urgency()))
     worker.ask({1: llm._input_processor.tokenize("7", add_special_tokens=False)}, 1)
-    assert until(worker.answer).places[1].allowed
+    assert until(worker.answer).masks[1].allowed
 
     (launcher,) = launchers() - before
     del grammars, matcher
@@ -240,7 +240,7 @@ def test_a_reply_that_gets_a_donation_while_it_awaits_a_mask_loses_no_token(
             patch.setattr(masks, "wait", lambda workers, seconds: [])  # no answer is ready
             while not core.scheduler.running[request.id].awaits_mask:
                 deltas += core.step()
-        core.inbox.lift([request.id], -10)
+        core.inbox.donate([request.id], -10)
         while core.has_work:
             deltas += core.step()
     assert "".join(delta.text for delta in deltas) == digits

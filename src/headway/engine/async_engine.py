@@ -90,7 +90,7 @@ class AsyncEngine:
 
     def donate(self, request_ids: Sequence[str], priority: float) -> None:
         """Gives requests a better priority. Any thread may call it."""
-        self._core.inbox.lift(request_ids, priority)
+        self._core.inbox.donate(request_ids, priority)
 
     def close(self) -> None:
         """Stops the engine after its current step. Unfinished requests get an `EngineError`."""

@@ -53,7 +53,7 @@ class Inbox:
                 self.pause_word[0] = min(int(self.pause_word[0]), submission.priority_class)
         self._wake()
 
-    def lift(self, request_ids: Iterable[str], priority: float) -> None:
+    def donate(self, request_ids: Iterable[str], priority: float) -> None:
         """Gives requests a better priority, because more urgent work waits for them."""
         with self._lock:
             for id in request_ids:

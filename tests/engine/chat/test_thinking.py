@@ -62,7 +62,7 @@ def test_a_request_that_is_lifted_keeps_its_budget(model, lifted_after):
         while loaded.core.has_work:
             tokens += [delta.token for delta in loaded.core.step()]
             if len(tokens) == lifted_after:
-                loaded.core.inbox.lift([request.id], 0)
+                loaded.core.inbox.donate([request.id], 0)
         return tokens
 
     assert reply(lifted_after) == reply(None)

@@ -136,7 +136,7 @@ def allows(input_processor, use, text):
         worker.ask(news, seconds=10)
         while not (answer := worker.answer()):
             wait([worker], 1)
-    place = answer.places[1]
+    place = answer.masks[1]
     return place.is_complete or (not place.problem and bool(place.allowed[0] >> END_OF_TURN & 1))
 
 

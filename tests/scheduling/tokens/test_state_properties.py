@@ -58,7 +58,7 @@ class Scenario:
             elif event == "pause":
                 engine.step(layers_until_pause=rng.randrange(3), stage=rng.randrange(3))
             elif event == "donate" and live:
-                engine.core.inbox.lift([rng.choice(live)], rng.choice([-10, 0, 1]))
+                engine.core.inbox.donate([rng.choice(live)], rng.choice([-10, 0, 1]))
             elif event == "abort" and live:
                 self.aborted.add(id := rng.choice(live))
                 engine.core.abort([id])

@@ -162,7 +162,7 @@ class GrammarWorker:
         if isinstance(message, LimitExceeded):
             raise self._refusal(message.signal)
         if message:
-            if START in message.places and (problem := message.places[START].problem):
+            if START in message.masks and (problem := message.masks[START].problem):
                 raise GrammarRefused(problem)
             self.memory, self.has_compiled = message.memory, True
         return message

@@ -178,7 +178,7 @@ class MaskCollector:
 
     def _take(self, group: _Group, response: MaskResponse, best: PriorityClass) -> None:
         self.planner.answered(group, response.seconds, best, time.monotonic())
-        for key, mask in response.places.items():
+        for key, mask in response.masks.items():
             if reply := group.waiting.pop(key, None):
                 error = mask.problem and cannot_follow(group.matcher.field, mask.problem)
                 self._found[reply.sequence] = error or mask

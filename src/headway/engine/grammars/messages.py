@@ -66,7 +66,7 @@ class GrammarMask(NamedTuple):
 
 
 class MaskResponse(NamedTuple):
-    places: Mapping[int, GrammarMask]
+    masks: Mapping[int, GrammarMask]
     """By a reply's key."""
     seconds: float
     memory: int

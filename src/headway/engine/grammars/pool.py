@@ -175,7 +175,7 @@ class GrammarPool:
                 if not worker.has_compiled:
                     worker.close()
             self.release(key, worker)
-            return answer.places[START].allowed, answer.seconds
+            return answer.masks[START].allowed, answer.seconds
         raise workers_lost()
 
 
