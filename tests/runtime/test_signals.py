@@ -112,7 +112,7 @@ def test_work_starts_though_the_launcher_and_the_idle_workers_were(runtime, faul
     launcher = launcher_of_a_new_task()
     eventually(lambda: all(worker.num_threads() > 1 for worker in launcher.children()))
     time.sleep(2 * RECENT_SECONDS)  # which makes them idle
-    with current_backend().loop:  # the hub hears of the task first
+    with current_backend().loop:  # the coordinator hears of the task first
         for process in [*launcher.children(), launcher]:
             stop(process)
             if fault == "kill":
@@ -162,7 +162,7 @@ def test_sigterm_ends_a_tasks_subprocesses(runtime):
 @embedded_only
 def test_an_interrupt_for_a_task_that_has_ended_spares_the_next(runtime):
     def next_task():
-        current_backend().handlers["interrupt"](1, True)
+        current_backend().handlers["interrupt_task"](1, True)
         return "spared"
 
     assert headway.get(headway.remote(next_task).remote()) == "spared"

@@ -25,20 +25,17 @@ class RemoteCode:
     name: str
     target: Callable[..., Any]
     exported: Any = field(default=None, repr=False)
-    """The backend's own copy, made on first use. It stays in this process."""
+    """The ref to the stored code, made on first use. It is not pickled."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return (
-            RemoteCode,
-            (self.name, None),
-            {"target": self.target},
-        )  # the target may refer to this
+        # The target goes in the state, because it may refer back to this object.
+        return RemoteCode, (self.name, None), {"target": self.target}
 
 
 class MethodSpec(NamedTuple):
     options: MethodOptions
     signature: Signature | None
-    """Of a call, with neither annotations nor defaults' values, so that it can always be sent."""
+    """Without `self`, annotations or default values, so that it can always be pickled."""
 
 
 class ActorInterface(NamedTuple):
@@ -49,7 +46,9 @@ class ActorInterface(NamedTuple):
 
 
 class RuntimeBackend(Protocol):
-    """An actor is named by a ref, and lives while that ref does unless it is detached.
+    """Runs tasks and actors, and stores objects: `EmbeddedClient` or `RayClient`.
+
+    An actor is named by a ref, and lives while that ref does unless it is detached.
 
     Submitted work takes `options.urgency()`. Waiting donates the current urgency, if it was set.
     """
@@ -83,7 +82,7 @@ class RuntimeBackend(Protocol):
     def get(self, refs: Sequence[ObjectRef], timeout: float | None) -> list[Any]: ...
 
     def wait(self, refs: Sequence[Waitable], count: int, timeout: float | None) -> list[Waitable]:
-        """Returns those that are ready, in order, once there are `count` or the time is up."""
+        """Returns the refs that are ready, in order, once there are `count` or the time is up."""
 
     def subscribe(self, ref: Any, callback: Callable[[], None]) -> None:
         """Calls back under the loop's lock when a ref is ready. It does not count as waiting."""
@@ -114,13 +113,13 @@ class RuntimeBackend(Protocol):
         """The total, and what is available."""
 
     def environment(self) -> Any:
-        """What an actor needs to run this program's code, even after the program has ended."""
+        """What an actor needs to run this driver's code, even after the driver has ended."""
 
     def run_without_runtime_env(self, function: Callable[[], object]) -> None:
-        """Calls a module's function, so that actors that it starts get nothing of this program's
-        environment to pass on to theirs."""
+        """Calls a module-level function so that the actors that it starts do not inherit this
+        driver's `runtime_env`, which Ray would pass on to their own actors."""
 
     def shutdown(self) -> None: ...
 
     def abandon(self) -> None:
-        """In a forked child: lets go of the parent's connections without disturbing them."""
+        """In a forked child: closes the inherited descriptors, without disturbing the parent."""

@@ -1,4 +1,4 @@
-"""Keeps Ctrl-C out of code that would be left with its books half kept."""
+"""Defers Ctrl-C during code whose state it would leave half updated."""
 
 # The `signal` module's wrappers convert enums, which takes ten times as long as the calls.
 from _signal import SIGINT, getsignal, signal  # type: ignore[import-not-found]
@@ -22,7 +22,7 @@ class Uninterrupted:
         if get_ident() == self._main:
             if not self._depth:
                 self._arrived = False
-                self._handler = callable(getsignal(SIGINT)) and signal(SIGINT, self._hold_back)
+                self._handler = callable(getsignal(SIGINT)) and signal(SIGINT, self._defer)
             self._depth += 1
 
     def __exit__(self, *_: object) -> None:
@@ -33,5 +33,5 @@ class Uninterrupted:
                 if self._arrived:
                     handler(SIGINT, None)
 
-    def _hold_back(self, number: int, frame: FrameType | None) -> None:
+    def _defer(self, number: int, frame: FrameType | None) -> None:
         self._arrived = True

@@ -1,4 +1,4 @@
-"""Futures for values that live elsewhere. Each backend has its own subclasses."""
+"""Futures for values that live elsewhere. `core/` implements them for both backends."""
 
 import sys
 from abc import ABC, abstractmethod
@@ -52,7 +52,7 @@ class ObjectRef(ABC):
             except Exception as error:
                 future.set_exception(error)
 
-        # Its callbacks are users' code, which must not hold up the runtime.
+        # The future's callbacks are user code, which must not run under the loop's lock.
         self._when_ready(Thread(target=settle, daemon=True).start)
         return future
 
@@ -102,7 +102,7 @@ class ObjectRefGenerator(ABC):
 def _as_future(
     subscribe: Callable[[Callable[[], None]], None], loop: Loop
 ) -> "asyncio.Future[None]":
-    asyncio = sys.modules["asyncio"]  # slow to import, and whoever awaits has it already
+    asyncio = sys.modules["asyncio"]  # slow to import, and an awaiting caller has imported it
     events, thread = asyncio.get_running_loop(), get_ident()
     future: asyncio.Future[None] = events.create_future()  # type: ignore[name-defined]
 
@@ -114,5 +114,5 @@ def _as_future(
             future.set_result(None)
 
     subscribe(wake)
-    loop.lend(events)
+    loop.attach_asyncio(events)
     return future  # type: ignore[no-any-return]

@@ -1,4 +1,4 @@
-"""What a layer above needs to spread calls over interchangeable actors."""
+"""What `deployments/` needs of the runtime to route calls over interchangeable actors."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -13,10 +13,10 @@ from headway.scheduling.slots import CONTROL, Slots
 from headway.telemetry.stats import StatsSnapshot
 from headway.urgency import Urgency
 
-DUCT = "duct:"
-"""Goes before the name of the method that a duct calls."""
+DUPLEX = "duplex:"
+"""Goes before the name of the method that a `DuplexStream` calls."""
 STREAM_WINDOW = 64
-"""How many items a `RoutedActor` actor's generator may run ahead of its reader."""
+"""How many items a `RoutedActor`'s generator may run ahead of its reader."""
 
 
 class PlainItem(tuple[Any, ...]):
@@ -37,17 +37,17 @@ class RoutedActor(ABC):
 
     slots: Slots
     has_delivered: Callable[[], bool]
-    """Set by the runtime: whether all of its answers have left the process."""
+    """Set by the runtime: whether all of the actor's replies have left the process."""
     read_stats: Callable[[], StatsSnapshot]
-    """Set by the runtime: the figures of its calls."""
+    """Set by the runtime: the stats of the actor's calls."""
 
     @abstractmethod
     def resolve(self, name: str, streaming: bool) -> Callable[..., Any]:
-        """What a call runs, unless it is a control call."""
+        """The function that a call runs. A control call runs the method of that name instead."""
 
     @abstractmethod
     def label(self, name: str) -> str:
-        """What such a call is named in a trace."""
+        """The name of a routed call's span."""
 
 
 class RoutedCall(Protocol):
@@ -56,7 +56,7 @@ class RoutedCall(Protocol):
     urgency: Urgency
     prefix_hashes: PrefixHashes
     ticket: Any
-    """The route's own note."""
+    """The route's own state for the call."""
     held_since: float | None
     """The route sets it if the call has to wait. That wait counts as part of the actor's queue."""
     cancelled: bool
@@ -66,7 +66,7 @@ class RoutedCall(Protocol):
 
 
 class Route(Protocol):
-    """Its methods run under the loop's lock, on any thread, and must not block."""
+    """Chooses an actor for each call. Its methods run under the loop's lock, and must not block."""
 
     def expect(self, call: RoutedCall) -> None:
         """A call is waiting for its inputs. It will be offered, or withdrawn."""
@@ -81,7 +81,7 @@ class Route(Protocol):
         """A call that the route has was given a better priority."""
 
     def ended(self, call: RoutedCall) -> None:
-        """A dispatched call has its answer."""
+        """A dispatched call has its reply."""
 
     def lost(self, call: RoutedCall, *, started: bool) -> None:
         """A dispatched call's actor died. The route has the call again."""
@@ -102,12 +102,13 @@ class CallDispatcher(Protocol):
         from its own thread, so silence means a frozen process, not a busy method."""
 
     def listen(self, call: ObjectRef, receiver: Callable[[bytes], object]) -> None:
-        """Makes a duct of a call that was made under the same hold of the lock."""
+        """Receives what the actor posts, for a call made under the same hold of the lock."""
 
-    def post(self, call: ObjectRef, payload: bytes) -> None: ...
+    def post(self, call: ObjectRef, payload: bytes) -> None:
+        """Sends the running call a message of its duplex stream."""
 
     def load(self, actor: ObjectRef) -> Sequence[int]:
-        """All callers' unfinished calls at a `RoutedActor` actor, by class, as last known."""
+        """All callers' unfinished calls at a `RoutedActor`, by class, as last known."""
 
 
 _CONTROL_URGENCY = Urgency(CONTROL)
@@ -115,7 +116,7 @@ _CONTROL_URGENCY = Urgency(CONTROL)
 
 @dataclass(frozen=True, kw_only=True)
 class ControlOptions(MethodOptions):
-    """For the system's own calls. They inherit nothing, and are not cancelled with their maker."""
+    """For the system's own calls. They inherit no urgency, and no cancellation."""
 
     def urgency(self) -> Urgency:
         return _CONTROL_URGENCY

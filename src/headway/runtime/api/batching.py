@@ -10,7 +10,7 @@ from headway.exceptions import InvalidRequest
 from headway.runtime.core.batch_pool import BatchFunction
 from headway.runtime.core.signatures import is_generator
 from headway.scheduling.tasks.mailbox import BatchLimits
-from headway.urgency import is_finite_number
+from headway.validation.values import number_rule, positive_rule
 
 
 def batch(
@@ -36,23 +36,23 @@ def batch(
 
     def mark(function: Any) -> Any:
         names = tuple(inspect.signature(function).parameters) if callable(function) else ()
-        owners = int(names[:1] == ("self",))
-        if is_generator(function) or not names[owners:]:
+        self_count = int(names[:1] == ("self",))
+        if is_generator(function) or not names[self_count:]:
             raise TypeError(
                 "@batch goes on a method that takes a list and returns one: "
                 "def forward(self, items: list) -> list"
             )
         limits = BatchLimits(
-            max_batch_size, batch_wait_timeout_s, partial(_forgiving_size, batch_size_fn)
+            max_batch_size, batch_wait_timeout_s, partial(_size_or_infinity, batch_size_fn)
         )
         label = function.__qualname__.rpartition("<locals>.")[2]
-        pool = BatchFunction(function, label, names[owners:], limits, batch_size_fn)
+        pool = BatchFunction(function, label, names[self_count:], limits, batch_size_fn)
 
         @wraps(function)
         async def submit_one(*args: Any, **kwargs: Any) -> Any:
             from headway.runtime.core.local_pools import submit  # asyncio is slow to import
 
-            return await submit(pool, args[:owners], args[owners:], kwargs)
+            return await submit(pool, args[:self_count], args[self_count:], kwargs)
 
         marked: Any = submit_one if inspect.iscoroutinefunction(function) else function
         marked._headway_batch = pool
@@ -64,21 +64,17 @@ def batch(
 
 
 def _check_size(size: float) -> float:
-    if not (is_finite_number(size) and size > 0):
-        raise InvalidRequest(f"max_batch_size must be above 0; got {size!r}", "max_batch_size")
+    positive_rule("above 0").check("max_batch_size", size)
     return size
 
 
 def _check_wait(seconds: float) -> float:
-    if not (is_finite_number(seconds) and seconds >= 0):
-        raise InvalidRequest(
-            f"batch_wait_timeout_s must be 0 or more; got {seconds!r}", "batch_wait_timeout_s"
-        )
+    number_rule("0 or more").check("batch_wait_timeout_s", seconds)
     return seconds
 
 
-def _forgiving_size(size_fn: Callable[[list[Any]], float], items: list[Any]) -> float:
+def _size_or_infinity(size_fn: Callable[[list[Any]], float], items: list[Any]) -> float:
     try:
         return float(size_fn(items))
     except Exception:
-        return inf  # each has been sized alone, so they can still go in smaller batches
+        return inf  # each item has been sized alone, so a smaller batch will fit

@@ -1,7 +1,7 @@
-"""Messages both ways within one long call to a `Served` actor, where a call each is too slow.
+"""Messages both ways within one long call to a `RoutedActor`, where a call each is too slow.
 
-They have no urgency, answer or task of their own, and arrive in order for as long as the call
-lasts. Receivers run under the loop's lock, on any thread, and must not block.
+The messages have no urgency, reply or task of their own, and arrive in order while the call lasts.
+Receivers run under the loop's lock, on any thread, and must not block.
 """
 
 import asyncio
@@ -11,7 +11,7 @@ from typing import Any, cast
 
 from headway.runtime.options import MethodOptions
 from headway.runtime.refs import ObjectRef
-from headway.runtime.routing import DUCT
+from headway.runtime.routing import DUPLEX
 from headway.runtime.scope import current_scope
 from headway.runtime.session import current_backend
 from headway.urgency import DEFAULT_URGENCY, Urgency
@@ -19,7 +19,7 @@ from headway.urgency import DEFAULT_URGENCY, Urgency
 Receiver = Callable[[Any], object]
 
 
-class _Options(MethodOptions):
+class _DefaultUrgencyOptions(MethodOptions):
     def urgency(self) -> Urgency:
         return DEFAULT_URGENCY
 
@@ -30,10 +30,10 @@ class DuplexStream:
     def __init__(self, actor: ObjectRef, method: str, *arguments: Any, receiver: Receiver) -> None:
         self._backend = backend = current_backend()
         self._greeting: list[Any] = []
-        self._news, events = asyncio.Event(), asyncio.get_running_loop()
+        self._has_answered, events = asyncio.Event(), asyncio.get_running_loop()
 
         def wake() -> None:
-            events.call_soon_threadsafe(self._news.set)
+            events.call_soon_threadsafe(self._has_answered.set)
 
         def receive(payload: bytes) -> None:
             if self._greeting:
@@ -43,14 +43,14 @@ class DuplexStream:
                 wake()
 
         with backend.loop:
-            call = backend.call(actor, DUCT + method, (arguments, {}), _Options())
+            call = backend.call(actor, DUPLEX + method, (arguments, {}), _DefaultUrgencyOptions())
             self.call = cast(ObjectRef, call)
             backend.calls.listen(self.call, receive)
         backend.subscribe(self.call, wake)
 
     async def greeting(self) -> Any:
         """The actor's first message. If the call ends without one, its result or its error."""
-        await self._news.wait()
+        await self._has_answered.wait()
         return self._greeting[0] if self._greeting else await self.call
 
     def post(self, message: object) -> None:
@@ -63,10 +63,10 @@ class DuplexStream:
 
 
 def accept(receiver: Receiver) -> Callable[[object], None]:
-    """In the call that a `DuplexStream` made. Returns what posts to the caller, from any thread."""
+    """The actor's end, in the call that a `DuplexStream` made. Returns a thread-safe `post`."""
     scope = current_scope.get()
     post = scope and scope.post
     if not (scope and post):
-        raise RuntimeError("only a call that a Duct made can accept one")
+        raise RuntimeError("only a call that a DuplexStream made can accept one")
     scope.when_posted = lambda payload: receiver(pickle.loads(payload))
     return lambda message: post(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))

@@ -1,4 +1,4 @@
-"""Actor classes, handles and methods."""
+"""What `@remote` makes: remote functions, actor classes, and the handles of actors."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -19,8 +19,12 @@ from headway.runtime.options import ActorOptions, MethodOptions, TaskOptions
 from headway.runtime.refs import ObjectRef
 from headway.runtime.session import current_backend
 
+F = TypeVar("F", bound=Callable[..., Any])
+
 
 class RemoteFunction:
+    """A function that runs as a task: `function.remote(...)`."""
+
     def __init__(self, function: Callable[..., Any], options: Mapping[str, Any]) -> None:
         name = getattr(function, "__name__", type(function).__name__)
         if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
@@ -51,9 +55,6 @@ class RemoteFunction:
     def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
         name = self._code.name
         raise TypeError(f"{name} is remote: write {name}.remote(...), not {name}(...)")
-
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 
 def method(**options: Any) -> Callable[[F], F]:
@@ -146,6 +147,8 @@ class ActorHandle:
 
 
 class ActorMethod:
+    """One method of an `ActorHandle`."""
+
     def __init__(self, actor: ObjectRef, name: str, method: MethodSpec) -> None:
         self._actor = actor
         self._name = name

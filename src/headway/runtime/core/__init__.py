@@ -1,5 +1,6 @@
-"""What every process of a runtime has, on either backend: its refs, its calls to actors, and the
-code that hosts an actor.
+"""What every driver and worker runs, on either backend: its refs, its calls to actors, and the code
+that hosts an actor.
 
-A backend supplies the *hub* that a client sends its requests to, and the *transport* to actors.
+A backend supplies the *coordinator* that a client sends its requests to, the *transport* to actors,
+and the *object store*.
 """

@@ -1,4 +1,4 @@
-"""A client's side of actors: calls go straight to the actor's process."""
+"""A client's side of actors. Calls go straight to the actor's process."""
 
 import time
 from collections import Counter
@@ -20,8 +20,9 @@ from headway.runtime.rpc.descriptors import (
     is_shortage,
     out_of_descriptors,
 )
-from headway.runtime.rpc.links import Handlers, MessageLink, Transport
+from headway.runtime.rpc.links import Handlers, Transport
 from headway.runtime.rpc.messages import STREAMING, pack_urgency
+from headway.runtime.rpc.protocols import ACTOR_SERVER, ActorServerMessages, CoordinatorMessages
 from headway.runtime.rpc.serialization import SerializedError, SerializedObject, Value
 from headway.runtime.scope import Delays, Waited
 from headway.scheduling.routing.affinity import PrefixHashes
@@ -31,10 +32,13 @@ from headway.urgency import Urgency
 
 @dataclass(slots=True, eq=False)
 class OutgoingCall:
+    """An unfinished call to an actor, which this process owns. Implements `RoutedCall`."""
+
     id: int
     method: str
     arguments: Value
     inputs: list[Ref]
+    """The refs among its arguments, whose values the call waits for."""
     returns: int
     outputs: list[Ref]
     urgency: Urgency
@@ -42,29 +46,29 @@ class OutgoingCall:
     route: Route | None
     prefix_hashes: PrefixHashes
     actor: Ref | None = None
-    """None while it waits for its route to choose."""
+    """None until the call's route has chosen an actor."""
     offered: bool = False
-    """Whether its route has been offered it, which is once its inputs are ready."""
+    """Whether the route has been offered the call, which happens once its inputs are ready."""
     ticket: Any = None
-    keeps: Ref | None = None
-    """Owns the arguments' file and refs until the call has ended."""
-    cleared: bool = True
-    """False until the hub is known to have heard of the refs in its arguments."""
+    arguments_ref: Ref | None = None
+    """Keeps the arguments' file and nested refs alive until the call has ended."""
+    refs_confirmed: bool = True
+    """False until the coordinator knows the nested refs, which the actor is going to borrow."""
     cancelled: bool = False
     timer: Timer | None = None
     when_posted: Callable[[bytes], object] | None = None
     held_since: float | None = None
     delays: Delays | None = None
-    """Those of the work that made it, if that wants to know how long it waits."""
-    counted: tuple[float, float, float] = (0, 0, 0)
-    """Until when `delays` has been told of it, and its two waits by then."""
+    """The delays of the work that made the call, if that work wants them."""
+    reported: tuple[float, float, float] = (0, 0, 0)
+    """When `delays` was last updated, and the call's queue and device waits by then."""
 
     def report(self, waited: Waited) -> None:
-        """Takes its waits so far. A stream's come with its first item, and again at its end."""
-        (since, queue, device), now = self.counted, time.monotonic()
+        """Takes the call's waits so far. A stream reports with its first item, and at its end."""
+        (since, queue, device), now = self.reported, time.monotonic()
         if self.delays:
             self.delays.add(since, now, max(0, waited[0] - queue), max(0, waited[1] - device))
-        self.counted = now, *waited
+        self.reported = now, *waited
 
     @property
     def is_stream(self) -> bool:
@@ -72,26 +76,28 @@ class OutgoingCall:
 
     @property
     def is_ready(self) -> bool:
-        return self.cleared and all(ref.value is not None for ref in self.inputs)
+        return self.refs_confirmed and all(ref.value is not None for ref in self.inputs)
 
 
 class ActorChannel:
+    """This process's calls to one actor, kept in the order in which they must start."""
+
     def __init__(self) -> None:
-        self.connection: MessageLink | None = None
+        self.server: ActorServerMessages | None = None
+        """None until the actor has been located and connected to."""
         self.load: Sequence[int] = (0, 0, 0)
         self.held: dict[int, OutgoingCall] = {}  # not sent yet, in order
         self.sent: dict[int, OutgoingCall] = {}
         self.unreachable_since: float | None = None
-        """While this process cannot connect, though the actor may be alive."""
+        """Set while this process cannot connect to the actor, which may still be alive."""
         self._held_priorities = Counter[float]()
-        self._lifted = 0, inf  # the calls up to this id have this priority or a better one
+        self._donated = 0, inf  # the calls up to this id have this priority or a better one
 
     def send(self, call: OutgoingCall) -> None:
-        assert self.connection
+        assert self.server
         self.sent[call.id] = call
-        inputs = [ref.value for ref in call.inputs] if call.inputs else []
-        self.connection.send(
-            "call",
+        inputs: list[Any] = [ref.value for ref in call.inputs] if call.inputs else []
+        self.server.call(
             call.id,
             call.method,
             call.arguments,
@@ -124,22 +130,22 @@ class ActorChannel:
                 break
         return ready
 
-    def lift(self, call: OutgoingCall, priority: float) -> list[Ref]:
-        """Lifts a call, and the earlier ones unless it was routed. Returns the inputs they need."""
+    def donate(self, call: OutgoingCall, priority: float) -> list[Ref]:
+        """Raises a call, and unless it was routed the earlier calls too. Returns their inputs."""
         if call.route:
-            if self.connection:
-                self.connection.send("donate", call.id, priority, False)
-            lifted = [call] if call.id in self.held else []
-        elif call.id <= self._lifted[0] and priority >= self._lifted[1]:
+            if self.server:
+                self.server.donate(call.id, priority, False)
+            raised = [call] if call.id in self.held else []
+        elif call.id <= self._donated[0] and priority >= self._donated[1]:
             return []
         else:
-            self._lifted = call.id, priority
-            if self.connection:
+            self._donated = call.id, priority
+            if self.server:
                 sent = call.id if call.id in self.sent else next(reversed(self.sent), None)
-                self.connection.send("donate", sent, priority, True)
-            lifted = [each for each in self.held.values() if each.id <= call.id]
+                self.server.donate(sent, priority, True)
+            raised = [each for each in self.held.values() if each.id <= call.id]
         inputs = []
-        for each in lifted:
+        for each in raised:
             if priority < each.urgency.priority:
                 self._held_priorities[each.urgency.priority] -= 1
                 self._held_priorities[priority] += 1
@@ -154,39 +160,42 @@ _RESTARTED = SerializedError.of(
 )
 
 
-class Calls:
-    """Implements `Dispatch`. All methods need the loop's lock held.
+class ActorCaller:
+    """Sends this process's actor calls, and settles their refs. Implements `CallDispatcher`.
 
-    A call is with its route, or held in a channel, or sent.
+    An unfinished call is waiting in its route, held in an `ActorChannel`, or sent. All methods need
+    the loop's lock held.
     """
 
     def __init__(
         self,
         loop: Loop,
-        hub: MessageLink,
+        coordinator: CoordinatorMessages,
         transport: Transport,
         objects: ObjectTable,
         peer_id: int,
-        handlers: Handlers,
     ) -> None:
         self.unfinished: dict[int, OutgoingCall] = {}
-        """By each of their outputs."""
+        """By the id of each of their results."""
+        self.handlers: Handlers = {}
+        """For what actors send back. The client sets them."""
         self._loop = loop
-        self._hub = hub
+        self._coordinator = coordinator
         self._transport = transport
         self._objects = objects
         self._peer_id = peer_id
-        self._handlers = handlers
         self._channels: dict[int, ActorChannel] = {}
 
     def submit(self, call: OutgoingCall, actor: Ref | None) -> None:
         for ref in call.outputs:
             self.unfinished[ref.id] = call
-        if type(call.arguments) is SerializedObject and serialization.needs_owner(call.arguments):
-            call.keeps = self._objects.put(call.arguments)
+        if type(call.arguments) is SerializedObject and serialization.needs_counting(
+            call.arguments
+        ):
+            call.arguments_ref = self._objects.put(call.arguments)
             if call.arguments.refs:
-                call.cleared = False
-                self._hub.send("echo", "cleared", call.id)
+                call.refs_confirmed = False
+                self._coordinator.confirm_refs(call.id)
         for ref in call.inputs:
             if ref.value is None:
                 self._objects.when_ready(ref, partial(self._loop.soon, self._advance, call))
@@ -198,8 +207,8 @@ class Calls:
     def dispatch(self, call: OutgoingCall, actor: Any) -> None:
         call.actor = actor
         channel = self._channels.get(actor.id) or self._open(actor.id)
-        is_ready = call.offered or (call.cleared and not call.inputs)
-        if channel.connection and is_ready and not channel.held:
+        is_ready = call.offered or (call.refs_confirmed and not call.inputs)
+        if channel.server and is_ready and not channel.held:
             if call.timer:
                 self._stop_timer(call)
             channel.send(call)
@@ -214,20 +223,21 @@ class Calls:
 
     def expire(self, call: OutgoingCall) -> None:
         if call.actor and self._channels[call.actor.id].sent.pop(call.id, None):
-            self.tell(call, "cancel")
+            if server := self.actor_of(call):
+                server.cancel(call.id, True)
             self._finish(call, [EXPIRED] * len(call.outputs))
 
     def ping(self, call: Any) -> None:
-        if unfinished := self.unfinished.get(call.id):
-            self.tell(unfinished, "ping")
+        if server := self.actor_of(self.unfinished.get(call.id)):
+            server.ping(call.id)
 
     def listen(self, call: Any, receiver: Callable[[bytes], object]) -> None:
         if unfinished := self.unfinished.get(call.id):
             unfinished.when_posted = receiver
 
     def post(self, call: Any, payload: bytes) -> None:
-        if unfinished := self.unfinished.get(call.id):
-            self.tell(unfinished, "post", payload)
+        if server := self.actor_of(self.unfinished.get(call.id)):
+            server.post(call.id, payload)
 
     def on_post(self, call_id: int, payload: bytes) -> None:
         if (call := self.unfinished.get(call_id)) and call.when_posted:
@@ -240,20 +250,19 @@ class Calls:
         call.retries, call.cancelled = 0, True
         if call.actor is None or call.id in self._channels[call.actor.id].held:
             self._drop(call, CANCELLED)
-        else:
-            self.tell(call, "cancel", recursive)
+        elif server := self.actor_of(call):
+            server.cancel(call.id, recursive)
 
-    def tell(self, call: OutgoingCall, name: str, *arguments: Any) -> None:
-        """Sends the actor a message about a call, if it has been sent that call."""
-        if call.actor and (connection := self._channels[call.actor.id].connection):
-            connection.send(name, call.id, *arguments)
+    def actor_of(self, call: OutgoingCall | None) -> ActorServerMessages | None:
+        """Where to send a message about a call, if it has an actor that is connected."""
+        return self._channels[call.actor.id].server if call and call.actor else None
 
     def donate(self, call: OutgoingCall, priority: float) -> list[Ref]:
-        """Returns the inputs that the lifted calls wait for."""
+        """Raises a call's priority. Returns the inputs that must be raised in turn."""
         if call.actor:
             channel = self._channels[call.actor.id]
             self._loop.soon(self._flush, channel)
-            return channel.lift(call, priority)
+            return channel.donate(call, priority)
         call.urgency = replace(call.urgency, priority=priority, is_set=True)
         if call.route and call.offered:
             call.route.lift(call)
@@ -268,24 +277,24 @@ class Calls:
             channel.held.clear()
             channel.sent.clear()
 
-    def on_cleared(self, call_id: int) -> None:
+    def on_refs_confirmed(self, call_id: int) -> None:
         if call := self.unfinished.get(call_id):
-            call.cleared = True
+            call.refs_confirmed = True
             self._advance(call)
 
     def on_reply(
-        self, call_id: int, results: list[Value], shared: bool = False, waited: Waited | None = None
+        self, call_id: int, results: list[Value], forwarded: bool, waited: Waited | None
     ) -> None:
-        """With `shared`, the reply came by way of the hub, which now holds it for this process."""
         call = self.unfinished.get(call_id)
         if call and call.actor and self._channels[call.actor.id].sent.pop(call_id, None):
             if waited:
                 call.report(waited)
-            self._finish(call, results, shared=shared)
-        elif shared:
-            self._hub.send("release", *range(call_id, call_id + len(results)))
+            self._finish(call, results, forwarded=forwarded)
+        elif forwarded:
+            self._coordinator.remove_refs(list(range(call_id, call_id + len(results))))
 
-    def on_actor_at(self, actor_id: int, address: object) -> None:
+    def on_actor_located(self, actor_id: int, address: str) -> None:
+        """Calls that are still in flight were lost in a restart, and are retried or fail."""
         if (channel := self._channels.get(actor_id)) is None:
             return
         lost, later = list(channel.sent.values()), list(channel.held.values())
@@ -301,23 +310,22 @@ class Calls:
                 self._drop(call, _RESTARTED)
 
         def relocate() -> None:
-            channel.connection = None
-            self._hub.send("locate", actor_id, address)
+            channel.server = None
+            self._coordinator.locate_actor(actor_id, address)
 
         try:
-            channel.connection, channel.load = self._transport.connect(
-                actor_id, address, self._handlers, relocate
-            )
+            link, channel.load = self._transport.connect(actor_id, address, self.handlers, relocate)
         except (ConnectionError, FileNotFoundError):
             relocate()
         except OSError as error:
             self._connect_later(actor_id, channel, error)
         else:
             channel.unreachable_since = None
-            channel.connection.send("hello", self._peer_id)
+            channel.server = ACTOR_SERVER.stub(link.send)
+            channel.server.register_caller(self._peer_id)
             self._flush(channel)
 
-    def on_actor_dead(
+    def on_actor_died(
         self, actor_id: int, error: SerializedError, started: frozenset[int] | None
     ) -> None:
         """If it is not known which calls had `started`, all that were sent may have."""
@@ -336,11 +344,11 @@ class Calls:
 
     def _open(self, actor_id: int) -> ActorChannel:
         channel = self._channels[actor_id] = ActorChannel()
-        self._hub.send("locate", actor_id, None)
+        self._coordinator.locate_actor(actor_id, None)
         return channel
 
     def _connect_later(self, actor_id: int, channel: ActorChannel, error: OSError) -> None:
-        """Control calls wait for as long as it takes, since their failure means a death."""
+        """Control calls never time out, because their failure is taken for the actor's death."""
         now = time.monotonic()
         channel.unreachable_since = channel.unreachable_since or now
         if now - channel.unreachable_since >= PATIENCE_SECONDS:
@@ -353,10 +361,10 @@ class Calls:
             for call in list(channel.held.values()):
                 if call.id in channel.held and call.urgency.priority != CONTROL:
                     self._drop(call, failure)
-        self._loop.at(now + RETRY_SECONDS, partial(self._hub.send, "locate", actor_id, None))
+        self._loop.at(now + RETRY_SECONDS, lambda: self._coordinator.locate_actor(actor_id, None))
 
     def _advance(self, call: OutgoingCall) -> None:
-        """Something that the call was waiting for has come."""
+        """Moves a call on, after one of its inputs or its `refs_confirmed` has arrived."""
         if call.id not in self.unfinished:
             return
         if call.actor:
@@ -366,7 +374,7 @@ class Calls:
 
     def _offer(self, call: OutgoingCall) -> None:
         assert call.route
-        is_ready = call.cleared
+        is_ready = call.refs_confirmed
         for ref in call.inputs:
             if type(ref.value) is SerializedError:
                 self._drop(call, ref.value)
@@ -375,7 +383,7 @@ class Calls:
         if is_ready:
             call.offered = True
             if call.delays:
-                call.counted = time.monotonic(), 0, 0
+                call.reported = time.monotonic(), 0, 0
             call.route.offer(call)
         elif call.ticket is None:
             call.route.expect(call)
@@ -383,7 +391,7 @@ class Calls:
             self._start_timer(call)
 
     def _flush(self, channel: ActorChannel) -> None:
-        if not (channel.connection and channel.held):
+        if not (channel.server and channel.held):
             return
         for call in channel.sendable():
             if call.id not in channel.held:
@@ -415,17 +423,17 @@ class Calls:
         _report_hold(call)
         self._finish(call, [error] * len(call.outputs))
 
-    def _finish(self, call: OutgoingCall, results: list[Value], *, shared: bool = False) -> None:
+    def _finish(self, call: OutgoingCall, results: list[Value], *, forwarded: bool = False) -> None:
         if call.timer:
             self._stop_timer(call)
         for ref, value in zip(call.outputs, results, strict=True):
             del self.unfinished[ref.id]
-            if ref.shared:  # it was exported before it had a value
-                if shared:
-                    self._hub.send("release", ref.id)
+            if ref.shared:  # the ref was exported before it had a value
+                if forwarded:  # which counted a second reference
+                    self._coordinator.remove_refs([ref.id])
                 else:
-                    self._hub.send("fulfil", ref.id, value)
-            elif shared:
+                    self._coordinator.fulfil_object(ref.id, value)
+            elif forwarded:
                 self._objects.adopt(ref)
             self._objects.settle(ref, value)
         if call.route and call.actor:
@@ -433,7 +441,7 @@ class Calls:
 
 
 def _report_hold(call: OutgoingCall) -> None:
-    """For a call that no actor will answer."""
+    """Reports the time in the router's queue of a call that no actor will answer."""
     if call.delays and call.held_since:
         call.report((time.monotonic() - call.held_since, 0))
 

@@ -1,4 +1,4 @@
-"""Runs an actor's methods on threads. `async_host` runs them on an event loop."""
+"""Runs an actor's methods on threads. `async_actor_host` runs them on an event loop."""
 
 import inspect
 import os
@@ -13,13 +13,11 @@ from headway.runtime.core.actor_server import ActorServer, IncomingCall
 from headway.runtime.core.batch_pool import batch_function
 from headway.runtime.core.client import CoreClient
 from headway.runtime.core.objects import unpack_arguments
-from headway.runtime.core.results import pack_error
 from headway.runtime.core.signatures import methods_of
 from headway.runtime.routing import RoutedActor
 from headway.runtime.rpc import serialization
-from headway.runtime.rpc.links import handlers
 from headway.runtime.rpc.messages import STREAMING, PackedUrgency, unpack_urgency
-from headway.runtime.rpc.serialization import Value
+from headway.runtime.rpc.serialization import SerializedError, TaskFailure, Value
 from headway.runtime.scope import current_scope
 from headway.scheduling.slots import CONTROL
 from headway.scheduling.starvation import Starvation
@@ -36,8 +34,10 @@ def host_actor(
     max_concurrency: int | None,
     starvation: tuple[float, float],
 ) -> NoReturn:
+    """Constructs an actor, whose class is `inputs[0]`, and serves it until the process ends."""
+
     def construct() -> Any:
-        # Threads and tasks that it starts would keep a deadline or an origin for ever.
+        # Threads and tasks that the constructor starts would keep a deadline or origin for ever.
         adopt_urgency(replace(unpack_urgency(urgency), deadline=None, origin=None))
         args, kwargs = unpack_arguments(arguments, inputs[1:])
         return cls(*args, **kwargs)
@@ -46,15 +46,17 @@ def host_actor(
         cls = serialization.unpack(inputs[0])
         methods = methods_of(cls)
         pools = {name: pool for name, each in methods.items() if (pool := batch_function(each))}
-        reception = ActorServer(client, pools, Starvation(*starvation))
+        server = ActorServer(client, pools, Starvation(*starvation))
         if any(map(_is_async, methods.values())):
-            from headway.runtime.core.async_actor_host import AsyncHost  # asyncio is slow to import
+            # Imported here because asyncio is slow to import.
+            from headway.runtime.core.async_actor_host import AsyncActorHost
 
-            AsyncHost(client, reception).live(construct, max_concurrency)
-        Host(client, reception).live(construct, max_concurrency)
+            AsyncActorHost(client, server).run(construct, max_concurrency)
+        ActorHost(client, server).run(construct, max_concurrency)
     except Exception as error:
         with client.loop:
-            client.hub.send("not_constructed", pack_error(f"{name}.__init__", error, 1)[0])
+            failure = SerializedError.of(TaskFailure.of(f"{name}.__init__", error))
+            client.coordinator.actor_init_failed(failure)
         client.loop.wait(lambda: False)
         os._exit(1)
 
@@ -63,37 +65,40 @@ def _is_async(method: object) -> bool:
     return inspect.iscoroutinefunction(method) or inspect.isasyncgenfunction(method)
 
 
-class Host:
-    """Running a turn is written once, as a coroutine. Over sync methods it never suspends."""
+class ActorHost:
+    """Takes calls from the `ActorServer`, and runs them on the actor's instance.
 
-    def __init__(self, client: CoreClient, reception: ActorServer) -> None:
+    `_run` is a coroutine so that both hosts can share it. Over sync methods it never suspends.
+    """
+
+    def __init__(self, client: CoreClient, server: ActorServer) -> None:
         self._client = client
         self._loop = client.loop
-        self._reception = reception
+        self._server = server
         self._instance: Any = None
-        self._served = self._dismissed = False
-        self._turns = 0
-        client.handlers |= handlers(self)
+        self._is_routed = self._dismissed = False
+        self._taken_count = 0
+        client.when_dismissed = self._dismiss
 
-    def live(self, construct: Any, concurrency: int | None) -> NoReturn:
-        """Raises only what the constructor does."""
+    def run(self, construct: Any, concurrency: int | None) -> NoReturn:
+        """Raises only if the constructor does."""
         self._open(construct())
         for _ in range((concurrency or 1) - 1):
             threading.Thread(target=self._serve, args=[True], daemon=True).start()
         self._serve(threaded=(concurrency or 1) > 1)
 
-    def on_dismiss(self) -> None:
-        """Its last handle has gone, so no call is unfinished."""
+    def _dismiss(self) -> None:
+        """The last handle is gone, and an unfinished call holds a handle, so the actor is idle."""
         self._dismissed = True
-        self._reception.when_news()
+        self._server.when_event()
 
     def _open(self, instance: Any) -> None:
         self._instance = instance
-        self._served = isinstance(instance, RoutedActor)
-        if self._served:
-            instance.has_delivered = self._reception.has_delivered
-            instance.read_stats = self._reception.read_stats
-        self._reception.open(served=self._served)
+        self._is_routed = isinstance(instance, RoutedActor)
+        if self._is_routed:
+            instance.has_delivered = self._server.has_delivered
+            instance.read_stats = self._server.read_stats
+        self._server.open(served=self._is_routed)
 
     def _exit(self) -> NoReturn:
         with self._client.exiting():
@@ -101,44 +106,44 @@ class Host:
         raise AssertionError("the process has ended")
 
     def _serve(self, threaded: bool) -> NoReturn:
-        reception, seen = self._reception, 0
+        server, seen = self._server, 0
 
-        def has_news() -> bool:
-            return bool(reception.news) or self._turns != seen or self._dismissed
+        def has_work() -> bool:
+            return bool(server.events) or self._taken_count != seen or self._dismissed
 
         while not self._dismissed:
-            seen = self._turns
-            turn, calls = reception.take()
-            if not turn:
-                self._loop.wait(has_news, reception.seconds_until_due)
+            seen = self._taken_count
+            taken, calls = server.take()
+            if not taken:
+                self._loop.wait(has_work, server.seconds_until_due)
                 continue
-            if threaded:  # another thread may find more behind this turn
+            if threaded:  # wake the other threads, since more calls may be queued
                 with self._loop:
-                    self._turns += 1
+                    self._taken_count += 1
                     self._loop.notify()
             started = time.monotonic()
             if calls:
                 for _ in self._run(calls).__await__():
-                    raise AssertionError("a sync actor's turn suspended")
-            reception.finish(turn, started)
-            del turn, calls  # their values and refs must not live until the next call
+                    raise AssertionError("a sync actor's call suspended")
+            server.finish(taken, started)
+            del taken, calls  # their values and refs must not run until the next call
         self._exit()
 
     async def _run(self, calls: list[IncomingCall]) -> None:
-        call, reception, span = calls[0], self._reception, None
+        call, server, span = calls[0], self._server, None
         current_scope.set(call.scope)
         try:
             if call.pool:
                 for each in calls:
                     each.scope = call.scope
-                pool = reception.pools[call.pool]
-                await pool.run((self._instance,), calls, reception.answer, reception.refuse)
+                pool = server.pools[call.pool]
+                await pool.run((self._instance,), calls, server.answer, server.refuse)
                 return
             adopt_urgency(call.urgency)
             if call.urgency.origin:
                 span = tracing.begin(self._label(call.method), call.urgency)
             args, kwargs = unpack_arguments(call.arguments, call.inputs)
-            if self._served and call.urgency.priority != CONTROL:
+            if self._is_routed and call.urgency.priority != CONTROL:
                 method = self._instance.resolve(call.method, call.returns == STREAMING)
             else:
                 method = getattr(self._instance, call.method)
@@ -148,21 +153,23 @@ class Host:
             if call.returns == STREAMING:
                 result = await self._stream(call, result)
             sys.stdout.flush()
-            reception.answer(call, result)
+            server.answer(call, result)
         except SystemExit:
             os._exit(1)
         except BaseException as error:
             if span:
                 span.fail(error)
-            for each in filter(reception.is_unanswered, calls):
-                reception.refuse(each, error)
+            for each in filter(server.is_unanswered, calls):
+                server.refuse(each, error)
         if span:
             span.end()
 
     def _label(self, method: str) -> str:
         instance = self._instance
         return (
-            instance.label(method) if self._served else f"call {type(instance).__name__}.{method}"
+            instance.label(method)
+            if self._is_routed
+            else f"call {type(instance).__name__}.{method}"
         )
 
     async def _stream(self, call: IncomingCall, items: Any) -> int:
@@ -175,6 +182,6 @@ class Host:
         return count
 
     async def _yield(self, call: IncomingCall, index: int, item: object) -> None:
-        value = self._reception.pack_item(item)
+        value = self._server.pack_item(item)
         with self._loop:
-            self._reception.send_item(call, index, value)
+            self._server.send_item(call, index, value)

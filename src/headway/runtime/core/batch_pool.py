@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from headway.exceptions import InvalidRequest
 from headway.scheduling.tasks.mailbox import BatchLimits, QueuedCall
 from headway.telemetry import tracing
-from headway.urgency import Origin, Urgency, adopt_urgency, is_finite_number
+from headway.urgency import Origin, Urgency, adopt_urgency
+from headway.validation.values import is_finite_number
 
 if TYPE_CHECKING:
     from headway.telemetry.spans import Span
@@ -19,11 +20,13 @@ C = TypeVar("C", bound=QueuedCall)
 
 @dataclass(frozen=True)
 class BatchFunction:
+    """A function marked with `@batch`, and its limits."""
+
     function: Callable[..., Any]
     label: str
-    """Its name in traces."""
+    """The function's name in traces."""
     names: tuple[str, ...]
-    """Of its parameters, without `self`. With more than one, an item is a tuple."""
+    """The parameters' names, without `self`. With more than one, an item is a tuple."""
     pool: BatchLimits
     size_fn: Callable[[list[Any]], float]
 
@@ -48,7 +51,7 @@ class BatchFunction:
         answer: Callable[[C, Any], None],
         refuse: Callable[[C, BaseException], None],
     ) -> None:
-        """A batch that fails is run again in halves, so that an item harms no other.
+        """A batch that fails is run again in halves, so that only a bad item fails.
 
         `owner` holds `self` for a method. Over a sync function this never suspends.
         """
@@ -116,7 +119,7 @@ def _shared_urgency(urgencies: list[Urgency]) -> Urgency:
 
 
 def _shared_origin(origins: list[Origin | None]) -> Origin | None:
-    """The first, which stands for a request only if all of the items are that request's."""
+    """The first origin. It keeps its request id only if every item is of that request."""
     if (first := next(filter(None, origins), None)) is None:
         return None
     is_alone = all(each and each.request_id == first.request_id for each in origins)

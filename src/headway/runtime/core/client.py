@@ -1,4 +1,4 @@
-"""A runtime as one process uses it."""
+"""The client that every driver and worker has."""
 
 import os
 import sys
@@ -11,71 +11,85 @@ import cloudpickle
 
 from headway.exceptions import GetTimeoutError, InvalidRequest, RaySystemError
 from headway.runtime.backend import Arguments, RemoteCode, Returns, Waitable
-from headway.runtime.core.actor_caller import Calls, OutgoingCall
+from headway.runtime.core.actor_caller import ActorCaller, OutgoingCall
 from headway.runtime.core.objects import ObjectStore, ObjectTable, Ref
 from headway.runtime.core.streams import RefStream, StreamTable
-from headway.runtime.core.waits import Waits
+from headway.runtime.core.waits import WaitManager
 from headway.runtime.loop import Loop
 from headway.runtime.options import MethodOptions, TaskOptions
 from headway.runtime.refs import ObjectRef
 from headway.runtime.routing import Route
 from headway.runtime.rpc import serialization
-from headway.runtime.rpc.links import Handlers, MessageLink, Transport, handlers
+from headway.runtime.rpc.links import MessageLink, Transport
 from headway.runtime.rpc.messages import STREAMING, TaskSpec
+from headway.runtime.rpc.protocols import ACTOR_CALLER, COORDINATOR
 from headway.runtime.rpc.serialization import SerializedError
-from headway.runtime.scope import TaskScope, Trail, current_scope
+from headway.runtime.scope import PendingIds, TaskScope, current_scope
 from headway.scheduling.slots import CONTROL
 from headway.telemetry import tracing
 from headway.urgency import Urgency
 
 ID_BITS = 48
-"""An id is its maker's peer id followed by a count of this many bits."""
+"""An object's id is its creator's peer id, followed by a counter of this many bits."""
 
 _GONE = "the runtime has been shut down, or the program that started it has ended"
 
 
+class CallerRoutes:
+    """The handler of each of `ActorCallerMessages`."""
+
+    def __init__(self, calls: ActorCaller, streams: StreamTable) -> None:
+        self.reply = calls.on_reply
+        self.stream_item = streams.on_stream_item
+        self.post = calls.on_post
+
+
 class CoreClient:
-    """The part of `Backend` that does not depend on where processes run."""
+    """The part of a `RuntimeBackend` that both backends share, like Ray's core worker.
+
+    `objects` holds this process's refs, `calls` sends its calls to actors, `waits` blocks on refs,
+    and `streams` collects what generators yield. A subclass submits tasks and creates actors.
+    """
 
     refill_seconds: float
-    """Enough for a caller to hear of an answer and send its next call."""
+    """About how long a caller takes to receive a reply and send its next call."""
 
     def __init__(
         self,
         loop: Loop,
-        own_handlers: Handlers,
-        hub: MessageLink,
+        link: MessageLink,
         transport: Transport,
         store: ObjectStore,
         address: str,
         peer_id: int,
     ) -> None:
-        """The hub's messages go to `own_handlers`, which this fills in."""
+        """`link` goes to the coordinator, and `address` is the runtime's."""
         self.address = address
         self.loop = loop
-        self.handlers = own_handlers
-        self.hub = hub
+        self.link = link
+        self.coordinator = coordinator = COORDINATOR.stub(link.send)
         self.transport = transport
-        self.objects = ObjectTable(loop, hub, store, address, peer_id << ID_BITS)
-        self.calls = Calls(loop, hub, transport, self.objects, peer_id, self.handlers)
-        self.waits = Waits(loop, self.hub, self.objects, self.calls)
-        self._streams = StreamTable(loop, self.objects, self.calls, self.waits)
-        self.handlers |= handlers(self, self.objects, self.calls, self.waits, self._streams)
+        self.objects = ObjectTable(loop, coordinator, store, address, peer_id << ID_BITS)
+        self.calls = ActorCaller(loop, coordinator, transport, self.objects, peer_id)
+        self.waits = WaitManager(loop, coordinator, self.objects, self.calls)
+        self.streams = StreamTable(loop, self.objects, self.calls, self.waits)
+        self.calls.handlers = ACTOR_CALLER.handlers(CallerRoutes(self.calls, self.streams))
         loop.when_broken = lambda error: self.coordinator_lost(f"the runtime failed: {error!r}")
         self.has_printed = False
-        """Whether output has gone to the hub that an actor's next reply must not overtake."""
-        self._gone = _GONE
-        self._connected = True
+        """Whether output has gone to the coordinator that the next reply must not overtake."""
+        self.when_dismissed: Callable[[], None] | None = None
+        """Makes the actor that this process hosts exit. Call it with the loop's lock held."""
+        self._lost_because: str | None = None  # why the coordinator is gone
         self._specs: dict[int, tuple[TaskOptions, TaskSpec]] = {}  # by the options' identity
 
     def put(self, value: object) -> ObjectRef:
         packed = self.objects.pack_or_explain(value, "the value")
         with self.loop:
-            self._require_hub()
+            self._require_coordinator()
             return self.objects.put(packed)
 
     def get(self, refs: Sequence[ObjectRef], timeout: float | None) -> list[Any]:
-        wanted = list(map(self.objects.own, refs))
+        wanted = list(map(self.objects.local_ref, refs))
         position = 0
 
         def settled() -> bool:
@@ -91,8 +105,10 @@ class CoreClient:
         return [serialization.unpack(ref.value) for ref in wanted]  # type: ignore[arg-type]
 
     def wait(self, refs: Sequence[Waitable], count: int, timeout: float | None) -> list[Waitable]:
-        wanted = [ref if isinstance(ref, RefStream) else self.objects.own(ref) for ref in refs]
-        look_again_at = 0
+        wanted = [
+            ref if isinstance(ref, RefStream) else self.objects.local_ref(ref) for ref in refs
+        ]
+        look_again_at = 0  # counting the ready refs is slow, so wait until enough have settled
 
         def enough() -> bool:
             nonlocal look_again_at
@@ -111,7 +127,7 @@ class CoreClient:
 
     def when_ready(self, ref: Ref, callback: Callable[[], None]) -> None:
         with self.loop:
-            ref = self.objects.own(ref)
+            ref = self.objects.local_ref(ref)
             self.objects.when_ready(ref, self.waits.watch(ref, callback))
 
     def subscribe(self, ref: Ref, callback: Callable[[], None]) -> None:
@@ -119,24 +135,24 @@ class CoreClient:
             self.objects.when_ready(ref, partial(self.loop.soon, callback))
 
     def cancel(self, ref: Waitable, *, force: bool, recursive: bool) -> None:
-        target = ref.end if isinstance(ref, RefStream) else self.objects.own(ref)
+        target = ref.end if isinstance(ref, RefStream) else self.objects.local_ref(ref)
         with self.loop:
             if force and target.id in self.calls.unfinished:
                 raise InvalidRequest("force cannot cancel an actor's call; use kill", "force")
-            if not self.on_cancel_call(target.id, recursive) and target.shared:
-                self.hub.send("cancel", target.id, force, recursive)
+            if not self.cancel_call(target.id, recursive) and target.shared:
+                self.coordinator.cancel(target.id, force, recursive)
 
     def cancel_submitted(self, scope: TaskScope) -> None:
-        """Hold the loop's lock."""
+        """Cancels all that a task or a call has submitted. Hold the loop's lock."""
         for id in list(scope.submitted or ()):
-            if not self.on_cancel_call(id, True):
-                self.hub.send("cancel", id, False, True)
+            if not self.cancel_call(id, True):
+                self.coordinator.cancel(id, False, True)
 
     def call(
         self, target: ObjectRef | Route, method: str, arguments: Arguments, options: MethodOptions
     ) -> Returns:
-        urgency, returns = options.urgency(), _count(options.num_returns)
-        actor = self.objects.own(target) if type(target) is Ref else None
+        urgency, returns = options.urgency(), _return_count(options.num_returns)
+        actor = self.objects.local_ref(target) if type(target) is Ref else None
         route: Any = None if actor else target
         is_message = not actor or urgency.priority == CONTROL
         packed, inputs = self.objects.pack_arguments(arguments, method, is_message)
@@ -165,7 +181,7 @@ class CoreClient:
 
     @contextmanager
     def exiting(self) -> Iterator[None]:
-        """Ends a worker's process after the block, once nobody is left waiting for it."""
+        """Ends a worker's process after the block, once its output and its actor calls are out."""
         try:
             yield
         finally:
@@ -174,41 +190,46 @@ class CoreClient:
             sys.stderr.flush()
             calls = self.calls.unfinished.values()
             self.loop.wait(
-                lambda: self.hub.is_drained() and all(c.urgency.priority == CONTROL for c in calls)
+                lambda: self.link.is_drained() and all(c.urgency.priority == CONTROL for c in calls)
             )
             os._exit(0)
 
+    def abandon(self) -> None:
+        self.loop.abandon()
+
     def coordinator_lost(self, cause: str = _GONE) -> None:
-        self._connected, self._gone = False, cause
+        self._lost_because = cause
         self.calls.fail_all(error := SerializedError.of(RaySystemError(cause)))
         self.objects.fail_all(error)
         self.loop.notify()
 
-    def on_cancel_call(self, object_id: int, recursive: bool) -> bool:
+    def cancel_call(self, object_id: int, recursive: bool) -> bool:
+        """Returns whether the object is the result of an actor call that this process owns."""
         if call := self.calls.unfinished.get(object_id):
             self.calls.cancel(call, recursive)
         return call is not None
 
     def _outputs(self, returns: int, urgency: Urgency, *, shared: bool) -> list[Ref]:
-        if not self._connected:
-            raise RaySystemError(self._gone)
+        """Makes the refs for the results of new work, which the current task may cancel later."""
+        if self._lost_because:
+            raise RaySystemError(self._lost_because)
         if returns <= 1:
             outputs = [self.objects.new(urgency.priority, shared=shared)]
         else:
             outputs = [self.objects.new(urgency.priority, shared=shared) for _ in range(returns)]
         if (scope := current_scope.get()) and urgency.priority != CONTROL:
             if scope.submitted is None:
-                scope.submitted = Trail()
+                scope.submitted = PendingIds()
             scope.submitted.add([outputs[0].id], self.waits.is_pending)
         return outputs
 
     def _returns(self, outputs: list[Ref], returns: int, *, routed: bool) -> Returns:
         if returns == STREAMING:
-            return self._streams.open(outputs[0], routed=routed)
+            return self.streams.open(outputs[0], routed=routed)
         return outputs[0] if returns == 1 else list(outputs)
 
     def _export(self, code: RemoteCode) -> Ref:
-        """Code is an object like any other, so it is freed when nothing can run it again."""
+        """Stores a function or a class as an object, which is freed once nothing can run it."""
         if code.exported is None or code.exported.table is not self.objects:
             packed = self.objects.pack_or_explain(code.target, f"{code.name} or what it refers to")
             with self.loop:
@@ -225,7 +246,7 @@ class CoreClient:
         spec = TaskSpec(
             name=options.name or code.name,
             demand=options.demand,
-            returns=_count(options.num_returns),
+            returns=_return_count(options.num_returns),
             max_retries=options.max_retries,
             retry_on=cloudpickle.dumps(classes) if classes else None,
             max_calls=int(options.num_gpus > 0) if options.max_calls is None else options.max_calls,
@@ -236,16 +257,16 @@ class CoreClient:
         self._specs[id(options)] = options, spec
         return spec
 
-    def _require_hub(self) -> None:
-        if not self._connected:
-            raise RaySystemError(self._gone)
+    def _require_coordinator(self) -> None:
+        if self._lost_because:
+            raise RaySystemError(self._lost_because)
 
 
 def _is_ready(ref: Ref | RefStream) -> bool:
     return ref.value is not None if type(ref) is Ref else cast(RefStream, ref).is_ready
 
 
-def _count(num_returns: int | str) -> int:
+def _return_count(num_returns: int | str) -> int:
     return num_returns if isinstance(num_returns, int) else STREAMING
 
 

@@ -1,4 +1,4 @@
-"""Describes the calling program to its workers, and notices when its code has changed."""
+"""Describes a driver to its workers, and notices when the driver's code has changed."""
 
 import os
 import sys
@@ -9,8 +9,8 @@ from headway.runtime.rpc.messages import DriverConfig, TelemetryConfig
 from headway.runtime.rpc.serialization import users_file
 
 
-class _Imports:
-    """Counts imports and reloads, so that a task need not look through every module for them."""
+class _ImportCounter:
+    """A finder that counts imports and reloads, so a submission need not scan every module."""
 
     count = 0
 
@@ -29,14 +29,14 @@ class DriverConfigWatcher:
         self.reloads = 0
         self._imports = 0
         self._specs: dict[str, object] = {}  # of the user's own modules; a reload makes new ones
-        if _Imports not in sys.meta_path:
-            sys.meta_path.insert(0, _Imports)
+        if _ImportCounter not in sys.meta_path:
+            sys.meta_path.insert(0, _ImportCounter)
 
     def changed(self) -> DriverConfig | None:
-        """The program as it is now, unless its workers would still run the same code."""
-        if self._imports == _Imports.count and self._path == sys.path:
+        """A new config, or None if the current workers would still run the same code."""
+        if self._imports == _ImportCounter.count and self._path == sys.path:
             return None
-        self._imports = _Imports.count
+        self._imports = _ImportCounter.count
         old = self._specs
         self._specs = {
             n: m.__spec__
@@ -48,10 +48,10 @@ class DriverConfigWatcher:
             return None
         self.reloads += reloaded
         self._path = sys.path[:]
-        return describe_program(self._new_id(), self._namespace)
+        return current_config(self._new_id(), self._namespace)
 
 
-def describe_program(id: int, namespace: str) -> DriverConfig:
+def current_config(id: int, namespace: str) -> DriverConfig:
     try:
         directory = str(Path.cwd())
     except FileNotFoundError:
@@ -61,11 +61,11 @@ def describe_program(id: int, namespace: str) -> DriverConfig:
     )
 
 
-def become(program: DriverConfig) -> None:
-    """Sets up a fresh worker as its program is."""
-    sys.path[:] = program.path
+def apply_config(config: DriverConfig) -> None:
+    """Makes a fresh worker like its driver."""
+    sys.path[:] = config.path
     os.environ.clear()
-    os.environ.update(program.environment)
-    if program.directory and Path(program.directory).is_dir():
-        os.chdir(program.directory)
-    program.reporting.apply()
+    os.environ.update(config.environment)
+    if config.directory and Path(config.directory).is_dir():
+        os.chdir(config.directory)
+    config.reporting.apply()

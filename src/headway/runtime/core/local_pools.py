@@ -29,11 +29,11 @@ class _Item(QueuedCall):
     future: asyncio.Future[Any]
     watch: Stopwatch = field(default_factory=Stopwatch)
     delays: Delays | None = None
-    """Of the call that sent it."""
+    """Of the call that sent the item."""
     batch: TaskScope | None = None
 
     def report(self) -> None:
-        """It has waited for its batch to start, and then for all that the batch waited for."""
+        """An item waits for its batch to start, and then for all that the batch waits for."""
         if self.delays:
             now, watch = time.monotonic(), self.watch
             if self.batch and (batch := self.batch.delays):
@@ -44,7 +44,7 @@ class _Item(QueuedCall):
 
 
 class _LocalPools:
-    """All of them share one order, and their batches run one at a time."""
+    """The batch functions of one event loop. They share one order, and run one at a time."""
 
     def __init__(self, depth: int) -> None:
         self._depth = depth
@@ -54,7 +54,7 @@ class _LocalPools:
         self._mailbox = Mailbox[_Item]({}, starvation, batched=True)
         self._functions: dict[str, tuple[BatchFunction, tuple[Any, ...]]] = {}
         self._waiting: dict[_Item, TaskScope | None] = {}
-        """With the work that sent each."""
+        """Each unfinished item, with the scope of the work that sent it."""
         self._arrived = asyncio.Event()
         self._runner: asyncio.Task[None] | None = None
 
@@ -66,23 +66,23 @@ class _LocalPools:
                 owner,
             )
             self._mailbox.add_pool(name, batch.pool)
-        events = asyncio.get_running_loop()
-        future = events.create_future()
+        event_loop = asyncio.get_running_loop()
+        future = event_loop.create_future()
         urgency = current_urgency()
         call = _Item(
             None, propagate(urgency) if urgency.origin else urgency, name, item, future=future
         )
         self._mailbox.add(call, time.monotonic())
         if scope := current_scope.get():
-            scope.when_donated = lambda priority: events.call_soon_threadsafe(
-                self._lift_all, scope, priority
+            scope.when_donated = lambda priority: event_loop.call_soon_threadsafe(
+                self._donate_to_all, scope, priority
             )
-            self._lift(call, scope.lifted)
+            self._donate(call, scope.lifted)
             call.delays = scope.timed()
             call.delays.follow(call.watch)
         self._waiting[call] = scope
         self._arrived.set()
-        # In a context of its own, so that it is not cancelled with the first item's caller.
+        # The runner has its own context, so it is not cancelled with the first item's caller.
         self._runner = self._runner or asyncio.create_task(self._serve(), context=Context())
         try:
             return await future
@@ -92,12 +92,12 @@ class _LocalPools:
             self._mailbox.discard(call)
             self._arrived.set()
 
-    def _lift_all(self, scope: TaskScope, priority: float) -> None:
+    def _donate_to_all(self, scope: TaskScope, priority: float) -> None:
         for call, sender in self._waiting.items():
             if sender is scope:
-                self._lift(call, priority)
+                self._donate(call, priority)
 
-    def _lift(self, call: _Item, priority: float) -> None:
+    def _donate(self, call: _Item, priority: float) -> None:
         self._mailbox.donate(call, priority, time.monotonic(), earlier=False)
 
     async def _serve(self) -> None:
@@ -111,9 +111,9 @@ class _LocalPools:
     async def _run_until_idle(self) -> None:
         while self._waiting:
             await self._let_arrivals_settle()
-            if turn := self._mailbox.take(started := time.monotonic()):
-                await self._run(turn)
-                self._mailbox.finish(turn, time.monotonic() - started, time.monotonic())
+            if taken := self._mailbox.take(started := time.monotonic()):
+                await self._run(taken)
+                self._mailbox.finish(taken, time.monotonic() - started, time.monotonic())
             elif self._waiting:
                 due = self._mailbox.next_due
                 with suppress(TimeoutError):
@@ -127,14 +127,14 @@ class _LocalPools:
             await asyncio.sleep(0)
             quiet = 0 if self._arrived.is_set() else quiet + 1
 
-    async def _run(self, turn: list[_Item]) -> None:
-        for call in turn:
+    async def _run(self, taken: list[_Item]) -> None:
+        for call in taken:
             if has_expired(call.urgency):
                 _refuse(call, DeadlineExceeded("the deadline passed before the batch started"))
-        if calls := [call for call in turn if not call.future.done()]:
+        if calls := [call for call in taken if not call.future.done()]:
             batch, owner = self._functions[calls[0].pool or ""]
             current_scope.set(_batch_scope(calls))
-            # In a task of its own, so that a batch that is cancelled does not end this one.
+            # In a task of its own, so that cancelling a batch does not end the runner.
             await asyncio.wait([asyncio.create_task(batch.run(owner, calls, _answer, _refuse))])
             for call in calls:
                 _refuse(call, TaskCancelledError("the batch was cancelled"))
@@ -169,7 +169,7 @@ _depth = ContextVar("depth", default=0)
 
 
 class BatchAdapter:
-    """A replica sets it, to run sync functions on threads and to take its device's turns."""
+    """A replica sets `adapt`, to run sync functions on threads and to take its device's turns."""
 
     adapt: ClassVar[Callable[[Any], Any]] = staticmethod(lambda function: function)
 
@@ -178,8 +178,8 @@ async def submit(
     batch: BatchFunction, owner: tuple[Any, ...], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Any:
     """Sends one item, and returns its result."""
-    item, events = batch.item(args, kwargs), asyncio.get_running_loop()
-    levels, depth = _POOLS.setdefault(events, {}), _depth.get()
+    item, event_loop = batch.item(args, kwargs), asyncio.get_running_loop()
+    levels, depth = _POOLS.setdefault(event_loop, {}), _depth.get()
     if depth not in levels:
         levels[depth] = _LocalPools(depth)
     return await levels[depth].submit(batch, owner, item)

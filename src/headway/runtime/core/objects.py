@@ -1,30 +1,35 @@
-"""A client's side of objects: its refs, their values, and what it tells the hub about them."""
+"""A client's side of objects: its refs, their values, and its part in reference counting.
+
+An object starts out *private* if it is a small `put` or an actor's reply: only its owner knows of
+it. It is *shared*, by exporting it to the coordinator, when its ref first leaves the process. The
+coordinator counts one reference for each process that holds a shared object, owner or borrower.
+"""
 
 import pickle
 import weakref
 from collections.abc import Callable, Iterable
 from itertools import count
 from math import inf
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 from headway.exceptions import ObjectLostError
 from headway.runtime.backend import Arguments
 from headway.runtime.loop import Loop
 from headway.runtime.refs import ObjectRef
 from headway.runtime.rpc import serialization
-from headway.runtime.rpc.links import MessageLink
+from headway.runtime.rpc.protocols import CoordinatorMessages
 from headway.runtime.rpc.serialization import (
     Parts,
-    Pickler,
     SerializedError,
     SerializedObject,
     Value,
+    ValuePickler,
 )
 from headway.runtime.session import current_backend
 
 
 class Ref(ObjectRef):
-    """A process has one of these for each object, so Python's own count decides when it goes."""
+    """A process has one `Ref` for each object, so Python's refcount says when to release it."""
 
     __slots__ = (
         "__weakref__",
@@ -43,13 +48,13 @@ class Ref(ObjectRef):
         self.id = id
         self.value: Value | None = None
         self.shared = shared
-        """Whether the hub counts this process as a holder. An actor's reply starts out private."""
+        """Whether the coordinator counts a reference for this process."""
         self.expected = True
-        """Whether the value will come without being asked for."""
+        """Whether the value will arrive without a `fetch_object`."""
         self.priority = priority
-        """The work that makes it is known to have this priority or a better one."""
+        """The work that produces the value is known to have this priority or a better one."""
         self.serialized_ref: Any = None
-        """On a cluster: what lets another process reach it while it has no value."""
+        """On Ray: the Ray ref or actor handle through which other processes reach the object."""
         self.callbacks: list[Callable[[], None]] | None = None
 
     def hex(self) -> str:
@@ -62,8 +67,9 @@ class Ref(ObjectRef):
         return hash(self.id)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Outside the runtime's own pickling nobody counts the copy, so the object is kept."""
-        return _client().objects.store.reduce_out_of_band(_client().objects.own(self))  # type: ignore[no-any-return]
+        """For user code that pickles a ref. Nobody counts that copy, so the object is pinned."""
+        objects = _objects()
+        return objects.store.reduce_out_of_band(objects.local_ref(self))
 
     def __deepcopy__(self, memo: object) -> "Ref":
         return self
@@ -89,42 +95,52 @@ def _client() -> Any:
     return current_backend()
 
 
+def _objects() -> "ObjectTable":
+    return cast(ObjectTable, _client().objects)
+
+
 def restore(id: int) -> Ref:
-    return _client().objects.borrow(id)  # type: ignore[no-any-return]
+    """Unpickles a ref, which makes this process a borrower."""
+    return _objects().borrow(id)
 
 
 class ObjectStore(Protocol):
-    """A backend's way with values that are more than one small pickle. Call it without the lock."""
+    """Holds the values that are more than one small pickle. Call it without the loop's lock."""
 
     def wrap(self, parts: Parts, refs: list[Ref], *, is_result: bool, is_message: bool) -> Value:
-        """A result belongs to whoever it is sent to, and must outlive this process.
+        """`refs` are those inside the value. A result belongs to its receiver, and must outlive
+        this process. A message is part of a routed or control call, and is read only once, so it
+        need not be stored."""
 
-        A message is part of a routed or control call. It is read once, so it need not be stored.
-        """
-
-    def reduce_out_of_band(self, ref: Ref) -> tuple[Any, ...]: ...
+    def reduce_out_of_band(self, ref: Ref) -> tuple[Any, ...]:
+        """`Ref.__reduce__`: the object must now last as long as the runtime."""
 
 
-class _Tag(weakref.ref[Ref]):
-    """Outlives a ref, to say which one it was."""
+class _WeakRef(weakref.ref[Ref]):
+    """Keeps the id of a ref, to release once that has been collected."""
 
     __slots__ = ("id",)
     id: int
 
 
 class ObjectTable:
-    """Methods that do not take the loop's lock need it held."""
+    """This process's refs. Methods that do not take the loop's lock need it held."""
 
     def __init__(
-        self, loop: Loop, hub: MessageLink, store: ObjectStore, address: str, first_id: int
+        self,
+        loop: Loop,
+        coordinator: CoordinatorMessages,
+        store: ObjectStore,
+        address: str,
+        first_id: int,
     ) -> None:
         self.address = address
         self.store = store
         self.settled = 0
-        """Counts the values that have come."""
+        """Counts the values that have arrived."""
         self._loop = loop
-        self._hub = hub
-        self._refs: dict[int, _Tag] = {}  # the shared ones
+        self._coordinator = coordinator
+        self._refs: dict[int, _WeakRef] = {}  # the shared ones
         loop.when_dropped = self._release
         self._awaited: dict[int, Ref] = {}  # kept alive for their callbacks
         self.new_id = count(first_id + 1).__next__
@@ -132,19 +148,19 @@ class ObjectTable:
     def new(self, priority: float = -inf, *, shared: bool, id: int | None = None) -> Ref:
         ref = Ref(self, id or self.new_id(), priority, shared)
         if shared:
-            self._tag(ref, self._loop.dropped.append)
+            self._track(ref, self._loop.dropped.append)
         return ref
 
     def put(self, value: Value) -> Ref:
-        """A small value stays private until somebody else needs it."""
+        """A small value stays private until another process needs it."""
         ref = self.new(shared=False)
         ref.value = value
-        if serialization.needs_owner(value):
+        if serialization.needs_counting(value):
             self.share(ref)
         return ref
 
     def find(self, id: int) -> Ref | None:
-        """Among the shared ones."""
+        """Finds only shared refs."""
         return self._refs[id]() if id in self._refs else None
 
     def borrow(self, id: int) -> Ref:
@@ -153,12 +169,12 @@ class ObjectTable:
             if ref is None:
                 ref = self.new(inf, shared=True, id=id)
                 ref.expected = False
-                self._tag(ref, self._drop_now)
-                self._hub.send("hold", id)
+                self._track(ref, self._release_soon)
+                self._coordinator.add_ref(id)
             return ref
 
-    def own(self, ref: Any) -> Ref:
-        """This table's ref for one that may have come through a fork, or from an older runtime."""
+    def local_ref(self, ref: Any) -> Ref:
+        """This table's ref for `ref`, which may come from before a fork or an older runtime."""
         if ref.table is self:
             return ref  # type: ignore[no-any-return]
         if ref.shared or ref.value is None or ref.table.address != self.address:
@@ -167,21 +183,21 @@ class ObjectTable:
             return self.put(ref.value)
 
     def share(self, ref: Ref) -> None:
-        """Hands a private object to the hub, so that others can read it."""
+        """Exports a private object, so that other processes can borrow it."""
         if not ref.shared:
             self.adopt(ref)
-            self._hub.send("export", ref.id, ref.value)
+            self._coordinator.export_object(ref.id, ref.value)
 
     def adopt(self, ref: Ref) -> None:
-        """Notes that the hub now counts this process as a holder of what was private."""
+        """Records that the coordinator now counts a reference to an object that was private."""
         ref.shared = True
-        self._tag(ref, self._drop_now)
+        self._track(ref, self._release_soon)
 
     def fetch(self, refs: Iterable[Ref]) -> None:
         for ref in refs:
             if not ref.expected and ref.value is None:
                 ref.expected = True
-                self._hub.send("fetch", ref.id)
+                self._coordinator.fetch_object(ref.id)
 
     def when_ready(self, ref: Ref, callback: Callable[[], None]) -> None:
         if ref.value is not None:
@@ -193,11 +209,12 @@ class ObjectTable:
         ref.callbacks.append(callback)
 
     def settle(self, ref: Ref, value: Value) -> None:
+        """Gives a ref its value, unless it has one, and wakes whatever waits for it."""
         if ref.value is None:
             ref.value = value
             self.settled += 1
             if type(value) is SerializedObject and ref.shared:
-                self._tag(ref, self._drop_now)
+                self._track(ref, self._release_soon)
             self._loop.notify()
             if ref.callbacks:
                 callbacks, ref.callbacks = ref.callbacks, None
@@ -207,9 +224,9 @@ class ObjectTable:
 
     def fail_all(self, error: SerializedError) -> None:
         for id in list(self._refs):
-            self.on_object(id, error)
+            self.on_object_ready(id, error)
 
-    def on_object(self, id: int, value: Value | None) -> None:
+    def on_object_ready(self, id: int, value: Value | None) -> None:
         if ref := self.find(id):
             self.settle(ref, _LOST if value is None else value)
 
@@ -220,7 +237,7 @@ class ObjectTable:
             and len(data := pickle.dumps(value)) <= serialization.INLINE_BYTES
         ):
             return data
-        pickler = Pickler(self._reduce_ref)
+        pickler = ValuePickler(self._reduce_ref)
         if isinstance(parts := pickler.split(value), bytes):
             return parts
         return self.store.wrap(parts, pickler.refs, is_result=is_result, is_message=is_message)
@@ -228,7 +245,7 @@ class ObjectTable:
     def pack_arguments(
         self, arguments: Arguments, name: str, is_message: bool = False
     ) -> tuple[Value, list[Ref]]:
-        """Returns the arguments with a gap for each that is a ref, and those refs."""
+        """Returns the packed arguments, with a gap for each top-level ref, and those refs."""
         args, kwargs = arguments
         flat = [*args, *kwargs.values()]
         gaps: list[int] = []
@@ -238,7 +255,7 @@ class ObjectTable:
             for index, value in enumerate(flat):
                 if type(value) is Ref:
                     gaps.append(index)
-                    inputs.append(self.own(value))
+                    inputs.append(self.local_ref(value))
                     flat[index] = None
             plain = serialization.PLAIN.issuperset(map(type, flat))
         call = flat, tuple(kwargs), gaps
@@ -257,26 +274,26 @@ class ObjectTable:
                 "connections inside the task or actor that uses them"
             ) from error
 
-    def _tag(self, ref: Ref, when_dropped: Callable[[_Tag], None]) -> None:
-        """Most refs get a callback that runs no Python, in which a Ctrl-C would be swallowed."""
-        tag = self._refs[ref.id] = _Tag(ref, when_dropped)
-        tag.id = ref.id
+    def _track(self, ref: Ref, when_dropped: Callable[[_WeakRef], None]) -> None:
+        """Most refs get a callback written in C, because Python code there would swallow Ctrl-C."""
+        weak = self._refs[ref.id] = _WeakRef(ref, when_dropped)
+        weak.id = ref.id
 
-    def _drop_now(self, tag: _Tag) -> None:
-        """For what is too costly to keep until the next message. It must take no lock."""
+    def _release_soon(self, weak: _WeakRef) -> None:
+        """For an object too costly to keep until the next message. A finaliser takes no lock."""
         if not self._loop.closed:
-            self._loop.dropped.append(tag)
+            self._loop.dropped.append(weak)
             self._loop.waker.wake()
 
-    def _release(self, tags: list[_Tag]) -> None:
-        for tag in tags:
-            if self._refs.get(tag.id) is tag:  # else it has been borrowed again
-                del self._refs[tag.id]
-        self._hub.send("release", *[tag.id for tag in tags])
+    def _release(self, dropped: list[_WeakRef]) -> None:
+        for weak in dropped:
+            if self._refs.get(weak.id) is weak:  # else the object has been borrowed again
+                del self._refs[weak.id]
+        self._coordinator.remove_refs([weak.id for weak in dropped])
 
     def _reduce_ref(self, ref: Ref) -> tuple[Ref, Any]:
         with self._loop:
-            self.share(ref := self.own(ref))
+            self.share(ref := self.local_ref(ref))
         return ref, (restore, (ref.id,))
 
 

@@ -1,4 +1,5 @@
-"""Loads users' code, and turns what it returned or raised into values to send."""
+"""Loads user code, and makes the values with which work ends: its results, its exception, or the
+reason why the runtime stopped it."""
 
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
@@ -16,7 +17,7 @@ from headway.exceptions import (
 from headway.runtime.core.objects import ObjectTable
 from headway.runtime.rpc import serialization
 from headway.runtime.rpc.messages import TaskSpec
-from headway.runtime.rpc.serialization import Failure, SerializedError, SerializedObject, Value
+from headway.runtime.rpc.serialization import SerializedError, SerializedObject, TaskFailure, Value
 from headway.scheduling.tasks.resources import ResourceDemand
 
 CANCELLED = SerializedError.of(TaskCancelledError("the work was cancelled"))
@@ -56,7 +57,7 @@ _load_large = lru_cache(maxsize=1)(serialization.unpack)
 
 
 def load_code(code: Value) -> Any:
-    """Code that holds refs is not kept, or their objects would be."""
+    """Code that holds refs is not cached, because the cache would keep their objects alive."""
     if type(code) is bytes:
         return _load_small(code)
     return (
@@ -79,10 +80,6 @@ def pack_results(
     objects: ObjectTable, items: list[object], is_message: bool = False
 ) -> list[Value]:
     """Keep `items` alive until the values have been sent."""
-    if len(items) == 1:
-        return [
-            objects.pack_or_explain(items[0], "the result", is_result=True, is_message=is_message)
-        ]
     packed: list[Value] = []
     try:
         for item in items:
@@ -97,4 +94,4 @@ def pack_results(
 
 
 def pack_error(name: str, error: BaseException, returns: int) -> list[Value]:
-    return [SerializedError.of(Failure.of(name, error))] * (returns or 1)
+    return [SerializedError.of(TaskFailure.of(name, error))] * (returns or 1)

@@ -1,4 +1,4 @@
-"""Catches a wrong call where it is made, not later in a worker."""
+"""Inspects the functions and classes that users make remote."""
 
 import inspect
 from collections.abc import Callable
@@ -10,7 +10,10 @@ from headway.runtime.backend import Arguments
 
 
 def bare_signature(target: Callable[..., Any], *, skip: int = 0) -> Signature | None:
-    """Without its first `skip` parameters. None where Python cannot tell, as for some built-ins."""
+    """A picklable signature, without annotations, default values or the first `skip` parameters.
+
+    None if Python cannot tell, as for some built-ins.
+    """
     try:
         parameters = list(inspect.signature(target, follow_wrapped=False).parameters.values())
     except (TypeError, ValueError):
@@ -30,7 +33,10 @@ def is_generator(function: object) -> bool:
 
 
 class CallChecker:
-    """Binding is slow, so each shape of call is checked once."""
+    """Raises for a wrong call where it is made, and not later in a worker.
+
+    Binding a signature is slow, so each shape of call is checked only once.
+    """
 
     def __init__(self, name: str, signature: Signature | None) -> None:
         self._name = name
@@ -50,13 +56,16 @@ class CallChecker:
 
 
 def methods_of(cls: type) -> dict[str, Callable[..., Any]]:
-    """Those that a handle can call."""
+    """The methods that an actor's handle can call."""
     members = inspect.getmembers(cls, lambda m: inspect.isfunction(m) or inspect.ismethod(m))
     return {name: member for name, member in members if name != "__init__"}
 
 
 def class_attribute(cls: Any, name: str) -> Any:
-    """For a wrapper that has taken a class's name. If cloudpickle could find a function through
-    it, it would pickle that by name and the class by value, and so part them."""
+    """`__getattr__` for a wrapper that has taken a class's name.
+
+    Functions come wrapped. If cloudpickle found one through the wrapper, it would pickle the
+    function by name and its class by value, and the two would no longer share their globals.
+    """
     found = getattr(cls, name)
     return partial(found) if inspect.isfunction(found) else found

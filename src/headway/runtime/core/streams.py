@@ -4,9 +4,9 @@ import weakref
 from collections.abc import Callable
 from typing import NoReturn
 
-from headway.runtime.core.actor_caller import Calls
+from headway.runtime.core.actor_caller import ActorCaller
 from headway.runtime.core.objects import ObjectTable, Ref
-from headway.runtime.core.waits import Waits
+from headway.runtime.core.waits import WaitManager
 from headway.runtime.loop import Loop
 from headway.runtime.refs import ObjectRef, ObjectRefGenerator
 from headway.runtime.routing import STREAM_WINDOW
@@ -17,7 +17,7 @@ from headway.runtime.session import current_backend
 
 
 class RefStream(ObjectRefGenerator):
-    """`end` holds the number of items, or the error. It settles after the last item has come."""
+    """The refs that one remote generator yields. `end` gets their number, or the error."""
 
     def __init__(self, streams: "StreamTable", end: Ref) -> None:
         self.end = end
@@ -31,7 +31,7 @@ class RefStream(ObjectRefGenerator):
     def is_ready(self) -> bool:
         if self.position in self.items or isinstance(self.end.value, SerializedError):
             return True
-        # An actor's items take two routes, so the count can overtake some of them.
+        # Some items go through the coordinator and some do not, so `end` can overtake them.
         return self.end.value is not None and serialization.unpack(self.end.value) <= self.position
 
     def __next__(self) -> ObjectRef:
@@ -69,7 +69,11 @@ class RefStream(ObjectRefGenerator):
 
 
 class StreamTable:
-    def __init__(self, loop: Loop, objects: ObjectTable, calls: Calls, waits: Waits) -> None:
+    """The streams that this process is reading, by the id of their `end`."""
+
+    def __init__(
+        self, loop: Loop, objects: ObjectTable, calls: ActorCaller, waits: WaitManager
+    ) -> None:
         self.loop = loop
         self.waits = waits
         self._objects = objects
@@ -80,25 +84,19 @@ class StreamTable:
         stream = self._open[end.id] = RefStream(self, end)
         stream_id = end.id
         self._objects.when_ready(end, lambda: self._wake(stream_id))
-        if routed:  # it would wait for its reader for ever
+        if routed:  # the generator would otherwise wait for a dropped reader for ever
             weakref.finalize(stream, self._dropped, stream_id).atexit = False
         return stream
 
     def acknowledge(self, stream: RefStream) -> None:
         if stream.position % (STREAM_WINDOW // 2) == 0:
             call = self._calls.unfinished.get(stream.end.id)
-            if call and call.route:
-                self._calls.tell(call, "read", stream.position)
+            if call and call.route and (actor := self._calls.actor_of(call)):
+                actor.items_read(call.id, stream.position)
 
-    def on_item(
-        self,
-        stream_id: int,
-        index: int,
-        shared_id: int | None,
-        value: Value,
-        waited: Waited | None = None,
+    def on_stream_item(
+        self, stream_id: int, index: int, shared_id: int | None, value: Value, waited: Waited | None
     ) -> None:
-        """An item that the hub owns comes with its id."""
         if waited and (call := self._calls.unfinished.get(stream_id)):
             call.report(waited)
         ref = self._objects.new(shared=shared_id is not None, id=shared_id)

@@ -1,7 +1,7 @@
 """The runtime on one machine.
 
-The program that starts it holds the *hub*, which schedules tasks and owns every shared object.
-Each process's client talks to the hub, and straight to actors.
-A *launcher* forks the workers, and cleans up if the program dies. The program replaces it if it
-dies first.
+The driver that starts it runs the *coordinator*, which does the work of Ray's GCS and raylet: it
+schedules tasks, manages actors and workers, and counts references to shared objects. Each process's
+client talks to the coordinator, and straight to actors. A *launcher* process forks the workers, and
+cleans up if the driver dies. The driver replaces a launcher that dies first.
 """

@@ -1,9 +1,8 @@
-"""The runtime's centre, in the program that started it. It routes messages and tracks processes."""
+"""The centre of the embedded runtime, in the driver that started it."""
 
 import secrets
 import socket
 import time
-from collections.abc import Mapping
 from contextlib import ExitStack, closing, suppress
 from functools import partial
 from itertools import count
@@ -11,79 +10,44 @@ from pathlib import Path
 from typing import Any
 
 from headway.runtime.core.results import CANCELLED
-from headway.runtime.embedded.actor_manager import ActorRegistry
-from headway.runtime.embedded.dispatcher import Dispatcher
-from headway.runtime.embedded.launcher_client import Launcher
-from headway.runtime.embedded.object_directory import Directory, Peer
-from headway.runtime.embedded.placement_groups import Reservations
+from headway.runtime.embedded.actor_manager import ActorManager
+from headway.runtime.embedded.dispatcher import TaskDispatcher
+from headway.runtime.embedded.launcher_client import LauncherClient
+from headway.runtime.embedded.object_directory import ObjectDirectory, Peer
+from headway.runtime.embedded.placement_groups import PlacementGroupTable
 from headway.runtime.embedded.task_record import TaskRecord
-from headway.runtime.embedded.transport import Connection, listen
-from headway.runtime.embedded.worker_pool import Kind, Permits, Worker, WorkerPool
+from headway.runtime.embedded.transport import SocketLink, listen
+from headway.runtime.embedded.worker_pool import Permits, WorkerKind, WorkerPool, WorkerRecord
 from headway.runtime.loop import Loop
 from headway.runtime.options import RuntimeOptions
-from headway.runtime.rpc import serialization
 from headway.runtime.rpc.descriptors import RETRY_SECONDS, is_shortage, out_of_descriptors
-from headway.runtime.rpc.links import Handlers, LocalLink, MessageLink, handlers
-from headway.runtime.rpc.messages import DriverConfig
-from headway.runtime.rpc.serialization import PARTIAL, Value
+from headway.runtime.rpc.links import Handlers, LocalLink, Message, MessageLink, bind
+from headway.runtime.rpc.messages import DriverConfig, Handshake, WorkerConfig
+from headway.runtime.rpc.protocols import COORDINATOR_REQUESTS, EMBEDDED_COORDINATOR, WORKER_REPORTS
+from headway.runtime.rpc.serialization import PARTIAL, Value, free
 from headway.runtime.scope import Waited
 from headway.scheduling.starvation import Starvation
 from headway.scheduling.tasks.autoscaler_demand import Bundles
 from headway.scheduling.tasks.resources import UNIT, ResourceDemand
 from headway.scheduling.tasks.scheduler import TaskScheduler
 
-
-class Overview:
-    def __init__(
-        self,
-        scheduler: TaskScheduler[TaskRecord],
-        reservations: Reservations,
-        system_config: Mapping[str, Any],
-    ) -> None:
-        self._scheduler = scheduler
-        self._reservations = reservations
-        self._system_config = dict(system_config)
-        self._requested = Bundles()
-
-    def on_resources(self, peer: Peer, question: int) -> None:
-        resources = self._scheduler.resources
-        peer.link.send(
-            "answer", question, (resources.total.amounts(), resources.available().amounts())
-        )
-
-    def on_demand(self, peer: Peer, question: int) -> None:
-        pending = Bundles(self._scheduler.backlog()) - self._reservations.backlog()
-        peer.link.send("answer", question, (pending, self._requested))
-
-    def on_request(self, peer: Peer, question: int, bundles: Bundles) -> None:
-        self._requested = bundles
-        peer.link.send("answer", question, None)
-
-    def on_system_config(self, peer: Peer, question: int) -> None:
-        peer.link.send("answer", question, self._system_config)
-
-
-READY_WORKERS = 2
-"""Started with the first task, ahead of need. More take a few milliseconds each."""
+PRESTARTED_WORKERS = 2
+"""Started with a driver's first task. Each further worker takes a few milliseconds."""
 WAKE_SECONDS = 1.0
-"""How often the launcher is woken, in case it has been stopped, while a worker has not started."""
-
-
-class _Nowhere:
-    """The link of a worker that has no process."""
-
-    def send(self, name: str, /, *arguments: Any) -> None:
-        pass
-
-    def is_drained(self) -> bool:
-        return True
+"""How often the launcher gets `SIGCONT`, in case it was stopped, while a worker has not started."""
 
 
 class Coordinator:
+    """Tracks the connected processes, and routes their messages to the parts that handle them.
+
+    The tables at the end of this module say which part that is. Everything runs under the loop's
+    lock, on whichever of the driver's threads is running the loop.
+    """
+
     def __init__(
         self,
         loop: Loop,
-        launcher: Launcher,
+        launcher: LauncherClient,
         address: str,
         total: ResourceDemand,
         gpu_names: list[str],
@@ -93,76 +57,57 @@ class Coordinator:
         self._launcher = launcher
         self._address = address
         self._gpu_names = gpu_names
-        # Random at the top, so that a ref from an earlier runtime names nothing in this one.
+        self._options = options
+        # The high bits are random, so that a ref from an earlier runtime names nothing here.
         self._peer_ids = count(secrets.randbits(24) << 24 | 1)
         self._peers: dict[int, Peer] = {}
-        self._programs: dict[
-            int, tuple[DriverConfig, Peer]
-        ] = {}  # each with the peer that it describes
+        self._configs: dict[int, tuple[DriverConfig, Peer]] = {}  # each with its driver
+        self._actor_configs: set[int] = set()  # those that exist for one actor
+        self._requested = Bundles()
 
-        self._actors_programs: set[int] = set()
-        self._directory = Directory()
-        self._pool = WorkerPool(self._start_worker, spares=2 * total.cpus // UNIT + 2)
-        self._scheduler = TaskScheduler[TaskRecord](total, Starvation(*options.starvation))
-        self._dispatcher = Dispatcher(loop, self._directory, self._pool, self._scheduler)
-        self._registry = ActorRegistry(
-            loop, self._directory, self._dispatcher, self._pool, options.starvation
-        )
-        self._reservations = Reservations(self._directory, self._dispatcher, self._owner)
-        self._handlers = handlers(
-            self, self._directory, self._pool, self._dispatcher, self._registry, self._reservations
-        )
-        self._handlers |= handlers(
-            Overview(self._scheduler, self._reservations, options._system_config)
-        )
-        listen(loop, address, self._accept)
+        self.directory = ObjectDirectory()
+        self.pool = WorkerPool(self._start_worker, max_idle=2 * total.cpus // UNIT + 2)
+        self.scheduler = TaskScheduler[TaskRecord](total, Starvation(*options.starvation))
+        self.dispatcher = TaskDispatcher(loop, self.directory, self.pool, self.scheduler)
+        self.actors = ActorManager(loop, self.directory, self.dispatcher, self.pool)
+        self.groups = PlacementGroupTable(self.directory, self.dispatcher, self._driver_of)
+        self.local_peer = self._new_peer()
+        """The driver that this coordinator runs in."""
+        listen(loop, address, lambda sock: self._connect(self._new_peer(), sock))
 
-    def new_peer(self) -> Peer:
-        peer = Peer(next(self._peer_ids))
-        self._peers[peer.id] = peer
-        return peer
+    def link_locally(self, client_handlers: Handlers) -> MessageLink:
+        """For the client of `local_peer`."""
+        self.local_peer.connect(LocalLink(self._loop, client_handlers).send)
+        return LocalLink(self._loop, self._handlers_for(self.local_peer))
 
-    def link_locally(self, peer: Peer, its_handlers: Handlers) -> MessageLink:
-        """For the client in the program that starts the runtime."""
-        self._starter = peer
-        peer.link = LocalLink(self._loop, its_handlers)
-        return LocalLink(self._loop, self._handlers, peer)
-
-    def on_program(self, peer: Peer, program: DriverConfig) -> None:
-        earlier = self._programs_of(peer) - self._actors_programs
+    def on_register_driver(self, driver: Peer, config: DriverConfig) -> None:
+        earlier = self._configs_of(driver) - self._actor_configs
         for id in earlier:
-            self._pool.remove_program(id)
-        self._programs[program.id] = program, peer
-        self._pool.add_program(program.id, ready=0 if earlier else READY_WORKERS)
+            self.pool.remove_config(id)
+        self._configs[config.id] = config, driver
+        self.pool.add_config(config.id, prestart=0 if earlier else PRESTARTED_WORKERS)
 
-    def on_actors_program(self, peer: Peer, program: DriverConfig, detached: bool) -> None:
-        """A program that exists for one actor. If that is detached, the starter owns it."""
-        self._programs[program.id] = program, self._starter if detached else self._owner(peer)
-        self._actors_programs.add(program.id)
-        self._pool.add_program(program.id, ready=0)
+    def on_register_actor_config(self, peer: Peer, config: DriverConfig, detached: bool) -> None:
+        self._configs[config.id] = config, self.local_peer if detached else self._driver_of(peer)
+        self._actor_configs.add(config.id)
+        self.pool.add_config(config.id, prestart=0)
 
-    def on_started(self, worker: Worker, pid: int) -> None:
-        self._launcher.worker_started(pid, worker.launcher)
-        self._pool.started(worker, pid)
+    def on_worker_started(self, worker: WorkerRecord, pid: int) -> None:
+        self._launcher.worker_started(pid, worker.launcher_pid)
+        self.pool.started(worker, pid)
 
-    def on_output(self, worker: Worker, stream: str, text: str) -> None:
-        owner = self._owner(worker)
-        (owner if owner.alive else self._starter).link.send("output", stream, text)
+    def on_worker_output(self, worker: WorkerRecord, stream: str, text: str) -> None:
+        driver = self._driver_of(worker)
+        (driver if driver.alive else self.local_peer).client.output(stream, text)
 
-    def on_echo(self, peer: Peer, name: str, *arguments: Any) -> None:
-        """Tells a peer that all it sent before has been handled."""
-        peer.link.send(name, *arguments)
-
-    def on_reply_for(
-        self, actor: Peer, caller_id: int, id: int, results: list[Value], waited: Waited | None
+    def on_forward_reply(
+        self, caller_id: int, call_id: int, results: list[Value], waited: Waited | None
     ) -> None:
-        """An actor's reply that the hub must own, or that must follow the actor's holds."""
-        if caller := self._hand_over(caller_id, id, results):
-            caller.link.send("reply", id, results, True, waited)
+        if caller := self._put_for(caller_id, call_id, results):
+            caller.client.reply(call_id, results, True, waited)
 
-    def on_item_for(
+    def on_forward_item(
         self,
-        actor: Peer,
         caller_id: int,
         stream_id: int,
         index: int,
@@ -170,46 +115,70 @@ class Coordinator:
         value: Value,
         waited: Waited | None,
     ) -> None:
-        if caller := self._hand_over(caller_id, id, [value]):
-            caller.link.send("item", stream_id, index, id, value, waited)
+        if caller := self._put_for(caller_id, id, [value]):
+            caller.client.stream_item(stream_id, index, id, value, waited)
 
-    def _hand_over(self, peer_id: int, first_id: int, results: list[Value]) -> Peer | None:
+    def on_resources(self) -> tuple[dict[str, float], dict[str, float]]:
+        resources = self.scheduler.resources
+        return resources.total.amounts(), resources.available().amounts()
+
+    def on_demand(self) -> tuple[Bundles, Bundles]:
+        return Bundles(self.scheduler.backlog()) - self.groups.backlog(), self._requested
+
+    def on_request_resources(self, bundles: Bundles) -> None:
+        self._requested = bundles
+
+    def on_system_config(self) -> dict[str, Any]:
+        return dict(self._options._system_config)
+
+    def _put_for(self, peer_id: int, first_id: int, results: list[Value]) -> Peer | None:
+        """Stores an actor's results for their caller, and returns the caller if it is alive."""
         peer = self._peers.get(peer_id)
         for id, value in enumerate(results, first_id):
             if peer:
-                self._directory.on_put(peer, id, value)
+                self.directory.put(peer, id, value)
             else:
-                serialization.free(value)
+                free(value)
         return peer
 
-    def _connect(self, peer: Peer, sock: socket.socket, *greeting: Any) -> None:
-        link = Connection(self._loop, sock, self._handlers, partial(self._lost, peer), peer)
-        link.greet(peer.id, *greeting)
-        peer.link = link
+    def _new_peer(self) -> Peer:
+        peer = Peer(next(self._peer_ids))
+        self._peers[peer.id] = peer
+        return peer
 
-    def _accept(self, sock: socket.socket) -> None:
-        self._connect(self.new_peer(), sock)
+    def _handlers_for(self, peer: Peer) -> Handlers:
+        handlers = EMBEDDED_COORDINATOR.handlers(_MessageRoutes(self, peer))
+        if isinstance(peer, WorkerRecord):
+            handlers |= WORKER_REPORTS.handlers(_ReportRoutes(self, peer))
+        return handlers
 
-    def _start_worker(self, kind: Kind) -> Worker:
-        """One that cannot be launched is lost a moment later, and its job is tried again."""
-        worker = Worker(next(self._peer_ids), kind=kind)
+    def _connect(self, peer: Peer, sock: socket.socket, worker: WorkerConfig | None = None) -> None:
+        link = SocketLink(self._loop, sock, self._handlers_for(peer), partial(self._lost, peer))
+        link.send_handshake(Handshake(peer.id, worker))
+        peer.connect(link.send)
+
+    def _start_worker(self, kind: WorkerKind) -> WorkerRecord:
+        """A worker that cannot be launched is lost a moment later, and its task is tried again."""
+        worker = WorkerRecord(next(self._peer_ids), kind=kind)
         self._peers[worker.id] = worker
         try:
             with ExitStack() as if_failed:
                 worker.permits = if_failed.enter_context(closing(Permits()))
-                sock, worker.launcher = self._launcher.launch(worker.permits.reader)
+                sock, worker.launcher_pid = self._launcher.launch(worker.permits.reader)
                 if_failed.pop_all()
         except OSError as error:
             cause = out_of_descriptors("start a worker") if is_shortage(error) else error
-            worker.link, worker.failure = _Nowhere(), str(cause)
+            worker.launch_error = str(cause)
+            worker.connect(lambda *message: None)
             self._loop.at(time.monotonic() + RETRY_SECONDS, partial(self._lost, worker))
             return worker
-        gpus = [self._gpu_names[index] for index in kind.gpus]
-        self._connect(worker, sock, self._address, self._programs[kind.program][0], kind.bulk, gpus)
+        driver, gpus = self._configs[kind.config_id][0], [self._gpu_names[i] for i in kind.gpus]
+        config = WorkerConfig(self._address, driver, kind.bulk, gpus, self._options.starvation)
+        self._connect(worker, sock, config)
         self._await_start(worker)
         return worker
 
-    def _await_start(self, worker: Worker) -> None:
+    def _await_start(self, worker: WorkerRecord) -> None:
         if worker.alive and not worker.pid:
             self._launcher.wake()
             self._loop.at(time.monotonic() + WAKE_SECONDS, partial(self._await_start, worker))
@@ -217,40 +186,105 @@ class Coordinator:
     def _lost(self, peer: Peer) -> None:
         peer.alive = False
         del self._peers[peer.id]
-        if isinstance(peer, Worker):
-            self._pool.lost(peer)
-            if peer.pid:
-                self._launcher.worker_lost(peer.pid)
-            if job := self._dispatcher.running.get(peer):
-                with suppress(OSError):  # with no descriptor to look, they go with the folder
-                    for file in Path(self._address).parent.glob(f"{peer.id:x}*{PARTIAL}"):
-                        file.unlink()
-                if job.is_actor and job.program in self._actors_programs:
-                    self._pool.remove_program(job.program)
-            self._registry.worker_lost(peer)
-            self._dispatcher.worker_lost(peer)
-            if not peer.failure:
-                peer.permits.close()
-        elif programs := self._programs_of(peer):
-            self._end_programs(programs)
-        self._reservations.peer_lost(peer)
-        self._directory.peer_lost(peer)
+        if isinstance(peer, WorkerRecord):
+            self._worker_lost(peer)
+        elif configs := self._configs_of(peer):
+            self._driver_lost(configs)
+        self.groups.peer_lost(peer)
+        self.directory.peer_lost(peer)
 
-    def _end_programs(self, programs: set[int]) -> None:
-        """A program's work ends with it, all but its detached actors."""
-        for id in programs:
-            self._pool.remove_program(id)
-        jobs = {job for job in self._scheduler.producers.values() if job.program in programs}
-        for job in jobs:
-            actor = self._registry.actors.get(job.outputs[0])
+    def _worker_lost(self, worker: WorkerRecord) -> None:
+        self.pool.lost(worker)
+        if worker.pid:
+            self._launcher.worker_lost(worker.pid)
+        if task := self.dispatcher.running.get(worker):
+            with suppress(OSError):  # with no descriptor to list them, they go with the folder
+                for file in Path(self._address).parent.glob(f"{worker.id:x}*{PARTIAL}"):
+                    file.unlink()
+            if task.is_actor and task.config_id in self._actor_configs:
+                self.pool.remove_config(task.config_id)
+        self.actors.worker_lost(worker)
+        self.dispatcher.worker_lost(worker)
+        if not worker.launch_error:
+            worker.permits.close()
+
+    def _driver_lost(self, configs: set[int]) -> None:
+        """A driver's work ends with it, except for its detached actors."""
+        for id in configs:
+            self.pool.remove_config(id)
+        for task in {t for t in self.scheduler.producers.values() if t.config_id in configs}:
+            actor = self.actors.by_id.get(task.outputs[0])
             if actor is None:
-                self._dispatcher.stop(job, CANCELLED)
+                self.dispatcher.stop(task, CANCELLED)
             elif not actor.spec.detached:
-                self._registry.end(actor, "the program that started it has ended")
+                self.actors.end(actor, "the program that started it has ended")
 
-    def _owner(self, peer: Peer) -> Peer:
-        """The process whose program it runs."""
-        return self._programs[peer.kind.program][1] if isinstance(peer, Worker) else peer
+    def _driver_of(self, peer: Peer) -> Peer:
+        return self._configs[peer.kind.config_id][1] if isinstance(peer, WorkerRecord) else peer
 
-    def _programs_of(self, peer: Peer) -> set[int]:
-        return {id for id, (_, owner) in self._programs.items() if owner is peer}
+    def _configs_of(self, driver: Peer) -> set[int]:
+        return {id for id, (_, peer) in self._configs.items() if peer is driver}
+
+
+class _MessageRoutes:
+    """The handler of each of `EmbeddedCoordinatorMessages`, for one peer."""
+
+    def __init__(self, coordinator: Coordinator, peer: Peer) -> None:
+        directory, dispatcher = coordinator.directory, coordinator.dispatcher
+        self.export_object = bind(directory.on_export_object, peer)
+        self.fulfil_object = directory.settle
+        self.fetch_object = bind(directory.on_fetch_object, peer)
+        self.pin_object = directory.on_pin_object
+        self.add_ref = bind(directory.add_ref, peer)
+        self.remove_refs = bind(directory.remove_refs, peer)
+        self.submit_task = bind(dispatcher.on_submit_task, peer)
+        self.task_blocked = bind(dispatcher.on_task_blocked, peer)
+        self.task_unblocked = bind(dispatcher.on_task_unblocked, peer)
+        self.donate = dispatcher.on_donate
+        self.cancel = dispatcher.on_cancel
+        self.locate_actor = bind(coordinator.actors.on_locate_actor, peer)
+        self.actor_listening = bind(coordinator.actors.on_actor_listening, peer)
+        self.actor_init_failed = bind(coordinator.actors.on_actor_init_failed, peer)
+        self.kill_actor = bind(coordinator.actors.on_kill_actor, peer)
+        self.forward_reply = coordinator.on_forward_reply
+        self.forward_item = coordinator.on_forward_item
+        self.register_driver = bind(coordinator.on_register_driver, peer)
+        self.register_actor_config = bind(coordinator.on_register_actor_config, peer)
+        self._peer = peer
+        self._requests = COORDINATOR_REQUESTS.handlers(_RequestRoutes(coordinator, peer))
+
+    def confirm_refs(self, call_id: int) -> None:
+        self._peer.client.refs_confirmed(call_id)
+
+    def request(self, request_id: int, message: Message) -> None:
+        name, arguments = message
+        self._peer.client.response(request_id, self._requests[name](*arguments))
+
+
+class _RequestRoutes:
+    """The handler of each of `CoordinatorRequests`, for one peer."""
+
+    def __init__(self, coordinator: Coordinator, peer: Peer) -> None:
+        self.create_actor = bind(coordinator.actors.on_create_actor, peer)
+        self.find_actor = bind(coordinator.actors.on_find_actor, peer)
+        self.create_group = bind(coordinator.groups.on_create_group, peer)
+        self.watch_group = bind(coordinator.groups.on_watch_group, peer)
+        self.remove_group = coordinator.groups.on_remove_group
+        self.find_group = coordinator.groups.on_find_group
+        self.list_groups = coordinator.groups.on_list_groups
+        self.resources = coordinator.on_resources
+        self.demand = coordinator.on_demand
+        self.request_resources = coordinator.on_request_resources
+        self.system_config = coordinator.on_system_config
+
+
+class _ReportRoutes:
+    """The handler of each of `WorkerReports`, for one worker."""
+
+    def __init__(self, coordinator: Coordinator, worker: WorkerRecord) -> None:
+        self.worker_started = bind(coordinator.on_worker_started, worker)
+        self.worker_output = bind(coordinator.on_worker_output, worker)
+        self.pong = bind(coordinator.pool.on_pong, worker)
+        self.task_began = bind(coordinator.dispatcher.on_task_began, worker)
+        self.task_yielded = bind(coordinator.dispatcher.on_task_yielded, worker)
+        self.task_done = bind(coordinator.dispatcher.on_task_done, worker)

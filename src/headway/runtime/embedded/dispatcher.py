@@ -1,10 +1,10 @@
-"""The hub's side of tasks: it carries out the scheduler's decisions, and retries what is lost."""
+"""The coordinator's side of tasks."""
 
 import time
 from collections.abc import Callable, Container
 from functools import partial
 from math import inf
-from typing import Any
+from typing import cast
 
 from headway.exceptions import (
     ObjectLostError,
@@ -19,58 +19,57 @@ from headway.runtime.core.results import (
     overran,
     too_large,
 )
-from headway.runtime.embedded.object_directory import Directory, Peer
+from headway.runtime.embedded.object_directory import ObjectDirectory, Peer
 from headway.runtime.embedded.prefetcher import TaskPrefetcher
 from headway.runtime.embedded.task_record import TaskRecord
-from headway.runtime.embedded.worker_pool import Kind, Worker, WorkerPool
+from headway.runtime.embedded.worker_pool import WorkerKind, WorkerPool, WorkerRecord
 from headway.runtime.loop import Loop
 from headway.runtime.rpc import serialization
 from headway.runtime.rpc.descriptors import PATIENCE_SECONDS, RETRY_SECONDS
-from headway.runtime.rpc.messages import PackedUrgency, TaskSpec, unpack_urgency
+from headway.runtime.rpc.messages import Submission, TaskSpec, unpack_urgency
 from headway.runtime.rpc.serialization import SerializedError, SerializedObject, Value
 from headway.scheduling.tasks.scheduler import TaskScheduler, TaskState
 
 FALSE_STARTS = round(PATIENCE_SECONDS / RETRY_SECONDS)
-"""How many workers may be lost before they begin a job, at no cost to its retries."""
+"""How many workers may be lost before they begin a task, at no cost to its retries."""
 
 
-class Dispatcher:
+class TaskDispatcher:
+    """Sends workers the tasks that the `TaskScheduler` chooses, and retries those that are lost.
+
+    An actor is a task that runs for the actor's whole life, and so is a placement group, though it
+    has no worker. `ActorManager` and `PlacementGroupTable` set the hooks for those.
+    """
+
     def __init__(
         self,
         loop: Loop,
-        directory: Directory,
+        directory: ObjectDirectory,
         pool: WorkerPool,
         scheduler: TaskScheduler[TaskRecord],
     ) -> None:
         self.scheduler = scheduler
         self.running: dict[Peer, TaskRecord] = {}
-        self.when_actor_ends: Callable[[TaskRecord, SerializedError], None] = lambda job, error: (
+        self.when_actor_ends: Callable[[TaskRecord, SerializedError], None] = lambda task, error: (
             None
         )
         self.groups: Container[int] = ()
-        """The placement groups that exist. The job of each has the group's id as its output."""
-        self.when_reserved: Callable[[TaskRecord], None] = lambda job: None
+        """The ids of the live placement groups. A group's task has that id as its output."""
+        self.when_reserved: Callable[[TaskRecord], None] = lambda task: None
         self._loop = loop
         self._directory = directory
         self._pool = pool
-        self._lines = TaskPrefetcher(loop, directory, scheduler, self._start_ready, self._resend)
-        self._stale = False  # whether `_start_ready` is due before the lock is released
-        self._just_ran: dict[Worker, float] = {}  # since then, for how many seconds
+        self._prefetcher = TaskPrefetcher(
+            loop, directory, scheduler, self._start_ready, self._resend
+        )
+        self._start_is_due = False  # whether `_start_ready` is due before the lock is released
+        self._just_ran: dict[WorkerRecord, float] = {}  # who ended a task since, and its seconds
         directory.when_settled = self._settled
 
-    def create(
-        self,
-        peer: Peer,
-        first_id: int,
-        spec: TaskSpec,
-        arguments: Value,
-        inputs: tuple[int, ...],
-        urgency: PackedUrgency,
-        program: int,
-        *,
-        is_actor: bool = False,
-    ) -> TaskRecord:
-        job = TaskRecord(
+    def create(self, peer: Peer, submission: Submission, *, is_actor: bool = False) -> TaskRecord:
+        """Creates the objects for a task's results, and pins its inputs until it has ended."""
+        first_id, spec, arguments, inputs, urgency, config_id = submission
+        task = TaskRecord(
             range(first_id, first_id + (spec.returns or 1)),
             spec.demand,
             unpack_urgency(urgency),
@@ -78,245 +77,253 @@ class Dispatcher:
             spec=spec,
             arguments=arguments,
             inputs=inputs,
-            program=program,
+            config_id=config_id,
             submitter=peer,
             retries=spec.max_retries,
         )
-        for output in job.outputs:
+        for output in task.outputs:
             self._directory.create(output, peer, notify=not is_actor)
         self._directory.pin(
             inputs + arguments.refs if type(arguments) is SerializedObject else inputs
         )
-        return job
+        return task
 
-    def enqueue(self, job: TaskRecord) -> None:
+    def enqueue(self, task: TaskRecord) -> None:
+        """Gives a task to the scheduler, which holds it until its missing inputs are ready."""
         missing: dict[int, None] = {}
-        for input in job.inputs:
+        for input in task.inputs:
             entry = self._directory.entries.get(input)
             if entry is None:
                 return self.fail(
-                    job, SerializedError.of(ObjectLostError("an argument's object is gone"))
+                    task, SerializedError.of(ObjectLostError("an argument's object is gone"))
                 )
             if entry.value is None:
                 missing[input] = None
             elif type(entry.value) is SerializedError:
-                return self.fail(job, entry.value)
-        if place := job.demand.place:
+                return self.fail(task, entry.value)
+        if place := task.demand.place:
             if place.group not in self.groups:
-                return self.fail(job, GROUP_REMOVED)
+                return self.fail(task, GROUP_REMOVED)
             if place.group not in self.scheduler.bundles:
                 missing[place.group] = None
-        elif not self.scheduler.resources.could_fit(job.demand):
-            return self.fail(job, self._unschedulable(job))
+        elif not self.scheduler.resources.could_fit(task.demand):
+            return self.fail(task, self._unschedulable(task))
 
-        self.scheduler.add(job, tuple(missing), time.monotonic())
-        if job.urgency.deadline is not None:
-            job.timer = self._loop.at(job.urgency.deadline, partial(self.stop, job, EXPIRED))
-        return self.start_soon() if self.scheduler.is_next(job) else None
+        self.scheduler.add(task, tuple(missing), time.monotonic())
+        if task.urgency.deadline is not None:
+            task.timer = self._loop.at(task.urgency.deadline, partial(self.stop, task, EXPIRED))
+        return self.start_soon() if self.scheduler.is_next(task) else None
 
-    def stop(self, job: TaskRecord, verdict: SerializedError, *, force: bool = True) -> None:
-        """Ends a job: at once if it is waiting, else when its worker has stopped."""
-        job.verdict = job.verdict or verdict
-        if job.worker or job.state is TaskState.RESERVED:
-            self._lines.recall_worse_than(-inf)
-        job.force |= force
-        if job.worker and force:
-            self._pool.kill(job.worker)
-        elif job.worker:
-            job.worker.link.send("interrupt", job.outputs[0], job.recursive)
-        elif job.state in (TaskState.PENDING, TaskState.QUEUED):
-            self.fail(job, verdict)
+    def stop(self, task: TaskRecord, stop_error: SerializedError, *, force: bool = True) -> None:
+        """Ends a task: at once if it is waiting, or else once its worker has stopped it."""
+        task.stop_error = task.stop_error or stop_error
+        if task.worker or task.state is TaskState.RESERVED:
+            self._prefetcher.recall_worse_than(-inf)
+        task.force |= force
+        if task.worker and force:
+            self._pool.kill(task.worker)
+        elif task.worker:
+            task.worker.executor.interrupt_task(task.outputs[0], task.recursive)
+        elif task.state in (TaskState.PENDING, TaskState.QUEUED):
+            self.fail(task, stop_error)
         self.start_soon()
 
-    def fail(self, job: TaskRecord, error: SerializedError) -> None:
-        self._finish(job, [error] * len(job.outputs))
+    def fail(self, task: TaskRecord, error: SerializedError) -> None:
+        self._finish(task, [error] * len(task.outputs))
 
-    def worker_lost(self, worker: Worker) -> None:
-        self._lines.recall(worker)
-        while job := self.running.get(worker):
-            self._take_next(worker, job, 0)
-            job.false_starts = 0 if worker.has_answered else job.false_starts + 1
-            if 0 < job.false_starts <= FALSE_STARTS:
-                job.retries += job.retries >= 0
-            if not self._retry(job):
-                self.fail(job, job.verdict or _crashed(job, worker))
+    def worker_lost(self, worker: WorkerRecord) -> None:
+        self._prefetcher.recall(worker)
+        while task := self.running.get(worker):
+            self._take_next(worker, task, 0)
+            task.false_starts = 0 if worker.known_alive else task.false_starts + 1
+            if 0 < task.false_starts <= FALSE_STARTS:
+                task.retries += task.retries >= 0  # gives back the retry that comes next
+            if not self._retry(task):
+                self.fail(task, task.stop_error or _crash_error(task, worker))
         self.start_soon()
 
-    def on_submit(self, peer: Peer, first_id: int, *task: Any) -> None:
-        job = self.create(peer, first_id, *task)
+    def on_submit_task(self, peer: Peer, submission: Submission) -> None:
+        task = self.create(peer, submission)
         if (parent := self.running.get(peer)) and not parent.is_actor:
-            job.parent, parent.children = parent, parent.children or {}
-            parent.children[job] = None
-        self.enqueue(job)
+            task.parent, parent.children = parent, parent.children or {}
+            parent.children[task] = None
+        self.enqueue(task)
 
-    def on_done(
-        self, worker: Worker, results: list[Value], may_retry: bool, seconds: float
+    def on_task_done(
+        self, worker: WorkerRecord, results: list[Value], may_retry: bool, seconds: float
     ) -> None:
-        job = self.running[worker]
-        if not self._take_next(worker, job, seconds):
-            self._release(worker, job.spec)
-        if not (may_retry and self._retry(job)):
-            self._finish(job, results)
+        task = self.running[worker]
+        if not self._take_next(worker, task, seconds):
+            self._release(worker, task.spec)
+        if not (may_retry and self._retry(task)):
+            self._finish(task, results)
         self._just_ran[worker] = seconds
         self.start_soon()
 
-    def on_began(self, worker: Worker) -> None:
-        """The code of a task with a time limit is about to run."""
-        job = self.running[worker]
-        when = time.monotonic() + (job.spec.time_limit or 0)
-        job.timer = self._loop.at(when, partial(self.stop, job, overran(job.spec)))
+    def on_task_began(self, worker: WorkerRecord) -> None:
+        task = self.running[worker]
+        when = time.monotonic() + (task.spec.time_limit or 0)
+        task.timer = self._loop.at(when, partial(self.stop, task, overran(task.spec)))
 
-    def on_yielded(self, worker: Worker, index: int, id: int, value: Value) -> None:
-        job = self.running[worker]
-        if job.submitter.alive:
-            self._directory.on_put(job.submitter, id, value)
-            job.submitter.link.send("item", job.outputs[0], index, id, value)
+    def on_task_yielded(self, worker: WorkerRecord, index: int, id: int, value: Value) -> None:
+        task = self.running[worker]
+        if task.submitter.alive:
+            self._directory.put(task.submitter, id, value)
+            task.submitter.client.stream_item(task.outputs[0], index, id, value, None)
         else:
             serialization.free(value)
 
-    def on_blocked(self, worker: Worker, awaited: list[int]) -> None:
-        if job := self.running.get(worker):
-            self._lines.recall(worker)
-            self.scheduler.block(job, awaited)
+    def on_task_blocked(self, peer: Peer, awaited: list[int]) -> None:
+        if (task := self.running.get(peer)) and task.worker:
+            self._prefetcher.recall(task.worker)
+            self.scheduler.block(task, awaited)
             self.start_soon()
 
-    def on_unblocked(self, worker: Worker) -> None:
-        if job := self.running.get(worker):
-            self.scheduler.unblock(job)
+    def on_task_unblocked(self, peer: Peer) -> None:
+        if task := self.running.get(peer):
+            self.scheduler.unblock(task)
 
-    def on_donate(self, peer: Peer, ids: list[int], priority: float) -> None:
-        self._lines.recall_worse_than(priority)
+    def on_donate(self, ids: list[int], priority: float) -> None:
+        self._prefetcher.recall_worse_than(priority)
         started, elsewhere = self.scheduler.donate(ids, priority, time.monotonic())
-        for job in started:
-            if job.worker and not job.is_actor:
-                job.worker.link.send("lift", job.outputs[0], priority)
+        for task in started:
+            if task.worker and not task.is_actor:
+                task.worker.executor.donate_to_task(task.outputs[0], priority)
         for id in elsewhere:
-            if (entry := self._directory.entries.get(id)) and entry.debtor:
-                entry.debtor.link.send("donate", id, priority)
+            if (entry := self._directory.entries.get(id)) and entry.owner:
+                entry.owner.client.donate_to_call(id, priority)
         self.start_soon()
 
-    def on_cancel(self, peer: Peer, id: int, force: bool, recursive: bool) -> None:
-        if (entry := self._directory.entries.get(id)) and entry.debtor:
-            entry.debtor.link.send("cancel_call", id, recursive)
-        jobs = [job] if (job := self.scheduler.producers.get(id)) else []
-        for job in jobs if recursive else ():
-            job.recursive = True
-            jobs += job.children or ()
-        # Those that wait go first, or they would start on what the running ones free.
-        for job in sorted(jobs, key=lambda job: job.worker is not None):
-            self.stop(job, CANCELLED, force=force)
+    def on_cancel(self, id: int, force: bool, recursive: bool) -> None:
+        if (entry := self._directory.entries.get(id)) and entry.owner:
+            entry.owner.client.cancel_call(id, recursive)
+        tasks = [task] if (task := self.scheduler.producers.get(id)) else []
+        for task in tasks if recursive else ():
+            task.recursive = True
+            tasks += task.children or ()
+        # Stop the waiting tasks first, or they would start on what the running ones free.
+        for task in sorted(tasks, key=lambda task: task.worker is not None):
+            self.stop(task, CANCELLED, force=force)
 
     def start_soon(self) -> None:
-        """Once, after all the messages that came together have been handled."""
-        if not self._stale:
-            self._stale = True
+        """Starts the tasks that can start, after all messages that came together are handled."""
+        if not self._start_is_due:
+            self._start_is_due = True
             self._loop.post((self._start_ready, ()))
 
     def _start_ready(self) -> None:
-        self._stale = False
+        self._start_is_due = False
         scheduler, now = self.scheduler, time.monotonic()
-        if self._lines.by_worker and scheduler.queued:
-            self._lines.recall_worse_than(scheduler.best_priority())
-        while scheduler.queued and (job := scheduler.start_next(now)):
-            if job.urgency.deadline is not None and job.urgency.deadline <= now:
-                self.fail(job, EXPIRED)
-            elif job.is_actor and job.outputs[0] in self.groups:
-                self.when_reserved(job)
+        if self._prefetcher.by_worker and scheduler.queued:
+            self._prefetcher.recall_worse_than(scheduler.best_priority())
+        while scheduler.queued and (task := scheduler.start_next(now)):
+            if task.urgency.deadline is not None and task.urgency.deadline <= now:
+                self.fail(task, EXPIRED)
+            elif task.is_actor and task.outputs[0] in self.groups:
+                self.when_reserved(task)
             else:
-                self._start(job, now)
+                self._start(task, now)
         while self._just_ran:
             worker, seconds = self._just_ran.popitem()
             if worker not in self.running:
                 self._pool.trim(worker.kind)
-            elif (job := self.running[worker]).state is TaskState.RUNNING:
-                self._lines.extend(worker, job, seconds, now)
+            elif (task := self.running[worker]).state is TaskState.RUNNING:
+                self._prefetcher.extend(worker, task, seconds, now)
 
-    def _start(self, job: TaskRecord, now: float) -> None:
-        worker = job.worker = self._pool.take(Kind(job.program, job.bulk, job.gpus), now)
-        self.running[worker] = job
-        self._loop.cancel(job.timer)
-        worker.link.send("host" if job.is_actor else "run", *job.order(self._directory))
-
-    def _resend(self, worker: Worker) -> None:
-        job = self.running[worker]
-        if worker.alive:
-            worker.link.send("run", *job.order(self._directory))
+    def _start(self, task: TaskRecord, now: float) -> None:
+        worker = task.worker = self._pool.take(
+            WorkerKind(task.config_id, task.bulk, task.gpus), now
+        )
+        self.running[worker] = task
+        self._loop.cancel(task.timer)
+        packed = task.pack(self._directory)
+        if task.is_actor:
+            _, name, arguments, inputs, urgency, *_ = packed
+            known = cast(list[Value], inputs)  # only a prefetched task can lack an input
+            worker.executor.host_actor(name, arguments, known, urgency, task.max_concurrency)
         else:
-            job.retries += job.retries >= 0  # it never started, so its retry is free
+            worker.executor.run_task(packed)
 
-    def _take_next(self, worker: Worker, ended: TaskRecord, seconds: float) -> bool:
-        """Returns whether the worker has gone on to the next task in its line."""
-        job = self._lines.advance(worker)
-        if job is None:
+    def _resend(self, worker: WorkerRecord) -> None:
+        task = self.running[worker]
+        if worker.alive:
+            worker.executor.run_task(task.pack(self._directory))
+        else:
+            task.retries += task.retries >= 0  # the task never started, so this retry is free
+
+    def _take_next(self, worker: WorkerRecord, ended: TaskRecord, seconds: float) -> bool:
+        """Returns whether the worker has gone on to a prefetched task."""
+        task = self._prefetcher.advance(worker)
+        if task is None:
             return False
-        self.scheduler.start_reserved(ended, job, seconds, time.monotonic())
-        ended.worker, job.worker, self.running[worker] = None, worker, job
-        if job.verdict:
-            self.stop(job, job.verdict, force=job.force)
+        self.scheduler.start_reserved(ended, task, seconds, time.monotonic())
+        ended.worker, task.worker, self.running[worker] = None, worker, task
+        if task.stop_error:
+            self.stop(task, task.stop_error, force=task.force)
         return True
 
-    def _release(self, worker: Worker, ran: TaskSpec) -> None:
+    def _release(self, worker: WorkerRecord, ran: TaskSpec) -> None:
         if ran.max_calls:
             worker.calls[ran.name] += 1
-        if worker.doomed or (ran.max_calls and worker.calls[ran.name] >= ran.max_calls):
+        if worker.killed or (ran.max_calls and worker.calls[ran.name] >= ran.max_calls):
             self._pool.retire(worker)
         else:
             self._pool.give_back(worker)
 
     def _settled(self, id: int, value: Value) -> None:
         if type(value) is SerializedError:
-            for job in self.scheduler.consumers(id):
-                self._withdraw(job)
-                self._loop.soon(self.fail, job, value)  # a long chain must not recurse
+            for task in self.scheduler.consumers(id):
+                self._withdraw(task)
+                self._loop.soon(self.fail, task, value)  # a long chain must not recurse
         else:
             self.scheduler.resolve(id, time.monotonic())
             self.start_soon()
 
-    def _retry(self, job: TaskRecord) -> bool:
-        if job.verdict or not job.retries:
+    def _retry(self, task: TaskRecord) -> bool:
+        if task.stop_error or not task.retries:
             return False
-        job.retries -= 1
-        self._withdraw(job)
-        self.enqueue(job)
+        task.retries -= 1
+        self._withdraw(task)
+        self.enqueue(task)
         return True
 
-    def _withdraw(self, job: TaskRecord) -> None:
-        if job.timer:
-            self._loop.cancel(job.timer)
-        if job.worker:
-            del self.running[job.worker]
-            job.worker = None
-        if job.state is not TaskState.IDLE:
-            self.scheduler.remove(job, time.monotonic())
+    def _withdraw(self, task: TaskRecord) -> None:
+        if task.timer:
+            self._loop.cancel(task.timer)
+        if task.worker:
+            del self.running[task.worker]
+            task.worker = None
+        if task.state is not TaskState.IDLE:
+            self.scheduler.remove(task, time.monotonic())
 
-    def _finish(self, job: TaskRecord, results: list[Value]) -> None:
-        self._withdraw(job)
-        if job.parent and job.parent.children:
-            del job.parent.children[job]
-        if job.is_actor:
+    def _finish(self, task: TaskRecord, results: list[Value]) -> None:
+        self._withdraw(task)
+        if task.parent and task.parent.children:
+            del task.parent.children[task]
+        if task.is_actor:
             assert isinstance(results[0], SerializedError)
-            self.when_actor_ends(job, results[0])
+            self.when_actor_ends(task, results[0])
         else:
-            for output, value in zip(job.outputs, results, strict=True):
+            for output, value in zip(task.outputs, results, strict=True):
                 self._directory.settle(output, value)
-        self._directory.unpin(job.inputs)
-        if type(job.arguments) is SerializedObject:
-            self._directory.unpin(job.arguments.refs)
-            serialization.free(job.arguments)
+        self._directory.unpin(task.inputs)
+        if type(task.arguments) is SerializedObject:
+            self._directory.unpin(task.arguments.refs)
+            serialization.free(task.arguments)
 
-    def _unschedulable(self, job: TaskRecord) -> SerializedError:
+    def _unschedulable(self, task: TaskRecord) -> SerializedError:
         total = self.scheduler.resources.total.amounts()
-        return too_large(TaskUnschedulableError, job.spec.name, job.demand, total)
+        return too_large(TaskUnschedulableError, task.spec.name, task.demand, total)
 
 
-def _crashed(job: TaskRecord, worker: Worker) -> SerializedError:
-    if worker.failure:
+def _crash_error(task: TaskRecord, worker: WorkerRecord) -> SerializedError:
+    if worker.launch_error:
         return SerializedError.of(
-            RaySystemError(f"{job.spec.name} could not start: {worker.failure}")
+            RaySystemError(f"{task.spec.name} could not start: {worker.launch_error}")
         )
     return SerializedError.of(
         WorkerCrashedError(
-            f"the process of {job.spec.name} died, and no retry is left; it may have crashed, "
+            f"the process of {task.spec.name} died, and no retry is left; it may have crashed, "
             "exited, or been killed for want of memory"
         )
     )

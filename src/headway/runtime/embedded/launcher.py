@@ -1,6 +1,10 @@
-"""A clean process that forks workers, and removes all trace of the runtime when its program ends.
+"""A clean process that forks workers, and removes all trace of the runtime when its driver ends.
 
-Workers never fork from the program itself, whose threads, locks and memory they would inherit.
+Workers never fork from the driver itself, whose threads, locks and memory they would inherit.
+
+A service manager sends SIGTERM to all of a service's processes at once, and the driver then needs
+its workers while it drains. So on SIGTERM the launcher only leaves a marker. A worker that finds
+the marker carries on. A worker that does not was signalled alone, and ends.
 """
 
 import gc
@@ -18,34 +22,134 @@ import traceback
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
-MARK_SECONDS = 90
-"""How long the mark counts, which is how long systemd gives a program to stop."""
-WAIT_SECONDS = 1
-"""How long a worker looks for the mark, since it may have had the signal before the launcher."""
-_MARK = "terminating"  # a folder, which takes no descriptor to make or to find
+REQUEST = struct.Struct("<16pq")
+"""The name of one of `LauncherMessages`, and a pid. Descriptors travel beside it."""
+MARKER_SECONDS = 90
+"""How long the marker counts, which is how long systemd gives a service to stop."""
+MARKER_WAIT_SECONDS = 1
+"""How long a worker looks for the marker, since it may get the signal before the launcher."""
+_MARKER = "terminating"  # a folder, which takes no descriptor to make or to find
 
 
-def leave_mark(folder: Path) -> None:
+def main() -> NoReturn:
+    """Cleans up only once the driver has ended. If the launcher dies, a new one takes over."""
+    control, folder = socket.socket(fileno=int(sys.argv[1])), Path(sys.argv[2])
+    workers = set(map(int, sys.argv[3:]))
+    _WorkerLauncher(control, folder, workers).serve()
+    clean_up(workers, folder)
+    os._exit(0)
+
+
+class _WorkerLauncher:
+    """Implements `LauncherMessages`."""
+
+    def __init__(self, control: socket.socket, folder: Path, workers: set[int]) -> None:
+        signal.signal(signal.SIGTERM, lambda *_: _leave_marker(folder))
+        for number in (signal.SIGCHLD, signal.SIGINT):
+            signal.signal(number, lambda *_: None)
+        # The kernel sends SIGHUP to a stopped launcher whose driver dies.
+        self._on_hang_up = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+        self._control = control
+        self._folder = folder
+        self._workers = workers
+        self._signals, self._signal_writer = socket.socketpair()
+
+    def serve(self) -> None:
+        """Returns when the driver's socket closes."""
+        # Imported after the signal handlers are set, and before any fork, so workers start at once.
+        from headway.runtime.embedded import worker
+        from headway.runtime.rpc.protocols import LAUNCHER
+
+        self._worker_main, handlers = worker.main, LAUNCHER.handlers(self)
+        gc.freeze()  # workers then neither walk nor copy what they inherit
+        self._signal_writer.setblocking(False)
+        signal.set_wakeup_fd(self._signal_writer.fileno(), warn_on_full_buffer=False)
+        while True:
+            if self._signals in select.select([self._control, self._signals], [], [])[0]:
+                self._signals.recv(4096)
+                self._reap()
+                continue
+            request, descriptors, _, _ = socket.recv_fds(self._control, REQUEST.size, 2)
+            if not request:
+                signal.set_wakeup_fd(-1)
+                return
+            name, pid = REQUEST.unpack(request)
+            handlers[name.decode()](*descriptors or [pid])
+
+    def fork_worker(self, connection: int, permits: int) -> None:
+        with socket.socket(fileno=connection) as sock, io.FileIO(permits), suppress(OSError):
+            if pid := os.fork():
+                self._workers.add(pid)
+                os.setpgid(pid, pid)  # here too, or a kill could come before the group exists
+                return
+            try:
+                self._become_worker()
+                os.set_inheritable(connection, False)
+                os.set_inheritable(permits, False)
+                self._worker_main(sock, permits)
+            except BaseException:
+                traceback.print_exc(file=sys.__stderr__)
+            finally:
+                os._exit(1)
+
+    def adopt_worker(self, pid: int) -> None:
+        self._workers.add(pid)
+
+    def forget_worker(self, pid: int) -> None:
+        self._workers.discard(pid)
+
+    def _reap(self) -> None:
+        with suppress(ChildProcessError):  # there are no children
+            while pid := os.waitpid(-1, os.WNOHANG)[0]:
+                self._workers.discard(pid)
+                kill_group(pid)
+
+    def _become_worker(self) -> None:
+        os.setpgid(0, 0)  # a group, not a session: under autogroup scheduling, setsid defeats nice
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        signal.signal(signal.SIGHUP, self._on_hang_up)
+        _outlast_shared_sigterm(self._folder)
+        for inherited in (self._control, self._signals, self._signal_writer):
+            inherited.close()
+
+
+def kill_group(pid: int) -> None:
+    """Ends a worker, and any processes that it started."""
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(pid, signal.SIGKILL)
+
+
+def clean_up(workers: Collection[int], folder: Path) -> None:
+    for pid in workers:
+        kill_group(pid)
+    for pid in workers:
+        with suppress(ChildProcessError):  # an adopted worker is no child
+            os.waitpid(pid, 0)
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def _leave_marker(folder: Path) -> None:
     with suppress(OSError):
-        (folder / _MARK).mkdir(exist_ok=True)
-        os.utime(folder / _MARK)
+        (folder / _MARKER).mkdir(exist_ok=True)
+        os.utime(folder / _MARKER)
 
 
-def outlast_shared_sigterm(folder: Path) -> None:
-    """For a worker. It sets a handler, since its subprocesses would inherit an ignored signal."""
+def _outlast_shared_sigterm(folder: Path) -> None:
+    """Sets a worker's handler. Ignoring the signal would not do: subprocesses inherit that."""
     forking = threading.local()
 
     def handle(*_: object) -> None:
-        give_up_at = time.monotonic() + WAIT_SECONDS
-        while not _is_marked(folder):
+        give_up_at = time.monotonic() + MARKER_WAIT_SECONDS
+        while not _has_marker(folder):
             if time.monotonic() > give_up_at:
                 signal.signal(signal.SIGTERM, signal.SIG_DFL)
                 os.kill(os.getpid(), signal.SIGTERM)
             time.sleep(0.005)
 
-    # Blocked over a fork, or a child that is terminated at once would lose the signal.
+    # SIGTERM is blocked during a fork, or a child that is terminated at once would lose the signal.
     def block() -> None:
         forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
 
@@ -61,101 +165,8 @@ def outlast_shared_sigterm(folder: Path) -> None:
     os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=restore_default)
 
 
-def _is_marked(folder: Path) -> bool:
+def _has_marker(folder: Path) -> bool:
     try:
-        return time.time() - (folder / _MARK).stat().st_mtime < MARK_SECONDS
+        return time.time() - (folder / _MARKER).stat().st_mtime < MARKER_SECONDS
     except OSError:
         return False
-
-
-REQUEST = struct.Struct("<cq")
-"""What the program sends: one of the following, and a pid."""
-FORK = b"!"
-"""It comes with the new worker's connection and permits."""
-ADOPT, FORGET = b"+", b"-"
-"""For a worker that an earlier launcher forked."""
-
-
-def kill_group(pid: int) -> None:
-    """Ends a worker, and any processes that it started."""
-    with suppress(ProcessLookupError, PermissionError):
-        os.killpg(pid, signal.SIGKILL)
-
-
-def clean_up(workers: Collection[int], folder: Path) -> None:
-    for pid in workers:
-        kill_group(pid)
-    for pid in workers:
-        with suppress(ChildProcessError):  # it was adopted
-            os.waitpid(pid, 0)
-    shutil.rmtree(folder, ignore_errors=True)
-
-
-def main() -> NoReturn:
-    """Only the program's end makes it clean up. After any other, a new launcher takes over."""
-    control, folder = socket.socket(fileno=int(sys.argv[1])), Path(sys.argv[2])
-    workers = set(map(int, sys.argv[3:]))
-    signal.signal(signal.SIGTERM, lambda *_: leave_mark(folder))
-    for number in (signal.SIGCHLD, signal.SIGINT):
-        signal.signal(number, lambda *_: None)
-    # The kernel sends SIGHUP to a stopped launcher whose program dies.
-    hang_up = signal.signal(signal.SIGHUP, signal.SIG_IGN)
-    _serve(control, workers, folder, hang_up)
-    clean_up(workers, folder)
-    os._exit(0)
-
-
-def _serve(control: socket.socket, workers: set[int], folder: Path, hang_up: Any) -> None:
-    from headway.runtime.embedded import worker  # once, here, so that a fork starts at once
-
-    gc.freeze()  # workers then neither walk nor copy what they inherit
-    signals, signalled = socket.socketpair()
-    signalled.setblocking(False)
-    signal.set_wakeup_fd(signalled.fileno(), warn_on_full_buffer=False)
-    while True:
-        if signals in select.select([control, signals], [], [])[0]:
-            signals.recv(4096)
-            _reap(workers)
-            continue
-        request, descriptors, _, _ = socket.recv_fds(control, REQUEST.size, 2)
-        if not request:
-            signal.set_wakeup_fd(-1)
-            return
-        kind, pid = REQUEST.unpack(request)
-        if kind == ADOPT:
-            workers.add(pid)
-        elif kind == FORGET:
-            workers.discard(pid)
-        else:
-            connection, permits = socket.socket(fileno=descriptors[0]), io.FileIO(descriptors[1])
-            with connection, permits, suppress(OSError):
-                if pid := os.fork():
-                    workers.add(pid)
-                    os.setpgid(pid, pid)  # here too, or a kill could come before the group exists
-                    continue
-                try:
-                    _leave_launcher(folder, hang_up, control, signals, signalled)
-                    connection.set_inheritable(False)
-                    os.set_inheritable(permits.fileno(), False)
-                    worker.main(connection, permits.fileno())
-                except BaseException:
-                    traceback.print_exc(file=sys.__stderr__)
-                finally:
-                    os._exit(1)
-
-
-def _reap(workers: set[int]) -> None:
-    with suppress(ChildProcessError):  # it has no children
-        while pid := os.waitpid(-1, os.WNOHANG)[0]:
-            workers.discard(pid)
-            kill_group(pid)
-
-
-def _leave_launcher(folder: Path, hang_up: Any, *inherited: socket.socket) -> None:
-    os.setpgid(0, 0)  # a group, not a session: under autogroup scheduling, setsid defeats nice
-    signal.set_wakeup_fd(-1)
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    signal.signal(signal.SIGHUP, hang_up)
-    outlast_shared_sigterm(folder)
-    for each in inherited:
-        each.close()

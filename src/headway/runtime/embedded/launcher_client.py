@@ -1,4 +1,4 @@
-"""The program's end of the launcher: it asks for workers, and replaces a launcher that dies."""
+"""The driver's side of the launcher: it asks for workers, and replaces a launcher that dies."""
 
 import logging
 import os
@@ -7,11 +7,13 @@ import socket
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from headway.runtime.embedded import launcher
-from headway.runtime.embedded.launcher import ADOPT, FORGET, FORK, REQUEST, clean_up, kill_group
+from headway.runtime.embedded.launcher import REQUEST, clean_up, kill_group
 from headway.runtime.loop import Loop
+from headway.runtime.rpc.protocols import LAUNCHER
 
 RESTART_SECONDS = 1.0
 """The least time between two launchers' starts, unless a worker is needed sooner."""
@@ -21,30 +23,32 @@ _BOOT = f"import sys; sys.path.insert(0, {_ROOT!r}); from {launcher.__name__} im
 logger = logging.getLogger("headway.runtime.embedded.launching")
 
 
-class Launcher:
-    """Closing it, as the kernel does for a killed program, ends every worker.
+class LauncherClient:
+    """Closing the launcher's socket, as the kernel does for a killed driver, ends every worker.
 
-    Nothing but `close` waits for the process. The other methods need the loop's lock held.
+    Only `close` waits for the process. The other methods need the loop's lock held.
     """
 
     def __init__(self, loop: Loop, folder: Path) -> None:
         self._loop = loop
         self._folder = folder
         self._environment = dict(os.environ)
-        self._workers: set[int] = set()  # the pids of those that have started
-        self._orphans: set[int] = set()  # those of them whose own launcher has died
+        self._workers: set[int] = set()  # the pids of the started workers
+        self._orphans: set[int] = set()  # the workers whose own launcher has died
         self._socket: socket.socket | None = None
+        self._stub = LAUNCHER.stub(self._send)
         self._start()
 
     def launch(self, permits: int) -> tuple[socket.socket, int]:
-        """A connection to a new worker, which also gets `permits`, and its launcher's pid.
+        """Returns a connection to a new worker, and its launcher's pid. The worker gets `permits`.
 
-        Raises `OSError` if the launcher cannot be asked. The connection closes if it cannot fork.
+        Raises `OSError` if the launcher cannot be asked. If the fork fails, the connection closes.
         """
-        control = self._socket or self._start()
+        if self._socket is None:
+            self._start()
         ours, theirs = socket.socketpair()
         try:
-            socket.send_fds(control, [REQUEST.pack(FORK, 0)], [theirs.fileno(), permits])
+            self._stub.fork_worker(theirs.fileno(), permits)
         except OSError:
             ours.close()
             raise
@@ -53,21 +57,21 @@ class Launcher:
         return ours, self._process.pid
 
     def wake(self) -> None:
-        """In case it has been stopped."""
+        """Continues the launcher, in case it has been stopped."""
         self._process.send_signal(signal.SIGCONT)
 
     def worker_started(self, pid: int, parent: int) -> None:
         self._workers.add(pid)
         if not (self._socket and parent == self._process.pid):
             self._orphans.add(pid)
-            self._tell(ADOPT, pid)
+            self._tell(self._stub.adopt_worker, pid)
 
     def worker_lost(self, pid: int) -> None:
         self._workers.discard(pid)
         if pid in self._orphans:  # no launcher hears of its death
             self._orphans.remove(pid)
             kill_group(pid)
-            self._tell(FORGET, pid)
+            self._tell(self._stub.forget_worker, pid)
 
     def close(self) -> None:
         """Call it once the loop has closed, and so has closed the launcher's socket."""
@@ -75,11 +79,11 @@ class Launcher:
         if self._process.wait():
             clean_up(self._workers, self._folder)
 
-    def _start(self) -> socket.socket:
+    def _start(self) -> None:
         ours, theirs = socket.socketpair()
         arguments = map(str, (theirs.fileno(), self._folder, *self._orphans))
         try:
-            # In a group of its own, so that Ctrl-C reaches only the program.
+            # In a group of its own, so that Ctrl-C reaches only the driver.
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-c", _BOOT, *arguments],
                 stdin=subprocess.DEVNULL,
@@ -95,7 +99,6 @@ class Launcher:
         ours.setblocking(False)
         self._socket, self._started_at = ours, time.monotonic()
         self._loop.watch(ours, self._check)
-        return ours
 
     def _check(self, events: int) -> None:
         """The launcher writes nothing, so its socket is readable only once it has died."""
@@ -124,9 +127,16 @@ class Launcher:
         except OSError:
             self._loop.at(time.monotonic() + RESTART_SECONDS, self._restart)
 
-    def _tell(self, kind: bytes, pid: int) -> None:
+    def _tell(self, message: Callable[[int], None], pid: int) -> None:
         if self._socket:
             try:
-                self._socket.send(REQUEST.pack(kind, pid))
+                message(pid)
             except OSError:  # the next launcher is told of all the orphans when it starts
                 self._replace()
+
+    def _send(self, name: str, /, *arguments: int) -> None:
+        assert self._socket
+        if name == "fork_worker":
+            socket.send_fds(self._socket, [REQUEST.pack(name.encode(), 0)], arguments)
+        else:
+            self._socket.send(REQUEST.pack(name.encode(), *arguments))

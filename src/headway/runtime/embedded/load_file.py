@@ -1,6 +1,6 @@
-"""A served actor's file, which its callers read: its load, and the calls that it has started.
+"""A `RoutedActor`'s shared file, which tells callers its load and the calls that it has started.
 
-It outlives the actor, and writing to it wakes nobody, as a message would.
+Unlike a message, the file outlives the actor, and writing to it wakes no other process.
 """
 
 import mmap
@@ -18,14 +18,14 @@ _MAPPED_BYTES = 1024 * _ID_BYTES
 
 
 def _path(address: str) -> Path:
-    return Path(f"{address}.ledger")
+    return Path(f"{address}.load")
 
 
 class ActorLoadFile:
-    """Implements the core's `ActorLoadFile`.
+    """Implements `LoadReporter`.
 
-    If shared memory is full it has no file. Callers then see no load but their own, and take any
-    call that they had sent for started.
+    If shared memory is full, there is no file. Callers then see only their own load, and must
+    assume that every call that they sent has started.
     """
 
     def __init__(self, address: str) -> None:
@@ -38,15 +38,15 @@ class ActorLoadFile:
         self._mapped = mmap.mmap(self._file, _MAPPED_BYTES)
         self._load = memoryview(self._mapped).cast("i")
         self._end = _LOAD_BYTES
-        self._spent = deque[tuple[int, Callable[[], bool]]]()
+        self._answered = deque[tuple[int, Callable[[], bool]]]()
 
     def count(self, priority: float, change: int) -> None:
         if priority != CONTROL:
             self._load[class_index(priority)] += change
 
     def started(self, call_id: int) -> int:
-        if self._spent and self._spent[0][1]():
-            place = self._spent.popleft()[0]
+        if self._answered and self._answered[0][1]():
+            place = self._answered.popleft()[0]
         else:
             place, self._end = self._end, self._end + _ID_BYTES
         if place < _MAPPED_BYTES:
@@ -57,14 +57,14 @@ class ActorLoadFile:
         return place
 
     def answered(self, place: int, has_left: Callable[[], bool]) -> None:
-        self._spent.append((place, has_left))
+        self._answered.append((place, has_left))
 
     def has_delivered(self) -> bool:
-        return all(has_left() for _, has_left in list(self._spent))
+        return all(has_left() for _, has_left in list(self._answered))
 
 
 def map_load(address: str) -> Sequence[int] | None:
-    """A live view of the counts, if the actor has a ledger."""
+    """A live view of the counts, if the actor has a load file."""
     try:
         with _path(address).open("rb") as file:
             counts = mmap.mmap(file.fileno(), _LOAD_BYTES, access=mmap.ACCESS_READ)
@@ -73,9 +73,9 @@ def map_load(address: str) -> Sequence[int] | None:
     return memoryview(counts).cast("i")
 
 
-def close_ledger(address: str) -> frozenset[int] | None:
-    """Removes a dead actor's ledger. Of its unanswered calls, returns those that started, or None
-    if that cannot be read."""
+def close_load_file(address: str) -> frozenset[int] | None:
+    """Removes a dead actor's file. Returns a set with every unanswered call that had started, or
+    None if the file cannot be read."""
     try:
         data = _path(address).read_bytes()
     except OSError:

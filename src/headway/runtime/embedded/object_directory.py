@@ -1,51 +1,58 @@
-"""The hub's side of objects: their values, and who keeps them alive."""
+"""The coordinator's side of objects: their values, and reference counting."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from headway.exceptions import OwnerDiedError
 from headway.runtime.rpc import serialization
-from headway.runtime.rpc.links import MessageLink
+from headway.runtime.rpc.protocols import CLIENT, ClientMessages
 from headway.runtime.rpc.serialization import SerializedError, SerializedObject, Value
 
 
 @dataclass(eq=False)
 class Peer:
-    """A process that is connected to the hub."""
+    """A driver or a worker that is connected to the coordinator."""
 
     id: int
-    link: MessageLink = field(init=False)
-    holds: dict[int, int] = field(default_factory=dict)
-    owes: set[int] = field(default_factory=set)
-    """The objects that it exported and will fulfil: replies to its own actor calls."""
+    client: ClientMessages = field(init=False)
+    ref_counts: dict[int, int] = field(default_factory=dict)
+    """How many references the peer holds to each object. Its death releases them."""
+    owned: set[int] = field(default_factory=set)
+    """The objects that the peer exported and has yet to fulfil: the results of its actor calls."""
     alive: bool = True
+
+    def connect(self, send: Callable[..., None]) -> None:
+        self.client = CLIENT.stub(send)
 
 
 @dataclass(slots=True)
-class Entry:
+class ObjectEntry:
     count: int = 0
-    """Its holders, the tasks that need it, and the values that refer to it."""
+    """The references of peers, of the tasks that need the object, and of values that contain it."""
     value: Value | None = None
     readers: tuple[Peer, ...] = ()
-    """Those to tell when the value comes."""
-    debtor: Peer | None = None
+    """The peers to send the value to when it arrives."""
+    owner: Peer | None = None
 
 
-class Directory:
-    """A peer counts itself in before it can lose whatever it learnt an id from, and over the same
-    connection, so a count never touches zero while a ref exists."""
+class ObjectDirectory:
+    """Holds each shared object's value, and frees the object with its last reference.
+
+    A borrower sends `add_ref` before it releases whatever it learnt the id from, and on the same
+    link, so a count never touches zero while a ref exists.
+    """
 
     def __init__(self) -> None:
-        self.entries: dict[int, Entry] = {}
+        self.entries: dict[int, ObjectEntry] = {}
         self.when_settled: Callable[[int, Value], None] = lambda id, value: None
         self.when_freed: Callable[[int], None] = lambda id: None
 
     def create(self, id: int, holder: Peer, *, notify: bool = False) -> None:
         if id in self.entries:
-            self.on_hold(holder, id)
+            self.add_ref(holder, id)
         else:
-            self.entries[id] = Entry(1, None, (holder,) if notify else ())
-            holder.holds[id] = 1
+            self.entries[id] = ObjectEntry(1, None, (holder,) if notify else ())
+            holder.ref_counts[id] = 1
 
     def settle(self, id: int, value: Value) -> None:
         entry = self.entries.get(id)
@@ -55,11 +62,11 @@ class Directory:
         entry.value = value
         if type(value) is SerializedObject:
             self.pin(value.refs)
-        if entry.debtor:
-            entry.debtor.owes.discard(id)
+        if entry.owner:
+            entry.owner.owned.discard(id)
         for reader in entry.readers:
-            reader.link.send("object", id, value)
-        entry.readers, entry.debtor = (), None
+            reader.client.object_ready(id, value)
+        entry.readers, entry.owner = (), None
         self.when_settled(id, value)
 
     def pin(self, ids: Iterable[int]) -> None:
@@ -80,53 +87,50 @@ class Directory:
             if type(entry.value) is SerializedObject:
                 serialization.free(entry.value)
                 stack += entry.value.refs
-            elif entry.debtor:
-                entry.debtor.owes.discard(id)
+            elif entry.owner:
+                entry.owner.owned.discard(id)
             elif entry.value is None:
                 self.when_freed(id)
 
     def peer_lost(self, peer: Peer) -> None:
         error = SerializedError.of(OwnerDiedError("the process that made this actor call has died"))
-        for id in list(peer.owes):
+        for id in list(peer.owned):
             self.settle(id, error)
-        self.unpin(id for id, count in peer.holds.items() for _ in range(count))
-        peer.holds.clear()
+        self.unpin(id for id, count in peer.ref_counts.items() for _ in range(count))
+        peer.ref_counts.clear()
 
-    def on_put(self, peer: Peer, id: int, value: Value) -> None:
+    def put(self, peer: Peer, id: int, value: Value) -> None:
         self.create(id, peer)
         self.settle(id, value)
 
-    def on_export(self, peer: Peer, id: int, value: Value | None) -> None:
+    def on_export_object(self, peer: Peer, id: int, value: Value | None) -> None:
         self.create(id, peer)
         if value is not None:
             self.settle(id, value)
         elif self.entries[id].value is None:
-            self.entries[id].debtor = peer
-            peer.owes.add(id)
+            self.entries[id].owner = peer
+            peer.owned.add(id)
 
-    def on_fulfil(self, peer: Peer, id: int, value: Value) -> None:
-        self.settle(id, value)
-
-    def on_hold(self, peer: Peer, id: int) -> None:
+    def add_ref(self, peer: Peer, id: int) -> None:
         if entry := self.entries.get(id):
             entry.count += 1
-            peer.holds[id] = peer.holds.get(id, 0) + 1
+            peer.ref_counts[id] = peer.ref_counts.get(id, 0) + 1
 
-    def on_keep(self, peer: Peer, id: int) -> None:
+    def on_pin_object(self, id: int) -> None:
         self.pin([id])
 
-    def on_release(self, peer: Peer, *ids: int) -> None:
+    def remove_refs(self, peer: Peer, ids: list[int]) -> None:
         released = []
         for id in ids:
-            if held := peer.holds.pop(id, 0):
+            if held := peer.ref_counts.pop(id, 0):
                 if held > 1:
-                    peer.holds[id] = held - 1
+                    peer.ref_counts[id] = held - 1
                 released.append(id)
         self.unpin(released)
 
-    def on_fetch(self, peer: Peer, id: int) -> None:
+    def on_fetch_object(self, peer: Peer, id: int) -> None:
         entry = self.entries.get(id)
         if entry and entry.value is None:
             entry.readers += (peer,)
         else:
-            peer.link.send("object", id, entry and entry.value)
+            peer.client.object_ready(id, entry.value if entry else None)

@@ -5,40 +5,41 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from headway.runtime.embedded.object_directory import Directory
+from headway.runtime.embedded.object_directory import ObjectDirectory
 from headway.runtime.embedded.task_record import TaskRecord
-from headway.runtime.embedded.worker_pool import Worker
+from headway.runtime.embedded.worker_pool import WorkerRecord
 from headway.runtime.loop import Loop, Timer
 from headway.scheduling.tasks.scheduler import TaskScheduler
 
-LINE_SECONDS = 0.004
-"""How much work a line holds, judged by the task that its worker last finished."""
-LONGEST_LINE = 128
+PREFETCH_SECONDS = 0.004
+"""How much work a worker is sent ahead, estimated from the task that it last finished."""
+MAX_PREFETCHED = 128
 PATIENCE_SECONDS = 0.02
-"""Tasks that have not started this long after they were sent go back to the queue."""
+"""Tasks that have not started this long after they were sent go back to the scheduler."""
 
 
 @dataclass(slots=True)
-class _Line:
+class _PrefetchQueue:
     priority: float
-    jobs: deque[TaskRecord] = field(default_factory=deque)
+    tasks: deque[TaskRecord] = field(default_factory=deque)
 
 
 class TaskPrefetcher:
-    """A worker's line is the tasks that it will run after the one that it is running.
+    """Keeps a queue for each worker, of the tasks that it will run after its current task.
 
-    A line is recalled whenever the scheduler might now choose otherwise.
+    A queue is recalled whenever the scheduler might now choose otherwise: when better work arrives,
+    when the running task blocks, or after `PATIENCE_SECONDS`. `Permits` make that safe.
     """
 
     def __init__(
         self,
         loop: Loop,
-        directory: Directory,
+        directory: ObjectDirectory,
         scheduler: TaskScheduler[TaskRecord],
         when_recalled: Callable[[], None],
-        resend: Callable[[Worker], None],
+        resend: Callable[[WorkerRecord], None],
     ) -> None:
-        self.by_worker: dict[Worker, _Line] = {}
+        self.by_worker: dict[WorkerRecord, _PrefetchQueue] = {}
         self._loop = loop
         self._directory = directory
         self._scheduler = scheduler
@@ -46,60 +47,64 @@ class TaskPrefetcher:
         self._resend = resend
         self._timer: Timer | None = None
 
-    def extend(self, worker: Worker, leader: TaskRecord, last_seconds: float, now: float) -> None:
-        if len(self._scheduler.producers) <= 1 or worker.stale_for:
+    def extend(
+        self, worker: WorkerRecord, running: TaskRecord, last_seconds: float, now: float
+    ) -> None:
+        if len(self._scheduler.producers) <= 1 or worker.prefetch_cooldown:
             return
-        length = min(LONGEST_LINE, int(LINE_SECONDS / (last_seconds or LINE_SECONDS)))
-        line = self.by_worker.get(worker)
-        room = length - len(line.jobs) if line else length
-        if 2 * room <= length or worker.doomed or not _can_line_up(leader):
+        length = min(MAX_PREFETCHED, int(PREFETCH_SECONDS / (last_seconds or PREFETCH_SECONDS)))
+        queue = self.by_worker.get(worker)
+        room = length - len(queue.tasks) if queue else length
+        if 2 * room <= length or worker.killed or not _can_prefetch(running):
             return
 
-        def fits(job: TaskRecord) -> bool:
-            return job.program == leader.program and _can_line_up(job)
+        def fits(task: TaskRecord) -> bool:
+            return task.config_id == running.config_id and _can_prefetch(task)
 
-        last = line.jobs[-1] if line else leader
-        if jobs := self._scheduler.reserve(leader, last, room, fits, now):
-            for job in jobs:
-                job.started = now
-            self.by_worker.setdefault(worker, _Line(leader.urgency.priority)).jobs += jobs
-            worker.permits.grant(len(jobs))
-            worker.link.send("line", [job.order(self._directory) for job in jobs])
+        last = queue.tasks[-1] if queue else running
+        if tasks := self._scheduler.reserve(running, last, room, fits, now):
+            for task in tasks:
+                task.started = now
+            self.by_worker.setdefault(
+                worker, _PrefetchQueue(running.urgency.priority)
+            ).tasks += tasks
+            worker.permits.grant(len(tasks))
+            worker.executor.prefetch_tasks([task.pack(self._directory) for task in tasks])
             self._timer = self._timer or self._loop.at(now + PATIENCE_SECONDS, self._recall_slow)
 
-    def advance(self, worker: Worker) -> TaskRecord | None:
-        """The task that follows the one that has just ended."""
-        worker.stale_for = worker.stale_for and worker.stale_for - 1
-        if line := self.by_worker.get(worker):
-            if len(line.jobs) == 1:
+    def advance(self, worker: WorkerRecord) -> TaskRecord | None:
+        """Call it when a worker's task has ended. Returns the prefetched task that follows."""
+        worker.prefetch_cooldown = worker.prefetch_cooldown and worker.prefetch_cooldown - 1
+        if queue := self.by_worker.get(worker):
+            if len(queue.tasks) == 1:
                 del self.by_worker[worker]
-            return line.jobs.popleft()
+            return queue.tasks.popleft()
         return None
 
-    def recall(self, worker: Worker) -> None:
-        """What stays in the line has started already: the hub has yet to read that it has."""
-        line = self.by_worker.pop(worker, None)
-        if line is None and (worker.alive or not worker.pid):
+    def recall(self, worker: WorkerRecord) -> None:
+        """Takes back the unclaimed tasks. Those that stay have begun, and their reports are due."""
+        queue = self.by_worker.pop(worker, None)
+        if queue is None and (worker.alive or not worker.pid):
             return
-        jobs, now = line.jobs if line else deque(), time.monotonic()
+        tasks, now = queue.tasks if queue else deque(), time.monotonic()
         for _ in range(revoked := worker.permits.revoke()):
-            if jobs:
-                self._scheduler.unreserve(jobs.pop(), now)
-            else:  # the hub counts this one as running, but the worker had not come to it yet
+            if tasks:
+                self._scheduler.unreserve(tasks.pop(), now)
+            else:  # the coordinator counts this task as running, but the worker never claimed it
                 self._resend(worker)
         if revoked:
-            worker.stale_for = len(jobs) + 2
-        if line and jobs:
-            self.by_worker[worker] = line
+            worker.prefetch_cooldown = len(tasks) + 2
+        if queue and tasks:
+            self.by_worker[worker] = queue
 
     def recall_worse_than(self, priority: float) -> None:
-        for worker in [w for w, line in self.by_worker.items() if line.priority > priority]:
+        for worker in [w for w, queue in self.by_worker.items() if queue.priority > priority]:
             self.recall(worker)
 
     def _recall_slow(self) -> None:
         now = time.monotonic()
-        for worker, line in list(self.by_worker.items()):
-            if now - line.jobs[0].started >= PATIENCE_SECONDS:
+        for worker, queue in list(self.by_worker.items()):
+            if now - queue.tasks[0].started >= PATIENCE_SECONDS:
                 self.recall(worker)
         self._timer = None
         if self.by_worker:
@@ -107,8 +112,8 @@ class TaskPrefetcher:
         self._when_recalled()
 
 
-def _can_line_up(job: TaskRecord) -> bool:
-    """Not if the hub must act at the moment that it starts or ends."""
-    spec = job.spec
-    timed = spec.time_limit or job.urgency.deadline is not None
-    return not (timed or spec.max_calls or spec.retry_on or job.is_actor)
+def _can_prefetch(task: TaskRecord) -> bool:
+    """False if the coordinator must act at the moment when the task starts or ends."""
+    spec = task.spec
+    timed = spec.time_limit or task.urgency.deadline is not None
+    return not (timed or spec.max_calls or spec.retry_on or task.is_actor)

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from headway.exceptions import RaySystemError
 from headway.runtime.embedded.client import EmbeddedClient, env_vars
-from headway.runtime.embedded.launcher_client import Launcher
-from headway.runtime.embedded.transport import Connection, connect, read_greeting
+from headway.runtime.embedded.launcher_client import LauncherClient
+from headway.runtime.embedded.transport import SocketLink, connect, read_handshake
 from headway.runtime.loop import Loop
 from headway.runtime.options import ProgramOptions, RuntimeOptions
 from headway.runtime.rpc.descriptors import allow_many_files, is_shortage, out_of_descriptors
@@ -17,20 +17,20 @@ from headway.runtime.session import ANNOUNCEMENT
 from headway.scheduling.tasks.resources import ResourceDemand
 
 SHARED_MEMORY = "/dev/shm"
-WELCOME_SECONDS = 10
+CONNECT_SECONDS = 10
 _PREFIX = "headway-"
 
 
-def start(options: RuntimeOptions, program: ProgramOptions) -> EmbeddedClient:
-    variables = env_vars(program.runtime_env)
+def start(options: RuntimeOptions, driver: ProgramOptions) -> EmbeddedClient:
+    variables = env_vars(driver.runtime_env)
     allow_many_files()
-    # Only its user can enter it. It holds the sockets and the large values.
+    # The folder holds the sockets and the object store. Only its user can enter it.
     folder = tempfile.mkdtemp(prefix=_PREFIX, dir=_parent_folder())
-    loop, address = Loop(), f"{folder}/hub"
+    loop, address = Loop(), f"{folder}/coordinator"
     with loop:
-        launcher = Launcher(loop, Path(folder))
+        launcher = LauncherClient(loop, Path(folder))
 
-    # These load while the launcher starts.
+    # Imported here, so that these load while the launcher starts.
     from headway.device.machine import usable_cores, visible_gpus
     from headway.runtime.embedded.coordinator import Coordinator
 
@@ -38,27 +38,27 @@ def start(options: RuntimeOptions, program: ProgramOptions) -> EmbeddedClient:
     cpus = usable_cores() if options.num_cpus is None else options.num_cpus
     total = ResourceDemand.of(cpus, len(gpus), options.resources)
     with loop:
-        hub = Coordinator(loop, launcher, address, total, gpus, options)
-        peer = hub.new_peer()
+        coordinator = Coordinator(loop, launcher, address, total, gpus, options)
+        peer = coordinator.local_peer
         client = EmbeddedClient(
             loop,
-            lambda handlers, lost: hub.link_locally(peer, handlers),
+            lambda handlers, lost: coordinator.link_locally(handlers),
             address,
             peer.id,
-            program.namespace or f"anonymous-{peer.id:x}",
+            driver.namespace or f"anonymous-{peer.id:x}",
             variables,
         )
     client.after_shutdown = launcher.close
     return client
 
 
-def attach(address: str, options: RuntimeOptions, program: ProgramOptions) -> EmbeddedClient:
+def attach(address: str, options: RuntimeOptions, driver: ProgramOptions) -> EmbeddedClient:
     options.refuse_all_but()
-    variables = env_vars(program.runtime_env)
+    variables = env_vars(driver.runtime_env)
     allow_many_files()
     try:
-        sock = connect(address, WELCOME_SECONDS)
-        (peer_id,) = read_greeting(sock)
+        sock = connect(address, CONNECT_SECONDS)
+        peer_id = read_handshake(sock).peer_id
     except (OSError, EOFError) as error:
         if is_shortage(error):
             raise out_of_descriptors("join the runtime") from None
@@ -66,21 +66,21 @@ def attach(address: str, options: RuntimeOptions, program: ProgramOptions) -> Em
             f"no runtime answers at {address!r} ({error}); give the `address` that headway.init "
             "returned in a program of yours that is still running"
         ) from None
-    loop, namespace = Loop(), program.namespace or f"anonymous-{peer_id:x}"
+    loop, namespace = Loop(), driver.namespace or f"anonymous-{peer_id:x}"
     with loop:
-        link = partial(Connection, loop, sock)
+        link = partial(SocketLink, loop, sock)
         return EmbeddedClient(loop, link, address, peer_id, namespace, variables)
 
 
 def announced() -> str | None:
-    """Only in this user's own folders, since what a runtime sends is trusted."""
+    """The latest announced runtime of this user. Another user's messages could not be trusted."""
     found = []
     for folder in Path(_parent_folder()).glob(f"{_PREFIX}*"):
-        with suppress(OSError):  # it is not announced, or has ended
+        with suppress(OSError):  # the runtime is not announced, or has ended
             if folder.lstat().st_uid == os.getuid():
                 announced = (folder / ANNOUNCEMENT).stat().st_mtime
-                connect(f"{folder}/hub", WELCOME_SECONDS).close()
-                found.append((announced, f"{folder}/hub"))
+                connect(f"{folder}/coordinator", CONNECT_SECONDS).close()
+                found.append((announced, f"{folder}/coordinator"))
     return max(found)[1] if found else None
 
 

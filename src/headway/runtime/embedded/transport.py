@@ -1,4 +1,7 @@
-"""Reaches actors over Unix sockets."""
+"""Links over Unix sockets.
+
+The sockets are in a folder that only their user can enter, so what arrives is trusted.
+"""
 
 import logging
 import pickle
@@ -6,12 +9,15 @@ import socket
 import struct
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from headway.runtime.embedded.load_file import ActorLoadFile, map_load
 from headway.runtime.loop import WRITE, Loop
 from headway.runtime.rpc.descriptors import RETRY_SECONDS
 from headway.runtime.rpc.links import Accept, Handlers, Message, MessageLink
+from headway.runtime.rpc.messages import Handshake
+from headway.runtime.rpc.protocols import CoordinatorMessages
 
 _LENGTH = struct.Struct("<Q")
 _READ_BYTES = 1 << 16
@@ -19,25 +25,17 @@ _READ_BYTES = 1 << 16
 logger = logging.getLogger("headway.runtime.embedded.wire")
 
 
-class Connection:
-    """What is sent under one hold of the lock goes out as one pickle, in one write.
-
-    If a `sender` is given, each handler gets it as its first argument.
-    """
+class SocketLink:
+    """Implements `MessageLink`. All that is sent under one hold of the loop's lock goes out as one
+    pickle, in one write."""
 
     def __init__(
-        self,
-        loop: Loop,
-        sock: socket.socket,
-        handlers: Handlers,
-        lost: Callable[[], None],
-        *sender: object,
+        self, loop: Loop, sock: socket.socket, handlers: Handlers, lost: Callable[[], None]
     ) -> None:
         self._loop = loop
         self._socket = sock
         self._handlers = handlers
         self._lost = lost
-        self._sender = sender
         self._incoming = bytearray()
         self._messages: list[Message] = []
         self._outgoing = bytearray()  # what the socket had no room for
@@ -55,9 +53,9 @@ class Connection:
         self._loop.traffic += 1
         self._messages.append((name, arguments))
 
-    def greet(self, *arguments: Any) -> None:
-        """Sends, before any message, what the other end needs to make its own `Connection`."""
-        data = pickle.dumps(arguments, pickle.HIGHEST_PROTOCOL)
+    def send_handshake(self, handshake: Handshake) -> None:
+        """Call it before any `send`. The other end blocks in `read_handshake`."""
+        data = pickle.dumps(handshake, pickle.HIGHEST_PROTOCOL)
         self._outgoing += _LENGTH.pack(len(data)) + data
         self._write()
 
@@ -90,7 +88,7 @@ class Connection:
         except BlockingIOError:
             pass
         except OSError:
-            self._outgoing.clear()  # reading goes on, to the peer's last words and then its end
+            self._outgoing.clear()  # reading goes on, until the peer's last message
         if self._backed_up != bool(self._outgoing):
             self._backed_up = not self._backed_up
             self._loop.watch_writes(self._socket, self._backed_up)
@@ -117,7 +115,30 @@ class Connection:
             del incoming[:end]
             self._loop.traffic += len(messages)
             for name, arguments in messages:
-                self._handlers[name](*self._sender, *arguments)
+                self._handlers[name](*arguments)
+
+
+class SocketTransport:
+    """Implements `Transport`. An actor listens at the path `own_address`."""
+
+    def __init__(self, loop: Loop, coordinator: CoordinatorMessages, own_address: str) -> None:
+        self._loop = loop
+        self._coordinator = coordinator
+        self._address = own_address
+
+    def connect(
+        self, actor_id: int, address: str, handlers: Handlers, lost: Callable[[], None]
+    ) -> tuple[MessageLink, Sequence[int]]:
+        load = map_load(address) or (0, 0, 0)  # first, so that its failure leaves nothing open
+        return SocketLink(self._loop, connect(address, 0), handlers, lost), load
+
+    def listen(self, called: Callable[[Accept], None], *, served: bool) -> ActorLoadFile | None:
+        load_file = ActorLoadFile(self._address) if served else None
+        listen(
+            self._loop, self._address, lambda sock: called(partial(SocketLink, self._loop, sock))
+        )
+        self._coordinator.actor_listening(self._address)
+        return load_file
 
 
 def listen(loop: Loop, path: str, accepted: Callable[[socket.socket], None]) -> None:
@@ -156,7 +177,7 @@ def connect(path: str, timeout: float) -> socket.socket:
     return sock
 
 
-def read_greeting(sock: socket.socket) -> tuple[Any, ...]:
+def read_handshake(sock: socket.socket) -> Handshake:
     def read(size: int) -> bytes:
         data = b""
         while len(data) < size:
@@ -165,31 +186,5 @@ def read_greeting(sock: socket.socket) -> tuple[Any, ...]:
             data += more
         return data
 
-    message: tuple[Any, ...] = pickle.loads(read(*_LENGTH.unpack(read(_LENGTH.size))))
-    return message
-
-
-class Sockets:
-    """Implements `Transport`."""
-
-    def __init__(self, loop: Loop, hub: MessageLink, own_address: str) -> None:
-        self._loop = loop
-        self._hub = hub
-        self._address = own_address
-
-    def connect(
-        self, actor_id: int, address: str, handlers: Handlers, lost: Callable[[], None]
-    ) -> tuple[MessageLink, Sequence[int]]:
-        load = map_load(address) or (0, 0, 0)  # first, so that its failure leaves nothing open
-        return Connection(self._loop, connect(address, 0), handlers, lost), load
-
-    def listen(self, called: Callable[[Accept], None], *, served: bool) -> ActorLoadFile | None:
-        def accepted(sock: socket.socket) -> None:
-            called(
-                lambda handlers, lost, caller: Connection(self._loop, sock, handlers, lost, caller)
-            )
-
-        ledger = ActorLoadFile(self._address) if served else None
-        listen(self._loop, self._address, accepted)
-        self._hub.send("listening", self._address)
-        return ledger
+    handshake: Handshake = pickle.loads(read(*_LENGTH.unpack(read(_LENGTH.size))))
+    return handshake

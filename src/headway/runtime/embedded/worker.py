@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 
 from headway.runtime.core.actor_host import host_actor
 from headway.runtime.core.client import CoreClient
-from headway.runtime.core.driver_config import become
+from headway.runtime.core.driver_config import apply_config
 from headway.runtime.core.objects import unpack_arguments
 from headway.runtime.core.results import (
     CANCELLED,
@@ -25,12 +25,10 @@ from headway.runtime.core.results import (
     split_results,
 )
 from headway.runtime.embedded.client import EmbeddedClient
-from headway.runtime.embedded.launcher import kill_group
-from headway.runtime.embedded.transport import Connection, read_greeting
-from headway.runtime.embedded.worker_pool import claim
+from headway.runtime.embedded.transport import SocketLink, read_handshake
 from headway.runtime.loop import Loop
-from headway.runtime.rpc.links import handlers
-from headway.runtime.rpc.messages import STREAMING, PackedUrgency, unpack_urgency
+from headway.runtime.rpc.messages import STREAMING, PackedTask, PackedUrgency, unpack_urgency
+from headway.runtime.rpc.protocols import WORKER, WORKER_REPORTS, WorkerMessages, WorkerReports
 from headway.runtime.rpc.serialization import SerializedError, Value
 from headway.runtime.scope import TaskScope, current_scope
 from headway.runtime.session import use_backend
@@ -41,83 +39,111 @@ LOWEST_PRIORITY = 19
 
 
 def main(sock: socket.socket, permits: int) -> NoReturn:
+    """Runs in a fresh fork of the launcher. `sock` goes to the coordinator."""
     try:
-        peer_id, address, program, bulk, gpus = read_greeting(sock)
+        peer_id, config = read_handshake(sock)
     except (EOFError, OSError):
-        os._exit(0)  # the program ended first
-    if bulk:
+        os._exit(0)  # the driver ended first
+    assert config
+    if config.bulk:
         os.nice(LOWEST_PRIORITY)
-    loop = Loop()
+    loop, driver = Loop(), config.driver
     with loop:
-        end = partial(kill_group, os.getpid())
+        die = partial(os.killpg, os.getpid(), signal.SIGKILL)  # with any subprocesses
         client = EmbeddedClient(
             loop,
-            lambda handlers, lost: Connection(loop, sock, handlers, end),
-            address,
+            lambda handlers, lost: SocketLink(loop, sock, handlers, die),
+            config.address,
             peer_id,
-            program,
+            driver.namespace,
+            variables={},
+            config_id=driver.id,
         )
-        worker = Worker(client, permits)
-        loop.when_broken = lambda error: end()
-        client.hub.send("started", os.getpid())
+        reports = WORKER_REPORTS.stub(client.link.send)
+        executor = TaskExecutor(client, reports, permits, config.starvation)
+        client.handlers |= WORKER.handlers(executor)
+        loop.when_broken = lambda error: die()
+        reports.worker_started(os.getpid())
     use_backend(client)
-    sys.stdout, sys.stderr = (_relayed(client, name) for name in ("stdout", "stderr"))
-    become(program)
-    if gpus:
-        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
-    worker.serve()
+    sys.stdout, sys.stderr = (_forwarded(client, reports, name) for name in ("stdout", "stderr"))
+    apply_config(driver)
+    if config.gpus:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(config.gpus)
+    executor.serve()
 
 
-class Worker:
-    def __init__(self, client: CoreClient, permits: int) -> None:
+class TaskExecutor(WorkerMessages):
+    """Runs user code on the main thread. Handlers hold the loop's lock, so they only queue it."""
+
+    def __init__(
+        self,
+        client: CoreClient,
+        reports: WorkerReports,
+        permits: int,
+        starvation: tuple[float, float],
+    ) -> None:
         self._client = client
+        self._reports = reports
         self._permits = permits
-        self._last: Value = b""  # the last task's result, which may be the next one's input
-        self._orders = deque[tuple[Callable[..., object], tuple[Any, ...]]]()
+        self._starvation = starvation
+        self._queue = deque[Callable[[], object]]()
+        self._last_result: Value = b""  # which may be an input of the next, prefetched task
         self._running: int | None = None  # the task whose code may be interrupted now
         self._cancelled: int | None = None
-        self._recursive = False  # of that cancellation
-        self._lifts: dict[int, float] = {}
-        client.handlers |= handlers(self)
+        self._recursive = False  # whether that cancellation is
+        self._donations: dict[int, float] = {}  # by task, in case it has not begun
 
     def serve(self) -> NoReturn:
-        # Not under the loop's lock, whose release puts back the handler that it found.
+        # Not under the loop's lock, whose release restores the SIGINT handler that it found.
         signal.signal(signal.SIGINT, self._interrupt)
-        orders = self._orders
-        while orders or self._client.loop.wait(orders.__len__):
-            order, arguments = orders.popleft()
-            order(*arguments)
-            del arguments
+        queue = self._queue
+        while queue or self._client.loop.wait(queue.__len__):
+            queue.popleft()()
         os._exit(0)
 
-    def on_run(self, *task: Any) -> None:
-        self._order(self._run, task)
+    def run_task(self, task: PackedTask) -> None:
+        self._enqueue(partial(self._run, task))
 
-    def on_line(self, tasks: list[tuple[Any, ...]]) -> None:
-        for task in tasks:
-            self._order(self._run_if_permitted, task)
+    def prefetch_tasks(self, tasks: list[PackedTask]) -> None:
+        self._queue += [partial(self._run_if_permitted, task) for task in tasks]
+        self._client.loop.notify()
 
-    def on_lift(self, task_id: int, priority: float) -> None:
-        self._lifts[task_id] = priority  # in case it has not begun
+    def donate_to_task(self, task_id: int, priority: float) -> None:
+        self._donations[task_id] = priority
         if task_id == self._running and (scope := self._client.waits.task):
-            self._client.waits.lift(scope, priority)
+            self._client.waits.donate_to_running(scope, priority)
 
-    def on_host(self, *actor: Any) -> None:
-        self._order(self._client.loop.stop_guarding, ())  # an actor is never interrupted
-        self._order(host_actor, (self._client, *actor))
-
-    def on_ping(self) -> None:
-        self._order(self._pong, ())  # as an order, so that it has left before the next one runs
-
-    def on_retire(self) -> None:
-        self._order(self._retire, ())
-
-    def on_interrupt(self, task_id: int, recursive: bool) -> None:
+    def interrupt_task(self, task_id: int, recursive: bool) -> None:
         self._cancelled, self._recursive = task_id, recursive
         signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
 
-    def _order(self, order: Callable[..., object], arguments: tuple[Any, ...]) -> None:
-        self._orders.append((order, arguments))
+    def host_actor(
+        self,
+        name: str,
+        arguments: Value,
+        inputs: list[Value],
+        urgency: PackedUrgency,
+        max_concurrency: int | None,
+    ) -> None:
+        def host() -> NoReturn:
+            client.loop.stop_deferring_interrupts()  # an actor is never interrupted
+            host_actor(client, name, arguments, inputs, urgency, max_concurrency, self._starvation)
+
+        client = self._client
+        self._enqueue(host)
+
+    def dismiss_actor(self) -> None:
+        if self._client.when_dismissed:
+            self._client.when_dismissed()
+
+    def ping(self) -> None:
+        self._enqueue(self._pong)  # queued, so that it has left before the next task runs
+
+    def retire(self) -> None:
+        self._enqueue(self._exit)
+
+    def _enqueue(self, step: Callable[[], object]) -> None:
+        self._queue.append(step)
         self._client.loop.notify()
 
     def _interrupt(self, *_: object) -> None:
@@ -127,31 +153,27 @@ class Worker:
 
     def _pong(self) -> None:
         with self._client.loop:
-            self._client.hub.send("pong")
+            self._reports.pong()
 
-    def _retire(self) -> None:
+    def _exit(self) -> None:
         with self._client.exiting():
             pass
 
-    def _run_if_permitted(self, *task: Any) -> None:
-        if claim(self._permits):
-            self._run(*task)
+    def _run_if_permitted(self, task: PackedTask) -> None:
+        """Skips a prefetched task whose permit the coordinator has taken back (see `Permits`)."""
+        try:
+            permit = os.read(self._permits, 1)
+        except BlockingIOError:
+            return
+        if permit:
+            self._run(task)
 
-    def _run(
-        self,
-        task_id: int,
-        name: str,
-        arguments: Value,
-        known: list[Value | None],
-        packed_urgency: PackedUrgency,
-        returns: int,
-        retry_on: bytes | None,
-        timed: bool,
-    ) -> None:
+    def _run(self, task: PackedTask) -> None:
+        task_id, name, arguments, known, packed_urgency, returns, retry_on, timed = task
         client, may_retry, started = self._client, False, time.monotonic()
-        inputs = [self._last if value is None else value for value in known]
-        if type(self._last) is SerializedError and None in known:
-            self._report([self._last] * (returns or 1), False, started)
+        inputs = [self._last_result if value is None else value for value in known]
+        if type(self._last_result) is SerializedError and None in known:
+            self._report([self._last_result] * (returns or 1), False, started)
             return
         urgency, span = unpack_urgency(packed_urgency), None
         adopt_urgency(urgency)
@@ -160,15 +182,15 @@ class Worker:
         try:
             try:
                 self._running = task_id
-                self._interrupt()  # in case it was cancelled before it began
-                if self._lifts:
-                    lifts, self._lifts = self._lifts, {}
-                    scope.lifted = lifts.get(task_id, scope.lifted)
+                self._interrupt()  # in case the task was cancelled before it began
+                if self._donations:
+                    donations, self._donations = self._donations, {}
+                    scope.lifted = donations.get(task_id, scope.lifted)
                 args, kwargs = unpack_arguments(arguments, inputs[1:])
                 function = load_code(inputs[0])
                 if timed:
                     with client.loop:
-                        client.hub.send("began")
+                        self._reports.task_began()
                 if urgency.origin:
                     span = tracing.begin(f"task {name}", urgency)
                 result = function(*args, **kwargs)
@@ -185,7 +207,7 @@ class Worker:
                 span.fail(error)
             if self._cancelled == task_id:
                 results = [CANCELLED] * (returns or 1)
-                if self._recursive:  # the hub knows its tasks, but not its calls to actors
+                if self._recursive:  # the coordinator cancels child tasks, but not actor calls
                     with client.loop:
                         client.cancel_submitted(scope)
             else:
@@ -199,25 +221,26 @@ class Worker:
         self._report(results, may_retry, started)
 
     def _report(self, results: list[Value], may_retry: bool, started: float) -> None:
-        self._last = results[0]
+        self._last_result = results[0]
         with self._client.loop:
-            self._client.hub.send("done", results, may_retry, time.monotonic() - started)
+            self._reports.task_done(results, may_retry, time.monotonic() - started)
 
     def _stream(self, items: Any) -> int:
         client, count = self._client, 0
         for item in items:
             value = client.objects.pack_or_explain(item, "a yielded value")
             with client.loop:
-                client.hub.send("yielded", count, client.objects.new_id(), value)
+                self._reports.task_yielded(count, client.objects.new_id(), value)
             count += 1
         return count
 
 
-class _Relay(io.RawIOBase):
-    """Sends output to the worker's program, which may be a notebook or in another terminal."""
+class _OutputForwarder(io.RawIOBase):
+    """Sends output to the worker's driver, which may be a notebook or in another terminal."""
 
-    def __init__(self, client: CoreClient, name: str) -> None:
+    def __init__(self, client: CoreClient, reports: WorkerReports, name: str) -> None:
         self._client = client
+        self._reports = reports
         self._name = name
         self._descriptor = 1 if name == "stdout" else 2
 
@@ -232,10 +255,10 @@ class _Relay(io.RawIOBase):
             return os.write(self._descriptor, data)
         with self._client.loop:
             self._client.has_printed = True
-            self._client.hub.send("output", self._name, bytes(data).decode(errors="replace"))
+            self._reports.worker_output(self._name, bytes(data).decode(errors="replace"))
         return len(data)
 
 
-def _relayed(client: CoreClient, name: str) -> io.TextIOWrapper:
-    buffer = io.BufferedWriter(_Relay(client, name))
+def _forwarded(client: CoreClient, reports: WorkerReports, name: str) -> io.TextIOWrapper:
+    buffer = io.BufferedWriter(_OutputForwarder(client, reports, name))
     return io.TextIOWrapper(buffer, "utf-8", "backslashreplace", line_buffering=True)

@@ -1,4 +1,4 @@
-"""The hub's workers: which are idle, and when to start or retire one."""
+"""The coordinator's workers: which are idle, and when to start or retire one."""
 
 import os
 import signal
@@ -11,12 +11,19 @@ from typing import NamedTuple
 
 from headway.runtime.embedded.launcher import kill_group
 from headway.runtime.embedded.object_directory import Peer
+from headway.runtime.rpc.protocols import WORKER, WorkerMessages
 
-_CAPACITY = 4096  # the least that a pipe holds
+RECENT_SECONDS = 0.1
+"""A worker that was last taken longer ago may have been stopped or killed while it was idle."""
+_PIPE_BYTES = 4096  # the least that a pipe holds
 
 
 class Permits:
-    """The hub's end."""
+    """Lets the coordinator recall prefetched tasks without their worker's help.
+
+    The worker may be stuck in a call that holds the GIL. So each prefetched task has a permit, one
+    byte in a pipe that both processes can read, and whoever reads the permit has the task.
+    """
 
     def __init__(self) -> None:
         self.reader, writer = os.pipe()
@@ -28,116 +35,112 @@ class Permits:
 
     def revoke(self) -> int:
         """Returns how many the worker had not claimed. They are the last ones granted."""
-        return len(self._reader.read(_CAPACITY) or b"")
+        return len(self._reader.read(_PIPE_BYTES) or b"")
 
     def close(self) -> None:
         self._reader.close()
         self._writer.close()
 
 
-def claim(reader: int) -> bool:
-    """Whether the worker may run the next task in its line, and now must."""
-    try:
-        return bool(os.read(reader, 1))
-    except BlockingIOError:
-        return False
+class WorkerKind(NamedTuple):
+    """What is fixed when a worker starts. A worker runs only tasks of its own kind."""
 
-
-RECENT_SECONDS = 0.1
-"""A worker that was last taken longer ago may have been stopped or killed while it was idle."""
-
-
-class Kind(NamedTuple):
-    """What is fixed when a worker starts."""
-
-    program: int
+    config_id: int
     bulk: bool
-    """Whether it runs at the lowest OS priority, which it could not raise again."""
+    """Whether the worker runs at the lowest OS priority, which it cannot raise again."""
     gpus: tuple[int, ...]
 
 
 @dataclass(eq=False)
-class Worker(Peer):
-    kind: Kind = field(kw_only=True)
+class WorkerRecord(Peer):
+    kind: WorkerKind = field(kw_only=True)
     pid: int | None = None
-    """Known once it has started."""
-    launcher: int = 0
-    """The pid of the process that was asked to fork it."""
-    failure: str | None = None
-    """Why none could be asked. It then has no process, and no `permits`."""
-    has_answered: bool = False
-    """Whether it is known to have been alive since it was last taken. If not, it ran nothing."""
+    """Known once the worker has started."""
+    executor: WorkerMessages = field(init=False)
+    launcher_pid: int = 0
+    launch_error: str | None = None
+    """Why the launcher could not be asked. The worker then has no process, and no `permits`."""
+    known_alive: bool = False
+    """Whether the worker has been heard from since it was last taken. If not, it ran nothing."""
     taken_at: float = 0.0
-    doomed: bool = False
+    killed: bool = False
     calls: Counter[str] = field(default_factory=Counter)
-    """Of the functions that have `max_calls`."""
+    """How often the worker has run each function that has `max_calls`."""
     permits: Permits = field(init=False)
-    stale_for: int = 0
-    """How many tasks it must finish before it is surely past those that were recalled from it."""
+    prefetch_cooldown: int = 0
+    """How many tasks the worker must finish before it has surely skipped all recalled tasks. Until
+    then, a recalled task could claim a new task's permit."""
+
+    def connect(self, send: Callable[..., None]) -> None:
+        super().connect(send)
+        self.executor = WORKER.stub(send)
 
 
 class WorkerPool:
     """A worker can be given work before it has started: its messages wait in the socket."""
 
-    def __init__(self, start: Callable[[Kind], Worker], spares: int) -> None:
+    def __init__(self, start: Callable[[WorkerKind], WorkerRecord], max_idle: int) -> None:
         self._start = start
-        self._spares = spares
-        self._idle = defaultdict[Kind, list[Worker]](list)
-        self._current: set[int] = set()  # the programs that may submit more
+        self._max_idle = max_idle
+        self._idle = defaultdict[WorkerKind, list[WorkerRecord]](list)
+        self._current: set[int] = set()  # the configs for which more tasks may come
 
-    def add_program(self, program: int, ready: int) -> None:
-        self._current.add(program)
-        kind = Kind(program, bulk=False, gpus=())
-        self._idle[kind] += [self._start(kind) for _ in range(ready)]
+    def add_config(self, config_id: int, prestart: int) -> None:
+        self._current.add(config_id)
+        kind = WorkerKind(config_id, bulk=False, gpus=())
+        self._idle[kind] += [self._start(kind) for _ in range(prestart)]
 
-    def remove_program(self, program: int) -> None:
-        self._current.discard(program)
-        for kind in [kind for kind in self._idle if kind.program == program]:
+    def remove_config(self, config_id: int) -> None:
+        self._current.discard(config_id)
+        for kind in [kind for kind in self._idle if kind.config_id == config_id]:
             for worker in self._idle.pop(kind):
                 self.retire(worker)
 
-    def take(self, kind: Kind, now: float) -> Worker:
+    def take(self, kind: WorkerKind, now: float) -> WorkerRecord:
         idle = self._idle.get(kind)
         worker = idle.pop() if idle else self._start(kind)
-        if now - worker.taken_at > RECENT_SECONDS and worker.has_answered:
+        if now - worker.taken_at > RECENT_SECONDS and worker.known_alive:
             _wake(worker)
-            worker.has_answered = False
-            worker.link.send("ping")
+            worker.known_alive = False
+            worker.executor.ping()
         worker.taken_at = now
         return worker
 
-    def give_back(self, worker: Worker) -> None:
+    def give_back(self, worker: WorkerRecord) -> None:
         self._idle[worker.kind].append(worker)
 
-    def trim(self, kind: Kind) -> None:
-        """Retires idle workers past the spares. Call it once waiting tasks have had their pick."""
-        idle, spares = self._idle.get(kind, []), self._spares * (kind.program in self._current)
-        while len(idle) > spares:
+    def trim(self, kind: WorkerKind) -> None:
+        """Retires idle workers past `max_idle`. Call it after queued tasks have taken theirs."""
+        idle, max_idle = (
+            self._idle.get(kind, []),
+            self._max_idle * (kind.config_id in self._current),
+        )
+        while len(idle) > max_idle:
             self.retire(idle.pop(0))
 
-    def retire(self, worker: Worker) -> None:
+    def retire(self, worker: WorkerRecord) -> None:
         _wake(worker)
-        worker.link.send("retire")
+        worker.executor.retire()
 
-    def kill(self, worker: Worker) -> None:
-        worker.doomed = True
+    def kill(self, worker: WorkerRecord) -> None:
+        worker.killed = True
         if worker.pid and worker.alive:
             kill_group(worker.pid)
 
-    def lost(self, worker: Worker) -> None:
+    def lost(self, worker: WorkerRecord) -> None:
         if worker in (idle := self._idle.get(worker.kind, [])):
             idle.remove(worker)
 
-    def started(self, worker: Worker, pid: int) -> None:
-        worker.pid, worker.has_answered = pid, True
-        if worker.doomed:
+    def started(self, worker: WorkerRecord, pid: int) -> None:
+        worker.pid, worker.known_alive = pid, True
+        if worker.killed:
             self.kill(worker)
 
-    def on_pong(self, worker: Worker) -> None:
-        worker.has_answered = True
+    def on_pong(self, worker: WorkerRecord) -> None:
+        worker.known_alive = True
 
 
-def _wake(worker: Worker) -> None:
+def _wake(worker: WorkerRecord) -> None:
     if worker.pid:
         with suppress(ProcessLookupError, PermissionError):
             os.kill(worker.pid, signal.SIGCONT)

@@ -42,8 +42,9 @@ from headway.runtime.ray.submission import RayTaskRecord, spares_children
 from headway.runtime.ray.transport import ActorEndpoint, RayTransport
 from headway.runtime.ray.worker import RayActor, WorkerClient, WorkerEnvironment, WorkerSetup
 from headway.runtime.refs import ObjectRef
-from headway.runtime.rpc.links import LocalLink, handlers
+from headway.runtime.rpc.links import LocalLink
 from headway.runtime.rpc.messages import STREAMING, pack_urgency
+from headway.runtime.rpc.protocols import COORDINATOR
 from headway.runtime.rpc.serialization import SerializedError
 from headway.runtime.scope import TaskScope
 from headway.scheduling.starvation import Starvation
@@ -74,13 +75,13 @@ class RayClient(WorkerClient):
     ) -> None:
         """`is_fixed` says that no node will join."""
         loop = Loop()
-        self.hub_handlers = handlers(RayCoordinator(self))
         self.starvation = starvation
         self.is_fixed = is_fixed
         self.watcher = RefWatcher(loop)
         self.store = RayObjectStore(self, self.watcher)
-        link, transport = LocalLink(loop, self.hub_handlers), RayTransport(self, loop, self.watcher)
-        super().__init__(loop, {}, link, transport, self.store, address, secrets.randbits(48))
+        link = LocalLink(loop, COORDINATOR.handlers(RayCoordinator(self)))
+        transport = RayTransport(self, loop, self.watcher)
+        super().__init__(loop, link, transport, self.store, address, secrets.randbits(48))
         self.waits.wait_as_task = self.watcher.wait_as_task
         self.groups = RayPlacementGroups(self, self.watcher)
         self.cluster = RayCluster(self._held)
@@ -94,7 +95,7 @@ class RayClient(WorkerClient):
     def dispatcher(self) -> RayDispatcher:
         starvation = Starvation(*self.starvation)
         return RayDispatcher(
-            self.loop, self.watcher, self.objects, self.store, self._streams, starvation
+            self.loop, self.watcher, self.objects, self.store, self.streams, starvation
         )
 
     @property
@@ -206,7 +207,7 @@ class RayClient(WorkerClient):
         raise InvalidRequest(f"the actor {name!r} was not started by Headway", "name")
 
     def kill(self, actor: ObjectRef, *, no_restart: bool) -> None:
-        self._kill(self.objects.own(actor), "it was killed", no_restart=no_restart)
+        self._kill(self.objects.local_ref(actor), "it was killed", no_restart=no_restart)
 
     def _group_checked(self, actor_id: int, restarts: bool, is_removed: bool) -> bool:
         """Returns whether to check again, which only an actor that can restart needs: Ray kills
@@ -223,7 +224,7 @@ class RayClient(WorkerClient):
             error = SerializedError.of(ActorDiedError(f"the actor is dead: {cause}"))
             with self.loop:
                 self.objects.settle(ref, error)
-                self.calls.on_actor_dead(ref.id, error, None)
+                self.calls.on_actor_died(ref.id, error, None)
 
     def resources(self) -> tuple[dict[str, float], dict[str, float]]:
         return ray.cluster_resources(), ray.available_resources()
@@ -260,9 +261,6 @@ class RayClient(WorkerClient):
             self.dispatcher.poller.close()
         self._disconnect()
 
-    def abandon(self) -> None:
-        self.loop.abandon()
-
     @cached_property
     def _actor_class(self) -> Any:
         return ray.remote(RayActor)
@@ -295,67 +293,75 @@ class RayClient(WorkerClient):
 
 
 class RayCoordinator:
-    """Handles the messages that `CoreClient` sends to a coordinator. On Ray there is no shared
-    coordinator: each process has one of these, which acts through its dispatcher and Ray."""
+    """Implements `CoordinatorMessages`. On Ray there is no shared coordinator: each
+    process has one of these, which acts through its dispatcher and Ray."""
 
     def __init__(self, client: RayClient) -> None:
         self._client = client
 
-    def on_locate(self, actor_id: int, stale: str | None) -> None:
+    def locate_actor(self, actor_id: int, stale: str | None) -> None:
         client = self._client
         actor = client.objects.find(actor_id)
         if actor is None or actor.serialized_ref is None or actor.value is not None:
-            client.calls.on_actor_dead(
+            client.calls.on_actor_died(
                 actor_id, cast(Any, actor and actor.value) or ACTOR_GONE, None
             )
         else:
             incarnation = call_actor(actor.serialized_ref, ActorEndpoint.incarnation)
             client.watcher.watch(incarnation, partial(self._located, actor_id))
 
-    def on_fetch(self, id: int) -> None:
+    def fetch_object(self, id: int) -> None:
         if ref := self._client.objects.find(id):
             if ref.serialized_ref is None:
                 self._client.objects.settle(ref, _LOST)
             else:
                 self._client.store.fetch(ref)
 
-    def on_donate(self, ids: list[int], priority: float) -> None:
+    def donate(self, ids: list[int], priority: float) -> None:
         client = self._client
         _, elsewhere = client.dispatcher.scheduler.donate(ids, priority, time.monotonic())
         for id in elsewhere:
             if id in client.calls.unfinished:
-                client.waits.on_donate(id, priority)
+                client.waits.on_donate_to_call(id, priority)
             else:
                 client.store.ask_owner(id, DonateRequest(priority))
         client.dispatcher.submit_ready()
 
-    def on_cancel(self, id: int, force: bool, recursive: bool) -> None:
+    def cancel(self, id: int, force: bool, recursive: bool) -> None:
         client = self._client
         if task := client.dispatcher.scheduler.producers.get(id):
             client.dispatcher.stop(task, force=force, recursive=recursive)
-        elif not client.on_cancel_call(id, recursive):
+        elif not client.cancel_call(id, recursive):
             client.store.ask_owner(id, CancelRequest(force, recursive))
 
-    def on_release(self, *ids: int) -> None:
+    def remove_refs(self, ids: list[int]) -> None:
         """Forgets the channels of actors whose handles have gone."""
         for id in ids:
             if self._client.objects.find(id) is None:
-                self._client.calls.on_actor_dead(id, ACTOR_GONE, None)
+                self._client.calls.on_actor_died(id, ACTOR_GONE, None)
+
+    def actor_listening(self, address: str) -> None:
+        self._client.actor.on_listening(address)
+
+    def actor_init_failed(self, error: SerializedError) -> None:
+        self._client.actor.on_init_failed(error)
 
     def _ignore(self, *_: object) -> None:
-        """Ray counts references and frees a blocked task's CPUs by itself."""
+        """Ray counts references and frees a blocked task's CPUs by itself. So `core/` never has a
+        ref to confirm, or a reply to forward."""
 
-    on_export = on_hold = on_fulfil = on_blocked = on_unblocked = _ignore
+    export_object = fulfil_object = add_ref = task_blocked = task_unblocked = _ignore
+    confirm_refs = forward_reply = forward_item = _ignore
 
     def _located(self, actor_id: int, outcome: str | SerializedError | BaseException) -> None:
         if isinstance(outcome, ray.exceptions.ActorUnavailableError):  # it is being restarted
-            again = partial(self.on_locate, actor_id, None)
+            again = partial(self.locate_actor, actor_id, None)
             self._client.loop.at(time.monotonic() + RETRY_SECONDS, again)
         elif isinstance(outcome, str):
-            self._client.calls.on_actor_at(actor_id, outcome)
+            self._client.calls.on_actor_located(actor_id, outcome)
         else:
             error = error_value(outcome) if isinstance(outcome, BaseException) else outcome
-            self._client.calls.on_actor_dead(actor_id, error, None)
+            self._client.calls.on_actor_died(actor_id, error, None)
 
 
 def _ref_to(actor: ActorHandle[RayActor]) -> Ref:

@@ -183,7 +183,7 @@ class RayDispatcher:
                 if isinstance(event, TaskStarted):
                     post(self._started, task)
                 else:
-                    post(self._streams.on_item, task.refs[0].id, index, None, event)
+                    post(self._streams.on_stream_item, task.refs[0].id, index, None, event, None)
                     index += 1
             raise ray.exceptions.WorkerCrashedError
         except Exception as error:

@@ -163,9 +163,9 @@ class RayObjectStore:
     def _serve_borrowers(self, id: int) -> None:
         def asked(request: OwnerRequest | BaseException | None) -> None:
             if isinstance(request, DonateRequest):
-                self._client.hub.send("donate", [id], request.priority)
+                self._client.coordinator.donate([id], request.priority)
             elif isinstance(request, CancelRequest):
-                self._client.hub.send("cancel", id, request.force, request.recursive)
+                self._client.coordinator.cancel(id, request.force, request.recursive)
             else:
                 return
             self._serve_borrowers(id)

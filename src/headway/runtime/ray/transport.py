@@ -134,8 +134,8 @@ class _ActorLink:
         self._unanswered = 0
         self._silent_checks = 0
 
-    def accept(self, handlers: Handlers, lost: Callable[[], None], caller: object) -> MessageLink:
-        self._handlers, self.lost, self._caller = handlers, lost, caller
+    def accept(self, handlers: Handlers, lost: Callable[[], None]) -> MessageLink:
+        self._handlers, self.lost = handlers, lost
         return self
 
     def send(self, name: str, /, *arguments: Any) -> None:
@@ -153,7 +153,7 @@ class _ActorLink:
         self._silent_checks = 0
         for name, arguments in self._exchanges.put(number, messages):
             self._unanswered += name == "call"
-            self._handlers[name](self._caller, *arguments)
+            self._handlers[name](*arguments)
         if self._messages or not (self._unanswered or self._exchanges.early):
             self._answer()
         return answer
@@ -191,6 +191,8 @@ class RayTransport:
         self.loop = loop
         self.watcher = watcher
         self.load = [0, 0, 0]
+        self.incarnation = secrets.token_hex(8)
+        """The address of the actor in this process, if there is one. A restart changes it."""
         self._links: dict[str, _CallerLink] = {}  # by incarnation, the latest last
         self._callers: dict[str, _ActorLink] = {}
         self._timer: Timer | None = None
@@ -208,7 +210,7 @@ class RayTransport:
 
     def listen(self, called: Callable[[Accept], None], *, served: bool) -> "RayTransport | None":
         self._called = called
-        self.client.hub.send("listening")
+        self.client.coordinator.actor_listening(self.incarnation)
         return self if served else None
 
     def receive(self, exchange: Exchange) -> PendingReply:

@@ -3,7 +3,6 @@
 import asyncio
 import os
 import pickle
-import secrets
 import signal
 import sys
 import time
@@ -45,7 +44,6 @@ from headway.runtime.ray.remote_calls import call_actor
 from headway.runtime.ray.transport import RayTransport
 from headway.runtime.rpc import serialization
 from headway.runtime.rpc.descriptors import allow_many_files
-from headway.runtime.rpc.links import Handlers, handlers
 from headway.runtime.rpc.messages import STREAMING, TelemetryConfig, unpack_urgency
 from headway.runtime.rpc.serialization import SerializedError, Value
 from headway.runtime.scope import TaskScope, current_scope
@@ -75,7 +73,8 @@ class WorkerClient(CoreClient, ABC):
 
     store: RayObjectStore
     transport: RayTransport
-    hub_handlers: Handlers
+    actor: "RayActor"
+    """Set in a process that hosts an actor."""
     starvation: tuple[float, float]
 
     @abstractmethod
@@ -235,10 +234,9 @@ class RayActor:
         self._client = client = _set_up(request.setup)
         RayObject.in_async_actor = True
         self._name = request.name
-        self._incarnation = secrets.token_hex(8)
         self._constructed = Future[str | SerializedError]()
         self._constructed.set_running_or_notify_cancel()
-        client.hub_handlers |= handlers(self)
+        client.actor = self
 
         def host() -> None:
             _, name, arguments, inputs, urgency, max_concurrency = request
@@ -254,14 +252,14 @@ class RayActor:
 
     async def exchange(self, encoded: bytes | Exchange) -> bytes | ExchangeReply | None:
         exchange = decode(encoded)
-        if exchange.incarnation != self._incarnation:
+        if exchange.incarnation != self._client.transport.incarnation:
             return None
         return await self._client.transport.receive(exchange)
 
-    def on_listening(self) -> None:
-        self._constructed.set_result(self._incarnation)
+    def on_listening(self, incarnation: str) -> None:
+        self._constructed.set_result(incarnation)
 
-    def on_not_constructed(self, failure: SerializedError) -> None:
+    def on_init_failed(self, failure: SerializedError) -> None:
         def kill() -> None:
             ray.kill(ray.get_runtime_context().current_actor)
 
@@ -269,7 +267,7 @@ class RayActor:
         self._client.loop.at(time.monotonic() + GRACE_SECONDS, kill)
 
     def __ray_shutdown__(self) -> None:
-        if dismiss := self._client.handlers.get("dismiss"):
+        if dismiss := self._client.when_dismissed:
             with self._client.loop:
                 dismiss()
             time.sleep(GRACE_SECONDS)  # the actor's own thread ends the process

@@ -10,7 +10,7 @@ from headway.exceptions import RaySystemError
 RETRY_SECONDS = 0.1
 """Between tries to accept, connect or start a worker. Nothing announces a free descriptor."""
 PATIENCE_SECONDS = 2.0
-"""How long work waits for those before it fails."""
+"""How long work waits for a descriptor before it fails."""
 
 
 def is_shortage(error: BaseException) -> bool:

@@ -1,6 +1,7 @@
-"""Messages between the parts of a runtime.
+"""How messages travel between the parts of a runtime.
 
-A message is a name and arguments. The receiver's method `on_<name>` handles it.
+On a link, a message is a tuple of a name and arguments. Senders and receivers never see that form:
+a `Service` gives them the typed methods of `protocols.py`.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,63 +16,12 @@ R = TypeVar("R")
 P = ParamSpec("P")
 
 Message = tuple[str, tuple[Any, ...]]
-Handlers = dict[str, Callable[..., None]]
-
-
-class MessageLink(Protocol):
-    def send(self, name: str, /, *arguments: Any) -> None:
-        """Never blocks or raises. Call it with the loop's lock held."""
-
-    def is_drained(self) -> bool:
-        """Whether all that was sent has left this process."""
-
-
-class LoadReporter(Protocol):
-    """What a served actor lets its callers know: its load, and the calls that it has started."""
-
-    def count(self, priority: float, change: int) -> None: ...
-
-    def started(self, call_id: int) -> int:
-        """Returns the place of its entry, which is never 0."""
-
-    def answered(self, place: int, has_left: Callable[[], bool]) -> None:
-        """The entry stays until the answer has left this process."""
-
-    def has_delivered(self) -> bool: ...
-
-
-Accept = Callable[[Handlers, Callable[[], None], object], MessageLink]
-"""Takes a new caller's link, given its handlers, what to call when it is lost, and the first
-argument of each handler."""
-
-
-class Transport(Protocol):
-    """Carries messages between callers and actors, in order. Hold the loop's lock."""
-
-    def connect(
-        self, actor_id: int, address: Any, handlers: Handlers, lost: Callable[[], None]
-    ) -> tuple[MessageLink, Sequence[int]]:
-        """Returns a link, and a live view of the actor's load.
-
-        Raises `ConnectionError` or `FileNotFoundError` if the actor is no longer there, and any
-        other `OSError` if it is worth trying again.
-        """
-
-    def listen(self, called: Callable[[Accept], None], *, served: bool) -> LoadReporter | None:
-        """Makes this process's actor reachable."""
-
-
-def handlers(*receivers: object) -> Handlers:
-    return {
-        name.removeprefix("on_"): getattr(receiver, name)
-        for receiver in receivers
-        for name in dir(type(receiver))
-        if name.startswith("on_")
-    }
+Handlers = dict[str, Callable[..., Any]]
+"""A receiver's methods, by the names of their messages."""
 
 
 class Service(Generic[T]):
-    """Ties a protocol of `protocols.py` to links, so that mypy checks both ends of a message."""
+    """Ties a protocol to links, so that mypy checks both ends of each message."""
 
     def __init__(self, protocol: Callable[..., T]) -> None:
         self._names = [name for name in dir(protocol) if not name.startswith("_")]
@@ -86,20 +36,65 @@ class Service(Generic[T]):
 
 
 def bind(handler: Callable[Concatenate[T, P], R], sender: T) -> Callable[P, R]:
-    """Gives a handler its link's sender as the first argument. mypy cannot check `partial` so."""
+    """Passes a link's sender as a handler's first argument. A `partial` would lose the types."""
     return MethodType(handler, sender)
 
 
-class LocalLink:
-    """Within one process. Nothing is copied."""
-
-    def __init__(self, loop: Loop, handlers: Handlers, *sender: object) -> None:
-        self._post = loop.post
-        self._handlers = handlers
-        self._sender = sender
+class MessageLink(Protocol):
+    """An ordered connection to one receiver."""
 
     def send(self, name: str, /, *arguments: Any) -> None:
-        self._post((self._handlers[name], self._sender + arguments))
+        """Never blocks or raises. Call it with the loop's lock held."""
+
+    def is_drained(self) -> bool:
+        """Whether all that was sent has left this process."""
+
+
+class LocalLink:
+    """A link within one process. Nothing is copied, and handlers run before the lock is freed."""
+
+    def __init__(self, loop: Loop, handlers: Handlers) -> None:
+        self._post = loop.post
+        self._handlers = handlers
+
+    def send(self, name: str, /, *arguments: Any) -> None:
+        self._post((self._handlers[name], arguments))
 
     def is_drained(self) -> bool:
         return True
+
+
+class LoadReporter(Protocol):
+    """Lets a `RoutedActor`'s callers see its load, and which of their calls it has started."""
+
+    def count(self, priority: float, change: int) -> None:
+        """Changes the number of unfinished calls in this priority's class."""
+
+    def started(self, call_id: int) -> int:
+        """Records that a call has started. Returns the record's place, which is never 0."""
+
+    def answered(self, place: int, has_left: Callable[[], bool]) -> None:
+        """Frees a record, once `has_left` says that the call's reply has left this process."""
+
+    def has_delivered(self) -> bool:
+        """Whether every reply has left this process."""
+
+
+Accept = Callable[[Handlers, Callable[[], None]], MessageLink]
+"""Opens the link of a new caller, given the handlers for it and what to call when it is lost."""
+
+
+class Transport(Protocol):
+    """Makes links between callers and actors. Hold the loop's lock."""
+
+    def connect(
+        self, actor_id: int, address: str, handlers: Handlers, lost: Callable[[], None]
+    ) -> tuple[MessageLink, Sequence[int]]:
+        """Returns a link, and a live view of the actor's load.
+
+        Raises `ConnectionError` or `FileNotFoundError` if the actor is no longer there, and any
+        other `OSError` if it is worth trying again.
+        """
+
+    def listen(self, called: Callable[[Accept], None], *, served: bool) -> LoadReporter | None:
+        """Makes this process's actor reachable. `served` says that it is a `RoutedActor`."""

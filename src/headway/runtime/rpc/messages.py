@@ -76,6 +76,24 @@ class DriverConfig(NamedTuple):
     namespace: str
 
 
+class WorkerConfig(NamedTuple):
+    address: str
+    """The runtime's."""
+    driver: DriverConfig
+    bulk: bool
+    gpus: list[str]
+    starvation: tuple[float, float]
+    """The seconds and the share, for the mailbox of an actor that the worker may host."""
+
+
+class Handshake(NamedTuple):
+    """The first thing that the embedded coordinator sends on a connection."""
+
+    peer_id: int
+    worker: WorkerConfig | None
+    """None for a driver."""
+
+
 class TaskSpec(NamedTuple):
     """What all tasks of one function and one set of options share."""
 

@@ -1,4 +1,7 @@
-"""Values as they travel: small ones inside messages, large ones as files in shared memory."""
+"""How values, exceptions and code travel between processes.
+
+A small value goes inside a message, and a large one goes as a file in shared memory.
+"""
 
 import io
 import marshal
@@ -23,112 +26,6 @@ from headway.exceptions import HeadwayError, ObjectLostError, ObjectStoreFullErr
 from headway.runtime.refs import ObjectRef
 from headway.runtime.rpc.descriptors import is_shortage, out_of_descriptors
 
-_INSTALLED = (
-    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
-    str(Path(exceptions.__file__).parent),  # Headway itself, in an editable install
-)
-
-
-def users_file(module: object) -> str | None:
-    # By its dict, since a lazy module imports more when it is asked for an attribute.
-    file = vars(module).get("__file__") if type(module) is ModuleType else None
-    return file if isinstance(file, str) and not file.startswith(_INSTALLED) else None
-
-
-def reduce_code(code: CodeType) -> tuple[Any, ...]:
-    """For a pickler. cloudpickle would drop the file's name, which tracebacks need."""
-    return marshal.loads, (marshal.dumps(code),)
-
-
-_PLUMBING = ("headway.runtime", "headway.deployments")
-"""A traceback starts below the frames of these."""
-
-
-class Failure(NamedTuple):
-    """The text always arrives, whatever becomes of the exception itself."""
-
-    text: str
-    cause: bytes | None
-
-    @staticmethod
-    def of(name: str, error: BaseException) -> "Failure":
-        frames = error.__traceback__
-        while frames and frames.tb_frame.f_globals.get("__name__", "").startswith(_PLUMBING):
-            frames = frames.tb_next
-        text = "".join(traceback.format_exception(type(error), error, frames))
-        cause = error.cause if isinstance(error, RayTaskError) else error
-        pickled = None if cause is None else _pickled(cause)
-        return Failure(f"{name} failed:\n{text}".rstrip(), pickled)
-
-    def rebuild(self) -> RayTaskError:
-        error = RayTaskError(self.text)
-        with suppress(Exception):  # the class may not exist here, or may forbid subclasses
-            error.cause = cause = pickle.loads(self.cause or b"")
-            if isinstance(cause, Exception):
-                return _as_both(self.text, cause)
-        return error
-
-
-def _pickled(error: BaseException) -> bytes | None:
-    with suppress(Exception):
-        data: bytes = cloudpickle.dumps(error)
-        if pickle.loads(data).args == error.args:
-            return data
-    # Its constructor takes other arguments than it keeps, or it holds something like a lock.
-    with suppress(Exception):
-        args = tuple(arg if _can_pickle(arg) else repr(arg) for arg in error.args)
-        state = {name: value for name, value in vars(error).items() if _can_pickle(value)}
-        return bytes(cloudpickle.dumps(_Parts(type(error), args, state)))
-    return None
-
-
-def _can_pickle(value: object) -> bool:
-    try:
-        pickle.loads(cloudpickle.dumps(value))
-    except Exception:
-        return False
-    return True
-
-
-class _Parts(NamedTuple):
-    cls: type[BaseException]
-    args: tuple[Any, ...]
-    state: dict[str, Any]
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _assemble, tuple(self)
-
-
-def _assemble(cls: type[BaseException], args: tuple[Any, ...], state: dict[str, Any]) -> Any:
-    builtin = next(base for base in cls.__mro__ if base.__module__ == "builtins")
-    error = builtin.__new__(cls, *args)
-    error.args = args
-    vars(error).update(state)
-    return error
-
-
-def _as_both(text: str, cause: Exception) -> RayTaskError:
-    state = vars(cause) | {"cause": cause, "_remote_text": text}
-    cls: type = type(cause)
-    error: RayTaskError = _assemble(_joint_class(cls), cause.args, state)
-    for base in type(cause).__mro__[:-3]:  # such as errno, which is kept outside the dict
-        for name, member in vars(base).items():
-            if isinstance(member, MemberDescriptorType):
-                with suppress(AttributeError):
-                    setattr(error, name, getattr(cause, name))
-    return error
-
-
-@cache
-def _joint_class(cls: type) -> type[RayTaskError]:
-    members = {
-        "__str__": lambda self: self._remote_text,
-        "__reduce__": lambda self: (_as_both, (self._remote_text, self.cause)),
-        "__module__": RayTaskError.__module__,
-    }
-    return type(f"RayTaskError({cls.__name__})", (RayTaskError, cls), members)
-
-
 INLINE_BYTES = 100 << 10
 PARTIAL = ".partial"
 """Ends the name of a file that is being written."""
@@ -141,32 +38,34 @@ class SerializedObject(NamedTuple):
     """A value that is more than one small pickle."""
 
     content: bytes | str
-    """Its parts end to end, or the path of the file that holds them."""
+    """The parts end to end, or the path of the file that holds them."""
     parts: tuple[tuple[int, int, bool], ...]
-    """Each one's start, end and whether it may be written. The first is the pickle."""
+    """Each part's start and end, and whether it may be written. The first part is the pickle."""
     refs: tuple[int, ...]
-    """The objects that it refers to, which must outlive it."""
+    """The ids of the refs inside the value, whose objects must outlive it."""
 
 
 class SerializedError(NamedTuple):
+    """The value of work that failed. Unpacking it raises."""
+
     pickled: bytes
 
     @staticmethod
-    def of(error: HeadwayError | Failure) -> "SerializedError":
+    def of(error: "HeadwayError | TaskFailure") -> "SerializedError":
         return SerializedError(pickle.dumps(error))
 
     def text(self) -> str:
-        """Without unpickling any class of a user's."""
+        """The message, without unpickling any user-defined class."""
         error = pickle.loads(self.pickled)
-        return error.text if isinstance(error, Failure) else str(error)
+        return error.text if isinstance(error, TaskFailure) else str(error)
 
     def exception(self) -> Exception:
         error = pickle.loads(self.pickled)
-        return error.rebuild() if isinstance(error, Failure) else error
+        return error.rebuild() if isinstance(error, TaskFailure) else error
 
 
 class BackendObject(ABC):
-    """A value whose lifetime, and whose refs' lifetimes, its backend manages without the hub."""
+    """A value whose lifetime, and that of the refs inside it, Ray manages."""
 
     __slots__ = ()
 
@@ -184,19 +83,19 @@ def refs_in(value: Value) -> tuple[int, ...]:
     return value.refs if type(value) is SerializedObject else ()
 
 
-def needs_owner(value: Value | None) -> bool:
-    """Whether it has a file or refs, whose lifetimes only the hub can manage."""
+def needs_counting(value: Value | None) -> bool:
+    """Whether a value has a file or nested refs, which only the coordinator can count."""
     return type(value) is SerializedObject and (isinstance(value.content, str) or bool(value.refs))
 
 
 def free(value: Value) -> None:
-    """Whoever has mapped the file keeps their mapping."""
+    """Removes a value's file. A process that has mapped the file keeps its mapping."""
     if type(value) is SerializedObject and isinstance(value.content, str):
         with suppress(FileNotFoundError):
             os.unlink(value.content)  # noqa: PTH108 - this is a hot path
 
 
-class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Keeps arrays and tensors out of the pickle, and notes the refs that it meets."""
 
     def __init__(self, reduce_ref: Callable[[Any], tuple[Any, Any]]) -> None:
@@ -223,7 +122,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(obj)
 
     def split(self, value: object) -> bytes | Parts:
-        """Bytes for what is just one small pickle."""
+        """Pickles a value. One small pickle, with no buffers or refs, comes as bytes."""
         self.dump(value)
         data = self._file.getvalue()
         if not (self._buffers or self.refs) and len(data) <= INLINE_BYTES:
@@ -233,7 +132,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def wrap(views: Parts, refs: tuple[int, ...], path: str | None) -> SerializedObject:
-    """A large one is written to `path`, if there is one."""
+    """Joins the parts of a value. A large value is written to `path`, if one is given."""
     pieces: list[bytes | memoryview] = []
     parts, size = [], 0
     for view, may_write in views:
@@ -246,7 +145,7 @@ def wrap(views: Parts, refs: tuple[int, ...], path: str | None) -> SerializedObj
 
 
 def unpack(value: Value) -> Any:
-    """Each call gives a copy that no other sees: arrays are read-only, tensors copy on write."""
+    """No reader sees another's changes: arrays are read-only, and tensors copy on write."""
     if type(value) is bytes:
         return pickle.loads(value)
     if type(value) is tuple:
@@ -311,3 +210,113 @@ def _tensor(buffer: memoryview, dtype: Any, shape: tuple[int, ...], requires_gra
     import torch
 
     return torch.frombuffer(buffer, dtype=dtype).reshape(shape).requires_grad_(requires_grad)
+
+
+_INTERNAL_PACKAGES = ("headway.runtime", "headway.deployments")
+"""A remote traceback omits the outermost frames that are in these packages."""
+
+
+class TaskFailure(NamedTuple):
+    """An exception of user code. Its text always arrives, even if it cannot be unpickled."""
+
+    text: str
+    cause: bytes | None
+
+    @staticmethod
+    def of(name: str, error: BaseException) -> "TaskFailure":
+        frames = error.__traceback__
+        while frames and frames.tb_frame.f_globals.get("__name__", "").startswith(
+            _INTERNAL_PACKAGES
+        ):
+            frames = frames.tb_next
+        text = "".join(traceback.format_exception(type(error), error, frames))
+        cause = error.cause if isinstance(error, RayTaskError) else error
+        pickled = None if cause is None else _pickle_exception(cause)
+        return TaskFailure(f"{name} failed:\n{text}".rstrip(), pickled)
+
+    def rebuild(self) -> RayTaskError:
+        error = RayTaskError(self.text)
+        with suppress(Exception):  # the class may not exist here, or may forbid subclasses
+            error.cause = cause = pickle.loads(self.cause or b"")
+            if isinstance(cause, Exception):
+                return _as_both(self.text, cause)
+        return error
+
+
+def _pickle_exception(error: BaseException) -> bytes | None:
+    with suppress(Exception):
+        data: bytes = cloudpickle.dumps(error)
+        if pickle.loads(data).args == error.args:
+            return data
+    # The constructor takes other arguments than `args`, or the exception holds, say, a lock.
+    with suppress(Exception):
+        args = tuple(arg if _can_pickle(arg) else repr(arg) for arg in error.args)
+        state = {name: value for name, value in vars(error).items() if _can_pickle(value)}
+        return bytes(cloudpickle.dumps(_ExceptionParts(type(error), args, state)))
+    return None
+
+
+def _can_pickle(value: object) -> bool:
+    try:
+        pickle.loads(cloudpickle.dumps(value))
+    except Exception:
+        return False
+    return True
+
+
+class _ExceptionParts(NamedTuple):
+    cls: type[BaseException]
+    args: tuple[Any, ...]
+    state: dict[str, Any]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _assemble, tuple(self)
+
+
+def _assemble(cls: type[BaseException], args: tuple[Any, ...], state: dict[str, Any]) -> Any:
+    builtin = next(base for base in cls.__mro__ if base.__module__ == "builtins")
+    error = builtin.__new__(cls, *args)
+    error.args = args
+    vars(error).update(state)
+    return error
+
+
+def _as_both(text: str, cause: Exception) -> RayTaskError:
+    """A `RayTaskError` that is also an instance of the cause's class, as in Ray."""
+    state = vars(cause) | {"cause": cause, "_remote_text": text}
+    cls: type = type(cause)
+    error: RayTaskError = _assemble(_joint_class(cls), cause.args, state)
+    for base in type(cause).__mro__[:-3]:  # such as errno, which is kept outside the dict
+        for name, member in vars(base).items():
+            if isinstance(member, MemberDescriptorType):
+                with suppress(AttributeError):
+                    setattr(error, name, getattr(cause, name))
+    return error
+
+
+@cache
+def _joint_class(cls: type) -> type[RayTaskError]:
+    members = {
+        "__str__": lambda self: self._remote_text,
+        "__reduce__": lambda self: (_as_both, (self._remote_text, self.cause)),
+        "__module__": RayTaskError.__module__,
+    }
+    return type(f"RayTaskError({cls.__name__})", (RayTaskError, cls), members)
+
+
+_INSTALLED = (
+    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
+    str(Path(exceptions.__file__).parent),  # Headway itself, in an editable install
+)
+
+
+def users_file(module: object) -> str | None:
+    """The file of a module that the user may edit, or None for an installed module."""
+    # Through the dict, because asking a lazy module for an attribute imports more.
+    file = vars(module).get("__file__") if type(module) is ModuleType else None
+    return file if isinstance(file, str) and not file.startswith(_INSTALLED) else None
+
+
+def reduce_code(code: CodeType) -> tuple[Any, ...]:
+    """For a pickler. cloudpickle would drop the file's name, which tracebacks need."""
+    return marshal.loads, (marshal.dumps(code),)
