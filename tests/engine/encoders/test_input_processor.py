@@ -69,7 +69,7 @@ def test_max_model_len_only_lowers_the_limit(tiny_embedder):
         frontend_of(tiny_embedder, 2)
 
 
-def test_a_frontend_and_its_inputs_survive_pickling(tiny_reranker):
+def test_an_input_processor_and_its_inputs_survive_pickling(tiny_reranker):
     input_processor = frontend_of(tiny_reranker)
     copied = pickle.loads(pickle.dumps(input_processor)).pairs("the tide", sentences(3, 200))
     copied, inputs = (

@@ -6,14 +6,14 @@ from headway.scheduling.tokens.batcher import Batcher, BatcherRequest
 from headway.urgency import Urgency
 
 
-def batcher_of(*jobs):
+def batcher_of(*requests):
     batcher = Batcher(100, Starvation(seconds=10, share=0.05))
-    for each in jobs:
+    for each in requests:
         batcher.add(each, now=0)
     return batcher
 
 
-def job(lengths, priority=0, tenant="default"):
+def request(lengths, priority=0, tenant="default"):
     return BatcherRequest(Urgency(priority, tenant=tenant), lengths)
 
 
@@ -23,8 +23,8 @@ def run(batcher, now=0):
     return batch.spans
 
 
-def test_batches_fill_by_tokens_across_jobs_and_a_long_sequence_goes_alone():
-    a, b = job([60, 30, 30]), job([70, 150, 1])
+def test_batches_fill_by_tokens_across_requests_and_a_long_sequence_goes_alone():
+    a, b = request([60, 30, 30]), request([70, 150, 1])
     batcher = batcher_of(a, b)
     assert [run(batcher) for _ in range(4)] == [
         {a: range(2)},
@@ -36,18 +36,18 @@ def test_batches_fill_by_tokens_across_jobs_and_a_long_sequence_goes_alone():
 
 
 def test_a_batch_holds_one_class_in_order_of_priority():
-    bulk, urgent, most_urgent = job([10], 10), job([10], -1), job([10], -5)
+    bulk, urgent, most_urgent = request([10], 10), request([10], -1), request([10], -5)
     batcher = batcher_of(bulk, urgent, most_urgent)
     assert [list(run(batcher)) for _ in range(2)] == [[most_urgent, urgent], [bulk]]
 
 
 def test_tenants_share_a_batch_by_tokens():
-    long, short = job([25] * 9, tenant="a"), job([5] * 99, tenant="b")
+    long, short = request([25] * 9, tenant="a"), request([5] * 99, tenant="b")
     assert run(batcher_of(long, short)) == {long: range(2), short: range(10)}
 
 
-def test_a_paused_batch_returns_after_better_classes_unless_its_jobs_are_gone():
-    first, second, urgent = job([10], 10), job([10], 10), job([10], -10)
+def test_a_paused_batch_returns_after_more_urgent_classes_unless_its_requests_are_gone():
+    first, second, urgent = request([10], 10), request([10], 10), request([10], -10)
     batcher = batcher_of(first, second)
     paused = batcher.plan(0)
     batcher.add(urgent, 0)
@@ -59,26 +59,26 @@ def test_a_paused_batch_returns_after_better_classes_unless_its_jobs_are_gone():
 
 
 def test_starved_priorities_share_a_twentieth_of_the_time():
-    urgent, normal, bulk = (job([100] * 1000, priority) for priority in (-10, 0, 10))
+    urgent, normal, bulk = (request([100] * 1000, priority) for priority in (-10, 0, 10))
     batcher = batcher_of(urgent, normal, bulk)
     served = [next(iter(run(batcher, now))) for now in range(410)]
     assert set(served[:10]) == {urgent}
     assert (served.count(normal), served.count(bulk)) == (10, 10)
 
 
-JOBS = st.tuples(
+REQUESTS = st.tuples(
     st.lists(st.integers(1, 120), min_size=1, max_size=6),
     st.sampled_from([-10, -1, 0, 5, 10]),
     st.sampled_from("ab"),
 )
 
 
-@given(st.lists(JOBS | st.sampled_from(["run", "pause", "cancel"]), max_size=60))
-def test_every_sequence_of_a_job_that_stays_runs_once_and_in_order(events):
+@given(st.lists(REQUESTS | st.sampled_from(["run", "pause", "cancel"]), max_size=60))
+def test_every_sequence_of_a_request_that_stays_runs_once_and_in_order(events):
     batcher, ran, ended = batcher_of(), {}, []
     for now, event in enumerate([*events, *["run"] * 360]):
         if isinstance(event, tuple):
-            ran[new := job(*event)] = []
+            ran[new := request(*event)] = []
             batcher.add(new, now)
         elif event == "cancel":
             if victim := next((each for each in ran if each not in ended), None):

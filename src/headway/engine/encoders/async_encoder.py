@@ -23,10 +23,12 @@ from headway.urgency import Urgency
 
 logger = logging.getLogger("headway.encoders.async_encoder")
 
-_LATE = "the deadline passed before the inputs were encoded"
+_DEADLINE_MESSAGE = "the deadline passed before the inputs were encoded"
 
 
 class AsyncEncoder:
+    """An embedder or a reranker, whose `EncoderCore` is stepped by a thread that it starts."""
+
     def __init__(
         self,
         model: str | os.PathLike[str],
@@ -53,7 +55,7 @@ class AsyncEncoder:
         self._core = EncoderCore(backend, batcher, turn or SoleTurn())
         self.meter = self._core.meter
         self._wake = threading.Event()
-        self._thread = threading.Thread(target=self._serve, name="headway-encoder", daemon=True)
+        self._thread = threading.Thread(target=self._run_loop, name="headway-encoder", daemon=True)
         self._thread.start()
 
     @property
@@ -61,7 +63,7 @@ class AsyncEncoder:
         return self._core.stopped is None
 
     async def encode(
-        self, inputs: EncoderInputs, urgency: Urgency, watch: Stopwatch | None = None
+        self, inputs: EncoderInputs, urgency: Urgency, stopwatch: Stopwatch | None = None
     ) -> NDArray[np.float32]:
         """A row for each sequence: an embedder's vector, or a reranker's logit.
 
@@ -69,11 +71,11 @@ class AsyncEncoder:
         """
         seconds = None if urgency.deadline is None else urgency.deadline - time.monotonic()
         if seconds is not None and seconds <= 0:
-            raise DeadlineExceeded(_LATE)
+            raise DeadlineExceeded(_DEADLINE_MESSAGE)
         if not len(inputs.lengths):
             return np.empty((0, self.input_processor.dimensions), np.float32)
-        call = EncoderCall(inputs, urgency, watch)
-        # They may have been tokenised for another model, and would fail a whole batch.
+        call = EncoderCall(inputs, urgency, stopwatch)
+        # Inputs that were tokenised for another model could otherwise fail a whole batch.
         if max(call.lengths) > self.input_processor.max_model_len:
             raise InvalidRequest(
                 f"a sequence must have at most {self.input_processor.max_model_len} tokens; "
@@ -82,11 +84,11 @@ class AsyncEncoder:
         self._core.submit(call)
         self._wake.set()
         try:
-            # Timed here, since the engine's thread may be waiting for the device.
+            # Enforced here, since the engine's thread may be waiting for the device.
             async with asyncio.timeout(seconds):
                 return await asyncio.wrap_future(call.reply)
         except TimeoutError:
-            raise DeadlineExceeded(_LATE) from None
+            raise DeadlineExceeded(_DEADLINE_MESSAGE) from None
         finally:
             if not call.reply.done():
                 self._core.cancel(call)
@@ -97,7 +99,7 @@ class AsyncEncoder:
         self._wake.set()
         self._thread.join()
 
-    def _serve(self) -> None:
+    def _run_loop(self) -> None:
         try:
             while self.healthy:
                 if not self._core.step():

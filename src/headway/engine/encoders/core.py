@@ -1,4 +1,4 @@
-"""The encoder's step: take the turn, plan, run, apply."""
+"""An encoder's calls, their statistics, and the step that runs them a batch at a time."""
 
 import time
 from collections.abc import Iterator
@@ -22,28 +22,29 @@ from headway.urgency import PriorityClass, Urgency
 
 
 class EncoderCall(BatcherRequest):
+    """One caller's sequences, their outputs so far, and the future that gets them all."""
+
     def __init__(
-        self, inputs: EncoderInputs, urgency: Urgency, watch: Stopwatch | None = None
+        self, inputs: EncoderInputs, urgency: Urgency, stopwatch: Stopwatch | None = None
     ) -> None:
         super().__init__(urgency, inputs.lengths.tolist())
         self.reply = Future[NDArray[np.float32]]()
         # From here on a caller cannot cancel the future, so the engine can always settle it.
         self.reply.set_running_or_notify_cancel()
-        self.watch = watch or Stopwatch()
+        self.stopwatch = stopwatch or Stopwatch()
         self.turn_clock = 0.0
-        """The meter's own note."""
+        """The meter's clock of device waits, as of this call's arrival or its last batch."""
         self._inputs = inputs
         self._starts = [0, *accumulate(self.lengths)]
         self._outputs: list[NDArray[np.float32]] = []
 
-    def part(self, span: range) -> EncoderInputs:
+    def inputs_in(self, span: range) -> EncoderInputs:
         rows = slice(self._starts[span.start], self._starts[span.stop])
         inputs = self._inputs
         lengths = inputs.lengths[span.start : span.stop]
         return EncoderInputs(inputs.tokens[rows], inputs.segments[rows], lengths)
 
-    def take(self, outputs: NDArray[np.float32]) -> None:
-        """Takes the rows of its next sequences."""
+    def add_outputs(self, outputs: NDArray[np.float32]) -> None:
         self._outputs.append(outputs)
 
     def finish(self) -> None:
@@ -57,20 +58,23 @@ class EncoderCall(BatcherRequest):
 
 
 class EncoderMeter:
-    """A call whose batch is not running waits for the device whenever the engine does, and
-    otherwise in the queue. The engine's thread tells of turns and batches."""
+    """Counts an encoder's inputs, and splits each call's wait between the device and the queue.
+
+    While the engine waits for its turn, every call counts as waiting for the device. Any other time
+    outside a running batch counts as queueing.
+    """
 
     def __init__(self) -> None:
-        self._sheet = StatsTable()
+        self._stats = StatsTable()
         self._turn_waits: tuple[float, float | None] = 0.0, None
-        """The seconds of those that have ended, and when the present one began."""
+        """The total seconds of finished waits for a turn, and when the current wait began."""
 
     def submitted(self, call: EncoderCall) -> None:
         call.turn_clock = self._turn_clock(time.monotonic())
 
     def dropped(self, call: EncoderCall) -> None:
         self._admit(call, now := time.monotonic())
-        call.watch.stop(now)
+        call.stopwatch.stop(now)
 
     @contextmanager
     def waiting_for_turn(self) -> Iterator[None]:
@@ -88,54 +92,53 @@ class EncoderMeter:
     ) -> None:
         now = time.monotonic()
         for call, span in batch.spans.items():
-            row = self._sheet.row(call.urgency.tenant, call.urgency.priority)
+            row = self._stats.row(call.urgency.tenant, call.urgency.priority)
             row.pauses += was_paused
             if has_ended:
                 row.encoded_inputs += len(span)
                 row.prompt_tokens += sum(call.lengths[span.start : span.stop])
             if has_ended and span.stop == len(call.lengths):
-                call.watch.stop(now)
-            elif call.watch.ended is None:
-                call.watch.requeue(now)
+                call.stopwatch.stop(now)
+            elif call.stopwatch.ended is None:
+                call.stopwatch.requeue(now)
 
     def read(self) -> StatsSnapshot:
-        return StatsSnapshot(self._sheet.increments())
+        return StatsSnapshot(self._stats.increments())
 
     def _admit(self, call: EncoderCall, now: float) -> None:
         clock = self._turn_clock(now)
-        call.watch.admit(now, for_device=clock - call.turn_clock)
+        call.stopwatch.admit(now, for_device=clock - call.turn_clock)
         call.turn_clock = clock
 
     def _turn_clock(self, now: float) -> float:
+        """A clock that runs only while the engine waits for its turn."""
         seconds, since = self._turn_waits
         return seconds if since is None else seconds + now - since
 
 
 @dataclass(slots=True)
-class _Flight:
-    """A batch that the backend has begun."""
-
-    work: EncoderPass
+class _BatchProgress:
+    encoder_pass: EncoderPass
     seconds: float = 0.0
-    """Those that it has run for and the batcher has not been told of."""
+    """Running time that has not yet been reported to the batcher."""
 
 
 class EncoderCore:
     """Runs calls on a backend, a batch at a time.
 
-    One thread steps it. Any thread may use the other methods, even during a step. Whoever takes a
-    call out of the batcher settles its reply, so that happens at most once.
+    One thread steps it. Any thread may use the other methods, even during a step. Whoever removes a
+    call from the batcher settles its reply, so no reply is settled twice.
     """
 
     def __init__(self, backend: EncoderBackend, batcher: Batcher[EncoderCall], turn: Turn) -> None:
         self.stopped: str | None = None
-        """Why, once it has."""
+        """The reason why the engine has stopped, if it has."""
         self.meter = EncoderMeter()
         self._backend = backend
         self._batcher = batcher
         self._turn = turn
         self._lock = Lock()  # guards the batcher, and is never held while layers run
-        self._flights: dict[EncoderBatch[EncoderCall], _Flight] = {}
+        self._progress: dict[EncoderBatch[EncoderCall], _BatchProgress] = {}
 
     def submit(self, call: EncoderCall) -> None:
         with self._lock:
@@ -158,7 +161,7 @@ class EncoderCore:
         """Fails every call, now and from now on."""
         with self._lock:
             self.stopped = self.stopped or reason
-            calls = list(self._batcher.jobs)
+            calls = list(self._batcher.requests)
             for call in calls:
                 self._batcher.remove(call)
         self._turn.wake()
@@ -166,12 +169,12 @@ class EncoderCore:
             call.reply.set_exception(EngineError(self.stopped))
 
     def step(self) -> bool:
-        """Runs one batch, or as much as comes before better work arrives. False if none waits."""
+        """Runs one batch, or as much as comes before more urgent work. False if no call waits."""
         with self._lock:
             self._turn.pause_word[0] = PriorityClass.BULK
             priority = self._batcher.best_priority
             wanted = self._batcher.unfinished.values()
-            self._flights = {b: flight for b, flight in self._flights.items() if b in wanted}
+            self._progress = {b: progress for b, progress in self._progress.items() if b in wanted}
         if priority is None:
             return False
         with self.meter.waiting_for_turn():
@@ -179,39 +182,39 @@ class EncoderCore:
         if not has_turn:
             return True
         try:
-            # Planned only now, so that what came during the wait shares the batch.
+            # Planned only now, so that calls that arrived during the wait share the batch.
             with self._lock:
                 batch = self._batcher.plan(time.monotonic())
             ended = batch is not None and self._run(batch)
         finally:
             self._turn.release()
         if batch and ended:
-            flight = self._flights.pop(batch)
-            self._apply(batch, flight.work.results(), flight.seconds)
+            progress = self._progress.pop(batch)
+            self._apply(batch, progress.encoder_pass.results(), progress.seconds)
         return True
 
     def _run(self, batch: EncoderBatch[EncoderCall]) -> bool:
         """Returns False if the batch paused, or is a long one with more to run."""
         self.meter.starting(batch)
         started = time.perf_counter()
-        if batch not in self._flights:
-            self._flights[batch] = _Flight(self._begin(batch))
-        flight = self._flights[batch]
+        if batch not in self._progress:
+            self._progress[batch] = _BatchProgress(self._begin(batch))
+        progress = self._progress[batch]
         pause = (
             None if batch.is_starvation_step else Pause(self._turn.pause_word, batch.priority_class)
         )
-        ended = flight.work.advance(pause)
-        flight.seconds += time.perf_counter() - started
+        ended = progress.encoder_pass.advance(pause)
+        progress.seconds += time.perf_counter() - started
         was_paused = not ended and is_due(pause)
         self.meter.stopped(batch, has_ended=ended, was_paused=was_paused)
         if not (ended or was_paused):
             with self._lock:
-                self._batcher.record(batch, flight.seconds, time.monotonic())
-            flight.seconds = 0.0
+                self._batcher.record(batch, progress.seconds, time.monotonic())
+            progress.seconds = 0.0
         return ended
 
     def _begin(self, batch: EncoderBatch[EncoderCall]) -> EncoderPass:
-        parts = [call.part(span) for call, span in batch.spans.items()]
+        parts = [call.inputs_in(span) for call, span in batch.spans.items()]
         return self._backend.begin(
             np.concatenate([part.tokens for part in parts]),
             np.concatenate([part.segments for part in parts]),
@@ -223,7 +226,7 @@ class EncoderCore:
         self, batch: EncoderBatch[EncoderCall], outputs: NDArray[np.float32], seconds: float
     ) -> None:
         for call, span in batch.spans.items():
-            call.take(outputs[: len(span)])
+            call.add_outputs(outputs[: len(span)])
             outputs = outputs[len(span) :]
         with self._lock:
             ended = self._batcher.commit(batch, seconds, time.monotonic())

@@ -16,110 +16,115 @@ class BatcherRequest:
     urgency: Urgency
     lengths: Sequence[int]
     planned: int = field(default=0, init=False)
-    """How many of them have been put in a batch."""
+    """How many of the sequences have been put in a batch."""
 
 
-J = TypeVar("J", bound=BatcherRequest)
+R = TypeVar("R", bound=BatcherRequest)
 
 
 @dataclass(eq=False)
-class EncoderBatch(Generic[J]):
+class EncoderBatch(Generic[R]):
     priority_class: PriorityClass
-    spans: dict[J, range] = field(default_factory=dict)
-    """Which sequences of each job it holds. They stay when their job is removed."""
+    spans: dict[R, range] = field(default_factory=dict)
+    """Which sequences of each request the batch holds. An entry outlives its request's removal."""
     is_starvation_step: bool = False
-    """Whether it runs out of order, for a starved priority. It then must not pause."""
+    """Whether the batch runs out of order for a starved priority, and so must not pause."""
 
 
-class Batcher(Generic[J]):
-    """An engine calls `plan`, runs the batch, and calls `commit` when it has ended.
+class Batcher(Generic[R]):
+    """Forms an encoder's batches. Each holds one priority class.
 
-    A batch that it paused instead comes back from a later `plan`, unless all its jobs are gone.
+    An engine calls `plan`, runs the batch, and calls `commit` when it has ended. A later `plan`
+    returns a paused batch again, unless all its requests are gone.
     """
 
     def __init__(self, batch_tokens: int, starvation: Starvation) -> None:
         """A sequence longer than `batch_tokens` gets a batch to itself."""
-        self.jobs: set[J] = set()
-        self.unfinished: dict[PriorityClass, EncoderBatch[J]] = {}
+        self.requests: set[R] = set()
+        self.unfinished: dict[PriorityClass, EncoderBatch[R]] = {}
         self._batch_tokens = batch_tokens
         self._starvation = starvation
-        self._queue = FairQueue[J]()  # a job is taken once all its sequences are planned
+        self._queue = FairQueue[R]()  # those with sequences that are not yet planned
 
     @property
     def best_priority(self) -> float | None:
-        """Of all the jobs. None if there are none."""
-        jobs = [job for batch in self.unfinished.values() for job in self._present(batch)]
+        """The most urgent priority among the requests, or None if there are none."""
+        requests = [
+            request for batch in self.unfinished.values() for request in self._present(batch)
+        ]
         if head := self._queue.peek():
-            jobs.append(head)
-        return min((job.urgency.priority for job in jobs), default=None)
+            requests.append(head)
+        return min((request.urgency.priority for request in requests), default=None)
 
-    def add(self, job: J, now: float) -> None:
-        """Queues a job of one sequence or more."""
-        self.jobs.add(job)
-        self._queue.push(job, job.urgency.priority, job.urgency.tenant)
-        self._starvation.arrived(job.urgency.priority, now)
+    def add(self, request: R, now: float) -> None:
+        """Queues a request of one sequence or more."""
+        self.requests.add(request)
+        self._queue.push(request, request.urgency.priority, request.urgency.tenant)
+        self._starvation.arrived(request.urgency.priority, now)
 
-    def remove(self, job: J) -> None:
-        """Drops what is left of a job, if anything is."""
-        if job not in self.jobs:
+    def remove(self, request: R) -> None:
+        """Drops what is left of a request, if anything is."""
+        if request not in self.requests:
             return
-        self.jobs.remove(job)
-        self._queue.remove(job)
-        if not self._queue.has(job.urgency.priority):
-            self._starvation.left(job.urgency.priority)
-        batch = self.unfinished.get(job.urgency.priority_class)
+        self.requests.remove(request)
+        self._queue.remove(request)
+        if not self._queue.has(request.urgency.priority):
+            self._starvation.left(request.urgency.priority)
+        batch = self.unfinished.get(request.urgency.priority_class)
         if batch and not self._present(batch):
             del self.unfinished[batch.priority_class]
 
-    def plan(self, now: float) -> EncoderBatch[J] | None:
-        """The batch to run next: a new one, or a paused one that nothing better is waiting on."""
+    def plan(self, now: float) -> EncoderBatch[R] | None:
+        """The batch to run next: a new one, or a paused one if nothing more urgent waits."""
         best = self.best_priority
         if best is None:
             return None
-        starved = self._starvation.due(now)
-        relief = None if starved == best else starved
-        priority_class = PriorityClass.of(best if relief is None else relief)
+        if (starved := self._starvation.due(now)) == best:
+            starved = None
+        priority_class = PriorityClass.of(best if starved is None else starved)
         if priority_class not in self.unfinished:
-            self.unfinished[priority_class] = self._fill(EncoderBatch(priority_class), relief)
+            self.unfinished[priority_class] = self._fill(EncoderBatch(priority_class), starved)
         batch = self.unfinished[priority_class]
-        batch.is_starvation_step = relief is not None
+        batch.is_starvation_step = starved is not None
         return batch
 
-    def record(self, batch: EncoderBatch[J], seconds: float, now: float) -> None:
-        """Counts `seconds` of a batch's work. A long one, which takes many turns, reports each."""
-        priorities = dict.fromkeys(job.urgency.priority for job in self._present(batch))
+    def record(self, batch: EncoderBatch[R], seconds: float, now: float) -> None:
+        """Counts `seconds` of a batch's work. A long batch reports each of its turns."""
+        priorities = dict.fromkeys(request.urgency.priority for request in self._present(batch))
         if batch.is_starvation_step:
             self._starvation.served_starved(priorities, seconds)
         else:
             self._starvation.served(priorities, seconds, now)
 
-    def commit(self, batch: EncoderBatch[J], seconds: float, now: float) -> list[J]:
-        """Records a batch's last `seconds`. Removes and returns the jobs that it ends."""
+    def commit(self, batch: EncoderBatch[R], seconds: float, now: float) -> list[R]:
+        """Records a batch's last `seconds`. Removes and returns the requests that it ends."""
         self.unfinished.pop(batch.priority_class, None)
         self.record(batch, seconds, now)
-        jobs = self._present(batch)
-        ended = [job for job in jobs if batch.spans[job].stop == len(job.lengths)]
-        for job in ended:
-            self.remove(job)
+        requests = self._present(batch)
+        ended = [
+            request for request in requests if batch.spans[request].stop == len(request.lengths)
+        ]
+        for request in ended:
+            self.remove(request)
         return ended
 
-    def _fill(self, batch: EncoderBatch[J], priority: float | None) -> EncoderBatch[J]:
+    def _fill(self, batch: EncoderBatch[R], priority: float | None) -> EncoderBatch[R]:
         """Takes sequences in order, of the batch's class or only of `priority`, while they fit."""
         room = self._batch_tokens
-        while (job := self._queue.peek(priority)) and (
-            job.urgency.priority_class is batch.priority_class
+        while (request := self._queue.peek(priority)) and (
+            request.urgency.priority_class is batch.priority_class
         ):
-            length = job.lengths[job.planned]
+            length = request.lengths[request.planned]
             if length > room and batch.spans:
                 break
             room -= length
-            first = batch.spans[job].start if job in batch.spans else job.planned
-            job.planned += 1
-            batch.spans[job] = range(first, job.planned)
-            self._queue.charge(job, length)  # at once, so that tenants alternate within a batch
-            if job.planned == len(job.lengths):
-                self._queue.take(job)
+            first = batch.spans[request].start if request in batch.spans else request.planned
+            request.planned += 1
+            batch.spans[request] = range(first, request.planned)
+            self._queue.charge(request, length)  # at once, so that tenants alternate within a batch
+            if request.planned == len(request.lengths):
+                self._queue.take(request)
         return batch
 
-    def _present(self, batch: EncoderBatch[J]) -> list[J]:
-        return [job for job in batch.spans if job in self.jobs]
+    def _present(self, batch: EncoderBatch[R]) -> list[R]:
+        return [request for request in batch.spans if request in self.requests]
