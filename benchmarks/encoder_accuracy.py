@@ -12,7 +12,6 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 from headway.backends.cpu import CpuEncoder, _kernels
 from headway.backends.encoding import Vectors
 from headway.checkpoints import EncoderCheckpoint
-from headway.checkpoints.encoder.checkpoint import Bert
 from headway.engine.encoders.input_processor import EncoderInputProcessor, EncoderInputs
 from headway.urgency import PriorityClass
 
@@ -36,11 +35,8 @@ QUERIES = [
 class Model:
     def __init__(self, name: str, variant: str, *, int8: bool) -> None:
         checkpoint = EncoderCheckpoint.open(name)
-        assert isinstance(checkpoint.body, Bert)
         self._input_processor = EncoderInputProcessor(checkpoint)
-        self._backend = CpuEncoder(
-            checkpoint.body, checkpoint.head, checkpoint.text.max_len, int8=int8, variant=variant
-        )
+        self._backend = CpuEncoder(checkpoint, checkpoint.text.max_len, int8=int8, variant=variant)
 
     def embed(self, texts: list[str]) -> Vectors:
         return np.array([self._run(self._input_processor.texts([text])) for text in texts])

@@ -1,4 +1,10 @@
-"""What an encoder's engine asks of a backend: whole sequences in, a vector for each out."""
+"""What an encoder's engine asks of a backend: whole sequences in, a vector for each out.
+
+A causal embedder cuts a long text into chunks, and every chunk goes through one layer before any
+goes through the next. An encoder generates no token, so nothing reads a layer's keys and values
+after that. All layers therefore share one layer's KV pages. Each priority class has its own range
+of those pages, so that a paused batch keeps its keys and values.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -9,23 +15,26 @@ from numpy.typing import NDArray
 
 from headway.backends.interface import ForwardBatch, Indices, Pause
 from headway.checkpoints.architecture import ModelConfig
+from headway.models.spec import ModelSpec
 from headway.urgency import PriorityClass
 
 Vectors = NDArray[np.float32]
 """(sequences, dimensions)"""
+
+MIN_CHUNK_ROWS = 16
 
 
 class EncoderPass(Protocol):
     """One batch on its way through the layers. It owns its activations."""
 
     def advance(self, pause: Pause | None) -> bool:
-        """Runs on until the pause is due, and returns whether the batch has ended.
+        """Runs until the pause is due, and returns whether the batch has ended.
 
-        A batch that is worth several full ones also stops after each one's worth.
+        A text longer than `batch_tokens` may also stop after each full batch's worth of work.
         """
 
     def results(self) -> Vectors:
-        """Once the batch has ended."""
+        """Called once the batch has ended."""
 
 
 class EncoderBackend(Protocol):
@@ -33,70 +42,82 @@ class EncoderBackend(Protocol):
 
     @property
     def batch_tokens(self) -> int:
-        """The most in a batch, unless it is one longer sequence."""
+        """The most tokens in a batch. A longer sequence gets a batch to itself."""
 
     @property
     def description(self) -> str:
         """The device in a few words."""
 
     def begin(
-        self, tokens: Indices, segments: Indices, lengths: Indices, lane: PriorityClass
+        self, tokens: Indices, segments: Indices, lengths: Indices, priority_class: PriorityClass
     ) -> EncoderPass:
         """Takes whole sequences, one after another with no padding.
 
-        An unfinished pass of the same `lane` may not be advanced again.
+        This abandons any unfinished pass of the same class, which must not be advanced again.
         """
 
 
 def positions(tokens: Indices, lengths: Indices, padding_token: int | None) -> NDArray[np.intp]:
-    """Each row's place in BERT's table of positions, or with `padding_token` in RoBERTa's."""
-    counted = np.ones(len(tokens), bool) if padding_token is None else tokens != padding_token
+    """Each row's index in BERT's table of positions, or with `padding_token` in RoBERTa's."""
+    firsts: NDArray[np.intp] = (lengths.cumsum() - lengths).repeat(lengths)
+    if padding_token is None:
+        return np.arange(len(tokens)) - firsts
+    counted = tokens != padding_token
     before = counted.cumsum() - counted
-    places: NDArray[np.intp] = before - before[lengths.cumsum() - lengths].repeat(lengths)
-    return places if padding_token is None else padding_token + (places + 1) * counted
-
-
-MIN_CHUNK_ROWS = 16
+    indices: NDArray[np.intp] = padding_token + (before - before[firsts] + 1) * counted
+    return indices
 
 
 class EncoderChunk(NamedTuple):
     rows: slice
-    """Its part of the pass's activations."""
+    """The chunk's part of the pass's activations."""
     batch: ForwardBatch
 
 
 class Chunker:
+    """Gives an encoder's sequences their KV pages, and cuts a long causal text into chunks."""
+
     def __init__(
-        self, config: ModelConfig, batch_tokens: int, max_model_len: int, page_size: int
+        self, spec: ModelSpec | ModelConfig, batch_tokens: int, max_model_len: int, page_size: int
     ) -> None:
         self._batch_tokens = batch_tokens
         self._page_size = page_size
-        self._row_cost = config.values_per_layer
-        self._position_cost = 2 * config.num_heads * config.head_dim
-        # A batch may be all of sequences of one token, and each takes a page.
-        self._lane_pages = max(batch_tokens, -(-max_model_len // page_size))
-        self.num_pages = len(PriorityClass) * self._lane_pages
+        if isinstance(spec, ModelConfig):
+            self._can_cut, self._row_cost = True, spec.values_per_layer
+            self._position_cost = 2 * spec.num_heads * spec.head_dim
+        else:
+            self._can_cut = spec.is_causal
+            self._row_cost = spec.max_layer_values
+            self._position_cost = max(2 * x.mixer.heads * x.mixer.head_dim for x in spec.layers)
+        # Every sequence in a batch may have one token, and each takes a page.
+        class_pages = max(batch_tokens, -(-max_model_len // page_size))
+        self._first_pages = {each: i * class_pages for i, each in enumerate(PriorityClass)}
+        self.num_pages = len(PriorityClass) * class_pages
 
-    def cut(self, tokens: Indices, lengths: Indices, lane: PriorityClass) -> list[EncoderChunk]:
-        """One chunk, unless it is one sequence longer than a batch."""
-        sizes = -(-lengths // self._page_size)
-        firsts = (lane - min(PriorityClass)) * self._lane_pages + sizes.cumsum() - sizes
-        offsets = np.arange(sizes.max())
-        pages = ((firsts[:, None] + offsets) * (offsets < sizes[:, None])).astype(np.int32)
+    def cut(
+        self, tokens: Indices, lengths: Indices, priority_class: PriorityClass
+    ) -> list[EncoderChunk]:
+        """One chunk, unless the batch is a single causal sequence longer than `batch_tokens`."""
+        sizes = [-(-length // self._page_size) for length in lengths.tolist()]
+        pages = np.zeros((len(sizes), max(sizes)), np.int32)
+        page = self._first_pages[priority_class]
+        for index, size in enumerate(sizes):
+            pages[index, :size] = range(page, page + size)
+            page += size
 
         def chunk(rows: slice, counts: Indices) -> EncoderChunk:
-            starts, nothing = np.full_like(counts, rows.start), [None] * len(counts)
-            return EncoderChunk(
-                rows, ForwardBatch(tokens[rows], starts, counts, pages, nothing, nothing)
-            )
+            count = len(counts)
+            starts = np.array([rows.start] * count, np.int32)
+            batch = ForwardBatch(tokens[rows], starts, counts, pages, [()] * count, [None] * count)
+            return EncoderChunk(rows, batch)
 
-        if len(tokens) <= self._batch_tokens:
+        if len(tokens) <= self._batch_tokens or not self._can_cut:
             return [chunk(slice(0, len(tokens)), lengths)]
         (length,) = lengths.tolist()
         return [chunk(s, np.array([s.stop - s.start], np.int32)) for s in self._spans(length)]
 
     def _spans(self, length: int) -> Iterator[slice]:
-        """Later rows attend to more, so it takes fewer of them to cost what a full batch does."""
+        """Each costs about as much as a full batch. Later rows attend to more, so chunks shrink."""
         start, budget = 0, self._batch_tokens * self._row_cost
         while start < length:
             rows = max(budget // (self._row_cost + start * self._position_cost), MIN_CHUNK_ROWS)
@@ -106,6 +127,8 @@ class Chunker:
 
 @dataclass
 class ChunkedPass:
+    """An `EncoderPass` that takes its chunks through the layers, one layer at a time."""
+
     chunks: list[EncoderChunk]
     num_layers: int
     run: Callable[[EncoderChunk, range, Pause | None], int]

@@ -1,20 +1,20 @@
-"""The rules that every backend follows in sizing its KV cache, or refusing a model. In bytes."""
+"""Rules that every backend follows to size its KV cache or refuse a model. Sizes are in bytes."""
 
 from headway.backends.interface import BackendOptions
 from headway.device.machine import gibibytes
 from headway.exceptions import OutOfMemoryError
 
 
-def require_memory(needed: int, available: int, way_out: str) -> None:
+def require_memory(needed: int, available: int, advice: str) -> None:
     if needed > available:
         raise OutOfMemoryError(
             f"the model needs {gibibytes(needed)} of memory and {gibibytes(available)} is "
-            f"available; free some, {way_out}"
+            f"available; free some, {advice}"
         )
 
 
 def useful_pages(options: BackendOptions, page_size: int) -> int:
-    """The running sequences can fill half of these. The rest hold prefixes for later ones."""
+    """The most pages worth having: half for the running sequences, half for the prefix cache."""
     return 2 * options.max_num_seqs * -(-options.max_model_len // page_size)
 
 

@@ -13,14 +13,14 @@ def open_backend(model, variant=None, threads=None, **options):
         "max_model_len": 1024,
         "max_num_seqs": 8,
         "kv_cache_memory": None,
-        "num_tokens": checkpoint.config.vocab_size,
+        "num_tokens": checkpoint.spec.vocab_size,
     }
     return CpuBackend(
         checkpoint, BackendOptions(**defaults | options), variant=variant, threads=threads
     )
 
 
-def batch(*parts, draws=None, scorings=None):
+def batch(*parts, samples=None, scorings=None):
     """Each part is (tokens, start, pages)."""
     pages = np.zeros((len(parts), max(len(part[2]) for part in parts)), np.int32)
     for row, (_, _, own) in zip(pages, parts, strict=True):
@@ -30,7 +30,7 @@ def batch(*parts, draws=None, scorings=None):
         starts=np.array([start for _, start, _ in parts], np.int32),
         counts=np.array([len(tokens) for tokens, _, _ in parts], np.int32),
         pages=pages,
-        draws=draws or [None] * len(parts),
+        samples=samples or [()] * len(parts),
         scorings=scorings or [None] * len(parts),
     )
 
@@ -45,5 +45,5 @@ def finish_with_logits(started, vocab_size):
     """Every row's logits, for a pass whose sequences all have a scoring."""
     assert started.advance(None)
     logits = np.empty((len(started.activations()), -(-vocab_size // 32) * 32), np.float32)
-    started.decoder.logits(logits, started.activations())
+    started.model.kernels.logits(logits, started.activations())
     return logits[:, :vocab_size]

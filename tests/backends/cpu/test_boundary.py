@@ -1,5 +1,5 @@
-"""The C code refuses every wrong shape and index. Its arrays here are exactly sized, so that under
-`make sanitize` a kernel that strays past one is caught."""
+"""The C code refuses every wrong shape and index. The arrays here are exactly sized, so that
+`make sanitize` catches a kernel that strays past one."""
 
 import numpy as np
 import pytest
@@ -30,43 +30,64 @@ def ones(size):
     return np.ones(size, np.float32)
 
 
-def decoder(layer=None, dtype="float16", **changes):
+def linear(weight, bias=None):
+    return {"weight": weight, "bias": bias}
+
+
+def rms(size):
+    return {"kind": "rms", "eps": 1e-5, "weight": ones(size)}
+
+
+def layer_norm(size):
+    return rms(size) | {"kind": "layer", "bias": ones(size)}
+
+
+def head(weight):
+    return linear(weight) | {"norm": rms(WIDTH), "scale": 1.0}
+
+
+def cache(pages):
+    return np.zeros((KV_HEADS, pages, 2, HEAD_DIM * 16), np.uint16)
+
+
+def transformer(mixer=(), ffn=(), dtype="float16", variant="portable", **changes):
     qkv = (HEADS + 2 * KV_HEADS) * HEAD_DIM
-    parts = {
-        "qkv": (matrix(qkv, WIDTH, dtype),),
-        "o": matrix(WIDTH, HEADS * HEAD_DIM, dtype),
-        "gate_up": matrix(2 * INNER, WIDTH, dtype),
-        "down": matrix(WIDTH, INNER, dtype),
-        "attention_norm": ones(WIDTH),
-        "mlp_norm": ones(WIDTH),
-        "post_attention_norm": ones(WIDTH),
-        "post_mlp_norm": None,
-        "qkv_bias": ones(qkv),
-        "q_norm": ones(HEAD_DIM),
-        "k_norm": ones(HEAD_DIM),
-        "frequencies": ones(HEAD_DIM // 2),
-        "cache": np.zeros((KV_HEADS, PAGES, 2, HEAD_DIM * 16), np.uint16),
-        "window": 0,
-    } | (layer or {})
-    settings = {
-        "variant": "portable",
-        "activation": "silu",
-        "threads": 2,
-        "hidden_size": WIDTH,
-        "intermediate_size": INNER,
+    branch = {"before": rms(WIDTH), "after": None, "after_sum": None, "residual_scale": 1.0}
+    attention = branch | {
+        "kind": "attention",
         "heads": HEADS,
         "kv_heads": KV_HEADS,
         "head_dim": HEAD_DIM,
-        "pages": PAGES,
+        "scale": 0.1,
+        "causal": True,
+        "window": 0,
+        "qkv": (linear(matrix(qkv, WIDTH, dtype), ones(256)),),
+        "o": linear(matrix(WIDTH, HEADS * HEAD_DIM, dtype)),
+        "q_norm": rms(HEAD_DIM),
+        "k_norm": rms(HEAD_DIM),
+        "frequencies": ones(HEAD_DIM // 2),
+        "cache": cache(PAGES),
+        "after": rms(WIDTH),
+    }
+    dense = branch | {
+        "kind": "dense",
+        "intermediate_size": INNER,
+        "activation": "silu",
+        "gated": True,
+        "up": linear(matrix(2 * INNER, WIDTH, dtype)),
+        "down": linear(matrix(WIDTH, INNER, dtype)),
+    }
+    layer = {"mixer": attention | dict(mixer), "ffn": dense | dict(ffn)}
+    settings = {
+        "threads": 2,
         "max_rows": 48,
         "max_context": 48,
-        "norm_eps": 1e-5,
-        "attention_scale": 0.1,
-        "layers": (parts, parts),
-        "final_norm": ones(WIDTH),
-        "head": matrix(VOCAB, WIDTH, dtype),
+        "hidden_size": WIDTH,
+        "embedding_norm": None,
+        "layers": (layer, layer),
+        "head": head(matrix(VOCAB, WIDTH, dtype)),
     }
-    return _kernels.Decoder(**settings | changes)
+    return _kernels.Transformer(variant, **settings | changes)
 
 
 def step(**changes):
@@ -74,8 +95,9 @@ def step(**changes):
         "hidden": np.ones((48, WIDTH), np.float32),
         "starts": ints(0),
         "counts": ints(48),
-        "reads": ints(48),
         "pages": ints([2, 0, 1]),
+        "window_pages": None,
+        "output_rows": ints(*range(48)),
         "first": 0,
         "end": 2,
         "pause_word": None,
@@ -84,13 +106,23 @@ def step(**changes):
     return list((arguments | changes).values())
 
 
-MIXED = {"qkv": (quantised(144, WIDTH), matrix(48, WIDTH), quantised(48, WIDTH, 5, scales=2))}
+MIXED = (quantised(144, WIDTH), matrix(48, WIDTH), quantised(48, WIDTH, 5, scales=2))
+POST_NORM = {"before": None, "after_sum": layer_norm(WIDTH)}
+LAYERS = {
+    "alike": {},
+    "mixed": {"mixer": {"qkv": tuple(map(linear, MIXED))}},
+    "encoder": {
+        "mixer": POST_NORM | {"causal": False, "frequencies": None},
+        "ffn": POST_NORM | {"gated": False, "up": linear(matrix(INNER, WIDTH), ones(64))},
+        "embedding_norm": layer_norm(WIDTH),
+    },
+}
 
 
-@pytest.mark.parametrize("layer", [{}, MIXED], ids=["alike", "mixed"])
+@pytest.mark.parametrize("layer", LAYERS)
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_a_step_may_fill_every_limit(variant, dtype, layer):
-    kernels, arguments = decoder(layer, dtype, variant=variant), step()
+    kernels, arguments = transformer(**LAYERS[layer], dtype=dtype, variant=variant), step()
     assert kernels.run(*arguments) == 2
     logits, tokens = np.empty((48, VOCAB), np.float32), np.empty(48, np.int32)
     kernels.logits(logits, arguments[0])
@@ -116,9 +148,12 @@ MISALIGNED = np.zeros(5, np.uint8)[1:].view(np.int32)
         ({"starts": ints(2**31 - 1)}, "past max_context"),
         ({"starts": ints(0, 0)}, "starts must have size 1"),
         ({"starts": MISALIGNED}, "format|aligned"),
-        ({"counts": ints(0), "reads": ints(0)}, "out of range"),
-        ({"reads": ints(49)}, "reads"),
-        ({"reads": ints(-1)}, "reads"),
+        ({"counts": ints(0)}, "out of range"),
+        ({"counts": ints(48).astype(np.int64)}, "format"),
+        ({"output_rows": ints(48)}, "output_rows"),
+        ({"output_rows": ints(-1)}, "output_rows"),
+        ({"output_rows": ints(3, 3)}, "output_rows"),
+        ({"window_pages": ints([0], [0])}, "window_pages must have size 1"),
         ({"pages": ints([0, 1])}, "past its pages"),
         ({"pages": ints([0, 1, 3])}, "page is out of range"),
         ({"pages": ints([0, -1, 2])}, "page is out of range"),
@@ -130,11 +165,24 @@ MISALIGNED = np.zeros(5, np.uint8)[1:].view(np.int32)
 )
 def test_a_wrong_step_is_refused(changes, cause):
     with pytest.raises(ValueError, match=cause):
-        decoder().run(*step(**changes))
+        transformer().run(*step(**changes))
+
+
+def test_a_sliding_layer_has_its_own_table_checked_from_its_window_on():
+    kernels = transformer({"window": 16, "cache": cache(2)})
+    decode = {
+        "hidden": ones((1, WIDTH)),
+        "starts": ints(40),
+        "counts": ints(1),
+        "output_rows": None,
+    }
+    assert kernels.run(*step(**decode, window_pages=ints([-1, 1, 0]))) == 2
+    with pytest.raises(ValueError, match="page is out of range"):
+        kernels.run(*step(**decode, window_pages=ints([0, 2, 1])))
 
 
 def test_more_rows_than_the_scratch_holds_are_refused():
-    small = decoder(max_rows=47)
+    small = transformer(max_rows=47)
     with pytest.raises(ValueError, match="max_rows"):
         small.run(*step())
     with pytest.raises(ValueError, match="max_rows"):
@@ -147,48 +195,62 @@ def test_more_rows_than_the_scratch_holds_are_refused():
         ({"variant": "AVX-1024"}, "variant"),
         ({"dtype": "int8"}, "dtype"),
         ({"dtype": "float32"}, "format 'f'"),
-        ({"activation": "relu"}, "activation"),
         ({"threads": 0}, "threads"),
         ({"hidden_size": 2**31 - 1}, "hidden_size"),
-        ({"kv_heads": 0}, "kv_heads"),
-        ({"kv_heads": 2}, "kv_heads"),
-        ({"head_dim": 24}, "head_dim"),
-        ({"head_dim": 272}, "head_dim"),
-        ({"pages": PAGES + 1}, "cache"),
+        ({"hidden_size": 16, "embedding_norm": layer_norm(WIDTH)}, "multiple of 32"),
+        ({"max_rows": 0}, "max_rows"),
         ({"max_context": 0}, "max_context"),
-        ({"layers": ()}, "layer"),
+        ({"layers": ()}, "a layer"),
+        ({"layers": []}, "tuple"),
         ({"layers": (None,)}, "dict"),
-        ({"head": matrix(0, WIDTH)}, "panels"),
-        ({"layer": {"down": matrix(WIDTH, INNER - 2)}}, "down"),
-        ({"layer": {"q_norm": ones(HEAD_DIM - 1)}}, "q_norm"),
-        ({"layer": {"qkv": MIXED["qkv"][:2]}}, "1 or 3"),
-        ({"layer": {"down": quantised(WIDTH, INNER)}}, "whole blocks"),
-        ({"head": quantised(VOCAB, WIDTH, 6, span=256)}, "whole blocks"),
-        ({"head": quantised(VOCAB, WIDTH, 6)}, "no kernel"),
-        ({"head": quantised(VOCAB, WIDTH, 7)}, "no kernel"),
-        ({"head": quantised(VOCAB, WIDTH, 8, scales=2)}, "no kernel"),
-        ({"head": quantised(VOCAB, WIDTH, scales=0)}, "no kernel"),
-        ({"head": matrix(VOCAB, WIDTH, "int16")}, "no int16"),
-        ({"head": matrix(VOCAB, WIDTH)[1]}, "tuple"),
-        ({"layer": {"window": -1}}, "window"),
+        ({"mixer": {"kind": "convolution"}}, "no kind 'convolution'"),
+        ({"mixer": {"heads": 0}}, "heads"),
+        ({"mixer": {"kv_heads": 0}}, "kv_heads"),
+        ({"mixer": {"kv_heads": 2}}, "kv_heads"),
+        ({"mixer": {"head_dim": 8}}, "head_dim"),
+        ({"mixer": {"head_dim": 24}}, "head_dim"),
+        ({"mixer": {"head_dim": 272}}, "head_dim"),
+        ({"mixer": {"cache": cache(PAGES)[..., :16].copy()}}, "cache"),
+        ({"mixer": {"cache": cache(0)}}, "cache"),
+        ({"mixer": {"q_norm": rms(HEAD_DIM - 1)}}, "q_norm"),
+        ({"mixer": {"k_norm": layer_norm(HEAD_DIM)}}, "RMS"),
+        ({"mixer": {"qkv": tuple(map(linear, MIXED[:2]))}}, "1 or 3"),
+        ({"mixer": {"window": -1}}, "window"),
+        ({"mixer": {"window": 8, "causal": False}}, "window"),
+        ({"ffn": {"activation": "relu"}}, "activation"),
+        ({"ffn": {"intermediate_size": 192}}, "up must have size"),
+        ({"ffn": {"down": linear(matrix(WIDTH, INNER - 2))}}, "down"),
+        ({"ffn": {"down": linear(matrix(WIDTH, INNER), ones(WIDTH - 1))}}, "down"),
+        ({"ffn": {"down": linear(quantised(WIDTH, INNER))}}, "whole blocks"),
+        ({"head": head(matrix(0, WIDTH))}, "panels"),
+        ({"head": head(quantised(VOCAB, WIDTH, 6, span=256))}, "whole blocks"),
+        ({"head": head(quantised(VOCAB, WIDTH, 6))}, "no kernel"),
+        ({"head": head(quantised(VOCAB, WIDTH, 7))}, "no kernel"),
+        ({"head": head(quantised(VOCAB, WIDTH, 8, scales=2))}, "no kernel"),
+        ({"head": head(quantised(VOCAB, WIDTH, scales=0))}, "no kernel"),
+        ({"head": head((*matrix(VOCAB, WIDTH, "int16")[:2], ones(VOCAB), None))}, "no int16"),
+        ({"head": head(matrix(VOCAB, WIDTH)[1])}, "tuple"),
+        ({"head": head(matrix(VOCAB, WIDTH)) | {"norm": None}}, "norm"),
     ],
 )
 def test_a_wrong_model_is_refused(changes, cause):
     with pytest.raises(ValueError, match=cause):
-        decoder(**changes)
+        transformer(**changes)
 
 
 @pytest.mark.parametrize("column", range(5))
 @pytest.mark.parametrize("value", [-1, np.nan])
-def test_a_wrong_draw_is_refused(column, value):
-    draws = np.float32([[1, 0, 1, 0, 0.5]])
-    draws[0, column] = value
-    with pytest.raises(ValueError, match="draw"):
-        decoder().sample(ints(0), np.zeros((1, VOCAB), np.float32), draws)
+def test_a_wrong_sampling_setting_is_refused(column, value):
+    settings = np.float32([[1, 0, 1, 0, 0.5]])
+    settings[0, column] = value
+    with pytest.raises(ValueError, match="sampling setting"):
+        transformer().sample(ints(0), np.zeros((1, VOCAB), np.float32), settings)
 
 
 def test_outputs_of_the_wrong_size_are_refused():
     with pytest.raises(ValueError, match="out must have size 48"):
-        decoder().logits(np.empty((47, VOCAB), np.float32), step()[0])
+        transformer().logits(np.empty((47, VOCAB), np.float32), step()[0])
     with pytest.raises(ValueError, match="tokens must have size 2"):
-        decoder().sample(ints(0), np.zeros((2, VOCAB), np.float32), np.zeros((2, 5), np.float32))
+        transformer().sample(
+            ints(0), np.zeros((2, VOCAB), np.float32), np.zeros((2, 5), np.float32)
+        )

@@ -1,9 +1,9 @@
-"""An embedder on the decoder's kernels, in every build that this CPU can run."""
+"""A causal embedder on the C kernels, in every build that this CPU can run."""
 
 import numpy as np
 import pytest
 
-from headway.backends.cpu import CpuCausalEncoder
+from headway.backends.cpu import CpuEncoder
 from headway.backends.interface import Pause
 from headway.checkpoints import EncoderCheckpoint
 from headway.engine.encoders.input_processor import EncoderInputProcessor
@@ -27,11 +27,11 @@ class Model:
         checkpoint = EncoderCheckpoint.open(folder)
         self.input_processor = EncoderInputProcessor(checkpoint)
         longest = self.input_processor.max_model_len
-        self.backend = CpuCausalEncoder(checkpoint.body, checkpoint.head, longest, **options)
+        self.backend = CpuEncoder(checkpoint, longest, **options)
 
-    def begin(self, texts, lane=PriorityClass.BULK):
+    def begin(self, texts, priority_class=PriorityClass.BULK):
         inputs = self.input_processor.texts(texts)
-        return self.backend.begin(inputs.tokens, inputs.segments, inputs.lengths, lane)
+        return self.backend.begin(inputs.tokens, inputs.segments, inputs.lengths, priority_class)
 
     def run(self, *batches):
         return np.concatenate([finish(self.begin(texts)) for texts in batches])
@@ -84,7 +84,7 @@ def test_a_text_gets_the_same_bits_in_any_batch_or_chunks(
 
 def test_long_texts_of_each_class_can_be_unfinished_at_once(tiny_causal_embedder):
     model, texts = Model(tiny_causal_embedder), [*LONG, LONG[0][::-1]]
-    works = [model.begin([text], lane) for text, lane in zip(texts, PriorityClass, strict=True)]
+    works = [model.begin([text], each) for text, each in zip(texts, PriorityClass, strict=True)]
     due = Pause(np.zeros(1, np.int32), below=1)
     while not all([work.advance(None) for work in works]):  # noqa: C419 - each must advance
         before = [work.done for work in works]

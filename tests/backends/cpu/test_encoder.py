@@ -1,4 +1,4 @@
-"""The encoder's kernels, in every build that this CPU can run."""
+"""BERT and its kin on the C kernels, in every build that this CPU can run."""
 
 import numpy as np
 import pytest
@@ -23,8 +23,7 @@ class Model:
         checkpoint = EncoderCheckpoint.open(folder)
         self.input_processor = EncoderInputProcessor(checkpoint)
         self.backend = CpuEncoder(
-            checkpoint.body,
-            checkpoint.head,
+            checkpoint,
             self.input_processor.max_model_len,
             int8=int8,
             variant=variant,
@@ -96,7 +95,7 @@ def test_other_types_and_shapes_agree_too(tmp_path, settings, variant):
 
 
 def test_the_largest_sums_do_not_overflow(tmp_path, variant):
-    """Every input of a product is alike, and so is every weight of each output."""
+    """Every input of a matmul is alike, and so is every weight of each output."""
     from sentence_transformers import SentenceTransformer
 
     path = write_encoder(tmp_path, intermediate_size=4096) / "model.safetensors"
@@ -135,60 +134,24 @@ def test_a_paused_batch_resumes_to_the_same_bits(folder, variant):
     work = model.begin(TEXTS)
     word = np.zeros(1, np.int32)
     for layer in range(3):
+        work.num_layers = layer + 1
         assert not work.advance(Pause(word, below=1))
-        assert work.layers.start == layer
+        assert work.done == layer
         model.run(TEXTS[3:])  # overwrites all the scratch
-        work.layers = range(layer, layer + 1)
         assert work.advance(Pause(word, below=0))
-        work.layers = range(layer + 1, 3)
     np.testing.assert_array_equal(work.results(), model.run(TEXTS))
 
 
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        ({"lengths": np.array([7], np.int32)}, "add up"),
-        ({"lengths": np.array([7, -1], np.int32)}, "1 or more"),
-        ({"lengths": np.array([6], np.int64)}, "format"),
-        ({"hidden": np.zeros((6, 32), np.float32)}, "size 64"),
-        (
-            {"hidden": np.zeros((3000, 64), np.float32), "lengths": np.array([3000], np.int32)},
-            "max_rows",
-        ),
-        ({"layers": range(4)}, "out of range"),
-        ({"layers": range(-1, 2)}, "out of range"),
-    ],
-)
-def test_a_malformed_batch_is_refused(tiny_embedder, change, message):
-    work = Model(tiny_embedder).begin(sentences(4))
-    vars(work).update(change)
-    with pytest.raises(ValueError, match=message):
-        work.advance(None)
-
-
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        ({"hidden_size": 48}, "multiples of 32"),
-        ({"heads": 0}, "heads"),
-        ({"heads": 8}, "heads"),
-        ({"max_rows": 0}, "max_rows"),
-        ({"intermediate_size": 192}, "up must have size"),
-        ({"layers": ()}, "a layer"),
-        ({"layers": ([],)}, "tuple"),
-    ],
-)
-def test_a_malformed_model_is_refused(tiny_embedder, monkeypatch, change, message):
-    create = _kernels.Encoder
-    monkeypatch.setattr(_kernels, "Encoder", lambda **parts: create(**parts | change))
-    with pytest.raises(ValueError, match=message):
-        Model(tiny_embedder)
+def test_a_sequence_longer_than_a_batch_gets_the_same_bits(folder, monkeypatch):
+    expected = Model(folder).run(TEXTS[8:9])
+    monkeypatch.setattr("headway.backends.cpu.encoder.MAX_BATCH_TOKENS", 20)
+    np.testing.assert_array_equal(Model(folder).run(TEXTS[8:9]), expected)
 
 
 def test_a_model_too_large_for_memory_is_refused_unless_int8_fits(tiny_embedder, monkeypatch):
-    body = EncoderCheckpoint.open(tiny_embedder).body
-    matrices = body.config.num_layers * body.config.values_per_layer
-    room = WORKING_MEMORY + body.weights.table_nbytes + matrices * 3 // 2
+    checkpoint = EncoderCheckpoint.open(tiny_embedder)
+    matrices = len(checkpoint.spec.layers) * checkpoint.spec.max_layer_values
+    room = WORKING_MEMORY + checkpoint.spec_weights.table_nbytes + matrices * 3 // 2
     monkeypatch.setattr("headway.backends.cpu.memory.available_memory", lambda: room)
     with pytest.raises(OutOfMemoryError, match="is available; free some, use int8"):
         Model(tiny_embedder)

@@ -8,6 +8,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from headway.backends.cpu import backend as cpu_backend
+from headway.backends.cpu.memory import allocate_cache
 from headway.backends.interface import Pause, Scoring
 from headway.checkpoints import Checkpoint
 from tests.backends.cpu.passes import batch, finish_with_logits, open_backend
@@ -144,6 +146,30 @@ def test_what_a_broken_sequence_left_in_a_page_reaches_nobody(tiny_model, varian
     broken.activations()[:] = np.nan
     assert np.isnan(finish_with_logits(broken, VOCAB)).all()
     np.testing.assert_array_equal(logits(backend, (TOKENS[:19], 0, [0, 1])), clean)
+
+
+@pytest.mark.parametrize("family", ["mistral", "gemma3_text"])
+def test_a_window_that_frees_and_reuses_its_pages_gives_the_same_bits(
+    tmp_path, family, variant, monkeypatch
+):
+    model, tokens = write_checkpoint(tmp_path, family), TOKENS * 3
+    expected = logits(open_backend(model, variant), (tokens, 0, range(29)))
+
+    def poisoned_cache(attention, pages):
+        cache = allocate_cache(attention, pages)
+        cache[:, :6] = np.float16(np.nan).view(np.uint16)
+        return cache
+
+    monkeypatch.setattr(cpu_backend, "allocate_cache", poisoned_cache)
+    backend, start = open_backend(model, variant), 0
+    for rows in [40, 1, 1, 7, 16, 33, 1, 1] * 4:
+        work = batch((tokens[start : start + rows], start, range(29)), scorings=[Scoring([0], 0)])
+        # Five pages go round. Freed entries point at page 0, which holds NaN.
+        work.window_pages = work.pages % 5 + 1
+        work.window_pages[:, : max(start - 23, 0) // 16] = 0
+        actual = finish_with_logits(backend.begin(work), VOCAB)
+        np.testing.assert_array_equal(actual, expected[start : start + rows])
+        start += rows
 
 
 @pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")

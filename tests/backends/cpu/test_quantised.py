@@ -9,7 +9,6 @@ import pytest
 
 from headway.backends.cpu.packing import Packer
 from headway.checkpoints import Checkpoint
-from headway.checkpoints.int8 import Int8Weights
 from headway.checkpoints.quantised import Quantised, floats, to_int8
 from tests.backends.cpu.passes import finish_with_logits, open_backend
 from tests.backends.cpu.test_forward import ESSAY, PAGES, TOKENS, begin, logits, reference
@@ -44,25 +43,27 @@ def random_matrix(form, outputs, inputs):
     return Quantised(bits, values, (scales / 48).astype(np.float16), steps)
 
 
-class RandomWeights(Int8Weights):
-    """Takes the forms in turn, and gives each matrix through `then`."""
+class RandomWeights:
+    """Gives a checkpoint's matrices random values, in each of `forms` in turn, through `then`."""
 
-    def __init__(self, whole, forms, then):
-        super().__init__(whole)
-        self.forms, self.then = cycle(forms), then
+    def __init__(self, stored, forms, then):
+        self.stored, self.forms, self.then = stored, cycle(forms), then
+
+    def __getattr__(self, name):
+        return getattr(self.stored, name)
 
     def matrix(self, *shape):
         return self.then(random_matrix(next(self.forms), *shape))
 
     def embedding(self):
+        return {"tokens.weight": self.head()}
+
+    def head(self):
         return self.matrix(VOCAB, 256)
 
-    head = embedding
-
     def layer(self, index):
-        layer = self._whole.layer(index)
-        parts = {n: self.matrix(*getattr(layer, n).shape) for n in ("o", "gate", "up", "down")}
-        return replace(layer, qkv=tuple(self.matrix(n, 256) for n in (256, 128, 128)), **parts)
+        tensors = self.stored.layer(index)
+        return {name: self.matrix(*x.shape) if x.ndim == 2 else x for name, x in tensors.items()}
 
 
 @pytest.fixture(scope="module")
@@ -70,7 +71,7 @@ def model(tmp_path_factory):
     folder = write_checkpoint(tmp_path_factory.mktemp("model"), vocab_size=VOCAB, **SHAPE)
     checkpoint = Checkpoint.open(folder)
     return lambda forms, then=lambda matrix: matrix: replace(
-        checkpoint, weights=RandomWeights(checkpoint.weights, forms, then)
+        checkpoint, spec_weights=RandomWeights(checkpoint.spec_weights, forms, then)
     )
 
 
@@ -100,11 +101,11 @@ def test_the_largest_values_do_not_saturate(model, form, variant):
         return replace(matrix, values=np.full_like(matrix.values, 2**matrix.bits - 1))
 
     checkpoint = model([form], largest)
-    checkpoint.weights.final_norm = lambda: np.ones(256, np.float32)
-    decoder = begin(open_backend(checkpoint, variant), ([0], 0, [0])).decoder
+    checkpoint.spec_weights.final_norm = lambda: {"weight": np.ones(256, np.float32)}
+    kernels = begin(open_backend(checkpoint, variant), ([0], 0, [0])).model.kernels
     out = np.empty((2, 448), np.float32)
-    decoder.logits(out, np.float32([[1] * 256, [-1] * 256]))
-    sums = checkpoint.weights.head().floats().sum(axis=1)
+    kernels.logits(out, np.float32([[1] * 256, [-1] * 256]))
+    sums = checkpoint.spec_weights.head().floats().sum(axis=1)
     np.testing.assert_allclose(out[:, :VOCAB], [sums, -sums], atol=1e-3)
 
 

@@ -8,6 +8,7 @@ import pytest
 from headway.backends.interface import SampleRequest, Scoring
 from headway.backends.sampling import Sampling, uniform
 from tests.backends.cpu.passes import batch, finish_with_logits, open_backend, run
+from tests.tiny import write_checkpoint
 
 PROMPT = [5, 80, 81, 5, 300, 17, 17, 17, 200]
 PART = (PROMPT, 0, [0])
@@ -19,9 +20,11 @@ def all_logits(backend):
     return finish_with_logits(started, VOCAB).astype(np.float64)
 
 
-def draw(backend, samplings, logprobs=None):
-    draws = [SampleRequest(sampling, PROMPT, 4, logprobs) for sampling in samplings]
-    return run(backend, batch(*[(PROMPT, 0, [page]) for page in range(len(draws))], draws=draws))
+def sample(backend, samplings, logprobs=None):
+    samples = [[SampleRequest(sampling, PROMPT, 4, logprobs)] for sampling in samplings]
+    return run(
+        backend, batch(*[(PROMPT, 0, [page]) for page in range(len(samples))], samples=samples)
+    )
 
 
 def expected_token(logits, sampling):
@@ -70,11 +73,11 @@ LIFTED = {5: 9.0, 17: 12.0, 80: 8.0, 200: 9.0}
     ],
     ids=str,
 )
-def test_a_draw_follows_the_definition(tiny_model, variant, settings):
+def test_a_sampled_token_follows_the_definition(tiny_model, variant, settings):
     backend = open_backend(tiny_model, variant)
     logits = all_logits(backend)[-1]
     samplings = [Sampling(seed, **settings) for seed in range(50)]
-    tokens = [result.token for result in draw(backend, samplings)]
+    tokens = [result.tokens[0] for result in sample(backend, samplings)]
     assert tokens == [expected_token(logits, sampling) for sampling in samplings]
 
 
@@ -83,12 +86,12 @@ def test_the_chances_are_uniform_over_seeds_and_over_positions():
         assert np.histogram(chances, 9, (0, 1))[0] == pytest.approx([1000] * 9, rel=0.1)
 
 
-def test_an_id_that_the_tokenizer_lacks_is_never_drawn_or_listed(tiny_model):
+def test_an_id_that_the_tokenizer_lacks_is_never_sampled_or_listed(tiny_model):
     backend = open_backend(tiny_model, num_tokens=6, unused_tokens=[2])
     samplings = [Sampling(seed, 1000, logit_bias={2: 100, 410: 100}) for seed in range(50)]
-    results = draw(backend, samplings, logprobs=20)
-    assert {result.token for result in results} == {0, 1, 3, 4, 5}
-    assert {token for token, _ in results[0].logprobs.top} == {0, 1, 3, 4, 5}
+    results = sample(backend, samplings, logprobs=20)
+    assert {result.tokens[0] for result in results} == {0, 1, 3, 4, 5}
+    assert {token for token, _ in results[0].logprobs[0].top} == {0, 1, 3, 4, 5}
 
 
 def test_logprobs_are_the_models_own_for_prompt_and_output(tiny_model):
@@ -96,9 +99,9 @@ def test_logprobs_are_the_models_own_for_prompt_and_output(tiny_model):
     logits = all_logits(backend)
     expected = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
     forced = SampleRequest(Sampling(0, 0.5, logit_bias={7: 100}), PROMPT, len(PROMPT), 3)
-    (result,) = run(backend, batch(PART, draws=[forced], scorings=[Scoring(PROMPT[1:], 3)]))
+    (result,) = run(backend, batch(PART, samples=[[forced]], scorings=[Scoring(PROMPT[1:], 3)]))
 
-    reported = [*result.scores, result.logprobs]
+    reported = [*result.scores, *result.logprobs]
     for row, token, found in zip(expected, [*PROMPT[1:], 7], reported, strict=True):
         assert (found.token, found.logprob) == (token, pytest.approx(row[token], abs=1e-4))
         assert [id for id, _ in found.top] == np.argsort(-row)[:3].tolist()
@@ -106,10 +109,56 @@ def test_logprobs_are_the_models_own_for_prompt_and_output(tiny_model):
 
 def test_a_sequence_that_is_not_finite_fails_alone(tiny_model, variant):
     backend = open_backend(tiny_model, variant)
-    greedy = SampleRequest(Sampling(0, 0), PROMPT, 4, None)
+    greedy = [SampleRequest(Sampling(0, 0), PROMPT, 4, None)]
     parts = [(PROMPT, 0, [page]) for page in range(3)]
     scorings = [None, Scoring(PROMPT[1:], 2), None]
-    started = backend.begin(batch(*parts, draws=[greedy, None, greedy], scorings=scorings))
+    started = backend.begin(batch(*parts, samples=[greedy, (), greedy], scorings=scorings))
     started.activations()[: 2 * len(PROMPT)] = np.inf
     started.advance(None)
     assert [result.finite for result in started.results()] == [False, False, True]
+
+
+def request_after(history):
+    """Penalties, a mask and logprobs, which all differ from one position to the next."""
+    sampling = Sampling(7, top_p=0.9, frequency_penalty=1.0, repetition_penalty=1.5)
+    allowed = np.random.default_rng(len(history)).bytes(VOCAB // 8)
+    return SampleRequest(sampling, list(history), len(PROMPT), 2, allowed)
+
+
+def decode(backend, history, pages, drafts=()):
+    """The output for the last token of `history` and its drafts, beside another sequence."""
+    rows = [history[-1], *drafts]
+    requests = [request_after(history + rows[1:n]) for n in range(1, len(rows) + 1)]
+    parts = (PROMPT, 0, [30]), (rows, len(history) - 1, pages)
+    return run(backend, batch(*parts, samples=[[request_after(PROMPT)], requests]))[1]
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+def test_several_positions_in_a_step_give_what_they_give_one_at_a_time(tmp_path, family, variant):
+    backend = open_backend(write_checkpoint(tmp_path, family), variant)
+    run(backend, batch(PART, (PROMPT, 0, [10])))
+    history, logprobs = list(PROMPT), []
+    for _ in range(150):  # more than one block of logits
+        output = decode(backend, history, range(10))
+        history += output.tokens
+        logprobs += output.logprobs
+    tokens, pages = history[len(PROMPT) :], range(10, 20)
+
+    wrong = decode(backend, PROMPT, pages, [*tokens[:3], tokens[3] ^ 1, *tokens[4:30]])
+    assert wrong.logprobs[:4] == logprobs[:4]
+    assert wrong.logprobs[4] != logprobs[4]
+    # This step starts where the drafts went wrong, over the keys and values that they left.
+    right = decode(backend, history[: len(PROMPT) + 4], pages, tokens[4:-1])
+    assert (right.tokens, right.logprobs) == (tokens[4:], logprobs[4:])
+
+
+def test_a_draft_that_is_not_finite_spares_the_rows_before_it(tiny_model, variant):
+    backend = open_backend(tiny_model, variant)
+    work = batch(PART, samples=[[request_after(PROMPT[:n]) for n in range(6, 10)]])
+    (clean,) = run(backend, work)
+    started = backend.begin(work)
+    started.activations()[7] = np.nan
+    started.advance(None)
+    (output,) = started.results()
+    assert (output.tokens, output.logprobs) == (clean.tokens[:2], clean.logprobs[:2])
+    assert not output.finite

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from headway.backends.cpu.encoder import BertPass, CpuEncoder
+from headway.backends.cpu.encoder import CpuEncoder
 from headway.backends.encoding import ChunkedPass
 from headway.device.turn import SoleTurn
 from headway.exceptions import DeadlineExceeded, EngineError, InvalidRequest
@@ -21,7 +21,7 @@ LONG = ["<s>" * 2100]  # for a causal embedder, two batches' worth
 
 
 class HeldTurn(SoleTurn):
-    """A device that is somebody else's, but for the turns that a test grants."""
+    """A device that another model holds, except for the turns that a test grants."""
 
     def __init__(self):
         super().__init__()
@@ -59,9 +59,9 @@ def batches(monkeypatch):
     """The number of sequences in each batch that has begun."""
     sizes, begin = [], CpuEncoder.begin
 
-    def counted(self, tokens, segments, lengths, lane):
+    def counted(self, tokens, segments, lengths, priority_class):
         sizes.append(len(lengths))
-        return begin(self, tokens, segments, lengths, lane)
+        return begin(self, tokens, segments, lengths, priority_class)
 
     monkeypatch.setattr(CpuEncoder, "begin", counted)
     return sizes
@@ -107,7 +107,7 @@ def test_a_paused_batch_waits_for_urgent_work_and_then_resumes(
 
 
 def test_an_urgent_call_pauses_the_batch_that_is_running(tiny_embedder, open_encoder, monkeypatch):
-    runs, advance = [], BertPass.advance
+    runs, advance = [], ChunkedPass.advance
 
     async def main():
         encoder, loop = open_encoder(tiny_embedder), asyncio.get_running_loop()
@@ -117,10 +117,10 @@ def test_an_urgent_call_pauses_the_batch_that_is_running(tiny_embedder, open_enc
             if not urgent:
                 call = asyncio.run_coroutine_threadsafe(submit(encoder, MANY[:1], URGENT), loop)
                 urgent.append(call.result())
-            runs.append((len(work.lengths), advance(work, pause)))
+            runs.append((len(work.chunks[0].batch.counts), advance(work, pause)))
             return runs[-1][1]
 
-        monkeypatch.setattr(BertPass, "advance", interrupted)
+        monkeypatch.setattr(ChunkedPass, "advance", interrupted)
         await (await submit(encoder, MANY[:9], BULK))
         await urgent[0]
 
@@ -128,7 +128,9 @@ def test_an_urgent_call_pauses_the_batch_that_is_running(tiny_embedder, open_enc
     assert runs == [(9, False), (1, True), (9, True)]
 
 
-def test_starved_work_runs_unpaused_in_the_turn_of_its_betters(tiny_embedder, open_encoder, turn):
+def test_starved_work_runs_unpaused_in_the_turn_of_more_urgent_work(
+    tiny_embedder, open_encoder, turn
+):
     async def main():
         encoder = open_encoder(tiny_embedder, turn=turn, starvation_seconds=0)
         bulk = await submit(encoder, MANY[:1], BULK)
@@ -175,7 +177,7 @@ def test_cancelling_a_long_text_stops_it_part_way(
 ):
     ended, advance = [], ChunkedPass.advance
 
-    def noted(work, pause):
+    def recorded(work, pause):
         ended.append(advance(work, pause))
         return ended[-1]
 
@@ -189,7 +191,7 @@ def test_cancelling_a_long_text_stops_it_part_way(
         await turn.grant()
         await later
 
-    monkeypatch.setattr(ChunkedPass, "advance", noted)
+    monkeypatch.setattr(ChunkedPass, "advance", recorded)
     asyncio.run(main())
     assert ended == [False, True]
 
@@ -244,7 +246,7 @@ def test_a_crash_fails_its_calls_and_gives_the_turn_back(
 ):
     async def main():
         encoder = open_encoder(tiny_embedder, turn=turn)
-        monkeypatch.setattr(BertPass, "advance", lambda work, pause: 1 / 0)
+        monkeypatch.setattr(ChunkedPass, "advance", lambda work, pause: 1 / 0)
         call = await submit(encoder, MANY, BULK)
         await turn.grant()
         with pytest.raises(EngineError, match="ZeroDivisionError"):

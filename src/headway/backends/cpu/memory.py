@@ -1,40 +1,67 @@
-"""Decides how large the KV cache is, or that the model does not fit."""
+"""Sizes and allocates the KV cache, or refuses a model that does not fit."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
+from numpy.typing import NDArray
+
 from headway.backends.cpu._kernels import STRIP
+from headway.backends.cpu.packing import reserve
 from headway.backends.interface import BackendOptions
 from headway.backends.memory import asked_pages, require_memory, useful_pages
-from headway.checkpoints.architecture import ModelConfig
 from headway.device.machine import available_memory
 from headway.exceptions import OutOfMemoryError
+from headway.models.spec import Attention, ModelSpec
+from headway.scheduling.tokens.limits import BackendCapacity
+from headway.scheduling.tokens.state import CacheLayout
 
 PAGE_SIZE = STRIP
 DEFAULT_SHARE = 0.25
-"""Of the memory left after the weights. The rest is for other models and the user's own code."""
+"""The cache's share of the memory that the weights leave. Other models and code need the rest."""
 WORKING_MEMORY = 128 << 20
+MAX_STEP_ROWS = 512
+"""Past this a step is no more efficient, only longer."""
 
 
-def count_pages(
-    config: ModelConfig, options: BackendOptions, *, weights: int, available: int
-) -> int:
-    """`weights` and `available` are in bytes."""
-    page = config.kv_values_per_token * PAGE_SIZE * 2
-    way_out = "use int8 or a smaller GGUF file, or split it over machines with stages"
-    require_memory(weights + WORKING_MEMORY + page, available, way_out)
+def plan_capacity(
+    spec: ModelSpec, options: BackendOptions, *, weights: int, available: int
+) -> BackendCapacity:
+    """Picks a budget for the cache and divides it. `weights` and `available` are in bytes."""
+    layout = CacheLayout.of((layer.mixer.state for layer in spec.layers), PAGE_SIZE, kv_itemsize=2)
+    page = layout.bytes_for(1)
+    advice = "use int8 or a smaller GGUF file, or split it over machines with stages"
+    require_memory(weights + WORKING_MEMORY + page, available, advice)
     left = available - weights - WORKING_MEMORY
     if options.kv_cache_memory is None:
-        return default_pages(page, left, options)
-    return asked_pages(options.kv_cache_memory, page, left)
+        pages = default_pages(page, left, options)
+    else:
+        pages = asked_pages(options.kv_cache_memory, page, left)
+    rows = max(MAX_STEP_ROWS, options.max_num_seqs)
+    return layout.divide(
+        pages * page,
+        max_model_len=options.max_model_len,
+        max_num_seqs=options.max_num_seqs,
+        max_step_rows=rows,
+        max_step_samples=rows,
+        can_pause=True,
+    )
 
 
 def default_pages(page: int, left: int, options: BackendOptions) -> int:
-    """For pages of `page` bytes, with `left` bytes beside the weights."""
+    """How many pages of `page` bytes to take by default, if the weights leave `left` bytes."""
     longest = -(-options.max_model_len // PAGE_SIZE)
     enough_for_one = min(longest * page, left * 2 * DEFAULT_SHARE)
     size = max(page, left * DEFAULT_SHARE, enough_for_one)
     return min(int(size // page), useful_pages(options, PAGE_SIZE))
+
+
+def allocate_cache(attention: Attention, pages: int) -> NDArray[np.uint16]:
+    """One layer's keys and values in float16: (KV heads, pages, 2, a page's keys or values)."""
+    shape = attention.kv_heads, pages, 2, PAGE_SIZE * attention.head_dim
+    # No huge pages, so that the cache takes memory only for the tokens that it has held.
+    return reserve(2 * math.prod(shape), huge_pages=False).view(np.uint16).reshape(shape)
 
 
 def require_room_for_encoder(weights: int) -> None:
@@ -46,6 +73,7 @@ def require_room_for_encoder(weights: int) -> None:
 
 @contextmanager
 def explained_refusals() -> Iterator[None]:
+    """Turns the system's refusal of memory or threads into an error that says what to do."""
     try:
         yield
     except (MemoryError, OSError) as error:

@@ -3,19 +3,30 @@
 import math
 import mmap
 from contextlib import suppress
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from headway.backends.cpu._kernels import GROUP, I16_LENGTH, PANEL, STRIP
-from headway.backends.cpu.planes import QUADS, to_planes, to_quads
-from headway.checkpoints.architecture import LayerWeights, Matrix, ModelConfig, Vector
-from headway.checkpoints.quantised import BLOCK, Quantised, Stored, floats, form
+from headway.checkpoints.quantised import (
+    BLOCK,
+    Matrix,
+    Quantised,
+    Stored,
+    Vector,
+    floats,
+    form,
+    to_int8,
+)
+
+Words = NDArray[np.uint32]
 
 HUGE_PAGE = 2 << 20
 ARENA = 256 << 20
 PLANES = PANEL // STRIP * GROUP // 2
+QUADS = BLOCK // 4
 PANELS_AT_ONCE = 4
 """Each plane takes a little from every row, so rows are packed while they are in the cache."""
 QUANTISED_AT_ONCE = 1 << 19
@@ -33,12 +44,12 @@ def reserve(size: int, *, huge_pages: bool) -> NDArray[np.uint8]:
     return np.frombuffer(memory, np.uint8)
 
 
-class Packed(NamedTuple):
+class PackedMatrix(NamedTuple):
     """A matrix, padded with zeros to whole panels."""
 
     dtype: str
     data: NDArray[Any]  # (planes, panels, run)
-    scales: NDArray[Any] | None = None  # or in int16, the units
+    scales: NDArray[Any] | None = None  # of quantised blocks, or of each output in int16
     steps: NDArray[np.int8] | None = None
 
     def rows(self, ids: NDArray[np.int32]) -> NDArray[np.float32]:
@@ -48,7 +59,7 @@ class Packed(NamedTuple):
             rows = _by_row(self.data, self.dtype)[panels, columns // STRIP, columns % STRIP]
             return floats(np.ascontiguousarray(rows).reshape(len(ids), -1).view(self.dtype))
         planes = self.data.reshape(*self.data.shape[:2], -1, PANEL)[:, panels, :, columns]
-        quads = to_quads(planes.swapaxes(0, 1)).transpose(1, 2, 0).copy()
+        quads = _to_quads(planes.swapaxes(0, 1)).transpose(1, 2, 0).copy()
         values = quads.view(np.uint8).reshape(len(ids), -1)
         scales = self.scales[panels, ..., columns].view(np.float16)
         steps = None if self.steps is None else self.steps[panels, ..., columns]
@@ -61,22 +72,32 @@ class Packer:
     def __init__(self) -> None:
         self._free = np.empty(0, np.uint8)
 
-    def matrix(self, inputs: int, *parts: Stored) -> Packed:
-        """Two parts get a strip of each panel."""
-        outputs = round_up(len(parts[0]), PANEL // len(parts))
+    def matrix(self, inputs: int, *parts: Stored, dtype: str | None = None) -> PackedMatrix:
+        """Two parts, a gate and an up matrix, get a strip of each panel.
+
+        `dtype` converts the weights: to "int8", "int16", or a type of floats.
+        """
+        if dtype == "int16":
+            return self._int16(inputs, [floats(part) for part in parts])
+        if dtype:
+            parts = tuple(to_int8(p) if dtype == "int8" else floats(p).astype(dtype) for p in parts)
         if len(set(map(form, parts))) > 1:
             parts = tuple(map(floats, parts))
-        padded: list[Any] = [_padded(part, outputs, inputs) for part in parts]
+        outputs = round_up(len(parts[0]), PANEL // len(parts))
+        whole: list[Any] = [padded(part, outputs, inputs) for part in parts]
         pack = self._quantised if isinstance(parts[0], Quantised) else self._plain
-        return pack(padded, outputs * len(parts) // PANEL, inputs)
+        return pack(whole, outputs * len(parts) // PANEL, inputs)
 
-    def int16(self, matrix: NDArray[np.float32]) -> Packed:
-        units = np.linalg.norm(matrix, axis=1).clip(min=1e-15) / I16_LENGTH
-        with np.errstate(invalid="ignore"):  # a row with NaN keeps it in its unit
-            whole = np.rint(matrix / units[:, None]).astype(np.int16)
-        return self.matrix(matrix.shape[1], whole)._replace(scales=units)
+    def _int16(self, inputs: int, parts: list[NDArray[np.float32]]) -> PackedMatrix:
+        scales = [np.linalg.norm(part, axis=1).clip(min=1e-15) / I16_LENGTH for part in parts]
+        with np.errstate(invalid="ignore"):  # a row with NaN keeps it in its scale
+            values = [
+                np.rint(part / scale[:, None]).astype(np.int16)
+                for part, scale in zip(parts, scales, strict=True)
+            ]
+        return self.matrix(inputs, *values)._replace(scales=pack_by_output(*scales))
 
-    def _plain(self, parts: list[Matrix], panels: int, inputs: int) -> Packed:
+    def _plain(self, parts: list[Matrix], panels: int, inputs: int) -> PackedMatrix:
         dtype = parts[0].dtype.name
         shape = PLANES, panels, inputs * PANEL // PLANES
         data = self._take(shape, np.float32 if dtype == "float32" else np.uint16)
@@ -85,20 +106,20 @@ class Packer:
             source = part.view(target.dtype).reshape(target.shape)
             for start in range(0, panels, PANELS_AT_ONCE):
                 target[start : start + PANELS_AT_ONCE] = source[start : start + PANELS_AT_ONCE]
-        return Packed(dtype, data)
+        return PackedMatrix(dtype, data)
 
-    def _quantised(self, parts: list[Quantised], panels: int, inputs: int) -> Packed:
+    def _quantised(self, parts: list[Quantised], panels: int, inputs: int) -> PackedMatrix:
         bits, blocks = parts[0].bits, inputs // BLOCK
         planes = self._take((bits, panels, blocks, PANEL), np.uint32)
         count = max(1, QUANTISED_AT_ONCE // (inputs * PANEL))
         for target, part in zip(np.split(planes, len(parts), axis=3), parts, strict=True):
             quads = part.values.view(np.uint32).reshape(panels, -1, blocks, QUADS)
             for some in (slice(start, start + count) for start in range(0, panels, count)):
-                to_planes(target[:, some], quads[some].transpose(3, 0, 2, 1))
+                _to_planes(target[:, some], quads[some].transpose(3, 0, 2, 1))
         scales = self._by_column([part.scales.view(np.uint16) for part in parts], panels)
         given = [part.steps for part in parts if part.steps is not None]
         steps = self._by_column(given, panels) if given else None
-        return Packed("quantised", planes.reshape(bits, panels, -1), scales, steps)
+        return PackedMatrix("quantised", planes.reshape(bits, panels, -1), scales, steps)
 
     def _by_column(self, parts: list[NDArray[Any]], panels: int) -> NDArray[Any]:
         shape = parts[0].shape[1:]
@@ -115,7 +136,14 @@ class Packer:
         return block.view(dtype).reshape(shape)
 
 
-def _padded(matrix: Stored, outputs: int, inputs: int) -> Stored:
+def pack_by_output(*parts: Vector) -> Vector:
+    """Pads and interleaves a value for each output, such as a bias, as `Packer.matrix` does."""
+    columns = PANEL // len(parts)
+    strips = [np.pad(part, (0, -len(part) % columns)).reshape(-1, columns) for part in parts]
+    return np.hstack(strips).ravel()
+
+
+def padded(matrix: Stored, outputs: int, inputs: int) -> Any:
     if matrix.shape == (outputs, inputs):
         return matrix
     more = (0, outputs - len(matrix))
@@ -133,31 +161,40 @@ def _by_row(data: NDArray[Any], dtype: str) -> NDArray[Any]:
     return data.reshape(shape).transpose(2, 0, 5, 3, 1, 4)
 
 
-class DecoderPacker(Packer):
-    """Also pads a decoder's parts to the sizes that the kernels take."""
+class _BitField(NamedTuple):
+    """Some bits of each of a quad's four bytes, and their place in a plane."""
 
-    def __init__(self, config: ModelConfig) -> None:
-        super().__init__()
-        self.width = round_up(config.hidden_size, PANEL)
-        self._intermediate = round_up(config.intermediate_size, STRIP)
+    quad: int
+    lowest: int
+    mask: int
+    plane: int
+    place: int
 
-    def layer(self, weights: LayerWeights) -> dict[str, Any]:
-        return {
-            "qkv": tuple(self.matrix(self.width, part) for part in weights.qkv),
-            "o": self.matrix(weights.o.shape[1], weights.o),
-            "gate_up": self.matrix(self.width, weights.gate, weights.up),
-            "down": self.matrix(self._intermediate, weights.down),
-            "attention_norm": self.gain(weights.attention_norm),
-            "mlp_norm": self.gain(weights.mlp_norm),
-            "post_attention_norm": self._optional_gain(weights.post_attention_norm),
-            "post_mlp_norm": self._optional_gain(weights.post_mlp_norm),
-            "qkv_bias": weights.qkv_bias,
-            "q_norm": weights.q_norm,
-            "k_norm": weights.k_norm,
-        }
 
-    def gain(self, gain: Vector) -> Vector:
-        return np.pad(gain, (0, self.width - len(gain)))
+def _to_planes(planes: Words, quads: Words) -> None:
+    """The first axis of each is the plane or the quad. `planes` starts as zeros."""
+    if len(planes) == QUADS:
+        planes[:] = quads
+        return
+    quads = np.ascontiguousarray(quads)
+    for quad, lowest, mask, plane, place in _bit_fields(len(planes)):
+        planes[plane] |= (quads[quad] >> lowest & mask) << place
 
-    def _optional_gain(self, gain: Vector | None) -> Vector | None:
-        return None if gain is None else self.gain(gain)
+
+def _to_quads(planes: Words) -> Words:
+    if len(planes) == QUADS:
+        return planes
+    quads = np.zeros((QUADS, *planes.shape[1:]), np.uint32)
+    for quad, lowest, mask, plane, place in _bit_fields(len(planes)):
+        quads[quad] |= (planes[plane] >> place & mask) << lowest
+    return quads
+
+
+@cache
+def _bit_fields(bits: int) -> list[_BitField]:
+    low = [_BitField(q, 0, 0x0F0F0F0F, q % 4, q // 4 * 4) for q in range(QUADS)]
+    high = bits - 4
+    mask = (2**high - 1) * 0x01010101
+    return low + [
+        _BitField(q, 4, mask, 4 + q * high // 8, q * high % 8) for q in range(QUADS) if high
+    ]

@@ -1,6 +1,6 @@
 """From an encoder's last rows to one vector for each sequence.
 
-It goes a sequence at a time and never through BLAS, whose sums vary with the batch.
+Pooling takes one sequence at a time and avoids BLAS, whose sums vary with the batch.
 """
 
 from collections.abc import Callable, Sequence
@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from headway.backends.cpu.sampler import Floats
-from headway.checkpoints.encoder.architecture import Dense, Head, Normalize, Pooling
+from headway.checkpoints.encoder.head import Normalize, Pooling, PoolingHead, Projection
 
 
 def _weighted_mean(rows: Floats) -> Floats:
@@ -27,7 +27,7 @@ _POOLINGS: dict[Pooling, Callable[[Floats], Floats]] = {
 }
 
 
-def read_out(head: Head, hidden: Floats, counts: Sequence[int]) -> Floats:
+def read_out(head: PoolingHead, hidden: Floats, counts: Sequence[int]) -> Floats:
     """`counts` says how many rows of `hidden` each sequence has."""
     vectors = np.empty((len(counts), head.dimensions), np.float32)
     start = 0
@@ -41,8 +41,8 @@ def read_out(head: Head, hidden: Floats, counts: Sequence[int]) -> Floats:
     return vectors
 
 
-def _apply(step: Dense | Normalize, vector: Floats) -> Floats:
+def _apply(step: Projection | Normalize, vector: Floats) -> Floats:
     if isinstance(step, Normalize):
         return vector / max(float(np.square(vector).sum()) ** 0.5, 1e-12)
-    out: Floats = np.einsum("oi,i->o", step.linear.weight, vector) + step.linear.bias
+    out: Floats = np.einsum("oi,i->o", step.weight, vector) + step.bias
     return np.tanh(out) if step.tanh else out

@@ -8,7 +8,7 @@ import numpy as np
 
 from headway.backends.interface import Indices
 from headway.checkpoints import EncoderCheckpoint
-from headway.checkpoints.encoder.architecture import Kind
+from headway.checkpoints.encoder.checkpoint import EncoderKind
 from headway.exceptions import InvalidRequest
 
 
@@ -24,26 +24,26 @@ class EncoderInputs:
 
 
 _CHARACTERS_PER_TOKEN = (8, 32, 128)
-"""How much of a text is read, in turn, until it has given enough tokens. The first is more than
-ordinary text needs, and the last bounds the time that any text can take."""
-_UNSETTLED_TOKENS = 128
-"""Where reading stops inside a word, this many of the last tokens may not be the whole text's."""
+"""Ever longer starts of a text are tokenised until one gives enough tokens. The first ratio covers
+ordinary text, and the last bounds the time that any text can take."""
+_UNSTABLE_TOKENS = 128
+"""If a text is cut inside a word, this many of its last tokens may differ from the whole text's."""
 
 
-class _Text(NamedTuple):
+class _TokenisedText(NamedTuple):
     tokens: list[int]
     is_whole: bool
 
 
 class EncoderInputProcessor:
-    """Holds nothing that changes, so any thread may use it, and a pickled copy is as good.
+    """Tokenises and truncates texts for one encoder. Its methods raise `InvalidRequest`.
 
-    Methods raise `InvalidRequest`.
+    It is immutable, so any thread may use it, and a pickled copy works the same.
     """
 
     def __init__(self, checkpoint: EncoderCheckpoint, max_model_len: int | None = None) -> None:
         """`max_model_len` can lower the checkpoint's own limit, never raise it."""
-        self.kind: Kind = checkpoint.kind
+        self.kind: EncoderKind = checkpoint.kind
         self.dimensions = checkpoint.head.dimensions
         self.normalizes = checkpoint.head.normalizes
         self._tokenizer = checkpoint.tokenizer
@@ -62,15 +62,15 @@ class EncoderInputProcessor:
         """For an embedder. A text that is too long loses its end."""
         self._require("embedder")
         prompt = self._prompt(prompt_name)
-        return self._inputs([self._read(text, "input", prompt)] for text in texts)
+        return self._inputs([self._tokenise(text, "input", prompt)] for text in texts)
 
     def pairs(self, query: str, documents: Sequence[str]) -> EncoderInputs:
         """For a reranker. A pair that is too long loses the end of its longer text first."""
         self._require("reranker")
-        first = self._read(query, "query", self._prompt(None))
-        return self._inputs([first, self._read(text, "documents")] for text in documents)
+        first = self._tokenise(query, "query", self._prompt(None))
+        return self._inputs([first, self._tokenise(text, "documents")] for text in documents)
 
-    def _require(self, kind: Kind) -> None:
+    def _require(self, kind: EncoderKind) -> None:
         if self.kind != kind:
             what = "an embedder, which cannot rerank"
             if self.kind == "reranker":
@@ -89,10 +89,10 @@ class EncoderInputProcessor:
             )
         return prompts[name]
 
-    def _read(self, text: str, field: str, prompt: str = "") -> _Text:
+    def _tokenise(self, text: str, field: str, prompt: str = "") -> _TokenisedText:
         """Tokenises no more of a text than it takes to fill the model."""
         text = prompt + text
-        enough = self._room + _UNSETTLED_TOKENS
+        enough = self._room + _UNSTABLE_TOKENS
         for characters in _CHARACTERS_PER_TOKEN:
             start = text[: characters * enough]
             try:
@@ -104,9 +104,9 @@ class EncoderInputProcessor:
             tokens = self._tokenizer.encode_prompted(start, prompt)
             if len(start) == len(text) or len(tokens) >= enough:
                 break
-        return _Text(tokens, is_whole=len(start) == len(text))
+        return _TokenisedText(tokens, is_whole=len(start) == len(text))
 
-    def _inputs(self, sequences: Iterable[list[_Text]]) -> EncoderInputs:
+    def _inputs(self, sequences: Iterable[list[_TokenisedText]]) -> EncoderInputs:
         tokens: list[int] = []
         segments: list[int] = []
         lengths, truncated = [], []

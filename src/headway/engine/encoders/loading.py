@@ -19,11 +19,9 @@ def create_backend(
 ) -> EncoderBackend:
     body, head = checkpoint.body, checkpoint.head
     if device == "cpu":
-        from headway.backends.cpu import CpuCausalEncoder, CpuEncoder
+        from headway.backends.cpu import CpuEncoder
 
-        if isinstance(body, Causal):
-            return CpuCausalEncoder(body, head, max_model_len, int8=int8)
-        return CpuEncoder(body, head, max_model_len, int8=int8)
+        return CpuEncoder(checkpoint, max_model_len, int8=int8)
 
     assert not int8, "the options refuse it on a GPU"
     from headway.backends.torch.causal_encoder import PlainCausalEncoder

@@ -1,26 +1,59 @@
 #include "arrays.h"
 
-#include <stdint.h>
-
-struct Loan {
+struct Buffer {
     Py_buffer view;
-    struct Loan *next;
+    struct Buffer *next;
 };
 
-static bool matches(const Py_buffer *view, Expected *expected) {
-    const char *name = expected->name;
-    if (view->format[0] != expected->format || view->format[1] ||
-        view->ndim != expected->dimensions) {
+bool require(bool holds, const char *message) {
+    if (!holds && !PyErr_Occurred()) PyErr_SetString(PyExc_ValueError, message);
+    return !PyErr_Occurred();
+}
+
+PyObject *field(PyObject *dict, const char *name) {
+    if (PyErr_Occurred()) return NULL;
+    PyObject *value = PyDict_Check(dict) ? PyDict_GetItemString(dict, name) : NULL;
+    return value ? value : PyErr_Format(PyExc_ValueError, "expected a dict with %s", name);
+}
+
+int int_field(PyObject *dict, const char *name, int low, int high) {
+    PyObject *value = field(dict, name);
+    long long number = value ? PyLong_AsLongLong(value) : 0;
+    if (!PyErr_Occurred() && !within(number, low, high))
+        PyErr_Format(PyExc_ValueError, "%s must be from %d to %d; got %R", name, low, high, value);
+    return PyErr_Occurred() ? 0 : (int)number;
+}
+
+float float_field(PyObject *dict, const char *name) {
+    PyObject *value = field(dict, name);
+    return value ? (float)PyFloat_AsDouble(value) : 0;
+}
+
+static int choose(PyObject *value, const char *name, const char *const choices[]) {
+    if (PyErr_Occurred()) return 0;
+    for (int i = 0; choices[i] && PyUnicode_Check(value); i++)
+        if (PyUnicode_CompareWithASCIIString(value, choices[i]) == 0) return i;
+    PyErr_Format(PyExc_ValueError, "the kernels have no %s %R", name, value);
+    return 0;
+}
+
+int choice_field(PyObject *dict, const char *name, const char *const choices[]) {
+    return choose(field(dict, name), name, choices);
+}
+
+static bool matches(const Py_buffer *view, ArraySpec *spec) {
+    if (view->format[0] != spec->format || view->format[1] || view->ndim != spec->dimensions) {
         PyErr_Format(PyExc_ValueError,
-                     "%s must have format '%c' and %d dimensions; got '%s' and %d", name,
-                     expected->format, expected->dimensions, view->format, view->ndim);
+                     "%s must have format '%c' and %d dimensions; got '%s' and %d", spec->name,
+                     spec->format, spec->dimensions, view->format, view->ndim);
         return false;
     }
     for (int axis = 0; axis < view->ndim; axis++) {
-        Py_ssize_t size = view->shape[axis], *wanted = &expected->shape[axis];
-        if (*wanted == ANY) *wanted = size < INT32_MAX / 32 ? size : INT32_MAX / 32;
+        Py_ssize_t size = view->shape[axis], *wanted = &spec->shape[axis];
+        /* The cap keeps a size times PANEL within an int. */
+        if (*wanted == ANY) *wanted = size < INT32_MAX / PANEL ? size : INT32_MAX / PANEL;
         if (size != *wanted) {
-            PyErr_Format(PyExc_ValueError, "%s must have size %zd on axis %d; got %zd", name,
+            PyErr_Format(PyExc_ValueError, "%s must have size %zd on axis %d; got %zd", spec->name,
                          *wanted, axis, size);
             return false;
         }
@@ -28,29 +61,76 @@ static bool matches(const Py_buffer *view, Expected *expected) {
     return require((uintptr_t)view->buf % (size_t)view->itemsize == 0, "arrays must be aligned");
 }
 
-void *borrow(Loans *loans, PyObject *array, Expected *expected) {
-    if (PyErr_Occurred() || (array == Py_None && expected->optional)) return NULL;
-    struct Loan *loan = PyMem_Malloc(sizeof *loan);
-    if (!loan) return PyErr_NoMemory();
-    int flags = PyBUF_C_CONTIGUOUS | PyBUF_FORMAT | (expected->writable ? PyBUF_WRITABLE : 0);
-    if (PyObject_GetBuffer(array, &loan->view, flags) < 0) {
-        PyMem_Free(loan);
+void *borrow(Buffers *buffers, PyObject *array, ArraySpec *spec) {
+    if (PyErr_Occurred() || (array == Py_None && spec->optional)) return NULL;
+    struct Buffer *buffer = PyMem_Malloc(sizeof *buffer);
+    if (!buffer) return PyErr_NoMemory();
+    int flags = PyBUF_C_CONTIGUOUS | PyBUF_FORMAT | (spec->writable ? PyBUF_WRITABLE : 0);
+    if (PyObject_GetBuffer(array, &buffer->view, flags) < 0) {
+        PyMem_Free(buffer);
         return NULL;
     }
-    loan->next = *loans;
-    *loans = loan;
-    return matches(&loan->view, expected) ? loan->view.buf : NULL;
+    buffer->next = *buffers;
+    *buffers = buffer;
+    return matches(&buffer->view, spec) ? buffer->view.buf : NULL;
 }
 
-void loans_release(Loans *loans) {
-    for (struct Loan *loan; (loan = *loans);) {
-        *loans = loan->next;
-        PyBuffer_Release(&loan->view);
-        PyMem_Free(loan);
+void release_buffers(Buffers *buffers) {
+    for (struct Buffer *buffer; (buffer = *buffers);) {
+        *buffers = buffer->next;
+        PyBuffer_Release(&buffer->view);
+        PyMem_Free(buffer);
     }
 }
 
-bool require(bool holds, const char *message) {
-    if (!holds && !PyErr_Occurred()) PyErr_SetString(PyExc_ValueError, message);
-    return !PyErr_Occurred();
+const float *borrow_vector(Buffers *buffers, PyObject *array, const char *name, int size,
+                           bool optional) {
+    return borrow(buffers, array, &(ArraySpec){name, 'f', 1, {size}, .optional = optional});
+}
+
+Rows borrow_rows(Buffers *buffers, PyObject *array, const char *name, int *rows, int width) {
+    ArraySpec spec = {name, 'f', 2, {*rows, width}, .writable = true};
+    float *data = borrow(buffers, array, &spec);
+    *rows = (int)spec.shape[0];
+    return (Rows){data, (size_t)width, false};
+}
+
+static void borrow_scales(Buffers *buffers, Matrix *w, PyObject *scales, PyObject *steps,
+                          const char *name) {
+    int panels = w->outputs / PANEL, span = steps == Py_None ? BLOCK : SPAN;
+    ArraySpec scales_spec = {name, 'H', 4, {panels, w->inputs / span, ANY, PANEL}};
+    ArraySpec steps_spec = {name, 'b', 4, {panels, w->inputs / BLOCK, 2, PANEL}, .optional = true};
+    w->scales = borrow(buffers, scales, &scales_spec);
+    w->steps = borrow(buffers, steps, &steps_spec);
+    w->has_offsets = scales_spec.shape[2] == 2;
+    bool is_known = w->has_offsets ? within(w->bits, 4, 5)
+                    : w->steps     ? w->bits == 6
+                                   : within(w->bits, 4, 5) || w->bits == 8;
+    require(is_known && within(scales_spec.shape[2], 1, 2),
+            "no kernel has this form of quantisation");
+    require(w->inputs % span == 0, "a quantised matrix's inputs must be whole blocks");
+}
+
+Matrix borrow_matrix(Buffers *buffers, PyObject *packed, const char *name, int outputs,
+                     int inputs) {
+    static const char *const types[] = {"bfloat16", "float16",   "float32",
+                                        "int16",    "quantised", NULL};
+    PyObject *dtype, *data, *scales, *steps;
+    if (!require(packed && PyTuple_Check(packed), "a matrix must be a tuple") ||
+        !PyArg_ParseTuple(packed, "OOOO:matrix", &dtype, &data, &scales, &steps))
+        return (Matrix){0};
+
+    Matrix w = {.type = choose(dtype, "dtype", types), .inputs = inputs};
+    int panels = outputs == ANY ? ANY : ceil_div(outputs, PANEL);
+    ArraySpec plain = {
+        name, w.type == F32 ? 'f' : 'H', 3, {PLANES, panels, inputs * PANEL / PLANES}};
+    ArraySpec words = {name, 'I', 3, {ANY, panels, inputs * PANEL / BLOCK}};
+    ArraySpec *spec = w.type == QUANTISED ? &words : &plain;
+    w.data = borrow(buffers, data, spec);
+    require(within(spec->shape[1], 1, 1 << 16), "a matrix must have 1 to 2^16 panels");
+    w.outputs = (int)spec->shape[1] * PANEL;
+    w.bits = (int)words.shape[0];
+    if (w.type == QUANTISED) borrow_scales(buffers, &w, scales, steps, name);
+    if (w.type == I16) w.i16_scales = borrow_vector(buffers, scales, name, w.outputs, false);
+    return w;
 }

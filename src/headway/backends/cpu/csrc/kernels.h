@@ -2,8 +2,8 @@
  *
  * Every sum runs in one order whatever the number of rows, the tiling or the threads, so a row's
  * result depends on that row alone. Sums are float32. The AVX-512 BF16 build also rounds the
- * inputs of a product with bfloat16 weights to bfloat16. A product with int16 weights
- * takes int16 rows, and its sums are exact. One with quantised weights takes 8-bit blocks.
+ * inputs of a matmul with bfloat16 weights to bfloat16. With int16 weights the inputs are int16
+ * too, and the sums are exact. With quantised weights the inputs are blocks of 8-bit values.
  */
 #pragma once
 
@@ -15,11 +15,11 @@
 
 enum {
     STRIP = 16,        /* output columns stored side by side; also the tokens in a KV page */
-    PANEL = 2 * STRIP, /* the output columns of one item of a product */
-    GROUP = 8,         /* inputs in one turn of the inner loop: four pairs */
+    PANEL = 2 * STRIP, /* the output columns of one item of a matmul */
+    GROUP = 8,         /* inputs in one iteration of the inner loop: four pairs */
     PLANES = PANEL / STRIP * GROUP / 2,
-    BLOCK = 32,      /* inputs that share a scale */
-    SPAN = 256,      /* inputs that share one where each block has a step of it */
+    BLOCK = 32, /* inputs that share a scale */
+    SPAN = 256, /* inputs that share a scale, if each block multiplies it by a step of its own */
     BLOCK_ROWS = 32, /* rows whose blocks are stored side by side */
     MAX_HEAD_DIM = 256,
     MAX_TILE_ROWS = 8,
@@ -33,6 +33,7 @@ typedef enum { SILU, GELU_TANH, GELU } Activation;
 static inline int min(int a, int b) { return a < b ? a : b; }
 static inline int max(int a, int b) { return a > b ? a : b; }
 static inline int ceil_div(int a, int b) { return (a + b - 1) / b; }
+static inline int round_up(int a, int b) { return ceil_div(a, b) * b; }
 static inline size_t type_size(Type type) { return type == F32 ? 4 : 2; }
 
 /* Weights as (strip of the panel, pair of the group, panel, group, 2, STRIP). In bfloat16 and int16
@@ -48,16 +49,16 @@ static inline size_t type_size(Type type) { return type == F32 ? 4 : 2; }
 typedef struct {
     const char *data;
     Type type;
-    int outputs;        /* a multiple of PANEL */
-    int inputs;         /* a multiple of GROUP, and if quantised of BLOCK, or with steps of SPAN */
-    const float *units; /* (outputs,) in int16, what 1 stands for in each output's weights */
-    int bits;           /* 4, 5, 6 or 8, if quantised */
+    int outputs; /* a multiple of PANEL */
+    int inputs;  /* a multiple of GROUP, and if quantised of BLOCK, or with steps of SPAN */
+    const float *i16_scales; /* (outputs,) the scale of each output's weights, in int16 */
+    int bits;                /* 4, 5, 6 or 8, if quantised */
     bool has_offsets;
     const half *scales;  /* (panel, block or span, 1 + has_offsets, PANEL) */
     const int8_t *steps; /* (panel, block, 2, PANEL), or NULL */
 } Matrix;
 
-/* Rows of activations. A narrow row holds 16-bit values in its first half. */
+/* Rows of activations. A narrow row holds 16-bit values in the first half of its floats. */
 typedef struct {
     float *data;
     size_t stride; /* in floats */
@@ -66,127 +67,145 @@ typedef struct {
 
 static inline float *row_at(Rows rows, int row) { return rows.data + (size_t)row * rows.stride; }
 
-/* An int16 row is a narrow one. Its last float is what 1 stands for.
+/* An int16 row is narrow, and its last float holds its scale.
  *
- * Both it and each output's int16 weights are scaled to the Euclidean length I16_LENGTH, not by
+ * Each row, and each output's int16 weights, are scaled to the Euclidean length I16_LENGTH, not by
  * their largest value. So by the Cauchy-Schwarz inequality no sum of their products can leave 32
  * bits, and a typical value still has as many digits as in float16. */
 enum { I16_LENGTH = INT16_MAX };
 
-static inline float *unit_at(Rows rows, int row) { return row_at(rows, row + 1) - 1; }
+static inline float *scale_at(Rows rows, int row) { return row_at(rows, row + 1) - 1; }
 
 /* One layer's keys and values: (kv_heads, pages, 2, head_dim * STRIP) in float16. A page's keys
  * are (head_dim, token) and its values (head_dim / STRIP, token, STRIP): both are strips. */
 typedef struct {
     half *data;
     int pages, head_dim;
-} Cache;
+} KVCache;
 
-static inline half *keys_at(Cache cache, int head, int page) {
+static inline half *keys_at(KVCache cache, int head, int page) {
     return cache.data + ((size_t)head * cache.pages + page) * 2 * cache.head_dim * STRIP;
 }
 
-static inline half *values_at(Cache cache, int head, int page) {
+static inline half *values_at(KVCache cache, int head, int page) {
     return keys_at(cache, head, page) + cache.head_dim * STRIP;
 }
 
-/* Where a row belongs. */
+/* Each sequence's KV pages, indexed by position / STRIP. */
 typedef struct {
-    const int32_t *pages; /* its sequence's */
-    int position;
-} Place;
+    const int32_t *data; /* (sequences, width) */
+    int width;
+} PageTable;
 
-/* With y = x W' + bias: out = y, out += y, or out = activation(y). Or out = activation(g) * u,
- * where each panel of y is a strip of g and a strip of u. An item is one panel of one block of
- * rows. */
-typedef struct {
-    Rows out, x;
-    const Matrix *w;
-    enum { STORE, ADD, ACTIVATE, GATE } finish;
-    Activation activation;
-    const float *bias; /* (outputs,), or NULL */
-    int rows, block_rows;
-} Product;
+static inline const int32_t *pages_of(PageTable table, int sequence) {
+    return table.data + (size_t)sequence * (size_t)table.width;
+}
 
-/* out = rms_norm(x) * gain, or out += that. An item is ROWS_PER_ITEM rows. */
+/* The first position that a query at `position` attends to. A window of 0 is no window. */
+static inline int first_visible(int position, int window) {
+    return window ? max(0, position - window + 1) : 0;
+}
+
 typedef struct {
-    Rows out, x;
-    const float *gain; /* (width,) */
-    bool add;
-    int rows;
-    int size, width; /* columns from `size` up to `width` are zero */
+    int sequence, position;
+    int last_position; /* of its sequence's rows in this batch */
+} RowInfo;
+
+typedef struct {
+    enum { NO_NORM, RMS_NORM, LAYER_NORM } kind;
+    const float *gain;
+    const float *bias; /* of a layer norm */
     float eps;
 } Norm;
 
-/* x = layer_norm(x) * gain + bias, and the same into `copy` if that is narrow. An item is
- * ROWS_PER_ITEM rows. */
+/* y = x W' + bias, and then the epilogue. An item is one panel of one block of rows. */
 typedef struct {
-    Rows x, copy;
-    const float *gain, *bias; /* (width,) */
-    int rows, width;
-    float eps;
-} LayerNorm;
+    Rows out, x;
+    const Matrix *w;
+    const float *bias; /* (outputs,), or NULL */
+    enum {
+        STORE,    /* out = y * scale */
+        ADD,      /* out += y * scale */
+        ACTIVATE, /* out = activation(y) */
+        GATE,     /* out = activation(g) * u, where each panel of y is a strip of g and one of u */
+    } epilogue;
+    float scale;
+    Activation activation;
+    int rows, block_rows;
+} Matmul;
 
-/* out = x, in the form that a product with `w` takes. An item is ROWS_PER_ITEM rows. */
+/* out = norm(x), or with `add`, out += norm(x) * scale. An item is ROWS_PER_ITEM rows. */
+typedef struct {
+    Norm norm;
+    Rows out, x; /* may be the same */
+    Rows copy;   /* gets the result too, if it is narrow */
+    bool add;
+    float scale;
+    int rows;
+    int size, width; /* columns from `size` up to `width` are zero; a layer norm has none */
+} NormJob;
+
+/* out = x, in the form that a matmul with `w` takes. An item is ROWS_PER_ITEM rows. */
 typedef struct {
     Rows out, x;
     const Matrix *w;
     int rows;
-} Conversion;
+} ConvertJob;
 
-/* Adds the bias, normalises and rotates queries and keys in place, then caches keys and values.
+/* Normalises and rotates queries and keys in place, then writes keys and values to the cache.
  * An item is ROWS_PER_ITEM rows. */
 typedef struct {
     Rows qkv;
-    Rows rotations; /* (rows, head_dim): the cosines, then the sines. No data for no rotation. */
-    const Place *places;
-    Cache cache;
-    const float *bias, *q_gain, *k_gain; /* each may be NULL */
+    Rows rotations; /* (rows, head_dim): the cosines, then the sines. No data without RoPE. */
+    const RowInfo *row_info;
+    KVCache cache;
+    PageTable pages;
+    Norm q_norm, k_norm; /* RMS norms, or none */
     int rows, heads, kv_heads;
-    float eps;
-} Rotation;
+} RopeJob;
 
 /* Queries that read one KV head together. Query q is head q % group of row q / group. */
 typedef struct {
     int first, count;
 } QueryTile;
 
-/* Attention over the cache, up to the position of each row's place. An item is one tile under one
- * KV head. */
+/* Paged attention. An item is one tile under one KV head. */
 typedef struct {
     Rows out, qkv;
     Rows scores; /* scratch: (threads * MAX_TILE_ROWS, the longest context + PANEL) */
-    const Place *places;
+    const RowInfo *row_info;
     const QueryTile *tiles;
-    Cache cache;
     int num_tiles;
-    int group;  /* query heads for each KV head */
-    int window; /* 0 for none */
+    KVCache cache;
+    PageTable pages;
+    int group;   /* query heads for each KV head */
+    bool causal; /* if not, a row attends up to its sequence's last */
+    int window;  /* 0 for none */
     float scale;
-} Attention;
+} AttentionJob;
 
 typedef struct {
     float temperature, top_k, top_p, min_p, uniform;
-} Draw;
+} Sampling;
 
-/* Draws a token from each row, or -1 if it holds NaN or infinity. An item is one row, which it
- * overwrites. */
+/* Samples a token from each row, or -1 if the row holds NaN or infinity. An item is one row, which
+ * is overwritten. */
 typedef struct {
     int32_t *tokens;
     Rows logits;
-    const Draw *draws;
-    const uint32_t *masks; /* (rows, width / 32) a bit for each id that may be drawn, or NULL */
-    int width;             /* a multiple of PANEL; ids that may not be drawn hold minus infinity */
-} Sample;
+    const Sampling *samplings; /* (rows,) */
+    const uint32_t *masks;     /* (rows, width / 32) a bit for each allowed id, or NULL */
+    int width;                 /* a multiple of PANEL; the padding holds minus infinity */
+} SampleJob;
 
 /* One build of the kernels. */
 typedef struct {
     const char *name;
     bool (*supported)(void);
     int tile_rows;
-    bool narrows;  /* whether products with bfloat16 weights take narrow rows */
-    bool dots_i16; /* whether it has a product with int16 weights */
-    Work *convert, *product, *norm, *layer_norm, *rotate, *attend, *sample;
+    bool narrows;  /* whether matmuls with bfloat16 weights take narrow rows */
+    bool dots_i16; /* whether it has a matmul with int16 weights */
+    Work *convert, *matmul, *norm, *rope_and_cache, *attend, *sample;
 } Kernels;
 
 extern const Kernels portable_kernels;

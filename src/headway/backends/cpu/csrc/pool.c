@@ -24,8 +24,8 @@ struct Pool {
     Work *work;
     const void *job;
     alignas(CACHE_LINE) atomic_int unfinished;
-    alignas(CACHE_LINE)
-        atomic_uint phase; /* counts phases, so that idle threads spin on one line */
+    /* Counts phases, so that idle threads spin on one cache line. */
+    alignas(CACHE_LINE) atomic_uint phase;
     atomic_bool awake;
     bool closing;
     int threads;
@@ -35,8 +35,8 @@ struct Pool {
     Worker workers[];
 };
 
-static void relax(unsigned *spins) {
-    /* A long wait means that the thread we wait for is off its core, and may be queued on ours. */
+static void spin_once(unsigned *spins) {
+    /* A long wait means that the awaited thread is off its core, and may be queued on this one. */
     if (++*spins % SPINS_BEFORE_YIELD == 0) sched_yield();
 #if defined(__x86_64__)
     __builtin_ia32_pause();
@@ -45,7 +45,8 @@ static void relax(unsigned *spins) {
 #endif
 }
 
-/* Takes an item, or returns -1. Others take from the end, so the owner reads memory in order. */
+/* Takes an item, or returns -1. Other threads steal from the end of a share, so that its owner
+ * reads memory in order. */
 static int claim(Worker *from, bool own) {
     uint64_t share = atomic_load(&from->share);
     for (;;) {
@@ -57,7 +58,7 @@ static int claim(Worker *from, bool own) {
     }
 }
 
-static void help(Pool *pool, int thread) {
+static void run_items(Pool *pool, int thread) {
     int done = 0;
     for (int offset = 0; offset < pool->threads; offset++) {
         Worker *from = &pool->workers[(thread + offset) % pool->threads];
@@ -77,7 +78,7 @@ static bool sleep_until_woken(Pool *pool) {
     return open;
 }
 
-static void *serve(void *argument) {
+static void *run_worker(void *argument) {
     Worker *self = argument;
     Pool *pool = self->pool;
     unsigned seen = 0;
@@ -85,12 +86,12 @@ static void *serve(void *argument) {
         for (unsigned spins = 0; atomic_load(&pool->awake);) {
             unsigned phase = atomic_load(&pool->phase);
             if (phase == seen) {
-                relax(&spins);
+                spin_once(&spins);
                 continue;
             }
             seen = phase;
             spins = 0;
-            help(pool, (int)(self - pool->workers));
+            run_items(pool, (int)(self - pool->workers));
         }
     }
     return NULL;
@@ -107,7 +108,7 @@ Pool *pool_create(int threads) {
     for (pool->threads = 1; pool->threads < threads; pool->threads++) {
         Worker *worker = &pool->workers[pool->threads];
         worker->pool = pool;
-        if (pthread_create(&worker->handle, NULL, serve, worker) != 0) {
+        if (pthread_create(&worker->handle, NULL, run_worker, worker) != 0) {
             pool_destroy(pool);
             return NULL;
         }
@@ -136,7 +137,7 @@ void pool_wake(Pool *pool) {
     pthread_cond_broadcast(&pool->woken);
 }
 
-void pool_rest(Pool *pool) { atomic_store(&pool->awake, false); }
+void pool_sleep(Pool *pool) { atomic_store(&pool->awake, false); }
 
 void pool_run(Pool *pool, Work *work, const void *job, int items) {
     if (items <= 1) {
@@ -152,6 +153,6 @@ void pool_run(Pool *pool, Work *work, const void *job, int items) {
         atomic_store_explicit(&pool->workers[t].share, next | end << 32, memory_order_release);
     }
     atomic_fetch_add(&pool->phase, 1);
-    help(pool, 0);
-    for (unsigned spins = 0; atomic_load(&pool->unfinished) > 0;) relax(&spins);
+    run_items(pool, 0);
+    for (unsigned spins = 0; atomic_load(&pool->unfinished) > 0;) spin_once(&spins);
 }

@@ -1,6 +1,6 @@
 /* A small pool of threads that run the phases of a step.
  *
- * A phase is a number of items. Each thread starts on its own contiguous share and then takes
+ * A phase is a number of items. Each thread starts on its own contiguous share and then steals
  * what is left of the others'. The phase ends when its items are done, not when every thread has
  * arrived, so a thread that wakes late or loses its core delays at most the item that it holds.
  */
@@ -15,8 +15,8 @@ typedef void Work(const void *job, int item, int thread);
 Pool *pool_create(int threads);
 void pool_destroy(Pool *pool);
 
-/* The threads spin between pool_wake and pool_rest, and sleep otherwise. */
+/* The threads spin between pool_wake and pool_sleep, and sleep otherwise. */
 void pool_wake(Pool *pool);
-void pool_rest(Pool *pool);
+void pool_sleep(Pool *pool);
 
 void pool_run(Pool *pool, Work *work, const void *job, int items);

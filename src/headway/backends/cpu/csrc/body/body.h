@@ -2,11 +2,11 @@
  *
  *   LANES                     floats in a vector, before including vector.h
  *   TILE_ROWS, TILE_STRIPS    the tile whose sums fill the registers
- *   ROWS_AT_ONCE              the same with quantised weights, for a whole panel
+ *   ROWS_AT_ONCE              the rows of such a tile with quantised weights, a whole panel wide
  *   NARROWS                   whether store_bf16 and dot_bf16 exist
  *   DOTS_I16                  whether store_i16 and dot_i16 exist
- *   DOTS_QUADS                whether dot_quad exists, or else the three for pairs
- *   multiply_add, larger, smaller, load_i8, load_f16, store_f16
+ *   DOTS_QUADS                whether dot_quad exists, or else multiply_pair, dot_pair and
+ * widen_pairs multiply_add, larger, smaller, load_i8, load_f16, store_f16
  *
  * dot_quad adds, in each 32-bit lane, the products of four unsigned weights with four signed
  * inputs. multiply_pair sums two such products in each 16-bit lane, dot_pair adds that, and
@@ -21,12 +21,12 @@
 #include "tile.h"
 
 #include "attention.h"
-#include "product.h"
+#include "matmul.h"
 #include "rowwise.h"
 #include "sample.h"
 
 _Static_assert(TILE_ROWS <= MAX_TILE_ROWS, "attention's scratch holds MAX_TILE_ROWS rows");
 
 #define KERNELS(name, supported)                                                                   \
-    {name,    supported, TILE_ROWS,  NARROWS, DOTS_I16, convert,                                   \
-     product, norm,      layer_norm, rotate,  attend,   sample}
+    {name,   supported, TILE_ROWS,      NARROWS, DOTS_I16, convert,                                \
+     matmul, norm,      rope_and_cache, attend,  sample}

@@ -34,7 +34,7 @@ INLINE vec activate(Activation activation, vec x) {
     return x / (1.0f + exponential(-u));
 }
 
-/* Writes the input of a later product, in the form that the product takes. */
+/* Writes the input of a later matmul, in the form that the matmul takes. */
 INLINE void put(Rows rows, int row, int column, vec v) {
 #if NARROWS
     if (rows.narrow) {

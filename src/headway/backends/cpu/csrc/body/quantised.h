@@ -1,4 +1,4 @@
-/* The product with quantised weights, whose inputs are rounded to blocks of 8-bit values.
+/* The matmul with quantised weights, whose inputs are rounded to blocks of 8-bit values.
  *
  * A block of a panel's weights is unpacked once and then serves every row of a tile, so the rows'
  * sums are in memory. Within a block, sums are exact integers.
@@ -11,10 +11,10 @@ enum {
     MAX_DIGITS = DOTS_QUADS ? 1 : 2,
 };
 
-/* BLOCK inputs. */
+/* BLOCK inputs, quantised. */
 typedef struct {
     int8_t values[MAX_DIGITS][BLOCK];
-    float unit, sum;       /* what 1 stands for, and the sum of the values */
+    float scale, sum;
     int32_t minus_sums[2]; /* of all the values, and of the first half */
 } Block;
 
@@ -25,13 +25,13 @@ INLINE Block *blocks_at(Rows rows, int row) {
     return (Block *)row_at(rows, row - row % BLOCK_ROWS) + row % BLOCK_ROWS;
 }
 
-/* Without DOTS_QUADS, products are first summed in 16 bits, which two of whole bytes would leave.
- * So for 8-bit weights, each input is split into a low and a high digit of base 16, both from -8
- * to 8. A whole block's sum for one digit then fits. */
+/* Without DOTS_QUADS, products are first summed in 16 bits, and two products of full bytes could
+ * overflow that. So for 8-bit weights, each input is split into a low and a high digit of base 16,
+ * both from -8 to 8. A whole block's sum for one digit then fits. */
 INLINE int digits_for(int bits) { return bits == 8 ? MAX_DIGITS : 1; }
 
-static void round_block(Block *restrict out, const float *restrict x, int digits) {
-    /* Magnitudes have the order of their bits, and NaN is above them all. */
+static void quantise_block(Block *restrict out, const float *restrict x, int digits) {
+    /* Magnitudes are ordered as their bits are, and NaN is above them all. */
     int32_t bits[BLOCK], top = 0;
     for (int i = 0; i < BLOCK; i++) {
         int32_t word;
@@ -40,12 +40,12 @@ static void round_block(Block *restrict out, const float *restrict x, int digits
     }
     float largest;
     memcpy(&largest, &top, sizeof largest);
-    float scale = largest > 1e-30f ? INT8_MAX / largest : 0;
+    float inverse = largest > 1e-30f ? INT8_MAX / largest : 0;
 
-    /* Adding this leaves the nearest integer in the low bits. */
+    /* Adding 1.5 * 2^23 leaves the nearest integer in the low bits. */
     for (int i = 0; i < BLOCK; i += LANES)
-        store(bits + i, multiply_add(load(x + i), splat(scale), splat(0x1.8p23f)));
-    int32_t sums = 0; /* of the first half, and 16 bits up of the second */
+        store(bits + i, multiply_add(load(x + i), splat(inverse), splat(0x1.8p23f)));
+    int32_t sums = 0; /* the first half's in the low 16 bits, the second half's above */
     for (int i = 0; i < BLOCK; i++) {
         int32_t value = (int8_t)bits[i], high = digits > 1 ? (value + 8) >> 4 : 0;
         out->values[MAX_DIGITS - 1][i] = (int8_t)high;
@@ -53,7 +53,7 @@ static void round_block(Block *restrict out, const float *restrict x, int digits
         sums += i < BLOCK / 2 ? value : value * 0x10000;
     }
     int32_t first = (int16_t)sums, second = (sums - first) / 0x10000;
-    out->unit = largest / INT8_MAX; /* which carries NaN on, as no integer can */
+    out->scale = largest / INT8_MAX; /* integers cannot hold NaN, so the scale passes it on */
     out->sum = (float)(first + second);
     out->minus_sums[0] = -first - second;
     out->minus_sums[1] = -first;
@@ -121,7 +121,7 @@ INLINE void add_quads(ivec sums[][PANEL_VECS], int rows, int bits, const Unpacke
                 sums[r][j] = dot_quad(w->quads[q][j], quad_at(x + r, 0, q), sums[r][j]);
 #else
     const int digits = digits_for(bits);
-    const int run = bits == 8 ? QUADS : 128 >> bits; /* as many as cannot leave 16 bits */
+    const int run = bits == 8 ? QUADS : 128 >> bits; /* the most that cannot overflow */
     UNROLLED_FOR (int start = first; start < first + count; start += run) {
         svec pairs[ROWS_AT_ONCE * MAX_DIGITS][PANEL_VECS]; /* for each digit of each row */
         UNROLLED_FOR (int q = start; q < start + run; q++)
@@ -160,7 +160,7 @@ INLINE void add_block(float out[][PANEL], int rows, int bits, bool has_offsets, 
         UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++) {
             if (has_offsets) y[r][j] = multiply_add(splat(x[r].sum), w->seconds[j], y[r][j]);
             float *total = &out[r][j * LANES];
-            store(total, multiply_add(y[r][j], splat(x[r].unit), load(total)));
+            store(total, multiply_add(y[r][j], splat(x[r].scale), load(total)));
         }
 }
 
@@ -184,7 +184,7 @@ INLINE void multiply_blocks(float out[restrict][PANEL], int bits, bool has_offse
 /* One panel of x W', for up to BLOCK_ROWS rows. */
 __attribute__((noinline)) static void multiply_quantised(float out[][PANEL], const Matrix *w,
                                                          int panel, const Block *x, int rows) {
-    if (w->bits == 8 && rows == 1) { /* told so, the compiler does not copy the block */
+    if (w->bits == 8 && rows == 1) { /* with constant rows, the block stays in registers */
         multiply_blocks(out, 8, false, w, panel, x, 1);
         return;
     }

@@ -1,58 +1,57 @@
-/* The kernels that go row by row: norms, conversions, and the rotation that fills the KV cache. */
+/* The kernels that go row by row: norms, conversions, and RoPE, which also fills the KV cache. */
 #pragma once
 
-static float inverse_rms(const float *x, int width, int size, float eps) {
+/* 1 / sqrt(eps + the sum of (x - mean)^2 over `width` columns / size) */
+INLINE float inverse_rms(const float *x, float mean, int width, int size, float eps) {
     vec squares = splat(0);
-    for (int c = 0; c < width; c += LANES)
-        squares = multiply_add(load(x + c), load(x + c), squares);
+    for (int c = 0; c < width; c += LANES) {
+        vec centred = load(x + c) - mean;
+        squares = multiply_add(centred, centred, squares);
+    }
     return 1.0f / sqrtf(lane_sum(squares) / (float)size + eps);
+}
+
+INLINE void norm_row(const NormJob *job, int row, bool is_layer_norm) {
+    const float *x = row_at(job->x, row);
+    float mean = 0;
+    if (is_layer_norm) {
+        vec total = splat(0);
+        for (int c = 0; c < job->width; c += LANES) total += load(x + c);
+        mean = lane_sum(total) / (float)job->size;
+    }
+    float inverse = inverse_rms(x, mean, job->width, job->size, job->norm.eps);
+    for (int c = 0; c < job->width; c += LANES) {
+        vec v = (load(x + c) - mean) * inverse, gain = load(job->norm.gain + c);
+        v = is_layer_norm ? multiply_add(v, gain, load(job->norm.bias + c)) : v * gain;
+        if (job->add) v = load(row_at(job->out, row) + c) + v * job->scale;
+        put(job->out, row, c, v);
+        if (NARROWS && job->copy.narrow) put(job->copy, row, c, v);
+    }
 }
 
 static void norm(const void *argument, int item, int thread) {
     (void)thread;
-    const Norm job = *(const Norm *)argument;
+    const NormJob job = *(const NormJob *)argument;
     for (int row = item * ROWS_PER_ITEM; row < min((item + 1) * ROWS_PER_ITEM, job.rows); row++) {
-        const float *x = row_at(job.x, row);
-        float scale = inverse_rms(x, job.width, job.size, job.eps);
-        for (int c = 0; c < job.width; c += LANES) {
-            vec v = load(x + c) * scale * load(job.gain + c);
-            put(job.out, row, c, job.add ? load(row_at(job.out, row) + c) + v : v);
-        }
+        if (job.norm.kind == LAYER_NORM) norm_row(&job, row, true);
+        else norm_row(&job, row, false);
     }
 }
 
-static void layer_norm(const void *argument, int item, int thread) {
-    (void)thread;
-    const LayerNorm job = *(const LayerNorm *)argument;
-    for (int row = item * ROWS_PER_ITEM; row < min((item + 1) * ROWS_PER_ITEM, job.rows); row++) {
-        float *x = row_at(job.x, row);
-        vec total = splat(0);
-        for (int c = 0; c < job.width; c += LANES) total += load(x + c);
-        float mean = lane_sum(total) / (float)job.width;
-        for (int c = 0; c < job.width; c += LANES) store(x + c, load(x + c) - mean);
-        float scale = inverse_rms(x, job.width, job.width, job.eps);
-        for (int c = 0; c < job.width; c += LANES) {
-            vec v = multiply_add(load(x + c) * scale, load(job.gain + c), load(job.bias + c));
-            store(x + c, v);
-            if (job.copy.narrow) put(job.copy, row, c, v);
-        }
-    }
-}
-
-static void convert_row(const Conversion *job, int row) {
+static void convert_row(const ConvertJob *job, int row) {
     const float *x = row_at(job->x, row);
     int width = job->w->inputs;
     if (job->w->type == QUANTISED) {
         Block *block = blocks_at(job->out, row);
         for (int c = 0; c < width; c += BLOCK, block += BLOCK_ROWS)
-            round_block(block, x + c, digits_for(job->w->bits));
+            quantise_block(block, x + c, digits_for(job->w->bits));
         return;
     }
 #if DOTS_I16
-    float scale = I16_LENGTH * inverse_rms(x, width, 1, 1e-30f);
+    float inverse = I16_LENGTH * inverse_rms(x, 0, width, 1, 1e-30f);
     for (int c = 0; c < width; c += LANES)
-        store_i16((half *)row_at(job->out, row) + c, load(x + c) * scale);
-    *unit_at(job->out, row) = 1.0f / scale; /* which carries NaN on, as no integer can */
+        store_i16((half *)row_at(job->out, row) + c, load(x + c) * inverse);
+    *scale_at(job->out, row) = 1.0f / inverse; /* integers cannot hold NaN, so this passes it on */
 #else
     for (int c = 0; c < width; c += LANES) put(job->out, row, c, load(x + c));
 #endif
@@ -60,17 +59,17 @@ static void convert_row(const Conversion *job, int row) {
 
 static void convert(const void *argument, int item, int thread) {
     (void)thread;
-    const Conversion job = *(const Conversion *)argument;
+    const ConvertJob job = *(const ConvertJob *)argument;
     for (int row = item * ROWS_PER_ITEM; row < min((item + 1) * ROWS_PER_ITEM, job.rows); row++)
         convert_row(&job, row);
 }
 
-static void rotate_head(float *restrict x, const float *restrict rotation, const float *gain,
-                        int head_dim, float eps) {
-    if (gain) {
-        float scale = inverse_rms(x, head_dim, head_dim, eps);
+static void rotate_head(float *restrict x, const float *restrict rotation, Norm norm,
+                        int head_dim) {
+    if (norm.kind == RMS_NORM) {
+        float inverse = inverse_rms(x, 0, head_dim, head_dim, norm.eps);
         for (int d = 0; d < head_dim; d += LANES)
-            store(x + d, load(x + d) * scale * load(gain + d));
+            store(x + d, load(x + d) * inverse * load(norm.gain + d));
     }
     int pairs = rotation ? head_dim / 2 : 0;
     for (int d = 0; d < pairs; d++) {
@@ -80,12 +79,15 @@ static void rotate_head(float *restrict x, const float *restrict rotation, const
     }
 }
 
+/* Clamps NaN too. Attention multiplies the values that a row may not see by zero, so NaN from a
+ * later row, such as a draft that will be rejected, would otherwise reach the rows before it. */
 INLINE void store_clamped_f16(half *to, vec v) {
-    store_f16(to, larger(smaller(v, splat(65504.0f)), splat(-65504.0f)));
+    const vec top = splat(65504.0f);
+    store_f16(to, larger(choose(v < top, v, top), -top));
 }
 
-static void cache_head(Cache cache, int head, Place place, const float *key, const float *value) {
-    int page = place.pages[place.position / STRIP], slot = place.position % STRIP;
+static void cache_head(KVCache cache, int head, int page, int slot, const float *key,
+                       const float *value) {
     half *keys = keys_at(cache, head, page), *values = values_at(cache, head, page);
     for (int d = 0; d < cache.head_dim; d += LANES) {
         half lanes[LANES];
@@ -95,22 +97,22 @@ static void cache_head(Cache cache, int head, Place place, const float *key, con
     }
 }
 
-static void rotate(const void *argument, int item, int thread) {
+static void rope_and_cache(const void *argument, int item, int thread) {
     (void)thread;
-    const Rotation job = *(const Rotation *)argument;
+    const RopeJob job = *(const RopeJob *)argument;
     int head_dim = job.cache.head_dim;
     for (int row = item * ROWS_PER_ITEM; row < min((item + 1) * ROWS_PER_ITEM, job.rows); row++) {
         float *q = row_at(job.qkv, row), *k = q + job.heads * head_dim;
         const float *v = k + job.kv_heads * head_dim;
         const float *rotation = job.rotations.data ? row_at(job.rotations, row) : NULL;
-        if (job.bias)
-            for (int c = 0; c < (job.heads + 2 * job.kv_heads) * head_dim; c += LANES)
-                store(q + c, load(q + c) + load(job.bias + c));
+        RowInfo info = job.row_info[row];
+        int page = pages_of(job.pages, info.sequence)[info.position / STRIP];
         for (int h = 0; h < job.heads; h++)
-            rotate_head(q + h * head_dim, rotation, job.q_gain, head_dim, job.eps);
+            rotate_head(q + h * head_dim, rotation, job.q_norm, head_dim);
         for (int h = 0; h < job.kv_heads; h++) {
-            rotate_head(k + h * head_dim, rotation, job.k_gain, head_dim, job.eps);
-            cache_head(job.cache, h, job.places[row], k + h * head_dim, v + h * head_dim);
+            rotate_head(k + h * head_dim, rotation, job.k_norm, head_dim);
+            cache_head(job.cache, h, page, info.position % STRIP, k + h * head_dim,
+                       v + h * head_dim);
         }
     }
 }

@@ -1,4 +1,4 @@
-/* The one inner loop, shared by the matrix product and attention: a few rows times a few strips.
+/* The one inner loop, shared by the matmul and attention: a few rows times a few strips.
  *
  * Callers pass `rows`, `strips` and `type` as constants, so the loops over them unroll and the
  * sums stay in registers.
@@ -13,9 +13,9 @@ typedef struct {
 typedef struct {
     const char *at[PANEL / STRIP]; /* each strip's first pair */
     size_t pair_stride, group_stride;
-    /* The loop also fetches what lies `ahead` bytes past each pair, and adds `gain` to that
-     * distance with each group. */
-    ptrdiff_t ahead, gain;
+    /* The loop also prefetches what lies `ahead` bytes past each pair, and adds `ahead_step` to
+     * that distance with each group. */
+    ptrdiff_t ahead, ahead_step;
 } Strips;
 
 INLINE size_t pair_bytes(Type type) { return 2 * STRIP * type_size(type); }
@@ -96,7 +96,7 @@ INLINE void accumulate(Sums *sums, int rows, int strips, Type type, const float 
             add_pair(sums, rows, strips, type, x, k + 2 * pair, &w, offset);
         }
         UNROLLED_FOR (int s = 0; s < strips; s++) w.at[s] += w.group_stride;
-        w.ahead += w.gain;
+        w.ahead += w.ahead_step;
     }
     for (size_t offset = 0; type == F16 && k < depth; k++, offset += STRIP * sizeof(half))
         add_input(sums, rows, strips, type, x, k, &w, offset, 0);

@@ -16,8 +16,7 @@ BEGIN_TARGET("avx2,fma,f16c")
 #define DOTS_QUADS 0
 #include "../body/vector.h"
 
-/* The tile needs all 16 registers. Left to choose a form, the compiler moves the sums and spills.
- */
+/* The tile needs all 16 registers. With an intrinsic, the compiler moves the sums and spills. */
 INLINE vec multiply_add(vec a, vec b, vec c) {
     __asm__("vfmadd231ps %2, %1, %0" : "+x"(c) : "x"(a), "x"(b));
     return c;

@@ -1,11 +1,11 @@
-/* The matrix product. */
+/* Matrix multiplication, over weights in the layout that kernels.h defines. */
 #pragma once
 
-enum { FETCH_DISTANCE = 256 }; /* in bytes */
+enum { PREFETCH_DISTANCE = 256 }; /* in bytes */
 
 INLINE void multiply_tile(int rows, Type type, float out[][PANEL], Rows x, int first, Strips w,
                           int depth) {
-    /* Few rows leave registers for the whole panel, and need it to hide the latency of a sum. */
+    /* With few rows the whole panel fits in registers, and hides the latency of each sum. */
     const int strips = rows * 2 <= TILE_ROWS * TILE_STRIPS ? 2 : 1;
     const float *inputs[TILE_ROWS];
     UNROLLED_FOR (int r = 0; r < rows; r++) inputs[r] = row_at(x, first + r);
@@ -22,88 +22,90 @@ INLINE void multiply_tile(int rows, Type type, float out[][PANEL], Rows x, int f
 }
 
 /* Out of line, so that nothing else competes with the inner loops for registers. */
-__attribute__((noinline)) static void multiply(float out[][PANEL], const Product *job, int first,
+__attribute__((noinline)) static void multiply(float out[][PANEL], const Matmul *job, int first,
                                                int rows, const Strips *w) {
     UNROLLED_FOR (Type type = BF16; type <= (DOTS_I16 ? I16 : F32); type++)
         if (type == job->w->type)
             WITH_CONSTANT_ROWS(rows, multiply_tile, type, out, job->x, first, *w, job->w->inputs);
 }
 
-/* LANES columns of x W' + bias, from the sums of those from `column` on. */
-INLINE vec total(const Product *job, int row, int column, const float *sums) {
+/* LANES columns of x W' + bias, starting at `column`, from their raw sums. */
+INLINE vec linear_output(const Matmul *job, int row, int column, const float *sums) {
     vec y = load(sums);
     if (DOTS_I16 && job->w->type == I16)
-        y = __builtin_convertvector((ivec)y, vec) * *unit_at(job->x, row) *
-            load(job->w->units + column);
+        y = __builtin_convertvector((ivec)y, vec) * *scale_at(job->x, row) *
+            load(job->w->i16_scales + column);
     return job->bias ? y + load(job->bias + column) : y;
 }
 
-INLINE void finish_row(const Product *job, int row, int panel, const float sums[PANEL]) {
+/* Applies the epilogue to one row of one panel. */
+INLINE void write_row(const Matmul *job, int row, int panel, const float sums[PANEL]) {
     vec y[PANEL_VECS];
     UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++)
-        y[j] = total(job, row, panel * PANEL + j * LANES, sums + j * LANES);
-    if (job->finish == GATE) {
+        y[j] = linear_output(job, row, panel * PANEL + j * LANES, sums + j * LANES);
+    if (job->epilogue == GATE) {
         UNROLLED_FOR (int j = 0; j < STRIP_VECS; j++) {
             vec gate = activate(job->activation, y[j]);
             put(job->out, row, panel * STRIP + j * LANES, gate * y[STRIP_VECS + j]);
         }
-    } else if (job->finish == ACTIVATE) {
+    } else if (job->epilogue == ACTIVATE) {
         UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++) y[j] = activate(job->activation, y[j]);
         UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++)
             put(job->out, row, panel * PANEL + j * LANES, y[j]);
     } else {
         float *out = row_at(job->out, row) + panel * PANEL;
-        bool adds = job->finish == ADD;
+        bool adds = job->epilogue == ADD;
+        UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++) y[j] *= job->scale;
         UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++)
             store(out + j * LANES, adds ? load(out + j * LANES) + y[j] : y[j]);
     }
 }
 
 /* A tile's outputs lie a row apart, which no prefetcher follows. */
-INLINE void fetch_outputs(const Product *job, int first, int rows, int panel) {
-    if (job->finish == GATE || job->out.narrow) return;
+INLINE void prefetch_outputs(const Matmul *job, int first, int rows, int panel) {
+    if (job->epilogue == GATE || job->out.narrow) return;
     for (int r = 0; r < rows; r++)
         UNROLLED_FOR (int c = 0; c < PANEL; c += STRIP)
             __builtin_prefetch(row_at(job->out, first + r) + panel * PANEL + c, 1);
 }
 
-static void quantised_item(const Product *job, int panel, int row, int end) {
+static void quantised_item(const Matmul *job, int panel, int row, int end) {
     while (row < end) {
         int rows = min(end - row, BLOCK_ROWS);
         _Alignas(64) float sums[BLOCK_ROWS][PANEL];
-        fetch_outputs(job, row, rows, panel);
+        prefetch_outputs(job, row, rows, panel);
         multiply_quantised(sums, job->w, panel, blocks_at(job->x, row), rows);
-        for (int r = 0; r < rows; r++) finish_row(job, row++, panel, sums[r]);
+        for (int r = 0; r < rows; r++) write_row(job, row++, panel, sums[r]);
     }
 }
 
-static void plain_item(const Product *job, int panel, int row, int end) {
+static void plain_item(const Matmul *job, int panel, int row, int end) {
     int tiles = ceil_div(end - row, TILE_ROWS);
 
     ptrdiff_t pair = (ptrdiff_t)pair_bytes(job->w->type), groups = job->w->inputs / GROUP;
     ptrdiff_t run = groups * pair, plane = job->w->outputs / PANEL * run;
     const char *first = job->w->data + panel * run;
-    /* Only the first tile finds its weights in memory. So that memory stays busy while the rest
-     * compute, several tiles share the fetching of the next panel, each at a part of the pace. */
+    /* Only the first tile reads this panel from memory; the rest find it in the cache. To keep
+     * memory busy meanwhile, each tile prefetches an equal part of the next panel. */
     ptrdiff_t pace = ceil_div((int)pair, tiles);
     Strips w = {
         .at = {first, first + plane * (GROUP / 2)},
         .pair_stride = (size_t)plane,
-        .ahead = tiles == 1 ? FETCH_DISTANCE : run,
-        .gain = pace - pair,
+        .ahead = tiles == 1 ? PREFETCH_DISTANCE : run,
+        .ahead_step = pace - pair,
     };
     for (; tiles > 0; tiles--, w.ahead += groups * pace) {
         int rows = ceil_div(end - row, tiles);
         _Alignas(64) float sums[TILE_ROWS][PANEL];
-        fetch_outputs(job, row, rows, panel);
+        prefetch_outputs(job, row, rows, panel);
         multiply(sums, job, row, rows, &w);
-        for (int r = 0; r < rows; r++) finish_row(job, row++, panel, sums[r]);
+        for (int r = 0; r < rows; r++) write_row(job, row++, panel, sums[r]);
     }
 }
 
-static void product(const void *argument, int item, int thread) {
+static void matmul(const void *argument, int item, int thread) {
     (void)thread;
-    const Product *job = argument;
+    const Matmul *job = argument;
     int panels = job->w->outputs / PANEL, row = item / panels * job->block_rows;
     int end = min(row + job->block_rows, job->rows);
     (job->w->type == QUANTISED ? quantised_item : plain_item)(job, item % panels, row, end);

@@ -1,0 +1,205 @@
+"""A `ModelSpec` and its weights, packed and handed to the C block loop."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, assert_never
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headway.backends.cpu._kernels import PANEL, STRIP, Transformer
+from headway.backends.cpu.packing import PackedMatrix, Packer, pack_by_output, padded, round_up
+from headway.backends.interface import Activations, ForwardBatch, Indices, Pause
+from headway.checkpoints.quantised import Quantised, Stored, floats, stack
+from headway.checkpoints.weights import Weights
+from headway.models.spec import (
+    Attention,
+    Dense,
+    LayerNorm,
+    LayerSpec,
+    ModelSpec,
+    Norm,
+    Rope,
+    SlidingAttention,
+)
+
+Tensors = Mapping[str, Any]
+Fields = dict[str, Any]
+"""A block's sizes and packed weights, as `csrc/module.c` reads them."""
+
+
+def describe(variant: str, threads: int, *, int8: bool) -> str:
+    return f"{threads} {'core' if threads == 1 else 'cores'}, {variant}" + ", int8" * int8
+
+
+class CpuModel:
+    """A decoder, one stage of a decoder, or an encoder, on the C kernels.
+
+    `caches` has each layer's KV pages. `dtype` is a type to convert the layers' matrices to.
+    """
+
+    def __init__(
+        self,
+        spec: ModelSpec,
+        weights: Weights,
+        caches: Sequence[NDArray[np.uint16]],
+        *,
+        variant: str,
+        threads: int,
+        max_rows: int,
+        max_context: int,
+        dtype: str | None = None,
+    ) -> None:
+        self.spec = spec
+        self.width = round_up(spec.hidden_size, PANEL)
+        """Of the residual stream, which the kernels need padded to whole panels."""
+        self._packer, self._dtype = Packer(), dtype
+        self._frequencies: dict[Rope, NDArray[np.float32]] = {}
+        head, embedding_norm = self._load_tables(weights)
+        self.kernels = Transformer(
+            variant,
+            threads=threads,
+            max_rows=max_rows,
+            max_context=max_context,
+            hidden_size=spec.hidden_size,
+            embedding_norm=embedding_norm,
+            layers=tuple(
+                self._pack_layer(layer, weights.layer(index), caches[index])
+                for index, layer in enumerate(spec.layers)
+            ),
+            head=head,
+        )
+
+    def embed(
+        self,
+        out: Activations,
+        tokens: Indices,
+        segments: Indices | None = None,
+        positions: NDArray[np.intp] | None = None,
+    ) -> None:
+        """Writes the first layer's input. The kernels apply the embedding's norm."""
+        assert self.spec.embedding
+        table = self._tokens
+        out[:] = table.rows(tokens) if isinstance(table, PackedMatrix) else table[tokens]
+        if self.spec.embedding.scale != 1:
+            out *= self.spec.embedding.scale
+        if self.spec.embedding.segments:
+            out += self._tables["segments.weight"][segments]
+        if self.spec.embedding.positions:
+            out += self._tables["positions.weight"][positions]
+
+    def run(
+        self,
+        hidden: Activations,
+        batch: ForwardBatch,
+        output_rows: Indices | None,
+        layers: range,
+        pause: Pause | None,
+    ) -> int:
+        """Runs `layers` on `hidden` in place, and returns the first that has not run.
+
+        Unless `output_rows` is None, the last layer keeps only those rows, at the front.
+        """
+        return self.kernels.run(
+            hidden,
+            batch.starts,
+            batch.counts,
+            batch.pages,
+            batch.window_pages,
+            output_rows,
+            layers.start,
+            layers.stop,
+            pause.word if pause else None,
+            pause.below if pause else 0,
+        )
+
+    def _load_tables(self, weights: Weights) -> tuple[Fields | None, Fields | None]:
+        """Keeps the embedding's tables, and returns the head and the embedding's norm."""
+        spec, head, norm = self.spec, None, None
+        if spec.head and (table := weights.head()) is not None:
+            head, table = self._packer.matrix(self.width, table), None  # frees it before the next
+        if spec.embedding:
+            tensors = weights.embedding()
+            table, is_tied = tensors.pop("tokens.weight"), spec.head and not head
+            self._tokens: PackedMatrix | NDArray[Any]
+            if is_tied or isinstance(table, Quantised):
+                self._tokens = self._packer.matrix(self.width, table)
+                head = head or self._tokens
+            else:  # rows are quickest to look up as they are stored
+                self._tokens = padded(table, len(table), self.width)
+            self._tables = {name: floats(tensor) for name, tensor in tensors.items()}
+            norm = _pack_norm(spec.embedding.norm, tensors, "norm.", self.width)
+        if not spec.head:
+            return None, norm
+        final_norm = _pack_norm(spec.final_norm, weights.final_norm(), "", self.width)
+        return {"norm": final_norm, "weight": head, "bias": None, "scale": spec.head.scale}, norm
+
+    def _pack_layer(self, layer: LayerSpec, tensors: Tensors, cache: NDArray[np.uint16]) -> Fields:
+        match layer.mixer:
+            case Attention():
+                mixer = self._pack_attention(layer.mixer, tensors) | {"cache": cache}
+            case _:
+                assert_never(layer.mixer)
+        match layer.ffn:
+            case Dense():
+                ffn = self._pack_dense(layer.ffn, tensors)
+            case _:
+                assert_never(layer.ffn)
+        branches = {"mixer": mixer, "ffn": ffn}
+        norms = {"before": layer.before, "after": layer.after, "after_sum": layer.after_sum}
+        for name, fields in branches.items():
+            fields["residual_scale"] = layer.residual_scale
+            for place, norm in norms.items():
+                fields[place] = _pack_norm(norm, tensors, f"{name}.{place}.", self.width)
+        return branches
+
+    def _pack_attention(self, attention: Attention, tensors: Tensors) -> Fields:
+        qkv = stack([tensors[f"mixer.{name}.weight"] for name in "qkv"])
+        biases: list[Any] = [tensors.get(f"mixer.{name}.bias") for name in "qkv"]
+        if attention.qkv_bias and len(qkv) == 1:
+            biases = [np.concatenate(biases)]
+        if rope := attention.rope:  # layers that share the array also share its sines and cosines
+            self._frequencies.setdefault(rope, np.array(rope.frequencies, np.float32))
+        return {
+            "kind": "attention",
+            "heads": attention.heads,
+            "kv_heads": attention.kv_heads,
+            "head_dim": attention.head_dim,
+            "scale": attention.scale,
+            "causal": attention.causal,
+            "window": attention.window if isinstance(attention, SlidingAttention) else 0,
+            "frequencies": rope and self._frequencies[rope],
+            "qkv": tuple(self._linear(self.width, each) for each in zip(qkv, biases, strict=False)),
+            "q_norm": _pack_norm(attention.qk_norm, tensors, "mixer.q_norm.", attention.head_dim),
+            "k_norm": _pack_norm(attention.qk_norm, tensors, "mixer.k_norm.", attention.head_dim),
+            "o": self._linear(attention.heads * attention.head_dim, _pair(tensors, "mixer.o")),
+        }
+
+    def _pack_dense(self, dense: Dense, tensors: Tensors) -> Fields:
+        ups = ["ffn.gate", "ffn.up"] if dense.gated else ["ffn.up"]
+        size = round_up(dense.intermediate_size, STRIP)
+        return {
+            "kind": "dense",
+            "intermediate_size": dense.intermediate_size,
+            "activation": dense.activation,
+            "gated": dense.gated,
+            "up": self._linear(self.width, *(_pair(tensors, name) for name in ups)),
+            "down": self._linear(size, _pair(tensors, "ffn.down")),
+        }
+
+    def _linear(self, inputs: int, *parts: tuple[Stored, Any]) -> Fields:
+        """Each part is a matrix, and its bias or None. Two parts are interleaved."""
+        matrices, biases = zip(*parts, strict=True)
+        weight = self._packer.matrix(inputs, *matrices, dtype=self._dtype)
+        return {"weight": weight, "bias": None if biases[0] is None else pack_by_output(*biases)}
+
+
+def _pair(tensors: Tensors, name: str) -> tuple[Stored, Any]:
+    return tensors[f"{name}.weight"], tensors.get(f"{name}.bias")
+
+
+def _pack_norm(norm: Norm | None, tensors: Tensors, prefix: str, width: int) -> Fields | None:
+    if norm is None:
+        return None
+    vectors = {name: tensors[prefix + name] for name in norm.tensors(width)}
+    fields = {name: np.pad(vector, (0, width - len(vector))) for name, vector in vectors.items()}
+    return {"kind": "layer" if isinstance(norm, LayerNorm) else "rms", "eps": norm.eps, **fields}
