@@ -191,7 +191,11 @@ def _follow_donations(callback: Callable[[float], object], urgency: Urgency) -> 
     scope = current_scope.get()
     assert scope, "a model is called only as a replica"
     scope.when_donated = callback
-    return replace(urgency, priority=scope.lifted) if scope.lifted < urgency.priority else urgency
+    return (
+        replace(urgency, priority=scope.donated_priority)
+        if scope.donated_priority < urgency.priority
+        else urgency
+    )
 
 
 def _merged(body: Json | None, fields: Json) -> Json:

@@ -77,7 +77,7 @@ class Route(Protocol):
     def withdraw(self, call: RoutedCall) -> None:
         """A call that the route has or expects was cancelled, has expired, or lost an input."""
 
-    def lift(self, call: RoutedCall) -> None:
+    def reprioritize(self, call: RoutedCall) -> None:
         """A call that the route has was given a better priority."""
 
     def ended(self, call: RoutedCall) -> None:

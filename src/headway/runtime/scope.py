@@ -31,7 +31,7 @@ class PendingIds(list[int]):
 class TaskScope:
     """The state of one running task or actor call. Most use none of it, so it is made lazily."""
 
-    lifted: float = inf
+    donated_priority: float = inf
     """The best priority that has been donated to the work since it started."""
     when_donated: Callable[[float], object] | None = None
     """Set by work that has a queue of its own. It runs on any thread, and must not block."""

@@ -171,7 +171,7 @@ class Router:
             self.backlog.dropped(call, "cancelled" if call.cancelled else "expired")
         call.ticket = None
 
-    def lift(self, call: RoutedCall) -> None:
+    def reprioritize(self, call: RoutedCall) -> None:
         self._balancer.remove(call.ticket, time.monotonic())
         call.ticket.urgency = call.urgency
         self._enter(call.ticket)
@@ -202,7 +202,7 @@ class Router:
             died = f"a replica of {self._key.deployment} died during the call"
             self._reject(ticket, ReplicaDiedError(died))
         else:
-            self.lift(call)
+            self.reprioritize(call)
 
     def _enter(self, ticket: PendingCall) -> None:
         target = self._target

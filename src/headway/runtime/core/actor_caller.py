@@ -265,7 +265,7 @@ class ActorCaller:
             return channel.donate(call, priority)
         call.urgency = replace(call.urgency, priority=priority, is_set=True)
         if call.route and call.offered:
-            call.route.lift(call)
+            call.route.reprioritize(call)
         return call.inputs
 
     def fail_all(self, error: SerializedError) -> None:

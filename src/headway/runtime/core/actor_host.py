@@ -98,7 +98,7 @@ class ActorHost:
         if self._is_routed:
             instance.has_delivered = self._server.has_delivered
             instance.read_stats = self._server.read_stats
-        self._server.open(served=self._is_routed)
+        self._server.open(is_routed=self._is_routed)
 
     def _exit(self) -> NoReturn:
         with self._client.exiting():

@@ -101,9 +101,9 @@ class ActorServer:
         with self._loop:
             return self._stats.read([*self._unstarted.values(), *self._started.values()])
 
-    def open(self, *, served: bool) -> None:
+    def open(self, *, is_routed: bool) -> None:
         with self._loop:
-            self._load = self._client.transport.listen(self._accept, served=served)
+            self._load = self._client.transport.listen(self._accept, is_routed=is_routed)
 
     def take(
         self, slots: Slots | None = None, *, batches: bool = True

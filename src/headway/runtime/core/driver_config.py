@@ -68,4 +68,4 @@ def apply_config(config: DriverConfig) -> None:
     os.environ.update(config.environment)
     if config.directory and Path(config.directory).is_dir():
         os.chdir(config.directory)
-    config.reporting.apply()
+    config.telemetry.apply()

@@ -77,7 +77,7 @@ class _LocalPools:
             scope.when_donated = lambda priority: event_loop.call_soon_threadsafe(
                 self._donate_to_all, scope, priority
             )
-            self._donate(call, scope.lifted)
+            self._donate(call, scope.donated_priority)
             call.delays = scope.timed()
             call.delays.follow(call.watch)
         self._waiting[call] = scope

@@ -68,7 +68,7 @@ class WaitManager:
         urgency = current_urgency()
         priority = urgency.priority if urgency.is_set else inf
         if scope := current_scope.get():
-            priority = min(priority, scope.lifted)
+            priority = min(priority, scope.donated_priority)
             if scope.awaited is None:
                 scope.awaited = PendingIds()
             scope.awaited.add([ref.id for ref in pending], self.is_pending)
@@ -83,8 +83,8 @@ class WaitManager:
 
     def donate_to_running(self, scope: TaskScope, priority: float) -> None:
         """Passes a donation to a running task or call on to all that it waits for."""
-        if priority < scope.lifted:
-            scope.lifted = priority
+        if priority < scope.donated_priority:
+            scope.donated_priority = priority
             if scope.when_donated:
                 scope.when_donated(priority)
             self.donate(filter(None, map(self._find, scope.awaited or ())), priority)

@@ -132,8 +132,8 @@ class SocketTransport:
         load = map_load(address) or (0, 0, 0)  # first, so that its failure leaves nothing open
         return SocketLink(self._loop, connect(address, 0), handlers, lost), load
 
-    def listen(self, called: Callable[[Accept], None], *, served: bool) -> ActorLoadFile | None:
-        load_file = ActorLoadFile(self._address) if served else None
+    def listen(self, called: Callable[[Accept], None], *, is_routed: bool) -> ActorLoadFile | None:
+        load_file = ActorLoadFile(self._address) if is_routed else None
         listen(
             self._loop, self._address, lambda sock: called(partial(SocketLink, self._loop, sock))
         )

@@ -185,7 +185,7 @@ class TaskExecutor(WorkerMessages):
                 self._interrupt()  # in case the task was cancelled before it began
                 if self._donations:
                     donations, self._donations = self._donations, {}
-                    scope.lifted = donations.get(task_id, scope.lifted)
+                    scope.donated_priority = donations.get(task_id, scope.donated_priority)
                 args, kwargs = unpack_arguments(arguments, inputs[1:])
                 function = load_code(inputs[0])
                 if timed:

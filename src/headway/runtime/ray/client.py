@@ -275,7 +275,7 @@ class RayClient(WorkerClient):
             if self._driver and (config := self._driver.changed()):
                 arguments = self.address, self._namespace, self.starvation
                 new_client = partial(RayClient, *arguments, is_fixed=self.is_fixed)
-                setup = WorkerSetup(new_client, self._namespace, config.path, config.reporting)
+                setup = WorkerSetup(new_client, self._namespace, config.path, config.telemetry)
                 reloads = self._driver.reloads
                 runtime_env = {"env_vars": {"HEADWAY_RELOADS": str(reloads)}} if reloads else {}
                 self._environment = WorkerEnvironment(pickle.dumps(setup), runtime_env)

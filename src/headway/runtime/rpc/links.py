@@ -96,5 +96,5 @@ class Transport(Protocol):
         other `OSError` if it is worth trying again.
         """
 
-    def listen(self, called: Callable[[Accept], None], *, served: bool) -> LoadReporter | None:
-        """Makes this process's actor reachable. `served` says that it is a `RoutedActor`."""
+    def listen(self, called: Callable[[Accept], None], *, is_routed: bool) -> LoadReporter | None:
+        """Makes this process's actor reachable. `is_routed` says that it is a `RoutedActor`."""

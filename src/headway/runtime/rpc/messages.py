@@ -72,7 +72,7 @@ class DriverConfig(NamedTuple):
     directory: str | None
     """The working directory, or None if it has been deleted."""
     environment: dict[str, str]
-    reporting: TelemetryConfig
+    telemetry: TelemetryConfig
     namespace: str
 
 
