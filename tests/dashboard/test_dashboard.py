@@ -204,12 +204,12 @@ def test_queues_show_who_waits(page, server, tmp_path):
 def test_the_timeline_joins_snapshots_and_marks_what_cuts_in(page, server):
     model, worker = tag(server, MODEL), tag(server, DEPLOYMENT)
 
-    def reading(now, *turns):
+    def snapshot(now, *turns):
         return {"devices": [device(now, turns)]}
 
-    first = reading(109, [model, 1, 100, 104], [worker, -1, 104, 105], [model, 1, 105, 107])
-    second = reading(110, [model, 1, 105, 108], [worker, 0, 109, 109.0001])
-    open_with(page, server, first, second, reading(200))
+    first = snapshot(109, [model, 1, 100, 104], [worker, -1, 104, 105], [model, 1, 105, 107])
+    second = snapshot(110, [model, 1, 105, 108], [worker, 0, 109, 109.0001])
+    open_with(page, server, first, second, snapshot(200))
     page.clock.run_for(1000)
     whole = page.locator(".whole")
     expect(whole.locator("path.bulk")).to_have_attribute("d", "M0 0H800V1H0ZM1000 0H1600V1H1000Z")
@@ -286,7 +286,7 @@ def test_each_node_has_its_replicas_and_devices_and_a_silent_one_says_so(page, s
 
 
 def test_latencies_are_of_the_last_minute_once_the_page_has_seen_one(page, server):
-    def reading(at, counts):
+    def snapshot(at, counts):
         row = {"tag": 1, "priority": "bulk", "measure": "duration", "counts": counts}
         load = {
             "at": at,
@@ -297,7 +297,7 @@ def test_latencies_are_of_the_last_minute_once_the_page_has_seen_one(page, serve
         }
         return {"load": load}
 
-    open_with(page, server, reading(0, [90, 0, 10]), reading(60, [90, 100, 10]))
+    open_with(page, server, snapshot(0, [90, 0, 10]), snapshot(60, [90, 100, 10]))
     cells = page.locator(".class.bulk tr", has_text="Whole request").locator("td")
     expect(cells).to_have_text(["< 100 ms", "> 200 ms"])
     expect(page.locator("#period")).to_contain_text("since the server started")

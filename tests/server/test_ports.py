@@ -71,16 +71,16 @@ def test_a_deadline_holds_until_an_apps_reply_begins_though_it_is_frozen(runtime
 LAGGING = """
 import threading
 from headway import serve
-from headway.deployments.routing.table_cache import Directory
+from headway.deployments.routing.table_cache import RoutingTableCache
 
-def follow_late(self, controller, follow=Directory._follow):
+def follow_late(self, controller, follow=RoutingTableCache._follow):
     def later():
         with self.backend.loop:
             follow(self, controller)
 
     threading.Timer(0.5, later).start() if self.table.version else follow(self, controller)
 
-Directory._follow = follow_late
+RoutingTableCache._follow = follow_late
 app = serve.deployment(lambda body: body, name="echo").bind()
 """
 """It is imported into the server, which then hears of each change as late as a busy one might."""

@@ -51,13 +51,13 @@ def front(back):
 def test_calls_are_counted_and_timed_wherever_they_wait(port, http, gate):
     serve.run(front(worker.bind()), port=port)
     handle = serve.get_deployment_handle("worker", "default").options(tenant="acme")
-    lane = {"deployment": "worker", "tenant": "acme", "priority": "normal"}
+    series = {"deployment": "worker", "tenant": "acme", "priority": "normal"}
     running = handle.remote(gate)
     gate.waiters()
     failing, leaving, shed = handle.remote("fail"), handle.remote(), handle.remote()
     with pytest.raises(exceptions.Overloaded):
         shed.result()
-    eventually(lambda: Scrape(http)("requests_queued", **lane) == 2)  # in this process's router
+    eventually(lambda: Scrape(http)("requests_queued", **series) == 2)  # in this process's router
     leaving.cancel()
     with pytest.raises(exceptions.DeadlineExceeded):
         handle.options(timeout=0.01).remote().result()
@@ -75,12 +75,12 @@ def test_calls_are_counted_and_timed_wherever_they_wait(port, http, gate):
 
     eventually(lambda: Scrape(http)("requests_total") == 7 and not Scrape(http)("requests_queued"))
     scrape = Scrape(http)
-    outcomes = {s.labels["outcome"]: s.value for s in scrape.series("requests_total", **lane)}
+    outcomes = {s.labels["outcome"]: s.value for s in scrape.series("requests_total", **series)}
     assert outcomes == {"invalid": 0} | dict.fromkeys(
         ["completed", "failed", "cancelled", "expired", "shed"], 1
     )
-    assert scrape("queue_wait_seconds_sum", **lane) >= HELD
-    assert scrape("queue_wait_seconds_bucket", le="+Inf", **lane) == 5
+    assert scrape("queue_wait_seconds_sum", **series) >= HELD
+    assert scrape("queue_wait_seconds_bucket", le="+Inf", **series) == 5
     assert scrape("request_duration_seconds_sum", deployment="Front") >= HELD
     assert (scrape("replicas", state="ready"), scrape("controller_up")) == (2, 1)
     assert scrape.series("replicas", state="unresponsive")

@@ -11,11 +11,11 @@ from headway.deployments.specs import DeploymentSpec
 class GraphLayout(NamedTuple):
     labels: dict[str, str]
     edges: dict[str, list[str]]
-    """What each node needs."""
+    """The nodes that each node depends on."""
 
 
 def as_text(layout: GraphLayout) -> str:
-    """Trees in which each line is needed by the one that it hangs from."""
+    """Draws trees, in which each node's children are its dependencies."""
     labels, edges = layout
     lines, seen = [], set[str]()
 
@@ -49,7 +49,7 @@ def as_mermaid(layout: GraphLayout) -> str:
 
 
 def of_running(deployments: Sequence[Mapping[str, Any]]) -> GraphLayout:
-    """From a server's status."""
+    """Lays out the deployments in a server's `/status`."""
     layout = GraphLayout({}, {})
     for each in deployments:
         node = f"deployment {each['app']!r}"

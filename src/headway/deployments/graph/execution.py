@@ -14,8 +14,9 @@ from headway.runtime.refs import ObjectRef
 from headway.urgency import Priority, urgency
 
 NODE = "node:"
-"""Begins the name of a method that a replica calls with a template's arguments."""
+"""The prefix of a graph step's method name. The replica then fills in the step's template."""
 INPUT = -1
+"""In `GraphStep.sources`, the graph's own input."""
 ONE_ARGUMENT = "the graph takes one argument, since a node uses its input whole"
 _NO_KEYWORDS: Mapping[str, Any] = {}
 
@@ -52,7 +53,7 @@ class GraphStep(NamedTuple):
     key: DeploymentKey
     method: str
     template: bytes | None
-    """Its pickled arguments, with gaps. None if they are just its sources, in order."""
+    """The pickled arguments, with placeholders. None if they are just the sources, in order."""
     sources: tuple[int, ...]
     """The earlier steps whose results it takes, or `INPUT`."""
 
@@ -73,9 +74,9 @@ class GraphHandle:
     """`handle.remote(input)` starts every node. Each runs once those that it needs have."""
 
     _steps: Sequence[GraphStep]
-    """The last one gives the result."""
+    """In dependency order. The last step gives the result."""
     _app: str | None = None
-    """If the graph is an app's root. The handle then follows that app's updates."""
+    """Set if the graph is an app's root. The handle then follows that app's updates."""
     _options: MethodOptions = field(default_factory=MethodOptions)
     _directory: RoutingTableCache | None = None
 
@@ -87,37 +88,32 @@ class GraphHandle:
         tenant: str | None = None,
         **others: object,
     ) -> Self:
-        return replace(
-            self, _options=call_options(self._options, priority, timeout, tenant, others)
-        )
+        options = call_options(self._options, priority, timeout, tenant, others)
+        return replace(self, _options=options)
 
     def remote(self, *args: Any, **kwargs: Any) -> DeploymentResponse:
-        directory, options = self._directory or current_table_cache(), self._options
+        cache, options = self._directory or current_table_cache(), self._options
         if options.timeout is not None:  # one deadline for all nodes
+            untimed = replace(self, _options=replace(options, timeout=None))
             with urgency(timeout=options.timeout):
-                return replace(self, _options=replace(options, timeout=None)).remote(
-                    *args, **kwargs
-                )
+                return untimed.remote(*args, **kwargs)
 
-        backend = directory.backend
+        backend = cache.backend
         value = as_input(args[0]) if len(args) == 1 and not kwargs else GraphArguments(args, kwargs)
         given = value if isinstance(value, ObjectRef) else backend.put(value)
-        directory.reach(self._steps[0].key)
+        cache.reach(self._steps[0].key)
         results: list[Any] = []
         with backend.loop:  # so that the table cannot change between two nodes
-            entrypoint = directory.table.entrypoints.get(self._app or "")
-            for key, method, template, sources in (
-                _steps(entrypoint and entrypoint.handle) or self._steps
-            ):
+            entrypoint = cache.table.entrypoints.get(self._app or "")
+            steps = _current_steps(entrypoint and entrypoint.handle) or self._steps
+            for key, method, template, sources in steps:
                 inputs = [given if source == INPUT else results[source] for source in sources]
                 arguments = (template, *inputs), _NO_KEYWORDS
-                results.append(
-                    backend.call(directory.router(key), NODE + method, arguments, options)
-                )
+                results.append(backend.call(cache.router(key), NODE + method, arguments, options))
         return DeploymentResponse(results.pop(), results)
 
 
 @lru_cache(maxsize=64)
-def _steps(pickled_handle: bytes | None) -> Sequence[GraphStep]:
+def _current_steps(pickled_handle: bytes | None) -> Sequence[GraphStep]:
     handle = pickled_handle and pickle.loads(pickled_handle)
     return handle._steps if isinstance(handle, GraphHandle) else ()

@@ -10,14 +10,17 @@ from pathlib import Path
 from headway.deployments.graph.nodes import Application, CallNode, Deployment
 from headway.exceptions import DeploymentFailedError, InvalidRequest
 
+BoundApp = Application | CallNode
+
 _TARGET = re.compile(r"(?P<module>[^\W\d][\w.]*|.+\.py):(?P<name>[^\W\d][\w.]*)")
 
 
 def names_app(target: str) -> bool:
+    """Whether a command's argument is `module:name`, and not a model."""
     return bool(_TARGET.fullmatch(target)) and not Path(target).exists()
 
 
-def import_app(target: str) -> Application | CallNode:
+def import_app(target: str) -> BoundApp:
     """The module is looked for in the current folder too. It may also be a file's path."""
     if not (match := _TARGET.fullmatch(target)):
         raise InvalidRequest(f"name the app as module:variable, such as main:app; got {target!r}")
@@ -43,12 +46,10 @@ def import_app(target: str) -> Application | CallNode:
     try:
         app = attrgetter(match["name"])(loaded)
     except AttributeError:
-        bound = [
-            name for name, each in vars(loaded).items() if isinstance(each, Application | CallNode)
-        ]
+        bound = [name for name, each in vars(loaded).items() if isinstance(each, BoundApp)]
         advice = f"; it has {', '.join(bound)}" if bound else ""
         raise InvalidRequest(f"{module} has no variable {match['name']}{advice}") from None
-    if not isinstance(app, Application | CallNode):
+    if not isinstance(app, BoundApp):
         what = app.name if isinstance(app, Deployment) else "MyDeployment"
         raise InvalidRequest(f"{target} is not a bound deployment; write app = {what}.bind(...)")
     return app

@@ -1,4 +1,8 @@
-"""Pickles a deployment's code, and tells whether it has changed."""
+"""Pickles a deployment's code, and fingerprints it to tell whether it has changed.
+
+`_Fingerprinter` relies on the layout of cloudpickle's reduce tuples and on pydantic's internal
+attributes, so pyproject.toml bounds both libraries.
+"""
 
 import hashlib
 import io
@@ -16,6 +20,7 @@ import cloudpickle
 from headway.deployments.graph.nodes import Deployment
 from headway.runtime.rpc.serialization import reduce_code, users_file
 
+# Class attributes that follow from the rest, and differ between runs of the same source.
 _DERIVED = {
     "__firstlineno__",
     "__pydantic_core_schema__",
@@ -26,8 +31,8 @@ _DERIVED = {
 _LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Can also pickle a FastAPI app. Each replica gets locks of its own."""
+class _AppPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """cloudpickle, extended to FastAPI apps. Each replica gets new locks of its own."""
 
     def reducer_override(self, obj: Any) -> Any:
         if type(obj) is CodeType:
@@ -35,12 +40,12 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if type(obj) in _LOCKS:
             return _LOCKS[type(obj)], ()
         starlette = sys.modules.get("starlette.datastructures")
-        if starlette and type(obj) is starlette.State:
-            return starlette.State, (obj._state,)
+        if starlette and type(obj) is starlette.State:  # unpickling one recurses
+            return starlette.State, ({name: obj[name] for name in obj},)
         return super().reducer_override(obj)
 
 
-class _Shipper(_Pickler):
+class _DeploymentPickler(_AppPickler):
     """A deployment that a module defines is imported from it, and so shares that module's state."""
 
     def reducer_override(self, obj: Any) -> Any:
@@ -56,7 +61,7 @@ def _import_deployed(module: str, name: str) -> Any:
     return getattr(import_module(module), name).func_or_class
 
 
-class _Fingerprinter(_Pickler):
+class _Fingerprinter(_AppPickler):
     """Leaves out line numbers, and what differs between two runs of the same source."""
 
     def __init__(self, file: io.BytesIO) -> None:
@@ -64,8 +69,8 @@ class _Fingerprinter(_Pickler):
         self.imports_users_code = False
 
     def persistent_id(self, obj: Any) -> Any:
-        """The order of a set of strings differs from run to run, and so does which equal strings
-        are one object."""
+        """Makes strings and sets of strings canonical: from run to run, a set's order differs, and
+        so does which equal strings are one object."""
         if type(obj) is str:
             return obj.encode(errors="surrogatepass")
         if type(obj) in (set, frozenset) and all(type(each) is str for each in obj):
@@ -95,7 +100,7 @@ class _Fingerprinter(_Pickler):
 def dumps(value: object, what: str) -> bytes:
     file = io.BytesIO()
     try:
-        _Shipper(file).dump(value)
+        _DeploymentPickler(file).dump(value)
     except (pickle.PicklingError, RuntimeError, TypeError) as error:
         raise TypeError(
             f"{what} cannot be pickled: {error}. Make such things as open files and connections "
@@ -114,9 +119,8 @@ def fingerprint(value: object) -> str:
     pickler.dump(value)
     digest = hashlib.sha256(file.getbuffer())
     if pickler.imports_users_code:
-        modules = [
-            each for each in list(sys.modules.values()) if each is not sys.modules["__main__"]
-        ]
+        main = sys.modules["__main__"]
+        modules = [each for each in list(sys.modules.values()) if each is not main]
         for path in sorted(set(filter(None, map(users_file, modules)))):
             with suppress(OSError):
                 digest.update(Path(path).read_bytes())
