@@ -97,7 +97,7 @@ class StageHost:
         if old:
             old.close()
         stream = DuplexStream(following[0], "feed", owner, receiver=lambda _: None)
-        await stream.greeting()
+        await stream.first_message()
         attachment.next_stage = stream
 
         def on_closed(_: object) -> None:

@@ -121,7 +121,7 @@ class StageChain:
         """Returns None if the replica is another scheduler's."""
         living = self._tables.table.living
         stream = DuplexStream(actor, "attach", self._owner, living, receiver=self._receive)
-        if (info := await stream.greeting()) is None:
+        if (info := await stream.first_message()) is None:
             return None
         if self.capacity and not info.capacity.covers(self.capacity):
             _exit_replica(

@@ -25,21 +25,21 @@ class _DefaultUrgencyOptions(MethodOptions):
 
 
 class DuplexStream:
-    """The caller's end. Make it on an event loop, and post once the actor's `greeting` has come."""
+    """The caller's end. Make it on an event loop, and post once the actor's `first_message` has come."""
 
     def __init__(self, actor: ObjectRef, method: str, *arguments: Any, receiver: Receiver) -> None:
         self._backend = backend = current_backend()
-        self._greeting: list[Any] = []
+        self._first: list[Any] = []
         self._has_answered, events = asyncio.Event(), asyncio.get_running_loop()
 
         def wake() -> None:
             events.call_soon_threadsafe(self._has_answered.set)
 
         def receive(payload: bytes) -> None:
-            if self._greeting:
+            if self._first:
                 receiver(pickle.loads(payload))
             else:
-                self._greeting.append(pickle.loads(payload))
+                self._first.append(pickle.loads(payload))
                 wake()
 
         with backend.loop:
@@ -48,10 +48,10 @@ class DuplexStream:
             backend.calls.listen(self.call, receive)
         backend.subscribe(self.call, wake)
 
-    async def greeting(self) -> Any:
+    async def first_message(self) -> Any:
         """The actor's first message. If the call ends without one, its result or its error."""
         await self._has_answered.wait()
-        return self._greeting[0] if self._greeting else await self.call
+        return self._first[0] if self._first else await self.call
 
     def post(self, message: object) -> None:
         payload = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
