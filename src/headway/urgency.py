@@ -11,8 +11,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from headway.exceptions import InvalidRequest
-from headway.validation.values import SECONDS, TEXT
-from headway.validation.values import is_finite_number as is_finite_number
+from headway.validation.values import SECONDS, TEXT, is_finite_number
 
 Priority = float | str
 """A finite number, lowest first, or one of "interactive", "normal" and "bulk"."""

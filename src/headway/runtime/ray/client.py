@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Mapping
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import ray
 from ray.actor import ActorHandle
@@ -47,7 +47,6 @@ from headway.runtime.rpc.messages import STREAMING, pack_urgency
 from headway.runtime.rpc.protocols import COORDINATOR
 from headway.runtime.rpc.serialization import SerializedError
 from headway.runtime.scope import TaskScope
-from headway.scheduling.starvation import Starvation
 from headway.scheduling.tasks.resources import ResourceDemand
 
 RETRY_SECONDS = 0.1
@@ -80,7 +79,7 @@ class RayClient(WorkerClient):
         self.watcher = RefWatcher(loop)
         self.store = RayObjectStore(self, self.watcher)
         link = LocalLink(loop, COORDINATOR.handlers(RayCoordinator(self)))
-        transport = RayTransport(self, loop, self.watcher)
+        transport = RayTransport(self, self.watcher)
         super().__init__(loop, link, transport, self.store, address, secrets.randbits(48))
         self.waits.wait_as_task = self.watcher.wait_as_task
         self.groups = RayPlacementGroups(self, self.watcher)
@@ -93,10 +92,7 @@ class RayClient(WorkerClient):
 
     @cached_property
     def dispatcher(self) -> RayDispatcher:
-        starvation = Starvation(*self.starvation)
-        return RayDispatcher(
-            self.loop, self.watcher, self.objects, self.store, self.streams, starvation
-        )
+        return RayDispatcher(self)
 
     @property
     def node(self) -> str:
@@ -190,7 +186,7 @@ class RayClient(WorkerClient):
         if options.group:
             check = partial(self._group_checked, actor.id, options.max_restarts != 0)
             with self.loop:
-                poll_removal(self.loop, self.watcher, options.group, check)
+                poll_removal(self.watcher, options.group, check)
         return actor, interface
 
     def find_actor(
@@ -303,9 +299,8 @@ class RayCoordinator:
         client = self._client
         actor = client.objects.find(actor_id)
         if actor is None or actor.serialized_ref is None or actor.value is not None:
-            client.calls.on_actor_died(
-                actor_id, cast(Any, actor and actor.value) or ACTOR_GONE, None
-            )
+            error = actor.value if actor and type(actor.value) is SerializedError else ACTOR_GONE
+            client.calls.on_actor_died(actor_id, error, None)
         else:
             incarnation = call_actor(actor.serialized_ref, ActorEndpoint.incarnation)
             client.watcher.watch(incarnation, partial(self._located, actor_id))
@@ -347,8 +342,8 @@ class RayCoordinator:
         self._client.actor.on_init_failed(error)
 
     def _ignore(self, *_: object) -> None:
-        """Ray counts references and frees a blocked task's CPUs by itself. So `core/` never has a
-        ref to confirm, or a reply to forward."""
+        """Ray counts references and frees a blocked task's CPUs by itself. Refs need no
+        confirming, and replies go straight to their callers."""
 
     export_object = fulfil_object = add_ref = task_blocked = task_unblocked = _ignore
     confirm_refs = forward_reply = forward_item = _ignore

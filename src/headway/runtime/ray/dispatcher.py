@@ -8,17 +8,15 @@ from typing import Any, cast
 
 import ray
 
-from headway.runtime.core.objects import ObjectTable, Ref
+from headway.runtime.core.objects import Ref
 from headway.runtime.core.results import CANCELLED, EXPIRED, overran
-from headway.runtime.core.streams import StreamTable
-from headway.runtime.loop import Loop
 from headway.runtime.ray import worker
 from headway.runtime.ray.cluster import CapacityPoller, ClusterCapacity, read_capacity
 from headway.runtime.ray.internals import in_client_mode
 from headway.runtime.ray.messages import TaskResult, TaskStarted
-from headway.runtime.ray.object_store import RayObject, RayObjectStore, decode, encode
+from headway.runtime.ray.object_store import RayObject, decode, encode
 from headway.runtime.ray.placement import GroupWindows
-from headway.runtime.ray.remote_calls import RefWatcher, error_value
+from headway.runtime.ray.remote_calls import error_value
 from headway.runtime.ray.submission import (
     RayTaskRecord,
     RemoteFunctionCache,
@@ -48,26 +46,16 @@ class RayDispatcher:
     """Runs a `TaskScheduler` whose resources are a `SubmissionWindow`, not a machine. To start a
     task is to submit it to Ray. All methods need the loop's lock held."""
 
-    def __init__(
-        self,
-        loop: Loop,
-        watcher: RefWatcher,
-        objects: ObjectTable,
-        store: RayObjectStore,
-        streams: StreamTable,
-        starvation: Starvation,
-    ) -> None:
+    def __init__(self, client: worker.WorkerClient) -> None:
         self.window = SubmissionWindow(read_capacity().nodes)
+        starvation = Starvation(*client.starvation)
         self.scheduler = TaskScheduler[RayTaskRecord](self.window.size(), starvation)
         self.poller = CapacityPoller()
-        self._loop = loop
-        self._watcher = watcher
-        self._objects = objects
-        self._store = store
-        self._streams = streams
+        self._client = client
+        self._loop, self._watcher, self._objects = client.loop, client.watcher, client.objects
         self._functions = RemoteFunctionCache()
-        self._canceller = TaskCanceller(watcher)
-        self._groups = GroupWindows(loop, watcher, self.scheduler, self.stop)
+        self._canceller = TaskCanceller(self._watcher)
+        self._groups = GroupWindows(self._watcher, self.scheduler, self.stop)
         self._last_seconds: dict[int, float] = {}  # each function's last run, by its code's id
         self._large: set[str] = set()  # the names of functions that have returned a large value
         self._window_demands: dict[ResourceDemand, ResourceDemand] = {}
@@ -132,8 +120,7 @@ class RayDispatcher:
             self._loop.cancel(task.timer)
             last_seconds = self._last_seconds.get(task.inputs[0].id, 1)
             if rest := reserve_batch(self.scheduler, task, last_seconds):
-                parts = self._loop, self._watcher, self._store, self.scheduler
-                batch = TaskBatch(*parts, self._handle_result, self._requeue)
+                batch = TaskBatch(self._client, self.scheduler, self._handle_result, self._requeue)
                 batch.submit([task, *rest], self._functions)
             else:
                 try:
@@ -183,7 +170,14 @@ class RayDispatcher:
                 if isinstance(event, TaskStarted):
                     post(self._started, task)
                 else:
-                    post(self._streams.on_stream_item, task.refs[0].id, index, None, event, None)
+                    post(
+                        self._client.streams.on_stream_item,
+                        task.refs[0].id,
+                        index,
+                        None,
+                        event,
+                        None,
+                    )
                     index += 1
             raise ray.exceptions.WorkerCrashedError
         except Exception as error:
@@ -265,9 +259,10 @@ class RayDispatcher:
             self._loop.at(time.monotonic() + POLL_SECONDS, self._poll)
 
     def _poll(self) -> None:
+        post = self._watcher.post
         load = self.scheduler.load() if self.scheduler.queued else {}
         wanted = Bundles({each: n for each, n in load.items() if any(each) and not each.place})
-        self.poller.poll(wanted, partial(self._watcher.post, self._polled, bool(wanted)))
+        self.poller.poll(wanted, lambda found: post(self._polled, bool(wanted), found))
 
     def _polled(self, had_demand: bool, capacity: ClusterCapacity | None) -> None:
         if capacity:
@@ -290,7 +285,8 @@ class RayDispatcher:
     def _release_promised(self) -> None:
         """Lets a group's held tasks bypass its window if another process has their refs. That
         window cannot widen, and the tasks in it may be blocked on the held ones."""
-        for task in filter(None, map(self.scheduler.producers.get, list(self._store.promised))):
+        promised = list(self._client.store.promised)
+        for task in filter(None, map(self.scheduler.producers.get, promised)):
             if task.state is TaskState.QUEUED and task.demand.place:
                 self.scheduler.remove(task, time.monotonic())
                 task.demand = ResourceDemand()

@@ -51,14 +51,9 @@ class ActorRequest(NamedTuple):
     max_concurrency: int | None
 
 
-class Exchange(NamedTuple):
-    """A caller's new messages to an actor."""
-
-    incarnation: str
-    """Changes when the actor restarts."""
-    caller: str
-    number: int
-    messages: list[Message]
+Exchange = tuple[str, str, int, list[Message]]
+"""The actor's incarnation, the caller's id, the exchange's number and the caller's new messages.
+Every actor call pickles one, and a plain tuple is the quickest."""
 
 
 class ExchangeReply(NamedTuple):

@@ -10,7 +10,6 @@ from ray.util import scheduling_strategies
 
 from headway.runtime.core.client import CoreClient
 from headway.runtime.core.results import GROUP_REMOVED
-from headway.runtime.loop import Loop
 from headway.runtime.options import ActorOptions, ResourceOptions
 from headway.runtime.placement import (
     PlacementGroupHandle,
@@ -113,12 +112,10 @@ class GroupWindows(Generic[T]):
 
     def __init__(
         self,
-        loop: Loop,
         watcher: RefWatcher,
         scheduler: TaskScheduler[T],
         stop: Callable[[T, SerializedError], None],
     ) -> None:
-        self._loop = loop
         self._watcher = watcher
         self._scheduler = scheduler
         self._stop = stop
@@ -129,7 +126,7 @@ class GroupWindows(Generic[T]):
             self._tasks[group] = set()
             bundles = [ResourcePool(ResourceDemand.named(each)) for each in group.bundle_specs]
             self._scheduler.bundles[group.id.number] = bundles
-            poll_removal(self._loop, self._watcher, group, partial(self._checked, group))
+            poll_removal(self._watcher, group, partial(self._checked, group))
         self._tasks[group].add(task)
 
     def _checked(self, group: PlacementGroupHandle, is_removed: bool) -> bool:
@@ -143,7 +140,7 @@ class GroupWindows(Generic[T]):
 
 
 def poll_removal(
-    loop: Loop, watcher: RefWatcher, group: PlacementGroupHandle, check: Callable[[bool], bool]
+    watcher: RefWatcher, group: PlacementGroupHandle, check: Callable[[bool], bool]
 ) -> None:
     """Tells `check` at intervals whether the group has been removed, until it returns False.
 
@@ -152,8 +149,8 @@ def poll_removal(
 
     def checked(error: SerializedError | None) -> None:
         if check(error is GROUP_REMOVED):
-            again = partial(poll_removal, loop, watcher, group, check)
-            loop.at(time.monotonic() + CHECK_SECONDS, again)
+            again = partial(poll_removal, watcher, group, check)
+            watcher.loop.at(time.monotonic() + CHECK_SECONDS, again)
 
     _when_ready(watcher, group, checked)
 

@@ -2,10 +2,9 @@
 
 import time
 from collections.abc import Awaitable, Callable
-from functools import partial
 from math import inf
 from threading import current_thread, main_thread
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar, TypeVarTuple
 
 import ray
 from ray.actor import ActorHandle
@@ -19,6 +18,7 @@ from headway.runtime.rpc.serialization import SerializedError
 A = TypeVar("A")
 P = ParamSpec("P")
 R = TypeVar("R")
+Ts = TypeVarTuple("Ts")
 
 _POLL_SECONDS = 0.1
 _ERROR_CLASSES: list[tuple[type[BaseException], type[exceptions.RayError]]] = [
@@ -71,38 +71,38 @@ class RefWatcher:
     """Runs a callback under the loop's lock when one of Ray's refs has a result."""
 
     def __init__(self, loop: Loop) -> None:
-        self._loop = loop
+        self.loop = loop
         self._watched: dict[ray.ObjectRef[Any], None] = {}
 
     def watch(self, ref: ray.ObjectRef[R], callback: Callable[[R | BaseException], None]) -> None:
         self._watched[ref] = None
-        internals.on_completed(ref, partial(self.post, self._deliver, ref, callback))
+        internals.on_completed(ref, lambda result: self.post(self._deliver, ref, callback, result))
 
-    def post(self, callback: Callable[..., object], *args: Any) -> None:
+    def post(self, callback: Callable[[*Ts], object], *args: *Ts) -> None:
         """For a thread that must not wait for the lock, whose holder may be waiting on Ray."""
-        self._loop.soon(callback, *args)
-        self._loop.waker.wake()
+        self.loop.soon(callback, *args)
+        self.loop.waker.wake()
 
     def wait_as_task(self, ready: Callable[[], object], timeout: float | None = None) -> bool:
         """`Loop.wait` for a task. Ray frees a task's CPUs only while its main thread is blocked
         inside Ray, so this blocks in `ray.wait` on the watched refs."""
         if current_thread() is not main_thread():
-            return self._loop.wait(ready, timeout)
+            return self.loop.wait(ready, timeout)
         deadline = inf if timeout is None else time.monotonic() + timeout
-        while not self._loop.wait(ready, 0):
-            if (left := min(deadline - time.monotonic(), _POLL_SECONDS)) <= 0 or self._loop.closed:
+        while not self.loop.wait(ready, 0):
+            if (left := min(deadline - time.monotonic(), _POLL_SECONDS)) <= 0 or self.loop.closed:
                 return False
-            with self._loop:
+            with self.loop:
                 watched = list(self._watched)
             if not watched:
-                self._loop.wait(lambda: self._watched or ready(), left)
+                self.loop.wait(lambda: self._watched or ready(), left)
             elif done := ray.wait(watched, timeout=left, fetch_local=False)[0]:
-                self._loop.wait(lambda: done[0] not in self._watched, left)
+                self.loop.wait(lambda: done[0] not in self._watched, left)
         return True
 
-    def _deliver(self, ref: ray.ObjectRef[R], callback: Callable[[R], None], result: R) -> None:
+    def _deliver(self, ref: Any, callback: Callable[[Any], None], result: object) -> None:
         self._watched.pop(ref, None)
-        self._loop.notify()
+        self.loop.notify()
         callback(result)
 
 

@@ -48,9 +48,7 @@ def start(options: RuntimeOptions, program: ProgramOptions) -> "RuntimeBackend":
 
 
 def attach(address: str, options: RuntimeOptions, program: ProgramOptions) -> "RuntimeBackend":
-    options.refuse_all_but(
-        "starvation_seconds", "starvation_share"
-    )  # each driver has its own queue
+    options.refuse_all_but("starvation_seconds", "starvation_share")  # these are per driver
     if logs.current_format():  # Ray would prefix the workers' log lines, and merge similar ones
         os.environ.update(RAY_DISABLE_WORKER_LOG_PREFIX="1", RAY_DEDUP_LOGS="0")
     address = _find_cluster() if address == "auto" else address

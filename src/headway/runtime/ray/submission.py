@@ -11,11 +11,11 @@ from typing import Any, ParamSpec, TypeAlias, TypeVar
 import ray
 
 from headway.runtime.core.objects import Ref
-from headway.runtime.loop import Loop, Timer
+from headway.runtime.loop import Timer
 from headway.runtime.options import TaskOptions
 from headway.runtime.ray import internals, worker
 from headway.runtime.ray.messages import BatchRequest, BatchResult, TaskRequest, TaskResult
-from headway.runtime.ray.object_store import PromiseActor, RayObject, RayObjectStore, decode, encode
+from headway.runtime.ray.object_store import PromiseActor, RayObject, decode, encode
 from headway.runtime.ray.placement import ray_options
 from headway.runtime.ray.remote_calls import RefWatcher, call_actor
 from headway.runtime.ray.worker import BATCH_TIMEOUT_SECONDS, WorkerEnvironment
@@ -146,18 +146,14 @@ class TaskBatch:
 
     def __init__(
         self,
-        loop: Loop,
-        watcher: RefWatcher,
-        store: RayObjectStore,
+        client: worker.WorkerClient,
         scheduler: TaskScheduler[RayTaskRecord],
         on_result: Callable[[RayTaskRecord, TaskResult], None],
         on_released: Callable[[list[RayTaskRecord]], None],
     ) -> None:
         """`on_released` gets the tasks that left the batch without a result."""
         self._id = secrets.randbits(96)
-        self._loop = loop
-        self._watcher = watcher
-        self._store = store
+        self._loop, self._watcher, self._store = client.loop, client.watcher, client.store
         self._scheduler = scheduler
         self._on_result = on_result
         self._on_released = on_released

@@ -13,11 +13,12 @@ from itertools import count
 from typing import Any, Protocol
 
 from headway.runtime.core.client import CoreClient
-from headway.runtime.loop import Loop, Timer
+from headway.runtime.loop import Timer
 from headway.runtime.ray.messages import Exchange, ExchangeReply
 from headway.runtime.ray.object_store import decode, encode
 from headway.runtime.ray.remote_calls import RefWatcher, call_actor
 from headway.runtime.rpc.links import Accept, Handlers, Message, MessageLink
+from headway.runtime.rpc.protocols import ActorCallerMessages, ActorServerMessages
 from headway.runtime.rpc.serialization import SerializedError
 from headway.scheduling.slots import CONTROL, class_index
 
@@ -32,6 +33,7 @@ since the actor itself may have been stalled."""
 MAX_LINKS = 256
 """How many links a process keeps for reuse, so that an actor has only one link for each process."""
 
+_CALL, _REPLY = ActorServerMessages.call.__name__, ActorCallerMessages.reply.__name__
 PendingReply = asyncio.Future[bytes | ExchangeReply]
 
 
@@ -88,7 +90,7 @@ class _CallerLink:
         if not self._messages:
             self._transport.loop.writes.append(self._flush)
         self._messages.append((name, arguments))
-        self._unanswered += name == "call"
+        self._unanswered += name == _CALL
 
     def is_drained(self) -> bool:
         return not self._messages
@@ -99,7 +101,7 @@ class _CallerLink:
         if wanted and actor and self._in_flight < MAX_IN_FLIGHT and not self._broken:
             messages, self._messages = self._messages, []
             self._in_flight += 1
-            exchange = Exchange(self._incarnation, self._caller, next(self._numbers), messages)
+            exchange = self._incarnation, self._caller, next(self._numbers), messages
             reply = call_actor(actor.serialized_ref, ActorEndpoint.exchange, encode(exchange))
             self._transport.watcher.watch(reply, self._answered)
 
@@ -111,7 +113,7 @@ class _CallerLink:
             reply = decode(outcome)
             self._transport.loop.traffic += len(reply.messages)
             for name, arguments in self._replies.put(reply.number, reply.messages):
-                self._unanswered -= name == "reply"
+                self._unanswered -= name == _REPLY
                 self._handlers[name](*arguments)
             # With no call open, no reply would come to keep the load up to date.
             self.load[:] = reply.load if self._unanswered else (0, 0, 0)
@@ -130,7 +132,7 @@ class _ActorLink:
         self._exchanges = _Resequencer()
         self._numbers = count()
         self._messages: list[Message] = []
-        self._open: PendingReply | None = None
+        self._open: PendingReply | None = None  # the exchange that is kept to answer with
         self._unanswered = 0
         self._silent_checks = 0
 
@@ -142,7 +144,7 @@ class _ActorLink:
         if not self._messages:
             self._transport.loop.writes.append(self._flush)
         self._messages.append((name, arguments))
-        self._unanswered -= name == "reply"
+        self._unanswered -= name == _REPLY
 
     def is_drained(self) -> bool:
         return not (self._messages and self.is_busy)
@@ -152,8 +154,9 @@ class _ActorLink:
         answer = self._open = self._events.create_future()
         self._silent_checks = 0
         for name, arguments in self._exchanges.put(number, messages):
-            self._unanswered += name == "call"
+            self._unanswered += name == _CALL
             self._handlers[name](*arguments)
+        # Keep the exchange open only if there is nothing to send now, and something will come.
         if self._messages or not (self._unanswered or self._exchanges.early):
             self._answer()
         return answer
@@ -186,9 +189,9 @@ class RayTransport:
     """Implements `Transport`. For a replica it is also the `LoadReporter`, which on Ray reports
     only the load, and not which calls have started."""
 
-    def __init__(self, client: CoreClient, loop: Loop, watcher: RefWatcher) -> None:
+    def __init__(self, client: CoreClient, watcher: RefWatcher) -> None:
         self.client = client
-        self.loop = loop
+        self.loop = watcher.loop
         self.watcher = watcher
         self.load = [0, 0, 0]
         self.incarnation = secrets.token_hex(8)
@@ -213,13 +216,13 @@ class RayTransport:
         self.client.coordinator.actor_listening(self.incarnation)
         return self if is_routed else None
 
-    def receive(self, exchange: Exchange) -> PendingReply:
+    def receive(self, caller: str, number: int, messages: list[Message]) -> PendingReply:
         with self.loop:
-            if (link := self._callers.get(exchange.caller)) is None:
-                link = self._callers[exchange.caller] = _ActorLink(self, asyncio.get_running_loop())
+            if (link := self._callers.get(caller)) is None:
+                link = self._callers[caller] = _ActorLink(self, asyncio.get_running_loop())
                 self._called(link.accept)
             self._timer = self._timer or self.loop.at(time.monotonic() + CHECK_SECONDS, self._check)
-            return link.receive(exchange.number, exchange.messages)
+            return link.receive(number, messages)
 
     def count(self, priority: float, change: int) -> None:
         if priority != CONTROL:

@@ -40,7 +40,7 @@ from headway.runtime.ray.messages import (
     TaskStarted,
 )
 from headway.runtime.ray.object_store import PromiseActor, RayObject, RayObjectStore, decode, encode
-from headway.runtime.ray.remote_calls import call_actor
+from headway.runtime.ray.remote_calls import RefWatcher, call_actor
 from headway.runtime.ray.transport import RayTransport
 from headway.runtime.rpc import serialization
 from headway.runtime.rpc.descriptors import allow_many_files
@@ -69,9 +69,11 @@ class WorkerEnvironment(NamedTuple):
 
 
 class WorkerClient(CoreClient, ABC):
-    """The part of `RayClient` that this module uses. `RayClient` imports this module."""
+    """The part of `RayClient` that workers and the dispatcher use. It is declared here so that
+    they need not import `client`, which imports them."""
 
     store: RayObjectStore
+    watcher: RefWatcher
     transport: RayTransport
     actor: "RayActor"
     """Set in a process that hosts an actor."""
@@ -251,10 +253,10 @@ class RayActor:
         return await asyncio.wrap_future(self._constructed)
 
     async def exchange(self, encoded: bytes | Exchange) -> bytes | ExchangeReply | None:
-        exchange = decode(encoded)
-        if exchange.incarnation != self._client.transport.incarnation:
+        incarnation, caller, number, messages = decode(encoded)
+        if incarnation != self._client.transport.incarnation:
             return None
-        return await self._client.transport.receive(exchange)
+        return await self._client.transport.receive(caller, number, messages)
 
     def on_listening(self, incarnation: str) -> None:
         self._constructed.set_result(incarnation)
