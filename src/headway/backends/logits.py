@@ -12,14 +12,14 @@ from headway.backends.sampling import LOWEST_LOGPROB, TokenLogprobs, adjustment,
 _LARGEST = torch.finfo(torch.float32).max / 2  # The difference of any two is then finite.
 
 
-def adjust(logits: Tensor, draws: Sequence[SampleRequest]) -> Tensor:
-    """A copy of the logits with each row's penalties and biases. Some row must have any."""
+def adjust(logits: Tensor, requests: Sequence[SampleRequest]) -> Tensor:
+    """A copy of the logits with each row's penalties and biases. At least one row must have some."""
     changes = {
-        row: adjustment(draw.sampling, draw.history, draw.prompt_len)
-        for row, draw in enumerate(draws)
-        if draw.sampling.adjusts_logits
+        row: adjustment(request.sampling, request.history, request.prompt_len)
+        for row, request in enumerate(requests)
+        if request.sampling.adjusts_logits
     }
-    cells, penalties, offsets = (
+    indices, penalties, offsets = (
         torch.from_numpy(np.concatenate(arrays)).to(logits.device, non_blocking=True)
         for arrays in (
             [row * logits.shape[1] + change.ids for row, change in changes.items()],
@@ -27,32 +27,37 @@ def adjust(logits: Tensor, draws: Sequence[SampleRequest]) -> Tensor:
             [change.offsets for change in changes.values()],
         )
     )
-    old = logits.take(cells)
+    old = logits.take(indices)
     new = torch.where(old > 0, old / penalties, old * penalties) + offsets
-    # Only the model may make a logit infinite, and then the draw must still see it.
+    # Only the model may make a logit infinite, and the sampler must then still see it.
     new = torch.where(old.isfinite(), new.clamp(-_LARGEST, _LARGEST), old)
-    return logits.put(cells, new)
+    return logits.put(indices, new)
 
 
-def mask(logits: Tensor, draws: Sequence[SampleRequest]) -> Tensor:
-    """A copy in which no forbidden token can be drawn. Some row must have a mask."""
-    rows = [row for row, draw in enumerate(draws) if draw.allowed]
-    bits = np.stack([unpack(draws[row].allowed or b"", logits.shape[1]) for row in rows])
+def mask(logits: Tensor, requests: Sequence[SampleRequest]) -> Tensor:
+    """A copy in which no forbidden token can be sampled. At least one row must have a mask."""
+    rows = [row for row, request in enumerate(requests) if request.allowed]
+    bits = np.stack([unpack(requests[row].allowed or b"", logits.shape[1]) for row in rows])
     forbidden = torch.zeros_like(logits, dtype=torch.bool)
     forbidden[rows] = torch.from_numpy(bits).to(logits.device, non_blocking=True) == 0
     return logits.masked_fill(forbidden & logits.isfinite(), -_LARGEST)
 
 
 def read_logprobs(
-    logits: Tensor, drawable: Tensor, tokens: Sequence[int], counts: Sequence[int]
+    logits: Tensor, can_sample: Tensor, tokens: Sequence[int], counts: Sequence[int]
 ) -> list[TokenLogprobs]:
-    """For each row, the logprob of its token and of the `count` likeliest that may be drawn."""
+    """For each row, the logprob of its token and of the `count` likeliest that may be sampled."""
     logprobs = logits.log_softmax(dim=1).clamp_(min=LOWEST_LOGPROB)
-    own = logprobs.gather(1, torch.tensor(tokens, device=logits.device)[:, None])[:, 0]
-    best = logprobs.masked_fill_(drawable == 0, -torch.inf).topk(max(counts))
+    chosen = logprobs.gather(1, torch.tensor(tokens, device=logits.device)[:, None])[:, 0]
+    best = logprobs.masked_fill_(can_sample == 0, -torch.inf).topk(max(counts))
     return [
         TokenLogprobs(token, logprob, tuple(zip(ids[:count], values[:count], strict=True)))
         for token, count, logprob, ids, values in zip(
-            tokens, counts, own.tolist(), best.indices.tolist(), best.values.tolist(), strict=True
+            tokens,
+            counts,
+            chosen.tolist(),
+            best.indices.tolist(),
+            best.values.tolist(),
+            strict=True,
         )
     ]

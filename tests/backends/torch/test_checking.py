@@ -96,7 +96,7 @@ def test_sound_kernels_are_kept_without_a_word(tmp_path, gpu, caplog, monkeypatc
         (decoder, "attend", lambda out: out.fill_(torch.nan), "hidden states"),
         (decoder, "rotate_and_store", lambda out: out.mul_(1.1), "hidden states"),
         (decoder, "linear", lambda out: out.shape[-1] == 416 and out.mul_(1.02), "logits"),
-        (sampler, "draw_tokens", lambda out: out.fill_(7), "token drawn"),
+        (sampler, "sample_tokens", lambda out: out.fill_(7), "token drawn"),
     ],
     ids=["attention", "rope", "head", "draw"],
 )

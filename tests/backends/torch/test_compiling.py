@@ -8,13 +8,13 @@ import triton
 
 from headway.backends.interface import SampleRequest, Scoring
 from headway.backends.sampling import Sampling
-from headway.backends.torch.device import Device
+from headway.backends.torch.device import TorchDevice
 from tests.backends.torch.driver import Chunk, needs_gpu, open_backend, random_tokens, run
 from tests.backends.torch.triton_modes import compiled_for
 from tests.tiny import write_checkpoint
 
-H100 = Device(torch.device("cpu"), "H100", 132, 232_448, overlaps_kernels=True)
-RTX_3090 = Device(torch.device("cpu"), "RTX 3090", 82, 101_376, overlaps_kernels=False)
+H100 = TorchDevice(torch.device("cpu"), "H100", 132, 232_448, has_pdl=True)
+RTX_3090 = TorchDevice(torch.device("cpu"), "RTX 3090", 82, 101_376, has_pdl=False)
 
 KERNELS = {
     "upload",

@@ -8,9 +8,9 @@ from headway.backends.interface import BackendOptions, SampleRequest
 from headway.backends.logits import adjust
 from headway.backends.sampling import Sampling, adjustment, uniform
 from headway.backends.torch.device import open_device
-from headway.backends.torch.inputs import Bucket, Staging
+from headway.backends.torch.inputs import Bucket, InputBuffers
 from headway.backends.torch.kernels.attention import AttentionPlan
-from headway.backends.torch.kernels.sampling import NOT_FINITE, draw_tokens
+from headway.backends.torch.kernels.sampling import NOT_FINITE, sample_tokens
 from tests.backends.torch.driver import Chunk, batch_of
 
 VOCAB = 20_001
@@ -24,18 +24,18 @@ def drawn(device_name, logits, samplings, banned=()):
     """One token for each sampling, all from the same logits."""
     device, count = open_device(device_name), len(samplings)
     bucket = Bucket(count, count, AttentionPlan(tile_rows=1, splits=1))
-    staging = Staging([bucket], BackendOptions(16, count, None, VOCAB), device)
+    inputs = InputBuffers([bucket], BackendOptions(16, count, None, VOCAB), device)
     draws = [SampleRequest(sampling, HISTORY, PROMPT_LEN, None) for sampling in samplings]
-    staging.write(batch_of(*[Chunk([0], [0], draw=draw) for draw in draws]), bucket)
-    staging.upload()
+    inputs.write(batch_of(*[Chunk([0], [0], draw=draw) for draw in draws]), bucket)
+    inputs.upload()
 
-    rows = torch.tensor(logits, dtype=torch.float32, device=device.place).repeat(count, 1)
+    rows = torch.tensor(logits, dtype=torch.float32, device=device.torch_device).repeat(count, 1)
     if any(sampling.adjusts_logits for sampling in samplings):
         rows = adjust(rows, draws)
-    drawable = torch.ones(len(logits), dtype=torch.int8, device=device.place)
-    drawable[list(banned)] = 0
-    tokens = torch.empty(count, dtype=torch.int32, device=device.place)
-    draw_tokens(tokens, rows, drawable, staging.step(bucket), device)
+    can_sample = torch.ones(len(logits), dtype=torch.int8, device=device.torch_device)
+    can_sample[list(banned)] = 0
+    tokens = torch.empty(count, dtype=torch.int32, device=device.torch_device)
+    sample_tokens(tokens, rows, can_sample, inputs.step(bucket), device)
     return tokens.tolist()
 
 

@@ -13,7 +13,7 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 from headway.backends.cpu.pooling import read_out
 from headway.backends.interface import Pause
 from headway.backends.torch.causal_encoder import TorchCausalEncoder
-from headway.backends.torch.device import Device, open_device
+from headway.backends.torch.device import TorchDevice, open_device
 from headway.backends.torch.encoder import Pooler, TorchEncoder
 from headway.checkpoints import EncoderCheckpoint
 from headway.checkpoints.encoder.architecture import Affine, Dense, Head, Normalize, Pooling
@@ -106,15 +106,15 @@ def test_a_causal_embedder_agrees_with_others_between_its_chunks(
 
 @pytest.mark.parametrize("write", [write_encoder, write_causal_embedder])
 def test_a_batch_pauses_between_layers_and_resumes(tmp_path, load, write, monkeypatch):
-    monkeypatch.setattr("headway.backends.torch.causal_encoder.PRODUCTS_PER_MULTIPROCESSOR", 1)
+    monkeypatch.setattr("headway.backends.torch.causal_encoder.MULTIPLICATIONS_PER_SM", 1)
     model, pause = load(write(tmp_path, num_hidden_layers=2)), Pause(np.ones(1, np.int32), below=1)
-    work, synchronize = model.begin(["a"]), Device.synchronize
+    work, synchronize = model.begin(["a"]), TorchDevice.synchronize
 
     def interrupt(device):
         synchronize(device)
         pause.word[0] = 0
 
-    with patch.object(Device, "synchronize", interrupt):
+    with patch.object(TorchDevice, "synchronize", interrupt):
         assert not work.advance(pause)
     model.run(["in"], PriorityClass.INTERACTIVE)
     np.testing.assert_array_equal(finish(work), model.run(["a"]))
@@ -140,12 +140,12 @@ def test_every_pooling_and_step_is_as_on_a_cpu(device):
 
 
 def test_the_engine_runs_on_the_device(tiny_embedder, device):
-    place = open_device(device)
-    with patch(OPEN_DEVICE, return_value=place):
+    torch_device = open_device(device)
+    with patch(OPEN_DEVICE, return_value=torch_device):
         encoder = AsyncEncoder(tiny_embedder, device="cuda")
     with closing(encoder):
         vectors = asyncio.run(encoder.encode(encoder.input_processor.texts(["a"]), Urgency()))
-    assert encoder.description.startswith(f"{place.name}, float16")
+    assert encoder.description.startswith(f"{torch_device.name}, float16")
     expected = SentenceTransformer(str(tiny_embedder)).encode(["a"])
     np.testing.assert_allclose(vectors, expected, atol=1e-3)
 

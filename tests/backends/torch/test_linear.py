@@ -12,14 +12,14 @@ from headway.backends.torch.kernels.linear import linear
 def test_it_writes_the_rows_in_use_and_no_others(rows, count, parts, activation, device):
     device = open_device(device)
     generator = torch.Generator().manual_seed(0)
-    x = torch.randn(rows, 288, generator=generator).half().to(device.place)
-    weight = (torch.randn(274, 288, generator=generator) / 17).half().to(device.place)
+    x = torch.randn(rows, 288, generator=generator).half().to(device.torch_device)
+    weight = (torch.randn(274, 288, generator=generator) / 17).half().to(device.torch_device)
     expected = x[:count].double() @ weight.double().T
     if activation:
         expected = torch.nn.functional.silu(expected[:, 0::2]) * expected[:, 1::2]
     x[count:] = torch.nan
-    out = torch.full((parts, rows, expected.shape[1]), torch.inf, device=device.place)
-    num_rows = torch.tensor([count], dtype=torch.int32, device=device.place)
+    out = torch.full((parts, rows, expected.shape[1]), torch.inf, device=device.torch_device)
+    num_rows = torch.tensor([count], dtype=torch.int32, device=device.torch_device)
 
     linear(out, x, weight, num_rows, device, activation=activation)
 

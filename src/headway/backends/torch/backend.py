@@ -25,10 +25,10 @@ from headway.backends.interface import (
 )
 from headway.backends.memory import asked_pages, useful_pages
 from headway.backends.sampling import Sampling
-from headway.backends.torch.checking import DecoderCheck, launching
-from headway.backends.torch.decoder import Decoder
-from headway.backends.torch.device import Device, open_device, record
-from headway.backends.torch.inputs import Bucket, Staging, plan_buckets
+from headway.backends.torch.checking import DecoderCheck, as_kernel_error
+from headway.backends.torch.decoder import TritonDecoder
+from headway.backends.torch.device import TorchDevice, capture_graph, open_device
+from headway.backends.torch.inputs import Bucket, InputBuffers, plan_buckets
 from headway.backends.torch.kernels.step import PAGE_SIZE
 from headway.backends.torch.sampler import TorchSampler
 from headway.backends.torch.weights import load_weights
@@ -76,19 +76,23 @@ def count_pages(page_bytes: int, free_bytes: int, options: BackendOptions) -> in
 
 
 def allocate_cache(
-    config: ModelConfig, dtype: torch.dtype, options: BackendOptions, reserve: int, device: Device
+    config: ModelConfig,
+    dtype: torch.dtype,
+    options: BackendOptions,
+    reserve: int,
+    device: TorchDevice,
 ) -> Tensor:
     """(layers, 2, pages, KV heads, PAGE_SIZE, head_dim), leaving at least `reserve` bytes free."""
     page_bytes = config.kv_values_per_token * PAGE_SIZE * dtype.itemsize
     pages = count_pages(page_bytes, device.free_memory() - reserve, options)
     shape = (len(config.layers), 2, pages, config.num_kv_heads, PAGE_SIZE, config.head_dim)
-    return torch.empty(shape, dtype=dtype, device=device.place)
+    return torch.empty(shape, dtype=dtype, device=device.torch_device)
 
 
-class Boundary:
+class ActivationBuffer:
     """The copies are outside the step's graph, where each could have only one length."""
 
-    def __init__(self, residual: Tensor, device: Device) -> None:
+    def __init__(self, residual: Tensor, device: TorchDevice) -> None:
         self._residual = residual
         self._device = device
         self._host = torch.empty(residual.shape, dtype=residual.dtype, pin_memory=device.is_gpu)
@@ -150,7 +154,7 @@ class TorchBackend:
     def check(self) -> None:
         """Raises `KernelError` unless every bucket agrees with plain torch. Call it before use."""
         longest = min(self._max_model_len, self.capacity.num_tokens)
-        with launching(), self._device.current():
+        with as_kernel_error(), self._device.current():
             check = DecoderCheck(self._config, self._weights, longest)
             for index, bucket in enumerate(self._buckets):
                 self.cache[:, :, : check.num_pages] = 0  # or the last bucket's values could pass
@@ -164,46 +168,48 @@ class TorchBackend:
     def _load(self, checkpoint: Checkpoint, options: BackendOptions) -> None:
         config, device = checkpoint.config, self._device
         self._weights = weights = load_weights(config, checkpoint.weights, device)
-        self._staging = Staging(self._buckets, options, device)
-        self._decoder = Decoder(config, weights, self._buckets, device)
+        self._inputs = InputBuffers(self._buckets, options, device)
+        self._decoder = TritonDecoder(config, weights, self._buckets, device)
         is_first, is_last = checkpoint.weights.has_embedding, checkpoint.weights.has_head
-        self._boundary = None if is_first and is_last else Boundary(self._decoder.residual, device)
+        self._activations = (
+            None if is_first and is_last else ActivationBuffer(self._decoder.residual, device)
+        )
         self._sampler = (
             TorchSampler(self._decoder, config.vocab_size, options, device) if is_last else None
         )
         reserve = self._sampler.scratch_bytes if self._sampler else 0
         self.cache = allocate_cache(config, weights.dtype, options, reserve, device)
         # The staging buffer is still all zeros, which is a step of no rows in any bucket.
-        with launching():
-            self._replays = [record(partial(self._launch, each), device) for each in self._buckets]
+        with as_kernel_error():
+            self._replays = [
+                capture_graph(partial(self._launch, each), device) for each in self._buckets
+            ]
             if device.is_gpu:
                 width = None if is_first else config.hidden_size
                 for batch in warmup_batches(self._buckets, options.max_model_len, width):
                     self._run(batch)
 
     def _launch(self, bucket: Bucket) -> None:
-        step = self._staging.step(bucket)
-        self._staging.upload()
+        step = self._inputs.step(bucket)
+        self._inputs.upload()
         self._decoder.run_layers(step, bucket, self.cache)
         if self._sampler:
             self._sampler.draw(step)
 
-    def _run(
-        self, batch: ForwardBatch, least_bucket: int = 0
-    ) -> list[SequenceResult] | Activations:
+    def _run(self, batch: ForwardBatch, min_bucket: int = 0) -> list[SequenceResult] | Activations:
         index = bisect_left(
-            self._buckets, len(batch.tokens), least_bucket, key=lambda bucket: bucket.rows
+            self._buckets, len(batch.tokens), min_bucket, key=lambda bucket: bucket.rows
         )
         bucket = self._buckets[index]
         if batch.hidden is not None:
-            assert self._boundary
-            self._boundary.write(batch.hidden)
-        self._staging.write(batch, bucket)
+            assert self._activations
+            self._activations.write(batch.hidden)
+        self._inputs.write(batch, bucket)
         self._replays[index]()
         if self._sampler:
-            return self._sampler.collect(batch, self._staging.step(bucket))
-        assert self._boundary
-        return self._boundary.read(len(batch.tokens))
+            return self._sampler.collect(batch, self._inputs.step(bucket))
+        assert self._activations
+        return self._activations.read(len(batch.tokens))
 
 
 class _WholePass:

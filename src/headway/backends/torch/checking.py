@@ -19,8 +19,8 @@ from headway.exceptions import EngineError, HeadwayError
 
 CHECK_TOKENS = PAGE_SIZE + 3
 """Enough to read from a second page."""
-_TIMES_ROUNDING = 4
-_LEAST_TOLERANCE = 0.005
+_ROUNDING_FACTOR = 4
+_MIN_TOLERANCE = 0.005
 _TOP_K = 5
 
 
@@ -29,7 +29,7 @@ class KernelError(EngineError):
 
 
 @contextmanager
-def launching() -> Iterator[None]:
+def as_kernel_error() -> Iterator[None]:
     """Around the first launches, which compile."""
     try:
         yield
@@ -40,7 +40,7 @@ def launching() -> Iterator[None]:
         raise KernelError(f"the GPU kernels failed to compile or run ({cause:.200})") from error
 
 
-class Expected(NamedTuple):
+class Reference(NamedTuple):
     """Rows that plain torch has computed twice.
 
     How far rounding takes a model depends on its weights, so the tolerance is measured.
@@ -51,7 +51,7 @@ class Expected(NamedTuple):
 
     def require(self, found: Tensor, what: str, rows: slice = slice(None)) -> None:
         """Raises `KernelError`, unless the weights make even plain torch's rows not finite."""
-        tolerance = _TIMES_ROUNDING * _error(self.rounded, self.exact) + _LEAST_TOLERANCE
+        tolerance = _ROUNDING_FACTOR * _error(self.rounded, self.exact) + _MIN_TOLERANCE
         error = _error(found, self.exact[rows])
         if np.isfinite(tolerance) and not error <= tolerance:
             raise KernelError(
@@ -86,8 +86,8 @@ class DecoderCheck:
             states.append(x)
             if weights.head is not None:
                 logits.append(plain.project(plain.norm(x, weights.final_norm), weights.head))
-        self.states = Expected(*states)
-        self._logits = Expected(*logits) if logits else None
+        self.states = Reference(*states)
+        self._logits = Reference(*logits) if logits else None
 
     def steps(self, most_rows: int) -> Iterator[tuple[slice, ForwardBatch]]:
         """A prefill in chunks, whose draws are sampled, and then a greedy decode."""

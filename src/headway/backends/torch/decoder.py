@@ -6,29 +6,29 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from headway.backends.torch.device import Device
+from headway.backends.torch.device import TorchDevice
 from headway.backends.torch.inputs import Bucket
 from headway.backends.torch.kernels.attention import attend, scratch_size
-from headway.backends.torch.kernels.linear import count_parts, linear
+from headway.backends.torch.kernels.linear import count_k_splits, linear
 from headway.backends.torch.kernels.residual import add_and_norm, embed
 from headway.backends.torch.kernels.rope import rotate_and_store
-from headway.backends.torch.kernels.step import Step
+from headway.backends.torch.kernels.step import StepTensors
 from headway.backends.torch.weights import Layer, Weights
 from headway.checkpoints.architecture import ModelConfig
 
 _ALL = slice(None)
 
 
-class Decoder:
+class TritonDecoder:
     def __init__(
-        self, config: ModelConfig, weights: Weights, buckets: Sequence[Bucket], device: Device
+        self, config: ModelConfig, weights: Weights, buckets: Sequence[Bucket], device: TorchDevice
     ) -> None:
         self._config = config
         self._weights = weights
         self._device = device
 
         def floats(*shape: int) -> Tensor:
-            return torch.empty(shape, dtype=torch.float32, device=device.place)
+            return torch.empty(shape, dtype=torch.float32, device=device.torch_device)
 
         rows, layer, like = buckets[-1].rows, weights.layers[0], weights.layers[0].qkv.new_empty
         self.residual = floats(rows, config.hidden_size)
@@ -39,13 +39,15 @@ class Decoder:
         self._splits = floats(max(scratch_size(b.rows, b.attention, config) for b in buckets))
         self._parts = floats(
             max(
-                count_parts(bucket.rows, weight, device) * bucket.rows * len(weight)
+                count_k_splits(bucket.rows, weight, device) * bucket.rows * len(weight)
                 for bucket in buckets
                 for weight in (layer.qkv, layer.o, layer.down)
             )
         )
 
-    def run_layers(self, step: Step, bucket: Bucket, cache: Tensor, span: slice = _ALL) -> None:
+    def run_layers(
+        self, step: StepTensors, bucket: Bucket, cache: Tensor, span: slice = _ALL
+    ) -> None:
         """Fills the step's KV slots, and keeps each row's last hidden state for `run_head`.
 
         With no embedding, the input is `residual`. With no head, that is the output. With neither,
@@ -64,18 +66,20 @@ class Decoder:
     def run_head(self, logits: Tensor, rows: Tensor, num_rows: Tensor) -> None:
         """Writes the logits of the first `num_rows[0]` of `rows`."""
         assert self._weights.head is not None
-        linear(logits[None], self._normed, self._weights.head, num_rows, self._device, picks=rows)
+        linear(
+            logits[None], self._normed, self._weights.head, num_rows, self._device, row_indices=rows
+        )
 
-    def _start(self, gain: Tensor, step: Step) -> None:
+    def _start(self, gain: Tensor, step: StepTensors) -> None:
         config, device = self._config, self._device
         if self._weights.embedding is None:
             # Kernels read the step before they wait, so the first must not overlap its upload.
-            device = replace(device, overlaps_kernels=False)
+            device = replace(device, has_pdl=False)
         else:
             embed(self.residual, self._weights.embedding, config.embedding_scale, step)
         add_and_norm(self._normed, self.residual, None, None, gain, config.norm_eps, step, device)
 
-    def _attention(self, layer: Layer, cache: Tensor, step: Step, bucket: Bucket) -> Tensor:
+    def _attention(self, layer: Layer, cache: Tensor, step: StepTensors, bucket: Bucket) -> Tensor:
         qkv = self._project(self._normed, layer.qkv, step)
         rotate_and_store(
             self._queries,
@@ -101,22 +105,22 @@ class Decoder:
         )
         return self._project(self._attended, layer.o, step)
 
-    def _mlp(self, layer: Layer, step: Step) -> Tensor:
+    def _mlp(self, layer: Layer, step: StepTensors) -> Tensor:
         gated, kind = self._gated[:, : step.max_rows], self._config.activation
         linear(gated, self._normed, layer.gate_up, step.num_rows, self._device, activation=kind)
         return self._project(gated, layer.down, step)
 
-    def _project(self, x: Tensor, weight: Tensor, step: Step) -> Tensor:
+    def _project(self, x: Tensor, weight: Tensor, step: StepTensors) -> Tensor:
         """The product in parts. The next call overwrites it."""
         shape = torch.Size(
-            [count_parts(step.max_rows, weight, self._device), step.max_rows, len(weight)]
+            [count_k_splits(step.max_rows, weight, self._device), step.max_rows, len(weight)]
         )
         out = self._parts[: shape.numel()].view(shape)
         linear(out, x, weight, step.num_rows, self._device)
         return out
 
     def _add_and_norm(
-        self, update: Tensor, update_gain: Tensor | None, gain: Tensor, step: Step
+        self, update: Tensor, update_gain: Tensor | None, gain: Tensor, step: StepTensors
     ) -> None:
         eps = self._config.norm_eps
         add_and_norm(

@@ -14,47 +14,47 @@ _HOPPER = (9, 0)
 
 
 @dataclass(frozen=True)
-class Device:
-    place: torch.device
+class TorchDevice:
+    torch_device: torch.device
     name: str
-    multiprocessors: int
+    num_sms: int
     shared_memory: int
     """The most bytes of shared memory that one program may use."""
-    overlaps_kernels: bool
-    """Whether a kernel can start before the one ahead of it ends. See `kernels.overlap`."""
+    has_pdl: bool
+    """Whether a kernel can start before the one ahead of it ends. See `kernels.pdl`."""
     has_bfloat16: bool = True
 
     @property
     def is_gpu(self) -> bool:
-        return self.place.type == "cuda"
+        return self.torch_device.type == "cuda"
 
     def free_memory(self) -> int:
         if not self.is_gpu:
             return int(psutil.virtual_memory().available)
         # What torch keeps for reuse, an earlier model's memory included, looks taken to the driver.
         torch.cuda.empty_cache()
-        return torch.cuda.mem_get_info(self.place)[0]
+        return torch.cuda.mem_get_info(self.torch_device)[0]
 
     def synchronize(self) -> None:
         if self.is_gpu:
-            torch.cuda.current_stream(self.place).synchronize()
+            torch.cuda.current_stream(self.torch_device).synchronize()
 
     def current(self) -> torch.cuda.device:
         """Triton launches on the current device, which is a setting of each thread."""
-        return torch.cuda.device(self.place.index if self.is_gpu else -1)
+        return torch.cuda.device(self.torch_device.index if self.is_gpu else -1)
 
 
-_INTERPRETER = Device(
+_INTERPRETER = TorchDevice(
     torch.device("cpu"),
     "Triton's interpreter",
-    multiprocessors=1,
+    num_sms=1,
     shared_memory=2**18,
-    overlaps_kernels=False,
+    has_pdl=False,
     has_bfloat16=False,
 )
 
 
-def open_device(name: str) -> Device:
+def open_device(name: str) -> TorchDevice:
     """Takes "cuda", "cuda:N", or "cpu", which works only in Triton's interpreter."""
     if name == "cpu":
         return _INTERPRETER
@@ -79,16 +79,16 @@ def open_device(name: str) -> Device:
             f"device {name} ({gpu.name}) has compute capability {gpu.major}.{gpu.minor}, and the "
             "kernels need 8.0 or later; use the device cpu"
         )
-    return Device(
+    return TorchDevice(
         torch.device("cuda", index),
         gpu.name,
         gpu.multi_processor_count,
         gpu.shared_memory_per_block_optin,  # type: ignore[attr-defined]  # torch's stub lacks it
-        overlaps_kernels=capability >= _HOPPER,
+        has_pdl=capability >= _HOPPER,
     )
 
 
-def record(launch: Callable[[], None], device: Device) -> Callable[[], None]:
+def capture_graph(launch: Callable[[], None], device: TorchDevice) -> Callable[[], None]:
     """Returns a function that does what `launch` does. Off a GPU, that is `launch` itself.
 
     `launch` must allocate nothing. It is run once first, which compiles its kernels.
@@ -99,7 +99,7 @@ def record(launch: Callable[[], None], device: Device) -> Callable[[], None]:
     device.synchronize()
     graph = torch.cuda.CUDAGraph()
     # Not torch.cuda.graph(), which collects all of Python's garbage each time.
-    with torch.cuda.stream(torch.cuda.Stream(device.place)):  # type: ignore[no-untyped-call]
+    with torch.cuda.stream(torch.cuda.Stream(device.torch_device)):  # type: ignore[no-untyped-call]
         # Another model in this process may be using the device from its own thread.
         graph.capture_begin(capture_error_mode="thread_local")
         try:

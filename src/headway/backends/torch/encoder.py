@@ -16,8 +16,8 @@ from torch.nn import functional
 
 from headway.backends.encoding import Vectors, positions
 from headway.backends.interface import Indices, Pause, is_due
-from headway.backends.torch.checking import Expected, launching
-from headway.backends.torch.device import Device
+from headway.backends.torch.checking import Reference, as_kernel_error
+from headway.backends.torch.device import TorchDevice
 from headway.backends.torch.kernels.packed_attention import attend_packed, plan_tiles
 from headway.backends.torch.plain import ACTIVATIONS, attend_each
 from headway.checkpoints.encoder.architecture import Affine, Dense, Head, Normalize, Pooling
@@ -47,9 +47,9 @@ _POOLINGS: dict[Pooling, Callable[[Tensor, Tensor], Tensor]] = {
 
 
 class Pooler:
-    def __init__(self, head: Head, place: torch.device) -> None:
+    def __init__(self, head: Head, torch_device: torch.device) -> None:
         self._poolings = [_POOLINGS[pooling] for pooling in head.poolings]
-        self._steps = [_load(step, place) for step in head.steps]
+        self._steps = [_load(step, torch_device) for step in head.steps]
 
     def read_out(self, rows: Tensor, lengths: Indices) -> Vectors:
         """Waits for the device."""
@@ -60,15 +60,15 @@ class Pooler:
         return vectors.cpu().numpy()
 
 
-def _load(step: Dense | Normalize, place: torch.device) -> Callable[[Tensor], Tensor]:
+def _load(step: Dense | Normalize, torch_device: torch.device) -> Callable[[Tensor], Tensor]:
     if isinstance(step, Normalize):
         return functional.normalize
-    weight, bias = (torch.tensor(array, device=place) for array in step.linear)
+    weight, bias = (torch.tensor(array, device=torch_device) for array in step.linear)
     linear = partial(functional.linear, weight=weight, bias=bias)
     return (lambda vectors: linear(vectors).tanh()) if step.tanh else linear
 
 
-PRODUCTS_PER_MULTIPROCESSOR = 1_000_000_000
+MULTIPLICATIONS_PER_SM = 1_000_000_000
 """The multiplications between two looks at the pause word: a millisecond or two, by estimate."""
 MAX_BATCH_TOKENS = 16_384
 _CHECK_LENGTHS = [3, 70, 1]
@@ -89,7 +89,7 @@ class _Layer(NamedTuple):
 
 
 @contextmanager
-def loading_onto(device: Device) -> Iterator[None]:
+def loading_onto(device: TorchDevice) -> Iterator[None]:
     free = device.free_memory()
     try:
         with device.current():
@@ -106,17 +106,23 @@ class TorchEncoder:
     """Raises `OutOfMemoryError` if the device is too small. With `plain` it uses no kernel."""
 
     def __init__(
-        self, body: Bert, head: Head, max_model_len: int, device: Device, *, plain: bool = False
+        self,
+        body: Bert,
+        head: Head,
+        max_model_len: int,
+        device: TorchDevice,
+        *,
+        plain: bool = False,
     ) -> None:
         self.config, weights = body.config, body.weights
         self.device = device
         self._is_plain = plain
-        products = PRODUCTS_PER_MULTIPROCESSOR * device.multiprocessors
+        products = MULTIPLICATIONS_PER_SM * device.num_sms
         self.batch_tokens = min(products // self.config.values_per_layer, MAX_BATCH_TOKENS)
         self.description = f"{device.name}, {'plain torch, ' * plain}float16"
         with loading_onto(device):
             self._tables = [
-                torch.tensor(table.astype(np.float16), device=device.place)
+                torch.tensor(table.astype(np.float16), device=device.torch_device)
                 for table in weights.embeddings()
             ]
             self._layers = [
@@ -124,26 +130,26 @@ class TorchEncoder:
                 for index in range(self.config.num_layers)
             ]
             self._final_norm = self._load(weights.final_norm())
-            self._pooler = Pooler(head, device.place)
+            self._pooler = Pooler(head, device.torch_device)
             if device.is_gpu:
-                with launching():
+                with as_kernel_error():
                     self._warm_up(max_model_len)
 
     def check(self) -> None:
         """Raises `KernelError` unless the attention kernel agrees with plain torch."""
         config, lengths = self.config, np.array(_CHECK_LENGTHS, np.int32)
         values = np.random.default_rng(0).standard_normal((lengths.sum(), 3 * config.hidden_size))
-        with launching(), self.device.current():
-            qkv = torch.tensor(values.astype(np.float16), device=self.device.place)
+        with as_kernel_error(), self.device.current():
+            qkv = torch.tensor(values.astype(np.float16), device=self.device.torch_device)
             plain = (attend_each(x, _CHECK_LENGTHS, config.num_heads) for x in (qkv.float(), qkv))
-            Expected(*plain).require(self._attention(lengths)(qkv), "attention outputs")
+            Reference(*plain).require(self._attention(lengths)(qkv), "attention outputs")
 
     def begin(
         self, tokens: Indices, segments: Indices, lengths: Indices, lane: PriorityClass
     ) -> "LayerPass":
-        place = self.device.place
+        torch_device = self.device.torch_device
         places = positions(tokens, lengths, self.config.padding_token)
-        ids = torch.tensor(np.stack([tokens, places, segments]), device=place)
+        ids = torch.tensor(np.stack([tokens, places, segments]), device=torch_device)
         words, *others = (table[rows] for table, rows in zip(self._tables, ids, strict=True))
         attend = self._attention(lengths)
         return LayerPass(
@@ -164,7 +170,7 @@ class TorchEncoder:
     def _attention(self, lengths: Indices) -> _Map:
         if self._is_plain:
             return partial(attend_each, lengths=lengths.tolist(), heads=self.config.num_heads)
-        tiles = torch.tensor(plan_tiles(lengths), device=self.device.place)
+        tiles = torch.tensor(plan_tiles(lengths), device=self.device.torch_device)
 
         def attend(qkv: Tensor) -> Tensor:
             attended = qkv.new_empty(len(qkv), self.config.hidden_size)
@@ -179,7 +185,7 @@ class TorchEncoder:
         return x.add_(layer.down(ACTIVATIONS[self.config.activation](layer.up(x.half()))))
 
     def _load(self, part: Affine) -> _Map:
-        weight, bias = (torch.tensor(array, device=self.device.place) for array in part)
+        weight, bias = (torch.tensor(array, device=self.device.torch_device) for array in part)
         if weight.ndim == 2:
             return partial(functional.linear, weight=weight.half(), bias=bias.half())
         return lambda x: functional.layer_norm(x, weight.shape, weight, bias, self.config.norm_eps)
@@ -187,7 +193,7 @@ class TorchEncoder:
 
 @dataclass
 class LayerPass:
-    device: Device
+    device: TorchDevice
     hidden: Tensor  # (rows, width) the residual stream
     layers: list[_Map]  # those still to run
     read_out: Callable[[Tensor], Vectors]

@@ -9,10 +9,10 @@ from torch import Tensor
 from triton import cdiv
 
 from headway.backends.interface import BackendOptions, ForwardBatch, Indices
-from headway.backends.torch.device import Device
+from headway.backends.torch.device import TorchDevice
 from headway.backends.torch.kernels.attention import AttentionPlan, plan_attention
-from headway.backends.torch.kernels.sampling import DrawSettings
-from headway.backends.torch.kernels.step import PAGE_SIZE, Step, upload
+from headway.backends.torch.kernels.sampling import SampleSettings
+from headway.backends.torch.kernels.step import PAGE_SIZE, StepTensors, upload
 from headway.checkpoints.architecture import ModelConfig
 
 # Unused rows cost next to nothing, so there is a size only where the best launch changes.
@@ -31,7 +31,7 @@ class Bucket:
         return self.sequences + (self.rows - self.sequences) // self.attention.tile_rows
 
 
-def plan_buckets(config: ModelConfig, options: BackendOptions, device: Device) -> list[Bucket]:
+def plan_buckets(config: ModelConfig, options: BackendOptions, device: TorchDevice) -> list[Bucket]:
     """In ascending order."""
     sizes = [*_SIZES, options.max_num_seqs] if options.max_num_seqs > _SIZES[-1] else _SIZES
     buckets = []
@@ -43,23 +43,25 @@ def plan_buckets(config: ModelConfig, options: BackendOptions, device: Device) -
     return buckets
 
 
-_SETTINGS = len(DrawSettings._fields)
+_SETTINGS = len(SampleSettings._fields)
 _ALIGNMENT = 4  # In words. Triton compiles afresh for a pointer that is not a multiple of 16 bytes.
 
 
-class Staging:
+class InputBuffers:
     """The buffer and its copy on the device. Word 0 says how many words are in use.
 
     Each bucket lays out the same memory in its own way, so that a small step is a small copy.
     """
 
-    def __init__(self, buckets: Sequence[Bucket], options: BackendOptions, device: Device) -> None:
+    def __init__(
+        self, buckets: Sequence[Bucket], options: BackendOptions, device: TorchDevice
+    ) -> None:
         layouts = [_layout(bucket) for bucket in buckets]
         self._max_width = cdiv(options.max_model_len, PAGE_SIZE)
         size = max(layout["pages"].start for layout in layouts)
         size += options.max_num_seqs * self._max_width
         self._host = torch.zeros(size, dtype=torch.int32, pin_memory=device.is_gpu)
-        self._device = torch.zeros(size, dtype=torch.int32, device=device.place)
+        self._device = torch.zeros(size, dtype=torch.int32, device=device.torch_device)
         self._words: Indices = self._host.numpy()
         self._views = {
             bucket.rows: _Views(
@@ -69,7 +71,7 @@ class Staging:
             for bucket, layout in zip(buckets, layouts, strict=True)
         }
 
-    def step(self, bucket: Bucket) -> Step:
+    def step(self, bucket: Bucket) -> StepTensors:
         return self._views[bucket.rows].step
 
     def upload(self) -> None:
@@ -96,29 +98,29 @@ class Staging:
         host["tiles"][len(tiles) :] = rows
 
         draws = [(end, draw) for end, draw in zip(ends.tolist(), batch.draws, strict=True) if draw]
-        settings = [value for _, draw in draws for value in DrawSettings.of(draw)]
-        host["num_draws"][0] = len(draws)
-        host["draw_rows"][: len(draws)] = [end - 1 for end, _ in draws]
-        host["draw_settings"].view(np.float32)[: len(settings)] = settings
+        settings = [value for _, draw in draws for value in SampleSettings.of(draw)]
+        host["num_samples"][0] = len(draws)
+        host["sample_rows"][: len(draws)] = [end - 1 for end, _ in draws]
+        host["sample_settings"].view(np.float32)[: len(settings)] = settings
 
 
 @dataclass(frozen=True)
 class _Views:
     host: dict[str, Indices]
-    step: Step
+    step: StepTensors
 
 
 def _layout(bucket: Bucket) -> dict[str, slice]:
-    """Where each field of `Step` lies. The page tables come last, since their length varies."""
+    """Where each field of `StepTensors` lies. The page tables come last, since their length varies."""
     sizes = {
         "num_rows": 1,
         "tokens": bucket.rows,
         "positions": bucket.rows,
         "tables": bucket.rows,
         "tiles": bucket.tiles + 1,
-        "num_draws": 1,
-        "draw_rows": bucket.sequences,
-        "draw_settings": bucket.sequences * _SETTINGS,
+        "num_samples": 1,
+        "sample_rows": bucket.sequences,
+        "sample_settings": bucket.sequences * _SETTINGS,
     }
     layout = {}
     start = _ALIGNMENT
@@ -128,7 +130,7 @@ def _layout(bucket: Bucket) -> dict[str, slice]:
     return layout | {"pages": slice(start, None)}
 
 
-def _step(words: Tensor, layout: dict[str, slice]) -> Step:
+def _step(words: Tensor, layout: dict[str, slice]) -> StepTensors:
     fields = {name: words[part] for name, part in layout.items()}
-    fields["draw_settings"] = fields["draw_settings"].view(torch.float32).view(-1, _SETTINGS)
-    return Step(**fields)
+    fields["sample_settings"] = fields["sample_settings"].view(torch.float32).view(-1, _SETTINGS)
+    return StepTensors(**fields)

@@ -15,30 +15,32 @@ from headway.backends.interface import (
 )
 from headway.backends.logits import adjust, mask, read_logprobs
 from headway.backends.sampling import TokenLogprobs
-from headway.backends.torch.decoder import Decoder
-from headway.backends.torch.device import Device
-from headway.backends.torch.kernels.sampling import NOT_FINITE, draw_tokens
-from headway.backends.torch.kernels.step import Step
+from headway.backends.torch.decoder import TritonDecoder
+from headway.backends.torch.device import TorchDevice
+from headway.backends.torch.kernels.sampling import NOT_FINITE, sample_tokens
+from headway.backends.torch.kernels.step import StepTensors
 
 
 class TorchSampler:
     """A plain draw is part of the step's graph. The rest is launched after it, only when needed."""
 
     def __init__(
-        self, decoder: Decoder, vocab_size: int, options: BackendOptions, device: Device
+        self, decoder: TritonDecoder, vocab_size: int, options: BackendOptions, device: TorchDevice
     ) -> None:
         self._decoder = decoder
         self._device = device
         # Prompts are scored this many rows at a time, so it is never very few.
         rows = max(options.max_num_seqs, 64)
-        self._logits = torch.empty(rows, vocab_size, dtype=torch.float32, device=device.place)
+        self._logits = torch.empty(
+            rows, vocab_size, dtype=torch.float32, device=device.torch_device
+        )
         # The kernel writes tokens straight to the host, where they are valid once it has ended.
         self._tokens = torch.zeros(rows, dtype=torch.int32, pin_memory=device.is_gpu)
         self._drawn = self._tokens.numpy()
-        drawable = np.arange(vocab_size) < options.num_tokens
-        drawable[list(options.unused_tokens)] = False
-        self._num_drawable = int(drawable.sum())
-        self._drawable = torch.tensor(drawable, dtype=torch.int8, device=device.place)
+        can_sample = np.arange(vocab_size) < options.num_tokens
+        can_sample[list(options.unused_tokens)] = False
+        self._num_candidates = int(can_sample.sum())
+        self._can_sample = torch.tensor(can_sample, dtype=torch.int8, device=device.torch_device)
 
     @property
     def scratch_bytes(self) -> int:
@@ -50,12 +52,12 @@ class TorchSampler:
         """(draws, vocab_size) as the last step left them."""
         return self._logits
 
-    def draw(self, step: Step) -> None:
-        logits = self._logits[: len(step.draw_rows)]
-        self._decoder.run_head(logits, step.draw_rows, step.num_draws)
-        draw_tokens(self._tokens, logits, self._drawable, step, self._device)
+    def draw(self, step: StepTensors) -> None:
+        logits = self._logits[: len(step.sample_rows)]
+        self._decoder.run_head(logits, step.sample_rows, step.num_samples)
+        sample_tokens(self._tokens, logits, self._can_sample, step, self._device)
 
-    def collect(self, batch: ForwardBatch, step: Step) -> list[SequenceResult]:
+    def collect(self, batch: ForwardBatch, step: StepTensors) -> list[SequenceResult]:
         """Waits for the step, which has been launched with its `draw`."""
         results = [SequenceResult() for _ in batch.draws]
         draws = [draw for draw in batch.draws if draw]
@@ -75,7 +77,7 @@ class TorchSampler:
                 self._add_scores(results[index], scoring, int(batch.counts[:index].sum()))
         return results
 
-    def _draw_again(self, draws: Sequence[SampleRequest], step: Step) -> None:
+    def _draw_again(self, draws: Sequence[SampleRequest], step: StepTensors) -> None:
         """Penalties take the host a while to work out, which it does while the layers run."""
         logits = self._logits[: len(draws)]
         if any(draw.sampling.adjusts_logits for draw in draws):
@@ -83,7 +85,7 @@ class TorchSampler:
         if any(draw.allowed for draw in draws):
             logits = mask(logits, draws)
         with self._device.current():
-            draw_tokens(self._tokens, logits, self._drawable, step, self._device)
+            sample_tokens(self._tokens, logits, self._can_sample, step, self._device)
 
     def _add_logprobs(
         self, results: Sequence[SequenceResult], draws: Sequence[SampleRequest]
@@ -105,7 +107,7 @@ class TorchSampler:
             targets = scoring.targets[start : start + len(self._logits)]
             # Copied, not made by a kernel, because the head reads them before it waits for one.
             rows, count = (
-                torch.tensor(values, dtype=torch.int32, device=self._device.place)
+                torch.tensor(values, dtype=torch.int32, device=self._device.torch_device)
                 for values in (np.arange(len(targets)) + first_row + start, [len(targets)])
             )
             with self._device.current():
@@ -120,5 +122,5 @@ class TorchSampler:
     def _read_logprobs(
         self, logits: Tensor, tokens: Sequence[int], counts: Sequence[int]
     ) -> list[TokenLogprobs]:
-        counts = [min(count, self._num_drawable) for count in counts]
-        return read_logprobs(logits, self._drawable, tokens, counts)
+        counts = [min(count, self._num_candidates) for count in counts]
+        return read_logprobs(logits, self._can_sample, tokens, counts)

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from headway.backends.torch.device import Device
+from headway.backends.torch.device import TorchDevice
 from headway.checkpoints import Weights as Source
 from headway.checkpoints.architecture import LayerConfig, LayerWeights, ModelConfig, Vector
 from headway.checkpoints.quantised import Quantised, Stored
@@ -45,11 +45,11 @@ class Weights:
         return self.layers[0].qkv.dtype
 
 
-def load_weights(config: ModelConfig, source: Source, device: Device) -> Weights:
+def load_weights(config: ModelConfig, source: Source, device: TorchDevice) -> Weights:
     dtype: torch.dtype = getattr(torch, np.dtype(source.dtype).name)
     if dtype == torch.bfloat16 and not device.has_bfloat16:
         dtype = torch.float32
-    loader = _Loader(dtype, device.place)
+    loader = _Loader(dtype, device.torch_device)
     embedding = loader.matrix(source.embedding()) if source.has_embedding else None
     layers = tuple(loader.layer(source.layer(i), c) for i, c in enumerate(config.layers))
     if not source.has_head:
@@ -66,7 +66,7 @@ def load_weights(config: ModelConfig, source: Source, device: Device) -> Weights
 @dataclass(frozen=True)
 class _Loader:
     dtype: torch.dtype
-    place: torch.device
+    torch_device: torch.device
 
     def layer(self, weights: LayerWeights, config: LayerConfig) -> Layer:
         qk_norms = None
@@ -91,11 +91,11 @@ class _Loader:
     def matrix(self, stored: Stored) -> Tensor:
         array = stored.floats() if isinstance(stored, Quantised) else stored
         # As bytes, because torch does not know NumPy's bfloat16.
-        data = torch.tensor(array.view(np.uint8), device=self.place)
+        data = torch.tensor(array.view(np.uint8), device=self.torch_device)
         return data.view(getattr(torch, array.dtype.name)).to(self.dtype)
 
     def vector(self, array: Vector) -> Tensor:
-        return torch.tensor(array, device=self.place)
+        return torch.tensor(array, device=self.torch_device)
 
     def optional(self, array: Vector | None) -> Tensor | None:
         return None if array is None else self.vector(array)

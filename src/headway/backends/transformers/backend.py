@@ -43,22 +43,22 @@ class TransformersBackend:
     def __init__(
         self, checkpoint: TransformersCheckpoint, options: BackendOptions, device: str
     ) -> None:
-        place, name = _open_device(device)
-        dtype, left = fit_weights(checkpoint, place, free_memory(place))
+        torch_device, name = _open_device(device)
+        dtype, left = fit_weights(checkpoint, torch_device, free_memory(torch_device))
         self.description = f"{name}, transformers, {str(dtype).removeprefix('torch.')}"
         try:
             module = checkpoint.build(dtype)
             with checkpoint.explaining("run the model"), torch.no_grad():
                 self._model = TransformersModel(
-                    _own_copy(module, place), checkpoint.config.vocab_size
+                    _own_copy(module, torch_device), checkpoint.config.vocab_size
                 )
                 self._runner = choose_runner(self._model, options.num_tokens)
-            pages, page_size = plan_pages(self._runner.cache.footprint, options, place, left)
+            pages, page_size = plan_pages(self._runner.cache.footprint, options, torch_device, left)
             with checkpoint.explaining("make room for the KV cache"):
                 self._runner.allocate(pages, page_size)
         except (MemoryError, torch.OutOfMemoryError):
             raise _out_of_memory() from None
-        self._sampler = TransformersSampler(options, checkpoint.config.vocab_size, place)
+        self._sampler = TransformersSampler(options, checkpoint.config.vocab_size, torch_device)
         self.capacity = BackendCapacity(
             pages,
             page_size,
@@ -173,12 +173,12 @@ def _lacks(runner: ModelRunner, extent: Extent) -> Iterator[str]:
     yield from ("steps that mix priority classes", "batch invariance", "int8", "stages")
 
 
-def _own_copy(module: torch.nn.Module, place: torch.device) -> torch.nn.Module:
+def _own_copy(module: torch.nn.Module, torch_device: torch.device) -> torch.nn.Module:
     """transformers leaves weights mapped from their files, where an overwrite would change them."""
-    if place.type == "cpu":
+    if torch_device.type == "cpu":
         for tensor in (*module.parameters(), *module.buffers()):
             tensor.data = tensor.data.clone()
-    return module.to(place)
+    return module.to(torch_device)
 
 
 def _open_device(device: str) -> tuple[torch.device, str]:
@@ -189,7 +189,7 @@ def _open_device(device: str) -> tuple[torch.device, str]:
     from headway.backends.torch.device import open_device  # needs Triton, which a CPU does not
 
     gpu = open_device(device)
-    return gpu.place, gpu.name
+    return gpu.torch_device, gpu.name
 
 
 def _out_of_memory() -> OutOfMemoryError:

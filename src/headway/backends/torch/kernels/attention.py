@@ -15,9 +15,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from headway.backends.torch.device import Device
-from headway.backends.torch.kernels.pdl import overlap_options, wait_for_inputs
-from headway.backends.torch.kernels.step import PAGE_SIZE, Step
+from headway.backends.torch.device import TorchDevice
+from headway.backends.torch.kernels.pdl import pdl_options, wait_for_inputs
+from headway.backends.torch.kernels.step import PAGE_SIZE, StepTensors
 from headway.checkpoints.architecture import ModelConfig
 
 _MAX_SPLITS = 32
@@ -30,11 +30,11 @@ class AttentionPlan:
     splits: int
 
 
-def plan_attention(rows: int, config: ModelConfig, device: Device) -> AttentionPlan:
+def plan_attention(rows: int, config: ModelConfig, device: TorchDevice) -> AttentionPlan:
     """A step of few rows is mostly decodes, whose tiles hold one row whatever their size."""
     group = config.num_heads // config.num_kv_heads
     queries = 16 if rows <= 32 else 64
-    room = 8 * device.multiprocessors // (rows * config.num_kv_heads)
+    room = 8 * device.num_sms // (rows * config.num_kv_heads)
     return AttentionPlan(
         tile_rows=max(1, queries // group),
         splits=min(_MAX_SPLITS, 1 << max(0, room.bit_length() - 1)),
@@ -49,8 +49,8 @@ def attend(
     scale: float,
     window: int | None,
     plan: AttentionPlan,
-    step: Step,
-    device: Device,
+    step: StepTensors,
+    device: TorchDevice,
 ) -> None:
     """`out` has the shape of `queries`. `scratch` has `scratch_size` float32 values."""
     _, heads, head_dim = queries.shape
@@ -66,7 +66,7 @@ def attend(
         cache[1],
         step.tiles,
         step.positions,
-        step.tables,
+        step.table_offsets,
         step.pages,
         scale * math.log2(math.e),
         min(window or _NO_WINDOW, _NO_WINDOW),
@@ -79,7 +79,7 @@ def attend(
         BLOCK_DIM=dim,
         # The widest heads must still fit the 99 KiB of shared memory that a consumer card has.
         num_stages=3 if head_bytes <= 128 else 2 if head_bytes <= 512 else 1,
-        **overlap_options(device),
+        **pdl_options(device),
     )
     if plan.splits > 1:
         _merge[step.max_rows, heads](
@@ -91,7 +91,7 @@ def attend(
             DIM=head_dim,
             BLOCK_DIM=dim,
             num_warps=1 if plan.splits * dim <= 1024 else 4,
-            **overlap_options(device),
+            **pdl_options(device),
         )
 
 
@@ -108,7 +108,7 @@ def _attend(
     values: tl.tensor,  # likewise
     tiles: tl.tensor,
     positions: tl.tensor,
-    tables: tl.tensor,
+    table_offsets: tl.tensor,
     pages: tl.tensor,
     scale: tl.tensor,
     window: tl.tensor,
@@ -119,7 +119,7 @@ def _attend(
     BLOCK_QUERIES: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     first_row = tl.load(tiles + tl.program_id(0))
     num_rows = tl.load(tiles + tl.program_id(0) + 1) - first_row
@@ -127,50 +127,52 @@ def _attend(
         return
     kv_head, split, splits = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
     first_position = tl.load(positions + first_row)
-    pages += tl.load(tables + first_row)
+    pages += tl.load(table_offsets + first_row)
 
-    oldest = tl.maximum(first_position + 1 - window, 0)
-    span = tl.cdiv(first_position + num_rows - oldest, splits * BLOCK_KEYS) * BLOCK_KEYS
-    begin = oldest + split * span
+    window_start = tl.maximum(first_position + 1 - window, 0)
+    span = tl.cdiv(first_position + num_rows - window_start, splits * BLOCK_KEYS) * BLOCK_KEYS
+    begin = window_start + split * span
     end = tl.minimum(begin + span, first_position + num_rows)
 
-    lanes = tl.arange(0, BLOCK_QUERIES)
-    live = lanes // GROUP < num_rows
-    heads = ((first_row + lanes // GROUP) * KV_HEADS + kv_head) * GROUP + lanes % GROUP
-    own_positions = (first_position + lanes // GROUP)[:, None]
+    query_ids = tl.arange(0, BLOCK_QUERIES)
+    query_mask = query_ids // GROUP < num_rows
+    heads = ((first_row + query_ids // GROUP) * KV_HEADS + kv_head) * GROUP + query_ids % GROUP
+    query_positions = (first_position + query_ids // GROUP)[:, None]
     dims = tl.arange(0, BLOCK_DIM)[None, :]
-    wait_for_inputs(OVERLAP)
+    wait_for_inputs(PDL)
 
-    q = tl.load(queries + heads[:, None] * DIM + dims, live[:, None] & (dims < DIM), 0.0)
+    q = tl.load(queries + heads[:, None] * DIM + dims, query_mask[:, None] & (dims < DIM), 0.0)
     # Not minus infinity: a row may see nothing in a block, and inf - inf is NaN.
-    peak = tl.full((BLOCK_QUERIES,), -1e30, tl.float32)
-    total = tl.zeros((BLOCK_QUERIES,), tl.float32)
-    mixed = tl.zeros((BLOCK_QUERIES, BLOCK_DIM), tl.float32)
+    row_max = tl.full((BLOCK_QUERIES,), -1e30, tl.float32)
+    row_sum = tl.zeros((BLOCK_QUERIES,), tl.float32)
+    acc = tl.zeros((BLOCK_QUERIES, BLOCK_DIM), tl.float32)
     for start in range(begin, end, BLOCK_KEYS):
-        seen = start + tl.arange(0, BLOCK_KEYS)
-        page = tl.load(pages + seen // PAGE, seen < end, 0).to(tl.int64)
-        slots = (((page * KV_HEADS + kv_head) * PAGE + seen % PAGE) * DIM)[:, None] + dims
-        written = (seen < end)[:, None] & (dims < DIM)
-        k = tl.load(keys + slots, written, 0.0)
-        v = tl.load(values + slots, written, 0.0)
+        key_ids = start + tl.arange(0, BLOCK_KEYS)
+        page = tl.load(pages + key_ids // PAGE, key_ids < end, 0).to(tl.int64)
+        slots = (((page * KV_HEADS + kv_head) * PAGE + key_ids % PAGE) * DIM)[:, None] + dims
+        key_mask = (key_ids < end)[:, None] & (dims < DIM)
+        k = tl.load(keys + slots, key_mask, 0.0)
+        v = tl.load(values + slots, key_mask, 0.0)
 
-        age = own_positions - seen[None, :]
+        distance = query_positions - key_ids[None, :]
         scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
-        scores = tl.where((age >= 0) & (age < window), scores, -float("inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        weights = tl.exp2(scores - new_peak[:, None])
-        fade = tl.exp2(peak - new_peak)
-        total = total * fade + tl.sum(weights, 1)
-        mixed = tl.dot(weights.to(v.dtype), v, mixed * fade[:, None], input_precision="ieee")
-        peak = new_peak
+        scores = tl.where((distance >= 0) & (distance < window), scores, -float("inf"))
+        new_max = tl.maximum(row_max, tl.max(scores, 1))
+        weights = tl.exp2(scores - new_max[:, None])
+        rescale = tl.exp2(row_max - new_max)
+        row_sum = row_sum * rescale + tl.sum(weights, 1)
+        acc = tl.dot(weights.to(v.dtype), v, acc * rescale[:, None], input_precision="ieee")
+        row_max = new_max
 
-    total = tl.where(total == 0, 1.0, total)
-    cells = heads * splits + split
+    row_sum = tl.where(row_sum == 0, 1.0, row_sum)
+    offsets = heads * splits + split
     tl.store(
-        out + cells[:, None] * DIM + dims, mixed / total[:, None], live[:, None] & (dims < DIM)
+        out + offsets[:, None] * DIM + dims,
+        acc / row_sum[:, None],
+        query_mask[:, None] & (dims < DIM),
     )
     if logsums is not None:
-        tl.store(logsums + cells, peak + tl.log2(total), live)
+        tl.store(logsums + offsets, row_max + tl.log2(row_sum), query_mask)
 
 
 @triton.jit
@@ -182,17 +184,17 @@ def _merge(
     SPLITS: tl.constexpr,
     DIM: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     if tl.program_id(0) >= tl.load(num_rows):
         return
     head = tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
-    cells = head * SPLITS + tl.arange(0, SPLITS)
+    offsets = head * SPLITS + tl.arange(0, SPLITS)
     dims = tl.arange(0, BLOCK_DIM)
-    wait_for_inputs(OVERLAP)
+    wait_for_inputs(PDL)
 
-    logsum = tl.load(logsums + cells)
-    partial = tl.load(partials + cells[:, None] * DIM + dims[None, :], dims[None, :] < DIM, 0.0)
+    logsum = tl.load(logsums + offsets)
+    partial = tl.load(partials + offsets[:, None] * DIM + dims[None, :], dims[None, :] < DIM, 0.0)
     weights = tl.exp2(logsum - tl.max(logsum))
     merged = tl.sum(partial * weights[:, None], 0) / tl.sum(weights)
     tl.store(out + head * DIM + dims, merged, dims < DIM)

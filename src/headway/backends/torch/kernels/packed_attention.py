@@ -17,11 +17,13 @@ _TILE_ROWS = 64
 
 
 def plan_tiles(lengths: Indices) -> Indices:
-    """(tiles, 3) each one's first row, and the rows at which its sequence begins and ends."""
+    """(tiles, 3) each tile's first row, and the rows at which its sequence begins and ends."""
     counts, ends = -(-lengths // _TILE_ROWS), lengths.cumsum()
     begins = (ends - lengths).repeat(counts)
-    places = np.arange(len(begins)) - (counts.cumsum() - counts).repeat(counts)
-    return np.stack([begins + places * _TILE_ROWS, begins, ends.repeat(counts)], 1).astype(np.int32)
+    indices = np.arange(len(begins)) - (counts.cumsum() - counts).repeat(counts)
+    return np.stack([begins + indices * _TILE_ROWS, begins, ends.repeat(counts)], 1).astype(
+        np.int32
+    )
 
 
 def attend_packed(out: Tensor, qkv: Tensor, tiles: Tensor, heads: int) -> None:
@@ -61,24 +63,24 @@ def _attend_packed(
     begin, end = tl.load(tile + 1), tl.load(tile + 2)
     dims = tl.arange(0, BLOCK_DIM)[None, :]
     columns = tl.program_id(1) * DIM + dims
-    live = (rows < end) & (dims < DIM)
+    query_mask = (rows < end) & (dims < DIM)
 
-    q = tl.load(qkv + rows * 3 * WIDTH + columns, live, 0.0)
-    peak = tl.full((BLOCK_ROWS,), -float("inf"), tl.float32)
-    total = tl.zeros((BLOCK_ROWS,), tl.float32)
-    mixed = tl.zeros((BLOCK_ROWS, BLOCK_DIM), tl.float32)
+    q = tl.load(qkv + rows * 3 * WIDTH + columns, query_mask, 0.0)
+    row_max = tl.full((BLOCK_ROWS,), -float("inf"), tl.float32)
+    row_sum = tl.zeros((BLOCK_ROWS,), tl.float32)
+    acc = tl.zeros((BLOCK_ROWS, BLOCK_DIM), tl.float32)
     for start in range(begin, end, BLOCK_KEYS):
-        seen = start + tl.arange(0, BLOCK_KEYS)
-        # The next sequence's rows are not even loaded, since its NaN would spread through a zero.
-        own = (seen < end)[:, None] & (dims < DIM)
-        keys = qkv + (seen[:, None] * 3 + 1) * WIDTH + columns
-        k, v = tl.load(keys, own, 0.0), tl.load(keys + WIDTH, own, 0.0)
+        key_ids = start + tl.arange(0, BLOCK_KEYS)
+        # The next sequence's rows are not even loaded, because zero times their NaN is NaN.
+        key_mask = (key_ids < end)[:, None] & (dims < DIM)
+        keys = qkv + (key_ids[:, None] * 3 + 1) * WIDTH + columns
+        k, v = tl.load(keys, key_mask, 0.0), tl.load(keys + WIDTH, key_mask, 0.0)
 
-        scores = tl.where((seen < end)[None, :], tl.dot(q, tl.trans(k)) * scale, -float("inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        weights = tl.exp2(scores - new_peak[:, None])
-        fade = tl.exp2(peak - new_peak)
-        total = total * fade + tl.sum(weights, 1)
-        mixed = tl.dot(weights.to(v.dtype), v, mixed * fade[:, None])
-        peak = new_peak
-    tl.store(out + rows * WIDTH + columns, mixed / total[:, None], live)
+        scores = tl.where((key_ids < end)[None, :], tl.dot(q, tl.trans(k)) * scale, -float("inf"))
+        new_max = tl.maximum(row_max, tl.max(scores, 1))
+        weights = tl.exp2(scores - new_max[:, None])
+        rescale = tl.exp2(row_max - new_max)
+        row_sum = row_sum * rescale + tl.sum(weights, 1)
+        acc = tl.dot(weights.to(v.dtype), v, acc * rescale[:, None])
+        row_max = new_max
+    tl.store(out + rows * WIDTH + columns, acc / row_sum[:, None], query_mask)

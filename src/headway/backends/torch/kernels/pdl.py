@@ -1,25 +1,25 @@
-"""Lets a kernel start while those ahead of it still run: CUDA's programmatic dependent launch.
+"""CUDA's programmatic dependent launch (PDL): a kernel starts while those ahead of it still run.
 
-A decode step is a chain of kernels that take microseconds each, and the memory bus would idle at
-every link. Started early, a kernel fetches its weights meanwhile. The rule that keeps this safe:
-until it calls `wait_for_inputs`, a kernel writes nothing, and reads only weights and the `Step`.
+A decode step is a chain of kernels that take microseconds each, and the memory bus would idle
+between them. A kernel that starts early fetches its weights meanwhile. One rule keeps this safe:
+until it calls `wait_for_inputs`, a kernel writes nothing, and reads only weights and `StepTensors`.
 """
 
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from headway.backends.torch.device import Device
+from headway.backends.torch.device import TorchDevice
 
 
-def overlap_options(device: Device) -> dict[str, bool]:
-    return {"OVERLAP": device.overlaps_kernels, "launch_pdl": device.overlaps_kernels}
+def pdl_options(device: TorchDevice) -> dict[str, bool]:
+    return {"PDL": device.has_pdl, "launch_pdl": device.has_pdl}
 
 
 @triton.jit
-def wait_for_inputs(OVERLAP: tl.constexpr) -> None:
+def wait_for_inputs(PDL: tl.constexpr) -> None:
     """Lets the next kernel start, then waits until every earlier one has ended."""
-    if OVERLAP:
+    if PDL:
         gdc_launch_dependents()
         gdc_wait()
 

@@ -1,13 +1,13 @@
-"""Starts the residual stream from each row's token."""
+"""The kernels that write the residual stream: the embedding, and each branch's add and norm."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from headway.backends.torch.device import Device
-from headway.backends.torch.kernels.linear import sum_parts
-from headway.backends.torch.kernels.pdl import overlap_options, wait_for_inputs
-from headway.backends.torch.kernels.step import Step
+from headway.backends.torch.device import TorchDevice
+from headway.backends.torch.kernels.linear import sum_k_splits
+from headway.backends.torch.kernels.pdl import pdl_options, wait_for_inputs
+from headway.backends.torch.kernels.step import StepTensors
 
 
 def add_and_norm(
@@ -17,12 +17,12 @@ def add_and_norm(
     update_gain: Tensor | None,
     gain: Tensor,
     eps: float,
-    step: Step,
-    device: Device,
+    step: StepTensors,
+    device: TorchDevice,
 ) -> None:
     """`residual += norm(update, update_gain)`, then `normed = norm(residual, gain)`.
 
-    `update` is in parts, as `linear` leaves it. Without its gain it is added as it is.
+    `update` is in splits, as `linear` leaves it. Without its gain it is added as it is.
     """
     block = triton.next_power_of_2(len(gain))
     _add_and_norm[(step.max_rows,)](
@@ -34,11 +34,11 @@ def add_and_norm(
         step.num_rows,
         0 if update is None else update.stride(0),
         eps,
-        PARTS=0 if update is None else len(update),
+        K_SPLITS=0 if update is None else len(update),
         WIDTH=len(gain),
         BLOCK=block,
         num_warps=min(max(block // 256, 1), 16),
-        **overlap_options(device),
+        **pdl_options(device),
     )
 
 
@@ -46,38 +46,38 @@ def add_and_norm(
 def _add_and_norm(
     normed: tl.tensor,  # (rows, WIDTH)
     residual: tl.tensor,  # (rows, WIDTH)
-    update: tl.tensor,  # (PARTS, rows, WIDTH)
+    update: tl.tensor,  # (K_SPLITS, rows, WIDTH)
     update_gain: tl.tensor,
     gain: tl.tensor,
     num_rows: tl.tensor,
-    part_stride: tl.tensor,
+    split_stride: tl.tensor,
     eps: tl.tensor,
-    PARTS: tl.constexpr,
+    K_SPLITS: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     row = tl.program_id(0)
     if row >= tl.load(num_rows):
         return
     columns = tl.arange(0, BLOCK)
-    inside = columns < WIDTH
-    cells = row * WIDTH + columns
-    gains = tl.load(gain + columns, inside)
-    wait_for_inputs(OVERLAP)
+    mask = columns < WIDTH
+    offsets = row * WIDTH + columns
+    gains = tl.load(gain + columns, mask)
+    wait_for_inputs(PDL)
 
-    x = tl.load(residual + cells, inside, 0.0)
-    if PARTS > 0:
-        change = sum_parts(update + cells, inside, part_stride, PARTS)
+    x = tl.load(residual + offsets, mask, 0.0)
+    if K_SPLITS > 0:
+        change = sum_k_splits(update + offsets, mask, split_stride, K_SPLITS)
         if update_gain is not None:
             change *= tl.rsqrt(tl.sum(change * change) / WIDTH + eps)
-            change *= tl.load(update_gain + columns, inside, 0.0)
+            change *= tl.load(update_gain + columns, mask, 0.0)
         x += change
-        tl.store(residual + cells, x, inside)
-    tl.store(normed + cells, x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * gains, inside)
+        tl.store(residual + offsets, x, mask)
+    tl.store(normed + offsets, x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * gains, mask)
 
 
-def embed(residual: Tensor, table: Tensor, scale: float, step: Step) -> None:
+def embed(residual: Tensor, table: Tensor, scale: float, step: StepTensors) -> None:
     # This launch never overlaps the upload, which is why later kernels may read the step early.
     width = table.shape[1]
     _embed[(step.max_rows,)](

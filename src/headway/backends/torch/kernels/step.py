@@ -11,7 +11,10 @@ _MAX_PROGRAMS = 16
 
 
 def upload(target: Tensor, source: Tensor) -> None:
-    """Copies at least the first `source[0]` words."""
+    """Copies at least the first `source[0]` words from pinned host memory.
+
+    This is a kernel because a plain copy in a CUDA graph always has the same length.
+    """
     programs = min(_MAX_PROGRAMS, triton.cdiv(len(source), _BLOCK))
     _upload[(programs,)](target, source, len(source), BLOCK=_BLOCK)
 
@@ -27,7 +30,7 @@ PAGE_SIZE = 16
 
 
 @dataclass(frozen=True)
-class Step:
+class StepTensors:
     """Views of one int32 buffer on the device. Their lengths are a bucket's limits."""
 
     num_rows: Tensor  # (1,)
@@ -35,9 +38,9 @@ class Step:
     positions: Tensor  # (rows,)
     tables: Tensor  # (rows,) where in `pages` the row's sequence begins
     tiles: Tensor  # (tiles + 1,) tile i is rows tiles[i] to tiles[i + 1], all of one sequence
-    num_draws: Tensor  # (1,)
-    draw_rows: Tensor  # (draws,) the row that each draw follows
-    draw_settings: Tensor  # (draws, len(DrawSettings)) viewed as float32
+    num_samples: Tensor  # (1,)
+    sample_rows: Tensor  # (samples,) the rows whose next token is sampled
+    sample_settings: Tensor  # (samples, len(SampleSettings)) viewed as float32
     pages: Tensor  # every sequence's page table, end to end
 
     @property
