@@ -1,4 +1,4 @@
-"""Penalties, masks and logprobs in plain torch, for the backends that have it."""
+"""Penalties, grammar masks and logprobs in plain torch, for the GPU and transformers backends."""
 
 from collections.abc import Sequence
 
@@ -6,14 +6,45 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from headway.backends.interface import SampleRequest
+from headway.backends.interface import BackendOptions, SampleRequest
 from headway.backends.sampling import LOWEST_LOGPROB, TokenLogprobs, adjustment, unpack
 
 _LARGEST = torch.finfo(torch.float32).max / 2  # The difference of any two is then finite.
 
 
+class Candidates:
+    """The ids that may be sampled or listed. A model may have rows that are no token."""
+
+    def __init__(self, options: BackendOptions, vocab_size: int, device: torch.device) -> None:
+        mask = np.arange(vocab_size) < options.num_tokens
+        mask[list(options.unused_tokens)] = False
+        self._count = int(mask.sum())
+        self.mask = torch.tensor(mask, dtype=torch.int8, device=device)
+
+    def logprobs(
+        self, logits: Tensor, tokens: Sequence[int], counts: Sequence[int]
+    ) -> list[TokenLogprobs]:
+        """For each row, the logprob of its token and of its `count` likeliest candidates."""
+        logprobs = logits.log_softmax(dim=1).clamp_(min=LOWEST_LOGPROB)
+        chosen = logprobs.gather(1, torch.tensor(tokens, device=logits.device)[:, None])[:, 0]
+        best = logprobs.masked_fill_(self.mask == 0, -torch.inf).topk(min(max(counts), self._count))
+        columns = tokens, counts, chosen.tolist(), best.indices.tolist(), best.values.tolist()
+        return [
+            TokenLogprobs(token, logprob, tuple(zip(ids[:count], values[:count], strict=True)))
+            for token, count, logprob, ids, values in zip(*columns, strict=True)
+        ]
+
+
 def adjust(logits: Tensor, requests: Sequence[SampleRequest]) -> Tensor:
-    """A copy of the logits with each row's penalties and biases. At least one row must have some."""
+    """Applies each row's penalties, biases and grammar mask. `logits` is left as it was."""
+    if any(request.sampling.adjusts_logits for request in requests):
+        logits = _penalise(logits, requests)
+    if any(request.allowed for request in requests):
+        logits = _mask(logits, requests)
+    return logits
+
+
+def _penalise(logits: Tensor, requests: Sequence[SampleRequest]) -> Tensor:
     changes = {
         row: adjustment(request.sampling, request.history, request.prompt_len)
         for row, request in enumerate(requests)
@@ -34,30 +65,9 @@ def adjust(logits: Tensor, requests: Sequence[SampleRequest]) -> Tensor:
     return logits.put(indices, new)
 
 
-def mask(logits: Tensor, requests: Sequence[SampleRequest]) -> Tensor:
-    """A copy in which no forbidden token can be sampled. At least one row must have a mask."""
+def _mask(logits: Tensor, requests: Sequence[SampleRequest]) -> Tensor:
     rows = [row for row, request in enumerate(requests) if request.allowed]
     bits = np.stack([unpack(requests[row].allowed or b"", logits.shape[1]) for row in rows])
     forbidden = torch.zeros_like(logits, dtype=torch.bool)
     forbidden[rows] = torch.from_numpy(bits).to(logits.device, non_blocking=True) == 0
     return logits.masked_fill(forbidden & logits.isfinite(), -_LARGEST)
-
-
-def read_logprobs(
-    logits: Tensor, can_sample: Tensor, tokens: Sequence[int], counts: Sequence[int]
-) -> list[TokenLogprobs]:
-    """For each row, the logprob of its token and of the `count` likeliest that may be sampled."""
-    logprobs = logits.log_softmax(dim=1).clamp_(min=LOWEST_LOGPROB)
-    chosen = logprobs.gather(1, torch.tensor(tokens, device=logits.device)[:, None])[:, 0]
-    best = logprobs.masked_fill_(can_sample == 0, -torch.inf).topk(max(counts))
-    return [
-        TokenLogprobs(token, logprob, tuple(zip(ids[:count], values[:count], strict=True)))
-        for token, count, logprob, ids, values in zip(
-            tokens,
-            counts,
-            chosen.tolist(),
-            best.indices.tolist(),
-            best.values.tolist(),
-            strict=True,
-        )
-    ]

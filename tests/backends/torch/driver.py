@@ -13,7 +13,7 @@ from headway.backends.interface import (
     ForwardBatch,
     SampleRequest,
     Scoring,
-    SequenceResult,
+    SequenceOutput,
 )
 from headway.backends.sampling import TokenLogprobs
 from headway.backends.torch import TorchBackend
@@ -31,8 +31,9 @@ class Chunk:
     pages: Sequence[int]
     start: int = 0
     end: int | None = None
-    draw: SampleRequest | None = None
+    samples: Sequence[SampleRequest] = ()
     scoring: Scoring | None = None
+    window_pages: Sequence[int] | None = None
 
     @property
     def rows(self) -> Sequence[int]:
@@ -43,10 +44,15 @@ def open_backend(folder: Path, device: str, layers: range | None = None, **optio
     """Every page starts out as NaN, so any test fails that reads a slot it did not write."""
     defaults = {"max_model_len": 256, "max_num_seqs": 4, "kv_cache_memory": None}
     checkpoint = Checkpoint.open(folder, layers)
-    options = {"num_tokens": checkpoint.config.vocab_size, **defaults, **options}
+    options = {"num_tokens": checkpoint.spec.vocab_size, **defaults, **options}
     backend = TorchBackend(checkpoint, BackendOptions(**options), device)
-    backend.cache.fill_(float("nan"))
+    fill_with_nan(backend)
     return backend
+
+
+def fill_with_nan(backend) -> None:
+    for cache in backend.caches:
+        cache.fill_(float("nan"))
 
 
 def random_tokens(count: int, seed: int = 0) -> list[int]:
@@ -55,17 +61,22 @@ def random_tokens(count: int, seed: int = 0) -> list[int]:
 
 def batch_of(*chunks: Chunk) -> ForwardBatch:
     width = max(len(chunk.pages) for chunk in chunks)
+
+    def padded(tables):
+        return np.array([[*pages, *[0] * (width - len(pages))] for pages in tables], np.int32)
+
     return ForwardBatch(
         np.array([token for chunk in chunks for token in chunk.rows], np.int32),
         np.array([chunk.start for chunk in chunks], np.int32),
         np.array([len(chunk.rows) for chunk in chunks], np.int32),
-        np.array([[*c.pages, *[0] * (width - len(c.pages))] for c in chunks], np.int32),
-        [chunk.draw for chunk in chunks],
+        padded(chunk.pages for chunk in chunks),
+        [chunk.samples for chunk in chunks],
         [chunk.scoring for chunk in chunks],
+        window_pages=padded(chunk.window_pages or chunk.pages for chunk in chunks),
     )
 
 
-def run(backend: TorchBackend, *chunks: Chunk) -> list[SequenceResult]:
+def run(backend: TorchBackend, *chunks: Chunk) -> list[SequenceOutput]:
     step = backend.begin(batch_of(*chunks))
     assert step.advance(None)
     return step.results()

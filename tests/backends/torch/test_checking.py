@@ -1,5 +1,7 @@
 """Kernels that disagree with plain torch, or do not compile, are found as a model loads."""
 
+from dataclasses import replace
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import numpy as np
@@ -9,10 +11,11 @@ import triton
 import triton.language as tl
 from sentence_transformers import SentenceTransformer
 
+from headway.backends.interface import BackendOptions
 from headway.backends.torch import TorchBackend, decoder, encoder, sampler
-from headway.backends.torch.causal_encoder import TorchCausalEncoder
 from headway.backends.torch.checking import KernelError
 from headway.backends.torch.device import open_device
+from headway.backends.torch.encoder import TorchCausalEncoder
 from headway.checkpoints import Checkpoint
 from headway.device.turn import SoleTurn
 from headway.engine.loading import load_stage
@@ -78,12 +81,12 @@ def test_sound_kernels_pass_for_a_last_stage(family, device, tmp_path):
     open_backend(tmp_path, device, range(1, 2), max_model_len=4, max_num_seqs=1).check()
 
 
-def test_sound_kernels_are_kept_without_a_word(tmp_path, gpu, caplog, monkeypatch):
-    monkeypatch.setattr("headway.backends.torch.inputs._SIZES", (32,))
+def test_sound_kernels_are_kept_without_a_warning(tmp_path, gpu, caplog, monkeypatch):
+    monkeypatch.setattr("headway.backends.torch.inputs._BUCKET_SIZES", (32,))
     model = write_checkpoint(tmp_path / "llm", dtype="float16", num_hidden_layers=1)
     options = EngineOptions(max_model_len=32, max_num_seqs=1)
     stage = load_stage(Checkpoint.open(model), options, lambda on: SoleTurn())
-    monkeypatch.setattr("headway.backends.torch.causal_encoder.BATCH_TOKENS", 16)
+    monkeypatch.setattr("headway.backends.torch.encoder.CAUSAL_BATCH_TOKENS", 16)
     embedder = Model(write_causal_embedder(tmp_path / "embedder", num_hidden_layers=2), gpu)
     assert isinstance(stage.backend, TorchBackend)
     assert isinstance(embedder.backend, TorchCausalEncoder)
@@ -103,6 +106,15 @@ def test_sound_kernels_are_kept_without_a_word(tmp_path, gpu, caplog, monkeypatc
 def test_each_kernels_fault_is_found(folder, device, module, name, change, what):
     with spoil(module, name, change), pytest.raises(KernelError, match=what):
         open_backend(folder, device, range(1, 2), **SMALL).check()
+
+
+def test_a_block_that_the_kernels_lack_is_refused_before_any_weight_is_read(folder, device):
+    spec = Checkpoint.open(folder).spec
+    first, second = spec.layers
+    second = replace(second, ffn=replace(second.ffn, gated=False))
+    checkpoint = SimpleNamespace(spec=replace(spec, layers=(first, second)))
+    with pytest.raises(KernelError, match="lack a block that layer 1 has"):
+        TorchBackend(checkpoint, BackendOptions(16, 1, None, spec.vocab_size), device)
 
 
 def test_a_fault_in_one_bucket_alone_is_found(folder, device):

@@ -24,14 +24,14 @@ KERNELS = {
     "rotate_and_store",
     "attend",
     "merge",
-    "draw",
+    "sample",
 }
 
 
 def sequence(rows):
     tokens = random_tokens(rows)
-    draw = SampleRequest(Sampling(0, top_p=0.9, presence_penalty=1.0), tokens, rows, logprobs=2)
-    return Chunk(tokens, range(rows // 16 + 1), draw=draw, scoring=Scoring(tokens[1:], 1))
+    request = SampleRequest(Sampling(0, top_p=0.9, presence_penalty=1.0), tokens, rows, logprobs=2)
+    return Chunk(tokens, range(rows // 16 + 1), samples=[request], scoring=Scoring(tokens[1:], 1))
 
 
 @pytest.mark.parametrize(

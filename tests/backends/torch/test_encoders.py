@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import closing
+from functools import partial
 from unittest.mock import patch
 
 import numpy as np
@@ -12,16 +13,16 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from headway.backends.cpu.pooling import read_out
 from headway.backends.interface import Pause
-from headway.backends.torch.causal_encoder import TorchCausalEncoder
 from headway.backends.torch.device import TorchDevice, open_device
-from headway.backends.torch.encoder import Pooler, TorchEncoder
+from headway.backends.torch.encoder import Pooler, TorchCausalEncoder, TorchEncoder
 from headway.checkpoints import EncoderCheckpoint
-from headway.checkpoints.encoder.architecture import Affine, Dense, Head, Normalize, Pooling
+from headway.checkpoints.encoder.head import Normalize, Pooling, PoolingHead, Projection
 from headway.engine.encoders.async_encoder import AsyncEncoder
 from headway.engine.encoders.input_processor import EncoderInputProcessor
 from headway.engine.encoders.loading import create_backend
 from headway.exceptions import OutOfMemoryError
 from headway.urgency import PriorityClass, Urgency
+from tests.backends.torch.driver import fill_with_nan
 from tests.backends.torch.test_compiling import H100, RTX_3090
 from tests.backends.torch.triton_modes import compiled_for
 from tests.tiny_encoders import sentences, write_causal_embedder, write_encoder
@@ -39,17 +40,17 @@ class Model:
             longest = self.input_processor.max_model_len
             self.backend = create_backend(checkpoint, longest, "cuda", int8=False)
 
-    def begin(self, texts, lane=PriorityClass.BULK):
+    def begin(self, texts, priority_class=PriorityClass.BULK):
         embeds = self.input_processor.kind == "embedder"
         inputs = (
             self.input_processor.texts(texts)
             if embeds
             else self.input_processor.pairs(QUERY, texts)
         )
-        return self.backend.begin(inputs.tokens, inputs.segments, inputs.lengths, lane)
+        return self.backend.begin(inputs.tokens, inputs.segments, inputs.lengths, priority_class)
 
-    def run(self, texts, lane=PriorityClass.BULK):
-        return finish(self.begin(texts, lane))
+    def run(self, texts, priority_class=PriorityClass.BULK):
+        return finish(self.begin(texts, priority_class))
 
 
 def finish(work):
@@ -93,10 +94,10 @@ def test_a_reranker_agrees_past_one_tile_and_with_an_uneven_head(tmp_path, load,
 def test_a_causal_embedder_agrees_with_others_between_its_chunks(
     tmp_path, load, family, monkeypatch
 ):
-    monkeypatch.setattr("headway.backends.torch.causal_encoder.BATCH_TOKENS", 16)
+    monkeypatch.setattr("headway.backends.torch.encoder.CAUSAL_BATCH_TOKENS", 16)
     write_causal_embedder(tmp_path, family, dtype="float32", num_hidden_layers=2)
     model, long, short = load(tmp_path), ["the tide " * 17], ["a", "in"]
-    model.backend.cache.fill_(float("nan"))
+    fill_with_nan(model.backend)
     work = model.begin(long)
     assert not work.advance(None)
     between = model.run(short, PriorityClass.INTERACTIVE)
@@ -106,7 +107,7 @@ def test_a_causal_embedder_agrees_with_others_between_its_chunks(
 
 @pytest.mark.parametrize("write", [write_encoder, write_causal_embedder])
 def test_a_batch_pauses_between_layers_and_resumes(tmp_path, load, write, monkeypatch):
-    monkeypatch.setattr("headway.backends.torch.causal_encoder.MULTIPLICATIONS_PER_SM", 1)
+    monkeypatch.setattr("headway.backends.torch.encoder.MULTIPLICATIONS_PER_SM", 1)
     model, pause = load(write(tmp_path, num_hidden_layers=2)), Pause(np.ones(1, np.int32), below=1)
     work, synchronize = model.begin(["a"]), TorchDevice.synchronize
 
@@ -132,10 +133,10 @@ def test_nan_stays_in_its_own_sequence(tmp_path, load):
 def test_every_pooling_and_step_is_as_on_a_cpu(device):
     rng, lengths = np.random.default_rng(0), np.array([3, 1, 7], np.int32)
     rows, weight, bias = (rng.standard_normal(s, np.float32) for s in [(11, 4), (24, 24), 24])
-    dense = Affine(weight / 5, bias)
-    steps = Dense(*dense, tanh=True), Normalize(), Dense(*dense, tanh=False)
-    head = Head(Pooling.__args__, steps, 24)
-    vectors = Pooler(head, device).read_out(torch.tensor(rows, device=device), lengths)
+    dense = partial(Projection, weight / 5, bias)
+    steps = dense(tanh=True), Normalize(), dense(tanh=False)
+    head = PoolingHead(Pooling.__args__, steps, 24)
+    vectors = Pooler(head, device).pool(torch.tensor(rows, device=device), lengths)
     np.testing.assert_allclose(vectors, read_out(head, rows, lengths.tolist()), atol=1e-5)
 
 

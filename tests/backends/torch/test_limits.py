@@ -11,9 +11,9 @@ from headway.backends.interface import BackendOptions
 from headway.backends.torch.backend import count_pages
 from headway.backends.torch.device import open_device
 from headway.backends.torch.inputs import Bucket
-from headway.backends.torch.kernels.attention import AttentionPlan
 from headway.exceptions import EngineError, OutOfMemoryError
 from tests.backends.torch.driver import open_backend
+from tests.tiny import write_checkpoint
 from tests.tiny_gguf import convert
 
 ONE_LINE = r"\A[^\n]*{}[^\n]*\Z".format
@@ -66,7 +66,16 @@ def test_a_step_has_a_row_for_every_sequence(length, sequences, rows, tiny_model
     assert backend.capacity.max_step_rows == rows
 
 
+def test_a_sliding_layer_has_a_smaller_cache_and_the_budget_holds(tmp_path, device):
+    write_checkpoint(tmp_path, "gemma3_text", num_hidden_layers=2, max_position_embeddings=2**15)
+    budget = 8 << 20
+    limits = {"max_model_len": 2**15, "max_num_seqs": 2, "kv_cache_memory": budget}
+    sliding, full = open_backend(tmp_path, device, **limits).caches
+    assert sliding.nbytes < full.nbytes / 2
+    assert 0.99 * budget < sliding.nbytes + full.nbytes <= budget
+
+
 @given(st.lists(st.integers(1, 40), min_size=1), st.integers(1, 16), st.integers(0, 5))
 def test_a_bucket_has_tiles_for_any_batch_that_fits(counts, tile_rows, spare):
-    bucket = Bucket(sum(counts) + spare, len(counts) + spare, AttentionPlan(tile_rows, 1))
+    bucket = Bucket(sum(counts) + spare, len(counts) + spare, tile_rows)
     assert sum(-(-count // tile_rows) for count in counts) <= bucket.tiles

@@ -8,8 +8,8 @@ from headway.backends.torch.kernels.linear import linear
 
 
 @pytest.mark.parametrize(("rows", "count"), [(4, 3), (32, 17), (64, 64), (256, 130)])
-@pytest.mark.parametrize(("parts", "activation"), [(1, None), (2, None), (1, "silu")])
-def test_it_writes_the_rows_in_use_and_no_others(rows, count, parts, activation, device):
+@pytest.mark.parametrize(("k_splits", "activation"), [(1, None), (2, None), (1, "silu")])
+def test_it_writes_the_rows_in_use_and_no_others(rows, count, k_splits, activation, device):
     device = open_device(device)
     generator = torch.Generator().manual_seed(0)
     x = torch.randn(rows, 288, generator=generator).half().to(device.torch_device)
@@ -18,7 +18,7 @@ def test_it_writes_the_rows_in_use_and_no_others(rows, count, parts, activation,
     if activation:
         expected = torch.nn.functional.silu(expected[:, 0::2]) * expected[:, 1::2]
     x[count:] = torch.nan
-    out = torch.full((parts, rows, expected.shape[1]), torch.inf, device=device.torch_device)
+    out = torch.full((k_splits, rows, expected.shape[1]), torch.inf, device=device.torch_device)
     num_rows = torch.tensor([count], dtype=torch.int32, device=device.torch_device)
 
     linear(out, x, weight, num_rows, device, activation=activation)

@@ -95,6 +95,25 @@ def test_a_mixed_batch_matches_at_contexts_that_are_split(window, device, tmp_pa
         np.testing.assert_allclose(np.concatenate(parts), expected, atol=2e-4)
 
 
+def test_sliding_layers_use_their_own_pages_and_never_a_freed_one(device, tmp_path):
+    shape = {"num_hidden_layers": 2, "num_key_value_heads": 1, "sliding_window": 3}
+    write_checkpoint(tmp_path, "gemma3_text", dtype="float32", **shape)
+    backend, tokens = open_backend(tmp_path, device), random_tokens(34)
+
+    # The window of position 18 begins at 16. Page 0 stays NaN, and page 2 is used twice.
+    steps = [(0, 18, [2, 1]), (18, 33, [0, 1, 2]), (33, 34, [0, 1, 2])]
+    actual = [
+        distributions(backend, Chunk(tokens, [5, 4, 3], start, end, window_pages=window_pages))[0]
+        for start, end, window_pages in steps
+    ]
+
+    expected = reference_logprobs(tmp_path, tokens)
+    np.testing.assert_allclose(np.concatenate(actual), expected, atol=2e-4)
+    sliding, full = (cache[0, :6, 0, 0, 0].isfinite().tolist() for cache in backend.caches)
+    assert sliding == [False, True, True, False, False, False]
+    assert full == [False, False, False, True, True, True]
+
+
 @needs_gpu
 @pytest.mark.parametrize(("family", "head_dim"), [("llama", 128), ("gemma3_text", 256)])
 def test_every_bucket_matches_at_a_real_width(family, head_dim, tmp_path):

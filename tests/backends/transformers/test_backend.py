@@ -36,7 +36,9 @@ def batch(rows):
         starts=np.array([chunk.start for chunk in chunks], np.int32),
         counts=np.array([len(chunk) for chunk in chunks], np.int32),
         pages=np.arange(len(chunks), dtype=np.int32)[:, None],
-        draws=[SampleRequest(Sampling(0, temperature=0), range(c.stop), c.stop, 0) for c in chunks],
+        samples=[
+            [SampleRequest(Sampling(0, temperature=0), range(c.stop), c.stop, 0)] for c in chunks
+        ],
         scorings=[None] * len(chunks),
     )
 
@@ -49,7 +51,7 @@ def run(backend, rows):
 
 def assert_right(folder, results, sequences):
     expected = [reference_logprobs(folder, each)[-1, :NUM_TOKENS].max() for each in sequences]
-    assert [result.logprobs.logprob for result in results] == pytest.approx(expected, abs=1e-4)
+    assert [result.logprobs[0].logprob for result in results] == pytest.approx(expected, abs=1e-4)
 
 
 @pytest.mark.parametrize(("model_type", "passes"), [("qwen3_5_text", [3]), ("minimax", [1, 1, 1])])
@@ -112,7 +114,7 @@ def test_one_long_sequence_does_not_pad_all_the_short_ones():
 def test_output_that_is_not_finite_is_reported(value):
     logits = torch.zeros(1, NUM_TOKENS).index_fill(1, torch.tensor(5), value)
     sampler = TransformersSampler(OPTIONS, NUM_TOKENS, torch.device("cpu"))
-    assert not sampler.read(logits, SampleRequest(Sampling(0), [1], 1, None), None).finite
+    assert not sampler.read(logits, [SampleRequest(Sampling(0), [1], 1, None)], None).finite
 
 
 def test_a_cpu_keeps_16_bits_only_when_memory_is_short():

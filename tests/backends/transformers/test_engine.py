@@ -69,7 +69,7 @@ def test_an_urgent_request_takes_the_pages_of_bulk_ones(foreign, model_type, mem
     while engine.has_unfinished_requests():
         outputs |= {output.request_id: output for output in engine.step() if output.finished}
         emptied |= any(
-            each.status is Status.PREEMPTED and each.reached > each.computed
+            each.status is Status.PREEMPTED and each.max_computed > each.computed
             for each in engine.waiting.values()
         )
     assert emptied

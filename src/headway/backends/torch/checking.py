@@ -1,7 +1,8 @@
 """Compares a short pass on the kernels with plain torch, before a model serves."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -9,15 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from headway.backends.interface import ForwardBatch, SampleRequest, SequenceResult
+from headway.backends.interface import ForwardBatch, SampleRequest, SequenceOutput
 from headway.backends.sampling import Sampling
 from headway.backends.torch.kernels.step import PAGE_SIZE
-from headway.backends.torch.plain import PlainDecoder
-from headway.backends.torch.weights import Weights
-from headway.checkpoints.architecture import ModelConfig
+from headway.backends.torch.plain import PlainModel
+from headway.backends.torch.weights import DeviceModel
 from headway.exceptions import EngineError, HeadwayError
 
-CHECK_TOKENS = PAGE_SIZE + 3
+_CHECK_TOKENS = PAGE_SIZE + 3
 """Enough to read from a second page."""
 _ROUNDING_FACTOR = 4
 _MIN_TOLERANCE = 0.005
@@ -30,7 +30,7 @@ class KernelError(EngineError):
 
 @contextmanager
 def as_kernel_error() -> Iterator[None]:
-    """Around the first launches, which compile."""
+    """Turns a failure of the first launches, which compile the kernels, into a `KernelError`."""
     try:
         yield
     except (HeadwayError, MemoryError, torch.OutOfMemoryError):
@@ -49,8 +49,8 @@ class Reference(NamedTuple):
     exact: Tensor  # in float32
     rounded: Tensor  # in the model's type
 
-    def require(self, found: Tensor, what: str, rows: slice = slice(None)) -> None:
-        """Raises `KernelError`, unless the weights make even plain torch's rows not finite."""
+    def compare(self, found: Tensor, what: str, rows: slice = slice(None)) -> None:
+        """Raises `KernelError` if `found` differs, unless plain torch's rows are not finite."""
         tolerance = _ROUNDING_FACTOR * _error(self.rounded, self.exact) + _MIN_TOLERANCE
         error = _error(found, self.exact[rows])
         if np.isfinite(tolerance) and not error <= tolerance:
@@ -61,62 +61,63 @@ class Reference(NamedTuple):
 
 
 class DecoderCheck:
-    """One random sequence, and what a decoder's layers should make of it.
+    """One random sequence, and the hidden states and logits that plain torch computes for it.
 
-    It starts from tokens, or from `hidden` if the weights have no embedding.
+    The sequence is tokens, or hidden states if the model has no embedding.
     """
 
-    def __init__(self, config: ModelConfig, weights: Weights, most_tokens: int) -> None:
-        rng, length = np.random.default_rng(0), min(CHECK_TOKENS, most_tokens)
-        self._tokens = rng.integers(config.vocab_size, size=length, dtype=np.int32)
+    def __init__(self, model: DeviceModel, max_tokens: int) -> None:
+        rng, length = np.random.default_rng(0), min(_CHECK_TOKENS, max_tokens)
+        self._tokens = tokens = rng.integers(model.spec.vocab_size, size=length, dtype=np.int32)
+        self._num_pages = -(-length // PAGE_SIZE)
         self._hidden = None
-        if weights.embedding is None:
-            self._hidden = rng.standard_normal((length, config.hidden_size), np.float32)
-            first = torch.tensor(self._hidden, device=weights.layers[0].qkv.device)
+        exact, rounded = PlainModel(model, torch.float32), PlainModel(model, model.dtype)
+        if model.embedding:
+            first = exact.embed(tokens, np.zeros_like(tokens), np.array([length], np.int32))
         else:
-            first = weights.embedding[self._tokens.tolist()].float() * config.embedding_scale
-        self.num_pages = -(-length // PAGE_SIZE)
-        """It writes to the first pages of the cache."""
+            self._hidden = rng.standard_normal((length, model.spec.hidden_size), np.float32)
+            first = torch.tensor(self._hidden, device=model.layers[0].ffn["down.weight"].device)
 
         states, logits = [], []
-        for plain in (PlainDecoder(config, torch.float32), PlainDecoder(config, weights.dtype)):
+        for plain in (exact, rounded):
             x = first
-            for layer in weights.layers:
-                x = plain.run_layer(layer, x, [length])
+            for layer in model.layers:
+                x = plain.run_layer(layer, partial(plain.attend, [length]), x)
             states.append(x)
-            if weights.head is not None:
-                logits.append(plain.project(plain.norm(x, weights.final_norm), weights.head))
+            if model.head:
+                logits.append(plain.logits(x))
         self.states = Reference(*states)
         self._logits = Reference(*logits) if logits else None
 
-    def steps(self, most_rows: int) -> Iterator[tuple[slice, ForwardBatch]]:
-        """A prefill in chunks, whose draws are sampled, and then a greedy decode."""
+    def clear(self, caches: Iterable[Tensor]) -> None:
+        """Zeroes the pages that the sequence uses, or an earlier bucket's values could pass."""
+        for cache in caches:
+            cache[:, : self._num_pages] = 0
+
+    def steps(self, max_rows: int) -> Iterator[tuple[slice, ForwardBatch]]:
+        """A prefill in chunks, each followed by a random sample, and then a greedy decode."""
         last = len(self._tokens) - 1
-        pages = np.arange(self.num_pages, dtype=np.int32)[None, ::-1]
-        for start, stop in pairwise([*range(0, last, most_rows), last, last + 1]):
+        pages = np.arange(self._num_pages, dtype=np.int32)[None, ::-1]
+        for start, stop in pairwise([*range(0, last, max_rows), last, last + 1]):
             rows, history = slice(start, stop), self._tokens[:stop].tolist()
             sampling = Sampling(seed=0, temperature=float(start < last), top_k=_TOP_K)
-            draws = [
-                SampleRequest(sampling, history, stop, logprobs=_TOP_K) if self._logits else None
-            ]
+            samples = [[SampleRequest(sampling, history, stop, _TOP_K)] if self._logits else []]
             starts, counts = np.array([[start], [stop - start]], np.int32)
             hidden = None if self._hidden is None else self._hidden[rows]
-            yield (
-                rows,
-                ForwardBatch(self._tokens[rows], starts, counts, pages, draws, [None], hidden),
-            )
+            batch = ForwardBatch(self._tokens[rows], starts, counts, pages, samples, [None], hidden)
+            yield rows, batch
 
-    def require_draw(self, logits: Tensor, result: SequenceResult, rows: slice) -> None:
+    def compare_sample(self, logits: Tensor, output: SequenceOutput, rows: slice) -> None:
         """`logits` are those of the last of `rows`."""
         assert self._logits
-        self._logits.require(logits, "logits", slice(rows.stop - 1, rows.stop))
-        if logits.isfinite().all():
-            is_greedy, drawn = rows.stop == len(self._tokens), result.logprobs
-            if not drawn or drawn.logprob < drawn.top[0 if is_greedy else -1][1]:
-                raise KernelError("the GPU kernels disagree with plain torch (on the token drawn)")
+        self._logits.compare(logits, "logits", slice(rows.stop - 1, rows.stop))
+        lowest_rank = 0 if rows.stop == len(self._tokens) else -1
+        is_likely = any(each.logprob >= each.top[lowest_rank][1] for each in output.logprobs)
+        if logits.isfinite().all() and not is_likely:
+            raise KernelError("the GPU kernels disagree with plain torch (on the token drawn)")
 
 
 def _error(found: Tensor, exact: Tensor) -> float:
-    """Of the worst row, as a share of its length."""
+    """The largest relative error of any row."""
     distances, lengths = (rows.square().sum(1).sqrt() for rows in (found.float() - exact, exact))
     return float((distances / lengths.clamp(min=1e-20)).max())

@@ -1,128 +1,149 @@
-"""The model's layers as a sequence of kernel launches, over activations allocated once."""
+"""A causal model's layers as a sequence of kernel launches, over activations allocated once."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from headway.backends.torch.checking import KernelError
 from headway.backends.torch.device import TorchDevice
 from headway.backends.torch.inputs import Bucket
 from headway.backends.torch.kernels.attention import attend, scratch_size
 from headway.backends.torch.kernels.linear import count_k_splits, linear
-from headway.backends.torch.kernels.residual import add_and_norm, embed
+from headway.backends.torch.kernels.residual import NormWeights, Update, add_and_norm, embed
 from headway.backends.torch.kernels.rope import rotate_and_store
 from headway.backends.torch.kernels.step import StepTensors
-from headway.backends.torch.weights import Layer, Weights
-from headway.checkpoints.architecture import ModelConfig
+from headway.backends.torch.weights import DeviceModel, Tensors
+from headway.models.spec import Attention, Dense, LayerSpec, ModelSpec, Norm, RMSNorm
 
 _ALL = slice(None)
 
 
+def require_kernels(spec: ModelSpec) -> None:
+    """Raises `KernelError` if `TritonDecoder` lacks one of the model's blocks."""
+    for index, layer in enumerate(spec.layers):
+        match layer:
+            case LayerSpec(
+                mixer=Attention(causal=True, o_bias=False),
+                ffn=Dense(activation="silu" | "gelu_tanh", gated=True, bias=False),
+                before=RMSNorm(),
+                after=RMSNorm() | None,
+                after_sum=None,
+            ):
+                pass
+            case _:
+                raise KernelError(f"the GPU kernels lack a block that layer {index} has")
+
+
 class TritonDecoder:
-    def __init__(
-        self, config: ModelConfig, weights: Weights, buckets: Sequence[Bucket], device: TorchDevice
-    ) -> None:
-        self._config = config
-        self._weights = weights
+    """Walks a spec and launches its kernels. It allocates nothing then, so a CUDA graph can
+    capture it. The layers share scratch buffers, each sized for the layer that needs the most.
+    """
+
+    def __init__(self, model: DeviceModel, buckets: Sequence[Bucket], device: TorchDevice) -> None:
+        self._model = model
         self._device = device
 
-        def floats(*shape: int) -> Tensor:
-            return torch.empty(shape, dtype=torch.float32, device=device.torch_device)
+        def empty(dtype: torch.dtype, *shape: int) -> Tensor:
+            return torch.empty(shape, dtype=dtype, device=device.torch_device)
 
-        rows, layer, like = buckets[-1].rows, weights.layers[0], weights.layers[0].qkv.new_empty
-        self.residual = floats(rows, config.hidden_size)
-        self._normed = like(rows, config.hidden_size)
-        self._queries = like(rows, config.num_heads, config.head_dim)
-        self._attended = like(rows, config.num_heads, config.head_dim)
-        self._gated = like(1, rows, config.intermediate_size)
-        self._splits = floats(max(scratch_size(b.rows, b.attention, config) for b in buckets))
-        self._parts = floats(
-            max(
-                count_k_splits(bucket.rows, weight, device) * bucket.rows * len(weight)
-                for bucket in buckets
-                for weight in (layer.qkv, layer.o, layer.down)
-            )
+        spec, rows = model.spec, buckets[-1].rows
+        mixers = {layer.mixer for layer in spec.layers}
+        query_width = max(mixer.heads * mixer.head_dim for mixer in mixers)
+        ffn_width = max(layer.ffn.intermediate_size for layer in spec.layers)
+        partials = (scratch_size(b.rows, mixer, device) for b in buckets for mixer in mixers)
+        products = (
+            math.prod(self._product_shape(bucket.rows, weight))
+            for bucket in buckets
+            for layer in model.layers
+            for name, weight in (layer.mixer | layer.ffn).items()
+            if name in ("qkv.weight", "o.weight", "down.weight")
         )
+        self.residual = empty(torch.float32, rows, spec.hidden_size)
+        self._normed = empty(model.dtype, rows, spec.hidden_size)
+        self._queries = empty(model.dtype, rows * query_width)
+        self._attended = empty(model.dtype, rows * query_width)
+        self._gated = empty(model.dtype, rows * ffn_width)
+        self._attention_partials = empty(torch.float32, max(partials))
+        self._products = empty(torch.float32, max(products))
 
     def run_layers(
-        self, step: StepTensors, bucket: Bucket, cache: Tensor, span: slice = _ALL
+        self, step: StepTensors, bucket: Bucket, caches: Sequence[Tensor], span: slice = _ALL
     ) -> None:
-        """Fills the step's KV slots, and keeps each row's last hidden state for `run_head`.
+        """Writes the step's keys and values, and keeps each row's hidden state for `run_head`.
 
-        With no embedding, the input is `residual`. With no head, that is the output. With neither,
-        a `span` of the layers can run alone, and `cache` is then that of only those.
+        A model with no embedding reads its input from `residual`, and one with no head leaves its
+        output there. If it has neither, a `span` of its layers can run alone.
         """
-        layers, final_norm = self._weights.layers[span], self._weights.final_norm
-        gains = [layer.attention_norm for layer in layers]
+        model, layers = self._model, self._model.layers[span]
+        # One kernel adds a branch's output and applies the next branch's norm.
+        norms = [_norm(layer.spec.before, layer.mixer, "before.") for layer in layers]
         # With no head, nothing reads the last norm. A kernel that only added might round otherwise.
-        gains.append(gains[0] if final_norm is None else final_norm)
-        self._start(gains[0], step)
-        for layer, layer_cache, next_gain in zip(layers, cache, gains[1:], strict=True):
-            update = self._attention(layer, layer_cache, step, bucket)
-            self._add_and_norm(update, layer.post_attention_norm, layer.mlp_norm, step)
-            self._add_and_norm(self._mlp(layer, step), layer.post_mlp_norm, next_gain, step)
+        norms.append(_norm(model.spec.final_norm, model.final_norm) if model.head else norms[0])
+        self._start(norms[0], step)
+        for layer, cache, next_norm in zip(layers, caches[span], norms[1:], strict=True):
+            spec = layer.spec
+            update = self._attention(spec.mixer, layer.mixer, cache, step, bucket)
+            self._add(spec, layer.mixer, update, _norm(spec.before, layer.ffn, "before."), step)
+            self._add(spec, layer.ffn, self._dense(spec.ffn, layer.ffn, step), next_norm, step)
 
     def run_head(self, logits: Tensor, rows: Tensor, num_rows: Tensor) -> None:
         """Writes the logits of the first `num_rows[0]` of `rows`."""
-        assert self._weights.head is not None
-        linear(
-            logits[None], self._normed, self._weights.head, num_rows, self._device, row_indices=rows
-        )
+        head, weight, device = self._model.spec.head, self._model.head["weight"], self._device
+        assert head
+        out = logits[None]
+        linear(out, self._normed, weight, num_rows, device, row_indices=rows, scale=head.scale)
 
-    def _start(self, gain: Tensor, step: StepTensors) -> None:
-        config, device = self._config, self._device
-        if self._weights.embedding is None:
+    def _start(self, norm: NormWeights, step: StepTensors) -> None:
+        device = self._device
+        if embedding := self._model.spec.embedding:
+            embed(self.residual, self._model.embedding["tokens.weight"], embedding.scale, step)
+        else:
             # Kernels read the step before they wait, so the first must not overlap its upload.
             device = replace(device, has_pdl=False)
-        else:
-            embed(self.residual, self._weights.embedding, config.embedding_scale, step)
-        add_and_norm(self._normed, self.residual, None, None, gain, config.norm_eps, step, device)
+        add_and_norm(self._normed, self.residual, None, norm, step, device)
 
-    def _attention(self, layer: Layer, cache: Tensor, step: StepTensors, bucket: Bucket) -> Tensor:
-        qkv = self._project(self._normed, layer.qkv, step)
-        rotate_and_store(
-            self._queries,
-            cache,
-            qkv,
-            layer.qkv_bias,
-            layer.qk_norms,
-            layer.rope_frequencies,
-            self._config.norm_eps,
-            step,
-            self._device,
-        )
-        attend(
-            self._attended,
-            self._splits,
-            self._queries,
-            cache,
-            self._config.attention_scale,
-            layer.window,
-            bucket.attention,
-            step,
-            self._device,
-        )
-        return self._project(self._attended, layer.o, step)
+    def _attention(
+        self, block: Attention, tensors: Tensors, cache: Tensor, step: StepTensors, bucket: Bucket
+    ) -> Tensor:
+        shape, device = (step.max_rows, block.heads, block.head_dim), self._device
+        queries, attended = _view(self._queries, *shape), _view(self._attended, *shape)
+        qkv = self._project(self._normed, tensors["qkv.weight"], step)
+        bias, gains = tensors.get("qkv.bias"), tensors.get("qk_norm.weight")
+        rotate_and_store(queries, cache, qkv, bias, gains, tensors["rope"], block, step, device)
+        scratch = self._attention_partials
+        attend(attended, scratch, queries, cache, block, bucket.tile_rows, step, device)
+        return self._project(attended, tensors["o.weight"], step)
 
-    def _mlp(self, layer: Layer, step: StepTensors) -> Tensor:
-        gated, kind = self._gated[:, : step.max_rows], self._config.activation
-        linear(gated, self._normed, layer.gate_up, step.num_rows, self._device, activation=kind)
-        return self._project(gated, layer.down, step)
+    def _dense(self, block: Dense, tensors: Tensors, step: StepTensors) -> Tensor:
+        gated = _view(self._gated, 1, step.max_rows, block.intermediate_size)
+        weight, device = tensors["gate_up.weight"], self._device
+        linear(gated, self._normed, weight, step.num_rows, device, activation=block.activation)
+        return self._project(gated, tensors["down.weight"], step)
+
+    def _add(
+        self, spec: LayerSpec, branch: Tensors, splits: Tensor, norm: NormWeights, step: StepTensors
+    ) -> None:
+        after = _norm(spec.after, branch, "after.") if spec.after else None
+        update = Update(splits, after, spec.residual_scale)
+        add_and_norm(self._normed, self.residual, update, norm, step, self._device)
 
     def _project(self, x: Tensor, weight: Tensor, step: StepTensors) -> Tensor:
-        """The product in parts. The next call overwrites it."""
-        shape = torch.Size(
-            [count_k_splits(step.max_rows, weight, self._device), step.max_rows, len(weight)]
-        )
-        out = self._parts[: shape.numel()].view(shape)
+        """Returns the product's splits, which the next call overwrites."""
+        out = _view(self._products, *self._product_shape(step.max_rows, weight))
         linear(out, x, weight, step.num_rows, self._device)
         return out
 
-    def _add_and_norm(
-        self, update: Tensor, update_gain: Tensor | None, gain: Tensor, step: StepTensors
-    ) -> None:
-        eps = self._config.norm_eps
-        add_and_norm(
-            self._normed, self.residual, update, update_gain, gain, eps, step, self._device
-        )
+    def _product_shape(self, rows: int, weight: Tensor) -> tuple[int, int, int]:
+        return count_k_splits(rows, weight, self._device), rows, len(weight)
+
+
+def _norm(norm: Norm | None, tensors: Tensors, prefix: str = "") -> NormWeights:
+    assert isinstance(norm, RMSNorm)
+    return NormWeights(tensors[f"{prefix}weight"], norm.eps)
+
+
+def _view(buffer: Tensor, *shape: int) -> Tensor:
+    return buffer[: math.prod(shape)].view(shape)

@@ -1,4 +1,4 @@
-"""Finds the device that was asked for, and the facts about it that the kernels depend on."""
+"""A GPU: opening it, the facts about it that the kernels depend on, and CUDA graphs."""
 
 import re
 from collections.abc import Callable
@@ -31,7 +31,7 @@ class TorchDevice:
     def free_memory(self) -> int:
         if not self.is_gpu:
             return int(psutil.virtual_memory().available)
-        # What torch keeps for reuse, an earlier model's memory included, looks taken to the driver.
+        # The driver counts torch's cached blocks as used, even those of an earlier model.
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(self.torch_device)[0]
 

@@ -1,29 +1,269 @@
-"""BERT and its kin on a GPU: torch's products and norms, around one Triton kernel for attention.
+"""Embedders and rerankers on a GPU."""
 
-Matrices and their inputs are float16. The residual stream and the norms are float32.
-"""
-
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from headway.backends.encoding import Vectors, positions
-from headway.backends.interface import Indices, Pause, is_due
-from headway.backends.torch.checking import Reference, as_kernel_error
-from headway.backends.torch.device import TorchDevice
+from headway.backends.encoding import ChunkedPass, Chunker, EncoderBackend, EncoderChunk, Vectors
+from headway.backends.interface import BackendOptions, Indices, Pause, is_due
+from headway.backends.torch.checking import DecoderCheck, Reference, as_kernel_error
+from headway.backends.torch.decoder import TritonDecoder, require_kernels
+from headway.backends.torch.device import TorchDevice, capture_graph
+from headway.backends.torch.inputs import Bucket, InputBuffers, plan_buckets, pools_of
 from headway.backends.torch.kernels.packed_attention import attend_packed, plan_tiles
-from headway.backends.torch.plain import ACTIVATIONS, attend_each
-from headway.checkpoints.encoder.architecture import Affine, Dense, Head, Normalize, Pooling
-from headway.checkpoints.encoder.checkpoint import Bert
+from headway.backends.torch.kernels.step import PAGE_SIZE, cache_shape
+from headway.backends.torch.plain import Attend, HalfPrecisionModel, PlainModel
+from headway.backends.torch.weights import Tensors, load_model
+from headway.checkpoints import EncoderCheckpoint
+from headway.checkpoints.encoder.head import Normalize, Pooling, PoolingHead, Projection
 from headway.exceptions import OutOfMemoryError
+from headway.models.spec import Attention
 from headway.urgency import PriorityClass
+
+MULTIPLICATIONS_PER_SM = 1_000_000_000
+"""The work between two checks of the pause word: a millisecond or two, by estimate."""
+MAX_BATCH_TOKENS = 16_384
+CAUSAL_BATCH_TOKENS = 2048
+_CHECK_LENGTHS = [3, 70, 1]
+"""The second is longer than a tile."""
+
+
+def create_encoder(
+    checkpoint: EncoderCheckpoint, max_model_len: int, device: TorchDevice, *, plain: bool
+) -> EncoderBackend:
+    """With `plain` it uses no Triton kernel. Otherwise it checks them, and may raise `KernelError`.
+
+    Raises `OutOfMemoryError` if the device is too small.
+    """
+    with _loading_onto(device):
+        if plain:
+            return TorchEncoder(checkpoint, max_model_len, device, plain=True)
+        kind = TorchCausalEncoder if checkpoint.spec.is_causal else TorchEncoder
+        encoder = kind(checkpoint, max_model_len, device)
+        with as_kernel_error():
+            encoder.check()
+        return encoder
+
+
+class TorchEncoder:
+    """Runs a batch layer by layer in torch's own operations, with a Triton kernel for attention.
+
+    That kernel is not causal, so a causal model runs here only with `plain`, which uses no kernel.
+    """
+
+    def __init__(
+        self,
+        checkpoint: EncoderCheckpoint,
+        max_model_len: int,
+        device: TorchDevice,
+        *,
+        plain: bool = False,
+    ) -> None:
+        spec, weights = checkpoint.spec, checkpoint.spec_weights
+        self._device, self._is_plain = device, plain
+        self._pooler = Pooler(checkpoint.head, device.torch_device)
+        if spec.is_causal:
+            model = load_model(spec, weights, device)
+            self._plain = PlainModel(model, model.dtype)
+            self.batch_tokens = CAUSAL_BATCH_TOKENS
+        else:
+            model = load_model(spec, weights, device, torch.float16)
+            self._plain = HalfPrecisionModel(model)
+            budget = MULTIPLICATIONS_PER_SM * device.num_sms
+            self.batch_tokens = min(budget // spec.max_layer_values, MAX_BATCH_TOKENS)
+        self.description = f"{device.name}, {'plain torch, ' * plain}{model.dtype_name}"
+        if device.is_gpu and not spec.is_causal:
+            with as_kernel_error():
+                self._warm_up(max_model_len)
+
+    def begin(
+        self, tokens: Indices, segments: Indices, lengths: Indices, priority_class: PriorityClass
+    ) -> "_LayerPass":
+        plain, attend = self._plain, self._attention(lengths)
+        return _LayerPass(
+            self._device,
+            plain.embed(tokens, segments, lengths),
+            [partial(plain.run_layer, layer, attend) for layer in plain.model.layers],
+            lambda hidden: self._pooler.pool(plain.final_norm(hidden), lengths),
+        )
+
+    def check(self) -> None:
+        """Raises `KernelError` unless the attention kernel agrees with plain torch."""
+        lengths, model = np.array(_CHECK_LENGTHS, np.int32), self._plain.model
+        for block, tensors in {layer.spec.mixer: layer.mixer for layer in model.layers}.items():
+            shape = lengths.sum(), len(tensors["qkv.weight"])
+            values = np.random.default_rng(0).standard_normal(shape).astype(np.float16)
+            qkv = torch.tensor(values, device=self._device.torch_device)
+            exact, rounded = (
+                PlainModel(model, dtype).attend(_CHECK_LENGTHS, block, tensors, qkv)
+                for dtype in (torch.float32, torch.float16)
+            )
+            found = self._attention(lengths)(block, tensors, qkv)
+            Reference(exact, rounded).compare(found, "attention outputs")
+
+    def _warm_up(self, max_model_len: int) -> None:
+        """Compiles the kernel, and leaves torch holding the memory for a full batch."""
+        lengths = np.full(-(-self.batch_tokens // max_model_len), max_model_len, np.int32)
+        zeros = np.zeros(lengths.sum(), np.int32)
+        work = self.begin(zeros, zeros, lengths, PriorityClass.BULK)
+        work.advance(None)
+        work.results()
+
+    def _attention(self, lengths: Indices) -> Attend:
+        if self._is_plain:
+            return partial(self._plain.attend, lengths.tolist())
+        tiles = torch.tensor(plan_tiles(lengths), device=self._device.torch_device)
+
+        def attend(block: Attention, tensors: Tensors, qkv: Tensor) -> Tensor:
+            attended = qkv.new_empty(len(qkv), block.heads * block.head_dim)
+            attend_packed(attended, qkv, tiles, block)
+            return attended
+
+        return attend
+
+
+@dataclass
+class _LayerPass:
+    device: TorchDevice
+    hidden: Tensor  # (rows, width) the residual stream
+    layers: list[Callable[[Tensor], Tensor]]  # those still to run
+    pool: Callable[[Tensor], Vectors]
+
+    def advance(self, pause: Pause | None) -> bool:
+        with self.device.current():
+            while self.layers and not is_due(pause):
+                self.hidden = self.layers.pop(0)(self.hidden)
+                self.device.synchronize()  # or every layer would be queued before the first had run
+        return not self.layers
+
+    def results(self) -> Vectors:
+        return self.pool(self.hidden)
+
+
+class TorchCausalEncoder:
+    """An embedder on the decoder's kernels. Each layer is its own CUDA graph, so it can pause."""
+
+    def __init__(
+        self, checkpoint: EncoderCheckpoint, max_model_len: int, device: TorchDevice
+    ) -> None:
+        spec = checkpoint.spec
+        require_kernels(spec)
+        self._device, self._max_model_len = device, max_model_len
+        self._layer_values = spec.max_layer_values
+        self.batch_tokens = CAUSAL_BATCH_TOKENS
+        self._chunker = Chunker(spec, self.batch_tokens, max_model_len, PAGE_SIZE)
+        self._pooler = Pooler(checkpoint.head, device.torch_device)
+        model = load_model(spec, checkpoint.spec_weights, device)
+        self.description = f"{device.name}, {model.dtype_name}"
+
+        # The kernels run only the layers. Plain torch does the embedding and the final norm.
+        self._plain = PlainModel(model, model.dtype)
+        self._layers_only = replace(model, spec=replace(spec, embedding=None), embedding={})
+        options = BackendOptions(max_model_len, self.batch_tokens, None, spec.vocab_size)
+        self._buckets = plan_buckets(spec, options)
+        self._decoder = TritonDecoder(self._layers_only, self._buckets, device)
+        self._inputs = InputBuffers(self._buckets, pools_of(spec), options, device)
+        # No layer's keys and values are read once the next layer starts, so all share one buffer.
+        shapes = [cache_shape(layer.mixer, self._chunker.num_pages) for layer in spec.layers]
+        size = max(map(math.prod, shapes))
+        shared = torch.empty(size, dtype=model.dtype, device=device.torch_device)
+        self.caches = [shared[: math.prod(shape)].view(shape) for shape in shapes]
+        # The input buffer is still all zeros, which is a step of no rows in any bucket.
+        with as_kernel_error():
+            self._graphs = {
+                (bucket, layer): capture_graph(partial(self._launch, bucket, layer), device)
+                for bucket in self._buckets
+                for layer in range(len(spec.layers))
+            }
+            if device.is_gpu:
+                self._warm_up()
+
+    def begin(
+        self, tokens: Indices, segments: Indices, lengths: Indices, priority_class: PriorityClass
+    ) -> ChunkedPass:
+        hidden = self._plain.embed(tokens, segments, lengths)
+        return ChunkedPass(
+            self._chunker.cut(tokens, lengths, priority_class),
+            len(self.caches),
+            partial(self._run, hidden),
+            lambda: self._pooler.pool(self._plain.final_norm(hidden), lengths),
+        )
+
+    def check(self) -> None:
+        """Raises `KernelError` unless every bucket agrees with plain torch."""
+        residual = self._decoder.residual
+        check = DecoderCheck(self._layers_only, self._max_model_len)
+        for bucket in self._buckets:
+            # The layers share their pages, so a sequence cannot continue in a second step.
+            rows, batch = next(check.steps(bucket.rows))
+            check.clear(self.caches)
+            self._inputs.write(batch, bucket)
+            residual[rows] = torch.tensor(batch.hidden, device=residual.device)
+            for layer in range(len(self.caches)):
+                self._graphs[bucket, layer]()
+            check.states.compare(residual[rows], "hidden states", rows)
+
+    def _warm_up(self) -> None:
+        """Uploads every graph, and leaves torch holding the memory for the longest text."""
+        for replay in self._graphs.values():
+            replay()
+        tokens = np.zeros(self._max_model_len, np.int32)
+        self.begin(tokens, tokens, np.array([len(tokens)], np.int32), PriorityClass.BULK).results()
+
+    def _launch(self, bucket: Bucket, layer: int) -> None:
+        self._inputs.upload()
+        step = self._inputs.step(bucket)
+        self._decoder.run_layers(step, bucket, self.caches, slice(layer, layer + 1))
+
+    def _run(self, hidden: Tensor, chunk: EncoderChunk, layers: range, pause: Pause | None) -> int:
+        rows, device = hidden[chunk.rows], self._device
+        bucket = next(bucket for bucket in self._buckets if bucket.rows >= len(rows))
+        # The device idles at each check of the pause word, so short layers go several at a time.
+        budget = MULTIPLICATIONS_PER_SM * device.num_sms
+        stride = max(1, budget // (len(rows) * self._layer_values))
+        residual = self._decoder.residual[: len(rows)]
+        self._inputs.write(chunk.batch, bucket)
+        with device.current():
+            residual.copy_(rows)
+            reached = layers.start
+            while reached < layers.stop and not is_due(pause):
+                for layer in range(reached, min(reached + stride, layers.stop)):
+                    self._graphs[bucket, layer]()
+                reached = layer + 1
+                device.synchronize()
+            rows.copy_(residual)
+        return reached
+
+
+class Pooler:
+    """Reduces each sequence's rows to one vector on the device, so that only those are copied."""
+
+    def __init__(self, head: PoolingHead, device: torch.device) -> None:
+        self._poolings = [_POOLINGS[pooling] for pooling in head.poolings]
+        self._steps = [_load_step(step, device) for step in head.steps]
+
+    def pool(self, rows: Tensor, lengths: Indices) -> Vectors:
+        """Waits for the device."""
+        counts = torch.tensor(lengths, dtype=torch.int64, device=rows.device)
+        vectors = torch.cat([pooling(rows, counts) for pooling in self._poolings], dim=1)
+        for step in self._steps:
+            vectors = step(vectors)
+        return vectors.cpu().numpy()
+
+
+def _load_step(step: Projection | Normalize, device: torch.device) -> Callable[[Tensor], Tensor]:
+    if isinstance(step, Normalize):
+        return functional.normalize
+    weight, bias = (torch.tensor(array, device=device) for array in (step.weight, step.bias))
+    linear = partial(functional.linear, weight=weight, bias=bias)
+    return (lambda vectors: linear(vectors).tanh()) if step.tanh else linear
 
 
 def _sum(rows: Tensor, lengths: Tensor) -> Tensor:
@@ -46,164 +286,15 @@ _POOLINGS: dict[Pooling, Callable[[Tensor, Tensor], Tensor]] = {
 }
 
 
-class Pooler:
-    def __init__(self, head: Head, torch_device: torch.device) -> None:
-        self._poolings = [_POOLINGS[pooling] for pooling in head.poolings]
-        self._steps = [_load(step, torch_device) for step in head.steps]
-
-    def read_out(self, rows: Tensor, lengths: Indices) -> Vectors:
-        """Waits for the device."""
-        counts = torch.tensor(lengths, dtype=torch.int64, device=rows.device)
-        vectors = torch.cat([pool(rows, counts) for pool in self._poolings], dim=1)
-        for step in self._steps:
-            vectors = step(vectors)
-        return vectors.cpu().numpy()
-
-
-def _load(step: Dense | Normalize, torch_device: torch.device) -> Callable[[Tensor], Tensor]:
-    if isinstance(step, Normalize):
-        return functional.normalize
-    weight, bias = (torch.tensor(array, device=torch_device) for array in step.linear)
-    linear = partial(functional.linear, weight=weight, bias=bias)
-    return (lambda vectors: linear(vectors).tanh()) if step.tanh else linear
-
-
-MULTIPLICATIONS_PER_SM = 1_000_000_000
-"""The multiplications between two looks at the pause word: a millisecond or two, by estimate."""
-MAX_BATCH_TOKENS = 16_384
-_CHECK_LENGTHS = [3, 70, 1]
-"""The second is longer than a tile."""
-
-_Map = Callable[[Tensor], Tensor]
-
-
-class _Layer(NamedTuple):
-    """The parts of an `EncoderLayer`."""
-
-    attention_norm: _Map
-    qkv: _Map
-    o: _Map
-    mlp_norm: _Map
-    up: _Map
-    down: _Map
-
-
 @contextmanager
-def loading_onto(device: TorchDevice) -> Iterator[None]:
+def _loading_onto(device: TorchDevice) -> Iterator[None]:
     free = device.free_memory()
     try:
         with device.current():
             yield
     except torch.OutOfMemoryError:
         raise OutOfMemoryError(
-            f"{device.place} has {free / 2**30:.1f} GiB free, too little for the model and its "
-            "work space; lower max_model_len, lower kv_cache_memory for a language model on the "
-            "same device, or use a smaller model"
+            f"{device.torch_device} has {free / 2**30:.1f} GiB free, too little for the model and "
+            "its work space; lower max_model_len, lower kv_cache_memory for a language model on "
+            "the same device, or use a smaller model"
         ) from None
-
-
-class TorchEncoder:
-    """Raises `OutOfMemoryError` if the device is too small. With `plain` it uses no kernel."""
-
-    def __init__(
-        self,
-        body: Bert,
-        head: Head,
-        max_model_len: int,
-        device: TorchDevice,
-        *,
-        plain: bool = False,
-    ) -> None:
-        self.config, weights = body.config, body.weights
-        self.device = device
-        self._is_plain = plain
-        products = MULTIPLICATIONS_PER_SM * device.num_sms
-        self.batch_tokens = min(products // self.config.values_per_layer, MAX_BATCH_TOKENS)
-        self.description = f"{device.name}, {'plain torch, ' * plain}float16"
-        with loading_onto(device):
-            self._tables = [
-                torch.tensor(table.astype(np.float16), device=device.torch_device)
-                for table in weights.embeddings()
-            ]
-            self._layers = [
-                _Layer(*map(self._load, weights.layer(index)))
-                for index in range(self.config.num_layers)
-            ]
-            self._final_norm = self._load(weights.final_norm())
-            self._pooler = Pooler(head, device.torch_device)
-            if device.is_gpu:
-                with as_kernel_error():
-                    self._warm_up(max_model_len)
-
-    def check(self) -> None:
-        """Raises `KernelError` unless the attention kernel agrees with plain torch."""
-        config, lengths = self.config, np.array(_CHECK_LENGTHS, np.int32)
-        values = np.random.default_rng(0).standard_normal((lengths.sum(), 3 * config.hidden_size))
-        with as_kernel_error(), self.device.current():
-            qkv = torch.tensor(values.astype(np.float16), device=self.device.torch_device)
-            plain = (attend_each(x, _CHECK_LENGTHS, config.num_heads) for x in (qkv.float(), qkv))
-            Reference(*plain).require(self._attention(lengths)(qkv), "attention outputs")
-
-    def begin(
-        self, tokens: Indices, segments: Indices, lengths: Indices, lane: PriorityClass
-    ) -> "LayerPass":
-        torch_device = self.device.torch_device
-        places = positions(tokens, lengths, self.config.padding_token)
-        ids = torch.tensor(np.stack([tokens, places, segments]), device=torch_device)
-        words, *others = (table[rows] for table, rows in zip(self._tables, ids, strict=True))
-        attend = self._attention(lengths)
-        return LayerPass(
-            self.device,
-            sum(others, words.float()),
-            [partial(self._run_layer, layer, attend) for layer in self._layers],
-            lambda hidden: self._pooler.read_out(self._final_norm(hidden), lengths),
-        )
-
-    def _warm_up(self, max_model_len: int) -> None:
-        """Compiles the kernel, and leaves torch holding the memory for a full batch."""
-        lengths = np.full(-(-self.batch_tokens // max_model_len), max_model_len, np.int32)
-        zeros = np.zeros(lengths.sum(), np.int32)
-        work = self.begin(zeros, zeros, lengths, PriorityClass.BULK)
-        work.advance(None)
-        work.results()
-
-    def _attention(self, lengths: Indices) -> _Map:
-        if self._is_plain:
-            return partial(attend_each, lengths=lengths.tolist(), heads=self.config.num_heads)
-        tiles = torch.tensor(plan_tiles(lengths), device=self.device.torch_device)
-
-        def attend(qkv: Tensor) -> Tensor:
-            attended = qkv.new_empty(len(qkv), self.config.hidden_size)
-            attend_packed(attended, qkv, tiles, self.config.num_heads)
-            return attended
-
-        return attend
-
-    def _run_layer(self, layer: _Layer, attend: _Map, x: Tensor) -> Tensor:
-        x = layer.attention_norm(x)
-        x = layer.mlp_norm(x.add_(layer.o(attend(layer.qkv(x.half())))))
-        return x.add_(layer.down(ACTIVATIONS[self.config.activation](layer.up(x.half()))))
-
-    def _load(self, part: Affine) -> _Map:
-        weight, bias = (torch.tensor(array, device=self.device.torch_device) for array in part)
-        if weight.ndim == 2:
-            return partial(functional.linear, weight=weight.half(), bias=bias.half())
-        return lambda x: functional.layer_norm(x, weight.shape, weight, bias, self.config.norm_eps)
-
-
-@dataclass
-class LayerPass:
-    device: TorchDevice
-    hidden: Tensor  # (rows, width) the residual stream
-    layers: list[_Map]  # those still to run
-    read_out: Callable[[Tensor], Vectors]
-
-    def advance(self, pause: Pause | None) -> bool:
-        with self.device.current():
-            while self.layers and not is_due(pause):
-                self.hidden = self.layers.pop(0)(self.hidden)
-                self.device.synchronize()  # or every layer would be queued before the first had run
-        return not self.layers
-
-    def results(self) -> Vectors:
-        return self.read_out(self.hidden)

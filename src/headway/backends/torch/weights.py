@@ -1,5 +1,6 @@
 """A checkpoint's tensors on the device, laid out as the kernels read them."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,95 +8,94 @@ import torch
 from torch import Tensor
 
 from headway.backends.torch.device import TorchDevice
-from headway.checkpoints import Weights as Source
-from headway.checkpoints.architecture import LayerConfig, LayerWeights, ModelConfig, Vector
 from headway.checkpoints.quantised import Quantised, Stored
+from headway.checkpoints.weights import Weights
+from headway.models.spec import Attention, Dense, LayerSpec, ModelSpec
+
+Tensors = dict[str, Tensor]
+"""A block's weights, by the names in its `tensors`. Matrices have the model's type, and vectors
+are float32."""
 
 
 @dataclass(frozen=True)
-class Layer:
-    """Like `LayerWeights`. Matrices have the model's type, and vectors are float32."""
+class DeviceLayer:
+    """Each branch has its own norms, such as "before.weight". See `_fuse` for the other names."""
 
-    attention_norm: Tensor
-    qkv: Tensor
-    qkv_bias: Tensor | None
-    qk_norms: Tensor | None  # (2, head_dim)
-    rope_frequencies: Tensor
-    window: int | None
-    o: Tensor
-    post_attention_norm: Tensor | None
-    mlp_norm: Tensor
-    gate_up: Tensor
-    """The rows of the two in turn, so that a program has both halves of each output."""
-    down: Tensor
-    post_mlp_norm: Tensor | None
+    spec: LayerSpec
+    mixer: Tensors
+    ffn: Tensors
 
 
 @dataclass(frozen=True)
-class Weights:
-    """A part of a model has None for what lies before or after its layers."""
+class DeviceModel:
+    """A spec and its weights. The parts that the spec lacks are empty."""
 
-    embedding: Tensor | None
-    layers: tuple[Layer, ...]
-    final_norm: Tensor | None
-    head: Tensor | None
+    spec: ModelSpec
+    dtype: torch.dtype
+    embedding: Tensors
+    layers: tuple[DeviceLayer, ...]
+    final_norm: Tensors
+    head: Tensors
 
     @property
-    def dtype(self) -> torch.dtype:
-        return self.layers[0].qkv.dtype
+    def dtype_name(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
 
 
-def load_weights(config: ModelConfig, source: Source, device: TorchDevice) -> Weights:
-    dtype: torch.dtype = getattr(torch, np.dtype(source.dtype).name)
+def load_model(
+    spec: ModelSpec, weights: Weights, device: TorchDevice, dtype: torch.dtype | None = None
+) -> DeviceModel:
+    """Matrices keep the checkpoint's type, unless `dtype` is given or the device lacks it."""
+    dtype = dtype or getattr(torch, np.dtype(weights.dtype).name)
     if dtype == torch.bfloat16 and not device.has_bfloat16:
         dtype = torch.float32
-    loader = _Loader(dtype, device.torch_device)
-    embedding = loader.matrix(source.embedding()) if source.has_embedding else None
-    layers = tuple(loader.layer(source.layer(i), c) for i, c in enumerate(config.layers))
-    if not source.has_head:
-        return Weights(embedding, layers, final_norm=None, head=None)
-    head = source.head()
-    return Weights(
-        embedding,
-        layers,
-        loader.vector(source.final_norm()),
-        embedding if head is None else loader.matrix(head),
-    )
+
+    def upload(arrays: Mapping[str, Stored], prefix: str = "") -> Tensors:
+        return {
+            name.removeprefix(prefix): _upload(array, dtype, device)
+            for name, array in arrays.items()
+            if name.startswith(prefix)
+        }
+
+    def load_layer(index: int, layer: LayerSpec) -> DeviceLayer:
+        arrays = weights.layer(index)
+        mixer = _fuse(layer.mixer, upload(arrays, "mixer."))
+        return DeviceLayer(layer, mixer, _fuse(layer.ffn, upload(arrays, "ffn.")))
+
+    embedding = upload(weights.embedding()) if spec.embedding else {}
+    layers = tuple(load_layer(index, layer) for index, layer in enumerate(spec.layers))
+    final_norm = upload(weights.final_norm()) if spec.final_norm else {}
+    head = {}
+    if spec.head:
+        own = weights.head()
+        head["weight"] = embedding["tokens.weight"] if own is None else _upload(own, dtype, device)
+    return DeviceModel(spec, dtype, embedding, layers, final_norm, head)
 
 
-@dataclass(frozen=True)
-class _Loader:
-    dtype: torch.dtype
-    torch_device: torch.device
+def _upload(stored: Stored, dtype: torch.dtype, device: TorchDevice) -> Tensor:
+    array = stored.floats() if isinstance(stored, Quantised) else stored
+    # As bytes, because torch does not know NumPy's bfloat16.
+    data = torch.tensor(array.view(np.uint8), device=device.torch_device)
+    tensor = data.view(getattr(torch, array.dtype.name))
+    return tensor.to(dtype) if tensor.ndim == 2 else tensor
 
-    def layer(self, weights: LayerWeights, config: LayerConfig) -> Layer:
-        qk_norms = None
-        if weights.q_norm is not None and weights.k_norm is not None:
-            qk_norms = np.stack([weights.q_norm, weights.k_norm])
-        gate_up = torch.stack([self.matrix(weights.gate), self.matrix(weights.up)], dim=1)
-        return Layer(
-            attention_norm=self.vector(weights.attention_norm),
-            qkv=torch.cat(list(map(self.matrix, weights.qkv))),
-            qkv_bias=self.optional(weights.qkv_bias),
-            qk_norms=self.optional(qk_norms),
-            rope_frequencies=self.vector(np.array(config.rope_frequencies, np.float32)),
-            window=config.window,
-            o=self.matrix(weights.o),
-            post_attention_norm=self.optional(weights.post_attention_norm),
-            mlp_norm=self.vector(weights.mlp_norm),
-            gate_up=gate_up.flatten(0, 1),
-            down=self.matrix(weights.down),
-            post_mlp_norm=self.optional(weights.post_mlp_norm),
-        )
 
-    def matrix(self, stored: Stored) -> Tensor:
-        array = stored.floats() if isinstance(stored, Quantised) else stored
-        # As bytes, because torch does not know NumPy's bfloat16.
-        data = torch.tensor(array.view(np.uint8), device=self.torch_device)
-        return data.view(getattr(torch, array.dtype.name)).to(self.dtype)
-
-    def vector(self, array: Vector) -> Tensor:
-        return torch.tensor(array, device=self.torch_device)
-
-    def optional(self, array: Vector | None) -> Tensor | None:
-        return None if array is None else self.vector(array)
+def _fuse(block: Attention | Dense, tensors: Tensors) -> Tensors:
+    """Joins the tensors that one kernel reads together."""
+    match block:
+        case Attention():
+            tensors["qkv.weight"] = torch.cat([tensors.pop(f"{x}.weight") for x in "qkv"])
+            if block.qkv_bias:
+                tensors["qkv.bias"] = torch.cat([tensors.pop(f"{x}.bias") for x in "qkv"])
+            if block.qk_norm:
+                gains = [tensors.pop(f"{x}_norm.weight") for x in "qk"]
+                tensors["qk_norm.weight"] = torch.stack(gains)
+            # Without rope, the kernel rotates by zero.
+            angles = block.rope.frequencies if block.rope else [0.0] * (block.head_dim // 2)
+            tensors["rope"] = tensors["o.weight"].new_tensor(angles, dtype=torch.float32)
+        case Dense(gated=True):
+            # Rows alternate between gate and up, so that a program has both halves of each output.
+            for kind in ("weight", "bias") if block.bias else ("weight",):
+                pair = [tensors.pop(f"{x}.{kind}") for x in ("gate", "up")]
+                tensors[f"gate_up.{kind}"] = torch.stack(pair, dim=1).flatten(0, 1)
+    return tensors

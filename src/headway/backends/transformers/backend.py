@@ -14,7 +14,7 @@ from headway.backends.interface import (
     BackendOptions,
     ForwardBatch,
     Pause,
-    SequenceResult,
+    SequenceOutput,
 )
 from headway.backends.memory import asked_pages, require_memory, useful_pages
 from headway.backends.transformers.cache import CacheFootprint, NoCache, SequenceInput
@@ -23,7 +23,6 @@ from headway.backends.transformers.probe import choose_runner
 from headway.backends.transformers.runner import ModelRunner
 from headway.backends.transformers.sampler import TransformersSampler
 from headway.checkpoints.transformers import TransformersCheckpoint
-from headway.checkpoints.transformers_config import Extent
 from headway.device.machine import available_memory, usable_cores
 from headway.exceptions import OutOfMemoryError
 from headway.scheduling.tokens.limits import BackendCapacity
@@ -43,22 +42,21 @@ class TransformersBackend:
     def __init__(
         self, checkpoint: TransformersCheckpoint, options: BackendOptions, device: str
     ) -> None:
-        torch_device, name = _open_device(device)
-        dtype, left = fit_weights(checkpoint, torch_device, free_memory(torch_device))
+        target, name = _open_device(device)
+        dtype, left = fit_weights(checkpoint, target, free_memory(target))
         self.description = f"{name}, transformers, {str(dtype).removeprefix('torch.')}"
         try:
             module = checkpoint.build(dtype)
             with checkpoint.explaining("run the model"), torch.no_grad():
-                self._model = TransformersModel(
-                    _own_copy(module, torch_device), checkpoint.config.vocab_size
-                )
+                self._model = TransformersModel(_own_copy(module, target), checkpoint.vocab_size)
                 self._runner = choose_runner(self._model, options.num_tokens)
-            pages, page_size = plan_pages(self._runner.cache.footprint, options, torch_device, left)
+            pages, page_size = plan_pages(self._runner.cache.footprint, options, target, left)
             with checkpoint.explaining("make room for the KV cache"):
                 self._runner.allocate(pages, page_size)
         except (MemoryError, torch.OutOfMemoryError):
             raise _out_of_memory() from None
-        self._sampler = TransformersSampler(options, checkpoint.config.vocab_size, torch_device)
+        self._sampler = TransformersSampler(options, checkpoint.vocab_size, target)
+        # One pool serves every layer: sliding layers keep all of their pages.
         self.capacity = BackendCapacity(
             pages,
             page_size,
@@ -67,14 +65,15 @@ class TransformersBackend:
             can_truncate=not self._runner.cache.has_states,
             can_share_prefixes=not self._runner.cache.has_states,
             can_piggyback=False,
+            max_step_samples=0,  # no drafts: a recurrent state cannot go back to an accepted one
         )
-        self.lacks = list(_lacks(self._runner, checkpoint.config))
+        self.lacks = list(_lacks(self._runner, checkpoint))
         """What a built-in model can do and this one cannot, for the notice."""
 
     def begin(self, batch: ForwardBatch) -> "_TransformersPass":
         chunks = np.split(batch.tokens, np.cumsum(batch.counts)[:-1])
-        requests = zip(chunks, batch.draws, batch.scorings, strict=True)
-        num_logits = [len(rows) if scoring else int(bool(draw)) for rows, draw, scoring in requests]
+        requests = zip(chunks, batch.samples, batch.scorings, strict=True)
+        num_logits = [len(rows) if scoring else len(samples) for rows, samples, scoring in requests]
         inputs = list(map(SequenceInput, chunks, batch.starts.tolist(), batch.pages, num_logits))
         return _TransformersPass(self._model, self._runner, self._sampler, batch, inputs)
 
@@ -88,11 +87,11 @@ class _TransformersPass:
     sampler: TransformersSampler
     batch: ForwardBatch
     inputs: list[SequenceInput]
-    finished: dict[SequenceInput, SequenceResult] = field(default_factory=dict)
+    finished: dict[SequenceInput, SequenceOutput] = field(default_factory=dict)
 
     def advance(self, pause: Pause | None) -> bool:
         self.model.pause = pause
-        requests = zip(self.batch.draws, self.batch.scorings, strict=True)
+        requests = zip(self.batch.samples, self.batch.scorings, strict=True)
         asked = dict(zip(self.inputs, requests, strict=True))
         try:
             with torch.no_grad():
@@ -109,7 +108,7 @@ class _TransformersPass:
         self.batch = self.batch.only(sequences)
         self.inputs = [self.inputs[index] for index in sequences]
 
-    def results(self) -> list[SequenceResult]:
+    def results(self) -> list[SequenceOutput]:
         self.runner.commit(self.inputs)
         return [self.finished[seq] for seq in self.inputs]
 
@@ -159,7 +158,7 @@ def free_memory(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0]
 
 
-def _lacks(runner: ModelRunner, extent: Extent) -> Iterator[str]:
+def _lacks(runner: ModelRunner, checkpoint: TransformersCheckpoint) -> Iterator[str]:
     if isinstance(runner.cache, NoCache):
         yield "a KV cache"
     if runner.cache.has_states:
@@ -168,17 +167,17 @@ def _lacks(runner: ModelRunner, extent: Extent) -> Iterator[str]:
         yield "batched decodes"
     if not runner.can_chunk:
         yield "fast prefill of long prompts"
-    if extent.is_shortened:
-        yield f"its RoPE scaling past {extent.max_len:,} tokens"
+    if checkpoint.is_shortened:
+        yield f"its RoPE scaling past {checkpoint.max_len:,} tokens"
     yield from ("steps that mix priority classes", "batch invariance", "int8", "stages")
 
 
-def _own_copy(module: torch.nn.Module, torch_device: torch.device) -> torch.nn.Module:
+def _own_copy(module: torch.nn.Module, device: torch.device) -> torch.nn.Module:
     """transformers leaves weights mapped from their files, where an overwrite would change them."""
-    if torch_device.type == "cpu":
+    if device.type == "cpu":
         for tensor in (*module.parameters(), *module.buffers()):
             tensor.data = tensor.data.clone()
-    return module.to(torch_device)
+    return module.to(device)
 
 
 def _open_device(device: str) -> tuple[torch.device, str]:

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from headway.backends.interface import BackendOptions, SampleRequest, Scoring, SequenceResult
-from headway.backends.logits import adjust, mask, read_logprobs
+from headway.backends.interface import BackendOptions, SampleRequest, Scoring, SequenceOutput
+from headway.backends.logits import Candidates, adjust
 from headway.backends.sampling import Sampling, TokenLogprobs, uniform
 
 SCORED_AT_ONCE = 32
@@ -16,33 +16,28 @@ _MIN_WEIGHT = 1e-30
 
 class TransformersSampler:
     def __init__(self, options: BackendOptions, vocab_size: int, device: torch.device) -> None:
-        self._can_sample = torch.arange(vocab_size, device=device) < options.num_tokens
-        self._can_sample[list(options.unused_tokens)] = False
-        self._num_candidates = int(self._can_sample.sum())
+        self._candidates = Candidates(options, vocab_size, device)
 
     def read(
-        self, logits: Tensor, request: SampleRequest | None, scoring: Scoring | None
-    ) -> SequenceResult:
+        self, logits: Tensor, requests: Sequence[SampleRequest], scoring: Scoring | None
+    ) -> SequenceOutput:
         """`logits` cover all of the rows of a scored sequence, and otherwise only the last."""
-        result = SequenceResult()
-        if (request or scoring) and not logits.amax(dim=1).isfinite().all():
-            return SequenceResult(finite=False)
+        output = SequenceOutput()
+        if (requests or scoring) and not logits.amax(dim=1).isfinite().all():
+            return SequenceOutput(finite=False)
         if scoring:
-            result.scores = self._logprobs(logits, scoring.targets, scoring.logprobs)
-        if request:
-            result.token = self._sample(logits[-1:], request)
+            output.scores = self._logprobs(logits, scoring.targets, scoring.logprobs)
+        if requests:
+            (request,) = requests  # the backend's capacity allows no drafts
+            output.tokens = [self._sample(logits[-1:], request)]
             if request.logprobs is not None:
-                (result.logprobs,) = self._logprobs(logits[-1:], [result.token], request.logprobs)
-        return result
+                output.logprobs = self._logprobs(logits[-1:], output.tokens, request.logprobs)
+        return output
 
     def _sample(self, logits: Tensor, request: SampleRequest) -> int:
         # A model's minus infinity must still rank above the tokens that a grammar forbids.
         logits = logits.clamp(min=torch.finfo(logits.dtype).min / 4)
-        if request.sampling.adjusts_logits:
-            logits = adjust(logits, [request])
-        if request.allowed:
-            logits = mask(logits, [request])
-        row = logits[0].where(self._can_sample, -math.inf)
+        row = adjust(logits, [request])[0].where(self._candidates.mask != 0, -math.inf)
         if not request.sampling.temperature:
             return int(row.argmax())
         weights = ((row.double() - row.max()) / request.sampling.temperature).exp()
@@ -54,8 +49,8 @@ class TransformersSampler:
         entries = []
         for start in range(0, len(tokens), SCORED_AT_ONCE):
             some = tokens[start : start + SCORED_AT_ONCE]
-            counts = [min(top, self._num_candidates)] * len(some)
-            entries += read_logprobs(logits[start:][: len(some)], self._can_sample, some, counts)
+            rows = logits[start : start + len(some)]
+            entries += self._candidates.logprobs(rows, some, [top] * len(some))
         return entries
 
 

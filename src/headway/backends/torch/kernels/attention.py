@@ -5,11 +5,11 @@ that share one KV head. When a step has few tiles, each one's context is also cu
 which a second kernel merges.
 
 A page may hold anything past its sequence's end, NaN included, and zero times NaN is NaN. So such
-slots are left out when loading, and not only given no weight.
+slots are left out when loading, and not only given no weight. Nothing before the window of a tile's
+first row is loaded either, since those pages may have been freed.
 """
 
 import math
-from dataclasses import dataclass
 
 import triton
 import triton.language as tl
@@ -17,28 +17,28 @@ from torch import Tensor
 
 from headway.backends.torch.device import TorchDevice
 from headway.backends.torch.kernels.pdl import pdl_options, wait_for_inputs
-from headway.backends.torch.kernels.step import PAGE_SIZE, StepTensors
-from headway.checkpoints.architecture import ModelConfig
+from headway.backends.torch.kernels.step import PAGE_SIZE, StepTensors, pool_of
+from headway.models.spec import Attention, SlidingAttention
 
 _MAX_SPLITS = 32
 _NO_WINDOW = 2**30
 
 
-@dataclass(frozen=True)
-class AttentionPlan:
-    tile_rows: int
-    splits: int
-
-
-def plan_attention(rows: int, config: ModelConfig, device: TorchDevice) -> AttentionPlan:
+def count_tile_rows(rows: int, block: Attention) -> int:
     """A step of few rows is mostly decodes, whose tiles hold one row whatever their size."""
-    group = config.num_heads // config.num_kv_heads
     queries = 16 if rows <= 32 else 64
-    room = 8 * device.num_sms // (rows * config.num_kv_heads)
-    return AttentionPlan(
-        tile_rows=max(1, queries // group),
-        splits=min(_MAX_SPLITS, 1 << max(0, room.bit_length() - 1)),
-    )
+    return max(1, queries // (block.heads // block.kv_heads))
+
+
+def scratch_size(rows: int, block: Attention, device: TorchDevice) -> int:
+    """In float32 values."""
+    splits = _count_splits(rows, block, device)
+    return 0 if splits == 1 else rows * block.heads * splits * (block.head_dim + 1)
+
+
+def _count_splits(rows: int, block: Attention, device: TorchDevice) -> int:
+    room = 8 * device.num_sms // (rows * block.kv_heads)
+    return min(_MAX_SPLITS, 1 << max(0, room.bit_length() - 1))
 
 
 def attend(
@@ -46,57 +46,53 @@ def attend(
     scratch: Tensor,
     queries: Tensor,
     cache: Tensor,
-    scale: float,
-    window: int | None,
-    plan: AttentionPlan,
+    block: Attention,
+    tile_rows: int,
     step: StepTensors,
     device: TorchDevice,
 ) -> None:
-    """`out` has the shape of `queries`. `scratch` has `scratch_size` float32 values."""
-    _, heads, head_dim = queries.shape
-    kv_heads = cache.shape[2]
+    """`out` has the shape of `queries`. `scratch` has at least `scratch_size` values."""
+    heads, kv_heads, head_dim = block.heads, block.kv_heads, block.head_dim
+    splits = _count_splits(step.max_rows, block, device)
+    window = block.window if isinstance(block, SlidingAttention) else _NO_WINDOW
     dim = triton.next_power_of_2(head_dim)
     head_bytes = dim * cache.element_size()
-    logsums = scratch[step.max_rows * heads * plan.splits * head_dim :]
-    _attend[len(step.tiles) - 1, kv_heads, plan.splits](
-        out if plan.splits == 1 else scratch,
-        None if plan.splits == 1 else logsums,
+    logsums = scratch[step.max_rows * heads * splits * head_dim :]
+    _attend[len(step.tiles) - 1, kv_heads, splits](
+        out if splits == 1 else scratch,
+        None if splits == 1 else logsums,
         queries,
         cache[0],
         cache[1],
         step.tiles,
         step.positions,
-        step.table_offsets,
+        step.table_offsets[pool_of(block)],
         step.pages,
-        scale * math.log2(math.e),
-        min(window or _NO_WINDOW, _NO_WINDOW),
+        block.scale * math.log2(math.e),
+        min(window, _NO_WINDOW),
         GROUP=heads // kv_heads,
         KV_HEADS=kv_heads,
         DIM=head_dim,
         PAGE=PAGE_SIZE,
-        BLOCK_QUERIES=max(16, triton.next_power_of_2(plan.tile_rows * heads // kv_heads)),
+        BLOCK_QUERIES=max(16, triton.next_power_of_2(tile_rows * heads // kv_heads)),
         BLOCK_KEYS=min(64, 2**14 // head_bytes),
         BLOCK_DIM=dim,
         # The widest heads must still fit the 99 KiB of shared memory that a consumer card has.
         num_stages=3 if head_bytes <= 128 else 2 if head_bytes <= 512 else 1,
         **pdl_options(device),
     )
-    if plan.splits > 1:
+    if splits > 1:
         _merge[step.max_rows, heads](
             out,
             scratch,
             logsums,
             step.num_rows,
-            SPLITS=plan.splits,
+            SPLITS=splits,
             DIM=head_dim,
             BLOCK_DIM=dim,
-            num_warps=1 if plan.splits * dim <= 1024 else 4,
+            num_warps=1 if splits * dim <= 1024 else 4,
             **pdl_options(device),
         )
-
-
-def scratch_size(rows: int, plan: AttentionPlan, config: ModelConfig) -> int:
-    return 0 if plan.splits == 1 else rows * config.num_heads * plan.splits * (config.head_dim + 1)
 
 
 @triton.jit(do_not_specialize=["window"])

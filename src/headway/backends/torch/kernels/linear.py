@@ -14,6 +14,7 @@ from triton import cdiv, next_power_of_2
 
 from headway.backends.torch.device import TorchDevice
 from headway.backends.torch.kernels.pdl import pdl_options, prefetch, wait_for_inputs
+from headway.models.spec import Activation
 
 _MAX_K_SPLITS = 8
 
@@ -65,12 +66,13 @@ def linear(
     device: TorchDevice,
     *,
     row_indices: Tensor | None = None,
-    activation: str | None = None,
+    activation: Activation | None = None,
+    scale: float = 1.0,
 ) -> None:
     """Fills `out`, which is (k_splits, rows, outputs). Row i is made from `x[row_indices[i]]`.
 
     With an activation there is one split, the weight's rows are gate, up, gate, up and so on, and
-    each pair makes one output: `activation(gate) * up`.
+    each pair makes one output: `activation(gate) * up`. Outputs are multiplied by `scale`.
     """
     k_splits, rows, width = out.shape
     outputs, inputs = weight.shape
@@ -89,6 +91,7 @@ def linear(
         inputs,
         inputs // k_splits,
         ACTIVATION=activation,
+        SCALE=scale,
         ROWS=tiling.rows,
         OUTPUTS=tiling.outputs,
         INPUTS=tiling.inputs,
@@ -97,17 +100,6 @@ def linear(
         num_stages=tiling.stages,
         **pdl_options(device),
     )
-
-
-@triton.jit
-def sum_k_splits(
-    pointers: tl.tensor, mask: tl.tensor, split_stride: tl.tensor, K_SPLITS: tl.constexpr
-) -> tl.tensor:
-    """Reads results of `linear`, given where they lie in its first split."""
-    total = tl.load(pointers, mask, 0.0)
-    for split in tl.static_range(1, K_SPLITS):
-        total += tl.load(pointers + split * split_stride, mask, 0.0)
-    return total
 
 
 @triton.jit
@@ -123,6 +115,7 @@ def _linear(
     num_inputs: tl.tensor,
     split_inputs: tl.tensor,
     ACTIVATION: tl.constexpr,
+    SCALE: tl.constexpr,
     ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
@@ -162,6 +155,8 @@ def _linear(
         gate, up = tl.split(tl.reshape(acc, (ROWS, OUTPUTS // 2, 2)))
         acc = _activate(gate, ACTIVATION) * up
         outputs = tl.program_id(1) * (OUTPUTS // 2) + tl.arange(0, OUTPUTS // 2)
+    if SCALE != 1:
+        acc *= SCALE
     offsets = split * split_stride + rows[:, None].to(tl.int64) * out_width + outputs[None, :]
     tl.store(out + offsets, acc, row_mask & (outputs < out_width)[None, :])
 
@@ -171,3 +166,14 @@ def _activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     # GELU's (1 + tanh(z)) / 2 is sigmoid(2z), and the first constant is 2 * sqrt(2 / pi).
     z = x if ACTIVATION == "silu" else 1.5957691216057308 * (x + 0.044715 * x * x * x)
     return x * tl.sigmoid(z)
+
+
+@triton.jit
+def sum_k_splits(
+    pointers: tl.tensor, mask: tl.tensor, split_stride: tl.tensor, K_SPLITS: tl.constexpr
+) -> tl.tensor:
+    """Reads results of `linear`, given where they lie in its first split."""
+    total = tl.load(pointers, mask, 0.0)
+    for split in tl.static_range(1, K_SPLITS):
+        total += tl.load(pointers + split * split_stride, mask, 0.0)
+    return total

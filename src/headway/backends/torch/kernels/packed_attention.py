@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from headway.backends.interface import Indices
+from headway.models.spec import Attention
 
 _TILE_ROWS = 64
 
@@ -26,15 +27,15 @@ def plan_tiles(lengths: Indices) -> Indices:
     )
 
 
-def attend_packed(out: Tensor, qkv: Tensor, tiles: Tensor, heads: int) -> None:
+def attend_packed(out: Tensor, qkv: Tensor, tiles: Tensor, block: Attention) -> None:
     """`out` is (rows, width), and `qkv` is three times as wide."""
-    head_dim = out.shape[1] // heads
+    heads, head_dim = block.heads, block.head_dim
     dim = triton.next_power_of_2(head_dim)
     _attend_packed[len(tiles), heads](
         out,
         qkv,
         tiles,
-        math.log2(math.e) / math.sqrt(head_dim),
+        block.scale * math.log2(math.e),
         HEADS=heads,
         DIM=head_dim,
         BLOCK_ROWS=_TILE_ROWS,

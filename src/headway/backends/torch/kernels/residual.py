@@ -1,5 +1,7 @@
 """The kernels that write the residual stream: the embedding, and each branch's add and norm."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -10,32 +12,46 @@ from headway.backends.torch.kernels.pdl import pdl_options, wait_for_inputs
 from headway.backends.torch.kernels.step import StepTensors
 
 
+class NormWeights(NamedTuple):
+    """An RMSNorm."""
+
+    gain: Tensor
+    eps: float
+
+
+class Update(NamedTuple):
+    """What a branch adds to the residual stream: `scale * norm(sum(splits))`."""
+
+    splits: Tensor  # as `linear` leaves them
+    norm: NormWeights | None
+    scale: float
+
+
 def add_and_norm(
     normed: Tensor,
     residual: Tensor,
-    update: Tensor | None,
-    update_gain: Tensor | None,
-    gain: Tensor,
-    eps: float,
+    update: Update | None,
+    norm: NormWeights,
     step: StepTensors,
     device: TorchDevice,
 ) -> None:
-    """`residual += norm(update, update_gain)`, then `normed = norm(residual, gain)`.
-
-    `update` is in splits, as `linear` leaves it. Without its gain it is added as it is.
-    """
-    block = triton.next_power_of_2(len(gain))
+    """`residual += update`, then `normed = norm(residual)`."""
+    splits, update_norm, scale = update or (None, None, 1.0)
+    update_gain, update_eps = update_norm or (None, None)
+    block = triton.next_power_of_2(len(norm.gain))
     _add_and_norm[(step.max_rows,)](
         normed,
         residual,
-        update,
+        splits,
         update_gain,
-        gain,
+        norm.gain,
         step.num_rows,
-        0 if update is None else update.stride(0),
-        eps,
-        K_SPLITS=0 if update is None else len(update),
-        WIDTH=len(gain),
+        0 if splits is None else splits.stride(0),
+        norm.eps,
+        update_eps,
+        UPDATE_SCALE=scale,
+        K_SPLITS=0 if splits is None else len(splits),
+        WIDTH=len(norm.gain),
         BLOCK=block,
         num_warps=min(max(block // 256, 1), 16),
         **pdl_options(device),
@@ -52,6 +68,8 @@ def _add_and_norm(
     num_rows: tl.tensor,
     split_stride: tl.tensor,
     eps: tl.tensor,
+    update_eps: tl.tensor,
+    UPDATE_SCALE: tl.constexpr,
     K_SPLITS: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -70,8 +88,10 @@ def _add_and_norm(
     if K_SPLITS > 0:
         change = sum_k_splits(update + offsets, mask, split_stride, K_SPLITS)
         if update_gain is not None:
-            change *= tl.rsqrt(tl.sum(change * change) / WIDTH + eps)
+            change *= tl.rsqrt(tl.sum(change * change) / WIDTH + update_eps)
             change *= tl.load(update_gain + columns, mask, 0.0)
+        if UPDATE_SCALE != 1:
+            change *= UPDATE_SCALE
         x += change
         tl.store(residual + offsets, x, mask)
     tl.store(normed + offsets, x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * gains, mask)

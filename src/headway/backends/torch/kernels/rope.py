@@ -7,7 +7,8 @@ from torch import Tensor
 from headway.backends.torch.device import TorchDevice
 from headway.backends.torch.kernels.linear import sum_k_splits
 from headway.backends.torch.kernels.pdl import pdl_options, wait_for_inputs
-from headway.backends.torch.kernels.step import PAGE_SIZE, StepTensors
+from headway.backends.torch.kernels.step import PAGE_SIZE, StepTensors, pool_of
+from headway.models.spec import Attention
 
 
 def rotate_and_store(
@@ -17,13 +18,12 @@ def rotate_and_store(
     bias: Tensor | None,
     gains: Tensor | None,
     frequencies: Tensor,
-    eps: float,
+    block: Attention,
     step: StepTensors,
     device: TorchDevice,
 ) -> None:
     """Adds the bias, then normalises and rotates each query and key head."""
-    _, heads, head_dim = queries.shape
-    kv_heads = cache.shape[2]
+    heads, kv_heads, head_dim = block.heads, block.kv_heads, block.head_dim
     half = triton.next_power_of_2(head_dim // 2)
     block_heads = min(512 // half, triton.next_power_of_2(heads + 2 * kv_heads))
     _rotate_and_store[step.max_rows, triton.cdiv(heads + 2 * kv_heads, block_heads)](
@@ -36,10 +36,10 @@ def rotate_and_store(
         frequencies,
         step.num_rows,
         step.positions,
-        step.table_offsets,
+        step.table_offsets[pool_of(block)],
         step.pages,
         qkv.stride(0),
-        eps,
+        block.qk_norm.eps if block.qk_norm else None,
         K_SPLITS=len(qkv),
         HEADS=heads,
         KV_HEADS=kv_heads,

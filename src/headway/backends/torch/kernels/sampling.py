@@ -50,7 +50,7 @@ class SampleSettings(NamedTuple):
 def sample_tokens(
     tokens: Tensor, logits: Tensor, can_sample: Tensor, step: StepTensors, device: TorchDevice
 ) -> None:
-    """`can_sample` has a byte for each id of the vocabulary, which is 0 if it may not be sampled."""
+    """`can_sample` has a byte for each id of the vocabulary, which is 0 to rule the id out."""
     block = min(2**14, triton.next_power_of_2(len(can_sample)))
     _sample[(len(step.sample_rows),)](
         tokens,

@@ -1,13 +1,44 @@
-"""A batch as the kernels see it."""
+"""A batch as the kernels see it, and the kernel that copies it to the device."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Literal
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from headway.models.spec import Attention, SlidingAttention
+
+PAGE_SIZE = 16
+Pool = Literal["full", "window"]
+"""Sliding layers have a pool of KV pages of their own, and so their own page tables."""
+
 _BLOCK = 1024
 _MAX_PROGRAMS = 16
+
+
+def pool_of(block: Attention) -> Pool:
+    return "window" if isinstance(block, SlidingAttention) else "full"
+
+
+@dataclass(frozen=True)
+class StepTensors:
+    """Views of one int32 buffer on the device. Their lengths are a bucket's limits."""
+
+    num_rows: Tensor  # (1,)
+    tokens: Tensor  # (rows,)
+    positions: Tensor  # (rows,)
+    table_offsets: Mapping[Pool, Tensor]  # (rows,) where in `pages` the row's page table begins
+    tiles: Tensor  # (tiles + 1,) tile i is rows tiles[i] to tiles[i + 1], all of one sequence
+    num_samples: Tensor  # (1,)
+    sample_rows: Tensor  # (samples,) the rows whose next token is sampled
+    sample_settings: Tensor  # (samples, len(SampleSettings)) viewed as float32
+    pages: Tensor  # every sequence's page table for each pool, end to end
+
+    @property
+    def max_rows(self) -> int:
+        return len(self.tokens)
 
 
 def upload(target: Tensor, source: Tensor) -> None:
@@ -26,23 +57,6 @@ def _upload(target: tl.tensor, source: tl.tensor, size: tl.tensor, BLOCK: tl.con
         tl.store(target + words, tl.load(source + words, words < size), words < size)
 
 
-PAGE_SIZE = 16
-
-
-@dataclass(frozen=True)
-class StepTensors:
-    """Views of one int32 buffer on the device. Their lengths are a bucket's limits."""
-
-    num_rows: Tensor  # (1,)
-    tokens: Tensor  # (rows,)
-    positions: Tensor  # (rows,)
-    tables: Tensor  # (rows,) where in `pages` the row's sequence begins
-    tiles: Tensor  # (tiles + 1,) tile i is rows tiles[i] to tiles[i + 1], all of one sequence
-    num_samples: Tensor  # (1,)
-    sample_rows: Tensor  # (samples,) the rows whose next token is sampled
-    sample_settings: Tensor  # (samples, len(SampleSettings)) viewed as float32
-    pages: Tensor  # every sequence's page table, end to end
-
-    @property
-    def max_rows(self) -> int:
-        return len(self.tokens)
+def cache_shape(block: Attention, pages: int) -> tuple[int, ...]:
+    """Of one layer's keys and then its values."""
+    return 2, pages, block.kv_heads, PAGE_SIZE, block.head_dim

@@ -1,4 +1,4 @@
-"""The draw kernel and the penalties against a plain reading of `headway.backends.sampling`."""
+"""The sampling kernel and the penalties against a plain reading of `headway.backends.sampling`."""
 
 import numpy as np
 import pytest
@@ -9,7 +9,6 @@ from headway.backends.logits import adjust
 from headway.backends.sampling import Sampling, adjustment, uniform
 from headway.backends.torch.device import open_device
 from headway.backends.torch.inputs import Bucket, InputBuffers
-from headway.backends.torch.kernels.attention import AttentionPlan
 from headway.backends.torch.kernels.sampling import NOT_FINITE, sample_tokens
 from tests.backends.torch.driver import Chunk, batch_of
 
@@ -23,15 +22,14 @@ PROMPT_LEN = 4
 def drawn(device_name, logits, samplings, banned=()):
     """One token for each sampling, all from the same logits."""
     device, count = open_device(device_name), len(samplings)
-    bucket = Bucket(count, count, AttentionPlan(tile_rows=1, splits=1))
-    inputs = InputBuffers([bucket], BackendOptions(16, count, None, VOCAB), device)
-    draws = [SampleRequest(sampling, HISTORY, PROMPT_LEN, None) for sampling in samplings]
-    inputs.write(batch_of(*[Chunk([0], [0], draw=draw) for draw in draws]), bucket)
+    bucket = Bucket(count, count, tile_rows=1)
+    inputs = InputBuffers([bucket], ["full"], BackendOptions(16, count, None, VOCAB), device)
+    requests = [SampleRequest(sampling, HISTORY, PROMPT_LEN, None) for sampling in samplings]
+    inputs.write(batch_of(*[Chunk([0], [0], samples=[request]) for request in requests]), bucket)
     inputs.upload()
 
     rows = torch.tensor(logits, dtype=torch.float32, device=device.torch_device).repeat(count, 1)
-    if any(sampling.adjusts_logits for sampling in samplings):
-        rows = adjust(rows, draws)
+    rows = adjust(rows, requests)
     can_sample = torch.ones(len(logits), dtype=torch.int8, device=device.torch_device)
     can_sample[list(banned)] = 0
     tokens = torch.empty(count, dtype=torch.int32, device=device.torch_device)
