@@ -15,31 +15,31 @@ pytestmark = [embedded_only, pytest.mark.usefixtures("runtime")]
 
 
 def test_a_wait_for_a_new_table_ends_though_nothing_changes(monkeypatch):
-    monkeypatch.setattr(controller, "FOLLOW_SECONDS", 0)
+    monkeypatch.setattr(controller, "LONG_POLL_SECONDS", 0)
 
     async def follow():
         idle = controller.Controller(SavedState("idle"))
-        first = await idle.table(0)
-        assert await idle.table(first.version) is first
+        first = await idle.poll_table(0)
+        assert await idle.poll_table(first.version) is first
 
     asyncio.run(follow())
 
 
 def test_nothing_is_kept_of_an_app_that_was_deleted_or_never_started(monkeypatch):
-    switch = AsyncMock(side_effect=[[], DeploymentFailedError("broken")])
-    monkeypatch.setattr(controller.Controller, "_switch", switch)
+    roll_out = AsyncMock(side_effect=[[], DeploymentFailedError("broken")])
+    monkeypatch.setattr(controller.Controller, "_roll_out", roll_out)
     root = serve.deployment(lambda: None).bind()
 
     async def come_and_go():
-        keeper = controller.Controller(SavedState("keeper"))
-        await keeper.deploy(build(root, "deleted")[0])
-        await keeper.delete("deleted")
+        instance = controller.Controller(SavedState("instance"))
+        await instance.deploy(build(root, "deleted")[0])
+        await instance.delete("deleted")
         with pytest.raises(DeploymentFailedError):
-            await keeper.deploy(build(root, "broken")[0])
-        return keeper
+            await instance.deploy(build(root, "broken")[0])
+        return instance
 
-    keeper = asyncio.run(come_and_go())
-    assert [*keeper._locks, *keeper._prefixes, *keeper._apps] == []
+    instance = asyncio.run(come_and_go())
+    assert [*instance._locks, *instance._prefixes, *instance._apps] == []
 
 
 def test_a_save_that_fails_leaves_no_older_state_to_load():

@@ -14,12 +14,13 @@ import pytest
 
 import headway
 from headway import exceptions, serve
-from headway.deployments.control import controller_watch
+from headway.deployments.control import supervision
+from headway.deployments.control.protocol import ControllerProtocol
 from headway.deployments.control.system_actors import (
     CONTROLLER,
     LARGE_BYTES,
     SavedState,
-    control,
+    call_control,
     find_actor,
 )
 from headway.deployments.routing.table_cache import current_table_cache
@@ -143,7 +144,7 @@ def test_a_controller_that_could_not_save_its_state_does_not_come_back_empty():
     controller = find_actor(CONTROLLER)
     kill_controller()
     with pytest.raises(exceptions.ActorDiedError, match="its state could not be saved"):
-        headway.get(control(controller, "table", 0))
+        headway.get(call_control(controller, ControllerProtocol.poll_table, 0))
     assert handle.remote().result() == 1
 
 
@@ -168,19 +169,19 @@ def test_a_replica_whose_method_blocks_its_event_loop_is_not_taken_for_frozen():
 
 @embedded_only
 def test_a_frozen_controller_shows_in_the_status_and_is_restarted(monkeypatch):
-    monkeypatch.setattr(controller_watch, "BUILT_IN_HEARTBEAT", (0.01, 0.5))
+    monkeypatch.setattr(supervision, "BUILT_IN_HEARTBEAT", (0.01, 0.5))
     serve.run(Service.bind())
     (saved,) = current_backend().scratch.glob("controller-*")
-    frozen, directory = pickle.loads(saved.read_bytes()).pid, current_table_cache()
+    frozen, table_cache = pickle.loads(saved.read_bytes()).pid, current_table_cache()
     os.kill(frozen, signal.SIGSTOP)
 
     async def watch():
         watching, problems = (
-            asyncio.create_task(controller_watch.watch_controller(directory)),
+            asyncio.create_task(supervision.watch_controller(table_cache)),
             set(),
         )
-        while not directory.table.status["deaths"]:
-            problems.add(directory.table.status["problem"])
+        while not table_cache.table.status["deaths"]:
+            problems.add(table_cache.table.status["problem"])
             await asyncio.sleep(0.005)
         watching.cancel()
         return problems

@@ -41,9 +41,7 @@ class Port:
         ]
         app = Starlette(routes=routes, exception_handlers=ERROR_HANDLERS)
         self.ready = threading.Event()
-        self.server = HttpServer(
-            app, self.listener, self.ready.set, handles_signals=False, usage=self.usage
-        )
+        self.server = HttpServer(app, self.listener, self.ready.set, usage=self.usage)
 
     async def echo(self, request):
         body = await read_body(request, MIB)

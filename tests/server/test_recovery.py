@@ -82,10 +82,10 @@ def test_the_server_exits_with_a_cause_if_its_controller_cannot_come_back(tmp_pa
 FREEZING = """
 import os, pickle, signal
 from headway import serve
-from headway.deployments import controller_watch
+from headway.deployments.control import supervision
 from headway.runtime.session import current_backend
 
-controller_watch.BUILT_IN_HEARTBEAT = 0.2, 1
+supervision.BUILT_IN_HEARTBEAT = 0.2, 1
 
 @serve.deployment
 class Freezer:

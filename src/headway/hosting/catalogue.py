@@ -161,7 +161,7 @@ class Catalogue:
     def _handle(self, entrypoint: Entrypoint) -> DeploymentHandle | GraphHandle:
         handle = pickle.loads(entrypoint.handle)
         if isinstance(handle, GraphHandle):
-            return replace(handle, _directory=self._directory)
+            return replace(handle, _table_cache=self._directory)
         method = HTTP if entrypoint.style == "asgi" else "__call__"
         own = DeploymentHandle(handle._key, method=method, table_cache=self._directory)
         return own.options(stream=entrypoint.style != "json")

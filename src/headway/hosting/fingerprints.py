@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from headway.deployments.control import apps
-from headway.deployments.control.system_actors import control, start_actor
+from headway.deployments.control.system_actors import call_control, start_actor
 from headway.deployments.graph.pickling import fingerprint
 from headway.deployments.options import DeploymentOptions
 from headway.exceptions import CheckpointError, HeadwayError
@@ -97,7 +97,7 @@ def call_as_replica(
     options = ActorOptions().updated({"runtime_env": model.ray_actor_options.get("runtime_env")})
     options = replace(options, environment=current_backend().environment(), near=node)
     caller = start_actor(_Caller, (), options, "planner")
-    result: T = apps.result(control(caller, "call", function, *arguments))
+    result: T = apps.result(call_control(caller, _Caller.call, function, *arguments))
     return result
 
 

@@ -1,4 +1,4 @@
-"""Runs apps, and keeps the ports that offer them in step."""
+"""`serve.run`, `delete` and `shutdown`. The HTTP server is imported only if there is a port."""
 
 import signal
 import threading
@@ -9,9 +9,16 @@ from types import EllipsisType
 from typing import Any
 
 from headway.deployments.control import apps
-from headway.deployments.control.system_actors import CONTROLLER, control, find_actor, shared_actor
+from headway.deployments.control.protocol import ControllerProtocol
+from headway.deployments.control.system_actors import (
+    CONTROLLER,
+    call_control,
+    find_actor,
+    shared_actor,
+)
 from headway.exceptions import InvalidRequest
 from headway.runtime.session import current_backend, is_initialized
+from headway.validation.values import int_rule
 
 _GATEWAY = "gateway"
 
@@ -56,8 +63,7 @@ def run(
     if not isinstance(keys, str | Path | None):
         raise InvalidRequest("keys must be the path of a TOML file", "keys")
     if port is not None:
-        if not (type(port) is int and 0 < port < 65536):
-            raise InvalidRequest(f"port must be from 1 to 65535; got {port!r:.60}", "port")
+        int_rule("from 1 to 65535", 1, 65535).check("port", port)
         from headway.server.gateway import Gateway
         from headway.server.keys import ApiKeys
         from headway.server.sites import AllowedSites
@@ -65,10 +71,10 @@ def run(
         accepted = ApiKeys(api_key, None if keys is None else Path(keys)) if has_keys else None
         sites = AllowedSites.parse(allowed_origins, allowed_hosts)
         gateway = shared_actor(Gateway, _GATEWAY, "here")
-        apps.result(control(gateway, "open", host, port, accepted, sites))
+        apps.result(call_control(gateway, Gateway.open, host, port, accepted, sites))
     handle, change = apps.begin_deploy(target, name, route_prefix)
     apps.finish(change)
-    _catch_up()
+    _sync_servers()
     if blocking:
         _wait_for_signal()
         shutdown()
@@ -77,8 +83,9 @@ def run(
 
 def delete(name: str) -> None:
     """Lets an app's calls finish, and ends its replicas. An unknown name is ignored."""
-    apps.delete(name)
-    _catch_up()
+    if controller := find_actor(CONTROLLER):
+        apps.finish(call_control(controller, ControllerProtocol.delete, name))
+    _sync_servers()
 
 
 def shutdown() -> None:
@@ -86,22 +93,23 @@ def shutdown() -> None:
     if not is_initialized():
         return
     if gateway := find_actor(_GATEWAY):
-        apps.result(control(gateway, "close"))
+        from headway.server.gateway import Gateway
+
+        apps.result(call_control(gateway, Gateway.close))
         current_backend().kill(gateway, no_restart=True)
-    apps.delete_all()
-    _await_servers()
-
-
-def _catch_up() -> None:
-    """Returns once the ports of `run`, and of each `headway serve`, offer the apps as they are."""
-    _await_servers()
-    if gateway := find_actor(_GATEWAY):
-        apps.result(control(gateway, "catch_up"))
-
-
-def _await_servers() -> None:
     if controller := find_actor(CONTROLLER):
-        apps.result(control(controller, "await_ports"))
+        apps.finish(call_control(controller, ControllerProtocol.delete_all))
+        apps.result(call_control(controller, ControllerProtocol.wait_for_servers))
+
+
+def _sync_servers() -> None:
+    """Returns once each `headway serve`, and the ports of `run`, have the current routing table."""
+    if controller := find_actor(CONTROLLER):
+        apps.result(call_control(controller, ControllerProtocol.wait_for_servers))
+    if gateway := find_actor(_GATEWAY):
+        from headway.server.gateway import Gateway
+
+        apps.result(call_control(gateway, Gateway.sync))
 
 
 def _wait_for_signal() -> None:

@@ -1,4 +1,4 @@
-"""A server in this process: it deploys its targets, and answers HTTP until it is stopped."""
+"""A server in this process: it deploys its apps, and answers HTTP until it is stopped."""
 
 import asyncio
 import gc
@@ -10,12 +10,12 @@ from threading import Event, Thread
 from typing import TYPE_CHECKING, Any
 
 from headway.deployments.control import apps
-from headway.deployments.control.controller_watch import watch_controller
-from headway.deployments.control.system_actors import control
+from headway.deployments.control.protocol import ControllerProtocol
+from headway.deployments.control.supervision import watch_controller
+from headway.deployments.control.system_actors import ControlRef, call_control
 from headway.deployments.routing.table_cache import RoutingTableCache
 from headway.deployments.specs import RoutingTable
 from headway.exceptions import DeploymentUnavailableError
-from headway.runtime.refs import ObjectRef
 from headway.runtime.session import announce, current_backend
 from headway.server.keys import ApiKeys
 from headway.server.sites import AllowedSites
@@ -36,48 +36,39 @@ def serve_until_stopped(
     """What `headway serve` does. `targets` are bound apps, by name."""
     watch: asyncio.Task[str | None] | None = None
 
-    async def stop_without_controller(directory: RoutingTableCache) -> str | None:
-        problem = await watch_controller(directory)
-        if current_backend().is_cluster:  # where the replicas may answer without the head
+    async def stop_without_controller() -> str | None:
+        problem = await watch_controller(table_cache)
+        if current_backend().is_cluster:  # where replicas go on answering without the head node
             return None
         server.stop()
         return problem
 
-    def ready(directory: RoutingTableCache) -> None:
+    def ready() -> None:
         nonlocal watch
-        watch = asyncio.create_task(stop_without_controller(directory))
-        on_ready(directory.table)
+        watch = asyncio.create_task(stop_without_controller())
+        on_ready(table_cache.table)
 
-    server, directory = _prepare(
-        targets, listener, keys, data_dir, ready, sites, handles_signals=True
-    )
+    server, table_cache = _deploy(targets, listener, keys, data_dir, sites, ready)
+    server.handles_signals = True
     announce()
-    server.run([listener.socket])
+    server.run()
     if watch and not watch.cancelled() and (problem := watch.result()):
         raise DeploymentUnavailableError(problem)
-    _sign_off(directory)
-    if current_backend().is_cluster:  # where apps outlive this program, and others' must
+    _unregister(table_cache)
+    if current_backend().is_cluster:  # where other programs' apps must outlive this one
         for name in targets:
-            _change(directory, "delete", name)
-    elif server.drained:
-        _change(directory, "delete_all")
+            if controller := table_cache.connect():
+                _finish(table_cache, call_control(controller, ControllerProtocol.delete, name))
+    elif server.drained and (controller := table_cache.connect()):
+        _finish(table_cache, call_control(controller, ControllerProtocol.delete_all))
 
 
 @contextmanager
 def serving_privately(targets: Mapping[str, Any], api_key: str, data_dir: Path) -> Iterator[str]:
     """Yields the URL of a server on another thread, for this program's own use."""
-    listener, ready = Listener("127.0.0.1", 0), Event()
-    keys = ApiKeys(api_key)
-    server, directory = _prepare(
-        targets,
-        listener,
-        keys,
-        data_dir,
-        lambda _: ready.set(),
-        AllowedSites(),
-        handles_signals=False,
-    )
-    thread = Thread(target=server.run, args=([listener.socket],), daemon=True)
+    listener, keys, ready = Listener("127.0.0.1", 0), ApiKeys(api_key), Event()
+    server, table_cache = _deploy(targets, listener, keys, data_dir, AllowedSites(), ready.set)
+    thread = Thread(target=server.run, daemon=True)
     thread.start()
     while thread.is_alive() and not ready.wait(1):
         pass
@@ -86,41 +77,19 @@ def serving_privately(targets: Mapping[str, Any], api_key: str, data_dir: Path) 
     finally:
         server.stop_threadsafe()
         thread.join()
-        _sign_off(directory)
+        _unregister(table_cache)
 
 
-def _change(directory: RoutingTableCache, method: str, *args: Any) -> None:
-    """The server's watch has ended with its event loop, and the controller may be frozen."""
-
-    async def wait_for(change: ObjectRef) -> None:
-        watch = asyncio.create_task(watch_controller(directory))
-        await asyncio.gather(change, return_exceptions=True)  # `finish` raises them
-        watch.cancel()
-
-    if controller := directory.connect():
-        asyncio.run(wait_for(change := control(controller, method, *args)))
-        apps.finish(change)
-
-
-def _sign_off(directory: RoutingTableCache) -> None:
-    """Or other programs' next change would wait for this port to take it up."""
-    with directory.backend.loop:
-        port, directory.port = directory.port, None
-        if directory.controller:
-            control(directory.controller, "forget_port", port)
-
-
-def _prepare(
+def _deploy(
     targets: Mapping[str, Any],
     listener: Listener,
     keys: ApiKeys | None,
     data_dir: Path | None,
-    on_ready: Callable[[RoutingTableCache], None],
     sites: AllowedSites,
-    *,
-    handles_signals: bool,
+    on_ready: Callable[[], None],
 ) -> tuple["HttpServer", RoutingTableCache]:
-    if not targets:  # or it would never hear of the apps that other programs add
+    """Returns once the apps are ready, with a server that has yet to be run."""
+    if not targets:  # without a controller, the server would never see other programs' apps
         apps.ensure_controller()
     changes = [apps.begin_deploy(root, name, ...)[1] for name, root in targets.items()]
 
@@ -132,12 +101,31 @@ def _prepare(
     from headway.server.transport.server import HttpServer
 
     store = store_for(data_dir, listener.port)
-    apps.finish_all(changes)
-    directory = RoutingTableCache(current_backend(), MAX_QUEUED)
-    directory.port = f"process {os.getpid()} on {directory.backend.node}"
-    routes = create_app(directory, store, keys=keys)
+    apps.wait_for_all(changes)
+    table_cache = RoutingTableCache(current_backend(), MAX_QUEUED)
+    table_cache.server_name = f"process {os.getpid()} on {current_backend().node}"
+    routes = create_app(table_cache, store, keys=keys)
     app = CheckSites(routes, listener, sites, has_keys=keys is not None)
-    warn_of_hidden_apps(directory.fetch())
+    warn_of_hidden_apps(table_cache.fetch())
     gc.freeze()  # or a full collection would stall every stream to walk start-up's objects
-    server = HttpServer(app, listener, lambda: on_ready(directory), handles_signals=handles_signals)
-    return server, directory
+    return HttpServer(app, listener, on_ready), table_cache
+
+
+def _finish(table_cache: RoutingTableCache, change: ControlRef[RoutingTable]) -> None:
+    """`apps.finish`, restarting a frozen controller meanwhile: the server's own watch has ended."""
+
+    async def wait() -> None:
+        watch = asyncio.create_task(watch_controller(table_cache))
+        await asyncio.gather(change, return_exceptions=True)  # `apps.finish` raises the error
+        watch.cancel()
+
+    asyncio.run(wait())
+    apps.finish(change)
+
+
+def _unregister(table_cache: RoutingTableCache) -> None:
+    """Without this, another program's next change to an app would wait for this server."""
+    with table_cache.backend.loop:
+        name, table_cache.server_name = table_cache.server_name, None
+        if table_cache.controller and name:
+            call_control(table_cache.controller, ControllerProtocol.unregister_server, name)

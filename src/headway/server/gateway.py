@@ -7,7 +7,7 @@ from contextvars import Context
 from dataclasses import dataclass
 from itertools import count
 
-from headway.deployments.control.controller_watch import watch_controller
+from headway.deployments.control.supervision import watch_controller
 from headway.deployments.control.system_actors import SavedState
 from headway.deployments.routing.table_cache import RoutingTableCache
 from headway.exceptions import HeadwayError, InvalidRequest
@@ -25,7 +25,10 @@ from headway.server.transport.server import HttpServer
 logger = logging.getLogger("headway.serve")
 
 RETRY_SECONDS = 1.0
-"""Between tries to open a port again."""
+"""The pause between attempts to reopen a port."""
+
+_Checkpoint = dict[tuple[str, int], tuple[ApiKeys | None, AllowedSites]]
+"""What guards each open host and port."""
 
 
 @dataclass
@@ -33,36 +36,36 @@ class _Port:
     listener: Listener
     app: CheckSites
     keys: ApiKeys | None
+    running: tuple[HttpServer, asyncio.Task[None]] | None = None
 
 
 class Gateway:
-    """After a restart it opens the same ports, behind the same keys."""
+    """The actor behind `serve.run`'s ports. After a restart it reopens them, with the same keys."""
 
-    def __init__(
-        self, saved: SavedState[dict[tuple[str, int], tuple[ApiKeys | None, AllowedSites]]]
-    ) -> None:
+    def __init__(self, saved: SavedState[_Checkpoint]) -> None:
         self._saved = saved
-        self._directory = RoutingTableCache(current_backend(), MAX_QUEUED)
+        self._table_cache = RoutingTableCache(current_backend(), MAX_QUEUED)
         self._usage = CapacityUsage()
         self._bound: dict[tuple[str, int], _Port] = {}
-        self._servers: dict[Listener, tuple[HttpServer, asyncio.Task[None]]] = {}
         self._watch: asyncio.Task[str] | None = None
-        self._lost = saved.load() or {}  # open before the restart, and not yet since
-        if self._lost:
+        self._to_reopen = saved.load() or {}  # open before the restart, and not yet since
+        if self._to_reopen:
             logger.warning("The process behind serve.run's ports died, and is being replaced")
-        self._reopening = [asyncio.create_task(self._keep_trying(*at)) for at in self._lost]
+        self._reopening = [
+            asyncio.create_task(self._reopen_with_retries(*at)) for at in self._to_reopen
+        ]
 
     async def open(self, host: str, port: int, keys: ApiKeys | None, sites: AllowedSites) -> None:
-        """It refuses connections until the next `catch_up`, so no probe takes it for ready.
+        """Binds a port, which refuses connections until `sync` so that it cannot pass for ready.
 
         A port that is open keeps its keys, origins and hosts, unless it is given others.
         """
         self._reopen(host, port)
         self._open(host, port, keys, sites)
         bound = {at: (each.keys, each.app.sites) for at, each in self._bound.items()}
-        self._saved.save(self._lost | bound)
+        self._saved.save(self._to_reopen | bound)
 
-    async def _keep_trying(self, host: str, port: int) -> None:
+    async def _reopen_with_retries(self, host: str, port: int) -> None:
         """Another program may have taken the port or its data folder since the restart."""
         for attempt in count():
             try:
@@ -72,18 +75,18 @@ class Gateway:
                 if attempt == 0:
                     logger.error("Port %d will be opened again once it can be: %s", port, error)
             await asyncio.sleep(RETRY_SECONDS)
-        await self.catch_up()
+        await self.sync()
 
     def _reopen(self, host: str, port: int) -> None:
-        if guards := self._lost.get((host, port)):
+        if guards := self._to_reopen.get((host, port)):
             self._open(host, port, *guards)
-            del self._lost[host, port]
+            del self._to_reopen[host, port]
 
     def _open(self, host: str, port: int, keys: ApiKeys | None, sites: AllowedSites) -> None:
         if (bound := self._bound.get((host, port))) is None:
             with ExitStack() as undo:
                 listener = undo.enter_context(closing(Listener(host, port)))
-                routes = create_app(self._directory, store_for(None, port), keys=keys)
+                routes = create_app(self._table_cache, store_for(None, port), keys=keys)
                 undo.pop_all()
             app = CheckSites(routes, listener, sites, has_keys=keys is not None)
             self._bound[host, port] = _Port(listener, app, keys)
@@ -98,24 +101,23 @@ class Gateway:
             bound.keys.replace(keys)
         bound.app.allow(sites)
 
-    async def catch_up(self) -> None:
-        """Returns once the ports offer all apps that are running."""
-        warn_of_hidden_apps(await asyncio.to_thread(self._directory.fetch))
+    async def sync(self) -> None:
+        """Fetches the current routing table, and starts serving on any new ports."""
+        warn_of_hidden_apps(await asyncio.to_thread(self._table_cache.fetch))
         if self._watch is None or self._watch.done():
-            self._watch = asyncio.create_task(watch_controller(self._directory), context=Context())
-        for port in self._bound.values():
-            if (listener := port.listener) in self._servers:
-                continue
-            server = HttpServer(
-                port.app, listener, lambda: None, handles_signals=False, usage=self._usage
+            self._watch = asyncio.create_task(
+                watch_controller(self._table_cache), context=Context()
             )
-            task = asyncio.create_task(server.serve([listener.socket]), context=Context())
-            self._servers[listener] = server, task
+        for port in self._bound.values():
+            if not port.running:
+                server = HttpServer(port.app, port.listener, usage=self._usage)
+                port.running = server, asyncio.create_task(server.serve(), context=Context())
 
     async def close(self) -> None:
         self._saved.save({})  # or a restart while it drains would open the ports again
         for task in self._reopening:
             task.cancel()
-        for server, _ in self._servers.values():
+        running = [port.running for port in self._bound.values() if port.running]
+        for server, _ in running:
             server.stop()
-        await asyncio.gather(*(task for _, task in self._servers.values()))
+        await asyncio.gather(*(task for _, task in running))

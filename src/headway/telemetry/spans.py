@@ -93,9 +93,9 @@ class Tracer:
     """Makes the spans that go to one collector."""
 
     def __init__(self, collector: str, export_seconds: float) -> None:
-        process = {"host.name": socket.gethostname(), "process.pid": os.getpid()}
-        resource = Resource.create({"service.name": "headway", **process})
-        self._provider = _Provider(resource=resource.merge(OTELResourceDetector().detect()))
+        host, pid = socket.gethostname(), os.getpid()
+        own = Resource.create({"service.name": "headway", "host.name": host, "process.pid": pid})
+        self._provider = _Provider(resource=own.merge(OTELResourceDetector().detect()))
         exporter = BackoffExporter(collector)
         self._provider.add_span_processor(
             BatchSpanProcessor(exporter, schedule_delay_millis=export_seconds * 1e3)

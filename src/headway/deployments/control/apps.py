@@ -1,29 +1,38 @@
-"""Starts, finds and ends apps."""
+"""The controller's client: deploys, finds and deletes apps."""
 
 import pickle
 from dataclasses import replace
 from types import EllipsisType
-from typing import Any
+from typing import Any, TypeVar, cast
 
-from headway.deployments.control.system_actors import CONTROLLER, control, find_actor, shared_actor
+from headway.deployments.control.protocol import ControllerProtocol
+from headway.deployments.control.system_actors import (
+    CONTROLLER,
+    ControlRef,
+    call_control,
+    find_actor,
+    shared_actor,
+)
 from headway.deployments.graph.build import Handle, build
 from headway.deployments.options import check_option
 from headway.deployments.replica.context import ThisProcess
 from headway.deployments.routing.handle import DeploymentHandle
 from headway.deployments.routing.table_cache import current_table_cache
-from headway.deployments.specs import DeploymentKey
+from headway.deployments.specs import DeploymentKey, RoutingTable
 from headway.exceptions import HeadwayError, InvalidRequest, RayTaskError
 from headway.runtime import api
 from headway.runtime.refs import ObjectRef
 from headway.runtime.session import current_backend
+
+T = TypeVar("T")
 
 DEFAULT_APP = "default"
 
 
 def begin_deploy(
     root: object, name: str, route_prefix: str | EllipsisType | None
-) -> tuple[Handle, ObjectRef]:
-    """Give the ref to `finish`. An ellipsis leaves the prefix to the root deployment."""
+) -> tuple[Handle, ControlRef[RoutingTable]]:
+    """Pass the returned ref to `finish`. With an ellipsis, the root deployment sets the prefix."""
     if ThisProcess.is_importing:
         raise RuntimeError(
             "a replica imports the module that defines it, so serve.run there must stand under "
@@ -38,56 +47,46 @@ def begin_deploy(
         entrypoint = replace(app.entrypoint, route_prefix=route_prefix)
         app = replace(app, entrypoint=entrypoint, requires_prefix=True)
     app = replace(app, environment=backend.environment())
-    return handle, control(ensure_controller(), "deploy", app)
+    return handle, call_control(ensure_controller(), ControllerProtocol.deploy, app)
 
 
 def ensure_controller() -> ObjectRef:
-    if not find_actor(CONTROLLER):  # it starts every program's replicas
+    if not find_actor(CONTROLLER):  # it starts every program's replicas, not only this one's
         current_backend().run_without_runtime_env(_start_controller)
     return _controller()
 
 
 def _start_controller() -> None:
     if current_backend().is_cluster:  # its code must arrive before this program ends
-        result(control(_controller(), "table", 0))
+        result(call_control(_controller(), ControllerProtocol.poll_table, 0))
 
 
 def _controller() -> ObjectRef:
-    from headway.deployments.control.controller import Controller  # it needs asyncio
+    from headway.deployments.control.controller import Controller  # slow to import
 
     return shared_actor(Controller, CONTROLLER, "head")
 
 
-def result(answer: ObjectRef) -> Any:
-    """Of a control call. An error that was raised on purpose comes without its traceback."""
+def result(answer: ControlRef[T]) -> T:
+    """Waits for a control call. A `HeadwayError` is raised without its remote traceback."""
     try:
-        return api.get(answer)
+        return cast(T, api.get(answer))
     except RayTaskError as error:
         raise error.cause if isinstance(error.cause, HeadwayError) else error from None
 
 
-def finish(change: ObjectRef) -> None:
+def finish(change: ControlRef[RoutingTable]) -> None:
     """Waits for the controller to make a change, after which this process's calls see it."""
-    directory = current_table_cache()
-    directory.apply(result(change))
-    directory.connect()
+    table_cache = current_table_cache()
+    table_cache.apply(result(change))
+    table_cache.connect()
 
 
-def finish_all(changes: list[ObjectRef]) -> None:
-    """Raises as soon as one fails."""
+def wait_for_all(changes: list[Any]) -> None:
+    """Raises as soon as any of these control calls fails."""
     while changes:
         (done,), changes = api.wait(changes)
         result(done)
-
-
-def delete(name: str) -> None:
-    if controller := find_actor(CONTROLLER):
-        finish(control(controller, "delete", name))
-
-
-def delete_all() -> None:
-    if controller := find_actor(CONTROLLER):
-        finish(control(controller, "delete_all"))
 
 
 def status() -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The actor that knows every app. It is not on any request's path."""
+"""The actor that deploys and deletes apps, and publishes the routing table."""
 
 import asyncio
 import logging
@@ -12,8 +12,8 @@ from itertools import count
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
-from headway.deployments.control.metrics import DeploymentTotals, MetricsAggregator
-from headway.deployments.control.ports import Ports
+from headway.deployments.control.metrics import MetricsAggregator
+from headway.deployments.control.protocol import ControllerProtocol, DeploymentTotals
 from headway.deployments.control.replica_set import ReplicaSet, SavedReplicaSet
 from headway.deployments.control.supervision import DIED
 from headway.deployments.control.system_actors import CONTROLLER, SavedState
@@ -26,40 +26,43 @@ from headway.telemetry.stats import StatsSnapshot
 
 logger = logging.getLogger("headway.serve")
 
-UNDO_SECONDS = 10
+ROLLBACK_SECONDS = 10
 """How long a failed update waits for the replicas that it kept to take their old options again."""
-FOLLOW_SECONDS = 600
-"""The longest wait for a new table. Whoever asked may have ended, and nothing else cancels it."""
+LONG_POLL_SECONDS = 600
+"""The longest wait for a new table. The poller may have exited, and nothing else ends its call."""
+SERVER_SYNC_SECONDS = 10
+"""A server that is killed cannot unregister, and holds up one change for this long."""
 DEATHS_KEPT = 20
 SAVE_AGAIN_SECONDS = 1
 
 
-class _State(NamedTuple):
+class _Checkpoint(NamedTuple):
     pid: int
     apps: dict[str, AppSpec]
-    groups: list[SavedReplicaSet]
+    sets: list[SavedReplicaSet]
     deaths: list[dict[str, Any]]
 
 
-class Controller:
-    """It saves its state before it publishes a table, and goes on from there after a restart."""
+class Controller(ControllerProtocol):
+    """The one detached actor that knows every app. It is on no request's path.
 
-    def __init__(self, saved: SavedState[_State]) -> None:
+    It saves its state before it publishes each table, and recovers from that after a restart.
+    """
+
+    def __init__(self, saved: SavedState[_Checkpoint]) -> None:
         self._saved = saved
         self._apps: dict[str, AppSpec] = {}  # those in service, with the prefixes that they got
         self._deaths = deque[dict[str, Any]](maxlen=DEATHS_KEPT)
         self._prefixes: dict[str, str | None] = {}  # also of the apps that are starting
-        self._serving: dict[
-            DeploymentKey, ReplicaSet
-        ] = {}  # each by its name, and by its pinned key
-        self._groups: list[ReplicaSet] = []  # also those that are draining
+        self._serving: dict[DeploymentKey, ReplicaSet] = {}  # by name, and also by pinned key
+        self._sets: list[ReplicaSet] = []  # also those that are draining
         self._locks = WeakValueDictionary[str, asyncio.Lock]()  # of the apps being changed
         self._starting: dict[str, asyncio.Future[object]] = {}
-        # From the clock, so that both go on rising under a later controller.
+        # Both start from the clock, so that they go on rising after a restart.
         self._serials = count(time.time_ns() // 10**6)
         self._table = RoutingTable(time.time_ns())
-        self._census = MetricsAggregator()
-        self._ports = Ports()
+        self._metrics = MetricsAggregator()
+        self._servers = ServerVersions()
         self._stale = False
         self._changed = asyncio.Event()
         self._retry: asyncio.TimerHandle | None = None
@@ -67,50 +70,47 @@ class Controller:
         if state := saved.load():
             self._recover(state)
 
-    async def table(self, known: int, port: str | None = None) -> RoutingTable:
-        """Waits a while for one newer than `known`. A process that answers HTTP names itself."""
-        if port:
-            self._ports.hear(port, known)
+    async def poll_table(self, known_version: int, server: str | None = None) -> RoutingTable:
+        if server:
+            self._servers.update(server, known_version)
         with suppress(TimeoutError):
-            async with asyncio.timeout(FOLLOW_SECONDS):
-                while self._current().version <= known:
+            async with asyncio.timeout(LONG_POLL_SECONDS):
+                while self._current().version <= known_version:
                     await self._changed.wait()
         return self._table
 
-    async def forget_port(self, port: str) -> None:
-        self._ports.hear(port, None)
+    async def unregister_server(self, server: str) -> None:
+        self._servers.update(server, None)
 
-    async def await_ports(self) -> None:
-        await self._ports.until_all_have(self._current().version)
+    async def wait_for_servers(self) -> None:
+        await self._servers.until_all_have(self._current().version)
 
-    async def report(self, key: DeploymentKey, router: str, load: float) -> None:
-        if group := self._serving.get(key):
-            group.report(router, load)
+    async def record_load(self, key: DeploymentKey, router: str, load: float) -> None:
+        if replica_set := self._serving.get(key):
+            replica_set.record_load(router, load)
 
-    async def report_backlog(self, key: DeploymentKey, router: str, reading: StatsSnapshot) -> None:
-        if group := self._serving.get(key):
-            self._census.hear_router(group.spec.key, router, reading)
+    async def record_backlog(self, key: DeploymentKey, router: str, stats: StatsSnapshot) -> None:
+        if replica_set := self._serving.get(key):
+            self._metrics.record_backlog(replica_set.spec.key, router, stats)
 
-    async def census(self) -> dict[DeploymentKey, DeploymentTotals]:
-        return await self._census.take()
+    async def collect_metrics(self) -> dict[DeploymentKey, DeploymentTotals]:
+        return await self._metrics.collect()
 
     async def deploy(self, app: AppSpec) -> RoutingTable:
-        """Starts what has changed beside what is running, and switches over once all is ready."""
         self._interrupt(app.name)
         async with self._lock(app.name):
             before = self._prefixes.get(app.name)
-            prefix = self._prefixes[app.name] = self._prefix(app)
+            prefix = self._prefixes[app.name] = self._choose_prefix(app)
             try:
-                replaced = await self._switch(app)
+                replaced = await self._roll_out(app)
             except Exception:
                 self._prefixes[app.name] = before
                 if app.name not in self._apps:
                     del self._prefixes[app.name]
                 raise
-            self._apps[app.name] = replace(
-                app, entrypoint=replace(app.entrypoint, route_prefix=prefix)
-            )
-            self._note_change()
+            entrypoint = replace(app.entrypoint, route_prefix=prefix)
+            self._apps[app.name] = replace(app, entrypoint=entrypoint)
+            self._notify()
             await self._retire(replaced)
             return self._current()
 
@@ -119,49 +119,50 @@ class Controller:
         async with self._lock(name):
             self._apps.pop(name, None)
             self._prefixes.pop(name, None)
-            await self._retire(list(self._of(name).values()))
+            await self._retire(list(self._sets_of(name).values()))
             return self._current()
 
     async def delete_all(self) -> RoutingTable:
         await asyncio.gather(*map(self.delete, {*self._apps, *self._locks}))
         return self._current()
 
-    def _recover(self, state: _State) -> None:
-        """Running replicas are kept. What an unfinished change had started or replaced drains."""
+    def _recover(self, state: _Checkpoint) -> None:
+        """Keeps running replicas. Those that an unfinished change started or replaced drain."""
         self._apps = state.apps
         self._prefixes = {name: app.entrypoint.route_prefix for name, app in state.apps.items()}
         self._deaths += state.deaths
-        self._note_death(None, ReplicaInfo(state.pid, current_backend().node, None), DIED)
+        self._record_death(None, ReplicaInfo(state.pid, current_backend().node, None), DIED)
         specs = {spec.pinned: spec for app in state.apps.values() for spec in app.deployments}
         leftovers = defaultdict[str, list[ReplicaSet]](list)
-        for saved in state.groups:
+        for saved in state.sets:
             spec = specs.pop(saved.spec.pinned, None)
-            group = self._group(spec or saved.spec, saved.environment)
-            group.recover(saved, is_current=spec is not None)
-            self._groups.append(group)
-            self._serving.setdefault(saved.spec.pinned, group)  # callers that drain need it too
+            replica_set = self._new_set(spec or saved.spec, saved.environment)
+            replica_set.recover(saved, is_current=spec is not None)
+            self._sets.append(replica_set)
+            self._serving.setdefault(saved.spec.pinned, replica_set)  # for draining callers
             if spec:
-                self._serving[spec.key] = group
+                self._serving[spec.key] = replica_set
             else:
-                leftovers[group.spec.key.app].append(group)
-        self._recoveries = [asyncio.create_task(self._clear(*each)) for each in leftovers.items()]
+                leftovers[replica_set.spec.key.app].append(replica_set)
+        for app, sets in leftovers.items():
+            self._recoveries.append(asyncio.create_task(self._retire_leftovers(app, sets)))
 
-    async def _clear(self, app: str, leftovers: list[ReplicaSet]) -> None:
+    async def _retire_leftovers(self, app: str, leftovers: list[ReplicaSet]) -> None:
         async with self._lock(app):  # a change that is sent again must find their resources free
             await self._retire(leftovers)
 
-    def _group(self, spec: DeploymentSpec, environment: Any) -> ReplicaSet:
-        census, serials = self._census, self._serials
-        return ReplicaSet(spec, environment, serials, census, self._note_change, self._note_death)
+    def _new_set(self, spec: DeploymentSpec, environment: Any) -> ReplicaSet:
+        metrics, serials = self._metrics, self._serials
+        return ReplicaSet(spec, environment, serials, metrics, self._notify, self._record_death)
 
-    def _note_death(
+    def _record_death(
         self, key: DeploymentKey | None, process: ReplicaInfo | None, cause: str
     ) -> None:
         """`key` is None for the controller itself."""
         what = f"A replica of {key.deployment}" if key else "The controller"
         logger.warning("%s is being replaced: %s", what, cause)
         if key:
-            self._census.note_death(key)
+            self._metrics.deaths[key] += 1
         self._deaths.append(
             {
                 "time": time.time(),
@@ -172,56 +173,49 @@ class Controller:
                 "cause": cause,
             }
         )
-        self._note_change()
+        self._notify()
 
     def _lock(self, app: str) -> asyncio.Lock:
         return self._locks.setdefault(app, asyncio.Lock())
 
-    def _of(self, app: str) -> dict[DeploymentKey, ReplicaSet]:
-        """By their pinned keys."""
+    def _sets_of(self, app: str) -> dict[DeploymentKey, ReplicaSet]:
+        """An app's replica sets, by their pinned keys."""
         return {key: each for key, each in self._serving.items() if key.app == app and key.identity}
 
-    async def _switch(self, app: AppSpec) -> list[ReplicaSet]:
-        """Returns the groups that have been replaced. If it raises, nothing has changed."""
-        old = self._of(app.name)
+    async def _roll_out(self, app: AppSpec) -> list[ReplicaSet]:
+        """Switches to the new spec, and returns the sets that it replaced. On failure it rolls back."""
+        old = self._sets_of(app.name)
         kept = {old[spec.pinned]: spec for spec in app.deployments if spec.pinned in old}
         fresh = [spec for spec in app.deployments if spec.pinned not in old]
-        self._check_room(fresh)
-        new = [self._group(spec, app.environment) for spec in fresh]
-        earlier = {group: group.spec for group in kept}
-        starts = [self._start(group, self._serving.get(group.spec.key)) for group in new]
-        self._groups += new
-        for group in new:  # a name that is new serves at once, since a constructor may call it
-            self._serving[group.spec.pinned] = group
-            self._serving.setdefault(group.spec.key, group)
+        self._check_resources(fresh)
+        new = [self._new_set(spec, app.environment) for spec in fresh]
+        earlier = {each: each.spec for each in kept}
+        starts = [_start(each, self._serving.get(each.spec.key)) for each in new]
+        self._sets += new
+        for replica_set in new:  # a new name serves at once, since a constructor may call it
+            self._serving[replica_set.spec.pinned] = replica_set
+            self._serving.setdefault(replica_set.spec.key, replica_set)
         try:
-            await self._all(app.name, starts)
-            await self._all(app.name, [group.reconfigure(spec) for group, spec in kept.items()])
+            await self._run_changes(app.name, starts)
+            await self._run_changes(app.name, [each.reconfigure(to) for each, to in kept.items()])
             self._check_metadata(app.name, [*kept, *new])
         except Exception:
-            undo = (group.reconfigure(spec) for group, spec in earlier.items())
+            undo = (each.reconfigure(spec) for each, spec in earlier.items())
+            rollback = asyncio.gather(*undo, return_exceptions=True)
             with suppress(TimeoutError):
-                await asyncio.wait_for(asyncio.gather(*undo, return_exceptions=True), UNDO_SECONDS)
+                await asyncio.wait_for(rollback, ROLLBACK_SECONDS)
             await self._retire(new)
             raise
-        names = {group.spec.key: group for group in [*kept, *new]}
-        renamed = [
-            key for key, group in self._serving.items() if group in kept and not key.identity
-        ]
+        names = {each.spec.key: each for each in [*kept, *new]}
+        renamed = [key for key, each in self._serving.items() if each in kept and not key.identity]
         self._serving = {key: each for key, each in self._serving.items() if key not in renamed}
         self._serving |= names
-        for group in new:
-            group.keep()
-        return [group for group in old.values() if group not in kept]
+        for replica_set in new:
+            replica_set.enter_service()
+        return [each for each in old.values() if each not in kept]
 
-    def _start(
-        self, group: ReplicaSet, predecessor: ReplicaSet | None
-    ) -> Coroutine[Any, Any, None]:
-        # The old version may hold resources that the rest of the new one must wait for.
-        return group.start(predecessor, patient=not (predecessor and _needs(group.spec)))
-
-    async def _all(self, app: str, changes: list[Coroutine[Any, Any, None]]) -> None:
-        """A later change to the same app interrupts it."""
+    async def _run_changes(self, app: str, changes: list[Coroutine[Any, Any, None]]) -> None:
+        """Awaits the changes together. A later change to the same app interrupts the wait."""
         tasks = list(map(asyncio.create_task, changes))
         self._starting[app] = asyncio.gather(*tasks)  # type: ignore[assignment]
         try:
@@ -239,20 +233,21 @@ class Controller:
         if starting := self._starting.get(app):
             starting.cancel()
 
-    async def _retire(self, groups: list[ReplicaSet]) -> None:
-        """Callers drain before the deployments that they use."""
-        while groups:
-            used = {name for group in groups for name in group.spec.uses}
-            tier = [group for group in groups if group.spec.key.deployment not in used] or groups
-            await asyncio.gather(*(group.close() for group in tier))
+    async def _retire(self, sets: list[ReplicaSet]) -> None:
+        """Drains the sets in dependency order: callers before the deployments that they use."""
+        while sets:
+            used = {name for each in sets for name in each.spec.uses}
+            tier = [each for each in sets if each.spec.key.deployment not in used] or sets
+            await asyncio.gather(*(each.close() for each in tier))
             self._serving = {key: each for key, each in self._serving.items() if each not in tier}
-            await asyncio.gather(*(group.drain() for group in tier))
-            groups = [group for group in groups if group not in tier]
-            self._groups = [group for group in self._groups if group not in tier]
-        self._census.keep_only({group.spec.key for group in self._groups})
-        self._note_change()
+            await asyncio.gather(*(each.drain() for each in tier))
+            sets = [each for each in sets if each not in tier]
+            self._sets = [each for each in self._sets if each not in tier]
+        self._metrics.keep_only({each.spec.key for each in self._sets})
+        self._notify()
 
-    def _prefix(self, app: AppSpec) -> str | None:
+    def _choose_prefix(self, app: AppSpec) -> str | None:
+        """An app that did not set a prefix gets "/", or "/NAME" if that is taken."""
         others = {prefix: name for name, prefix in self._prefixes.items() if name != app.name}
         prefix = app.entrypoint.route_prefix
         if not app.requires_prefix:
@@ -268,15 +263,17 @@ class Controller:
             )
         return prefix
 
-    def _check_metadata(self, app: str, groups: list[ReplicaSet]) -> None:
+    def _check_metadata(self, app: str, sets: list[ReplicaSet]) -> None:
         """Lets built-in deployments refuse an app whose metadata conflicts with another's."""
-        others = [group for name in self._apps if name != app for group in self._of(name).values()]
-        running, new = ([each.metadata for each in of if each.metadata] for of in (others, groups))
-        for check in filter(None, {group.spec.traits.check_metadata for group in groups}):
+        others = [
+            each for name in self._apps if name != app for each in self._sets_of(name).values()
+        ]
+        running, new = ([each.metadata for each in of if each.metadata] for of in (others, sets))
+        for check in filter(None, {each.spec.traits.check_metadata for each in sets}):
             check(running, new)
 
-    def _check_room(self, fresh: list[DeploymentSpec]) -> None:
-        """Replicas never give their resources back, so waiting for these would be for ever."""
+    def _check_resources(self, fresh: list[DeploymentSpec]) -> None:
+        """Refuses replicas that could never be placed, since running ones keep their resources."""
         if not current_backend().is_fixed:
             return
         for spec in fresh:
@@ -286,12 +283,12 @@ class Controller:
                     "there is one node"
                 )
         needed = Counter[str]()
-        counts = [(group.spec, len(group.status()["replicas"])) for group in self._groups]
-        counts += [
-            (s, 1 if s.key in self._serving else max(1, s.options.initial_replicas)) for s in fresh
-        ]
-        for spec, replicas in counts:
-            needed.update({name: amount * replicas for name, amount in _needs(spec).items()})
+        counts = [(each.spec, len(each.status()["replicas"])) for each in self._sets]
+        for spec in fresh:  # an update can begin with one replica, and go on as old ones stop
+            is_update = spec.key in self._serving
+            counts.append((spec, 1 if is_update else max(1, spec.options.initial_replicas)))
+        for spec, number in counts:
+            needed.update({name: amount * number for name, amount in _resources(spec).items()})
         total = current_backend().resources()[0] if needed else {}
         for name, amount in needed.items():
             if round(amount, 4) > total.get(name, 0):
@@ -300,7 +297,8 @@ class Controller:
                     f"is {total.get(name, 0):g}; lower ray_actor_options, or delete an app first"
                 )
 
-    def _note_change(self) -> None:
+    def _notify(self) -> None:
+        """All the changes of one iteration of the event loop go into one table."""
         if not self._stale:
             asyncio.get_running_loop().call_soon(self._current)
         self._stale = True
@@ -308,20 +306,20 @@ class Controller:
         self._changed = asyncio.Event()
 
     def _current(self) -> RoutingTable:
+        """Saves the state and builds the next table, if anything has changed."""
         if self._stale:
             self._stale = False
             self._save()
             entrypoints = {name: app.entrypoint for name, app in self._apps.items()}
+            apps = [{"name": n, "route_prefix": e.route_prefix} for n, e in entrypoints.items()]
             status = {
-                "deployments": [group.status() for group in self._groups],
-                "apps": [
-                    {"name": n, "route_prefix": e.route_prefix} for n, e in entrypoints.items()
-                ],
+                "deployments": [each.status() for each in self._sets],
+                "apps": apps,
                 "deaths": list(self._deaths),
                 "problem": None,
             }
-            targets = {key: group.target() for key, group in self._serving.items()}
-            living = frozenset(serial for group in self._groups for serial in group.serials())
+            targets = {key: each.target() for key, each in self._serving.items()}
+            living = frozenset(serial for each in self._sets for serial in each.serials())
             version = self._table.version + 1
             self._table = RoutingTable(version, targets, entrypoints, status, living)
         return self._table
@@ -329,10 +327,45 @@ class Controller:
     def _save(self) -> None:
         if self._retry:
             self._retry.cancel()
-        groups = [group.saved() for group in self._groups]
-        if not self._saved.save(_State(os.getpid(), self._apps, groups, list(self._deaths))):
+        sets = [each.saved() for each in self._sets]
+        if not self._saved.save(_Checkpoint(os.getpid(), self._apps, sets, list(self._deaths))):
             self._retry = asyncio.get_running_loop().call_later(SAVE_AGAIN_SECONDS, self._save)
 
 
-def _needs(spec: DeploymentSpec) -> dict[str, float]:
+def _start(new: ReplicaSet, old: ReplicaSet | None) -> Coroutine[Any, Any, None]:
+    # The old version may hold resources that the rest of the new one must wait for.
+    return new.start(old, wait_for_all=not (old and _resources(new.spec)))
+
+
+def _resources(spec: DeploymentSpec) -> dict[str, float]:
     return spec.options.actor_options().demand.amounts()
+
+
+class ServerVersions:
+    """The version of the routing table that each HTTP server is known to have."""
+
+    def __init__(self) -> None:
+        self._versions: dict[str, int] = {}
+        self._changed = asyncio.Event()
+
+    def update(self, server: str, version: int | None) -> None:
+        """A `version` of None unregisters the server."""
+        if version is None:
+            self._versions.pop(server, None)
+        else:
+            self._versions[server] = version
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    async def until_all_have(self, version: int) -> None:
+        """A server that stays behind is not waited for again until it next polls."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(SERVER_SYNC_SECONDS):
+                while self._behind(version):
+                    await self._changed.wait()
+        for server in self._behind(version):
+            del self._versions[server]
+            logger.warning("The server in %s has not taken up a change; it may have ended.", server)
+
+    def _behind(self, version: int) -> list[str]:
+        return [server for server, known in self._versions.items() if known < version]

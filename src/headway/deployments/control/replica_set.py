@@ -1,4 +1,4 @@
-"""The replicas of one version of a deployment: it starts, replaces, scales and drains them."""
+"""The replicas of one version of a deployment."""
 
 import asyncio
 import logging
@@ -11,7 +11,12 @@ from typing import Any, Literal, NamedTuple
 
 from headway.deployments.control import supervision
 from headway.deployments.control.metrics import MetricsAggregator
-from headway.deployments.control.system_actors import NAMESPACE, control, find_actor, start_actor
+from headway.deployments.control.system_actors import (
+    NAMESPACE,
+    call_control,
+    find_actor,
+    start_actor,
+)
 from headway.deployments.replica.replica import Replica, ReplicaInfo
 from headway.deployments.routing.router import REPORT_SECONDS
 from headway.deployments.specs import DeploymentKey, DeploymentSpec, DeploymentTarget, Metadata
@@ -23,137 +28,146 @@ from headway.urgency import parse_priority
 
 logger = logging.getLogger("headway.serve")
 
-PATIENCE = 3
+MAX_START_FAILURES = 3
 """How many starts may fail in a row before calls stop waiting for a replica."""
-LONGEST_BACKOFF_SECONDS = 30
-HEARING_SECONDS = {False: 0.1, True: 0.5}
-"""How long callers get to hear of a change and answer, on one machine and on a cluster."""
+MAX_BACKOFF_SECONDS = 30
+PROPAGATION_SECONDS = {False: 0.1, True: 0.5}
+"""How long routers get to receive a table and report back, on one machine and on a cluster."""
 RECONNECT_SECONDS = 2
-"""How long they get to find a restarted controller."""
+"""How long routers get to find a restarted controller."""
 
 
 @dataclass(eq=False)
-class _Member:
+class _ManagedReplica:
     serial: int
-    home: str | None
-    """The node that the replica was planned for."""
+    planned_node: str | None
     state: Literal["starting", "ready", "unresponsive", "stopping"] = "starting"
     actor: ObjectRef | None = None
-    greeting: ReplicaInfo | None = None
-    life: asyncio.Task[None] = field(init=False)
+    info: ReplicaInfo | None = None
+    task: asyncio.Task[None] = field(init=False)
 
     @property
     def actor_name(self) -> str:
-        """By which a restarted controller finds it."""
+        """A restarted controller finds the actor by this name."""
         return f"replica-{self.serial}"
 
 
 class SavedReplicaSet(NamedTuple):
     spec: DeploymentSpec
     environment: Any
-    spread_as: str
+    spread_group: str
     wanted: int
     metadata: Metadata | None
     in_service: bool
-    members: list[tuple[int, str | None, ReplicaInfo | None, bool]]
-    """Each one's serial, home and greeting, and whether it is stopping."""
+    replicas: list[tuple[int, str | None, ReplicaInfo | None, bool]]
+    """Each replica's serial, planned node and info, and whether it is stopping."""
 
 
 class ReplicaSet:
+    """Starts, replaces, scales and drains replicas, each in an asyncio task of its own.
+
+    The controller calls `start` and then `enter_service`, and in the end `close` and then `drain`.
+    """
+
     def __init__(
         self,
         spec: DeploymentSpec,
         environment: Any,
         serials: Iterator[int],
-        census: MetricsAggregator,
-        changed: Callable[[], None],
-        died: Callable[[DeploymentKey, ReplicaInfo | None, str], None],
+        metrics: MetricsAggregator,
+        on_change: Callable[[], None],
+        on_death: Callable[[DeploymentKey, ReplicaInfo | None, str], None],
     ) -> None:
         self.spec = spec
         self._environment = environment
         self._serials = serials
-        self._spread_as = f"replicas-{next(serials)}"
-        self._census = census
-        self._publish = changed
-        self._note_death = died
-        self._members: list[_Member] = []
+        self._spread_group = f"replicas-{next(serials)}"
+        self._metrics = metrics
+        self._on_change = on_change
+        self._on_death = on_death
+        self._replicas: list[_ManagedReplica] = []
         self._wanted = self._initial = 0
         self._closing = False
         self.metadata: Metadata | None = None
         self._in_service = False
-        self._reconnected_at = 0.0  # when callers can be expected to have found this controller
+        self._reconnected_at = 0.0  # when routers should have found a restarted controller
         self._scaling_from_zero = False  # from when no replica is wanted until one is ready again
-        self._failures = 0  # starts, in a row
+        self._failures = 0  # consecutive failed starts
         self._problem = ""  # why the last of them failed, in one line
         self._error: Exception | None = None  # the same in full, until the options change
         self._changed = asyncio.Event()
         self._reports: dict[str, tuple[float, float]] = {}  # each router's load, and its time
         self._scaling: asyncio.Task[None] | None = None
 
-    async def start(self, predecessor: "ReplicaSet | None", *, patient: bool) -> None:
-        """Waits for all replicas, or unless `patient` for one. Raises why one could not start."""
+    async def start(self, predecessor: "ReplicaSet | None", *, wait_for_all: bool) -> None:
+        """Waits for all replicas, or for the first. Raises the error of any that fails to start."""
         options = self.spec.options
         self._initial = options.initial_replicas
         if predecessor and options.autoscaling_config:
             self._initial = options.autoscaling_config._clamp(predecessor._wanted)
         self._resize(max(1, self._initial))  # one at least, so that broken code is refused now
-        await self._until_ready(self._wanted if patient else 1)
+        await self._until_ready(self._wanted if wait_for_all else 1)
 
     def saved(self) -> SavedReplicaSet:
-        members = [(m.serial, m.home, m.greeting, m.state == "stopping") for m in self._members]
-        fields = self.spec, self._environment, self._spread_as, self._wanted, self.metadata
-        return SavedReplicaSet(*fields, self._in_service, members)
+        replicas = [
+            (r.serial, r.planned_node, r.info, r.state == "stopping") for r in self._replicas
+        ]
+        fields = self.spec, self._environment, self._spread_group, self._wanted, self.metadata
+        return SavedReplicaSet(*fields, self._in_service, replicas)
 
     def recover(self, saved: SavedReplicaSet, *, is_current: bool) -> None:
         """Takes over the replicas that an earlier controller left."""
-        self._spread_as, self.metadata = saved.spread_as, saved.metadata
+        self._spread_group, self.metadata = saved.spread_group, saved.metadata
         self._in_service = saved.in_service
         self._reconnected_at = time.monotonic() + RECONNECT_SECONDS
-        wanted = self._within_options(saved.wanted)
-        for serial, home, greeting, is_stopping in saved.members:
-            is_kept = greeting and not is_stopping and len(self._ready()) < wanted
-            member = _Member(serial, home, "ready" if is_kept else "stopping", None, greeting)
-            if actor := find_actor(member.actor_name):
-                member.actor = actor
-                self._run(member, self._supervise(member, actor, self._adopt))
-            elif greeting and not is_stopping:
-                self._note_death(self.spec.key, greeting, supervision.DIED)
+        wanted = self._clamp_to_options(saved.wanted)
+        for serial, planned_node, info, is_stopping in saved.replicas:
+            is_kept = info and not is_stopping and len(self._ready()) < wanted
+            replica = _ManagedReplica(
+                serial, planned_node, "ready" if is_kept else "stopping", None, info
+            )
+            if actor := find_actor(replica.actor_name):
+                replica.actor = actor
+                self._spawn(replica, self._supervise(replica, actor, self._adopt))
+            elif info and not is_stopping:
+                self._on_death(self.spec.key, info, supervision.DIED)
         self._resize(wanted if is_current else len(self._ready()))
         if is_current:
-            self._follow_load()
+            self._ensure_autoscaling()
 
-    def keep(self) -> None:
-        """Once the version is in service."""
+    def enter_service(self) -> None:
         self._in_service = True
         self._resize(self._initial)
-        self._follow_load()
+        self._ensure_autoscaling()
 
     async def reconfigure(self, spec: DeploymentSpec) -> None:
-        """Takes options that need no new replicas. If a replica refuses them, it raises."""
+        """Applies options that need no new replicas. Raises if a replica refuses them."""
         if spec == self.spec:
             return
         self.spec, self._error = spec, None
-        self._census.rename(self.serials(), spec.key)
-        started = [each for each in self._members if each.greeting and each.state != "stopping"]
-        actors = [member.actor for member in started if member.actor]
+        self._metrics.rename(self.serials(), spec.key)
+        started = [each for each in self._replicas if each.info and each.state != "stopping"]
+        actors = [replica.actor for replica in started if replica.actor]
         try:
-            await asyncio.gather(*(control(actor, "configure", spec) for actor in actors))
+            await asyncio.gather(
+                *(call_control(actor, Replica.configure, spec) for actor in actors)
+            )
         except RayTaskError as error:
-            raise supervision.explained(error, spec, "could not be reconfigured") from None
+            raise supervision.deployment_error(error, spec, "could not be reconfigured") from None
         except RayError:
-            pass  # it has died, and its replacement will have the new options
-        self._resize(self._within_options(self._wanted))
+            pass  # a replica has died, and its replacement will have the new options
+        self._resize(self._clamp_to_options(self._wanted))
         await self._until_ready(self._wanted)
-        self._follow_load()
+        self._ensure_autoscaling()
 
     async def close(self) -> None:
-        """Waits until no caller holds a call that only this group can take."""
+        """Refuses new calls, and waits until no router holds a call that only this set can take."""
         self._closing, self._reports = True, {}
-        self._note_change()
+        self._notify()
         deadline = time.monotonic() + self.spec.options.graceful_shutdown_timeout_s
         if self._in_service:
-            hearing = HEARING_SECONDS[current_backend().is_cluster]
-            await asyncio.sleep(max(hearing, self._reconnected_at - time.monotonic()))
+            propagation = PROPAGATION_SECONDS[current_backend().is_cluster]
+            await asyncio.sleep(max(propagation, self._reconnected_at - time.monotonic()))
         while self._load() and time.monotonic() < deadline:
             await asyncio.sleep(REPORT_SECONDS / 4)
 
@@ -161,18 +175,18 @@ class ReplicaSet:
         if self._scaling:
             self._scaling.cancel()
         self._resize(0)
-        while self._members:
+        while self._replicas:
             await self._changed.wait()
 
-    def report(self, router: str, load: float) -> None:
+    def record_load(self, router: str, load: float) -> None:
         self._reports[router] = load, time.monotonic()
-        self._follow_load()
+        self._ensure_autoscaling()
 
     def target(self) -> DeploymentTarget:
         options = self.spec.options
         return DeploymentTarget(
-            {member.serial: member.actor for member in self._ready() if member.actor},
-            nodes={m.serial: m.greeting.node for m in self._ready() if m.greeting},
+            {replica.serial: replica.actor for replica in self._ready() if replica.actor},
+            nodes={r.serial: r.info.node for r in self._ready() if r.info},
             window=options.max_ongoing_requests or 0,
             max_queued=options.max_queued_requests if options.max_queued_requests > 0 else None,
             traits=self.spec.traits,
@@ -180,22 +194,18 @@ class ReplicaSet:
             in_service=self._in_service and not self._closing,
             closing=self._closing,
             asleep=self._scaling_from_zero and not self._failures,
-            problem=self._problem if self._failures >= PATIENCE else None,
+            problem=self._problem if self._failures >= MAX_START_FAILURES else None,
             priority=None if options.priority is None else parse_priority(options.priority),
             metadata=self.metadata,
         )
 
     def serials(self) -> list[int]:
-        return [member.serial for member in self._members]
+        return [replica.serial for replica in self._replicas]
 
     def status(self) -> dict[str, Any]:
         replicas = [
-            {
-                "pid": member.greeting and member.greeting.pid,
-                "node": member.greeting and member.greeting.node,
-                "state": member.state,
-            }
-            for member in self._members
+            {"pid": r.info and r.info.pid, "node": r.info and r.info.node, "state": r.state}
+            for r in self._replicas
         ]
         return {
             "name": self.spec.key.deployment,
@@ -208,10 +218,10 @@ class ReplicaSet:
             "error": self._problem if self._failures else None,
         }
 
-    def _ready(self) -> list[_Member]:
-        return [member for member in self._members if member.state == "ready"]
+    def _ready(self) -> list[_ManagedReplica]:
+        return [replica for replica in self._replicas if replica.state == "ready"]
 
-    def _within_options(self, count: int) -> int:
+    def _clamp_to_options(self, count: int) -> int:
         scaling = self.spec.options.autoscaling_config
         return scaling._clamp(count) if scaling else self.spec.options.num_replicas
 
@@ -221,137 +231,138 @@ class ReplicaSet:
                 raise self._error
             await self._changed.wait()
 
-    def _note_change(self) -> None:
+    def _notify(self) -> None:
         self._changed.set()
         self._changed = asyncio.Event()
-        self._publish()
+        self._on_change()
 
     def _resize(self, wanted: int) -> None:
-        self._note_change()  # first, so that new members are saved before their actors start
+        self._notify()  # first, so that new replicas are saved before their actors start
         self._wanted = wanted
         self._scaling_from_zero |= not wanted
-        active = [member for member in self._members if member.state != "stopping"]
+        active = [replica for replica in self._replicas if replica.state != "stopping"]
         for _ in range(wanted - len(active)):
-            member = _Member(next(self._serials), self._vacant_home())
-            self._run(member, self._live(member))
-        for member in sorted(active, key=lambda member: member.state != "ready")[wanted:]:
-            member.state = "stopping"
-            member.life.cancel()
+            replica = _ManagedReplica(next(self._serials), self._vacant_node())
+            self._spawn(replica, self._launch(replica))
+        for replica in sorted(active, key=lambda replica: replica.state != "ready")[wanted:]:
+            replica.state = "stopping"
+            replica.task.cancel()
 
-    def _run(self, member: _Member, life: Coroutine[Any, Any, None]) -> None:
-        member.life = asyncio.create_task(life)
-        member.life.add_done_callback(lambda _: self._ended(member))
-        self._members.append(member)
+    def _spawn(self, replica: _ManagedReplica, lifecycle: Coroutine[Any, Any, None]) -> None:
+        replica.task = asyncio.create_task(lifecycle)
+        replica.task.add_done_callback(lambda _: self._remove(replica))
+        self._replicas.append(replica)
 
-    def _vacant_home(self) -> str | None:
-        taken = Counter(member.home for member in self._members if member.state != "stopping")
+    def _vacant_node(self) -> str | None:
+        taken = Counter(
+            replica.planned_node for replica in self._replicas if replica.state != "stopping"
+        )
         return next(iter(Counter[str | None](self.spec.traits.nodes) - taken), None)
 
-    async def _live(self, member: _Member) -> None:
+    async def _launch(self, replica: _ManagedReplica) -> None:
         options = replace(
             self.spec.options.actor_options(),
-            name=member.actor_name,
+            name=replica.actor_name,
             namespace=NAMESPACE,
             lifetime="detached",
             environment=self._environment,
-            spread=(self._spread_as, self.spec.options.max_replicas_per_node),
-            near=member.home,
+            spread=(self._spread_group, self.spec.options.max_replicas_per_node),
+            near=replica.planned_node,
             memory=self.spec.traits.memory,
         )
         if self._failures:
-            await asyncio.sleep(min(0.1 * 2 ** min(self._failures, 20), LONGEST_BACKOFF_SECONDS))
+            await asyncio.sleep(min(0.1 * 2 ** min(self._failures, 20), MAX_BACKOFF_SECONDS))
         try:
-            actor = member.actor = start_actor(Replica, (), options, self.spec.key.deployment)
+            actor = replica.actor = start_actor(Replica, (), options, self.spec.key.deployment)
         except (HeadwayError, ValueError) as error:  # such as a runtime_env that is refused
-            self._note_failure(error)
-            self._replace(member)
+            self._record_failure(error)
+            self._replace(replica)
             return
-        await self._supervise(member, actor, self._start)
+        await self._supervise(replica, actor, self._start)
 
     async def _supervise(
         self,
-        member: _Member,
+        replica: _ManagedReplica,
         actor: ObjectRef,
-        begin: Callable[[_Member, ObjectRef], Awaitable[bool]],
+        begin: Callable[[_ManagedReplica, ObjectRef], Awaitable[bool]],
     ) -> None:
         try:
-            if await begin(member, actor):
-                self._census.enrol(member.serial, self.spec.key, actor)
-                fate = await supervision.watch(
-                    actor, lambda: self.spec, partial(self._heard, member)
-                )
-                self._note_death(self.spec.key, member.greeting, fate.cause)
-                if fate.can_drain:
-                    self._replace(member)
-                    await self._stop(member, actor)
+            if await begin(replica, actor):
+                self._metrics.add_replica(replica.serial, self.spec.key, actor)
+                on_ping = partial(self._on_ping, replica)
+                failure = await supervision.watch_replica(actor, lambda: self.spec, on_ping)
+                self._on_death(self.spec.key, replica.info, failure.cause)
+                if failure.can_drain:
+                    self._replace(replica)
+                    await self._stop(replica, actor)
         except asyncio.CancelledError:
-            if member.greeting:
-                await self._stop(member, actor)
+            if replica.info:
+                await self._stop(replica, actor)
         finally:
-            self._replace(member)
+            self._replace(replica)
             await asyncio.to_thread(current_backend().kill, actor, no_restart=True)
 
-    async def _start(self, member: _Member, actor: ObjectRef) -> bool:
+    async def _start(self, replica: _ManagedReplica, actor: ObjectRef) -> bool:
         try:
-            greeting = await supervision.start(actor, spec := self.spec, member.serial)
-            while spec is not self.spec:  # `reconfigure` tells only those that are ready
-                await control(actor, "configure", spec := self.spec)
+            info = await supervision.start_replica(actor, spec := self.spec, replica.serial)
+            while spec is not self.spec:  # `reconfigure` skips starting replicas
+                await call_control(actor, Replica.configure, spec := self.spec)
         except RayError as error:
-            self._note_failure(supervision.explained(error, self.spec, "could not start"))
+            self._record_failure(supervision.deployment_error(error, self.spec, "could not start"))
             if self._in_service:
                 logger.warning("%s", self._error)
             return False
-        member.state, member.greeting, self.metadata = "ready", greeting, greeting.metadata
+        replica.state, replica.info, self.metadata = "ready", info, info.metadata
         self._failures, self._scaling_from_zero = 0, False
-        self._note_change()
+        self._notify()
         return True
 
-    async def _adopt(self, member: _Member, actor: ObjectRef) -> bool:
-        """One that was still starting has no calls to finish, so it is killed at once."""
-        if member.state == "ready":
-            control(actor, "configure", self.spec)  # an unfinished update may have changed it
+    async def _adopt(self, replica: _ManagedReplica, actor: ObjectRef) -> bool:
+        """After a restart. A replica that was still starting has no calls, so it is just killed."""
+        if replica.state == "ready":
+            call_control(actor, Replica.configure, self.spec)  # undoes any unfinished update
             return True
-        if member.greeting:
-            await self._stop(member, actor)
+        if replica.info:
+            await self._stop(replica, actor)
         return False
 
-    def _heard(self, member: _Member, is_answering: bool) -> None:
+    def _on_ping(self, replica: _ManagedReplica, is_answering: bool) -> None:
         """New calls avoid a replica from its first unanswered ping until it answers one."""
-        if member.state == ("unresponsive" if is_answering else "ready"):
-            member.state = "ready" if is_answering else "unresponsive"
-            self._note_change()
+        if replica.state == ("unresponsive" if is_answering else "ready"):
+            replica.state = "ready" if is_answering else "unresponsive"
+            self._notify()
 
-    def _note_failure(self, error: Exception) -> None:
+    def _record_failure(self, error: Exception) -> None:
         self._failures += 1
-        if isinstance(error, DeploymentUnavailableError):  # it has waited long enough
-            self._failures = max(self._failures, PATIENCE)
-        self._error, self._problem = error, str(error).strip().rpartition("\n")[2]
+        if isinstance(error, DeploymentUnavailableError):  # the replica has already retried
+            self._failures = max(self._failures, MAX_START_FAILURES)
+        self._error, self._problem = error, supervision.last_line(error)
 
-    def _replace(self, member: _Member) -> None:
-        """Takes it out of service, and starts another if one is still wanted."""
-        member.state = "stopping"
+    def _replace(self, replica: _ManagedReplica) -> None:
+        """Takes a replica out of service, and starts another if one is still wanted."""
+        replica.state = "stopping"
         self._resize(self._wanted)
 
-    async def _stop(self, member: _Member, actor: ObjectRef) -> None:
-        await supervision.stop(actor, self.spec)
-        await self._census.hear_replicas([member.serial])
+    async def _stop(self, replica: _ManagedReplica, actor: ObjectRef) -> None:
+        await supervision.stop_replica(actor, self.spec)
+        await self._metrics.poll_replicas([replica.serial])
 
-    def _ended(self, member: _Member) -> None:
-        self._members.remove(member)
-        self._census.strike_off(member.serial)
-        self._note_change()
+    def _remove(self, replica: _ManagedReplica) -> None:
+        self._replicas.remove(replica)
+        self._metrics.remove_replica(replica.serial)
+        self._notify()
 
     def _load(self) -> float:
         fresh_from = time.monotonic() - 10 * REPORT_SECONDS  # a silent router is taken for dead
         self._reports = {id: each for id, each in self._reports.items() if each[1] > fresh_from}
         return sum(load for load, _ in self._reports.values())
 
-    def _follow_load(self) -> None:
+    def _ensure_autoscaling(self) -> None:
         if self._scaling is None or (self._scaling.done() and not self._scaling.cancelled()):
-            self._scaling = asyncio.create_task(self._scale())
+            self._scaling = asyncio.create_task(self._autoscale())
 
-    async def _scale(self) -> None:
-        """Runs until the deployment is at rest."""
+    async def _autoscale(self) -> None:
+        """Runs until there is no load and the deployment is at `min_replicas`."""
         scaler = Autoscaler()
         while config := self.spec.options.autoscaling_config:
             now, load = time.monotonic(), self._load()

@@ -78,7 +78,7 @@ class GraphHandle:
     _app: str | None = None
     """Set if the graph is an app's root. The handle then follows that app's updates."""
     _options: MethodOptions = field(default_factory=MethodOptions)
-    _directory: RoutingTableCache | None = None
+    _table_cache: RoutingTableCache | None = None
 
     def options(
         self,
@@ -92,7 +92,7 @@ class GraphHandle:
         return replace(self, _options=options)
 
     def remote(self, *args: Any, **kwargs: Any) -> DeploymentResponse:
-        cache, options = self._directory or current_table_cache(), self._options
+        cache, options = self._table_cache or current_table_cache(), self._options
         if options.timeout is not None:  # one deadline for all nodes
             untimed = replace(self, _options=replace(options, timeout=None))
             with urgency(timeout=options.timeout):

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from headway.deployments.control.protocol import ControllerProtocol
+from headway.deployments.control.system_actors import call_control
 from headway.deployments.specs import DeploymentKey, DeploymentTarget
 from headway.exceptions import (
     DeploymentUnavailableError,
@@ -96,14 +98,14 @@ class Router:
         self,
         backend: RuntimeBackend,
         key: DeploymentKey,
-        tell_controller: Callable[..., None],
+        controller: Callable[[], ObjectRef | None],
         refresh: Callable[[], None],
         queue_limit: int | None,
     ) -> None:
         self._key = key
         self._loop = backend.loop
         self._calls = backend.calls
-        self._tell_controller = tell_controller
+        self._controller = controller
         self._refresh = refresh
         self._queue_limit = queue_limit
         self._target: DeploymentTarget | None = None
@@ -111,8 +113,7 @@ class Router:
         self._dead: set[int] = set()  # of those that the controller still lists
         self._balancer = Balancer[int](self._load)
         self._id = secrets.token_hex(8)
-        tell = partial(tell_controller, "report_backlog", key, self._id)
-        self.backlog = Backlog(self._loop, self._balancer.depths, tell)
+        self.backlog = Backlog(self._loop, self._balancer.depths, self._report_backlog)
         self._expected = 0  # calls that are waiting for their inputs
         self._reporting = False
         self._was_called = False  # since the last report
@@ -257,13 +258,18 @@ class Router:
         if (target.autoscaled or target.closing) and not self._reporting:
             self._report()
 
+    def _report_backlog(self, stats: StatsSnapshot) -> None:
+        if controller := self._controller():
+            call_control(controller, ControllerProtocol.record_backlog, self._key, self._id, stats)
+
     def _report(self) -> None:
         """Goes on while there are calls. One that came and went unseen counts for a little."""
         if self._target and self._target.closing:  # its replicas can see to the rest
             load: float = self._balancer.held + self._expected
         else:
             load = max(self._balancer.unfinished, 0.01 * self._was_called)
-        self._tell_controller("report", self._key, self._id, load)
+        if controller := self._controller():
+            call_control(controller, ControllerProtocol.record_load, self._key, self._id, load)
         self._was_called, self._reporting = False, load > 0
         if self._reporting:
             self._loop.at(time.monotonic() + REPORT_SECONDS, self._report)

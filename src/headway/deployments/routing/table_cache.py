@@ -1,10 +1,15 @@
 """A process's copy of the controller's table, kept current, and the routers that it feeds."""
 
 from dataclasses import replace
-from typing import Any
 from weakref import WeakValueDictionary
 
-from headway.deployments.control.system_actors import CONTROLLER, control, find_actor, when_answered
+from headway.deployments.control.protocol import ControllerProtocol
+from headway.deployments.control.system_actors import (
+    CONTROLLER,
+    call_control,
+    find_actor,
+    when_answered,
+)
 from headway.deployments.routing.router import Router
 from headway.deployments.specs import DeploymentKey, RoutingTable
 from headway.exceptions import ActorUnavailableError, RayError
@@ -20,8 +25,8 @@ class RoutingTableCache:
         """`queue_limit` bounds the calls that wait for a deployment with no limit of its own."""
         self.backend = backend
         self.table = RoutingTable()
-        self.port: str | None = None
-        """Its name, if it feeds HTTP ports. Changes to apps then wait for it. Set it first."""
+        self.server_name: str | None = None
+        """An HTTP server sets this before `connect`, so that changes to apps wait for it."""
         self._queue_limit = queue_limit
         # Each version of a graph has keys of its own. Once the table drops a key, only the calls
         # that are unfinished, or being made, keep its router alive.
@@ -41,7 +46,9 @@ class RoutingTableCache:
             return router
         with self.backend.loop:
             if (router := self._routers.get(key)) is None:
-                router = Router(self.backend, key, self._tell, self._refresh, self._queue_limit)
+                router = Router(
+                    self.backend, key, lambda: self.controller, self._refresh, self._queue_limit
+                )
                 router.update(self.table.targets.get(key), is_fresh=False)
             self._routers[key] = self._kept[key] = router
             return router
@@ -57,8 +64,10 @@ class RoutingTableCache:
 
     def fetch(self) -> RoutingTable:
         """The table as it is now. Blocks."""
-        controller = self.connect()
-        table = self.backend.get([control(controller, "table", 0)], None)[0] if controller else None
+        table = None
+        if controller := self.connect():
+            poll = call_control(controller, ControllerProtocol.poll_table, 0)
+            (table,) = self.backend.get([poll], None)
         self.apply(table or RoutingTable(self.table.version + 1))
         return self.table
 
@@ -85,7 +94,8 @@ class RoutingTableCache:
         with self.backend.loop:
             for router in self._routers.values():
                 router.backlog.tell()
-            return self.controller and control(self.controller, "census")
+            controller = self.controller
+            return controller and call_control(controller, ControllerProtocol.collect_metrics)
 
     def _follow(self, controller: ObjectRef) -> None:
         def received(answer: ObjectRef) -> None:
@@ -94,7 +104,9 @@ class RoutingTableCache:
             if self.controller == controller:
                 self._follow(controller)
 
-        when_answered(control(controller, "table", self.table.version, self.port), received)
+        version, name = self.table.version, self.server_name
+        poll = call_control(controller, ControllerProtocol.poll_table, version, name)
+        when_answered(poll, received)
 
     def _refresh(self) -> None:
         """For a call to a deployment that may be newer than this copy of the table."""
@@ -111,7 +123,7 @@ class RoutingTableCache:
             self._asked_again = True
         else:
             self._refreshing = True
-            when_answered(control(controller, "table", 0), received)
+            when_answered(call_control(controller, ControllerProtocol.poll_table, 0), received)
 
     def _read(self, answer: ObjectRef, controller: ObjectRef | None) -> RoutingTable | None:
         try:
@@ -123,10 +135,6 @@ class RoutingTableCache:
                 self.controller = None
             return None
         return table
-
-    def _tell(self, method: str, *args: Any) -> None:
-        if self.controller:
-            control(self.controller, method, *args)
 
 
 class _Current:

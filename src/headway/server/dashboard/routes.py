@@ -12,11 +12,10 @@ from starlette.routing import Route
 from headway.deployments.routing.table_cache import RoutingTableCache
 from headway.exceptions import InvalidRequest
 from headway.jobs.service import JobService
-from headway.server.dashboard.data import Overview, describe_job
+from headway.server.dashboard.data import DashboardData, describe_job
 from headway.server.replies import JsonResponse
 from headway.server.routes.metrics import MetricsCollector
 
-PAGE, DATA, STATIC = "/dashboard", "/dashboard/data", "/dashboard/static/"
 MAX_SECONDS = 60
 """The timeline's longest span."""
 
@@ -45,15 +44,15 @@ _HEADERS = {
 
 
 def dashboard_routes(
-    directory: RoutingTableCache, jobs: JobService, metrics: MetricsCollector
+    table_cache: RoutingTableCache, jobs: JobService, metrics: MetricsCollector
 ) -> list[Route]:
-    overview = Overview(directory, jobs, metrics)
+    dashboard_data = DashboardData(table_cache, jobs, metrics)
 
     async def page(request: Request) -> Response:
         return _file_response(_FOLDER / "index.html")
 
     async def to_page(request: Request) -> Response:
-        return RedirectResponse(f"..{PAGE}")  # relative, as all its links are, for proxies' sake
+        return RedirectResponse("../dashboard")  # relative, so that it works behind a proxy
 
     async def static(request: Request) -> Response:
         if path := _static_files().get(request.path_params["name"]):
@@ -62,24 +61,24 @@ def dashboard_routes(
 
     async def data(request: Request) -> Response:
         seconds = _seconds(request.query_params.get("seconds", str(MAX_SECONDS)))
-        return JsonResponse(await overview.read(seconds), headers=_HEADERS)
+        return JsonResponse(await dashboard_data.read(seconds), headers=_HEADERS)
 
     async def cancel(request: Request) -> Response:
         batch = await jobs.cancel_for_admin(request.path_params["batch_id"])
         return JsonResponse(describe_job(batch), headers=_HEADERS)
 
     return [
-        Route(PAGE, page),
-        Route(f"{PAGE}/", to_page),
-        Route(STATIC + "{name}", static),
-        Route(DATA, data),
-        Route(PAGE + "/jobs/{batch_id}/cancel", cancel, methods=["POST"]),
+        Route("/dashboard", page),
+        Route("/dashboard/", to_page),
+        Route("/dashboard/static/{name}", static),
+        Route("/dashboard/data", data),
+        Route("/dashboard/jobs/{batch_id}/cancel", cancel, methods=["POST"]),
     ]
 
 
 @cache
 def _static_files() -> dict[str, Path]:
-    """A request only ever picks from these, so it cannot spell a path."""
+    """A request only picks from these by name, which rules out path traversal."""
     return {path.name: path for path in (_FOLDER / "static").iterdir() if path.suffix in _TYPES}
 
 

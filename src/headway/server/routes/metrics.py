@@ -6,7 +6,8 @@ from contextlib import suppress
 from contextvars import Context
 from dataclasses import dataclass, field
 
-from headway.deployments.control.metrics import ANSWER_SECONDS, DeploymentTotals
+from headway.deployments.control.metrics import ANSWER_SECONDS
+from headway.deployments.control.protocol import DeploymentTotals
 from headway.deployments.routing.table_cache import RoutingTableCache
 from headway.deployments.specs import DeploymentKey
 from headway.exceptions import RayError

@@ -34,9 +34,8 @@ class HttpServer(uvicorn.Server):
         self,
         app: ASGIApp,
         listener: Listener,
-        on_ready: Callable[[], None],
+        on_ready: Callable[[], None] = lambda: None,
         *,
-        handles_signals: bool,
         usage: CapacityUsage | None = None,
     ) -> None:
         """Servers in one process share a `usage`."""
@@ -53,10 +52,11 @@ class HttpServer(uvicorn.Server):
             log_level="warning",
         )
         super().__init__(config)
+        self.handles_signals = False
+        """Set it before `run`, if the server is to own its process's SIGINT and SIGTERM."""
         self.drained = True
         """False if the server was stopped without waiting for its requests."""
         self._on_ready = on_ready
-        self._handles_signals = handles_signals
         self._stopping = asyncio.Event()
         self._loop: asyncio.AbstractEventLoop | None = None
         self._listener = listener
@@ -85,7 +85,7 @@ class HttpServer(uvicorn.Server):
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        if self._handles_signals:
+        if self.handles_signals:
             loop = asyncio.get_running_loop()
             loop.add_signal_handler(signal.SIGINT, self.stop, 0.0)
             loop.add_signal_handler(signal.SIGTERM, self.stop)
