@@ -1,4 +1,4 @@
-"""The `device` option, and what "auto" comes to on this machine."""
+"""The `device` option, and what "auto" resolves to on this machine."""
 
 import gc
 import logging
@@ -33,7 +33,7 @@ def check_device(device: str) -> str:
 
 
 def choose_device(device: str, *, is_quantised: bool = False) -> str:
-    """Turns "auto" into "cuda" or "cpu", and says why if it passes over a GPU."""
+    """Turns "auto" into "cuda" or "cpu", and logs the reason if a GPU goes unused."""
     if check_device(device) != "auto":
         return device
     is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
@@ -53,7 +53,7 @@ def choose_device(device: str, *, is_quantised: bool = False) -> str:
 
 
 def place(create: Callable[[str], T], asked: str, *, is_quantised: bool) -> tuple[T, str]:
-    """Creates a model on the device asked for, and says which that came to be."""
+    """Creates a model, and returns it with its device. "auto" falls back to the CPU on failure."""
     device = choose_device(asked, is_quantised=is_quantised)
     if asked == "auto" and device != "cpu":
         try:
@@ -62,12 +62,12 @@ def place(create: Callable[[str], T], asked: str, *, is_quantised: bool) -> tupl
             raise
         except Exception as error:  # too little memory, or whatever the driver or compiler raises
             device = _stay_on_cpu(f"the GPU could not load the model ({error})")
-        _leave_gpu()
+        _release_gpu_memory()
     return create(device), device
 
 
-def _leave_gpu() -> None:
-    """torch would keep all that a failed load took, from every other program."""
+def _release_gpu_memory() -> None:
+    """Releases the memory of a failed load, which torch would withhold from other programs."""
     import torch
 
     gc.collect()

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
-from typing import TYPE_CHECKING
 
 from headway.backends.interface import BackendOptions, ModelBackend
 from headway.checkpoints import Checkpoint, ModelMetadata, is_encoder
@@ -21,9 +20,6 @@ from headway.engine.options import EngineOptions
 from headway.engine.pipeline import LocalPipeline, Pipeline, Stage
 from headway.exceptions import CheckpointError, EngineError, InvalidRequest, OutOfMemoryError
 from headway.scheduling.tokens.scheduler import TokenScheduler
-
-if TYPE_CHECKING:
-    from headway.checkpoints.transformers import TransformersCheckpoint
 
 logger = logging.getLogger("headway.llm.loading")
 
@@ -41,7 +37,10 @@ def load(
     options: EngineOptions,
     turn_on: Callable[[str], Turn] = lambda device: SoleTurn(),
 ) -> LoadedModel:
-    """Raises a `HeadwayError` whose one line names the cause."""
+    """Loads a language model on Headway's own backends if they can run it, or on transformers.
+
+    Raises a `HeadwayError` whose one line names the cause.
+    """
     check_device(options.device)  # before a long download
     if is_encoder(model):
         raise CheckpointError(
@@ -51,39 +50,39 @@ def load(
     try:
         checkpoint = Checkpoint.open(model)
     except CheckpointError:
-        if not (gap := find_unsupported_feature(model)):
+        if not (feature := find_unsupported_feature(model)):
             raise
     else:
-        return assemble(
-            checkpoint, options, LocalPipeline(load_stage(checkpoint, options, turn_on))
-        )
-    return _load_with_transformers(model, gap, options, turn_on)
+        stage = load_stage(checkpoint, options, turn_on)
+        return assemble(checkpoint, options, LocalPipeline(stage))
+    return _load_with_transformers(model, feature, options, turn_on)
 
 
 def load_stage(
     checkpoint: Checkpoint, options: EngineOptions, turn_on: Callable[[str], Turn]
 ) -> Stage:
-    """`turn_on` is told which device the layers have come to be on."""
-    if options.quantize and checkpoint.weights.is_quantised and checkpoint.weights.has_head:
+    """Loads a checkpoint's layers. `turn_on` is called with the device that holds them."""
+    is_last = checkpoint.spec.head is not None
+    if options.quantize and checkpoint.spec_weights.is_quantised and is_last:
         logger.warning("%s is quantised already, so it runs as it is.", checkpoint.name)
     checkpoint = checkpoint.as_int8() if options.quantize else checkpoint
     create = partial(_create_backend, checkpoint, backend_options(checkpoint, options))
-    backend, device = place(create, options.device, is_quantised=checkpoint.weights.is_quantised)
-    return Stage(backend, turn_on(device), is_last=checkpoint.weights.has_head)
+    backend, device = place(
+        create, options.device, is_quantised=checkpoint.spec_weights.is_quantised
+    )
+    return Stage(backend, turn_on(device), is_last=is_last)
 
 
-def needs_built_in(option: str, model: str | os.PathLike[str], gap: str) -> InvalidRequest:
+def needs_built_in(option: str, model: str | os.PathLike[str], feature: str) -> InvalidRequest:
     return InvalidRequest(
-        f"{option} is only for built-in models, and {os.fspath(model)!r} has {gap}, which is not "
+        f"{option} is only for built-in models, and {os.fspath(model)!r} has {feature}, which is not "
         "built in; leave the option out",
         option,
     )
 
 
-def backend_options(
-    outline: "ModelMetadata | TransformersCheckpoint", options: EngineOptions
-) -> BackendOptions:
-    longest = outline.max_len
+def backend_options(metadata: ModelMetadata, options: EngineOptions) -> BackendOptions:
+    longest = metadata.max_len
     if options.max_model_len and options.max_model_len > longest:
         raise InvalidRequest(
             f"max_model_len must be at most {longest}, the model's own limit; "
@@ -94,39 +93,41 @@ def backend_options(
         max_model_len=options.max_model_len or longest,
         max_num_seqs=options.max_num_seqs,
         kv_cache_memory=options.kv_cache_bytes(),
-        num_tokens=outline.tokenizer.num_tokens,
-        unused_tokens=outline.tokenizer.unused_tokens,
+        num_tokens=metadata.tokenizer.num_tokens,
+        unused_tokens=metadata.tokenizer.unused_tokens,
     )
 
 
-def assemble(
-    outline: "ModelMetadata | TransformersCheckpoint", options: EngineOptions, pipeline: Pipeline
-) -> LoadedModel:
-    # Every request that the front end accepts must fit, or it would wait for ever.
+def assemble(metadata: ModelMetadata, options: EngineOptions, pipeline: Pipeline) -> LoadedModel:
+    """Builds an engine around layers that are loaded already, here or in other processes."""
+    # Every request that the input processor accepts must fit, or it would wait for ever.
     cache_tokens = pipeline.capacity.num_tokens
     if options.max_model_len and options.max_model_len > cache_tokens:
         raise OutOfMemoryError(
             f"max_model_len is {options.max_model_len}, but the KV cache holds {cache_tokens} "
             "tokens; lower it, or raise kv_cache_memory"
         )
-    max_model_len = min(options.max_model_len or outline.max_len, cache_tokens)
+    max_model_len = min(options.max_model_len or metadata.max_len, cache_tokens)
     cost = calibrate(pipeline, max_model_len)
     scheduler = TokenScheduler(pipeline.capacity, options.policy(), cost)
     return LoadedModel(
-        InputProcessor(outline, max_model_len),
-        EngineCore(pipeline, scheduler, outline.tokenizer),
+        InputProcessor(metadata, max_model_len),
+        EngineCore(pipeline, scheduler, metadata.tokenizer),
         f"{pipeline.description}, context {max_model_len:,}, KV cache {cache_tokens:,} tokens",
     )
 
 
 def _load_with_transformers(
-    model: str | os.PathLike[str], gap: str, options: EngineOptions, turn_on: Callable[[str], Turn]
+    model: str | os.PathLike[str],
+    feature: str,
+    options: EngineOptions,
+    turn_on: Callable[[str], Turn],
 ) -> LoadedModel:
     if options.quantize:
-        raise needs_built_in("quantize", model, gap)
+        raise needs_built_in("quantize", model, feature)
     if not (find_spec("torch") and find_spec("transformers")):
         raise CheckpointError(
-            f"cannot load {os.fspath(model)!r}: {gap} is not built in, and running it through "
+            f"cannot load {os.fspath(model)!r}: {feature} is not built in, and running it through "
             f"transformers {NEEDS_EXTRA}"
         )
     from headway.backends.transformers import TransformersBackend
@@ -135,10 +136,9 @@ def _load_with_transformers(
     checkpoint = TransformersCheckpoint.open(model, trust_remote_code=options.trust_remote_code)
     create = partial(TransformersBackend, checkpoint, backend_options(checkpoint, options))
     backend, device = place(create, options.device, is_quantised=False)
-    loaded = assemble(
-        checkpoint, options, LocalPipeline(Stage(backend, turn_on(device), is_last=True))
-    )
-    _announce(checkpoint.name, f"{gap} is not built in", backend.lacks)
+    stage = Stage(backend, turn_on(device), is_last=True)
+    loaded = assemble(checkpoint, options, LocalPipeline(stage))
+    _warn_of_fallback(checkpoint.name, f"{feature} is not built in", backend.lacks)
     return loaded
 
 
@@ -153,7 +153,7 @@ def _create_backend(checkpoint: Checkpoint, options: BackendOptions, device: str
         return _on_kernels(checkpoint, options, device)
     except KernelError as error:
         fault = str(error)
-    gc.collect()  # the first backend's tensors are in cycles
+    gc.collect()  # frees the failed backend's tensors, which are in reference cycles
     return _without_kernels(checkpoint, options, device, fault)
 
 
@@ -168,24 +168,23 @@ def _on_kernels(checkpoint: Checkpoint, options: BackendOptions, device: str) ->
 def _without_kernels(
     checkpoint: Checkpoint, options: BackendOptions, device: str, fault: str
 ) -> ModelBackend:
-    """Raises `EngineError` if transformers cannot run it either, on which "auto" takes the CPU."""
-    weights = checkpoint.weights
-    is_whole = weights.has_embedding and weights.has_head
+    """Raises `EngineError` if transformers fails too. "auto" then takes the CPU."""
+    is_whole = checkpoint.spec.embedding and checkpoint.spec.head
     if checkpoint.is_gguf or not (is_whole and find_spec("transformers")):
         raise EngineError(f"{fault}, and transformers cannot stand in; use the device cpu")
     from headway.backends.transformers import TransformersBackend
     from headway.checkpoints.transformers import TransformersCheckpoint
 
     try:
-        foreign = TransformersCheckpoint.open(checkpoint.name, trust_remote_code=False)
-        backend = TransformersBackend(foreign, options, device)
+        fallback = TransformersCheckpoint.open(checkpoint.name)
+        backend = TransformersBackend(fallback, options, device)
     except CheckpointError as error:
         raise EngineError(f"{fault}, and transformers failed too ({error})") from error
-    _announce(checkpoint.name, fault, backend.lacks)
+    _warn_of_fallback(checkpoint.name, fault, backend.lacks)
     return backend
 
 
-def _announce(name: str, reason: str, lacks: list[str]) -> None:
+def _warn_of_fallback(name: str, reason: str, lacks: list[str]) -> None:
     listed = ", ".join(lacks[:-1]) + " and " + lacks[-1]
     logger.warning(
         "%s runs through transformers, because %s. It is slower, and lacks %s.",

@@ -10,8 +10,9 @@ from tests.scheduling.tokens.simulation import Simulation
 
 MB = 10**6
 GB = 10**9
-SMALL = ModelFootprint(layers=30, layer=7 * MB, table=56 * MB, kv_per_layer=MB)
-LARGE = ModelFootprint(layers=24, layer=134 * MB, table=201 * MB, kv_per_layer=4 * MB)
+SMALL = ModelFootprint(weights=[7 * MB] * 30, cache=[MB] * 30, table=56 * MB)
+LAYER, CACHE = 134 * MB, 4 * MB
+LARGE = ModelFootprint(weights=[LAYER] * 24, cache=[CACHE] * 24, table=201 * MB)
 
 
 def counts(shares):
@@ -23,7 +24,17 @@ def test_the_last_stage_has_fewer_layers_because_it_runs_the_head():
 
 
 def test_balancing_the_time_adds_little_to_an_even_share_of_memory():
-    assert max(counts(split(LARGE, 2, 1, {"a": 8 * GB}))) * LARGE.layer <= 12 * LARGE.layer + LEEWAY
+    assert max(counts(split(LARGE, 2, 1, {"a": 8 * GB}))) * LAYER <= 12 * LAYER + LEEWAY
+
+
+def test_stages_are_balanced_by_the_weights_of_their_layers_not_by_their_number():
+    uneven = ModelFootprint(weights=[40 * MB] * 2 + [10 * MB] * 8, cache=[0] * 10, table=0)
+    assert counts(split(uneven, 2, 1, {"a": 8 * GB})) == [2, 8]
+
+
+def test_layers_with_a_large_cache_are_spread_so_that_they_fit():
+    uneven = ModelFootprint(weights=[10 * MB] * 8, cache=[GB] * 2 + [0] * 6, table=0)
+    assert counts(split(uneven, 2, 1, {"a": 2 * GB, "b": 2 * GB})) == [1, 7]
 
 
 def test_a_small_node_gets_what_it_can_hold():
@@ -49,7 +60,7 @@ def test_a_split_has_every_layer_once_and_overfills_no_node(stages, pipelines, s
     free = {str(index): size * MB for index, size in enumerate(sizes)}
     shares, used = split(LARGE, stages, pipelines, free), Counter()
     for index, share in enumerate(shares):
-        size = len(share.layers) * (LARGE.layer + LARGE.kv_per_layer) + OVERHEAD
+        size = len(share.layers) * (LAYER + CACHE) + OVERHEAD
         assert share.layers
         assert size + LARGE.table * (index in (0, stages - 1)) <= share.room
         assert len(share.nodes) == pipelines

@@ -1,9 +1,9 @@
 """Divides a model's layers among stages, and the stages among nodes."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from itertools import pairwise
 from typing import NamedTuple
 
 OVERHEAD = 250 * 10**6
@@ -16,28 +16,33 @@ LEEWAY = 100 * 10**6
 
 @dataclass(frozen=True)
 class ModelFootprint:
-    """In bytes. A step's time goes with the weights that it multiplies by."""
+    """The memory that a model's parts take, in bytes."""
 
-    layers: int
-    layer: int
+    weights: Sequence[int]
+    """Of each layer."""
+    cache: Sequence[int]
+    """The least KV cache that each layer needs."""
     table: int
-    """The embedding, which the first stage holds, or the head, which the last one also runs."""
-    kv_per_layer: int
-    """The least that will do."""
+    """The embedding, which the first stage holds, or the head, which the last stage also runs."""
+
+    def fixed(self, layers: range) -> int:
+        """All that a stage with these layers takes, except its KV cache."""
+        is_end = layers.start == 0 or layers.stop == len(self.weights)
+        return OVERHEAD + _total(self.weights, layers) + self.table * is_end
 
 
-class Share(NamedTuple):
+class StageAssignment(NamedTuple):
     layers: range
     nodes: tuple[str, ...]
     """One for each pipeline."""
     room: int
-    """The bytes that it may use on each."""
+    """The bytes that the stage may use on each node."""
 
 
 @dataclass(frozen=True)
 class StagePlan:
     request: str
-    """Equal for models that were asked for in the same words."""
+    """Identifies the options that were planned for, so that an unchanged model keeps its plan."""
     layers: range
     nodes: tuple[str, ...]
     device: str
@@ -48,38 +53,56 @@ class StagePlan:
 
 def split(
     model: ModelFootprint, stages: int, pipelines: int, free: Mapping[str, int]
-) -> list[Share]:
+) -> list[StageAssignment]:
     """Returns nothing if the model does not fit. There must be two stages, and a layer for each."""
     for nodes, rooms in _placements(stages, pipelines, free):
-        tables = [model.table * (index in (0, stages - 1)) for index in range(stages)]
-        limits = [
-            (room - OVERHEAD - table) // (model.layer + model.kv_per_layer)
-            for room, table in zip(rooms, tables, strict=True)
-        ]
-        if min(limits) >= 1 and sum(limits) >= model.layers:
-            bounds = pairwise(accumulate(_balance(model, limits), initial=0))
-            return [Share(range(*b), n, r) for b, n, r in zip(bounds, nodes, rooms, strict=True)]
+        if ranges := _partition(model, rooms):
+            return [StageAssignment(*each) for each in zip(ranges, nodes, rooms, strict=True)]
     return []
 
 
-def _balance(model: ModelFootprint, limits: list[int]) -> list[int]:
-    """Each layer goes to the stage that is quickest so far, among those with room."""
-    counts, last = [1] * len(limits), len(limits) - 1
-    even = (model.layers * model.layer // len(limits) + LEEWAY) // model.layer
+class _Partition(NamedTuple):
+    """Some stages, which hold the model's first layers. Of two partitions, the lesser is better."""
 
-    def burden(index: int) -> tuple[bool, int, bool]:
-        time = counts[index] * model.layer + model.table * (index == last)
-        return counts[index] >= even, time, index == 0
+    excess: int
+    """How many layers take their stage past an even share of the weights and `LEEWAY`."""
+    imbalance: int
+    """The sum of the squares of the stages' times."""
+    stops: tuple[int, ...]
+    """Where each stage's layers end. In a tie the first stage, with its embedding, takes fewer."""
 
-    for _ in range(model.layers - len(limits)):
-        counts[min((i for i, n in enumerate(counts) if n < limits[i]), key=burden)] += 1
-    return counts
+
+def _partition(model: ModelFootprint, rooms: Sequence[int]) -> list[range]:
+    """The best consecutive layers for stages with these `rooms`, or nothing if none fit."""
+    count = len(model.weights)
+    share = sum(model.weights) // len(rooms) + LEEWAY
+    best = {0: _Partition(0, 0, ())}  # by the number of layers that the stages so far hold
+    for room in rooms:
+        longer: dict[int, _Partition] = {}
+        for start, before in best.items():
+            excess = before.excess
+            for stop in range(start + 1, count + 1):
+                layers = range(start, stop)
+                if model.fixed(layers) + _total(model.cache, layers) > room:
+                    break
+                weights = _total(model.weights, layers)
+                excess += weights > share
+                # A step's time goes with the weights that it multiplies by.
+                time = weights + model.table * (stop == count)
+                candidate = _Partition(excess, before.imbalance + time**2, (*before.stops, stop))
+                longer[stop] = min(candidate, longer.get(stop, candidate))
+        best = longer
+    return [range(*ends) for ends in pairwise((0, *best[count].stops))] if count in best else []
+
+
+def _total(sizes: Sequence[int], layers: range) -> int:
+    return sum(sizes[layers.start : layers.stop])
 
 
 def _placements(
     stages: int, pipelines: int, free: Mapping[str, int]
 ) -> Iterator[tuple[list[tuple[str, ...]], list[int]]]:
-    """Each stage's nodes and room. Those that spread the work and the risk most come first."""
+    """Candidates for each stage's nodes and room. Those that use the most nodes come first."""
     preferences: list[Callable[[int, int], tuple[int, ...]]] = [
         lambda size, taken: (-taken, size),
         lambda size, taken: (size // (taken + 1),),
@@ -90,8 +113,8 @@ def _placements(
             taken[max((preference(size, taken[node]), node) for node, size in free.items())[1]] += 1
         room = {node: free[node] // count for node, count in taken.items()}
         slots = sorted(taken.elements(), key=room.__getitem__, reverse=True)
-        dealt = [slots[index::stages] for index in range(stages)]
-        alike = [slots[start : start + pipelines] for start in range(0, len(slots), pipelines)]
-        for first, last, *middle in (dealt, alike):  # the ends hold the tables
+        strided = [slots[index::stages] for index in range(stages)]
+        grouped = [slots[start : start + pipelines] for start in range(0, len(slots), pipelines)]
+        for first, last, *middle in (strided, grouped):  # the ends need room for the tables
             nodes = [tuple(each) for each in (first, *middle, last)]
             yield nodes, [room[each[-1]] for each in nodes]
