@@ -24,7 +24,7 @@ class Worker:
     def run(self, function):
         return function()
 
-    def note(self, label):
+    def record(self, label):
         self.log.append(label)
         return "".join(self.log)
 
@@ -120,12 +120,12 @@ def test_urgency_is_inherited_at_every_hop(method):
     assert handle.remote(headway.current_urgency).result() == headway.Urgency()
 
 
-def test_waiting_calls_are_ordered_lifted_cancelled_and_expired(gate):
+def test_waiting_calls_are_ordered_donated_to_cancelled_and_expired(gate):
     handle = serve.run(Worker.options(max_ongoing_requests=1).bind())
     handle.run.options(tenant="other").remote(gate.wait)
     gate.waiters()
     asks = {"a": "bulk", "b": "bulk", "c": 5, "n": 0, "m": 0, "i": -1}
-    calls = {label: handle.note.options(priority=p).remote(label) for label, p in asks.items()}
+    calls = {label: handle.record.options(priority=p).remote(label) for label, p in asks.items()}
     with headway.urgency(-2), pytest.raises(TimeoutError):
         calls["b"].result(timeout_s=0)
     calls["m"].cancel()
@@ -133,7 +133,7 @@ def test_waiting_calls_are_ordered_lifted_cancelled_and_expired(gate):
         calls["m"].result()
     for priority in (0, -5):  # one is held by the caller, and one reaches the replica
         with pytest.raises(exceptions.DeadlineExceeded):
-            handle.note.options(priority=priority, timeout=0.05).remote("x").result()
+            handle.record.options(priority=priority, timeout=0.05).remote("x").result()
     gate.open()
     assert calls["a"].result() == "binca"
 
@@ -314,21 +314,21 @@ def test_batches_nest_are_resized_and_take_donations(gate):
     assert calls[2].result() == [0, 3, 1, 2]
 
 
-def test_a_donation_lifts_every_batch_item_that_a_call_awaits(gate):
+def test_a_donation_reaches_every_batch_item_that_a_call_awaits(gate):
     @serve.deployment(max_ongoing_requests=100)
     class Gatherer:
         def __init__(self):
             self.order, self.sent = [], 0
 
         @serve.batch(max_batch_size=1)
-        async def note(self, items):
+        async def record(self, items):
             self.order += items
             await asyncio.to_thread(gate.wait)
             return items
 
         async def send(self, item):
             self.sent += 1
-            await self.note(item)
+            await self.record(item)
 
         async def __call__(self, *items):
             await asyncio.gather(*map(self.send, items))

@@ -17,8 +17,8 @@ STAND_IN = open_device("cpu")
 
 @pytest.fixture
 def start(tiny_embedder, tmp_path, monkeypatch):
-    """On a machine that seems to have a GPU. Gives the engine's hardware, and its seat's device."""
-    seats = []
+    """On a machine that seems to have a GPU. Gives the engine's hardware, and its lock's device."""
+    locked = []
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setattr("headway.engine.devices.DRIVER_FILES", [tmp_path])
     monkeypatch.setattr("headway.backends.torch.device.open_device", lambda name: STAND_IN)
@@ -26,12 +26,13 @@ def start(tiny_embedder, tmp_path, monkeypatch):
         "headway.hosting.engines.current_backend", lambda: SimpleNamespace(scratch=tmp_path)
     )
     monkeypatch.setattr(
-        "headway.hosting.engines.Seat", lambda _, device, *rest: seats.append(device) or SoleTurn()
+        "headway.hosting.engines.DeviceLock",
+        lambda _, device, *rest, tag: locked.append(device) or SoleTurn(),
     )
 
     def start(stages=None, **settings):
         with closing(asyncio.run(start_engine(tiny_embedder, settings, stages, 0))) as engine:
-            return "GPU" if engine.description.startswith(STAND_IN.name) else "CPU", seats[-1]
+            return "GPU" if engine.description.startswith(STAND_IN.name) else "CPU", locked[-1]
 
     return start
 

@@ -20,10 +20,10 @@ def start(device, **options):
     class Replica:
         def take(self):
             os.environ.setdefault("CUDA_VISIBLE_DEVICES", "0,1")  # all that the machine has
-            seat = DeviceLock(
+            lock = DeviceLock(
                 current_backend().scratch, bind_to_device(device).replace("auto", "cuda")
             )
-            return os.environ["CUDA_VISIBLE_DEVICES"], seat.device.rpartition("-")[2]
+            return os.environ["CUDA_VISIBLE_DEVICES"], lock.device.rpartition("-")[2]
 
     replica = Replica.remote()
     return replica, headway.get(replica.take.remote())

@@ -91,7 +91,7 @@ def test_killing_replicas_under_load_fails_no_request(tiny_model, tiny_embedder)
     assert all(each.result() == vectors[0].result() for each in vectors)
 
 
-def test_a_bulk_request_that_urgent_work_waits_for_is_lifted_inside_the_engine(tmp_path):
+def test_a_bulk_request_that_urgent_work_waits_for_gets_its_priority_in_the_engine(tmp_path):
     model = write_checkpoint(tmp_path, max_position_embeddings=2**16)
     llm = serve.run(serve.model(model, max_num_seqs=1, starvation_seconds=1e6))
     endless = llm.completions.options(stream=True).remote(**LONG | {"max_tokens": 60_000, "n": 64})

@@ -3,11 +3,14 @@
 import os
 import shutil
 import signal
+from unittest.mock import patch
 
 import pytest
 
 from headway import serve
+from headway.deployments.graph.build import build
 from headway.exceptions import CheckpointError
+from headway.hosting import fingerprints
 from headway.hosting.fingerprints import unchanged
 from headway.llm import LLM, SamplingParams
 from tests.deployments.conftest import replicas
@@ -61,6 +64,13 @@ def test_only_new_weights_replace_the_replicas(tmp_path, tiny_model, newer, stag
     overwrite(folder / "model.safetensors", (newer[0] / "model.safetensors").read_bytes())
 
     assert served(folder, stages=stages) == newer[1]
+
+
+@embedded_only
+def test_a_split_models_files_are_read_once_for_each_run(tiny_model):
+    with patch.object(fingerprints, "_read", wraps=fingerprints._read) as read:
+        app, _ = build(serve.model(tiny_model, stages=2), "app", to_run=True)
+    assert (len(app.deployments), read.call_count) == (3, 1)
 
 
 @embedded_only

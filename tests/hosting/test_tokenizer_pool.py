@@ -15,11 +15,11 @@ SMALL, MEDIUM, LARGE = INLINE_BYTES, LARGE_BYTES, LARGE_BYTES + 1
 
 @asynccontextmanager
 async def lanes_busy_with_a_large_body():
-    lanes, release = TokenizerPool(), threading.Event()
-    blocked = asyncio.create_task(lanes.run(release.wait, NORMAL, size=LARGE))
+    pool, release = TokenizerPool(), threading.Event()
+    blocked = asyncio.create_task(pool.run(release.wait, NORMAL, size=LARGE))
     await asyncio.sleep(0)
     try:
-        yield lanes
+        yield pool
     finally:
         release.set()
         await blocked
@@ -28,35 +28,37 @@ async def lanes_busy_with_a_large_body():
 @pytest.mark.parametrize(("urgency", "size"), [(NORMAL, SMALL), (NORMAL, MEDIUM), (URGENT, LARGE)])
 def test_a_large_body_holds_up_neither_smaller_nor_more_urgent_ones(urgency, size):
     async def scenario():
-        async with lanes_busy_with_a_large_body() as lanes:
-            return await lanes.run(lambda: "done", urgency, size=size)
+        async with lanes_busy_with_a_large_body() as pool:
+            return await pool.run(lambda: "done", urgency, size=size)
 
     assert asyncio.run(scenario()) == "done"
 
 
-def test_work_that_expires_in_its_lane_never_runs():
+def test_work_that_expires_in_its_queue_never_runs():
     ran = []
 
     async def scenario():
-        async with lanes_busy_with_a_large_body() as lanes:
+        async with lanes_busy_with_a_large_body() as pool:
             with pytest.raises(DeadlineExceeded):
-                await lanes.run(lambda: ran.append("late"), NORMAL.override(timeout=0), size=LARGE)
-            await asyncio.sleep(0)  # the cancellation reaches the lane on the loop's next turn
-        await lanes.run(lambda: ran.append("next"), NORMAL, size=LARGE)
+                await pool.run(lambda: ran.append("late"), NORMAL.override(timeout=0), size=LARGE)
+            await asyncio.sleep(
+                0
+            )  # the cancellation reaches the thread's queue on the loop's next turn
+        await pool.run(lambda: ran.append("next"), NORMAL, size=LARGE)
 
     asyncio.run(scenario())
     assert ran == ["next"]
 
 
-def test_a_lane_goes_by_priority_and_then_by_the_tenant_that_has_had_least():
+def test_a_thread_goes_by_priority_and_then_by_the_tenant_that_has_had_least():
     ran = []
     bulk = {"first": (10, "a"), "second": (10, "a"), "other": (10, "b"), "better": (1, "a")}
 
     async def scenario():
-        lanes = TokenizerPool()
+        pool = TokenizerPool()
         await asyncio.gather(
             *(
-                lanes.run(partial(ran.append, name), Urgency(p, tenant=tenant), size=MEDIUM)
+                pool.run(partial(ran.append, name), Urgency(p, tenant=tenant), size=MEDIUM)
                 for name, (p, tenant) in bulk.items()
             )
         )

@@ -16,8 +16,8 @@ class DeploymentKey(NamedTuple):
     app: str
     deployment: str
     identity: str = ""
-    """Without one, it names whichever version has the name now. A graph's steps have one, since
-    a graph must not mix the nodes of two versions."""
+    """Pins the key to one version. If empty, the key follows updates. A graph's steps are pinned,
+    since one call must not mix the nodes of two versions."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class DeploymentSpec:
     user_config: bytes | None
     version: str
     pinned: DeploymentKey
-    """Equal for specs that can share replicas, whatever numbers their names have been given."""
+    """The key of this version. Specs with equal ones can share replicas, even if renamed."""
     traits: DeploymentTraits
     checks_health: bool
     takes_http: bool
@@ -74,14 +74,14 @@ class Entrypoint:
     """How an app is called."""
 
     handle: bytes
-    """Pickled."""
+    """The pickled handle of the app's root."""
     style: HttpStyle | None
-    """What its root makes of an HTTP request, if anything."""
+    """How the root takes an HTTP request. None if it cannot."""
     priority: float | None
     route_prefix: str | None
     needs_body: bool
     flow: tuple[tuple[str, str], ...]
-    """In a declared graph, each pair of deployments of which the second takes the first's value."""
+    """The edges of a declared graph, from the deployment that gives a value to its consumer."""
 
 
 @dataclass(frozen=True)
@@ -102,25 +102,28 @@ class DeploymentTarget:
     replicas: Mapping[int, ObjectRef]
     """The ready ones, by serial number."""
     nodes: Mapping[int, str]
-    """Where each of them is."""
+    """The node of each ready replica."""
     window: int
+    """`max_ongoing_requests`."""
     max_queued: int | None
     traits: DeploymentTraits
     autoscaled: bool
     in_service: bool
     """False until all of its app is ready."""
     closing: bool
-    """It takes only the calls that were made before their callers heard of this."""
+    """It is being removed or replaced, so routers refuse new calls and send those they hold."""
     asleep: bool
     """Scaled to zero: a call will wake it."""
     problem: str | None
-    """Why calls should not wait for a replica."""
+    """Why replicas keep failing to start. Calls then fail instead of waiting for one."""
     priority: float | None
     metadata: Metadata | None
 
 
 @dataclass(frozen=True)
 class RoutingTable:
+    """What the controller publishes, and every router follows."""
+
     version: int = 0
     targets: Mapping[DeploymentKey, DeploymentTarget] = field(default_factory=dict)
     entrypoints: Mapping[str, Entrypoint] = field(default_factory=dict)

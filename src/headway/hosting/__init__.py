@@ -1,1 +1,1 @@
-"""Models as deployments."""
+"""Models as deployments. Only this package imports both `deployments` and `engine`."""

@@ -42,6 +42,7 @@ def served_cards(table: RoutingTable) -> dict[str, tuple[DeploymentKey, Json]]:
 
 
 def _precedence(card: Json) -> tuple[bool, float]:
+    """Local models come first, then the oldest."""
     return card["kind"] is None, card["created"]
 
 
@@ -62,7 +63,7 @@ def listed_id(name: str, ids: Container[str]) -> str:
 @dataclass(frozen=True)
 class ServedModel:
     card: Json
-    """Its kind and length are None if it is an upstream engine's, and it then takes any route."""
+    """An upstream engine's model has None for `kind` and `max_model_len`, and takes any route."""
     handle: ModelHandle
     priority: float | None
     room: int
@@ -97,15 +98,17 @@ class ServedApp:
 
 
 class Catalogue:
-    def __init__(self, directory: RoutingTableCache) -> None:
-        self._directory = directory
+    """Finds the model or the app that answers a request, in the latest routing table."""
+
+    def __init__(self, table_cache: RoutingTableCache) -> None:
+        self._table_cache = table_cache
         self._table = RoutingTable()
         self._models: dict[str, ServedModel] = {}
         self._apps: list[ServedApp] = []  # the longest prefix first
 
     @property
     def status(self) -> Json:
-        return dict(self._directory.table.status)
+        return dict(self._table_cache.table.status)
 
     @property
     def models(self) -> dict[str, ServedModel]:
@@ -135,20 +138,20 @@ class Catalogue:
 
     def is_able(self) -> bool:
         """Whether every running app can answer now. What is still being deployed does not count."""
-        table = self._directory.table
+        table = self._table_cache.table
         return all(
             target.replicas or target.asleep or not target.in_service
             for target in table.targets.values()
         )
 
     def _update(self) -> None:
-        directory = self._directory
-        if (table := directory.table) is self._table:
+        table_cache = self._table_cache
+        if (table := table_cache.table) is self._table:
             return
         self._table, self._models = table, {}
         for id, (key, card) in served_cards(table).items():
             target = table.targets[key]
-            handle = ModelHandle(key, table_cache=directory)
+            handle = ModelHandle(key, table_cache=table_cache)
             room = target.window * max(1, len(target.replicas))
             self._models[id] = ServedModel(card, handle, target.priority, room)
         self._apps = [
@@ -161,7 +164,7 @@ class Catalogue:
     def _handle(self, entrypoint: Entrypoint) -> DeploymentHandle | GraphHandle:
         handle = pickle.loads(entrypoint.handle)
         if isinstance(handle, GraphHandle):
-            return replace(handle, _table_cache=self._directory)
+            return replace(handle, _table_cache=self._table_cache)
         method = HTTP if entrypoint.style == "asgi" else "__call__"
-        own = DeploymentHandle(handle._key, method=method, table_cache=self._directory)
+        own = DeploymentHandle(handle._key, method=method, table_cache=self._table_cache)
         return own.options(stream=entrypoint.style != "json")

@@ -28,35 +28,33 @@ async def start_engine(
     stages: Sequence[DeploymentKey] | None,
     timeout: float,
 ) -> AsyncEngine | AsyncEncoder:
-    """`stages` is empty for an encoder that was asked to split, and None if nothing was asked."""
+    """`stages` is None for a whole model, and empty for an encoder that was asked to split."""
     options = EngineOptions(**settings)
     if stages:
-        return AsyncEngine(await _over_stages(source, options, stages, timeout))
+        return AsyncEngine(await _load_split(source, options, stages, timeout))
     if stages is None:
         device = bind_to_device(*stage_devices(options.device, 1))
-    else:  # it runs whole on the first stage's device, but is not kept to that stage's cores
+    else:  # the encoder runs whole on the first stage's device, without that stage's core limit
         first = str(options.device).partition(",")[0].strip()
         device = "cpu" if first.startswith("cpu:") else first
     options = replace(options, device=device)
-    scratch = current_backend().scratch
+    starvation = options.starvation_seconds, options.starvation_share
 
-    def seat(on: str) -> DeviceLock:
-        return DeviceLock(
-            scratch, on, options.starvation_seconds, options.starvation_share, tag=timeline_tag()
-        )
+    def lock_for(device: str) -> DeviceLock:
+        return DeviceLock(current_backend().scratch, device, *starvation, tag=timeline_tag())
 
     if is_encoder(source):
-        return _start_encoder(source, options, seat)
-    return AsyncEngine(load(source, options, seat))
+        return _start_encoder(source, options, lock_for)
+    return AsyncEngine(load(source, options, lock_for))
 
 
 def _start_encoder(
-    source: str | Path, options: EngineOptions, turn_on: Callable[[str], Turn]
+    source: str | Path, options: EngineOptions, lock_for: Callable[[str], Turn]
 ) -> AsyncEncoder:
     def start(device: str) -> AsyncEncoder:
         return AsyncEncoder(
             source,
-            turn=turn_on(device),
+            turn=lock_for(device),
             max_model_len=options.max_model_len,
             device=device,
             int8=bool(options.quantize),
@@ -68,12 +66,12 @@ def _start_encoder(
     return encoder
 
 
-async def _over_stages(
+async def _load_split(
     source: str | Path, options: EngineOptions, stages: Sequence[DeploymentKey], timeout: float
 ) -> LoadedModel:
-    directory = current_table_cache()
-    await asyncio.to_thread(directory.fetch)
-    pipeline = SplitPipeline(directory, stages, timeout)
-    outline = await asyncio.to_thread(ModelMetadata.open, source)
+    table_cache = current_table_cache()
+    await asyncio.to_thread(table_cache.fetch)
+    pipeline = SplitPipeline(table_cache, stages, timeout)
+    metadata = await asyncio.to_thread(ModelMetadata.open, source)
     await asyncio.to_thread(pipeline.open)
-    return await asyncio.to_thread(assemble, outline, options, pipeline)
+    return await asyncio.to_thread(assemble, metadata, options, pipeline)

@@ -1,4 +1,4 @@
-"""The `device` option of a served model, which may name cores, and a device for each stage."""
+"""Sets up a model replica's process: the cores or GPU that it uses, and its heap."""
 
 import ctypes
 import fcntl
@@ -16,19 +16,11 @@ from headway.engine.devices import check_device
 from headway.exceptions import InvalidRequest
 from headway.runtime.session import current_backend
 
-
-def settle_heap() -> None:
-    gc.collect()
-    gc.freeze()  # or a full collection would stall every stream to walk start-up's objects
-    # Reading a large vocabulary frees tens of megabytes, which malloc would keep.
-    with suppress(AttributeError):  # only glibc has the call
-        ctypes.CDLL(None).malloc_trim(0)
-
-
 _CORES = re.compile(r"cpu:(\d{1,4})(?:-(\d{1,4}))?")
 
 
 def stage_devices(device: str, stages: int) -> list[str]:
+    """The `device` option names one device for all stages, or one for each."""
     devices = [name.strip() for name in device.split(",")] if isinstance(device, str) else [device]
     if len(devices) not in (1, stages):
         raise InvalidRequest(
@@ -40,13 +32,13 @@ def stage_devices(device: str, stages: int) -> list[str]:
 
 
 def bind_to_device(device: str) -> str:
-    """Confines this process to the cores that it names, or to one GPU if it names none.
+    """Confines this process to the cores that `device` names, or to one GPU if it names none.
 
     Returns the engine's device. "auto" is left for `choose_device`, since it depends on the model.
     """
     if not (isinstance(device, str) and (named := _CORES.fullmatch(device))):
         if check_device(device) != "cpu":
-            _occupy_gpu(device)
+            _choose_gpu(device)
         return device
     cores = set(range(int(named[1]), int(named[2] or named[1]) + 1))
     allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
@@ -59,23 +51,22 @@ def bind_to_device(device: str) -> str:
     return "cpu"
 
 
-def _occupy_gpu(device: str) -> None:
-    """A replica that has reserved no GPU sees them all, and each would take the first.
+def _choose_gpu(device: str) -> None:
+    """Hides every GPU but the one with the fewest models. It works only before CUDA is first used.
 
-    So it hides all but the one with the fewest models, as the runtime does for one that has. That
-    works only before CUDA is first used.
+    A replica that reserved no GPU sees them all, so every such replica would take the first.
     """
     gpus, (_, _, index) = visible_gpus(), device.partition(":")
     if not (candidates := gpus[int(index) :][:1] if index else gpus):
         return
-    taken = next(gpu for place in count() for gpu in candidates if _lock_place(gpu, place))
+    taken = next(gpu for slot in count() for gpu in candidates if _lock_gpu_slot(gpu, slot))
     if not index:
         os.environ["CUDA_VISIBLE_DEVICES"] = taken
 
 
-def _lock_place(gpu: str, place: int) -> bool:
+def _lock_gpu_slot(gpu: str, slot: int) -> bool:
     """Each model on a GPU locks one file, which it holds until its process ends."""
-    path = current_backend().scratch / f"gpu-{quote(gpu, safe='')}.{place}"
+    path = current_backend().scratch / f"gpu-{quote(gpu, safe='')}.{slot}"
     file = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -83,3 +74,12 @@ def _lock_place(gpu: str, place: int) -> bool:
         os.close(file)
         return False
     return True
+
+
+def settle_heap() -> None:
+    """Call it once the model has loaded."""
+    gc.collect()
+    gc.freeze()  # or a full collection would stall every stream to walk start-up's objects
+    # Reading a large vocabulary frees tens of megabytes, which malloc would keep.
+    with suppress(AttributeError):  # only glibc has the call
+        ctypes.CDLL(None).malloc_trim(0)

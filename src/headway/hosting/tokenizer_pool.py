@@ -1,4 +1,4 @@
-"""Where requests are prepared, so that a long one holds up neither streams nor its betters."""
+"""Prepares requests on threads, so that a long prompt delays neither streams nor urgent work."""
 
 import asyncio
 import time
@@ -21,16 +21,18 @@ INLINE_BYTES = 2 * 2**10
 LARGE_BYTES = 128 * 2**10
 
 
-class _Kind(Enum):
+class _WorkKind(Enum):
     PLAIN = auto()
     QUICK_GRAMMAR = auto()
     SLOW_GRAMMAR = auto()
 
 
-class _Lane:
+class _PoolThread:
+    """One thread, whose queue is ordered by urgency."""
+
     def __init__(self) -> None:
-        self._gate = PrioritySemaphore(1)
-        self._thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="headway-tokenize")
+        self._semaphore = PrioritySemaphore(1)
+        self._executor = ThreadPoolExecutor(max_workers=1, thread_name_prefix="headway-tokenize")
 
     async def run(self, work: Callable[[], T], urgency: Urgency, attempt: CompileAttempt) -> T:
         watch = new_stopwatch()
@@ -41,8 +43,8 @@ class _Lane:
             return work()
 
         try:
-            async with self._gate.hold(urgency), until_deadline(urgency):
-                return await asyncio.wrap_future(self._thread.submit(begin))
+            async with self._semaphore.hold(urgency), until_deadline(urgency):
+                return await asyncio.wrap_future(self._executor.submit(begin))
         finally:
             attempt.abandoned.set()
 
@@ -50,24 +52,24 @@ class _Lane:
 class TokenizerPool:
     """One thread for each priority class and kind of body, started when first needed.
 
-    Tokenising cannot be interrupted, so a shared pool would let bulk work hold every thread. One
-    thread a lane also bounds the cores and memory that tokenising and compiling can take from the
-    engine. A grammar that proves slow to compile starts again in its class's lane for those.
+    Tokenising cannot be interrupted, so a shared pool would let bulk work hold every thread. Having
+    one thread each also bounds the cores and memory that tokenising and compiling take from the
+    engine. A grammar that proves slow to compile starts again on its class's thread for slow ones.
     """
 
     def __init__(self) -> None:
-        self._lanes = defaultdict[tuple[PriorityClass, bool, _Kind], _Lane](_Lane)
+        self._threads = defaultdict[tuple[PriorityClass, bool, _WorkKind], _PoolThread](_PoolThread)
 
     async def run(
         self, work: Callable[[], T], urgency: Urgency, *, size: int, compiles: bool = False
     ) -> T:
         """Runs `work` for a body of `size` bytes. Work that is cancelled or expires is dropped if
-        it has not had its turn, and stopped if it is compiling."""
+        it has not started, and stopped if it is compiling."""
         if size <= INLINE_BYTES and not compiles:
             return work()
-        kind = _Kind.QUICK_GRAMMAR if compiles else _Kind.PLAIN
+        kind = _WorkKind.QUICK_GRAMMAR if compiles else _WorkKind.PLAIN
         with suppress(SlowCompile):
-            lane = self._lanes[urgency.priority_class, size > LARGE_BYTES, kind]
-            return await lane.run(work, urgency, CompileAttempt(is_quick=True))
-        lane = self._lanes[urgency.priority_class, False, _Kind.SLOW_GRAMMAR]
-        return await lane.run(work, urgency, CompileAttempt(is_quick=False))
+            thread = self._threads[urgency.priority_class, size > LARGE_BYTES, kind]
+            return await thread.run(work, urgency, CompileAttempt(is_quick=True))
+        thread = self._threads[urgency.priority_class, False, _WorkKind.SLOW_GRAMMAR]
+        return await thread.run(work, urgency, CompileAttempt(is_quick=False))

@@ -37,15 +37,15 @@ from headway.urgency import Urgency, adopt_urgency
 logger = logging.getLogger("headway.serve")
 
 _SPARE_LINES, _SPARE_BYTES = 128, 16 * 2**20
-"""What a job holds beyond its model's room."""
-_MENDABLE = ("overloaded", "unavailable", "model_not_found", UPSTREAM_KEY)
-"""Errors that every line would get. A model that is listed can be missing only at an upstream."""
+"""How much a job keeps in flight beyond what its model's replicas take at once."""
+_TRANSIENT_CODES = ("overloaded", "unavailable", "model_not_found", UPSTREAM_KEY)
+"""Errors that any line would get now. A listed model can be missing only at an upstream."""
 _SERVER_FAULTS = (RayError, OutOfMemoryError, StorageError, OSError, MemoryError)
 """The runtime has failed, or the machine has run out of memory, space or descriptors."""
-_NEVER_THE_LINES = (401, 402, 404, 429)
-"""A probe may pass a limit on tokens or credit that stops every real line."""
+_BLAMELESS_STATUSES = (401, 402, 404, 429)
+"""Never blamed on a line, since a small probe may pass a quota that stops every real line."""
 SUSPECT_TRIES = 5
-"""A line that fails so often just after a probe has passed is tried alone, as often again."""
+"""After this many failures that followed a good probe, a line gets as many tries alone."""
 
 
 @dataclass(frozen=True)
@@ -60,17 +60,20 @@ class RetryLater:
 
 
 class LineSender:
-    """A tenant's jobs of one priority share each model here. Among the rest, its engine decides."""
+    """Sends lines to models, and tells a line's own failures from the server's.
+
+    One tenant's jobs of one priority take fair shares of a model here. The engine orders all else.
+    """
 
     def __init__(self, catalogue: Catalogue) -> None:
         self._catalogue = catalogue
-        # By tenant, priority and model. Each lasts as long as a line that is in it.
+        # By tenant, priority and model. An entry lives while some line holds it.
         self._shares = WeakValueDictionary[tuple[str, float, str], JobShares[asyncio.Event]]()
         self._after_deaths = defaultdict[str, asyncio.Lock](asyncio.Lock)  # by model
         self._suspects = defaultdict[str, asyncio.Lock](asyncio.Lock)
 
     def max_in_flight(self, line: SpooledLine) -> int:
-        """How many such lines a job should have unrecorded, so that some are always waiting."""
+        """How many lines like this a job should keep in flight, so that some are always queued."""
         model = self._catalogue.models.get(line.model)
         spare = min(_SPARE_LINES, 1 + _SPARE_BYTES // len(line.body))
         return spare + (model.room if model else 0)
@@ -78,7 +81,7 @@ class LineSender:
     async def send(
         self, batch: Batch, line: SpooledLine, expected_cost: float
     ) -> LineResult | RetryLater:
-        """Call it in a task of the line's own."""
+        """It sets the current urgency, so each line needs its own asyncio task."""
         adopt_urgency(Urgency().override(batch.priority, tenant=batch.tenant))
         try:
             model = self._catalogue.model(line.model)
@@ -86,17 +89,17 @@ class LineSender:
             return RetryLater(str(error))
         try:
             with suppress(ReplicaDiedError):
-                return await self._in_turn(batch, line, model, expected_cost)
-            # A line that kills replicas takes those beside it along. One at a time, only it fails.
+                return await self._send_in_turn(batch, line, model, expected_cost)
+            # A line that kills a replica fails the others there. Retried singly, only it fails.
             async with self._after_deaths[line.model]:
-                return await self._in_turn(batch, line, model, expected_cost)
+                return await self._send_in_turn(batch, line, model, expected_cost)
         except HeadwayError as error:
             reply = ErrorReply.of(error)
-            is_mendable = reply.code in _MENDABLE or isinstance(error, UpstreamNotReady)
-            cause = reply.message if is_mendable else _server_fault(error)
+            is_transient = reply.code in _TRANSIENT_CODES or isinstance(error, UpstreamNotReady)
+            cause = reply.message if is_transient else _server_fault(error)
             if cause is not None:
-                return RetryLater(cause, reply if _may_be_the_lines(error, reply) else None)
-            if reply is FAILED:  # which sends its reader to the log
+                return RetryLater(cause, reply if _may_be_line_fault(error, reply) else None)
+            if reply is FAILED:  # whose message refers to the log
                 logger.error("A line of the batch %s failed: %s", batch.id, error)
             return line.position.refused(reply)
         except Exception as error:
@@ -105,9 +108,9 @@ class LineSender:
     async def resend(
         self, batch: Batch, line: SpooledLine, expected_cost: float, last: RetryLater
     ) -> LineResult | RetryLater:
-        """A line can cause what looks like the server's fault, as by exhausting its memory.
+        """Sends a probe and then the line, to tell whether the line or the server is at fault.
 
-        So the smallest request goes first, to see whether the model can answer at all.
+        A line can cause what looks like a server fault, such as by exhausting its memory.
         """
         if not (last.reply and (body := PROBES.get(METHODS[batch.endpoint]))):
             return await self.send(batch, line, expected_cost)
@@ -122,7 +125,7 @@ class LineSender:
         logger.error("A line of the batch %s failed: %s", batch.id, result.cause)
         return line.position.refused(result.reply)
 
-    async def _in_turn(
+    async def _send_in_turn(
         self, batch: Batch, line: SpooledLine, model: ServedModel, expected: float
     ) -> LineResult:
         key = batch.tenant, batch.priority, line.model
@@ -148,14 +151,14 @@ class LineSender:
             turn.set()
 
 
-def _may_be_the_lines(error: HeadwayError, reply: ErrorReply) -> bool:
+def _may_be_line_fault(error: HeadwayError, reply: ErrorReply) -> bool:
     """A probe's reply needs no shared memory, so it says nothing about a lack of that."""
     cause = error.cause if isinstance(error, RayTaskError) else error
-    return reply.status not in _NEVER_THE_LINES and not isinstance(cause, ObjectStoreFullError)
+    return reply.status not in _BLAMELESS_STATUSES and not isinstance(cause, ObjectStoreFullError)
 
 
 def _server_fault(error: BaseException | None) -> str | None:
-    """The cause, if the error says nothing about the line that met it."""
+    """Describes an error that is the server's fault. None for any other."""
     if isinstance(error, RayTaskError):
         return _server_fault(error.cause)
     if isinstance(error, ReplicaDiedError | DeadlineExceeded):  # they derive from server faults

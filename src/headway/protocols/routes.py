@@ -1,19 +1,6 @@
-"""The model routes, without the weight of their bodies' types."""
+"""The model routes. It imports none of their body types, which are slow to load."""
 
-from typing import NamedTuple
-
-from headway.protocols.parsing import Json
-
-_GREETING = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
-PROBES: dict[str, Json] = {
-    "chat": _GREETING,
-    "messages": _GREETING,
-    "completions": {"prompt": "Hi", "max_tokens": 1},
-    "responses": {"input": "Hi", "max_output_tokens": 16},
-    "embeddings": {"input": "Hi"},
-    "rerank": {"query": "Hi", "documents": ["Hi"]},
-}
-
+from typing import Any, NamedTuple
 
 LANGUAGE, EMBEDDER, RERANKER = "language model", "embedder", "reranker"
 
@@ -21,7 +8,7 @@ LANGUAGE, EMBEDDER, RERANKER = "language model", "embedder", "reranker"
 class ModelRoute(NamedTuple):
     path: str
     kind: str
-    """Of the models that answer it."""
+    """The kind of model that answers it."""
     streams: bool = False
 
 
@@ -39,3 +26,14 @@ ROUTES = {
 """By the name of the method that a model's handle has for each."""
 
 METHODS = {route.path: method for method, route in ROUTES.items()}
+
+_CHAT_PROBE = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
+PROBES: dict[str, dict[str, Any]] = {
+    "chat": _CHAT_PROBE,
+    "messages": _CHAT_PROBE,
+    "completions": {"prompt": "Hi", "max_tokens": 1},
+    "responses": {"input": "Hi", "max_output_tokens": 16},
+    "embeddings": {"input": "Hi"},
+    "rerank": {"query": "Hi", "documents": ["Hi"]},
+}
+"""The smallest request for each route that runs a model, to see whether the model can answer."""

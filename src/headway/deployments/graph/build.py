@@ -62,11 +62,11 @@ def build(root: object, name: str, *, to_run: bool = False) -> tuple[AppSpec, Ha
     settings, specs = deployment._settings, list(builder.specs.values())
     entrypoint = Entrypoint(
         dumps(handle, "the graph"),
-        _style(deployment.func_or_class) if isinstance(root, Application) else "json",
+        _http_style(deployment.func_or_class) if isinstance(root, Application) else "json",
         None if settings.priority is None else parse_priority(settings.priority),
         settings.route_prefix or "/",
         needs_body=_needs_argument(handle, deployment.func_or_class),
-        flow=_flow(handle._steps, specs) if isinstance(handle, GraphHandle) else (),
+        flow=_edges(handle._steps, specs) if isinstance(handle, GraphHandle) else (),
     )
     return AppSpec(name, specs, entrypoint, settings.route_prefix is not None), handle
 
@@ -80,7 +80,7 @@ class AppBuilder:
         self.to_run = to_run
         self._names: set[str] = set()
         self._path: list[GraphNode] = []  # the nodes that are being built
-        self._uses: list[list[str]] = [[]]  # for each deployment among them
+        self._uses: list[list[str]] = [[]]  # what each deployment on the path uses
 
     def handle(self, node: GraphNode) -> Handle:
         if isinstance(node, InputNode):
@@ -109,15 +109,15 @@ class AppBuilder:
         # A function has no state, so all of its nodes share one deployment.
         identity = node if inspect.isclass(deployment.func_or_class) else deployment
         if identity not in self.specs:
-            name = self._name(deployment.name)
+            name = self._unique_name(deployment.name)
             self._enter(node)
             self._uses.append([])
             arguments = substitute((node._args, dict(node._kwargs)), GraphNode, self._argument)
             self._path.pop()
             uses = tuple(dict.fromkeys(self._uses.pop()))
-            spec = _describe(DeploymentKey(self.app, name), deployment, arguments, uses)
-            twins = sum(other.version == spec.version for other in self.specs.values())
-            pinned = DeploymentKey(self.app, deployment.name, f"{spec.version}-{twins}")
+            spec = _make_spec(DeploymentKey(self.app, name), deployment, arguments, uses)
+            duplicates = sum(other.version == spec.version for other in self.specs.values())
+            pinned = DeploymentKey(self.app, deployment.name, f"{spec.version}-{duplicates}")
             self.specs[identity] = replace(spec, pinned=pinned)
         self._uses[-1].append(self.specs[identity].key.deployment)
         return self.specs[identity]
@@ -127,7 +127,7 @@ class AppBuilder:
             return steps[node][0]
         sources: dict[int, int] = {}
 
-        def gap(each: GraphNode) -> Any:
+        def placeholder(each: GraphNode) -> Any:
             if isinstance(each, InputNode):
                 return Placeholder(sources.setdefault(INPUT, len(sources)), each._path)
             if isinstance(each, CallNode):
@@ -137,7 +137,7 @@ class AppBuilder:
 
         spec = self.add(node.application)
         self._enter(node)
-        args, kwargs = substitute((node.args, dict(node.kwargs)), GraphNode, gap)
+        args, kwargs = substitute((node.args, dict(node.kwargs)), GraphNode, placeholder)
         self._path.pop()
         template = dumps((args, kwargs), f"the arguments of {_label(node)}")
         is_plain = (
@@ -160,7 +160,7 @@ class AppBuilder:
             raise InvalidRequest(f"the graph has a cycle: {' needs '.join(map(_label, cycle))}")
         self._path.append(node)
 
-    def _name(self, wanted: str) -> str:
+    def _unique_name(self, wanted: str) -> str:
         name, number = wanted, 0
         while name in self._names:
             number += 1
@@ -175,7 +175,7 @@ def _label(node: Any) -> str:
     return str(node._deployment.name)
 
 
-def _describe(
+def _make_spec(
     key: DeploymentKey, deployment: Deployment, arguments: Any, uses: tuple[str, ...]
 ) -> DeploymentSpec:
     target, options, name = deployment.func_or_class, deployment._settings, key.deployment
@@ -186,7 +186,7 @@ def _describe(
     batches = [int(pool.pool.max_size) for each in members if (pool := batch_function(each))]
     ongoing = options.max_ongoing_requests or max([MAX_ONGOING_REQUESTS, *batches])
     code = dumps((target, *arguments), f"{name} or what it refers to")
-    fixed = (
+    fixed = (  # a change to any of these needs new replicas
         target,
         arguments,
         sorted(options.ray_actor_options.items()),
@@ -203,18 +203,19 @@ def _describe(
         pinned=key,
         traits=deployment._traits,
         checks_health=bool(method_of(target, "check_health")),
-        takes_http=_style(target) == "asgi",
+        takes_http=_http_style(target) == "asgi",
         uses=uses,
     )
 
 
-def _flow(steps: Sequence[GraphStep], specs: list[DeploymentSpec]) -> tuple[tuple[str, str], ...]:
+def _edges(steps: Sequence[GraphStep], specs: list[DeploymentSpec]) -> tuple[tuple[str, str], ...]:
     names = {spec.pinned: spec.key.deployment for spec in specs}
     pairs = ((steps[n].key, step.key) for step in steps for n in step.sources if n != INPUT)
-    return tuple(dict.fromkeys((names[giver], names[taker]) for giver, taker in pairs))
+    return tuple(dict.fromkeys((names[producer], names[consumer]) for producer, consumer in pairs))
 
 
 def _needs_argument(handle: Handle, target: Any) -> bool:
+    """Whether an HTTP request to the app must have a body."""
     if isinstance(handle, GraphHandle):
         return any(INPUT in step.sources for step in handle._steps)
     call = method_of(target, "__call__")
@@ -223,7 +224,7 @@ def _needs_argument(handle: Handle, target: Any) -> bool:
     return any(each.default is each.empty for each in named)
 
 
-def _style(target: Any) -> HttpStyle | None:
+def _http_style(target: Any) -> HttpStyle | None:
     if hasattr(target, INGRESS):
         return "asgi"
     if (call := method_of(target, "__call__")) is None:

@@ -1,4 +1,4 @@
-"""Answers HTTP requests inside a replica, as a stream of ASGI messages."""
+"""Answers HTTP requests inside a replica, and turns a deployment's results into responses."""
 
 import asyncio
 import inspect
@@ -20,6 +20,89 @@ from headway.telemetry import tracing
 from headway.urgency import current_urgency
 
 _END = object()
+
+
+async def asgi_method(
+    instance: Any, call: Any, invoker: Invoker, lifespan: AsyncExitStack
+) -> Callable[[Scope, bytes], AsyncIterator[list[Message]]]:
+    """The streaming method that answers an HTTP request with ASGI messages.
+
+    It runs the class's ingress if it has one, or else `call`, which takes a Starlette request.
+    """
+    state: dict[str, Any] = {}
+    if not hasattr(instance, INGRESS):
+        app = _as_asgi_app(call, invoker)
+    else:
+        (app,) = getattr(instance, INGRESS)
+        if inspect.isfunction(app) and not inspect.signature(app).parameters:
+            app = app()
+        to_thread.current_default_thread_limiter().total_tokens = inf  # slots are the only limit
+        if router := getattr(app, "router", None):
+            bind_routes(router, instance)
+            state |= await lifespan.enter_async_context(router.lifespan_context(app)) or {}
+    return lambda scope, body: _run_app(
+        app, {**_with_trace_headers(scope), "state": dict(state)}, body
+    )
+
+
+def _with_trace_headers(scope: Scope) -> Scope:
+    """Middleware that reads `traceparent` must find this hop there, not the caller's span."""
+    origin = tracing.propagate(current_urgency()).origin
+    if not (origin and origin.parent):
+        return scope
+    own = {name.encode(): value.encode() for name, value in origin.parent.items()}
+    others = [pair for pair in scope["headers"] if pair[0] not in own]
+    return {**scope, "headers": [*others, *own.items()]}
+
+
+def _as_asgi_app(call: Any, invoker: Invoker) -> ASGIApp:
+    streams = is_generator(call)
+    method = invoker.streaming(call) if streams else invoker.unary(call)
+
+    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        result: Any = method(Request(scope, receive))
+        response = await render_stream(result) if streams else render(await result, text=True)
+        await response(scope, receive, send)
+
+    return app
+
+
+async def _run_app(app: ASGIApp, scope: Scope, body: bytes) -> AsyncIterator[list[Message]]:
+    """Runs `app` on one request, and yields the messages that it sends."""
+    unread = [{"type": "http.request", "body": body}]
+    ready = asyncio.Queue[list[Message] | None](2)
+    held: list[Message] = []
+    own_errors = getattr(app, "exception_handlers", {}).keys() & {500, Exception}
+
+    async def receive() -> Message:
+        # A client that leaves cancels the call, so there is no disconnect to report.
+        return unread.pop() if unread else await asyncio.Future[Message]()
+
+    async def send(message: Message) -> None:
+        held.append(message)
+        # Starlette sends a 500 and then raises. That reply is held back, so that the server can
+        # choose the status from the error.
+        if message["type"] == "http.response.body" and (own_errors or held[0].get("status") != 500):
+            messages, held[:] = held[:], []
+            await ready.put(messages)
+
+    async def run() -> None:
+        try:
+            await app(scope, receive, send)
+        finally:
+            if not task.cancelling():
+                await ready.put(None)
+
+    task = asyncio.create_task(run())
+    try:
+        while messages := await ready.get():
+            yield messages
+        await task
+        if held:
+            yield held
+    finally:
+        task.cancel()
+        await asyncio.wait([task])
 
 
 def render(value: object, *, text: bool) -> Response:
@@ -49,86 +132,10 @@ async def render_stream(items: AsyncIterator[Any]) -> Response:
 
 
 def _json(value: object) -> bytes:
-    return to_json(value, fallback=_plain, inf_nan_mode="null")
+    return to_json(value, fallback=_as_list, inf_nan_mode="null")
 
 
-def _plain(value: Any) -> Any:
+def _as_list(value: Any) -> Any:
     if not hasattr(value, "tolist"):  # as arrays and tensors have
         raise TypeError(f"a {type(value).__name__} cannot be sent as JSON")
     return value.tolist()
-
-
-async def asgi_method(
-    instance: Any, call: Any, invoker: Invoker, lifespan: AsyncExitStack
-) -> Callable[[Scope, bytes], AsyncIterator[list[Message]]]:
-    """For a class with an ingress, or else for a `call` that takes a Starlette request."""
-    state: dict[str, Any] = {}
-    if not hasattr(instance, INGRESS):
-        app = _around(call, invoker)
-    else:
-        (app,) = getattr(instance, INGRESS)
-        if inspect.isfunction(app) and not inspect.signature(app).parameters:
-            app = app()
-        to_thread.current_default_thread_limiter().total_tokens = inf  # slots bound sync routes
-        if router := getattr(app, "router", None):
-            bind_routes(router, instance)
-            state |= await lifespan.enter_async_context(router.lifespan_context(app)) or {}
-    return lambda scope, body: _exchange(app, {**_in_trace(scope), "state": dict(state)}, body)
-
-
-def _in_trace(scope: Scope) -> Scope:
-    """Middleware that reads `traceparent` must find this hop there, not the caller's span."""
-    origin = tracing.propagate(current_urgency()).origin
-    if not (origin and origin.parent):
-        return scope
-    own = {name.encode(): value.encode() for name, value in origin.parent.items()}
-    others = [pair for pair in scope["headers"] if pair[0] not in own]
-    return {**scope, "headers": [*others, *own.items()]}
-
-
-def _around(call: Any, invoker: Invoker) -> ASGIApp:
-    streams = is_generator(call)
-    method = invoker.streaming(call) if streams else invoker.unary(call)
-
-    async def app(scope: Scope, receive: Receive, send: Send) -> None:
-        result: Any = method(Request(scope, receive))
-        response = await render_stream(result) if streams else render(await result, text=True)
-        await response(scope, receive, send)
-
-    return app
-
-
-async def _exchange(app: ASGIApp, scope: Scope, body: bytes) -> AsyncIterator[list[Message]]:
-    unread = [{"type": "http.request", "body": body}]
-    ready = asyncio.Queue[list[Message] | None](2)
-    held: list[Message] = []
-    own_errors = getattr(app, "exception_handlers", {}).keys() & {500, Exception}
-
-    async def receive() -> Message:
-        # A client that leaves cancels the call, so there is no disconnect to report.
-        return unread.pop() if unread else await asyncio.Future[Message]()
-
-    async def send(message: Message) -> None:
-        held.append(message)
-        # Starlette sends a 500 and then raises. The error may deserve a better status.
-        if message["type"] == "http.response.body" and (own_errors or held[0].get("status") != 500):
-            messages, held[:] = held[:], []
-            await ready.put(messages)
-
-    async def run() -> None:
-        try:
-            await app(scope, receive, send)
-        finally:
-            if not task.cancelling():
-                await ready.put(None)
-
-    task = asyncio.create_task(run())
-    try:
-        while messages := await ready.get():
-            yield messages
-        await task
-        if held:
-            yield held
-    finally:
-        task.cancel()
-        await asyncio.wait([task])

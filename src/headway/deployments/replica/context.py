@@ -14,10 +14,13 @@ class ReplicaContext:
 
 
 class ThisProcess:
+    """Process-wide state, which `Replica.start` sets."""
+
     replica: ClassVar[ReplicaContext | None] = None
     serial: ClassVar[int] = 0
-    """The replica's. A later replica's is greater, whatever its deployment."""
+    """This replica's serial number. A later replica has a greater one, in any deployment."""
     is_importing: ClassVar[bool] = False
+    """True while the deployment's code is being unpickled."""
 
 
 def get_replica_context() -> ReplicaContext:
@@ -27,6 +30,6 @@ def get_replica_context() -> ReplicaContext:
 
 
 def timeline_tag() -> int:
-    """What names this replica's turns in a device's timeline, or 0 outside a replica."""
+    """The tag of this replica's turns in a device's timeline, or 0 outside a replica."""
     here = ThisProcess.replica
     return tag_of(here.app_name, here.deployment) if here else 0

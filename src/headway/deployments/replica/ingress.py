@@ -27,7 +27,7 @@ def ingress(app: Any) -> Callable[[C], C]:
             route for router in _routers(getattr(app, "router", None)) for route in router.routes
         ]
         for endpoint in filter(inspect.isfunction, (getattr(r, "endpoint", None) for r in routes)):
-            # Annotations that are strings need names that pickling would leave behind.
+            # Evaluated now, since pickling drops the globals that only a string annotation names.
             with suppress(NameError):
                 endpoint.__annotations__ = inspect.get_annotations(endpoint, eval_str=True)
         setattr(cls, INGRESS, [app])  # in a list, or a function would become a method
@@ -37,7 +37,7 @@ def ingress(app: Any) -> Callable[[C], C]:
 
 
 def bind_routes(router: Any, instance: object) -> None:
-    """FastAPI took `self` for a query parameter, so each such route is made again without it."""
+    """Rebuilds each route that is a method, since FastAPI took `self` for a query parameter."""
     members = [member for base in type(instance).__mro__ for member in vars(base).values()]
     own = list(filter(inspect.isfunction, members))  # not static methods
     for routes in (each.routes for each in _routers(router)):

@@ -20,7 +20,7 @@ _END = object()
 
 
 class Invoker:
-    """Sync code runs on threads, as in Ray Serve. Slots bound how many there are."""
+    """Runs sync code on threads, as Ray Serve does. The replica's slots limit their number."""
 
     def __init__(self, turns: "UserTurns | None") -> None:
         self._turns = turns
@@ -37,7 +37,7 @@ class Invoker:
         return lambda *args, **kwargs: local_pools.submit(pool, owner, args, kwargs)
 
     def direct(self, function: Any) -> Callable[..., Coroutine[Any, Any, Any]]:
-        """For what is called as it is, such as the function that takes a whole batch."""
+        """Like `unary`, but never batches, so it also suits the function that takes a batch."""
         if not inspect.iscoroutinefunction(function):
             return lambda *args, **kwargs: self._call_sync(partial(function, *args, **kwargs))
         if self._turns:

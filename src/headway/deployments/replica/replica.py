@@ -39,7 +39,8 @@ class ReplicaInfo(NamedTuple):
 
 
 class Replica(RoutedActor):
-    """Its own methods are for the controller. Other calls go through `resolve`."""
+    """Wraps a deployment's instance. The controller calls the methods defined here, and calls from
+    handles reach the instance through `resolve`."""
 
     def __init__(self) -> None:
         self.slots = Slots(0)
@@ -86,7 +87,7 @@ class Replica(RoutedActor):
 
     async def configure(self, spec: DeploymentSpec) -> None:
         if spec.user_config not in (None, self._config):
-            self._config = None  # so that the old one is given again if this fails halfway
+            self._config = None  # so that a rollback applies the old config if this fails
             await self._call_hook("reconfigure", pickle.loads(spec.user_config or b""))
             self._config = spec.user_config
         limit = spec.options.max_ongoing_requests or 0
@@ -105,7 +106,7 @@ class Replica(RoutedActor):
         return stats
 
     async def timelines(self, seconds: float) -> list[Timeline]:
-        """Of all the devices of its machine."""
+        """The recent turns on every device of this machine."""
         return read_timelines(current_backend().scratch, seconds)
 
     async def watch(self) -> None:
@@ -113,13 +114,13 @@ class Replica(RoutedActor):
         await asyncio.Event().wait()
 
     async def stop(self, seconds: float) -> None:
-        """Finishes the calls that it has. Those that come later never start, and go elsewhere."""
-        deadline, quiet = time.monotonic() + seconds, 0
-        # On a cluster a call that was on its way would count as started, so it waits for those.
+        """Drains for up to `seconds`. Later calls never start, so their routers resend them."""
+        deadline, idle_polls = time.monotonic() + seconds, 0
+        # On a cluster, a call still in transit would count as started, so the drain waits longer.
         enough = 50 if current_backend().is_cluster else 2
-        while quiet < enough and time.monotonic() < deadline:
+        while idle_polls < enough and time.monotonic() < deadline:
             await asyncio.sleep(0.01)
-            quiet = quiet + 1 if self.slots.is_idle and self.has_delivered() else 0
+            idle_polls = idle_polls + 1 if self.slots.is_idle and self.has_delivered() else 0
         self.slots.limit = 0
         await self._lifespan.aclose()
         await self._call_hook("__del__")
@@ -162,12 +163,16 @@ async def _construct(cls: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _from_template(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Adapts a method to a graph's call, whose inputs fill the placeholders in a template."""
+
     def call(template: bytes | None, *inputs: Any) -> Any:
         if template is None:
             if GraphArguments in map(type, inputs):
                 raise TypeError(ONE_ARGUMENT)
             return method(*inputs)
-        args, kwargs = substitute(pickle.loads(template), Placeholder, lambda gap: gap.pick(inputs))
+        args, kwargs = substitute(
+            pickle.loads(template), Placeholder, lambda placeholder: placeholder.pick(inputs)
+        )
         return method(*args, **kwargs)
 
     return call

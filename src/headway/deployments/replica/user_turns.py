@@ -18,31 +18,31 @@ from headway.urgency import current_urgency
 
 
 class UserTurns:
-    """Each call has a seat, so that the calls of one replica are ordered like any others."""
+    """Each call has its own `DeviceLock`, so one replica's calls are ordered like any others."""
 
     def __init__(self, folder: Path, device: str) -> None:
-        self._new_seat = partial(DeviceLock, folder, device, tag=timeline_tag())
+        self._new_lock = partial(DeviceLock, folder, device, tag=timeline_tag())
         self._spare: list[DeviceLock] = []
 
     def run(self, function: Callable[[], Any]) -> Any:
-        """Blocks."""
-        with self._seat() as seat:
-            _take(seat)
-            with _holding(seat):
+        """Calls a sync function within a turn. Blocks until the turn comes."""
+        with self._borrow_lock() as lock:
+            _acquire(lock)
+            with _holding(lock):
                 return function()
 
     @coroutine
     def drive(self, work: Coroutine[Any, Any, Any]) -> Generator[Any, Any, Any]:
         """Awaits `work`, with a turn for each stretch between two of its own awaits."""
         resume: Callable[[], Any] = partial(work.send, None)
-        with self._seat() as seat:
+        with self._borrow_lock() as lock:
             while True:
                 try:
-                    yield from _take_async(seat).__await__()
+                    yield from _acquire_async(lock).__await__()
                 except asyncio.CancelledError as cancelled:
                     resume = partial(work.throw, cancelled)
                     continue
-                with _holding(seat):
+                with _holding(lock):
                     try:
                         awaited = resume()
                     except StopIteration as done:
@@ -54,43 +54,45 @@ class UserTurns:
                     resume = partial(work.throw, error)
 
     @contextmanager
-    def _seat(self) -> Iterator[DeviceLock]:
+    def _borrow_lock(self) -> Iterator[DeviceLock]:
         try:
-            seat = self._spare.pop()
+            lock = self._spare.pop()
         except IndexError:
-            seat = self._new_seat()
+            lock = self._new_lock()
         try:
-            yield seat
+            yield lock
         finally:
-            self._spare.append(seat)
+            self._spare.append(lock)
 
 
 @contextmanager
-def _holding(seat: DeviceLock) -> Iterator[None]:
+def _holding(lock: DeviceLock) -> Iterator[None]:
+    """Releases the turn after the block, and while the block waits in `get` or `wait`."""
     holder: int | None = get_ident()
 
     @contextmanager
-    def lend() -> Iterator[None]:
+    def yield_turn() -> Iterator[None]:
         if get_ident() != holder:  # a thread or task that the holder started
             yield
             return
-        seat.release()
+        lock.release()
         try:
             yield
         finally:
-            _take(seat)
+            _acquire(lock)
 
-    token = while_blocked.set(lend)
+    previous = while_blocked.set(yield_turn)
     try:
         yield
     finally:
         holder = None
-        while_blocked.reset(token)
-        seat.release()
+        while_blocked.reset(previous)
+        lock.release()
 
 
 @contextmanager
 def _waiting() -> Iterator[None]:
+    """Counts the block as the current call's wait for the device."""
     began = time.monotonic()
     try:
         yield
@@ -99,24 +101,24 @@ def _waiting() -> Iterator[None]:
             scope.timed().add_own(began, now := time.monotonic(), 0, now - began)
 
 
-def _take(seat: DeviceLock) -> None:
+def _acquire(lock: DeviceLock) -> None:
     poller = select.poll()
-    poller.register(seat, select.POLLIN)
-    while (seconds := seat.ask(current_urgency().priority)) is not None:
+    poller.register(lock, select.POLLIN)
+    while (seconds := lock.ask(current_urgency().priority)) is not None:
         with _waiting():
             poller.poll(seconds * 1000)
 
 
-async def _take_async(seat: DeviceLock) -> None:
+async def _acquire_async(lock: DeviceLock) -> None:
     events, woken = asyncio.get_running_loop(), asyncio.Event()
-    while (seconds := seat.ask(current_urgency().priority)) is not None:
+    while (seconds := lock.ask(current_urgency().priority)) is not None:
         woken.clear()
-        events.add_reader(seat.fileno(), woken.set)
+        events.add_reader(lock.fileno(), woken.set)
         try:
             with suppress(TimeoutError), _waiting():
                 await asyncio.wait_for(woken.wait(), seconds)
         except asyncio.CancelledError:
-            seat.withdraw()
+            lock.withdraw()
             raise
         finally:
-            events.remove_reader(seat.fileno())
+            events.remove_reader(lock.fileno())

@@ -108,7 +108,7 @@ class DeploymentResponse:
     __slots__ = ("_others", "_ref")
 
     def __init__(self, ref: ObjectRef, others: Sequence[ObjectRef] = ()) -> None:
-        """`others` are the calls that a graph made on the way."""
+        """`others` are a graph's intermediate calls, which `cancel` must reach too."""
         self._ref = ref
         self._others = others
 
@@ -170,7 +170,7 @@ class DeploymentResponseGenerator:
 
 
 def as_input(value: Any) -> Any:
-    """The runtime gives a call the values of the refs among its arguments."""
+    """Replaces a response with its ref, which the runtime resolves before the call runs."""
     return value._ref if type(value) is DeploymentResponse else value
 
 
