@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from headway.checkpoints.token_bytes import SPACE_MARK, sentencepiece_decoder
+from headway.models.family import Family
 from headway.models.parsing import Document
 
 
@@ -230,19 +231,10 @@ _CLASSES = {
         ("bos_token", "eos_token", _roberta_post_processor),
     ),
 }
-_CLASS_OF_FAMILY = {
-    "bert": "BertTokenizer",
-    "gemma3_text": "GemmaTokenizer",
-    "qwen2": "Qwen2Tokenizer",
-    "qwen3": "Qwen2Tokenizer",
-    "roberta": "RobertaTokenizer",
-    "xlm-roberta": "XLMRobertaTokenizer",
-}
-_FAMILIES_THAT_IGNORE_THE_STATED_CLASS = ("mistral", "qwen2")
 
 
-def choose_class(family: str | None, stated: str | None, *, has_code: bool) -> TokenizerClass:
+def choose_class(family: Family | None, stated: str | None, *, has_code: bool) -> TokenizerClass:
     """As `AutoTokenizer` chooses. `has_code` is whether the checkpoint brings a class with it."""
-    if not stated or (family in _FAMILIES_THAT_IGNORE_THE_STATED_CLASS and not has_code):
-        stated = _CLASS_OF_FAMILY.get(family or "", "")
-    return _CLASSES.get(stated.removesuffix("Fast"), AS_IN_FILE)
+    if family and (not stated or (family.ignores_stated_tokenizer and not has_code)):
+        stated = family.tokenizer_class
+    return _CLASSES.get((stated or "").removesuffix("Fast"), AS_IN_FILE)

@@ -17,6 +17,7 @@ from headway.checkpoints.tokenizer_classes import (
     choose_class,
 )
 from headway.exceptions import CheckpointError
+from headway.models.families import FAMILIES
 from headway.models.parsing import Document, parse
 
 _CONFIG, _MAP, _ADDED = "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"
@@ -45,7 +46,8 @@ class TokenEntry(Document):
 class TokenizerConfig:
     """tokenizer_config.json and the older files beside it, merged as transformers merges them."""
 
-    family: str | None
+    may_fix_regex: bool
+    """Whether the model's family heeds `fix_mistral_regex`."""
     tokenizer_class: TokenizerClass
     options: TokenizerOptions
     named_tokens: Mapping[str, TokenEntry]
@@ -103,7 +105,8 @@ def read_tokenizer_config(source: Source) -> TokenizerConfig:
     given = {name: value for name, value in fields.items() if value is not None}
     config = parse(_ConfigFile, given, _CONFIG)
     stated_class = config.tokenizer_class or model.tokenizer_class
-    chosen = choose_class(model.model_type, stated_class, has_code=bool(config.auto_map))
+    family = FAMILIES.get(model.model_type or "")
+    chosen = choose_class(family, stated_class, has_code=bool(config.auto_map))
 
     named, extra = _named(fields, config, _CONFIG), _unnamed(config)
     ends = [named.get("eos_token")]
@@ -124,7 +127,7 @@ def read_tokenizer_config(source: Source) -> TokenizerConfig:
     named = dict.fromkeys(_STANDARD_NAMES) | defaults | named
     templates = config.chat_template
     return TokenizerConfig(
-        model.model_type,
+        bool(family and family.may_fix_tokenizer_regex),
         chosen,
         parse(TokenizerOptions, given, _CONFIG),
         {name: token for name, token in named.items() if token},
@@ -196,7 +199,7 @@ def apply_config(file: Tokenizer, config: TokenizerConfig, vocab_size: int) -> T
         chosen.rebuild(tokenizer, config.options, names.get("unk_token"))
     elif (
         config.options.fix_mistral_regex
-        and config.family == "mistral"
+        and config.may_fix_regex
         and file.get_vocab_size(with_added_tokens=False) > _LEAST_TEKKEN_TOKENS
     ):
         tokenizer.pre_tokenizer = PRE_TOKENIZERS["tekken"].pre_tokenizer()
