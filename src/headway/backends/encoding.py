@@ -14,7 +14,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headway.backends.interface import ForwardBatch, Indices, Pause
-from headway.checkpoints.architecture import ModelConfig
 from headway.models.spec import ModelSpec
 from headway.urgency import PriorityClass
 
@@ -78,17 +77,13 @@ class Chunker:
     """Gives an encoder's sequences their KV pages, and cuts a long causal text into chunks."""
 
     def __init__(
-        self, spec: ModelSpec | ModelConfig, batch_tokens: int, max_model_len: int, page_size: int
+        self, spec: ModelSpec, batch_tokens: int, max_model_len: int, page_size: int
     ) -> None:
         self._batch_tokens = batch_tokens
         self._page_size = page_size
-        if isinstance(spec, ModelConfig):
-            self._can_cut, self._row_cost = True, spec.values_per_layer
-            self._position_cost = 2 * spec.num_heads * spec.head_dim
-        else:
-            self._can_cut = spec.is_causal
-            self._row_cost = spec.max_layer_values
-            self._position_cost = max(2 * x.mixer.heads * x.mixer.head_dim for x in spec.layers)
+        self._can_cut = spec.is_causal
+        self._row_cost = spec.max_layer_values
+        self._position_cost = max(2 * x.mixer.heads * x.mixer.head_dim for x in spec.layers)
         # Every sequence in a batch may have one token, and each takes a page.
         class_pages = max(batch_tokens, -(-max_model_len // page_size))
         self._first_pages = {each: i * class_pages for i, each in enumerate(PriorityClass)}

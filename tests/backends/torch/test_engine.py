@@ -73,6 +73,32 @@ def test_an_urgent_request_preempts_bulk_ones_and_all_are_right(load, folder):
         assert_greedy(folder, outputs[request_id])
 
 
+def test_drafts_change_no_token_and_save_steps(load, folder):
+    llm, prompt = load(), random_tokens(3)
+    (plain,) = llm.generate(prompt, GREEDY)
+    known = [*prompt, *plain.outputs[0].token_ids]
+    asked = []
+
+    def one_right_then_one_wrong(request, tokens, limit):
+        asked.append(len(tokens))
+        return [known[len(tokens)], 0][:limit]
+
+    with llm.engine._driver.exclusive() as core:
+        core.drafter = one_right_then_one_wrong
+    (drafted,) = llm.generate(prompt, GREEDY)
+    assert_greedy(folder, drafted)
+    assert asked[:2] == [4, 6]
+
+
+def test_a_sliding_layer_reuses_the_pages_that_leave_its_window(load, tmp_path, monkeypatch):
+    monkeypatch.setattr("headway.backends.torch.inputs._BUCKET_SIZES", (4, 12))
+    shape = {"num_hidden_layers": 1, "num_key_value_heads": 1, "sliding_window": 3}
+    write_checkpoint(tmp_path, "mistral", dtype="float32", **shape)
+    llm = LLM(tmp_path, device="cuda", max_num_seqs=1, kv_cache_memory=4 * PAGE_BYTES // 2)
+    (output,) = llm.generate(random_tokens(60), GREEDY)  # the reply ends past the four pages
+    assert_greedy(tmp_path, output)
+
+
 def test_a_seed_holds_beside_other_requests(load):
     llm, prompt = load(), random_tokens(9)
     params = SamplingParams(seed=1, top_p=0.9, frequency_penalty=0.5, max_tokens=5)

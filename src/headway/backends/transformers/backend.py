@@ -95,7 +95,7 @@ class _TransformersPass:
         asked = dict(zip(self.inputs, requests, strict=True))
         try:
             with torch.no_grad():
-                for group in self.runner.groups(f for f in self.inputs if f not in self.finished):
+                for group in self.runner.groups(x for x in self.inputs if x not in self.finished):
                     for seq, logits in zip(group, self.runner.run(group), strict=True):
                         self.finished[seq] = self.sampler.read(logits, *asked[seq])
         except ForwardInterrupted:

@@ -14,7 +14,7 @@ PADDING_ALLOWANCE = 4096
 
 
 @dataclass(slots=True)
-class _StateSlot:
+class _SavedState:
     state: Any = None
 
 
@@ -32,12 +32,12 @@ class ModelRunner:
         self.cache = cache
         self.can_batch = can_batch
         self.can_chunk = can_chunk
-        self._slots: dict[int, _StateSlot] = {}  # by page
+        self._saved: dict[int, _SavedState] = {}  # by page; a sequence's pages share one
         self._page_size = 0
 
     def allocate(self, num_pages: int, page_size: int) -> None:
         self.cache.allocate(num_pages, page_size)
-        self._slots, self._page_size = {}, page_size
+        self._saved, self._page_size = {}, page_size
 
     def groups(self, inputs: Iterable[SequenceInput]) -> list[list[SequenceInput]]:
         """The passes to make: decodes of similar length together, and then each prompt."""
@@ -59,7 +59,7 @@ class ModelRunner:
         """Returns (inputs, num_logits, vocab_size) logits, and sets each input's next state."""
         for seq in group:
             if self.cache.has_states and seq.start:
-                seq.state = self._slots[seq.pages[0]].state
+                seq.state = self._saved[seq.pages[0]].state
         if not self.can_chunk and group[0].start and len(group[0].tokens) > 1:
             return self._run_row_by_row(*group)
         logits, states = self.cache.forward(group)
@@ -70,12 +70,12 @@ class ModelRunner:
     def commit(self, inputs: Iterable[SequenceInput]) -> None:
         """Makes each input's new state the one that its next step starts from."""
         for seq in inputs if self.cache.has_states else ():
-            slot = self._slots[seq.pages[0]] if seq.start else _StateSlot()
+            saved = self._saved[seq.pages[0]] if seq.start else _SavedState()
             written = seq.pages[seq.start // self._page_size : -(-seq.end // self._page_size)]
             for page in written.tolist():
-                self._slots.get(page, slot).state = None
-                self._slots[page] = slot
-            slot.state = seq.state
+                self._saved.get(page, saved).state = None
+                self._saved[page] = saved
+            saved.state = seq.state
 
     def _run_row_by_row(self, seq: SequenceInput) -> Tensor:
         rows = []
