@@ -208,7 +208,7 @@ def test_max_concurrency_bounds_an_async_actor():
     assert max(headway.get([waiter.visit.remote([headway.put(0.01)]) for _ in range(20)])) <= 3
 
 
-def test_queued_calls_are_ordered_cancelled_expired_and_lifted(gate):
+def test_queued_calls_are_ordered_cancelled_expired_and_donated_to(gate):
     log = Log.remote()
     log.run.remote(gate.wait)
     gate.waiters()
@@ -264,7 +264,7 @@ def test_a_priority_is_donated_through_a_running_task_and_a_running_call(gate):
     arrived.open()
 
     def inner():
-        ref = last.add.remote("lifted")
+        ref = last.add.remote("donated")
         arrived.wait()
         headway.get(ref)
         return True
@@ -276,7 +276,7 @@ def test_a_priority_is_donated_through_a_running_task_and_a_running_call(gate):
         assert headway.wait([ref], timeout=0.5)[0] == []
     gate.open()
     assert headway.get(ref)
-    assert headway.get(last.read.remote()) == ["lifted", "normal"]
+    assert headway.get(last.read.remote()) == ["donated", "normal"]
 
 
 def test_cancelling_a_running_call_cancels_what_it_submitted(gate):

@@ -110,7 +110,7 @@ def test_an_actors_children_are_cancelled_only_if_it_is_recursive(cls, method, t
         gate = Gate(tmp_path / str(recursive))
         nursery, ref, children = start(getattr(actor, method).remote, gate)
         headway.cancel(ref, recursive=recursive)
-        headway.get(actor.ping.remote())  # it has heard
+        headway.get(actor.ping.remote())  # the actor has received the cancellation
         if cls is Async:
             assert outcome(ref.completed() if method == "stream" else ref) == "cancelled"
         assert_children(recursive and method != "batch", nursery, gate, children)

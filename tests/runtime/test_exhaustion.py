@@ -53,7 +53,7 @@ def test_what_needs_a_descriptor_fails_by_name_and_works_again_later(runtime):
 
 
 @embedded_only
-def test_an_actor_restarts_though_it_died_while_the_hub_had_no_descriptor(runtime):
+def test_an_actor_restarts_though_it_died_while_the_coordinator_had_no_descriptor(runtime):
     actor = Actor.options(max_restarts=-1, max_task_retries=-1).remote()
     process = psutil.Process(headway.get(actor.pid.remote()))
     spare = Actor.remote()  # which takes the last idle worker
@@ -75,7 +75,7 @@ def test_an_actor_without_a_descriptor_answers_a_new_caller_once_it_has_one(runt
 
 
 @embedded_only
-def test_a_hub_without_a_descriptor_lets_a_program_join_once_it_has_one(runtime, script, caplog):
+def test_a_coordinator_without_a_descriptor_lets_a_driver_join_later(runtime, script, caplog):
     joining = script("input(); headway.init(sys.argv[1]); print('joined')", runtime.address)
     with no_descriptors():
         print(file=joining.stdin, flush=True)

@@ -87,15 +87,15 @@ def test_work_keeps_to_its_bundle_and_other_work_keeps_out(gate):
 
 
 def test_urgent_work_goes_first_in_a_bundle(gate, tmp_path):
-    def note(letter):
+    def record(letter):
         with (tmp_path / "order").open("a") as file:
             file.write(letter)
 
     group = placement_group([CPU])
     refs = [inside(call, group).remote(gate.wait)]
     gate.waiters()
-    refs += [inside(call, group).remote(note, "n") for _ in range(3)]
-    refs += [inside(call, group, priority="interactive").remote(note, "u")]
+    refs += [inside(call, group).remote(record, "n") for _ in range(3)]
+    refs += [inside(call, group, priority="interactive").remote(record, "u")]
     gate.open()
     headway.get(refs)
     assert (tmp_path / "order").read_text() == "unnn"

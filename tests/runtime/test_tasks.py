@@ -129,7 +129,7 @@ def test_children_go_before_parents_that_have_not_started():
 
 
 @embedded_only
-def test_urgent_tasks_that_cut_into_a_burst_lose_nothing():
+def test_urgent_tasks_that_overtake_a_burst_lose_nothing():
     urgent = echo.options(priority=-1)
     for _ in range(30):
         refs = [echo.remote(n) for n in range(300)]
@@ -398,7 +398,7 @@ def kill_worker(mark):
 
 @headway.remote(max_retries=0)
 def quick(number, surprise=None):
-    """So short that workers are sent many ahead."""
+    """So short that many are prefetched to each worker."""
     return surprise() if surprise else number
 
 
@@ -461,7 +461,7 @@ def test_a_failure_in_a_chain_of_short_tasks_reaches_all_later_ones(gate, surpri
 
 
 @embedded_only
-def test_a_short_task_runs_at_most_once_whatever_is_cancelled_or_cuts_in(tmp_path):
+def test_a_short_task_runs_at_most_once_whatever_is_cancelled_or_overtakes_it(tmp_path):
     log = tmp_path / "log"
     log.touch()
 
@@ -492,7 +492,7 @@ def test_urgency_is_inherited_and_the_earliest_deadline_wins():
 
 
 @headway.remote(num_cpus=0, resources={"disk": 1})
-def note(path, label, *after):
+def record(path, label, *after):
     """One of these runs at a time, whatever its class."""
     with path.open("a") as file:
         file.write(label)
@@ -509,19 +509,19 @@ def run_in_turn(gate, submit):
 def test_tasks_start_in_order_of_priority(gate, tmp_path):
     log, priorities = tmp_path / "log", {"a": "bulk", "b": 0, "c": 1, "d": -1, "e": 0}
     run_in_turn(
-        gate, lambda: [note.options(priority=p).remote(log, n) for n, p in priorities.items()]
+        gate, lambda: [record.options(priority=p).remote(log, n) for n, p in priorities.items()]
     )
     assert log.read_text() == "dbeca"
 
 
 def test_a_set_priority_is_donated_down_a_chain_and_a_default_one_is_not(gate, tmp_path):
-    log, bulk = tmp_path / "log", note.options(priority="bulk")
+    log, bulk = tmp_path / "log", record.options(priority="bulk")
 
     def submit():
         a, b, c = (bulk.remote(log, label) for label in "abc")
         d = bulk.remote(log, "d", c)
         headway.wait([b], timeout=0)
-        return [a, b, note.remote(log, "n"), note.options(priority=-1).remote(log, "U", d)]
+        return [a, b, record.remote(log, "n"), record.options(priority=-1).remote(log, "U", d)]
 
     run_in_turn(gate, submit)
     assert log.read_text() == "cdUnab"
@@ -538,7 +538,7 @@ def test_an_urgent_task_starts_while_bulk_tasks_hold_every_cpu(gate):
 
 
 @embedded_only
-def test_an_urgent_get_lifts_a_queued_bulk_task_and_its_children(gate):
+def test_an_urgent_get_donates_to_a_queued_bulk_task_and_its_children(gate):
     for _ in range(2):
         held.options(priority="bulk").remote(gate)
     ref = headway.remote(lambda: headway.get(echo.remote(4))).options(priority="bulk").remote()

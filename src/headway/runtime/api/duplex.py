@@ -25,7 +25,7 @@ class _DefaultUrgencyOptions(MethodOptions):
 
 
 class DuplexStream:
-    """The caller's end. Make it on an event loop, and post once the actor's `first_message` has come."""
+    """The caller's end. Make it on an event loop, and await `first_message` before posting."""
 
     def __init__(self, actor: ObjectRef, method: str, *arguments: Any, receiver: Receiver) -> None:
         self._backend = backend = current_backend()

@@ -13,7 +13,6 @@ from headway.runtime.core.objects import ObjectTable, Ref
 from headway.runtime.core.results import CANCELLED, EXPIRED
 from headway.runtime.loop import Loop, Timer
 from headway.runtime.routing import Route
-from headway.runtime.rpc import serialization
 from headway.runtime.rpc.descriptors import (
     PATIENCE_SECONDS,
     RETRY_SECONDS,
@@ -23,7 +22,12 @@ from headway.runtime.rpc.descriptors import (
 from headway.runtime.rpc.links import Handlers, Transport
 from headway.runtime.rpc.messages import STREAMING, pack_urgency
 from headway.runtime.rpc.protocols import ACTOR_SERVER, ActorServerMessages, CoordinatorMessages
-from headway.runtime.rpc.serialization import SerializedError, SerializedObject, Value
+from headway.runtime.rpc.serialization import (
+    SerializedError,
+    SerializedObject,
+    Value,
+    needs_counting,
+)
 from headway.runtime.scope import Delays, Waited
 from headway.scheduling.routing.affinity import PrefixHashes
 from headway.scheduling.slots import CONTROL
@@ -187,11 +191,10 @@ class ActorCaller:
         self._channels: dict[int, ActorChannel] = {}
 
     def submit(self, call: OutgoingCall, actor: Ref | None) -> None:
+        """With no `actor`, the call goes to its route, which will `dispatch` it."""
         for ref in call.outputs:
             self.unfinished[ref.id] = call
-        if type(call.arguments) is SerializedObject and serialization.needs_counting(
-            call.arguments
-        ):
+        if type(call.arguments) is SerializedObject and needs_counting(call.arguments):
             call.arguments_ref = self._objects.put(call.arguments)
             if call.arguments.refs:
                 call.refs_confirmed = False
@@ -395,7 +398,7 @@ class ActorCaller:
             return
         for call in channel.sendable():
             if call.id not in channel.held:
-                continue  # dropping an earlier one made its route send another
+                continue  # dropping an earlier call made the route send this one
             if error := _first_error(call):
                 self._drop(call, error)
             else:

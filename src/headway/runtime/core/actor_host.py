@@ -15,9 +15,8 @@ from headway.runtime.core.client import CoreClient
 from headway.runtime.core.objects import unpack_arguments
 from headway.runtime.core.signatures import methods_of
 from headway.runtime.routing import RoutedActor
-from headway.runtime.rpc import serialization
 from headway.runtime.rpc.messages import STREAMING, PackedUrgency, unpack_urgency
-from headway.runtime.rpc.serialization import SerializedError, TaskFailure, Value
+from headway.runtime.rpc.serialization import SerializedError, TaskFailure, Value, unpack
 from headway.runtime.scope import current_scope
 from headway.scheduling.slots import CONTROL
 from headway.scheduling.starvation import Starvation
@@ -43,7 +42,7 @@ def host_actor(
         return cls(*args, **kwargs)
 
     try:
-        cls = serialization.unpack(inputs[0])
+        cls = unpack(inputs[0])
         methods = methods_of(cls)
         pools = {name: pool for name, each in methods.items() if (pool := batch_function(each))}
         server = ActorServer(client, pools, Starvation(*starvation))
@@ -126,7 +125,7 @@ class ActorHost:
                 for _ in self._run(calls).__await__():
                     raise AssertionError("a sync actor's call suspended")
             server.finish(taken, started)
-            del taken, calls  # their values and refs must not run until the next call
+            del taken, calls  # their values and refs must not live until the next call
         self._exit()
 
     async def _run(self, calls: list[IncomingCall]) -> None:
@@ -137,7 +136,7 @@ class ActorHost:
                 for each in calls:
                     each.scope = call.scope
                 pool = server.pools[call.pool]
-                await pool.run((self._instance,), calls, server.answer, server.refuse)
+                await pool.run((self._instance,), calls, server.answer, server.fail)
                 return
             adopt_urgency(call.urgency)
             if call.urgency.origin:
@@ -160,17 +159,14 @@ class ActorHost:
             if span:
                 span.fail(error)
             for each in filter(server.is_unanswered, calls):
-                server.refuse(each, error)
+                server.fail(each, error)
         if span:
             span.end()
 
     def _label(self, method: str) -> str:
-        instance = self._instance
-        return (
-            instance.label(method)
-            if self._is_routed
-            else f"call {type(instance).__name__}.{method}"
-        )
+        if isinstance(self._instance, RoutedActor):
+            return self._instance.label(method)
+        return f"call {type(self._instance).__name__}.{method}"
 
     async def _stream(self, call: IncomingCall, items: Any) -> int:
         count = 0

@@ -15,11 +15,10 @@ from headway.runtime.core.objects import unpack_arguments
 from headway.runtime.core.results import CANCELLED, EXPIRED, pack_error, pack_results, split_results
 from headway.runtime.loop import Timer
 from headway.runtime.routing import DUPLEX, PlainItem
-from headway.runtime.rpc import serialization
 from headway.runtime.rpc.links import Accept, LoadReporter, MessageLink, bind
 from headway.runtime.rpc.messages import STREAMING, PackedUrgency, unpack_urgency
 from headway.runtime.rpc.protocols import ACTOR_CALLER, ACTOR_SERVER, ActorCallerMessages
-from headway.runtime.rpc.serialization import SerializedError, Value
+from headway.runtime.rpc.serialization import SerializedError, Value, needs_counting, refs_in
 from headway.runtime.scope import Delays, TaskScope, Waited
 from headway.scheduling.slots import CONTROL, Slots
 from headway.scheduling.starvation import Starvation
@@ -27,9 +26,11 @@ from headway.scheduling.tasks.mailbox import Mailbox, QueuedCall
 from headway.telemetry.stats import RequestOutcome, StatsSnapshot, StatsTable
 from headway.urgency import Urgency, has_expired
 
+_STATS_BATCH = 64
+
 
 @dataclass(eq=False)
-class CallerLink:
+class CallerConnection:
     """One caller's connection to this actor."""
 
     peer_id: int = 0
@@ -39,7 +40,9 @@ class CallerLink:
 
 @dataclass(slots=True, eq=False, kw_only=True)
 class IncomingCall(QueuedCall):
-    caller: CallerLink
+    """A call to this actor, from its arrival until its reply."""
+
+    caller: CallerConnection
     id: int
     method: str
     arguments: Value
@@ -48,6 +51,7 @@ class IncomingCall(QueuedCall):
     via_coordinator: bool
     """Whether the reply must not overtake a message that went to the coordinator."""
     arrival_priority: float
+    """Before any donation. The actor's load counts the call in this class."""
     scope: TaskScope = field(default_factory=TaskScope)
     timer: Timer | None = None
     when_updated: Callable[[], object] | None = None
@@ -120,7 +124,7 @@ class ActorServer:
             if self._unstarted.pop(call.id, None) is None:
                 del self._started[call.id]
             elif call.timer and has_expired(call.urgency):
-                self.reply(call, [EXPIRED] * (call.returns or 1), "expired")
+                self._stop(call, EXPIRED)
             else:
                 call.place = self._load.started(call.id) if self._load else 0
                 call.started_at = now
@@ -138,11 +142,11 @@ class ActorServer:
             is_message = self._load is not None or call.arrival_priority == CONTROL
             self.reply(call, pack_results(self._client.objects, results, is_message), "completed")
         except Exception as error:
-            self.refuse(call, error)
+            self.fail(call, error)
 
-    def refuse(self, call: IncomingCall, error: BaseException) -> None:
+    def fail(self, call: IncomingCall, error: BaseException) -> None:
         if call.cancelled:
-            self.reply(call, [CANCELLED] * (call.returns or 1), "cancelled")
+            self._stop(call, CANCELLED)
         else:
             self.reply(call, pack_error(call.method, error, call.returns), _outcome_of(error))
 
@@ -155,11 +159,7 @@ class ActorServer:
             self._started.pop(call.id, None)
             if call.timer:
                 self._loop.cancel(call.timer)
-            if (
-                call.via_coordinator
-                or client.has_printed
-                or any(map(serialization.needs_counting, results))
-            ):
+            if call.via_coordinator or client.has_printed or any(map(needs_counting, results)):
                 client.has_printed, link = False, client.link
                 client.coordinator.forward_reply(call.caller.peer_id, call.id, results, waits)
             else:
@@ -180,7 +180,7 @@ class ActorServer:
 
     def send_item(self, call: IncomingCall, index: int, value: Value) -> None:
         """Hold the loop's lock, and keep the item alive."""
-        call.via_coordinator |= serialization.needs_counting(value)
+        call.via_coordinator |= needs_counting(value)
         waits = None if index else _waited(call)
         if call.via_coordinator:
             id = self._client.objects.new_id()
@@ -190,12 +190,12 @@ class ActorServer:
         else:
             call.caller.stub.stream_item(call.id, index, None, value, waits)
 
-    def on_register_caller(self, caller: CallerLink, peer_id: int) -> None:
+    def on_register_caller(self, caller: CallerConnection, peer_id: int) -> None:
         caller.peer_id = peer_id
 
     def on_call(
         self,
-        caller: CallerLink,
+        caller: CallerConnection,
         id: int,
         method: str,
         arguments: Value,
@@ -215,11 +215,8 @@ class ActorServer:
             arguments=arguments,
             inputs=inputs,
             returns=returns,
-            # The coordinator must count this borrower before the caller releases such refs.
-            via_coordinator=bool(
-                serialization.refs_in(arguments)
-                or (inputs and any(map(serialization.refs_in, inputs)))
-            ),
+            # The coordinator must count this borrower of nested refs before the caller drops them.
+            via_coordinator=bool(refs_in(arguments) or (inputs and any(map(refs_in, inputs)))),
             arrival_priority=urgency.priority,
         )
         if method.startswith(DUPLEX):
@@ -234,7 +231,7 @@ class ActorServer:
                 call.scope.delays = Delays(is_wanted=True)
         self._defer(self._admit, call)
 
-    def on_cancel(self, caller: CallerLink, id: int, recursive: bool) -> None:
+    def on_cancel(self, caller: CallerConnection, id: int, recursive: bool) -> None:
         """A running batch goes on, with all that it submitted, because its other items need it."""
         if (call := self._unstarted.get(id)) and self._drop(call, CANCELLED):
             return
@@ -249,7 +246,7 @@ class ActorServer:
         if (call := self._started.get(id)) and call.scope.when_posted:
             call.scope.when_posted(payload)
 
-    def on_ping(self, caller: CallerLink, id: int) -> None:
+    def on_ping(self, caller: CallerConnection, id: int) -> None:
         self._post(caller, id, b"")
 
     def on_items_read(self, id: int, count: int) -> None:
@@ -258,7 +255,9 @@ class ActorServer:
             if call.when_updated:
                 call.when_updated()
 
-    def on_donate(self, caller: CallerLink, id: int | None, priority: float, earlier: bool) -> None:
+    def on_donate(
+        self, caller: CallerConnection, id: int | None, priority: float, earlier: bool
+    ) -> None:
         for running in list(self._started.values()):
             if running.id == id or (
                 earlier and running.caller is caller and running.id < (id or 0)
@@ -271,17 +270,17 @@ class ActorServer:
         if id and (call := self._unstarted.get(id)):
             self._defer(donate, call)
 
-    def _post(self, caller: CallerLink, id: int, payload: bytes) -> None:
+    def _post(self, caller: CallerConnection, id: int, payload: bytes) -> None:
         with self._loop:
             caller.stub.post(id, payload)
 
     def _accept(self, accept: Accept) -> None:
-        caller = CallerLink()
+        caller = CallerConnection()
         handlers = ACTOR_SERVER.handlers(_ServerRoutes(self, caller))
         caller.link = accept(handlers, partial(self._caller_lost, caller))
         caller.stub = ACTOR_CALLER.stub(caller.link.send)
 
-    def _caller_lost(self, caller: CallerLink) -> None:
+    def _caller_lost(self, caller: CallerConnection) -> None:
         """Cancels the caller's streams, which nobody can read now. A `RoutedActor`'s calls matter
         only for their replies, so all of those are cancelled."""
         for call in [*self._unstarted.values(), *self._started.values()]:
@@ -292,12 +291,15 @@ class ActorServer:
         self.events.append((event, call))
         self.when_event()
 
+    def _stop(self, call: IncomingCall, error: SerializedError) -> None:
+        outcome: RequestOutcome = "expired" if error is EXPIRED else "cancelled"
+        self.reply(call, [error] * (call.returns or 1), outcome)
+
     def _drop(self, call: IncomingCall, error: SerializedError) -> bool:
+        """Ends a call, and returns true, if it has not started."""
         if self._unstarted.pop(call.id, None) is None:
             return False
-        self.reply(
-            call, [error] * (call.returns or 1), "expired" if error is EXPIRED else "cancelled"
-        )
+        self._stop(call, error)
         self._defer(self._mailbox.discard, call)
         return True
 
@@ -309,7 +311,7 @@ class ActorServer:
                 )
             except Exception as error:
                 if self._unstarted.pop(call.id, None):
-                    self.refuse(call, error)
+                    self.fail(call, error)
                 return
         self._mailbox.add(call, time.monotonic())
 
@@ -317,7 +319,7 @@ class ActorServer:
 class _ServerRoutes:
     """The handler of each of `ActorServerMessages`, for one caller."""
 
-    def __init__(self, server: ActorServer, caller: CallerLink) -> None:
+    def __init__(self, server: ActorServer, caller: CallerConnection) -> None:
         self.register_caller = bind(server.on_register_caller, caller)
         self.call = bind(server.on_call, caller)
         self.cancel = bind(server.on_cancel, caller)
@@ -325,9 +327,6 @@ class _ServerRoutes:
         self.items_read = server.on_items_read
         self.post = server.on_post
         self.ping = bind(server.on_ping, caller)
-
-
-_STATS_BATCH = 64
 
 
 class CallStats:

@@ -90,7 +90,7 @@ class AsyncActorHost(ActorHost):
         assert task
         call.when_updated = partial(self._soon, self._call_updated, call, task)
         if call.cancelled:
-            self._server.refuse(call, InterruptedError())
+            self._server.fail(call, InterruptedError())
         else:
             await self._run(calls)
         call.when_updated = None

@@ -49,7 +49,7 @@ class BatchFunction:
         owner: tuple[Any, ...],
         calls: list[C],
         answer: Callable[[C, Any], None],
-        refuse: Callable[[C, BaseException], None],
+        fail: Callable[[C, BaseException], None],
     ) -> None:
         """A batch that fails is run again in halves, so that only a bad item fails.
 
@@ -62,7 +62,7 @@ class BatchFunction:
             and (span := tracing.begin_item(f"item {self.label}", call.urgency))
         }
         try:
-            await self._run(owner, calls, answer, refuse, spans)
+            await self._run(owner, calls, answer, fail, spans)
         finally:
             for span in spans.values():
                 span.end()
@@ -72,7 +72,7 @@ class BatchFunction:
         owner: tuple[Any, ...],
         calls: list[C],
         answer: Callable[[C, Any], None],
-        refuse: Callable[[C, BaseException], None],
+        fail: Callable[[C, BaseException], None],
         spans: Mapping[C, "Span"],
     ) -> None:
         adopt_urgency(urgency := _shared_urgency([call.urgency for call in calls]))
@@ -89,7 +89,7 @@ class BatchFunction:
             if len(calls) == 1:
                 if traced:
                     traced[0].fail(error)
-                refuse(calls[0], error)
+                fail(calls[0], error)
                 return
         else:
             for call, result in zip(calls, results, strict=True):
@@ -98,8 +98,8 @@ class BatchFunction:
         finally:
             if batch:
                 batch.end()
-        await self._run(owner, calls[: len(calls) // 2], answer, refuse, spans)
-        await self._run(owner, calls[len(calls) // 2 :], answer, refuse, spans)
+        await self._run(owner, calls[: len(calls) // 2], answer, fail, spans)
+        await self._run(owner, calls[len(calls) // 2 :], answer, fail, spans)
 
 
 def _as_list(results: Any, calls: Sequence[QueuedCall]) -> list[Any]:

@@ -19,11 +19,10 @@ from headway.runtime.loop import Loop
 from headway.runtime.options import MethodOptions, TaskOptions
 from headway.runtime.refs import ObjectRef
 from headway.runtime.routing import Route
-from headway.runtime.rpc import serialization
 from headway.runtime.rpc.links import MessageLink, Transport
 from headway.runtime.rpc.messages import STREAMING, TaskSpec
 from headway.runtime.rpc.protocols import ACTOR_CALLER, COORDINATOR
-from headway.runtime.rpc.serialization import SerializedError
+from headway.runtime.rpc.serialization import SerializedError, unpack
 from headway.runtime.scope import PendingIds, TaskScope, current_scope
 from headway.scheduling.slots import CONTROL
 from headway.telemetry import tracing
@@ -102,7 +101,7 @@ class CoreClient:
 
         if not (settled() or self.waits.block(wanted, settled, timeout)):
             raise GetTimeoutError(f"the values were not ready within {timeout} s")
-        return [serialization.unpack(ref.value) for ref in wanted]  # type: ignore[arg-type]
+        return [unpack(ref.value) for ref in wanted]  # type: ignore[arg-type]
 
     def wait(self, refs: Sequence[Waitable], count: int, timeout: float | None) -> list[Waitable]:
         wanted = [
@@ -123,7 +122,7 @@ class CoreClient:
             self.waits.block(
                 [r.end if isinstance(r, RefStream) else r for r in wanted], enough, timeout
             )
-        return [ref for ref, own in zip(refs, wanted, strict=True) if _is_ready(own)]
+        return [ref for ref, local in zip(refs, wanted, strict=True) if _is_ready(local)]
 
     def when_ready(self, ref: Ref, callback: Callable[[], None]) -> None:
         with self.loop:
@@ -151,6 +150,7 @@ class CoreClient:
     def call(
         self, target: ObjectRef | Route, method: str, arguments: Arguments, options: MethodOptions
     ) -> Returns:
+        """Calls an actor, or else whichever actor a route will choose."""
         urgency, returns = options.urgency(), _return_count(options.num_returns)
         actor = self.objects.local_ref(target) if type(target) is Ref else None
         route: Any = None if actor else target
@@ -161,18 +161,9 @@ class CoreClient:
             result = self._returns(outputs, returns, routed=not actor)
             if inputs and urgency.is_set:
                 self.waits.donate(inputs, urgency.priority)
-            id, retries = outputs[0].id, options.max_task_retries
+            id, retries, hashes = outputs[0].id, options.max_task_retries, options.prefix_hashes
             call = OutgoingCall(
-                id,
-                method,
-                packed,
-                inputs,
-                returns,
-                outputs,
-                urgency,
-                retries,
-                route,
-                options.prefix_hashes,
+                id, method, packed, inputs, returns, outputs, urgency, retries, route, hashes
             )
             if route and (scope := current_scope.get()) and scope.delays and scope.delays.is_wanted:
                 call.delays = scope.delays

@@ -130,14 +130,14 @@ class _LocalPools:
     async def _run(self, taken: list[_Item]) -> None:
         for call in taken:
             if has_expired(call.urgency):
-                _refuse(call, DeadlineExceeded("the deadline passed before the batch started"))
+                _fail(call, DeadlineExceeded("the deadline passed before the batch started"))
         if calls := [call for call in taken if not call.future.done()]:
             batch, owner = self._functions[calls[0].pool or ""]
             current_scope.set(_batch_scope(calls))
             # In a task of its own, so that cancelling a batch does not end the runner.
-            await asyncio.wait([asyncio.create_task(batch.run(owner, calls, _answer, _refuse))])
+            await asyncio.wait([asyncio.create_task(batch.run(owner, calls, _answer, _fail))])
             for call in calls:
-                _refuse(call, TaskCancelledError("the batch was cancelled"))
+                _fail(call, TaskCancelledError("the batch was cancelled"))
 
 
 def _batch_scope(calls: list[_Item]) -> TaskScope:
@@ -156,7 +156,7 @@ def _answer(call: _Item, result: Any) -> None:
         call.future.set_result(result)
 
 
-def _refuse(call: _Item, error: BaseException) -> None:
+def _fail(call: _Item, error: BaseException) -> None:
     if not call.future.done():
         call.future.set_exception(
             RuntimeError(repr(error)) if type(error) is StopIteration else error

@@ -24,6 +24,8 @@ from headway.runtime.rpc.serialization import (
     SerializedObject,
     Value,
     ValuePickler,
+    needs_counting,
+    unpack,
 )
 from headway.runtime.session import current_backend
 
@@ -81,11 +83,7 @@ class Ref(ObjectRef):
         return current_backend().loop
 
     def _result(self) -> Any:
-        return (
-            _client().get([self], None)[0]
-            if self.value is None
-            else serialization.unpack(self.value)
-        )
+        return _client().get([self], None)[0] if self.value is None else unpack(self.value)
 
     def _when_ready(self, callback: Callable[[], None]) -> None:
         _client().when_ready(self, callback)
@@ -155,7 +153,7 @@ class ObjectTable:
         """A small value stays private until another process needs it."""
         ref = self.new(shared=False)
         ref.value = value
-        if serialization.needs_counting(value):
+        if needs_counting(value):
             self.share(ref)
         return ref
 
@@ -303,10 +301,10 @@ _LOST = SerializedError.of(
 
 
 def unpack_arguments(packed: Value, inputs: list[Value]) -> Arguments:
-    flat, names, gaps = serialization.unpack(packed)
+    flat, names, gaps = unpack(packed)
     if gaps:
         for index, value in zip(gaps, inputs, strict=True):
-            flat[index] = serialization.unpack(value)
+            flat[index] = unpack(value)
     if not names:
         return flat, {}
     return flat[: -len(names)], dict(zip(names, flat[-len(names) :], strict=True))

@@ -15,9 +15,15 @@ from headway.exceptions import (
     TimeLimitExceeded,
 )
 from headway.runtime.core.objects import ObjectTable
-from headway.runtime.rpc import serialization
 from headway.runtime.rpc.messages import TaskSpec
-from headway.runtime.rpc.serialization import SerializedError, SerializedObject, TaskFailure, Value
+from headway.runtime.rpc.serialization import (
+    SerializedError,
+    SerializedObject,
+    TaskFailure,
+    Value,
+    free,
+    unpack,
+)
 from headway.scheduling.tasks.resources import ResourceDemand
 
 CANCELLED = SerializedError.of(TaskCancelledError("the work was cancelled"))
@@ -52,19 +58,15 @@ def too_large(
     )
 
 
-_load_small = lru_cache(maxsize=128)(serialization.unpack)
-_load_large = lru_cache(maxsize=1)(serialization.unpack)
+_load_small = lru_cache(maxsize=128)(unpack)
+_load_large = lru_cache(maxsize=1)(unpack)
 
 
 def load_code(code: Value) -> Any:
     """Code that holds refs is not cached, because the cache would keep their objects alive."""
     if type(code) is bytes:
         return _load_small(code)
-    return (
-        _load_large(code)
-        if type(code) is SerializedObject and not code.refs
-        else serialization.unpack(code)
-    )
+    return _load_large(code) if type(code) is SerializedObject and not code.refs else unpack(code)
 
 
 def split_results(result: object, returns: int) -> list[object]:
@@ -88,7 +90,7 @@ def pack_results(
             )
     except (HeadwayError, TypeError):
         for value in packed:
-            serialization.free(value)
+            free(value)
         raise
     return packed
 

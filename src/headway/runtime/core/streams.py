@@ -10,8 +10,7 @@ from headway.runtime.core.waits import WaitManager
 from headway.runtime.loop import Loop
 from headway.runtime.refs import ObjectRef, ObjectRefGenerator
 from headway.runtime.routing import STREAM_WINDOW
-from headway.runtime.rpc import serialization
-from headway.runtime.rpc.serialization import SerializedError, Value
+from headway.runtime.rpc.serialization import SerializedError, Value, unpack
 from headway.runtime.scope import Waited
 from headway.runtime.session import current_backend
 
@@ -32,7 +31,7 @@ class RefStream(ObjectRefGenerator):
         if self.position in self.items or isinstance(self.end.value, SerializedError):
             return True
         # Some items go through the coordinator and some do not, so `end` can overtake them.
-        return self.end.value is not None and serialization.unpack(self.end.value) <= self.position
+        return self.end.value is not None and unpack(self.end.value) <= self.position
 
     def __next__(self) -> ObjectRef:
         while True:

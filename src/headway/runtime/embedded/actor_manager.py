@@ -9,17 +9,16 @@ from pathlib import Path
 from headway.exceptions import ActorDiedError
 from headway.runtime.backend import ActorInterface
 from headway.runtime.core.results import ACTOR_GONE, actor_died
-from headway.runtime.embedded.dispatcher import TaskDispatcher
-from headway.runtime.embedded.load_file import close_load_file
+from headway.runtime.embedded.dispatcher import TaskDispatcher, TaskRecord
 from headway.runtime.embedded.object_directory import ObjectDirectory, Peer
-from headway.runtime.embedded.task_record import TaskRecord
+from headway.runtime.embedded.transport import close_load_file
 from headway.runtime.embedded.worker_pool import WorkerPool, WorkerRecord
 from headway.runtime.loop import Loop
 from headway.runtime.rpc.messages import ActorSpec, Submission
 from headway.runtime.rpc.serialization import SerializedError
 
 GRACE_SECONDS = 10
-"""How long an actor whose last handle has gone may take over its `__del__`."""
+"""How long an actor whose last handle has gone may spend in its `__del__`."""
 
 
 @dataclass(eq=False)

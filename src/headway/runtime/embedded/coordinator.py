@@ -11,11 +11,10 @@ from typing import Any
 
 from headway.runtime.core.results import CANCELLED
 from headway.runtime.embedded.actor_manager import ActorManager
-from headway.runtime.embedded.dispatcher import TaskDispatcher
+from headway.runtime.embedded.dispatcher import TaskDispatcher, TaskRecord
 from headway.runtime.embedded.launcher_client import LauncherClient
 from headway.runtime.embedded.object_directory import ObjectDirectory, Peer
 from headway.runtime.embedded.placement_groups import PlacementGroupTable
-from headway.runtime.embedded.task_record import TaskRecord
 from headway.runtime.embedded.transport import SocketLink, listen
 from headway.runtime.embedded.worker_pool import Permits, WorkerKind, WorkerPool, WorkerRecord
 from headway.runtime.loop import Loop

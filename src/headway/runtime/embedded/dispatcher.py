@@ -1,7 +1,9 @@
 """The coordinator's side of tasks."""
 
 import time
+from collections import deque
 from collections.abc import Callable, Container
+from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
 from math import inf
 from typing import cast
@@ -12,26 +14,66 @@ from headway.exceptions import (
     TaskUnschedulableError,
     WorkerCrashedError,
 )
-from headway.runtime.core.results import (
-    CANCELLED,
-    EXPIRED,
-    GROUP_REMOVED,
-    overran,
-    too_large,
-)
+from headway.runtime.core.results import CANCELLED, EXPIRED, GROUP_REMOVED, overran, too_large
 from headway.runtime.embedded.object_directory import ObjectDirectory, Peer
-from headway.runtime.embedded.prefetcher import TaskPrefetcher
-from headway.runtime.embedded.task_record import TaskRecord
 from headway.runtime.embedded.worker_pool import WorkerKind, WorkerPool, WorkerRecord
-from headway.runtime.loop import Loop
-from headway.runtime.rpc import serialization
+from headway.runtime.loop import Loop, Timer
 from headway.runtime.rpc.descriptors import PATIENCE_SECONDS, RETRY_SECONDS
-from headway.runtime.rpc.messages import Submission, TaskSpec, unpack_urgency
-from headway.runtime.rpc.serialization import SerializedError, SerializedObject, Value
-from headway.scheduling.tasks.scheduler import TaskScheduler, TaskState
+from headway.runtime.rpc.messages import (
+    PackedTask,
+    Submission,
+    TaskSpec,
+    pack_urgency,
+    unpack_urgency,
+)
+from headway.runtime.rpc.serialization import SerializedError, SerializedObject, Value, free
+from headway.scheduling.tasks.scheduler import Task, TaskScheduler, TaskState
 
 FALSE_STARTS = round(PATIENCE_SECONDS / RETRY_SECONDS)
 """How many workers may be lost before they begin a task, at no cost to its retries."""
+PREFETCH_SECONDS = 0.004
+"""How much work a worker is sent ahead, estimated from the task that it last finished."""
+MAX_PREFETCHED = 128
+RECALL_SECONDS = 0.02
+"""Tasks that have not started this long after they were sent go back to the scheduler."""
+
+_INPUT_LOST = SerializedError.of(ObjectLostError("an argument's object is gone"))
+
+
+@dataclass(slots=True, eq=False)
+class TaskRecord(Task):
+    """The scheduler's `Task`, with all that is needed to run, retry and stop it."""
+
+    _: KW_ONLY
+    spec: TaskSpec
+    arguments: Value
+    inputs: tuple[int, ...]
+    """The ids of its function, and then of the refs among its arguments."""
+    config_id: int
+    submitter: Peer
+    retries: int
+    """How many are left. Below zero there is no limit."""
+    false_starts: int = 0
+    """How many workers in a row were lost before they could begin the task."""
+    worker: WorkerRecord | None = None
+    timer: Timer | None = None
+    """For the deadline while the task waits, and for the time limit while it runs."""
+    stop_error: SerializedError | None = None
+    """Why the task is being stopped. Once this is set, it is not retried."""
+    force: bool = False
+    """Whether it is stopped by killing its worker."""
+    recursive: bool = False
+    """Whether the actor calls that it has made are cancelled with it."""
+    children: dict["TaskRecord", None] | None = None
+    parent: "TaskRecord | None" = None
+    max_concurrency: int | None = None
+    """Of the actor that the task creates."""
+
+    def pack(self, directory: ObjectDirectory) -> PackedTask:
+        spec, entries = self.spec, directory.entries
+        inputs = [entries[input].value for input in self.inputs]
+        id, urgency, timed = self.outputs[0], pack_urgency(self.urgency), bool(spec.time_limit)
+        return id, spec.name, self.arguments, inputs, urgency, spec.returns, spec.retry_on, timed
 
 
 class TaskDispatcher:
@@ -50,9 +92,7 @@ class TaskDispatcher:
     ) -> None:
         self.scheduler = scheduler
         self.running: dict[Peer, TaskRecord] = {}
-        self.when_actor_ends: Callable[[TaskRecord, SerializedError], None] = lambda task, error: (
-            None
-        )
+        self.when_actor_ends: Callable[[TaskRecord, SerializedError], None] = lambda *_: None
         self.groups: Container[int] = ()
         """The ids of the live placement groups. A group's task has that id as its output."""
         self.when_reserved: Callable[[TaskRecord], None] = lambda task: None
@@ -63,8 +103,8 @@ class TaskDispatcher:
             loop, directory, scheduler, self._start_ready, self._resend
         )
         self._start_is_due = False  # whether `_start_ready` is due before the lock is released
-        self._just_ran: dict[WorkerRecord, float] = {}  # who ended a task since, and its seconds
-        directory.when_settled = self._settled
+        self._just_ran: dict[WorkerRecord, float] = {}  # each with its last task's seconds
+        directory.when_settled = self._object_settled
 
     def create(self, peer: Peer, submission: Submission, *, is_actor: bool = False) -> TaskRecord:
         """Creates the objects for a task's results, and pins its inputs until it has ended."""
@@ -94,9 +134,7 @@ class TaskDispatcher:
         for input in task.inputs:
             entry = self._directory.entries.get(input)
             if entry is None:
-                return self.fail(
-                    task, SerializedError.of(ObjectLostError("an argument's object is gone"))
-                )
+                return self.fail(task, _INPUT_LOST)
             if entry.value is None:
                 missing[input] = None
             elif type(entry.value) is SerializedError:
@@ -114,9 +152,9 @@ class TaskDispatcher:
             task.timer = self._loop.at(task.urgency.deadline, partial(self.stop, task, EXPIRED))
         return self.start_soon() if self.scheduler.is_next(task) else None
 
-    def stop(self, task: TaskRecord, stop_error: SerializedError, *, force: bool = True) -> None:
+    def stop(self, task: TaskRecord, error: SerializedError, *, force: bool = True) -> None:
         """Ends a task: at once if it is waiting, or else once its worker has stopped it."""
-        task.stop_error = task.stop_error or stop_error
+        task.stop_error = task.stop_error or error
         if task.worker or task.state is TaskState.RESERVED:
             self._prefetcher.recall_worse_than(-inf)
         task.force |= force
@@ -125,7 +163,7 @@ class TaskDispatcher:
         elif task.worker:
             task.worker.executor.interrupt_task(task.outputs[0], task.recursive)
         elif task.state in (TaskState.PENDING, TaskState.QUEUED):
-            self.fail(task, stop_error)
+            self.fail(task, error)
         self.start_soon()
 
     def fail(self, task: TaskRecord, error: SerializedError) -> None:
@@ -171,7 +209,7 @@ class TaskDispatcher:
             self._directory.put(task.submitter, id, value)
             task.submitter.client.stream_item(task.outputs[0], index, id, value, None)
         else:
-            serialization.free(value)
+            free(value)
 
     def on_task_blocked(self, peer: Peer, awaited: list[int]) -> None:
         if (task := self.running.get(peer)) and task.worker:
@@ -231,9 +269,8 @@ class TaskDispatcher:
                 self._prefetcher.extend(worker, task, seconds, now)
 
     def _start(self, task: TaskRecord, now: float) -> None:
-        worker = task.worker = self._pool.take(
-            WorkerKind(task.config_id, task.bulk, task.gpus), now
-        )
+        kind = WorkerKind(task.config_id, task.bulk, task.gpus)
+        worker = task.worker = self._pool.take(kind, now)
         self.running[worker] = task
         self._loop.cancel(task.timer)
         packed = task.pack(self._directory)
@@ -270,7 +307,7 @@ class TaskDispatcher:
         else:
             self._pool.give_back(worker)
 
-    def _settled(self, id: int, value: Value) -> None:
+    def _object_settled(self, id: int, value: Value) -> None:
         if type(value) is SerializedError:
             for task in self.scheduler.consumers(id):
                 self._withdraw(task)
@@ -309,7 +346,7 @@ class TaskDispatcher:
         self._directory.unpin(task.inputs)
         if type(task.arguments) is SerializedObject:
             self._directory.unpin(task.arguments.refs)
-            serialization.free(task.arguments)
+            free(task.arguments)
 
     def _unschedulable(self, task: TaskRecord) -> SerializedError:
         total = self.scheduler.resources.total.amounts()
@@ -327,3 +364,104 @@ def _crash_error(task: TaskRecord, worker: WorkerRecord) -> SerializedError:
             "exited, or been killed for want of memory"
         )
     )
+
+
+@dataclass(slots=True)
+class _PrefetchQueue:
+    priority: float
+    tasks: deque[TaskRecord] = field(default_factory=deque)
+
+
+class TaskPrefetcher:
+    """Sends short tasks ahead to busy workers, so that neither side waits for the other.
+
+    A worker's queue is recalled whenever the scheduler might now choose otherwise: when better work
+    arrives, when the running task blocks, or after `RECALL_SECONDS`. `Permits` make that safe.
+    """
+
+    def __init__(
+        self,
+        loop: Loop,
+        directory: ObjectDirectory,
+        scheduler: TaskScheduler[TaskRecord],
+        when_recalled: Callable[[], None],
+        resend: Callable[[WorkerRecord], None],
+    ) -> None:
+        self.by_worker: dict[WorkerRecord, _PrefetchQueue] = {}
+        self._loop = loop
+        self._directory = directory
+        self._scheduler = scheduler
+        self._when_recalled = when_recalled
+        self._resend = resend
+        self._timer: Timer | None = None
+
+    def extend(
+        self, worker: WorkerRecord, running: TaskRecord, last_seconds: float, now: float
+    ) -> None:
+        """Tops up a worker's queue, once it is less than half full."""
+        if len(self._scheduler.producers) <= 1 or worker.prefetch_cooldown:
+            return
+        length = min(MAX_PREFETCHED, int(PREFETCH_SECONDS / (last_seconds or PREFETCH_SECONDS)))
+        queue = self.by_worker.get(worker)
+        room = length - len(queue.tasks) if queue else length
+        if 2 * room <= length or worker.killed or not _can_prefetch(running):
+            return
+
+        def fits(task: TaskRecord) -> bool:
+            return task.config_id == running.config_id and _can_prefetch(task)
+
+        last = queue.tasks[-1] if queue else running
+        if tasks := self._scheduler.reserve(running, last, room, fits, now):
+            for task in tasks:
+                task.started = now
+            queue = self.by_worker.setdefault(worker, _PrefetchQueue(running.urgency.priority))
+            queue.tasks += tasks
+            worker.permits.grant(len(tasks))
+            worker.executor.prefetch_tasks([task.pack(self._directory) for task in tasks])
+            self._timer = self._timer or self._loop.at(now + RECALL_SECONDS, self._recall_slow)
+
+    def advance(self, worker: WorkerRecord) -> TaskRecord | None:
+        """Call it when a worker's task has ended. Returns the prefetched task that follows."""
+        worker.prefetch_cooldown = worker.prefetch_cooldown and worker.prefetch_cooldown - 1
+        if queue := self.by_worker.get(worker):
+            if len(queue.tasks) == 1:
+                del self.by_worker[worker]
+            return queue.tasks.popleft()
+        return None
+
+    def recall(self, worker: WorkerRecord) -> None:
+        """Takes back the unclaimed tasks. Those that stay have begun, and their reports are due."""
+        queue = self.by_worker.pop(worker, None)
+        if queue is None and (worker.alive or not worker.pid):
+            return
+        tasks, now = queue.tasks if queue else deque(), time.monotonic()
+        for _ in range(revoked := worker.permits.revoke()):
+            if tasks:
+                self._scheduler.unreserve(tasks.pop(), now)
+            else:  # the coordinator counts this task as running, but the worker never claimed it
+                self._resend(worker)
+        if revoked:
+            worker.prefetch_cooldown = len(tasks) + 2
+        if queue and tasks:
+            self.by_worker[worker] = queue
+
+    def recall_worse_than(self, priority: float) -> None:
+        for worker in [w for w, queue in self.by_worker.items() if queue.priority > priority]:
+            self.recall(worker)
+
+    def _recall_slow(self) -> None:
+        now = time.monotonic()
+        for worker, queue in list(self.by_worker.items()):
+            if now - queue.tasks[0].started >= RECALL_SECONDS:
+                self.recall(worker)
+        self._timer = None
+        if self.by_worker:
+            self._timer = self._loop.at(now + RECALL_SECONDS / 2, self._recall_slow)
+        self._when_recalled()
+
+
+def _can_prefetch(task: TaskRecord) -> bool:
+    """False if the coordinator must act at the moment when the task starts or ends."""
+    spec = task.spec
+    timed = spec.time_limit or task.urgency.deadline is not None
+    return not (timed or spec.max_calls or spec.retry_on or task.is_actor)

@@ -4,9 +4,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from headway.exceptions import OwnerDiedError
-from headway.runtime.rpc import serialization
 from headway.runtime.rpc.protocols import CLIENT, ClientMessages
-from headway.runtime.rpc.serialization import SerializedError, SerializedObject, Value
+from headway.runtime.rpc.serialization import SerializedError, SerializedObject, Value, free
 
 
 @dataclass(eq=False)
@@ -33,6 +32,7 @@ class ObjectEntry:
     readers: tuple[Peer, ...] = ()
     """The peers to send the value to when it arrives."""
     owner: Peer | None = None
+    """The peer that will supply the value, if that is the result of the peer's actor call."""
 
 
 class ObjectDirectory:
@@ -46,8 +46,10 @@ class ObjectDirectory:
         self.entries: dict[int, ObjectEntry] = {}
         self.when_settled: Callable[[int, Value], None] = lambda id, value: None
         self.when_freed: Callable[[int], None] = lambda id: None
+        """Called for an object that is freed with no value and no owner, as an actor's is."""
 
     def create(self, id: int, holder: Peer, *, notify: bool = False) -> None:
+        """With `notify`, the holder is sent the value without asking for it."""
         if id in self.entries:
             self.add_ref(holder, id)
         else:
@@ -57,7 +59,7 @@ class ObjectDirectory:
     def settle(self, id: int, value: Value) -> None:
         entry = self.entries.get(id)
         if entry is None or entry.value is not None:
-            serialization.free(value)
+            free(value)
             return
         entry.value = value
         if type(value) is SerializedObject:
@@ -70,6 +72,7 @@ class ObjectDirectory:
         self.when_settled(id, value)
 
     def pin(self, ids: Iterable[int]) -> None:
+        """Adds a reference that belongs to no peer."""
         for id in ids:
             if entry := self.entries.get(id):
                 entry.count += 1
@@ -85,7 +88,7 @@ class ObjectDirectory:
                 continue
             del self.entries[id]
             if type(entry.value) is SerializedObject:
-                serialization.free(entry.value)
+                free(entry.value)
                 stack += entry.value.refs
             elif entry.owner:
                 entry.owner.owned.discard(id)

@@ -6,9 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from headway.runtime.core.results import GROUP_REMOVED
-from headway.runtime.embedded.dispatcher import TaskDispatcher
+from headway.runtime.embedded.dispatcher import TaskDispatcher, TaskRecord
 from headway.runtime.embedded.object_directory import ObjectDirectory, Peer
-from headway.runtime.embedded.task_record import TaskRecord
 from headway.runtime.placement import PlacementGroupHandle, PlacementGroupID, PlacementGroupSpec
 from headway.runtime.rpc.messages import PackedUrgency, TaskSpec, unpack_urgency
 from headway.runtime.rpc.serialization import Value

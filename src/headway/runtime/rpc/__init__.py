@@ -1,1 +1,1 @@
-"""Typed messages between the processes of a runtime."""
+"""Typed messages between the processes of a runtime, and the values that they carry."""
