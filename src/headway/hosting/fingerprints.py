@@ -1,4 +1,4 @@
-"""Tells one state of a model's files from another, so that new weights make a new version."""
+"""Fingerprints a model's files, so that deploying new weights replaces the replicas."""
 
 import os
 import re
@@ -44,35 +44,36 @@ class FileFingerprint(NamedTuple):
     node: str | None
     """Where the files were seen. A revision is the same on every node."""
     contents: dict[str, str]
-    """A revision, or by file a hash of samples of the weights. Every copy has the same."""
+    """A revision, or a hash of samples of each weights file. It is equal for all copies."""
 
 
 def fingerprint_files(
     source: str | Path, model: DeploymentOptions, *, sample: bool = False
 ) -> FileFingerprint | None:
-    """As the model's replicas would find them. If there are none, a replica will say why.
+    """Fingerprints the files as the model's replicas would find them.
 
-    Files are read, for `contents`, only with `sample`.
+    Returns None if there are none, and leaves the error to the replica. `sample` also reads parts
+    of the weights, for `contents`.
     """
-    if not is_initialized():  # it is only being drawn
+    if not is_initialized():  # the app is only being drawn
         return None
     nodes: list[str | None] = [None]
     if current_backend().is_cluster:
         nodes = [node["id"] for node in sorted(cluster_status()["nodes"], key=_rank(model))]
-    elif not model.ray_actor_options.get("runtime_env") and (stamp := _read(source, sample)):
-        return stamp
+    elif not model.ray_actor_options.get("runtime_env") and (found := _read(source, sample)):
+        return found
     with suppress(HeadwayError, ValueError):  # such as a runtime_env that is refused
         for node in nodes:
-            if stamp := call_as_replica(model, node, _fetch, source, sample):
-                return stamp
+            if found := call_as_replica(model, node, _fetch, source, sample):
+                return found
     return None
 
 
 @contextmanager
 def unchanged(source: str | Path, since: FileFingerprint | None = None) -> Iterator[None]:
-    """Around a load, which must not mix two states of the files. Raises `CheckpointError`.
+    """Wraps a load, and raises `CheckpointError` if it may have mixed two versions of the files.
 
-    `since` is the state that the rest of a split model was loaded from.
+    `since` is the version that the rest of a split model was loaded from.
     """
     before = _read(source)
     yield
@@ -92,8 +93,10 @@ def unchanged(source: str | Path, since: FileFingerprint | None = None) -> Itera
 def call_as_replica(
     model: DeploymentOptions, node: str | None, function: Callable[..., T], *arguments: Any
 ) -> T:
-    """Calls it in an actor with a replica's environment and none of its resources, since a model's
-    files may be only on the cluster, or need a `runtime_env`."""
+    """Calls `function` in an actor that has a replica's environment but none of its resources.
+
+    A model's files may be only on the cluster, or may need a `runtime_env`.
+    """
     options = ActorOptions().updated({"runtime_env": model.ray_actor_options.get("runtime_env")})
     options = replace(options, environment=current_backend().environment(), near=node)
     caller = start_actor(_Caller, (), options, "planner")
@@ -107,7 +110,7 @@ class _Caller:
 
 
 def _rank(model: DeploymentOptions) -> Callable[[NodeStatus], tuple[bool, bool, str]]:
-    """The same node must answer each time, since copies of a file have times of their own."""
+    """A stable order of nodes, since each node's copy of a file has different timestamps."""
     needs = model.actor_options().demand.amounts().items()
 
     def rank(node: NodeStatus) -> tuple[bool, bool, str]:
@@ -137,7 +140,7 @@ def _read(source: str | Path, sample: bool = False) -> FileFingerprint | None:
             ]
             contents = {str(f.relative_to(path.parent)): _sample(f) for f in weights}
             return FileFingerprint(
-                fingerprint(list(map(_state, files))), current_backend().node, contents
+                fingerprint(list(map(_stat, files))), current_backend().node, contents
             )
         from huggingface_hub.constants import HF_HUB_CACHE  # the rest is slow to import
 
@@ -155,7 +158,7 @@ def _files(path: Path) -> list[Path]:
     return [path]
 
 
-def _state(file: Path) -> tuple[object, ...]:
+def _stat(file: Path) -> tuple[object, ...]:
     """A copy can keep a file's size and its time of modification, but not its time of change."""
     stat = file.stat() if file.exists() else file.lstat()
     return file.name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino

@@ -1,4 +1,4 @@
-"""One process's calls to one deployment."""
+"""Routes one process's calls to one deployment's replicas."""
 
 import secrets
 import time
@@ -23,76 +23,28 @@ from headway.runtime.routing import RoutedCall
 from headway.scheduling.routing.balancing import Balancer, PendingCall
 from headway.telemetry.stats import RequestOutcome, StatsSnapshot, StatsTable
 
-BACKLOG_REPORT_SECONDS = 0.5
-
-
-class Backlog:
-    """The controller cannot call a router, so this speaks up, but only while calls are held.
-
-    Hold the loop's lock.
-    """
-
-    def __init__(
-        self,
-        loop: Loop,
-        depths: Callable[[], Mapping[tuple[str, float], int]],
-        tell: Callable[[StatsSnapshot], None],
-    ) -> None:
-        """`depths` gives the held calls, by tenant and priority."""
-        self._loop = loop
-        self._depths = depths
-        self._tell = tell
-        self._sheet = StatsTable()
-        self._is_ticking = False
-        self._told_of_calls = False
-
-    def held(self, call: RoutedCall) -> None:
-        call.held_since = call.held_since or time.monotonic()
-        self._tick_soon()
-
-    def dropped(self, call: RoutedCall, outcome: RequestOutcome) -> None:
-        row = self._sheet.row(call.urgency.tenant, call.urgency.priority)
-        row.outcomes[outcome] += 1
-        if call.held_since:
-            row.queue_wait.observe(time.monotonic() - call.held_since)
-        self._tick_soon()
-
-    def tell(self) -> None:
-        """If there is anything to tell."""
-        reading = StatsSnapshot(self._sheet.increments())
-        for (tenant, priority), depth in self._depths().items():
-            reading.queued[self._sheet.labels(tenant, priority)] += depth
-        if reading.increments or reading.queued or self._told_of_calls:
-            self._tell(reading)
-        self._told_of_calls = bool(reading.queued)
-        if reading.queued:
-            self._tick_soon()
-
-    def _tick_soon(self) -> None:
-        if not self._is_ticking:
-            self._is_ticking = True
-            self._loop.at(time.monotonic() + BACKLOG_REPORT_SECONDS, self._tick)
-
-    def _tick(self) -> None:
-        self._is_ticking = False
-        self.tell()
-
-
 REPORT_SECONDS = 0.2
+"""How often a router reports its load, for autoscaling and draining."""
+BACKLOG_REPORT_SECONDS = 0.5
 OVERDUE_SECONDS = 0.5
 """How long past a call's deadline a deployment with its own queue may take to fail the call. After
 that its replica may be frozen, so the router fails the call."""
 _EXPECTED = object()
+"""The state of a call that is still waiting for its inputs."""
 
 
 @dataclass(slots=True, eq=False)
-class _Ticket(PendingCall):
+class _RouterCall(PendingCall):
     deaths: int = 0
+    """How many replicas have died while running the call."""
     overdue: Timer | None = None
 
 
 class Router:
-    """Implements `Route`, so all of it runs under the loop's lock."""
+    """Sends each call to the replica that `Balancer` picks, or holds it until one has room.
+
+    It implements the runtime's `Route`, so all of it runs under the loop's lock.
+    """
 
     def __init__(
         self,
@@ -113,19 +65,19 @@ class Router:
         self._dead: set[int] = set()  # of those that the controller still lists
         self._balancer = Balancer[int](self._load)
         self._id = secrets.token_hex(8)
-        self.backlog = Backlog(self._loop, self._balancer.depths, self._report_backlog)
+        self.backlog = BacklogReporter(self._loop, self._balancer.depths, self._report_backlog)
         self._expected = 0  # calls that are waiting for their inputs
         self._reporting = False
         self._was_called = False  # since the last report
 
     @property
     def has_choice(self) -> bool:
-        """It needs no lock."""
+        """Whether there are several replicas to choose from. It needs no lock."""
         return len(self._replicas) > 1
 
     @property
     def has_urgent_calls(self) -> bool:
-        """Of the classes above bulk."""
+        """Whether any interactive or normal call is at a replica."""
         return any(any(replica.sent[:-1]) for replica in self._balancer.replicas.values())
 
     def update(self, target: DeploymentTarget | None, *, is_fresh: bool) -> None:
@@ -139,10 +91,10 @@ class Router:
             self._balancer.window = target.window
             self._release()
             if self._balancer.held or self._expected:
-                self._note_demand(target)
-        if (is_fresh or was_known or target) and (error := self._refusal()):
-            for ticket in self._balancer.held_calls():
-                self._reject(ticket, error)
+                self._record_demand(target)
+        if (is_fresh or was_known or target) and (error := self._unavailable_error()):
+            for pending in self._balancer.held_calls():
+                self._reject(pending, error)
 
     def expect(self, call: RoutedCall) -> None:
         call.ticket = _EXPECTED
@@ -153,11 +105,11 @@ class Router:
             self._expected -= 1
         elif self._target and self._target.closing:
             self.backlog.dropped(call, "failed")
-            self._calls.reject(call, self._missing())
+            self._calls.reject(call, self._missing_error())
             return
-        ticket = call.ticket = _Ticket(None, call.urgency, None, call)
-        ticket.prefix_hashes = call.prefix_hashes
-        self._enter(ticket)
+        pending = call.ticket = _RouterCall(None, call.urgency, None, call)
+        pending.prefix_hashes = call.prefix_hashes
+        self._enqueue(pending)
         if self._balancer.held and (target := self._target):
             limit = target.max_queued or self._queue_limit
             if limit and self._balancer.held > limit:
@@ -175,96 +127,96 @@ class Router:
     def reprioritize(self, call: RoutedCall) -> None:
         self._balancer.remove(call.ticket, time.monotonic())
         call.ticket.urgency = call.urgency
-        self._enter(call.ticket)
+        self._enqueue(call.ticket)
 
     def ended(self, call: RoutedCall) -> None:
-        ticket, call.ticket = call.ticket, None
-        if ticket.overdue:
-            self._loop.cancel(ticket.overdue)
-        self._balancer.remove(ticket, time.monotonic())
+        pending, call.ticket = call.ticket, None
+        if pending.overdue:
+            self._loop.cancel(pending.overdue)
+        self._balancer.remove(pending, time.monotonic())
         if self._balancer.held:
-            self._release(ticket)
+            self._release(pending)
 
     def lost(self, call: RoutedCall, *, started: bool) -> None:
-        ticket = call.ticket
-        if ticket.overdue:
-            self._loop.cancel(ticket.overdue)
-            ticket.overdue = None
-        if (id := ticket.replica.id) in self._replicas:
+        pending = call.ticket
+        if pending.overdue:
+            self._loop.cancel(pending.overdue)
+            pending.overdue = None
+        if (id := pending.replica.id) in self._replicas:
             self._dead.add(id)
             del self._replicas[id]
             self._balancer.set_replicas(self._replicas)
-        ticket.deaths += started
-        if started:  # or the lost attempt would count as time in the queue
+        pending.deaths += started
+        if started:  # the lost attempt must not count as time in the queue
             call.held_since = None
         # Only its reader knows how far a stream had come, so only the reader can resume it.
         attempts = self._target.traits.max_attempts if self._target and not call.is_stream else 1
-        if started and ticket.deaths >= attempts:
+        if started and pending.deaths >= attempts:
             died = f"a replica of {self._key.deployment} died during the call"
-            self._reject(ticket, ReplicaDiedError(died))
+            self._reject(pending, ReplicaDiedError(died))
         else:
             self.reprioritize(call)
 
-    def _enter(self, ticket: PendingCall) -> None:
+    def _enqueue(self, pending: PendingCall) -> None:
         target = self._target
-        if self._balancer.add(ticket, time.monotonic()):
-            self._send(ticket)
+        if self._balancer.add(pending, time.monotonic()):
+            self._send(pending)
         elif target is None:
-            self.backlog.held(ticket.item)
+            self.backlog.held(pending.item)
             self._refresh()
-        elif error := self._refusal():
-            self._reject(ticket, error)
+        elif error := self._unavailable_error():
+            self._reject(pending, error)
         else:
-            self.backlog.held(ticket.item)
-            self._release(ticket)  # it may be better than those that hold it up
+            self.backlog.held(pending.item)
+            self._release(pending)  # it may be more urgent than the calls that are ahead of it
         if target and target.autoscaled:
-            self._note_demand(target)
+            self._record_demand(target)
 
     def _release(self, like: PendingCall | None = None) -> None:
-        for ticket in list(self._balancer.release(time.monotonic(), like)):
-            self._send(ticket)
+        for pending in list(self._balancer.release(time.monotonic(), like)):
+            self._send(pending)
 
-    def _send(self, ticket: Any) -> None:
-        deadline = ticket.urgency.deadline
+    def _send(self, pending: Any) -> None:
+        deadline = pending.urgency.deadline
         if deadline is not None and self._target and self._target.traits.has_own_queue:
-            expire = partial(self._calls.expire, ticket.item)
-            ticket.overdue = self._loop.at(deadline + OVERDUE_SECONDS, expire)
-        self._calls.dispatch(ticket.item, self._replicas[ticket.replica.id])
+            expire = partial(self._calls.expire, pending.item)
+            pending.overdue = self._loop.at(deadline + OVERDUE_SECONDS, expire)
+        self._calls.dispatch(pending.item, self._replicas[pending.replica.id])
 
-    def _reject(self, ticket: PendingCall, error: HeadwayError) -> None:
-        call = ticket.item
+    def _reject(self, pending: PendingCall, error: HeadwayError) -> None:
+        call = pending.item
         call.ticket = None
-        self._balancer.remove(ticket, time.monotonic())
+        self._balancer.remove(pending, time.monotonic())
         self.backlog.dropped(call, "shed" if isinstance(error, Overloaded) else "failed")
         self._calls.reject(call, error)
 
-    def _refusal(self) -> HeadwayError | None:
+    def _unavailable_error(self) -> HeadwayError | None:
         if self._target is None:
-            return self._missing()
+            return self._missing_error()
         if self._target.problem and not self._replicas:
             name, problem = self._key.deployment, self._target.problem
             return DeploymentUnavailableError(f"{name} has no replica: {problem}")
         return None
 
-    def _missing(self) -> HeadwayError:
+    def _missing_error(self) -> HeadwayError:
         app, name, _ = self._key
         return DeploymentUnavailableError(f"the app {app!r} has no deployment {name} running")
 
     def _load(self, id: int) -> Sequence[int]:
         return self._calls.load(self._replicas[id])
 
-    def _note_demand(self, target: DeploymentTarget) -> None:
+    def _record_demand(self, target: DeploymentTarget) -> None:
         self._was_called = True
         if (target.autoscaled or target.closing) and not self._reporting:
-            self._report()
+            self._report_load()
 
     def _report_backlog(self, stats: StatsSnapshot) -> None:
         if controller := self._controller():
             call_control(controller, ControllerProtocol.record_backlog, self._key, self._id, stats)
 
-    def _report(self) -> None:
-        """Goes on while there are calls. One that came and went unseen counts for a little."""
-        if self._target and self._target.closing:  # its replicas can see to the rest
+    def _report_load(self) -> None:
+        """Repeats while there is load. A call that ended between two reports counts as 0.01."""
+        if self._target and self._target.closing:  # replicas drain the calls they have
             load: float = self._balancer.held + self._expected
         else:
             load = max(self._balancer.unfinished, 0.01 * self._was_called)
@@ -272,4 +224,56 @@ class Router:
             call_control(controller, ControllerProtocol.record_load, self._key, self._id, load)
         self._was_called, self._reporting = False, load > 0
         if self._reporting:
-            self._loop.at(time.monotonic() + REPORT_SECONDS, self._report)
+            self._loop.at(time.monotonic() + REPORT_SECONDS, self._report_load)
+
+
+class BacklogReporter:
+    """Reports the calls that a router holds or has dropped, which no replica knows of.
+
+    The controller cannot call a router, so the router pushes these. Hold the loop's lock.
+    """
+
+    def __init__(
+        self,
+        loop: Loop,
+        depths: Callable[[], Mapping[tuple[str, float], int]],
+        send: Callable[[StatsSnapshot], None],
+    ) -> None:
+        """`depths` gives the held calls, by tenant and priority."""
+        self._loop = loop
+        self._depths = depths
+        self._send = send
+        self._stats = StatsTable()
+        self._is_ticking = False
+        self._reported_held_calls = False
+
+    def held(self, call: RoutedCall) -> None:
+        call.held_since = call.held_since or time.monotonic()
+        self._tick_soon()
+
+    def dropped(self, call: RoutedCall, outcome: RequestOutcome) -> None:
+        row = self._stats.row(call.urgency.tenant, call.urgency.priority)
+        row.outcomes[outcome] += 1
+        if call.held_since:
+            row.queue_wait.observe(time.monotonic() - call.held_since)
+        self._tick_soon()
+
+    def report(self) -> None:
+        """Sends nothing unless calls are held or were dropped, or the last report had some."""
+        snapshot = StatsSnapshot(self._stats.increments())
+        for (tenant, priority), depth in self._depths().items():
+            snapshot.queued[self._stats.labels(tenant, priority)] += depth
+        if snapshot.increments or snapshot.queued or self._reported_held_calls:
+            self._send(snapshot)
+        self._reported_held_calls = bool(snapshot.queued)
+        if snapshot.queued:
+            self._tick_soon()
+
+    def _tick_soon(self) -> None:
+        if not self._is_ticking:
+            self._is_ticking = True
+            self._loop.at(time.monotonic() + BACKLOG_REPORT_SECONDS, self._tick)
+
+    def _tick(self) -> None:
+        self._is_ticking = False
+        self.report()

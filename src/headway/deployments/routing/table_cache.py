@@ -1,4 +1,4 @@
-"""A process's copy of the controller's table, kept current, and the routers that it feeds."""
+"""A process's copy of the routing table, and the routers that it feeds."""
 
 from dataclasses import replace
 from weakref import WeakValueDictionary
@@ -19,7 +19,10 @@ from headway.runtime.session import current_backend
 
 
 class RoutingTableCache:
-    """While the controller is away, calls go on to the replicas that it last listed."""
+    """Follows the controller's table by long polling, and keeps each deployment's router.
+
+    While the controller is down, calls still go to the replicas that it last listed.
+    """
 
     def __init__(self, backend: RuntimeBackend, queue_limit: int | None = None) -> None:
         """`queue_limit` bounds the calls that wait for a deployment with no limit of its own."""
@@ -31,18 +34,18 @@ class RoutingTableCache:
         # Each version of a graph has keys of its own. Once the table drops a key, only the calls
         # that are unfinished, or being made, keep its router alive.
         self._routers = WeakValueDictionary[DeploymentKey, Router]()
-        self._kept: dict[DeploymentKey, Router] = {}
+        self._listed_routers: dict[DeploymentKey, Router] = {}
         self.controller: ObjectRef | None = None
         self._refreshing = False
-        self._asked_again = False
+        self._refresh_again = False
 
     def reach(self, key: DeploymentKey) -> None:
-        """Call it without the lock, before `router`."""
+        """Connects if the deployment is unknown. Call it before `router`, without the lock."""
         if self.controller is None and key not in self.table.targets:
             self.connect()
 
     def router(self, key: DeploymentKey) -> Router:
-        if router := self._kept.get(key):
+        if router := self._listed_routers.get(key):
             return router
         with self.backend.loop:
             if (router := self._routers.get(key)) is None:
@@ -50,7 +53,7 @@ class RoutingTableCache:
                     self.backend, key, lambda: self.controller, self._refresh, self._queue_limit
                 )
                 router.update(self.table.targets.get(key), is_fresh=False)
-            self._routers[key] = self._kept[key] = router
+            self._routers[key] = self._listed_routers[key] = router
             return router
 
     def connect(self) -> ObjectRef | None:
@@ -75,7 +78,9 @@ class RoutingTableCache:
         with self.backend.loop:
             if table.version > self.table.version:
                 self.table = table
-            self._kept = {k: each for k, each in self._kept.items() if k in self.table.targets}
+            self._listed_routers = {
+                k: each for k, each in self._listed_routers.items() if k in self.table.targets
+            }
             for key, router in list(self._routers.items()):
                 router.update(self.table.targets.get(key), is_fresh=is_fresh)
 
@@ -90,10 +95,10 @@ class RoutingTableCache:
             return any(router.has_urgent_calls for router in self._routers.values())
 
     def request_metrics(self) -> ObjectRef | None:
-        """The controller hears first of the calls that this process holds."""
+        """Asks the controller for its metrics, after reporting the calls held in this process."""
         with self.backend.loop:
             for router in self._routers.values():
-                router.backlog.tell()
+                router.backlog.report()
             controller = self.controller
             return controller and call_control(controller, ControllerProtocol.collect_metrics)
 
@@ -109,10 +114,10 @@ class RoutingTableCache:
         when_answered(poll, received)
 
     def _refresh(self) -> None:
-        """For a call to a deployment that may be newer than this copy of the table."""
+        """Fetches the table at once, for a call to a deployment that may be newer than it."""
 
         def received(answer: ObjectRef) -> None:
-            again, self._refreshing, self._asked_again = self._asked_again, False, False
+            again, self._refreshing, self._refresh_again = self._refresh_again, False, False
             self.apply(self._read(answer, controller) or self.table, is_fresh=not again)
             if again:
                 self._refresh()
@@ -120,7 +125,7 @@ class RoutingTableCache:
         if (controller := self.controller) is None:
             self.backend.loop.soon(lambda: self.apply(self.table, is_fresh=True))
         elif self._refreshing:
-            self._asked_again = True
+            self._refresh_again = True
         else:
             self._refreshing = True
             when_answered(call_control(controller, ControllerProtocol.poll_table, 0), received)
@@ -128,7 +133,7 @@ class RoutingTableCache:
     def _read(self, answer: ObjectRef, controller: ObjectRef | None) -> RoutingTable | None:
         try:
             table: RoutingTable = answer._result()
-        except ActorUnavailableError:  # it has been restarted
+        except ActorUnavailableError:  # the controller has been restarted
             return None
         except RayError:
             if self.controller == controller:
@@ -138,13 +143,13 @@ class RoutingTableCache:
 
 
 class _Current:
-    directory: RoutingTableCache | None = None
+    cache: RoutingTableCache | None = None
 
 
 def current_table_cache() -> RoutingTableCache:
     backend = current_backend()
-    if _Current.directory is None or _Current.directory.backend is not backend:
+    if _Current.cache is None or _Current.cache.backend is not backend:
         with backend.loop:
-            if _Current.directory is None or _Current.directory.backend is not backend:
-                _Current.directory = RoutingTableCache(backend)
-    return _Current.directory
+            if _Current.cache is None or _Current.cache.backend is not backend:
+                _Current.cache = RoutingTableCache(backend)
+    return _Current.cache
