@@ -183,7 +183,7 @@ class Controller(ControllerProtocol):
         return {key: each for key, each in self._serving.items() if key.app == app and key.identity}
 
     async def _roll_out(self, app: AppSpec) -> list[ReplicaSet]:
-        """Switches to the new spec, and returns the sets that it replaced. On failure it rolls back."""
+        """Switches to the new spec, and returns the replaced sets. On failure it rolls back."""
         old = self._sets_of(app.name)
         kept = {old[spec.pinned]: spec for spec in app.deployments if spec.pinned in old}
         fresh = [spec for spec in app.deployments if spec.pinned not in old]

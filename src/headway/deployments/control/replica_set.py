@@ -121,11 +121,9 @@ class ReplicaSet:
         self._in_service = saved.in_service
         self._reconnected_at = time.monotonic() + RECONNECT_SECONDS
         wanted = self._clamp_to_options(saved.wanted)
-        for serial, planned_node, info, is_stopping in saved.replicas:
+        for serial, node, info, is_stopping in saved.replicas:
             is_kept = info and not is_stopping and len(self._ready()) < wanted
-            replica = _ManagedReplica(
-                serial, planned_node, "ready" if is_kept else "stopping", None, info
-            )
+            replica = _ManagedReplica(serial, node, "ready" if is_kept else "stopping", info=info)
             if actor := find_actor(replica.actor_name):
                 replica.actor = actor
                 self._spawn(replica, self._supervise(replica, actor, self._adopt))
@@ -149,9 +147,7 @@ class ReplicaSet:
         started = [each for each in self._replicas if each.info and each.state != "stopping"]
         actors = [replica.actor for replica in started if replica.actor]
         try:
-            await asyncio.gather(
-                *(call_control(actor, Replica.configure, spec) for actor in actors)
-            )
+            await asyncio.gather(*(call_control(each, Replica.configure, spec) for each in actors))
         except RayTaskError as error:
             raise supervision.deployment_error(error, spec, "could not be reconfigured") from None
         except RayError:
@@ -237,6 +233,7 @@ class ReplicaSet:
         self._on_change()
 
     def _resize(self, wanted: int) -> None:
+        """Starts or stops replicas to match. Those that are not ready are stopped first."""
         self._notify()  # first, so that new replicas are saved before their actors start
         self._wanted = wanted
         self._scaling_from_zero |= not wanted
@@ -254,9 +251,7 @@ class ReplicaSet:
         self._replicas.append(replica)
 
     def _vacant_node(self) -> str | None:
-        taken = Counter(
-            replica.planned_node for replica in self._replicas if replica.state != "stopping"
-        )
+        taken = Counter(each.planned_node for each in self._replicas if each.state != "stopping")
         return next(iter(Counter[str | None](self.spec.traits.nodes) - taken), None)
 
     async def _launch(self, replica: _ManagedReplica) -> None:
@@ -286,6 +281,7 @@ class ReplicaSet:
         actor: ObjectRef,
         begin: Callable[[_ManagedReplica, ObjectRef], Awaitable[bool]],
     ) -> None:
+        """A replica's life, from `begin` until its actor is killed. Cancelling this drains it."""
         try:
             if await begin(replica, actor):
                 self._metrics.add_replica(replica.serial, self.spec.key, actor)
@@ -334,7 +330,7 @@ class ReplicaSet:
 
     def _record_failure(self, error: Exception) -> None:
         self._failures += 1
-        if isinstance(error, DeploymentUnavailableError):  # the replica has already retried
+        if isinstance(error, DeploymentUnavailableError):  # no quick retry will mend this
             self._failures = max(self._failures, MAX_START_FAILURES)
         self._error, self._problem = error, supervision.last_line(error)
 

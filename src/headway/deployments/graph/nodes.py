@@ -25,6 +25,8 @@ def deployment(target: Any = None, /, **options: Any) -> Any:
 
 
 class Deployment:
+    """A class or function with its options, as `@serve.deployment` returns it."""
+
     def __init__(
         self,
         target: Callable[..., Any],
@@ -64,14 +66,14 @@ class Deployment:
         raise TypeError(f"{self.name} is a deployment: write serve.run({self.name}.bind(...))")
 
     def __getattr__(self, name: str) -> Any:
-        """Constants, and static and class methods, are the class's."""
+        """Gives the wrapped class's constants, static methods and class methods."""
         if name == "func_or_class" or name.startswith("__"):
             raise AttributeError(name)
         return class_attribute(self.func_or_class, name)
 
 
 class GraphNode:
-    """Only `serve.run` can turn it into something that runs."""
+    """The base of everything that `bind` returns. Only `serve.run` can make one run."""
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(
@@ -94,16 +96,16 @@ class Application(GraphNode):
         """A node that calls the deployment itself."""
         return self.__getattr__("__call__").bind(*args, **kwargs)
 
-    def __getattr__(self, name: str) -> "_Method":
+    def __getattr__(self, name: str) -> "_BindableMethod":
         if name.startswith("_") and name != "__call__":
             raise AttributeError(name)
         if method_of(self._deployment.func_or_class, name) is None:
             raise AttributeError(f"the deployment {self._deployment.name} has no method {name}")
-        return _Method(self, name)
+        return _BindableMethod(self, name)
 
 
 @dataclass(frozen=True)
-class _Method:
+class _BindableMethod:
     application: Application
     name: str
 
@@ -121,6 +123,8 @@ class _Method:
 
 @dataclass(frozen=True, eq=False)
 class CallNode(GraphNode):
+    """One call in a declared graph. Other nodes among its arguments stand for their results."""
+
     application: Application
     method: str
     args: tuple[Any, ...]

@@ -31,74 +31,12 @@ from headway.scheduling.upstream.throttle import Throttle
 from headway.telemetry.stats import StatsSnapshot, StatsTable
 from headway.urgency import current_urgency
 
-BYTES_A_TOKEN = 4
+HEALTH_SECONDS = 3
+BYTES_PER_TOKEN = 4
+"""Estimates a prompt's length, without a tokenizer."""
 _OWN_FIELDS = ("priority", "service_tier")
 _STREAM_FIELDS = ("stream", "stream_options")
 _AWAITED = "the upstream had answered"
-
-Steps = AsyncGenerator[list[Json], None]
-
-
-class Relay:
-    def __init__(self, client: UpstreamClient, gate: ThrottleGate, ids: list[str]) -> None:
-        self.sheet = StatsTable()
-        self._client = client
-        self._gate = gate
-        self._ids = ids
-        self._faults = ErrorClassifier(client)
-
-    async def respond(self, method: str, raw: bytes) -> bytes:
-        """The reply is valid JSON on one line, as a job's output needs, however it was sent."""
-        flight, body = self._prepare(method, raw, streams=False)
-        meter = self._meter(flight)
-
-        async def send() -> object:
-            return read_reply(await self._client.post(ROUTES[method].path, to_json(body)))
-
-        attempt = self._faults.wrap(send, method, body["model"], probes=flight.is_bulk)
-        with self._gate.admit(flight):
-            async with until_deadline(flight.urgency, _AWAITED):
-                reply = await self._gate.send(flight, attempt, meter)
-            meter.replied(reply)
-            self._gate.finished(flight, output_tokens(reply))
-        return to_json(reply, inf_nan_mode="null")
-
-    async def stream(self, method: str, raw: bytes) -> Steps:
-        flight, body = self._prepare(method, raw, streams=True)
-        num_choices = n if isinstance(n := body.get("n"), int) and n > 1 else 1
-        meter = self._meter(flight)
-
-        async def send() -> tuple[list[Json], Steps]:
-            steps = self._client.stream(ROUTES[method].path, to_json(body), num_choices)
-            return await anext(steps), steps
-
-        with self._gate.admit(flight):
-            async with until_deadline(flight.urgency, _AWAITED):
-                chunks, steps = await self._gate.send(flight, send, meter)
-            tokens = 0  # a chunk is about one, and few streams report their usage
-            async with aclosing(steps):
-                while chunks:
-                    tokens += len(chunks)
-                    meter.streamed(chunks)
-                    yield chunks
-                    async with until_deadline(flight.urgency, _AWAITED):
-                        chunks = await anext(steps, [])
-            self._gate.finished(flight, tokens)
-
-    def _meter(self, flight: UpstreamRequest) -> UpstreamMeter:
-        return UpstreamMeter(self.sheet.row(flight.urgency.tenant, flight.urgency.priority))
-
-    def _prepare(self, method: str, raw: bytes, *, streams: bool) -> tuple[UpstreamRequest, Json]:
-        fields = parse_json(raw)
-        assert isinstance(fields, dict), "the server has read the model's name from it"
-        unwanted = _OWN_FIELDS + (_STREAM_FIELDS if fields.get("stream") and not streams else ())
-        body = {name: value for name, value in fields.items() if name not in unwanted}
-        body["model"] = listed_id(body.get("model") or self._ids[0], self._ids)
-        kind = method, body["model"]
-        return UpstreamRequest(current_urgency(), kind, len(raw) / BYTES_A_TOKEN, streams), body
-
-
-HEALTH_SECONDS = 3
 
 
 def bind_upstream(
@@ -109,7 +47,7 @@ def bind_upstream(
     starvation_seconds: float = SchedulerPolicy.starvation_seconds,
     starvation_share: float = SchedulerPolicy.starvation_share,
 ) -> Application:
-    """It has one replica, since one throttle must see all that the engine is sent."""
+    """The deployment has one replica, since one throttle must see all that the engine is sent."""
     bound: Deployment = deployment(
         Upstream,
         name=name,
@@ -121,7 +59,7 @@ def bind_upstream(
 
 
 class Upstream:
-    """Answers the server's calls as `Model` does."""
+    """Takes the same calls as `Model`, and proxies them to the engine through a throttle."""
 
     async def __init__(  # type: ignore[misc]
         self, address: UpstreamAddress, starvation_seconds: float, starvation_share: float
@@ -129,28 +67,57 @@ class Upstream:
         self._address = address
         self._client = UpstreamClient(address)
         self._ids = await self._client.models()
-        throttle = Throttle(Starvation(starvation_seconds, starvation_share))
-        self._relay = Relay(self._client, ThrottleGate(throttle), self._ids)
+        self._gate = ThrottleGate(Throttle(Starvation(starvation_seconds, starvation_share)))
+        self._errors = ErrorClassifier(self._client)
+        self._stats_table = StatsTable()
         self._first_listed = await asyncio.to_thread(_first_listed)
 
     async def check_health(self) -> None:
         await self._client.check(self._ids)
 
     async def _respond(self, method: str, raw: bytes) -> tuple[bytes, int]:
-        return await self._relay.respond(method, raw), 0
+        """The reply is valid JSON on one line, as a job's output needs, however it was sent."""
+        request, body, meter = self._prepare(method, raw, streams=False)
+
+        async def post() -> object:
+            return read_reply(await self._client.post(ROUTES[method].path, to_json(body)))
+
+        attempt = self._errors.wrap(post, method, body["model"], probes=request.is_bulk)
+        with self._gate.admit(request):
+            async with until_deadline(request.urgency, _AWAITED):
+                reply = await self._gate.send(request, attempt, meter)
+            meter.replied(reply)
+            self._gate.finished(request, output_tokens(reply))
+        return to_json(reply, inf_nan_mode="null"), 0
 
     async def _stream(
         self, method: str, records: list[Any], as_events: bool, raw: bytes
     ) -> AsyncIterator[PlainItem]:
         if records:
             raise UpstreamError("the stream was lost with its replica, and cannot be taken up")
-        dialect = dialect_at(ROUTES[method].path)
-        async with aclosing(self._relay.stream(method, raw)) as steps:
-            async for chunks in steps:
-                yield PlainItem((dialect.encode(chunks) if as_events else chunks, None))
+        request, body, meter = self._prepare(method, raw, streams=True)
+        num_choices = n if isinstance(n := body.get("n"), int) and n > 1 else 1
+        dialect = dialect_at(path := ROUTES[method].path)
+
+        async def open_stream() -> tuple[list[Json], AsyncGenerator[list[Json], None]]:
+            steps = self._client.stream(path, to_json(body), num_choices)
+            return await anext(steps), steps
+
+        with self._gate.admit(request):
+            async with until_deadline(request.urgency, _AWAITED):
+                chunks, steps = await self._gate.send(request, open_stream, meter)
+            tokens = 0  # a chunk is about one token, and few streams report their usage
+            async with aclosing(steps):
+                while chunks:
+                    tokens += len(chunks)
+                    meter.streamed(chunks)
+                    yield PlainItem((dialect.encode(chunks) if as_events else chunks, None))
+                    async with until_deadline(request.urgency, _AWAITED):
+                        chunks = await anext(steps, [])
+            self._gate.finished(request, tokens)
 
     def _stats(self) -> StatsSnapshot:
-        return StatsSnapshot(self._relay.sheet.increments())
+        return StatsSnapshot(self._stats_table.increments())
 
     def _metadata(self) -> Json:
         now = time.time()
@@ -162,21 +129,30 @@ class Upstream:
         created = {id: self._first_listed.get(id, now) for id in self._ids}
         return {
             "models": [{"id": id, "created": at, **common} for id, at in created.items()],
-            # Apart from the names of our own models, which may hide these.
+            # Worded unlike our own models' claims, so those hide these names rather than clash.
             "claims": {f"the upstream model name {id!r}": self._address.root for id in self._ids},
         }
 
+    def _prepare(
+        self, method: str, raw: bytes, *, streams: bool
+    ) -> tuple[UpstreamRequest, Json, UpstreamMeter]:
+        """The body to send on has the engine's spelling of the model, and no field of Headway's."""
+        fields, urgency = parse_json(raw), current_urgency()
+        assert isinstance(fields, dict), "the server has read the model's name from it"
+        unwanted = _OWN_FIELDS + (_STREAM_FIELDS if fields.get("stream") and not streams else ())
+        body = {name: value for name, value in fields.items() if name not in unwanted}
+        model = body["model"] = listed_id(body.get("model") or self._ids[0], self._ids)
+        request = UpstreamRequest(urgency, (method, model), len(raw) / BYTES_PER_TOKEN, streams)
+        return request, body, UpstreamMeter(self._stats_table.row(urgency.tenant, urgency.priority))
+
 
 def _first_listed() -> dict[str, float]:
-    """When each model of the replica that this one replaces appeared. Blocks.
+    """When each model first appeared, according to the replica that this one replaces. Blocks.
 
     Of two upstreams that list one id, the earlier keeps it, so the time must outlast a replica.
     """
     context = get_replica_context()
-    target = (
-        current_table_cache()
-        .fetch()
-        .targets.get(DeploymentKey(context.app_name, context.deployment))
-    )
+    key = DeploymentKey(context.app_name, context.deployment)
+    target = current_table_cache().fetch().targets.get(key)
     cards = target.metadata["models"] if target and target.metadata else []
     return {card["id"]: card["created"] for card in cards}
