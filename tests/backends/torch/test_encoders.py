@@ -11,7 +11,7 @@ import torch
 from safetensors.numpy import load_file, save_file
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
-from headway.backends.cpu.pooling import read_out
+from headway.backends.cpu.encoder import read_out
 from headway.backends.interface import Pause
 from headway.backends.torch.device import TorchDevice, open_device
 from headway.backends.torch.encoder import Pooler, TorchCausalEncoder, TorchEncoder

@@ -1,5 +1,6 @@
 """An embedder or a reranker on the C kernels, whether it is BERT or a causal language model."""
 
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
@@ -12,14 +13,53 @@ from headway.backends.cpu.memory import (
     require_room_for_encoder,
 )
 from headway.backends.cpu.model import CpuModel, describe
-from headway.backends.cpu.pooling import read_out
+from headway.backends.cpu.sampler import Floats
 from headway.backends.encoding import ChunkedPass, Chunker, EncoderChunk, Vectors, positions
 from headway.backends.interface import Activations, Indices, Pause
 from headway.checkpoints import EncoderCheckpoint
+from headway.checkpoints.encoder.head import Normalize, Pooling, PoolingHead, Projection
 from headway.checkpoints.quantised import INT8_BYTES
 from headway.device.machine import usable_cores
 from headway.models.spec import RMSNorm
 from headway.urgency import PriorityClass
+
+
+def _weighted_mean(rows: Floats) -> Floats:
+    weights = np.arange(1, len(rows) + 1, dtype=np.float32)
+    mean: Floats = np.einsum("r,rc->c", weights / weights.sum(), rows)
+    return mean
+
+
+_POOLINGS: dict[Pooling, Callable[[Floats], Floats]] = {
+    "cls": lambda rows: rows[0],
+    "max": lambda rows: rows.max(axis=0),
+    "mean": lambda rows: rows.sum(axis=0) / len(rows),
+    "mean_sqrt_len_tokens": lambda rows: rows.sum(axis=0) / len(rows) ** 0.5,
+    "weightedmean": _weighted_mean,
+    "lasttoken": lambda rows: rows[-1],
+}
+
+
+def read_out(head: PoolingHead, hidden: Floats, counts: Sequence[int]) -> Floats:
+    """`counts` says how many rows of `hidden` each sequence has."""
+    vectors = np.empty((len(counts), head.dimensions), np.float32)
+    start = 0
+    for index, count in enumerate(counts):
+        rows = hidden[start : start + count]
+        vector = np.concatenate([_POOLINGS[pooling](rows) for pooling in head.poolings])
+        for step in head.steps:
+            vector = _apply(step, vector)
+        vectors[index] = vector
+        start += count
+    return vectors
+
+
+def _apply(step: Projection | Normalize, vector: Floats) -> Floats:
+    if isinstance(step, Normalize):
+        return vector / max(float(np.square(vector).sum()) ** 0.5, 1e-12)
+    out: Floats = np.einsum("oi,i->o", step.weight, vector) + step.bias
+    return np.tanh(out) if step.tanh else out
+
 
 PRODUCTS_PER_CORE = 500_000_000
 """The multiplications in one layer of a full batch: about 10 ms of a core with AVX2. More urgent
