@@ -55,7 +55,7 @@ class RoutedCall(Protocol):
 
     urgency: Urgency
     prefix_hashes: PrefixHashes
-    ticket: Any
+    route_state: Any
     """The route's own state for the call."""
     held_since: float | None
     """The route sets it if the call has to wait. That wait counts as part of the actor's queue."""

@@ -101,7 +101,7 @@ class GraphHandle:
         backend = cache.backend
         value = as_input(args[0]) if len(args) == 1 and not kwargs else GraphArguments(args, kwargs)
         given = value if isinstance(value, ObjectRef) else backend.put(value)
-        cache.reach(self._steps[0].key)
+        cache.ensure_connected(self._steps[0].key)
         results: list[Any] = []
         with backend.loop:  # so that the table cannot change between two nodes
             entrypoint = cache.table.entrypoints.get(self._app or "")

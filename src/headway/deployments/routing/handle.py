@@ -95,7 +95,7 @@ class DeploymentHandle:
         self, method: str, args: tuple[Any, ...], kwargs: Mapping[str, Any], options: MethodOptions
     ) -> Any:
         cache = self._cache()
-        cache.reach(self._key)
+        cache.ensure_connected(self._key)
         return cache.backend.call(cache.router(self._key), method, (args, kwargs), options)
 
     def _cache(self) -> RoutingTableCache:
@@ -108,7 +108,7 @@ class DeploymentResponse:
     __slots__ = ("_others", "_ref")
 
     def __init__(self, ref: ObjectRef, others: Sequence[ObjectRef] = ()) -> None:
-        """`others` are a graph's intermediate calls, which `cancel` must reach too."""
+        """`others` are a graph's intermediate calls, which `cancel` must ensure_connected too."""
         self._ref = ref
         self._others = others
 

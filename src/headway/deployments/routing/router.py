@@ -97,17 +97,17 @@ class Router:
                 self._reject(pending, error)
 
     def expect(self, call: RoutedCall) -> None:
-        call.ticket = _EXPECTED
+        call.route_state = _EXPECTED
         self._expected += 1
 
     def offer(self, call: RoutedCall) -> None:
-        if call.ticket is _EXPECTED:
+        if call.route_state is _EXPECTED:
             self._expected -= 1
         elif self._target and self._target.closing:
             self.backlog.dropped(call, "failed")
             self._calls.reject(call, self._missing_error())
             return
-        pending = call.ticket = _RouterCall(None, call.urgency, None, call)
+        pending = call.route_state = _RouterCall(None, call.urgency, None, call)
         pending.prefix_hashes = call.prefix_hashes
         self._enqueue(pending)
         if self._balancer.held and (target := self._target):
@@ -117,20 +117,20 @@ class Router:
                 self._reject(self._balancer.to_shed(), full)
 
     def withdraw(self, call: RoutedCall) -> None:
-        if call.ticket is _EXPECTED:
+        if call.route_state is _EXPECTED:
             self._expected -= 1
         else:
-            self._balancer.remove(call.ticket, time.monotonic())
+            self._balancer.remove(call.route_state, time.monotonic())
             self.backlog.dropped(call, "cancelled" if call.cancelled else "expired")
-        call.ticket = None
+        call.route_state = None
 
     def reprioritize(self, call: RoutedCall) -> None:
-        self._balancer.remove(call.ticket, time.monotonic())
-        call.ticket.urgency = call.urgency
-        self._enqueue(call.ticket)
+        self._balancer.remove(call.route_state, time.monotonic())
+        call.route_state.urgency = call.urgency
+        self._enqueue(call.route_state)
 
     def ended(self, call: RoutedCall) -> None:
-        pending, call.ticket = call.ticket, None
+        pending, call.route_state = call.route_state, None
         if pending.overdue:
             self._loop.cancel(pending.overdue)
         self._balancer.remove(pending, time.monotonic())
@@ -138,7 +138,7 @@ class Router:
             self._release(pending)
 
     def lost(self, call: RoutedCall, *, started: bool) -> None:
-        pending = call.ticket
+        pending = call.route_state
         if pending.overdue:
             self._loop.cancel(pending.overdue)
             pending.overdue = None
@@ -185,7 +185,7 @@ class Router:
 
     def _reject(self, pending: PendingCall, error: HeadwayError) -> None:
         call = pending.item
-        call.ticket = None
+        call.route_state = None
         self._balancer.remove(pending, time.monotonic())
         self.backlog.dropped(call, "shed" if isinstance(error, Overloaded) else "failed")
         self._calls.reject(call, error)

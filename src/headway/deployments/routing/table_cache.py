@@ -39,7 +39,7 @@ class RoutingTableCache:
         self._refreshing = False
         self._refresh_again = False
 
-    def reach(self, key: DeploymentKey) -> None:
+    def ensure_connected(self, key: DeploymentKey) -> None:
         """Connects if the deployment is unknown. Call it before `router`, without the lock."""
         if self.controller is None and key not in self.table.targets:
             self.connect()

@@ -53,7 +53,7 @@ class OutgoingCall:
     """None until the call's route has chosen an actor."""
     offered: bool = False
     """Whether the route has been offered the call, which happens once its inputs are ready."""
-    ticket: Any = None
+    route_state: Any = None
     arguments_ref: Ref | None = None
     """Keeps the arguments' file and nested refs alive until the call has ended."""
     refs_confirmed: bool = True
@@ -388,7 +388,7 @@ class ActorCaller:
             if call.delays:
                 call.reported = time.monotonic(), 0, 0
             call.route.offer(call)
-        elif call.ticket is None:
+        elif call.route_state is None:
             call.route.expect(call)
         if call.actor is None and call.id in self.unfinished:
             self._start_timer(call)
@@ -421,7 +421,7 @@ class ActorCaller:
             channel = self._channels[call.actor.id]
             channel.unhold(call)
             self._loop.soon(self._flush, channel)
-        elif call.route and call.ticket is not None:
+        elif call.route and call.route_state is not None:
             call.route.withdraw(call)
         _report_hold(call)
         self._finish(call, [error] * len(call.outputs))
