@@ -17,9 +17,10 @@ from weakref import ReferenceType, WeakSet, finalize, ref
 from headway.runtime.interrupts import Uninterrupted
 from headway.scheduling.queue import FairQueue
 
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
+
 READ, WRITE = select.POLLIN, select.POLLOUT
-
-
 CORK_SECONDS = 0.002
 """How long an asyncio loop may gather its writes after a burst of messages."""
 _MOST_EVENTS = 32
@@ -382,7 +383,3 @@ class _SelectorPoller:
 
 def _new_poller() -> "select.epoll | _SelectorPoller":
     return select.epoll() if hasattr(select, "epoll") else _SelectorPoller()
-
-
-if TYPE_CHECKING:
-    from asyncio import AbstractEventLoop

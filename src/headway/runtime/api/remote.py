@@ -69,6 +69,8 @@ def method(**options: Any) -> Callable[[F], F]:
 
 
 class ActorClass:
+    """A class whose instances are actors: `cls.remote(...)`."""
+
     def __init__(self, cls: type, options: Mapping[str, Any]) -> None:
         self.__doc__ = cls.__doc__
         self._cls = cls

@@ -126,10 +126,10 @@ class TaskExecutor(WorkerMessages):
         max_concurrency: int | None,
     ) -> None:
         def host() -> NoReturn:
+            client = self._client
             client.loop.stop_deferring_interrupts()  # an actor is never interrupted
             host_actor(client, name, arguments, inputs, urgency, max_concurrency, self._starvation)
 
-        client = self._client
         self._enqueue(host)
 
     def dismiss_actor(self) -> None:
@@ -172,7 +172,7 @@ class TaskExecutor(WorkerMessages):
         task_id, name, arguments, known, packed_urgency, returns, retry_on, timed = task
         client, may_retry, started = self._client, False, time.monotonic()
         inputs = [self._last_result if value is None else value for value in known]
-        if type(self._last_result) is SerializedError and None in known:
+        if type(self._last_result) is SerializedError and None in known:  # an input has failed
             self._report([self._last_result] * (returns or 1), False, started)
             return
         urgency, span = unpack_urgency(packed_urgency), None
