@@ -108,7 +108,7 @@ class DeploymentResponse:
     __slots__ = ("_others", "_ref")
 
     def __init__(self, ref: ObjectRef, others: Sequence[ObjectRef] = ()) -> None:
-        """`others` are a graph's intermediate calls, which `cancel` must ensure_connected too."""
+        """`others` are a graph's intermediate calls, which `cancel` also cancels."""
         self._ref = ref
         self._others = others
 
