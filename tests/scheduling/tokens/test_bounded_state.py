@@ -65,6 +65,14 @@ def test_a_window_that_has_slid_serves_a_prefix_until_its_pages_are_needed():
     assert sim.add([*range(42), 999]).cached_tokens == 40
 
 
+@pytest.mark.parametrize(("window_pages", "cached"), [(40, 240), (12, 0)])
+def test_a_mixture_resumes_only_where_both_a_snapshot_and_a_window_survive(window_pages, cached):
+    sizes = {"num_window_pages": window_pages, "max_step_rows": 4 * PAGE}
+    sim = Simulation(capacity=WINDOWS | SLOTS | sizes, checked=False)
+    finish(sim, range(300), max_tokens=1)
+    assert sim.add([*range(288), 999]).cached_tokens == cached
+
+
 def test_prompts_that_arrive_together_compute_their_prefix_at_most_twice(capacity):
     sim = Simulation(capacity=capacity)
     for number in range(4):

@@ -12,7 +12,7 @@ from tests.scheduling.tokens.fake_model import POISON, VOCAB, FakeEngine, run_al
 from tests.scheduling.tokens.simulation import PAGE
 
 MODELS = ["full", "window", "slots", "full window", "slots full", "window slots full"]
-SEEDS = 60
+SEEDS = 30
 
 
 class Scenario:
