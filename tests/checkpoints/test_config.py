@@ -67,7 +67,7 @@ def test_yarn_is_refused_where_layers_would_need_different_attention_scales(tmp_
 
 
 def test_options_that_change_nothing_are_accepted(folder):
-    before = Checkpoint.open(folder).config
+    before = Checkpoint.open(folder).spec
     update_json(
         folder / "config.json",
         mlp_bias=False,
@@ -77,7 +77,7 @@ def test_options_that_change_nothing_are_accepted(folder):
         attention_dropout=0.1,
         written_by="someone",
     )
-    assert Checkpoint.open(folder).config == before
+    assert Checkpoint.open(folder).spec == before
 
 
 @pytest.mark.parametrize("filename", JSON_FILES)
@@ -92,7 +92,7 @@ def test_files_saved_on_windows_read_the_same(folder, encoding):
     def summary():
         checkpoint = Checkpoint.open(folder)
         ids = checkpoint.tokenizer.encode("Café 日本語", add_special_tokens=True)
-        return checkpoint.config, checkpoint.generation, ids
+        return checkpoint.spec, checkpoint.generation, ids
 
     before = summary()
     for path in (folder / filename for filename in JSON_FILES):

@@ -112,7 +112,7 @@ def test_a_cached_model_opens_without_the_network(hub):
     first = Checkpoint.open(NAME)
     hub.requests.clear()
 
-    assert Checkpoint.open(NAME).config == first.config
+    assert Checkpoint.open(NAME).spec == first.spec
     assert hub.requests == []
 
 
@@ -224,7 +224,7 @@ def test_a_language_model_that_lacks_a_file_is_refused_offline(hub, refusal, mon
 
     assert not is_encoder(NAME)
     assert f"the cache has no {name}" in (line := refusal(NAME))
-    assert Checkpoint.open(line.rpartition(" ")[2]).weights.has_head
+    assert Checkpoint.open(line.rpartition(" ")[2]).spec.head
 
 
 def test_a_file_that_the_hub_is_known_to_lack_is_not_missed_offline(hub, monkeypatch):
@@ -323,7 +323,7 @@ def test_a_tag_fetches_its_own_files_and_then_needs_no_network(gguf_hub, tag, fi
     assert gguf_hub.downloads == files
     gguf_hub.requests.clear()
 
-    assert Checkpoint.open(f"{NAME}:{tag}").weights.has_head
+    assert Checkpoint.open(f"{NAME}:{tag}").spec.head
     assert gguf_hub.requests == []
 
 

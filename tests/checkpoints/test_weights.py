@@ -26,10 +26,9 @@ def folder(tmp_path: Path) -> Path:
 
 def read_all(checkpoint: Checkpoint) -> list[np.ndarray]:
     weights = checkpoint.weights
-    arrays = [weights.embedding(), weights.head(), weights.final_norm()]
-    for index in range(len(checkpoint.config.layers)):
-        parts = dict(vars(weights.layer(index)))
-        arrays += [*parts.pop("qkv"), *parts.values()]
+    arrays = [*weights.embedding().values(), weights.head(), *weights.final_norm().values()]
+    for index in range(len(checkpoint.spec.layers)):
+        arrays += weights.layer(index).values()
     return [array for array in arrays if array is not None]
 
 
@@ -44,6 +43,20 @@ def test_dtype_and_nbytes_describe_what_is_read(tmp_path, family, dtype):
     assert checkpoint.weights.nbytes == sum(array.nbytes for array in arrays)
     assert {(array.ndim, array.dtype.name) for array in arrays} == {(1, "float32"), (2, dtype)}
     assert all(array.flags.c_contiguous and array.flags.writeable for array in arrays)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_stage_reads_exactly_the_tensors_that_its_blocks_list(tmp_path, family):
+    folder = write_checkpoint(tmp_path, family)
+    whole, stage = Checkpoint.open(folder), Checkpoint.open(folder, range(1, 3))
+
+    assert stage.spec.layers == whole.spec.layers[1:3]
+    assert (stage.spec.embedding, stage.spec.final_norm, stage.spec.head) == (None, None, None)
+    assert stage.weights.nbytes == sum(whole.weights.layer_nbytes[1:3])
+    for index, layer in enumerate(stage.spec.layers):
+        tensors = stage.weights.layer(index)
+        assert {name: x.shape for name, x in tensors.items()} == layer.tensors(64)
+        np.testing.assert_equal(tensors, whole.weights.layer(index + 1))
 
 
 @pytest.mark.skipif(not psutil.LINUX, reason="lists the process's mapped files")
@@ -74,7 +87,7 @@ def test_tensors_are_verified_when_opened(folder, refusal, name, tensor, cause):
     assert cause in refusal(folder)
 
 
-def test_redundant_tensors_are_passed_over(folder):
+def test_redundant_tensors_are_ignored(folder):
     replace_tensor(folder, "model.layers.0.self_attn.rotary_emb.inv_freq", np.ones(8, np.float32))
     replace_tensor(folder, HEAD, load_file(folder / "model.safetensors")[EMBEDDING])
     update_json(folder / "config.json", tie_word_embeddings=True)
@@ -92,7 +105,7 @@ def test_a_tied_head_that_differs_in_one_value_is_kept_whole_split_and_in_int8(f
     whole, first, last = (Checkpoint.open(folder, x) for x in (None, range(1), range(3, 4)))
 
     assert whole.weights.nbytes == untied.weights.nbytes
-    assert np.array_equal(first.weights.embedding(), embedding)
+    assert np.array_equal(first.weights.embedding()["tokens.weight"], embedding)
     for part in (whole, last):
         assert np.array_equal(part.weights.head(), head)
         assert part.as_int8().weights.head().floats()[-1, -1] == pytest.approx(head[-1, -1], 0.05)

@@ -5,7 +5,6 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from headway.checkpoints import architecture, int8
 from headway.checkpoints.chat_template import ChatTemplate, read_chat_template
 from headway.checkpoints.generation import GenerationDefaults, read_generation_defaults
 from headway.checkpoints.opening import opened
@@ -47,7 +46,7 @@ class Checkpoint(ModelMetadata):
     """A language model of a built-in family, or one pipeline stage of it."""
 
     spec: ModelSpec
-    spec_weights: Weights
+    weights: Weights
     is_gguf: bool
 
     @staticmethod
@@ -65,24 +64,15 @@ class Checkpoint(ModelMetadata):
         return Checkpoint(
             **vars(metadata),
             spec=spec.stage(layers),
-            spec_weights=weights,
+            weights=weights,
             is_gguf=bool(source.gguf),
         )
 
     def as_int8(self) -> "Checkpoint":
         """A checkpoint that is quantised already stays as it is."""
-        if self.spec_weights.is_quantised:
+        if self.weights.is_quantised:
             return self
-        return replace(self, spec_weights=self.spec_weights.as_int8())
-
-    @property
-    def config(self) -> architecture.ModelConfig:
-        return architecture.config_of(self.spec)
-
-    @property
-    def weights(self) -> architecture.Weights:
-        adapted = architecture.Weights(self.spec, self.spec_weights)
-        return int8.Int8Weights(adapted) if self.spec_weights.is_int8 else adapted
+        return replace(self, weights=self.weights.as_int8())
 
 
 def read_spec(model: str | os.PathLike[str]) -> ModelSpec:

@@ -10,33 +10,44 @@ from typing import Any
 
 import torch
 import transformers
+from pydantic import AliasChoices, Field
 
 from headway.checkpoints.chat_template import read_chat_template
 from headway.checkpoints.checkpoint import ModelMetadata
 from headway.checkpoints.generation import read_generation_defaults
 from headway.checkpoints.opening import opened
 from headway.checkpoints.safetensors import list_tensors, mismatch
-from headway.checkpoints.source import Folder, Source
+from headway.checkpoints.source import Folder, Source, read_object
 from headway.checkpoints.tensors import StoredTensor
 from headway.checkpoints.tokenizer import Tokenizer, load_tokenizer
 from headway.checkpoints.tokenizer_config import TokenizerConfig, read_tokenizer_config
-from headway.checkpoints.transformers_config import Extent, check_config, check_fields, read_extent
 from headway.exceptions import CheckpointError, HeadwayError
-from headway.models.parsing import unsupported
+from headway.models.parsing import Document, VocabSize, parse, refuse_options, unsupported
 
+DEFAULT_MAX_LEN = 8192
+"""For a model that states no limit, as recurrent ones do."""
+
+_LENGTHS = ("max_position_embeddings", "max_seq_len")
+_GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+_NEUTRAL_VALUES: dict[str, object] = {
+    "transformers_weights": None,  # names a file to load, which may be pickled
+    "experts_implementation": None,  # these may name kernels on the hub
+    "_experts_implementation": None,
+}
 _HALVES = {"BF16": torch.bfloat16, "F16": torch.float16}
 
 
 @dataclass(frozen=True)
 class TransformersCheckpoint(ModelMetadata):
-    config: Extent
+    """A language model that falls back to transformers."""
+
     is_shortened: bool
     """Whether the model could go on past `max_len`, by changing its RoPE frequencies."""
     num_parameters: int
     dtype: torch.dtype
     """Of the largest tensor."""
     _config: Any
-    _whereabouts: Mapping[str, Any]
+    _load_args: Mapping[str, Any]
 
     @staticmethod
     def open(
@@ -44,35 +55,33 @@ class TransformersCheckpoint(ModelMetadata):
     ) -> "TransformersCheckpoint":
         """Downloads and checks the files, and reads no tensor. Raises `CheckpointError`."""
         with opened(model) as source:
-            check_fields(source, trust_remote_code)
-            whereabouts = _whereabouts(source, trust_remote_code)
+            _check_fields(source, trust_remote_code)
+            load_args = _load_args(source, trust_remote_code)
             with _quietly("read config.json"):
-                config = transformers.AutoConfig.from_pretrained(**whereabouts)
-            check_config(config, trust_remote_code)
-            extent = read_extent(config)
-            tokenizer_config = read_tokenizer_config(source)
-            tokenizer = _read_tokenizer(source, tokenizer_config, extent.vocab_size)
-            template = read_chat_template(source, tokenizer_config)
-            defaults = read_generation_defaults(
-                source, extent.eos_token_id, tokenizer, tokenizer_config
-            )
+                config = transformers.AutoConfig.from_pretrained(**load_args)
+            _check_config(config, trust_remote_code)
+            text_config = config.get_text_config(decoder=True)
+            stated = {name: getattr(text_config, name, None) for name in _Sizes.model_fields}
+            sizes = parse(_Sizes, stated, "config.json")
+            settings = read_tokenizer_config(source)
+            tokenizer = _read_tokenizer(source, settings, sizes.vocab_size)
+            template = read_chat_template(source, settings)
+            generation = read_generation_defaults(source, sizes.eos_token_id, tokenizer, settings)
             # Last, so that a model that will be refused costs no long download.
             tensors = _list_weights(source)
-        dtype = _HALVES.get(max(tensors, key=lambda tensor: tensor.size).dtype, torch.float32)
-        size = sum(tensor.size for tensor in tensors)
+        max_len, is_shortened = _read_max_len(text_config)
         return TransformersCheckpoint(
-            source.name,
-            extent.vocab_size,
-            extent.max_len,
-            tokenizer,
-            template,
-            defaults,
-            extent,
-            extent.is_shortened,
-            size,
-            dtype,
-            config,
-            whereabouts,
+            name=source.name,
+            vocab_size=sizes.vocab_size,
+            max_len=max_len,
+            tokenizer=tokenizer,
+            chat_template=template,
+            generation=generation,
+            is_shortened=is_shortened,
+            num_parameters=sum(tensor.size for tensor in tensors),
+            dtype=_HALVES.get(max(tensors, key=lambda tensor: tensor.size).dtype, torch.float32),
+            _config=config,
+            _load_args=load_args,
         )
 
     def build(self, dtype: torch.dtype) -> Any:
@@ -82,7 +91,7 @@ class TransformersCheckpoint(ModelMetadata):
         factory: Any = transformers.AutoModelForCausalLM
         with self.explaining("load the weights"):
             model, report = factory.from_pretrained(
-                **self._whereabouts,
+                **self._load_args,
                 config=self._config,
                 dtype=dtype,
                 use_safetensors=True,
@@ -95,7 +104,7 @@ class TransformersCheckpoint(ModelMetadata):
 
     @contextmanager
     def explaining(self, doing: str) -> Iterator[None]:
-        """What transformers raises in the block becomes one line, which names the model."""
+        """Turns what transformers raises in the block into one line that names the model."""
         try:
             with _quietly(doing):
                 yield
@@ -103,7 +112,7 @@ class TransformersCheckpoint(ModelMetadata):
             raise CheckpointError(f"cannot load {self.name!r}: {error}") from error.__cause__
 
     def _check_weights(self, model: Any, report: Mapping[str, Any]) -> None:
-        """transformers would put random numbers in the gaps."""
+        """Refuses missing and misshapen tensors, which transformers would fill at random."""
         if missing := report["missing_keys"]:
             raise mismatch(f"the weights lack {min(missing)}")
         if misshapen := report["mismatched_keys"]:
@@ -112,14 +121,81 @@ class TransformersCheckpoint(ModelMetadata):
         if self._config.get_text_config(decoder=True) is not self._config:
             return  # the parts for images and sound are left over
         own = dict(model.named_parameters())
-        # So are the attention masks and frequencies that older checkpoints store.
+        # Older checkpoints also store attention masks and frequencies, which are harmless.
         for name in sorted(report["unexpected_keys"]):
             if name.endswith(".weight") or f"{name.rpartition('.')[0]}.weight" in own:
                 raise mismatch(f"the weights hold {name}, which the model has no place for")
 
 
-def _whereabouts(source: Source, trust_remote_code: bool) -> dict[str, Any]:
-    """The arguments of `from_pretrained`. It may fetch nothing but code that is trusted."""
+class _Fields(Document):
+    model_type: str
+    architectures: list[str] | None = None
+    auto_map: dict[str, Any] | None = None
+    layers: int = Field(1, le=1024, validation_alias=AliasChoices("num_hidden_layers", "n_layer"))
+
+
+class _Sizes(Document):
+    vocab_size: VocabSize
+    eos_token_id: list[int] | int | None = None
+
+
+def _check_fields(source: Source, trust_remote_code: bool) -> None:
+    """Checks config.json before transformers reads it, which may run the model's own code."""
+    stated = read_object(source.require("config.json"))
+    fields = parse(_Fields, stated, "config.json")
+    refuse_options(stated, _NEUTRAL_VALUES)
+
+    if "AutoModelForCausalLM" in (fields.auto_map or {}):
+        if trust_remote_code:
+            return
+        if fields.model_type not in transformers.CONFIG_MAPPING:
+            raise CheckpointError(
+                f"the architecture {fields.model_type!r:.60} needs the Python code that comes with "
+                "the model; read that code, then pass --trust-remote-code (trust_remote_code=True)"
+            )
+    if fields.model_type not in transformers.CONFIG_MAPPING:
+        raise unsupported(
+            f"the architecture {fields.model_type!r:.60}",
+            f"transformers {transformers.__version__} lacks it too, so try a newer one",
+        )
+    if fields.architectures and not any(x.endswith(_GENERATORS) for x in fields.architectures):
+        raise _not_causal(fields.architectures[0])
+
+
+def _check_config(config: Any, trust_remote_code: bool) -> None:
+    has_code = trust_remote_code and "AutoModelForCausalLM" in getattr(config, "auto_map", {})
+    is_known = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    if config.is_encoder_decoder or not (has_code or is_known):
+        raise _not_causal(config.model_type)
+
+
+def _read_max_len(text_config: Any) -> tuple[int, bool]:
+    """The longest sequence to allow, and whether that is less than the model could reach."""
+    lengths = (getattr(text_config, name, None) for name in _LENGTHS)
+    longest = next((n for n in lengths if isinstance(n, int) and n > 1), DEFAULT_MAX_LEN)
+    steady = min(_steady_lengths(text_config, longest), default=None)
+    return steady or longest, steady is not None
+
+
+def _steady_lengths(text_config: Any, longest: int) -> Iterator[int]:
+    """The lengths past which RoPE frequencies follow the longest sequence in a pass. A reply would
+    then depend on the rest of its batch, and on where its prompt was cut into chunks."""
+    stated = getattr(text_config, "rope_parameters", None) or {}
+    for rope in (stated, *(each for each in stated.values() if isinstance(each, dict))):
+        if rope.get("rope_type") == "dynamic":
+            yield longest
+        elif rope.get("rope_type") == "longrope":
+            yield min(longest, rope.get("original_max_position_embeddings", longest))
+
+
+def _not_causal(architecture: str) -> CheckpointError:
+    return unsupported(
+        f"the architecture {architecture!r:.60}", "choose a causal language model (...ForCausalLM)"
+    )
+
+
+def _load_args(source: Source, trust_remote_code: bool) -> dict[str, Any]:
+    """The arguments of `from_pretrained`, which let it download nothing but trusted code."""
     folder = source.require("config.json").parent
     if trust_remote_code and not isinstance(source, Folder):
         place = {"pretrained_model_name_or_path": source.name, "revision": folder.name}
@@ -129,11 +205,11 @@ def _whereabouts(source: Source, trust_remote_code: bool) -> dict[str, Any]:
 
 
 def _read_tokenizer(source: Source, config: TokenizerConfig, vocab_size: int) -> Tokenizer:
-    """transformers makes it, since each of its many classes has its own way to cut text.
+    """Asks transformers for the tokenizer, since each of its many classes cuts text its own way.
 
-    tokenizer.json serves where the class needs other libraries or files, or does not suit it.
+    Uses tokenizer.json as it is if the class needs other libraries or files, or does not fit.
     """
-    older = ("vocab.json", "merges.txt")  # of which transformers makes what tokenizer.json holds
+    older = ("vocab.json", "merges.txt")  # transformers can build a tokenizer from these too
     has_file = source.find_if_known("tokenizer.json") is not None
     if has_file or all(map(source.find_if_known, older)):
         folder = source.require("config.json").parent

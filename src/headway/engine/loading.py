@@ -63,20 +63,18 @@ def load_stage(
 ) -> Stage:
     """Loads a checkpoint's layers. `turn_on` is called with the device that holds them."""
     is_last = checkpoint.spec.head is not None
-    if options.quantize and checkpoint.spec_weights.is_quantised and is_last:
+    if options.quantize and checkpoint.weights.is_quantised and is_last:
         logger.warning("%s is quantised already, so it runs as it is.", checkpoint.name)
     checkpoint = checkpoint.as_int8() if options.quantize else checkpoint
     create = partial(_create_backend, checkpoint, backend_options(checkpoint, options))
-    backend, device = place(
-        create, options.device, is_quantised=checkpoint.spec_weights.is_quantised
-    )
+    backend, device = place(create, options.device, is_quantised=checkpoint.weights.is_quantised)
     return Stage(backend, turn_on(device), is_last=is_last)
 
 
 def needs_built_in(option: str, model: str | os.PathLike[str], feature: str) -> InvalidRequest:
     return InvalidRequest(
-        f"{option} is only for built-in models, and {os.fspath(model)!r} has {feature}, which is not "
-        "built in; leave the option out",
+        f"{option} is only for built-in models, and {os.fspath(model)!r} has {feature}, which is "
+        "not built in; leave the option out",
         option,
     )
 
@@ -108,7 +106,7 @@ def assemble(metadata: ModelMetadata, options: EngineOptions, pipeline: Pipeline
             "tokens; lower it, or raise kv_cache_memory"
         )
     max_model_len = min(options.max_model_len or metadata.max_len, cache_tokens)
-    cost = calibrate(pipeline, max_model_len)
+    cost = calibrate(pipeline, max_model_len, metadata.vocab_size)
     scheduler = TokenScheduler(pipeline.capacity, options.policy(), cost)
     return LoadedModel(
         InputProcessor(metadata, max_model_len),

@@ -108,7 +108,7 @@ def test_too_little_memory_is_named(tiny_model, asked, available, cause):
 
 def test_a_model_that_fits_only_in_int8_is_told_so(tiny_model, monkeypatch):
     checkpoint = Checkpoint.open(tiny_model)
-    room = WORKING_MEMORY + checkpoint.spec_weights.nbytes * 3 // 4
+    room = WORKING_MEMORY + checkpoint.weights.nbytes * 3 // 4
     monkeypatch.setattr("headway.backends.cpu.backend.available_memory", lambda: room)
     with pytest.raises(OutOfMemoryError, match="use int8"):
         open_backend(checkpoint)

@@ -71,7 +71,7 @@ def model(tmp_path_factory):
     folder = write_checkpoint(tmp_path_factory.mktemp("model"), vocab_size=VOCAB, **SHAPE)
     checkpoint = Checkpoint.open(folder)
     return lambda forms, then=lambda matrix: matrix: replace(
-        checkpoint, spec_weights=RandomWeights(checkpoint.spec_weights, forms, then)
+        checkpoint, weights=RandomWeights(checkpoint.weights, forms, then)
     )
 
 
@@ -101,11 +101,11 @@ def test_the_largest_values_do_not_saturate(model, form, variant):
         return replace(matrix, values=np.full_like(matrix.values, 2**matrix.bits - 1))
 
     checkpoint = model([form], largest)
-    checkpoint.spec_weights.final_norm = lambda: {"weight": np.ones(256, np.float32)}
+    checkpoint.weights.final_norm = lambda: {"weight": np.ones(256, np.float32)}
     kernels = begin(open_backend(checkpoint, variant), ([0], 0, [0])).model.kernels
     out = np.empty((2, 448), np.float32)
     kernels.logits(out, np.float32([[1] * 256, [-1] * 256]))
-    sums = checkpoint.spec_weights.head().floats().sum(axis=1)
+    sums = checkpoint.weights.head().floats().sum(axis=1)
     np.testing.assert_allclose(out[:, :VOCAB], [sums, -sums], atol=1e-3)
 
 

@@ -87,12 +87,12 @@ def test_each_layer_has_its_own_sizes_and_blocks(device, tmp_path):
     layers = start.spec.layers + end.spec.layers
     mixed = SimpleNamespace(
         spec=replace(end.spec, embedding=start.spec.embedding, layers=layers),
-        spec_weights=SimpleNamespace(
+        weights=SimpleNamespace(
             dtype=np.float32,
-            embedding=start.spec_weights.embedding,
-            layer=lambda index: (start, end)[index].spec_weights.layer(0),
-            final_norm=end.spec_weights.final_norm,
-            head=end.spec_weights.head,
+            embedding=start.weights.embedding,
+            layer=lambda index: (start, end)[index].weights.layer(0),
+            final_norm=end.weights.final_norm,
+            head=end.weights.head,
         ),
     )
     whole = TorchBackend(mixed, BackendOptions(16, 1, None, NUM_TOKENS), device)

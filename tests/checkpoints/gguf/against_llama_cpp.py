@@ -99,7 +99,7 @@ def ask(file, text, size):
 def run(model):
     checkpoint = Checkpoint.open(model)
     tokens = checkpoint.tokenizer.encode(ESSAY, add_special_tokens=True)
-    size = checkpoint.config.vocab_size
+    size = checkpoint.vocab_size
     return tokens, logits(open_backend(checkpoint), (tokens, 0, range(32)), vocab_size=size)
 
 

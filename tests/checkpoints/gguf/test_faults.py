@@ -64,7 +64,7 @@ def test_metadata_is_checked(llama, path, refusal, changes, cause):
 
 def test_options_that_are_off_are_accepted(llama, path):
     off = {".expert_count": 0, ".attention.causal": True, ".pooling_type": 0, "general.name": "A"}
-    assert Checkpoint.open(llama.changed(off).write(path)).weights.has_head
+    assert Checkpoint.open(llama.changed(off).write(path)).spec.head
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import pytest
 from headway.checkpoints import Checkpoint
 from headway.checkpoints.generation import GenerationDefaults
 from headway.checkpoints.gguf.blocks import SUPPORTED, unpack
-from headway.checkpoints.quantised import Quantised, floats
+from headway.checkpoints.quantised import Quantised, floats, stack
 from headway.llm import LLM
 from tests.backends.cpu.passes import open_backend
 from tests.backends.cpu.test_forward import LLAMA3_ROPE, PAGES, TOKENS, logits
@@ -27,7 +27,7 @@ def run(model):
 
 
 def frequencies(model):
-    return [layer.rope_frequencies for layer in Checkpoint.open(model).config.layers]
+    return [layer.mixer.rope.frequencies for layer in Checkpoint.open(model).spec.layers]
 
 
 def mixed(name):
@@ -76,7 +76,7 @@ def test_a_file_that_llama_cpp_wrote_gives_its_tokens_and_logprobs():
     checkpoint = Checkpoint.open(HERE / "sample.gguf")
     tokens = checkpoint.tokenizer.encode(expected["text"], add_special_tokens=True)
     assert tokens == expected["tokens"]
-    size = checkpoint.config.vocab_size
+    size = checkpoint.vocab_size
     last = logits(open_backend(checkpoint), (tokens, 0, PAGES), vocab_size=size)[-1]
     assert mean_kl(expected["logprobs"], last) < 0.005
 
@@ -98,7 +98,7 @@ YARN_KEYS = {"type": "yarn", "factor": 4.0, "original_context_length": 1024}
 def test_rope_scaling_is_that_of_the_checkpoint(tmp_path, path, family, scaling, keys):
     folder = write_checkpoint(tmp_path, family, rope_scaling=scaling, query_pre_attn_scalar=None)
     convert(folder).changed({f".rope.scaling.{k}": v for k, v in keys.items()}).write(path)
-    assert Checkpoint.open(path).config == Checkpoint.open(folder).config
+    assert Checkpoint.open(path).spec == Checkpoint.open(folder).spec
 
 
 def test_rope_factors_divide_the_frequencies(tmp_path, path, llama, tiny_model):
@@ -124,7 +124,7 @@ def test_what_the_converter_leaves_out_is_as_in_the_published_models(
     folder = write_checkpoint(tmp_path, family, **usual, **unstated)
     keys = ["attention.rope_pattern", "attention.sliding_window_pattern", "attention.scale"]
     convert(folder).changed({f".{key}": None for key in [*keys, "rope.freq_base_swa"]}).write(path)
-    assert Checkpoint.open(path).config == Checkpoint.open(folder).config
+    assert Checkpoint.open(path).spec == Checkpoint.open(folder).spec
 
 
 def test_sampling_defaults_and_end_tokens_come_from_the_file(llama, path):
@@ -145,28 +145,38 @@ def test_a_split_model_opens_from_any_part(llama, tmp_path, path):
 
 
 def test_a_file_is_known_by_its_start_whatever_its_name(llama, tmp_path):
-    assert Checkpoint.open(llama.write(tmp_path / "sha256-0123")).weights.has_head
+    assert Checkpoint.open(llama.write(tmp_path / "sha256-0123")).spec.head
 
 
 def test_a_stage_has_its_own_layers_and_a_tied_head(llama, path):
     llama.changed(tensors={"output.weight": None}).write(path)
-    whole, last = Checkpoint.open(path).weights, Checkpoint.open(path, range(3, 4)).weights
+    stage = Checkpoint.open(path, range(3, 4))
+    whole, last = Checkpoint.open(path).weights, stage.weights
     assert whole.head() is None
-    assert not last.has_embedding
-    np.testing.assert_array_equal(last.head(), whole.embedding())
-    np.testing.assert_array_equal(last.layer(0).up, whole.layer(3).up)
-    assert last.nbytes == last.layer_nbytes + last.table_nbytes
+    assert stage.spec.embedding is None
+    np.testing.assert_array_equal(last.head(), whole.embedding()["tokens.weight"])
+    np.testing.assert_array_equal(last.layer(0)["ffn.up.weight"], whole.layer(3)["ffn.up.weight"])
+    assert last.nbytes == last.layer_nbytes[3] + last.table_nbytes
+
+
+def test_each_layer_is_measured_in_its_own_types(llama, path):
+    llama.stored_as(lambda name: "F32" if name.startswith("blk.2.") else "F16").write(path)
+    weights = Checkpoint.open(path).weights
+    read = [sum(array.nbytes for array in weights.layer(i).values()) for i in range(4)]
+    assert weights.layer_nbytes == read
+    assert read[2] > read[1]
 
 
 def test_weights_stay_quantised_and_no_larger_than_in_the_file(wide, path):
     weights = Checkpoint.open(wide.stored_as(mixed).write(path)).weights
-    assert [type(part) for part in weights.layer(0).qkv] == [Quantised, np.ndarray, Quantised]
+    qkv = stack([weights.layer(0)[f"mixer.{part}.weight"] for part in "qkv"])
+    assert [type(part) for part in qkv] == [Quantised, np.ndarray, Quantised]
     assert 0.95 < weights.nbytes / path.stat().st_size < 1
 
 
 def test_quantize_rounds_floats_and_says_that_it_leaves_the_rest(llama, path, caplog):
     rounded = Checkpoint.open(llama.stored_as("F16").write(path)).as_int8()
-    assert rounded.weights.embedding().bits == 8
+    assert rounded.weights.embedding()["tokens.weight"].bits == 8
 
     checkpoint = Checkpoint.open(llama.stored_as("Q4_0").write(path))
     assert checkpoint.as_int8() is checkpoint

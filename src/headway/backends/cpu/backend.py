@@ -37,7 +37,7 @@ class CpuBackend:
     ) -> None:
         variant = variant or variants()[0]
         threads = threads or usable_cores()
-        spec, weights = checkpoint.spec, checkpoint.spec_weights
+        spec, weights = checkpoint.spec, checkpoint.weights
         self.description = describe(variant, threads, int8=weights.is_int8)
         self.capacity = capacity = plan_capacity(
             spec, options, weights=weights.nbytes, available=available_memory()

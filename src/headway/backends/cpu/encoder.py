@@ -86,7 +86,7 @@ class CpuEncoder:
     ) -> None:
         variant = variant or variants()[0]
         threads = threads or usable_cores()
-        spec, weights, self._head = checkpoint.spec, checkpoint.spec_weights, checkpoint.head
+        spec, weights, self._head = checkpoint.spec, checkpoint.weights, checkpoint.head
         self.description = describe(variant, threads, int8=int8)
         tokens = PRODUCTS_PER_CORE * threads // spec.max_layer_values
         self.batch_tokens = min(max(tokens, MIN_BATCH_TOKENS), MAX_BATCH_TOKENS)

@@ -57,8 +57,8 @@ class TorchBackend:
             with self._device.current():
                 self._load(checkpoint, options)
         except torch.OutOfMemoryError:
-            size = f"{checkpoint.spec_weights.nbytes / 2**30:.1f} GiB"
-            if checkpoint.spec_weights.is_quantised:
+            size = f"{checkpoint.weights.nbytes / 2**30:.1f} GiB"
+            if checkpoint.weights.is_quantised:
                 size += ", which a GPU expands to 16 bits a weight,"
             raise OutOfMemoryError(
                 f"{device} has {free / 2**30:.1f} GiB free, too little for the model's {size} and "
@@ -85,7 +85,7 @@ class TorchBackend:
 
     def _load(self, checkpoint: Checkpoint, options: BackendOptions) -> None:
         spec, device, buckets = checkpoint.spec, self._device, self._buckets
-        self._model = load_model(spec, checkpoint.spec_weights, device)
+        self._model = load_model(spec, checkpoint.weights, device)
         self._inputs = InputBuffers(buckets, pools_of(spec), options, device)
         self._decoder = decoder = TritonDecoder(self._model, buckets, device)
         is_whole = spec.embedding and spec.head

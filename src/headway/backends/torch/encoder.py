@@ -66,7 +66,7 @@ class TorchEncoder:
         *,
         plain: bool = False,
     ) -> None:
-        spec, weights = checkpoint.spec, checkpoint.spec_weights
+        spec, weights = checkpoint.spec, checkpoint.weights
         self._device, self._is_plain = device, plain
         self._pooler = Pooler(checkpoint.head, device.torch_device)
         if spec.is_causal:
@@ -160,7 +160,7 @@ class TorchCausalEncoder:
         self.batch_tokens = CAUSAL_BATCH_TOKENS
         self._chunker = Chunker(spec, self.batch_tokens, max_model_len, PAGE_SIZE)
         self._pooler = Pooler(checkpoint.head, device.torch_device)
-        model = load_model(spec, checkpoint.spec_weights, device)
+        model = load_model(spec, checkpoint.weights, device)
         self.description = f"{device.name}, {model.dtype_name}"
 
         # The kernels run only the layers. Plain torch does the embedding and the final norm.

@@ -4,10 +4,6 @@ import os
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from headway.checkpoints import architecture
-from headway.checkpoints.encoder.architecture import Bert as Bert
-from headway.checkpoints.encoder.architecture import bert_of
-from headway.checkpoints.encoder.causal import Causal
 from headway.checkpoints.encoder.head import (
     PoolingHead,
     classifier_head,
@@ -49,7 +45,7 @@ class EncoderCheckpoint:
     text: TextSettings
     tokenizer: EncoderTokenizer
     spec: ModelSpec
-    spec_weights: Weights
+    weights: Weights
     head: PoolingHead
 
     @property
@@ -79,13 +75,6 @@ class EncoderCheckpoint:
             weights = Weights(files, family.tensors, spec, range(len(spec.layers)))
             head = head or classifier_head(weights.classifier())
         return EncoderCheckpoint(text, tokenizer, spec, weights, head)
-
-    @property
-    def body(self) -> Bert | Causal:
-        if self.spec.is_causal:
-            adapted = architecture.Weights(self.spec, self.spec_weights)
-            return Causal(architecture.config_of(self.spec), adapted)
-        return bert_of(self.spec, self.spec_weights)
 
 
 def _read_headless(fields: dict[str, Any]) -> HFConfig:

@@ -4,7 +4,7 @@ An embedder's head is described by sentence-transformers' modules.json.
 """
 
 from dataclasses import dataclass
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Literal
 
 import numpy as np
 from pydantic import Field
@@ -40,15 +40,6 @@ class Projection:
     weight: Vector  # (outputs, inputs)
     bias: Vector
     tanh: bool
-
-    @property
-    def linear(self) -> "_Linear":
-        return _Linear(self.weight, self.bias)
-
-
-class _Linear(NamedTuple):
-    weight: Vector
-    bias: Vector
 
 
 @dataclass(frozen=True)

@@ -44,7 +44,7 @@ def plan_stages(
             f"stages must be at most {layers}, the layers of {source}; got {count}", "stages"
         )
     first = Checkpoint.open(source, range(1))
-    weights = (first.as_int8() if options.quantize else first).spec_weights
+    weights = (first.as_int8() if options.quantize else first).weights
     if "auto" in devices and (weights.is_quantised or not reserves_gpu):
         auto = choose_device("auto", is_quantised=weights.is_quantised)
         devices = ["cpu" if name == "auto" and auto == "cpu" else name for name in devices]

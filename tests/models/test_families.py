@@ -1,11 +1,12 @@
-"""Each family's config and weights, run as `LayerWeights` describes, give transformers' model."""
+"""Each family's spec and weights, run as its blocks describe, give transformers' model."""
 
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
 from headway.checkpoints import Checkpoint
-from headway.checkpoints.architecture import LayerConfig, LayerWeights, ModelConfig
+from headway.models.spec import SlidingAttention
+from headway.scheduling.tokens.state import FullKV, SlidingWindowKV
 from tests.reference import mean_kl, reference_logprobs, reference_model
 from tests.tiny import FAMILIES, NUM_TOKENS, update_json, write_checkpoint
 
@@ -23,63 +24,68 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
 BY_LAYER = {"full_attention": LINEAR, "sliding_attention": {"rope_type": "default"}}
 
 
-def norm(x, gain, config: ModelConfig):
-    if gain is None:
+def norm(x, block, weights, name):
+    if block is None:
         return x
-    return x / np.sqrt((x * x).mean(-1, keepdims=True) + config.norm_eps) * gain
+    return x / np.sqrt((x * x).mean(-1, keepdims=True) + block.eps) * weights[f"{name}.weight"]
 
 
-def linear(x, matrix):
-    return x @ matrix.astype(np.float64).T
+def linear(x, weights, name):
+    return x @ weights[f"{name}.weight"].astype(np.float64).T + weights.get(f"{name}.bias", 0)
 
 
 def log_softmax(x):
     return x - np.logaddexp.reduce(x, axis=-1, keepdims=True)
 
 
-def rotate(x, layer: LayerConfig):
-    angles = np.outer(np.arange(len(x)), layer.rope_frequencies)[:, None]
+def rotate(x, rope):
+    if rope is None:
+        return x
+    angles = np.outer(np.arange(len(x)), rope.frequencies)[:, None]
     low, high = np.split(x, 2, axis=-1)
     turned = (low + 1j * high) * np.exp(1j * angles)
     return np.concatenate([turned.real, turned.imag], axis=-1)
 
 
-def attention(x, weights: LayerWeights, layer: LayerConfig, config: ModelConfig):
-    qkv = linear(x, *weights.qkv) + (0 if weights.qkv_bias is None else weights.qkv_bias)
-    heads = qkv.reshape(len(x), -1, config.head_dim)
-    q, k, v = np.split(heads, [config.num_heads, config.num_heads + config.num_kv_heads], axis=1)
-    q = rotate(norm(q, weights.q_norm, config), layer)
-    k = rotate(norm(k, weights.k_norm, config), layer)
-    k, v = (part.repeat(config.num_heads // config.num_kv_heads, axis=1) for part in (k, v))
+def attention(x, block, weights):
+    q, k, v = (linear(x, weights, f"mixer.{p}").reshape(len(x), -1, block.head_dim) for p in "qkv")
+    q = rotate(norm(q, block.qk_norm, weights, "mixer.q_norm"), block.rope)
+    k = rotate(norm(k, block.qk_norm, weights, "mixer.k_norm"), block.rope)
+    k, v = (part.repeat(block.heads // block.kv_heads, axis=1) for part in (k, v))
 
-    scores = np.einsum("ihd,jhd->hij", q, k) * config.attention_scale
+    scores = np.einsum("ihd,jhd->hij", q, k) * block.scale
     distance = np.subtract.outer(range(len(x)), range(len(x)))
-    scores[:, (distance < 0) | (distance >= (layer.window or len(x)))] = -np.inf
+    window = block.window if isinstance(block, SlidingAttention) else len(x)
+    scores[:, (distance < 0) | (distance >= window)] = -np.inf
     mixed = np.einsum("hij,jhd->ihd", np.exp(log_softmax(scores)), v)
-    return linear(mixed.reshape(len(x), -1), weights.o)
+    return linear(mixed.reshape(len(x), -1), weights, "mixer.o")
 
 
-def mlp(x, weights: LayerWeights, config: ModelConfig):
-    gate = linear(x, weights.gate)
-    if config.activation == "silu":
+def dense(x, block, weights):
+    gate = linear(x, weights, "ffn.gate")
+    if block.activation == "silu":
         gate = gate / (1 + np.exp(-gate))
     else:
         gate = gate / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (gate + 0.044715 * gate**3)))
-    return linear(gate * linear(x, weights.up), weights.down)
+    return linear(gate * linear(x, weights, "ffn.up"), weights, "ffn.down")
 
 
 def logprobs(checkpoint: Checkpoint, tokens: list[int]):
-    config, embedding = checkpoint.config, checkpoint.weights.embedding()
-    x = embedding[tokens].astype(np.float64) * config.embedding_scale
-    for index, layer in enumerate(config.layers):
+    spec, table = checkpoint.spec, checkpoint.weights.embedding()["tokens.weight"]
+    x = table[tokens].astype(np.float64) * spec.embedding.scale
+    for index, layer in enumerate(spec.layers):
         weights = checkpoint.weights.layer(index)
-        attended = attention(norm(x, weights.attention_norm, config), weights, layer, config)
-        x += norm(attended, weights.post_attention_norm, config)
-        fed = mlp(norm(x, weights.mlp_norm, config), weights, config)
-        x += norm(fed, weights.post_mlp_norm, config)
+        for name, run in [("mixer", attention), ("ffn", dense)]:
+            y = run(norm(x, layer.before, weights, f"{name}.before"), getattr(layer, name), weights)
+            x += layer.residual_scale * norm(y, layer.after, weights, f"{name}.after")
     head = checkpoint.weights.head()
-    x = norm(x, checkpoint.weights.final_norm(), config)
-    return log_softmax(linear(x, embedding if head is None else head))
+    ends = {
+        "norm.weight": checkpoint.weights.final_norm()["weight"],
+        "head.weight": table if head is None else head,
+    }
+    return log_softmax(
+        spec.head.scale * linear(norm(x, spec.final_norm, ends, "norm"), ends, "head")
+    )
 
 
 @pytest.mark.parametrize(
@@ -146,7 +152,7 @@ def test_a_checkpoint_saved_again_by_transformers_reads_the_same(tmp_path, famil
     before, after = Checkpoint.open(old), Checkpoint.open(new)
 
     assert "rope_parameters" in (new / "config.json").read_text()
-    assert after.config == before.config
+    assert after.spec == before.spec
     np.testing.assert_allclose(logprobs(after, TOKENS), logprobs(before, TOKENS))
 
 
@@ -169,13 +175,18 @@ def test_rope_frequencies_are_those_of_transformers(tmp_path, spelling, scaling)
     options.setdefault(spelling, scaling | theta)
     folder = write_checkpoint(tmp_path, head_dim=128, num_hidden_layers=1, **options)
 
-    config = Checkpoint.open(folder).config
+    mixer = Checkpoint.open(folder).spec.layers[0].mixer
 
     rotary = reference_model(folder).model.rotary_emb
-    np.testing.assert_allclose(config.layers[0].rope_frequencies, rotary.inv_freq, rtol=5e-7)
-    assert config.attention_scale == pytest.approx(rotary.attention_scaling**2 / 128**0.5)
+    np.testing.assert_allclose(mixer.rope.frequencies, rotary.inv_freq, rtol=5e-7)
+    assert mixer.scale == pytest.approx(rotary.attention_scaling**2 / 128**0.5)
 
 
 def test_yarn_lengthens_the_context(tmp_path):
     folder = write_checkpoint(tmp_path, rope_scaling=YARN, max_position_embeddings=512)
-    assert Checkpoint.open(folder).config.max_len == 2048
+    assert Checkpoint.open(folder).spec.max_len == 2048
+
+
+def test_each_mixer_declares_the_state_that_it_keeps(tmp_path):
+    layers = Checkpoint.open(write_checkpoint(tmp_path, "gemma3_text")).spec.layers
+    assert [layer.mixer.state for layer in layers] == 2 * [SlidingWindowKV(64, 24), FullKV(64)]
