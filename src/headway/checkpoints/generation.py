@@ -8,7 +8,7 @@ from pydantic import Field
 from headway.checkpoints.source import Source, read_object
 from headway.checkpoints.tokenizer import Tokenizer
 from headway.checkpoints.tokenizer_config import TokenizerConfig
-from headway.models.parsing import Document, parse
+from headway.models.parsing import ConfigModel, parse
 
 MAX_TEMPERATURE = 100
 REPETITION_PENALTY_RANGE = (0.01, 100)
@@ -27,7 +27,7 @@ class GenerationDefaults:
     repetition_penalty: float = 1.0
 
 
-class _GenerationConfig(Document):
+class _GenerationConfig(ConfigModel):
     eos_token_id: list[int] | int | None = None
     temperature: float | None = Field(None, ge=0, le=MAX_TEMPERATURE)
     top_k: int | None = Field(None, ge=-1)

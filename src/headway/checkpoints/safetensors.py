@@ -13,7 +13,7 @@ from headway.checkpoints.source import Source, damaged, read_object
 from headway.checkpoints.tensors import StoredTensor
 from headway.exceptions import CheckpointError
 from headway.models.family import Family, HFConfig, Names
-from headway.models.parsing import Document, parse, unsupported
+from headway.models.parsing import ConfigModel, parse, unsupported
 from headway.models.spec import Shapes
 
 _SINGLE_FILE = "model.safetensors"
@@ -21,7 +21,7 @@ _SHARD_INDEX = "model.safetensors.index.json"
 _COMPARED_ROWS = 256
 
 
-class _ShardIndex(Document):
+class _ShardIndex(ConfigModel):
     weight_map: dict[str, str]
 
 

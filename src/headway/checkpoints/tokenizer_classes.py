@@ -12,7 +12,7 @@ from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_toke
 
 from headway.checkpoints.token_bytes import SPACE_MARK, sentencepiece_decoder
 from headway.models.family import Family
-from headway.models.parsing import Document
+from headway.models.parsing import ConfigModel
 
 
 class PreTokenizerSpec(NamedTuple):
@@ -68,7 +68,7 @@ _TokenWithId = tuple[str, int]
 _PostProcessorFactory = Callable[[_TokenWithId, _TokenWithId], processors.PostProcessor]
 
 
-class TokenizerOptions(Document):
+class TokenizerOptions(ConfigModel):
     """The fields of tokenizer_config.json that a tokenizer class reads."""
 
     do_lower_case: bool = True

@@ -18,7 +18,7 @@ from headway.checkpoints.tokenizer_classes import (
 )
 from headway.exceptions import CheckpointError
 from headway.models.families import FAMILIES
-from headway.models.parsing import Document, parse
+from headway.models.parsing import ConfigModel, parse
 
 _CONFIG, _MAP, _ADDED = "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"
 _STANDARD_NAMES = [f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
@@ -27,7 +27,7 @@ _LEAST_TEKKEN_TOKENS = 100_000
 """Mistral's smaller vocabularies are SentencePiece ones, which have no pattern to fix."""
 
 
-class TokenEntry(Document):
+class TokenEntry(ConfigModel):
     """An added or special token, as the config files state it."""
 
     content: str
@@ -73,17 +73,17 @@ class TokenizerConfig:
         return self.tokenizer_class.has_segments if names is None else "token_type_ids" in names
 
 
-class _NamedTemplate(Document):
+class _NamedTemplate(ConfigModel):
     name: str
     template: str
 
 
-class _ModelFile(Document):
+class _ModelFile(ConfigModel):
     model_type: str | None = None
     tokenizer_class: str | None = None
 
 
-class _ExtraTokens(Document):
+class _ExtraTokens(ConfigModel):
     extra_special_tokens: list[TokenEntry | str] | dict[str, TokenEntry | str] | None = None
     additional_special_tokens: list[TokenEntry | str] | None = None
 
@@ -95,7 +95,7 @@ class _ConfigFile(_ExtraTokens):
     chat_template: list[_NamedTemplate] | str = Field(default_factory=list)
 
 
-class _AddedTokensFile(Document):
+class _AddedTokensFile(ConfigModel):
     ids: dict[str, int]
 
 

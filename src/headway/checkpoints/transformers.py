@@ -22,7 +22,7 @@ from headway.checkpoints.tensors import StoredTensor
 from headway.checkpoints.tokenizer import Tokenizer, load_tokenizer
 from headway.checkpoints.tokenizer_config import TokenizerConfig, read_tokenizer_config
 from headway.exceptions import CheckpointError, HeadwayError
-from headway.models.parsing import Document, VocabSize, parse, refuse_options, unsupported
+from headway.models.parsing import ConfigModel, VocabSize, parse, refuse_options, unsupported
 
 DEFAULT_MAX_LEN = 8192
 """For a model that states no limit, as recurrent ones do."""
@@ -127,14 +127,14 @@ class TransformersCheckpoint(ModelMetadata):
                 raise mismatch(f"the weights hold {name}, which the model has no place for")
 
 
-class _Fields(Document):
+class _Fields(ConfigModel):
     model_type: str
     architectures: list[str] | None = None
     auto_map: dict[str, Any] | None = None
     layers: int = Field(1, le=1024, validation_alias=AliasChoices("num_hidden_layers", "n_layer"))
 
 
-class _Sizes(Document):
+class _Sizes(ConfigModel):
     vocab_size: VocabSize
     eos_token_id: list[int] | int | None = None
 

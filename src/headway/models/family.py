@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 from headway.models.gguf import GgufConfig
-from headway.models.parsing import Document, LayerCount, Size, VocabSize
+from headway.models.parsing import ConfigModel, LayerCount, Size, VocabSize
 from headway.models.spec import Activation, ModelSpec
 
 ACTIVATIONS: dict[str, Activation] = {
@@ -18,7 +18,7 @@ ACTIVATIONS: dict[str, Activation] = {
 """By their names in config.json."""
 
 
-class HFConfig(Document):
+class HFConfig(ConfigModel):
     """config.json. A family's subclass declares the fields that transformers reads for that family,
     with transformers' defaults."""
 

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Self
 from pydantic import Field, PositiveFloat
 
 from headway.exceptions import CheckpointError
-from headway.models.parsing import Document, LayerCount, Size, parse, unsupported
+from headway.models.parsing import ConfigModel, LayerCount, Size, parse, unsupported
 
 METADATA = "the file's metadata"
 
@@ -26,7 +26,7 @@ def inconsistent(cause: str) -> CheckpointError:
     return CheckpointError(f"{cause}; the file is inconsistent, so download or convert it again")
 
 
-class GgufConfig(Document):
+class GgufConfig(ConfigModel):
     """The keys that start with an architecture's name. A family's subclass adds its own keys, and
     what llama.cpp assumes for that architecture."""
 

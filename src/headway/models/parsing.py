@@ -12,14 +12,14 @@ VocabSize = Annotated[int, Field(gt=0, le=2**22)]
 LayerCount = Annotated[int, Field(gt=0, le=1024)]
 
 
-class Document(BaseModel):
+class ConfigModel(BaseModel):
     """The fields of a JSON object that Headway reads. Other fields are ignored."""
 
     # A process loads one family, so it should not build every family's validator at import.
     model_config = ConfigDict(frozen=True, allow_inf_nan=False, defer_build=True)
 
 
-DocumentT = TypeVar("DocumentT", bound=Document)
+DocumentT = TypeVar("DocumentT", bound=ConfigModel)
 
 
 def parse(kind: type[DocumentT], fields: object, where: str) -> DocumentT:

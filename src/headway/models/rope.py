@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from pydantic import Field, PositiveFloat
 
 from headway.exceptions import CheckpointError
-from headway.models.parsing import Document, Size, not_built_in, parse, unsupported
+from headway.models.parsing import ConfigModel, Size, not_built_in, parse, unsupported
 from headway.models.spec import Rope
 
 _Floats = NDArray[np.float32]
@@ -31,7 +31,7 @@ def read_rope(settings: Mapping[str, Any], head_dim: int) -> tuple[Rope, float]:
     return parse(_KINDS[kind], settings, "config.json's RoPE settings").rope(head_dim)
 
 
-class _Plain(Document):
+class _Plain(ConfigModel):
     rope_theta: float = Field(gt=1, lt=1e30)
 
     def rope(self, head_dim: int) -> tuple[Rope, float]:

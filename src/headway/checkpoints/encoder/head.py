@@ -14,7 +14,7 @@ from headway.checkpoints.safetensors import read_header, require_tensor
 from headway.checkpoints.source import Source, read_json, read_object
 from headway.checkpoints.weights import Tensors
 from headway.exceptions import CheckpointError
-from headway.models.parsing import Document, Size, parse, refuse_options, unsupported
+from headway.models.parsing import ConfigModel, Size, parse, refuse_options, unsupported
 
 Pooling = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
 
@@ -61,7 +61,7 @@ class PoolingHead:
         return bool(self.steps) and isinstance(self.steps[-1], Normalize)
 
 
-class Module(Document):
+class Module(ConfigModel):
     type: str
     path: str = Field(pattern=r"^(\w[\w.-]*)?$")  # a folder of the checkpoint, and no other
 
@@ -75,15 +75,15 @@ class Module(Document):
         return f"{self.path}/{name}" if self.path else name
 
 
-class _Modules(Document):
+class _Modules(ConfigModel):
     modules: list[Module]
 
 
-class _Pooling(Document):
+class _Pooling(ConfigModel):
     pooling_mode: Pooling | Annotated[list[Pooling], Field(min_length=1)] | None = None
 
 
-class _Dense(Document):
+class _Dense(ConfigModel):
     out_features: Size
     bias: bool = True
     activation_function: str = "torch.nn.Tanh"

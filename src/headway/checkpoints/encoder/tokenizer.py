@@ -17,7 +17,7 @@ from headway.checkpoints.tokenizer_config import (
     read_tokenizer_file,
 )
 from headway.exceptions import CheckpointError
-from headway.models.parsing import Document, DocumentT, parse, refuse_options, unsupported
+from headway.models.parsing import ConfigModel, DocumentT, parse, refuse_options, unsupported
 
 _NEUTRAL_IN_TRANSFORMER: dict[str, object] = {
     "processing_kwargs": {},
@@ -49,20 +49,20 @@ class TextSettings:
         return any(self.prompts.values())
 
 
-class _TransformerFile(Document):
+class _TransformerFile(ConfigModel):
     transformer_task: str = _TASKS[0]
     max_seq_length: PositiveInt | None = None
     do_lower_case: bool = False
     modality_config: dict[str, object] | None = None
 
 
-class _TokenizerFile(Document):
+class _TokenizerFile(ConfigModel):
     model_max_length: PositiveFloat | None = Field(  # 1e30 stands for no limit
         None, validation_alias=AliasChoices("model_max_length", "max_len")
     )
 
 
-class _ModelFile(Document):
+class _ModelFile(ConfigModel):
     prompts: dict[str, str | None] | None = None
     default_prompt_name: str | None = None
 

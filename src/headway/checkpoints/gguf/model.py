@@ -19,19 +19,19 @@ from headway.exceptions import CheckpointError
 from headway.models.families import gguf_family
 from headway.models.family import Names
 from headway.models.gguf import METADATA, inconsistent, section
-from headway.models.parsing import Document, parse, unsupported
+from headway.models.parsing import ConfigModel, parse, unsupported
 from headway.models.spec import LayerSpec, ModelSpec, Shapes
 
 _ROPE_FACTORS = "rope_freqs.weight"
 _SAMPLING = {"temp": "temperature", "penalty_repeat": "repetition_penalty"}
 
 
-class _Split(Document):
+class _Split(ConfigModel):
     no: int = 0
     count: int = 1
 
 
-class _Template(Document):
+class _Template(ConfigModel):
     chat_template: str = ""
 
 

@@ -21,7 +21,7 @@ from headway.checkpoints.control_tokens import PIPE_DELIMITED
 from headway.checkpoints.token_bytes import SPACE_MARK, sentencepiece_decoder
 from headway.checkpoints.tokenizer_classes import PRE_TOKENIZERS
 from headway.models.gguf import METADATA, inconsistent, section
-from headway.models.parsing import Document, parse, refuse_options, unsupported
+from headway.models.parsing import ConfigModel, parse, refuse_options, unsupported
 
 _ADDED = {TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED}
 _ENDS = {
@@ -74,7 +74,7 @@ _NEUTRAL_VALUES = {
 _ADVICE = "choose the model's safetensors checkpoint"
 
 
-class Vocabulary(Document):
+class Vocabulary(ConfigModel):
     """The keys that start with `tokenizer.ggml`, and `tokenizer.chat_template`."""
 
     model: str
