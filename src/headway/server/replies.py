@@ -1,8 +1,9 @@
 """Replies as JSON, and as server-sent events."""
 
+import json
 import logging
 
-from pydantic_core import from_json, to_json
+from pydantic_core import to_json
 from starlette.responses import JSONResponse
 from starlette.types import Receive, Scope, Send
 
@@ -66,6 +67,6 @@ class EventStream:
                 await send({"type": "http.response.body", "body": events, "more_body": True})
                 events = await self._stream.next_step()
         except Exception as error:
-            opening = from_json(EventParser().feed(first)[0].data)
+            opening = json.loads(EventParser().feed(first)[0].data)
             return dialect.encode(dialect.error_events(explain(error), opening, num_sent))
         return b"" if dialect.names_events else encode_event(DONE)

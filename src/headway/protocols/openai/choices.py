@@ -46,7 +46,7 @@ class ChoicesRenderer(ReplyRenderer):
     ) -> None:
         """`choices` holds `n` in a row for each prompt."""
         self.requests = [choice.request for choice in choices]
-        self.usage = _Usage(self.requests[::n])
+        self.usage = _UsageCounter(self.requests[::n])
         self._envelope = envelope
         self._choices = {choice.request.id: choice for choice in choices}
         self._include_usage = include_usage
@@ -93,7 +93,7 @@ class ChoicesRenderer(ReplyRenderer):
         }
 
 
-class _Usage:
+class _UsageCounter:
     """A prompt counts once, however many choices continue it."""
 
     def __init__(self, one_for_each_prompt: Sequence[Request]) -> None:

@@ -16,7 +16,7 @@ from headway.server.transport.capacity import reservation_of
 
 
 class ModelEndpoint:
-    """A plain ASGI app, so that a disconnect cancels the request both queued and running."""
+    """A plain ASGI app, so that one watch for a disconnect covers both the queue and the reply."""
 
     def __init__(self, method: str, catalogue: Catalogue) -> None:
         self.method = method
