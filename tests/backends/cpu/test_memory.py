@@ -1,0 +1,70 @@
+from dataclasses import replace
+
+import pytest
+
+from headway.backends.cpu.memory import WORKING_MEMORY, explained_refusals, plan_capacity
+from headway.backends.interface import BackendOptions
+from headway.checkpoints import Checkpoint
+from headway.exceptions import OutOfMemoryError
+from headway.llm import LLM, SamplingParams
+from tests.backends.cpu.passes import open_backend
+from tests.tiny import write_checkpoint
+
+GIB = 1 << 30
+
+
+@pytest.mark.parametrize(
+    ("asked", "available", "cause"),
+    [
+        (None, GIB, "the model needs 2.13 GiB of memory and 1.00 GiB is available"),
+        (4 * GIB, 4 * GIB, "kv_cache_memory is 4.00 GiB, but only 1.88 GiB is left"),
+        (100, 4 * GIB, "less than one page"),
+    ],
+)
+def test_too_little_memory_is_named(tiny_model, asked, available, cause):
+    spec, options = Checkpoint.open(tiny_model).spec, BackendOptions(2048, 8, asked, 400)
+    with pytest.raises(OutOfMemoryError, match=cause):
+        plan_capacity(spec, options, weights=2 * GIB, available=available)
+
+
+def test_a_model_that_fits_only_in_int8_is_told_so(tiny_model, monkeypatch):
+    checkpoint = Checkpoint.open(tiny_model)
+    room = WORKING_MEMORY + checkpoint.weights.nbytes * 3 // 4
+    monkeypatch.setattr("headway.backends.cpu.backend.available_memory", lambda: room)
+    with pytest.raises(OutOfMemoryError, match="use int8"):
+        open_backend(checkpoint)
+    assert open_backend(checkpoint.as_int8()).description.endswith(", int8")
+
+
+def test_a_refusal_without_a_message_is_given_one():
+    with pytest.raises(OutOfMemoryError, match=r"\(no memory\)"), explained_refusals():
+        raise MemoryError
+
+
+def test_sliding_layers_leave_their_share_of_the_cache_to_the_others(tmp_path):
+    layer_page = 16 * 2 * 2 * 16 * 2  # tokens, keys and values, heads, head_dim, float16
+    options = {"max_model_len": 2048, "kv_cache_memory": 1000 * 4 * layer_page}
+    full = open_backend(write_checkpoint(tmp_path / "full"), **options).capacity
+    half = open_backend(write_checkpoint(tmp_path / "half", "gemma3_text"), **options).capacity
+    assert (full.num_pages, full.num_window_pages) == (1000, 0)
+    assert half.num_pages > 1500
+    assert half.num_pages + half.num_window_pages <= 2000
+
+
+@pytest.mark.parametrize("family", ["mistral", "gemma3_text"])
+def test_a_reply_far_longer_than_the_window_pool_is_the_same_as_with_every_page_kept(
+    tmp_path, family, monkeypatch
+):
+    model, prompt = write_checkpoint(tmp_path, family), [5 + n % 300 for n in range(1700)]
+    params = SamplingParams(max_tokens=100, seed=0, ignore_eos=True, logprobs=2)
+
+    def reply(change):
+        def planned(*arguments, **keywords):
+            return change(plan_capacity(*arguments, **keywords))
+
+        monkeypatch.setattr("headway.backends.cpu.backend.plan_capacity", planned)
+        return LLM(model, device="cpu").generate(prompt, params)[0].outputs[0].logprobs
+
+    # Without a window, the scheduler frees nothing and every layer uses the one page table.
+    kept = reply(lambda capacity: replace(capacity, window=0, num_window_pages=capacity.num_pages))
+    assert reply(lambda capacity: replace(capacity, num_window_pages=40)) == kept
