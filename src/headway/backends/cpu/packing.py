@@ -53,7 +53,7 @@ class PackedMatrix(NamedTuple):
     steps: NDArray[np.int8] | None = None
 
     def rows(self, ids: NDArray[np.int32]) -> NDArray[np.float32]:
-        """Reads rows back, so that tied embeddings are stored once."""
+        """Unpacks rows, so that a tied embedding and head can share one matrix."""
         panels, columns = np.divmod(ids, PANEL)
         if self.scales is None:
             rows = _by_row(self.data, self.dtype)[panels, columns // STRIP, columns % STRIP]
@@ -75,12 +75,14 @@ class Packer:
     def matrix(self, inputs: int, *parts: Stored, dtype: str | None = None) -> PackedMatrix:
         """Two parts, a gate and an up matrix, get a strip of each panel.
 
-        `dtype` converts the weights: to "int8", "int16", or a type of floats.
+        `dtype` converts float weights to "int8", "int16" or another type of floats.
         """
-        if dtype == "int16":
-            return self._int16(inputs, [floats(part) for part in parts])
-        if dtype:
-            parts = tuple(to_int8(p) if dtype == "int8" else floats(p).astype(dtype) for p in parts)
+        if dtype == "int8":
+            parts = tuple(map(to_int8, parts))
+        elif dtype == "int16":
+            return self._int16(inputs, [np.asarray(part, np.float32) for part in parts])
+        elif dtype:
+            parts = tuple(np.asarray(part, np.float32).astype(dtype) for part in parts)
         if len(set(map(form, parts))) > 1:
             parts = tuple(map(floats, parts))
         outputs = round_up(len(parts[0]), PANEL // len(parts))
@@ -100,7 +102,7 @@ class Packer:
     def _plain(self, parts: list[Matrix], panels: int, inputs: int) -> PackedMatrix:
         dtype = parts[0].dtype.name
         shape = PLANES, panels, inputs * PANEL // PLANES
-        data = self._take(shape, np.float32 if dtype == "float32" else np.uint16)
+        data = self._allocate(shape, np.float32 if dtype == "float32" else np.uint16)
         targets = np.split(_by_row(data, dtype), len(parts), axis=1)
         for target, part in zip(targets, parts, strict=True):
             source = part.view(target.dtype).reshape(target.shape)
@@ -110,7 +112,7 @@ class Packer:
 
     def _quantised(self, parts: list[Quantised], panels: int, inputs: int) -> PackedMatrix:
         bits, blocks = parts[0].bits, inputs // BLOCK
-        planes = self._take((bits, panels, blocks, PANEL), np.uint32)
+        planes = self._allocate((bits, panels, blocks, PANEL), np.uint32)
         count = max(1, QUANTISED_AT_ONCE // (inputs * PANEL))
         for target, part in zip(np.split(planes, len(parts), axis=3), parts, strict=True):
             quads = part.values.view(np.uint32).reshape(panels, -1, blocks, QUADS)
@@ -124,10 +126,10 @@ class Packer:
     def _by_column(self, parts: list[NDArray[Any]], panels: int) -> NDArray[Any]:
         shape = parts[0].shape[1:]
         moved = [part.reshape(panels, -1, *shape).transpose(0, 2, 3, 1) for part in parts]
-        return np.concatenate(moved, 3, self._take((panels, *shape, PANEL), parts[0].dtype))
+        return np.concatenate(moved, 3, self._allocate((panels, *shape, PANEL), parts[0].dtype))
 
-    def _take(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
-        """Zeros. Every size is a whole number of cache lines."""
+    def _allocate(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+        """Allocates zeros. They stay aligned, since every size is a whole number of cache lines."""
         size = math.prod(shape) * np.dtype(dtype).itemsize
         if size > len(self._free):
             arena = reserve(max(size, ARENA) + HUGE_PAGE, huge_pages=True)
@@ -192,9 +194,8 @@ def _to_quads(planes: Words) -> Words:
 
 @cache
 def _bit_fields(bits: int) -> list[_BitField]:
-    low = [_BitField(q, 0, 0x0F0F0F0F, q % 4, q // 4 * 4) for q in range(QUADS)]
-    high = bits - 4
-    mask = (2**high - 1) * 0x01010101
-    return low + [
-        _BitField(q, 4, mask, 4 + q * high // 8, q * high % 8) for q in range(QUADS) if high
-    ]
+    fields = [_BitField(q, 0, 0x0F0F0F0F, q % 4, q // 4 * 4) for q in range(QUADS)]
+    if high := bits - 4:
+        mask = (2**high - 1) * 0x01010101
+        fields += [_BitField(q, 4, mask, 4 + q * high // 8, q * high % 8) for q in range(QUADS)]
+    return fields

@@ -1,9 +1,9 @@
 /* The kernels, as jobs that a pool runs item by item, and the data layouts that they share.
  *
- * Every sum runs in one order whatever the number of rows, the tiling or the threads, so a row's
- * result depends on that row alone. Sums are float32. The AVX-512 BF16 build also rounds the
- * inputs of a matmul with bfloat16 weights to bfloat16. With int16 weights the inputs are int16
- * too, and the sums are exact. With quantised weights the inputs are blocks of 8-bit values.
+ * The kernels are batch-invariant: every sum runs in one order whatever the number of rows, the
+ * tiling or the threads. Sums are float32. The AVX-512 BF16 build also rounds the inputs of a
+ * matmul with bfloat16 weights to bfloat16. With int16 weights the inputs are int16 too, and the
+ * sums are exact. With quantised weights the inputs are blocks of 8-bit values.
  */
 #pragma once
 
@@ -40,7 +40,7 @@ static inline size_t type_size(Type type) { return type == F32 ? 4 : 2; }
  * the last two axes are swapped, so that a column's pair of inputs is one 32-bit word.
  *
  * The first two axes make PLANES planes, which a thread reads side by side as long sequential runs.
- * A core's prefetchers go only so far ahead on each run, so several draw more of the bandwidth.
+ * A core's prefetchers go only so far ahead on each run, so several runs use more bandwidth.
  *
  * Quantised weights are what checkpoints/quantised.py describes, with a plane for each bit: they
  * are (bits, panel, block, PANEL) words, each of whose bytes is for one of a quad of inputs. With 8
@@ -204,7 +204,7 @@ typedef struct {
     bool (*supported)(void);
     int tile_rows;
     bool narrows;  /* whether matmuls with bfloat16 weights take narrow rows */
-    bool dots_i16; /* whether it has a matmul with int16 weights */
+    bool dots_i16; /* whether matmuls can take int16 weights */
     Work *convert, *matmul, *norm, *rope_and_cache, *attend, *sample;
 } Kernels;
 

@@ -1,7 +1,7 @@
 /* Attention over the paged cache: all of a tile's scores, a softmax, then the weighted values.
  *
- * A position that a query may not see gets a weight of exactly zero, so its result is the same
- * in any tile. Values are read only up to the tile's last position: later slots of a page may
+ * A position that a query may not see gets a weight of exactly zero, so a query's result is the
+ * same in any tile. Values are read only up to the tile's last position: later slots of a page may
  * hold another sequence's stale values. Pages wholly before a window are never read, so they
  * may have been freed.
  */
@@ -23,8 +23,7 @@ static int last_visible(const AttentionJob *job, RowInfo row) {
     return job->causal ? row.position : row.last_position;
 }
 
-/* The bytes of a page's keys, which its values follow. An index past the last page gives the last.
- */
+/* A page's keys, which its values follow. An index past the last page gives the last page. */
 INLINE const char *page_at(const AttentionItem *item, int index) {
     return (const char *)keys_at(item->cache, item->head, item->pages[min(index, item->last_page)]);
 }

@@ -66,7 +66,7 @@ typedef struct {
     vec seconds[PANEL_VECS]; /* the offsets, or with 6 bits the second half's scales */
 } Unpacked;
 
-INLINE uvec moved_up(uvec v, int places) { return places < 0 ? v >> -places : v << places; }
+INLINE uvec shifted_left(uvec v, int places) { return places < 0 ? v >> -places : v << places; }
 
 INLINE void unpack_values(Unpacked *out, int bits, const char *at, size_t plane_bytes) {
     UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++) {
@@ -78,8 +78,8 @@ INLINE void unpack_values(Unpacked *out, int bits, const char *at, size_t plane_
         }
         UNROLLED_FOR (int q = 0; q < QUADS; q++) {
             uvec quad = planes[q % 4] >> q / 4 * 4 & 0x0f0f0f0f;
-            if (bits == 5) quad |= moved_up(planes[4], 4 - q) & 0x10101010;
-            if (bits == 6) quad |= moved_up(planes[4 + q / 4], 4 - q % 4 * 2) & 0x30303030;
+            if (bits == 5) quad |= shifted_left(planes[4], 4 - q) & 0x10101010;
+            if (bits == 6) quad |= shifted_left(planes[4 + q / 4], 4 - q % 4 * 2) & 0x30303030;
             out->quads[q][j] = bits == 8 ? planes[q] : quad;
         }
     }
