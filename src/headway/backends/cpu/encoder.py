@@ -13,53 +13,14 @@ from headway.backends.cpu.memory import (
     require_room_for_encoder,
 )
 from headway.backends.cpu.model import CpuModel, describe
-from headway.backends.cpu.sampler import Floats
 from headway.backends.encoding import ChunkedPass, Chunker, EncoderChunk, Vectors, positions
 from headway.backends.interface import Activations, Indices, Pause
 from headway.checkpoints import EncoderCheckpoint
 from headway.checkpoints.encoder.head import Normalize, Pooling, PoolingHead, Projection
-from headway.checkpoints.quantised import INT8_BYTES
+from headway.checkpoints.quantised import INT8_BYTES, Vector
 from headway.device.machine import usable_cores
 from headway.models.spec import RMSNorm
 from headway.urgency import PriorityClass
-
-
-def _weighted_mean(rows: Floats) -> Floats:
-    weights = np.arange(1, len(rows) + 1, dtype=np.float32)
-    mean: Floats = np.einsum("r,rc->c", weights / weights.sum(), rows)
-    return mean
-
-
-_POOLINGS: dict[Pooling, Callable[[Floats], Floats]] = {
-    "cls": lambda rows: rows[0],
-    "max": lambda rows: rows.max(axis=0),
-    "mean": lambda rows: rows.sum(axis=0) / len(rows),
-    "mean_sqrt_len_tokens": lambda rows: rows.sum(axis=0) / len(rows) ** 0.5,
-    "weightedmean": _weighted_mean,
-    "lasttoken": lambda rows: rows[-1],
-}
-
-
-def read_out(head: PoolingHead, hidden: Floats, counts: Sequence[int]) -> Floats:
-    """`counts` says how many rows of `hidden` each sequence has."""
-    vectors = np.empty((len(counts), head.dimensions), np.float32)
-    start = 0
-    for index, count in enumerate(counts):
-        rows = hidden[start : start + count]
-        vector = np.concatenate([_POOLINGS[pooling](rows) for pooling in head.poolings])
-        for step in head.steps:
-            vector = _apply(step, vector)
-        vectors[index] = vector
-        start += count
-    return vectors
-
-
-def _apply(step: Projection | Normalize, vector: Floats) -> Floats:
-    if isinstance(step, Normalize):
-        return vector / max(float(np.square(vector).sum()) ** 0.5, 1e-12)
-    out: Floats = np.einsum("oi,i->o", step.weight, vector) + step.bias
-    return np.tanh(out) if step.tanh else out
-
 
 PRODUCTS_PER_CORE = 500_000_000
 """The multiplications in one layer of a full batch: about 10 ms of a core with AVX2. More urgent
@@ -96,7 +57,7 @@ class CpuEncoder:
         if spec.is_causal:
             weights = weights.as_int8() if int8 else weights
             dtype, nbytes, max_rows = None, weights.nbytes, self.batch_tokens
-        else:  # whatever type the checkpoint has, since 16 bits barely move a vector
+        else:  # BERT's matrices take 16 bits whatever their stored type: it barely moves a vector
             dtype = "int8" if int8 else quickest_dtype(variant)
             values = sum(layer.matrix_values(spec.hidden_size) for layer in spec.layers)
             nbytes = int(values * (INT8_BYTES if int8 else 2)) + weights.table_nbytes
@@ -162,3 +123,43 @@ class CpuEncoder:
             rms = np.sqrt(np.square(rows).mean(axis=1, keepdims=True) + norm.eps)
             rows = rows / rms * self._final_norm["weight"]
         return read_out(self._head, rows, lengths.tolist())
+
+
+def read_out(head: PoolingHead, hidden: Activations, counts: Sequence[int]) -> Vectors:
+    """Pools each sequence's `counts` rows of `hidden` into a vector, and applies the head.
+
+    It takes one sequence at a time and avoids BLAS, whose sums vary with the batch.
+    """
+    vectors = np.empty((len(counts), head.dimensions), np.float32)
+    start = 0
+    for index, count in enumerate(counts):
+        rows = hidden[start : start + count]
+        vector = np.concatenate([_POOLINGS[pooling](rows) for pooling in head.poolings])
+        for step in head.steps:
+            vector = _apply(step, vector)
+        vectors[index] = vector
+        start += count
+    return vectors
+
+
+def _apply(step: Projection | Normalize, vector: Vector) -> Vector:
+    if isinstance(step, Normalize):
+        return vector / max(float(np.square(vector).sum()) ** 0.5, 1e-12)
+    out: Vector = np.einsum("oi,i->o", step.weight, vector) + step.bias
+    return np.tanh(out) if step.tanh else out
+
+
+def _weighted_mean(rows: Activations) -> Vector:
+    weights = np.arange(1, len(rows) + 1, dtype=np.float32)
+    mean: Vector = np.einsum("r,rc->c", weights / weights.sum(), rows)
+    return mean
+
+
+_POOLINGS: dict[Pooling, Callable[[Activations], Vector]] = {
+    "cls": lambda rows: rows[0],
+    "max": lambda rows: rows.max(axis=0),
+    "mean": lambda rows: rows.sum(axis=0) / len(rows),
+    "mean_sqrt_len_tokens": lambda rows: rows.sum(axis=0) / len(rows) ** 0.5,
+    "weightedmean": _weighted_mean,
+    "lasttoken": lambda rows: rows[-1],
+}

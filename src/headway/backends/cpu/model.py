@@ -1,6 +1,6 @@
 """A `ModelSpec` and its weights, packed and handed to the C block loop."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, assert_never
 
 import numpy as np
@@ -10,7 +10,7 @@ from headway.backends.cpu._kernels import PANEL, STRIP, Transformer
 from headway.backends.cpu.packing import PackedMatrix, Packer, pack_by_output, padded, round_up
 from headway.backends.interface import Activations, ForwardBatch, Indices, Pause
 from headway.checkpoints.quantised import Quantised, Stored, floats, stack
-from headway.checkpoints.weights import Weights
+from headway.checkpoints.weights import Tensors, Weights
 from headway.models.spec import (
     Attention,
     Dense,
@@ -22,7 +22,6 @@ from headway.models.spec import (
     SlidingAttention,
 )
 
-Tensors = Mapping[str, Any]
 Fields = dict[str, Any]
 """A block's sizes and packed weights, as `csrc/module.c` reads them."""
 
@@ -54,7 +53,20 @@ class CpuModel:
         """Of the residual stream, which the kernels need padded to whole panels."""
         self._packer, self._dtype = Packer(), dtype
         self._frequencies: dict[Rope, NDArray[np.float32]] = {}
-        head, embedding_norm = self._load_tables(weights)
+        own_head = embedding_norm = head = None
+        if spec.head and (table := weights.head()) is not None:
+            own_head = self._packer.matrix(self.width, table)
+            del table  # before the embedding, which is as large, is read
+        if spec.embedding:
+            self._load_embedding(weights.embedding(), is_tied=bool(spec.head and not own_head))
+            embedding_norm = _pack_norm(spec.embedding.norm, self._embedding, "norm.", self.width)
+        if spec.head:
+            head = {
+                "norm": _pack_norm(spec.final_norm, weights.final_norm(), "", self.width),
+                "weight": own_head or self._tokens,
+                "bias": None,
+                "scale": spec.head.scale,
+            }
         self.kernels = Transformer(
             variant,
             threads=threads,
@@ -83,9 +95,9 @@ class CpuModel:
         if self.spec.embedding.scale != 1:
             out *= self.spec.embedding.scale
         if self.spec.embedding.segments:
-            out += self._tables["segments.weight"][segments]
+            out += self._embedding["segments.weight"][segments]
         if self.spec.embedding.positions:
-            out += self._tables["positions.weight"][positions]
+            out += self._embedding["positions.weight"][positions]
 
     def run(
         self,
@@ -112,26 +124,14 @@ class CpuModel:
             pause.below if pause else 0,
         )
 
-    def _load_tables(self, weights: Weights) -> tuple[Fields | None, Fields | None]:
-        """Keeps the embedding's tables, and returns the head and the embedding's norm."""
-        spec, head, norm = self.spec, None, None
-        if spec.head and (table := weights.head()) is not None:
-            head, table = self._packer.matrix(self.width, table), None  # frees it before the next
-        if spec.embedding:
-            tensors = weights.embedding()
-            table, is_tied = tensors.pop("tokens.weight"), spec.head and not head
-            self._tokens: PackedMatrix | NDArray[Any]
-            if is_tied or isinstance(table, Quantised):
-                self._tokens = self._packer.matrix(self.width, table)
-                head = head or self._tokens
-            else:  # rows are quickest to look up as they are stored
-                self._tokens = padded(table, len(table), self.width)
-            self._tables = {name: floats(tensor) for name, tensor in tensors.items()}
-            norm = _pack_norm(spec.embedding.norm, tensors, "norm.", self.width)
-        if not spec.head:
-            return None, norm
-        final_norm = _pack_norm(spec.final_norm, weights.final_norm(), "", self.width)
-        return {"norm": final_norm, "weight": head, "bias": None, "scale": spec.head.scale}, norm
+    def _load_embedding(self, tensors: Tensors, *, is_tied: bool) -> None:
+        table = tensors.pop("tokens.weight")
+        self._tokens: PackedMatrix | NDArray[Any]
+        if is_tied or isinstance(table, Quantised):
+            self._tokens = self._packer.matrix(self.width, table)
+        else:  # rows are quickest to look up as they are stored
+            self._tokens = padded(table, len(table), self.width)
+        self._embedding = {name: floats(tensor) for name, tensor in tensors.items()}
 
     def _pack_layer(self, layer: LayerSpec, tensors: Tensors, cache: NDArray[np.uint16]) -> Fields:
         match layer.mixer:
@@ -157,7 +157,7 @@ class CpuModel:
         biases: list[Any] = [tensors.get(f"mixer.{name}.bias") for name in "qkv"]
         if attention.qkv_bias and len(qkv) == 1:
             biases = [np.concatenate(biases)]
-        if rope := attention.rope:  # layers that share the array also share its sines and cosines
+        if rope := attention.rope:  # one array for each RoPE lets layers share sines and cosines
             self._frequencies.setdefault(rope, np.array(rope.frequencies, np.float32))
         return {
             "kind": "attention",
