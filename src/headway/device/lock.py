@@ -41,7 +41,7 @@ class _Slot(ctypes.Structure):
         ("pause_word", ctypes.c_int32),
         ("is_waiting", ctypes.c_bool),
         ("pid", ctypes.c_int32),
-        ("asked", ctypes.c_double),
+        ("asked_at", ctypes.c_double),
         ("priority", ctypes.c_double),
         ("since", ctypes.c_double),
         ("starved_at", ctypes.c_double),
@@ -118,13 +118,11 @@ class DeviceLock:
             with suppress(BlockingIOError):
                 while self._socket.recv(1):
                     pass
-        elif (
-            now - self._withdrawn_at > CHECK_SECONDS
-        ):  # after a short gap it keeps its place in the queue
+        elif now - self._withdrawn_at > CHECK_SECONDS:  # a short gap keeps its place in the queue
             self._waiting_since = now
         with self._locked():
             slot.priority, slot.since, slot.is_waiting = priority, self._waiting_since, True
-            slot.asked, slot.starved_at = now, self._starvation.starved_at(now)
+            slot.asked_at, slot.starved_at = now, self._starvation.starved_at(now)
             if state.is_held and self._is_running(state.holder, now):
                 return self._pause_holder(priority, now)
             grant = next_turn(self._requests(), state.last_priority, state.ended, now)
@@ -163,6 +161,7 @@ class DeviceLock:
             self._notify(self._index)
 
     def _pause_holder(self, priority: float, now: float) -> float:
+        """Asks a holder of a worse class to pause. Returns the seconds to wait."""
         state, own_class = self._state, PriorityClass.of(priority)
         holder = state.slots[state.holder]
         if own_class < PriorityClass.of(holder.priority):
@@ -181,13 +180,13 @@ class DeviceLock:
         if index == MAX_SLOTS:
             raise HeadwayError(f"at most {MAX_SLOTS} models and calls can share a device")
         state.num_slots = max(state.num_slots, index + 1)
-        Path(f"{self._path}.{index}").unlink(missing_ok=True)
+        Path(f"{self._path}.{index}").unlink(missing_ok=True)  # a dead owner's socket
         self._socket.bind(f"{self._path}.{index}")
         return int(index)
 
     def _is_running(self, index: int, now: float) -> bool:
         slot = self._state.slots[index]
-        if now - slot.asked > STOPPED_SECONDS and _is_stopped(slot.pid):
+        if now - slot.asked_at > STOPPED_SECONDS and _is_stopped(slot.pid):
             self._clear(index)
             return False
         return self._is_alive(index)

@@ -61,9 +61,7 @@ def create_app(
     async def status(request: Request) -> Response:
         """Lists the deployments and their replicas, and describes the cluster."""
         cluster = None
-        with suppress(
-            RaySystemError, TimeoutError
-        ):  # the replicas may answer without the head node
+        with suppress(RaySystemError, TimeoutError):  # replicas go on without the head node
             cluster = await asyncio.wait_for(asyncio.to_thread(cluster_status), HEAD_NODE_SECONDS)
         return JsonResponse(catalogue.status | {"cluster": cluster})
 

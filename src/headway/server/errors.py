@@ -1,7 +1,6 @@
 """Turns every failure, 404s included, into an error response in the format of its path's API."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Mapping
 
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
@@ -25,35 +24,25 @@ def error_response(
     return JsonResponse(dialect_at(scope["path"]).error(reply), reply.status, headers)
 
 
-async def _on_headway_error(request: Request, error: HeadwayError) -> Response:
-    reply = explain(error)
-    headers = {"Retry-After": str(RETRY_AFTER_SECONDS)} if reply.status == 429 else {}
-    if isinstance(error, PortFull):
-        headers["Connection"] = "close"
+async def _on_error(request: Request, error: Exception) -> Response:
+    reply, headers = FAILED, {}
+    if isinstance(error, HeadwayError):
+        reply = explain(error)
+        if reply.status == 429:
+            headers["Retry-After"] = str(RETRY_AFTER_SECONDS)
+        if isinstance(error, PortFull):
+            headers["Connection"] = "close"
+    elif isinstance(error, HTTPException):
+        message = error.detail
+        if message in ("Not Found", "Method Not Allowed"):
+            message = f"there is no route {request.method} {request.scope['path']:.200}"
+            message += "; /openapi.json lists the routes"
+        reply, headers = ErrorReply(error.status_code, message), dict(error.headers or {})
+    elif isinstance(error, ClientDisconnect):
+        reply = ErrorReply(400, "the connection closed before the body's end")
     return error_response(request.scope, reply, headers)
 
 
-async def _on_http_error(request: Request, error: HTTPException) -> Response:
-    message = error.detail
-    if message in ("Not Found", "Method Not Allowed"):
-        message = f"there is no route {request.method} {request.scope['path']:.200}"
-        message += "; /openapi.json lists the routes"
-    return error_response(request.scope, ErrorReply(error.status_code, message), error.headers)
-
-
-async def _on_disconnect(request: Request, error: ClientDisconnect) -> Response:
-    return error_response(
-        request.scope, ErrorReply(400, "the connection closed before the body's end")
-    )
-
-
-async def _on_unexpected_error(request: Request, error: Exception) -> Response:
-    return error_response(request.scope, FAILED)
-
-
-ERROR_HANDLERS: Mapping[type[Exception], Callable[[Request, Any], Any]] = {
-    HeadwayError: _on_headway_error,
-    HTTPException: _on_http_error,
-    ClientDisconnect: _on_disconnect,
-    Exception: _on_unexpected_error,
-}
+# Starlette raises an error again after its response, unless its own type is listed here.
+_HANDLED = HeadwayError, HTTPException, ClientDisconnect, Exception
+ERROR_HANDLERS = dict.fromkeys(_HANDLED, _on_error)

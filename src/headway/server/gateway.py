@@ -51,9 +51,7 @@ class Gateway:
         self._to_reopen = saved.load() or {}  # open before the restart, and not yet since
         if self._to_reopen:
             logger.warning("The process behind serve.run's ports died, and is being replaced")
-        self._reopening = [
-            asyncio.create_task(self._reopen_with_retries(*at)) for at in self._to_reopen
-        ]
+        self._reopening = [asyncio.create_task(self._retry_open(*at)) for at in self._to_reopen]
 
     async def open(self, host: str, port: int, keys: ApiKeys | None, sites: AllowedSites) -> None:
         """Binds a port, which refuses connections until `sync` so that it cannot pass for ready.
@@ -65,7 +63,7 @@ class Gateway:
         bound = {at: (each.keys, each.app.sites) for at, each in self._bound.items()}
         self._saved.save(self._to_reopen | bound)
 
-    async def _reopen_with_retries(self, host: str, port: int) -> None:
+    async def _retry_open(self, host: str, port: int) -> None:
         """Another program may have taken the port or its data folder since the restart."""
         for attempt in count():
             try:
@@ -105,9 +103,8 @@ class Gateway:
         """Fetches the current routing table, and starts serving on any new ports."""
         warn_of_hidden_apps(await asyncio.to_thread(self._table_cache.fetch))
         if self._watch is None or self._watch.done():
-            self._watch = asyncio.create_task(
-                watch_controller(self._table_cache), context=Context()
-            )
+            watching = watch_controller(self._table_cache)
+            self._watch = asyncio.create_task(watching, context=Context())
         for port in self._bound.values():
             if not port.running:
                 server = HttpServer(port.app, port.listener, usage=self._usage)

@@ -56,9 +56,6 @@ class Span:
         self._token = context.attach(trace.set_span_in_context(self.inner))
         return self
 
-    def rename(self, name: str) -> None:
-        self.inner.update_name(name)
-
     def set(self, attributes: Attributes) -> None:
         self.inner.set_attributes(attributes)
 

@@ -15,11 +15,7 @@ from headway.deployments.routing.router import BACKLOG_REPORT_SECONDS
 from headway.deployments.specs import DeploymentKey
 from headway.exceptions import RayError
 from headway.runtime.refs import ObjectRef
-from headway.telemetry.stats import (
-    KVCacheUsage,
-    StatsSnapshot,
-    StatsTable,
-)
+from headway.telemetry.stats import KVCacheUsage, StatsSnapshot, StatsTable
 
 ANSWER_SECONDS = 1.0
 """How long a collection waits for a replica. A later answer still counts, in the next one."""

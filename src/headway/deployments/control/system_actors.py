@@ -50,10 +50,7 @@ def call_control(
 ) -> ControlRef[T]: ...
 @overload
 def call_control(
-    actor: ObjectRef,
-    method: Callable[Concatenate[Any, P], T],
-    *args: P.args,
-    **kwargs: P.kwargs,
+    actor: ObjectRef, method: Callable[Concatenate[Any, P], T], *args: P.args, **kwargs: P.kwargs
 ) -> ControlRef[T]: ...
 def call_control(actor: ObjectRef, method: Any, *args: Any, **kwargs: Any) -> Any:
     """Calls a method such as `Replica.stop` ahead of all users' calls, whatever the urgency."""

@@ -18,9 +18,7 @@ FORKS_PER_HOLDER = 2
 """A prefix that more prompts than this have branched from is worth a copy on another replica."""
 _WINDOW = 64
 _SEGMENT_ENDS = list(
-    accumulate(
-        range(MAX_PREFIX_HASHES), lambda end, _: end + max(_WINDOW, end // 8), initial=_WINDOW
-    )
+    accumulate([_WINDOW] * (MAX_PREFIX_HASHES + 1), lambda end, least: end + max(least, end // 8))
 )
 """Where the segments of a part end. They grow with their distance from its start."""
 

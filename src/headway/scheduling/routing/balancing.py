@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 from operator import attrgetter
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from headway.scheduling.routing.affinity import PrefixHashes, PrefixIndex
 from headway.scheduling.slots import class_index
@@ -20,8 +20,8 @@ _SLACK, _SLACK_SHARE = 4, 1.25
 
 
 @dataclass(slots=True, eq=False)
-class _ReplicaLoad(Generic[R]):
-    id: R
+class _ReplicaLoad:
+    id: Any
     sent: list[int] = field(default_factory=lambda: [0, 0, 0])  # unfinished calls, by class
     last_chosen: int = 0
 
@@ -31,7 +31,7 @@ class PendingCall(QueuedCall):
     """An unfinished call: held by the balancer, or sent to a replica."""
 
     group: "_CallGroup | None" = None
-    replica: _ReplicaLoad[Hashable] | None = None
+    replica: _ReplicaLoad | None = None
     """None while the call is held."""
     sent_at: float | None = None
     """Set only if the call was held first."""
@@ -50,7 +50,8 @@ class _CallGroup:
         self.sent: dict[Hashable, dict[float, int]] = {}  # by replica and priority
         self._balancer = balancer
 
-    def open_replicas(self, priority: float, starved: bool = False) -> list[_ReplicaLoad[Hashable]]:
+    def open_replicas(self, priority: float, starved: bool = False) -> list[_ReplicaLoad]:
+        """The replicas with room in their window. A starved call ignores better calls there."""
         window, found = self._balancer.window, []
         for replica in self._balancer.replicas.values():
             ahead = 0
@@ -60,7 +61,7 @@ class _CallGroup:
                         ahead += number
             if ahead < window:
                 found.append(replica)
-        return found  # type: ignore[return-value]
+        return found
 
     def has_room(self, priority: float, *, starved: bool = False) -> bool:
         return bool(self.open_replicas(priority, starved))
@@ -76,7 +77,7 @@ class Balancer(Generic[R]):
     def __init__(self, load: Callable[[R], Sequence[int]]) -> None:
         """`load` gives all callers' work at a replica, by class."""
         self.window = 0
-        self.replicas: dict[R, _ReplicaLoad[R]] = {}
+        self.replicas: dict[R, _ReplicaLoad] = {}
         self.held = 0
         self.unfinished = 0
         self._load = load
@@ -101,9 +102,8 @@ class Balancer(Generic[R]):
             self._assign(call, group, choices)
             return True
         if group.mailbox is None:
-            group.mailbox = Mailbox(
-                {}, Starvation(SchedulerPolicy.starvation_seconds, SchedulerPolicy.starvation_share)
-            )
+            limits = SchedulerPolicy.starvation_seconds, SchedulerPolicy.starvation_share
+            group.mailbox = Mailbox({}, Starvation(*limits))
         call.shed_order = priority, next(self._clock)
         group.mailbox.add(call, now)
         group.held[call] = None
@@ -135,20 +135,15 @@ class Balancer(Generic[R]):
 
     def release(self, now: float, beside: PendingCall | None = None) -> Iterator[PendingCall]:
         """Gives replicas to held calls while there is room: in all groups, or in `beside`'s."""
-        for group in (
-            [beside.group] if beside else sorted(self._groups.values(), key=attrgetter("key"))
-        ):
-            while (
-                group and group.held and group.mailbox and (turn := group.mailbox.take(now, group))
-            ):
-                call, priority = turn[0], turn[0].urgency.priority
+        groups = [beside.group] if beside else sorted(self._groups.values(), key=attrgetter("key"))
+        for group in filter(None, groups):
+            while group.held and group.mailbox and (taken := group.mailbox.take(now, group)):
+                call, priority = taken[0], taken[0].urgency.priority
                 del group.held[call]
                 self.held -= 1
                 call.sent_at = now
-                choices = group.open_replicas(priority) or group.open_replicas(
-                    priority, starved=True
-                )
-                self._assign(call, group, choices)
+                choices = group.open_replicas(priority)
+                self._assign(call, group, choices or group.open_replicas(priority, starved=True))
                 yield call
 
     def held_calls(self) -> list[PendingCall]:
@@ -157,9 +152,7 @@ class Balancer(Generic[R]):
     def depths(self) -> dict[tuple[str, float], int]:
         """How many calls are held, by tenant and class."""
         groups = self._groups.items()
-        return {
-            (tenant, index - 1): len(group.held) for (index, tenant), group in groups if group.held
-        }
+        return {(tenant, n - 1): len(group.held) for (n, tenant), group in groups if group.held}
 
     def to_shed(self) -> PendingCall:
         """The least urgent, newest held call of the tenant with most held."""
@@ -170,9 +163,7 @@ class Balancer(Generic[R]):
         lasts = [max(group.held, key=order) for group in self._groups.values() if group.held]
         return max(lasts, key=lambda call: (held[call.urgency.tenant], call.shed_order))
 
-    def _assign(
-        self, call: PendingCall, group: _CallGroup, choices: list[_ReplicaLoad[Hashable]]
-    ) -> None:
+    def _assign(self, call: PendingCall, group: _CallGroup, choices: list[_ReplicaLoad]) -> None:
         index, replica = group.key[0], choices[0]
         if len(choices) > 1:
             replica = min(choices, key=lambda each: self._work(each, index))
@@ -187,12 +178,8 @@ class Balancer(Generic[R]):
         sent[call.urgency.priority] = sent.get(call.urgency.priority, 0) + 1
 
     def _holder(
-        self,
-        call: PendingCall,
-        index: int,
-        choices: list[_ReplicaLoad[Hashable]],
-        idlest: _ReplicaLoad[Hashable],
-    ) -> _ReplicaLoad[Hashable]:
+        self, call: PendingCall, index: int, choices: list[_ReplicaLoad], idlest: _ReplicaLoad
+    ) -> _ReplicaLoad:
         """A replica that has the call's prefix, unless it has clearly more work than the idlest."""
         by_id = {each.id: each for each in choices}
         ids = self._prefixes.holders(call.urgency.tenant, call.prefix_hashes, by_id)
@@ -201,8 +188,8 @@ class Balancer(Generic[R]):
         limit = _SLACK + _SLACK_SHARE * self._work(idlest, index)[0]
         return best if self._work(best, index)[0] <= limit else idlest
 
-    def _work(self, replica: _ReplicaLoad[Hashable], index: int) -> tuple[int, int, int]:
+    def _work(self, replica: _ReplicaLoad, index: int) -> tuple[int, int, int]:
         """This caller's own calls count twice, since the replica may not have seen them yet."""
-        load = self._load(replica.id)  # type: ignore[arg-type]
+        load = self._load(replica.id)
         ahead = sum(replica.sent[: index + 1]) + sum(load[: index + 1])
         return ahead, sum(replica.sent) + sum(load), replica.last_chosen

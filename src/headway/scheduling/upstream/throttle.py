@@ -96,7 +96,7 @@ class Throttle:
             self._starvation.left(priority)
 
     def decide(self, now: float) -> ThrottleDecision:
-        self._note_service(now)
+        self._record_service(now)
         if self._bulk and any(self._bulk_limit.is_stalled(each, now) for each in self._urgent):
             self._bulk_limit.cut(len(self._bulk), now)
         decision = ThrottleDecision(self._withdraw(), self._send_starved(now) + self._fill(now))
@@ -109,9 +109,8 @@ class Throttle:
         excess = len(self._bulk) - self._bulk_limit.size
         if not self._urgent or excess <= 0:
             return []
-        candidates = [
-            each for each in self._bulk if each.answered_at is None and each is not self._protected
-        ]
+        unanswered = (each for each in self._bulk if each.answered_at is None)
+        candidates = [each for each in unanswered if each is not self._protected]
         withdrawn = sorted(candidates, key=self._queue.seniority)[-excess:]
         for request in withdrawn:
             request.sent_at, request.was_withdrawn = None, True
@@ -130,17 +129,14 @@ class Throttle:
             sent.append(self._send(request, now))
         return sent
 
-    def _note_service(self, now: float) -> None:
+    def _record_service(self, now: float) -> None:
         """A priority is served while its oldest request is on its first attempt. Later attempts do
         not count, since one that is withdrawn again and again gets nowhere."""
-        oldest = {priority: next(iter(requests)) for priority, requests in self._arrivals.items()}
-        served = [
-            priority
-            for priority, request in oldest.items()
-            if request in self._bulk
-            and not request.was_withdrawn
-            and request is not self._protected
-        ]
+        served = []
+        for priority, requests in self._arrivals.items():
+            oldest = next(iter(requests))
+            if oldest in self._bulk and not oldest.was_withdrawn and oldest is not self._protected:
+                served.append(priority)
         self._starvation.served(served, 0 if self._protected else now - self._decided_at, now)
         self._decided_at = now
 

@@ -34,11 +34,41 @@ def new_request_id() -> bytes:
 
 @dataclass(slots=True)
 class _RequestRecord:
+    """What the log and the span say of a request. Its path and query may be a prompt, so only its
+    route's template is ever recorded."""
+
     origin: Origin
     arrived: float = field(default_factory=time.monotonic)
     urgency: Urgency | None = None
     """None if the request submitted no work, or was refused first."""
     status: int | None = None
+
+    def log(self, scope: Scope) -> None:
+        milliseconds = round((time.monotonic() - self.arrived) * 1e3, 1)
+        fields: dict[str, object] = {"status": self.status, "duration_ms": milliseconds}
+        if self.urgency:
+            fields |= {"priority": self.urgency.priority, "tenant": self.urgency.tenant}
+        elif principal := scope.get(PRINCIPAL_KEY):
+            fields["tenant"] = principal.tenant
+        method, route = _method_and_route(scope)
+        logger.debug("%s %s", method, route or "(no route)", extra=fields)
+
+    def end_span(self, span: "Span", scope: Scope, failure: BaseException | None) -> None:
+        method, route = _method_and_route(scope)
+        span.inner.update_name(f"{method} {route}".rstrip())
+        id = self.origin.request_id or ""
+        span.set({"http.request.method": method, "headway.request_id": id})
+        if route:
+            span.set({"http.route": route})
+        if self.urgency:
+            span.describe(self.urgency)
+        if self.status:
+            span.set({"http.response.status_code": self.status})
+        if failure or (self.status or 0) >= 500:
+            span.fail(failure or str(self.status))
+        elif self.status is None:
+            span.set({"headway.cancelled": True})
+        span.end()
 
 
 def set_request_urgency(scope: Scope, urgency: Urgency) -> None:
@@ -86,9 +116,9 @@ class TrackRequests:
             raise
         finally:
             if not is_polled and logger.isEnabledFor(logging.DEBUG):
-                _log(scope, record)
+                record.log(scope)
             if span:
-                _end_span(span, scope, record, failure)
+                record.end_span(span, scope, failure)
 
 
 def _with_id(headers: Iterable[tuple[bytes, bytes]], id: bytes) -> list[tuple[bytes, bytes]]:
@@ -105,41 +135,8 @@ def _timings(headers: Iterable[tuple[bytes, bytes]]) -> dict[str, float]:
     return {f"headway.{part.decode()}_ms": float(ms) for part, ms in _TIMING.findall(values)}
 
 
-def _route(scope: Scope) -> str:
-    """The route's template. The actual path and query are never recorded: they may be a prompt."""
+def _method_and_route(scope: Scope) -> tuple[str, str]:
+    method = scope["method"] if scope["method"] in HTTPMethod.__members__ else "HTTP"
     if app := scope.get("served_app"):
-        return str(app.prefix or "/")
-    return getattr(scope.get("route"), "path_format", "")
-
-
-def _method(scope: Scope) -> str:
-    return scope["method"] if scope["method"] in HTTPMethod.__members__ else "HTTP"
-
-
-def _log(scope: Scope, record: _RequestRecord) -> None:
-    milliseconds = round((time.monotonic() - record.arrived) * 1e3, 1)
-    fields: dict[str, object] = {"status": record.status, "duration_ms": milliseconds}
-    if record.urgency:
-        fields |= {"priority": record.urgency.priority, "tenant": record.urgency.tenant}
-    elif principal := scope.get(PRINCIPAL_KEY):
-        fields["tenant"] = principal.tenant
-    logger.debug("%s %s", _method(scope), _route(scope) or "(no route)", extra=fields)
-
-
-def _end_span(
-    span: "Span", scope: Scope, record: _RequestRecord, failure: BaseException | None
-) -> None:
-    method, route = _method(scope), _route(scope)
-    span.rename(f"{method} {route}".rstrip())
-    span.set({"http.request.method": method, "headway.request_id": record.origin.request_id or ""})
-    if route:
-        span.set({"http.route": route})
-    if record.urgency:
-        span.describe(record.urgency)
-    if record.status:
-        span.set({"http.response.status_code": record.status})
-    if failure or (record.status or 0) >= 500:
-        span.fail(failure or str(record.status))
-    elif record.status is None:
-        span.set({"headway.cancelled": True})
-    span.end()
+        return method, app.prefix or "/"
+    return method, getattr(scope.get("route"), "path_format", "")

@@ -30,7 +30,7 @@ logger = logging.getLogger("headway.serve")
 
 MAX_UPLOAD_BYTES = 128 * 2**20
 
-UNBUFFERED = b"x-accel-buffering", b"no"
+_UNBUFFERED = b"x-accel-buffering", b"no"
 """Without this header, nginx holds a response of unknown length back until its buffer is full."""
 _ONLY_POST = (
     "this app takes a JSON body by POST; for whole requests, give its root an ingress, or the "
@@ -66,9 +66,8 @@ class AppRoute(BaseRoute):
             raise HTTPException(404)
         if not is_asgi and request.method != "POST":
             raise HTTPException(405, _ONLY_POST, {"Allow": "POST"})
-        set_request_urgency(
-            scope, urgency := UrgencyHeaders.parse(scope).urgency(app.entrypoint.priority)
-        )
+        urgency = UrgencyHeaders.parse(scope).urgency(app.entrypoint.priority)
+        set_request_urgency(scope, urgency)
         try:
             body = await read_body(request, MAX_UPLOAD_BYTES if is_asgi else MAX_BODY_BYTES)
         except ClientDisconnect:
@@ -113,23 +112,17 @@ async def _call_json(app: ServedApp, scope: Scope, body: bytes, send: Send) -> N
         streams = app.entrypoint.style == "json-stream"
         response = await render_stream(result) if streams else render(await result, text=False)
         if streams:
-            response.raw_headers.append(UNBUFFERED)
-        await response(scope, _never, send)
+            response.raw_headers.append(_UNBUFFERED)
+        # `while_connected` watches for the disconnect, so this `receive` never returns.
+        await response(scope, asyncio.Future[Message], send)
     finally:
         result.cancel()
 
 
-async def _never() -> Message:
-    return await asyncio.Future[Message]()
-
-
 async def _call_asgi(app: ServedApp, scope: Scope, body: bytes, send: Send) -> None:
-    passed = {name: scope.get(name) for name in _FORWARDED_SCOPE}
-    await relay(app.handle.remote(passed | {"root_path": app.prefix}, body), send)
-
-
-async def relay(stream: Any, send: Send) -> None:
-    """Sends on the lists of ASGI messages in `stream`, and cancels it if the response is cut."""
+    """Sends on the ASGI messages that the app makes in its replica, which arrive in lists."""
+    forwarded = {name: scope.get(name) for name in _FORWARDED_SCOPE}
+    stream = app.handle.remote(forwarded | {"root_path": app.prefix}, body)
     unsent, is_complete = inf, False
     try:
         while True:
@@ -138,7 +131,7 @@ async def relay(stream: Any, send: Send) -> None:
                     headers = Headers(raw=message.get("headers", []))
                     unsent = float(headers.get("content-length", inf))
                     if unsent == inf and "x-accel-buffering" not in headers:
-                        message = {**message, "headers": [*headers.raw, UNBUFFERED]}
+                        message = {**message, "headers": [*headers.raw, _UNBUFFERED]}
                 else:
                     unsent -= len(message.get("body", b""))
                     is_complete = unsent <= 0 or not message.get("more_body")

@@ -13,11 +13,7 @@ from prometheus_client.registry import Collector
 
 from headway.jobs.job import JobStats
 from headway.server.routes.metrics import DeploymentMetrics, MetricsSnapshot
-from headway.telemetry.stats import (
-    BUCKET_BOUNDS,
-    Histogram,
-    RequestOutcome,
-)
+from headway.telemetry.stats import BUCKET_BOUNDS, Histogram, RequestOutcome
 
 _DEPLOYMENT = ("app", "deployment")
 _REQUEST = (*_DEPLOYMENT, "tenant", "priority")

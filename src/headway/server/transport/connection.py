@@ -75,9 +75,7 @@ class HttpConnection(HttpToolsProtocol):
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
         self.timer.cancel()
-        self._response_transport.close = (
-            self.transport.close
-        )  # so that no cycle of references is left
+        self._response_transport.close = self.transport.close  # breaks a reference cycle
 
     def pause_writing(self) -> None:
         super().pause_writing()
