@@ -48,6 +48,13 @@ FAMILIES: dict[str, dict[str, Any]] = {
         "rope_local_base_freq": 1000.0,
         "tie_word_embeddings": True,
     },
+    "granite": {
+        "architectures": ["GraniteForCausalLM"],
+        "embedding_multiplier": 3.0,
+        "attention_multiplier": 0.2,
+        "residual_multiplier": 0.7,
+        "logits_scaling": 1.25,
+    },
 }
 
 DTYPES = {"bfloat16": ml_dtypes.bfloat16, "float16": np.float16, "float32": np.float32}

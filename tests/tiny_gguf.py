@@ -12,6 +12,7 @@ from safetensors.numpy import load_file
 from tests.tiny import BOS, END_OF_TURN
 
 ARCHITECTURES = {"mistral": "llama", "gemma3_text": "gemma3"}
+INTERLEAVED = ("llama", "smollm3", "granite")
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64, "num_hidden_layers": 1}
 """Rows of whole blocks, in every type."""
 
@@ -90,6 +91,10 @@ def convert(folder: Path) -> Contents:
         ".attention.sliding_window_pattern": config.get("sliding_window_pattern"),
         ".rope.freq_base": config["rope_theta"],
         ".rope.freq_base_swa": config.get("rope_local_base_freq"),
+        ".attention.scale": config.get("attention_multiplier"),
+        ".embedding_scale": config.get("embedding_multiplier"),
+        ".residual_scale": config.get("residual_multiplier"),
+        ".logit_scale": config.get("logits_scaling"),
         **_vocabulary(folder, config["vocab_size"]),
     }
     if first := config.get("max_window_layers"):
@@ -105,7 +110,7 @@ def convert(folder: Path) -> Contents:
         array = stored.astype(np.float32)
         if architecture == "gemma3" and name.endswith("norm.weight"):
             array += 1
-        if architecture in ("llama", "smollm3") and name.split(".")[-2] in ("q_proj", "k_proj"):
+        if architecture in INTERLEAVED and name.split(".")[-2] in ("q_proj", "k_proj"):
             halves = array.reshape(-1, 2, config["head_dim"] // 2, array.shape[1])
             array = halves.swapaxes(1, 2).reshape(array.shape)
         tensors[names.get_name(name, [".weight", ".bias"])] = array

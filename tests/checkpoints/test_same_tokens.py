@@ -85,6 +85,7 @@ SIDE_FILES = {
         ("qwen3", "bytelevel", "PreTrainedTokenizerFast"),
         ("qwen3", "bytelevel", None),
         ("gemma3_text", "sentencepiece", None),
+        ("granite", "bytelevel", "GPT2Tokenizer"),
     ],
 )
 def test_a_language_model(tmp_path, subtests, family, kind, stated):

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from headway.exceptions import CheckpointError
-from headway.models.families import bert, gemma3, llama, qwen, smollm3
+from headway.models.families import bert, gemma3, granite, llama, qwen, smollm3
 from headway.models.family import Family
 from headway.models.gguf import GgufConfig
 from headway.models.parsing import not_built_in, unsupported
 
-_MODULES = (bert, llama, smollm3, qwen, gemma3)
+_MODULES = (bert, llama, smollm3, qwen, gemma3, granite)
 
 FAMILIES: dict[str, Family] = {f.model_type: f for module in _MODULES for f in module.FAMILIES}
 """By the `model_type` in config.json."""
