@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,9 +25,9 @@ class SampleRequest:
     that is read unless the sampling adjusts logits."""
     prompt_len: int
     logprobs: int | None
-    """How many of the likeliest tokens to report beside the drawn one. None asks for nothing."""
+    """How many of the likeliest tokens to report beside the sampled one. None asks for nothing."""
     allowed: bytes | None = None
-    """A bit for each token that may be drawn, from the lowest bit of the first byte on."""
+    """A bit for each token that may be sampled, from the lowest bit of the first byte on."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,7 +39,7 @@ class Scoring:
     """How many of the likeliest tokens to report beside each target."""
 
 
-@dataclass(slots=True, init=False)
+@dataclass(slots=True)
 class ForwardBatch:
     """The rows of one step, grouped by sequence. A row is one token at one position.
 
@@ -56,41 +56,17 @@ class ForwardBatch:
     """(sequences,) One request for each of the sequence's last rows that is sampled: none inside a
     prompt, one at its end or for a decode, and one more for each draft."""
     scorings: Sequence[Scoring | None]  # (sequences,)
-    hidden: Activations | None
+    hidden: Activations | None = None
     """For a backend without the model's first layer: what the stage before it gave."""
-    window_pages: Indices | None
+    window_pages: Indices | None = None
     """Like `pages`, for sliding layers. Pages that lie wholly before the window of a sequence's
     first row may have been freed. Their entries are zero, and must not affect the result."""
-    read_slots: Indices | None
+    read_slots: Indices | None = None
     """(sequences,) The slot with each sequence's recurrent state before its first row. The step
     never writes it. A sequence that starts at position 0 ignores it, and starts from zeros."""
-    write_slots: Indices | None
+    write_slots: Indices | None = None
     """(rows,) The slot in which to store the recurrent state after each row, or -1. A sequence's
     last row always has one. Other rows have one for a snapshot, or if a draft follows them."""
-
-    def __init__(
-        self,
-        tokens: Indices,
-        starts: Indices,
-        counts: Indices,
-        pages: Indices,
-        samples: Sequence[Any] = (),
-        scorings: Sequence[Scoring | None] = (),
-        hidden: Activations | None = None,
-        window_pages: Indices | None = None,
-        read_slots: Indices | None = None,
-        write_slots: Indices | None = None,
-        draws: Sequence[SampleRequest | None] = (),
-    ) -> None:
-        self.tokens, self.starts, self.counts, self.pages = tokens, starts, counts, pages
-        self.samples = [(s,) if isinstance(s, SampleRequest) else s or () for s in draws or samples]
-        self.scorings, self.hidden, self.window_pages = scorings, hidden, window_pages
-        self.read_slots, self.write_slots = read_slots, write_slots
-
-    @property
-    def draws(self) -> list[SampleRequest | None]:
-        """Superseded by `samples`."""
-        return [each[0] if each else None for each in self.samples]
 
     def only(self, sequences: Sequence[int]) -> "ForwardBatch":
         """These sequences, given by ascending index."""
@@ -126,18 +102,6 @@ class SequenceOutput:
     so that a draft that is rejected anyway cannot fail its request."""
 
 
-@dataclass(slots=True)
-class SequenceResult:
-    """Superseded by `SequenceOutput`."""
-
-    token: int | None = None
-    logprobs: TokenLogprobs | None = None
-    scores: Sequence[TokenLogprobs] = ()
-    """One entry for each target of the sequence's `Scoring`."""
-    finite: bool = True
-    """False if the model's output held NaN or infinity. The other fields then mean nothing."""
-
-
 @dataclass(frozen=True, slots=True)
 class Pause:
     """Tells a pass to stop between layers once `word[0] < below`. Any thread may write the word."""
@@ -162,8 +126,8 @@ class ForwardPass(Protocol):
     def keep(self, sequences: Sequence[int]) -> None:
         """Drops the rows of all but these sequences, given by ascending index, while paused."""
 
-    def results(self) -> Sequence[SequenceOutput | SequenceResult]:
-        """One result for each sequence. Called once, straight after the last layer has run."""
+    def results(self) -> list[SequenceOutput]:
+        """One for each sequence. Called once, straight after the last layer has run."""
 
     def activations(self) -> Activations:
         """Called in place of `results` if the backend lacks the model's last layer."""
@@ -189,6 +153,6 @@ class BackendOptions:
     kv_cache_memory: int | None
     """In bytes. None leaves the size to the backend."""
     num_tokens: int
-    """Only ids below this may be drawn: a model's vocabulary is often padded."""
+    """Only ids below this may be sampled: a model's vocabulary is often padded."""
     unused_tokens: Sequence[int] = ()
-    """Ids below `num_tokens` that the tokenizer lacks. They may not be drawn either."""
+    """Ids below `num_tokens` that the tokenizer lacks. They may not be sampled either."""

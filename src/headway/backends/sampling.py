@@ -1,6 +1,6 @@
 """The meaning of sampling, which every backend shares.
 
-A token is drawn in this order: the repetition penalty, the additive penalties and `logit_bias`, a
+A token is sampled in this order: the repetition penalty, the additive penalties and `logit_bias`, a
 grammar, the temperature, `min_p`, `top_k`, then `top_p`. A filter keeps every token that ties with
 the last one it keeps. The draw takes the first id at which the running sum of probabilities passes
 `uniform(seed, position)`, so it depends on nothing but the seed, the position and the history.
@@ -52,7 +52,7 @@ class TokenLogprobs:
 
 @dataclass(frozen=True, slots=True)
 class Adjustment:
-    """The penalties and biases of one draw, over distinct ids.
+    """The penalties and biases of one sample, over distinct ids.
 
     Each logit `x` becomes `(x / penalty if x > 0 else x * penalty) + offset`.
     """

@@ -12,7 +12,6 @@ from headway.backends.interface import (
     ModelBackend,
     Pause,
     SequenceOutput,
-    SequenceResult,
 )
 from headway.device.turn import Turn
 from headway.scheduling.tokens.limits import BackendCapacity
@@ -51,7 +50,7 @@ class Stage:
         self._present: dict[int, StepInput] = {}
         self._is_last = is_last
         self._active_steps = NO_STEPS
-        self._passes: dict[int, ForwardPass] = {}  # of those that have forward
+        self._passes: dict[int, ForwardPass] = {}  # of the paused steps
 
     @property
     def can_advance(self) -> bool:
@@ -97,15 +96,8 @@ class Stage:
         if results is None:
             step.batch.hidden = forward.activations()
             return step
-        by_index = dict(zip(step.indices, map(_new, results), strict=True))
+        by_index = dict(zip(step.indices, results, strict=True))
         return StepOutput(step.step, by_index, step.seconds, step.was_paused)
-
-
-def _new(out: SequenceOutput | SequenceResult) -> SequenceOutput:
-    if isinstance(out, SequenceOutput):
-        return out
-    tokens = [] if out.token is None else [out.token]
-    return SequenceOutput(tokens, [out.logprobs] if out.logprobs else [], out.scores, out.finite)
 
 
 class Pipeline(Protocol):

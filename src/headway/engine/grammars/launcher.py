@@ -154,7 +154,7 @@ class GrammarWorker:
         self._send()
 
     def answer(self) -> MaskResponse | None:
-        """None until it has all come. Raises `WorkerLost`, `GrammarRefused` or `InvalidRequest`."""
+        """None until it has come. Raises `WorkerLost`, `GrammarRefused` or `InvalidRequest`."""
         self._send()
         message = self._receive()
         if isinstance(message, InvalidRequest):

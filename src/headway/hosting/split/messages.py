@@ -68,7 +68,6 @@ def _restore_step(flat: tuple[Any, ...]) -> StepInput:
     batch = ForwardBatch(
         samples=[[SampleRequest(Sampling(*s[0]), *s[1:]) for s in each] for each in samples],
         scorings=scorings,
-        draws=(),
         **{
             name: array and np.ndarray(array[1], dtype, array[0])
             for (name, dtype), array in zip(_ARRAYS.items(), arrays, strict=True)
