@@ -64,13 +64,14 @@ class RequestState:
         allowed = self._allowed
         if request.thinking_budget:
             allowed = request.thinking_budget.narrow(allowed)
-        first = SampleRequest(sampling, history, len(request.prompt), request.logprobs, allowed)
-        samples = [first]
+        samples = [SampleRequest(sampling, history, len(request.prompt), request.logprobs, allowed)]
+        if not chunk.drafts:
+            return samples
         for index in range(len(chunk.drafts)):
             drafts = chunk.drafts[: index + 1]
             history = [*tokens, *drafts] if needs_tokens else range(len(tokens) + len(drafts))
             allowed = self._allowed_after_drafts[index] if request.matcher else None
-            samples.append(replace(first, history=history, allowed=allowed))
+            samples.append(replace(samples[0], history=history, allowed=allowed))
         return samples
 
     def scoring(self, chunk: ScheduledChunk) -> Scoring | None:

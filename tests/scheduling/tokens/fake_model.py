@@ -6,6 +6,7 @@ is stale, freed, another sequence's or advanced twice changes the output.
 
 from collections import Counter, defaultdict
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 
@@ -215,7 +216,8 @@ class FakeEngine:
         live = [*self.scheduler.running.values(), *self.scheduler.waiting.values()]
         holds = [Counter(page for sequence in live for page in sequence.pages)]
         for manager in cache.bounded:
-            holds.append(Counter(p for s in live for p in (*manager.held(s), *manager.pinned(s))))
+            pins = [pages for s in live for pages in manager._pins.get(s, {}).values()]
+            holds.append(Counter(chain(*map(manager.held, live), *pins)))
             assert manager.tables.keys() <= set(live)
         for pool, held in zip(cache.pools, holds, strict=True):
             assert all(0 <= p < pool.size and pool.holders(p) == n for p, n in held.items())

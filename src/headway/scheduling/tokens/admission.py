@@ -1,6 +1,6 @@
 """Decides which sequences run and hold the KV cache, and which are preempted for them."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import partial
 
@@ -128,12 +128,13 @@ class Admission:
         two tenants cannot preempt each other for ever.
         """
         priority, tenant = sequence.urgency.priority, sequence.urgency.tenant
-        held = Counter[str]()
+        held: dict[str, int] = defaultdict(int)
         if sequence.status is Status.WAITING:
             for other in self.running.values():
                 if other.urgency.priority == priority:
                     held[other.urgency.tenant] += holding(other)
-        over_share = {other for other in held if held[other] >= held[tenant] + 2 * max(needed, 1)}
+        threshold = held[tenant] + 2 * max(needed, 1)
+        over_share = {other for other in held if held[other] >= threshold}
         return self._least_urgent_first(
             other
             for other in self.running.values()

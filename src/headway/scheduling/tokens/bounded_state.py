@@ -100,9 +100,6 @@ class BoundedStateManager(ABC):
             self._release(pages)
         return bool(pins)
 
-    def pinned(self, sequence: Sequence) -> list[int]:
-        return [page for pages in self._pins.get(sequence, {}).values() for page in pages]
-
     def _first_needed(self, boundary: int) -> int:
         return max(0, boundary - self._lookback)
 

@@ -82,7 +82,7 @@ class CostModel:
 
     def observe(self, shape: StepShape, seconds: float) -> None:
         predicted = self.predict(shape)
-        self._covariance += np.outer(self._weights, self._weights * COMMON_DRIFT**2)
+        self._covariance += self._weights[:, None] * (self._weights * COMMON_DRIFT**2)
         self._covariance += self._own_drift
         self._update(_terms(shape), min(seconds, STALL * predicted), NOISE * predicted)
 
@@ -92,7 +92,7 @@ class CostModel:
         floor = self._weights[0] / 2  # keeps every prediction above zero
         self._weights = np.maximum(self._weights + gain * (seconds - terms @ self._weights), 0)
         self._weights[0] = max(self._weights[0], floor)
-        self._covariance -= np.outer(gain, spread)
+        self._covariance -= gain[:, None] * spread
 
         # As plain floats, because a step is planned with many predictions.
         weights: list[float] = self._weights.tolist()

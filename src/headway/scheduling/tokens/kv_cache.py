@@ -136,7 +136,7 @@ class KVCacheManager:
         """Records a step's `rows`, but for the last `rejected`, and caches the pages now full."""
         start, size, pages = sequence.computed, self.page_size, sequence.pages
         sequence.advance_to(start + rows - rejected)
-        if self._capacity.can_share_prefixes:
+        if self._capacity.can_share_prefixes and start // size < sequence.computed // size:
             for index in range(start // size, sequence.computed // size):
                 page_hash = sequence.page_hash(index, size)
                 pages[index] = self.pool.publish(pages[index], page_hash, sequence.urgency.priority)

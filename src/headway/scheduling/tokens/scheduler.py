@@ -114,7 +114,8 @@ class TokenScheduler:
         if starved is not None and not self._has_starvation_step:
             steps += filter(None, [self._plan_starvation_step(starved)])
             self.unfinished_steps |= {step.id: step for step in steps}
-        while step := self._plan_in_order(depth):
+        best = self.best_class
+        while step := self._plan_in_order(best, depth):
             self.unfinished_steps[step.id] = step
             steps.append(step)
         return steps
@@ -167,8 +168,8 @@ class TokenScheduler:
     def _has_starvation_step(self) -> bool:
         return any(step.is_starvation_step for step in self.unfinished_steps.values())
 
-    def _plan_in_order(self, depth: int) -> ScheduledStep | None:
-        best, unfinished = self.best_class, self.unfinished_steps.values()
+    def _plan_in_order(self, best: PriorityClass, depth: int) -> ScheduledStep | None:
+        unfinished = self.unfinished_steps.values()
         ahead = [
             step for step in unfinished if step.is_starvation_step or step.priority_class <= best
         ]

@@ -62,6 +62,13 @@ class ScheduledStep:
     shape: StepShape = field(default_factory=StepShape)
     has_shrunk: bool = False
 
+    def start_with_decodes(self, sequences: list[Sequence]) -> None:
+        """Like an `add` for each, but quicker. Most steps hold nothing else."""
+        self.chunks = [ScheduledChunk(sequence, sequence.computed, 1) for sequence in sequences]
+        self.indices = list(range(count := len(sequences)))
+        context = count + sum(sequence.computed for sequence in sequences)
+        self.shape = StepShape(rows=count, samples=count, context=context, pairs=context)
+
     def add(self, chunk: ScheduledChunk) -> None:
         self.indices.append(len(self.chunks))
         self.chunks.append(chunk)
@@ -156,16 +163,14 @@ class StepPlanner:
 
         blocks_better = best is PriorityClass.BULK and not self._capacity.can_pause
         longest = SHORT_STEP if blocks_better else LONG_STEP
-        prompts, has_drafts = [], False
+        prompts: list[Sequence] = []
+        decodes: list[Sequence] = []
         for sequence in leaders:
-            if not sequence.is_decoding:
-                prompts.append(sequence)
-            elif len(step.chunks) < most:
-                step.add(ScheduledChunk(sequence, sequence.computed, 1))
-                has_drafts = has_drafts or bool(sequence.drafts)
+            (decodes if sequence.is_decoding else prompts).append(sequence)
+        step.start_with_decodes(decodes[:most])
         if prompts:
             self._add_prompts(step, prompts, self._time_limit(step, longest), most)
-        elif has_drafts:
+        elif any(sequence.drafts for sequence in decodes):
             self._add_drafts(step, self._time_limit(step, longest), len(ready))
         if piggybacked and step.chunks and all(chunk.sequence.is_decoding for chunk in step.chunks):
             self._add_piggybacked(step, piggybacked)
