@@ -74,7 +74,7 @@ def gpu(device, monkeypatch, tmp_path):
     return found
 
 
-@pytest.mark.parametrize("family", ["qwen2", "gemma3_text"])
+@pytest.mark.parametrize("family", ["qwen2", "gemma3_text", "granite"])
 def test_sound_kernels_pass_for_a_last_stage(family, device, tmp_path):
     shape = {"num_hidden_layers": 2, "sliding_window": 2, "max_window_layers": 0}
     write_checkpoint(tmp_path, family, dtype="float16", **shape)
