@@ -11,7 +11,11 @@ from headway.checkpoints.encoder.head import (
     read_modules,
     unsupported_module,
 )
-from headway.checkpoints.encoder.tokenizer import EncoderTokenizer, TextSettings, read_text_settings
+from headway.checkpoints.encoder.tokenizer import (
+    EncoderTokenizer,
+    InputSettings,
+    read_text_settings,
+)
 from headway.checkpoints.opening import opened
 from headway.checkpoints.safetensors import SafetensorsFiles
 from headway.checkpoints.source import Source, damaged, read_object
@@ -42,7 +46,7 @@ def is_encoder(model: str | os.PathLike[str]) -> bool:
 class EncoderCheckpoint:
     """An encoder such as BERT, or a language model without its head, as Qwen3-Embedding is."""
 
-    text: TextSettings
+    text: InputSettings
     tokenizer: EncoderTokenizer
     spec: ModelSpec
     weights: Weights
@@ -89,7 +93,7 @@ def _read_headless(fields: dict[str, Any]) -> HFConfig:
     return decoder_family(fields).config.read(fields | {"architectures": None})
 
 
-def _read_tokenizer(source: Source, spec: ModelSpec, text: TextSettings) -> EncoderTokenizer:
+def _read_tokenizer(source: Source, spec: ModelSpec, text: InputSettings) -> EncoderTokenizer:
     if spec.is_causal:
         tokenizer = EncoderTokenizer(source, spec.vocab_size, text)
         # Releases of transformers differ on which file wins, and the vector is often that token's.
@@ -110,7 +114,7 @@ def _read_tokenizer(source: Source, spec: ModelSpec, text: TextSettings) -> Enco
     return tokenizer
 
 
-def _read_pooling_head(source: Source, spec: ModelSpec, text: TextSettings) -> PoolingHead | None:
+def _read_pooling_head(source: Source, spec: ModelSpec, text: InputSettings) -> PoolingHead | None:
     """None for a reranker, whose head is among the model's own weights."""
     modules = read_modules(source)
     if spec.classifier:

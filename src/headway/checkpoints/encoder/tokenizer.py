@@ -34,7 +34,7 @@ _TASKS = ("feature-extraction", "sequence-classification")
 
 
 @dataclass(frozen=True)
-class TextSettings:
+class InputSettings:
     """How a checkpoint wants its texts prepared: length, case and prompts."""
 
     max_len: int
@@ -67,7 +67,7 @@ class _ModelFile(ConfigModel):
     default_prompt_name: str | None = None
 
 
-def read_text_settings(source: Source, longest: int) -> TextSettings:
+def read_text_settings(source: Source, longest: int) -> InputSettings:
     """`longest` is the most tokens that the model has positions for."""
     # Only a model with modules.json can have sentence-transformers' settings, so only then is it
     # an error if the hub's cache cannot tell whether their files exist.
@@ -100,7 +100,7 @@ def read_text_settings(source: Source, longest: int) -> TextSettings:
             "is not among its prompts; correct it"
         )
     max_len = transformer.max_seq_length or tokenizer.model_max_length or longest
-    return TextSettings(
+    return InputSettings(
         max_len=int(min(max_len, longest)),
         lowercase=transformer.do_lower_case,
         prompts=prompts,
@@ -143,7 +143,7 @@ class EncoderTokenizer:
         self,
         source: Source,
         vocab_size: int,
-        settings: TextSettings,
+        settings: InputSettings,
         *,
         is_pair: bool = False,
         num_segments: int = 1,
