@@ -3,13 +3,17 @@ from functools import cache
 import pytest
 import torch
 
-from tests.tiny_foreign import write_foreign
+from tests.tiny_transformers import write_transformers_checkpoint
 
 
 @pytest.fixture(scope="session")
 def foreign(tmp_path_factory):
     """Gives an architecture's folder. All tests share it, so none may change it."""
-    return cache(lambda model_type: write_foreign(tmp_path_factory.mktemp("model"), model_type))
+    return cache(
+        lambda model_type: write_transformers_checkpoint(
+            tmp_path_factory.mktemp("model"), model_type
+        )
+    )
 
 
 @pytest.fixture(autouse=True)

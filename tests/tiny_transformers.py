@@ -35,7 +35,7 @@ ARCHITECTURES: dict[str, dict[str, Any]] = {
 }
 
 
-def write_foreign(folder: Path, model_type: str, **overrides: Any) -> Path:
+def write_transformers_checkpoint(folder: Path, model_type: str, **overrides: Any) -> Path:
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
