@@ -24,9 +24,9 @@ logger = logging.getLogger("headway.checkpoints.hub")
 
 
 class HubRepo(Source):
-    """`owner/model`, or with `:TAG` one of its GGUF files.
+    """The repository `owner/model`, or with `owner/model:TAG`, one of its GGUF files.
 
-    Asks the network only about files of which the cache knows nothing.
+    Uses the network only for files of which the cache has no record.
     """
 
     def __init__(self, name: str) -> None:
@@ -35,7 +35,7 @@ class HubRepo(Source):
         self._commit: str | None = None
         """Set by the first file found, so that all of them come from one revision."""
         self._unreachable = False
-        """Whether the hub has failed to answer. From then on, the cache is all there is."""
+        """Whether the hub has failed to answer. From then on, only the cache is used."""
         self._snapshot: Path | None = None
         """The revision's folder in the cache, once the hub has been asked for its files."""
         with _explained(tag or "config.json"):
@@ -62,7 +62,7 @@ class HubRepo(Source):
             with _explained(filename):
                 cached = self._download(filename)
         if not (self.gguf or self._unreachable):
-            self._require_other_format()
+            self._refuse_gguf_only()
         if not isinstance(cached, str):  # the cache may also record that there is no such file
             return None
         path = Path(cached)
@@ -89,7 +89,7 @@ class HubRepo(Source):
         )
 
     def _is_known_absent(self, filename: str) -> bool:
-        """The hub's client notes each file that it asked for and the repository lacked."""
+        """The hub's client records in its cache each file that the repository lacked."""
         return try_to_load_from_cache(self._repo, filename, revision=self._commit) is not None
 
     def _choose_gguf(self, tag: str) -> str:
@@ -102,8 +102,8 @@ class HubRepo(Source):
             )
         return names.choose(files, tag)
 
-    def _require_other_format(self) -> None:
-        # Such repositories often have a config.json too, so its absence would not show it.
+    def _refuse_gguf_only(self) -> None:
+        # GGUF repositories often have a config.json too, so the listing has to identify them.
         files = names.models(self._listing)
         if files and not any(name.endswith(".safetensors") for name in self._listing):
             raise CheckpointError(
@@ -120,7 +120,7 @@ class HubRepo(Source):
 
     def _fetch_listing(self) -> None:
         # A snapshot, however small, leaves a list of the repository's files in the cache, so that
-        # no later start has to ask about optional ones. Offline it leaves none.
+        # no later start has to ask about optional ones. An offline snapshot leaves no list.
         with disable_progress_bars():
             folder = Path(
                 snapshot_download(self._repo, revision=self._commit, allow_patterns="config.json")

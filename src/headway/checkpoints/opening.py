@@ -1,4 +1,4 @@
-"""From a model's name to its files."""
+"""Finds a model's files from its name or path."""
 
 import os
 import re
@@ -14,10 +14,10 @@ _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*(:.+)?)?", re.ASCII)
 
 @contextmanager
 def opened(model: str | os.PathLike[str], *, or_gguf: bool = False) -> Iterator[Source]:
-    """A folder, or a model on the hub. What fails in the block becomes a `CheckpointError` of one
-    line, which names the model.
+    """Locates a folder, a file or a model on the hub. An error in the `with` block becomes a
+    `CheckpointError` of one line, which names the model.
 
-    A caller that knows nothing of GGUF never gets it, since it would read the files beside it.
+    GGUF is refused without `or_gguf`, because the caller would read the files beside it instead.
     """
     try:
         source = _locate(model)
@@ -53,7 +53,7 @@ def _locate(model: str | os.PathLike[str]) -> Source:
     if not (isinstance(model, str) and _HUB_NAME.fullmatch(name)):
         raise CheckpointError("there is no such folder; give a folder or a hub name (owner/model)")
 
-    from headway.checkpoints.hub import HubRepo  # slow to import, and a folder does without it
+    from headway.checkpoints.hub import HubRepo  # slow to import, and not needed for a folder
 
     return HubRepo(name)
 

@@ -20,9 +20,9 @@ DTYPES: dict[str, np.dtype[Any]] = {
 
 BLOCK = 32
 INT8_BYTES = 1 + 2 / BLOCK
-"""Of each weight that `to_int8` rounds, with its part of a scale."""
+"""The size of a weight that `to_int8` has rounded, with its share of a scale."""
 _VALUES_AT_ONCE = 1 << 16
-"""So that every pass but the first finds them in the cache."""
+"""Few enough that they stay in the CPU's cache between passes."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Quantised:
         return len(self.values)
 
     def map(self, change: Callable[[NDArray[Any]], NDArray[Any]]) -> "Quantised":
-        """The matrix with the same `change` to the rows of each array."""
+        """Applies a `change` of rows, such as padding, to each of the arrays."""
         steps = None if self.steps is None else change(self.steps)
         return Quantised(self.bits, change(self.values), change(self.scales), steps)
 
@@ -100,7 +100,7 @@ def floats(matrix: Stored) -> NDArray[np.float32]:
 
 
 def to_int8(matrix: Stored) -> Stored:
-    """As Q8_0. One that is quantised already, or whose inputs are not whole blocks, stays."""
+    """Rounds to Q8_0, unless the matrix is quantised already or its rows are not whole blocks."""
     if isinstance(matrix, Quantised) or matrix.shape[1] % BLOCK:
         return matrix
     blocks = matrix.reshape(-1, BLOCK)
@@ -108,7 +108,7 @@ def to_int8(matrix: Stored) -> Stored:
     for start in range(0, len(blocks), count := _VALUES_AT_ONCE // BLOCK):
         part = slice(start, start + count)
         across = blocks[part].astype(np.float32).T.copy()  # NumPy is slow along a short axis
-        with np.errstate(all="ignore"):  # a block that is not finite keeps that in its scale
+        with np.errstate(all="ignore"):  # NaN or infinity in a block ends up in its scale
             scales[part] = np.abs(across).max(axis=0) / 127
             across /= scales[part].astype(np.float32).clip(min=1e-30)
             values[part] = (across.clip(-127, 127, out=across) + 128.5).astype(np.uint8).T

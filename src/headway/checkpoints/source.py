@@ -9,25 +9,27 @@ from headway.exceptions import CheckpointError
 
 
 class Source(ABC):
+    """A checkpoint's files: a local folder, or a repository on the hub."""
+
     def __init__(self, name: str, gguf: str | None = None) -> None:
         self.name = name
         self.gguf = gguf
-        """The file that holds the whole model, or one of its parts, if that is its format."""
+        """The name of the model's GGUF file, or of one of its parts. None for safetensors."""
 
     @abstractmethod
     def find(self, filename: str) -> Path | None:
-        """The file's place on this machine, or None if the checkpoint has no such file.
+        """The file's local path, or None if the checkpoint has no such file.
 
-        Raises `CheckpointError` if that cannot be told, since a default would change the results.
+        Raises `CheckpointError` if the hub cannot be asked, since a default may change the results.
         """
 
     def find_if_known(self, filename: str) -> Path | None:
-        """As `find`, but None if it cannot be told. For a file that another stands in for."""
+        """As `find`, but None if the hub cannot be asked. For a file that has an alternative."""
         return self.find(filename)
 
     def find_supplement(self, filename: str) -> Path | None:
-        """As `find_if_known`, for a file that seldom adds anything to the others. A model that is
-        otherwise on this machine does without it if it cannot be fetched."""
+        """As `find_if_known`, for a file that seldom adds anything to the others. If its download
+        fails and the weights are cached, the model opens without it."""
         return self.find_if_known(filename)
 
     @abstractmethod
@@ -49,7 +51,7 @@ class Folder(Source):
 
     def find(self, filename: str) -> Path | None:
         path = self._path / filename
-        # A dangling link counts, so that reading it fails rather than a default taking its place.
+        # A dangling link counts as found, so that the load fails rather than using a default.
         return path if path.exists() or path.is_symlink() else None
 
     def missing(self, what: str) -> CheckpointError:

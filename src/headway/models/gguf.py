@@ -80,10 +80,15 @@ class GgufConfig(ConfigModel):
                 )
         return parse(cls, fields, METADATA)
 
+    @property
+    def head_dim(self) -> int:
+        if not (size := self.key_length or self.embedding_length // self.heads):
+            raise unsupported("head_dim=0", "it must be a multiple of 16, up to 256")
+        return size
+
     def config_fields(self, vocab_size: int) -> dict[str, Any]:
         """The fields of the family's config. `vocab_size` is that of the file's tokenizer."""
-        head_dim = self.key_length or self.embedding_length // self.heads
-        self._check_sizes(head_dim, vocab_size)
+        self._check_sizes(vocab_size)
         sliding = self._sliding_layers()
         rotary = self._layers(self.rope_pattern or self.default_rope_pattern)
         rope, sliding_rope = self.rope(), self.sliding_rope()
@@ -99,7 +104,7 @@ class GgufConfig(ConfigModel):
             "num_hidden_layers": self.block_count,
             "num_attention_heads": self.heads,
             "num_key_value_heads": self.kv_heads,
-            "head_dim": head_dim,
+            "head_dim": self.head_dim,
             "max_position_embeddings": self.context_length,
             "rms_norm_eps": self.norm_eps,
             "rope_parameters": {"full_attention": rope, "sliding_attention": sliding_rope},
@@ -131,14 +136,14 @@ class GgufConfig(ConfigModel):
     def sliding_rope(self) -> dict[str, Any]:
         return self.rope() | {"rope_theta": self.sliding_theta or self.theta}
 
-    def _check_sizes(self, head_dim: int, vocab_size: int) -> None:
+    def _check_sizes(self, vocab_size: int) -> None:
         for key, size in [
             ("attention.value_length", self.value_length),
             ("rope.dimension_count", self.rope_length),
         ]:
-            if size not in (None, head_dim):
+            if size not in (None, self.head_dim):
                 raise unsupported(
-                    f"{key}={size} with keys of {head_dim}", "choose a model without it"
+                    f"{key}={size} with keys of {self.head_dim}", "choose a model without it"
                 )
         if self.heads % (self.kv_heads or 1):
             raise inconsistent(f"{self.heads} heads cannot share {self.kv_heads} KV heads")

@@ -1,4 +1,4 @@
-"""Checks a checkpoint's settings against pydantic models, and words the refusals."""
+"""Checks a checkpoint's settings against pydantic models, and builds the errors for bad ones."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, TypeVar
@@ -36,8 +36,8 @@ def parse(kind: type[DocumentT], fields: object, where: str) -> DocumentT:
         ) from None
 
 
-def unsupported(what: str, way_out: str) -> CheckpointError:
-    return CheckpointError(f"{what} is not supported; {way_out}")
+def unsupported(what: str, advice: str) -> CheckpointError:
+    return CheckpointError(f"{what} is not supported; {advice}")
 
 
 class NotBuiltIn(CheckpointError):
@@ -46,8 +46,8 @@ class NotBuiltIn(CheckpointError):
     what = ""
 
 
-def not_built_in(what: str, way_out: str) -> NotBuiltIn:
-    error = NotBuiltIn(*unsupported(what, way_out).args)
+def not_built_in(what: str, advice: str) -> NotBuiltIn:
+    error = NotBuiltIn(*unsupported(what, advice).args)
     error.what = what
     return error
 

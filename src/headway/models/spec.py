@@ -67,13 +67,9 @@ class Attention:
     o_bias: bool = False
 
     @property
-    def kv_values_per_token(self) -> int:
-        return 2 * self.kv_heads * self.head_dim
-
-    @property
     def state(self) -> LayerState:
         """What a sequence keeps in this layer from one step to the next."""
-        return FullKV(self.kv_values_per_token)
+        return FullKV(2 * self.kv_heads * self.head_dim)
 
     def tensors(self, width: int) -> Shapes:
         queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
@@ -96,7 +92,7 @@ class SlidingAttention(Attention):
 
     @property
     def state(self) -> LayerState:
-        return SlidingWindowKV(self.kv_values_per_token, self.window)
+        return SlidingWindowKV(2 * self.kv_heads * self.head_dim, self.window)
 
 
 Mixer = Attention | SlidingAttention

@@ -83,7 +83,7 @@ class EncoderCheckpoint:
 
 def _read_headless(fields: dict[str, Any]) -> HFConfig:
     """The config of a language model that serves as an embedder."""
-    # Such embedders' own code often lifts the causal mask, under the family's name.
+    # Such an embedder's own code often removes the causal mask, but keeps the model_type.
     refuse_options(fields, {"auto_map": {}})
     names = fields.get("architectures")
     if names and isinstance(names, list) and not str(names[0]).endswith(("Model", "ForCausalLM")):

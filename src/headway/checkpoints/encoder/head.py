@@ -61,22 +61,22 @@ class PoolingHead:
         return bool(self.steps) and isinstance(self.steps[-1], Normalize)
 
 
-class Module(ConfigModel):
+class ModuleEntry(ConfigModel):
     type: str
-    path: str = Field(pattern=r"^(\w[\w.-]*)?$")  # a folder of the checkpoint, and no other
+    path: str = Field(pattern=r"^(\w[\w.-]*)?$")  # cannot lead out of the checkpoint
 
     @property
     def name(self) -> str:
-        """The library's classes have moved between releases. Anybody else's keep their path."""
-        ours = self.type.startswith("sentence_transformers.")
-        return self.type.rpartition(".")[2] if ours else self.type
+        """Without its package for the library's own classes, which move between releases."""
+        is_standard = self.type.startswith("sentence_transformers.")
+        return self.type.rpartition(".")[2] if is_standard else self.type
 
     def file(self, name: str) -> str:
         return f"{self.path}/{name}" if self.path else name
 
 
 class _Modules(ConfigModel):
-    modules: list[Module]
+    modules: list[ModuleEntry]
 
 
 class _Pooling(ConfigModel):
@@ -96,7 +96,7 @@ def classifier_head(tensors: Tensors) -> PoolingHead:
     return PoolingHead(("cls",), (dense, out), dimensions=1)
 
 
-def read_modules(source: Source) -> list[Module]:
+def read_modules(source: Source) -> list[ModuleEntry]:
     """The modules that follow the transformer."""
     path = source.find("modules.json")
     if path is None:
@@ -111,7 +111,7 @@ def read_modules(source: Source) -> list[Module]:
 
 
 def read_head(
-    source: Source, modules: list[Module], width: int, *, has_prompts: bool
+    source: Source, modules: list[ModuleEntry], width: int, *, has_prompts: bool
 ) -> PoolingHead:
     """An embedder's head. A plain transformer is mean-pooled, as sentence-transformers does it."""
     if not modules:
@@ -132,7 +132,7 @@ def read_head(
     return PoolingHead(poolings, tuple(steps), width)
 
 
-def unsupported_module(module: Module) -> CheckpointError:
+def unsupported_module(module: ModuleEntry) -> CheckpointError:
     return unsupported(
         f"the module {module.name!r:.80} at its place in modules.json",
         "choose an embedder with Pooling and then only Dense and Normalize, or a plain "
@@ -140,7 +140,9 @@ def unsupported_module(module: Module) -> CheckpointError:
     )
 
 
-def _read_poolings(source: Source, module: Module, *, has_prompts: bool) -> tuple[Pooling, ...]:
+def _read_poolings(
+    source: Source, module: ModuleEntry, *, has_prompts: bool
+) -> tuple[Pooling, ...]:
     fields = read_object(source.require(module.file("config.json")))
     if has_prompts:
         refuse_options(fields, {"include_prompt": True})
@@ -150,7 +152,7 @@ def _read_poolings(source: Source, module: Module, *, has_prompts: bool) -> tupl
     return tuple(modes) if isinstance(modes, list) else (modes,)
 
 
-def _read_dense(source: Source, module: Module, inputs: int) -> Projection:
+def _read_dense(source: Source, module: ModuleEntry, inputs: int) -> Projection:
     fields = read_object(source.require(module.file("config.json")))
     refuse_options(fields, _NEUTRAL_VALUES)
     config = parse(_Dense, fields, module.file("config.json"))

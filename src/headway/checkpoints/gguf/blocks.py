@@ -1,4 +1,4 @@
-"""From the bytes of each tensor type to a matrix with exactly the same values."""
+"""Unpacks the bytes of each GGUF tensor type into a matrix with exactly the same values."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ Blocks = NDArray[np.void]
 
 _SPAN = 256
 _VALUES_AT_ONCE = 1 << 18
-"""So that the temporaries stay in the cache."""
+"""Few enough that the temporary arrays stay in the CPU's cache."""
 
 
 def _split(packed: NDArray[Any], run: int, bits: int) -> Bytes:

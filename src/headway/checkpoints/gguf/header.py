@@ -20,13 +20,13 @@ _START = struct.Struct("<4sI")
 
 
 @dataclass(frozen=True)
-class Header:
+class GgufHeader:
     metadata: dict[str, Any]
     tensors: dict[str, StoredTensor]
 
 
-def read_header(path: Path) -> Header:
-    """Nothing of the file stays mapped."""
+def read_header(path: Path) -> GgufHeader:
+    """No part of the file stays mapped afterwards."""
     _check_start(path)
     try:
         with np.errstate(over="raise"):
@@ -49,7 +49,7 @@ def read_header(path: Path) -> Header:
     for before, after in pairwise(sorted(tensors.values(), key=lambda tensor: tensor.offset)):
         if before.offset + before.nbytes > after.offset:
             raise damaged(path, "its tensors overlap")
-    return Header(metadata, tensors)
+    return GgufHeader(metadata, tensors)
 
 
 def _check_start(path: Path) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 from headway.checkpoints.chat_template import ChatTemplate
 from headway.checkpoints.generation import GenerationDefaults, parse_generation_defaults
 from headway.checkpoints.gguf.blocks import SUPPORTED
-from headway.checkpoints.gguf.header import Header, read_header
+from headway.checkpoints.gguf.header import GgufHeader, read_header
 from headway.checkpoints.gguf.names import OTHER_QUANTISATION, part
 from headway.checkpoints.gguf.vocabulary import read_vocabulary
 from headway.checkpoints.source import Source
@@ -113,11 +113,11 @@ def _sampling(metadata: Mapping[str, Any]) -> GenerationDefaults:
     return parse_generation_defaults({_SAMPLING.get(k, k): v for k, v in stated.items()}, METADATA)
 
 
-def _split(header: Header) -> _Split:
+def _split(header: GgufHeader) -> _Split:
     return parse(_Split, section(header.metadata, "split."), METADATA)
 
 
-def _list_tensors(source: Source, filename: str, first: Header) -> dict[str, StoredTensor]:
+def _list_tensors(source: Source, filename: str, first: GgufHeader) -> dict[str, StoredTensor]:
     tensors, count = dict(first.tensors), _split(first).count
     for index in range(1, count):
         if not (name := part(filename, index)):

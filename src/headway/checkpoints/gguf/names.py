@@ -22,7 +22,7 @@ def part(filename: str, index: int) -> str | None:
 
 
 def models(filenames: Iterable[str]) -> list[str]:
-    """The first file of each model. One that is there both whole and split counts once."""
+    """The first file of each model. A model that is there both whole and split counts once."""
     files = {f for f in filenames if f.lower().endswith(".gguf") and not _NOT_A_MODEL.search(f)}
     return sorted(
         {whole if (whole := _PART.sub("", f)) in files else part(f, 0) or f for f in files}
@@ -30,7 +30,7 @@ def models(filenames: Iterable[str]) -> list[str]:
 
 
 def choices(files: list[str]) -> str:
-    """What may follow a repository's name and a colon: a tag, or a file where no tag picks it."""
+    """What may follow `owner/model:` for each file: its tag if that is unique, or its name."""
     tags = list(map(_tag, files))
     unique = (t if t and tags.count(t) == 1 else f for f, t in zip(files, tags, strict=True))
     return ", ".join(sorted(unique))

@@ -93,7 +93,7 @@ class GraniteGguf(GgufConfig):
         return fields | {
             "intermediate_size": self.expert_shared_feed_forward_length or self.feed_forward_length,
             "embedding_multiplier": self.embedding_scale,
-            "attention_multiplier": self.scale or max(fields["head_dim"], 1) ** -0.5,
+            "attention_multiplier": self.scale or self.head_dim**-0.5,
             "residual_multiplier": self.residual_scale,
             "logits_scaling": self.logit_scale,
         }
