@@ -1,4 +1,4 @@
-"""Granite 4's dense models, which are saved as hybrids. `FAMILIES` covers plain Granite."""
+"""Granite 4's dense models, which are saved as hybrids. Every family's tests cover Granite 3."""
 
 import numpy as np
 import pytest
@@ -8,8 +8,10 @@ from headway.checkpoints import Checkpoint
 from headway.checkpoints.checkpoint import find_unsupported_feature
 from headway.exceptions import CheckpointError
 from headway.llm import LLM
+from headway.models.families import FAMILIES
 from tests.backends.cpu.passes import open_backend
 from tests.backends.cpu.test_forward import PAGES, TOKENS, logits
+from tests.manual import examples
 from tests.reference import mean_kl, reference_logprobs
 from tests.tiny import update_json, write_checkpoint
 from tests.tiny_gguf import convert
@@ -112,3 +114,12 @@ def test_a_hybrid_with_mamba_layers_runs_through_transformers(tmp_path, caplog):
     AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder)).save_pretrained(folder)
     LLM(folder, max_model_len=32, max_num_seqs=2)
     assert "runs through transformers, because a Mamba layer is not built in" in caplog.text
+
+
+def test_the_family_in_the_manual_is_the_one_that_is_built_in(tmp_path, monkeypatch):
+    folder = write_checkpoint(tmp_path, "granite")
+    models = folder, convert(folder).write(tmp_path / "a.gguf")
+    built_in = [run(model) for model in models]
+    exec(examples("docs/internals/adding-a-model.md"), page := {"__name__": __name__})
+    monkeypatch.setitem(FAMILIES, "granite", *page["FAMILIES"])
+    np.testing.assert_array_equal([run(model) for model in models], built_in)
