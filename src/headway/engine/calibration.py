@@ -20,7 +20,7 @@ SECONDS = 0.04
 _LARGE_PRIME = 1_000_003
 
 
-def calibrate(pipeline: Pipeline, max_model_len: int, vocab_size: int = 1) -> CostModel:
+def calibrate(pipeline: Pipeline, max_model_len: int, vocab_size: int) -> CostModel:
     """Must run before any request, since it overwrites the first KV pages."""
     most = min(pipeline.capacity.max_step_rows, max_model_len)
     time_prompt = partial(_time_prompt, pipeline, count(-1, -1), vocab_size)

@@ -15,7 +15,7 @@ from headway.engine.messages import Delta, Drafter, Request
 from headway.engine.pipeline import Pipeline, StepInput, StepOutput
 from headway.engine.request_state import RequestState
 from headway.exceptions import DeadlineExceeded, HeadwayError
-from headway.scheduling.tokens.bounded_state import SlotManager, WindowManager
+from headway.scheduling.tokens.bounded_state import RecurrentStateManager, SlidingWindowManager
 from headway.scheduling.tokens.kv_cache import KVCacheManager
 from headway.scheduling.tokens.scheduler import TokenScheduler
 from headway.scheduling.tokens.sequence import Sequence, Status
@@ -210,7 +210,9 @@ class EngineCore:
         self._deltas.append(Delta(failed.id, error=error))
 
 
-def _window_table(windows: WindowManager, chunks: list[ScheduledChunk], width: int) -> Indices:
+def _window_table(
+    windows: SlidingWindowManager, chunks: list[ScheduledChunk], width: int
+) -> Indices:
     table = np.zeros((len(chunks), width), np.int32)
     for row, chunk in zip(table, chunks, strict=True):
         held = windows.tables[chunk.sequence]
@@ -218,7 +220,9 @@ def _window_table(windows: WindowManager, chunks: list[ScheduledChunk], width: i
     return table
 
 
-def _slot_tables(slots: SlotManager, chunks: list[ScheduledChunk]) -> tuple[Indices, Indices]:
+def _slot_tables(
+    slots: RecurrentStateManager, chunks: list[ScheduledChunk]
+) -> tuple[Indices, Indices]:
     writes: list[int] = []
     for sequence, start, rows, _ in chunks:
         by_position = slots.writes(sequence, start + rows)

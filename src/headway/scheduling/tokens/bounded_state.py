@@ -132,7 +132,7 @@ class WindowTable:
     pages: list[int] = field(default_factory=list)
 
 
-class WindowManager(BoundedStateManager):
+class SlidingWindowManager(BoundedStateManager):
     """A running sequence holds the window of its last boundary, and pages for the rows ahead.
 
     It takes its largest holding when it is admitted, so that a long prompt does not outgrow the
@@ -191,7 +191,7 @@ class SlotTable:
     """A boundary."""
 
 
-class SlotManager(BoundedStateManager):
+class RecurrentStateManager(BoundedStateManager):
     """A running sequence reads one slot and writes another, and they swap when its step ends.
 
     So rows that are dropped from a paused step, and run again, never advance the state twice. A

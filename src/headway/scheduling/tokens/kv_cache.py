@@ -4,7 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from headway.scheduling.tokens.bounded_state import BoundedStateManager, SlotManager, WindowManager
+from headway.scheduling.tokens.bounded_state import (
+    BoundedStateManager,
+    RecurrentStateManager,
+    SlidingWindowManager,
+)
 from headway.scheduling.tokens.limits import BackendCapacity
 from headway.scheduling.tokens.pages import PagePool
 from headway.scheduling.tokens.sequence import Sequence
@@ -34,8 +38,8 @@ class KVCacheManager:
     def __init__(self, capacity: BackendCapacity) -> None:
         self.page_size = capacity.page_size
         self.pool = PagePool(capacity.num_pages)
-        self.windows = WindowManager(capacity) if capacity.window else None
-        self.slots = SlotManager(capacity) if capacity.num_state_slots else None
+        self.windows = SlidingWindowManager(capacity) if capacity.window else None
+        self.slots = RecurrentStateManager(capacity) if capacity.num_state_slots else None
         self.bounded: list[BoundedStateManager] = [*filter(None, [self.windows, self.slots])]
         self.pools = [self.pool, *(manager.pool for manager in self.bounded)]
         self._capacity = capacity
