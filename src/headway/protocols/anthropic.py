@@ -9,9 +9,8 @@ from pydantic import Field
 from headway.engine.input_processor import InputProcessor
 from headway.exceptions import InvalidRequest, renamed_fields
 from headway.protocols.body import Fields, Unsupported
-from headway.protocols.openai.chat import ChatBody
+from headway.protocols.openai.chat import MAX_TOOLS, ChatBody, ToolName
 from headway.protocols.openai.choices import ChoicesRenderer
-from headway.protocols.openai.tools import MAX_TOOLS, ToolName
 from headway.protocols.parsing import FAIL_FAST, Json, Strings, Whole, expects
 from headway.protocols.renderer import ReplyIdentity
 from headway.protocols.translation import (

@@ -1,24 +1,61 @@
-"""/v1/chat/completions."""
+"""/v1/chat/completions: its body, with the fields that offer tools, and its choices."""
 
+from collections import Counter
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import Annotated, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import Field, StringConstraints
 
 from headway.checkpoints.tokenizer import Tokenizer
 from headway.engine.chat.prompt import ChatPrompt, ReplyParser, ThinkingDelta
+from headway.engine.chat.tool_formats import Tool, ToolOptions
 from headway.engine.chat.tool_parser import ArgumentsDelta, ToolCallStart
 from headway.engine.input_processor import InputProcessor
 from headway.engine.messages import Delta, Request
 from headway.exceptions import InvalidRequest, renamed_fields
-from headway.protocols.body import Unsupported
+from headway.protocols.body import Fields, Unsupported
 from headway.protocols.openai.bodies import IN_CHAT, GenerationBody, Messages
 from headway.protocols.openai.choices import ChoicesRenderer, Envelope, chat_logprobs
-from headway.protocols.openai.tools import ToolChoice, Tools, tool_use
-from headway.protocols.parsing import Json, Whole
+from headway.protocols.parsing import FAIL_FAST, Json, Whole, expects
 from headway.urgency import Urgency
 
+MAX_TOOLS = 512
 _ENVELOPE = Envelope("chatcmpl-", whole="chat.completion", chunk="chat.completion.chunk")
+
+ToolName = Annotated[
+    str,
+    StringConstraints(pattern=r"^[a-zA-Z0-9_.:-]{1,128}$"),
+    expects("1 to 128 letters, digits and _.:-"),
+]
+
+
+class Function(Fields):
+    name: ToolName
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool = False
+
+
+class FunctionTool(Fields):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class AllowedTools(Fields):
+    mode: Literal["auto", "required"]
+    tools: Annotated[list[FunctionTool], Field(min_length=1), FAIL_FAST]
+
+
+class SomeTools(Fields):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
+
+
+Tools = Annotated[list[FunctionTool], Field(max_length=MAX_TOOLS), FAIL_FAST]
+ToolChoice = Annotated[
+    Literal["none", "auto", "required"] | FunctionTool | SomeTools,
+    expects('none, auto, required or {"type": "function", "function": {"name": ...}}'),
+]
 
 
 class ChatBody(GenerationBody):
@@ -79,6 +116,30 @@ class ChatBody(GenerationBody):
             template_kwargs=variables | (self.chat_template_kwargs or {}),
             use=tool_use(self.tools, self.tool_choice, is_parallel=self.parallel_tool_calls),
         )
+
+
+def tool_use(
+    given: Sequence[FunctionTool], choice: ToolChoice = "auto", *, is_parallel: bool = True
+) -> ToolOptions | None:
+    functions = [each.function for each in given]
+    tools = {f.name: Tool(f.name, f.description, f.parameters, f.strict) for f in functions}
+    if len(tools) < len(functions):
+        ((name, _),) = Counter(each.name for each in functions).most_common(1)
+        raise InvalidRequest(f"tools has the name {name} more than once", "tools")
+    match choice:
+        case FunctionTool():
+            names, mode, is_parallel = [choice.function.name], "required", False
+        case SomeTools(allowed_tools=some):
+            names, mode = [each.function.name for each in some.tools], some.mode
+        case _:
+            names, mode = list(tools), choice
+    if mode == "none" or (mode == "auto" and not names):
+        return None
+    if not names or (unknown := set(names) - tools.keys()):
+        lacking = min(unknown) if names else "a tool"
+        raise InvalidRequest(f"tool_choice asks for {lacking}, which tools lacks", "tool_choice")
+    allowed = [tools[name] for name in dict.fromkeys(names)]
+    return ToolOptions(list(tools.values()), allowed, mode == "required", is_parallel)
 
 
 class _ChatChoice:

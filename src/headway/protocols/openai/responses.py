@@ -9,7 +9,7 @@ from pydantic import Field
 from headway.engine.input_processor import InputProcessor
 from headway.exceptions import InvalidRequest, renamed_fields
 from headway.protocols.body import Fields, Unsupported
-from headway.protocols.openai.tools import MAX_TOOLS, ToolName
+from headway.protocols.openai.chat import MAX_TOOLS, ToolName
 from headway.protocols.parsing import FAIL_FAST, Json, StringOrStrings, Strings, Whole, expects
 from headway.protocols.renderer import ReplyIdentity
 from headway.protocols.translation import (

@@ -6,8 +6,8 @@ from headway.engine.input_processor import InputProcessor
 from headway.exceptions import InvalidRequest
 from headway.protocols.body import Body, Unsupported
 from headway.protocols.openai.bodies import IN_TEMPLATES, Messages
+from headway.protocols.openai.chat import Tools, tool_use
 from headway.protocols.openai.choices import token_text
-from headway.protocols.openai.tools import Tools, tool_use
 from headway.protocols.parsing import Json, TokenIds
 from headway.urgency import Urgency
 
