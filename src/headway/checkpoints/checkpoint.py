@@ -1,24 +1,78 @@
-"""A language model's files, found, checked and ready to load."""
+"""Finds a model's files from its name or path, and opens those of a language model."""
 
 import os
-from contextlib import suppress
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from pathlib import Path
 
 from headway.checkpoints.chat_template import ChatTemplate, read_chat_template
 from headway.checkpoints.generation import GenerationDefaults, read_generation_defaults
-from headway.checkpoints.opening import opened
 from headway.checkpoints.safetensors import SafetensorsFiles
-from headway.checkpoints.source import Source, read_object
-from headway.checkpoints.tensors import TensorFiles
+from headway.checkpoints.source import Folder, Source, read_object
 from headway.checkpoints.tokenizer import Tokenizer, load_tokenizer
 from headway.checkpoints.tokenizer_config import read_tokenizer_config
-from headway.checkpoints.weights import Weights
+from headway.checkpoints.weights import TensorFiles, Weights
 from headway.exceptions import CheckpointError
 from headway.models.families import decoder_family
 from headway.models.family import Family, HFConfig
 from headway.models.parsing import NotBuiltIn
 from headway.models.spec import ModelSpec
+
+
+@contextmanager
+def opened(model: str | os.PathLike[str], *, or_gguf: bool = False) -> Iterator[Source]:
+    """Locates a folder, a file or a model on the hub. An error in the `with` block becomes a
+    `CheckpointError` of one line, which names the model.
+
+    GGUF is refused without `or_gguf`, because the caller would read the files beside it instead.
+    """
+    try:
+        source = _locate(model)
+        if source.gguf and not or_gguf:
+            raise CheckpointError(
+                "GGUF is only for language models; choose a safetensors checkpoint"
+            )
+        yield source
+    except CheckpointError as error:
+        # Causes quote libraries and files, whose text may run over several lines.
+        cause = " ".join(str(error).split())
+        raise CheckpointError(f"cannot load {os.fspath(model)!r}: {cause}") from error.__cause__
+    except OSError as error:
+        raise CheckpointError(f"cannot load {os.fspath(model)!r}: {error}") from error
+
+
+def _locate(model: str | os.PathLike[str]) -> Source:
+    name = os.fspath(model)
+    path = Path(os.path.expanduser(name))  # noqa: PTH111 - pathlib raises on an unknown user
+    if name and path.is_dir():
+        return Folder(name, path)
+    if path.is_file():
+        if not _is_gguf(path):
+            raise CheckpointError(
+                "it is a file, and not GGUF; give the folder that holds config.json and the "
+                "safetensors weights"
+            )
+        return Folder(name, path.parent, gguf=path.name)
+    if path.suffix.lower() == ".gguf" and ":" not in name:
+        raise CheckpointError(
+            "there is no such file; give its path, or owner/model:FILE on the hub"
+        )
+    if not (isinstance(model, str) and _HUB_NAME.fullmatch(name)):
+        raise CheckpointError("there is no such folder; give a folder or a hub name (owner/model)")
+
+    from headway.checkpoints.hub import HubRepo  # slow to import, and not needed for a folder
+
+    return HubRepo(name)
+
+
+def _is_gguf(path: Path) -> bool:
+    with path.open("rb") as file:  # caches name a file by its hash
+        return path.suffix.lower() == ".gguf" or file.read(4) == b"GGUF"
+
+
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*(:.+)?)?", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -38,7 +92,7 @@ class ModelMetadata:
     def open(model: str | os.PathLike[str]) -> "ModelMetadata":
         """Downloads no safetensors weights. Raises `CheckpointError`."""
         with opened(model, or_gguf=True) as source:
-            return _read(source).metadata
+            return _read(source)[0]
 
 
 @dataclass(frozen=True)
@@ -57,15 +111,12 @@ class Checkpoint(ModelMetadata):
         read later. Raises `CheckpointError`.
         """
         with opened(model, or_gguf=True) as source:
-            metadata, family, spec, files = _read(source)
+            metadata, spec, files = _read(source)
             layers = layers or range(len(spec.layers))
             # Last, so that a model that will be refused costs no long download.
-            weights = Weights(files, family.tensors, spec, layers)
+            weights = Weights(files, spec, layers)
         return Checkpoint(
-            **vars(metadata),
-            spec=spec.stage(layers),
-            weights=weights,
-            is_gguf=bool(source.gguf),
+            **vars(metadata), spec=spec.stage(layers), weights=weights, is_gguf=bool(source.gguf)
         )
 
     def as_int8(self) -> "Checkpoint":
@@ -78,7 +129,7 @@ class Checkpoint(ModelMetadata):
 def read_spec(model: str | os.PathLike[str]) -> ModelSpec:
     """The whole model's. Downloads no safetensors weights. Raises `CheckpointError`."""
     with opened(model, or_gguf=True) as source:
-        return _read(source).spec
+        return _read(source)[1]
 
 
 def find_unsupported_feature(model: str | os.PathLike[str]) -> str | None:
@@ -94,20 +145,13 @@ def find_unsupported_feature(model: str | os.PathLike[str]) -> str | None:
     return None
 
 
-class _Contents(NamedTuple):
-    metadata: ModelMetadata
-    family: Family
-    spec: ModelSpec
-    files: TensorFiles
-
-
-def _read(source: Source) -> _Contents:
+def _read(source: Source) -> tuple[ModelMetadata, ModelSpec, TensorFiles]:
     files: TensorFiles
     if source.gguf:
         from headway.checkpoints.gguf.model import GgufModel  # its library is slow to import
 
         files = file = GgufModel(source, source.gguf)
-        family, spec = file.family, file.spec
+        spec = file.spec
         tokenizer, template, generation = file.tokenizer, file.chat_template, file.generation
     else:
         family, config = _read_config(source)
@@ -117,8 +161,7 @@ def _read(source: Source) -> _Contents:
         template = read_chat_template(source, settings)
         generation = read_generation_defaults(source, config.eos_token_id, tokenizer, settings)
     sizes = spec.vocab_size, spec.max_len
-    metadata = ModelMetadata(source.name, *sizes, tokenizer, template, generation)
-    return _Contents(metadata, family, spec, files)
+    return ModelMetadata(source.name, *sizes, tokenizer, template, generation), spec, files
 
 
 def _read_config(source: Source) -> tuple[Family, HFConfig]:

@@ -10,11 +10,11 @@ from safetensors import SafetensorError, safe_open
 
 from headway.checkpoints.quantised import DTYPES, floats
 from headway.checkpoints.source import Source, damaged, read_object
-from headway.checkpoints.tensors import StoredTensor
+from headway.checkpoints.weights import StoredTensor
 from headway.exceptions import CheckpointError
-from headway.models.family import Family, HFConfig, Names
+from headway.models.family import Family, HFConfig
 from headway.models.parsing import ConfigModel, parse, unsupported
-from headway.models.spec import Shapes
+from headway.models.spec import ModelSpec, Shapes
 
 _SINGLE_FILE = "model.safetensors"
 _SHARD_INDEX = "model.safetensors.index.json"
@@ -33,13 +33,9 @@ class SafetensorsFiles:
     def __init__(self, source: Source, family: Family, config: HFConfig) -> None:
         self.norm_offset = family.safetensors_norm_offset
         self._source, self._family, self._config = source, family, config
+        self.modules = {module: names.safetensors for module, names in family.tensors.items()}
 
-    def name(self, names: Names) -> str:
-        return names.safetensors
-
-    def tables(
-        self, embedding: str, head: str, shape: tuple[int, ...], *, needs_head: bool
-    ) -> tuple[str, str]:
+    def tables(self, embedding: str, head: str, stage: ModelSpec) -> tuple[str, str]:
         """Follows transformers where config.json ties the two.
 
         Either table serves as both if it is stored alone. Two that differ are not tied, because a
@@ -50,7 +46,8 @@ class SafetensorsFiles:
         stored = self._list((embedding, head))
         if head in stored and embedding not in stored:
             return head, head
-        if head in stored and needs_head:
+        if head in stored and stage.head:
+            shape = stage.vocab_size, stage.hidden_size
             tables = (require_tensor(stored, name, shape) for name in (embedding, head))
             if not _are_equal(*tables):
                 return embedding, head
@@ -60,10 +57,15 @@ class SafetensorsFiles:
         stored = self._list(None if self._family.is_encoder else wanted)
         found = {name: require_tensor(stored, name, shape) for name, shape in wanted.items()}
         if self._family.is_encoder:
-            self._refuse_extra_layers(stored)
-        else:
-            _refuse_mixed_types(found)
-            self._refuse_extra_tensors(stored, known)
+            layers = self._config.num_hidden_layers
+            if any(name.startswith(self.modules["layer"].format(layers) + ".") for name in stored):
+                raise mismatch(f"the weights hold more than {layers} layers")
+            return found
+        _refuse_mixed_types(found)
+        # Some checkpoints store a head that is not used, or frequencies that the config gives.
+        for name in sorted(stored.keys() - known.keys() - {f"{self.modules['head']}.weight"}):
+            if not name.endswith("rotary_emb.inv_freq"):
+                raise mismatch(f"the weights hold {name}, which the model has no place for")
         return found
 
     def _list(self, wanted: Container[str] | None) -> dict[str, StoredTensor]:
@@ -74,19 +76,6 @@ class SafetensorsFiles:
             # language model. `find` raises if the hub's cache cannot tell whether it exists.
             self._source.find("modules.json")
         return {canonical(name): tensor for name, tensor in stored.items()}
-
-    def _refuse_extra_layers(self, stored: Mapping[str, StoredTensor]) -> None:
-        layers = self._config.num_hidden_layers
-        next_layer = self._family.tensors["layer"].safetensors.format(layers)
-        if any(name.startswith(f"{next_layer}.") for name in stored):
-            raise mismatch(f"the weights hold more than {layers} layers")
-
-    def _refuse_extra_tensors(self, stored: Mapping[str, StoredTensor], known: Shapes) -> None:
-        """Some checkpoints store a head that is not used, or frequencies that the config gives."""
-        head = f"{self._family.tensors['head'].safetensors}.weight"
-        for name in sorted(stored.keys() - known.keys() - {head}):
-            if not name.endswith("rotary_emb.inv_freq"):
-                raise mismatch(f"the weights hold {name}, which the model has no place for")
 
 
 def list_tensors(

@@ -13,14 +13,13 @@ import transformers
 from pydantic import AliasChoices, Field
 
 from headway.checkpoints.chat_template import read_chat_template
-from headway.checkpoints.checkpoint import ModelMetadata
+from headway.checkpoints.checkpoint import ModelMetadata, opened
 from headway.checkpoints.generation import read_generation_defaults
-from headway.checkpoints.opening import opened
 from headway.checkpoints.safetensors import list_tensors, mismatch
 from headway.checkpoints.source import Folder, Source, read_object
-from headway.checkpoints.tensors import StoredTensor
 from headway.checkpoints.tokenizer import Tokenizer, load_tokenizer
 from headway.checkpoints.tokenizer_config import TokenizerConfig, read_tokenizer_config
+from headway.checkpoints.weights import StoredTensor
 from headway.exceptions import CheckpointError, HeadwayError
 from headway.models.parsing import ConfigModel, VocabSize, parse, refuse_options, unsupported
 
@@ -69,15 +68,16 @@ class TransformersCheckpoint(ModelMetadata):
             generation = read_generation_defaults(source, sizes.eos_token_id, tokenizer, settings)
             # Last, so that a model that will be refused costs no long download.
             tensors = _list_weights(source)
-        max_len, is_shortened = _read_max_len(text_config)
+        longest = _stated_length(text_config)
+        steady = min(_steady_lengths(text_config, longest), default=None)
         return TransformersCheckpoint(
             name=source.name,
             vocab_size=sizes.vocab_size,
-            max_len=max_len,
+            max_len=steady or longest,
             tokenizer=tokenizer,
             chat_template=template,
             generation=generation,
-            is_shortened=is_shortened,
+            is_shortened=steady is not None,
             num_parameters=sum(tensor.size for tensor in tensors),
             dtype=_HALVES.get(max(tensors, key=lambda tensor: tensor.size).dtype, torch.float32),
             _config=config,
@@ -86,7 +86,7 @@ class TransformersCheckpoint(ModelMetadata):
 
     def build(self, dtype: torch.dtype) -> Any:
         """The model, on the CPU. Raises `CheckpointError` if its weights do not fit its config."""
-        # The fused attention would skip this option without a word.
+        # The fused attention would skip this option silently.
         caps = getattr(self._config.get_text_config(decoder=True), "attn_logit_softcapping", None)
         factory: Any = transformers.AutoModelForCausalLM
         with self.explaining("load the weights"):
@@ -169,12 +169,9 @@ def _check_config(config: Any, trust_remote_code: bool) -> None:
         raise _not_causal(config.model_type)
 
 
-def _read_max_len(text_config: Any) -> tuple[int, bool]:
-    """The longest sequence to allow, and whether that is less than the model could reach."""
+def _stated_length(text_config: Any) -> int:
     lengths = (getattr(text_config, name, None) for name in _LENGTHS)
-    longest = next((n for n in lengths if isinstance(n, int) and n > 1), DEFAULT_MAX_LEN)
-    steady = min(_steady_lengths(text_config, longest), default=None)
-    return steady or longest, steady is not None
+    return next((n for n in lengths if isinstance(n, int) and n > 1), DEFAULT_MAX_LEN)
 
 
 def _steady_lengths(text_config: Any, longest: int) -> Iterator[int]:

@@ -4,21 +4,78 @@ import copy
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from headway.checkpoints.gguf.blocks import unpack
-from headway.checkpoints.quantised import DTYPES, INT8_BYTES, Stored, to_int8
-from headway.checkpoints.tensors import TensorFiles
-from headway.models.family import Names
+from headway.checkpoints.gguf.blocks import Bytes, unpack
+from headway.checkpoints.quantised import DTYPES, INT8_BYTES, Stored, Vector, floats, to_int8
+from headway.checkpoints.source import damaged
 from headway.models.spec import ModelSpec, Shapes
 
 Tensors = dict[str, Any]
 """A block's weights, by the names in its `tensors`. A vector is float32. A matrix is `Stored`."""
 
 _ROTATED = ("mixer.q.", "mixer.k.")
+
+
+@dataclass(frozen=True, slots=True)
+class StoredTensor:
+    path: Path
+    offset: int
+    """In bytes, from the start of the file."""
+    nbytes: int
+    dtype: str
+    """As the file formats spell it: "BF16", or "Q4_K"."""
+    shape: tuple[int, ...]
+    """In NumPy's order, which is the reverse of a GGUF file's."""
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def read_bytes(self, rows: range | None = None) -> Bytes:
+        """(rows, the bytes of a row), by default all of them. A vector is one row.
+
+        The file is read rather than mapped. Its mapped pages would count toward the process's
+        memory, beside the copy that a backend packs.
+        """
+        count = self.shape[0] if self.shape[1:] else 1
+        rows, row_bytes = rows or range(count), self.nbytes // count
+        data = np.empty((len(rows), row_bytes), np.uint8)
+        try:
+            with self.path.open("rb") as file:
+                file.seek(self.offset + rows.start * row_bytes)
+                if file.readinto(data.data) != data.nbytes:
+                    raise damaged(self.path, "it shrank while it was being loaded")
+        except OSError as error:
+            raise damaged(self.path, error.strerror) from error
+        return data
+
+    def read(self, rows: range | None = None) -> Stored:
+        return unpack(self.read_bytes(rows), self.dtype)
+
+    def read_floats(self) -> Vector:
+        return floats(self.read()).reshape(self.shape)
+
+
+class TensorFiles(Protocol):
+    """A checkpoint's weights in one file format."""
+
+    modules: Mapping[str, str]
+    """This format's half of `Family.tensors`."""
+    norm_offset: float
+    """What must be added to the stored weights of each norm."""
+    interleaves_rope: bool
+
+    def tables(self, embedding: str, head: str, stage: ModelSpec) -> tuple[str, str]:
+        """The tensors that serve as the embedding and as the head, which may be the same one."""
+
+    def check(self, wanted: Shapes, known: Shapes) -> Mapping[str, StoredTensor]:
+        """Finds and checks at least the `wanted` tensors, and refuses any that is not `known`."""
 
 
 class _Place(NamedTuple):
@@ -40,18 +97,15 @@ class Weights:
     caller owns. The quirks of the file format are undone, so a backend sees one layout.
     """
 
-    def __init__(
-        self, files: TensorFiles, names: Mapping[str, Names], model: ModelSpec, layers: range
-    ) -> None:
+    def __init__(self, files: TensorFiles, model: ModelSpec, layers: range) -> None:
         self._files, self._stage = files, model.stage(layers)
-        modules = {module: files.name(each) for module, each in names.items()}
         self._ends = {
-            part: _locate(block.tensors(model.hidden_size), modules, part=part)
+            part: _locate(block.tensors(model.hidden_size), files.modules, part=part)
             for part in ("embedding", "final_norm", "head", "classifier")
             if (block := getattr(model, part))
         }
         self._model_layers = [
-            _locate(layer.tensors(model.hidden_size), modules, layer=index)
+            _locate(layer.tensors(model.hidden_size), files.modules, layer=index)
             for index, layer in enumerate(model.layers)
         ]
         self._layers = self._model_layers[layers.start : layers.stop]
@@ -60,9 +114,8 @@ class Weights:
 
         own_ends = [places for part, places in self._ends.items() if getattr(self._stage, part)]
         self._wanted = _shapes([*own_ends, *self._layers])
-        self._stored = files.check(
-            self._wanted, _shapes([*self._ends.values(), *self._model_layers])
-        )
+        known = _shapes([*self._ends.values(), *self._model_layers])
+        self._stored = files.check(self._wanted, known)
 
         types = {tensor.dtype for tensor in self._stored.values() if len(tensor.shape) == 2}
         self.is_quantised = not types <= DTYPES.keys()
@@ -121,9 +174,7 @@ class Weights:
     def _tie_tables(self) -> None:
         embedding, head = self._ends["embedding"], self._ends["head"]
         tokens, logits = embedding["tokens.weight"], head["weight"]
-        first, last = self._files.tables(
-            tokens.name, logits.name, logits.shape, needs_head=self._stage.head is not None
-        )
+        first, last = self._files.tables(tokens.name, logits.name, self._stage)
         embedding["tokens.weight"] = tokens._replace(name=first)
         head["weight"] = logits._replace(name=last)
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 from pydantic import Field, PositiveFloat
 
 from headway.exceptions import CheckpointError
-from headway.models.family import ACTIVATIONS, HFConfig, Names
+from headway.models.family import HFConfig, Names, read_activation
 from headway.models.parsing import Size, not_built_in, parse, refuse_options, unsupported
 from headway.models.rope import read_rope
 from headway.models.spec import (
@@ -105,22 +105,18 @@ class DecoderConfig(HFConfig):
             )
         for option in fallbacks:
             if fields.get(option) not in (None, _NEUTRAL_VALUES[option]):
-                raise not_built_in(f"{option}={fields[option]!r:.60}", "choose a model without it")
+                raise not_built_in(f"{option}={fields[option]!r:.60}")
         return config
 
     @property
     def norm(self) -> RMSNorm:
         return RMSNorm(self.rms_norm_eps)
 
-    @property
-    def window(self) -> int | None:
-        """Of the sliding layers. Without a window they attend to every position."""
-        return self.sliding_window
-
     def attention_layers(
         self,
         *,
         slides: Callable[[int], bool] = lambda layer: False,
+        use_window: bool = True,
         rotates: Callable[[int], bool] = lambda layer: True,
         scale: float | None = None,
         qk_norm: RMSNorm | None = None,
@@ -128,8 +124,9 @@ class DecoderConfig(HFConfig):
     ) -> list[Attention]:
         """Each layer's mixer.
 
-        `slides` says which layers have the window, if the config has no `layer_types`. `rotates`
-        says which have rotary embeddings. `scale` defaults to 1 / sqrt(head_dim).
+        `slides` says which layers are sliding ones, if the config has no `layer_types`. Without
+        `use_window` those attend to every position anyway. `rotates` says which layers have rotary
+        embeddings. `scale` defaults to 1 / sqrt(head_dim).
         """
         heads, kv_heads, head_dim = self._attention_sizes()
         layers = range(self.num_hidden_layers)
@@ -152,7 +149,7 @@ class DecoderConfig(HFConfig):
                 qk_norm=qk_norm,
                 qkv_bias=qkv_bias,
             )
-            window = self.window if is_sliding else None
+            window = self.sliding_window if is_sliding and use_window else None
             mixers.append(SlidingAttention(**vars(mixer), window=window) if window else mixer)
         if len({mixer.scale for mixer in mixers}) > 1:
             raise not_built_in(
@@ -164,12 +161,7 @@ class DecoderConfig(HFConfig):
         """A gated feed-forward, by default with `intermediate_size` and `hidden_act`."""
         size, activation = size or self.intermediate_size, activation or self.hidden_act
         _require_even("intermediate_size", size)
-        if activation not in ACTIVATIONS:
-            raise not_built_in(
-                f"the activation {activation!r:.60}",
-                f"choose a model with one of {', '.join(ACTIVATIONS)}",
-            )
-        return Dense(size, ACTIVATIONS[activation])
+        return Dense(size, read_activation(activation, gated=True))
 
     def llama_layers(self, mixers: Sequence[Attention]) -> list[LayerSpec]:
         """Layers with the usual feed-forward, and a norm before each branch."""

@@ -6,16 +6,25 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 from headway.models.gguf import GgufConfig
-from headway.models.parsing import ConfigModel, LayerCount, Size, VocabSize
+from headway.models.parsing import ConfigModel, LayerCount, Size, VocabSize, not_built_in
 from headway.models.spec import Activation, ModelSpec
 
-ACTIVATIONS: dict[str, Activation] = {
+_ACTIVATIONS: dict[str, Activation] = {
+    "gelu": "gelu",
     "silu": "silu",
     "swish": "silu",
     "gelu_pytorch_tanh": "gelu_tanh",
     "gelu_new": "gelu_tanh",
 }
-"""By their names in config.json."""
+
+
+def read_activation(name: str, *, gated: bool) -> Activation:
+    """From its name in config.json. The kernels have the exact GELU only without a gate."""
+    known = [each for each in _ACTIVATIONS if not (gated and each == "gelu")]
+    if name not in known:
+        advice = f"choose a model with one of {', '.join(known)}"
+        raise not_built_in(f"the activation {name!r:.60}", advice)
+    return _ACTIVATIONS[name]
 
 
 class HFConfig(ConfigModel):

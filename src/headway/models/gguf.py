@@ -75,9 +75,7 @@ class GgufConfig(ConfigModel):
         known = {field.alias or key for key, field in cls.model_fields.items()}
         for key, value in fields.items():
             if key not in known and value != _NEUTRAL_VALUES.get(key, 0):
-                raise unsupported(
-                    f"{cls.architecture}.{key:.60}={value!r:.60}", "choose a model without it"
-                )
+                raise unsupported(f"{cls.architecture}.{key:.60}={value!r:.60}")
         return parse(cls, fields, METADATA)
 
     @property
@@ -142,9 +140,7 @@ class GgufConfig(ConfigModel):
             ("rope.dimension_count", self.rope_length),
         ]:
             if size not in (None, self.head_dim):
-                raise unsupported(
-                    f"{key}={size} with keys of {self.head_dim}", "choose a model without it"
-                )
+                raise unsupported(f"{key}={size} with keys of {self.head_dim}")
         if self.heads % (self.kv_heads or 1):
             raise inconsistent(f"{self.heads} heads cannot share {self.kv_heads} KV heads")
         if self.vocab_size not in (None, vocab_size):

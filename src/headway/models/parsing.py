@@ -7,6 +7,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from headway.exceptions import CheckpointError
 
+_ADVICE = "choose a model without it"
+
 Size = Annotated[int, Field(gt=0, le=2**30)]
 VocabSize = Annotated[int, Field(gt=0, le=2**22)]
 LayerCount = Annotated[int, Field(gt=0, le=1024)]
@@ -36,7 +38,7 @@ def parse(kind: type[DocumentT], fields: object, where: str) -> DocumentT:
         ) from None
 
 
-def unsupported(what: str, advice: str) -> CheckpointError:
+def unsupported(what: str, advice: str = _ADVICE) -> CheckpointError:
     return CheckpointError(f"{what} is not supported; {advice}")
 
 
@@ -46,7 +48,7 @@ class NotBuiltIn(CheckpointError):
     what = ""
 
 
-def not_built_in(what: str, advice: str) -> NotBuiltIn:
+def not_built_in(what: str, advice: str = _ADVICE) -> NotBuiltIn:
     error = NotBuiltIn(*unsupported(what, advice).args)
     error.what = what
     return error
@@ -56,4 +58,4 @@ def refuse_options(fields: Mapping[str, Any], neutral_values: Mapping[str, objec
     """Refuses options that are not implemented, unless each has the value that changes nothing."""
     for option, neutral in neutral_values.items():
         if fields.get(option) not in (None, neutral):
-            raise unsupported(f"{option}={fields[option]!r:.60}", "choose a model without it")
+            raise unsupported(f"{option}={fields[option]!r:.60}")

@@ -27,7 +27,7 @@ def read_rope(settings: Mapping[str, Any], head_dim: int) -> tuple[Rope, float]:
             f"rope_type={kind!r:.60}", f"choose a model with one of {', '.join(_KINDS)}"
         )
     if (part := settings.get("partial_rotary_factor", 1)) != 1:
-        raise unsupported(f"partial_rotary_factor={part!r:.60}", "choose a model without it")
+        raise unsupported(f"partial_rotary_factor={part!r:.60}")
     return parse(_KINDS[kind], settings, "config.json's RoPE settings").rope(head_dim)
 
 

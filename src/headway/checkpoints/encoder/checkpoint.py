@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+from headway.checkpoints.checkpoint import opened
 from headway.checkpoints.encoder.head import (
     PoolingHead,
     classifier_head,
@@ -16,7 +17,6 @@ from headway.checkpoints.encoder.tokenizer import (
     InputSettings,
     read_text_settings,
 )
-from headway.checkpoints.opening import opened
 from headway.checkpoints.safetensors import SafetensorsFiles
 from headway.checkpoints.source import Source, damaged, read_object
 from headway.checkpoints.weights import Weights
@@ -76,7 +76,7 @@ class EncoderCheckpoint:
             head = _read_pooling_head(source, spec, text)
             # Last, so that a model that will be refused costs no long download.
             files = SafetensorsFiles(source, family, config)
-            weights = Weights(files, family.tensors, spec, range(len(spec.layers)))
+            weights = Weights(files, spec, range(len(spec.layers)))
             head = head or classifier_head(weights.classifier())
         return EncoderCheckpoint(text, tokenizer, spec, weights, head)
 

@@ -13,11 +13,10 @@ from headway.checkpoints.gguf.header import GgufHeader, read_header
 from headway.checkpoints.gguf.names import OTHER_QUANTISATION, part
 from headway.checkpoints.gguf.vocabulary import read_vocabulary
 from headway.checkpoints.source import Source
-from headway.checkpoints.tensors import StoredTensor
 from headway.checkpoints.tokenizer import Tokenizer
+from headway.checkpoints.weights import StoredTensor
 from headway.exceptions import CheckpointError
 from headway.models.families import gguf_family
-from headway.models.family import Names
 from headway.models.gguf import METADATA, inconsistent, section
 from headway.models.parsing import ConfigModel, parse, unsupported
 from headway.models.spec import LayerSpec, ModelSpec, Shapes
@@ -46,14 +45,13 @@ class GgufModel:
         metadata = first.metadata
         if _split(first).no:
             raise _misnamed()
-        self.family, keys = gguf_family(metadata)
+        family, keys = gguf_family(metadata)
+        self.modules = {module: names.gguf for module, names in family.tensors.items()}
         self.interleaves_rope = keys.interleaves_rope
         vocabulary = read_vocabulary(metadata)
         fields = keys.read(metadata).config_fields(len(vocabulary.tokens))
-        config = parse(
-            self.family.config, fields | {"model_type": self.family.model_type}, METADATA
-        )
-        self.spec = config.describe()
+        fields["model_type"] = family.model_type
+        self.spec = parse(family.config, fields, METADATA).describe()
 
         self.tokenizer = Tokenizer(vocabulary.tokenizer(), self.spec.vocab_size)
         text = parse(_Template, section(metadata, "tokenizer."), METADATA).chat_template
@@ -66,12 +64,7 @@ class GgufModel:
             self.spec = self._with_rope_factors(self.spec)
             del self._tensors[_ROPE_FACTORS]
 
-    def name(self, names: Names) -> str:
-        return names.gguf
-
-    def tables(
-        self, embedding: str, head: str, shape: tuple[int, ...], *, needs_head: bool
-    ) -> tuple[str, str]:
+    def tables(self, embedding: str, head: str, stage: ModelSpec) -> tuple[str, str]:
         return embedding, head if head in self._tensors else embedding
 
     def check(self, wanted: Shapes, known: Shapes) -> Mapping[str, StoredTensor]:
@@ -79,7 +72,7 @@ class GgufModel:
         for name, shape in known.items():
             self._require(name, shape)
         for name in sorted(self._tensors.keys() - known.keys()):
-            raise unsupported(f"the tensor {name!r:.80}", "choose a model without it")
+            raise unsupported(f"the tensor {name!r:.80}")
         return self._tensors
 
     def _require(self, name: str, shape: tuple[int, ...]) -> StoredTensor:

@@ -7,10 +7,9 @@ from typing import Any, Self
 
 from pydantic import Field, PositiveFloat
 
-from headway.models.family import ACTIVATIONS, Family, HFConfig, Names
+from headway.models.family import Family, HFConfig, Names, read_activation
 from headway.models.parsing import Size, parse, refuse_options, unsupported
 from headway.models.spec import (
-    Activation,
     Attention,
     Classifier,
     Dense,
@@ -20,7 +19,6 @@ from headway.models.spec import (
     ModelSpec,
 )
 
-_ACTIVATIONS: dict[str, Activation] = {"gelu": "gelu", **ACTIVATIONS}
 _NEUTRAL_VALUES = {
     "position_embedding_type": "absolute",
     "is_decoder": False,
@@ -59,7 +57,8 @@ class BertConfig(HFConfig):
             qkv_bias=True,
             o_bias=True,
         )
-        ffn = Dense(self.intermediate_size, self._activation(), gated=False, bias=True)
+        activation = read_activation(self.hidden_act, gated=False)
+        ffn = Dense(self.intermediate_size, activation, gated=False, bias=True)
         positions = self.max_position_embeddings
         padding = None if self.model_type == "bert" else self.pad_token_id
         return ModelSpec(
@@ -85,14 +84,6 @@ class BertConfig(HFConfig):
         if size % 16 or size > 256:
             raise unsupported(f"a head size of {size:g}", "it must be a multiple of 16, up to 256")
         return int(size)
-
-    def _activation(self) -> Activation:
-        if self.hidden_act not in _ACTIVATIONS:
-            raise unsupported(
-                f"the activation {self.hidden_act!r:.60}",
-                f"choose a model with one of {', '.join(_ACTIVATIONS)}",
-            )
-        return _ACTIVATIONS[self.hidden_act]
 
     def _classifier(self) -> Classifier | None:
         architecture = self.architectures[0] if self.architectures else "Model"

@@ -20,13 +20,13 @@ class SmolLM3Config(DecoderConfig):
     no_rope_layer_interval: Size | None = 4
     use_sliding_window: bool = False
 
-    @property
-    def window(self) -> int | None:
-        # transformers reads `use_sliding_window` only if `layer_types` is absent.
-        return self.sliding_window if self.use_sliding_window or self.layer_types else None
-
     def describe(self) -> ModelSpec:
-        mixers = self.attention_layers(rotates=self._rotates, slides=lambda i: not self._rotates(i))
+        mixers = self.attention_layers(
+            slides=lambda layer: not self._rotates(layer),
+            # transformers reads `use_sliding_window` only if `layer_types` is absent.
+            use_window=self.use_sliding_window or bool(self.layer_types),
+            rotates=self._rotates,
+        )
         return self.model(self.llama_layers(mixers))
 
     def _rotates(self, layer: int) -> bool:
