@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from headway.checkpoints import Checkpoint
+from headway.checkpoints import Checkpoint, EncoderCheckpoint
 from headway.models.spec import SlidingAttention
 from headway.scheduling.tokens.state import FullKV, SlidingWindowKV
 from tests.reference import mean_kl, reference_logprobs, reference_model
 from tests.tiny import FAMILIES, NUM_TOKENS, update_json, write_checkpoint
+from tests.tiny_encoders import write_encoder
 
 TOKENS = np.random.default_rng(0).integers(NUM_TOKENS, size=60).tolist()
 
@@ -190,3 +191,9 @@ def test_yarn_lengthens_the_context(tmp_path):
 def test_each_mixer_declares_the_state_that_it_keeps(tmp_path):
     layers = Checkpoint.open(write_checkpoint(tmp_path, "gemma3_text")).spec.layers
     assert [layer.mixer.state for layer in layers] == 2 * [SlidingWindowKV(64, 24), FullKV(64)]
+
+
+def test_an_encoder_ignores_the_fields_of_language_models(tmp_path):
+    before = EncoderCheckpoint.open(folder := write_encoder(tmp_path, "reranker")).spec
+    update_json(folder / "config.json", tie_word_embeddings=None, eos_token_id="</s>")
+    assert EncoderCheckpoint.open(folder).spec == before

@@ -39,6 +39,9 @@ class BertConfig(HFConfig):
     hidden_act: str = "gelu"
     id2label: dict[str, Any] | None = None
     num_labels: int = 2
+    # An encoder uses neither of these, so any value is accepted.
+    tie_word_embeddings: Any = False
+    eos_token_id: Any = None
 
     @classmethod
     def read(cls, fields: Mapping[str, Any]) -> Self:
