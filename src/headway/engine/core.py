@@ -105,7 +105,8 @@ class EngineCore:
         self.read_inbox()
         now = time.monotonic()
         for sequence in self.scheduler.expire(now):
-            self._report(sequence, DeadlineExceeded("the deadline passed before the reply ended"))
+            error = DeadlineExceeded("the deadline passed before the reply ended")
+            self._deltas.append(Delta(self._requests.pop(sequence.id).request.id, error=error))
         steps = self.scheduler.plan(now, self._pipeline.depth)
         new_steps = [
             StepInput(step.id, self._batch(step.chunks), tuple(step.indices)) for step in steps
@@ -202,12 +203,7 @@ class EngineCore:
         return batch
 
     def _fail(self, sequence: Sequence, error: HeadwayError) -> None:
-        self.scheduler.finish(sequence, Status.FAILED)
-        self._report(sequence, error)
-
-    def _report(self, failed: Sequence, error: HeadwayError) -> None:
-        del self._requests[failed.id]
-        self._deltas.append(Delta(failed.id, error=error))
+        self._emit(sequence, Delta(sequence.id, error=error))
 
 
 def _window_table(

@@ -13,8 +13,6 @@ class Detokenizer:
     The pieces join up to the same text however it was split into tokens.
     """
 
-    __slots__ = ("_decoder", "_held", "_stop", "_strip_space", "_tokenizer", "stopped")
-
     def __init__(
         self, tokenizer: Tokenizer, stop: tuple[str, ...], *, continues_text: bool
     ) -> None:

@@ -1,6 +1,6 @@
 """The settings of one model's engine, shared by `LLM` and `headway serve`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
@@ -67,9 +67,4 @@ class EngineOptions:
             ) from None
 
     def policy(self) -> SchedulerPolicy:
-        return SchedulerPolicy(
-            max_num_seqs=self.max_num_seqs,
-            max_slowdown=self.max_slowdown,
-            starvation_seconds=self.starvation_seconds,
-            starvation_share=self.starvation_share,
-        )
+        return SchedulerPolicy(*(getattr(self, each.name) for each in fields(SchedulerPolicy)))

@@ -72,5 +72,6 @@ def test_stages_agree_on_the_smallest_of_each_pool():
     assert model.num_pages == stages[1].num_pages
     assert (model.window, model.num_window_pages) == (512, stages[2].num_window_pages)
     assert model.num_state_slots == stages[2].num_state_slots
-    assert all(stage.covers(model) for stage in stages)
-    assert not replace(stages[1], num_window_pages=model.num_window_pages - 1).covers(model)
+    assert all(BackendCapacity.of_stages([model, stage]) == model for stage in stages)
+    smaller = replace(stages[1], num_window_pages=model.num_window_pages - 1)
+    assert BackendCapacity.of_stages([model, smaller]) != model

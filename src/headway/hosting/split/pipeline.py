@@ -62,7 +62,7 @@ class StageChain:
         self.repaired: tuple[int, list[AttachedStage]] = 0, []
         """The value of `breaks` at the last repair, and the stages then, in order."""
         self.capacity: BackendCapacity | None = None
-        """The scheduler's, once it has one. A replacement's pools must be at least as large."""
+        """The scheduler's, once it has one. A replacement stage must not lower it."""
         self._tables = tables
         self._keys = keys
         self._notify = notify
@@ -123,7 +123,7 @@ class StageChain:
         stream = DuplexStream(actor, "attach", self._owner, living, receiver=self._receive)
         if (info := await stream.first_message()) is None:
             return None
-        if self.capacity and not info.capacity.covers(self.capacity):
+        if (model := self.capacity) and BackendCapacity.of_stages([model, info.capacity]) != model:
             _exit_replica(
                 "A stage's replacement has a smaller KV cache, so the model starts afresh"
             )

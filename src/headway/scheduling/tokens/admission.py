@@ -176,7 +176,8 @@ class Admission:
             if not shortfall:
                 return True
         if shortfall and is_alone():
-            self._cache.unpin(sequence)
+            for manager in self._cache.bounded:
+                manager.unpin(sequence)
             shortfall = measure()
         return not shortfall
 

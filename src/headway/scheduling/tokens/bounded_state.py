@@ -64,7 +64,7 @@ class BoundedStateManager(ABC):
         index = boundary
         while index > self._first_needed(boundary):
             index -= 1
-            if self._find(sequence, index) is None:
+            if self.pool.find(sequence.page_hash(index, self._page_size)) is None:
                 boundary = index
         return boundary
 
@@ -103,11 +103,9 @@ class BoundedStateManager(ABC):
     def _first_needed(self, boundary: int) -> int:
         return max(0, boundary - self._lookback)
 
-    def _find(self, sequence: Sequence, index: int) -> int | None:
-        return self.pool.find(sequence.page_hash(index, self._page_size))
-
     def _cached(self, sequence: Sequence, boundary: int) -> list[int]:
-        found = (self._find(sequence, i) for i in range(self._first_needed(boundary), boundary))
+        indices = range(self._first_needed(boundary), boundary)
+        found = (self.pool.find(sequence.page_hash(index, self._page_size)) for index in indices)
         return [page for page in found if page is not None]
 
     def _share(self, sequence: Sequence, boundary: int) -> list[int]:
@@ -243,7 +241,8 @@ class RecurrentStateManager(BoundedStateManager):
                 table.slots.append(slot)
             else:
                 self.pool.release(slot)
-        if 0 < previous < table.last_snapshot and self._are_close(previous, table.last_snapshot):
+        last, spacing = table.last_snapshot, max(1, SNAPSHOT_SPACING // self._page_size)
+        if 0 < previous < last and previous // spacing == last // spacing:
             self.pool.discard(sequence.page_hash(previous - 1, self._page_size))
 
     def release_unwritten(self, sequence: Sequence) -> None:
@@ -255,7 +254,3 @@ class RecurrentStateManager(BoundedStateManager):
         self.tables.pop(sequence, None)
         if boundary:
             self.tables[sequence] = SlotTable(pages)
-
-    def _are_close(self, boundary: int, later: int) -> bool:
-        size = self._page_size
-        return boundary * size // SNAPSHOT_SPACING == later * size // SNAPSHOT_SPACING

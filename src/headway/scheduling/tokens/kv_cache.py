@@ -64,9 +64,8 @@ class KVCacheManager:
         hits, first = self._prefix_hit(sequence), sequence.computed // self.page_size
         # Pages that others hold already cost nothing.
         shared = sum(self.pool.holders(page) > 0 for page in hits[len(sequence.pages) - first :])
-        demands = [self._lacking(sequence) - shared]
-        demands += [m.demand(sequence, first + len(hits) if hits else None) for m in self.bounded]
-        return demands
+        bounded = [m.demand(sequence, first + len(hits) if hits else None) for m in self.bounded]
+        return [self._lacking(sequence) - shared, *bounded]
 
     def shortfall(
         self, sequence: Sequence, headroom: int, *, is_alone: bool = False, is_starved: bool = False
@@ -166,10 +165,6 @@ class KVCacheManager:
                 self._truncate(sequence, max(0, held - short))
                 return True
         return False
-
-    def unpin(self, sequence: Sequence) -> None:
-        for manager in self.bounded:
-            manager.unpin(sequence)
 
     def free(self, sequence: Sequence) -> None:
         """Releases all of the sequence's state, and leaves what it can in the prefix cache."""

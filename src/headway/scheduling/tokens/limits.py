@@ -49,30 +49,19 @@ class BackendCapacity:
             return max_num_seqs
         return min(max_num_seqs, max(1, self.num_state_slots // 2 - 1))
 
-    def covers(self, model: "BackendCapacity") -> bool:
-        """Whether each pool that this stage has is as large as the split model's."""
-        sizes = zip(self._pool_sizes(), model._pool_sizes(), strict=True)
-        return all(own >= needed for own, needed in sizes if own)
-
-    def _pool_sizes(self) -> tuple[int, int, int]:
-        return self.num_pages, self.num_window_pages, self.num_state_slots
-
     @staticmethod
     def of_stages(stages: Sequence["BackendCapacity"]) -> "BackendCapacity":
         """Stages share page numbers, so each of a split model's pools is the smallest stage's."""
-        pages, window_pages, slots = (
-            min(filter(None, sizes), default=0)  # a stage without such layers has no such pool
-            for sizes in zip(*(stage._pool_sizes() for stage in stages), strict=True)
-        )
         return replace(
             stages[0],
-            num_pages=pages,
+            num_pages=min(stage.num_pages for stage in stages),
             max_step_rows=min(stage.max_step_rows for stage in stages),
             can_pause=all(stage.can_pause for stage in stages),
             max_step_samples=min(stage.max_step_samples for stage in stages),
             window=max(stage.window for stage in stages),
-            num_window_pages=window_pages,
-            num_state_slots=slots,
+            # A stage with no layers of a kind has no such pool.
+            num_window_pages=min(filter(None, (s.num_window_pages for s in stages)), default=0),
+            num_state_slots=min(filter(None, (s.num_state_slots for s in stages)), default=0),
         )
 
 

@@ -34,18 +34,12 @@ class TokenScheduler:
         self._cost = cost
         slots = capacity.max_running(policy.max_num_seqs)
         self._admission = Admission(slots, self.cache, on_preempt=self._leave_step)
+        self.waiting: Mapping[str, Sequence] = self._admission.waiting
+        self.running: Mapping[str, Sequence] = self._admission.running
         self._queue = self._admission.queue
         self._planner = StepPlanner(capacity, policy, cost, self.cache, self._queue.rank)
         self._starvation = Starvation(policy.starvation_seconds, policy.starvation_share)
         self._deadlines = FairQueue[Sequence]()  # with the deadline as the priority
-
-    @property
-    def waiting(self) -> Mapping[str, Sequence]:
-        return self._admission.waiting
-
-    @property
-    def running(self) -> Mapping[str, Sequence]:
-        return self._admission.running
 
     @property
     def best_class(self) -> PriorityClass:
@@ -72,8 +66,7 @@ class TokenScheduler:
         self.finished.pop(sequence.id, None)
         self._admission.add(sequence)
         self._starvation.arrived(sequence.urgency.priority, now)
-        deadline = sequence.urgency.deadline
-        if deadline is not None:
+        if (deadline := sequence.urgency.deadline) is not None:
             self._deadlines.push(sequence, deadline)
 
     def finish(self, sequence: Sequence, status: Status) -> None:

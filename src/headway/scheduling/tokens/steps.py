@@ -2,7 +2,7 @@
 
 import itertools
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from math import inf
 from typing import NamedTuple
@@ -125,26 +125,19 @@ class ActiveSteps(NamedTuple):
 NO_STEPS = ActiveSteps(PriorityClass.BULK, {})
 
 
+@dataclass(slots=True)
 class StepPlanner:
     """Fills a step from the sequences that are ready, within a predicted time."""
 
-    def __init__(
-        self,
-        capacity: BackendCapacity,
-        policy: SchedulerPolicy,
-        cost: CostModel,
-        cache: KVCacheManager,
-        rank: Callable[[Sequence], tuple[float, float, int]],
-    ) -> None:
-        self._capacity = capacity
-        self._policy = policy
-        self._cost = cost
-        self._cache = cache
-        self._rank = rank
-        self._guarded_steps = 0
-        self._prompt_steps = 0
-        self._ids = itertools.count()
-        self._filling: set[bytes] = set()  # hashes of pages that a planned step will cache
+    capacity: BackendCapacity
+    policy: SchedulerPolicy
+    cost: CostModel
+    cache: KVCacheManager
+    rank: Callable[[Sequence], tuple[float, float, int]]
+    _guarded_steps: int = 0
+    _prompt_steps: int = 0
+    _ids: Iterator[int] = field(default_factory=itertools.count)
+    _filling: set[bytes] = field(default_factory=set)  # hashes of pages that a step will cache
 
     def plan(self, ready: list[Sequence], ahead: list[ScheduledStep], most: int) -> ScheduledStep:
         """A step led by the best class among `ready`, with at most `most` decodes and prompts each.
@@ -154,14 +147,14 @@ class StepPlanner:
         best = PriorityClass.of(min(sequence.urgency.priority for sequence in ready))
         step = ScheduledStep(next(self._ids), best)
         chunks = [c for each in ahead for c in each.chunks if not c.sequence.is_decoding]
-        self._filling = set(filter(None, (self._cache.next_page_hash(c.sequence) for c in chunks)))
+        self._filling = set(filter(None, (self.cache.next_page_hash(c.sequence) for c in chunks)))
         leaders: list[Sequence] = []
         piggybacked: list[Sequence] = []
         for sequence in ready:
             leads = sequence.urgency.priority_class is step.priority_class
             (leaders if leads else piggybacked).append(sequence)
 
-        blocks_better = best is PriorityClass.BULK and not self._capacity.can_pause
+        blocks_better = best is PriorityClass.BULK and not self.capacity.can_pause
         longest = SHORT_STEP if blocks_better else LONG_STEP
         prompts: list[Sequence] = []
         decodes: list[Sequence] = []
@@ -169,7 +162,10 @@ class StepPlanner:
             (decodes if sequence.is_decoding else prompts).append(sequence)
         step.start_with_decodes(decodes[:most])
         if prompts:
-            self._add_prompts(step, prompts, self._time_limit(step, longest), most)
+            self._prompt_steps += 1
+            prompts = self._in_order(prompts, shortest=self._prompt_steps % OLDEST_PERIOD > 0)
+            # At a long context one row can be over the budget, and a few cost little more than one.
+            self._add_within(step, prompts[:most], self._time_limit(step, longest), at_least=4)
         elif any(sequence.drafts for sequence in decodes):
             self._add_drafts(step, self._time_limit(step, longest), len(ready))
         if piggybacked and step.chunks and all(chunk.sequence.is_decoding for chunk in step.chunks):
@@ -180,46 +176,38 @@ class StepPlanner:
         """A short step for `protected`, with as much of the other starved sequences as fits."""
         step = ScheduledStep(next(self._ids), protected.urgency.priority_class, True)
         self._filling.clear()
-        seconds = SHORT_STEP * self._cost.predict(ONE_TOKEN)
+        seconds = SHORT_STEP * self.cost.predict(ONE_TOKEN)
         self._add_within(step, [protected], seconds, at_least=1)
         self._add_within(step, self._in_order(starved), seconds)
         return step
 
     def _time_limit(self, step: ScheduledStep, longest: int) -> float:
         """For a step that has its decodes, to which it may add `longest` one-token steps' time."""
-        seconds = longest * self._cost.predict(ONE_TOKEN)
+        seconds = longest * self.cost.predict(ONE_TOKEN)
         if not step.chunks:
             return seconds
-        decodes = self._cost.predict(step.shape)
+        decodes = self.cost.predict(step.shape)
         return min(STREAM_STRETCH * decodes, decodes + seconds)
-
-    def _add_prompts(
-        self, step: ScheduledStep, prompts: list[Sequence], seconds: float, most: int
-    ) -> None:
-        self._prompt_steps += 1
-        prompts = self._in_order(prompts, shortest=self._prompt_steps % OLDEST_PERIOD > 0)
-        # At a long context one row can be over the budget, and a few cost little more than one.
-        self._add_within(step, prompts[:most], seconds, at_least=4)
 
     def _add_drafts(self, step: ScheduledStep, seconds: float, num_ready: int) -> None:
         """Drafts take only the rows and memory that no sequence's own tokens need."""
-        room = min(self._capacity.max_step_samples, self._capacity.max_step_rows) - num_ready
+        room = min(self.capacity.max_step_samples, self.capacity.max_step_rows) - num_ready
         for index, (sequence, start, _, _) in enumerate(step.chunks):
             count = min(len(sequence.drafts), room)
             while (
-                count > 0 and self._cost.predict(step.shape.plus_drafts(start + 1, count)) > seconds
+                count > 0 and self.cost.predict(step.shape.plus_drafts(start + 1, count)) > seconds
             ):
                 count -= 1
-            if count > 0 and (count := self._cache.reserve_drafts(sequence, count)):
+            if count > 0 and (count := self.cache.reserve_drafts(sequence, count)):
                 step.add_drafts(index, sequence.drafts[:count])
                 room -= count
 
     def _add_piggybacked(self, step: ScheduledStep, piggybacked: list[Sequence]) -> None:
         """The guard: worse work joins only while the step stays within `max_slowdown`."""
-        if self._policy.max_slowdown == 1 or not self._capacity.can_piggyback:
+        if self.policy.max_slowdown == 1 or not self.capacity.can_piggyback:
             return
         piggybacked = self._in_order(piggybacked)
-        seconds = self._policy.max_slowdown * self._cost.predict(step.shape)
+        seconds = self.policy.max_slowdown * self.cost.predict(step.shape)
         self._guarded_steps += 1
         self._add_within(step, piggybacked, seconds)
         if self._guarded_steps % PROBE_PERIOD == 0:
@@ -231,7 +219,7 @@ class StepPlanner:
         """Decodes, then prompts by priority, tenant and what is left of them, or else arrival."""
 
         def key(sequence: Sequence) -> tuple[object, ...]:
-            priority, served, arrival = self._rank(sequence)
+            priority, served, arrival = self.rank(sequence)
             better_first = sequence.urgency.priority_class, not sequence.is_decoding
             return *better_first, priority, served, sequence.remaining if shortest else 0, arrival
 
@@ -251,10 +239,10 @@ class StepPlanner:
         The first sequence gets `at_least` rows whatever they cost. The step ends up with
         `at_most` rows in all.
         """
-        limit = min(at_most or self._capacity.max_step_rows, self._capacity.max_step_rows)
+        limit = min(at_most or self.capacity.max_step_rows, self.capacity.max_step_rows)
         for sequence in sequences:
-            self._cache.adopt_prefix(sequence)
-            page_hash = self._cache.next_page_hash(sequence)
+            self.cache.adopt_prefix(sequence)
+            page_hash = self.cache.next_page_hash(sequence)
             if page_hash in self._filling:
                 continue  # it will adopt the page that an earlier sequence is computing
             most = min(sequence.remaining, limit - step.shape.rows)
@@ -263,7 +251,7 @@ class StepPlanner:
             rows = max(self._rows_within(step.shape, sequence, most, seconds), min(at_least, most))
             if rows:
                 step.add(ScheduledChunk(sequence, sequence.computed, rows))
-                self._cache.reserve_snapshots(sequence, sequence.computed + rows)
+                self.cache.reserve_snapshots(sequence, sequence.computed + rows)
             if rows < sequence.remaining:
                 return
             if page_hash:
@@ -273,6 +261,6 @@ class StepPlanner:
     def _rows_within(self, shape: StepShape, sequence: Sequence, most: int, seconds: float) -> int:
         def predicted(rows: int) -> float:
             samples = ScheduledChunk(sequence, sequence.computed, rows).samples
-            return self._cost.predict(shape.plus(sequence.computed, rows, samples))
+            return self.cost.predict(shape.plus(sequence.computed, rows, samples))
 
         return bisect_right(range(1, most + 1), seconds, key=predicted)
