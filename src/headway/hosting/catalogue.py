@@ -71,12 +71,14 @@ class ServedModel:
 
     async def respond(self, method: str, fields: Json, raw: bytes) -> tuple[bytes, int]:
         """`raw` is `fields` as JSON. Returns what `ModelHost.respond` does."""
-        answer: tuple[bytes, int] = await self.handle._unary("_respond", fields, (method, raw), {})
+        answer: tuple[bytes, int] = await self.handle._unary(
+            "_respond", fields, ((method, raw), {})
+        )
         return answer
 
     def stream(self, method: str, fields: Json, raw: bytes) -> ModelStream:
         """Its steps are the bytes of server-sent events."""
-        return self.handle._stream(method, fields, (raw,), {}, as_events=True)
+        return self.handle._stream(method, fields, ((raw,), {}), as_events=True)
 
     def listing(self) -> Json:
         return {

@@ -2,9 +2,10 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -59,7 +60,8 @@ def fingerprint_files(
         return None
     nodes: list[str | None] = [None]
     if current_backend().is_cluster:
-        nodes = [node["id"] for node in sorted(cluster_status()["nodes"], key=_rank(model))]
+        rank = partial(_rank, model.actor_options().demand.amounts())
+        nodes = [node["id"] for node in sorted(cluster_status()["nodes"], key=rank)]
     elif not model.ray_actor_options.get("runtime_env") and (found := _read(source, sample)):
         return found
     with suppress(HeadwayError, ValueError):  # such as a runtime_env that is refused
@@ -109,15 +111,10 @@ class _Caller:
         return function(*arguments)
 
 
-def _rank(model: DeploymentOptions) -> Callable[[NodeStatus], tuple[bool, bool, str]]:
+def _rank(needs: Mapping[str, float], node: NodeStatus) -> tuple[bool, bool, str]:
     """A stable order of nodes, since each node's copy of a file has different timestamps."""
-    needs = model.actor_options().demand.amounts().items()
-
-    def rank(node: NodeStatus) -> tuple[bool, bool, str]:
-        lacks = any(node["usage"].get(name, (0, 0))[1] < amount for name, amount in needs)
-        return lacks, not node["is_head"], node["id"]
-
-    return rank
+    lacks = any(node["usage"].get(name, (0, 0))[1] < amount for name, amount in needs.items())
+    return lacks, not node["is_head"], node["id"]
 
 
 def _fetch(source: str | Path, sample: bool) -> FileFingerprint | None:

@@ -17,6 +17,7 @@ from headway.deployments.routing.handle import (
 )
 from headway.deployments.specs import DeploymentTraits, Metadata
 from headway.exceptions import DeploymentFailedError, ReplicaDiedError
+from headway.runtime.backend import Arguments
 from headway.runtime.options import MethodOptions
 from headway.runtime.refs import ObjectRef, ObjectRefGenerator
 from headway.scheduling.routing.affinity import MAX_PREFIX_HASHES, PrefixHashes, hash_prefixes
@@ -34,42 +35,30 @@ class ModelHandle(DeploymentHandle):
     def _submit(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
         body = {**args[0], **kwargs} if args and type(args[0]) is dict else kwargs
         if self._options.num_returns == 1:
-            return self._unary(self._method, body, args, kwargs)
+            return self._unary(self._method, body, (args, kwargs))
         # Stored now, since the caller may change its arguments before a later attempt.
         put = self._cache().backend.put
         args = tuple(each if isinstance(each, ObjectRef) else put(each) for each in args)
         kwargs = {k: v if isinstance(v, ObjectRef) else put(v) for k, v in kwargs.items()}
-        return self._stream(self._method, body, args, kwargs, as_events=False)
+        return self._stream(self._method, body, (args, kwargs), as_events=False)
 
-    def _unary(
-        self,
-        method: str,
-        body: Mapping[str, object],
-        args: tuple[Any, ...],
-        kwargs: Mapping[str, Any],
-    ) -> DeploymentResponse:
+    def _unary(self, method: str, body: Mapping[str, object], arguments: Arguments) -> Any:
         """`body` is the request that the arguments hold, and is used only for routing."""
         options = self._options
         if hashes := self._prefix_hashes(body):
             options = replace(options, prefix_hashes=hashes)
-        return DeploymentResponse(self._call(method, args, kwargs, options))
+        return DeploymentResponse(self._call(method, arguments, options))
 
     def _stream(
-        self,
-        method: str,
-        body: Mapping[str, object],
-        args: tuple[Any, ...],
-        kwargs: Mapping[str, Any],
-        *,
-        as_events: bool,
+        self, method: str, body: Mapping[str, object], arguments: Arguments, *, as_events: bool
     ) -> "ModelStream":
         """Every attempt has the first one's urgency, whichever task is reading by then."""
-        context = copy_context()
+        context, (args, kwargs) = copy_context(), arguments
         context.run(adopt_urgency, self._options.urgency())
         options = MethodOptions(num_returns="streaming", prefix_hashes=self._prefix_hashes(body))
         return ModelStream(
             lambda records: context.run(
-                self._call, "_stream", (method, records, as_events, *args), kwargs, options
+                self._call, "_stream", ((method, records, as_events, *args), kwargs), options
             )
         )
 

@@ -152,6 +152,7 @@ class ModelHost:
     async def _encode(self, work: EncoderWork) -> Outputs:
         """A donation restarts the work, since an encoder keeps no state between batches."""
         events, urgency = asyncio.get_running_loop(), work.urgency
+        encoder: AsyncEncoder = self._engine
         running: asyncio.Timeout | None = None
 
         def restart(priority: float) -> None:
@@ -165,10 +166,7 @@ class ModelHost:
             running = attempt = asyncio.timeout(None)
             try:
                 async with attempt:
-                    outputs: Outputs = await self._engine.encode(
-                        work.inputs, urgency, new_stopwatch()
-                    )
-                    return outputs
+                    return await encoder.encode(work.inputs, urgency, new_stopwatch())
             except TimeoutError:
                 if not attempt.expired():
                     raise

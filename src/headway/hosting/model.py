@@ -4,7 +4,7 @@ A program that only deploys or calls a model imports no engine.
 """
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from headway.exceptions import InvalidRequest
 from headway.hosting.fingerprints import fingerprint_files, unchanged
 from headway.hosting.handle import MODEL_TRAITS
 from headway.hosting.split.deployment import add_stages, scheduler_options
+from headway.protocols.routes import ROUTES
 from headway.telemetry.stats import StatsSnapshot
 
 Json = dict[str, Any]
@@ -86,7 +87,7 @@ class ModelVersion(NamedTuple):
 
 
 class Model:
-    """Each public method takes a route's body, as keywords or as a dict, and gives its reply."""
+    """The deployment. It has a method for each of `ROUTES`, such as `chat` and `embeddings`."""
 
     async def __init__(  # type: ignore[misc]
         self,
@@ -110,36 +111,21 @@ class Model:
             weights += f" in {quantize}"
         self._card = self._host.card | {"weights": weights, "files": version.files_digest}
 
-    async def chat(self, body: Json | None = None, /, **fields: Any) -> Json:
-        return await self._host.answer("chat", body, **fields)
-
-    async def completions(self, body: Json | None = None, /, **fields: Any) -> Json:
-        return await self._host.answer("completions", body, **fields)
-
-    async def responses(self, body: Json | None = None, /, **fields: Any) -> Json:
-        return await self._host.answer("responses", body, **fields)
-
-    async def messages(self, body: Json | None = None, /, **fields: Any) -> Json:
-        return await self._host.answer("messages", body, **fields)
-
-    async def count_tokens(self, body: Json | None = None, /, **fields: Any) -> Json:
-        return await self._host.answer("count_tokens", body, **fields)
-
-    async def embeddings(self, body: Json | None = None, /, **fields: Any) -> Json:
-        return await self._host.answer("embeddings", body, **fields)
-
-    async def rerank(self, body: Json | None = None, /, **fields: Any) -> Json:
-        return await self._host.answer("rerank", body, **fields)
-
-    async def tokenize(self, body: Json | None = None, /, **fields: Any) -> Json:
-        return await self._host.answer("tokenize", body, **fields)
-
-    async def detokenize(self, body: Json | None = None, /, **fields: Any) -> Json:
-        return await self._host.answer("detokenize", body, **fields)
-
     def _metadata(self) -> Json:
         claims = {f"the model name {self._card['id']!r}": self._card["weights"]}
         return {"models": [self._card], "claims": claims}
 
     def _stats(self) -> StatsSnapshot:
         return self._host.meter.read()
+
+
+def _route_method(route: str) -> Callable[..., Awaitable[Json]]:
+    async def method(self: Model, body: Json | None = None, /, **fields: Any) -> Json:
+        """Takes the route's body, as a dict or as keywords, and returns its reply."""
+        return await self._host.answer(route, body, **fields)
+
+    return method
+
+
+for _route in ROUTES:
+    setattr(Model, _route, _route_method(_route))

@@ -147,7 +147,7 @@ class MessagesBody(_PromptBody):
             renderer = _within_context(chat, input_processor, urgency)
         writer = partial(
             MessageWriter,
-            prompt_tokens=renderer.usage.prompt_tokens,
+            prompt_tokens=renderer.prompt_tokens,
             max_tokens=self.max_tokens,
             shows_thinking=self.thinking.display != "omitted",
         )

@@ -9,6 +9,7 @@ from headway.deployments.routing.table_cache import RoutingTableCache, current_t
 from headway.deployments.specs import DeploymentKey
 from headway.exceptions import InvalidRequest
 from headway.runtime import api
+from headway.runtime.backend import Arguments
 from headway.runtime.options import MethodOptions
 from headway.runtime.refs import ObjectRef, ObjectRefGenerator
 from headway.urgency import Priority
@@ -86,17 +87,15 @@ class DeploymentHandle:
         return f"DeploymentHandle({self._key.deployment!r}, app={self._key.app!r})"
 
     def _submit(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
-        result = self._call(self._method, args, kwargs, self._options)
+        result = self._call(self._method, (args, kwargs), self._options)
         if self._options.num_returns == 1:
             return DeploymentResponse(result)
         return DeploymentResponseGenerator(result)
 
-    def _call(
-        self, method: str, args: tuple[Any, ...], kwargs: Mapping[str, Any], options: MethodOptions
-    ) -> Any:
+    def _call(self, method: str, arguments: Arguments, options: MethodOptions) -> Any:
         cache = self._cache()
         cache.ensure_connected(self._key)
-        return cache.backend.call(cache.router(self._key), method, (args, kwargs), options)
+        return cache.backend.call(cache.router(self._key), method, arguments, options)
 
     def _cache(self) -> RoutingTableCache:
         return self._table_cache or current_table_cache()

@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -17,7 +17,7 @@ from headway.exceptions import (
     ReplicaDiedError,
 )
 from headway.runtime.backend import RuntimeBackend
-from headway.runtime.loop import Loop, Timer
+from headway.runtime.loop import Timer
 from headway.runtime.refs import ObjectRef
 from headway.runtime.routing import RoutedCall
 from headway.scheduling.routing.balancing import Balancer, PendingCall
@@ -65,7 +65,9 @@ class Router:
         self._dead: set[int] = set()  # of those that the controller still lists
         self._balancer = Balancer[int](self._load)
         self._id = secrets.token_hex(8)
-        self.backlog = BacklogReporter(self._loop, self._balancer.depths, self._report_backlog)
+        self._backlog_stats = StatsTable()
+        self._backlog_timer: Timer | None = None
+        self._reported_held_calls = False
         self._expected = 0  # calls that are waiting for their inputs
         self._reporting = False
         self._was_called = False  # since the last report
@@ -104,7 +106,7 @@ class Router:
         if call.route_state is _EXPECTED:
             self._expected -= 1
         elif self._target and self._target.closing:
-            self.backlog.dropped(call, "failed")
+            self._record_dropped(call, "failed")
             self._calls.reject(call, self._missing_error())
             return
         pending = call.route_state = _RouterCall(None, call.urgency, None, call)
@@ -121,7 +123,7 @@ class Router:
             self._expected -= 1
         else:
             self._balancer.remove(call.route_state, time.monotonic())
-            self.backlog.dropped(call, "cancelled" if call.cancelled else "expired")
+            self._record_dropped(call, "cancelled" if call.cancelled else "expired")
         call.route_state = None
 
     def reprioritize(self, call: RoutedCall) -> None:
@@ -139,9 +141,8 @@ class Router:
 
     def lost(self, call: RoutedCall, *, started: bool) -> None:
         pending = call.route_state
-        if pending.overdue:
-            self._loop.cancel(pending.overdue)
-            pending.overdue = None
+        self._loop.cancel(pending.overdue)
+        pending.overdue = None
         if (id := pending.replica.id) in self._replicas:
             self._dead.add(id)
             del self._replicas[id]
@@ -157,17 +158,34 @@ class Router:
         else:
             self.reprioritize(call)
 
+    def report_backlog(self) -> None:
+        """Tells the controller of the calls that are held here or were dropped, if any.
+
+        No replica knows of them, and the controller cannot call a router to ask.
+        """
+        self._loop.cancel(self._backlog_timer)
+        self._backlog_timer = None
+        stats = StatsSnapshot(self._backlog_stats.increments())
+        for (tenant, priority), depth in self._balancer.depths().items():
+            stats.queued[self._backlog_stats.labels(tenant, priority)] += depth
+        has_news = stats.increments or stats.queued or self._reported_held_calls
+        if has_news and (controller := self._controller()):
+            call_control(controller, ControllerProtocol.record_backlog, self._key, self._id, stats)
+        self._reported_held_calls = bool(stats.queued)
+        if stats.queued:
+            self._report_backlog_soon()
+
     def _enqueue(self, pending: PendingCall) -> None:
         target = self._target
         if self._balancer.add(pending, time.monotonic()):
             self._send(pending)
         elif target is None:
-            self.backlog.held(pending.item)
+            self._record_held(pending.item)
             self._refresh()
         elif error := self._unavailable_error():
             self._reject(pending, error)
         else:
-            self.backlog.held(pending.item)
+            self._record_held(pending.item)
             self._release(pending)  # it may be more urgent than the calls that are ahead of it
         if target and target.autoscaled:
             self._record_demand(target)
@@ -187,7 +205,7 @@ class Router:
         call = pending.item
         call.route_state = None
         self._balancer.remove(pending, time.monotonic())
-        self.backlog.dropped(call, "shed" if isinstance(error, Overloaded) else "failed")
+        self._record_dropped(call, "shed" if isinstance(error, Overloaded) else "failed")
         self._calls.reject(call, error)
 
     def _unavailable_error(self) -> HeadwayError | None:
@@ -210,9 +228,21 @@ class Router:
         if (target.autoscaled or target.closing) and not self._reporting:
             self._report_load()
 
-    def _report_backlog(self, stats: StatsSnapshot) -> None:
-        if controller := self._controller():
-            call_control(controller, ControllerProtocol.record_backlog, self._key, self._id, stats)
+    def _record_held(self, call: RoutedCall) -> None:
+        call.held_since = call.held_since or time.monotonic()
+        self._report_backlog_soon()
+
+    def _record_dropped(self, call: RoutedCall, outcome: RequestOutcome) -> None:
+        row = self._backlog_stats.row(call.urgency.tenant, call.urgency.priority)
+        row.outcomes[outcome] += 1
+        if call.held_since:
+            row.queue_wait.observe(time.monotonic() - call.held_since)
+        self._report_backlog_soon()
+
+    def _report_backlog_soon(self) -> None:
+        if self._backlog_timer is None:
+            when = time.monotonic() + BACKLOG_REPORT_SECONDS
+            self._backlog_timer = self._loop.at(when, self.report_backlog)
 
     def _report_load(self) -> None:
         """Repeats while there is load. A call that ended between two reports counts as 0.01."""
@@ -225,55 +255,3 @@ class Router:
         self._was_called, self._reporting = False, load > 0
         if self._reporting:
             self._loop.at(time.monotonic() + REPORT_SECONDS, self._report_load)
-
-
-class BacklogReporter:
-    """Reports the calls that a router holds or has dropped, which no replica knows of.
-
-    The controller cannot call a router, so the router pushes these. Hold the loop's lock.
-    """
-
-    def __init__(
-        self,
-        loop: Loop,
-        depths: Callable[[], Mapping[tuple[str, float], int]],
-        send: Callable[[StatsSnapshot], None],
-    ) -> None:
-        """`depths` gives the held calls, by tenant and priority."""
-        self._loop = loop
-        self._depths = depths
-        self._send = send
-        self._stats = StatsTable()
-        self._is_ticking = False
-        self._reported_held_calls = False
-
-    def held(self, call: RoutedCall) -> None:
-        call.held_since = call.held_since or time.monotonic()
-        self._tick_soon()
-
-    def dropped(self, call: RoutedCall, outcome: RequestOutcome) -> None:
-        row = self._stats.row(call.urgency.tenant, call.urgency.priority)
-        row.outcomes[outcome] += 1
-        if call.held_since:
-            row.queue_wait.observe(time.monotonic() - call.held_since)
-        self._tick_soon()
-
-    def report(self) -> None:
-        """Sends nothing unless calls are held or were dropped, or the last report had some."""
-        snapshot = StatsSnapshot(self._stats.increments())
-        for (tenant, priority), depth in self._depths().items():
-            snapshot.queued[self._stats.labels(tenant, priority)] += depth
-        if snapshot.increments or snapshot.queued or self._reported_held_calls:
-            self._send(snapshot)
-        self._reported_held_calls = bool(snapshot.queued)
-        if snapshot.queued:
-            self._tick_soon()
-
-    def _tick_soon(self) -> None:
-        if not self._is_ticking:
-            self._is_ticking = True
-            self._loop.at(time.monotonic() + BACKLOG_REPORT_SECONDS, self._tick)
-
-    def _tick(self) -> None:
-        self._is_ticking = False
-        self.report()

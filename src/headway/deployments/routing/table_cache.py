@@ -98,7 +98,7 @@ class RoutingTableCache:
         """Asks the controller for its metrics, after reporting the calls held in this process."""
         with self.backend.loop:
             for router in self._routers.values():
-                router.backlog.report()
+                router.report_backlog()
             controller = self.controller
             return controller and call_control(controller, ControllerProtocol.collect_metrics)
 

@@ -37,16 +37,8 @@ class ModelStage:
         from headway.hosting.split.host import StageHost
 
         with unchanged(source, since=files):
-            self._host = StageHost(source, layers, options)
-
-    async def attach(self, *arguments: Any) -> None:
-        await self._host.attach(*arguments)
-
-    async def feed(self, *arguments: Any) -> None:
-        await self._host.feed(*arguments)
-
-    async def link(self, *arguments: Any) -> None:
-        await self._host.link(*arguments)
+            host = StageHost(source, layers, options)
+        self.attach, self.feed, self.link = host.attach, host.feed, host.link
 
 
 def add_stages(

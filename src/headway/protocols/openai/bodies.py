@@ -1,6 +1,7 @@
 """The fields that chat and plain completions share. `SamplingParams` checks their ranges."""
 
 from collections.abc import Sequence
+from dataclasses import fields
 from typing import Annotated, Any, ClassVar, Literal, NotRequired
 
 from pydantic import (
@@ -99,55 +100,6 @@ class StructuredOutputs(Fields):
     grammar: str | None = None
 
 
-class StructuredBody(Body):
-    """The fields that ask for structured output: OpenAI's, and vLLM's old and new ones."""
-
-    response_format: ResponseFormat = ResponseFormat()
-    structured_outputs: StructuredOutputs = StructuredOutputs()
-    guided_json: Schema | None = None
-    guided_regex: str | None = None
-    guided_choice: Strings | None = None
-    guided_grammar: str | None = None
-
-    @property
-    def has_grammar(self) -> bool:
-        return bool(self._constraints())
-
-    @property
-    def structured_field(self) -> str:
-        """The field that an error about the structured output should name."""
-        return next(iter(self._constraints()), "structured_outputs")
-
-    def structured_params(self) -> StructuredOutputsParams | None:
-        constraints = self._constraints()
-        if len(constraints) > 1:
-            raise InvalidRequest(
-                f"give only one of {' and '.join(constraints)}", self.structured_field
-            )
-        with renamed_fields({"structured_outputs": self.structured_field}):
-            return (
-                StructuredOutputsParams(**constraints[self.structured_field])
-                if constraints
-                else None
-            )
-
-    def _constraints(self) -> dict[str, dict[str, Any]]:
-        constraints: dict[str, dict[str, Any]] = {}
-        if self.response_format.type == "json_object":
-            constraints["response_format"] = {"json_object": True}
-        elif self.response_format.type == "json_schema":
-            if (schema := (self.response_format.json_schema or {}).get("schema")) is None:
-                field = "response_format.json_schema.schema"
-                raise InvalidRequest(f"{field} is required", field)
-            constraints["response_format"] = {"json": schema}
-        if given := self.structured_outputs.model_dump(by_alias=True, exclude_defaults=True):
-            constraints["structured_outputs"] = given
-        for kind in _GUIDED:
-            if (value := getattr(self, f"guided_{kind}")) is not None:
-                constraints[f"guided_{kind}"] = {kind: value}
-        return constraints
-
-
 @with_config(ConfigDict(extra="allow", strict=True))
 class Message(TypedDict):
     """One turn of a chat. Other keys are passed to the chat template."""
@@ -173,9 +125,16 @@ def _parse_bias(bias: dict[Any, float]) -> dict[int, float]:
     return {int(token): value for token, value in bias.items()}
 
 
-class GenerationBody(StructuredBody):
+class GenerationBody(Body):
     """What chat and plain completions have in common."""
 
+    # Structured output has OpenAI's field, vLLM's, and vLLM's older ones.
+    response_format: ResponseFormat = ResponseFormat()
+    structured_outputs: StructuredOutputs = StructuredOutputs()
+    guided_json: Schema | None = None
+    guided_regex: str | None = None
+    guided_choice: Strings | None = None
+    guided_grammar: str | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     n: Whole = 1
@@ -196,37 +155,46 @@ class GenerationBody(StructuredBody):
     stop_token_ids: TokenIds = Field(default_factory=list)
     ignore_eos: bool = False
 
-    def sampling_params(
-        self,
-        *,
-        max_tokens: int | None,
-        logprobs: int | None,
-        prompt_logprobs: int | None = None,
-        thinking_token_budget: int | None = None,
-    ) -> SamplingParams:
-        """The arguments are the settings that each route names differently."""
-        return SamplingParams(
-            n=self.n,
-            max_tokens=max_tokens,
-            temperature=self.temperature,
-            top_k=self.top_k,
-            top_p=self.top_p,
-            min_p=self.min_p,
-            repetition_penalty=self.repetition_penalty,
-            presence_penalty=self.presence_penalty,
-            frequency_penalty=self.frequency_penalty,
-            logit_bias=self.logit_bias,
-            seed=self.seed,
-            stop=self.stop,
-            stop_token_ids=self.stop_token_ids,
-            ignore_eos=self.ignore_eos,
-            logprobs=logprobs,
-            prompt_logprobs=prompt_logprobs,
-            structured_outputs=self.structured_params(),
-            thinking_token_budget=thinking_token_budget,
-        )
+    @property
+    def has_grammar(self) -> bool:
+        return bool(self._constraints())
+
+    @property
+    def structured_field(self) -> str:
+        """The field that an error about the structured output should name."""
+        return next(iter(self._constraints()), "structured_outputs")
+
+    def sampling_params(self, **others: Any) -> SamplingParams:
+        """`others` are the settings that each route names differently."""
+        constraints, field = self._constraints(), self.structured_field
+        if len(constraints) > 1:
+            raise InvalidRequest(f"give only one of {' and '.join(constraints)}", field)
+        with renamed_fields({"structured_outputs": field}):
+            structured = StructuredOutputsParams(**constraints[field]) if constraints else None
+        settings = {name: getattr(self, name) for name in _SAMPLING_FIELDS} | others
+        settings["structured_outputs"] = structured
+        return SamplingParams(**settings)
 
     def renderer(self, envelope: Envelope, choices: Sequence[Choice]) -> ChoicesRenderer:
         return ChoicesRenderer(
             envelope, choices, n=self.n, include_usage=self.stream_options.include_usage
         )
+
+    def _constraints(self) -> dict[str, dict[str, Any]]:
+        constraints: dict[str, dict[str, Any]] = {}
+        if self.response_format.type == "json_object":
+            constraints["response_format"] = {"json_object": True}
+        elif self.response_format.type == "json_schema":
+            if (schema := (self.response_format.json_schema or {}).get("schema")) is None:
+                field = "response_format.json_schema.schema"
+                raise InvalidRequest(f"{field} is required", field)
+            constraints["response_format"] = {"json": schema}
+        if given := self.structured_outputs.model_dump(by_alias=True, exclude_defaults=True):
+            constraints["structured_outputs"] = given
+        for kind in _GUIDED:
+            if (value := getattr(self, f"guided_{kind}")) is not None:
+                constraints[f"guided_{kind}"] = {kind: value}
+        return constraints
+
+
+_SAMPLING_FIELDS = {each.name for each in fields(SamplingParams)} & set(GenerationBody.model_fields)

@@ -2,20 +2,20 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field, StringConstraints
 
-from headway.checkpoints.tokenizer import Tokenizer
 from headway.engine.chat.prompt import ChatPrompt, ReplyParser, ThinkingDelta
 from headway.engine.chat.tool_formats import Tool, ToolOptions
 from headway.engine.chat.tool_parser import ArgumentsDelta, ToolCallStart
 from headway.engine.input_processor import InputProcessor
-from headway.engine.messages import Delta, Request
+from headway.engine.messages import Delta
 from headway.exceptions import InvalidRequest, renamed_fields
 from headway.protocols.body import Fields, Unsupported
 from headway.protocols.openai.bodies import IN_CHAT, GenerationBody, Messages
-from headway.protocols.openai.choices import ChoicesRenderer, Envelope, chat_logprobs
+from headway.protocols.openai.choices import Choice, ChoicesRenderer, Envelope, chat_logprobs
 from headway.protocols.parsing import FAIL_FAST, Json, Whole, expects
 from headway.urgency import Urgency
 
@@ -142,26 +142,20 @@ def tool_use(
     return ToolOptions(list(tools.values()), allowed, mode == "required", is_parallel)
 
 
-class _ChatChoice:
+@dataclass
+class _ChatChoice(Choice):
     """One choice of a chat's reply, split into text, reasoning and tool calls."""
 
-    def __init__(
-        self, index: int, request: Request, tokenizer: Tokenizer, reader: ReplyParser
-    ) -> None:
-        self.request = request
-        self._index = index
-        self._tokenizer = tokenizer
-        self._reader = reader
-        self._last_call = -1
+    parser: ReplyParser
+    _last_call = -1
 
-    @property
     def reasoning_tokens(self) -> int:
-        return self._reader.thinking_tokens
+        return self.parser.thinking_tokens
 
     def opening(self) -> Json:
         # The official client's stream helper needs the choices to first appear in order.
         return {
-            "index": self._index,
+            "index": self.index,
             "delta": {"role": "assistant", "content": ""},
             "logprobs": None,
             "finish_reason": None,
@@ -181,7 +175,7 @@ class _ChatChoice:
     def _read(self, deltas: Sequence[Delta], reply_id: str) -> Json:
         thought, text, calls = "", "", dict[int, Json]()
         for delta in deltas:
-            for part in self._reader.read(delta.text, is_last=delta.is_last):
+            for part in self.parser.read(delta.text, is_last=delta.is_last):
                 match part:
                     case str():
                         text += part
@@ -190,7 +184,7 @@ class _ChatChoice:
                     case ToolCallStart():
                         self._last_call += 1
                         calls[self._last_call] = {
-                            "id": f"call_{reply_id}_{self._index}_{self._last_call}",
+                            "id": f"call_{reply_id}_{self.index}_{self._last_call}",
                             "type": "function",
                             "function": {"name": part.name, "arguments": ""},
                         }
@@ -209,8 +203,8 @@ class _ChatChoice:
         last, logprobs = deltas[-1], None
         if self.request.logprobs is not None:
             entries = [delta.logprobs for delta in deltas if delta.logprobs]
-            logprobs = chat_logprobs(self._tokenizer, entries)
-        calls = last.finish_reason == "stop" and self._reader.has_whole_calls
-        entry = {"index": self._index, name: fields, "logprobs": logprobs}
+            logprobs = chat_logprobs(self.tokenizer, entries)
+        calls = last.finish_reason == "stop" and self.parser.has_whole_calls
+        entry = {"index": self.index, name: fields, "logprobs": logprobs}
         entry["finish_reason"] = "tool_calls" if calls else last.finish_reason
         return entry | {"stop_reason": last.stop_string} if last.stop_string else entry

@@ -1,11 +1,11 @@
 """Renders a reply that is a list of choices, as chat and plain completions are, with logprobs."""
 
 import codecs
+from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
-from typing import Protocol
 
 from headway.backends.sampling import TokenLogprobs
 from headway.checkpoints.tokenizer import Tokenizer
@@ -14,20 +14,25 @@ from headway.protocols.parsing import Json
 from headway.protocols.renderer import ReplyIdentity, ReplyRenderer
 
 
-class Choice(Protocol):
+@dataclass
+class Choice(ABC):
     """Renders one request's deltas as an entry of `choices`."""
 
-    @property
-    def request(self) -> Request: ...
+    index: int
+    request: Request
+    tokenizer: Tokenizer
 
-    @property
-    def reasoning_tokens(self) -> int: ...
+    def reasoning_tokens(self) -> int:
+        return 0
 
     def opening(self) -> Json | None:
         """What a stream says about this choice before its first delta, if anything."""
+        return None
 
-    def chunk(self, delta: Delta, reply_id: str) -> Json: ...
+    def chunk(self, delta: Delta, reply_id: str) -> Json:
+        return self.whole((delta,), reply_id)
 
+    @abstractmethod
     def whole(self, deltas: Sequence[Delta], reply_id: str) -> Json: ...
 
 
@@ -46,7 +51,10 @@ class ChoicesRenderer(ReplyRenderer):
     ) -> None:
         """`choices` holds `n` in a row for each prompt."""
         self.requests = [choice.request for choice in choices]
-        self.usage = _UsageCounter(self.requests[::n])
+        # A prompt counts once, however many choices continue it.
+        self.prompt_tokens = sum(len(request.prompt) for request in self.requests[::n])
+        self._uncounted_prompts = {request.id for request in self.requests[::n]}
+        self._cached_tokens = self._completion_tokens = self._num_finished = 0
         self._envelope = envelope
         self._choices = {choice.request.id: choice for choice in choices}
         self._include_usage = include_usage
@@ -67,18 +75,17 @@ class ChoicesRenderer(ReplyRenderer):
         head = self._head | {"usage": None} if self._include_usage else self._head
         entries, self._openings = self._openings, []
         for delta in deltas:
-            self.usage.count(delta)
+            self._count(delta)
             entries.append(self._choices[delta.request_id].chunk(delta, self._reply_id))
         chunks = [{**head, "choices": [entry]} for entry in entries]
-        if self._include_usage and self.usage.num_finished == len(self.requests):
-            usage = self.usage.render(self._choices.values())
-            chunks.append({**head, "choices": [], "usage": usage})
+        if self._include_usage and self._num_finished == len(self.requests):
+            chunks.append({**head, "choices": [], "usage": self._usage()})
         return chunks
 
     def collect(self, deltas: Sequence[Delta]) -> None:
         """Renders each choice as it ends, so that a large reply does not stall the event loop."""
         for delta in deltas:
-            self.usage.count(delta)
+            self._count(delta)
             self._collected[id := delta.request_id].append(delta)
             if delta.is_last:
                 self._finished[id] = self._choices[id].whole(
@@ -89,37 +96,25 @@ class ChoicesRenderer(ReplyRenderer):
         return self._head | {
             "object": self._envelope.whole,
             "choices": [self._finished[request_id] for request_id in self._choices],
-            "usage": self.usage.render(self._choices.values()),
+            "usage": self._usage(),
         }
 
-
-class _UsageCounter:
-    """A prompt counts once, however many choices continue it."""
-
-    def __init__(self, one_for_each_prompt: Sequence[Request]) -> None:
-        self.prompt_tokens = sum(len(request.prompt) for request in one_for_each_prompt)
-        self.num_finished = 0
-        self._unseen = {request.id for request in one_for_each_prompt}
-        self._cached_tokens = 0
-        self._completion_tokens = 0
-
-    def count(self, delta: Delta) -> None:
+    def _count(self, delta: Delta) -> None:
         self._completion_tokens += delta.token is not None
-        self.num_finished += delta.finish_reason is not None
+        self._num_finished += delta.finish_reason is not None
         # Only a request's first delta counts, since a resumed one reports another replica's cache.
-        if delta.request_id in self._unseen:
-            self._unseen.remove(delta.request_id)
+        if delta.request_id in self._uncounted_prompts:
+            self._uncounted_prompts.remove(delta.request_id)
             self._cached_tokens += delta.cached_tokens
 
-    def render(self, choices: Iterable[Choice]) -> Json:
+    def _usage(self) -> Json:
+        reasoning = sum(choice.reasoning_tokens() for choice in self._choices.values())
         return {
             "prompt_tokens": self.prompt_tokens,
             "completion_tokens": self._completion_tokens,
             "total_tokens": self.prompt_tokens + self._completion_tokens,
             "prompt_tokens_details": {"cached_tokens": self._cached_tokens},
-            "completion_tokens_details": {
-                "reasoning_tokens": sum(choice.reasoning_tokens for choice in choices)
-            },
+            "completion_tokens_details": {"reasoning_tokens": reasoning},
         }
 
 

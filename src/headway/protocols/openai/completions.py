@@ -1,11 +1,11 @@
 """/v1/completions."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Annotated, ClassVar, cast
 
 from pydantic import BeforeValidator
 
-from headway.checkpoints.tokenizer import Tokenizer
 from headway.engine.input_processor import InputProcessor
 from headway.engine.messages import Delta, Request
 from headway.engine.params import SamplingParams
@@ -13,7 +13,7 @@ from headway.engine.request_limits import check_together
 from headway.exceptions import InvalidRequest, renamed_fields
 from headway.protocols.body import Unsupported
 from headway.protocols.openai.bodies import IN_COMPLETIONS, GenerationBody
-from headway.protocols.openai.choices import ChoicesRenderer, Envelope, LogprobColumns
+from headway.protocols.openai.choices import Choice, ChoicesRenderer, Envelope, LogprobColumns
 from headway.protocols.parsing import FAIL_FAST, MAX_VALUES, Json, Strings, TokenIds, Whole, expects
 from headway.urgency import Urgency
 
@@ -59,7 +59,9 @@ class CompletionBody(GenerationBody):
         for position, prompt in enumerate(prompts):
             with renamed_fields({"prompt": f"prompt[{position}]"} if len(prompts) > 1 else {}):
                 requests = self._requests(input_processor, prompt, params, urgency)
-            echo = _text_of(input_processor, prompt) if self.echo else None
+            echo = None
+            if self.echo:
+                echo = prompt if isinstance(prompt, str) else input_processor.detokenize(prompt)
             if (echoed := echoed + self.n * len(echo or "")) > MAX_ECHOED_CHARACTERS:
                 raise InvalidRequest(
                     f"echo must come to at most {MAX_ECHOED_CHARACTERS:,} characters over all "
@@ -107,42 +109,25 @@ class CompletionBody(GenerationBody):
             return input_processor.requests(prompt, params, urgency)
 
 
-def _text_of(input_processor: InputProcessor, prompt: Prompt) -> str:
-    return prompt if isinstance(prompt, str) else input_processor.detokenize(prompt)
+@dataclass
+class _CompletionChoice(Choice):
+    echo: str | None
+    """The prompt's text, until it has been sent."""
 
-
-class _CompletionChoice:
-    reasoning_tokens = 0
-
-    def __init__(
-        self, index: int, request: Request, tokenizer: Tokenizer, echo: str | None
-    ) -> None:
-        self.request = request
-        self._index = index
-        self._echo = echo  # None once it has been sent
-        self._logprobs = None if request.logprobs is None else LogprobColumns(tokenizer)
-
-    def opening(self) -> None:
-        return None
-
-    def chunk(self, delta: Delta, reply_id: str) -> Json:
-        return self.whole((delta,), reply_id)
+    def __post_init__(self) -> None:
+        self._logprobs = None if self.request.logprobs is None else LogprobColumns(self.tokenizer)
 
     def whole(self, deltas: Sequence[Delta], reply_id: str) -> Json:
-        echo, self._echo = self._echo, None
+        echo, self.echo = self.echo, None
+        if columns := self._logprobs:
+            if echo is not None:
+                columns.add_prompt(echo, self.request.prompt, deltas[0].prompt_logprobs or ())
+            for delta in deltas:
+                if delta.token is not None:
+                    columns.add_output(delta.token, delta.logprobs)
         return {
-            "index": self._index,
+            "index": self.index,
             "text": (echo or "") + "".join([delta.text for delta in deltas]),
-            "logprobs": self._render_logprobs(echo, deltas),
+            "logprobs": columns.take() if columns else None,
             "finish_reason": deltas[-1].finish_reason,
         }
-
-    def _render_logprobs(self, echo: str | None, deltas: Sequence[Delta]) -> Json | None:
-        if self._logprobs is None:
-            return None
-        if echo is not None:
-            self._logprobs.add_prompt(echo, self.request.prompt, deltas[0].prompt_logprobs or ())
-        for delta in deltas:
-            if delta.token is not None:
-                self._logprobs.add_output(delta.token, delta.logprobs)
-        return self._logprobs.take()

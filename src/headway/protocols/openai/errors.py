@@ -80,19 +80,10 @@ class ErrorReply:
         return FAILED
 
     def render(self) -> Json:
-        return {
-            "error": {
-                "message": self.message,
-                "type": self._type(),
-                "param": self.param,
-                "code": self.code,
-            }
-        }
-
-    def _type(self) -> str:
-        if self.status == 429:
-            return "rate_limit_error"
-        return "invalid_request_error" if self.status < 500 else "server_error"
+        kind = "invalid_request_error" if self.status < 500 else "server_error"
+        kind = "rate_limit_error" if self.status == 429 else kind
+        error = {"message": self.message, "type": kind, "param": self.param, "code": self.code}
+        return {"error": error}
 
 
 FAILED = ErrorReply(500, "the server failed; its log has the details")
