@@ -22,25 +22,18 @@ SPACE_MARK = "\N{LOWER ONE EIGHTH BLOCK}"
 
 
 @dataclass(frozen=True)
-class ByteLevelDecoder:
-    """GPT-2's scheme: a printable byte stands for itself, and the rest are moved up to U+0100."""
-
+class TokenDecoder:
+    is_byte_level: bool
+    """GPT-2's scheme, in which a printable byte stands for itself and the rest are moved up to
+    U+0100. Otherwise SentencePiece's: text with a mark for each space."""
     strips_leading_space: bool = False
+    byte_fallback: bool = False
+    """Whether tokens such as <0x0A> stand for bytes."""
 
     def to_bytes(self, piece: str, *, added: bool) -> bytes:
-        if added or not _BYTE_OF_CHARACTER.keys() >= set(piece):
-            return piece.encode()
-        return bytes(_BYTE_OF_CHARACTER[character] for character in piece)
-
-
-@dataclass(frozen=True)
-class SentencePieceDecoder:
-    """Text with a mark for each space, and tokens such as <0x0A> for bytes outside it."""
-
-    strips_leading_space: bool
-    byte_fallback: bool
-
-    def to_bytes(self, piece: str, *, added: bool) -> bytes:
+        if self.is_byte_level:
+            is_text = added or not _BYTE_OF_CHARACTER.keys() >= set(piece)
+            return piece.encode() if is_text else bytes(map(_BYTE_OF_CHARACTER.__getitem__, piece))
         if self.byte_fallback and (byte := _BYTE_TOKEN.fullmatch(piece)):
             return bytes.fromhex(byte[1])
         return piece.replace(SPACE_MARK, " ").encode()
@@ -53,13 +46,13 @@ def sentencepiece_decoder(*, strips_leading_space: bool) -> decoders.Decoder:
     )
 
 
-def read_token_decoder(decoder: decoders.Decoder | None) -> ByteLevelDecoder | SentencePieceDecoder:
+def read_token_decoder(decoder: decoders.Decoder | None) -> TokenDecoder:
     """The byte-exact equivalent of the library's `decoder`."""
     # A sequence of decoders shows its steps only in its serialised form.
     described: Any = json.loads(decoder.__getstate__()) if decoder else {"type": None}
     steps = described.get("decoders", [described])
     if [step["type"] for step in steps] == ["ByteLevel"]:
-        return ByteLevelDecoder()
+        return TokenDecoder(is_byte_level=True)
 
     strips_leading_space = byte_fallback = False
     for step in steps:
@@ -77,4 +70,4 @@ def read_token_decoder(decoder: decoders.Decoder | None) -> ByteLevelDecoder | S
                     f"the decoder {step['type']} in tokenizer.json",
                     "choose a model with a byte-level or SentencePiece vocabulary",
                 )
-    return SentencePieceDecoder(strips_leading_space, byte_fallback)
+    return TokenDecoder(False, strips_leading_space, byte_fallback)

@@ -53,6 +53,8 @@ class Tokenizer(TextEncoder):
         added = self._inner.get_added_tokens_decoder()
         self._added = frozenset(added)
         self._decoder = read_token_decoder(self._inner.decoder)
+        self.strips_leading_space = self._decoder.strips_leading_space
+        """Whether encoding puts a space before a text, which decoding takes off again."""
         # Filled on demand, because all of a large vocabulary would cost a second and 30 MB.
         self._bytes: dict[int, bytes] = {}
 
@@ -67,11 +69,6 @@ class Tokenizer(TextEncoder):
             i for i in range(self.num_tokens) if self._inner.id_to_token(i) is None
         )
         """The ids below `num_tokens` that have no token."""
-
-    @property
-    def strips_leading_space(self) -> bool:
-        """Whether encoding puts a space before a text, which decoding takes off again."""
-        return self._decoder.strips_leading_space
 
     def decode(self, ids: Iterable[int]) -> str:
         """Bytes that are not UTF-8 become U+FFFD, just as when a reply is streamed."""

@@ -64,9 +64,6 @@ _BY_ALIASES = {
 PRE_TOKENIZERS = {name: spec for names, spec in _BY_ALIASES.items() for name in names}
 """By `tokenizer.ggml.pre`."""
 
-_TokenWithId = tuple[str, int]
-_PostProcessorFactory = Callable[[_TokenWithId, _TokenWithId], processors.PostProcessor]
-
 
 class TokenizerOptions(ConfigModel):
     """The fields of tokenizer_config.json that a tokenizer class reads."""
@@ -83,7 +80,7 @@ class TokenizerOptions(ConfigModel):
 
 @dataclass(frozen=True)
 class TokenizerClass:
-    """What one of transformers' classes does to tokenizer.json."""
+    """What one of transformers' classes does to tokenizer.json. The defaults change nothing."""
 
     fits: Callable[[Tokenizer], bool] = lambda _: False
     """Whether the class suits a vocabulary. Some checkpoints name a class that would garble their
@@ -91,23 +88,20 @@ class TokenizerClass:
     rebuild: Callable[[Tokenizer, TokenizerOptions, str | None], None] = lambda *_: None
     """Sets the normalizer, pre-tokenizer and decoder. The last argument is the unknown token."""
     special_tokens: Mapping[str, str] = field(default_factory=dict)
-    post_processor: tuple[str, str, _PostProcessorFactory] | None = None
-    """Replaces the file's: the names of a sequence's first and last tokens, and a factory."""
+    post_processor: tuple[str, str, Callable[..., processors.PostProcessor]] | None = None
+    """Replaces the file's: the names of a sequence's first and last tokens, and the class."""
     has_segments: bool = False
     resets_special_tokens: bool = False
     """Whether special tokens lose their options, such as `lstrip`."""
 
 
-def _is_byte_level(file: Tokenizer) -> bool:
-    return (
-        isinstance(file.model, models.BPE)
-        and file.model.token_to_id("Ġ") is not None
-        and (file.model.token_to_id(SPACE_MARK) is None)
-    )
-
-
 def _is_sentencepiece(file: Tokenizer) -> bool:
     return isinstance(file.model, models.BPE) and file.model.token_to_id(SPACE_MARK) is not None
+
+
+def _is_byte_level(file: Tokenizer) -> bool:
+    has_space = isinstance(file.model, models.BPE) and file.model.token_to_id("Ġ") is not None
+    return has_space and not _is_sentencepiece(file)
 
 
 def _set_bpe(model: Any, *, byte_fallback: bool, unknown: str | None = None) -> None:
@@ -182,25 +176,16 @@ def _names(**tokens: str) -> dict[str, str]:
     return {f"{name}_token": token for name, token in tokens.items()}
 
 
-def _bert_post_processor(first: _TokenWithId, last: _TokenWithId) -> processors.PostProcessor:
-    return processors.BertProcessing(last, first)
-
-
-def _roberta_post_processor(first: _TokenWithId, last: _TokenWithId) -> processors.PostProcessor:
-    return processors.RobertaProcessing(last, first)
-
-
 _END = "<|endoftext|>"
 _LLAMA_NAMES = _names(bos="<s>", eos="</s>", unk="<unk>")
 _ROBERTA_NAMES = _LLAMA_NAMES | _names(sep="</s>", pad="<pad>", cls="<s>", mask="<mask>")
 
-AS_IN_FILE = TokenizerClass()
 _CLASSES = {
     "BertTokenizer": TokenizerClass(
         lambda file: isinstance(file.model, models.WordPiece),
         _bert,
         _names(unk="[UNK]", sep="[SEP]", pad="[PAD]", cls="[CLS]", mask="[MASK]"),
-        ("cls_token", "sep_token", _bert_post_processor),
+        ("cls_token", "sep_token", processors.BertProcessing),
         has_segments=True,
     ),
     "CodeLlamaTokenizer": TokenizerClass(
@@ -222,13 +207,16 @@ _CLASSES = {
         _is_byte_level, _qwen2, _names(eos=_END, unk=_END, pad=_END), resets_special_tokens=True
     ),
     "RobertaTokenizer": TokenizerClass(
-        _is_byte_level, _gpt2, _ROBERTA_NAMES, ("cls_token", "sep_token", _roberta_post_processor)
+        _is_byte_level,
+        _gpt2,
+        _ROBERTA_NAMES,
+        ("cls_token", "sep_token", processors.RobertaProcessing),
     ),
     "XLMRobertaTokenizer": TokenizerClass(
         lambda file: isinstance(file.model, models.Unigram),
         _xlm_roberta,
         _ROBERTA_NAMES,
-        ("bos_token", "eos_token", _roberta_post_processor),
+        ("bos_token", "eos_token", processors.RobertaProcessing),
     ),
 }
 
@@ -237,4 +225,4 @@ def choose_class(family: Family | None, stated: str | None, *, has_code: bool) -
     """As `AutoTokenizer` chooses. `has_code` is whether the checkpoint brings a class with it."""
     if family and (not stated or (family.ignores_stated_tokenizer and not has_code)):
         stated = family.tokenizer_class
-    return _CLASSES.get((stated or "").removesuffix("Fast"), AS_IN_FILE)
+    return _CLASSES.get((stated or "").removesuffix("Fast"), TokenizerClass())

@@ -46,8 +46,6 @@ class TokenEntry(ConfigModel):
 class TokenizerConfig:
     """tokenizer_config.json and the older files beside it, merged as transformers merges them."""
 
-    may_fix_regex: bool
-    """Whether the model's family heeds `fix_mistral_regex`."""
     tokenizer_class: TokenizerClass
     options: TokenizerOptions
     named_tokens: Mapping[str, TokenEntry]
@@ -118,18 +116,19 @@ def read_tokenizer_config(source: Source) -> TokenizerConfig:
         if lists.extra_special_tokens or not extra:
             extra += map(_as_special, _unnamed(lists))
         special = {token.content for token in (*named.values(), *extra) if token}
-        ids = parse(
-            _AddedTokensFile, {"ids": read_object(source.find_supplement(_ADDED))}, _ADDED
-        ).ids
+        listed = {"ids": read_object(source.find_supplement(_ADDED))}
+        ids = parse(_AddedTokensFile, listed, _ADDED).ids
         added = {i: TokenEntry(content=text, special=text in special) for text, i in ids.items()}
 
     defaults = {name: _token(text) for name, text in chosen.special_tokens.items()}
     named = dict.fromkeys(_STANDARD_NAMES) | defaults | named
+    options = parse(TokenizerOptions, given, _CONFIG)
+    if not (family and family.may_fix_tokenizer_regex):
+        options = options.model_copy(update={"fix_mistral_regex": False})
     templates = config.chat_template
     return TokenizerConfig(
-        bool(family and family.may_fix_tokenizer_regex),
         chosen,
-        parse(TokenizerOptions, given, _CONFIG),
+        options,
         {name: token for name, token in named.items() if token},
         extra,
         added,
@@ -193,37 +192,33 @@ def apply_config(file: Tokenizer, config: TokenizerConfig, vocab_size: int) -> T
     added = {i: token.added() for i, token in config.added_tokens.items()}
     if not config.lists_all_added_tokens:
         added |= file.get_added_tokens_decoder()
+    is_tekken = file.get_vocab_size(with_added_tokens=False) > _LEAST_TEKKEN_TOKENS
     if is_rebuilt := chosen.fits(file):
         tokenizer = Tokenizer(file.model)
         tokenizer.normalizer, tokenizer.post_processor = file.normalizer, file.post_processor
         chosen.rebuild(tokenizer, config.options, names.get("unk_token"))
-    elif (
-        config.options.fix_mistral_regex
-        and config.may_fix_regex
-        and file.get_vocab_size(with_added_tokens=False) > _LEAST_TEKKEN_TOKENS
-    ):
+    elif config.options.fix_mistral_regex and is_tekken:
         tokenizer.pre_tokenizer = PRE_TOKENIZERS["tekken"].pre_tokenizer()
 
-    _add(
-        tokenizer, _tokens_to_add(tokenizer, [added[i] for i in sorted(added)], config), vocab_size
-    )
+    _add(tokenizer, _tokens_to_add(tokenizer, added, config), vocab_size)
     if is_rebuilt and chosen.resets_special_tokens:
         special = (*config.named_tokens.values(), *config.extra_tokens)
         _add(tokenizer, [AddedToken(token.content, special=True) for token in special], vocab_size)
     if is_rebuilt and chosen.post_processor:
         first, last, create = chosen.post_processor
-        tokenizer.post_processor = create(*(_find(tokenizer, config, x) for x in (first, last)))
+        cls, sep = _find(tokenizer, config, first), _find(tokenizer, config, last)
+        tokenizer.post_processor = create(sep, cls)
     tokenizer.encode_special_tokens = config.options.split_special_tokens
     return tokenizer
 
 
 def _tokens_to_add(
-    tokenizer: Tokenizer, listed: list[AddedToken], config: TokenizerConfig
+    tokenizer: Tokenizer, listed: Mapping[int, AddedToken], config: TokenizerConfig
 ) -> list[AddedToken]:
     """The listed tokens that `tokenizer` lacks or has with other options, then the special ones."""
     present = tokenizer.get_added_tokens_decoder().values()
     unchanged = set(map(repr, present))
-    tokens = [token for token in listed if repr(token) not in unchanged]
+    tokens = [listed[i] for i in sorted(listed) if repr(listed[i]) not in unchanged]
     named = set(config.special_tokens.values())
     for token in tokens:
         token.special |= token.content in named

@@ -37,10 +37,10 @@ def test_text_gets_the_same_tokens(pair, text, special):
 
 
 def test_tokens_have_the_same_bytes_and_roles_and_the_template_is_the_same(pair):
-    def describe(outline):
-        tokenizer, template = outline.tokenizer, outline.chat_template
+    def describe(metadata):
+        tokenizer, template = metadata.tokenizer, metadata.chat_template
         prompt = template.render(HELLO, add_generation_prompt=True, variables={})
-        roles = tokenizer.special_tokens, outline.generation.eos_token_ids
+        roles = tokenizer.special_tokens, metadata.generation.eos_token_ids
         return tokenizer.all_token_bytes(), tokenizer.strips_leading_space, roles, prompt
 
     assert describe(pair[1]) == describe(pair[0])
@@ -124,14 +124,14 @@ def test_a_token_that_users_defined_is_whole_and_stays_in_the_text(llama, path):
     changes = {"tokens": tokens, "token_type": types, "eot_token_id": 1}
     llama.changed({f"tokenizer.ggml.{key}": x for key, x in changes.items()}).write(path)
 
-    tokenizer = (outline := ModelMetadata.open(path)).tokenizer
+    tokenizer = (metadata := ModelMetadata.open(path)).tokenizer
     ids = tokenizer.encode("<tool_response> é<|endoftext|>", add_special_tokens=False)
     assert ids == [402, END_OF_TEXT]
     assert (
         tokenizer.decode(i for i in ids if i not in tokenizer.special_tokens) == "<tool_response> é"
     )
     assert (tokenizer.num_tokens, tokenizer.unused_tokens) == (403, (400, 401))
-    assert outline.generation.eos_token_ids == {END_OF_TEXT, 1, END_OF_TURN}
+    assert metadata.generation.eos_token_ids == {END_OF_TEXT, 1, END_OF_TURN}
 
 
 @pytest.mark.parametrize("kind", ["bytelevel", "sentencepiece"])
