@@ -1,7 +1,7 @@
 """Backends that each hold some of a model's layers."""
 
+from copy import copy
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -85,16 +85,11 @@ def test_each_layer_has_its_own_sizes_and_blocks(device, tmp_path):
     )
     start, end = (Checkpoint.open(folder, range(i, i + 1)) for i, folder in enumerate(folders))
     layers = start.spec.layers + end.spec.layers
-    mixed = SimpleNamespace(
-        spec=replace(end.spec, embedding=start.spec.embedding, layers=layers),
-        weights=SimpleNamespace(
-            dtype=np.float32,
-            embedding=start.weights.embedding,
-            layer=lambda index: (start, end)[index].weights.layer(0),
-            final_norm=end.weights.final_norm,
-            head=end.weights.head,
-        ),
-    )
+    weights = copy(end.weights)
+    weights.embedding = start.weights.embedding
+    weights.layer = lambda index: (start, end)[index].weights.layer(0)
+    spec = replace(end.spec, embedding=start.spec.embedding, layers=layers)
+    mixed = replace(end, spec=spec, weights=weights)
     whole = TorchBackend(mixed, BackendOptions(16, 1, None, NUM_TOKENS), device)
 
     batch = batch_of(Chunk(TOKENS, [1], scoring=Scoring(TOKENS, logprobs=0)))

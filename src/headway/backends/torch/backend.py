@@ -6,6 +6,7 @@ makes a single call before the device is busy, and other threads have the GIL fr
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -52,19 +53,15 @@ class TorchBackend:
         self._device = open_device(device)
         require_kernels(checkpoint.spec)
         self._buckets = plan_buckets(checkpoint.spec, options)
-        free = self._device.free_memory()
-        try:
-            with self._device.current():
-                self._load(checkpoint, options)
-        except torch.OutOfMemoryError:
-            size = f"{checkpoint.weights.nbytes / 2**30:.1f} GiB"
-            if checkpoint.weights.is_quantised:
-                size += ", which a GPU expands to 16 bits a weight,"
-            raise OutOfMemoryError(
-                f"{device} has {free / 2**30:.1f} GiB free, too little for the model's {size} and "
-                "its work space; lower max_num_seqs, stop other programs that use the device, or "
-                "use a smaller model or the CPU"
-            ) from None
+        size = f"{checkpoint.weights.nbytes / 2**30:.1f} GiB"
+        if checkpoint.weights.is_quantised:
+            size += ", which a GPU expands to 16 bits a weight,"
+        advice = (
+            "lower max_num_seqs, stop other programs that use the device, or use a smaller model "
+            "or the CPU"
+        )
+        with self._device.loading(device, f"the model's {size}", advice):
+            self._load(checkpoint, options)
         self.description = f"{self._device.name}, {self._model.dtype_name}"
 
     def begin(self, batch: ForwardBatch) -> ForwardPass:
@@ -140,22 +137,19 @@ class TorchBackend:
         return self._activations.read(len(batch.tokens))
 
 
+@dataclass
 class _GraphPass:
     """A pass that cannot pause. It touches the backend's buffers only inside `advance`."""
 
-    def __init__(
-        self, run: Callable[[ForwardBatch], list[SequenceOutput] | Activations], batch: ForwardBatch
-    ) -> None:
-        self._run = run
-        self._batch = batch
-        self._output: list[SequenceOutput] | Activations = []
+    run: Callable[[ForwardBatch], list[SequenceOutput] | Activations]
+    batch: ForwardBatch
 
     def advance(self, pause: Pause | None) -> bool:
-        self._output = self._run(self._batch)
+        self._output = self.run(self.batch)
         return True
 
     def keep(self, sequences: Sequence[int]) -> None:
-        self._batch = self._batch.only(sequences)
+        self.batch = self.batch.only(sequences)
 
     def results(self) -> list[SequenceOutput]:
         assert isinstance(self._output, list)

@@ -12,7 +12,7 @@ from headway.backends.torch.device import TorchDevice
 from headway.backends.torch.inputs import Bucket
 from headway.backends.torch.kernels.attention import attend, scratch_size
 from headway.backends.torch.kernels.linear import count_k_splits, linear
-from headway.backends.torch.kernels.residual import NormWeights, Update, add_and_norm, embed
+from headway.backends.torch.kernels.residual import NormWeights, add_and_norm, embed
 from headway.backends.torch.kernels.rope import rotate_and_store
 from headway.backends.torch.kernels.step import StepTensors
 from headway.backends.torch.weights import DeviceModel, Tensors
@@ -103,7 +103,7 @@ class TritonDecoder:
         else:
             # Kernels read the step before they wait, so the first must not overlap its upload.
             device = replace(device, has_pdl=False)
-        add_and_norm(self._normed, self.residual, None, norm, step, device)
+        add_and_norm(self._normed, self.residual, None, None, 1.0, norm, step, device)
 
     def _attention(
         self, block: Attention, tensors: Tensors, cache: Tensor, step: StepTensors, bucket: Bucket
@@ -127,8 +127,8 @@ class TritonDecoder:
         self, spec: LayerSpec, branch: Tensors, splits: Tensor, norm: NormWeights, step: StepTensors
     ) -> None:
         after = _norm(spec.after, branch, "after.") if spec.after else None
-        update = Update(splits, after, spec.residual_scale)
-        add_and_norm(self._normed, self.residual, update, norm, step, self._device)
+        scale = spec.residual_scale
+        add_and_norm(self._normed, self.residual, splits, after, scale, norm, step, self._device)
 
     def _project(self, x: Tensor, weight: Tensor, step: StepTensors) -> Tensor:
         """Returns the product's splits, which the next call overwrites."""

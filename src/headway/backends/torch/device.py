@@ -1,13 +1,14 @@
 """A GPU: opening it, the facts about it that the kernels depend on, and CUDA graphs."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import psutil
 import torch
 
-from headway.exceptions import EngineError
+from headway.exceptions import EngineError, OutOfMemoryError
 
 _AMPERE = (8, 0)
 _HOPPER = (9, 0)
@@ -42,6 +43,19 @@ class TorchDevice:
     def current(self) -> torch.cuda.device:
         """Triton launches on the current device, which is a setting of each thread."""
         return torch.cuda.device(self.torch_device.index if self.is_gpu else -1)
+
+    @contextmanager
+    def loading(self, name: object, what: str, advice: str) -> Iterator[None]:
+        """Makes the device current, and explains it if `what` does not fit."""
+        free = self.free_memory()
+        try:
+            with self.current():
+                yield
+        except torch.OutOfMemoryError:
+            raise OutOfMemoryError(
+                f"{name} has {free / 2**30:.1f} GiB free, too little for {what} and its work "
+                f"space; {advice}"
+            ) from None
 
 
 _INTERPRETER = TorchDevice(

@@ -1,8 +1,7 @@
 """Embedders and rerankers on a GPU."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -17,13 +16,12 @@ from headway.backends.torch.checking import DecoderCheck, Reference, as_kernel_e
 from headway.backends.torch.decoder import TritonDecoder, require_kernels
 from headway.backends.torch.device import TorchDevice, capture_graph
 from headway.backends.torch.inputs import Bucket, InputBuffers, plan_buckets, pools_of
-from headway.backends.torch.kernels.packed_attention import attend_packed, plan_tiles
+from headway.backends.torch.kernels.attention import attend_packed, plan_tiles
 from headway.backends.torch.kernels.step import PAGE_SIZE, cache_shape
 from headway.backends.torch.plain import Attend, HalfPrecisionModel, PlainModel
 from headway.backends.torch.weights import Tensors, load_model
 from headway.checkpoints import EncoderCheckpoint
 from headway.checkpoints.encoder.head import Normalize, Pooling, PoolingHead, Projection
-from headway.exceptions import OutOfMemoryError
 from headway.models.spec import Attention
 from headway.urgency import PriorityClass
 
@@ -42,13 +40,19 @@ def create_encoder(
 
     Raises `OutOfMemoryError` if the device is too small.
     """
-    with _loading_onto(device):
-        if plain:
-            return TorchEncoder(checkpoint, max_model_len, device, plain=True)
-        kind = TorchCausalEncoder if checkpoint.spec.is_causal else TorchEncoder
-        encoder = kind(checkpoint, max_model_len, device)
-        with as_kernel_error():
-            encoder.check()
+    advice = (
+        "lower max_model_len, lower kv_cache_memory for a language model on the same device, or "
+        "use a smaller model"
+    )
+    with device.loading(device.torch_device, "the model", advice):
+        encoder = (
+            TorchCausalEncoder(checkpoint, max_model_len, device)
+            if checkpoint.spec.is_causal and not plain
+            else TorchEncoder(checkpoint, max_model_len, device, plain)
+        )
+        if not plain:
+            with as_kernel_error():
+                encoder.check()
         return encoder
 
 
@@ -59,12 +63,7 @@ class TorchEncoder:
     """
 
     def __init__(
-        self,
-        checkpoint: EncoderCheckpoint,
-        max_model_len: int,
-        device: TorchDevice,
-        *,
-        plain: bool = False,
+        self, checkpoint: EncoderCheckpoint, max_model_len: int, device: TorchDevice, plain: bool
     ) -> None:
         spec, weights = checkpoint.spec, checkpoint.weights
         self._device, self._is_plain = device, plain
@@ -284,17 +283,3 @@ _POOLINGS: dict[Pooling, Callable[[Tensor, Tensor], Tensor]] = {
     "weightedmean": _weighted_mean,
     "lasttoken": lambda rows, lengths: rows[lengths.cumsum(0) - 1],
 }
-
-
-@contextmanager
-def _loading_onto(device: TorchDevice) -> Iterator[None]:
-    free = device.free_memory()
-    try:
-        with device.current():
-            yield
-    except torch.OutOfMemoryError:
-        raise OutOfMemoryError(
-            f"{device.torch_device} has {free / 2**30:.1f} GiB free, too little for the model and "
-            "its work space; lower max_model_len, lower kv_cache_memory for a language model on "
-            "the same device, or use a smaller model"
-        ) from None

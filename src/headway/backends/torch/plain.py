@@ -5,6 +5,7 @@ where the kernels fail. It takes whole sequences, one after another, and keeps n
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -37,12 +38,12 @@ _ROWS_AT_ONCE = 2048
 """Bounds temporary memory: the rows of a matrix that are converted, and of an attention mask."""
 
 
+@dataclass
 class PlainModel:
     """Multiplies matrices in `dtype`. Their outputs, the residual stream and norms are float32."""
 
-    def __init__(self, model: DeviceModel, dtype: torch.dtype) -> None:
-        self.model = model
-        self._dtype = dtype
+    model: DeviceModel
+    dtype: torch.dtype
 
     def embed(self, tokens: Indices, segments: Indices, lengths: Indices) -> Tensor:
         block, tensors = self.model.spec.embedding, self.model.embedding
@@ -75,8 +76,8 @@ class PlainModel:
         return self.linear(self.model.head, "", self.final_norm(x)) * self.model.spec.head.scale
 
     def linear(self, tensors: Tensors, prefix: str, x: Tensor) -> Tensor:
-        x, parts = x.to(self._dtype), torch.split(tensors[f"{prefix}weight"], _ROWS_AT_ONCE)
-        y = torch.cat([functional.linear(x, part.to(self._dtype)) for part in parts], 1).float()
+        x, parts = x.to(self.dtype), torch.split(tensors[f"{prefix}weight"], _ROWS_AT_ONCE)
+        y = torch.cat([functional.linear(x, part.to(self.dtype)) for part in parts], 1).float()
         return y + tensors[f"{prefix}bias"] if f"{prefix}bias" in tensors else y
 
     def attend(self, lengths: list[int], block: Attention, tensors: Tensors, qkv: Tensor) -> Tensor:
@@ -103,7 +104,7 @@ class PlainModel:
         if block.rope:
             angles = torch.arange(len(qkv), device=qkv.device)[:, None] * tensors["rope"]
             q, k = _rotate(q, angles), _rotate(k, angles)
-        q, k, v = (part.to(self._dtype) for part in (q, k, v))
+        q, k, v = (part.to(self.dtype) for part in (q, k, v))
         if (group := block.heads // block.kv_heads) > 1:
             k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
         return _scaled_dot_product(block, q, k, v)[0].transpose(0, 1).flatten(1)

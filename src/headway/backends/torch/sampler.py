@@ -1,18 +1,11 @@
 """Turns the hidden states of a step into tokens, and into logprobs where they are asked for."""
 
 from collections.abc import Sequence
-from itertools import islice
 
 import numpy as np
 import torch
 
-from headway.backends.interface import (
-    BackendOptions,
-    ForwardBatch,
-    SampleRequest,
-    Scoring,
-    SequenceOutput,
-)
+from headway.backends.interface import BackendOptions, ForwardBatch, Scoring, SequenceOutput
 from headway.backends.logits import Candidates, adjust
 from headway.backends.torch.decoder import TritonDecoder
 from headway.backends.torch.device import TorchDevice
@@ -58,35 +51,29 @@ class TorchSampler:
                 sample_tokens(self._tokens, logits, self._candidates.mask, step, self._device)
         self._device.synchronize()
 
-        sampled, outputs = iter(self._host_tokens[: len(requests)].tolist()), []
-        for each in batch.samples:
-            tokens = list(islice(sampled, len(each)))
-            if NOT_FINITE in tokens:
-                outputs.append(SequenceOutput(tokens[: tokens.index(NOT_FINITE)], finite=False))
-            else:
-                outputs.append(SequenceOutput(tokens))
-        if any(request.logprobs is not None for request in requests):
-            self._add_logprobs(outputs, batch.samples)
+        sampled = enumerate(self._host_tokens[: len(requests)].tolist())
+        outputs, asked = [SequenceOutput() for _ in batch.samples], []
+        for output, each in zip(outputs, batch.samples, strict=True):
+            for request, (row, token) in zip(each, sampled, strict=False):
+                output.finite &= token != NOT_FINITE
+                if output.finite:
+                    output.tokens.append(token)
+                    if request.logprobs is not None:
+                        asked.append((output, row, token, request.logprobs))
+        if asked:
+            self._add_logprobs(asked)
         # Scoring overwrites the logits, so it comes last.
         for index, scoring in enumerate(batch.scorings):
             if scoring and not self._score(outputs[index], scoring, batch.counts[:index].sum()):
                 outputs[index] = SequenceOutput(finite=False)
         return outputs
 
-    def _add_logprobs(
-        self, outputs: Sequence[SequenceOutput], samples: Sequence[Sequence[SampleRequest]]
-    ) -> None:
-        asked, first_row = [], 0
-        for output, requests in zip(outputs, samples, strict=True):
-            for index, token in enumerate(output.tokens):
-                if (count := requests[index].logprobs) is not None:
-                    asked.append((output, first_row + index, token, count))
-            first_row += len(requests)
-        if asked:
-            owners, rows, tokens, counts = zip(*asked, strict=True)
-            entries = self._candidates.logprobs(self.logits[list(rows)], tokens, counts)
-            for output, entry in zip(owners, entries, strict=True):
-                output.logprobs.append(entry)
+    def _add_logprobs(self, asked: Sequence[tuple[SequenceOutput, int, int, int]]) -> None:
+        """Each entry is an output, a row of the logits, its token, and how many others to list."""
+        outputs, rows, tokens, counts = zip(*asked, strict=True)
+        entries = self._candidates.logprobs(self.logits[list(rows)], tokens, counts)
+        for output, entry in zip(outputs, entries, strict=True):
+            output.logprobs.append(entry)
 
     def _score(self, output: SequenceOutput, scoring: Scoring, first_row: int) -> bool:
         """Sets `output.scores`, or returns False if a scored row is not finite."""

@@ -3,11 +3,14 @@
 A step is one forward pass for its decodes, and one for each prompt.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from headway.backends.interface import (
     Activations,
@@ -42,10 +45,10 @@ class TransformersBackend:
     def __init__(
         self, checkpoint: TransformersCheckpoint, options: BackendOptions, device: str
     ) -> None:
-        target, name = _open_device(device)
-        dtype, left = fit_weights(checkpoint, target, free_memory(target))
+        target, name, free = _open_device(device)
+        dtype, left = fit_weights(checkpoint, target, free)
         self.description = f"{name}, transformers, {str(dtype).removeprefix('torch.')}"
-        try:
+        with _explaining_out_of_memory():
             module = checkpoint.build(dtype)
             with checkpoint.explaining("run the model"), torch.no_grad():
                 self._model = TransformersModel(_own_copy(module, target), checkpoint.vocab_size)
@@ -53,8 +56,6 @@ class TransformersBackend:
             pages, page_size = plan_pages(self._runner.cache.footprint, options, target, left)
             with checkpoint.explaining("make room for the KV cache"):
                 self._runner.allocate(pages, page_size)
-        except (MemoryError, torch.OutOfMemoryError):
-            raise _out_of_memory() from None
         self._sampler = TransformersSampler(options, checkpoint.vocab_size, target)
         # One pool serves every layer: sliding layers keep all of their pages.
         self.capacity = BackendCapacity(
@@ -71,42 +72,38 @@ class TransformersBackend:
         """What a built-in model can do and this one cannot, for the notice."""
 
     def begin(self, batch: ForwardBatch) -> "_TransformersPass":
-        chunks = np.split(batch.tokens, np.cumsum(batch.counts)[:-1])
-        requests = zip(chunks, batch.samples, batch.scorings, strict=True)
-        num_logits = [len(rows) if scoring else len(samples) for rows, samples, scoring in requests]
-        inputs = list(map(SequenceInput, chunks, batch.starts.tolist(), batch.pages, num_logits))
-        return _TransformersPass(self._model, self._runner, self._sampler, batch, inputs)
+        chunks, inputs = np.split(batch.tokens, np.cumsum(batch.counts)[:-1]), []
+        for tokens, start, pages, samples, scoring in zip(
+            chunks, batch.starts.tolist(), batch.pages, batch.samples, batch.scorings, strict=True
+        ):
+            seq = SequenceInput(tokens, start, pages, len(tokens) if scoring else len(samples))
+            inputs.append((seq, partial(self._sampler.read, requests=samples, scoring=scoring)))
+        return _TransformersPass(self._runner, dict(inputs))
 
 
 @dataclass
 class _TransformersPass:
     """A pause keeps the results of the forward passes that ended, and abandons the current one."""
 
-    model: TransformersModel
     runner: ModelRunner
-    sampler: TransformersSampler
-    batch: ForwardBatch
-    inputs: list[SequenceInput]
+    inputs: dict[SequenceInput, Callable[[Tensor], SequenceOutput]]
+    """Each sequence in order, with the function that samples and scores from its logits."""
     finished: dict[SequenceInput, SequenceOutput] = field(default_factory=dict)
 
     def advance(self, pause: Pause | None) -> bool:
-        self.model.pause = pause
-        requests = zip(self.batch.samples, self.batch.scorings, strict=True)
-        asked = dict(zip(self.inputs, requests, strict=True))
+        self.runner.cache.model.pause = pause
         try:
-            with torch.no_grad():
+            with _explaining_out_of_memory(), torch.no_grad():
                 for group in self.runner.groups(x for x in self.inputs if x not in self.finished):
                     for seq, logits in zip(group, self.runner.run(group), strict=True):
-                        self.finished[seq] = self.sampler.read(logits, *asked[seq])
+                        self.finished[seq] = self.inputs[seq](logits)
         except ForwardInterrupted:
             return False
-        except (MemoryError, torch.OutOfMemoryError):
-            raise _out_of_memory() from None
         return True
 
     def keep(self, sequences: Sequence[int]) -> None:
-        self.batch = self.batch.only(sequences)
-        self.inputs = [self.inputs[index] for index in sequences]
+        inputs = list(self.inputs.items())
+        self.inputs = dict(inputs[index] for index in sequences)
 
     def results(self) -> list[SequenceOutput]:
         self.runner.commit(self.inputs)
@@ -151,13 +148,6 @@ def plan_pages(
     return min(pages, useful_pages(options, size)), size
 
 
-def free_memory(device: torch.device) -> int:
-    if device.type == "cpu":
-        return available_memory()
-    torch.cuda.empty_cache()
-    return torch.cuda.mem_get_info(device)[0]
-
-
 def _lacks(runner: ModelRunner, checkpoint: TransformersCheckpoint) -> Iterator[str]:
     if isinstance(runner.cache, NoCache):
         yield "a KV cache"
@@ -180,19 +170,28 @@ def _own_copy(module: torch.nn.Module, device: torch.device) -> torch.nn.Module:
     return module.to(device)
 
 
-def _open_device(device: str) -> tuple[torch.device, str]:
+def _open_device(device: str) -> tuple[torch.device, str, int]:
+    """Returns the device, its name, and its free memory."""
     if device == "cpu":
         cores = min(torch.get_num_threads(), usable_cores())
         torch.set_num_threads(cores)
-        return torch.device("cpu"), f"{cores} {'core' if cores == 1 else 'cores'}"
+        return (
+            torch.device("cpu"),
+            f"{cores} {'core' if cores == 1 else 'cores'}",
+            available_memory(),
+        )
     from headway.backends.torch.device import open_device  # needs Triton, which a CPU does not
 
     gpu = open_device(device)
-    return gpu.torch_device, gpu.name
+    return gpu.torch_device, gpu.name, gpu.free_memory()
 
 
-def _out_of_memory() -> OutOfMemoryError:
-    return OutOfMemoryError(
-        "the device ran out of memory; lower kv_cache_memory, max_model_len or max_num_seqs, or "
-        "choose a smaller model"
-    )
+@contextmanager
+def _explaining_out_of_memory() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, torch.OutOfMemoryError):
+        raise OutOfMemoryError(
+            "the device ran out of memory; lower kv_cache_memory, max_model_len or max_num_seqs, "
+            "or choose a smaller model"
+        ) from None

@@ -3,11 +3,12 @@
 `PagedCache` is the fastest. The other two serve models that cannot use it, a sequence at a time.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -24,7 +25,6 @@ _KNOWN_LAYERS = {
     cache_utils.LinearAttentionAndFullAttentionLayer,
     cache_utils.LinearAttentionAndSlidingWindowAttentionLayer,
 }
-_MEASURED_TOKENS = 16
 
 
 @dataclass(slots=True, eq=False)
@@ -52,14 +52,18 @@ class CacheFootprint(NamedTuple):
     per_sequence: int
 
 
-class SequenceCache(Protocol):
+class SequenceCache(ABC):
     footprint: CacheFootprint
-    has_states: bool
+    has_states = True
     """If False, pages hold all of a sequence's past, which can then be truncated and shared."""
 
-    def allocate(self, num_pages: int, page_size: int) -> None:
+    def __init__(self, model: TransformersModel) -> None:
+        self.model = model
+
+    def allocate(self, num_pages: int, page_size: int) -> None:  # noqa: B027 - few have pages
         """Discards what the cache held."""
 
+    @abstractmethod
     def forward(self, inputs: Sequence[SequenceInput]) -> tuple[Tensor, list[Any]]:
         """Returns (inputs, num_logits, vocab_size) logits, and each input's next state.
 
@@ -75,7 +79,7 @@ def can_page(sample: Any) -> bool:
     )
 
 
-class PagedCache:
+class PagedCache(SequenceCache):
     """Keys and values in the scheduler's pages, for a model that uses transformers' usual cache.
 
     A pass sees each layer's keys as a batch that is padded on the left, as `generate` would make
@@ -83,7 +87,7 @@ class PagedCache:
     """
 
     def __init__(self, model: TransformersModel, sample: Any) -> None:
-        self._model = model
+        super().__init__(model)
         # (heads, size) of one token's key and value, by layer
         self._examples = {
             index: (layer.keys[0, :, 0], layer.values[0, :, 0])
@@ -108,7 +112,7 @@ class PagedCache:
         }
 
     def forward(self, inputs: Sequence[SequenceInput]) -> tuple[Tensor, list[Any]]:
-        model = self._model
+        model = self.model
         ends = np.array([seq.end for seq in inputs])
         positions = np.arange(-ends.max(), 0) + ends[:, None]  # below zero in the padding
         is_padded = bool(self._pools and ends.min() < ends.max())
@@ -182,52 +186,36 @@ class _CacheView(cache_utils.DynamicCache):
         return max(0, self._past - window + 1) if window else 0
 
 
-class NativeCache:
+class NativeCache(SequenceCache):
     """A sequence's state is whatever cache the model made for it."""
 
-    has_states = True
-
     def __init__(self, model: TransformersModel) -> None:
-        self._model = model
-        short, long = (
-            self._cache_bytes(tokens) for tokens in (_MEASURED_TOKENS, 2 * _MEASURED_TOKENS)
-        )
-        self.footprint = CacheFootprint(
-            2 * (long - short) // _MEASURED_TOKENS, 2 * max(0, 2 * short - long)
-        )
-
-    def allocate(self, num_pages: int, page_size: int) -> None:
-        pass
+        super().__init__(model)
+        short, long = self._cache_bytes(tokens=16), self._cache_bytes(tokens=32)
+        self.footprint = CacheFootprint(2 * (long - short) // 16, 2 * max(0, 2 * short - long))
 
     def forward(self, inputs: Sequence[SequenceInput]) -> tuple[Tensor, list[Any]]:
         (seq,) = inputs
-        logits, cache = self._model.forward(
+        logits, cache = self.model.forward(
             seq.tokens[None], [seq.start], seq.num_logits, cache=deepcopy(seq.state)
         )
         return logits, [cache]
 
     def _cache_bytes(self, tokens: int) -> int:
-        _, cache = self._model.forward([[0] * tokens], [0], 1)
+        _, cache = self.model.forward([[0] * tokens], [0], 1)
         copies: dict[int, Any] = {}  # a deep copy finds the tensors, wherever they are kept
         deepcopy(cache, copies)
         return sum(each.nbytes for each in copies.values() if isinstance(each, Tensor))
 
 
-class NoCache:
+class NoCache(SequenceCache):
     """A sequence's state is its tokens, which all run again for each new one."""
 
-    has_states = True
     footprint = CacheFootprint(per_token=2 * np.int32().nbytes, per_sequence=0)
-
-    def __init__(self, model: TransformersModel) -> None:
-        self._model = model
-
-    def allocate(self, num_pages: int, page_size: int) -> None:
-        pass
 
     def forward(self, inputs: Sequence[SequenceInput]) -> tuple[Tensor, list[Any]]:
         (seq,) = inputs
         tokens = np.concatenate([seq.state if seq.start else seq.tokens[:0], seq.tokens])
         if not seq.num_logits:
             return torch.empty(1, 0, 0), [tokens]
-        return self._model.forward(tokens[None], [0], seq.num_logits, use_cache=False)[0], [tokens]
+        return self.model.forward(tokens[None], [0], seq.num_logits, use_cache=False)[0], [tokens]

@@ -18,6 +18,7 @@ class _SavedState:
     state: Any = None
 
 
+@dataclass
 class ModelRunner:
     """Runs a step's sequences as forward passes over a `SequenceCache`.
 
@@ -28,16 +29,14 @@ class ModelRunner:
     to any of its pages, so states never use more memory than their pages were charged for.
     """
 
-    def __init__(self, cache: SequenceCache, *, can_batch: bool, can_chunk: bool) -> None:
-        self.cache = cache
-        self.can_batch = can_batch
-        self.can_chunk = can_chunk
-        self._saved: dict[int, _SavedState] = {}  # by page; a sequence's pages share one
-        self._page_size = 0
+    cache: SequenceCache
+    can_batch: bool
+    can_chunk: bool
 
     def allocate(self, num_pages: int, page_size: int) -> None:
         self.cache.allocate(num_pages, page_size)
-        self._saved, self._page_size = {}, page_size
+        self._saved: dict[int, _SavedState] = {}  # by page; a sequence's pages share one
+        self._page_size = page_size
 
     def groups(self, inputs: Iterable[SequenceInput]) -> list[list[SequenceInput]]:
         """The passes to make: decodes of similar length together, and then each prompt."""

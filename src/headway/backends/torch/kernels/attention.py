@@ -1,4 +1,4 @@
-"""Causal attention over KV pages: one kernel for prefill, decode and any mix of the two.
+"""Attention. `attend` is causal and reads KV pages, for prefill, decode and any mix of the two.
 
 A program takes a *tile*, which is a few consecutive rows of one sequence, with all the query heads
 that share one KV head. When a step has few tiles, each one's context is also cut into *splits*,
@@ -11,10 +11,12 @@ first row is loaded either, since those pages may have been freed.
 
 import math
 
+import numpy as np
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from headway.backends.interface import Indices
 from headway.backends.torch.device import TorchDevice
 from headway.backends.torch.kernels.pdl import pdl_options, wait_for_inputs
 from headway.backends.torch.kernels.step import PAGE_SIZE, StepTensors, pool_of
@@ -22,6 +24,7 @@ from headway.models.spec import Attention, SlidingAttention
 
 _MAX_SPLITS = 32
 _NO_WINDOW = 2**30
+_PACKED_TILE_ROWS = 64
 
 
 def count_tile_rows(rows: int, block: Attention) -> int:
@@ -153,12 +156,7 @@ def _attend(
         distance = query_positions - key_ids[None, :]
         scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
         scores = tl.where((distance >= 0) & (distance < window), scores, -float("inf"))
-        new_max = tl.maximum(row_max, tl.max(scores, 1))
-        weights = tl.exp2(scores - new_max[:, None])
-        rescale = tl.exp2(row_max - new_max)
-        row_sum = row_sum * rescale + tl.sum(weights, 1)
-        acc = tl.dot(weights.to(v.dtype), v, acc * rescale[:, None], input_precision="ieee")
-        row_max = new_max
+        row_max, row_sum, acc = _accumulate(scores, v, row_max, row_sum, acc)
 
     row_sum = tl.where(row_sum == 0, 1.0, row_sum)
     offsets = heads * splits + split
@@ -169,6 +167,19 @@ def _attend(
     )
     if logsums is not None:
         tl.store(logsums + offsets, row_max + tl.log2(row_sum), query_mask)
+
+
+@triton.jit
+def _accumulate(
+    scores: tl.tensor, v: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor, acc: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Adds a block of keys to an online softmax, whose scores are in base 2."""
+    new_max = tl.maximum(row_max, tl.max(scores, 1))
+    weights = tl.exp2(scores - new_max[:, None])
+    rescale = tl.exp2(row_max - new_max)
+    row_sum = row_sum * rescale + tl.sum(weights, 1)
+    acc = tl.dot(weights.to(v.dtype), v, acc * rescale[:, None], input_precision="ieee")
+    return new_max, row_sum, acc
 
 
 @triton.jit
@@ -194,3 +205,72 @@ def _merge(
     weights = tl.exp2(logsum - tl.max(logsum))
     merged = tl.sum(partial * weights[:, None], 0) / tl.sum(weights)
     tl.store(out + head * DIM + dims, merged, dims < DIM)
+
+
+def plan_tiles(lengths: Indices) -> Indices:
+    """(tiles, 3) each tile's first row, and the rows at which its sequence begins and ends."""
+    counts, ends = -(-lengths // _PACKED_TILE_ROWS), lengths.cumsum()
+    begins = (ends - lengths).repeat(counts)
+    indices = np.arange(len(begins)) - (counts.cumsum() - counts).repeat(counts)
+    return np.stack([begins + indices * _PACKED_TILE_ROWS, begins, ends.repeat(counts)], 1).astype(
+        np.int32
+    )
+
+
+def attend_packed(out: Tensor, qkv: Tensor, tiles: Tensor, block: Attention) -> None:
+    """An encoder's attention: each row sees all of its own sequence, in a batch with no padding.
+
+    A program takes one head of a tile. It reads keys and values from `qkv`, which is three times as
+    wide as `out`, so there are no pages.
+    """
+    heads, head_dim = block.heads, block.head_dim
+    dim = triton.next_power_of_2(head_dim)
+    _attend_packed[len(tiles), heads](
+        out,
+        qkv,
+        tiles,
+        block.scale * math.log2(math.e),
+        HEADS=heads,
+        DIM=head_dim,
+        BLOCK_ROWS=_PACKED_TILE_ROWS,
+        # The widest heads must still fit the 99 KiB of shared memory that a consumer card has.
+        BLOCK_KEYS=64 if dim <= 128 else 32,
+        BLOCK_DIM=dim,
+        num_stages=3 if dim <= 64 else 2,
+    )
+
+
+@triton.jit
+def _attend_packed(
+    out: tl.tensor,  # (rows, HEADS, DIM)
+    qkv: tl.tensor,  # (rows, 3, HEADS, DIM)
+    tiles: tl.tensor,
+    scale: tl.tensor,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_KEYS: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+) -> None:
+    WIDTH: tl.constexpr = HEADS * DIM
+    tile = tiles + 3 * tl.program_id(0)
+    rows = (tl.load(tile) + tl.arange(0, BLOCK_ROWS))[:, None]
+    begin, end = tl.load(tile + 1), tl.load(tile + 2)
+    dims = tl.arange(0, BLOCK_DIM)[None, :]
+    columns = tl.program_id(1) * DIM + dims
+    query_mask = (rows < end) & (dims < DIM)
+
+    q = tl.load(qkv + rows * 3 * WIDTH + columns, query_mask, 0.0)
+    row_max = tl.full((BLOCK_ROWS,), -float("inf"), tl.float32)
+    row_sum = tl.zeros((BLOCK_ROWS,), tl.float32)
+    acc = tl.zeros((BLOCK_ROWS, BLOCK_DIM), tl.float32)
+    for start in range(begin, end, BLOCK_KEYS):
+        key_ids = start + tl.arange(0, BLOCK_KEYS)
+        # The next sequence's rows are not even loaded, because zero times their NaN is NaN.
+        key_mask = (key_ids < end)[:, None] & (dims < DIM)
+        keys = qkv + (key_ids[:, None] * 3 + 1) * WIDTH + columns
+        k, v = tl.load(keys, key_mask, 0.0), tl.load(keys + WIDTH, key_mask, 0.0)
+
+        scores = tl.where((key_ids < end)[None, :], tl.dot(q, tl.trans(k)) * scale, -float("inf"))
+        row_max, row_sum, acc = _accumulate(scores, v, row_max, row_sum, acc)
+    tl.store(out + rows * WIDTH + columns, acc / row_sum[:, None], query_mask)

@@ -19,38 +19,31 @@ class NormWeights(NamedTuple):
     eps: float
 
 
-class Update(NamedTuple):
-    """What a branch adds to the residual stream: `scale * norm(sum(splits))`."""
-
-    splits: Tensor  # as `linear` leaves them
-    norm: NormWeights | None
-    scale: float
-
-
 def add_and_norm(
     normed: Tensor,
     residual: Tensor,
-    update: Update | None,
+    update: Tensor | None,
+    update_norm: NormWeights | None,
+    scale: float,
     norm: NormWeights,
     step: StepTensors,
     device: TorchDevice,
 ) -> None:
-    """`residual += update`, then `normed = norm(residual)`."""
-    splits, update_norm, scale = update or (None, None, 1.0)
+    """`residual += scale * update_norm(sum of the splits of update)`; `normed = norm(residual)`"""
     update_gain, update_eps = update_norm or (None, None)
     block = triton.next_power_of_2(len(norm.gain))
     _add_and_norm[(step.max_rows,)](
         normed,
         residual,
-        splits,
+        update,
         update_gain,
         norm.gain,
         step.num_rows,
-        0 if splits is None else splits.stride(0),
+        0 if update is None else update.stride(0),
         norm.eps,
         update_eps,
         UPDATE_SCALE=scale,
-        K_SPLITS=0 if splits is None else len(splits),
+        K_SPLITS=0 if update is None else len(update),
         WIDTH=len(norm.gain),
         BLOCK=block,
         num_warps=min(max(block // 256, 1), 16),
