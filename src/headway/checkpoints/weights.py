@@ -65,7 +65,7 @@ class StoredTensor:
 class TensorFiles(Protocol):
     """A checkpoint's weights in one file format."""
 
-    modules: Mapping[str, str]
+    modules: dict[str, str]
     """This format's half of `Family.tensors`."""
     norm_offset: float
     """What must be added to the stored weights of each norm."""
