@@ -19,6 +19,8 @@ from headway.scheduling.tasks.resources import ResourceDemand
 SHARED_MEMORY = "/dev/shm"
 CONNECT_SECONDS = 10
 _PREFIX = "headway-"
+_SOCKET = "hub"
+"""The coordinator's, whose path is the runtime's address. A socket's path must be short."""
 
 
 def start(options: RuntimeOptions, driver: ProgramOptions) -> EmbeddedClient:
@@ -26,7 +28,7 @@ def start(options: RuntimeOptions, driver: ProgramOptions) -> EmbeddedClient:
     allow_many_files()
     # The folder holds the sockets and the object store. Only its user can enter it.
     folder = tempfile.mkdtemp(prefix=_PREFIX, dir=_parent_folder())
-    loop, address = Loop(), f"{folder}/coordinator"
+    loop, address = Loop(), f"{folder}/{_SOCKET}"
     with loop:
         launcher = LauncherClient(loop, Path(folder))
 
@@ -79,8 +81,8 @@ def announced() -> str | None:
         with suppress(OSError):  # the runtime is not announced, or has ended
             if folder.lstat().st_uid == os.getuid():
                 announced = (folder / ANNOUNCEMENT).stat().st_mtime
-                connect(f"{folder}/coordinator", CONNECT_SECONDS).close()
-                found.append((announced, f"{folder}/coordinator"))
+                connect(f"{folder}/{_SOCKET}", CONNECT_SECONDS).close()
+                found.append((announced, f"{folder}/{_SOCKET}"))
     return max(found)[1] if found else None
 
 
