@@ -4,7 +4,7 @@ Granite 4's dense models are saved as hybrids that have no Mamba layers and no e
 """
 
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from pydantic import Field, PositiveFloat, field_validator
 
@@ -19,7 +19,7 @@ _ATTENTION = ("attention", "full_attention")
 
 
 class GraniteConfig(DecoderConfig):
-    left_to_transformers = ("attention_bias", "mlp_bias")
+    left_to_transformers: ClassVar[tuple[str, ...]] = ("attention_bias", "mlp_bias")
 
     embedding_multiplier: PositiveFloat = 1.0
     attention_multiplier: PositiveFloat = 1.0
