@@ -231,7 +231,7 @@ class ActorServer:
                 call.scope.delays = Delays(is_wanted=True)
         self._defer(self._admit, call)
 
-    def on_cancel(self, caller: CallerConnection, id: int, recursive: bool) -> None:
+    def on_cancel(self, id: int, recursive: bool) -> None:
         """A running batch goes on, with all that it submitted, because its other items need it."""
         if (call := self._unstarted.get(id)) and self._drop(call, CANCELLED):
             return
@@ -285,7 +285,7 @@ class ActorServer:
         only for their replies, so all of those are cancelled."""
         for call in [*self._unstarted.values(), *self._started.values()]:
             if call.caller is caller and (self._load or call.returns == STREAMING):
-                self.on_cancel(caller, call.id, recursive=True)
+                self.on_cancel(call.id, recursive=True)
 
     def _defer(self, event: _Event, call: IncomingCall) -> None:
         self.events.append((event, call))
@@ -322,7 +322,7 @@ class _ServerRoutes:
     def __init__(self, server: ActorServer, caller: CallerConnection) -> None:
         self.register_caller = bind(server.on_register_caller, caller)
         self.call = bind(server.on_call, caller)
-        self.cancel = bind(server.on_cancel, caller)
+        self.cancel = server.on_cancel
         self.donate = bind(server.on_donate, caller)
         self.items_read = server.on_items_read
         self.post = server.on_post

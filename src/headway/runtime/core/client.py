@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import cloudpickle
 
@@ -113,7 +113,7 @@ class CoreClient:
             nonlocal look_again_at
             if self.objects.settled < look_again_at:
                 return False
-            short = count - sum(map(_is_ready, wanted))
+            short = count - sum([ref._is_ready() for ref in wanted])
             look_again_at = self.objects.settled + short
             return short <= 0
 
@@ -122,7 +122,7 @@ class CoreClient:
             self.waits.block(
                 [r.end if isinstance(r, RefStream) else r for r in wanted], enough, timeout
             )
-        return [ref for ref, local in zip(refs, wanted, strict=True) if _is_ready(local)]
+        return [ref for ref, local in zip(refs, wanted, strict=True) if local._is_ready()]
 
     def when_ready(self, ref: Ref, callback: Callable[[], None]) -> None:
         with self.loop:
@@ -251,10 +251,6 @@ class CoreClient:
     def _require_coordinator(self) -> None:
         if self._lost_because:
             raise RaySystemError(self._lost_because)
-
-
-def _is_ready(ref: Ref | RefStream) -> bool:
-    return ref.value is not None if type(ref) is Ref else cast(RefStream, ref).is_ready
 
 
 def _return_count(num_returns: int | str) -> int:

@@ -70,7 +70,7 @@ class Ref(ObjectRef):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """For user code that pickles a ref. Nobody counts that copy, so the object is pinned."""
-        objects = _objects()
+        objects: ObjectTable = _client().objects
         return objects.store.reduce_out_of_band(objects.local_ref(self))
 
     def __deepcopy__(self, memo: object) -> "Ref":
@@ -93,13 +93,9 @@ def _client() -> Any:
     return current_backend()
 
 
-def _objects() -> "ObjectTable":
-    return cast(ObjectTable, _client().objects)
-
-
 def restore(id: int) -> Ref:
     """Unpickles a ref, which makes this process a borrower."""
-    return _objects().borrow(id)
+    return cast(Ref, _client().objects.borrow(id))
 
 
 class ObjectStore(Protocol):

@@ -26,8 +26,7 @@ class RefStream(ObjectRefGenerator):
         self._streams = streams
         self._error_given = False
 
-    @property
-    def is_ready(self) -> bool:
+    def _is_ready(self) -> bool:
         if self.position in self.items or isinstance(self.end.value, SerializedError):
             return True
         # Some items go through the coordinator and some do not, so `end` can overtake them.
@@ -35,7 +34,7 @@ class RefStream(ObjectRefGenerator):
 
     def __next__(self) -> ObjectRef:
         while True:
-            if not self.is_ready:
+            if not self._is_ready():
                 current_backend().wait([self], 1, None)
             with self._streams.loop:
                 if self.position in self.items:
@@ -45,7 +44,7 @@ class RefStream(ObjectRefGenerator):
                 if isinstance(self.end.value, SerializedError) and not self._error_given:
                     self._error_given = True
                     return self.end
-                if self.is_ready:
+                if self._is_ready():
                     raise StopIteration
 
     def completed(self) -> ObjectRef:
@@ -54,16 +53,13 @@ class RefStream(ObjectRefGenerator):
     def __reduce__(self) -> NoReturn:
         raise TypeError("a generator of refs cannot be sent on; send the refs that it yields")
 
-    def _is_ready(self) -> bool:
-        return self.is_ready
-
     def _when_next(self, callback: Callable[[], None]) -> None:
         with self._streams.loop:
             self._callbacks.append(self._streams.waits.watch(self.end, callback))
             self.wake()
 
     def wake(self) -> None:
-        while self._callbacks and self.is_ready:
+        while self._callbacks and self._is_ready():
             self._callbacks.pop()()
 
 

@@ -4,16 +4,14 @@ import pickle
 import time
 from dataclasses import dataclass, field, replace
 from functools import partial
-from pathlib import Path
 
 from headway.exceptions import ActorDiedError
 from headway.runtime.backend import ActorInterface
 from headway.runtime.core.results import ACTOR_GONE, actor_died
 from headway.runtime.embedded.dispatcher import TaskDispatcher, TaskRecord
-from headway.runtime.embedded.object_directory import ObjectDirectory, Peer
-from headway.runtime.embedded.transport import close_load_file
-from headway.runtime.embedded.worker_pool import WorkerPool, WorkerRecord
-from headway.runtime.loop import Loop
+from headway.runtime.embedded.object_directory import Peer
+from headway.runtime.embedded.transport import remove_actor_files
+from headway.runtime.embedded.worker_pool import WorkerRecord
 from headway.runtime.rpc.messages import ActorSpec, Submission
 from headway.runtime.rpc.serialization import SerializedError
 
@@ -40,27 +38,22 @@ class ActorManager:
     """An actor's id is also that of an object, which never gets a value. Handles hold refs to that
     object, so reference counting tells when the last handle is gone."""
 
-    def __init__(
-        self, loop: Loop, directory: ObjectDirectory, dispatcher: TaskDispatcher, pool: WorkerPool
-    ) -> None:
+    def __init__(self, dispatcher: TaskDispatcher) -> None:
         self.by_id: dict[int, ActorRecord] = {}
         self._named: dict[tuple[str, str], int] = {}
-        self._loop = loop
-        self._directory = directory
+        self._directory = dispatcher.directory
         self._dispatcher = dispatcher
-        self._pool = pool
         dispatcher.when_actor_ends = self._ended
-        directory.when_freed = lambda id: loop.soon(self._unreferenced, id)
+        self._directory.when_freed = lambda id: dispatcher.loop.soon(self._unreferenced, id)
 
     def end(self, actor: ActorRecord, cause: str) -> None:
         self._forget_name(actor)
-        self._dispatcher.stop(actor.task, _died(actor, cause))
+        self._dispatcher.stop(actor.task, actor_died(actor.task.spec.name, cause))
 
     def worker_lost(self, worker: WorkerRecord) -> None:
         if actor := self._hosted_by(worker):
             if actor.address:
-                Path(actor.address).unlink(missing_ok=True)
-                actor.started_calls = close_load_file(actor.address)
+                actor.started_calls = remove_actor_files(actor.address)
             actor.address = None
             while actor.kill_requests:
                 killer, request_id = actor.kill_requests.pop()
@@ -94,7 +87,7 @@ class ActorManager:
         actor = self.by_id.get(id)
         if actor and actor.task.worker:
             actor.kill_requests.append((peer, request_id))
-            self._pool.kill(actor.task.worker)
+            self._dispatcher.pool.kill(actor.task.worker)
         else:
             peer.client.response(request_id, None)
         if actor and no_restart:
@@ -130,11 +123,11 @@ class ActorManager:
             return
         self._forget_name(actor)
         if (worker := actor.task.worker) and actor.address:
-            actor.task.stop_error = _died(actor, "its last handle was dropped")
+            actor.task.stop_error = actor_died(actor.task.spec.name, "its last handle was dropped")
             worker.executor.dismiss_actor()
-            self._loop.at(time.monotonic() + GRACE_SECONDS, partial(self._pool.kill, worker))
-            Path(actor.address).unlink(missing_ok=True)
-            close_load_file(actor.address)
+            kill = partial(self._dispatcher.pool.kill, worker)
+            self._dispatcher.loop.at(time.monotonic() + GRACE_SECONDS, kill)
+            remove_actor_files(actor.address)
         else:
             self.end(actor, "its last handle was dropped")
         del self.by_id[id]
@@ -145,7 +138,7 @@ class ActorManager:
         if actor is None:
             return
         if not isinstance(pickle.loads(error.pickled), ActorDiedError):
-            error = _died(actor, error.text())
+            error = actor_died(actor.task.spec.name, error.text())
         actor.death = error
         self._forget_name(actor)
         self._answer_locating(actor)
@@ -160,7 +153,3 @@ class ActorManager:
     def _forget_name(self, actor: ActorRecord) -> None:
         if actor.spec.name and self._named.get(actor.spec.name) == actor.task.outputs[0]:
             del self._named[actor.spec.name]
-
-
-def _died(actor: ActorRecord, cause: str) -> SerializedError:
-    return actor_died(actor.task.spec.name, cause)

@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
 from typing import Any, cast
@@ -35,7 +35,6 @@ from headway.runtime.rpc.protocols import (
     CLIENT,
     COORDINATOR_REQUESTS,
     EMBEDDED_COORDINATOR,
-    CoordinatorRequests,
     EmbeddedCoordinatorMessages,
 )
 from headway.runtime.rpc.serialization import Parts, Value
@@ -83,7 +82,7 @@ class EmbeddedClient(CoreClient):
         self.namespace = namespace
         self.node = socket.gethostname()
         self.scratch = Path(address).parent
-        self.cluster = SingleNodeCluster(self.requests, self.node, self.scratch)
+        self.cluster = SingleNodeCluster(self)
         self.groups = EmbeddedGroups(self)
         self.after_shutdown: Callable[[], None] = lambda: None
         self._variables = variables
@@ -251,7 +250,7 @@ class SharedMemoryStore:
         client = cast(EmbeddedClient, current_backend())
         with client.loop:
             client.objects.share(ref)
-            client.coordinator.pin_object(ref.id)
+            client.coordinator.pin_objects([ref.id])
         return _restore_out_of_band, (ref.id, self._address)
 
 
@@ -260,15 +259,14 @@ def _restore_out_of_band(id: int, address: str) -> Ref:
     return restore(id)
 
 
+@dataclass
 class EmbeddedGroups(PlacementGroupManager):
-    def __init__(self, client: EmbeddedClient) -> None:
-        self._client = client
-        self._requests: CoordinatorRequests = client.requests
+    _client: EmbeddedClient
 
     def create(self, spec: PlacementGroupSpec) -> PlacementGroupID:
         id = PlacementGroupID(f"{self._client.objects.new_id():024x}")
         urgency = pack_urgency(replace(current_urgency(), deadline=None))
-        if not self._requests.create_group(id, spec, self._client.namespace, urgency):
+        if not self._client.requests.create_group(id, spec, self._client.namespace, urgency):
             raise group_name_taken(spec.name)
         return id
 
@@ -276,17 +274,17 @@ class EmbeddedGroups(PlacementGroupManager):
         packed = self._client.objects.pack(group)
         with self._client.loop:
             ref = self._client.objects.new(shared=True)
-        self._requests.watch_group(group.id, ref.id, packed)
+        self._client.requests.watch_group(group.id, ref.id, packed)
         return ref
 
     def remove(self, group: PlacementGroupHandle) -> None:
-        self._requests.remove_group(group.id)
+        self._client.requests.remove_group(group.id)
 
     def find(self, name: str) -> PlacementGroupHandle | None:
-        return self._requests.find_group(self._client.namespace, name)
+        return self._client.requests.find_group(self._client.namespace, name)
 
     def table(self) -> dict[str, dict[str, Any]]:
-        return {id: self._row(id, spec, state) for id, spec, state in self._requests.list_groups()}
+        return {row[0]: self._row(*row) for row in self._client.requests.list_groups()}
 
     def _row(self, id: str, spec: PlacementGroupSpec, state: str) -> dict[str, Any]:
         node = self._client.node if state == "CREATED" else ""
@@ -301,38 +299,34 @@ class EmbeddedGroups(PlacementGroupManager):
         }
 
 
+@dataclass
 class SingleNodeCluster:
-    """Implements `ClusterView` for this machine. `folder` is the object store's."""
+    """Implements `ClusterView` for this machine."""
 
-    def __init__(self, requests: CoordinatorRequests, name: str, folder: Path) -> None:
-        self._requests = requests
-        self._name = name
-        self._folder = folder
+    _client: EmbeddedClient
 
     def nodes(self) -> list[dict[str, Any]]:
         return [
             {
-                "NodeID": self._name,
+                "NodeID": self._client.node,
                 "Alive": True,
                 "NodeManagerAddress": LOOPBACK,
-                "NodeManagerHostname": self._name,
+                "NodeManagerHostname": self._client.node,
                 "Resources": {name: total for name, (_, total) in self._usage().items()},
             }
         ]
 
     def system_config(self) -> dict[str, Any]:
-        return self._requests.system_config()
+        return self._client.requests.system_config()
 
     def request(self, bundles: Bundles) -> None:
-        self._requests.request_resources(bundles)
+        self._client.requests.request_resources(bundles)
 
     def report(self) -> ClusterReport:
-        usage = self._usage()
-        node = NodeStatus(
-            id=self._name, address=LOOPBACK, hostname=self._name, is_head=True, usage=usage
-        )
-        pending, requested = self._requests.demand()
-        events = [resized({name: total for name, (_, total) in usage.items()})]
+        usage, name = self._usage(), self._client.node
+        node = NodeStatus(id=name, address=LOOPBACK, hostname=name, is_head=True, usage=usage)
+        pending, requested = self._client.requests.demand()
+        events = [resized({key: total for key, (_, total) in usage.items()})]
         return ClusterReport(nodes=[node], pending=pending, requested=requested, events=events)
 
     def _usage(self) -> Usage:
@@ -340,11 +334,12 @@ class SingleNodeCluster:
         import psutil  # every worker would load it otherwise
 
         stored = 0
-        for file in self._folder.iterdir():
+        for file in self._client.scratch.iterdir():
             with suppress(FileNotFoundError):  # the object has just been freed
                 stored += file.stat().st_size
-        return usage_of(*self._requests.resources()) | {
+        capacity = shutil.disk_usage(self._client.scratch).total
+        return usage_of(*self._client.resources()) | {
             "memory": (0.0, float(psutil.virtual_memory().total)),
-            "object_store_memory": (float(stored), float(shutil.disk_usage(self._folder).total)),
+            "object_store_memory": (float(stored), float(capacity)),
             f"node:{LOOPBACK}": (0.0, 1.0),
         }

@@ -13,7 +13,7 @@ from headway.runtime.core.results import CANCELLED
 from headway.runtime.embedded.actor_manager import ActorManager
 from headway.runtime.embedded.dispatcher import TaskDispatcher, TaskRecord
 from headway.runtime.embedded.launcher_client import LauncherClient
-from headway.runtime.embedded.object_directory import ObjectDirectory, Peer
+from headway.runtime.embedded.object_directory import Peer
 from headway.runtime.embedded.placement_groups import PlacementGroupTable
 from headway.runtime.embedded.transport import SocketLink, listen
 from headway.runtime.embedded.worker_pool import Permits, WorkerKind, WorkerPool, WorkerRecord
@@ -64,12 +64,12 @@ class Coordinator:
         self._actor_configs: set[int] = set()  # those that exist for one actor
         self._requested = Bundles()
 
-        self.directory = ObjectDirectory()
         self.pool = WorkerPool(self._start_worker, max_idle=2 * total.cpus // UNIT + 2)
         self.scheduler = TaskScheduler[TaskRecord](total, Starvation(*options.starvation))
-        self.dispatcher = TaskDispatcher(loop, self.directory, self.pool, self.scheduler)
-        self.actors = ActorManager(loop, self.directory, self.dispatcher, self.pool)
-        self.groups = PlacementGroupTable(self.directory, self.dispatcher, self._driver_of)
+        self.dispatcher = TaskDispatcher(loop, self.pool, self.scheduler)
+        self.directory = self.dispatcher.directory
+        self.actors = ActorManager(self.dispatcher)
+        self.groups = PlacementGroupTable(self.dispatcher, self._driver_of)
         self.local_peer = self._new_peer()
         """The driver that this coordinator runs in."""
         listen(loop, address, lambda sock: self._connect(self._new_peer(), sock))
@@ -233,7 +233,7 @@ class _MessageRoutes:
         self.export_object = bind(directory.on_export_object, peer)
         self.fulfil_object = directory.settle
         self.fetch_object = bind(directory.on_fetch_object, peer)
-        self.pin_object = directory.on_pin_object
+        self.pin_objects = directory.pin
         self.add_ref = bind(directory.add_ref, peer)
         self.remove_refs = bind(directory.remove_refs, peer)
         self.submit_task = bind(dispatcher.on_submit_task, peer)

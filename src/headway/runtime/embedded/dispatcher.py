@@ -9,6 +9,7 @@ from math import inf
 from typing import cast
 
 from headway.exceptions import (
+    HeadwayError,
     ObjectLostError,
     RaySystemError,
     TaskUnschedulableError,
@@ -83,28 +84,19 @@ class TaskDispatcher:
     has no worker. `ActorManager` and `PlacementGroupTable` set the hooks for those.
     """
 
-    def __init__(
-        self,
-        loop: Loop,
-        directory: ObjectDirectory,
-        pool: WorkerPool,
-        scheduler: TaskScheduler[TaskRecord],
-    ) -> None:
+    def __init__(self, loop: Loop, pool: WorkerPool, scheduler: TaskScheduler[TaskRecord]) -> None:
+        self.loop = loop
+        self.pool = pool
         self.scheduler = scheduler
+        self.directory = ObjectDirectory(self._object_settled)
         self.running: dict[Peer, TaskRecord] = {}
         self.when_actor_ends: Callable[[TaskRecord, SerializedError], None] = lambda *_: None
         self.groups: Container[int] = ()
         """The ids of the live placement groups. A group's task has that id as its output."""
         self.when_reserved: Callable[[TaskRecord], None] = lambda task: None
-        self._loop = loop
-        self._directory = directory
-        self._pool = pool
-        self._prefetcher = TaskPrefetcher(
-            loop, directory, scheduler, self._start_ready, self._resend
-        )
-        self._start_is_due = False  # whether `_start_ready` is due before the lock is released
+        self._prefetcher = TaskPrefetcher(self)
+        self._start_is_due = False  # whether `start_ready` is due before the lock is released
         self._just_ran: dict[WorkerRecord, float] = {}  # each with its last task's seconds
-        directory.when_settled = self._object_settled
 
     def create(self, peer: Peer, submission: Submission, *, is_actor: bool = False) -> TaskRecord:
         """Creates the objects for a task's results, and pins its inputs until it has ended."""
@@ -122,8 +114,8 @@ class TaskDispatcher:
             retries=spec.max_retries,
         )
         for output in task.outputs:
-            self._directory.create(output, peer, notify=not is_actor)
-        self._directory.pin(
+            self.directory.create(output, peer, notify=not is_actor)
+        self.directory.pin(
             inputs + arguments.refs if type(arguments) is SerializedObject else inputs
         )
         return task
@@ -132,7 +124,7 @@ class TaskDispatcher:
         """Gives a task to the scheduler, which holds it until its missing inputs are ready."""
         missing: dict[int, None] = {}
         for input in task.inputs:
-            entry = self._directory.entries.get(input)
+            entry = self.directory.entries.get(input)
             if entry is None:
                 return self.fail(task, _INPUT_LOST)
             if entry.value is None:
@@ -145,11 +137,13 @@ class TaskDispatcher:
             if place.group not in self.scheduler.bundles:
                 missing[place.group] = None
         elif not self.scheduler.resources.could_fit(task.demand):
-            return self.fail(task, self._unschedulable(task))
+            total = self.scheduler.resources.total.amounts()
+            error = too_large(TaskUnschedulableError, task.spec.name, task.demand, total)
+            return self.fail(task, error)
 
         self.scheduler.add(task, tuple(missing), time.monotonic())
         if task.urgency.deadline is not None:
-            task.timer = self._loop.at(task.urgency.deadline, partial(self.stop, task, EXPIRED))
+            task.timer = self.loop.at(task.urgency.deadline, partial(self.stop, task, EXPIRED))
         return self.start_soon() if self.scheduler.is_next(task) else None
 
     def stop(self, task: TaskRecord, error: SerializedError, *, force: bool = True) -> None:
@@ -159,7 +153,7 @@ class TaskDispatcher:
             self._prefetcher.recall_worse_than(-inf)
         task.force |= force
         if task.worker and force:
-            self._pool.kill(task.worker)
+            self.pool.kill(task.worker)
         elif task.worker:
             task.worker.executor.interrupt_task(task.outputs[0], task.recursive)
         elif task.state in (TaskState.PENDING, TaskState.QUEUED):
@@ -177,7 +171,7 @@ class TaskDispatcher:
             if 0 < task.false_starts <= FALSE_STARTS:
                 task.retries += task.retries >= 0  # gives back the retry that comes next
             if not self._retry(task):
-                self.fail(task, task.stop_error or _crash_error(task, worker))
+                self.fail(task, task.stop_error or SerializedError.of(_crash_error(task, worker)))
         self.start_soon()
 
     def on_submit_task(self, peer: Peer, submission: Submission) -> None:
@@ -201,12 +195,12 @@ class TaskDispatcher:
     def on_task_began(self, worker: WorkerRecord) -> None:
         task = self.running[worker]
         when = time.monotonic() + (task.spec.time_limit or 0)
-        task.timer = self._loop.at(when, partial(self.stop, task, overran(task.spec)))
+        task.timer = self.loop.at(when, partial(self.stop, task, overran(task.spec)))
 
     def on_task_yielded(self, worker: WorkerRecord, index: int, id: int, value: Value) -> None:
         task = self.running[worker]
         if task.submitter.alive:
-            self._directory.put(task.submitter, id, value)
+            self.directory.put(task.submitter, id, value)
             task.submitter.client.stream_item(task.outputs[0], index, id, value, None)
         else:
             free(value)
@@ -228,12 +222,12 @@ class TaskDispatcher:
             if task.worker and not task.is_actor:
                 task.worker.executor.donate_to_task(task.outputs[0], priority)
         for id in elsewhere:
-            if (entry := self._directory.entries.get(id)) and entry.owner:
+            if (entry := self.directory.entries.get(id)) and entry.owner:
                 entry.owner.client.donate_to_call(id, priority)
         self.start_soon()
 
     def on_cancel(self, id: int, force: bool, recursive: bool) -> None:
-        if (entry := self._directory.entries.get(id)) and entry.owner:
+        if (entry := self.directory.entries.get(id)) and entry.owner:
             entry.owner.client.cancel_call(id, recursive)
         tasks = [task] if (task := self.scheduler.producers.get(id)) else []
         for task in tasks if recursive else ():
@@ -247,9 +241,9 @@ class TaskDispatcher:
         """Starts the tasks that can start, after all messages that came together are handled."""
         if not self._start_is_due:
             self._start_is_due = True
-            self._loop.post((self._start_ready, ()))
+            self.loop.post((self.start_ready, ()))
 
-    def _start_ready(self) -> None:
+    def start_ready(self) -> None:
         self._start_is_due = False
         scheduler, now = self.scheduler, time.monotonic()
         if self._prefetcher.by_worker and scheduler.queued:
@@ -264,16 +258,16 @@ class TaskDispatcher:
         while self._just_ran:
             worker, seconds = self._just_ran.popitem()
             if worker not in self.running:
-                self._pool.trim(worker.kind)
+                self.pool.trim(worker.kind)
             elif (task := self.running[worker]).state is TaskState.RUNNING:
                 self._prefetcher.extend(worker, task, seconds, now)
 
     def _start(self, task: TaskRecord, now: float) -> None:
         kind = WorkerKind(task.config_id, task.bulk, task.gpus)
-        worker = task.worker = self._pool.take(kind, now)
+        worker = task.worker = self.pool.take(kind, now)
         self.running[worker] = task
-        self._loop.cancel(task.timer)
-        packed = task.pack(self._directory)
+        self.loop.cancel(task.timer)
+        packed = task.pack(self.directory)
         if task.is_actor:
             _, name, arguments, inputs, urgency, *_ = packed
             known = cast(list[Value], inputs)  # only a prefetched task can lack an input
@@ -281,10 +275,10 @@ class TaskDispatcher:
         else:
             worker.executor.run_task(packed)
 
-    def _resend(self, worker: WorkerRecord) -> None:
+    def resend(self, worker: WorkerRecord) -> None:
         task = self.running[worker]
         if worker.alive:
-            worker.executor.run_task(task.pack(self._directory))
+            worker.executor.run_task(task.pack(self.directory))
         else:
             task.retries += task.retries >= 0  # the task never started, so this retry is free
 
@@ -303,15 +297,15 @@ class TaskDispatcher:
         if ran.max_calls:
             worker.calls[ran.name] += 1
         if worker.killed or (ran.max_calls and worker.calls[ran.name] >= ran.max_calls):
-            self._pool.retire(worker)
+            self.pool.retire(worker)
         else:
-            self._pool.give_back(worker)
+            self.pool.give_back(worker)
 
     def _object_settled(self, id: int, value: Value) -> None:
         if type(value) is SerializedError:
             for task in self.scheduler.consumers(id):
                 self._withdraw(task)
-                self._loop.soon(self.fail, task, value)  # a long chain must not recurse
+                self.loop.soon(self.fail, task, value)  # a long chain must not recurse
         else:
             self.scheduler.resolve(id, time.monotonic())
             self.start_soon()
@@ -326,7 +320,7 @@ class TaskDispatcher:
 
     def _withdraw(self, task: TaskRecord) -> None:
         if task.timer:
-            self._loop.cancel(task.timer)
+            self.loop.cancel(task.timer)
         if task.worker:
             del self.running[task.worker]
             task.worker = None
@@ -342,27 +336,19 @@ class TaskDispatcher:
             self.when_actor_ends(task, results[0])
         else:
             for output, value in zip(task.outputs, results, strict=True):
-                self._directory.settle(output, value)
-        self._directory.unpin(task.inputs)
+                self.directory.settle(output, value)
+        self.directory.unpin(task.inputs)
         if type(task.arguments) is SerializedObject:
-            self._directory.unpin(task.arguments.refs)
+            self.directory.unpin(task.arguments.refs)
             free(task.arguments)
 
-    def _unschedulable(self, task: TaskRecord) -> SerializedError:
-        total = self.scheduler.resources.total.amounts()
-        return too_large(TaskUnschedulableError, task.spec.name, task.demand, total)
 
-
-def _crash_error(task: TaskRecord, worker: WorkerRecord) -> SerializedError:
+def _crash_error(task: TaskRecord, worker: WorkerRecord) -> HeadwayError:
     if worker.launch_error:
-        return SerializedError.of(
-            RaySystemError(f"{task.spec.name} could not start: {worker.launch_error}")
-        )
-    return SerializedError.of(
-        WorkerCrashedError(
-            f"the process of {task.spec.name} died, and no retry is left; it may have crashed, "
-            "exited, or been killed for want of memory"
-        )
+        return RaySystemError(f"{task.spec.name} could not start: {worker.launch_error}")
+    return WorkerCrashedError(
+        f"the process of {task.spec.name} died, and no retry is left; it may have crashed, "
+        "exited, or been killed for want of memory"
     )
 
 
@@ -379,20 +365,11 @@ class TaskPrefetcher:
     arrives, when the running task blocks, or after `RECALL_SECONDS`. `Permits` make that safe.
     """
 
-    def __init__(
-        self,
-        loop: Loop,
-        directory: ObjectDirectory,
-        scheduler: TaskScheduler[TaskRecord],
-        when_recalled: Callable[[], None],
-        resend: Callable[[WorkerRecord], None],
-    ) -> None:
+    def __init__(self, dispatcher: TaskDispatcher) -> None:
         self.by_worker: dict[WorkerRecord, _PrefetchQueue] = {}
-        self._loop = loop
-        self._directory = directory
-        self._scheduler = scheduler
-        self._when_recalled = when_recalled
-        self._resend = resend
+        self._dispatcher = dispatcher
+        self._loop = dispatcher.loop
+        self._scheduler = dispatcher.scheduler
         self._timer: Timer | None = None
 
     def extend(
@@ -417,7 +394,9 @@ class TaskPrefetcher:
             queue = self.by_worker.setdefault(worker, _PrefetchQueue(running.urgency.priority))
             queue.tasks += tasks
             worker.permits.grant(len(tasks))
-            worker.executor.prefetch_tasks([task.pack(self._directory) for task in tasks])
+            worker.executor.prefetch_tasks(
+                [task.pack(self._dispatcher.directory) for task in tasks]
+            )
             self._timer = self._timer or self._loop.at(now + RECALL_SECONDS, self._recall_slow)
 
     def advance(self, worker: WorkerRecord) -> TaskRecord | None:
@@ -439,7 +418,7 @@ class TaskPrefetcher:
             if tasks:
                 self._scheduler.unreserve(tasks.pop(), now)
             else:  # the coordinator counts this task as running, but the worker never claimed it
-                self._resend(worker)
+                self._dispatcher.resend(worker)
         if revoked:
             worker.prefetch_cooldown = len(tasks) + 2
         if queue and tasks:
@@ -457,7 +436,7 @@ class TaskPrefetcher:
         self._timer = None
         if self.by_worker:
             self._timer = self._loop.at(now + RECALL_SECONDS / 2, self._recall_slow)
-        self._when_recalled()
+        self._dispatcher.start_ready()
 
 
 def _can_prefetch(task: TaskRecord) -> bool:

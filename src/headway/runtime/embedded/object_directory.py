@@ -42,9 +42,9 @@ class ObjectDirectory:
     link, so a count never touches zero while a ref exists.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, when_settled: Callable[[int, Value], None]) -> None:
         self.entries: dict[int, ObjectEntry] = {}
-        self.when_settled: Callable[[int, Value], None] = lambda id, value: None
+        self._when_settled = when_settled
         self.when_freed: Callable[[int], None] = lambda id: None
         """Called for an object that is freed with no value and no owner, as an actor's is."""
 
@@ -69,7 +69,7 @@ class ObjectDirectory:
         for reader in entry.readers:
             reader.client.object_ready(id, value)
         entry.readers, entry.owner = (), None
-        self.when_settled(id, value)
+        self._when_settled(id, value)
 
     def pin(self, ids: Iterable[int]) -> None:
         """Adds a reference that belongs to no peer."""
@@ -118,9 +118,6 @@ class ObjectDirectory:
         if entry := self.entries.get(id):
             entry.count += 1
             peer.ref_counts[id] = peer.ref_counts.get(id, 0) + 1
-
-    def on_pin_object(self, id: int) -> None:
-        self.pin([id])
 
     def remove_refs(self, peer: Peer, ids: list[int]) -> None:
         released = []

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from headway.runtime.core.results import GROUP_REMOVED
 from headway.runtime.embedded.dispatcher import TaskDispatcher, TaskRecord
-from headway.runtime.embedded.object_directory import ObjectDirectory, Peer
+from headway.runtime.embedded.object_directory import Peer
 from headway.runtime.placement import PlacementGroupHandle, PlacementGroupID, PlacementGroupSpec
 from headway.runtime.rpc.messages import PackedUrgency, TaskSpec, unpack_urgency
 from headway.runtime.rpc.serialization import Value
@@ -47,13 +47,8 @@ class PlacementGroupTable:
     """The scheduler sees a group's id as a missing input of the tasks in the group, until the
     group's resources are reserved."""
 
-    def __init__(
-        self,
-        directory: ObjectDirectory,
-        dispatcher: TaskDispatcher,
-        driver_of: Callable[[Peer], Peer],
-    ) -> None:
-        self._directory = directory
+    def __init__(self, dispatcher: TaskDispatcher, driver_of: Callable[[Peer], Peer]) -> None:
+        self._directory = dispatcher.directory
         self._dispatcher = dispatcher
         self._scheduler = dispatcher.scheduler
         self._driver_of = driver_of

@@ -257,9 +257,10 @@ def map_load(address: str) -> Sequence[int] | None:
     return memoryview(counts).cast("i")
 
 
-def close_load_file(address: str) -> frozenset[int] | None:
-    """Removes a dead actor's file. Returns a set with every unanswered call that had started, or
-    None if the file cannot be read."""
+def remove_actor_files(address: str) -> frozenset[int] | None:
+    """Removes a dead actor's socket and load file. Returns a set with every unanswered call that
+    had started, or None if the file cannot be read."""
+    Path(address).unlink(missing_ok=True)
     try:
         data = _load_path(address).read_bytes()
     except OSError:

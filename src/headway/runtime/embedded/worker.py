@@ -10,6 +10,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NoReturn
 
@@ -235,24 +236,23 @@ class TaskExecutor(WorkerMessages):
         return count
 
 
+@dataclass(eq=False)
 class _OutputForwarder(io.RawIOBase):
     """Sends output to the worker's driver, which may be a notebook or in another terminal."""
 
-    def __init__(self, client: CoreClient, reports: WorkerReports, name: str) -> None:
-        self._client = client
-        self._reports = reports
-        self._name = name
-        self._descriptor = 1 if name == "stdout" else 2
+    _client: CoreClient
+    _reports: WorkerReports
+    _name: str
 
     def writable(self) -> bool:
         return True
 
     def fileno(self) -> int:
-        return self._descriptor
+        return 1 if self._name == "stdout" else 2
 
     def write(self, data: Any) -> int:
         if self._client.loop.closed:  # this is a forked child
-            return os.write(self._descriptor, data)
+            return os.write(self.fileno(), data)
         with self._client.loop:
             self._client.has_printed = True
             self._reports.worker_output(self._name, bytes(data).decode(errors="replace"))

@@ -111,11 +111,8 @@ class WorkerPool:
 
     def trim(self, kind: WorkerKind) -> None:
         """Retires idle workers past `max_idle`. Call it after queued tasks have taken theirs."""
-        idle, max_idle = (
-            self._idle.get(kind, []),
-            self._max_idle * (kind.config_id in self._current),
-        )
-        while len(idle) > max_idle:
+        idle = self._idle.get(kind, [])
+        while len(idle) > (self._max_idle if kind.config_id in self._current else 0):
             self.retire(idle.pop(0))
 
     def retire(self, worker: WorkerRecord) -> None:

@@ -95,8 +95,8 @@ class EmbeddedCoordinatorMessages(CoordinatorMessages, Protocol):
     def submit_task(self, submission: Submission, /) -> None:
         """Queues a task. The sender gets `object_ready` for each result, without asking."""
 
-    def pin_object(self, id: int, /) -> None:
-        """Keeps an object until shutdown, because user code has pickled a ref to it."""
+    def pin_objects(self, ids: list[int], /) -> None:
+        """Keeps objects until shutdown, because user code has pickled refs to them."""
 
     def kill_actor(self, request_id: int, actor_id: int, no_restart: bool, /) -> None:
         """The `response` is sent once the process is gone, so no later call can reach it."""
