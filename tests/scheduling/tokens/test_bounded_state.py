@@ -65,6 +65,16 @@ def test_a_window_that_has_slid_serves_a_prefix_until_its_pages_are_needed():
     assert sim.add([*range(42), 999]).cached_tokens == 40
 
 
+def test_a_window_that_has_just_slid_outlasts_those_of_chats_long_over():
+    sim = Simulation(pages=2000, capacity={"window": 3 * PAGE, "num_window_pages": 200})
+    for _ in range(100):
+        finish(sim, 9, max_tokens=1)
+    finish(sim, [*range(42), *[100] * 30])
+    for _ in range(20):
+        finish(sim, 9, max_tokens=1)
+    assert sim.add([*range(42), *[101] * 30]).cached_tokens == 40
+
+
 @pytest.mark.parametrize(("window_pages", "cached"), [(40, 240), (12, 0)])
 def test_a_mixture_resumes_only_where_both_a_snapshot_and_a_window_survive(window_pages, cached):
     sizes = {"num_window_pages": window_pages, "max_step_rows": 4 * PAGE}

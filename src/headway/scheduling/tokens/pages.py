@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from itertools import count
 
 from headway.scheduling.queue import FairQueue
 from headway.urgency import PriorityClass
@@ -12,13 +13,15 @@ class _CacheEntry:
     page_hash: bytes
     priority: float  # the best that has used the page
     is_expendable: bool
+    idle_since: int = 0  # counted in releases
 
 
 class PagePool:
     """A page is *held* by one or more sequences, *idle* in the prefix cache, or *free*.
 
-    Idle pages that worse priorities left are evicted first. Within a priority, *expendable* pages
-    go before the others, and then the oldest. A page stops being expendable when it is reused.
+    Idle pages that worse priorities left are evicted first, and within a priority the oldest. But
+    *expendable* pages go first while they are most of the idle ones, so that one long prompt cannot
+    flush the cache. A page stops being expendable when it is reused.
     """
 
     def __init__(self, size: int) -> None:
@@ -28,6 +31,7 @@ class PagePool:
         self._by_hash: dict[bytes, int] = {}
         self._idle = {True: FairQueue[int](), False: FairQueue[int]()}  # by `is_expendable`
         self._idle_by_class = Counter[PriorityClass]()
+        self._releases = count()
         self._free: list[int] = []  # a stack, so that memory already touched is used again
         self._untouched = 0  # pages from here up are free too
 
@@ -42,7 +46,7 @@ class PagePool:
     def available_to(self, priority: float) -> int:
         """The unheld pages, less the idle ones that better classes left, up to half the pool."""
         own = PriorityClass.of(priority)
-        better = sum(count for other, count in self._idle_by_class.items() if other < own)
+        better = sum(idle for other, idle in self._idle_by_class.items() if other < own)
         return self.unheld - min(better, self.size // 2)
 
     def holders(self, page: int) -> int:
@@ -95,6 +99,7 @@ class PagePool:
             return
         del self._holders[page]
         if entry := self._cached.get(page):
+            entry.idle_since = next(self._releases)
             self._idle[entry.is_expendable].push(page, -entry.priority)
             self._idle_by_class[PriorityClass.of(entry.priority)] += 1
         else:
@@ -116,9 +121,13 @@ class PagePool:
         if expendable is None:
             assert other is not None, "every page is held"
             return other
-        if other is not None and self._cached[other].priority > self._cached[expendable].priority:
-            return other
-        return expendable
+        if other is None:
+            return expendable
+        first, second = self._cached[expendable], self._cached[other]
+        if first.priority != second.priority:
+            return expendable if first.priority > second.priority else other
+        is_crowding = len(self._idle[True]) > len(self._idle[False])
+        return expendable if is_crowding or first.idle_since < second.idle_since else other
 
     def _evict(self, page: int) -> int:
         self._leave_idle(page)
