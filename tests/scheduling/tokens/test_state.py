@@ -47,14 +47,21 @@ def test_the_pools_fit_the_budget_and_sliding_never_costs_tokens(
     assert capacity.num_tokens >= 16 * (1 if recurrent else pages)
     assert (capacity.num_state_slots >= 2) == bool(recurrent)
     assert (capacity.num_window_pages >= 1) == bool(sliding)
+    if sliding and not recurrent:
+        assert capacity.num_window_pages >= pages // 2
     if not (sliding or recurrent):
         assert capacity.num_pages == pages
 
 
 def test_full_layers_get_what_sliding_layers_do_not_need():
     capacity = divide(GEMMA_3_1B, 4 << 30)
-    assert capacity.num_tokens > 4 * (4 << 30) // (26 * 512 * 2)
+    assert capacity.num_tokens == (2 << 30) // (4 * 512 * 2)
     assert capacity.num_window_pages >= 64 * capacity.window_pages_per_sequence
+
+
+def test_sliding_layers_cache_many_short_chats_however_few_run_at_once():
+    capacity = divide(GEMMA_3_1B, 1 << 30, max_num_seqs=4)
+    assert capacity.num_window_pages == (1 << 29) // (22 * 16 * 512 * 2)
 
 
 def test_a_model_that_only_slides_has_a_context_longer_than_its_pages():

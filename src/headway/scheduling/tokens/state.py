@@ -85,25 +85,25 @@ class CacheLayout:
     ) -> BackendCapacity:
         """Sizes the pools so that together they take at most `budget` bytes.
 
-        State slots get up to half. Sliding layers get about two windows for each sequence, one to
-        run in and one for the prefix cache, but never more pages than an even split would give
-        them. Full layers get the rest, so sliding never makes the cache hold fewer tokens.
+        State slots get up to half. Of the rest, sliding layers get half, since a short chat needs
+        as many of their pages as of the others, or more to give each sequence two windows: one to
+        run in and one for the prefix cache. But they never get more pages than if all layers had
+        as many. Full layers get what is left, so sliding never shortens the longest sequence.
         """
         assert budget >= self.bytes_for(1)
         longest, sequences = self._pages(max_model_len), max_num_seqs + 1  # one may be preempted
         slots = self._count_slots(budget, sequences)
         budget -= slots * self.slot_bytes
-        even = budget // (self.page_bytes + self.window_page_bytes or budget + 1)
+        pages = even = budget // (self.page_bytes + self.window_page_bytes or budget + 1)
 
         two_windows = self._pages(self.window) + self._pages(max(self.window, max_step_rows)) + 2
-        window_pages = min(even, sequences * two_windows) if self.page_bytes else even
-        if self.page_bytes:
-            pages = (budget - window_pages * self.window_page_bytes) // self.page_bytes
-        else:  # these pages cost nothing, and only name the prefixes of the other state
-            pages = longest * (window_pages // two_windows if self.window else slots)
+        if not self.page_bytes:  # these pages cost nothing, and only name the prefixes of the rest
+            pages = longest * (even // two_windows if self.window else slots)
+        elif self.window:
+            sliding_bytes = max(budget // 2, sequences * two_windows * self.window_page_bytes)
+            pages = (budget - sliding_bytes) // self.page_bytes
         pages = max(even, min(pages, 2 * max_num_seqs * longest))
-        if self.window:
-            window_pages = (budget - pages * self.page_bytes) // self.window_page_bytes
+        left = budget - pages * self.page_bytes
         return BackendCapacity(
             pages,
             self.page_size,
@@ -111,7 +111,7 @@ class CacheLayout:
             can_pause,
             max_step_samples=max_step_samples,
             window=self.window,
-            num_window_pages=min(window_pages, pages) if self.window else 0,
+            num_window_pages=min(left // self.window_page_bytes, pages) if self.window else 0,
             num_state_slots=slots,
         )
 
