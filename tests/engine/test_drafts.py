@@ -60,6 +60,18 @@ def test_a_reply_is_the_same_with_any_drafts(tiny_model, changes):
     assert_unchanged_by_drafts(tiny_model, lambda _: "Hello world", replace(PARAMS, **changes))
 
 
+@pytest.mark.parametrize("bad", [-1, NUM_TOKENS, 10**6, 2**40])
+def test_drafts_are_dropped_from_the_first_id_outside_the_vocabulary(tiny_model, bad):
+    loaded, params = load(tiny_model, EngineOptions(device="cpu")), replace(PARAMS, n=1)
+    expected = replies(loaded, "Hi", params)
+    loaded.core.drafter = lambda request, tokens, limit: [5, bad, 6]
+    assert replies(loaded, "Hi", params) == expected
+
+    loaded.core.add(loaded.input_processor.requests("Hi", params, Urgency()))
+    loaded.core.step()
+    assert [sequence.drafts for sequence in loaded.core.scheduler.running.values()] == [(5,)]
+
+
 def test_with_sliding_windows(tmp_path):
     assert_unchanged_by_drafts(write_checkpoint(tmp_path, "gemma3_text"), lambda _: "Hi", PARAMS)
 

@@ -45,7 +45,8 @@ class Request:
 Drafter = Callable[[Request, Sequence[int], int], Sequence[int]]
 """Given a request, its prompt and output so far, and a limit, guesses up to that many next tokens.
 
-Any ids in the model's vocabulary will do: a wrong guess costs time, and never changes the reply.
+A wrong guess costs time, and never changes the reply. The engine drops the drafts from the first id
+that the tokenizer lacks, which is never sampled and may have no embedding.
 """
 
 

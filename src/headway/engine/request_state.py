@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import replace
+from itertools import takewhile
 
 from headway.backends.interface import SampleRequest, Scoring, SequenceOutput
 from headway.backends.sampling import TokenLogprobs
@@ -30,6 +31,7 @@ class RequestState:
             awaits_mask=bool(request.matcher and request.output),
         )
         self.sequence.tokens += request.output
+        self._num_tokens = tokenizer.num_tokens
         self._text = Detokenizer(tokenizer, request.stop, continues_text=request.continues_text)
         for token in request.output:
             self._text.add(token)
@@ -51,7 +53,8 @@ class RequestState:
         request, sequence = self.request, self.sequence
         limit = sequence.prompt_len + request.max_tokens - len(sequence.tokens) - 1
         if limit > 0 and (sequence.awaits_mask or not request.matcher):
-            sequence.drafts = tuple(drafter(request, sequence.tokens, limit))[:limit]
+            drafts = drafter(request, sequence.tokens, limit)[:limit]
+            sequence.drafts = tuple(takewhile(lambda token: 0 <= token < self._num_tokens, drafts))
 
     def samples(self, chunk: ScheduledChunk) -> list[SampleRequest]:
         """Each is what would be asked in a step without drafts, if those before it are right."""

@@ -27,6 +27,7 @@ POISON = VOCAB
 class Letters:
     """A tokenizer."""
 
+    num_tokens = POISON + 1
     special_tokens = frozenset()
     strips_leading_space = False
 
