@@ -41,31 +41,20 @@ function appView(title, app, deployments) {
   const names = [...versions.keys()];
   const columns = layers(names, edges).map((layer, depth) => {
     const boxes = layer.map((each) => box(versions.get(each), names.indexOf(each)));
-    const column = element("div", { class: "layer" }, boxes);
+    const column = element("div.layer", boxes);
     column.style.setProperty("--depth", Math.min(depth, 4));
     return column;
   });
   const paths = edges.map(({ from, to, kind }) => {
     const ends = { "data-from": names.indexOf(from), "data-to": names.indexOf(to) };
-    return svg("g", { class: `edge ${kind}`, ...ends }, svg("path", {}), svg("polygon", {}));
+    return svg(`g.edge.${kind}`, ends, svg("path"), svg("polygon"));
   });
-  const graph = element(
-    "div",
-    { class: "graph" },
-    svg("svg", { "aria-hidden": true }, paths),
-    columns,
-  );
+  const graph = element("div.graph", svg("svg", { "aria-hidden": true }, paths), columns);
   resizes.observe(graph);
 
-  const route = app?.route ? element("code", {}, name(app.route)) : null;
-  const heading = element(
-    "h3",
-    {},
-    name(title),
-    route,
-    !app && element("small", {}, "not in service"),
-  );
-  return element("div", { class: columns.length > 1 ? "app wide" : "app" }, heading, graph);
+  const route = app?.route ? element("code", name(app.route)) : null;
+  const heading = element("h3", name(title), route, !app && element("small", "not in service"));
+  return element(columns.length > 1 ? "div.app.wide" : "div.app", heading, graph);
 }
 
 function box(versions, index) {
@@ -83,42 +72,36 @@ function box(versions, index) {
     newest.died > 0 && `${newest.died} died`,
   ];
   const places = [...Map.groupBy(replicas, (each) => each.node)].map(([node, own]) =>
-    element("li", {}, dots(own), nodeName(node)),
+    element("li", dots(own), nodeName(node)),
   );
   const isUnhealthy = newest.error || unresponsive || (newest.wanted_replicas && !ready);
   return element(
-    "div",
-    { class: isUnhealthy ? "box unhealthy" : "box", "data-index": index },
-    element("b", {}, name(newest.name)),
+    isUnhealthy ? "div.box.unhealthy" : "div.box",
+    { "data-index": index },
+    element("b", name(newest.name)),
     upstreamView(newest.upstreamModels),
-    element("ul", {}, places, element("li", { class: "facts" }, facts.filter(Boolean).join(" · "))),
-    newest.error ? element("p", { class: "problem" }, newest.error) : null,
+    element("ul", places, element("li.facts", facts.filter(Boolean).join(" · "))),
+    newest.error ? element("p.problem", newest.error) : null,
   );
 }
 
 function upstreamView(models) {
   if (!models.length) return null;
   const ids = models.map(({ id }) => id).join(", ");
-  return element("p", { class: "quiet" }, name(models[0].description), name(ids));
+  return element("p.quiet", name(models[0].description), name(ids));
 }
 
 function dots(replicas) {
   const each = replicas.map(({ state, pid }) => {
     const title = pid ? `${state}, pid ${pid}` : state;
-    return element("i", { class: "replica", "data-state": state, role: "img", title });
+    return element("i.replica", { "data-state": state, role: "img", title });
   });
-  return element("span", { class: "replicas" }, each);
+  return element("span.replicas", each);
 }
 
 function nodesView(replicas) {
   return [...Map.groupBy(replicas, (each) => each.node)].map(([node, own]) =>
-    element(
-      "li",
-      {},
-      node && "Node",
-      element("b", {}, nodeName(node)),
-      counted(own.length, "replica"),
-    ),
+    element("li", node && "Node", element("b", nodeName(node)), counted(own.length, "replica")),
   );
 }
 

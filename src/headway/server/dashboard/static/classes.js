@@ -63,29 +63,20 @@ function formatLatency(seconds, { bounds }) {
 }
 
 function classView({ priority, waiting, running, depths, times }) {
-  const figure = (count, word) =>
-    element("p", {}, element("b", {}, number(count)), element("small", {}, word));
-  const cell = (text) => element("td", text ? {} : { class: "none" }, text ?? "–");
-  const titles = Object.keys(QUANTILES).map((title) => element("th", {}, title));
+  const figure = (count, word) => element("p", element("b", number(count)), element("small", word));
+  const cell = (text) => element(text ? "td" : "td.none", text ?? "–");
+  const titles = Object.keys(QUANTILES).map((title) => element("th", title));
   const rows = Object.values(MEASURES).map((title, n) =>
-    element("tr", {}, element("th", { scope: "row" }, title), times[n].map(cell)),
+    element("tr", element("th", { scope: "row" }, title), times[n].map(cell)),
   );
   return element(
-    "div",
-    { class: `class ${priority}` },
-    element("h3", {}, priority),
-    element(
-      "div",
-      { class: "depth" },
-      figure(running, "running"),
-      figure(waiting, "waiting"),
-      sparkline(depths),
-    ),
+    `div.class.${priority}`,
+    element("h3", priority),
+    element("div.depth", figure(running, "running"), figure(waiting, "waiting"), sparkline(depths)),
     element(
       "table",
-      {},
-      element("thead", {}, element("tr", {}, element("th", {}), titles)),
-      element("tbody", {}, rows),
+      element("thead", element("tr", element("th"), titles)),
+      element("tbody", rows),
     ),
   );
 }
@@ -100,7 +91,7 @@ function sparkline(depths) {
       preserveAspectRatio: "none",
       role: "img",
     },
-    svg("title", {}, `At most ${number(most)} waiting in the last minute`),
+    svg("title", `At most ${number(most)} waiting in the last minute`),
     svg("polygon", { points: `${depths[0][0]},0 ${line} 0,0` }),
     svg("polyline", { points: line }),
   );

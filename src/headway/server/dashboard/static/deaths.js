@@ -16,12 +16,11 @@ export function showDeaths({ deaths, date }) {
 
 function deathView({ time, app, deployment, pid, node, cause }) {
   const who = element(
-    "p",
-    { class: "quiet" },
-    element("b", {}, name(app && app !== deployment ? `${deployment} (${app})` : deployment)),
-    pid ? element("span", {}, `pid ${pid}`) : null,
+    "p.quiet",
+    element("b", name(app && app !== deployment ? `${deployment} (${app})` : deployment)),
+    pid ? element("span", `pid ${pid}`) : null,
     node ? nodeName(node) : null,
-    element("time", {}, timestamp(time)),
+    element("time", timestamp(time)),
   );
-  return element("li", {}, who, element("p", { class: "problem" }, cause));
+  return element("li", who, element("p.problem", cause));
 }

@@ -2,17 +2,12 @@
 
 export const byId = (id) => document.getElementById(id);
 
-/** `element("li", {class: "a"}, "text", child)`. Children that are null or false are left out. */
-export function element(tag, attributes, ...children) {
-  return filled(document.createElement(tag), attributes, children);
-}
-
-export function svg(tag, attributes, ...children) {
-  return filled(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
-}
+/** `element("li.a.b", {title}, "text", child)`. Null and false children are left out. */
+export const element = builder("http://www.w3.org/1999/xhtml");
+export const svg = builder("http://www.w3.org/2000/svg");
 
 /** A user-chosen name. It may be cut short, and cannot reverse the text around it. */
-export const name = (text) => element("bdi", { class: "name", title: text }, text);
+export const name = (text) => element("bdi.name", { title: text }, text);
 
 const shown = new WeakMap();
 
@@ -32,8 +27,14 @@ export function setOptions(select, options) {
   );
 }
 
-function filled(node, attributes, children) {
-  for (const [key, value] of Object.entries(attributes)) node.setAttribute(key, value);
-  node.append(...children.flat().filter((child) => child !== null && child !== false));
-  return node;
+function builder(namespace) {
+  return (selector, ...children) => {
+    const [tag, ...classes] = selector.split(".");
+    const node = document.createElementNS(namespace, tag);
+    if (classes.length) node.classList.add(...classes);
+    const attributes = children[0]?.constructor === Object ? children.shift() : {};
+    for (const [key, value] of Object.entries(attributes)) node.setAttribute(key, value);
+    node.append(...children.flat().filter((child) => child !== null && child !== false));
+    return node;
+  };
 }

@@ -45,9 +45,9 @@ export function showJobs({ jobs, older_jobs: older, now }) {
 }
 
 function newRow() {
-  const text = element("div", {});
+  const text = element("div");
   const button = element("button", { type: "button" }, "Cancel");
-  const row = { article: element("article", { class: "job" }, text, button), text, button };
+  const row = { article: element("article.job", text, button), text, button };
   button.addEventListener("click", () => askToCancel(row.job));
   return Object.assign(row, { history: [] });
 }
@@ -73,50 +73,45 @@ function progressNote(job, history) {
 }
 
 function jobView(job) {
-  const status = element("span", { class: "status" }, job.state);
+  const status = element("span.status", job.state);
   return [
-    element("header", {}, title(job), status),
+    element("header", title(job), status),
     ...identity(job),
     ...(job.total > 0 ? progress(job) : []), // there is no total until the file has been checked
-    ...job.reasons.map((reason) => element("p", { class: "problem reason" }, reason)),
+    ...job.reasons.map((reason) => element("p.problem.reason", reason)),
   ];
 }
 
-const title = (job) => element("b", {}, name(job.name || job.id));
+const title = (job) => element("b", name(job.name || job.id));
 
 /** What tells a job from others of its name. */
 function identity(job) {
   const model = job.model ? ["on", name(job.model)] : null;
   return [
-    element("p", { class: "owner quiet" }, "Tenant", name(job.tenant), model),
-    element("p", { class: "id quiet", title: `Created ${timestamp(job.created_at)}` }, job.id),
+    element("p.owner.quiet", "Tenant", name(job.tenant), model),
+    element("p.id.quiet", { title: `Created ${timestamp(job.created_at)}` }, job.id),
   ];
 }
 
 function progress(job) {
   const counts = element(
-    "span",
-    { class: "counts" },
+    "span.counts",
     `${number(job.completed)} of ${number(job.total)} done`,
-    job.failed > 0 && element("span", { class: "problem" }, `, ${number(job.failed)} failed`),
+    job.failed > 0 && element("span.problem", `, ${number(job.failed)} failed`),
     job.unanswered > 0 && `, ${number(job.unanswered)} not answered`,
   );
-  const note = element("span", { class: "quiet" }, job.note);
-  return [bar(job), element("footer", {}, counts, note)];
+  const note = element("span.quiet", job.note);
+  return [bar(job), element("footer", counts, note)];
 }
 
 function bar(job) {
   const parts = ["completed", "failed"].map((kind) => {
-    const part = element("i", { class: kind });
+    const part = element(`i.${kind}`);
     part.style.width = `${(100 * job[kind]) / job.total}%`;
     return part;
   });
   const values = { "aria-valuenow": job.completed + job.failed, "aria-valuemax": job.total };
-  return element(
-    "div",
-    { class: "bar", role: "progressbar", "aria-label": "Lines", ...values },
-    parts,
-  );
+  return element("div.bar", { role: "progressbar", "aria-label": "Lines", ...values }, parts);
 }
 
 /** The list moves as jobs end, so the dialog names the job that the click landed on. */

@@ -14,9 +14,9 @@ export function showQueues({ queues, is_complete: isComplete }) {
   const longest = [...groups.values()].sort((a, b) => waiting(b) - waiting(a));
   show(byId("queues"), longest, () => {
     if (!longest.length)
-      return element("p", { class: "empty" }, "No request is waiting or running.");
+      return element("p.empty", "No request is waiting or running.");
     const more = longest.length - MOST_SHOWN;
-    const rest = more > 0 ? [element("p", { class: "quiet" }, `and ${more} shorter queues`)] : [];
+    const rest = more > 0 ? [element("p.quiet", `and ${more} shorter queues`)] : [];
     return [table(longest.slice(0, MOST_SHOWN)), ...rest];
   });
 }
@@ -24,29 +24,22 @@ export function showQueues({ queues, is_complete: isComplete }) {
 function table(groups) {
   const titles = element(
     "tr",
-    {},
-    element("th", {}, "Deployment"),
-    element("th", { class: "words tenant" }, "Tenant"),
-    CLASSES.map((each) => element("th", { class: `swatch ${each}`, title: each }, each)),
+    element("th", "Deployment"),
+    element("th.words.tenant", "Tenant"),
+    CLASSES.map((each) => element(`th.swatch.${each}`, { title: each }, each)),
   );
-  const caption = element("caption", { class: "quiet" }, "waiting + running");
-  return element(
-    "table",
-    {},
-    caption,
-    element("thead", {}, titles),
-    element("tbody", {}, groups.map(row)),
-  );
+  const caption = element("caption.quiet", "waiting + running");
+  return element("table", caption, element("thead", titles), element("tbody", groups.map(row)));
 }
 
 function row(queues) {
   const [{ tag, tenant }] = queues;
   const cells = CLASSES.map((priority) => {
     const queue = queues.find((each) => each.priority === priority);
-    if (!queue) return element("td", { class: "none" }, "–");
-    const running = element("span", { class: "none" }, ` + ${number(queue.running)}`);
-    return element("td", {}, element("b", {}, number(queue.waiting)), running);
+    if (!queue) return element("td.none", "–");
+    const running = element("span.none", ` + ${number(queue.running)}`);
+    return element("td", element("b", number(queue.waiting)), running);
   });
   const deployment = element("th", { scope: "row" }, name(deploymentName(tag)));
-  return element("tr", {}, deployment, element("td", { class: "words" }, name(tenant)), cells);
+  return element("tr", deployment, element("td.words", name(tenant)), cells);
 }

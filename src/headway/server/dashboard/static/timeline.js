@@ -31,10 +31,10 @@ function draw() {
 }
 
 function noDevices() {
-  const option = element("code", {}, 'device="cpu"');
+  const option = element("code", 'device="cpu"');
   const text = "Nothing takes turns on a device. Served models do, and so do deployments with ";
   const upstream = hasUpstream && " An upstream engine's devices cannot be seen from here.";
-  return element("p", { class: "empty" }, text, option, ".", upstream);
+  return element("p.empty", text, option, ".", upstream);
 }
 
 function deviceView(device, span) {
@@ -48,19 +48,19 @@ function deviceView(device, span) {
   if (device.knownFrom > view.from) whole.append(unrecorded(place(device.knownFrom, view)));
   whole.append(...markers(cuts, view));
   const note = device.isSilent ? "not answering" : counted(cuts.length, "cut-in");
-  const title = [element("b", {}, name(device.name)), element("small", {}, name(device.host))];
+  const title = [element("b", name(device.name)), element("small", name(device.host))];
   const rows = tags.map((tag) => {
     const own = turns.filter((turn) => turn.tag === tag);
-    return row("timeline-row", name(deploymentName(tag)), strip(own, view), share(own, view));
+    return row(name(deploymentName(tag)), strip(own, view), share(own, view));
   });
-  const total = [element("b", {}, `${share(turns, view)} busy`), element("small", {}, note)];
-  const kind = device.isSilent ? "device silent" : "device";
-  return element("div", { class: kind }, row("timeline-row whole", title, whole, total), rows);
+  const total = [element("b", `${share(turns, view)} busy`), element("small", note)];
+  const selector = device.isSilent ? "div.device.silent" : "div.device";
+  return element(selector, row(title, whole, total, ".whole"), rows);
 }
 
-function row(kind, label, track, figure) {
-  const side = (part, content) => element("div", { class: part }, content);
-  return element("div", { class: kind }, side("label", label), track, side("figure", figure));
+function row(label, track, figure, classes = "") {
+  const cells = [element("div.label", label), track, element("div.figure", figure)];
+  return element(`div.timeline-row${classes}`, cells);
 }
 
 /** Where an instant lies in the view, from 0 to 1. */
@@ -75,10 +75,10 @@ function share(turns, view) {
 function strip(turns, view) {
   const paths = CLASSES.toReversed().flatMap((kind) => {
     const own = turns.filter((turn) => className(turn) === kind);
-    return own.length ? [svg("path", { class: kind, d: outline(own, view) })] : [];
+    return own.length ? [svg(`path.${kind}`, { d: outline(own, view) })] : [];
   });
   const box = { viewBox: `0 0 ${UNITS} 1`, preserveAspectRatio: "none", "aria-hidden": true };
-  const track = element("div", { class: "track" }, svg("svg", box, paths));
+  const track = element("div.track", svg("svg", box, paths));
   track.addEventListener("pointermove", (event) => describe(event, turns, view));
   return track;
 }
@@ -99,14 +99,14 @@ function markers(cuts, view) {
   const bestLast = cuts.toSorted((a, b) => b.rank - a.rank); // the best wins a shared place
   const byPlace = new Map(bestLast.map((turn) => [Math.round(200 * place(turn.start, view)), turn]));
   return [...byPlace.values()].map((turn) => {
-    const marker = element("i", { class: `marker ${className(turn)}` });
+    const marker = element(`i.marker.${className(turn)}`);
     marker.style.left = `${100 * place(turn.start, view)}%`;
     return marker;
   });
 }
 
 function unrecorded(width) {
-  const part = element("div", { class: "unrecorded", title: "These turns are no longer kept" });
+  const part = element("div.unrecorded", { title: "These turns are no longer kept" });
   part.style.width = `${100 * width}%`;
   return part;
 }
@@ -120,7 +120,7 @@ function describe(event, turns, view) {
   track.querySelector(".tip")?.remove();
   if (!turn || turn.start > instant + view.span / width) return;
   const facts = `${className(turn)}, ${duration(turn.end - turn.start)}`;
-  const tip = element("div", { class: "tip" }, name(deploymentName(turn.tag)), facts);
+  const tip = element("div.tip", name(deploymentName(turn.tag)), facts);
   tip.style.left = `${100 * at}%`;
   tip.style.translate = `${-100 * at}% 0`;
   track.append(tip);
@@ -129,8 +129,8 @@ function describe(event, turns, view) {
 function axis(span) {
   const ticks = Array.from({ length: TICKS[span] }, (_, n) => span - (n * span) / TICKS[span]);
   const labels = [...ticks.map((seconds) => `−${seconds} s`), frozen ? "frozen" : "now"];
-  const spans = labels.map((label) => element("span", {}, label));
-  return row("timeline-row axis", null, element("div", { class: "ticks" }, spans), null);
+  const spans = labels.map((label) => element("span", label));
+  return row(null, element("div.ticks", spans), null, ".axis");
 }
 
 byId("span").addEventListener("change", draw);
