@@ -52,3 +52,20 @@ def test_a_save_that_fails_leaves_no_older_state_to_load():
         saved.load()
     assert saved.save("newer")
     assert saved.load() == "newer"
+
+
+def test_a_server_that_has_gone_holds_up_one_change(monkeypatch, caplog):
+    monkeypatch.setattr(controller, "LONG_POLL_SECONDS", 0)
+    monkeypatch.setattr(controller, "SERVER_SYNC_SECONDS", 0.01)
+
+    async def change_twice():
+        instance = controller.Controller(SavedState("servers"))
+        version = (await instance.poll_table(0)).version
+        for name, known in ("killed", 0), ("closed", 0), ("current", version):
+            await instance.poll_table(known, name)
+        await instance.unregister_server("closed")
+        for _ in range(2):
+            await instance.wait_for_servers()
+
+    asyncio.run(change_twice())
+    assert [record.args for record in caplog.records] == [("killed",)]

@@ -13,7 +13,6 @@ from starlette.requests import Request
 from starlette.responses import StreamingResponse
 
 from headway import serve
-from headway.deployments.control import controller
 from headway.exceptions import HeadwayError
 from headway.runtime.session import current_backend
 from tests.deployments.conftest import http, port, runtime
@@ -109,16 +108,6 @@ def test_a_joined_programs_changes_show_on_the_servers_port_when_they_return(scr
     with serving_all("lagging:app", cwd=tmp_path) as server:
         said, _ = script(JOINING, server.url).communicate(timeout=PATIENCE)
     assert said.splitlines() == ["200 404", "404 200", "404", "404"]
-
-
-def test_a_server_that_has_gone_holds_up_one_change(monkeypatch, caplog):
-    monkeypatch.setattr(controller, "SERVER_SYNC_SECONDS", 0.01)
-    known = controller.ServerVersions()
-    for name, version in (("killed", 1), ("closed", 1), ("closed", None), ("current", 2)):
-        known.update(name, version)
-    for _ in range(2):
-        asyncio.run(known.until_all_have(2))
-    assert [record.args for record in caplog.records] == [("killed",)]
 
 
 @embedded_only

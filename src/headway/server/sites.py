@@ -28,12 +28,6 @@ class AllowedSites:
             None if hosts is None else tuple(map(_host, _words("allowed_hosts", hosts))),
         )
 
-    def updated(self, given: Self) -> Self:
-        return type(self)(
-            self.origins if given.origins is None else given.origins,
-            self.hosts if given.hosts is None else given.hosts,
-        )
-
 
 def host_name(authority: str) -> str:
     """Strips the port from a `Host` header, or from what follows an origin's scheme."""

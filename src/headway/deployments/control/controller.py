@@ -5,7 +5,7 @@ import logging
 import os
 import time
 from collections import Counter, defaultdict, deque
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from dataclasses import replace
 from itertools import count
@@ -14,7 +14,7 @@ from weakref import WeakValueDictionary
 
 from headway.deployments.control.metrics import MetricsAggregator
 from headway.deployments.control.protocol import ControllerProtocol, DeploymentTotals
-from headway.deployments.control.replica_set import ReplicaSet, SavedReplicaSet
+from headway.deployments.control.replica_set import ReplicaSet, SavedReplicaSet, resources_of
 from headway.deployments.control.supervision import DIED
 from headway.deployments.control.system_actors import CONTROLLER, SavedState
 from headway.deployments.options import MAX_REPLICAS
@@ -62,7 +62,7 @@ class Controller(ControllerProtocol):
         self._serials = count(time.time_ns() // 10**6)
         self._table = RoutingTable(time.time_ns())
         self._metrics = MetricsAggregator()
-        self._servers = ServerVersions()
+        self._servers: dict[str, int] = {}  # the version of the table that each HTTP server has
         self._stale = False
         self._changed = asyncio.Event()
         self._retry: asyncio.TimerHandle | None = None
@@ -72,18 +72,21 @@ class Controller(ControllerProtocol):
 
     async def poll_table(self, known_version: int, server: str | None = None) -> RoutingTable:
         if server:
-            self._servers.update(server, known_version)
-        with suppress(TimeoutError):
-            async with asyncio.timeout(LONG_POLL_SECONDS):
-                while self._current().version <= known_version:
-                    await self._changed.wait()
+            self._servers[server] = known_version
+            self._wake()
+        await self._until(lambda: self._current().version > known_version, LONG_POLL_SECONDS)
         return self._table
 
     async def unregister_server(self, server: str) -> None:
-        self._servers.update(server, None)
+        self._servers.pop(server, None)
+        self._wake()
 
     async def wait_for_servers(self) -> None:
-        await self._servers.until_all_have(self._current().version)
+        servers, version = self._servers, self._current().version
+        await self._until(lambda: all(n >= version for n in servers.values()), SERVER_SYNC_SECONDS)
+        for server in [name for name, known in servers.items() if known < version]:
+            del servers[server]  # so that it is not waited for again until it next polls
+            logger.warning("The server in %s has not taken up a change; it may have ended.", server)
 
     async def record_load(self, key: DeploymentKey, router: str, load: float) -> None:
         if replica_set := self._serving.get(key):
@@ -190,7 +193,7 @@ class Controller(ControllerProtocol):
         self._check_resources(fresh)
         new = [self._new_set(spec, app.environment) for spec in fresh]
         earlier = {each: each.spec for each in kept}
-        starts = [_start(each, self._serving.get(each.spec.key)) for each in new]
+        starts = [each.start(self._serving.get(each.spec.key)) for each in new]
         self._sets += new
         for replica_set in new:  # a new name serves at once, since a constructor may call it
             self._serving[replica_set.spec.pinned] = replica_set
@@ -288,7 +291,7 @@ class Controller(ControllerProtocol):
             is_update = spec.key in self._serving
             counts.append((spec, 1 if is_update else max(1, spec.options.initial_replicas)))
         for spec, number in counts:
-            needed.update({name: amount * number for name, amount in _resources(spec).items()})
+            needed.update({name: amount * number for name, amount in resources_of(spec).items()})
         total = current_backend().resources()[0] if needed else {}
         for name, amount in needed.items():
             if round(amount, 4) > total.get(name, 0):
@@ -302,8 +305,17 @@ class Controller(ControllerProtocol):
         if not self._stale:
             asyncio.get_running_loop().call_soon(self._current)
         self._stale = True
+        self._wake()
+
+    def _wake(self) -> None:
         self._changed.set()
         self._changed = asyncio.Event()
+
+    async def _until(self, condition: Callable[[], bool], seconds: float) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while not condition():
+                    await self._changed.wait()
 
     def _current(self) -> RoutingTable:
         """Saves the state and builds the next table, if anything has changed."""
@@ -330,42 +342,3 @@ class Controller(ControllerProtocol):
         sets = [each.saved() for each in self._sets]
         if not self._saved.save(_Checkpoint(os.getpid(), self._apps, sets, list(self._deaths))):
             self._retry = asyncio.get_running_loop().call_later(SAVE_AGAIN_SECONDS, self._save)
-
-
-def _start(new: ReplicaSet, old: ReplicaSet | None) -> Coroutine[Any, Any, None]:
-    # The old version may hold resources that the rest of the new one must wait for.
-    return new.start(old, wait_for_all=not (old and _resources(new.spec)))
-
-
-def _resources(spec: DeploymentSpec) -> dict[str, float]:
-    return spec.options.actor_options().demand.amounts()
-
-
-class ServerVersions:
-    """The version of the routing table that each HTTP server is known to have."""
-
-    def __init__(self) -> None:
-        self._versions: dict[str, int] = {}
-        self._changed = asyncio.Event()
-
-    def update(self, server: str, version: int | None) -> None:
-        """A `version` of None unregisters the server."""
-        if version is None:
-            self._versions.pop(server, None)
-        else:
-            self._versions[server] = version
-        self._changed.set()
-        self._changed = asyncio.Event()
-
-    async def until_all_have(self, version: int) -> None:
-        """A server that stays behind is not waited for again until it next polls."""
-        with suppress(TimeoutError):
-            async with asyncio.timeout(SERVER_SYNC_SECONDS):
-                while self._behind(version):
-                    await self._changed.wait()
-        for server in self._behind(version):
-            del self._versions[server]
-            logger.warning("The server in %s has not taken up a change; it may have ended.", server)
-
-    def _behind(self, version: int) -> list[str]:
-        return [server for server, known in self._versions.items() if known < version]

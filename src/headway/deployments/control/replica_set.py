@@ -99,14 +99,15 @@ class ReplicaSet:
         self._reports: dict[str, tuple[float, float]] = {}  # each router's load, and its time
         self._scaling: asyncio.Task[None] | None = None
 
-    async def start(self, predecessor: "ReplicaSet | None", *, wait_for_all: bool) -> None:
-        """Waits for all replicas, or for the first. Raises the error of any that fails to start."""
+    async def start(self, predecessor: "ReplicaSet | None") -> None:
+        """Waits for the replicas to be ready. Raises the error of any that fails to start."""
         options = self.spec.options
         self._initial = options.initial_replicas
         if predecessor and options.autoscaling_config:
             self._initial = options.autoscaling_config._clamp(predecessor._wanted)
         self._resize(max(1, self._initial))  # one at least, so that broken code is refused now
-        await self._until_ready(self._wanted if wait_for_all else 1)
+        # The old version may hold resources that the rest of the new one must wait for.
+        await self._until_ready(1 if predecessor and resources_of(self.spec) else self._wanted)
 
     def saved(self) -> SavedReplicaSet:
         replicas = [
@@ -367,3 +368,7 @@ class ReplicaSet:
             if not load and wanted == config.min_replicas:
                 return
             await asyncio.sleep(REPORT_SECONDS / 2)
+
+
+def resources_of(spec: DeploymentSpec) -> dict[str, float]:
+    return spec.options.actor_options().demand.amounts()

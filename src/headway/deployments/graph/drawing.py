@@ -41,10 +41,8 @@ def as_mermaid(layout: GraphLayout) -> str:
     lines = [f'{ids[node]}["{_escaped(label)}"]' for node, label in labels.items()]
     for node, children in edges.items():
         for child in children:
-            is_handle = child.startswith("deployment ")
-            lines.append(
-                f"{ids[node]} -.-> {ids[child]}" if is_handle else f"{ids[child]} --> {ids[node]}"
-            )
+            a, b = ids[node], ids[child]
+            lines.append(f"{a} -.-> {b}" if child.startswith("deployment ") else f"{b} --> {a}")
     return "\n    ".join(["flowchart LR", *lines])
 
 
@@ -65,8 +63,7 @@ def of_running(deployments: Sequence[Mapping[str, Any]]) -> GraphLayout:
 def of_app(root: object) -> GraphLayout:
     app, handle = build(root, "app")
     specs = {spec.key.deployment: spec for spec in app.deployments}
-    labels: dict[str, str] = {}
-    edges: dict[str, list[str]] = {}
+    labels, edges = layout = GraphLayout({}, {})
 
     def add(node: str, label: str, sources: list[str], spec: DeploymentSpec | None) -> str:
         if node not in labels:
@@ -78,13 +75,13 @@ def of_app(root: object) -> GraphLayout:
     if not isinstance(handle, GraphHandle):
         name = handle.deployment_name
         add(f"deployment {name}", name, [], specs[name])
-        return GraphLayout(labels, edges)
+        return layout
     for index, (key, method, _, sources) in enumerate(handle._steps):
         inputs = [add("input", "input", [], None) if n == INPUT else f"step {n}" for n in sources]
         spec = next(spec for spec in app.deployments if spec.pinned == key)
         label = f"{spec.key.deployment}.{method}".removesuffix(".__call__")
         add(f"step {index}", label, inputs, spec)
-    return GraphLayout(labels, edges)
+    return layout
 
 
 def _place(layers: Sequence[int] | None, nodes: Sequence[str]) -> str:

@@ -54,12 +54,11 @@ class Deployment:
         A function bound without arguments is a deployment to call. With some, it is a graph's node.
         """
         target = self.func_or_class
-        if inspect.isclass(target):
-            _check_call(f"{self.name}.bind", target, 0, args, kwargs)
-            return Application(self, args, kwargs)
-        if not (args or kwargs):
+        if not (inspect.isclass(target) or args or kwargs):
             return Application(self, (), {})
         _check_call(f"{self.name}.bind", target, 0, args, kwargs)
+        if inspect.isclass(target):
+            return Application(self, args, kwargs)
         return CallNode(Application(self, (), {}), "__call__", args, kwargs)
 
     def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:

@@ -1,5 +1,6 @@
 """Lets a request through only if its API key allows its path."""
 
+from dataclasses import dataclass
 from enum import Enum, auto
 from math import inf
 
@@ -40,15 +41,15 @@ def access_to(path: str) -> Access:
     return Access.ANY_KEY
 
 
+@dataclass
 class RequireKey:
     """Sits in front of the router, so that no route can be left unguarded by mistake."""
 
-    def __init__(self, app: ASGIApp, keys: ApiKeys) -> None:
-        self._app = app
-        self._keys = keys
+    app: ASGIApp
+    keys: ApiKeys
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app = self._app
+        app = self.app
         if scope["type"] != "lifespan" and (access := access_to(scope["path"])) is not Access.OPEN:
             if (principal := self._take_key(scope)) is None:
                 app = error_response(scope, _NO_KEY, {"WWW-Authenticate": "Bearer"})
@@ -65,7 +66,7 @@ class RequireKey:
         """Removes each header that holds a key, so that nothing further on can log or pass it."""
         principals, kept = {}, []
         for name, value in scope["headers"]:
-            if (key := _key_in(name, value)) and (principal := self._keys.authenticate(key)):
+            if (key := _key_in(name, value)) and (principal := self.keys.authenticate(key)):
                 principals[name] = principal
             else:
                 kept.append((name, value))

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import lru_cache
 
@@ -18,6 +19,7 @@ _LOCAL_NAMES = ("localhost", "*.localhost", "host.docker.internal", "host.contai
 """No web site can own one of these names."""
 _ADDRESS = re.compile(r"\d+(\.\d+){3}|\[[\da-f:.]+\]")
 _BROWSER_HEADERS = (b"origin", b"sec-fetch-site")
+_EXPOSED = ("Retry-After", "Server-Timing", "X-Best-Priority", "X-Request-Id", "X-Truncated-Inputs")
 
 
 class CheckSites:
@@ -39,7 +41,8 @@ class CheckSites:
 
     def allow(self, given: AllowedSites) -> None:
         """Replaces the lists that are set in `given`, and keeps the others."""
-        sites = self.sites = self.sites.updated(given)
+        changes = {name: value for name, value in vars(given).items() if value is not None}
+        sites = self.sites = replace(self.sites, **changes)
         self._app = AllowOrigins(self._inner, sites.origins) if sites.origins else self._inner
         self._is_enabled = bool(sites.hosts) or (self._is_loopback and not self._has_keys)
         self._hosts = (*_LOCAL_NAMES, self._own_name, *(sites.hosts or ()))
@@ -104,13 +107,7 @@ class AllowOrigins(CORSMiddleware):
             allow_methods=["*"],
             allow_headers=["*"],  # the official clients add many of their own
             allow_credentials="*" not in origins,
-            expose_headers=[
-                "Retry-After",
-                "Server-Timing",
-                "X-Best-Priority",
-                "X-Request-Id",
-                "X-Truncated-Inputs",
-            ],
+            expose_headers=_EXPOSED,
         )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -15,6 +15,12 @@ from headway.server.middleware.auth import Access, access_to
 from headway.server.routes.models import ModelEndpoint
 
 _SCHEMAS = "#/components/schemas/"
+_INPUT_TYPES: dict[tuple[str, str], type[BaseModel]] = {
+    ("GET", "/v1/files"): FilesQuery,
+    ("POST", "/v1/files"): UploadFields,
+    ("GET", "/v1/batches"): BatchesQuery,
+    ("POST", "/v1/batches"): BatchBody,
+}
 
 _URGENCY_HEADERS = [
     {
@@ -65,46 +71,27 @@ def openapi_document(routes: Sequence[Route], *, needs_key: bool) -> Json:
 
 
 def _operation(route: Route, method: str) -> Json:
-    if isinstance(route.endpoint, ModelEndpoint):
-        body_type = BODY_TYPES[route.endpoint.method]
-        return {
-            "summary": inspect.getdoc(body_type),
-            "parameters": _URGENCY_HEADERS,
-            "requestBody": _json_body(body_type),
-            "responses": _RESPONSES,
-        }
-    query = _QUERIES.get((method, route.path))
-    in_query = query.model_json_schema()["properties"] if query else {}
-    parameters = [
-        *(
-            {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
-            for name in route.param_convertors
-        ),
-        *({"name": name, "in": "query", "schema": schema} for name, schema in in_query.items()),
+    operation: Json = {"summary": inspect.getdoc(route.endpoint)}
+    operation["parameters"] = [
+        {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
+        for name in route.param_convertors
     ]
-    body = _BODIES.get((method, route.path))
-    return {
-        "summary": inspect.getdoc(route.endpoint),
-        "parameters": parameters,
-        **({"requestBody": body} if body else {}),
-        "responses": _RESPONSES,
-    }
+    inputs = _INPUT_TYPES.get((method, route.path))
+    if isinstance(route.endpoint, ModelEndpoint):
+        inputs = BODY_TYPES[route.endpoint.method]
+        operation = {"summary": inspect.getdoc(inputs), "parameters": _URGENCY_HEADERS}
+    if inputs and method == "GET":
+        for name, field in inputs.model_json_schema()["properties"].items():
+            operation["parameters"].append({"name": name, "in": "query", "schema": field})
+    elif inputs:
+        operation["requestBody"] = {"required": True, "content": _content(inputs)}
+    return operation | {"responses": _RESPONSES}
 
 
-def _json_body(body_type: type[BaseModel]) -> Json:
-    schema = {"$ref": _SCHEMAS + body_type.__name__}
-    return {"required": True, "content": {"application/json": {"schema": schema}}}
-
-
-def _form() -> Json:
-    schema = UploadFields.model_json_schema()
-    schema["properties"]["file"] = {"type": "string", "format": "binary"}
-    schema["required"].append("file")
-    return {"required": True, "content": {"multipart/form-data": {"schema": schema}}}
-
-
-_BODIES = {("POST", "/v1/files"): _form(), ("POST", "/v1/batches"): _json_body(BatchBody)}
-_QUERIES: dict[tuple[str, str], type[BaseModel]] = {
-    ("GET", "/v1/files"): FilesQuery,
-    ("GET", "/v1/batches"): BatchesQuery,
-}
+def _content(body: type[BaseModel]) -> Json:
+    if body is not UploadFields:
+        return {"application/json": {"schema": {"$ref": _SCHEMAS + body.__name__}}}
+    form = body.model_json_schema()
+    form["properties"]["file"] = {"type": "string", "format": "binary"}
+    form["required"].append("file")
+    return {"multipart/form-data": {"schema": form}}

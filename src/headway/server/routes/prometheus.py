@@ -1,6 +1,6 @@
 """Renders a `MetricsSnapshot` in Prometheus's exposition formats."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, get_args
@@ -104,24 +104,20 @@ def _replicas(deployments: Mapping[Labels, DeploymentMetrics]) -> Iterator[Metri
 
 
 def _jobs(jobs: JobStats) -> Iterator[Metric]:
-    status, outcome = ("tenant", "status"), ("tenant", "outcome")
-    paused = {(tenant,): count for tenant, count in jobs.paused.items()}
-    left = {(tenant,): count for tenant, count in jobs.lines_left.items()}
+    tenant, status, outcome = ("tenant",), ("tenant", "status"), ("tenant", "outcome")
+    paused = {(name,): count for name, count in jobs.paused.items()}
+    left = {(name,): count for name, count in jobs.lines_left.items()}
     yield _family(Gauge, "jobs_unfinished", "Jobs that have not ended.", status, jobs.unended)
-    yield _family(Gauge, "jobs_paused", "Jobs that wait for a model or disk.", ["tenant"], paused)
-    yield _family(Gauge, "job_lines_left", "Lines that have no answer yet.", ["tenant"], left)
+    yield _family(Gauge, "jobs_paused", "Jobs that wait for a model or disk.", tenant, paused)
+    yield _family(Gauge, "job_lines_left", "Lines that have no answer yet.", tenant, left)
     yield _family(Counter, "jobs_ended", "Jobs that have ended.", status, jobs.ended)
     yield _family(Counter, "job_lines", "Lines whose answers are stored.", outcome, jobs.lines)
 
 
 def _family(
-    kind: type[Counter | Gauge],
-    name: str,
-    text: str,
-    labels: Iterable[str],
-    values: Mapping[Any, float],
+    kind: type[Counter | Gauge], name: str, text: str, labels: Labels, values: Mapping[Any, float]
 ) -> Metric:
-    family = kind(f"headway_{name}", text, labels=list(labels))
+    family = kind(f"headway_{name}", text, labels=labels)
     for key, value in values.items():
         family.add_metric(key, value)
     return family

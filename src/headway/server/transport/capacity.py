@@ -93,16 +93,16 @@ def reservation_of(scope: Scope) -> Reservation:
     return reservation
 
 
+@dataclass
 class ReserveCapacity:
     """Gives each request a reservation, and releases it however the request ends."""
 
-    def __init__(self, app: ASGIApp, usage: CapacityUsage) -> None:
-        self._app = app
-        self._usage = usage
+    app: ASGIApp
+    usage: CapacityUsage
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        reservation = scope[_RESERVATION_KEY] = Reservation(self._usage)
+        reservation = scope[_RESERVATION_KEY] = Reservation(self.usage)
         try:
-            await self._app(scope, receive, send)
+            await self.app(scope, receive, send)
         finally:
             reservation.release()

@@ -18,7 +18,7 @@ class Listener:
     """A bound port. It refuses connections until `listen`, so no probe can take it for ready."""
 
     def __init__(self, host: str, port: int) -> None:
-        self.host, self._port = host, port
+        self.host, self.port = host, port
         with self._explaining_errors():
             # A name such as localhost may have both families, and more clients try IPv4.
             family, kind, protocol, _, address = min(
@@ -33,28 +33,18 @@ class Listener:
             except OSError:
                 self.socket.close()
                 raise
-
-    @property
-    def port(self) -> int:
-        return int(self.socket.getsockname()[1])
-
-    @property
-    def url(self) -> str:
+        self._ip, self.port = self.socket.getsockname()[:2]
+        self.is_loopback = ip_address(self._ip).is_loopback
+        ip = _WILDCARD_TO_LOOPBACK.get(self._ip, self._ip)
+        self.url = f"http://[{ip}]:{self.port}" if ":" in ip else f"http://{ip}:{self.port}"
         """Where a client on this machine reaches the port."""
-        host, port = self.socket.getsockname()[:2]
-        host = _WILDCARD_TO_LOOPBACK.get(host, host)
-        return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-
-    @property
-    def is_loopback(self) -> bool:
-        return ip_address(self.socket.getsockname()[0]).is_loopback
 
     def warn_if_exposed(self, remedy: str) -> None:
         """Warns if other machines can reach the port. Call it only for a port without keys."""
         if not self.is_loopback:
             logging.getLogger("headway.serve").warning(
                 "Anybody who can reach port %d on %s can use this server, which has no key; %s.",
-                *(self.port, self.socket.getsockname()[0], remedy),
+                *(self.port, self._ip, remedy),
             )
 
     def listen(self) -> None:
@@ -72,6 +62,6 @@ class Listener:
         except (OSError, UnicodeError) as error:
             if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
                 raise HeadwayError(
-                    f"port {self._port} on {self.host} is in use; choose another"
+                    f"port {self.port} on {self.host} is in use; choose another"
                 ) from None
-            raise HeadwayError(f"cannot listen on {self.host}:{self._port}: {error}") from None
+            raise HeadwayError(f"cannot listen on {self.host}:{self.port}: {error}") from None

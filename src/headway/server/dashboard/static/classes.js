@@ -1,6 +1,6 @@
 // For each priority class: how many requests wait and run, and their latencies in the last minute.
 
-import { byId, element, setOptions, show, svg } from "./dom.js";
+import { byId, element, setOptions, show, svg, table } from "./dom.js";
 import { CLASSES, deploymentName, duration, number } from "./format.js";
 
 const MEASURES = {
@@ -46,13 +46,8 @@ function stateOf(priority, isWanted) {
     );
   });
   const depths = snapshots.map((each) => [Math.round(each.at - latest.at), total(each, "waiting")]);
-  return {
-    priority,
-    waiting: total(latest, "waiting"),
-    running: total(latest, "running"),
-    depths,
-    times,
-  };
+  const [waiting, running] = ["waiting", "running"].map((what) => total(latest, what));
+  return { priority, waiting, running, depths, times };
 }
 
 /** The first and last buckets have only one end. */
@@ -73,24 +68,17 @@ function classView({ priority, waiting, running, depths, times }) {
     `div.class.${priority}`,
     element("h3", priority),
     element("div.depth", figure(running, "running"), figure(waiting, "waiting"), sparkline(depths)),
-    element(
-      "table",
-      element("thead", element("tr", element("th"), titles)),
-      element("tbody", rows),
-    ),
+    table([element("th"), ...titles], rows),
   );
 }
 
 function sparkline(depths) {
   const most = Math.max(...depths.map(([, depth]) => depth));
   const line = depths.map(([age, depth]) => `${age},${-depth / Math.max(4, most)}`).join(" ");
+  const viewBox = `${-RECENT_SECONDS} -1.05 ${RECENT_SECONDS} 1.1`;
   return svg(
     "svg",
-    {
-      viewBox: `${-RECENT_SECONDS} -1.05 ${RECENT_SECONDS} 1.1`,
-      preserveAspectRatio: "none",
-      role: "img",
-    },
+    { viewBox, preserveAspectRatio: "none", role: "img" },
     svg("title", `At most ${number(most)} waiting in the last minute`),
     svg("polygon", { points: `${depths[0][0]},0 ${line} 0,0` }),
     svg("polyline", { points: line }),

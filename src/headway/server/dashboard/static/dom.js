@@ -27,6 +27,10 @@ export function setOptions(select, options) {
   );
 }
 
+/** A table with one row of titles. */
+export const table = (titles, rows, caption = null) =>
+  element("table", caption, element("thead", element("tr", titles)), element("tbody", rows));
+
 function builder(namespace) {
   return (selector, ...children) => {
     const [tag, ...classes] = selector.split(".");

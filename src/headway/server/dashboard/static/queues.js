@@ -1,6 +1,6 @@
 // The requests at each deployment now, by tenant and class.
 
-import { byId, element, name, show } from "./dom.js";
+import { byId, element, name, show, table } from "./dom.js";
 import { CLASSES, deploymentName, number } from "./format.js";
 
 const MOST_SHOWN = 10;
@@ -13,23 +13,17 @@ export function showQueues({ queues, is_complete: isComplete }) {
   const waiting = (rows) => rows.reduce((sum, row) => sum + row.waiting, 0);
   const longest = [...groups.values()].sort((a, b) => waiting(b) - waiting(a));
   show(byId("queues"), longest, () => {
-    if (!longest.length)
-      return element("p.empty", "No request is waiting or running.");
+    if (!longest.length) return element("p.empty", "No request is waiting or running.");
     const more = longest.length - MOST_SHOWN;
     const rest = more > 0 ? [element("p.quiet", `and ${more} shorter queues`)] : [];
-    return [table(longest.slice(0, MOST_SHOWN)), ...rest];
+    return [queuesView(longest.slice(0, MOST_SHOWN)), ...rest];
   });
 }
 
-function table(groups) {
-  const titles = element(
-    "tr",
-    element("th", "Deployment"),
-    element("th.words.tenant", "Tenant"),
-    CLASSES.map((each) => element(`th.swatch.${each}`, { title: each }, each)),
-  );
-  const caption = element("caption.quiet", "waiting + running");
-  return element("table", caption, element("thead", titles), element("tbody", groups.map(row)));
+function queuesView(groups) {
+  const classes = CLASSES.map((each) => element(`th.swatch.${each}`, { title: each }, each));
+  const titles = [element("th", "Deployment"), element("th.words.tenant", "Tenant"), ...classes];
+  return table(titles, groups.map(row), element("caption.quiet", "waiting + running"));
 }
 
 function row(queues) {
