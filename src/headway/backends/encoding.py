@@ -128,7 +128,7 @@ class ChunkedPass:
     num_layers: int
     run: Callable[[EncoderChunk, range, Pause | None], int]
     """Takes a chunk through layers, and returns the first that has not run."""
-    read_out: Callable[[], Vectors]
+    results: Callable[[], Vectors]
     done: int = field(default=0, init=False)
     """How many times a chunk has been through a layer."""
 
@@ -143,6 +143,3 @@ class ChunkedPass:
             if reached < layers.stop:
                 break
         return self.done == total
-
-    def results(self) -> Vectors:
-        return self.read_out()

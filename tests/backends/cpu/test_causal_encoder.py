@@ -109,6 +109,6 @@ def test_a_batch_full_of_single_tokens_fits(tiny_causal_embedder):
 
 
 def test_a_model_too_large_for_memory_is_refused(tiny_causal_embedder, monkeypatch):
-    monkeypatch.setattr("headway.backends.cpu.memory.available_memory", lambda: 1 << 20)
+    monkeypatch.setattr("headway.backends.cpu.encoder.available_memory", lambda: 1 << 20)
     with pytest.raises(OutOfMemoryError, match="is available; free some"):
         Model(tiny_causal_embedder)

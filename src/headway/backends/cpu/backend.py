@@ -18,7 +18,7 @@ from headway.backends.interface import (
 )
 from headway.checkpoints import Checkpoint
 from headway.device.machine import available_memory, usable_cores
-from headway.models.spec import SlidingAttention
+from headway.models.spec import Attention, SlidingAttention
 
 
 class CpuBackend:
@@ -42,25 +42,19 @@ class CpuBackend:
         self.capacity = capacity = plan_capacity(
             spec, options, weights=weights.nbytes, available=available_memory()
         )
+        pages = {Attention: capacity.num_pages, SlidingAttention: capacity.num_window_pages}
         with explained_refusals():
-            caches = [
-                allocate_cache(mixer, capacity.num_window_pages)
-                if isinstance(mixer := layer.mixer, SlidingAttention)
-                else allocate_cache(mixer, capacity.num_pages)
-                for layer in spec.layers
-            ]
             self._model = CpuModel(
                 spec,
                 weights,
-                caches,
+                [allocate_cache(layer.mixer, pages[type(layer.mixer)]) for layer in spec.layers],
                 variant=variant,
                 threads=threads,
                 max_rows=capacity.max_step_rows,
                 max_context=min(options.max_model_len, capacity.num_tokens),
             )
-            self._sampler = (
-                CpuSampler(self._model.kernels, options, spec.vocab_size) if spec.head else None
-            )
+            kernels = self._model.kernels
+            self._sampler = CpuSampler(kernels, options, spec.vocab_size) if spec.head else None
 
     def begin(self, batch: ForwardBatch) -> "CpuPass":
         model = self._model

@@ -8,17 +8,18 @@ import numpy as np
 from headway.backends.cpu._kernels import quickest_dtype, variants
 from headway.backends.cpu.memory import (
     PAGE_SIZE,
+    WORKING_MEMORY,
     allocate_cache,
     explained_refusals,
-    require_room_for_encoder,
 )
 from headway.backends.cpu.model import CpuModel, describe
 from headway.backends.encoding import ChunkedPass, Chunker, EncoderChunk, Vectors, positions
 from headway.backends.interface import Activations, Indices, Pause
+from headway.backends.memory import require_memory
 from headway.checkpoints import EncoderCheckpoint
 from headway.checkpoints.encoder.head import Normalize, Pooling, PoolingHead, Projection
 from headway.checkpoints.quantised import INT8_BYTES, Vector
-from headway.device.machine import usable_cores
+from headway.device.machine import available_memory, usable_cores
 from headway.models.spec import RMSNorm
 from headway.urgency import PriorityClass
 
@@ -62,7 +63,8 @@ class CpuEncoder:
             values = sum(layer.matrix_values(spec.hidden_size) for layer in spec.layers)
             nbytes = int(values * (INT8_BYTES if int8 else 2)) + weights.table_nbytes
             max_rows = max(self.batch_tokens, max_model_len)
-        require_room_for_encoder(nbytes)
+        advice = "use int8, or choose a smaller one"
+        require_memory(nbytes + WORKING_MEMORY, available_memory(), advice)
         with explained_refusals():
             # No layer's keys and values outlive it, so layers of one shape share their pages.
             mixers = [layer.mixer for layer in spec.layers]

@@ -11,7 +11,6 @@ from headway.backends.cpu._kernels import STRIP
 from headway.backends.cpu.packing import reserve
 from headway.backends.interface import BackendOptions
 from headway.backends.memory import asked_pages, require_memory, useful_pages
-from headway.device.machine import available_memory
 from headway.exceptions import OutOfMemoryError
 from headway.models.spec import Attention, ModelSpec
 from headway.scheduling.tokens.limits import BackendCapacity
@@ -62,13 +61,6 @@ def allocate_cache(attention: Attention, pages: int) -> NDArray[np.uint16]:
     shape = attention.kv_heads, pages, 2, PAGE_SIZE * attention.head_dim
     # No huge pages, so that the cache takes memory only for the tokens that it has held.
     return reserve(2 * math.prod(shape), huge_pages=False).view(np.uint16).reshape(shape)
-
-
-def require_room_for_encoder(weights: int) -> None:
-    """`weights` is in bytes."""
-    require_memory(
-        weights + WORKING_MEMORY, available_memory(), "use int8, or choose a smaller one"
-    )
 
 
 @contextmanager

@@ -107,10 +107,7 @@ class CpuModel:
         layers: range,
         pause: Pause | None,
     ) -> int:
-        """Runs `layers` on `hidden` in place, and returns the first that has not run.
-
-        Unless `output_rows` is None, the last layer keeps only those rows, at the front.
-        """
+        """`Transformer.run` on a batch: returns the first of `layers` that has not run."""
         return self.kernels.run(
             hidden,
             batch.starts,

@@ -163,16 +163,6 @@ def _by_row(data: NDArray[Any], dtype: str) -> NDArray[Any]:
     return data.reshape(shape).transpose(2, 0, 5, 3, 1, 4)
 
 
-class _BitField(NamedTuple):
-    """Some bits of each of a quad's four bytes, and their place in a plane."""
-
-    quad: int
-    lowest: int
-    mask: int
-    plane: int
-    place: int
-
-
 def _to_planes(planes: Words, quads: Words) -> None:
     """The first axis of each is the plane or the quad. `planes` starts as zeros."""
     if len(planes) == QUADS:
@@ -193,9 +183,10 @@ def _to_quads(planes: Words) -> Words:
 
 
 @cache
-def _bit_fields(bits: int) -> list[_BitField]:
-    fields = [_BitField(q, 0, 0x0F0F0F0F, q % 4, q // 4 * 4) for q in range(QUADS)]
+def _bit_fields(bits: int) -> list[tuple[int, int, int, int, int]]:
+    """Where some bits of a quad's four bytes go: (quad, lowest bit, mask, plane, place in it)."""
+    fields = [(q, 0, 0x0F0F0F0F, q % 4, q // 4 * 4) for q in range(QUADS)]
     if high := bits - 4:
         mask = (2**high - 1) * 0x01010101
-        fields += [_BitField(q, 4, mask, 4 + q * high // 8, q * high % 8) for q in range(QUADS)]
+        fields += [(q, 4, mask, 4 + q * high // 8, q * high % 8) for q in range(QUADS)]
     return fields

@@ -152,36 +152,41 @@ typedef struct {
     int rows;
 } ConvertJob;
 
-/* Normalises and rotates queries and keys in place, then writes keys and values to the cache.
- * An item is ROWS_PER_ITEM rows. */
 typedef struct {
-    Rows qkv;
-    Rows rotations; /* (rows, head_dim): the cosines, then the sines. No data without RoPE. */
-    const RowInfo *row_info;
-    KVCache cache;
-    PageTable pages;
-    Norm q_norm, k_norm; /* RMS norms, or none */
-    int rows, heads, kv_heads;
-} RopeJob;
+    Matrix weight;
+    const float *bias; /* (weight.outputs,), or NULL */
+} Linear;
 
-/* Queries that read one KV head together. Query q is head q % group of row q / group. */
+typedef struct {
+    int heads, kv_heads, head_dim;
+    Linear qkv[3]; /* one for all three, or one each if their types differ */
+    Linear out;
+    Norm q_norm, k_norm;      /* RMS norms of each head, or none */
+    const float *frequencies; /* (head_dim / 2,) for RoPE, or NULL */
+    float scale;
+    bool causal;   /* if not, a row attends up to its sequence's last */
+    int window;    /* 0 for none */
+    KVCache cache; /* indexed by a batch's `window_pages` if there is a window, else its `pages` */
+} Attention;
+
+/* Queries that read one KV head together. Query q is head q % group of row q / group, where a group
+ * is heads / kv_heads. */
 typedef struct {
     int first, count;
 } QueryTile;
 
-/* Paged attention. An item is one tile under one KV head. */
+/* Paged attention, in two phases. `rope_and_cache` normalises and rotates queries and keys in place
+ * and caches keys and values, ROWS_PER_ITEM rows to an item. An item of `attend` is one tile under
+ * one KV head. */
 typedef struct {
+    const Attention *block;
     Rows out, qkv;
-    Rows scores; /* scratch: (threads * MAX_TILE_ROWS, the longest context + PANEL) */
+    Rows rotations; /* (rows, head_dim): the cosines, then the sines, if there is a RoPE */
+    Rows scores;    /* scratch: (threads * MAX_TILE_ROWS, the longest context + PANEL) */
     const RowInfo *row_info;
-    const QueryTile *tiles;
-    int num_tiles;
-    KVCache cache;
     PageTable pages;
-    int group;   /* query heads for each KV head */
-    bool causal; /* if not, a row attends up to its sequence's last */
-    int window;  /* 0 for none */
-    float scale;
+    const QueryTile *tiles;
+    int rows, num_tiles;
 } AttentionJob;
 
 typedef struct {

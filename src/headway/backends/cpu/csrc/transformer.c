@@ -119,10 +119,9 @@ static void drop_unread_rows(Pass *pass, Rows mixed, int columns) {
 
 /* The cosines and sines of each row's position. Successive layers share them if they share one
  * array of frequencies. */
-static Rows rotations_for(Pass *pass, const Attention *attention) {
+static void fill_rotations(Pass *pass, const Attention *attention) {
     const Scratch *s = &pass->model->scratch;
-    if (!attention->frequencies) return (Rows){0};
-    if (attention->frequencies == pass->frequencies) return s->rotations;
+    if (!attention->frequencies || attention->frequencies == pass->frequencies) return;
     pass->frequencies = attention->frequencies;
     for (int row = 0, pairs = attention->head_dim / 2; row < pass->rows; row++) {
         float *rotation = row_at(s->rotations, row);
@@ -132,7 +131,6 @@ static Rows rotations_for(Pass *pass, const Attention *attention) {
             rotation[pairs + d] = sinf(angle);
         }
     }
-    return s->rotations;
 }
 
 /* Cuts each sequence's queries under one KV head into tiles, and returns their number. */
@@ -162,36 +160,12 @@ static Matmul run_attention(Pass *pass, const Attention *a, Rows x, bool is_last
         run_matmul(model, matmul_of(&a->qkv[part], columns, x, pass->rows));
         columns.data += (part ? a->kv_heads : a->heads) * a->head_dim;
     }
-    RopeJob rope = {
-        .qkv = s->qkv,
-        .rotations = rotations_for(pass, a),
-        .row_info = s->row_info,
-        .cache = a->cache,
-        .pages = pages,
-        .q_norm = a->q_norm,
-        .k_norm = a->k_norm,
-        .rows = pass->rows,
-        .heads = a->heads,
-        .kv_heads = a->kv_heads,
-    };
-    run_by_rows(model, model->kernels->rope_and_cache, &rope, pass->rows);
+    fill_rotations(pass, a);
+    AttentionJob job = {a,           s->attended, s->qkv,   s->rotations, s->scores,
+                        s->row_info, pages,       s->tiles, pass->rows};
+    run_by_rows(model, model->kernels->rope_and_cache, &job, pass->rows);
     if (is_last) drop_unread_rows(pass, s->qkv, a->heads * a->head_dim);
-
-    int group = a->heads / a->kv_heads;
-    AttentionJob job = {
-        .out = s->attended,
-        .qkv = s->qkv,
-        .scores = s->scores,
-        .row_info = s->row_info,
-        .tiles = s->tiles,
-        .num_tiles = cut_query_tiles(pass, group),
-        .cache = a->cache,
-        .pages = pages,
-        .group = group,
-        .causal = a->causal,
-        .window = a->window,
-        .scale = a->scale,
-    };
+    job.num_tiles = cut_query_tiles(pass, a->heads / a->kv_heads);
     pool_run(model->pool, model->kernels->attend, &job, job.num_tiles * a->kv_heads);
     return matmul_of(&a->out, s->output, s->attended, pass->rows);
 }

@@ -5,23 +5,6 @@
 #include "kernels.h"
 
 typedef struct {
-    Matrix weight;
-    const float *bias; /* (weight.outputs,), or NULL */
-} Linear;
-
-typedef struct {
-    int heads, kv_heads, head_dim;
-    Linear qkv[3]; /* one for all three, or one each if their types differ */
-    Linear out;
-    Norm q_norm, k_norm;      /* applied to each head */
-    const float *frequencies; /* (head_dim / 2,) for RoPE, or NULL */
-    float scale;
-    bool causal;
-    int window;    /* 0 for none */
-    KVCache cache; /* indexed by a batch's `window_pages` if there is a window, else its `pages` */
-} Attention;
-
-typedef struct {
     int size; /* of the intermediate rows, padded to a multiple of STRIP */
     Activation activation;
     bool gated; /* if so, each panel of `up` is a strip of the gate and a strip of the up matrix */

@@ -19,8 +19,8 @@ typedef struct {
     float *scores[TILE_ROWS]; /* indexed by position */
 } AttentionItem;
 
-static int last_visible(const AttentionJob *job, RowInfo row) {
-    return job->causal ? row.position : row.last_position;
+static int last_visible(const Attention *a, RowInfo row) {
+    return a->causal ? row.position : row.last_position;
 }
 
 /* A page's keys, which its values follow. An index past the last page gives the last page. */
@@ -92,21 +92,22 @@ INLINE void sum_values(int rows, const AttentionItem *item, float out[][MAX_HEAD
 
 static void attend(const void *argument, int index, int thread) {
     const AttentionJob *job = argument;
+    const Attention *a = job->block;
     QueryTile tile = job->tiles[index % job->num_tiles];
-    int head_dim = job->cache.head_dim, rows[TILE_ROWS], columns[TILE_ROWS];
-    RowInfo first = job->row_info[tile.first / job->group];
-    int last = last_visible(job, job->row_info[(tile.first + tile.count - 1) / job->group]);
+    int head_dim = a->head_dim, group = a->heads / a->kv_heads, rows[TILE_ROWS], columns[TILE_ROWS];
+    RowInfo first = job->row_info[tile.first / group];
+    int last = last_visible(a, job->row_info[(tile.first + tile.count - 1) / group]);
     AttentionItem item = {
-        .cache = job->cache,
+        .cache = a->cache,
         .head = index / job->num_tiles,
         .pages = pages_of(job->pages, first.sequence),
-        .first_page = first_visible(first.position, job->window) / STRIP,
+        .first_page = first_visible(first.position, a->window) / STRIP,
         .last_page = last / STRIP,
         .last_position = last,
     };
     for (int r = 0; r < tile.count; r++) {
-        rows[r] = (tile.first + r) / job->group;
-        columns[r] = (item.head * job->group + (tile.first + r) % job->group) * head_dim;
+        rows[r] = (tile.first + r) / group;
+        columns[r] = (item.head * group + (tile.first + r) % group) * head_dim;
         item.queries[r] = row_at(job->qkv, rows[r]) + columns[r];
         item.scores[r] = row_at(job->scores, thread * MAX_TILE_ROWS + r);
     }
@@ -115,8 +116,8 @@ static void attend(const void *argument, int index, int thread) {
     WITH_CONSTANT_ROWS(tile.count, score, &item);
     for (int r = 0; r < tile.count; r++) {
         RowInfo row = job->row_info[rows[r]];
-        int from = first_visible(row.position, job->window);
-        totals[r] = softmax(&item, item.scores[r], from, last_visible(job, row), job->scale);
+        int from = first_visible(row.position, a->window);
+        totals[r] = softmax(&item, item.scores[r], from, last_visible(a, row), a->scale);
     }
     WITH_CONSTANT_ROWS(tile.count, sum_values, &item, out);
     for (int r = 0; r < tile.count; r++)

@@ -99,20 +99,20 @@ static void cache_head(KVCache cache, int head, int page, int slot, const float 
 
 static void rope_and_cache(const void *argument, int item, int thread) {
     (void)thread;
-    const RopeJob job = *(const RopeJob *)argument;
-    int head_dim = job.cache.head_dim;
-    for (int row = item * ROWS_PER_ITEM; row < min((item + 1) * ROWS_PER_ITEM, job.rows); row++) {
-        float *q = row_at(job.qkv, row), *k = q + job.heads * head_dim;
-        const float *v = k + job.kv_heads * head_dim;
-        const float *rotation = job.rotations.data ? row_at(job.rotations, row) : NULL;
-        RowInfo info = job.row_info[row];
-        int page = pages_of(job.pages, info.sequence)[info.position / STRIP];
-        for (int h = 0; h < job.heads; h++)
-            rotate_head(q + h * head_dim, rotation, job.q_norm, head_dim);
-        for (int h = 0; h < job.kv_heads; h++) {
-            rotate_head(k + h * head_dim, rotation, job.k_norm, head_dim);
-            cache_head(job.cache, h, page, info.position % STRIP, k + h * head_dim,
-                       v + h * head_dim);
+    const AttentionJob *job = argument;
+    const Attention *a = job->block;
+    int head_dim = a->head_dim;
+    for (int row = item * ROWS_PER_ITEM; row < min((item + 1) * ROWS_PER_ITEM, job->rows); row++) {
+        float *q = row_at(job->qkv, row), *k = q + a->heads * head_dim;
+        const float *v = k + a->kv_heads * head_dim;
+        const float *rotation = a->frequencies ? row_at(job->rotations, row) : NULL;
+        RowInfo info = job->row_info[row];
+        int page = pages_of(job->pages, info.sequence)[info.position / STRIP];
+        for (int h = 0; h < a->heads; h++, q += head_dim)
+            rotate_head(q, rotation, a->q_norm, head_dim);
+        for (int h = 0; h < a->kv_heads; h++, k += head_dim, v += head_dim) {
+            rotate_head(k, rotation, a->k_norm, head_dim);
+            cache_head(a->cache, h, page, info.position % STRIP, k, v);
         }
     }
 }
