@@ -17,8 +17,8 @@ from headway.hosting.catalogue import listed_id
 from headway.hosting.handle import MODEL_TRAITS
 from headway.hosting.semaphore import until_deadline
 from headway.hosting.upstream.client import UpstreamAddress, UpstreamClient
-from headway.hosting.upstream.gate import ThrottleGate, UpstreamMeter
-from headway.hosting.upstream.replies import output_tokens, read_reply
+from headway.hosting.upstream.gate import ThrottleGate
+from headway.hosting.upstream.replies import read_reply
 from headway.hosting.upstream.retries import ErrorClassifier
 from headway.protocols.dialects import dialect_at
 from headway.protocols.parsing import Json, parse_json
@@ -28,7 +28,7 @@ from headway.scheduling.starvation import Starvation
 from headway.scheduling.tokens.limits import SchedulerPolicy
 from headway.scheduling.upstream.limits import LARGEST_SIZE, UpstreamRequest
 from headway.scheduling.upstream.throttle import Throttle
-from headway.telemetry.stats import StatsSnapshot, StatsTable
+from headway.telemetry.stats import StatsSnapshot
 from headway.urgency import current_urgency
 
 HEALTH_SECONDS = 3
@@ -69,7 +69,6 @@ class Upstream:
         self._ids = await self._client.models()
         self._gate = ThrottleGate(Throttle(Starvation(starvation_seconds, starvation_share)))
         self._errors = ErrorClassifier(self._client)
-        self._stats_table = StatsTable()
         self._first_listed = await asyncio.to_thread(_first_listed)
 
     async def check_health(self) -> None:
@@ -77,17 +76,16 @@ class Upstream:
 
     async def _respond(self, method: str, raw: bytes) -> tuple[bytes, int]:
         """The reply is valid JSON on one line, as a job's output needs, however it was sent."""
-        request, body, meter = self._prepare(method, raw, streams=False)
+        request, body = self._prepare(method, raw, streams=False)
 
         async def post() -> object:
             return read_reply(await self._client.post(ROUTES[method].path, to_json(body)))
 
         attempt = self._errors.wrap(post, method, body["model"], probes=request.is_bulk)
-        with self._gate.admit(request):
+        with self._gate.admit(request) as meter:
             async with until_deadline(request.urgency, _AWAITED):
                 reply = await self._gate.send(request, attempt, meter)
             meter.replied(reply)
-            self._gate.finished(request, output_tokens(reply))
         return to_json(reply, inf_nan_mode="null"), 0
 
     async def _stream(
@@ -95,7 +93,7 @@ class Upstream:
     ) -> AsyncIterator[PlainItem]:
         if records:
             raise UpstreamError("the stream was lost with its replica, and cannot be taken up")
-        request, body, meter = self._prepare(method, raw, streams=True)
+        request, body = self._prepare(method, raw, streams=True)
         num_choices = n if isinstance(n := body.get("n"), int) and n > 1 else 1
         dialect = dialect_at(path := ROUTES[method].path)
 
@@ -103,21 +101,18 @@ class Upstream:
             steps = self._client.stream(path, to_json(body), num_choices)
             return await anext(steps), steps
 
-        with self._gate.admit(request):
+        with self._gate.admit(request) as meter:
             async with until_deadline(request.urgency, _AWAITED):
                 chunks, steps = await self._gate.send(request, open_stream, meter)
-            tokens = 0  # a chunk is about one token, and few streams report their usage
             async with aclosing(steps):
                 while chunks:
-                    tokens += len(chunks)
                     meter.streamed(chunks)
                     yield PlainItem((dialect.encode(chunks) if as_events else chunks, None))
                     async with until_deadline(request.urgency, _AWAITED):
                         chunks = await anext(steps, [])
-            self._gate.finished(request, tokens)
 
     def _stats(self) -> StatsSnapshot:
-        return StatsSnapshot(self._stats_table.increments())
+        return StatsSnapshot(self._gate.stats.increments())
 
     def _metadata(self) -> Json:
         now = time.time()
@@ -133,17 +128,14 @@ class Upstream:
             "claims": {f"the upstream model name {id!r}": self._address.root for id in self._ids},
         }
 
-    def _prepare(
-        self, method: str, raw: bytes, *, streams: bool
-    ) -> tuple[UpstreamRequest, Json, UpstreamMeter]:
+    def _prepare(self, method: str, raw: bytes, *, streams: bool) -> tuple[UpstreamRequest, Json]:
         """The body to send on has the engine's spelling of the model, and no field of Headway's."""
         fields, urgency = parse_json(raw), current_urgency()
         assert isinstance(fields, dict), "the server has read the model's name from it"
         unwanted = _OWN_FIELDS + (_STREAM_FIELDS if fields.get("stream") and not streams else ())
         body = {name: value for name, value in fields.items() if name not in unwanted}
         model = body["model"] = listed_id(body.get("model") or self._ids[0], self._ids)
-        request = UpstreamRequest(urgency, (method, model), len(raw) / BYTES_PER_TOKEN, streams)
-        return request, body, UpstreamMeter(self._stats_table.row(urgency.tenant, urgency.priority))
+        return UpstreamRequest(urgency, (method, model), len(raw) / BYTES_PER_TOKEN, streams), body
 
 
 def _first_listed() -> dict[str, float]:

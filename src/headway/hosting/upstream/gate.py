@@ -13,7 +13,7 @@ from headway.protocols.parsing import Json
 from headway.runtime.scope import new_stopwatch
 from headway.scheduling.upstream.limits import UpstreamRequest
 from headway.scheduling.upstream.throttle import Throttle
-from headway.telemetry.stats import RequestStats
+from headway.telemetry.stats import RequestStats, StatsTable
 
 T = TypeVar("T")
 
@@ -25,6 +25,7 @@ class UpstreamMeter:
     wait inside the engine cannot be seen."""
 
     def __init__(self, row: RequestStats) -> None:
+        self.output_tokens = 0
         self._row = row
         self._stopwatch = new_stopwatch()
         self._last_chunk_at: float | None = None
@@ -38,11 +39,12 @@ class UpstreamMeter:
         self._row.preemptions += 1
 
     def replied(self, reply: object) -> None:
-        self._row.output_tokens += output_tokens(reply)
+        self.output_tokens = output_tokens(reply)
+        self._row.output_tokens += self.output_tokens
         self._count_prompt(reply)
 
     def streamed(self, chunks: list[Json]) -> None:
-        """A chunk counts as a token."""
+        """A chunk counts as a token, since few streams report their usage."""
         row, now = self._row, time.monotonic()
         for chunk in chunks:
             if self._last_chunk_at is None:
@@ -52,6 +54,7 @@ class UpstreamMeter:
             self._last_chunk_at = now
             self._count_prompt(chunk)
         row.output_tokens += len(chunks)
+        self.output_tokens += len(chunks)
 
     def _count_prompt(self, reply: object) -> None:
         """Some engines repeat the usage in every chunk."""
@@ -65,18 +68,21 @@ class ThrottleGate:
     """The asyncio side of `Throttle`: it holds requests back, and aborts withdrawn ones."""
 
     def __init__(self, throttle: Throttle) -> None:
+        self.stats = StatsTable()
         self._throttle = throttle
         self._waiting: dict[UpstreamRequest, asyncio.Event] = {}
         self._attempts: dict[UpstreamRequest, asyncio.Timeout] = {}
         self._tick: asyncio.TimerHandle | None = None
 
     @contextmanager
-    def admit(self, request: UpstreamRequest) -> Iterator[None]:
-        """The throttle has the request, waiting or in flight, for the length of the block."""
+    def admit(self, request: UpstreamRequest) -> Iterator[UpstreamMeter]:
+        """The throttle has the request for the length of the block, which must read its reply."""
+        meter = UpstreamMeter(self.stats.row(request.urgency.tenant, request.urgency.priority))
         self._throttle.add(request, time.monotonic())
         try:
             self._decide()
-            yield
+            yield meter
+            self._throttle.finished(request, meter.output_tokens, time.monotonic())
         finally:
             self._throttle.remove(request, time.monotonic())
             self._decide()
@@ -101,9 +107,6 @@ class ThrottleGate:
                 return answer
             finally:
                 self._attempts.pop(request, None)
-
-    def finished(self, request: UpstreamRequest, output_tokens: int) -> None:
-        self._throttle.finished(request, output_tokens, time.monotonic())
 
     async def _wait_until_sent(self, request: UpstreamRequest) -> None:
         while request.sent_at is None:  # it may be withdrawn before this task has woken
