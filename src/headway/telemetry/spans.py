@@ -44,8 +44,6 @@ _CANCELLED = (
 
 
 class Span:
-    """An OpenTelemetry span, with Headway's attributes and its rules for errors."""
-
     def __init__(self, tracer: "Tracer", span: trace.Span) -> None:
         self.tracer = tracer
         self.inner = span
@@ -87,8 +85,6 @@ class Span:
 
 
 class Tracer:
-    """Makes the spans that go to one collector."""
-
     def __init__(self, collector: str, export_seconds: float) -> None:
         host, pid = socket.gethostname(), os.getpid()
         own = Resource.create({"service.name": "headway", "host.name": host, "process.pid": pid})

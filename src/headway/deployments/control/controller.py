@@ -44,10 +44,7 @@ class _Checkpoint(NamedTuple):
 
 
 class Controller(ControllerProtocol):
-    """The one detached actor that knows every app. It is on no request's path.
-
-    It saves its state before it publishes each table, and recovers from that after a restart.
-    """
+    """Knows every app. It saves its state before each table, and recovers it after a restart."""
 
     def __init__(self, saved: SavedState[_Checkpoint]) -> None:
         self._saved = saved

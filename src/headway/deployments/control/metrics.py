@@ -39,10 +39,7 @@ class _RouterReport(NamedTuple):
 
 
 class MetricsAggregator:
-    """Adds up the increments that replicas and routers report, so no total can fall.
-
-    Whatever a replica had not reported when it died is never counted.
-    """
+    """Adds up reported increments, so no total falls. A dead replica's last ones are lost."""
 
     def __init__(self) -> None:
         self.deaths = Counter[DeploymentKey]()

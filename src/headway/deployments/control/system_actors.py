@@ -90,10 +90,7 @@ def find_actor(name: str) -> ObjectRef | None:
 
 
 class SavedState(Generic[T]):
-    """An actor's checkpoint, from which it goes on after a restart.
-
-    The file is in the runtime's private folder, so the actor must stay on one machine.
-    """
+    """An actor's checkpoint. It is in the runtime's folder, so the actor must stay on one node."""
 
     def __init__(self, name: str) -> None:
         self._name = name

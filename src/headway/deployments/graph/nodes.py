@@ -25,8 +25,6 @@ def deployment(target: Any = None, /, **options: Any) -> Any:
 
 
 class Deployment:
-    """A class or function with its options, as `@serve.deployment` returns it."""
-
     def __init__(
         self,
         target: Callable[..., Any],

@@ -19,8 +19,6 @@ MODELS = "/v1/models"
 
 @dataclass(frozen=True)
 class UpstreamAddress:
-    """An upstream engine's URL and credentials."""
-
     root: str
     """Without `/v1`, a password or a query, so it is safe to show."""
     query: str = field(repr=False)

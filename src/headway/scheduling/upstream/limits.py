@@ -26,8 +26,6 @@ _SHORTEST_ROUND = 8
 
 @dataclass(slots=True, eq=False)
 class UpstreamRequest:
-    """One request to the engine."""
-
     urgency: Urgency
     kind: Hashable
     """Requests of one kind, such as one model's chats, take a similar time for a token."""

@@ -100,10 +100,7 @@ class HttpServer(uvicorn.Server):
 
 
 class _Acceptor:
-    """Accepts connections while descriptors are to spare, and otherwise drops idle connections.
-
-    The event loop's own server would accept until no descriptor is left.
-    """
+    """Replaces the event loop's own server, which would accept until no descriptor is left."""
 
     def __init__(
         self, listening: socket.socket, usage: CapacityUsage, connect: Callable[[], HttpConnection]
