@@ -24,7 +24,7 @@ class Node:
     @property
     def node_id(self) -> str:
         """The node's `NodeID` in `headway.nodes()`. Waits for a node that is still starting."""
-        return self._local.node_id
+        return self._local.started.node_id
 
     def remaining_processes_alive(self) -> bool:
         """False if a process has died that was not stopped on purpose."""
@@ -58,7 +58,7 @@ class Cluster:
     @property
     def address(self) -> str:
         """The head's address, for `headway.init(address=...)`."""
-        return self._head().address
+        return self._head().started.address
 
     def add_node(self, wait: bool = True, **node_args: Any) -> Node:
         """The first node is the head. A node has one CPU unless `node_args` say otherwise.
@@ -71,7 +71,7 @@ class Cluster:
         local = LocalNode(self._folder, head, _DEFAULTS | node_args)
         try:
             if wait:
-                local.wait()
+                _ = local.started
         except BaseException:
             local.stop(graceful=False)
             if not self.list_all_nodes():

@@ -49,7 +49,7 @@ def test_a_killed_node_counts_until_the_threshold_and_one_that_leaves_does_not()
         for node, says in ((killed, "not in this cluster"), (head, "attached to the head")):
             with pytest.raises(InvalidRequest, match=says):
                 cluster.remove_node(node)
-        os.kill(head._local.pids["log_monitor"], signal.SIGKILL)
+        os.kill(head._local.started.pids["log_monitor"], signal.SIGKILL)
         eventually(lambda: not cluster.remaining_processes_alive())
     assert not headway.is_initialized()
     assert not cluster.any_processes_alive()

@@ -1,6 +1,5 @@
 """Placement groups as options and backends see them. `headway.util` is their public face."""
 
-from abc import abstractmethod
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
@@ -94,20 +93,15 @@ def group_name_taken(name: str) -> InvalidRequest:
 class PlacementGroupManager(Protocol):
     """A backend's placement groups. Names belong to the program's namespace."""
 
-    @abstractmethod
     def create(self, spec: PlacementGroupSpec) -> PlacementGroupID: ...
 
-    @abstractmethod
     def ready(self, group: PlacementGroupHandle) -> "ObjectRef":
         """A ref whose value is the group, once all of its bundles are reserved."""
 
-    @abstractmethod
     def remove(self, group: PlacementGroupHandle) -> None: ...
 
-    @abstractmethod
     def find(self, name: str) -> PlacementGroupHandle | None: ...
 
-    @abstractmethod
     def table(self) -> dict[str, dict[str, Any]]:
         """Every group by id, as in Ray's `placement_group_table`, plus its `creator`."""
 

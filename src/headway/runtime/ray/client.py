@@ -50,6 +50,8 @@ from headway.runtime.scope import TaskScope
 from headway.scheduling.tasks.resources import ResourceDemand
 
 RETRY_SECONDS = 0.1
+_FAILED_ACTOR_SECONDS = 10
+"""How long an actor whose constructor failed lives on, to tell its callers why."""
 _MAX_EXCHANGES = 100_000
 """Ray's limit on an actor's open calls. The mailbox applies the user's `max_concurrency`."""
 _LOST = SerializedError.of(
@@ -336,10 +338,12 @@ class RayCoordinator:
                 self._client.calls.on_actor_died(id, ACTOR_GONE, None)
 
     def actor_listening(self, address: str) -> None:
-        self._client.actor.on_listening(address)
+        self._client.actor_started.set_result(address)
 
     def actor_init_failed(self, error: SerializedError) -> None:
-        self._client.actor.on_init_failed(error)
+        self._client.actor_started.set_result(error)
+        exit_at = time.monotonic() + _FAILED_ACTOR_SECONDS
+        self._client.loop.at(exit_at, lambda: ray.kill(ray.get_runtime_context().current_actor))
 
     def _ignore(self, *_: object) -> None:
         """Ray counts references and frees a blocked task's CPUs by itself. Refs need no

@@ -35,7 +35,9 @@ class StartNode(NamedTuple):
 class NodeStarted(NamedTuple):
     node_id: str
     address: str
+    """The head's address."""
     pids: dict[str, int]
+    """By Ray's names for the node's processes, such as "raylet"."""
 
 
 class ListLivingNodes(NamedTuple):
@@ -74,27 +76,21 @@ class LocalNode:
             )
         self._link.send(StartNode(folder, head, dict(params)))
 
-    @property
-    def node_id(self) -> str:
-        return self._started.node_id
-
-    @property
-    def address(self) -> str:
-        """The address of the cluster's head."""
-        return self._started.address
-
-    @property
-    def pids(self) -> dict[str, int]:
-        """The node's processes, by Ray's names for them, such as "raylet"."""
-        return self._started.pids
-
-    def wait(self) -> None:
-        """Returns once the node has joined. Raises `RaySystemError` if it cannot."""
-        _ = self._started
+    @cached_property
+    def started(self) -> NodeStarted:
+        """Waits until the node has joined. Raises `RaySystemError` if it cannot."""
+        try:
+            reply = self._link.recv()
+        except (EOFError, OSError):
+            reply = "its process has ended"
+        if isinstance(reply, NodeStarted):
+            return reply
+        self.stop(graceful=False)
+        raise RaySystemError(f"a Ray node did not start: {reply}")
 
     def living_nodes(self) -> set[str]:
         """The ids of the nodes that the head believes to be alive."""
-        self.wait()
+        _ = self.started
         self._link.send(ListLivingNodes())
         return cast(set[str], self._link.recv())
 
@@ -106,22 +102,11 @@ class LocalNode:
         self._supervisor.wait()
 
     def any_processes_alive(self) -> bool:
-        return self._supervisor.poll() is None and any(map(is_running, self.pids.values()))
+        return self._supervisor.poll() is None and any(map(is_running, self.started.pids.values()))
 
     def remaining_processes_alive(self) -> bool:
         """False if a process has died that was not stopped on purpose."""
-        return self._link.closed or all(map(is_running, self.pids.values()))
-
-    @cached_property
-    def _started(self) -> NodeStarted:
-        try:
-            reply = self._link.recv()
-        except (EOFError, OSError):
-            reply = "its process has ended"
-        if isinstance(reply, NodeStarted):
-            return reply
-        self.stop(graceful=False)
-        raise RaySystemError(f"a Ray node did not start: {reply}")
+        return self._link.closed or all(map(is_running, self.started.pids.values()))
 
 
 def is_running(pid: int) -> bool:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Generic
 
@@ -71,10 +72,10 @@ class _InGroup(scheduling_strategies.PlacementGroupSchedulingStrategy):
         return f"{self.placement_group.id.hex()}[{self.placement_group_bundle_index}]"
 
 
+@dataclass(eq=False)
 class RayPlacementGroups(PlacementGroupManager):
-    def __init__(self, client: CoreClient, watcher: RefWatcher) -> None:
-        self._client = client
-        self._watcher = watcher
+    _client: CoreClient
+    _watcher: RefWatcher
 
     def create(self, spec: PlacementGroupSpec) -> PlacementGroupID:
         if spec.name and self.find(spec.name):
@@ -106,20 +107,15 @@ class RayPlacementGroups(PlacementGroupManager):
         return {id: row | {"creator": internals.job_of_group(id)} for id, row in rows}
 
 
+@dataclass(eq=False)
 class GroupWindows(Generic[T]):
     """Gives each placement group that has tasks a submission window as wide as its bundles, and
     stops the tasks of a group that is removed."""
 
-    def __init__(
-        self,
-        watcher: RefWatcher,
-        scheduler: TaskScheduler[T],
-        stop: Callable[[T, SerializedError], None],
-    ) -> None:
-        self._watcher = watcher
-        self._scheduler = scheduler
-        self._stop = stop
-        self._tasks: dict[PlacementGroupHandle, set[T]] = {}
+    _watcher: RefWatcher
+    _scheduler: TaskScheduler[T]
+    _stop: Callable[[T, SerializedError], None]
+    _tasks: dict[PlacementGroupHandle, set[T]] = field(default_factory=dict)
 
     def add(self, task: T, group: PlacementGroupHandle) -> None:
         if group not in self._tasks:

@@ -12,14 +12,8 @@ from typing import TYPE_CHECKING
 from headway.device.machine import usable_cores
 from headway.exceptions import RaySystemError
 from headway.runtime.options import ProgramOptions, RuntimeOptions
+from headway.runtime.ray import preflight
 from headway.runtime.ray.local_node import LocalNode
-from headway.runtime.ray.preflight import (
-    CLIENT_SCHEME,
-    check_reachable,
-    has_ray,
-    missing_settings,
-    require_ray,
-)
 from headway.telemetry import logs
 
 if TYPE_CHECKING:
@@ -44,7 +38,7 @@ def start(options: RuntimeOptions, program: ProgramOptions) -> "RuntimeBackend":
 
         from headway.runtime.ray.connect import connect
 
-        return connect(node.address, options.starvation, program, cleanup, is_fixed=True)
+        return connect(node.started.address, options.starvation, program, cleanup, is_fixed=True)
 
 
 def attach(address: str, options: RuntimeOptions, program: ProgramOptions) -> "RuntimeBackend":
@@ -52,20 +46,20 @@ def attach(address: str, options: RuntimeOptions, program: ProgramOptions) -> "R
     if logs.current_format():  # Ray would prefix the workers' log lines, and merge similar ones
         os.environ.update(RAY_DISABLE_WORKER_LOG_PREFIX="1", RAY_DEDUP_LOGS="0")
     address = _find_cluster() if address == "auto" else address
-    require_ray(as_client=address.startswith(CLIENT_SCHEME))
-    check_reachable(address)
+    preflight.require_ray(as_client=address.startswith(preflight.CLIENT_SCHEME))
+    preflight.check_reachable(address)
 
     from headway.runtime.ray.connect import connect
 
     with ExitStack() as cleanup:
         backend = connect(address, options.starvation, program, cleanup, is_fixed=False)
-    if settings := missing_settings(backend.cluster.system_config()):
+    if settings := preflight.missing_settings(backend.cluster.system_config()):
         _warn_once(address, json.dumps(settings))
     return backend
 
 
 def _find_cluster() -> str:
-    if has_ray():
+    if preflight.has_ray():
         from headway.runtime.ray.internals import find_address
 
         if address := find_address():

@@ -53,8 +53,7 @@ from headway.urgency import adopt_urgency, has_expired
 BATCH_TIMEOUT_SECONDS = 0.25
 """How long a batch of tasks may take before its worker gives up the tasks that have not started."""
 GRACE_SECONDS = 10
-"""How long an actor's `__del__` may take, and how long an actor whose constructor failed lives on
-to tell its callers why."""
+"""How long an actor's `__del__` may take."""
 
 TaskEvent = TaskStarted | Value | TaskResult
 """A streamed task yields `TaskStarted`, then a generator's items, and then its `TaskResult`."""
@@ -75,8 +74,8 @@ class WorkerClient(CoreClient, ABC):
     store: RayObjectStore
     watcher: RefWatcher
     transport: RayTransport
-    actor: "RayActor"
-    """Set in a process that hosts an actor."""
+    actor_started: Future[str | SerializedError]
+    """In an actor's process: gets the actor's incarnation, or its constructor's error."""
     starvation: tuple[float, float]
 
     @abstractmethod
@@ -236,9 +235,8 @@ class RayActor:
         self._client = client = _set_up(request.setup)
         RayObject.in_async_actor = True
         self._name = request.name
-        self._constructed = Future[str | SerializedError]()
-        self._constructed.set_running_or_notify_cancel()
-        client.actor = self
+        client.actor_started = Future()
+        client.actor_started.set_running_or_notify_cancel()
 
         def host() -> None:
             _, name, arguments, inputs, urgency, max_concurrency = request
@@ -250,23 +248,14 @@ class RayActor:
         Thread(target=host, name="headway-actor", daemon=True).start()
 
     async def incarnation(self) -> str | SerializedError:
-        return await asyncio.wrap_future(self._constructed)
+        outcome = await asyncio.wrap_future(self._client.actor_started)
+        return outcome if isinstance(outcome, str) else actor_died(self._name, outcome.text())
 
     async def exchange(self, encoded: bytes | Exchange) -> bytes | ExchangeReply | None:
         incarnation, caller, number, messages = decode(encoded)
         if incarnation != self._client.transport.incarnation:
             return None
         return await self._client.transport.receive(caller, number, messages)
-
-    def on_listening(self, incarnation: str) -> None:
-        self._constructed.set_result(incarnation)
-
-    def on_init_failed(self, failure: SerializedError) -> None:
-        def kill() -> None:
-            ray.kill(ray.get_runtime_context().current_actor)
-
-        self._constructed.set_result(actor_died(self._name, failure.text()))
-        self._client.loop.at(time.monotonic() + GRACE_SECONDS, kill)
 
     def __ray_shutdown__(self) -> None:
         if dismiss := self._client.when_dismissed:

@@ -21,7 +21,6 @@ class QueueHead(Hashable, Protocol):
     arrival: int
 
 
-T = TypeVar("T")
 Rank = tuple[float, int]
 """A task's priority and arrival."""
 H = TypeVar("H", bound=QueueHead)
@@ -158,10 +157,10 @@ def _set_head(
 
 
 @dataclass(slots=True, eq=False)
-class _TreapNode(Generic[T]):
+class _TreapNode(Generic[H]):
     key: tuple[Any, ...]
     demand: ResourceDemand
-    task: T
+    task: H
     rank: Rank
     weight: int
     """The treap's heap key: a hash, which balances the tree. A parent is never lighter."""
@@ -169,24 +168,24 @@ class _TreapNode(Generic[T]):
     """The lowest rank in this subtree."""
     least: ResourceDemand
     """The least of each resource that any demand in this subtree asks for."""
-    left: "_TreapNode[T] | None" = None
-    right: "_TreapNode[T] | None" = None
+    left: "_TreapNode[H] | None" = None
+    right: "_TreapNode[H] | None" = None
 
 
-class DemandTree(Generic[T]):
+class DemandTree(Generic[H]):
     """Lists one task for each demand in order, and skips whole subtrees that cannot fit.
 
     The tree is a treap, sorted so that similar demands are neighbours.
     """
 
     def __init__(self) -> None:
-        self._root: _TreapNode[T] | None = None
-        self._nodes: dict[ResourceDemand, _TreapNode[T]] = {}
+        self._root: _TreapNode[H] | None = None
+        self._nodes: dict[ResourceDemand, _TreapNode[H]] = {}
 
     def __len__(self) -> int:
         return len(self._nodes)
 
-    def set(self, demand: ResourceDemand, task: T, rank: Rank) -> None:
+    def set(self, demand: ResourceDemand, task: H, rank: Rank) -> None:
         if node := self._nodes.get(demand):
             if (node.task, node.rank) == (task, rank):
                 return
@@ -200,7 +199,7 @@ class DemandTree(Generic[T]):
         if node := self._nodes.pop(demand, None):
             self._root = _remove(self._root, node)
 
-    def in_order(self, may_fit: Callable[[ResourceDemand], bool]) -> Iterator[T]:
+    def in_order(self, may_fit: Callable[[ResourceDemand], bool]) -> Iterator[H]:
         """Yields tasks by rank. A subtree is skipped if `may_fit` refuses its least demand.
         `may_fit` may grow stricter between two tasks."""
         heap = [(self._root.best, True, self._root)] if self._root else []
@@ -220,7 +219,7 @@ def _key(demand: ResourceDemand) -> tuple[Any, ...]:
     return *kinds, demand.custom, demand.gpus, demand.cpus
 
 
-def _insert(root: _TreapNode[T] | None, node: _TreapNode[T]) -> _TreapNode[T]:
+def _insert(root: _TreapNode[H] | None, node: _TreapNode[H]) -> _TreapNode[H]:
     if root is None or node.weight > root.weight:
         node.left, node.right = _split(root, node.key)
         return _refresh(node)
@@ -232,7 +231,7 @@ def _insert(root: _TreapNode[T] | None, node: _TreapNode[T]) -> _TreapNode[T]:
     return root
 
 
-def _remove(root: _TreapNode[T] | None, node: _TreapNode[T]) -> _TreapNode[T] | None:
+def _remove(root: _TreapNode[H] | None, node: _TreapNode[H]) -> _TreapNode[H] | None:
     assert root
     if root is node:
         return _join(node.left, node.right)
@@ -244,8 +243,8 @@ def _remove(root: _TreapNode[T] | None, node: _TreapNode[T]) -> _TreapNode[T] | 
 
 
 def _split(
-    root: _TreapNode[T] | None, key: tuple[Any, ...]
-) -> tuple[_TreapNode[T] | None, _TreapNode[T] | None]:
+    root: _TreapNode[H] | None, key: tuple[Any, ...]
+) -> tuple[_TreapNode[H] | None, _TreapNode[H] | None]:
     if root is None:
         return None, None
     if root.key < key:
@@ -255,7 +254,7 @@ def _split(
     return left, _refresh(root)
 
 
-def _join(left: _TreapNode[T] | None, right: _TreapNode[T] | None) -> _TreapNode[T] | None:
+def _join(left: _TreapNode[H] | None, right: _TreapNode[H] | None) -> _TreapNode[H] | None:
     if left is None or right is None:
         return left or right
     if left.weight > right.weight:
@@ -265,7 +264,7 @@ def _join(left: _TreapNode[T] | None, right: _TreapNode[T] | None) -> _TreapNode
     return _refresh(right)
 
 
-def _refresh(node: _TreapNode[T]) -> _TreapNode[T]:
+def _refresh(node: _TreapNode[H]) -> _TreapNode[H]:
     node.best, node.least = node.rank, node.demand
     for child in (node.left, node.right):
         if child:
