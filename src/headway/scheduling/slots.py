@@ -14,8 +14,6 @@ def class_index(priority: float) -> int:
 
 @dataclass(slots=True)
 class Slots:
-    """Counts an actor's running calls against its concurrency limit."""
-
     limit: int
     """With 0, only control calls start."""
     by_class: bool = False

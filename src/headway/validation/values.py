@@ -43,8 +43,6 @@ def number(field: str, value: object, low: float, high: float) -> float:
 
 
 class Rule(NamedTuple):
-    """What the value of an option must be."""
-
     accepts: Callable[[Any], object]
     expected: str
     """Completes "NAME must be ..."."""

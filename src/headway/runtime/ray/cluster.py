@@ -77,8 +77,6 @@ def history(nodes: list[NodeInfo]) -> list[str]:
 
 
 class ClusterCapacity(NamedTuple):
-    """The total and the idle resources of each living node."""
-
     nodes: list[dict[str, float]]
     idle: list[dict[str, float]]
 

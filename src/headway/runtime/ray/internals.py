@@ -37,7 +37,6 @@ T = TypeVar("T")
 NAMESPACE = "headway"
 """Holds Headway's system actors, and its keys in Ray's key-value store."""
 ON_HEAD = {"node:__internal_head__": 0.0001}
-"""A resource request that only the head node can meet."""
 PER_NODE_RESOURCE = "node:__internal_implicit_resource_"
 """Every node has 1 of each resource whose name starts with this."""
 JOB_CONFIG_VARIABLE = "RAY_JOB_CONFIG_JSON_ENV_VAR"

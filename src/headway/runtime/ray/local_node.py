@@ -41,7 +41,6 @@ class NodeStarted(NamedTuple):
 
 
 class ListLivingNodes(NamedTuple):
-    """The reply is a set of node ids."""
 
 
 class StopNode(NamedTuple):
@@ -89,7 +88,6 @@ class LocalNode:
         raise RaySystemError(f"a Ray node did not start: {reply}")
 
     def living_nodes(self) -> set[str]:
-        """The ids of the nodes that the head believes to be alive."""
         _ = self.started
         self._link.send(ListLivingNodes())
         return cast(set[str], self._link.recv())

@@ -30,7 +30,6 @@ CHECK_SECONDS = 0.5
 
 
 def ray_options(options: ResourceOptions) -> dict[str, Any]:
-    """Ray's options for the resources and the placement of a task or an actor."""
     settings = {
         "num_cpus": options.num_cpus,
         "num_gpus": options.num_gpus,

@@ -107,7 +107,6 @@ class RefWatcher:
 
 
 def translate_error(error: BaseException) -> exceptions.RayError:
-    """Ray's error as Headway's class of the same meaning."""
     matches = (ours for theirs, ours in _ERROR_CLASSES if isinstance(error, theirs))
     return next(matches, exceptions.RaySystemError)(str(error).strip() or repr(error))
 

@@ -35,8 +35,6 @@ MAX_REMOTE_FUNCTIONS = 256
 
 @dataclass(slots=True, eq=False)
 class RayTaskRecord(Task):
-    """The submitter's record of one task."""
-
     _: KW_ONLY
     spec: TaskSpec
     options: TaskOptions
@@ -53,7 +51,6 @@ class RayTaskRecord(Task):
     may_batch: bool = True
     """False once the task has been in a batch that failed, since it may have been the cause."""
     timer: Timer | None = None
-    """Fires at the task's deadline or time limit."""
     stop_error: SerializedError | None = None
     """Why the task was told to stop. It replaces any error that the task then ends with."""
 
@@ -65,7 +62,6 @@ class RayTaskRecord(Task):
         )
 
     def stored_inputs(self) -> list[ray.ObjectRef[Any]]:
-        """Ray's refs to the task's large inputs."""
         values = self.arguments, *(ref.value for ref in self.inputs)
         return [value.content for value in values if type(value) is RayObject and value.is_stored]
 

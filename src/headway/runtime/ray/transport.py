@@ -63,8 +63,6 @@ class _Resequencer:
 
 
 class _CallerLink:
-    """A caller's end of its link to one actor."""
-
     def __init__(
         self, transport: "RayTransport", actor_id: int, incarnation: str, handlers: Handlers
     ) -> None:
@@ -83,7 +81,6 @@ class _CallerLink:
 
     @property
     def is_reusable(self) -> bool:
-        """Whether a new channel to the same actor can take this link over."""
         return not (self._broken or self._unanswered or self._in_flight or self._messages)
 
     def send(self, name: str, /, *arguments: Any) -> None:
@@ -124,8 +121,6 @@ class _CallerLink:
 
 
 class _ActorLink:
-    """An actor's end of its link to one caller."""
-
     def __init__(self, transport: "RayTransport", events: asyncio.AbstractEventLoop) -> None:
         self._transport = transport
         self._events = events

@@ -60,10 +60,7 @@ TaskEvent = TaskStarted | Value | TaskResult
 
 
 class WorkerEnvironment(NamedTuple):
-    """What a worker needs to run one driver's code."""
-
     setup: bytes
-    """A pickled `WorkerSetup`."""
     runtime_env: dict[str, Any]
 
 

@@ -15,8 +15,6 @@ from headway.urgency import PriorityClass, Urgency
 
 @dataclass
 class BatchLimits:
-    """When a pool's batch is ready to run."""
-
     max_size: float
     wait_seconds: float
     """How long a batch that is not full waits for more."""
@@ -44,8 +42,6 @@ class QueuedCall:
 
 
 class ConcurrencyLimit(Protocol):
-    """Limits which priorities may start now, as `Slots` does."""
-
     def has_room(self, priority: float, *, starved: bool = False) -> bool: ...
 
 
@@ -55,8 +51,6 @@ _priority_and_tenant = attrgetter("urgency.priority", "urgency.tenant")
 
 
 class Mailbox(Generic[C]):
-    """Gives out waiting calls in order of urgency: a plain call alone, a pool's as a batch."""
-
     def __init__(
         self, pools: Mapping[str, BatchLimits], starvation: Starvation, *, batched: bool = False
     ) -> None:

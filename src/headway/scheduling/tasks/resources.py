@@ -46,10 +46,7 @@ class ResourceDemand(NamedTuple):
 
 
 class ResourcePool:
-    """The resources of one machine or bundle, and how much of each is free.
-
-    CPUs that bulk tasks hold are lent to more urgent tasks. No other resource is ever lent.
-    """
+    """A machine's or a bundle's resources. Only bulk tasks' CPUs are lent to more urgent tasks."""
 
     def __init__(self, total: ResourceDemand, devices: Sequence[int] | None = None) -> None:
         """`devices` are the machine's indices of a bundle's GPUs."""

@@ -28,10 +28,7 @@ class TaskState(Enum):
 
 @dataclass(slots=True, eq=False)
 class Task:
-    """A task, or an actor's creation, as the scheduler sees it. Each backend subclasses it."""
-
     outputs: range
-    """The ids of the task's results."""
     demand: ResourceDemand
     urgency: Urgency
     is_actor: bool
@@ -305,7 +302,6 @@ class TaskScheduler(Generic[T]):
         return place.among(self.bundles.get(place.group, ())) if place else self._machine
 
     def _note_change(self, task: T) -> None:
-        """Tells the index that the task's queue or pool has changed."""
         assert self._index
         self._index.changed.add((task.demand, self._queues[task.demand].seniority(task)[0]))
 

@@ -83,6 +83,5 @@ def _units(amounts: Amounts) -> dict[str, int]:
 
 
 def _room(amounts: Amounts, node: Amounts) -> int:
-    """How many tasks that need `amounts` fit on the node."""
     free = _units(node)
     return min((free.get(name, 0) // each for name, each in _units(amounts).items()), default=1)
