@@ -41,6 +41,7 @@ class NodeStarted(NamedTuple):
 
 
 class ListLivingNodes(NamedTuple):
+    """The reply is a set of node ids."""
 
 
 class StopNode(NamedTuple):
