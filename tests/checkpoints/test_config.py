@@ -146,3 +146,4 @@ def test_opening_a_folder_imports_nothing_heavy(folder):
     )
     modules = json.loads(subprocess.check_output([sys.executable, "-c", program, folder]))
     assert not {"torch", "transformers", "huggingface_hub"} & set(modules)
+    assert [name for name in modules if ".families." in name] == ["headway.models.families.llama"]

@@ -1,10 +1,14 @@
 """Each family's spec and weights, run as its blocks describe, give transformers' model."""
 
+import pkgutil
+from importlib import import_module
+
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
 from headway.checkpoints import Checkpoint, EncoderCheckpoint
+from headway.models import families
 from headway.models.spec import SlidingAttention
 from headway.scheduling.tokens.state import FullKV, SlidingWindowKV
 from tests.reference import mean_kl, reference_logprobs, reference_model
@@ -181,6 +185,13 @@ def test_rope_frequencies_are_those_of_transformers(tmp_path, spelling, scaling)
     rotary = reference_model(folder).model.rotary_emb
     np.testing.assert_allclose(mixer.rope.frequencies, rotary.inv_freq, rtol=5e-7)
     assert mixer.scale == pytest.approx(rotary.attention_scaling**2 / 128**0.5)
+
+
+def test_every_family_is_registered():
+    names = (module.name for module in pkgutil.iter_modules(families.__path__))
+    modules = {name: import_module(f"{families.__name__}.{name}") for name in names}
+    found = {each.model_type: name for name, module in modules.items() for each in module.FAMILIES}
+    assert found == families.MODEL_TYPES
 
 
 def test_yarn_lengthens_the_context(tmp_path):

@@ -8,7 +8,7 @@ from headway.checkpoints import Checkpoint
 from headway.checkpoints.checkpoint import find_unsupported_feature
 from headway.exceptions import CheckpointError
 from headway.llm import LLM
-from headway.models.families import FAMILIES
+from headway.models.families import granite
 from tests.backends.cpu.passes import open_backend
 from tests.backends.cpu.test_forward import PAGES, TOKENS, logits
 from tests.manual import examples
@@ -121,5 +121,5 @@ def test_the_family_in_the_manual_is_the_one_that_is_built_in(tmp_path, monkeypa
     models = folder, convert(folder).write(tmp_path / "a.gguf")
     built_in = [run(model) for model in models]
     exec(examples("docs/internals/adding-a-model.md"), page := {"__name__": __name__})
-    monkeypatch.setitem(FAMILIES, "granite", *page["FAMILIES"])
+    monkeypatch.setattr(granite, "FAMILIES", page["FAMILIES"])
     np.testing.assert_array_equal([run(model) for model in models], built_in)

@@ -17,7 +17,7 @@ from headway.checkpoints.tokenizer_classes import (
     choose_class,
 )
 from headway.exceptions import CheckpointError
-from headway.models.families import FAMILIES
+from headway.models.families import find_family
 from headway.models.parsing import ConfigModel, parse
 
 _CONFIG, _MAP, _ADDED = "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"
@@ -103,7 +103,7 @@ def read_tokenizer_config(source: Source) -> TokenizerConfig:
     given = {name: value for name, value in fields.items() if value is not None}
     config = parse(_ConfigFile, given, _CONFIG)
     stated_class = config.tokenizer_class or model.tokenizer_class
-    family = FAMILIES.get(model.model_type or "")
+    family = find_family(model.model_type)
     chosen = choose_class(family, stated_class, has_code=bool(config.auto_map))
 
     named, extra = _named(fields, config, _CONFIG), _unnamed(config)

@@ -21,7 +21,7 @@ from headway.checkpoints.safetensors import SafetensorsFiles
 from headway.checkpoints.source import Source, damaged, read_object
 from headway.checkpoints.weights import Weights
 from headway.exceptions import CheckpointError
-from headway.models.families import FAMILIES, decoder_family, find_family
+from headway.models.families import MODEL_TYPES, decoder_family, find_family
 from headway.models.family import HFConfig
 from headway.models.parsing import refuse_options, unsupported
 from headway.models.spec import ModelSpec
@@ -38,7 +38,7 @@ def is_encoder(model: str | os.PathLike[str]) -> bool:
     with opened(model, or_gguf=True) as source:
         if source.gguf:
             return False
-        family = find_family(read_object(source.require("config.json")))
+        family = find_family(read_object(source.require("config.json")).get("model_type"))
         return bool(family and family.is_encoder) or bool(source.find_if_known("modules.json"))
 
 
@@ -64,10 +64,10 @@ class EncoderCheckpoint:
         """
         with opened(model) as source:
             fields = read_object(source.require("config.json"))
-            if (family := find_family(fields)) is None:
+            if (family := find_family(fields.get("model_type"))) is None:
                 raise unsupported(
                     f"the architecture {fields.get('model_type')!r:.60}",
-                    f"choose an encoder whose model_type is one of {', '.join(FAMILIES)}",
+                    f"choose an encoder whose model_type is one of {', '.join(MODEL_TYPES)}",
                 )
             config = family.config.read(fields) if family.is_encoder else _read_headless(fields)
             spec = replace(config.describe(), head=None)

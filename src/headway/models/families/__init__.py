@@ -1,24 +1,37 @@
 """The model families that Headway's own backends run, and how a checkpoint is matched to one."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from importlib import import_module
 from typing import Any
 
 from headway.exceptions import CheckpointError
-from headway.models.families import bert, gemma3, granite, llama, qwen, smollm3
 from headway.models.family import Family
 from headway.models.gguf import GgufConfig
 from headway.models.parsing import not_built_in, unsupported
 
-_MODULES = (bert, llama, smollm3, qwen, gemma3, granite)
+MODEL_TYPES = {
+    **dict.fromkeys(["bert", "roberta", "xlm-roberta"], "bert"),
+    **dict.fromkeys(["llama", "mistral"], "llama"),
+    "smollm3": "smollm3",
+    **dict.fromkeys(["qwen2", "qwen3"], "qwen"),
+    "gemma3_text": "gemma3",
+    **dict.fromkeys(["granite", "granitemoehybrid"], "granite"),
+}
+"""The module that holds each family. It is imported on demand, so that more families do not slow
+down the start of every model."""
 
-FAMILIES: dict[str, Family] = {f.model_type: f for module in _MODULES for f in module.FAMILIES}
-"""By the `model_type` in config.json."""
 
-
-def find_family(fields: Mapping[str, Any]) -> Family | None:
+def find_family(model_type: object) -> Family | None:
     """The family that a config.json names, if it is built in."""
-    model_type = fields.get("model_type")
-    return FAMILIES.get(model_type) if isinstance(model_type, str) else None
+    if not isinstance(model_type, str) or model_type not in MODEL_TYPES:
+        return None
+    module = import_module(f"{__name__}.{MODEL_TYPES[model_type]}")
+    families: dict[str, Family] = {family.model_type: family for family in module.FAMILIES}
+    return families[model_type]
+
+
+def _all_families() -> Iterator[Family]:
+    return filter(None, map(find_family, MODEL_TYPES))
 
 
 def decoder_family(fields: Mapping[str, Any]) -> Family:
@@ -29,9 +42,9 @@ def decoder_family(fields: Mapping[str, Any]) -> Family:
         )
     if fields.get("quantization_config"):
         raise unsupported("quantization_config", "choose the model's unquantised checkpoint")
-    family = find_family(fields)
+    family = find_family(fields["model_type"])
     if family is None or family.is_encoder:
-        decoders = (name for name, each in FAMILIES.items() if not each.is_encoder)
+        decoders = (each.model_type for each in _all_families() if not each.is_encoder)
         raise not_built_in(
             f"the architecture {fields['model_type']!r:.60}",
             f"choose a model whose model_type is one of {', '.join(decoders)}",
@@ -48,10 +61,11 @@ def gguf_family(metadata: Mapping[str, Any]) -> tuple[Family, type[GgufConfig]]:
         raise unsupported(
             "an embedder or a reranker in a GGUF file", "choose its safetensors checkpoint"
         )
-    known = {f.gguf.architecture: (f, f.gguf) for f in FAMILIES.values() if f.gguf}
-    if not isinstance(name, str) or name not in known:
-        raise unsupported(
-            f"the architecture {name!r:.60} in a GGUF file",
-            f"choose one of {', '.join(known)}, or the model's safetensors checkpoint",
-        )
-    return known[name]
+    for family in _all_families():
+        if family.gguf and family.gguf.architecture == name:
+            return family, family.gguf
+    known = (family.gguf.architecture for family in _all_families() if family.gguf)
+    raise unsupported(
+        f"the architecture {name!r:.60} in a GGUF file",
+        f"choose one of {', '.join(known)}, or the model's safetensors checkpoint",
+    )
