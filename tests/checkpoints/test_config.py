@@ -32,6 +32,8 @@ JSON_FILES = ["config.json", "generation_config.json", "tokenizer.json", "tokeni
         ({"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
         ({"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
         ({"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ({"attention.scale": 0.5}, "attention.scale"),
+        ({"attention.rope_pattern": [False]}, "attention.rope_pattern"),
         ({"hidden_act": "relu"}, "relu"),
         ({"layer_types": 4 * ["linear_attention"]}, "linear_attention"),
         ({"layer_types": ["full_attention"]}, "1 entries for 4 layers"),

@@ -8,7 +8,10 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from headway.checkpoints import Checkpoint, EncoderCheckpoint
+from headway.checkpoints.source import read_object
+from headway.exceptions import CheckpointError
 from headway.models import families
+from headway.models.decoder import DecoderConfig
 from headway.models.spec import SlidingAttention
 from headway.scheduling.tokens.state import FullKV, SlidingWindowKV
 from tests.reference import mean_kl, reference_logprobs, reference_model
@@ -192,6 +195,17 @@ def test_every_family_is_registered():
     modules = {name: import_module(f"{families.__name__}.{name}") for name in names}
     found = {each.model_type: name for name, module in modules.items() for each in module.FAMILIES}
     assert found == families.MODEL_TYPES
+
+
+def test_a_family_may_implement_an_option_that_the_others_refuse(tmp_path):
+    class Capped(DecoderConfig):
+        final_logit_softcapping: float | None = None
+
+    folder = write_checkpoint(tmp_path, final_logit_softcapping=30.0)
+    fields = read_object(folder / "config.json")
+    assert Capped.read(fields).final_logit_softcapping == 30
+    with pytest.raises(CheckpointError, match="attention_bias"):
+        Capped.read(fields | {"attention_bias": True})
 
 
 def test_yarn_lengthens_the_context(tmp_path):

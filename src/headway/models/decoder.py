@@ -1,14 +1,14 @@
 """What the families of language models share: Llama's config fields, layer and tensor names."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import Field, PositiveFloat
 
 from headway.exceptions import CheckpointError
 from headway.models.family import HFConfig, Names, read_activation
-from headway.models.parsing import Size, not_built_in, parse, refuse_options, unsupported
+from headway.models.parsing import NotBuiltIn, Size, unsupported
 from headway.models.rope import read_rope
 from headway.models.spec import (
     Attention,
@@ -54,16 +54,18 @@ _NEUTRAL_VALUES: dict[str, object] = {
     "is_causal": True,
     "per_layer_config": {},
     "transformers_weights": None,  # names other weights than the usual files
+    "attention.scale": None,  # only a GGUF file may state these two
+    "attention.rope_pattern": None,
 }
-"""Options that are not implemented, each with the value at which it changes nothing."""
 
 
 class DecoderConfig(HFConfig):
     """The fields that Llama and its descendants share, and methods that make blocks of them."""
 
+    neutral_values = _NEUTRAL_VALUES
     left_to_transformers: ClassVar[tuple[str, ...]] = ()
-    """The unimplemented options that transformers does implement for this family. They make the
-    model fall back to transformers. The others are refused, because it would ignore them."""
+    """The options in `neutral_values` that transformers does implement for this family. They make
+    the model fall back to transformers. The others are refused, because it would ignore them."""
     can_slide: ClassVar[bool] = False
     """Whether transformers implements sliding windows for this family."""
 
@@ -86,9 +88,7 @@ class DecoderConfig(HFConfig):
 
     @classmethod
     def read(cls, fields: Mapping[str, Any]) -> Self:
-        fallbacks = cls.left_to_transformers
-        refuse_options(fields, {k: v for k, v in _NEUTRAL_VALUES.items() if k not in fallbacks})
-        config = parse(cls, fields, "config.json")
+        config = super().read({**fields, **dict.fromkeys(cls.left_to_transformers)})
         if config.architectures and not any(
             x.endswith("ForCausalLM") for x in config.architectures
         ):
@@ -103,34 +103,38 @@ class DecoderConfig(HFConfig):
                 "remove layer_types, or give the model_type mistral if it was trained with a "
                 "window",
             )
-        for option in fallbacks:
-            if fields.get(option) not in (None, _NEUTRAL_VALUES[option]):
-                raise not_built_in(f"{option}={fields[option]!r:.60}")
+        for option in cls.left_to_transformers:
+            if fields.get(option) not in (None, cls.neutral_values[option]):
+                raise NotBuiltIn(f"{option}={fields[option]!r:.60}")
         return config
+
+    def describe(self) -> ModelSpec:
+        return self.llama_model(self.attention_layers())
 
     @property
     def norm(self) -> RMSNorm:
         return RMSNorm(self.rms_norm_eps)
 
-    def attention_layers(
-        self,
-        *,
-        slides: Callable[[int], bool] = lambda layer: False,
-        use_window: bool = True,
-        rotates: Callable[[int], bool] = lambda layer: True,
-        scale: float | None = None,
-        qk_norm: RMSNorm | None = None,
-        qkv_bias: bool = False,
-    ) -> list[Attention]:
-        """Each layer's mixer.
+    @property
+    def window(self) -> int | None:
+        """Of the sliding layers. With none, they attend to every position like the others."""
+        return self.sliding_window
 
-        `slides` says which layers are sliding ones, if the config has no `layer_types`. Without
-        `use_window` those attend to every position anyway. `rotates` says which layers have rotary
-        embeddings. `scale` defaults to 1 / sqrt(head_dim).
-        """
+    def is_sliding(self, layer: int) -> bool:
+        """Asked only if config.json has no `layer_types`."""
+        return False
+
+    def is_rotary(self, layer: int) -> bool:
+        return True
+
+    def attention_layers(
+        self, *, scale: float | None = None, qk_norm: RMSNorm | None = None, qkv_bias: bool = False
+    ) -> list[Attention]:
+        """Each layer's mixer. `scale` defaults to 1 / sqrt(head_dim)."""
         heads, kv_heads, head_dim = self._attention_sizes()
         layers = range(self.num_hidden_layers)
-        rotary, sliding = self.gguf_rotary_layers or map(rotates, layers), list(map(slides, layers))
+        rotary = self.gguf_rotary_layers or map(self.is_rotary, layers)
+        sliding = list(map(self.is_sliding, layers))
         if self.layer_types is not None:
             kinds = self.per_layer("layer_types", self.layer_types)
             sliding = [kind == "sliding_attention" for kind in kinds]
@@ -149,33 +153,32 @@ class DecoderConfig(HFConfig):
                 qk_norm=qk_norm,
                 qkv_bias=qkv_bias,
             )
-            window = self.sliding_window if is_sliding and use_window else None
+            window = self.window if is_sliding else None
             mixers.append(SlidingAttention(**vars(mixer), window=window) if window else mixer)
         if len({mixer.scale for mixer in mixers}) > 1:
-            raise not_built_in(
+            raise NotBuiltIn(
                 "yarn RoPE scaling on only some of the layers", "remove it from config.json"
             )
         return mixers
 
-    def dense(self, size: int | None = None, activation: str | None = None) -> Dense:
-        """A gated feed-forward, by default with `intermediate_size` and `hidden_act`."""
-        size, activation = size or self.intermediate_size, activation or self.hidden_act
-        _require_even("intermediate_size", size)
-        return Dense(size, read_activation(activation, gated=True))
+    def dense(self, activation: str | None = None) -> Dense:
+        """A gated feed-forward. `activation` defaults to `hidden_act`."""
+        size = _require_even("intermediate_size", self.intermediate_size)
+        return Dense(size, read_activation(activation or self.hidden_act, gated=True))
 
-    def llama_layers(self, mixers: Sequence[Attention]) -> list[LayerSpec]:
-        """Layers with the usual feed-forward, and a norm before each branch."""
-        return [LayerSpec(mixer, self.dense(), before=self.norm) for mixer in mixers]
+    def llama_model(self, mixers: Sequence[Attention]) -> ModelSpec:
+        """A model that is Llama in all but its mixers."""
+        ffn = self.dense()
+        return self.model([LayerSpec(mixer, ffn, before=self.norm) for mixer in mixers])
 
     def model(
         self, layers: Sequence[LayerSpec], *, embedding_scale: float = 1.0, logit_scale: float = 1.0
     ) -> ModelSpec:
         """Puts `layers` between a token embedding, and a final norm and a head."""
-        _require_even("hidden_size", self.hidden_size)
         extended = [layer.mixer.rope.extended_len for layer in layers if layer.mixer.rope]
         return ModelSpec(
             vocab_size=self.vocab_size,
-            hidden_size=self.hidden_size,
+            hidden_size=_require_even("hidden_size", self.hidden_size),
             max_len=max([self.max_position_embeddings, *extended]),
             embedding=Embedding(self.vocab_size, embedding_scale),
             layers=tuple(layers),
@@ -237,7 +240,7 @@ class DecoderConfig(HFConfig):
         kv_heads = self.num_key_value_heads or heads
         head_dim = self.head_dim or self.hidden_size // heads
         if head_dim % 16 or not 0 < head_dim <= 256:
-            raise not_built_in(f"head_dim={head_dim}", "it must be a multiple of 16, up to 256")
+            raise NotBuiltIn(f"head_dim={head_dim}", "it must be a multiple of 16, up to 256")
         if heads % kv_heads:
             raise CheckpointError(
                 f"num_attention_heads ({heads}) in config.json is not a multiple of "
@@ -246,6 +249,7 @@ class DecoderConfig(HFConfig):
         return heads, kv_heads, head_dim
 
 
-def _require_even(name: str, size: int) -> None:
+def _require_even(name: str, size: int) -> int:
     if size % 2:
-        raise not_built_in(f"{name}={size}", "it must be even")
+        raise NotBuiltIn(f"{name}={size}", "it must be even")
+    return size

@@ -3,10 +3,18 @@
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 from headway.models.gguf import GgufConfig
-from headway.models.parsing import ConfigModel, LayerCount, Size, VocabSize, not_built_in
+from headway.models.parsing import (
+    ConfigModel,
+    LayerCount,
+    NotBuiltIn,
+    Size,
+    VocabSize,
+    parse,
+    refuse_options,
+)
 from headway.models.spec import Activation, ModelSpec
 
 _ACTIVATIONS: dict[str, Activation] = {
@@ -23,13 +31,17 @@ def read_activation(name: str, *, gated: bool) -> Activation:
     known = [each for each in _ACTIVATIONS if not (gated and each == "gelu")]
     if name not in known:
         advice = f"choose a model with one of {', '.join(known)}"
-        raise not_built_in(f"the activation {name!r:.60}", advice)
+        raise NotBuiltIn(f"the activation {name!r:.60}", advice)
     return _ACTIVATIONS[name]
 
 
 class HFConfig(ConfigModel):
     """config.json. A family's subclass declares the fields that transformers reads for that family,
     with transformers' defaults."""
+
+    neutral_values: ClassVar[Mapping[str, object]] = {}
+    """Options that change the maths, each with the value at which it does not. Any other value is
+    refused, unless the family implements the option and so declares it as a field."""
 
     model_type: str
     architectures: list[str] | None = None
@@ -42,9 +54,11 @@ class HFConfig(ConfigModel):
     eos_token_id: list[int] | int | None = None
 
     @classmethod
-    @abstractmethod
     def read(cls, fields: Mapping[str, Any]) -> Self:
         """Checks config.json, and refuses the options that `describe` would ignore."""
+        lacking = {k: v for k, v in cls.neutral_values.items() if k not in cls.model_fields}
+        refuse_options(fields, lacking)
+        return parse(cls, fields, "config.json")
 
     @abstractmethod
     def describe(self) -> ModelSpec:

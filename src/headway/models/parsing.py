@@ -17,14 +17,14 @@ LayerCount = Annotated[int, Field(gt=0, le=1024)]
 class ConfigModel(BaseModel):
     """The fields of a JSON object that Headway reads. Other fields are ignored."""
 
-    # A process loads one family, so it should not build every family's validator at import.
+    # A process uses few of the subclasses, so each builds its validator on first use.
     model_config = ConfigDict(frozen=True, allow_inf_nan=False, defer_build=True)
 
 
-DocumentT = TypeVar("DocumentT", bound=ConfigModel)
+ConfigT = TypeVar("ConfigT", bound=ConfigModel)
 
 
-def parse(kind: type[DocumentT], fields: object, where: str) -> DocumentT:
+def parse(kind: type[ConfigT], fields: object, where: str) -> ConfigT:
     """Checks `fields`. `where` names the file, or the part of a file, that they came from."""
     try:
         return kind.model_validate(fields)
@@ -45,13 +45,9 @@ def unsupported(what: str, advice: str = _ADVICE) -> CheckpointError:
 class NotBuiltIn(CheckpointError):
     """Headway's own backends lack `what`, so the model falls back to transformers."""
 
-    what = ""
-
-
-def not_built_in(what: str, advice: str = _ADVICE) -> NotBuiltIn:
-    error = NotBuiltIn(*unsupported(what, advice).args)
-    error.what = what
-    return error
+    def __init__(self, what: str, advice: str = _ADVICE) -> None:
+        super().__init__(*unsupported(what, advice).args)
+        self.what = what
 
 
 def refuse_options(fields: Mapping[str, Any], neutral_values: Mapping[str, object]) -> None:

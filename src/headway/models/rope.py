@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from pydantic import Field, PositiveFloat
 
 from headway.exceptions import CheckpointError
-from headway.models.parsing import ConfigModel, Size, not_built_in, parse, unsupported
+from headway.models.parsing import ConfigModel, NotBuiltIn, Size, parse, unsupported
 from headway.models.spec import Rope
 
 _Floats = NDArray[np.float32]
@@ -23,7 +23,7 @@ def read_rope(settings: Mapping[str, Any], head_dim: int) -> tuple[Rope, float]:
     """The rotary embedding, and a factor that multiplies the rotated query and the rotated key."""
     kind = settings.get("rope_type", settings.get("type", "default"))
     if not isinstance(kind, str) or kind not in _KINDS:
-        raise not_built_in(
+        raise NotBuiltIn(
             f"rope_type={kind!r:.60}", f"choose a model with one of {', '.join(_KINDS)}"
         )
     if (part := settings.get("partial_rotary_factor", 1)) != 1:

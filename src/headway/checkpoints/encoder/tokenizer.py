@@ -17,7 +17,7 @@ from headway.checkpoints.tokenizer_config import (
     read_tokenizer_file,
 )
 from headway.exceptions import CheckpointError
-from headway.models.parsing import ConfigModel, DocumentT, parse, refuse_options, unsupported
+from headway.models.parsing import ConfigModel, ConfigT, parse, refuse_options, unsupported
 
 _NEUTRAL_IN_TRANSFORMER: dict[str, object] = {
     "processing_kwargs": {},
@@ -73,7 +73,7 @@ def read_text_settings(source: Source, longest: int) -> InputSettings:
     # an error if the hub's cache cannot tell whether their files exist.
     find = source.find if source.find("modules.json") else source.find_if_known
 
-    def read(kind: type[DocumentT], name: str, neutral_values: dict[str, object]) -> DocumentT:
+    def read(kind: type[ConfigT], name: str, neutral_values: dict[str, object]) -> ConfigT:
         fields = read_object(find(name))
         refuse_options(fields, neutral_values)
         return parse(kind, fields, name)

@@ -7,7 +7,7 @@ from typing import Any
 from headway.exceptions import CheckpointError
 from headway.models.family import Family
 from headway.models.gguf import GgufConfig
-from headway.models.parsing import not_built_in, unsupported
+from headway.models.parsing import NotBuiltIn, unsupported
 
 MODEL_TYPES = {
     **dict.fromkeys(["bert", "roberta", "xlm-roberta"], "bert"),
@@ -45,7 +45,7 @@ def decoder_family(fields: Mapping[str, Any]) -> Family:
     family = find_family(fields["model_type"])
     if family is None or family.is_encoder:
         decoders = (each.model_type for each in _all_families() if not each.is_encoder)
-        raise not_built_in(
+        raise NotBuiltIn(
             f"the architecture {fields['model_type']!r:.60}",
             f"choose a model whose model_type is one of {', '.join(decoders)}",
         )

@@ -1,14 +1,13 @@
 """BERT, and RoBERTa and XLM-RoBERTa, which number positions and name their classifier otherwise."""
 
 import math
-from collections.abc import Mapping
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
 from pydantic import Field, PositiveFloat
 
 from headway.models.family import Family, HFConfig, Names, read_activation
-from headway.models.parsing import Size, parse, refuse_options, unsupported
+from headway.models.parsing import Size, unsupported
 from headway.models.spec import (
     Attention,
     Classifier,
@@ -32,6 +31,8 @@ _EMBEDDER_SUFFIXES = ("Model", "ForMaskedLM", "ForPreTraining")
 
 
 class BertConfig(HFConfig):
+    neutral_values = _NEUTRAL_VALUES
+
     max_position_embeddings: int = Field(512, gt=0, le=2**14)
     type_vocab_size: Size = 2
     pad_token_id: int | None = Field(1, ge=0)
@@ -42,11 +43,6 @@ class BertConfig(HFConfig):
     # An encoder uses neither of these, so any value is accepted.
     tie_word_embeddings: Any = False
     eos_token_id: Any = None
-
-    @classmethod
-    def read(cls, fields: Mapping[str, Any]) -> Self:
-        refuse_options(fields, _NEUTRAL_VALUES)
-        return parse(cls, fields, "config.json")
 
     def describe(self) -> ModelSpec:
         heads, head_dim = self.num_attention_heads, self._head_dim()

@@ -32,14 +32,14 @@ class Gemma3Config(DecoderConfig):
     sliding_window_pattern: Size = 6
 
     def describe(self) -> ModelSpec:
-        mixers = self.attention_layers(
-            slides=lambda layer: (layer + 1) % self.sliding_window_pattern != 0,
-            scale=self.query_pre_attn_scalar and 1 / math.sqrt(self.query_pre_attn_scalar),
-            qk_norm=self.norm,
-        )
-        ffn = self.dense(activation=self.hidden_activation)
+        scale = self.query_pre_attn_scalar and 1 / math.sqrt(self.query_pre_attn_scalar)
+        mixers = self.attention_layers(scale=scale, qk_norm=self.norm)
+        ffn = self.dense(self.hidden_activation)
         layers = [LayerSpec(mixer, ffn, before=self.norm, after=self.norm) for mixer in mixers]
         return self.model(layers, embedding_scale=math.sqrt(self.hidden_size))
+
+    def is_sliding(self, layer: int) -> bool:
+        return (layer + 1) % self.sliding_window_pattern != 0
 
     def rope_settings(self, sliding: bool) -> dict[str, Any]:
         """The sliding layers have a base of their own, and `rope_scaling` is not for them."""

@@ -11,8 +11,8 @@ from pydantic import Field, PositiveFloat, field_validator
 from headway.models.decoder import DECODER_TENSORS, DecoderConfig
 from headway.models.family import Family, Names
 from headway.models.gguf import GgufConfig
-from headway.models.parsing import Size, not_built_in
-from headway.models.spec import Dense, LayerSpec, ModelSpec
+from headway.models.parsing import NotBuiltIn, Size
+from headway.models.spec import LayerSpec, ModelSpec
 
 _ATTENTION = ("attention", "full_attention")
 """As older and newer releases of transformers spell it in `layer_types`."""
@@ -28,15 +28,10 @@ class GraniteConfig(DecoderConfig):
     """Divides the logits."""
 
     def describe(self) -> ModelSpec:
-        return self._describe(self.dense(), rotary=True)
-
-    def _describe(self, ffn: Dense, *, rotary: bool) -> ModelSpec:
-        mixers = self.attention_layers(
-            rotates=lambda layer: rotary, scale=self.attention_multiplier
-        )
+        ffn = self.dense()
         layers = [
             LayerSpec(mixer, ffn, before=self.norm, residual_scale=self.residual_multiplier)
-            for mixer in mixers
+            for mixer in self.attention_layers(scale=self.attention_multiplier)
         ]
         return self.model(
             layers, embedding_scale=self.embedding_multiplier, logit_scale=1 / self.logits_scaling
@@ -46,7 +41,8 @@ class GraniteConfig(DecoderConfig):
 class GraniteHybridConfig(GraniteConfig):
     left_to_transformers = ("attention_bias",)
 
-    shared_intermediate_size: Size = 1024
+    intermediate_size: Size = Field(1024, alias="shared_intermediate_size")
+    """config.json's own `intermediate_size` is that of an expert."""
     position_embedding_type: str | None = None
 
     @classmethod
@@ -54,14 +50,13 @@ class GraniteHybridConfig(GraniteConfig):
         # If config.json is silent, transformers gives every layer Mamba and eight experts.
         kinds, experts = fields.get("layer_types"), fields.get("num_local_experts", 8)
         if not isinstance(kinds, list) or any(kind not in _ATTENTION for kind in kinds):
-            raise not_built_in("a Mamba layer", "choose a model with only attention layers")
+            raise NotBuiltIn("a Mamba layer", "choose a model with only attention layers")
         if experts != 0:
-            raise not_built_in(f"num_local_experts={experts!r:.60}", "choose a dense model")
+            raise NotBuiltIn(f"num_local_experts={experts!r:.60}", "choose a dense model")
         return super().read({**fields, "layer_types": ["full_attention"] * len(kinds)})
 
-    def describe(self) -> ModelSpec:
-        ffn = self.dense(self.shared_intermediate_size)
-        return self._describe(ffn, rotary=self.position_embedding_type == "rope")
+    def is_rotary(self, layer: int) -> bool:
+        return self.position_embedding_type == "rope"
 
 
 class GraniteGguf(GgufConfig):

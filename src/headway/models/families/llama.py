@@ -4,14 +4,10 @@ from headway.models.decoder import DECODER_TENSORS, DecoderConfig, Window
 from headway.models.family import Family
 from headway.models.gguf import GgufConfig
 from headway.models.parsing import Size
-from headway.models.spec import ModelSpec
 
 
 class LlamaConfig(DecoderConfig):
     left_to_transformers = ("attention_bias", "mlp_bias")
-
-    def describe(self) -> ModelSpec:
-        return self.model(self.llama_layers(self.attention_layers()))
 
 
 class MistralConfig(DecoderConfig):
@@ -21,8 +17,8 @@ class MistralConfig(DecoderConfig):
     max_position_embeddings: Size = 131072
     sliding_window: Window | None = 4096
 
-    def describe(self) -> ModelSpec:
-        return self.model(self.llama_layers(self.attention_layers(slides=lambda layer: True)))
+    def is_sliding(self, layer: int) -> bool:
+        return True
 
 
 class LlamaGguf(GgufConfig):

@@ -4,7 +4,7 @@ from headway.models.decoder import DECODER_TENSORS, DecoderConfig, Window
 from headway.models.family import Family
 from headway.models.gguf import GgufConfig
 from headway.models.parsing import Size
-from headway.models.spec import ModelSpec, RMSNorm
+from headway.models.spec import ModelSpec
 
 
 class Qwen2Config(DecoderConfig):
@@ -17,16 +17,14 @@ class Qwen2Config(DecoderConfig):
     max_window_layers: int = 28
 
     def describe(self) -> ModelSpec:
-        return self._describe(qkv_bias=True)
+        return self.llama_model(self.attention_layers(qkv_bias=True))
 
-    def _describe(self, *, qkv_bias: bool = False, qk_norm: RMSNorm | None = None) -> ModelSpec:
-        mixers = self.attention_layers(
-            slides=lambda layer: layer >= self.max_window_layers,
-            use_window=self.use_sliding_window,
-            qkv_bias=qkv_bias,
-            qk_norm=qk_norm,
-        )
-        return self.model(self.llama_layers(mixers))
+    @property
+    def window(self) -> int | None:
+        return self.sliding_window if self.use_sliding_window else None
+
+    def is_sliding(self, layer: int) -> bool:
+        return layer >= self.max_window_layers
 
 
 class Qwen3Config(Qwen2Config):
@@ -35,7 +33,7 @@ class Qwen3Config(Qwen2Config):
     head_dim: Size | None = 128
 
     def describe(self) -> ModelSpec:
-        return self._describe(qk_norm=self.norm)
+        return self.llama_model(self.attention_layers(qk_norm=self.norm))
 
 
 class Qwen2Gguf(GgufConfig):

@@ -4,7 +4,6 @@ from headway.models.decoder import DECODER_TENSORS, DecoderConfig
 from headway.models.family import Family
 from headway.models.gguf import GgufConfig
 from headway.models.parsing import Size
-from headway.models.spec import ModelSpec
 
 
 class SmolLM3Config(DecoderConfig):
@@ -20,16 +19,15 @@ class SmolLM3Config(DecoderConfig):
     no_rope_layer_interval: Size | None = 4
     use_sliding_window: bool = False
 
-    def describe(self) -> ModelSpec:
-        mixers = self.attention_layers(
-            slides=lambda layer: not self._rotates(layer),
-            # transformers reads `use_sliding_window` only if `layer_types` is absent.
-            use_window=self.use_sliding_window or bool(self.layer_types),
-            rotates=self._rotates,
-        )
-        return self.model(self.llama_layers(mixers))
+    @property
+    def window(self) -> int | None:
+        # transformers reads `use_sliding_window` only if `layer_types` is absent.
+        return self.sliding_window if self.use_sliding_window or self.layer_types else None
 
-    def _rotates(self, layer: int) -> bool:
+    def is_sliding(self, layer: int) -> bool:
+        return not self.is_rotary(layer)
+
+    def is_rotary(self, layer: int) -> bool:
         if self.no_rope_layers is not None:
             return self.per_layer("no_rope_layers", self.no_rope_layers)[layer]
         return not self.no_rope_layer_interval or (layer + 1) % self.no_rope_layer_interval != 0
