@@ -10,7 +10,7 @@ import pytest
 
 import headway
 from headway import exceptions, serve
-from headway.deployments.graph.drawing import as_mermaid, as_text, of_app
+from headway.cli.drawing import as_mermaid, as_text, of_app
 from headway.deployments.routing.table_cache import current_table_cache
 from tests.runtime.conftest import Gate, embedded_only, eventually
 

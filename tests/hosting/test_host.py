@@ -56,7 +56,7 @@ each_request = pytest.mark.parametrize(
 def model(tiny_model):
     with closing(AsyncEngine(load(tiny_model, EngineOptions()))) as engine:
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(host, "settle_heap", lambda: None)
+            patch.setattr(host, "freeze_heap", lambda: None)
             model = host.ModelHost(engine, "model")
         yield model
 

@@ -11,7 +11,7 @@ from headway import serve
 from headway.deployments.graph.build import build
 from headway.exceptions import CheckpointError
 from headway.hosting import fingerprints
-from headway.hosting.fingerprints import unchanged
+from headway.hosting.fingerprints import require_unchanged
 from headway.llm import LLM, SamplingParams
 from tests.deployments.conftest import replicas
 from tests.runtime.conftest import embedded_only, eventually
@@ -113,7 +113,10 @@ def test_a_stage_does_not_come_back_with_other_weights_than_the_rest(tmp_path, t
 def test_a_change_to_any_part_of_a_gguf_file_is_seen(tmp_path, tiny_model):
     convert(tiny_model).stored_as("F16").write(tmp_path / "tiny.gguf", split_max_tensors=20)
     first, second = sorted(tmp_path.glob("*.gguf"))
-    with unchanged(first):
+    with require_unchanged(first):
         (tmp_path / "other.gguf").touch()
-    with pytest.raises(CheckpointError, match="changed while they were read"), unchanged(first):
+    with (
+        pytest.raises(CheckpointError, match="changed while they were read"),
+        require_unchanged(first),
+    ):
         shutil.copy(second, tmp_path / "copy").replace(second)

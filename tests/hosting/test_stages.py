@@ -8,7 +8,7 @@ from itertools import islice
 import pytest
 
 from headway import exceptions, serve
-from headway.deployments.graph.drawing import as_text, of_app, of_running
+from headway.cli.drawing import as_text, of_app, of_running
 from headway.llm import LLM, SamplingParams
 from tests.deployments.conftest import replicas
 from tests.runtime.conftest import embedded_only, eventually

@@ -23,7 +23,7 @@ def graph(
     format: Annotated[GraphFormat, Option(help="How to draw it.")] = GraphFormat.TEXT,
 ) -> None:
     """Draw an app without starting it, or what a server is running and where."""
-    from headway.deployments.graph import drawing
+    from headway.cli import drawing
     from headway.deployments.graph.importing import import_app
 
     if target:

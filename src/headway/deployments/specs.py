@@ -112,7 +112,7 @@ class DeploymentTarget:
     """False until all of its app is ready."""
     closing: bool
     """It is being removed or replaced, so routers refuse new calls and send those they hold."""
-    asleep: bool
+    scaled_to_zero: bool
     """Scaled to zero: a call will wake it."""
     problem: str | None
     """Why replicas keep failing to start. Calls then fail instead of waiting for one."""

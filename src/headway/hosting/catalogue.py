@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import Any
 
 from headway.deployments.graph.execution import GraphHandle
-from headway.deployments.routing.handle import HTTP, DeploymentHandle
+from headway.deployments.routing.handle import ASGI_METHOD, DeploymentHandle
 from headway.deployments.routing.table_cache import RoutingTableCache
 from headway.deployments.specs import DeploymentKey, Entrypoint, RoutingTable
 from headway.hosting.handle import ModelHandle, ModelStream
@@ -66,7 +66,7 @@ class ServedModel:
     """An upstream engine's model has None for `kind` and `max_model_len`, and takes any route."""
     handle: ModelHandle
     priority: float | None
-    room: int
+    capacity: int
     """How many requests of one tenant and class its replicas take at once."""
 
     async def respond(self, method: str, fields: Json, raw: bytes) -> tuple[bytes, int]:
@@ -138,11 +138,11 @@ class Catalogue:
                 return app
         return None
 
-    def is_able(self) -> bool:
+    def is_healthy(self) -> bool:
         """Whether every running app can answer now. What is still being deployed does not count."""
         table = self._table_cache.table
         return all(
-            target.replicas or target.asleep or not target.in_service
+            target.replicas or target.scaled_to_zero or not target.in_service
             for target in table.targets.values()
         )
 
@@ -154,8 +154,8 @@ class Catalogue:
         for id, (key, card) in served_cards(table).items():
             target = table.targets[key]
             handle = ModelHandle(key, table_cache=table_cache)
-            room = target.window * max(1, len(target.replicas))
-            self._models[id] = ServedModel(card, handle, target.priority, room)
+            capacity = target.window * max(1, len(target.replicas))
+            self._models[id] = ServedModel(card, handle, target.priority, capacity)
         self._apps = [
             ServedApp(entrypoint.route_prefix.rstrip("/"), entrypoint, self._handle(entrypoint))
             for entrypoint in table.entrypoints.values()
@@ -167,6 +167,6 @@ class Catalogue:
         handle = pickle.loads(entrypoint.handle)
         if isinstance(handle, GraphHandle):
             return replace(handle, _table_cache=self._table_cache)
-        method = HTTP if entrypoint.style == "asgi" else "__call__"
+        method = ASGI_METHOD if entrypoint.style == "asgi" else "__call__"
         own = DeploymentHandle(handle._key, method=method, table_cache=self._table_cache)
         return own.options(stream=entrypoint.style != "json")

@@ -72,7 +72,7 @@ def fingerprint_files(
 
 
 @contextmanager
-def unchanged(source: str | Path, since: FileFingerprint | None = None) -> Iterator[None]:
+def require_unchanged(source: str | Path, since: FileFingerprint | None = None) -> Iterator[None]:
     """Wraps a load, and raises `CheckpointError` if it may have mixed two versions of the files.
 
     `since` is the version that the rest of a split model was loaded from.

@@ -17,7 +17,7 @@ from headway.engine.encoders.async_encoder import AsyncEncoder
 from headway.engine.messages import Request
 from headway.engine.request_limits import MAX_LOGPROB_VALUES, prompt_logprob_values
 from headway.exceptions import EngineError, InvalidRequest
-from headway.hosting.process import settle_heap
+from headway.hosting.process import freeze_heap
 from headway.hosting.resuming import ResumeRecord, ResumeRecorder
 from headway.hosting.semaphore import PrioritySemaphore
 from headway.hosting.tokenizer_pool import TokenizerPool
@@ -55,7 +55,7 @@ class ModelHost:
         if isinstance(engine, AsyncEngine):
             # Building it on the first structured request would stall every stream.
             engine.input_processor.grammars.vocabulary()
-        settle_heap()
+        freeze_heap()
 
     async def answer(self, method: str, body: Json | None = None, /, **fields: Any) -> Json:
         """For a handle."""

@@ -13,7 +13,7 @@ from headway.deployments.graph.nodes import Application, Deployment, deployment
 from headway.deployments.options import check_option
 from headway.deployments.specs import DeploymentKey
 from headway.exceptions import InvalidRequest
-from headway.hosting.fingerprints import fingerprint_files, unchanged
+from headway.hosting.fingerprints import fingerprint_files, require_unchanged
 from headway.hosting.handle import MODEL_TRAITS
 from headway.hosting.split.deployment import add_stages, scheduler_options
 from headway.protocols.routes import ROUTES
@@ -100,7 +100,7 @@ class Model:
         from headway.hosting.engines import start_engine
         from headway.hosting.host import ModelHost
 
-        with unchanged(source):
+        with require_unchanged(source):
             engine = await start_engine(source, options, version.stages, stage_timeout)
         self._host = ModelHost(engine, id)
         # `ModelHandle` calls these. They are not wrapped, so a token passes through one generator.

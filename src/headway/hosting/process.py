@@ -76,7 +76,7 @@ def _lock_gpu_slot(gpu: str, slot: int) -> bool:
     return True
 
 
-def settle_heap() -> None:
+def freeze_heap() -> None:
     """Call it once the model has loaded."""
     gc.collect()
     gc.freeze()  # or a full collection would stall every stream to walk start-up's objects

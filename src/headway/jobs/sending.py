@@ -76,7 +76,7 @@ class LineSender:
         """How many lines like this a job should keep in flight, so that some are always queued."""
         model = self._catalogue.models.get(line.model)
         spare = min(_SPARE_LINES, 1 + _SPARE_BYTES // len(line.body))
-        return spare + (model.room if model else 0)
+        return spare + (model.capacity if model else 0)
 
     async def send(
         self, batch: Batch, line: SpooledLine, expected_cost: float
@@ -147,7 +147,7 @@ class LineSender:
 
     def _release(self, shares: JobShares[asyncio.Event], line: SpooledLine) -> None:
         model = self._catalogue.models.get(line.model)
-        for turn in shares.release(model.room if model else 0):
+        for turn in shares.release(model.capacity if model else 0):
             turn.set()
 
 

@@ -11,7 +11,7 @@ from headway.exceptions import InvalidRequest, renamed_fields
 from headway.protocols.body import Fields, Unsupported
 from headway.protocols.openai.chat import MAX_TOOLS, ChatBody, ToolName
 from headway.protocols.openai.choices import ChoicesRenderer
-from headway.protocols.parsing import FAIL_FAST, Json, Strings, Whole, expects
+from headway.protocols.parsing import FAIL_FAST, Integer, Json, Strings, expects
 from headway.protocols.renderer import ReplyIdentity
 from headway.protocols.translation import (
     MessageBuilder,
@@ -65,7 +65,7 @@ class CustomToolChoice(Fields):
 class ThinkingSettings(Fields):
     type: Literal["enabled", "adaptive", "between_tools", "disabled"] = "disabled"
     display: Literal["summarized", "omitted"] = "summarized"
-    budget_tokens: Whole | None = None
+    budget_tokens: Integer | None = None
 
 
 class OutputFormat(Fields):
@@ -123,7 +123,7 @@ class CountTokensBody(_PromptBody):
 class MessagesBody(_PromptBody):
     """Generates the next turn of a chat, in the format of Anthropic's Messages API."""
 
-    max_tokens: Annotated[Whole, Field(ge=0)]
+    max_tokens: Annotated[Integer, Field(ge=0)]
     stop_sequences: Strings = Field(default_factory=list)
     output_format: OutputFormat | None = None
     """The older spelling of `output_config.format`."""
@@ -299,5 +299,5 @@ def _usage(summary: ReplySummary) -> Json:
         "cache_read_input_tokens": summary.cached_tokens,
         "cache_creation_input_tokens": 0,
         "output_tokens": summary.output_tokens,
-        "output_tokens_details": {"thinking_tokens": summary.thought_tokens},
+        "output_tokens_details": {"thinking_tokens": summary.reasoning_tokens},
     }

@@ -37,7 +37,7 @@ class Fields(BaseModel):
         }
 
 
-class Addressed(Fields):
+class RoutingFields(Fields):
     """The fields that the server reads to route a request."""
 
     model: str | None = None
@@ -51,7 +51,7 @@ class Addressed(Fields):
         return default.override(self.priority)
 
 
-class Body(Addressed):
+class Body(RoutingFields):
     """A request to a model."""
 
     @property

@@ -15,7 +15,7 @@ from typing_extensions import TypedDict  # pydantic cannot read typing's before 
 from headway.engine.encoders.input_processor import EncoderInputProcessor, EncoderInputs
 from headway.exceptions import InvalidRequest
 from headway.protocols.body import Body, Unsupported
-from headway.protocols.parsing import FAIL_FAST, Json, StringOrStrings, Whole, expects
+from headway.protocols.parsing import FAIL_FAST, Integer, Json, StringOrStrings, expects
 from headway.urgency import Urgency
 
 MAX_INPUTS = 2048
@@ -70,7 +70,7 @@ class EmbeddingsBody(Body):
 
     input: Annotated[StringOrStrings, BeforeValidator(_refuse_token_ids)]
     encoding_format: Literal["float", "base64"] = "float"
-    dimensions: Whole | None = None
+    dimensions: Integer | None = None
     truncate: bool = True
     prompt_name: str | None = None
 
@@ -128,7 +128,7 @@ class RerankBody(Body):
         list[Annotated[str | Document, expects('a string, or an object with a string as "text"')]],
         FAIL_FAST,
     ]
-    top_n: Annotated[Whole, Field(ge=0)] = 0
+    top_n: Annotated[Integer, Field(ge=0)] = 0
     """0 asks for all, as in vLLM."""
     return_documents: bool = True
     raw_scores: bool = False

@@ -95,7 +95,7 @@ def _whole(value: object) -> object:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-Whole = Annotated[int, BeforeValidator(_whole)]
+Integer = Annotated[int, BeforeValidator(_whole)]
 """JSON has one type of number, so 16.0 is as good as 16."""
 
 FAIL_FAST = Field(fail_fast=True)

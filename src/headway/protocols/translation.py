@@ -13,7 +13,7 @@ from headway.engine.messages import Delta
 from headway.exceptions import InvalidRequest
 from headway.protocols.body import Body
 from headway.protocols.openai.chat import ChatBody
-from headway.protocols.parsing import Json, Whole, parse_body
+from headway.protocols.parsing import Integer, Json, parse_body
 from headway.protocols.renderer import ReplyIdentity, ReplyRenderer
 from headway.validation.values import refusal
 
@@ -25,13 +25,13 @@ class TranslatedBody(Body):
 
     stream: bool = False
     temperature: float | None = None
-    top_k: Whole | None = None
+    top_k: Integer | None = None
     top_p: float | None = None
     min_p: float | None = None
     repetition_penalty: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
-    seed: Whole | None = None
+    seed: Integer | None = None
     ignore_eos: bool = False
     chat_template_kwargs: Json | None = None
 
@@ -149,7 +149,7 @@ class ReplySummary:
     prompt_tokens: int
     cached_tokens: int
     output_tokens: int
-    thought_tokens: int
+    reasoning_tokens: int
 
 
 class SegmentWriter(Protocol):
@@ -242,5 +242,5 @@ class TranslatedRenderer(ReplyRenderer):
             prompt_tokens=usage["prompt_tokens"],
             cached_tokens=usage["prompt_tokens_details"]["cached_tokens"],
             output_tokens=usage["completion_tokens"],
-            thought_tokens=usage["completion_tokens_details"]["reasoning_tokens"],
+            reasoning_tokens=usage["completion_tokens_details"]["reasoning_tokens"],
         )

@@ -53,7 +53,7 @@ def create_app(
     async def health(request: Request) -> Response:
         """Answers 200 while every deployment can answer, and else 503. Needs no key."""
         problem = catalogue.status["problem"]
-        if catalogue.is_able() and not problem:
+        if catalogue.is_healthy() and not problem:
             return JsonResponse({"status": "ok"})
         reply = ErrorReply(503, f"{problem or 'a deployment has no ready replica'}; see /status")
         return error_response(request.scope, reply)

@@ -10,7 +10,7 @@ from starlette.types import Scope
 from headway.exceptions import HeadwayError
 from headway.protocols.dialects import dialect_at
 from headway.protocols.openai.errors import FAILED, ErrorReply
-from headway.server.replies import JsonResponse, explain
+from headway.server.replies import JsonResponse, error_reply
 from headway.server.request import timing_headers
 from headway.server.transport.capacity import PortFull
 
@@ -27,7 +27,7 @@ def error_response(
 async def _on_error(request: Request, error: Exception) -> Response:
     reply, headers = FAILED, {}
     if isinstance(error, HeadwayError):
-        reply = explain(error)
+        reply = error_reply(error)
         if reply.status == 429:
             headers["Retry-After"] = str(RETRY_AFTER_SECONDS)
         if isinstance(error, PortFull):

@@ -22,7 +22,7 @@ _STREAM_HEADERS = [
 ]
 
 
-def explain(error: Exception) -> ErrorReply:
+def error_reply(error: Exception) -> ErrorReply:
     """The reply for an error. If that reply hides the cause, the cause is logged."""
     if not isinstance(error, HeadwayError):
         logger.error("A reply failed", exc_info=error)
@@ -68,5 +68,5 @@ class EventStream:
                 events = await self._stream.next_step()
         except Exception as error:
             opening = json.loads(EventParser().feed(first)[0].data)
-            return dialect.encode(dialect.error_events(explain(error), opening, num_sent))
+            return dialect.encode(dialect.error_events(error_reply(error), opening, num_sent))
         return b"" if dialect.names_events else encode_event(DONE)

@@ -13,7 +13,7 @@ from starlette.requests import Request
 from starlette.types import Message, Receive, Scope, Send
 
 from headway.exceptions import renamed_fields
-from headway.protocols.body import Addressed
+from headway.protocols.body import RoutingFields
 from headway.runtime import scope as work
 from headway.runtime.scope import Delays
 from headway.server.keys import principal_of
@@ -44,7 +44,9 @@ class UrgencyHeaders:
                 principal.urgency().override(timeout=_number_or_text(timeout) if timeout else None),  # type: ignore[arg-type]
             )
 
-    def urgency(self, deployment_priority: float | None, body: Addressed | None = None) -> Urgency:
+    def urgency(
+        self, deployment_priority: float | None, body: RoutingFields | None = None
+    ) -> Urgency:
         """A header wins over the body, the body over the key, and the key over the deployment."""
         default = self.default.override(deployment_priority).override(self.key_priority)
         return (body.urgency(default) if body else default).override(self.priority)

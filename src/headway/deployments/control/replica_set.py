@@ -190,7 +190,7 @@ class ReplicaSet:
             autoscaled=options.autoscaling_config is not None,
             in_service=self._in_service and not self._closing,
             closing=self._closing,
-            asleep=self._scaling_from_zero and not self._failures,
+            scaled_to_zero=self._scaling_from_zero and not self._failures,
             problem=self._problem if self._failures >= MAX_START_FAILURES else None,
             priority=None if options.priority is None else parse_priority(options.priority),
             metadata=self.metadata,

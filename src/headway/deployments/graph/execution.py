@@ -13,7 +13,7 @@ from headway.runtime.options import MethodOptions
 from headway.runtime.refs import ObjectRef
 from headway.urgency import Priority, urgency
 
-NODE = "node:"
+GRAPH_STEP = "node:"
 """The prefix of a graph step's method name. The replica then fills in the step's template."""
 INPUT = -1
 """In `GraphStep.sources`, the graph's own input."""
@@ -109,7 +109,9 @@ class GraphHandle:
             for key, method, template, sources in steps:
                 inputs = [given if source == INPUT else results[source] for source in sources]
                 arguments = (template, *inputs), _NO_KEYWORDS
-                results.append(backend.call(cache.router(key), NODE + method, arguments, options))
+                results.append(
+                    backend.call(cache.router(key), GRAPH_STEP + method, arguments, options)
+                )
         return DeploymentResponse(results.pop(), results)
 
 

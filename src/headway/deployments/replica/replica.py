@@ -10,7 +10,7 @@ from contextlib import AsyncExitStack
 from typing import Any, NamedTuple
 
 from headway.deployments.graph.execution import (
-    NODE,
+    GRAPH_STEP,
     ONE_ARGUMENT,
     GraphArguments,
     Placeholder,
@@ -18,7 +18,7 @@ from headway.deployments.graph.execution import (
 )
 from headway.deployments.replica.context import ReplicaContext, ThisProcess
 from headway.deployments.replica.invocation import Invoker
-from headway.deployments.routing.handle import HTTP
+from headway.deployments.routing.handle import ASGI_METHOD
 from headway.deployments.specs import DeploymentSpec, Metadata
 from headway.device.timeline import Timeline, read_timelines
 from headway.runtime.core import local_pools
@@ -81,7 +81,7 @@ class Replica(RoutedActor):
 
             call = self._method("__call__") if callable(self._instance) else None
             method = await asgi_method(self._instance, call, self._invoker, self._lifespan)
-            self._methods[HTTP, True] = method
+            self._methods[ASGI_METHOD, True] = method
         metadata = self._instance._metadata() if spec.traits.check_metadata else None
         return ReplicaInfo(os.getpid(), current_backend().node, metadata)
 
@@ -128,8 +128,8 @@ class Replica(RoutedActor):
 
     def resolve(self, name: str, streaming: bool) -> Callable[..., Any]:
         if (method := self._methods.get((name, streaming))) is None:
-            if name.startswith(NODE):
-                method = _from_template(self.resolve(name.removeprefix(NODE), streaming))
+            if name.startswith(GRAPH_STEP):
+                method = _from_template(self.resolve(name.removeprefix(GRAPH_STEP), streaming))
             else:
                 adapt = self._invoker.streaming if streaming else self._invoker.unary
                 method = adapt(self._method(name))
@@ -137,8 +137,11 @@ class Replica(RoutedActor):
         return method
 
     def label(self, name: str) -> str:
-        kind, method = "node" if name.startswith(NODE) else "hop", name.removeprefix(NODE)
-        is_users = method != HTTP and not method.startswith("_")
+        kind, method = (
+            "node" if name.startswith(GRAPH_STEP) else "hop",
+            name.removeprefix(GRAPH_STEP),
+        )
+        is_users = method != ASGI_METHOD and not method.startswith("_")
         return f"{kind} {self._name}.{method}" if is_users else f"{kind} {self._name}"
 
     def _method(self, name: str) -> Any:

@@ -14,7 +14,7 @@ from headway.runtime.options import MethodOptions
 from headway.runtime.refs import ObjectRef, ObjectRefGenerator
 from headway.urgency import Priority
 
-HTTP = "http:"
+ASGI_METHOD = "http:"
 """The name under which a replica takes ASGI requests."""
 _PLAIN = MethodOptions()
 

@@ -15,7 +15,7 @@ from headway.device.machine import available_memory
 from headway.hosting.fingerprints import (
     FileFingerprint,
     call_as_replica,
-    unchanged,
+    require_unchanged,
 )
 from headway.runtime.api.cluster import cluster_status
 from headway.runtime.session import current_backend, is_initialized
@@ -36,7 +36,7 @@ class ModelStage:
     ) -> None:
         from headway.hosting.split.host import StageHost
 
-        with unchanged(source, since=files):
+        with require_unchanged(source, since=files):
             host = StageHost(source, layers, options)
         self.attach, self.feed, self.link = host.attach, host.feed, host.link
 

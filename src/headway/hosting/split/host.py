@@ -18,7 +18,7 @@ from headway.engine.loading import load_stage
 from headway.engine.options import EngineOptions
 from headway.engine.pipeline import StepInput, StepOutput
 from headway.exceptions import EngineError
-from headway.hosting.process import bind_to_device, settle_heap
+from headway.hosting.process import bind_to_device, freeze_heap
 from headway.hosting.split.messages import StageInfo, StageInput, StageOutput, StreamLost
 from headway.runtime.api.duplex import DuplexStream, accept
 from headway.runtime.refs import ObjectRef
@@ -62,7 +62,7 @@ class StageHost:
         self._has_input = threading.Event()
         threading.Thread(target=self._serve, name="headway-stage", daemon=True).start()
         del checkpoint  # a stage has no use for its tokenizer
-        settle_heap()
+        freeze_heap()
 
     async def attach(self, owner: int, living: Set[int]) -> None:
         """Accepts a scheduler's stream and serves it. Returns at once if another has the stage.

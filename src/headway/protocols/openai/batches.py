@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, BaseModel, Field, StringConstraints
 
 from headway.protocols.body import Fields
-from headway.protocols.parsing import Whole, expects
+from headway.protocols.parsing import Integer, expects
 from headway.protocols.routes import METHODS
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
@@ -36,7 +36,7 @@ def _endpoint(path: str) -> str:
 
 class ExpiresAfter(Fields):
     anchor: Literal["created_at"] = "created_at"
-    seconds: Annotated[Whole, _LIFETIME]
+    seconds: Annotated[Integer, _LIFETIME]
 
 
 class BatchBody(Fields):

@@ -17,14 +17,14 @@ from headway.engine.params import SamplingParams
 from headway.engine.structured_outputs import StructuredOutputsParams
 from headway.exceptions import InvalidRequest, renamed_fields
 from headway.protocols.body import Body, Fields, Unsupported
-from headway.protocols.openai.choices import Choice, ChoicesRenderer, Envelope
+from headway.protocols.openai.choices import Choice, ChoicesRenderer, ReplyLabels
 from headway.protocols.parsing import (
     FAIL_FAST,
+    Integer,
     Json,
     StringOrStrings,
     Strings,
     TokenIds,
-    Whole,
     expects,
 )
 
@@ -137,9 +137,9 @@ class GenerationBody(Body):
     guided_grammar: str | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    n: Whole = 1
+    n: Integer = 1
     temperature: float | None = None
-    top_k: Whole | None = None
+    top_k: Integer | None = None
     top_p: float | None = None
     min_p: float | None = None
     repetition_penalty: float | None = None
@@ -150,7 +150,7 @@ class GenerationBody(Body):
         AfterValidator(_parse_bias),
         expects("an object that maps token ids to numbers"),
     ] = Field(default_factory=dict)
-    seed: Whole | None = None
+    seed: Integer | None = None
     stop: StringOrStrings | None = None
     stop_token_ids: TokenIds = Field(default_factory=list)
     ignore_eos: bool = False
@@ -175,9 +175,9 @@ class GenerationBody(Body):
         settings["structured_outputs"] = structured
         return SamplingParams(**settings)
 
-    def renderer(self, envelope: Envelope, choices: Sequence[Choice]) -> ChoicesRenderer:
+    def renderer(self, labels: ReplyLabels, choices: Sequence[Choice]) -> ChoicesRenderer:
         return ChoicesRenderer(
-            envelope, choices, n=self.n, include_usage=self.stream_options.include_usage
+            labels, choices, n=self.n, include_usage=self.stream_options.include_usage
         )
 
     def _constraints(self) -> dict[str, dict[str, Any]]:

@@ -15,12 +15,12 @@ from headway.engine.messages import Delta
 from headway.exceptions import InvalidRequest, renamed_fields
 from headway.protocols.body import Fields, Unsupported
 from headway.protocols.openai.bodies import IN_CHAT, GenerationBody, Messages
-from headway.protocols.openai.choices import Choice, ChoicesRenderer, Envelope, chat_logprobs
-from headway.protocols.parsing import FAIL_FAST, Json, Whole, expects
+from headway.protocols.openai.choices import Choice, ChoicesRenderer, ReplyLabels, chat_logprobs
+from headway.protocols.parsing import FAIL_FAST, Integer, Json, expects
 from headway.urgency import Urgency
 
 MAX_TOOLS = 512
-_ENVELOPE = Envelope("chatcmpl-", whole="chat.completion", chunk="chat.completion.chunk")
+_LABELS = ReplyLabels("chatcmpl-", whole="chat.completion", chunk="chat.completion.chunk")
 
 ToolName = Annotated[
     str,
@@ -64,10 +64,10 @@ class ChatBody(GenerationBody):
     unsupported: ClassVar[Unsupported] = IN_CHAT
 
     messages: Messages
-    max_completion_tokens: Whole | None = None
-    max_tokens: Whole | None = None
+    max_completion_tokens: Integer | None = None
+    max_tokens: Integer | None = None
     logprobs: bool = False
-    top_logprobs: Whole = 0
+    top_logprobs: Integer = 0
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template_kwargs: Json | None = None
@@ -75,7 +75,7 @@ class ChatBody(GenerationBody):
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
-    thinking_token_budget: Whole | None = None
+    thinking_token_budget: Integer | None = None
 
     @property
     def has_grammar(self) -> bool:
@@ -103,7 +103,7 @@ class ChatBody(GenerationBody):
             )
             for index, request in enumerate(requests)
         ]
-        return self.renderer(_ENVELOPE, choices)
+        return self.renderer(_LABELS, choices)
 
     def _prompt(self, input_processor: InputProcessor) -> ChatPrompt:
         variables: Json = {}
@@ -114,11 +114,11 @@ class ChatBody(GenerationBody):
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=self.continue_final_message,
             template_kwargs=variables | (self.chat_template_kwargs or {}),
-            use=tool_use(self.tools, self.tool_choice, is_parallel=self.parallel_tool_calls),
+            use=tool_options(self.tools, self.tool_choice, is_parallel=self.parallel_tool_calls),
         )
 
 
-def tool_use(
+def tool_options(
     given: Sequence[FunctionTool], choice: ToolChoice = "auto", *, is_parallel: bool = True
 ) -> ToolOptions | None:
     functions = [each.function for each in given]

@@ -37,7 +37,7 @@ class Choice(ABC):
 
 
 @dataclass(frozen=True)
-class Envelope:
+class ReplyLabels:
     """The prefix of a reply's `id`, and its `object` when it is whole and when it is a chunk."""
 
     id_prefix: str
@@ -47,7 +47,7 @@ class Envelope:
 
 class ChoicesRenderer(ReplyRenderer):
     def __init__(
-        self, envelope: Envelope, choices: Sequence[Choice], *, n: int, include_usage: bool
+        self, labels: ReplyLabels, choices: Sequence[Choice], *, n: int, include_usage: bool
     ) -> None:
         """`choices` holds `n` in a row for each prompt."""
         self.requests = [choice.request for choice in choices]
@@ -55,7 +55,7 @@ class ChoicesRenderer(ReplyRenderer):
         self.prompt_tokens = sum(len(request.prompt) for request in self.requests[::n])
         self._uncounted_prompts = {request.id for request in self.requests[::n]}
         self._cached_tokens = self._completion_tokens = self._num_finished = 0
-        self._envelope = envelope
+        self._labels = labels
         self._choices = {choice.request.id: choice for choice in choices}
         self._include_usage = include_usage
         self._openings = [entry for choice in choices if (entry := choice.opening())]
@@ -65,8 +65,8 @@ class ChoicesRenderer(ReplyRenderer):
     def start(self, identity: ReplyIdentity) -> None:
         self._reply_id = identity.id
         self._head = {
-            "id": self._envelope.id_prefix + identity.id,
-            "object": self._envelope.chunk,
+            "id": self._labels.id_prefix + identity.id,
+            "object": self._labels.chunk,
             "created": identity.created,
             "model": identity.model,
         }
@@ -94,7 +94,7 @@ class ChoicesRenderer(ReplyRenderer):
 
     def whole(self) -> Json:
         return self._head | {
-            "object": self._envelope.whole,
+            "object": self._labels.whole,
             "choices": [self._finished[request_id] for request_id in self._choices],
             "usage": self._usage(),
         }

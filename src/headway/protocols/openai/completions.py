@@ -13,8 +13,16 @@ from headway.engine.request_limits import check_together
 from headway.exceptions import InvalidRequest, renamed_fields
 from headway.protocols.body import Unsupported
 from headway.protocols.openai.bodies import IN_COMPLETIONS, GenerationBody
-from headway.protocols.openai.choices import Choice, ChoicesRenderer, Envelope, LogprobColumns
-from headway.protocols.parsing import FAIL_FAST, MAX_VALUES, Json, Strings, TokenIds, Whole, expects
+from headway.protocols.openai.choices import Choice, ChoicesRenderer, LogprobColumns, ReplyLabels
+from headway.protocols.parsing import (
+    FAIL_FAST,
+    MAX_VALUES,
+    Integer,
+    Json,
+    Strings,
+    TokenIds,
+    expects,
+)
 from headway.urgency import Urgency
 
 MAX_CHOICES = 1024
@@ -22,7 +30,7 @@ MAX_CHOICES = 1024
 MAX_ECHOED_CHARACTERS = 2**26
 """Over all choices. Tokens do not bound it, since one may have a hundred characters."""
 
-_ENVELOPE = Envelope("cmpl-", whole="text_completion", chunk="text_completion")
+_LABELS = ReplyLabels("cmpl-", whole="text_completion", chunk="text_completion")
 
 Prompt = str | list[int]
 
@@ -41,9 +49,9 @@ class CompletionBody(GenerationBody):
         str | TokenIds | Strings | Annotated[list[TokenIds], FAIL_FAST],
         expects("a string, a list of token ids, or a list of either"),
     ]
-    max_tokens: Whole = 16
+    max_tokens: Integer = 16
     echo: bool = False
-    logprobs: Annotated[Whole | None, BeforeValidator(_false_as_none)] = None
+    logprobs: Annotated[Integer | None, BeforeValidator(_false_as_none)] = None
     add_special_tokens: bool = True
 
     def prepare(self, input_processor: InputProcessor, urgency: Urgency) -> ChoicesRenderer:
@@ -73,7 +81,7 @@ class CompletionBody(GenerationBody):
                 for index, request in enumerate(requests, len(choices))
             ]
         check_together([choice.request for choice in choices])
-        return self.renderer(_ENVELOPE, choices)
+        return self.renderer(_LABELS, choices)
 
     def _prompts(self) -> list[Prompt]:
         if isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int):

@@ -10,7 +10,7 @@ from headway.engine.input_processor import InputProcessor
 from headway.exceptions import InvalidRequest, renamed_fields
 from headway.protocols.body import Fields, Unsupported
 from headway.protocols.openai.chat import MAX_TOOLS, ToolName
-from headway.protocols.parsing import FAIL_FAST, Json, StringOrStrings, Strings, Whole, expects
+from headway.protocols.parsing import FAIL_FAST, Integer, Json, StringOrStrings, Strings, expects
 from headway.protocols.renderer import ReplyIdentity
 from headway.protocols.translation import (
     MessageBuilder,
@@ -117,7 +117,7 @@ class ResponsesBody(TranslatedBody):
 
     input: Annotated[str | Annotated[list[Json], FAIL_FAST], expects("a string or a list of items")]
     instructions: str | None = None
-    max_output_tokens: Whole | None = None
+    max_output_tokens: Integer | None = None
     stop: StringOrStrings | None = None
     tools: Annotated[list[OfferedFunction], Field(max_length=MAX_TOOLS), FAIL_FAST] = Field(
         default_factory=list
@@ -235,7 +235,7 @@ class ResponseWriter:
                     "cache_write_tokens": 0,
                 },
                 "output_tokens": summary.output_tokens,
-                "output_tokens_details": {"reasoning_tokens": summary.thought_tokens},
+                "output_tokens_details": {"reasoning_tokens": summary.reasoning_tokens},
                 "total_tokens": summary.prompt_tokens + summary.output_tokens,
             },
         }

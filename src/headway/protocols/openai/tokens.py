@@ -6,7 +6,7 @@ from headway.engine.input_processor import InputProcessor
 from headway.exceptions import InvalidRequest
 from headway.protocols.body import Body, Unsupported
 from headway.protocols.openai.bodies import IN_TEMPLATES, Messages
-from headway.protocols.openai.chat import Tools, tool_use
+from headway.protocols.openai.chat import Tools, tool_options
 from headway.protocols.openai.choices import token_text
 from headway.protocols.parsing import Json, TokenIds
 from headway.urgency import Urgency
@@ -62,7 +62,7 @@ class TokenizeBody(Body):
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=self.continue_final_message,
             template_kwargs=self.chat_template_kwargs,
-            use=tool_use(self.tools or ()),
+            use=tool_options(self.tools or ()),
         ).tokens
 
 

@@ -57,7 +57,7 @@ class DashboardData:
             "run": self._run,
             "now": time.monotonic(),
             "date": time.time(),
-            "is_healthy": self._catalogue.is_able(),
+            "is_healthy": self._catalogue.is_healthy(),
             "problem": table.status["problem"],
             "deaths": table.status["deaths"],
             "apps": [

@@ -5,7 +5,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from headway.hosting.catalogue import Catalogue
-from headway.protocols.body import Addressed
+from headway.protocols.body import RoutingFields
 from headway.protocols.dialects import dialect_at
 from headway.protocols.parsing import MAX_BODY_BYTES, parse_body, parse_json
 from headway.protocols.routes import ROUTES
@@ -38,7 +38,7 @@ class ModelEndpoint:
         self, request: Request, headers: UrgencyHeaders, raw: bytes, send: Send
     ) -> None:
         fields = parse_json(raw)
-        body = parse_body(Addressed, fields)
+        body = parse_body(RoutingFields, fields)
         assert isinstance(fields, dict)
         model = self._catalogue.model(body.model, self._route.kind)
         set_request_urgency(request.scope, urgency := headers.urgency(model.priority, body))
