@@ -1,4 +1,5 @@
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,7 @@ from safetensors.numpy import load_file, save_file
 
 from headway.checkpoints import Checkpoint
 from headway.exceptions import CheckpointError
+from headway.models.families import find_family, llama
 from tests.tiny import FAMILIES, update_json, write_checkpoint
 
 UP = "model.layers.1.mlp.up_proj.weight"
@@ -92,6 +94,14 @@ def test_redundant_tensors_are_ignored(folder):
     replace_tensor(folder, HEAD, load_file(folder / "model.safetensors")[EMBEDDING])
     update_json(folder / "config.json", tie_word_embeddings=True)
     assert Checkpoint.open(folder).weights.head() is None
+
+
+def test_a_family_names_the_tensors_that_it_does_not_use(folder, refusal, monkeypatch):
+    replace_tensor(folder, "model.visual.blocks.0.weight", np.ones((2, 2), np.float16))
+    assert "model.visual.blocks.0.weight" in refusal(folder)
+    family = replace(find_family("llama"), unused_tensors=("model.visual.*",))
+    monkeypatch.setattr(llama, "FAMILIES", [family])
+    assert Checkpoint.open(folder).weights.dtype == np.float32
 
 
 def test_a_tied_head_that_differs_in_one_value_is_kept_whole_split_and_in_int8(folder):

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Container, Mapping
+from fnmatch import fnmatchcase
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -62,9 +63,10 @@ class SafetensorsFiles:
                 raise mismatch(f"the weights hold more than {layers} layers")
             return found
         _refuse_mixed_types(found)
-        # Some checkpoints store a head that is not used, or frequencies that the config gives.
-        for name in sorted(stored.keys() - known.keys() - {f"{self.modules['head']}.weight"}):
-            if not name.endswith("rotary_emb.inv_freq"):
+        # A tied head may be stored as a copy, and an embedder has no use for its head.
+        unused = f"{self.modules['head']}.weight", *self._family.unused_tensors
+        for name in sorted(stored.keys() - known.keys()):
+            if not any(fnmatchcase(name, pattern) for pattern in unused):
                 raise mismatch(f"the weights hold {name}, which the model has no place for")
         return found
 

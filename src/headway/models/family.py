@@ -94,6 +94,9 @@ class Family:
 
     canonical_name: Callable[[str], str] = _with_model_prefix
     """Maps a name in a safetensors file to the spelling in `tensors`, where checkpoints differ."""
+    unused_tensors: tuple[str, ...] = ("*rotary_emb.inv_freq",)
+    """Glob patterns for the canonical names that a language model's safetensors may hold beside
+    those of its spec, such as a vision tower's. Any other tensor stops the load."""
     safetensors_norm_offset: float = 0.0
     """What the loader adds to a norm's weights. GGUF files store the sum."""
 
