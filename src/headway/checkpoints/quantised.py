@@ -30,9 +30,9 @@ class Quantised:
     """A weight is `scale * (value - 2 ** (bits - 1))`, or with offsets `scale * value + offset`.
 
     Each array has a row for each output. A scale and an offset serve a block of 32 inputs. With
-    steps they serve 256, and each block multiplies them by its own two steps.
+    subscales they serve 256, and each block multiplies them by its own two subscales.
 
-    | GGUF's name | bits | offsets | steps |
+    | GGUF's name | bits | offsets | subscales |
     |---|---|---|---|
     | Q4_0, Q5_0, Q8_0 | 4, 5, 8 | | |
     | Q4_1, Q5_1 | 4, 5 | yes | |
@@ -43,7 +43,7 @@ class Quantised:
     bits: int
     values: NDArray[np.uint8]  # (outputs, inputs)
     scales: NDArray[np.float16]  # (outputs, blocks or spans, 1), or 2 with the offset second
-    steps: NDArray[np.int8] | None = None  # (outputs, blocks, 2)
+    subscales: NDArray[np.int8] | None = None  # (outputs, blocks, 2)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -54,14 +54,16 @@ class Quantised:
 
     def map(self, change: Callable[[NDArray[Any]], NDArray[Any]]) -> "Quantised":
         """Applies a `change` of rows, such as padding, to each of the arrays."""
-        steps = None if self.steps is None else change(self.steps)
-        return Quantised(self.bits, change(self.values), change(self.scales), steps)
+        subscales = None if self.subscales is None else change(self.subscales)
+        return Quantised(self.bits, change(self.values), change(self.scales), subscales)
 
     def floats(self) -> NDArray[np.float32]:
         scales = self.scales.astype(np.float32)
         has_offsets = scales.shape[2] == 2
-        if self.steps is not None:
-            scales = scales.repeat(self.steps.shape[1] // scales.shape[1], axis=1) * self.steps
+        if self.subscales is not None:
+            scales = (
+                scales.repeat(self.subscales.shape[1] // scales.shape[1], axis=1) * self.subscales
+            )
         weights = self.values.astype(np.float32)
         if has_offsets:
             blocks = weights.reshape(len(self), -1, BLOCK)
@@ -80,7 +82,7 @@ Stored = Matrix | Quantised
 def form(matrix: Stored) -> object:
     """Equal for matrices that can be stacked."""
     if isinstance(matrix, Quantised):
-        return matrix.bits, matrix.scales.shape[1:], matrix.steps is None
+        return matrix.bits, matrix.scales.shape[1:], matrix.subscales is None
     return matrix.dtype.name
 
 
@@ -90,8 +92,10 @@ def stack(parts: Sequence[Any]) -> tuple[Stored, ...]:
         return tuple(parts)
     if not isinstance(parts[0], Quantised):
         return (np.concatenate(parts),)
-    values, scales, steps = zip(*((x.values, x.scales, x.steps) for x in parts), strict=True)
-    all_steps = None if steps[0] is None else np.concatenate(steps)
+    values, scales, subscales = zip(
+        *((x.values, x.scales, x.subscales) for x in parts), strict=True
+    )
+    all_steps = None if subscales[0] is None else np.concatenate(subscales)
     return (Quantised(parts[0].bits, np.concatenate(values), np.concatenate(scales), all_steps),)
 
 

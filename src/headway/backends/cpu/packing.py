@@ -50,7 +50,7 @@ class PackedMatrix(NamedTuple):
     dtype: str
     data: NDArray[Any]  # (planes, panels, run)
     scales: NDArray[Any] | None = None  # of quantised blocks, or of each output in int16
-    steps: NDArray[np.int8] | None = None
+    subscales: NDArray[np.int8] | None = None
 
     def rows(self, ids: NDArray[np.int32]) -> NDArray[np.float32]:
         """Unpacks rows, so that a tied embedding and head can share one matrix."""
@@ -62,8 +62,8 @@ class PackedMatrix(NamedTuple):
         quads = _to_quads(planes.swapaxes(0, 1)).transpose(1, 2, 0).copy()
         values = quads.view(np.uint8).reshape(len(ids), -1)
         scales = self.scales[panels, ..., columns].view(np.float16)
-        steps = None if self.steps is None else self.steps[panels, ..., columns]
-        return Quantised(len(self.data), values, scales, steps).floats()
+        subscales = None if self.subscales is None else self.subscales[panels, ..., columns]
+        return Quantised(len(self.data), values, scales, subscales).floats()
 
 
 class Packer:
@@ -119,9 +119,9 @@ class Packer:
             for some in (slice(start, start + count) for start in range(0, panels, count)):
                 _to_planes(target[:, some], quads[some].transpose(3, 0, 2, 1))
         scales = self._by_column([part.scales.view(np.uint16) for part in parts], panels)
-        given = [part.steps for part in parts if part.steps is not None]
-        steps = self._by_column(given, panels) if given else None
-        return PackedMatrix("quantised", planes.reshape(bits, panels, -1), scales, steps)
+        given = [part.subscales for part in parts if part.subscales is not None]
+        subscales = self._by_column(given, panels) if given else None
+        return PackedMatrix("quantised", planes.reshape(bits, panels, -1), scales, subscales)
 
     def _by_column(self, parts: list[NDArray[Any]], panels: int) -> NDArray[Any]:
         shape = parts[0].shape[1:]

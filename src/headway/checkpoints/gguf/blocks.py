@@ -58,14 +58,14 @@ def _q6_k(blocks: Blocks) -> Bytes:
 
 
 def _six_bit_steps(packed: NDArray[Any]) -> Bytes:
-    """Two words hold the first four steps of the scale and of the offset. Their spare bits, above
+    """Two words hold the first four subscales of the scale and of the offset. Their spare bits, above
     the nibbles of the third word, make the last four."""
     *firsts, nibbles = np.ascontiguousarray(packed).view(np.uint32).reshape(-1, 3).T
-    steps = np.empty((len(packed), 8, 2), np.uint8)
+    subscales = np.empty((len(packed), 8, 2), np.uint8)
     for which, first in enumerate(firsts):
         last = nibbles >> 4 * which & 0x0F0F0F0F | first >> 2 & 0x30303030
-        steps[..., which] = np.stack([first & 0x3F3F3F3F, last], axis=1).view(np.uint8)
-    return steps
+        subscales[..., which] = np.stack([first & 0x3F3F3F3F, last], axis=1).view(np.uint8)
+    return subscales
 
 
 class _Type(NamedTuple):
@@ -81,9 +81,9 @@ _TYPES = {
     "Q5_0": _Type(5, _q5, {"scales": 2, "high": 4, "low": 16}),
     "Q5_1": _Type(5, _q5, {"scales": 4, "high": 4, "low": 16}),
     "Q8_0": _Type(8, _q8, {"scales": 2, "low": 32}),
-    "Q4_K": _Type(4, _q4_k, {"scales": 4, "steps": 12, "low": 128}),
-    "Q5_K": _Type(5, _q5_k, {"scales": 4, "steps": 12, "high": 32, "low": 128}),
-    "Q6_K": _Type(6, _q6_k, {"low": 128, "high": 64, "steps": 16, "scales": 2}),
+    "Q4_K": _Type(4, _q4_k, {"scales": 4, "subscales": 12, "low": 128}),
+    "Q5_K": _Type(5, _q5_k, {"scales": 4, "subscales": 12, "high": 32, "low": 128}),
+    "Q6_K": _Type(6, _q6_k, {"low": 128, "high": 64, "subscales": 16, "scales": 2}),
 }
 SUPPORTED = (*DTYPES, *_TYPES)
 
@@ -94,16 +94,16 @@ def unpack(rows: Bytes, type_name: str) -> Stored:
         return rows.view(DTYPES[type_name])
     bits, read_values, sizes = _TYPES[type_name]
     blocks = rows.reshape(-1).view([(name, f"V{size}") for name, size in sizes.items()])
-    values = np.empty((len(blocks), _SPAN if "steps" in sizes else BLOCK), np.uint8)
+    values = np.empty((len(blocks), _SPAN if "subscales" in sizes else BLOCK), np.uint8)
     for start in range(0, len(blocks), count := _VALUES_AT_ONCE // values.shape[1]):
         values[start : start + count].reshape(-1)[:] = read_values(blocks[start : start + count])
 
     scales = blocks["scales"].copy().view(np.float16).reshape(len(rows), -1, sizes["scales"] // 2)
-    steps = None
-    if sizes.get("steps") == 12:
-        steps = _six_bit_steps(blocks["steps"])
+    subscales = None
+    if sizes.get("subscales") == 12:
+        subscales = _six_bit_steps(blocks["subscales"])
         scales[..., 1] = -scales[..., 1]  # the file's offsets are to be subtracted
-    elif "steps" in sizes:
-        steps = _bytes(blocks["steps"])
-    signed = None if steps is None else steps.view(np.int8).reshape(len(rows), -1, 2)
+    elif "subscales" in sizes:
+        subscales = _bytes(blocks["subscales"])
+    signed = None if subscales is None else subscales.view(np.int8).reshape(len(rows), -1, 2)
     return Quantised(bits, values.reshape(len(rows), -1), scales, signed)

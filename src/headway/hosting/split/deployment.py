@@ -19,7 +19,7 @@ from headway.hosting.fingerprints import (
 )
 from headway.runtime.api.cluster import cluster_status
 from headway.runtime.session import current_backend, is_initialized
-from headway.scheduling.tokens.split import AMPLE, StagePlan
+from headway.scheduling.tokens.split import UNLIMITED, StagePlan
 
 _UNLIMITED = 10**6
 
@@ -113,7 +113,7 @@ def _plan(*arguments: Any) -> list[StagePlan]:
 def _free_memory(model: DeploymentOptions, others: Mapping[StagePlan, bool]) -> dict[str, int]:
     """By node, among those that could hold a stage. `others` says of each plan whether it runs."""
     if not is_initialized():  # the app is only being drawn
-        return {"any node": AMPLE}
+        return {"any node": UNLIMITED}
     if not current_backend().is_cluster:
         promised = sum(plan.memory * len(plan.nodes) for plan, runs in others.items() if not runs)
         return {"this machine": max(0, available_memory() - promised)}

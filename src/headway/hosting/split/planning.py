@@ -16,7 +16,7 @@ from headway.engine.options import EngineOptions
 from headway.exceptions import InvalidRequest, OutOfMemoryError
 from headway.hosting.process import stage_devices
 from headway.models.spec import ModelSpec
-from headway.scheduling.tokens.split import AMPLE, OVERHEAD, ModelFootprint, StagePlan, split
+from headway.scheduling.tokens.split import OVERHEAD, UNLIMITED, ModelFootprint, StagePlan, split
 from headway.scheduling.tokens.state import CacheLayout
 
 LEAST_CONTEXT = 512
@@ -57,7 +57,7 @@ def plan_stages(
         pages = asked_pages(wanted.kv_cache_memory, _cache_bytes(spec, range(layers), 1))
     caches = [_cache_bytes(spec, range(index, index + 1), pages) for index in range(layers)]
     model = ModelFootprint(weights.layer_nbytes, caches, weights.table_nbytes)
-    stages = split(model, count, pipelines, free if on_cpu else dict.fromkeys(free, AMPLE))
+    stages = split(model, count, pipelines, free if on_cpu else dict.fromkeys(free, UNLIMITED))
     if not stages:
         raise OutOfMemoryError(_too_large(first.name, model, count, pipelines, free))
     if wanted.kv_cache_memory is None:

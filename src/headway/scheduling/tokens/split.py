@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 OVERHEAD = 250 * 10**6
 """The bytes that a stage takes beside its weights and KV pages."""
-AMPLE = 2**60
+UNLIMITED = 2**60
 """For a node whose memory is not the limit."""
 LEEWAY = 100 * 10**6
 """How many bytes of layers past an even share a stage may take to balance the time."""
