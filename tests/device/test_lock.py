@@ -1,6 +1,8 @@
 import fcntl
 import os
 import signal
+import sys
+from itertools import count
 
 import pytest
 
@@ -12,7 +14,7 @@ from tests.runtime.conftest import eventually
 @pytest.fixture
 def locks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("s")  # short, since it holds sockets
-    return lambda count, *rest: [DeviceLock(folder, *(rest or ["cpu"])) for _ in range(count)]
+    return lambda number, *rest: [DeviceLock(folder, *(rest or ["cpu"])) for _ in range(number)]
 
 
 def test_a_better_request_pauses_the_holder_and_goes_before_earlier_ones(locks):
@@ -53,6 +55,40 @@ def test_a_starved_waiter_gets_a_turn_between_better_ones(locks):
         return bulk.ask(10) is None
 
     eventually(bulk_got_in)
+
+
+def is_killed_while_asking(lock, instruction):
+    """Runs `ask` up to one of its instructions, and there ends the lock as a kill would."""
+    instructions = count()
+
+    def trace(frame, event, _):
+        frame.f_trace_opcodes = True
+        if event == "opcode" and next(instructions) == instruction:
+            raise SystemExit
+        return trace if frame.f_code is DeviceLock.ask.__code__ else None
+
+    sys.settrace(trace)
+    try:
+        lock.ask(0)
+    except SystemExit:
+        return True
+    finally:
+        sys.settrace(None)
+        lock._socket.close()
+        fcntl.flock(lock._file, fcntl.LOCK_UN)
+        os.close(lock._file)
+    return False
+
+
+def test_an_owner_that_is_killed_anywhere_in_taking_its_turn_leaves_the_lock_free(locks):
+    (survivor,) = locks(1)
+    for instruction in count():
+        was_killed = is_killed_while_asking(*locks(1), instruction)
+        assert survivor.take(0), instruction
+        survivor.release()
+        if not was_killed:
+            break
+    assert instruction > 50
 
 
 @pytest.fixture

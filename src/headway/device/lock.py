@@ -51,8 +51,9 @@ class _Slot(ctypes.Structure):
 class _SharedState(ctypes.Structure):
     _fields_ = (
         ("num_slots", ctypes.c_int32),  # how many slots have ever been used
-        ("is_held", ctypes.c_bool),
-        ("holder", ctypes.c_int32),
+        # The holder's slot plus one, or 0. It is one word, since a process may be killed between
+        # two writes, and the lock would then stay with an earlier holder that never releases it.
+        ("held_by", ctypes.c_int32),
         ("safe_until", ctypes.c_double),
         ("last_priority", ctypes.c_double),
         ("ended", ctypes.c_double),
@@ -123,14 +124,14 @@ class DeviceLock:
         with self._locked():
             slot.priority, slot.since, slot.is_waiting = priority, self._waiting_since, True
             slot.asked_at, slot.starved_at = now, self._starvation.starved_at(now)
-            if state.is_held and self._is_running(state.holder, now):
-                return self._pause_holder(priority, now)
+            if (holder := state.held_by - 1) >= 0 and self._is_running(holder, now):
+                return self._pause_holder(state.slots[holder], priority, now)
             grant = next_turn(self._requests(), state.last_priority, state.ended, now)
             if grant.slot != self._index:
                 return HOLD_OFF_SECONDS if self._is_running(grant.slot, now) else 0
             if grant.at > now:
                 return grant.at - now
-            slot.is_waiting, state.is_held, state.holder = False, True, self._index
+            slot.is_waiting, state.held_by = False, self._index + 1
             state.safe_until = now + STARVATION_TURN_SECONDS * grant.is_starvation_turn
         self._is_starvation_turn, self._began, self._withdrawn_at = grant.is_starvation_turn, now, 0
         self._timeline.begin(priority, time.monotonic())  # `now` may be before the last turn's end
@@ -145,10 +146,10 @@ class DeviceLock:
         state, now = self._state, time.monotonic()
         self._starvation.served(now - self._began, now, was_starved=self._is_starvation_turn)
         with self._locked():
-            if not (state.is_held and state.holder == self._index):
+            if state.held_by != self._index + 1:
                 return  # the turn was taken back while this process was stopped
             self._timeline.end(now)
-            state.is_held = False
+            state.held_by = 0
             if not self._is_starvation_turn:
                 state.last_priority, state.ended = self._slot.priority, now
             requests = self._requests()
@@ -160,10 +161,9 @@ class DeviceLock:
         if self._slot.is_waiting:
             self._notify(self._index)
 
-    def _pause_holder(self, priority: float, now: float) -> float:
+    def _pause_holder(self, holder: _Slot, priority: float, now: float) -> float:
         """Asks a holder of a worse class to pause. Returns the seconds to wait."""
         state, own_class = self._state, PriorityClass.of(priority)
-        holder = state.slots[state.holder]
         if own_class < PriorityClass.of(holder.priority):
             if now < state.safe_until:
                 return float(state.safe_until - now)
@@ -201,8 +201,8 @@ class DeviceLock:
 
     def _clear(self, index: int) -> None:
         self._state.slots[index].is_waiting = False
-        if self._state.holder == index:
-            self._state.is_held = False
+        if self._state.held_by == index + 1:
+            self._state.held_by = 0
 
     def _notify(self, index: int) -> None:
         with suppress(OSError):  # it has been woken already, or is dead
