@@ -211,8 +211,8 @@ def _window_table(
 ) -> Indices:
     table = np.zeros((len(chunks), width), np.int32)
     for row, chunk in zip(table, chunks, strict=True):
-        held = windows.tables[chunk.sequence]
-        row[held.first : held.first + len(held.pages)] = held.pages
+        first, pages = windows.first_page(chunk.start), windows.tables[chunk.sequence]
+        row[first : first + len(pages)] = pages
     return table
 
 
@@ -223,7 +223,7 @@ def _slot_tables(
     for sequence, start, rows, _ in chunks:
         by_position = slots.writes(sequence, start + rows)
         writes += [by_position.get(start + row + 1, -1) for row in range(rows)]
-    reads = [slots.tables[chunk.sequence].slots[0] for chunk in chunks]
+    reads = [slots.tables[chunk.sequence][0] for chunk in chunks]
     return np.array(reads, np.int32), np.array(writes, np.int32)
 
 

@@ -11,7 +11,6 @@ chooses those that are worth more, and has them retained or pinned.
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 
 from headway.scheduling.tokens.limits import BackendCapacity
 from headway.scheduling.tokens.pages import PagePool
@@ -27,37 +26,41 @@ class BoundedStateManager(ABC):
     def __init__(self, pool_size: int, page_size: int, lookback: int) -> None:
         """Resuming at a boundary needs what is cached under its last `lookback` page hashes."""
         self.pool = PagePool(pool_size)
+        self.tables: dict[Sequence, list[int]] = {}
+        """Each sequence's pages: first those with its state at `computed`, then those to write."""
         self._page_size = page_size
         self._lookback = lookback
         self._pins: dict[Sequence, dict[int, list[int]]] = {}  # the pages, by boundary
-
-    @abstractmethod
-    def held(self, sequence: Sequence) -> list[int]:
-        """The sequence's pages, apart from its pins."""
-
-    @abstractmethod
-    def needed(self, sequence: Sequence, boundary: int) -> int:
-        """How many pages the sequence runs with, once it has computed up to `boundary`."""
-
-    @abstractmethod
-    def lacking(self, sequence: Sequence) -> int:
-        """How many pages `fill` would allocate."""
-
-    @abstractmethod
-    def fill(self, sequence: Sequence) -> None:
-        """Allocates what the sequence needs for its next step."""
 
     @abstractmethod
     def commit(self, sequence: Sequence, start: int, end: int) -> None:
         """A step ran the rows from `start` to `end`. Those up to `sequence.computed` count."""
 
     @abstractmethod
-    def release_unwritten(self, sequence: Sequence) -> None:
-        """Releases the pages that hold nothing of the sequence's computed tokens."""
+    def _needed(self, computed: int, length: int) -> int:
+        """How many pages a sequence of `length` tokens runs with, once it has `computed` some."""
 
     @abstractmethod
-    def _replace(self, sequence: Sequence, boundary: int, pages: list[int]) -> None:
-        """Records that the sequence holds only `pages`, the state at `boundary`."""
+    def _written(self, computed: int) -> int:
+        """How many of those pages hold the state of the computed tokens."""
+
+    def held(self, sequence: Sequence) -> list[int]:
+        return self.tables.get(sequence, [])
+
+    def lacking(self, sequence: Sequence, drafts: int = 0) -> int:
+        """How many pages `fill` would allocate, if positive."""
+        needed = self._needed(sequence.computed, len(sequence.tokens) + drafts)
+        return needed - len(self.tables.get(sequence, ()))
+
+    def fill(self, sequence: Sequence, drafts: int = 0) -> None:
+        """Allocates what the sequence needs for its next step."""
+        pages = [self.pool.allocate() for _ in range(self.lacking(sequence, drafts))]
+        self.tables.setdefault(sequence, []).extend(pages)
+
+    def release_unwritten(self, sequence: Sequence) -> None:
+        pages, written = self.held(sequence), self._written(sequence.computed)
+        self._release(pages[written:])
+        del pages[written:]
 
     def last_resumable(self, sequence: Sequence, boundary: int) -> int:
         """The last boundary, up to this one, whose state is cached."""
@@ -71,16 +74,18 @@ class BoundedStateManager(ABC):
     def demand(self, sequence: Sequence, boundary: int | None) -> int:
         """How many unheld pages `fill` would take, after a `resume` at `boundary` if given."""
         if boundary is None:
-            return self.lacking(sequence)
+            return max(0, self.lacking(sequence))
         holders, cached = self.pool.holders, self._cached(sequence, boundary)
         freed = sum(holders(page) == 1 for page in {*self.held(sequence)}.difference(cached))
-        return self.needed(sequence, boundary) - sum(holders(page) > 0 for page in cached) - freed
+        needed = self._needed(boundary * self._page_size, len(sequence.tokens))
+        return needed - sum(holders(page) > 0 for page in cached) - freed
 
     def resume(self, sequence: Sequence, boundary: int) -> None:
         """Swaps the sequence's state for that of a resumable boundary. At 0 it holds nothing."""
         pages = self._share(sequence, boundary)
-        self._release(self.held(sequence))
-        self._replace(sequence, boundary, pages)
+        self._release(self.tables.pop(sequence, []))
+        if pages:
+            self.tables[sequence] = pages
 
     def retain(self, sequence: Sequence, boundary: int) -> None:
         """Makes what is cached of a boundary's state no longer expendable."""
@@ -123,13 +128,6 @@ class BoundedStateManager(ABC):
             self.pool.release(page)
 
 
-@dataclass(slots=True)
-class WindowTable:
-    first: int = 0
-    """The index among the sequence's pages of `pages[0]`. Earlier pages have been released."""
-    pages: list[int] = field(default_factory=list)
-
-
 class SlidingWindowManager(BoundedStateManager):
     """A running sequence holds the window of its last boundary, and pages for the rows ahead.
 
@@ -140,57 +138,30 @@ class SlidingWindowManager(BoundedStateManager):
     def __init__(self, capacity: BackendCapacity) -> None:
         lookback = -(-(capacity.window - 1) // capacity.page_size)
         super().__init__(capacity.num_window_pages, capacity.page_size, lookback)
-        self.tables = defaultdict[Sequence, WindowTable](WindowTable)
         self._most = capacity.window_pages_per_sequence
 
-    def held(self, sequence: Sequence) -> list[int]:
-        return self.tables[sequence].pages if sequence in self.tables else []
-
-    def needed(self, sequence: Sequence, boundary: int, drafts: int = 0) -> int:
-        end = -(-(len(sequence.tokens) + drafts) // self._page_size)
-        return min(end - self._first_needed(boundary), self._most)
-
-    def lacking(self, sequence: Sequence, drafts: int = 0) -> int:
-        needed = self.needed(sequence, sequence.computed // self._page_size, drafts)
-        return max(0, needed - len(self.held(sequence)))
-
-    def fill(self, sequence: Sequence, drafts: int = 0) -> None:
-        pages = [self.pool.allocate() for _ in range(self.lacking(sequence, drafts))]
-        self.tables[sequence].pages += pages
+    def first_page(self, computed: int) -> int:
+        """Where a table starts among its sequence's pages. Earlier pages have been released."""
+        return max(0, computed // self._page_size - self._lookback)
 
     def commit(self, sequence: Sequence, start: int, end: int) -> None:
-        table, boundary = self.tables[sequence], sequence.computed // self._page_size
-        for index in range(start // self._page_size, boundary):
-            at = index - table.first
-            table.pages[at] = self._publish(sequence, index, table.pages[at])
-        if slid := self._first_needed(boundary) - table.first:
-            self._release(table.pages[:slid])
-            table.first, table.pages = table.first + slid, table.pages[slid:]
+        if filled := range(start // self._page_size, sequence.computed // self._page_size):
+            pages, first = self.tables[sequence], self.first_page(start)
+            for index in filled:
+                pages[index - first] = self._publish(sequence, index, pages[index - first])
+            slid = self.first_page(sequence.computed) - first
+            self._release(pages[:slid])
+            del pages[:slid]
 
-    def release_unwritten(self, sequence: Sequence) -> None:
-        table = self.tables[sequence]
-        written = -(-sequence.computed // self._page_size) - table.first
-        self._release(table.pages[written:])
-        del table.pages[written:]
+    def _needed(self, computed: int, length: int) -> int:
+        return min(-(-length // self._page_size) - self.first_page(computed), self._most)
 
-    def _replace(self, sequence: Sequence, boundary: int, pages: list[int]) -> None:
-        self.tables.pop(sequence, None)
-        if boundary:
-            self.tables[sequence] = WindowTable(self._first_needed(boundary), pages)
-
-
-@dataclass(slots=True)
-class SlotTable:
-    slots: list[int] = field(default_factory=list)
-    """The slot to read, with the state at `computed`, and while the sequence runs, one to write."""
-    inner: dict[int, int] = field(default_factory=dict)
-    """By position: slots for states in the middle of the next step, for snapshots and drafts."""
-    last_snapshot: int = 0
-    """A boundary."""
+    def _written(self, computed: int) -> int:
+        return self._needed(computed, computed)
 
 
 class RecurrentStateManager(BoundedStateManager):
-    """A running sequence reads one slot and writes another, and they swap when its step ends.
+    """A running sequence reads its first slot and writes its second. They swap when its step ends.
 
     So rows that are dropped from a paused step, and run again, never advance the state twice. A
     slot that holds the state at a boundary becomes a snapshot as it is, with no copy.
@@ -198,59 +169,50 @@ class RecurrentStateManager(BoundedStateManager):
 
     def __init__(self, capacity: BackendCapacity) -> None:
         super().__init__(capacity.num_state_slots, capacity.page_size, lookback=1)
-        self.tables = defaultdict[Sequence, SlotTable](SlotTable)
-
-    def held(self, sequence: Sequence) -> list[int]:
-        table = self.tables.get(sequence)
-        return [*table.slots, *table.inner.values()] if table else []
-
-    def needed(self, sequence: Sequence, boundary: int) -> int:
-        return 2
-
-    def lacking(self, sequence: Sequence) -> int:
-        return 2 - len(table.slots) if (table := self.tables.get(sequence)) else 2
-
-    def fill(self, sequence: Sequence) -> None:
-        slots = [self.pool.allocate() for _ in range(self.lacking(sequence))]
-        self.tables[sequence].slots += slots
+        self._inner = defaultdict[Sequence, dict[int, int]](dict)
+        """By position: slots for states inside a sequence's next step, for snapshots and drafts."""
 
     def reserve(self, sequence: Sequence, positions: Iterable[int]) -> None:
         """Has the next step store the state at these positions too, while slots are to spare."""
-        inner = self.tables[sequence].inner
+        inner = self._inner[sequence]
         for position in positions:
             if position not in inner and self.pool.available_to(sequence.urgency.priority) > 0:
                 inner[position] = self.pool.allocate()
 
     def writes(self, sequence: Sequence, end: int) -> dict[int, int]:
         """By position: where a step that ends at `end` stores the state."""
-        table = self.tables[sequence]
-        return {at: slot for at, slot in table.inner.items() if at < end} | {end: table.slots[1]}
+        inner = {at: slot for at, slot in self._inner[sequence].items() if at < end}
+        return inner | {end: self.tables[sequence][1]}
 
     def commit(self, sequence: Sequence, start: int, end: int) -> None:
-        table, written = self.tables[sequence], self.writes(sequence, end)
-        unused = [table.slots[0], *(slot for at, slot in table.inner.items() if at >= end)]
-        previous = table.last_snapshot
-        for position in sorted(written):
-            if position <= sequence.computed and position % self._page_size == 0:
-                table.last_snapshot = boundary = position // self._page_size
-                written[position] = self._publish(sequence, boundary - 1, written[position])
+        size, written = self._page_size, self.writes(sequence, end)
+        beyond = [slot for at, slot in self._inner.pop(sequence).items() if at >= end]
+        snapshots = sorted(at for at in written if at <= sequence.computed and at % size == 0)
+        for position in snapshots:
+            written[position] = self._publish(sequence, position // size - 1, written[position])
 
-        table.slots, table.inner = [written.pop(sequence.computed)], {}
-        for slot in *unused, *written.values():
-            if len(table.slots) == 1 and not self.pool.is_cached(slot):
-                table.slots.append(slot)
+        slots = [written.pop(sequence.computed)]
+        for slot in self.tables[sequence][0], *beyond, *written.values():
+            if len(slots) == 1 and not self.pool.is_cached(slot):
+                slots.append(slot)
             else:
                 self.pool.release(slot)
-        last, spacing = table.last_snapshot, max(1, SNAPSHOT_SPACING // self._page_size)
-        if 0 < previous < last and previous // spacing == last // spacing:
-            self.pool.discard(sequence.page_hash(previous - 1, self._page_size))
+        self.tables[sequence] = slots
+        if snapshots:  # they replace those that earlier steps left in the same stretch
+            stretch = snapshots[-1] // SNAPSHOT_SPACING * SNAPSHOT_SPACING
+            for index in range(max(0, stretch // size - 1), start // size):
+                self.pool.discard(sequence.page_hash(index, size))
 
     def release_unwritten(self, sequence: Sequence) -> None:
-        table, written = self.tables[sequence], int(sequence.computed > 0)
-        self._release(self.held(sequence)[written:])
-        table.slots, table.inner = table.slots[:written], {}
+        self._release([*self._inner.pop(sequence, {}).values()])
+        super().release_unwritten(sequence)
 
-    def _replace(self, sequence: Sequence, boundary: int, pages: list[int]) -> None:
-        self.tables.pop(sequence, None)
-        if boundary:
-            self.tables[sequence] = SlotTable(pages)
+    def resume(self, sequence: Sequence, boundary: int) -> None:
+        self.release_unwritten(sequence)
+        super().resume(sequence, boundary)
+
+    def _needed(self, computed: int, length: int) -> int:
+        return 2
+
+    def _written(self, computed: int) -> int:
+        return int(computed > 0)

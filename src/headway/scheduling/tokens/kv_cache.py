@@ -1,7 +1,7 @@
 """Gives sequences their pages and state slots, and lets them share those of a common prefix."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from headway.scheduling.tokens.bounded_state import (
@@ -45,15 +45,13 @@ class KVCacheManager:
         self._capacity = capacity
         self._resume_points = defaultdict[Sequence, _ResumePoints](_ResumePoints)
 
-    def needing_more(self, sequences: Iterable[Sequence]) -> list[Sequence]:
+    def needing_more(self, sequences: Collection[Sequence]) -> set[Sequence]:
         """Those that cannot run their next step before a `fill`."""
-        size, bounded = self.page_size, self.bounded
-        return [
-            sequence
-            for sequence in sequences
-            if len(sequence.tokens) > size * len(sequence.pages)
-            or (bounded and any(manager.lacking(sequence) for manager in bounded))
-        ]
+        size = self.page_size
+        found = {each for each in sequences if len(each.tokens) > size * len(each.pages)}
+        for manager in self.bounded:
+            found.update(each for each in sequences if manager.lacking(each) > 0)
+        return found
 
     def holding(self, pool: int, sequence: Sequence) -> int:
         """How much the sequence holds of the pool with this index in `pools`."""
@@ -74,7 +72,7 @@ class KVCacheManager:
 
         `headroom` pages must be left over, and worse work leaves better classes' cached pages
         alone. Neither holds for a sequence that is alone, or it might never run. A starved
-        sequence may evict any snapshot, since it needs state slots to have a slot at all.
+        sequence may evict any snapshot, since it cannot run at all without two state slots.
         """
         shortfall = []
         for pool, demand in zip(self.pools, self.demands(sequence), strict=True):
@@ -116,8 +114,8 @@ class KVCacheManager:
 
         count = min(count, room(self.pool, len(sequence.pages)))
         if windows := self.windows:
-            table = windows.tables[sequence]
-            count = min(count, room(windows.pool, table.first + len(table.pages)))
+            end = windows.first_page(sequence.computed) + len(windows.held(sequence))
+            count = min(count, room(windows.pool, end))
         if slots := self.slots:  # a state before each draft, in case that one is rejected
             count = min(count, slots.pool.available_to(priority))
             slots.reserve(sequence, range(known, known + count))
@@ -139,14 +137,14 @@ class KVCacheManager:
         """Records a step's `rows`, but for the last `rejected`, and caches the pages now full."""
         start, size, pages = sequence.computed, self.page_size, sequence.pages
         sequence.advance_to(start + rows - rejected)
-        if self._capacity.can_share_prefixes and start // size < sequence.computed // size:
+        for manager in self.bounded:
+            manager.commit(sequence, start, start + rows)
+        if start // size < sequence.computed // size and self._capacity.can_share_prefixes:
             for index in range(start // size, sequence.computed // size):
                 page_hash = sequence.page_hash(index, size)
                 pages[index] = self.pool.publish(pages[index], page_hash, sequence.urgency.priority)
-        if self.bounded:
-            for manager in self.bounded:
-                manager.commit(sequence, start, start + rows)
-            self._keep_resume_points(sequence, after=start // size)
+            if self.bounded:
+                self._keep_resume_points(sequence, after=start // size)
 
     def suspend(self, sequence: Sequence) -> None:
         """The sequence has stopped running. It keeps all that it has computed."""
@@ -162,6 +160,7 @@ class KVCacheManager:
             if short > 0 and manager.unpin(sequence):
                 return True
             if short > 0 and (held := len(manager.held(sequence))):
+                # Any later boundary would need more pages of this pool than it may keep.
                 self._truncate(sequence, max(0, held - short))
                 return True
         return False
