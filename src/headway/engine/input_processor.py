@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from headway.backends.sampling import Sampling
 from headway.checkpoints import ModelMetadata
-from headway.engine.chat.conversation import Message, read_conversation
+from headway.engine.chat.conversation import Conversation, Message
 from headway.engine.chat.escaping import ControlTokenEscaper
 from headway.engine.chat.prompt import ChatPrompt
 from headway.engine.chat.thinking import OPENER, Thinking, ThinkingBudget
@@ -96,15 +96,15 @@ class InputProcessor:
                 "instruction-tuned model",
                 "messages",
             )
-        chat = read_conversation(
+        chat = Conversation(
             self._template,
             messages,
-            add_generation_prompt=add_generation_prompt and not continue_final_message,
-            continue_final_message=continue_final_message,
-            variables=template_kwargs or {},
-            tools=use.offered if use else (),
-            format=self._tool_format,
-        )
+            [tool.render() for tool in use.offered] if use else [],
+            template_kwargs or {},
+            self._tool_format,
+            add_generation_prompt and not continue_final_message,
+            continue_final_message,
+        ).checked()
         text, prefill = chat.render()
         # The template writes every special token that it wants, BOS included.
         tokens = self.tokenize_prompt(text + prefill, "messages", add_special_tokens=False)
@@ -135,6 +135,7 @@ class InputProcessor:
         matcher = self.grammars.matcher(chat, params.structured_outputs, urgency)
         if matcher or not params.ignore_eos:
             stop_token_ids |= self._defaults.eos_token_ids
+        continues_text = not chat or chat.is_prefilled or params.structured_outputs is not None
         return [
             Request(
                 id=secrets.token_hex(12),
@@ -146,9 +147,7 @@ class InputProcessor:
                 stop_token_ids=stop_token_ids,
                 logprobs=params.logprobs,
                 prompt_logprobs=params.prompt_logprobs,
-                continues_text=not chat
-                or chat.is_prefilled
-                or params.structured_outputs is not None,
+                continues_text=continues_text,
                 matcher=matcher,
                 thinking_budget=self._thinking_budget(chat, params.thinking_token_budget),
             )

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from headway.checkpoints.generation import MAX_TEMPERATURE, REPETITION_PENALTY_RANGE
 from headway.engine.structured_outputs import StructuredOutputsParams
@@ -20,22 +21,20 @@ MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 
 _LARGEST = 2**63 - 1
-_WHOLE_NUMBERS = {
-    "n": (1, MAX_CHOICES),
-    "max_tokens": (0, _LARGEST),
-    "thinking_token_budget": (0, _LARGEST),
-    "top_k": (-1, _LARGEST),
-    "seed": (-(2**63), 2**64 - 1),
-    "logprobs": (0, MAX_LOGPROBS),
-    "prompt_logprobs": (0, MAX_LOGPROBS),
-}
-_NUMBERS = {
-    "temperature": (0, MAX_TEMPERATURE),
-    "top_p": (0, 1),
-    "min_p": (0, 1),
-    "repetition_penalty": REPETITION_PENALTY_RANGE,
-    "presence_penalty": (-2, 2),
-    "frequency_penalty": (-2, 2),
+_RANGES = {
+    "n": (whole_number, 1, MAX_CHOICES),
+    "max_tokens": (whole_number, 0, _LARGEST),
+    "thinking_token_budget": (whole_number, 0, _LARGEST),
+    "top_k": (whole_number, -1, _LARGEST),
+    "seed": (whole_number, -(2**63), 2**64 - 1),
+    "logprobs": (whole_number, 0, MAX_LOGPROBS),
+    "prompt_logprobs": (whole_number, 0, MAX_LOGPROBS),
+    "temperature": (number, 0, MAX_TEMPERATURE),
+    "top_p": (number, 0, 1),
+    "min_p": (number, 0, 1),
+    "repetition_penalty": (number, *REPETITION_PENALTY_RANGE),
+    "presence_penalty": (number, -2, 2),
+    "frequency_penalty": (number, -2, 2),
 }
 _NEVER_NONE = {"n", "presence_penalty", "frequency_penalty"}
 
@@ -79,24 +78,19 @@ class SamplingParams:
 
     def __post_init__(self) -> None:
         # Collections are copied and NumPy's numbers unwrapped, so that what was checked stays so.
-        checked: dict[str, object] = {
-            "logit_bias": _logit_bias(self.logit_bias),
-            "stop": _stop_strings(self.stop),
-            "stop_token_ids": _stop_token_ids(self.stop_token_ids),
-        }
-        for name, (low, high) in (_WHOLE_NUMBERS | _NUMBERS).items():
-            value = getattr(self, name)
-            if value is not None or name in _NEVER_NONE:
-                check = whole_number if name in _WHOLE_NUMBERS else number
-                checked[name] = check(name, value, low, high)
+        store = partial(object.__setattr__, self)
+        store("logit_bias", _logit_bias(self.logit_bias))
+        store("stop", _stop_strings(self.stop))
+        store("stop_token_ids", _stop_token_ids(self.stop_token_ids))
+        for name, (check, low, high) in _RANGES.items():
+            if (value := getattr(self, name)) is not None or name in _NEVER_NONE:
+                store(name, check(name, value, low, high))
         if not isinstance(self.ignore_eos, bool):
             raise refusal("ignore_eos", "be true or false", self.ignore_eos)
         if not isinstance(self.structured_outputs, StructuredOutputsParams | None):
             raise refusal(
                 "structured_outputs", "be StructuredOutputsParams", self.structured_outputs
             )
-        for name, value in checked.items():
-            object.__setattr__(self, name, value)
 
 
 def _logit_bias(biases: object) -> dict[int, float]:

@@ -68,8 +68,6 @@ class RequestState:
         if request.thinking_budget:
             allowed = request.thinking_budget.narrow(allowed)
         samples = [SampleRequest(sampling, history, len(request.prompt), request.logprobs, allowed)]
-        if not chunk.drafts:
-            return samples
         for index in range(len(chunk.drafts)):
             drafts = chunk.drafts[: index + 1]
             history = [*tokens, *drafts] if needs_tokens else range(len(tokens) + len(drafts))

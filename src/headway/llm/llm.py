@@ -20,7 +20,7 @@ from headway.urgency import Priority, Urgency, current_urgency
 from headway.validation.values import is_whole_number
 
 Prompt = str | Sequence[int]
-Conversation = Sequence[Message]
+Messages = Sequence[Message]
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 PROGRESS_DELAY = 2.0
@@ -68,7 +68,7 @@ class LLM:
 
     def chat(
         self,
-        messages: Conversation | Sequence[Conversation],
+        messages: Messages | Sequence[Messages],
         sampling_params: Params = None,
         *,
         priority: Priority | None = None,
@@ -90,7 +90,7 @@ class LLM:
 
     def stream(
         self,
-        prompt: Prompt | Conversation,
+        prompt: Prompt | Messages,
         sampling_params: SamplingParams | None = None,
         *,
         priority: Priority | None = None,

@@ -3,17 +3,16 @@
 import json
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from headway.checkpoints.chat_template import ChatTemplate
-from headway.engine.chat.tool_formats import LLAMA, PROMPTED, Tool, ToolFormat
+from headway.engine.chat.tool_formats import LLAMA, PROMPTED, ToolFormat
 from headway.exceptions import InvalidRequest
 from headway.validation.values import refusal
 
 Message = Mapping[str, Any]
 """A `role` and a `content`: a string, None or a list of text parts. Templates see other keys."""
-RenderedTool = Mapping[str, Any]
 ROLES = ("system", "developer", "user", "assistant", "tool")
 
 _INSTRUCTIONS = """You can call functions to answer. These are available:
@@ -31,12 +30,36 @@ class Conversation:
 
     template: ChatTemplate
     messages: Sequence[Message]
-    """Each has one string as its content."""
+    """Once `checked`, each has one string as its content."""
     tools: Sequence[Mapping[str, Any]]
     variables: Mapping[str, Any]
     format: ToolFormat
     add_generation_prompt: bool
     continue_final_message: bool
+
+    def checked(self) -> "Conversation":
+        """Checks what the user gave, and returns a copy with its messages in one form."""
+        if not isinstance(self.messages, list | tuple) or not self.messages:
+            raise refusal("messages", "be a list of at least one message", self.messages)
+        if not isinstance(self.variables, Mapping):
+            raise refusal("chat_template_kwargs", "map names to values", self.variables)
+        for name in ("messages", "add_generation_prompt"):
+            if name in self.variables:
+                raise InvalidRequest(
+                    f"chat_template_kwargs cannot set {name}; give it as a field of its own",
+                    "chat_template_kwargs",
+                )
+        messages = [
+            _normalised(message, f"messages[{i}]", self.template)
+            for i, message in enumerate(self.messages)
+        ]
+        checked = replace(self, messages=messages)
+        if (i := checked._first_dropped()) is not None:
+            raise _invalid(
+                f"the model's chat template would drop messages[{i}], whose role is "
+                f"{self.messages[i]['role']!r}; move its text into a user message"
+            )
+        return checked
 
     def render(self) -> tuple[str, str]:
         """The prompt in two parts: up to the reply, and as much of the reply as has been given."""
@@ -55,7 +78,7 @@ class Conversation:
             "no tool calls; after a call, send its result"
         )
 
-    def first_dropped(self) -> int | None:
+    def _first_dropped(self) -> int | None:
         """The index of a message whose text the template would not show."""
         # Templates trim and rewrite content, so its absence from the text would prove nothing.
         # A rendering with a marker for each content shows which messages get through.
@@ -73,9 +96,12 @@ class Conversation:
 
     def _render(self, messages: Sequence[Message]) -> str:
         variables = self.variables
-        if self.tools and self.format is not PROMPTED:
+        if self.format is LLAMA:
+            messages = list(_one_call_a_turn(messages))
+        if self.format is PROMPTED and (self.tools or any("tool_calls" in m for m in messages)):
+            messages = _as_plain_turns(messages, self.tools, self.template.shows_system)
+        elif self.tools:
             variables = {**variables, "tools": self.tools}
-        messages = _adapt_tool_turns(messages, self.tools, self.format, self.template)
         try:
             return self.template.render(
                 messages, add_generation_prompt=self.add_generation_prompt, variables=variables
@@ -83,44 +109,6 @@ class Conversation:
         except Exception as error:  # whatever the template's own code raises on these messages
             cause = " ".join(str(error)[:300].split())
             raise _invalid(f"the model's chat template refused the messages: {cause}") from error
-
-
-def read_conversation(
-    template: ChatTemplate,
-    messages: Sequence[Message],
-    *,
-    add_generation_prompt: bool,
-    continue_final_message: bool,
-    variables: Mapping[str, Any],
-    tools: Sequence[Tool],
-    format: ToolFormat,
-) -> Conversation:
-    if not isinstance(messages, list | tuple) or not messages:
-        raise refusal("messages", "be a list of at least one message", messages)
-    if not isinstance(variables, Mapping):
-        raise refusal("chat_template_kwargs", "map names to values", variables)
-    for name in ("messages", "add_generation_prompt"):
-        if name in variables:
-            raise InvalidRequest(
-                f"chat_template_kwargs cannot set {name}; give it as a field of its own",
-                "chat_template_kwargs",
-            )
-
-    conversation = Conversation(
-        template,
-        [_normalised(message, f"messages[{i}]", template) for i, message in enumerate(messages)],
-        [tool.render() for tool in tools],
-        variables,
-        format,
-        add_generation_prompt,
-        continue_final_message,
-    )
-    if (i := conversation.first_dropped()) is not None:
-        raise _invalid(
-            f"the model's chat template would drop messages[{i}], whose role is "
-            f"{messages[i]['role']!r}; move its text into a user message"
-        )
-    return conversation
 
 
 def _new_marker() -> str:
@@ -149,7 +137,7 @@ def _normalised(message: object, where: str, template: ChatTemplate) -> Message:
 def _normalised_calls(calls: object, where: str) -> list[Message]:
     """Parses each call's arguments, as templates expect. Truncated arguments stay text."""
     if not isinstance(calls, list | tuple):
-        raise InvalidRequest(f"{where} must be a list; got {calls!r:.60}", "messages")
+        raise _invalid(f"{where} must be a list; got {calls!r:.60}")
     normalised: list[Message] = []
     for i, call in enumerate(calls):
         match call:
@@ -159,8 +147,7 @@ def _normalised_calls(calls: object, where: str) -> list[Message]:
                     {"id": call.get("id") or "", "type": "function", "function": function}
                 )
             case _:
-                cause = f"must have a function with a name; got {call!r:.60}"
-                raise InvalidRequest(f"{where}[{i}] {cause}", "messages")
+                raise _invalid(f"{where}[{i}] must have a function with a name; got {call!r:.60}")
     return normalised
 
 
@@ -194,19 +181,6 @@ def _invalid(message: str) -> InvalidRequest:
     return InvalidRequest(message, "messages")
 
 
-def _adapt_tool_turns(
-    messages: Sequence[Message],
-    tools: Sequence[RenderedTool],
-    format: ToolFormat,
-    template: ChatTemplate,
-) -> Sequence[Message]:
-    if format is LLAMA:
-        return list(_one_call_a_turn(messages))
-    if format is PROMPTED and (tools or any("tool_calls" in message for message in messages)):
-        return _as_plain_turns(messages, tools, template.shows_system)
-    return messages
-
-
 def _one_call_a_turn(messages: Sequence[Message]) -> Iterator[Message]:
     """Llama's template refuses two calls in a message, and drops any text beside one."""
     rest = list(reversed(messages))
@@ -227,7 +201,7 @@ def _one_call_a_turn(messages: Sequence[Message]) -> Iterator[Message]:
 
 
 def _as_plain_turns(
-    messages: Sequence[Message], tools: Sequence[RenderedTool], shows_system: bool
+    messages: Sequence[Message], tools: Sequence[Mapping[str, Any]], shows_system: bool
 ) -> list[Message]:
     """Writes tools, calls and results as plain text. Neighbouring messages with one role are
     joined, since some templates insist that roles alternate."""

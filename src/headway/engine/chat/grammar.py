@@ -35,12 +35,10 @@ def chat_grammar(
     """At least one of `tools` and `structured` must be given."""
     rules, parts = "", list[Json]()
     syntax_only = bool(tools and not structured and _needs_only_syntax(tools, format))
-    if tools:
-        rules, parts = (
-            _syntax_rules(tools, format)
-            if syntax_only
-            else _schema_rules(tools, format, find_error)
-        )
+    if tools and syntax_only:
+        rules, parts = _syntax_rules(tools, format)
+    elif tools:
+        rules, parts = _schema_rules(tools, format, find_error)
     if tools and not tools.is_required and not structured:
         start = _text_or_calls(thinking, format, syntax_only=syntax_only)
     else:

@@ -87,7 +87,12 @@ class ThinkingBudget:
     def follow(self, tokens: Sequence[int], start: int) -> None:
         """Catches up with the reply, which is `tokens` from `start` on."""
         for token in tokens[start + self._position :]:
-            self._add(token)
+            if token == self._due():
+                del self._closing[0]
+            self._position += 1
+            if token not in self._tokenizer.special_tokens:
+                text = self._tokenizer.token_bytes(token).decode(errors="replace")
+                self._parser.read(text, is_last=False)
 
     def narrow(self, allowed: bytes | None) -> bytes | None:
         """Narrows a grammar's mask to the next closing token, once that mask allows the token."""
@@ -99,14 +104,6 @@ class ThinkingBudget:
         only = bytearray(self._tokenizer.num_tokens // 8 + 1)
         only[byte] = bit
         return bytes(only)
-
-    def _add(self, token: int) -> None:
-        if token == self._due():
-            del self._closing[0]
-        self._position += 1
-        if token not in self._tokenizer.special_tokens:
-            text = self._tokenizer.token_bytes(token).decode(errors="replace")
-            self._parser.read(text, is_last=False)
 
     def _due(self) -> int | None:
         is_spent = self._position >= self._budget and self._parser.is_thinking

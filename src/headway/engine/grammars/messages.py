@@ -89,12 +89,12 @@ def frame(message: MaskRequest | WorkerMessage) -> bytes:
     return HEADER.pack(len(data)) + data
 
 
-def source_of(chat: ChatPrompt | None, shape: StructuredOutputsParams | None) -> str:
+def source_of(chat: ChatPrompt | None, structured: StructuredOutputsParams | None) -> str:
     """All that decides a reply's grammar, as JSON: the cache's key, and a worker's input.
 
-    There must be a `shape`, or tools.
+    There must be a structured output, or tools.
     """
-    source: dict[str, object] = {"shape": shape and vars(shape)}
+    source: dict[str, object] = {"structured": structured and vars(structured)}
     if chat and (chat.use or chat.thinking is not Thinking.NEVER):
         source |= {"thinking": chat.thinking.name, "format": vars(chat.format)}
     if chat and (use := chat.use):
@@ -107,16 +107,16 @@ def source_of(chat: ChatPrompt | None, shape: StructuredOutputsParams | None) ->
         raise invalid(f"must have JSON as its schema: {error}") from None
 
 
-def definition_of(text: str, fault: FindGrammarError) -> GrammarDefinition:
+def definition_of(text: str, find_error: FindGrammarError) -> GrammarDefinition:
     """The grammar for a `source_of`. Only a worker calls this, since the user sets its cost."""
     source = json.loads(text)
-    shape = source["shape"] and StructuredOutputsParams(**source["shape"])
+    structured = source["structured"] and StructuredOutputsParams(**source["structured"])
     if "thinking" not in source:
-        return [shape._definition()]
+        return [structured._definition()]
     use = None
     if "use" in source:
         *lists, is_required, is_parallel = source["use"]
         offered, allowed = ([Tool(*fields) for fields in each] for each in lists)
         use = ToolOptions(offered, allowed, is_required, is_parallel)
     format = ToolFormat(**source["format"])
-    return chat_grammar(Thinking[source["thinking"]], use, format, shape, fault)
+    return chat_grammar(Thinking[source["thinking"]], use, format, structured, find_error)

@@ -101,12 +101,12 @@ class GrammarPool:
         return self._pickled
 
     def matcher(
-        self, chat: ChatPrompt | None, shape: StructuredOutputsParams | None, urgency: Urgency
+        self, chat: ChatPrompt | None, structured: StructuredOutputsParams | None, urgency: Urgency
     ) -> GrammarMatcher | None:
         """For a reply with a structured output or tools. Compiling blocks, without the GIL."""
-        if not (shape or (chat and chat.use)):
+        if not (structured or (chat and chat.use)):
             return None
-        source, field = source_of(chat, shape), "structured_outputs" if shape else "tools"
+        source, field = source_of(chat, structured), "structured_outputs" if structured else "tools"
         digest = blake2b(source.encode()).digest()
         with self._lock:
             found = self._compiled.get(digest)

@@ -63,7 +63,7 @@ class GrammarCompiler:
         text, limits = json.dumps({"grammars": definition}), LLParserLimits(verbose_errors=False)
         return LLMatcher(self._vocabulary, text, log_level=0, limits=limits)
 
-    def fault(self, definition: GrammarDefinition) -> str | None:
+    def find_error(self, definition: GrammarDefinition) -> str | None:
         return mask_of(self.compile(definition)).problem
 
 
@@ -111,7 +111,8 @@ def main() -> NoReturn:
     control, parent = socket.socket(fileno=int(sys.argv[1])), int(sys.argv[2])
     with suppress(EOFError, pickle.UnpicklingError):  # the parent has died already
         compiler = GrammarCompiler(*pickle.load(sys.stdin.buffer))
-        compiler.fault([{"json_schema": {"required": ["a"]}}])  # workers inherit what this sets up
+        # Workers inherit what a first compile sets up.
+        compiler.find_error([{"json_schema": {"required": ["a"]}}])
         _ForkServer(control, compiler).run(parent)
     os._exit(0)
 
@@ -254,11 +255,8 @@ class _Matchers:
         matcher, allowed, after_drafts = matcher.deep_copy(), mask.allowed, []
         for token in drafts:
             byte, bit = divmod(token, 8)
-            if (
-                byte >= len(allowed)
-                or not allowed[byte] >> bit & 1
-                or time.process_time() > stop_at
-            ):
+            is_allowed = byte < len(allowed) and allowed[byte] >> bit & 1
+            if not is_allowed or time.process_time() > stop_at:
                 break
             _limit_cpu_time(self._mask_seconds)
             matcher.consume_token(token)
@@ -272,7 +270,8 @@ class _Matchers:
         self._mask_seconds = request.mask_seconds
         os.nice(request.niceness)
         _limit_cpu_time(request.seconds)
-        self._start = self._compiler.compile(definition_of(request.source, self._compiler.fault))
+        definition = definition_of(request.source, self._compiler.find_error)
+        self._start = self._compiler.compile(definition)
         mask = mask_of(self._start)
         os.nice(request.later_niceness - request.niceness)
         return mask

@@ -6,15 +6,16 @@ from functools import partial
 
 from headway.scheduling.queue import FairQueue
 from headway.scheduling.tokens.kv_cache import KVCacheManager
+from headway.scheduling.tokens.pages import PagePool
 from headway.scheduling.tokens.sequence import Sequence, Status
 
 
 class Admission:
     """Moves sequences between waiting and running.
 
-    A running sequence has one of the `slots`, and after `grow` all the state that its next step
-    needs. A preempted sequence keeps what it has computed until another needs the memory, and then
-    loses as little as it can, from its end.
+    A running sequence has one of the batch's `slots` (vLLM's `max_num_seqs`), and after `grow` all
+    the memory that its next step needs. A preempted sequence keeps what it has computed until
+    another needs the memory, and then loses as little as it can, from its end.
     """
 
     def __init__(
@@ -67,9 +68,8 @@ class Admission:
 
     def grow(self) -> None:
         """Gives each running sequence the state for its next step, or else preempts it."""
-        for sequence in sorted(
-            self._cache.needing_more(self.running.values()), key=self._seniority
-        ):
+        short = self._cache.needing_more(self.running.values())
+        for sequence in sorted(short, key=self._seniority):
             if sequence.status is not Status.RUNNING:
                 continue
             if self._reclaim(sequence, self._less_senior(sequence), headroom=0):
@@ -91,26 +91,24 @@ class Admission:
             if displaced is None:
                 return False
 
-        def donors() -> Iterable[Sequence]:
-            # A tenant's share is counted in each pool that the sequence does not fit in.
-            demands, yielding = self._cache.demands(sequence), set[Sequence]()
-            shortfall = self._cache.shortfall(sequence, headroom, is_alone=not self.running)
-            for pool, short in enumerate(shortfall or ()):
-                if short > 0:
-                    holding = partial(self._cache.holding, pool)
-                    yielding.update(self._yielding_to(sequence, demands[pool], holding))
-            yield from self._least_urgent_first([*self._preempted, *yielding])
-
         # Leave a page for each running sequence to grow by, or it would undo the admission at once.
         headroom = sum(
             other.urgency.priority <= sequence.urgency.priority and other is not displaced
             for other in self.running.values()
         )
-        if not self._reclaim(sequence, donors(), headroom):
+        if not self._reclaim(sequence, self._memory_donors(sequence, headroom), headroom):
             return False
         if displaced and len(self.running) == self._slots:
             self._preempt(displaced)
         return True
+
+    def _memory_donors(self, sequence: Sequence, headroom: int) -> Iterable[Sequence]:
+        """Found lazily. A tenant's share counts in each pool that the sequence does not fit in."""
+        demands, yielding = self._cache.demands(sequence), set[Sequence]()
+        for pool in self._cache.shortfall(sequence, headroom, is_alone=not self.running):
+            holding = partial(self._cache.holding, pool)
+            yielding.update(self._yielding_to(sequence, demands[pool], holding))
+        yield from self._least_urgent_first([*self._preempted, *yielding])
 
     def _slot_donor(self, sequence: Sequence) -> Sequence | None:
         # With one slot, the protected sequence stays preemptible, or it would block urgent work.
@@ -160,7 +158,7 @@ class Admission:
         def is_alone() -> bool:
             return len(self.running) == (sequence.status is Status.RUNNING)
 
-        def measure() -> list[int] | None:
+        def measure() -> dict[PagePool, int]:
             return self._cache.shortfall(
                 sequence, headroom, is_alone=is_alone(), is_starved=is_starved
             )

@@ -53,36 +53,37 @@ class KVCacheManager:
             found.update(each for each in sequences if manager.lacking(each) > 0)
         return found
 
-    def holding(self, pool: int, sequence: Sequence) -> int:
-        """How much the sequence holds of the pool with this index in `pools`."""
-        return len(self.bounded[pool - 1].held(sequence) if pool else sequence.pages)
+    def holding(self, pool: PagePool, sequence: Sequence) -> int:
+        held = (manager.held(sequence) for manager in self.bounded if manager.pool is pool)
+        return len(next(held, sequence.pages))
 
-    def demands(self, sequence: Sequence) -> list[int]:
-        """For each of `pools`, how many unheld pages `fill` would take."""
+    def demands(self, sequence: Sequence) -> dict[PagePool, int]:
+        """How many unheld pages `fill` would take from each pool."""
         hits, first = self._prefix_hit(sequence), sequence.computed // self.page_size
         # Pages that others hold already cost nothing.
         shared = sum(self.pool.holders(page) > 0 for page in hits[len(sequence.pages) - first :])
-        bounded = [m.demand(sequence, first + len(hits) if hits else None) for m in self.bounded]
-        return [self._lacking(sequence) - shared, *bounded]
+        boundary = first + len(hits) if hits else None
+        bounded = {manager.pool: manager.demand(sequence, boundary) for manager in self.bounded}
+        return {self.pool: self._lacking(sequence) - shared} | bounded
 
     def shortfall(
         self, sequence: Sequence, headroom: int, *, is_alone: bool = False, is_starved: bool = False
-    ) -> list[int] | None:
-        """For each of `pools`, how much must be released before `fill`. None if the sequence fits.
+    ) -> dict[PagePool, int]:
+        """The pools that the sequence does not fit in, and how many pages each must get back.
 
         `headroom` pages must be left over, and worse work leaves better classes' cached pages
         alone. Neither holds for a sequence that is alone, or it might never run. A starved
         sequence may evict any snapshot, since it cannot run at all without two state slots.
         """
-        shortfall = []
-        for pool, demand in zip(self.pools, self.demands(sequence), strict=True):
+        shortfall = {}
+        for pool, demand in self.demands(sequence).items():
             is_slots = self.slots is not None and pool is self.slots.pool
-            if is_alone or (is_starved and is_slots):
-                shortfall.append(demand - pool.unheld)
-            else:
-                spare = 0 if is_slots else headroom
-                shortfall.append(demand + spare - pool.available_to(sequence.urgency.priority))
-        return shortfall if max(shortfall) > 0 else None
+            room = pool.unheld
+            if not (is_alone or (is_starved and is_slots)):
+                room = pool.available_to(sequence.urgency.priority) - (0 if is_slots else headroom)
+            if demand > room:
+                shortfall[pool] = demand - room
+        return shortfall
 
     def fill(self, sequence: Sequence) -> None:
         """Gives the sequence all that it needs to run, from the prefix cache where it can."""
@@ -151,15 +152,12 @@ class KVCacheManager:
         for manager in self.bounded:
             manager.release_unwritten(sequence)
 
-    def shrink(self, sequence: Sequence, shortfall: list[int]) -> bool:
+    def shrink(self, sequence: Sequence, shortfall: dict[PagePool, int]) -> bool:
         """Releases some of a suspended sequence's state. False if it holds nothing that helps."""
-        if shortfall[0] > 0 and sequence.pages:
-            self._truncate(sequence, max(0, len(sequence.pages) - shortfall[0]))
-            return True
-        for manager, short in zip(self.bounded, shortfall[1:], strict=True):
-            if short > 0 and manager.unpin(sequence):
+        for pool, short in shortfall.items():
+            if any(manager.pool is pool and manager.unpin(sequence) for manager in self.bounded):
                 return True
-            if short > 0 and (held := len(manager.held(sequence))):
+            if held := self.holding(pool, sequence):
                 # Any later boundary would need more pages of this pool than it may keep.
                 self._truncate(sequence, max(0, held - short))
                 return True
