@@ -45,10 +45,11 @@ def test_sliding_layers_leave_their_share_of_the_cache_to_the_others(tmp_path):
     layer_page = 16 * 2 * 2 * 16 * 2  # tokens, keys and values, heads, head_dim, float16
     options = {"max_model_len": 2048, "kv_cache_memory": 1000 * 4 * layer_page}
     full = open_backend(write_checkpoint(tmp_path / "full"), **options).capacity
-    half = open_backend(write_checkpoint(tmp_path / "half", "gemma3_text"), **options).capacity
+    three_slide = write_checkpoint(tmp_path / "mixed", "gemma3_text", sliding_window_pattern=4)
+    mixed = open_backend(three_slide, **options).capacity
     assert (full.num_pages, full.num_window_pages) == (1000, 0)
-    assert half.num_pages > 1500
-    assert half.num_pages + half.num_window_pages <= 2000
+    assert mixed.num_pages > 1500
+    assert mixed.num_pages + 3 * mixed.num_window_pages <= 4000
 
 
 @pytest.mark.parametrize("family", ["mistral", "gemma3_text"])
