@@ -1,4 +1,4 @@
-"""Grammars run in processes of their own, which no input can use against the engine."""
+"""Grammars run in processes of their own, so that no input can harm the engine."""
 
 import multiprocessing
 import signal

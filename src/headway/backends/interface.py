@@ -89,8 +89,6 @@ class ForwardBatch:
 
 @dataclass(slots=True)
 class SequenceOutput:
-    """What a step found for one sequence."""
-
     tokens: list[int] = field(default_factory=list)
     """One for each of its `SampleRequest`s, in order, whether or not the drafts match."""
     logprobs: list[TokenLogprobs] = field(default_factory=list)

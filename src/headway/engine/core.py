@@ -276,7 +276,6 @@ class EngineMeter:
     def stepped(
         self, sequence: Sequence, deltas: list[Delta], step: StepOutput, now: float
     ) -> None:
-        """A step that the sequence was in has ended."""
         entry = self._entries[sequence]
         if (waited := self.device_clock - (entry.device_clock or 0) - step.seconds) > 0:
             entry.stopwatch.device += waited

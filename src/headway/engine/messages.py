@@ -52,10 +52,7 @@ that the tokenizer lacks, which is never sampled and may have no embedding.
 
 @dataclass(slots=True)
 class Delta:
-    """One more token of a request. The last delta has a `finish_reason` or an `error`.
-
-    A step that verifies drafts may give several deltas for a request, in order.
-    """
+    """One more token of a request. The last delta has a `finish_reason` or an `error`."""
 
     request_id: str
     token: int | None = None

@@ -36,9 +36,8 @@ class ToolOptions:
     """A request's `tools`, `tool_choice` and `parallel_tool_calls`."""
 
     offered: Sequence[Tool]
-    """The tools that the prompt shows. At least one."""
     allowed: Sequence[Tool]
-    """The tools that may be called. At least one."""
+    """The prompt shows `offered`, and the reply may call `allowed`. Neither is empty."""
     is_required: bool
     is_parallel: bool
 

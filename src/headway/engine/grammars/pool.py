@@ -85,7 +85,7 @@ class GrammarMatcher:
 
 
 class GrammarPool:
-    """A model's compiled grammars and idle workers. Any thread may use it."""
+    """A model's compiled grammars and idle workers. Thread-safe."""
 
     def __init__(self, tokenizer: Tokenizer, eos_token_ids: Collection[int]) -> None:
         self._vocabulary = tokenizer, list(eos_token_ids)

@@ -53,7 +53,6 @@ class BoundedStateManager(ABC):
         return needed - len(self.tables.get(sequence, ()))
 
     def fill(self, sequence: Sequence, drafts: int = 0) -> None:
-        """Allocates what the sequence needs for its next step."""
         pages = [self.pool.allocate() for _ in range(self.lacking(sequence, drafts))]
         self.tables.setdefault(sequence, []).extend(pages)
 
@@ -129,11 +128,8 @@ class BoundedStateManager(ABC):
 
 
 class SlidingWindowManager(BoundedStateManager):
-    """A running sequence holds the window of its last boundary, and pages for the rows ahead.
-
-    It takes its largest holding when it is admitted, so that a long prompt does not outgrow the
-    pool halfway.
-    """
+    """A running sequence holds the window of its last boundary, and pages for the rows ahead. It
+    takes its largest holding when admitted, so that a long prompt cannot outgrow the pool."""
 
     def __init__(self, capacity: BackendCapacity) -> None:
         lookback = -(-(capacity.window - 1) // capacity.page_size)

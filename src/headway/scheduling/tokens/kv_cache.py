@@ -164,7 +164,6 @@ class KVCacheManager:
         return False
 
     def free(self, sequence: Sequence) -> None:
-        """Releases all of the sequence's state, and leaves what it can in the prefix cache."""
         self._truncate(sequence, 0)
         self._resume_points.pop(sequence, None)
 

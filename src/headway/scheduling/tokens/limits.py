@@ -11,7 +11,6 @@ class BackendCapacity:
     num_pages: int
     """In the pool for full attention."""
     page_size: int
-    """Tokens in a KV page."""
     max_step_rows: int
     """The most tokens in one step. At least `max_num_seqs`."""
     can_pause: bool

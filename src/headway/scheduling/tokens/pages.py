@@ -112,7 +112,6 @@ class PagePool:
             self._free.append(self._evict(page))
 
     def clear(self) -> None:
-        """Empties the prefix cache of its idle pages."""
         while self.idle:
             self._free.append(self._evict(self._next_to_evict()))
 

@@ -47,7 +47,6 @@ class TokenScheduler:
         return PriorityClass.of(min((s.urgency.priority for s in self.running.values()), default=1))
 
     def watch(self, on_status_change: Callable[[Sequence], None]) -> None:
-        """Has `on_status_change` called with each sequence whose status has just changed."""
         self._admission.on_status_change = on_status_change
 
     def add(self, sequence: Sequence, now: float) -> None:
@@ -201,12 +200,10 @@ class TokenScheduler:
         )
 
     def _ready(self) -> list[Sequence]:
-        """The running sequences that are in no unfinished step, and await no mask."""
         busy = {c.sequence for step in self.unfinished_steps.values() for c in step.chunks}
         return [s for s in self.running.values() if not (s in busy or s.awaits_mask)]
 
     def _leave_step(self, sequence: Sequence) -> None:
-        """Drops a sequence's rows from the unfinished step that has them, if any does."""
         for step in list(self.unfinished_steps.values()):
             step.drop(sequence)
             # A step with only piggybacked rows left would run at a class that they do not have.

@@ -67,10 +67,7 @@ class CacheLayout:
         return cls(page_size, full * value_bytes, sliding * value_bytes, 4 * recurrent, window)
 
     def bytes_for(self, pages: int, sequences: int = 1) -> int:
-        """A budget in which `sequences` have their slots, and every layer has `pages` pages.
-
-        `bytes_for(1)` is the least that `divide` accepts.
-        """
+        """A budget in which `sequences` have their slots, and every layer has `pages` pages."""
         return pages * (self.page_bytes + self.window_page_bytes) + 2 * sequences * self.slot_bytes
 
     def divide(

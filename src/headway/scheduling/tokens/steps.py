@@ -30,8 +30,6 @@ PROBE_ROWS = 2
 
 
 class ScheduledChunk(NamedTuple):
-    """One sequence's rows in a step."""
-
     sequence: Sequence
     start: int
     rows: int
@@ -88,8 +86,6 @@ class ScheduledStep:
 
 
 class ActiveStep(NamedTuple):
-    """What a stage must know of an unfinished step."""
-
     priority: float
     is_starvation_step: bool
     indices: tuple[int, ...]
