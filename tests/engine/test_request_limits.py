@@ -2,7 +2,11 @@ import pytest
 
 from headway.checkpoints import Checkpoint
 from headway.engine.input_processor import InputProcessor
-from headway.engine.request_limits import MAX_LOGPROB_VALUES, MAX_TOKENS_IN_ALL
+from headway.engine.request_limits import (
+    MAX_LOGPROB_VALUES,
+    MAX_TOKENS_IN_ALL,
+    prompt_logprob_values,
+)
 from headway.exceptions import InvalidRequest
 from headway.llm import SamplingParams
 from headway.protocols.openai.completions import CompletionBody
@@ -22,7 +26,7 @@ def prepare(input_processor, **fields):
 def test_what_an_evaluation_asks_for_is_within_the_limits(input_processor, prompts, tokens, top):
     prompt = [[5] * tokens] * prompts
     reply = prepare(input_processor, prompt=prompt, echo=True, logprobs=top, max_tokens=1)
-    assert reply.prompt_logprob_values == prompts * tokens * (top + 1)
+    assert prompt_logprob_values(reply.requests) == prompts * tokens * (top + 1)
 
 
 @pytest.mark.parametrize(
