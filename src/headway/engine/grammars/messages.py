@@ -97,10 +97,10 @@ def source_of(chat: ChatPrompt | None, structured: StructuredOutputsParams | Non
     source: dict[str, object] = {"structured": structured and vars(structured)}
     if chat and (chat.use or chat.thinking is not Thinking.NEVER):
         source |= {"thinking": chat.thinking.name, "format": vars(chat.format)}
-    if chat and (use := chat.use):
-        offered = [[tool.name, None, None, tool.strict] for tool in use.offered]
-        allowed = [[tool.name, None, tool.parameters, tool.strict] for tool in use.allowed]
-        source["use"] = offered, allowed, use.is_required, use.is_parallel
+    if chat and (tools := chat.use):
+        offered = [[tool.name, None, None, tool.strict] for tool in tools.offered]
+        allowed = [[tool.name, None, tool.parameters, tool.strict] for tool in tools.allowed]
+        source["tools"] = offered, allowed, tools.is_required, tools.is_parallel
     try:
         return json.dumps(source)
     except (TypeError, ValueError, RecursionError) as error:
@@ -113,10 +113,10 @@ def definition_of(text: str, find_error: FindGrammarError) -> GrammarDefinition:
     structured = source["structured"] and StructuredOutputsParams(**source["structured"])
     if "thinking" not in source:
         return [structured._definition()]
-    use = None
-    if "use" in source:
-        *lists, is_required, is_parallel = source["use"]
+    tools = None
+    if "tools" in source:
+        *lists, is_required, is_parallel = source["tools"]
         offered, allowed = ([Tool(*fields) for fields in each] for each in lists)
-        use = ToolOptions(offered, allowed, is_required, is_parallel)
+        tools = ToolOptions(offered, allowed, is_required, is_parallel)
     format = ToolFormat(**source["format"])
-    return chat_grammar(Thinking[source["thinking"]], use, format, structured, find_error)
+    return chat_grammar(Thinking[source["thinking"]], tools, format, structured, find_error)
