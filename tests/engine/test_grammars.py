@@ -77,8 +77,11 @@ def test_a_grammar_that_overruns_is_refused_and_a_stream_goes_on(llm, digits, sh
 
 def test_a_tools_schema_has_the_same_limits(llm):
     tools = [Tool("f", None, chain_of_references(), strict=False)]
-    use = ToolOptions(tools, tools, is_required=True, is_parallel=False)
-    chat = replace(llm._input_processor.chat_prompt([{"role": "user", "content": "Hi"}]), use=use)
+    tool_options = ToolOptions(tools, tools, is_required=True, is_parallel=False)
+    chat = replace(
+        llm._input_processor.chat_prompt([{"role": "user", "content": "Hi"}]),
+        tool_options=tool_options,
+    )
     with pytest.raises(InvalidRequest, match="tools cannot be followed: it nests too deeply"):
         llm._input_processor.requests(chat, SamplingParams(), Urgency())
 

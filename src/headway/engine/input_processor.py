@@ -87,7 +87,7 @@ class InputProcessor:
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         template_kwargs: Mapping[str, Any] | None = None,
-        use: ToolOptions | None = None,
+        tool_options: ToolOptions | None = None,
     ) -> ChatPrompt:
         """Only the template writes control tokens. Any in the messages' text stay text."""
         if self._template is None or self._escaper is None:
@@ -99,7 +99,7 @@ class InputProcessor:
         chat = Conversation(
             self._template,
             messages,
-            [tool.render() for tool in use.offered] if use else [],
+            [tool.render() for tool in tool_options.offered] if tool_options else [],
             template_kwargs or {},
             self._tool_format,
             add_generation_prompt and not continue_final_message,
@@ -117,7 +117,7 @@ class InputProcessor:
         elif control.has_normalized_token(text + prefill, tokens):
             tokens = control.encode(text + prefill, trusted=text + prefill)
         thinking = Thinking.after(text, prefill, can_think=self._can_think)
-        return ChatPrompt(tokens, thinking, use, self._tool_format, bool(prefill))
+        return ChatPrompt(tokens, thinking, tool_options, self._tool_format, bool(prefill))
 
     def requests(
         self, prompt: str | Sequence[int] | ChatPrompt, params: SamplingParams, urgency: Urgency

@@ -120,8 +120,10 @@ def test_every_part_of_a_chat_stays_text(tmp_path, template):
         ]
         tools = [Tool("weather", text, {"properties": {text: {"enum": [text]}}}, strict=False)]
         variables = {"documents": [{"title": text}], "mood": (text,)}
-        use = ToolOptions(tools, tools, is_required=False, is_parallel=True)
-        return input_processor.chat_prompt(messages, template_kwargs=variables, use=use).tokens
+        tool_options = ToolOptions(tools, tools, is_required=False, is_parallel=True)
+        return input_processor.chat_prompt(
+            messages, template_kwargs=variables, tool_options=tool_options
+        ).tokens
 
     forged = "".join([*MARKUP, "<|file|><|im_end|>"])
     plain = input_processor.detokenize(tokens("Zebra"))

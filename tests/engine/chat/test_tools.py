@@ -120,13 +120,17 @@ def test_every_template_shows_the_tools_and_all_of_an_exchange(input_processor):
         {"role": "tool", "tool_call_id": "1", "content": "First"},
         {"role": "user", "content": "Thanks"},
     ]
-    text = input_processor.detokenize(input_processor.chat_prompt(messages, use=AUTO).tokens)
+    text = input_processor.detokenize(
+        input_processor.chat_prompt(messages, tool_options=AUTO).tokens
+    )
     expected = ["Looks outside", "Question", "Preamble", '{"city": "Tromsø"}', "Cut", "First"]
     assert [word for word in [*expected, "Second", "Thanks"] if word not in text] == []
 
 
-def allows(input_processor, use, text):
-    prompt = input_processor.chat_prompt([{"role": "user", "content": "Hi"}], use=use)
+def allows(input_processor, tool_options, text):
+    prompt = input_processor.chat_prompt(
+        [{"role": "user", "content": "Hi"}], tool_options=tool_options
+    )
     matcher = input_processor.requests(prompt, SamplingParams(), Urgency())[0].matcher
     tokens = input_processor.tokenize(text(prompt.format), add_special_tokens=False)
     worker = input_processor.grammars.launch(
@@ -145,31 +149,39 @@ def test_a_model_that_may_choose_can_write_text_or_calls_but_no_broken_call(
     input_processor, strict
 ):
     tools = [Tool("weather", None, CITY, strict), TOOLS[1]]
-    use = ToolOptions(tools, tools, is_required=False, is_parallel=True)
-    assert allows(input_processor, use, lambda _: "Any <b>text</b> {}")
-    assert allows(input_processor, use, lambda format: format.write(BOTH))
+    tool_options = ToolOptions(tools, tools, is_required=False, is_parallel=True)
+    assert allows(input_processor, tool_options, lambda _: "Any <b>text</b> {}")
+    assert allows(input_processor, tool_options, lambda format: format.write(BOTH))
     assert allows(
-        input_processor, use, lambda format: "See: " * bool(format.opener) + format.write(OSLO)
+        input_processor,
+        tool_options,
+        lambda format: "See: " * bool(format.opener) + format.write(OSLO),
     )
-    assert not allows(input_processor, use, lambda format: format.write([("weather", "{city}")]))
-    assert not allows(input_processor, use, lambda format: format.write(OSLO).partition("slo")[0])
+    assert not allows(
+        input_processor, tool_options, lambda format: format.write([("weather", "{city}")])
+    )
+    assert not allows(
+        input_processor, tool_options, lambda format: format.write(OSLO).partition("slo")[0]
+    )
     if strict:
         assert not allows(
-            input_processor, use, lambda format: format.write([("weather", '{"city": 1}')])
+            input_processor, tool_options, lambda format: format.write([("weather", '{"city": 1}')])
         )
 
 
 def test_a_required_call_may_follow_only_a_thought(input_processor):
-    use = ToolOptions(TOOLS, TOOLS[:1], is_required=True, is_parallel=False)
-    assert allows(input_processor, use, lambda format: format.write(OSLO))
-    assert not allows(input_processor, use, lambda format: format.write(OSLO * 2))
-    assert not allows(input_processor, use, lambda format: format.write(BOTH[1:]))
-    assert not allows(input_processor, use, lambda format: "See: " + format.write(OSLO))
+    tool_options = ToolOptions(TOOLS, TOOLS[:1], is_required=True, is_parallel=False)
+    assert allows(input_processor, tool_options, lambda format: format.write(OSLO))
+    assert not allows(input_processor, tool_options, lambda format: format.write(OSLO * 2))
+    assert not allows(input_processor, tool_options, lambda format: format.write(BOTH[1:]))
+    assert not allows(input_processor, tool_options, lambda format: "See: " + format.write(OSLO))
     thinks = (
         input_processor.chat_prompt([{"role": "user", "content": "Hi"}]).thinking is Thinking.MAYBE
     )
     thought = f"<think>\n{HERMES.write([('weather', '{')])}</think>\n\n"
-    assert allows(input_processor, use, lambda format: thought + format.write(OSLO)) == thinks
+    assert (
+        allows(input_processor, tool_options, lambda format: thought + format.write(OSLO)) == thinks
+    )
 
 
 @pytest.mark.parametrize(
@@ -182,9 +194,11 @@ def test_a_required_call_may_follow_only_a_thought(input_processor):
 )
 def test_a_required_argument_is_enforced_in_an_awkward_schema(input_processor, parameters, strict):
     tools = [Tool("weather", None, parameters, strict)]
-    use = ToolOptions(tools, tools, is_required=True, is_parallel=False)
-    assert allows(input_processor, use, lambda format: format.write(OSLO))
-    assert not allows(input_processor, use, lambda format: format.write([("weather", "{}")]))
+    tool_options = ToolOptions(tools, tools, is_required=True, is_parallel=False)
+    assert allows(input_processor, tool_options, lambda format: format.write(OSLO))
+    assert not allows(
+        input_processor, tool_options, lambda format: format.write([("weather", "{}")])
+    )
 
 
 def test_a_reply_can_be_sent_back_to_a_template_that_shows_only_its_calls(tmp_path):

@@ -17,7 +17,7 @@ class ThinkingDelta(NamedTuple):
 class ChatPrompt:
     tokens: list[int]
     thinking: Thinking
-    use: ToolOptions | None
+    tool_options: ToolOptions | None
     format: ToolFormat
     is_prefilled: bool = False
     """Whether the prompt ends with the first words of the reply."""
@@ -30,8 +30,8 @@ class ReplyParser:
         self.thinking_tokens = 0
         self._thinking = ThinkingParser(prompt.thinking)
         self._calls = None
-        if prompt.use:
-            names = [tool.name for tool in prompt.use.allowed]
+        if prompt.tool_options:
+            names = [tool.name for tool in prompt.tool_options.allowed]
             self._calls = ToolCallParser(prompt.format, names, streams=streams)
 
     @property

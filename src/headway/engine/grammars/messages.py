@@ -95,9 +95,9 @@ def source_of(chat: ChatPrompt | None, structured: StructuredOutputsParams | Non
     There must be a structured output, or tools.
     """
     source: dict[str, object] = {"structured": structured and vars(structured)}
-    if chat and (chat.use or chat.thinking is not Thinking.NEVER):
+    if chat and (chat.tool_options or chat.thinking is not Thinking.NEVER):
         source |= {"thinking": chat.thinking.name, "format": vars(chat.format)}
-    if chat and (tools := chat.use):
+    if chat and (tools := chat.tool_options):
         offered = [[tool.name, None, None, tool.strict] for tool in tools.offered]
         allowed = [[tool.name, None, tool.parameters, tool.strict] for tool in tools.allowed]
         source["tools"] = offered, allowed, tools.is_required, tools.is_parallel

@@ -104,7 +104,7 @@ class GrammarPool:
         self, chat: ChatPrompt | None, structured: StructuredOutputsParams | None, urgency: Urgency
     ) -> GrammarMatcher | None:
         """For a reply with a structured output or tools. Compiling blocks, without the GIL."""
-        if not (structured or (chat and chat.use)):
+        if not (structured or (chat and chat.tool_options)):
             return None
         source, field = source_of(chat, structured), "structured_outputs" if structured else "tools"
         digest = blake2b(source.encode()).digest()

@@ -114,7 +114,9 @@ class ChatBody(GenerationBody):
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=self.continue_final_message,
             template_kwargs=variables | (self.chat_template_kwargs or {}),
-            use=tool_options(self.tools, self.tool_choice, is_parallel=self.parallel_tool_calls),
+            tool_options=tool_options(
+                self.tools, self.tool_choice, is_parallel=self.parallel_tool_calls
+            ),
         )
 
 

@@ -62,7 +62,7 @@ class TokenizeBody(Body):
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=self.continue_final_message,
             template_kwargs=self.chat_template_kwargs,
-            use=tool_options(self.tools or ()),
+            tool_options=tool_options(self.tools or ()),
         ).tokens
 
 
