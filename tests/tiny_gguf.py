@@ -57,13 +57,13 @@ class Contents:
 
 
 def encode(matrix, name):
-    """The library cannot quantise to the types with spans of 256, so those get random blocks."""
+    """The library cannot quantise to the K types, so those get random blocks."""
     kind = GGMLQuantizationType[name]
-    span, size = gguf.GGML_QUANT_SIZES[kind]
-    if span < 256:
+    block, size = gguf.GGML_QUANT_SIZES[kind]
+    if block < 256:
         return kind, gguf.quantize(matrix, kind)
     rng = np.random.default_rng(matrix[0].view(np.uint32))
-    blocks = rng.integers(0, 256, (len(matrix), matrix.shape[1] // span, size), np.uint8)
+    blocks = rng.integers(0, 256, (len(matrix), matrix.shape[1] // block, size), np.uint8)
     scales = matrix.std() * rng.uniform(0.5, 1.5, (*blocks.shape[:2], 1))
     if name == "Q6_K":
         blocks[..., -2:] = np.float16(scales / 1400).view(np.uint8)

@@ -24,7 +24,7 @@ def gpu(driver):
     """Gives the stand-in for the GPU's backend."""
     with (
         patch("headway.backends.torch.device.open_device"),
-        patch("headway.engine.loading._on_kernels") as backend,
+        patch("headway.engine.loading._create_torch_backend") as backend,
     ):
         yield backend
 

@@ -20,6 +20,8 @@ from headway.models.family import Family, HFConfig
 from headway.models.parsing import NotBuiltIn
 from headway.models.spec import ModelSpec
 
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*(:.+)?)?", re.ASCII)
+
 
 @contextmanager
 def opened(model: str | os.PathLike[str], *, or_gguf: bool = False) -> Iterator[Source]:
@@ -72,9 +74,6 @@ def _is_gguf(path: Path) -> bool:
         return path.suffix.lower() == ".gguf" or file.read(4) == b"GGUF"
 
 
-_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*(:.+)?)?", re.ASCII)
-
-
 @dataclass(frozen=True)
 class ModelMetadata:
     """What an engine needs to know of a language model, whichever backend runs its layers."""
@@ -83,7 +82,6 @@ class ModelMetadata:
     """The hub name or the path, as it was given."""
     vocab_size: int
     max_len: int
-    """The longest sequence that the model was made for, in tokens."""
     tokenizer: Tokenizer
     chat_template: ChatTemplate | None
     generation: GenerationDefaults
@@ -100,6 +98,7 @@ class Checkpoint(ModelMetadata):
     """A language model of a built-in family, or one pipeline stage of it."""
 
     spec: ModelSpec
+    """Of this stage. `weights.model` is the whole model's."""
     weights: Weights
     is_gguf: bool
 
@@ -121,15 +120,7 @@ class Checkpoint(ModelMetadata):
 
     def as_int8(self) -> "Checkpoint":
         """A checkpoint that is quantised already stays as it is."""
-        if self.weights.is_quantised:
-            return self
-        return replace(self, weights=self.weights.as_int8())
-
-
-def read_spec(model: str | os.PathLike[str]) -> ModelSpec:
-    """The whole model's. Downloads no safetensors weights. Raises `CheckpointError`."""
-    with opened(model, or_gguf=True) as source:
-        return _read(source)[1]
+        return self if self.weights.is_quantised else replace(self, weights=self.weights.as_int8())
 
 
 def find_unsupported_feature(model: str | os.PathLike[str]) -> str | None:

@@ -93,7 +93,7 @@ class HubRepo(Source):
         return try_to_load_from_cache(self._repo, filename, revision=self._commit) is not None
 
     def _choose_gguf(self, tag: str) -> str:
-        files = names.models(self._listing)
+        files = names.model_files(self._listing)
         if self._unreachable and not names.matching(files, tag):
             raise _unreachable(tag)
         if not files:
@@ -104,7 +104,7 @@ class HubRepo(Source):
 
     def _refuse_gguf_only(self) -> None:
         # GGUF repositories often have a config.json too, so the listing has to identify them.
-        files = names.models(self._listing)
+        files = names.model_files(self._listing)
         if files and not any(name.endswith(".safetensors") for name in self._listing):
             raise CheckpointError(
                 f"the repository holds only GGUF files; give {self._repo}:TAG with one of "

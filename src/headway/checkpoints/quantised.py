@@ -29,8 +29,8 @@ _VALUES_AT_ONCE = 1 << 16
 class Quantised:
     """A weight is `scale * (value - 2 ** (bits - 1))`, or with offsets `scale * value + offset`.
 
-    Each array has a row for each output. A scale and an offset serve a block of 32 inputs. With
-    subscales they serve 256, and each block multiplies them by its own two subscales.
+    Each array has a row for each output. A scale and an offset serve a block of 32 inputs. In the
+    K types they serve a super-block of 256, and each block multiplies them by its two subscales.
 
     | GGUF's name | bits | offsets | subscales |
     |---|---|---|---|
@@ -42,7 +42,7 @@ class Quantised:
 
     bits: int
     values: NDArray[np.uint8]  # (outputs, inputs)
-    scales: NDArray[np.float16]  # (outputs, blocks or spans, 1), or 2 with the offset second
+    scales: NDArray[np.float16]  # (outputs, blocks or super-blocks, 1 or 2): scale, offset
     subscales: NDArray[np.int8] | None = None  # (outputs, blocks, 2)
 
     @property
@@ -76,7 +76,6 @@ class Quantised:
 
 
 Stored = Matrix | Quantised
-"""A matrix as a checkpoint keeps it."""
 
 
 def form(matrix: Stored) -> object:
@@ -92,11 +91,9 @@ def stack(parts: Sequence[Any]) -> tuple[Stored, ...]:
         return tuple(parts)
     if not isinstance(parts[0], Quantised):
         return (np.concatenate(parts),)
-    values, scales, subscales = zip(
-        *((x.values, x.scales, x.subscales) for x in parts), strict=True
-    )
-    all_steps = None if subscales[0] is None else np.concatenate(subscales)
-    return (Quantised(parts[0].bits, np.concatenate(values), np.concatenate(scales), all_steps),)
+    fields = zip(*((part.values, part.scales, part.subscales) for part in parts), strict=True)
+    stacked: list[Any] = [np.concatenate(arrays) for arrays in fields if arrays[0] is not None]
+    return (Quantised(parts[0].bits, *stacked),)
 
 
 def floats(matrix: Stored) -> NDArray[np.float32]:

@@ -36,7 +36,7 @@ class SafetensorsFiles:
         self._source, self._family, self._config = source, family, config
         self.modules = {module: names.safetensors for module, names in family.tensors.items()}
 
-    def tables(self, embedding: str, head: str, stage: ModelSpec) -> tuple[str, str]:
+    def embedding_and_head(self, embedding: str, head: str, stage: ModelSpec) -> tuple[str, str]:
         """Follows transformers where config.json ties the two.
 
         Either table serves as both if it is stored alone. Two that differ are not tied, because a

@@ -34,11 +34,10 @@ class Source(ABC):
 
     @abstractmethod
     def missing(self, what: str) -> CheckpointError:
-        """The error for something that is needed and was not found."""
+        """The error for a required file that was not found."""
 
     def require(self, filename: str) -> Path:
-        path = self.find_if_known(filename)
-        if path is None:
+        if (path := self.find_if_known(filename)) is None:
             raise self.missing(filename)
         return path
 
@@ -81,7 +80,6 @@ def read_object(path: Path | None) -> dict[str, Any]:
     """The JSON object in a file. An optional file that is absent reads as an empty object."""
     if path is None:
         return {}
-    content = read_json(path)
-    if not isinstance(content, dict):
+    if not isinstance(content := read_json(path), dict):
         raise damaged(path, "not a JSON object")
     return content

@@ -69,15 +69,15 @@ class TransformersCheckpoint(ModelMetadata):
             # Last, so that a model that will be refused costs no long download.
             tensors = _list_weights(source)
         longest = _stated_length(text_config)
-        steady = min(_steady_lengths(text_config, longest), default=None)
+        limit = min(_dynamic_rope_limits(text_config, longest), default=None)
         return TransformersCheckpoint(
             name=source.name,
             vocab_size=sizes.vocab_size,
-            max_len=steady or longest,
+            max_len=limit or longest,
             tokenizer=tokenizer,
             chat_template=template,
             generation=generation,
-            is_shortened=steady is not None,
+            is_shortened=limit is not None,
             num_parameters=sum(tensor.size for tensor in tensors),
             dtype=_HALVES.get(max(tensors, key=lambda tensor: tensor.size).dtype, torch.float32),
             _config=config,
@@ -174,7 +174,7 @@ def _stated_length(text_config: Any) -> int:
     return next((n for n in lengths if isinstance(n, int) and n > 1), DEFAULT_MAX_LEN)
 
 
-def _steady_lengths(text_config: Any, longest: int) -> Iterator[int]:
+def _dynamic_rope_limits(text_config: Any, longest: int) -> Iterator[int]:
     """The lengths past which RoPE frequencies follow the longest sequence in a pass. A reply would
     then depend on the rest of its batch, and on where its prompt was cut into chunks."""
     stated = getattr(text_config, "rope_parameters", None) or {}

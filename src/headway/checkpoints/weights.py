@@ -71,7 +71,7 @@ class TensorFiles(Protocol):
     """What must be added to the stored weights of each norm."""
     interleaves_rope: bool
 
-    def tables(self, embedding: str, head: str, stage: ModelSpec) -> tuple[str, str]:
+    def embedding_and_head(self, embedding: str, head: str, stage: ModelSpec) -> tuple[str, str]:
         """The tensors that serve as the embedding and as the head, which may be the same one."""
 
     def check(self, wanted: Shapes, known: Shapes) -> Mapping[str, StoredTensor]:
@@ -98,8 +98,8 @@ class Weights:
     """
 
     def __init__(self, files: TensorFiles, model: ModelSpec, layers: range) -> None:
-        self._files, self._stage = files, model.stage(layers)
-        self._ends = {
+        self.model, self._stage, self._files = model, model.stage(layers), files
+        self._ends = {  # the blocks before and after the layers
             part: _locate(block.tensors(model.hidden_size), files.modules, part=part)
             for part in ("embedding", "final_norm", "head", "classifier")
             if (block := getattr(model, part))
@@ -110,7 +110,7 @@ class Weights:
         ]
         self._layers = self._model_layers[layers.start : layers.stop]
         if model.head and (self._stage.embedding or self._stage.head):
-            self._tie_tables()
+            self._tie_embeddings()
 
         own_ends = [places for part, places in self._ends.items() if getattr(self._stage, part)]
         self._wanted = _shapes([*own_ends, *self._layers])
@@ -119,7 +119,6 @@ class Weights:
 
         types = {tensor.dtype for tensor in self._stored.values() if len(tensor.shape) == 2}
         self.is_quantised = not types <= DTYPES.keys()
-        """Whether any matrix is."""
         self.is_int8 = False
         """Whether float matrices are rounded to int8 as they are read."""
         is_uniform = len(types) == 1 and not self.is_quantised
@@ -171,10 +170,10 @@ class Weights:
     def classifier(self) -> Tensors:
         return self._read_all(self._ends["classifier"])
 
-    def _tie_tables(self) -> None:
+    def _tie_embeddings(self) -> None:
         embedding, head = self._ends["embedding"], self._ends["head"]
         tokens, logits = embedding["tokens.weight"], head["weight"]
-        first, last = self._files.tables(tokens.name, logits.name, self._stage)
+        first, last = self._files.embedding_and_head(tokens.name, logits.name, self._stage)
         embedding["tokens.weight"] = tokens._replace(name=first)
         head["weight"] = logits._replace(name=last)
 

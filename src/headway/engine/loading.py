@@ -148,14 +148,16 @@ def _create_backend(checkpoint: Checkpoint, options: BackendOptions, device: str
     from headway.backends.torch.checking import KernelError
 
     try:
-        return _on_kernels(checkpoint, options, device)
+        return _create_torch_backend(checkpoint, options, device)
     except KernelError as error:
         fault = str(error)
     gc.collect()  # frees the failed backend's tensors, which are in reference cycles
-    return _without_kernels(checkpoint, options, device, fault)
+    return _fall_back_to_transformers(checkpoint, options, device, fault)
 
 
-def _on_kernels(checkpoint: Checkpoint, options: BackendOptions, device: str) -> ModelBackend:
+def _create_torch_backend(
+    checkpoint: Checkpoint, options: BackendOptions, device: str
+) -> ModelBackend:
     from headway.backends.torch import TorchBackend
 
     backend = TorchBackend(checkpoint, options, device)
@@ -163,7 +165,7 @@ def _on_kernels(checkpoint: Checkpoint, options: BackendOptions, device: str) ->
     return backend
 
 
-def _without_kernels(
+def _fall_back_to_transformers(
     checkpoint: Checkpoint, options: BackendOptions, device: str, fault: str
 ) -> ModelBackend:
     """Raises `EngineError` if transformers fails too. "auto" then takes the CPU."""
@@ -184,9 +186,5 @@ def _without_kernels(
 
 def _warn_of_fallback(name: str, reason: str, lacks: list[str]) -> None:
     listed = ", ".join(lacks[:-1]) + " and " + lacks[-1]
-    logger.warning(
-        "%s runs through transformers, because %s. It is slower, and lacks %s.",
-        name,
-        reason,
-        listed,
-    )
+    message = "%s runs through transformers, because %s. It is slower, and lacks %s."
+    logger.warning(message, name, reason, listed)

@@ -87,7 +87,6 @@ class Family:
     """By the names that the blocks give them. "layer" is the prefix of a layer's modules, with {}
     for its index. Modules that share a name are stored as one, stacked in the block's order."""
     gguf: type[GgufConfig] | None = None
-    """None if the family has no GGUF architecture of its own."""
     is_encoder: bool = False
     """Whether it only embeds or scores texts. Such checkpoints often carry heads for other tasks,
     which the loader ignores."""

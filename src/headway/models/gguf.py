@@ -63,7 +63,7 @@ class GgufConfig(ConfigModel):
     old_factor: float = Field(0, alias="rope.scale_linear")
     original_length: Size | None = Field(None, alias="rope.scaling.original_context_length")
     finetuned: bool = Field(False, alias="rope.scaling.finetuned")
-    """Changes nothing."""
+    """Changes nothing in most architectures."""
     beta_fast: PositiveFloat | None = Field(None, alias="rope.scaling.yarn_beta_fast")
     beta_slow: PositiveFloat | None = Field(None, alias="rope.scaling.yarn_beta_slow")
     truncate: bool = Field(True, alias="rope.scaling.yarn_truncate")

@@ -49,10 +49,10 @@ class _Linear(_Plain):
 
     def _frequencies(self, head_dim: int) -> _Floats:
         plain = super()._frequencies(head_dim)
-        kept = self._kept(plain)
-        return np.asarray((1 - kept) * plain / self.factor + kept * plain, np.float32)
+        share = self._unscaled_share(plain)
+        return np.asarray((1 - share) * plain / self.factor + share * plain, np.float32)
 
-    def _kept(self, frequencies: _Floats) -> _Floats:
+    def _unscaled_share(self, frequencies: _Floats) -> _Floats:
         """For each frequency, from 0 if it is slowed by the whole factor to 1 if not at all."""
         return np.zeros_like(frequencies)
 
@@ -62,7 +62,7 @@ class _Llama3(_Linear):
     low_freq_factor: PositiveFloat
     high_freq_factor: PositiveFloat
 
-    def _kept(self, frequencies: _Floats) -> _Floats:
+    def _unscaled_share(self, frequencies: _Floats) -> _Floats:
         span = self.high_freq_factor - self.low_freq_factor
         if span <= 0:
             raise CheckpointError(
@@ -92,12 +92,12 @@ class _Yarn(_Linear):
             return (1 + growth * self.mscale) / (1 + growth * self.mscale_all_dim)
         return 1 + growth
 
-    def _kept(self, frequencies: _Floats) -> _Floats:
+    def _unscaled_share(self, frequencies: _Floats) -> _Floats:
         pairs = len(frequencies)
 
         def pair_that_turns(times: float) -> float:
-            slowness = self.original_max_position_embeddings / (2 * math.pi * times)
-            return pairs * math.log(slowness, self.rope_theta)
+            inverse_frequency = self.original_max_position_embeddings / (2 * math.pi * times)
+            return pairs * math.log(inverse_frequency, self.rope_theta)
 
         low, high = pair_that_turns(self.beta_fast), pair_that_turns(self.beta_slow)
         if self.truncate:

@@ -206,7 +206,6 @@ class ModelSpec:
 
     @property
     def max_layer_values(self) -> int:
-        """The `matrix_values` of the largest layer."""
         return max(layer.matrix_values(self.hidden_size) for layer in self.layers)
 
     def stage(self, layers: range) -> "ModelSpec":

@@ -5,7 +5,7 @@ from collections import Counter
 from hypothesis import given
 from hypothesis import strategies as st
 
-from headway.scheduling.tokens.split import LEEWAY, OVERHEAD, ModelFootprint, split
+from headway.scheduling.tokens.split import TOLERANCE, OVERHEAD, ModelFootprint, split
 from tests.scheduling.tokens.simulation import Simulation
 
 MB = 10**6
@@ -24,7 +24,7 @@ def test_the_last_stage_has_fewer_layers_because_it_runs_the_head():
 
 
 def test_balancing_the_time_adds_little_to_an_even_share_of_memory():
-    assert max(counts(split(LARGE, 2, 1, {"a": 8 * GB}))) * LAYER <= 12 * LAYER + LEEWAY
+    assert max(counts(split(LARGE, 2, 1, {"a": 8 * GB}))) * LAYER <= 12 * LAYER + TOLERANCE
 
 
 def test_stages_are_balanced_by_the_weights_of_their_layers_not_by_their_number():
@@ -62,10 +62,10 @@ def test_a_split_has_every_layer_once_and_overfills_no_node(stages, pipelines, s
     for index, share in enumerate(shares):
         size = len(share.layers) * (LAYER + CACHE) + OVERHEAD
         assert share.layers
-        assert size + LARGE.table * (index in (0, stages - 1)) <= share.room
+        assert size + LARGE.table * (index in (0, stages - 1)) <= share.budget
         assert len(share.nodes) == pipelines
         for node in share.nodes:
-            used[node] += share.room
+            used[node] += share.budget
     assert [layer for share in shares for layer in share.layers] == list(range(24 * bool(shares)))
     assert all(used[node] <= free[node] for node in used)
     assert shares or max(free.values(), default=0) < pipelines * (4 * GB + stages * GB // 2)

@@ -90,7 +90,6 @@ class _Dense(ConfigModel):
 
 
 def classifier_head(tensors: Tensors) -> PoolingHead:
-    """A reranker's head, from the tensors of its `Classifier`."""
     dense = Projection(floats(tensors["dense.weight"]), tensors["dense.bias"], tanh=True)
     out = Projection(floats(tensors["out.weight"]), tensors["out.bias"], tanh=False)
     return PoolingHead(("cls",), (dense, out), dimensions=1)
@@ -98,8 +97,7 @@ def classifier_head(tensors: Tensors) -> PoolingHead:
 
 def read_modules(source: Source) -> list[ModuleEntry]:
     """The modules that follow the transformer."""
-    path = source.find("modules.json")
-    if path is None:
+    if (path := source.find("modules.json")) is None:
         return []
     modules = parse(_Modules, {"modules": read_json(path)}, "modules.json").modules
     if not modules or modules[0].name != "Transformer" or modules[0].path:

@@ -11,7 +11,7 @@ from headway.checkpoints.quantised import BLOCK, DTYPES, Quantised, Stored
 Bytes = NDArray[np.uint8]
 Blocks = NDArray[np.void]
 
-_SPAN = 256
+_SUPERBLOCK = 256
 _VALUES_AT_ONCE = 1 << 18
 """Few enough that the temporary arrays stay in the CPU's cache."""
 
@@ -57,9 +57,9 @@ def _q6_k(blocks: Blocks) -> Bytes:
     return _joined(_split(blocks["low"], 64, 4), _split(blocks["high"], 32, 2))
 
 
-def _six_bit_steps(packed: NDArray[Any]) -> Bytes:
-    """Two words hold the first four subscales of the scale and of the offset. Their spare bits, above
-    the nibbles of the third word, make the last four."""
+def _six_bit_subscales(packed: NDArray[Any]) -> Bytes:
+    """Two words hold the first four subscales of the scale and of the offset. Their spare bits,
+    above the nibbles of the third word, make the last four."""
     *firsts, nibbles = np.ascontiguousarray(packed).view(np.uint32).reshape(-1, 3).T
     subscales = np.empty((len(packed), 8, 2), np.uint8)
     for which, first in enumerate(firsts):
@@ -94,14 +94,14 @@ def unpack(rows: Bytes, type_name: str) -> Stored:
         return rows.view(DTYPES[type_name])
     bits, read_values, sizes = _TYPES[type_name]
     blocks = rows.reshape(-1).view([(name, f"V{size}") for name, size in sizes.items()])
-    values = np.empty((len(blocks), _SPAN if "subscales" in sizes else BLOCK), np.uint8)
+    values = np.empty((len(blocks), _SUPERBLOCK if "subscales" in sizes else BLOCK), np.uint8)
     for start in range(0, len(blocks), count := _VALUES_AT_ONCE // values.shape[1]):
         values[start : start + count].reshape(-1)[:] = read_values(blocks[start : start + count])
 
     scales = blocks["scales"].copy().view(np.float16).reshape(len(rows), -1, sizes["scales"] // 2)
     subscales = None
     if sizes.get("subscales") == 12:
-        subscales = _six_bit_steps(blocks["subscales"])
+        subscales = _six_bit_subscales(blocks["subscales"])
         scales[..., 1] = -scales[..., 1]  # the file's offsets are to be subtracted
     elif "subscales" in sizes:
         subscales = _bytes(blocks["subscales"])

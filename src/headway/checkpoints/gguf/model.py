@@ -2,15 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from headway.checkpoints.chat_template import ChatTemplate
-from headway.checkpoints.generation import GenerationDefaults, parse_generation_defaults
+from headway.checkpoints.generation import parse_generation_defaults
 from headway.checkpoints.gguf.blocks import SUPPORTED
 from headway.checkpoints.gguf.header import GgufHeader, read_header
-from headway.checkpoints.gguf.names import OTHER_QUANTISATION, part
+from headway.checkpoints.gguf.names import OTHER_QUANTISATION, shard_name
 from headway.checkpoints.gguf.vocabulary import read_vocabulary
 from headway.checkpoints.source import Source
 from headway.checkpoints.tokenizer import Tokenizer
@@ -22,6 +21,7 @@ from headway.models.parsing import ConfigModel, parse, unsupported
 from headway.models.spec import LayerSpec, ModelSpec, Shapes
 
 _ROPE_FACTORS = "rope_freqs.weight"
+_MISNAMED = "it is one part of a split model; name the parts NAME-00001-of-0000N.gguf and so on"
 _SAMPLING = {"temp": "temperature", "penalty_repeat": "repetition_penalty"}
 
 
@@ -40,11 +40,11 @@ class GgufModel:
     norm_offset = 0.0
 
     def __init__(self, source: Source, filename: str) -> None:
-        filename = part(filename, 0) or filename
+        filename = shard_name(filename, 0) or filename
         first = read_header(source.require(filename))
         metadata = first.metadata
         if _split(first).no:
-            raise _misnamed()
+            raise CheckpointError(_MISNAMED)
         family, keys = gguf_family(metadata)
         self.modules = {module: names.gguf for module, names in family.tensors.items()}
         self.interleaves_rope = keys.interleaves_rope
@@ -56,7 +56,9 @@ class GgufModel:
         self.tokenizer = Tokenizer(vocabulary.tokenizer(), self.spec.vocab_size)
         text = parse(_Template, section(metadata, "tokenizer."), METADATA).chat_template
         self.chat_template = ChatTemplate(text, vocabulary.special_tokens()) if text else None
-        self.generation = replace(_sampling(metadata), eos_token_ids=vocabulary.end_ids())
+        stated = {_SAMPLING.get(k, k): v for k, v in section(metadata, "general.sampling.").items()}
+        defaults = parse_generation_defaults(stated, METADATA)
+        self.generation = replace(defaults, eos_token_ids=vocabulary.end_ids())
 
         # Last, so that a model that will be refused costs no more downloads.
         self._tensors = _list_tensors(source, filename, first)
@@ -64,7 +66,7 @@ class GgufModel:
             self.spec = self._with_rope_factors(self.spec)
             del self._tensors[_ROPE_FACTORS]
 
-    def tables(self, embedding: str, head: str, stage: ModelSpec) -> tuple[str, str]:
+    def embedding_and_head(self, embedding: str, head: str, stage: ModelSpec) -> tuple[str, str]:
         return embedding, head if head in self._tensors else embedding
 
     def check(self, wanted: Shapes, known: Shapes) -> Mapping[str, StoredTensor]:
@@ -85,7 +87,7 @@ class GgufModel:
         return tensor
 
     def _with_rope_factors(self, spec: ModelSpec) -> ModelSpec:
-        """Llama 3's RoPE scaling is stored as a divisor for each frequency."""
+        """The converter stores a scaling such as Llama 3's as a divisor for each frequency."""
         shape = (spec.layers[0].mixer.head_dim // 2,)
         factors = self._require(_ROPE_FACTORS, shape).read_floats()
         if not (np.isfinite(factors) & (factors > 0)).all():
@@ -101,11 +103,6 @@ class GgufModel:
         return replace(spec, layers=tuple(map(scaled, spec.layers)))
 
 
-def _sampling(metadata: Mapping[str, Any]) -> GenerationDefaults:
-    stated = section(metadata, "general.sampling.")
-    return parse_generation_defaults({_SAMPLING.get(k, k): v for k, v in stated.items()}, METADATA)
-
-
 def _split(header: GgufHeader) -> _Split:
     return parse(_Split, section(header.metadata, "split."), METADATA)
 
@@ -113,8 +110,8 @@ def _split(header: GgufHeader) -> _Split:
 def _list_tensors(source: Source, filename: str, first: GgufHeader) -> dict[str, StoredTensor]:
     tensors, count = dict(first.tensors), _split(first).count
     for index in range(1, count):
-        if not (name := part(filename, index)):
-            raise _misnamed()
+        if not (name := shard_name(filename, index)):
+            raise CheckpointError(_MISNAMED)
         header = read_header(source.require(name))
         if _split(header) != _Split(no=index, count=count) or tensors.keys() & header.tensors:
             raise CheckpointError(
@@ -122,9 +119,3 @@ def _list_tensors(source: Source, filename: str, first: GgufHeader) -> dict[str,
             )
         tensors |= header.tensors
     return tensors
-
-
-def _misnamed() -> CheckpointError:
-    return CheckpointError(
-        "it is one part of a split model; name the parts NAME-00001-of-0000N.gguf and so on"
-    )

@@ -15,17 +15,17 @@ _UNSUPPORTED_TAG = re.compile(r"IQ|TQ|Q[123]_|MXFP")
 _NOT_A_MODEL = re.compile(r"mmproj|imatrix\.gguf$", re.IGNORECASE)
 
 
-def part(filename: str, index: int) -> str | None:
+def shard_name(filename: str, index: int) -> str | None:
     """Another part of the same split model, counted from 0. None if the name has no number."""
     name, found = _PART.subn(rf"-{index + 1:05}-of-\1", filename)
     return name if found else None
 
 
-def models(filenames: Iterable[str]) -> list[str]:
+def model_files(filenames: Iterable[str]) -> list[str]:
     """The first file of each model. A model that is there both whole and split counts once."""
     files = {f for f in filenames if f.lower().endswith(".gguf") and not _NOT_A_MODEL.search(f)}
     return sorted(
-        {whole if (whole := _PART.sub("", f)) in files else part(f, 0) or f for f in files}
+        {whole if (whole := _PART.sub("", f)) in files else shard_name(f, 0) or f for f in files}
     )
 
 

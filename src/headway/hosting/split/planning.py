@@ -8,7 +8,7 @@ from typing import Any
 from headway.backends.cpu.memory import PAGE_SIZE, default_pages
 from headway.backends.memory import asked_pages
 from headway.checkpoints import Checkpoint, is_encoder
-from headway.checkpoints.checkpoint import find_unsupported_feature, read_spec
+from headway.checkpoints.checkpoint import find_unsupported_feature
 from headway.device.machine import gibibytes
 from headway.engine.devices import choose_device
 from headway.engine.loading import backend_options, needs_built_in
@@ -19,7 +19,7 @@ from headway.models.spec import ModelSpec
 from headway.scheduling.tokens.split import OVERHEAD, UNLIMITED, ModelFootprint, StagePlan, split
 from headway.scheduling.tokens.state import CacheLayout
 
-LEAST_CONTEXT = 512
+MIN_CONTEXT = 512
 """The tokens that the KV cache must hold at least, if no option says how many."""
 
 
@@ -37,14 +37,13 @@ def plan_stages(
         return []
     if feature := find_unsupported_feature(source):
         raise needs_built_in("stages", source, feature)
-    options, spec = EngineOptions(**settings), read_spec(source)
+    options, first = EngineOptions(**settings), Checkpoint.open(source, range(1))
+    weights, spec = (first.as_int8() if options.quantize else first).weights, first.weights.model
     devices, layers = stage_devices(options.device, count), len(spec.layers)
     if count > layers:
         raise InvalidRequest(
             f"stages must be at most {layers}, the layers of {source}; got {count}", "stages"
         )
-    first = Checkpoint.open(source, range(1))
-    weights = (first.as_int8() if options.quantize else first).weights
     if "auto" in devices and (weights.is_quantised or not reserves_gpu):
         auto = choose_device("auto", is_quantised=weights.is_quantised)
         devices = ["cpu" if name == "auto" and auto == "cpu" else name for name in devices]
@@ -52,7 +51,7 @@ def plan_stages(
 
     wanted = backend_options(first, options)
     if wanted.kv_cache_memory is None:
-        pages = -(-(options.max_model_len or min(LEAST_CONTEXT, wanted.max_model_len)) // PAGE_SIZE)
+        pages = -(-(options.max_model_len or min(MIN_CONTEXT, wanted.max_model_len)) // PAGE_SIZE)
     else:
         pages = asked_pages(wanted.kv_cache_memory, _cache_bytes(spec, range(layers), 1))
     caches = [_cache_bytes(spec, range(index, index + 1), pages) for index in range(layers)]
@@ -62,7 +61,7 @@ def plan_stages(
         raise OutOfMemoryError(_too_large(first.name, model, count, pipelines, free))
     if wanted.kv_cache_memory is None:
         affordable = (
-            default_pages(_cache_bytes(spec, s.layers, 1), s.room - model.fixed(s.layers), wanted)
+            default_pages(_cache_bytes(spec, s.layers, 1), s.budget - model.fixed(s.layers), wanted)
             for s in stages
         )
         pages = max(pages, min(affordable))

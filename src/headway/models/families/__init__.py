@@ -22,7 +22,6 @@ down the start of every model."""
 
 
 def find_family(model_type: object) -> Family | None:
-    """The family that a config.json names, if it is built in."""
     if not isinstance(model_type, str) or model_type not in MODEL_TYPES:
         return None
     module = import_module(f"{__name__}.{MODEL_TYPES[model_type]}")

@@ -9,8 +9,7 @@ from typing import NamedTuple
 OVERHEAD = 250 * 10**6
 """The bytes that a stage takes beside its weights and KV pages."""
 UNLIMITED = 2**60
-"""For a node whose memory is not the limit."""
-LEEWAY = 100 * 10**6
+TOLERANCE = 100 * 10**6
 """How many bytes of layers past an even share a stage may take to balance the time."""
 
 
@@ -35,7 +34,7 @@ class StageAssignment(NamedTuple):
     layers: range
     nodes: tuple[str, ...]
     """One for each pipeline."""
-    room: int
+    budget: int
     """The bytes that the stage may use on each node."""
 
 
@@ -55,9 +54,9 @@ def split(
     model: ModelFootprint, stages: int, pipelines: int, free: Mapping[str, int]
 ) -> list[StageAssignment]:
     """Returns nothing if the model does not fit. There must be two stages, and a layer for each."""
-    for nodes, rooms in _placements(stages, pipelines, free):
-        if ranges := _partition(model, rooms):
-            return [StageAssignment(*each) for each in zip(ranges, nodes, rooms, strict=True)]
+    for nodes, budgets in _placements(stages, pipelines, free):
+        if ranges := _partition(model, budgets):
+            return [StageAssignment(*each) for each in zip(ranges, nodes, budgets, strict=True)]
     return []
 
 
@@ -65,25 +64,25 @@ class _Partition(NamedTuple):
     """Some stages, which hold the model's first layers. Of two partitions, the lesser is better."""
 
     excess: int
-    """How many layers take their stage past an even share of the weights and `LEEWAY`."""
+    """How many layers take their stage past an even share of the weights and `TOLERANCE`."""
     imbalance: int
     """The sum of the squares of the stages' times."""
     stops: tuple[int, ...]
     """Where each stage's layers end. In a tie the first stage, with its embedding, takes fewer."""
 
 
-def _partition(model: ModelFootprint, rooms: Sequence[int]) -> list[range]:
-    """The best consecutive layers for stages with these `rooms`, or nothing if none fit."""
+def _partition(model: ModelFootprint, budgets: Sequence[int]) -> list[range]:
+    """The best consecutive layers for stages with these `budgets`, or nothing if none fit."""
     count = len(model.weights)
-    share = sum(model.weights) // len(rooms) + LEEWAY
+    share = sum(model.weights) // len(budgets) + TOLERANCE
     best = {0: _Partition(0, 0, ())}  # by the number of layers that the stages so far hold
-    for room in rooms:
+    for budget in budgets:
         longer: dict[int, _Partition] = {}
         for start, before in best.items():
             excess = before.excess
             for stop in range(start + 1, count + 1):
                 layers = range(start, stop)
-                if model.fixed(layers) + _total(model.cache, layers) > room:
+                if model.fixed(layers) + _total(model.cache, layers) > budget:
                     break
                 weights = _total(model.weights, layers)
                 excess += weights > share
@@ -102,7 +101,7 @@ def _total(sizes: Sequence[int], layers: range) -> int:
 def _placements(
     stages: int, pipelines: int, free: Mapping[str, int]
 ) -> Iterator[tuple[list[tuple[str, ...]], list[int]]]:
-    """Candidates for each stage's nodes and room. Those that use the most nodes come first."""
+    """Candidates for each stage's nodes and budget. Those that use the most nodes come first."""
     preferences: list[Callable[[int, int], tuple[int, ...]]] = [
         lambda size, taken: (-taken, size),
         lambda size, taken: (size // (taken + 1),),
@@ -111,10 +110,10 @@ def _placements(
         taken = Counter[str]()
         for _ in range(stages * pipelines):
             taken[max((preference(size, taken[node]), node) for node, size in free.items())[1]] += 1
-        room = {node: free[node] // count for node, count in taken.items()}
-        slots = sorted(taken.elements(), key=room.__getitem__, reverse=True)
+        budget = {node: free[node] // count for node, count in taken.items()}
+        slots = sorted(taken.elements(), key=budget.__getitem__, reverse=True)
         strided = [slots[index::stages] for index in range(stages)]
         grouped = [slots[start : start + pipelines] for start in range(0, len(slots), pipelines)]
-        for first, last, *middle in (strided, grouped):  # the ends need room for the tables
+        for first, last, *middle in (strided, grouped):  # the ends also hold the tables
             nodes = [tuple(each) for each in (first, *middle, last)]
-            yield nodes, [room[each[-1]] for each in nodes]
+            yield nodes, [budget[each[-1]] for each in nodes]
