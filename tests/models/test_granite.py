@@ -29,7 +29,8 @@ HYBRID_KEYS = {
 
 
 def write_hybrid(folder, **changes):
-    write_checkpoint(folder, "granite", dtype="float32")
+    is_tied = changes.get("tie_word_embeddings", False)
+    write_checkpoint(folder, "granite", dtype="float32", tie_word_embeddings=is_tied)
     tensors = load_file(folder / "model.safetensors")
     for layer in (f"model.layers.{index}" for index in range(4)):
         gate, up, down = (
@@ -56,7 +57,12 @@ def run(model):
 
 
 @pytest.mark.parametrize(
-    "changes", [{}, {"position_embedding_type": "nope", "layer_types": ["full_attention"] * 4}]
+    "changes",
+    [
+        {},
+        {"tie_word_embeddings": True},
+        {"position_embedding_type": "nope", "layer_types": ["full_attention"] * 4},
+    ],
 )
 def test_a_dense_hybrid_gives_the_logits_of_transformers(tmp_path, changes):
     folder = write_hybrid(tmp_path, **changes)

@@ -13,11 +13,12 @@ from headway.checkpoints.generation import GenerationDefaults
 from headway.checkpoints.gguf.blocks import SUPPORTED, unpack
 from headway.checkpoints.quantised import Quantised, floats, stack
 from headway.llm import LLM
+from headway.models.families import find_family
 from tests.backends.cpu.passes import open_backend
 from tests.backends.cpu.test_forward import LLAMA3_ROPE, PAGES, TOKENS, logits
 from tests.reference import mean_kl
 from tests.tiny import END_OF_TEXT, END_OF_TURN, FAMILIES, write_checkpoint
-from tests.tiny_gguf import WIDE, convert
+from tests.tiny_gguf import ARCHITECTURES, WIDE, convert
 
 HERE = Path(__file__).parent
 
@@ -49,7 +50,9 @@ def test_any_bytes_unpack_to_the_values_that_the_library_gives(name):
         np.testing.assert_array_equal(floats(unpack(rows, name)), gguf.dequantize(rows, kind))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "family", [name for name in FAMILIES if name in ARCHITECTURES or find_family(name).gguf]
+)
 def test_every_family_gives_the_logits_of_its_checkpoint(tmp_path, path, family):
     contents = convert(folder := write_checkpoint(tmp_path, family))
     exact = contents.stored_as("BF16").write(path)
