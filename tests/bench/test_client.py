@@ -73,6 +73,17 @@ def test_tokens_are_timed_when_their_lines_are_whole():
     assert timing == Timing(sent=0.5, first_token=2.0, last_token=3.0)
 
 
+def test_the_last_event_needs_no_blank_line_but_must_be_a_whole_line():
+    def read(last):
+        pieces = [Piece(1.0, b'data: {"choices": [{}]}\n\n'), Piece(2.0, last)]
+        return read_timing(TimedReply(0.5, 200, pieces), prompt_tokens=8, output_tokens=2)
+
+    last = b'data: {"choices": [{}], "usage": {"prompt_tokens": 8, "completion_tokens": 2}}\n'
+    assert read(last) == Timing(sent=0.5, first_token=1.0, last_token=2.0)
+    with pytest.raises(HeadwayError, match="cut short"):
+        read(last[:30])
+
+
 @pytest.mark.parametrize(
     ("usage", "message"),
     [

@@ -409,6 +409,8 @@ def test_chat_notices_that_any_servers_stream_was_cut(mock, user):
     assert ask(separated, DONE) == ask(separated, delta("", "stop")) == "a\u2028"
     with pytest.raises(HeadwayError, match="ended before its reply did"):
         ask(delta("Ti"))
+    with pytest.raises(HeadwayError, match="the context is full"):
+        ask(delta("Ti"), 'error: {"code": 400, "message": "the context is full"}', DONE)
 
 
 def test_several_upstreams_are_served_and_an_id_stays_with_the_first_to_list_it():

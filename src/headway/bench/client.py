@@ -185,7 +185,8 @@ def read_error(reply: TimedReply) -> str:
 def _events(pieces: list[Piece]) -> Iterator[tuple[float, _Event]]:
     """Server-sent events, each with the instant at which it was complete."""
     parser = EventParser()
-    for piece in pieces:
+    # Some servers send no blank line after their last event. Half a line is still left out.
+    for piece in [*pieces, *(last._replace(data=b"\n") for last in pieces[-1:])]:
         for data, _ in parser.feed(piece.data):
             if data not in (b"", DONE):
                 yield piece.arrived, _parse_event(data)

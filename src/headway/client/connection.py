@@ -3,6 +3,7 @@
 import json
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any
 
 import httpx
@@ -11,7 +12,7 @@ from headway.exceptions import HeadwayError
 from headway.protocols.openai.errors import UPSTREAM_KEY
 from headway.protocols.parsing import Json
 from headway.protocols.routes import LANGUAGE
-from headway.protocols.sse import DONE, EventParser
+from headway.protocols.sse import DONE, EventParser, ServerSentEvent
 from headway.server.keys import check_key
 
 CONNECT_SECONDS = 10
@@ -100,12 +101,12 @@ class RemoteServer:
             "POST", "chat/completions", json=given | {"stream": True}, headers=_URGENT
         ) as response:
             is_whole = False
-            for data in _event_data(response):
+            for data, name in _events(response):
                 if data == DONE:
                     is_whole = True
                     continue
                 chunk = json.loads(data)
-                if error := chunk.get("error"):
+                if error := chunk.get("error", chunk if name == b"error" else None):
                     raise HeadwayError(error if isinstance(error, str) else error["message"])
                 for choice in chunk["choices"]:
                     is_whole |= bool(choice.get("finish_reason"))  # some servers send no [DONE]
@@ -117,8 +118,7 @@ class RemoteServer:
         self._connection.close()
 
 
-def _event_data(response: httpx.Response) -> Iterator[bytes]:
+def _events(response: httpx.Response) -> Iterator[ServerSentEvent]:
     parser = EventParser()
-    for piece in response.iter_bytes():
-        yield from (event.data for event in parser.feed(piece) if event.data)
-    yield from (event.data for event in parser.finish() if event.data)
+    for piece in chain(response.iter_bytes(), [b"\n\n"]):  # the last blank line may be missing
+        yield from (event for event in parser.feed(piece) if event.data)
