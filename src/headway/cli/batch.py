@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from headway.client.batch.sources import BatchSource
 
 MAX_MODELS = 8
+_TIMEOUT_SECONDS = 300
 
 
 class Quoting(StrEnum):
@@ -106,11 +107,9 @@ def _server(
     url: str | None, api_key: str | None, models: list[str], folder: Path
 ) -> Iterator["BatchApi"]:
     from headway.client.batch.run import BatchApi
-    from headway.server.keys import check_key
 
     if url:
-        check_key("--api-key", api_key or None)
-        with closing(BatchApi(url, api_key)) as api:
+        with closing(BatchApi(url, api_key, timeout=_TIMEOUT_SECONDS)) as api:
             yield api
         return
     if not 0 < len(models) <= MAX_MODELS:
@@ -122,7 +121,7 @@ def _server(
     key = secrets.token_hex(16)
     with (
         serving_privately({name: model(name) for name in models}, key, folder) as private_url,
-        closing(BatchApi(private_url, key, is_private=True)) as api,
+        closing(BatchApi(private_url, key, timeout=_TIMEOUT_SECONDS, direct=True)) as api,
     ):
         yield api
 

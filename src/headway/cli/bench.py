@@ -70,9 +70,8 @@ def bench(
         Console().print(results_table(results))
     elif target is not None and url is None:
         _refuse_options(context, _SERVER)
-        results = _bench_app(
-            target, ClosedLoop(clients, requests, duration), input, method, priority
-        )
+        load = ClosedLoop(clients, requests, duration)
+        results = _bench_app(target, load, input, method, priority)
         Console().print(summary_table(target, results))
     else:
         raise InvalidRequest("give exactly one of an app, such as main:app, and a server's --url")
@@ -87,11 +86,8 @@ def _refuse_options(context: Context, panel: str) -> None:
     """Refuses the options of the command's other form, which would be silently ignored."""
     for option in context.command.params:
         source = context.get_parameter_source(option.name or "")
-        if (
-            getattr(option, "rich_help_panel", None) == panel
-            and source
-            and source.name != "DEFAULT"
-        ):
+        is_given = source and source.name != "DEFAULT"
+        if is_given and getattr(option, "rich_help_panel", None) == panel:
             raise InvalidRequest(f"{option.opts[0]} goes only with {panel.removeprefix('With ')}")
 
 

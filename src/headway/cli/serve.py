@@ -3,7 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Container
-from contextlib import closing
+from contextlib import AbstractContextManager, closing
 from enum import StrEnum
 from itertools import chain, count
 from pathlib import Path
@@ -158,24 +158,22 @@ def serve(
 
     logs.configure(log_format.value, logging.getLevelNamesMapping()[log_level.upper()])
     if otlp_traces_endpoint is not None:
-        with renamed_fields({"otlp_traces_endpoint": "--otlp-traces-endpoint"}):
+        with _as_flags("otlp_traces_endpoint"):
             tracing.start(tracing.parse_collector(otlp_traces_endpoint))
     check_key("--api-key", api_key)
     upstreams = _with_keys(upstream or [], upstream_api_key or [])
     keys = ApiKeys(api_key, keys_file) if api_key or keys_file else None
     if keys and keys_file:
         keys.reload_on_hangup()
-    with renamed_fields(
-        {"allowed_origins": "--allowed-origins", "allowed_hosts": "--allowed-hosts"}
-    ):
+    with _as_flags("allowed_origins", "allowed_hosts"):
         sites = AllowedSites.parse(allowed_origins, allowed_hosts)
+    starvation = {"starvation_seconds": starvation_seconds, "starvation_share": starvation_share}
     settings = {
         "max_model_len": max_model_len,
         "max_num_seqs": max_num_seqs,
         "kv_cache_memory": kv_cache_memory,
         "max_slowdown": max_slowdown,
-        "starvation_seconds": starvation_seconds,
-        "starvation_share": starvation_share,
+        **starvation,
         "quantize": quantize,
         "device": device,
         "trust_remote_code": trust_remote_code,
@@ -193,13 +191,8 @@ def serve(
         def on_ready(table: "RoutingTable") -> None:
             print(_ready_message(table, listener.url, keys is not None), flush=True)
 
-        flags = [*settings, "address", "upstream"]
-        with renamed_fields({name: "--" + name.replace("_", "-") for name in flags}):
+        with _as_flags(*settings, "address", "upstream"):
             apps = _bind(targets or [], settings)
-            starvation = {
-                "starvation_seconds": starvation_seconds,
-                "starvation_share": starvation_share,
-            }
             for url, key in upstreams:
                 from headway.hosting.upstream.deployment import bind_upstream
 
@@ -209,6 +202,11 @@ def serve(
             serve_until_stopped(apps, listener, keys, data_dir, on_ready, sites)
     tracing.finish()
     print("Stopped.")
+
+
+def _as_flags(*names: str) -> AbstractContextManager[None]:
+    """Makes an error about one of these arguments name its flag."""
+    return renamed_fields({name: "--" + name.replace("_", "-") for name in names})
 
 
 def _bind(targets: list[str], settings: dict[str, Any]) -> dict[str, Any]:

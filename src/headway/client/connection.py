@@ -1,4 +1,4 @@
-"""The commands' HTTP connection to a server, and what `chat`, `status` and `graph` ask of it."""
+"""The HTTP client of `headway chat`, `status`, `graph` and `batch`."""
 
 import json
 from collections.abc import Generator, Iterator, Mapping
@@ -23,13 +23,17 @@ class Unreachable(HeadwayError):
     """The server did not answer, or did not answer in OpenAI's format."""
 
 
-class ServerConnection:
-    """Paths are relative to /v1. Every failure is a `HeadwayError` that says what to do."""
+class RemoteServer:
+    """A client of any OpenAI-compatible server. Only Headway has `status`.
+
+    Paths are relative to /v1. Every failure is a `HeadwayError` that says what to do.
+    """
 
     def __init__(
         self, url: str, api_key: str | None, *, timeout: float | None = None, direct: bool = False
     ) -> None:
         """`url` may lack its scheme, and may end in /v1. No proxy applies if it is `direct`."""
+        check_key("--api-key", api_key or None)  # httpx would refuse it too, but would quote it
         self.url = url if "://" in url else f"http://{url}"
         with self._explained():
             self._client = httpx.Client(
@@ -38,6 +42,36 @@ class ServerConnection:
                 timeout=httpx.Timeout(timeout, connect=CONNECT_SECONDS),
                 trust_env=not direct,
             )
+
+    def first_model(self) -> str:
+        with self.json("GET", "models") as listed:
+            models = [each for each in listed["data"] if each.get("kind") in (LANGUAGE, None)]
+            if not models:
+                raise HeadwayError(f"{self.url} serves no language model")
+            return str(models[0]["id"])
+
+    def status(self) -> Any:
+        with self.json("GET", "../status") as report:
+            return {"deployments": report["deployments"]} | report
+
+    def chat(self, body: Mapping[str, object]) -> Generator[str, None, None]:
+        given = {name: value for name, value in body.items() if value is not None}
+        with self.request(
+            "POST", "chat/completions", json=given | {"stream": True}, headers=_URGENT
+        ) as response:
+            is_whole = False
+            for data, name in _events(response):
+                if data == DONE:
+                    is_whole = True
+                    continue
+                chunk = json.loads(data)
+                if error := chunk.get("error", chunk if name == b"error" else None):
+                    raise HeadwayError(error if isinstance(error, str) else error["message"])
+                for choice in chunk["choices"]:
+                    is_whole |= bool(choice.get("finish_reason"))  # some servers send no [DONE]
+                    yield choice["delta"].get("content") or ""
+        if not is_whole:
+            raise HeadwayError(f"the stream from {self.url} ended before its reply did")
 
     @contextmanager
     def request(self, method: str, path: str, **arguments: Any) -> Iterator[httpx.Response]:
@@ -75,47 +109,6 @@ def _refusal(response: httpx.Response) -> HeadwayError:
     if response.status_code == 401 and UPSTREAM_KEY not in response.text:
         return HeadwayError("the server needs a valid key; pass it with --api-key")
     return HeadwayError(response.json()["error"]["message"])
-
-
-class RemoteServer:
-    """Any OpenAI-compatible server. Only Headway has `status`."""
-
-    def __init__(self, url: str, api_key: str | None) -> None:
-        check_key("--api-key", api_key or None)  # httpx would refuse it too, but would quote it
-        self._connection = ServerConnection(url, api_key)
-
-    def first_model(self) -> str:
-        with self._connection.json("GET", "models") as listed:
-            models = [each for each in listed["data"] if each.get("kind") in (LANGUAGE, None)]
-            if not models:
-                raise HeadwayError(f"{self._connection.url} serves no language model")
-            return str(models[0]["id"])
-
-    def status(self) -> Any:
-        with self._connection.json("GET", "../status") as report:
-            return {"deployments": report["deployments"]} | report
-
-    def chat(self, body: Mapping[str, object]) -> Generator[str, None, None]:
-        given = {name: value for name, value in body.items() if value is not None}
-        with self._connection.request(
-            "POST", "chat/completions", json=given | {"stream": True}, headers=_URGENT
-        ) as response:
-            is_whole = False
-            for data, name in _events(response):
-                if data == DONE:
-                    is_whole = True
-                    continue
-                chunk = json.loads(data)
-                if error := chunk.get("error", chunk if name == b"error" else None):
-                    raise HeadwayError(error if isinstance(error, str) else error["message"])
-                for choice in chunk["choices"]:
-                    is_whole |= bool(choice.get("finish_reason"))  # some servers send no [DONE]
-                    yield choice["delta"].get("content") or ""
-        if not is_whole:
-            raise HeadwayError(f"the stream from {self._connection.url} ended before its reply did")
-
-    def close(self) -> None:
-        self._connection.close()
 
 
 def _events(response: httpx.Response) -> Iterator[ServerSentEvent]:

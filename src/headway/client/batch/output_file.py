@@ -5,7 +5,7 @@ import os
 import secrets
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from headway.exceptions import InvalidRequest
@@ -44,8 +44,8 @@ class OutputFile:
             raise InvalidRequest(
                 f"{self.folder} exists, and is not this command's; choose another name, or move it"
             )
-        descriptor = os.open(self.folder, os.O_RDONLY)
-        try:
+        with ExitStack() as stack:
+            stack.callback(os.close, descriptor := os.open(self.folder, os.O_RDONLY))
             try:
                 fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
@@ -61,8 +61,6 @@ class OutputFile:
             finally:
                 if not self.run:
                     shutil.rmtree(self.folder)
-        finally:
-            os.close(descriptor)
 
     @property
     def run(self) -> str:

@@ -14,29 +14,20 @@ from tqdm import tqdm
 
 from headway.client.batch.output_file import OutputFile
 from headway.client.batch.sources import BatchSource
-from headway.client.connection import ServerConnection, Unreachable
+from headway.client.connection import RemoteServer, Unreachable
 from headway.exceptions import HeadwayError, InvalidRequest
 from headway.jobs.records import ENDED
 from headway.jobs.results import one_line
 from headway.protocols.parsing import Json
 
 POLL_SECONDS = 0.25
-_TIMEOUT_SECONDS = 300
 
 _RUN_KEY = "headway_run"
 """In a batch's metadata: the name by which a resumed command finds the batch."""
 
 
-class BatchApi:
+class BatchApi(RemoteServer):
     """A client of a Headway server's Files and Batches APIs."""
-
-    def __init__(self, url: str, api_key: str | None, *, is_private: bool = False) -> None:
-        self._connection = ServerConnection(
-            url, api_key, timeout=_TIMEOUT_SECONDS, direct=is_private
-        )
-
-    def close(self) -> None:
-        self._connection.close()
 
     def kind_of(self, model: str | None) -> str | None:
         listed = self._call("GET", "models").get("data", [])
@@ -68,14 +59,14 @@ class BatchApi:
         return self._call("GET", f"batches/{id}")
 
     def lines(self, file_id: str) -> Iterator[bytes]:
-        with self._connection.request("GET", f"files/{file_id}/content") as response:
+        with self.request("GET", f"files/{file_id}/content") as response:
             yield from map(str.encode, response.iter_lines())
 
     def delete(self, file_id: str) -> None:
         self._call("DELETE", f"files/{file_id}")
 
     def _call(self, method: str, path: str, **arguments: Any) -> Json:
-        with self._connection.json(method, path, **arguments) as reply:
+        with self.json(method, path, **arguments) as reply:
             return reply
 
 

@@ -8,41 +8,18 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Protocol
 
 from pydantic_core import to_json
 
 from headway.client.batch.records import JsonRecords, PromptTemplate, record_lines
 from headway.client.batch.tables import TableRecords
 from headway.exceptions import InvalidRequest
-from headway.jobs.input import (
-    MAX_ID_LENGTH,
-    MAX_LINES,
-    BadLine,
-    read_requests,
-    repeated,
-)
+from headway.jobs.input import MAX_ID_LENGTH, MAX_LINES, BadLine, read_requests, repeated
 from headway.protocols.parsing import Json
 from headway.protocols.routes import EMBEDDER, ROUTES
 
 _RECORDS_COPY = "records.jsonl"
 _JSON_START = re.compile(r"\s*(\{|\[\s*(\{|$))")
-
-
-class BatchSource(Protocol):
-    """The input of `headway batch`."""
-
-    name: str
-    models: list[str]
-    """The models that the lines name."""
-    notice: str | None
-    """What the user should know of how the file was read."""
-
-    def requests(self, kind: str | None, folder: Path) -> tuple[Path, str]:
-        """A batch file for a model of this kind, and its endpoint."""
-
-    def annotated(self, results: Iterable[bytes], folder: Path) -> Iterable[bytes]:
-        """Adds each result's record, as `requests` read it: the file may have changed since."""
 
 
 def fingerprint(path: Path, *options: object) -> str:
@@ -77,11 +54,11 @@ class RequestFile:
                 raise InvalidRequest(f"{request}{advice}")
             ids.add(request.number, request.custom_id)
             self._endpoint = request.url or self._endpoint
-            if isinstance(request.body, dict) and isinstance(
-                model := request.body.get("model"), str
-            ):
-                models[model] = None
+            match request.body:
+                case {"model": str(model)}:
+                    models[model] = None
         self.models = list(models)
+        """The models that the lines name."""
 
     def requests(self, kind: str | None, folder: Path) -> tuple[Path, str]:
         return self._path, self._endpoint
@@ -114,6 +91,7 @@ class RecordFile:
         self.name = path.name
         self.models: list[str] = []
         self.notice: str | None = None
+        """What the user should know of how the file was read."""
         self._path = path
         self._encoding = encoding
         self._is_quoted = is_quoted
@@ -146,6 +124,7 @@ class RecordFile:
             raise InvalidRequest("it has no records")
 
     def requests(self, kind: str | None, folder: Path) -> tuple[Path, str]:
+        """Writes a batch file for a model of this kind. Returns its path and endpoint."""
         method = "embeddings" if kind == EMBEDDER else "chat"
         path = folder / "input.jsonl"
         with path.open("wb") as file, (folder / _RECORDS_COPY).open("wb") as copy:
@@ -159,6 +138,7 @@ class RecordFile:
         return path, ROUTES[method].path
 
     def annotated(self, results: Iterable[bytes], folder: Path) -> Iterator[bytes]:
+        """Adds each result's record, as `requests` read it: the file may have changed since."""
         with (folder / _RECORDS_COPY).open("rb") as copy:
             for result, record in zip(results, copy, strict=True):
                 yield b'%b,"input":%b}' % (result[:-1], record[:-1])
@@ -173,3 +153,6 @@ class RecordFile:
         messages = [{"role": role, "content": c} for role, c in turns.items() if c is not None]
         sampling = {name: getattr(self._options, name) for name in ("max_tokens", "temperature")}
         return {"messages": messages} | {k: v for k, v in sampling.items() if v is not None}
+
+
+BatchSource = RequestFile | RecordFile

@@ -13,7 +13,7 @@ from headway.jobs.input import BadLine, NumberedLines
 from headway.protocols.parsing import Json
 
 HEADER_WITHIN = 20
-
+"""The header must be among this many first lines."""
 OFTEN_UNQUOTED = "\t|"
 """Delimiters with which programs often join cells without quoting any."""
 _UNQUOTED = "if quotes are only text in this file, give --quoting none"
@@ -59,7 +59,7 @@ class TableRecords:
         if self._header.start:
             self.notice = f"The header is on line {self._number}; the lines above it are left out."
         self._is_spaced = self._has_spaced_header = f"{self._delimiter} " in text
-        self._names = _names(self._number, self._header.cells, fields)
+        self._names = _column_names(self._number, self._header.cells, fields)
         self._width = _width(self._header.cells)
         self._is_quoted = self._detect_quoting(text) if is_quoted is None else is_quoted
 
@@ -74,9 +74,8 @@ class TableRecords:
 
     def _detect_quoting(self, header_line: str) -> bool:
         """Quotes enclose cells unless the file shows otherwise. Raises if it could be either."""
-        evidence = QuoteEvidence(
-            header_line, self._delimiter, range(self._width, len(self._names) + 1)
-        )
+        widths = range(self._width, len(self._names) + 1)
+        evidence = QuoteEvidence(header_line, self._delimiter, widths)
         may_be_plain = self._delimiter in OFTEN_UNQUOTED
         try:
             for row in self._rows(is_quoted=True):
@@ -89,7 +88,7 @@ class TableRecords:
                 with suppress(BadLine):
                     return self._detect_quoting(header_line)
             raise fault from None
-        if may_be_plain and evidence.suggest_text and self._is_whole_unquoted():
+        if may_be_plain and evidence.suggests_text and self._is_whole_unquoted():
             return False
         if doubtful := evidence.doubtful:
             is_quoted = _is_quoted_by_ids(self._rows(is_quoted=True), self._delimiter)
@@ -166,7 +165,7 @@ class TableRecords:
             raise bad_record(number, f"{cause}; mend it, or {_UNQUOTED}") from None
 
 
-def _names(number: int, header: list[str], fields: Sequence[str]) -> list[str]:
+def _column_names(number: int, header: list[str], fields: Sequence[str]) -> list[str]:
     """A column that the template uses has the template's spelling, and a repeat has a number."""
     spellings = {_column_key(field): field for field in ("custom_id", *fields)}
     names = [spellings.get(_column_key(cell), cell.strip()) for cell in header]
@@ -185,7 +184,7 @@ def _find_header(top: list[tuple[int, str]], fields: Sequence[str], delimiters: 
     Of the delimiters that split it into the most cells, the first is taken.
     """
     texts, wanted = [text for _, text in top], set(map(_column_key, fields))
-    readings = {each: list(_rows(texts, each)) for each in delimiters}
+    readings = {each: list(_candidate_headers(texts, each)) for each in delimiters}
     rows = [row for reading in readings.values() for row in reading]
     rows.sort(key=lambda row: (row.start, -len(row.cells)))
     header = next((row for row in rows if wanted <= set(map(_column_key, row.cells))), None)
@@ -211,7 +210,7 @@ def _width(cells: list[str]) -> int:
     return max((index for index, cell in enumerate(cells, 1) if cell.strip()), default=0)
 
 
-def _rows(texts: list[str], delimiter: str) -> Iterator[HeaderRow]:
+def _candidate_headers(texts: list[str], delimiter: str) -> Iterator[HeaderRow]:
     """Each row, as it would be if it were the header."""
     reader, start = csv.reader(texts, delimiter=delimiter, skipinitialspace=True), 0
     for cells in reader:
@@ -262,7 +261,7 @@ class QuoteEvidence:
         self._first_doubtful: TableRow | None = None
 
     @property
-    def suggest_text(self) -> bool:
+    def suggests_text(self) -> bool:
         is_inconsistent = self._has_needless_quotes and self._has_unquoted_words
         return (self._has_bare_quote or is_inconsistent) and not self.has_written_quotes
 
