@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from http import HTTPStatus
 
 import httpx
-from pydantic import BaseModel, ValidationError
+from pydantic import AliasChoices, AliasPath, BaseModel, Field, ValidationError
 
 from headway.bench.transport import Piece, TimedReply, exchange
 from headway.exceptions import HeadwayError, InvalidRequest
@@ -19,6 +19,7 @@ from headway.protocols.sse import DONE, EventParser
 
 # Past the special and byte tokens that open most vocabularies, and within the smallest of them.
 PROMPT_TOKEN_IDS = range(1_000, 30_000)
+_ERROR_MESSAGE = AliasChoices(AliasPath("error", "message"), "error")
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,7 +59,7 @@ class BenchClient:
     async def model(self) -> str:
         """The model that was named, or else the first that the server lists."""
         if self._model is None:
-            self._model = read_first_model(await self._call("GET", "models"))
+            self._model = _read_first_model(await self._call("GET", "models"))
         return self._model
 
     async def complete(self, request: RequestShape) -> Timing:
@@ -85,7 +86,7 @@ class BenchClient:
             raise HeadwayError(f"{url} did not finish a reply in {self._timeout:g} s") from None
         if reply.status != HTTPStatus.OK:
             hint = " (check --api-key)" if reply.status == HTTPStatus.UNAUTHORIZED else ""
-            raise HeadwayError(f"{url} answered {reply.status}{hint}: {read_error(reply)}")
+            raise HeadwayError(f"{url} answered {reply.status}{hint}: {_read_error(reply)}")
         return reply
 
 
@@ -110,10 +111,6 @@ def _authorization(api_key: str | None) -> dict[str, str]:
     return {"Authorization": f"Bearer {api_key}"}
 
 
-class _Error(BaseModel):
-    message: str
-
-
 class _Usage(BaseModel):
     prompt_tokens: int
     completion_tokens: int
@@ -122,21 +119,17 @@ class _Usage(BaseModel):
 class _Event(BaseModel):
     choices: list[object] | None = None
     usage: _Usage | None = None
-    error: _Error | str | None = None
-
-
-class _Model(BaseModel):
-    id: str
+    error: str | None = Field(None, validation_alias=_ERROR_MESSAGE)
 
 
 class _ModelList(BaseModel):
-    data: list[_Model]
+    first: str = Field(validation_alias=AliasPath("data", 0, "id"))
 
 
-def read_first_model(reply: TimedReply) -> str:
+def _read_first_model(reply: TimedReply) -> str:
     try:
-        return _ModelList.model_validate_json(reply.body).data[0].id
-    except (ValidationError, IndexError):
+        return _ModelList.model_validate_json(reply.body).first
+    except ValidationError:
         raise HeadwayError(
             f"the server lists no models, so name one with --model; got {_excerpt(reply.body)}"
         ) from None
@@ -148,7 +141,7 @@ def read_timing(reply: TimedReply, prompt_tokens: int, output_tokens: int) -> Ti
     usage: _Usage | None = None
     for arrived, event in _events(reply.pieces):
         if event.error is not None:
-            raise HeadwayError(f"the server failed in mid-stream: {_describe(event.error)}")
+            raise HeadwayError(f"the server failed in mid-stream: {_one_line(event.error)}")
         if event.choices:
             arrivals.append(arrived)
         usage = event.usage or usage
@@ -173,13 +166,13 @@ def read_timing(reply: TimedReply, prompt_tokens: int, output_tokens: int) -> Ti
     return Timing(reply.sent, arrivals[0], arrivals[-1])
 
 
-def read_error(reply: TimedReply) -> str:
+def _read_error(reply: TimedReply) -> str:
     """The message in OpenAI's error shape, or else the start of the body."""
     try:
         error = _Event.model_validate_json(reply.body).error
     except ValidationError:
         error = None
-    return _excerpt(reply.body) if error is None else _describe(error)
+    return _excerpt(reply.body) if error is None else _one_line(error)
 
 
 def _events(pieces: list[Piece]) -> Iterator[tuple[float, _Event]]:
@@ -198,10 +191,6 @@ def _parse_event(data: bytes) -> _Event:
         return _Event.model_validate_json(data.decode(errors="replace"))
     except ValidationError:
         raise HeadwayError(f"expected a completion chunk; got {_excerpt(data)}") from None
-
-
-def _describe(error: _Error | str) -> str:
-    return _one_line(error if isinstance(error, str) else error.message)
 
 
 def _excerpt(body: bytes) -> str:

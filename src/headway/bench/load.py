@@ -73,17 +73,6 @@ class LoadSummary(BaseModel):
     requests_per_second: float
     latency_ms: Distribution
 
-    @classmethod
-    def of(cls, latencies: list[float], clients: int, seconds: float) -> Self:
-        """The latencies are in seconds."""
-        return cls(
-            clients=clients,
-            requests=len(latencies),
-            seconds=seconds,
-            requests_per_second=len(latencies) / seconds,
-            latency_ms=Distribution.of([each * 1e3 for each in latencies]),
-        )
-
 
 async def measure(
     call: Call, load: ClosedLoop, clock: Callable[[], float] = time.perf_counter
@@ -95,7 +84,7 @@ async def measure(
 
 async def _run(call: Call, load: ClosedLoop, clock: Callable[[], float]) -> LoadSummary:
     numbers = iter(range(load.requests)) if load.requests else itertools.count()
-    latencies: list[float] = []
+    latencies_ms: list[float] = []
     started = clock()
     deadline = math.inf if load.requests else started + (load.duration or DEFAULT_SECONDS)
 
@@ -104,7 +93,7 @@ async def _run(call: Call, load: ClosedLoop, clock: Callable[[], float]) -> Load
             sent = clock()
             await call(number)
             answered = clock()
-            latencies.append(answered - sent)
+            latencies_ms.append((answered - sent) * 1e3)
             if answered >= deadline:
                 return
 
@@ -114,7 +103,14 @@ async def _run(call: Call, load: ClosedLoop, clock: Callable[[], float]) -> Load
     finally:
         for each in clients:
             each.cancel()
-    return LoadSummary.of(latencies, load.clients, clock() - started)
+    seconds = clock() - started
+    return LoadSummary(
+        clients=load.clients,
+        requests=len(latencies_ms),
+        seconds=seconds,
+        requests_per_second=len(latencies_ms) / seconds,
+        latency_ms=Distribution.of(latencies_ms),
+    )
 
 
 def measure_app(handle: Any, argument: object, load: ClosedLoop) -> LoadSummary:

@@ -126,25 +126,13 @@ def results_table(results: ServerResults) -> Table:
 
 def _add_contention(table: Table, contention: Contention) -> None:
     idle, busy = Latency.median_of(contention.idle), Latency.median_of(contention.beside_job)
+    total = _change(idle.total_seconds, busy.total_seconds)
+    first_token = _change(idle.first_token_seconds, busy.first_token_seconds)
+    job_alone = f"job alone: {contention.job_alone_seconds:,.1f} s"
     table.add_section()
-    table.add_row(
-        Workload.URGENT_BESIDE_BULK,
-        "total time",
-        f"{contention.slowdown:.2f}x",
-        _change(idle.total_seconds, busy.total_seconds),
-    )
-    table.add_row(
-        "",
-        "first token",
-        f"{contention.first_token_slowdown:.2f}x",
-        _change(idle.first_token_seconds, busy.first_token_seconds),
-    )
-    table.add_row(
-        "",
-        "bulk kept",
-        f"{contention.bulk_kept:.0%}",
-        f"job alone: {contention.job_alone_seconds:,.1f} s",
-    )
+    table.add_row(Workload.URGENT_BESIDE_BULK, "total time", f"{contention.slowdown:.2f}x", total)
+    table.add_row("", "first token", f"{contention.first_token_slowdown:.2f}x", first_token)
+    table.add_row("", "bulk kept", f"{contention.bulk_kept:.0%}", job_alone)
 
 
 def _change(idle_seconds: float, busy_seconds: float) -> str:

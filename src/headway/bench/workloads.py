@@ -1,8 +1,8 @@
 """The four workloads, and running them on one server."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
 
 import uvloop
 
@@ -78,10 +78,9 @@ async def urgent_beside_bulk(complete: Complete) -> ContentionRun:
     idle = await _urgent_alone(complete)
     idle_seconds = Latency.median_of(idle).total_seconds
     job_alone_seconds = await _job(complete)
-    with _first_failure():
-        async with asyncio.TaskGroup() as group:
-            job = group.create_task(_job(complete))
-            beside_job = await _urgent_until(job, complete, idle_seconds)
+    async with _task_group() as group:
+        job = group.create_task(_job(complete))
+        beside_job = await _urgent_until(job, complete, idle_seconds)
     return ContentionRun(
         idle=idle,
         beside_job=beside_job,
@@ -93,7 +92,7 @@ async def urgent_beside_bulk(complete: Complete) -> ContentionRun:
 async def _urgent_alone(complete: Complete) -> list[Latency]:
     latencies = []
     for _ in range(IDLE_REQUESTS):
-        latencies.append(_latency(await complete(URGENT)))
+        latencies.append(await _time_urgent(complete))
         # Spaced as they will be beside the job, so that the job is the only difference.
         await asyncio.sleep(GAP * latencies[-1].total_seconds)
     return latencies
@@ -107,7 +106,7 @@ async def _urgent_until(
     await asyncio.sleep(idle_seconds)
     latencies = []
     while True:
-        latencies.append(_latency(await complete(URGENT)))
+        latencies.append(await _time_urgent(complete))
         await asyncio.wait([job], timeout=GAP * idle_seconds)
         if job.done():
             return latencies
@@ -125,23 +124,24 @@ async def _send(complete: Complete, request: RequestShape, *, count: int, at_a_t
         async with slots:
             return await complete(request)
 
-    with _first_failure():
-        async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(send_one()) for _ in range(count)]
+    async with _task_group() as group:
+        tasks = [group.create_task(send_one()) for _ in range(count)]
     timings = [task.result() for task in tasks]
     return max(each.last_token for each in timings) - min(each.sent for each in timings)
 
 
-@contextmanager
-def _first_failure() -> Iterator[None]:
+@asynccontextmanager
+async def _task_group() -> AsyncIterator[asyncio.TaskGroup]:
     """Raises only the first failure: a server that dies fails all requests in the same way."""
     try:
-        yield
+        async with asyncio.TaskGroup() as group:
+            yield group
     except ExceptionGroup as failures:
         raise failures.exceptions[0] from None
 
 
-def _latency(timing: Timing) -> Latency:
+async def _time_urgent(complete: Complete) -> Latency:
+    timing = await complete(URGENT)
     return Latency(
         first_token_seconds=timing.first_token - timing.sent,
         total_seconds=timing.last_token - timing.sent,
