@@ -194,8 +194,8 @@ def test_what_is_unanswered_when_the_window_ends_expires(server):
 
 
 def test_lines_that_share_a_prefix_are_sent_together(tiny_model, tmp_path):
-    draw = random.Random(0)
-    prefixes = [[draw.randrange(10, 200) for _ in range(128)] for _ in range(30)]
+    rng = random.Random(0)
+    prefixes = [[rng.randrange(10, 200) for _ in range(128)] for _ in range(30)]
     requests = [request(n, prompt=[*prefixes[n % 30], 10 + n // 30]) for n in range(300)]
     with serving(tiny_model, "--max-num-seqs=4", "--kv-cache-memory=400KB") as server:
         usage = wait(server, submit(server, requests)).usage

@@ -21,20 +21,20 @@ from tests.server.process import run_headway, serving, serving_all
 
 
 def test_every_line_comes_out_once_though_the_server_is_killed_20_times(tiny_model, tmp_path):
-    draw, flag = random.Random(7), f"--data-dir={tmp_path}"
+    rng, flag = random.Random(7), f"--data-dir={tmp_path}"
     requests = [
         request(n, echo=True, max_tokens=24, **({"n": 0} if n % 9 == 0 else {}))
         for n in range(3000)
     ]
     # The first kills land in the check, and the last as the files are written.
-    marks = [0, 0, *sorted(draw.sample(range(400, 2600), 17)), 3000]
+    marks = [0, 0, *sorted(rng.sample(range(400, 2600), 17)), 3000]
     batch = None
     for mark in marks:
         with serving(tiny_model, flag) as server:
             batch = batch or submit(server, requests)
             assert done(server.openai.batches.retrieve(batch.id)) >= done(batch)
             batch = wait(server, batch, lambda now, mark=mark: done(now) >= mark)
-            time.sleep(draw.random() / 100)
+            time.sleep(rng.random() / 100)
             server.process.kill()
 
     with serving(tiny_model, flag) as server:

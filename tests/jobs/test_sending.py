@@ -45,7 +45,7 @@ def in_a_replica(cause):
     return error
 
 
-@pytest.mark.parametrize("position", [lambda error: error, in_a_replica])
+@pytest.mark.parametrize("wrap", [lambda error: error, in_a_replica])
 @pytest.mark.parametrize(
     "error",
     [
@@ -58,10 +58,8 @@ def in_a_replica(cause):
         MemoryError("cannot allocate"),
     ],
 )
-def test_a_fault_of_the_server_is_waited_out(error, position):
-    assert send(AsyncMock(side_effect=position(error)), b"{}", resends=30) == [
-        RetryLater(str(error))
-    ]
+def test_a_fault_of_the_server_is_waited_out(error, wrap):
+    assert send(AsyncMock(side_effect=wrap(error)), b"{}", resends=30) == [RetryLater(str(error))]
 
 
 @pytest.mark.parametrize(

@@ -157,9 +157,8 @@ def _parse_request(number: int, line: str, endpoint: str | None) -> InputLine:
             got = reprlib.repr(request[field])
             raise BadLine(number, code, f"{field} must be {rule}; got {got}", field)
 
-    require(
-        "custom_id", _is_id(request.get("custom_id")), f"1 to {MAX_ID_LENGTH} characters of text"
-    )
+    is_id = _is_id(request.get("custom_id"))
+    require("custom_id", is_id, f"1 to {MAX_ID_LENGTH} characters of text")
     require("method", request.get("method", "POST") in ("POST", "post"), "POST", "invalid_method")
     url, urls = request.get("url"), [endpoint] if endpoint else list(METHODS)
     rule = f"the batch's endpoint, {endpoint}" if endpoint else f"one of {', '.join(urls)}"

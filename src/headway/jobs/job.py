@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeVar
@@ -48,19 +49,18 @@ class JobMeter:
 
     def __init__(self) -> None:
         self._tenants = TenantLabels()
-        self._ended = Counter[tuple[str, BatchStatus]]()
-        self._lines = Counter[tuple[str, str]]()
+        self._totals = JobStats()
 
     def recorded(self, batch: Batch, results: list[LineResult]) -> None:
         tenant, failed = self._tenants.label(batch.tenant), sum(r.tally.failed for r in results)
-        self._lines[tenant, "completed"] += len(results) - failed
-        self._lines[tenant, "failed"] += failed
+        self._totals.lines[tenant, "completed"] += len(results) - failed
+        self._totals.lines[tenant, "failed"] += failed
 
     def ended(self, batch: Batch) -> None:
-        self._ended[self._tenants.label(batch.tenant), batch.status] += 1
+        self._totals.ended[self._tenants.label(batch.tenant), batch.status] += 1
 
     def read(self, batches: Iterable[Batch]) -> JobStats:
-        stats = JobStats(ended=self._ended.copy(), lines=self._lines.copy())
+        stats = deepcopy(self._totals)
         for batch in batches:
             if not batch.has_ended:
                 tenant, tally = self._tenants.label(batch.tenant), batch.tally
@@ -75,7 +75,7 @@ class JobContext:
     """What all jobs share."""
 
     store: JobStore
-    directory: RoutingTableCache
+    table_cache: RoutingTableCache
     sender: LineSender
     must_yield: Callable[[], bool]
     file_passes: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(2))
@@ -147,14 +147,14 @@ class Job:
 
     async def _validate(self) -> None:
         kind = ROUTES[METHODS[self._batch.endpoint]].kind
-        catalogue = Catalogue(self._context.directory)  # used only by the validating thread
+        catalogue = Catalogue(self._context.table_cache)  # used only by the validating thread
 
         def find_model(name: str | None) -> str:
             return str(catalogue.model(self._batch.model or name, kind).card["id"])
 
         work = partial(validate, self._batch, self._folder, find_model)
         try:
-            model = await self._pauses.retry_until_halted(partial(self._pass_over_file, work))
+            model = await self._pass_over_file(work, can_halt=True)
         except InvalidBatchInput as error:
             await self._advance("failed", problems=error.problems)
         except StorageError:  # no line has run, so there is nothing to keep
@@ -164,8 +164,7 @@ class Job:
 
     async def _answer(self, spool: Spool) -> None:
         if self._batch.status == "in_progress" and not self._pauses.halted.is_set():
-            context = self._context
-            await LineRunner(self._batch, spool, context.sender, self._pauses, context.meter).run()
+            await LineRunner(self._batch, spool, self._pauses, self._context).run()
         self._pauses.end("model_unavailable")
 
     async def _finish(self, spool: Spool) -> None:
@@ -177,7 +176,7 @@ class Job:
         if self._batch.status == "cancelling":
             ending = "cancelled"
         work = partial(make_files, self._batch, ending, spool, self._folder)
-        files = await self._pauses.retry_storage(partial(self._pass_over_file, work))
+        files = await self._pass_over_file(work)
         await self._close_spool()  # a reader of the output files may have to open it
         await self._advance(
             ending,
@@ -194,9 +193,12 @@ class Job:
     async def _release(self, release: Callable[[str], None], id: str) -> None:
         await self._pauses.retry_storage(partial(asyncio.to_thread, release, id))
 
-    async def _pass_over_file(self, work: Callable[[Pacer], T]) -> T:
-        async with self._context.file_passes:
-            return await asyncio.to_thread(work, Pacer(self._context.must_yield))
+    async def _pass_over_file(self, work: Callable[[Pacer], T], *, can_halt: bool = False) -> T:
+        async def attempt() -> T:
+            async with self._context.file_passes:
+                return await asyncio.to_thread(work, Pacer(self._context.must_yield))
+
+        return await self._pauses.retry_storage(attempt, can_halt=can_halt)
 
     async def _advance(
         self, status: BatchStatus, outputs: Sequence[File] = (), **changes: Any
@@ -225,14 +227,12 @@ class LineRunner:
     A line counts as in flight until its result is recorded, so a full disk stops the sending.
     """
 
-    def __init__(
-        self, batch: Batch, spool: Spool, sender: LineSender, pauses: PauseState, meter: JobMeter
-    ) -> None:
+    def __init__(self, batch: Batch, spool: Spool, pauses: PauseState, context: JobContext) -> None:
         self._batch = batch
         self._spool = spool
-        self._sender = sender
         self._pauses = pauses
-        self._meter = meter
+        self._sender = context.sender
+        self._meter = context.meter
         self._unrecorded = 0
         self._recorded = asyncio.Event()
         self._results = asyncio.Queue[LineResult | None]()
@@ -280,7 +280,7 @@ class LineRunner:
             results = [first, *filter(None, others)]
             write = partial(asyncio.to_thread, self._spool.record, results)
             with suppress(StorageError):  # the batch is ending, and these count as unanswered
-                await self._pauses.retry_until_halted(write)
+                await self._pauses.retry_storage(write, can_halt=True)
                 self._meter.recorded(self._batch, results)
             self._unrecorded -= len(results)
             self._recorded.set()

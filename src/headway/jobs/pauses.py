@@ -25,6 +25,8 @@ def back_off() -> Iterator[float]:
 
 
 class PauseState:
+    """The causes for which one job is paused, by error code."""
+
     def __init__(self, batch_id: str) -> None:
         self.halted = asyncio.Event()
         """Set once the batch has been cancelled, or its window has ended."""
@@ -47,15 +49,13 @@ class PauseState:
     def end(self, code: str) -> None:
         self._causes.pop(code, None)
 
-    async def retry_storage(self, attempt: Callable[[], Awaitable[T]]) -> T:
-        """Retries `attempt` until it raises no `StorageError`. The job is paused meanwhile."""
-        return await self._retry(attempt, can_halt=False)
+    async def retry_storage(
+        self, attempt: Callable[[], Awaitable[T]], *, can_halt: bool = False
+    ) -> T:
+        """Retries `attempt` until it raises no `StorageError`. The job is paused meanwhile.
 
-    async def retry_until_halted(self, attempt: Callable[[], Awaitable[T]]) -> T:
-        """For work that a batch can end without: once halted, the `StorageError` is raised."""
-        return await self._retry(attempt, can_halt=True)
-
-    async def _retry(self, attempt: Callable[[], Awaitable[T]], *, can_halt: bool) -> T:
+        `can_halt` is for work that a batch can end without: once halted, the error is raised.
+        """
         delays, has_failed = back_off(), False
         try:
             while True:

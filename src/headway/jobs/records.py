@@ -57,11 +57,9 @@ class File:
         return self.lifetime and self.created_at + self.lifetime
 
     def render(self) -> Json:
-        shown = {name: getattr(self, name) for name in _SHOWN_OF_FILE}
+        names = "id", "bytes", "created_at", "expires_at", "filename", "purpose"
+        shown = {name: getattr(self, name) for name in names}
         return shown | {"object": "file", "status": "processed"}
-
-
-_SHOWN_OF_FILE = ("id", "bytes", "created_at", "expires_at", "filename", "purpose")
 
 
 @dataclass(frozen=True)

@@ -49,16 +49,16 @@ class LinePosition:
         return self._result(b"null", {"code": code, "message": message}, _UNANSWERED)
 
     @property
-    def _name(self) -> str:
-        """The request id. A batch's ids sort in the input's order."""
+    def _request_id(self) -> str:
+        """A batch's ids sort in the input's order."""
         return f"req_{self.batch_id.removeprefix('batch_')}_{self.number:010}"
 
     def _response(self, status: int, body: bytes, others: Json) -> bytes:
-        head = to_json({"status_code": status, "request_id": self._name, **others})
+        head = to_json({"status_code": status, "request_id": self._request_id, **others})
         return b'%b,"body":%b}' % (head[:-1], body)
 
     def _result(self, response: bytes, error: Json | None, tally: Tally) -> LineResult:
-        head = to_json({"id": f"batch_{self._name}", "custom_id": self.custom_id})
+        head = to_json({"id": f"batch_{self._request_id}", "custom_id": self.custom_id})
         text = b'%b,"response":%b,"error":%b}' % (head[:-1], response, to_json(error))
         return LineResult(self.number, one_line(text), tally)
 
@@ -77,9 +77,7 @@ def _usage(reply: bytes) -> Tally:
         usage, _ = json.JSONDecoder().raw_decode(re.sub(r"^\s*:\s*", "", rest))
     except ValueError:
         usage = None
-    cache_reads = _count(
-        usage, "cache_read_input_tokens"
-    )  # Anthropic's input_tokens leaves these out
+    cache_reads = _count(usage, "cache_read_input_tokens")  # not in Anthropic's input_tokens
     return Tally(
         completed=1,
         input_tokens=_count(usage, "prompt_tokens") or _count(usage, "input_tokens") + cache_reads,

@@ -69,19 +69,18 @@ class LineSender:
         self._catalogue = catalogue
         # By tenant, priority and model. An entry lives while some line holds it.
         self._shares = WeakValueDictionary[tuple[str, float, str], JobShares[asyncio.Event]]()
-        self._after_deaths = defaultdict[str, asyncio.Lock](asyncio.Lock)  # by model
-        self._suspects = defaultdict[str, asyncio.Lock](asyncio.Lock)
+        # By model. They make lines retry singly: after a replica's death, and after many failures.
+        self._death_locks = defaultdict[str, asyncio.Lock](asyncio.Lock)
+        self._suspect_locks = defaultdict[str, asyncio.Lock](asyncio.Lock)
 
     def max_in_flight(self, line: SpooledLine) -> int:
         """How many lines like this a job should keep in flight, so that some are always queued."""
-        model = self._catalogue.models.get(line.model)
-        spare = min(_SPARE_LINES, 1 + _SPARE_BYTES // len(line.body))
-        return spare + (model.capacity if model else 0)
+        return self._capacity(line) + min(_SPARE_LINES, 1 + _SPARE_BYTES // len(line.body))
 
     async def send(
         self, batch: Batch, line: SpooledLine, expected_cost: float
     ) -> LineResult | RetryLater:
-        """It sets the current urgency, so each line needs its own asyncio task."""
+        """This call sets the current urgency, so each line needs its own asyncio task."""
         adopt_urgency(Urgency().override(batch.priority, tenant=batch.tenant))
         try:
             model = self._catalogue.model(line.model)
@@ -91,7 +90,7 @@ class LineSender:
             with suppress(ReplicaDiedError):
                 return await self._send_in_turn(batch, line, model, expected_cost)
             # A line that kills a replica fails the others there. Retried singly, only it fails.
-            async with self._after_deaths[line.model]:
+            async with self._death_locks[line.model]:
                 return await self._send_in_turn(batch, line, model, expected_cost)
         except HeadwayError as error:
             reply = ErrorReply.of(error)
@@ -114,7 +113,8 @@ class LineSender:
         """
         if not (last.reply and (body := PROBES.get(METHODS[batch.endpoint]))):
             return await self.send(batch, line, expected_cost)
-        async with self._suspects[line.model] if last.failures >= SUSPECT_TRIES else nullcontext():
+        is_suspect = last.failures >= SUSPECT_TRIES
+        async with self._suspect_locks[line.model] if is_suspect else nullcontext():
             probe = await self.send(batch, line._replace(body=to_json(body)), 1)
             result = await self.send(batch, line, expected_cost)
         if not (isinstance(result, RetryLater) and result.reply):
@@ -146,9 +146,11 @@ class LineSender:
             self._release(shares, line)
 
     def _release(self, shares: JobShares[asyncio.Event], line: SpooledLine) -> None:
-        model = self._catalogue.models.get(line.model)
-        for turn in shares.release(model.capacity if model else 0):
+        for turn in shares.release(self._capacity(line)):
             turn.set()
+
+    def _capacity(self, line: SpooledLine) -> int:
+        return model.capacity if (model := self._catalogue.models.get(line.model)) else 0
 
 
 def _may_be_line_fault(error: HeadwayError, reply: ErrorReply) -> bool:

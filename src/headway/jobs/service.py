@@ -28,11 +28,10 @@ RECENTLY_ENDED = 100
 class JobService:
     """Creates, resumes, lists and cancels jobs. Use it on one event loop, within `running`."""
 
-    def __init__(self, store: JobStore, directory: RoutingTableCache) -> None:
+    def __init__(self, store: JobStore, table_cache: RoutingTableCache) -> None:
         self.store = store
-        self._context = JobContext(
-            store, directory, LineSender(Catalogue(directory)), self._must_yield
-        )
+        sender = LineSender(Catalogue(table_cache))
+        self._context = JobContext(store, table_cache, sender, self._must_yield)
         self._jobs: dict[str, Job] = {}
         self._ended = deque[Batch](maxlen=RECENTLY_ENDED)
         self._num_ended = 0
@@ -95,9 +94,7 @@ class JobService:
             completion_window=body.completion_window,
             model=body.model,
             metadata=body.metadata,
-            output_lifetime=body.output_expires_after.seconds
-            if body.output_expires_after
-            else None,
+            output_lifetime=expiry.seconds if (expiry := body.output_expires_after) else None,
             created_at=(created := now()),
             expires_at=created + window_seconds(body.completion_window),
         )
@@ -113,9 +110,8 @@ class JobService:
     async def batches(self, tenant: str, query: BatchesQuery) -> ListPage[Batch]:
         jobs = dict(self._jobs)
         stored, has_more = await asyncio.to_thread(self.store.batches, tenant, query)
-        return ListPage(
-            [jobs[each.id].batch if each.id in jobs else each for each in stored], has_more
-        )
+        current = [jobs[each.id].batch if each.id in jobs else each for each in stored]
+        return ListPage(current, has_more)
 
     async def cancel(self, id: str, tenant: str) -> Batch:
         if (job := self._jobs.get(id)) and job.batch.tenant == tenant:
@@ -145,4 +141,4 @@ class JobService:
     def _must_yield(self) -> bool:
         if self._is_stopping:
             raise Stopped
-        return self._context.directory.has_urgent_calls()
+        return self._context.table_cache.has_urgent_calls()

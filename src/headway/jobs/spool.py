@@ -3,10 +3,10 @@
 import sqlite3
 import weakref
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from threading import Lock
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from pydantic import TypeAdapter
 
@@ -181,14 +181,24 @@ def make_files(
 
     If the disk has no room for them they stay in the spool, so that the batch can still end.
     """
+
+    def copy_to(files: Mapping[str, BinaryIO]) -> Counter[str]:
+        """Returns each file's size. With no `files`, it only measures."""
+        sizes = Counter[str]()
+        for kind, text in spool.outcomes(ending):
+            sizes[kind] += files[kind].write(text) if files else len(text)
+            pacer.yield_cpu()
+        return sizes
+
     parts = SpooledFile(batch.id, "output", ending), SpooledFile(batch.id, "error", ending)
     ids = {part.kind: new_file_id() for part in parts}
-    written = None
-    with suppress(StorageError):
-        written = _write(ids["output"], ids["error"], ending, spool, folder, pacer)
-    sizes = written or _measure(ending, spool, pacer)
+    try:
+        with folder.writing(ids["output"]) as output, folder.writing(ids["error"]) as errors:
+            sizes, is_written = copy_to({"output": output, "error": errors}), True
+    except StorageError:
+        sizes, is_written = copy_to({}), False
     for kind, id in ids.items():
-        if not (written and sizes[kind]):
+        if not (is_written and sizes[kind]):
             folder.content(id).unlink(missing_ok=True)
     return {
         part.kind: File(
@@ -198,32 +208,8 @@ def make_files(
             purpose="batch_output",
             bytes=sizes[part.kind],
             lifetime=batch.output_lifetime,
-            in_spool=None if written else part,
+            in_spool=None if is_written else part,
         )
         for part in parts
         if sizes[part.kind]
     }
-
-
-def _write(
-    output_id: str,
-    error_id: str,
-    ending: BatchStatus,
-    spool: Spool,
-    folder: DataFolder,
-    pacer: Pacer,
-) -> dict[str, int]:
-    with folder.writing(output_id) as output, folder.writing(error_id) as errors:
-        files = {"output": output, "error": errors}
-        for kind, text in spool.outcomes(ending):
-            files[kind].write(text)
-            pacer.yield_cpu()
-        return {kind: file.tell() for kind, file in files.items()}
-
-
-def _measure(ending: BatchStatus, spool: Spool, pacer: Pacer) -> dict[str, int]:
-    sizes = Counter[str]()
-    for kind, text in spool.outcomes(ending):
-        sizes[kind] += len(text)
-        pacer.yield_cpu()
-    return sizes

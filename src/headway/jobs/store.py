@@ -86,20 +86,12 @@ class JobStore:
                 return file, _read(self.folder.content(id).open("rb"))
             if part.batch_id not in self._spools:
                 self._spools[part.batch_id] = Spool(self.folder, part.batch_id)
-            return file, _read_part(self._spools[part.batch_id], part)
+            return file, _read_spooled(self._spools[part.batch_id], part)
 
     def files(self, tenant: str, query: FilesQuery) -> ListPage[File]:
         self._expire_files()
-        sign = "<" if query.order == "desc" else ">"
-        with self._transaction() as index:
-            rows = index.execute(
-                "SELECT record FROM files WHERE tenant = :tenant AND record IS NOT NULL"
-                " AND (:purpose IS NULL OR purpose = :purpose)"
-                f" AND (:serial IS NULL OR serial {sign} :serial)"
-                f" ORDER BY serial {query.order} LIMIT :limit + 1",
-                {**vars(query), **_cursor(index, "files", tenant, query.after)},
-            )
-            return _page([_FILE.validate_json(record) for (record,) in rows], query.limit)
+        condition = "record IS NOT NULL AND (:purpose IS NULL OR purpose = :purpose)"
+        return self._list("files", _FILE, tenant, query, query.order, condition)
 
     def delete_file(self, id: str, tenant: str) -> None:
         with self._lock:
@@ -136,13 +128,7 @@ class JobStore:
         raise NotFound(f"there is no batch {id!r:.100}", "batch_id")
 
     def batches(self, tenant: str, query: BatchesQuery) -> ListPage[Batch]:
-        with self._transaction() as index:
-            rows = index.execute(
-                "SELECT record FROM batches WHERE tenant = :tenant"
-                " AND (:serial IS NULL OR serial < :serial) ORDER BY serial DESC LIMIT :limit + 1",
-                {"limit": query.limit, **_cursor(index, "batches", tenant, query.after)},
-            )
-            return _page([_BATCH.validate_json(record) for (record,) in rows], query.limit)
+        return self._list("batches", _BATCH, tenant, query, "desc")
 
     def unended(self) -> list[Batch]:
         with self._transaction() as index:
@@ -159,6 +145,31 @@ class JobStore:
                 "SELECT (SELECT count(*) FROM batches) - count(*) FROM batches WHERE NOT has_ended"
             ).fetchone()
             return batches, count
+
+    def _list(
+        self,
+        table: str,
+        record_type: TypeAdapter[T],
+        tenant: str,
+        query: FilesQuery | BatchesQuery,
+        order: str,
+        condition: str = "TRUE",
+    ) -> ListPage[T]:
+        """One page of a tenant's records. The SQL `condition` may name the query's fields."""
+        after, sign = query.after, "<" if order == "desc" else ">"
+        with self._transaction() as index:
+            find = f"SELECT serial FROM {table} WHERE id = ? AND tenant = ?"
+            (serial,) = index.execute(find, (after, tenant)).fetchone() or (None,)
+            if after and serial is None:
+                raise NotFound(f"after must be an id from this list; got {after!r:.100}", "after")
+            rows = index.execute(
+                f"SELECT record FROM {table} WHERE tenant = :tenant AND {condition}"
+                f" AND (:serial IS NULL OR serial {sign} :serial)"
+                f" ORDER BY serial {order} LIMIT :limit + 1",
+                {**vars(query), "tenant": tenant, "serial": serial},
+            )
+            items = [record_type.validate_json(record) for (record,) in rows]
+        return ListPage(items[: query.limit], len(items) > query.limit)
 
     def _inputs_in_use(self) -> set[str]:
         return {batch.input_file_id for batch in self.unended() if batch.in_progress_at is None}
@@ -200,10 +211,9 @@ class JobStore:
 
 def store_for(data_dir: Path | None, port: int) -> JobStore:
     """Locks the folder at once, except a default folder that does not exist yet."""
-    store = JobStore(
-        DataFolder(data_dir.expanduser().absolute() if data_dir else default_path(port))
-    )
-    if data_dir or os.path.exists(store.folder.path):  # noqa: PTH110 - the home may be unreadable
+    path = data_dir.expanduser().absolute() if data_dir else default_path(port)
+    store = JobStore(DataFolder(path))
+    if data_dir or os.path.exists(path):  # noqa: PTH110 - the home may be unreadable
         store.open()
     return store
 
@@ -231,7 +241,7 @@ def _read(content: BinaryIO) -> Iterator[bytes]:
             yield piece
 
 
-def _read_part(spool: Spool, part: SpooledFile) -> Iterator[bytes]:
+def _read_spooled(spool: Spool, part: SpooledFile) -> Iterator[bytes]:
     piece = bytearray()
     for kind, text in spool.outcomes(part.ending):
         if kind == part.kind:
@@ -240,17 +250,3 @@ def _read_part(spool: Spool, part: SpooledFile) -> Iterator[bytes]:
             yield bytes(piece)
             piece.clear()
     yield bytes(piece)
-
-
-def _cursor(
-    index: sqlite3.Connection, table: str, tenant: str, after: str | None
-) -> dict[str, object]:
-    query = f"SELECT serial FROM {table} WHERE id = ? AND tenant = ?"
-    row = index.execute(query, (after, tenant)).fetchone()
-    if after and not row:
-        raise NotFound(f"after must be an id from this list; got {after!r:.100}", "after")
-    return {"tenant": tenant, "serial": row and row[0]}
-
-
-def _page(items: list[T], limit: int) -> ListPage[T]:
-    return ListPage(items[:limit], len(items) > limit)
