@@ -23,7 +23,7 @@ from headway.models.parsing import ConfigModel, parse
 _CONFIG, _MAP, _ADDED = "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"
 _STANDARD_NAMES = [f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
 """Special tokens that the vocabulary lacks are given ids in this order."""
-_LEAST_TEKKEN_TOKENS = 100_000
+_MIN_TEKKEN_TOKENS = 100_000
 """Mistral's smaller vocabularies are SentencePiece ones, which have no pattern to fix."""
 
 
@@ -76,7 +76,7 @@ class _NamedTemplate(ConfigModel):
     template: str
 
 
-class _ModelFile(ConfigModel):
+class _ModelConfigFile(ConfigModel):
     model_type: str | None = None
     tokenizer_class: str | None = None
 
@@ -86,7 +86,7 @@ class _ExtraTokens(ConfigModel):
     additional_special_tokens: list[TokenEntry | str] | None = None
 
 
-class _ConfigFile(_ExtraTokens):
+class _TokenizerConfigFile(_ExtraTokens):
     tokenizer_class: str | None = None
     auto_map: object = None
     added_tokens_decoder: dict[int, TokenEntry] | None = None
@@ -98,23 +98,23 @@ class _AddedTokensFile(ConfigModel):
 
 
 def read_tokenizer_config(source: Source) -> TokenizerConfig:
-    model = parse(_ModelFile, read_object(source.require("config.json")), "config.json")
+    model = parse(_ModelConfigFile, read_object(source.require("config.json")), "config.json")
     fields = read_object(source.find(_CONFIG))
     given = {name: value for name, value in fields.items() if value is not None}
-    config = parse(_ConfigFile, given, _CONFIG)
+    config = parse(_TokenizerConfigFile, given, _CONFIG)
     stated_class = config.tokenizer_class or model.tokenizer_class
     family = find_family(model.model_type)
     chosen = choose_class(family, stated_class, has_code=bool(config.auto_map))
 
-    named, extra = _named(fields, config, _CONFIG), _unnamed(config)
+    named, extra = _named_tokens(fields, config, _CONFIG), _extra_tokens(config)
     ends = [named.get("eos_token")]
     added = config.added_tokens_decoder
     if added is None:  # only then do the older files apply, and they take precedence
         older = read_object(source.find_supplement(_MAP))
         lists = parse(_ExtraTokens, older, _MAP)
-        named |= {k: v and _as_special(v) for k, v in _named(older, lists, _MAP).items()}
+        named |= {k: v and _as_special(v) for k, v in _named_tokens(older, lists, _MAP).items()}
         if lists.extra_special_tokens or not extra:
-            extra += map(_as_special, _unnamed(lists))
+            extra += map(_as_special, _extra_tokens(lists))
         special = {token.content for token in (*named.values(), *extra) if token}
         listed = {"ids": read_object(source.find_supplement(_ADDED))}
         ids = parse(_AddedTokensFile, listed, _ADDED).ids
@@ -142,7 +142,7 @@ def read_tokenizer_config(source: Source) -> TokenizerConfig:
     )
 
 
-def _named(
+def _named_tokens(
     fields: Mapping[str, Any], lists: _ExtraTokens, where: str
 ) -> dict[str, TokenEntry | None]:
     """The named special tokens. None is a null, which removes the class's default token."""
@@ -156,7 +156,7 @@ def _named(
     return named
 
 
-def _unnamed(lists: _ExtraTokens) -> list[TokenEntry]:
+def _extra_tokens(lists: _ExtraTokens) -> list[TokenEntry]:
     extra = lists.extra_special_tokens if isinstance(lists.extra_special_tokens, list) else None
     return list(map(_token, extra or lists.additional_special_tokens or ()))
 
@@ -192,7 +192,7 @@ def apply_config(file: Tokenizer, config: TokenizerConfig, vocab_size: int) -> T
     added = {i: token.added() for i, token in config.added_tokens.items()}
     if not config.lists_all_added_tokens:
         added |= file.get_added_tokens_decoder()
-    is_tekken = file.get_vocab_size(with_added_tokens=False) > _LEAST_TEKKEN_TOKENS
+    is_tekken = file.get_vocab_size(with_added_tokens=False) > _MIN_TEKKEN_TOKENS
     if is_rebuilt := chosen.fits(file):
         tokenizer = Tokenizer(file.model)
         tokenizer.normalizer, tokenizer.post_processor = file.normalizer, file.post_processor

@@ -101,7 +101,7 @@ def test_sound_kernels_are_kept_without_a_warning(tmp_path, gpu, caplog, monkeyp
         (decoder, "linear", lambda out: out.shape[-1] == 416 and out.mul_(1.02), "logits"),
         (sampler, "sample_tokens", lambda out: out.fill_(7), "token drawn"),
     ],
-    ids=["attention", "rope", "head", "draw"],
+    ids=["attention", "rope", "head", "sampling"],
 )
 def test_each_kernels_fault_is_found(folder, device, module, name, change, what):
     with spoil(module, name, change), pytest.raises(KernelError, match=what):

@@ -19,7 +19,7 @@ HISTORY = [5, 5, 17, 19_000, 5, 40, 40]
 PROMPT_LEN = 4
 
 
-def drawn(device_name, logits, samplings, banned=()):
+def sampled(device_name, logits, samplings, banned=()):
     """One token for each sampling, all from the same logits."""
     device, count = open_device(device_name), len(samplings)
     bucket = Bucket(count, count, tile_rows=1)
@@ -53,8 +53,8 @@ def expected(logits, sampling):
         ranked = np.sort(weights)[::-1]
         last = np.searchsorted(ranked.cumsum(), sampling.top_p * ranked.sum())
         weights[weights < ranked[last]] = 0
-    goal = uniform(sampling.seed, len(HISTORY)) * weights.sum()
-    return int(np.searchsorted(weights.cumsum(), goal, side="right"))
+    target = uniform(sampling.seed, len(HISTORY)) * weights.sum()
+    return int(np.searchsorted(weights.cumsum(), target, side="right"))
 
 
 @pytest.fixture(scope="module")
@@ -87,7 +87,7 @@ def logits():
 )
 def test_a_draw_is_the_defined_one(settings, logits, device):
     samplings = [Sampling(seed, **settings) for seed in range(6)]
-    assert drawn(device, logits, samplings) == [expected(logits, each) for each in samplings]
+    assert sampled(device, logits, samplings) == [expected(logits, each) for each in samplings]
 
 
 def test_each_row_has_its_own_settings(logits, device):
@@ -97,7 +97,7 @@ def test_each_row_has_its_own_settings(logits, device):
         Sampling(3, top_k=3),
         Sampling(4, repetition_penalty=2.0),
     ]
-    assert drawn(device, logits, samplings) == [expected(logits, each) for each in samplings]
+    assert sampled(device, logits, samplings) == [expected(logits, each) for each in samplings]
 
 
 @pytest.mark.parametrize("settings", [{"top_k": 2}, {"top_p": 0.5}], ids=str)
@@ -105,19 +105,19 @@ def test_a_filter_keeps_ties_and_nothing_just_below_them(settings, device):
     just_below = np.nextafter(np.float32(-1), np.float32(-2))
     logits = [-1.0, just_below, 0.0, -1.0, just_below, -1.0]
     samplings = [Sampling(seed, **settings) for seed in range(24)]
-    assert set(drawn(device, logits, samplings)) == {0, 2, 3, 5}
+    assert set(sampled(device, logits, samplings)) == {0, 2, 3, 5}
 
 
 def test_a_banned_id_is_never_drawn_and_takes_no_place_in_a_filter(device):
     samplings = [Sampling(0, temperature=0, logit_bias={1: 100.0})]
     samplings += [Sampling(seed, top_k=2) for seed in range(12)]
-    tokens = drawn(device, [1.0, 50.0, 0.9, 0.8] + [0.0] * VOCAB, samplings, banned=[1])
+    tokens = sampled(device, [1.0, 50.0, 0.9, 0.8] + [0.0] * VOCAB, samplings, banned=[1])
     assert tokens[0] == 0
     assert set(tokens) == {0, 2}
 
 
 def test_an_extreme_penalty_still_draws_a_token(logits, device):
-    (token,) = drawn(device, logits, [Sampling(0, repetition_penalty=1e-44)])
+    (token,) = sampled(device, logits, [Sampling(0, repetition_penalty=1e-44)])
     assert token in HISTORY
 
 
@@ -126,4 +126,4 @@ def test_a_logit_that_is_not_finite_is_reported(value, logits, device):
     broken = logits.copy()
     broken[19_000] = value
     samplings = [Sampling(0), Sampling(0, temperature=0), Sampling(0, repetition_penalty=1.2)]
-    assert drawn(device, broken, samplings) == [NOT_FINITE] * 3
+    assert sampled(device, broken, samplings) == [NOT_FINITE] * 3

@@ -131,7 +131,7 @@ class TritonDecoder:
         add_and_norm(self._normed, self.residual, splits, after, scale, norm, step, self._device)
 
     def _project(self, x: Tensor, weight: Tensor, step: StepTensors) -> Tensor:
-        """Returns the product's splits, which the next call overwrites."""
+        """Returns the product's split-K partial sums, which the next call overwrites."""
         out = _view(self._products, *self._product_shape(step.max_rows, weight))
         linear(out, x, weight, step.num_rows, self._device)
         return out

@@ -175,11 +175,8 @@ def _open_device(device: str) -> tuple[torch.device, str, int]:
     if device == "cpu":
         cores = min(torch.get_num_threads(), usable_cores())
         torch.set_num_threads(cores)
-        return (
-            torch.device("cpu"),
-            f"{cores} {'core' if cores == 1 else 'cores'}",
-            available_memory(),
-        )
+        name = f"{cores} {'core' if cores == 1 else 'cores'}"
+        return torch.device("cpu"), name, available_memory()
     from headway.backends.torch.device import open_device  # needs Triton, which a CPU does not
 
     gpu = open_device(device)

@@ -67,13 +67,11 @@ class _ProbeCase:
 
     def is_passed_by(self, runner: ModelRunner) -> bool:
         runner.allocate(len(_PAGES), _LENGTH)
-        starts = [0, 0]
+        sequences, starts = list(zip(self._tokens, _PAGES, strict=True)), [0, 0]
         for counts in _STEPS:
             inputs = [
-                SequenceInput(
-                    self._tokens[index, start : start + count], start, _PAGES[index], count
-                )
-                for index, (start, count) in enumerate(zip(starts, counts, strict=True))
+                SequenceInput(row[start : start + count], start, pages, count)
+                for (row, pages), start, count in zip(sequences, starts, counts, strict=True)
             ]
             for group in runner.groups(inputs):
                 for seq, logits in zip(group, runner.run(group), strict=True):
@@ -100,9 +98,8 @@ def _candidates(model: TransformersModel) -> Iterator[ModelRunner]:
                 yield ModelRunner(cache, can_batch=can_batch, can_chunk=can_chunk)
     if sample is not None:
         native = NativeCache(model)
-        yield from (
-            ModelRunner(native, can_batch=False, can_chunk=can_chunk) for can_chunk in (True, False)
-        )
+        for can_chunk in (True, False):
+            yield ModelRunner(native, can_batch=False, can_chunk=can_chunk)
 
 
 def _chunks_read_states(cache: PagedCache) -> bool:

@@ -62,7 +62,7 @@ class _TokenizerFile(ConfigModel):
     )
 
 
-class _ModelFile(ConfigModel):
+class _PromptsFile(ConfigModel):
     prompts: dict[str, str | None] | None = None
     default_prompt_name: str | None = None
 
@@ -80,7 +80,7 @@ def read_text_settings(source: Source, longest: int) -> InputSettings:
 
     transformer = read(_TransformerFile, "sentence_bert_config.json", _NEUTRAL_IN_TRANSFORMER)
     tokenizer = read(_TokenizerFile, "tokenizer_config.json", {"truncation_side": "right"})
-    model = read(_ModelFile, "config_sentence_transformers.json", {"truncate_dim": None})
+    model = read(_PromptsFile, "config_sentence_transformers.json", {"truncate_dim": None})
     if transformer.transformer_task not in _TASKS:
         raise unsupported(
             f"transformer_task={transformer.transformer_task!r:.60}",
@@ -166,9 +166,8 @@ class EncoderTokenizer:
         self._control = self._encoder.control_tokens(lambda _, text: is_markup(text, prompts))
 
         sample = inner.encode("a", "a" if is_pair else None)
-        self.template = _find_template(
-            sample, has_segments=config.has_segments and num_segments > 1
-        )
+        has_segments = config.has_segments and num_segments > 1
+        self.template = _find_template(sample, has_segments=has_segments)
         """For one text in an embedder, and for a query and a document in a reranker."""
         slots = sum(piece.text is not None for piece in self.template.pieces)
         if slots != 1 + is_pair:

@@ -212,9 +212,8 @@ def plan_tiles(lengths: Indices) -> Indices:
     counts, ends = -(-lengths // _PACKED_TILE_ROWS), lengths.cumsum()
     begins = (ends - lengths).repeat(counts)
     indices = np.arange(len(begins)) - (counts.cumsum() - counts).repeat(counts)
-    return np.stack([begins + indices * _PACKED_TILE_ROWS, begins, ends.repeat(counts)], 1).astype(
-        np.int32
-    )
+    first_rows = begins + indices * _PACKED_TILE_ROWS
+    return np.stack([first_rows, begins, ends.repeat(counts)], 1).astype(np.int32)
 
 
 def attend_packed(out: Tensor, qkv: Tensor, tiles: Tensor, block: Attention) -> None:

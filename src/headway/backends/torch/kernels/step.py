@@ -22,6 +22,11 @@ def pool_of(block: Attention) -> Pool:
     return "window" if isinstance(block, SlidingAttention) else "full"
 
 
+def cache_shape(block: Attention, pages: int) -> tuple[int, ...]:
+    """The shape of one layer's KV cache: its keys, and then its values."""
+    return 2, pages, block.kv_heads, PAGE_SIZE, block.head_dim
+
+
 @dataclass(frozen=True)
 class StepTensors:
     """Views of one int32 buffer on the device. Their lengths are a bucket's limits."""
@@ -55,8 +60,3 @@ def _upload(target: tl.tensor, source: tl.tensor, size: tl.tensor, BLOCK: tl.con
     for start in range(tl.program_id(0) * BLOCK, tl.load(source), tl.num_programs(0) * BLOCK):
         words = start + tl.arange(0, BLOCK)
         tl.store(target + words, tl.load(source + words, words < size), words < size)
-
-
-def cache_shape(block: Attention, pages: int) -> tuple[int, ...]:
-    """Of one layer's keys and then its values."""
-    return 2, pages, block.kv_heads, PAGE_SIZE, block.head_dim
