@@ -30,8 +30,8 @@ def test_the_internals_name_only_files_and_classes_that_exist(name):
     package = ROOT / "src/headway"
     quoted = re.findall(r"`([^`]+)`", (ROOT / "docs/internals" / name).read_text())
     source = "".join(path.read_text() for path in package.rglob("*.py"))
-    classes = {each.split(".")[0] for each in quoted if re.match(r"[A-Z][a-z]", each)}
-    assert classes - set(re.findall(r"^class (\w+)", source, re.MULTILINE)) == set()
+    classes = {each.split(".")[0] for each in quoted if re.fullmatch(r"[A-Z][\w.]+", each)}
+    assert classes - set(re.findall(r"^(?:class )?([A-Z]\w+)", source, re.MULTILINE)) == set()
     paths = [each for each in quoted if re.fullmatch(r"[\w/]+(/|\.py|\.[ch])", each)]
     missing = [each for each in paths if not ((ROOT / each).exists() or any(package.rglob(each)))]
     assert missing == []
