@@ -99,8 +99,6 @@ class Contention(BaseModel):
 
 
 class ServerResults(BaseModel):
-    """Everything measured on one server."""
-
     model: str
     throughput: dict[Workload, Throughput] = Field(default_factory=dict)
     urgent_beside_bulk: Contention | None = None

@@ -15,7 +15,7 @@ REPLY_MARKERS = {"<think>", "</think>", "<tool_call>", "</tool_call>"}
 
 
 class TextEncoder:
-    """Text to token ids. Thread-safe and picklable."""
+    """The half of a tokenizer that an encoder needs. Thread-safe and picklable."""
 
     def __init__(self, inner: tokenizers.Tokenizer) -> None:
         # Files keep these settings from training, and they would silently cut or pad a text.

@@ -45,8 +45,6 @@ class JobStats:
 
 
 class JobMeter:
-    """Counts a server's jobs and their lines."""
-
     def __init__(self) -> None:
         self._tenants = TenantLabels()
         self._totals = JobStats()
@@ -84,7 +82,7 @@ class JobContext:
 
 
 class Job:
-    """Runs one batch: validates its input, has its lines answered, and writes its output files."""
+    """Runs one batch: validates its input, sends its lines, and writes its output files."""
 
     def __init__(self, batch: Batch, context: JobContext) -> None:
         self._batch = batch

@@ -58,7 +58,7 @@ class JobService:
             await asyncio.gather(*self._tasks, return_exceptions=True)
             await asyncio.to_thread(self.store.close)
 
-    def figures(self) -> JobStats:
+    def stats(self) -> JobStats:
         return self._context.meter.read(job.batch for job in self._jobs.values())
 
     def recent(self) -> list[Batch]:
@@ -70,7 +70,7 @@ class JobService:
         """How many batches `recent` leaves out."""
         return self._num_ended - len(self._ended)
 
-    def pace(self) -> Pacer:
+    def pacer(self) -> Pacer:
         return Pacer(self._must_yield)
 
     async def create(self, body: BatchBody, urgency: Urgency) -> Batch:

@@ -38,8 +38,6 @@ class TableRow(NamedTuple):
 
 
 class TableRecords:
-    """The records of a CSV or TSV file."""
-
     def __init__(
         self,
         read: Callable[[], NumberedLines],

@@ -60,7 +60,7 @@ class BatchRoutes:
         await asyncio.to_thread(self._store.open)
         with ExitStack() as stack:
             content = stack.enter_context(self._store.folder.writing(id))
-            form = _UploadForm(options[b"boundary"], content, self._jobs.pace())
+            form = _UploadForm(options[b"boundary"], content, self._jobs.pacer())
             async for chunk in stream_body(request, MAX_FILE_BYTES):
                 await asyncio.to_thread(form.feed, chunk)
             file = form.finish(id, _tenant(request))
@@ -91,7 +91,7 @@ class BatchRoutes:
         reservation_of(request.scope).admit_transfer()
         file, content = await asyncio.to_thread(self._store.open_content, id, _tenant(request))
         return StreamingResponse(
-            _paced(content, self._jobs.pace()),
+            _paced(content, self._jobs.pacer()),
             headers={"Content-Length": str(file.bytes), "X-Content-Type-Options": "nosniff"},
             media_type="application/octet-stream",
         )

@@ -52,7 +52,7 @@ class MetricsCollector:
             self._fetching = asyncio.create_task(self._fetch(), context=Context())
         answered, _ = await asyncio.wait([self._fetching], timeout=CONTROLLER_SECONDS)
         is_fresh = any(fetch.result() for fetch in answered)
-        return MetricsSnapshot(self._deployments(), self._jobs.figures(), is_fresh)
+        return MetricsSnapshot(self._deployments(), self._jobs.stats(), is_fresh)
 
     async def _fetch(self) -> bool:
         with suppress(RayError):

@@ -13,8 +13,6 @@ from headway.backends.torch.kernels.step import StepTensors
 
 
 class NormWeights(NamedTuple):
-    """An RMSNorm."""
-
     gain: Tensor
     eps: float
 
