@@ -38,7 +38,7 @@ def test_one_tenants_unfinished_batches_do_not_shut_another_out(tmp_path, monkey
 
 
 def test_nothing_is_kept_for_a_tenant_whose_lines_are_answered():
-    model = SimpleNamespace(room=8, respond=AsyncMock(return_value=(b"{}", 0)))
+    model = SimpleNamespace(capacity=8, respond=AsyncMock(return_value=(b"{}", 0)))
     sender = LineSender(SimpleNamespace(models={"model": model}, model=lambda name: model))
     batch = SimpleNamespace(id="batch", tenant="acme", priority=10, endpoint="/v1/completions")
     line = SpooledLine(LinePosition("batch", 1, "a"), b"", "model", b"{}")

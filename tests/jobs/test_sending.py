@@ -22,7 +22,7 @@ BATCH = SimpleNamespace(id="batch", tenant="acme", priority=10, endpoint="/v1/co
 
 
 def send(respond, *bodies, resends=0):
-    model = SimpleNamespace(room=8, respond=respond)
+    model = SimpleNamespace(capacity=8, respond=respond)
     sender = LineSender(SimpleNamespace(models={"model": model}, model=lambda name: model))
     lines = [SpooledLine(LinePosition("batch", 1, "a"), b"", "model", body) for body in bodies]
 
