@@ -19,11 +19,11 @@ def matrix(outputs, inputs, dtype="float16"):
     return dtype, data, None, None
 
 
-def quantised(outputs, inputs, bits=8, scales=1, span=32):
+def quantised(outputs, inputs, bits=8, scales=1, per_scale=32):
     panels = -(-outputs // 32)
-    steps = np.ones((panels, inputs // 32, 2, 32), np.int8) if span > 32 else None
-    scales = np.full((panels, inputs // span, scales, 32), 0.001, np.float16).view(np.uint16)
-    return "quantised", np.ones((bits, panels, inputs), np.uint32), scales, steps
+    subscales = np.ones((panels, inputs // 32, 2, 32), np.int8) if per_scale > 32 else None
+    scales = np.full((panels, inputs // per_scale, scales, 32), 0.001, np.float16).view(np.uint16)
+    return "quantised", np.ones((bits, panels, inputs), np.uint32), scales, subscales
 
 
 def ones(size):
@@ -223,7 +223,7 @@ def test_more_rows_than_the_scratch_holds_are_refused():
         ({"ffn": {"down": linear(matrix(WIDTH, INNER), ones(WIDTH - 1))}}, "down"),
         ({"ffn": {"down": linear(quantised(WIDTH, INNER))}}, "whole blocks"),
         ({"head": head(matrix(0, WIDTH))}, "panels"),
-        ({"head": head(quantised(VOCAB, WIDTH, 6, span=256))}, "whole blocks"),
+        ({"head": head(quantised(VOCAB, WIDTH, 6, per_scale=256))}, "whole blocks"),
         ({"head": head(quantised(VOCAB, WIDTH, 6))}, "no kernel"),
         ({"head": head(quantised(VOCAB, WIDTH, 7))}, "no kernel"),
         ({"head": head(quantised(VOCAB, WIDTH, 8, scales=2))}, "no kernel"),

@@ -33,14 +33,14 @@ def random_matrix(form, outputs, inputs):
     rng = np.random.default_rng(outputs + inputs)
     if form not in FORMS:
         return rng.normal(0, inputs**-0.5, (outputs, inputs)).astype(form)
-    bits, count, span = FORMS[form]
+    bits, count, per_scale = FORMS[form]
     values = rng.integers(0, 2**bits, (outputs, inputs), np.uint8)
-    scales = rng.uniform(2, 4, (outputs, inputs // span, count)) / 2**bits / inputs**0.5
+    scales = rng.uniform(2, 4, (outputs, inputs // per_scale, count)) / 2**bits / inputs**0.5
     scales[..., 1:] *= -(2 ** (bits - 1))
-    if span == 32:
+    if per_scale == 32:
         return Quantised(bits, values, scales.astype(np.float16))
-    steps = rng.integers(-64 if bits == 6 else 32, 64, (outputs, inputs // 32, 2), np.int8)
-    return Quantised(bits, values, (scales / 48).astype(np.float16), steps)
+    subscales = rng.integers(-64 if bits == 6 else 32, 64, (outputs, inputs // 32, 2), np.int8)
+    return Quantised(bits, values, (scales / 48).astype(np.float16), subscales)
 
 
 class RandomWeights:

@@ -85,7 +85,7 @@ class CpuPass:
 
     def results(self) -> list[SequenceOutput]:
         assert self.sampler
-        return self.sampler.read(self.batch, self.activations())
+        return self.sampler.sample(self.batch, self.activations())
 
     def activations(self) -> Activations:
         assert self.batch.hidden is not None

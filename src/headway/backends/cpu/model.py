@@ -107,7 +107,8 @@ class CpuModel:
         layers: range,
         pause: Pause | None,
     ) -> int:
-        """`Transformer.run` on a batch: returns the first of `layers` that has not run."""
+        """Calls `transformer_run` in `csrc/transformer.c`, without the GIL. That stops between
+        layers once the pause is due, and returns the first of `layers` that has not run."""
         return self.kernels.run(
             hidden,
             batch.starts,

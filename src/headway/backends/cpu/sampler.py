@@ -53,7 +53,7 @@ class CpuSampler:
         width = round_up(vocab_size, PANEL)
         self._logits = np.empty((min(max(LOGITS_BYTES // (4 * width), 8), 128), width), np.float32)
 
-    def read(self, batch: ForwardBatch, hidden: Floats) -> list[SequenceOutput]:
+    def sample(self, batch: ForwardBatch, hidden: Floats) -> list[SequenceOutput]:
         """`hidden` starts with the batch's `output_rows`."""
         outputs = [SequenceOutput() for _ in batch.samples]
         rows: list[int] = []
@@ -70,7 +70,7 @@ class CpuSampler:
                 requests.append((request, output))
 
         for start, logits in self._blocks(hidden[rows]):
-            self._sample(logits, requests[start : start + len(logits)])
+            self._sample_block(logits, requests[start : start + len(logits)])
         return outputs
 
     def _blocks(self, hidden: Floats) -> Iterator[tuple[int, Floats]]:
@@ -87,7 +87,9 @@ class CpuSampler:
         ]
         output.finite = not any(np.isnan(score.logprob) for score in output.scores)
 
-    def _sample(self, logits: Floats, wanted: list[tuple[SampleRequest, SequenceOutput]]) -> None:
+    def _sample_block(
+        self, logits: Floats, wanted: list[tuple[SampleRequest, SequenceOutput]]
+    ) -> None:
         logprobs, settings = [], []
         for row, (request, _) in zip(logits, wanted, strict=True):
             sampling = request.sampling

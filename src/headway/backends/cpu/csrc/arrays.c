@@ -95,29 +95,30 @@ Rows borrow_rows(Buffers *buffers, PyObject *array, const char *name, int *rows,
     return (Rows){data, (size_t)width, false};
 }
 
-static void borrow_scales(Buffers *buffers, Matrix *w, PyObject *scales, PyObject *steps,
+static void borrow_scales(Buffers *buffers, Matrix *w, PyObject *scales, PyObject *subscales,
                           const char *name) {
-    int panels = w->outputs / PANEL, span = steps == Py_None ? BLOCK : SPAN;
-    ArraySpec scales_spec = {name, 'H', 4, {panels, w->inputs / span, ANY, PANEL}};
-    ArraySpec steps_spec = {name, 'b', 4, {panels, w->inputs / BLOCK, 2, PANEL}, .optional = true};
+    int panels = w->outputs / PANEL, per_scale = subscales == Py_None ? BLOCK : SUPERBLOCK;
+    ArraySpec scales_spec = {name, 'H', 4, {panels, w->inputs / per_scale, ANY, PANEL}};
+    ArraySpec subscales_spec = {
+        name, 'b', 4, {panels, w->inputs / BLOCK, 2, PANEL}, .optional = true};
     w->scales = borrow(buffers, scales, &scales_spec);
-    w->steps = borrow(buffers, steps, &steps_spec);
+    w->subscales = borrow(buffers, subscales, &subscales_spec);
     w->has_offsets = scales_spec.shape[2] == 2;
     bool is_known = w->has_offsets ? within(w->bits, 4, 5)
-                    : w->steps     ? w->bits == 6
+                    : w->subscales ? w->bits == 6
                                    : within(w->bits, 4, 5) || w->bits == 8;
     require(is_known && within(scales_spec.shape[2], 1, 2),
             "no kernel has this form of quantisation");
-    require(w->inputs % span == 0, "a quantised matrix's inputs must be whole blocks");
+    require(w->inputs % per_scale == 0, "a quantised matrix's inputs must be whole blocks");
 }
 
 Matrix borrow_matrix(Buffers *buffers, PyObject *packed, const char *name, int outputs,
                      int inputs) {
     static const char *const types[] = {"bfloat16", "float16",   "float32",
                                         "int16",    "quantised", NULL};
-    PyObject *dtype, *data, *scales, *steps;
+    PyObject *dtype, *data, *scales, *subscales;
     if (!require(packed && PyTuple_Check(packed), "a matrix must be a tuple") ||
-        !PyArg_ParseTuple(packed, "OOOO:matrix", &dtype, &data, &scales, &steps))
+        !PyArg_ParseTuple(packed, "OOOO:matrix", &dtype, &data, &scales, &subscales))
         return (Matrix){0};
 
     Matrix w = {.type = choose(dtype, "dtype", types), .inputs = inputs};
@@ -130,7 +131,7 @@ Matrix borrow_matrix(Buffers *buffers, PyObject *packed, const char *name, int o
     require(within(spec->shape[1], 1, 1 << 16), "a matrix must have 1 to 2^16 panels");
     w.outputs = (int)spec->shape[1] * PANEL;
     w.bits = (int)words.shape[0];
-    if (w.type == QUANTISED) borrow_scales(buffers, &w, scales, steps, name);
+    if (w.type == QUANTISED) borrow_scales(buffers, &w, scales, subscales, name);
     if (w.type == I16) w.i16_scales = borrow_vector(buffers, scales, name, w.outputs, false);
     return w;
 }

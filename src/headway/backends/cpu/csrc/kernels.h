@@ -18,9 +18,9 @@ enum {
     PANEL = 2 * STRIP, /* the output columns of one item of a matmul */
     GROUP = 8,         /* inputs in one iteration of the inner loop: four pairs */
     PLANES = PANEL / STRIP * GROUP / 2,
-    BLOCK = 32, /* inputs that share a scale */
-    SPAN = 256, /* inputs that share a scale, if each block multiplies it by a step of its own */
-    BLOCK_ROWS = 32, /* rows whose blocks are stored side by side */
+    BLOCK = 32,       /* inputs that share a scale */
+    SUPERBLOCK = 256, /* inputs that share a scale, if each block has subscales */
+    BLOCK_ROWS = 32,  /* rows whose blocks are stored side by side */
     MAX_HEAD_DIM = 256,
     MAX_TILE_ROWS = 8,
     ROWS_PER_ITEM = 4, /* in the kernels that go row by row */
@@ -50,12 +50,13 @@ typedef struct {
     const char *data;
     Type type;
     int outputs; /* a multiple of PANEL */
-    int inputs;  /* a multiple of GROUP, and if quantised of BLOCK, or with steps of SPAN */
+    int inputs;  /* a multiple of GROUP, and if quantised of BLOCK, or with subscales of SUPERBLOCK
+                  */
     const float *i16_scales; /* (outputs,) the scale of each output's weights, in int16 */
     int bits;                /* 4, 5, 6 or 8, if quantised */
     bool has_offsets;
-    const half *scales;  /* (panel, block or span, 1 + has_offsets, PANEL) */
-    const int8_t *steps; /* (panel, block, 2, PANEL), or NULL */
+    const half *scales;      /* (panel, block or super-block, 1 + has_offsets, PANEL) */
+    const int8_t *subscales; /* (panel, block, 2, PANEL), or NULL */
 } Matrix;
 
 /* Rows of activations. A narrow row holds 16-bit values in the first half of its floats. */

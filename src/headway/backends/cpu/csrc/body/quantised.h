@@ -88,19 +88,19 @@ INLINE void unpack_values(Unpacked *out, int bits, const char *at, size_t plane_
 /* `index` counts blocks from the matrix's first. */
 INLINE void unpack_scales(Unpacked *out, int bits, bool has_offsets, const Matrix *w,
                           size_t index) {
-    bool has_steps = bits == 6 || (has_offsets && w->steps);
+    bool has_subscales = bits == 6 || (has_offsets && w->subscales);
     size_t count = (size_t)(1 + has_offsets) * PANEL;
-    const half *scales = w->scales + (has_steps ? index / (SPAN / BLOCK) : index) * count;
+    const half *scales = w->scales + (has_subscales ? index / (SUPERBLOCK / BLOCK) : index) * count;
     UNROLLED_FOR (size_t c = 0; c < count; c += PANEL)
         __builtin_prefetch(scales + BLOCKS_AHEAD * count + c);
-    if (has_steps) __builtin_prefetch(w->steps + (index + BLOCKS_AHEAD) * 2 * PANEL);
+    if (has_subscales) __builtin_prefetch(w->subscales + (index + BLOCKS_AHEAD) * 2 * PANEL);
     UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++) {
         out->scales[j] = load_f16(scales + j * LANES);
         out->seconds[j] = load_f16(scales + has_offsets * PANEL + j * LANES);
-        if (!has_steps) continue;
-        const int8_t *steps = w->steps + index * 2 * PANEL + j * LANES;
-        out->scales[j] *= load_i8(steps);
-        out->seconds[j] *= load_i8(steps + PANEL);
+        if (!has_subscales) continue;
+        const int8_t *subscales = w->subscales + index * 2 * PANEL + j * LANES;
+        out->scales[j] *= load_i8(subscales);
+        out->seconds[j] *= load_i8(subscales + PANEL);
     }
 }
 
