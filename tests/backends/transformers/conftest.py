@@ -7,7 +7,7 @@ from tests.tiny_transformers import write_transformers_checkpoint
 
 
 @pytest.fixture(scope="session")
-def foreign(tmp_path_factory):
+def tiny_architecture(tmp_path_factory):
     """Gives an architecture's folder. All tests share it, so none may change it."""
     return cache(
         lambda model_type: write_transformers_checkpoint(

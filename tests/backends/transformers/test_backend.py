@@ -55,8 +55,10 @@ def assert_right(folder, results, sequences):
 
 
 @pytest.mark.parametrize(("model_type", "passes"), [("qwen3_5_text", [3]), ("minimax", [1, 1, 1])])
-def test_a_step_that_was_interrupted_or_never_ended_can_be_run_again(foreign, model_type, passes):
-    backend = open_backend(folder := foreign(model_type))
+def test_a_step_that_was_interrupted_or_never_ended_can_be_run_again(
+    tiny_architecture, model_type, passes
+):
+    backend = open_backend(folder := tiny_architecture(model_type))
     run(backend, slice(-1))
     pause, sizes = Pause(np.ones(1, np.int32), below=1), []
 

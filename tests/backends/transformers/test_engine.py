@@ -44,8 +44,8 @@ def assert_generated(folder, output):
         ("openai-gpt", "a KV cache, the prefix cache, batched decodes, "),
     ],
 )
-def test_a_batch_of_mixed_lengths_is_right(foreign, caplog, model_type, lacks):
-    folder = foreign(model_type)
+def test_a_batch_of_mixed_lengths_is_right(tiny_architecture, caplog, model_type, lacks):
+    folder = tiny_architecture(model_type)
     with patch("headway.backends.transformers.backend.MAX_STEP_ROWS", 16):
         llm = LLM(folder, max_num_seqs=3)
     assert [record.message for record in caplog.records if record.name.startswith("headway")] == [
@@ -57,9 +57,11 @@ def test_a_batch_of_mixed_lengths_is_right(foreign, caplog, model_type, lacks):
 
 
 @pytest.mark.parametrize(("model_type", "memory"), [("gpt2", 57_344), ("qwen3_5_text", 36_864)])
-def test_an_urgent_request_takes_the_pages_of_bulk_ones(foreign, model_type, memory):
+def test_an_urgent_request_takes_the_pages_of_bulk_ones(tiny_architecture, model_type, memory):
     """The cache has 7 pages of 16 tokens, or 3 of 48."""
-    engine = LLM(folder := foreign(model_type), kv_cache_memory=memory, starvation_share=0).engine
+    engine = LLM(
+        folder := tiny_architecture(model_type), kv_cache_memory=memory, starvation_share=0
+    ).engine
     bulk = [engine.add_request(random_tokens(5, i), GREEDY, priority="bulk") for i in range(3)]
     for _ in range(3):
         engine.step()
@@ -78,8 +80,8 @@ def test_an_urgent_request_takes_the_pages_of_bulk_ones(foreign, model_type, mem
         assert_generated(folder, outputs[request_id])
 
 
-def test_a_cache_hit_changes_nothing(foreign):
-    llm, prefix = LLM(folder := foreign("mixtral")), random_tokens(34)
+def test_a_cache_hit_changes_nothing(tiny_architecture):
+    llm, prefix = LLM(folder := tiny_architecture("mixtral")), random_tokens(34)
     llm.generate([*prefix, 5], GREEDY)
     (output,) = llm.generate([*prefix, 6], GREEDY)
     assert output.num_cached_tokens == 32
@@ -87,8 +89,8 @@ def test_a_cache_hit_changes_nothing(foreign):
 
 
 @pytest.mark.parametrize("model_type", ["gpt2", "mamba"])
-def test_logprobs_are_the_models_own(foreign, model_type):
-    folder, prompt = foreign(model_type), random_tokens(50)
+def test_logprobs_are_the_models_own(tiny_architecture, model_type):
+    folder, prompt = tiny_architecture(model_type), random_tokens(50)
     params = SamplingParams(max_tokens=3, ignore_eos=True, logprobs=2, prompt_logprobs=2, seed=0)
     with patch("headway.backends.transformers.backend.MAX_STEP_ROWS", 40):
         (output,) = LLM(folder, max_num_seqs=2).generate(prompt, params)

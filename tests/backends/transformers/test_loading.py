@@ -29,8 +29,8 @@ class OwnModel(GPT2LMHeadModel):
 
 
 @pytest.fixture
-def folder(foreign, tmp_path):
-    return shutil.copytree(foreign("gpt2"), tmp_path / "model")
+def folder(tiny_architecture, tmp_path):
+    return shutil.copytree(tiny_architecture("gpt2"), tmp_path / "model")
 
 
 def refusal(folder, kind=CheckpointError, **options):

@@ -5,7 +5,7 @@ from collections import Counter
 from hypothesis import given
 from hypothesis import strategies as st
 
-from headway.scheduling.tokens.split import TOLERANCE, OVERHEAD, ModelFootprint, split
+from headway.scheduling.tokens.split import OVERHEAD, TOLERANCE, ModelFootprint, split
 from tests.scheduling.tokens.simulation import Simulation
 
 MB = 10**6
