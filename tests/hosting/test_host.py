@@ -145,13 +145,13 @@ def test_a_tenants_prompt_logprobs_wait_for_room_and_hold_up_nobody_else(model, 
     async def scenario():
         async with aclosing(model.stream("completions", [], False, SCORE)) as unfinished:
             await anext(unfinished)
-            waiting = asyncio.create_task(model.answer("completions", SCORE))
+            waiting = asyncio.create_task(model.respond_to_handle("completions", SCORE, {}))
             for other in ({"tenant": "other"}, {"priority": "bulk"}):
                 with urgency(**other):
-                    await model.answer("completions", SCORE)
-            await model.answer("completions", {"prompt": "Hello"})
+                    await model.respond_to_handle("completions", SCORE, {})
+            await model.respond_to_handle("completions", {"prompt": "Hello"}, {})
             with urgency(timeout=0.01), pytest.raises(DeadlineExceeded):
-                await model.answer("completions", SCORE)
+                await model.respond_to_handle("completions", SCORE, {})
             assert not waiting.done()
         assert len((await waiting)["choices"][0]["logprobs"]["tokens"]) == 30
 

@@ -103,8 +103,7 @@ class DeploymentTarget:
     """The ready ones, by serial number."""
     nodes: Mapping[int, str]
     """The node of each ready replica."""
-    window: int
-    """`max_ongoing_requests`."""
+    max_ongoing_requests: int
     max_queued: int | None
     traits: DeploymentTraits
     autoscaled: bool
@@ -113,7 +112,6 @@ class DeploymentTarget:
     closing: bool
     """It is being removed or replaced, so routers refuse new calls and send those they hold."""
     scaled_to_zero: bool
-    """Scaled to zero: a call will wake it."""
     problem: str | None
     """Why replicas keep failing to start. Calls then fail instead of waiting for one."""
     priority: float | None

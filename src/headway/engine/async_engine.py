@@ -62,7 +62,7 @@ class AsyncEngine:
         self._loop: asyncio.AbstractEventLoop | None = None
         self._wake = threading.Event()
         self._stop_reason: str | None = None
-        self._thread = threading.Thread(target=self._serve, name="headway-engine", daemon=True)
+        self._thread = threading.Thread(target=self._busy_loop, name="headway-engine", daemon=True)
         self._thread.start()
 
     @property
@@ -98,7 +98,7 @@ class AsyncEngine:
         self._wake.set()
         self._thread.join()
 
-    def _serve(self) -> None:
+    def _busy_loop(self) -> None:
         try:
             while not self._stop_reason:
                 if not self._core.has_work:

@@ -63,7 +63,8 @@ def listed_id(name: str, ids: Container[str]) -> str:
 @dataclass(frozen=True)
 class ServedModel:
     card: Json
-    """An upstream engine's model has None for `kind` and `max_model_len`, and takes any route."""
+    """What its replicas publish: its id, kind and limits. An upstream engine's model has None for
+    `kind` and `max_model_len`, and takes any route."""
     handle: ModelHandle
     priority: float | None
     capacity: int
@@ -71,14 +72,12 @@ class ServedModel:
 
     async def respond(self, method: str, fields: Json, raw: bytes) -> tuple[bytes, int]:
         """`raw` is `fields` as JSON. Returns what `ModelHost.respond` does."""
-        answer: tuple[bytes, int] = await self.handle._unary(
-            "_respond", fields, ((method, raw), {})
-        )
-        return answer
+        response = self.handle._submit_unary("_respond", fields, ((method, raw), {}))
+        return await response  # type: ignore[no-any-return]
 
     def stream(self, method: str, fields: Json, raw: bytes) -> ModelStream:
         """Its steps are the bytes of server-sent events."""
-        return self.handle._stream(method, fields, ((raw,), {}), as_events=True)
+        return self.handle._submit_stream(method, fields, ((raw,), {}), as_events=True)
 
     def listing(self) -> Json:
         return {
@@ -154,7 +153,7 @@ class Catalogue:
         for id, (key, card) in served_cards(table).items():
             target = table.targets[key]
             handle = ModelHandle(key, table_cache=table_cache)
-            capacity = target.window * max(1, len(target.replicas))
+            capacity = target.max_ongoing_requests * max(1, len(target.replicas))
             self._models[id] = ServedModel(card, handle, target.priority, capacity)
         self._apps = [
             ServedApp(entrypoint.route_prefix.rstrip("/"), entrypoint, self._handle(entrypoint))

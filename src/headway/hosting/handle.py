@@ -30,30 +30,33 @@ _MAX_PARTS = 8
 
 
 class ModelHandle(DeploymentHandle):
-    """Sends a request to a replica that has its prompt cached, and resumes its streams."""
+    """Sends a request to a replica that has its prompt cached, and resumes its streams.
+
+    Its own methods have underscores, since every other name stands for a remote method.
+    """
 
     def _submit(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
         body = {**args[0], **kwargs} if args and type(args[0]) is dict else kwargs
         if self._options.num_returns == 1:
-            return self._unary(self._method, body, (args, kwargs))
+            return self._submit_unary(self._method, body, (args, kwargs))
         # Stored now, since the caller may change its arguments before a later attempt.
         put = self._cache().backend.put
         args = tuple(each if isinstance(each, ObjectRef) else put(each) for each in args)
         kwargs = {k: v if isinstance(v, ObjectRef) else put(v) for k, v in kwargs.items()}
-        return self._stream(self._method, body, (args, kwargs), as_events=False)
+        return self._submit_stream(self._method, body, (args, kwargs), as_events=False)
 
-    def _unary(self, method: str, body: Mapping[str, object], arguments: Arguments) -> Any:
+    def _submit_unary(self, method: str, body: Mapping[str, object], arguments: Arguments) -> Any:
         """`body` is the request that the arguments hold, and is used only for routing."""
         options = self._options
         if hashes := self._prefix_hashes(body):
             options = replace(options, prefix_hashes=hashes)
         return DeploymentResponse(self._call(method, arguments, options))
 
-    def _stream(
+    def _submit_stream(
         self, method: str, body: Mapping[str, object], arguments: Arguments, *, as_events: bool
     ) -> "ModelStream":
-        """Every attempt has the first one's urgency, whichever task is reading by then."""
-        context, (args, kwargs) = copy_context(), arguments
+        """Calls `ModelHost.stream`. Every attempt has the first one's urgency."""
+        context, (args, kwargs) = copy_context(), arguments  # another task may read by then
         context.run(adopt_urgency, self._options.urgency())
         options = MethodOptions(num_returns="streaming", prefix_hashes=self._prefix_hashes(body))
         return ModelStream(
@@ -63,12 +66,12 @@ class ModelHandle(DeploymentHandle):
         )
 
     def _prefix_hashes(self, body: Mapping[str, object]) -> PrefixHashes:
-        has_choice = self._cache().router(self._key).has_choice
-        return hash_prefixes(prompt_parts(body)) if has_choice else ()
+        router = self._cache().router(self._key)
+        return hash_prefixes(prompt_parts(body)) if router.has_several_replicas else ()
 
 
 class ModelStream(DeploymentResponseGenerator):
-    """Reads `ModelHost.stream`. If the replica dies, its resume records go to another."""
+    """If its replica dies, it sends another the resume records of the steps that it has read."""
 
     def __init__(self, start: Callable[[list[Any]], ObjectRefGenerator]) -> None:
         self._start = start

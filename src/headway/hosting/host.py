@@ -57,17 +57,16 @@ class ModelHost:
             engine.input_processor.grammars.vocabulary()
         freeze_heap()
 
-    async def answer(self, method: str, body: Json | None = None, /, **fields: Any) -> Json:
-        """For a handle."""
+    async def respond_to_handle(self, method: str, body: Json | None, fields: Json) -> Json:
         if (body := _merged(body, fields)).get("stream"):
             raise InvalidRequest(f"to stream, call {method}.options(stream=True).remote", "stream")
-        return await self._whole(await self._prepare(method, body))
+        return await self._whole_reply(await self._prepare(method, body))
 
     async def respond(self, method: str, raw: bytes) -> tuple[bytes, int]:
         """For the server: the reply as JSON, and the number of inputs that were truncated."""
         work = await self._prepare(method, raw)
         num_truncated = len(work.inputs.truncated) if isinstance(work, EncoderWork) else 0
-        return to_json(await self._whole(work)), num_truncated
+        return to_json(await self._whole_reply(work)), num_truncated
 
     async def stream(
         self,
@@ -99,20 +98,19 @@ class ModelHost:
                     yield PlainItem((payload, recorder.take()))
 
     async def _prepare(self, method: str, request: Json | bytes) -> Any:
-        """Checks and tokenises a body. Returns what `Body.prepare` does."""
         if method not in ROUTES or ROUTES[method].kind != self._kind:
             own = ", ".join(name for name, route in ROUTES.items() if route.kind == self._kind)
             raise InvalidRequest(f"the {self._kind} {self._id} has no {method}; use {own}", "model")
         raw = request if isinstance(request, bytes) else _as_json(request)
         body, urgency = parse_body(BODY_TYPES[method], parse_json(raw)), current_urgency()
-        if raw is not request:  # the server has already applied the priority in its bodies
+        if isinstance(request, dict):  # for bytes, the server has applied the body's priority
             urgency = body.urgency(urgency)
         prepare = partial(body.prepare, self._engine.input_processor, urgency)
         return await self._tokenizer_pool.run(
             prepare, urgency, size=len(raw), compiles=body.has_grammar
         )
 
-    async def _whole(self, work: ReplyRenderer | EncoderWork | Json) -> Json:
+    async def _whole_reply(self, work: ReplyRenderer | EncoderWork | Json) -> Json:
         if isinstance(work, ReplyRenderer):
             async with self._generate(work.requests) as outputs:
                 work.start(ReplyIdentity.new(self._id))
@@ -126,8 +124,10 @@ class ModelHost:
 
     @asynccontextmanager
     async def _generate(self, requests: Sequence[Request]) -> AsyncIterator[DeltaCollector]:
-        """Runs one reply's requests as part of the current call: they get the priorities that are
-        donated to the call, and their waits count as its waits."""
+        """Submits one reply's requests, and aborts them if the block is left early.
+
+        They inherit the priority of more urgent work that waits for the current call (a donation).
+        """
         async with self._reserve_prompt_logprobs(requests):
             donate = partial(self._engine.donate, [request.id for request in requests])
             urgency = _follow_donations(donate, requests[0].urgency)

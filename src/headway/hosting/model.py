@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 from headway.deployments.graph.build import AppBuilder, Deferred
 from headway.deployments.graph.nodes import Application, Deployment, deployment
-from headway.deployments.options import check_option
 from headway.deployments.specs import DeploymentKey
 from headway.exceptions import InvalidRequest
 from headway.hosting.fingerprints import fingerprint_files, require_unchanged
@@ -18,6 +17,7 @@ from headway.hosting.handle import MODEL_TRAITS
 from headway.hosting.split.deployment import add_stages, scheduler_options
 from headway.protocols.routes import ROUTES
 from headway.telemetry.stats import StatsSnapshot
+from headway.validation.values import SECONDS, int_rule
 
 Json = dict[str, Any]
 
@@ -51,8 +51,8 @@ def model(
     """
     if not isinstance(name, str | os.PathLike):
         raise InvalidRequest(f"a model is a Hugging Face name or a path; got {name!r:.60}")
-    check_option("stages", stages)
-    check_option("stage_timeout", stage_timeout)
+    int_rule(f"a whole number from 1 to {10**9:,}", 1, 10**9).check("stages", stages)
+    SECONDS.check("stage_timeout", stage_timeout)
     given = {key: value for key, value in options.items() if value is not None}
     engine = {key: given.pop(key) for key in ENGINE_OPTIONS if key in given}
     # Enough to refill the engine's slots at once, and few enough for a new replica to get work.
@@ -103,7 +103,7 @@ class Model:
         with require_unchanged(source):
             engine = await start_engine(source, options, version.stages, stage_timeout)
         self._host = ModelHost(engine, id)
-        # `ModelHandle` calls these. They are not wrapped, so a token passes through one generator.
+        # `ModelHandle` calls these by name. A wrapper would be a second generator for each token.
         self._respond, self._stream = self._host.respond, self._host.stream
         path = Path(os.path.expanduser(source))  # noqa: PTH111 - pathlib raises on an unknown user
         weights = str(path.resolve() if path.exists() else source)
@@ -122,7 +122,7 @@ class Model:
 def _route_method(route: str) -> Callable[..., Awaitable[Json]]:
     async def method(self: Model, body: Json | None = None, /, **fields: Any) -> Json:
         """Takes the route's body, as a dict or as keywords, and returns its reply."""
-        return await self._host.answer(route, body, **fields)
+        return await self._host.respond_to_handle(route, body, fields)
 
     return method
 

@@ -32,9 +32,9 @@ _BLOCKS = {
     "assistant": ("text", "tool_use", "thinking", "redacted_thinking"),
 }
 _DELTAS = {
-    "thought": ("thinking_delta", "thinking"),
+    "reasoning": ("thinking_delta", "thinking"),
     "text": ("text_delta", "text"),
-    "call": ("input_json_delta", "partial_json"),
+    "tool_call": ("input_json_delta", "partial_json"),
 }
 
 
@@ -231,14 +231,14 @@ class MessageWriter:
         return [_block_event("start", segment, content_block=self._empty_block(segment))]
 
     def appended(self, segment: Segment, text: str) -> list[Json]:
-        if segment.kind == "thought" and not self.shows_thinking:
+        if segment.kind == "reasoning" and not self.shows_thinking:
             return []
         kind, key = _DELTAS[segment.kind]
         return [_block_event("delta", segment, delta={"type": kind, key: text})]
 
     def closed(self, segment: Segment) -> list[Json]:
         stop = _block_event("stop", segment)
-        if segment.kind != "thought":
+        if segment.kind != "reasoning":
             return [stop]
         signature = {"type": "signature_delta", "signature": self.identity.id}
         return [_block_event("delta", segment, delta=signature), stop]
@@ -259,19 +259,19 @@ class MessageWriter:
         }
 
     def _empty_block(self, segment: Segment) -> Json:
-        if segment.kind == "call":
+        if segment.kind == "tool_call":
             id = f"toolu_{self.identity.id}_{segment.index}"
             return {"type": "tool_use", "id": id, "name": segment.name, "input": {}}
-        if segment.kind == "thought":
+        if segment.kind == "reasoning":
             return {"type": "thinking", "thinking": "", "signature": ""}
         return {"type": "text", "text": ""}
 
     def _whole_block(self, segment: Segment) -> Json:
         block = self._empty_block(segment)
-        if segment.kind == "thought":
-            # Some clients drop a thought without a signature. Headway never checks one.
-            thought = segment.text if self.shows_thinking else ""
-            return block | {"thinking": thought, "signature": self.identity.id}
+        if segment.kind == "reasoning":
+            # Some clients drop a thinking block without a signature. Headway never checks one.
+            text = segment.text if self.shows_thinking else ""
+            return block | {"thinking": text, "signature": self.identity.id}
         if (arguments := segment.arguments()) is not None:
             return block | {"input": arguments}
         return {"type": "text", "text": segment.text}

@@ -17,7 +17,7 @@ from headway.protocols.parsing import Integer, Json, parse_body
 from headway.protocols.renderer import ReplyIdentity, ReplyRenderer
 from headway.validation.values import refusal
 
-SegmentKind = Literal["thought", "text", "call"]
+SegmentKind = Literal["reasoning", "text", "tool_call"]
 
 
 class TranslatedBody(Body):
@@ -56,9 +56,9 @@ class MessageBuilder:
     def add_text(self, where: str, role: str, texts: list[str]) -> None:
         self._message_for(where, role)["content"] += _parts(texts)
 
-    def add_reasoning(self, where: str, thought: str) -> None:
+    def add_reasoning(self, where: str, reasoning: str) -> None:
         message = self._message_for(where, "assistant")
-        message["reasoning_content"] = message.get("reasoning_content", "") + thought
+        message["reasoning_content"] = message.get("reasoning_content", "") + reasoning
 
     def add_tool_call(self, where: str, id: str, name: str, arguments: str | Json) -> None:
         call = {"id": id, "function": {"name": name, "arguments": arguments}}
@@ -133,7 +133,7 @@ class Segment:
     def arguments(self) -> object:
         """A call's parsed arguments. None if they are cut short, or hold a number like 1e999."""
         try:
-            value = from_json(self.text) if self.kind == "call" else None
+            value = from_json(self.text) if self.kind == "tool_call" else None
             json.dumps(value, allow_nan=False)
         except ValueError:
             return None
@@ -208,12 +208,12 @@ class TranslatedRenderer(ReplyRenderer):
         self._last_choice = choice
         functions = [call["function"] for call in fields.get("tool_calls", ())]
         if functions and "name" not in functions[0]:  # more arguments of the open call
-            self._append("call", functions.pop(0)["arguments"])
-        self._append("thought", fields.get("reasoning"))
+            self._append("tool_call", functions.pop(0)["arguments"])
+        self._append("reasoning", fields.get("reasoning"))
         self._append("text", fields.get("content"))
         for function in functions:
-            self._open("call", function["name"])
-            self._append("call", function["arguments"])
+            self._open("tool_call", function["name"])
+            self._append("tool_call", function["arguments"])
         if reason := choice["finish_reason"]:
             if not self._segments:
                 self._open("text")

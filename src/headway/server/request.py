@@ -14,8 +14,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from headway.exceptions import renamed_fields
 from headway.protocols.body import RoutingFields
-from headway.runtime import scope as work
-from headway.runtime.scope import Delays
+from headway.runtime.scope import Delays, TaskScope, current_scope
 from headway.server.keys import principal_of
 from headway.server.transport.capacity import reservation_of
 from headway.urgency import Urgency, parse_priority
@@ -110,9 +109,9 @@ def with_header(send: Send, name: bytes, value: Callable[[], str]) -> Send:
 
 def start_timing(scope: Scope, send: Send) -> Send:
     """Times the calls that this task goes on to make. The returned `send` adds `Server-Timing`."""
-    calls = scope[_TIMING_KEY] = work.TaskScope()
+    calls = scope[_TIMING_KEY] = TaskScope()
     calls.asked_at, calls.delays = time.monotonic(), Delays(is_wanted=True)
-    work.current_scope.set(calls)
+    current_scope.set(calls)
     return with_header(send, b"server-timing", lambda: _server_timing(calls))
 
 
@@ -121,7 +120,7 @@ def timing_headers(scope: Scope) -> dict[str, str]:
     return {"Server-Timing": _server_timing(scope[_TIMING_KEY])} if _TIMING_KEY in scope else {}
 
 
-def _server_timing(calls: work.TaskScope) -> str:
+def _server_timing(calls: TaskScope) -> str:
     total = (now := time.monotonic()) - calls.asked_at
     queue, device = calls.timed().whole(now)
     compute = max(0, total - queue - device)

@@ -184,7 +184,7 @@ class ReplicaSet:
         return DeploymentTarget(
             {replica.serial: replica.actor for replica in self._ready() if replica.actor},
             nodes={r.serial: r.info.node for r in self._ready() if r.info},
-            window=options.max_ongoing_requests or 0,
+            max_ongoing_requests=options.max_ongoing_requests or 0,
             max_queued=options.max_queued_requests if options.max_queued_requests > 0 else None,
             traits=self.spec.traits,
             autoscaled=options.autoscaling_config is not None,

@@ -1,1 +1,1 @@
-"""Apps as graphs of bound deployments: declaring, building, running and drawing them."""
+"""Apps as graphs of bound deployments: declaring, building and running them."""

@@ -16,7 +16,7 @@ _TARGET = re.compile(r"(?P<module>[^\W\d][\w.]*|.+\.py):(?P<name>[^\W\d][\w.]*)"
 
 
 def names_app(target: str) -> bool:
-    """Whether a command's argument is `module:name`, and not a model."""
+    """Whether a command's argument is `module:name`, and not a file's path."""
     return bool(_TARGET.fullmatch(target)) and not Path(target).exists()
 
 

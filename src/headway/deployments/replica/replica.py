@@ -141,8 +141,8 @@ class Replica(RoutedActor):
             "node" if name.startswith(GRAPH_STEP) else "hop",
             name.removeprefix(GRAPH_STEP),
         )
-        is_users = method != ASGI_METHOD and not method.startswith("_")
-        return f"{kind} {self._name}.{method}" if is_users else f"{kind} {self._name}"
+        is_named = method != ASGI_METHOD and not method.startswith("_")
+        return f"{kind} {self._name}.{method}" if is_named else f"{kind} {self._name}"
 
     def _method(self, name: str) -> Any:
         if name == "__call__" and inspect.isfunction(self._instance):

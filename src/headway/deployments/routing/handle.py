@@ -93,6 +93,7 @@ class DeploymentHandle:
         return DeploymentResponseGenerator(result)
 
     def _call(self, method: str, arguments: Arguments, options: MethodOptions) -> Any:
+        """The runtime offers the call to the `Router` once its inputs are ready."""
         cache = self._cache()
         cache.ensure_connected(self._key)
         return cache.backend.call(cache.router(self._key), method, arguments, options)

@@ -43,7 +43,7 @@ class _RouterCall(PendingCall):
 class Router:
     """Sends each call to the replica that `Balancer` picks, or holds it until one has room.
 
-    It implements the runtime's `Route`, so all of it runs under the loop's lock.
+    The runtime calls it as a `Route`, from `offer` to `ended`, always under the loop's lock.
     """
 
     def __init__(
@@ -73,8 +73,8 @@ class Router:
         self._was_called = False  # since the last report
 
     @property
-    def has_choice(self) -> bool:
-        """Whether there are several replicas to choose from. It needs no lock."""
+    def has_several_replicas(self) -> bool:
+        """Needs no lock."""
         return len(self._replicas) > 1
 
     @property
@@ -90,8 +90,8 @@ class Router:
         self._replicas = {id: ref for id, ref in listed.items() if id not in self._dead}
         self._balancer.set_replicas(self._replicas)
         if target:
-            self._balancer.window = target.window
-            self._release()
+            self._balancer.window = target.max_ongoing_requests
+            self._send_held()
             if self._balancer.held or self._expected:
                 self._record_demand(target)
         if (is_fresh or was_known or target) and (error := self._unavailable_error()):
@@ -137,7 +137,7 @@ class Router:
             self._loop.cancel(pending.overdue)
         self._balancer.remove(pending, time.monotonic())
         if self._balancer.held:
-            self._release(pending)
+            self._send_held(pending)
 
     def lost(self, call: RoutedCall, *, started: bool) -> None:
         pending = call.route_state
@@ -186,11 +186,11 @@ class Router:
             self._reject(pending, error)
         else:
             self._record_held(pending.item)
-            self._release(pending)  # it may be more urgent than the calls that are ahead of it
+            self._send_held(pending)  # it may be more urgent than the calls that are ahead of it
         if target and target.autoscaled:
             self._record_demand(target)
 
-    def _release(self, like: PendingCall | None = None) -> None:
+    def _send_held(self, like: PendingCall | None = None) -> None:
         for pending in list(self._balancer.release(time.monotonic(), like)):
             self._send(pending)
 

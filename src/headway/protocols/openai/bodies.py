@@ -29,7 +29,7 @@ from headway.protocols.parsing import (
 )
 
 # Fields of OpenAI and vLLM that would change the result, and that Headway does not implement.
-_IN_BOTH: Unsupported = {
+_UNSUPPORTED: Unsupported = {
     "allowed_token_ids": (),
     "bad_words": (),
     "best_of": (1,),
@@ -52,15 +52,15 @@ _IN_BOTH: Unsupported = {
     "vllm_xargs": ({},),
 }
 
-IN_TEMPLATES: Unsupported = {
+UNSUPPORTED_IN_TEMPLATES: Unsupported = {
     "chat_template": (),
     "documents": (),
     "mm_processor_kwargs": ({},),
 }
 
-IN_CHAT: Unsupported = {
-    **_IN_BOTH,
-    **IN_TEMPLATES,
+UNSUPPORTED_IN_CHAT: Unsupported = {
+    **_UNSUPPORTED,
+    **UNSUPPORTED_IN_TEMPLATES,
     "add_special_tokens": (False,),
     "audio": (),
     "echo": (False,),
@@ -73,7 +73,7 @@ IN_CHAT: Unsupported = {
     "web_search_options": (),
 }
 
-IN_COMPLETIONS: Unsupported = {**_IN_BOTH, "prompt_embeds": (), "suffix": ("",)}
+UNSUPPORTED_IN_COMPLETIONS: Unsupported = {**_UNSUPPORTED, "prompt_embeds": (), "suffix": ("",)}
 
 
 _GUIDED = ("json", "regex", "choice", "grammar")

@@ -14,7 +14,7 @@ from headway.engine.input_processor import InputProcessor
 from headway.engine.messages import Delta
 from headway.exceptions import InvalidRequest, renamed_fields
 from headway.protocols.body import Fields, Unsupported
-from headway.protocols.openai.bodies import IN_CHAT, GenerationBody, Messages
+from headway.protocols.openai.bodies import UNSUPPORTED_IN_CHAT, GenerationBody, Messages
 from headway.protocols.openai.choices import Choice, ChoicesRenderer, ReplyLabels, chat_logprobs
 from headway.protocols.parsing import FAIL_FAST, Integer, Json, expects
 from headway.urgency import Urgency
@@ -61,7 +61,7 @@ ToolChoice = Annotated[
 class ChatBody(GenerationBody):
     """Generates the next turn of a chat."""
 
-    unsupported: ClassVar[Unsupported] = IN_CHAT
+    unsupported: ClassVar[Unsupported] = UNSUPPORTED_IN_CHAT
 
     messages: Messages
     max_completion_tokens: Integer | None = None
@@ -164,25 +164,25 @@ class _ChatChoice(Choice):
         }
 
     def chunk(self, delta: Delta, reply_id: str) -> Json:
-        return self._entry("delta", self._read((delta,), reply_id) or {"content": ""}, (delta,))
+        return self._entry("delta", self._parse((delta,), reply_id) or {"content": ""}, (delta,))
 
     def whole(self, deltas: Sequence[Delta], reply_id: str) -> Json:
-        fields = self._read(deltas, reply_id)
+        fields = self._parse(deltas, reply_id)
         for call in fields.get("tool_calls", ()):
             del call["index"]
         content = None if "tool_calls" in fields else ""
         message = {"role": "assistant", "content": content, "refusal": None, **fields}
         return self._entry("message", message, deltas)
 
-    def _read(self, deltas: Sequence[Delta], reply_id: str) -> Json:
-        thought, text, calls = "", "", dict[int, Json]()
+    def _parse(self, deltas: Sequence[Delta], reply_id: str) -> Json:
+        reasoning, text, calls = "", "", dict[int, Json]()
         for delta in deltas:
             for part in self.parser.read(delta.text, is_last=delta.is_last):
                 match part:
                     case str():
                         text += part
                     case ThinkingDelta():
-                        thought += part.text
+                        reasoning += part.text
                     case ToolCallStart():
                         self._last_call += 1
                         calls[self._last_call] = {
@@ -195,8 +195,8 @@ class _ChatChoice(Choice):
                         call["function"]["arguments"] += part.text
         fields = {
             "content": text,
-            "reasoning_content": thought,  # clients know it by either name
-            "reasoning": thought,
+            "reasoning_content": reasoning,  # clients know it by either name
+            "reasoning": reasoning,
             "tool_calls": [{"index": index, **call} for index, call in calls.items()],
         }
         return {name: value for name, value in fields.items() if value}
@@ -206,7 +206,7 @@ class _ChatChoice(Choice):
         if self.request.logprobs is not None:
             entries = [delta.logprobs for delta in deltas if delta.logprobs]
             logprobs = chat_logprobs(self.tokenizer, entries)
-        calls = last.finish_reason == "stop" and self.parser.has_whole_calls
+        made_calls = last.finish_reason == "stop" and self.parser.has_whole_calls
         entry = {"index": self.index, name: fields, "logprobs": logprobs}
-        entry["finish_reason"] = "tool_calls" if calls else last.finish_reason
+        entry["finish_reason"] = "tool_calls" if made_calls else last.finish_reason
         return entry | {"stop_reason": last.stop_string} if last.stop_string else entry

@@ -12,7 +12,7 @@ from headway.engine.params import SamplingParams
 from headway.engine.request_limits import check_together
 from headway.exceptions import InvalidRequest, renamed_fields
 from headway.protocols.body import Unsupported
-from headway.protocols.openai.bodies import IN_COMPLETIONS, GenerationBody
+from headway.protocols.openai.bodies import UNSUPPORTED_IN_COMPLETIONS, GenerationBody
 from headway.protocols.openai.choices import Choice, ChoicesRenderer, LogprobColumns, ReplyLabels
 from headway.protocols.parsing import (
     FAIL_FAST,
@@ -43,7 +43,7 @@ def _false_as_none(value: object) -> object:
 class CompletionBody(GenerationBody):
     """Continues one prompt or many, given as text or as token ids."""
 
-    unsupported: ClassVar[Unsupported] = IN_COMPLETIONS
+    unsupported: ClassVar[Unsupported] = UNSUPPORTED_IN_COMPLETIONS
 
     prompt: Annotated[
         str | TokenIds | Strings | Annotated[list[TokenIds], FAIL_FAST],

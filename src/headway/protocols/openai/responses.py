@@ -31,12 +31,16 @@ _FIELD_NAMES = {
     "max_tokens": "max_output_tokens",
     "response_format": "text.format",
 }
-_ITEMS = ("message", "function_call", "function_call_output", "reasoning")
-_TEXTS = ("input_text", "output_text", "text", "refusal")
-_THOUGHTS = ("reasoning_text", "summary_text")
+_ITEM_TYPES = ("message", "function_call", "function_call_output", "reasoning")
+_TEXT_TYPES = ("input_text", "output_text", "text", "refusal")
+_REASONING_TYPES = ("reasoning_text", "summary_text")
 _ROLES = ("system", "developer", "user", "assistant")
-_ID_PREFIXES = {"thought": "rs", "text": "msg", "call": "fc"}
-_STREAMS = {"thought": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
+_ID_PREFIXES = {"reasoning": "rs", "text": "msg", "tool_call": "fc"}
+_EVENT_PREFIXES = {
+    "reasoning": "reasoning_text",
+    "text": "output_text",
+    "tool_call": "function_call_arguments",
+}
 
 
 class NamedFunction(Fields):
@@ -193,19 +197,19 @@ def _add_item(builder: MessageBuilder, item: Json, where: str) -> None:
             if (role := item.get("role")) not in _ROLES:
                 raise refusal(f"{where}.role", f"be one of {', '.join(_ROLES)}", role)
             role = "system" if role == "developer" else role
-            builder.add_text(where, role, _texts(item, "content", where, _TEXTS))
+            builder.add_text(where, role, _texts(item, "content", where, _TEXT_TYPES))
         case "function_call":
             fields = (string_at(item, key, where) for key in ("call_id", "name", "arguments"))
             builder.add_tool_call(where, *fields)
         case "function_call_output":
             id = string_at(item, "call_id", where)
-            builder.add_tool_result(where, id, _texts(item, "output", where, _TEXTS))
+            builder.add_tool_result(where, id, _texts(item, "output", where, _TEXT_TYPES))
         case "reasoning":
-            texts = _texts(item, "content", where, _THOUGHTS)
-            if thought := "\n".join(texts or _texts(item, "summary", where, _THOUGHTS)):
-                builder.add_reasoning(where, thought)
+            texts = _texts(item, "content", where, _REASONING_TYPES)
+            if reasoning := "\n".join(texts or _texts(item, "summary", where, _REASONING_TYPES)):
+                builder.add_reasoning(where, reasoning)
         case kind:
-            raise unsupported_type(where, kind, _ITEMS)
+            raise unsupported_type(where, kind, _ITEM_TYPES)
 
 
 def _texts(item: Json, key: str, where: str, kinds: tuple[str, ...]) -> list[str]:
@@ -249,7 +253,7 @@ class ResponseWriter:
     def opened(self, segment: Segment) -> list[Json]:
         item = self._item(segment, is_done=False)
         events = [self._event("output_item.added", output_index=segment.index, item=item)]
-        if segment.kind != "call":
+        if segment.kind != "tool_call":
             events.append(self._part_event("added", segment))
         return events
 
@@ -257,7 +261,7 @@ class ResponseWriter:
         return [self._text_event("delta", segment, delta=text)]
 
     def closed(self, segment: Segment) -> list[Json]:
-        if segment.kind == "call":
+        if segment.kind == "tool_call":
             events = [self._text_event("done", segment, arguments=segment.text)]
         else:
             events = [self._text_event("done", segment, text=segment.text)]
@@ -286,12 +290,12 @@ class ResponseWriter:
     def _item(self, segment: Segment, *, is_done: bool) -> Json:
         status = "incomplete" if segment.is_cut_short else "completed"
         item = {"id": self._id(segment), "status": status if is_done else "in_progress"}
-        if segment.kind == "call":
+        if segment.kind == "tool_call":
             call_id = f"call_{self._identity.id}_{segment.index}"
             call = {"call_id": call_id, "name": segment.name, "arguments": segment.text}
             return {"type": "function_call", **item, **call}
         content = [_part(segment)] if is_done else []
-        if segment.kind == "thought":
+        if segment.kind == "reasoning":
             return {"type": "reasoning", **item, "summary": [], "content": content}
         return {"type": "message", **item, "role": "assistant", "content": content}
 
@@ -304,17 +308,19 @@ class ResponseWriter:
     def _text_event(self, stage: str, segment: Segment, **fields: object) -> Json:
         if segment.kind == "text":
             fields["logprobs"] = []
-        return self._event(f"{_STREAMS[segment.kind]}.{stage}", **self._position(segment), **fields)
+        return self._event(
+            f"{_EVENT_PREFIXES[segment.kind]}.{stage}", **self._position(segment), **fields
+        )
 
     def _position(self, segment: Segment) -> Json:
         position = {"item_id": self._id(segment), "output_index": segment.index}
-        return position if segment.kind == "call" else position | {"content_index": 0}
+        return position if segment.kind == "tool_call" else position | {"content_index": 0}
 
     def _event(self, kind: str, /, **fields: object) -> Json:
         return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
 
 
 def _part(segment: Segment) -> Json:
-    if segment.kind == "thought":
+    if segment.kind == "reasoning":
         return {"type": "reasoning_text", "text": segment.text}
     return {"type": "output_text", "text": segment.text, "annotations": [], "logprobs": []}

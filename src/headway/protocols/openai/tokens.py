@@ -5,7 +5,7 @@ from typing import ClassVar
 from headway.engine.input_processor import InputProcessor
 from headway.exceptions import InvalidRequest
 from headway.protocols.body import Body, Unsupported
-from headway.protocols.openai.bodies import IN_TEMPLATES, Messages
+from headway.protocols.openai.bodies import UNSUPPORTED_IN_TEMPLATES, Messages
 from headway.protocols.openai.chat import Tools, tool_options
 from headway.protocols.openai.choices import token_text
 from headway.protocols.parsing import Json, TokenIds
@@ -18,7 +18,7 @@ MAX_TEXT_BYTES = 2**20
 class TokenizeBody(Body):
     """Turns a prompt, or a chat in its template, into token ids."""
 
-    unsupported: ClassVar[Unsupported] = IN_TEMPLATES
+    unsupported: ClassVar[Unsupported] = UNSUPPORTED_IN_TEMPLATES
 
     prompt: str | None = None
     messages: Messages | None = None

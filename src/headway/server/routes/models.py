@@ -38,11 +38,11 @@ class ModelEndpoint:
         self, request: Request, headers: UrgencyHeaders, raw: bytes, send: Send
     ) -> None:
         fields = parse_json(raw)
-        body = parse_body(RoutingFields, fields)
+        routing = parse_body(RoutingFields, fields)  # the replica checks the rest
         assert isinstance(fields, dict)
-        model = self._catalogue.model(body.model, self._route.kind)
-        set_request_urgency(request.scope, urgency := headers.urgency(model.priority, body))
-        reservation_of(request.scope).admit(urgency)
+        model = self._catalogue.model(routing.model, self._route.kind)
+        set_request_urgency(request.scope, urgency := headers.urgency(model.priority, routing))
+        reservation_of(request.scope).admit(urgency)  # raises a 429 if the port is full
 
         response: Response | EventStream
         if self._route.streams and fields.get("stream") is True:
