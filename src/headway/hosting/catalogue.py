@@ -34,16 +34,11 @@ def served_cards(table: RoutingTable) -> dict[str, tuple[DeploymentKey, Json]]:
                     if card["files"] != known["files"] and card["created"] >= known["created"]:
                         served[card["id"]] = key, card
                 elif known is not card:
-                    kept, hidden = sorted((known, card), key=_precedence)
+                    kept, lost = sorted((known, card), key=lambda c: (not c["kind"], c["created"]))
                     if kept is card:
                         served[card["id"]] = key, card
-                    _log_clash(card["id"], kept["description"], hidden["description"])
+                    _log_clash(card["id"], kept["description"], lost["description"])
     return served
-
-
-def _precedence(card: Json) -> tuple[bool, float]:
-    """Local models come first, then the oldest."""
-    return card["kind"] is None, card["created"]
 
 
 @lru_cache(maxsize=1024)  # so that each is logged once, not with every table
@@ -146,13 +141,12 @@ class Catalogue:
         )
 
     def _update(self) -> None:
-        table_cache = self._table_cache
-        if (table := table_cache.table) is self._table:
+        if (table := self._table_cache.table) is self._table:
             return
         self._table, self._models = table, {}
         for id, (key, card) in served_cards(table).items():
             target = table.targets[key]
-            handle = ModelHandle(key, table_cache=table_cache)
+            handle = ModelHandle(key, table_cache=self._table_cache)
             capacity = target.max_ongoing_requests * max(1, len(target.replicas))
             self._models[id] = ServedModel(card, handle, target.priority, capacity)
         self._apps = [

@@ -1,25 +1,22 @@
 """Starts the engine of a model's replica."""
 
 import asyncio
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from headway.checkpoints import ModelMetadata, is_encoder
-from headway.deployments.replica.context import timeline_tag
 from headway.deployments.routing.table_cache import current_table_cache
 from headway.deployments.specs import DeploymentKey
-from headway.device.lock import DeviceLock
-from headway.device.turn import Turn
 from headway.engine.async_engine import AsyncEngine
 from headway.engine.devices import place
 from headway.engine.encoders.async_encoder import AsyncEncoder
 from headway.engine.loading import LoadedModel, assemble, load
 from headway.engine.options import EngineOptions
-from headway.hosting.process import bind_to_device, stage_devices
+from headway.hosting.process import bind_to_device, device_lock, stage_devices
 from headway.hosting.split.pipeline import SplitPipeline
-from headway.runtime.session import current_backend
 
 
 async def start_engine(
@@ -38,23 +35,13 @@ async def start_engine(
         first = str(options.device).partition(",")[0].strip()
         device = "cpu" if first.startswith("cpu:") else first
     options = replace(options, device=device)
-    starvation = options.starvation_seconds, options.starvation_share
+    if not is_encoder(source):
+        return AsyncEngine(load(source, options, partial(device_lock, options)))
 
-    def lock_for(device: str) -> DeviceLock:
-        return DeviceLock(current_backend().scratch, device, *starvation, tag=timeline_tag())
-
-    if is_encoder(source):
-        return _start_encoder(source, options, lock_for)
-    return AsyncEngine(load(source, options, lock_for))
-
-
-def _start_encoder(
-    source: str | Path, options: EngineOptions, lock_for: Callable[[str], Turn]
-) -> AsyncEncoder:
-    def start(device: str) -> AsyncEncoder:
+    def start_encoder(device: str) -> AsyncEncoder:
         return AsyncEncoder(
             source,
-            turn=lock_for(device),
+            turn=device_lock(options, device),
             max_model_len=options.max_model_len,
             device=device,
             int8=bool(options.quantize),
@@ -62,7 +49,7 @@ def _start_encoder(
             starvation_share=options.starvation_share,
         )
 
-    encoder, _ = place(start, options.device, is_quantised=bool(options.quantize))
+    encoder, _ = place(start_encoder, options.device, is_quantised=bool(options.quantize))
     return encoder
 
 

@@ -11,8 +11,11 @@ from urllib.parse import quote
 
 import psutil
 
+from headway.deployments.replica.context import timeline_tag
+from headway.device.lock import DeviceLock
 from headway.device.machine import visible_gpus
 from headway.engine.devices import check_device
+from headway.engine.options import EngineOptions
 from headway.exceptions import InvalidRequest
 from headway.runtime.session import current_backend
 
@@ -49,6 +52,11 @@ def bind_to_device(device: str) -> str:
     for thread in psutil.Process().threads():
         os.sched_setaffinity(thread.id, cores)
     return "cpu"
+
+
+def device_lock(options: EngineOptions, device: str) -> DeviceLock:
+    starvation = options.starvation_seconds, options.starvation_share
+    return DeviceLock(current_backend().scratch, device, *starvation, tag=timeline_tag())
 
 
 def _choose_gpu(device: str) -> None:

@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from enum import Enum, auto
 from typing import TypeVar
 
 from headway.engine.grammars import CompileAttempt, SlowCompile, current_attempt
@@ -19,12 +18,6 @@ T = TypeVar("T")
 INLINE_BYTES = 2 * 2**10
 """Up to this size, the work takes under a millisecond and is not worth a trip to a thread."""
 LARGE_BYTES = 128 * 2**10
-
-
-class _WorkKind(Enum):
-    PLAIN = auto()
-    QUICK_GRAMMAR = auto()
-    SLOW_GRAMMAR = auto()
 
 
 class _PoolThread:
@@ -58,7 +51,7 @@ class TokenizerPool:
     """
 
     def __init__(self) -> None:
-        self._threads = defaultdict[tuple[PriorityClass, bool, _WorkKind], _PoolThread](_PoolThread)
+        self._threads = defaultdict[tuple[PriorityClass, bool, str], _PoolThread](_PoolThread)
 
     async def run(
         self, work: Callable[[], T], urgency: Urgency, *, size: int, compiles: bool = False
@@ -67,9 +60,9 @@ class TokenizerPool:
         it has not started, and stopped if it is compiling."""
         if size <= INLINE_BYTES and not compiles:
             return work()
-        kind = _WorkKind.QUICK_GRAMMAR if compiles else _WorkKind.PLAIN
+        kind = "grammar" if compiles else "plain"
         with suppress(SlowCompile):
             thread = self._threads[urgency.priority_class, size > LARGE_BYTES, kind]
             return await thread.run(work, urgency, CompileAttempt(is_quick=True))
-        thread = self._threads[urgency.priority_class, False, _WorkKind.SLOW_GRAMMAR]
+        thread = self._threads[urgency.priority_class, False, "slow grammar"]
         return await thread.run(work, urgency, CompileAttempt(is_quick=False))

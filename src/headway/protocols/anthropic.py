@@ -261,7 +261,7 @@ class MessageWriter:
     def _empty_block(self, segment: Segment) -> Json:
         if segment.kind == "tool_call":
             id = f"toolu_{self.identity.id}_{segment.index}"
-            return {"type": "tool_use", "id": id, "name": segment.name, "input": {}}
+            return {"type": "tool_use", "id": id, "name": segment.tool_name, "input": {}}
         if segment.kind == "reasoning":
             return {"type": "thinking", "thinking": "", "signature": ""}
         return {"type": "text", "text": ""}

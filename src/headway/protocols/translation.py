@@ -11,35 +11,26 @@ from pydantic_core import from_json
 
 from headway.engine.messages import Delta
 from headway.exceptions import InvalidRequest
-from headway.protocols.body import Body
+from headway.protocols.openai.bodies import SamplingFields
 from headway.protocols.openai.chat import ChatBody
-from headway.protocols.parsing import Integer, Json, parse_body
+from headway.protocols.parsing import Json, parse_body
 from headway.protocols.renderer import ReplyIdentity, ReplyRenderer
 from headway.validation.values import refusal
 
 SegmentKind = Literal["reasoning", "text", "tool_call"]
 
 
-class TranslatedBody(Body):
+class TranslatedBody(SamplingFields):
     """A body that is answered as a chat. These fields pass to the chat unchanged."""
 
-    stream: bool = False
-    temperature: float | None = None
-    top_k: Integer | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
-    seed: Integer | None = None
-    ignore_eos: bool = False
     chat_template_kwargs: Json | None = None
 
     def chat_body(self, **translated: object) -> ChatBody:
-        alike = {name: getattr(self, name) for name in TranslatedBody.model_fields}
-        return parse_body(
-            ChatBody, alike | {"stream_options": {"include_usage": True}} | translated
-        )
+        shared = {name: getattr(self, name) for name in TranslatedBody.model_fields}
+        shared["stream_options"] = {"include_usage": True}
+        return parse_body(ChatBody, shared | translated)
 
 
 class MessageBuilder:
@@ -124,8 +115,7 @@ class Segment:
 
     index: int
     kind: SegmentKind
-    name: str = ""
-    """For a call, the tool's name."""
+    tool_name: str = ""
     text: str = ""
     """The text so far. For a call, its arguments as JSON."""
     is_cut_short: bool = False

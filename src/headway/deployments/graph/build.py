@@ -140,18 +140,10 @@ class AppBuilder:
         args, kwargs = substitute((node.args, dict(node.kwargs)), GraphNode, placeholder)
         self._path.pop()
         template = dumps((args, kwargs), f"the arguments of {_label(node)}")
-        is_plain = (
-            not kwargs
-            and len(args) == len(sources)
-            and all(
-                type(each) is Placeholder and each == Placeholder(index)
-                for index, each in enumerate(args)
-            )
-        )
-        steps[node] = (
-            len(steps),
-            GraphStep(spec.pinned, node.method, None if is_plain else template, tuple(sources)),
-        )
+        found = [each if type(each) is Placeholder else None for each in args]
+        is_plain = not kwargs and found == [Placeholder(index) for index in range(len(sources))]
+        step = GraphStep(spec.pinned, node.method, None if is_plain else template, tuple(sources))
+        steps[node] = len(steps), step
         return steps[node][0]
 
     def _enter(self, node: GraphNode) -> None:

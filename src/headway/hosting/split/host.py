@@ -12,17 +12,15 @@ from typing import Any
 
 from headway.checkpoints import Checkpoint
 from headway.deployments.control.system_actors import when_answered
-from headway.deployments.replica.context import timeline_tag
 from headway.device.lock import DeviceLock
 from headway.engine.loading import load_stage
 from headway.engine.options import EngineOptions
 from headway.engine.pipeline import StepInput, StepOutput
 from headway.exceptions import EngineError
-from headway.hosting.process import bind_to_device, freeze_heap
+from headway.hosting.process import bind_to_device, device_lock, freeze_heap
 from headway.hosting.split.messages import StageInfo, StageInput, StageOutput, StreamLost
 from headway.runtime.api.duplex import DuplexStream, accept
 from headway.runtime.refs import ObjectRef
-from headway.runtime.session import current_backend
 from headway.scheduling.tokens.steps import NO_STEPS
 from headway.urgency import PriorityClass
 
@@ -46,14 +44,10 @@ class StageHost:
     """Runs some of a model's layers on a thread of its own, for one scheduler at a time."""
 
     def __init__(self, source: str | Path, layers: range, settings: Mapping[str, Any]) -> None:
-        """Loads the layers, which blocks."""
         options = EngineOptions(**settings)
         options = replace(options, device=bind_to_device(options.device))
-        starvation = options.starvation_seconds, options.starvation_share
-        scratch, checkpoint = current_backend().scratch, Checkpoint.open(source, layers)
-        self._stage = load_stage(
-            checkpoint, options, lambda on: DeviceLock(scratch, on, *starvation, tag=timeline_tag())
-        )
+        checkpoint = Checkpoint.open(source, layers)
+        self._stage = load_stage(checkpoint, options, partial(device_lock, options))
         backend, lock = self._stage.backend, self._stage.turn
         assert isinstance(lock, DeviceLock)
         self._info = StageInfo(backend.capacity, backend.description, lock.device)

@@ -4,13 +4,7 @@ from collections.abc import Sequence
 from dataclasses import fields
 from typing import Annotated, Any, ClassVar, Literal, NotRequired
 
-from pydantic import (
-    AfterValidator,
-    ConfigDict,
-    Field,
-    SkipValidation,
-    with_config,
-)
+from pydantic import AfterValidator, ConfigDict, Field, SkipValidation, with_config
 from typing_extensions import TypedDict  # pydantic cannot read typing's before Python 3.12
 
 from headway.engine.params import SamplingParams
@@ -125,7 +119,20 @@ def _parse_bias(bias: dict[Any, float]) -> dict[int, float]:
     return {int(token): value for token, value in bias.items()}
 
 
-class GenerationBody(Body):
+class SamplingFields(Body):
+    """The fields that have one name and meaning in all four APIs that generate text."""
+
+    stream: bool = False
+    temperature: float | None = None
+    top_k: Integer | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    seed: Integer | None = None
+    ignore_eos: bool = False
+
+
+class GenerationBody(SamplingFields):
     """What chat and plain completions have in common."""
 
     # Structured output has OpenAI's field, vLLM's, and vLLM's older ones.
@@ -135,14 +142,8 @@ class GenerationBody(Body):
     guided_regex: str | None = None
     guided_choice: Strings | None = None
     guided_grammar: str | None = None
-    stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     n: Integer = 1
-    temperature: float | None = None
-    top_k: Integer | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     logit_bias: Annotated[
@@ -150,10 +151,8 @@ class GenerationBody(Body):
         AfterValidator(_parse_bias),
         expects("an object that maps token ids to numbers"),
     ] = Field(default_factory=dict)
-    seed: Integer | None = None
     stop: StringOrStrings | None = None
     stop_token_ids: TokenIds = Field(default_factory=list)
-    ignore_eos: bool = False
 
     @property
     def has_grammar(self) -> bool:

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
+from typing import NamedTuple
 
 from headway.backends.sampling import TokenLogprobs
 from headway.checkpoints.tokenizer import Tokenizer
@@ -36,8 +37,7 @@ class Choice(ABC):
     def whole(self, deltas: Sequence[Delta], reply_id: str) -> Json: ...
 
 
-@dataclass(frozen=True)
-class ReplyLabels:
+class ReplyLabels(NamedTuple):
     """The prefix of a reply's `id`, and its `object` when it is whole and when it is a chunk."""
 
     id_prefix: str
@@ -88,9 +88,8 @@ class ChoicesRenderer(ReplyRenderer):
             self._count(delta)
             self._collected[id := delta.request_id].append(delta)
             if delta.is_last:
-                self._finished[id] = self._choices[id].whole(
-                    self._collected.pop(id), self._reply_id
-                )
+                choice = self._choices[id]
+                self._finished[id] = choice.whole(self._collected.pop(id), self._reply_id)
 
     def whole(self) -> Json:
         return self._head | {

@@ -7,8 +7,7 @@ from typing import Annotated, ClassVar, cast
 from pydantic import BeforeValidator
 
 from headway.engine.input_processor import InputProcessor
-from headway.engine.messages import Delta, Request
-from headway.engine.params import SamplingParams
+from headway.engine.messages import Delta
 from headway.engine.request_limits import check_together
 from headway.exceptions import InvalidRequest, renamed_fields
 from headway.protocols.body import Unsupported
@@ -64,9 +63,15 @@ class CompletionBody(GenerationBody):
         prompts = self._prompts()
         choices: list[_CompletionChoice] = []
         echoed = 0
+        names = {"structured_outputs": self.structured_field, "prompt_logprobs": "logprobs"}
         for position, prompt in enumerate(prompts):
-            with renamed_fields({"prompt": f"prompt[{position}]"} if len(prompts) > 1 else {}):
-                requests = self._requests(input_processor, prompt, params, urgency)
+            if len(prompts) > 1:
+                names["prompt"] = f"prompt[{position}]"
+            with renamed_fields(names):
+                ids = prompt
+                if isinstance(ids, str) and not self.add_special_tokens:
+                    ids = input_processor.tokenize_prompt(ids, "prompt", add_special_tokens=False)
+                requests = input_processor.requests(ids, params, urgency)
             echo = None
             if self.echo:
                 echo = prompt if isinstance(prompt, str) else input_processor.detokenize(prompt)
@@ -101,20 +106,6 @@ class CompletionBody(GenerationBody):
                     field,
                 )
         return cast(list[Prompt], self.prompt)
-
-    def _requests(
-        self,
-        input_processor: InputProcessor,
-        prompt: Prompt,
-        params: SamplingParams,
-        urgency: Urgency,
-    ) -> list[Request]:
-        if isinstance(prompt, str) and not self.add_special_tokens:
-            prompt = input_processor.tokenize_prompt(prompt, "prompt", add_special_tokens=False)
-        with renamed_fields(
-            {"structured_outputs": self.structured_field, "prompt_logprobs": "logprobs"}
-        ):
-            return input_processor.requests(prompt, params, urgency)
 
 
 @dataclass

@@ -38,6 +38,22 @@ class UpstreamNotReady(UpstreamError):
     """An upstream engine's error that any request would get now, so a job waits it out."""
 
 
+_STATUSES: dict[type[HeadwayError], tuple[int, str | None]] = {  # subclasses first
+    ModelNotFound: (404, "model_not_found"),
+    NotFound: (404, "not_found"),
+    Conflict: (409, "conflict"),
+    InvalidRequest: (400, None),
+    Overloaded: (429, "overloaded"),
+    DeadlineExceeded: (504, "deadline_exceeded"),
+    DeploymentUnavailableError: (503, "unavailable"),
+    RaySystemError: (503, "unavailable"),
+    OutOfMemoryError: (503, "out_of_memory"),
+    ReplicaDiedError: (502, "replica_died"),
+    StorageError: (507, "storage_error"),
+    EngineError: (500, "engine_error"),
+}
+
+
 @dataclass(frozen=True)
 class ErrorReply:
     status: int
@@ -51,32 +67,11 @@ class ErrorReply:
         if isinstance(error, RayTaskError):
             cause = error.cause
             return cls.of(cause) if isinstance(cause, HeadwayError) else FAILED
-        message = str(error)
-        match error:
-            case ModelNotFound():
-                return cls(404, message, "model", "model_not_found")
-            case NotFound():
-                return cls(404, message, error.field, "not_found")
-            case Conflict():
-                return cls(409, message, code="conflict")
-            case InvalidRequest():
-                return cls(400, message, error.field)
-            case Overloaded():
-                return cls(429, message, code="overloaded")
-            case DeadlineExceeded():
-                return cls(504, message, code="deadline_exceeded")
-            case DeploymentUnavailableError() | RaySystemError():
-                return cls(503, message, code="unavailable")
-            case OutOfMemoryError():
-                return cls(503, message, code="out_of_memory")
-            case ReplicaDiedError():
-                return cls(502, message, code="replica_died")
-            case StorageError():
-                return cls(507, message, code="storage_error")
-            case UpstreamError():
-                return cls(error.status, message, error.field, error.code)
-            case EngineError():
-                return cls(500, message, code="engine_error")
+        if isinstance(error, UpstreamError):
+            return cls(error.status, str(error), error.field, error.code)
+        for kind, (status, code) in _STATUSES.items():
+            if isinstance(error, kind):
+                return cls(status, str(error), getattr(error, "field", None), code)
         return FAILED
 
     def render(self) -> Json:

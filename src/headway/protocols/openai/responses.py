@@ -292,7 +292,7 @@ class ResponseWriter:
         item = {"id": self._id(segment), "status": status if is_done else "in_progress"}
         if segment.kind == "tool_call":
             call_id = f"call_{self._identity.id}_{segment.index}"
-            call = {"call_id": call_id, "name": segment.name, "arguments": segment.text}
+            call = {"call_id": call_id, "name": segment.tool_name, "arguments": segment.text}
             return {"type": "function_call", **item, **call}
         content = [_part(segment)] if is_done else []
         if segment.kind == "reasoning":
