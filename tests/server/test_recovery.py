@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import re
 import signal
 from contextlib import suppress
 from pathlib import Path
@@ -13,6 +14,7 @@ from tests.runtime.conftest import eventually
 from tests.server.process import PATIENCE, run_headway, serving_all
 from tests.server.wire import error_of, events_of, reply_of
 
+HELLO = [{"role": "user", "content": "Hello"}]
 LONG = {"prompt": "Hello", "max_tokens": 1500, "ignore_eos": True, "temperature": 0}
 
 
@@ -46,6 +48,30 @@ def test_a_model_frozen_in_a_step_holds_up_nobody_and_is_replaced(server, tiny_m
     assert (last["pid"], last["cause"]) == (pid, "its process did not answer for 12 s")
     assert server.http.get("/health").status_code == 200
     assert last["cause"] in run_headway("status", "--url", server.url).stdout
+
+
+@pytest.mark.parametrize(
+    ("path", "fields"),
+    [
+        ("chat/completions", {"messages": HELLO, "logprobs": True}),
+        ("responses", {"input": "Hello", "max_output_tokens": 600}),
+        ("messages", {"messages": HELLO}),
+    ],
+)
+def test_a_stream_is_the_same_on_the_wire_when_its_replica_dies(server, tiny_model, path, fields):
+    def without_identity(reply):
+        assert len(set(re.findall("[0-9a-f]{24}", reply.text))) == 1
+        return re.sub(r'[0-9a-f]{24}|"created(_at)?":\d+', "", reply.text)
+
+    body = {"stream": True, "max_tokens": 600, "ignore_eos": True, "seed": 0} | fields
+    for _ in range(2):  # the second has cached tokens to report
+        calm = server.http.post(f"/v1/{path}", json=body)
+    (pid,) = server.replicas(str(tiny_model))
+    with server.http.stream("POST", f"/v1/{path}", json=body) as reply:
+        os.kill(pid, signal.SIGKILL)
+        reply.read()
+    eventually(lambda: server.replicas(str(tiny_model)) not in ([], [pid]))
+    assert without_identity(reply) == without_identity(calm)
 
 
 def test_the_server_recovers_from_the_death_of_each_of_its_children(server, tiny_model):
