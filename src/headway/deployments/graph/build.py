@@ -175,7 +175,7 @@ def _make_spec(
     if config is not None and not method_of(target, "reconfigure"):
         raise InvalidRequest(f"{name} has a user_config, so it needs a method reconfigure(config)")
     members = methods_of(target).values() if inspect.isclass(target) else [target]
-    batches = [int(pool.pool.max_size) for each in members if (pool := batch_function(each))]
+    batches = [int(pool.limits.max_size) for each in members if (pool := batch_function(each))]
     ongoing = options.max_ongoing_requests or max([MAX_ONGOING_REQUESTS, *batches])
     code = dumps((target, *arguments), f"{name} or what it refers to")
     fixed = (  # a change to any of these needs new replicas

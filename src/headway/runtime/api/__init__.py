@@ -46,7 +46,7 @@ def init(
     for name in others.keys() - _NO_EFFECT:
         raise InvalidRequest(f"init has no option {name}", name)
     check_options({"address": address, "backend": backend})
-    driver = ProgramOptions(**check_options({"namespace": namespace, "runtime_env": runtime_env}))
+    program = ProgramOptions(**check_options({"namespace": namespace, "runtime_env": runtime_env}))
     settings = check_options(
         {
             "num_cpus": num_cpus,
@@ -59,7 +59,7 @@ def init(
         }
     )
     return session.begin(
-        lambda: _connect(address, backend, RuntimeOptions(**settings), driver),
+        lambda: _connect(address, backend, RuntimeOptions(**settings), program),
         ignore_reinit_error=ignore_reinit_error,
     )
 
@@ -68,7 +68,7 @@ session.set_auto_init(partial(init, ignore_reinit_error=True))
 
 
 def _connect(
-    address: str | None, backend: str | None, options: RuntimeOptions, driver: ProgramOptions
+    address: str | None, backend: str | None, options: RuntimeOptions, program: ProgramOptions
 ) -> RuntimeBackend:
     """Chooses the backend. Each is imported only when chosen, to keep `import headway` fast."""
     from headway.runtime.embedded import start as embedded
@@ -79,13 +79,13 @@ def _connect(
     if backend == ("ray" if is_path else "embedded") and address:
         raise InvalidRequest(f"no {backend} runtime is at the address {address!r}", "address")
     if address is None and backend != "ray":
-        return embedded.start(options, driver)
+        return embedded.start(options, program)
     if address and is_path:
-        return embedded.attach(address, options, driver)
+        return embedded.attach(address, options, program)
 
     from headway.runtime.ray import start as ray
 
-    return ray.attach(address, options, driver) if address else ray.start(options, driver)
+    return ray.attach(address, options, program) if address else ray.start(options, program)
 
 
 def remote(target: Any = None, /, **options: Any) -> Any:

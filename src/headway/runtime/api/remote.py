@@ -7,14 +7,9 @@ from typing import Any, NoReturn, Self, TypeVar
 
 from headway.exceptions import InvalidRequest
 from headway.runtime.backend import ActorInterface, MethodSpec, RemoteCode
+from headway.runtime.core import signatures
 from headway.runtime.core.batch_pool import batch_function
-from headway.runtime.core.signatures import (
-    CallChecker,
-    bare_signature,
-    class_attribute,
-    is_generator,
-    methods_of,
-)
+from headway.runtime.core.signatures import CallChecker
 from headway.runtime.options import ActorOptions, MethodOptions, TaskOptions
 from headway.runtime.refs import ObjectRef
 from headway.runtime.session import current_backend
@@ -27,15 +22,15 @@ class RemoteFunction:
 
     def __init__(self, function: Callable[..., Any], options: Mapping[str, Any]) -> None:
         name = getattr(function, "__name__", type(function).__name__)
-        if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
+        if signatures.is_async(function):
             raise TypeError(
                 f"{name} is async, which only an actor's methods may be; "
                 "make it a plain function that calls asyncio.run"
             )
         self.__doc__ = function.__doc__
         self._code = RemoteCode(name, function)
-        self._checker = CallChecker(name, bare_signature(function))
-        streams = is_generator(function)
+        self._checker = CallChecker(name, signatures.bare_signature(function))
+        streams = signatures.is_generator(function)
         self._options = TaskOptions(num_returns="streaming" if streams else 1).updated(options)
 
     def remote(self, *args: Any, **kwargs: Any) -> Any:
@@ -75,7 +70,7 @@ class ActorClass:
         self.__doc__ = cls.__doc__
         self._cls = cls
         self._code = RemoteCode(cls.__name__, cls)
-        self._checker = CallChecker(cls.__name__, bare_signature(cls))
+        self._checker = CallChecker(cls.__name__, signatures.bare_signature(cls))
         self._options = ActorOptions().updated(options)
 
     def remote(self, *args: Any, **kwargs: Any) -> "ActorHandle":
@@ -83,8 +78,8 @@ class ActorClass:
         if self._options.get_if_exists and not self._options.name:
             raise InvalidRequest("get_if_exists needs a name", "name")
         arguments = self._checker.check(args, kwargs)
-        methods = {name: self._describe(name, each) for name, each in methods_of(self._cls).items()}
-        interface = ActorInterface(self._code.name, methods)
+        methods = signatures.methods_of(self._cls).items()
+        interface = ActorInterface(self._code.name, {n: self._describe(n, m) for n, m in methods})
         backend = current_backend()
         return ActorHandle(*backend.create_actor(self._code, arguments, self._options, interface))
 
@@ -102,7 +97,7 @@ class ActorClass:
         """Constants and static methods are the class's."""
         if name == "_cls" or name.startswith("__"):
             raise AttributeError(name)
-        return class_attribute(self._cls, name)
+        return signatures.class_attribute(self._cls, name)
 
     def __mro_entries__(self, bases: object) -> NoReturn:
         raise TypeError(
@@ -111,14 +106,13 @@ class ActorClass:
 
     def _describe(self, name: str, function: Callable[..., Any]) -> MethodSpec:
         options = MethodOptions(
-            num_returns="streaming" if is_generator(function) else 1,
+            num_returns="streaming" if signatures.is_generator(function) else 1,
             max_task_retries=self._options.max_task_retries,
         ).updated(getattr(function, "_headway_options", {}))
         takes_self = inspect.isfunction(inspect.getattr_static(self._cls, name))
         pool = batch_function(function)
-        return MethodSpec(
-            options, bare_signature(pool.function if pool else function, skip=takes_self)
-        )
+        function = pool.function if pool else function
+        return MethodSpec(options, signatures.bare_signature(function, skip=takes_self))
 
 
 class ActorHandle:

@@ -11,17 +11,12 @@ from typing import Any
 from headway.exceptions import ActorUnavailableError, HeadwayError, RaySystemError
 from headway.runtime.core.objects import ObjectTable, Ref
 from headway.runtime.core.results import CANCELLED, EXPIRED
-from headway.runtime.loop import Loop, Timer
+from headway.runtime.loop import Timer
 from headway.runtime.routing import Route
-from headway.runtime.rpc.descriptors import (
-    PATIENCE_SECONDS,
-    RETRY_SECONDS,
-    is_shortage,
-    out_of_descriptors,
-)
+from headway.runtime.rpc import descriptors
 from headway.runtime.rpc.links import Handlers, Transport
 from headway.runtime.rpc.messages import STREAMING, pack_urgency
-from headway.runtime.rpc.protocols import ACTOR_SERVER, ActorServerMessages, CoordinatorMessages
+from headway.runtime.rpc.protocols import ACTOR_SERVER, ActorServerMessages
 from headway.runtime.rpc.serialization import (
     SerializedError,
     SerializedObject,
@@ -101,15 +96,10 @@ class ActorChannel:
         assert self.server
         self.sent[call.id] = call
         inputs: list[Any] = [ref.value for ref in call.inputs] if call.inputs else []
+        id, urgency, report_waits = call.id, pack_urgency(call.urgency), call.delays is not None
+        held = call.held_since and time.monotonic() - call.held_since
         self.server.call(
-            call.id,
-            call.method,
-            call.arguments,
-            inputs,
-            call.returns,
-            pack_urgency(call.urgency),
-            call.held_since and time.monotonic() - call.held_since,
-            call.delays is not None,
+            (id, call.method, call.arguments, inputs, call.returns, urgency, held, report_waits)
         )
 
     def hold(self, call: OutgoingCall) -> None:
@@ -171,20 +161,13 @@ class ActorCaller:
     the loop's lock held.
     """
 
-    def __init__(
-        self,
-        loop: Loop,
-        coordinator: CoordinatorMessages,
-        transport: Transport,
-        objects: ObjectTable,
-        peer_id: int,
-    ) -> None:
+    def __init__(self, objects: ObjectTable, transport: Transport, peer_id: int) -> None:
         self.unfinished: dict[int, OutgoingCall] = {}
         """By the id of each of their results."""
         self.handlers: Handlers = {}
         """For what actors send back. The client sets them."""
-        self._loop = loop
-        self._coordinator = coordinator
+        self._loop = objects.loop
+        self._coordinator = objects.coordinator
         self._transport = transport
         self._objects = objects
         self._peer_id = peer_id
@@ -249,12 +232,16 @@ class ActorCaller:
     def load(self, actor: Any) -> Sequence[int]:
         return (self._channels.get(actor.id) or self._open(actor.id)).load
 
-    def cancel(self, call: OutgoingCall, recursive: bool) -> None:
+    def cancel(self, object_id: int, recursive: bool) -> bool:
+        """Returns whether the object is the result of one of this process's unfinished calls."""
+        if (call := self.unfinished.get(object_id)) is None:
+            return False
         call.retries, call.cancelled = 0, True
         if call.actor is None or call.id in self._channels[call.actor.id].held:
             self._drop(call, CANCELLED)
         elif server := self.actor_of(call):
             server.cancel(call.id, recursive)
+        return True
 
     def actor_of(self, call: OutgoingCall | None) -> ActorServerMessages | None:
         """Where to send a message about a call, if it has an actor that is connected."""
@@ -354,17 +341,18 @@ class ActorCaller:
         """Control calls never time out, because their failure is taken for the actor's death."""
         now = time.monotonic()
         channel.unreachable_since = channel.unreachable_since or now
-        if now - channel.unreachable_since >= PATIENCE_SECONDS:
+        if now - channel.unreachable_since >= descriptors.PATIENCE_SECONDS:
             channel.unreachable_since = None
             failure = SerializedError.of(
-                out_of_descriptors("connect to an actor")
-                if is_shortage(error)
+                descriptors.out_of_descriptors("connect to an actor")
+                if descriptors.is_shortage(error)
                 else RaySystemError(f"an actor cannot be reached: {error.strerror}")
             )
             for call in list(channel.held.values()):
                 if call.id in channel.held and call.urgency.priority != CONTROL:
                     self._drop(call, failure)
-        self._loop.at(now + RETRY_SECONDS, lambda: self._coordinator.locate_actor(actor_id, None))
+        retry = partial(self._coordinator.locate_actor, actor_id, None)
+        self._loop.at(now + descriptors.RETRY_SECONDS, retry)
 
     def _advance(self, call: OutgoingCall) -> None:
         """Moves a call on, after one of its inputs or its `refs_confirmed` has arrived."""

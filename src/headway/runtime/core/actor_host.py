@@ -1,6 +1,5 @@
 """Runs an actor's methods on threads. `async_actor_host` runs them on an event loop."""
 
-import inspect
 import os
 import sys
 import threading
@@ -13,55 +12,42 @@ from headway.runtime.core.actor_server import ActorServer, IncomingCall
 from headway.runtime.core.batch_pool import batch_function
 from headway.runtime.core.client import CoreClient
 from headway.runtime.core.objects import unpack_arguments
-from headway.runtime.core.signatures import methods_of
+from headway.runtime.core.signatures import is_async, methods_of
 from headway.runtime.routing import RoutedActor
-from headway.runtime.rpc.messages import STREAMING, PackedUrgency, unpack_urgency
+from headway.runtime.rpc.messages import STREAMING, ActorInit, unpack_urgency
 from headway.runtime.rpc.serialization import SerializedError, TaskFailure, Value, unpack
 from headway.runtime.scope import current_scope
 from headway.scheduling.slots import CONTROL
-from headway.scheduling.starvation import Starvation
 from headway.telemetry import tracing
 from headway.urgency import adopt_urgency
 
 
-def host_actor(
-    client: CoreClient,
-    name: str,
-    arguments: Value,
-    inputs: list[Value],
-    urgency: PackedUrgency,
-    max_concurrency: int | None,
-    starvation: tuple[float, float],
-) -> NoReturn:
+def host_actor(client: CoreClient, init: ActorInit, inputs: list[Value]) -> NoReturn:
     """Constructs an actor, whose class is `inputs[0]`, and serves it until the process ends."""
 
     def construct() -> Any:
         # Threads and tasks that the constructor starts would keep a deadline or origin for ever.
-        adopt_urgency(replace(unpack_urgency(urgency), deadline=None, origin=None))
-        args, kwargs = unpack_arguments(arguments, inputs[1:])
+        adopt_urgency(replace(unpack_urgency(init.urgency), deadline=None, origin=None))
+        args, kwargs = unpack_arguments(init.arguments, inputs[1:])
         return cls(*args, **kwargs)
 
     try:
         cls = unpack(inputs[0])
         methods = methods_of(cls)
         pools = {name: pool for name, each in methods.items() if (pool := batch_function(each))}
-        server = ActorServer(client, pools, Starvation(*starvation))
-        if any(map(_is_async, methods.values())):
+        server = ActorServer(client, pools)
+        if any(map(is_async, methods.values())):
             # Imported here because asyncio is slow to import.
             from headway.runtime.core.async_actor_host import AsyncActorHost
 
-            AsyncActorHost(client, server).run(construct, max_concurrency)
-        ActorHost(client, server).run(construct, max_concurrency)
+            AsyncActorHost(client, server).run(construct, init.max_concurrency)
+        ActorHost(client, server).run(construct, init.max_concurrency)
     except Exception as error:
         with client.loop:
-            failure = SerializedError.of(TaskFailure.of(f"{name}.__init__", error))
+            failure = SerializedError.of(TaskFailure.of(f"{init.class_name}.__init__", error))
             client.coordinator.actor_init_failed(failure)
         client.loop.wait(lambda: False)
         os._exit(1)
-
-
-def _is_async(method: object) -> bool:
-    return inspect.iscoroutinefunction(method) or inspect.isasyncgenfunction(method)
 
 
 class ActorHost:
@@ -100,9 +86,8 @@ class ActorHost:
         self._server.open(is_routed=self._is_routed)
 
     def _exit(self) -> NoReturn:
-        with self._client.exiting():
-            self._instance = None
-        raise AssertionError("the process has ended")
+        self._instance = None  # which runs its `__del__`
+        self._client.exit()
 
     def _serve(self, threaded: bool) -> NoReturn:
         server, seen = self._server, 0

@@ -15,9 +15,9 @@ from headway.runtime.core.objects import unpack_arguments
 from headway.runtime.core.results import CANCELLED, EXPIRED, pack_error, pack_results, split_results
 from headway.runtime.loop import Timer
 from headway.runtime.routing import DUPLEX, PlainItem
-from headway.runtime.rpc.links import Accept, LoadReporter, MessageLink, bind
-from headway.runtime.rpc.messages import STREAMING, PackedUrgency, unpack_urgency
-from headway.runtime.rpc.protocols import ACTOR_CALLER, ACTOR_SERVER, ActorCallerMessages
+from headway.runtime.rpc.links import Accept, LoadReporter, bind
+from headway.runtime.rpc.messages import STREAMING, PackedCall, unpack_urgency
+from headway.runtime.rpc.protocols import ACTOR_CALLER, ACTOR_SERVER
 from headway.runtime.rpc.serialization import SerializedError, Value, needs_counting, refs_in
 from headway.runtime.scope import Delays, TaskScope, Waited
 from headway.scheduling.slots import CONTROL, Slots
@@ -29,13 +29,24 @@ from headway.urgency import Urgency, has_expired
 _STATS_BATCH = 64
 
 
-@dataclass(eq=False)
 class CallerConnection:
-    """One caller's connection to this actor."""
+    """One caller's connection to this actor. Implements `ActorServerMessages`."""
 
-    peer_id: int = 0
-    link: MessageLink = field(init=False)
-    stub: ActorCallerMessages = field(init=False)
+    def __init__(self, server: "ActorServer", accept: Accept) -> None:
+        self.peer_id = 0
+        self.call = bind(server.on_call, self)
+        self.cancel = server.on_cancel
+        self.donate = bind(server.on_donate, self)
+        self.items_read = server.on_items_read
+        self.post = server.on_post
+        self.link = accept(ACTOR_SERVER.handlers(self), partial(server.caller_lost, self))
+        self.stub = ACTOR_CALLER.stub(self.link.send)
+
+    def register_caller(self, peer_id: int) -> None:
+        self.peer_id = peer_id
+
+    def ping(self, id: int) -> None:
+        self.stub.post(id, b"")
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
@@ -73,9 +84,7 @@ class ActorServer:
     append to `events`, and the thread that takes the next call first applies those to the mailbox.
     """
 
-    def __init__(
-        self, client: CoreClient, pools: Mapping[str, BatchFunction], starvation: Starvation
-    ) -> None:
+    def __init__(self, client: CoreClient, pools: Mapping[str, BatchFunction]) -> None:
         self.when_event: Callable[[], None] = client.loop.notify
         self.events = deque[tuple[_Event, IncomingCall]]()
         self.pools = pools
@@ -86,7 +95,8 @@ class ActorServer:
         self._load: LoadReporter | None = None  # only a `RoutedActor` has one, and keeps stats
         self._stats = CallStats()
         self._mailbox_lock = threading.Lock()
-        self._mailbox = Mailbox[IncomingCall]({n: p.pool for n, p in pools.items()}, starvation)
+        limits = {name: pool.limits for name, pool in pools.items()}
+        self._mailbox = Mailbox[IncomingCall](limits, Starvation(*client.starvation))
 
     @property
     def seconds_until_due(self) -> float | None:
@@ -107,7 +117,8 @@ class ActorServer:
 
     def open(self, *, is_routed: bool) -> None:
         with self._loop:
-            self._load = self._client.transport.listen(self._accept, is_routed=is_routed)
+            connected = partial(CallerConnection, self)
+            self._load = self._client.transport.listen(connected, is_routed=is_routed)
 
     def take(
         self, slots: Slots | None = None, *, batches: bool = True
@@ -174,37 +185,21 @@ class ActorServer:
     def pack_item(self, item: object) -> Value:
         if type(item) is PlainItem:
             return tuple(item)
-        return self._client.objects.pack_or_explain(
-            item, "a yielded value", is_result=True, is_message=self._load is not None
-        )
+        objects, is_message = self._client.objects, self._load is not None
+        return objects.pack(item, "a yielded value", is_result=True, is_message=is_message)
 
     def send_item(self, call: IncomingCall, index: int, value: Value) -> None:
         """Hold the loop's lock, and keep the item alive."""
         call.via_coordinator |= needs_counting(value)
         waits = None if index else _waited(call)
         if call.via_coordinator:
-            id = self._client.objects.new_id()
-            self._client.coordinator.forward_item(
-                call.caller.peer_id, call.id, index, id, value, waits
-            )
+            caller_id, id = call.caller.peer_id, self._client.objects.new_id()
+            self._client.coordinator.forward_item(caller_id, call.id, index, id, value, waits)
         else:
             call.caller.stub.stream_item(call.id, index, None, value, waits)
 
-    def on_register_caller(self, caller: CallerConnection, peer_id: int) -> None:
-        caller.peer_id = peer_id
-
-    def on_call(
-        self,
-        caller: CallerConnection,
-        id: int,
-        method: str,
-        arguments: Value,
-        inputs: list[Value],
-        returns: int,
-        packed_urgency: PackedUrgency,
-        held_seconds: float | None,
-        report_waits: bool,
-    ) -> None:
+    def on_call(self, caller: CallerConnection, packed: PackedCall) -> None:
+        id, method, arguments, inputs, returns, packed_urgency, held_seconds, report_waits = packed
         urgency = unpack_urgency(packed_urgency)
         call = self._unstarted[id] = IncomingCall(
             caller=caller,
@@ -246,9 +241,6 @@ class ActorServer:
         if (call := self._started.get(id)) and call.scope.when_posted:
             call.scope.when_posted(payload)
 
-    def on_ping(self, caller: CallerConnection, id: int) -> None:
-        self._post(caller, id, b"")
-
     def on_items_read(self, id: int, count: int) -> None:
         if call := self._started.get(id):
             call.items_read = count
@@ -259,9 +251,8 @@ class ActorServer:
         self, caller: CallerConnection, id: int | None, priority: float, earlier: bool
     ) -> None:
         for running in list(self._started.values()):
-            if running.id == id or (
-                earlier and running.caller is caller and running.id < (id or 0)
-            ):
+            is_earlier = running.caller is caller and running.id < (id or 0)
+            if running.id == id or (earlier and is_earlier):
                 self._client.waits.donate_to_running(running.scope, priority)
 
         def donate(call: IncomingCall) -> None:
@@ -270,22 +261,16 @@ class ActorServer:
         if id and (call := self._unstarted.get(id)):
             self._defer(donate, call)
 
-    def _post(self, caller: CallerConnection, id: int, payload: bytes) -> None:
-        with self._loop:
-            caller.stub.post(id, payload)
-
-    def _accept(self, accept: Accept) -> None:
-        caller = CallerConnection()
-        handlers = ACTOR_SERVER.handlers(_ServerRoutes(self, caller))
-        caller.link = accept(handlers, partial(self._caller_lost, caller))
-        caller.stub = ACTOR_CALLER.stub(caller.link.send)
-
-    def _caller_lost(self, caller: CallerConnection) -> None:
+    def caller_lost(self, caller: CallerConnection) -> None:
         """Cancels the caller's streams, which nobody can read now. A `RoutedActor`'s calls matter
         only for their replies, so all of those are cancelled."""
         for call in [*self._unstarted.values(), *self._started.values()]:
             if call.caller is caller and (self._load or call.returns == STREAMING):
                 self.on_cancel(call.id, recursive=True)
+
+    def _post(self, caller: CallerConnection, id: int, payload: bytes) -> None:
+        with self._loop:
+            caller.stub.post(id, payload)
 
     def _defer(self, event: _Event, call: IncomingCall) -> None:
         self.events.append((event, call))
@@ -306,27 +291,13 @@ class ActorServer:
     def _admit(self, call: IncomingCall) -> None:
         if call.pool:
             try:
-                call.item = self.pools[call.pool].item(
-                    *unpack_arguments(call.arguments, call.inputs)
-                )
+                args, kwargs = unpack_arguments(call.arguments, call.inputs)
+                call.item = self.pools[call.pool].item(args, kwargs)
             except Exception as error:
                 if self._unstarted.pop(call.id, None):
                     self.fail(call, error)
                 return
         self._mailbox.add(call, time.monotonic())
-
-
-class _ServerRoutes:
-    """The handler of each of `ActorServerMessages`, for one caller."""
-
-    def __init__(self, server: ActorServer, caller: CallerConnection) -> None:
-        self.register_caller = bind(server.on_register_caller, caller)
-        self.call = bind(server.on_call, caller)
-        self.cancel = server.on_cancel
-        self.donate = bind(server.on_donate, caller)
-        self.items_read = server.on_items_read
-        self.post = server.on_post
-        self.ping = bind(server.on_ping, caller)
 
 
 class CallStats:

@@ -27,7 +27,7 @@ class BatchFunction:
     """The function's name in traces."""
     names: tuple[str, ...]
     """The parameters' names, without `self`. With more than one, an item is a tuple."""
-    pool: BatchLimits
+    limits: BatchLimits
     size_fn: Callable[[list[Any]], float]
 
     def item(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -37,8 +37,8 @@ class BatchFunction:
         parts = (*args, *(kwargs[name] for name in self.names[len(args) :]))
         item = parts if len(parts) > 1 else parts[0]
         size = self.size_fn([item])
-        if not (is_finite_number(size) and size <= self.pool.max_size):
-            most = self.pool.max_size
+        if not (is_finite_number(size) and size <= self.limits.max_size):
+            most = self.limits.max_size
             raise InvalidRequest(
                 f"the item's size is {size!r:.60}, and max_batch_size is {most}; split it"
             )

@@ -2,10 +2,9 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import cloudpickle
 
@@ -34,8 +33,8 @@ ID_BITS = 48
 _GONE = "the runtime has been shut down, or the program that started it has ended"
 
 
-class CallerRoutes:
-    """The handler of each of `ActorCallerMessages`."""
+class CallerHandlers:
+    """Implements `ActorCallerMessages`."""
 
     def __init__(self, calls: ActorCaller, streams: StreamTable) -> None:
         self.reply = calls.on_reply
@@ -52,6 +51,8 @@ class CoreClient:
 
     refill_seconds: float
     """About how long a caller takes to receive a reply and send its next call."""
+    starvation: tuple[float, float]
+    """The seconds and the share. A worker has them, for the mailbox of the actor it may host."""
 
     def __init__(
         self,
@@ -66,13 +67,13 @@ class CoreClient:
         self.address = address
         self.loop = loop
         self.link = link
-        self.coordinator = coordinator = COORDINATOR.stub(link.send)
+        self.coordinator = COORDINATOR.stub(link.send)
         self.transport = transport
-        self.objects = ObjectTable(loop, coordinator, store, address, peer_id << ID_BITS)
-        self.calls = ActorCaller(loop, coordinator, transport, self.objects, peer_id)
-        self.waits = WaitManager(loop, coordinator, self.objects, self.calls)
-        self.streams = StreamTable(loop, self.objects, self.calls, self.waits)
-        self.calls.handlers = ACTOR_CALLER.handlers(CallerRoutes(self.calls, self.streams))
+        self.objects = ObjectTable(loop, self.coordinator, store, address, peer_id << ID_BITS)
+        self.calls = ActorCaller(self.objects, transport, peer_id)
+        self.waits = WaitManager(self.objects, self.calls)
+        self.streams = StreamTable(self.objects, self.calls, self.waits)
+        self.calls.handlers = ACTOR_CALLER.handlers(CallerHandlers(self.calls, self.streams))
         loop.when_broken = lambda error: self.coordinator_lost(f"the runtime failed: {error!r}")
         self.has_printed = False
         """Whether output has gone to the coordinator that the next reply must not overtake."""
@@ -82,7 +83,7 @@ class CoreClient:
         self._specs: dict[int, tuple[TaskOptions, TaskSpec]] = {}  # by the options' identity
 
     def put(self, value: object) -> ObjectRef:
-        packed = self.objects.pack_or_explain(value, "the value")
+        packed = self.objects.pack(value, "the value")
         with self.loop:
             self._require_coordinator()
             return self.objects.put(packed)
@@ -138,13 +139,13 @@ class CoreClient:
         with self.loop:
             if force and target.id in self.calls.unfinished:
                 raise InvalidRequest("force cannot cancel an actor's call; use kill", "force")
-            if not self.cancel_call(target.id, recursive) and target.shared:
+            if not self.calls.cancel(target.id, recursive) and target.shared:
                 self.coordinator.cancel(target.id, force, recursive)
 
     def cancel_submitted(self, scope: TaskScope) -> None:
         """Cancels all that a task or a call has submitted. Hold the loop's lock."""
         for id in list(scope.submitted or ()):
-            if not self.cancel_call(id, True):
+            if not self.calls.cancel(id, True):
                 self.coordinator.cancel(id, False, True)
 
     def call(
@@ -170,20 +171,16 @@ class CoreClient:
             self.calls.submit(call, actor)
             return result
 
-    @contextmanager
-    def exiting(self) -> Iterator[None]:
-        """Ends a worker's process after the block, once its output and its actor calls are out."""
-        try:
-            yield
-        finally:
-            tracing.flush()
-            sys.stdout.flush()
-            sys.stderr.flush()
-            calls = self.calls.unfinished.values()
-            self.loop.wait(
-                lambda: self.link.is_drained() and all(c.urgency.priority == CONTROL for c in calls)
-            )
-            os._exit(0)
+    def exit(self) -> NoReturn:
+        """Ends a worker's process, once its output and its actor calls are out."""
+        tracing.flush()
+        sys.stdout.flush()
+        sys.stderr.flush()
+        calls = self.calls.unfinished.values()
+        self.loop.wait(
+            lambda: self.link.is_drained() and all(c.urgency.priority == CONTROL for c in calls)
+        )
+        os._exit(0)
 
     def abandon(self) -> None:
         self.loop.abandon()
@@ -193,12 +190,6 @@ class CoreClient:
         self.calls.fail_all(error := SerializedError.of(RaySystemError(cause)))
         self.objects.fail_all(error)
         self.loop.notify()
-
-    def cancel_call(self, object_id: int, recursive: bool) -> bool:
-        """Returns whether the object is the result of an actor call that this process owns."""
-        if call := self.calls.unfinished.get(object_id):
-            self.calls.cancel(call, recursive)
-        return call is not None
 
     def _outputs(self, returns: int, urgency: Urgency, *, shared: bool) -> list[Ref]:
         """Makes the refs for the results of new work, which the current task may cancel later."""
@@ -222,7 +213,7 @@ class CoreClient:
     def _export(self, code: RemoteCode) -> Ref:
         """Stores a function or a class as an object, which is freed once nothing can run it."""
         if code.exported is None or code.exported.table is not self.objects:
-            packed = self.objects.pack_or_explain(code.target, f"{code.name} or what it refers to")
+            packed = self.objects.pack(code.target, f"{code.name} or what it refers to")
             with self.loop:
                 code.exported = self.objects.put(packed)
                 self.objects.share(code.exported)

@@ -12,10 +12,10 @@ from weakref import WeakKeyDictionary
 
 from headway.exceptions import DeadlineExceeded, TaskCancelledError
 from headway.runtime.core.batch_pool import BatchFunction
+from headway.runtime.options import RuntimeOptions
 from headway.runtime.scope import Delays, TaskScope, current_scope
 from headway.scheduling.starvation import Starvation
 from headway.scheduling.tasks.mailbox import Mailbox, QueuedCall
-from headway.scheduling.tokens.limits import SchedulerPolicy
 from headway.telemetry.stats import Stopwatch
 from headway.telemetry.tracing import propagate
 from headway.urgency import current_urgency, has_expired
@@ -48,10 +48,7 @@ class _LocalPools:
 
     def __init__(self, depth: int) -> None:
         self._depth = depth
-        starvation = Starvation(
-            SchedulerPolicy.starvation_seconds, SchedulerPolicy.starvation_share
-        )
-        self._mailbox = Mailbox[_Item]({}, starvation, batched=True)
+        self._mailbox = Mailbox[_Item]({}, Starvation(*RuntimeOptions().starvation), batched=True)
         self._functions: dict[str, tuple[BatchFunction, tuple[Any, ...]]] = {}
         self._waiting: dict[_Item, TaskScope | None] = {}
         """Each unfinished item, with the scope of the work that sent it."""
@@ -61,17 +58,13 @@ class _LocalPools:
     async def submit(self, batch: BatchFunction, owner: tuple[Any, ...], item: Any) -> Any:
         name = f"{id(batch)} {owner and id(owner[0])}"
         if name not in self._functions:
-            self._functions[name] = (
-                replace(batch, function=BatchAdapter.adapt(batch.function)),
-                owner,
-            )
-            self._mailbox.add_pool(name, batch.pool)
+            adapted = replace(batch, function=BatchAdapter.adapt(batch.function))
+            self._functions[name] = adapted, owner
+            self._mailbox.add_pool(name, batch.limits)
         event_loop = asyncio.get_running_loop()
-        future = event_loop.create_future()
-        urgency = current_urgency()
-        call = _Item(
-            None, propagate(urgency) if urgency.origin else urgency, name, item, future=future
-        )
+        future, urgency = event_loop.create_future(), current_urgency()
+        urgency = propagate(urgency) if urgency.origin else urgency
+        call = _Item(None, urgency, name, item, future=future)
         self._mailbox.add(call, time.monotonic())
         if scope := current_scope.get():
             scope.when_donated = lambda priority: event_loop.call_soon_threadsafe(
@@ -158,9 +151,8 @@ def _answer(call: _Item, result: Any) -> None:
 
 def _fail(call: _Item, error: BaseException) -> None:
     if not call.future.done():
-        call.future.set_exception(
-            RuntimeError(repr(error)) if type(error) is StopIteration else error
-        )
+        is_refused = type(error) is StopIteration  # a future cannot hold one
+        call.future.set_exception(RuntimeError(repr(error)) if is_refused else error)
 
 
 _POOLS = WeakKeyDictionary[asyncio.AbstractEventLoop, dict[int, _LocalPools]]()

@@ -16,9 +16,10 @@ from headway.exceptions import ObjectLostError
 from headway.runtime.backend import Arguments
 from headway.runtime.loop import Loop
 from headway.runtime.refs import ObjectRef
-from headway.runtime.rpc import serialization
 from headway.runtime.rpc.protocols import CoordinatorMessages
 from headway.runtime.rpc.serialization import (
+    INLINE_BYTES,
+    PLAIN,
     Parts,
     SerializedError,
     SerializedObject,
@@ -132,8 +133,8 @@ class ObjectTable:
         self.store = store
         self.settled = 0
         """Counts the values that have arrived."""
-        self._loop = loop
-        self._coordinator = coordinator
+        self.loop = loop
+        self.coordinator = coordinator
         self._refs: dict[int, _WeakRef] = {}  # the shared ones
         loop.when_dropped = self._release
         self._awaited: dict[int, Ref] = {}  # kept alive for their callbacks
@@ -142,7 +143,7 @@ class ObjectTable:
     def new(self, priority: float = -inf, *, shared: bool, id: int | None = None) -> Ref:
         ref = Ref(self, id or self.new_id(), priority, shared)
         if shared:
-            self._track(ref, self._loop.dropped.append)
+            self._track(ref, self.loop.dropped.append)
         return ref
 
     def put(self, value: Value) -> Ref:
@@ -158,13 +159,13 @@ class ObjectTable:
         return self._refs[id]() if id in self._refs else None
 
     def borrow(self, id: int) -> Ref:
-        with self._loop:
+        with self.loop:
             ref = self.find(id)
             if ref is None:
                 ref = self.new(inf, shared=True, id=id)
                 ref.expected = False
                 self._track(ref, self._release_soon)
-                self._coordinator.add_ref(id)
+                self.coordinator.add_ref(id)
             return ref
 
     def local_ref(self, ref: Any) -> Ref:
@@ -173,14 +174,14 @@ class ObjectTable:
             return ref  # type: ignore[no-any-return]
         if ref.shared or ref.value is None or ref.table.address != self.address:
             return self.borrow(ref.id)
-        with self._loop:
+        with self.loop:
             return self.put(ref.value)
 
     def share(self, ref: Ref) -> None:
         """Exports a private object, so that other processes can borrow it."""
         if not ref.shared:
             self.adopt(ref)
-            self._coordinator.export_object(ref.id, ref.value)
+            self.coordinator.export_object(ref.id, ref.value)
 
     def adopt(self, ref: Ref) -> None:
         """Records that the coordinator now counts a reference to an object that was private."""
@@ -191,11 +192,11 @@ class ObjectTable:
         for ref in refs:
             if not ref.expected and ref.value is None:
                 ref.expected = True
-                self._coordinator.fetch_object(ref.id)
+                self.coordinator.fetch_object(ref.id)
 
     def when_ready(self, ref: Ref, callback: Callable[[], None]) -> None:
         if ref.value is not None:
-            self._loop.soon(callback)
+            self.loop.soon(callback)
             return
         self.fetch([ref])
         self._awaited[ref.id] = ref
@@ -209,7 +210,7 @@ class ObjectTable:
             self.settled += 1
             if type(value) is SerializedObject and ref.shared:
                 self._track(ref, self._release_soon)
-            self._loop.notify()
+            self.loop.notify()
             if ref.callbacks:
                 callbacks, ref.callbacks = ref.callbacks, None
                 del self._awaited[ref.id]
@@ -224,17 +225,22 @@ class ObjectTable:
         if ref := self.find(id):
             self.settle(ref, _LOST if value is None else value)
 
-    def pack(self, value: object, *, is_result: bool = False, is_message: bool = False) -> Value:
+    def pack(
+        self, value: object, what: str, *, is_result: bool = False, is_message: bool = False
+    ) -> Value:
         """Call it without the lock, and keep `value` alive until the result has been sent."""
-        if (
-            type(value) in serialization.PLAIN
-            and len(data := pickle.dumps(value)) <= serialization.INLINE_BYTES
-        ):
+        if type(value) in PLAIN and len(data := pickle.dumps(value)) <= INLINE_BYTES:
             return data
-        pickler = ValuePickler(self._reduce_ref)
-        if isinstance(parts := pickler.split(value), bytes):
-            return parts
-        return self.store.wrap(parts, pickler.refs, is_result=is_result, is_message=is_message)
+        try:
+            pickler = ValuePickler(self._reduce_ref)
+            if isinstance(parts := pickler.split(value), bytes):
+                return parts
+            return self.store.wrap(parts, pickler.refs, is_result=is_result, is_message=is_message)
+        except (pickle.PicklingError, RuntimeError, TypeError) as error:
+            raise TypeError(
+                f"{what} cannot be pickled: {error}. Make such things as locks, open files and "
+                "connections inside the task or actor that uses them"
+            ) from error
 
     def pack_arguments(
         self, arguments: Arguments, name: str, is_message: bool = False
@@ -244,29 +250,18 @@ class ObjectTable:
         flat = [*args, *kwargs.values()]
         gaps: list[int] = []
         inputs: list[Ref] = []
-        plain = serialization.PLAIN.issuperset(map(type, flat))
+        plain = PLAIN.issuperset(map(type, flat))
         if not plain:
             for index, value in enumerate(flat):
                 if type(value) is Ref:
                     gaps.append(index)
                     inputs.append(self.local_ref(value))
                     flat[index] = None
-            plain = serialization.PLAIN.issuperset(map(type, flat))
+            plain = PLAIN.issuperset(map(type, flat))
         call = flat, tuple(kwargs), gaps
-        if plain and len(data := pickle.dumps(call)) <= serialization.INLINE_BYTES:
+        if plain and len(data := pickle.dumps(call)) <= INLINE_BYTES:
             return data, inputs
-        return self.pack_or_explain(call, f"the arguments of {name}", is_message=is_message), inputs
-
-    def pack_or_explain(
-        self, value: object, what: str, *, is_result: bool = False, is_message: bool = False
-    ) -> Value:
-        try:
-            return self.pack(value, is_result=is_result, is_message=is_message)
-        except (pickle.PicklingError, RuntimeError, TypeError) as error:
-            raise TypeError(
-                f"{what} cannot be pickled: {error}. Make such things as locks, open files and "
-                "connections inside the task or actor that uses them"
-            ) from error
+        return self.pack(call, f"the arguments of {name}", is_message=is_message), inputs
 
     def _track(self, ref: Ref, when_dropped: Callable[[_WeakRef], None]) -> None:
         """Most refs get a callback written in C, because Python code there would swallow Ctrl-C."""
@@ -275,18 +270,18 @@ class ObjectTable:
 
     def _release_soon(self, weak: _WeakRef) -> None:
         """For an object too costly to keep until the next message. A finaliser takes no lock."""
-        if not self._loop.closed:
-            self._loop.dropped.append(weak)
-            self._loop.waker.wake()
+        if not self.loop.closed:
+            self.loop.dropped.append(weak)
+            self.loop.waker.wake()
 
     def _release(self, dropped: list[_WeakRef]) -> None:
         for weak in dropped:
             if self._refs.get(weak.id) is weak:  # else the object has been borrowed again
                 del self._refs[weak.id]
-        self._coordinator.remove_refs([weak.id for weak in dropped])
+        self.coordinator.remove_refs([weak.id for weak in dropped])
 
     def _reduce_ref(self, ref: Ref) -> tuple[Ref, Any]:
-        with self._loop:
+        with self.loop:
             self.share(ref := self.local_ref(ref))
         return ref, (restore, (ref.id,))
 

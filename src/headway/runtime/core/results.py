@@ -85,9 +85,7 @@ def pack_results(
     packed: list[Value] = []
     try:
         for item in items:
-            packed.append(
-                objects.pack_or_explain(item, "the result", is_result=True, is_message=is_message)
-            )
+            packed.append(objects.pack(item, "the result", is_result=True, is_message=is_message))
     except (HeadwayError, TypeError):
         for value in packed:
             free(value)

@@ -32,6 +32,10 @@ def is_generator(function: object) -> bool:
     return inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
 
 
+def is_async(function: object) -> bool:
+    return inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function)
+
+
 class CallChecker:
     """Raises for a wrong call where it is made, and not later in a worker.
 

@@ -7,7 +7,6 @@ from typing import NoReturn
 from headway.runtime.core.actor_caller import ActorCaller
 from headway.runtime.core.objects import ObjectTable, Ref
 from headway.runtime.core.waits import WaitManager
-from headway.runtime.loop import Loop
 from headway.runtime.refs import ObjectRef, ObjectRefGenerator
 from headway.runtime.routing import STREAM_WINDOW
 from headway.runtime.rpc.serialization import SerializedError, Value, unpack
@@ -66,10 +65,8 @@ class RefStream(ObjectRefGenerator):
 class StreamTable:
     """The streams that this process is reading, by the id of their `end`."""
 
-    def __init__(
-        self, loop: Loop, objects: ObjectTable, calls: ActorCaller, waits: WaitManager
-    ) -> None:
-        self.loop = loop
+    def __init__(self, objects: ObjectTable, calls: ActorCaller, waits: WaitManager) -> None:
+        self.loop = objects.loop
         self.waits = waits
         self._objects = objects
         self._calls = calls
@@ -107,9 +104,5 @@ class StreamTable:
 
     def _dropped(self, stream_id: int) -> None:
         if stream_id in self._calls.unfinished and not self.loop.closed:
-            self.loop.soon(self._cancel, stream_id)
+            self.loop.soon(self._calls.cancel, stream_id, True)
             self.loop.waker.wake()
-
-    def _cancel(self, stream_id: int) -> None:
-        if call := self._calls.unfinished.get(stream_id):
-            self._calls.cancel(call, recursive=True)

@@ -7,8 +7,6 @@ from operator import attrgetter
 
 from headway.runtime.core.actor_caller import ActorCaller
 from headway.runtime.core.objects import ObjectTable, Ref
-from headway.runtime.loop import Loop
-from headway.runtime.rpc.protocols import CoordinatorMessages
 from headway.runtime.scope import PendingIds, TaskScope, current_scope, while_blocked
 from headway.urgency import current_urgency
 
@@ -18,15 +16,13 @@ _is_expected = attrgetter("expected")
 class WaitManager:
     """While a task waits, it gives up its CPUs, and donates its priority to what it waits for."""
 
-    def __init__(
-        self, loop: Loop, coordinator: CoordinatorMessages, objects: ObjectTable, calls: ActorCaller
-    ) -> None:
+    def __init__(self, objects: ObjectTable, calls: ActorCaller) -> None:
         self.task: TaskScope | None = None
         """The task that this worker is running, if any."""
-        self.wait_as_task = loop.wait
+        self.wait_as_task = objects.loop.wait
         """How a task blocks. Ray replaces it, so that Ray too sees that the task is blocked."""
-        self._loop = loop
-        self._coordinator = coordinator
+        self._loop = objects.loop
+        self._coordinator = objects.coordinator
         self._objects = objects
         self._calls = calls
         self._blocked: dict[TaskScope, int] = {}  # open waits, which may outlive their task

@@ -14,12 +14,12 @@ from typing import Any, cast
 from headway.exceptions import InvalidRequest, ObjectStoreFullError, RaySystemError
 from headway.runtime.backend import ActorInterface, Arguments, RemoteCode, Returns
 from headway.runtime.cluster import LOOPBACK, ClusterReport, NodeStatus, Usage, resized, usage_of
-from headway.runtime.core.client import CallerRoutes, CoreClient, name_taken
+from headway.runtime.core.client import CallerHandlers, CoreClient, name_taken
 from headway.runtime.core.driver_config import DriverConfigWatcher, current_config
 from headway.runtime.core.objects import Ref, restore
 from headway.runtime.embedded.transport import SocketTransport
 from headway.runtime.loop import Loop
-from headway.runtime.options import ActorOptions, TaskOptions
+from headway.runtime.options import ActorOptions, ProgramOptions, TaskOptions
 from headway.runtime.placement import (
     PlacementGroupHandle,
     PlacementGroupID,
@@ -28,15 +28,9 @@ from headway.runtime.placement import (
     group_name_taken,
 )
 from headway.runtime.refs import ObjectRef
-from headway.runtime.rpc import serialization
-from headway.runtime.rpc.links import Handlers, MessageLink
+from headway.runtime.rpc import protocols, serialization
+from headway.runtime.rpc.links import Accept, Handlers
 from headway.runtime.rpc.messages import ActorSpec, DriverConfig, TaskSpec, pack_urgency
-from headway.runtime.rpc.protocols import (
-    CLIENT,
-    COORDINATOR_REQUESTS,
-    EMBEDDED_COORDINATOR,
-    EmbeddedCoordinatorMessages,
-)
 from headway.runtime.rpc.serialization import Parts, Value
 from headway.runtime.session import current_backend
 from headway.scheduling.tasks.autoscaler_demand import Bundles
@@ -52,42 +46,37 @@ class EmbeddedClient(CoreClient):
     is_cluster = False
     is_fixed = True
     refill_seconds = 0.003
-    coordinator: EmbeddedCoordinatorMessages
+    coordinator: protocols.EmbeddedCoordinatorMessages
 
     def __init__(
         self,
         loop: Loop,
-        connect: Callable[[Handlers, Callable[[], None]], MessageLink],
+        connect: Accept,
         address: str,
         peer_id: int,
-        namespace: str,
-        variables: dict[str, str],
-        config_id: int | None = None,
+        program: ProgramOptions,
+        config_id: int = 0,
     ) -> None:
-        """`connect` links to the coordinator, given the handlers and what to call if it is lost.
-
-        A driver gives the `variables` to add to its workers' environment. A worker gives the id of
-        its `DriverConfig`, which the tasks that it submits then share.
-        """
+        """`connect` links to the coordinator. A worker gives the id of its `DriverConfig`, which
+        the tasks that it submits then share."""
         self.handlers: Handlers = {}
         link = connect(self.handlers, self.coordinator_lost)
-        coordinator = EMBEDDED_COORDINATOR.stub(link.send)
+        coordinator = protocols.EMBEDDED_COORDINATOR.stub(link.send)
         transport = SocketTransport(loop, coordinator, f"{address}-{peer_id:x}")
-        super().__init__(
-            loop, link, transport, SharedMemoryStore(address, peer_id), address, peer_id
-        )
+        store = SharedMemoryStore(address, peer_id)
+        super().__init__(loop, link, transport, store, address, peer_id)
         self.coordinator = coordinator
-        self.handlers |= CLIENT.handlers(_ClientRoutes(self))
-        self.requests = COORDINATOR_REQUESTS.stub(self._request)
-        self.namespace = namespace
+        self.handlers |= protocols.CLIENT.handlers(_ClientHandlers(self))
+        self.requests = protocols.COORDINATOR_REQUESTS.stub(self._request)
+        self.namespace = namespace = program.namespace or f"anonymous-{peer_id:x}"
         self.node = socket.gethostname()
         self.scratch = Path(address).parent
         self.cluster = SingleNodeCluster(self)
         self.groups = EmbeddedGroups(self)
         self.after_shutdown: Callable[[], None] = lambda: None
-        self._variables = variables
+        self._variables = env_vars(program.runtime_env)
         self._responses: dict[int, Any] = {}
-        self._config_id = config_id or 0
+        self._config_id = config_id
         self._watcher = None if config_id else DriverConfigWatcher(namespace, self.objects.new_id)
 
     def submit(self, code: RemoteCode, arguments: Arguments, options: TaskOptions) -> Returns:
@@ -192,8 +181,8 @@ class EmbeddedClient(CoreClient):
         return self._responses.pop(request_id)
 
 
-class _ClientRoutes(CallerRoutes):
-    """The handler of each of `ClientMessages`."""
+class _ClientHandlers(CallerHandlers):
+    """Implements `ClientMessages`."""
 
     def __init__(self, client: EmbeddedClient) -> None:
         super().__init__(client.calls, client.streams)
@@ -202,7 +191,7 @@ class _ClientRoutes(CallerRoutes):
         self.actor_located = client.calls.on_actor_located
         self.actor_died = client.calls.on_actor_died
         self.donate_to_call = client.waits.on_donate_to_call
-        self.cancel_call = client.cancel_call
+        self.cancel_call = client.calls.cancel
         self.response = client.on_response
 
     def output(self, stream: str, text: str) -> None:
@@ -271,7 +260,7 @@ class EmbeddedGroups(PlacementGroupManager):
         return id
 
     def ready(self, group: PlacementGroupHandle) -> ObjectRef:
-        packed = self._client.objects.pack(group)
+        packed = self._client.objects.pack(group, "the group")
         with self._client.loop:
             ref = self._client.objects.new(shared=True)
         self._client.requests.watch_group(group.id, ref.id, packed)

@@ -3,6 +3,7 @@
 import secrets
 import socket
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from functools import partial
 from itertools import count
@@ -37,9 +38,9 @@ WAKE_SECONDS = 1.0
 
 
 class Coordinator:
-    """Tracks the connected processes, and routes their messages to the parts that handle them.
+    """Tracks the connected processes, and passes their messages to the parts that handle them.
 
-    The tables at the end of this module say which part that is. Everything runs under the loop's
+    The classes at the end of this module say which part that is. Everything runs under the loop's
     lock, on whichever of the driver's threads is running the loop.
     """
 
@@ -74,8 +75,8 @@ class Coordinator:
         """The driver that this coordinator runs in."""
         listen(loop, address, lambda sock: self._connect(self._new_peer(), sock))
 
-    def link_locally(self, client_handlers: Handlers) -> MessageLink:
-        """For the client of `local_peer`."""
+    def link_locally(self, client_handlers: Handlers, lost: Callable[[], None]) -> MessageLink:
+        """For the client of `local_peer`. That link is never lost."""
         self.local_peer.connect(LocalLink(self._loop, client_handlers).send)
         return LocalLink(self._loop, self._handlers_for(self.local_peer))
 
@@ -106,16 +107,10 @@ class Coordinator:
             caller.client.reply(call_id, results, True, waited)
 
     def on_forward_item(
-        self,
-        caller_id: int,
-        stream_id: int,
-        index: int,
-        id: int,
-        value: Value,
-        waited: Waited | None,
+        self, peer_id: int, stream: int, index: int, id: int, value: Value, waited: Waited | None
     ) -> None:
-        if caller := self._put_for(caller_id, id, [value]):
-            caller.client.stream_item(stream_id, index, id, value, waited)
+        if caller := self._put_for(peer_id, id, [value]):
+            caller.client.stream_item(stream, index, id, value, waited)
 
     def on_resources(self) -> tuple[dict[str, float], dict[str, float]]:
         resources = self.scheduler.resources
@@ -146,9 +141,9 @@ class Coordinator:
         return peer
 
     def _handlers_for(self, peer: Peer) -> Handlers:
-        handlers = EMBEDDED_COORDINATOR.handlers(_MessageRoutes(self, peer))
+        handlers = EMBEDDED_COORDINATOR.handlers(_PeerHandlers(self, peer))
         if isinstance(peer, WorkerRecord):
-            handlers |= WORKER_REPORTS.handlers(_ReportRoutes(self, peer))
+            handlers |= WORKER_REPORTS.handlers(_WorkerHandlers(self, peer))
         return handlers
 
     def _connect(self, peer: Peer, sock: socket.socket, worker: WorkerConfig | None = None) -> None:
@@ -225,8 +220,8 @@ class Coordinator:
         return {id for id, (_, peer) in self._configs.items() if peer is driver}
 
 
-class _MessageRoutes:
-    """The handler of each of `EmbeddedCoordinatorMessages`, for one peer."""
+class _PeerHandlers:
+    """Implements `EmbeddedCoordinatorMessages` and `CoordinatorRequests`, for one peer."""
 
     def __init__(self, coordinator: Coordinator, peer: Peer) -> None:
         directory, dispatcher = coordinator.directory, coordinator.dispatcher
@@ -249,21 +244,6 @@ class _MessageRoutes:
         self.forward_item = coordinator.on_forward_item
         self.register_driver = bind(coordinator.on_register_driver, peer)
         self.register_actor_config = bind(coordinator.on_register_actor_config, peer)
-        self._peer = peer
-        self._requests = COORDINATOR_REQUESTS.handlers(_RequestRoutes(coordinator, peer))
-
-    def confirm_refs(self, call_id: int) -> None:
-        self._peer.client.refs_confirmed(call_id)
-
-    def request(self, request_id: int, message: Message) -> None:
-        name, arguments = message
-        self._peer.client.response(request_id, self._requests[name](*arguments))
-
-
-class _RequestRoutes:
-    """The handler of each of `CoordinatorRequests`, for one peer."""
-
-    def __init__(self, coordinator: Coordinator, peer: Peer) -> None:
         self.create_actor = bind(coordinator.actors.on_create_actor, peer)
         self.find_actor = bind(coordinator.actors.on_find_actor, peer)
         self.create_group = bind(coordinator.groups.on_create_group, peer)
@@ -275,10 +255,19 @@ class _RequestRoutes:
         self.demand = coordinator.on_demand
         self.request_resources = coordinator.on_request_resources
         self.system_config = coordinator.on_system_config
+        self._peer = peer
+        self._requests = COORDINATOR_REQUESTS.handlers(self)
+
+    def confirm_refs(self, call_id: int) -> None:
+        self._peer.client.refs_confirmed(call_id)
+
+    def request(self, request_id: int, message: Message) -> None:
+        name, arguments = message
+        self._peer.client.response(request_id, self._requests[name](*arguments))
 
 
-class _ReportRoutes:
-    """The handler of each of `WorkerReports`, for one worker."""
+class _WorkerHandlers:
+    """Implements `WorkerReports`, for one worker."""
 
     def __init__(self, coordinator: Coordinator, worker: WorkerRecord) -> None:
         self.worker_started = bind(coordinator.on_worker_started, worker)

@@ -21,6 +21,7 @@ from headway.runtime.embedded.worker_pool import WorkerKind, WorkerPool, WorkerR
 from headway.runtime.loop import Loop, Timer
 from headway.runtime.rpc.descriptors import PATIENCE_SECONDS, RETRY_SECONDS
 from headway.runtime.rpc.messages import (
+    ActorInit,
     PackedTask,
     Submission,
     TaskSpec,
@@ -267,13 +268,12 @@ class TaskDispatcher:
         worker = task.worker = self.pool.take(kind, now)
         self.running[worker] = task
         self.loop.cancel(task.timer)
-        packed = task.pack(self.directory)
         if task.is_actor:
-            _, name, arguments, inputs, urgency, *_ = packed
-            known = cast(list[Value], inputs)  # only a prefetched task can lack an input
-            worker.executor.host_actor(name, arguments, known, urgency, task.max_concurrency)
+            _, name, arguments, inputs, urgency, *_ = task.pack(self.directory)
+            init = ActorInit(name, arguments, urgency, task.max_concurrency)
+            worker.executor.host_actor(init, cast(list[Value], inputs))  # none is missing by now
         else:
-            worker.executor.run_task(packed)
+            worker.executor.run_task(task.pack(self.directory))
 
     def resend(self, worker: WorkerRecord) -> None:
         task = self.running[worker]
@@ -368,7 +368,7 @@ class TaskPrefetcher:
     def __init__(self, dispatcher: TaskDispatcher) -> None:
         self.by_worker: dict[WorkerRecord, _PrefetchQueue] = {}
         self._dispatcher = dispatcher
-        self._loop = dispatcher.loop
+        self._loop, self._directory = dispatcher.loop, dispatcher.directory
         self._scheduler = dispatcher.scheduler
         self._timer: Timer | None = None
 
@@ -394,9 +394,7 @@ class TaskPrefetcher:
             queue = self.by_worker.setdefault(worker, _PrefetchQueue(running.urgency.priority))
             queue.tasks += tasks
             worker.permits.grant(len(tasks))
-            worker.executor.prefetch_tasks(
-                [task.pack(self._dispatcher.directory) for task in tasks]
-            )
+            worker.executor.prefetch_tasks([task.pack(self._directory) for task in tasks])
             self._timer = self._timer or self._loop.at(now + RECALL_SECONDS, self._recall_slow)
 
     def advance(self, worker: WorkerRecord) -> TaskRecord | None:

@@ -21,16 +21,23 @@ import time
 import traceback
 from collections.abc import Collection
 from contextlib import suppress
+from enum import IntEnum, auto
 from pathlib import Path
 from typing import NoReturn
 
-REQUEST = struct.Struct("<16pq")
-"""The name of one of `LauncherMessages`, and a pid. Descriptors travel beside it."""
+REQUEST = struct.Struct("<Bq")
+"""A `LauncherRequest` and a pid. Descriptors must travel beside it, which no link can do."""
 MARKER_SECONDS = 90
 """How long the marker counts, which is how long systemd gives a service to stop."""
 MARKER_WAIT_SECONDS = 1
 """How long a worker looks for the marker, since it may get the signal before the launcher."""
 _MARKER = "terminating"  # a folder, which takes no descriptor to make or to find
+
+
+class LauncherRequest(IntEnum):
+    FORK_WORKER = auto()  # with a socket and a pipe of permits; if the fork fails, they are closed
+    ADOPT_WORKER = auto()  # a dead launcher's worker, to be killed when the driver ends
+    FORGET_WORKER = auto()  # an adopted worker has died, so its pid may be reused
 
 
 def main() -> NoReturn:
@@ -43,8 +50,6 @@ def main() -> NoReturn:
 
 
 class _WorkerLauncher:
-    """Implements `LauncherMessages`."""
-
     def __init__(self, control: socket.socket, folder: Path, workers: set[int]) -> None:
         signal.signal(signal.SIGTERM, lambda *_: _leave_marker(folder))
         for number in (signal.SIGCHLD, signal.SIGINT):
@@ -60,9 +65,8 @@ class _WorkerLauncher:
         """Returns when the driver's socket closes."""
         # Imported after the signal handlers are set, and before any fork, so workers start at once.
         from headway.runtime.embedded import worker
-        from headway.runtime.rpc.protocols import LAUNCHER
 
-        self._worker_main, handlers = worker.main, LAUNCHER.handlers(self)
+        self._worker_main = worker.main
         gc.freeze()  # workers then neither walk nor copy what they inherit
         self._signal_writer.setblocking(False)
         signal.set_wakeup_fd(self._signal_writer.fileno(), warn_on_full_buffer=False)
@@ -75,10 +79,15 @@ class _WorkerLauncher:
             if not request:
                 signal.set_wakeup_fd(-1)
                 return
-            name, pid = REQUEST.unpack(request)
-            handlers[name.decode()](*descriptors or [pid])
+            match REQUEST.unpack(request):
+                case LauncherRequest.FORK_WORKER, _:
+                    self._fork_worker(*descriptors)
+                case LauncherRequest.ADOPT_WORKER, pid:
+                    self._workers.add(pid)
+                case LauncherRequest.FORGET_WORKER, pid:
+                    self._workers.discard(pid)
 
-    def fork_worker(self, connection: int, permits: int) -> None:
+    def _fork_worker(self, connection: int, permits: int) -> None:
         with socket.socket(fileno=connection) as sock, io.FileIO(permits), suppress(OSError):
             if pid := os.fork():
                 self._workers.add(pid)
@@ -93,12 +102,6 @@ class _WorkerLauncher:
                 traceback.print_exc(file=sys.__stderr__)
             finally:
                 os._exit(1)
-
-    def adopt_worker(self, pid: int) -> None:
-        self._workers.add(pid)
-
-    def forget_worker(self, pid: int) -> None:
-        self._workers.discard(pid)
 
     def _reap(self) -> None:
         with suppress(ChildProcessError):  # there are no children

@@ -7,13 +7,11 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Callable
 from pathlib import Path
 
 from headway.runtime.embedded import launcher
-from headway.runtime.embedded.launcher import REQUEST, clean_up, kill_group
+from headway.runtime.embedded.launcher import REQUEST, LauncherRequest, clean_up, kill_group
 from headway.runtime.loop import Loop
-from headway.runtime.rpc.protocols import LAUNCHER
 
 RESTART_SECONDS = 1.0
 """The least time between two launchers' starts, unless a worker is needed sooner."""
@@ -36,7 +34,6 @@ class LauncherClient:
         self._workers: set[int] = set()  # the pids of the started workers
         self._orphans: set[int] = set()  # the workers whose own launcher has died
         self._socket: socket.socket | None = None
-        self._stub = LAUNCHER.stub(self._send)
         self._start()
 
     def launch(self, permits: int) -> tuple[socket.socket, int]:
@@ -44,11 +41,11 @@ class LauncherClient:
 
         Raises `OSError` if the launcher cannot be asked. If the fork fails, the connection closes.
         """
-        if self._socket is None:
-            self._start()
+        control = self._socket or self._start()
+        request = REQUEST.pack(LauncherRequest.FORK_WORKER, 0)
         ours, theirs = socket.socketpair()
         try:
-            self._stub.fork_worker(theirs.fileno(), permits)
+            socket.send_fds(control, [request], [theirs.fileno(), permits])
         except OSError:
             ours.close()
             raise
@@ -64,14 +61,14 @@ class LauncherClient:
         self._workers.add(pid)
         if not (self._socket and parent == self._process.pid):
             self._orphans.add(pid)
-            self._tell(self._stub.adopt_worker, pid)
+            self._tell(LauncherRequest.ADOPT_WORKER, pid)
 
     def worker_lost(self, pid: int) -> None:
         self._workers.discard(pid)
         if pid in self._orphans:  # no launcher hears of its death
             self._orphans.remove(pid)
             kill_group(pid)
-            self._tell(self._stub.forget_worker, pid)
+            self._tell(LauncherRequest.FORGET_WORKER, pid)
 
     def close(self) -> None:
         """Call it once the loop has closed, and so has closed the launcher's socket."""
@@ -79,7 +76,7 @@ class LauncherClient:
         if self._process.wait():
             clean_up(self._workers, self._folder)
 
-    def _start(self) -> None:
+    def _start(self) -> socket.socket:
         ours, theirs = socket.socketpair()
         arguments = map(str, (theirs.fileno(), self._folder, *self._orphans))
         try:
@@ -99,6 +96,7 @@ class LauncherClient:
         ours.setblocking(False)
         self._socket, self._started_at = ours, time.monotonic()
         self._loop.watch(ours, self._check)
+        return ours
 
     def _check(self, events: int) -> None:
         """The launcher writes nothing, so its socket is readable only once it has died."""
@@ -127,16 +125,9 @@ class LauncherClient:
         except OSError:
             self._loop.at(time.monotonic() + RESTART_SECONDS, self._restart)
 
-    def _tell(self, message: Callable[[int], None], pid: int) -> None:
+    def _tell(self, request: LauncherRequest, pid: int) -> None:
         if self._socket:
             try:
-                message(pid)
+                self._socket.send(REQUEST.pack(request, pid))
             except OSError:  # the next launcher is told of all the orphans when it starts
                 self._replace()
-
-    def _send(self, name: str, /, *arguments: int) -> None:
-        assert self._socket
-        if name == "fork_worker":
-            socket.send_fds(self._socket, [REQUEST.pack(name.encode(), 0)], arguments)
-        else:
-            self._socket.send(REQUEST.pack(name.encode(), *arguments))

@@ -23,8 +23,8 @@ _SOCKET = "hub"
 """The coordinator's, whose path is the runtime's address. A socket's path must be short."""
 
 
-def start(options: RuntimeOptions, driver: ProgramOptions) -> EmbeddedClient:
-    variables = env_vars(driver.runtime_env)
+def start(options: RuntimeOptions, program: ProgramOptions) -> EmbeddedClient:
+    env_vars(program.runtime_env)  # refuses what is not supported, before anything starts
     allow_many_files()
     # The folder holds the sockets and the object store. Only its user can enter it.
     folder = tempfile.mkdtemp(prefix=_PREFIX, dir=_parent_folder())
@@ -41,22 +41,15 @@ def start(options: RuntimeOptions, driver: ProgramOptions) -> EmbeddedClient:
     total = ResourceDemand.of(cpus, len(gpus), options.resources)
     with loop:
         coordinator = Coordinator(loop, launcher, address, total, gpus, options)
-        peer = coordinator.local_peer
-        client = EmbeddedClient(
-            loop,
-            lambda handlers, lost: coordinator.link_locally(handlers),
-            address,
-            peer.id,
-            driver.namespace or f"anonymous-{peer.id:x}",
-            variables,
-        )
+        link, peer = coordinator.link_locally, coordinator.local_peer
+        client = EmbeddedClient(loop, link, address, peer.id, program)
     client.after_shutdown = launcher.close
     return client
 
 
-def attach(address: str, options: RuntimeOptions, driver: ProgramOptions) -> EmbeddedClient:
+def attach(address: str, options: RuntimeOptions, program: ProgramOptions) -> EmbeddedClient:
     options.refuse_all_but()
-    variables = env_vars(driver.runtime_env)
+    env_vars(program.runtime_env)  # refuses what is not supported, before anything starts
     allow_many_files()
     try:
         sock = connect(address, CONNECT_SECONDS)
@@ -68,10 +61,9 @@ def attach(address: str, options: RuntimeOptions, driver: ProgramOptions) -> Emb
             f"no runtime answers at {address!r} ({error}); give the `address` that headway.init "
             "returned in a program of yours that is still running"
         ) from None
-    loop, namespace = Loop(), driver.namespace or f"anonymous-{peer_id:x}"
+    loop = Loop()
     with loop:
-        link = partial(SocketLink, loop, sock)
-        return EmbeddedClient(loop, link, address, peer_id, namespace, variables)
+        return EmbeddedClient(loop, partial(SocketLink, loop, sock), address, peer_id, program)
 
 
 def announced() -> str | None:

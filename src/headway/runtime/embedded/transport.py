@@ -137,16 +137,14 @@ class SocketTransport:
         load = map_load(address) or (0, 0, 0)  # first, so that its failure leaves nothing open
         return SocketLink(self._loop, connect(address, 0), handlers, lost), load
 
-    def listen(self, called: Callable[[Accept], None], *, is_routed: bool) -> LoadReporter | None:
-        load_file = ActorLoadFile(self._address) if is_routed else None
-        listen(
-            self._loop, self._address, lambda sock: called(partial(SocketLink, self._loop, sock))
-        )
+    def listen(self, called: Callable[[Accept], object], *, is_routed: bool) -> LoadReporter | None:
+        loop, load_file = self._loop, ActorLoadFile(self._address) if is_routed else None
+        listen(loop, self._address, lambda sock: called(partial(SocketLink, loop, sock)))
         self._coordinator.actor_listening(self._address)
         return load_file
 
 
-def listen(loop: Loop, path: str, accepted: Callable[[socket.socket], None]) -> None:
+def listen(loop: Loop, path: str, accepted: Callable[[socket.socket], object]) -> None:
     """While this process has no descriptor to spare, callers wait in the backlog."""
     listener, warned = socket.socket(socket.AF_UNIX), False
     listener.bind(path)

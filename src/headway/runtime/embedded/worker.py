@@ -28,7 +28,8 @@ from headway.runtime.core.results import (
 from headway.runtime.embedded.client import EmbeddedClient
 from headway.runtime.embedded.transport import SocketLink, read_handshake
 from headway.runtime.loop import Loop
-from headway.runtime.rpc.messages import STREAMING, PackedTask, PackedUrgency, unpack_urgency
+from headway.runtime.options import ProgramOptions
+from headway.runtime.rpc.messages import STREAMING, ActorInit, PackedTask, unpack_urgency
 from headway.runtime.rpc.protocols import WORKER, WORKER_REPORTS, WorkerMessages, WorkerReports
 from headway.runtime.rpc.serialization import SerializedError, Value
 from headway.runtime.scope import TaskScope, current_scope
@@ -56,12 +57,12 @@ def main(sock: socket.socket, permits: int) -> NoReturn:
             lambda handlers, lost: SocketLink(loop, sock, handlers, die),
             config.address,
             peer_id,
-            driver.namespace,
-            variables={},
-            config_id=driver.id,
+            ProgramOptions(namespace=driver.namespace),
+            driver.id,
         )
+        client.starvation = config.starvation
         reports = WORKER_REPORTS.stub(client.link.send)
-        executor = TaskExecutor(client, reports, permits, config.starvation)
+        executor = TaskExecutor(client, reports, permits)
         client.handlers |= WORKER.handlers(executor)
         loop.when_broken = lambda error: die()
         reports.worker_started(os.getpid())
@@ -76,17 +77,10 @@ def main(sock: socket.socket, permits: int) -> NoReturn:
 class TaskExecutor(WorkerMessages):
     """Runs user code on the main thread. Handlers hold the loop's lock, so they only queue it."""
 
-    def __init__(
-        self,
-        client: CoreClient,
-        reports: WorkerReports,
-        permits: int,
-        starvation: tuple[float, float],
-    ) -> None:
+    def __init__(self, client: CoreClient, reports: WorkerReports, permits: int) -> None:
         self._client = client
         self._reports = reports
         self._permits = permits
-        self._starvation = starvation
         self._queue = deque[Callable[[], object]]()
         self._last_result: Value = b""  # which may be an input of the next, prefetched task
         self._running: int | None = None  # the task whose code may be interrupted now
@@ -118,20 +112,9 @@ class TaskExecutor(WorkerMessages):
         self._cancelled, self._recursive = task_id, recursive
         signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
 
-    def host_actor(
-        self,
-        name: str,
-        arguments: Value,
-        inputs: list[Value],
-        urgency: PackedUrgency,
-        max_concurrency: int | None,
-    ) -> None:
-        def host() -> NoReturn:
-            client = self._client
-            client.loop.stop_deferring_interrupts()  # an actor is never interrupted
-            host_actor(client, name, arguments, inputs, urgency, max_concurrency, self._starvation)
-
-        self._enqueue(host)
+    def host_actor(self, init: ActorInit, inputs: list[Value]) -> None:
+        self._enqueue(self._client.loop.stop_deferring_interrupts)  # an actor gets none
+        self._enqueue(partial(host_actor, self._client, init, inputs))
 
     def dismiss_actor(self) -> None:
         if self._client.when_dismissed:
@@ -141,7 +124,7 @@ class TaskExecutor(WorkerMessages):
         self._enqueue(self._pong)  # queued, so that it has left before the next task runs
 
     def retire(self) -> None:
-        self._enqueue(self._exit)
+        self._enqueue(self._client.exit)
 
     def _enqueue(self, step: Callable[[], object]) -> None:
         self._queue.append(step)
@@ -155,10 +138,6 @@ class TaskExecutor(WorkerMessages):
     def _pong(self) -> None:
         with self._client.loop:
             self._reports.pong()
-
-    def _exit(self) -> None:
-        with self._client.exiting():
-            pass
 
     def _run_if_permitted(self, task: PackedTask) -> None:
         """Skips a prefetched task whose permit the coordinator has taken back (see `Permits`)."""
@@ -195,9 +174,8 @@ class TaskExecutor(WorkerMessages):
                 if urgency.origin:
                     span = tracing.begin(f"task {name}", urgency)
                 result = function(*args, **kwargs)
-                items = split_results(
-                    self._stream(result) if returns == STREAMING else result, returns
-                )
+                result = self._stream(result) if returns == STREAMING else result
+                items = split_results(result, returns)
             finally:
                 self._running = None
             results = pack_results(client.objects, items)
@@ -229,7 +207,7 @@ class TaskExecutor(WorkerMessages):
     def _stream(self, items: Any) -> int:
         client, count = self._client, 0
         for item in items:
-            value = client.objects.pack_or_explain(item, "a yielded value")
+            value = client.objects.pack(item, "a yielded value")
             with client.loop:
                 self._reports.task_yielded(count, client.objects.new_id(), value)
             count += 1

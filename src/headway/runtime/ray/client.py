@@ -43,7 +43,7 @@ from headway.runtime.ray.transport import ActorEndpoint, RayTransport
 from headway.runtime.ray.worker import RayActor, WorkerClient, WorkerEnvironment, WorkerSetup
 from headway.runtime.refs import ObjectRef
 from headway.runtime.rpc.links import LocalLink
-from headway.runtime.rpc.messages import STREAMING, pack_urgency
+from headway.runtime.rpc.messages import STREAMING, ActorInit, pack_urgency
 from headway.runtime.rpc.protocols import COORDINATOR
 from headway.runtime.rpc.serialization import SerializedError
 from headway.runtime.scope import TaskScope
@@ -176,8 +176,9 @@ class RayClient(WorkerClient):
             "max_concurrency": _MAX_EXCHANGES,
             "runtime_env": _merge_runtime_envs(runtime_env, options.runtime_env or {}),
         }
-        refs, urgency = self.objects.pack([cls, *inputs]), pack_urgency(options.urgency())
-        request = ActorRequest(setup, code.name, packed, refs, urgency, options.max_concurrency)
+        urgency = pack_urgency(options.urgency())
+        init = ActorInit(code.name, packed, urgency, options.max_concurrency)
+        request = ActorRequest(setup, init, self.objects.pack([cls, *inputs], "the refs"))
         try:
             handle = self._actor_class.options(**settings).remote(request)
         except ray.exceptions.ActorAlreadyExistsError:
@@ -328,7 +329,7 @@ class RayCoordinator:
         client = self._client
         if task := client.dispatcher.scheduler.producers.get(id):
             client.dispatcher.stop(task, force=force, recursive=recursive)
-        elif not client.cancel_call(id, recursive):
+        elif not client.calls.cancel(id, recursive):
             client.store.ask_owner(id, CancelRequest(force, recursive))
 
     def remove_refs(self, ids: list[int]) -> None:

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from headway.runtime.rpc.links import Message
-from headway.runtime.rpc.messages import PackedUrgency
+from headway.runtime.rpc.messages import ActorInit, PackedUrgency
 from headway.runtime.rpc.serialization import Value
 
 
@@ -43,12 +43,9 @@ class BatchResult(NamedTuple):
 
 class ActorRequest(NamedTuple):
     setup: bytes
-    name: str
-    arguments: Value
+    init: ActorInit
     inputs: Value
     """A list of refs: to the actor's class, then those among its arguments."""
-    urgency: PackedUrgency
-    max_concurrency: int | None
 
 
 Exchange = tuple[str, str, int, list[Message]]

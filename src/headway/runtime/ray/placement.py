@@ -85,7 +85,7 @@ class RayPlacementGroups(PlacementGroupManager):
 
     def ready(self, group: PlacementGroupHandle) -> ObjectRef:
         objects = self._client.objects
-        packed = objects.pack(group)
+        packed = objects.pack(group, "the group")
         with self._client.loop:
             ref = objects.new(shared=True)
             _when_ready(self._watcher, group, lambda error: objects.settle(ref, error or packed))

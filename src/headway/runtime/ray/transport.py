@@ -206,7 +206,9 @@ class RayTransport:
             del self._links[next(iter(self._links))]
         return link, link.load
 
-    def listen(self, called: Callable[[Accept], None], *, is_routed: bool) -> "RayTransport | None":
+    def listen(
+        self, called: Callable[[Accept], object], *, is_routed: bool
+    ) -> "RayTransport | None":
         self._called = called
         self.client.coordinator.actor_listening(self.incarnation)
         return self if is_routed else None

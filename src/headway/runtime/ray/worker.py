@@ -73,7 +73,6 @@ class WorkerClient(CoreClient, ABC):
     transport: RayTransport
     actor_started: Future[str | SerializedError]
     """In an actor's process: gets the actor's incarnation, or its constructor's error."""
-    starvation: tuple[float, float]
 
     @abstractmethod
     def work_for(self, namespace: str, environment: WorkerEnvironment) -> None:
@@ -197,7 +196,7 @@ def _events(task: TaskRequest) -> Iterator[TaskEvent]:
         if task.returns == STREAMING:
             items, result = result, 0
             for item in items:
-                yield client.objects.pack_or_explain(item, "a yielded value", is_result=True)
+                yield client.objects.pack(item, "a yielded value", is_result=True)
                 result += 1
         values = pack_results(client.objects, split_results(result, task.returns))
     except SystemExit:
@@ -231,16 +230,14 @@ class RayActor:
     def __init__(self, request: ActorRequest) -> None:
         self._client = client = _set_up(request.setup)
         RayObject.in_async_actor = True
-        self._name = request.name
+        self._name = request.init.class_name
         client.actor_started = Future()
         client.actor_started.set_running_or_notify_cancel()
 
         def host() -> None:
-            _, name, arguments, inputs, urgency, max_concurrency = request
-            refs = serialization.unpack(inputs)
+            refs = serialization.unpack(request.inputs)
             client.wait(refs, len(refs), None)
-            values = [ref.value for ref in refs]
-            host_actor(client, name, arguments, values, urgency, max_concurrency, client.starvation)
+            host_actor(client, request.init, [ref.value for ref in refs])
 
         Thread(target=host, name="headway-actor", daemon=True).start()
 

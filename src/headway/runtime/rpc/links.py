@@ -81,7 +81,7 @@ class LoadReporter(Protocol):
 
 
 Accept = Callable[[Handlers, Callable[[], None]], MessageLink]
-"""Opens the link of a new caller, given the handlers for it and what to call when it is lost."""
+"""Opens a link, given the handlers for what arrives on it and what to call when it is lost."""
 
 
 class Transport(Protocol):
@@ -96,5 +96,5 @@ class Transport(Protocol):
         other `OSError` if it is worth trying again.
         """
 
-    def listen(self, called: Callable[[Accept], None], *, is_routed: bool) -> LoadReporter | None:
+    def listen(self, called: Callable[[Accept], object], *, is_routed: bool) -> LoadReporter | None:
         """Makes this process's actor reachable. `is_routed` says that it is a `RoutedActor`."""

@@ -116,6 +116,19 @@ class ActorSpec(NamedTuple):
     max_concurrency: int | None
 
 
+class ActorInit(NamedTuple):
+    """What a worker needs to construct an actor, besides the class and the refs' values."""
+
+    class_name: str
+    arguments: Value
+    urgency: PackedUrgency
+    max_concurrency: int | None
+
+
+PackedCall = tuple[int, str, Value, list[Value], int, PackedUrgency, float | None, bool]
+"""A call as its actor gets it: its id, method and arguments, the values of the refs among those,
+its number of returns, its urgency, its seconds in a router's queue, and whether to report waits."""
+
 Submission = tuple[int, TaskSpec, Value, tuple[int, ...], PackedUrgency, int]
 """A task as its submitter sends it: the id of its first result, its spec, its arguments, the ids of
 its inputs, its urgency and the id of its `DriverConfig`. The inputs are its function, and then the

@@ -10,8 +10,10 @@ from headway.runtime.backend import ActorInterface
 from headway.runtime.placement import PlacementGroupHandle, PlacementGroupID, PlacementGroupSpec
 from headway.runtime.rpc.links import Message, Service
 from headway.runtime.rpc.messages import (
+    ActorInit,
     ActorSpec,
     DriverConfig,
+    PackedCall,
     PackedTask,
     PackedUrgency,
     Submission,
@@ -71,14 +73,7 @@ class CoordinatorMessages(Protocol):
         or whose files and refs the coordinator must count."""
 
     def forward_item(
-        self,
-        caller_id: int,
-        stream_id: int,
-        index: int,
-        id: int,
-        value: Value,
-        waited: Waited | None,
-        /,
+        self, caller: int, stream: int, index: int, id: int, value: Value, waited: Waited | None, /
     ) -> None:
         """Like `forward_reply`, for an item of an actor's stream. `id` names the item's object."""
 
@@ -127,12 +122,7 @@ class CoordinatorRequests(Protocol):
         """The `_system_config` that the runtime was started with."""
 
     def create_group(
-        self,
-        id: PlacementGroupID,
-        spec: PlacementGroupSpec,
-        namespace: str,
-        urgency: PackedUrgency,
-        /,
+        self, id: PlacementGroupID, spec: PlacementGroupSpec, namespace: str, urgency: PackedUrgency
     ) -> bool:
         """Queues a placement group. Returns false if its name is taken."""
 
@@ -186,15 +176,7 @@ class WorkerMessages(Protocol):
     def interrupt_task(self, task_id: int, recursive: bool, /) -> None:
         """Raises `KeyboardInterrupt` in the task. `recursive` cancels its actor calls too."""
 
-    def host_actor(
-        self,
-        name: str,
-        arguments: Value,
-        inputs: list[Value],
-        urgency: PackedUrgency,
-        max_concurrency: int | None,
-        /,
-    ) -> None:
+    def host_actor(self, init: ActorInit, inputs: list[Value], /) -> None:
         """Turns the worker into an actor for the rest of its life. `inputs[0]` is the class."""
 
     def dismiss_actor(self) -> None:
@@ -213,20 +195,7 @@ class ActorServerMessages(Protocol):
     def register_caller(self, peer_id: int, /) -> None:
         """A link's first message. The coordinator needs the id to forward replies."""
 
-    def call(
-        self,
-        id: int,
-        method: str,
-        arguments: Value,
-        inputs: list[Value],
-        returns: int,
-        urgency: PackedUrgency,
-        held_seconds: float | None,
-        report_waits: bool,
-        /,
-    ) -> None:
-        """Queues a call. `inputs` are the values of the refs among its arguments, and
-        `held_seconds` is how long the caller's router had already queued it."""
+    def call(self, call: PackedCall, /) -> None: ...
 
     def cancel(self, id: int, recursive: bool, /) -> None:
         """Drops a queued call, or cancels a running async method."""
@@ -292,19 +261,6 @@ class ClientMessages(ActorCallerMessages, Protocol):
         """Text that one of this driver's workers wrote to "stdout" or "stderr"."""
 
 
-class LauncherMessages(Protocol):
-    """What the driver tells the launcher. These carry descriptors, so they use no link."""
-
-    def fork_worker(self, connection: int, permits: int, /) -> None:
-        """Forks a worker that has these descriptors. If the fork fails, they are just closed."""
-
-    def adopt_worker(self, pid: int, /) -> None:
-        """Adds a worker of a dead launcher to those that are killed when the driver ends."""
-
-    def forget_worker(self, pid: int, /) -> None:
-        """An adopted worker has died, so its pid may be reused."""
-
-
 COORDINATOR = Service(CoordinatorMessages)
 EMBEDDED_COORDINATOR = Service(EmbeddedCoordinatorMessages)
 COORDINATOR_REQUESTS = Service(CoordinatorRequests)
@@ -313,4 +269,3 @@ WORKER = Service(WorkerMessages)
 ACTOR_SERVER = Service(ActorServerMessages)
 ACTOR_CALLER = Service(ActorCallerMessages)
 CLIENT = Service(ClientMessages)
-LAUNCHER = Service(LauncherMessages)
