@@ -24,8 +24,8 @@ class RemoteCode:
 
     name: str
     target: Callable[..., Any]
-    exported: Any = field(default=None, repr=False)
-    """The ref to the stored code, made on first use. It is not pickled."""
+    stored: Any = field(default=None, repr=False)
+    """The ref to the code as an object, made on first use. It is not pickled."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The target goes in the state, because it may refer back to this object.

@@ -69,8 +69,7 @@ class IncomingCall(QueuedCall):
     """Set while an async actor runs the call. Called when it is cancelled or its stream is read."""
     cancelled: bool = False
     items_read: int = 0
-    place: int = 0
-    """Of the call's record in the `LoadReporter`."""
+    record_offset: int = 0  # in the `LoadReporter`
     started_at: float | None = None
 
 
@@ -137,7 +136,7 @@ class ActorServer:
             elif call.timer and has_expired(call.urgency):
                 self._stop(call, EXPIRED)
             else:
-                call.place = self._load.started(call.id) if self._load else 0
+                call.record_offset = self._load.started(call.id) if self._load else 0
                 call.started_at = now
                 live.append(call)
         return taken, live
@@ -179,8 +178,8 @@ class ActorServer:
             if self._load:
                 self._stats.ended(call, outcome)
                 self._load.count(call.arrival_priority, -1)
-                if call.place:
-                    self._load.answered(call.place, link.is_drained)
+                if call.record_offset:
+                    self._load.answered(call.record_offset, link.is_drained)
 
     def pack_item(self, item: object) -> Value:
         if type(item) is PlainItem:

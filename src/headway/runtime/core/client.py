@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import cloudpickle
 
@@ -92,7 +92,7 @@ class CoreClient:
         wanted = list(map(self.objects.local_ref, refs))
         position = 0
 
-        def settled() -> bool:
+        def can_return() -> bool:  # with every value, or with the first error in order
             nonlocal position
             while position < len(wanted) and (value := wanted[position].value) is not None:
                 if type(value) is SerializedError:
@@ -100,7 +100,7 @@ class CoreClient:
                 position += 1
             return position == len(wanted)
 
-        if not (settled() or self.waits.block(wanted, settled, timeout)):
+        if not (can_return() or self.waits.block(wanted, can_return, timeout)):
             raise GetTimeoutError(f"the values were not ready within {timeout} s")
         return [unpack(ref.value) for ref in wanted]  # type: ignore[arg-type]
 
@@ -158,8 +158,8 @@ class CoreClient:
         is_message = not actor or urgency.priority == CONTROL
         packed, inputs = self.objects.pack_arguments(arguments, method, is_message)
         with self.loop:
-            outputs = self._outputs(returns, urgency, shared=False)
-            result = self._returns(outputs, returns, routed=not actor)
+            outputs = self._new_outputs(returns, urgency, shared=False)
+            result = self._as_returned(outputs, returns, routed=not actor)
             if inputs and urgency.is_set:
                 self.waits.donate(inputs, urgency.priority)
             id, retries, hashes = outputs[0].id, options.max_task_retries, options.prefix_hashes
@@ -191,7 +191,7 @@ class CoreClient:
         self.objects.fail_all(error)
         self.loop.notify()
 
-    def _outputs(self, returns: int, urgency: Urgency, *, shared: bool) -> list[Ref]:
+    def _new_outputs(self, returns: int, urgency: Urgency, *, shared: bool) -> list[Ref]:
         """Makes the refs for the results of new work, which the current task may cancel later."""
         if self._lost_because:
             raise RaySystemError(self._lost_because)
@@ -205,20 +205,20 @@ class CoreClient:
             scope.submitted.add([outputs[0].id], self.waits.is_pending)
         return outputs
 
-    def _returns(self, outputs: list[Ref], returns: int, *, routed: bool) -> Returns:
+    def _as_returned(self, outputs: list[Ref], returns: int, *, routed: bool) -> Returns:
+        """What `.remote()` returns: a ref, a list of refs or a generator of refs."""
         if returns == STREAMING:
             return self.streams.open(outputs[0], routed=routed)
         return outputs[0] if returns == 1 else list(outputs)
 
-    def _export(self, code: RemoteCode) -> Ref:
+    def _store_code(self, code: RemoteCode) -> Ref:
         """Stores a function or a class as an object, which is freed once nothing can run it."""
-        if code.exported is None or code.exported.table is not self.objects:
+        if code.stored is None or code.stored.table is not self.objects:
             packed = self.objects.pack(code.target, f"{code.name} or what it refers to")
             with self.loop:
-                code.exported = self.objects.put(packed)
-                self.objects.share(code.exported)
-        exported: Ref = code.exported
-        return exported
+                code.stored = self.objects.put(packed)
+                self.objects.share(code.stored)
+        return cast(Ref, code.stored)
 
     def _task_spec(self, code: RemoteCode, options: TaskOptions) -> TaskSpec:
         if known := self._specs.get(id(options)):

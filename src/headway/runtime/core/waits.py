@@ -29,9 +29,9 @@ class WaitManager:
 
     def block(self, refs: list[Ref], ready: Callable[[], bool], timeout: float | None) -> bool:
         task = None if timeout == 0 else self.task
-        known = all(map(_is_expected, refs))
-        if known and not (task or current_scope.get() or current_urgency().is_set):
-            return self._loop.wait(ready, timeout)
+        all_expected = all(map(_is_expected, refs))
+        if all_expected and not (task or current_scope.get() or current_urgency().is_set):
+            return self._loop.wait(ready, timeout)  # there is nothing to fetch, free or donate
         try:
             with self._loop:
                 self._begin([ref for ref in refs if ref.value is None], task)

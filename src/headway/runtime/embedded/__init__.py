@@ -5,8 +5,10 @@ schedules tasks, manages actors and workers, and counts references to shared obj
 client talks to the coordinator, and straight to actors. A *launcher* process forks the workers, and
 cleans up if the driver dies. The driver replaces a launcher that dies first.
 
-A task goes from `EmbeddedClient.submit` to the `TaskDispatcher`, which queues it in the scheduler
-and sends it to a worker's `TaskExecutor`. Its result returns to the `ObjectDirectory`, and from
-there to the submitter's `Ref`. There are no worker leases: the coordinator dispatches
-every task itself.
+There are no worker leases, and `client.coordinator.NAME(...)` ends at a handler that the end of
+`coordinator.py` names. A task goes:
+
+    EmbeddedClient.submit -> submit_task -> TaskDispatcher, which queues it in the TaskScheduler
+    -> run_task -> the worker's TaskExecutor -> task_done -> ObjectDirectory.settle
+    -> object_ready -> ObjectTable.settle, which gives the `Ref` its value and so ends `get`
 """

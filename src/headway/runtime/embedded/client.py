@@ -80,16 +80,16 @@ class EmbeddedClient(CoreClient):
         self._watcher = None if config_id else DriverConfigWatcher(namespace, self.objects.new_id)
 
     def submit(self, code: RemoteCode, arguments: Arguments, options: TaskOptions) -> Returns:
-        spec, function = self._task_spec(code, options), self._export(code)
+        spec, function = self._task_spec(code, options), self._store_code(code)
         packed, inputs = self.objects.pack_arguments(arguments, code.name)
         urgency = options.urgency()
         with self.loop:
-            outputs = self._outputs(spec.returns, urgency, shared=True)
-            input_ids = self._prepare(function, inputs, urgency)
+            outputs = self._new_outputs(spec.returns, urgency, shared=True)
+            input_ids = self._share_inputs(function, inputs, urgency)
             self.coordinator.submit_task(
                 (outputs[0].id, spec, packed, input_ids, pack_urgency(urgency), self._config_id)
             )
-            return self._returns(outputs, spec.returns, routed=False)
+            return self._as_returned(outputs, spec.returns, routed=False)
 
     def create_actor(
         self,
@@ -99,13 +99,13 @@ class EmbeddedClient(CoreClient):
         interface: ActorInterface,
     ) -> tuple[ObjectRef, ActorInterface]:
         variables = env_vars(options.runtime_env)
-        cls = self._export(code)
+        cls = self._store_code(code)
         packed, inputs = self.objects.pack_arguments(arguments, code.name)
         name = (options.namespace or self.namespace, options.name) if options.name else None
         detached, urgency = options.lifetime == "detached", options.urgency()
         spec = ActorSpec(interface, name, detached, options.max_restarts, options.max_concurrency)
         with self.loop:
-            actor_id, input_ids = self.objects.new_id(), self._prepare(cls, inputs, urgency)
+            actor_id, input_ids = self.objects.new_id(), self._share_inputs(cls, inputs, urgency)
             config_id = self._config_id
             if options.environment or variables:
                 config_id = self.objects.new_id()
@@ -150,8 +150,8 @@ class EmbeddedClient(CoreClient):
         self._responses[request_id] = result
         self.loop.notify()
 
-    def _prepare(self, code: Ref, inputs: list[Ref], urgency: Urgency) -> tuple[int, ...]:
-        """Sends what the coordinator needs before a task. Returns the ids of the task's inputs."""
+    def _share_inputs(self, code: Ref, inputs: list[Ref], urgency: Urgency) -> tuple[int, ...]:
+        """Exports a task's inputs, after any new `DriverConfig`. Returns the inputs' ids."""
         if self._watcher and (config := self._watcher.changed()):
             self._config_id = config.id
             self.coordinator.register_driver(_with_variables(config, self._variables))

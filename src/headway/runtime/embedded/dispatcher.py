@@ -97,7 +97,7 @@ class TaskDispatcher:
         self.when_reserved: Callable[[TaskRecord], None] = lambda task: None
         self._prefetcher = TaskPrefetcher(self)
         self._start_is_due = False  # whether `start_ready` is due before the lock is released
-        self._just_ran: dict[WorkerRecord, float] = {}  # each with its last task's seconds
+        self._just_finished: dict[WorkerRecord, float] = {}  # each with its last task's seconds
 
     def create(self, peer: Peer, submission: Submission, *, is_actor: bool = False) -> TaskRecord:
         """Creates the objects for a task's results, and pins its inputs until it has ended."""
@@ -167,7 +167,7 @@ class TaskDispatcher:
     def worker_lost(self, worker: WorkerRecord) -> None:
         self._prefetcher.recall(worker)
         while task := self.running.get(worker):
-            self._take_next(worker, task, 0)
+            self._start_prefetched(worker, task, 0)
             task.false_starts = 0 if worker.known_alive else task.false_starts + 1
             if 0 < task.false_starts <= FALSE_STARTS:
                 task.retries += task.retries >= 0  # gives back the retry that comes next
@@ -186,11 +186,11 @@ class TaskDispatcher:
         self, worker: WorkerRecord, results: list[Value], may_retry: bool, seconds: float
     ) -> None:
         task = self.running[worker]
-        if not self._take_next(worker, task, seconds):
+        if not self._start_prefetched(worker, task, seconds):
             self._release(worker, task.spec)
         if not (may_retry and self._retry(task)):
             self._finish(task, results)
-        self._just_ran[worker] = seconds
+        self._just_finished[worker] = seconds
         self.start_soon()
 
     def on_task_began(self, worker: WorkerRecord) -> None:
@@ -256,8 +256,8 @@ class TaskDispatcher:
                 self.when_reserved(task)
             else:
                 self._start(task, now)
-        while self._just_ran:
-            worker, seconds = self._just_ran.popitem()
+        while self._just_finished:
+            worker, seconds = self._just_finished.popitem()
             if worker not in self.running:
                 self.pool.trim(worker.kind)
             elif (task := self.running[worker]).state is TaskState.RUNNING:
@@ -282,7 +282,7 @@ class TaskDispatcher:
         else:
             task.retries += task.retries >= 0  # the task never started, so this retry is free
 
-    def _take_next(self, worker: WorkerRecord, ended: TaskRecord, seconds: float) -> bool:
+    def _start_prefetched(self, worker: WorkerRecord, ended: TaskRecord, seconds: float) -> bool:
         """Returns whether the worker has gone on to a prefetched task."""
         task = self._prefetcher.advance(worker)
         if task is None:

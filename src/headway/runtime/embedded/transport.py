@@ -228,18 +228,18 @@ class ActorLoadFile:
 
     def started(self, call_id: int) -> int:
         if self._answered and self._answered[0][1]():
-            place = self._answered.popleft()[0]
+            offset = self._answered.popleft()[0]
         else:
-            place, self._end = self._end, self._end + _ID_BYTES
-        if place < _MAPPED_BYTES:
-            self._mapped[place : place + _ID_BYTES] = call_id.to_bytes(_ID_BYTES)
+            offset, self._end = self._end, self._end + _ID_BYTES
+        if offset < _MAPPED_BYTES:
+            self._mapped[offset : offset + _ID_BYTES] = call_id.to_bytes(_ID_BYTES)
         else:
             with suppress(OSError):  # with shared memory full, serving matters more
-                os.pwrite(self._file, call_id.to_bytes(_ID_BYTES), place)
-        return place
+                os.pwrite(self._file, call_id.to_bytes(_ID_BYTES), offset)
+        return offset
 
-    def answered(self, place: int, has_left: Callable[[], bool]) -> None:
-        self._answered.append((place, has_left))
+    def answered(self, offset: int, has_left: Callable[[], bool]) -> None:
+        self._answered.append((offset, has_left))
 
     def has_delivered(self) -> bool:
         return all(has_left() for _, has_left in list(self._answered))
@@ -265,5 +265,5 @@ def remove_actor_files(address: str) -> frozenset[int] | None:
         return None
     finally:
         _load_path(address).unlink(missing_ok=True)
-    places = range(_LOAD_BYTES, len(data), _ID_BYTES)
-    return frozenset(int.from_bytes(data[place : place + _ID_BYTES]) for place in places)
+    offsets = range(_LOAD_BYTES, len(data), _ID_BYTES)
+    return frozenset(int.from_bytes(data[offset : offset + _ID_BYTES]) for offset in offsets)

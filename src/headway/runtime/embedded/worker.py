@@ -85,12 +85,12 @@ class TaskExecutor(WorkerMessages):
         self._last_result: Value = b""  # which may be an input of the next, prefetched task
         self._running: int | None = None  # the task whose code may be interrupted now
         self._cancelled: int | None = None
-        self._recursive = False  # whether that cancellation is
+        self._recursive = False  # whether the cancelled task's actor calls are cancelled too
         self._donations: dict[int, float] = {}  # by task, in case it has not begun
 
     def serve(self) -> NoReturn:
         # Not under the loop's lock, whose release restores the SIGINT handler that it found.
-        signal.signal(signal.SIGINT, self._interrupt)
+        signal.signal(signal.SIGINT, self._raise_if_cancelled)
         queue = self._queue
         while queue or self._client.loop.wait(queue.__len__):
             queue.popleft()()
@@ -130,7 +130,7 @@ class TaskExecutor(WorkerMessages):
         self._queue.append(step)
         self._client.loop.notify()
 
-    def _interrupt(self, *_: object) -> None:
+    def _raise_if_cancelled(self, *_: object) -> None:
         if self._running is not None and self._running == self._cancelled:
             self._running = None
             raise KeyboardInterrupt
@@ -149,10 +149,10 @@ class TaskExecutor(WorkerMessages):
             self._run(task)
 
     def _run(self, task: PackedTask) -> None:
-        task_id, name, arguments, known, packed_urgency, returns, retry_on, timed = task
+        task_id, name, arguments, sent, packed_urgency, returns, retry_on, timed = task
         client, may_retry, started = self._client, False, time.monotonic()
-        inputs = [self._last_result if value is None else value for value in known]
-        if type(self._last_result) is SerializedError and None in known:  # an input has failed
+        inputs = [self._last_result if value is None else value for value in sent]
+        if type(self._last_result) is SerializedError and None in sent:  # an input has failed
             self._report([self._last_result] * (returns or 1), False, started)
             return
         urgency, span = unpack_urgency(packed_urgency), None
@@ -162,7 +162,7 @@ class TaskExecutor(WorkerMessages):
         try:
             try:
                 self._running = task_id
-                self._interrupt()  # in case the task was cancelled before it began
+                self._raise_if_cancelled()  # before it began
                 if self._donations:
                     donations, self._donations = self._donations, {}
                     scope.donated_priority = donations.get(task_id, scope.donated_priority)

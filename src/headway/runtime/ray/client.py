@@ -40,7 +40,7 @@ from headway.runtime.ray.placement import RayPlacementGroups, poll_removal, ray_
 from headway.runtime.ray.remote_calls import RefWatcher, call_actor, error_value
 from headway.runtime.ray.submission import RayTaskRecord, spares_children
 from headway.runtime.ray.transport import ActorEndpoint, RayTransport
-from headway.runtime.ray.worker import RayActor, WorkerClient, WorkerEnvironment, WorkerSetup
+from headway.runtime.ray.worker import BaseRayClient, RayActor, WorkerEnvironment, WorkerSetup
 from headway.runtime.refs import ObjectRef
 from headway.runtime.rpc.links import LocalLink
 from headway.runtime.rpc.messages import STREAMING, ActorInit, pack_urgency
@@ -59,8 +59,8 @@ _LOST = SerializedError.of(
 )
 
 
-class RayClient(WorkerClient):
-    """Implements `RuntimeBackend` in a process that is connected to Ray: a driver or a worker."""
+class RayClient(BaseRayClient):
+    """Implements `RuntimeBackend` in any driver or worker on Ray, not only a `ray://` client."""
 
     is_cluster = True
     refill_seconds = 0.015
@@ -118,7 +118,7 @@ class RayClient(WorkerClient):
             super().cancel_submitted(scope)
 
     def submit(self, code: RemoteCode, arguments: Arguments, options: TaskOptions) -> Returns:
-        spec, function = self._task_spec(code, options), self._export(code)
+        spec, function = self._task_spec(code, options), self._store_code(code)
         if (spec.returns == STREAMING or spec.time_limit) and internals.in_client_mode():
             what = "time_limit" if spec.time_limit else "generator tasks"
             raise InvalidRequest(
@@ -127,8 +127,8 @@ class RayClient(WorkerClient):
         packed, inputs = self.objects.pack_arguments(arguments, code.name)
         urgency, environment = options.urgency(), self._own_environment()
         with self.loop:
-            refs = self._outputs(spec.returns, urgency, shared=True)
-            result = self._returns(refs, spec.returns, routed=False)
+            refs = self._new_outputs(spec.returns, urgency, shared=True)
+            result = self._as_returned(refs, spec.returns, routed=False)
             if error := self._unschedulable(spec.name, options, TaskUnschedulableError):
                 for ref in refs:
                     self.objects.settle(ref, error)
@@ -162,7 +162,7 @@ class RayClient(WorkerClient):
             if options.get_if_exists:
                 return found
             raise name_taken(options.name)
-        cls = self._export(code)
+        cls = self._store_code(code)
         packed, inputs = self.objects.pack_arguments(arguments, code.name)
         with self.loop:
             if error := self._unschedulable(code.name, options, ActorDiedError):

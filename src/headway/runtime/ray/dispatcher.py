@@ -37,6 +37,8 @@ POLL_SECONDS = 0.25
 LATE_SECONDS = 0.25
 """How long past a task's deadline to wait for the news that it started in time."""
 MAX_TIMED_FUNCTIONS = 1000
+SLOW_SECONDS = 1
+"""The run time assumed for a function that is new or has large results, so it is not batched."""
 
 Contents = ray.ObjectRef[list[Any]] | None
 """The second result of `run_large_task`."""
@@ -46,7 +48,7 @@ class RayDispatcher:
     """Runs a `TaskScheduler` whose resources are a `SubmissionWindow`, not a machine. To start a
     task is to submit it to Ray. All methods need the loop's lock held."""
 
-    def __init__(self, client: worker.WorkerClient) -> None:
+    def __init__(self, client: worker.BaseRayClient) -> None:
         self.window = SubmissionWindow(read_capacity().nodes)
         starvation = Starvation(*client.starvation)
         self.scheduler = TaskScheduler[RayTaskRecord](self.window.size(), starvation)
@@ -57,7 +59,9 @@ class RayDispatcher:
         self._canceller = TaskCanceller(self._watcher)
         self._groups = GroupWindows(self._watcher, self.scheduler, self.stop)
         self._last_seconds: dict[int, float] = {}  # each function's last run, by its code's id
-        self._large: set[str] = set()  # the names of functions that have returned a large value
+        self._returning_large: set[str] = (
+            set()
+        )  # the names of functions that have returned a large value
         self._window_demands: dict[ResourceDemand, ResourceDemand] = {}
         self._fitting: dict[ResourceDemand, bool] = {}
         self._polling = False
@@ -87,8 +91,8 @@ class RayDispatcher:
                 return
         if group := task.options.group:
             self._groups.add(task, group)
-        if task.inputs[0].id not in self._last_seconds and self.window.expect(1):
-            self._resize()  # a new function is presumed slow
+        if task.inputs[0].id not in self._last_seconds and self.window.expect(SLOW_SECONDS):
+            self._resize()
         missing = {ref.id: ref for ref in task.inputs if ref.value is None}
         self.scheduler.add(task, tuple(missing), time.monotonic())
         for ref in missing.values():
@@ -118,7 +122,7 @@ class RayDispatcher:
         now = time.monotonic()
         while task := self.scheduler.start_next(now):
             self._loop.cancel(task.timer)
-            last_seconds = self._last_seconds.get(task.inputs[0].id, 1)
+            last_seconds = self._last_seconds.get(task.inputs[0].id, SLOW_SECONDS)
             if rest := reserve_batch(self.scheduler, task, last_seconds):
                 batch = TaskBatch(self._client, self.scheduler, self._handle_result, self._requeue)
                 batch.submit([task, *rest], self._functions)
@@ -150,7 +154,7 @@ class RayDispatcher:
             task.submitted = remote(worker.stream_task, task)(request, *inputs)
             Thread(target=self._read_stream, args=(task, task.submitted), daemon=True).start()
             return
-        if spec.name in self._large:
+        if spec.name in self._returning_large:
             refs = remote(worker.run_large_task, task)(request, *inputs)
             result, contents = cast("tuple[ray.ObjectRef[bytes | TaskResult], Contents]", refs)
         else:
@@ -160,7 +164,7 @@ class RayDispatcher:
 
     def _read_stream(self, task: RayTaskRecord, events: ray.ObjectRefGenerator) -> None:
         """Runs on a thread of its own, since Ray's generators have no callbacks."""
-        post, index = self._watcher.post, 0
+        post, on_item, index = self._watcher.post, self._client.streams.on_stream_item, 0
         try:
             for ref in events:
                 event: worker.TaskEvent = ray.get(ref)
@@ -170,14 +174,7 @@ class RayDispatcher:
                 if isinstance(event, TaskStarted):
                     post(self._started, task)
                 else:
-                    post(
-                        self._client.streams.on_stream_item,
-                        task.refs[0].id,
-                        index,
-                        None,
-                        event,
-                        None,
-                    )
+                    post(on_item, task.refs[0].id, index, None, event, None)
                     index += 1
             raise ray.exceptions.WorkerCrashedError
         except Exception as error:
@@ -219,14 +216,13 @@ class RayDispatcher:
             self._finish(task, [self._with_content(task, each, contents) for each in result.values])
             if len(self._last_seconds) > MAX_TIMED_FUNCTIONS:
                 self._last_seconds.clear()
-            # A function with large results counts as slow, which keeps it out of batches.
-            is_large = task.spec.name in self._large
-            self._last_seconds[task.inputs[0].id] = 1 if is_large else result.seconds
+            is_large = task.spec.name in self._returning_large
+            self._last_seconds[task.inputs[0].id] = SLOW_SECONDS if is_large else result.seconds
 
     def _with_content(self, task: RayTaskRecord, value: Value, contents: Contents) -> Value:
         """Points a large value at `contents`, and has the function's next tasks return those."""
         if type(value) is RayObject and value.is_large:
-            self._large.add(task.spec.name)
+            self._returning_large.add(task.spec.name)
             return replace(value, content=contents) if value.content is None else value
         return value
 

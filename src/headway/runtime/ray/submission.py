@@ -142,7 +142,7 @@ class TaskBatch:
 
     def __init__(
         self,
-        client: worker.WorkerClient,
+        client: worker.BaseRayClient,
         scheduler: TaskScheduler[RayTaskRecord],
         on_result: Callable[[RayTaskRecord, TaskResult], None],
         on_released: Callable[[list[RayTaskRecord]], None],

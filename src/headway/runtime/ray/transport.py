@@ -228,7 +228,7 @@ class RayTransport:
     def started(self, call_id: int) -> int:
         return 1
 
-    def answered(self, place: int, has_left: Callable[[], bool]) -> None:
+    def answered(self, offset: int, has_left: Callable[[], bool]) -> None:
         pass
 
     def has_delivered(self) -> bool:

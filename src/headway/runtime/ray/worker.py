@@ -60,13 +60,12 @@ TaskEvent = TaskStarted | Value | TaskResult
 
 
 class WorkerEnvironment(NamedTuple):
-    setup: bytes
+    setup: bytes  # a pickled `WorkerSetup`
     runtime_env: dict[str, Any]
 
 
-class WorkerClient(CoreClient, ABC):
-    """The part of `RayClient` that workers and the dispatcher use. It is declared here so that
-    they need not import `client`, which imports them."""
+class BaseRayClient(CoreClient, ABC):
+    """What workers and the dispatcher use of `RayClient`, whose module imports them."""
 
     store: RayObjectStore
     watcher: RefWatcher
@@ -88,7 +87,7 @@ class WorkerSetup(NamedTuple):
 
 
 @lru_cache(maxsize=1)
-def _set_up(pickled: bytes) -> WorkerClient:
+def _set_up(pickled: bytes) -> BaseRayClient:
     """Prepares this process for a driver's code, and returns the process's client."""
     setup: WorkerSetup = pickle.loads(pickled)
     sys.path += [entry for entry in setup.path if entry not in sys.path]
@@ -101,7 +100,7 @@ def _set_up(pickled: bytes) -> WorkerClient:
     allow_many_files()
     if not session.is_initialized():
         session.use_backend(setup.new_client())
-    client = cast(WorkerClient, session.current_backend())
+    client = cast(BaseRayClient, session.current_backend())
     client.work_for(setup.namespace, WorkerEnvironment(pickled, {}))
     return client
 
@@ -134,7 +133,7 @@ def run_large_task(
 
 def stream_task(request: bytes | TaskRequest, *stored_inputs: object) -> Iterator[TaskEvent]:
     """For a generator, and for any task whose submitter must learn when it starts."""
-    yield from _events(decode(request))
+    yield from _execute(decode(request))
 
 
 def run_batch(request: bytes | BatchRequest) -> bytes | BatchResult:
@@ -164,18 +163,19 @@ def run_batch(request: bytes | BatchRequest) -> bytes | BatchResult:
 
 
 def _run_after(task: TaskRequest, previous: Value) -> TaskResult:
+    """Runs a task of a batch, whose missing input is the result of the task before."""
     if type(previous) is SerializedError and None in task.inputs:
         return TaskResult([previous] * task.returns)
     return _run(task._replace(inputs=[previous if each is None else each for each in task.inputs]))
 
 
 def _run(task: TaskRequest) -> TaskResult:
-    *_, result = _events(task)
+    *_, result = _execute(task)
     assert isinstance(result, TaskResult)
     return result
 
 
-def _events(task: TaskRequest) -> Iterator[TaskEvent]:
+def _execute(task: TaskRequest) -> Iterator[TaskEvent]:
     client, urgency = _set_up(task.setup), unpack_urgency(task.urgency)
     started, may_retry, span = time.monotonic(), False, None
     if has_expired(urgency):

@@ -71,9 +71,9 @@ class LoadReporter(Protocol):
         """Changes the number of unfinished calls in this priority's class."""
 
     def started(self, call_id: int) -> int:
-        """Records that a call has started. Returns the record's place, which is never 0."""
+        """Records that a call has started. Returns the record's offset, which is never 0."""
 
-    def answered(self, place: int, has_left: Callable[[], bool]) -> None:
+    def answered(self, offset: int, has_left: Callable[[], bool]) -> None:
         """Frees a record, once `has_left` says that the call's reply has left this process."""
 
     def has_delivered(self) -> bool:
