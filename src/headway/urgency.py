@@ -92,16 +92,10 @@ class Urgency:
             deadline = asked if deadline is None else min(deadline, asked)
         if tenant is not None:
             TEXT.check("tenant", tenant)
-        return Urgency(
-            self.priority
-            if priority is None
-            else max(parse_priority(priority), self.best_priority),
-            deadline,
-            tenant or self.tenant,
-            self.is_set or priority is not None,
-            self.best_priority,
-            self.origin,
-        )
+        number, is_set, best = self.priority, self.is_set, self.best_priority
+        if priority is not None:
+            number, is_set = max(parse_priority(priority), best), True
+        return Urgency(number, deadline, tenant or self.tenant, is_set, best, self.origin)
 
 
 def has_expired(urgency: Urgency) -> bool:

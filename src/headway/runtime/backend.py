@@ -20,8 +20,6 @@ Arguments = tuple[Sequence[Any], Mapping[str, Any]]
 
 @dataclass(eq=False)
 class RemoteCode:
-    """A function or class to run remotely."""
-
     name: str
     target: Callable[..., Any]
     stored: Any = field(default=None, repr=False)
@@ -39,10 +37,12 @@ class MethodSpec(NamedTuple):
 
 
 class ActorInterface(NamedTuple):
-    """What a handle needs to know of its actor."""
-
     class_name: str
     methods: Mapping[str, MethodSpec]
+
+
+ActorInfo = tuple[ObjectRef, ActorInterface]
+"""What a handle is made of: the ref that names its actor, and the actor's methods."""
 
 
 class RuntimeBackend(Protocol):
@@ -92,20 +92,14 @@ class RuntimeBackend(Protocol):
     def submit(self, code: RemoteCode, arguments: Arguments, options: TaskOptions) -> Returns: ...
 
     def create_actor(
-        self,
-        code: RemoteCode,
-        arguments: Arguments,
-        options: ActorOptions,
-        interface: ActorInterface,
-    ) -> tuple[ObjectRef, ActorInterface]: ...
+        self, code: RemoteCode, args: Arguments, options: ActorOptions, interface: ActorInterface
+    ) -> ActorInfo: ...
 
     def call(
         self, target: ObjectRef | Route, method: str, arguments: Arguments, options: MethodOptions
     ) -> Returns: ...
 
-    def find_actor(
-        self, name: str, namespace: str | None
-    ) -> tuple[ObjectRef, ActorInterface] | None: ...
+    def find_actor(self, name: str, namespace: str | None) -> ActorInfo | None: ...
 
     def kill(self, actor: ObjectRef, *, no_restart: bool) -> None: ...
 

@@ -283,12 +283,8 @@ class Loop:
             before = self.traffic
             self.poll()
             # The replies to a burst go out together. The standby thread bounds the delay.
-            if (
-                self.traffic > before + 1
-                and self._asyncio_reads
-                and not self._corker
-                and (events := weak_loop())
-            ):
+            is_burst = self.traffic > before + 1
+            if is_burst and self._asyncio_reads and not self._corker and (events := weak_loop()):
                 self._corker = threading.get_ident()
                 events.call_soon(self._watch_cork, events, time.monotonic() + CORK_SECONDS, 0, 0)
 

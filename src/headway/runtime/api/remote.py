@@ -42,7 +42,6 @@ class RemoteFunction:
         return current_backend().submit(self._code, arguments, self._options)
 
     def options(self, **options: Any) -> Self:
-        """The same function with other options."""
         changed = copy(self)
         changed._options = self._options.updated(options)
         return changed
@@ -84,7 +83,6 @@ class ActorClass:
         return ActorHandle(*backend.create_actor(self._code, arguments, self._options, interface))
 
     def options(self, **options: Any) -> Self:
-        """The same class with other options."""
         changed = copy(self)
         changed._options = self._options.updated(options)
         return changed
@@ -143,8 +141,6 @@ class ActorHandle:
 
 
 class ActorMethod:
-    """One method of an `ActorHandle`."""
-
     def __init__(self, actor: ObjectRef, name: str, method: MethodSpec) -> None:
         self._actor = actor
         self._name = name

@@ -51,8 +51,6 @@ class CallerConnection:
 
 @dataclass(slots=True, eq=False, kw_only=True)
 class IncomingCall(QueuedCall):
-    """A call to this actor, from its arrival until its reply."""
-
     caller: CallerConnection
     id: int
     method: str

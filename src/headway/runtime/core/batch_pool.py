@@ -20,8 +20,6 @@ C = TypeVar("C", bound=QueuedCall)
 
 @dataclass(frozen=True)
 class BatchFunction:
-    """A function marked with `@batch`, and its limits."""
-
     function: Callable[..., Any]
     label: str
     """The function's name in traces."""

@@ -63,10 +63,9 @@ class CoreClient:
         address: str,
         peer_id: int,
     ) -> None:
-        """`link` goes to the coordinator, and `address` is the runtime's."""
-        self.address = address
+        self.address = address  # the runtime's
         self.loop = loop
-        self.link = link
+        self.link = link  # to the coordinator
         self.coordinator = COORDINATOR.stub(link.send)
         self.transport = transport
         self.objects = ObjectTable(loop, self.coordinator, store, address, peer_id << ID_BITS)
@@ -105,9 +104,7 @@ class CoreClient:
         return [unpack(ref.value) for ref in wanted]  # type: ignore[arg-type]
 
     def wait(self, refs: Sequence[Waitable], count: int, timeout: float | None) -> list[Waitable]:
-        wanted = [
-            ref if isinstance(ref, RefStream) else self.objects.local_ref(ref) for ref in refs
-        ]
+        wanted = [r if isinstance(r, RefStream) else self.objects.local_ref(r) for r in refs]
         look_again_at = 0  # counting the ready refs is slow, so wait until enough have settled
 
         def enough() -> bool:
@@ -120,9 +117,8 @@ class CoreClient:
 
         if not enough():
             look_again_at = 0
-            self.waits.block(
-                [r.end if isinstance(r, RefStream) else r for r in wanted], enough, timeout
-            )
+            awaited = [r.end if isinstance(r, RefStream) else r for r in wanted]
+            self.waits.block(awaited, enough, timeout)
         return [ref for ref, local in zip(refs, wanted, strict=True) if local._is_ready()]
 
     def when_ready(self, ref: Ref, callback: Callable[[], None]) -> None:

@@ -37,12 +37,8 @@ class DriverConfigWatcher:
         if self._imports == _ImportCounter.count and self._path == sys.path:
             return None
         self._imports = _ImportCounter.count
-        old = self._specs
-        self._specs = {
-            n: m.__spec__
-            for n, m in sys.modules.copy().items()
-            if n != "__main__" and users_file(m)
-        }
+        old, modules = self._specs, sys.modules.copy().items()
+        self._specs = {n: m.__spec__ for n, m in modules if n != "__main__" and users_file(m)}
         reloaded = any(self._specs.get(name) is not spec for name, spec in old.items())
         if self._path == sys.path and not reloaded:
             return None
@@ -56,9 +52,8 @@ def current_config(id: int, namespace: str) -> DriverConfig:
         directory = str(Path.cwd())
     except FileNotFoundError:
         directory = None
-    return DriverConfig(
-        id, sys.path[:], directory, dict(os.environ), TelemetryConfig.current(), namespace
-    )
+    telemetry = TelemetryConfig.current()
+    return DriverConfig(id, sys.path[:], directory, dict(os.environ), telemetry, namespace)
 
 
 def apply_config(config: DriverConfig) -> None:
@@ -66,6 +61,6 @@ def apply_config(config: DriverConfig) -> None:
     sys.path[:] = config.path
     os.environ.clear()
     os.environ.update(config.environment)
-    if config.directory and Path(config.directory).is_dir():
-        os.chdir(config.directory)
+    if config.working_dir and Path(config.working_dir).is_dir():
+        os.chdir(config.working_dir)
     config.telemetry.apply()

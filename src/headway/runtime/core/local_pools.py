@@ -169,7 +169,6 @@ class BatchAdapter:
 async def submit(
     batch: BatchFunction, owner: tuple[Any, ...], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Any:
-    """Sends one item, and returns its result."""
     item, event_loop = batch.item(args, kwargs), asyncio.get_running_loop()
     levels, depth = _POOLS.setdefault(event_loop, {}), _depth.get()
     if depth not in levels:

@@ -41,21 +41,16 @@ def actor_died(name: str, cause: str) -> SerializedError:
 
 
 def overran(spec: TaskSpec) -> SerializedError:
-    return SerializedError.of(
-        TimeLimitExceeded(f"{spec.name} ran for its time_limit of {spec.time_limit} s")
-    )
+    message = f"{spec.name} ran for its time_limit of {spec.time_limit} s"
+    return SerializedError.of(TimeLimitExceeded(message))
 
 
 def too_large(
     kind: type[RayError], name: str, demand: ResourceDemand, total: Mapping[str, float]
 ) -> SerializedError:
     """For work that asks for more than the `total` of a runtime that no node will join."""
-    return SerializedError.of(
-        kind(
-            f"{name} needs {demand.amounts()}, but this machine has {total}; ask for less, or "
-            "declare more in headway.init"
-        )
-    )
+    problem = f"{name} needs {demand.amounts()}, but this machine has {total}"
+    return SerializedError.of(kind(f"{problem}; ask for less, or declare more in headway.init"))
 
 
 _load_small = lru_cache(maxsize=128)(unpack)

@@ -20,12 +20,9 @@ def bare_signature(target: Callable[..., Any], *, skip: int = 0) -> Signature | 
         return None
     if parameters and parameters[0].kind is not Parameter.VAR_POSITIONAL:
         del parameters[:skip]
-    return Signature(
-        [
-            Parameter(p.name, p.kind, default=p.empty if p.default is p.empty else None)
-            for p in parameters
-        ]
-    )
+    defaults = [p.empty if p.default is p.empty else None for p in parameters]
+    pairs = zip(parameters, defaults, strict=True)
+    return Signature([Parameter(p.name, p.kind, default=default) for p, default in pairs])
 
 
 def is_generator(function: object) -> bool:
@@ -60,7 +57,6 @@ class CallChecker:
 
 
 def methods_of(cls: type) -> dict[str, Callable[..., Any]]:
-    """The methods that an actor's handle can call."""
     members = inspect.getmembers(cls, lambda m: inspect.isfunction(m) or inspect.ismethod(m))
     return {name: member for name, member in members if name != "__init__"}
 

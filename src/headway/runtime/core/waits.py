@@ -1,4 +1,4 @@
-"""Blocking on objects."""
+"""How `get`, `wait` and `await` block on objects."""
 
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext

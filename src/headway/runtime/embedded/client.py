@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from headway.exceptions import InvalidRequest, ObjectStoreFullError, RaySystemError
-from headway.runtime.backend import ActorInterface, Arguments, RemoteCode, Returns
+from headway.runtime.backend import ActorInfo, ActorInterface, Arguments, RemoteCode, Returns
 from headway.runtime.cluster import LOOPBACK, ClusterReport, NodeStatus, Usage, resized, usage_of
 from headway.runtime.core.client import CallerHandlers, CoreClient, name_taken
 from headway.runtime.core.driver_config import DriverConfigWatcher, current_config
@@ -92,15 +92,11 @@ class EmbeddedClient(CoreClient):
             return self._as_returned(outputs, spec.returns, routed=False)
 
     def create_actor(
-        self,
-        code: RemoteCode,
-        arguments: Arguments,
-        options: ActorOptions,
-        interface: ActorInterface,
-    ) -> tuple[ObjectRef, ActorInterface]:
+        self, code: RemoteCode, args: Arguments, options: ActorOptions, interface: ActorInterface
+    ) -> ActorInfo:
         variables = env_vars(options.runtime_env)
         cls = self._store_code(code)
-        packed, inputs = self.objects.pack_arguments(arguments, code.name)
+        packed, inputs = self.objects.pack_arguments(args, code.name)
         name = (options.namespace or self.namespace, options.name) if options.name else None
         detached, urgency = options.lifetime == "detached", options.urgency()
         spec = ActorSpec(interface, name, detached, options.max_restarts, options.max_concurrency)
@@ -120,9 +116,7 @@ class EmbeddedClient(CoreClient):
             raise name_taken(options.name)
         return actor
 
-    def find_actor(
-        self, name: str, namespace: str | None
-    ) -> tuple[ObjectRef, ActorInterface] | None:
+    def find_actor(self, name: str, namespace: str | None) -> ActorInfo | None:
         found = self.requests.find_actor((namespace or self.namespace, name))
         return self._borrow_actor(*found) if found else None
 
@@ -163,7 +157,7 @@ class EmbeddedClient(CoreClient):
             self.waits.donate(inputs, urgency.priority)
         return tuple(input_ids)
 
-    def _borrow_actor(self, id: int, interface: ActorInterface) -> tuple[ObjectRef, ActorInterface]:
+    def _borrow_actor(self, id: int, interface: ActorInterface) -> ActorInfo:
         """Swaps the reference that came with the coordinator's response for an ordinary one."""
         with self.loop:
             ref = self.objects.borrow(id)

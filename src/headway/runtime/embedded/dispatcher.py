@@ -8,13 +8,7 @@ from functools import partial
 from math import inf
 from typing import cast
 
-from headway.exceptions import (
-    HeadwayError,
-    ObjectLostError,
-    RaySystemError,
-    TaskUnschedulableError,
-    WorkerCrashedError,
-)
+from headway import exceptions
 from headway.runtime.core.results import CANCELLED, EXPIRED, GROUP_REMOVED, overran, too_large
 from headway.runtime.embedded.object_directory import ObjectDirectory, Peer
 from headway.runtime.embedded.worker_pool import WorkerKind, WorkerPool, WorkerRecord
@@ -39,13 +33,11 @@ MAX_PREFETCHED = 128
 RECALL_SECONDS = 0.02
 """Tasks that have not started this long after they were sent go back to the scheduler."""
 
-_INPUT_LOST = SerializedError.of(ObjectLostError("an argument's object is gone"))
+_INPUT_LOST = SerializedError.of(exceptions.ObjectLostError("an argument's object is gone"))
 
 
 @dataclass(slots=True, eq=False)
 class TaskRecord(Task):
-    """The scheduler's `Task`, with all that is needed to run, retry and stop it."""
-
     _: KW_ONLY
     spec: TaskSpec
     arguments: Value
@@ -68,8 +60,7 @@ class TaskRecord(Task):
     """Whether the actor calls that it has made are cancelled with it."""
     children: dict["TaskRecord", None] | None = None
     parent: "TaskRecord | None" = None
-    max_concurrency: int | None = None
-    """Of the actor that the task creates."""
+    max_concurrency: int | None = None  # of the actor that the task creates
 
     def pack(self, directory: ObjectDirectory) -> PackedTask:
         spec, entries = self.spec, directory.entries
@@ -116,9 +107,9 @@ class TaskDispatcher:
         )
         for output in task.outputs:
             self.directory.create(output, peer, notify=not is_actor)
-        self.directory.pin(
-            inputs + arguments.refs if type(arguments) is SerializedObject else inputs
-        )
+        self.directory.pin(inputs)
+        if type(arguments) is SerializedObject:
+            self.directory.pin(arguments.refs)
         return task
 
     def enqueue(self, task: TaskRecord) -> None:
@@ -139,7 +130,7 @@ class TaskDispatcher:
                 missing[place.group] = None
         elif not self.scheduler.resources.could_fit(task.demand):
             total = self.scheduler.resources.total.amounts()
-            error = too_large(TaskUnschedulableError, task.spec.name, task.demand, total)
+            error = too_large(exceptions.TaskUnschedulableError, task.spec.name, task.demand, total)
             return self.fail(task, error)
 
         self.scheduler.add(task, tuple(missing), time.monotonic())
@@ -343,10 +334,10 @@ class TaskDispatcher:
             free(task.arguments)
 
 
-def _crash_error(task: TaskRecord, worker: WorkerRecord) -> HeadwayError:
+def _crash_error(task: TaskRecord, worker: WorkerRecord) -> exceptions.HeadwayError:
     if worker.launch_error:
-        return RaySystemError(f"{task.spec.name} could not start: {worker.launch_error}")
-    return WorkerCrashedError(
+        return exceptions.RaySystemError(f"{task.spec.name} could not start: {worker.launch_error}")
+    return exceptions.WorkerCrashedError(
         f"the process of {task.spec.name} died, and no retry is left; it may have crashed, "
         "exited, or been killed for want of memory"
     )

@@ -55,7 +55,7 @@ def main(sock: socket.socket, permits: int) -> NoReturn:
         client = EmbeddedClient(
             loop,
             lambda handlers, lost: SocketLink(loop, sock, handlers, die),
-            config.address,
+            config.runtime_address,
             peer_id,
             ProgramOptions(namespace=driver.namespace),
             driver.id,

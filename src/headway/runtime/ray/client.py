@@ -24,7 +24,7 @@ from headway.exceptions import (
     RaySystemError,
     TaskUnschedulableError,
 )
-from headway.runtime.backend import ActorInterface, Arguments, RemoteCode, Returns
+from headway.runtime.backend import ActorInfo, ActorInterface, Arguments, RemoteCode, Returns
 from headway.runtime.core.client import name_taken
 from headway.runtime.core.driver_config import DriverConfigWatcher
 from headway.runtime.core.objects import Ref
@@ -152,18 +152,14 @@ class RayClient(BaseRayClient):
             return result
 
     def create_actor(
-        self,
-        code: RemoteCode,
-        arguments: Arguments,
-        options: ActorOptions,
-        interface: ActorInterface,
-    ) -> tuple[ObjectRef, ActorInterface]:
+        self, code: RemoteCode, args: Arguments, options: ActorOptions, interface: ActorInterface
+    ) -> ActorInfo:
         if options.name and (found := self.find_actor(options.name, options.namespace)):
             if options.get_if_exists:
                 return found
             raise name_taken(options.name)
         cls = self._store_code(code)
-        packed, inputs = self.objects.pack_arguments(arguments, code.name)
+        packed, inputs = self.objects.pack_arguments(args, code.name)
         with self.loop:
             if error := self._unschedulable(code.name, options, ActorDiedError):
                 return deserialize_ref(self.objects.new_id(), error), interface
@@ -182,7 +178,7 @@ class RayClient(BaseRayClient):
         try:
             handle = self._actor_class.options(**settings).remote(request)
         except ray.exceptions.ActorAlreadyExistsError:
-            return self.create_actor(code, arguments, options, interface)
+            return self.create_actor(code, args, options, interface)
         if options.name:
             internals.kv_put(internals.actor_id(handle), pickle.dumps(interface))
         actor = _ref_to(handle)
@@ -192,9 +188,7 @@ class RayClient(BaseRayClient):
                 poll_removal(self.watcher, options.group, check)
         return actor, interface
 
-    def find_actor(
-        self, name: str, namespace: str | None
-    ) -> tuple[ObjectRef, ActorInterface] | None:
+    def find_actor(self, name: str, namespace: str | None) -> ActorInfo | None:
         for _ in range(100):  # the actor's creator may be about to store its interface
             try:
                 handle = ray.get_actor(name, namespace or self._namespace)

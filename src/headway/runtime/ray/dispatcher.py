@@ -59,9 +59,7 @@ class RayDispatcher:
         self._canceller = TaskCanceller(self._watcher)
         self._groups = GroupWindows(self._watcher, self.scheduler, self.stop)
         self._last_seconds: dict[int, float] = {}  # each function's last run, by its code's id
-        self._returning_large: set[str] = (
-            set()
-        )  # the names of functions that have returned a large value
+        self._returning_large: set[str] = set()  # functions that have returned a large value
         self._window_demands: dict[ResourceDemand, ResourceDemand] = {}
         self._fitting: dict[ResourceDemand, bool] = {}
         self._polling = False

@@ -8,8 +8,7 @@ from headway.runtime.rpc.serialization import Value
 
 
 class TaskRequest(NamedTuple):
-    setup: bytes
-    """A pickled `WorkerSetup`."""
+    setup: bytes  # a pickled `WorkerSetup`
     name: str
     arguments: Value
     inputs: list[Value | None]

@@ -124,10 +124,8 @@ def reserve_batch(
         return []
 
     def fits(task: RayTaskRecord) -> bool:
-        alike = task.spec is spec and task.environment is leader.environment
-        return (
-            alike and task.may_batch and task.urgency.deadline is None and not task.stored_inputs()
-        )
+        alike = task.spec is spec and task.environment is leader.environment and task.may_batch
+        return alike and task.urgency.deadline is None and not task.stored_inputs()
 
     return scheduler.reserve(leader, leader, room, fits, time.monotonic()) if fits(leader) else []
 

@@ -31,7 +31,6 @@ class Service(Generic[T]):
         return cast(T, SimpleNamespace(**{name: partial(send, name) for name in self._names}))
 
     def handlers(self, receiver: T) -> Handlers:
-        """The receiver's end, for a link to dispatch to."""
         return {name: getattr(receiver, name) for name in self._names}
 
 

@@ -45,8 +45,7 @@ _cached_urgency = lru_cache(maxsize=64)(Urgency)
 class TelemetryConfig(NamedTuple):
     """How a driver logs and traces, which its workers copy."""
 
-    log_level: int | None
-    """None if the driver has not set logging up."""
+    log_level: int | None  # None if the driver has not set logging up
     log_format: logs.Format | None
     collector: str | None
 
@@ -69,29 +68,25 @@ class DriverConfig(NamedTuple):
 
     id: int
     path: list[str]
-    directory: str | None
-    """The working directory, or None if it has been deleted."""
+    working_dir: str | None  # None if it has been deleted
     environment: dict[str, str]
     telemetry: TelemetryConfig
     namespace: str
 
 
 class WorkerConfig(NamedTuple):
-    address: str
-    """The runtime's."""
+    runtime_address: str
     driver: DriverConfig
     bulk: bool
     gpus: list[str]
     starvation: tuple[float, float]
-    """The seconds and the share, for the mailbox of an actor that the worker may host."""
 
 
 class Handshake(NamedTuple):
     """The first thing that the embedded coordinator sends on a connection."""
 
     peer_id: int
-    worker: WorkerConfig | None
-    """None for a driver."""
+    worker: WorkerConfig | None  # None for a driver
 
 
 class TaskSpec(NamedTuple):
@@ -109,8 +104,7 @@ class TaskSpec(NamedTuple):
 
 class ActorSpec(NamedTuple):
     interface: ActorInterface
-    name: tuple[str, str] | None
-    """The actor's namespace and name."""
+    name: tuple[str, str] | None  # after its namespace
     detached: bool
     max_restarts: int
     max_concurrency: int | None

@@ -48,8 +48,7 @@ class CoordinatorMessages(Protocol):
     def task_blocked(self, awaited: list[int], /) -> None:
         """The sender's task waits for these objects, so other tasks may use its CPUs."""
 
-    def task_unblocked(self) -> None:
-        """The sender's task is running again."""
+    def task_unblocked(self) -> None: ...
 
     def donate(self, ids: list[int], priority: float, /) -> None:
         """Raises the work that produces these objects to `priority`."""
@@ -63,14 +62,12 @@ class CoordinatorMessages(Protocol):
     def actor_listening(self, address: str, /) -> None:
         """The sender's actor has been constructed, and takes calls at `address`."""
 
-    def actor_init_failed(self, error: SerializedError, /) -> None:
-        """The constructor of the sender's actor raised."""
+    def actor_init_failed(self, error: SerializedError, /) -> None: ...
 
     def forward_reply(
         self, caller_id: int, call_id: int, results: list[Value], waited: Waited | None, /
     ) -> None:
-        """An actor's reply that must not overtake the actor's other messages to the coordinator,
-        or whose files and refs the coordinator must count."""
+        """An actor's reply that has files or refs to count, or must not overtake its messages."""
 
     def forward_item(
         self, caller: int, stream: int, index: int, id: int, value: Value, waited: Waited | None, /
@@ -109,8 +106,7 @@ class CoordinatorRequests(Protocol):
     def find_actor(self, name: tuple[str, str], /) -> tuple[int, ActorInterface] | None:
         """Adds a reference for the sender, so that the actor outlives the response's journey."""
 
-    def resources(self) -> tuple[dict[str, float], dict[str, float]]:
-        """The total, and what is available."""
+    def resources(self) -> tuple[dict[str, float], dict[str, float]]: ...
 
     def demand(self) -> tuple[Bundles, Bundles]:
         """What waiting tasks and actors need, and what `request_resources` last asked for."""
@@ -118,8 +114,7 @@ class CoordinatorRequests(Protocol):
     def request_resources(self, bundles: Bundles, /) -> None:
         """Only recorded, since one machine has no autoscaler."""
 
-    def system_config(self) -> dict[str, Any]:
-        """The `_system_config` that the runtime was started with."""
+    def system_config(self) -> dict[str, Any]: ...
 
     def create_group(
         self, id: PlacementGroupID, spec: PlacementGroupSpec, namespace: str, urgency: PackedUrgency
@@ -142,14 +137,12 @@ class CoordinatorRequests(Protocol):
 class WorkerReports(Protocol):
     """What only a worker sends to the embedded coordinator."""
 
-    def worker_started(self, pid: int, /) -> None:
-        """A worker's first message."""
+    def worker_started(self, pid: int, /) -> None: ...
 
     def worker_output(self, stream: str, text: str, /) -> None:
         """Text that user code wrote to "stdout" or "stderr", for the worker's driver."""
 
-    def pong(self) -> None:
-        """Answers `ping`."""
+    def pong(self) -> None: ...
 
     def task_began(self) -> None:
         """The code of a task with a time limit is about to run."""
@@ -164,8 +157,7 @@ class WorkerReports(Protocol):
 class WorkerMessages(Protocol):
     """What the embedded coordinator tells a worker."""
 
-    def run_task(self, task: PackedTask, /) -> None:
-        """Runs a task, and reports `task_done`."""
+    def run_task(self, task: PackedTask, /) -> None: ...
 
     def prefetch_tasks(self, tasks: list[PackedTask], /) -> None:
         """Tasks to run after the current one. Each runs only if the worker can claim a permit."""
@@ -219,8 +211,7 @@ class ActorCallerMessages(Protocol):
     def reply(
         self, call_id: int, results: list[Value], forwarded: bool, waited: Waited | None, /
     ) -> None:
-        """Ends a call. If it was `forwarded`, the coordinator now counts the caller's refs to
-        the results."""
+        """Ends a call. If `forwarded`, the coordinator counts the caller's refs to the results."""
 
     def stream_item(
         self, stream_id: int, index: int, id: int | None, value: Value, waited: Waited | None, /
@@ -240,13 +231,12 @@ class ClientMessages(ActorCallerMessages, Protocol):
     def refs_confirmed(self, call_id: int, /) -> None:
         """Answers `confirm_refs`. The actor can now borrow the refs in the call's arguments."""
 
-    def actor_located(self, actor_id: int, address: str, /) -> None:
-        """Answers `locate_actor` for a living actor."""
+    def actor_located(self, actor_id: int, address: str, /) -> None: ...
 
     def actor_died(
         self, actor_id: int, error: SerializedError, started: frozenset[int] | None, /
     ) -> None:
-        """Answers `locate_actor` for a dead one, with the calls that it had started, if known."""
+        """Answers `locate_actor` for a dead actor, with the calls that it had started, if known."""
 
     def donate_to_call(self, object_id: int, priority: float, /) -> None:
         """A borrower waits for the result of an actor call that this process owns."""
@@ -257,8 +247,7 @@ class ClientMessages(ActorCallerMessages, Protocol):
     def response(self, request_id: int, result: Any, /) -> None:
         """Answers `request` or `kill_actor`."""
 
-    def output(self, stream: str, text: str, /) -> None:
-        """Text that one of this driver's workers wrote to "stdout" or "stderr"."""
+    def output(self, stream: str, text: str, /) -> None: ...
 
 
 COORDINATOR = Service(CoordinatorMessages)

@@ -197,13 +197,9 @@ def _map(path: str) -> mmap.mmap:
 
 
 def _is_mappable(tensor: Any) -> bool:
-    dense = tensor.layout is sys.modules["torch"].strided
-    return (
-        tensor.is_cpu
-        and dense
-        and not (tensor.is_quantized or tensor.is_nested)
-        and tensor.numel() > 0
-    )
+    is_dense = tensor.layout is sys.modules["torch"].strided
+    is_special = tensor.is_quantized or tensor.is_nested
+    return tensor.is_cpu and is_dense and not is_special and tensor.numel() > 0
 
 
 def _tensor(buffer: memoryview, dtype: Any, shape: tuple[int, ...], requires_grad: bool) -> Any:
@@ -212,7 +208,7 @@ def _tensor(buffer: memoryview, dtype: Any, shape: tuple[int, ...], requires_gra
     return torch.frombuffer(buffer, dtype=dtype).reshape(shape).requires_grad_(requires_grad)
 
 
-_INTERNAL_PACKAGES = ("headway.runtime", "headway.deployments")
+_HIDDEN = ("headway.runtime", "headway.deployments")
 """A remote traceback omits the outermost frames that are in these packages."""
 
 
@@ -225,9 +221,7 @@ class TaskFailure(NamedTuple):
     @staticmethod
     def of(name: str, error: BaseException) -> "TaskFailure":
         frames = error.__traceback__
-        while frames and frames.tb_frame.f_globals.get("__name__", "").startswith(
-            _INTERNAL_PACKAGES
-        ):
+        while frames and frames.tb_frame.f_globals.get("__name__", "").startswith(_HIDDEN):
             frames = frames.tb_next
         text = "".join(traceback.format_exception(type(error), error, frames))
         cause = error.cause if isinstance(error, RayTaskError) else error

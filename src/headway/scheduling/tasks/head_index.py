@@ -77,9 +77,7 @@ class HeadIndex(Generic[H]):
         """The tasks visited to build the index, less the choices made since. The index is kept
         while this is above 0, so that the cost of building it is amortised."""
         self._heads: dict[GroupKey, DemandTree[H]] = {}
-        self._heads_at: dict[
-            float, dict[GroupKey, DemandTree[H]]
-        ] = {}  # the heads of each priority
+        self._heads_at: dict[float, dict[GroupKey, DemandTree[H]]] = {}  # by priority
         self._choices: dict[GroupKey, _Choice[H]] = {}
         self._order = KeyedHeap[GroupKey]()  # orders `_choices`
 
@@ -108,10 +106,8 @@ class HeadIndex(Generic[H]):
         gathering: set[ResourcePool] = set()
 
         def may_fit(least: ResourceDemand) -> bool:
-            if (
-                group is not None and not least.place
-            ):  # the subtree's demands are for different bundles
-                return True
+            if group is not None and not least.place:
+                return True  # the subtree's demands are for different bundles
             return any(
                 not (least.cpus and pool in gathering)
                 and pool.has_non_cpu(least)
@@ -190,9 +186,8 @@ class DemandTree(Generic[H]):
             if (node.task, node.rank) == (task, rank):
                 return
             self.discard(demand)
-        node = self._nodes[demand] = _TreapNode(
-            _key(demand), demand, task, rank, hash(rank), rank, demand
-        )
+        node = _TreapNode(_key(demand), demand, task, rank, hash(rank), rank, demand)
+        self._nodes[demand] = node
         self._root = _insert(self._root, node)
 
     def discard(self, demand: ResourceDemand) -> None:

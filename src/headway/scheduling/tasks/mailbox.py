@@ -60,9 +60,8 @@ class Mailbox(Generic[C]):
         self._pools = dict(pools)
         self._all = FairQueue[C]()  # running calls are its taken items
         # Only an actor with pools has to look past the head of the queue.
-        self._by_pool = {
-            name: FairQueue[C]() for name in ([None, *pools] if pools or batched else [])
-        }
+        names = [None, *pools] if pools or batched else []
+        self._by_pool = {name: FairQueue[C]() for name in names}
         self._latest: dict[Hashable, C] = {}  # the last waiting call of each caller
         # The fast path: while all waiting calls share a priority and a tenant, FIFO is the order.
         self._fifo = deque[C]()
@@ -125,11 +124,7 @@ class Mailbox(Generic[C]):
         has_room = slots is None or slots.has_room(head.urgency.priority)
         if starved_head is head and has_room:
             starved_head = None
-        if (
-            starved_head
-            and slots
-            and not slots.has_room(starved_head.urgency.priority, starved=True)
-        ):
+        if starved is not None and slots and not slots.has_room(starved, starved=True):
             starved_head = None
         if starved_head and (calls := self._take_from(starved_head, now, batches)):
             self._starved_call = calls[0]

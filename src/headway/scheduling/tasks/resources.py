@@ -69,9 +69,8 @@ class ResourcePool:
         self.total = total
 
     def available(self) -> ResourceDemand:
-        return ResourceDemand(
-            max(0, self.free_cpus), sum(self._gpus.values()), tuple(self._custom.items())
-        )
+        cpus, gpus = max(0, self.free_cpus), sum(self._gpus.values())
+        return ResourceDemand(cpus, gpus, tuple(self._custom.items()))
 
     def could_fit(self, demand: ResourceDemand) -> bool:
         """Whether the demand would fit if everything were free."""
@@ -132,12 +131,10 @@ def combine_bundles(bundles: Sequence[ResourceDemand]) -> ResourceDemand:
     custom = Counter[str]()
     for bundle in bundles:
         custom.update(dict(bundle.custom))
-    gpus = sum(bundle.gpus for bundle in bundles)
+    cpus, gpus = sum(bundle.cpus for bundle in bundles), sum(bundle.gpus for bundle in bundles)
     if gpus > UNIT:
         gpus = UNIT * len({device for devices in _pack(bundles) for device in devices})
-    return ResourceDemand(
-        sum(bundle.cpus for bundle in bundles), gpus, tuple(sorted(custom.items()))
-    )
+    return ResourceDemand(cpus, gpus, tuple(sorted(custom.items())))
 
 
 def divide_bundles(bundles: Sequence[ResourceDemand], gpus: Sequence[int]) -> list[ResourcePool]:
@@ -150,7 +147,6 @@ def divide_bundles(bundles: Sequence[ResourceDemand], gpus: Sequence[int]) -> li
 
 def _pack(bundles: Sequence[ResourceDemand]) -> list[tuple[int, ...]]:
     """Each bundle's devices, counted from 0."""
-    ample = ResourcePool(
-        ResourceDemand(gpus=sum(-(-bundle.gpus // UNIT) for bundle in bundles) * UNIT)
-    )
+    devices = sum(-(-bundle.gpus // UNIT) for bundle in bundles)  # as if none were shared
+    ample = ResourcePool(ResourceDemand(gpus=devices * UNIT))
     return [ample.take_non_cpu(ResourceDemand(gpus=bundle.gpus)) for bundle in bundles]
