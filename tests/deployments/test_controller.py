@@ -39,7 +39,7 @@ def test_nothing_is_kept_of_an_app_that_was_deleted_or_never_started(monkeypatch
         return instance
 
     instance = asyncio.run(come_and_go())
-    assert [*instance._locks, *instance._prefixes, *instance._apps] == []
+    assert [*instance._locks, *instance._reserved_prefixes, *instance._apps] == []
 
 
 def test_a_save_that_fails_leaves_no_older_state_to_load():

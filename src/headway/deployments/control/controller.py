@@ -50,7 +50,7 @@ class Controller(ControllerProtocol):
         self._saved = saved
         self._apps: dict[str, AppSpec] = {}  # those in service, with the prefixes that they got
         self._deaths = deque[dict[str, Any]](maxlen=DEATHS_KEPT)
-        self._prefixes: dict[str, str | None] = {}  # also of the apps that are starting
+        self._reserved_prefixes: dict[str, str | None] = {}  # of the apps that are starting
         self._serving: dict[DeploymentKey, ReplicaSet] = {}  # by name, and also by pinned key
         self._sets: list[ReplicaSet] = []  # also those that are draining
         self._locks = WeakValueDictionary[str, asyncio.Lock]()  # of the apps being changed
@@ -99,15 +99,11 @@ class Controller(ControllerProtocol):
     async def deploy(self, app: AppSpec) -> RoutingTable:
         self._interrupt(app.name)
         async with self._lock(app.name):
-            before = self._prefixes.get(app.name)
-            prefix = self._prefixes[app.name] = self._choose_prefix(app)
+            prefix = self._reserved_prefixes[app.name] = self._choose_prefix(app)
             try:
                 replaced = await self._roll_out(app)
-            except Exception:
-                self._prefixes[app.name] = before
-                if app.name not in self._apps:
-                    del self._prefixes[app.name]
-                raise
+            finally:
+                del self._reserved_prefixes[app.name]
             entrypoint = replace(app.entrypoint, route_prefix=prefix)
             self._apps[app.name] = replace(app, entrypoint=entrypoint)
             self._notify()
@@ -118,7 +114,6 @@ class Controller(ControllerProtocol):
         self._interrupt(name)
         async with self._lock(name):
             self._apps.pop(name, None)
-            self._prefixes.pop(name, None)
             await self._retire(list(self._sets_of(name).values()))
             return self._current()
 
@@ -129,7 +124,6 @@ class Controller(ControllerProtocol):
     def _recover(self, state: _Checkpoint) -> None:
         """Keeps running replicas. Those that an unfinished change started or replaced drain."""
         self._apps = state.apps
-        self._prefixes = {name: app.entrypoint.route_prefix for name, app in state.apps.items()}
         self._deaths += state.deaths
         self._record_death(None, ReplicaInfo(state.pid, current_backend().node, None), DIED)
         specs = {spec.pinned: spec for app in state.apps.values() for spec in app.deployments}
@@ -206,10 +200,9 @@ class Controller(ControllerProtocol):
                 await asyncio.wait_for(rollback, ROLLBACK_SECONDS)
             await self._retire(new)
             raise
-        names = {each.spec.key: each for each in [*kept, *new]}
-        renamed = [key for key, each in self._serving.items() if each in kept and not key.identity]
-        self._serving = {key: each for key, each in self._serving.items() if key not in renamed}
-        self._serving |= names
+        # A kept set may have been renamed, so it keeps only its pinned key.
+        self._serving = {k: s for k, s in self._serving.items() if k.identity or s not in kept}
+        self._serving |= {each.spec.key: each for each in [*kept, *new]}
         for replica_set in new:
             replica_set.enter_service()
         return [each for each in old.values() if each not in kept]
@@ -248,13 +241,14 @@ class Controller(ControllerProtocol):
 
     def _choose_prefix(self, app: AppSpec) -> str | None:
         """An app that did not set a prefix gets "/", or "/NAME" if that is taken."""
-        others = {prefix: name for name, prefix in self._prefixes.items() if name != app.name}
+        taken = {name: each.entrypoint.route_prefix for name, each in self._apps.items()}
+        current = taken.pop(app.name, None)
+        others = {prefix: name for name, prefix in (taken | self._reserved_prefixes).items()}
         prefix = app.entrypoint.route_prefix
         if not app.requires_prefix:
-            own = self._prefixes.get(app.name) == f"/{app.name}"
             if app.entrypoint.style is None:
                 prefix = None
-            elif own or prefix in others:
+            elif current == f"/{app.name}" or prefix in others:
                 prefix = f"/{app.name}"
         if prefix is not None and prefix in others:
             raise InvalidRequest(
@@ -265,10 +259,9 @@ class Controller(ControllerProtocol):
 
     def _check_metadata(self, app: str, sets: list[ReplicaSet]) -> None:
         """Lets built-in deployments refuse an app whose metadata conflicts with another's."""
-        others = [
-            each for name in self._apps if name != app for each in self._sets_of(name).values()
-        ]
-        running, new = ([each.metadata for each in of if each.metadata] for of in (others, sets))
+        others = (s for name in self._apps if name != app for s in self._sets_of(name).values())
+        running = [each.metadata for each in others if each.metadata]
+        new = [each.metadata for each in sets if each.metadata]
         for check in filter(None, {each.spec.traits.check_metadata for each in sets}):
             check(running, new)
 
@@ -283,7 +276,7 @@ class Controller(ControllerProtocol):
                     "there is one node"
                 )
         needed = Counter[str]()
-        counts = [(each.spec, len(each.status()["replicas"])) for each in self._sets]
+        counts = [(each.spec, len(each.serials())) for each in self._sets]
         for spec in fresh:  # an update can begin with one replica, and go on as old ones stop
             is_update = spec.key in self._serving
             counts.append((spec, 1 if is_update else max(1, spec.options.initial_replicas)))
