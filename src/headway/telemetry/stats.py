@@ -9,21 +9,8 @@ from typing import Literal, NamedTuple
 from headway.urgency import PriorityClass
 
 BUCKET_BOUNDS = (
-    0.001,
-    0.0025,
-    0.005,
-    0.01,
-    0.025,
-    0.05,
-    0.1,
-    0.25,
-    0.5,
-    1.0,
-    2.5,
-    5.0,
-    10.0,
-    30.0,
-    120.0,
+    *(0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5),
+    *(1.0, 2.5, 5.0, 10.0, 30.0, 120.0),
 )
 """The upper ends of the buckets, in seconds. One more bucket holds the rest."""
 MAX_TENANTS = 64

@@ -78,17 +78,15 @@ def finish() -> None:
 
 def propagate(urgency: Urgency) -> Urgency:
     """The urgency to submit work with, so that the work's span is a child of the current span."""
-    origin = urgency.origin
-    if origin and origin.collector and (tracer := _tracer(origin.collector)):
+    if (origin := urgency.origin) and origin.collector and (tracer := _tracer(origin.collector)):
         parent = tracer.current_headers() or origin.parent
         return replace(urgency, origin=origin._replace(parent=parent, sent=time.time()))
     return urgency
 
 
-def begin_request(headers: Mapping[str, str]) -> "Span | None":
+def begin_request(collector: str, headers: Mapping[str, str]) -> "Span | None":
     """Continues the caller's trace, if it has one. The span is current until it ends."""
-    tracer = _tracer(_Process.collector) if _Process.collector else None
-    return tracer.request(headers) if tracer else None
+    return tracer.request(headers) if (tracer := _tracer(collector)) else None
 
 
 def begin(name: str, urgency: Urgency) -> "Span | None":

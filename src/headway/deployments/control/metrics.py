@@ -87,10 +87,8 @@ class MetricsAggregator:
             self._add_gauges(replica.key, replica.latest, totals[replica.key])
         for key, stats, _ in self._backlogs.values():
             self._add_gauges(key, stats, totals[key])
-        for key, table in self._tables.items():
-            totals[key].rows = dict(table.rows)
-        for key, deaths in self.deaths.items():
-            totals[key].deaths = deaths
+        for key in {*self._tables, *self.deaths}:
+            totals[key].rows, totals[key].deaths = dict(self._tables[key].rows), self.deaths[key]
         return dict(totals)
 
     async def _poll(self, replica: _PolledReplica) -> None:

@@ -63,33 +63,26 @@ class SavedReplicaSet(NamedTuple):
     """Each replica's serial, planned node and info, and whether it is stopping."""
 
 
+@dataclass(eq=False)
 class ReplicaSet:
     """Starts, replaces, scales and drains replicas, each in an asyncio task of its own.
 
     The controller calls `start` and then `enter_service`, and in the end `close` and then `drain`.
     """
 
-    def __init__(
-        self,
-        spec: DeploymentSpec,
-        environment: Any,
-        serials: Iterator[int],
-        metrics: MetricsAggregator,
-        on_change: Callable[[], None],
-        on_death: Callable[[DeploymentKey, ReplicaInfo | None, str], None],
-    ) -> None:
-        self.spec = spec
-        self._environment = environment
-        self._serials = serials
-        self._spread_group = f"replicas-{next(serials)}"
-        self._metrics = metrics
-        self._on_change = on_change
-        self._on_death = on_death
+    spec: DeploymentSpec
+    _environment: Any
+    _serials: Iterator[int]
+    _metrics: MetricsAggregator
+    _on_change: Callable[[], None]
+    _on_death: Callable[[DeploymentKey, ReplicaInfo | None, str], None]
+
+    def __post_init__(self) -> None:
+        self.metadata: Metadata | None = None
+        self._spread_group = f"replicas-{next(self._serials)}"
         self._replicas: list[_ManagedReplica] = []
         self._wanted = self._initial = 0
-        self._closing = False
-        self.metadata: Metadata | None = None
-        self._in_service = False
+        self._in_service = self._closing = False
         self._reconnected_at = 0.0  # when routers should have found a restarted controller
         self._scaling_from_zero = False  # from when no replica is wanted until one is ready again
         self._failures = 0  # consecutive failed starts
@@ -125,9 +118,9 @@ class ReplicaSet:
         for serial, node, info, is_stopping in saved.replicas:
             is_kept = info and not is_stopping and len(self._ready()) < wanted
             replica = _ManagedReplica(serial, node, "ready" if is_kept else "stopping", info=info)
-            if actor := find_actor(replica.actor_name):
-                replica.actor = actor
-                self._spawn(replica, self._supervise(replica, actor, self._adopt))
+            replica.actor = find_actor(replica.actor_name)
+            if replica.actor:
+                self._spawn(replica, self._supervise(replica, replica.actor, self._adopt))
             elif info and not is_stopping:
                 self._on_death(self.spec.key, info, supervision.DIED)
         self._resize(wanted if is_current else len(self._ready()))

@@ -121,10 +121,9 @@ async def watch_controller(table_cache: RoutingTableCache) -> str:
 
 def deployment_error(error: RayError, spec: DeploymentSpec, what: str) -> Exception:
     """The error for `serve.run` to raise. `what` follows the name, as in "could not start"."""
-    if cause := _built_in_cause(error, spec):
-        return cause
     text = str(error).partition("\n")[2] if isinstance(error, RayTaskError) else error
-    return DeploymentFailedError(f"{spec.key.deployment} {what}:\n{text}")
+    message = f"{spec.key.deployment} {what}:\n{text}"
+    return _built_in_cause(error, spec) or DeploymentFailedError(message)
 
 
 def last_line(error: Exception | str) -> str:

@@ -78,15 +78,15 @@ def set_request_urgency(scope: Scope, urgency: Urgency) -> None:
     adopt_urgency(urgency)
 
 
+@dataclass
 class TrackRequests:
     """The outermost middleware, so that every response has the id, whichever layer sends it."""
 
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
+    app: ASGIApp
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
-            await self._app(scope, receive, send)
+            await self.app(scope, receive, send)
             return
         given = next((value for name, value in scope["headers"] if name == REQUEST_ID), b"")
         id = given if _PLAIN_ID.fullmatch(given) else new_request_id()
@@ -94,7 +94,7 @@ class TrackRequests:
         # Probes, scrapes and the dashboard would crowd out the rest, so they get only an id.
         is_polled = access_to(scope["path"]) is not Access.ANY_KEY
         collector = None if is_polled else tracing.current_collector()
-        span = tracing.begin_request(_trace_headers(scope)) if collector else None
+        span = tracing.begin_request(collector, _trace_headers(scope)) if collector else None
         urgency = tracing.propagate(Urgency(origin=Origin(id.decode(), collector)))
         assert urgency.origin
         record = scope[_RECORD_KEY] = _RequestRecord(urgency.origin)
@@ -110,7 +110,7 @@ class TrackRequests:
 
         failure: BaseException | None = None
         try:
-            await self._app(scope, receive, send_with_id)
+            await self.app(scope, receive, send_with_id)
         except BaseException as error:
             failure = error
             raise

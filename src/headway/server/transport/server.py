@@ -28,6 +28,7 @@ class HttpServer(uvicorn.Server):
     """Serves one `Listener`. SIGTERM lets requests finish, and SIGINT does not.
 
     uvicorn's own main loop polls for a signal ten times a second. This one sleeps until it stops.
+    It also accepts connections itself, since asyncio would accept until no descriptor is left.
     """
 
     def __init__(
@@ -59,7 +60,9 @@ class HttpServer(uvicorn.Server):
         self._on_ready = on_ready
         self._stopping = asyncio.Event()
         self._loop: asyncio.AbstractEventLoop | None = None
-        self._listener = listener
+        self._socket = listener.socket
+        self._opening: set[asyncio.Task[None]] = set()
+        self._retry: asyncio.TimerHandle | None = None
         self._usage.ports.append(self.server_state.connections)
         listener.listen()
 
@@ -74,14 +77,19 @@ class HttpServer(uvicorn.Server):
             self._loop.call_soon_threadsafe(self.stop, 0.0)
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        await super().startup([])  # `_Acceptor` accepts in uvicorn's place
+        await super().startup([])  # no sockets, since `_accept` takes uvicorn's place
 
     async def main_loop(self) -> None:
         self._loop = asyncio.get_running_loop()
-        acceptor = _Acceptor(self._listener.socket, self._usage, self._connect)
+        self._socket.setblocking(False)
+        self._listen()
         self._on_ready()
         await self._stopping.wait()
-        await acceptor.close()
+        if self._retry:
+            self._retry.cancel()
+        self._loop.remove_reader(self._socket.fileno())
+        self._socket.close()
+        await asyncio.gather(*self._opening)
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
@@ -98,29 +106,8 @@ class HttpServer(uvicorn.Server):
         for connection in list(self.server_state.connections):
             connection.transport.abort()
 
-
-class _Acceptor:
-    """Replaces the event loop's own server, which would accept until no descriptor is left."""
-
-    def __init__(
-        self, listening: socket.socket, usage: CapacityUsage, connect: Callable[[], HttpConnection]
-    ) -> None:
-        self._socket, self._usage, self._connect = listening, usage, connect
-        self._loop = asyncio.get_running_loop()
-        self._opening: set[asyncio.Task[None]] = set()
-        self._retry: asyncio.TimerHandle | None = None
-        listening.setblocking(False)
-        self._listen()
-
-    async def close(self) -> None:
-        if self._retry:
-            self._retry.cancel()
-        self._loop.remove_reader(self._socket.fileno())
-        self._socket.close()
-        await asyncio.gather(*self._opening)
-
     def _listen(self) -> None:
-        self._loop.add_reader(self._socket.fileno(), self._accept)
+        asyncio.get_running_loop().add_reader(self._socket.fileno(), self._accept)
 
     def _accept(self) -> None:
         free = max_connections() - self._usage.opening - sum(map(len, self._usage.ports))
@@ -135,12 +122,12 @@ class _Acceptor:
                 self._make_room()
                 return
             self._usage.opening += 1
-            self._opening.add(task := self._loop.create_task(self._open(accepted)))
+            self._opening.add(task := asyncio.create_task(self._open(accepted)))
             task.add_done_callback(self._opening.discard)
 
     async def _open(self, accepted: socket.socket) -> None:
         try:
-            await self._loop.connect_accepted_socket(self._connect, accepted)
+            await asyncio.get_running_loop().connect_accepted_socket(self._connect, accepted)
         except OSError:
             accepted.close()
         finally:
@@ -150,7 +137,8 @@ class _Acceptor:
         """Drops the clients that have been silent longest. Active uploads are dropped last."""
         if self._usage.opening:  # new connections have no timer until the loop's next iteration
             return
-        now = self._loop.time()
+        loop = asyncio.get_running_loop()
+        now = loop.time()
         connections: list[HttpConnection] = [each for port in self._usage.ports for each in port]
         waits = [(*wait, each) for each in connections if (wait := each.timer.waiting())]
         worst = heapq.nsmallest(max_connections() // 16, waits, key=itemgetter(0))
@@ -162,5 +150,5 @@ class _Acceptor:
         for connection in dropped:
             connection.transport.abort()
         if not dropped:  # new clients wait in the kernel's backlog meanwhile
-            self._loop.remove_reader(self._socket.fileno())
-            self._retry = self._loop.call_later(RETRY_SECONDS, self._listen)
+            loop.remove_reader(self._socket.fileno())
+            self._retry = loop.call_later(RETRY_SECONDS, self._listen)
