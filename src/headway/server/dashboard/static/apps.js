@@ -1,9 +1,10 @@
-// Draws each app as a graph of its deployments, with their replicas and the replicas' nodes.
+// Draws each app as a graph of its deployments and their replicas, and lists those that have died.
 
 import { byId, element, name, show, svg } from "./dom.js";
-import { counted, nodeName } from "./format.js";
+import { counted, nodeName, timestamp } from "./format.js";
 
 const ARROWHEAD = 6;
+const RECENT_MINUTES = 10;
 
 const resizes = new ResizeObserver((entries) => entries.forEach((each) => drawEdges(each.target)));
 
@@ -25,6 +26,27 @@ export function showApps({ apps, deployments: listed, deaths, upstream_models: u
     : "";
   const replicas = deployments.flatMap((each) => each.replicas);
   show(byId("nodes"), replicas, nodesView);
+}
+
+/** A replacement would otherwise hide the death of a replica or of the controller. */
+export function showDeaths({ deaths, date }) {
+  const recent = deaths.filter(({ time }) => time > date - 60 * RECENT_MINUTES).length;
+  byId("recent-deaths").textContent = recent
+    ? `${counted(recent, "process", "processes")} died in the last ${RECENT_MINUTES} min`
+    : "";
+  byId("deaths-panel").hidden = deaths.length === 0;
+  show(byId("deaths"), deaths, () => deaths.toReversed().map(deathView));
+}
+
+function deathView({ time, app, deployment, pid, node, cause }) {
+  const who = element(
+    "p.quiet",
+    element("b", name(app && app !== deployment ? `${deployment} (${app})` : deployment)),
+    pid ? element("span", `pid ${pid}`) : null,
+    node ? nodeName(node) : null,
+    element("time", timestamp(time)),
+  );
+  return element("li", who, element("p.problem", cause));
 }
 
 /** `app` is undefined until all of its deployments are ready. */
@@ -126,7 +148,10 @@ function drawEdges(graph) {
     const [from, to] = [edge.dataset.from, edge.dataset.to].map((index) => sides(boxes.get(index)));
     const [path, head] = edge.children;
     const [x, y] = [to.left - ARROWHEAD, to.middle];
-    path.setAttribute("d", isList ? elbow(from, x, y) : curve(from, x, y));
+    const [bend, trunk] = [Math.max(20, (x - from.right) / 2), Math.min(from.left, x) - 12];
+    const elbow = `M${from.left} ${from.middle}H${trunk}V${y}H${x}`;
+    const controls = `${from.right + bend} ${from.middle} ${x - bend} ${y}`;
+    path.setAttribute("d", isList ? elbow : `M${from.right} ${from.middle}C${controls} ${x} ${y}`);
     const half = ARROWHEAD / 1.5;
     head.setAttribute("points", `${x},${y - half} ${to.left},${y} ${x},${y + half}`);
   }
@@ -134,14 +159,4 @@ function drawEdges(graph) {
 
 function sides({ offsetLeft: left, offsetTop: top, offsetWidth: width, offsetHeight: height }) {
   return { left, right: left + width, middle: top + height / 2 };
-}
-
-function curve(from, x, y) {
-  const bend = Math.max(20, (x - from.right) / 2);
-  return `M${from.right} ${from.middle}C${from.right + bend} ${from.middle} ${x - bend} ${y} ${x} ${y}`;
-}
-
-function elbow(from, x, y) {
-  const trunk = Math.min(from.left, x) - 12;
-  return `M${from.left} ${from.middle}H${trunk}V${y}H${x}`;
 }

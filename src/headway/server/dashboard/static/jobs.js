@@ -47,9 +47,9 @@ export function showJobs({ jobs, older_jobs: older, now }) {
 function newRow() {
   const text = element("div");
   const button = element("button", { type: "button" }, "Cancel");
-  const row = { article: element("article.job", text, button), text, button };
+  const row = { article: element("article.job", text, button), text, button, history: [] };
   button.addEventListener("click", () => askToCancel(row.job));
-  return Object.assign(row, { history: [] });
+  return row;
 }
 
 function update(row, job, now) {
@@ -73,9 +73,8 @@ function progressNote(job, history) {
 }
 
 function jobView(job) {
-  const status = element("span.status", job.state);
   return [
-    element("header", title(job), status),
+    element("header", title(job), element("span.status", job.state)),
     ...identity(job),
     ...(job.total > 0 ? progress(job) : []), // there is no total until the file has been checked
     ...job.reasons.map((reason) => element("p.problem.reason", reason)),
@@ -100,8 +99,7 @@ function progress(job) {
     job.failed > 0 && element("span.problem", `, ${number(job.failed)} failed`),
     job.unanswered > 0 && `, ${number(job.unanswered)} not answered`,
   );
-  const note = element("span.quiet", job.note);
-  return [bar(job), element("footer", counts, note)];
+  return [bar(job), element("footer", counts, element("span.quiet", job.note))];
 }
 
 function bar(job) {

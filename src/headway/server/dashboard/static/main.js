@@ -1,13 +1,11 @@
 // Polls the server's data once a second while the tab can be seen, and hands it to the panels.
 
-import { showApps } from "./apps.js";
-import { forgetLatencies, showClasses } from "./classes.js";
-import { showDeaths } from "./deaths.js";
+import { showApps, showDeaths } from "./apps.js";
 import { byId, show } from "./dom.js";
 import { counted, learnNames } from "./format.js";
 import { forgetRates, showJobs } from "./jobs.js";
+import { forgetLatencies, showLoad } from "./load.js";
 import { showModels } from "./prompt.js";
-import { showQueues } from "./queues.js";
 import { ApiError, forgetKey, request, storeKey, storedKey } from "./server.js";
 import { showTimeline } from "./timeline.js";
 import { forgetTurns, nextLookback } from "./turns.js";
@@ -55,10 +53,9 @@ function showAll(data, lookback) {
   byId("nothing").hidden = !isEmpty || Boolean(data.problem);
   main.hidden = isEmpty && data.jobs.length === 0 && data.deaths.length === 0;
   showTimeline(data, lookback);
-  showClasses(data);
+  showLoad(data);
   showApps(data);
   showDeaths(data);
-  showQueues(data.load);
   showJobs(data);
   showModels(data.models);
 }

@@ -13,8 +13,7 @@ let running = null;
 export function showModels(served) {
   // An upstream engine's models have no kind.
   models = served.filter(({ kind }) => kind === "language model" || kind === null);
-  const options = models.map(({ id }) => [id, id]);
-  setOptions(byId("model"), options);
+  setOptions(byId("model"), models.map(({ id }) => [id, id]));
   form.hidden = !models.length;
   byId("no-model").hidden = !form.hidden;
 }
@@ -43,10 +42,9 @@ function setRunning(controller) {
 async function open(signal) {
   const model = models.find(({ id }) => id === byId("model").value);
   const prompt = byId("prompt").value;
-  const headers = {
-    "Content-Type": "application/json",
-    "X-Priority": form.elements.priority.value,
-  };
+  const priority = form.elements.priority.value;
+  const headers = { "Content-Type": "application/json", "X-Priority": priority };
+  const options = { method: "POST", headers, signal };
   const settings = {
     model: model.id,
     max_tokens: Math.min(MAX_TOKENS, Math.ceil((model.max_model_len ?? Infinity) / 2)),
@@ -54,12 +52,7 @@ async function open(signal) {
     stream_options: { include_usage: true },
   };
   const post = (path, fields) =>
-    request(path, {
-      method: "POST",
-      headers,
-      signal,
-      body: JSON.stringify({ ...settings, ...fields }),
-    });
+    request(path, { ...options, body: JSON.stringify({ ...settings, ...fields }) });
   try {
     return await post("v1/chat/completions", { messages: [{ role: "user", content: prompt }] });
   } catch (error) {

@@ -130,7 +130,7 @@ function axis(span) {
   const ticks = Array.from({ length: TICKS[span] }, (_, n) => span - (n * span) / TICKS[span]);
   const labels = [...ticks.map((seconds) => `−${seconds} s`), frozen ? "frozen" : "now"];
   const spans = labels.map((label) => element("span", label));
-  return row(null, element("div.ticks", spans), null, ".axis");
+  return row(null, element("div.ticks", spans), null);
 }
 
 byId("span").addEventListener("change", draw);

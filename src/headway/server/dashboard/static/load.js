@@ -1,6 +1,6 @@
-// For each priority class: how many requests wait and run, and their latencies in the last minute.
+// The load: each priority class's queue depth and recent latencies, and each tenant's queues.
 
-import { byId, element, setOptions, show, svg, table } from "./dom.js";
+import { byId, element, name, setOptions, show, svg, table } from "./dom.js";
 import { CLASSES, deploymentName, duration, number } from "./format.js";
 
 const MEASURES = {
@@ -11,23 +11,27 @@ const MEASURES = {
 };
 const QUANTILES = { median: 0.5, p95: 0.95 };
 const RECENT_SECONDS = 60;
+const MAX_QUEUES = 10;
 
 /** The last minute's snapshots of the load, the oldest first. */
 let snapshots = [];
 /** The newest snapshot that is over a minute old. Without one, the counts are since the start. */
 let baseline = null;
 
-export function showClasses({ deployments, load }) {
+export function showLoad({ deployments, load }) {
   const tags = [...new Set(deployments.map((each) => each.tag))];
   const options = tags.map((tag) => [tag, deploymentName(tag)]);
   setOptions(byId("scope"), [["", "All deployments"], ...options]);
-  addSnapshot(load);
+  if (load.at !== snapshots.at(-1)?.at) snapshots.push(load);
+  while (snapshots[0].at <= load.at - RECENT_SECONDS) baseline = snapshots.shift();
   draw();
+  showQueues(load);
 }
 
 function draw() {
   const scope = byId("scope").value;
-  const covered = period() ? `over the last ${duration(period())}` : "since the server started";
+  const period = baseline && snapshots.at(-1).at - baseline.at;
+  const covered = period ? `over the last ${duration(period)}` : "since the server started";
   byId("period").textContent = `Latencies ${covered}`;
   const states = CLASSES.map((priority) =>
     stateOf(priority, (row) => row.priority === priority && (!scope || `${row.tag}` === scope)),
@@ -89,14 +93,6 @@ export function forgetLatencies() {
   [snapshots, baseline] = [[], null];
 }
 
-function addSnapshot(load) {
-  if (load.at !== snapshots.at(-1)?.at) snapshots.push(load);
-  while (snapshots[0].at <= load.at - RECENT_SECONDS) baseline = snapshots.shift();
-}
-
-/** The seconds that `countsOf` covers, or null if it covers the server's whole life. */
-const period = () => baseline && snapshots.at(-1).at - baseline.at;
-
 /** The buckets of the rows that `isWanted`, added up. */
 function countsOf(isWanted) {
   const { bounds, latencies } = snapshots.at(-1);
@@ -120,6 +116,39 @@ function quantile(part, counts, bounds) {
     rank -= counts[n];
   }
   return Infinity;
+}
+
+function showQueues({ queues, is_complete: isComplete }) {
+  byId("queue-note").textContent = isComplete
+    ? ""
+    : "Some figures are old: a process is slow to answer";
+  const groups = Map.groupBy(queues, (row) => JSON.stringify([row.tag, row.tenant]));
+  const waiting = (rows) => rows.reduce((sum, row) => sum + row.waiting, 0);
+  const longest = [...groups.values()].sort((a, b) => waiting(b) - waiting(a));
+  show(byId("queues"), longest, () => {
+    if (!longest.length) return element("p.empty", "No request is waiting or running.");
+    const more = longest.length - MAX_QUEUES;
+    const rest = more > 0 ? [element("p.quiet", `and ${more} shorter queues`)] : [];
+    return [queuesView(longest.slice(0, MAX_QUEUES)), ...rest];
+  });
+}
+
+function queuesView(groups) {
+  const classes = CLASSES.map((each) => element(`th.swatch.${each}`, { title: each }, each));
+  const titles = [element("th", "Deployment"), element("th.words.tenant", "Tenant"), ...classes];
+  return table(titles, groups.map(queueRow), element("caption.quiet", "waiting + running"));
+}
+
+function queueRow(queues) {
+  const [{ tag, tenant }] = queues;
+  const cells = CLASSES.map((priority) => {
+    const queue = queues.find((each) => each.priority === priority);
+    if (!queue) return element("td.none", "–");
+    const running = element("span.none", ` + ${number(queue.running)}`);
+    return element("td", element("b", number(queue.waiting)), running);
+  });
+  const deployment = element("th", { scope: "row" }, name(deploymentName(tag)));
+  return element("tr", deployment, element("td.words", name(tenant)), cells);
 }
 
 byId("scope").addEventListener("change", draw);
