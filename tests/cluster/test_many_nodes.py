@@ -15,7 +15,7 @@ from headway.deployments.control.system_actors import CONTROLLER, find_actor
 from headway.deployments.routing.table_cache import current_table_cache
 from headway.device.timeline import tag_of
 from headway.runtime.session import current_backend
-from headway.server.dashboard.data import gather_timelines
+from headway.server.dashboard.routes import gather_timelines
 from headway.testing import Cluster
 from tests.runtime.conftest import eventually
 

@@ -18,7 +18,7 @@ from headway.jobs.store import JobStore
 from headway.protocols.openai.errors import ErrorReply
 from headway.protocols.routes import ROUTES
 from headway.runtime.api.cluster import cluster_status
-from headway.server.dashboard.routes import dashboard_routes
+from headway.server.dashboard.routes import DashboardRoutes
 from headway.server.errors import ERROR_HANDLERS, error_response
 from headway.server.keys import ApiKeys
 from headway.server.middleware.auth import RequireKey
@@ -92,9 +92,9 @@ def create_app(
         Route("/status", status),
         Route("/metrics", metrics),
     ]
-    unlisted = [Route("/openapi.json", openapi), *dashboard_routes(table_cache, jobs, collector)]
+    dashboard = DashboardRoutes(table_cache, jobs, collector).routes()
     return Starlette(
-        routes=[AppRoute(catalogue), *routes, *unlisted],
+        routes=[AppRoute(catalogue), *routes, Route("/openapi.json", openapi), *dashboard],
         middleware=[] if keys is None else [Middleware(RequireKey, keys)],
         exception_handlers=ERROR_HANDLERS,
         lifespan=lambda _: jobs.running(),

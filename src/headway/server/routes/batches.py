@@ -142,7 +142,7 @@ class _UploadForm:
         self._boundary = boundary
         self._content = content
         self._pace = pace
-        self._parser: MultipartParser | None = None
+        self._parser: MultipartParser | None = None  # made in `feed`: it may refuse the boundary
         self._filename: str | None = None
         self._fields: dict[str, bytes] = {}
         self._head = b""  # the current part's header values

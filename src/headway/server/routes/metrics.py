@@ -65,9 +65,8 @@ class MetricsCollector:
         found: dict[DeploymentKey, DeploymentMetrics] = {}
         for version in self._table_cache.table.status["deployments"]:
             key = DeploymentKey(version["app"], version["name"])
-            if key not in found:
-                totals = self._totals.get(key) or DeploymentTotals()
-                found[key] = DeploymentMetrics(key.app, key.deployment, totals)
-            found[key].replicas.update(replica["state"] for replica in version["replicas"])
-            found[key].wanted_replicas = version["wanted_replicas"]  # the newest comes last
+            totals = self._totals.get(key) or DeploymentTotals()
+            metrics = found.setdefault(key, DeploymentMetrics(key.app, key.deployment, totals))
+            metrics.replicas.update(replica["state"] for replica in version["replicas"])
+            metrics.wanted_replicas = version["wanted_replicas"]  # the newest comes last
         return list(found.values())
