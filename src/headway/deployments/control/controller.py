@@ -94,7 +94,8 @@ class Controller(ControllerProtocol):
             self._metrics.record_backlog(replica_set.spec.key, router, stats)
 
     async def collect_metrics(self) -> dict[DeploymentKey, DeploymentTotals]:
-        return await self._metrics.collect()
+        await self._metrics.poll_replicas(r for each in self._sets for r in each.polled_replicas())
+        return self._metrics.totals(r for each in self._sets for r in each.polled_replicas())
 
     async def deploy(self, app: AppSpec) -> RoutingTable:
         self._interrupt(app.name)

@@ -24,7 +24,7 @@ ROUTER_SECONDS = 6 * BACKLOG_REPORT_SECONDS
 
 
 @dataclass(eq=False)
-class _PolledReplica:
+class PolledReplica:
     key: DeploymentKey
     actor: ObjectRef
     latest: StatsSnapshot = field(default_factory=StatsSnapshot)
@@ -44,18 +44,7 @@ class MetricsAggregator:
     def __init__(self) -> None:
         self.deaths = Counter[DeploymentKey]()
         self._tables = defaultdict[DeploymentKey, StatsTable](StatsTable)
-        self._replicas: dict[int, _PolledReplica] = {}  # by serial
         self._backlogs: dict[str, _RouterReport] = {}  # of the routers that hold calls
-
-    def add_replica(self, serial: int, key: DeploymentKey, actor: ObjectRef) -> None:
-        self._replicas[serial] = _PolledReplica(key, actor)
-
-    def remove_replica(self, serial: int) -> None:
-        self._replicas.pop(serial, None)
-
-    def rename(self, serials: Iterable[int], key: DeploymentKey) -> None:
-        for serial in self._replicas.keys() & serials:
-            self._replicas[serial].key = key
 
     def keep_only(self, keys: set[DeploymentKey]) -> None:
         for totals in self._tables, self.deaths:
@@ -69,20 +58,19 @@ class MetricsAggregator:
         if stats.queued:
             self._backlogs[router] = _RouterReport(key, stats, time.monotonic())
 
-    async def poll_replicas(self, serials: Iterable[int]) -> None:
+    async def poll_replicas(self, replicas: Iterable[PolledReplica]) -> None:
         """A replica that is late is neither polled nor waited for again until it has answered."""
-        replicas = [each for n in serials if (each := self._replicas.get(n)) and not each.is_late]
+        replicas = [each for each in replicas if not each.is_late]
         for replica in replicas:
             replica.poll = replica.poll or asyncio.create_task(self._poll(replica))
         if polls := {replica.poll: replica for replica in replicas if replica.poll}:
             for poll in (await asyncio.wait(polls, timeout=ANSWER_SECONDS))[1]:
                 polls[poll].is_late = True
 
-    async def collect(self) -> dict[DeploymentKey, DeploymentTotals]:
-        await self.poll_replicas(list(self._replicas))
+    def totals(self, replicas: Iterable[PolledReplica]) -> dict[DeploymentKey, DeploymentTotals]:
         self._forget_silent_routers()
         totals = defaultdict[DeploymentKey, DeploymentTotals](DeploymentTotals)
-        for replica in self._replicas.values():
+        for replica in replicas:
             totals[replica.key].unresponsive += replica.is_late
             self._add_gauges(replica.key, replica.latest, totals[replica.key])
         for key, stats, _ in self._backlogs.values():
@@ -91,7 +79,7 @@ class MetricsAggregator:
             totals[key].rows, totals[key].deaths = dict(self._tables[key].rows), self.deaths[key]
         return dict(totals)
 
-    async def _poll(self, replica: _PolledReplica) -> None:
+    async def _poll(self, replica: PolledReplica) -> None:
         with suppress(RayError):  # the replica has died, and will be removed
             replica.latest = await call_control(replica.actor, Replica.stats)
             self._add_increments(replica.key, replica.latest)

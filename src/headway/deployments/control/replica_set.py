@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, Literal, NamedTuple
 
 from headway.deployments.control import supervision
-from headway.deployments.control.metrics import MetricsAggregator
+from headway.deployments.control.metrics import MetricsAggregator, PolledReplica
 from headway.deployments.control.system_actors import (
     NAMESPACE,
     call_control,
@@ -44,6 +44,7 @@ class _ManagedReplica:
     state: Literal["starting", "ready", "unresponsive", "stopping"] = "starting"
     actor: ObjectRef | None = None
     info: ReplicaInfo | None = None
+    polled: PolledReplica | None = None  # set once it has been ready
     task: asyncio.Task[None] = field(init=False)
 
     @property
@@ -137,7 +138,8 @@ class ReplicaSet:
         if spec == self.spec:
             return
         self.spec, self._error = spec, None
-        self._metrics.rename(self.serials(), spec.key)
+        for polled in self.polled_replicas():
+            polled.key = spec.key
         started = [each for each in self._replicas if each.info and each.state != "stopping"]
         actors = [replica.actor for replica in started if replica.actor]
         try:
@@ -191,6 +193,9 @@ class ReplicaSet:
 
     def serials(self) -> list[int]:
         return [replica.serial for replica in self._replicas]
+
+    def polled_replicas(self) -> list[PolledReplica]:
+        return [replica.polled for replica in self._replicas if replica.polled]
 
     def status(self) -> dict[str, Any]:
         replicas = [
@@ -278,7 +283,7 @@ class ReplicaSet:
         """A replica's life, from `begin` until its actor is killed. Cancelling this drains it."""
         try:
             if await begin(replica, actor):
-                self._metrics.add_replica(replica.serial, self.spec.key, actor)
+                replica.polled = PolledReplica(self.spec.key, actor)
                 on_ping = partial(self._on_ping, replica)
                 failure = await supervision.watch_replica(actor, lambda: self.spec, on_ping)
                 self._on_death(self.spec.key, replica.info, failure.cause)
@@ -335,11 +340,10 @@ class ReplicaSet:
 
     async def _stop(self, replica: _ManagedReplica, actor: ObjectRef) -> None:
         await supervision.stop_replica(actor, self.spec)
-        await self._metrics.poll_replicas([replica.serial])
+        await self._metrics.poll_replicas(filter(None, [replica.polled]))
 
     def _remove(self, replica: _ManagedReplica) -> None:
         self._replicas.remove(replica)
-        self._metrics.remove_replica(replica.serial)
         self._notify()
 
     def _load(self) -> float:
