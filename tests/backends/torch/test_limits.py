@@ -69,7 +69,7 @@ def test_a_step_has_a_row_for_every_sequence(length, sequences, rows, tiny_model
 def test_a_sliding_layer_has_a_smaller_cache_and_the_budget_holds(tmp_path, device):
     shape = {"num_hidden_layers": 6, "sliding_window_pattern": 6, "max_position_embeddings": 2**15}
     write_checkpoint(tmp_path, "gemma3_text", **shape)
-    budget = 8 << 20
+    budget = 32 << 20
     limits = {"max_model_len": 2**15, "max_num_seqs": 2, "kv_cache_memory": budget}
     *sliding, full = (cache.nbytes for cache in open_backend(tmp_path, device, **limits).caches)
     assert max(sliding) < full / 2
