@@ -132,13 +132,10 @@ def _read(source: str | Path, sample: bool = False) -> FileFingerprint | None:
     with suppress(OSError, ValueError):
         if source and path.exists():
             files = sorted(_files(path))
-            weights = [
-                f for f in files if sample and (path.is_file() or f.suffix == ".safetensors")
-            ]
-            contents = {str(f.relative_to(path.parent)): _sample(f) for f in weights}
-            return FileFingerprint(
-                fingerprint(list(map(_stat, files))), current_backend().node, contents
-            )
+            weights = [f for f in files if path.is_file() or f.suffix == ".safetensors"]
+            contents = {str(f.relative_to(path.parent)): _sample(f) for f in weights if sample}
+            digest = fingerprint(list(map(_stat, files)))
+            return FileFingerprint(digest, current_backend().node, contents)
         from huggingface_hub.constants import HF_HUB_CACHE  # the rest is slow to import
 
         folder = "models--" + os.fspath(source).partition(":")[0].replace("/", "--")

@@ -95,7 +95,7 @@ class ModelHost:
                 recorder.add(deltas)
                 if chunks := renderer.chunks(deltas):
                     payload = dialect.encode(chunks) if as_events else chunks
-                    yield PlainItem((payload, recorder.take()))
+                    yield PlainItem((payload, recorder.take_record()))
 
     async def _prepare(self, method: str, request: Json | bytes) -> Any:
         if method not in ROUTES or ROUTES[method].kind != self._kind:
@@ -160,9 +160,7 @@ class ModelHost:
                 running.reschedule(0)
 
         while True:
-            urgency = _follow_donations(
-                lambda to: events.call_soon_threadsafe(restart, to), urgency
-            )
+            urgency = _follow_donations(partial(events.call_soon_threadsafe, restart), urgency)
             running = attempt = asyncio.timeout(None)
             try:
                 async with attempt:
@@ -189,11 +187,8 @@ def _follow_donations(callback: Callable[[float], object], urgency: Urgency) -> 
     scope = current_scope.get()
     assert scope, "a model is called only as a replica"
     scope.when_donated = callback
-    return (
-        replace(urgency, priority=scope.donated_priority)
-        if scope.donated_priority < urgency.priority
-        else urgency
-    )
+    donated = scope.donated_priority
+    return replace(urgency, priority=donated) if donated < urgency.priority else urgency
 
 
 def _merged(body: Json | None, fields: Json) -> Json:

@@ -40,8 +40,7 @@ class ResumeRecorder:
                 (position, d.token, d.text, d.cached_tokens, d.finish_reason, d.stop_string)
             )
 
-    def take(self) -> ResumeRecord:
-        """The record of what has been added since the last call."""
+    def take_record(self) -> ResumeRecord:
         record = self._start, tuple(self._deltas)
         self._start, self._deltas = None, []
         return record

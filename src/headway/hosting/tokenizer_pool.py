@@ -21,8 +21,6 @@ LARGE_BYTES = 128 * 2**10
 
 
 class _PoolThread:
-    """One thread, whose queue is ordered by urgency."""
-
     def __init__(self) -> None:
         self._semaphore = PrioritySemaphore(1)
         self._executor = ThreadPoolExecutor(max_workers=1, thread_name_prefix="headway-tokenize")

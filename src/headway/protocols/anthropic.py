@@ -208,8 +208,6 @@ def _texts(content: object, where: str) -> list[str]:
 
 @dataclass(frozen=True)
 class MessageWriter:
-    """Renders a reply as a message, or as its events."""
-
     identity: ReplyIdentity
     prompt_tokens: int
     max_tokens: int

@@ -38,7 +38,7 @@ class Fields(BaseModel):
 
 
 class RoutingFields(Fields):
-    """The fields that the server reads to route a request."""
+    """All that the server reads of a body."""
 
     model: str | None = None
     priority: Annotated[Priority, expects("a number, or a priority's name")] | None = None
@@ -52,8 +52,6 @@ class RoutingFields(Fields):
 
 
 class Body(RoutingFields):
-    """A request to a model."""
-
     @property
     def has_grammar(self) -> bool:
         """Whether `prepare` may take long, however small the body is."""

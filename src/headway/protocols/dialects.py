@@ -29,7 +29,6 @@ class Dialect(NamedTuple):
     """Whether each event is named after its `type`. If not, `[DONE]` ends the stream."""
 
     def encode(self, chunks: Iterable[Json]) -> bytes:
-        """Chunks as server-sent events."""
         events = []
         for chunk in chunks:
             name = None

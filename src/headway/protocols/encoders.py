@@ -85,11 +85,10 @@ class EmbeddingsBody(Body):
                 f"dimensions must be from 1 to {input_processor.dimensions}; got {self.dimensions}",
                 "dimensions",
             )
-        if not self.truncate:
-            _refuse_truncated("input", inputs, input_processor)
-        return EncoderWork(
-            inputs, urgency, partial(self._render, normalizes=input_processor.normalizes)
-        )
+        if inputs.truncated and not self.truncate:
+            raise _too_long("input", inputs, input_processor.max_model_len)
+        render = partial(self._render, normalizes=input_processor.normalizes)
+        return EncoderWork(inputs, urgency, render)
 
     def _render(self, vectors: Outputs, *, normalizes: bool) -> Json:
         if self.dimensions is not None and self.dimensions < vectors.shape[1]:
@@ -139,8 +138,8 @@ class RerankBody(Body):
             raise InvalidRequest("query must not be an empty string", "query")
         _check_count("documents", len(self.documents))
         inputs = input_processor.pairs(self.query, self._texts())
-        if not self.truncate:
-            _refuse_truncated("documents", inputs, input_processor)
+        if inputs.truncated and not self.truncate:
+            raise _too_long("documents", inputs, input_processor.max_model_len)
         return EncoderWork(inputs, urgency, self._render)
 
     def _texts(self) -> list[str]:
@@ -168,13 +167,9 @@ def _check_count(field: str, count: int) -> None:
         )
 
 
-def _refuse_truncated(
-    field: str, inputs: EncoderInputs, input_processor: EncoderInputProcessor
-) -> None:
-    if inputs.truncated:
-        raise InvalidRequest(
-            f"{field}[{inputs.truncated[0]}] does not fit in this model's "
-            f"{input_processor.max_model_len} tokens, and truncate is false; shorten it, or leave "
-            "truncate out",
-            field,
-        )
+def _too_long(field: str, inputs: EncoderInputs, max_model_len: int) -> InvalidRequest:
+    return InvalidRequest(
+        f"{field}[{inputs.truncated[0]}] does not fit in this model's {max_model_len} tokens, and "
+        "truncate is false; shorten it, or leave truncate out",
+        field,
+    )

@@ -68,7 +68,6 @@ def _as_asgi_app(call: Any, invoker: Invoker) -> ASGIApp:
 
 
 async def _run_app(app: ASGIApp, scope: Scope, body: bytes) -> AsyncIterator[list[Message]]:
-    """Runs `app` on one request, and yields the messages that it sends."""
     unread = [{"type": "http.request", "body": body}]
     ready = asyncio.Queue[list[Message] | None](2)
     held: list[Message] = []

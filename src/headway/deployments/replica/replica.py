@@ -106,7 +106,6 @@ class Replica(RoutedActor):
         return stats
 
     async def timelines(self, seconds: float) -> list[Timeline]:
-        """The recent turns on every device of this machine."""
         return read_timelines(current_backend().scratch, seconds)
 
     async def watch(self) -> None:

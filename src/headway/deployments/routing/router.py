@@ -74,8 +74,7 @@ class Router:
 
     @property
     def has_several_replicas(self) -> bool:
-        """Needs no lock."""
-        return len(self._replicas) > 1
+        return len(self._replicas) > 1  # safe without the lock
 
     @property
     def has_urgent_calls(self) -> bool:

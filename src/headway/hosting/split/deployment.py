@@ -21,7 +21,7 @@ _UNLIMITED = 10**6
 
 
 class ModelStage:
-    """The deployment of one pipeline stage. It passes every call to `StageHost`."""
+    """The deployment of one pipeline stage."""
 
     def __init__(
         self,

@@ -21,7 +21,6 @@ from headway.engine.pipeline import StepInput, StepOutput
 from headway.exceptions import DeploymentUnavailableError, HeadwayError
 from headway.hosting.split.messages import StageInfo, StageInput, StageOutput, StreamLost
 from headway.runtime.api.duplex import DuplexStream
-from headway.runtime.backend import Arguments
 from headway.runtime.options import MethodOptions
 from headway.runtime.refs import ObjectRef
 from headway.scheduling.tokens.limits import BackendCapacity
@@ -49,7 +48,7 @@ class StageChain:
 
     def __init__(
         self,
-        tables: RoutingTableCache,
+        table_cache: RoutingTableCache,
         keys: Sequence[DeploymentKey],
         notify: Callable[[StepOutput | None], None],
     ) -> None:
@@ -63,19 +62,19 @@ class StageChain:
         """The value of `breaks` at the last repair, and the stages then, in order."""
         self.capacity: BackendCapacity | None = None
         """The scheduler's, once it has one. A replacement stage must not lower it."""
-        self._tables = tables
+        self._table_cache = table_cache
         self._keys = keys
         self._notify = notify
         self._broken = asyncio.Event()
         self._task = asyncio.create_task(self._keep_connected())
 
     def missing(self) -> list[DeploymentTarget]:
-        targets = self._tables.table.targets
+        targets = self._table_cache.table.targets
         return [targets[key] for key in self._keys if key not in self.attached and key in targets]
 
     @property
     def is_in_service(self) -> bool:
-        target = self._tables.table.targets.get(self._keys[0])
+        target = self._table_cache.table.targets.get(self._keys[0])
         return bool(target and target.in_service)
 
     async def _keep_connected(self) -> None:
@@ -91,22 +90,23 @@ class StageChain:
             os._exit(1)
 
     async def _repair(self) -> bool:
-        breaks, backend = self.breaks, self._tables.backend
+        breaks, backend = self.breaks, self._table_cache.backend
         try:
-            stages = [await self._attached(key) for key in self._keys]
+            stages = [await self._ensure_attached(key) for key in self._keys]
             for stage, following in pairwise(stages):
-                arguments: Arguments = (self._owner, [following.actor]), {}
-                await cast(ObjectRef, backend.call(stage.actor, "link", arguments, MethodOptions()))
+                arguments = self._owner, [following.actor]
+                linking = backend.call(stage.actor, "link", (arguments, {}), MethodOptions())
+                await cast(ObjectRef, linking)
         except HeadwayError:
             return False
         self.repaired = breaks, stages
         self._notify(None)
         return True
 
-    async def _attached(self, key: DeploymentKey) -> AttachedStage:
+    async def _ensure_attached(self, key: DeploymentKey) -> AttachedStage:
         """Schedulers take their stages in order, so that two cannot each hold half of a set."""
         while key not in self.attached:
-            target, is_taken = self._tables.table.targets.get(key), False
+            target, is_taken = self._table_cache.table.targets.get(key), False
             for actor in target.replicas.values() if target else ():
                 with suppress(HeadwayError):  # the replica has died, and the table is behind
                     if stage := await self._attach(key, actor):
@@ -119,7 +119,7 @@ class StageChain:
 
     async def _attach(self, key: DeploymentKey, actor: ObjectRef) -> AttachedStage | None:
         """Returns None if the replica is another scheduler's."""
-        living = self._tables.table.living
+        living = self._table_cache.table.living
         stream = DuplexStream(actor, "attach", self._owner, living, receiver=self._receive)
         if (info := await stream.first_message()) is None:
             return None
@@ -161,13 +161,13 @@ class SplitPipeline:
     is_remote = True
 
     def __init__(
-        self, tables: RoutingTableCache, keys: Sequence[DeploymentKey], timeout: float
+        self, table_cache: RoutingTableCache, keys: Sequence[DeploymentKey], timeout: float
     ) -> None:
         self.pause_word = np.zeros(1, np.int32)  # unused: stages pause by `ActiveSteps`
         self._timeout = timeout
         self._outputs = deque[StepOutput]()
         self._woken = threading.Event()
-        self._chain = StageChain(tables, keys, self._notify)
+        self._chain = StageChain(table_cache, keys, self._notify)
         self._known_breaks = 0  # as of the last repair that the engine has heard of
         self._stages: list[AttachedStage] = []
         self._serials = count(1)

@@ -133,8 +133,6 @@ class SamplingFields(Body):
 
 
 class GenerationBody(SamplingFields):
-    """What chat and plain completions have in common."""
-
     # Structured output has OpenAI's field, vLLM's, and vLLM's older ones.
     response_format: ResponseFormat = ResponseFormat()
     structured_outputs: StructuredOutputs = StructuredOutputs()
@@ -175,9 +173,8 @@ class GenerationBody(SamplingFields):
         return SamplingParams(**settings)
 
     def renderer(self, labels: ReplyLabels, choices: Sequence[Choice]) -> ChoicesRenderer:
-        return ChoicesRenderer(
-            labels, choices, n=self.n, include_usage=self.stream_options.include_usage
-        )
+        include_usage = self.stream_options.include_usage
+        return ChoicesRenderer(labels, choices, n=self.n, include_usage=include_usage)
 
     def _constraints(self) -> dict[str, dict[str, Any]]:
         constraints: dict[str, dict[str, Any]] = {}

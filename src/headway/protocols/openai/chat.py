@@ -97,10 +97,9 @@ class ChatBody(GenerationBody):
             )
             prompt = self._prompt(input_processor)
             requests = input_processor.requests(prompt, params, urgency)
+        tokenizer = input_processor.tokenizer
         choices = [
-            _ChatChoice(
-                index, request, input_processor.tokenizer, ReplyParser(prompt, streams=self.stream)
-            )
+            _ChatChoice(index, request, tokenizer, ReplyParser(prompt, streams=self.stream))
             for index, request in enumerate(requests)
         ]
         return self.renderer(_LABELS, choices)
@@ -146,8 +145,6 @@ def tool_options(
 
 @dataclass
 class _ChatChoice(Choice):
-    """One choice of a chat's reply, split into text, reasoning and tool calls."""
-
     parser: ReplyParser
     _last_call = -1
 
@@ -156,12 +153,8 @@ class _ChatChoice(Choice):
 
     def opening(self) -> Json:
         # The official client's stream helper needs the choices to first appear in order.
-        return {
-            "index": self.index,
-            "delta": {"role": "assistant", "content": ""},
-            "logprobs": None,
-            "finish_reason": None,
-        }
+        delta = {"role": "assistant", "content": ""}
+        return {"index": self.index, "delta": delta, "logprobs": None, "finish_reason": None}
 
     def chunk(self, delta: Delta, reply_id: str) -> Json:
         return self._entry("delta", self._parse((delta,), reply_id) or {"content": ""}, (delta,))

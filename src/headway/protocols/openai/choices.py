@@ -169,7 +169,6 @@ class LogprobColumns:
         self._offset += len(self._decoder.decode(_reply_bytes(self._tokenizer, token)))
 
     def take(self) -> Json:
-        """The rows added since the last call."""
         rows, self._rows = self._rows, []
         return {
             "tokens": [token_text(self._tokenizer, token) for token, _, _ in rows],

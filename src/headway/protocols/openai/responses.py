@@ -220,8 +220,6 @@ def _texts(item: Json, key: str, where: str, kinds: tuple[str, ...]) -> list[str
 
 
 class ResponseWriter:
-    """Renders a reply as a response, or as its numbered events."""
-
     def __init__(self, echo: Json, identity: ReplyIdentity) -> None:
         self._echo = echo
         self._identity = identity

@@ -43,8 +43,7 @@ class TokenizeBody(Body):
 
     def _tokens(self, input_processor: InputProcessor) -> list[int]:
         if self.prompt is not None and self.messages is None:
-            size = len(self.prompt.encode(errors="replace"))
-            if size > MAX_TEXT_BYTES:
+            if (size := len(self.prompt.encode(errors="replace"))) > MAX_TEXT_BYTES:
                 raise InvalidRequest(
                     f"prompt must be at most {MAX_TEXT_BYTES} bytes; got {size}", "prompt"
                 )
