@@ -23,7 +23,7 @@ def start(tiny_embedder, tmp_path, monkeypatch):
     monkeypatch.setattr("headway.engine.devices.DRIVER_FILES", [tmp_path])
     monkeypatch.setattr("headway.backends.torch.device.open_device", lambda name: STAND_IN)
     monkeypatch.setattr(
-        "headway.hosting.engines.current_backend", lambda: SimpleNamespace(scratch=tmp_path)
+        "headway.hosting.process.current_backend", lambda: SimpleNamespace(scratch=tmp_path)
     )
     monkeypatch.setattr(
         "headway.hosting.engines.DeviceLock",

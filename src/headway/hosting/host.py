@@ -151,7 +151,7 @@ class ModelHost:
 
     async def _encode(self, work: EncoderWork) -> Outputs:
         """A donation restarts the work, since an encoder keeps no state between batches."""
-        events, urgency = asyncio.get_running_loop(), work.urgency
+        soon, urgency = asyncio.get_running_loop().call_soon_threadsafe, work.urgency
         encoder: AsyncEncoder = self._engine
         running: asyncio.Timeout | None = None
 
@@ -160,7 +160,7 @@ class ModelHost:
                 running.reschedule(0)
 
         while True:
-            urgency = _follow_donations(partial(events.call_soon_threadsafe, restart), urgency)
+            urgency = _follow_donations(lambda to: soon(restart, to), urgency)
             running = attempt = asyncio.timeout(None)
             try:
                 async with attempt:
