@@ -2,7 +2,6 @@
 
 import asyncio
 from contextlib import closing
-from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
@@ -23,11 +22,7 @@ def start(tiny_embedder, tmp_path, monkeypatch):
     monkeypatch.setattr("headway.engine.devices.DRIVER_FILES", [tmp_path])
     monkeypatch.setattr("headway.backends.torch.device.open_device", lambda name: STAND_IN)
     monkeypatch.setattr(
-        "headway.hosting.process.current_backend", lambda: SimpleNamespace(scratch=tmp_path)
-    )
-    monkeypatch.setattr(
-        "headway.hosting.engines.DeviceLock",
-        lambda _, device, *rest, tag: locked.append(device) or SoleTurn(),
+        "headway.hosting.engines.device_lock", lambda _, device: locked.append(device) or SoleTurn()
     )
 
     def start(stages=None, **settings):
