@@ -212,7 +212,7 @@ main()"""
 
 def test_a_launcher_that_is_stopped_as_it_starts_is_given_up(monkeypatch):
     monkeypatch.setattr(launching, "_BOOT", f"import os; os.kill(os.getpid(), {signal.SIGSTOP})")
-    launcher = launching.GrammarLauncher(bytes(2**21))  # more than a pipe holds
+    launcher = launching.GrammarLauncher(lambda: bytes(2**21))  # more than a pipe holds
     with launcher.launch() as connection:
         connection.settimeout(60)
         assert connection.recv(1) == b""

@@ -18,10 +18,8 @@ class Detokenizer:
     ) -> None:
         self._tokenizer = tokenizer
         self._stop = stop
-        self._decoder = _Utf8Decoder(errors="replace")
-        """Holds the bytes of an unfinished character."""
-        self._held = ""
-        """The longest end of the text that is the start of a stop string."""
+        self._decoder = _Utf8Decoder(errors="replace")  # holds an unfinished character's bytes
+        self._held = ""  # the longest end of the text that is the start of a stop string
         self._strip_space = tokenizer.strips_leading_space and not continues_text
         self.stopped: str | None = None
         """The stop string that has appeared, if any. The text ends just before it."""

@@ -60,9 +60,8 @@ class Inbox:
                 if (request := self._requests.get(id)) is None:
                     self.donations.append((id, priority))
                 elif priority < request.urgency.priority:
-                    self._requests[id] = replace(
-                        request, urgency=replace(request.urgency, priority=priority)
-                    )
+                    urgency = replace(request.urgency, priority=priority)
+                    self._requests[id] = replace(request, urgency=urgency)
                     submission = _Submission(deque([id]), PriorityClass.of(priority))
                     self._submissions.push(submission, priority, request.urgency.tenant)
             self.pause_word[0] = min(int(self.pause_word[0]), PriorityClass.of(priority))
@@ -81,9 +80,8 @@ class Inbox:
             self.pause_word[0] = PriorityClass.BULK
             while submission := self._submissions.peek():
                 running = min(running, submission.priority_class)
-                if len(requests) >= (
-                    MAX_WORSE_TAKEN if submission.priority_class > running else MAX_TAKEN
-                ):
+                most = MAX_WORSE_TAKEN if submission.priority_class > running else MAX_TAKEN
+                if len(requests) >= most:
                     break
                 if request := self._requests.pop(submission.ids.popleft(), None):
                     requests.append(request)

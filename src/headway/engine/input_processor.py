@@ -13,7 +13,7 @@ from headway.engine.chat.escaping import ControlTokenEscaper
 from headway.engine.chat.prompt import ChatPrompt
 from headway.engine.chat.thinking import OPENER, Thinking, ThinkingBudget
 from headway.engine.chat.tool_formats import PROMPTED, ToolOptions, format_of
-from headway.engine.grammars import GrammarPool
+from headway.engine.grammars.pool import GrammarPool
 from headway.engine.messages import Request
 from headway.engine.params import SamplingParams
 from headway.engine.request_limits import fitted_max_tokens

@@ -6,7 +6,7 @@ from typing import Literal
 
 from headway.backends.sampling import Sampling, TokenLogprobs
 from headway.engine.chat.thinking import ThinkingBudget
-from headway.engine.grammars import GrammarMatcher
+from headway.engine.grammars.pool import GrammarMatcher
 from headway.exceptions import HeadwayError
 from headway.telemetry.stats import Stopwatch
 from headway.urgency import Urgency

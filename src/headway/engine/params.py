@@ -87,10 +87,8 @@ class SamplingParams:
                 store(name, check(name, value, low, high))
         if not isinstance(self.ignore_eos, bool):
             raise refusal("ignore_eos", "be true or false", self.ignore_eos)
-        if not isinstance(self.structured_outputs, StructuredOutputsParams | None):
-            raise refusal(
-                "structured_outputs", "be StructuredOutputsParams", self.structured_outputs
-            )
+        if not isinstance(shape := self.structured_outputs, StructuredOutputsParams | None):
+            raise refusal("structured_outputs", "be StructuredOutputsParams", shape)
 
 
 def _logit_bias(biases: object) -> dict[int, float]:

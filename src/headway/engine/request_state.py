@@ -132,12 +132,8 @@ class RequestState:
         return EngineError(f"{MAX_LOST_STEPS} stages died at one place in this request")
 
     def abort(self) -> Delta:
-        return Delta(
-            self.request.id,
-            text=self._text.flush(),
-            cached_tokens=self.sequence.cached_tokens,
-            finish_reason="abort",
-        )
+        text, cached = self._text.flush(), self.sequence.cached_tokens
+        return Delta(self.request.id, text=text, cached_tokens=cached, finish_reason="abort")
 
     def _new_delta(self, token: int | None) -> Delta:
         sequence = self.sequence

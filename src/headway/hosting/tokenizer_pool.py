@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import TypeVar
 
-from headway.engine.grammars import CompileAttempt, SlowCompile, current_attempt
+from headway.engine.grammars.pool import CompileAttempt, SlowCompile, current_attempt
 from headway.hosting.semaphore import PrioritySemaphore, until_deadline
 from headway.runtime.scope import new_stopwatch
 from headway.urgency import PriorityClass, Urgency

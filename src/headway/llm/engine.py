@@ -36,7 +36,7 @@ class EngineDriver:
         self._queues.update(dict.fromkeys(request_ids, queue))
 
     def run(self, requests: Sequence[Request]) -> Generator[Delta, None, None]:
-        """Yields the requests' deltas. Leaving early aborts those that are unfinished."""
+        """Yields the requests' deltas, and raises an error in one. Leaving aborts the rest."""
         queue, unfinished = deque[Delta](), {request.id for request in requests}
         try:
             with Uninterrupted():
@@ -48,6 +48,8 @@ class EngineDriver:
                     delta = queue.popleft()
                     if delta.is_last:
                         unfinished.remove(delta.request_id)
+                    if delta.error:
+                        raise delta.error
                     yield delta
         finally:
             with Uninterrupted():
@@ -144,15 +146,14 @@ class Engine:
                 "params",
             )
         urgency = current_urgency().override(priority, timeout=timeout, tenant=tenant)
-        choices = self._input_processor.requests(
-            prompt, params or SamplingParams(max_tokens=None), urgency
-        )
+        params = params or SamplingParams(max_tokens=None)
+        choices = self._input_processor.requests(prompt, params, urgency)
         request_id = str(next(self._ids))
         choices = [
             replace(choice, id=f"{request_id}/{index}" if index else request_id)
             for index, choice in enumerate(choices)
         ]
-        builder = OutputBuilder(request_id, prompt, choices, self._input_processor.tokenizer)
+        builder = OutputBuilder(prompt, choices, self._input_processor.tokenizer)
         with self._driver.exclusive() as core:
             ids = [choice.id for choice in choices]
             self._builders.update(dict.fromkeys(ids, builder))

@@ -4,6 +4,7 @@ import os
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import fields
+from functools import partial
 from typing import Any
 
 from tqdm.auto import tqdm
@@ -25,6 +26,7 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 
 PROGRESS_DELAY = 2.0
 """Seconds of work before a progress bar appears."""
+_progress_bar = partial(tqdm, unit="reply", delay=PROGRESS_DELAY, miniters=0)
 
 
 class LLM:
@@ -111,8 +113,6 @@ class LLM:
     def _stream(self, builder: OutputBuilder) -> Generator[RequestOutput, None, None]:
         with closing(self._driver.run(builder.requests)) as deltas:
             for delta in deltas:
-                if delta.error:
-                    raise delta.error
                 builder.add(delta)
                 yield builder.increment(delta)
 
@@ -134,19 +134,9 @@ class LLM:
         builders = [self._builder(p, s, urgency) for p, s in zip(prompts, each, strict=True)]
         by_request = {request.id: builder for builder in builders for request in builder.requests}
         requests = [request for builder in builders for request in builder.requests]
-        with (
-            closing(self._driver.run(requests)) as deltas,
-            tqdm(
-                total=len(requests),
-                unit="reply",
-                delay=PROGRESS_DELAY,
-                disable=not use_tqdm,
-                miniters=0,
-            ) as progress,
-        ):
+        progress = _progress_bar(total=len(requests), disable=not use_tqdm)
+        with closing(self._driver.run(requests)) as deltas, progress:
             for delta in deltas:
-                if delta.error:
-                    raise delta.error
                 by_request[delta.request_id].add(delta)
                 progress.update(delta.is_last)
         return [builder.output for builder in builders]
@@ -161,8 +151,7 @@ class LLM:
                 f"sampling_params must be SamplingParams; got {params!r:.60}", "sampling_params"
             )
         requests = self._input_processor.requests(prompt, params, urgency)
-        prompt = prompt.tokens if isinstance(prompt, ChatPrompt) else prompt
-        return OutputBuilder(requests[0].id, prompt, requests, self._input_processor.tokenizer)
+        return OutputBuilder(prompt, requests, self._input_processor.tokenizer)
 
 
 def _as_list(items: Any, field: str) -> list[Any]:

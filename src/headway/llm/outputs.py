@@ -54,19 +54,13 @@ class RequestOutput:
 class OutputBuilder:
     """Gathers the deltas of one prompt's requests."""
 
-    def __init__(
-        self, request_id: str, prompt: object, requests: Sequence[Request], tokenizer: Tokenizer
-    ) -> None:
+    def __init__(self, prompt: object, requests: Sequence[Request], tokenizer: Tokenizer) -> None:
         self.requests = requests
         self._tokenizer = tokenizer
         self._choices = {request.id: CompletionOutput(i) for i, request in enumerate(requests)}
         self._unfinished = len(requests)
-        self.output = RequestOutput(
-            request_id,
-            prompt if isinstance(prompt, str) else None,
-            requests[0].prompt,
-            list(self._choices.values()),
-        )
+        first, text = requests[0], prompt if isinstance(prompt, str) else None
+        self.output = RequestOutput(first.id, text, first.prompt, list(self._choices.values()))
         """Everything so far."""
 
     def add(self, delta: Delta) -> None:

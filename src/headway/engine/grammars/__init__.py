@@ -3,13 +3,3 @@
 A grammar is a user's program, and can overflow a stack or fill memory, both as it compiles and
 in any mask. So each is compiled and followed in a *worker*: a child process with limits.
 """
-
-from headway.engine.grammars.pool import (
-    CompileAttempt,
-    GrammarMatcher,
-    GrammarPool,
-    SlowCompile,
-    current_attempt,
-)
-
-__all__ = ["CompileAttempt", "GrammarMatcher", "GrammarPool", "SlowCompile", "current_attempt"]

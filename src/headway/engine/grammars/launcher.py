@@ -7,11 +7,11 @@ import signal
 import socket
 import subprocess
 import sys
-import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from threading import Thread
 from weakref import WeakSet
 
 from headway.engine.grammars.messages import (
@@ -19,7 +19,6 @@ from headway.engine.grammars.messages import (
     START,
     WORKER_BYTES,
     CompileRequest,
-    LimitExceeded,
     MaskRequest,
     MaskResponse,
     Tokens,
@@ -63,8 +62,8 @@ os.register_at_fork(after_in_child=_disconnect)
 class GrammarLauncher:
     """Has workers forked by a process that starts when first needed, and again if it dies."""
 
-    def __init__(self, vocabulary: bytes) -> None:
-        """`vocabulary` is the arguments of `GrammarCompiler`, pickled."""
+    def __init__(self, vocabulary: Callable[[], bytes]) -> None:
+        """`vocabulary` gives the arguments of `GrammarCompiler`, pickled."""
         self._vocabulary = vocabulary
         self._control: socket.socket | None = None
 
@@ -91,6 +90,7 @@ class GrammarLauncher:
     def _start(self) -> None:
         if self._control:
             self._control.close()
+        vocabulary = self._vocabulary()
         self._control, theirs = _connect()
         with theirs:
             arguments = map(str, [theirs.fileno(), os.getpid(), *sys.path])
@@ -101,22 +101,15 @@ class GrammarLauncher:
                 pass_fds=[theirs.fileno()],
                 env=os.environ | _NO_THREADS,
             )
-        for work in partial(_send_vocabulary, process, self._vocabulary), partial(_reap, process):
-            threading.Thread(target=work, name="headway-grammars", daemon=True).start()
+        for work in partial(process.communicate, vocabulary), partial(_kill_if_stopped, process):
+            Thread(target=work, name="headway-grammars", daemon=True).start()
 
 
-def _send_vocabulary(process: "subprocess.Popen[bytes]", vocabulary: bytes) -> None:
-    assert process.stdin
-    with suppress(BrokenPipeError), process.stdin:
-        process.stdin.write(vocabulary)
-
-
-def _reap(process: "subprocess.Popen[bytes]") -> None:
-    """A launcher that is stopped is killed, so that another can start."""
-    with suppress(ChildProcessError):
-        os.waitpid(process.pid, os.WUNTRACED)
-    process.kill()
-    process.wait()
+def _kill_if_stopped(process: "subprocess.Popen[bytes]") -> None:
+    """A stopped launcher would hold its socket open, so that no other could start."""
+    with suppress(ChildProcessError):  # `communicate` has reaped it
+        if os.WIFSTOPPED(os.waitpid(process.pid, os.WUNTRACED)[1]):
+            process.kill()
 
 
 class WorkerLost(Exception):
@@ -126,7 +119,9 @@ class WorkerLost(Exception):
 class GrammarRefused(Exception):
     """The grammar is at fault, and the worker is of no more use. The text says why."""
 
-    is_out_of_time = False
+
+class OutOfTime(GrammarRefused):
+    """The grammar passed a limit on CPU time."""
 
 
 class GrammarWorker:
@@ -147,10 +142,8 @@ class GrammarWorker:
 
     def ask(self, tokens: Tokens, seconds: float, drafts: Tokens | None = None) -> None:
         compile = None if self.has_compiled else self._compile
-        self._unsent = memoryview(
-            frame(MaskRequest(tokens, drafts or {}, self.ended, seconds, compile))
-        )
-        self.ended = []
+        request = MaskRequest(tokens, drafts or {}, self.ended, seconds, compile)
+        self._unsent, self.ended = memoryview(frame(request)), []
         self._send()
 
     def answer(self) -> MaskResponse | None:
@@ -159,8 +152,8 @@ class GrammarWorker:
         message = self._receive()
         if isinstance(message, InvalidRequest):
             raise message
-        if isinstance(message, LimitExceeded):
-            raise self._refusal(message.signal)
+        if isinstance(message, signal.Signals):
+            raise self._refusal(message)
         if message:
             if START in message.masks and (problem := message.masks[START].problem):
                 raise GrammarRefused(problem)
@@ -199,13 +192,9 @@ class GrammarWorker:
             return GrammarRefused(f"it needs more than {WORKER_BYTES >> 20} MiB of memory")
         if number != signal.SIGPROF:
             return GrammarRefused("it nests too deeply, counting what its references lead to")
-        refusal = GrammarRefused(
-            f"one token's mask takes more than {self._compile.mask_seconds:g} s"
-            if self.has_compiled
-            else f"it takes more than {self._compile.seconds:g} s to compile"
-        )
-        refusal.is_out_of_time = True
-        return refusal
+        if self.has_compiled:
+            return OutOfTime(f"one token's mask takes more than {self._compile.mask_seconds:g} s")
+        return OutOfTime(f"it takes more than {self._compile.seconds:g} s to compile")
 
 
 def wait(workers: Iterable[GrammarWorker], seconds: float) -> list[GrammarWorker]:

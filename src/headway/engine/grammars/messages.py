@@ -1,8 +1,9 @@
-"""What passes between a grammar's worker and the process that uses it, and the worker's limits."""
+"""What passes between a grammar's worker and the process that uses it."""
 
 import json
 import pickle
 from collections.abc import Mapping, Sequence
+from signal import Signals
 from struct import Struct
 from typing import NamedTuple
 
@@ -19,7 +20,6 @@ from headway.engine.structured_outputs import (
 from headway.exceptions import InvalidRequest
 
 WORKER_BYTES = 512 * 2**20
-STACK_BYTES = 8 * 2**20
 
 START = 0
 """The key of the mask for every reply's first token. Each reply has a greater key of its own."""
@@ -73,13 +73,8 @@ class MaskResponse(NamedTuple):
     """The most bytes that the worker has added to those that it began with."""
 
 
-class LimitExceeded(NamedTuple):
-    """From the launcher, in place of a response: the worker passed a limit, and has died."""
-
-    signal: int
-
-
-WorkerMessage = MaskResponse | LimitExceeded | InvalidRequest
+WorkerMessage = MaskResponse | InvalidRequest | Signals
+"""A signal comes from the launcher: the worker passed a limit, and has died of that signal."""
 
 HEADER = Struct("!I")
 

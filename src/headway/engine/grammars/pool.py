@@ -5,6 +5,7 @@ from collections import OrderedDict
 from collections.abc import Collection
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import cache, partial
 from hashlib import blake2b
 from threading import Event, Lock
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from headway.engine.grammars.launcher import (
     GrammarLauncher,
     GrammarRefused,
     GrammarWorker,
+    OutOfTime,
     WorkerLost,
     wait,
 )
@@ -88,17 +90,12 @@ class GrammarPool:
     """A model's compiled grammars and idle workers. Thread-safe."""
 
     def __init__(self, tokenizer: Tokenizer, eos_token_ids: Collection[int]) -> None:
-        self._vocabulary = tokenizer, list(eos_token_ids)
-        self._pickled: bytes | None = None
+        self.vocabulary = cache(partial(pickle.dumps, (tokenizer, list(eos_token_ids))))
+        """For the launcher. The first call holds the GIL for about 0.3 µs a token."""
         self._lock = Lock()
         self._compiled = OrderedDict[bytes, tuple[bytes, float]]()  # the first mask, and seconds
         self._idle = OrderedDict[WorkerKey, GrammarWorker]()
-        self._launcher: GrammarLauncher | None = None
-
-    def vocabulary(self) -> bytes:
-        """For the launcher. The first call holds the GIL for about 0.3 µs a token."""
-        self._pickled = self._pickled or pickle.dumps(self._vocabulary)
-        return self._pickled
+        self._launcher = GrammarLauncher(self.vocabulary)
 
     def matcher(
         self, chat: ChatPrompt | None, structured: StructuredOutputsParams | None, urgency: Urgency
@@ -139,15 +136,12 @@ class GrammarPool:
         """A worker that compiles on its first request. Raises `EngineError` if none can start."""
         niceness = _NICENESS[key.priority_class]
         at_first = min(niceness, _QUICK_NICENESS) if is_quick else niceness
-        with self._lock:
-            self._launcher = self._launcher or GrammarLauncher(self.vocabulary())
-            try:
-                connection = self._launcher.launch()
-            except OSError as error:
-                raise EngineError(f"cannot start a process for the grammar: {error}") from None
-        return GrammarWorker(
-            connection, CompileRequest(source, seconds, MASK_SECONDS, at_first, niceness)
-        )
+        compile = CompileRequest(source, seconds, MASK_SECONDS, at_first, niceness)
+        try:
+            with self._lock:
+                return GrammarWorker(self._launcher.launch(), compile)
+        except OSError as error:
+            raise EngineError(f"cannot start a process for the grammar: {error}") from None
 
     def _compile(
         self, source: str, key: WorkerKey, field: str, urgency: Urgency
@@ -168,7 +162,7 @@ class GrammarPool:
             except WorkerLost:
                 continue
             except GrammarRefused as refusal:
-                if is_quick and refusal.is_out_of_time:
+                if is_quick and isinstance(refusal, OutOfTime):
                     raise SlowCompile from None
                 raise cannot_follow(field, refusal) from None
             finally:

@@ -28,12 +28,10 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from headway.checkpoints import Tokenizer
 from headway.engine.grammars.messages import (
     HEADER,
-    STACK_BYTES,
     START,
     WORKER_BYTES,
     CompileRequest,
     GrammarMask,
-    LimitExceeded,
     MaskRequest,
     MaskResponse,
     WorkerMessage,
@@ -43,6 +41,7 @@ from headway.engine.grammars.messages import (
 from headway.engine.structured_outputs import GrammarDefinition
 from headway.exceptions import InvalidRequest
 
+STACK_BYTES = 8 * 2**20
 SLICES = [r'[^"\\\x00-\x1F\x7F]{1,10}', r'[^"\\\x00-\x1F\x7F]{1,30}']
 """Sets of tokens that a mask can allow at once, inside a JSON string. Each takes about 70 bytes for
 every token of the vocabulary, and llguidance's other two save next to no time."""
@@ -189,7 +188,7 @@ class _ForkServer:
                     continue
                 with self._workers.pop(pid) as connection, suppress(OSError):
                     if os.WIFSIGNALED(status) and (number := os.WTERMSIG(status)) in _LIMIT_SIGNALS:
-                        connection.send(frame(LimitExceeded(number)), socket.MSG_DONTWAIT)
+                        connection.send(frame(signal.Signals(number)), socket.MSG_DONTWAIT)
 
 
 def serve(connection: socket.socket, compiler: GrammarCompiler, address_space: int) -> None:

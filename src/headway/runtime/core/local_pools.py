@@ -48,7 +48,7 @@ class _LocalPools:
 
     def __init__(self, depth: int) -> None:
         self._depth = depth
-        self._mailbox = Mailbox[_Item]({}, Starvation(*RuntimeOptions().starvation), batched=True)
+        self._mailbox = Mailbox[_Item]({}, Starvation(*RuntimeOptions().starvation))
         self._functions: dict[str, tuple[BatchFunction, tuple[Any, ...]]] = {}
         self._waiting: dict[_Item, TaskScope | None] = {}
         """Each unfinished item, with the scope of the work that sent it."""

@@ -4,7 +4,7 @@
 tasks ask for many different amounts.
 """
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from heapq import heappop, heappush
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
@@ -76,8 +76,8 @@ class HeadIndex(Generic[H]):
         self.build_cost = sum(map(len, queues.values()))
         """The tasks visited to build the index, less the choices made since. The index is kept
         while this is above 0, so that the cost of building it is amortised."""
-        self._heads: dict[GroupKey, DemandTree[H]] = {}
-        self._heads_at: dict[float, dict[GroupKey, DemandTree[H]]] = {}  # by priority
+        self._heads: dict[float | None, dict[GroupKey, DemandTree[H]]] = {}
+        """By priority: the first task of it in each queue. Under None, the first of any."""
         self._choices: dict[GroupKey, _Choice[H]] = {}
         self._order = KeyedHeap[GroupKey]()  # orders `_choices`
 
@@ -85,7 +85,7 @@ class HeadIndex(Generic[H]):
         """The heads among the tasks of the `starved` priority go before all others."""
         self.build_cost -= 1
         for group in self._update_heads() | {None}:  # the machine's pool can be resized unseen
-            if choice := self._choose_in(group, {}):
+            if choice := self._choose_in(group, [None]):
                 self._choices[group] = choice
                 self._order.set(group, choice.order)
             else:
@@ -93,16 +93,12 @@ class HeadIndex(Generic[H]):
                 self._order.discard(group)
         if starved is None:
             return self._choices[self._order.first()].start if self._choices else None
-        starved_heads = self._heads_at.get(starved, {})
-        choices = self._choices | {
-            group: self._choose_in(group, starved_heads) for group in starved_heads
-        }
+        groups = self._heads.get(starved, ())
+        choices = self._choices | {each: self._choose_in(each, [starved, None]) for each in groups}
         best = min(filter(None, choices.values()), key=lambda choice: choice.order, default=None)
         return best.start if best else None
 
-    def _choose_in(
-        self, group: GroupKey, starved_heads: "Mapping[GroupKey, DemandTree[H]]"
-    ) -> _Choice[H] | None:
+    def _choose_in(self, group: GroupKey, priorities: list[float | None]) -> _Choice[H] | None:
         gathering: set[ResourcePool] = set()
 
         def may_fit(least: ResourceDemand) -> bool:
@@ -115,11 +111,12 @@ class HeadIndex(Generic[H]):
                 for pool in self._pools_for(least)
             )
 
-        for trees in (starved_heads, self._heads):
+        for priority in priorities:
+            trees = self._heads.get(priority, {})
             heads = trees[group].in_order(may_fit) if group in trees else ()
             if start := first_to_start(heads, self._pools_for, gathering):
                 task = start[0]
-                return _Choice((trees is self._heads, task.urgency.priority, task.arrival), start)
+                return _Choice((priority is None, task.urgency.priority, task.arrival), start)
         return None
 
     def _update_heads(self) -> set[GroupKey]:
@@ -128,28 +125,22 @@ class HeadIndex(Generic[H]):
         for demand, priority in self.changed:
             groups.add(group := demand.place.group if demand.place else None)
             queue = self._queues.get(demand)
-            _set_head(self._heads, group, demand, queue.peek() if queue else None)
-            trees = self._heads_at.setdefault(priority, {})
-            _set_head(trees, group, demand, queue.peek(priority) if queue else None)
-            if not trees:
-                del self._heads_at[priority]
+            for at in (None, priority):
+                trees = self._heads.setdefault(at, {})
+                if queue and (task := queue.peek(at)):
+                    if group not in trees:
+                        trees[group] = DemandTree()
+                    trees[group].set(demand, task)
+                elif group in trees:
+                    trees[group].discard(demand)
+                    if not trees[group]:
+                        del trees[group]
+                if not trees:
+                    del self._heads[at]
             if queue is not None and not queue.size:
                 del self._queues[demand]
         self.changed = set()
         return groups
-
-
-def _set_head(
-    trees: "dict[GroupKey, DemandTree[H]]", group: GroupKey, demand: ResourceDemand, task: H | None
-) -> None:
-    if task:
-        if group not in trees:
-            trees[group] = DemandTree()
-        trees[group].set(demand, task, (task.urgency.priority, task.arrival))
-    elif group in trees:
-        trees[group].discard(demand)
-        if not trees[group]:
-            del trees[group]
 
 
 @dataclass(slots=True, eq=False)
@@ -181,7 +172,8 @@ class DemandTree(Generic[H]):
     def __len__(self) -> int:
         return len(self._nodes)
 
-    def set(self, demand: ResourceDemand, task: H, rank: Rank) -> None:
+    def set(self, demand: ResourceDemand, task: H) -> None:
+        rank = task.urgency.priority, task.arrival
         if node := self._nodes.get(demand):
             if (node.task, node.rank) == (task, rank):
                 return

@@ -47,21 +47,17 @@ class ConcurrencyLimit(Protocol):
 
 C = TypeVar("C", bound=QueuedCall)
 _priority = attrgetter("urgency.priority")
-_priority_and_tenant = attrgetter("urgency.priority", "urgency.tenant")
+_flow = attrgetter("urgency.priority", "urgency.tenant")
 
 
 class Mailbox(Generic[C]):
-    def __init__(
-        self, pools: Mapping[str, BatchLimits], starvation: Starvation, *, batched: bool = False
-    ) -> None:
-        """`batched` says that pools will be added later."""
+    def __init__(self, pools: Mapping[str, BatchLimits], starvation: Starvation) -> None:
         self.next_due = inf
         """After `take` gave nothing: when a batch that is waiting for more will be due."""
         self._pools = dict(pools)
         self._all = FairQueue[C]()  # running calls are its taken items
         # Only an actor with pools has to look past the head of the queue.
-        names = [None, *pools] if pools or batched else []
-        self._by_pool = {name: FairQueue[C]() for name in names}
+        self._by_pool = {name: FairQueue[C]() for name in (None, *pools) if pools}
         self._latest: dict[Hashable, C] = {}  # the last waiting call of each caller
         # The fast path: while all waiting calls share a priority and a tenant, FIFO is the order.
         self._fifo = deque[C]()
@@ -69,16 +65,14 @@ class Mailbox(Generic[C]):
         self._starved_call: C | None = None  # the first call of the running starvation turn
 
     def add_pool(self, name: str, pool: BatchLimits) -> None:
+        """The first pool must come before any call."""
+        self._by_pool.setdefault(None, FairQueue())
         self._pools[name], self._by_pool[name] = pool, FairQueue()
 
     def add(self, call: C, now: float) -> None:
         call.arrived, call.is_ranked, fifo = now, False, self._fifo
         fifo.append(call)
-        if (
-            self._by_pool
-            or self._latest
-            or _priority_and_tenant(fifo[0]) != _priority_and_tenant(call)
-        ):
+        if self._by_pool or self._latest or _flow(fifo[0]) != _flow(call):
             self._rank_all()
 
     def discard(self, call: C) -> None:

@@ -127,7 +127,7 @@ class TaskScheduler(Generic[T]):
         return task
 
     def best_priority(self) -> float:
-        """The limit urgent priority that is queued. `queued` must not be empty."""
+        """The most urgent priority that is queued. `queued` must not be empty."""
         while self._priorities[0] not in self.queued:
             heappop(self._priorities)
         return self._priorities[0]
@@ -151,11 +151,8 @@ class TaskScheduler(Generic[T]):
         """
         demand, urgency = leader.demand, leader.urgency
         queue, priority = self._queues[demand], urgency.priority
-        if (
-            self._starved_task
-            or self._starvation.due(now) is not None
-            or leader.bulk != (priority > 0)
-        ):
+        is_starving = self._starved_task or self._starvation.due(now) is not None
+        if is_starving or leader.bulk != (priority > 0):
             return []
         has_other_demands = self.queued.get(priority, 0) > queue.count(priority)
         if has_other_demands or (self.queued and self.best_priority() < priority):

@@ -184,9 +184,7 @@ class TokenScheduler:
         protected = self._admission.protected_sequence
         if protected is None:
             running = [s for s in self.running.values() if s.urgency.priority == priority]
-            protected = (
-                min(running, key=self._queue.rank) if running else self._queue.peek(priority)
-            )
+            protected = min(running, key=self._queue.rank, default=self._queue.peek(priority))
             assert protected, "a starved priority has a sequence"
             if not self._admission.protect(protected):
                 self._starvation.served_starved([priority], seconds=0)  # another may fit
@@ -194,10 +192,9 @@ class TokenScheduler:
         if protected.awaits_mask:
             return None
         self._leave_step(protected)
-        starved = [s for s in self._ready() if self._starvation.is_starved(s.urgency.priority)]
-        return self._planner.plan_starvation_step(
-            protected, [s for s in starved if s is not protected]
-        )
+        others = [s for s in self._ready() if s is not protected]
+        starved = [s for s in others if self._starvation.is_starved(s.urgency.priority)]
+        return self._planner.plan_starvation_step(protected, starved)
 
     def _ready(self) -> list[Sequence]:
         busy = {c.sequence for step in self.unfinished_steps.values() for c in step.chunks}

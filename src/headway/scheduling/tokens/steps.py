@@ -144,18 +144,17 @@ class StepPlanner:
         step = ScheduledStep(next(self._ids), best)
         chunks = [c for each in ahead for c in each.chunks if not c.sequence.is_decoding]
         self._filling = set(filter(None, (self.cache.next_page_hash(c.sequence) for c in chunks)))
-        leaders: list[Sequence] = []
+        decodes: list[Sequence] = []
+        prompts: list[Sequence] = []
         piggybacked: list[Sequence] = []
         for sequence in ready:
-            leads = sequence.urgency.priority_class is step.priority_class
-            (leaders if leads else piggybacked).append(sequence)
+            if sequence.urgency.priority_class is best:
+                (decodes if sequence.is_decoding else prompts).append(sequence)
+            else:
+                piggybacked.append(sequence)
 
         blocks_better = best is PriorityClass.BULK and not self.capacity.can_pause
         longest = SHORT_STEP if blocks_better else LONG_STEP
-        prompts: list[Sequence] = []
-        decodes: list[Sequence] = []
-        for sequence in leaders:
-            (decodes if sequence.is_decoding else prompts).append(sequence)
         step.start_with_decodes(decodes[:most])
         if prompts:
             self._prompt_steps += 1
@@ -189,12 +188,10 @@ class StepPlanner:
         """Drafts take only the rows and memory that no sequence's own tokens need."""
         room = min(self.capacity.max_step_samples, self.capacity.max_step_rows) - num_ready
         for index, (sequence, start, _, _) in enumerate(step.chunks):
-            count = min(len(sequence.drafts), room)
-            while (
-                count > 0 and self.cost.predict(step.shape.plus_drafts(start + 1, count)) > seconds
-            ):
+            count = min(len(sequence.drafts), max(0, room))
+            while count and self.cost.predict(step.shape.plus_drafts(start + 1, count)) > seconds:
                 count -= 1
-            if count > 0 and (count := self.cache.reserve_drafts(sequence, count)):
+            if count and (count := self.cache.reserve_drafts(sequence, count)):
                 step.add_drafts(index, sequence.drafts[:count])
                 room -= count
 
