@@ -13,7 +13,6 @@ import psutil
 import pytest
 
 from headway.engine.chat.tool_formats import Tool, ToolOptions
-from headway.engine.grammars import launcher as launching
 from headway.engine.grammars import masks, pool
 from headway.exceptions import DeadlineExceeded, InvalidRequest
 from headway.llm import LLM, SamplingParams, StructuredOutputsParams
@@ -194,7 +193,7 @@ from headway.engine.grammars import worker
 def refuse(*_): raise OSError
 worker._LIBC, worker.Path, resource.setrlimit = object(), refuse, refuse
 main()"""
-    monkeypatch.setattr(launching, "_BOOT", launching._BOOT.removesuffix("main()") + without_linux)
+    monkeypatch.setattr(pool, "_BOOT", pool._BOOT.removesuffix("main()") + without_linux)
     monkeypatch.setattr(sys, "executable", sys._base_executable)  # only sys.path has the packages
     request.addfinalizer(partial(socket.setdefaulttimeout, socket.getdefaulttimeout()))
     socket.setdefaulttimeout(60)
@@ -211,8 +210,8 @@ main()"""
 
 
 def test_a_launcher_that_is_stopped_as_it_starts_is_given_up(monkeypatch):
-    monkeypatch.setattr(launching, "_BOOT", f"import os; os.kill(os.getpid(), {signal.SIGSTOP})")
-    launcher = launching.GrammarLauncher(lambda: bytes(2**21))  # more than a pipe holds
+    monkeypatch.setattr(pool, "_BOOT", f"import os; os.kill(os.getpid(), {signal.SIGSTOP})")
+    launcher = pool.GrammarLauncher(lambda: bytes(2**21))  # more than a pipe holds
     with launcher.launch() as connection:
         connection.settimeout(60)
         assert connection.recv(1) == b""

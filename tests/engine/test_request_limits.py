@@ -1,10 +1,10 @@
 import pytest
 
 from headway.checkpoints import Checkpoint
-from headway.engine.input_processor import InputProcessor
-from headway.engine.request_limits import (
+from headway.engine.input_processor import (
     MAX_LOGPROB_VALUES,
     MAX_TOKENS_IN_ALL,
+    InputProcessor,
     prompt_logprob_values,
 )
 from headway.exceptions import InvalidRequest

@@ -8,15 +8,13 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from headway.backends.sampling import Sampling
 from headway.checkpoints import ModelMetadata
-from headway.engine.chat.conversation import Conversation, Message
+from headway.engine.chat.conversation import ChatPrompt, Conversation, Message
 from headway.engine.chat.escaping import ControlTokenEscaper
-from headway.engine.chat.prompt import ChatPrompt
 from headway.engine.chat.thinking import OPENER, Thinking, ThinkingBudget
 from headway.engine.chat.tool_formats import PROMPTED, ToolOptions, format_of
 from headway.engine.grammars.pool import GrammarPool
 from headway.engine.messages import Request
 from headway.engine.params import SamplingParams
-from headway.engine.request_limits import fitted_max_tokens
 from headway.exceptions import InvalidRequest
 from headway.urgency import Urgency
 from headway.validation.values import is_whole_number, refusal
@@ -26,6 +24,10 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+MAX_LOGPROB_VALUES = 2**21
+"""A token's own logprob is one value, and each of the likeliest tokens beside it is another."""
+MAX_TOKENS_IN_ALL = 2**24
+"""The most tokens in a request, over all choices. Each choice counts its prompt again."""
 _GREEDY_BELOW = 1e-5
 _LEAST_TOP_P = 1e-9
 """Stands for a `top_p` of 0: it keeps only the likeliest token, and is not 0 in float32."""
@@ -68,9 +70,8 @@ class InputProcessor:
         try:
             text.encode()
         except UnicodeEncodeError as error:
-            raise refusal(
-                field, "be valid Unicode, with no lone surrogate", text[error.start]
-            ) from None
+            surrogate = text[error.start]
+            raise refusal(field, "be valid Unicode, with no lone surrogate", surrogate) from None
         ids = self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
         # Text that has been through a chat template already begins with BOS.
         if add_special_tokens and self._bos and ids[:2] == self._bos * 2:
@@ -129,7 +130,7 @@ class InputProcessor:
             prompt = self.tokenize_prompt(prompt, field, add_special_tokens=True)
         tokens = self._token_ids(chat.tokens if chat else prompt, field)
         max_tokens = self._max_tokens(len(tokens), params.max_tokens, field)
-        max_tokens = fitted_max_tokens(params, len(tokens), max_tokens)
+        max_tokens = _fitted_max_tokens(params, len(tokens), max_tokens)
         sampling = self._sampling(params)
         stop_token_ids = frozenset(self._token_ids(params.stop_token_ids or (), "stop_token_ids"))
         matcher = self.grammars.matcher(chat, params.structured_outputs, urgency)
@@ -228,3 +229,49 @@ def _given(value: T | None, default: T) -> T:
 def _choice_seed(seed: int, choice: int) -> int:
     """A hash, since with `seed + choice` neighbouring seeds would share most of their replies."""
     return int.from_bytes(blake2b(b"%d %d" % (seed, choice), digest_size=7).digest())
+
+
+def _fitted_max_tokens(params: SamplingParams, prompt_len: int, max_tokens: int) -> int:
+    """Refuses one prompt's choices if they are too large. Where the caller gave no `max_tokens`,
+    a reply ends when it reaches a limit, as it does when the context is full."""
+    n, each = params.n, _values_each(params.logprobs)
+    scored = prompt_len * _values_each(params.prompt_logprobs)
+    if params.max_tokens is None:
+        room = MAX_TOKENS_IN_ALL // n - prompt_len
+        if each:
+            room = min(room, (MAX_LOGPROB_VALUES // n - scored) // each)
+        max_tokens = min(max_tokens, max(room, 1))
+    field = "prompt_logprobs" if scored else "logprobs"
+    _check_totals(n * (prompt_len + max_tokens), n * (scored + max_tokens * each), field)
+    return max_tokens
+
+
+def check_together(requests: Sequence[Request]) -> None:
+    """Refuses the choices of several prompts if they are too large for one reply."""
+    drawn = sum(request.max_tokens * _values_each(request.logprobs) for request in requests)
+    tokens = sum(len(request.prompt) + request.max_tokens for request in requests)
+    _check_totals(tokens, prompt_logprob_values(requests) + drawn, "logprobs")
+
+
+def prompt_logprob_values(requests: Sequence[Request]) -> int:
+    return sum(len(request.prompt) * _values_each(request.prompt_logprobs) for request in requests)
+
+
+def _values_each(top: int | None) -> int:
+    return 0 if top is None else top + 1
+
+
+def _check_totals(tokens: int, values: int, field: str) -> None:
+    if tokens > MAX_TOKENS_IN_ALL:
+        raise InvalidRequest(
+            f"n times the tokens of the prompts and their replies must be at most "
+            f"{MAX_TOKENS_IN_ALL:,}; got {tokens:,}. Lower max_tokens or split the request",
+            "n",
+        )
+    if values > MAX_LOGPROB_VALUES:
+        raise InvalidRequest(
+            f"{field} must come to at most {MAX_LOGPROB_VALUES:,} values in one request, counting "
+            f"each token of each choice and the likeliest tokens beside it; got {values:,}. "
+            "Ask for fewer, lower max_tokens or split the request",
+            field,
+        )

@@ -14,8 +14,8 @@ from pydantic_core import PydanticSerializationError, to_json
 
 from headway.engine.async_engine import AsyncEngine, DeltaCollector
 from headway.engine.encoders.async_encoder import AsyncEncoder
+from headway.engine.input_processor import MAX_LOGPROB_VALUES, prompt_logprob_values
 from headway.engine.messages import Request
-from headway.engine.request_limits import MAX_LOGPROB_VALUES, prompt_logprob_values
 from headway.exceptions import EngineError, InvalidRequest
 from headway.hosting.process import freeze_heap
 from headway.hosting.resuming import ResumeRecord, ResumeRecorder

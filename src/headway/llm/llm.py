@@ -9,8 +9,7 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from headway.engine.chat.conversation import Message
-from headway.engine.chat.prompt import ChatPrompt
+from headway.engine.chat.conversation import ChatPrompt, Message
 from headway.engine.loading import load
 from headway.engine.options import EngineOptions
 from headway.engine.params import SamplingParams

@@ -5,11 +5,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from headway.checkpoints import ModelMetadata
-from headway.engine.chat.prompt import ChatPrompt, ReplyParser, ThinkingDelta
+from headway.engine.chat.conversation import ChatPrompt
+from headway.engine.chat.reply_parser import (
+    ArgumentsDelta,
+    ReplyParser,
+    ThinkingDelta,
+    ToolCallStart,
+)
 from headway.engine.chat.thinking import Thinking
 from headway.engine.chat.tool_formats import HERMES, LLAMA, PROMPTED, Tool, ToolOptions
-from headway.engine.chat.tool_parser import ArgumentsDelta, ToolCallStart
-from headway.engine.grammars.launcher import wait
+from headway.engine.grammars.pool import wait
 from headway.engine.input_processor import InputProcessor
 from headway.engine.params import SamplingParams
 from headway.urgency import Urgency

@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from headway.checkpoints.chat_template import ChatTemplate
-from headway.engine.chat.tool_formats import LLAMA, PROMPTED, ToolFormat
+from headway.engine.chat.thinking import Thinking
+from headway.engine.chat.tool_formats import LLAMA, PROMPTED, ToolFormat, ToolOptions
 from headway.exceptions import InvalidRequest
 from headway.validation.values import refusal
 
@@ -109,6 +110,16 @@ class Conversation:
         except Exception as error:  # whatever the template's own code raises on these messages
             cause = " ".join(str(error)[:300].split())
             raise _invalid(f"the model's chat template refused the messages: {cause}") from error
+
+
+@dataclass(frozen=True)
+class ChatPrompt:
+    tokens: list[int]
+    thinking: Thinking
+    tool_options: ToolOptions | None
+    format: ToolFormat
+    is_prefilled: bool = False
+    """Whether the prompt ends with the first words of the reply."""
 
 
 def _new_marker() -> str:

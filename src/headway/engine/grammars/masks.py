@@ -6,15 +6,16 @@ from copy import copy
 from dataclasses import dataclass, field
 from itertools import count
 
-from headway.engine.grammars.launcher import GrammarRefused, GrammarWorker, WorkerLost, wait
 from headway.engine.grammars.messages import START, GrammarMask, MaskResponse
 from headway.engine.grammars.pool import (
-    COMPILE_SECONDS,
     MAX_WORKER_LOSSES,
-    QUICK_SECONDS,
     GrammarMatcher,
+    GrammarRefused,
+    GrammarWorker,
     WorkerKey,
+    WorkerLost,
     cannot_follow,
+    wait,
     workers_lost,
 )
 from headway.exceptions import HeadwayError, InvalidRequest
@@ -135,15 +136,8 @@ class MaskCollector:
         started = self.planner.plan(self.busy, best, time.monotonic())
         for group in started:
             assert group.role
-            matcher = group.matcher
             try:
-                # The grammar has compiled within the limit once. The margin keeps it from failing.
-                group.worker = group.worker or matcher.grammars.launch(
-                    matcher.source,
-                    group.key,
-                    2 * COMPILE_SECONDS,
-                    is_quick=matcher.seconds < QUICK_SECONDS,
-                )
+                group.worker = group.worker or group.matcher.relaunch(group.key)
             except HeadwayError as error:
                 self._fail(group, error)
                 continue

@@ -7,8 +7,8 @@ from signal import Signals
 from struct import Struct
 from typing import NamedTuple
 
+from headway.engine.chat.conversation import ChatPrompt
 from headway.engine.chat.grammar import chat_grammar
-from headway.engine.chat.prompt import ChatPrompt
 from headway.engine.chat.thinking import Thinking
 from headway.engine.chat.tool_formats import Tool, ToolFormat, ToolOptions
 from headway.engine.structured_outputs import (

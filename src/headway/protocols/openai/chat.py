@@ -7,9 +7,14 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field, StringConstraints
 
-from headway.engine.chat.prompt import ChatPrompt, ReplyParser, ThinkingDelta
+from headway.engine.chat.conversation import ChatPrompt
+from headway.engine.chat.reply_parser import (
+    ArgumentsDelta,
+    ReplyParser,
+    ThinkingDelta,
+    ToolCallStart,
+)
 from headway.engine.chat.tool_formats import Tool, ToolOptions
-from headway.engine.chat.tool_parser import ArgumentsDelta, ToolCallStart
 from headway.engine.input_processor import InputProcessor
 from headway.engine.messages import Delta
 from headway.exceptions import InvalidRequest, renamed_fields

@@ -6,9 +6,8 @@ from typing import Annotated, ClassVar, cast
 
 from pydantic import BeforeValidator
 
-from headway.engine.input_processor import InputProcessor
+from headway.engine.input_processor import InputProcessor, check_together
 from headway.engine.messages import Delta
-from headway.engine.request_limits import check_together
 from headway.exceptions import InvalidRequest, renamed_fields
 from headway.protocols.body import Unsupported
 from headway.protocols.openai.bodies import UNSUPPORTED_IN_COMPLETIONS, GenerationBody

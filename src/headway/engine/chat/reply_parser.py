@@ -1,15 +1,21 @@
-"""Finds the tool calls in a reply's text, as it arrives."""
+"""Splits a chat's reply into thinking, text and tool calls, as it arrives."""
 
 import json
 import re
 from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
+from headway.engine.chat.conversation import ChatPrompt
+from headway.engine.chat.thinking import ThinkingParser
 from headway.engine.chat.tool_formats import ToolFormat
 from headway.engine.detokenizer import start_of_overlap
 
 _SIGNIFICANT = re.compile(r'["\\{}]')
 _FIRST_KEYS = ('{"name"', '{"type"', '{"parameters"')
+
+
+class ThinkingDelta(NamedTuple):
+    text: str
 
 
 class ToolCallStart(NamedTuple):
@@ -24,6 +30,32 @@ class ArgumentsDelta(NamedTuple):
 
 ReplyPart = str | ToolCallStart | ArgumentsDelta
 _State = Callable[[], Iterator[ReplyPart]]
+
+
+class ReplyParser:
+    def __init__(self, prompt: ChatPrompt, *, streams: bool) -> None:
+        self.thinking_tokens = 0
+        self._thinking = ThinkingParser(prompt.thinking)
+        self._calls = None
+        if prompt.tool_options:
+            names = [tool.name for tool in prompt.tool_options.allowed]
+            self._calls = ToolCallParser(prompt.format, names, streams=streams)
+
+    @property
+    def has_whole_calls(self) -> bool:
+        return bool(self._calls and self._calls.num_calls and not self._calls.is_inside_call)
+
+    def read(self, text: str, *, is_last: bool) -> Iterator[ThinkingDelta | ReplyPart]:
+        """Call it once for each token, with that token's text."""
+        was_thinking = self._thinking.is_thinking
+        thought, answer = self._thinking.read(text, is_last=is_last)
+        self.thinking_tokens += was_thinking or self._thinking.is_thinking
+        if thought:
+            yield ThinkingDelta(thought)
+        if self._calls:
+            yield from self._calls.read(answer, is_last=is_last)
+        elif answer:
+            yield answer
 
 
 class ToolCallParser:
