@@ -1,5 +1,7 @@
 """BERT and its kin on the C kernels, in every build that this CPU can run."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
@@ -92,6 +94,22 @@ def test_other_types_and_shapes_agree_too(tmp_path, settings, variant):
     expected = SentenceTransformer(str(tmp_path), model_kwargs={"dtype": "float32"}).encode(TEXTS)
     tolerance = 1e-2 if _kernels.quickest_dtype(variant) == "bfloat16" else 1e-3
     np.testing.assert_allclose(Model(tmp_path, variant).run(TEXTS), expected, atol=tolerance)
+
+
+@pytest.mark.parametrize("head_dim", [96, 112])
+def test_the_attention_scale_is_computed_in_float32(tmp_path, head_dim):
+    write_encoder(tmp_path, hidden_size=2 * head_dim, num_attention_heads=2)
+    model, checkpoint = Model(tmp_path, "portable"), EncoderCheckpoint.open(tmp_path)
+    expected = model.run(TEXTS)
+
+    scale = np.float32(1) / np.sqrt(np.float32(head_dim))
+    assert scale != np.float32(head_dim**-0.5)
+    layers = (
+        replace(x, mixer=replace(x.mixer, scale=float(scale))) for x in checkpoint.spec.layers
+    )
+    checkpoint = replace(checkpoint, spec=replace(checkpoint.spec, layers=tuple(layers)))
+    model.backend = CpuEncoder(checkpoint, model.input_processor.max_model_len, variant="portable")
+    np.testing.assert_array_equal(model.run(TEXTS), expected)
 
 
 def test_the_largest_sums_do_not_overflow(tmp_path, variant):

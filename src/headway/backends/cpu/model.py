@@ -1,5 +1,6 @@
 """A `ModelSpec` and its weights, packed and handed to the C block loop."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, assert_never
 
@@ -162,7 +163,7 @@ class CpuModel:
             "heads": attention.heads,
             "kv_heads": attention.kv_heads,
             "head_dim": attention.head_dim,
-            "scale": attention.scale,
+            "scale": _score_scale(attention),
             "causal": attention.causal,
             "window": attention.window if isinstance(attention, SlidingAttention) else 0,
             "frequencies": rope and self._frequencies[rope],
@@ -189,6 +190,14 @@ class CpuModel:
         matrices, biases = zip(*parts, strict=True)
         weight = self._packer.matrix(inputs, *matrices, dtype=self._dtype)
         return {"weight": weight, "bias": None if biases[0] is None else pack_by_output(*biases)}
+
+
+def _score_scale(attention: Attention) -> float:
+    """BERT's 1 / sqrt(head_dim) takes its root in float32. A float64 root changes the last bit at
+    head sizes 96 and 112, and new vectors would no longer equal those that users have stored."""
+    if attention.causal or not math.isclose(attention.scale, attention.head_dim**-0.5):
+        return attention.scale
+    return 1 / float(np.sqrt(np.float32(attention.head_dim)))
 
 
 def _pair(tensors: Tensors, name: str) -> tuple[Stored, Any]:
