@@ -58,9 +58,9 @@ class EncoderBackend(Protocol):
 
 def positions(tokens: Indices, lengths: Indices, padding_token: int | None) -> NDArray[np.intp]:
     """Each row's index in BERT's table of positions, or with `padding_token` in RoBERTa's."""
-    firsts: NDArray[np.intp] = (lengths.cumsum() - lengths).repeat(lengths)
     if padding_token is None:
-        return np.arange(len(tokens)) - firsts
+        return np.concatenate([np.arange(length) for length in lengths.tolist()])
+    firsts = (lengths.cumsum() - lengths).repeat(lengths)
     counted = tokens != padding_token
     before = counted.cumsum() - counted
     indices: NDArray[np.intp] = padding_token + (before - before[firsts] + 1) * counted
@@ -97,7 +97,7 @@ class Chunker:
         pages = np.zeros((len(sizes), max(sizes)), np.int32)
         page = self._first_pages[priority_class]
         for index, size in enumerate(sizes):
-            pages[index, :size] = range(page, page + size)
+            pages[index, :size] = np.arange(page, page + size, dtype=np.int32)
             page += size
 
         def chunk(rows: slice, counts: Indices) -> EncoderChunk:

@@ -90,15 +90,16 @@ class CpuModel:
         positions: NDArray[np.intp] | None = None,
     ) -> None:
         """Writes the first layer's input. The kernels apply the embedding's norm."""
-        assert self.spec.embedding
-        table = self._tokens
-        out[:] = table.rows(tokens) if isinstance(table, PackedMatrix) else table[tokens]
-        if self.spec.embedding.scale != 1:
-            out *= self.spec.embedding.scale
-        if self.spec.embedding.segments:
-            out += self._embedding["segments.weight"][segments]
-        if self.spec.embedding.positions:
-            out += self._embedding["positions.weight"][positions]
+        embedding, table = self.spec.embedding, self._tokens
+        assert embedding
+        # `take` starts several microseconds sooner than indexing, which a short text notices.
+        out[:] = table.rows(tokens) if isinstance(table, PackedMatrix) else table.take(tokens, 0)
+        if embedding.scale != 1:
+            out *= embedding.scale
+        if embedding.segments and segments is not None:
+            out += self._embedding["segments.weight"].take(segments, 0)
+        if positions is not None:
+            out += self._embedding["positions.weight"].take(positions, 0)
 
     def run(
         self,
