@@ -1,5 +1,5 @@
-/* Reads Python's arguments, and borrows the memory of arrays after checking type, shape and
- * alignment.
+/* Reads Python's arguments for module.c, and borrows the memory of arrays after checking type,
+ * shape and alignment.
  *
  * On a mismatch, each function raises and returns zero or NULL. Once an error is raised they all do
  * nothing, so a caller checks only after a run of calls. */
@@ -17,17 +17,49 @@ static inline bool within(long long value, long long low, long long high) {
 }
 
 /* Raises ValueError unless `holds`. Returns whether no error has been raised so far. */
-bool require(bool holds, const char *message);
+static bool require(bool holds, const char *message) {
+    if (!holds && !PyErr_Occurred()) PyErr_SetString(PyExc_ValueError, message);
+    return !PyErr_Occurred();
+}
 
-/* A dict's entry, which must be there. `field` returns a borrowed reference. */
-PyObject *field(PyObject *dict, const char *name);
-int int_field(PyObject *dict, const char *name, int low, int high);
-float float_field(PyObject *dict, const char *name);
+/* A borrowed reference to a dict's entry, which must be there. */
+static PyObject *field(PyObject *dict, const char *name) {
+    if (PyErr_Occurred()) return NULL;
+    PyObject *value = PyDict_Check(dict) ? PyDict_GetItemString(dict, name) : NULL;
+    return value ? value : PyErr_Format(PyExc_ValueError, "expected a dict with %s", name);
+}
+
+static int int_field(PyObject *dict, const char *name, int low, int high) {
+    PyObject *value = field(dict, name);
+    long long number = value ? PyLong_AsLongLong(value) : 0;
+    if (!PyErr_Occurred() && !within(number, low, high))
+        PyErr_Format(PyExc_ValueError, "%s must be from %d to %d; got %R", name, low, high, value);
+    return PyErr_Occurred() ? 0 : (int)number;
+}
+
+static float float_field(PyObject *dict, const char *name) {
+    PyObject *value = field(dict, name);
+    return value ? (float)PyFloat_AsDouble(value) : 0;
+}
+
 /* The index of a string among `choices`, which end with NULL. */
-int choice_field(PyObject *dict, const char *name, const char *const choices[]);
+static int choose(PyObject *value, const char *name, const char *const choices[]) {
+    if (PyErr_Occurred()) return 0;
+    for (int i = 0; choices[i] && PyUnicode_Check(value); i++)
+        if (PyUnicode_CompareWithASCIIString(value, choices[i]) == 0) return i;
+    PyErr_Format(PyExc_ValueError, "the kernels have no %s %R", name, value);
+    return 0;
+}
+
+static int choice_field(PyObject *dict, const char *name, const char *const choices[]) {
+    return choose(field(dict, name), name, choices);
+}
 
 /* A list of arrays that stay alive and in place until release_buffers. It starts as NULL. */
-typedef struct Buffer *Buffers;
+typedef struct Buffer {
+    Py_buffer view;
+    struct Buffer *next;
+} *Buffers;
 
 typedef struct {
     const char *name;
@@ -37,15 +69,100 @@ typedef struct {
     bool writable, optional;
 } ArraySpec;
 
-/* Returns a C-contiguous array's data, or NULL for an optional None. */
-void *borrow(Buffers *buffers, PyObject *array, ArraySpec *spec);
-void release_buffers(Buffers *buffers);
+static bool matches(const Py_buffer *view, ArraySpec *spec) {
+    if (view->format[0] != spec->format || view->format[1] || view->ndim != spec->dimensions) {
+        PyErr_Format(PyExc_ValueError,
+                     "%s must have format '%c' and %d dimensions; got '%s' and %d", spec->name,
+                     spec->format, spec->dimensions, view->format, view->ndim);
+        return false;
+    }
+    for (int axis = 0; axis < view->ndim; axis++) {
+        Py_ssize_t size = view->shape[axis], *wanted = &spec->shape[axis];
+        /* The cap keeps a size times PANEL within an int. */
+        if (*wanted == ANY) *wanted = size < INT32_MAX / PANEL ? size : INT32_MAX / PANEL;
+        if (size != *wanted) {
+            PyErr_Format(PyExc_ValueError, "%s must have size %zd on axis %d; got %zd", spec->name,
+                         *wanted, axis, size);
+            return false;
+        }
+    }
+    return require((uintptr_t)view->buf % (size_t)view->itemsize == 0, "arrays must be aligned");
+}
 
-const float *borrow_vector(Buffers *buffers, PyObject *array, const char *name, int size,
-                           bool optional);
+/* Returns a C-contiguous array's data, or NULL for an optional None. */
+static void *borrow(Buffers *buffers, PyObject *array, ArraySpec *spec) {
+    if (PyErr_Occurred() || (array == Py_None && spec->optional)) return NULL;
+    struct Buffer *buffer = PyMem_Malloc(sizeof *buffer);
+    if (!buffer) return PyErr_NoMemory();
+    int flags = PyBUF_C_CONTIGUOUS | PyBUF_FORMAT | (spec->writable ? PyBUF_WRITABLE : 0);
+    if (PyObject_GetBuffer(array, &buffer->view, flags) < 0) {
+        PyMem_Free(buffer);
+        return NULL;
+    }
+    buffer->next = *buffers;
+    *buffers = buffer;
+    return matches(&buffer->view, spec) ? buffer->view.buf : NULL;
+}
+
+static void release_buffers(Buffers *buffers) {
+    for (struct Buffer *buffer; (buffer = *buffers);) {
+        *buffers = buffer->next;
+        PyBuffer_Release(&buffer->view);
+        PyMem_Free(buffer);
+    }
+}
+
+static const float *borrow_vector(Buffers *buffers, PyObject *array, const char *name, int size,
+                                  bool optional) {
+    return borrow(buffers, array, &(ArraySpec){name, 'f', 1, {size}, .optional = optional});
+}
 
 /* Borrows writable float rows of `width` columns. `*rows` is their number, or ANY to learn it. */
-Rows borrow_rows(Buffers *buffers, PyObject *array, const char *name, int *rows, int width);
+static Rows borrow_rows(Buffers *buffers, PyObject *array, const char *name, int *rows, int width) {
+    ArraySpec spec = {name, 'f', 2, {*rows, width}, .writable = true};
+    float *data = borrow(buffers, array, &spec);
+    *rows = (int)spec.shape[0];
+    return (Rows){data, (size_t)width, false};
+}
+
+static void borrow_scales(Buffers *buffers, Matrix *w, PyObject *scales, PyObject *subscales,
+                          const char *name) {
+    int panels = w->outputs / PANEL, per_scale = subscales == Py_None ? BLOCK : SUPERBLOCK;
+    ArraySpec scales_spec = {name, 'H', 4, {panels, w->inputs / per_scale, ANY, PANEL}};
+    ArraySpec subscales_spec = {
+        name, 'b', 4, {panels, w->inputs / BLOCK, 2, PANEL}, .optional = true};
+    w->scales = borrow(buffers, scales, &scales_spec);
+    w->subscales = borrow(buffers, subscales, &subscales_spec);
+    w->has_offsets = scales_spec.shape[2] == 2;
+    bool is_known = w->has_offsets ? within(w->bits, 4, 5)
+                    : w->subscales ? w->bits == 6
+                                   : within(w->bits, 4, 5) || w->bits == 8;
+    require(is_known && within(scales_spec.shape[2], 1, 2),
+            "no kernel has this form of quantisation");
+    require(w->inputs % per_scale == 0, "a quantised matrix's inputs must be whole blocks");
+}
 
 /* `packed` is a `PackedMatrix` of packing.py. `outputs` may be ANY. */
-Matrix borrow_matrix(Buffers *buffers, PyObject *packed, const char *name, int outputs, int inputs);
+static Matrix borrow_matrix(Buffers *buffers, PyObject *packed, const char *name, int outputs,
+                            int inputs) {
+    static const char *const types[] = {"bfloat16", "float16",   "float32",
+                                        "int16",    "quantised", NULL};
+    PyObject *dtype, *data, *scales, *subscales;
+    if (!require(packed && PyTuple_Check(packed), "a matrix must be a tuple") ||
+        !PyArg_ParseTuple(packed, "OOOO:matrix", &dtype, &data, &scales, &subscales))
+        return (Matrix){0};
+
+    Matrix w = {.type = choose(dtype, "dtype", types), .inputs = inputs};
+    int panels = outputs == ANY ? ANY : ceil_div(outputs, PANEL);
+    ArraySpec plain = {
+        name, w.type == F32 ? 'f' : 'H', 3, {PLANES, panels, inputs * PANEL / PLANES}};
+    ArraySpec words = {name, 'I', 3, {ANY, panels, inputs * PANEL / BLOCK}};
+    ArraySpec *spec = w.type == QUANTISED ? &words : &plain;
+    w.data = borrow(buffers, data, spec);
+    require(within(spec->shape[1], 1, 1 << 16), "a matrix must have 1 to 2^16 panels");
+    w.outputs = (int)spec->shape[1] * PANEL;
+    w.bits = (int)words.shape[0];
+    if (w.type == QUANTISED) borrow_scales(buffers, &w, scales, subscales, name);
+    if (w.type == I16) w.i16_scales = borrow_vector(buffers, scales, name, w.outputs, false);
+    return w;
+}

@@ -1,4 +1,4 @@
-/* The kernels, as jobs that a pool runs item by item, and the data layouts that they share.
+/* The kernels, as jobs that a thread pool runs item by item, and the data layouts that they share.
  *
  * The kernels are batch-invariant: every sum runs in one order whatever the number of rows, the
  * tiling or the threads. Sums are float32. The AVX-512 BF16 build also rounds the inputs of a
@@ -50,14 +50,18 @@ typedef struct {
     const char *data;
     Type type;
     int outputs; /* a multiple of PANEL */
-    int inputs;  /* a multiple of GROUP, and if quantised of BLOCK, or with subscales of SUPERBLOCK
-                  */
+    int inputs;  /* a multiple of GROUP; if quantised, of BLOCK; with subscales, of SUPERBLOCK */
     const float *i16_scales; /* (outputs,) the scale of each output's weights, in int16 */
     int bits;                /* 4, 5, 6 or 8, if quantised */
     bool has_offsets;
     const half *scales;      /* (panel, block or super-block, 1 + has_offsets, PANEL) */
     const int8_t *subscales; /* (panel, block, 2, PANEL), or NULL */
 } Matrix;
+
+typedef struct {
+    Matrix weight;
+    const float *bias; /* (weight.outputs,), or NULL */
+} Linear;
 
 /* Rows of activations. A narrow row holds 16-bit values in the first half of its floats. */
 typedef struct {
@@ -152,11 +156,6 @@ typedef struct {
     const Matrix *w;
     int rows;
 } ConvertJob;
-
-typedef struct {
-    Matrix weight;
-    const float *bias; /* (weight.outputs,), or NULL */
-} Linear;
 
 typedef struct {
     int heads, kv_heads, head_dim;

@@ -41,8 +41,9 @@ typedef struct {
 
 /* ---- Building a model from the dicts that model.py makes ---- */
 
-/* `fields` may be None. */
-static Norm read_norm(Object *self, PyObject *fields, const char *name, int width) {
+/* Reads `block[name]`, which may be None. */
+static Norm read_norm(Object *self, PyObject *block, const char *name, int width) {
+    PyObject *fields = field(block, name);
     if (fields == Py_None) return (Norm){NO_NORM};
     Norm norm = {RMS_NORM + choice_field(fields, "kind", (const char *[]){"rms", "layer", NULL})};
     norm.eps = float_field(fields, "eps");
@@ -95,8 +96,8 @@ static void read_attention(Object *self, Attention *a, PyObject *fields) {
         a->qkv[i] = read_linear(self, PyTuple_GetItem(qkv, i), "qkv", outputs, width);
     }
     a->out = read_linear(self, field(fields, "o"), "o", width, q);
-    a->q_norm = read_norm(self, field(fields, "q_norm"), "q_norm", a->head_dim);
-    a->k_norm = read_norm(self, field(fields, "k_norm"), "k_norm", a->head_dim);
+    a->q_norm = read_norm(self, fields, "q_norm", a->head_dim);
+    a->k_norm = read_norm(self, fields, "k_norm", a->head_dim);
     require(a->q_norm.kind != LAYER_NORM && a->k_norm.kind != LAYER_NORM,
             "q_norm and k_norm must be RMS norms");
     a->frequencies = borrow_vector(&self->buffers, field(fields, "frequencies"), "frequencies",
@@ -117,9 +118,9 @@ static void read_dense(Object *self, Dense *dense, PyObject *fields) {
 static Branch read_branch(Object *self, PyObject *fields) {
     int width = self->model.width;
     return (Branch){
-        .before = read_norm(self, field(fields, "before"), "before", width),
-        .after = read_norm(self, field(fields, "after"), "after", width),
-        .after_sum = read_norm(self, field(fields, "after_sum"), "after_sum", width),
+        .before = read_norm(self, fields, "before", width),
+        .after = read_norm(self, fields, "after", width),
+        .after_sum = read_norm(self, fields, "after_sum", width),
         .scale = float_field(fields, "residual_scale"),
     };
 }
@@ -155,10 +156,9 @@ static bool read_model(Object *self, PyObject *fields) {
                  "layers must be a tuple with a layer or more"))
         return false;
 
-    model->embedding_norm =
-        read_norm(self, field(fields, "embedding_norm"), "embedding_norm", width);
+    model->embedding_norm = read_norm(self, fields, "embedding_norm", width);
     if (head != Py_None) {
-        model->final_norm = read_norm(self, field(head, "norm"), "final_norm", width);
+        model->final_norm = read_norm(self, head, "norm", width);
         require(model->final_norm.kind != NO_NORM, "a head must have a norm");
         model->head = read_linear(self, head, "head", ANY, width);
         model->logit_scale = float_field(head, "scale");
@@ -251,9 +251,8 @@ static PyObject *run(Object *self, PyObject *args) {
 
     Buffers buffers = NULL;
     batch.pages = borrow_table(&buffers, pages, "pages", &batch.sequences);
-    batch.window_pages = window_pages == Py_None ? batch.pages
-                                                 : borrow_table(&buffers, window_pages,
-                                                                "window_pages", &batch.sequences);
+    if (window_pages == Py_None) window_pages = pages;
+    batch.window_pages = borrow_table(&buffers, window_pages, "window_pages", &batch.sequences);
     batch.starts = borrow(&buffers, starts, &(ArraySpec){"starts", 'i', 1, {batch.sequences}});
     batch.counts = borrow(&buffers, counts, &(ArraySpec){"counts", 'i', 1, {batch.sequences}});
     batch.hidden = borrow_rows(&buffers, hidden, "hidden", &batch.rows, model->width);
@@ -337,7 +336,6 @@ static PyType_Spec transformer_type = {
 /* ---- The module ---- */
 
 static PyObject *variants(PyObject *module, PyObject *unused) {
-    (void)module, (void)unused;
     PyObject *names = PyList_New(0);
     for (const Kernels *const *v = VARIANTS; names && *v; v++) {
         if (!(*v)->supported()) continue;
@@ -349,7 +347,6 @@ static PyObject *variants(PyObject *module, PyObject *unused) {
 }
 
 static PyObject *quickest_dtype(PyObject *module, PyObject *args) {
-    (void)module;
     const char *name;
     const Kernels *kernels = PyArg_ParseTuple(args, "s", &name) ? find_variant(name) : NULL;
     if (!kernels) return NULL;
@@ -364,12 +361,7 @@ static PyMethodDef functions[] = {
     {0},
 };
 
-static PyModuleDef definition = {
-    PyModuleDef_HEAD_INIT,
-    .m_name = "_kernels",
-    .m_size = -1,
-    .m_methods = functions,
-};
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_kernels", NULL, -1, functions};
 
 PyMODINIT_FUNC PyInit__kernels(void) {
     PyObject *module = PyModule_Create(&definition);

@@ -192,9 +192,8 @@ static void normalise_residual(Pass *pass, Norm norm) {
 /* Returns a block's input. */
 static Rows begin_branch(const Pass *pass, const Branch *branch) {
     if (branch->before.kind == NO_NORM) return pass->input;
-    Rows normed = pass->model->scratch.normed;
-    run_norm(pass->model,
-             (NormJob){branch->before, normed, pass->batch->hidden, .rows = pass->rows});
+    Rows normed = pass->model->scratch.normed, hidden = pass->batch->hidden;
+    run_norm(pass->model, (NormJob){branch->before, normed, hidden, .rows = pass->rows});
     return normed;
 }
 

@@ -45,7 +45,7 @@ typedef struct {
     Rows qkv;          /* (max_rows, (heads + 2 * kv_heads) * head_dim) */
     Rows attended;     /* (max_rows, heads * head_dim) */
     Rows activated;    /* (max_rows, Dense.size) */
-    Rows output;       /* (max_rows, width) a block's, if it is normalised before it is added */
+    Rows output;       /* (max_rows, width) a block's output, if a norm precedes the sum */
     Rows converted;    /* a matmul's input, in the form that its weights need */
     Rows rotations;    /* (max_rows, head_dim) */
     Rows scores;       /* (threads * MAX_TILE_ROWS, max_context) */
@@ -64,7 +64,7 @@ typedef struct {
     float logit_scale;
 
     int max_rows, max_context, threads;
-    bool all_bf16; /* whether every matrix is, so that activations can be stored narrow */
+    bool all_bf16; /* every matrix is bfloat16, so activations can be stored narrow */
     const Kernels *kernels;
     Pool *pool;
     Scratch scratch;

@@ -104,7 +104,6 @@ static void plain_item(const Matmul *job, int panel, int row, int end) {
 }
 
 static void matmul(const void *argument, int item, int thread) {
-    (void)thread;
     const Matmul *job = argument;
     int panels = job->w->outputs / PANEL, row = item / panels * job->block_rows;
     int end = min(row + job->block_rows, job->rows);

@@ -114,7 +114,6 @@ INLINE uvec quad_at(const Block *x, int digit, int quad) {
 INLINE void add_quads(ivec sums[][PANEL_VECS], int rows, int bits, const Unpacked *w,
                       const Block *x, int first, int count) {
 #if DOTS_QUADS
-    (void)bits;
     UNROLLED_FOR (int q = first; q < first + count; q++)
         UNROLLED_FOR (int r = 0; r < rows; r++)
             UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++)

@@ -30,7 +30,6 @@ INLINE void norm_row(const NormJob *job, int row, bool is_layer_norm) {
 }
 
 static void norm(const void *argument, int item, int thread) {
-    (void)thread;
     const NormJob job = *(const NormJob *)argument;
     for (int row = item * ROWS_PER_ITEM; row < min((item + 1) * ROWS_PER_ITEM, job.rows); row++) {
         if (job.norm.kind == LAYER_NORM) norm_row(&job, row, true);
@@ -58,7 +57,6 @@ static void convert_row(const ConvertJob *job, int row) {
 }
 
 static void convert(const void *argument, int item, int thread) {
-    (void)thread;
     const ConvertJob job = *(const ConvertJob *)argument;
     for (int row = item * ROWS_PER_ITEM; row < min((item + 1) * ROWS_PER_ITEM, job.rows); row++)
         convert_row(&job, row);
@@ -98,7 +96,6 @@ static void cache_head(KVCache cache, int head, int page, int slot, const float 
 }
 
 static void rope_and_cache(const void *argument, int item, int thread) {
-    (void)thread;
     const AttentionJob *job = argument;
     const Attention *a = job->block;
     int head_dim = a->head_dim;

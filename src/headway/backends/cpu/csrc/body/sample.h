@@ -98,7 +98,6 @@ static void apply_mask(float *logits, int width, const uint32_t *mask) {
 }
 
 static void sample(const void *argument, int row, int thread) {
-    (void)thread;
     const SampleJob *job = argument;
     float *logits = row_at(job->logits, row);
     if (job->masks) apply_mask(logits, job->width, job->masks + (size_t)row * job->width / 32);
