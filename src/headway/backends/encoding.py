@@ -68,8 +68,7 @@ def positions(tokens: Indices, lengths: Indices, padding_token: int | None) -> N
 
 
 class EncoderChunk(NamedTuple):
-    rows: slice
-    """The chunk's part of the pass's activations."""
+    rows: slice  # of the pass's activations
     batch: ForwardBatch
 
 

@@ -108,9 +108,8 @@ class CpuEncoder:
             if embedding.positions:
                 ids = positions(batch.tokens, batch.counts, embedding.padding_token)
             self._model.embed(hidden[rows], batch.tokens, segments[rows], ids)
-        outputs = None
-        if self._first_row_only:
-            outputs = batch.counts.cumsum(dtype=np.int32) - batch.counts
+        counts = batch.counts
+        outputs = counts.cumsum(dtype=np.int32) - counts if self._first_row_only else None
         return self._model.run(hidden[rows], batch, outputs, layers, pause)
 
     def _read_out(self, hidden: Activations, lengths: Indices) -> Vectors:

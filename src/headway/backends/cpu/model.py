@@ -51,7 +51,7 @@ class CpuModel:
     ) -> None:
         self.spec = spec
         self.width = round_up(spec.hidden_size, PANEL)
-        """Of the residual stream, which the kernels need padded to whole panels."""
+        """The residual stream's columns, which the kernels need padded to whole panels."""
         self._packer, self._dtype = Packer(), dtype
         self._frequencies: dict[Rope, NDArray[np.float32]] = {}
         own_head = embedding_norm = head = None
@@ -62,12 +62,9 @@ class CpuModel:
             self._load_embedding(weights.embedding(), is_tied=bool(spec.head and not own_head))
             embedding_norm = _pack_norm(spec.embedding.norm, self._embedding, "norm.", self.width)
         if spec.head:
-            head = {
-                "norm": _pack_norm(spec.final_norm, weights.final_norm(), "", self.width),
-                "weight": own_head or self._tokens,
-                "bias": None,
-                "scale": spec.head.scale,
-            }
+            norm = _pack_norm(spec.final_norm, weights.final_norm(), "", self.width)
+            weight = own_head or self._tokens
+            head = {"norm": norm, "weight": weight, "bias": None, "scale": spec.head.scale}
         self.kernels = Transformer(
             variant,
             threads=threads,
@@ -96,9 +93,11 @@ class CpuModel:
         out[:] = table.rows(tokens) if isinstance(table, PackedMatrix) else table.take(tokens, 0)
         if embedding.scale != 1:
             out *= embedding.scale
-        if embedding.segments and segments is not None:
+        if embedding.segments:
+            assert segments is not None
             out += self._embedding["segments.weight"].take(segments, 0)
-        if positions is not None:
+        if embedding.positions:
+            assert positions is not None
             out += self._embedding["positions.weight"].take(positions, 0)
 
     def run(
@@ -111,18 +110,9 @@ class CpuModel:
     ) -> int:
         """Calls `transformer_run` in `csrc/transformer.c`, without the GIL. That stops between
         layers once the pause is due, and returns the first of `layers` that has not run."""
-        return self.kernels.run(
-            hidden,
-            batch.starts,
-            batch.counts,
-            batch.pages,
-            batch.window_pages,
-            output_rows,
-            layers.start,
-            layers.stop,
-            pause.word if pause else None,
-            pause.below if pause else 0,
-        )
+        sequences = batch.starts, batch.counts, batch.pages, batch.window_pages
+        until = (pause.word, pause.below) if pause else (None, 0)
+        return self.kernels.run(hidden, *sequences, output_rows, layers.start, layers.stop, *until)
 
     def _load_embedding(self, tensors: Tensors, *, is_tied: bool) -> None:
         table = tensors.pop("tokens.weight")

@@ -27,9 +27,8 @@ def output_rows(batch: ForwardBatch) -> Indices:
     """The rows that need logits: all of a sequence that is scored, else those that are sampled."""
     rows: list[int] = []
     end = 0
-    for count, samples, scoring in zip(
-        batch.counts.tolist(), batch.samples, batch.scorings, strict=True
-    ):
+    counts = batch.counts.tolist()
+    for count, samples, scoring in zip(counts, batch.samples, batch.scorings, strict=True):
         end += count
         rows += range(end - (count if scoring else len(samples)), end)
     return np.array(rows, np.int32)
@@ -98,9 +97,9 @@ class CpuSampler:
                 change = adjustment(sampling, request.history, request.prompt_len)
                 x, penalties = row[change.ids], change.penalties
                 row[change.ids] = np.where(x > 0, x / penalties, x * penalties) + change.offsets
-            chance = uniform(sampling.seed, len(request.history))
+            draw = uniform(sampling.seed, len(request.history))
             top_k = min(sampling.top_k, self._vocab_size)
-            settings.append((sampling.temperature, top_k, sampling.top_p, sampling.min_p, chance))
+            settings.append((sampling.temperature, top_k, sampling.top_p, sampling.min_p, draw))
         self._mask_unused(logits)
 
         tokens = np.empty(len(logits), np.int32)

@@ -14,7 +14,7 @@ from itertools import accumulate
 import numpy as np
 
 from headway.backends.encoding import EncoderPass, Vectors
-from headway.backends.interface import Pause, is_due
+from headway.backends.interface import Indices, Pause, is_due
 from headway.checkpoints import EncoderCheckpoint
 from headway.device.turn import SoleTurn, Turn
 from headway.engine.encoders.input_processor import EncoderInputProcessor, EncoderInputs
@@ -46,20 +46,18 @@ class EncoderCall(BatcherRequest):
         self._starts = [0, *accumulate(self.lengths)]
         self.outputs: list[Vectors] = []
 
-    def inputs_in(self, span: range) -> EncoderInputs:
-        rows = slice(self._starts[span.start], self._starts[span.stop])
-        inputs = self._inputs
-        lengths = inputs.lengths[span.start : span.stop]
-        return EncoderInputs(inputs.tokens[rows], inputs.segments[rows], lengths)
+    def inputs_in(self, span: range) -> tuple[Indices, Indices, Indices]:
+        """The tokens, segments and lengths of these sequences."""
+        inputs, rows = self._inputs, slice(self._starts[span.start], self._starts[span.stop])
+        return inputs.tokens[rows], inputs.segments[rows], inputs.lengths[span.start : span.stop]
 
     def finish(self) -> None:
         outputs = np.concatenate(self.outputs)
         if np.isfinite(outputs).all():
             self.reply.set_result(outputs)
         else:
-            self.reply.set_exception(
-                EngineError("the model's output held NaN or infinity; its weights may be damaged")
-            )
+            cause = "the model's output held NaN or infinity; its weights may be damaged"
+            self.reply.set_exception(EngineError(cause))
 
 
 class EncoderMeter:
@@ -184,11 +182,8 @@ class AsyncEncoder:
             return np.empty((0, self.input_processor.dimensions), np.float32)
         call = EncoderCall(inputs, urgency, stopwatch or Stopwatch())
         # Inputs that were tokenised for another model could otherwise fail a whole batch.
-        if max(call.lengths) > self.input_processor.max_model_len:
-            raise InvalidRequest(
-                f"a sequence must have at most {self.input_processor.max_model_len} tokens; "
-                f"got {max(call.lengths)}"
-            )
+        if (longest := max(call.lengths)) > (limit := self.input_processor.max_model_len):
+            raise InvalidRequest(f"a sequence must have at most {limit} tokens; got {longest}")
         self._submit(call)
         try:
             # Enforced here, since the engine's thread may be waiting for the device.
@@ -272,9 +267,8 @@ class AsyncEncoder:
         if batch not in self._progress:
             self._progress[batch] = _BatchProgress(self._begin(batch))
         progress = self._progress[batch]
-        pause = (
-            None if batch.is_starvation_step else Pause(self._turn.pause_word, batch.priority_class)
-        )
+        word = self._turn.pause_word
+        pause = None if batch.is_starvation_step else Pause(word, batch.priority_class)
         ended = progress.encoder_pass.advance(pause)
         progress.seconds += time.perf_counter() - started
         was_paused = not ended and is_due(pause)
@@ -287,12 +281,8 @@ class AsyncEncoder:
 
     def _begin(self, batch: EncoderBatch[EncoderCall]) -> EncoderPass:
         parts = [call.inputs_in(span) for call, span in batch.spans.items()]
-        return self._backend.begin(
-            np.concatenate([part.tokens for part in parts]),
-            np.concatenate([part.segments for part in parts]),
-            np.concatenate([part.lengths for part in parts]),
-            batch.priority_class,
-        )
+        tokens, segments, lengths = map(np.concatenate, zip(*parts, strict=True))
+        return self._backend.begin(tokens, segments, lengths, batch.priority_class)
 
     def _apply(self, batch: EncoderBatch[EncoderCall], progress: _BatchProgress) -> None:
         outputs = progress.encoder_pass.results()

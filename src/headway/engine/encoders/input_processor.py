@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +18,7 @@ class EncoderInputs:
     """Whole sequences, one after another with no padding."""
 
     tokens: Indices  # (rows,)
-    segments: Indices  # (rows,) which text of a pair each token is from, as the model counts
+    segments: Indices  # (rows,) token type ids: which text of a pair each token is from
     lengths: Indices  # (sequences,)
     truncated: tuple[int, ...] = ()
     """The sequences that were cut to fit."""
@@ -124,12 +125,8 @@ class EncoderInputProcessor:
             tokens += own_tokens
             segments += own_segments
             lengths.append(len(own_tokens))
-        return EncoderInputs(
-            np.array(tokens, np.int32),
-            np.array(segments, np.int32),
-            np.array(lengths, np.int32),
-            tuple(truncated),
-        )
+        int32s = partial(np.array, dtype=np.int32)
+        return EncoderInputs(int32s(tokens), int32s(segments), int32s(lengths), tuple(truncated))
 
 
 def _cut_longest_first(sizes: list[int], room: int) -> list[int]:

@@ -49,9 +49,7 @@ class Batcher(Generic[R]):
     @property
     def best_priority(self) -> float | None:
         """The most urgent priority among the requests, or None if there are none."""
-        requests = [
-            request for batch in self.unfinished.values() for request in self._present(batch)
-        ]
+        requests = [each for batch in self.unfinished.values() for each in self._present(batch)]
         if head := self._queue.peek():
             requests.append(head)
         return min((request.urgency.priority for request in requests), default=None)
@@ -89,7 +87,7 @@ class Batcher(Generic[R]):
         return batch
 
     def record(self, batch: EncoderBatch[R], seconds: float, now: float) -> None:
-        """Counts `seconds` of a batch's work. A long batch reports each of its turns."""
+        """Counts `seconds` of a batch's work. A long batch reports its work in parts."""
         priorities = dict.fromkeys(request.urgency.priority for request in self._present(batch))
         if batch.is_starvation_step:
             self._starvation.served_starved(priorities, seconds)
@@ -100,10 +98,7 @@ class Batcher(Generic[R]):
         """Records a batch's last `seconds`. Removes and returns the requests that it ends."""
         self.unfinished.pop(batch.priority_class, None)
         self.record(batch, seconds, now)
-        requests = self._present(batch)
-        ended = [
-            request for request in requests if batch.spans[request].stop == len(request.lengths)
-        ]
+        ended = [r for r in self._present(batch) if batch.spans[r].stop == len(r.lengths)]
         for request in ended:
             self.remove(request)
         return ended
