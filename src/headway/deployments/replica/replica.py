@@ -7,6 +7,7 @@ import pickle
 import time
 from collections.abc import Callable
 from contextlib import AsyncExitStack
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from headway.deployments.graph.execution import (
@@ -102,7 +103,8 @@ class Replica(RoutedActor):
         stats = self.read_stats() if self._traits.counts_calls else StatsSnapshot()
         if self._traits.has_own_queue:
             own: StatsSnapshot = self._instance._stats()
-            stats.increments, stats.kv = stats.increments + own.increments, own.kv
+            own.increments += stats.increments
+            return replace(own, queued=stats.queued, running=stats.running)
         return stats
 
     async def timelines(self, seconds: float) -> list[Timeline]:
