@@ -61,7 +61,6 @@ class OutputBuilder:
         self._unfinished = len(requests)
         first, text = requests[0], prompt if isinstance(prompt, str) else None
         self.output = RequestOutput(first.id, text, first.prompt, list(self._choices.values()))
-        """Everything so far."""
 
     def add(self, delta: Delta) -> None:
         output, choice = self.output, self._choices[delta.request_id]

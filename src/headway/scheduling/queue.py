@@ -49,8 +49,7 @@ class _Level:
     priority: float
     flows: dict[str, "_Flow"]
     waiting: int = 0
-    order: "_FlowOrder | None" = None
-    """Built when the level first has more than `FEW_TENANTS` flows."""
+    order: "_FlowOrder | None" = None  # built once the level has more than `FEW_TENANTS` flows
 
 
 @dataclass(slots=True, eq=False)

@@ -44,10 +44,8 @@ class _Group(MaskDemand):
     key: WorkerKey
     worker: GrammarWorker | None
     replies: dict[int, "_Reply"] = field(default_factory=dict)
-    waiting: dict[int, "_Reply"] = field(default_factory=dict)
-    """Those of its replies that lack a mask."""
-    losses: int = 0
-    """How many workers it has lost since its last mask."""
+    waiting: dict[int, "_Reply"] = field(default_factory=dict)  # replies that lack a mask
+    losses: int = 0  # workers lost since its last mask
 
 
 @dataclass(slots=True, eq=False)
@@ -55,8 +53,7 @@ class _Reply:
     key: int
     sequence: Sequence
     group: _Group
-    sent: int = 0
-    """How many of its output's tokens the group's worker has been given."""
+    sent: int = 0  # how many of its output's tokens the group's worker has been given
 
 
 class MaskCollector:

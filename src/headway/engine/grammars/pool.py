@@ -46,8 +46,7 @@ IDLE_WORKERS = 32
 IDLE_BYTES = 256 * 2**20
 QUICK_SECONDS = 0.25
 """Of CPU time. It is enough to compile all but the largest schemas."""
-MAX_WORKER_LOSSES = 5
-"""How many workers may be lost in a row before a request fails."""
+MAX_WORKER_LOSSES = 5  # in a row
 
 _NICENESS = {PriorityClass.INTERACTIVE: 0, PriorityClass.NORMAL: 5, PriorityClass.BULK: 19}
 """Niceness makes a worker give way to better work on its cores, of whichever model."""

@@ -149,12 +149,9 @@ class _TreapNode(Generic[H]):
     demand: ResourceDemand
     task: H
     rank: Rank
-    weight: int
-    """The treap's heap key: a hash, which balances the tree. A parent is never lighter."""
-    best: Rank
-    """The lowest rank in this subtree."""
-    least: ResourceDemand
-    """The least of each resource that any demand in this subtree asks for."""
+    weight: int  # the heap key: a hash, which balances the tree. A parent is never lighter.
+    best: Rank  # the lowest rank in this subtree
+    least: ResourceDemand  # the least of each resource that any demand in this subtree asks for
     left: "_TreapNode[H] | None" = None
     right: "_TreapNode[H] | None" = None
 

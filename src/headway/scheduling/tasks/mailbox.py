@@ -76,7 +76,6 @@ class Mailbox(Generic[C]):
             self._rank_all()
 
     def discard(self, call: C) -> None:
-        """Removes a call if it is still waiting."""
         self._rank_all()
         if call.is_waiting:
             self._stop_waiting(call)
