@@ -151,8 +151,9 @@ class TaskScheduler(Generic[T]):
         """
         demand, urgency = leader.demand, leader.urgency
         queue, priority = self._queues[demand], urgency.priority
-        is_starving = self._starved_task or self._starvation.due(now) is not None
-        if is_starving or leader.bulk != (priority > 0):
+        if self._starved_task or self._starvation.due(now) is not None:
+            return []
+        if leader.bulk != (priority > 0):
             return []
         has_other_demands = self.queued.get(priority, 0) > queue.count(priority)
         if has_other_demands or (self.queued and self.best_priority() < priority):
