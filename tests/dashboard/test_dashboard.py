@@ -356,7 +356,7 @@ def test_a_hidden_tab_asks_for_nothing(page, server):
 def add_an_app(server):
     """As the page advises, but by address, since "auto" might find another test's server."""
     sockets = psutil.Process(server.process.pid).net_connections("unix")
-    address = next(each.laddr for each in sockets if each.laddr.endswith("/hub"))
+    address = next(each.laddr for each in sockets if each.laddr.endswith("/sock"))
     program = f"""import headway, headway.serve as serve
 headway.init(address={address!r})
 serve.run(serve.deployment(lambda: 1, name="late").bind())"""

@@ -19,7 +19,7 @@ from headway.scheduling.tasks.resources import ResourceDemand
 SHARED_MEMORY = "/dev/shm"
 CONNECT_SECONDS = 10
 _PREFIX = "headway-"
-_SOCKET = "hub"
+_SOCKET = "sock"
 """The coordinator's, whose path is the runtime's address. A socket's path must be short."""
 
 
