@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from headway.runtime.cluster import ClusterStatus, NodeStatus, Usage  # noqa: F401
+from headway.runtime.cluster import ClusterStatus, Usage
 from headway.runtime.options import check_option
 from headway.runtime.session import current_backend
 from headway.scheduling.tasks.autoscaler_demand import Bundles

@@ -129,7 +129,7 @@ class ActorHost:
             args, kwargs = unpack_arguments(call.arguments, call.inputs)
             if self._is_routed and call.urgency.priority != CONTROL:
                 method = self._instance.resolve(call.method, call.returns == STREAMING)
-            else:
+            else:  # a control call is for the replica itself, not for the deployment in it
                 method = getattr(self._instance, call.method)
             result = method(*args, **kwargs)
             if type(result) is CoroutineType:

@@ -137,7 +137,8 @@ class AsyncActorHost(ActorHost):
         return count
 
     async def _yield(self, call: IncomingCall, index: int, item: object) -> None:
-        """What all streams yield in one round goes out in one message."""
+        """What all streams yield in one round goes out in one message. A routed stream waits here
+        while it is `STREAM_WINDOW` items ahead of its reader."""
         if not self._outbox:
             self._event_loop.call_soon(self._send_items)
         self._outbox.append((call, index, self._server.pack_item(item)))

@@ -228,7 +228,8 @@ class ObjectTable:
     def pack(
         self, value: object, what: str, *, is_result: bool = False, is_message: bool = False
     ) -> Value:
-        """Call it without the lock, and keep `value` alive until the result has been sent."""
+        """Serializes a value, which an error calls `what`. The flags are `ObjectStore.wrap`'s.
+        Call it without the lock, and keep `value` alive until the result has been sent."""
         if type(value) in PLAIN and len(data := pickle.dumps(value)) <= INLINE_BYTES:
             return data
         try:
