@@ -153,6 +153,8 @@ MISALIGNED = np.zeros(5, np.uint8)[1:].view(np.int32)
         ({"output_rows": ints(48)}, "output_rows"),
         ({"output_rows": ints(-1)}, "output_rows"),
         ({"output_rows": ints(3, 3)}, "output_rows"),
+        ({"output_rows": ints(3).astype(np.int64)}, "output_rows must have format 'i'"),
+        ({"window_pages": ints([0, 1, 2]).astype(np.int64)}, "window_pages must have format 'i'"),
         ({"window_pages": ints([0], [0])}, "window_pages must have size 1"),
         ({"pages": ints([0, 1])}, "past its pages"),
         ({"pages": ints([0, 1, 3])}, "page is out of range"),
@@ -179,6 +181,10 @@ def test_a_sliding_layer_has_its_own_table_checked_from_its_window_on():
     assert kernels.run(*step(**decode, window_pages=ints([-1, 1, 0]))) == 2
     with pytest.raises(ValueError, match="page is out of range"):
         kernels.run(*step(**decode, window_pages=ints([0, 2, 1])))
+    with pytest.raises(ValueError, match="past its pages"):
+        kernels.run(*step(**decode, window_pages=ints([0, 1])))
+    with pytest.raises(ValueError, match="page is out of range"):  # `pages` stands in for None
+        kernels.run(*step(**decode, pages=ints([0, 2, 1])))
 
 
 def test_more_rows_than_the_scratch_holds_are_refused():

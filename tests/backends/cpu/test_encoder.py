@@ -1,4 +1,4 @@
-"""BERT and its kin on the C kernels, in every build that this CPU can run."""
+"""BERT and RoBERTa on the C kernels, in every build that this CPU can run."""
 
 from dataclasses import replace
 
