@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NoReturn, cast
+from typing import Any, NoReturn
 
 import cloudpickle
 
@@ -214,7 +214,8 @@ class CoreClient:
             with self.loop:
                 code.stored = self.objects.put(packed)
                 self.objects.share(code.stored)
-        return cast(Ref, code.stored)
+        stored: Ref = code.stored
+        return stored
 
     def _task_spec(self, code: RemoteCode, options: TaskOptions) -> TaskSpec:
         if known := self._specs.get(id(options)):
