@@ -170,7 +170,7 @@ def test_a_dict_is_not_taken_for_a_list_of_prompts(llm):
 def test_a_request_under_which_stages_keep_dying_is_given_up(tiny_model, monkeypatch):
     engine = LLM(tiny_model).engine
     monkeypatch.setattr(LocalPipeline, "run", lambda self: [])
-    monkeypatch.setattr(LocalPipeline, "lost_state", lambda self: True)
+    monkeypatch.setattr(LocalPipeline, "poll_state_loss", lambda self: True)
     engine.add_request([5], fixed(1))
     (output,) = [output for _ in range(6) for output in engine.step()]
     assert "5 stages died at one place" in str(output.error)

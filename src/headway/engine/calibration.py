@@ -55,8 +55,8 @@ def _time_prompt(pipeline: Pipeline, ids: Iterator[int], vocab_size: int, rows: 
         id = next(ids)  # negative, since the scheduler's ids count up from zero
         active_steps = ActiveSteps(PriorityClass.NORMAL, {id: ActiveStep(0, False, (0,))})
         pipeline.start([StepInput(id, batch, [0])], active_steps)
-        while not pipeline.lost_state():
+        while not pipeline.poll_state_loss():
             pipeline.pause_word[0] = PriorityClass.BULK
             for output in pipeline.run():
-                if output.step == id:
+                if output.step_id == id:
                     return output.seconds

@@ -68,13 +68,14 @@ class EngineCore:
         self.scheduler.refill()
 
     def step(self) -> list[Delta]:
-        """Runs one step, or as much of it as comes before better work arrives."""
-        if self._pipeline.lost_state():
+        """Schedules a step, runs it until it ends or pauses, and commits it if it has ended."""
+        if self._pipeline.poll_state_loss():
             self._restart()
         active_steps = self._start_steps()
+        # The engine is idle if no step can run until a grammar's mask arrives.
         is_idle = bool(self._masks.busy) and active_steps.next_of(active_steps.steps) is None
         for output in () if is_idle else self._run():
-            if step := self.scheduler.unfinished_steps.get(output.step):
+            if step := self.scheduler.unfinished_steps.get(output.step_id):
                 self._apply(step, output)
         if self._masks.busy:
             self._collect_masks(is_idle=is_idle and not self._deltas)

@@ -23,7 +23,7 @@ from headway.urgency import PriorityClass
 class StepInput:
     """A step on its way through the stages."""
 
-    step: int
+    step_id: int
     batch: ForwardBatch
     indices: Sequence[int]
     """Which of the step's sequences the batch still has."""
@@ -34,7 +34,7 @@ class StepInput:
 class StepOutput(NamedTuple):
     """A step that has been through all layers."""
 
-    step: int
+    step_id: int
     results: Mapping[int, SequenceOutput]
     """By the sequence's index in the step as it was planned."""
     seconds: float
@@ -56,10 +56,10 @@ class Stage:
     def can_advance(self) -> bool:
         return self._active_steps.next_of(self._present) is not None
 
-    def take(self, arrivals: Iterable[StepInput], active_steps: ActiveSteps) -> None:
+    def receive(self, arrivals: Iterable[StepInput], active_steps: ActiveSteps) -> None:
         """Adds steps to run, and forgets those that the scheduler has dropped."""
         self._active_steps = active_steps
-        self._present.update((step.step, step) for step in arrivals)
+        self._present.update((step.step_id, step) for step in arrivals)
         for id in self._present.keys() - active_steps.steps.keys():
             del self._present[id]
             self._passes.pop(id, None)
@@ -77,7 +77,7 @@ class Stage:
             self.turn.release()
 
     def _run(self, step: StepInput, active: ActiveStep) -> StepInput | StepOutput | None:
-        forward = self._passes.pop(step.step, None) or self.backend.begin(step.batch)
+        forward = self._passes.pop(step.step_id, None) or self.backend.begin(step.batch)
         if len(active.indices) < len(step.indices):
             indices = set(active.indices)
             kept = [at for at, index in enumerate(step.indices) if index in indices]
@@ -90,14 +90,14 @@ class Stage:
         results = forward.results() if has_ended and self._is_last else None
         step.seconds += time.perf_counter() - started
         if not has_ended:
-            self._passes[step.step], step.was_paused = forward, True
+            self._passes[step.step_id], step.was_paused = forward, True
             return None
-        del self._present[step.step]
+        del self._present[step.step_id]
         if results is None:
             step.batch.hidden = forward.activations()
             return step
         by_index = dict(zip(step.indices, results, strict=True))
-        return StepOutput(step.step, by_index, step.seconds, step.was_paused)
+        return StepOutput(step.step_id, by_index, step.seconds, step.was_paused)
 
 
 class Pipeline(Protocol):
@@ -110,7 +110,7 @@ class Pipeline(Protocol):
     is_remote: bool
     """Whether steps run in other processes, even between calls of `run`."""
     pause_word: Indices
-    """See `Turn`."""
+    """The best class that is waiting. A backend reads it between layers, and pauses for it."""
 
     def start(self, new_steps: Sequence[StepInput], active_steps: ActiveSteps) -> None: ...
 
@@ -123,8 +123,8 @@ class Pipeline(Protocol):
     def wake(self) -> None:
         """Makes `run` return soon, since the engine's inbox has changed. For any thread."""
 
-    def lost_state(self) -> bool:
-        """True once after each repair: the KV pages and the unfinished steps are gone."""
+    def poll_state_loss(self) -> bool:
+        """True once after a lost stage is replaced: the KV pages and unfinished steps are gone."""
 
 
 class LocalPipeline:
@@ -140,7 +140,7 @@ class LocalPipeline:
         self._stage = stage
 
     def start(self, new_steps: Sequence[StepInput], active_steps: ActiveSteps) -> None:
-        self._stage.take(new_steps, active_steps)
+        self._stage.receive(new_steps, active_steps)
 
     def run(self) -> list[StepOutput]:
         ended = self._stage.advance()
@@ -149,5 +149,5 @@ class LocalPipeline:
     def wake(self) -> None:
         self._stage.turn.wake()
 
-    def lost_state(self) -> bool:
+    def poll_state_loss(self) -> bool:
         return False

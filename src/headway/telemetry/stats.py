@@ -93,6 +93,14 @@ class StatsSnapshot:
     running: Counter[MetricLabels] = field(default_factory=Counter)
     kv: KVCacheUsage | None = None
 
+    def add_gauges(self, other: "StatsSnapshot", table: "StatsTable") -> None:
+        """Adds another process's gauges, under the labels that `table` gives its tenants."""
+        for gauge, total in (other.queued, self.queued), (other.running, self.running):
+            for labels, count in gauge.items():
+                total[table.labels(*labels)] += count
+        if kv := other.kv:
+            self.kv = KVCacheUsage(*map(sum, zip(kv, self.kv, strict=True))) if self.kv else kv
+
 
 class TenantLabels:
     """Bounds a label's cardinality: the first tenants keep their names, and the rest share one."""

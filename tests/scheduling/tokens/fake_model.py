@@ -175,16 +175,16 @@ class FakePipeline:
     def wake(self):
         pass
 
-    def lost_state(self):
+    def poll_state_loss(self):
         was_lost, self.is_lost = self.is_lost, False
         if was_lost:
             self.stages[-1].backend.memory.clear()
-            self.stages[-1].take([], NO_STEPS)
+            self.stages[-1].receive([], NO_STEPS)
         return was_lost
 
     def _deliver(self, index, steps, heard):
         self._heard[index] = max(self._heard[index], heard, key=lambda each: each[0])
-        self.stages[index].take(steps, self._heard[index][1])
+        self.stages[index].receive(steps, self._heard[index][1])
 
 
 class FakeEngine:

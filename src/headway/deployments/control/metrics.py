@@ -15,7 +15,7 @@ from headway.deployments.routing.router import BACKLOG_REPORT_SECONDS
 from headway.deployments.specs import DeploymentKey
 from headway.exceptions import RayError
 from headway.runtime.refs import ObjectRef
-from headway.telemetry.stats import KVCacheUsage, StatsSnapshot, StatsTable
+from headway.telemetry.stats import StatsSnapshot, StatsTable
 
 ANSWER_SECONDS = 1.0
 """How long a collection waits for a replica. A later answer still counts, in the next one."""
@@ -72,9 +72,9 @@ class MetricsAggregator:
         totals = defaultdict[DeploymentKey, DeploymentTotals](DeploymentTotals)
         for replica in replicas:
             totals[replica.key].unresponsive += replica.is_late
-            self._add_gauges(replica.key, replica.latest, totals[replica.key])
+            totals[replica.key].add_gauges(replica.latest, self._tables[replica.key])
         for key, stats, _ in self._backlogs.values():
-            self._add_gauges(key, stats, totals[key])
+            totals[key].add_gauges(stats, self._tables[key])
         for key in {*self._tables, *self.deaths}:
             totals[key].rows, totals[key].deaths = dict(self._tables[key].rows), self.deaths[key]
         return dict(totals)
@@ -89,13 +89,6 @@ class MetricsAggregator:
         table = self._tables[key]
         for labels, increment in stats.increments:
             table.rows[table.labels(*labels)] += increment
-
-    def _add_gauges(self, key: DeploymentKey, stats: StatsSnapshot, to: DeploymentTotals) -> None:
-        for gauge, total in (stats.queued, to.queued), (stats.running, to.running):
-            for labels, count in gauge.items():
-                total[self._tables[key].labels(*labels)] += count
-        if kv := stats.kv:
-            to.kv = KVCacheUsage(*map(sum, zip(kv, to.kv, strict=True))) if to.kv else kv
 
     def _forget_silent_routers(self) -> None:
         since = time.monotonic() - ROUTER_SECONDS

@@ -1,22 +1,18 @@
 """The calls that the controller takes. Its callers import this, and not the controller itself."""
 
-from collections import Counter
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from headway.deployments.specs import AppSpec, DeploymentKey, RoutingTable
-from headway.telemetry.stats import KVCacheUsage, MetricLabels, RequestStats, StatsSnapshot
+from headway.telemetry.stats import MetricLabels, RequestStats, StatsSnapshot
 
 
 @dataclass
-class DeploymentTotals:
+class DeploymentTotals(StatsSnapshot):
     """One deployment's metrics, summed over its replicas and routers."""
 
     rows: dict[MetricLabels, RequestStats] = field(default_factory=dict)
     """Has every key that `queued` and `running` have."""
-    queued: Counter[MetricLabels] = field(default_factory=Counter)
-    running: Counter[MetricLabels] = field(default_factory=Counter)
-    kv: KVCacheUsage | None = None
     deaths: int = 0
     """Replicas that died or failed their health checks."""
     unresponsive: int = 0

@@ -121,7 +121,7 @@ class StageHost:
                 self._has_input.clear()
                 if (attachment := self._attachment) is not last:
                     last = attachment
-                    self._stage.take([], NO_STEPS)
+                    self._stage.receive([], NO_STEPS)
                 if attachment and self._advance(attachment):
                     self._has_input.set()
         except Exception:
@@ -133,7 +133,7 @@ class StageHost:
         with self._lock:
             message, attachment.latest = attachment.latest, attachment.latest._replace(steps=[])
             self._stage.turn.pause_word[0] = PriorityClass.BULK
-        self._stage.take(message.steps, message.active_steps)
+        self._stage.receive(message.steps, message.active_steps)
         ended = self._stage.advance()
         if isinstance(ended, StepInput) and (next_stage := attachment.next_stage):
             next_stage.post(attachment.latest._replace(steps=[ended]))

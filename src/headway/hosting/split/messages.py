@@ -60,7 +60,15 @@ def _flatten(step: StepInput) -> tuple[Any, ...]:
         [(_settings(s.sampling), s.history, s.prompt_len, s.logprobs, s.allowed) for s in each]
         for each in batch.samples
     ]
-    return step.step, step.indices, step.seconds, step.was_paused, arrays, samples, batch.scorings
+    return (
+        step.step_id,
+        step.indices,
+        step.seconds,
+        step.was_paused,
+        arrays,
+        samples,
+        batch.scorings,
+    )
 
 
 def _restore_step(flat: tuple[Any, ...]) -> StepInput:

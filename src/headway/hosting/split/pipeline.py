@@ -175,7 +175,7 @@ class SplitPipeline:
 
     def open(self) -> None:
         """Waits for the stages, with no timeout if they are starting along with the model."""
-        while not self.lost_state():
+        while not self.poll_state_loss():
             if self._chain.is_in_service or any(each.problem for each in self._chain.missing()):
                 self._check_timeout()
             self._wait()
@@ -184,7 +184,7 @@ class SplitPipeline:
         kinds = dict.fromkeys(stage.info.description for stage in self._stages)
         self.description = f"{len(self._stages)} stages, on {' and '.join(kinds)}"
 
-    def lost_state(self) -> bool:
+    def poll_state_loss(self) -> bool:
         repaired, stages = self._chain.repaired
         if repaired == self._known_breaks:
             return False
