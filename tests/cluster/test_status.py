@@ -7,7 +7,7 @@ import ray
 import headway
 from headway import serve
 from headway.exceptions import InvalidRequest
-from headway.runtime.ray.autoscaler import publish_held
+from headway.runtime.ray.cluster import publish_held
 from headway.scheduling.tasks.autoscaler_demand import Bundles
 from headway.scheduling.tasks.resources import ResourceDemand
 from tests.runtime.conftest import eventually

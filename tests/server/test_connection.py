@@ -13,7 +13,7 @@ from starlette.applications import Starlette
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
 
-from headway.server.errors import ERROR_HANDLERS
+from headway.server.replies import ERROR_HANDLERS
 from headway.server.request import UrgencyHeaders, read_body
 from headway.server.transport import capacity, server
 from headway.server.transport.capacity import CapacityUsage, reservation_of

@@ -19,10 +19,9 @@ from headway.protocols.openai.errors import ErrorReply
 from headway.protocols.routes import ROUTES
 from headway.runtime.api.cluster import cluster_status
 from headway.server.dashboard.routes import DashboardRoutes
-from headway.server.errors import ERROR_HANDLERS, error_response
 from headway.server.keys import ApiKeys
 from headway.server.middleware.auth import RequireKey
-from headway.server.replies import JsonResponse
+from headway.server.replies import ERROR_HANDLERS, JsonResponse, error_response
 from headway.server.routes.apps import AppRoute
 from headway.server.routes.batches import BatchRoutes
 from headway.server.routes.metrics import MetricsCollector, MetricsSnapshot

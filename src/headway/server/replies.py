@@ -1,35 +1,32 @@
-"""Replies as JSON, and as server-sent events."""
+"""Responses as JSON or server-sent events, and errors in the format of their path's API."""
 
 import json
 import logging
+from collections.abc import Mapping
 
 from pydantic_core import to_json
-from starlette.responses import JSONResponse
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from headway.exceptions import HeadwayError
 from headway.hosting.handle import ModelStream
-from headway.protocols.dialects import Dialect
+from headway.protocols.dialects import Dialect, dialect_at
 from headway.protocols.openai.errors import FAILED, ErrorReply
 from headway.protocols.sse import DONE, EventParser, encode_event
+from headway.server.request import timing_headers
+from headway.server.transport.capacity import PortFull
+
 
 logger = logging.getLogger("headway.serve")
+RETRY_AFTER_SECONDS = 1
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx holds tokens back until its buffer is full
 ]
-
-
-def error_reply(error: Exception) -> ErrorReply:
-    """The reply for an error. If that reply hides the cause, the cause is logged."""
-    if not isinstance(error, HeadwayError):
-        logger.error("A reply failed", exc_info=error)
-        return FAILED
-    if (reply := ErrorReply.of(error)) is FAILED:
-        logger.error("%s", error)
-    return reply
 
 
 class JsonResponse(JSONResponse):
@@ -70,3 +67,44 @@ class EventStream:
             opening = json.loads(EventParser().feed(first)[0].data)
             return dialect.encode(dialect.error_events(error_reply(error), opening, num_sent))
         return b"" if dialect.names_events else encode_event(DONE)
+
+
+def error_reply(error: Exception) -> ErrorReply:
+    """The reply for an error. If that reply hides the cause, the cause is logged."""
+    if not isinstance(error, HeadwayError):
+        logger.error("A reply failed", exc_info=error)
+        return FAILED
+    if (reply := ErrorReply.of(error)) is FAILED:
+        logger.error("%s", error)
+    return reply
+
+
+def error_response(
+    scope: Scope, reply: ErrorReply, headers: Mapping[str, str] | None = None
+) -> Response:
+    headers = {**(headers or {}), **timing_headers(scope)}
+    return JsonResponse(dialect_at(scope["path"]).error(reply), reply.status, headers)
+
+
+async def _on_error(request: Request, error: Exception) -> Response:
+    reply, headers = FAILED, {}
+    if isinstance(error, HeadwayError):
+        reply = error_reply(error)
+        if reply.status == 429:
+            headers["Retry-After"] = str(RETRY_AFTER_SECONDS)
+        if isinstance(error, PortFull):
+            headers["Connection"] = "close"
+    elif isinstance(error, HTTPException):
+        message = error.detail
+        if message in ("Not Found", "Method Not Allowed"):
+            message = f"there is no route {request.method} {request.scope['path']:.200}"
+            message += "; /openapi.json lists the routes"
+        reply, headers = ErrorReply(error.status_code, message), dict(error.headers or {})
+    elif isinstance(error, ClientDisconnect):
+        reply = ErrorReply(400, "the connection closed before the body's end")
+    return error_response(request.scope, reply, headers)
+
+
+# Starlette raises an error again after its response, unless its own type is listed here.
+_HANDLED = HeadwayError, HTTPException, ClientDisconnect, Exception
+ERROR_HANDLERS = dict.fromkeys(_HANDLED, _on_error)

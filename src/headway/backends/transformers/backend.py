@@ -21,9 +21,8 @@ from headway.backends.interface import (
 )
 from headway.backends.memory import asked_pages, require_memory, useful_pages
 from headway.backends.transformers.cache import CacheFootprint, NoCache, SequenceInput
-from headway.backends.transformers.model import ForwardInterrupted, TransformersModel
 from headway.backends.transformers.probe import choose_runner
-from headway.backends.transformers.runner import ModelRunner
+from headway.backends.transformers.runner import ForwardInterrupted, ModelRunner, TransformersModel
 from headway.backends.transformers.sampler import TransformersSampler
 from headway.checkpoints.transformers import TransformersCheckpoint
 from headway.device.machine import available_memory, usable_cores

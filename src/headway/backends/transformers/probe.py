@@ -22,8 +22,7 @@ from headway.backends.transformers.cache import (
     SequenceInput,
     can_page,
 )
-from headway.backends.transformers.model import TransformersModel
-from headway.backends.transformers.runner import ModelRunner
+from headway.backends.transformers.runner import ModelRunner, TransformersModel
 from headway.exceptions import CheckpointError
 from headway.models.parsing import unsupported
 

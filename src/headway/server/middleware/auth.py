@@ -7,8 +7,8 @@ from math import inf
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from headway.protocols.openai.errors import ErrorReply
-from headway.server.errors import error_response
 from headway.server.keys import PRINCIPAL_KEY, ApiKeys, Principal
+from headway.server.replies import error_response
 from headway.server.request import with_header
 
 _NO_KEY = ErrorReply(

@@ -11,7 +11,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from headway.protocols.openai.errors import ErrorReply
-from headway.server.errors import error_response
+from headway.server.replies import error_response
 from headway.server.sites import AllowedSites, host_name
 from headway.server.transport.listener import Listener
 
