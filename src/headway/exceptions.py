@@ -1,38 +1,5 @@
 """The errors that Headway raises on purpose. Each names its cause and survives pickling."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-
-__all__ = [
-    "ActorDiedError",
-    "ActorUnavailableError",
-    "CheckpointError",
-    "DeadlineExceeded",
-    "DeploymentFailedError",
-    "DeploymentUnavailableError",
-    "EngineError",
-    "GetTimeoutError",
-    "HeadwayError",
-    "InvalidRequest",
-    "ObjectLostError",
-    "ObjectStoreFullError",
-    "OutOfMemoryError",
-    "Overloaded",
-    "OwnerDiedError",
-    "RayActorError",
-    "RayError",
-    "RaySystemError",
-    "RayTaskError",
-    "ReplicaDiedError",
-    "StorageError",
-    "TaskCancelledError",
-    "TaskPlacementGroupRemoved",
-    "TaskUnschedulableError",
-    "TimeLimitExceeded",
-    "UpstreamError",
-    "WorkerCrashedError",
-]
-
 
 class HeadwayError(Exception):
     """The base of every error below."""
@@ -160,21 +127,3 @@ class DeploymentUnavailableError(HeadwayError):
 
 class DeploymentFailedError(HeadwayError):
     """An app could not start. The text has the traceback of the code at fault."""
-
-
-@contextmanager
-def renamed_fields(names: Mapping[str, str]) -> Iterator[None]:
-    """Rewords an `InvalidRequest` in the caller's terms.
-
-    `names` maps Headway's name for a field to the caller's, such as a flag or a header.
-    """
-    try:
-        yield
-    except InvalidRequest as error:
-        if error.field is None or error.field not in names:
-            raise
-        renamed = names[error.field]
-        message = str(error).replace(error.field, renamed, 1)
-        if renamed not in message:
-            message = f"{renamed}: {message}"
-        raise InvalidRequest(message, renamed) from None

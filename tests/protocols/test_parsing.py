@@ -2,8 +2,9 @@ import gzip
 
 import pytest
 
-from headway.exceptions import InvalidRequest, renamed_fields
+from headway.exceptions import InvalidRequest
 from headway.protocols.parsing import MAX_DEPTH, MAX_STRUCTURES, MAX_VALUES, parse_json
+from headway.validation.values import renamed_fields
 
 
 def nested(depth):

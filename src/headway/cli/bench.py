@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Context, Option
 
 from headway.bench import Workload
-from headway.exceptions import HeadwayError, InvalidRequest, renamed_fields
+from headway.exceptions import HeadwayError, InvalidRequest
 from headway.urgency import parse_priority
+from headway.validation.values import renamed_fields
 
 if TYPE_CHECKING:
     from headway.bench.load import ClosedLoop, LoadSummary

@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 from typer.core import TyperCommand
 
-from headway.exceptions import InvalidRequest, renamed_fields
+from headway.exceptions import InvalidRequest
 from headway.protocols.routes import LANGUAGE
 from headway.scheduling.tokens.limits import SchedulerPolicy
+from headway.validation.values import renamed_fields
 
 if TYPE_CHECKING:
     from headway.deployments.specs import RoutingTable

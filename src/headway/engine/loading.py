@@ -27,7 +27,6 @@ from headway.scheduling.tokens.scheduler import TokenScheduler
 from headway.scheduling.tokens.steps import ActiveStep, ActiveSteps
 from headway.urgency import PriorityClass
 
-
 logger = logging.getLogger("headway.llm.loading")
 
 
@@ -197,25 +196,25 @@ def _warn_of_fallback(name: str, reason: str, lacks: list[str]) -> None:
     logger.warning(message, name, reason, listed)
 
 
-ROWS = (1, 2, 4, 8, 16, 64, 256)
-REPEATS = 3
-SECONDS = 0.04
+_CALIBRATION_ROWS = (1, 2, 4, 8, 16, 64, 256)
+_CALIBRATION_REPEATS = 3
+_CALIBRATION_SECONDS = 0.04
 """A step this long is neither repeated nor followed by a larger one. Serving refines the fit."""
 _LARGE_PRIME = 1_000_003
 
 
 def calibrate(pipeline: Pipeline, max_model_len: int, vocab_size: int) -> CostModel:
-    """Must run before any request, since it overwrites the first KV pages."""
+    """Times a few steps, before any request since they overwrite the first KV pages."""
     most = min(pipeline.capacity.max_step_rows, max_model_len)
     time_prompt = partial(_time_prompt, pipeline, count(-1, -1), vocab_size)
     time_prompt(1)  # the first step also pays for page faults
     timings: list[tuple[StepShape, float]] = []
-    for rows in ROWS:
+    for rows in _CALIBRATION_ROWS:
         repeats = [time_prompt(rows)]
-        while len(repeats) < REPEATS and sum(repeats) < SECONDS:
+        while len(repeats) < _CALIBRATION_REPEATS and sum(repeats) < _CALIBRATION_SECONDS:
             repeats.append(time_prompt(rows))
         timings.append((StepShape().plus(0, rows, samples=1), min(repeats)))
-        if 4 * rows > most or (rows > 1 and min(repeats) > SECONDS):
+        if 4 * rows > most or (rows > 1 and min(repeats) > _CALIBRATION_SECONDS):
             break
     return CostModel(timings)
 

@@ -7,7 +7,7 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import Field
 
 from headway.engine.input_processor import InputProcessor
-from headway.exceptions import InvalidRequest, renamed_fields
+from headway.exceptions import InvalidRequest
 from headway.protocols.body import Fields, Unsupported
 from headway.protocols.openai.chat import MAX_TOOLS, ChatBody, ToolName
 from headway.protocols.openai.choices import ChoicesRenderer
@@ -23,7 +23,7 @@ from headway.protocols.translation import (
     typed_parts,
 )
 from headway.urgency import Urgency
-from headway.validation.values import refusal
+from headway.validation.values import refusal, renamed_fields
 
 _FIELD_NAMES = {"stop": "stop_sequences", "thinking_token_budget": "thinking.budget_tokens"}
 _BLOCKS = {

@@ -18,7 +18,6 @@ from headway.protocols.sse import DONE, EventParser, encode_event
 from headway.server.request import timing_headers
 from headway.server.transport.capacity import PortFull
 
-
 logger = logging.getLogger("headway.serve")
 RETRY_AFTER_SECONDS = 1
 

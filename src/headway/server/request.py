@@ -12,12 +12,12 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.types import Message, Receive, Scope, Send
 
-from headway.exceptions import renamed_fields
 from headway.protocols.body import RoutingFields
 from headway.runtime.scope import Delays, TaskScope, current_scope
 from headway.server.keys import principal_of
 from headway.server.transport.capacity import reservation_of
 from headway.urgency import Urgency, parse_priority
+from headway.validation.values import renamed_fields
 
 _TIMING_KEY = "headway.timing"
 

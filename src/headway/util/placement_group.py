@@ -3,13 +3,13 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from headway.exceptions import GetTimeoutError, InvalidRequest, renamed_fields
+from headway.exceptions import GetTimeoutError, InvalidRequest
 from headway.runtime.api import get
 from headway.runtime.options import check_option
 from headway.runtime.placement import PlacementGroupHandle, PlacementGroupSpec
 from headway.runtime.refs import ObjectRef
 from headway.runtime.session import current_backend
-from headway.validation.values import SECONDS
+from headway.validation.values import SECONDS, renamed_fields
 
 
 class PlacementGroup(PlacementGroupHandle):

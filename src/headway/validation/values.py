@@ -3,7 +3,8 @@ field, says what it must be, and shows what arrived."""
 
 import math
 import reprlib
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from numbers import Integral, Real
 from typing import Any, NamedTuple, TypeGuard
 
@@ -92,3 +93,21 @@ class OptionChecker:
                 )
             self.check(name, value)
         return given
+
+
+@contextmanager
+def renamed_fields(names: Mapping[str, str]) -> Iterator[None]:
+    """Rewords an `InvalidRequest` in the caller's terms.
+
+    `names` maps Headway's name for a field to the caller's, such as a flag or a header.
+    """
+    try:
+        yield
+    except InvalidRequest as error:
+        if error.field is None or error.field not in names:
+            raise
+        renamed = names[error.field]
+        message = str(error).replace(error.field, renamed, 1)
+        if renamed not in message:
+            message = f"{renamed}: {message}"
+        raise InvalidRequest(message, renamed) from None

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from headway.backends.interface import Pause, is_due
 from headway.backends.transformers.cache import SequenceCache, SequenceInput
 
-
 _CACHE_NAMES = ("past_key_values", "cache_params", "state")
 PADDING_ALLOWANCE = 4096
 """How many more tokens of padding than of real context a batch of decodes may hold."""

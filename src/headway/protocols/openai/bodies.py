@@ -9,7 +9,7 @@ from typing_extensions import TypedDict  # pydantic cannot read typing's before 
 
 from headway.engine.params import SamplingParams
 from headway.engine.structured_outputs import StructuredOutputsParams
-from headway.exceptions import InvalidRequest, renamed_fields
+from headway.exceptions import InvalidRequest
 from headway.protocols.body import Body, Fields, Unsupported
 from headway.protocols.openai.choices import Choice, ChoicesRenderer, ReplyLabels
 from headway.protocols.parsing import (
@@ -21,6 +21,7 @@ from headway.protocols.parsing import (
     TokenIds,
     expects,
 )
+from headway.validation.values import renamed_fields
 
 # Fields of OpenAI and vLLM that would change the result, and that Headway does not implement.
 _UNSUPPORTED: Unsupported = {

@@ -17,12 +17,13 @@ from headway.engine.chat.reply_parser import (
 from headway.engine.chat.tool_formats import Tool, ToolOptions
 from headway.engine.input_processor import InputProcessor
 from headway.engine.messages import Delta
-from headway.exceptions import InvalidRequest, renamed_fields
+from headway.exceptions import InvalidRequest
 from headway.protocols.body import Fields, Unsupported
 from headway.protocols.openai.bodies import UNSUPPORTED_IN_CHAT, GenerationBody, Messages
 from headway.protocols.openai.choices import Choice, ChoicesRenderer, ReplyLabels, chat_logprobs
 from headway.protocols.parsing import FAIL_FAST, Integer, Json, expects
 from headway.urgency import Urgency
+from headway.validation.values import renamed_fields
 
 MAX_TOOLS = 512
 _LABELS = ReplyLabels("chatcmpl-", whole="chat.completion", chunk="chat.completion.chunk")

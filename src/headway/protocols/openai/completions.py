@@ -8,7 +8,7 @@ from pydantic import BeforeValidator
 
 from headway.engine.input_processor import InputProcessor, check_together
 from headway.engine.messages import Delta
-from headway.exceptions import InvalidRequest, renamed_fields
+from headway.exceptions import InvalidRequest
 from headway.protocols.body import Unsupported
 from headway.protocols.openai.bodies import UNSUPPORTED_IN_COMPLETIONS, GenerationBody
 from headway.protocols.openai.choices import Choice, ChoicesRenderer, LogprobColumns, ReplyLabels
@@ -22,6 +22,7 @@ from headway.protocols.parsing import (
     expects,
 )
 from headway.urgency import Urgency
+from headway.validation.values import renamed_fields
 
 MAX_CHOICES = 1024
 """The most that prompts times `n` may come to."""

@@ -7,7 +7,7 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import Field
 
 from headway.engine.input_processor import InputProcessor
-from headway.exceptions import InvalidRequest, renamed_fields
+from headway.exceptions import InvalidRequest
 from headway.protocols.body import Fields, Unsupported
 from headway.protocols.openai.chat import MAX_TOOLS, ToolName
 from headway.protocols.parsing import FAIL_FAST, Integer, Json, StringOrStrings, Strings, expects
@@ -23,7 +23,7 @@ from headway.protocols.translation import (
     unsupported_type,
 )
 from headway.urgency import Urgency
-from headway.validation.values import refusal
+from headway.validation.values import refusal, renamed_fields
 
 _LOGPROBS = "message.output_text.logprobs"
 _FIELD_NAMES = {
