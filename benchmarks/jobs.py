@@ -19,8 +19,7 @@ from benchmarks.launches import headway
 from benchmarks.locations import MODEL, SCRATCH
 from benchmarks.process import serving
 from headway.bench import workloads
-from headway.bench.client import PROMPT_TOKEN_IDS, BenchClient
-from headway.bench.transport import exchange
+from headway.bench.client import PROMPT_TOKEN_IDS, BenchClient, exchange
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 COMPLETIONS, EMBEDDINGS = "/v1/completions", "/v1/embeddings"

@@ -14,8 +14,7 @@ from benchmarks.launches import headway
 from benchmarks.locations import MODEL, SCRATCH
 from benchmarks.process import serving
 from headway.bench import workloads
-from headway.bench.client import BenchClient, RequestShape
-from headway.bench.transport import exchange
+from headway.bench.client import BenchClient, RequestShape, exchange
 
 Load = Callable[[], Awaitable[object]]
 

@@ -69,7 +69,8 @@ def listing():
 
 
 def module_lines(module):
-    for name in sorted(module.__all__):
+    public = [name for name in vars(module) if not name.startswith("_")]
+    for name in sorted(getattr(module, "__all__", public)):
         value = getattr(module, name)
         if inspect.isclass(value):
             yield from class_lines(name, value)

@@ -7,16 +7,19 @@ from headway.runtime.api import (
     available_resources,
     cancel,
     cluster_resources,
+    cluster_status,
     get,
     get_actor,
     init,
     kill,
+    nodes,
     put,
     remote,
+    request_resources,
+    system_config,
     wait,
 )
 from headway.runtime.api.batching import batch
-from headway.runtime.api.cluster import cluster_status, nodes, request_resources, system_config
 from headway.runtime.api.remote import method
 from headway.runtime.refs import ObjectRef, ObjectRefGenerator
 from headway.runtime.session import is_initialized, shutdown

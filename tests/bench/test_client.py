@@ -5,8 +5,7 @@ import threading
 import pytest
 import uvloop
 
-from headway.bench.client import BenchClient, RequestShape, Timing, read_timing
-from headway.bench.transport import Piece, TimedReply
+from headway.bench.client import BenchClient, Piece, RequestShape, TimedReply, Timing, read_timing
 from headway.exceptions import HeadwayError, InvalidRequest
 
 REQUEST = RequestShape(prompt_tokens=8, output_tokens=4, priority=10)

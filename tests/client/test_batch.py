@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from headway.client.batch.output_file import OutputFile
+from headway.client.batch.run import OutputFile
 from headway.client.batch.sources import PromptOptions, RecordFile, fingerprint
 from headway.exceptions import InvalidRequest
 from tests.jobs.batches import as_file, ids, request, submit, text

@@ -7,7 +7,7 @@ import openai
 import pytest
 from pydantic import BaseModel
 
-from headway.jobs.results import LinePosition
+from headway.jobs.records import LinePosition
 from headway.jobs.sending import LineSender
 from headway.jobs.spool import SpooledLine
 from tests.jobs.batches import ENDLESS, as_file, done, ids, outcome, request, submit, text, wait

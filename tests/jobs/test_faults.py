@@ -10,9 +10,8 @@ import pytest
 
 from headway.exceptions import StorageError
 from headway.jobs import folder
-from headway.jobs.pauses import PauseState
-from headway.jobs.records import File, SpooledFile, new_file_id
-from headway.jobs.results import LinePosition
+from headway.jobs.job import PauseState
+from headway.jobs.records import File, LinePosition, SpooledFile, new_file_id
 from headway.jobs.spool import Spool, building
 from headway.jobs.store import store_for
 from tests.jobs.batches import done, ids, outcome, request, submit, text, wait

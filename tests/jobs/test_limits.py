@@ -7,8 +7,7 @@ import pytest
 from headway import Urgency
 from headway.exceptions import Overloaded
 from headway.jobs import service
-from headway.jobs.records import File, new_file_id
-from headway.jobs.results import LinePosition
+from headway.jobs.records import File, LinePosition, new_file_id
 from headway.jobs.sending import LineSender
 from headway.jobs.spool import SpooledLine
 from headway.jobs.store import store_for

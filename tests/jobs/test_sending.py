@@ -9,8 +9,7 @@ import pytest
 
 from headway import exceptions
 from headway.jobs import job, service
-from headway.jobs.records import File, new_file_id
-from headway.jobs.results import LinePosition
+from headway.jobs.records import File, LinePosition, new_file_id
 from headway.jobs.sending import LineSender, RetryLater
 from headway.jobs.spool import SpooledLine
 from headway.jobs.store import store_for

@@ -1,4 +1,4 @@
-"""What an engine asks of a backend: index arrays in, sampled tokens and logprobs out."""
+"""What an engine asks of a backend, and the rules by which each sizes its cache, in bytes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -8,6 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headway.backends.sampling import Sampling, TokenLogprobs
+from headway.device.machine import gibibytes
+from headway.exceptions import OutOfMemoryError
 from headway.scheduling.tokens.limits import BackendCapacity
 
 Indices = NDArray[np.int32]
@@ -154,3 +156,30 @@ class BackendOptions:
     """Only ids below this may be sampled: a model's vocabulary is often padded."""
     unused_tokens: Sequence[int] = ()
     """Ids below `num_tokens` that the tokenizer lacks. They may not be sampled either."""
+
+
+def require_memory(needed: int, available: int, advice: str) -> None:
+    if needed > available:
+        raise OutOfMemoryError(
+            f"the model needs {gibibytes(needed)} of memory and {gibibytes(available)} is "
+            f"available; free some, {advice}"
+        )
+
+
+def useful_pages(options: BackendOptions, page_size: int) -> int:
+    """The most pages worth having: half for the running sequences, half for the prefix cache."""
+    return 2 * options.max_num_seqs * -(-options.max_model_len // page_size)
+
+
+def asked_pages(asked: int, page: int, left: int | None = None) -> int:
+    """The pages in `kv_cache_memory`. `left` is what the weights leave, if that is known."""
+    if left is not None and asked > left:
+        raise OutOfMemoryError(
+            f"kv_cache_memory is {gibibytes(asked)}, but only {gibibytes(max(left, 0))} is left "
+            "after the weights; lower it"
+        )
+    if asked < page:
+        raise OutOfMemoryError(
+            f"kv_cache_memory is {asked:,} bytes, less than one page of {page:,}; raise it"
+        )
+    return asked // page

@@ -57,8 +57,7 @@ def batch(
     ] = None,
 ) -> None:
     """Answer every line of a file. After Ctrl-C, the same command resumes."""
-    from headway.client.batch.output_file import OutputFile
-    from headway.client.batch.run import run
+    from headway.client.batch.run import OutputFile, run
     from headway.client.batch.sources import PromptOptions, RecordFile, RequestFile, fingerprint
 
     options = [template, system, max_tokens, temperature, encoding]

@@ -14,7 +14,7 @@ from headway.deployments.control.system_actors import call_control, start_actor
 from headway.deployments.graph.pickling import fingerprint
 from headway.deployments.options import DeploymentOptions
 from headway.exceptions import CheckpointError, HeadwayError
-from headway.runtime.api.cluster import cluster_status
+from headway.runtime.api import cluster_status
 from headway.runtime.cluster import NodeStatus
 from headway.runtime.options import ActorOptions
 from headway.runtime.session import current_backend, is_initialized

@@ -1,10 +1,10 @@
-"""Runs one batch to its end, resuming from whatever status was stored."""
+"""Runs one batch to its end, resuming from whatever status was stored and pausing at faults."""
 
 import asyncio
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
@@ -15,9 +15,7 @@ from headway.deployments.routing.table_cache import RoutingTableCache
 from headway.exceptions import StorageError
 from headway.hosting.catalogue import Catalogue
 from headway.jobs.pace import Pacer
-from headway.jobs.pauses import PauseState, back_off
-from headway.jobs.records import ENDED, Batch, BatchStatus, File, now
-from headway.jobs.results import LineResult
+from headway.jobs.records import ENDED, Batch, BatchStatus, File, LineResult, Problem, now
 from headway.jobs.sending import LineSender, RetryLater
 from headway.jobs.spool import Spool, SpooledLine, make_files
 from headway.jobs.store import JobStore
@@ -27,9 +25,11 @@ from headway.telemetry.stats import TenantLabels
 
 T = TypeVar("T")
 logger = logging.getLogger("headway.serve")
-
 RECORD_SECONDS = 0.02
 """Results gather for this long, and are recorded together."""
+
+LOG_SECONDS = 60
+"""The least time between warnings of one kind: a pause can begin many times a second."""
 
 
 @dataclass
@@ -79,6 +79,63 @@ class JobContext:
     file_passes: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(2))
     """Limits the passes over whole files, so that threads stay free for short operations."""
     meter: JobMeter = field(default_factory=JobMeter)
+
+
+def back_off() -> Iterator[float]:
+    seconds = 0.25
+    while True:
+        yield seconds
+        seconds = min(2 * seconds, 8)
+
+
+class PauseState:
+    """The causes for which one job is paused, by error code."""
+
+    def __init__(self, batch_id: str) -> None:
+        self.halted = asyncio.Event()
+        """Set once the batch has been cancelled, or its window has ended."""
+        self._batch_id = batch_id
+        self._causes: dict[str, str] = {}
+        self._quiet_until: dict[str, float] = {}
+
+    @property
+    def problems(self) -> tuple[Problem, ...]:
+        return tuple(Problem(code, message) for code, message in self._causes.items())
+
+    def begin(self, code: str, cause: str) -> None:
+        message = f"paused: {cause}. It goes on by itself once that is mended."
+        now = time.monotonic()
+        if code not in self._causes and now >= self._quiet_until.get(code, now):
+            self._quiet_until[code] = now + LOG_SECONDS
+            logger.warning("The batch %s is %s", self._batch_id, message)
+        self._causes[code] = message
+
+    def end(self, code: str) -> None:
+        self._causes.pop(code, None)
+
+    async def retry_storage(
+        self, attempt: Callable[[], Awaitable[T]], *, can_halt: bool = False
+    ) -> T:
+        """Retries `attempt` until it raises no `StorageError`. The job is paused meanwhile.
+
+        `can_halt` is for work that a batch can end without: once halted, the error is raised.
+        """
+        delays, has_failed = back_off(), False
+        try:
+            while True:
+                try:
+                    return await attempt()
+                except StorageError as error:
+                    if can_halt and self.halted.is_set():
+                        raise
+                    has_failed = True
+                    self.begin("storage_error", str(error))
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(next(delays)):
+                        await (self.halted.wait() if can_halt else asyncio.Future())
+        finally:
+            if has_failed:
+                self.end("storage_error")
 
 
 class Job:

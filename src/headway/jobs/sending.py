@@ -20,8 +20,7 @@ from headway.exceptions import (
     StorageError,
 )
 from headway.hosting.catalogue import Catalogue, ServedModel
-from headway.jobs.records import Batch
-from headway.jobs.results import LineResult
+from headway.jobs.records import Batch, LineResult
 from headway.jobs.spool import SpooledLine
 from headway.protocols.openai.errors import (
     FAILED,

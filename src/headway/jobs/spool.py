@@ -13,8 +13,16 @@ from pydantic import TypeAdapter
 from headway.exceptions import StorageError
 from headway.jobs.folder import DataFolder, connect
 from headway.jobs.pace import Pacer
-from headway.jobs.records import Batch, BatchStatus, File, SpooledFile, Tally, new_file_id
-from headway.jobs.results import LinePosition, LineResult
+from headway.jobs.records import (
+    Batch,
+    BatchStatus,
+    File,
+    LinePosition,
+    LineResult,
+    SpooledFile,
+    Tally,
+    new_file_id,
+)
 
 _SCHEMA = """
 PRAGMA page_size = 16384;

@@ -12,8 +12,7 @@ from headway.hosting.handle import prompt_parts
 from headway.jobs.folder import DataFolder
 from headway.jobs.input import BadLine, read_requests, repeated
 from headway.jobs.pace import Pacer
-from headway.jobs.records import Batch, Problem
-from headway.jobs.results import LinePosition
+from headway.jobs.records import Batch, LinePosition, Problem
 from headway.jobs.spool import SpooledLine, building
 from headway.protocols.openai.errors import ErrorReply, ModelNotFound
 from headway.protocols.parsing import Json

@@ -17,7 +17,7 @@ from headway.jobs.service import JobService
 from headway.jobs.store import JobStore
 from headway.protocols.openai.errors import ErrorReply
 from headway.protocols.routes import ROUTES
-from headway.runtime.api.cluster import cluster_status
+from headway.runtime.api import cluster_status
 from headway.server.dashboard.routes import DashboardRoutes
 from headway.server.keys import ApiKeys
 from headway.server.middleware.auth import RequireKey

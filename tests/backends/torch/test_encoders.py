@@ -17,9 +17,8 @@ from headway.backends.torch.device import TorchDevice, open_device
 from headway.backends.torch.encoder import Pooler, TorchCausalEncoder, TorchEncoder
 from headway.checkpoints import EncoderCheckpoint
 from headway.checkpoints.encoder.head import Normalize, Pooling, PoolingHead, Projection
-from headway.engine.encoders.async_encoder import AsyncEncoder
+from headway.engine.encoders.async_encoder import AsyncEncoder, create_backend
 from headway.engine.encoders.input_processor import EncoderInputProcessor
-from headway.engine.encoders.loading import create_backend
 from headway.exceptions import OutOfMemoryError
 from headway.urgency import PriorityClass, Urgency
 from tests.backends.torch.driver import fill_with_nan

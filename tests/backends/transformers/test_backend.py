@@ -10,10 +10,9 @@ import torch
 from headway.backends.interface import BackendOptions, ForwardBatch, Pause, SampleRequest
 from headway.backends.sampling import Sampling
 from headway.backends.transformers import TransformersBackend
-from headway.backends.transformers.backend import fit_weights
+from headway.backends.transformers.backend import TransformersSampler, fit_weights
 from headway.backends.transformers.cache import SequenceInput
 from headway.backends.transformers.runner import PADDING_ALLOWANCE, ModelRunner
-from headway.backends.transformers.sampler import TransformersSampler
 from headway.checkpoints.transformers import TransformersCheckpoint
 from tests.backends.torch.driver import random_tokens
 from tests.reference import reference_logprobs

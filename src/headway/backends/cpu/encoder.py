@@ -14,8 +14,7 @@ from headway.backends.cpu.memory import (
 )
 from headway.backends.cpu.model import CpuModel, describe
 from headway.backends.encoding import ChunkedPass, Chunker, EncoderChunk, Vectors, positions
-from headway.backends.interface import Activations, Indices, Pause
-from headway.backends.memory import require_memory
+from headway.backends.interface import Activations, Indices, Pause, require_memory
 from headway.checkpoints import EncoderCheckpoint
 from headway.checkpoints.encoder.head import Normalize, Pooling, PoolingHead, Projection
 from headway.checkpoints.quantised import INT8_BYTES, Vector

@@ -9,8 +9,7 @@ from numpy.typing import NDArray
 
 from headway.backends.cpu._kernels import STRIP
 from headway.backends.cpu.packing import reserve
-from headway.backends.interface import BackendOptions
-from headway.backends.memory import asked_pages, require_memory, useful_pages
+from headway.backends.interface import BackendOptions, asked_pages, require_memory, useful_pages
 from headway.exceptions import OutOfMemoryError
 from headway.models.spec import Attention, ModelSpec
 from headway.scheduling.tokens.limits import BackendCapacity

@@ -23,8 +23,9 @@ from headway.backends.interface import (
     SampleRequest,
     Scoring,
     SequenceOutput,
+    asked_pages,
+    useful_pages,
 )
-from headway.backends.memory import asked_pages, useful_pages
 from headway.backends.sampling import Sampling
 from headway.backends.torch.checking import DecoderCheck, as_kernel_error
 from headway.backends.torch.decoder import TritonDecoder, require_kernels

@@ -1,6 +1,7 @@
 """An encoder's engine, for callers on an event loop: its calls, statistics and step."""
 
 import asyncio
+import gc
 import logging
 import os
 import threading
@@ -13,12 +14,11 @@ from itertools import accumulate
 
 import numpy as np
 
-from headway.backends.encoding import EncoderPass, Vectors
+from headway.backends.encoding import EncoderBackend, EncoderPass, Vectors
 from headway.backends.interface import Indices, Pause, is_due
 from headway.checkpoints import EncoderCheckpoint
 from headway.device.turn import SoleTurn, Turn
 from headway.engine.encoders.input_processor import EncoderInputProcessor, EncoderInputs
-from headway.engine.encoders.loading import create_backend
 from headway.exceptions import DeadlineExceeded, EngineError, InvalidRequest
 from headway.scheduling.starvation import Starvation
 from headway.scheduling.tokens.batcher import Batcher, BatcherRequest, EncoderBatch
@@ -27,7 +27,6 @@ from headway.telemetry.stats import StatsSnapshot, StatsTable, Stopwatch
 from headway.urgency import PriorityClass, Urgency
 
 logger = logging.getLogger("headway.encoders.async_encoder")
-
 _DEADLINE_MESSAGE = "the deadline passed before the inputs were encoded"
 
 
@@ -293,3 +292,27 @@ class AsyncEncoder:
             ended = self._batcher.commit(batch, progress.seconds, time.monotonic())
         for call in ended:
             call.finish()
+
+
+def create_backend(
+    checkpoint: EncoderCheckpoint, max_model_len: int, device: str, *, int8: bool
+) -> EncoderBackend:
+    if device == "cpu":
+        from headway.backends.cpu import CpuEncoder
+
+        return CpuEncoder(checkpoint, max_model_len, int8=int8)
+
+    assert not int8, "the options refuse it on a GPU"
+    from headway.backends.torch.checking import KernelError
+    from headway.backends.torch.device import open_device
+    from headway.backends.torch.encoder import create_encoder
+
+    gpu = open_device(device)
+    try:
+        return create_encoder(checkpoint, max_model_len, gpu, plain=False)
+    except KernelError as error:
+        logging.getLogger("headway.encoders.loading").warning(
+            "The %s runs on plain torch, which is slower: %s.", checkpoint.kind, str(error)
+        )
+    gc.collect()  # the first backend's tensors are in cycles
+    return create_encoder(checkpoint, max_model_len, gpu, plain=True)

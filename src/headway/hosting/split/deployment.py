@@ -13,7 +13,7 @@ from headway.deployments.routing.table_cache import current_table_cache
 from headway.deployments.specs import DeploymentKey, DeploymentTraits
 from headway.device.machine import available_memory
 from headway.hosting.fingerprints import FileFingerprint, call_as_replica, require_unchanged
-from headway.runtime.api.cluster import cluster_status
+from headway.runtime.api import cluster_status
 from headway.runtime.session import current_backend, is_initialized
 from headway.scheduling.tokens.split import UNLIMITED, StagePlan
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from headway.backends.cpu.memory import PAGE_SIZE, default_pages
-from headway.backends.memory import asked_pages
+from headway.backends.interface import asked_pages
 from headway.checkpoints import Checkpoint, is_encoder
 from headway.checkpoints.checkpoint import find_unsupported_feature
 from headway.device.machine import gibibytes
