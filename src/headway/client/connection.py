@@ -10,10 +10,10 @@ import httpx
 
 from headway.exceptions import HeadwayError
 from headway.protocols.openai.errors import UPSTREAM_KEY
-from headway.protocols.parsing import Json
 from headway.protocols.routes import LANGUAGE
 from headway.protocols.sse import DONE, EventParser, ServerSentEvent
 from headway.server.keys import check_key
+from headway.validation.values import Json
 
 CONNECT_SECONDS = 10
 _URGENT = {"X-Priority": "interactive"}

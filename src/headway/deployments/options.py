@@ -8,7 +8,15 @@ from headway.exceptions import InvalidRequest
 from headway.runtime.options import ActorOptions
 from headway.scheduling.routing.scaling import AutoscalingConfig
 from headway.urgency import Priority, parse_priority
-from headway.validation.values import SECONDS, TEXT, OptionChecker, Rule, int_rule, positive_rule
+from headway.validation.values import (
+    SECONDS,
+    TEXT,
+    OptionChecker,
+    Rule,
+    int_rule,
+    positive_rule,
+    refusal,
+)
 
 MAX_REPLICAS = 1000
 _ACTOR_OPTIONS = ("num_cpus", "num_gpus", "resources", "runtime_env")
@@ -117,9 +125,6 @@ def _autoscaling(config: object) -> AutoscalingConfig:
     known = [option.name for option in fields(AutoscalingConfig)]
     checked = AutoscalingConfig(**_checked(_as_dict(config), known))
     if checked.min_replicas > checked.max_replicas:
-        raise InvalidRequest(
-            f"max_replicas must be at least min_replicas, {checked.min_replicas}; "
-            f"got {checked.max_replicas}",
-            "max_replicas",
-        )
+        rule = f"be at least min_replicas, {checked.min_replicas}"
+        raise refusal("max_replicas", rule, checked.max_replicas)
     return checked

@@ -189,11 +189,9 @@ class InputProcessor:
         if room < 0 or (room == 0 and asked != 0):
             raise self._too_long(str(prompt_len), field)
         if asked is not None and asked > room:
-            raise InvalidRequest(
-                f"max_tokens must be at most {room}, since the model's maximum context length is "
-                f"{self.max_model_len} tokens and the prompt has {prompt_len}; got {asked}",
-                "max_tokens",
-            )
+            context = f"the model's maximum context length is {self.max_model_len} tokens"
+            rule = f"be at most {room}, since {context} and the prompt has {prompt_len}"
+            raise refusal("max_tokens", rule, asked)
         return room if asked is None else asked
 
     def _too_long(self, count: str, field: str) -> InvalidRequest:

@@ -26,6 +26,7 @@ from headway.scheduling.tokens.cost import CostModel, StepShape
 from headway.scheduling.tokens.scheduler import TokenScheduler
 from headway.scheduling.tokens.steps import ActiveStep, ActiveSteps
 from headway.urgency import PriorityClass
+from headway.validation.values import refusal
 
 logger = logging.getLogger("headway.llm.loading")
 
@@ -88,11 +89,8 @@ def needs_built_in(option: str, model: str | os.PathLike[str], feature: str) -> 
 def backend_options(metadata: ModelMetadata, options: EngineOptions) -> BackendOptions:
     longest = metadata.max_len
     if options.max_model_len and options.max_model_len > longest:
-        raise InvalidRequest(
-            f"max_model_len must be at most {longest}, the model's own limit; "
-            f"got {options.max_model_len}",
-            "max_model_len",
-        )
+        rule = f"be at most {longest}, the model's own limit"
+        raise refusal("max_model_len", rule, options.max_model_len)
     return BackendOptions(
         max_model_len=options.max_model_len or longest,
         max_num_seqs=options.max_num_seqs,

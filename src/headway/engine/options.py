@@ -6,7 +6,7 @@ from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from headway.exceptions import InvalidRequest
 from headway.scheduling.tokens.limits import SchedulerPolicy
-from headway.validation.values import BOOLEAN, number, whole_number
+from headway.validation.values import BOOLEAN, number, refusal, whole_number
 
 _RANGES = {
     "max_model_len": (whole_number, 2, 2**30),
@@ -60,11 +60,8 @@ class EngineOptions:
         try:
             return int(TypeAdapter(ByteSize).validate_python(self.kv_cache_memory))
         except ValidationError:
-            raise InvalidRequest(
-                'kv_cache_memory must be a number of bytes or a size such as "2GiB"; '
-                f"got {self.kv_cache_memory!r}",
-                "kv_cache_memory",
-            ) from None
+            rule = 'be a number of bytes or a size such as "2GiB"'
+            raise refusal("kv_cache_memory", rule, self.kv_cache_memory) from None
 
     def policy(self) -> SchedulerPolicy:
         return SchedulerPolicy(*(getattr(self, each.name) for each in fields(SchedulerPolicy)))

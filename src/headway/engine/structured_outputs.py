@@ -9,8 +9,8 @@ from typing import Any
 from urllib.parse import unquote
 
 from headway.exceptions import InvalidRequest
+from headway.validation.values import Json
 
-Json = dict[str, Any]
 GrammarDefinition = Sequence[Mapping[str, Any]]
 """llguidance's grammars. The first is the reply's, and may name the others."""
 FindGrammarError = Callable[[GrammarDefinition], str | None]

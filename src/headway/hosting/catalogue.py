@@ -13,7 +13,7 @@ from headway.deployments.routing.table_cache import RoutingTableCache
 from headway.deployments.specs import DeploymentKey, Entrypoint, RoutingTable
 from headway.hosting.handle import ModelHandle, ModelStream
 from headway.protocols.openai.errors import ModelNotFound
-from headway.protocols.parsing import Json
+from headway.validation.values import Json
 
 logger = logging.getLogger("headway.serve")
 

@@ -26,12 +26,13 @@ from headway.hosting.tokenizer_pool import TokenizerPool
 from headway.protocols.body_types import BODY_TYPES
 from headway.protocols.dialects import dialect_at
 from headway.protocols.encoders import EncoderWork, Outputs
-from headway.protocols.parsing import Json, parse_body, parse_json
+from headway.protocols.parsing import parse_body, parse_json
 from headway.protocols.renderer import ReplyIdentity, ReplyRenderer
 from headway.protocols.routes import LANGUAGE, ROUTES
 from headway.runtime.routing import PlainItem
 from headway.runtime.scope import current_scope, new_stopwatch
 from headway.urgency import PriorityClass, Urgency, current_urgency
+from headway.validation.values import Json
 
 _Start = tuple[tuple[str, str, int], tuple[int, ...]]
 """The reply's identity, and the seed of each request."""

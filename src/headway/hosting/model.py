@@ -17,9 +17,7 @@ from headway.hosting.handle import MODEL_TRAITS
 from headway.hosting.split.deployment import add_stages, scheduler_options
 from headway.protocols.routes import ROUTES
 from headway.telemetry.stats import StatsSnapshot
-from headway.validation.values import SECONDS, int_rule
-
-Json = dict[str, Any]
+from headway.validation.values import SECONDS, Json, int_rule
 
 ENGINE_OPTIONS = (
     "max_model_len",

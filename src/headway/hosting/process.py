@@ -18,6 +18,7 @@ from headway.engine.devices import check_device
 from headway.engine.options import EngineOptions
 from headway.exceptions import InvalidRequest
 from headway.runtime.session import current_backend
+from headway.validation.values import refusal
 
 _CORES = re.compile(r"cpu:(\d{1,4})(?:-(\d{1,4}))?")
 
@@ -46,9 +47,7 @@ def bind_to_device(device: str) -> str:
     cores = set(range(int(named[1]), int(named[2] or named[1]) + 1))
     allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
     if not (cores and cores <= allowed):
-        raise InvalidRequest(
-            f"device must name cores among {sorted(allowed)}; got {device!r}", "device"
-        )
+        raise refusal("device", f"name cores among {sorted(allowed)}", device)
     for thread in psutil.Process().threads():
         os.sched_setaffinity(thread.id, cores)
     return "cpu"

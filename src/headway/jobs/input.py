@@ -14,8 +14,9 @@ from pydantic_core import from_json
 
 from headway.exceptions import InvalidRequest
 from headway.protocols.openai.errors import ErrorReply
-from headway.protocols.parsing import MAX_BODY_BYTES, Json, check_complexity
+from headway.protocols.parsing import MAX_BODY_BYTES, check_complexity
 from headway.protocols.routes import METHODS
+from headway.validation.values import Json
 
 MAX_LINES = 1_000_000
 MAX_ID_LENGTH = 512

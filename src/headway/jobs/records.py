@@ -11,7 +11,7 @@ from typing import Literal, Self
 from pydantic_core import to_json
 
 from headway.protocols.openai.errors import ErrorReply
-from headway.protocols.parsing import Json
+from headway.validation.values import Json
 
 BatchStatus = Literal[
     "validating",

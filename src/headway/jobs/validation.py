@@ -15,8 +15,8 @@ from headway.jobs.pace import Pacer
 from headway.jobs.records import Batch, LinePosition, Problem
 from headway.jobs.spool import SpooledLine, building
 from headway.protocols.openai.errors import ErrorReply, ModelNotFound
-from headway.protocols.parsing import Json
 from headway.scheduling.routing.affinity import hash_segments
+from headway.validation.values import Json
 
 MAX_PROBLEMS = 20
 _STREAMING = ("stream", "stream_options")

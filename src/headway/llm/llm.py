@@ -17,7 +17,7 @@ from headway.exceptions import InvalidRequest
 from headway.llm.engine import Engine, EngineDriver
 from headway.llm.outputs import OutputBuilder, RequestOutput
 from headway.urgency import Priority, Urgency, current_urgency
-from headway.validation.values import is_whole_number
+from headway.validation.values import is_whole_number, refusal
 
 Prompt = str | Sequence[int]
 Messages = Sequence[Message]
@@ -125,11 +125,8 @@ class LLM:
     ) -> list[RequestOutput]:
         each = params if isinstance(params, list | tuple) else [params] * len(prompts)
         if len(each) != len(prompts):
-            raise InvalidRequest(
-                f"sampling_params must be one for all prompts or one for each of {len(prompts)}; "
-                f"got {len(each)}",
-                "sampling_params",
-            )
+            rule = f"be one for all prompts or one for each of {len(prompts)}"
+            raise refusal("sampling_params", rule, len(each))
         builders = [self._builder(p, s, urgency) for p, s in zip(prompts, each, strict=True)]
         by_request = {request.id: builder for builder in builders for request in builder.requests}
         requests = [request for builder in builders for request in builder.requests]

@@ -11,7 +11,7 @@ from headway.exceptions import InvalidRequest
 from headway.protocols.body import Fields, Unsupported
 from headway.protocols.openai.chat import MAX_TOOLS, ChatBody, ToolName
 from headway.protocols.openai.choices import ChoicesRenderer
-from headway.protocols.parsing import FAIL_FAST, Integer, Json, Strings, expects
+from headway.protocols.parsing import FAIL_FAST, Integer, Strings, expects
 from headway.protocols.renderer import ReplyIdentity
 from headway.protocols.translation import (
     MessageBuilder,
@@ -23,7 +23,7 @@ from headway.protocols.translation import (
     typed_parts,
 )
 from headway.urgency import Urgency
-from headway.validation.values import refusal, renamed_fields
+from headway.validation.values import Json, refusal, renamed_fields
 
 _FIELD_NAMES = {"stop": "stop_sequences", "thinking_token_budget": "thinking.budget_tokens"}
 _BLOCKS = {

@@ -6,9 +6,9 @@ from typing import NamedTuple
 from pydantic_core import to_json
 
 from headway.protocols.openai.errors import ErrorReply
-from headway.protocols.parsing import Json
 from headway.protocols.routes import ROUTES
 from headway.protocols.sse import encode_event
+from headway.validation.values import Json
 
 _ANTHROPIC_ERROR_TYPES = {
     401: "authentication_error",

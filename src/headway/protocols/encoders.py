@@ -15,8 +15,9 @@ from typing_extensions import TypedDict  # pydantic cannot read typing's before 
 from headway.engine.encoders.input_processor import EncoderInputProcessor, EncoderInputs
 from headway.exceptions import InvalidRequest
 from headway.protocols.body import Body, Unsupported
-from headway.protocols.parsing import FAIL_FAST, Integer, Json, StringOrStrings, expects
+from headway.protocols.parsing import FAIL_FAST, Integer, StringOrStrings, expects
 from headway.urgency import Urgency
+from headway.validation.values import Json, refusal
 
 MAX_INPUTS = 2048
 """The most texts in one request. It is OpenAI's limit, so clients already split at it."""
@@ -81,10 +82,8 @@ class EmbeddingsBody(Body):
             raise InvalidRequest(f"input[{texts.index('')}] must not be an empty string", "input")
         inputs = input_processor.texts(texts, prompt_name=self.prompt_name)
         if self.dimensions is not None and not 1 <= self.dimensions <= input_processor.dimensions:
-            raise InvalidRequest(
-                f"dimensions must be from 1 to {input_processor.dimensions}; got {self.dimensions}",
-                "dimensions",
-            )
+            rule = f"be from 1 to {input_processor.dimensions}"
+            raise refusal("dimensions", rule, self.dimensions)
         if inputs.truncated and not self.truncate:
             raise _too_long("input", inputs, input_processor.max_model_len)
         render = partial(self._render, normalizes=input_processor.normalizes)

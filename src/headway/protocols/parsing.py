@@ -2,7 +2,7 @@
 
 import reprlib
 from codecs import BOM_UTF8
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, TypeVar
 
 from pydantic import (
     BaseModel,
@@ -16,7 +16,6 @@ from pydantic_core import PydanticCustomError, from_json
 
 from headway.exceptions import InvalidRequest
 
-Json = dict[str, Any]
 BodyT = TypeVar("BodyT", bound=BaseModel)
 
 MAX_BODY_BYTES = 4 * 2**20

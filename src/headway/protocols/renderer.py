@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 from headway.engine.messages import Delta, Request
-from headway.protocols.parsing import Json
+from headway.validation.values import Json
 
 
 class ReplyIdentity(NamedTuple):

@@ -13,9 +13,9 @@ from headway.engine.messages import Delta
 from headway.exceptions import InvalidRequest
 from headway.protocols.openai.bodies import SamplingFields
 from headway.protocols.openai.chat import ChatBody
-from headway.protocols.parsing import Json, parse_body
+from headway.protocols.parsing import parse_body
 from headway.protocols.renderer import ReplyIdentity, ReplyRenderer
-from headway.validation.values import refusal
+from headway.validation.values import Json, refusal
 
 SegmentKind = Literal["reasoning", "text", "tool_call"]
 

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple, TypeGuard
 
 from headway.exceptions import InvalidRequest
 
+Json = dict[str, Any]
+
 
 def is_whole_number(value: object) -> TypeGuard[int]:
     """True for NumPy's integers too, and false for booleans."""

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from headway.exceptions import InvalidRequest
 from headway.jobs.input import BadLine, NumberedLines, TruncatedLine, lines, open_text, parse_object
-from headway.protocols.parsing import Json
+from headway.validation.values import Json
 
 MAX_RECORD = 64 * 2**20
 """The most characters in a record, or in a JSON list of records."""

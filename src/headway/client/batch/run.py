@@ -20,7 +20,7 @@ from headway.client.batch.sources import BatchSource
 from headway.client.connection import RemoteServer, Unreachable
 from headway.exceptions import HeadwayError, InvalidRequest
 from headway.jobs.records import ENDED, one_line
-from headway.protocols.parsing import Json
+from headway.validation.values import Json
 
 POLL_SECONDS = 0.25
 

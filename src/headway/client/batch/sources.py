@@ -15,8 +15,8 @@ from headway.client.batch.records import JsonRecords, PromptTemplate, record_lin
 from headway.client.batch.tables import TableRecords
 from headway.exceptions import InvalidRequest
 from headway.jobs.input import MAX_ID_LENGTH, MAX_LINES, BadLine, read_requests, repeated
-from headway.protocols.parsing import Json
 from headway.protocols.routes import EMBEDDER, ROUTES
+from headway.validation.values import Json
 
 _RECORDS_COPY = "records.jsonl"
 _JSON_START = re.compile(r"\s*(\{|\[\s*(\{|$))")

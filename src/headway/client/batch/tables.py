@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from headway.client.batch.records import MAX_RECORD, bad_record, missing_field
 from headway.jobs.input import BadLine, NumberedLines
-from headway.protocols.parsing import Json
+from headway.validation.values import Json
 
 HEADER_WITHIN = 20
 """The header must be among this many first lines."""

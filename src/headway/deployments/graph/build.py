@@ -19,7 +19,6 @@ from headway.deployments.graph.nodes import (
     Deployment,
     GraphNode,
     InputNode,
-    is_generator,
     method_of,
 )
 from headway.deployments.graph.pickling import dumps, fingerprint
@@ -28,7 +27,7 @@ from headway.deployments.routing.handle import DeploymentHandle
 from headway.deployments.specs import AppSpec, DeploymentKey, DeploymentSpec, Entrypoint, HttpStyle
 from headway.exceptions import InvalidRequest
 from headway.runtime.core.batch_pool import batch_function
-from headway.runtime.core.signatures import methods_of
+from headway.runtime.core.signatures import is_generator, methods_of
 from headway.runtime.session import current_backend
 from headway.urgency import parse_priority
 

@@ -163,10 +163,6 @@ def method_of(target: Callable[..., Any], name: str) -> Any:
     return found if callable(found) else None
 
 
-def is_generator(function: object) -> bool:
-    return inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
-
-
 def _check_call(
     label: str, target: Any, skip: int, args: tuple[Any, ...], kwargs: Mapping[str, Any]
 ) -> None:

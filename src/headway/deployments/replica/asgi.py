@@ -13,9 +13,9 @@ from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from headway.deployments.graph.nodes import is_generator
 from headway.deployments.replica.ingress import INGRESS, bind_routes
 from headway.deployments.replica.invocation import Invoker
+from headway.runtime.core.signatures import is_generator
 from headway.telemetry import tracing
 from headway.urgency import current_urgency
 

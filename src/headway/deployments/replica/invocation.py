@@ -9,9 +9,9 @@ from contextvars import Context, copy_context
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from headway.deployments.graph.nodes import is_generator
 from headway.runtime.core import local_pools
 from headway.runtime.core.batch_pool import batch_function
+from headway.runtime.core.signatures import is_generator
 
 if TYPE_CHECKING:
     from headway.deployments.replica.user_turns import UserTurns

@@ -8,7 +8,6 @@ from headway.engine.chat.tool_formats import PROMPTED, SPACE, Tool, ToolFormat, 
 from headway.engine.structured_outputs import (
     FindGrammarError,
     GrammarDefinition,
-    Json,
     StructuredOutputsParams,
     invalid,
     literal,
@@ -16,6 +15,7 @@ from headway.engine.structured_outputs import (
     without_patterns,
 )
 from headway.exceptions import InvalidRequest
+from headway.validation.values import Json
 
 MAX_CALLS = 32
 """The most schema-constrained calls in a reply, since a weak model may never stop by itself."""

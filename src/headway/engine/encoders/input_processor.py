@@ -11,6 +11,7 @@ from headway.backends.interface import Indices
 from headway.checkpoints import EncoderCheckpoint
 from headway.checkpoints.encoder.checkpoint import EncoderKind
 from headway.exceptions import InvalidRequest
+from headway.validation.values import refusal
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -54,10 +55,7 @@ class EncoderInputProcessor:
         special = self._tokenizer.template.num_special
         self._room = self.max_model_len - special
         if self._room < 2:
-            raise InvalidRequest(
-                f"max_model_len must be at least {special + 2}; got {self.max_model_len}",
-                "max_model_len",
-            )
+            raise refusal("max_model_len", f"be at least {special + 2}", self.max_model_len)
 
     def texts(self, texts: Sequence[str], *, prompt_name: str | None = None) -> EncoderInputs:
         """For an embedder. A text that is too long loses its end."""

@@ -13,11 +13,12 @@ from headway.device.machine import gibibytes
 from headway.engine.devices import choose_device
 from headway.engine.loading import backend_options, needs_built_in
 from headway.engine.options import EngineOptions
-from headway.exceptions import InvalidRequest, OutOfMemoryError
+from headway.exceptions import OutOfMemoryError
 from headway.hosting.process import stage_devices
 from headway.models.spec import ModelSpec
 from headway.scheduling.tokens.split import OVERHEAD, UNLIMITED, ModelFootprint, StagePlan, split
 from headway.scheduling.tokens.state import CacheLayout
+from headway.validation.values import refusal
 
 MIN_CONTEXT = 512
 """The tokens that the KV cache must hold at least, if no option says how many."""
@@ -41,9 +42,7 @@ def plan_stages(
     weights, spec = (first.as_int8() if options.quantize else first).weights, first.weights.model
     devices, layers = stage_devices(options.device, count), len(spec.layers)
     if count > layers:
-        raise InvalidRequest(
-            f"stages must be at most {layers}, the layers of {source}; got {count}", "stages"
-        )
+        raise refusal("stages", f"be at most {layers}, the layers of {source}", count)
     if "auto" in devices and (weights.is_quantised or not reserves_gpu):
         auto = choose_device("auto", is_quantised=weights.is_quantised)
         devices = ["cpu" if name == "auto" and auto == "cpu" else name for name in devices]

@@ -10,7 +10,7 @@ import httpx
 
 from headway.exceptions import DeploymentUnavailableError, InvalidRequest, UpstreamError
 from headway.hosting.upstream.replies import error_from_response, model_ids, read_events
-from headway.protocols.parsing import Json
+from headway.validation.values import Json
 
 CONNECT_SECONDS = 5
 LISTING_SECONDS = 10

@@ -21,7 +21,7 @@ from headway.hosting.upstream.gate import ThrottleGate
 from headway.hosting.upstream.replies import read_reply
 from headway.hosting.upstream.retries import ErrorClassifier
 from headway.protocols.dialects import dialect_at
-from headway.protocols.parsing import Json, parse_json
+from headway.protocols.parsing import parse_json
 from headway.protocols.routes import ROUTES
 from headway.runtime.routing import PlainItem
 from headway.scheduling.starvation import Starvation
@@ -30,6 +30,7 @@ from headway.scheduling.upstream.limits import LARGEST_SIZE, UpstreamRequest
 from headway.scheduling.upstream.throttle import Throttle
 from headway.telemetry.stats import StatsSnapshot
 from headway.urgency import current_urgency
+from headway.validation.values import Json
 
 HEALTH_SECONDS = 3
 BYTES_PER_TOKEN = 4

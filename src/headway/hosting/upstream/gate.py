@@ -9,11 +9,11 @@ from typing import TypeVar
 
 from headway.hosting.upstream.replies import output_tokens, prompt_tokens
 from headway.hosting.upstream.retries import retrying
-from headway.protocols.parsing import Json
 from headway.runtime.scope import new_stopwatch
 from headway.scheduling.upstream.limits import UpstreamRequest
 from headway.scheduling.upstream.throttle import Throttle
 from headway.telemetry.stats import RequestStats, StatsTable
+from headway.validation.values import Json
 
 T = TypeVar("T")
 

@@ -8,8 +8,8 @@ from pydantic_core import from_json
 
 from headway.exceptions import UpstreamError
 from headway.protocols.openai.errors import UPSTREAM_KEY
-from headway.protocols.parsing import Json
 from headway.protocols.sse import DONE, EventParser, ServerSentEvent
+from headway.validation.values import Json
 
 _MAX_MESSAGE_LENGTH = 1000
 _LAST_EVENTS = ("message_stop", "response.completed", "response.incomplete")

@@ -15,13 +15,12 @@ from headway.protocols.openai.choices import Choice, ChoicesRenderer, ReplyLabel
 from headway.protocols.parsing import (
     FAIL_FAST,
     Integer,
-    Json,
     StringOrStrings,
     Strings,
     TokenIds,
     expects,
 )
-from headway.validation.values import renamed_fields
+from headway.validation.values import Json, renamed_fields
 
 # Fields of OpenAI and vLLM that would change the result, and that Headway does not implement.
 _UNSUPPORTED: Unsupported = {

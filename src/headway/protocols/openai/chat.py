@@ -21,9 +21,9 @@ from headway.exceptions import InvalidRequest
 from headway.protocols.body import Fields, Unsupported
 from headway.protocols.openai.bodies import UNSUPPORTED_IN_CHAT, GenerationBody, Messages
 from headway.protocols.openai.choices import Choice, ChoicesRenderer, ReplyLabels, chat_logprobs
-from headway.protocols.parsing import FAIL_FAST, Integer, Json, expects
+from headway.protocols.parsing import FAIL_FAST, Integer, expects
 from headway.urgency import Urgency
-from headway.validation.values import renamed_fields
+from headway.validation.values import Json, renamed_fields
 
 MAX_TOOLS = 512
 _LABELS = ReplyLabels("chatcmpl-", whole="chat.completion", chunk="chat.completion.chunk")

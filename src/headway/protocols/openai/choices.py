@@ -11,8 +11,8 @@ from typing import NamedTuple
 from headway.backends.sampling import TokenLogprobs
 from headway.checkpoints.tokenizer import Tokenizer
 from headway.engine.messages import Delta, Request
-from headway.protocols.parsing import Json
 from headway.protocols.renderer import ReplyIdentity, ReplyRenderer
+from headway.validation.values import Json
 
 
 @dataclass

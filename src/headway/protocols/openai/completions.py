@@ -12,17 +12,9 @@ from headway.exceptions import InvalidRequest
 from headway.protocols.body import Unsupported
 from headway.protocols.openai.bodies import UNSUPPORTED_IN_COMPLETIONS, GenerationBody
 from headway.protocols.openai.choices import Choice, ChoicesRenderer, LogprobColumns, ReplyLabels
-from headway.protocols.parsing import (
-    FAIL_FAST,
-    MAX_VALUES,
-    Integer,
-    Json,
-    Strings,
-    TokenIds,
-    expects,
-)
+from headway.protocols.parsing import FAIL_FAST, MAX_VALUES, Integer, Strings, TokenIds, expects
 from headway.urgency import Urgency
-from headway.validation.values import renamed_fields
+from headway.validation.values import Json, renamed_fields
 
 MAX_CHOICES = 1024
 """The most that prompts times `n` may come to."""

@@ -16,7 +16,7 @@ from headway.exceptions import (
     StorageError,
     UpstreamError,
 )
-from headway.protocols.parsing import Json
+from headway.validation.values import Json
 
 UPSTREAM_KEY = "invalid_upstream_api_key"
 """The code of a 401 that is not about the caller's key."""

@@ -10,7 +10,7 @@ from headway.engine.input_processor import InputProcessor
 from headway.exceptions import InvalidRequest
 from headway.protocols.body import Fields, Unsupported
 from headway.protocols.openai.chat import MAX_TOOLS, ToolName
-from headway.protocols.parsing import FAIL_FAST, Integer, Json, StringOrStrings, Strings, expects
+from headway.protocols.parsing import FAIL_FAST, Integer, StringOrStrings, Strings, expects
 from headway.protocols.renderer import ReplyIdentity
 from headway.protocols.translation import (
     MessageBuilder,
@@ -23,7 +23,7 @@ from headway.protocols.translation import (
     unsupported_type,
 )
 from headway.urgency import Urgency
-from headway.validation.values import refusal, renamed_fields
+from headway.validation.values import Json, refusal, renamed_fields
 
 _LOGPROBS = "message.output_text.logprobs"
 _FIELD_NAMES = {

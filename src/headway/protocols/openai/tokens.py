@@ -8,8 +8,9 @@ from headway.protocols.body import Body, Unsupported
 from headway.protocols.openai.bodies import UNSUPPORTED_IN_TEMPLATES, Messages
 from headway.protocols.openai.chat import Tools, tool_options
 from headway.protocols.openai.choices import token_text
-from headway.protocols.parsing import Json, TokenIds
+from headway.protocols.parsing import TokenIds
 from headway.urgency import Urgency
+from headway.validation.values import Json, refusal
 
 MAX_TEXT_BYTES = 2**20
 """The tokenizer takes some 80 bytes of memory for each byte of text."""
@@ -44,9 +45,7 @@ class TokenizeBody(Body):
     def _tokens(self, input_processor: InputProcessor) -> list[int]:
         if self.prompt is not None and self.messages is None:
             if (size := len(self.prompt.encode(errors="replace"))) > MAX_TEXT_BYTES:
-                raise InvalidRequest(
-                    f"prompt must be at most {MAX_TEXT_BYTES} bytes; got {size}", "prompt"
-                )
+                raise refusal("prompt", f"be at most {MAX_TEXT_BYTES} bytes", size)
             special = self.add_special_tokens is not False
             return input_processor.tokenize(self.prompt, add_special_tokens=special)
         if self.prompt is not None or self.messages is None:

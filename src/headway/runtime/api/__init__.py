@@ -14,7 +14,7 @@ from headway.runtime.refs import ObjectRef
 from headway.runtime.session import Context, current_backend
 from headway.scheduling.tasks.autoscaler_demand import Bundles
 from headway.scheduling.tasks.resources import ResourceDemand
-from headway.validation.values import int_rule, number_rule
+from headway.validation.values import int_rule, number_rule, refusal
 
 W = TypeVar("W", bound=Waitable)
 
@@ -141,11 +141,8 @@ def wait(
     if len(set(object_refs)) < len(object_refs):
         raise InvalidRequest("wait takes each ref only once", "object_refs")
     if not (isinstance(num_returns, int) and 1 <= num_returns <= len(object_refs)):
-        raise InvalidRequest(
-            f"num_returns must be from 1 to {len(object_refs)}, the number of refs; "
-            f"got {num_returns!r}",
-            "num_returns",
-        )
+        rule = f"be from 1 to {len(object_refs)}, the number of refs"
+        raise refusal("num_returns", rule, num_returns)
     ready = cast(list[W], current_backend().wait(object_refs, num_returns, timeout)[:num_returns])
     chosen = set(ready)
     return ready, [ref for ref in object_refs if ref not in chosen]

@@ -6,11 +6,10 @@ from functools import partial, wraps
 from math import inf
 from typing import Any
 
-from headway.exceptions import InvalidRequest
 from headway.runtime.core.batch_pool import BatchFunction
 from headway.runtime.core.signatures import is_generator
 from headway.scheduling.tasks.mailbox import BatchLimits
-from headway.validation.values import number_rule, positive_rule
+from headway.validation.values import Rule, number_rule, positive_rule
 
 
 def batch(
@@ -29,10 +28,7 @@ def batch(
     """
     _check_size(max_batch_size)
     _check_wait(batch_wait_timeout_s)
-    if not callable(batch_size_fn):
-        raise InvalidRequest(
-            f"batch_size_fn must be a function of a list; got {batch_size_fn!r}", "batch_size_fn"
-        )
+    Rule(callable, "a function of a list").check("batch_size_fn", batch_size_fn)
 
     def mark(function: Any) -> Any:
         names = tuple(inspect.signature(function).parameters) if callable(function) else ()

@@ -25,11 +25,11 @@ from headway.exceptions import InvalidRequest, RayError
 from headway.hosting.catalogue import Catalogue, served_cards
 from headway.jobs.records import Batch
 from headway.jobs.service import JobService
-from headway.protocols.parsing import Json
 from headway.runtime.refs import ObjectRef
 from headway.server.replies import JsonResponse
 from headway.server.routes.metrics import DeploymentMetrics, MetricsCollector
 from headway.telemetry.stats import BUCKET_BOUNDS, Histogram
+from headway.validation.values import Json
 
 MAX_SECONDS = 60
 """The timeline's longest span."""

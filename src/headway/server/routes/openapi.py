@@ -10,9 +10,9 @@ from starlette.routing import Route
 import headway
 from headway.protocols.body_types import BODY_TYPES
 from headway.protocols.openai.batches import BatchBody, BatchesQuery, FilesQuery, UploadFields
-from headway.protocols.parsing import Json
 from headway.server.middleware.auth import Access, access_to
 from headway.server.routes.models import ModelEndpoint
+from headway.validation.values import Json
 
 _SCHEMAS = "#/components/schemas/"
 _INPUT_TYPES: dict[tuple[str, str], type[BaseModel]] = {
