@@ -5,7 +5,14 @@ import threading
 import pytest
 import uvloop
 
-from headway.bench.client import BenchClient, Piece, RequestShape, TimedReply, Timing, read_timing
+from headway.bench.client import (
+    BenchClient,
+    RequestShape,
+    TimedBytes,
+    TimedReply,
+    Timing,
+    read_timing,
+)
 from headway.exceptions import HeadwayError, InvalidRequest
 
 REQUEST = RequestShape(prompt_tokens=8, output_tokens=4, priority=10)
@@ -62,11 +69,11 @@ def test_a_second_run_sends_other_prompts(fake_server):
 
 def test_tokens_are_timed_when_their_lines_are_whole():
     pieces = [
-        Piece(1.0, b': keep-alive\r\n\r\ndata: {"choices": [{"te'),
-        Piece(2.0, b'xt": "\xe2"}]}\r\n\r\n'),
-        Piece(3.0, b'data:{"choices": [{"text": ""}]}\n\n'),
-        Piece(4.0, b'data: {"usage": {"prompt_tokens": 8, "completion_tokens": 2}}\n\n'),
-        Piece(5.0, b"data: [DONE]\n\n"),
+        TimedBytes(1.0, b': keep-alive\r\n\r\ndata: {"choices": [{"te'),
+        TimedBytes(2.0, b'xt": "\xe2"}]}\r\n\r\n'),
+        TimedBytes(3.0, b'data:{"choices": [{"text": ""}]}\n\n'),
+        TimedBytes(4.0, b'data: {"usage": {"prompt_tokens": 8, "completion_tokens": 2}}\n\n'),
+        TimedBytes(5.0, b"data: [DONE]\n\n"),
     ]
     timing = read_timing(TimedReply(0.5, 200, pieces), prompt_tokens=8, output_tokens=2)
     assert timing == Timing(sent=0.5, first_token=2.0, last_token=3.0)
@@ -74,7 +81,7 @@ def test_tokens_are_timed_when_their_lines_are_whole():
 
 def test_the_last_event_needs_no_blank_line_but_must_be_a_whole_line():
     def read(last):
-        pieces = [Piece(1.0, b'data: {"choices": [{}]}\n\n'), Piece(2.0, last)]
+        pieces = [TimedBytes(1.0, b'data: {"choices": [{}]}\n\n'), TimedBytes(2.0, last)]
         return read_timing(TimedReply(0.5, 200, pieces), prompt_tokens=8, output_tokens=2)
 
     last = b'data: {"choices": [{}], "usage": {"prompt_tokens": 8, "completion_tokens": 2}}\n'

@@ -45,7 +45,7 @@ class Timing:
     last_token: float
 
 
-class Piece(NamedTuple):
+class TimedBytes(NamedTuple):
     arrived: float
     data: bytes
 
@@ -56,7 +56,7 @@ class TimedReply:
 
     sent: float
     status: int
-    pieces: list[Piece]
+    pieces: list[TimedBytes]
 
     @property
     def body(self) -> bytes:
@@ -143,7 +143,7 @@ async def exchange(
     secure = url.scheme == "https"
     try:
         transport, receiver = await asyncio.get_running_loop().create_connection(
-            _Receiver,
+            _ResponseReader,
             url.host,
             url.port or (443 if secure else 80),
             ssl=_tls_context() if secure else None,
@@ -164,11 +164,11 @@ async def exchange(
     return TimedReply(sent, status, receiver.pieces)
 
 
-class _Receiver(asyncio.Protocol):
+class _ResponseReader(asyncio.Protocol):
     """Takes bytes from the event loop, and the `on_` calls that they cause from the parser."""
 
     def __init__(self) -> None:
-        self.pieces: list[Piece] = []
+        self.pieces: list[TimedBytes] = []
         self.status: asyncio.Future[int] = asyncio.get_running_loop().create_future()
         self._parser = httptools.HttpResponseParser(self)
         self._arrived = 0.0
@@ -188,7 +188,7 @@ class _Receiver(asyncio.Protocol):
             self._fail(EOFError())
 
     def on_body(self, body: bytes) -> None:
-        self.pieces.append(Piece(self._arrived, body))
+        self.pieces.append(TimedBytes(self._arrived, body))
 
     def on_message_complete(self) -> None:
         if not self.status.done():
@@ -221,14 +221,14 @@ def _tls_context() -> ssl.SSLContext:
     return httpx.create_ssl_context()
 
 
-class _Usage(BaseModel):
+class _TokenCounts(BaseModel):
     prompt_tokens: int
     completion_tokens: int
 
 
-class _Event(BaseModel):
+class _CompletionChunk(BaseModel):
     choices: list[object] | None = None
-    usage: _Usage | None = None
+    usage: _TokenCounts | None = None
     error: str | None = Field(None, validation_alias=_ERROR_MESSAGE)
 
 
@@ -248,7 +248,7 @@ def _read_first_model(reply: TimedReply) -> str:
 def read_timing(reply: TimedReply, prompt_tokens: int, output_tokens: int) -> Timing:
     """Raises `HeadwayError` unless the stream's usage shows that all of the work was done."""
     arrivals: list[float] = []
-    usage: _Usage | None = None
+    usage: _TokenCounts | None = None
     for arrived, event in _events(reply.pieces):
         if event.error is not None:
             raise HeadwayError(f"the server failed in mid-stream: {_one_line(event.error)}")
@@ -279,13 +279,13 @@ def read_timing(reply: TimedReply, prompt_tokens: int, output_tokens: int) -> Ti
 def _read_error(reply: TimedReply) -> str:
     """The message in OpenAI's error shape, or else the start of the body."""
     try:
-        error = _Event.model_validate_json(reply.body).error
+        error = _CompletionChunk.model_validate_json(reply.body).error
     except ValidationError:
         error = None
     return _excerpt(reply.body) if error is None else _one_line(error)
 
 
-def _events(pieces: list[Piece]) -> Iterator[tuple[float, _Event]]:
+def _events(pieces: list[TimedBytes]) -> Iterator[tuple[float, _CompletionChunk]]:
     """Server-sent events, each with the instant at which it was complete."""
     parser = EventParser()
     # Some servers send no blank line after their last event. Half a line is still left out.
@@ -295,10 +295,10 @@ def _events(pieces: list[Piece]) -> Iterator[tuple[float, _Event]]:
                 yield piece.arrived, _parse_event(data)
 
 
-def _parse_event(data: bytes) -> _Event:
+def _parse_event(data: bytes) -> _CompletionChunk:
     try:
         # Random prompts draw out stray bytes, and not every server keeps them out of its JSON.
-        return _Event.model_validate_json(data.decode(errors="replace"))
+        return _CompletionChunk.model_validate_json(data.decode(errors="replace"))
     except ValidationError:
         raise HeadwayError(f"expected a completion chunk; got {_excerpt(data)}") from None
 

@@ -127,7 +127,7 @@ class TransformersCheckpoint(ModelMetadata):
                 raise mismatch(f"the weights hold {name}, which the model has no place for")
 
 
-class _Fields(ConfigModel):
+class _ArchitectureFields(ConfigModel):
     model_type: str
     architectures: list[str] | None = None
     auto_map: dict[str, Any] | None = None
@@ -142,7 +142,7 @@ class _Sizes(ConfigModel):
 def _check_fields(source: Source, trust_remote_code: bool) -> None:
     """Checks config.json before transformers reads it, which may run the model's own code."""
     stated = read_object(source.require("config.json"))
-    fields = parse(_Fields, stated, "config.json")
+    fields = parse(_ArchitectureFields, stated, "config.json")
     refuse_options(stated, _NEUTRAL_VALUES)
 
     if "AutoModelForCausalLM" in (fields.auto_map or {}):

@@ -217,10 +217,10 @@ class LinePosition:
     def _result(self, response: bytes, error: Json | None, tally: Tally) -> LineResult:
         head = to_json({"id": f"batch_{self._request_id}", "custom_id": self.custom_id})
         text = b'%b,"response":%b,"error":%b}' % (head[:-1], response, to_json(error))
-        return LineResult(self.number, one_line(text), tally)
+        return LineResult(self.number, as_json_line(text), tally)
 
 
-def one_line(text: bytes) -> bytes:
+def as_json_line(text: bytes) -> bytes:
     """Makes JSON text one line of a JSON Lines file."""
     for character, spelling in _BREAKS.items():
         text = text.replace(character, spelling)

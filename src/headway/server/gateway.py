@@ -27,7 +27,7 @@ logger = logging.getLogger("headway.serve")
 RETRY_SECONDS = 1.0
 """The pause between attempts to reopen a port."""
 
-_Checkpoint = dict[tuple[str, int], tuple[ApiKeys | None, AllowedSites]]
+_PortGuards = dict[tuple[str, int], tuple[ApiKeys | None, AllowedSites]]
 """What guards each open host and port."""
 
 
@@ -42,7 +42,7 @@ class _Port:
 class Gateway:
     """The actor behind `serve.run`'s ports. After a restart it reopens them, with the same keys."""
 
-    def __init__(self, saved: SavedState[_Checkpoint]) -> None:
+    def __init__(self, saved: SavedState[_PortGuards]) -> None:
         self._saved = saved
         self._table_cache = RoutingTableCache(current_backend(), MAX_QUEUED)
         self._usage = CapacityUsage()

@@ -23,7 +23,7 @@ from headway.models.spec import (
     SlidingAttention,
 )
 
-Fields = dict[str, Any]
+Packed = dict[str, Any]
 """A block's sizes and packed weights, as `csrc/module.c` reads them."""
 
 
@@ -123,7 +123,7 @@ class CpuModel:
             self._tokens = padded(table, len(table), self.width)
         self._embedding = {name: floats(tensor) for name, tensor in tensors.items()}
 
-    def _pack_layer(self, layer: LayerSpec, tensors: Tensors, cache: NDArray[np.uint16]) -> Fields:
+    def _pack_layer(self, layer: LayerSpec, tensors: Tensors, cache: NDArray[np.uint16]) -> Packed:
         match layer.mixer:
             case Attention():
                 mixer = self._pack_attention(layer.mixer, tensors) | {"cache": cache}
@@ -142,7 +142,7 @@ class CpuModel:
                 fields[place] = _pack_norm(norm, tensors, f"{name}.{place}.", self.width)
         return branches
 
-    def _pack_attention(self, attention: Attention, tensors: Tensors) -> Fields:
+    def _pack_attention(self, attention: Attention, tensors: Tensors) -> Packed:
         qkv = stack([tensors[f"mixer.{name}.weight"] for name in "qkv"])
         biases: list[Any] = [tensors.get(f"mixer.{name}.bias") for name in "qkv"]
         if attention.qkv_bias and len(qkv) == 1:
@@ -164,7 +164,7 @@ class CpuModel:
             "o": self._linear(attention.heads * attention.head_dim, _pair(tensors, "mixer.o")),
         }
 
-    def _pack_dense(self, dense: Dense, tensors: Tensors) -> Fields:
+    def _pack_dense(self, dense: Dense, tensors: Tensors) -> Packed:
         ups = ["ffn.gate", "ffn.up"] if dense.gated else ["ffn.up"]
         size = round_up(dense.intermediate_size, STRIP)
         return {
@@ -176,7 +176,7 @@ class CpuModel:
             "down": self._linear(size, _pair(tensors, "ffn.down")),
         }
 
-    def _linear(self, inputs: int, *parts: tuple[Stored, Any]) -> Fields:
+    def _linear(self, inputs: int, *parts: tuple[Stored, Any]) -> Packed:
         """Each part is a matrix, and its bias or None. Two parts are interleaved."""
         matrices, biases = zip(*parts, strict=True)
         weight = self._packer.matrix(inputs, *matrices, dtype=self._dtype)
@@ -195,7 +195,7 @@ def _pair(tensors: Tensors, name: str) -> tuple[Stored, Any]:
     return tensors[f"{name}.weight"], tensors.get(f"{name}.bias")
 
 
-def _pack_norm(norm: Norm | None, tensors: Tensors, prefix: str, width: int) -> Fields | None:
+def _pack_norm(norm: Norm | None, tensors: Tensors, prefix: str, width: int) -> Packed | None:
     if norm is None:
         return None
     vectors = {name: tensors[prefix + name] for name in norm.tensors(width)}

@@ -79,7 +79,7 @@ class TransformersModel:
 
 
 @dataclass(slots=True)
-class _SavedState:
+class _SequenceState:
     state: Any = None
 
 
@@ -100,7 +100,7 @@ class ModelRunner:
 
     def allocate(self, num_pages: int, page_size: int) -> None:
         self.cache.allocate(num_pages, page_size)
-        self._saved: dict[int, _SavedState] = {}  # by page; a sequence's pages share one
+        self._saved: dict[int, _SequenceState] = {}  # by page; a sequence's pages share one
         self._page_size = page_size
 
     def groups(self, inputs: Iterable[SequenceInput]) -> list[list[SequenceInput]]:
@@ -134,7 +134,7 @@ class ModelRunner:
     def commit(self, inputs: Iterable[SequenceInput]) -> None:
         """Makes each input's new state the one that its next step starts from."""
         for seq in inputs if self.cache.has_states else ():
-            saved = self._saved[seq.pages[0]] if seq.start else _SavedState()
+            saved = self._saved[seq.pages[0]] if seq.start else _SequenceState()
             written = seq.pages[seq.start // self._page_size : -(-seq.end // self._page_size)]
             for page in written.tolist():
                 self._saved.get(page, saved).state = None

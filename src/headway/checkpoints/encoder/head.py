@@ -79,11 +79,11 @@ class _Modules(ConfigModel):
     modules: list[ModuleEntry]
 
 
-class _Pooling(ConfigModel):
+class _PoolingConfig(ConfigModel):
     pooling_mode: Pooling | Annotated[list[Pooling], Field(min_length=1)] | None = None
 
 
-class _Dense(ConfigModel):
+class _DenseConfig(ConfigModel):
     out_features: Size
     bias: bool = True
     activation_function: str = "torch.nn.Tanh"
@@ -144,7 +144,7 @@ def _read_poolings(
     fields = read_object(source.require(module.file("config.json")))
     if has_prompts:
         refuse_options(fields, {"include_prompt": True})
-    modes = parse(_Pooling, fields, module.file("config.json")).pooling_mode
+    modes = parse(_PoolingConfig, fields, module.file("config.json")).pooling_mode
     if modes is None:
         modes = [mode for flag, mode in _POOLING_FLAGS.items() if fields.get(flag)] or "mean"
     return tuple(modes) if isinstance(modes, list) else (modes,)
@@ -153,7 +153,7 @@ def _read_poolings(
 def _read_dense(source: Source, module: ModuleEntry, inputs: int) -> Projection:
     fields = read_object(source.require(module.file("config.json")))
     refuse_options(fields, _NEUTRAL_VALUES)
-    config = parse(_Dense, fields, module.file("config.json"))
+    config = parse(_DenseConfig, fields, module.file("config.json"))
     activation = config.activation_function.rpartition(".")[2]
     if activation not in ("Tanh", "Identity"):
         raise unsupported(

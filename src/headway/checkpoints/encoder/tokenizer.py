@@ -109,7 +109,7 @@ def read_text_settings(source: Source, longest: int) -> InputSettings:
 
 
 @dataclass(frozen=True)
-class _Piece:
+class _TemplatePiece:
     text: int | None  # which of the texts stands here, if one does
     special_tokens: tuple[int, ...]
     segment: int
@@ -119,7 +119,7 @@ class _Piece:
 class SequenceTemplate:
     """Where a tokenizer puts its special tokens, and which segment each part is in."""
 
-    pieces: tuple[_Piece, ...]
+    pieces: tuple[_TemplatePiece, ...]
 
     @property
     def num_special(self) -> int:
@@ -194,5 +194,5 @@ def _find_template(sample: tokenizers.Encoding, *, has_segments: bool) -> Sequen
     pieces = []
     for (text, segment), alike in groupby(rows, key=lambda row: row[:2]):
         special = tuple(token for *_, token in alike) if text is None else ()
-        pieces.append(_Piece(text, special, min(segment, 1) if has_segments else 0))
+        pieces.append(_TemplatePiece(text, special, min(segment, 1) if has_segments else 0))
     return SequenceTemplate(tuple(pieces))

@@ -19,7 +19,7 @@ from tqdm import tqdm
 from headway.client.batch.sources import BatchSource
 from headway.client.connection import RemoteServer, Unreachable
 from headway.exceptions import HeadwayError, InvalidRequest
-from headway.jobs.records import ENDED, one_line
+from headway.jobs.records import ENDED, as_json_line
 from headway.validation.values import Json
 
 POLL_SECONDS = 0.25
@@ -170,7 +170,7 @@ def run(api: BatchApi, source: BatchSource, model: str | None, output: OutputFil
     first_error = None
     if batch["status"] != "failed":
         results = source.annotated(_in_order(api, batch), output.folder)
-        output.write(map(one_line, results))
+        output.write(map(as_json_line, results))
         if batch["error_file_id"]:
             first = from_json(next(api.lines(batch["error_file_id"])))
             first_error = f"{first['custom_id']!r}: {first['error']['message']}"

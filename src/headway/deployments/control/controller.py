@@ -36,7 +36,7 @@ DEATHS_KEPT = 20
 SAVE_AGAIN_SECONDS = 1
 
 
-class _Checkpoint(NamedTuple):
+class _SavedApps(NamedTuple):
     pid: int
     apps: dict[str, AppSpec]
     sets: list[SavedReplicaSet]
@@ -46,7 +46,7 @@ class _Checkpoint(NamedTuple):
 class Controller(ControllerProtocol):
     """Knows every app. It saves its state before each table, and recovers it after a restart."""
 
-    def __init__(self, saved: SavedState[_Checkpoint]) -> None:
+    def __init__(self, saved: SavedState[_SavedApps]) -> None:
         self._saved = saved
         self._apps: dict[str, AppSpec] = {}  # those in service, with the prefixes that they got
         self._deaths = deque[dict[str, Any]](maxlen=DEATHS_KEPT)
@@ -122,7 +122,7 @@ class Controller(ControllerProtocol):
         await asyncio.gather(*map(self.delete, {*self._apps, *self._locks}))
         return self._current()
 
-    def _recover(self, state: _Checkpoint) -> None:
+    def _recover(self, state: _SavedApps) -> None:
         """Keeps running replicas. Those that an unfinished change started or replaced drain."""
         self._apps = state.apps
         self._deaths += state.deaths
@@ -331,5 +331,5 @@ class Controller(ControllerProtocol):
         if self._retry:
             self._retry.cancel()
         sets = [each.saved() for each in self._sets]
-        if not self._saved.save(_Checkpoint(os.getpid(), self._apps, sets, list(self._deaths))):
+        if not self._saved.save(_SavedApps(os.getpid(), self._apps, sets, list(self._deaths))):
             self._retry = asyncio.get_running_loop().call_later(SAVE_AGAIN_SECONDS, self._save)

@@ -52,7 +52,7 @@ _LIBC = ctypes.CDLL(None)
 
 class GrammarCompiler:
     def __init__(self, tokenizer: Tokenizer, eos_token_ids: Collection[int]) -> None:
-        view = _Vocabulary(tokenizer, sorted(t for t in eos_token_ids if t < tokenizer.num_tokens))
+        view = _TokenView(tokenizer, sorted(t for t in eos_token_ids if t < tokenizer.num_tokens))
         self._vocabulary = LLTokenizer(
             TokenizerWrapper(view), eos_token=view.eos_token_ids, slices=SLICES
         )
@@ -77,7 +77,7 @@ def mask_of(matcher: LLMatcher) -> GrammarMask:
     return GrammarMask(problem="no text satisfies it" if problem == "NoExtensionBias" else problem)
 
 
-class _Vocabulary:
+class _TokenView:
     """A tokenizer as llguidance asks for one, so that both read each token as the same bytes."""
 
     bos_token_id = None

@@ -71,7 +71,7 @@ class IncomingCall(QueuedCall):
     started_at: float | None = None
 
 
-_Event = Callable[[IncomingCall], None]
+_CallHandler = Callable[[IncomingCall], None]
 
 
 class ActorServer:
@@ -83,7 +83,7 @@ class ActorServer:
 
     def __init__(self, client: CoreClient, pools: Mapping[str, BatchFunction]) -> None:
         self.when_event: Callable[[], None] = client.loop.notify
-        self.events = deque[tuple[_Event, IncomingCall]]()
+        self.events = deque[tuple[_CallHandler, IncomingCall]]()
         self.pools = pools
         self._client = client
         self._loop = client.loop
@@ -269,7 +269,7 @@ class ActorServer:
         with self._loop:
             caller.stub.post(id, payload)
 
-    def _defer(self, event: _Event, call: IncomingCall) -> None:
+    def _defer(self, event: _CallHandler, call: IncomingCall) -> None:
         self.events.append((event, call))
         self.when_event()
 

@@ -12,7 +12,7 @@ from headway.runtime.embedded.dispatcher import TaskDispatcher, TaskRecord
 from headway.runtime.embedded.object_directory import Peer
 from headway.runtime.embedded.transport import remove_actor_files
 from headway.runtime.embedded.worker_pool import WorkerRecord
-from headway.runtime.rpc.messages import ActorSpec, Submission
+from headway.runtime.rpc.messages import ActorSpec, TaskSubmission
 from headway.runtime.rpc.serialization import SerializedError
 
 GRACE_SECONDS = 10
@@ -60,7 +60,7 @@ class ActorManager:
                 killer.client.response(request_id, None)
 
     def on_create_actor(
-        self, peer: Peer, spec: ActorSpec, init: Submission
+        self, peer: Peer, spec: ActorSpec, init: TaskSubmission
     ) -> tuple[int, ActorInterface]:
         task = self._dispatcher.create(peer, init, is_actor=True)
         id = task.outputs[0]

@@ -21,7 +21,7 @@ from headway.runtime.embedded.worker_pool import Permits, WorkerKind, WorkerPool
 from headway.runtime.loop import Loop
 from headway.runtime.options import RuntimeOptions
 from headway.runtime.rpc.descriptors import RETRY_SECONDS, is_shortage, out_of_descriptors
-from headway.runtime.rpc.links import Handlers, LocalLink, Message, MessageLink, bind
+from headway.runtime.rpc.links import Handlers, LinkMessage, LocalLink, MessageLink, bind
 from headway.runtime.rpc.messages import DriverConfig, Handshake, WorkerConfig
 from headway.runtime.rpc.protocols import COORDINATOR_REQUESTS, EMBEDDED_COORDINATOR, WORKER_REPORTS
 from headway.runtime.rpc.serialization import PARTIAL, Value, free
@@ -261,7 +261,7 @@ class _PeerHandlers:
     def confirm_refs(self, call_id: int) -> None:
         self._peer.client.refs_confirmed(call_id)
 
-    def request(self, request_id: int, message: Message) -> None:
+    def request(self, request_id: int, message: LinkMessage) -> None:
         name, arguments = message
         self._peer.client.response(request_id, self._requests[name](*arguments))
 

@@ -17,8 +17,8 @@ from headway.runtime.rpc.descriptors import PATIENCE_SECONDS, RETRY_SECONDS
 from headway.runtime.rpc.messages import (
     ActorInit,
     PackedTask,
-    Submission,
     TaskSpec,
+    TaskSubmission,
     pack_urgency,
     unpack_urgency,
 )
@@ -90,7 +90,9 @@ class TaskDispatcher:
         self._start_is_due = False  # whether `start_ready` is due before the lock is released
         self._just_finished: dict[WorkerRecord, float] = {}  # each with its last task's seconds
 
-    def create(self, peer: Peer, submission: Submission, *, is_actor: bool = False) -> TaskRecord:
+    def create(
+        self, peer: Peer, submission: TaskSubmission, *, is_actor: bool = False
+    ) -> TaskRecord:
         """Creates the objects for a task's results, and pins its inputs until it has ended."""
         first_id, spec, arguments, inputs, urgency, config_id = submission
         task = TaskRecord(
@@ -166,7 +168,7 @@ class TaskDispatcher:
                 self.fail(task, task.stop_error or SerializedError.of(_crash_error(task, worker)))
         self.start_soon()
 
-    def on_submit_task(self, peer: Peer, submission: Submission) -> None:
+    def on_submit_task(self, peer: Peer, submission: TaskSubmission) -> None:
         task = self.create(peer, submission)
         if (parent := self.running.get(peer)) and not parent.is_actor:
             task.parent, parent.children = parent, parent.children or {}

@@ -19,7 +19,7 @@ from typing import Any
 
 from headway.runtime.loop import WRITE, Loop
 from headway.runtime.rpc.descriptors import RETRY_SECONDS
-from headway.runtime.rpc.links import Accept, Handlers, LoadReporter, Message, MessageLink
+from headway.runtime.rpc.links import Accept, Handlers, LinkMessage, LoadReporter, MessageLink
 from headway.runtime.rpc.messages import Handshake
 from headway.runtime.rpc.protocols import CoordinatorMessages
 from headway.scheduling.slots import CONTROL, class_index
@@ -42,7 +42,7 @@ class SocketLink:
         self._handlers = handlers
         self._lost = lost
         self._incoming = bytearray()
-        self._messages: list[Message] = []
+        self._messages: list[LinkMessage] = []
         self._outgoing = bytearray()  # what the socket had no room for
         self._backed_up = False
         self._closed = False

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from headway.runtime.rpc.links import Message
+from headway.runtime.rpc.links import LinkMessage
 from headway.runtime.rpc.messages import ActorInit, PackedUrgency
 from headway.runtime.rpc.serialization import Value
 
@@ -47,14 +47,14 @@ class ActorRequest(NamedTuple):
     """A list of refs: to the actor's class, then those among its arguments."""
 
 
-Exchange = tuple[str, str, int, list[Message]]
+Exchange = tuple[str, str, int, list[LinkMessage]]
 """The actor's incarnation, the caller's id, the exchange's number and the caller's new messages.
 Every actor call pickles one, and a plain tuple is the quickest."""
 
 
 class ExchangeReply(NamedTuple):
     number: int
-    messages: list[Message]
+    messages: list[LinkMessage]
     load: list[int]
     """The actor's unfinished calls, by priority class."""
 

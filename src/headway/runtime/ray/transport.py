@@ -17,7 +17,7 @@ from headway.runtime.loop import Timer
 from headway.runtime.ray.messages import Exchange, ExchangeReply
 from headway.runtime.ray.object_store import decode, encode
 from headway.runtime.ray.remote_calls import RefWatcher, call_actor
-from headway.runtime.rpc.links import Accept, Handlers, Message, MessageLink
+from headway.runtime.rpc.links import Accept, Handlers, LinkMessage, MessageLink
 from headway.runtime.rpc.protocols import ActorCallerMessages, ActorServerMessages
 from headway.runtime.rpc.serialization import SerializedError
 from headway.scheduling.slots import CONTROL, class_index
@@ -49,13 +49,13 @@ class ActorEndpoint(Protocol):
 
 class _Resequencer:
     def __init__(self) -> None:
-        self.early: dict[int, list[Message]] = {}
+        self.early: dict[int, list[LinkMessage]] = {}
         self._next = 0
 
-    def put(self, number: int, messages: list[Message]) -> list[Message]:
+    def put(self, number: int, messages: list[LinkMessage]) -> list[LinkMessage]:
         """Returns the messages that are now in order."""
         self.early[number] = messages
-        ready: list[Message] = []
+        ready: list[LinkMessage] = []
         while self._next in self.early:
             ready += self.early.pop(self._next)
             self._next += 1
@@ -75,7 +75,7 @@ class _CallerLink:
         self._handlers = handlers
         self._numbers = count()
         self._replies = _Resequencer()
-        self._messages: list[Message] = []
+        self._messages: list[LinkMessage] = []
         self._in_flight = self._unanswered = 0
         self._broken = False
 
@@ -126,7 +126,7 @@ class _ActorLink:
         self._events = events
         self._exchanges = _Resequencer()
         self._numbers = count()
-        self._messages: list[Message] = []
+        self._messages: list[LinkMessage] = []
         self._open: PendingReply | None = None  # the exchange that is kept to answer with
         self._unanswered = 0
         self._silent_checks = 0
@@ -144,7 +144,7 @@ class _ActorLink:
     def is_drained(self) -> bool:
         return not (self._messages and self.is_busy)
 
-    def receive(self, number: int, messages: list[Message]) -> PendingReply:
+    def receive(self, number: int, messages: list[LinkMessage]) -> PendingReply:
         self._answer()
         answer = self._open = self._events.create_future()
         self._silent_checks = 0
@@ -213,7 +213,7 @@ class RayTransport:
         self.client.coordinator.actor_listening(self.incarnation)
         return self if is_routed else None
 
-    def receive(self, caller: str, number: int, messages: list[Message]) -> PendingReply:
+    def receive(self, caller: str, number: int, messages: list[LinkMessage]) -> PendingReply:
         with self.loop:
             if (link := self._callers.get(caller)) is None:
                 link = self._callers[caller] = _ActorLink(self, asyncio.get_running_loop())

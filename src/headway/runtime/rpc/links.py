@@ -15,7 +15,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 P = ParamSpec("P")
 
-Message = tuple[str, tuple[Any, ...]]
+LinkMessage = tuple[str, tuple[Any, ...]]
 Handlers = dict[str, Callable[..., Any]]
 """A receiver's methods, by the names of their messages."""
 

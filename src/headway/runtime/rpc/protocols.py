@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from headway.runtime.backend import ActorInterface
 from headway.runtime.placement import PlacementGroupHandle, PlacementGroupID, PlacementGroupSpec
-from headway.runtime.rpc.links import Message, Service
+from headway.runtime.rpc.links import LinkMessage, Service
 from headway.runtime.rpc.messages import (
     ActorInit,
     ActorSpec,
@@ -16,7 +16,7 @@ from headway.runtime.rpc.messages import (
     PackedCall,
     PackedTask,
     PackedUrgency,
-    Submission,
+    TaskSubmission,
 )
 from headway.runtime.rpc.serialization import SerializedError, Value
 from headway.runtime.scope import Waited
@@ -84,7 +84,7 @@ class EmbeddedCoordinatorMessages(CoordinatorMessages, Protocol):
     def register_actor_config(self, config: DriverConfig, detached: bool, /) -> None:
         """A config for one actor, whose environment differs from its creator's."""
 
-    def submit_task(self, submission: Submission, /) -> None:
+    def submit_task(self, submission: TaskSubmission, /) -> None:
         """Queues a task. The sender gets `object_ready` for each result, without asking."""
 
     def pin_objects(self, ids: list[int], /) -> None:
@@ -93,14 +93,14 @@ class EmbeddedCoordinatorMessages(CoordinatorMessages, Protocol):
     def kill_actor(self, request_id: int, actor_id: int, no_restart: bool, /) -> None:
         """The `response` is sent once the process is gone, so no later call can reach it."""
 
-    def request(self, request_id: int, message: Message, /) -> None:
+    def request(self, request_id: int, message: LinkMessage, /) -> None:
         """Carries one of `CoordinatorRequests`, whose result comes back in a `response`."""
 
 
 class CoordinatorRequests(Protocol):
     """What a client asks the embedded coordinator. The caller blocks until the response."""
 
-    def create_actor(self, spec: ActorSpec, init: Submission, /) -> tuple[int, ActorInterface]:
+    def create_actor(self, spec: ActorSpec, init: TaskSubmission, /) -> tuple[int, ActorInterface]:
         """Returns the new actor, or like `find_actor` the one that has its name already."""
 
     def find_actor(self, name: tuple[str, str], /) -> tuple[int, ActorInterface] | None:

@@ -54,7 +54,7 @@ def first_to_start(
     return None
 
 
-class _Choice(NamedTuple, Generic[H]):
+class _RankedStart(NamedTuple, Generic[H]):
     order: tuple[bool, float, int]
     start: tuple[H, ResourcePool]
 
@@ -78,7 +78,7 @@ class HeadIndex(Generic[H]):
         while this is above 0, so that the cost of building it is amortised."""
         self._heads: dict[float | None, dict[GroupKey, DemandTree[H]]] = {}
         """By priority: the first task of it in each queue. Under None, the first of any."""
-        self._choices: dict[GroupKey, _Choice[H]] = {}
+        self._choices: dict[GroupKey, _RankedStart[H]] = {}
         self._order = KeyedHeap[GroupKey]()  # orders `_choices`
 
     def choose(self, starved: float | None) -> tuple[H, ResourcePool] | None:
@@ -98,7 +98,7 @@ class HeadIndex(Generic[H]):
         best = min(filter(None, choices.values()), key=lambda choice: choice.order, default=None)
         return best.start if best else None
 
-    def _choose_in(self, group: GroupKey, priorities: list[float | None]) -> _Choice[H] | None:
+    def _choose_in(self, group: GroupKey, priorities: list[float | None]) -> _RankedStart[H] | None:
         gathering: set[ResourcePool] = set()
 
         def may_fit(least: ResourceDemand) -> bool:
@@ -116,7 +116,7 @@ class HeadIndex(Generic[H]):
             heads = trees[group].in_order(may_fit) if group in trees else ()
             if start := first_to_start(heads, self._pools_for, gathering):
                 task = start[0]
-                return _Choice((priority is None, task.urgency.priority, task.arrival), start)
+                return _RankedStart((priority is None, task.urgency.priority, task.arrival), start)
         return None
 
     def _update_heads(self) -> set[GroupKey]:
