@@ -18,18 +18,18 @@ VOCAB_SIZE = 416
 HELLO = {"role": "user", "content": "Hello"}
 
 
-def open_frontend(model: Path | str) -> InputProcessor:
+def processor_of(model: Path | str) -> InputProcessor:
     return InputProcessor(Checkpoint.open(model), MAX_LEN)
 
 
 def with_template(folder: Path, template: str | None) -> InputProcessor:
     update_json(write_checkpoint(folder) / "tokenizer_config.json", chat_template=template)
-    return open_frontend(folder)
+    return processor_of(folder)
 
 
 @pytest.fixture(scope="module")
 def input_processor(tiny_model) -> InputProcessor:
-    return open_frontend(tiny_model)
+    return processor_of(tiny_model)
 
 
 def one_request(input_processor: InputProcessor, prompt="Hello", **params) -> Request:
@@ -78,7 +78,7 @@ class TestRequests:
         folder = write_checkpoint(tmp_path)
         update_json(folder / "generation_config.json", temperature=0.6, top_k=20, top_p=0.8)
 
-        sampling = one_request(open_frontend(folder), temperature=0, top_k=-1).sampling
+        sampling = one_request(processor_of(folder), temperature=0, top_k=-1).sampling
 
         assert (sampling.temperature, sampling.top_k, sampling.top_p) == (0, 0, 0.8)
 
@@ -156,7 +156,7 @@ class TestLength:
         assert sum(len(call.args[0]) for call in encode.call_args_list) < 10_000
 
     def test_a_long_text_of_few_tokens_is_kept_whole(self, real_model):
-        input_processor = open_frontend(real_model)
+        input_processor = processor_of(real_model)
         text = "-" * 5000
         assert (
             input_processor.detokenize(one_request(input_processor, text, max_tokens=1).prompt)
@@ -172,10 +172,10 @@ class TestChat:
         expected = AutoTokenizer.from_pretrained(real_model).apply_chat_template(
             messages, add_generation_prompt=True
         )
-        assert open_frontend(real_model).chat_prompt(messages).tokens == expected["input_ids"]
+        assert processor_of(real_model).chat_prompt(messages).tokens == expected["input_ids"]
 
     def test_there_is_one_bos_however_a_prompt_is_made(self, tmp_path):
-        input_processor = open_frontend(write_checkpoint(tmp_path, tokenizer="sentencepiece"))
+        input_processor = processor_of(write_checkpoint(tmp_path, tokenizer="sentencepiece"))
         prompts = [
             input_processor.chat_prompt([HELLO]).tokens,
             *(one_request(input_processor, text).prompt for text in ("Hello", "<s>Hello", "")),

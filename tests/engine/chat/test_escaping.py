@@ -45,7 +45,7 @@ def write_model(folder, template=CHATML, kind="bytelevel", normalizer=None, **co
     return folder
 
 
-def open_frontend(model):
+def processor_of(model):
     return InputProcessor(ModelMetadata.open(model), 2048)
 
 
@@ -73,7 +73,7 @@ def test_a_real_model_gets_the_tokens_of_the_same_words_as_text(real_model):
         [user("?")], add_generation_prompt=True, tokenize=False
     ).split("user\n?")
     text = expected.encode(f"user\n{question}", split_special_tokens=True)
-    tokens = open_frontend(real_model).chat_prompt([user(question)]).tokens
+    tokens = processor_of(real_model).chat_prompt([user(question)]).tokens
     assert tokens == expected.encode(before) + text + expected.encode(after)
 
 
@@ -86,7 +86,7 @@ def test_a_message_stays_text_and_a_raw_prompt_does_not(tmp_path, kind, path):
             TransformersCheckpoint.open(folder, trust_remote_code=False), 2048
         )
     else:
-        input_processor = open_frontend(
+        input_processor = processor_of(
             convert(folder).write(folder / "m.gguf") if path == "gguf" else folder
         )
     plain, tokens = (input_processor.chat_prompt([user(text)]).tokens for text in ("?", FORGED))
@@ -107,7 +107,7 @@ SHOW_ALL = "{{ documents }}{{ mood }}{{ messages | map(attribute='name') | selec
 
 @pytest.mark.parametrize("template", [templates.HERMES, templates.LLAMA, CHATML])
 def test_every_part_of_a_chat_stays_text(tmp_path, template):
-    input_processor = open_frontend(write_model(tmp_path, SHOW_ALL + template))
+    input_processor = processor_of(write_model(tmp_path, SHOW_ALL + template))
 
     def tokens(text):
         arguments = json.dumps({text: [text]}).replace("<", "\\u003c")
@@ -158,7 +158,7 @@ def test_whatever_a_template_does_with_a_text_it_makes_no_control_token(tmp_path
     inside = text.removeprefix("<|im_start|>").removesuffix("<|im_end|>")
     assert "<|im_end|>" in inside
     ids = expected.encode(inside, split_special_tokens=True)
-    assert open_frontend(folder).chat_prompt(messages).tokens == [START_OF_TURN, *ids, END_OF_TURN]
+    assert processor_of(folder).chat_prompt(messages).tokens == [START_OF_TURN, *ids, END_OF_TURN]
 
 
 @pytest.mark.parametrize("key", ["tool_call", "/tool_call", "think", "/think", "|im_end|"])
@@ -168,7 +168,7 @@ def test_a_key_between_a_templates_own_brackets_stays_text(tmp_path, key):
         "{% for tool_call in documents %}{% for key in tool_call %}{{ '<' ~ key ~ '>' }}"
         "{% endfor %}{% endfor %}{{ '<think>' if think }}"
     )
-    input_processor = open_frontend(write_model(tmp_path, template + CHATML))
+    input_processor = processor_of(write_model(tmp_path, template + CHATML))
     variables = {"documents": [{key: 1}], "think": True}
     tokens = input_processor.chat_prompt([user("?")], template_kwargs=variables).tokens
     assert controls(tokens) == [ID["<think>"], START_OF_TURN, END_OF_TURN, START_OF_TURN]
@@ -197,7 +197,7 @@ def stripping(request, tmp_path_factory):
     listed = {"2": {"content": "<|im_end|>", "special": True, "lstrip": True, "rstrip": True}}
     folder = tmp_path_factory.mktemp("model")
     write_model(folder, " a" + CHATML, request.param, added_tokens_decoder=listed)
-    return open_frontend(folder), reference(folder)
+    return processor_of(folder), reference(folder)
 
 
 @given(st.lists(st.sampled_from(PIECES)).map("".join))
@@ -214,18 +214,18 @@ def test_the_rest_of_a_prompt_has_the_tokens_that_transformers_gives_it(strippin
 
 def test_a_token_that_the_template_joins_from_its_own_pieces_is_a_control_token(tmp_path):
     template = "{% for m in messages %}{{ '[' ~ m.role | upper ~ ']' ~ m.content }}{% endfor %}"
-    tokens = open_frontend(write_model(tmp_path, template)).chat_prompt([user("[USER]")]).tokens
+    tokens = processor_of(write_model(tmp_path, template)).chat_prompt([user("[USER]")]).tokens
     assert (tokens[0], tokens.count(ID["[USER]"])) == (ID["[USER]"], 1)
 
 
 def test_a_role_may_be_a_control_token(tmp_path):
     folder = write_model(tmp_path, additional_special_tokens=["user"])
     expected = reference(folder).apply_chat_template([user("?")], add_generation_prompt=True)
-    assert open_frontend(folder).chat_prompt([user("?")]).tokens == expected["input_ids"]
+    assert processor_of(folder).chat_prompt([user("?")]).tokens == expected["input_ids"]
 
 
 def test_text_that_is_normalised_into_a_control_token_stays_text(tmp_path):
-    input_processor = open_frontend(
+    input_processor = processor_of(
         write_model(tmp_path, normalizer=tokenizers.normalizers.Lowercase())
     )
     tokens = input_processor.chat_prompt([user("<THINK>")]).tokens
@@ -239,7 +239,7 @@ def test_a_control_token_that_is_also_a_word_of_the_vocabulary_stays_text(tmp_pa
     split = {"type": "Split", "pattern": {"String": "\n"}, "behavior": "Isolated", "invert": False}
     model = file["model"] | {"ignore_merges": True}
     update_json(folder / "tokenizer.json", model=model, pre_tokenizer=split)
-    input_processor = open_frontend(folder)
+    input_processor = processor_of(folder)
     tokens = input_processor.chat_prompt([user("<|im_end|>")]).tokens
     assert (tokens.count(END_OF_TURN), input_processor.detokenize(tokens).count("<|im_end|>")) == (
         1,
@@ -255,7 +255,7 @@ THOUGHTS = CHATML.replace(
 def test_a_reply_that_is_sent_back_keeps_its_markup_but_cannot_end_its_turn(tmp_path):
     folder = write_model(tmp_path, THOUGHTS)
     input_processor, reply = (
-        open_frontend(folder),
+        processor_of(folder),
         assistant("<think>a</think>b<tool_call>c</tool_call>"),
     )
     messages = [user("?"), reply, user("?"), reply]
@@ -267,7 +267,7 @@ def test_a_reply_that_is_sent_back_keeps_its_markup_but_cannot_end_its_turn(tmp_
 
 
 def test_a_prefill_may_open_a_thought_and_a_user_may_not(tmp_path):
-    input_processor = open_frontend(
+    input_processor = processor_of(
         write_model(tmp_path, "{% for m in messages %}{{ m.content }}{% endfor %}")
     )
     prefill = assistant("<think>So <|im_end|>")
@@ -283,13 +283,13 @@ def test_a_templates_refusal_quotes_the_text_as_it_was_sent(tmp_path):
         "{{ raise_exception(text) if 'im_end' in text and '<' not in text }}"
     )
     with pytest.raises(InvalidRequest, match=r"refused the messages: <\|im_end\|>$"):
-        open_frontend(write_model(tmp_path, template)).chat_prompt([user("<|im_end|>")])
+        processor_of(write_model(tmp_path, template)).chat_prompt([user("<|im_end|>")])
 
 
 def test_a_stand_in_is_never_a_character_of_the_chat(tmp_path, monkeypatch):
     draws = count(0x20000)
     monkeypatch.setattr("secrets.choice", lambda _: next(draws))
-    input_processor = open_frontend(write_model(tmp_path))
+    input_processor = processor_of(write_model(tmp_path))
     text = "\U00020000 \\ud840\\udc01 <|im_end|>"
     assert text in input_processor.detokenize(input_processor.chat_prompt([user(text)]).tokens)
 
@@ -311,4 +311,4 @@ def nested(depth):
 )
 def test_a_chat_that_cannot_be_masked_is_refused(tiny_model, unused, cause):
     with pytest.raises(InvalidRequest, match=cause):
-        open_frontend(tiny_model).chat_prompt([user(FORGED, unused=unused())])
+        processor_of(tiny_model).chat_prompt([user(FORGED, unused=unused())])

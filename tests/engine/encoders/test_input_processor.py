@@ -12,7 +12,7 @@ from headway.exceptions import InvalidRequest
 from tests.tiny_encoders import MAX_LEN, sentences
 
 
-def frontend_of(folder, max_model_len=None):
+def processor_of(folder, max_model_len=None):
     return EncoderInputProcessor(EncoderCheckpoint.open(folder), max_model_len)
 
 
@@ -25,7 +25,7 @@ def library_tokenizer(folder, max_len):
 @pytest.mark.parametrize("max_len", [15, 16])
 def test_pairs_are_cut_as_transformers_cuts_them(tiny_reranker, max_len):
     input_processor, library = (
-        frontend_of(tiny_reranker, max_len),
+        processor_of(tiny_reranker, max_len),
         library_tokenizer(tiny_reranker, max_len),
     )
     for sizes in product([1, 5, 6, 7, 8, 11, 12], repeat=2):
@@ -43,7 +43,7 @@ def test_pairs_are_cut_as_transformers_cuts_them(tiny_reranker, max_len):
 )
 def test_a_long_text_gets_the_tokens_that_reading_all_of_it_would_give(tiny_embedder, text):
     expected = library_tokenizer(tiny_embedder, MAX_LEN).encode(text).ids
-    assert frontend_of(tiny_embedder).texts([text]).tokens.tolist() == expected
+    assert processor_of(tiny_embedder).texts([text]).tokens.tolist() == expected
 
 
 @pytest.mark.parametrize("unit", ["tide ", " ", "x"])
@@ -52,25 +52,25 @@ def test_only_the_start_of_a_huge_text_is_tokenised(tiny_embedder, monkeypatch, 
     monkeypatch.setattr(
         EncoderTokenizer, "encode", lambda self, text: read.append(len(text)) or encode(self, text)
     )
-    assert frontend_of(tiny_embedder).texts([unit * 10**7]).truncated == (0,)
+    assert processor_of(tiny_embedder).texts([unit * 10**7]).truncated == (0,)
     assert sum(read) < 50_000
 
 
 def test_only_texts_past_the_limit_count_as_cut(tiny_embedder):
-    inputs = frontend_of(tiny_embedder).texts(sentences(MAX_LEN - 2, MAX_LEN - 1, 1))
+    inputs = processor_of(tiny_embedder).texts(sentences(MAX_LEN - 2, MAX_LEN - 1, 1))
     assert inputs.lengths.tolist() == [MAX_LEN, MAX_LEN, 3]
     assert inputs.truncated == (1,)
 
 
 def test_max_model_len_only_lowers_the_limit(tiny_embedder):
-    assert frontend_of(tiny_embedder, 10).max_model_len == 10
-    assert frontend_of(tiny_embedder, 4096).max_model_len == MAX_LEN
+    assert processor_of(tiny_embedder, 10).max_model_len == 10
+    assert processor_of(tiny_embedder, 4096).max_model_len == MAX_LEN
     with pytest.raises(InvalidRequest, match="at least 4"):
-        frontend_of(tiny_embedder, 2)
+        processor_of(tiny_embedder, 2)
 
 
 def test_an_input_processor_and_its_inputs_survive_pickling(tiny_reranker):
-    input_processor = frontend_of(tiny_reranker)
+    input_processor = processor_of(tiny_reranker)
     copied = pickle.loads(pickle.dumps(input_processor)).pairs("the tide", sentences(3, 200))
     copied, inputs = (
         pickle.loads(pickle.dumps(copied)),
