@@ -5,7 +5,7 @@ from typing import Any
 
 from headway.exceptions import GetTimeoutError, InvalidRequest
 from headway.runtime.api import get
-from headway.runtime.options import check_option
+from headway.runtime.options import check_option, check_options
 from headway.runtime.placement import PlacementGroupHandle, PlacementGroupSpec
 from headway.runtime.refs import ObjectRef
 from headway.runtime.session import current_backend
@@ -52,8 +52,7 @@ def placement_group(
     check_option("strategy", strategy)
     if name not in ("", None):
         check_option("name", name)
-    if lifetime is not None:
-        check_option("lifetime", lifetime)
+    check_options({"lifetime": lifetime})
     specs = [{key: float(amount) for key, amount in each.items() if amount} for each in bundles]
     spec = PlacementGroupSpec(specs, strategy, name or "", lifetime == "detached")
     return PlacementGroup(current_backend().groups.create(spec), specs)

@@ -170,8 +170,7 @@ def kill(actor: ActorHandle, *, no_restart: bool = True) -> None:
 def get_actor(name: str, namespace: str | None = None) -> ActorHandle:
     """Finds a living actor by its name, or raises `ValueError`."""
     check_option("name", name)
-    if namespace is not None:
-        check_option("namespace", namespace)
+    check_options({"namespace": namespace})
     found = current_backend().find_actor(name, namespace)
     if found is None:
         where = "this program's namespace" if namespace is None else f"the namespace {namespace!r}"
@@ -207,8 +206,7 @@ def request_resources(
     """
     if num_cpus is not None:
         int_rule("a whole number, 0 or more", 0).check("num_cpus", num_cpus)
-    if bundles is not None:
-        check_option("bundles", bundles)
+    check_options({"bundles": bundles})
     wanted = Bundles({ResourceDemand.of(1, 0, {}): num_cpus or 0})
     current_backend().cluster.request(wanted + Bundles(map(ResourceDemand.named, bundles or ())))
 
