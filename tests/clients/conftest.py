@@ -1,5 +1,6 @@
 """`make test-clients` runs these in an environment that has the clients, and not Headway."""
 
+import asyncio
 import os
 import sys
 from collections.abc import Iterator
@@ -53,3 +54,10 @@ def only_the_server_is_called():
     """Telemetry hides its own errors, so refusing its calls would fail no test."""
     yield
     assert other_hosts == []
+
+
+@pytest.fixture(scope="session")
+def loop():
+    """The Agents SDK shares its connections between all runs, so they need one event loop."""
+    with asyncio.Runner() as runner:
+        yield runner

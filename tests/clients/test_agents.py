@@ -1,5 +1,3 @@
-import asyncio
-
 import pytest
 from agents import Agent, ModelSettings, OpenAIProvider, RunConfig, Runner, function_tool
 from pydantic import BaseModel
@@ -7,13 +5,6 @@ from pydantic import BaseModel
 from tests.clients.models import CHAT
 
 SETTINGS = ModelSettings(temperature=0, max_tokens=80)
-
-
-@pytest.fixture(scope="module")
-def loop():
-    """The SDK keeps its connections from one run to the next."""
-    with asyncio.Runner() as runner:
-        yield runner
 
 
 @pytest.fixture(params=[{}, {"use_responses": False}], ids=["responses", "chat"])

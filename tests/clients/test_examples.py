@@ -12,7 +12,7 @@ def run_examples(page, server, pages_model=manual.CHAT, section=None):
     return names
 
 
-def test_each_client_connects(server):
+def test_each_client_connects(server, loop):
     made = run_examples("docs/guide/clients.md", server, pages_model=CHAT)
     question = "What is the capital of France?"
     brief = {"temperature": 0, "max_tokens": 10}
@@ -22,7 +22,7 @@ def test_each_client_connects(server):
         made["openai"].chat.completions.create(**ask, **brief).choices[0].message.content,
         made["anthropic"].messages.create(**ask, max_tokens=10, extra_body=brief).content[0].text,
         made["chat"].invoke(question, **brief).text,
-        Runner.run_sync(agent, question, run_config=made["config"]).final_output,
+        loop.run(Runner.run(agent, question, run_config=made["config"])).final_output,
         made["llm"].complete(question, **brief).text,
     ]
     assert [answer for answer in answers if "Paris" not in answer] == []
