@@ -16,7 +16,7 @@ from torch import Tensor
 from transformers import cache_utils
 
 from headway.backends.interface import Indices
-from headway.backends.transformers.runner import TransformersModel
+from headway.backends.transformers.model import TransformersModel
 
 _KNOWN_LAYERS = {
     cache_utils.DynamicLayer,

@@ -22,7 +22,8 @@ from headway.backends.transformers.cache import (
     SequenceInput,
     can_page,
 )
-from headway.backends.transformers.runner import ModelRunner, TransformersModel
+from headway.backends.transformers.model import TransformersModel
+from headway.backends.transformers.runner import ModelRunner
 from headway.exceptions import CheckpointError
 from headway.models.parsing import unsupported
 
