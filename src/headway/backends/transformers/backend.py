@@ -28,8 +28,8 @@ from headway.backends.interface import (
 from headway.backends.logits import Candidates, adjust
 from headway.backends.sampling import Sampling, TokenLogprobs, uniform
 from headway.backends.transformers.cache import CacheFootprint, NoCache, SequenceInput
-from headway.backends.transformers.probe import choose_runner
 from headway.backends.transformers.model import ForwardInterrupted, TransformersModel
+from headway.backends.transformers.probe import choose_runner
 from headway.backends.transformers.runner import ModelRunner
 from headway.checkpoints.transformers import TransformersCheckpoint
 from headway.device.machine import available_memory, usable_cores

@@ -90,7 +90,7 @@ class StageHost:
         old, attachment.next_stage = attachment.next_stage, None
         if old:
             old.close()
-        stream = DuplexStream(following[0], "feed", owner, receiver=lambda _: None)
+        stream = DuplexStream(following[0], lambda _: None, StageHost.feed, owner)
         await stream.first_message()
         attachment.next_stage = stream
 

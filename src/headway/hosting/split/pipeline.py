@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import count, pairwise
-from typing import NamedTuple, NoReturn, cast
+from typing import Any, Concatenate, NamedTuple, NoReturn, ParamSpec, cast
 
 import numpy as np
 
@@ -19,14 +19,17 @@ from headway.deployments.routing.table_cache import RoutingTableCache
 from headway.deployments.specs import DeploymentKey, DeploymentTarget
 from headway.engine.pipeline import StepInput, StepOutput
 from headway.exceptions import DeploymentUnavailableError, HeadwayError
+from headway.hosting.split.host import StageHost
 from headway.hosting.split.messages import StageInfo, StageInput, StageOutput, StreamLost
 from headway.runtime.api.duplex import DuplexStream
 from headway.runtime.options import MethodOptions
 from headway.runtime.refs import ObjectRef
+from headway.runtime.session import current_backend
 from headway.scheduling.tokens.limits import BackendCapacity
 from headway.scheduling.tokens.steps import ActiveSteps
 from headway.urgency import PriorityClass
 
+P = ParamSpec("P")
 logger = logging.getLogger("headway.serve")
 
 RETRY_SECONDS = 0.05
@@ -90,13 +93,11 @@ class StageChain:
             os._exit(1)
 
     async def _repair(self) -> bool:
-        breaks, backend = self.breaks, self._table_cache.backend
+        breaks = self.breaks
         try:
             stages = [await self._ensure_attached(key) for key in self._keys]
             for stage, following in pairwise(stages):
-                arguments = self._owner, [following.actor]
-                linking = backend.call(stage.actor, "link", (arguments, {}), MethodOptions())
-                await cast(ObjectRef, linking)
+                await _call(stage.actor, StageHost.link, self._owner, [following.actor])
         except HeadwayError:
             return False
         self.repaired = breaks, stages
@@ -120,7 +121,7 @@ class StageChain:
     async def _attach(self, key: DeploymentKey, actor: ObjectRef) -> AttachedStage | None:
         """Returns None if the replica is another scheduler's."""
         living = self._table_cache.table.living
-        stream = DuplexStream(actor, "attach", self._owner, living, receiver=self._receive)
+        stream = DuplexStream(actor, self._receive, StageHost.attach, self._owner, living)
         if (info := await stream.first_message()) is None:
             return None
         if (model := self.capacity) and BackendCapacity.of_stages([model, info.capacity]) != model:
@@ -147,6 +148,13 @@ class StageChain:
             self.broken_at = time.monotonic()
         self.breaks += 1
         self._broken.set()
+
+
+def _call(
+    actor: ObjectRef, method: Callable[Concatenate[Any, P], Any], *args: P.args, **kwargs: P.kwargs
+) -> ObjectRef:
+    call = current_backend().call(actor, method.__name__, (args, kwargs), MethodOptions())
+    return cast(ObjectRef, call)
 
 
 def _exit_replica(why: str) -> NoReturn:

@@ -7,7 +7,7 @@ Receivers run under the loop's lock, on any thread, and must not block.
 import asyncio
 import pickle
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any, Concatenate, ParamSpec, cast
 
 from headway.runtime.options import MethodOptions
 from headway.runtime.refs import ObjectRef
@@ -16,6 +16,7 @@ from headway.runtime.scope import current_scope
 from headway.runtime.session import current_backend
 from headway.urgency import DEFAULT_URGENCY, Urgency
 
+P = ParamSpec("P")
 Receiver = Callable[[Any], object]
 
 
@@ -27,7 +28,14 @@ class _DefaultUrgencyOptions(MethodOptions):
 class DuplexStream:
     """The caller's end. Make it on an event loop, and await `first_message` before posting."""
 
-    def __init__(self, actor: ObjectRef, method: str, *arguments: Any, receiver: Receiver) -> None:
+    def __init__(
+        self,
+        actor: ObjectRef,
+        receiver: Receiver,
+        method: Callable[Concatenate[Any, P], object],
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> None:
         self._backend = backend = current_backend()
         self._first: list[Any] = []
         self._has_answered, events = asyncio.Event(), asyncio.get_running_loop()
@@ -43,8 +51,8 @@ class DuplexStream:
                 wake()
 
         with backend.loop:
-            call = backend.call(actor, DUPLEX + method, (arguments, {}), _DefaultUrgencyOptions())
-            self.call = cast(ObjectRef, call)
+            name, options = DUPLEX + method.__name__, _DefaultUrgencyOptions()
+            self.call = cast(ObjectRef, backend.call(actor, name, (args, kwargs), options))
             backend.calls.listen(self.call, receive)
         backend.subscribe(self.call, wake)
 
