@@ -1,7 +1,7 @@
 """Sizes and allocates the KV cache, or refuses a model that does not fit."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
@@ -11,7 +11,7 @@ from headway.backends.cpu._kernels import STRIP
 from headway.backends.cpu.packing import reserve
 from headway.backends.interface import BackendOptions, asked_pages, require_memory, useful_pages
 from headway.exceptions import OutOfMemoryError
-from headway.models.spec import Attention, ModelSpec
+from headway.models.spec import Attention, LayerSpec, ModelSpec
 from headway.scheduling.tokens.limits import BackendCapacity
 from headway.scheduling.tokens.state import CacheLayout
 
@@ -23,11 +23,15 @@ MAX_STEP_ROWS = 512
 """Past this a step is no more efficient, only longer."""
 
 
+def cache_layout(layers: Iterable[LayerSpec]) -> CacheLayout:
+    return CacheLayout.of((layer.mixer.state for layer in layers), PAGE_SIZE, kv_itemsize=2)
+
+
 def plan_capacity(
     spec: ModelSpec, options: BackendOptions, *, weights: int, available: int
 ) -> BackendCapacity:
     """Picks a budget for the cache and divides it. `weights` and `available` are in bytes."""
-    layout = CacheLayout.of((layer.mixer.state for layer in spec.layers), PAGE_SIZE, kv_itemsize=2)
+    layout = cache_layout(spec.layers)
     page = layout.bytes_for(1)
     advice = "use int8 or a smaller GGUF file, or split it over machines with stages"
     require_memory(weights + WORKING_MEMORY + page, available, advice)

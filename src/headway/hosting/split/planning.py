@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from headway.backends.cpu.memory import PAGE_SIZE, default_pages
+from headway.backends.cpu.memory import PAGE_SIZE, cache_layout, default_pages
 from headway.backends.interface import asked_pages
 from headway.checkpoints import Checkpoint, is_encoder
 from headway.checkpoints.checkpoint import find_unsupported_feature
@@ -17,7 +17,6 @@ from headway.exceptions import OutOfMemoryError
 from headway.hosting.process import stage_devices
 from headway.models.spec import ModelSpec
 from headway.scheduling.tokens.split import OVERHEAD, UNLIMITED, ModelFootprint, StagePlan, split
-from headway.scheduling.tokens.state import CacheLayout
 from headway.validation.values import refusal
 
 MIN_CONTEXT = 512
@@ -77,8 +76,7 @@ def plan_stages(
 
 
 def _cache_bytes(spec: ModelSpec, layers: range, pages: int) -> int:
-    states = (spec.layers[index].mixer.state for index in layers)
-    return CacheLayout.of(states, PAGE_SIZE, kv_itemsize=2).bytes_for(pages)
+    return cache_layout(spec.layers[index] for index in layers).bytes_for(pages)
 
 
 def _too_large(
