@@ -11,8 +11,8 @@ from headway.checkpoints import Checkpoint, EncoderCheckpoint
 from headway.checkpoints.source import read_object
 from headway.exceptions import CheckpointError
 from headway.models import families
+from headway.models.blocks.attention import SlidingAttention
 from headway.models.decoder import DecoderConfig
-from headway.models.spec import SlidingAttention
 from headway.scheduling.tokens.state import FullKV, SlidingWindowKV
 from tests.reference import mean_kl, reference_logprobs, reference_model
 from tests.tiny import FAMILIES, NUM_TOKENS, update_json, write_checkpoint

@@ -13,9 +13,10 @@ from headway.checkpoints.quantised import DTYPES, floats
 from headway.checkpoints.source import Source, damaged, read_object
 from headway.checkpoints.weights import StoredTensor
 from headway.exceptions import CheckpointError
+from headway.models.blocks.basic import Shapes
 from headway.models.family import Family, HFConfig
 from headway.models.parsing import ConfigModel, parse, unsupported
-from headway.models.spec import ModelSpec, Shapes
+from headway.models.spec import ModelSpec
 
 _SINGLE_FILE = "model.safetensors"
 _SHARD_INDEX = "model.safetensors.index.json"

@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 from headway.checkpoints.gguf.blocks import Bytes, unpack
 from headway.checkpoints.quantised import DTYPES, INT8_BYTES, Stored, Vector, floats, to_int8
 from headway.checkpoints.source import damaged
-from headway.models.spec import ModelSpec, Shapes
+from headway.models.blocks.basic import Shapes
+from headway.models.spec import ModelSpec
 
 Tensors = dict[str, Any]
 """A block's weights, by the names in its `tensors`. A vector is float32. A matrix is `Stored`."""

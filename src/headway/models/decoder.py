@@ -7,19 +7,13 @@ from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 from pydantic import Field, PositiveFloat
 
 from headway.exceptions import CheckpointError
+from headway.models.blocks.attention import Attention, SlidingAttention
+from headway.models.blocks.basic import RMSNorm
+from headway.models.blocks.feed_forward import Dense
 from headway.models.family import HFConfig, Names, read_activation
 from headway.models.parsing import NotBuiltIn, Size, unsupported
 from headway.models.rope import read_rope
-from headway.models.spec import (
-    Attention,
-    Dense,
-    Embedding,
-    LayerSpec,
-    LMHead,
-    ModelSpec,
-    RMSNorm,
-    SlidingAttention,
-)
+from headway.models.spec import Embedding, LayerSpec, LMHead, ModelSpec
 
 T = TypeVar("T")
 

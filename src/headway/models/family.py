@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Self
 
+from headway.models.blocks.basic import Activation
 from headway.models.gguf import GgufConfig
 from headway.models.parsing import (
     ConfigModel,
@@ -15,7 +16,7 @@ from headway.models.parsing import (
     parse,
     refuse_options,
 )
-from headway.models.spec import Activation, ModelSpec
+from headway.models.spec import ModelSpec
 
 _ACTIVATIONS: dict[str, Activation] = {
     "gelu": "gelu",

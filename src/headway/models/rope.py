@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from pydantic import Field, PositiveFloat
 
 from headway.exceptions import CheckpointError
+from headway.models.blocks.attention import Rope
 from headway.models.parsing import ConfigModel, NotBuiltIn, Size, parse, unsupported
-from headway.models.spec import Rope
 
 _Floats = NDArray[np.float32]
 

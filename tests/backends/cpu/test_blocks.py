@@ -7,18 +7,10 @@ import pytest
 
 from headway.backends.cpu.memory import allocate_cache
 from headway.backends.cpu.model import CpuModel
-from headway.models.spec import (
-    Attention,
-    Dense,
-    Embedding,
-    LayerNorm,
-    LayerSpec,
-    LMHead,
-    ModelSpec,
-    RMSNorm,
-    Rope,
-    SlidingAttention,
-)
+from headway.models.blocks.attention import Attention, Rope, SlidingAttention
+from headway.models.blocks.basic import LayerNorm, RMSNorm
+from headway.models.blocks.feed_forward import Dense
+from headway.models.spec import Embedding, LayerSpec, LMHead, ModelSpec
 from tests.backends.cpu.passes import batch
 
 WIDTH, VOCAB = 64, 96

@@ -18,7 +18,7 @@ from headway.backends.interface import (
 )
 from headway.checkpoints import Checkpoint
 from headway.device.machine import available_memory, usable_cores
-from headway.models.spec import Attention, SlidingAttention
+from headway.models.blocks.attention import Attention, SlidingAttention
 
 
 class CpuBackend:

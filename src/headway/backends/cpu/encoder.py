@@ -19,7 +19,7 @@ from headway.checkpoints import EncoderCheckpoint
 from headway.checkpoints.encoder.head import Normalize, Pooling, PoolingHead, Projection
 from headway.checkpoints.quantised import INT8_BYTES, Vector
 from headway.device.machine import available_memory, usable_cores
-from headway.models.spec import RMSNorm
+from headway.models.blocks.basic import RMSNorm
 from headway.urgency import PriorityClass
 
 PRODUCTS_PER_CORE = 500_000_000

@@ -11,7 +11,8 @@ from headway.backends.cpu._kernels import STRIP
 from headway.backends.cpu.packing import reserve
 from headway.backends.interface import BackendOptions, asked_pages, require_memory, useful_pages
 from headway.exceptions import OutOfMemoryError
-from headway.models.spec import Attention, LayerSpec, ModelSpec
+from headway.models.blocks.attention import Attention
+from headway.models.spec import LayerSpec, ModelSpec
 from headway.scheduling.tokens.limits import BackendCapacity
 from headway.scheduling.tokens.state import CacheLayout
 

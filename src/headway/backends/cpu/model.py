@@ -12,16 +12,10 @@ from headway.backends.cpu.packing import PackedMatrix, Packer, pack_by_output, p
 from headway.backends.interface import Activations, ForwardBatch, Indices, Pause
 from headway.checkpoints.quantised import Quantised, Stored, floats, stack
 from headway.checkpoints.weights import Tensors, Weights
-from headway.models.spec import (
-    Attention,
-    Dense,
-    LayerNorm,
-    LayerSpec,
-    ModelSpec,
-    Norm,
-    Rope,
-    SlidingAttention,
-)
+from headway.models.blocks.attention import Attention, Rope, SlidingAttention
+from headway.models.blocks.basic import LayerNorm, Norm
+from headway.models.blocks.feed_forward import Dense
+from headway.models.spec import LayerSpec, ModelSpec
 
 Packed = dict[str, Any]
 """A block's sizes and packed weights, as `csrc/module.c` reads them."""

@@ -16,7 +16,10 @@ from headway.backends.torch.kernels.residual import NormWeights, add_and_norm, e
 from headway.backends.torch.kernels.rope import rotate_and_store
 from headway.backends.torch.kernels.step import StepTensors
 from headway.backends.torch.weights import DeviceModel, Tensors
-from headway.models.spec import Attention, Dense, LayerSpec, ModelSpec, Norm, RMSNorm
+from headway.models.blocks.attention import Attention
+from headway.models.blocks.basic import Norm, RMSNorm
+from headway.models.blocks.feed_forward import Dense
+from headway.models.spec import LayerSpec, ModelSpec
 
 _ALL = slice(None)
 

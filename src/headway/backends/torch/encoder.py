@@ -22,7 +22,7 @@ from headway.backends.torch.plain import Attend, HalfPrecisionModel, PlainModel
 from headway.backends.torch.weights import Tensors, load_model
 from headway.checkpoints import EncoderCheckpoint
 from headway.checkpoints.encoder.head import Normalize, Pooling, PoolingHead, Projection
-from headway.models.spec import Attention
+from headway.models.blocks.attention import Attention
 from headway.urgency import PriorityClass
 
 MULTIPLICATIONS_PER_SM = 1_000_000_000

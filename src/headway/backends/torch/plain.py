@@ -16,15 +16,9 @@ from torch.nn import functional
 from headway.backends.encoding import positions
 from headway.backends.interface import Indices
 from headway.backends.torch.weights import DeviceLayer, DeviceModel, Tensors
-from headway.models.spec import (
-    Activation,
-    Attention,
-    Dense,
-    LayerNorm,
-    Norm,
-    RMSNorm,
-    SlidingAttention,
-)
+from headway.models.blocks.attention import Attention, SlidingAttention
+from headway.models.blocks.basic import Activation, LayerNorm, Norm, RMSNorm
+from headway.models.blocks.feed_forward import Dense
 
 Attend = Callable[[Attention, Tensors, Tensor], Tensor]
 """Maps a batch's stacked queries, keys and values to the outputs of its heads."""

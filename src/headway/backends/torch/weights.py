@@ -10,7 +10,9 @@ from torch import Tensor
 from headway.backends.torch.device import TorchDevice
 from headway.checkpoints.quantised import Quantised, Stored
 from headway.checkpoints.weights import Weights
-from headway.models.spec import Attention, Dense, LayerSpec, ModelSpec
+from headway.models.blocks.attention import Attention
+from headway.models.blocks.feed_forward import Dense
+from headway.models.spec import LayerSpec, ModelSpec
 
 Tensors = dict[str, Tensor]
 """A block's weights, by the names in its `tensors`. Matrices have the model's type, and vectors

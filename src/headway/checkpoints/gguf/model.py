@@ -15,10 +15,11 @@ from headway.checkpoints.source import Source
 from headway.checkpoints.tokenizer import Tokenizer
 from headway.checkpoints.weights import StoredTensor
 from headway.exceptions import CheckpointError
+from headway.models.blocks.basic import Shapes
 from headway.models.families import gguf_family
 from headway.models.gguf import METADATA, inconsistent, section
 from headway.models.parsing import ConfigModel, parse, unsupported
-from headway.models.spec import LayerSpec, ModelSpec, Shapes
+from headway.models.spec import LayerSpec, ModelSpec
 
 _ROPE_FACTORS = "rope_freqs.weight"
 _MISNAMED = "it is one part of a split model; name the parts NAME-00001-of-0000N.gguf and so on"

@@ -6,17 +6,12 @@ from typing import Any
 
 from pydantic import Field, PositiveFloat
 
+from headway.models.blocks.attention import Attention
+from headway.models.blocks.basic import LayerNorm
+from headway.models.blocks.feed_forward import Dense
 from headway.models.family import Family, HFConfig, Names, read_activation
 from headway.models.parsing import Size, unsupported
-from headway.models.spec import (
-    Attention,
-    Classifier,
-    Dense,
-    Embedding,
-    LayerNorm,
-    LayerSpec,
-    ModelSpec,
-)
+from headway.models.spec import Classifier, Embedding, LayerSpec, ModelSpec
 
 _NEUTRAL_VALUES = {
     "position_embedding_type": "absolute",

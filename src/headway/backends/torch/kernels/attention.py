@@ -20,7 +20,7 @@ from headway.backends.interface import Indices
 from headway.backends.torch.device import TorchDevice
 from headway.backends.torch.kernels.pdl import pdl_options, wait_for_inputs
 from headway.backends.torch.kernels.step import PAGE_SIZE, StepTensors, pool_of
-from headway.models.spec import Attention, SlidingAttention
+from headway.models.blocks.attention import Attention, SlidingAttention
 
 _MAX_SPLITS = 32
 _NO_WINDOW = 2**30

@@ -14,7 +14,7 @@ from triton import cdiv, next_power_of_2
 
 from headway.backends.torch.device import TorchDevice
 from headway.backends.torch.kernels.pdl import pdl_options, prefetch, wait_for_inputs
-from headway.models.spec import Activation
+from headway.models.blocks.basic import Activation
 
 _MAX_K_SPLITS = 8
 

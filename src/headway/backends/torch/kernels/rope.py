@@ -8,7 +8,7 @@ from headway.backends.torch.device import TorchDevice
 from headway.backends.torch.kernels.linear import sum_k_splits
 from headway.backends.torch.kernels.pdl import pdl_options, wait_for_inputs
 from headway.backends.torch.kernels.step import PAGE_SIZE, StepTensors, pool_of
-from headway.models.spec import Attention
+from headway.models.blocks.attention import Attention
 
 
 def rotate_and_store(

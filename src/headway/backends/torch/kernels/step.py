@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from headway.models.spec import Attention, SlidingAttention
+from headway.models.blocks.attention import Attention, SlidingAttention
 
 PAGE_SIZE = 16
 Pool = Literal["full", "window"]

@@ -1,0 +1,47 @@
+"""What every block is built from: norms, activations, and the shapes of its tensors."""
+
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+Shapes = dict[str, tuple[int, ...]]
+"""Tensors by name. A ".weight" with two axes is a matrix, (outputs, inputs), and one with three is
+a stack of matrices. Only those may be quantised: every other tensor is read as float32."""
+
+Activation = Literal["silu", "gelu", "gelu_tanh"]
+
+
+class HasTensors(Protocol):
+    def tensors(self, width: int) -> Shapes: ...
+
+
+@dataclass(frozen=True)
+class RMSNorm:
+    """`x / sqrt(mean(x²) + eps) * weight`"""
+
+    eps: float
+
+    def tensors(self, width: int) -> Shapes:
+        return {"weight": (width,)}
+
+
+@dataclass(frozen=True)
+class LayerNorm:
+    """`(x - mean(x)) / sqrt(var(x) + eps) * weight + bias`"""
+
+    eps: float
+
+    def tensors(self, width: int) -> Shapes:
+        return {"weight": (width,), "bias": (width,)}
+
+
+Norm = RMSNorm | LayerNorm
+
+
+def linear(name: str, outputs: int, inputs: int, bias: bool = False) -> Shapes:
+    shapes: Shapes = {f"{name}.weight": (outputs, inputs)}
+    return shapes | {f"{name}.bias": (outputs,)} if bias else shapes
+
+
+def part(name: str, block: HasTensors | None, width: int) -> Shapes:
+    """The tensors of a block inside another. A block that is None has none."""
+    return {f"{name}.{key}": s for key, s in block.tensors(width).items()} if block else {}
