@@ -1,4 +1,4 @@
-"""`ModelSpec`, which puts blocks together as a model, and the blocks before and after its layers."""
+"""`ModelSpec`, which puts blocks together as a model, and the blocks around its layers."""
 
 import math
 from dataclasses import dataclass, replace

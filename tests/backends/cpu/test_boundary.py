@@ -51,7 +51,6 @@ def cache(pages):
 
 
 def transformer(mixer=(), ffn=(), dtype="float16", variant="portable", **changes):
-    qkv = (HEADS + 2 * KV_HEADS) * HEAD_DIM
     branch = {"before": rms(WIDTH), "after": None, "after_sum": None, "residual_scale": 1.0}
     attention = branch | {
         "kind": "attention",
@@ -61,7 +60,10 @@ def transformer(mixer=(), ffn=(), dtype="float16", variant="portable", **changes
         "scale": 0.1,
         "causal": True,
         "window": 0,
-        "qkv": (linear(matrix(qkv, WIDTH, dtype), ones(256)),),
+        "qkv": (
+            linear(matrix(HEADS * HEAD_DIM, WIDTH, dtype), ones(160)),
+            *2 * [linear(matrix(KV_HEADS * HEAD_DIM, WIDTH, dtype))],
+        ),
         "o": linear(matrix(WIDTH, HEADS * HEAD_DIM, dtype)),
         "q_norm": rms(HEAD_DIM),
         "k_norm": rms(HEAD_DIM),
@@ -97,6 +99,8 @@ def step(**changes):
         "counts": ints(48),
         "pages": ints([2, 0, 1]),
         "window_pages": None,
+        "read_slots": None,
+        "write_slots": None,
         "output_rows": ints(*range(48)),
         "first": 0,
         "end": 2,
@@ -220,7 +224,7 @@ def test_more_rows_than_the_scratch_holds_are_refused():
         ({"mixer": {"cache": cache(0)}}, "cache"),
         ({"mixer": {"q_norm": rms(HEAD_DIM - 1)}}, "q_norm"),
         ({"mixer": {"k_norm": layer_norm(HEAD_DIM)}}, "RMS"),
-        ({"mixer": {"qkv": tuple(map(linear, MIXED[:2]))}}, "1 or 3"),
+        ({"mixer": {"qkv": tuple(map(linear, MIXED[:2]))}}, "each of its parts"),
         ({"mixer": {"window": -1}}, "window"),
         ({"mixer": {"window": 8, "causal": False}}, "window"),
         ({"ffn": {"activation": "relu"}}, "activation"),

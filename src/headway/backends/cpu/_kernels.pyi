@@ -41,6 +41,8 @@ class Transformer:
         counts: NDArray[np.int32],
         pages: NDArray[np.int32],
         window_pages: NDArray[np.int32] | None,
+        read_slots: NDArray[np.int32] | None,
+        write_slots: NDArray[np.int32] | None,
         output_rows: NDArray[np.int32] | None,
         first: int,
         end: int,

@@ -1,4 +1,4 @@
-"""Lays weights out as the kernels read them. `csrc/kernels.h` defines the layouts."""
+"""Lays weights out as the kernels read them. `csrc/matrix.h` defines the layouts."""
 
 import math
 import mmap

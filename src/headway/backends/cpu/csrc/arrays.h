@@ -1,4 +1,4 @@
-/* Reads Python's arguments for module.c, and borrows the memory of arrays after checking type,
+/* Reads Python's arguments and borrows the memory of arrays after checking type,
  * shape and alignment.
  *
  * On a mismatch, each function raises and returns zero or NULL. Once an error is raised they all do
@@ -8,7 +8,7 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
-#include "kernels.h"
+#include "rows.h"
 
 enum { ANY = -1, MAX_DIMENSIONS = 4, MAX_SIZE = 1 << 20 };
 
@@ -17,19 +17,19 @@ static inline bool within(long long value, long long low, long long high) {
 }
 
 /* Raises ValueError unless `holds`. Returns whether no error has been raised so far. */
-static bool require(bool holds, const char *message) {
+static inline bool require(bool holds, const char *message) {
     if (!holds && !PyErr_Occurred()) PyErr_SetString(PyExc_ValueError, message);
     return !PyErr_Occurred();
 }
 
 /* A borrowed reference to a dict's entry, which must be there. */
-static PyObject *field(PyObject *dict, const char *name) {
+static inline PyObject *field(PyObject *dict, const char *name) {
     if (PyErr_Occurred()) return NULL;
     PyObject *value = PyDict_Check(dict) ? PyDict_GetItemString(dict, name) : NULL;
     return value ? value : PyErr_Format(PyExc_ValueError, "expected a dict with %s", name);
 }
 
-static int int_field(PyObject *dict, const char *name, int low, int high) {
+static inline int int_field(PyObject *dict, const char *name, int low, int high) {
     PyObject *value = field(dict, name);
     long long number = value ? PyLong_AsLongLong(value) : 0;
     if (!PyErr_Occurred() && !within(number, low, high))
@@ -37,13 +37,13 @@ static int int_field(PyObject *dict, const char *name, int low, int high) {
     return PyErr_Occurred() ? 0 : (int)number;
 }
 
-static float float_field(PyObject *dict, const char *name) {
+static inline float float_field(PyObject *dict, const char *name) {
     PyObject *value = field(dict, name);
     return value ? (float)PyFloat_AsDouble(value) : 0;
 }
 
 /* The index of a string among `choices`, which end with NULL. */
-static int choose(PyObject *value, const char *name, const char *const choices[]) {
+static inline int choose(PyObject *value, const char *name, const char *const choices[]) {
     if (PyErr_Occurred()) return 0;
     for (int i = 0; choices[i] && PyUnicode_Check(value); i++)
         if (PyUnicode_CompareWithASCIIString(value, choices[i]) == 0) return i;
@@ -51,7 +51,7 @@ static int choose(PyObject *value, const char *name, const char *const choices[]
     return 0;
 }
 
-static int choice_field(PyObject *dict, const char *name, const char *const choices[]) {
+static inline int choice_field(PyObject *dict, const char *name, const char *const choices[]) {
     return choose(field(dict, name), name, choices);
 }
 
@@ -69,7 +69,7 @@ typedef struct {
     bool writable, optional;
 } ArraySpec;
 
-static bool matches(const Py_buffer *view, ArraySpec *spec) {
+static inline bool matches(const Py_buffer *view, ArraySpec *spec) {
     if (view->format[0] != spec->format || view->format[1] || view->ndim != spec->dimensions) {
         PyErr_Format(PyExc_ValueError,
                      "%s must have format '%c' and %d dimensions; got '%s' and %d", spec->name,
@@ -90,7 +90,7 @@ static bool matches(const Py_buffer *view, ArraySpec *spec) {
 }
 
 /* Returns a C-contiguous array's data, or NULL for an optional None. */
-static void *borrow(Buffers *buffers, PyObject *array, ArraySpec *spec) {
+static inline void *borrow(Buffers *buffers, PyObject *array, ArraySpec *spec) {
     if (PyErr_Occurred() || (array == Py_None && spec->optional)) return NULL;
     struct Buffer *buffer = PyMem_Malloc(sizeof *buffer);
     if (!buffer) return PyErr_NoMemory();
@@ -104,7 +104,7 @@ static void *borrow(Buffers *buffers, PyObject *array, ArraySpec *spec) {
     return matches(&buffer->view, spec) ? buffer->view.buf : NULL;
 }
 
-static void release_buffers(Buffers *buffers) {
+static inline void release_buffers(Buffers *buffers) {
     for (struct Buffer *buffer; (buffer = *buffers);) {
         *buffers = buffer->next;
         PyBuffer_Release(&buffer->view);
@@ -112,57 +112,16 @@ static void release_buffers(Buffers *buffers) {
     }
 }
 
-static const float *borrow_vector(Buffers *buffers, PyObject *array, const char *name, int size,
-                                  bool optional) {
+static inline const float *borrow_vector(Buffers *buffers, PyObject *array, const char *name,
+                                         int size, bool optional) {
     return borrow(buffers, array, &(ArraySpec){name, 'f', 1, {size}, .optional = optional});
 }
 
 /* Borrows writable float rows of `width` columns. `*rows` is their number, or ANY to learn it. */
-static Rows borrow_rows(Buffers *buffers, PyObject *array, const char *name, int *rows, int width) {
+static inline Rows borrow_rows(Buffers *buffers, PyObject *array, const char *name, int *rows,
+                               int width) {
     ArraySpec spec = {name, 'f', 2, {*rows, width}, .writable = true};
     float *data = borrow(buffers, array, &spec);
     *rows = (int)spec.shape[0];
     return (Rows){data, (size_t)width, false};
-}
-
-static void borrow_scales(Buffers *buffers, Matrix *w, PyObject *scales, PyObject *subscales,
-                          const char *name) {
-    int panels = w->outputs / PANEL, per_scale = subscales == Py_None ? BLOCK : SUPERBLOCK;
-    ArraySpec scales_spec = {name, 'H', 4, {panels, w->inputs / per_scale, ANY, PANEL}};
-    ArraySpec subscales_spec = {
-        name, 'b', 4, {panels, w->inputs / BLOCK, 2, PANEL}, .optional = true};
-    w->scales = borrow(buffers, scales, &scales_spec);
-    w->subscales = borrow(buffers, subscales, &subscales_spec);
-    w->has_offsets = scales_spec.shape[2] == 2;
-    bool is_known = w->has_offsets ? within(w->bits, 4, 5)
-                    : w->subscales ? w->bits == 6
-                                   : within(w->bits, 4, 5) || w->bits == 8;
-    require(is_known && within(scales_spec.shape[2], 1, 2),
-            "no kernel has this form of quantisation");
-    require(w->inputs % per_scale == 0, "a quantised matrix's inputs must be whole blocks");
-}
-
-/* `packed` is a `PackedMatrix` of packing.py. `outputs` may be ANY. */
-static Matrix borrow_matrix(Buffers *buffers, PyObject *packed, const char *name, int outputs,
-                            int inputs) {
-    static const char *const types[] = {"bfloat16", "float16",   "float32",
-                                        "int16",    "quantised", NULL};
-    PyObject *dtype, *data, *scales, *subscales;
-    if (!require(packed && PyTuple_Check(packed), "a matrix must be a tuple") ||
-        !PyArg_ParseTuple(packed, "OOOO:matrix", &dtype, &data, &scales, &subscales))
-        return (Matrix){0};
-
-    Matrix w = {.type = choose(dtype, "dtype", types), .inputs = inputs};
-    int panels = outputs == ANY ? ANY : ceil_div(outputs, PANEL);
-    ArraySpec plain = {
-        name, w.type == F32 ? 'f' : 'H', 3, {PLANES, panels, inputs * PANEL / PLANES}};
-    ArraySpec words = {name, 'I', 3, {ANY, panels, inputs * PANEL / BLOCK}};
-    ArraySpec *spec = w.type == QUANTISED ? &words : &plain;
-    w.data = borrow(buffers, data, spec);
-    require(within(spec->shape[1], 1, 1 << 16), "a matrix must have 1 to 2^16 panels");
-    w.outputs = (int)spec->shape[1] * PANEL;
-    w.bits = (int)words.shape[0];
-    if (w.type == QUANTISED) borrow_scales(buffers, &w, scales, subscales, name);
-    if (w.type == I16) w.i16_scales = borrow_vector(buffers, scales, name, w.outputs, false);
-    return w;
 }

@@ -7,8 +7,6 @@
 
 #include "transformer.h"
 
-enum { MAX_HEADS = 1024, MAX_ROWS = 1 << 14, MAX_CONTEXT = 1 << 30, MAX_THREADS = 1024 };
-
 /* Every build of the kernels, best first, and then NULL. */
 static const Kernels *const VARIANTS[] = {
 #if defined(__x86_64__)
@@ -25,154 +23,11 @@ static const Kernels *find_variant(const char *name) {
     return NULL;
 }
 
-/* What the layers that use one page table need of it. */
-typedef struct {
-    int pages;  /* in the smallest of their caches, or 0 if no layer uses the table */
-    int window; /* the widest of their windows */
-} PagePool;
-
 typedef struct {
     PyObject_HEAD
     Transformer model;
-    PagePool full, sliding;
-    Buffers buffers; /* the weights and the KV caches */
-    bool busy;       /* a call is using the scratch, without the GIL */
+    bool busy; /* a call is using the scratch, without the GIL */
 } Object;
-
-/* ---- Building a model from the dicts that model.py makes ---- */
-
-/* Reads `block[name]`, which may be None. */
-static Norm read_norm(Object *self, PyObject *block, const char *name, int width) {
-    PyObject *fields = field(block, name);
-    if (fields == Py_None) return (Norm){NO_NORM};
-    Norm norm = {RMS_NORM + choice_field(fields, "kind", (const char *[]){"rms", "layer", NULL})};
-    norm.eps = float_field(fields, "eps");
-    norm.gain = borrow_vector(&self->buffers, field(fields, "weight"), name, width, false);
-    if (norm.kind == LAYER_NORM) {
-        require(self->model.hidden_size == self->model.width,
-                "with a layer norm, hidden_size must be a multiple of 32");
-        norm.bias = borrow_vector(&self->buffers, field(fields, "bias"), name, width, false);
-    }
-    return norm;
-}
-
-static Linear read_linear(Object *self, PyObject *fields, const char *name, int outputs,
-                          int inputs) {
-    Matrix weight = borrow_matrix(&self->buffers, field(fields, "weight"), name, outputs, inputs);
-    require(weight.type != I16 || self->model.kernels->dots_i16, "this variant takes no int16");
-    self->model.all_bf16 &= weight.type == BF16;
-    PyObject *bias = field(fields, "bias");
-    return (Linear){weight, borrow_vector(&self->buffers, bias, name, weight.outputs, true)};
-}
-
-static void read_cache(Object *self, Attention *a, PyObject *array) {
-    ArraySpec spec = {
-        "cache", 'H', 4, {a->kv_heads, ANY, 2, a->head_dim * STRIP}, .writable = true};
-    half *data = borrow(&self->buffers, array, &spec);
-    a->cache = (KVCache){data, (int)spec.shape[1], a->head_dim};
-    require(a->cache.pages > 0, "a cache must have a page");
-    PagePool *pool = a->window ? &self->sliding : &self->full;
-    pool->pages = pool->pages ? min(pool->pages, a->cache.pages) : a->cache.pages;
-    pool->window = max(pool->window, a->window);
-}
-
-static void read_attention(Object *self, Attention *a, PyObject *fields) {
-    a->heads = int_field(fields, "heads", 1, MAX_HEADS);
-    a->kv_heads = int_field(fields, "kv_heads", 1, MAX_HEADS);
-    a->head_dim = int_field(fields, "head_dim", STRIP, MAX_HEAD_DIM);
-    a->scale = float_field(fields, "scale");
-    a->causal = int_field(fields, "causal", false, true);
-    a->window = int_field(fields, "window", 0, MAX_CONTEXT);
-    require(a->kv_heads && a->heads % a->kv_heads == 0, "heads must be a multiple of kv_heads");
-    require(a->head_dim % STRIP == 0, "head_dim must be a multiple of 16");
-    require(a->causal || !a->window, "only causal attention can have a window");
-
-    int width = self->model.width, q = a->heads * a->head_dim, kv = a->kv_heads * a->head_dim;
-    PyObject *qkv = field(fields, "qkv");
-    Py_ssize_t parts = qkv && PyTuple_Check(qkv) ? PyTuple_Size(qkv) : 0;
-    if (!require(parts == 1 || parts == 3, "qkv must be a tuple of 1 or 3 matrices")) return;
-    for (int i = 0; i < parts; i++) {
-        int outputs = parts == 1 ? q + 2 * kv : i == 0 ? q : kv;
-        a->qkv[i] = read_linear(self, PyTuple_GetItem(qkv, i), "qkv", outputs, width);
-    }
-    a->out = read_linear(self, field(fields, "o"), "o", width, q);
-    a->q_norm = read_norm(self, fields, "q_norm", a->head_dim);
-    a->k_norm = read_norm(self, fields, "k_norm", a->head_dim);
-    require(a->q_norm.kind != LAYER_NORM && a->k_norm.kind != LAYER_NORM,
-            "q_norm and k_norm must be RMS norms");
-    a->frequencies = borrow_vector(&self->buffers, field(fields, "frequencies"), "frequencies",
-                                   a->head_dim / 2, true);
-    read_cache(self, a, field(fields, "cache"));
-}
-
-static void read_dense(Object *self, Dense *dense, PyObject *fields) {
-    int width = self->model.width;
-    int size = dense->size = round_up(int_field(fields, "intermediate_size", 1, MAX_SIZE), STRIP);
-    dense->activation =
-        choice_field(fields, "activation", (const char *[]){"silu", "gelu_tanh", "gelu", NULL});
-    dense->gated = int_field(fields, "gated", false, true);
-    dense->up = read_linear(self, field(fields, "up"), "up", dense->gated ? 2 * size : size, width);
-    dense->down = read_linear(self, field(fields, "down"), "down", width, size);
-}
-
-static Branch read_branch(Object *self, PyObject *fields) {
-    int width = self->model.width;
-    return (Branch){
-        .before = read_norm(self, fields, "before", width),
-        .after = read_norm(self, fields, "after", width),
-        .after_sum = read_norm(self, fields, "after_sum", width),
-        .scale = float_field(fields, "residual_scale"),
-    };
-}
-
-static void read_mixer(Object *self, Mixer *mixer, PyObject *fields) {
-    mixer->branch = read_branch(self, fields);
-    switch (mixer->kind = choice_field(fields, "kind", (const char *[]){"attention", NULL})) {
-    case ATTENTION:
-        read_attention(self, &mixer->attention, fields);
-        break;
-    }
-}
-
-static void read_feed_forward(Object *self, FeedForward *ffn, PyObject *fields) {
-    ffn->branch = read_branch(self, fields);
-    switch (ffn->kind = choice_field(fields, "kind", (const char *[]){"dense", NULL})) {
-    case DENSE:
-        read_dense(self, &ffn->dense, fields);
-        break;
-    }
-}
-
-static bool read_model(Object *self, PyObject *fields) {
-    Transformer *model = &self->model;
-    model->threads = int_field(fields, "threads", 1, MAX_THREADS);
-    model->max_rows = int_field(fields, "max_rows", 1, MAX_ROWS);
-    model->max_context = int_field(fields, "max_context", 1, MAX_CONTEXT);
-    model->hidden_size = int_field(fields, "hidden_size", 1, MAX_SIZE);
-    int width = model->width = round_up(model->hidden_size, PANEL);
-    model->all_bf16 = true;
-    PyObject *layers = field(fields, "layers"), *head = field(fields, "head");
-    if (!require(layers && PyTuple_Check(layers) && within(PyTuple_Size(layers), 1, MAX_SIZE),
-                 "layers must be a tuple with a layer or more"))
-        return false;
-
-    model->embedding_norm = read_norm(self, fields, "embedding_norm", width);
-    if (head != Py_None) {
-        model->final_norm = read_norm(self, head, "norm", width);
-        require(model->final_norm.kind != NO_NORM, "a head must have a norm");
-        model->head = read_linear(self, head, "head", ANY, width);
-        model->logit_scale = float_field(head, "scale");
-    }
-    model->num_layers = (int)PyTuple_Size(layers);
-    model->layers = PyMem_Calloc((size_t)model->num_layers, sizeof(Layer));
-    if (!model->layers) return PyErr_NoMemory();
-    for (int i = 0; i < model->num_layers; i++) {
-        PyObject *layer = PyTuple_GetItem(layers, i);
-        read_mixer(self, &model->layers[i].mixer, field(layer, "mixer"));
-        read_feed_forward(self, &model->layers[i].ffn, field(layer, "ffn"));
-    }
-    return !PyErr_Occurred() && (transformer_open(model) || PyErr_NoMemory());
-}
 
 static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *keywords) {
     const char *variant;
@@ -180,7 +35,8 @@ static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *keywords) 
         !require(keywords, "Transformer takes its model as keywords"))
         return NULL;
     Object *self = (Object *)PyType_GenericAlloc(type, 0);
-    if (self && !((self->model.kernels = find_variant(variant)) && read_model(self, keywords)))
+    if (self && !((self->model.kernels = find_variant(variant)) &&
+                  transformer_open(&self->model, keywords)))
         Py_CLEAR(self);
     return (PyObject *)self;
 }
@@ -188,8 +44,6 @@ static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *keywords) 
 static void destroy(Object *self) {
     PyTypeObject *type = Py_TYPE((PyObject *)self);
     transformer_close(&self->model);
-    PyMem_Free(self->model.layers);
-    release_buffers(&self->buffers);
     PyObject_Free(self);
     Py_DECREF(type);
 }
@@ -233,6 +87,16 @@ static bool check_pages(const Batch *batch, PageTable table, PagePool pool) {
     return true;
 }
 
+static bool check_slots(const Batch *batch, int slots) {
+    bool holds = true;
+    for (int s = 0, row = 0; slots && s < batch->sequences; s++) {
+        holds &= batch->starts[s] == 0 || within(batch->read_slots[s], 0, slots - 1);
+        for (int left = batch->counts[s]; left > 0; left--)
+            holds &= within(batch->write_slots[row++], left == 1 ? 0 : -1, slots - 1);
+    }
+    return require(holds, "a state slot is out of range");
+}
+
 static PageTable borrow_table(Buffers *buffers, PyObject *array, const char *name, int *sequences) {
     ArraySpec spec = {name, 'i', 2, {*sequences, ANY}};
     const int32_t *data = borrow(buffers, array, &spec);
@@ -242,11 +106,13 @@ static PageTable borrow_table(Buffers *buffers, PyObject *array, const char *nam
 
 static PyObject *run(Object *self, PyObject *args) {
     const Transformer *model = &self->model;
-    PyObject *hidden, *starts, *counts, *pages, *window_pages, *output_rows, *pause_word;
+    PyObject *hidden, *starts, *counts, *pages, *window_pages, *read_slots, *write_slots,
+        *output_rows, *pause_word;
     Batch batch = {.rows = ANY, .sequences = ANY};
     int first, end, next = 0;
-    if (!PyArg_ParseTuple(args, "OOOOOOiiOi:run", &hidden, &starts, &counts, &pages, &window_pages,
-                          &output_rows, &first, &end, &pause_word, &batch.pause_below))
+    if (!PyArg_ParseTuple(args, "OOOOOOOOiiOi:run", &hidden, &starts, &counts, &pages,
+                          &window_pages, &read_slots, &write_slots, &output_rows, &first, &end,
+                          &pause_word, &batch.pause_below))
         return NULL;
 
     Buffers buffers = NULL;
@@ -256,6 +122,13 @@ static PyObject *run(Object *self, PyObject *args) {
     batch.starts = borrow(&buffers, starts, &(ArraySpec){"starts", 'i', 1, {batch.sequences}});
     batch.counts = borrow(&buffers, counts, &(ArraySpec){"counts", 'i', 1, {batch.sequences}});
     batch.hidden = borrow_rows(&buffers, hidden, "hidden", &batch.rows, model->width);
+    bool is_stateless = !model->state_slots;
+    batch.read_slots =
+        borrow(&buffers, read_slots,
+               &(ArraySpec){"read_slots", 'i', 1, {batch.sequences}, .optional = is_stateless});
+    batch.write_slots =
+        borrow(&buffers, write_slots,
+               &(ArraySpec){"write_slots", 'i', 1, {batch.rows}, .optional = is_stateless});
     ArraySpec outputs = {"output_rows", 'i', 1, {ANY}, .optional = true};
     batch.output_rows = borrow(&buffers, output_rows, &outputs);
     batch.outputs = (int)outputs.shape[0];
@@ -263,8 +136,9 @@ static PyObject *run(Object *self, PyObject *args) {
         borrow(&buffers, pause_word, &(ArraySpec){"pause_word", 'i', 1, {1}, .optional = true});
     if (require(first >= 0 && within(end, first, model->num_layers),
                 "the layers are out of range") &&
-        check_rows(model, &batch) && check_pages(&batch, batch.pages, self->full) &&
-        check_pages(&batch, batch.window_pages, self->sliding))
+        check_rows(model, &batch) && check_pages(&batch, batch.pages, model->full) &&
+        check_pages(&batch, batch.window_pages, model->sliding) &&
+        check_slots(&batch, model->state_slots))
         WITHOUT_GIL(self, next = transformer_run(model, &batch, first, end));
     release_buffers(&buffers);
     return PyErr_Occurred() ? NULL : PyLong_FromLong(next);

@@ -1,56 +1,39 @@
-/* The forward pass of every model, decoder or encoder. Its structs mirror the blocks in models/,
- * and module.c checks them before they get here. */
+/* The forward pass of every model, decoder or encoder. Its structs mirror models/spec.py. */
 #pragma once
 
+#include "arrays.h"
 #include "kernels.h"
 
-typedef struct {
-    int size; /* of the intermediate rows, padded to a multiple of STRIP */
-    Activation activation;
-    bool gated; /* if so, each panel of `up` is a strip of the gate and a strip of the up matrix */
-    Linear up, down;
-} Dense;
+enum { MAX_CONTEXT = 1 << 30 };
+
+typedef struct Block Block;
 
 /* A residual branch: hidden = after_sum(hidden + scale * after(block(before(hidden)))). */
 typedef struct {
+    Block *block;
     Norm before, after, after_sum;
     float scale;
 } Branch;
 
 typedef struct {
-    enum { ATTENTION } kind;
-    union {
-        Attention attention;
-    };
-    Branch branch;
-} Mixer;
-
-typedef struct {
-    enum { DENSE } kind;
-    union {
-        Dense dense;
-    };
-    Branch branch;
-} FeedForward;
-
-typedef struct {
-    Mixer mixer;
-    FeedForward ffn;
+    Branch mixer, ffn;
 } Layer;
 
-/* Sized for the widest layer. It holds nothing from one call to the next, so any number of batches
- * can be paused. */
+/* What the layers that use one page table need of it. */
 typedef struct {
+    int pages;  /* in the smallest of their caches, or 0 if no layer uses the table */
+    int window; /* the widest of their windows */
+} PagePool;
+
+/* Beside the blocks' own scratch. None of it holds anything from one call to the next, so any
+ * number of batches can be paused. */
+typedef struct {
+    void *memory;
     Rows normed;       /* (max_rows, width) a block's input */
-    Rows qkv;          /* (max_rows, (heads + 2 * kv_heads) * head_dim) */
-    Rows attended;     /* (max_rows, heads * head_dim) */
-    Rows activated;    /* (max_rows, Dense.size) */
     Rows output;       /* (max_rows, width) a block's output, if a norm precedes the sum */
     Rows converted;    /* a matmul's input, in the form that its weights need */
-    Rows rotations;    /* (max_rows, head_dim) */
-    Rows scores;       /* (threads * MAX_TILE_ROWS, max_context) */
+    Rows rotations;    /* (max_rows, widest_rotation) */
     RowInfo *row_info; /* (max_rows,) */
-    QueryTile *tiles;
 } Scratch;
 
 typedef struct {
@@ -64,10 +47,16 @@ typedef struct {
     float logit_scale;
 
     int max_rows, max_context, threads;
-    bool all_bf16; /* every matrix is bfloat16, so activations can be stored narrow */
     const Kernels *kernels;
     Pool *pool;
     Scratch scratch;
+
+    /* What the blocks report as they are read. */
+    Buffers buffers; /* the weights, the caches and the blocks themselves */
+    bool all_bf16;   /* every matrix is bfloat16, so activations can be stored narrow */
+    int widest_input, widest_rotation;
+    PagePool full, sliding;
+    int state_slots; /* in the smallest of the recurrent layers' states, or 0 if there is none */
 } Transformer;
 
 /* The rows of one forward pass, grouped by sequence. */
@@ -76,14 +65,16 @@ typedef struct {
     const int32_t *starts, *counts; /* (sequences,) each one's first position, and its rows */
     int rows, sequences;
     PageTable pages, window_pages;
+    const int32_t *read_slots, *write_slots; /* (sequences,) and (rows,), as in ForwardBatch */
     const int32_t *output_rows; /* (outputs,) ascending: the rows that will be read. NULL for all */
     int outputs;
     const int32_t *pause_word; /* the pass stops between layers while this is below `pause_below` */
     int pause_below;
 } Batch;
 
-/* Starts the threads and allocates the scratch. Returns false if the system refuses either. */
-bool transformer_open(Transformer *model);
+/* Reads the dict that model.py makes, starts the threads and allocates the scratch. Returns false
+ * if it has raised. */
+bool transformer_open(Transformer *model, PyObject *fields);
 void transformer_close(Transformer *model);
 
 /* Runs the layers from `first` up to `end`, and returns the first that has not run. The model's

@@ -108,7 +108,7 @@ static void attend(const void *argument, int index, int thread) {
     for (int r = 0; r < tile.count; r++) {
         rows[r] = (tile.first + r) / group;
         columns[r] = (item.head * group + (tile.first + r) % group) * head_dim;
-        item.queries[r] = row_at(job->qkv, rows[r]) + columns[r];
+        item.queries[r] = row_at(job->q, rows[r]) + columns[r];
         item.scores[r] = row_at(job->scores, thread * MAX_TILE_ROWS + r);
     }
 

@@ -17,16 +17,28 @@
 #pragma once
 
 #include "maths.h"
+#include "norm.h"
 #include "quantised.h"
 #include "tile.h"
 
 #include "attention.h"
 #include "matmul.h"
-#include "rowwise.h"
+#include "rope.h"
 #include "sample.h"
 
 _Static_assert(TILE_ROWS <= MAX_TILE_ROWS, "attention's scratch holds MAX_TILE_ROWS rows");
 
-#define KERNELS(name, supported)                                                                   \
-    {name,   supported, TILE_ROWS,      NARROWS, DOTS_I16, convert,                                \
-     matmul, norm,      rope_and_cache, attend,  sample}
+#define KERNELS(title, test)                                                                       \
+    {                                                                                              \
+        .name = title,                                                                             \
+        .supported = test,                                                                         \
+        .tile_rows = TILE_ROWS,                                                                    \
+        .narrows = NARROWS,                                                                        \
+        .dots_i16 = DOTS_I16,                                                                      \
+        .convert = convert,                                                                        \
+        .matmul = matmul,                                                                          \
+        .norm = norm,                                                                              \
+        .rope_and_cache = rope_and_cache,                                                          \
+        .attend = attend,                                                                          \
+        .sample = sample,                                                                          \
+    }

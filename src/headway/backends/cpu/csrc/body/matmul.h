@@ -1,4 +1,4 @@
-/* Matrix multiplication, over weights in the layout that kernels.h defines. */
+/* Matrix multiplication, over weights in the layout that matrix.h defines. */
 #pragma once
 
 enum { PREFETCH_DISTANCE = 256 }; /* in bytes */
@@ -108,4 +108,29 @@ static void matmul(const void *argument, int item, int thread) {
     int panels = job->w->outputs / PANEL, row = item / panels * job->block_rows;
     int end = min(row + job->block_rows, job->rows);
     (job->w->type == QUANTISED ? quantised_item : plain_item)(job, item % panels, row, end);
+}
+
+static void convert_row(const ConvertJob *job, int row) {
+    const float *x = row_at(job->x, row);
+    int width = job->w->inputs;
+    if (job->w->type == QUANTISED) {
+        InputBlock *block = blocks_at(job->out, row);
+        for (int c = 0; c < width; c += BLOCK, block += BLOCK_ROWS)
+            quantise_block(block, x + c, digits_for(job->w->bits));
+        return;
+    }
+#if DOTS_I16
+    float inverse = I16_LENGTH * inverse_rms(x, 0, width, 1, 1e-30f);
+    for (int c = 0; c < width; c += LANES)
+        store_i16((half *)row_at(job->out, row) + c, load(x + c) * inverse);
+    *scale_at(job->out, row) = 1.0f / inverse; /* integers cannot hold NaN, so this passes it on */
+#else
+    for (int c = 0; c < width; c += LANES) put(job->out, row, c, load(x + c));
+#endif
+}
+
+static void convert(const void *argument, int item, int thread) {
+    const ConvertJob job = *(const ConvertJob *)argument;
+    for (int row = item * ROWS_PER_ITEM; row < min((item + 1) * ROWS_PER_ITEM, job.rows); row++)
+        convert_row(&job, row);
 }

@@ -16,13 +16,13 @@ typedef struct {
     int8_t values[MAX_DIGITS][BLOCK];
     float scale, sum;
     int32_t minus_sums[2]; /* of all the values, and of the first half */
-} Block;
+} InputBlock;
 
-_Static_assert(sizeof(Block) <= BLOCK * sizeof(float), "blocks must fit in rows");
+_Static_assert(sizeof(InputBlock) <= BLOCK * sizeof(float), "blocks must fit in rows");
 
 /* Blocks lie in a Rows' memory as (rows / BLOCK_ROWS, inputs / BLOCK, BLOCK_ROWS). */
-INLINE Block *blocks_at(Rows rows, int row) {
-    return (Block *)row_at(rows, row - row % BLOCK_ROWS) + row % BLOCK_ROWS;
+INLINE InputBlock *blocks_at(Rows rows, int row) {
+    return (InputBlock *)row_at(rows, row - row % BLOCK_ROWS) + row % BLOCK_ROWS;
 }
 
 /* Without DOTS_QUADS, products are first summed in 16 bits, and two products of full bytes could
@@ -30,7 +30,7 @@ INLINE Block *blocks_at(Rows rows, int row) {
  * both from -8 to 8. A whole block's sum for one digit then fits. */
 INLINE int digits_for(int bits) { return bits == 8 ? MAX_DIGITS : 1; }
 
-static void quantise_block(Block *restrict out, const float *restrict x, int digits) {
+static void quantise_block(InputBlock *restrict out, const float *restrict x, int digits) {
     /* Magnitudes are ordered as their bits are, and NaN is above them all. */
     int32_t bits[BLOCK], top = 0;
     for (int i = 0; i < BLOCK; i++) {
@@ -104,7 +104,7 @@ INLINE void unpack_scales(Unpacked *out, int bits, bool has_offsets, const Matri
     }
 }
 
-INLINE uvec quad_at(const Block *x, int digit, int quad) {
+INLINE uvec quad_at(const InputBlock *x, int digit, int quad) {
     uint32_t word;
     memcpy(&word, x->values[digit] + quad * 4, sizeof word);
     return word + (uvec){0};
@@ -112,7 +112,7 @@ INLINE uvec quad_at(const Block *x, int digit, int quad) {
 
 /* Adds the products of the `count` quads from `first` on, for each of `rows` rows. */
 INLINE void add_quads(ivec sums[][PANEL_VECS], int rows, int bits, const Unpacked *w,
-                      const Block *x, int first, int count) {
+                      const InputBlock *x, int first, int count) {
 #if DOTS_QUADS
     UNROLLED_FOR (int q = first; q < first + count; q++)
         UNROLLED_FOR (int r = 0; r < rows; r++)
@@ -138,7 +138,7 @@ INLINE void add_quads(ivec sums[][PANEL_VECS], int rows, int bits, const Unpacke
 }
 
 INLINE void add_block(float out[][PANEL], int rows, int bits, bool has_offsets, const Unpacked *w,
-                      const Block *x) {
+                      const InputBlock *x) {
     const int halves = bits == 6 ? 2 : 1, zero = has_offsets ? 0 : 1 << (bits - 1);
     vec y[ROWS_AT_ONCE][PANEL_VECS];
     UNROLLED_FOR (int h = 0; h < halves; h++) {
@@ -164,7 +164,8 @@ INLINE void add_block(float out[][PANEL], int rows, int bits, bool has_offsets, 
 }
 
 INLINE void multiply_blocks(float out[restrict][PANEL], int bits, bool has_offsets,
-                            const Matrix *matrix, int panel, const Block *restrict x, int rows) {
+                            const Matrix *matrix, int panel, const InputBlock *restrict x,
+                            int rows) {
     const Matrix w = *matrix;
     const int at_once = ceil_div(ROWS_AT_ONCE, digits_for(bits));
     size_t blocks = (size_t)w.inputs / BLOCK, plane_bytes = (size_t)w.outputs * blocks * 4;
@@ -182,7 +183,7 @@ INLINE void multiply_blocks(float out[restrict][PANEL], int bits, bool has_offse
 
 /* One panel of x W', for up to BLOCK_ROWS rows. */
 __attribute__((noinline)) static void multiply_quantised(float out[][PANEL], const Matrix *w,
-                                                         int panel, const Block *x, int rows) {
+                                                         int panel, const InputBlock *x, int rows) {
     if (w->bits == 8 && rows == 1) { /* with constant rows, the block stays in registers */
         multiply_blocks(out, 8, false, w, panel, x, 1);
         return;

@@ -1,0 +1,60 @@
+#include "block.h"
+
+#include <string.h>
+
+void *take_bytes(Arena *arena, size_t size) {
+    void *bytes = arena->base ? arena->base + arena->used : NULL;
+    arena->used += (size + 63) / 64 * 64;
+    return bytes;
+}
+
+Rows take_rows(Arena *arena, int rows, int columns, bool narrow) {
+    /* An odd number of cache lines, so that the rows of a tile fall in different cache sets. */
+    size_t stride = (size_t)(round_up(columns, PANEL) + STRIP);
+    return (Rows){take_bytes(arena, (size_t)rows * stride * sizeof(float)), stride, narrow};
+}
+
+void *allocate(Transformer *model, size_t size) {
+    PyObject *bytes =
+        PyErr_Occurred() ? NULL : PyByteArray_FromStringAndSize(NULL, (Py_ssize_t)size);
+    void *data = borrow(&model->buffers, bytes, &(ArraySpec){"memory", 'B', 1, {(Py_ssize_t)size}});
+    Py_XDECREF(bytes);
+    return data ? memset(data, 0, size) : NULL;
+}
+
+Norm read_norm(Transformer *model, PyObject *block, const char *name, int width) {
+    PyObject *fields = field(block, name);
+    if (fields == Py_None) return (Norm){NO_NORM};
+    Norm norm = {RMS_NORM + choice_field(fields, "kind", (const char *[]){"rms", "layer", NULL})};
+    norm.eps = float_field(fields, "eps");
+    norm.gain = borrow_vector(&model->buffers, field(fields, "weight"), name, width, false);
+    if (norm.kind == LAYER_NORM) {
+        require(model->hidden_size == model->width,
+                "with a layer norm, hidden_size must be a multiple of 32");
+        norm.bias = borrow_vector(&model->buffers, field(fields, "bias"), name, width, false);
+    }
+    return norm;
+}
+
+void run_by_rows(const Transformer *model, Work *kernel, const void *job, int rows) {
+    pool_run(model->pool, kernel, job, ceil_div(rows, ROWS_PER_ITEM));
+}
+
+void run_norm(const Transformer *model, NormJob job) {
+    if (!job.size) job.size = model->hidden_size, job.width = model->width;
+    run_by_rows(model, model->kernels->norm, &job, job.rows);
+}
+
+void drop_unread_rows(Pass *pass, Rows mixed, int columns) {
+    const Batch *batch = pass->batch;
+    if (!pass->is_last || !batch->output_rows) return;
+    RowInfo *info = pass->model->scratch.row_info;
+    size_t hidden_bytes = (size_t)pass->model->width * sizeof(float);
+    for (int kept = 0; kept < batch->outputs; kept++) {
+        int row = batch->output_rows[kept];
+        memmove(row_at(batch->hidden, kept), row_at(batch->hidden, row), hidden_bytes);
+        memmove(row_at(mixed, kept), row_at(mixed, row), (size_t)columns * sizeof(float));
+        info[kept] = info[row];
+    }
+    pass->rows = batch->outputs;
+}

@@ -1,0 +1,91 @@
+/* What a block, such as attention or a feed-forward network, gives to the layer loop and gets from
+ * it. Each kind has a file in blocks/, which mirrors its class in models/blocks/. */
+#pragma once
+
+#include "transformer.h"
+
+/* The state of one call of transformer_run. */
+typedef struct {
+    const Transformer *model;
+    const Batch *batch;
+    int rows; /* fewer than the batch's once the last layer has dropped those that nobody reads */
+    bool is_last;             /* whether the model's last layer is running */
+    Rows input;               /* the residual stream, or the narrow copy that its last norm made */
+    const float *frequencies; /* the array that `scratch.rotations` was computed from */
+} Pass;
+
+/* Where a block's result y goes: rows = y * scale, or rows += y * scale. */
+typedef struct {
+    Rows rows;
+    bool adds;
+    float scale;
+} Output;
+
+/* Hands out scratch memory. Only one block runs at a time, so all blocks share the same bytes. */
+typedef struct {
+    char *base; /* NULL while the size is being measured */
+    size_t used;
+    int max_rows, max_context, threads;
+    bool narrow; /* whether rows that only matmuls read may be narrow */
+} Arena;
+
+void *take_bytes(Arena *arena, size_t size);
+Rows take_rows(Arena *arena, int rows, int columns, bool narrow);
+
+/* The first member of every block's struct. */
+struct Block {
+    /* Takes the block's scratch. It is called twice, and the first call only measures. */
+    void (*take_scratch)(Block *block, Arena *arena);
+    void (*run)(const Block *block, Pass *pass, Rows x, Output output);
+};
+
+/* ---- Reading the dicts that Python packs. As in arrays.h, a mismatch raises. Every shape is
+ * checked here, so the kernels check none. ---- */
+
+/* A reader returns NULL only if it has raised. */
+typedef Block *BlockReader(Transformer *model, PyObject *fields);
+BlockReader read_attention, read_dense;
+
+/* Zeros that live as long as the model. Raises and returns NULL if there is no memory. */
+void *allocate(Transformer *model, size_t size);
+
+/* Reads `block[name]`, which may be None. */
+Norm read_norm(Transformer *model, PyObject *block, const char *name, int width);
+Linear read_linear(Transformer *model, PyObject *fields, const char *name, int outputs, int inputs);
+
+enum { MAX_PARTS = 4 };
+
+/* Matrices that take the same input. Their outputs lie side by side, each padded to whole panels.
+ */
+typedef struct {
+    Linear parts[MAX_PARTS];
+    int columns[MAX_PARTS]; /* where each part's outputs start */
+    int count, width;
+} Projection;
+
+Projection read_projection(Transformer *model, PyObject *fields, const char *name, int count,
+                           const int outputs[], int inputs);
+
+static inline Rows part_of(const Projection *projection, Rows out, int part) {
+    return columns_from(out, projection->columns[part]);
+}
+
+/* ---- Steps that blocks are made of. Each returns when its work is done. ---- */
+
+void run_by_rows(const Transformer *model, Work *kernel, const void *job, int rows);
+
+/* A job without a `size` norms whole rows of the residual stream. */
+void run_norm(const Transformer *model, NormJob job);
+
+/* out = linear(x). A caller may change the epilogue before it runs the job. */
+Matmul matmul_of(const Linear *linear, Rows out, Rows x, int rows);
+void run_matmul(const Transformer *model, Matmul job);
+void run_projection(const Pass *pass, const Projection *projection, Rows out, Rows x);
+
+/* Runs a block's last matmul, with the residual sum fused into it. */
+void run_output(const Pass *pass, const Linear *linear, Rows x, Output output);
+
+/* In the last layer, moves the output rows to the front of the residual stream and of the first
+ * `columns` floats of `mixed`. Every mixer calls this as soon as all rows have updated its state.
+ */
+void drop_unread_rows(Pass *pass, Rows mixed, int columns);

@@ -1,0 +1,124 @@
+/* Attention over the whole sequence, or over a sliding window. */
+#include "../block.h"
+
+#include <math.h>
+
+enum { MAX_HEADS = 1024 };
+
+typedef struct {
+    Block block;
+    Attention attention;
+    Projection qkv;
+    Linear out;
+    Rows projected, attended, scores;
+    QueryTile *tiles;
+} AttentionBlock;
+
+static void take_scratch(Block *block, Arena *arena) {
+    AttentionBlock *self = (AttentionBlock *)block;
+    const Attention *a = &self->attention;
+    int rows = arena->max_rows;
+    self->projected = take_rows(arena, rows, self->qkv.width, false);
+    self->attended = take_rows(arena, rows, a->heads * a->head_dim, arena->narrow);
+    self->tiles = take_bytes(arena, sizeof(QueryTile) * rows * (a->heads / a->kv_heads));
+    self->scores =
+        take_rows(arena, arena->threads * MAX_TILE_ROWS, arena->max_context + PANEL, false);
+}
+
+/* The cosines and sines of each row's position. Successive layers share them if they share one
+ * array of frequencies. */
+static void fill_rotations(Pass *pass, const Attention *attention) {
+    const Scratch *s = &pass->model->scratch;
+    if (!attention->frequencies || attention->frequencies == pass->frequencies) return;
+    pass->frequencies = attention->frequencies;
+    for (int row = 0, pairs = attention->head_dim / 2; row < pass->rows; row++) {
+        float *rotation = row_at(s->rotations, row);
+        for (int d = 0; d < pairs; d++) {
+            float angle = (float)s->row_info[row].position * attention->frequencies[d];
+            rotation[d] = cosf(angle);
+            rotation[pairs + d] = sinf(angle);
+        }
+    }
+}
+
+/* Cuts each sequence's queries under one KV head into tiles, and returns their number. */
+static int cut_query_tiles(const Pass *pass, QueryTile *out, int group) {
+    const Scratch *s = &pass->model->scratch;
+    int tiles = 0, query = 0;
+    for (int row = 1; row <= pass->rows; row++) {
+        if (row < pass->rows && s->row_info[row].sequence == s->row_info[row - 1].sequence)
+            continue;
+        while (query < row * group) {
+            int count = min(pass->model->kernels->tile_rows, row * group - query);
+            out[tiles++] = (QueryTile){query, count};
+            query += count;
+        }
+    }
+    return tiles;
+}
+
+static void run(const Block *block, Pass *pass, Rows x, Output output) {
+    const AttentionBlock *self = (const AttentionBlock *)block;
+    const Attention *a = &self->attention;
+    const Transformer *model = pass->model;
+    run_projection(pass, &self->qkv, self->projected, x);
+    fill_rotations(pass, a);
+    AttentionJob job = {
+        .block = a,
+        .out = self->attended,
+        .q = part_of(&self->qkv, self->projected, 0),
+        .k = part_of(&self->qkv, self->projected, 1),
+        .v = part_of(&self->qkv, self->projected, 2),
+        .rotations = model->scratch.rotations,
+        .scores = self->scores,
+        .row_info = model->scratch.row_info,
+        .pages = a->window ? pass->batch->window_pages : pass->batch->pages,
+        .tiles = self->tiles,
+        .rows = pass->rows,
+    };
+    run_by_rows(model, model->kernels->rope_and_cache, &job, pass->rows);
+    drop_unread_rows(pass, job.q, a->heads * a->head_dim);
+    job.num_tiles = cut_query_tiles(pass, self->tiles, a->heads / a->kv_heads);
+    pool_run(model->pool, model->kernels->attend, &job, job.num_tiles * a->kv_heads);
+    run_output(pass, &self->out, self->attended, output);
+}
+
+static void read_cache(Transformer *model, Attention *a, PyObject *array) {
+    ArraySpec spec = {
+        "cache", 'H', 4, {a->kv_heads, ANY, 2, a->head_dim * STRIP}, .writable = true};
+    half *data = borrow(&model->buffers, array, &spec);
+    a->cache = (KVCache){data, (int)spec.shape[1], a->head_dim};
+    require(a->cache.pages > 0, "a cache must have a page");
+    PagePool *pool = a->window ? &model->sliding : &model->full;
+    pool->pages = pool->pages ? min(pool->pages, a->cache.pages) : a->cache.pages;
+    pool->window = max(pool->window, a->window);
+}
+
+Block *read_attention(Transformer *model, PyObject *fields) {
+    AttentionBlock *self = allocate(model, sizeof *self);
+    if (!self) return NULL;
+    self->block = (Block){take_scratch, run};
+    Attention *a = &self->attention;
+    a->heads = int_field(fields, "heads", 1, MAX_HEADS);
+    a->kv_heads = int_field(fields, "kv_heads", 1, MAX_HEADS);
+    a->head_dim = int_field(fields, "head_dim", STRIP, MAX_HEAD_DIM);
+    a->scale = float_field(fields, "scale");
+    a->causal = int_field(fields, "causal", false, true);
+    a->window = int_field(fields, "window", 0, MAX_CONTEXT);
+    require(a->kv_heads && a->heads % a->kv_heads == 0, "heads must be a multiple of kv_heads");
+    require(a->head_dim % STRIP == 0, "head_dim must be a multiple of 16");
+    require(a->causal || !a->window, "only causal attention can have a window");
+
+    int width = model->width, q = a->heads * a->head_dim, kv = a->kv_heads * a->head_dim;
+    self->qkv = read_projection(model, field(fields, "qkv"), "qkv", 3, (int[]){q, kv, kv}, width);
+    self->out = read_linear(model, field(fields, "o"), "o", width, q);
+    a->q_norm = read_norm(model, fields, "q_norm", a->head_dim);
+    a->k_norm = read_norm(model, fields, "k_norm", a->head_dim);
+    require(a->q_norm.kind != LAYER_NORM && a->k_norm.kind != LAYER_NORM,
+            "q_norm and k_norm must be RMS norms");
+    a->frequencies = borrow_vector(&model->buffers, field(fields, "frequencies"), "frequencies",
+                                   a->head_dim / 2, true);
+    read_cache(model, a, field(fields, "cache"));
+    model->widest_rotation = max(model->widest_rotation, a->head_dim);
+    return &self->block;
+}

@@ -1,0 +1,143 @@
+/* Reads packed weights, and cuts matmuls into items for the thread pool. */
+#include "block.h"
+
+/* A block of input rows stays in a core's L2 cache while the weights stream past it. */
+enum { BLOCK_BYTES = 256 << 10 };
+
+static void borrow_scales(Buffers *buffers, Matrix *w, PyObject *scales, PyObject *subscales,
+                          const char *name) {
+    int panels = w->outputs / PANEL, per_scale = subscales == Py_None ? BLOCK : SUPERBLOCK;
+    ArraySpec scales_spec = {name, 'H', 4, {panels, w->inputs / per_scale, ANY, PANEL}};
+    ArraySpec subscales_spec = {
+        name, 'b', 4, {panels, w->inputs / BLOCK, 2, PANEL}, .optional = true};
+    w->scales = borrow(buffers, scales, &scales_spec);
+    w->subscales = borrow(buffers, subscales, &subscales_spec);
+    w->has_offsets = scales_spec.shape[2] == 2;
+    bool is_known = w->has_offsets ? within(w->bits, 4, 5)
+                    : w->subscales ? w->bits == 6
+                                   : within(w->bits, 4, 5) || w->bits == 8;
+    require(is_known && within(scales_spec.shape[2], 1, 2),
+            "no kernel has this form of quantisation");
+    require(w->inputs % per_scale == 0, "a quantised matrix's inputs must be whole blocks");
+}
+
+/* `packed` is a `PackedMatrix` of packing.py. `outputs` may be ANY. */
+static Matrix borrow_matrix(Buffers *buffers, PyObject *packed, const char *name, int outputs,
+                            int inputs) {
+    static const char *const types[] = {"bfloat16", "float16",   "float32",
+                                        "int16",    "quantised", NULL};
+    PyObject *dtype, *data, *scales, *subscales;
+    if (!require(packed && PyTuple_Check(packed), "a matrix must be a tuple") ||
+        !PyArg_ParseTuple(packed, "OOOO:matrix", &dtype, &data, &scales, &subscales))
+        return (Matrix){0};
+
+    Matrix w = {.type = choose(dtype, "dtype", types), .inputs = inputs};
+    int panels = outputs == ANY ? ANY : ceil_div(outputs, PANEL);
+    ArraySpec plain = {
+        name, w.type == F32 ? 'f' : 'H', 3, {PLANES, panels, inputs * PANEL / PLANES}};
+    ArraySpec words = {name, 'I', 3, {ANY, panels, inputs * PANEL / BLOCK}};
+    ArraySpec *spec = w.type == QUANTISED ? &words : &plain;
+    w.data = borrow(buffers, data, spec);
+    require(within(spec->shape[1], 1, 1 << 16), "a matrix must have 1 to 2^16 panels");
+    w.outputs = (int)spec->shape[1] * PANEL;
+    w.bits = (int)words.shape[0];
+    if (w.type == QUANTISED) borrow_scales(buffers, &w, scales, subscales, name);
+    if (w.type == I16) w.i16_scales = borrow_vector(buffers, scales, name, w.outputs, false);
+    return w;
+}
+
+Linear read_linear(Transformer *model, PyObject *fields, const char *name, int outputs,
+                   int inputs) {
+    Matrix weight = borrow_matrix(&model->buffers, field(fields, "weight"), name, outputs, inputs);
+    require(weight.type != I16 || model->kernels->dots_i16, "this variant takes no int16");
+    model->all_bf16 &= weight.type == BF16;
+    model->widest_input = max(model->widest_input, inputs);
+    PyObject *bias = field(fields, "bias");
+    return (Linear){weight, borrow_vector(&model->buffers, bias, name, weight.outputs, true)};
+}
+
+Projection read_projection(Transformer *model, PyObject *fields, const char *name, int count,
+                           const int outputs[], int inputs) {
+    Projection projection = {.count = count};
+    if (!require(fields && PyTuple_Check(fields) && PyTuple_Size(fields) == count,
+                 "a projection must be a tuple with a matrix for each of its parts"))
+        return (Projection){0};
+    for (int i = 0; i < count; i++) {
+        projection.parts[i] =
+            read_linear(model, PyTuple_GetItem(fields, i), name, outputs[i], inputs);
+        projection.columns[i] = projection.width;
+        projection.width += projection.parts[i].weight.outputs;
+    }
+    return projection;
+}
+
+Matmul matmul_of(const Linear *linear, Rows out, Rows x, int rows) {
+    return (Matmul){out, x, &linear->weight, linear->bias, STORE, .scale = 1, .rows = rows};
+}
+
+static bool takes_same_input(const Matrix *a, const Matrix *b) {
+    return a->type == b->type && (a->type != QUANTISED || (a->bits == 8) == (b->bits == 8));
+}
+
+/* Returns `x` in the form that a matmul with `w` takes. */
+static Rows convert_input(const Transformer *model, const Matrix *w, Rows x, int rows) {
+    bool narrows = w->type == BF16 && model->kernels->narrows && !x.narrow;
+    if (w->type != QUANTISED && w->type != I16 && !narrows) return x;
+    ConvertJob job = {model->scratch.converted, x, w, rows};
+    run_by_rows(model, model->kernels->convert, &job, rows);
+    return job.out;
+}
+
+/* Cuts the converted input into blocks of rows, and returns the number of items. */
+static int cut_items(const Transformer *model, Matmul *job) {
+    int tile = job->w->type == QUANTISED ? BLOCK_ROWS : model->kernels->tile_rows;
+    int tiles = ceil_div(job->rows, tile), row_bytes = job->w->inputs * (job->x.narrow ? 2 : 4);
+    int blocks = ceil_div(tiles, max(4, BLOCK_BYTES / row_bytes / tile));
+    job->block_rows = ceil_div(tiles, blocks) * tile;
+    return ceil_div(job->rows, job->block_rows) * (job->w->outputs / PANEL);
+}
+
+void run_matmul(const Transformer *model, Matmul job) {
+    if (job.rows == 0) return;
+    job.x = convert_input(model, job.w, job.x, job.rows);
+    int items = cut_items(model, &job);
+    pool_run(model->pool, model->kernels->matmul, &job, items);
+}
+
+void run_output(const Pass *pass, const Linear *linear, Rows x, Output output) {
+    Matmul job = matmul_of(linear, output.rows, x, pass->rows);
+    job.epilogue = output.adds ? ADD : STORE;
+    job.scale = output.scale;
+    run_matmul(pass->model, job);
+}
+
+/* Several matmuls that make one phase. */
+typedef struct {
+    Work *matmul;
+    Matmul jobs[MAX_PARTS];
+    int items[MAX_PARTS];
+} MatmulGroup;
+
+static void run_group_item(const void *argument, int item, int thread) {
+    const MatmulGroup *group = argument;
+    int part = 0;
+    while (item >= group->items[part]) item -= group->items[part++];
+    group->matmul(&group->jobs[part], item, thread);
+}
+
+void run_projection(const Pass *pass, const Projection *projection, Rows out, Rows x) {
+    const Transformer *model = pass->model;
+    const Linear *parts = projection->parts;
+    for (int next = 0; pass->rows && next < projection->count;) {
+        const Matrix *first = &parts[next].weight;
+        Rows input = convert_input(model, first, x, pass->rows);
+        MatmulGroup group = {model->kernels->matmul};
+        int items = 0;
+        for (; next < projection->count && takes_same_input(first, &parts[next].weight); next++) {
+            group.jobs[next] =
+                matmul_of(&parts[next], part_of(projection, out, next), input, pass->rows);
+            items += group.items[next] = cut_items(model, &group.jobs[next]);
+        }
+        pool_run(model->pool, run_group_item, &group, items);
+    }
+}

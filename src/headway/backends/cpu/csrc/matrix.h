@@ -1,0 +1,75 @@
+/* Packed weights, and the jobs that multiply rows by them. */
+#pragma once
+
+#include "rows.h"
+
+enum {
+    GROUP = 8, /* inputs in one iteration of the inner loop: four pairs */
+    PLANES = PANEL / STRIP * GROUP / 2,
+    BLOCK = 32,       /* inputs that share a scale */
+    SUPERBLOCK = 256, /* inputs that share a scale, if each block has subscales */
+    BLOCK_ROWS = 32,  /* rows whose blocks are stored side by side */
+};
+
+typedef enum { BF16, F16, F32, I16, QUANTISED } Type;
+
+static inline size_t type_size(Type type) { return type == F32 ? 4 : 2; }
+
+/* Weights as (strip of the panel, pair of the group, panel, group, 2, STRIP). In bfloat16 and int16
+ * the last two axes are swapped, so that a column's pair of inputs is one 32-bit word.
+ *
+ * The first two axes make PLANES planes, which a thread reads side by side as long sequential runs.
+ * A core's prefetchers go only so far ahead on each run, so several runs use more bandwidth.
+ *
+ * Quantised weights are what checkpoints/quantised.py describes, with a plane for each bit: they
+ * are (bits, panel, block, PANEL) words, each of whose bytes is for one of a quad of inputs. With 8
+ * bits, plane q is quad q. With fewer, plane q has the low nibbles of quads q and q + 4, and the
+ * planes from 4 on have the high bits of each quad in turn, from the low end of the byte. */
+typedef struct {
+    const char *data;
+    Type type;
+    int outputs; /* a multiple of PANEL */
+    int inputs;  /* a multiple of GROUP; if quantised, of BLOCK; with subscales, of SUPERBLOCK */
+    const float *i16_scales; /* (outputs,) the scale of each output's weights, in int16 */
+    int bits;                /* 4, 5, 6 or 8, if quantised */
+    bool has_offsets;
+    const half *scales;      /* (panel, block or super-block, 1 + has_offsets, PANEL) */
+    const int8_t *subscales; /* (panel, block, 2, PANEL), or NULL */
+} Matrix;
+
+typedef struct {
+    Matrix weight;
+    const float *bias; /* (weight.outputs,), or NULL */
+} Linear;
+
+/* An int16 row is narrow, and its last float holds its scale.
+ *
+ * Each row, and each output's int16 weights, are scaled to the Euclidean length I16_LENGTH, not by
+ * their largest value. So by the Cauchy-Schwarz inequality no sum of their products can leave 32
+ * bits, and a typical value still has as many digits as in float16. */
+enum { I16_LENGTH = INT16_MAX };
+
+static inline float *scale_at(Rows rows, int row) { return row_at(rows, row + 1) - 1; }
+
+/* y = x W' + bias, and then the epilogue. An item is one panel of one block of rows. */
+typedef struct {
+    Rows out, x;
+    const Matrix *w;
+    const float *bias; /* (outputs,), or NULL */
+    enum {
+        STORE,    /* out = y * scale */
+        ADD,      /* out += y * scale */
+        ACTIVATE, /* out = activation(y) */
+        GATE,     /* out = activation(g) * u, where each panel of y is a strip of g and one of u */
+    } epilogue;
+    float scale;
+    Activation activation;
+    int rows, block_rows;
+} Matmul;
+
+/* out = x, in the form that a matmul with `w` takes. An item is ROWS_PER_ITEM rows. */
+typedef struct {
+    Rows out, x;
+    const Matrix *w;
+    int rows;
+} ConvertJob;
