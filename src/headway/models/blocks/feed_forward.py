@@ -5,6 +5,9 @@ from typing import Literal
 
 from headway.models.blocks.basic import Activation, RMSNorm, Shapes, linear, part
 
+ROUTING_WEIGHTS = ("router.weight", "shared_gate.weight")
+"""Matrices that are never rounded to int8. They are small, and an error can change the experts."""
+
 
 @dataclass(frozen=True)
 class ClampedSwiGLU:
