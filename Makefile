@@ -6,7 +6,7 @@ CLIENTS := build/clients
 KERNELS := $(shell find src/headway/backends/cpu/csrc -name '*.[ch]')
 
 .PHONY: serve test test-clients lint sanitize soak bench bench-tasks bench-encoders bench-fan-out bench-stages \
-	bench-formats bench-schemas bench-jobs bench-upstream bench-watching clean
+	bench-formats bench-families bench-schemas bench-jobs bench-upstream bench-watching clean
 
 serve: $(VENV)/installed
 	$(BIN)/headway serve $(MODEL) $(ARGS)
@@ -54,6 +54,9 @@ bench-stages: $(VENV)/development $(VENV)/installed
 
 bench-formats: $(VENV)/development $(VENV)/installed
 	$(BIN)/python -m benchmarks.formats $(ARGS)
+
+bench-families: $(VENV)/development $(VENV)/installed
+	$(BIN)/python -m benchmarks.families $(ARGS)
 
 bench-schemas: $(VENV)/development $(VENV)/installed
 	$(BIN)/python -m benchmarks.schemas $(ARGS)

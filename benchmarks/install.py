@@ -46,14 +46,22 @@ def install(server: Server) -> None:
             _once(VLLM, _install_vllm)
 
 
-def quantised_file(model: str, kind: str) -> Path:
-    """As llama.cpp's own tools write it."""
+def quantised_file(
+    model: str, kind: str, write: Callable[[Path], None] | None = None, *flags: str
+) -> Path:
+    """As llama.cpp's own tools write it, with `flags` for its converter.
+
+    `model` is a name on the hub, unless `write` is given to fill a folder with the checkpoint.
+    """
     file = LLAMA_CPP / f"{Path(model).name}-{kind}.gguf"
     if not file.exists():
         install(Server.LLAMA_CPP)
         with tempfile.TemporaryDirectory(dir=LLAMA_CPP) as scratch:
             whole, quantised = Path(scratch, "whole.gguf"), Path(scratch, "quantised.gguf")
-            _convert(snapshot_download(model, allow_patterns=MODEL_FILES), "bf16", whole)
+            if write:
+                write(Path(scratch))
+            folder = scratch if write else snapshot_download(model, allow_patterns=MODEL_FILES)
+            _convert(folder, "bf16", whole, *flags)
             _run(LLAMA_CPP / "build" / "bin" / "llama-quantize", whole, quantised, kind)
             quantised.rename(file)
     return file
@@ -94,9 +102,9 @@ def _build_llama_cpp(folder: Path) -> None:
     _run("cmake", "--build", build, "--target", *targets, "-j", str(usable_cores()))
 
 
-def _convert(model: str | Path, weights: str, file: Path) -> None:
+def _convert(model: str | Path, weights: str, file: Path, *flags: str) -> None:
     converter = _python(LLAMA_CPP), LLAMA_CPP / "src" / "convert_hf_to_gguf.py"
-    _run(*converter, model, "--outtype", weights, "--outfile", file)
+    _run(*converter, model, "--outtype", weights, "--outfile", file, *flags)
 
 
 def _fetch_llama_cpp(folder: Path, source: Path) -> None:

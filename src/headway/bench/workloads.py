@@ -61,10 +61,11 @@ async def one_stream(complete: Complete) -> float:
     return (CHAT.output_tokens - 1) / (timing.last_token - timing.first_token)
 
 
-async def sixteen_streams(complete: Complete) -> float:
+async def sixteen_streams(
+    complete: Complete, request: RequestShape = CHAT, count: int = 32
+) -> float:
     """Output tokens a second over the whole run, prefills included."""
-    count = 32
-    return count * CHAT.output_tokens / await _send(complete, CHAT, count=count, at_a_time=16)
+    return count * request.output_tokens / await _send(complete, request, count=count, at_a_time=16)
 
 
 async def prefill(complete: Complete) -> float:
