@@ -20,8 +20,9 @@ _LLAMA = {**_ATTENTION, "num_key_value_heads": 1, "head_dim": 16, "intermediate_
 ARCHITECTURES: dict[str, dict[str, Any]] = {
     "gpt2": _ATTENTION,
     "mixtral": {**_LLAMA, "num_local_experts": 4, "sliding_window": 12},
-    "qwen3_5_text": {
+    "qwen3_next": {
         **_LLAMA,
+        "mlp_only_layers": [0, 1],
         "layer_types": ["linear_attention", "full_attention"],
         "linear_key_head_dim": 16,
         "linear_value_head_dim": 16,

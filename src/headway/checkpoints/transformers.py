@@ -30,7 +30,8 @@ _LENGTHS = ("max_position_embeddings", "max_seq_len")
 _GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 _NEUTRAL_VALUES: dict[str, object] = {
     "transformers_weights": None,  # names a file to load, which may be pickled
-    "experts_implementation": None,  # these may name kernels on the hub
+    "quantization_config": {},  # this and the next two may fetch kernels from the hub
+    "experts_implementation": None,
     "_experts_implementation": None,
 }
 _HALVES = {"BF16": torch.bfloat16, "F16": torch.float16}

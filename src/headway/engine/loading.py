@@ -149,7 +149,7 @@ def _create_backend(checkpoint: Checkpoint, options: BackendOptions, device: str
         from headway.backends.cpu import CpuBackend
 
         return CpuBackend(checkpoint, options)
-    from headway.backends.torch.checking import KernelError
+    from headway.backends.torch.blocks import KernelError
 
     try:
         return _create_torch_backend(checkpoint, options, device)
@@ -174,7 +174,8 @@ def _fall_back_to_transformers(
 ) -> ModelBackend:
     """Raises `EngineError` if transformers fails too. "auto" then takes the CPU."""
     is_whole = checkpoint.spec.embedding and checkpoint.spec.head
-    if checkpoint.is_gguf or not (is_whole and find_spec("transformers")):
+    is_readable = not (checkpoint.is_gguf or checkpoint.weights.is_quantised)
+    if not (is_whole and is_readable and find_spec("transformers")):
         raise EngineError(f"{fault}, and transformers cannot stand in; use the device cpu")
     from headway.backends.transformers import TransformersBackend
     from headway.checkpoints.transformers import TransformersCheckpoint

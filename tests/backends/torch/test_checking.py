@@ -13,7 +13,7 @@ from sentence_transformers import SentenceTransformer
 
 from headway.backends.interface import BackendOptions
 from headway.backends.torch import TorchBackend, decoder, encoder, sampler
-from headway.backends.torch.checking import KernelError
+from headway.backends.torch.blocks import KernelError
 from headway.backends.torch.device import open_device
 from headway.backends.torch.encoder import TorchCausalEncoder
 from headway.checkpoints import Checkpoint
@@ -22,6 +22,9 @@ from headway.engine.loading import load_stage
 from headway.engine.options import EngineOptions
 from headway.exceptions import EngineError
 from headway.llm import LLM
+from headway.models.blocks.basic import RMSNorm
+from headway.models.blocks.feed_forward import ClampedSwiGLU
+from headway.models.blocks.recurrent import ShortConv
 from tests.backends.torch.driver import open_backend, random_tokens
 from tests.backends.torch.test_encoders import TEXTS, Model
 from tests.backends.torch.test_engine import GREEDY, assert_greedy
@@ -108,13 +111,34 @@ def test_each_kernels_fault_is_found(folder, device, module, name, change, what)
         open_backend(folder, device, range(1, 2), **SMALL).check()
 
 
-def test_a_block_that_the_kernels_lack_is_refused_before_any_weight_is_read(folder, device):
-    spec = Checkpoint.open(folder).spec
-    first, second = spec.layers
-    second = replace(second, ffn=replace(second.ffn, gated=False))
-    checkpoint = SimpleNamespace(spec=replace(spec, layers=(first, second)))
-    with pytest.raises(KernelError, match="lack a block that layer 1 has"):
-        TorchBackend(checkpoint, BackendOptions(16, 1, None, spec.vocab_size), device)
+def changed(block, path, value):
+    """A copy in which the field at a dotted path is replaced. In `layers`, the last one changes."""
+    name, _, rest = path.partition(".")
+    if name == "layers":
+        return replace(block, layers=(*block.layers[:-1], changed(block.layers[-1], rest, value)))
+    return replace(block, **{name: changed(getattr(block, name), rest, value) if rest else value})
+
+
+@pytest.mark.parametrize(
+    ("path", "value", "named"),
+    [
+        ("layers.ffn.gated", False, "a block that layer 1 has"),
+        ("layers.mixer", ShortConv(channels=64, taps=3), "the block ShortConv"),
+        ("layers.ffn.activation", ClampedSwiGLU(1.7, 7.0), "the block ClampedSwiGLU"),
+        ("layers.mixer.sinks", True, "the option Attention.sinks"),
+        ("layers.mixer.rope.magnitude", 1.2, "the option Rope.magnitude"),
+        ("layers.mixer.rope.frequencies", (1.0,), "RoPE on a part of each head"),
+        ("layers.output_scale", True, "the option LayerSpec.output_scale"),
+        ("head.softcap", 30.0, "the option LMHead.softcap"),
+        ("embedding.norm", RMSNorm(1e-6), "the model's embedding"),
+    ],
+)
+def test_what_the_kernels_lack_is_refused_before_any_weight_is_read(
+    folder, device, path, value, named
+):
+    spec = changed(Checkpoint.open(folder).spec, path, value)
+    with pytest.raises(KernelError, match=f"lack {named}"):
+        TorchBackend(SimpleNamespace(spec=spec), BackendOptions(16, 1, None, 400), device)
 
 
 def test_a_fault_in_one_bucket_alone_is_found(folder, device):

@@ -53,7 +53,7 @@ def assert_right(folder, results, sequences):
     assert [result.logprobs[0].logprob for result in results] == pytest.approx(expected, abs=1e-4)
 
 
-@pytest.mark.parametrize(("model_type", "passes"), [("qwen3_5_text", [3]), ("minimax", [1, 1, 1])])
+@pytest.mark.parametrize(("model_type", "passes"), [("qwen3_next", [3]), ("minimax", [1, 1, 1])])
 def test_a_step_that_was_interrupted_or_never_ended_can_be_run_again(
     tiny_architecture, model_type, passes
 ):

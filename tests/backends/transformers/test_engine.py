@@ -38,7 +38,7 @@ def assert_generated(folder, output):
         ("gpt2", ""),
         ("mixtral", ""),
         ("gemma2", ""),
-        ("qwen3_5_text", "the prefix cache, "),
+        ("qwen3_next", "the prefix cache, "),
         ("mamba", "the prefix cache, fast prefill of long prompts, "),
         ("minimax", "the prefix cache, batched decodes, "),
         ("openai-gpt", "a KV cache, the prefix cache, batched decodes, "),
@@ -56,7 +56,7 @@ def test_a_batch_of_mixed_lengths_is_right(tiny_architecture, caplog, model_type
         assert_generated(folder, output)
 
 
-@pytest.mark.parametrize(("model_type", "memory"), [("gpt2", 57_344), ("qwen3_5_text", 36_864)])
+@pytest.mark.parametrize(("model_type", "memory"), [("gpt2", 57_344), ("qwen3_next", 36_864)])
 def test_an_urgent_request_takes_the_pages_of_bulk_ones(tiny_architecture, model_type, memory):
     """The cache has 7 pages of 16 tokens, or 3 of 48."""
     engine = LLM(

@@ -27,8 +27,9 @@ from headway.backends.interface import (
     useful_pages,
 )
 from headway.backends.sampling import Sampling
+from headway.backends.torch.blocks import attention_of, require_kernels
 from headway.backends.torch.checking import DecoderCheck, as_kernel_error
-from headway.backends.torch.decoder import TritonDecoder, require_kernels
+from headway.backends.torch.decoder import TritonDecoder
 from headway.backends.torch.device import TorchDevice, capture_graph, open_device
 from headway.backends.torch.inputs import Bucket, InputBuffers, plan_buckets, pools_of
 from headway.backends.torch.kernels.step import PAGE_SIZE, cache_shape, pool_of
@@ -101,7 +102,7 @@ class TorchBackend:
                     self._run(batch)
 
     def _allocate_caches(self, options: BackendOptions) -> None:
-        dtype, mixers = self._model.dtype, [layer.mixer for layer in self._model.spec.layers]
+        dtype, mixers = self._model.dtype, [*map(attention_of, self._model.spec.layers)]
         layout = CacheLayout.of([mixer.state for mixer in mixers], PAGE_SIZE, dtype.itemsize)
         free = self._device.free_memory() - (self._sampler.scratch_bytes if self._sampler else 0)
         self.capacity = layout.divide(

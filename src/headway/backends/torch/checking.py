@@ -12,20 +12,17 @@ from torch import Tensor
 
 from headway.backends.interface import ForwardBatch, SampleRequest, SequenceOutput
 from headway.backends.sampling import Sampling
+from headway.backends.torch.blocks import KernelError
 from headway.backends.torch.kernels.step import PAGE_SIZE
 from headway.backends.torch.plain import PlainModel
 from headway.backends.torch.weights import DeviceModel
-from headway.exceptions import EngineError, HeadwayError
+from headway.exceptions import HeadwayError
 
 _CHECK_TOKENS = PAGE_SIZE + 3
 """Enough to read from a second page."""
 _ROUNDING_FACTOR = 4
 _MIN_TOLERANCE = 0.005
 _TOP_K = 5
-
-
-class KernelError(EngineError):
-    """The kernels cannot be used on this device, though plain torch may work there."""
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from headway.backends.torch.checking import KernelError
+from headway.backends.torch.blocks import attention_of, dense_of
 from headway.backends.torch.device import TorchDevice
 from headway.backends.torch.inputs import Bucket
 from headway.backends.torch.kernels.attention import attend, scratch_size
@@ -19,25 +19,9 @@ from headway.backends.torch.weights import DeviceModel, Tensors
 from headway.models.blocks.attention import Attention
 from headway.models.blocks.basic import Norm, RMSNorm
 from headway.models.blocks.feed_forward import Dense
-from headway.models.spec import LayerSpec, ModelSpec
+from headway.models.spec import LayerSpec
 
 _ALL = slice(None)
-
-
-def require_kernels(spec: ModelSpec) -> None:
-    """Raises `KernelError` if `TritonDecoder` lacks one of the model's blocks."""
-    for index, layer in enumerate(spec.layers):
-        match layer:
-            case LayerSpec(
-                mixer=Attention(causal=True, o_bias=False),
-                ffn=Dense(activation="silu" | "gelu_tanh", gated=True, bias=False),
-                before=RMSNorm(),
-                after=RMSNorm() | None,
-                after_sum=None,
-            ):
-                pass
-            case _:
-                raise KernelError(f"the GPU kernels lack a block that layer {index} has")
 
 
 class TritonDecoder:
@@ -53,9 +37,9 @@ class TritonDecoder:
             return torch.empty(shape, dtype=dtype, device=device.torch_device)
 
         spec, rows = model.spec, buckets[-1].rows
-        mixers = {layer.mixer for layer in spec.layers}
+        mixers = {attention_of(layer) for layer in spec.layers}
         query_width = max(mixer.heads * mixer.head_dim for mixer in mixers)
-        ffn_width = max(layer.ffn.intermediate_size for layer in spec.layers)
+        ffn_width = max(dense_of(layer).intermediate_size for layer in spec.layers)
         partials = (scratch_size(b.rows, mixer, device) for b in buckets for mixer in mixers)
         products = (
             math.prod(self._product_shape(bucket.rows, weight))
@@ -88,9 +72,10 @@ class TritonDecoder:
         self._start(norms[0], step)
         for layer, cache, next_norm in zip(layers, caches[span], norms[1:], strict=True):
             spec = layer.spec
-            update = self._attention(spec.mixer, layer.mixer, cache, step, bucket)
+            update = self._attention(attention_of(spec), layer.mixer, cache, step, bucket)
             self._add(spec, layer.mixer, update, _norm(spec.before, layer.ffn, "before."), step)
-            self._add(spec, layer.ffn, self._dense(spec.ffn, layer.ffn, step), next_norm, step)
+            update = self._dense(dense_of(spec), layer.ffn, step)
+            self._add(spec, layer.ffn, update, next_norm, step)
 
     def run_head(self, logits: Tensor, rows: Tensor, num_rows: Tensor) -> None:
         """Writes the logits of the first `num_rows[0]` of `rows`."""
@@ -123,6 +108,7 @@ class TritonDecoder:
     def _dense(self, block: Dense, tensors: Tensors, step: StepTensors) -> Tensor:
         gated = _view(self._gated, 1, step.max_rows, block.intermediate_size)
         weight, device = tensors["gate_up.weight"], self._device
+        assert isinstance(block.activation, str)
         linear(gated, self._normed, weight, step.num_rows, device, activation=block.activation)
         return self._project(gated, tensors["down.weight"], step)
 

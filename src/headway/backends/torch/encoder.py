@@ -12,8 +12,9 @@ from torch.nn import functional
 
 from headway.backends.encoding import ChunkedPass, Chunker, EncoderBackend, EncoderChunk, Vectors
 from headway.backends.interface import BackendOptions, Indices, Pause, is_due
+from headway.backends.torch.blocks import attention_of, require_kernels, require_plain
 from headway.backends.torch.checking import DecoderCheck, Reference, as_kernel_error
-from headway.backends.torch.decoder import TritonDecoder, require_kernels
+from headway.backends.torch.decoder import TritonDecoder
 from headway.backends.torch.device import TorchDevice, capture_graph
 from headway.backends.torch.inputs import Bucket, InputBuffers, plan_buckets, pools_of
 from headway.backends.torch.kernels.attention import attend_packed, plan_tiles
@@ -66,6 +67,7 @@ class TorchEncoder:
         self, checkpoint: EncoderCheckpoint, max_model_len: int, device: TorchDevice, plain: bool
     ) -> None:
         spec, weights = checkpoint.spec, checkpoint.weights
+        require_plain(spec)
         self._device, self._is_plain = device, plain
         self._pooler = Pooler(checkpoint.head, device.torch_device)
         if spec.is_causal:
@@ -96,7 +98,8 @@ class TorchEncoder:
     def check(self) -> None:
         """Raises `KernelError` unless the attention kernel agrees with plain torch."""
         lengths, model = np.array(_CHECK_LENGTHS, np.int32), self._plain.model
-        for block, tensors in {layer.spec.mixer: layer.mixer for layer in model.layers}.items():
+        mixers = {attention_of(layer.spec): layer.mixer for layer in model.layers}
+        for block, tensors in mixers.items():
             shape = lengths.sum(), len(tensors["qkv.weight"])
             values = np.random.default_rng(0).standard_normal(shape).astype(np.float16)
             qkv = torch.tensor(values, device=self._device.torch_device)
@@ -170,7 +173,7 @@ class TorchCausalEncoder:
         self._decoder = TritonDecoder(self._layers_only, self._buckets, device)
         self._inputs = InputBuffers(self._buckets, pools_of(spec), options, device)
         # No layer's keys and values are read once the next layer starts, so all share one buffer.
-        shapes = [cache_shape(layer.mixer, self._chunker.num_pages) for layer in spec.layers]
+        shapes = [cache_shape(attention_of(each), self._chunker.num_pages) for each in spec.layers]
         size = max(map(math.prod, shapes))
         shared = torch.empty(size, dtype=model.dtype, device=device.torch_device)
         self.caches = [shared[: math.prod(shape)].view(shape) for shape in shapes]

@@ -9,6 +9,7 @@ from torch import Tensor
 from triton import cdiv
 
 from headway.backends.interface import BackendOptions, ForwardBatch, Indices
+from headway.backends.torch.blocks import attention_of
 from headway.backends.torch.device import TorchDevice
 from headway.backends.torch.kernels.attention import count_tile_rows
 from headway.backends.torch.kernels.sampling import SampleSettings
@@ -42,7 +43,7 @@ def plan_buckets(spec: ModelSpec, options: BackendOptions) -> list[Bucket]:
     sequences, buckets = options.max_num_seqs, []
     for rows in [*_BUCKET_SIZES, sequences] if sequences > _BUCKET_SIZES[-1] else _BUCKET_SIZES:
         # All layers read one list of tiles.
-        tile_rows = min(count_tile_rows(rows, layer.mixer) for layer in spec.layers)
+        tile_rows = min(count_tile_rows(rows, attention_of(layer)) for layer in spec.layers)
         buckets.append(Bucket(rows, min(rows, sequences), tile_rows))
         if rows >= sequences * options.max_model_len:
             break
@@ -50,7 +51,7 @@ def plan_buckets(spec: ModelSpec, options: BackendOptions) -> list[Bucket]:
 
 
 def pools_of(spec: ModelSpec) -> list[Pool]:
-    return sorted({pool_of(layer.mixer) for layer in spec.layers})
+    return sorted({pool_of(attention_of(layer)) for layer in spec.layers})
 
 
 class InputBuffers:

@@ -1,4 +1,4 @@
-"""Every block in torch's own operations.
+"""The dense blocks in torch's own operations.
 
 The Triton kernels are checked against this code. It also runs BERT, and any encoder on a device
 where the kernels fail. It takes whole sequences, one after another, and keeps no KV cache.
@@ -15,6 +15,7 @@ from torch.nn import functional
 
 from headway.backends.encoding import positions
 from headway.backends.interface import Indices
+from headway.backends.torch.blocks import attention_of, dense_of
 from headway.backends.torch.weights import DeviceLayer, DeviceModel, Tensors
 from headway.models.blocks.attention import Attention, SlidingAttention
 from headway.models.blocks.basic import Activation, LayerNorm, Norm, RMSNorm
@@ -54,8 +55,8 @@ class PlainModel:
     def run_layer(self, layer: DeviceLayer, attend: Attend, x: Tensor) -> Tensor:
         spec = layer.spec
         for tensors, branch in (
-            (layer.mixer, partial(self._attention, spec.mixer, attend)),
-            (layer.ffn, partial(self._dense, spec.ffn)),
+            (layer.mixer, partial(self._attention, attention_of(spec), attend)),
+            (layer.ffn, partial(self._dense, dense_of(spec))),
         ):
             update = branch(tensors, _norm(spec.before, tensors, "before.", x))
             x = x.add(_norm(spec.after, tensors, "after.", update), alpha=spec.residual_scale)
@@ -83,6 +84,7 @@ class PlainModel:
         return self.linear(tensors, "o.", attend(block, tensors, self.linear(tensors, "qkv.", x)))
 
     def _dense(self, block: Dense, tensors: Tensors, x: Tensor) -> Tensor:
+        assert isinstance(block.activation, str)
         activate = _ACTIVATIONS[block.activation]
         if not block.gated:
             return self.linear(tensors, "down.", activate(self.linear(tensors, "up.", x)))

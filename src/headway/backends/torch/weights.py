@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from headway.backends.torch.blocks import attention_of, dense_of
 from headway.backends.torch.device import TorchDevice
 from headway.checkpoints.quantised import Quantised, Stored
 from headway.checkpoints.weights import Weights
@@ -61,8 +62,8 @@ def load_model(
 
     def load_layer(index: int, layer: LayerSpec) -> DeviceLayer:
         arrays = weights.layer(index)
-        mixer = _fuse(layer.mixer, upload(arrays, "mixer."))
-        return DeviceLayer(layer, mixer, _fuse(layer.ffn, upload(arrays, "ffn.")))
+        mixer = _fuse(attention_of(layer), upload(arrays, "mixer."))
+        return DeviceLayer(layer, mixer, _fuse(dense_of(layer), upload(arrays, "ffn.")))
 
     embedding = upload(weights.embedding()) if spec.embedding else {}
     layers = tuple(load_layer(index, layer) for index, layer in enumerate(spec.layers))

@@ -303,7 +303,7 @@ def create_backend(
         return CpuEncoder(checkpoint, max_model_len, int8=int8)
 
     assert not int8, "the options refuse it on a GPU"
-    from headway.backends.torch.checking import KernelError
+    from headway.backends.torch.blocks import KernelError, require_plain
     from headway.backends.torch.device import open_device
     from headway.backends.torch.encoder import create_encoder
 
@@ -311,6 +311,7 @@ def create_backend(
     try:
         return create_encoder(checkpoint, max_model_len, gpu, plain=False)
     except KernelError as error:
+        require_plain(checkpoint.spec)
         logging.getLogger("headway.encoders.loading").warning(
             "The %s runs on plain torch, which is slower: %s.", checkpoint.kind, str(error)
         )
