@@ -15,7 +15,7 @@ from tests.tiny import END_OF_TURN, NUM_TOKENS, update_json, write_checkpoint, w
 from tests.tiny_encoders import write_encoder
 
 TEXTS = [
-    "The Tide   7 I'M 1234./\nx Cafe\u0301 naïve 日本語 🌊",
+    "The Tide   7 I'M 1234./\nx Cafe\u0301 naïve किताब 日本語 🌊",
     " <s>Hello <|im_end|>  the<|endoftext|>harbour</s> <unk><pad> <mask>",
     "a <new> b<other> [SEP] <NEW> ，ａ",  # noqa: RUF001
 ]
@@ -84,6 +84,7 @@ SIDE_FILES = {
         ("qwen2", "bytelevel", "PreTrainedTokenizerFast"),
         ("qwen3", "bytelevel", "PreTrainedTokenizerFast"),
         ("qwen3", "bytelevel", None),
+        ("qwen3", "bytelevel", "Qwen3_5Tokenizer"),
         ("gemma3_text", "sentencepiece", None),
         ("granite", "bytelevel", "GPT2Tokenizer"),
     ],

@@ -155,7 +155,7 @@ class BackendOptions:
     num_tokens: int
     """Only ids below this may be sampled: a model's vocabulary is often padded."""
     unused_tokens: Sequence[int] = ()
-    """Ids below `num_tokens` that the tokenizer lacks. They may not be sampled either."""
+    """Ids that the tokenizer lacks or the checkpoint suppresses. They are never sampled either."""
 
 
 def require_memory(needed: int, available: int, advice: str) -> None:

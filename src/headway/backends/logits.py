@@ -17,7 +17,7 @@ class Candidates:
 
     def __init__(self, options: BackendOptions, vocab_size: int, device: torch.device) -> None:
         mask = np.arange(vocab_size) < options.num_tokens
-        mask[list(options.unused_tokens)] = False
+        mask[[token for token in options.unused_tokens if token < vocab_size]] = False
         self._count = int(mask.sum())
         self.mask = torch.tensor(mask, dtype=torch.int8, device=device)
 

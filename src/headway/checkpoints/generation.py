@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from pydantic import Field
+from pydantic import Field, NonNegativeInt
 
 from headway.checkpoints.source import Source, read_object
 from headway.checkpoints.tokenizer import Tokenizer
@@ -20,6 +20,8 @@ class GenerationDefaults:
     """Where the checkpoint is silent, a setting has the value that changes nothing."""
 
     eos_token_ids: frozenset[int] = frozenset()
+    suppress_tokens: tuple[int, ...] = ()
+    """These are never sampled. Gemma 4 lists the tokens that end a picture or a sound."""
     temperature: float = 1.0
     top_k: int = 0
     top_p: float = 1.0
@@ -29,6 +31,7 @@ class GenerationDefaults:
 
 class _GenerationConfig(ConfigModel):
     eos_token_id: list[int] | int | None = None
+    suppress_tokens: tuple[NonNegativeInt, ...] | None = Field(None, strict=False)
     temperature: float | None = Field(None, ge=0, le=MAX_TEMPERATURE)
     top_k: int | None = Field(None, ge=-1)
     top_p: float | None = Field(None, ge=0, le=1)

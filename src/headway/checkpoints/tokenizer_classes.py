@@ -6,6 +6,7 @@ options in tokenizer_config.json, and has defaults for the special tokens that n
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
@@ -35,12 +36,16 @@ class PreTokenizerSpec(NamedTuple):
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|" + _LEAD + r"\p{L}+"
+_CONTRACTION = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_WORDS = _CONTRACTION + "|" + _LEAD + r"\p{L}+"
 _CASED_WORDS = f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
 
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _LLAMA3 = _WORDS + r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + _SPACES
 _QWEN2 = _WORDS + r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + _SPACES
+_QWEN3_5 = _QWEN2.replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(r"[^\s\p{L}", r"[^\s\p{L}\p{M}")
+"""Keeps combining marks with their letters."""
+_O200K = f"(?:{_CASED_WORDS}){_CONTRACTION}?" + r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|" + _SPACES
 _TEKKEN = _CASED_WORDS + r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|" + _SPACES
 _DEEPSEEK_CODER = (
     r"[\r\n]",
@@ -53,10 +58,13 @@ _DEEPSEEK_CODER = (
 _BY_ALIASES = {
     ("gpt-2",): PreTokenizerSpec((_GPT2,)),
     ("smollm", "starcoder", "refact"): PreTokenizerSpec((r"\p{N}", _GPT2)),
-    ("llama-bpe", "llama3", "llama-v3"): PreTokenizerSpec(
+    ("llama-bpe", "llama3", "llama-v3", "lfm2"): PreTokenizerSpec(
         (_LLAMA3,), whole_words=True, adds_bos=True
     ),
-    ("smaug-bpe", "dbrx"): PreTokenizerSpec((_LLAMA3,), whole_words=True),  # SmolLM3 uses smaug-bpe
+    # SmolLM3 uses smaug-bpe, and Granite 4 dbrx.
+    ("smaug-bpe", "dbrx", "glm4"): PreTokenizerSpec((_LLAMA3,), whole_words=True),
+    ("gpt-4o",): PreTokenizerSpec((_O200K,), whole_words=True),
+    ("qwen35",): PreTokenizerSpec((_QWEN3_5,), nfc=True),
     ("qwen2", "deepseek-r1-qwen"): PreTokenizerSpec((_QWEN2,), nfc=True),
     ("tekken", "pixtral"): PreTokenizerSpec((_TEKKEN,), whole_words=True, adds_bos=True),
     ("deepseek-coder",): PreTokenizerSpec(_DEEPSEEK_CODER),
@@ -124,10 +132,10 @@ def _gpt_neox(tokenizer: Tokenizer, options: TokenizerOptions, unknown: str | No
     tokenizer.post_processor = None
 
 
-def _qwen2(tokenizer: Tokenizer, options: TokenizerOptions, unknown: str | None) -> None:
+def _qwen(pre: str, tokenizer: Tokenizer, options: TokenizerOptions, unknown: str | None) -> None:
     _gpt2(tokenizer, options, unknown)
     tokenizer.normalizer = normalizers.NFC()
-    tokenizer.pre_tokenizer = PRE_TOKENIZERS["qwen2"].pre_tokenizer(bool(options.add_prefix_space))
+    tokenizer.pre_tokenizer = PRE_TOKENIZERS[pre].pre_tokenizer(bool(options.add_prefix_space))
 
 
 def _llama(tokenizer: Tokenizer, options: TokenizerOptions, unknown: str | None) -> None:
@@ -177,6 +185,7 @@ def _names(**tokens: str) -> dict[str, str]:
 
 
 _END = "<|endoftext|>"
+_QWEN_NAMES = _names(eos=_END, unk=_END, pad=_END)
 _LLAMA_NAMES = _names(bos="<s>", eos="</s>", unk="<unk>")
 _ROBERTA_NAMES = _LLAMA_NAMES | _names(sep="</s>", pad="<pad>", cls="<s>", mask="<mask>")
 
@@ -204,8 +213,9 @@ _CLASSES = {
     ),
     "LlamaTokenizer": TokenizerClass(_is_sentencepiece, _llama, _LLAMA_NAMES),
     "Qwen2Tokenizer": TokenizerClass(
-        _is_byte_level, _qwen2, _names(eos=_END, unk=_END, pad=_END), resets_special_tokens=True
+        _is_byte_level, partial(_qwen, "qwen2"), _QWEN_NAMES, resets_special_tokens=True
     ),
+    "Qwen3_5Tokenizer": TokenizerClass(_is_byte_level, partial(_qwen, "qwen35"), _QWEN_NAMES),
     "RobertaTokenizer": TokenizerClass(
         _is_byte_level,
         _gpt2,

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
 from headway.checkpoints import ModelMetadata
-from headway.checkpoints.gguf.vocabulary import Vocabulary
+from headway.checkpoints.gguf.vocabulary import Vocabulary, read_vocabulary
 from headway.checkpoints.tokenizer_classes import PRE_TOKENIZERS
 from headway.llm import LLM, SamplingParams, StructuredOutputsParams
-from tests.tiny import BOS, END_OF_TEXT, END_OF_TURN, SPECIAL_TOKENS, write_checkpoint
+from tests.tiny import BOS, END_OF_TEXT, END_OF_TURN, SPECIAL_TOKENS, write_checkpoint, write_json
 from tests.tiny_gguf import convert
 
 PIECES = [*SPECIAL_TOKENS, " ", "  ", "\n", "the", " harbour", "日本語", "'s", "1234", "[PAD401]"]
@@ -74,6 +74,8 @@ def test_a_real_vocabulary_gets_the_same_tokens(real_model):
         ("llama-bpe", "I|'M|ĠtheEnd|Ġ|123|4|./Ċ|x"),
         ("smaug-bpe", "I|'M|ĠtheEnd|Ġ|123|4|./Ċ|x"),
         ("qwen2", "I|'M|ĠtheEnd|Ġ|1|2|3|4|./Ċ|x"),
+        ("gpt-4o", "I'M|Ġthe|End|Ġ|123|4|./Ċ|x"),
+        ("qwen35", "I|'M|ĠtheEnd|Ġ|1|2|3|4|./Ċ|x"),
         ("tekken", "I|'M|Ġthe|End|Ġ|1|2|3|4|./Ċ|x"),
         ("deepseek-coder", "I|'|M|ĠtheEnd|Ġ|1|2|3|4|./|Ċ|x"),
     ],
@@ -81,6 +83,28 @@ def test_a_real_vocabulary_gets_the_same_tokens(real_model):
 def test_each_pre_tokenizer_cuts_words_in_its_own_way(name, words):
     cut = PRE_TOKENIZERS[name].pre_tokenizer().pre_tokenize_str("I'M theEnd 1234./\nx")
     assert "|".join(word for word, _ in cut) == words
+
+
+@pytest.mark.parametrize(("name", "words"), [("qwen2", 4), ("qwen35", 2), ("gpt-4o", 2)])
+def test_which_pre_tokenizers_keep_combining_marks_with_their_letters(name, words):
+    assert len(PRE_TOKENIZERS[name].pre_tokenizer().pre_tokenize_str("किताब!")) == words
+
+
+def test_gemma_4_follows_its_merges_and_always_starts_with_bos():
+    pieces = {"<bos>": 3, "▁": 1, "a": 1, "b": 1, "ab": 1, "▁a": 1, "\n": 1, "\n\n": 1, "<0x21>": 6}
+    fields = {"model": "gemma4", "tokens": list(pieces), "token_type": list(pieces.values())}
+    fields |= {"merges": ["a b", "▁ a", "\n \n"], "bos_token_id": 0, "add_bos_token": False}
+    tokenizer = read_vocabulary({f"tokenizer.ggml.{k}": v for k, v in fields.items()}).tokenizer()
+    assert "|".join(tokenizer.encode("a ab a\n\n!").tokens) == "bos|a|▁|ab|▁a|\n\n|<0x21>"
+
+
+def test_suppressed_tokens_are_never_sampled(tmp_path, path):
+    contents, suppressed = convert(write_checkpoint(tmp_path)), [END_OF_TURN, 10**6]
+    contents.changed({"tokenizer.ggml.suppress_tokens": suppressed}).write(path)
+    write_json(tmp_path / "generation_config.json", {"suppress_tokens": suppressed})
+    params = SamplingParams(max_tokens=1, temperature=0, logit_bias={END_OF_TURN: 100, 50: 50})
+    for model in (tmp_path, path):
+        assert list(LLM(model).chat(HELLO, params)[0].outputs[0].token_ids) == [50]
 
 
 def sentencepiece(**fields):
@@ -155,6 +179,7 @@ def test_turn_tokens_typed_as_normal_still_delimit_a_prompt_and_end_a_reply(tmp_
         ("<end_of_turn>", TokenType.NORMAL, {}, True, True),
         ("<|eot_id|>", TokenType.UNUSED, {}, True, True),
         ("<|file_sep|>", TokenType.USER_DEFINED, {}, True, True),
+        ("<|tool_response>", TokenType.USER_DEFINED, {}, True, True),
         ("<start_of_turn>", TokenType.NORMAL, {}, False, True),
         ("</s>", TokenType.CONTROL, {}, True, True),
         ("</s>", TokenType.NORMAL, {}, False, False),

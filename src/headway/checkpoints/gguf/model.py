@@ -59,7 +59,11 @@ class GgufModel:
         self.chat_template = ChatTemplate(text, vocabulary.special_tokens()) if text else None
         stated = {_SAMPLING.get(k, k): v for k, v in section(metadata, "general.sampling.").items()}
         defaults = parse_generation_defaults(stated, METADATA)
-        self.generation = replace(defaults, eos_token_ids=vocabulary.end_ids())
+        self.generation = replace(
+            defaults,
+            eos_token_ids=vocabulary.end_ids(),
+            suppress_tokens=tuple(vocabulary.suppress_tokens),
+        )
 
         # Last, so that a model that will be refused costs no more downloads.
         self._tensors = _list_tensors(source, filename, first)

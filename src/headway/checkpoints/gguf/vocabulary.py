@@ -42,6 +42,7 @@ _ENDS = {
     "<|im_end|>",
     "<|repo_name|>",
     "<|return|>",
+    "<|tool_response>",
     "<\uff5cend▁of▁sentence\uff5c>",
 }
 """llama.cpp's converter records only one of a model's end tokens, so the rest are found by name.
@@ -69,7 +70,6 @@ _NEUTRAL_VALUES = {
     "precompiled_charsmap": [],
     "normalizer.lowercase": False,
     "normalizer.strip_accents": False,
-    "suppress_tokens": [],
 }
 _ADVICE = "choose the model's safetensors checkpoint"
 
@@ -99,6 +99,7 @@ class Vocabulary(ConfigModel):
     fim_sep_token_id: NonNegativeInt | None = None
     unknown_token_id: NonNegativeInt | None = None
     padding_token_id: NonNegativeInt | None = None
+    suppress_tokens: list[NonNegativeInt] = Field(default_factory=list)
     chat_template: str = ""
 
     def special_tokens(self) -> dict[str, str]:
@@ -168,16 +169,9 @@ class Vocabulary(ConfigModel):
             raise unsupported(f"the pre-tokenizer {self.pre!r:.60}", _ADVICE)
         if self.add_space_prefix:
             raise unsupported("add_space_prefix in a BPE vocabulary", _ADVICE)
-        if not self.merges:
-            raise inconsistent("the BPE vocabulary has no merges")
-        merges = []
-        for merge in self.merges:
-            left, _, right = merge.partition(" ")
-            if not (left in ids and right in ids and left + right in ids):
-                raise inconsistent(f"the merge {merge!r:.60} is not of the vocabulary's tokens")
-            merges.append((self.tokens[ids[left]], self.tokens[ids[right]]))  # and not new strings
-
-        tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=spec.whole_words))
+        tokenizer = Tokenizer(
+            models.BPE(ids, self._stated_merges(ids), ignore_merges=spec.whole_words)
+        )
         if spec.nfc if self.nfc is None else self.nfc:
             tokenizer.normalizer = normalizers.NFC()
         tokenizer.pre_tokenizer = spec.pre_tokenizer()
@@ -186,14 +180,13 @@ class Vocabulary(ConfigModel):
         return tokenizer
 
     def _sentencepiece(self, ids: dict[str, int]) -> Tokenizer:
-        if len(self.scores) != len(self.tokens):
-            raise inconsistent(f"there are {len(self.scores)} scores for {len(self.tokens)} tokens")
+        is_gemma4 = self.model == "gemma4"  # which lists its merges, and puts no space first
+        merges = self._stated_merges(ids) if is_gemma4 else self._merges_by_score()
         unknowns = (i for i in self._added if self.token_type[i] == TokenType.UNKNOWN)
         unknown = next((self.tokens[i] for i in unknowns), None)
-        model = models.BPE(ids, self._merges_by_score(), unk_token=unknown, byte_fallback=True)
-        tokenizer = Tokenizer(model)
+        tokenizer = Tokenizer(models.BPE(ids, merges, unk_token=unknown, byte_fallback=True))
 
-        scheme = "never" if self.add_space_prefix is False else self.prepend_scheme
+        scheme = "never" if is_gemma4 or self.add_space_prefix is False else self.prepend_scheme
         steps: list[normalizers.Normalizer] = [normalizers.NFC()] if self.nfc else []
         if scheme == "always":  # unlike Metaspace, also before a space
             steps.append(normalizers.Prepend(SPACE_MARK))
@@ -204,8 +197,21 @@ class Vocabulary(ConfigModel):
         tokenizer.decoder = sentencepiece_decoder(strips_leading_space=scheme != "never")
         return tokenizer
 
+    def _stated_merges(self, ids: dict[str, int]) -> list[tuple[str, str]]:
+        if not self.merges:
+            raise inconsistent("the BPE vocabulary has no merges")
+        merges = []
+        for merge in self.merges:
+            left, _, right = merge.partition(" ")
+            if not (left in ids and right in ids and left + right in ids):
+                raise inconsistent(f"the merge {merge!r:.60} is not of the vocabulary's tokens")
+            merges.append((self.tokens[ids[left]], self.tokens[ids[right]]))  # and not new strings
+        return merges
+
     def _merges_by_score(self) -> list[tuple[str, str]]:
         """SentencePiece joins whichever two neighbours make the piece with the best score."""
+        if len(self.scores) != len(self.tokens):
+            raise inconsistent(f"there are {len(self.scores)} scores for {len(self.tokens)} tokens")
         added, wanted = self._added, TokenType.NORMAL
         normal = [i for i, kind in enumerate(self.token_type) if kind == wanted and i not in added]
         normal.sort(key=self.scores.__getitem__, reverse=True)
@@ -233,9 +239,11 @@ class Vocabulary(ConfigModel):
 
 def read_vocabulary(metadata: Mapping[str, Any]) -> Vocabulary:
     fields = section(metadata, "tokenizer.ggml.")
-    if (model := fields.get("model")) not in ("gpt2", "llama"):
+    if (model := fields.get("model")) not in ("gpt2", "llama", "gemma4"):
         raise unsupported(f"tokenizer.ggml.model={model!r:.60}", _ADVICE)
     refuse_options(fields, _NEUTRAL_VALUES)
+    if model == "gemma4":  # early files say otherwise, but the model is lost without the token
+        fields["add_bos_token"] = True
     template = {"chat_template": metadata.get("tokenizer.chat_template", "")}
     vocabulary = parse(Vocabulary, {**fields, **template}, METADATA)
     size = len(vocabulary.tokens)
