@@ -4,10 +4,12 @@ import math
 from dataclasses import dataclass, replace
 
 from headway.models.blocks.attention import Attention, LatentAttention, SlidingAttention
-from headway.models.blocks.basic import Norm, Shapes, linear, part
+from headway.models.blocks.basic import Norm, Shapes, TableShape, linear, part
 from headway.models.blocks.feed_forward import Dense, DenseAndExperts, Experts
 from headway.models.blocks.per_layer import PerLayerEmbedding, PerLayerInput
 from headway.models.blocks.recurrent import DeltaRule, ShortConv
+from headway.models.blocks.streams import HyperConnection, NgramInput, StreamMix
+from headway.scheduling.tokens.state import LayerState, RecurrentState
 
 Mixer = Attention | SlidingAttention | LatentAttention | DeltaRule | ShortConv
 """The part of a layer that moves information between positions."""
@@ -34,11 +36,30 @@ class LayerSpec:
     """A third residual branch, after those two."""
     output_scale: bool = False
     """If true, the residual stream is then multiplied by a learned number."""
+    hyper: HyperConnection | None = None
+    """If given, each of the two branches has one of these in place of its sum and its norms."""
+    ngrams: NgramInput | None = None
+    """Runs before the two branches. Only a layer with a recurrent mixer can have it."""
+
+    @property
+    def state(self) -> LayerState:
+        """What a sequence keeps in this layer from one step to the next."""
+        state = self.mixer.state
+        if self.ngrams is None:
+            return state
+        assert isinstance(state, RecurrentState)
+        return RecurrentState(state.values + self.ngrams.state_values)
+
+    @property
+    def shares_kv(self) -> int:
+        """How many places before this layer the one is whose keys and values it reads, or 0."""
+        return self.mixer.shares_kv if isinstance(self.mixer, Attention) else 0
 
     def tensors(self, width: int) -> Shapes:
-        shapes: Shapes = {}
+        shapes = part("ngrams", self.ngrams, width)
         for name, branch in (("mixer", self.mixer), ("ffn", self.ffn)):
             shapes |= part(f"{name}.before", self.before, width)
+            shapes |= part(f"{name}.hyper", self.hyper, width)
             shapes |= part(name, branch, width)
             shapes |= part(f"{name}.after", self.after, width)
             shapes |= part(f"{name}.after_sum", self.after_sum, width)
@@ -46,8 +67,15 @@ class LayerSpec:
         return shapes | {"output_scale": (1,)} if self.output_scale else shapes
 
     def matrix_values(self, width: int) -> int:
-        """The size of the layer's matrices, which is also its multiplications for each token."""
-        return sum(math.prod(shape) for shape in self.tensors(width).values() if len(shape) == 2)
+        """The size of the matrices that one token goes through, and so its multiplications."""
+        ffn = self.ffn.experts if isinstance(self.ffn, DenseAndExperts) else self.ffn
+        total = 0
+        for name, shape in self.tensors(width).items():
+            if name.endswith(".weight") and shape[1:] and not isinstance(shape, TableShape):
+                if isinstance(ffn, Experts) and name.startswith("ffn.experts."):
+                    shape = ffn.top_k, *shape[1:]
+                total += math.prod(shape)
+        return total
 
 
 @dataclass(frozen=True)
@@ -103,9 +131,31 @@ class ModelSpec:
     """The longest sequence that the model was made for, in tokens."""
     embedding: Embedding | None
     layers: tuple[LayerSpec, ...]
-    final_norm: Norm | None = None
+    final_norm: Norm | StreamMix | None = None
     head: LMHead | None = None
     classifier: Classifier | None = None
+    received_values: int = 0
+    """In a stage after the first, the size of the per-layer vectors that come with each row."""
+
+    @property
+    def streams(self) -> int:
+        """How many residual streams there are. Each starts as a copy of the embedding."""
+        hyper = self.layers[0].hyper
+        return hyper.count if hyper else 1
+
+    @property
+    def per_layer_values(self) -> int:
+        """The size of the per-layer vectors, which travel with each row beside its streams."""
+        if self.embedding and (per_layer := self.embedding.per_layer):
+            return per_layer.layers * per_layer.size
+        return self.received_values
+
+    @property
+    def cuts(self) -> list[int]:
+        """The layers at which a stage after the first may start. A layer that shares keys and
+        values must stay in one stage with the layer that computes them."""
+        sources = [index - layer.shares_kv for index, layer in enumerate(self.layers)]
+        return [cut for cut in range(1, len(sources)) if min(sources[cut:]) >= cut]
 
     @property
     def is_causal(self) -> bool:
@@ -120,7 +170,7 @@ class ModelSpec:
         """The part of the model that a pipeline stage with these layers runs."""
         stage = replace(self, layers=self.layers[layers.start : layers.stop])
         if layers.start > 0:
-            stage = replace(stage, embedding=None)
+            stage = replace(stage, embedding=None, received_values=self.per_layer_values)
         if layers.stop < len(self.layers):
             stage = replace(stage, final_norm=None, head=None, classifier=None)
         return stage

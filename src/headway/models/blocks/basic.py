@@ -1,13 +1,20 @@
 """What every block is built from: norms, activations, and the shapes of its tensors."""
 
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 Shapes = dict[str, tuple[int, ...]]
 """Tensors by name. A ".weight" with two axes is a matrix, (outputs, inputs), and one with three is
 a stack of matrices. Only those may be quantised: every other tensor is read as float32."""
 
 Activation = Literal["silu", "gelu", "gelu_tanh"]
+
+
+class TableShape(NamedTuple):
+    """The shape of a table that is too large for memory. It stays in the checkpoint's files."""
+
+    rows: int
+    columns: int
 
 
 class HasTensors(Protocol):

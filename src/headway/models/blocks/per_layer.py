@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from headway.models.blocks.basic import Activation, RMSNorm, Shapes, linear, part
+from headway.models.blocks.basic import Activation, RMSNorm, Shapes, TableShape, linear, part
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,11 +16,12 @@ class PerLayerEmbedding:
     vocab_size: int
     layers: int
     size: int
+    """A multiple of 16."""
     norm: RMSNorm
 
     def tensors(self, width: int) -> Shapes:
         return {
-            "tokens.weight": (self.vocab_size, self.layers * self.size),
+            "tokens.weight": TableShape(self.vocab_size, self.layers * self.size),
             **linear("projection", self.layers * self.size, width),
             **part("norm", self.norm, self.size),
         }
