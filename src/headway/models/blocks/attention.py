@@ -20,6 +20,38 @@ class Rope:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Indexer:
+    """Makes attention sparse. Positions form blocks of `block_size`, and a token attends only to
+    the `top_k` best of the blocks that are complete at its position, and to the incomplete one.
+
+        query = rope(q_norm(each head of q(x)))
+        key = rope(k_norm(the mean of k(x) over the block)), turned for the block's first position
+        score = the sum over heads of relu(query @ key)
+
+    The RoPE is the attention's. Of blocks with equal scores, the earlier wins.
+    """
+
+    heads: int
+    head_dim: int
+    block_size: int
+    top_k: int
+    norm: RMSNorm
+
+    @property
+    def values_per_token(self) -> int:
+        """A token keeps its `k(x)`, and its share of its block's key."""
+        return self.head_dim + self.head_dim // self.block_size
+
+    def tensors(self, width: int) -> Shapes:
+        return {
+            **linear("q", self.heads * self.head_dim, width),
+            **linear("k", self.head_dim, width),
+            **part("q_norm", self.norm, self.head_dim),
+            **part("k_norm", self.norm, self.head_dim),
+        }
+
+
+@dataclass(frozen=True, kw_only=True)
 class Attention:
     """`o(attend(rope(q_norm(q(x))), rope(k_norm(k(x))), v(x)))`, over the whole sequence."""
 
@@ -46,11 +78,13 @@ class Attention:
     shares_kv: int = 0
     """If positive, the layer computes no keys or values. It reads those of the layer this many
     places before it, whose mixer has the same type and sizes."""
+    indexer: Indexer | None = None
+    """Only for causal attention that has no window, and shares no keys and values."""
 
     @property
     def state(self) -> LayerState:
         """What a sequence keeps in this layer from one step to the next."""
-        return FullKV(self._kv_values)
+        return FullKV(self._kv_values + (self.indexer.values_per_token if self.indexer else 0))
 
     @property
     def _kv_values(self) -> int:
@@ -68,6 +102,7 @@ class Attention:
         if self.sinks:
             shapes["sinks"] = (self.heads,)
         shapes |= part("q_norm", self.qk_norm, self.head_dim)
+        shapes |= part("indexer", self.indexer, width)
         return shapes | linear("o", width, queries, self.o_bias)
 
 
