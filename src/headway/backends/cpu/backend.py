@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from headway.backends.cpu._kernels import variants
-from headway.backends.cpu.memory import allocate_cache, explained_refusals, plan_capacity
+from headway.backends.cpu.memory import allocate_cache, explained_refusals, plan_capacity, pool_size
 from headway.backends.cpu.model import CpuModel, describe
 from headway.backends.cpu.sampler import CpuSampler, output_rows
 from headway.backends.interface import (
@@ -18,7 +18,6 @@ from headway.backends.interface import (
 )
 from headway.checkpoints import Checkpoint
 from headway.device.machine import available_memory, usable_cores
-from headway.models.blocks.attention import Attention, SlidingAttention
 
 
 class CpuBackend:
@@ -42,12 +41,12 @@ class CpuBackend:
         self.capacity = capacity = plan_capacity(
             spec, options, weights=weights.nbytes, available=available_memory()
         )
-        pages = {Attention: capacity.num_pages, SlidingAttention: capacity.num_window_pages}
+        mixers = [layer.mixer for layer in spec.layers]
         with explained_refusals():
             self._model = CpuModel(
                 spec,
                 weights,
-                [allocate_cache(layer.mixer, pages[type(layer.mixer)]) for layer in spec.layers],
+                [allocate_cache(mixer, pool_size(mixer.state, capacity)) for mixer in mixers],
                 variant=variant,
                 threads=threads,
                 max_rows=capacity.max_step_rows,

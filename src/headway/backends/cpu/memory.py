@@ -1,31 +1,42 @@
-"""Sizes and allocates the KV cache, or refuses a model that does not fit."""
+"""Sizes and allocates the KV cache and the state slots, or refuses a model that does not fit."""
 
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from headway.backends.cpu._kernels import STRIP
-from headway.backends.cpu.packing import reserve
+from headway.backends.cpu.packing import HUGE_PAGE, reserve
 from headway.backends.interface import BackendOptions, asked_pages, require_memory, useful_pages
 from headway.exceptions import OutOfMemoryError
 from headway.models.blocks.attention import Attention
-from headway.models.spec import LayerSpec, ModelSpec
+from headway.models.blocks.recurrent import DeltaRule, ShortConv
+from headway.models.spec import LayerSpec, Mixer, ModelSpec
 from headway.scheduling.tokens.limits import BackendCapacity
-from headway.scheduling.tokens.state import CacheLayout
+from headway.scheduling.tokens.state import (
+    SLOTS_PER_SEQUENCE,
+    CacheLayout,
+    FullKV,
+    LayerState,
+    RecurrentState,
+    SlidingWindowKV,
+)
 
 PAGE_SIZE = STRIP
 DEFAULT_SHARE = 0.25
 """The cache's share of the memory that the weights leave. Other models and code need the rest."""
+ENOUGH_SEQUENCES = 16
+"""The cache takes up to twice its share to give this many sequences their state slots."""
 WORKING_MEMORY = 128 << 20
 MAX_STEP_ROWS = 512
 """Past this a step is no more efficient, only longer."""
 
 
 def cache_layout(layers: Iterable[LayerSpec]) -> CacheLayout:
-    return CacheLayout.of((layer.mixer.state for layer in layers), PAGE_SIZE, kv_itemsize=2)
+    return CacheLayout.of((layer.state for layer in layers), PAGE_SIZE, kv_itemsize=2)
 
 
 def plan_capacity(
@@ -33,23 +44,49 @@ def plan_capacity(
 ) -> BackendCapacity:
     """Picks a budget for the cache and divides it. `weights` and `available` are in bytes."""
     layout = cache_layout(spec.layers)
-    page = layout.bytes_for(1)
     advice = "use int8 or a smaller GGUF file, or split it over machines with stages"
-    require_memory(weights + WORKING_MEMORY + page, available, advice)
+    require_memory(weights + WORKING_MEMORY + layout.bytes_for(1), available, advice)
     left = available - weights - WORKING_MEMORY
     if options.kv_cache_memory is None:
-        pages = default_pages(page, left, options)
+        budget = default_budget(layout, left, options)
     else:
-        pages = asked_pages(options.kv_cache_memory, page, left)
+        budget = asked_budget(layout, options.kv_cache_memory, left)
     rows = max(MAX_STEP_ROWS, options.max_num_seqs)
     return layout.divide(
-        pages * page,
+        budget,
         max_model_len=options.max_model_len,
         max_num_seqs=options.max_num_seqs,
         max_step_rows=rows,
         max_step_samples=rows,
         can_pause=True,
     )
+
+
+def default_budget(layout: CacheLayout, left: int, options: BackendOptions) -> int:
+    """The bytes to take by default, if the weights leave `left`."""
+
+    def bytes_for(pages: int, sequences: int) -> int:
+        """State slots get at most half of a budget that they share with pages."""
+        slots = SLOTS_PER_SEQUENCE * (sequences + 1) * layout.slot_bytes
+        keys_and_values = layout.bytes_for(pages, sequences=0)
+        return slots + max(slots, keys_and_values) if keys_and_values else slots
+
+    longest = -(-options.max_model_len // PAGE_SIZE)
+    enough = min(bytes_for(longest, ENOUGH_SEQUENCES), left * 2 * DEFAULT_SHARE)
+    useful = bytes_for(useful_pages(options, PAGE_SIZE), options.max_num_seqs)
+    return min(int(max(layout.bytes_for(1), left * DEFAULT_SHARE, enough)), useful)
+
+
+def asked_budget(layout: CacheLayout, asked: int, left: int | None = None) -> int:
+    """Returns `kv_cache_memory` if one sequence can run in it, and the weights leave that much."""
+    least = layout.bytes_for(1)
+    if layout.slot_bytes and asked < least:
+        raise OutOfMemoryError(
+            f"kv_cache_memory is {asked:,} bytes, but one sequence needs {least:,}, since it keeps "
+            "two copies of the model's recurrent state; raise it"
+        )
+    asked_pages(asked, least, left)
+    return asked
 
 
 def default_pages(page: int, left: int, options: BackendOptions) -> int:
@@ -60,8 +97,32 @@ def default_pages(page: int, left: int, options: BackendOptions) -> int:
     return min(int(size // page), useful_pages(options, PAGE_SIZE))
 
 
-def allocate_cache(attention: Attention, pages: int) -> NDArray[np.uint16]:
-    """One layer's keys and values in float16: (KV heads, pages, 2, a page's keys or values)."""
+def pool_size(state: LayerState, capacity: BackendCapacity) -> int:
+    """How many pages or slots a layer with this kind of state has."""
+    match state:
+        case FullKV():
+            return capacity.num_pages
+        case SlidingWindowKV():
+            return capacity.num_window_pages
+        case RecurrentState():
+            return capacity.num_state_slots
+
+
+def allocate_cache(mixer: Mixer, size: int) -> NDArray[Any]:
+    """One layer's `size` pages or slots. They take memory only once they are written."""
+    if isinstance(mixer, DeltaRule | ShortConv):
+        return allocate_slots(mixer.state.values, size)
+    return _allocate_pages(mixer, size)
+
+
+def allocate_slots(values: int, slots: int) -> NDArray[np.float32]:
+    """(slots, values). A step reads and writes a slot whole, so large ones get huge pages."""
+    memory = reserve(4 * slots * values, huge_pages=4 * values >= HUGE_PAGE // 2)
+    return memory.view(np.float32).reshape(slots, values)
+
+
+def _allocate_pages(attention: Attention, pages: int) -> NDArray[np.uint16]:
+    """Keys and values in float16: (KV heads, pages, 2, a page's keys or values)."""
     shape = attention.kv_heads, pages, 2, PAGE_SIZE * attention.head_dim
     # No huge pages, so that the cache takes memory only for the tokens that it has held.
     return reserve(2 * math.prod(shape), huge_pages=False).view(np.uint16).reshape(shape)

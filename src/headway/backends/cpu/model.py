@@ -10,12 +10,14 @@ from headway.backends.cpu._kernels import PANEL, Transformer
 from headway.backends.cpu.blocks.attention import pack_attention
 from headway.backends.cpu.blocks.basic import BlockPacker, Packed
 from headway.backends.cpu.blocks.feed_forward import pack_dense
+from headway.backends.cpu.blocks.recurrent import pack_delta_rule, pack_short_conv
 from headway.backends.cpu.packing import PackedMatrix, Packer, padded, round_up
 from headway.backends.interface import Activations, ForwardBatch, Indices, Pause
 from headway.checkpoints.quantised import Quantised, floats
 from headway.checkpoints.weights import Tensors, Weights
 from headway.models.blocks.attention import Attention
 from headway.models.blocks.feed_forward import Dense
+from headway.models.blocks.recurrent import DeltaRule, ShortConv
 from headway.models.spec import FeedForward, LayerSpec, Mixer, ModelSpec
 
 
@@ -138,6 +140,10 @@ def _pack_mixer(mixer: Mixer, packer: BlockPacker, cache: NDArray[Any]) -> Packe
     match mixer:
         case Attention():
             return pack_attention(mixer, packer, cache)
+        case DeltaRule():
+            return pack_delta_rule(mixer, packer, cache)
+        case ShortConv():
+            return pack_short_conv(mixer, packer, cache)
         case _:
             assert_never(mixer)
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from headway.models.blocks.basic import RMSNorm, Shapes, linear, part
-from headway.scheduling.tokens.state import LayerState, RecurrentState
+from headway.scheduling.tokens.state import RecurrentState
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +38,7 @@ class DeltaRule:
         return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
 
     @property
-    def state(self) -> LayerState:
+    def state(self) -> RecurrentState:
         matrices = self.value_heads * self.key_dim * self.value_dim
         return RecurrentState(matrices + (self.taps - 1) * self.channels)
 
@@ -65,7 +65,7 @@ class ShortConv:
     taps: int
 
     @property
-    def state(self) -> LayerState:
+    def state(self) -> RecurrentState:
         return RecurrentState((self.taps - 1) * self.channels)
 
     def tensors(self, width: int) -> Shapes:

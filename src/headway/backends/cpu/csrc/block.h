@@ -44,6 +44,7 @@ struct Block {
 
 /* A reader returns NULL only if it has raised. */
 typedef Block *BlockReader(Transformer *model, PyObject *fields);
+BlockReader read_delta_rule, read_short_conv;
 BlockReader read_attention, read_dense;
 
 /* Zeros that live as long as the model. Raises and returns NULL if there is no memory. */

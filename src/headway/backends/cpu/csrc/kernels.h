@@ -8,6 +8,7 @@
 #pragma once
 
 #include "blocks/attention.h"
+#include "blocks/recurrent.h"
 #include "matrix.h"
 #include "pool.h"
 
@@ -33,6 +34,7 @@ typedef struct {
     bool narrows;  /* whether matmuls with bfloat16 weights take narrow rows */
     bool dots_i16; /* whether matmuls can take int16 weights */
     Work *convert, *matmul, *norm, *rope_and_cache, *attend, *sample;
+    Work *convolve, *delta_rule, *gated_norm;
 } Kernels;
 
 extern const Kernels portable_kernels;

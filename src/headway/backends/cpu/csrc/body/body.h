@@ -20,8 +20,11 @@
 #include "norm.h"
 #include "quantised.h"
 #include "tile.h"
+#include "x86.h"
 
 #include "attention.h"
+#include "convolution.h"
+#include "delta_rule.h"
 #include "matmul.h"
 #include "rope.h"
 #include "sample.h"
@@ -40,5 +43,8 @@ _Static_assert(TILE_ROWS <= MAX_TILE_ROWS, "attention's scratch holds MAX_TILE_R
         .norm = norm,                                                                              \
         .rope_and_cache = rope_and_cache,                                                          \
         .attend = attend,                                                                          \
+        .convolve = convolve,                                                                      \
+        .delta_rule = delta_rule,                                                                  \
+        .gated_norm = gated_norm,                                                                  \
         .sample = sample,                                                                          \
     }
