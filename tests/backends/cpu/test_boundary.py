@@ -76,6 +76,7 @@ def transformer(mixer=(), ffn=(), dtype="float16", variant="portable", **changes
         "intermediate_size": INNER,
         "activation": "silu",
         "gated": True,
+        "gate": None,
         "up": linear(matrix(2 * INNER, WIDTH, dtype)),
         "down": linear(matrix(WIDTH, INNER, dtype)),
     }

@@ -9,16 +9,15 @@ from numpy.typing import NDArray
 from headway.backends.cpu._kernels import PANEL, Transformer
 from headway.backends.cpu.blocks.attention import pack_attention
 from headway.backends.cpu.blocks.basic import BlockPacker, Packed
-from headway.backends.cpu.blocks.feed_forward import pack_dense
+from headway.backends.cpu.blocks.feed_forward import pack_feed_forward
 from headway.backends.cpu.blocks.recurrent import pack_delta_rule, pack_short_conv
 from headway.backends.cpu.packing import PackedMatrix, Packer, padded, round_up
 from headway.backends.interface import Activations, ForwardBatch, Indices, Pause
 from headway.checkpoints.quantised import Quantised, floats
 from headway.checkpoints.weights import Tensors, Weights
 from headway.models.blocks.attention import Attention
-from headway.models.blocks.feed_forward import Dense
 from headway.models.blocks.recurrent import DeltaRule, ShortConv
-from headway.models.spec import FeedForward, LayerSpec, Mixer, ModelSpec
+from headway.models.spec import LayerSpec, Mixer, ModelSpec
 
 
 def describe(variant: str, threads: int, *, int8: bool) -> str:
@@ -126,7 +125,7 @@ class CpuModel:
         packer = self._block_packer(tensors)
         branches = {
             "mixer": _pack_mixer(layer.mixer, packer.part("mixer"), cache),
-            "ffn": _pack_feed_forward(layer.ffn, packer.part("ffn")),
+            "ffn": pack_feed_forward(layer.ffn, packer.part("ffn")),
         }
         norms = {"before": layer.before, "after": layer.after, "after_sum": layer.after_sum}
         for name, fields in branches.items():
@@ -146,11 +145,3 @@ def _pack_mixer(mixer: Mixer, packer: BlockPacker, cache: NDArray[Any]) -> Packe
             return pack_short_conv(mixer, packer, cache)
         case _:
             assert_never(mixer)
-
-
-def _pack_feed_forward(ffn: FeedForward, packer: BlockPacker) -> Packed:
-    match ffn:
-        case Dense():
-            return pack_dense(ffn, packer)
-        case _:
-            assert_never(ffn)

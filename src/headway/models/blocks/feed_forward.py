@@ -81,12 +81,14 @@ class DenseAndExperts:
     and their router takes `router_before(residual) / sqrt(width)`.
     """
 
+    NORMS = ("dense_after", "router_before", "experts_before", "experts_after")
+
     dense: Dense
     experts: Experts
     norm: RMSNorm
 
     def tensors(self, width: int) -> Shapes:
         shapes = self.dense.tensors(width) | self.experts.tensors(width)
-        for name in ("dense_after", "router_before", "experts_before", "experts_after"):
+        for name in self.NORMS:
             shapes |= part(name, self.norm, width)
         return shapes

@@ -28,6 +28,10 @@ class BlockPacker:
         prefix = f"{self._prefix}{name}."
         return BlockPacker(self._packer, self._tensors, prefix, self.width, self._dtype)
 
+    def with_tensors(self, tensors: Tensors, *, convert: bool = True) -> "BlockPacker":
+        """A packer of other tensors. Without `convert`, its matrices keep their type."""
+        return BlockPacker(self._packer, tensors, "", self.width, self._dtype if convert else None)
+
     def get(self, name: str) -> Any:
         """A tensor as the loader gives it, or None if the block has none."""
         return self._tensors.get(self._prefix + name)

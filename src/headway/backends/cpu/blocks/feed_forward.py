@@ -1,17 +1,85 @@
-"""Packs feed-forward networks."""
+"""Packs feed-forward networks, and mixtures of them."""
+
+from typing import assert_never
 
 from headway.backends.cpu._kernels import STRIP
 from headway.backends.cpu.blocks.basic import BlockPacker, Packed
 from headway.backends.cpu.packing import round_up
-from headway.models.blocks.feed_forward import Dense
+from headway.checkpoints.quantised import floats, form
+from headway.models.blocks.feed_forward import ClampedSwiGLU, Dense, DenseAndExperts, Experts
+from headway.models.spec import FeedForward
 
 
-def pack_dense(dense: Dense, packer: BlockPacker) -> Packed:
-    return {
+def pack_feed_forward(ffn: FeedForward, packer: BlockPacker) -> Packed:
+    match ffn:
+        case Dense():
+            return _pack_dense(ffn, packer)
+        case Experts():
+            return _pack_experts(ffn, packer)
+        case DenseAndExperts():
+            return _pack_dense_and_experts(ffn, packer)
+        case _:
+            assert_never(ffn)
+
+
+def _pack_dense(dense: Dense, packer: BlockPacker) -> Packed:
+    fields: Packed = {
         "kind": "dense",
         "intermediate_size": dense.intermediate_size,
         "activation": dense.activation,
         "gated": dense.gated,
-        "up": packer.linear(packer.width, *(["gate", "up"] if dense.gated else ["up"])),
-        "down": packer.linear(round_up(dense.intermediate_size, STRIP), "down"),
+    }
+    if isinstance(clamp := dense.activation, ClampedSwiGLU):
+        fields |= {"activation": "clamped_swiglu", "alpha": clamp.alpha, "limit": clamp.limit}
+    if not dense.gated:
+        gate, up = None, packer.linear(packer.width, "up")
+    elif form(packer.get("gate.weight")) == form(packer.get("up.weight")):
+        gate, up = None, packer.linear(packer.width, "gate", "up")
+    else:  # matrices of two types cannot be interleaved
+        gate, up = packer.projection("gate", "up")
+    down = packer.linear(round_up(dense.intermediate_size, STRIP), "down")
+    return fields | {"gate": gate, "up": up, "down": down}
+
+
+def _pack_experts(experts: Experts, packer: BlockPacker) -> Packed:
+    stacks = {name: packer.get(f"experts.{name}") for name in experts.expert.tensors(packer.width)}
+
+    def pack_expert(index: int) -> Packed:
+        tensors = {name: stack[index] for name, stack in stacks.items()}
+        return _pack_dense(experts.expert, packer.with_tensors(tensors))
+
+    return {
+        "kind": "experts",
+        "top_k": experts.top_k,
+        "scoring": experts.scoring,
+        "normalise": experts.normalise,
+        "sum_eps": experts.sum_eps,
+        "scale": experts.scale,
+        "router": _pack_in_float32(packer, "router"),
+        "selection_bias": packer.get("selection_bias"),
+        "expert_scales": packer.get("expert_scales"),
+        "experts": tuple(map(pack_expert, range(experts.count))),
+        "shared": experts.shared and _pack_dense(experts.shared, packer.part("shared")),
+        "shared_gate": _pack_in_float32(packer, "shared_gate") if experts.shared_gate else None,
+    }
+
+
+def _pack_in_float32(packer: BlockPacker, name: str) -> Packed:
+    """Only with float32 weights do all builds of the kernels leave a matmul's input unrounded."""
+    tensors = {
+        f"{name}.weight": floats(packer.get(f"{name}.weight")),
+        f"{name}.bias": packer.get(f"{name}.bias"),
+    }
+    return packer.with_tensors(tensors, convert=False).linear(packer.width, name)
+
+
+def _pack_dense_and_experts(block: DenseAndExperts, packer: BlockPacker) -> Packed:
+    gains = {name: packer.get(f"{name}.weight") for name in block.NORMS}
+    gains["router_before"] = gains["router_before"] * len(gains["router_before"]) ** -0.5
+    norms = packer.with_tensors({f"{name}.weight": gain for name, gain in gains.items()})
+    return {
+        "kind": "dense_and_experts",
+        "dense": _pack_dense(block.dense, packer),
+        "experts": _pack_experts(block.experts, packer),
+        **{name: norms.norm(block.norm, name) for name in block.NORMS},
     }

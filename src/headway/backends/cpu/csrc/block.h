@@ -45,7 +45,8 @@ struct Block {
 /* A reader returns NULL only if it has raised. */
 typedef Block *BlockReader(Transformer *model, PyObject *fields);
 BlockReader read_delta_rule, read_short_conv;
-BlockReader read_attention, read_dense;
+BlockReader read_attention;
+BlockReader read_dense, read_experts, read_dense_and_experts;
 
 /* Zeros that live as long as the model. Raises and returns NULL if there is no memory. */
 void *allocate(Transformer *model, size_t size);
@@ -77,6 +78,10 @@ void run_by_rows(const Transformer *model, Work *kernel, const void *job, int ro
 
 /* A job without a `size` norms whole rows of the residual stream. */
 void run_norm(const Transformer *model, NormJob job);
+
+/* Returns `x` in the form that a matmul with `w` takes: as it is, or converted into `out`. */
+Rows convert_input(const Transformer *model, const Matrix *w, Rows out, Rows x, int rows);
+bool takes_same_input(const Matrix *a, const Matrix *b);
 
 /* out = linear(x). A caller may change the epilogue before it runs the job. */
 Matmul matmul_of(const Linear *linear, Rows out, Rows x, int rows);

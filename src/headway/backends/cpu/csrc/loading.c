@@ -13,6 +13,8 @@ static const struct {
     {"delta_rule", read_delta_rule},
     {"short_conv", read_short_conv},
     {"dense", read_dense},
+    {"experts", read_experts},
+    {"dense_and_experts", read_dense_and_experts},
 };
 
 static Block *read_block(Transformer *model, PyObject *fields) {

@@ -75,15 +75,14 @@ Matmul matmul_of(const Linear *linear, Rows out, Rows x, int rows) {
     return (Matmul){out, x, &linear->weight, linear->bias, STORE, .scale = 1, .rows = rows};
 }
 
-static bool takes_same_input(const Matrix *a, const Matrix *b) {
+bool takes_same_input(const Matrix *a, const Matrix *b) {
     return a->type == b->type && (a->type != QUANTISED || (a->bits == 8) == (b->bits == 8));
 }
 
-/* Returns `x` in the form that a matmul with `w` takes. */
-static Rows convert_input(const Transformer *model, const Matrix *w, Rows x, int rows) {
+Rows convert_input(const Transformer *model, const Matrix *w, Rows out, Rows x, int rows) {
     bool narrows = w->type == BF16 && model->kernels->narrows && !x.narrow;
     if (w->type != QUANTISED && w->type != I16 && !narrows) return x;
-    ConvertJob job = {model->scratch.converted, x, w, rows};
+    ConvertJob job = {out, x, w, rows};
     run_by_rows(model, model->kernels->convert, &job, rows);
     return job.out;
 }
@@ -99,7 +98,7 @@ static int cut_items(const Transformer *model, Matmul *job) {
 
 void run_matmul(const Transformer *model, Matmul job) {
     if (job.rows == 0) return;
-    job.x = convert_input(model, job.w, job.x, job.rows);
+    job.x = convert_input(model, job.w, model->scratch.converted, job.x, job.rows);
     int items = cut_items(model, &job);
     pool_run(model->pool, model->kernels->matmul, &job, items);
 }
@@ -130,7 +129,7 @@ void run_projection(const Pass *pass, const Projection *projection, Rows out, Ro
     const Linear *parts = projection->parts;
     for (int next = 0; pass->rows && next < projection->count;) {
         const Matrix *first = &parts[next].weight;
-        Rows input = convert_input(model, first, x, pass->rows);
+        Rows input = convert_input(model, first, model->scratch.converted, x, pass->rows);
         MatmulGroup group = {model->kernels->matmul};
         int items = 0;
         for (; next < projection->count && takes_same_input(first, &parts[next].weight); next++) {

@@ -61,11 +61,16 @@ typedef struct {
         ADD,      /* out += y * scale */
         ACTIVATE, /* out = activation(y) */
         GATE,     /* out = activation(g) * u, where each panel of y is a strip of g and one of u */
+        JOIN,     /* out = activation(out) * y, for a gate and an up that are separate matrices */
     } epilogue;
     float scale;
     Activation activation;
+    float alpha, limit; /* of CLAMPED_SWIGLU, which replaces the whole product in GATE and JOIN */
     int rows, block_rows;
+    const int32_t *x_rows; /* (rows,) the rows of the converted x to take, or NULL for the first */
 } Matmul;
+
+static inline int x_row(const Matmul *job, int row) { return job->x_rows ? job->x_rows[row] : row; }
 
 /* out = x, in the form that a matmul with `w` takes. An item is ROWS_PER_ITEM rows. */
 typedef struct {

@@ -13,7 +13,7 @@ enum {
 };
 
 typedef uint16_t half;
-typedef enum { SILU, GELU_TANH, GELU } Activation;
+typedef enum { SILU, GELU_TANH, GELU, CLAMPED_SWIGLU } Activation;
 
 static inline int min(int a, int b) { return a < b ? a : b; }
 static inline int max(int a, int b) { return a > b ? a : b; }

@@ -1,39 +1,67 @@
 /* A feed-forward network that every row runs. */
-#include "../block.h"
+#include "dense.h"
+
+Network read_network(Transformer *model, PyObject *fields) {
+    static const char *const activations[] = {"silu", "gelu_tanh", "gelu", "clamped_swiglu", NULL};
+    Network network = {
+        .size = round_up(int_field(fields, "intermediate_size", 1, MAX_SIZE), STRIP),
+        .activation = choice_field(fields, "activation", activations),
+    };
+    int size = network.size, width = model->width;
+    PyObject *gate = field(fields, "gate");
+    if (int_field(fields, "gated", false, true))
+        network.gating = gate == Py_None ? INTERLEAVED : SEPARATE;
+    if (network.activation == CLAMPED_SWIGLU) {
+        require(network.gating != UNGATED, "clamped_swiglu needs a gate");
+        network.alpha = float_field(fields, "alpha");
+        network.limit = float_field(fields, "limit");
+    }
+    if (network.gating == SEPARATE) network.gate = read_linear(model, gate, "gate", size, width);
+    int outputs = network.gating == INTERLEAVED ? 2 * size : size;
+    network.up = read_linear(model, field(fields, "up"), "up", outputs, width);
+    network.down = read_linear(model, field(fields, "down"), "down", width, size);
+    return network;
+}
+
+Matmul network_matmul(const Network *network, NetworkMatmul which, Rows out, Rows x, int rows) {
+    if (which == GATE_MATMUL) return matmul_of(&network->gate, out, x, rows);
+    if (which == DOWN_MATMUL) return matmul_of(&network->down, out, x, rows);
+    Matmul up = matmul_of(&network->up, out, x, rows);
+    up.epilogue = network->gating == UNGATED ? ACTIVATE : network->gating == SEPARATE ? JOIN : GATE;
+    up.activation = network->activation;
+    up.alpha = network->alpha;
+    up.limit = network->limit;
+    return up;
+}
+
+Rows take_activated(const Network *network, Arena *arena, int rows) {
+    return take_rows(arena, rows, network->size, arena->narrow && network->gating != SEPARATE);
+}
 
 typedef struct {
     Block block;
-    int size; /* of the intermediate rows, padded to a multiple of STRIP */
-    Activation activation;
-    bool gated; /* if so, each panel of `up` is a strip of the gate and a strip of the up matrix */
-    Linear up, down;
+    Network network;
     Rows activated;
 } Dense;
 
 static void take_scratch(Block *block, Arena *arena) {
     Dense *self = (Dense *)block;
-    self->activated = take_rows(arena, arena->max_rows, self->size, arena->narrow);
+    self->activated = take_activated(&self->network, arena, arena->max_rows);
 }
 
 static void run(const Block *block, Pass *pass, Rows x, Output output) {
     const Dense *self = (const Dense *)block;
-    Matmul up = matmul_of(&self->up, self->activated, x, pass->rows);
-    up.epilogue = self->gated ? GATE : ACTIVATE;
-    up.activation = self->activation;
-    run_matmul(pass->model, up);
-    run_output(pass, &self->down, self->activated, output);
+    const Network *network = &self->network;
+    Rows activated = self->activated;
+    if (network->gating == SEPARATE)
+        run_matmul(pass->model, network_matmul(network, GATE_MATMUL, activated, x, pass->rows));
+    run_matmul(pass->model, network_matmul(network, UP_MATMUL, activated, x, pass->rows));
+    run_output(pass, &network->down, activated, output);
 }
 
 Block *read_dense(Transformer *model, PyObject *fields) {
     Dense *self = allocate(model, sizeof *self);
     if (!self) return NULL;
-    self->block = (Block){take_scratch, run};
-    int width = model->width;
-    int size = self->size = round_up(int_field(fields, "intermediate_size", 1, MAX_SIZE), STRIP);
-    self->activation =
-        choice_field(fields, "activation", (const char *[]){"silu", "gelu_tanh", "gelu", NULL});
-    self->gated = int_field(fields, "gated", false, true);
-    self->up = read_linear(model, field(fields, "up"), "up", self->gated ? 2 * size : size, width);
-    self->down = read_linear(model, field(fields, "down"), "down", width, size);
+    *self = (Dense){{take_scratch, run}, read_network(model, fields)};
     return &self->block;
 }

@@ -3,18 +3,18 @@
 
 enum { PREFETCH_DISTANCE = 256 }; /* in bytes */
 
-INLINE void multiply_tile(int rows, Type type, float out[][PANEL], Rows x, int first, Strips w,
-                          int depth) {
+INLINE void multiply_tile(int rows, Type type, float out[][PANEL], const Matmul *job, int first,
+                          Strips w) {
     /* With few rows the whole panel fits in registers, and hides the latency of each sum. */
     const int strips = rows * 2 <= TILE_ROWS * TILE_STRIPS ? 2 : 1;
     const float *inputs[TILE_ROWS];
-    UNROLLED_FOR (int r = 0; r < rows; r++) inputs[r] = row_at(x, first + r);
+    UNROLLED_FOR (int r = 0; r < rows; r++) inputs[r] = row_at(job->x, x_row(job, first + r));
     w.group_stride = pair_bytes(type);
 
     for (int s = 0; s < PANEL / STRIP; s += strips, w.at[0] = w.at[1]) {
         Sums sums;
         clear(&sums, rows, strips);
-        accumulate(&sums, rows, strips, type, inputs, w, (size_t)depth / GROUP * GROUP);
+        accumulate(&sums, rows, strips, type, inputs, w, (size_t)job->w->inputs / GROUP * GROUP);
         UNROLLED_FOR (int r = 0; r < rows; r++)
             UNROLLED_FOR (int j = 0; j < strips * STRIP_VECS; j++)
                 store(&out[r][s * STRIP + j * LANES], sums.v[r][j]);
@@ -26,16 +26,25 @@ __attribute__((noinline)) static void multiply(float out[][PANEL], const Matmul 
                                                int rows, const Strips *w) {
     UNROLLED_FOR (Type type = BF16; type <= (DOTS_I16 ? I16 : F32); type++)
         if (type == job->w->type)
-            WITH_CONSTANT_ROWS(rows, multiply_tile, type, out, job->x, first, *w, job->w->inputs);
+            WITH_CONSTANT_ROWS(rows, multiply_tile, type, out, job, first, *w);
 }
 
 /* LANES columns of x W' + bias, starting at `column`, from their raw sums. */
 INLINE vec linear_output(const Matmul *job, int row, int column, const float *sums) {
     vec y = load(sums);
     if (DOTS_I16 && job->w->type == I16)
-        y = __builtin_convertvector((ivec)y, vec) * *scale_at(job->x, row) *
+        y = __builtin_convertvector((ivec)y, vec) * *scale_at(job->x, x_row(job, row)) *
             load(job->w->i16_scales + column);
     return job->bias ? y + load(job->bias + column) : y;
+}
+
+/* The clamps are comparisons, so that they pass NaN on. */
+INLINE vec join(const Matmul *job, vec gate, vec up) {
+    if (job->activation != CLAMPED_SWIGLU) return activate(job->activation, gate) * up;
+    vec limit = splat(job->limit);
+    gate = choose(gate > limit, limit, gate);
+    up = choose(up > limit, limit, choose(up < -limit, -limit, up));
+    return gate / (1.0f + exponential(gate * -job->alpha)) * (up + 1.0f);
 }
 
 /* Applies the epilogue to one row of one panel. */
@@ -44,10 +53,12 @@ INLINE void write_row(const Matmul *job, int row, int panel, const float sums[PA
     UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++)
         y[j] = linear_output(job, row, panel * PANEL + j * LANES, sums + j * LANES);
     if (job->epilogue == GATE) {
-        UNROLLED_FOR (int j = 0; j < STRIP_VECS; j++) {
-            vec gate = activate(job->activation, y[j]);
-            put(job->out, row, panel * STRIP + j * LANES, gate * y[STRIP_VECS + j]);
-        }
+        UNROLLED_FOR (int j = 0; j < STRIP_VECS; j++)
+            put(job->out, row, panel * STRIP + j * LANES, join(job, y[j], y[STRIP_VECS + j]));
+    } else if (job->epilogue == JOIN) {
+        float *out = row_at(job->out, row) + panel * PANEL;
+        UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++)
+            store(out + j * LANES, join(job, load(out + j * LANES), y[j]));
     } else if (job->epilogue == ACTIVATE) {
         UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++) y[j] = activate(job->activation, y[j]);
         UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++)
@@ -74,7 +85,9 @@ static void quantised_item(const Matmul *job, int panel, int row, int end) {
         int rows = min(end - row, BLOCK_ROWS);
         _Alignas(64) float sums[BLOCK_ROWS][PANEL];
         prefetch_outputs(job, row, rows, panel);
-        multiply_quantised(sums, job->w, panel, blocks_at(job->x, row), rows);
+        const InputBlock *x[BLOCK_ROWS];
+        for (int r = 0; r < rows; r++) x[r] = blocks_at(job->x, x_row(job, row + r));
+        multiply_quantised(sums, job->w, panel, x, rows);
         for (int r = 0; r < rows; r++) write_row(job, row++, panel, sums[r]);
     }
 }

@@ -112,12 +112,12 @@ INLINE uvec quad_at(const InputBlock *x, int digit, int quad) {
 
 /* Adds the products of the `count` quads from `first` on, for each of `rows` rows. */
 INLINE void add_quads(ivec sums[][PANEL_VECS], int rows, int bits, const Unpacked *w,
-                      const InputBlock *x, int first, int count) {
+                      const InputBlock *const x[], int first, int count) {
 #if DOTS_QUADS
     UNROLLED_FOR (int q = first; q < first + count; q++)
         UNROLLED_FOR (int r = 0; r < rows; r++)
             UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++)
-                sums[r][j] = dot_quad(w->quads[q][j], quad_at(x + r, 0, q), sums[r][j]);
+                sums[r][j] = dot_quad(w->quads[q][j], quad_at(x[r], 0, q), sums[r][j]);
 #else
     const int digits = digits_for(bits);
     const int run = bits == 8 ? QUADS : 128 >> bits; /* the most that cannot overflow */
@@ -126,7 +126,7 @@ INLINE void add_quads(ivec sums[][PANEL_VECS], int rows, int bits, const Unpacke
         UNROLLED_FOR (int q = start; q < start + run; q++)
             UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++)
                 UNROLLED_FOR (int n = 0; n < rows * digits; n++) {
-                    uvec weights = w->quads[q][j], inputs = quad_at(x + n / digits, n % digits, q);
+                    uvec weights = w->quads[q][j], inputs = quad_at(x[n / digits], n % digits, q);
                     pairs[n][j] = q == start ? multiply_pair(weights, inputs)
                                              : dot_pair(weights, inputs, pairs[n][j]);
                 }
@@ -138,13 +138,15 @@ INLINE void add_quads(ivec sums[][PANEL_VECS], int rows, int bits, const Unpacke
 }
 
 INLINE void add_block(float out[][PANEL], int rows, int bits, bool has_offsets, const Unpacked *w,
-                      const InputBlock *x) {
+                      const InputBlock *const first_blocks[], size_t offset) {
+    const InputBlock *x[ROWS_AT_ONCE];
+    UNROLLED_FOR (int r = 0; r < rows; r++) x[r] = first_blocks[r] + offset;
     const int halves = bits == 6 ? 2 : 1, zero = has_offsets ? 0 : 1 << (bits - 1);
     vec y[ROWS_AT_ONCE][PANEL_VECS];
     UNROLLED_FOR (int h = 0; h < halves; h++) {
         ivec sums[ROWS_AT_ONCE][PANEL_VECS];
         UNROLLED_FOR (int r = 0; r < rows; r++) {
-            ivec whole = x[r].minus_sums[0] + (ivec){0}, first = x[r].minus_sums[1] + (ivec){0};
+            ivec whole = x[r]->minus_sums[0] + (ivec){0}, first = x[r]->minus_sums[1] + (ivec){0};
             ivec start = (halves == 1 ? whole : h ? whole - first : first) * zero;
             UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++) sums[r][j] = start;
         }
@@ -157,33 +159,35 @@ INLINE void add_block(float out[][PANEL], int rows, int bits, bool has_offsets, 
     }
     UNROLLED_FOR (int r = 0; r < rows; r++)
         UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++) {
-            if (has_offsets) y[r][j] = multiply_add(splat(x[r].sum), w->seconds[j], y[r][j]);
+            if (has_offsets) y[r][j] = multiply_add(splat(x[r]->sum), w->seconds[j], y[r][j]);
             float *total = &out[r][j * LANES];
-            store(total, multiply_add(y[r][j], splat(x[r].scale), load(total)));
+            store(total, multiply_add(y[r][j], splat(x[r]->scale), load(total)));
         }
 }
 
 INLINE void multiply_blocks(float out[restrict][PANEL], int bits, bool has_offsets,
-                            const Matrix *matrix, int panel, const InputBlock *restrict x,
+                            const Matrix *matrix, int panel, const InputBlock *const x[],
                             int rows) {
     const Matrix w = *matrix;
     const int at_once = ceil_div(ROWS_AT_ONCE, digits_for(bits));
     size_t blocks = (size_t)w.inputs / BLOCK, plane_bytes = (size_t)w.outputs * blocks * 4;
     memset(out, 0, (size_t)rows * sizeof *out);
-    for (size_t index = panel * blocks; index < (panel + 1) * blocks; index++, x += BLOCK_ROWS) {
+    for (size_t index = panel * blocks; index < (panel + 1) * blocks; index++) {
+        size_t offset = (index - panel * blocks) * BLOCK_ROWS;
         Unpacked block;
         unpack_values(&block, bits, w.data + index * PANEL * 4, plane_bytes);
         unpack_scales(&block, bits, has_offsets, &w, index);
         int r = 0;
         for (; r + at_once <= rows; r += at_once)
-            add_block(out + r, at_once, bits, has_offsets, &block, x + r);
-        for (; r < rows; r++) add_block(out + r, 1, bits, has_offsets, &block, x + r);
+            add_block(out + r, at_once, bits, has_offsets, &block, x + r, offset);
+        for (; r < rows; r++) add_block(out + r, 1, bits, has_offsets, &block, x + r, offset);
     }
 }
 
 /* One panel of x W', for up to BLOCK_ROWS rows. */
 __attribute__((noinline)) static void multiply_quantised(float out[][PANEL], const Matrix *w,
-                                                         int panel, const InputBlock *x, int rows) {
+                                                         int panel, const InputBlock *const x[],
+                                                         int rows) {
     if (w->bits == 8 && rows == 1) { /* with constant rows, the block stays in registers */
         multiply_blocks(out, 8, false, w, panel, x, 1);
         return;

@@ -1,0 +1,355 @@
+/* A mixture of experts, alone or beside a dense network.
+ *
+ * Each row makes `top_k` choices. A step's choices are sorted by expert, so that each chosen expert
+ * is read once and the others not at all, and one phase runs the same matmul of all those experts.
+ * Every choice has an output row of its own. A last phase adds up a row's outputs, best expert
+ * first, so no sum depends on the other rows.
+ */
+#include "dense.h"
+
+#include <math.h>
+#include <string.h>
+
+enum {
+    MAX_EXPERTS = 4096,
+    MAX_TOP_K = 64,
+    GROUP_BYTES = 256 << 10, /* of a group's inputs, which stay in L2 while the weights stream */
+};
+
+typedef struct {
+    int expert;
+    int place; /* among the step's choices, once they are sorted by expert */
+    float weight;
+} Choice;
+
+/* Consecutive places whose choices are of one expert. */
+typedef struct {
+    const Network *expert;
+    int first, count;
+} Group;
+
+typedef struct {
+    Block block;
+    int count, top_k, width;
+    Linear router;
+    enum { SOFTMAX, SIGMOID } scoring;
+    const float *selection_bias, *expert_scales; /* (count,), or NULL */
+    bool normalise;
+    float sum_eps, scale;
+    Network *experts;   /* (count,) alike in all but their weights */
+    Block *shared;      /* or NULL */
+    Linear shared_gate; /* may have no data */
+
+    Rows scores;       /* (max_rows, count) the router's logits, and then the scores */
+    Choice *choices;   /* (max_rows, top_k) best first */
+    Rows shared_logit; /* (max_rows, 1) */
+    Rows shared_out;   /* (max_rows, width) */
+    /* These have an entry for each place. */
+    Group *groups;
+    int32_t *rows;   /* the row that made the choice */
+    int32_t *places; /* the place itself, for the down matmuls to gather by */
+    Rows activated, converted, outputs;
+} Experts;
+
+static void take_scratch(Block *block, Arena *arena) {
+    Experts *self = (Experts *)block;
+    int rows = arena->max_rows, places = rows * self->top_k;
+    self->scores = take_rows(arena, rows, self->count, false);
+    self->choices = take_bytes(arena, (size_t)places * sizeof(Choice));
+    self->groups = take_bytes(arena, (size_t)places * sizeof(Group));
+    self->rows = take_bytes(arena, (size_t)places * sizeof(int32_t));
+    self->places = take_bytes(arena, (size_t)places * sizeof(int32_t));
+    self->activated = take_activated(self->experts, arena, places);
+    self->converted = take_rows(arena, round_up(places, BLOCK_ROWS), self->experts->size, true);
+    self->outputs = take_rows(arena, places, self->width, false);
+    if (!self->shared) return;
+    self->shared_logit = take_rows(arena, rows, 1, false);
+    self->shared_out = take_rows(arena, rows, self->width, false);
+    self->shared->take_scratch(self->shared, arena);
+}
+
+/* ---- Routing ---- */
+
+static float sigmoid(float x) { return 1 / (1 + expf(-x)); }
+
+static void softmax(float *x, int count) {
+    float top = x[0], sum = 0;
+    for (int i = 1; i < count; i++) top = x[i] > top ? x[i] : top;
+    for (int i = 0; i < count; i++) sum += x[i] = expf(x[i] - top);
+    for (int i = 0; i < count; i++) x[i] /= sum;
+}
+
+/* Of equal scores, the first wins. NaN wins over all, so that it reaches the row's output. */
+static void choose_experts(const Experts *self, Choice *choices, const float *scores) {
+    float keys[MAX_TOP_K];
+    for (int expert = 0; expert < self->count; expert++) {
+        float key = scores[expert] + (self->selection_bias ? self->selection_bias[expert] : 0);
+        if (isnan(key)) key = INFINITY;
+        if (expert >= self->top_k && key <= keys[self->top_k - 1]) continue;
+        int rank = min(expert, self->top_k - 1);
+        for (; rank > 0 && key > keys[rank - 1]; rank--) {
+            keys[rank] = keys[rank - 1];
+            choices[rank] = choices[rank - 1];
+        }
+        keys[rank] = key;
+        choices[rank] = (Choice){expert, .weight = scores[expert]};
+    }
+}
+
+/* An item is one row. */
+static void route(const void *job, int row, int thread) {
+    const Experts *self = job;
+    float *scores = row_at(self->scores, row), sum = 0;
+    if (self->scoring == SOFTMAX) softmax(scores, self->count);
+    else
+        for (int i = 0; i < self->count; i++) scores[i] = sigmoid(scores[i]);
+
+    Choice *choices = self->choices + row * self->top_k;
+    choose_experts(self, choices, scores);
+    for (int k = 0; k < self->top_k; k++) sum += choices[k].weight;
+    for (Choice *choice = choices; choice < choices + self->top_k; choice++) {
+        if (self->normalise) choice->weight /= sum + self->sum_eps;
+        if (self->expert_scales) choice->weight *= self->expert_scales[choice->expert];
+        choice->weight *= self->scale;
+    }
+}
+
+/* Gives each choice its place, by a counting sort. Returns the number of groups. */
+static int sort_choices(const Experts *self, int rows) {
+    int counts[self->count], next_places[self->count], choices = rows * self->top_k;
+    memset(counts, 0, sizeof counts);
+    for (int i = 0; i < choices; i++) counts[self->choices[i].expert]++;
+
+    int most = max(BLOCK_ROWS, GROUP_BYTES / (int)sizeof(float) / self->width);
+    int groups = 0, place = 0;
+    for (int expert = 0; expert < self->count; expert++) {
+        next_places[expert] = place;
+        for (int left = counts[expert]; left > 0;) {
+            int count = min(left, most);
+            self->groups[groups++] = (Group){&self->experts[expert], place, count};
+            place += count;
+            left -= count;
+        }
+    }
+    for (int i = 0; i < choices; i++) {
+        place = self->choices[i].place = next_places[self->choices[i].expert]++;
+        self->rows[place] = i / self->top_k;
+        self->places[place] = place;
+    }
+    return groups;
+}
+
+/* ---- The experts' matmuls ---- */
+
+/* The same matmul of every group's expert. An item is one panel of one group. */
+typedef struct {
+    Work *matmul;
+    const Group *groups;
+    NetworkMatmul which;
+    int panels;
+    Rows out, x;           /* `out` has a row for each place */
+    const int32_t *x_rows; /* the row of `x` for each place */
+} GroupedMatmul;
+
+static void multiply_group(const void *argument, int item, int thread) {
+    const GroupedMatmul *job = argument;
+    const Group *group = &job->groups[item / job->panels];
+    Rows out = {row_at(job->out, group->first), job->out.stride, job->out.narrow};
+    Matmul matmul = network_matmul(group->expert, job->which, out, job->x, group->count);
+    matmul.x_rows = job->x_rows + group->first;
+    matmul.block_rows = group->count;
+    job->matmul(&matmul, item % job->panels, thread);
+}
+
+static void run_chosen(const Experts *self, const Pass *pass, Rows x) {
+    const Transformer *model = pass->model;
+    const Network *first = self->experts;
+    int groups = sort_choices(self, pass->rows);
+    GroupedMatmul job = {model->kernels->matmul, self->groups, .out = self->activated,
+                         .x_rows = self->rows};
+    if (first->gating == SEPARATE) {
+        job.which = GATE_MATMUL;
+        job.panels = first->gate.weight.outputs / PANEL;
+        job.x = convert_input(model, &first->gate.weight, model->scratch.converted, x, pass->rows);
+        pool_run(model->pool, multiply_group, &job, groups * job.panels);
+    }
+    job.which = UP_MATMUL;
+    job.panels = first->up.weight.outputs / PANEL;
+    if (first->gating != SEPARATE || !takes_same_input(&first->gate.weight, &first->up.weight))
+        job.x = convert_input(model, &first->up.weight, model->scratch.converted, x, pass->rows);
+    pool_run(model->pool, multiply_group, &job, groups * job.panels);
+
+    job.which = DOWN_MATMUL;
+    job.panels = self->width / PANEL;
+    job.out = self->outputs;
+    job.x = convert_input(model, &first->down.weight, self->converted, self->activated,
+                          pass->rows * self->top_k);
+    job.x_rows = self->places;
+    pool_run(model->pool, multiply_group, &job, groups * job.panels);
+}
+
+/* ---- The weighted sum ---- */
+
+/* An item is one row. */
+typedef struct {
+    const Experts *experts;
+    Output output;
+} SumJob;
+
+static void sum_outputs(const void *argument, int row, int thread) {
+    const SumJob *job = argument;
+    const Experts *self = job->experts;
+    const float *terms[MAX_TOP_K + 1];
+    float weights[MAX_TOP_K + 1];
+    int count = 0;
+    for (const Choice *choices = self->choices + row * self->top_k; count < self->top_k; count++) {
+        terms[count] = row_at(self->outputs, choices[count].place);
+        weights[count] = choices[count].weight;
+    }
+    if (self->shared) {
+        bool is_gated = self->shared_gate.weight.data;
+        terms[count] = row_at(self->shared_out, row);
+        weights[count++] = is_gated ? sigmoid(*row_at(self->shared_logit, row)) : 1;
+    }
+
+    const Output output = job->output;
+    float *out = row_at(output.rows, row);
+    if (!output.adds) memset(out, 0, (size_t)self->width * sizeof(float));
+    for (int column = 0; column < self->width; column += PANEL) {
+        float sums[PANEL] = {0};
+        for (int k = 0; k < count; k++)
+            for (int i = 0; i < PANEL; i++) sums[i] += weights[k] * terms[k][column + i];
+        for (int i = 0; i < PANEL; i++) out[column + i] += sums[i] * output.scale;
+    }
+}
+
+static void run_router(const Experts *self, const Pass *pass, Rows x) {
+    run_matmul(pass->model, matmul_of(&self->router, self->scores, x, pass->rows));
+    pool_run(pass->model->pool, route, self, pass->rows);
+}
+
+/* Runs the experts that `run_router` has chosen. */
+static void run_routed(const Experts *self, Pass *pass, Rows x, Output output) {
+    if (self->shared) {
+        self->shared->run(self->shared, pass, x, (Output){self->shared_out, false, 1});
+        if (self->shared_gate.weight.data)
+            run_matmul(pass->model,
+                       matmul_of(&self->shared_gate, self->shared_logit, x, pass->rows));
+    }
+    run_chosen(self, pass, x);
+    pool_run(pass->model->pool, sum_outputs, &(SumJob){self, output}, pass->rows);
+}
+
+static void run(const Block *block, Pass *pass, Rows x, Output output) {
+    run_router((const Experts *)block, pass, x);
+    run_routed((const Experts *)block, pass, x, output);
+}
+
+/* ---- Reading ---- */
+
+static bool are_alike(const Network *a, const Network *b) {
+    return a->size == b->size && a->gating == b->gating &&
+           takes_same_input(&a->gate.weight, &b->gate.weight) &&
+           takes_same_input(&a->up.weight, &b->up.weight) &&
+           takes_same_input(&a->down.weight, &b->down.weight);
+}
+
+static void read_routing(Experts *self, Transformer *model, PyObject *fields) {
+    int count = self->count;
+    self->top_k = int_field(fields, "top_k", 1, min(count, MAX_TOP_K));
+    self->router = read_linear(model, field(fields, "router"), "router", count, model->width);
+    self->scoring = choice_field(fields, "scoring", (const char *[]){"softmax", "sigmoid", NULL});
+    self->selection_bias = borrow_vector(&model->buffers, field(fields, "selection_bias"),
+                                         "selection_bias", count, true);
+    self->expert_scales = borrow_vector(&model->buffers, field(fields, "expert_scales"),
+                                        "expert_scales", count, true);
+    self->normalise = int_field(fields, "normalise", false, true);
+    self->sum_eps = float_field(fields, "sum_eps");
+    self->scale = float_field(fields, "scale");
+}
+
+Block *read_experts(Transformer *model, PyObject *fields) {
+    Experts *self = allocate(model, sizeof *self);
+    PyObject *experts = field(fields, "experts");
+    if (!require(experts && PyTuple_Check(experts) && within(PyTuple_Size(experts), 1, MAX_EXPERTS),
+                 "experts must be a tuple of 1 to 4096 networks"))
+        return NULL;
+    *self = (Experts){{take_scratch, run}, (int)PyTuple_Size(experts), .width = model->width};
+    read_routing(self, model, fields);
+
+    self->experts = allocate(model, (size_t)self->count * sizeof(Network));
+    for (int i = 0; i < self->count && !PyErr_Occurred(); i++) {
+        self->experts[i] = read_network(model, PyTuple_GetItem(experts, i));
+        require(are_alike(&self->experts[i], self->experts),
+                "the experts of a layer must be alike in size and in type");
+    }
+    if (PyErr_Occurred()) return NULL;
+    require((long long)model->max_rows * self->top_k * max(self->width, self->experts->size) <
+                INT32_MAX,
+            "max_rows is too large for these experts");
+
+    PyObject *shared = field(fields, "shared"), *gate = field(fields, "shared_gate");
+    if (shared != Py_None) self->shared = read_dense(model, shared);
+    if (gate != Py_None)
+        self->shared_gate = read_linear(model, gate, "shared_gate", 1, self->width);
+    return &self->block;
+}
+
+/* ---- Experts beside a dense network ---- */
+
+typedef struct {
+    Block block;
+    Block *dense;
+    Experts *experts;
+    Norm dense_after, router_before, experts_before, experts_after;
+    Rows normed, dense_out, experts_out; /* (max_rows, width) */
+} DenseAndExperts;
+
+static void take_scratch_of_both(Block *block, Arena *arena) {
+    DenseAndExperts *self = (DenseAndExperts *)block;
+    self->normed = take_rows(arena, arena->max_rows, self->experts->width, false);
+    self->dense_out = take_rows(arena, arena->max_rows, self->experts->width, false);
+    self->experts_out = take_rows(arena, arena->max_rows, self->experts->width, false);
+    self->dense->take_scratch(self->dense, arena);
+    take_scratch(&self->experts->block, arena);
+}
+
+static void run_both(const Block *block, Pass *pass, Rows x, Output output) {
+    const DenseAndExperts *self = (const DenseAndExperts *)block;
+    const Transformer *model = pass->model;
+    Rows residual = pass->batch->hidden;
+    int rows = pass->rows;
+    self->dense->run(self->dense, pass, x, (Output){self->dense_out, false, 1});
+    run_norm(model, (NormJob){self->router_before, self->normed, residual, .rows = rows});
+    run_router(self->experts, pass, self->normed);
+    run_norm(model, (NormJob){self->experts_before, self->normed, residual, .rows = rows});
+    run_routed(self->experts, pass, self->normed, (Output){self->experts_out, false, 1});
+
+    for (int row = 0; !output.adds && row < rows; row++)
+        memset(row_at(output.rows, row), 0, (size_t)model->width * sizeof(float));
+    run_norm(model, (NormJob){self->dense_after, output.rows, self->dense_out, .add = true,
+                              .scale = output.scale, .rows = rows});
+    run_norm(model, (NormJob){self->experts_after, output.rows, self->experts_out, .add = true,
+                              .scale = output.scale, .rows = rows});
+}
+
+static Norm read_needed_norm(Transformer *model, PyObject *fields, const char *name) {
+    Norm norm = read_norm(model, fields, name, model->width);
+    require(norm.kind != NO_NORM, "experts beside a dense network need all four norms");
+    return norm;
+}
+
+Block *read_dense_and_experts(Transformer *model, PyObject *fields) {
+    DenseAndExperts *self = allocate(model, sizeof *self);
+    if (!self) return NULL;
+    *self = (DenseAndExperts){
+        {take_scratch_of_both, run_both},
+        .dense = read_dense(model, field(fields, "dense")),
+        .experts = (Experts *)read_experts(model, field(fields, "experts")),
+        .dense_after = read_needed_norm(model, fields, "dense_after"),
+        .router_before = read_needed_norm(model, fields, "router_before"),
+        .experts_before = read_needed_norm(model, fields, "experts_before"),
+        .experts_after = read_needed_norm(model, fields, "experts_after"),
+    };
+    return &self->block;
+}
