@@ -42,6 +42,10 @@ def layer_norm(size):
     return rms(size) | {"kind": "layer", "bias": ones(size)}
 
 
+def rope(pairs):
+    return {"frequencies": ones(pairs), "magnitude": 1.0}
+
+
 def head(weight):
     return linear(weight) | {"norm": rms(WIDTH), "scale": 1.0}
 
@@ -67,7 +71,12 @@ def transformer(mixer=(), ffn=(), dtype="float16", variant="portable", **changes
         "o": linear(matrix(WIDTH, HEADS * HEAD_DIM, dtype)),
         "q_norm": rms(HEAD_DIM),
         "k_norm": rms(HEAD_DIM),
-        "frequencies": ones(HEAD_DIM // 2),
+        "v_norm": None,
+        "rope": rope(HEAD_DIM // 2),
+        "sinks": ones(HEADS),
+        "output_gate": False,
+        "k_as_v": False,
+        "shares_kv": False,
         "cache": cache(PAGES),
         "after": rms(WIDTH),
     }
@@ -117,7 +126,7 @@ LAYERS = {
     "alike": {},
     "mixed": {"mixer": {"qkv": tuple(map(linear, MIXED))}},
     "encoder": {
-        "mixer": POST_NORM | {"causal": False, "frequencies": None},
+        "mixer": POST_NORM | {"causal": False, "rope": None},
         "ffn": POST_NORM | {"gated": False, "up": linear(matrix(INNER, WIDTH), ones(64))},
         "embedding_norm": layer_norm(WIDTH),
     },
@@ -220,7 +229,10 @@ def test_more_rows_than_the_scratch_holds_are_refused():
         ({"mixer": {"kv_heads": 2}}, "kv_heads"),
         ({"mixer": {"head_dim": 8}}, "head_dim"),
         ({"mixer": {"head_dim": 24}}, "head_dim"),
-        ({"mixer": {"head_dim": 272}}, "head_dim"),
+        ({"mixer": {"head_dim": 528}}, "head_dim"),
+        ({"mixer": {"rope": rope(HEAD_DIM // 2 + 1)}}, "frequencies"),
+        ({"mixer": {"sinks": ones(HEADS - 1)}}, "sinks"),
+        ({"mixer": {"output_gate": True}}, "each of its parts"),
         ({"mixer": {"cache": cache(PAGES)[..., :16].copy()}}, "cache"),
         ({"mixer": {"cache": cache(0)}}, "cache"),
         ({"mixer": {"q_norm": rms(HEAD_DIM - 1)}}, "q_norm"),

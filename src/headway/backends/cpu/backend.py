@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from headway.backends.cpu._kernels import variants
 from headway.backends.cpu.memory import allocate_cache, explained_refusals, plan_capacity, pool_size
@@ -18,6 +20,8 @@ from headway.backends.interface import (
 )
 from headway.checkpoints import Checkpoint
 from headway.device.machine import available_memory, usable_cores
+from headway.models.spec import ModelSpec
+from headway.scheduling.tokens.limits import BackendCapacity
 
 
 class CpuBackend:
@@ -41,12 +45,11 @@ class CpuBackend:
         self.capacity = capacity = plan_capacity(
             spec, options, weights=weights.nbytes, available=available_memory()
         )
-        mixers = [layer.mixer for layer in spec.layers]
         with explained_refusals():
             self._model = CpuModel(
                 spec,
                 weights,
-                [allocate_cache(mixer, pool_size(mixer.state, capacity)) for mixer in mixers],
+                _allocate_caches(spec, capacity),
                 variant=variant,
                 threads=threads,
                 max_rows=capacity.max_step_rows,
@@ -64,6 +67,15 @@ class CpuBackend:
             hidden[:, : batch.hidden.shape[1]] = batch.hidden
         layers = range(len(model.spec.layers))
         return CpuPass(model, self._sampler, replace(batch, hidden=hidden), layers)
+
+
+def _allocate_caches(spec: ModelSpec, capacity: BackendCapacity) -> list[NDArray[Any]]:
+    """Each layer's pages or slots. A layer that shares keys and values gets their layer's pages."""
+    caches: list[NDArray[Any]] = []
+    for layer in spec.layers:
+        size, back = pool_size(layer.mixer.state, capacity), layer.shares_kv
+        caches.append(caches[-back] if back else allocate_cache(layer.mixer, size))
+    return caches
 
 
 @dataclass

@@ -1,6 +1,5 @@
 """Sizes and allocates the KV cache and the state slots, or refuses a model that does not fit."""
 
-import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -9,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headway.backends.cpu._kernels import STRIP
+from headway.backends.cpu.blocks.attention import allocate_pages
 from headway.backends.cpu.packing import HUGE_PAGE, reserve
 from headway.backends.interface import BackendOptions, asked_pages, require_memory, useful_pages
 from headway.exceptions import OutOfMemoryError
-from headway.models.blocks.attention import Attention
 from headway.models.blocks.recurrent import DeltaRule, ShortConv
 from headway.models.spec import LayerSpec, Mixer, ModelSpec
 from headway.scheduling.tokens.limits import BackendCapacity
@@ -112,20 +111,13 @@ def allocate_cache(mixer: Mixer, size: int) -> NDArray[Any]:
     """One layer's `size` pages or slots. They take memory only once they are written."""
     if isinstance(mixer, DeltaRule | ShortConv):
         return allocate_slots(mixer.state.values, size)
-    return _allocate_pages(mixer, size)
+    return allocate_pages(mixer, size)
 
 
 def allocate_slots(values: int, slots: int) -> NDArray[np.float32]:
     """(slots, values). A step reads and writes a slot whole, so large ones get huge pages."""
     memory = reserve(4 * slots * values, huge_pages=4 * values >= HUGE_PAGE // 2)
     return memory.view(np.float32).reshape(slots, values)
-
-
-def _allocate_pages(attention: Attention, pages: int) -> NDArray[np.uint16]:
-    """Keys and values in float16: (KV heads, pages, 2, a page's keys or values)."""
-    shape = attention.kv_heads, pages, 2, PAGE_SIZE * attention.head_dim
-    # No huge pages, so that the cache takes memory only for the tokens that it has held.
-    return reserve(2 * math.prod(shape), huge_pages=False).view(np.uint16).reshape(shape)
 
 
 @contextmanager

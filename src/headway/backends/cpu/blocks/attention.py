@@ -1,4 +1,4 @@
-"""Packs attention."""
+"""Packs attention, and allocates its cache. `csrc/blocks/attention.h` defines the layouts."""
 
 import math
 from functools import cache
@@ -6,32 +6,58 @@ from functools import cache
 import numpy as np
 from numpy.typing import NDArray
 
+from headway.backends.cpu._kernels import STRIP
 from headway.backends.cpu.blocks.basic import BlockPacker, Packed
+from headway.backends.cpu.packing import reserve
 from headway.models.blocks.attention import Attention, Rope, SlidingAttention
 
+Cache = NDArray[np.uint16]
+"""The bits of float16 values. The first two axes are the KV head and the page."""
 
-def pack_attention(attention: Attention, packer: BlockPacker, cache: NDArray[np.uint16]) -> Packed:
+
+def allocate_pages(attention: Attention, pages: int) -> Cache:
+    shape = attention.kv_heads, pages, 2, STRIP * attention.head_dim
+    # No huge pages, so that the cache takes memory only for the tokens that it has held.
+    return reserve(2 * math.prod(shape), huge_pages=False).view(np.uint16).reshape(shape)
+
+
+def pack_attention(attention: Attention, packer: BlockPacker, cache: Cache) -> Packed:
+    """A layer that shares keys and values takes the cache of the layer that computes them."""
+    head_dim, tensors = attention.head_dim, attention.tensors(packer.width)
+    parts = [name for name in ("q", "gate", "k", "v") if f"{name}.weight" in tensors]
+    v_norm = None
+    if attention.v_norm:
+        v_norm = {
+            "kind": "rms",
+            "eps": attention.v_norm.eps,
+            "weight": np.ones(head_dim, np.float32),
+        }
     return {
         "kind": "attention",
         "heads": attention.heads,
         "kv_heads": attention.kv_heads,
-        "head_dim": attention.head_dim,
+        "head_dim": head_dim,
         "scale": _score_scale(attention),
         "causal": attention.causal,
         "window": attention.window if isinstance(attention, SlidingAttention) else 0,
-        "frequencies": attention.rope and _frequencies(attention.rope),
-        "qkv": packer.projection("q", "k", "v"),
-        "q_norm": packer.norm(attention.qk_norm, "q_norm", attention.head_dim),
-        "k_norm": packer.norm(attention.qk_norm, "k_norm", attention.head_dim),
-        "o": packer.linear(attention.heads * attention.head_dim, "o"),
+        "rope": attention.rope and _pack_rope(attention.rope),
+        "output_gate": attention.output_gate,
+        "k_as_v": attention.k_as_v,
+        "shares_kv": attention.shares_kv > 0,
+        "qkv": packer.projection(*parts),
+        "q_norm": packer.norm(attention.qk_norm, "q_norm", head_dim),
+        "k_norm": packer.norm(attention.qk_norm, "k_norm", head_dim) if "k" in parts else None,
+        "v_norm": v_norm,
+        "sinks": packer.get("sinks"),
+        "o": packer.linear(attention.heads * head_dim, "o"),
         "cache": cache,
     }
 
 
 @cache
-def _frequencies(rope: Rope) -> NDArray[np.float32]:
+def _pack_rope(rope: Rope) -> Packed:
     """One array for each RoPE lets layers share their sines and cosines."""
-    return np.array(rope.frequencies, np.float32)
+    return {"frequencies": np.array(rope.frequencies, np.float32), "magnitude": rope.magnitude}
 
 
 def _score_scale(attention: Attention) -> float:

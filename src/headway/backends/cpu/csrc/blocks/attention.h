@@ -3,7 +3,7 @@
 
 #include "../rows.h"
 
-enum { MAX_HEAD_DIM = 256 };
+enum { MAX_HEAD_DIM = 512 };
 
 /* One layer's keys and values: (kv_heads, pages, 2, head_dim * STRIP) in float16. A page's keys
  * are (head_dim, token) and its values (head_dim / STRIP, token, STRIP): both are strips. */
@@ -35,10 +35,18 @@ static inline int first_visible(int position, int window) {
     return window ? max(0, position - window + 1) : 0;
 }
 
+/* Column i of a head pairs with column i + pairs. */
+typedef struct {
+    const float *frequencies; /* (pairs,), or NULL if nothing turns */
+    int pairs;
+    float magnitude;
+} Rope;
+
 typedef struct {
     int heads, kv_heads, head_dim;
-    Norm q_norm, k_norm;      /* RMS norms of each head, or none */
-    const float *frequencies; /* (head_dim / 2,) for RoPE, or NULL */
+    Norm q_norm, k_norm, v_norm; /* RMS norms of each head, or none */
+    Rope rope;
+    const float *sinks; /* (heads,), or NULL */
     float scale;
     bool causal;   /* if not, a row attends up to its sequence's last */
     int window;    /* 0 for none */
@@ -56,9 +64,12 @@ typedef struct {
  * one KV head. */
 typedef struct {
     const Attention *block;
-    Rows out, q, k, v;
-    Rows rotations; /* (rows, head_dim): the cosines, then the sines, if there is a RoPE */
-    Rows scores;    /* scratch: (threads * MAX_TILE_ROWS, the longest context + PANEL) */
+    Rows out, q;
+    Rows k, v;          /* may be the same, and have no data if another layer fills the cache */
+    Rows gate;          /* has no data if the output has no gate */
+    Rows rotations;     /* (rows, 2 * pairs) the cosines, then the sines */
+    bool has_rotations; /* if not, `rope_and_cache` computes them */
+    Rows scores;        /* scratch: (threads * MAX_TILE_ROWS, the longest context + PANEL) */
     const RowInfo *row_info;
     PageTable pages;
     const QueryTile *tiles;

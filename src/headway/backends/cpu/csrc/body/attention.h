@@ -52,8 +52,10 @@ INLINE void score(int rows, const AttentionItem *item) {
     }
 }
 
-/* Turns the scores at positions `first` to `last` into weights, and returns their sum. */
-static float softmax(const AttentionItem *item, float *scores, int first, int last, float scale) {
+/* Turns the scores at positions `first` to `last` into weights, and returns their sum with that of
+ * the sink, which may be NULL. */
+static float softmax(const AttentionItem *item, float *scores, int first, int last, float scale,
+                     const float *sink) {
     int begin = item->first_page * STRIP, end = (item->last_page + 1) * STRIP;
     for (int i = begin; i < first; i++) scores[i] = -INFINITY;
     for (int i = last + 1; i < end; i++) scores[i] = -INFINITY;
@@ -66,7 +68,7 @@ static float softmax(const AttentionItem *item, float *scores, int first, int la
         store(scores + i, weights);
         total += weights;
     }
-    return lane_sum(total);
+    return lane_sum(total) + (sink ? expf(*sink - top * scale) : 0);
 }
 
 INLINE void sum_values(int rows, const AttentionItem *item, float out[][MAX_HEAD_DIM + STRIP]) {
@@ -117,10 +119,15 @@ static void attend(const void *argument, int index, int thread) {
     for (int r = 0; r < tile.count; r++) {
         RowInfo row = job->row_info[rows[r]];
         int from = first_visible(row.position, a->window);
-        totals[r] = softmax(&item, item.scores[r], from, last_visible(a, row), a->scale);
+        const float *sink = a->sinks ? a->sinks + columns[r] / head_dim : NULL;
+        totals[r] = softmax(&item, item.scores[r], from, last_visible(a, row), a->scale, sink);
     }
     WITH_CONSTANT_ROWS(tile.count, sum_values, &item, out);
     for (int r = 0; r < tile.count; r++)
-        for (int d = 0; d < head_dim; d += LANES)
-            put(job->out, rows[r], columns[r] + d, load(&out[r][d]) * (1.0f / totals[r]));
+        for (int d = 0; d < head_dim; d += LANES) {
+            vec y = load(&out[r][d]) * (1.0f / totals[r]);
+            if (job->gate.data)
+                y /= 1.0f + exponential(-load(row_at(job->gate, rows[r]) + columns[r] + d));
+            put(job->out, rows[r], columns[r] + d, y);
+        }
 }

@@ -1,0 +1,151 @@
+"""Every kind and option of attention, against its definition in NumPy and against itself."""
+
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+import pytest
+
+from headway.backends.cpu.memory import allocate_cache
+from headway.backends.cpu.model import CpuModel
+from headway.models.blocks.attention import Attention, Rope, SlidingAttention
+from headway.models.blocks.basic import RMSNorm
+from headway.models.blocks.feed_forward import Dense
+from headway.models.spec import LayerSpec, ModelSpec
+from tests.backends.cpu.passes import batch
+
+WIDTH, LENGTH = 64, 600
+INPUT = np.random.default_rng(0).normal(size=(LENGTH, WIDTH)).astype(np.float32)
+PAGES = np.random.default_rng(0).permutation(40)
+NORM = RMSNorm(1e-2)
+
+
+def rope(pairs, magnitude=1.0):
+    return Rope(tuple(np.float32(0.7) ** np.arange(pairs)), magnitude=magnitude)
+
+
+def attention(heads, kv_heads, head_dim, **options):
+    kind = SlidingAttention if "window" in options else Attention
+    scale = 2 * head_dim**-0.5
+    return kind(heads=heads, kv_heads=kv_heads, head_dim=head_dim, scale=scale, **options)
+
+
+GATED = attention(8, 2, 256, rope=rope(32, 1.2), qk_norm=NORM, output_gate=True)
+WIDE = attention(3, 1, 512, rope=rope(256), qk_norm=NORM, v_norm=NORM, k_as_v=True)
+WINDOWED = attention(4, 2, 48, rope=rope(5), window=300, v_norm=NORM, qkv_bias=True)
+CASES = {
+    "gated": [GATED],
+    "sinks": [
+        attention(16, 2, 64, rope=rope(32), sinks=True, window=20, o_bias=True),
+        attention(2, 2, 16, sinks=True),
+    ],
+    "shared": [WIDE, WINDOWED, replace(WIDE, shares_kv=2), replace(WINDOWED, shares_kv=2)],
+}
+
+
+class RandomWeights:
+    """Its feed-forward networks add nothing."""
+
+    def __init__(self, mixers):
+        layers = tuple(LayerSpec(mixer, Dense(16, "silu")) for mixer in mixers)
+        sizes = {"vocab_size": 1, "hidden_size": WIDTH, "max_len": LENGTH}
+        self.spec = ModelSpec(**sizes, embedding=None, layers=layers)
+
+    def layer(self, index, **options):
+        rng = np.random.default_rng(index)
+        tensors = {
+            name: rng.normal(0, shape[-1] ** -0.5 if shape[1:] else 1, shape).astype(np.float32)
+            for name, shape in self.spec.layers[index].tensors(WIDTH).items()
+        }
+        tensors["ffn.down.weight"][:] = 0
+        return tensors
+
+
+class Definition:
+    """One layer's mixer in float64. Arrays are (position, head, column)."""
+
+    def __init__(self, block, tensors):
+        self.block = block
+        self.tensors = {name.removeprefix("mixer."): tensor for name, tensor in tensors.items()}
+
+    def linear(self, name, x, size=None):
+        y = x.reshape(len(x), -1) @ self.tensors[f"{name}.weight"].T
+        y += self.tensors.get(f"{name}.bias", 0)
+        return y.reshape(len(x), -1, size) if size else y
+
+    def norm(self, norm, name, x):
+        if norm is None:
+            return x
+        weight = self.tensors[f"{name}.weight"] if name else 1
+        return x / np.sqrt(np.square(x).mean(-1, keepdims=True) + norm.eps) * weight
+
+    def rotate(self, x):
+        if (rope := self.block.rope) is None:
+            return x
+        real, imaginary, rest = np.split(x, len(rope.frequencies) * np.array([1, 2]), axis=-1)
+        angles = np.arange(len(x))[:, None, None] * rope.frequencies
+        turned = (real + 1j * imaginary) * np.exp(1j * angles) * rope.magnitude
+        return np.concatenate([turned.real, turned.imag, rest], axis=-1)
+
+    def attend(self, q, k, v, visible):
+        k, v = (x.repeat(q.shape[1] // x.shape[1], axis=1) for x in (k, v))
+        weights = np.exp(q.swapaxes(0, 1) @ k.transpose(1, 2, 0) * self.block.scale) * visible
+        sinks = np.exp(self.tensors.get("sinks", np.array([-np.inf])))[:, None, None]
+        weights /= weights.sum(-1, keepdims=True) + sinks
+        return (weights @ v.swapaxes(0, 1)).swapaxes(0, 1)
+
+    def attention(self, x, earlier):
+        block, size = self.block, self.block.head_dim
+        if block.shares_kv:
+            self.k, self.v = earlier[-block.shares_kv].k, earlier[-block.shares_kv].v
+        else:
+            self.k = self.rotate(self.norm(block.qk_norm, "k_norm", self.linear("k", x, size)))
+            self.v = self.norm(block.v_norm, "", self.linear("k" if block.k_as_v else "v", x, size))
+        q = self.rotate(self.norm(block.qk_norm, "q_norm", self.linear("q", x, size)))
+        visible = np.tri(len(x)) - np.tri(len(x), k=-getattr(block, "window", len(x)))
+        y = self.attend(q, self.k, self.v, visible)
+        if block.output_gate:
+            y /= 1 + np.exp(-self.linear("gate", x, size))
+        return self.linear("o", y)
+
+
+@cache
+def expected(case):
+    weights, x, earlier = RandomWeights(CASES[case]), INPUT.astype(np.float64), []
+    for index, mixer in enumerate(CASES[case]):
+        layer = Definition(mixer, weights.layer(index))
+        x = x + layer.attention(x, earlier)
+        earlier.append(layer)
+    return x
+
+
+def open_model(case, variant, threads):
+    weights, caches = RandomWeights(CASES[case]), []
+    for mixer in CASES[case]:
+        shared = getattr(mixer, "shares_kv", 0)
+        caches.append(caches[-shared] if shared else allocate_cache(mixer, len(PAGES) + 2))
+        caches[-1][:] = np.float16(np.nan).view(np.uint16)  # so that reading a stale slot shows
+    limits = {"threads": threads, "max_rows": LENGTH, "max_context": LENGTH}
+    return CpuModel(weights.spec, weights, caches, variant=variant, **limits)
+
+
+def run(model, *parts, output_rows=None):
+    """Each part is (rows of INPUT, pages)."""
+    hidden = np.concatenate([INPUT[rows] for rows, _ in parts])
+    work = batch(*[(rows, rows.start, pages) for rows, pages in parts])
+    model.run(hidden, work, output_rows, range(len(model.spec.layers)), None)
+    return hidden
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_attention_follows_its_definition_with_the_same_bits_in_any_batch(case, variant):
+    whole = run(open_model(case, variant, threads=1), (range(LENGTH), PAGES))
+    np.testing.assert_allclose(whole, expected(case), atol=0.02)
+
+    model, start = open_model(case, variant, threads=3), 0
+    for count in [1, 2, 37, 215, 1, 1, 3, 250, 1, 2, 1, 85, 1]:
+        rows, others = range(start, start + count), count % 7 + 1
+        outputs = np.int32(sorted({others, others + count // 2, others + count - 1}))
+        hidden = run(model, (range(others), [40, 41]), (rows, PAGES), output_rows=outputs)
+        np.testing.assert_array_equal(hidden[: len(outputs)], whole[rows][outputs - others])
+        start += count
