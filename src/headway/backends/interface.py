@@ -14,7 +14,8 @@ from headway.scheduling.tokens.limits import BackendCapacity
 
 Indices = NDArray[np.int32]
 Activations = NDArray[np.float32]
-"""(rows, width) the residual stream between two layers. A backend may pad it with zeros."""
+"""(rows, columns) what passes between two layers: the residual streams, and then any per-layer
+vectors. A backend may pad each stream with zeros."""
 
 
 @dataclass(slots=True)

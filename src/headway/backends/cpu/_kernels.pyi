@@ -14,6 +14,11 @@ def variants() -> list[str]:
 def quickest_dtype(variant: str, /) -> str:
     """The 16-bit type of weights with which a build multiplies fastest."""
 
+def read_rows(
+    out: NDArray[np.uint8], files: NDArray[np.int32], offsets: NDArray[np.int64], /
+) -> None:
+    """Fills each row of `out` from a file descriptor and an offset. Raises `OSError`."""
+
 @final
 class Transformer:
     """A model's layers over borrowed arrays. Its methods run without the GIL, one at a time.
@@ -33,7 +38,13 @@ class Transformer:
         embedding_norm: dict[str, Any] | None,
         layers: tuple[dict[str, Any], ...],
         head: dict[str, Any] | None,
-    ) -> Transformer: ...
+        streams: int = 1,
+        per_layer_values: int = 0,
+        per_layer_embedding: dict[str, Any] | None = None,
+        stateless_tail: int = 0,
+    ) -> Transformer:
+        """`stateless_tail` counts the last layers that keep no state. They skip unread rows."""
+
     def run(
         self,
         hidden: NDArray[np.float32],

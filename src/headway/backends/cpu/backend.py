@@ -60,7 +60,7 @@ class CpuBackend:
 
     def begin(self, batch: ForwardBatch) -> "CpuPass":
         model = self._model
-        hidden = np.zeros((len(batch.tokens), model.width), np.float32)
+        hidden = np.zeros((len(batch.tokens), model.columns), np.float32)
         if batch.hidden is None:
             model.embed(hidden, batch.tokens)
         else:

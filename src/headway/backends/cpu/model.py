@@ -1,6 +1,8 @@
 """A `ModelSpec` and its weights, packed and handed to the C block loop."""
 
+import math
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import Any, assert_never
 
 import numpy as np
@@ -10,14 +12,16 @@ from headway.backends.cpu._kernels import PANEL, Transformer
 from headway.backends.cpu.blocks.attention import pack_attention
 from headway.backends.cpu.blocks.basic import BlockPacker, Packed
 from headway.backends.cpu.blocks.feed_forward import pack_feed_forward
+from headway.backends.cpu.blocks.per_layer import pack_per_layer_embedding, pack_per_layer_input
 from headway.backends.cpu.blocks.recurrent import pack_delta_rule, pack_short_conv
 from headway.backends.cpu.packing import PackedMatrix, Packer, padded, round_up
+from headway.backends.cpu.table import Table
 from headway.backends.interface import Activations, ForwardBatch, Indices, Pause
 from headway.checkpoints.quantised import Quantised, floats
 from headway.checkpoints.weights import Tensors, Weights
 from headway.models.blocks.attention import Attention
 from headway.models.blocks.recurrent import DeltaRule, ShortConv
-from headway.models.spec import LayerSpec, Mixer, ModelSpec
+from headway.models.spec import Embedding, LayerSpec, Mixer, ModelSpec
 
 
 def describe(variant: str, threads: int, *, int8: bool) -> str:
@@ -44,43 +48,51 @@ class CpuModel:
     ) -> None:
         self.spec = spec
         self.width = round_up(spec.hidden_size, PANEL)
-        """The residual stream's columns, which the kernels need padded to whole panels."""
+        """A residual stream's columns, which the kernels need padded to whole panels."""
+        self.columns = spec.streams * self.width + spec.per_layer_values
+        """Of the activations: the residual streams, and then the per-layer vectors."""
         self._packer, self._dtype = Packer(), dtype
-        own_head = embedding_norm = head = None
+        own_head = head = None
         if spec.head and (table := weights.head()) is not None:
             own_head = self._packer.matrix(self.width, table)
             del table  # before the embedding, which is as large, is read
+        embedding: Packed = {"embedding_norm": None}
         if spec.embedding:
-            self._load_embedding(weights.embedding(), is_tied=bool(spec.head and not own_head))
-            embedding_norm = self._block_packer(self._embedding).norm(spec.embedding.norm, "norm")
+            is_tied = bool(spec.head and not own_head)
+            embedding = self._load_embedding(spec.embedding, weights.embedding(), is_tied)
         if spec.head:
             norm = self._block_packer(weights.final_norm()).norm(spec.final_norm, "")
             weight = own_head or self._tokens
             head = {"norm": norm, "weight": weight, "bias": None, "scale": spec.head.scale}
+            head["softcap"] = spec.head.softcap
         self.kernels = Transformer(
             variant,
             threads=threads,
             max_rows=max_rows,
             max_context=max_context,
             hidden_size=spec.hidden_size,
-            embedding_norm=embedding_norm,
+            streams=spec.streams,
+            per_layer_values=spec.per_layer_values,
+            **embedding,
             layers=tuple(
                 self._pack_layer(layer, weights.layer(index), caches[index])
                 for index, layer in enumerate(spec.layers)
             ),
+            stateless_tail=len(list(takewhile(lambda x: x.shares_kv, reversed(spec.layers)))),
             head=head,
         )
 
     def embed(
         self,
-        out: Activations,
+        hidden: Activations,
         tokens: Indices,
         segments: Indices | None = None,
         positions: NDArray[np.intp] | None = None,
     ) -> None:
-        """Writes the first layer's input. The kernels apply the embedding's norm."""
+        """Writes the first layer's input. The kernels apply the embedding's norms and matrices."""
         embedding, table = self.spec.embedding, self._tokens
         assert embedding
+        out = hidden[:, : self.width]
         # `take` starts several microseconds sooner than indexing, which a short text notices.
         out[:] = table.rows(tokens) if isinstance(table, PackedMatrix) else table.take(tokens, 0)
         if embedding.scale != 1:
@@ -91,6 +103,11 @@ class CpuModel:
         if embedding.positions:
             assert positions is not None
             out += self._embedding["positions.weight"].take(positions, 0)
+        for stream in range(1, self.spec.streams):
+            hidden[:, stream * self.width : (stream + 1) * self.width] = out
+        if per_layer := embedding.per_layer:
+            vectors = hidden[:, self.spec.streams * self.width :]
+            np.multiply(self._per_layer_table.rows(tokens), math.sqrt(per_layer.size / 2), vectors)
 
     def run(
         self,
@@ -109,14 +126,23 @@ class CpuModel:
             hidden, *sequences, *slots, output_rows, layers.start, layers.stop, *until
         )
 
-    def _load_embedding(self, tensors: Tensors, *, is_tied: bool) -> None:
+    def _load_embedding(self, embedding: Embedding, tensors: Tensors, is_tied: bool) -> Packed:
+        """Keeps the tables that `embed` reads, and packs the rest for the kernels."""
         table = tensors.pop("tokens.weight")
         self._tokens: PackedMatrix | NDArray[Any]
         if is_tied or isinstance(table, Quantised):
             self._tokens = self._packer.matrix(self.width, table)
         else:  # rows are quickest to look up as they are stored
             self._tokens = padded(table, len(table), self.width)
-        self._embedding = {name: floats(tensor) for name, tensor in tensors.items()}
+        tables = tensors.keys() & {"segments.weight", "positions.weight"}
+        self._embedding = {name: floats(tensors[name]) for name in tables}
+        packer = self._block_packer(tensors)
+        packed: Packed = {"embedding_norm": packer.norm(embedding.norm, "norm")}
+        if per_layer := embedding.per_layer:
+            packer = packer.part("per_layer")
+            self._per_layer_table = Table(packer.get("tokens.weight"))
+            packed["per_layer_embedding"] = pack_per_layer_embedding(per_layer, packer)
+        return packed
 
     def _block_packer(self, tensors: Tensors) -> BlockPacker:
         return BlockPacker(self._packer, tensors, "", self.width, self._dtype)
@@ -132,7 +158,12 @@ class CpuModel:
             fields["residual_scale"] = layer.residual_scale
             for place, norm in norms.items():
                 fields[place] = packer.norm(norm, f"{name}.{place}")
-        return branches
+        packed: Packed = dict(branches)
+        if block := layer.per_layer_input:
+            packed["per_layer_input"] = pack_per_layer_input(block, packer.part("per_layer_input"))
+        if layer.output_scale:
+            packed["output_scale"] = packer.get("output_scale").item()
+        return packed
 
 
 def _pack_mixer(mixer: Mixer, packer: BlockPacker, cache: NDArray[Any]) -> Packed:

@@ -29,6 +29,13 @@ static inline PyObject *field(PyObject *dict, const char *name) {
     return value ? value : PyErr_Format(PyExc_ValueError, "expected a dict with %s", name);
 }
 
+/* NULL if the entry is None or is not there. */
+static inline PyObject *optional_field(PyObject *dict, const char *name) {
+    if (PyErr_Occurred() || !PyDict_Check(dict)) return NULL;
+    PyObject *value = PyDict_GetItemString(dict, name);
+    return value == Py_None ? NULL : value;
+}
+
 static inline int int_field(PyObject *dict, const char *name, int low, int high) {
     PyObject *value = field(dict, name);
     long long number = value ? PyLong_AsLongLong(value) : 0;
@@ -40,6 +47,11 @@ static inline int int_field(PyObject *dict, const char *name, int low, int high)
 static inline float float_field(PyObject *dict, const char *name) {
     PyObject *value = field(dict, name);
     return value ? (float)PyFloat_AsDouble(value) : 0;
+}
+
+/* An entry that is None or is not there is `low`. */
+static inline int optional_int_field(PyObject *dict, const char *name, int low, int high) {
+    return optional_field(dict, name) ? int_field(dict, name, low, high) : low;
 }
 
 /* The index of a string among `choices`, which end with NULL. */

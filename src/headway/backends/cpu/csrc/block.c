@@ -36,6 +36,13 @@ Norm read_norm(Transformer *model, PyObject *block, const char *name, int width)
     return norm;
 }
 
+Norm read_rms_norm(Transformer *model, PyObject *block, const char *name, int width) {
+    Norm norm = read_norm(model, block, name, width);
+    if (!PyErr_Occurred() && norm.kind != RMS_NORM)
+        PyErr_Format(PyExc_ValueError, "%s must be an RMS norm", name);
+    return norm;
+}
+
 void run_by_rows(const Transformer *model, Work *kernel, const void *job, int rows) {
     pool_run(model->pool, kernel, job, ceil_div(rows, ROWS_PER_ITEM));
 }
@@ -45,11 +52,38 @@ void run_norm(const Transformer *model, NormJob job) {
     run_by_rows(model, model->kernels->norm, &job, job.rows);
 }
 
+typedef struct {
+    Work *kernel;
+    NormJob first; /* of the first group */
+    int groups;
+    GroupGains gains;
+} GroupedNorm;
+
+static void run_grouped_norm_item(const void *argument, int item, int thread) {
+    const GroupedNorm *all = argument;
+    NormJob job = all->first;
+    for (int group = 0; group < all->groups; group++) {
+        all->kernel(&job, item, thread);
+        job.out = columns_from(job.out, job.width);
+        job.x = columns_from(job.x, job.width);
+        if (all->gains == GAIN_PER_GROUP) job.norm.gain += job.width;
+    }
+}
+
+void run_grouped_norm(const Transformer *model, NormJob job, int groups, GroupGains gains) {
+    GroupedNorm all = {model->kernels->norm, job, groups, gains};
+    run_by_rows(model, run_grouped_norm_item, &all, job.rows);
+}
+
+void run_elementwise(const Transformer *model, ElementwiseJob job) {
+    run_by_rows(model, model->kernels->elementwise, &job, job.rows);
+}
+
 void drop_unread_rows(Pass *pass, Rows mixed, int columns) {
     const Batch *batch = pass->batch;
     if (!pass->is_last || !batch->output_rows) return;
     RowInfo *info = pass->model->scratch.row_info;
-    size_t hidden_bytes = (size_t)pass->model->width * sizeof(float);
+    size_t hidden_bytes = (size_t)pass->model->columns * sizeof(float);
     for (int kept = 0; kept < batch->outputs; kept++) {
         int row = batch->output_rows[kept];
         memmove(row_at(batch->hidden, kept), row_at(batch->hidden, row), hidden_bytes);
@@ -57,4 +91,5 @@ void drop_unread_rows(Pass *pass, Rows mixed, int columns) {
         info[kept] = info[row];
     }
     pass->rows = batch->outputs;
+    pass->frequencies = NULL; /* the rotations are those of the old rows */
 }

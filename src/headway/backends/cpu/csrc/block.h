@@ -8,9 +8,9 @@
 typedef struct {
     const Transformer *model;
     const Batch *batch;
-    int rows; /* fewer than the batch's once the last layer has dropped those that nobody reads */
-    bool is_last;             /* whether the model's last layer is running */
-    Rows input;               /* the residual stream, or the narrow copy that its last norm made */
+    int rows;     /* fewer than the batch's once those that nobody reads have been dropped */
+    bool is_last; /* whether no later layer needs all the rows */
+    Rows input;   /* the residual stream, or the narrow copy that its last norm made */
     const float *frequencies; /* the array that `scratch.rotations` was computed from */
 } Pass;
 
@@ -47,12 +47,15 @@ typedef Block *BlockReader(Transformer *model, PyObject *fields);
 BlockReader read_delta_rule, read_short_conv;
 BlockReader read_attention;
 BlockReader read_dense, read_experts, read_dense_and_experts;
+BlockReader read_per_layer_embedding, read_per_layer_input;
 
 /* Zeros that live as long as the model. Raises and returns NULL if there is no memory. */
 void *allocate(Transformer *model, size_t size);
 
 /* Reads `block[name]`, which may be None. */
 Norm read_norm(Transformer *model, PyObject *block, const char *name, int width);
+/* Like read_norm, but the norm must be there and be an RMS norm. */
+Norm read_rms_norm(Transformer *model, PyObject *block, const char *name, int width);
 Linear read_linear(Transformer *model, PyObject *fields, const char *name, int outputs, int inputs);
 
 enum { MAX_PARTS = 4 };
@@ -83,6 +86,12 @@ void run_norm(const Transformer *model, NormJob job);
 Rows convert_input(const Transformer *model, const Matrix *w, Rows out, Rows x, int rows);
 bool takes_same_input(const Matrix *a, const Matrix *b);
 
+/* Runs an RMS norm on each of `groups` runs of columns, which lie side by side. */
+typedef enum { SHARED_GAIN, GAIN_PER_GROUP } GroupGains;
+void run_grouped_norm(const Transformer *model, NormJob job, int groups, GroupGains gains);
+
+void run_elementwise(const Transformer *model, ElementwiseJob job);
+
 /* out = linear(x). A caller may change the epilogue before it runs the job. */
 Matmul matmul_of(const Linear *linear, Rows out, Rows x, int rows);
 void run_matmul(const Transformer *model, Matmul job);
@@ -91,7 +100,7 @@ void run_projection(const Pass *pass, const Projection *projection, Rows out, Ro
 /* Runs a block's last matmul, with the residual sum fused into it. */
 void run_output(const Pass *pass, const Linear *linear, Rows x, Output output);
 
-/* In the last layer, moves the output rows to the front of the residual stream and of the first
+/* If `pass->is_last`, moves the output rows to the front of the residual stream and of the first
  * `columns` floats of `mixed`. Every mixer calls this as soon as all rows have updated its state.
  */
 void drop_unread_rows(Pass *pass, Rows mixed, int columns);

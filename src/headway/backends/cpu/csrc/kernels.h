@@ -35,6 +35,7 @@ typedef struct {
     bool dots_i16; /* whether matmuls can take int16 weights */
     Work *convert, *matmul, *norm, *rope_and_cache, *attend, *sample;
     Work *convolve, *delta_rule, *gated_norm;
+    Work *elementwise;
 } Kernels;
 
 extern const Kernels portable_kernels;

@@ -3,7 +3,7 @@
 
 #include <stdlib.h>
 
-enum { MAX_ROWS = 1 << 14, MAX_THREADS = 1024 };
+enum { MAX_ROWS = 1 << 14, MAX_THREADS = 1024, MAX_STREAMS = 16 };
 
 static const struct {
     const char *kind;
@@ -15,6 +15,7 @@ static const struct {
     {"dense", read_dense},
     {"experts", read_experts},
     {"dense_and_experts", read_dense_and_experts},
+    {"per_layer_input", read_per_layer_input},
 };
 
 static Block *read_block(Transformer *model, PyObject *fields) {
@@ -38,6 +39,24 @@ static Branch read_branch(Transformer *model, PyObject *fields) {
     };
 }
 
+static Layer read_layer(Transformer *model, PyObject *fields) {
+    PyObject *branches[MAX_BRANCHES] = {optional_field(fields, "ngrams"), field(fields, "mixer"),
+                                        field(fields, "ffn"),
+                                        optional_field(fields, "per_layer_input")};
+    Layer layer = {.output_scale = 1};
+    for (int i = 0; i < MAX_BRANCHES; i++)
+        if (branches[i]) layer.branches[layer.count++] = read_branch(model, branches[i]);
+    if (optional_field(fields, "output_scale"))
+        layer.output_scale = float_field(fields, "output_scale");
+    return layer;
+}
+
+/* A block's scratch starts where the `shared` scratch ends. Raises `*end` to where it ends. */
+static void take_block_scratch(Block *block, Arena shared, size_t *end) {
+    if (block) block->take_scratch(block, &shared);
+    if (shared.used > *end) *end = shared.used;
+}
+
 /* Returns the scratch's size. While it has no memory, that is all that this does. */
 static size_t take_scratch(Transformer *model) {
     Scratch *s = &model->scratch;
@@ -52,14 +71,10 @@ static size_t take_scratch(Transformer *model) {
     s->row_info = take_bytes(&shared, (size_t)rows * sizeof(RowInfo));
 
     size_t size = shared.used;
-    for (const Layer *layer = model->layers; layer < model->layers + model->num_layers; layer++) {
-        Block *blocks[] = {layer->mixer.block, layer->ffn.block};
-        for (size_t i = 0; i < sizeof blocks / sizeof *blocks; i++) {
-            Arena arena = shared;
-            blocks[i]->take_scratch(blocks[i], &arena);
-            size = arena.used > size ? arena.used : size;
-        }
-    }
+    take_block_scratch(model->per_layer_embedding, shared, &size);
+    for (const Layer *layer = model->layers; layer < model->layers + model->num_layers; layer++)
+        for (int i = 0; i < layer->count; i++)
+            take_block_scratch(layer->branches[i].block, shared, &size);
     return size;
 }
 
@@ -69,6 +84,9 @@ bool transformer_open(Transformer *model, PyObject *fields) {
     model->max_context = int_field(fields, "max_context", 1, MAX_CONTEXT);
     model->hidden_size = int_field(fields, "hidden_size", 1, MAX_SIZE);
     int width = model->width = round_up(model->hidden_size, PANEL);
+    model->streams = optional_int_field(fields, "streams", 1, MAX_STREAMS);
+    model->columns =
+        model->streams * width + optional_int_field(fields, "per_layer_values", 0, MAX_SIZE);
     model->all_bf16 = true;
     PyObject *layers = field(fields, "layers"), *head = field(fields, "head");
     if (!require(layers && PyTuple_Check(layers) && within(PyTuple_Size(layers), 1, MAX_SIZE),
@@ -76,19 +94,21 @@ bool transformer_open(Transformer *model, PyObject *fields) {
         return false;
 
     model->embedding_norm = read_norm(model, fields, "embedding_norm", width);
+    PyObject *per_layer = optional_field(fields, "per_layer_embedding");
+    if (per_layer) model->per_layer_embedding = read_per_layer_embedding(model, per_layer);
     if (head != Py_None) {
         model->final_norm = read_norm(model, head, "norm", width);
         require(model->final_norm.kind != NO_NORM, "a head must have a norm");
         model->head = read_linear(model, head, "head", ANY, width);
         model->logit_scale = float_field(head, "scale");
+        if (optional_field(head, "softcap")) model->softcap = float_field(head, "softcap");
     }
     model->num_layers = (int)PyTuple_Size(layers);
     model->layers = allocate(model, (size_t)model->num_layers * sizeof(Layer));
-    for (int i = 0; i < model->num_layers && !PyErr_Occurred(); i++) {
-        PyObject *layer = PyTuple_GetItem(layers, i);
-        model->layers[i].mixer = read_branch(model, field(layer, "mixer"));
-        model->layers[i].ffn = read_branch(model, field(layer, "ffn"));
-    }
+    for (int i = 0; i < model->num_layers && !PyErr_Occurred(); i++)
+        model->layers[i] = read_layer(model, PyTuple_GetItem(layers, i));
+    int last = model->num_layers - 1;
+    model->last_stateful_layer = last - optional_int_field(fields, "stateless_tail", 0, last);
     if (PyErr_Occurred()) return false;
     model->scratch.memory = aligned_alloc(64, take_scratch(model));
     model->pool = pool_create(model->threads);

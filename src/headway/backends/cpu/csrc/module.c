@@ -5,6 +5,7 @@
 #include <math.h>
 #include <string.h>
 
+#include "table.h"
 #include "transformer.h"
 
 /* Every build of the kernels, best first, and then NULL. */
@@ -121,7 +122,7 @@ static PyObject *run(Object *self, PyObject *args) {
     batch.window_pages = borrow_table(&buffers, window_pages, "window_pages", &batch.sequences);
     batch.starts = borrow(&buffers, starts, &(ArraySpec){"starts", 'i', 1, {batch.sequences}});
     batch.counts = borrow(&buffers, counts, &(ArraySpec){"counts", 'i', 1, {batch.sequences}});
-    batch.hidden = borrow_rows(&buffers, hidden, "hidden", &batch.rows, model->width);
+    batch.hidden = borrow_rows(&buffers, hidden, "hidden", &batch.rows, model->columns);
     bool is_stateless = !model->state_slots;
     batch.read_slots =
         borrow(&buffers, read_slots,
@@ -153,7 +154,7 @@ static PyObject *logits(Object *self, PyObject *args) {
 
     Buffers buffers = NULL;
     int rows = ANY;
-    Rows hidden = borrow_rows(&buffers, hidden_array, "hidden", &rows, model->width);
+    Rows hidden = borrow_rows(&buffers, hidden_array, "hidden", &rows, model->columns);
     Rows out = borrow_rows(&buffers, out_array, "out", &rows, model->head.weight.outputs);
     if (require(rows <= model->max_rows, "hidden has more than max_rows rows"))
         WITHOUT_GIL(self, transformer_logits(model, out, hidden, rows));
@@ -232,6 +233,7 @@ static PyObject *quickest_dtype(PyObject *module, PyObject *args) {
 static PyMethodDef functions[] = {
     {"variants", variants, METH_NOARGS, NULL},
     {"quickest_dtype", quickest_dtype, METH_VARARGS, NULL},
+    {"read_rows", read_rows, METH_VARARGS, NULL},
     {0},
 };
 

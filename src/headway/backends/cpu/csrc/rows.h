@@ -56,3 +56,18 @@ typedef struct {
     int rows;
     int size, width; /* columns from `size` up to `width` are zero; a layer norm has none */
 } NormJob;
+
+/* Changes the first `width` columns of `x`, a multiple of STRIP, in place. An item is ROWS_PER_ITEM
+ * rows. */
+typedef struct {
+    enum {
+        MULTIPLY,    /* x * y */
+        SCALE,       /* x * factor */
+        SCALED_SILU, /* silu(x * factor) */
+        SOFT_CAP,    /* factor * tanh(x / factor) */
+    } operation;
+    Rows x;
+    int rows, width;
+    float factor;
+    Rows y;
+} ElementwiseJob;

@@ -1,6 +1,8 @@
 /* The layer loop. */
 #include "block.h"
 
+#include <string.h>
+
 /* Normalises the residual stream in place, if there is a norm. */
 static void normalise_residual(Pass *pass, Norm norm) {
     Rows hidden = pass->input = pass->batch->hidden, copy = pass->model->scratch.normed;
@@ -27,6 +29,31 @@ static void run_branch(Pass *pass, const Branch *branch) {
     normalise_residual(pass, branch->after_sum);
 }
 
+static void run_embedding(Pass *pass) {
+    const Block *per_layer = pass->model->per_layer_embedding;
+    normalise_residual(pass, pass->model->embedding_norm);
+    if (per_layer) per_layer->run(per_layer, pass, pass->input, (Output){0});
+}
+
+static void run_layer(Pass *pass, const Layer *layer) {
+    for (int i = 0; i < layer->count && pass->rows; i++) run_branch(pass, &layer->branches[i]);
+    if (layer->output_scale == 1) return;
+    const Transformer *model = pass->model;
+    Rows hidden = pass->input = pass->batch->hidden;
+    int width = model->streams * model->width;
+    run_elementwise(model, (ElementwiseJob){SCALE, hidden, pass->rows, width, layer->output_scale});
+}
+
+/* Moves the output rows back to their places. A batch that stops early then has one layout,
+ * whether or not it has dropped rows, so the caller can still remove sequences from it. */
+static void restore_output_rows(const Pass *pass) {
+    const Batch *batch = pass->batch;
+    if (pass->rows == batch->rows) return;
+    for (int kept = pass->rows - 1; kept >= 0; kept--)
+        memmove(row_at(batch->hidden, batch->output_rows[kept]), row_at(batch->hidden, kept),
+                (size_t)pass->model->columns * sizeof(float));
+}
+
 static bool should_pause(const Batch *batch) {
     return batch->pause_word &&
            __atomic_load_n(batch->pause_word, __ATOMIC_RELAXED) < batch->pause_below;
@@ -44,11 +71,11 @@ int transformer_run(const Transformer *model, const Batch *batch, int first, int
     Pass pass = {model, batch, batch->rows, .input = batch->hidden};
     int index = first;
     for (; index < end && !should_pause(batch); index++) {
-        if (index == 0) normalise_residual(&pass, model->embedding_norm);
-        pass.is_last = index == model->num_layers - 1;
-        run_branch(&pass, &model->layers[index].mixer);
-        run_branch(&pass, &model->layers[index].ffn);
+        if (index == 0) run_embedding(&pass);
+        pass.is_last = index == max(first, model->last_stateful_layer);
+        run_layer(&pass, &model->layers[index]);
     }
+    if (index < model->num_layers) restore_output_rows(&pass);
     pool_sleep(model->pool);
     return index;
 }
@@ -60,6 +87,9 @@ void transformer_logits(const Transformer *model, Rows logits, Rows hidden, int 
     Matmul head = matmul_of(&model->head, logits, normed, rows);
     head.scale = model->logit_scale;
     run_matmul(model, head);
+    if (model->softcap)
+        run_elementwise(model,
+                        (ElementwiseJob){SOFT_CAP, logits, rows, head.w->outputs, model->softcap});
     pool_sleep(model->pool);
 }
 

@@ -15,8 +15,12 @@ typedef struct {
     float scale;
 } Branch;
 
+enum { MAX_BRANCHES = 4 };
+
 typedef struct {
-    Branch mixer, ffn;
+    Branch branches[MAX_BRANCHES]; /* the mixer and the feed-forward, and any others, in order */
+    int count;
+    float output_scale;
 } Layer;
 
 /* What the layers that use one page table need of it. */
@@ -38,13 +42,18 @@ typedef struct {
 
 typedef struct {
     int hidden_size;
-    int width; /* hidden_size, padded with zeros to a multiple of PANEL */
+    int width;   /* hidden_size, padded with zeros to a multiple of PANEL */
+    int streams; /* how many residual streams of that width a row has */
+    int columns; /* of a row of activations: its streams, and then its per-layer vectors */
     Norm embedding_norm;
+    Block *per_layer_embedding; /* or NULL */
     Layer *layers;
     int num_layers;
+    int last_stateful_layer; /* the layers after it need only the rows that will be read */
     Norm final_norm;
     Linear head; /* has no data in an encoder, or in a stage before the last */
     float logit_scale;
+    float softcap; /* or 0 */
 
     int max_rows, max_context, threads;
     const Kernels *kernels;
@@ -61,7 +70,7 @@ typedef struct {
 
 /* The rows of one forward pass, grouped by sequence. */
 typedef struct {
-    Rows hidden;                    /* (rows, width) the residual stream */
+    Rows hidden;                    /* (rows, columns) the activations */
     const int32_t *starts, *counts; /* (sequences,) each one's first position, and its rows */
     int rows, sequences;
     PageTable pages, window_pages;
@@ -77,8 +86,8 @@ typedef struct {
 bool transformer_open(Transformer *model, PyObject *fields);
 void transformer_close(Transformer *model);
 
-/* Runs the layers from `first` up to `end`, and returns the first that has not run. The model's
- * last layer keeps only the batch's output rows, at the start of `hidden`. */
+/* Runs the layers from `first` up to `end`, and returns the first that has not run. Once the
+ * model's last layer has run, `hidden` starts with the batch's output rows. */
 int transformer_run(const Transformer *model, const Batch *batch, int first, int end);
 
 void transformer_logits(const Transformer *model, Rows logits, Rows hidden, int rows);

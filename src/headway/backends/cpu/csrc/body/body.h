@@ -25,6 +25,7 @@
 #include "attention.h"
 #include "convolution.h"
 #include "delta_rule.h"
+#include "elementwise.h"
 #include "matmul.h"
 #include "rope.h"
 #include "sample.h"
@@ -40,6 +41,7 @@ _Static_assert(TILE_ROWS <= MAX_TILE_ROWS, "attention's scratch holds MAX_TILE_R
         .dots_i16 = DOTS_I16,                                                                      \
         .convert = convert,                                                                        \
         .matmul = matmul,                                                                          \
+        .elementwise = elementwise,                                                                \
         .norm = norm,                                                                              \
         .rope_and_cache = rope_and_cache,                                                          \
         .attend = attend,                                                                          \

@@ -1,0 +1,28 @@
+"""Packs per-layer embeddings."""
+
+from headway.backends.cpu.blocks.basic import BlockPacker, Packed
+from headway.models.blocks.per_layer import PerLayerEmbedding, PerLayerInput
+
+
+def pack_per_layer_embedding(embedding: PerLayerEmbedding, packer: BlockPacker) -> Packed:
+    return {
+        "layers": embedding.layers,
+        "size": embedding.size,
+        "projection": packer.linear(packer.width, "projection"),
+        "norm": packer.norm(embedding.norm, "norm", embedding.size),
+    }
+
+
+def pack_per_layer_input(block: PerLayerInput, packer: BlockPacker) -> Packed:
+    return {
+        "kind": "per_layer_input",
+        "index": block.index,
+        "size": block.size,
+        "activation": block.activation,
+        "gate": packer.linear(packer.width, "gate"),
+        "out": packer.linear(block.size, "out"),
+        "before": None,
+        "after": packer.norm(block.after, "after"),
+        "after_sum": None,
+        "residual_scale": 1.0,
+    }
