@@ -14,14 +14,16 @@ from headway.backends.cpu.blocks.basic import BlockPacker, Packed
 from headway.backends.cpu.blocks.feed_forward import pack_feed_forward
 from headway.backends.cpu.blocks.per_layer import pack_per_layer_embedding, pack_per_layer_input
 from headway.backends.cpu.blocks.recurrent import pack_delta_rule, pack_short_conv
+from headway.backends.cpu.blocks.streams import NgramLookup, pack_stream_mix
 from headway.backends.cpu.packing import PackedMatrix, Packer, padded, round_up
 from headway.backends.cpu.table import Table
-from headway.backends.interface import Activations, ForwardBatch, Indices, Pause
+from headway.backends.interface import Activations, ForwardBatch, Indices, Pause, is_due
 from headway.checkpoints.quantised import Quantised, floats
 from headway.checkpoints.weights import Tensors, Weights
 from headway.models.blocks.attention import Attention
 from headway.models.blocks.recurrent import DeltaRule, ShortConv
-from headway.models.spec import Embedding, LayerSpec, Mixer, ModelSpec
+from headway.models.blocks.streams import StreamMix
+from headway.models.spec import Embedding, LMHead, Mixer, ModelSpec
 
 
 def describe(variant: str, threads: int, *, int8: bool) -> str:
@@ -51,7 +53,8 @@ class CpuModel:
         """A residual stream's columns, which the kernels need padded to whole panels."""
         self.columns = spec.streams * self.width + spec.per_layer_values
         """Of the activations: the residual streams, and then the per-layer vectors."""
-        self._packer, self._dtype = Packer(), dtype
+        self._packer, self._dtype, self._max_rows = Packer(), dtype, max_rows
+        self._ngrams: dict[int, NgramLookup] = {}  # by layer, in order
         own_head = head = None
         if spec.head and (table := weights.head()) is not None:
             own_head = self._packer.matrix(self.width, table)
@@ -61,10 +64,8 @@ class CpuModel:
             is_tied = bool(spec.head and not own_head)
             embedding = self._load_embedding(spec.embedding, weights.embedding(), is_tied)
         if spec.head:
-            norm = self._block_packer(weights.final_norm()).norm(spec.final_norm, "")
-            weight = own_head or self._tokens
-            head = {"norm": norm, "weight": weight, "bias": None, "scale": spec.head.scale}
-            head["softcap"] = spec.head.softcap
+            head = self._pack_head(spec.head, weights.final_norm())
+            head["weight"] = own_head or self._tokens
         self.kernels = Transformer(
             variant,
             threads=threads,
@@ -75,8 +76,8 @@ class CpuModel:
             per_layer_values=spec.per_layer_values,
             **embedding,
             layers=tuple(
-                self._pack_layer(layer, weights.layer(index), caches[index])
-                for index, layer in enumerate(spec.layers)
+                self._pack_layer(index, weights.layer(index), caches[index])
+                for index in range(len(spec.layers))
             ),
             stateless_tail=len(list(takewhile(lambda x: x.shares_kv, reversed(spec.layers)))),
             head=head,
@@ -122,9 +123,14 @@ class CpuModel:
         sequences = batch.starts, batch.counts, batch.pages, batch.window_pages
         slots = batch.read_slots, batch.write_slots
         until = (pause.word, pause.below) if pause else (None, 0)
-        return self.kernels.run(
-            hidden, *sequences, *slots, output_rows, layers.start, layers.stop, *until
-        )
+        arguments, first = (hidden, *sequences, *slots, output_rows), layers.start
+        for index, ngrams in self._ngrams.items():
+            if index in layers:
+                first = self.kernels.run(*arguments, first, index, *until)
+                if first < index or is_due(pause):
+                    return first
+                ngrams.look_up(batch)
+        return self.kernels.run(*arguments, first, layers.stop, *until)
 
     def _load_embedding(self, embedding: Embedding, tensors: Tensors, is_tied: bool) -> Packed:
         """Keeps the tables that `embed` reads, and packs the rest for the kernels."""
@@ -147,8 +153,16 @@ class CpuModel:
     def _block_packer(self, tensors: Tensors) -> BlockPacker:
         return BlockPacker(self._packer, tensors, "", self.width, self._dtype)
 
-    def _pack_layer(self, layer: LayerSpec, tensors: Tensors, cache: NDArray[Any]) -> Packed:
-        packer = self._block_packer(tensors)
+    def _pack_head(self, head: LMHead, final_norm: Tensors) -> Packed:
+        """All but the head's matrix."""
+        norm, packer = self.spec.final_norm, self._block_packer(final_norm)
+        packed: Packed = {"bias": None, "scale": head.scale, "softcap": head.softcap}
+        if isinstance(norm, StreamMix):
+            return packed | {"mix": pack_stream_mix(norm, packer)}
+        return packed | {"norm": packer.norm(norm, "")}
+
+    def _pack_layer(self, index: int, tensors: Tensors, cache: NDArray[Any]) -> Packed:
+        layer, packer = self.spec.layers[index], self._block_packer(tensors)
         branches = {
             "mixer": _pack_mixer(layer.mixer, packer.part("mixer"), cache),
             "ffn": pack_feed_forward(layer.ffn, packer.part("ffn")),
@@ -158,7 +172,13 @@ class CpuModel:
             fields["residual_scale"] = layer.residual_scale
             for place, norm in norms.items():
                 fields[place] = packer.norm(norm, f"{name}.{place}")
+            if layer.hyper:
+                fields["hyper"] = pack_stream_mix(layer.hyper, packer.part(f"{name}.hyper"))
         packed: Packed = dict(branches)
+        if layer.ngrams:
+            table = Table(packer.get("ngrams.table.weight"))
+            ngrams = NgramLookup(layer.ngrams, table, slots=len(cache), max_rows=self._max_rows)
+            self._ngrams[index], packed["ngrams"] = ngrams, ngrams.pack(packer.part("ngrams"))
         if block := layer.per_layer_input:
             packed["per_layer_input"] = pack_per_layer_input(block, packer.part("per_layer_input"))
         if layer.output_scale:

@@ -83,10 +83,14 @@ class NgramInput:
         return len(self.hash.sizes) * self.table.columns
 
     @property
+    def history_values(self) -> int:
+        """The size of the convolution's latest inputs."""
+        return (self.taps - 1) * self.dilation * self.streams * self.width
+
+    @property
     def state_values(self) -> int:
-        """A sequence keeps the convolution's latest inputs, and the tokens that the hash needs."""
-        inputs = (self.taps - 1) * self.dilation * self.streams * self.width
-        return inputs + len(self.hash.multipliers) - 1
+        """A sequence keeps those inputs, and the tokens that the hash needs."""
+        return self.history_values + len(self.hash.multipliers) - 1
 
     def tensors(self, width: int) -> Shapes:
         channels = self.streams * width

@@ -11,6 +11,9 @@ from headway.models.blocks.basic import LayerNorm, Norm
 Packed = dict[str, Any]
 """A block's sizes and packed weights."""
 
+PLAIN_BRANCH: Packed = {"before": None, "after": None, "after_sum": None, "residual_scale": 1.0}
+"""The fields of a residual branch without norms or a scale."""
+
 
 class BlockPacker:
     """Reads the tensors whose names start with `prefix`, and packs them.

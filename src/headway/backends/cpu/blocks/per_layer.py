@@ -1,6 +1,6 @@
 """Packs per-layer embeddings."""
 
-from headway.backends.cpu.blocks.basic import BlockPacker, Packed
+from headway.backends.cpu.blocks.basic import PLAIN_BRANCH, BlockPacker, Packed
 from headway.models.blocks.per_layer import PerLayerEmbedding, PerLayerInput
 
 
@@ -14,15 +14,12 @@ def pack_per_layer_embedding(embedding: PerLayerEmbedding, packer: BlockPacker) 
 
 
 def pack_per_layer_input(block: PerLayerInput, packer: BlockPacker) -> Packed:
-    return {
+    return PLAIN_BRANCH | {
         "kind": "per_layer_input",
         "index": block.index,
         "size": block.size,
         "activation": block.activation,
         "gate": packer.linear(packer.width, "gate"),
         "out": packer.linear(block.size, "out"),
-        "before": None,
         "after": packer.norm(block.after, "after"),
-        "after_sum": None,
-        "residual_scale": 1.0,
     }

@@ -79,17 +79,19 @@ void run_elementwise(const Transformer *model, ElementwiseJob job) {
     run_by_rows(model, model->kernels->elementwise, &job, job.rows);
 }
 
+void keep_output_rows(const Batch *batch, Rows rows, int columns) {
+    for (int kept = 0; kept < batch->outputs; kept++)
+        memmove(row_at(rows, kept), row_at(rows, batch->output_rows[kept]),
+                (size_t)columns * sizeof(float));
+}
+
 void drop_unread_rows(Pass *pass, Rows mixed, int columns) {
     const Batch *batch = pass->batch;
     if (!pass->is_last || !batch->output_rows) return;
+    keep_output_rows(batch, batch->hidden, pass->model->columns);
+    keep_output_rows(batch, mixed, columns);
     RowInfo *info = pass->model->scratch.row_info;
-    size_t hidden_bytes = (size_t)pass->model->columns * sizeof(float);
-    for (int kept = 0; kept < batch->outputs; kept++) {
-        int row = batch->output_rows[kept];
-        memmove(row_at(batch->hidden, kept), row_at(batch->hidden, row), hidden_bytes);
-        memmove(row_at(mixed, kept), row_at(mixed, row), (size_t)columns * sizeof(float));
-        info[kept] = info[row];
-    }
+    for (int kept = 0; kept < batch->outputs; kept++) info[kept] = info[batch->output_rows[kept]];
     pass->rows = batch->outputs;
     pass->frequencies = NULL; /* the rotations are those of the old rows */
 }

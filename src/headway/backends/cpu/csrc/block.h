@@ -48,6 +48,8 @@ BlockReader read_delta_rule, read_short_conv;
 BlockReader read_attention;
 BlockReader read_dense, read_experts, read_dense_and_experts;
 BlockReader read_per_layer_embedding, read_per_layer_input;
+BlockReader read_stream_mix, read_ngrams;
+Block *read_hyper_connection(Transformer *model, PyObject *fields, Block *branch);
 
 /* Zeros that live as long as the model. Raises and returns NULL if there is no memory. */
 void *allocate(Transformer *model, size_t size);
@@ -99,6 +101,9 @@ void run_projection(const Pass *pass, const Projection *projection, Rows out, Ro
 
 /* Runs a block's last matmul, with the residual sum fused into it. */
 void run_output(const Pass *pass, const Linear *linear, Rows x, Output output);
+
+/* Moves the first `columns` floats of the batch's output rows to the front of `rows`. */
+void keep_output_rows(const Batch *batch, Rows rows, int columns);
 
 /* If `pass->is_last`, moves the output rows to the front of the residual stream and of the first
  * `columns` floats of `mixed`. Every mixer calls this as soon as all rows have updated its state.

@@ -9,6 +9,7 @@
 
 #include "blocks/attention.h"
 #include "blocks/recurrent.h"
+#include "blocks/streams.h"
 #include "matrix.h"
 #include "pool.h"
 
@@ -35,7 +36,7 @@ typedef struct {
     bool dots_i16; /* whether matmuls can take int16 weights */
     Work *convert, *matmul, *norm, *rope_and_cache, *attend, *sample;
     Work *convolve, *delta_rule, *gated_norm;
-    Work *elementwise;
+    Work *elementwise, *mix_streams, *inject, *gate_by_match;
 } Kernels;
 
 extern const Kernels portable_kernels;

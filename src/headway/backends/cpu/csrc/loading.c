@@ -16,6 +16,7 @@ static const struct {
     {"experts", read_experts},
     {"dense_and_experts", read_dense_and_experts},
     {"per_layer_input", read_per_layer_input},
+    {"ngrams", read_ngrams},
 };
 
 static Block *read_block(Transformer *model, PyObject *fields) {
@@ -30,8 +31,10 @@ static Block *read_block(Transformer *model, PyObject *fields) {
 
 static Branch read_branch(Transformer *model, PyObject *fields) {
     int width = model->width;
+    Block *block = read_block(model, fields);
+    PyObject *hyper = optional_field(fields, "hyper");
     return (Branch){
-        .block = read_block(model, fields),
+        .block = hyper ? read_hyper_connection(model, hyper, block) : block,
         .before = read_norm(model, fields, "before", width),
         .after = read_norm(model, fields, "after", width),
         .after_sum = read_norm(model, fields, "after_sum", width),
@@ -49,6 +52,16 @@ static Layer read_layer(Transformer *model, PyObject *fields) {
     if (optional_field(fields, "output_scale"))
         layer.output_scale = float_field(fields, "output_scale");
     return layer;
+}
+
+static void read_head(Transformer *model, PyObject *fields) {
+    PyObject *mix = optional_field(fields, "mix");
+    if (mix) model->final_mix = read_stream_mix(model, mix);
+    else model->final_norm = read_norm(model, fields, "norm", model->width);
+    require(mix || model->final_norm.kind != NO_NORM, "a head must have a norm");
+    model->head = read_linear(model, fields, "head", ANY, model->width);
+    model->logit_scale = float_field(fields, "scale");
+    if (optional_field(fields, "softcap")) model->softcap = float_field(fields, "softcap");
 }
 
 /* A block's scratch starts where the `shared` scratch ends. Raises `*end` to where it ends. */
@@ -72,6 +85,7 @@ static size_t take_scratch(Transformer *model) {
 
     size_t size = shared.used;
     take_block_scratch(model->per_layer_embedding, shared, &size);
+    take_block_scratch(model->final_mix, shared, &size);
     for (const Layer *layer = model->layers; layer < model->layers + model->num_layers; layer++)
         for (int i = 0; i < layer->count; i++)
             take_block_scratch(layer->branches[i].block, shared, &size);
@@ -96,13 +110,7 @@ bool transformer_open(Transformer *model, PyObject *fields) {
     model->embedding_norm = read_norm(model, fields, "embedding_norm", width);
     PyObject *per_layer = optional_field(fields, "per_layer_embedding");
     if (per_layer) model->per_layer_embedding = read_per_layer_embedding(model, per_layer);
-    if (head != Py_None) {
-        model->final_norm = read_norm(model, head, "norm", width);
-        require(model->final_norm.kind != NO_NORM, "a head must have a norm");
-        model->head = read_linear(model, head, "head", ANY, width);
-        model->logit_scale = float_field(head, "scale");
-        if (optional_field(head, "softcap")) model->softcap = float_field(head, "softcap");
-    }
+    if (head != Py_None) read_head(model, head);
     model->num_layers = (int)PyTuple_Size(layers);
     model->layers = allocate(model, (size_t)model->num_layers * sizeof(Layer));
     for (int i = 0; i < model->num_layers && !PyErr_Occurred(); i++)

@@ -61,6 +61,7 @@ typedef struct {
  * rows. */
 typedef struct {
     enum {
+        SUM,         /* x + y */
         MULTIPLY,    /* x * y */
         SCALE,       /* x * factor */
         SCALED_SILU, /* silu(x * factor) */

@@ -83,7 +83,9 @@ int transformer_run(const Transformer *model, const Batch *batch, int first, int
 void transformer_logits(const Transformer *model, Rows logits, Rows hidden, int rows) {
     Rows normed = model->scratch.normed;
     pool_wake(model->pool);
-    run_norm(model, (NormJob){model->final_norm, normed, hidden, .rows = rows});
+    const Block *mix = model->final_mix;
+    if (mix) mix->run(mix, &(Pass){model, .rows = rows}, hidden, (Output){normed});
+    else run_norm(model, (NormJob){model->final_norm, normed, hidden, .rows = rows});
     Matmul head = matmul_of(&model->head, logits, normed, rows);
     head.scale = model->logit_scale;
     run_matmul(model, head);

@@ -51,7 +51,8 @@ typedef struct {
     int num_layers;
     int last_stateful_layer; /* the layers after it need only the rows that will be read */
     Norm final_norm;
-    Linear head; /* has no data in an encoder, or in a stage before the last */
+    Block *final_mix; /* takes the final norm's place if there are several streams */
+    Linear head;      /* has no data in an encoder, or in a stage before the last */
     float logit_scale;
     float softcap; /* or 0 */
 

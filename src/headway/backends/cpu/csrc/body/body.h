@@ -29,6 +29,7 @@
 #include "matmul.h"
 #include "rope.h"
 #include "sample.h"
+#include "streams.h"
 
 _Static_assert(TILE_ROWS <= MAX_TILE_ROWS, "attention's scratch holds MAX_TILE_ROWS rows");
 
@@ -42,6 +43,9 @@ _Static_assert(TILE_ROWS <= MAX_TILE_ROWS, "attention's scratch holds MAX_TILE_R
         .convert = convert,                                                                        \
         .matmul = matmul,                                                                          \
         .elementwise = elementwise,                                                                \
+        .mix_streams = mix_streams,                                                                \
+        .inject = inject,                                                                          \
+        .gate_by_match = gate_by_match,                                                            \
         .norm = norm,                                                                              \
         .rope_and_cache = rope_and_cache,                                                          \
         .attend = attend,                                                                          \

@@ -4,6 +4,8 @@
 INLINE vec elementwise_result(const ElementwiseJob *job, int row, int column) {
     vec x = load(row_at(job->x, row) + column);
     switch (job->operation) {
+    case SUM:
+        return x + load(row_at(job->y, row) + column);
     case MULTIPLY:
         return x * load(row_at(job->y, row) + column);
     case SCALE:

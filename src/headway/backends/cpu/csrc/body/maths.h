@@ -20,6 +20,8 @@ INLINE vec exponential(vec x) {
     return keep(~vanishes, series * (vec)(((uvec)shifted + 127) << 23));
 }
 
+INLINE vec sigmoid(vec x) { return 1.0f / (1.0f + exponential(-x)); }
+
 /* Each activation is x * sigmoid(x * slope). (1 + tanh(u)) / 2 is sigmoid(2u). The exact GELU's
  * slope is a fit, which keeps the result within 3e-5 of the true one. */
 INLINE vec activate(Activation activation, vec x) {
