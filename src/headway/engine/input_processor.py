@@ -10,12 +10,14 @@ from headway.backends.sampling import Sampling
 from headway.checkpoints import ModelMetadata
 from headway.engine.chat.conversation import ChatPrompt, Conversation, Message
 from headway.engine.chat.escaping import ControlTokenEscaper
+from headway.engine.chat.hints import RenderedChat, reuse_hints
 from headway.engine.chat.thinking import OPENER, Thinking, ThinkingBudget
 from headway.engine.chat.tool_formats import PROMPTED, ToolOptions, format_of
 from headway.engine.grammars.pool import GrammarPool
 from headway.engine.messages import Request
 from headway.engine.params import SamplingParams
 from headway.exceptions import InvalidRequest
+from headway.scheduling.tokens.sequence import NO_HINTS
 from headway.urgency import Urgency
 from headway.validation.values import is_whole_number, refusal
 
@@ -43,8 +45,14 @@ class InputProcessor:
     """
 
     def __init__(
-        self, checkpoint: "ModelMetadata | TransformersCheckpoint", max_model_len: int
+        self,
+        checkpoint: "ModelMetadata | TransformersCheckpoint",
+        max_model_len: int,
+        *,
+        needs_hints: bool = False,
     ) -> None:
+        """`needs_hints` is for a model with sliding windows or recurrent state."""
+        self._needs_hints = needs_hints
         self.tokenizer = checkpoint.tokenizer
         self.max_model_len = max_model_len
         self._vocab_size = checkpoint.vocab_size
@@ -109,16 +117,20 @@ class InputProcessor:
         text, prefill = chat.render()
         # The template writes every special token that it wants, BOS included.
         tokens = self.tokenize_prompt(text + prefill, "messages", add_special_tokens=False)
-        control = self._escaper.control
+        control, whole = self._escaper.control, text + prefill
         if escaped := self._escaper.escape(chat):
-            text, prefill = escaped.trusted
+            whole, (text, prefill) = escaped.text, escaped.trusted
             # The template may show more this time, so the prompt is checked again.
             self.tokenize_prompt(escaped.text, "messages", add_special_tokens=False)
             tokens = control.encode(escaped.text, trusted=text + prefill)
         elif control.has_normalized_token(text + prefill, tokens):
             tokens = control.encode(text + prefill, trusted=text + prefill)
         thinking = Thinking.after(text, prefill, can_think=self._can_think)
-        return ChatPrompt(tokens, thinking, tool_options, self._tool_format, bool(prefill))
+        hints = NO_HINTS
+        if self._needs_hints:
+            rendered = RenderedChat(whole, text + prefill, tokens)
+            hints = reuse_hints(chat, rendered, control, is_thinking=thinking is Thinking.BEGUN)
+        return ChatPrompt(tokens, thinking, tool_options, self._tool_format, bool(prefill), hints)
 
     def requests(
         self, prompt: str | Sequence[int] | ChatPrompt, params: SamplingParams, urgency: Urgency
@@ -149,6 +161,7 @@ class InputProcessor:
                 logprobs=params.logprobs,
                 prompt_logprobs=params.prompt_logprobs,
                 continues_text=continues_text,
+                hints=chat.hints if chat else NO_HINTS,
                 matcher=matcher,
                 thinking_budget=self._thinking_budget(chat, params.thinking_token_budget),
             )

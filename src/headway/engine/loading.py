@@ -113,7 +113,7 @@ def assemble(metadata: ModelMetadata, options: EngineOptions, pipeline: Pipeline
     cost = calibrate(pipeline, max_model_len, metadata.vocab_size)
     scheduler = TokenScheduler(pipeline.capacity, options.policy(), cost)
     return LoadedModel(
-        InputProcessor(metadata, max_model_len),
+        InputProcessor(metadata, max_model_len, needs_hints=bool(scheduler.cache.bounded)),
         EngineCore(pipeline, scheduler, metadata.tokenizer),
         f"{pipeline.description}, context {max_model_len:,}, KV cache {cache_tokens:,} tokens",
     )

@@ -8,6 +8,7 @@ from headway.backends.sampling import Sampling, TokenLogprobs
 from headway.engine.chat.thinking import ThinkingBudget
 from headway.engine.grammars.pool import GrammarMatcher
 from headway.exceptions import HeadwayError
+from headway.scheduling.tokens.sequence import NO_HINTS, ReuseHints
 from headway.telemetry.stats import Stopwatch
 from headway.urgency import Urgency
 
@@ -35,6 +36,7 @@ class Request:
     """Whether the output carries on the prompt's text, so that a leading space belongs to it.
     A chat reply starts afresh unless it was prefilled, or has a structured output, whose grammar
     says where spaces go."""
+    hints: ReuseHints = NO_HINTS
     matcher: GrammarMatcher | None = None
     thinking_budget: ThinkingBudget | None = None
     """Changes as the reply grows, so each request has its own."""

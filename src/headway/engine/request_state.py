@@ -29,6 +29,7 @@ class RequestState:
             request.urgency,
             scores_prompt=request.prompt_logprobs is not None and not request.output,
             awaits_mask=bool(request.matcher and request.output),
+            hints=request.hints,
         )
         self.sequence.tokens += request.output
         self._num_tokens = tokenizer.num_tokens

@@ -222,7 +222,7 @@ class FakeEngine:
             assert manager.tables.keys() <= set(live)
         if cache.slots:
             holds[-1].update(chain(*(inner.values() for inner in cache.slots._inner.values())))
-            assert cache.slots._inner.keys() <= set(live)
+            assert {*cache.slots._inner, *cache.slots._passed} <= set(live)
         for pool, held in zip(cache.pools, holds, strict=True):
             assert all(0 <= p < pool.size and pool.holders(p) == n for p, n in held.items())
             assert pool.unheld == pool.size - len(held)

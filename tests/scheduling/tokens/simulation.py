@@ -71,11 +71,11 @@ class Simulation:
         self._stages = [SimulatedStage() for _ in range(stages)]
         self._ids = count()
 
-    def add(self, prompt, max_tokens=4, priority=0, tenant="default", timeout=None):
+    def add(self, prompt, max_tokens=4, priority=0, tenant="default", timeout=None, **fields):
         number = next(self._ids)
         tokens = [1000 + number] * prompt if isinstance(prompt, int) else list(prompt)
         deadline = None if timeout is None else self.now + timeout
-        sequence = Sequence(str(number), tokens, Urgency(priority, deadline, tenant))
+        sequence = Sequence(str(number), tokens, Urgency(priority, deadline, tenant), **fields)
         self.records[sequence.id] = Record(sequence, max_tokens, self.now)
         self.scheduler.add(sequence, self.now)
         self.scheduler.refill()

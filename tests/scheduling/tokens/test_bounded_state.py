@@ -2,7 +2,8 @@
 
 import pytest
 
-from headway.scheduling.tokens.sequence import Status
+from headway.scheduling.tokens.bounded_state import MAX_EXPENDABLE_SNAPSHOTS
+from headway.scheduling.tokens.sequence import ReuseHints, Status
 from tests.scheduling.tokens.simulation import PAGE, Simulation
 from tests.scheduling.tokens.test_latency import saturate
 
@@ -34,10 +35,62 @@ def test_a_long_sequence_holds_only_its_window():
     assert sim.scheduler.cache.windows.pool.unheld == 40 - 4
 
 
-def test_a_decode_leaves_few_snapshots():
+@pytest.mark.parametrize(("keeps_reply", "left", "touched"), [(True, 2, 4), (False, 1, 3)])
+def test_a_reply_leaves_a_snapshot_only_at_its_end_and_only_if_wanted(keeps_reply, left, touched):
     sim = Simulation(capacity=SLOTS)
-    finish(sim, 2, max_tokens=600)
-    assert sim.scheduler.cache.slots.pool.idle == 3
+    finish(sim, 6, max_tokens=600, hints=ReuseHints(keeps_reply=keeps_reply))
+    pool = sim.scheduler.cache.slots.pool
+    assert (pool.idle, pool._untouched) == (left, touched)
+
+
+@pytest.mark.parametrize("keeps_reply", [True, False])
+def test_a_long_chat_touches_few_slots_of_a_large_pool(keeps_reply):
+    sim = Simulation(pages=4000, capacity={"num_state_slots": 200}, checked=False)
+    history, reusable = [*range(100)], 0
+    for turn in range(40):
+        prompt = [*history, *[200 + turn] * 90]
+        hints = ReuseHints(100, len(history), len(prompt) - 6, keeps_reply)
+        chat = sim.add(prompt, max_tokens=30, hints=hints)
+        tokens = chat.tokens
+        sim.run()
+        assert chat.cached_tokens == reusable // PAGE * PAGE
+        history = tokens if keeps_reply else [*prompt[:-6], 7, 7, 7]
+        reusable = len(tokens) - 1 if keeps_reply else hints.next_turn
+    assert sim.scheduler.cache.slots.pool._untouched <= 9 + MAX_EXPENDABLE_SNAPSHOTS
+    assert sim.add([*range(100), 999]).cached_tokens == 100
+
+
+def test_long_prompts_that_arrive_together_leave_no_snapshots_along_the_way():
+    sim = Simulation(pages=2000, capacity={"num_state_slots": 200}, checked=False)
+    for number in range(3):
+        sim.add([*range(5000), *[9000 + number] * 9], max_tokens=1)
+    sim.run()
+    assert sim.scheduler.cache.slots.pool.idle <= 4 + MAX_EXPENDABLE_SNAPSHOTS
+
+
+@pytest.mark.parametrize("changed", [10, 100, 1000])
+def test_a_prompt_with_a_new_ending_computes_at_most_four_times_that_ending(changed):
+    sim = Simulation(pages=4000, capacity=SLOTS, checked=False)
+    finish(sim, range(6000))
+    again = sim.add([*range(6000 - changed), *[7] * changed])
+    assert 6000 - again.cached_tokens <= max(64, 4 * changed) + PAGE
+
+
+def test_hints_keep_the_state_for_a_new_chat_an_edit_and_a_next_turn(capacity):
+    sim = Simulation(pages=2000, capacity=capacity, checked=False)
+    finish(sim, range(900), hints=ReuseHints(new_chat=42, edit=501, next_turn=890))
+    flood(sim)
+    assert [sim.add([*range(n), 999]).cached_tokens for n in (42, 501, 890)] == [40, 500, 888]
+
+
+def test_a_chat_keeps_its_snapshots_while_bulk_work_fills_the_batch():
+    sim = Simulation(slots=64, pages=4000, capacity=SLOTS, checked=False)
+    bulk = [sim.add(90, 40, priority=10) for _ in range(60)]
+    sim.run(until=lambda: sim.tokens_of(bulk[0]))
+    finish(sim, range(200), hints=ReuseHints(new_chat=42, edit=101, next_turn=190))
+    finish(sim, [*range(190), *[7] * 50], priority=10)  # as one that gives the chat a title
+    sim.run()
+    assert [sim.add([*range(n), 999]).cached_tokens for n in (42, 101, 190)] == [40, 100, 188]
 
 
 def test_a_chats_next_turn_resumes_after_the_reply_or_before_it(capacity):
@@ -75,7 +128,7 @@ def test_a_window_that_has_just_slid_outlasts_those_of_chats_long_over():
     assert sim.add([*range(42), *[101] * 30]).cached_tokens == 40
 
 
-@pytest.mark.parametrize(("window_pages", "cached"), [(40, 240), (12, 0)])
+@pytest.mark.parametrize(("window_pages", "cached"), [(40, 232), (12, 0)])
 def test_a_mixture_resumes_only_where_both_a_snapshot_and_a_window_survive(window_pages, cached):
     sizes = {"num_window_pages": window_pages, "max_step_rows": 4 * PAGE}
     sim = Simulation(capacity=WINDOWS | SLOTS | sizes, checked=False)

@@ -7,6 +7,7 @@ import pytest
 from headway.backends.sampling import Sampling
 from headway.engine.messages import Request
 from headway.scheduling.tokens.limits import BackendCapacity, SchedulerPolicy
+from headway.scheduling.tokens.sequence import ReuseHints
 from headway.urgency import Urgency
 from tests.scheduling.tokens.fake_model import POISON, VOCAB, FakeEngine, run_alone
 from tests.scheduling.tokens.simulation import PAGE
@@ -81,6 +82,7 @@ class Scenario:
             stop=rng.choice([(), (), ("ab",)]),
             stop_token_ids=rng.choice([frozenset()] * 5 + [frozenset([3])]),
             logprobs=0,
+            hints=ReuseHints(*(rng.randint(0, len(prompt)) for _ in range(3)), rng.random() < 0.7),
         )
         self.requests[request.id] = request
         self.expected[request.id] = run_alone(self.layers, self.capacity.window, request)

@@ -10,6 +10,7 @@ from headway.checkpoints.chat_template import ChatTemplate
 from headway.engine.chat.thinking import Thinking
 from headway.engine.chat.tool_formats import LLAMA, PROMPTED, ToolFormat, ToolOptions
 from headway.exceptions import InvalidRequest
+from headway.scheduling.tokens.sequence import NO_HINTS, ReuseHints
 from headway.validation.values import refusal
 
 Message = Mapping[str, Any]
@@ -120,6 +121,7 @@ class ChatPrompt:
     format: ToolFormat
     is_prefilled: bool = False
     """Whether the prompt ends with the first words of the reply."""
+    hints: ReuseHints = NO_HINTS
 
 
 def _new_marker() -> str:

@@ -4,28 +4,28 @@ Such state forgets the past, so a sequence cannot go back to just any position. 
 *boundary*, a whole number of pages from its start, if the prefix cache still has the state there:
 the pages of the window that ends at the boundary, or a snapshot of the recurrent state.
 
-A sequence publishes the state of the boundaries that it passes as expendable. `KVCacheManager`
-chooses those that are worth more, and has them retained or pinned.
+A sequence publishes the state of boundaries that it passes, which does not last long in the cache.
+`KVCacheManager` has it retained or pinned at the sequence's `ResumePoints`.
 """
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from headway.scheduling.tokens.limits import BackendCapacity
 from headway.scheduling.tokens.pages import PagePool
 from headway.scheduling.tokens.sequence import Sequence
 
-SNAPSHOT_SPACING = 256
-"""In tokens. Of the expendable snapshots within one such stretch, only the last is kept."""
+MAX_EXPENDABLE_SNAPSHOTS = 4
+"""A snapshot takes tens of megabytes, so few are kept on the mere chance of a hit."""
 
 
 class BoundedStateManager(ABC):
     """The pool of one kind of state. In it, a "page" may be a state slot."""
 
-    def __init__(self, pool_size: int, page_size: int, lookback: int) -> None:
+    def __init__(self, pool: PagePool, page_size: int, lookback: int) -> None:
         """Resuming at a boundary needs what is cached under its last `lookback` page hashes."""
-        self.pool = PagePool(pool_size)
+        self.pool = pool
         self.tables: dict[Sequence, list[int]] = {}
         """Each sequence's pages: first those with its state at `computed`, then those to write."""
         self._page_size = page_size
@@ -118,10 +118,6 @@ class BoundedStateManager(ABC):
             self.pool.share(page, sequence.urgency.priority)
         return pages
 
-    def _publish(self, sequence: Sequence, index: int, page: int) -> int:
-        page_hash = sequence.page_hash(index, self._page_size)
-        return self.pool.publish(page, page_hash, sequence.urgency.priority, is_expendable=True)
-
     def _release(self, pages: list[int]) -> None:
         for page in reversed(pages):  # so that the last is evicted first
             self.pool.release(page)
@@ -133,7 +129,7 @@ class SlidingWindowManager(BoundedStateManager):
 
     def __init__(self, capacity: BackendCapacity) -> None:
         lookback = -(-(capacity.window - 1) // capacity.page_size)
-        super().__init__(capacity.num_window_pages, capacity.page_size, lookback)
+        super().__init__(PagePool(capacity.num_window_pages), capacity.page_size, lookback)
         self._most = capacity.window_pages_per_sequence
 
     def first_page(self, computed: int) -> int:
@@ -144,7 +140,10 @@ class SlidingWindowManager(BoundedStateManager):
         if filled := range(start // self._page_size, sequence.computed // self._page_size):
             pages, first = self.tables[sequence], self.first_page(start)
             for index in filled:
-                pages[index - first] = self._publish(sequence, index, pages[index - first])
+                page, page_hash = pages[index - first], sequence.page_hash(index, self._page_size)
+                pages[index - first] = self.pool.publish(
+                    page, page_hash, sequence.urgency.priority, is_expendable=True
+                )
             slid = self.first_page(sequence.computed) - first
             self._release(pages[:slid])
             del pages[:slid]
@@ -164,7 +163,13 @@ class RecurrentStateManager(BoundedStateManager):
     """
 
     def __init__(self, capacity: BackendCapacity) -> None:
-        super().__init__(capacity.num_state_slots, capacity.page_size, lookback=1)
+        size = capacity.num_state_slots
+        pool = PagePool(size, max_expendable=min(MAX_EXPENDABLE_SNAPSHOTS, size // 4))
+        super().__init__(pool, capacity.page_size, lookback=1)
+        self._passed = defaultdict[Sequence, list[int]](list)
+        """The boundaries whose snapshots a sequence has made or read, and has yet to `prune`."""
+        self._retained: dict[int, list[bytes]] = {}
+        """By slot: each retained snapshot, and the hashes of those that a hit on it supersedes."""
         self._inner = defaultdict[Sequence, dict[int, int]](dict)
         """By position: slots for states inside a sequence's next step, for snapshots and drafts."""
 
@@ -185,7 +190,10 @@ class RecurrentStateManager(BoundedStateManager):
         beyond = [slot for at, slot in self._inner.pop(sequence).items() if at >= end]
         snapshots = sorted(at for at in written if at <= sequence.computed and at % size == 0)
         for position in snapshots:
-            written[position] = self._publish(sequence, position // size - 1, written[position])
+            page_hash, slot = sequence.page_hash(position // size - 1, size), written[position]
+            self._retained.pop(slot, None)  # of the snapshot that the slot held before
+            written[position] = self.pool.publish(slot, page_hash, sequence.urgency.priority)
+            self._passed[sequence].append(position // size)
 
         slots = [written.pop(sequence.computed)]
         for slot in self.tables[sequence][0], *beyond, *written.values():
@@ -194,10 +202,36 @@ class RecurrentStateManager(BoundedStateManager):
             else:
                 self.pool.release(slot)
         self.tables[sequence] = slots
-        if snapshots:  # they replace those that earlier steps left in the same stretch
-            stretch = snapshots[-1] // SNAPSHOT_SPACING * SNAPSHOT_SPACING
-            for index in range(max(0, stretch // size - 1), start // size):
-                self.pool.discard(sequence.page_hash(index, size))
+
+    def prune(self, sequence: Sequence, expendable: Collection[int], *, keeps_last: bool) -> None:
+        """Frees the snapshots that the sequence has passed, unless they are retained. Those at the
+        `expendable` boundaries stay until their slots are wanted."""
+        passed = self._passed.pop(sequence, [])
+        if passed and (keeps_last or passed[-1] * self._page_size == sequence.computed):
+            self._passed[sequence].append(last := passed[-1])
+            passed = [boundary for boundary in passed if boundary != last]
+        for boundary in passed:
+            for slot in {*self._cached(sequence, boundary)}.difference(self._retained):
+                if boundary in expendable:
+                    self.pool.demote(slot, sequence.urgency.priority)
+                else:
+                    self.pool.discard(slot)
+
+    def link(self, sequence: Sequence, ends: Iterable[int], superseded: Iterable[int]) -> None:
+        """Records that a prompt which resumes at one of `ends` carries this conversation on."""
+        hashes = [sequence.page_hash(boundary - 1, self._page_size) for boundary in superseded]
+        for slot in (slot for boundary in ends for slot in self._cached(sequence, boundary)):
+            self._retained[slot] = hashes
+
+    def supersede(self, sequence: Sequence, keep: Iterable[int]) -> bool:
+        """If the sequence has just resumed where it carries a conversation on, returns True and
+        makes the last turn's snapshots expendable, but for those at the boundaries to `keep`."""
+        earlier = self._retained.get(self.tables[sequence][0], [])
+        own = {slot for boundary in keep for slot in self._cached(sequence, boundary)}
+        for slot in map(self.pool.find, earlier):
+            if slot is not None and slot not in own:
+                self.pool.demote(slot, sequence.urgency.priority)
+        return bool(earlier)
 
     def release_unwritten(self, sequence: Sequence) -> None:
         self._release([*self._inner.pop(sequence, {}).values()])
@@ -206,6 +240,13 @@ class RecurrentStateManager(BoundedStateManager):
     def resume(self, sequence: Sequence, boundary: int) -> None:
         self.release_unwritten(sequence)
         super().resume(sequence, boundary)
+        if boundary:
+            self._passed[sequence].append(boundary)
+
+    def retain(self, sequence: Sequence, boundary: int) -> None:
+        super().retain(sequence, boundary)
+        for slot in self._cached(sequence, boundary):
+            self._retained.setdefault(slot, [])
 
     def _needed(self, computed: int, length: int) -> int:
         return 2

@@ -1,8 +1,6 @@
 """Gives sequences their pages and state slots, and lets them share those of a common prefix."""
 
-from collections import defaultdict
 from collections.abc import Collection
-from dataclasses import dataclass
 
 from headway.scheduling.tokens.bounded_state import (
     BoundedStateManager,
@@ -11,18 +9,8 @@ from headway.scheduling.tokens.bounded_state import (
 )
 from headway.scheduling.tokens.limits import BackendCapacity
 from headway.scheduling.tokens.pages import PagePool
+from headway.scheduling.tokens.resume_points import ResumePoints
 from headway.scheduling.tokens.sequence import Sequence
-
-
-@dataclass(slots=True)
-class _ResumePoints:
-    """The boundaries at which a sequence's bounded state is likely to be wanted again."""
-
-    branch: int = 0
-    """Where its prompt leaves the cached pages, as at the end of a shared system prompt."""
-    truncations: tuple[int, ...] = ()
-    """The lowest and the latest boundary that preemption has cut its pages to. It pins the state
-    there, or the better work that cuts it could also evict all of its progress, time after time."""
 
 
 class KVCacheManager:
@@ -43,7 +31,7 @@ class KVCacheManager:
         self.bounded: list[BoundedStateManager] = [*filter(None, [self.windows, self.slots])]
         self.pools = [self.pool, *(manager.pool for manager in self.bounded)]
         self._capacity = capacity
-        self._resume_points = defaultdict[Sequence, _ResumePoints](_ResumePoints)
+        self._resume_points = dict[Sequence, ResumePoints]()
 
     def needing_more(self, sequences: Collection[Sequence]) -> set[Sequence]:
         """Those that cannot run their next step before a `fill`."""
@@ -88,7 +76,7 @@ class KVCacheManager:
     def fill(self, sequence: Sequence) -> None:
         """Gives the sequence all that it needs to run, from the prefix cache where it can."""
         if self.bounded and (matched := len(self._cached_pages(sequence))):
-            self._resume_points[sequence].branch = sequence.computed // self.page_size + matched
+            self._points(sequence).branch = sequence.computed // self.page_size + matched
         self._adopt(sequence, self._prefix_hit(sequence))
         sequence.pages += [self.pool.allocate() for _ in range(self._lacking(sequence))]
         for manager in self.bounded:
@@ -130,7 +118,8 @@ class KVCacheManager:
     def reserve_snapshots(self, sequence: Sequence, end: int) -> None:
         """For a step that takes the sequence to `end`: at resume points and its last boundary."""
         if self.slots:
-            boundaries = *self._worth_keeping(sequence), end // self.page_size
+            points = self._points(sequence)
+            boundaries = *points.by_worth, end // self.page_size, *points.fallbacks
             positions = (boundary * self.page_size for boundary in boundaries)
             self.slots.reserve(sequence, (at for at in positions if sequence.computed < at < end))
 
@@ -145,7 +134,8 @@ class KVCacheManager:
                 page_hash = sequence.page_hash(index, size)
                 pages[index] = self.pool.publish(pages[index], page_hash, sequence.urgency.priority)
             if self.bounded:
-                self._keep_resume_points(sequence, after=start // size)
+                self._keep_resume_points(sequence, since=start // size)
+        self._prune(sequence)
 
     def suspend(self, sequence: Sequence) -> None:
         """The sequence has stopped running. It keeps all that it has computed."""
@@ -164,6 +154,8 @@ class KVCacheManager:
         return False
 
     def free(self, sequence: Sequence) -> None:
+        if sequence in self._resume_points:
+            self._keep_for_next_turn(sequence)
         self._truncate(sequence, 0)
         self._resume_points.pop(sequence, None)
 
@@ -179,35 +171,56 @@ class KVCacheManager:
 
     def _roll_back(self, sequence: Sequence, keep: int) -> int:
         """Takes the bounded state back to within `keep` pages. Returns how many pages to keep."""
-        points = self._resume_points[sequence]
+        points = self._points(sequence)
         if keep:
             points.truncations = min((keep, *points.truncations)), keep
         if keep and sequence.computed <= keep * self.page_size:
             return keep
         boundary, last = self._last_resumable(sequence, keep), sequence.computed // self.page_size
         for manager in self.bounded:
-            manager.retain(sequence, manager.last_resumable(sequence, last))
+            if keep or self._wants_last_boundary(sequence):
+                manager.retain(sequence, manager.last_resumable(sequence, last))
             manager.resume(sequence, boundary)
             manager.unpin(sequence, keep=range(boundary + 1))
         sequence.computed = boundary * self.page_size
-        self._keep_resume_points(sequence, after=max(0, boundary - 1))
+        self._keep_resume_points(sequence, since=boundary)
+        self._prune(sequence)
         return boundary
 
-    def _worth_keeping(self, sequence: Sequence) -> tuple[int, ...]:
-        """The sequence's resume points. The prompt's end serves a retry, or a chat's next turn."""
-        points = self._resume_points[sequence]
-        return *points.truncations, points.branch, (sequence.prompt_len - 1) // self.page_size
+    def _points(self, sequence: Sequence) -> ResumePoints:
+        if sequence not in self._resume_points:
+            self._resume_points[sequence] = ResumePoints.of(sequence, self.page_size)
+        return self._resume_points[sequence]
 
-    def _keep_resume_points(self, sequence: Sequence, after: int) -> None:
-        """Keeps the state of the resume points that the sequence has reached since `after`."""
-        truncations = self._resume_points[sequence].truncations
-        for boundary in self._worth_keeping(sequence):
-            if after < boundary <= sequence.computed // self.page_size:
+    def _keep_resume_points(self, sequence: Sequence, since: int) -> None:
+        """Keeps the state of the resume points that the sequence has reached, from `since` on."""
+        points = self._points(sequence)
+        for boundary in reversed(points.by_worth):  # so that the best is evicted last
+            if since <= boundary <= sequence.computed // self.page_size:
                 for manager in self.bounded:
                     manager.retain(sequence, boundary)
-                    if boundary in truncations:
+                    if boundary in points.truncations:
                         manager.pin(sequence, boundary)
-                        manager.unpin(sequence, keep=truncations)
+                        manager.unpin(sequence, keep=points.truncations)
+
+    def _keep_for_next_turn(self, sequence: Sequence) -> None:
+        """Renews an ending sequence's resume points, and notes which a next turn will supersede."""
+        points = self._points(sequence)
+        points.truncations = ()
+        self._keep_resume_points(sequence, since=0)
+        if slots := self.slots:
+            last = slots.last_resumable(sequence, sequence.computed // self.page_size)
+            own = {each for each in (*points.by_worth, last) if 0 < each <= last} - points.shared
+            slots.link(sequence, own & {points.next_turn, points.prompt_end, last}, own)
+
+    def _wants_last_boundary(self, sequence: Sequence) -> bool:
+        """It serves a prompt that is sent again before it has ended, or that holds the reply."""
+        return sequence.computed < sequence.prompt_len or sequence.hints.keeps_reply
+
+    def _prune(self, sequence: Sequence) -> None:
+        if self.slots:
+            keeps_last = sequence.computed > 0 and self._wants_last_boundary(sequence)
+            self.slots.prune(sequence, self._points(sequence).fallbacks, keeps_last=keeps_last)
 
     def _adopt(self, sequence: Sequence, pages: list[int]) -> None:
         """Skips ahead over cached `pages`, swapping them for the sequence's unwritten ones."""
@@ -227,6 +240,10 @@ class KVCacheManager:
         if len(sequence.tokens) == sequence.prompt_len:
             sequence.cached_tokens += max(0, computed - sequence.max_computed)
         sequence.advance_to(computed)
+        if self.slots:
+            points = self._points(sequence)
+            points.is_next_turn = self.slots.supersede(sequence, keep=points.by_worth)
+            self._prune(sequence)
 
     def _lacking(self, sequence: Sequence, drafts: int = 0) -> int:
         return max(0, -(-(len(sequence.tokens) + drafts) // self.page_size) - len(sequence.pages))

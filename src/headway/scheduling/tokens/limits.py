@@ -43,10 +43,12 @@ class BackendCapacity:
         return self.num_pages * self.page_size
 
     def max_running(self, max_num_seqs: int) -> int:
-        """Each running sequence takes two state slots. Two more let a starved one take its turn."""
+        """Each running sequence takes two state slots. Two more let a starved one take its turn,
+        and up to eight let a chat keep its snapshots while bulk work fills the batch."""
         if not self.num_state_slots:
             return max_num_seqs
-        return min(max_num_seqs, max(1, self.num_state_slots // 2 - 1))
+        spare = max(2, min(8, self.num_state_slots // 3))
+        return min(max_num_seqs, max(1, (self.num_state_slots - spare) // 2))
 
     @staticmethod
     def of_stages(stages: Sequence["BackendCapacity"]) -> "BackendCapacity":

@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 from itertools import count
+from typing import cast
 
 from headway.scheduling.queue import FairQueue
 from headway.urgency import PriorityClass
@@ -24,8 +25,10 @@ class PagePool:
     flush the cache. A page stops being expendable when it is reused.
     """
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, max_expendable: int | None = None) -> None:
+        """Idle expendable pages beyond `max_expendable` are reused before any untouched memory."""
         self.size = size
+        self._max_expendable = size if max_expendable is None else max_expendable
         self._holders: dict[int, int] = {}
         self._cached: dict[int, _CacheEntry] = {}  # held or idle
         self._by_hash: dict[bytes, int] = {}
@@ -62,6 +65,8 @@ class PagePool:
         """Holds a page whose content may be overwritten. There must be an unheld one."""
         if self._free:
             page = self._free.pop()
+        elif len(self._idle[True]) > self._max_expendable:
+            page = self._evict(cast(int, self._idle[True].peek()))
         elif self._untouched < self.size:
             page = self._untouched
             self._untouched += 1
@@ -98,17 +103,23 @@ class PagePool:
         if self._holders[page]:
             return
         del self._holders[page]
-        if entry := self._cached.get(page):
-            entry.idle_since = next(self._releases)
-            self._idle[entry.is_expendable].push(page, -entry.priority)
-            self._idle_by_class[PriorityClass.of(entry.priority)] += 1
+        if page in self._cached:
+            self._become_idle(page)
         else:
             self._free.append(page)
 
-    def discard(self, page_hash: bytes) -> None:
-        """Frees the page with this hash, if it is idle and expendable."""
-        page = self.find(page_hash)
-        if page is not None and page not in self._holders and self._cached[page].is_expendable:
+    def demote(self, page: int, priority: float) -> None:
+        """Makes a cached page expendable, unless it is held or a better class has used it."""
+        entry = self._cached[page]
+        is_spared = PriorityClass.of(entry.priority) < PriorityClass.of(priority)
+        if not (is_spared or self.holders(page)):
+            self._leave_idle(page)
+            entry.is_expendable = True
+            self._become_idle(page)
+
+    def discard(self, page: int) -> None:
+        """Frees a cached page, unless it is held."""
+        if not self.holders(page):
             self._free.append(self._evict(page))
 
     def clear(self) -> None:
@@ -132,6 +143,12 @@ class PagePool:
         self._leave_idle(page)
         del self._by_hash[self._cached.pop(page).page_hash]
         return page
+
+    def _become_idle(self, page: int) -> None:
+        entry = self._cached[page]
+        entry.idle_since = next(self._releases)
+        self._idle[entry.is_expendable].push(page, -entry.priority)
+        self._idle_by_class[PriorityClass.of(entry.priority)] += 1
 
     def _leave_idle(self, page: int) -> None:
         entry = self._cached[page]

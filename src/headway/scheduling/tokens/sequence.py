@@ -4,6 +4,7 @@ from array import array
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from hashlib import blake2b
+from typing import NamedTuple
 
 from headway.urgency import Urgency
 
@@ -20,6 +21,25 @@ class Status(Enum):
     """Its deadline passed, it was shed, or the model could not finish it."""
 
 
+class ReuseHints(NamedTuple):
+    """How many of a chat prompt's tokens the prompts that may follow it will share, or 0.
+
+    Sliding windows and recurrent state resume only where they were kept, so they are kept there.
+    """
+
+    new_chat: int = 0
+    """Another chat with the same system prompt and tools."""
+    edit: int = 0
+    """This chat, with the user's last message changed."""
+    next_turn: int = 0
+    """This chat, once the user has spoken again."""
+    keeps_reply: bool = True
+    """False if no later prompt will hold the reply as it is generated."""
+
+
+NO_HINTS = ReuseHints()
+
+
 @dataclass(slots=True, eq=False)
 class Sequence:
     id: str
@@ -30,6 +50,7 @@ class Sequence:
     """Whether its prompt's logprobs are wanted, which a cached prefix would not give."""
     awaits_mask: bool = False
     """While its grammar works out which tokens may come next, it joins no step."""
+    hints: ReuseHints = NO_HINTS
     drafts: tuple[int, ...] = ()
     """A guess at the tokens that follow `tokens`. Its next decode verifies as many as fit."""
     status: Status = Status.WAITING
