@@ -1,4 +1,5 @@
 import signal
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -36,6 +37,12 @@ def data_home(tmp_path_factory: pytest.TempPathFactory):
 def tiny_model(tmp_path_factory: pytest.TempPathFactory) -> Path:
     """A random Llama. All tests share the folder, so none may change it."""
     return write_checkpoint(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def published(tmp_path_factory: pytest.TempPathFactory):
+    """Gives the folder of a case in `tests.published`. Tests share it, so none may change it."""
+    return cache(lambda case: case.write(tmp_path_factory.mktemp(case.name)))
 
 
 @pytest.fixture(scope="session")

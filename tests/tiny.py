@@ -25,6 +25,24 @@ CHATML = (
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
 )
 
+SIZES = {
+    "vocab_size": NUM_TOKENS + 16,
+    "hidden_size": 64,
+    "intermediate_size": 160,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": 2048,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 10000.0,
+    "tie_word_embeddings": False,
+    "bos_token_id": BOS,
+    "eos_token_id": END_OF_TURN,
+    "pad_token_id": END_OF_TEXT,
+}
+"""The config fields of every tiny model, unless its family or a test gives others."""
+
 FAMILIES: dict[str, dict[str, Any]] = {
     "llama": {"architectures": ["LlamaForCausalLM"]},
     "mistral": {"architectures": ["MistralForCausalLM"], "sliding_window": 24},
@@ -76,26 +94,19 @@ def write_checkpoint(
     **config_overrides: Any,
 ) -> Path:
     """Only the "sentencepiece" tokenizer adds BOS, and only its template writes one."""
-    config = {
-        "model_type": family,
-        "vocab_size": NUM_TOKENS + 16,
-        "hidden_size": 64,
-        "intermediate_size": 160,
-        "num_hidden_layers": 4,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-        "head_dim": 16,
-        "max_position_embeddings": 2048,
-        "rms_norm_eps": 1e-5,
-        "rope_theta": 10000.0,
-        "tie_word_embeddings": False,
-        "bos_token_id": BOS,
-        "eos_token_id": END_OF_TURN,
-        "pad_token_id": END_OF_TEXT,
-        "dtype": dtype,
-        **FAMILIES[family],
-        **config_overrides,
-    }
+    config = {"model_type": family, **SIZES, "dtype": dtype, **FAMILIES[family], **config_overrides}
+    tensors = _random_tensors(config, np.random.default_rng(seed))
+    stored = {name: array.astype(DTYPES[dtype]) for name, array in tensors}
+    return write_folder(folder, config, stored, shards, tokenizer)
+
+
+def write_folder(
+    folder: Path,
+    config: dict[str, Any],
+    tensors: dict[str, np.ndarray],
+    shards: int = 1,
+    tokenizer: TokenizerKind = "bytelevel",
+) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     write_json(folder / "config.json", config)
     write_json(folder / "generation_config.json", {"eos_token_id": [END_OF_TURN, END_OF_TEXT]})
@@ -109,8 +120,7 @@ def write_checkpoint(
             "chat_template": CHATML if tokenizer == "bytelevel" else "{{ bos_token }}" + CHATML,
         },
     )
-    tensors = _random_tensors(config, np.random.default_rng(seed))
-    _write_shards(folder, {name: array.astype(DTYPES[dtype]) for name, array in tensors}, shards)
+    _write_shards(folder, tensors, shards)
     return folder
 
 

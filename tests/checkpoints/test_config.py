@@ -47,7 +47,7 @@ JSON_FILES = ["config.json", "generation_config.json", "tokenizer.json", "tokeni
             "put them under full_attention",
         ),
         ({"head_dim": 24}, "head_dim=24"),
-        ({"head_dim": 272}, "head_dim=272"),
+        ({"head_dim": 528}, "head_dim=528"),
         ({"hidden_size": 63}, "hidden_size=63"),
         ({"intermediate_size": 161}, "intermediate_size=161"),
         ({"num_key_value_heads": 3}, "num_key_value_heads (3)"),

@@ -158,4 +158,4 @@ def _read(source: Source) -> tuple[ModelMetadata, ModelSpec, TensorFiles]:
 def _read_config(source: Source) -> tuple[Family, HFConfig]:
     fields = read_object(source.require("config.json"))
     family = decoder_family(fields)
-    return family, family.config.read(fields)
+    return family, family.read_config(fields)

@@ -2,16 +2,18 @@
 
 import json
 from collections.abc import Callable, Container, Mapping
-from fnmatch import fnmatchcase
+from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
+from headway.checkpoints import mxfp4
+from headway.checkpoints.layout import Layout, fits
 from headway.checkpoints.quantised import DTYPES, floats
 from headway.checkpoints.source import Source, damaged, read_object
-from headway.checkpoints.weights import StoredTensor
+from headway.checkpoints.tensors import StoredTensor
 from headway.exceptions import CheckpointError
 from headway.models.blocks.basic import Shapes
 from headway.models.family import Family, HFConfig
@@ -30,12 +32,14 @@ class _ShardIndex(ConfigModel):
 class SafetensorsFiles:
     """`TensorFiles` that download only the shards that hold a wanted tensor."""
 
-    interleaves_rope = False
-
     def __init__(self, source: Source, family: Family, config: HFConfig) -> None:
         self.norm_offset = family.safetensors_norm_offset
+        self.may_mix_float_types = family.is_encoder
         self._source, self._family, self._config = source, family, config
-        self.modules = {module: names.safetensors for module, names in family.tensors.items()}
+
+    def layout(self) -> Layout:
+        places = {key: names.safetensors for key, names in self._family.tensors.items()}
+        return Layout(places, self._names)
 
     def embedding_and_head(self, embedding: str, head: str, stage: ModelSpec) -> tuple[str, str]:
         """Follows transformers where config.json ties the two.
@@ -56,51 +60,81 @@ class SafetensorsFiles:
         return embedding, embedding
 
     def check(self, wanted: Shapes, known: Shapes) -> Mapping[str, StoredTensor]:
-        stored = self._list(None if self._family.is_encoder else wanted)
+        stored, layers = self._list(wanted), self._config.num_hidden_layers
         found = {name: require_tensor(stored, name, shape) for name, shape in wanted.items()}
         if self._family.is_encoder:
-            layers = self._config.num_hidden_layers
-            if any(name.startswith(self.modules["layer"].format(layers) + ".") for name in stored):
+            past_the_last = self.layout().layer_prefix(layers)
+            if any(name.startswith(past_the_last) for name in self._names):
                 raise mismatch(f"the weights hold more than {layers} layers")
             return found
-        _refuse_mixed_types(found)
         # A tied head may be stored as a copy, and an embedder has no use for its head.
-        unused = f"{self.modules['head']}.weight", *self._family.unused_tensors
-        for name in sorted(stored.keys() - known.keys()):
-            if not any(fnmatchcase(name, pattern) for pattern in unused):
+        head = f"{self._family.tensors['head'].safetensors}.weight"
+        for name in sorted((self._names | stored.keys()) - known.keys() - {head}):
+            if mxfp4.owner(name) not in known and not self._family.is_unused(name, layers):
                 raise mismatch(f"the weights hold {name}, which the model has no place for")
         return found
 
-    def _list(self, wanted: Container[str] | None) -> dict[str, StoredTensor]:
-        canonical = self._family.canonical_name
-        stored = list_tensors(self._source, lambda x: wanted is None or canonical(x) in wanted)
-        if any(canonical(name) != name for name in stored):
+    def mismatch(self, cause: str) -> CheckpointError:
+        return mismatch(cause)
+
+    @cached_property
+    def _shards(self) -> "_Shards":
+        return _Shards(self._source)
+
+    @cached_property
+    def _names(self) -> set[str]:
+        """The canonical names of the tensors in every shard."""
+        names = set(map(self._family.canonical_name, self._shards.files))
+        if names != self._shards.files.keys():
             # Embedders are saved under other names, and only this file tells an embedder from a
             # language model. `find` raises if the hub's cache cannot tell whether it exists.
             self._source.find("modules.json")
-        return {canonical(name): tensor for name, tensor in stored.items()}
+        return names
+
+    def _list(self, wanted: Container[str]) -> dict[str, StoredTensor]:
+        canonical = self._family.canonical_name
+        stored = self._shards.list(lambda name: mxfp4.owner(canonical(name)) in wanted)
+        tensors = {canonical(name): tensor for name, tensor in stored.items()}
+        return mxfp4.join(tensors) if self._family.quant_method == "mxfp4" else tensors
 
 
-def list_tensors(
-    source: Source, is_wanted: Callable[[str], bool] = lambda name: True
-) -> dict[str, StoredTensor]:
-    """Tensors by name, from the files' headers. A shard with no wanted tensor is not fetched."""
-    # transformers would apply the adapter.
-    if find_spec("peft") and source.find_if_known("adapter_config.json"):
-        raise unsupported("adapter_config.json", "merge the adapter into the model, or remove it")
-    if single := source.find_if_known(_SINGLE_FILE):
-        return read_header(single)
-    index = source.find_if_known(_SHARD_INDEX)
-    if index is None:
-        raise source.missing(f"{_SINGLE_FILE} (pickled .bin and .pt weights are never loaded)")
+class _Shards:
+    """A checkpoint's one file, or its several. Each is fetched when a tensor in it is wanted."""
 
-    tensors: dict[str, StoredTensor] = {}
-    weight_map = parse(_ShardIndex, read_object(index), _SHARD_INDEX).weight_map
-    for shard in sorted({shard for name, shard in weight_map.items() if is_wanted(name)}):
-        if Path(shard).name != shard or not shard.isprintable():
-            raise damaged(index, f"{shard!r} is not the name of a file beside it")
-        tensors |= read_header(source.require(shard))
-    return tensors
+    def __init__(self, source: Source) -> None:
+        # transformers would apply the adapter.
+        if find_spec("peft") and source.find_if_known("adapter_config.json"):
+            raise unsupported(
+                "adapter_config.json", "merge the adapter into the model, or remove it"
+            )
+        self._source = source
+        self._headers: dict[str, dict[str, StoredTensor]] = {}
+        self.files: dict[str, str]
+        """The file that holds each tensor."""
+        if single := source.find_if_known(_SINGLE_FILE):
+            self._headers[_SINGLE_FILE] = read_header(single)
+            self.files = dict.fromkeys(self._headers[_SINGLE_FILE], _SINGLE_FILE)
+        elif index := source.find_if_known(_SHARD_INDEX):
+            self.files = parse(_ShardIndex, read_object(index), _SHARD_INDEX).weight_map
+            for file in set(self.files.values()):
+                if Path(file).name != file or not file.isprintable():
+                    raise damaged(index, f"{file!r} is not the name of a file beside it")
+        else:
+            raise source.missing(f"{_SINGLE_FILE} (pickled .bin and .pt weights are never loaded)")
+
+    def list(self, is_wanted: Callable[[str], bool]) -> dict[str, StoredTensor]:
+        """All the tensors of the files that hold a wanted one."""
+        tensors: dict[str, StoredTensor] = {}
+        for file in sorted({file for name, file in self.files.items() if is_wanted(name)}):
+            if file not in self._headers:
+                self._headers[file] = read_header(self._source.require(file))
+            tensors |= self._headers[file]
+        return tensors
+
+
+def list_tensors(source: Source) -> dict[str, StoredTensor]:
+    """Every tensor by name, from the files' headers."""
+    return _Shards(source).list(lambda name: True)
 
 
 def read_header(path: Path) -> dict[str, StoredTensor]:
@@ -126,27 +160,17 @@ def require_tensor(
     tensor = stored.get(name)
     if tensor is None:
         raise mismatch(f"the weights lack {name}")
-    if tensor.dtype not in DTYPES:
+    if tensor.dtype not in DTYPES and not isinstance(tensor, mxfp4.Mxfp4Tensor):
         raise unsupported(
             f"the type {tensor.dtype} of {name}", "choose a checkpoint in BF16, F16 or F32"
         )
-    if tensor.shape != shape:
+    if not fits(tensor.shape, shape):
         raise mismatch(f"{name} has the shape {tensor.shape}, not {shape}")
     return tensor
 
 
 def mismatch(cause: str) -> CheckpointError:
     return CheckpointError(f"{cause}; check that config.json and the weights belong together")
-
-
-def _refuse_mixed_types(tensors: Mapping[str, StoredTensor]) -> None:
-    first = ""
-    for name, tensor in tensors.items():
-        if len(tensor.shape) == 2 and tensor.dtype != (first := first or tensor.dtype):
-            raise unsupported(
-                f"a mix of {first} and {tensor.dtype} matrices ({name})",
-                "save the model in one type",
-            )
 
 
 def _are_equal(first: StoredTensor, second: StoredTensor) -> bool:

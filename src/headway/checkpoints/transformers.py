@@ -17,9 +17,9 @@ from headway.checkpoints.checkpoint import ModelMetadata, opened
 from headway.checkpoints.generation import read_generation_defaults
 from headway.checkpoints.safetensors import list_tensors, mismatch
 from headway.checkpoints.source import Folder, Source, read_object
+from headway.checkpoints.tensors import StoredTensor
 from headway.checkpoints.tokenizer import Tokenizer, load_tokenizer
 from headway.checkpoints.tokenizer_config import TokenizerConfig, read_tokenizer_config
-from headway.checkpoints.weights import StoredTensor
 from headway.exceptions import CheckpointError, HeadwayError
 from headway.models.parsing import ConfigModel, VocabSize, parse, refuse_options, unsupported
 

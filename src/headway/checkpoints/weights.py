@@ -2,75 +2,41 @@
 
 import copy
 import math
-from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from dataclasses import replace
+from typing import Any, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 
-from headway.checkpoints.gguf.blocks import Bytes, unpack
-from headway.checkpoints.quantised import DTYPES, INT8_BYTES, Stored, Vector, floats, to_int8
-from headway.checkpoints.source import damaged
+from headway.checkpoints.layout import Layout, Location, Locations
+from headway.checkpoints.quantised import BLOCK, DTYPES, INT8_BYTES, Vector
+from headway.checkpoints.tensors import MatrixReader, MatrixStack, StoredTensor
+from headway.exceptions import CheckpointError
 from headway.models.blocks.basic import Shapes
+from headway.models.blocks.feed_forward import ROUTING_WEIGHTS
+from headway.models.parsing import unsupported
 from headway.models.spec import ModelSpec
 
 Tensors = dict[str, Any]
-"""A block's weights, by the names in its `tensors`. A vector is float32. A matrix is `Stored`."""
+"""A block's weights, by the names in its `tensors`.
 
-_ROTATED = ("mixer.q.", "mixer.k.")
+A matrix is `Stored`, or a `MatrixReader` if it was asked for with `lazy`. A stack of matrices is a
+`MatrixStack`, a table is the tuple of `StoredTensor`s that hold its rows, and the rest are float32.
+"""
 
-
-@dataclass(frozen=True, slots=True)
-class StoredTensor:
-    path: Path
-    offset: int
-    """In bytes, from the start of the file."""
-    nbytes: int
-    dtype: str
-    """As the file formats spell it: "BF16", or "Q4_K"."""
-    shape: tuple[int, ...]
-    """In NumPy's order, which is the reverse of a GGUF file's."""
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    def read_bytes(self, rows: range | None = None) -> Bytes:
-        """(rows, the bytes of a row), by default all of them. A vector is one row.
-
-        The file is read rather than mapped. Its mapped pages would count toward the process's
-        memory, beside the copy that a backend packs.
-        """
-        count = self.shape[0] if self.shape[1:] else 1
-        rows, row_bytes = rows or range(count), self.nbytes // count
-        data = np.empty((len(rows), row_bytes), np.uint8)
-        try:
-            with self.path.open("rb") as file:
-                file.seek(self.offset + rows.start * row_bytes)
-                if file.readinto(data.data) != data.nbytes:
-                    raise damaged(self.path, "it shrank while it was being loaded")
-        except OSError as error:
-            raise damaged(self.path, error.strerror) from error
-        return data
-
-    def read(self, rows: range | None = None) -> Stored:
-        return unpack(self.read_bytes(rows), self.dtype)
-
-    def read_floats(self) -> Vector:
-        return floats(self.read()).reshape(self.shape)
+_SENSITIVE = (*ROUTING_WEIGHTS, "mixer.alpha.weight", "mixer.beta.weight", "inject.weight")
+"""Small matrices that are never rounded to int8, because each output steers a whole expert, head
+or stream. Files often store them in a type of their own."""
 
 
 class TensorFiles(Protocol):
     """A checkpoint's weights in one file format."""
 
-    modules: dict[str, str]
-    """This format's half of `Family.tensors`."""
     norm_offset: float
     """What must be added to the stored weights of each norm."""
-    interleaves_rope: bool
+    may_mix_float_types: bool
+
+    def layout(self) -> Layout: ...
 
     def embedding_and_head(self, embedding: str, head: str, stage: ModelSpec) -> tuple[str, str]:
         """The tensors that serve as the embedding and as the head, which may be the same one."""
@@ -78,17 +44,8 @@ class TensorFiles(Protocol):
     def check(self, wanted: Shapes, known: Shapes) -> Mapping[str, StoredTensor]:
         """Finds and checks at least the `wanted` tensors, and refuses any that is not `known`."""
 
-
-class _Place(NamedTuple):
-    """Where one of a block's tensors is stored."""
-
-    name: str
-    shape: tuple[int, ...]
-    """Of the stored tensor, which may stack several."""
-    rows: range
-
-
-_Places = dict[str, _Place]
+    def mismatch(self, cause: str) -> CheckpointError:
+        """The error for tensors that disagree with the model's settings."""
 
 
 class Weights:
@@ -100,31 +57,38 @@ class Weights:
 
     def __init__(self, files: TensorFiles, model: ModelSpec, layers: range) -> None:
         self.model, self._stage, self._files = model, model.stage(layers), files
+        layout, width = files.layout(), model.hidden_size
         self._ends = {  # the blocks before and after the layers
-            part: _locate(block.tensors(model.hidden_size), files.modules, part=part)
+            part: layout.locate_part(part, block, block.tensors(width))
             for part in ("embedding", "final_norm", "head", "classifier")
             if (block := getattr(model, part))
         }
         self._model_layers = [
-            _locate(layer.tensors(model.hidden_size), files.modules, layer=index)
+            layout.locate_layer(index, layer, layer.tensors(width))
             for index, layer in enumerate(model.layers)
         ]
         self._layers = self._model_layers[layers.start : layers.stop]
         if model.head and (self._stage.embedding or self._stage.head):
             self._tie_embeddings()
 
-        own_ends = [places for part, places in self._ends.items() if getattr(self._stage, part)]
-        self._wanted = _shapes([*own_ends, *self._layers])
-        known = _shapes([*self._ends.values(), *self._model_layers])
-        self._stored = files.check(self._wanted, known)
+        own_ends = [block for part, block in self._ends.items() if getattr(self._stage, part)]
+        self._blocks = [*own_ends, *self._layers]
+        known = _stored_shapes([*self._ends.values(), *self._model_layers])
+        self._stored = files.check(_stored_shapes(self._blocks), known)
+        self._check_matrices()
 
-        types = {tensor.dtype for tensor in self._stored.values() if len(tensor.shape) == 2}
-        self.is_quantised = not types <= DTYPES.keys()
+        types = self._matrix_types()
+        floats = [dtype for dtype in types if dtype in DTYPES]
+        if len(floats) > 1 and not files.may_mix_float_types:
+            raise unsupported(
+                f"a mix of {floats[0]} and {floats[1]} matrices ({types[floats[1]]})",
+                "save the model in one type",
+            )
+        self.is_quantised = len(floats) < len(types)
         self.is_int8 = False
         """Whether float matrices are rounded to int8 as they are read."""
-        is_uniform = len(types) == 1 and not self.is_quantised
-        self.dtype: np.dtype[Any] = DTYPES[types.pop() if is_uniform else "BF16"]
-        """The stored matrices' type, or one that can stand in for them all."""
+        self.dtype: np.dtype[Any] = DTYPES[floats[0] if len(floats) == 1 else "BF16"]
+        """The stored float matrices' type, or one that can stand in for them all."""
 
     def as_int8(self) -> "Weights":
         rounded = copy.copy(self)
@@ -134,97 +98,129 @@ class Weights:
     @property
     def nbytes(self) -> int:
         """The memory that this stage's weights take on a CPU."""
-        return self._nbytes(self._wanted)
+        return self._nbytes(self._blocks)
 
     @property
     def layer_nbytes(self) -> list[int]:
         """For each layer of the whole model, so that one stage's files suffice for a plan."""
-        return [self._nbytes(_shapes([places])) for places in self._model_layers]
+        return [self._nbytes([layer]) for layer in self._model_layers]
 
     @property
     def table_nbytes(self) -> int:
         """Of the embedding, or of the head with its norm, whichever is larger."""
         last = [self._ends.get(part, {}) for part in ("final_norm", "head")]
-        return max(self._nbytes(_shapes(end)) for end in ([self._ends["embedding"]], last))
+        return max(self._nbytes([self._ends["embedding"]]), self._nbytes(last))
 
-    def embedding(self) -> Tensors:
-        return self._read_all(self._ends["embedding"])
+    def embedding(self, *, lazy: bool = False) -> Tensors:
+        return self._read_all(self._ends["embedding"], lazy)
 
-    def layer(self, index: int) -> Tensors:
+    def layer(self, index: int, *, lazy: bool = False) -> Tensors:
         """`index` counts from the stage's first layer."""
-        head_dim = self._stage.layers[index].mixer.head_dim if self._files.interleaves_rope else 0
-        return {
-            name: self._read(name, place, head_dim if name.startswith(_ROTATED) else 0)
-            for name, place in self._layers[index].items()
-        }
+        return self._read_all(self._layers[index], lazy)
 
     def final_norm(self) -> Tensors:
         return self._read_all(self._ends["final_norm"])
 
-    def head(self) -> Stored | None:
-        """None if this stage's token embedding serves as the head too."""
-        place = self._ends["head"]["weight"]
-        if self._stage.embedding and place == self._ends["embedding"]["tokens.weight"]:
+    def head(self, *, lazy: bool = False) -> Any:
+        """The head's matrix, or None if this stage's token embedding serves as the head too."""
+        head = self._ends["head"]
+        if self._stage.embedding and head["weight"].names == self._tokens.names:
             return None
-        return self._read("weight", place)
+        return self._read_all(head, lazy)["weight"]
 
     def classifier(self) -> Tensors:
         return self._read_all(self._ends["classifier"])
 
+    @property
+    def _tokens(self) -> Location:
+        return self._ends["embedding"]["tokens.weight"]
+
     def _tie_embeddings(self) -> None:
-        embedding, head = self._ends["embedding"], self._ends["head"]
-        tokens, logits = embedding["tokens.weight"], head["weight"]
-        first, last = self._files.embedding_and_head(tokens.name, logits.name, self._stage)
-        embedding["tokens.weight"] = tokens._replace(name=first)
-        head["weight"] = logits._replace(name=last)
+        tokens, logits = self._tokens, self._ends["head"]["weight"]
+        first, last = self._files.embedding_and_head(tokens.names[0], logits.names[0], self._stage)
+        self._ends["embedding"]["tokens.weight"] = replace(tokens, names=(first,))
+        self._ends["head"]["weight"] = replace(logits, names=(last,))
 
-    def _nbytes(self, shapes: Shapes) -> int:
-        total = 0
-        for name, shape in shapes.items():
-            if len(shape) == 1:
-                total += 4 * shape[0]
-            elif name in self._stored:
-                total += self._stored[name].nbytes
-            else:  # another stage's, in a shard that was not downloaded
-                total += math.prod(shape) * self.dtype.itemsize
-        return int(total * (INT8_BYTES / self.dtype.itemsize)) if self.is_int8 else total
+    def _check_matrices(self) -> None:
+        for _, location in _items(self._blocks):
+            name, tensors = location.names[0], self._tensors(location)
+            if location.place.transposed and tensors[0].dtype not in DTYPES:
+                raise unsupported(f"the type {tensors[0].dtype} of {name}, which is transposed,")
+            if location.is_table and sum(x.shape[0] for x in tensors) < location.shape[0]:
+                raise self._files.mismatch(f"{name} has fewer than {location.shape[0]} rows")
 
-    def _read_all(self, places: _Places) -> Tensors:
-        return {name: self._read(name, place) for name, place in places.items()}
+    def _matrix_types(self) -> dict[str, str]:
+        """The types of this stage's matrices, each with the first tensor that has it."""
+        types: dict[str, str] = {}
+        for name, location in _items(self._blocks):
+            if _may_round(name, location):
+                for stored in location.names:
+                    types.setdefault(self._stored[stored].dtype, stored)
+        return types
 
-    def _read(self, name: str, place: _Place, interleaved_head_dim: int = 0) -> Stored:
-        tensor = self._stored[place.name]
-        if len(place.shape) == 1:
-            vector = tensor.read_floats()[place.rows.start : place.rows.stop]
-            if name.endswith("weight"):  # only a norm's weight is a vector
-                vector += self._files.norm_offset
-            return _deinterleave(vector, interleaved_head_dim)
-        data = _deinterleave(tensor.read_bytes(place.rows), interleaved_head_dim)
-        matrix = unpack(data, tensor.dtype)
-        return to_int8(matrix) if self.is_int8 else matrix
+    def _tensors(self, location: Location) -> tuple[StoredTensor, ...]:
+        return tuple(self._stored[name] for name in location.names)
+
+    def _nbytes(self, blocks: Iterable[Locations]) -> int:
+        sizes = {  # by where they lie, so that a tied embedding and head count once
+            (location.names, location.rows[0]): self._value_bytes(name, location)
+            * math.prod(location.shape)
+            for name, location in _items(blocks)
+            if not location.is_table
+        }
+        return round(sum(sizes.values()))
+
+    def _value_bytes(self, name: str, location: Location) -> float:
+        if not location.is_matrix:
+            return 4
+        if self.is_int8 and _may_round(name, location) and location.shape[-1] % BLOCK == 0:
+            return INT8_BYTES
+        # Another stage's shard may not be here. Its matrices are taken to be like this stage's.
+        for like in (location, *(layer[name] for layer in self._layers if name in layer)):
+            if tensor := self._stored.get(like.names[0]):
+                return tensor.nbytes / tensor.size
+        return self.dtype.itemsize
+
+    def _read_all(self, block: Locations, lazy: bool = False) -> Tensors:
+        return {name: self._read(name, location, lazy) for name, location in block.items()}
+
+    def _read(self, name: str, location: Location, lazy: bool) -> Any:
+        if location.is_table:
+            return self._tensors(location)
+        if not location.is_matrix:
+            return self._read_floats(name, location)
+        readers = self._readers(location, self.is_int8 and _may_round(name, location))
+        if location.is_stack:
+            return MatrixStack(readers)
+        return readers[0] if lazy else readers[0][:]
+
+    def _read_floats(self, name: str, location: Location) -> Vector:
+        items = [x.read_floats().reshape(location.stored_shape) for x in self._tensors(location)]
+        joined = np.stack(items) if items[1:] else items[0]
+        values = joined.take(location.rows, axis=int(location.is_stack))
+        if name.endswith("weight") and location.place.has_norm_offset:  # only a norm's is a vector
+            values += self._files.norm_offset
+        return location.place.convert(values) if location.place.convert else values
+
+    def _readers(self, location: Location, as_int8: bool) -> tuple[MatrixReader, ...]:
+        shape = location.stored_shape
+        tensors = [replace(tensor, shape=shape) for tensor in self._tensors(location)]
+        transposes = location.transposed_with_all, location.transposed_alone
+        rows = shape[-2]
+        return tuple(
+            MatrixReader(tensor, range(start, start + rows), location.rows, *transposes, as_int8)
+            for tensor in tensors
+            for start in range(0, math.prod(shape[:-1]), rows)
+        )
 
 
-def _locate(shapes: Shapes, modules: Mapping[str, str], part: str = "", layer: int = 0) -> _Places:
-    """Names the tensors of a `part` such as "embedding", or without one, those of a `layer`."""
-    prefix = "" if part else modules["layer"].format(layer) + "."
-    spans, rows = {}, Counter[str]()
-    for name, shape in shapes.items():
-        module, _, suffix = f"{part}.{name}".removeprefix(".").rpartition(".")
-        stored = f"{prefix}{modules[module]}.{suffix}"
-        spans[name] = stored, range(rows[stored], rows[stored] + shape[0])
-        rows[stored] += shape[0]
-    return {
-        name: _Place(stored, (rows[stored], *shapes[name][1:]), span)
-        for name, (stored, span) in spans.items()
-    }
+def _items(blocks: Iterable[Locations]) -> Iterable[tuple[str, Location]]:
+    return (item for block in blocks for item in block.items())
 
 
-def _shapes(parts: Iterable[_Places]) -> Shapes:
-    return {place.name: place.shape for places in parts for place in places.values()}
+def _stored_shapes(blocks: Iterable[Locations]) -> Shapes:
+    return {name: each.stored_shape for _, each in _items(blocks) for name in each.names}
 
 
-def _deinterleave(rows: NDArray[Any], head_dim: int) -> NDArray[Any]:
-    """Puts each head's rows back in transformers' order. With a `head_dim` of 0, leaves them."""
-    if not head_dim:
-        return rows
-    return rows.reshape(-1, head_dim // 2, 2, *rows.shape[1:]).swapaxes(1, 2).reshape(rows.shape)
+def _may_round(name: str, location: Location) -> bool:
+    return location.is_matrix and not location.is_table and not name.endswith(_SENSITIVE)

@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Self, TypeVar
 
-from pydantic import Field, PositiveFloat
+from pydantic import Field, PositiveFloat, field_validator
 
 from headway.exceptions import CheckpointError
-from headway.models.blocks.attention import Attention, SlidingAttention
+from headway.models.blocks.attention import Attention, LatentAttention, SlidingAttention
 from headway.models.blocks.basic import RMSNorm
-from headway.models.blocks.feed_forward import Dense
+from headway.models.blocks.feed_forward import Dense, Experts
 from headway.models.family import HFConfig, Names, read_activation
 from headway.models.parsing import NotBuiltIn, Size, unsupported
 from headway.models.rope import read_rope
@@ -37,6 +37,21 @@ DECODER_TENSORS = {
     "head": Names("lm_head", "output"),
 }
 
+
+def expert_tensors(
+    module: str, singly: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
+) -> dict[str, Names]:
+    """The experts' matrices, which safetensors hold in stacks, or `singly` under these names."""
+    parts = zip(("gate", "up", "down"), ("gate_up", "gate_up", "down"), singly, strict=True)
+    return {
+        f"ffn.experts.{part}.weight": Names(
+            (f"{module}.{stack}_proj", f"{module}.{{}}.{one}.weight"), f"ffn_{part}_exps.weight"
+        )
+        for part, stack, one in parts
+    }
+
+
+_GENERATES = ("ForCausalLM", "ForConditionalGeneration")
 _NEUTRAL_VALUES: dict[str, object] = {
     "attention_bias": False,
     "mlp_bias": False,
@@ -62,6 +77,10 @@ class DecoderConfig(HFConfig):
     the model fall back to transformers. The others are refused, because it would ignore them."""
     can_slide: ClassVar[bool] = False
     """Whether transformers implements sliding windows for this family."""
+    has_partial_rope: ClassVar[bool] = False
+    """Whether transformers implements `partial_rotary_factor` for this family."""
+    layer_kinds: ClassVar[tuple[str, ...]] = ("full_attention", "sliding_attention")
+    """What `layer_types` may hold."""
 
     num_key_value_heads: Size | None = None
     head_dim: Size | None = None
@@ -73,19 +92,25 @@ class DecoderConfig(HFConfig):
     rope_scaling: dict[str, Any] | None = None
     rope_theta: float = 10_000.0
     original_max_position_embeddings: Size | None = None
-    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
+    layer_types: list[str] | None = None
     sliding_window: Window | None = None
 
     # A GGUF file may state these two for any family, and they overrule what the family says.
     gguf_scale: float | None = Field(None, alias="attention.scale")
     gguf_rotary_layers: list[bool] | None = Field(None, alias="attention.rope_pattern")
 
+    @field_validator("layer_types")
+    @classmethod
+    def _known_kinds(cls, kinds: list[str] | None) -> list[str] | None:
+        for kind in kinds or ():
+            if kind not in cls.layer_kinds:
+                raise ValueError(f"{kind!r:.40} is not one of {', '.join(cls.layer_kinds)}")
+        return kinds
+
     @classmethod
     def read(cls, fields: Mapping[str, Any]) -> Self:
         config = super().read({**fields, **dict.fromkeys(cls.left_to_transformers)})
-        if config.architectures and not any(
-            x.endswith("ForCausalLM") for x in config.architectures
-        ):
+        if config.architectures and not any(x.endswith(_GENERATES) for x in config.architectures):
             raise unsupported(
                 f"the architecture {config.architectures[0]!r:.60}",
                 "choose a model that generates text (...ForCausalLM)",
@@ -121,44 +146,58 @@ class DecoderConfig(HFConfig):
     def is_rotary(self, layer: int) -> bool:
         return True
 
-    def attention_layers(
-        self, *, scale: float | None = None, qk_norm: RMSNorm | None = None, qkv_bias: bool = False
-    ) -> list[Attention]:
-        """Each layer's mixer. `scale` defaults to 1 / sqrt(head_dim)."""
-        heads, kv_heads, head_dim = self._attention_sizes()
+    def attention(self, *, sliding: bool = False, rotary: bool = True, **fields: Any) -> Attention:
+        """One layer's mixer. `fields` are those of `Attention`. The sizes default to the config's,
+        and `scale` to 1 / sqrt(head_dim)."""
+        heads = fields.pop("heads", self.num_attention_heads)
+        kv_heads = fields.pop("kv_heads", self.num_key_value_heads) or heads
+        head_dim = fields.pop("head_dim", self.head_dim) or self.hidden_size // heads
+        _check_attention_sizes(heads, kv_heads, head_dim)
+        scale = fields.pop("scale", None) or 1 / math.sqrt(head_dim)
+        settings = self.rope_settings(sliding)
+        rope, factor = read_rope(settings, head_dim, may_be_partial=self.has_partial_rope)
+        mixer = Attention(
+            heads=heads,
+            kv_heads=kv_heads,
+            head_dim=head_dim,
+            # The factor lengthens both the query and the key.
+            scale=(factor**2 if rotary else 1) * (self.gguf_scale or scale),
+            rope=rope if rotary else None,
+            **fields,
+        )
+        window = self.window if sliding else None
+        return SlidingAttention(**vars(mixer), window=window) if window else mixer
+
+    def attention_layers(self, **fields: Any) -> list[Attention]:
+        """Each layer's mixer, in a model whose layers all have `attention` with these `fields`."""
         layers = range(self.num_hidden_layers)
         rotary = self.gguf_rotary_layers or map(self.is_rotary, layers)
         sliding = list(map(self.is_sliding, layers))
         if self.layer_types is not None:
             kinds = self.per_layer("layer_types", self.layer_types)
             sliding = [kind == "sliding_attention" for kind in kinds]
-        ropes = {kind: read_rope(self.rope_settings(kind), head_dim) for kind in set(sliding)}
-        scale = self.gguf_scale or scale or 1 / math.sqrt(head_dim)
-
-        mixers: list[Attention] = []
-        for is_sliding, is_rotary in zip(sliding, rotary, strict=True):
-            rope, factor = ropes[is_sliding] if is_rotary else (None, 1.0)
-            mixer = Attention(
-                heads=heads,
-                kv_heads=kv_heads,
-                head_dim=head_dim,
-                scale=factor**2 * scale,  # the factor lengthens both the query and the key
-                rope=rope,
-                qk_norm=qk_norm,
-                qkv_bias=qkv_bias,
-            )
-            window = self.window if is_sliding else None
-            mixers.append(SlidingAttention(**vars(mixer), window=window) if window else mixer)
+        mixers = [
+            self.attention(sliding=is_sliding, rotary=is_rotary, **fields)
+            for is_sliding, is_rotary in zip(sliding, rotary, strict=True)
+        ]
         if len({mixer.scale for mixer in mixers}) > 1:
             raise NotBuiltIn(
                 "yarn RoPE scaling on only some of the layers", "remove it from config.json"
             )
         return mixers
 
-    def dense(self, activation: str | None = None) -> Dense:
-        """A gated feed-forward. `activation` defaults to `hidden_act`."""
-        size = _require_even("intermediate_size", self.intermediate_size)
+    def dense(self, activation: str | None = None, size: int | None = None) -> Dense:
+        """A gated feed-forward, by default with `hidden_act` and `intermediate_size`."""
+        size = _require_even("intermediate_size", size or self.intermediate_size)
         return Dense(size, read_activation(activation or self.hidden_act, gated=True))
+
+    def experts(self, count: int, top_k: int, size: int, **fields: Any) -> Experts:
+        """`size` is that of one expert, and `fields` are those of `Experts`."""
+        if top_k > count:
+            raise CheckpointError(
+                f"each token is to run {top_k} experts, but the model has {count}; correct that"
+            )
+        return Experts(count=count, top_k=top_k, **{"expert": self.dense(size=size)} | fields)
 
     def llama_model(self, mixers: Sequence[Attention]) -> ModelSpec:
         """A model that is Llama in all but its mixers."""
@@ -169,7 +208,8 @@ class DecoderConfig(HFConfig):
         self, layers: Sequence[LayerSpec], *, embedding_scale: float = 1.0, logit_scale: float = 1.0
     ) -> ModelSpec:
         """Puts `layers` between a token embedding, and a final norm and a head."""
-        extended = [layer.mixer.rope.extended_len for layer in layers if layer.mixer.rope]
+        mixers = [x.mixer for x in layers if isinstance(x.mixer, Attention | LatentAttention)]
+        extended = [mixer.rope.extended_len for mixer in mixers if mixer.rope]
         return ModelSpec(
             vocab_size=self.vocab_size,
             hidden_size=_require_even("hidden_size", self.hidden_size),
@@ -229,18 +269,15 @@ class DecoderConfig(HFConfig):
             **{name: value for name, value in stated.items() if value is not None},
         }
 
-    def _attention_sizes(self) -> tuple[int, int, int]:
-        heads = self.num_attention_heads
-        kv_heads = self.num_key_value_heads or heads
-        head_dim = self.head_dim or self.hidden_size // heads
-        if head_dim % 16 or not 0 < head_dim <= 256:
-            raise NotBuiltIn(f"head_dim={head_dim}", "it must be a multiple of 16, up to 256")
-        if heads % kv_heads:
-            raise CheckpointError(
-                f"num_attention_heads ({heads}) in config.json is not a multiple of "
-                f"num_key_value_heads ({kv_heads}); correct it"
-            )
-        return heads, kv_heads, head_dim
+
+def _check_attention_sizes(heads: int, kv_heads: int, head_dim: int) -> None:
+    if head_dim % 16 or not 0 < head_dim <= 512:
+        raise NotBuiltIn(f"head_dim={head_dim}", "it must be a multiple of 16, up to 512")
+    if heads % kv_heads:
+        raise CheckpointError(
+            f"num_attention_heads ({heads}) in config.json is not a multiple of "
+            f"num_key_value_heads ({kv_heads}); correct it"
+        )
 
 
 def _require_even(name: str, size: int) -> int:

@@ -1,10 +1,15 @@
 """What a model family tells the loader: how to read its config, and what its tensors are called."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, Self
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from fnmatch import fnmatchcase
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
+import numpy as np
+from numpy.typing import NDArray
+
+from headway.exceptions import CheckpointError
 from headway.models.blocks.basic import Activation
 from headway.models.gguf import GgufConfig
 from headway.models.parsing import (
@@ -17,6 +22,8 @@ from headway.models.parsing import (
     refuse_options,
 )
 from headway.models.spec import ModelSpec
+
+Floats = NDArray[np.float32]
 
 _ACTIVATIONS: dict[str, Activation] = {
     "gelu": "gelu",
@@ -66,15 +73,54 @@ class HFConfig(ConfigModel):
         """Raises `NotBuiltIn` for a model that only transformers can run."""
 
 
+@dataclass(frozen=True)
+class Place:
+    """How a file stores one of a block's tensors, where its name does not say it all.
+
+    Tensors that have the same name are stored as one, with their rows joined in the block's order.
+    In a stack of matrices or of biases, the rows are joined within each item of the stack.
+    """
+
+    name: str
+    """A {} stands for the index of a matrix in a stack, or of a piece of a table."""
+    _: KW_ONLY
+    interleave: int | Callable[[Any], int] = 0
+    """If not 0, the tensors of this name take turns, this many rows at a time. A function is given
+    the block."""
+    order: Callable[[Any], Sequence[int]] | None = None
+    """Given the block, says which stored row each row is. The pattern repeats, head by head."""
+    transposed: bool = False
+    """Whether the matrix is stored as (inputs, outputs). If all the matrices of a name are, they
+    were joined before they were transposed."""
+    convert: Callable[[Floats], Floats] | None = None
+    """Turns the stored values into the block's. Not for matrices."""
+    has_norm_offset: bool = True
+    """False for a norm to which the family's `safetensors_norm_offset` does not apply."""
+    in_layer: bool = True
+    """False for a layer's tensor whose name does not start with the layer's prefix."""
+
+
+Places = str | Place | tuple[str | Place, ...]
+"""A tuple lists alternatives, and the first that the files hold is taken."""
+
+
 class Names(NamedTuple):
-    """What a module is called in each file format, without ".weight" or ".bias"."""
+    """Where each file format stores a module or a tensor."""
 
-    safetensors: str
-    gguf: str = ""
+    safetensors: Places
+    gguf: Places = ""
 
 
-def _with_model_prefix(name: str) -> str:
-    """A language model that was saved without its head, as embedders are, lacks the prefix."""
+def rope_order(plain: int, turned: int) -> list[int]:
+    """The `Place.order` of a head whose last `turned` rows are stored pair by pair."""
+    end = plain + turned
+    return [*range(plain), *range(plain, end, 2), *range(plain + 1, end, 2)]
+
+
+def _as_language_model(name: str) -> str:
+    """A multimodal checkpoint nests its language model, in one of two ways. A model that was saved
+    without its head, as embedders are, lacks the prefix."""
+    name = name.removeprefix("language_model.").replace("model.language_model.", "model.", 1)
     return "model." * name.startswith(("embed_tokens.", "layers.", "norm.")) + name
 
 
@@ -85,18 +131,26 @@ class Family:
     model_type: str
     config: type[HFConfig]
     tensors: Mapping[str, Names]
-    """By the names that the blocks give them. "layer" is the prefix of a layer's modules, with {}
-    for its index. Modules that share a name are stored as one, stacked in the block's order."""
+    """By the names that the blocks give them. A key is one tensor, such as "mixer.sinks", or a
+    module, such as "mixer.q", whose names then lack ".weight" and ".bias". A key that starts with a
+    block's class, such as "DeltaRule.o", is for only those blocks. "layer" is the prefix of a
+    layer's names, with {} for its index."""
     gguf: type[GgufConfig] | None = None
     is_encoder: bool = False
     """Whether it only embeds or scores texts. Such checkpoints often carry heads for other tasks,
     which the loader ignores."""
 
-    canonical_name: Callable[[str], str] = _with_model_prefix
+    is_multimodal: bool = False
+    """Whether config.json nests the language model's fields in `text_config`."""
+    quant_method: Literal["mxfp4"] | None = None
+    """Of the one kind of `quantization_config` that the family's checkpoints may have."""
+
+    canonical_name: Callable[[str], str] = _as_language_model
     """Maps a name in a safetensors file to the spelling in `tensors`, where checkpoints differ."""
     unused_tensors: tuple[str, ...] = ("*rotary_emb.inv_freq",)
-    """Glob patterns for the canonical names that a language model's safetensors may hold beside
-    those of its spec, such as a vision tower's. Any other tensor stops the load."""
+    """Glob patterns for the tensors that a language model's files may hold beside those of its
+    spec, such as a vision tower's. {layers} stands for the number of layers. Any other tensor stops
+    the load."""
     safetensors_norm_offset: float = 0.0
     """What the loader adds to a norm's weights. GGUF files store the sum."""
 
@@ -106,3 +160,17 @@ class Family:
     """Whether `AutoTokenizer` takes `tokenizer_class` even if a file names another."""
     may_fix_tokenizer_regex: bool = False
     """Whether `fix_mistral_regex` in tokenizer_config.json applies."""
+
+    def read_config(self, fields: Mapping[str, Any]) -> HFConfig:
+        return self.config.read(_text_fields(fields) if self.is_multimodal else fields)
+
+    def is_unused(self, tensor: str, layers: int) -> bool:
+        return any(fnmatchcase(tensor, each.format(layers=layers)) for each in self.unused_tensors)
+
+
+def _text_fields(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """`text_config`, and the outer fields that transformers reads in preference to its own."""
+    if not isinstance(text := fields.get("text_config"), dict):
+        raise CheckpointError("config.json lacks text_config; add it")
+    outer = ("model_type", "architectures", "eos_token_id", "tie_word_embeddings")
+    return text | {name: fields[name] for name in outer if fields.get(name) is not None}

@@ -1,14 +1,18 @@
 """Translates a GGUF file's metadata into the config.json that would say the same."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 from pydantic import Field, PositiveFloat
 
 from headway.exceptions import CheckpointError
 from headway.models.parsing import ConfigModel, LayerCount, Size, parse, unsupported
 
+T = TypeVar("T")
+
 METADATA = "the file's metadata"
+
+Count = Annotated[int, Field(ge=0, le=2**30)]
 
 _NEUTRAL_VALUES: dict[str, object] = {
     "attention.causal": True,
@@ -37,15 +41,31 @@ class GgufConfig(ConfigModel):
     default_window_pattern: ClassVar[int | None] = None
     """For a file that has a window but no `window_pattern`. With None, that file is refused."""
     default_rope_pattern: ClassVar[int] = 0
+    has_partial_rope: ClassVar[bool] = False
+    """Whether `rope.dimension_count` may be less than a head's size."""
+    scales_sliding_rope: ClassVar[bool] = True
+    """Whether the tensor rope_freqs applies to the layers with a window too."""
+    fusions: ClassVar[Mapping[str, tuple[str, ...]]] = {
+        "attn_qkv": ("attn_q", "attn_k", "attn_v"),
+        "attn_qkv_gate": ("attn_qkv", "attn_gate"),
+        "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+        "ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps"),
+    }
+    """Modules that a layer may have in place of several others, with the rows of those in order."""
+
+    tensor_names: frozenset[str] = frozenset()
+    """Not a key, but the names of the file's tensors. Some options show only in them."""
 
     vocab_size: Size | None = None
     context_length: Size
     embedding_length: Size
-    feed_forward_length: Size
+    feed_forward_length: Count | list[Count] = 0
     block_count: LayerCount
+    nextn_predict_layers: Count = 0
+    """How many of the blocks, at the end, are a draft head and not the model's layers."""
 
     heads: Size = Field(alias="attention.head_count")
-    kv_heads: Size | None = Field(None, alias="attention.head_count_kv")
+    kv_heads: Count | list[Count] | None = Field(None, alias="attention.head_count_kv")
     key_length: Size | None = Field(None, alias="attention.key_length")
     value_length: Size | None = Field(None, alias="attention.value_length")
     norm_eps: PositiveFloat = Field(alias="attention.layer_norm_rms_epsilon")
@@ -79,14 +99,37 @@ class GgufConfig(ConfigModel):
         return parse(cls, fields, METADATA)
 
     @property
+    def layer_count(self) -> int:
+        if self.nextn_predict_layers >= self.block_count:
+            raise inconsistent(f"all {self.block_count} blocks are for drafts")
+        return self.block_count - self.nextn_predict_layers
+
+    def per_layer(self, stated: T | list[T]) -> list[T]:
+        """A value for each layer, from a key that holds one for all, or one for each block."""
+        if not isinstance(stated, list):
+            return [stated] * self.layer_count
+        if len(stated) not in (self.layer_count, self.block_count):
+            raise inconsistent(f"an array has {len(stated)} entries for {self.layer_count} layers")
+        return stated[: self.layer_count]
+
+    @property
     def head_dim(self) -> int:
         if not (size := self.key_length or self.embedding_length // self.heads):
-            raise unsupported("head_dim=0", "it must be a multiple of 16, up to 256")
+            raise unsupported("head_dim=0", "it must be a multiple of 16, up to 512")
         return size
 
     def config_fields(self, vocab_size: int) -> dict[str, Any]:
-        """The fields of the family's config. `vocab_size` is that of the file's tokenizer."""
-        self._check_sizes(vocab_size)
+        """The fields of the family's config. `vocab_size` is that of the file's tokenizer.
+
+        Of sizes that differ by layer, it has the largest.
+        """
+        self.check_head_sizes()
+        kv_heads = max(self.per_layer(self.kv_heads or 0)) or self.heads
+        if self.heads % kv_heads:
+            raise inconsistent(f"{self.heads} heads cannot share {kv_heads} KV heads")
+        if self.vocab_size not in (None, vocab_size):
+            raise inconsistent(f"vocab_size is {self.vocab_size}, with {vocab_size} tokens")
+        width = max(self.per_layer(self.feed_forward_length))
         sliding = self._sliding_layers()
         rotary = self._layers(self.rope_pattern or self.default_rope_pattern)
         rope, sliding_rope = self.rope(), self.sliding_rope()
@@ -98,10 +141,10 @@ class GgufConfig(ConfigModel):
         return {
             "vocab_size": vocab_size,
             "hidden_size": self.embedding_length,
-            "intermediate_size": self.feed_forward_length,
-            "num_hidden_layers": self.block_count,
+            **({"intermediate_size": width} if width else {}),
+            "num_hidden_layers": self.layer_count,
             "num_attention_heads": self.heads,
-            "num_key_value_heads": self.kv_heads,
+            "num_key_value_heads": kv_heads,
             "head_dim": self.head_dim,
             "max_position_embeddings": self.context_length,
             "rms_norm_eps": self.norm_eps,
@@ -118,13 +161,16 @@ class GgufConfig(ConfigModel):
             raise unsupported(
                 f"rope.scaling.type={self.scaling!r:.60}", "choose a model with linear or yarn"
             )
+        plain = {"rope_theta": self.theta}
+        if self.has_partial_rope:
+            plain["partial_rotary_factor"] = (self.rope_length or self.head_dim) / self.head_dim
         factor = self.factor or self.old_factor
         if self.scaling == "none" or not factor:
-            return {"rope_theta": self.theta}
+            return plain
         if not 1 <= factor <= 1e6:
             raise inconsistent(f"rope.scaling.factor is {factor}")
         return {
-            "rope_theta": self.theta,
+            **plain,
             "rope_type": self.scaling,
             "factor": factor,
             "original_max_position_embeddings": self.original_length,
@@ -134,21 +180,17 @@ class GgufConfig(ConfigModel):
     def sliding_rope(self) -> dict[str, Any]:
         return self.rope() | {"rope_theta": self.sliding_theta or self.theta}
 
-    def _check_sizes(self, vocab_size: int) -> None:
+    def check_head_sizes(self) -> None:
         for key, size in [
             ("attention.value_length", self.value_length),
-            ("rope.dimension_count", self.rope_length),
+            ("rope.dimension_count", None if self.has_partial_rope else self.rope_length),
         ]:
             if size not in (None, self.head_dim):
                 raise unsupported(f"{key}={size} with keys of {self.head_dim}")
-        if self.heads % (self.kv_heads or 1):
-            raise inconsistent(f"{self.heads} heads cannot share {self.kv_heads} KV heads")
-        if self.vocab_size not in (None, vocab_size):
-            raise inconsistent(f"vocab_size is {self.vocab_size}, with {vocab_size} tokens")
 
     def _sliding_layers(self) -> list[bool]:
         if not self.window:
-            return [False] * self.block_count
+            return [False] * self.layer_count
         stated = self.window_pattern
         if (pattern := self.default_window_pattern if stated is None else stated) is None:
             raise unsupported(
@@ -159,9 +201,5 @@ class GgufConfig(ConfigModel):
 
     def _layers(self, pattern: list[bool] | int) -> list[bool]:
         if isinstance(pattern, int):
-            return [not pattern or (i + 1) % pattern != 0 for i in range(self.block_count)]
-        if len(pattern) != self.block_count:
-            raise inconsistent(
-                f"a pattern has {len(pattern)} entries for {self.block_count} layers"
-            )
-        return pattern
+            return [not pattern or (i + 1) % pattern != 0 for i in range(self.layer_count)]
+        return self.per_layer(pattern)

@@ -6,6 +6,7 @@ times a position, so a more exact frequency would be a different one far into a 
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -19,20 +20,36 @@ from headway.models.parsing import ConfigModel, NotBuiltIn, Size, parse, unsuppo
 _Floats = NDArray[np.float32]
 
 
-def read_rope(settings: Mapping[str, Any], head_dim: int) -> tuple[Rope, float]:
-    """The rotary embedding, and a factor that multiplies the rotated query and the rotated key."""
+def read_rope(
+    settings: Mapping[str, Any], head_dim: int, *, may_be_partial: bool = False
+) -> tuple[Rope, float]:
+    """The rotary embedding, and a factor that multiplies the whole query and the whole key.
+
+    With `may_be_partial`, `partial_rotary_factor` says how much of each head turns.
+    """
     kind = settings.get("rope_type", settings.get("type", "default"))
     if not isinstance(kind, str) or kind not in _KINDS:
         raise NotBuiltIn(
             f"rope_type={kind!r:.60}", f"choose a model with one of {', '.join(_KINDS)}"
         )
-    if (part := settings.get("partial_rotary_factor", 1)) != 1:
+    part = settings.get("partial_rotary_factor", 1)
+    if part != 1 and not may_be_partial and kind != "proportional":
         raise unsupported(f"partial_rotary_factor={part!r:.60}")
-    return parse(_KINDS[kind], settings, "config.json's RoPE settings").rope(head_dim)
+    stated = parse(_KINDS[kind], settings, "config.json's RoPE settings")
+    turned = stated.turned(head_dim)
+    if turned % 2 or not turned:
+        raise unsupported(f"RoPE on {turned} of {head_dim} dimensions", "it must be on whole pairs")
+    rope, factor = stated.rope(turned)
+    return (rope, factor) if turned == head_dim else (replace(rope, magnitude=factor), 1.0)
 
 
 class _Plain(ConfigModel):
     rope_theta: float = Field(gt=1, lt=1e30)
+    partial_rotary_factor: float = Field(1, gt=0, le=1)
+
+    def turned(self, head_dim: int) -> int:
+        """How many of a head's dimensions the frequencies are for."""
+        return int(head_dim * self.partial_rotary_factor)
 
     def rope(self, head_dim: int) -> tuple[Rope, float]:
         return Rope(tuple(self._frequencies(head_dim).tolist())), 1.0
@@ -55,6 +72,20 @@ class _Linear(_Plain):
     def _unscaled_share(self, frequencies: _Floats) -> _Floats:
         """For each frequency, from 0 if it is slowed by the whole factor to 1 if not at all."""
         return np.zeros_like(frequencies)
+
+
+class _Proportional(_Linear):
+    """Has the frequencies of a whole head, of which the slowest are zero."""
+
+    factor: float = Field(1, ge=1, le=1e6)
+
+    def turned(self, head_dim: int) -> int:
+        return head_dim
+
+    def _frequencies(self, head_dim: int) -> _Floats:
+        frequencies = super()._frequencies(head_dim)
+        frequencies[super().turned(head_dim) // 2 :] = 0
+        return frequencies
 
 
 class _Llama3(_Linear):
@@ -111,5 +142,6 @@ _KINDS: dict[str, type[_Plain]] = {
     "default": _Plain,
     "linear": _Linear,
     "llama3": _Llama3,
+    "proportional": _Proportional,
     "yarn": _Yarn,
 }

@@ -19,7 +19,7 @@ WORDS = "tokenizer.ggml."
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"general.architecture": "qwen3moe"}, "'qwen3moe' in a GGUF file is not supported"),
+        ({"general.architecture": "mamba"}, "'mamba' in a GGUF file is not supported"),
         ({"general.type": "adapter"}, "the type 'adapter'"),
         ({".expert_count": 8}, "llama.expert_count=8 is not supported"),
         ({".final_logit_softcapping": 30.0}, "final_logit_softcapping=30.0"),

@@ -90,7 +90,7 @@ def _read_headless(fields: dict[str, Any]) -> HFConfig:
         raise unsupported(
             f"the architecture {names[0]!r:.60}", "choose an embedder (...Model or ...ForCausalLM)"
         )
-    return decoder_family(fields).config.read(fields | {"architectures": None})
+    return decoder_family(fields).read_config(fields | {"architectures": None})
 
 
 def _read_tokenizer(source: Source, spec: ModelSpec, text: InputSettings) -> EncoderTokenizer:

@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from headway.checkpoints.gguf.names import OTHER_QUANTISATION
 from headway.checkpoints.source import damaged
-from headway.checkpoints.weights import StoredTensor
+from headway.checkpoints.tensors import StoredTensor
 from headway.exceptions import CheckpointError
 from headway.models.parsing import unsupported
 

@@ -11,10 +11,12 @@ from headway.checkpoints.gguf.blocks import SUPPORTED
 from headway.checkpoints.gguf.header import GgufHeader, read_header
 from headway.checkpoints.gguf.names import OTHER_QUANTISATION, shard_name
 from headway.checkpoints.gguf.vocabulary import read_vocabulary
+from headway.checkpoints.layout import Layout, fits
 from headway.checkpoints.source import Source
+from headway.checkpoints.tensors import StoredTensor
 from headway.checkpoints.tokenizer import Tokenizer
-from headway.checkpoints.weights import StoredTensor
 from headway.exceptions import CheckpointError
+from headway.models.blocks.attention import Attention, LatentAttention, SlidingAttention
 from headway.models.blocks.basic import Shapes
 from headway.models.families import gguf_family
 from headway.models.gguf import METADATA, inconsistent, section
@@ -22,6 +24,8 @@ from headway.models.parsing import ConfigModel, parse, unsupported
 from headway.models.spec import LayerSpec, ModelSpec
 
 _ROPE_FACTORS = "rope_freqs.weight"
+_NO_TURN = 1e30
+"""The factor by which the converter says that a pair of dimensions does not turn."""
 _MISNAMED = "it is one part of a split model; name the parts NAME-00001-of-0000N.gguf and so on"
 _SAMPLING = {"temp": "temperature", "penalty_repeat": "repetition_penalty"}
 
@@ -39,6 +43,7 @@ class GgufModel:
     """A model's settings and tokenizer, and the `TensorFiles` of its weights."""
 
     norm_offset = 0.0
+    may_mix_float_types = True
 
     def __init__(self, source: Source, filename: str) -> None:
         filename = shard_name(filename, 0) or filename
@@ -46,13 +51,12 @@ class GgufModel:
         metadata = first.metadata
         if _split(first).no:
             raise CheckpointError(_MISNAMED)
-        family, keys = gguf_family(metadata)
-        self.modules = {module: names.gguf for module, names in family.tensors.items()}
-        self.interleaves_rope = keys.interleaves_rope
+        self._family, reader = gguf_family(metadata)
+        self._keys = reader.read(metadata)
         vocabulary = read_vocabulary(metadata)
-        fields = keys.read(metadata).config_fields(len(vocabulary.tokens))
-        fields["model_type"] = family.model_type
-        self.spec = parse(family.config, fields, METADATA).describe()
+        # Late, so that a file with a key or a vocabulary that is refused costs no more downloads.
+        self._tensors = _list_tensors(source, filename, first)
+        self.spec = self._describe(len(vocabulary.tokens))
 
         self.tokenizer = Tokenizer(vocabulary.tokenizer(), self.spec.vocab_size)
         text = parse(_Template, section(metadata, "tokenizer."), METADATA).chat_template
@@ -65,11 +69,9 @@ class GgufModel:
             suppress_tokens=tuple(vocabulary.suppress_tokens),
         )
 
-        # Last, so that a model that will be refused costs no more downloads.
-        self._tensors = _list_tensors(source, filename, first)
-        if _ROPE_FACTORS in self._tensors:
-            self.spec = self._with_rope_factors(self.spec)
-            del self._tensors[_ROPE_FACTORS]
+    def layout(self) -> Layout:
+        places = {key: names.gguf for key, names in self._family.tensors.items()}
+        return Layout(places, self._tensors, self._keys.fusions, self._keys.interleaves_rope)
 
     def embedding_and_head(self, embedding: str, head: str, stage: ModelSpec) -> tuple[str, str]:
         return embedding, head if head in self._tensors else embedding
@@ -78,34 +80,49 @@ class GgufModel:
         """Checks every stage's tensors, since all of the files are here."""
         for name, shape in known.items():
             self._require(name, shape)
-        for name in sorted(self._tensors.keys() - known.keys()):
-            raise unsupported(f"the tensor {name!r:.80}")
+        layers, blocks = self._keys.layer_count, self._keys.block_count
+        drafts = tuple(map(self.layout().layer_prefix, range(layers, blocks)))
+        for name in sorted(self._tensors.keys() - known.keys() - {_ROPE_FACTORS}):
+            if not (name.startswith(drafts) or self._family.is_unused(name, layers)):
+                raise unsupported(f"the tensor {name!r:.80}")
         return self._tensors
+
+    def mismatch(self, cause: str) -> CheckpointError:
+        return inconsistent(cause)
+
+    def _describe(self, vocab_size: int) -> ModelSpec:
+        keys = self._keys.model_copy(update={"tensor_names": frozenset(self._tensors)})
+        fields = keys.config_fields(vocab_size) | {"model_type": self._family.model_type}
+        spec = parse(self._family.config, fields, METADATA).describe()
+        if _ROPE_FACTORS not in self._tensors:
+            return spec
+        return replace(spec, layers=tuple(map(self._with_rope_factors, spec.layers)))
 
     def _require(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
         if (tensor := self._tensors.get(name)) is None:
             raise inconsistent(f"there is no tensor {name}")
         if tensor.dtype not in SUPPORTED:
             raise unsupported(f"the type {tensor.dtype} of {name}", OTHER_QUANTISATION)
-        if tensor.shape != shape:
+        if not fits(tensor.shape, shape):
             raise inconsistent(f"{name} has the shape {tensor.shape}, not {shape}")
         return tensor
 
-    def _with_rope_factors(self, spec: ModelSpec) -> ModelSpec:
+    def _with_rope_factors(self, layer: LayerSpec) -> LayerSpec:
         """The converter stores a scaling such as Llama 3's as a divisor for each frequency."""
-        shape = (spec.layers[0].mixer.head_dim // 2,)
-        factors = self._require(_ROPE_FACTORS, shape).read_floats()
+        mixer = layer.mixer
+        if isinstance(mixer, LatentAttention):
+            raise unsupported(f"the tensor {_ROPE_FACTORS!r} with latent attention")
+        if not isinstance(mixer, Attention) or mixer.rope is None:
+            return layer
+        if isinstance(mixer, SlidingAttention) and not self._keys.scales_sliding_rope:
+            return layer
+        plain = np.array(mixer.rope.frequencies, np.float32)
+        factors = self._require(_ROPE_FACTORS, plain.shape).read_floats().ravel()
         if not (np.isfinite(factors) & (factors > 0)).all():
             raise inconsistent(f"{_ROPE_FACTORS} holds a factor that is not a positive number")
-
-        def scaled(layer: LayerSpec) -> LayerSpec:
-            if (rope := layer.mixer.rope) is None:
-                return layer
-            frequencies = tuple((np.array(rope.frequencies, np.float32) / factors).tolist())
-            rope = replace(rope, frequencies=frequencies)
-            return replace(layer, mixer=replace(layer.mixer, rope=rope))
-
-        return replace(spec, layers=tuple(map(scaled, spec.layers)))
+        frequencies = np.where(factors < _NO_TURN, plain / factors, 0)
+        rope = replace(mixer.rope, frequencies=tuple(frequencies.tolist()))
+        return replace(layer, mixer=replace(mixer, rope=rope))
 
 
 def _split(header: GgufHeader) -> _Split:

@@ -39,9 +39,11 @@ def decoder_family(fields: Mapping[str, Any]) -> Family:
         raise CheckpointError(
             "config.json lacks model_type; choose a model in transformers' format"
         )
-    if fields.get("quantization_config"):
-        raise unsupported("quantization_config", "choose the model's unquantised checkpoint")
     family = find_family(fields["model_type"])
+    if quantisation := fields.get("quantization_config"):
+        method = isinstance(quantisation, dict) and quantisation.get("quant_method")
+        if not (family and family.quant_method and method == family.quant_method):
+            raise unsupported("quantization_config", "choose the model's unquantised checkpoint")
     if family is None or family.is_encoder:
         decoders = (each.model_type for each in _all_families() if not each.is_encoder)
         raise NotBuiltIn(

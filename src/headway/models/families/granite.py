@@ -6,7 +6,7 @@ Granite 4's dense models are saved as hybrids that have no Mamba layers and no e
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
-from pydantic import Field, PositiveFloat, field_validator
+from pydantic import Field, PositiveFloat
 
 from headway.models.decoder import DECODER_TENSORS, DecoderConfig
 from headway.models.family import Family, Names
@@ -76,17 +76,13 @@ class GraniteGguf(GgufConfig):
     def read(cls, metadata: Mapping[str, Any]) -> Self:
         return super().read({k: v for k, v in metadata.items() if not k.startswith("granite.ssm.")})
 
-    @field_validator("kv_heads", mode="before")
-    @classmethod
-    def _one_for_all_layers(cls, counts: object) -> object:
-        return counts[0] if isinstance(counts, list) and len(set(counts)) == 1 else counts
-
     def config_fields(self, vocab_size: int) -> dict[str, Any]:
         fields = super().config_fields(vocab_size)
         if not self.finetuned:
-            fields["attention.rope_pattern"] = [False] * self.block_count
+            fields["attention.rope_pattern"] = [False] * self.layer_count
+        if self.expert_shared_feed_forward_length:
+            fields["intermediate_size"] = self.expert_shared_feed_forward_length
         return fields | {
-            "intermediate_size": self.expert_shared_feed_forward_length or self.feed_forward_length,
             "embedding_multiplier": self.embedding_scale,
             "attention_multiplier": self.scale or self.head_dim**-0.5,
             "residual_multiplier": self.residual_scale,
