@@ -162,8 +162,9 @@ class GgufConfig(ConfigModel):
                 f"rope.scaling.type={self.scaling!r:.60}", "choose a model with linear or yarn"
             )
         plain = {"rope_theta": self.theta}
-        if self.has_partial_rope:
-            plain["partial_rotary_factor"] = (self.rope_length or self.head_dim) / self.head_dim
+        if self.has_partial_rope and self.rope_length and self.rope_length != self.head_dim:
+            # A little more, because the product with the head's size is rounded down.
+            plain["partial_rotary_factor"] = (self.rope_length + 0.5) / self.head_dim
         factor = self.factor or self.old_factor
         if self.scaling == "none" or not factor:
             return plain
