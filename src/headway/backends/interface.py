@@ -157,6 +157,9 @@ class BackendOptions:
     """Only ids below this may be sampled: a model's vocabulary is often padded."""
     unused_tokens: Sequence[int] = ()
     """Ids that the tokenizer lacks or the checkpoint suppresses. They are never sampled either."""
+    capacity: BackendCapacity | None = None
+    """For a stage on a CPU, in place of `kv_cache_memory`: the pools that all stages share. Stages
+    hold different kinds of state, so each would divide a budget differently."""
 
 
 def require_memory(needed: int, available: int, advice: str) -> None:

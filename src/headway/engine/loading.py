@@ -4,7 +4,7 @@ import gc
 import logging
 import os
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
 from itertools import count
@@ -23,6 +23,7 @@ from headway.engine.options import EngineOptions
 from headway.engine.pipeline import LocalPipeline, Pipeline, Stage, StepInput
 from headway.exceptions import CheckpointError, EngineError, InvalidRequest, OutOfMemoryError
 from headway.scheduling.tokens.cost import CostModel, StepShape
+from headway.scheduling.tokens.limits import BackendCapacity
 from headway.scheduling.tokens.scheduler import TokenScheduler
 from headway.scheduling.tokens.steps import ActiveStep, ActiveSteps
 from headway.urgency import PriorityClass
@@ -66,14 +67,21 @@ def load(
 
 
 def load_stage(
-    checkpoint: Checkpoint, options: EngineOptions, turn_on: Callable[[str], Turn]
+    checkpoint: Checkpoint,
+    options: EngineOptions,
+    turn_on: Callable[[str], Turn],
+    capacity: BackendCapacity | None = None,
 ) -> Stage:
-    """Loads a checkpoint's layers. `turn_on` is called with the device that holds them."""
+    """Loads a checkpoint's layers. `turn_on` is called with the device that holds them.
+
+    `capacity` is that of a split model, if it was planned for CPUs.
+    """
     is_last = checkpoint.spec.head is not None
     if options.quantize and checkpoint.weights.is_quantised and is_last:
         logger.warning("%s is quantised already, so it runs as it is.", checkpoint.name)
     checkpoint = checkpoint.as_int8() if options.quantize else checkpoint
-    create = partial(_create_backend, checkpoint, backend_options(checkpoint, options))
+    wanted = replace(backend_options(checkpoint, options), capacity=capacity)
+    create = partial(_create_backend, checkpoint, wanted)
     backend, device = place(create, options.device, is_quantised=checkpoint.weights.is_quantised)
     return Stage(backend, turn_on(device), is_last=is_last)
 

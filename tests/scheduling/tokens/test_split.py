@@ -1,6 +1,7 @@
 """How layers are divided among stages, and how steps share a pipeline."""
 
 from collections import Counter
+from dataclasses import replace
 
 from hypothesis import given
 from hypothesis import strategies as st
@@ -10,9 +11,17 @@ from tests.scheduling.tokens.simulation import Simulation
 
 MB = 10**6
 GB = 10**9
-SMALL = ModelFootprint(weights=[7 * MB] * 30, cache=[MB] * 30, table=56 * MB)
+
+
+def footprint(weights, cache, table, **changes):
+    """A dense model, whose work goes with its weights."""
+    model = ModelFootprint(weights, cache, table, table, weights, table, range(1, len(weights)))
+    return replace(model, **changes)
+
+
+SMALL = footprint(weights=[7 * MB] * 30, cache=[MB] * 30, table=56 * MB)
 LAYER, CACHE = 134 * MB, 4 * MB
-LARGE = ModelFootprint(weights=[LAYER] * 24, cache=[CACHE] * 24, table=201 * MB)
+LARGE = footprint(weights=[LAYER] * 24, cache=[CACHE] * 24, table=201 * MB)
 
 
 def counts(shares):
@@ -28,12 +37,21 @@ def test_balancing_the_time_adds_little_to_an_even_share_of_memory():
 
 
 def test_stages_are_balanced_by_the_weights_of_their_layers_not_by_their_number():
-    uneven = ModelFootprint(weights=[40 * MB] * 2 + [10 * MB] * 8, cache=[0] * 10, table=0)
+    uneven = footprint(weights=[40 * MB] * 2 + [10 * MB] * 8, cache=[0] * 10, table=0)
     assert counts(split(uneven, 2, 1, {"a": 8 * GB})) == [2, 8]
 
 
+def test_experts_count_for_their_time_not_their_size():
+    model = footprint([4 * MB] * 2 + [20 * MB] * 6, [0] * 8, table=0, work=[4] * 2 + [1] * 6)
+    assert counts(split(model, 2, 1, {"a": 8 * GB})) == [2, 6]
+
+
+def test_a_stage_starts_only_at_a_cut():
+    assert counts(split(replace(SMALL, cuts=[3, 7, 12]), 3, 1, {"a": 8 * GB})) == [7, 5, 18]
+
+
 def test_layers_with_a_large_cache_are_spread_so_that_they_fit():
-    uneven = ModelFootprint(weights=[10 * MB] * 8, cache=[GB] * 2 + [0] * 6, table=0)
+    uneven = footprint(weights=[10 * MB] * 8, cache=[GB] * 2 + [0] * 6, table=0)
     assert counts(split(uneven, 2, 1, {"a": 2 * GB, "b": 2 * GB})) == [1, 7]
 
 
@@ -62,7 +80,7 @@ def test_a_split_has_every_layer_once_and_overfills_no_node(stages, pipelines, s
     for index, share in enumerate(shares):
         size = len(share.layers) * (LAYER + CACHE) + OVERHEAD
         assert share.layers
-        assert size + LARGE.table * (index in (0, stages - 1)) <= share.budget
+        assert size + LARGE.head * (index in (0, stages - 1)) <= share.budget
         assert len(share.nodes) == pipelines
         for node in share.nodes:
             used[node] += share.budget

@@ -39,11 +39,7 @@ def test_the_pools_fit_the_budget_and_sliding_never_costs_tokens(
     states = states + [RecurrentState(5000)] * recurrent or [FullKV(64)]
     layout = CacheLayout.of(states, 16, 2)
     capacity = divide(states, budget := layout.bytes_for(pages), **limits)
-    assert budget >= (
-        capacity.num_pages * layout.page_bytes
-        + capacity.num_window_pages * layout.window_page_bytes
-        + capacity.num_state_slots * layout.slot_bytes
-    )
+    assert budget >= layout.bytes_of(capacity)
     assert capacity.num_tokens >= 16 * (1 if recurrent else pages)
     assert (capacity.num_state_slots >= 2) == bool(recurrent)
     assert (capacity.num_window_pages >= 1) == bool(sliding)

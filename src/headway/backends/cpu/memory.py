@@ -46,10 +46,17 @@ def plan_capacity(
     advice = "use int8 or a smaller GGUF file, or split it over machines with stages"
     require_memory(weights + WORKING_MEMORY + layout.bytes_for(1), available, advice)
     left = available - weights - WORKING_MEMORY
+    if options.capacity:
+        asked_budget(layout, layout.bytes_of(options.capacity), left)
+        return options.capacity
     if options.kv_cache_memory is None:
         budget = default_budget(layout, left, options)
     else:
         budget = asked_budget(layout, options.kv_cache_memory, left)
+    return divide_budget(layout, budget, options)
+
+
+def divide_budget(layout: CacheLayout, budget: int, options: BackendOptions) -> BackendCapacity:
     rows = max(MAX_STEP_ROWS, options.max_num_seqs)
     return layout.divide(
         budget,
@@ -86,14 +93,6 @@ def asked_budget(layout: CacheLayout, asked: int, left: int | None = None) -> in
         )
     asked_pages(asked, least, left)
     return asked
-
-
-def default_pages(page: int, left: int, options: BackendOptions) -> int:
-    """How many pages of `page` bytes to take by default, if the weights leave `left` bytes."""
-    longest = -(-options.max_model_len // PAGE_SIZE)
-    enough_for_one = min(longest * page, left * 2 * DEFAULT_SHARE)
-    size = max(page, left * DEFAULT_SHARE, enough_for_one)
-    return min(int(size // page), useful_pages(options, PAGE_SIZE))
 
 
 def pool_size(state: LayerState, capacity: BackendCapacity) -> int:

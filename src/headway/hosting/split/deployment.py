@@ -27,13 +27,13 @@ class ModelStage:
         self,
         source: str | Path,
         files: FileFingerprint | None,
-        layers: range,
+        plan: StagePlan,
         options: Mapping[str, Any],
     ) -> None:
         from headway.hosting.split.host import StageHost
 
         with require_unchanged(source, since=files):
-            host = StageHost(source, layers, options)
+            host = StageHost(source, plan, options)
         self.attach, self.feed, self.link = host.attach, host.feed, host.link
 
 
@@ -82,8 +82,7 @@ def add_stages(
             status={"layers": [plan.layers[0], plan.layers[-1]]},
             plan=plan,
         )
-        own = {**engine, "device": plan.device, "kv_cache_memory": plan.kv_cache_memory}
-        arguments = source, files, plan.layers, own
+        arguments = source, files, plan, {**engine, "device": plan.device}
         stage = Application(Deployment(ModelStage, options, traits), arguments, {})
         keys.append(builder.add(stage).pinned)
     return keys

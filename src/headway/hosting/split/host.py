@@ -21,6 +21,7 @@ from headway.hosting.process import bind_to_device, device_lock, freeze_heap
 from headway.hosting.split.messages import StageInfo, StageInput, StageOutput, StreamLost
 from headway.runtime.api.duplex import DuplexStream, accept
 from headway.runtime.refs import ObjectRef
+from headway.scheduling.tokens.split import StagePlan
 from headway.scheduling.tokens.steps import NO_STEPS
 from headway.urgency import PriorityClass
 
@@ -43,11 +44,11 @@ class _Attachment:
 class StageHost:
     """Runs some of a model's layers on a thread of its own, for one scheduler at a time."""
 
-    def __init__(self, source: str | Path, layers: range, settings: Mapping[str, Any]) -> None:
-        options = EngineOptions(**settings)
+    def __init__(self, source: str | Path, plan: StagePlan, settings: Mapping[str, Any]) -> None:
+        options = EngineOptions(**{**settings, "kv_cache_memory": plan.kv_cache_memory})
         options = replace(options, device=bind_to_device(options.device))
-        checkpoint = Checkpoint.open(source, layers)
-        self._stage = load_stage(checkpoint, options, partial(device_lock, options))
+        checkpoint = Checkpoint.open(source, plan.layers)
+        self._stage = load_stage(checkpoint, options, partial(device_lock, options), plan.capacity)
         backend, lock = self._stage.backend, self._stage.turn
         assert isinstance(lock, DeviceLock)
         self._info = StageInfo(backend.capacity, backend.description, lock.device)

@@ -1,22 +1,24 @@
 """Measures a checkpoint, and decides what each of its stages holds."""
 
-from collections.abc import Mapping
-from dataclasses import replace
+from bisect import bisect_left
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from headway.backends.cpu.memory import PAGE_SIZE, cache_layout, default_pages
-from headway.backends.interface import asked_pages
+from headway.backends.cpu.memory import asked_budget, cache_layout, default_budget, divide_budget
+from headway.backends.interface import BackendOptions
 from headway.checkpoints import Checkpoint, is_encoder
 from headway.checkpoints.checkpoint import find_unsupported_feature
+from headway.checkpoints.weights import Weights
 from headway.device.machine import gibibytes
 from headway.engine.devices import choose_device
 from headway.engine.loading import backend_options, needs_built_in
 from headway.engine.options import EngineOptions
 from headway.exceptions import OutOfMemoryError
 from headway.hosting.process import stage_devices
-from headway.models.spec import ModelSpec
+from headway.scheduling.tokens.limits import BackendCapacity
 from headway.scheduling.tokens.split import OVERHEAD, UNLIMITED, ModelFootprint, StagePlan, split
+from headway.scheduling.tokens.state import CacheLayout
 from headway.validation.values import refusal
 
 MIN_CONTEXT = 512
@@ -42,54 +44,93 @@ def plan_stages(
     devices, layers = stage_devices(options.device, count), len(spec.layers)
     if count > layers:
         raise refusal("stages", f"be at most {layers}, the layers of {source}", count)
+    if count > (most := len(spec.cuts) + 1):
+        rule = f"be at most {most}, since layers of {source} that share KV must stay in one stage"
+        raise refusal("stages", rule, count)
     if "auto" in devices and (weights.is_quantised or not reserves_gpu):
         auto = choose_device("auto", is_quantised=weights.is_quantised)
         devices = ["cpu" if name == "auto" and auto == "cpu" else name for name in devices]
     on_cpu = all(name.startswith("cpu") for name in devices)
 
-    wanted = backend_options(first, options)
-    if wanted.kv_cache_memory is None:
-        pages = -(-(options.max_model_len or min(MIN_CONTEXT, wanted.max_model_len)) // PAGE_SIZE)
+    wanted, whole = backend_options(first, options), cache_layout(spec.layers)
+    if (asked := wanted.kv_cache_memory) is None:
+        tokens = options.max_model_len or min(MIN_CONTEXT, wanted.max_model_len)
+        capacity = _least_capacity(whole, tokens, wanted)
     else:
-        pages = asked_pages(wanted.kv_cache_memory, _cache_bytes(spec, range(layers), 1))
-    caches = [_cache_bytes(spec, range(index, index + 1), pages) for index in range(layers)]
-    model = ModelFootprint(weights.layer_nbytes, caches, weights.table_nbytes)
+        capacity = divide_budget(whole, asked_budget(whole, asked), wanted)
+    model = _measure(weights, capacity)
     stages = split(model, count, pipelines, free if on_cpu else dict.fromkeys(free, UNLIMITED))
     if not stages:
         raise OutOfMemoryError(_too_large(first.name, model, count, pipelines, free))
-    if wanted.kv_cache_memory is None:
-        affordable = (
-            default_pages(_cache_bytes(spec, s.layers, 1), s.budget - model.fixed(s.layers), wanted)
-            for s in stages
-        )
-        pages = max(pages, min(affordable))
+    layouts = [cache_layout(spec.stage(stage.layers).layers) for stage in stages]
+    if on_cpu and asked is None:
+        left = [stage.budget - model.fixed(stage.layers) for stage in stages]
+        capacity = _default_capacity(whole, layouts, left, wanted, least=capacity)
 
     plans = []
-    for stage, device in zip(stages, devices, strict=True):
-        cache = _cache_bytes(spec, stage.layers, pages)
-        memory = model.fixed(stage.layers) + cache
-        plan = StagePlan(request, stage.layers, stage.nodes, device, memory, cache)
-        if not on_cpu:
-            plan = replace(plan, memory=0, kv_cache_memory=wanted.kv_cache_memory and cache)
-        plans.append(plan)
+    for (own, nodes, _), layout, device in zip(stages, layouts, devices, strict=True):
+        if on_cpu:
+            memory = model.fixed(own) + layout.bytes_of(capacity)
+            plans.append(StagePlan(request, own, nodes, device, memory, capacity, None))
+        else:
+            part = asked and asked * layout.bytes_for(1) // whole.bytes_for(1)
+            plans.append(StagePlan(request, own, nodes, device, 0, None, part))
     return plans
 
 
-def _cache_bytes(spec: ModelSpec, layers: range, pages: int) -> int:
-    return cache_layout(spec.layers[index] for index in layers).bytes_for(pages)
+def _measure(weights: Weights, capacity: BackendCapacity) -> ModelFootprint:
+    spec = weights.model
+    return ModelFootprint(
+        weights=weights.layer_nbytes,
+        cache=[cache_layout([layer]).bytes_of(capacity) for layer in spec.layers],
+        embedding=weights.table_nbytes,
+        head=weights.table_nbytes,
+        work=[layer.matrix_values(spec.hidden_size) for layer in spec.layers],
+        head_work=spec.vocab_size * spec.hidden_size,
+        cuts=spec.cuts,
+    )
+
+
+def _least_capacity(whole: CacheLayout, tokens: int, options: BackendOptions) -> BackendCapacity:
+    """The smallest pools in which a sequence of `tokens` fits."""
+    budgets = range(whole.bytes_for(1), UNLIMITED)
+    index = bisect_left(budgets, tokens, key=lambda b: divide_budget(whole, b, options).num_tokens)
+    return divide_budget(whole, budgets[index], options)
+
+
+def _default_capacity(
+    whole: CacheLayout,
+    stages: Sequence[CacheLayout],
+    left: Sequence[int],
+    options: BackendOptions,
+    least: BackendCapacity,
+) -> BackendCapacity:
+    """The largest pools that every stage can afford, if its weights leave it `left` bytes."""
+    shares = [default_budget(*each, options) for each in zip(stages, left, strict=True)]
+
+    def is_too_large(budget: int) -> bool:
+        capacity = divide_budget(whole, budget, options)
+        return any(s.bytes_of(capacity) > share for s, share in zip(stages, shares, strict=True))
+
+    budgets = range(whole.bytes_for(1), sum(shares) + 1)
+    if not (affordable := bisect_left(budgets, True, key=is_too_large)):
+        return least
+    capacity = divide_budget(whole, budgets[affordable - 1], options)
+    return capacity if capacity.num_tokens >= least.num_tokens else least
 
 
 def _too_large(
     name: str, model: ModelFootprint, count: int, pipelines: int, free: Mapping[str, int]
 ) -> str:
     layers, all_layers = len(model.weights), sum(model.weights) + sum(model.cache)
-    total = pipelines * (all_layers + 2 * model.table + count * OVERHEAD)
+    total = pipelines * (all_layers + model.embedding + model.head + count * OVERHEAD)
     sizes = ", ".join(map(gibibytes, sorted(free.values(), reverse=True)))
     copies = f"{pipelines} copies of " if pipelines > 1 else ""
     return (
         f"{copies}{name} in {count} stages would take {gibibytes(total)}: "
         f"{gibibytes(all_layers // layers)} for each of {layers} layers with its KV cache, "
-        f"{gibibytes(OVERHEAD)} for each stage, and {gibibytes(model.table)} at each end. "
+        f"{gibibytes(OVERHEAD)} for each stage, {gibibytes(model.embedding)} for the embedding "
+        f"and {gibibytes(model.head)} for the head. "
         + (f"The free memory by node is {sizes}" if free else "No node has a stage's resources")
         + "; add nodes, use more stages or a smaller KV cache, or first delete a version that runs"
     )

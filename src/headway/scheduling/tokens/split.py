@@ -1,10 +1,12 @@
 """Divides a model's layers among stages, and the stages among nodes."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
+
+from headway.scheduling.tokens.limits import BackendCapacity
 
 OVERHEAD = 250 * 10**6
 """The bytes that a stage takes beside its weights and KV pages."""
@@ -15,19 +17,24 @@ TOLERANCE = 100 * 10**6
 
 @dataclass(frozen=True)
 class ModelFootprint:
-    """The memory that a model's parts take, in bytes."""
+    """The memory that a model's parts take, in bytes, and the time."""
 
     weights: Sequence[int]
     """Of each layer."""
     cache: Sequence[int]
     """The least KV cache that each layer needs."""
-    table: int
-    """The embedding, which the first stage holds, or the head, which the last stage also runs."""
+    embedding: int
+    head: int
+    work: Sequence[int]
+    """Each layer's multiplications for one token. Experts take much memory and little of these."""
+    head_work: int
+    cuts: Collection[int]
+    """The layers at which a stage after the first may start."""
 
     def fixed(self, layers: range) -> int:
         """All that a stage with these layers takes, except its KV cache."""
-        is_end = layers.start == 0 or layers.stop == len(self.weights)
-        return OVERHEAD + _total(self.weights, layers) + self.table * is_end
+        ends = self.embedding * (layers.start == 0) + self.head * (layers.stop == len(self.weights))
+        return OVERHEAD + _total(self.weights, layers) + ends
 
 
 class StageAssignment(NamedTuple):
@@ -47,13 +54,16 @@ class StagePlan:
     device: str
     memory: int
     """The bytes that each replica reserves."""
+    capacity: BackendCapacity | None
+    """The whole model's, if every stage is on a CPU."""
     kv_cache_memory: int | None
+    """Otherwise the stage's part of the option, if that was given."""
 
 
 def split(
     model: ModelFootprint, stages: int, pipelines: int, free: Mapping[str, int]
 ) -> list[StageAssignment]:
-    """Returns nothing if the model does not fit. There must be two stages, and a layer for each."""
+    """Returns nothing if the model does not fit. There must be two stages, and enough cuts."""
     for nodes, budgets in _placements(stages, pipelines, free):
         if ranges := _partition(model, budgets):
             return [StageAssignment(*each) for each in zip(ranges, nodes, budgets, strict=True)]
@@ -84,10 +94,10 @@ def _partition(model: ModelFootprint, budgets: Sequence[int]) -> list[range]:
                 layers = range(start, stop)
                 if model.fixed(layers) + _total(model.cache, layers) > budget:
                     break
-                weights = _total(model.weights, layers)
-                excess += weights > share
-                # A step's time goes with the weights that it multiplies by.
-                time = weights + model.table * (stop == count)
+                excess += _total(model.weights, layers) > share
+                if stop < count and stop not in model.cuts:
+                    continue
+                time = _total(model.work, layers) + model.head_work * (stop == count)
                 candidate = _Partition(excess, before.imbalance + time**2, (*before.stops, stop))
                 longer[stop] = min(candidate, longer.get(stop, candidate))
         best = longer

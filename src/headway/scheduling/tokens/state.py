@@ -70,6 +70,12 @@ class CacheLayout:
         """A budget in which `sequences` have their slots, and every layer has `pages` pages."""
         return pages * (self.page_bytes + self.window_page_bytes) + 2 * sequences * self.slot_bytes
 
+    def bytes_of(self, capacity: BackendCapacity) -> int:
+        """What these layers take of pools that may have been sized for a whole model."""
+        pages = capacity.num_pages * self.page_bytes
+        windows = capacity.num_window_pages * self.window_page_bytes
+        return pages + windows + capacity.num_state_slots * self.slot_bytes
+
     def divide(
         self,
         budget: int,
