@@ -10,6 +10,7 @@ from gguf import GGMLQuantizationType, TokenType
 from safetensors.numpy import load_file
 
 from tests.tiny import BOS, END_OF_TURN
+from tests.tiny_blocks import random_blocks
 
 ARCHITECTURES = {"mistral": "llama", "gemma3_text": "gemma3"}
 INTERLEAVED = ("llama", "smollm3", "granite")
@@ -57,20 +58,13 @@ class Contents:
 
 
 def encode(matrix, name):
-    """The library cannot quantise to the K types, so those get random blocks."""
+    """The library cannot quantise to the K and IQ types, so those get random blocks."""
     kind = GGMLQuantizationType[name]
-    block, size = gguf.GGML_QUANT_SIZES[kind]
-    if block < 256:
+    if not (name.endswith("_K") or name.startswith("IQ")):
         return kind, gguf.quantize(matrix, kind)
-    rng = np.random.default_rng(matrix[0].view(np.uint32))
-    blocks = rng.integers(0, 256, (len(matrix), matrix.shape[1] // block, size), np.uint8)
-    scales = matrix.std() * rng.uniform(0.5, 1.5, (*blocks.shape[:2], 1))
-    if name == "Q6_K":
-        blocks[..., -2:] = np.float16(scales / 1400).view(np.uint8)
-    else:
-        middle = 15.5 if name == "Q5_K" else 7.5
-        blocks[..., :4] = np.float16(scales * [1 / middle, 1] / 35).view(np.uint8)
-    return kind, blocks.reshape(len(matrix), -1)
+    rows = matrix.reshape(-1, matrix.shape[-1])
+    blocks = random_blocks(name, np.random.default_rng(rows[0].view("I")), *rows.shape, rows.std())
+    return kind, blocks.data.reshape(*matrix.shape[:-1], -1)
 
 
 def convert(folder: Path) -> Contents:

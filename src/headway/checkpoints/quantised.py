@@ -1,13 +1,14 @@
-"""Matrices as checkpoints store them: floats, or small integers with scales."""
+"""Matrices as checkpoints store them: floats, or blocks of small integers with scales."""
 
-from collections.abc import Callable, Sequence
+import struct
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+Bytes = NDArray[np.uint8]
 Vector = NDArray[np.float32]
 Matrix = NDArray[Any]
 """(outputs, inputs), C-contiguous, in one of `DTYPES`."""
@@ -19,85 +20,94 @@ DTYPES: dict[str, np.dtype[Any]] = {
 }
 
 BLOCK = 32
+SUPERBLOCK = 256
 INT8_BYTES = 1 + 2 / BLOCK
 """The size of a weight that `to_int8` has rounded, with its share of a scale."""
 _VALUES_AT_ONCE = 1 << 16
 """Few enough that they stay in the CPU's cache between passes."""
 
 
+class Encoding(NamedTuple):
+    """How one of GGUF's quantised types stores a block of weights."""
+
+    weights: int
+    fields: str
+    """As in the `struct` module. Each H is a float16 scale. Bs and Is hold the packed integers."""
+
+    @property
+    def nbytes(self) -> int:
+        return struct.calcsize(f"<{self.fields}")
+
+
+ENCODINGS = {
+    "Q4_0": Encoding(BLOCK, "H 4I"),
+    "Q4_1": Encoding(BLOCK, "2H 4I"),
+    "Q5_0": Encoding(BLOCK, "H 5I"),
+    "Q5_1": Encoding(BLOCK, "2H 5I"),
+    "Q8_0": Encoding(BLOCK, "H 8I"),
+    "MXFP4": Encoding(BLOCK, "B 4I"),
+    "IQ4_NL": Encoding(BLOCK, "H 4I"),
+    "Q2_K": Encoding(SUPERBLOCK, "20I 2H"),
+    "Q3_K": Encoding(SUPERBLOCK, "27I H"),
+    "Q4_K": Encoding(SUPERBLOCK, "2H 35I"),
+    "Q5_K": Encoding(SUPERBLOCK, "2H 43I"),
+    "Q6_K": Encoding(SUPERBLOCK, "52I H"),
+    "IQ3_XXS": Encoding(SUPERBLOCK, "H 24I"),
+    "IQ3_S": Encoding(SUPERBLOCK, "H 27I"),
+    "IQ4_XS": Encoding(SUPERBLOCK, "H 2B 33I"),
+}
+
+
 @dataclass(frozen=True)
 class Quantised:
-    """A weight is `scale * (value - 2 ** (bits - 1))`, or with offsets `scale * value + offset`.
+    """A matrix in one of the `ENCODINGS`, as the bytes that a GGUF file holds."""
 
-    Each array has a row for each output. A scale and an offset serve a block of 32 inputs. In the
-    K types they serve a super-block of 256, and each block multiplies them by its two subscales.
-
-    | GGUF's name | bits | offsets | subscales |
-    |---|---|---|---|
-    | Q4_0, Q5_0, Q8_0 | 4, 5, 8 | | |
-    | Q4_1, Q5_1 | 4, 5 | yes | |
-    | Q4_K, Q5_K | 4, 5 | yes | of the scale, and of the offset |
-    | Q6_K | 6 | | of the scale, for each half of the block |
-    """
-
-    bits: int
-    values: NDArray[np.uint8]  # (outputs, inputs)
-    scales: NDArray[np.float16]  # (outputs, blocks or super-blocks, 1 or 2): scale, offset
-    subscales: NDArray[np.int8] | None = None  # (outputs, blocks, 2)
+    type: str
+    data: Bytes  # (outputs, the bytes of a row)
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.values.shape
+        encoding = ENCODINGS[self.type]
+        return len(self), self.data.shape[1] // encoding.nbytes * encoding.weights
 
     def __len__(self) -> int:
-        return len(self.values)
+        return len(self.data)
 
-    def map(self, change: Callable[[NDArray[Any]], NDArray[Any]]) -> "Quantised":
-        """Applies a `change` of rows, such as padding, to each of the arrays."""
-        subscales = None if self.subscales is None else change(self.subscales)
-        return Quantised(self.bits, change(self.values), change(self.scales), subscales)
+    def __getitem__(self, rows: slice | NDArray[np.integer[Any]]) -> "Quantised":
+        return Quantised(self.type, self.data[rows])
 
     def floats(self) -> NDArray[np.float32]:
-        scales = self.scales.astype(np.float32)
-        has_offsets = scales.shape[2] == 2
-        if self.subscales is not None:
-            scales = (
-                scales.repeat(self.subscales.shape[1] // scales.shape[1], axis=1) * self.subscales
-            )
-        weights = self.values.astype(np.float32)
-        if has_offsets:
-            blocks = weights.reshape(len(self), -1, BLOCK)
-            blocks *= scales[..., :1]
-            blocks += scales[..., 1:]
-        else:
-            weights -= 1 << (self.bits - 1)
-            weights.reshape(*scales.shape, -1)[:] *= scales[..., None]
-        return weights
+        import gguf  # here, since models that are not quantised can start without it
+
+        with np.errstate(all="ignore"):  # a scale that is not finite shows in the weights
+            return gguf.dequantize(self.data, gguf.GGMLQuantizationType[self.type])
 
 
 Stored = Matrix | Quantised
 
 
-def form(matrix: Stored) -> object:
-    """Equal for matrices that can be stacked."""
-    if isinstance(matrix, Quantised):
-        return matrix.bits, matrix.scales.shape[1:], matrix.subscales is None
-    return matrix.dtype.name
-
-
-def stack(parts: Sequence[Any]) -> tuple[Stored, ...]:
-    """One matrix with the rows of all `parts`, or the parts as they are if their forms differ."""
-    if len(set(map(form, parts))) > 1:
-        return tuple(parts)
-    if not isinstance(parts[0], Quantised):
-        return (np.concatenate(parts),)
-    fields = zip(*((part.values, part.scales, part.subscales) for part in parts), strict=True)
-    stacked: list[Any] = [np.concatenate(arrays) for arrays in fields if arrays[0] is not None]
-    return (Quantised(parts[0].bits, *stacked),)
+def form(matrix: Stored) -> str:
+    """Equal for matrices that can be packed as one."""
+    return matrix.type if isinstance(matrix, Quantised) else str(matrix.dtype.name)
 
 
 def floats(matrix: Stored) -> NDArray[np.float32]:
     return matrix.floats() if isinstance(matrix, Quantised) else matrix.astype(np.float32)
+
+
+def from_mxfp4(blocks: Bytes, scales: Bytes) -> Quantised:
+    """Joins MXFP4 as safetensors hold it: (outputs, blocks, 16) and (outputs, blocks).
+
+    There byte j of a block holds weights 2j and 2j + 1. In GGUF it holds j and j + 16.
+    """
+    joined = np.empty(scales.shape, [("scale", np.uint8), ("codes", "V16")])
+    joined["scale"] = scales
+    for start in range(0, len(blocks), count := max(1, _VALUES_AT_ONCE // blocks[0].size)):
+        halves = np.ascontiguousarray(blocks[start : start + count]).view(np.uint64)
+        first, second = (halves[..., i].copy().view(np.uint8).astype(np.uint16) for i in (0, 1))
+        codes = (first | first << 4) & 0x0F0F | (second << 4 | second << 8) & 0xF0F0
+        joined["codes"][start : start + count] = codes.view("V16")
+    return Quantised("MXFP4", joined.view(np.uint8))
 
 
 def to_int8(matrix: Stored) -> Stored:
@@ -105,12 +115,13 @@ def to_int8(matrix: Stored) -> Stored:
     if isinstance(matrix, Quantised) or matrix.shape[1] % BLOCK:
         return matrix
     blocks = matrix.reshape(-1, BLOCK)
-    values, scales = np.empty(blocks.shape, np.uint8), np.empty(len(blocks), np.float16)
+    rounded = np.empty(len(blocks), [("scale", np.float16), ("values", np.uint8, BLOCK)])
     for start in range(0, len(blocks), count := _VALUES_AT_ONCE // BLOCK):
-        part = slice(start, start + count)
-        across = blocks[part].astype(np.float32).T.copy()  # NumPy is slow along a short axis
+        part = rounded[start : start + count]
+        across = blocks[start : start + count].astype(np.float32).T.copy()  # short axes are slow
         with np.errstate(all="ignore"):  # NaN or infinity in a block ends up in its scale
-            scales[part] = np.abs(across).max(axis=0) / 127
-            across /= scales[part].astype(np.float32).clip(min=1e-30)
-            values[part] = (across.clip(-127, 127, out=across) + 128.5).astype(np.uint8).T
-    return Quantised(8, values.reshape(matrix.shape), scales.reshape(len(matrix), -1, 1))
+            part["scale"] = np.abs(across).max(axis=0) / 127
+            across /= part["scale"].astype(np.float32).clip(min=1e-30)
+            unsigned = (across.clip(-127, 127, out=across) + 128.5).astype(np.uint8)
+        part["values"] = (unsigned ^ 0x80).T
+    return Quantised("Q8_0", rounded.view(np.uint8).reshape(len(matrix), -1))

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from headway.backends.cpu import _kernels
+from headway.checkpoints.quantised import ENCODINGS
 
 WIDTH, HEADS, KV_HEADS, HEAD_DIM, INNER, PAGES, VOCAB = 32, 3, 1, 48, 48, 3, 64
 
@@ -19,11 +20,10 @@ def matrix(outputs, inputs, dtype="float16"):
     return dtype, data, None, None
 
 
-def quantised(outputs, inputs, bits=8, scales=1, per_scale=32):
-    panels = -(-outputs // 32)
-    subscales = np.ones((panels, inputs // 32, 2, 32), np.int8) if per_scale > 32 else None
-    scales = np.full((panels, inputs // per_scale, scales, 32), 0.001, np.float16).view(np.uint16)
-    return "quantised", np.ones((bits, panels, inputs), np.uint32), scales, subscales
+def quantised(outputs, inputs, name="Q8_0", grid=None):
+    encoding = ENCODINGS[name]
+    shape = (2, -(-outputs // 32), inputs // encoding.weights * encoding.nbytes * 16)
+    return name, np.full(shape, 8, np.uint8), None, grid
 
 
 def ones(size):
@@ -120,7 +120,8 @@ def step(**changes):
     return list((arguments | changes).values())
 
 
-MIXED = (quantised(144, WIDTH), matrix(48, WIDTH), quantised(48, WIDTH, 5, scales=2))
+MIXED = (quantised(144, WIDTH), matrix(48, WIDTH), quantised(48, WIDTH, "Q5_1"))
+SHORT_GRID = head(quantised(VOCAB, 256, "IQ3_S", np.ones(256, np.uint32))) | {"norm": rms(256)}
 POST_NORM = {"before": None, "after_sum": layer_norm(WIDTH)}
 LAYERS = {
     "alike": {},
@@ -246,11 +247,10 @@ def test_more_rows_than_the_scratch_holds_are_refused():
         ({"ffn": {"down": linear(matrix(WIDTH, INNER), ones(WIDTH - 1))}}, "down"),
         ({"ffn": {"down": linear(quantised(WIDTH, INNER))}}, "whole blocks"),
         ({"head": head(matrix(0, WIDTH))}, "panels"),
-        ({"head": head(quantised(VOCAB, WIDTH, 6, per_scale=256))}, "whole blocks"),
-        ({"head": head(quantised(VOCAB, WIDTH, 6))}, "no kernel"),
-        ({"head": head(quantised(VOCAB, WIDTH, 7))}, "no kernel"),
-        ({"head": head(quantised(VOCAB, WIDTH, 8, scales=2))}, "no kernel"),
-        ({"head": head(quantised(VOCAB, WIDTH, scales=0))}, "no kernel"),
+        ({"head": head(quantised(VOCAB, WIDTH, "Q6_K"))}, "whole blocks"),
+        ({"head": head(("IQ2_S", *quantised(VOCAB, WIDTH)[1:]))}, "no dtype 'IQ2_S'"),
+        ({"head": head(("Q5_0", *quantised(VOCAB, WIDTH, "Q4_0")[1:]))}, "head must have size 352"),
+        ({"hidden_size": 256, "head": SHORT_GRID}, "grid must have size 512"),
         ({"head": head((*matrix(VOCAB, WIDTH, "int16")[:2], ones(VOCAB), None))}, "no int16"),
         ({"head": head(matrix(VOCAB, WIDTH)[1])}, "tuple"),
         ({"head": head(matrix(VOCAB, WIDTH)) | {"norm": None}}, "norm"),

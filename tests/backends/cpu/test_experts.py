@@ -59,7 +59,7 @@ class Layer:
         if "float" in kind:
             return self.rng.normal(0, shape[1] ** -0.5, shape).astype(kind)
         order = self.rng.permutation(shape[0])
-        return random_matrix(kind, *shape).map(lambda rows: rows[order])
+        return random_matrix(kind, *shape)[order]
 
     def load(self, variant, threads=2, dtype=None):
         """Returns a function from the residual stream to what the layer adds to it."""

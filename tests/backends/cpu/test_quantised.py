@@ -3,44 +3,29 @@
 from dataclasses import replace
 from itertools import cycle
 
+import gguf
 import ml_dtypes
 import numpy as np
 import pytest
 
 from headway.backends.cpu.packing import Packer
 from headway.checkpoints import Checkpoint
-from headway.checkpoints.quantised import Quantised, floats, to_int8
+from headway.checkpoints.quantised import ENCODINGS, floats, from_mxfp4, to_int8
 from tests.backends.cpu.passes import finish_with_logits, open_backend
 from tests.backends.cpu.test_forward import ESSAY, PAGES, TOKENS, begin, logits, reference
 from tests.reference import mean_kl
 from tests.tiny import FAMILIES, write_checkpoint
+from tests.tiny_blocks import random_blocks
 
-FORMS = {  # bits, scales and offsets, and the inputs that they serve
-    "Q4_0": (4, 1, 32),
-    "Q4_1": (4, 2, 32),
-    "Q4_K": (4, 2, 256),
-    "Q5_0": (5, 1, 32),
-    "Q5_1": (5, 2, 32),
-    "Q5_K": (5, 2, 256),
-    "Q6_K": (6, 1, 256),
-    "Q8_0": (8, 1, 32),
-}
 VOCAB = 419
 SHAPE = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64, "num_hidden_layers": 1}
 
 
 def random_matrix(form, outputs, inputs):
     rng = np.random.default_rng(outputs + inputs)
-    if form not in FORMS:
+    if form not in ENCODINGS:
         return rng.normal(0, inputs**-0.5, (outputs, inputs)).astype(form)
-    bits, count, per_scale = FORMS[form]
-    values = rng.integers(0, 2**bits, (outputs, inputs), np.uint8)
-    scales = rng.uniform(2, 4, (outputs, inputs // per_scale, count)) / 2**bits / inputs**0.5
-    scales[..., 1:] *= -(2 ** (bits - 1))
-    if per_scale == 32:
-        return Quantised(bits, values, scales.astype(np.float16))
-    subscales = rng.integers(-64 if bits == 6 else 32, 64, (outputs, inputs // 32, 2), np.int8)
-    return Quantised(bits, values, (scales / 48).astype(np.float16), subscales)
+    return random_blocks(form, rng, outputs, inputs, inputs**-0.5)
 
 
 class RandomWeights:
@@ -75,10 +60,10 @@ def model(tmp_path_factory):
     )
 
 
-MIXES = [[form] for form in FORMS] + [[ml_dtypes.bfloat16, "Q4_K", "Q6_K", np.float16, "Q5_0"]]
+MIXES = [[form] for form in ENCODINGS] + [[ml_dtypes.bfloat16, "Q4_K", "Q6_K", np.float16, "Q5_0"]]
 
 
-@pytest.mark.parametrize("forms", MIXES, ids=[*FORMS, "mixed"])
+@pytest.mark.parametrize("forms", MIXES, ids=[*ENCODINGS, "mixed"])
 def test_every_form_agrees_with_its_floats_and_with_itself_in_any_batch(model, forms, variant):
     def of(backend, *parts):
         return logits(backend, *parts, vocab_size=VOCAB)
@@ -95,25 +80,55 @@ def test_every_form_agrees_with_its_floats_and_with_itself_in_any_batch(model, f
         start += rows
 
 
-@pytest.mark.parametrize("form", FORMS)
-def test_the_largest_values_do_not_saturate(model, form, variant):
-    def largest(matrix):
-        return replace(matrix, values=np.full_like(matrix.values, 2**matrix.bits - 1))
-
-    checkpoint = model([form], largest)
+def multiplier(model, variant, matrix):
+    """Multiplies rows whose root mean square is 1 by `matrix`, as the model's head."""
+    checkpoint = model(["Q8_0"])
+    checkpoint.weights.head = lambda: matrix
     checkpoint.weights.final_norm = lambda: {"weight": np.ones(256, np.float32)}
     kernels = begin(open_backend(checkpoint, variant), ([0], 0, [0])).model.kernels
-    out = np.empty((2, 448), np.float32)
-    kernels.logits(out, np.float32([[1] * 256, [-1] * 256]))
-    sums = checkpoint.weights.head().floats().sum(axis=1)
-    np.testing.assert_allclose(out[:, :VOCAB], [sums, -sums], atol=1e-3)
+
+    def multiply(rows):
+        kernels.logits(out := np.empty((len(rows), 448), np.float32), np.float32(rows))
+        return out[:, :VOCAB]
+
+    return multiply
 
 
-@pytest.mark.parametrize("form", FORMS)
-def test_packing_keeps_every_value(form):
+@pytest.mark.parametrize("form", ENCODINGS)
+def test_the_kernels_decode_every_weight_as_the_library_does(model, form, variant):
+    matrix = random_matrix(form, VOCAB, 256)
+    expected = gguf.dequantize(matrix.data, gguf.GGMLQuantizationType[form]).T
+    multiply, units = multiplier(model, variant, matrix), 16 * np.eye(256)
+    together = multiply(units)
+    np.testing.assert_allclose(together / 16, expected, rtol=1e-5, atol=1e-7)
+    np.testing.assert_array_equal(np.vstack([multiply([unit]) for unit in units]), together)
+
+
+@pytest.mark.parametrize("form", ENCODINGS)
+def test_the_largest_values_do_not_saturate(model, form, variant):
+    every_byte = np.arange(VOCAB) % 256
+    matrix = random_blocks(form, np.random.default_rng(0), VOCAB, 256, 0.02, every_byte)
+    sums = matrix.floats().sum(axis=1)
+    out = multiplier(model, variant, matrix)([[1] * 256, [-1] * 256])
+    np.testing.assert_allclose(out, [sums, -sums], atol=1e-3)
+
+
+@pytest.mark.parametrize("form", ENCODINGS)
+def test_packing_keeps_every_value_and_the_size(form):
     matrix = random_matrix(form, 1103, 512)
-    ids = np.arange(1103, dtype=np.int32)[::-1]
-    np.testing.assert_array_equal(Packer().matrix(512, matrix).rows(ids), matrix.floats()[ids])
+    packed, ids = Packer().matrix(512, matrix), np.arange(1103, dtype=np.int32)[::-1]
+    np.testing.assert_array_equal(packed.rows(ids), matrix.floats()[ids])
+    assert packed.data.nbytes == 1120 * matrix.data.shape[1]
+
+
+def test_mxfp4_from_safetensors_has_the_values_of_the_standard():
+    rng = np.random.default_rng(0)
+    blocks = rng.integers(0, 256, (600, 30, 16), np.uint8)[::2]
+    scales = rng.integers(0, 250, (600, 30), np.uint8)[::2]
+    codes = np.dstack([blocks.reshape(300, -1) & 15, blocks.reshape(300, -1) >> 4])
+    values = codes.view(ml_dtypes.float4_e2m1fn).astype(np.float64).reshape(300, 30, 32)
+    expected = values * 2.0 ** (scales[..., None] - 127.0)
+    np.testing.assert_array_equal(from_mxfp4(blocks, scales).floats(), expected.reshape(300, -1))
 
 
 def test_a_block_that_is_zero_or_not_finite_stays_so():

@@ -90,8 +90,8 @@ def blocks(name):
     [
         (UP, None, f"no tensor {UP}"),
         (UP, np.zeros((64, 160), np.float32), "(64, 160), not (160, 64)"),
-        (UP, blocks("Q2_K"), f"Q2_K of {UP} is not supported; choose a file in Q4_K_M"),
-        (UP, blocks("IQ4_XS"), "IQ4_XS"),
+        (UP, blocks("IQ2_S"), f"IQ2_S of {UP} is not supported; choose a file in Q4_K_M"),
+        (UP, blocks("NVFP4"), "NVFP4"),
         ("blk.0.attn_q.bias", np.zeros(64, np.float32), "blk.0.attn_q.bias"),
         ("rope_freqs.weight", np.zeros(8, np.float32), "not a positive number"),
         ("rope_freqs.weight", np.ones(4, np.float32), "(4,), not (8,)"),

@@ -11,7 +11,7 @@ import pytest
 from headway.checkpoints import Checkpoint
 from headway.checkpoints.generation import GenerationDefaults
 from headway.checkpoints.gguf.blocks import SUPPORTED, unpack
-from headway.checkpoints.quantised import Quantised, floats, stack
+from headway.checkpoints.quantised import Quantised, floats
 from headway.llm import LLM
 from headway.models.families import find_family
 from tests.backends.cpu.passes import open_backend
@@ -172,14 +172,14 @@ def test_each_layer_is_measured_in_its_own_types(llama, path):
 
 def test_weights_stay_quantised_and_no_larger_than_in_the_file(wide, path):
     weights = Checkpoint.open(wide.stored_as(mixed).write(path)).weights
-    qkv = stack([weights.layer(0)[f"mixer.{part}.weight"] for part in "qkv"])
+    qkv = [weights.layer(0)[f"mixer.{part}.weight"] for part in "qkv"]
     assert [type(part) for part in qkv] == [Quantised, np.ndarray, Quantised]
     assert 0.95 < weights.nbytes / path.stat().st_size < 1
 
 
 def test_quantize_rounds_floats_and_says_that_it_leaves_the_rest(llama, path, caplog):
     rounded = Checkpoint.open(llama.stored_as("F16").write(path)).as_int8()
-    assert rounded.weights.embedding()["tokens.weight"].bits == 8
+    assert rounded.weights.embedding()["tokens.weight"].type == "Q8_0"
 
     checkpoint = Checkpoint.open(llama.stored_as("Q4_0").write(path))
     assert checkpoint.as_int8() is checkpoint

@@ -2,6 +2,8 @@
 
 import math
 import mmap
+import struct
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple
@@ -11,25 +13,23 @@ from numpy.typing import DTypeLike, NDArray
 
 from headway.backends.cpu._kernels import GROUP, I16_LENGTH, PANEL, STRIP
 from headway.checkpoints.quantised import (
-    BLOCK,
+    ENCODINGS,
+    Bytes,
     Matrix,
     Quantised,
     Stored,
     Vector,
     floats,
-    form,
     to_int8,
 )
 
-Words = NDArray[np.uint32]
-
+CACHE_LINE = 64
 HUGE_PAGE = 2 << 20
 ARENA = 256 << 20
-PLANES = PANEL // STRIP * GROUP // 2
-QUADS = BLOCK // 4
+STRIPS = PANEL // STRIP
+PLANES = STRIPS * GROUP // 2
 PANELS_AT_ONCE = 4
 """Each plane takes a little from every row, so rows are packed while they are in the cache."""
-QUANTISED_AT_ONCE = 1 << 19
 
 
 def round_up(size: int, multiple: int) -> int:
@@ -48,22 +48,21 @@ class PackedMatrix(NamedTuple):
     """A matrix, padded with zeros to whole panels."""
 
     dtype: str
+    """NumPy's name of a plain type, or GGUF's of a quantised one."""
     data: NDArray[Any]  # (planes, panels, run)
-    scales: NDArray[Any] | None = None  # of quantised blocks, or of each output in int16
-    subscales: NDArray[np.int8] | None = None
+    scales: Vector | None = None  # of each output, in int16
+    grid: NDArray[np.uint32] | None = None  # of IQ3_XXS or IQ3_S
 
     def rows(self, ids: NDArray[np.int32]) -> NDArray[np.float32]:
         """Unpacks rows, so that a tied embedding and head can share one matrix."""
         panels, columns = np.divmod(ids, PANEL)
-        if self.scales is None:
-            rows = _by_row(self.data, self.dtype)[panels, columns // STRIP, columns % STRIP]
+        strips, columns = np.divmod(columns, STRIP)
+        if self.dtype not in ENCODINGS:
+            rows = _by_row(self.data, self.dtype)[panels, strips, columns]
             return floats(np.ascontiguousarray(rows).reshape(len(ids), -1).view(self.dtype))
-        planes = self.data.reshape(*self.data.shape[:2], -1, PANEL)[:, panels, :, columns]
-        quads = _to_quads(planes.swapaxes(0, 1)).transpose(1, 2, 0).copy()
-        values = quads.view(np.uint8).reshape(len(ids), -1)
-        scales = self.scales[panels, ..., columns].view(np.float16)
-        subscales = None if self.subscales is None else self.subscales[panels, ..., columns]
-        return Quantised(len(self.data), values, scales, subscales).floats()
+        fields = _fields(self.data, self.dtype, STRIP)
+        blocks = np.dstack([field[strips, panels, ..., columns].view(np.uint8) for field in fields])
+        return Quantised(self.dtype, blocks.reshape(len(ids), -1)).floats()
 
 
 class Packer:
@@ -73,7 +72,7 @@ class Packer:
         self._free = np.empty(0, np.uint8)
 
     def matrix(self, inputs: int, *parts: Stored, dtype: str | None = None) -> PackedMatrix:
-        """Two parts, a gate and an up matrix, get a strip of each panel.
+        """Two parts of one type, a gate and an up matrix, get a strip of each panel.
 
         `dtype` converts float weights to "int8", "int16" or another type of floats.
         """
@@ -83,8 +82,6 @@ class Packer:
             return self._int16(inputs, [np.asarray(part, np.float32) for part in parts])
         elif dtype:
             parts = tuple(np.asarray(part, np.float32).astype(dtype) for part in parts)
-        if len(set(map(form, parts))) > 1:
-            parts = tuple(map(floats, parts))
         outputs = round_up(len(parts[0]), PANEL // len(parts))
         whole: list[Any] = [padded(part, outputs, inputs) for part in parts]
         pack = self._quantised if isinstance(parts[0], Quantised) else self._plain
@@ -111,30 +108,21 @@ class Packer:
         return PackedMatrix(dtype, data)
 
     def _quantised(self, parts: list[Quantised], panels: int, inputs: int) -> PackedMatrix:
-        bits, blocks = parts[0].bits, inputs // BLOCK
-        planes = self._allocate((bits, panels, blocks, PANEL), np.uint32)
-        count = max(1, QUANTISED_AT_ONCE // (inputs * PANEL))
-        for target, part in zip(np.split(planes, len(parts), axis=3), parts, strict=True):
-            quads = part.values.view(np.uint32).reshape(panels, -1, blocks, QUADS)
-            for some in (slice(start, start + count) for start in range(0, panels, count)):
-                _to_planes(target[:, some], quads[some].transpose(3, 0, 2, 1))
-        scales = self._by_column([part.scales.view(np.uint16) for part in parts], panels)
-        given = [part.subscales for part in parts if part.subscales is not None]
-        subscales = self._by_column(given, panels) if given else None
-        return PackedMatrix("quantised", planes.reshape(bits, panels, -1), scales, subscales)
-
-    def _by_column(self, parts: list[NDArray[Any]], panels: int) -> NDArray[Any]:
-        shape = parts[0].shape[1:]
-        moved = [part.reshape(panels, -1, *shape).transpose(0, 2, 3, 1) for part in parts]
-        return np.concatenate(moved, 3, self._allocate((panels, *shape, PANEL), parts[0].dtype))
+        name, row_bytes = parts[0].type, parts[0].data.shape[1]
+        data = self._allocate((STRIPS, panels, row_bytes * STRIP), np.uint8)
+        for planes, part in zip(data.reshape(len(parts), -1, *data.shape[1:]), parts, strict=True):
+            sources = _fields(part.data.reshape(panels, -1, STRIP, row_bytes), name, 1)
+            for target, source in zip(_fields(planes, name, STRIP), sources, strict=True):
+                target[:] = source[..., 0].transpose(1, 0, 3, 4, 2)
+        return PackedMatrix(name, data, grid=_grid(name))
 
     def _allocate(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
-        """Allocates zeros. They stay aligned, since every size is a whole number of cache lines."""
+        """Allocates zeros, from the start of a cache line."""
         size = math.prod(shape) * np.dtype(dtype).itemsize
         if size > len(self._free):
             arena = reserve(max(size, ARENA) + HUGE_PAGE, huge_pages=True)
             self._free = arena[-arena.ctypes.data % HUGE_PAGE :]
-        block, self._free = self._free[:size], self._free[size:]
+        block, self._free = self._free[:size], self._free[round_up(size, CACHE_LINE) :]
         return block.view(dtype).reshape(shape)
 
 
@@ -150,7 +138,7 @@ def padded(matrix: Stored, outputs: int, inputs: int) -> Any:
         return matrix
     more = (0, outputs - len(matrix))
     if isinstance(matrix, Quantised):
-        return matrix.map(lambda array: np.pad(array, [more] + [(0, 0)] * (array.ndim - 1)))
+        return Quantised(matrix.type, np.pad(matrix.data, [more, (0, 0)]))
     return np.pad(matrix, [more, (0, inputs - matrix.shape[1])])
 
 
@@ -159,34 +147,29 @@ def _by_row(data: NDArray[Any], dtype: str) -> NDArray[Any]:
     inputs_apart = 2
     if dtype in ("bfloat16", "int16"):
         data, inputs_apart = data.view(np.uint32), 1
-    shape = (PANEL // STRIP, GROUP // 2, data.shape[1], -1, inputs_apart, STRIP)
+    shape = (STRIPS, GROUP // 2, data.shape[1], -1, inputs_apart, STRIP)
     return data.reshape(shape).transpose(2, 0, 5, 3, 1, 4)
 
 
-def _to_planes(planes: Words, quads: Words) -> None:
-    """The first axis of each is the plane or the quad. `planes` starts as zeros."""
-    if len(planes) == QUADS:
-        planes[:] = quads
-        return
-    quads = np.ascontiguousarray(quads)
-    for quad, lowest, mask, plane, place in _bit_fields(len(planes)):
-        planes[plane] |= (quads[quad] >> lowest & mask) << place
-
-
-def _to_quads(planes: Words) -> Words:
-    if len(planes) == QUADS:
-        return planes
-    quads = np.zeros((QUADS, *planes.shape[1:]), np.uint32)
-    for quad, lowest, mask, plane, place in _bit_fields(len(planes)):
-        quads[quad] |= (planes[plane] >> place & mask) << lowest
-    return quads
+def _fields(data: Bytes, name: str, columns: int) -> Iterator[NDArray[Any]]:
+    """Views of the runs of like fields in blocks of a quantised type, each as (..., block, field,
+    column). In `data`, each field is stored for `columns` outputs side by side."""
+    encoding, start = ENCODINGS[name], 0
+    blocks = data.reshape(*data.shape[:-1], -1, encoding.nbytes * columns)
+    for run in encoding.fields.split():
+        stop = start + struct.calcsize(run) * columns
+        yield blocks[..., start:stop].view(run[-1]).reshape(*blocks.shape[:-1], -1, columns)
+        start = stop
 
 
 @cache
-def _bit_fields(bits: int) -> list[tuple[int, int, int, int, int]]:
-    """Where some bits of a quad's four bytes go: (quad, lowest bit, mask, plane, place in it)."""
-    fields = [(q, 0, 0x0F0F0F0F, q % 4, q // 4 * 4) for q in range(QUADS)]
-    if high := bits - 4:
-        mask = (2**high - 1) * 0x01010101
-        fields += [(q, 4, mask, 4 + q * high // 8, q * high % 8) for q in range(QUADS)]
-    return fields
+def _grid(name: str) -> NDArray[np.uint32] | None:
+    """The magnitudes of four weights, a byte each, for each index that an IQ3 type can store."""
+    if not name.startswith("IQ3"):
+        return None
+    from gguf import quants  # here, since models that are not quantised can start without it
+
+    kind = getattr(quants, name)
+    kind.init_grid()
+    magnitudes: Bytes = kind.grid.astype(np.uint8, order="C")
+    return magnitudes.view(np.uint32).ravel()

@@ -79,7 +79,7 @@ static size_t take_scratch(Transformer *model) {
                     model->threads, model->kernels->narrows && model->all_bf16};
     s->normed = take_rows(&shared, rows, model->width, shared.narrow);
     s->output = take_rows(&shared, rows, model->width, false);
-    s->converted = take_rows(&shared, round_up(rows, BLOCK_ROWS), model->widest_input, true);
+    s->converted = take_rows(&shared, rows, model->widest_input, true);
     s->rotations = take_rows(&shared, rows, model->widest_rotation, false);
     s->row_info = take_bytes(&shared, (size_t)rows * sizeof(RowInfo));
 

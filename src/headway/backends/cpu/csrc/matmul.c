@@ -4,44 +4,39 @@
 /* A block of input rows stays in a core's L2 cache while the weights stream past it. */
 enum { BLOCK_BYTES = 256 << 10 };
 
-static void borrow_scales(Buffers *buffers, Matrix *w, PyObject *scales, PyObject *subscales,
-                          const char *name) {
-    int panels = w->outputs / PANEL, per_scale = subscales == Py_None ? BLOCK : SUPERBLOCK;
-    ArraySpec scales_spec = {name, 'H', 4, {panels, w->inputs / per_scale, ANY, PANEL}};
-    ArraySpec subscales_spec = {
-        name, 'b', 4, {panels, w->inputs / BLOCK, 2, PANEL}, .optional = true};
-    w->scales = borrow(buffers, scales, &scales_spec);
-    w->subscales = borrow(buffers, subscales, &subscales_spec);
-    w->has_offsets = scales_spec.shape[2] == 2;
-    bool is_known = w->has_offsets ? within(w->bits, 4, 5)
-                    : w->subscales ? w->bits == 6
-                                   : within(w->bits, 4, 5) || w->bits == 8;
-    require(is_known && within(scales_spec.shape[2], 1, 2),
-            "no kernel has this form of quantisation");
-    require(w->inputs % per_scale == 0, "a quantised matrix's inputs must be whole blocks");
+static void read_type(Matrix *w, PyObject *dtype) {
+    static const char *const types[] = {"bfloat16", "float16", "float32", "int16", NULL};
+    w->type = QUANTISED;
+    for (int i = 0; i < NUM_ENCODINGS && PyUnicode_Check(dtype); i++) {
+        w->encoding = i;
+        if (PyUnicode_CompareWithASCIIString(dtype, ENCODINGS[i].name) == 0) return;
+    }
+    w->type = choose(dtype, "dtype", types);
 }
 
 /* `packed` is a `PackedMatrix` of packing.py. `outputs` may be ANY. */
 static Matrix borrow_matrix(Buffers *buffers, PyObject *packed, const char *name, int outputs,
                             int inputs) {
-    static const char *const types[] = {"bfloat16", "float16",   "float32",
-                                        "int16",    "quantised", NULL};
-    PyObject *dtype, *data, *scales, *subscales;
+    PyObject *dtype, *data, *scales, *grid;
     if (!require(packed && PyTuple_Check(packed), "a matrix must be a tuple") ||
-        !PyArg_ParseTuple(packed, "OOOO:matrix", &dtype, &data, &scales, &subscales))
+        !PyArg_ParseTuple(packed, "OOOO:matrix", &dtype, &data, &scales, &grid))
         return (Matrix){0};
 
-    Matrix w = {.type = choose(dtype, "dtype", types), .inputs = inputs};
+    Matrix w = {.inputs = inputs};
+    read_type(&w, dtype);
     int panels = outputs == ANY ? ANY : ceil_div(outputs, PANEL);
-    ArraySpec plain = {
+    ArraySpec spec = {
         name, w.type == F32 ? 'f' : 'H', 3, {PLANES, panels, inputs * PANEL / PLANES}};
-    ArraySpec words = {name, 'I', 3, {ANY, panels, inputs * PANEL / BLOCK}};
-    ArraySpec *spec = w.type == QUANTISED ? &words : &plain;
-    w.data = borrow(buffers, data, spec);
-    require(within(spec->shape[1], 1, 1 << 16), "a matrix must have 1 to 2^16 panels");
-    w.outputs = (int)spec->shape[1] * PANEL;
-    w.bits = (int)words.shape[0];
-    if (w.type == QUANTISED) borrow_scales(buffers, &w, scales, subscales, name);
+    if (w.type == QUANTISED) {
+        require(inputs % ENCODINGS[w.encoding].weights == 0,
+                "a quantised matrix's inputs must be whole blocks");
+        spec = (ArraySpec){name, 'B', 3, {PANEL / STRIP, panels, (Py_ssize_t)strip_bytes(&w)}};
+        int size = ENCODINGS[w.encoding].grid_size;
+        if (size) w.grid = borrow(buffers, grid, &(ArraySpec){"grid", 'I', 1, {size}});
+    }
+    w.data = borrow(buffers, data, &spec);
+    require(within(spec.shape[1], 1, 1 << 16), "a matrix must have 1 to 2^16 panels");
+    w.outputs = (int)spec.shape[1] * PANEL;
     if (w.type == I16) w.i16_scales = borrow_vector(buffers, scales, name, w.outputs, false);
     return w;
 }
@@ -75,9 +70,7 @@ Matmul matmul_of(const Linear *linear, Rows out, Rows x, int rows) {
     return (Matmul){out, x, &linear->weight, linear->bias, STORE, .scale = 1, .rows = rows};
 }
 
-bool takes_same_input(const Matrix *a, const Matrix *b) {
-    return a->type == b->type && (a->type != QUANTISED || (a->bits == 8) == (b->bits == 8));
-}
+bool takes_same_input(const Matrix *a, const Matrix *b) { return a->type == b->type; }
 
 Rows convert_input(const Transformer *model, const Matrix *w, Rows out, Rows x, int rows) {
     bool narrows = w->type == BF16 && model->kernels->narrows && !x.narrow;

@@ -1,14 +1,12 @@
 /* Packed weights, and the jobs that multiply rows by them. */
 #pragma once
 
-#include "rows.h"
+#include "encodings.h"
 
 enum {
     GROUP = 8, /* inputs in one iteration of the inner loop: four pairs */
     PLANES = PANEL / STRIP * GROUP / 2,
-    BLOCK = 32,       /* inputs that share a scale */
-    SUPERBLOCK = 256, /* inputs that share a scale, if each block has subscales */
-    BLOCK_ROWS = 32,  /* rows whose blocks are stored side by side */
+    BLOCK_ROWS = 32, /* the most rows for which quantised weights are decoded once */
 };
 
 typedef enum { BF16, F16, F32, I16, QUANTISED } Type;
@@ -21,21 +19,23 @@ static inline size_t type_size(Type type) { return type == F32 ? 4 : 2; }
  * The first two axes make PLANES planes, which a thread reads side by side as long sequential runs.
  * A core's prefetchers go only so far ahead on each run, so several runs use more bandwidth.
  *
- * Quantised weights are what checkpoints/quantised.py describes, with a plane for each bit: they
- * are (bits, panel, block, PANEL) words, each of whose bytes is for one of a quad of inputs. With 8
- * bits, plane q is quad q. With fewer, plane q has the low nibbles of quads q and q + 4, and the
- * planes from 4 on have the high bits of each quad in turn, from the low end of the byte. */
+ * Quantised weights are the file's blocks as (strip of the panel, panel, block, field, STRIP),
+ * which makes two planes. checkpoints/quantised.py lists each type's fields, of one, two or four
+ * bytes. */
 typedef struct {
     const char *data;
     Type type;
-    int outputs; /* a multiple of PANEL */
-    int inputs;  /* a multiple of GROUP; if quantised, of BLOCK; with subscales, of SUPERBLOCK */
+    int outputs;             /* a multiple of PANEL */
+    int inputs;              /* a multiple of GROUP, or of the weights in a stored block */
     const float *i16_scales; /* (outputs,) the scale of each output's weights, in int16 */
-    int bits;                /* 4, 5, 6 or 8, if quantised */
-    bool has_offsets;
-    const half *scales;      /* (panel, block or super-block, 1 + has_offsets, PANEL) */
-    const int8_t *subscales; /* (panel, block, 2, PANEL), or NULL */
+    Encoding encoding;       /* if quantised */
+    const uint32_t *grid;    /* if the encoding has one */
 } Matrix;
+
+static inline size_t strip_bytes(const Matrix *w) {
+    return (size_t)(w->inputs / ENCODINGS[w->encoding].weights) * ENCODINGS[w->encoding].bytes *
+           STRIP;
+}
 
 typedef struct {
     Matrix weight;

@@ -60,7 +60,7 @@ static void take_scratch(Block *block, Arena *arena) {
     self->rows = take_bytes(arena, (size_t)places * sizeof(int32_t));
     self->places = take_bytes(arena, (size_t)places * sizeof(int32_t));
     self->activated = take_activated(self->experts, arena, places);
-    self->converted = take_rows(arena, round_up(places, BLOCK_ROWS), self->experts->size, true);
+    self->converted = take_rows(arena, places, self->experts->size, true);
     self->outputs = take_rows(arena, places, self->width, false);
     if (!self->shared) return;
     self->shared_logit = take_rows(arena, rows, 1, false);

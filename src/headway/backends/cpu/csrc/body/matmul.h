@@ -83,12 +83,12 @@ INLINE void prefetch_outputs(const Matmul *job, int first, int rows, int panel) 
 static void quantised_item(const Matmul *job, int panel, int row, int end) {
     while (row < end) {
         int rows = min(end - row, BLOCK_ROWS);
-        _Alignas(64) float sums[BLOCK_ROWS][PANEL];
+        vec sums[BLOCK_ROWS][PANEL_VECS];
         prefetch_outputs(job, row, rows, panel);
         const InputBlock *x[BLOCK_ROWS];
-        for (int r = 0; r < rows; r++) x[r] = blocks_at(job->x, x_row(job, row + r));
+        for (int r = 0; r < rows; r++) x[r] = (InputBlock *)row_at(job->x, x_row(job, row + r));
         multiply_quantised(sums, job->w, panel, x, rows);
-        for (int r = 0; r < rows; r++) write_row(job, row++, panel, sums[r]);
+        for (int r = 0; r < rows; r++) write_row(job, row++, panel, (float *)sums[r]);
     }
 }
 
@@ -127,9 +127,8 @@ static void convert_row(const ConvertJob *job, int row) {
     const float *x = row_at(job->x, row);
     int width = job->w->inputs;
     if (job->w->type == QUANTISED) {
-        InputBlock *block = blocks_at(job->out, row);
-        for (int c = 0; c < width; c += BLOCK, block += BLOCK_ROWS)
-            quantise_block(block, x + c, digits_for(job->w->bits));
+        InputBlock *block = (InputBlock *)row_at(job->out, row);
+        for (int c = 0; c < width; c += BLOCK) quantise_block(block++, x + c);
         return;
     }
 #if DOTS_I16

@@ -1,36 +1,33 @@
 /* The matmul with quantised weights, whose inputs are rounded to blocks of 8-bit values.
  *
- * A block of a panel's weights is unpacked once and then serves every row of a tile, so the rows'
- * sums are in memory. Within a block, sums are exact integers.
+ * Within a block, sums are exact integers. Each block's sum is then scaled and added to a float,
+ * in the order of the blocks, whatever the number of rows.
  */
 #pragma once
 
+#include "decode.h"
+
 enum {
-    QUADS = BLOCK / 4, /* a quad is the four inputs in one lane */
-    BLOCKS_AHEAD = 4,
-    MAX_DIGITS = DOTS_QUADS ? 1 : 2,
+    CHUNK = SUPERBLOCK / BLOCK, /* blocks that are decoded at a time, for several rows */
+    DIGITS = DOTS_QUADS ? 0 : 2,
+    WEIGHTS_AHEAD = 2048, /* bytes */
 };
 
-/* BLOCK inputs, quantised. */
+/* BLOCK inputs, quantised. A converted row is an array of these. */
 typedef struct {
-    int8_t values[MAX_DIGITS][BLOCK];
     float scale, sum;
-    int32_t minus_sums[2]; /* of all the values, and of the first half */
+    int32_t minus_sums[2];            /* of all the values, and of the first half */
+    int8_t values[1 + DIGITS][BLOCK]; /* whole, and then in digits */
 } InputBlock;
 
 _Static_assert(sizeof(InputBlock) <= BLOCK * sizeof(float), "blocks must fit in rows");
 
-/* Blocks lie in a Rows' memory as (rows / BLOCK_ROWS, inputs / BLOCK, BLOCK_ROWS). */
-INLINE InputBlock *blocks_at(Rows rows, int row) {
-    return (InputBlock *)row_at(rows, row - row % BLOCK_ROWS) + row % BLOCK_ROWS;
-}
-
 /* Without DOTS_QUADS, products are first summed in 16 bits, and two products of full bytes could
  * overflow that. So for 8-bit weights, each input is split into a low and a high digit of base 16,
  * both from -8 to 8. A whole block's sum for one digit then fits. */
-INLINE int digits_for(int bits) { return bits == 8 ? MAX_DIGITS : 1; }
+INLINE bool takes_digits(Form form) { return DIGITS && form.bits == 8; }
 
-static void quantise_block(InputBlock *restrict out, const float *restrict x, int digits) {
+static void quantise_block(InputBlock *restrict out, const float *restrict x) {
     /* Magnitudes are ordered as their bits are, and NaN is above them all. */
     int32_t bits[BLOCK], top = 0;
     for (int i = 0; i < BLOCK; i++) {
@@ -47,9 +44,10 @@ static void quantise_block(InputBlock *restrict out, const float *restrict x, in
         store(bits + i, multiply_add(load(x + i), splat(inverse), splat(0x1.8p23f)));
     int32_t sums = 0; /* the first half's in the low 16 bits, the second half's above */
     for (int i = 0; i < BLOCK; i++) {
-        int32_t value = (int8_t)bits[i], high = digits > 1 ? (value + 8) >> 4 : 0;
-        out->values[MAX_DIGITS - 1][i] = (int8_t)high;
-        out->values[0][i] = (int8_t)(value - high * 16);
+        int32_t value = (int8_t)bits[i], high = (value + 8) >> 4;
+        if (DIGITS) out->values[DIGITS / 2][i] = (int8_t)(value - high * 16);
+        if (DIGITS) out->values[DIGITS][i] = (int8_t)high;
+        out->values[0][i] = (int8_t)value;
         sums += i < BLOCK / 2 ? value : value * 0x10000;
     }
     int32_t first = (int16_t)sums, second = (sums - first) / 0x10000;
@@ -59,51 +57,6 @@ static void quantise_block(InputBlock *restrict out, const float *restrict x, in
     out->minus_sums[1] = -first;
 }
 
-/* One block of a panel, ready to multiply. */
-typedef struct {
-    uvec quads[QUADS][PANEL_VECS];
-    vec scales[PANEL_VECS];
-    vec seconds[PANEL_VECS]; /* the offsets, or with 6 bits the second half's scales */
-} Unpacked;
-
-INLINE uvec shifted_left(uvec v, int places) { return places < 0 ? v >> -places : v << places; }
-
-INLINE void unpack_values(Unpacked *out, int bits, const char *at, size_t plane_bytes) {
-    UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++) {
-        uvec planes[8];
-        UNROLLED_FOR (int p = 0; p < bits; p++) {
-            const char *words = at + p * plane_bytes + j * sizeof(vec);
-            if (j * sizeof(vec) % 64 == 0) __builtin_prefetch(words + BLOCKS_AHEAD * PANEL * 4);
-            planes[p] = (uvec)load(words);
-        }
-        UNROLLED_FOR (int q = 0; q < QUADS; q++) {
-            uvec quad = planes[q % 4] >> q / 4 * 4 & 0x0f0f0f0f;
-            if (bits == 5) quad |= shifted_left(planes[4], 4 - q) & 0x10101010;
-            if (bits == 6) quad |= shifted_left(planes[4 + q / 4], 4 - q % 4 * 2) & 0x30303030;
-            out->quads[q][j] = bits == 8 ? planes[q] : quad;
-        }
-    }
-}
-
-/* `index` counts blocks from the matrix's first. */
-INLINE void unpack_scales(Unpacked *out, int bits, bool has_offsets, const Matrix *w,
-                          size_t index) {
-    bool has_subscales = bits == 6 || (has_offsets && w->subscales);
-    size_t count = (size_t)(1 + has_offsets) * PANEL;
-    const half *scales = w->scales + (has_subscales ? index / (SUPERBLOCK / BLOCK) : index) * count;
-    UNROLLED_FOR (size_t c = 0; c < count; c += PANEL)
-        __builtin_prefetch(scales + BLOCKS_AHEAD * count + c);
-    if (has_subscales) __builtin_prefetch(w->subscales + (index + BLOCKS_AHEAD) * 2 * PANEL);
-    UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++) {
-        out->scales[j] = load_f16(scales + j * LANES);
-        out->seconds[j] = load_f16(scales + has_offsets * PANEL + j * LANES);
-        if (!has_subscales) continue;
-        const int8_t *subscales = w->subscales + index * 2 * PANEL + j * LANES;
-        out->scales[j] *= load_i8(subscales);
-        out->seconds[j] *= load_i8(subscales + PANEL);
-    }
-}
-
 INLINE uvec quad_at(const InputBlock *x, int digit, int quad) {
     uint32_t word;
     memcpy(&word, x->values[digit] + quad * 4, sizeof word);
@@ -111,24 +64,25 @@ INLINE uvec quad_at(const InputBlock *x, int digit, int quad) {
 }
 
 /* Adds the products of the `count` quads from `first` on, for each of `rows` rows. */
-INLINE void add_quads(ivec sums[][PANEL_VECS], int rows, int bits, const Unpacked *w,
+INLINE void add_quads(ivec sums[][PANEL_VECS], int rows, Form form, const Decoded w[PANEL_VECS],
                       const InputBlock *const x[], int first, int count) {
 #if DOTS_QUADS
     UNROLLED_FOR (int q = first; q < first + count; q++)
         UNROLLED_FOR (int r = 0; r < rows; r++)
             UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++)
-                sums[r][j] = dot_quad(w->quads[q][j], quad_at(x[r], 0, q), sums[r][j]);
+                sums[r][j] = dot_quad(w[j].quads[q], quad_at(x[r], 0, q), sums[r][j]);
 #else
-    const int digits = digits_for(bits);
-    const int run = bits == 8 ? QUADS : 128 >> bits; /* the most that cannot overflow */
+    const int digits = takes_digits(form) ? DIGITS : 1;
+    /* The most quads that cannot overflow. */
+    const int run = takes_digits(form) ? count : min(count, 128 >> form.bits);
     UNROLLED_FOR (int start = first; start < first + count; start += run) {
-        svec pairs[ROWS_AT_ONCE * MAX_DIGITS][PANEL_VECS]; /* for each digit of each row */
+        svec pairs[ROWS_AT_ONCE * DIGITS][PANEL_VECS]; /* for each digit of each row */
         UNROLLED_FOR (int q = start; q < start + run; q++)
             UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++)
                 UNROLLED_FOR (int n = 0; n < rows * digits; n++) {
-                    uvec weights = w->quads[q][j], inputs = quad_at(x[n / digits], n % digits, q);
-                    pairs[n][j] = q == start ? multiply_pair(weights, inputs)
-                                             : dot_pair(weights, inputs, pairs[n][j]);
+                    uvec inputs = quad_at(x[n / digits], takes_digits(form) + n % digits, q);
+                    pairs[n][j] = q == start ? multiply_pair(w[j].quads[q], inputs)
+                                             : dot_pair(w[j].quads[q], inputs, pairs[n][j]);
                 }
         UNROLLED_FOR (int n = 0; n < rows * digits; n++)
             UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++)
@@ -137,63 +91,126 @@ INLINE void add_quads(ivec sums[][PANEL_VECS], int rows, int bits, const Unpacke
 #endif
 }
 
-INLINE void add_block(float out[][PANEL], int rows, int bits, bool has_offsets, const Unpacked *w,
-                      const InputBlock *const first_blocks[], size_t offset) {
+/* Minus the sum of the values in one of a block's `parts`, in every lane. */
+INLINE ivec minus_sum(const InputBlock *x, int parts, int part) {
+    ivec whole = x->minus_sums[0] + (ivec){0}, first = x->minus_sums[1] + (ivec){0};
+    return parts == 1 ? whole : part ? whole - first : first;
+}
+
+/* Adds the products of block `b` of each of `rows` rows with one block of a panel. */
+INLINE void add_block(vec totals[][PANEL_VECS], int rows, Form form, const Decoded w[PANEL_VECS],
+                      const InputBlock *const inputs[], int b) {
+    const int zero = form.has_offsets ? 0 : 1 << (form.bits - 1), quads = QUADS / form.parts;
     const InputBlock *x[ROWS_AT_ONCE];
-    UNROLLED_FOR (int r = 0; r < rows; r++) x[r] = first_blocks[r] + offset;
-    const int halves = bits == 6 ? 2 : 1, zero = has_offsets ? 0 : 1 << (bits - 1);
+    UNROLLED_FOR (int r = 0; r < rows; r++) x[r] = inputs[r] + b;
     vec y[ROWS_AT_ONCE][PANEL_VECS];
-    UNROLLED_FOR (int h = 0; h < halves; h++) {
+    UNROLLED_FOR (int h = 0; h < form.parts; h++) {
         ivec sums[ROWS_AT_ONCE][PANEL_VECS];
-        UNROLLED_FOR (int r = 0; r < rows; r++) {
-            ivec whole = x[r]->minus_sums[0] + (ivec){0}, first = x[r]->minus_sums[1] + (ivec){0};
-            ivec start = (halves == 1 ? whole : h ? whole - first : first) * zero;
-            UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++) sums[r][j] = start;
-        }
-        add_quads(sums, rows, bits, w, x, h * QUADS / halves, QUADS / halves);
+        UNROLLED_FOR (int r = 0; r < rows; r++)
+            UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++)
+                sums[r][j] = minus_sum(x[r], form.parts, h) * zero;
+        add_quads(sums, rows, form, w, x, h * quads, quads);
         UNROLLED_FOR (int r = 0; r < rows; r++)
             UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++) {
-                vec sum = __builtin_convertvector(sums[r][j], vec);
-                y[r][j] = h ? multiply_add(sum, w->seconds[j], y[r][j]) : sum * w->scales[j];
+                vec sum = to_floats((uvec)sums[r][j]), scale = w[j].scales[h];
+                y[r][j] = h ? multiply_add(sum, scale, y[r][j]) : sum * scale;
+                if (!form.has_offsets) continue;
+                sum = form.parts == 1 ? splat(x[r]->sum)
+                                      : to_floats((uvec)-minus_sum(x[r], form.parts, h));
+                y[r][j] = multiply_add(sum, w[j].offsets[h], y[r][j]);
             }
     }
     UNROLLED_FOR (int r = 0; r < rows; r++)
-        UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++) {
-            if (has_offsets) y[r][j] = multiply_add(splat(x[r]->sum), w->seconds[j], y[r][j]);
-            float *total = &out[r][j * LANES];
-            store(total, multiply_add(y[r][j], splat(x[r]->scale), load(total)));
-        }
+        UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++)
+            totals[r][j] = multiply_add(y[r][j], splat(x[r]->scale), totals[r][j]);
 }
 
-INLINE void multiply_blocks(float out[restrict][PANEL], int bits, bool has_offsets,
-                            const Matrix *matrix, int panel, const InputBlock *const x[],
-                            int rows) {
-    const Matrix w = *matrix;
-    const int at_once = ceil_div(ROWS_AT_ONCE, digits_for(bits));
-    size_t blocks = (size_t)w.inputs / BLOCK, plane_bytes = (size_t)w.outputs * blocks * 4;
-    memset(out, 0, (size_t)rows * sizeof *out);
-    for (size_t index = panel * blocks; index < (panel + 1) * blocks; index++) {
-        size_t offset = (index - panel * blocks) * BLOCK_ROWS;
-        Unpacked block;
-        unpack_values(&block, bits, w.data + index * PANEL * 4, plane_bytes);
-        unpack_scales(&block, bits, has_offsets, &w, index);
-        int r = 0;
-        for (; r + at_once <= rows; r += at_once)
-            add_block(out + r, at_once, bits, has_offsets, &block, x + r, offset);
-        for (; r < rows; r++) add_block(out + r, 1, bits, has_offsets, &block, x + r, offset);
+/* Where a panel's weights lie. */
+typedef struct {
+    const char *first; /* its first strip */
+    size_t plane_bytes;
+    const uint32_t *grid;
+} EncodedPanel;
+
+/* Decodes block `b` of the panel, and prefetches as many bytes further on. */
+INLINE void decode_block(Decoded out[PANEL_VECS], Encoding encoding, EncodedPanel w, size_t b) {
+    const size_t blocks = ENCODINGS[encoding].weights / BLOCK;
+    const size_t stored_bytes = ENCODINGS[encoding].bytes * STRIP, bytes = stored_bytes / blocks;
+    UNROLLED_FOR (int s = 0; s < PANEL / STRIP; s++) {
+        const char *strip = w.first + s * w.plane_bytes;
+        UNROLLED_FOR (size_t line = 0; line < bytes; line += 64)
+            __builtin_prefetch(strip + b * bytes + WEIGHTS_AHEAD + line);
+        UNROLLED_FOR (int j = 0; j < STRIP_VECS; j++) {
+            Encoded in = {strip + b / blocks * stored_bytes, j * LANES, w.grid};
+            decode(&out[s * STRIP_VECS + j], encoding, in, b % blocks);
+        }
     }
 }
 
-/* One panel of x W', for up to BLOCK_ROWS rows. */
-__attribute__((noinline)) static void multiply_quantised(float out[][PANEL], const Matrix *w,
+/* With one row, each block is used once, straight from the registers. */
+INLINE void multiply_row(Encoding encoding, vec out[PANEL_VECS], EncodedPanel w,
+                         const InputBlock *x, int blocks) {
+    vec totals[1][PANEL_VECS] = {0};
+    for (int b = 0; b < blocks; b++) {
+        Decoded block[PANEL_VECS];
+        decode_block(block, encoding, w, b);
+        add_block(totals, 1, FORMS[ENCODINGS[encoding].form], block, &x, b);
+    }
+    UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++) out[j] = totals[0][j];
+}
+
+/* Blocks `first` up to `end` of a panel. */
+typedef struct {
+    Decoded blocks[CHUNK][PANEL_VECS];
+    int first, end;
+} Chunk;
+
+INLINE void decode_chunk(Encoding encoding, Chunk *restrict chunk, EncodedPanel w) {
+    for (int b = chunk->first; b < chunk->end; b++)
+        decode_block(chunk->blocks[b - chunk->first], encoding, w, b);
+}
+
+INLINE void add_tile(vec out[restrict][PANEL_VECS], int rows, Form form, const Chunk *chunk,
+                     const InputBlock *const x[]) {
+    vec totals[ROWS_AT_ONCE][PANEL_VECS];
+    UNROLLED_FOR (int r = 0; r < rows; r++)
+        UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++) totals[r][j] = out[r][j];
+    for (int b = chunk->first; b < chunk->end; b++)
+        add_block(totals, rows, form, chunk->blocks[b - chunk->first], x, b);
+    UNROLLED_FOR (int r = 0; r < rows; r++)
+        UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++) out[r][j] = totals[r][j];
+}
+
+INLINE void add_chunk(int form, vec out[][PANEL_VECS], const Chunk *chunk,
+                      const InputBlock *const x[], int rows) {
+    const int most = takes_digits(FORMS[form]) ? ceil_div(ROWS_AT_ONCE, 2) : ROWS_AT_ONCE;
+    int r = 0;
+    for (; r + most <= rows; r += most) add_tile(out + r, most, FORMS[form], chunk, x + r);
+    UNROLLED_FOR (int rest = 1; rest < most; rest++)
+        if (r + rest == rows) add_tile(out + r, rest, FORMS[form], chunk, x + r);
+}
+
+/* Calls `function(n, ...)` with a constant n equal to `value`, which is below `count`. */
+#define WITH_CONSTANT(value, count, function, ...)                                                 \
+    UNROLLED_FOR (int n = 0; n < (count); n++)                                                     \
+        if (n == (int)(value)) function(n, __VA_ARGS__)
+
+/* One panel of x W'. With several rows, a chunk is decoded once and then serves them all. */
+__attribute__((noinline)) static void multiply_quantised(vec out[][PANEL_VECS], const Matrix *w,
                                                          int panel, const InputBlock *const x[],
                                                          int rows) {
-    if (w->bits == 8 && rows == 1) { /* with constant rows, the block stays in registers */
-        multiply_blocks(out, 8, false, w, panel, x, 1);
+    int blocks = w->inputs / BLOCK;
+    size_t run = strip_bytes(w);
+    EncodedPanel weights = {w->data + panel * run, w->outputs / PANEL * run, w->grid};
+    if (rows == 1) {
+        WITH_CONSTANT(w->encoding, NUM_ENCODINGS, multiply_row, out[0], weights, x[0], blocks);
         return;
     }
-    UNROLLED_FOR (int bits = 4; bits <= 8; bits++)
-        UNROLLED_FOR (int has_offsets = 0; has_offsets <= (bits < 6); has_offsets++)
-            if (bits != 7 && bits == w->bits && has_offsets == w->has_offsets)
-                multiply_blocks(out, bits, has_offsets, w, panel, x, rows);
+    memset(out, 0, (size_t)rows * sizeof *out);
+    Chunk chunk;
+    for (chunk.first = 0; chunk.first < blocks; chunk.first = chunk.end) {
+        chunk.end = min(chunk.first + CHUNK, blocks);
+        WITH_CONSTANT(w->encoding, NUM_ENCODINGS, decode_chunk, &chunk, weights);
+        WITH_CONSTANT(ENCODINGS[w->encoding].form, NUM_FORMS, add_chunk, out, &chunk, x, rows);
+    }
 }

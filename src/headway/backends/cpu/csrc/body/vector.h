@@ -18,6 +18,7 @@ typedef float vec __attribute__((vector_size(4 * LANES)));
 typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
 typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));
 typedef int16_t svec __attribute__((vector_size(4 * LANES)));
+typedef uint8_t bvec __attribute__((vector_size(4 * LANES)));
 typedef uvec unaligned_uvec __attribute__((aligned(1), may_alias));
 
 enum { STRIP_VECS = STRIP / LANES, PANEL_VECS = PANEL / LANES };

@@ -16,8 +16,15 @@ INLINE void store_f16(void *to, vec v) {
     _mm256_storeu_si256(to, _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
 }
 
-INLINE vec load_i8(const void *from) {
-    return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(from)));
+INLINE uvec load_u8(const void *from) { return (uvec)_mm512_cvtepu8_epi32(_mm_loadu_si128(from)); }
+
+INLINE uvec look_up_bytes(const void *table, uvec indices) {
+    __m512i entries = _mm512_broadcast_i32x4(_mm_loadu_si128(table));
+    return (uvec)_mm512_shuffle_epi8(entries, (__m512i)indices);
+}
+
+INLINE uvec look_up_words(const void *table, uvec indices) {
+    return (uvec)_mm512_i32gather_epi32((__m512i)indices, table, 4);
 }
 
 #if DOTS_QUADS

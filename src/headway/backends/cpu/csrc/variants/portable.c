@@ -18,6 +18,10 @@ INLINE vec smaller(vec a, vec b) { return vminq_f32(a, b); }
 INLINE vec load_f16(const void *from) { return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from))); }
 INLINE void store_f16(void *to, vec v) { vst1_u16(to, vreinterpret_u16_f16(vcvt_f16_f32(v))); }
 
+INLINE uvec look_up_bytes(const uint8_t *table, uvec indices) {
+    return (uvec)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)indices);
+}
+
 #else
 #define TILE_ROWS 2
 typedef half hvec __attribute__((vector_size(2 * LANES)));
@@ -43,9 +47,23 @@ INLINE void store_f16(void *to, vec v) {
     hvec halves = __builtin_convertvector(rounded | ((uvec)v >> 16 & 0x8000), hvec);
     memcpy(to, &halves, sizeof halves);
 }
+
+/* Out of line, since each use would be sixteen loads and stores. */
+__attribute__((noinline)) static uvec look_up_bytes(const uint8_t *table, uvec indices) {
+    bvec bytes = (bvec)indices;
+    for (size_t i = 0; i < sizeof bytes; i++) bytes[i] = table[bytes[i]];
+    return (uvec)bytes;
+}
 #endif
 
-INLINE vec load_i8(const int8_t *from) { return (vec){from[0], from[1], from[2], from[3]}; }
+INLINE uvec load_u8(const void *from) {
+    const uint8_t *bytes = from;
+    return (uvec){bytes[0], bytes[1], bytes[2], bytes[3]};
+}
+
+INLINE uvec look_up_words(const uint32_t *table, uvec indices) {
+    return (uvec){table[indices[0]], table[indices[1]], table[indices[2]], table[indices[3]]};
+}
 
 INLINE svec multiply_pair(uvec weights, uvec inputs) {
     svec even = (svec)(inputs << 8) >> 8, odd = (svec)inputs >> 8;
