@@ -13,9 +13,11 @@ def reference_model(model: str | os.PathLike[str]) -> Any:
     import torch
     from transformers import AutoModelForCausalLM
 
-    return AutoModelForCausalLM.from_pretrained(
-        model, dtype=torch.float32, attn_implementation="eager"
-    ).requires_grad_(False)
+    loaded, report = AutoModelForCausalLM.from_pretrained(
+        model, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+    )
+    assert not report["missing_keys"], "transformers has filled these in at random"
+    return loaded.requires_grad_(False)
 
 
 def reference_logprobs(model: str | os.PathLike[str], token_ids: Sequence[int]) -> np.ndarray:
@@ -28,9 +30,13 @@ def reference_logprobs(model: str | os.PathLike[str], token_ids: Sequence[int]) 
 
 def mean_kl(reference_logprobs: ArrayLike, logprobs: ArrayLike) -> float:
     """KL(reference || other) in nats, averaged over positions."""
+    return float(kl_by_position(reference_logprobs, logprobs).mean())
+
+
+def kl_by_position(reference_logprobs: ArrayLike, logprobs: ArrayLike) -> np.ndarray:
     expected, actual = _normalised(reference_logprobs), _normalised(logprobs)
     assert expected.shape == actual.shape
-    return float((np.exp(expected) * (expected - actual)).sum(-1).mean())
+    return (np.exp(expected) * (expected - actual)).sum(-1)
 
 
 def _normalised(logprobs: ArrayLike) -> np.ndarray:

@@ -104,11 +104,11 @@ def test_a_file_that_is_not_dense_granite_is_refused(tmp_path, keys, cause):
         ({}, None),
         ({"layer_types": ["attention", "mamba"] * 2}, "a Mamba layer"),
         ({"layer_types": None}, "a Mamba layer"),
-        ({"num_local_experts": 4}, "num_local_experts=4"),
+        ({"num_local_experts": 4}, None),
         ({"attention_bias": True}, "attention_bias=True"),
     ],
 )
-def test_only_a_dense_hybrid_is_built_in(tmp_path, changes, feature):
+def test_only_a_hybrid_without_mamba_is_built_in(tmp_path, changes, feature):
     assert find_unsupported_feature(write_hybrid(tmp_path, **changes)) == feature
 
 

@@ -193,7 +193,7 @@ class DecoderConfig(HFConfig):
 
     def experts(self, count: int, top_k: int, size: int, **fields: Any) -> Experts:
         """`size` is that of one expert, and `fields` are those of `Experts`."""
-        if top_k > count:
+        if not 0 < top_k <= count:
             raise CheckpointError(
                 f"each token is to run {top_k} experts, but the model has {count}; correct that"
             )

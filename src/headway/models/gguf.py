@@ -43,6 +43,8 @@ class GgufConfig(ConfigModel):
     default_rope_pattern: ClassVar[int] = 0
     has_partial_rope: ClassVar[bool] = False
     """Whether `rope.dimension_count` may be less than a head's size."""
+    sizes_vary_by_layer: ClassVar[bool] = False
+    """Whether the layers may differ in `kv_heads` and in `feed_forward_length`."""
     scales_sliding_rope: ClassVar[bool] = True
     """Whether the tensor rope_freqs applies to the layers with a window too."""
     fusions: ClassVar[Mapping[str, tuple[str, ...]]] = {
@@ -124,12 +126,12 @@ class GgufConfig(ConfigModel):
         Of sizes that differ by layer, it has the largest.
         """
         self.check_head_sizes()
-        kv_heads = max(self.per_layer(self.kv_heads or 0)) or self.heads
+        kv_heads = self._largest("attention.head_count_kv", self.kv_heads or 0) or self.heads
         if self.heads % kv_heads:
             raise inconsistent(f"{self.heads} heads cannot share {kv_heads} KV heads")
         if self.vocab_size not in (None, vocab_size):
             raise inconsistent(f"vocab_size is {self.vocab_size}, with {vocab_size} tokens")
-        width = max(self.per_layer(self.feed_forward_length))
+        width = self._largest("feed_forward_length", self.feed_forward_length)
         sliding = self._sliding_layers()
         rotary = self._layers(self.rope_pattern or self.default_rope_pattern)
         rope, sliding_rope = self.rope(), self.sliding_rope()
@@ -188,6 +190,12 @@ class GgufConfig(ConfigModel):
         ]:
             if size not in (None, self.head_dim):
                 raise unsupported(f"{key}={size} with keys of {self.head_dim}")
+
+    def _largest(self, key: str, stated: int | list[int]) -> int:
+        sizes = set(self.per_layer(stated))
+        if len(sizes) > 1 and not self.sizes_vary_by_layer:
+            raise unsupported(f"a {self.architecture} file whose {key} differs by layer")
+        return max(sizes)
 
     def _sliding_layers(self) -> list[bool]:
         if not self.window:

@@ -13,9 +13,10 @@ MODEL_TYPES = {
     **dict.fromkeys(["bert", "roberta", "xlm-roberta"], "bert"),
     **dict.fromkeys(["llama", "mistral"], "llama"),
     "smollm3": "smollm3",
-    **dict.fromkeys(["qwen2", "qwen3"], "qwen"),
+    **dict.fromkeys(["qwen2", "qwen3", "qwen3_moe"], "qwen"),
+    **dict.fromkeys(["qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"], "qwen3_5"),
     "gemma3_text": "gemma3",
-    **dict.fromkeys(["granite", "granitemoehybrid"], "granite"),
+    **dict.fromkeys(["granite", "granitemoe", "granitemoeshared", "granitemoehybrid"], "granite"),
 }
 """The module that holds each family. It is imported on demand, so that more families do not slow
 down the start of every model."""

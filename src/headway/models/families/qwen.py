@@ -1,10 +1,15 @@
-"""Qwen2 and 2.5, which add biases to Llama's q, k and v, and Qwen3, which norms q and k instead."""
+"""Qwen2 and 2.5, which add biases to Llama's q, k and v, and Qwen3, which norms q and k instead
+and may have experts."""
 
-from headway.models.decoder import DECODER_TENSORS, DecoderConfig, Window
-from headway.models.family import Family
-from headway.models.gguf import GgufConfig
-from headway.models.parsing import Size
-from headway.models.spec import ModelSpec
+from typing import Any
+
+from pydantic import AliasChoices, Field
+
+from headway.models.decoder import DECODER_TENSORS, DecoderConfig, Window, expert_tensors
+from headway.models.family import Family, Names
+from headway.models.gguf import Count, GgufConfig
+from headway.models.parsing import Size, unsupported
+from headway.models.spec import FeedForward, LayerSpec, ModelSpec
 
 
 class Qwen2Config(DecoderConfig):
@@ -36,6 +41,33 @@ class Qwen3Config(Qwen2Config):
         return self.llama_model(self.attention_layers(qk_norm=self.norm))
 
 
+class Qwen3MoeConfig(Qwen3Config):
+    head_dim: Size | None = None
+    num_key_value_heads: Size | None = 4
+    intermediate_size: Size = 6144
+    moe_intermediate_size: Size = 768
+    num_experts: Count = Field(
+        128, validation_alias=AliasChoices("num_local_experts", "num_experts")
+    )
+    num_experts_per_tok: Size = 8
+    norm_topk_prob: bool = False
+    decoder_sparse_step: Size = 1
+    mlp_only_layers: list[int] | None = None
+
+    def describe(self) -> ModelSpec:
+        # transformers gives every layer the window, whatever `layer_types` says.
+        mixer = self.attention(sliding=True, qk_norm=self.norm)
+        layers = range(self.num_hidden_layers)
+        return self.model([LayerSpec(mixer, self._ffn(i), before=self.norm) for i in layers])
+
+    def _ffn(self, layer: int) -> FeedForward:
+        is_dense = layer in (self.mlp_only_layers or ()) or (layer + 1) % self.decoder_sparse_step
+        if is_dense or not self.num_experts:
+            return self.dense()
+        sizes = self.num_experts, self.num_experts_per_tok, self.moe_intermediate_size
+        return self.experts(*sizes, normalise=self.norm_topk_prob)
+
+
 class Qwen2Gguf(GgufConfig):
     architecture = "qwen2"
 
@@ -43,6 +75,30 @@ class Qwen2Gguf(GgufConfig):
 class Qwen3Gguf(GgufConfig):
     architecture = "qwen3"
 
+
+class Qwen3MoeGguf(GgufConfig):
+    architecture = "qwen3moe"
+
+    expert_count: Size
+    expert_used_count: Size
+    expert_feed_forward_length: Size
+
+    def config_fields(self, vocab_size: int) -> dict[str, Any]:
+        if self.window or self.rope_pattern:
+            raise unsupported("a pattern of windows or of RoPE in the layers of qwen3moe")
+        return super().config_fields(vocab_size) | {
+            "num_experts": self.expert_count,
+            "num_experts_per_tok": self.expert_used_count,
+            "moe_intermediate_size": self.expert_feed_forward_length,
+            "norm_topk_prob": True,  # the file has no key for it, and llama.cpp always normalises
+        }
+
+
+_MOE_TENSORS = {
+    **DECODER_TENSORS,
+    "ffn.router": Names("mlp.gate", "ffn_gate_inp"),
+    **expert_tensors("mlp.experts"),
+}
 
 FAMILIES = (
     Family(
@@ -54,4 +110,7 @@ FAMILIES = (
         ignores_stated_tokenizer=True,
     ),
     Family("qwen3", Qwen3Config, DECODER_TENSORS, Qwen3Gguf, tokenizer_class="Qwen2Tokenizer"),
+    Family(
+        "qwen3_moe", Qwen3MoeConfig, _MOE_TENSORS, Qwen3MoeGguf, tokenizer_class="Qwen2Tokenizer"
+    ),
 )

@@ -1,0 +1,95 @@
+"""Every case in `tests.published`, on the C kernels, against transformers."""
+
+import shutil
+from functools import cache
+
+import numpy as np
+import pytest
+
+from headway.backends.cpu import _kernels
+from headway.checkpoints import Checkpoint
+from headway.checkpoints.quantised import floats
+from headway.checkpoints.tensors import MatrixStack
+from headway.models.blocks.basic import TableShape
+from tests.backends.cpu.passes import open_backend
+from tests.backends.cpu.test_forward import PAGES, TOKENS, logits
+from tests.published import all_cases
+from tests.reference import kl_by_position, reference_logprobs, reference_model
+
+every_case = pytest.mark.parametrize("case", all_cases(), ids=str)
+EXACT = next(variant for variant in _kernels.variants() if "BF16" not in variant)
+"""The fastest build that does not round activations."""
+
+
+@cache
+def reference(folder):
+    return reference_logprobs(folder, TOKENS)
+
+
+def run(model, variant=EXACT):
+    backend = open_backend(model, variant)
+    return logits(backend, (TOKENS, 0, PAGES), vocab_size=Checkpoint.open(model).vocab_size)
+
+
+def assert_close(expected, actual, *, rounds_activations=False):
+    """Where two experts nearly tie, any rounding may choose the other one. So most positions must
+    be as close as the float16 cache allows, and a few may be further off."""
+    apart = kl_by_position(expected, actual)
+    if rounds_activations:
+        assert np.median(apart) < 0.005
+        assert apart.mean() < 0.05
+    else:
+        assert np.quantile(apart, 0.9) < 1e-5
+        assert apart.mean() < 0.001
+
+
+@every_case
+@pytest.mark.parametrize("variant", _kernels.variants())
+def test_a_checkpoint_gives_the_logits_of_transformers(published, case, variant):
+    folder = published(case)
+    assert_close(reference(folder), run(folder, variant), rounds_activations="BF16" in variant)
+
+
+@pytest.mark.parametrize("case", [case for case in all_cases() if case.gguf.exists()], ids=str)
+def test_a_file_from_the_converter_gives_the_logits_of_its_checkpoint(published, case):
+    assert_close(reference(published(case)), run(case.gguf))
+
+
+def test_every_kept_file_has_a_case():
+    files = {case.gguf for case in all_cases()}
+    assert set(next(iter(files)).parent.glob("*.gguf")) <= files
+
+
+@every_case
+@pytest.mark.parametrize("original_names", [True, False])
+def test_a_checkpoint_saved_again_by_transformers_gives_the_same(
+    published, tmp_path, case, original_names
+):
+    folder = published(case)
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    reference_model(folder).save_pretrained(tmp_path, save_original_format=original_names)
+    assert_close(reference(folder), run(tmp_path))
+
+
+def arrays(tensor):
+    return list(tensor) if isinstance(tensor, MatrixStack) else [tensor]
+
+
+@every_case
+def test_a_stage_reads_and_counts_what_its_blocks_list(published, tmp_path, case):
+    whole = Checkpoint.open(published(case))
+    last = len(whole.spec.layers) - 1
+    stage = Checkpoint.open(case.write(tmp_path, shards=3), range(last, last + 1)).weights
+    shapes = whole.spec.layers[last].tensors(whole.spec.hidden_size)
+    names = [name for name, shape in shapes.items() if not isinstance(shape, TableShape)]
+
+    tensors, expected = stage.layer(0), whole.weights.layer(last)
+
+    assert [tensors[name].shape for name in names] == [shapes[name] for name in names]
+    for name in names:
+        pairs = zip(arrays(tensors[name]), arrays(expected[name]), strict=True)
+        assert all(np.array_equal(floats(first), floats(second)) for first, second in pairs)
+    assert stage.layer_nbytes == whole.weights.layer_nbytes
+    if not stage.is_quantised:
+        read = sum(array.nbytes for name in names for array in arrays(tensors[name]))
+        assert stage.layer_nbytes[last] == read
