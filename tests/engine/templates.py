@@ -22,6 +22,14 @@ ALTERNATING = (
     "{{ raise_exception('roles must alternate') }}{% endif %}{% endfor %}" + CHATML
 )
 THINKING = HERMES + "<think>{% if enable_thinking is false %}</think>{% endif %}"
+DROPS_THINKING = (
+    _TOOLS + "{% for m in messages %}<|im_start|>{{ m.role }}\n"
+    "{% if m.role == 'assistant' and 'user' not in messages[loop.index:] | map(attribute='role') %}"
+    "<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}"
+    "{% for c in m.tool_calls %}<tool_call>\n{{ c.function | tojson }}\n</tool_call>{% endfor %}"
+    "<|im_end|>\n{% endfor %}" + _PROMPT + "<think>"
+)
+"""Shows a reply's thinking only until the user speaks again."""
 
 
 def write_with_template(folder, template):
