@@ -3,30 +3,24 @@
 import gc
 import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
-from itertools import count
 
-import numpy as np
-
-from headway.backends.interface import BackendOptions, ForwardBatch, ModelBackend, SampleRequest
-from headway.backends.sampling import Sampling
+from headway.backends.interface import BackendOptions, ModelBackend
 from headway.checkpoints import Checkpoint, ModelMetadata, is_encoder
 from headway.checkpoints.checkpoint import find_unsupported_feature
 from headway.device.turn import SoleTurn, Turn
+from headway.engine.calibration import calibrate
 from headway.engine.core import EngineCore
 from headway.engine.devices import NEEDS_EXTRA, check_device, place
 from headway.engine.input_processor import InputProcessor
 from headway.engine.options import EngineOptions
-from headway.engine.pipeline import LocalPipeline, Pipeline, Stage, StepInput
+from headway.engine.pipeline import LocalPipeline, Pipeline, Stage
 from headway.exceptions import CheckpointError, EngineError, InvalidRequest, OutOfMemoryError
-from headway.scheduling.tokens.cost import CostModel, StepShape
 from headway.scheduling.tokens.limits import BackendCapacity
 from headway.scheduling.tokens.scheduler import TokenScheduler
-from headway.scheduling.tokens.steps import ActiveStep, ActiveSteps
-from headway.urgency import PriorityClass
 from headway.validation.values import refusal
 
 logger = logging.getLogger("headway.llm.loading")
@@ -118,7 +112,12 @@ def assemble(metadata: ModelMetadata, options: EngineOptions, pipeline: Pipeline
             "tokens; lower it, or raise kv_cache_memory"
         )
     max_model_len = min(options.max_model_len or metadata.max_len, cache_tokens)
-    cost = calibrate(pipeline, max_model_len, metadata.vocab_size)
+    cost = calibrate(
+        pipeline,
+        max_model_len=max_model_len,
+        max_num_seqs=options.max_num_seqs,
+        vocab_size=metadata.vocab_size,
+    )
     scheduler = TokenScheduler(pipeline.capacity, options.policy(), cost)
     return LoadedModel(
         InputProcessor(metadata, max_model_len, needs_hints=bool(scheduler.cache.bounded)),
@@ -201,52 +200,3 @@ def _warn_of_fallback(name: str, reason: str, lacks: list[str]) -> None:
     listed = ", ".join(lacks[:-1]) + " and " + lacks[-1]
     message = "%s runs through transformers, because %s. It is slower, and lacks %s."
     logger.warning(message, name, reason, listed)
-
-
-_CALIBRATION_ROWS = (1, 2, 4, 8, 16, 64, 256)
-_CALIBRATION_REPEATS = 3
-_CALIBRATION_SECONDS = 0.04
-"""A step this long is neither repeated nor followed by a larger one. Serving refines the fit."""
-_LARGE_PRIME = 1_000_003
-
-
-def calibrate(pipeline: Pipeline, max_model_len: int, vocab_size: int) -> CostModel:
-    """Times a few steps, before any request since they overwrite the first KV pages."""
-    most = min(pipeline.capacity.max_step_rows, max_model_len)
-    time_prompt = partial(_time_prompt, pipeline, count(-1, -1), vocab_size)
-    time_prompt(1)  # the first step also pays for page faults
-    timings: list[tuple[StepShape, float]] = []
-    for rows in _CALIBRATION_ROWS:
-        repeats = [time_prompt(rows)]
-        while len(repeats) < _CALIBRATION_REPEATS and sum(repeats) < _CALIBRATION_SECONDS:
-            repeats.append(time_prompt(rows))
-        timings.append((StepShape().plus(0, rows, samples=1), min(repeats)))
-        if 4 * rows > most or (rows > 1 and min(repeats) > _CALIBRATION_SECONDS):
-            break
-    return CostModel(timings)
-
-
-def _time_prompt(pipeline: Pipeline, ids: Iterator[int], vocab_size: int, rows: int) -> float:
-    pages = np.arange(-(-rows // pipeline.capacity.page_size), dtype=np.int32)[None]
-    batch = ForwardBatch(
-        # Spread over the vocabulary, since equal tokens would all go to the same few experts.
-        tokens=(np.arange(rows) * _LARGE_PRIME % vocab_size).astype(np.int32),
-        starts=np.zeros(1, np.int32),
-        counts=np.array([rows], np.int32),
-        pages=pages,
-        samples=[[SampleRequest(Sampling(0, temperature=0), range(rows), rows, logprobs=None)]],
-        scorings=[None],
-        window_pages=pages if pipeline.capacity.window else None,
-    )
-    if pipeline.capacity.num_state_slots:
-        batch.read_slots = np.zeros(1, np.int32)
-        batch.write_slots = np.array([-1] * (rows - 1) + [1], np.int32)
-    while True:
-        id = next(ids)  # negative, since the scheduler's ids count up from zero
-        active_steps = ActiveSteps(PriorityClass.NORMAL, {id: ActiveStep(0, False, (0,))})
-        pipeline.start([StepInput(id, batch, [0])], active_steps)
-        while not pipeline.poll_state_loss():
-            pipeline.pause_word[0] = PriorityClass.BULK
-            for output in pipeline.run():
-                if output.step_id == id:
-                    return output.seconds

@@ -55,14 +55,25 @@ class Simulation:
     it. Reading another prefix, or another tenant's, fails the test."""
 
     def __init__(
-        self, slots=4, pages=1000, *, capacity=None, checked=True, stages=1, depth=1, **policy
+        self,
+        slots=4,
+        pages=1000,
+        *,
+        capacity=None,
+        checked=True,
+        stages=1,
+        depth=1,
+        seconds=true_seconds,
+        cost=None,
+        **policy,
     ):
         settings = {"page_size": PAGE, "max_step_rows": 512, "can_pause": True} | (capacity or {})
         self.capacity = BackendCapacity(num_pages=pages, **settings)
         self.scheduler = TokenScheduler(
-            self.capacity, SchedulerPolicy(slots, **policy), calibrated()
+            self.capacity, SchedulerPolicy(slots, **policy), cost or calibrated(seconds)
         )
         self.slots = slots
+        self.seconds = seconds
         self.checked = checked
         self.now = 0.0
         self.records = {}
@@ -136,7 +147,7 @@ class Simulation:
             layers = LAYERS
         layers = min(layers, LAYERS - work.layers_run)
         work.layers_run += layers
-        self.now += true_seconds(step.shape) * layers / LAYERS / len(self._stages)
+        self.now += self.seconds(step.shape) * layers / LAYERS / len(self._stages)
         for index in stage.active_steps.steps[step.id].indices if self.checked else ():
             is_wanted = step.id in self.scheduler.unfinished_steps and index in step.indices
             self._compute(stage.memory, is_wanted, *work.rows[index])
@@ -174,7 +185,7 @@ class Simulation:
                 assert memory[page, slot] == prefix, "read what another sequence wrote"
 
     def _apply(self, step, was_paused):
-        self.scheduler.commit(step, true_seconds(step.shape), self.now, was_paused=was_paused)
+        self.scheduler.commit(step, self.seconds(step.shape), self.now, was_paused=was_paused)
         self.steps.append(step)
         for sequence, *_ in step.chunks:
             if sequence.remaining:

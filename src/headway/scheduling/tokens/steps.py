@@ -17,7 +17,8 @@ STREAM_STRETCH = 4
 """Prompts may make a step this many times as long as its decodes alone, so streams keep flowing."""
 LONG_STEP = 16
 """In one-token steps: how long a step of prompts may be. That is the longest that a newcomer of its
-class waits, and a pause between layers comes after a small part of it."""
+class waits, and a pause between layers comes after a small part of it. A model with many
+experts gets longer if it needs that to be efficient."""
 SHORT_STEP = 4
 """The same, for a step that holds up better work because it cannot be paused."""
 OLDEST_PERIOD = 4
@@ -65,7 +66,9 @@ class ScheduledStep:
         self.chunks = [ScheduledChunk(sequence, sequence.computed, 1) for sequence in sequences]
         self.indices = list(range(count := len(sequences)))
         context = count + sum(sequence.computed for sequence in sequences)
-        self.shape = StepShape(rows=count, samples=count, context=context, pairs=context)
+        self.shape = StepShape(
+            rows=count, samples=count, context=context, pairs=context, sequences=count
+        )
 
     def add(self, chunk: ScheduledChunk) -> None:
         self.indices.append(len(self.chunks))
@@ -179,6 +182,8 @@ class StepPlanner:
     def _time_limit(self, step: ScheduledStep, longest: int) -> float:
         """For a step that has its decodes, to which it may add `longest` one-token steps' time."""
         seconds = longest * self.cost.predict(ONE_TOKEN)
+        if longest == LONG_STEP:
+            seconds = self.cost.efficient_seconds(at_least=seconds)
         if not step.chunks:
             return seconds
         decodes = self.cost.predict(step.shape)
