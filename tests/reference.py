@@ -11,12 +11,21 @@ from numpy.typing import ArrayLike
 def reference_model(model: str | os.PathLike[str]) -> Any:
     # Imported here, so that tests that need no reference do not wait for torch.
     import torch
-    from transformers import AutoModelForCausalLM
+    from transformers import (
+        MODEL_FOR_CAUSAL_LM_MAPPING,
+        AutoConfig,
+        AutoModelForCausalLM,
+        AutoModelForImageTextToText,
+    )
 
-    loaded, report = AutoModelForCausalLM.from_pretrained(
+    has_text_class = type(AutoConfig.from_pretrained(model)) in MODEL_FOR_CAUSAL_LM_MAPPING
+    auto = AutoModelForCausalLM if has_text_class else AutoModelForImageTextToText
+    loaded, report = auto.from_pretrained(
         model, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
     )
-    assert not report["missing_keys"], "transformers has filled these in at random"
+    for_images = "model.vision_tower.", "model.multi_modal_projector."
+    missing = [name for name in report["missing_keys"] if not name.startswith(for_images)]
+    assert not missing, "transformers has filled these in at random"
     return loaded.requires_grad_(False)
 
 

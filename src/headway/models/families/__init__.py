@@ -13,6 +13,7 @@ MODEL_TYPES = {
     **dict.fromkeys(["bert", "roberta", "xlm-roberta"], "bert"),
     **dict.fromkeys(["llama", "mistral"], "llama"),
     "smollm3": "smollm3",
+    **dict.fromkeys(["lfm2", "lfm2_moe", "lfm2_vl"], "lfm2"),
     **dict.fromkeys(["qwen2", "qwen3", "qwen3_moe"], "qwen"),
     **dict.fromkeys(["qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"], "qwen3_5"),
     "gemma3_text": "gemma3",
