@@ -10,6 +10,7 @@ from headway.engine.options import EngineOptions
 from headway.llm import SamplingParams, StructuredOutputsParams
 from headway.urgency import Urgency
 from tests.engine import templates
+from tests.published import qwen3_5
 from tests.tiny import NUM_TOKENS, write_checkpoint
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -70,6 +71,10 @@ def test_drafts_are_dropped_from_the_first_id_outside_the_vocabulary(tiny_model,
     loaded.core.add(loaded.input_processor.requests("Hi", params, Urgency()))
     loaded.core.step()
     assert [sequence.drafts for sequence in loaded.core.scheduler.running.values()] == [(5,)]
+
+
+def test_with_recurrent_state_and_experts(published):
+    assert_unchanged_by_drafts(published(qwen3_5.MOE), lambda _: "Hi", PARAMS)
 
 
 def test_with_sliding_windows(tmp_path):

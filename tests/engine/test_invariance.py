@@ -1,17 +1,21 @@
 """A request gets the same tokens and logprobs whatever happens around it."""
 
+import json
+from contextlib import contextmanager
 from dataclasses import replace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 
 from headway.backends.cpu.backend import CpuPass
+from headway.backends.cpu.memory import plan_capacity
 from headway.engine.loading import load
 from headway.engine.options import EngineOptions
-from headway.llm import LLM, RequestStatus, SamplingParams
+from headway.llm import LLM, RequestStatus, SamplingParams, StructuredOutputsParams
 from headway.urgency import PriorityClass, Urgency
+from tests.published import distinct_cases
 
-PAGE_BYTES = 16 * 4 * 2 * 2 * 16 * 2  # tokens, layers, keys and values, heads, head_dim, float16
 RNG = np.random.default_rng(1)
 PROMPTS = [RNG.integers(4, 400, length).tolist() for length in (1, 15, 16, 17, 33, 90, 200)]
 
@@ -26,27 +30,48 @@ def reply(output):
     return choice.token_ids, choice.text, choice.logprobs, output.prompt_logprobs
 
 
+@contextmanager
+def small_pools(pages, slots):
+    def plan(*arguments, **options):
+        capacity = plan_capacity(*arguments, **options)
+        return replace(
+            capacity,
+            num_pages=pages,
+            num_window_pages=min(pages, capacity.num_window_pages),
+            num_state_slots=min(slots, capacity.num_state_slots),
+        )
+
+    with patch("headway.backends.cpu.backend.plan_capacity", plan):
+        yield
+
+
+@pytest.fixture(scope="module", params=["llama", *distinct_cases()], ids=str)
+def folder(request, tiny_model, published):
+    return tiny_model if request.param == "llama" else published(request.param)
+
+
 @pytest.fixture(scope="module", params=[None, 1], ids=["plain", "scored"])
-def cases(request, tiny_model):
+def cases(request, folder):
     """Parameters for each prompt, and its reply when it is alone with an empty cache."""
     each = [params(seed, prompt_logprobs=request.param) for seed in range(len(PROMPTS))]
-    llm = LLM(tiny_model, device="cpu")
+    llm = LLM(folder, device="cpu")
     return each, [reply(llm.generate(p, s)[0]) for p, s in zip(PROMPTS, each, strict=True)]
 
 
 @pytest.mark.parametrize("max_num_seqs", [2, 64])
-def test_in_a_batch_and_then_on_a_cache_hit(tiny_model, cases, max_num_seqs):
+def test_in_a_batch_and_then_on_a_cache_hit(folder, cases, max_num_seqs):
     each, alone = cases
-    llm = LLM(tiny_model, device="cpu", max_num_seqs=max_num_seqs)
+    llm = LLM(folder, device="cpu", max_num_seqs=max_num_seqs)
     assert [reply(output) for output in llm.generate(PROMPTS, each)] == alone
     again = llm.generate(PROMPTS, each)
     assert [reply(output) for output in again] == alone
     assert again[-1].num_cached_tokens == (192 if each[0].prompt_logprobs is None else 0)
 
 
-def test_after_losing_its_slot_and_its_pages(tiny_model, cases):
+def test_after_losing_its_slot_and_its_pages(folder, cases):
     each, alone = cases
-    engine = LLM(tiny_model, device="cpu", max_num_seqs=3, kv_cache_memory=16 * PAGE_BYTES).engine
+    with small_pools(pages=16, slots=8):
+        engine = LLM(folder, device="cpu", max_num_seqs=3).engine
     ids = [engine.add_request(p, s, priority="bulk") for p, s in zip(PROMPTS, each, strict=True)]
     # Step sizes follow the machine's speed, so arrivals go by each request's progress.
     marks = {id: [len(p) // 2, len(p) + 9] for id, p in zip(ids, PROMPTS, strict=True)}
@@ -61,8 +86,8 @@ def test_after_losing_its_slot_and_its_pages(tiny_model, cases):
     assert [reply(outputs[id]) for id in ids] == alone
 
 
-def test_after_pauses_in_which_neighbours_are_preempted(tiny_model, monkeypatch):
-    model = load(tiny_model, EngineOptions(device="cpu", max_num_seqs=4))
+def test_after_pauses_in_which_neighbours_are_preempted(folder, monkeypatch):
+    model = load(folder, EngineOptions(device="cpu", max_num_seqs=4))
     bulk = [model.input_processor.requests(prompt, params(0), Urgency(10))[0] for prompt in PROMPTS]
     advance, paused = CpuPass.advance, []
 
@@ -91,22 +116,32 @@ def test_after_pauses_in_which_neighbours_are_preempted(tiny_model, monkeypatch)
         disturbed = replies()
     assert len(paused) > 40
     assert all(paused)
-    model = load(tiny_model, EngineOptions(device="cpu"))
+    model = load(folder, EngineOptions(device="cpu"))
     assert replies() == disturbed
 
 
-def test_when_another_engine_resumes_it(tiny_model):
+def test_when_another_engine_resumes_it(folder):
     def deltas(request):
-        core = load(tiny_model, EngineOptions(device="cpu")).core
+        core = load(folder, EngineOptions(device="cpu")).core
         core.add([request])
         found = []
         while core.has_work:
             found += core.step()
         return [(delta.token, delta.text, delta.logprobs, delta.finish_reason) for delta in found]
 
-    input_processor = load(tiny_model, EngineOptions(device="cpu")).input_processor
+    input_processor = load(folder, EngineOptions(device="cpu")).input_processor
     (request,) = input_processor.requests(PROMPTS[4], params(0, stop=["e never"]), Urgency())
     whole = deltas(request)
     for cut in (1, 17, 39):
         output = [token for token, *_ in whole[:cut]]
         assert deltas(replace(request, output=output)) == whole[cut:]
+
+
+def test_in_int8_and_under_a_schema(folder):
+    schema = {"type": "array", "items": {"type": "boolean"}, "minItems": 3, "maxItems": 5}
+    shape = StructuredOutputsParams(json=schema)
+    each = params(0, n=3, structured_outputs=shape, max_tokens=200)
+    llm = LLM(folder, device="cpu", quantize="int8")
+    (alone,), (*_, together) = llm.generate(PROMPTS[5], each), llm.generate(PROMPTS[3:6], each)
+    assert together.outputs == alone.outputs
+    assert all(3 <= len(json.loads(choice.text)) <= 5 for choice in alone.outputs)

@@ -11,8 +11,11 @@ from headway import exceptions, serve
 from headway.cli.drawing import as_text, of_app, of_running
 from headway.llm import LLM, SamplingParams
 from tests.deployments.conftest import replicas
+from tests.engine import templates
+from tests.engine.chat.test_hints import SYSTEM, user
+from tests.published import qwen3_5
 from tests.runtime.conftest import embedded_only, eventually
-from tests.tiny import write_checkpoint
+from tests.tiny import update_json, write_checkpoint
 
 pytestmark = pytest.mark.usefixtures("runtime")
 
@@ -63,8 +66,24 @@ def test_replies_are_the_unsplit_models_bit_for_bit(tmp_path):
 
 
 @embedded_only
-def test_replies_are_unchanged_when_each_stage_is_killed_in_turn(tiny_model):
-    llm, whole, chance = split(tiny_model, 3).completions, LLM(tiny_model), random.Random(0)
+def test_a_split_hybrid_gives_the_same_chats_and_reuses_their_prefixes(tmp_path):
+    model = qwen3_5.MOE.write(tmp_path, shards=3)
+    update_json(model / "tokenizer_config.json", chat_template=templates.DROPS_THINKING)
+    llm, whole = split(model, 3).chat, serve.run(serve.model(model), name="whole").chat
+    turn = [user("One"), {"role": "assistant", "content": "Yes"}]
+    ask, cached = {"seed": 0, "n": 2, "max_tokens": 20, "logprobs": True}, []
+    for messages in ([user("One")], [*turn, user("Two")], [*turn, user("Edit")], [user("New")]):
+        ask["messages"] = [SYSTEM, *messages]
+        found, expected = (each.remote(**ask).result() for each in (llm, whole))
+        assert (found["choices"], found["usage"]) == (expected["choices"], expected["usage"])
+        cached.append(found["usage"]["prompt_tokens_details"]["cached_tokens"])
+    assert 0 == cached[0] < cached[3] < cached[1] <= cached[2]
+
+
+@embedded_only
+def test_replies_are_unchanged_when_each_stage_is_killed_in_turn(published):
+    model = published(qwen3_5.MOE)  # of whose stages only the last has KV pages
+    llm, whole, chance = split(model, 3).completions, LLM(model), random.Random(0)
 
     def begin():
         prompt = chance.choices(range(4, 400), k=chance.randint(1, 150))

@@ -22,6 +22,7 @@ from headway.exceptions import (
 )
 from headway.llm import LLM, RequestStatus, SamplingParams
 from headway.scheduling.tokens.scheduler import TokenScheduler
+from tests.published import all_cases, distinct_cases
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -245,10 +246,12 @@ def test_an_encoder_is_sent_to_the_server(tiny_embedder, tiny_causal_embedder):
             LLM(model)
 
 
-def test_a_cpu_engine_never_imports_torch(tiny_model):
+def test_a_cpu_engine_never_imports_torch(tiny_model, published):
     program = (
         "import sys; from headway.llm import LLM, SamplingParams;"
-        "LLM(sys.argv[1], device='cpu').generate('Hello', SamplingParams());"
+        "[LLM(model, device='cpu').generate('Hi', SamplingParams()) for model in sys.argv[1:]];"
         "print(sorted({'torch', 'transformers'} & set(sys.modules)))"
     )
-    assert subprocess.check_output([sys.executable, "-c", program, tiny_model]) == b"[]\n"
+    files = [case.gguf for case in all_cases() if case.gguf.exists()]
+    models = [tiny_model, *map(published, distinct_cases()), *files]
+    assert subprocess.check_output([sys.executable, "-c", program, *models]) == b"[]\n"

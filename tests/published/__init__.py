@@ -5,7 +5,7 @@ Each family's module lists its `CASES`, and the tests that all families share ru
 
 import pkgutil
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import cache
 from importlib import import_module
 from pathlib import Path
@@ -13,9 +13,10 @@ from typing import Any
 
 import numpy as np
 
+from headway.models.families import decoder_family
 from tests.tiny import DTYPES, SIZES, TokenizerKind, write_folder
 
-__all__ = ["SIZES", "Case", "Random", "all_cases"]
+__all__ = ["SIZES", "Case", "Random", "all_cases", "distinct_cases"]
 
 Config = dict[str, Any]
 
@@ -96,3 +97,23 @@ class Case:
 def all_cases() -> tuple[Case, ...]:
     modules = (import_module(f"{__name__}.{each.name}") for each in pkgutil.iter_modules(__path__))
     return tuple(case for module in modules for case in getattr(module, "CASES", ()))
+
+
+@cache
+def distinct_cases() -> tuple[Case, ...]:
+    """For slower tests: the cases that have a block, or use an option, that none before does."""
+    seen, cases = set(), []
+    for case in all_cases():
+        features = {*_features(decoder_family(case.config).read_config(case.config).describe())}
+        if features - seen:
+            seen |= features
+            cases.append(case)
+    return tuple(cases)
+
+
+def _features(value: object) -> Iterator[tuple[type, str]]:
+    for item in value if isinstance(value, tuple) else [value]:
+        for field in fields(item) if is_dataclass(item) else ():
+            if (inner := getattr(item, field.name)) != field.default:
+                yield type(item), field.name
+                yield from _features(inner)

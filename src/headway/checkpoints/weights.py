@@ -106,10 +106,13 @@ class Weights:
         return [self._nbytes([layer]) for layer in self._model_layers]
 
     @property
-    def table_nbytes(self) -> int:
-        """Of the embedding, or of the head with its norm, whichever is larger."""
-        last = [self._ends.get(part, {}) for part in ("final_norm", "head")]
-        return max(self._nbytes([self._ends["embedding"]]), self._nbytes(last))
+    def embedding_nbytes(self) -> int:
+        return self._nbytes([self._ends["embedding"]])
+
+    @property
+    def head_nbytes(self) -> int:
+        """With its norm, and also if it is tied to the embedding."""
+        return self._nbytes(self._ends.get(part, {}) for part in ("final_norm", "head"))
 
     def embedding(self, *, lazy: bool = False) -> Tensors:
         return self._read_all(self._ends["embedding"], lazy)

@@ -169,7 +169,7 @@ def test_a_sequence_longer_than_a_batch_gets_the_same_bits(folder, monkeypatch):
 def test_a_model_too_large_for_memory_is_refused_unless_int8_fits(tiny_embedder, monkeypatch):
     checkpoint = EncoderCheckpoint.open(tiny_embedder)
     matrices = len(checkpoint.spec.layers) * checkpoint.spec.max_layer_values
-    room = WORKING_MEMORY + checkpoint.weights.table_nbytes + matrices * 3 // 2
+    room = WORKING_MEMORY + checkpoint.weights.embedding_nbytes + matrices * 3 // 2
     monkeypatch.setattr("headway.backends.cpu.encoder.available_memory", lambda: room)
     with pytest.raises(OutOfMemoryError, match="is available; free some, use int8"):
         Model(tiny_embedder)

@@ -159,7 +159,7 @@ def test_a_stage_has_its_own_layers_and_a_tied_head(llama, path):
     assert stage.spec.embedding is None
     np.testing.assert_array_equal(last.head(), whole.embedding()["tokens.weight"])
     np.testing.assert_array_equal(last.layer(0)["ffn.up.weight"], whole.layer(3)["ffn.up.weight"])
-    assert last.nbytes == last.layer_nbytes[3] + last.table_nbytes
+    assert last.nbytes == last.layer_nbytes[3] + last.head_nbytes
 
 
 def test_each_layer_is_measured_in_its_own_types(llama, path):

@@ -60,7 +60,7 @@ class CpuEncoder:
         else:  # BERT's matrices take 16 bits whatever their stored type: it barely moves a vector
             dtype = "int8" if int8 else quickest_dtype(variant)
             values = sum(layer.matrix_values(spec.hidden_size) for layer in spec.layers)
-            nbytes = int(values * (INT8_BYTES if int8 else 2)) + weights.table_nbytes
+            nbytes = int(values * (INT8_BYTES if int8 else 2)) + weights.embedding_nbytes
             max_rows = max(self.batch_tokens, max_model_len)
         advice = "use int8, or choose a smaller one"
         require_memory(nbytes + WORKING_MEMORY, available_memory(), advice)

@@ -16,12 +16,12 @@ from headway.models.blocks.recurrent import DeltaRule, ShortConv
 from headway.models.spec import LayerSpec, Mixer, ModelSpec
 from headway.scheduling.tokens.limits import BackendCapacity
 from headway.scheduling.tokens.state import (
-    SLOTS_PER_SEQUENCE,
     CacheLayout,
     FullKV,
     LayerState,
     RecurrentState,
     SlidingWindowKV,
+    useful_slots,
 )
 
 PAGE_SIZE = STRIP
@@ -73,7 +73,7 @@ def default_budget(layout: CacheLayout, left: int, options: BackendOptions) -> i
 
     def bytes_for(pages: int, sequences: int) -> int:
         """State slots get at most half of a budget that they share with pages."""
-        slots = SLOTS_PER_SEQUENCE * (sequences + 1) * layout.slot_bytes
+        slots = useful_slots(sequences) * layout.slot_bytes
         keys_and_values = layout.bytes_for(pages, sequences=0)
         return slots + max(slots, keys_and_values) if keys_and_values else slots
 

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -83,8 +84,8 @@ def _measure(weights: Weights, capacity: BackendCapacity) -> ModelFootprint:
     return ModelFootprint(
         weights=weights.layer_nbytes,
         cache=[cache_layout([layer]).bytes_of(capacity) for layer in spec.layers],
-        embedding=weights.table_nbytes,
-        head=weights.table_nbytes,
+        embedding=weights.embedding_nbytes,
+        head=weights.head_nbytes,
         work=[layer.matrix_values(spec.hidden_size) for layer in spec.layers],
         head_work=spec.vocab_size * spec.hidden_size,
         cuts=spec.cuts,
@@ -106,13 +107,14 @@ def _default_capacity(
     least: BackendCapacity,
 ) -> BackendCapacity:
     """The largest pools that every stage can afford, if its weights leave it `left` bytes."""
-    shares = [default_budget(*each, options) for each in zip(stages, left, strict=True)]
+    any_batch = replace(options, max_num_seqs=UNLIMITED)  # what is useful depends on the whole
+    shares = [default_budget(*each, any_batch) for each in zip(stages, left, strict=True)]
 
     def is_too_large(budget: int) -> bool:
         capacity = divide_budget(whole, budget, options)
         return any(s.bytes_of(capacity) > share for s, share in zip(stages, shares, strict=True))
 
-    budgets = range(whole.bytes_for(1), sum(shares) + 1)
+    budgets = range(whole.bytes_for(1), default_budget(whole, sum(left), options) + 1)
     if not (affordable := bisect_left(budgets, True, key=is_too_large)):
         return least
     capacity = divide_budget(whole, budgets[affordable - 1], options)

@@ -9,8 +9,11 @@ from dataclasses import dataclass
 
 from headway.scheduling.tokens.limits import BackendCapacity
 
-SLOTS_PER_SEQUENCE = 4
-"""A running sequence uses two state slots. The others hold snapshots for the prefix cache."""
+
+def useful_slots(max_num_seqs: int) -> int:
+    """The most state slots worth having. A running sequence uses two, and leaves about two
+    snapshots. However few run at once, many chats may take turns."""
+    return 4 * (max(max_num_seqs, 16) + 1)
 
 
 @dataclass(frozen=True)
@@ -95,7 +98,7 @@ class CacheLayout:
         """
         assert budget >= self.bytes_for(1)
         longest, sequences = self._pages(max_model_len), max_num_seqs + 1  # one may be preempted
-        slots = self._count_slots(budget, sequences)
+        slots = self._count_slots(budget, max_num_seqs)
         budget -= slots * self.slot_bytes
         pages = even = budget // (self.page_bytes + self.window_page_bytes or budget + 1)
 
@@ -118,12 +121,12 @@ class CacheLayout:
             num_state_slots=slots,
         )
 
-    def _count_slots(self, budget: int, sequences: int) -> int:
+    def _count_slots(self, budget: int, max_num_seqs: int) -> int:
         if not self.slot_bytes:
             return 0
         one_page = self.bytes_for(1, sequences=0)
         share = min(budget // 2, budget - one_page) if one_page else budget
-        return max(2, min(share // self.slot_bytes, SLOTS_PER_SEQUENCE * sequences))
+        return max(2, min(share // self.slot_bytes, useful_slots(max_num_seqs)))
 
     def _pages(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
