@@ -14,6 +14,7 @@ from huggingface_hub import constants, errors, hf_hub_download
 
 from headway.checkpoints import Checkpoint, EncoderCheckpoint, is_encoder
 from headway.exceptions import CheckpointError
+from tests.published import qwen3_5
 from tests.tiny import CHATML, update_json, write_checkpoint
 from tests.tiny_gguf import convert
 
@@ -106,6 +107,21 @@ def test_only_the_needed_files_are_downloaded(hub):
     assert sorted(hub.downloads) == needed
     assert checkpoint.name == NAME
     assert (checkpoint.weights.head() == Checkpoint.open(hub.folder).weights.head()).all()
+
+
+def test_a_shard_with_only_a_vision_tower_and_a_draft_head_is_not_downloaded(hub):
+    shutil.rmtree(hub.folder)
+    index = qwen3_5.DENSE.write(hub.folder, shards=2) / "model.safetensors.index.json"
+    files = json.loads(index.read_bytes())["weight_map"]
+    unused = {name: "rest.safetensors" for name in files if name.startswith(("mtp", "model.vis"))}
+    update_json(index, weight_map=files | unused)
+    (hub.folder / "rest.safetensors").write_bytes(b"unwanted")
+
+    Checkpoint.open(NAME)
+
+    assert unused
+    assert LAST_SHARD in hub.downloads
+    assert "rest.safetensors" not in hub.downloads
 
 
 def test_a_cached_model_opens_without_the_network(hub):
@@ -302,12 +318,20 @@ def gguf_hub(hub, tiny_model):
     contents.stored_as("BF16").write(hub.folder / "BF16/tiny-BF16.gguf", split_max_tensors=20)
     contents.stored_as("Q8_0").write(hub.folder / "tiny.q8_0.gguf")
     contents.stored_as("Q8_0").write(hub.folder / "tiny.q8_0.gguf", split_max_tensors=20)
-    for name in ("mmproj-F16", "tiny-IQ4_XS", "tiny-UD-Q4_K_XL", "a-Q4_0", "b-Q4_0-imat"):
+    sidecars = "mmproj-F16", "mtp-tiny-Q8_0"
+    for name in (
+        *sidecars,
+        "tiny-IQ2_M",
+        "tiny-MXFP4_MOE",
+        "tiny-UD-Q4_K_XL",
+        "a-Q4_0",
+        "b-Q4_0-imat",
+    ):
         (hub.folder / f"{name}.gguf").write_bytes(b"unwanted")
     return hub
 
 
-TAGS = "BF16, IQ4_XS, Q4_K_XL, Q8_0, a-Q4_0.gguf, b-Q4_0-imat.gguf"
+TAGS = "BF16, IQ2_M, MXFP4_MOE, Q4_K_XL, Q8_0, a-Q4_0.gguf, b-Q4_0-imat.gguf"
 
 
 @pytest.mark.parametrize(
@@ -333,7 +357,7 @@ def test_a_tag_fetches_its_own_files_and_then_needs_no_network(gguf_hub, tag, fi
         ("F16", f"no GGUF file for F16; choose from {TAGS}"),
         ("Q4_K", "no GGUF file for Q4_K;"),
         ("Q4_0", "put one after the colon: a-Q4_0.gguf, b-Q4_0-imat.gguf"),
-        ("IQ4_XS", "the quantisation IQ4_XS is not supported"),
+        ("IQ2_M", "the quantisation IQ2_M is not supported"),
     ],
 )
 def test_a_tag_that_will_not_do_is_refused_before_any_download(gguf_hub, refusal, tag, cause):

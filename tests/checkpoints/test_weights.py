@@ -8,8 +8,10 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from headway.checkpoints import Checkpoint
+from headway.checkpoints.quantised import Quantised, to_int8
 from headway.exceptions import CheckpointError
 from headway.models.families import find_family, llama
+from tests.published import granite_moe, qwen3_5, qwen3_moe
 from tests.tiny import FAMILIES, update_json, write_checkpoint
 
 UP = "model.layers.1.mlp.up_proj.weight"
@@ -87,6 +89,42 @@ def test_no_file_stays_mapped_or_open(folder):
 def test_tensors_are_verified_when_opened(folder, refusal, name, tensor, cause):
     replace_tensor(folder, name, tensor)
     assert cause in refusal(folder)
+
+
+EXPERT = "model.layers.1.mlp.experts.{}.up_proj.weight"
+TEXT_LAYER = "model.language_model.layers.0"
+
+
+@pytest.mark.parametrize(
+    ("case", "name", "shape", "cause"),
+    [
+        (qwen3_moe.MOE, EXPERT.format(2), None, f"lack {EXPERT.format(2)}"),
+        (qwen3_moe.MOE, EXPERT.format(4), (32, 32), f"hold {EXPERT.format(4)}"),
+        (qwen3_5.MOE, f"{TEXT_LAYER}.mlp.experts.down_proj", (6, 32, 64), "not (6, 64, 32)"),
+        (qwen3_5.DENSE, f"{TEXT_LAYER}.linear_attn.conv1d.weight", (160, 4, 1), "(160, 4, 1)"),
+        (granite_moe.MOE, "model.layers.0.shared_mlp.input_linear.weight", (8, 64), "no place"),
+    ],
+    ids=["expert missing", "expert too many", "transposed", "MLX", "shared expert"],
+)
+def test_tensors_in_another_layout_are_refused(tmp_path, refusal, case, name, shape, cause):
+    replace_tensor(case.write(tmp_path, dtype="float32"), name, shape and np.ones(shape, "f4"))
+    assert cause in refusal(tmp_path)
+
+
+def test_int8_rounds_experts_but_not_what_steers_them(published):
+    checkpoint = Checkpoint.open(published(qwen3_5.MOE))
+    weights, rounded = checkpoint.weights, checkpoint.as_int8().weights
+    exact, layer = weights.layer(0), rounded.layer(0)
+
+    matrices = {name for name, x in layer.items() if name.endswith("weight") and x.shape[1:]}
+    kept = {name.split(".")[1] for name in matrices if isinstance(layer[name], np.ndarray)}
+    assert kept == {"router", "shared_gate", "alpha", "beta"}
+    for name in ("ffn.experts.up.weight", "ffn.experts.down.weight"):
+        np.testing.assert_array_equal(layer[name][5].data, to_int8(exact[name][5]).data)
+    np.testing.assert_array_equal(rounded.head().data, to_int8(weights.head()).data)
+    read = [each for x in layer.values() for each in (x if len(x.shape) == 3 else [x])]
+    size = sum((x.data if isinstance(x, Quantised) else x).nbytes for x in read)
+    assert rounded.layer_nbytes[0] == size
 
 
 def test_redundant_tensors_are_ignored(folder):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from headway.checkpoints.tensors import Rows
-from headway.models.blocks.basic import Shapes, TableShape
+from headway.models.blocks.basic import SensitiveShape, Shapes, TableShape
 from headway.models.family import Place, Places, rope_order
 from headway.models.spec import LayerSpec
 
@@ -44,6 +44,11 @@ class Location:
         return isinstance(self.shape, TableShape)
 
     @property
+    def may_round(self) -> bool:
+        """Whether `--quantize int8` applies to it."""
+        return self.is_matrix and not isinstance(self.shape, TableShape | SensitiveShape)
+
+    @property
     def transposed_alone(self) -> bool:
         return self.place.transposed and not self.transposed_with_all
 
@@ -63,12 +68,17 @@ Locations = dict[str, Location]
 
 
 def fits(stored: Shape, wanted: Shape) -> bool:
-    """Axes of length 1 do not count, and a stack may be stored as one tall matrix."""
+    """Axes of length 1 do not count, and a stack may be stored as one tall matrix.
+
+    The last axis always counts. MLX's conversions end a convolution with an axis of 1, and nothing
+    else shows that they have also changed the norms' weights.
+    """
     if wanted[0] == ANY_SIZE:
         return stored[1:] == wanted[1:]
     if len(wanted) == 3 and stored == (wanted[0] * wanted[1], wanted[2]):
         return True
-    return [n for n in stored if n != 1] == [n for n in wanted if n != 1]
+    squeezed = [[n for n in shape[:-1] if n != 1] for shape in (stored, wanted)]
+    return stored[-1:] == wanted[-1:] and squeezed[0] == squeezed[1]
 
 
 class _Tensor(NamedTuple):

@@ -10,10 +10,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headway.checkpoints.gguf.blocks import Bytes, unpack
-from headway.checkpoints.quantised import DTYPES, Stored, Vector, floats, to_int8
+from headway.checkpoints.quantised import (
+    BLOCK,
+    DTYPES,
+    INT8_BYTES,
+    Quantised,
+    Stored,
+    Vector,
+    floats,
+    to_int8,
+)
 from headway.checkpoints.source import damaged
 
 Rows = NDArray[np.intp]
+
+_ROWS_AT_ONCE = 256
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,7 +69,7 @@ class StoredTensor:
 
 @dataclass(frozen=True)
 class MatrixReader:
-    """One of a block's matrices. Slicing it reads those rows, so it need never be held whole."""
+    """Reads one of a block's matrices out of a stored tensor, which may hold several."""
 
     tensor: StoredTensor
     span: range
@@ -72,31 +83,33 @@ class MatrixReader:
     as_int8: bool = False
 
     @property
-    def dtype(self) -> str:
-        return self.tensor.dtype
-
-    @property
     def shape(self) -> tuple[int, int]:
         rows, size = len(self.rows), self.tensor.shape[-1]
         if self.transpose_span:
             return rows, len(self.span)
         return (size, rows) if self.transpose_rows else (rows, size)
 
-    def __len__(self) -> int:
-        return self.shape[0]
+    def read(self) -> Stored:
+        dtype = self.tensor.dtype
+        if self.transpose_span or self.transpose_rows:
+            span = self.tensor.read_bytes(self.span).view(DTYPES[dtype])
+            moved = span.T[self.rows] if self.transpose_span else span[self.rows].T
+            matrix = np.ascontiguousarray(moved)
+            return to_int8(matrix) if self.as_int8 else matrix
+        if self.as_int8 and self.shape[1] % BLOCK == 0:
+            return self._read_as_int8()
+        return unpack(self._read_rows(self.rows), dtype)
 
-    def __getitem__(self, part: slice) -> Stored:
-        matrix: Stored
-        if self.transpose_span:
-            matrix = np.ascontiguousarray(self._read_span().T[self.rows[part]])
-        elif self.transpose_rows:
-            matrix = np.ascontiguousarray(self._read_span()[self.rows].T[part])
-        else:
-            matrix = unpack(self._read_rows(self.rows[part]), self.dtype)
-        return to_int8(matrix) if self.as_int8 else matrix
-
-    def _read_span(self) -> NDArray[Any]:
-        return self.tensor.read_bytes(self.span).view(DTYPES[self.dtype])
+    def _read_as_int8(self) -> Quantised:
+        """A few rows at a time, because a vocabulary's matrix in floats can take gigabytes."""
+        outputs, inputs = self.shape
+        data = np.empty((outputs, round(inputs * INT8_BYTES)), np.uint8)
+        for start in range(0, outputs, _ROWS_AT_ONCE):
+            part = slice(start, start + _ROWS_AT_ONCE)
+            rounded = to_int8(unpack(self._read_rows(self.rows[part]), self.tensor.dtype))
+            assert isinstance(rounded, Quantised)
+            data[part] = rounded.data
+        return Quantised("Q8_0", data)
 
     def _read_rows(self, rows: Rows) -> Bytes:
         first, last = int(rows.min()), int(rows.max())
@@ -118,4 +131,4 @@ class MatrixStack(Sequence[Stored]):
         return len(self.readers)
 
     def __getitem__(self, index: Any) -> Any:
-        return self.readers[index][:]
+        return self.readers[index].read()

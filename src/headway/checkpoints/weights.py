@@ -9,24 +9,19 @@ from typing import Any, Protocol
 import numpy as np
 
 from headway.checkpoints.layout import Layout, Location, Locations
-from headway.checkpoints.quantised import BLOCK, DTYPES, INT8_BYTES, Vector
+from headway.checkpoints.quantised import BLOCK, DTYPES, INT8_BYTES, Stored, Vector
 from headway.checkpoints.tensors import MatrixReader, MatrixStack, StoredTensor
 from headway.exceptions import CheckpointError
 from headway.models.blocks.basic import Shapes
-from headway.models.blocks.feed_forward import ROUTING_WEIGHTS
 from headway.models.parsing import unsupported
 from headway.models.spec import ModelSpec
 
 Tensors = dict[str, Any]
 """A block's weights, by the names in its `tensors`.
 
-A matrix is `Stored`, or a `MatrixReader` if it was asked for with `lazy`. A stack of matrices is a
-`MatrixStack`, a table is the tuple of `StoredTensor`s that hold its rows, and the rest are float32.
+A matrix is `Stored`, and a stack of them is a `MatrixStack`. A table is the tuple of the
+`StoredTensor`s that hold its rows. Every other tensor is a float32 array.
 """
-
-_SENSITIVE = (*ROUTING_WEIGHTS, "mixer.alpha.weight", "mixer.beta.weight", "inject.weight")
-"""Small matrices that are never rounded to int8, because each output steers a whole expert, head
-or stream. Files often store them in a type of their own."""
 
 
 class TensorFiles(Protocol):
@@ -114,22 +109,23 @@ class Weights:
         """With its norm, and also if it is tied to the embedding."""
         return self._nbytes(self._ends.get(part, {}) for part in ("final_norm", "head"))
 
-    def embedding(self, *, lazy: bool = False) -> Tensors:
-        return self._read_all(self._ends["embedding"], lazy)
+    def embedding(self) -> Tensors:
+        return self._read_all(self._ends["embedding"])
 
-    def layer(self, index: int, *, lazy: bool = False) -> Tensors:
+    def layer(self, index: int) -> Tensors:
         """`index` counts from the stage's first layer."""
-        return self._read_all(self._layers[index], lazy)
+        return self._read_all(self._layers[index])
 
     def final_norm(self) -> Tensors:
         return self._read_all(self._ends["final_norm"])
 
-    def head(self, *, lazy: bool = False) -> Any:
-        """The head's matrix, or None if this stage's token embedding serves as the head too."""
+    def head(self) -> Stored | None:
+        """None if this stage's token embedding serves as the head too."""
         head = self._ends["head"]
         if self._stage.embedding and head["weight"].names == self._tokens.names:
             return None
-        return self._read_all(head, lazy)["weight"]
+        matrix: Stored = self._read("weight", head["weight"])
+        return matrix
 
     def classifier(self) -> Tensors:
         return self._read_all(self._ends["classifier"])
@@ -155,8 +151,8 @@ class Weights:
     def _matrix_types(self) -> dict[str, str]:
         """The types of this stage's matrices, each with the first tensor that has it."""
         types: dict[str, str] = {}
-        for name, location in _items(self._blocks):
-            if _may_round(name, location):
+        for _, location in _items(self._blocks):
+            if location.may_round:
                 for stored in location.names:
                     types.setdefault(self._stored[stored].dtype, stored)
         return types
@@ -176,7 +172,7 @@ class Weights:
     def _value_bytes(self, name: str, location: Location) -> float:
         if not location.is_matrix:
             return 4
-        if self.is_int8 and _may_round(name, location) and location.shape[-1] % BLOCK == 0:
+        if self.is_int8 and location.may_round and location.shape[-1] % BLOCK == 0:
             return INT8_BYTES
         # Another stage's shard may not be here. Its matrices are taken to be like this stage's.
         for like in (location, *(layer[name] for layer in self._layers if name in layer)):
@@ -184,18 +180,16 @@ class Weights:
                 return tensor.nbytes / tensor.size
         return self.dtype.itemsize
 
-    def _read_all(self, block: Locations, lazy: bool = False) -> Tensors:
-        return {name: self._read(name, location, lazy) for name, location in block.items()}
+    def _read_all(self, block: Locations) -> Tensors:
+        return {name: self._read(name, location) for name, location in block.items()}
 
-    def _read(self, name: str, location: Location, lazy: bool) -> Any:
+    def _read(self, name: str, location: Location) -> Any:
         if location.is_table:
             return self._tensors(location)
         if not location.is_matrix:
             return self._read_floats(name, location)
-        readers = self._readers(location, self.is_int8 and _may_round(name, location))
-        if location.is_stack:
-            return MatrixStack(readers)
-        return readers[0] if lazy else readers[0][:]
+        readers = self._readers(location, self.is_int8 and location.may_round)
+        return MatrixStack(readers) if location.is_stack else readers[0].read()
 
     def _read_floats(self, name: str, location: Location) -> Vector:
         items = [x.read_floats().reshape(location.stored_shape) for x in self._tensors(location)]
@@ -223,7 +217,3 @@ def _items(blocks: Iterable[Locations]) -> Iterable[tuple[str, Location]]:
 
 def _stored_shapes(blocks: Iterable[Locations]) -> Shapes:
     return {name: each.stored_shape for _, each in _items(blocks) for name in each.names}
-
-
-def _may_round(name: str, location: Location) -> bool:
-    return location.is_matrix and not location.is_table and not name.endswith(_SENSITIVE)

@@ -103,7 +103,7 @@ class GgufConfig(ConfigModel):
     @property
     def layer_count(self) -> int:
         if self.nextn_predict_layers >= self.block_count:
-            raise inconsistent(f"all {self.block_count} blocks are for drafts")
+            raise unsupported("a file with only a draft head", "choose the whole model's file")
         return self.block_count - self.nextn_predict_layers
 
     def per_layer(self, stated: T | list[T]) -> list[T]:

@@ -51,7 +51,11 @@ class NotBuiltIn(CheckpointError):
 
 
 def refuse_options(fields: Mapping[str, Any], neutral_values: Mapping[str, object]) -> None:
-    """Refuses options that are not implemented, unless each has the value that changes nothing."""
+    """Refuses options that are not implemented, unless each has the value that changes nothing.
+    A tuple lists several such values."""
     for option, neutral in neutral_values.items():
-        if fields.get(option) not in (None, neutral):
+        if fields.get(option) not in (
+            None,
+            *(neutral if isinstance(neutral, tuple) else [neutral]),
+        ):
             raise unsupported(f"{option}={fields[option]!r:.60}")

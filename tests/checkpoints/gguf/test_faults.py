@@ -21,6 +21,11 @@ WORDS = "tokenizer.ggml."
     [
         ({"general.architecture": "mamba"}, "'mamba' in a GGUF file is not supported"),
         ({"general.type": "adapter"}, "the type 'adapter'"),
+        ({"general.architecture": "clip"}, "(mmproj) is not supported; choose the language"),
+        ({"general.architecture": "gptoss"}, "Ollama's own layout"),
+        ({".vision.block_count": 27}, "Ollama's own layout"),
+        ({".nextn_predict_layers": 4}, "only a draft head"),
+        ({".feed_forward_length": [160, 160, 160, 96]}, "feed_forward_length differs by layer"),
         ({".expert_count": 8}, "llama.expert_count=8 is not supported"),
         ({".final_logit_softcapping": 30.0}, "final_logit_softcapping=30.0"),
         ({".attention.causal": False}, "attention.causal=False"),

@@ -138,6 +138,27 @@ def test_sampling_defaults_and_end_tokens_come_from_the_file(llama, path):
     assert Checkpoint.open(path).generation == expected
 
 
+@pytest.mark.parametrize("family", ["llama", "qwen2"])
+def test_fused_queries_keys_and_values_read_as_separate_ones_do(tmp_path, path, family):
+    """Llama's rows are reordered, and Qwen2 has biases. Only one of the layers is fused."""
+    contents = convert(write_checkpoint(tmp_path, family))
+    changes = {}
+    for kind in ("weight", "bias") if family == "qwen2" else ("weight",):
+        parts = [f"blk.1.attn_{x}.{kind}" for x in "qkv"]
+        fused = np.concatenate([contents.tensors[name] for name in parts])
+        changes |= dict.fromkeys(parts) | {f"blk.1.attn_qkv.{kind}": fused}
+    contents.changed(tensors=changes).write(path)
+    np.testing.assert_array_equal(run(path), run(contents.write(tmp_path / "separate.gguf")))
+
+
+def test_a_draft_head_is_ignored_but_cannot_run_alone(llama, tmp_path, path, refusal):
+    keys = {".block_count": 5, ".nextn_predict_layers": 1, ".attention.head_count_kv": [2] * 5}
+    both = llama.changed(keys, {"blk.4.nextn.enorm.weight": np.ones(64, np.float32)})
+    np.testing.assert_array_equal(run(both.write(path)), run(llama.write(tmp_path / "plain.gguf")))
+    layers = dict.fromkeys(name for name in llama.tensors if name.startswith("blk."))
+    assert "only a draft head" in refusal(both.changed(tensors=layers).write(path))
+
+
 def test_a_split_model_opens_from_any_part(llama, tmp_path, path):
     llama.write(path, split_max_tensors=15)
     parts = sorted(tmp_path.glob("*.gguf"))

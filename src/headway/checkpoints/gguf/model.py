@@ -78,10 +78,12 @@ class GgufModel:
 
     def check(self, wanted: Shapes, known: Shapes) -> Mapping[str, StoredTensor]:
         """Checks every stage's tensors, since all of the files are here."""
+        layers, prefix = self._keys.layer_count, self.layout().layer_prefix
+        drafts = tuple(map(prefix, range(layers, self._keys.block_count)))
+        if drafts and not any(name.startswith(prefix(0)) for name in self._tensors):
+            raise unsupported("a file with only a draft head", "choose the whole model's file")
         for name, shape in known.items():
             self._require(name, shape)
-        layers, blocks = self._keys.layer_count, self._keys.block_count
-        drafts = tuple(map(self.layout().layer_prefix, range(layers, blocks)))
         for name in sorted(self._tensors.keys() - known.keys() - {_ROPE_FACTORS}):
             if not (name.startswith(drafts) or self._family.is_unused(name, layers)):
                 raise unsupported(f"the tensor {name!r:.80}")

@@ -7,12 +7,19 @@ from pathlib import PurePosixPath
 from headway.exceptions import CheckpointError
 from headway.models.parsing import unsupported
 
-OTHER_QUANTISATION = "choose a file in Q4_K_M, Q5_K_M, Q6_K, Q8_0, Q4_0, BF16 or F16"
+OTHER_QUANTISATION = (
+    "choose a file in Q4_K_M, Q5_K_M, Q6_K, Q8_0, Q4_0, IQ4_XS, Q3_K_M, BF16 or F16"
+)
 
 _PART = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
-_TAG = re.compile(r"(?<![A-Z\d])(?:[IT]?Q\d(?:_[A-Z\d]{1,3}(?![A-Z\d]))+|(?:BF|FP?|MXFP)\d+)")
-_UNSUPPORTED_TAG = re.compile(r"IQ|TQ|Q[123]_|MXFP")
-_NOT_A_MODEL = re.compile(r"mmproj|imatrix\.gguf$", re.IGNORECASE)
+_TAG = re.compile(
+    r"(?<![A-Z\d])(?:[IT]?Q\d(?:_[A-Z\d]{1,3}(?![A-Z\d]))+|(?:BF|FP?|MXFP|NVFP)\d+(?:_MOE)?)"
+)
+_UNSUPPORTED_TAG = re.compile(r"IQ[12]|TQ|Q1_|Q2_0|NVFP")
+_NOT_A_MODEL = re.compile(
+    r"mmproj|imatrix\.gguf$|(^|/)(mtp|eagle3|dflash|dspark)-[^/]*$", re.IGNORECASE
+)
+"""An image encoder, a quantiser's statistics, or a draft model that serves the other files."""
 
 
 def shard_name(filename: str, index: int) -> str | None:

@@ -17,6 +17,14 @@ class TableShape(NamedTuple):
     columns: int
 
 
+class SensitiveShape(NamedTuple):
+    """The shape of a small matrix that is never rounded to int8, because each of its outputs steers
+    a whole expert, head or stream. Files often store it in a type of its own."""
+
+    outputs: int
+    inputs: int
+
+
 class HasTensors(Protocol):
     def tensors(self, width: int) -> Shapes: ...
 
@@ -44,8 +52,11 @@ class LayerNorm:
 Norm = RMSNorm | LayerNorm
 
 
-def linear(name: str, outputs: int, inputs: int, bias: bool = False) -> Shapes:
-    shapes: Shapes = {f"{name}.weight": (outputs, inputs)}
+def linear(
+    name: str, outputs: int, inputs: int, bias: bool = False, *, sensitive: bool = False
+) -> Shapes:
+    shape = SensitiveShape(outputs, inputs) if sensitive else (outputs, inputs)
+    shapes: Shapes = {f"{name}.weight": shape}
     return shapes | {f"{name}.bias": (outputs,)} if bias else shapes
 
 

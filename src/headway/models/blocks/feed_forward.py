@@ -5,9 +5,6 @@ from typing import Literal
 
 from headway.models.blocks.basic import Activation, RMSNorm, Shapes, linear, part
 
-ROUTING_WEIGHTS = ("router.weight", "shared_gate.weight")
-"""Matrices that are never rounded to int8. They are small, and an error can change the experts."""
-
 
 @dataclass(frozen=True)
 class ClampedSwiGLU:
@@ -62,7 +59,7 @@ class Experts:
     shared_gate: bool = False
 
     def tensors(self, width: int) -> Shapes:
-        shapes = linear("router", self.count, width, self.router_bias)
+        shapes = linear("router", self.count, width, self.router_bias, sensitive=True)
         if self.selection_bias:
             shapes["selection_bias"] = (self.count,)
         if self.expert_scales:
@@ -70,7 +67,9 @@ class Experts:
         for name, shape in part("experts", self.expert, width).items():
             shapes[name] = (self.count, *shape)
         shapes |= part("shared", self.shared, width)
-        return shapes | linear("shared_gate", 1, width) if self.shared_gate else shapes
+        if self.shared_gate:
+            shapes |= linear("shared_gate", 1, width, sensitive=True)
+        return shapes
 
 
 @dataclass(frozen=True, kw_only=True)

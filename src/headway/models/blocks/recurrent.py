@@ -47,8 +47,8 @@ class DeltaRule:
         return {
             **linear("qkv", self.channels, width),
             **linear("gate", values, width),
-            **linear("beta", self.value_heads, width),
-            **linear("alpha", self.value_heads, width),
+            **linear("beta", self.value_heads, width, sensitive=True),
+            **linear("alpha", self.value_heads, width, sensitive=True),
             "conv": (self.channels, self.taps),
             "decay_rate": (self.value_heads,),
             "dt_bias": (self.value_heads,),

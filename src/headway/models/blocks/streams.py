@@ -35,7 +35,8 @@ class HyperConnection(StreamMix):
     """
 
     def tensors(self, width: int) -> Shapes:
-        return super().tensors(width) | linear("inject", self.count, self.count * width)
+        inject = linear("inject", self.count, self.count * width, sensitive=True)
+        return super().tensors(width) | inject
 
 
 @dataclass(frozen=True, kw_only=True)

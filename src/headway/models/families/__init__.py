@@ -22,6 +22,9 @@ MODEL_TYPES = {
 """The module that holds each family. It is imported on demand, so that more families do not slow
 down the start of every model."""
 
+_OLLAMA_ARCHITECTURES = ("gptoss", "glm4moelite")
+"""Ollama's files of other families have the usual name, and a vision tower inside."""
+
 
 def find_family(model_type: object) -> Family | None:
     if not isinstance(model_type, str) or model_type not in MODEL_TYPES:
@@ -58,6 +61,13 @@ def decoder_family(fields: Mapping[str, Any]) -> Family:
 def gguf_family(metadata: Mapping[str, Any]) -> tuple[Family, type[GgufConfig]]:
     """The family of a GGUF file, and the class that reads its keys."""
     name, kind = metadata.get("general.architecture"), metadata.get("general.type", "model")
+    if name == "clip" or kind == "mmproj":
+        raise unsupported("an image or audio encoder (mmproj)", "choose the language model's file")
+    if name in _OLLAMA_ARCHITECTURES or any(key.startswith(f"{name}.vision.") for key in metadata):
+        raise unsupported(
+            "a GGUF file in Ollama's own layout",
+            "choose one that llama.cpp's converter wrote, as those on the hub are",
+        )
     if kind != "model":
         raise unsupported(f"a file of the type {kind!r:.60}", "choose a whole language model")
     if metadata.get(f"{name}.pooling_type"):

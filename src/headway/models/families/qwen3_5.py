@@ -19,6 +19,8 @@ from headway.models.spec import FeedForward, LayerSpec, Mixer, ModelSpec
 class Qwen35Config(DecoderConfig):
     neutral_values: ClassVar[Mapping[str, object]] = {
         **DecoderConfig.neutral_values,
+        "attn_output_gate": True,
+        "output_gate_type": ("silu", "swish"),
         "ssm.tiled_heads": None,  # only a GGUF file may state it
     }
     left_to_transformers = ("attention_bias",)
