@@ -32,7 +32,8 @@ INLINE void convolve_row(float *out, const Convolution *conv, Rows x, SequenceRo
     else convolve_taps(conv->taps, out, conv, x, sequence, row, first, count, has_silu);
 }
 
-/* Stores these channels of the history after each of the sequence's rows that names a slot. */
+/* Stores these channels of the history after each of the sequence's rows that names a slot. The
+ * caller must then call `finish_uncached_stores`. */
 static void store_history(const Convolution *conv, Rows x, SequenceRows sequence, int first,
                           int count) {
     for (int row = sequence.first, length = history_length(conv); row < sequence.end; row++) {
@@ -40,7 +41,7 @@ static void store_history(const Convolution *conv, Rows x, SequenceRows sequence
         for (int i = 0; slot >= 0 && i < length; i++) {
             float *to = row_at(conv->history, slot) + i * conv->channels + first;
             const float *from = input_at(conv, x, sequence, row + 1 - length + i) + first;
-            for (int c = 0; c < count; c += LANES) store(to + c, load(from + c));
+            for (int c = 0; c < count; c += LANES) store_uncached(to + c, load(from + c));
         }
     }
 }
@@ -64,4 +65,5 @@ static void convolve(const void *argument, int item, int thread) {
         }
     }
     store_history(job.conv, job.x, sequence, first, count);
+    finish_uncached_stores();
 }
