@@ -2,11 +2,21 @@ from dataclasses import replace
 
 import pytest
 
-from headway.backends.cpu.memory import WORKING_MEMORY, explained_refusals, plan_capacity
+from headway.backends.cpu.memory import (
+    WORKING_MEMORY,
+    cache_layout,
+    explained_refusals,
+    plan_capacity,
+)
 from headway.backends.interface import BackendOptions
 from headway.checkpoints import Checkpoint
 from headway.exceptions import OutOfMemoryError
 from headway.llm import LLM, SamplingParams
+from headway.models.blocks.attention import Attention
+from headway.models.blocks.basic import RMSNorm
+from headway.models.blocks.feed_forward import Dense
+from headway.models.blocks.recurrent import DeltaRule
+from headway.models.spec import LayerSpec, ModelSpec
 from tests.backends.cpu.passes import open_backend
 from tests.tiny import write_checkpoint
 
@@ -34,6 +44,39 @@ def test_a_model_that_fits_only_in_int8_is_told_so(tiny_model, monkeypatch):
     with pytest.raises(OutOfMemoryError, match="use int8"):
         open_backend(checkpoint)
     assert open_backend(checkpoint.as_int8()).description.endswith(", int8")
+
+
+def plan_hybrid(left, asked=None, layers=range(64), max_model_len=262_144):
+    """For Qwen3.5-27B's shape, whose state takes 150 MiB. Returns the capacity and its bytes."""
+    sizes = {"key_heads": 16, "value_heads": 48, "key_dim": 128, "value_dim": 128}
+    mixers = [DeltaRule(**sizes, taps=4, norm=RMSNorm(1e-6))] * 3
+    mixers.append(Attention(heads=24, kv_heads=4, head_dim=256, scale=1))
+    stage = tuple(LayerSpec(mixers[index % 4], Dense(64, "silu")) for index in layers)
+    spec = ModelSpec(vocab_size=400, hidden_size=64, max_len=1, embedding=None, layers=stage)
+    options = BackendOptions(max_model_len, 64, asked, 400)
+    capacity = plan_capacity(spec, options, weights=0, available=left + WORKING_MEMORY)
+    return capacity, cache_layout(stage).bytes_of(capacity)
+
+
+@pytest.mark.parametrize("max_model_len", [512, 262_144])
+@pytest.mark.parametrize(("left", "slots"), [(GIB // 2, 2), (12 * GIB, 20), (40 * GIB, 68)])
+def test_large_slots_take_up_to_twice_the_usual_share_to_run_16_sequences(
+    left, slots, max_model_len
+):
+    capacity, size = plan_hybrid(left, max_model_len=max_model_len)
+    assert capacity.num_state_slots == slots
+    assert size <= left / 2 or capacity.num_pages == 1
+
+
+def test_a_stage_without_attention_spends_its_budget_on_slots():
+    capacity, _ = plan_hybrid(8 * GIB, layers=range(3))
+    assert capacity.max_running(64) == 64
+    assert capacity.num_tokens >= 262_144
+
+
+def test_a_budget_without_room_for_the_state_of_one_sequence_is_named():
+    with pytest.raises(OutOfMemoryError, match="two copies of the model's recurrent state"):
+        plan_hybrid(8 * GIB, asked=GIB // 4)
 
 
 def test_a_refusal_without_a_message_is_given_one():
