@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,15 +19,32 @@ def reference_model(model: str | os.PathLike[str]) -> Any:
         AutoModelForImageTextToText,
     )
 
-    has_text_class = type(AutoConfig.from_pretrained(model)) in MODEL_FOR_CAUSAL_LM_MAPPING
+    config = AutoConfig.from_pretrained(model)
+    has_text_class = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
     auto = AutoModelForCausalLM if has_text_class else AutoModelForImageTextToText
-    loaded, report = auto.from_pretrained(
-        model, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
-    )
+    options = {"dtype": torch.float32, "attn_implementation": "eager", "output_loading_info": True}
+    if hasattr(config, "quantization_config"):
+        loaded, report = _expanded_mxfp4(Path(model), config, options)
+    else:
+        loaded, report = auto.from_pretrained(model, **options)
     for_images = "model.vision_tower.", "model.multi_modal_projector."
     missing = [name for name in report["missing_keys"] if not name.startswith(for_images)]
     assert not missing, "transformers has filled these in at random"
     return loaded.requires_grad_(False)
+
+
+def _expanded_mxfp4(folder: Path, config: Any, options: dict[str, Any]) -> Any:
+    """transformers loads MXFP4 only with accelerate, but can expand a tensor without it."""
+    from safetensors.torch import load_file
+    from transformers import GptOssForCausalLM
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    del config.quantization_config
+    tensors = load_file(folder / "model.safetensors")
+    for name in [name.removesuffix("_blocks") for name in tensors if name.endswith("_blocks")]:
+        packed = tensors.pop(f"{name}_blocks"), tensors.pop(f"{name}_scales")
+        tensors[name] = convert_moe_packed_tensors(*packed)
+    return GptOssForCausalLM.from_pretrained(None, config=config, state_dict=tensors, **options)
 
 
 def reference_logprobs(model: str | os.PathLike[str], token_ids: Sequence[int]) -> np.ndarray:

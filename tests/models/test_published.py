@@ -47,12 +47,14 @@ def assert_close(expected, actual, *, rounds_activations=False):
 @pytest.mark.parametrize("variant", _kernels.variants())
 def test_a_checkpoint_gives_the_logits_of_transformers(published, case, variant):
     folder = published(case)
-    assert_close(reference(folder), run(folder, variant), rounds_activations="BF16" in variant)
+    rounds = "BF16" in variant or "quantization_config" in case.config
+    assert_close(reference(folder), run(folder, variant), rounds_activations=rounds)
 
 
 @pytest.mark.parametrize("case", [case for case in all_cases() if case.gguf.exists()], ids=str)
 def test_a_file_from_the_converter_gives_the_logits_of_its_checkpoint(published, case):
-    assert_close(reference(published(case)), run(case.gguf))
+    rounds = "quantization_config" in case.config
+    assert_close(reference(published(case)), run(case.gguf), rounds_activations=rounds)
 
 
 def test_every_kept_file_has_a_case():

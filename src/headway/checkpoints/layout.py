@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from headway.checkpoints.tensors import Rows
+from headway.models.blocks.attention import Attention
 from headway.models.blocks.basic import SensitiveShape, Shapes, TableShape
 from headway.models.family import Place, Places, rope_order
 from headway.models.spec import LayerSpec
@@ -128,9 +129,14 @@ class Layout:
             ]
         )
 
-    def locate_layer(self, index: int, layer: LayerSpec, shapes: Shapes) -> Locations:
+    def locate_layer(self, index: int, layer: LayerSpec, width: int) -> Locations:
+        if isinstance(mixer := layer.mixer, Attention) and mixer.shares_kv:
+            # A file may hold the layer's unread k and v after all, fused with its q.
+            unshared = replace(layer, mixer=replace(mixer, shares_kv=0))
+            located = self.locate_layer(index, unshared, width)
+            return {name: located[name] for name in layer.tensors(width)}
         tensors, prefix = [], self.layer_prefix(index)
-        for name, shape in shapes.items():
+        for name, shape in layer.tensors(width).items():
             block = getattr(layer, name.partition(".")[0])
             place = self._choose(name, block, prefix)
             if self.interleaves_rope and name.startswith(_ROTATED):

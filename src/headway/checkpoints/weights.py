@@ -59,8 +59,7 @@ class Weights:
             if (block := getattr(model, part))
         }
         self._model_layers = [
-            layout.locate_layer(index, layer, layer.tensors(width))
-            for index, layer in enumerate(model.layers)
+            layout.locate_layer(index, layer, width) for index, layer in enumerate(model.layers)
         ]
         self._layers = self._model_layers[layers.start : layers.stop]
         if model.head and (self._stage.embedding or self._stage.head):

@@ -146,6 +146,12 @@ class DecoderConfig(HFConfig):
     def is_rotary(self, layer: int) -> bool:
         return True
 
+    def sliding_layers(self) -> list[bool]:
+        if self.layer_types is None:
+            return list(map(self.is_sliding, range(self.num_hidden_layers)))
+        kinds = self.per_layer("layer_types", self.layer_types)
+        return [kind == "sliding_attention" for kind in kinds]
+
     def attention(self, *, sliding: bool = False, rotary: bool = True, **fields: Any) -> Attention:
         """One layer's mixer. `fields` are those of `Attention`. The sizes default to the config's,
         and `scale` to 1 / sqrt(head_dim)."""
@@ -170,15 +176,10 @@ class DecoderConfig(HFConfig):
 
     def attention_layers(self, **fields: Any) -> list[Attention]:
         """Each layer's mixer, in a model whose layers all have `attention` with these `fields`."""
-        layers = range(self.num_hidden_layers)
-        rotary = self.gguf_rotary_layers or map(self.is_rotary, layers)
-        sliding = list(map(self.is_sliding, layers))
-        if self.layer_types is not None:
-            kinds = self.per_layer("layer_types", self.layer_types)
-            sliding = [kind == "sliding_attention" for kind in kinds]
+        rotary = self.gguf_rotary_layers or map(self.is_rotary, range(self.num_hidden_layers))
         mixers = [
             self.attention(sliding=is_sliding, rotary=is_rotary, **fields)
-            for is_sliding, is_rotary in zip(sliding, rotary, strict=True)
+            for is_sliding, is_rotary in zip(self.sliding_layers(), rotary, strict=True)
         ]
         if len({mixer.scale for mixer in mixers}) > 1:
             raise NotBuiltIn(

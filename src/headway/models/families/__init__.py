@@ -16,7 +16,9 @@ MODEL_TYPES = {
     **dict.fromkeys(["lfm2", "lfm2_moe", "lfm2_vl"], "lfm2"),
     **dict.fromkeys(["qwen2", "qwen3", "qwen3_moe"], "qwen"),
     **dict.fromkeys(["qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"], "qwen3_5"),
-    "gemma3_text": "gemma3",
+    **dict.fromkeys(["gemma3", "gemma3_text"], "gemma3"),
+    **dict.fromkeys(["gemma4", "gemma4_text", "gemma4_unified", "gemma4_unified_text"], "gemma4"),
+    "gpt_oss": "gpt_oss",
     **dict.fromkeys(["granite", "granitemoe", "granitemoeshared", "granitemoehybrid"], "granite"),
 }
 """The module that holds each family. It is imported on demand, so that more families do not slow

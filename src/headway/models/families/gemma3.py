@@ -1,6 +1,7 @@
 """Gemma 3's text model: norms on both sides of each branch, and five sliding layers in six."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 from pydantic import PositiveFloat
@@ -69,19 +70,22 @@ class Gemma3Gguf(GgufConfig):
         return {"rope_theta": self.sliding_theta or 10_000}
 
 
-_TENSORS = DECODER_TENSORS | {
+GEMMA_TENSORS = DECODER_TENSORS | {
     "mixer.after": Names("post_attention_layernorm", "post_attention_norm"),
     "ffn.before": Names("pre_feedforward_layernorm", "ffn_norm"),
     "ffn.after": Names("post_feedforward_layernorm", "post_ffw_norm"),
 }
 
+_TEXT = Family(
+    "gemma3_text",
+    Gemma3Config,
+    GEMMA_TENSORS,
+    safetensors_norm_offset=1.0,
+    tokenizer_class="GemmaTokenizer",
+)
+_TOWER = ("*vision_tower.*", "*multi_modal_projector.*")
+
 FAMILIES = (
-    Family(
-        "gemma3_text",
-        Gemma3Config,
-        _TENSORS,
-        Gemma3Gguf,
-        safetensors_norm_offset=1.0,
-        tokenizer_class="GemmaTokenizer",
-    ),
+    replace(_TEXT, gguf=Gemma3Gguf),
+    replace(_TEXT, model_type="gemma3", is_multimodal=True, unused_tensors=_TOWER),
 )
