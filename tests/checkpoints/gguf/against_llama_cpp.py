@@ -1,21 +1,24 @@
-"""Files that llama.cpp's converter and quantiser write, against their checkpoints and llama-server.
+"""Files that llama.cpp's converter and quantiser write, against their checkpoints and llama.cpp.
 
-It needs the llama.cpp that the benchmarks install, so it runs only when named:
+It needs the llama.cpp that the benchmarks install, so it runs only when named. With -s it prints
+its figures, and -k picks a family:
 
-    pytest tests/checkpoints/gguf/against_llama_cpp.py
-    python -m tests.checkpoints.gguf.against_llama_cpp      # writes sample.gguf and sample.json
+    pytest -s tests/checkpoints/gguf/against_llama_cpp.py
+
+It also writes the files that other tests keep: sample.gguf with sample.json, and the file of a case
+in `tests.published`, with any of the converter's flags:
+
+    python -m tests.checkpoints.gguf.against_llama_cpp
+    python -m tests.checkpoints.gguf.against_llama_cpp CASE [FLAG...]
 """
 
 import json
 import shutil
-import socket
-import subprocess
+import sys
 import tempfile
-import time
-from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import httpx
+import numpy as np
 import pytest
 
 from benchmarks.locations import LLAMA_CPP, PEER_MODEL
@@ -24,7 +27,10 @@ from headway.checkpoints.gguf.header import read_header
 from headway.checkpoints.gguf.vocabulary import read_vocabulary
 from tests.backends.cpu.passes import open_backend
 from tests.backends.cpu.test_forward import ESSAY, LLAMA3_ROPE, logits
-from tests.reference import mean_kl
+from tests.checkpoints.gguf import llama_cpp
+from tests.models.test_published import EXACT
+from tests.published import all_cases
+from tests.reference import kl_by_position
 from tests.tiny import write_checkpoint
 from tests.tiny_gguf import WIDE
 
@@ -35,7 +41,7 @@ MODELS = {  # with no option that the converter drops
     "llama": {"rope_scaling": LLAMA3_ROPE},
     "mistral": {"sliding_window": None},
     "smollm3": {"num_hidden_layers": 4, "no_rope_layer_interval": 4},
-    "qwen2": {"use_sliding_window": False, "vocab_size": 151936, "tie_word_embeddings": True},
+    "qwen2": {"use_sliding_window": False, "tie_word_embeddings": True},
     "qwen3": {"rope_scaling": YARN},
     "gemma3_text": {
         "num_hidden_layers": 6,
@@ -44,102 +50,143 @@ MODELS = {  # with no option that the converter drops
         "rope_scaling": {"rope_type": "linear", "factor": 8.0},
     },
 }
-KINDS = ["Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K_M", "Q5_K_M", "Q6_K"]
-PUBLISHED = LLAMA_CPP / "src" / "models"
-VOCABULARIES = ["deepseek-coder", "gpt-2", "llama-bpe", "llama-spm", "phi-3", "qwen2", "starcoder"]
+UNKNOWN_TO_THE_CONVERTER = ["Gemma4UnifiedForCausalLM"]
+CONVERTIBLE = [
+    *MODELS,
+    *(x for x in all_cases() if x.config["architectures"][0] not in UNKNOWN_TO_THE_CONVERTER),
+]
+DRAFT_LAYERS = ["mtp_num_hidden_layers", "num_nextn_predict_layers"]
+WIDTHS = [
+    "hidden_size",
+    "intermediate_size",
+    "moe_intermediate_size",
+    "hidden_size_per_layer_input",
+]
+TYPES = "Q4_0 IQ4_XS Q4_1 Q3_K Q5_0 IQ3_S Q5_1 Q2_K Q8_0 IQ4_NL Q4_K IQ3_XXS Q5_K MXFP4 Q6_K"
+KINDS = ["Q4_K_M", "MXFP4_MOE", "mixed"]
+"""A mixed file has all the `TYPES`, matrix by matrix."""
+VOCABULARIES = (
+    "deepseek-coder gemma-4 gpt-2 llama-bpe llama-spm phi-3 qwen2 qwen35 refact starcoder"
+)
+
+TEXT, LENGTH = ESSAY * 6, 255
 
 
-def published(name):
-    return read_vocabulary(read_header(PUBLISHED / f"ggml-vocab-{name}.gguf").metadata)
+@pytest.fixture(scope="module")
+def convert():
+    with llama_cpp.converter() as convert:
+        yield convert
 
 
-def convert(folder, file, *flags):
-    converter = [LLAMA_CPP / "venv/bin/python", LLAMA_CPP / "src/convert_hf_to_gguf.py"]
-    subprocess.run([*converter, folder, "--outtype=bf16", "--outfile", file, *flags], check=True)
-    return file
-
-
-def quantise(file, target, kind):
-    command = [LLAMA_CPP / "build/bin/llama-quantize", "--allow-requantize", file, target, kind]
-    subprocess.run(command, check=True, capture_output=True)
-    return target
-
-
-@contextmanager
-def llama_server(file):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    flags = f"--host 127.0.0.1 --port {port} -c 512 -np 1 -t 1 --log-disable".split()
-    with (
-        subprocess.Popen([LLAMA_CPP / "build/bin/llama-server", "-m", file, *flags]) as process,
-        httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=120) as client,
-    ):
-        try:
-            while process.poll() is None:
-                with suppress(httpx.TransportError):
-                    if client.get("/health").is_success:
-                        break
-                time.sleep(0.05)
-            yield client
-        finally:
-            process.terminate()
-
-
-def ask(file, text, size):
-    """llama-server's tokens for the text, and its logprobs of the next one."""
-    with llama_server(file) as client:
-        tokens = client.post("/tokenize", json={"content": text, "add_special": True}).json()
-        body = {"prompt": tokens["tokens"], "n_predict": 1, "n_probs": size}
-        # A token of half a character would be held back, with its logprobs.
-        reply = client.post("/completion", json=body | {"grammar": "root ::= [a-z]+"}).json()
-    listed = reply["completion_probabilities"][0]["top_logprobs"]
-    return tokens["tokens"], [each["logprob"] for each in sorted(listed, key=lambda x: x["id"])]
-
-
-def run(model):
+def ours(model, tokens):
+    """The logits at the positions that `llama_cpp.logprobs` gives."""
     checkpoint = Checkpoint.open(model)
-    tokens = checkpoint.tokenizer.encode(ESSAY, add_special_tokens=True)
-    size = checkpoint.vocab_size
-    return tokens, logits(open_backend(checkpoint), (tokens, 0, range(32)), vocab_size=size)
+    backend, pages = open_backend(checkpoint, EXACT, threads=1), range(-(-len(tokens) // 16))
+    rows = logits(backend, (tokens, 0, pages), vocab_size=checkpoint.vocab_size)
+    return rows[-(len(tokens) // 2) :]
 
 
-def compare(folder, whole, scratch):
-    """Both programs round activations to 8 bits on a quantised file, each in its own way. So they
-    meet on the same values as floats, which llama.cpp expands."""
-    assert mean_kl(run(folder)[1], run(whole)[1]) < 1e-4
-    for kind in KINDS:
-        file = quantise(whole, scratch / "quantised.gguf", kind)
-        tokens, exact = run(expanded := quantise(file, scratch / "f32.gguf", "F32"))
-        their_tokens, theirs = ask(expanded, ESSAY, exact.shape[1])
-        apart, rounding = mean_kl(theirs, exact[-1]), mean_kl(exact, run(file)[1])
-        print(f"{kind}: KL {apart:.5f} from llama-server, and {rounding:.5f} from rounding")
-        assert tokens == their_tokens
-        assert apart < 0.001
-        assert rounding < 0.01
+def kl(expected, actual):
+    """The mean over the positions but the worst tenth. Where two experts nearly tie, the least
+    rounding chooses the other one, and that position alone would outweigh all the rest."""
+    each = np.sort(kl_by_position(expected, actual))
+    return each[: len(each) - len(each) // 10].mean()
 
 
-@pytest.mark.parametrize("family", MODELS)
-def test_a_random_model(tmp_path, family):
-    shape = WIDE | {"num_hidden_layers": 2, "vocab_size": 49152} | MODELS[family]
-    folder = write_checkpoint(tmp_path / "model", family, **shape)
-    shutil.copy(PEER_MODEL / "tokenizer.json", folder)  # the converter takes only those it knows
-    if family == "qwen2":
-        published("qwen2").tokenizer().save(str(folder / "tokenizer.json"))
-    config = json.loads((folder / "tokenizer_config.json").read_bytes())
-    (folder / "tokenizer_config.json").write_text(
-        json.dumps(config | {"bos_token": "<|im_start|>"})
-    )
-    compare(folder, convert(folder, tmp_path / "whole.gguf"), tmp_path)
+def expanded(file, scratch):
+    """The same values in float32, on which neither program rounds activations."""
+    return llama_cpp.quantise(file, scratch / "f32.gguf", "F32", *as_llama_cpp_runs(file))
 
 
-def test_a_trained_model_in_parts(tmp_path):
+def as_llama_cpp_runs(file):
+    """Flags for llama-quantize. llama.cpp ignores `yarn_truncate`, and always truncates."""
+    architecture = read_header(file).metadata["general.architecture"]
+    return "--override-kv", f"{architecture}.rope.scaling.yarn_truncate=bool:true"
+
+
+def compare_whole(folder, whole, scratch):
+    exact = expanded(whole, scratch)
+    tokens, theirs = llama_cpp.logprobs(exact, TEXT, LENGTH)
+    from_folder = kl(ours(folder, tokens), ours(whole, tokens))
+    from_theirs = kl(theirs, ours(exact, tokens))
+    print(f" KL {from_folder:.1e} from the safetensors, and {from_theirs:.1e} from llama.cpp ")
+    tokenizer = Checkpoint.open(whole).tokenizer
+    assert tokenizer.encode(TEXT, add_special_tokens=True)[:LENGTH] == tokens
+    assert from_folder < 1e-5
+    assert from_theirs < 2e-5
+
+
+def compare_quantised(whole, kind, scratch):
+    """Both programs round activations to 8 bits on a quantised file, each in its own way. So the
+    measure of each is its distance from llama.cpp on the expanded file."""
+    file, flags = scratch / "quantised.gguf", as_llama_cpp_runs(whole)
+    if kind == "mixed":
+        llama_cpp.quantise_in_turn(whole, file, TYPES.split(), *flags)
+    else:
+        llama_cpp.quantise(whole, file, kind, *flags)
+    tokens, exact = llama_cpp.logprobs(expanded(file, scratch), TEXT, LENGTH)
+    theirs = kl(exact, llama_cpp.logprobs(file, TEXT, LENGTH)[1])
+    own = kl(exact, ours(file, tokens))
+    print(f" KL {own:.1e} from the file's exact values, and llama.cpp's is {theirs:.1e} ")
+    assert own < 1.5 * theirs
+
+
+def write(model, folder, *, wide=False):
+    """A case, or one of the `MODELS`. A `wide` one has rows of whole blocks in every type, unless
+    it is large already."""
+    if model in MODELS:
+        write_checkpoint(folder, model, **WIDE | {"num_hidden_layers": 2} | MODELS[model])
+    else:
+        size = (model.write(folder) / "model.safetensors").stat().st_size
+        if wide and size < 1e6:
+            widths = {name: 256 for name in WIDTHS if model.text_config.get(name)}
+            model.changed(model.name, **widths).write(folder)
+    llama_cpp.fit_tokenizer(folder)
+    return folder
+
+
+def conversions():
+    """Each model with each set of the converter's flags that could change its file."""
+    for model in CONVERTIBLE:
+        fusions = ["--fuse-qkv", "--fuse-gate-up-exps"]
+        if str(model).startswith("gpt-oss"):  # the converter fails to fuse its experts
+            fusions.pop()
+        yield pytest.param(model, [], id=str(model))
+        yield pytest.param(model, fusions, id=f"{model}-fused")
+        if model not in MODELS and any(map(model.text_config.get, DRAFT_LAYERS)):
+            yield pytest.param(model, ["--no-mtp"], id=f"{model}-no-mtp")
+
+
+@pytest.mark.parametrize(("model", "flags"), list(conversions()))
+def test_a_converted_model(convert, tmp_path, model, flags):
+    folder = write(model, tmp_path / "model")
+    compare_whole(folder, convert(folder, tmp_path / "whole.gguf", *flags), tmp_path)
+
+
+@pytest.fixture(scope="module", params=CONVERTIBLE, ids=str)
+def wide_file(convert, request):
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = write(request.param, Path(scratch), wide=True)
+        yield convert(folder, folder / "whole.gguf")
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_quantised_model(wide_file, kind):
+    if kind == "MXFP4_MOE" and not any("_exps." in x for x in read_header(wide_file).tensors):
+        pytest.skip("it has no experts")
+    compare_quantised(wide_file, kind, wide_file.parent)
+
+
+def test_a_trained_model_in_parts(convert, tmp_path):
     convert(PEER_MODEL, tmp_path / "whole.gguf", "--split-max-tensors=100")
-    compare(PEER_MODEL, tmp_path / "whole-00001-of-00003.gguf", tmp_path)
+    compare_whole(PEER_MODEL, first := tmp_path / "whole-00001-of-00003.gguf", tmp_path)
+    compare_quantised(first, "Q4_K_M", tmp_path)
 
 
-@pytest.mark.parametrize("name", VOCABULARIES)
+@pytest.mark.parametrize("name", VOCABULARIES.split())
 def test_a_published_vocabulary(name):
-    file, vocabulary = PUBLISHED / f"ggml-vocab-{name}.gguf", published(name)
+    file = LLAMA_CPP / "src" / "models" / f"ggml-vocab-{name}.gguf"
+    vocabulary = read_vocabulary(read_header(file).metadata)
     tokenizer = Tokenizer(vocabulary.tokenizer(), len(vocabulary.tokens))
     texts = Path(f"{file}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
     for text, line in zip(texts, Path(f"{file}.out").read_text().splitlines(), strict=True):
@@ -152,16 +199,29 @@ def write_sample(here):
     """As small as can be with Q4_K, Q5_0 and Q6_K tensors."""
     shape = WIDE | {"intermediate_size": 64, "head_dim": 16, "tie_word_embeddings": True}
     text = "Hello world, the tide comes in twice a day 🌊 and the boats rise"
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch, llama_cpp.converter() as convert:
         folder = Path(scratch, "sample")
         write_checkpoint(
             folder, tokenizer="sentencepiece", vocab_size=400, rope_scaling=LLAMA3_ROPE, **shape
         )
-        file = quantise(convert(folder, folder / "whole.gguf"), here / "sample.gguf", "Q4_K_M")
-    tokens, logprobs = ask(file, text, 400)
-    answers = {"text": text, "tokens": tokens, "logprobs": [round(x, 3) for x in logprobs]}
+        whole = convert(folder, folder / "whole.gguf")
+        file = llama_cpp.quantise(whole, here / "sample.gguf", "Q4_K_M")
+    count = len(Checkpoint.open(file).tokenizer.encode(text, add_special_tokens=True))
+    tokens, logprobs = llama_cpp.logprobs(file, f"{text} " * 3, count)
+    answers = {"text": text, "tokens": tokens, "logprobs": logprobs[-1].round(3).tolist()}
     (here / "sample.json").write_text(json.dumps(answers) + "\n")
 
 
+def write_kept_file(name, *flags):
+    (case,) = (case for case in all_cases() if case.name == name)
+    with tempfile.TemporaryDirectory() as scratch, llama_cpp.converter() as convert:
+        folder = write(case, Path(scratch, name))
+        case.gguf.parent.mkdir(exist_ok=True)
+        shutil.copy(convert(folder, folder / "whole.gguf", *flags), case.gguf)
+
+
 if __name__ == "__main__":
-    write_sample(Path(__file__).parent)
+    if sys.argv[1:]:
+        write_kept_file(*sys.argv[1:])
+    else:
+        write_sample(Path(__file__).parent)
