@@ -47,7 +47,6 @@ typedef struct {
     /* These have an entry for each place. */
     Group *groups;
     int32_t *rows;   /* the row that made the choice */
-    int32_t *places; /* the place itself, for the down matmuls to gather by */
     Rows activated, converted, outputs;
 } Experts;
 
@@ -58,7 +57,6 @@ static void take_scratch(Block *block, Arena *arena) {
     self->choices = take_bytes(arena, (size_t)places * sizeof(Choice));
     self->groups = take_bytes(arena, (size_t)places * sizeof(Group));
     self->rows = take_bytes(arena, (size_t)places * sizeof(int32_t));
-    self->places = take_bytes(arena, (size_t)places * sizeof(int32_t));
     self->activated = take_activated(self->experts, arena, places);
     self->converted = take_rows(arena, places, self->experts->size, true);
     self->outputs = take_rows(arena, places, self->width, false);
@@ -134,7 +132,6 @@ static int sort_choices(const Experts *self, int rows) {
     for (int i = 0; i < choices; i++) {
         place = self->choices[i].place = next_places[self->choices[i].expert]++;
         self->rows[place] = i / self->top_k;
-        self->places[place] = place;
     }
     return groups;
 }
@@ -143,49 +140,50 @@ static int sort_choices(const Experts *self, int rows) {
 
 /* The same matmul of every group's expert. An item is one panel of one group. */
 typedef struct {
+    const Experts *experts;
     Work *matmul;
-    const Group *groups;
     NetworkMatmul which;
     int panels;
-    Rows out, x;           /* `out` has a row for each place */
-    const int32_t *x_rows; /* the row of `x` for each place */
+    Rows x; /* the step's rows, or for the down matmul, a row for each place */
 } GroupedMatmul;
+
+static Rows rows_from(Rows rows, int first) {
+    return (Rows){row_at(rows, first), rows.stride, rows.narrow};
+}
 
 static void multiply_group(const void *argument, int item, int thread) {
     const GroupedMatmul *job = argument;
-    const Group *group = &job->groups[item / job->panels];
-    Rows out = {row_at(job->out, group->first), job->out.stride, job->out.narrow};
-    Matmul matmul = network_matmul(group->expert, job->which, out, job->x, group->count);
-    matmul.x_rows = job->x_rows + group->first;
+    const Experts *self = job->experts;
+    const Group *group = &self->groups[item / job->panels];
+    bool is_down = job->which == DOWN_MATMUL;
+    Rows out = rows_from(is_down ? self->outputs : self->activated, group->first);
+    Rows x = is_down ? rows_from(job->x, group->first) : job->x;
+    Matmul matmul = network_matmul(group->expert, job->which, out, x, group->count);
+    matmul.x_rows = is_down ? NULL : self->rows + group->first;
     matmul.block_rows = group->count;
     job->matmul(&matmul, item % job->panels, thread);
 }
 
-static void run_chosen(const Experts *self, const Pass *pass, Rows x) {
-    const Transformer *model = pass->model;
-    const Network *first = self->experts;
-    int groups = sort_choices(self, pass->rows);
-    GroupedMatmul job = {model->kernels->matmul, self->groups, .out = self->activated,
-                         .x_rows = self->rows};
-    if (first->gating == SEPARATE) {
-        job.which = GATE_MATMUL;
-        job.panels = first->gate.weight.outputs / PANEL;
-        job.x = convert_input(model, &first->gate.weight, model->scratch.converted, x, pass->rows);
-        pool_run(model->pool, multiply_group, &job, groups * job.panels);
-    }
-    job.which = UP_MATMUL;
-    job.panels = first->up.weight.outputs / PANEL;
-    if (first->gating != SEPARATE || !takes_same_input(&first->gate.weight, &first->up.weight))
-        job.x = convert_input(model, &first->up.weight, model->scratch.converted, x, pass->rows);
+static void run_grouped(const Experts *self, const Transformer *model, int groups,
+                        NetworkMatmul which, const Matrix *first, Rows x) {
+    GroupedMatmul job = {self, model->kernels->matmul, which, first->outputs / PANEL, x};
     pool_run(model->pool, multiply_group, &job, groups * job.panels);
+}
 
-    job.which = DOWN_MATMUL;
-    job.panels = self->width / PANEL;
-    job.out = self->outputs;
-    job.x = convert_input(model, &first->down.weight, self->converted, self->activated,
-                          pass->rows * self->top_k);
-    job.x_rows = self->places;
-    pool_run(model->pool, multiply_group, &job, groups * job.panels);
+static void run_chosen(const Experts *self, const Transformer *model, Rows x, int rows) {
+    const Network *first = self->experts;
+    const Matrix *gate = &first->gate.weight, *up = &first->up.weight, *down = &first->down.weight;
+    bool has_gate = first->gating == SEPARATE;
+    int groups = sort_choices(self, rows);
+    Rows input = convert_input(model, has_gate ? gate : up, model->scratch.converted, x, rows);
+    if (has_gate) {
+        run_grouped(self, model, groups, GATE_MATMUL, gate, input);
+        if (!takes_same_input(gate, up))
+            input = convert_input(model, up, model->scratch.converted, x, rows);
+    }
+    run_grouped(self, model, groups, UP_MATMUL, up, input);
+    input = convert_input(model, down, self->converted, self->activated, rows * self->top_k);
+    run_grouped(self, model, groups, DOWN_MATMUL, down, input);
 }
 
 /* ---- The weighted sum ---- */
@@ -236,7 +234,7 @@ static void run_routed(const Experts *self, Pass *pass, Rows x, Output output) {
             run_matmul(pass->model,
                        matmul_of(&self->shared_gate, self->shared_logit, x, pass->rows));
     }
-    run_chosen(self, pass, x);
+    run_chosen(self, pass->model, x, pass->rows);
     pool_run(pass->model->pool, sum_outputs, &(SumJob){self, output}, pass->rows);
 }
 
