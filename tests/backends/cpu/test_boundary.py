@@ -122,10 +122,39 @@ def step(**changes):
 
 MIXED = (quantised(144, WIDTH), matrix(48, WIDTH), quantised(48, WIDTH, "Q5_1"))
 SHORT_GRID = head(quantised(VOCAB, 256, "IQ3_S", np.ones(256, np.uint32))) | {"norm": rms(256)}
+NETWORK = {
+    "intermediate_size": INNER,
+    "activation": "clamped_swiglu",
+    "alpha": 1.0,
+    "limit": 7.0,
+    "gated": True,
+    "gate": linear(quantised(INNER, WIDTH)),
+    "up": linear(matrix(INNER, WIDTH)),
+    "down": linear(matrix(WIDTH, INNER)),
+}
+EXPERTS = {
+    "kind": "experts",
+    "top_k": 2,
+    "scoring": "softmax",
+    "normalise": True,
+    "sum_eps": 0.0,
+    "scale": 1.0,
+    "router": linear(matrix(3, WIDTH)),
+    "selection_bias": ones(3),
+    "expert_scales": ones(3),
+    "experts": 3 * (NETWORK,),
+    "shared": NETWORK,
+    "shared_gate": linear(matrix(1, WIDTH)),
+}
+BOTH = {"kind": "dense_and_experts", "dense": NETWORK, "experts": EXPERTS} | dict.fromkeys(
+    ("dense_after", "router_before", "experts_before", "experts_after"), rms(WIDTH)
+)
 POST_NORM = {"before": None, "after_sum": layer_norm(WIDTH)}
 LAYERS = {
     "alike": {},
     "mixed": {"mixer": {"qkv": tuple(map(linear, MIXED))}},
+    "experts": {"ffn": EXPERTS},
+    "dense and experts": {"ffn": BOTH},
     "encoder": {
         "mixer": POST_NORM | {"causal": False, "rope": None},
         "ffn": POST_NORM | {"gated": False, "up": linear(matrix(INNER, WIDTH), ones(64))},
@@ -246,6 +275,20 @@ def test_more_rows_than_the_scratch_holds_are_refused():
         ({"ffn": {"down": linear(matrix(WIDTH, INNER - 2))}}, "down"),
         ({"ffn": {"down": linear(matrix(WIDTH, INNER), ones(WIDTH - 1))}}, "down"),
         ({"ffn": {"down": linear(quantised(WIDTH, INNER))}}, "whole blocks"),
+        ({"ffn": NETWORK | {"gated": False}}, "needs a gate"),
+        ({"ffn": NETWORK | {"gate": linear(matrix(INNER + 32, WIDTH))}}, "gate must have size"),
+        ({"ffn": EXPERTS | {"top_k": 0}}, "top_k"),
+        ({"ffn": EXPERTS | {"top_k": 4}}, "top_k"),
+        ({"ffn": EXPERTS | {"experts": ()}}, "1 to 4096"),
+        ({"ffn": EXPERTS | {"experts": 33 * (NETWORK,)}}, "router must have size"),
+        ({"ffn": EXPERTS | {"experts": (NETWORK, NETWORK, None)}}, "dict"),
+        (
+            {"ffn": EXPERTS | {"experts": (NETWORK, NETWORK, NETWORK | {"up": NETWORK["gate"]})}},
+            "alike",
+        ),
+        ({"ffn": EXPERTS | {"selection_bias": ones(2)}}, "selection_bias"),
+        ({"ffn": EXPERTS | {"expert_scales": ones(2)}}, "expert_scales"),
+        ({"ffn": BOTH | {"router_before": None}}, "four norms"),
         ({"head": head(matrix(0, WIDTH))}, "panels"),
         ({"head": head(quantised(VOCAB, WIDTH, "Q6_K"))}, "whole blocks"),
         ({"head": head(("IQ2_S", *quantised(VOCAB, WIDTH)[1:]))}, "no dtype 'IQ2_S'"),

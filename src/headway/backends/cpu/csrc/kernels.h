@@ -8,6 +8,7 @@
 #pragma once
 
 #include "blocks/attention.h"
+#include "blocks/experts.h"
 #include "blocks/recurrent.h"
 #include "blocks/streams.h"
 #include "matrix.h"
@@ -35,6 +36,7 @@ typedef struct {
     bool narrows;  /* whether matmuls with bfloat16 weights take narrow rows */
     bool dots_i16; /* whether matmuls can take int16 weights */
     Work *convert, *matmul, *norm, *rope_and_cache, *attend, *sample;
+    Work *sum_mixture;
     Work *convolve, *delta_rule, *gated_norm;
     Work *elementwise, *mix_streams, *inject, *gate_by_match;
 } Kernels;

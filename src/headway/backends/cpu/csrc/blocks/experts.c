@@ -2,8 +2,8 @@
  *
  * Each row makes `top_k` choices. A step's choices are sorted by expert, so that each chosen expert
  * is read once and the others not at all, and one phase runs the same matmul of all those experts.
- * Every choice has an output row of its own. A last phase adds up a row's outputs, best expert
- * first, so no sum depends on the other rows.
+ * A choice's index in that order is its place, and each place has an output row of its own. A last
+ * phase adds up a row's outputs, best expert first, so no sum depends on the other rows.
  */
 #include "dense.h"
 
@@ -13,14 +13,9 @@
 enum {
     MAX_EXPERTS = 4096,
     MAX_TOP_K = 64,
-    GROUP_BYTES = 256 << 10, /* of a group's inputs, which stay in L2 while the weights stream */
+    GROUP_ROWS = 128,    /* whose inputs stay in the cache while an expert's weights stream past */
+    PANELS_PER_ITEM = 4, /* with one row, a single panel is too little to be worth claiming */
 };
-
-typedef struct {
-    int expert;
-    int place; /* among the step's choices, once they are sorted by expert */
-    float weight;
-} Choice;
 
 /* Consecutive places whose choices are of one expert. */
 typedef struct {
@@ -41,20 +36,26 @@ typedef struct {
     Linear shared_gate; /* may have no data */
 
     Rows scores;       /* (max_rows, count) the router's logits, and then the scores */
-    Choice *choices;   /* (max_rows, top_k) best first */
+    Choice *choices;   /* (max_rows, choices_per_row) best first */
     Rows shared_logit; /* (max_rows, 1) */
     Rows shared_out;   /* (max_rows, width) */
     /* These have an entry for each place. */
     Group *groups;
-    int32_t *rows;   /* the row that made the choice */
+    int32_t *rows; /* the row that made the choice */
     Rows activated, converted, outputs;
 } Experts;
+
+static int choices_per_row(const Experts *self) { return self->top_k + (self->shared != NULL); }
+
+static Choice *choices_of(const Experts *self, int row) {
+    return self->choices + row * choices_per_row(self);
+}
 
 static void take_scratch(Block *block, Arena *arena) {
     Experts *self = (Experts *)block;
     int rows = arena->max_rows, places = rows * self->top_k;
     self->scores = take_rows(arena, rows, self->count, false);
-    self->choices = take_bytes(arena, (size_t)places * sizeof(Choice));
+    self->choices = take_bytes(arena, (size_t)rows * choices_per_row(self) * sizeof(Choice));
     self->groups = take_bytes(arena, (size_t)places * sizeof(Group));
     self->rows = take_bytes(arena, (size_t)places * sizeof(int32_t));
     self->activated = take_activated(self->experts, arena, places);
@@ -90,7 +91,7 @@ static void choose_experts(const Experts *self, Choice *choices, const float *sc
             choices[rank] = choices[rank - 1];
         }
         keys[rank] = key;
-        choices[rank] = (Choice){expert, .weight = scores[expert]};
+        choices[rank] = (Choice){expert, scores[expert]};
     }
 }
 
@@ -102,7 +103,7 @@ static void route(const void *job, int row, int thread) {
     else
         for (int i = 0; i < self->count; i++) scores[i] = sigmoid(scores[i]);
 
-    Choice *choices = self->choices + row * self->top_k;
+    Choice *choices = choices_of(self, row);
     choose_experts(self, choices, scores);
     for (int k = 0; k < self->top_k; k++) sum += choices[k].weight;
     for (Choice *choice = choices; choice < choices + self->top_k; choice++) {
@@ -112,33 +113,41 @@ static void route(const void *job, int row, int thread) {
     }
 }
 
+static void run_router(const Experts *self, const Pass *pass, Rows x) {
+    run_matmul(pass->model, matmul_of(&self->router, self->scores, x, pass->rows));
+    pool_run(pass->model->pool, route, self, pass->rows);
+}
+
 /* Gives each choice its place, by a counting sort. Returns the number of groups. */
 static int sort_choices(const Experts *self, int rows) {
-    int counts[self->count], next_places[self->count], choices = rows * self->top_k;
+    int counts[self->count], next_places[self->count];
     memset(counts, 0, sizeof counts);
-    for (int i = 0; i < choices; i++) counts[self->choices[i].expert]++;
+    for (int row = 0; row < rows; row++)
+        for (int k = 0; k < self->top_k; k++) counts[choices_of(self, row)[k].expert]++;
 
-    int most = max(BLOCK_ROWS, GROUP_BYTES / (int)sizeof(float) / self->width);
     int groups = 0, place = 0;
     for (int expert = 0; expert < self->count; expert++) {
         next_places[expert] = place;
         for (int left = counts[expert]; left > 0;) {
-            int count = min(left, most);
+            int count = min(left, GROUP_ROWS);
             self->groups[groups++] = (Group){&self->experts[expert], place, count};
             place += count;
             left -= count;
         }
     }
-    for (int i = 0; i < choices; i++) {
-        place = self->choices[i].place = next_places[self->choices[i].expert]++;
-        self->rows[place] = i / self->top_k;
-    }
+    for (int row = 0; row < rows; row++)
+        for (int k = 0; k < self->top_k; k++) {
+            Choice *choice = &choices_of(self, row)[k];
+            place = next_places[choice->expert]++;
+            choice->output = row_at(self->outputs, place);
+            self->rows[place] = row;
+        }
     return groups;
 }
 
 /* ---- The experts' matmuls ---- */
 
-/* The same matmul of every group's expert. An item is one panel of one group. */
+/* The same matmul of every group's expert. An item is a few panels of one group. */
 typedef struct {
     const Experts *experts;
     Work *matmul;
@@ -154,20 +163,22 @@ static Rows rows_from(Rows rows, int first) {
 static void multiply_group(const void *argument, int item, int thread) {
     const GroupedMatmul *job = argument;
     const Experts *self = job->experts;
-    const Group *group = &self->groups[item / job->panels];
+    int items = ceil_div(job->panels, PANELS_PER_ITEM), first = item % items * PANELS_PER_ITEM;
+    const Group *group = &self->groups[item / items];
     bool is_down = job->which == DOWN_MATMUL;
     Rows out = rows_from(is_down ? self->outputs : self->activated, group->first);
     Rows x = is_down ? rows_from(job->x, group->first) : job->x;
     Matmul matmul = network_matmul(group->expert, job->which, out, x, group->count);
     matmul.x_rows = is_down ? NULL : self->rows + group->first;
     matmul.block_rows = group->count;
-    job->matmul(&matmul, item % job->panels, thread);
+    for (int panel = first; panel < min(first + PANELS_PER_ITEM, job->panels); panel++)
+        job->matmul(&matmul, panel, thread);
 }
 
 static void run_grouped(const Experts *self, const Transformer *model, int groups,
                         NetworkMatmul which, const Matrix *first, Rows x) {
     GroupedMatmul job = {self, model->kernels->matmul, which, first->outputs / PANEL, x};
-    pool_run(model->pool, multiply_group, &job, groups * job.panels);
+    pool_run(model->pool, multiply_group, &job, groups * ceil_div(job.panels, PANELS_PER_ITEM));
 }
 
 static void run_chosen(const Experts *self, const Transformer *model, Rows x, int rows) {
@@ -186,56 +197,26 @@ static void run_chosen(const Experts *self, const Transformer *model, Rows x, in
     run_grouped(self, model, groups, DOWN_MATMUL, down, input);
 }
 
-/* ---- The weighted sum ---- */
-
-/* An item is one row. */
-typedef struct {
-    const Experts *experts;
-    Output output;
-} SumJob;
-
-static void sum_outputs(const void *argument, int row, int thread) {
-    const SumJob *job = argument;
-    const Experts *self = job->experts;
-    const float *terms[MAX_TOP_K + 1];
-    float weights[MAX_TOP_K + 1];
-    int count = 0;
-    for (const Choice *choices = self->choices + row * self->top_k; count < self->top_k; count++) {
-        terms[count] = row_at(self->outputs, choices[count].place);
-        weights[count] = choices[count].weight;
-    }
-    if (self->shared) {
-        bool is_gated = self->shared_gate.weight.data;
-        terms[count] = row_at(self->shared_out, row);
-        weights[count++] = is_gated ? sigmoid(*row_at(self->shared_logit, row)) : 1;
-    }
-
-    const Output output = job->output;
-    float *out = row_at(output.rows, row);
-    if (!output.adds) memset(out, 0, (size_t)self->width * sizeof(float));
-    for (int column = 0; column < self->width; column += PANEL) {
-        float sums[PANEL] = {0};
-        for (int k = 0; k < count; k++)
-            for (int i = 0; i < PANEL; i++) sums[i] += weights[k] * terms[k][column + i];
-        for (int i = 0; i < PANEL; i++) out[column + i] += sums[i] * output.scale;
-    }
+/* The shared expert is every row's last choice. */
+static void run_shared(const Experts *self, Pass *pass, Rows x) {
+    bool is_gated = self->shared_gate.weight.data;
+    self->shared->run(self->shared, pass, x, (Output){self->shared_out, false, 1});
+    if (is_gated)
+        run_matmul(pass->model, matmul_of(&self->shared_gate, self->shared_logit, x, pass->rows));
+    for (int row = 0; row < pass->rows; row++)
+        choices_of(self, row)[self->top_k] = (Choice){
+            .weight = is_gated ? sigmoid(*row_at(self->shared_logit, row)) : 1,
+            .output = row_at(self->shared_out, row),
+        };
 }
 
-static void run_router(const Experts *self, const Pass *pass, Rows x) {
-    run_matmul(pass->model, matmul_of(&self->router, self->scores, x, pass->rows));
-    pool_run(pass->model->pool, route, self, pass->rows);
-}
-
-/* Runs the experts that `run_router` has chosen. */
+/* Runs the experts that `run_router` has chosen, and adds up their outputs. */
 static void run_routed(const Experts *self, Pass *pass, Rows x, Output output) {
-    if (self->shared) {
-        self->shared->run(self->shared, pass, x, (Output){self->shared_out, false, 1});
-        if (self->shared_gate.weight.data)
-            run_matmul(pass->model,
-                       matmul_of(&self->shared_gate, self->shared_logit, x, pass->rows));
-    }
+    if (self->shared) run_shared(self, pass, x);
     run_chosen(self, pass->model, x, pass->rows);
-    pool_run(pass->model->pool, sum_outputs, &(SumJob){self, output}, pass->rows);
+    MixtureJob sum = {output.rows,   output.adds,           output.scale,
+                      self->choices, choices_per_row(self), self->width};
+    pool_run(pass->model->pool, pass->model->kernels->sum_mixture, &sum, pass->rows);
 }
 
 static void run(const Block *block, Pass *pass, Rows x, Output output) {
@@ -282,8 +263,8 @@ Block *read_experts(Transformer *model, PyObject *fields) {
                 "the experts of a layer must be alike in size and in type");
     }
     if (PyErr_Occurred()) return NULL;
-    require((long long)model->max_rows * self->top_k * max(self->width, self->experts->size) <
-                INT32_MAX,
+    long long places = (long long)model->max_rows * self->top_k;
+    require(places * max(self->width, 2 * self->experts->size) / PANEL < INT32_MAX,
             "max_rows is too large for these experts");
 
     PyObject *shared = field(fields, "shared"), *gate = field(fields, "shared_gate");

@@ -29,6 +29,7 @@
 #include "convolution.h"
 #include "delta_rule.h"
 #include "elementwise.h"
+#include "experts.h"
 #include "matmul.h"
 #include "rope.h"
 #include "sample.h"
@@ -52,6 +53,7 @@ _Static_assert(TILE_ROWS <= MAX_TILE_ROWS, "attention's scratch holds MAX_TILE_R
         .norm = norm,                                                                              \
         .rope_and_cache = rope_and_cache,                                                          \
         .attend = attend,                                                                          \
+        .sum_mixture = sum_mixture,                                                                \
         .convolve = convolve,                                                                      \
         .delta_rule = delta_rule,                                                                  \
         .gated_norm = gated_norm,                                                                  \
