@@ -30,11 +30,12 @@ def test_what_a_config_leaves_out_is_as_transformers_assumes(tmp_path, published
         ({"linear_num_value_heads": 512}, "linear_num_value_heads=512"),
         ({"linear_conv_kernel_dim": 1}, "linear_conv_kernel_dim=1"),
         ({"hidden_act": "gelu_new"}, "the activation 'gelu_new' in DeltaNet"),
+        ({"num_experts": 5000}, "a choice of 2 in 5000 experts"),
         ({"attention_bias": True}, "attention_bias=True"),
     ],
 )
 def test_what_the_kernels_lack_is_left_to_transformers(tmp_path, fields, feature):
-    assert find_unsupported_feature(write(tmp_path, qwen3_5.DENSE, **fields)) == feature
+    assert find_unsupported_feature(write(tmp_path, qwen3_5.MOE, **fields)) == feature
 
 
 @pytest.mark.parametrize(

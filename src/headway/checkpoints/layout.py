@@ -1,8 +1,9 @@
 """Works out where each of a block's tensors lies, from its family's names and a file's."""
 
 from collections import defaultdict
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import count, takewhile
 from typing import Any, NamedTuple
 
@@ -23,6 +24,29 @@ _ROTATED = ("mixer.q.", "mixer.k.")
 
 
 @dataclass(frozen=True)
+class Share:
+    """Which of a stored tensor's rows belong to one of the tensors that it joins.
+
+    The rows are listed only when they are read. Until then, the sizes may be a damaged file's.
+    """
+
+    start: int
+    count: int
+    run: int
+    """How many of the rows are stored together."""
+    stride: int
+    """From the start of one run to that of the next."""
+    order: Callable[[], Sequence[int]] | None
+
+    def rows(self) -> Rows:
+        rows = np.arange(self.count)
+        if self.order:
+            order = list(self.order())
+            rows = rows.reshape(-1, len(order))[:, order].ravel()
+        return self.start + rows // self.run * self.stride + rows % self.run
+
+
+@dataclass(frozen=True)
 class Location:
     """Where one of a block's tensors lies."""
 
@@ -34,8 +58,8 @@ class Location:
     is_stack: bool
     names: tuple[str, ...]
     """One stored tensor, or one for each item of a stack or piece of a table."""
-    rows: Rows
-    """Which are this tensor's, among the `joined_rows` of each item of the stored one."""
+    share: Share
+    """Of the `joined_rows` that the stored tensor has, or that each item of a stack has."""
     joined_rows: int
     transposed_with_all: bool = False
     """Whether the stored matrix as a whole is transposed."""
@@ -157,7 +181,7 @@ class Layout:
         by_stored_name = defaultdict(list)
         for tensor in tensors:
             by_stored_name[tensor.place.name].append(tensor)
-        located = {}
+        located: Locations = {}
         for group in by_stored_name.values():
             located |= self._join(group)
         return {tensor.name: self._fused(located[tensor.name], located) for tensor in tensors}
@@ -168,22 +192,20 @@ class Layout:
         sizes = [tensor.count_rows(all_transposed) for tensor in group]
         located = {}
         for index, tensor in enumerate(group):
-            place, rows = tensor.place, np.arange(sizes[index])
-            if place.order:
-                order = list(place.order(tensor.block))
-                rows = rows.reshape(-1, len(order))[:, order].ravel()
+            place, size = tensor.place, sizes[index]
+            order = place.order and partial(place.order, tensor.block)
             run = place.interleave(tensor.block) if callable(place.interleave) else place.interleave
             if run:
-                rows = (rows // run * len(group) + index) * run + rows % run
+                share = Share(index * run, size, run, len(group) * run, order)
             else:
-                rows += sum(sizes[:index])
+                share = Share(sum(sizes[:index]), size, run=1, stride=1, order=order)
             located[tensor.name] = Location(
                 place,
                 tensor.shape,
                 tensor.is_matrix,
                 tensor.is_stack,
                 self._names(tensor),
-                rows,
+                share,
                 sum(sizes),
                 all_transposed,
             )
@@ -209,8 +231,8 @@ class Layout:
                 if found and (fused := f"{before}.{fusion}.{after}") in self.stored:
                     rows = {each.names[0]: each.joined_rows for each in block.values()}
                     sizes = [rows.get(f"{before}.{each}.{after}", 0) for each in modules]
-                    own = location.rows + sum(sizes[:index])
-                    return replace(location, names=(fused,), rows=own, joined_rows=sum(sizes))
+                    share = replace(location.share, start=location.share.start + sum(sizes[:index]))
+                    return replace(location, names=(fused,), share=share, joined_rows=sum(sizes))
         return location
 
 

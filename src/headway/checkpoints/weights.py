@@ -161,7 +161,7 @@ class Weights:
 
     def _nbytes(self, blocks: Iterable[Locations]) -> int:
         sizes = {  # by where they lie, so that a tied embedding and head count once
-            (location.names, location.rows[0]): self._value_bytes(name, location)
+            (location.names, location.share.start): self._value_bytes(name, location)
             * math.prod(location.shape)
             for name, location in _items(blocks)
             if not location.is_table
@@ -193,7 +193,7 @@ class Weights:
     def _read_floats(self, name: str, location: Location) -> Vector:
         items = [x.read_floats().reshape(location.stored_shape) for x in self._tensors(location)]
         joined = np.stack(items) if items[1:] else items[0]
-        values = joined.take(location.rows, axis=int(location.is_stack))
+        values = joined.take(location.share.rows(), axis=int(location.is_stack))
         if name.endswith("weight") and location.place.has_norm_offset:  # only a norm's is a vector
             values += self._files.norm_offset
         return location.place.convert(values) if location.place.convert else values
@@ -202,11 +202,11 @@ class Weights:
         shape = location.stored_shape
         tensors = [replace(tensor, shape=shape) for tensor in self._tensors(location)]
         transposes = location.transposed_with_all, location.transposed_alone
-        rows = shape[-2]
+        size, rows = shape[-2], location.share.rows()
         return tuple(
-            MatrixReader(tensor, range(start, start + rows), location.rows, *transposes, as_int8)
+            MatrixReader(tensor, range(start, start + size), rows, *transposes, as_int8)
             for tensor in tensors
-            for start in range(0, math.prod(shape[:-1]), rows)
+            for start in range(0, math.prod(shape[:-1]), size)
         )
 
 

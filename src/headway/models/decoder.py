@@ -71,7 +71,7 @@ _NEUTRAL_VALUES: dict[str, object] = {
 class DecoderConfig(HFConfig):
     """The fields that Llama and its descendants share, and methods that make blocks of them."""
 
-    neutral_values = _NEUTRAL_VALUES
+    neutral_values: ClassVar[Mapping[str, object]] = _NEUTRAL_VALUES
     left_to_transformers: ClassVar[tuple[str, ...]] = ()
     """The options in `neutral_values` that transformers does implement for this family. They make
     the model fall back to transformers. The others are refused, because it would ignore them."""
@@ -198,7 +198,10 @@ class DecoderConfig(HFConfig):
             raise CheckpointError(
                 f"each token is to run {top_k} experts, but the model has {count}; correct that"
             )
-        return Experts(count=count, top_k=top_k, **{"expert": self.dense(size=size)} | fields)
+        if count > 4096 or top_k > 64:
+            raise NotBuiltIn(f"a choice of {top_k} in {count} experts", "the most is 64 in 4096")
+        fields.setdefault("expert", self.dense(size=size))
+        return Experts(count=count, top_k=top_k, **fields)
 
     def llama_model(self, mixers: Sequence[Attention]) -> ModelSpec:
         """A model that is Llama in all but its mixers."""

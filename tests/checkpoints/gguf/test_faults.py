@@ -42,6 +42,7 @@ WORDS = "tokenizer.ggml."
         ({".attention.key_length": 24}, "head_dim=24"),
         ({".attention.head_count_kv": 3}, "4 heads cannot share 3"),
         ({".attention.head_count": [4, 4, 4, 2]}, "attention.head_count"),
+        ({".feed_forward_length": 2**30}, "not (1073741824, 64)"),
         ({".block_count": None}, "lacks block_count"),
         ({".block_count": 5}, "no tensor blk.4."),
         ({".block_count": 3}, "'blk.3."),
