@@ -8,7 +8,13 @@ import pytest
 
 from headway.backends.cpu.memory import allocate_cache
 from headway.backends.cpu.model import CpuModel
-from headway.models.blocks.attention import Attention, Rope, SlidingAttention
+from headway.models.blocks.attention import (
+    Attention,
+    Indexer,
+    LatentAttention,
+    Rope,
+    SlidingAttention,
+)
 from headway.models.blocks.basic import RMSNorm
 from headway.models.blocks.feed_forward import Dense
 from headway.models.spec import LayerSpec, ModelSpec
@@ -33,7 +39,37 @@ def attention(heads, kv_heads, head_dim, **options):
 GATED = attention(8, 2, 256, rope=rope(32, 1.2), qk_norm=NORM, output_gate=True)
 WIDE = attention(3, 1, 512, rope=rope(256), qk_norm=NORM, v_norm=NORM, k_as_v=True)
 WINDOWED = attention(4, 2, 48, rope=rope(5), window=300, v_norm=NORM, qkv_bias=True)
+LATENT = LatentAttention(
+    heads=20,
+    q_rank=96,
+    kv_rank=512,
+    plain_dim=192,
+    value_dim=256,
+    scale=0.1,
+    rope=rope(32, 1.2),
+    norm=NORM,
+)
 CASES = {
+    "latent": [LATENT],
+    "small latent": [
+        replace(LATENT, heads=53, kv_rank=32, plain_dim=64, value_dim=32, rope=rope(16))
+    ],
+    "sparse": [
+        replace(
+            GATED,
+            heads=24,
+            indexer=Indexer(heads=4, head_dim=128, block_size=4, top_k=70, norm=NORM),
+        )
+    ],
+    "very sparse": [
+        attention(
+            2,
+            1,
+            16,
+            rope=rope(4),
+            indexer=Indexer(heads=3, head_dim=16, block_size=8, top_k=3, norm=NORM),
+        )
+    ],
     "gated": [GATED],
     "sinks": [
         attention(16, 2, 64, rope=rope(32), sinks=True, window=20, o_bias=True),
@@ -66,6 +102,7 @@ class Definition:
 
     def __init__(self, block, tensors):
         self.block = block
+        self.is_clear = np.ones(LENGTH, bool)
         self.tensors = {name.removeprefix("mixer."): tensor for name, tensor in tensors.items()}
 
     def linear(self, name, x, size=None):
@@ -79,11 +116,11 @@ class Definition:
         weight = self.tensors[f"{name}.weight"] if name else 1
         return x / np.sqrt(np.square(x).mean(-1, keepdims=True) + norm.eps) * weight
 
-    def rotate(self, x):
+    def rotate(self, x, step=1):
         if (rope := self.block.rope) is None:
             return x
         real, imaginary, rest = np.split(x, len(rope.frequencies) * np.array([1, 2]), axis=-1)
-        angles = np.arange(len(x))[:, None, None] * rope.frequencies
+        angles = step * np.arange(len(x))[:, None, None] * rope.frequencies
         turned = (real + 1j * imaginary) * np.exp(1j * angles) * rope.magnitude
         return np.concatenate([turned.real, turned.imag, rest], axis=-1)
 
@@ -103,20 +140,50 @@ class Definition:
             self.v = self.norm(block.v_norm, "", self.linear("k" if block.k_as_v else "v", x, size))
         q = self.rotate(self.norm(block.qk_norm, "q_norm", self.linear("q", x, size)))
         visible = np.tri(len(x)) - np.tri(len(x), k=-getattr(block, "window", len(x)))
-        y = self.attend(q, self.k, self.v, visible)
+        y = self.attend(q, self.k, self.v, visible * self.chosen(x) if block.indexer else visible)
         if block.output_gate:
             y /= 1 + np.exp(-self.linear("gate", x, size))
         return self.linear("o", y)
 
+    def chosen(self, x):
+        """Whether the indexer lets each position see each other. Also notes the close calls."""
+        indexer, positions = self.block.indexer, np.arange(len(x))
+        q, k = (self.linear(f"indexer.{name}", x, indexer.head_dim) for name in "qk")
+        k = k.reshape(-1, indexer.block_size, indexer.head_dim).mean(1, keepdims=True)
+        q = self.rotate(self.norm(indexer.norm, "indexer.q_norm", q))
+        k = self.rotate(self.norm(indexer.norm, "indexer.k_norm", k), indexer.block_size)
+        complete = np.arange(len(k)) < (positions[:, None] + 1) // indexer.block_size
+        scores = np.where(complete, np.maximum(q @ k[:, 0].T, 0).sum(1), -1)
+        ranks = np.argsort(-scores, kind="stable").argsort()
+        worst_in, best_out = scores[ranks == indexer.top_k - 1], scores[ranks == indexer.top_k]
+        self.is_clear = (worst_in <= 0) | (worst_in - best_out > 1e-3 * scores.max(1))
+        return ((ranks < indexer.top_k) | ~complete).repeat(indexer.block_size, axis=1)
+
+    def latent_attention(self, x):
+        """Gives each head its own keys and values, which the kernels never do."""
+        block = self.block
+        q = self.norm(block.norm, "q_norm", self.linear("q_a", x))
+        q = self.linear("q_b", q, block.plain_dim + block.rope_dim)
+        q_plain, q_turned = np.split(q, [block.plain_dim], axis=-1)
+        latent, k_turned = np.split(self.linear("kv_a", x), [block.kv_rank], axis=-1)
+        latent = self.norm(block.norm, "kv_norm", latent)
+        k_plain = (latent @ self.tensors["k_b.weight"]).swapaxes(0, 1)
+        v = (latent @ self.tensors["v_b.weight"].swapaxes(1, 2)).swapaxes(0, 1)
+        q = np.concatenate([q_plain, self.rotate(q_turned)], axis=-1)
+        k = np.concatenate([k_plain, self.rotate(k_turned[:, None]).repeat(block.heads, 1)], -1)
+        return self.linear("o", self.attend(q, k, v, np.tri(len(x))))
+
 
 @cache
 def expected(case):
+    """The output, and the rows whose choice of blocks does not hang on a rounding."""
     weights, x, earlier = RandomWeights(CASES[case]), INPUT.astype(np.float64), []
     for index, mixer in enumerate(CASES[case]):
         layer = Definition(mixer, weights.layer(index))
-        x = x + layer.attention(x, earlier)
+        is_latent = isinstance(mixer, LatentAttention)
+        x = x + (layer.latent_attention(x) if is_latent else layer.attention(x, earlier))
         earlier.append(layer)
-    return x
+    return x, layer.is_clear
 
 
 def open_model(case, variant, threads):
@@ -140,7 +207,9 @@ def run(model, *parts, output_rows=None):
 @pytest.mark.parametrize("case", CASES)
 def test_attention_follows_its_definition_with_the_same_bits_in_any_batch(case, variant):
     whole = run(open_model(case, variant, threads=1), (range(LENGTH), PAGES))
-    np.testing.assert_allclose(whole, expected(case), atol=0.02)
+    output, is_clear = expected(case)
+    assert is_clear.mean() > 0.6
+    np.testing.assert_allclose(whole[is_clear], output[is_clear], atol=0.02)
 
     model, start = open_model(case, variant, threads=3), 0
     for count in [1, 2, 37, 215, 1, 1, 3, 250, 1, 2, 1, 85, 1]:

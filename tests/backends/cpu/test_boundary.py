@@ -51,7 +51,7 @@ def head(weight):
 
 
 def cache(pages):
-    return np.zeros((KV_HEADS, pages, 2, HEAD_DIM * 16), np.uint16)
+    return np.zeros((KV_HEADS, pages, 2 * HEAD_DIM * 16), np.uint16)
 
 
 def transformer(mixer=(), ffn=(), dtype="float16", variant="portable", **changes):
@@ -259,7 +259,7 @@ def test_more_rows_than_the_scratch_holds_are_refused():
         ({"mixer": {"kv_heads": 2}}, "kv_heads"),
         ({"mixer": {"head_dim": 8}}, "head_dim"),
         ({"mixer": {"head_dim": 24}}, "head_dim"),
-        ({"mixer": {"head_dim": 528}}, "head_dim"),
+        ({"mixer": {"head_dim": 1040}}, "head_dim"),
         ({"mixer": {"rope": rope(HEAD_DIM // 2 + 1)}}, "frequencies"),
         ({"mixer": {"sinks": ones(HEADS - 1)}}, "sinks"),
         ({"mixer": {"output_gate": True}}, "each of its parts"),

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headway.backends.cpu._kernels import PANEL, Transformer
-from headway.backends.cpu.blocks.attention import pack_attention
+from headway.backends.cpu.blocks.attention import pack_attention, pack_latent_attention
 from headway.backends.cpu.blocks.basic import BlockPacker, Packed
 from headway.backends.cpu.blocks.feed_forward import pack_feed_forward
 from headway.backends.cpu.blocks.per_layer import pack_per_layer_embedding, pack_per_layer_input
@@ -20,7 +20,7 @@ from headway.backends.cpu.table import Table
 from headway.backends.interface import Activations, ForwardBatch, Indices, Pause, is_due
 from headway.checkpoints.quantised import Quantised, floats
 from headway.checkpoints.weights import Tensors, Weights
-from headway.models.blocks.attention import Attention
+from headway.models.blocks.attention import Attention, LatentAttention
 from headway.models.blocks.recurrent import DeltaRule, ShortConv
 from headway.models.blocks.streams import StreamMix
 from headway.models.spec import Embedding, LMHead, Mixer, ModelSpec
@@ -190,6 +190,8 @@ def _pack_mixer(mixer: Mixer, packer: BlockPacker, cache: NDArray[Any]) -> Packe
     match mixer:
         case Attention():
             return pack_attention(mixer, packer, cache)
+        case LatentAttention():
+            return pack_latent_attention(mixer, packer, cache)
         case DeltaRule():
             return pack_delta_rule(mixer, packer, cache)
         case ShortConv():

@@ -9,14 +9,26 @@ from numpy.typing import NDArray
 from headway.backends.cpu._kernels import STRIP
 from headway.backends.cpu.blocks.basic import BlockPacker, Packed
 from headway.backends.cpu.packing import reserve
-from headway.models.blocks.attention import Attention, Rope, SlidingAttention
+from headway.models.blocks.attention import (
+    Attention,
+    Indexer,
+    LatentAttention,
+    Rope,
+    SlidingAttention,
+)
 
 Cache = NDArray[np.uint16]
-"""The bits of float16 values. The first two axes are the KV head and the page."""
+"""(KV heads, pages, a page's values) the bits of float16 values."""
 
 
-def allocate_pages(attention: Attention, pages: int) -> Cache:
-    shape = attention.kv_heads, pages, 2, STRIP * attention.head_dim
+def allocate_pages(attention: Attention | LatentAttention, pages: int) -> Cache:
+    if isinstance(attention, LatentAttention):
+        return _reserve_pages(1, pages, attention.kv_rank + attention.rope_dim)
+    return _reserve_pages(attention.kv_heads, pages, 2 * attention.head_dim)
+
+
+def _reserve_pages(heads: int, pages: int, token_size: int) -> Cache:
+    shape = heads, pages, STRIP * token_size
     # No huge pages, so that the cache takes memory only for the tokens that it has held.
     return reserve(2 * math.prod(shape), huge_pages=False).view(np.uint16).reshape(shape)
 
@@ -25,7 +37,7 @@ def pack_attention(attention: Attention, packer: BlockPacker, cache: Cache) -> P
     """A layer that shares keys and values takes the cache of the layer that computes them."""
     head_dim, tensors = attention.head_dim, attention.tensors(packer.width)
     parts = [name for name in ("q", "gate", "k", "v") if f"{name}.weight" in tensors]
-    v_norm = None
+    indexer, v_norm = attention.indexer, None
     if attention.v_norm:
         v_norm = {
             "kind": "rms",
@@ -50,6 +62,45 @@ def pack_attention(attention: Attention, packer: BlockPacker, cache: Cache) -> P
         "v_norm": v_norm,
         "sinks": packer.get("sinks"),
         "o": packer.linear(attention.heads * head_dim, "o"),
+        "cache": cache,
+        "indexer": indexer and _pack_indexer(indexer, packer.part("indexer"), cache.shape[1]),
+    }
+
+
+def _pack_indexer(indexer: Indexer, packer: BlockPacker, pages: int) -> Packed:
+    return {
+        "heads": indexer.heads,
+        "head_dim": indexer.head_dim,
+        "block_size": indexer.block_size,
+        "top_k": indexer.top_k,
+        "qk": packer.projection("q", "k"),
+        "q_norm": packer.norm(indexer.norm, "q_norm", indexer.head_dim),
+        "k_norm": packer.norm(indexer.norm, "k_norm", indexer.head_dim),
+        "cache": _reserve_pages(1, pages, indexer.values_per_token),
+    }
+
+
+def pack_latent_attention(attention: LatentAttention, packer: BlockPacker, cache: Cache) -> Packed:
+    def each_head(name: str, inputs: int) -> tuple[Packed, ...]:
+        heads = ({f"{name}.weight": matrix} for matrix in packer.get(f"{name}.weight"))
+        return tuple(packer.with_tensors(head).linear(inputs, name) for head in heads)
+
+    return {
+        "kind": "latent_attention",
+        "heads": attention.heads,
+        "q_rank": attention.q_rank,
+        "kv_rank": attention.kv_rank,
+        "plain_dim": attention.plain_dim,
+        "value_dim": attention.value_dim,
+        "scale": attention.scale,
+        "rope": _pack_rope(attention.rope),
+        "q_a_and_kv_a": packer.projection("q_a", "kv_a"),
+        "q_norm": packer.norm(attention.norm, "q_norm", attention.q_rank),
+        "kv_norm": packer.norm(attention.norm, "kv_norm", attention.kv_rank),
+        "q_b": packer.linear(attention.q_rank, "q_b"),
+        "k_b": each_head("k_b", attention.plain_dim),
+        "v_b": each_head("v_b", attention.kv_rank),
+        "o": packer.linear(attention.heads * attention.value_dim, "o"),
         "cache": cache,
     }
 

@@ -45,7 +45,7 @@ struct Block {
 /* A reader returns NULL only if it has raised. */
 typedef Block *BlockReader(Transformer *model, PyObject *fields);
 BlockReader read_delta_rule, read_short_conv;
-BlockReader read_attention;
+BlockReader read_attention, read_latent_attention;
 BlockReader read_dense, read_experts, read_dense_and_experts;
 BlockReader read_per_layer_embedding, read_per_layer_input;
 BlockReader read_stream_mix, read_ngrams;

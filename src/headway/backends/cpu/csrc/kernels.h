@@ -35,7 +35,8 @@ typedef struct {
     int tile_rows;
     bool narrows;  /* whether matmuls with bfloat16 weights take narrow rows */
     bool dots_i16; /* whether matmuls can take int16 weights */
-    Work *convert, *matmul, *norm, *rope_and_cache, *attend, *sample;
+    Work *convert, *matmul, *norm, *sample;
+    Work *rope_and_cache, *cache_index_keys, *choose_blocks, *attend, *merge_spans;
     Work *sum_mixture;
     Work *convolve, *delta_rule, *gated_norm;
     Work *elementwise, *mix_streams, *inject, *gate_by_match;

@@ -10,6 +10,7 @@ static const struct {
     BlockReader *read;
 } BLOCKS[] = {
     {"attention", read_attention},
+    {"latent_attention", read_latent_attention},
     {"delta_rule", read_delta_rule},
     {"short_conv", read_short_conv},
     {"dense", read_dense},

@@ -1,94 +1,64 @@
-/* Attention over the whole sequence, or over a sliding window. */
-#include "../block.h"
-
-enum { MAX_HEADS = 1024 };
+/* Attention over the whole sequence, over a sliding window, or over blocks that an indexer chooses.
+ */
+#include "paged_attention.h"
 
 typedef struct {
     Block block;
     Attention attention;
     bool has_gate, shares_kv;
-    Projection qkv; /* those of q, the gate, k and v that the layer has */
+    Projection index_qk; /* has no parts if there is no indexer */
+    Projection qkv;      /* those of q, the gate, k and v that the layer has */
     Linear out;
-    Rows projected, attended, scores;
-    QueryTile *tiles;
+    Rows projected; /* the outputs of `index_qk`, and then those of `qkv` */
+    Rows attended;
+    AttentionScratch scratch;
 } AttentionBlock;
 
 static void take_scratch(Block *block, Arena *arena) {
     AttentionBlock *self = (AttentionBlock *)block;
     const Attention *a = &self->attention;
     int rows = arena->max_rows;
-    self->projected = take_rows(arena, rows, self->qkv.width, false);
+    self->projected = take_rows(arena, rows, self->index_qk.width + self->qkv.width, false);
     self->attended = take_rows(arena, rows, a->heads * a->head_dim, arena->narrow);
-    self->tiles = take_bytes(arena, sizeof(QueryTile) * rows * (a->heads / a->kv_heads));
-    self->scores =
-        take_rows(arena, arena->threads * MAX_TILE_ROWS, arena->max_context + PANEL, false);
-}
-
-/* Cuts each sequence's queries under one KV head into tiles, and returns their number. */
-static int cut_query_tiles(const Pass *pass, QueryTile *out, int group) {
-    const Scratch *s = &pass->model->scratch;
-    int tiles = 0, query = 0;
-    for (int row = 1; row <= pass->rows; row++) {
-        if (row < pass->rows && s->row_info[row].sequence == s->row_info[row - 1].sequence)
-            continue;
-        while (query < row * group) {
-            int count = min(pass->model->kernels->tile_rows, row * group - query);
-            out[tiles++] = (QueryTile){query, count};
-            query += count;
-        }
-    }
-    return tiles;
+    self->scratch = take_attention_scratch(a, arena);
 }
 
 static void run(const Block *block, Pass *pass, Rows x, Output output) {
     const AttentionBlock *self = (const AttentionBlock *)block;
     const Attention *a = &self->attention;
-    const Transformer *model = pass->model;
-    run_projection(pass, &self->qkv, self->projected, x);
+    Rows qkv = columns_from(self->projected, self->index_qk.width);
+    run_projection(pass, &self->index_qk, self->projected, x);
+    run_projection(pass, &self->qkv, qkv, x);
     AttentionJob job = {
         .block = a,
+        .q = qkv,
         .out = self->attended,
-        .q = part_of(&self->qkv, self->projected, 0),
-        .rotations = model->scratch.rotations,
-        .has_rotations = a->rope.frequencies == pass->frequencies,
-        .scores = self->scores,
-        .row_info = model->scratch.row_info,
-        .pages = a->window ? pass->batch->window_pages : pass->batch->pages,
-        .tiles = self->tiles,
-        .rows = pass->rows,
+        .index_q = self->projected,
+        .index_k = part_of(&self->index_qk, self->projected, 1),
+        .scratch = self->scratch,
     };
-    if (self->has_gate) job.gate = part_of(&self->qkv, self->projected, 1);
+    if (self->has_gate) job.gate = part_of(&self->qkv, qkv, 1);
     if (!self->shares_kv) {
-        job.k = part_of(&self->qkv, self->projected, 1 + self->has_gate);
-        job.v = part_of(&self->qkv, self->projected, self->qkv.count - 1);
+        job.k = part_of(&self->qkv, qkv, 1 + self->has_gate);
+        job.v = part_of(&self->qkv, qkv, self->qkv.count - 1);
     }
-    run_by_rows(model, model->kernels->rope_and_cache, &job, pass->rows);
-    if (a->rope.frequencies) pass->frequencies = a->rope.frequencies;
-    drop_unread_rows(pass, job.q, self->qkv.columns[self->has_gate] + a->heads * a->head_dim);
-    job.num_tiles = cut_query_tiles(pass, self->tiles, a->heads / a->kv_heads);
-    pool_run(model->pool, model->kernels->attend, &job, job.num_tiles * a->kv_heads);
+    run_rope_and_cache(pass, &job);
+    int last_needed = self->index_qk.width + self->qkv.columns[self->has_gate];
+    drop_unread_rows(pass, self->projected, last_needed + a->heads * a->head_dim);
+    run_attention(pass, &job);
     run_output(pass, &self->out, self->attended, output);
 }
 
-static void read_cache(Transformer *model, Attention *a, PyObject *array) {
-    ArraySpec spec = {
-        "cache", 'H', 4, {a->kv_heads, ANY, 2, a->head_dim * STRIP}, .writable = true};
-    half *data = borrow(&model->buffers, array, &spec);
-    a->cache = (KVCache){data, (int)spec.shape[1], a->head_dim};
-    require(a->cache.pages > 0, "a cache must have a page");
-    PagePool *pool = a->window ? &model->sliding : &model->full;
-    pool->pages = pool->pages ? min(pool->pages, a->cache.pages) : a->cache.pages;
-    pool->window = max(pool->window, a->window);
+static int read_head_dim(PyObject *fields) {
+    int head_dim = int_field(fields, "head_dim", STRIP, MAX_HEAD_DIM);
+    require(head_dim % STRIP == 0, "head_dim must be a multiple of 16");
+    return head_dim;
 }
 
-static Rope read_rope(Transformer *model, PyObject *fields, int head_dim) {
-    if (fields == Py_None) return (Rope){0};
-    ArraySpec spec = {"frequencies", 'f', 1, {ANY}};
-    const float *frequencies = borrow(&model->buffers, field(fields, "frequencies"), &spec);
-    Rope rope = {frequencies, (int)spec.shape[0], float_field(fields, "magnitude")};
-    require(within(rope.pairs, 1, head_dim / 2), "frequencies must fit in a head");
-    model->widest_rotation = max(model->widest_rotation, 2 * rope.pairs);
-    return rope;
+static Norm read_head_norm(Transformer *model, PyObject *fields, const char *name, int head_dim) {
+    Norm norm = read_norm(model, fields, name, head_dim);
+    require(norm.kind != LAYER_NORM, "the norms of heads must be RMS norms");
+    return norm;
 }
 
 static void read_qkv(Transformer *model, AttentionBlock *self, PyObject *fields) {
@@ -103,6 +73,28 @@ static void read_qkv(Transformer *model, AttentionBlock *self, PyObject *fields)
     self->qkv = read_projection(model, field(fields, "qkv"), "qkv", count, outputs, model->width);
 }
 
+static void read_indexer(Transformer *model, AttentionBlock *self, PyObject *fields) {
+    const Attention *a = &self->attention;
+    Indexer *indexer = &self->attention.indexer;
+    int heads = indexer->heads = int_field(fields, "heads", 1, MAX_HEADS);
+    int head_dim = indexer->head_dim = read_head_dim(fields);
+    int block_size = indexer->block_size = int_field(fields, "block_size", 1, STRIP);
+    indexer->top_k = int_field(fields, "top_k", 1, MAX_SIZE);
+    require(a->causal && !a->window && !self->shares_kv,
+            "sparse attention must be causal, with no window and with keys of its own");
+    require(2 * a->rope.pairs <= head_dim, "frequencies must fit in the indexer's heads");
+    if (!require(block_size && STRIP % block_size == 0, "block_size must divide 16")) return;
+
+    self->index_qk = read_projection(model, field(fields, "qk"), "qk", 2,
+                                     (int[]){heads * head_dim, head_dim}, model->width);
+    indexer->q_norm = read_head_norm(model, fields, "q_norm", head_dim);
+    indexer->k_norm = read_head_norm(model, fields, "k_norm", head_dim);
+    int token_size = head_dim + head_dim / block_size;
+    ArraySpec spec = {"cache", 'H', 3, {1, a->cache.pages, STRIP * token_size}, .writable = true};
+    half *data = borrow(&model->buffers, field(fields, "cache"), &spec);
+    indexer->cache = (KVCache){data, a->cache.pages, token_size};
+}
+
 Block *read_attention(Transformer *model, PyObject *fields) {
     AttentionBlock *self = allocate(model, sizeof *self);
     if (!self) return NULL;
@@ -110,24 +102,22 @@ Block *read_attention(Transformer *model, PyObject *fields) {
     Attention *a = &self->attention;
     a->heads = int_field(fields, "heads", 1, MAX_HEADS);
     a->kv_heads = int_field(fields, "kv_heads", 1, MAX_HEADS);
-    a->head_dim = int_field(fields, "head_dim", STRIP, MAX_HEAD_DIM);
+    a->head_dim = a->value_dim = read_head_dim(fields);
     a->scale = float_field(fields, "scale");
     a->causal = int_field(fields, "causal", false, true);
     a->window = int_field(fields, "window", 0, MAX_CONTEXT);
     require(a->kv_heads && a->heads % a->kv_heads == 0, "heads must be a multiple of kv_heads");
-    require(a->head_dim % STRIP == 0, "head_dim must be a multiple of 16");
     require(a->causal || !a->window, "only causal attention can have a window");
 
     read_qkv(model, self, fields);
     self->out = read_linear(model, field(fields, "o"), "o", model->width, a->heads * a->head_dim);
-    a->q_norm = read_norm(model, fields, "q_norm", a->head_dim);
-    a->k_norm = read_norm(model, fields, "k_norm", a->head_dim);
-    a->v_norm = read_norm(model, fields, "v_norm", a->head_dim);
-    require(a->q_norm.kind != LAYER_NORM && a->k_norm.kind != LAYER_NORM &&
-                a->v_norm.kind != LAYER_NORM,
-            "the norms of heads must be RMS norms");
+    a->q_norm = read_head_norm(model, fields, "q_norm", a->head_dim);
+    a->k_norm = read_head_norm(model, fields, "k_norm", a->head_dim);
+    a->v_norm = read_head_norm(model, fields, "v_norm", a->head_dim);
     a->rope = read_rope(model, field(fields, "rope"), a->head_dim);
     a->sinks = borrow_vector(&model->buffers, field(fields, "sinks"), "sinks", a->heads, true);
-    read_cache(model, a, field(fields, "cache"));
+    PyObject *indexer = optional_field(fields, "indexer");
+    read_cache(model, a, field(fields, "cache"), 2 * a->head_dim, indexer);
+    if (indexer) read_indexer(model, self, indexer);
     return &self->block;
 }

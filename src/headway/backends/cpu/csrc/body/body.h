@@ -30,6 +30,7 @@
 #include "delta_rule.h"
 #include "elementwise.h"
 #include "experts.h"
+#include "indexer.h"
 #include "matmul.h"
 #include "rope.h"
 #include "sample.h"
@@ -52,6 +53,9 @@ _Static_assert(TILE_ROWS <= MAX_TILE_ROWS, "attention's scratch holds MAX_TILE_R
         .gate_by_match = gate_by_match,                                                            \
         .norm = norm,                                                                              \
         .rope_and_cache = rope_and_cache,                                                          \
+        .cache_index_keys = cache_index_keys,                                                      \
+        .choose_blocks = choose_blocks,                                                            \
+        .merge_spans = merge_spans,                                                                \
         .attend = attend,                                                                          \
         .sum_mixture = sum_mixture,                                                                \
         .convolve = convolve,                                                                      \

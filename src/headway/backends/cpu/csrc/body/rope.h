@@ -18,7 +18,9 @@ static void fill_rotation(float *rotation, Rope rope, int position) {
     }
 }
 
-static void rotate_head(float *restrict x, const float *restrict rotation, Rope rope) {
+static void normalise_and_rotate(float *restrict x, int head_dim, Norm norm, Rope rope,
+                                 const float *restrict rotation) {
+    x = normalise_head(x, x, norm, head_dim) + rope.first;
     for (int d = 0, pairs = rope.pairs; d < pairs; d++) {
         float cosine = rotation[d] * rope.magnitude, sine = rotation[pairs + d] * rope.magnitude;
         float a = x[d], b = x[pairs + d];
@@ -34,32 +36,43 @@ INLINE void store_clamped_f16(half *to, vec v) {
     store_f16(to, larger(choose(v < top, v, top), -top));
 }
 
-static void cache_key(half *keys, int slot, const float *key, int head_dim) {
-    for (int d = 0; d < head_dim; d += LANES) {
+static void cache_columns(half *to, const float *x, int size) {
+    for (int d = 0; d < size; d += LANES) store_clamped_f16(to + d, load(x + d));
+}
+
+static void cache_key(const Attention *a, half *page, int slot, const float *key) {
+    if (a->cache.by_token) {
+        cache_columns(page + (slot + 1) * a->cache.token_size - a->head_dim, key, a->head_dim);
+        return;
+    }
+    for (int d = 0, head_dim = a->head_dim; d < head_dim; d += LANES) {
         half lanes[LANES];
         store_clamped_f16(lanes, load(key + d));
-        UNROLLED_FOR (int i = 0; i < LANES; i++) keys[(d + i) * STRIP + slot] = lanes[i];
+        UNROLLED_FOR (int i = 0; i < LANES; i++) page[(d + i) * STRIP + slot] = lanes[i];
     }
 }
 
-static void cache_value(half *values, int slot, const float *value, int head_dim) {
-    for (int d = 0; d < head_dim; d += LANES)
-        store_clamped_f16(values + (d / STRIP * STRIP + slot) * STRIP + d % STRIP, load(value + d));
+static void cache_value(const Attention *a, half *page, int slot, const float *value) {
+    if (a->cache.by_token) {
+        cache_columns(page + slot * a->cache.token_size, value, a->value_dim);
+        return;
+    }
+    for (int d = 0; d < a->value_dim; d += STRIP)
+        cache_columns(page + (a->head_dim + d + slot) * STRIP, value + d, STRIP);
 }
 
 static void cache_row(const AttentionJob *job, int row) {
     const Attention *a = job->block;
     RowInfo info = job->row_info[row];
     int page = pages_of(job->pages, info.sequence)[info.position / STRIP];
-    int slot = info.position % STRIP, head_dim = a->head_dim;
+    int slot = info.position % STRIP;
     float *k = row_at(job->k, row), *v = row_at(job->v, row), normed[MAX_HEAD_DIM];
-    for (int h = 0; h < a->kv_heads; h++, k += head_dim, v += head_dim) {
+    for (int h = 0; h < a->kv_heads; h++, k += a->head_dim, v += a->value_dim) {
+        half *to = page_at(a->cache, h, page);
         /* The value goes first, since it may be the key before its norm. */
-        const float *value = normalise_head(normed, v, a->v_norm, head_dim);
-        cache_value(values_at(a->cache, h, page), slot, value, head_dim);
-        rotate_head(normalise_head(k, k, a->k_norm, head_dim), row_at(job->rotations, row),
-                    a->rope);
-        cache_key(keys_at(a->cache, h, page), slot, k, head_dim);
+        cache_value(a, to, slot, normalise_head(normed, v, a->v_norm, a->value_dim));
+        normalise_and_rotate(k, a->head_dim, a->k_norm, a->rope, row_at(job->rotations, row));
+        cache_key(a, to, slot, k);
     }
 }
 
@@ -70,7 +83,7 @@ static void rope_and_cache(const void *argument, int item, int thread) {
         float *q = row_at(job->q, row), *rotation = row_at(job->rotations, row);
         if (!job->has_rotations) fill_rotation(rotation, a->rope, job->row_info[row].position);
         for (int h = 0; h < a->heads; h++, q += a->head_dim)
-            rotate_head(normalise_head(q, q, a->q_norm, a->head_dim), rotation, a->rope);
+            normalise_and_rotate(q, a->head_dim, a->q_norm, a->rope, rotation);
         if (job->k.data) cache_row(job, row);
     }
 }

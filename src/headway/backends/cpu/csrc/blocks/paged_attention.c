@@ -1,0 +1,130 @@
+/* Cuts attention into items for the thread pool. No cut changes a result: see body/attention.h. */
+#include "paged_attention.h"
+
+enum {
+    ITEMS_PER_THREAD = 4, /* so that threads which finish early find items to take */
+    MAX_PARTIALS = 1 << 17,
+};
+
+Rope read_rope(Transformer *model, PyObject *fields, int columns) {
+    if (fields == Py_None) return (Rope){0};
+    ArraySpec spec = {"frequencies", 'f', 1, {ANY}};
+    const float *frequencies = borrow(&model->buffers, field(fields, "frequencies"), &spec);
+    Rope rope = {frequencies, 0, (int)spec.shape[0], float_field(fields, "magnitude")};
+    if (require(within(rope.pairs, 1, columns / 2), "frequencies must fit in a head"))
+        model->widest_rotation = max(model->widest_rotation, 2 * rope.pairs);
+    return rope;
+}
+
+void read_cache(Transformer *model, Attention *a, PyObject *array, int token_size, bool by_token) {
+    ArraySpec spec = {"cache", 'H', 3, {a->kv_heads, ANY, STRIP * token_size}, .writable = true};
+    half *data = borrow(&model->buffers, array, &spec);
+    a->cache = (KVCache){data, (int)spec.shape[1], token_size, by_token};
+    require(a->cache.pages > 0, "a cache must have a page");
+    a->span = by_token ? SPAN : round_up(model->max_context, STRIP);
+    PagePool *pool = a->window ? &model->sliding : &model->full;
+    pool->pages = pool->pages ? min(pool->pages, a->cache.pages) : a->cache.pages;
+    pool->window = max(pool->window, a->window);
+}
+
+/* The parts that grow with the context are used from their start, so they take memory only for the
+ * contexts that have run. */
+AttentionScratch take_attention_scratch(const Attention *a, Arena *arena) {
+    AttentionScratch s = {0};
+    int threads = arena->threads, partial_size = PARTIAL_HEADER + a->value_dim + STRIP;
+    long long longest_decode = (long long)a->heads * ceil_div(arena->max_context, a->span);
+    long long wanted = longest_decode * threads * ITEMS_PER_THREAD;
+    s.max_partials = wanted < MAX_PARTIALS ? (int)wanted : MAX_PARTIALS;
+
+    size_t queries = (size_t)arena->max_rows * (size_t)(a->heads / a->kv_heads);
+    s.tiles = take_bytes(arena, queries * sizeof(QueryTile));
+    s.parts = take_bytes(arena, (queries + (size_t)s.max_partials) * sizeof(TilePart));
+    s.merges = take_bytes(arena, queries * sizeof(TilePart));
+    s.scores = take_rows(arena, threads * MAX_TILE_ROWS, a->span + PANEL, false);
+    s.own = take_rows(arena, threads * (MAX_TILE_QUERIES + MAX_TILE_ROWS), partial_size, false);
+    if (a->cache.by_token) {
+        int token_size = a->head_dim + a->value_dim;
+        size_t bytes = (size_t)threads * SPAN * (size_t)token_size * sizeof(half);
+        s.strips = (KVCache){take_bytes(arena, bytes), SPAN / STRIP, token_size};
+    }
+    if (a->indexer.top_k) {
+        size_t chosen = (size_t)arena->max_rows * (size_t)(a->indexer.top_k + 1);
+        s.chosen = take_bytes(arena, chosen * sizeof(int32_t));
+        s.block_scores =
+            take_rows(arena, threads, arena->max_context / a->indexer.block_size + PANEL, false);
+    }
+    s.partials = take_rows(arena, s.max_partials, partial_size, false);
+    return s;
+}
+
+void run_rope_and_cache(Pass *pass, AttentionJob *job) {
+    const Transformer *model = pass->model;
+    const Attention *a = job->block;
+    job->rotations = model->scratch.rotations;
+    job->has_rotations = a->rope.frequencies == pass->frequencies;
+    job->row_info = model->scratch.row_info;
+    job->pages = a->window ? pass->batch->window_pages : pass->batch->pages;
+    job->rows = pass->rows;
+    run_by_rows(model, model->kernels->rope_and_cache, job, job->rows);
+    if (a->rope.frequencies) pass->frequencies = a->rope.frequencies;
+    if (a->indexer.top_k) run_by_rows(model, model->kernels->cache_index_keys, job, job->rows);
+}
+
+/* Large tiles read the cache least often, and small ones keep more threads busy. */
+static int queries_per_tile(const Transformer *model, const AttentionJob *job) {
+    if (job->block->cache.by_token) return MAX_TILE_QUERIES; /* each tile pays for a copy */
+    int share = ceil_div(job->rows * job->block->heads, model->threads * ITEMS_PER_THREAD);
+    return min(round_up(share, model->kernels->tile_rows), MAX_TILE_QUERIES);
+}
+
+/* Cuts each sequence's queries under one KV head into tiles, and returns their number. */
+static int cut_tiles(const AttentionJob *job, int size) {
+    const Attention *a = job->block;
+    const RowInfo *info = job->row_info;
+    int group = a->heads / a->kv_heads, tiles = 0, query = 0;
+    for (int row = 1; row <= job->rows; row++) {
+        if (row < job->rows && info[row].sequence == info[row - 1].sequence &&
+            !is_sparse(&a->indexer, info[row]))
+            continue;
+        for (int count; query < row * group; query += count) {
+            count = min(size, row * group - query);
+            int first = first_visible(info[query / group].position, a->window) / a->span;
+            int last = last_visible(a, info[(query + count - 1) / group]) / a->span;
+            job->scratch.tiles[tiles++] = (QueryTile){query, count, first, last - first + 1, -1};
+        }
+    }
+    return tiles;
+}
+
+/* Lists the items. Threads share a tile, a span each, if it is too much work for one of them. */
+static void share_tiles(AttentionJob *job, int tiles, int threads) {
+    const AttentionScratch *s = &job->scratch;
+    long long total = 0, kv_heads = job->block->kv_heads;
+    for (int t = 0; t < tiles; t++) total += kv_heads * s->tiles[t].count * s->tiles[t].spans;
+
+    job->num_parts = job->num_merges = 0;
+    for (int t = 0, used = 0; t < tiles; t++) {
+        QueryTile *tile = &s->tiles[t];
+        long long work = (long long)tile->count * tile->spans;
+        bool is_shared = threads > 1 && tile->spans > 1 &&
+                         work * threads * ITEMS_PER_THREAD > total &&
+                         used + work * kv_heads <= s->max_partials;
+        for (int span = 0; span < (is_shared ? tile->spans : 1); span++)
+            s->parts[job->num_parts++] = (TilePart){t, span};
+        if (!is_shared) continue;
+        for (int query = 0; query < tile->count; query++)
+            s->merges[job->num_merges++] = (TilePart){t, query};
+        tile->partials = used;
+        used += (int)(work * kv_heads);
+    }
+}
+
+void run_attention(const Pass *pass, AttentionJob *job) {
+    const Transformer *model = pass->model;
+    const Attention *a = job->block;
+    job->rows = pass->rows;
+    if (a->indexer.top_k) pool_run(model->pool, model->kernels->choose_blocks, job, job->rows);
+    share_tiles(job, cut_tiles(job, queries_per_tile(model, job)), model->threads);
+    pool_run(model->pool, model->kernels->attend, job, job->num_parts * a->kv_heads);
+    pool_run(model->pool, model->kernels->merge_spans, job, job->num_merges * a->kv_heads);
+}

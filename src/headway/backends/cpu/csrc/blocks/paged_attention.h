@@ -1,0 +1,20 @@
+/* What attention and latent attention share: the steps from queries, keys and values to the
+ * weighted sums. */
+#pragma once
+
+#include "../block.h"
+
+enum { MAX_HEADS = 1024 };
+
+/* `fields` may be None. The RoPE must fit in `columns`. */
+Rope read_rope(Transformer *model, PyObject *fields, int columns);
+
+/* Reads the cache of a block whose sizes are known, and sets its span. */
+void read_cache(Transformer *model, Attention *a, PyObject *array, int token_size, bool by_token);
+
+AttentionScratch take_attention_scratch(const Attention *a, Arena *arena);
+
+/* These two take a job that has its block, its scratch and its rows of activations. Between them,
+ * the caller drops the unread rows. */
+void run_rope_and_cache(Pass *pass, AttentionJob *job);
+void run_attention(const Pass *pass, AttentionJob *job);
