@@ -70,6 +70,9 @@ class ForwardBatch:
     write_slots: Indices | None = None
     """(rows,) The slot in which to store the recurrent state after each row, or -1. A sequence's
     last row always has one. Other rows have one for a snapshot, or if a draft follows them."""
+    clears_slots: bool = False
+    """Whether no slot's state is needed any more, so that a backend may give their memory back
+    before it runs this batch."""
 
     def only(self, sequences: Sequence[int]) -> "ForwardBatch":
         """These sequences, given by ascending index."""

@@ -1,5 +1,6 @@
 """Times a few steps at load, so that the scheduler's predictions hold from the first request."""
 
+from dataclasses import replace
 from itertools import count
 from typing import NamedTuple
 
@@ -70,6 +71,8 @@ def calibrate(
         if not (is_affordable and _needs_longer(prompts[trial], *timings.values())):
             break
     _repeat(timer, prompts)
+    if pipeline.capacity.num_state_slots:
+        timer.clear_slots()
     return CostModel((timings | prompts).values())
 
 
@@ -135,6 +138,10 @@ class _Timer:
         self._read_slots[: trial.sequences] ^= 1
         self._rows_run += trial.rows
         return _Timing(shape, seconds)
+
+    def clear_slots(self) -> None:
+        """The trials' slots may take a gigabyte, which an idle model should not hold."""
+        self._time(replace(self._batch(Trial(1, 1, 0), np.zeros(1, np.int32)), clears_slots=True))
 
     def _batch(self, trial: Trial, starts: Indices) -> ForwardBatch:
         capacity, (sequences, rows, samples) = self._pipeline.capacity, trial

@@ -10,6 +10,8 @@ from headway.backends.cpu.memory import (
 )
 from headway.backends.interface import BackendOptions
 from headway.checkpoints import Checkpoint
+from headway.engine.loading import load
+from headway.engine.options import EngineOptions
 from headway.exceptions import OutOfMemoryError
 from headway.llm import LLM, SamplingParams
 from headway.models.blocks.attention import Attention
@@ -18,6 +20,7 @@ from headway.models.blocks.feed_forward import Dense
 from headway.models.blocks.recurrent import DeltaRule
 from headway.models.spec import LayerSpec, ModelSpec
 from tests.backends.cpu.passes import open_backend
+from tests.published import qwen3_5
 from tests.tiny import write_checkpoint
 
 GIB = 1 << 30
@@ -112,3 +115,9 @@ def test_a_reply_far_longer_than_the_window_pool_is_the_same_as_with_every_page_
     # Without a window, the scheduler frees nothing and every layer uses the one page table.
     kept = reply(lambda capacity: replace(capacity, window=0, num_window_pages=capacity.num_pages))
     assert reply(lambda capacity: replace(capacity, num_window_pages=40)) == kept
+
+
+def test_calibration_gives_back_the_memory_of_its_slots(published):
+    engine = load(published(qwen3_5.DENSE), EngineOptions(device="cpu"))
+    layers = engine.core._pipeline._stage.backend._slots
+    assert [slots.any(axis=1).sum() for slots in layers] == [1] * 3, "only the last step's"

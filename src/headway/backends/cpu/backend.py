@@ -8,7 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headway.backends.cpu._kernels import variants
-from headway.backends.cpu.memory import allocate_cache, explained_refusals, plan_capacity, pool_size
+from headway.backends.cpu.memory import (
+    allocate_cache,
+    clear_slots,
+    explained_refusals,
+    plan_capacity,
+    pool_size,
+)
 from headway.backends.cpu.model import CpuModel, describe
 from headway.backends.cpu.sampler import CpuSampler, output_rows
 from headway.backends.interface import (
@@ -22,6 +28,7 @@ from headway.checkpoints import Checkpoint
 from headway.device.machine import available_memory, usable_cores
 from headway.models.spec import ModelSpec
 from headway.scheduling.tokens.limits import BackendCapacity
+from headway.scheduling.tokens.state import RecurrentState
 
 
 class CpuBackend:
@@ -46,10 +53,16 @@ class CpuBackend:
             spec, options, weights=weights.nbytes, available=available_memory()
         )
         with explained_refusals():
+            caches = _allocate_caches(spec, capacity)
+            self._slots = [
+                cache
+                for cache, layer in zip(caches, spec.layers, strict=True)
+                if isinstance(layer.state, RecurrentState)
+            ]
             self._model = CpuModel(
                 spec,
                 weights,
-                _allocate_caches(spec, capacity),
+                caches,
                 variant=variant,
                 threads=threads,
                 max_rows=capacity.max_step_rows,
@@ -59,6 +72,8 @@ class CpuBackend:
             self._sampler = CpuSampler(kernels, options, spec.vocab_size) if spec.head else None
 
     def begin(self, batch: ForwardBatch) -> "CpuPass":
+        for slots in self._slots if batch.clears_slots else ():
+            clear_slots(slots)
         model = self._model
         hidden = np.zeros((len(batch.tokens), model.columns), np.float32)
         if batch.hidden is None:

@@ -1,5 +1,6 @@
 """Sizes and allocates the KV cache and the state slots, or refuses a model that does not fit."""
 
+import mmap
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -117,6 +118,14 @@ def allocate_slots(values: int, slots: int) -> NDArray[np.float32]:
     """(slots, values). A step reads and writes a slot whole, so large ones get huge pages."""
     memory = reserve(4 * slots * values, huge_pages=4 * values >= HUGE_PAGE // 2)
     return memory.view(np.float32).reshape(slots, values)
+
+
+def clear_slots(slots: NDArray[np.float32]) -> None:
+    """Gives the memory of `allocate_slots` back to the system, until it is written again."""
+    owner: Any = slots
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    owner.obj.madvise(mmap.MADV_DONTNEED)
 
 
 @contextmanager
