@@ -9,6 +9,7 @@ import numpy as np
 from gguf import GGMLQuantizationType, TokenType
 from safetensors.numpy import load_file
 
+from headway.checkpoints.gguf.header import read_header
 from tests.tiny import BOS, END_OF_TURN
 from tests.tiny_blocks import random_blocks
 
@@ -65,6 +66,16 @@ def encode(matrix, name):
     rows = matrix.reshape(-1, matrix.shape[-1])
     blocks = random_blocks(name, np.random.default_rng(rows[0].view("I")), *rows.shape, rows.std())
     return kind, blocks.data.reshape(*matrix.shape[:-1], -1)
+
+
+def read(path: Path) -> Contents:
+    """Of a file that the converter wrote. Keys keep their whole names."""
+    header, tensors = read_header(path), {}
+    for name, tensor in header.tensors.items():
+        data = tensor.read_bytes().reshape(*tensor.shape[:-1], -1)
+        tensors[name] = GGMLQuantizationType[tensor.dtype], data
+    stated = {key: value for key, value in header.metadata.items() if not key.startswith("GGUF.")}
+    return Contents(stated, tensors)
 
 
 def convert(folder: Path) -> Contents:
