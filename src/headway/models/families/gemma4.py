@@ -31,7 +31,7 @@ _NEUTRAL_VALUES = {
     **DecoderConfig.neutral_values,
     "use_bidirectional_attention": "vision",  # only within an image
 }
-_ROPE = {
+_ROPE: dict[str, dict[str, Any]] = {
     "sliding_attention": {"rope_theta": 10_000.0},
     "full_attention": {
         "rope_type": "proportional",
@@ -136,7 +136,7 @@ class Gemma4Config(DecoderConfig):
             mixers.append(mixer)
         return mixers
 
-    def _head_sizes(self, layer: int, sliding: bool) -> dict[str, int]:
+    def _head_sizes(self, layer: int, sliding: bool) -> dict[str, Any]:
         """Those in which the layer differs from the config's own."""
         stated: dict[str, Any] = {}
         if "per_layer_config" in self.model_fields_set:
