@@ -1,5 +1,7 @@
 """A causal embedder on the C kernels, in every build that this CPU can run."""
 
+import json
+
 import numpy as np
 import pytest
 
@@ -7,8 +9,9 @@ from headway.backends.cpu import CpuEncoder
 from headway.backends.interface import Pause
 from headway.checkpoints import EncoderCheckpoint
 from headway.engine.encoders.input_processor import EncoderInputProcessor
-from headway.exceptions import OutOfMemoryError
+from headway.exceptions import CheckpointError, OutOfMemoryError
 from headway.urgency import PriorityClass
+from tests.published import gemma4, qwen3_5
 from tests.tiny import FAMILIES
 from tests.tiny_encoders import sentences, write_causal_embedder
 
@@ -112,3 +115,10 @@ def test_a_model_too_large_for_memory_is_refused(tiny_causal_embedder, monkeypat
     monkeypatch.setattr("headway.backends.cpu.encoder.available_memory", lambda: 1 << 20)
     with pytest.raises(OutOfMemoryError, match="is available; free some"):
         Model(tiny_causal_embedder)
+
+
+@pytest.mark.parametrize("case", [gemma4.E2B, qwen3_5.DENSE], ids=str)
+def test_a_model_that_keeps_more_than_keys_and_values_is_refused(tmp_path, case):
+    (tmp_path / "config.json").write_text(json.dumps(case.config | {"architectures": None}))
+    with pytest.raises(CheckpointError, match="as an embedder is not supported"):
+        EncoderCheckpoint.open(tmp_path)

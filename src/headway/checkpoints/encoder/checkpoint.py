@@ -21,6 +21,7 @@ from headway.checkpoints.safetensors import SafetensorsFiles
 from headway.checkpoints.source import Source, damaged, read_object
 from headway.checkpoints.weights import Weights
 from headway.exceptions import CheckpointError
+from headway.models.blocks.attention import Attention
 from headway.models.families import MODEL_TYPES, decoder_family, find_family
 from headway.models.family import HFConfig
 from headway.models.parsing import refuse_options, unsupported
@@ -71,6 +72,7 @@ class EncoderCheckpoint:
                 )
             config = family.config.read(fields) if family.is_encoder else _read_headless(fields)
             spec = replace(config.describe(), head=None)
+            _require_plain_layers(spec, family.model_type)
             text = read_text_settings(source, spec.max_len)
             tokenizer = _read_tokenizer(source, spec, text)
             head = _read_pooling_head(source, spec, text)
@@ -91,6 +93,18 @@ def _read_headless(fields: dict[str, Any]) -> HFConfig:
             f"the architecture {names[0]!r:.60}", "choose an embedder (...Model or ...ForCausalLM)"
         )
     return decoder_family(fields).read_config(fields | {"architectures": None})
+
+
+def _require_plain_layers(spec: ModelSpec, model_type: str) -> None:
+    """The encoder backends keep one residual stream, and only keys and values beside it."""
+    is_plain = all(
+        isinstance(layer.mixer, Attention) and not (layer.mixer.shares_kv or layer.mixer.indexer)
+        for layer in spec.layers
+    )
+    if not is_plain or spec.streams > 1 or spec.per_layer_values:
+        raise unsupported(
+            f"this {model_type} model as an embedder", "choose one whose layers are plain attention"
+        )
 
 
 def _read_tokenizer(source: Source, spec: ModelSpec, text: InputSettings) -> EncoderTokenizer:
