@@ -91,7 +91,7 @@ def text_model(config, random, prefix="model.", *, has_unread_kv=False):
     hidden, layers = config["hidden_size"], config["num_hidden_layers"]
     yield from random.ends(config, prefix, gain=2.0)
     if size := config["hidden_size_per_layer_input"]:
-        table = random.matrix(config["vocab_size"], layers * size, gain=layers**0.5)
+        table = random.matrix(config["vocab_size_per_layer_input"], layers * size, gain=layers**0.5)
         yield f"{prefix}embed_tokens_per_layer.weight", table
         yield f"{prefix}per_layer_model_projection.weight", random.matrix(layers * size, hidden)
         yield f"{prefix}per_layer_projection_norm.weight", random.norm(size)

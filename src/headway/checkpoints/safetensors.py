@@ -1,7 +1,7 @@
 """Finds and checks the tensors in a checkpoint's safetensors files."""
 
 import json
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
@@ -67,15 +67,26 @@ class SafetensorsFiles:
             if any(name.startswith(past_the_last) for name in self._names):
                 raise mismatch(f"the weights hold more than {layers} layers")
             return found
+        constants = self._check_constants(wanted)
         # A tied head may be stored as a copy, and an embedder has no use for its head.
         head = f"{self._family.tensors['head'].safetensors}.weight"
-        for name in sorted((self._names | stored.keys()) - known.keys() - {head}):
+        for name in sorted((self._names | stored.keys()) - known.keys() - {head, *constants}):
             if mxfp4.owner(name) not in known and not self._family.is_unused(name, layers):
                 raise mismatch(f"the weights hold {name}, which the model has no place for")
         return found
 
     def mismatch(self, cause: str) -> CheckpointError:
         return mismatch(cause)
+
+    def _check_constants(self, wanted: Shapes) -> Iterable[str]:
+        """Checks the constants of the modules that are wanted, and returns the names of all."""
+        constants = self._config.constants()
+        for name, values in constants.items():
+            module = name.rpartition(".")[0] + "."
+            is_wanted = name in self._names and any(each.startswith(module) for each in wanted)
+            if is_wanted and not _holds(self._list((name,)).get(name), values):
+                raise mismatch(f"{name} does not hold the values that config.json gives it")
+        return constants
 
     @cached_property
     def _shards(self) -> "_Shards":
@@ -171,6 +182,12 @@ def require_tensor(
 
 def mismatch(cause: str) -> CheckpointError:
     return CheckpointError(f"{cause}; check that config.json and the weights belong together")
+
+
+def _holds(tensor: StoredTensor | None, values: Sequence[int]) -> bool:
+    if tensor is None or (tensor.dtype, tensor.shape) != ("I64", (len(values),)):
+        return False
+    return np.array_equal(tensor.read_bytes().view(np.int64)[0], values)
 
 
 def _are_equal(first: StoredTensor, second: StoredTensor) -> bool:

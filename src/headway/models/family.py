@@ -72,6 +72,11 @@ class HFConfig(ConfigModel):
     def describe(self) -> ModelSpec:
         """Raises `NotBuiltIn` for a model that only transformers can run."""
 
+    def constants(self) -> Mapping[str, Sequence[int]]:
+        """Vectors of int64 that follow from the config, by their names in safetensors. transformers
+        prefers stored ones, so a checkpoint that stores other values is refused."""
+        return {}
+
 
 @dataclass(frozen=True)
 class Place:
@@ -169,8 +174,10 @@ class Family:
 
 
 def _text_fields(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """`text_config`, and the outer fields that transformers reads in preference to its own."""
+    """`text_config`, and the outer fields that transformers reads in preference to its own. The
+    field "text_config" keeps the inner values of those."""
     if not isinstance(text := fields.get("text_config"), dict):
         raise CheckpointError("config.json lacks text_config; add it")
     outer = ("model_type", "architectures", "eos_token_id", "tie_word_embeddings")
-    return text | {name: fields[name] for name in outer if fields.get(name) is not None}
+    stated = {name: fields[name] for name in outer if fields.get(name) is not None}
+    return text | stated | {"text_config": text}

@@ -19,6 +19,7 @@ MODEL_TYPES = {
     **dict.fromkeys(["gemma3", "gemma3_text"], "gemma3"),
     **dict.fromkeys(["gemma4", "gemma4_text", "gemma4_unified", "gemma4_unified_text"], "gemma4"),
     "gpt_oss": "gpt_oss",
+    **dict.fromkeys(["qwen4_exp", "qwen4_exp_text"], "qwen4"),
     **dict.fromkeys(["granite", "granitemoe", "granitemoeshared", "granitemoehybrid"], "granite"),
 }
 """The module that holds each family. It is imported on demand, so that more families do not slow

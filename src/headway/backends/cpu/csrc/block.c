@@ -87,7 +87,7 @@ void keep_output_rows(const Batch *batch, Rows rows, int columns) {
 
 void drop_unread_rows(Pass *pass, Rows mixed, int columns) {
     const Batch *batch = pass->batch;
-    if (!pass->is_last || !batch->output_rows) return;
+    if (!pass->drops_rows || !batch->output_rows) return;
     keep_output_rows(batch, batch->hidden, pass->model->columns);
     keep_output_rows(batch, mixed, columns);
     RowInfo *info = pass->model->scratch.row_info;

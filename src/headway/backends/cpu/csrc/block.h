@@ -8,9 +8,9 @@
 typedef struct {
     const Transformer *model;
     const Batch *batch;
-    int rows;     /* fewer than the batch's once those that nobody reads have been dropped */
-    bool is_last; /* whether no later layer needs all the rows */
-    Rows input;   /* the residual stream, or the narrow copy that its last norm made */
+    int rows;        /* fewer than the batch's once those that nobody reads have been dropped */
+    bool drops_rows; /* true in the last layer that needs all the rows */
+    Rows input;      /* the residual stream, or the narrow copy that its last norm made */
     const float *frequencies; /* the array that `scratch.rotations` was computed from */
 } Pass;
 
@@ -105,7 +105,7 @@ void run_output(const Pass *pass, const Linear *linear, Rows x, Output output);
 /* Moves the first `columns` floats of the batch's output rows to the front of `rows`. */
 void keep_output_rows(const Batch *batch, Rows rows, int columns);
 
-/* If `pass->is_last`, moves the output rows to the front of the residual stream and of the first
+/* If `pass->drops_rows`, moves the output rows to the front of the residual stream and of the first
  * `columns` floats of `mixed`. Every mixer calls this as soon as all rows have updated its state.
  */
 void drop_unread_rows(Pass *pass, Rows mixed, int columns);

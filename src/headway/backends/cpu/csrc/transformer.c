@@ -72,7 +72,7 @@ int transformer_run(const Transformer *model, const Batch *batch, int first, int
     int index = first;
     for (; index < end && !should_pause(batch); index++) {
         if (index == 0) run_embedding(&pass);
-        pass.is_last = index == max(first, model->last_stateful_layer);
+        pass.drops_rows = index == max(first, model->last_stateful_layer);
         run_layer(&pass, &model->layers[index]);
     }
     if (index < model->num_layers) restore_output_rows(&pass);
