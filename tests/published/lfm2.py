@@ -40,7 +40,8 @@ def attention(config, random):
 
 
 def dense(config, random, name="feed_forward", size=None):
-    width, size = config["hidden_size"], size or DENSE_SIZE
+    width = config["hidden_size"]
+    size = size or (DENSE_SIZE if "block_ff_dim" in config else config["intermediate_size"])
     yield f"{name}.w1.weight", random.matrix(size, width)
     yield f"{name}.w3.weight", random.matrix(size, width)
     yield f"{name}.w2.weight", random.matrix(width, size)
@@ -62,7 +63,7 @@ def with_vision(config, random):
 
 
 DENSE_SIZE = 64
-"""What every case's config comes to, in its own way."""
+"""What each case's `block_ff_dim` comes to, once it is adjusted."""
 
 COMMON = {
     **{name: value for name, value in SIZES.items() if name.endswith(("_token_id", "vocab_size"))},
@@ -95,7 +96,7 @@ EXPERTS = {
     "hidden_size": 32,
     "num_attention_heads": 2,
     "num_key_value_heads": 1,
-    "intermediate_size": DENSE_SIZE,
+    "intermediate_size": 64,
     "num_dense_layers": 1,
     "num_experts": 6,
     "num_experts_per_tok": 2,
@@ -108,9 +109,21 @@ VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
 
 LFM2 = Case("lfm2", DENSE | LAYERS | {"hidden_size": 32, "num_attention_heads": 2}, tensors)
 LFM2_MOE = Case("lfm2-moe", EXPERTS, tensors)
+LFM2_VL = Case(
+    "lfm2-vl",
+    {
+        "model_type": "lfm2_vl",
+        "architectures": ["Lfm2VlForConditionalGeneration"],
+        "text_config": DENSE | LAYERS,
+        "vision_config": VISION | {"num_attention_heads": 1},
+        "projector_hidden_size": 16,
+    },
+    with_vision,
+)
 CASES = [
     LFM2,
     LFM2_MOE,
+    LFM2_VL,
     Case(
         "lfm2-first-release",
         DENSE | {"full_attn_idxs": [2], "intermediate_size": 8192, "tie_embedding": False},
@@ -134,16 +147,5 @@ CASES = [
         norm_topk_prob=False,
         routed_scaling_factor=0.6,
         conv_L_cache=4,
-    ),
-    Case(
-        "lfm2-vl",
-        {
-            "model_type": "lfm2_vl",
-            "architectures": ["Lfm2VlForConditionalGeneration"],
-            "text_config": DENSE | LAYERS,
-            "vision_config": VISION | {"num_attention_heads": 1},
-            "projector_hidden_size": 16,
-        },
-        with_vision,
     ),
 ]

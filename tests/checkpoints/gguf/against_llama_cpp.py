@@ -51,9 +51,15 @@ MODELS = {  # with no option that the converter drops
     },
 }
 UNKNOWN_TO_THE_CONVERTER = ["Gemma4UnifiedForCausalLM"]
+WITH_OPTIONS_THAT_IT_DROPS = ["lfm2-moe-other-routing"]
 CONVERTIBLE = [
     *MODELS,
-    *(x for x in all_cases() if x.config["architectures"][0] not in UNKNOWN_TO_THE_CONVERTER),
+    *(
+        case
+        for case in all_cases()
+        if case.config["architectures"][0] not in UNKNOWN_TO_THE_CONVERTER
+        and case.name not in WITH_OPTIONS_THAT_IT_DROPS
+    ),
 ]
 DRAFT_LAYERS = ["mtp_num_hidden_layers", "num_nextn_predict_layers"]
 WIDTHS = [
@@ -149,7 +155,7 @@ def conversions():
     """Each model with each set of the converter's flags that could change its file."""
     for model in CONVERTIBLE:
         fusions = ["--fuse-qkv", "--fuse-gate-up-exps"]
-        if str(model).startswith("gpt-oss"):  # the converter fails to fuse its experts
+        if str(model).startswith(("gpt-oss", "lfm2-moe")):  # their experts cannot be fused
             fusions.pop()
         yield pytest.param(model, [], id=str(model))
         yield pytest.param(model, fusions, id=f"{model}-fused")

@@ -1,7 +1,7 @@
 """LFM2 and LFM2.5, dense and with experts: short gated convolutions replace most attention."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 from pydantic import AliasChoices, Field, PositiveFloat
 
@@ -20,10 +20,7 @@ _SIGMOID = 2
 class _Lfm2Layers(DecoderConfig):
     """What the dense models and those with experts share."""
 
-    neutral_values: ClassVar[Mapping[str, object]] = {
-        **DecoderConfig.neutral_values,
-        "conv_bias": False,
-    }
+    neutral_values = DecoderConfig.neutral_values | {"conv_bias": False}
     left_to_transformers = ("conv_bias",)
     layer_kinds = ("full_attention", "conv")
 
