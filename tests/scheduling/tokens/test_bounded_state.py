@@ -85,12 +85,13 @@ def test_hints_keep_the_state_for_a_new_chat_an_edit_and_a_next_turn(capacity):
 
 def test_a_chat_keeps_its_snapshots_while_bulk_work_fills_the_batch():
     sim = Simulation(slots=64, pages=4000, capacity=SLOTS, checked=False)
-    bulk = [sim.add(90, 40, priority=10) for _ in range(60)]
-    sim.run(until=lambda: sim.tokens_of(bulk[0]))
-    finish(sim, range(200), hints=ReuseHints(new_chat=42, edit=101, next_turn=190))
-    finish(sim, [*range(190), *[7] * 50], priority=10)  # as one that gives the chat a title
+    for _ in range(60):
+        sim.add(20, 40, priority=10)
+    sim.step(layers=1)  # it pauses, and holds slots for its own snapshots
+    finish(sim, range(60), hints=ReuseHints(new_chat=14, edit=30, next_turn=58))
+    finish(sim, [*range(58), *[7] * 50], priority=10)  # as one that gives the chat a title
     sim.run()
-    assert [sim.add([*range(n), 999]).cached_tokens for n in (42, 101, 190)] == [40, 100, 188]
+    assert [sim.add([*range(n), 999]).cached_tokens for n in (14, 30, 58)] == [12, 28, 56]
 
 
 def test_a_chats_next_turn_resumes_after_the_reply_or_before_it(capacity):
@@ -216,3 +217,25 @@ def test_a_long_bulk_prompt_ends_although_urgent_requests_keep_taking_its_pages(
         for _ in range(1 + turn % 2):
             sim.step()
     assert bulk.status is Status.COMPLETED
+
+
+def test_a_bulk_job_shares_its_prefix_although_chats_hold_half_of_the_slots():
+    sim = Simulation(slots=64, pages=9000, capacity=SLOTS, checked=False)
+    for _ in range(10):
+        finish(sim, 9)
+    job = [sim.add([*range(200), *[900 + line] * 9], 3, priority=10) for line in range(40)]
+    sim.run()
+    assert sum(line.cached_tokens == 200 for line in job) >= 37
+
+
+@pytest.mark.parametrize("stages", [1, 2])
+@pytest.mark.parametrize("slots", [4, 8, 20])
+def test_a_long_bulk_prompt_ends_although_urgent_requests_want_every_slot(slots, stages):
+    capacity = {"num_state_slots": slots}
+    sim = Simulation(64, 9000, capacity=capacity, checked=False, stages=stages, depth=stages)
+    bulk = [sim.add(1000, max_tokens=1, priority=10) for _ in range(3)]
+    while bulk[0].status is not Status.COMPLETED:
+        assert sim.now < 120
+        while len(sim.scheduler.waiting) < 5:
+            sim.add(100, 9, priority=-10, hints=ReuseHints(20, 50, 90))
+        sim.step()

@@ -180,6 +180,10 @@ class RecurrentStateManager(BoundedStateManager):
             if position not in inner and self.pool.available_to(sequence.urgency.priority) > 0:
                 inner[position] = self.pool.allocate()
 
+    def count_snapshot_readers(self) -> int:
+        """How many sequences read a snapshot. Each takes another slot after its step."""
+        return sum(self.pool.is_cached(slots[0]) for slots in self.tables.values() if slots)
+
     def writes(self, sequence: Sequence, end: int) -> dict[int, int]:
         """By position: where a step that ends at `end` stores the state."""
         inner = {at: slot for at, slot in self._inner[sequence].items() if at < end}

@@ -11,6 +11,7 @@ from headway.scheduling.tokens.limits import BackendCapacity
 from headway.scheduling.tokens.pages import PagePool
 from headway.scheduling.tokens.resume_points import ResumePoints
 from headway.scheduling.tokens.sequence import Sequence
+from headway.urgency import PriorityClass
 
 
 class KVCacheManager:
@@ -68,7 +69,8 @@ class KVCacheManager:
             is_slots = self.slots is not None and pool is self.slots.pool
             room = pool.unheld
             if not (is_alone or (is_starved and is_slots)):
-                room = pool.available_to(sequence.urgency.priority) - (0 if is_slots else headroom)
+                room = pool.available_to(sequence.urgency.priority)
+                room -= self._slot_headroom(sequence) if is_slots and headroom else headroom
             if demand > room:
                 shortfall[pool] = demand - room
         return shortfall
@@ -117,11 +119,12 @@ class KVCacheManager:
 
     def reserve_snapshots(self, sequence: Sequence, end: int) -> None:
         """For a step that takes the sequence to `end`: at resume points and its last boundary."""
-        if self.slots:
-            points = self._points(sequence)
-            boundaries = *points.by_worth, end // self.page_size, *points.fallbacks
-            positions = (boundary * self.page_size for boundary in boundaries)
-            self.slots.reserve(sequence, (at for at in positions if sequence.computed < at < end))
+        if not (slots := self.slots):
+            return
+        points, size = self._points(sequence), self.page_size
+        for boundary in (*points.by_worth, end // size, *points.fallbacks):
+            if sequence.computed < boundary * size < end and self._can_snapshot(sequence, boundary):
+                slots.reserve(sequence, [boundary * size])
 
     def commit(self, sequence: Sequence, rows: int, rejected: int) -> None:
         """Records a step's `rows`, but for the last `rejected`, and caches the pages now full."""
@@ -192,6 +195,23 @@ class KVCacheManager:
             self._resume_points[sequence] = ResumePoints.of(sequence, self.page_size)
         return self._resume_points[sequence]
 
+    def _slot_headroom(self, sequence: Sequence) -> int:
+        """Better classes' snapshots may fill the spare slots, and bulk work cannot evict those. So
+        it leaves one of its own, or it could never keep the prefix that its job shares."""
+        assert self.slots
+        return 1 + self.slots.count_snapshot_readers() if _is_bulk(sequence) else 0
+
+    def _can_snapshot(self, sequence: Sequence, boundary: int) -> bool:
+        """A step holds its slots while it is paused, so bulk work leaves most of the spare ones to
+        the work that pauses it. It saves its last for a prefix that the rest of its job shares."""
+        assert self.slots
+        pool, points = self.slots.pool, self._points(sequence)
+        if not _is_bulk(sequence) or boundary in points.truncations:
+            return True
+        left_to_others = 3 * self._capacity.spare_slots // 4
+        room = min(pool.available_to(sequence.urgency.priority), pool.unheld - left_to_others)
+        return room >= (1 if boundary in points.shared else 2)
+
     def _keep_resume_points(self, sequence: Sequence, since: int) -> None:
         """Keeps the state of the resume points that the sequence has reached, from `since` on."""
         points = self._points(sequence)
@@ -202,6 +222,9 @@ class KVCacheManager:
                     if boundary in points.truncations:
                         manager.pin(sequence, boundary)
                         manager.unpin(sequence, keep=points.truncations)
+                # Bulk work's idle snapshots are evicted first, even one that a whole job reads.
+                if self.slots and _is_bulk(sequence) and boundary in points.shared - {0}:
+                    self.slots.pin(sequence, boundary)
 
     def _keep_for_next_turn(self, sequence: Sequence) -> None:
         """Renews an ending sequence's resume points, and notes which a next turn will supersede."""
@@ -275,3 +298,7 @@ class KVCacheManager:
             return 0
         unscored = sequence.scores_prompt and sequence.max_computed < sequence.prompt_len
         return (sequence.max_computed if unscored else len(sequence.tokens) - 1) // self.page_size
+
+
+def _is_bulk(sequence: Sequence) -> bool:
+    return sequence.urgency.priority_class is PriorityClass.BULK

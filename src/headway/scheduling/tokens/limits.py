@@ -42,13 +42,17 @@ class BackendCapacity:
             return min(self.num_pages, self.num_window_pages) * self.page_size
         return self.num_pages * self.page_size
 
+    @property
+    def spare_slots(self) -> int:
+        """The state slots that a full batch leaves. Two let a starved sequence take its turn, and
+        more let a chat keep its snapshots beside bulk work."""
+        return max(2, min(8, self.num_state_slots // 3))
+
     def max_running(self, max_num_seqs: int) -> int:
-        """Each running sequence takes two state slots. Two more let a starved one take its turn,
-        and up to eight let a chat keep its snapshots while bulk work fills the batch."""
+        """Each running sequence takes two state slots."""
         if not self.num_state_slots:
             return max_num_seqs
-        spare = max(2, min(8, self.num_state_slots // 3))
-        return min(max_num_seqs, max(1, (self.num_state_slots - spare) // 2))
+        return min(max_num_seqs, max(1, (self.num_state_slots - self.spare_slots) // 2))
 
     @staticmethod
     def of_stages(stages: Sequence["BackendCapacity"]) -> "BackendCapacity":

@@ -42,8 +42,8 @@ class ResumePoints:
     @property
     def by_worth(self) -> tuple[int, ...]:
         """Those to retain, the most useful first."""
-        ends = self.next_turn, self.prompt_end
-        return *self.truncations, *ends, self.new_chat, self.branch, self.edit
+        likely = self.new_chat, self.next_turn, self.branch, self.prompt_end, self.edit
+        return *self.truncations, *likely
 
     @property
     def shared(self) -> set[int]:
