@@ -105,8 +105,11 @@ def expanded(file, scratch):
 
 
 def as_llama_cpp_runs(file):
-    """Flags for llama-quantize. llama.cpp ignores `yarn_truncate`, and always truncates."""
+    """Flags for llama-quantize. llama.cpp ignores `yarn_truncate`, and always truncates.
+    It knows that GLM's router is a sigmoid only by the published model's sizes."""
     architecture = read_header(file).metadata["general.architecture"]
+    if architecture == "deepseek2":
+        return "--override-kv", "deepseek2.expert_gating_func=int:2"
     return "--override-kv", f"{architecture}.rope.scaling.yarn_truncate=bool:true"
 
 
@@ -155,7 +158,7 @@ def conversions():
     """Each model with each set of the converter's flags that could change its file."""
     for model in CONVERTIBLE:
         fusions = ["--fuse-qkv", "--fuse-gate-up-exps"]
-        if str(model).startswith(("gpt-oss", "lfm2-moe")):  # their experts cannot be fused
+        if str(model).startswith(("gpt-oss", "lfm2-moe", "glm")):  # their experts cannot be fused
             fusions.pop()
         yield pytest.param(model, [], id=str(model))
         yield pytest.param(model, fusions, id=f"{model}-fused")

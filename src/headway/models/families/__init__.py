@@ -18,6 +18,7 @@ MODEL_TYPES = {
     **dict.fromkeys(["qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"], "qwen3_5"),
     **dict.fromkeys(["gemma3", "gemma3_text"], "gemma3"),
     **dict.fromkeys(["gemma4", "gemma4_text", "gemma4_unified", "gemma4_unified_text"], "gemma4"),
+    "glm4_moe_lite": "glm4",
     "gpt_oss": "gpt_oss",
     **dict.fromkeys(["qwen4_exp", "qwen4_exp_text"], "qwen4"),
     **dict.fromkeys(["granite", "granitemoe", "granitemoeshared", "granitemoehybrid"], "granite"),
