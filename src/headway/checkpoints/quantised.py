@@ -95,21 +95,6 @@ def floats(matrix: Stored) -> NDArray[np.float32]:
     return matrix.floats() if isinstance(matrix, Quantised) else matrix.astype(np.float32)
 
 
-def from_mxfp4(blocks: Bytes, scales: Bytes) -> Quantised:
-    """Joins MXFP4 as safetensors hold it: (outputs, blocks, 16) and (outputs, blocks).
-
-    There byte j of a block holds weights 2j and 2j + 1. In GGUF it holds j and j + 16.
-    """
-    joined = np.empty(scales.shape, [("scale", np.uint8), ("codes", "V16")])
-    joined["scale"] = scales
-    for start in range(0, len(blocks), count := max(1, _VALUES_AT_ONCE // blocks[0].size)):
-        halves = np.ascontiguousarray(blocks[start : start + count]).view(np.uint64)
-        first, second = (halves[..., i].copy().view(np.uint8).astype(np.uint16) for i in (0, 1))
-        codes = (first | first << 4) & 0x0F0F | (second << 4 | second << 8) & 0xF0F0
-        joined["codes"][start : start + count] = codes.view("V16")
-    return Quantised("MXFP4", joined.view(np.uint8))
-
-
 def to_int8(matrix: Stored) -> Stored:
     """Rounds to Q8_0, unless the matrix is quantised already or its rows are not whole blocks."""
     if isinstance(matrix, Quantised) or matrix.shape[1] % BLOCK:

@@ -10,7 +10,7 @@ import pytest
 
 from headway.backends.cpu.packing import Packer
 from headway.checkpoints import Checkpoint
-from headway.checkpoints.quantised import ENCODINGS, floats, from_mxfp4, to_int8
+from headway.checkpoints.quantised import ENCODINGS, floats, to_int8
 from tests.backends.cpu.passes import finish_with_logits, open_backend
 from tests.backends.cpu.test_forward import ESSAY, PAGES, TOKENS, begin, logits, reference
 from tests.reference import mean_kl
@@ -119,16 +119,6 @@ def test_packing_keeps_every_value_and_the_size(form):
     packed, ids = Packer().matrix(512, matrix), np.arange(1103, dtype=np.int32)[::-1]
     np.testing.assert_array_equal(packed.rows(ids), matrix.floats()[ids])
     assert packed.data.nbytes == 1120 * matrix.data.shape[1]
-
-
-def test_mxfp4_from_safetensors_has_the_values_of_the_standard():
-    rng = np.random.default_rng(0)
-    blocks = rng.integers(0, 256, (600, 30, 16), np.uint8)[::2]
-    scales = rng.integers(0, 250, (600, 30), np.uint8)[::2]
-    codes = np.dstack([blocks.reshape(300, -1) & 15, blocks.reshape(300, -1) >> 4])
-    values = codes.view(ml_dtypes.float4_e2m1fn).astype(np.float64).reshape(300, 30, 32)
-    expected = values * 2.0 ** (scales[..., None] - 127.0)
-    np.testing.assert_array_equal(from_mxfp4(blocks, scales).floats(), expected.reshape(300, -1))
 
 
 def test_a_block_that_is_zero_or_not_finite_stays_so():

@@ -9,10 +9,10 @@
 enum { QUADS = BLOCK / 4 };
 
 /* One block of LANES outputs. */
+typedef uvec Values[QUADS];
 typedef struct {
-    uvec quads[QUADS];
     vec scales[2], offsets[2]; /* for each part of the block */
-} Decoded;
+} Scales;
 
 /* A stored block or super-block of LANES outputs. */
 typedef struct {
@@ -48,9 +48,89 @@ INLINE uvec moved(uvec words, int from, int count, int to) {
     return shifted & ((1u << count) - 1) * 0x01010101 << to;
 }
 
+/* ---- Scales. Block b of a super-block multiplies the scale by its own subscale ---- */
+
+/* 2^(exponent - 128), which for the two lowest exponents is denormal. */
+INLINE vec mxfp4_scale(uvec exponents) {
+    return choose((ivec)exponents < 2, (vec)((exponents + 1) << 21), (vec)((exponents - 1) << 23));
+}
+
+/* A low nibble and two high bits, for each of the sixteen halves. */
+INLINE vec q3_k_subscale(Encoded in, int i) {
+    uvec low = bits_at(in, 96, i % 8 * 8 + i / 8 * 4, 4);
+    return to_floats((low | bits_at(in, 104, i % 4 * 8 + i / 4 * 2, 2) << 4) - 32);
+}
+
+/* Two words hold the first four subscales of the scale and of the offset. Their spare bits, above
+ * the nibbles of the third word, make the last four. */
+INLINE vec q4_k_subscale(Encoded in, int which, int b) {
+    uvec firsts = word_at(in, 4, which), nibbles = word_at(in, 4, 2);
+    uvec four = b < 4 ? firsts : moved(nibbles, 4 * which, 4, 0) | moved(firsts, 6, 2, 4);
+    return to_floats(four >> b % 4 * 8 & 63);
+}
+
+/* A signed byte for each of the sixteen halves. */
+INLINE vec q6_k_subscale(Encoded in, int i) {
+    return to_floats((uvec)((ivec)(word_at(in, 192, i / 4) << (24 - i % 4 * 8)) >> 24));
+}
+
+INLINE vec iq4_xs_subscale(Encoded in, int b) {
+    uvec high = byte_at(in, 2 + b / 4) >> b % 4 * 2 & 3;
+    return to_floats((bits_at(in, 4, 4 * b, 4) | high << 4) - 32);
+}
+
+INLINE vec decode_scale(Encoding encoding, Encoded in, int b, int part) {
+    switch (encoding) {
+    case MXFP4:
+        return mxfp4_scale(byte_at(in, 0));
+    case Q2_K:
+        return f16_at(in, 80) * to_floats(bits_at(in, 0, 16 * b + 8 * part, 4));
+    case Q3_K:
+        return f16_at(in, 108) * q3_k_subscale(in, 2 * b + part);
+    case Q4_K:
+    case Q5_K:
+        return f16_at(in, 0) * q4_k_subscale(in, 0, b);
+    case Q6_K:
+        return f16_at(in, 208) * q6_k_subscale(in, 2 * b + part);
+    case IQ3_XXS:
+        return f16_at(in, 0) * (to_floats(word_at(in, 66, b) >> 28) + 0.5f) * 0.5f;
+    case IQ3_S:
+        return f16_at(in, 0) * to_floats(2 * bits_at(in, 106, 4 * b, 4) + 1);
+    case IQ4_XS:
+        return f16_at(in, 0) * iq4_xs_subscale(in, b);
+    default:
+        return f16_at(in, 0);
+    }
+}
+
+INLINE vec decode_offset(Encoding encoding, Encoded in, int b, int part) {
+    switch (encoding) {
+    case Q2_K:
+        return -f16_at(in, 82) * to_floats(bits_at(in, 0, 16 * b + 8 * part + 4, 4));
+    case Q4_K:
+    case Q5_K:
+        return -f16_at(in, 2) * q4_k_subscale(in, 1, b);
+    default:
+        return f16_at(in, 2);
+    }
+}
+
+/* ---- Values ---- */
+
 /* Sixteen bytes hold weights 0 to 15 in their low nibbles, and the rest in their high ones. */
 INLINE uvec nibbles_at(Encoded in, int offset, int quad) {
     return moved(word_at(in, offset, quad % 4), quad / 4 * 4, 4, 0);
+}
+
+/* Each 32 bytes hold `count` bits of the weights of 8 / `count` blocks. */
+INLINE uvec plane_at(Encoded in, int offset, int count, unsigned b, int quad, int place) {
+    uvec words = word_at(in, offset + b * count / 8 * BLOCK, quad);
+    return moved(words >> b * count % 8, 0, count, place);
+}
+
+/* In Q6_K, blocks b and b + 2 share the bytes of their low nibbles. */
+INLINE uvec q6_k_nibbles(Encoded in, unsigned b, int quad) {
+    return moved(word_at(in, b / 4 * 64 + b % 2 * 32, quad), b / 2 % 2 * 4, 4, 0);
 }
 
 INLINE uvec swap_bits(uvec words, uint32_t mask, int distance) {
@@ -64,24 +144,6 @@ INLINE uvec flags_of(uvec flags, int quad, int place) {
     return moved(by_byte, quad % 2 * 4 + quad / 2, 1, place);
 }
 
-/* ---- The types that store each block alone ---- */
-
-/* Q4_0, Q4_1, Q5_0 and Q5_1: a scale, maybe an offset, maybe the fifth bits, and nibbles. */
-INLINE void decode_nibbles(Decoded *out, Encoded in, Form form) {
-    int fifths = form.has_offsets ? 4 : 2, nibbles = form.bits == 5 ? fifths + 4 : fifths;
-    out->scales[0] = f16_at(in, 0);
-    if (form.has_offsets) out->offsets[0] = f16_at(in, 2);
-    uvec flags = word_at(in, fifths, 0);
-    UNROLLED_FOR (int q = 0; q < QUADS; q++)
-        out->quads[q] =
-            nibbles_at(in, nibbles, q) | (form.bits == 5 ? flags_of(flags, q, 4) : (uvec){0});
-}
-
-INLINE void decode_q8_0(Decoded *out, Encoded in) {
-    out->scales[0] = f16_at(in, 0);
-    UNROLLED_FOR (int q = 0; q < QUADS; q++) out->quads[q] = word_at(in, 2, q) ^ 0x80808080;
-}
-
 /* Twice the values of the E2M1 floats, plus 16. */
 static const uint8_t MXFP4_LEVELS[16] = {16, 17, 18, 19, 20, 22, 24, 28,
                                          16, 15, 14, 13, 12, 10, 8,  4};
@@ -89,152 +151,60 @@ static const uint8_t MXFP4_LEVELS[16] = {16, 17, 18, 19, 20, 22, 24, 28,
 static const uint8_t IQ4_LEVELS[16] = {1,   24,  45,  63,  79,  93,  106, 118,
                                        129, 141, 153, 166, 181, 197, 217, 241};
 
-INLINE void decode_levels(Decoded *out, Encoded in, int offset, const uint8_t levels[16]) {
-    UNROLLED_FOR (int q = 0; q < QUADS; q++)
-        out->quads[q] = look_up_bytes(levels, nibbles_at(in, offset, q));
-}
-
-/* The scale is 2^(exponent - 128), which for the two lowest exponents is denormal. */
-INLINE void decode_mxfp4(Decoded *out, Encoded in) {
-    uvec exponents = byte_at(in, 0);
-    out->scales[0] =
-        choose((ivec)exponents < 2, (vec)((exponents + 1) << 21), (vec)((exponents - 1) << 23));
-    decode_levels(out, in, 1, MXFP4_LEVELS);
-}
-
-INLINE void decode_iq4_nl(Decoded *out, Encoded in) {
-    out->scales[0] = f16_at(in, 0);
-    decode_levels(out, in, 2, IQ4_LEVELS);
-}
-
-/* ---- The types that store super-blocks. Block b multiplies their scales by its subscales ---- */
-
-/* Each 32 bytes hold `count` bits of the weights of 8 / `count` blocks. */
-INLINE uvec plane_at(Encoded in, int offset, int count, int b, int quad, int place) {
-    uvec words = word_at(in, offset + b * count / 8 * BLOCK, quad);
-    return moved(words, b * count % 8, count, place);
-}
-
-INLINE void decode_q2_k(Decoded *out, Encoded in, int b) {
-    UNROLLED_FOR (int h = 0; h < 2; h++) {
-        out->scales[h] = f16_at(in, 80) * to_floats(bits_at(in, 0, 16 * b + 8 * h, 4));
-        out->offsets[h] = -f16_at(in, 82) * to_floats(bits_at(in, 0, 16 * b + 8 * h + 4, 4));
-    }
-    UNROLLED_FOR (int q = 0; q < QUADS; q++) out->quads[q] = plane_at(in, 16, 2, b, q, 0);
-}
-
-INLINE void decode_q3_k(Decoded *out, Encoded in, int b) {
-    UNROLLED_FOR (int h = 0; h < 2; h++) {
-        int i = 2 * b + h;
-        uvec low = bits_at(in, 96, i % 8 * 8 + i / 8 * 4, 4);
-        uvec high = bits_at(in, 104, i % 4 * 8 + i / 4 * 2, 2);
-        out->scales[h] = f16_at(in, 108) * to_floats((low | high << 4) - 32);
-    }
-    UNROLLED_FOR (int q = 0; q < QUADS; q++)
-        out->quads[q] = plane_at(in, 32, 2, b, q, 0) | plane_at(in, 0, 1, b, q, 2);
-}
-
-/* Two words hold the first four subscales of the scale and of the offset. Their spare bits, above
- * the nibbles of the third word, make the last four. */
-INLINE vec six_bit_subscale(Encoded in, int which, int b) {
-    uvec firsts = word_at(in, 4, which), nibbles = word_at(in, 4, 2);
-    uvec four = b < 4 ? firsts : moved(nibbles, 4 * which, 4, 0) | moved(firsts, 6, 2, 4);
-    return to_floats(four >> b % 4 * 8 & 63);
-}
-
-INLINE void decode_q4_k_or_q5_k(Decoded *out, Encoded in, int b, int bits) {
-    out->scales[0] = f16_at(in, 0) * six_bit_subscale(in, 0, b);
-    out->offsets[0] = -f16_at(in, 2) * six_bit_subscale(in, 1, b);
-    UNROLLED_FOR (int q = 0; q < QUADS; q++)
-        out->quads[q] = bits == 4 ? plane_at(in, 16, 4, b, q, 0)
-                                  : plane_at(in, 48, 4, b, q, 0) | plane_at(in, 16, 1, b, q, 4);
-}
-
-INLINE void decode_q6_k(Decoded *out, Encoded in, int b) {
-    UNROLLED_FOR (int h = 0; h < 2; h++) {
-        uvec topmost = word_at(in, 192, b / 2) << (24 - b % 2 * 16 - h * 8);
-        out->scales[h] = f16_at(in, 208) * to_floats((uvec)((ivec)topmost >> 24));
-    }
-    int swapped = (b & 4) | (b & 1) << 1 | (b & 2) >> 1; /* blocks b and b + 2 share their bytes */
-    UNROLLED_FOR (int q = 0; q < QUADS; q++)
-        out->quads[q] = plane_at(in, 0, 4, swapped, q, 0) | plane_at(in, 128, 2, b, q, 4);
-}
-
-INLINE void decode_iq4_xs(Decoded *out, Encoded in, int b) {
-    uvec high = byte_at(in, 2 + b / 4) >> b % 4 * 2 & 3;
-    out->scales[0] = f16_at(in, 0) * to_floats((bits_at(in, 4, 4 * b, 4) | high << 4) - 32);
-    decode_levels(out, in, 8 + 16 * b, IQ4_LEVELS);
-}
-
 /* In the IQ3 types a quad is an index into a grid of magnitudes, and four signs. */
-INLINE uvec signed_quad(uvec magnitudes, uvec signs, int quad, uint8_t zero) {
+INLINE uvec iq3_quad(Encoded in, uvec indices, uvec signs, int quad, uint8_t zero) {
     bvec negative = (bvec)((bvec)flags_of(signs, quad, 0) != 0);
-    return (uvec)(((bvec)magnitudes ^ negative) - negative + zero);
+    return (uvec)(((bvec)look_up_words(in.grid, indices) ^ negative) - negative + zero);
 }
 
-/* A word holds seven of each eight signs, and the subscale. The eighth makes their parity even. */
-INLINE void decode_iq3_xxs(Decoded *out, Encoded in, int b) {
+/* A word holds seven of each eight signs. The eighth makes their parity even. */
+INLINE uvec iq3_xxs_quad(Encoded in, unsigned b, int quad) {
     uvec word = word_at(in, 66, b), signs = {0};
-    out->scales[0] = f16_at(in, 0) * (to_floats(word >> 28) + 0.5f) * 0.5f;
     UNROLLED_FOR (int i = 0; i < 4; i++) signs |= word << i & 0x7fu << 8 * i;
     uvec parities = signs;
     UNROLLED_FOR (int distance = 4; distance > 0; distance /= 2) parities ^= parities >> distance;
     signs |= moved(parities, 0, 1, 7);
-    UNROLLED_FOR (int q = 0; q < QUADS; q++) {
-        uvec indices = bits_at(in, 2 + 8 * b, 8 * q, 8);
-        out->quads[q] = signed_quad(look_up_words(in.grid, indices), signs, q, 128);
-    }
+    return iq3_quad(in, bits_at(in, 2 + 8 * b, 8 * quad, 8), signs, quad, 128);
 }
 
-INLINE void decode_iq3_s(Decoded *out, Encoded in, int b) {
-    out->scales[0] = f16_at(in, 0) * to_floats(2 * bits_at(in, 106, 4 * b, 4) + 1);
-    uvec signs = word_at(in, 74, b), ninths = bits_at(in, 66, 8 * b, 8);
-    UNROLLED_FOR (int q = 0; q < QUADS; q++) {
-        uvec indices = bits_at(in, 2 + 8 * b, 8 * q, 8) | (ninths << (8 - q) & 0x100);
-        out->quads[q] = signed_quad(look_up_words(in.grid, indices), signs, q, 16);
-    }
+INLINE uvec iq3_s_quad(Encoded in, unsigned b, int quad) {
+    uvec ninths = bits_at(in, 66, 8 * b, 8) << (8 - quad) & 0x100;
+    return iq3_quad(in, bits_at(in, 2 + 8 * b, 8 * quad, 8) | ninths, word_at(in, 74, b), quad, 16);
 }
 
-/* Decodes block `b` of a super-block. A type that stores each block alone ignores `b`. */
-INLINE void decode(Decoded *out, Encoding encoding, Encoded in, int b) {
-    Form form = FORMS[ENCODINGS[encoding].form];
+/* Quad `q` of block `b` of a super-block. A type that stores each block alone ignores `b`. */
+INLINE uvec decode_quad(Encoding encoding, Encoded in, unsigned b, int q) {
     switch (encoding) {
     case Q4_0:
+        return nibbles_at(in, 2, q);
     case Q4_1:
+        return nibbles_at(in, 4, q);
     case Q5_0:
+        return nibbles_at(in, 6, q) | flags_of(word_at(in, 2, 0), q, 4);
     case Q5_1:
-        decode_nibbles(out, in, form);
-        break;
+        return nibbles_at(in, 8, q) | flags_of(word_at(in, 4, 0), q, 4);
     case Q8_0:
-        decode_q8_0(out, in);
-        break;
+        return word_at(in, 2, q) ^ 0x80808080;
     case MXFP4:
-        decode_mxfp4(out, in);
-        break;
+        return look_up_bytes(MXFP4_LEVELS, nibbles_at(in, 1, q));
     case IQ4_NL:
-        decode_iq4_nl(out, in);
-        break;
+        return look_up_bytes(IQ4_LEVELS, nibbles_at(in, 2, q));
     case Q2_K:
-        decode_q2_k(out, in, b);
-        break;
+        return plane_at(in, 16, 2, b, q, 0);
     case Q3_K:
-        decode_q3_k(out, in, b);
-        break;
+        return plane_at(in, 32, 2, b, q, 0) | plane_at(in, 0, 1, b, q, 2);
     case Q4_K:
+        return plane_at(in, 16, 4, b, q, 0);
     case Q5_K:
-        decode_q4_k_or_q5_k(out, in, b, form.bits);
-        break;
+        return plane_at(in, 48, 4, b, q, 0) | plane_at(in, 16, 1, b, q, 4);
     case Q6_K:
-        decode_q6_k(out, in, b);
-        break;
+        return q6_k_nibbles(in, b, q) | plane_at(in, 128, 2, b, q, 4);
     case IQ3_XXS:
-        decode_iq3_xxs(out, in, b);
-        break;
+        return iq3_xxs_quad(in, b, q);
     case IQ3_S:
-        decode_iq3_s(out, in, b);
-        break;
+        return iq3_s_quad(in, b, q);
     case IQ4_XS:
-        decode_iq4_xs(out, in, b);
-        break;
+        return look_up_bytes(IQ4_LEVELS, nibbles_at(in, 8 + 16 * b, q));
     }
+    __builtin_unreachable();
 }

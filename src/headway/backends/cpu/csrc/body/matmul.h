@@ -127,8 +127,7 @@ static void convert_row(const ConvertJob *job, int row) {
     const float *x = row_at(job->x, row);
     int width = job->w->inputs;
     if (job->w->type == QUANTISED) {
-        InputBlock *block = (InputBlock *)row_at(job->out, row);
-        for (int c = 0; c < width; c += BLOCK) quantise_block(block++, x + c);
+        quantise_row((InputBlock *)row_at(job->out, row), x, width / BLOCK);
         return;
     }
 #if DOTS_I16

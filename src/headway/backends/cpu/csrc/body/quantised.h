@@ -8,9 +8,8 @@
 #include "decode.h"
 
 enum {
-    CHUNK = SUPERBLOCK / BLOCK, /* blocks that are decoded at a time, for several rows */
     DIGITS = DOTS_QUADS ? 0 : 2,
-    WEIGHTS_AHEAD = 2048, /* bytes */
+    WEIGHTS_AHEAD = 2048, /* bytes beyond the next stored block */
 };
 
 /* BLOCK inputs, quantised. A converted row is an array of these. */
@@ -27,34 +26,59 @@ _Static_assert(sizeof(InputBlock) <= BLOCK * sizeof(float), "blocks must fit in 
  * both from -8 to 8. A whole block's sum for one digit then fits. */
 INLINE bool takes_digits(Form form) { return DIGITS && form.bits == 8; }
 
-static void quantise_block(InputBlock *restrict out, const float *restrict x) {
-    /* Magnitudes are ordered as their bits are, and NaN is above them all. */
-    int32_t bits[BLOCK], top = 0;
+/* Adds in the 16-bit fields of a word, since summing across a vector is slower. */
+INLINE int sum_of_16(const int8_t values[16]) {
+    const uint64_t ones = 0x0001000100010001;
+    uint64_t words[2], sums = 0;
+    memcpy(words, values, sizeof words);
+    UNROLLED_FOR (int i = 0; i < 2; i++) {
+        uint64_t biased = words[i] ^ ones * 0x8080;
+        sums += (biased & ones * 0xff) + (biased >> 8 & ones * 0xff);
+    }
+    return (int)(sums * ones >> 48) - 16 * 128;
+}
+
+/* Magnitudes are ordered as their bits are, and NaN is above them all. */
+INLINE int32_t largest_magnitude(const float x[BLOCK]) {
+    int32_t top = 0;
     for (int i = 0; i < BLOCK; i++) {
         int32_t word;
         memcpy(&word, x + i, sizeof word);
         top = max(top, word & INT32_MAX);
     }
-    float largest;
-    memcpy(&largest, &top, sizeof largest);
-    float inverse = largest > 1e-30f ? INT8_MAX / largest : 0;
+    return top;
+}
 
+INLINE void quantise_block(InputBlock *restrict out, const float *restrict x, float inverse) {
     /* Adding 1.5 * 2^23 leaves the nearest integer in the low bits. */
-    for (int i = 0; i < BLOCK; i += LANES)
+    int32_t bits[BLOCK];
+    UNROLLED_FOR (int i = 0; i < BLOCK; i += LANES)
         store(bits + i, multiply_add(load(x + i), splat(inverse), splat(0x1.8p23f)));
-    int32_t sums = 0; /* the first half's in the low 16 bits, the second half's above */
-    for (int i = 0; i < BLOCK; i++) {
-        int32_t value = (int8_t)bits[i], high = (value + 8) >> 4;
-        if (DIGITS) out->values[DIGITS / 2][i] = (int8_t)(value - high * 16);
-        if (DIGITS) out->values[DIGITS][i] = (int8_t)high;
-        out->values[0][i] = (int8_t)value;
-        sums += i < BLOCK / 2 ? value : value * 0x10000;
+    for (int i = 0; i < BLOCK; i++) out->values[0][i] = (int8_t)bits[i];
+    for (int i = 0; DIGITS && i < BLOCK; i++) {
+        int8_t value = out->values[0][i], low = (int8_t)(((value + 8) & 15) - 8);
+        out->values[DIGITS / 2][i] = low;
+        out->values[DIGITS][i] = (int8_t)((value >> 4) + (low < 0));
     }
-    int32_t first = (int16_t)sums, second = (sums - first) / 0x10000;
-    out->scale = largest / INT8_MAX; /* integers cannot hold NaN, so the scale passes it on */
-    out->sum = (float)(first + second);
-    out->minus_sums[0] = -first - second;
+    int first = sum_of_16(out->values[0]), sum = first + sum_of_16(out->values[0] + BLOCK / 2);
+    out->sum = (float)sum;
+    out->minus_sums[0] = -sum;
     out->minus_sums[1] = -first;
+}
+
+/* Finds the scales of LANES blocks before it rounds any, so that no block waits for its own. */
+static void quantise_row(InputBlock *restrict out, const float *restrict x, int blocks) {
+    for (; blocks > 0; blocks -= LANES, out += LANES, x += LANES * BLOCK) {
+        int32_t tops[LANES] = {0};
+        int count = min(blocks, LANES);
+        ROLLED_FOR(int b = 0; b < count; b++) tops[b] = largest_magnitude(x + b * BLOCK);
+        vec largest = load(tops), inverses = keep(largest > 1e-30f, INT8_MAX / largest);
+        vec scales = largest / INT8_MAX; /* integers cannot hold NaN, so the scale passes it on */
+        ROLLED_FOR(int b = 0; b < count; b++) {
+            out[b].scale = scales[b];
+            quantise_block(out + b, x + b * BLOCK, inverses[b]);
+        }
+    }
 }
 
 INLINE uvec quad_at(const InputBlock *x, int digit, int quad) {
@@ -64,13 +88,13 @@ INLINE uvec quad_at(const InputBlock *x, int digit, int quad) {
 }
 
 /* Adds the products of the `count` quads from `first` on, for each of `rows` rows. */
-INLINE void add_quads(ivec sums[][PANEL_VECS], int rows, Form form, const Decoded w[PANEL_VECS],
+INLINE void add_quads(ivec sums[][PANEL_VECS], int rows, Form form, const Values w[PANEL_VECS],
                       const InputBlock *const x[], int first, int count) {
 #if DOTS_QUADS
     UNROLLED_FOR (int q = first; q < first + count; q++)
         UNROLLED_FOR (int r = 0; r < rows; r++)
             UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++)
-                sums[r][j] = dot_quad(w[j].quads[q], quad_at(x[r], 0, q), sums[r][j]);
+                sums[r][j] = dot_quad(w[j][q], quad_at(x[r], 0, q), sums[r][j]);
 #else
     const int digits = takes_digits(form) ? DIGITS : 1;
     /* The most quads that cannot overflow. */
@@ -81,8 +105,8 @@ INLINE void add_quads(ivec sums[][PANEL_VECS], int rows, Form form, const Decode
             UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++)
                 UNROLLED_FOR (int n = 0; n < rows * digits; n++) {
                     uvec inputs = quad_at(x[n / digits], takes_digits(form) + n % digits, q);
-                    pairs[n][j] = q == start ? multiply_pair(w[j].quads[q], inputs)
-                                             : dot_pair(w[j].quads[q], inputs, pairs[n][j]);
+                    pairs[n][j] = q == start ? multiply_pair(w[j][q], inputs)
+                                             : dot_pair(w[j][q], inputs, pairs[n][j]);
                 }
         UNROLLED_FOR (int n = 0; n < rows * digits; n++)
             UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++)
@@ -98,8 +122,8 @@ INLINE ivec minus_sum(const InputBlock *x, int parts, int part) {
 }
 
 /* Adds the products of block `b` of each of `rows` rows with one block of a panel. */
-INLINE void add_block(vec totals[][PANEL_VECS], int rows, Form form, const Decoded w[PANEL_VECS],
-                      const InputBlock *const inputs[], int b) {
+INLINE void add_block(vec totals[][PANEL_VECS], int rows, Form form, const Values w[PANEL_VECS],
+                      const Scales s[PANEL_VECS], const InputBlock *const inputs[], int b) {
     const int zero = form.has_offsets ? 0 : 1 << (form.bits - 1), quads = QUADS / form.parts;
     const InputBlock *x[ROWS_AT_ONCE];
     UNROLLED_FOR (int r = 0; r < rows; r++) x[r] = inputs[r] + b;
@@ -112,12 +136,12 @@ INLINE void add_block(vec totals[][PANEL_VECS], int rows, Form form, const Decod
         add_quads(sums, rows, form, w, x, h * quads, quads);
         UNROLLED_FOR (int r = 0; r < rows; r++)
             UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++) {
-                vec sum = to_floats((uvec)sums[r][j]), scale = w[j].scales[h];
+                vec sum = to_floats((uvec)sums[r][j]), scale = s[j].scales[h];
                 y[r][j] = h ? multiply_add(sum, scale, y[r][j]) : sum * scale;
                 if (!form.has_offsets) continue;
                 sum = form.parts == 1 ? splat(x[r]->sum)
                                       : to_floats((uvec)-minus_sum(x[r], form.parts, h));
-                y[r][j] = multiply_add(sum, w[j].offsets[h], y[r][j]);
+                y[r][j] = multiply_add(sum, s[j].offsets[h], y[r][j]);
             }
     }
     UNROLLED_FOR (int r = 0; r < rows; r++)
@@ -132,85 +156,75 @@ typedef struct {
     const uint32_t *grid;
 } EncodedPanel;
 
-/* Decodes block `b` of the panel, and prefetches as many bytes further on. */
-INLINE void decode_block(Decoded out[PANEL_VECS], Encoding encoding, EncodedPanel w, size_t b) {
-    const size_t blocks = ENCODINGS[encoding].weights / BLOCK;
-    const size_t stored_bytes = ENCODINGS[encoding].bytes * STRIP, bytes = stored_bytes / blocks;
-    UNROLLED_FOR (int s = 0; s < PANEL / STRIP; s++) {
-        const char *strip = w.first + s * w.plane_bytes;
+/* Vector `j` of the stored block or super-block that starts `offset` bytes into a panel's strips.
+ */
+INLINE Encoded encoded_at(EncodedPanel w, size_t offset, int j) {
+    return (Encoded){w.first + j / STRIP_VECS * w.plane_bytes + offset, j % STRIP_VECS * LANES,
+                     w.grid};
+}
+
+INLINE void decode_scales(Scales out[restrict][PANEL_VECS], Encoding encoding, EncodedPanel w,
+                          size_t offset) {
+    const Form form = ENCODINGS[encoding].form;
+    UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++) {
+        Encoded in = encoded_at(w, offset, j);
+        UNROLLED_FOR (int b = 0; b < ENCODINGS[encoding].weights / BLOCK; b++)
+            UNROLLED_FOR (int h = 0; h < form.parts; h++) {
+                out[b][j].scales[h] = decode_scale(encoding, in, b, h);
+                if (form.has_offsets) out[b][j].offsets[h] = decode_offset(encoding, in, b, h);
+            }
+    }
+}
+
+INLINE void decode_values(Values out[PANEL_VECS], Encoding encoding, EncodedPanel w, size_t offset,
+                          unsigned b) {
+    UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++)
+        UNROLLED_FOR (int q = 0; q < QUADS; q++)
+            out[j][q] = decode_quad(encoding, encoded_at(w, offset, j), b, q);
+}
+
+INLINE void prefetch_strips(EncodedPanel w, size_t offset, size_t bytes) {
+    UNROLLED_FOR (int s = 0; s < PANEL / STRIP; s++)
         UNROLLED_FOR (size_t line = 0; line < bytes; line += 64)
-            __builtin_prefetch(strip + b * bytes + WEIGHTS_AHEAD + line);
-        UNROLLED_FOR (int j = 0; j < STRIP_VECS; j++) {
-            Encoded in = {strip + b / blocks * stored_bytes, j * LANES, w.grid};
-            decode(&out[s * STRIP_VECS + j], encoding, in, b % blocks);
+            __builtin_prefetch(w.first + s * w.plane_bytes + offset + line);
+}
+
+/* Each block is decoded once and then serves every row, so the rows' sums are in memory. */
+INLINE void multiply_blocks(Encoding encoding, vec out[restrict][PANEL_VECS], EncodedPanel w,
+                            const InputBlock *const x[], int rows, int count) {
+    const Form form = ENCODINGS[encoding].form;
+    const int at_once = takes_digits(form) ? ceil_div(ROWS_AT_ONCE, DIGITS) : ROWS_AT_ONCE;
+    const int blocks = ENCODINGS[encoding].weights / BLOCK;
+    const size_t stored_bytes = ENCODINGS[encoding].bytes * STRIP, bytes = stored_bytes / blocks;
+    memset(out, 0, (size_t)rows * sizeof *out);
+    size_t offset = 0;
+    for (int first = 0; first < count; first += blocks, offset += stored_bytes) {
+        Scales scales[SUPERBLOCK / BLOCK][PANEL_VECS];
+        decode_scales(scales, encoding, w, offset);
+        ROLLED_FOR(int b = 0; b < blocks; b++) {
+            prefetch_strips(w, offset + stored_bytes + WEIGHTS_AHEAD + b * bytes, bytes);
+            Values values[PANEL_VECS];
+            decode_values(values, encoding, w, offset, b);
+            int r = 0;
+            for (; r + at_once <= rows; r += at_once)
+                add_block(out + r, at_once, form, values, scales[b], x + r, first + b);
+            ROLLED_FOR(; r < rows; r++)
+            add_block(out + r, 1, form, values, scales[b], x + r, first + b);
         }
     }
 }
 
-/* With one row, each block is used once, straight from the registers. */
-INLINE void multiply_row(Encoding encoding, vec out[PANEL_VECS], EncodedPanel w,
-                         const InputBlock *x, int blocks) {
-    vec totals[1][PANEL_VECS] = {0};
-    for (int b = 0; b < blocks; b++) {
-        Decoded block[PANEL_VECS];
-        decode_block(block, encoding, w, b);
-        add_block(totals, 1, FORMS[ENCODINGS[encoding].form], block, &x, b);
-    }
-    UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++) out[j] = totals[0][j];
-}
-
-/* Blocks `first` up to `end` of a panel. */
-typedef struct {
-    Decoded blocks[CHUNK][PANEL_VECS];
-    int first, end;
-} Chunk;
-
-INLINE void decode_chunk(Encoding encoding, Chunk *restrict chunk, EncodedPanel w) {
-    for (int b = chunk->first; b < chunk->end; b++)
-        decode_block(chunk->blocks[b - chunk->first], encoding, w, b);
-}
-
-INLINE void add_tile(vec out[restrict][PANEL_VECS], int rows, Form form, const Chunk *chunk,
-                     const InputBlock *const x[]) {
-    vec totals[ROWS_AT_ONCE][PANEL_VECS];
-    UNROLLED_FOR (int r = 0; r < rows; r++)
-        UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++) totals[r][j] = out[r][j];
-    for (int b = chunk->first; b < chunk->end; b++)
-        add_block(totals, rows, form, chunk->blocks[b - chunk->first], x, b);
-    UNROLLED_FOR (int r = 0; r < rows; r++)
-        UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++) out[r][j] = totals[r][j];
-}
-
-INLINE void add_chunk(int form, vec out[][PANEL_VECS], const Chunk *chunk,
-                      const InputBlock *const x[], int rows) {
-    const int most = takes_digits(FORMS[form]) ? ceil_div(ROWS_AT_ONCE, 2) : ROWS_AT_ONCE;
-    int r = 0;
-    for (; r + most <= rows; r += most) add_tile(out + r, most, FORMS[form], chunk, x + r);
-    UNROLLED_FOR (int rest = 1; rest < most; rest++)
-        if (r + rest == rows) add_tile(out + r, rest, FORMS[form], chunk, x + r);
-}
-
-/* Calls `function(n, ...)` with a constant n equal to `value`, which is below `count`. */
-#define WITH_CONSTANT(value, count, function, ...)                                                 \
-    UNROLLED_FOR (int n = 0; n < (count); n++)                                                     \
-        if (n == (int)(value)) function(n, __VA_ARGS__)
-
-/* One panel of x W'. With several rows, a chunk is decoded once and then serves them all. */
+/* One panel of x W', for up to BLOCK_ROWS rows. */
 __attribute__((noinline)) static void multiply_quantised(vec out[][PANEL_VECS], const Matrix *w,
                                                          int panel, const InputBlock *const x[],
                                                          int rows) {
-    int blocks = w->inputs / BLOCK;
     size_t run = strip_bytes(w);
     EncodedPanel weights = {w->data + panel * run, w->outputs / PANEL * run, w->grid};
-    if (rows == 1) {
-        WITH_CONSTANT(w->encoding, NUM_ENCODINGS, multiply_row, out[0], weights, x[0], blocks);
-        return;
-    }
-    memset(out, 0, (size_t)rows * sizeof *out);
-    Chunk chunk;
-    for (chunk.first = 0; chunk.first < blocks; chunk.first = chunk.end) {
-        chunk.end = min(chunk.first + CHUNK, blocks);
-        WITH_CONSTANT(w->encoding, NUM_ENCODINGS, decode_chunk, &chunk, weights);
-        WITH_CONSTANT(ENCODINGS[w->encoding].form, NUM_FORMS, add_chunk, out, &chunk, x, rows);
+    int blocks = w->inputs / BLOCK;
+    UNROLLED_FOR (int encoding = 0; encoding < NUM_ENCODINGS; encoding++) {
+        if (encoding != (int)w->encoding) continue;
+        /* With one row for a constant, the block and the sums stay in registers. */
+        if (rows == 1) multiply_blocks(encoding, out, weights, x, 1, blocks);
+        else multiply_blocks(encoding, out, weights, x, rows, blocks);
     }
 }

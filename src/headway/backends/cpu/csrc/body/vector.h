@@ -13,6 +13,7 @@
 #else
 #define UNROLLED_FOR(...) _Pragma("GCC unroll 16") for (__VA_ARGS__)
 #endif
+#define ROLLED_FOR(...) _Pragma("GCC unroll 1") for (__VA_ARGS__)
 
 typedef float vec __attribute__((vector_size(4 * LANES)));
 typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
