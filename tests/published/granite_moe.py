@@ -36,6 +36,14 @@ def tensors(config, random):
             yield f"{layer}.shared_mlp.output_linear.weight", random.matrix(width, shared)
 
 
+UNUSED_MAMBA = {
+    "mamba_n_heads": 8,
+    "mamba_n_groups": 1,
+    "mamba_expand": 2,
+    "mamba_d_conv": 4,
+    "mamba_d_state": 16,
+}
+
 MOE = Case("granite-moe", CONFIG, tensors)
 SHARED = MOE.changed(
     "granite-moe-shared",
@@ -55,12 +63,13 @@ CASES = [
         model_type="granitemoehybrid",
         architectures=["GraniteMoeHybridForCausalLM"],
         layer_types=2 * ["attention"],
-        position_embedding_type="nope",
-        mamba_n_heads=8,
+        position_embedding_type="rope",
+        **UNUSED_MAMBA,
     ),
     MOE.changed(
         "granite-moe-1b-heads",
         num_hidden_layers=1,
+        tie_word_embeddings=False,
         hidden_size=1024,
         num_attention_heads=16,
         num_key_value_heads=8,

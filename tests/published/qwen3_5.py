@@ -130,14 +130,14 @@ CASES = [
     ),
     Case(
         "qwen3.5-text",
-        TEXT | ONE_OF_EACH | {"architectures": ["Qwen3_5ForCausalLM"], "mtp_num_hidden_layers": 0},
+        TEXT | ONE_OF_EACH | {"architectures": ["Qwen3_5ForCausalLM"]},
         text_tensors,
     ),
     Case(
         "qwen3.5-moe-text-256-experts",
         MOE_TEXT
         | ONE_OF_EACH
-        | {"architectures": ["Qwen3_5MoeForCausalLM"], "mtp_num_hidden_layers": 0}
+        | {"architectures": ["Qwen3_5MoeForCausalLM"]}
         | {"num_experts": 256, "num_experts_per_tok": 8},
         partial(text_tensors, stacked=False),
     ),

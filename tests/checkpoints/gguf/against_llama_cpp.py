@@ -51,7 +51,8 @@ MODELS = {  # with no option that the converter drops
     },
 }
 UNKNOWN_TO_THE_CONVERTER = ["Gemma4UnifiedForCausalLM"]
-WITH_OPTIONS_THAT_IT_DROPS = ["lfm2-moe-other-routing"]
+WITH_EXPERTS_THAT_IT_CANNOT_FUSE = ("gpt-oss", "lfm2-moe", "glm", "granite-moe", "qwen3-moe")
+WITH_OPTIONS_THAT_IT_DROPS = ["qwen3-moe-unusual", "lfm2-moe-other-routing"]
 CONVERTIBLE = [
     *MODELS,
     *(
@@ -158,7 +159,7 @@ def conversions():
     """Each model with each set of the converter's flags that could change its file."""
     for model in CONVERTIBLE:
         fusions = ["--fuse-qkv", "--fuse-gate-up-exps"]
-        if str(model).startswith(("gpt-oss", "lfm2-moe", "glm")):  # their experts cannot be fused
+        if str(model).startswith(WITH_EXPERTS_THAT_IT_CANNOT_FUSE):
             fusions.pop()
         yield pytest.param(model, [], id=str(model))
         yield pytest.param(model, fusions, id=f"{model}-fused")
