@@ -11,6 +11,7 @@ from headway.checkpoints import EncoderCheckpoint, ModelMetadata
 from headway.checkpoints.transformers import TransformersCheckpoint
 from headway.engine.encoders.input_processor import EncoderInputProcessor
 from headway.exceptions import CheckpointError
+from tests.published import all_cases
 from tests.tiny import END_OF_TURN, NUM_TOKENS, update_json, write_checkpoint, write_json
 from tests.tiny_encoders import write_encoder
 
@@ -105,6 +106,16 @@ def test_a_language_model(tmp_path, subtests, family, kind, stated):
             assert_same_ids(pickle.loads(pickle.dumps(tokenizer)), expected)
             special = {i for i, token in expected.added_tokens_decoder.items() if token.special}
             assert tokenizer.special_tokens == special
+
+
+@pytest.mark.parametrize("stated", [None, "GPT2Tokenizer"])
+@pytest.mark.parametrize("case", {x.config["model_type"]: x for x in all_cases()}.values(), ids=str)
+def test_a_published_family(tmp_path, case, stated):
+    """Each `model_type` has its own class, and its own rule for a class that a file names."""
+    is_gemma = case.config["model_type"].startswith("gemma") and stated is None
+    case.write(tmp_path, tokenizer="sentencepiece" if is_gemma else "bytelevel")
+    update_json(tmp_path / CONFIG, tokenizer_class=stated)
+    assert_same_ids(ModelMetadata.open(tmp_path).tokenizer, reference(tmp_path))
 
 
 def test_a_class_takes_the_place_of_the_files_own_steps(tmp_path):

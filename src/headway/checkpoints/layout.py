@@ -125,9 +125,9 @@ class _Tensor(NamedTuple):
         """Its share of the stored tensor's rows. A table shares with none."""
         if isinstance(self.shape, TableShape):
             return 0
-        return self.shape[
-            -1 if self.place.transposed and not transposed_with_all else self.is_stack
-        ]
+        if self.place.transposed and not transposed_with_all:
+            return self.shape[-1]
+        return self.shape[1 if self.is_stack else 0]
 
 
 @dataclass(frozen=True)

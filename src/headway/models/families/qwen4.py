@@ -282,10 +282,14 @@ _family = partial(
     tensors=TENSORS,
     unused_tensors=("model.visual.*", "mtp.*"),
     safetensors_norm_offset=1.0,
-    tokenizer_class="Qwen3_5Tokenizer",
 )
 
 FAMILIES = (
-    _family("qwen4_exp", is_multimodal=True, ignores_stated_tokenizer=True),
+    _family(
+        "qwen4_exp",
+        is_multimodal=True,
+        tokenizer_class="Qwen3_5Tokenizer",
+        ignores_stated_tokenizer=True,
+    ),
     _family("qwen4_exp_text", gguf=Qwen4Gguf),
 )
