@@ -21,7 +21,7 @@ from headway.device.turn import SoleTurn
 from headway.engine.loading import load_stage
 from headway.engine.options import EngineOptions
 from headway.exceptions import EngineError
-from headway.llm import LLM
+from headway.llm import LLM, SamplingParams
 from headway.models.blocks.basic import RMSNorm
 from headway.models.blocks.feed_forward import ClampedSwiGLU
 from headway.models.blocks.recurrent import ShortConv
@@ -29,6 +29,7 @@ from tests.backends.torch.driver import open_backend, random_tokens
 from tests.backends.torch.test_encoders import TEXTS, Model
 from tests.backends.torch.test_engine import GREEDY, assert_greedy
 from tests.backends.torch.triton_modes import compiled_for
+from tests.published import distinct_cases
 from tests.tiny import write_checkpoint
 from tests.tiny_encoders import write_causal_embedder, write_encoder
 from tests.tiny_gguf import convert
@@ -161,6 +162,24 @@ def test_a_model_takes_the_transformers_path_and_says_so(folder, gpu, caplog, fa
     (line,) = caplog.messages
     assert "runs through transformers, because the GPU kernels" in line
     assert reason in line
+
+
+@pytest.mark.parametrize("case", [c for c in distinct_cases() if "gemma3" not in c.name], ids=str)
+def test_a_family_that_the_kernels_lack_gives_the_cpus_logprobs(published, gpu, caplog, case):
+    """Through transformers, or on the CPU if its weights are quantised."""
+    params = SamplingParams(max_tokens=1, prompt_logprobs=0)
+    on_cpu, on_gpu = (
+        LLM(published(case), device=device, **SMALL).generate(random_tokens(15), params)[0]
+        for device in ("cpu", "auto")
+    )
+    (line,) = caplog.messages
+    is_quantised = "quantization_config" in case.config
+    assert ("on the CPU" if is_quantised else "transformers, because the GPU kernels lack") in line
+    expected, found = (
+        [each.logprob for entry in output.prompt_logprobs[1:] for each in entry.values()]
+        for output in (on_cpu, on_gpu)
+    )
+    assert np.median(np.abs(np.subtract(found, expected))) < 0.1
 
 
 @pytest.mark.parametrize("kind", ["stage", "gguf"])
