@@ -9,7 +9,8 @@ from headway.checkpoints import Checkpoint
 from headway.exceptions import CheckpointError
 from headway.models.families import decoder_family
 from headway.models.parsing import NotBuiltIn
-from tests.published.qwen4 import END, PUBLISHED
+from tests import tiny_gguf
+from tests.published.qwen4 import END, PUBLISHED, SMALL
 
 
 def describe(config):
@@ -77,3 +78,22 @@ def test_a_config_that_would_hash_otherwise_is_refused(published, tmp_path, chan
 def test_what_the_blocks_cannot_run_is_refused(changes, error, cause):
     with pytest.raises(error, match=cause):
         describe(PUBLISHED.changed("", **changes).config)
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "cause"),
+    [
+        ("attention.compress_ratios", [0, 0], "convert the model again"),
+        ("ple.layers", [0, 1], "2 layers share one n-gram table"),
+        ("ple.layers", [1], "layer 2 is to have n-gram"),
+        ("ple.head_offsets", [0, 61], "missing or disagree"),
+        ("ple.eos_token_id", None, "missing or disagree"),
+        ("ple.head_offsets", [0, 61, 128, 9000], "fewer than"),
+        ("ple.head_vocab_sizes", [61, 0, 71, 73], "head_vocab_sizes"),
+    ],
+)
+def test_a_file_with_wrong_keys_is_refused(tmp_path, key, value, cause):
+    keys = {"ple.layer_multipliers": [3, 5, 7], key: value}  # the writer takes only 32 bits
+    contents = tiny_gguf.read(SMALL.gguf).changed({f"qwen4exp.{k}": v for k, v in keys.items()})
+    with pytest.raises(CheckpointError, match=cause):
+        Checkpoint.open(contents.write(tmp_path / "a.gguf"))

@@ -21,14 +21,12 @@ TEXT = MOE_TEXT | {
     "indexer_budget": 24,
     "indexer_compress_ratio": 4,
     "ple_layer_ids": [2],
-    "ple_embed_dim": 64,
     "ple_conv_kernel_size": 4,
     "ngram_size": 3,
     "heads_per_ngram": 2,
     "ngram_vocab_size_base": 60,
     "make_ngram_vocab_size_divisible_by": 16,
     "split_ngram_parts": 11,
-    "mtp_num_hidden_layers": 0,
 }
 
 
@@ -67,7 +65,7 @@ def ngram_embedding(config, random, index):
 
 
 def ngram_layer(config, random, index):
-    width, size = config["hidden_size"], config["ple_embed_dim"]
+    width, size = config["hidden_size"], config.get("ple_embed_dim", config["hidden_size"])
     channels = config["hc_count"] * width
     yield from within("ple_embedding.", ngram_embedding(config, random, index))
     yield "key_proj.weight", random.matrix(channels, size)
@@ -97,10 +95,19 @@ def text_tensors(config, random, prefix="model."):
         yield from within(f"{prefix}layers.{index}.", layer(config, random, index))
 
 
+def draft_head(config, random):
+    width = config["hidden_size"]
+    for name, streams in {"embedding": 1, "hidden": config["hc_count"]}.items():
+        yield f"fc_{name}.weight", random.matrix(width, width)
+        yield f"pre_fc_norm_{name}.weight", random.norm(streams * width) - 1
+    yield from within("hyper_connection_mixer.", stream_mix(config, random, injects=False))
+    yield from within("layers.0.", layer(config, random, config["num_hidden_layers"] - 1))
+
+
 def tensors(config, random):
     yield from text_tensors(config, random, "model.language_model.")
     yield "model.visual.merger.norm.weight", random.norm(16)
-    yield "mtp.fc_hidden.weight", random.matrix(config["hidden_size"], config["hidden_size"])
+    yield from within("mtp.", draft_head(config, random))
 
 
 PUBLISHED = Case(
@@ -115,17 +122,17 @@ PUBLISHED = Case(
     tensors,
 )
 TWO_LAYERS = qwen3_5.ONE_OF_EACH | {"ple_layer_ids": [1]}
+SMALL = PUBLISHED.changed(
+    "qwen4-small",
+    **qwen3_5.SMALL,
+    ple_layer_ids=[1],
+    num_experts=3,
+    hc_lowrank=8,
+)
 
 CASES = [
     PUBLISHED,
-    PUBLISHED.changed(
-        "qwen4-small",
-        **qwen3_5.SMALL,
-        ple_layer_ids=[1],
-        ple_embed_dim=32,
-        num_experts=3,
-        hc_lowrank=8,
-    ),
+    SMALL,
     PUBLISHED.changed(
         "qwen4-published-heads",
         **TWO_LAYERS,
@@ -138,7 +145,6 @@ CASES = [
         indexer_head_dim=128,
         hc_lowrank=320,
         heads_per_ngram=8,
-        ple_embed_dim=2560,
     ),
     Case(
         "qwen4-text-other-options",
@@ -147,6 +153,7 @@ CASES = [
             "architectures": ["Qwen4ExpForCausalLM"],
             "layer_types": ["linear_attention", "indexed_attention", "linear_attention"],
             "num_hidden_layers": 3,
+            "mtp_num_hidden_layers": 0,
             "eos_token_id": [END, 2],
             "output_gate_type": None,
             "norm_topk_prob": False,

@@ -52,7 +52,11 @@ MODELS = {  # with no option that the converter drops
 }
 UNKNOWN_TO_THE_CONVERTER = ["Gemma4UnifiedForCausalLM"]
 WITH_EXPERTS_THAT_IT_CANNOT_FUSE = ("gpt-oss", "lfm2-moe", "glm", "granite-moe", "qwen3-moe")
-WITH_OPTIONS_THAT_IT_DROPS = ["qwen3-moe-unusual", "lfm2-moe-other-routing"]
+WITH_OPTIONS_THAT_IT_DROPS = [
+    "qwen3-moe-unusual",
+    "lfm2-moe-other-routing",
+    "qwen4-text-other-options",
+]
 CONVERTIBLE = [
     *MODELS,
     *(
@@ -161,6 +165,8 @@ def conversions():
         fusions = ["--fuse-qkv", "--fuse-gate-up-exps"]
         if str(model).startswith(WITH_EXPERTS_THAT_IT_CANNOT_FUSE):
             fusions.pop()
+        if str(model).startswith("qwen4"):  # llama.cpp crashes on its fused attention
+            fusions.pop(0)
         yield pytest.param(model, [], id=str(model))
         yield pytest.param(model, fusions, id=f"{model}-fused")
         if model not in MODELS and any(map(model.text_config.get, DRAFT_LAYERS)):

@@ -15,6 +15,7 @@ from conversion.base import TextModel
 from transformers import AutoConfig, AutoTokenizer  # noqa: F401
 
 known_pre_tokenizer = TextModel.get_vocab_base_pre
+known_config = AutoConfig.from_pretrained
 
 
 def pre_tokenizer(model, tokenizer):
@@ -24,6 +25,16 @@ def pre_tokenizer(model, tokenizer):
     return "gpt-2"
 
 
+def read_config(folder, **options):
+    """The converter pins a transformers that lacks Qwen4, and then reads config.json itself. Newer
+    ones rename its "full_attention" layers, and the converter would write them as not sparse."""
+    config = known_config(folder, **options)
+    if config.model_type.startswith("qwen4_exp"):
+        raise ValueError(config.model_type)
+    return config
+
+
+AutoConfig.from_pretrained = read_config
 TextModel.get_vocab_base_pre = pre_tokenizer
 conversion.load_all_models()
 for line in sys.stdin:
