@@ -174,10 +174,11 @@ def test_any_mix_of_types_is_close_and_batch_invariant(variant, width, size, typ
     assert (np.linalg.norm(errors, axis=1) < 0.04 * np.linalg.norm(expected, axis=1)).all()
 
 
-def test_scores_that_rounding_would_swap_keep_their_order(variant):
+@pytest.mark.parametrize(("stored", "apart"), [("float32", 1e-3), ("bfloat16", 1e-2)])
+def test_scores_that_rounding_would_swap_keep_their_order(variant, stored, apart):
     layer = Layer(replace(PLAIN, top_k=1, expert=Dense(32, "silu")), 96)
     router = layer.tensors["ffn.router.weight"]
-    router[:] = router[0] + router / 1000
+    layer.tensors["ffn.router.weight"] = (router[0] + router * apart).astype(stored)
     errors = layer.load(variant, dtype="int8")(layer.x) - layer.expected()
     assert np.abs(errors).max() < 0.05
 

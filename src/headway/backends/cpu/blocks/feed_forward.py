@@ -2,6 +2,8 @@
 
 from typing import assert_never
 
+import numpy as np
+
 from headway.backends.cpu._kernels import STRIP
 from headway.backends.cpu.blocks.basic import BlockPacker, Packed
 from headway.backends.cpu.packing import round_up
@@ -55,19 +57,26 @@ def _pack_experts(experts: Experts, packer: BlockPacker) -> Packed:
         "normalise": experts.normalise,
         "sum_eps": experts.sum_eps,
         "scale": experts.scale,
-        "router": _pack_in_float32(packer, "router"),
+        "router": _pack_routing(packer, "router"),
         "selection_bias": packer.get("selection_bias"),
         "expert_scales": packer.get("expert_scales"),
         "experts": tuple(map(pack_expert, range(experts.count))),
         "shared": experts.shared and _pack_dense(experts.shared, packer.part("shared")),
-        "shared_gate": _pack_in_float32(packer, "shared_gate") if experts.shared_gate else None,
+        "shared_gate": _pack_routing(packer, "shared_gate") if experts.shared_gate else None,
     }
 
 
-def _pack_in_float32(packer: BlockPacker, name: str) -> Packed:
-    """Only with float32 weights do all builds of the kernels leave a matmul's input unrounded."""
+def _pack_routing(packer: BlockPacker, name: str) -> Packed:
+    """In float32 or float16, with which all builds of the kernels leave the input unrounded.
+
+    Weights that were trained in bfloat16 fit float16, but for the last bits of the very smallest.
+    """
+    weight = floats(packer.get(f"{name}.weight"))
+    with np.errstate(all="ignore"):
+        narrow = weight.astype(np.float16)
+        fits = np.abs(narrow - weight).max() <= 1e-6 * np.abs(weight).max()
     tensors = {
-        f"{name}.weight": floats(packer.get(f"{name}.weight")),
+        f"{name}.weight": narrow if fits else weight,
         f"{name}.bias": packer.get(f"{name}.bias"),
     }
     return packer.with_tensors(tensors, convert=False).linear(packer.width, name)

@@ -58,9 +58,13 @@ static void take_scratch(Block *block, Arena *arena) {
     self->choices = take_bytes(arena, (size_t)rows * choices_per_row(self) * sizeof(Choice));
     self->groups = take_bytes(arena, (size_t)places * sizeof(Group));
     self->rows = take_bytes(arena, (size_t)places * sizeof(int32_t));
-    self->activated = take_activated(self->experts, arena, places);
     self->converted = take_rows(arena, places, self->experts->size, true);
-    self->outputs = take_rows(arena, places, self->width, false);
+    /* Quantised down matrices read only the converted rows, so they may overwrite the activated. */
+    Arena reused = *arena;
+    self->activated = take_activated(self->experts, arena, places);
+    if (self->experts->down.weight.type != QUANTISED) reused = *arena;
+    self->outputs = take_rows(&reused, places, self->width, false);
+    if (reused.used > arena->used) *arena = reused;
     if (!self->shared) return;
     self->shared_logit = take_rows(arena, rows, 1, false);
     self->shared_out = take_rows(arena, rows, self->width, false);
