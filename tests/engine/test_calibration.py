@@ -1,6 +1,7 @@
 """Calibration on simulated machines, and the scheduler that starts from it."""
 
 import random
+from itertools import count
 from statistics import median
 
 import numpy as np
@@ -16,11 +17,11 @@ from tests.scheduling.tokens.test_cost import decodes
 from tests.scheduling.tokens.test_latency import bulk_job, time_urgent
 
 
-def with_experts(count, top_k, others, experts, per_row):
+def with_experts(total, top_k, others, experts, per_row):
     """`others` and `experts` are the seconds that it takes to read all of those weights."""
 
     def seconds(shape):
-        read = 1 - (1 - top_k / count) ** shape.rows
+        read = 1 - (1 - top_k / total) ** shape.rows
         return others + experts * read + per_row * (shape.rows + shape.samples / 10)
 
     return seconds
@@ -140,3 +141,17 @@ def test_a_long_prompt_runs_nearly_as_fast_as_in_the_largest_steps(seconds):
     sim.run(until=lambda: prompt.status is Status.COMPLETED)
     least = sum(seconds(StepShape().plus(start, 512, 0)) for start in range(0, 3584, 512))
     assert sim.now < 1.2 * least
+
+
+@machines
+@pytest.mark.parametrize("stalled", [2, 3, 5, 8])
+def test_serving_makes_up_for_a_stall_during_calibration(seconds, stalled):
+    steps = count()
+    stalling = TimedPipeline(lambda shape: seconds(shape) * (5 if next(steps) == stalled else 1))
+    sim = bulk_job(seconds=seconds, cost=calibrate_on(stalling), starvation_seconds=1e6)
+    alone = bulk_job(seconds=seconds)
+    time_urgent(sim)
+    assert time_urgent(sim)[1] < 1.1 * time_urgent(Simulation(seconds=seconds))[1]
+    for each in (sim, alone):
+        each.run()
+    assert sim.now < 1.1 * alone.now

@@ -103,8 +103,7 @@ def _repeat(timer: "_Timer", timings: dict[Trial, _Timing]) -> None:
 class _Timer:
     """Runs trials on a few sequences, each of which goes on from where its last trial ended.
 
-    A sequence's first row is no fair sample: it reads no recurrent state, and in a trained model it
-    goes to much the same experts whatever its token.
+    A sequence's first row would cost less than a decode, since it reads no recurrent state.
     """
 
     def __init__(
