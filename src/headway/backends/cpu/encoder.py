@@ -78,6 +78,7 @@ class CpuEncoder:
                 max_rows=max_rows,
                 max_context=max_model_len,
                 dtype=dtype,
+                one_span=True,  # several would change the last bits of stored vectors
             )
             self._final_norm = weights.final_norm() if spec.final_norm else {}
 

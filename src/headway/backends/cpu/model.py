@@ -34,6 +34,7 @@ class CpuModel:
     """A decoder, one stage of a decoder, or an encoder, on the C kernels.
 
     `caches` has each layer's KV pages. `dtype` is a type to convert the layers' matrices to.
+    With `one_span`, attention takes one softmax over the whole context, which threads cannot share.
     """
 
     def __init__(
@@ -47,6 +48,7 @@ class CpuModel:
         max_rows: int,
         max_context: int,
         dtype: str | None = None,
+        one_span: bool = False,
     ) -> None:
         self.spec = spec
         self.width = round_up(spec.hidden_size, PANEL)
@@ -71,6 +73,7 @@ class CpuModel:
             threads=threads,
             max_rows=max_rows,
             max_context=max_context,
+            one_span=one_span,
             hidden_size=spec.hidden_size,
             streams=spec.streams,
             per_layer_values=spec.per_layer_values,

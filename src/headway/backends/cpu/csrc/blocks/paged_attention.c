@@ -21,7 +21,7 @@ void read_cache(Transformer *model, Attention *a, PyObject *array, int token_siz
     half *data = borrow(&model->buffers, array, &spec);
     a->cache = (KVCache){data, (int)spec.shape[1], token_size, by_token};
     require(a->cache.pages > 0, "a cache must have a page");
-    a->span = by_token ? SPAN : round_up(model->max_context, STRIP);
+    a->span = model->has_one_span && !by_token ? round_up(model->max_context, STRIP) : SPAN;
     PagePool *pool = a->window ? &model->sliding : &model->full;
     pool->pages = pool->pages ? min(pool->pages, a->cache.pages) : a->cache.pages;
     pool->window = max(pool->window, a->window);
