@@ -24,6 +24,7 @@ WIDTH, LENGTH = 64, 600
 INPUT = np.random.default_rng(0).normal(size=(LENGTH, WIDTH)).astype(np.float32)
 PAGES = np.random.default_rng(0).permutation(40)
 NORM = RMSNorm(1e-2)
+NAN = np.float16(np.nan).view(np.uint16)
 
 
 def rope(pairs, magnitude=1.0):
@@ -36,39 +37,29 @@ def attention(heads, kv_heads, head_dim, **options):
     return kind(heads=heads, kv_heads=kv_heads, head_dim=head_dim, scale=scale, **options)
 
 
+def indexer(heads, head_dim, **sizes):
+    return Indexer(heads=heads, head_dim=head_dim, **sizes, norm=NORM)
+
+
 GATED = attention(8, 2, 256, rope=rope(32, 1.2), qk_norm=NORM, output_gate=True)
 WIDE = attention(3, 1, 512, rope=rope(256), qk_norm=NORM, v_norm=NORM, k_as_v=True)
 WINDOWED = attention(4, 2, 48, rope=rope(5), window=300, v_norm=NORM, qkv_bias=True)
 LATENT = LatentAttention(
-    heads=20,
+    heads=5,
     q_rank=96,
-    kv_rank=512,
-    plain_dim=192,
-    value_dim=256,
-    scale=0.1,
-    rope=rope(32, 1.2),
+    kv_rank=128,
+    plain_dim=64,
+    value_dim=96,
+    scale=0.2,
+    rope=rope(16, 1.2),
     norm=NORM,
 )
 CASES = {
     "latent": [LATENT],
-    "small latent": [
-        replace(LATENT, heads=53, kv_rank=32, plain_dim=64, value_dim=32, rope=rope(16))
-    ],
-    "sparse": [
-        replace(
-            GATED,
-            heads=24,
-            indexer=Indexer(heads=4, head_dim=128, block_size=4, top_k=70, norm=NORM),
-        )
-    ],
+    "more heads than a tile": [replace(LATENT, heads=53, kv_rank=32, plain_dim=32, value_dim=32)],
+    "sparse": [replace(GATED, head_dim=80, indexer=indexer(4, 128, block_size=4, top_k=70))],
     "very sparse": [
-        attention(
-            2,
-            1,
-            16,
-            rope=rope(4),
-            indexer=Indexer(heads=3, head_dim=16, block_size=8, top_k=3, norm=NORM),
-        )
+        attention(2, 1, 16, rope=rope(4), indexer=indexer(3, 16, block_size=8, top_k=3))
     ],
     "gated": [GATED],
     "sinks": [
@@ -186,14 +177,14 @@ def expected(case):
     return x, layer.is_clear
 
 
-def open_model(case, variant, threads):
-    weights, caches = RandomWeights(CASES[case]), []
-    for mixer in CASES[case]:
-        shared = getattr(mixer, "shares_kv", 0)
-        caches.append(caches[-shared] if shared else allocate_cache(mixer, len(PAGES) + 2))
-        caches[-1][:] = np.float16(np.nan).view(np.uint16)  # so that reading a stale slot shows
-    limits = {"threads": threads, "max_rows": LENGTH, "max_context": LENGTH}
-    return CpuModel(weights.spec, weights, caches, variant=variant, **limits)
+def open_model(mixers, variant="portable", threads=2, **options):
+    weights, caches = RandomWeights(mixers), []
+    for layer in weights.spec.layers:
+        # On the heap, where `make sanitize` sees its ends, and NaN, so that a stale slot shows.
+        own = np.full_like(allocate_cache(layer.mixer, len(PAGES) + 2), NAN)
+        caches.append(caches[-layer.shares_kv] if layer.shares_kv else own)
+    options = {"threads": threads, "max_rows": LENGTH, "max_context": LENGTH} | options
+    return CpuModel(weights.spec, weights, caches, variant=variant, **options)
 
 
 def run(model, *parts, output_rows=None):
@@ -206,15 +197,42 @@ def run(model, *parts, output_rows=None):
 
 @pytest.mark.parametrize("case", CASES)
 def test_attention_follows_its_definition_with_the_same_bits_in_any_batch(case, variant):
-    whole = run(open_model(case, variant, threads=1), (range(LENGTH), PAGES))
+    whole = run(open_model(CASES[case], variant, threads=1), (range(LENGTH), PAGES))
     output, is_clear = expected(case)
     assert is_clear.mean() > 0.6
     np.testing.assert_allclose(whole[is_clear], output[is_clear], atol=0.02)
 
-    model, start = open_model(case, variant, threads=3), 0
+    model, start = open_model(CASES[case], variant, threads=3), 0
     for count in [1, 2, 37, 215, 1, 1, 3, 250, 1, 2, 1, 85, 1]:
         rows, others = range(start, start + count), count % 7 + 1
         outputs = np.int32(sorted({others, others + count // 2, others + count - 1}))
         hidden = run(model, (range(others), [40, 41]), (rows, PAGES), output_rows=outputs)
         np.testing.assert_array_equal(hidden[: len(outputs)], whole[rows][outputs - others])
         start += count
+
+
+def test_one_span_differs_from_several_only_in_rounding_and_only_after_the_first():
+    one, several = (
+        run(open_model(CASES["sinks"], one_span=x), (range(LENGTH), PAGES)) for x in (True, False)
+    )
+    np.testing.assert_array_equal(one[:256], several[:256])
+    assert not np.array_equal(one[256:], several[256:])
+    np.testing.assert_allclose(one, several, atol=0.01)
+
+
+@pytest.mark.parametrize(
+    ("mixer", "cause"),
+    [
+        (replace(LATENT, kv_rank=48), "multiples of 32"),
+        (replace(LATENT, plain_dim=2048), "plain_dim"),
+        (replace(LATENT, rope=rope(8)), "multiple of 16 frequencies"),
+        (replace(LATENT, kv_rank=1024), "frequencies must fit"),
+        (replace(GATED, indexer=indexer(1, 64, block_size=3, top_k=1)), "divide 16"),
+        (replace(GATED, indexer=indexer(1, 64, block_size=4, top_k=0)), "top_k"),
+        (replace(GATED, indexer=indexer(1, 48, block_size=4, top_k=1)), "frequencies must fit"),
+        (replace(WINDOWED, indexer=indexer(1, 64, block_size=4, top_k=1)), "no window"),
+    ],
+)
+def test_a_block_that_the_kernels_cannot_run_is_refused(mixer, cause):
+    with pytest.raises(ValueError, match=cause):
+        open_model([mixer])

@@ -32,8 +32,8 @@ void read_cache(Transformer *model, Attention *a, PyObject *array, int token_siz
 AttentionScratch take_attention_scratch(const Attention *a, Arena *arena) {
     AttentionScratch s = {0};
     int threads = arena->threads, partial_size = PARTIAL_HEADER + a->value_dim + STRIP;
-    long long longest_decode = (long long)a->heads * ceil_div(arena->max_context, a->span);
-    long long wanted = longest_decode * threads * ITEMS_PER_THREAD;
+    /* With more decodes than threads, the threads are busy without sharing any. */
+    long long wanted = (long long)threads * a->heads * ceil_div(arena->max_context, a->span);
     s.max_partials = wanted < MAX_PARTIALS ? (int)wanted : MAX_PARTIALS;
 
     size_t queries = (size_t)arena->max_rows * (size_t)(a->heads / a->kv_heads);

@@ -14,16 +14,18 @@
 enum { PAGES_AHEAD = 2 };
 
 /* The keys and values of one span under one KV head. Positions count from the span's start. */
-typedef struct {
-    KVCache cache; /* in strips */
+typedef struct Span {
+    KVCache cache;
     int head, head_dim, value_dim;
     const int32_t *pages;
     int last_page; /* the last of `pages` that may be read, which can lie in a later span */
+    const struct Span *source; /* the consecutive pages that these are a copy of, or NULL */
 } Span;
 
-/* Up to TILE_ROWS queries, and the positions of a span that any of them sees. */
+/* Up to TILE_ROWS queries in one span. */
 typedef struct {
-    int first, last;
+    int firsts[TILE_ROWS], lasts[TILE_ROWS]; /* the positions that each sees, which may be none */
+    int first, last;                         /* those that any of them sees */
     const float *queries[TILE_ROWS];
     float *scores[TILE_ROWS]; /* indexed by position */
     Partial *results[TILE_ROWS];
@@ -64,26 +66,35 @@ INLINE void score(int rows, const Queries *tile, const Span *span) {
     }
 }
 
-/* Turns the scores of query `r`, which sees the positions from `first` to `last`, into weights. */
-static void softmax(const Queries *tile, int r, int first, int last, float scale) {
+/* Hides the positions that query `r` does not see, and returns its largest score. */
+INLINE float mask_scores(const Queries *tile, int r) {
     float *scores = tile->scores[r];
-    Partial *result = tile->results[r];
-    result->total = 0;
-    if (first > last) return;
     int begin = tile->first / STRIP * STRIP, end = round_up(tile->last + 1, STRIP);
-    for (int i = begin; i < first; i++) scores[i] = -INFINITY;
-    for (int i = last + 1; i < end; i++) scores[i] = -INFINITY;
-
-    vec tops = splat(-INFINITY), total = splat(0);
+    for (int i = begin; i < min(tile->firsts[r], end); i++) scores[i] = -INFINITY;
+    for (int i = max(tile->lasts[r] + 1, begin); i < end; i++) scores[i] = -INFINITY;
+    vec tops = splat(-INFINITY);
     for (int i = begin; i < end; i += LANES) tops = larger(tops, load(scores + i));
-    float top = lane_max(tops);
-    for (int i = begin; i < end; i += LANES) {
-        vec weights = exponential((load(scores + i) - top) * scale);
-        store(scores + i, weights);
-        total += weights;
+    return lane_max(tops);
+}
+
+/* Turns scores into weights. Each step is done for all queries before the next, so that their
+ * chains of maxima and of sums overlap. */
+static void softmax(int rows, const Queries *tile, float scale) {
+    int begin = tile->first / STRIP * STRIP, end = round_up(tile->last + 1, STRIP);
+    for (int r = 0; r < rows; r++) tile->results[r]->top = mask_scores(tile, r);
+    vec totals[TILE_ROWS];
+    for (int r = 0; r < rows; r++) {
+        float *scores = tile->scores[r], top = tile->results[r]->top;
+        vec total = splat(0);
+        for (int i = begin; i < end; i += LANES) {
+            vec weights = exponential((load(scores + i) - top) * scale);
+            store(scores + i, weights);
+            total += weights;
+        }
+        totals[r] = total;
     }
-    result->top = top;
-    result->total = lane_sum(total);
+    for (int r = 0; r < rows; r++)
+        tile->results[r]->total = tile->firsts[r] <= tile->lasts[r] ? lane_sum(totals[r]) : 0;
 }
 
 /* May write a strip past value_dim. */
@@ -94,7 +105,10 @@ INLINE void sum_values(int rows, const Queries *tile, const Span *span) {
         clear(&sums, rows, TILE_STRIPS);
         for (int p = tile->first / STRIP; p <= tile->last / STRIP; p++) {
             const half *page = values_at(span, p);
-            Strips values = page_strips(values_at(span, p + PAGES_AHEAD) - page);
+            /* A copy is in the core's cache, so it leaves time to fetch the next span. */
+            const half *later = span->source ? keys_at(span->source, p + SPAN / STRIP)
+                                             : values_at(span, p + PAGES_AHEAD);
+            Strips values = page_strips(later - page);
             const float *weights[TILE_ROWS];
             UNROLLED_FOR (int s = 0; s < TILE_STRIPS; s++)
                 values.at[s] = (const char *)(page + min(d + s * STRIP, value_dim - STRIP) * STRIP);
@@ -143,8 +157,6 @@ static void write_output(const AttentionJob *job, Query query, const Partial *re
     }
 }
 
-/* ---- Copying a cache that is by token into strips ---- */
-
 /* Writes `size` columns of STRIP tokens, from `first` on, as (column, token). */
 static void transpose_tokens(half *restrict strip, const half *const tokens[STRIP], int first,
                              int size) {
@@ -154,33 +166,6 @@ static void transpose_tokens(half *restrict strip, const half *const tokens[STRI
         UNROLLED_FOR (int t = 0; t < STRIP; t++) strip[d * STRIP + t] = from[t][d];
 }
 
-/* Copies the positions from `start` to `last` into the thread's strips. With `chosen`, positions
- * count through those blocks alone. */
-static Span copy_span(const AttentionJob *job, Span from, const int32_t *chosen, int start,
-                      int last, int thread) {
-    static const int32_t in_order[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-    _Static_assert(sizeof in_order == SPAN / STRIP * sizeof(int32_t), "a page for each of a span");
-    int block_size = job->block->indexer.block_size, token_size = from.cache.token_size;
-    Span to = {job->scratch.strips, thread,   from.head_dim,
-               from.value_dim,      in_order, (last - start) / STRIP};
-    for (int p = 0; p <= to.last_page; p++) {
-        const half *tokens[STRIP];
-        for (int t = 0; t < STRIP; t++) {
-            int position = min(start + p * STRIP + t, last);
-            if (chosen)
-                position = chosen[position / block_size] * block_size + position % block_size;
-            tokens[t] = page_at(from.cache, from.head, from.pages[position / STRIP]) +
-                        position % STRIP * token_size;
-        }
-        half *keys = page_at(to.cache, thread, p), *values = keys + to.head_dim * STRIP;
-        for (int t = 0; t < STRIP; t++)
-            for (int d = 0; d < to.value_dim; d += STRIP)
-                memcpy(values + (d + t) * STRIP, tokens[t] + d, STRIP * sizeof(half));
-        transpose_tokens(keys, tokens, token_size - to.head_dim, to.head_dim);
-    }
-    return to;
-}
-
 /* ---- The items ---- */
 
 /* One tile under one KV head. */
@@ -188,6 +173,7 @@ typedef struct {
     const AttentionJob *job;
     QueryTile tile;
     int kv_head, thread;
+    RowInfo last_row;
     Rows results; /* a Partial for each query, into which each span is merged */
 } AttentionItem;
 
@@ -206,21 +192,47 @@ INLINE Rows shared_partials(const AttentionJob *job, QueryTile tile, int kv_head
     return (Rows){row_at(all, first), all.stride};
 }
 
-static Span open_span(const AttentionItem *item, int start) {
+/* The span at `start`, where it lies in the cache. */
+static Span span_at(const AttentionItem *item, int start) {
+    const Attention *a = item->job->block;
+    const int32_t *pages = pages_of(item->job->pages, item->last_row.sequence) + start / STRIP;
+    int last_page = (last_visible(a, item->last_row) - start) / STRIP;
+    return (Span){a->cache, item->kv_head, a->head_dim, a->value_dim, pages, last_page};
+}
+
+/* Copies the span at `start` into the thread's strips. */
+static Span copy_span(const AttentionItem *item, const Span *source, int start) {
+    static const int32_t in_order[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    _Static_assert(sizeof in_order == SPAN / STRIP * sizeof(int32_t), "an entry for each page");
     const AttentionJob *job = item->job;
     const Attention *a = job->block;
-    int row = query_at(a, 0, item->tile.first + item->tile.count - 1).row;
-    RowInfo info = job->row_info[row];
-    int last = last_visible(a, info);
-    const int32_t *pages = pages_of(job->pages, info.sequence);
-    Span span = {a->cache, item->kv_head, a->head_dim, a->value_dim, pages};
-    if (a->cache.by_token) {
-        const int32_t *chosen = is_sparse(&a->indexer, info) ? chosen_blocks(job, row) : NULL;
-        return copy_span(job, span, chosen, start, min(last, start + SPAN - 1), item->thread);
+    const int32_t *pages = pages_of(job->pages, item->last_row.sequence), *chosen = NULL;
+    if (is_sparse(&a->indexer, item->last_row))
+        chosen = chosen_blocks(job, query_at(a, 0, item->tile.first).row);
+    int last = min(last_visible(a, item->last_row), start + SPAN - 1);
+    int block_size = a->indexer.block_size, token_size = a->cache.token_size;
+    Span copy = {job->scratch.strips,
+                 item->thread,
+                 a->head_dim,
+                 a->value_dim,
+                 in_order,
+                 .last_page = (last - start) / STRIP,
+                 .source = chosen ? NULL : source};
+    for (int p = 0; p <= copy.last_page; p++) {
+        const half *tokens[STRIP];
+        for (int t = 0; t < STRIP; t++) {
+            int at = min(start + p * STRIP + t, last);
+            if (chosen) at = chosen[at / block_size] * block_size + at % block_size;
+            tokens[t] =
+                page_at(a->cache, item->kv_head, pages[at / STRIP]) + at % STRIP * token_size;
+        }
+        half *keys = page_at(copy.cache, item->thread, p), *values = keys + copy.head_dim * STRIP;
+        for (int t = 0; t < STRIP; t++)
+            for (int d = 0; d < copy.value_dim; d += STRIP)
+                memcpy(values + (d + t) * STRIP, tokens[t] + d, STRIP * sizeof(half));
+        transpose_tokens(keys, tokens, token_size - copy.head_dim, copy.head_dim);
     }
-    span.pages += start / STRIP;
-    span.last_page = (last - start) / STRIP;
-    return span;
+    return copy;
 }
 
 /* Adds the span at `start` to the results of `count` of the item's queries, from its `first` on. */
@@ -230,23 +242,22 @@ static void attend_to_span(const AttentionItem *item, const Span *span, int star
     const Attention *a = job->block;
     Rows spare = own_partials(job, item->thread, MAX_TILE_QUERIES);
     Queries tile = {.first = INT32_MAX, .last = -1};
-    int firsts[TILE_ROWS], lasts[TILE_ROWS];
     for (int r = 0; r < count; r++) {
         Query query = query_at(a, item->kv_head, item->tile.first + first + r);
         RowInfo info = job->row_info[query.row];
         Partial *so_far = partial_at(item->results, first + r);
-        firsts[r] = max(first_visible(info.position, a->window) - start, 0);
-        lasts[r] = min(last_visible(a, info) - start, a->span - 1);
+        tile.firsts[r] = max(first_visible(info.position, a->window) - start, 0);
+        tile.lasts[r] = min(last_visible(a, info) - start, a->span - 1);
         tile.queries[r] = row_at(job->q, query.row) + query.head * a->head_dim;
         tile.scores[r] = row_at(job->scratch.scores, item->thread * MAX_TILE_ROWS + r);
         tile.results[r] = so_far->total == 0 ? so_far : partial_at(spare, r);
-        tile.first = min(tile.first, firsts[r]);
-        tile.last = max(tile.last, lasts[r]);
+        tile.first = min(tile.first, tile.firsts[r]);
+        tile.last = max(tile.last, tile.lasts[r]);
     }
     if (tile.first > tile.last) return;
 
     WITH_CONSTANT_ROWS(count, score, &tile, span);
-    for (int r = 0; r < count; r++) softmax(&tile, r, firsts[r], lasts[r], a->scale);
+    softmax(count, &tile, a->scale);
     WITH_CONSTANT_ROWS(count, sum_values, &tile, span);
     for (int r = 0; r < count; r++) {
         Partial *so_far = partial_at(item->results, first + r);
@@ -259,7 +270,8 @@ static void attend(const void *argument, int index, int thread) {
     const Attention *a = job->block;
     TilePart part = job->scratch.parts[index % job->num_parts];
     QueryTile tile = job->scratch.tiles[part.tile];
-    AttentionItem item = {job, tile, index / job->num_parts, thread};
+    RowInfo last_row = job->row_info[query_at(a, 0, tile.first + tile.count - 1).row];
+    AttentionItem item = {job, tile, index / job->num_parts, thread, last_row};
     bool is_shared = tile.partials >= 0;
     item.results = is_shared ? shared_partials(job, tile, item.kv_head, part.index)
                              : own_partials(job, thread, 0);
@@ -267,7 +279,8 @@ static void attend(const void *argument, int index, int thread) {
 
     for (int s = part.index; s < (is_shared ? part.index + 1 : tile.spans); s++) {
         int start = (tile.first_span + s) * a->span;
-        Span span = open_span(&item, start);
+        Span stored = span_at(&item, start);
+        Span span = a->cache.by_token ? copy_span(&item, &stored, start) : stored;
         for (int q = 0, left = ceil_div(tile.count, TILE_ROWS), count; left; left--, q += count) {
             count = ceil_div(tile.count - q, left);
             attend_to_span(&item, &span, start, q, count);
