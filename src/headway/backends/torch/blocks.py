@@ -5,7 +5,7 @@ from dataclasses import fields, is_dataclass
 
 from headway.exceptions import EngineError
 from headway.models.blocks.attention import Attention, Rope, SlidingAttention
-from headway.models.blocks.basic import LayerNorm, RMSNorm
+from headway.models.blocks.basic import LayerNorm, Norm, RMSNorm
 from headway.models.blocks.feed_forward import Dense
 from headway.models.spec import Classifier, Embedding, LayerSpec, LMHead, ModelSpec
 
@@ -69,6 +69,12 @@ def dense_of(layer: LayerSpec) -> Dense:
     """The feed-forward of a layer that has passed `require_plain`."""
     assert isinstance(layer.ffn, Dense)
     return layer.ffn
+
+
+def final_norm_of(spec: ModelSpec) -> Norm | None:
+    """Of a model that has passed `require_plain`."""
+    assert isinstance(spec.final_norm, Norm | None)
+    return spec.final_norm
 
 
 def _lacking(value: object) -> Iterator[str]:

@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from headway.backends.torch.blocks import attention_of, dense_of
+from headway.backends.torch.blocks import attention_of, dense_of, final_norm_of
 from headway.backends.torch.device import TorchDevice
 from headway.backends.torch.inputs import Bucket
 from headway.backends.torch.kernels.attention import attend, scratch_size
@@ -68,7 +68,7 @@ class TritonDecoder:
         # One kernel adds a branch's output and applies the next branch's norm.
         norms = [_norm(layer.spec.before, layer.mixer, "before.") for layer in layers]
         # With no head, nothing reads the last norm. A kernel that only added might round otherwise.
-        norms.append(_norm(model.spec.final_norm, model.final_norm) if model.head else norms[0])
+        norms.append(_norm(final_norm_of(model.spec), model.final_norm) if model.head else norms[0])
         self._start(norms[0], step)
         for layer, cache, next_norm in zip(layers, caches[span], norms[1:], strict=True):
             spec = layer.spec

@@ -15,7 +15,7 @@ from torch.nn import functional
 
 from headway.backends.encoding import positions
 from headway.backends.interface import Indices
-from headway.backends.torch.blocks import attention_of, dense_of
+from headway.backends.torch.blocks import attention_of, dense_of, final_norm_of
 from headway.backends.torch.weights import DeviceLayer, DeviceModel, Tensors
 from headway.models.blocks.attention import Attention, SlidingAttention
 from headway.models.blocks.basic import Activation, LayerNorm, Norm, RMSNorm
@@ -64,7 +64,7 @@ class PlainModel:
         return x
 
     def final_norm(self, x: Tensor) -> Tensor:
-        return _norm(self.model.spec.final_norm, self.model.final_norm, "", x)
+        return _norm(final_norm_of(self.model.spec), self.model.final_norm, "", x)
 
     def logits(self, x: Tensor) -> Tensor:
         assert self.model.spec.head
