@@ -13,7 +13,7 @@ from headway.backends.cpu._kernels import read_rows
 from headway.checkpoints.gguf.blocks import unpack
 from headway.checkpoints.quantised import floats
 from headway.checkpoints.source import damaged
-from headway.checkpoints.weights import StoredTensor
+from headway.checkpoints.tensors import StoredTensor
 from headway.exceptions import CheckpointError
 from headway.models.parsing import unsupported
 

@@ -8,6 +8,7 @@ import numpy as np
 from pydantic import Field
 
 from headway.models.blocks.attention import Attention
+from headway.models.blocks.feed_forward import Experts
 from headway.models.blocks.recurrent import DeltaRule
 from headway.models.decoder import DECODER_TENSORS, DecoderConfig, expert_tensors
 from headway.models.family import Family, Names, Place, read_activation
@@ -25,7 +26,7 @@ class Qwen35Config(DecoderConfig):
     }
     left_to_transformers = ("attention_bias",)
     has_partial_rope = True
-    layer_kinds = ("full_attention", "linear_attention")
+    layer_kinds: ClassVar[tuple[str, ...]] = ("full_attention", "linear_attention")
 
     vocab_size: VocabSize = 248320
     num_key_value_heads: Size | None = 4
@@ -91,7 +92,7 @@ class Qwen35MoeConfig(Qwen35Config):
     num_experts: Size = 256
     num_experts_per_tok: Size = 8
 
-    def feed_forward(self) -> FeedForward:
+    def feed_forward(self) -> Experts:
         shared = self.dense(size=self.shared_expert_intermediate_size)
         sizes = self.num_experts, self.num_experts_per_tok, self.intermediate_size
         return self.experts(*sizes, shared=shared, shared_gate=True)
