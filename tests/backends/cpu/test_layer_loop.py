@@ -12,6 +12,8 @@ from headway.backends.cpu import _kernels, model
 from headway.backends.interface import SampleRequest
 from headway.backends.sampling import Sampling
 from headway.checkpoints import Checkpoint
+from headway.exceptions import CheckpointError
+from headway.llm import LLM
 from tests.backends.cpu.passes import batch, open_backend
 from tests.backends.cpu.test_forward import PAGES, TOKENS, VOCAB, logits
 from tests.published import gemma4, qwen4
@@ -72,6 +74,15 @@ def test_a_table_takes_no_memory_and_outlives_its_folder(published, tmp_path, ca
     before = logits(backend, PARTS[2])
     shutil.rmtree(tmp_path / "model")
     np.testing.assert_array_equal(logits(backend, PARTS[2]), before)
+
+
+@each_case
+def test_requests_fail_with_the_cause_once_a_table_is_overwritten(tmp_path, case):
+    llm = LLM(case.write(tmp_path), device="cpu")
+    (tmp_path / "model.safetensors").write_bytes(b"")
+    for _ in range(2):
+        with pytest.raises(CheckpointError, match="was overwritten"):
+            llm.generate("Hello")
 
 
 @pytest.mark.parametrize(
