@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headway.backends.interface import ForwardBatch, Indices, Pause
+from headway.models.blocks.attention import Attention
 from headway.models.spec import ModelSpec
 from headway.urgency import PriorityClass
 
@@ -67,6 +68,13 @@ def positions(tokens: Indices, lengths: Indices, padding_token: int | None) -> N
     return indices
 
 
+def attention_layers(spec: ModelSpec) -> list[Attention]:
+    """Each layer's mixer. An encoder with any other kind is refused when it is opened."""
+    mixers = [layer.mixer for layer in spec.layers if isinstance(layer.mixer, Attention)]
+    assert len(mixers) == len(spec.layers)
+    return mixers
+
+
 class EncoderChunk(NamedTuple):
     rows: slice  # of the pass's activations
     batch: ForwardBatch
@@ -82,7 +90,7 @@ class Chunker:
         self._page_size = page_size
         self._can_cut = spec.is_causal
         self._row_cost = spec.max_layer_values
-        self._position_cost = max(2 * x.mixer.heads * x.mixer.head_dim for x in spec.layers)
+        self._position_cost = max(2 * x.heads * x.head_dim for x in attention_layers(spec))
         # Every sequence in a batch may have one token, and each takes a page.
         class_pages = max(batch_tokens, -(-max_model_len // page_size))
         self._first_pages = {each: i * class_pages for i, each in enumerate(PriorityClass)}

@@ -13,7 +13,14 @@ from headway.backends.cpu.memory import (
     explained_refusals,
 )
 from headway.backends.cpu.model import CpuModel, describe
-from headway.backends.encoding import ChunkedPass, Chunker, EncoderChunk, Vectors, positions
+from headway.backends.encoding import (
+    ChunkedPass,
+    Chunker,
+    EncoderChunk,
+    Vectors,
+    attention_layers,
+    positions,
+)
 from headway.backends.interface import Activations, Indices, Pause, require_memory
 from headway.checkpoints import EncoderCheckpoint
 from headway.checkpoints.encoder.head import Normalize, Pooling, PoolingHead, Projection
@@ -66,7 +73,7 @@ class CpuEncoder:
         require_memory(nbytes + WORKING_MEMORY, available_memory(), advice)
         with explained_refusals():
             # No layer's keys and values outlive it, so layers of one shape share their pages.
-            mixers = [layer.mixer for layer in spec.layers]
+            mixers = attention_layers(spec)
             shapes = {(mixer.kv_heads, mixer.head_dim): mixer for mixer in mixers}
             caches = {key: allocate_cache(m, self._chunker.num_pages) for key, m in shapes.items()}
             self._model = CpuModel(

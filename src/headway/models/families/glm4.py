@@ -14,7 +14,7 @@ from headway.models.family import Family, Names, Place, rope_order
 from headway.models.gguf import Count, GgufConfig, inconsistent
 from headway.models.parsing import NotBuiltIn, Size, unsupported
 from headway.models.rope import read_rope
-from headway.models.spec import LayerSpec, ModelSpec
+from headway.models.spec import FeedForward, LayerSpec, ModelSpec
 
 _LATENT_NORM = RMSNorm(1e-6)
 """transformers does not give `rms_norm_eps` to the two norms inside attention."""
@@ -56,7 +56,8 @@ class Glm4MoeLiteConfig(DecoderConfig):
             "dense" if layer < self.first_k_dense_replace else "sparse"
             for layer in range(self.num_hidden_layers)
         ]
-        mixer, ffns = self._mixer(), {"dense": self.dense(), "sparse": self._experts()}
+        mixer = self._mixer()
+        ffns: dict[str, FeedForward] = {"dense": self.dense(), "sparse": self._experts()}
         layers = self.per_layer("mlp_layer_types", kinds)
         return self.model([LayerSpec(mixer, ffns[kind], before=self.norm) for kind in layers])
 
