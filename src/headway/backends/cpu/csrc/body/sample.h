@@ -2,90 +2,125 @@
  * token's weight, found by bisection. */
 #pragma once
 
-/* The largest logit, or NaN if any is NaN. */
-static float top_logit(const float *logits, int width) {
-    vec tops[PANEL_VECS];
+enum { MAX_SPANS = 1024 };
+
+/* A row of logits or of weights, cut into spans of whole panels. Few spans hold a weight that
+ * passes a filter. The others would add only zeros to a sum, so they are skipped. */
+typedef struct {
+    float *values;
+    int width, span;
+    float tops[MAX_SPANS]; /* each span's largest value */
+} Spans;
+
+/* Finds each span's largest value. Returns the largest of all, or NaN if any value is NaN. */
+static float find_tops(Spans *row) {
+    float top = -INFINITY;
     ivec nans = {0};
-    UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++) tops[j] = splat(-INFINITY);
-    for (int i = 0; i < width; i += PANEL) {
-        UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++) {
-            vec v = load(logits + i + j * LANES);
+    for (int start = 0, s = 0; start < row->width; start += row->span, s++) {
+        vec tops = splat(-INFINITY);
+        for (int i = start, end = min(start + row->span, row->width); i < end; i += LANES) {
+            vec v = load(row->values + i);
             nans |= v != v;
-            tops[j] = larger(tops[j], v);
+            tops = larger(tops, v);
         }
+        row->tops[s] = lane_max(tops);
+        top = row->tops[s] > top ? row->tops[s] : top;
     }
-    UNROLLED_FOR (int j = 1; j < PANEL_VECS; j++) tops[0] = larger(tops[0], tops[j]);
-    return lane_sum(keep(nans, splat(1))) > 0 ? NAN : lane_max(tops[0]);
+    return lane_sum(keep(nans, splat(1))) > 0 ? NAN : top;
 }
 
-/* The number, or else the sum, of the weights that reach `threshold`. */
-INLINE float measure(const float *weights, int width, float threshold, bool count) {
-    vec sums[PANEL_VECS] = {0};
-    for (int i = 0; i < width; i += PANEL) {
-        UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++) {
-            vec v = load(weights + i + j * LANES);
-            sums[j] += keep(v >= splat(threshold), count ? splat(1) : v);
-        }
+/* Runs its body for the first id `i` of each panel that may hold a value that reaches `least`. */
+#define FOR_PANELS_REACHING(i, row, least)                                                         \
+    for (int start = 0, s = 0; start < (row)->width; start += (row)->span, s++)                    \
+        if ((row)->tops[s] >= (least))                                                             \
+            for (int i = start, end = min(start + (row)->span, (row)->width); i < end; i += PANEL)
+
+/* Adds the number, or else the sum, of a panel's weights that reach `threshold`. */
+INLINE void add_reaching(vec sums[PANEL_VECS], const float *weights, float threshold, bool count) {
+    UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++) {
+        vec v = load(weights + j * LANES);
+        sums[j] += keep(v >= splat(threshold), count ? splat(1) : v);
     }
+}
+
+INLINE float total_of(vec sums[PANEL_VECS]) {
     UNROLLED_FOR (int j = 1; j < PANEL_VECS; j++) sums[0] += sums[j];
     return lane_sum(sums[0]);
 }
 
+INLINE float measure(const Spans *weights, float threshold, bool count) {
+    vec sums[PANEL_VECS] = {0};
+    FOR_PANELS_REACHING (i, weights, threshold)
+        add_reaching(sums, weights->values + i, threshold, count);
+    return total_of(sums);
+}
+
+INLINE float measure_panel(const float *weights, float threshold) {
+    vec sums[PANEL_VECS] = {0};
+    add_reaching(sums, weights, threshold, false);
+    return total_of(sums);
+}
+
 /* The highest threshold, from `threshold` up to 1, whose measure still reaches `goal`. */
-INLINE float raise_threshold(const float *weights, int width, float threshold, float goal,
-                             bool count) {
+INLINE float raise_threshold(const Spans *weights, float threshold, float goal, bool count) {
     union {
         float value;
         uint32_t bits;
     } low = {threshold}, high = {1.0f}, middle;
     while (low.bits < high.bits) { /* positive floats are ordered as their bits are */
         middle.bits = (low.bits + high.bits + 1) / 2;
-        if (measure(weights, width, middle.value, count) >= goal) low = middle;
+        if (measure(weights, middle.value, count) >= goal) low = middle;
         else high.bits = middle.bits - 1;
     }
     return low.value;
 }
 
 /* The first id at which the running sum of the weights that reach `threshold` passes `uniform`. */
-static int pick(const float *weights, int width, float threshold, float uniform) {
+static int pick(const Spans *row, float threshold, float uniform) {
+    const float *weights = row->values;
     double total = 0, before = 0;
-    for (int i = 0; i < width; i += PANEL) total += measure(weights + i, PANEL, threshold, false);
+    FOR_PANELS_REACHING (i, row, threshold) total += measure_panel(weights + i, threshold);
     double goal = total * uniform;
 
-    int block = 0, token = -1;
-    for (; block + PANEL < width; block += PANEL) {
-        double after = before + measure(weights + block, PANEL, threshold, false);
-        if (after > goal) break;
-        before = after;
-    }
-    for (int i = block; i < block + PANEL && before <= goal; i++) {
-        if (weights[i] >= threshold) {
-            token = i;
-            before += weights[i];
+    int token = -1;
+    FOR_PANELS_REACHING (first, row, threshold) {
+        double after = before + measure_panel(weights + first, threshold);
+        if (after <= goal) {
+            before = after;
+            continue;
         }
+        for (int i = first; i < first + PANEL && before <= goal; i++)
+            if (weights[i] >= threshold) before += weights[token = i];
+        return token;
     }
     return token;
 }
 
 static int sample_token(float *logits, int width, Sampling sampling) {
-    float top = top_logit(logits, width);
+    Spans row;
+    row.values = logits;
+    row.width = width;
+    row.span = max(round_up(ceil_div(width, MAX_SPANS), PANEL), 8 * PANEL);
+    float top = find_tops(&row);
     if (!isfinite(top)) return -1;
     if (sampling.temperature == 0) {
-        int token = 0;
+        int span = 0;
+        while (row.tops[span] != top) span++;
+        int token = span * row.span;
         while (logits[token] != top) token++;
         return token;
     }
 
-    float *weights = logits, threshold = fmaxf(sampling.min_p, 1e-30f);
     for (int i = 0; i < width; i += LANES)
-        store(weights + i, exponential((load(logits + i) - top) / sampling.temperature));
-    if (sampling.top_k > 0)
-        threshold = raise_threshold(weights, width, threshold, sampling.top_k, true);
+        store(logits + i, exponential((load(logits + i) - top) / sampling.temperature));
+    find_tops(&row);
+    float threshold = fmaxf(sampling.min_p, 1e-30f);
+    if (sampling.top_k > 0) threshold = raise_threshold(&row, threshold, sampling.top_k, true);
     if (sampling.top_p < 1) {
-        float goal = sampling.top_p * measure(weights, width, threshold, false);
-        threshold = raise_threshold(weights, width, threshold, goal, false);
+        float goal = sampling.top_p * measure(&row, threshold, false);
+        threshold = raise_threshold(&row, threshold, goal, false);
     }
-    return pick(weights, width, threshold, sampling.uniform);
+    return pick(&row, threshold, sampling.uniform);
 }
 
 static void apply_mask(float *logits, int width, const uint32_t *mask) {
