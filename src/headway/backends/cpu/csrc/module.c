@@ -12,7 +12,11 @@
 static const Kernels *const VARIANTS[] = {
 #if defined(__x86_64__)
     &avx512_bf16_kernels, &avx512_vnni_kernels,
-    &avx512_kernels,      &avx2_kernels,
+    &avx512_kernels,
+#if HAS_AVX2_VNNI
+    &avx2_vnni_kernels,
+#endif
+    &avx2_kernels,
 #endif
     &portable_kernels,    NULL,
 };

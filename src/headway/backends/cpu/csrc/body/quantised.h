@@ -71,10 +71,10 @@ static void quantise_row(InputBlock *restrict out, const float *restrict x, int 
     for (; blocks > 0; blocks -= LANES, out += LANES, x += LANES * BLOCK) {
         int32_t tops[LANES] = {0};
         int count = min(blocks, LANES);
-        ROLLED_FOR(int b = 0; b < count; b++) tops[b] = largest_magnitude(x + b * BLOCK);
+        ROLLED_FOR (int b = 0; b < count; b++) tops[b] = largest_magnitude(x + b * BLOCK);
         vec largest = load(tops), inverses = keep(largest > 1e-30f, INT8_MAX / largest);
         vec scales = largest / INT8_MAX; /* integers cannot hold NaN, so the scale passes it on */
-        ROLLED_FOR(int b = 0; b < count; b++) {
+        ROLLED_FOR (int b = 0; b < count; b++) {
             out[b].scale = scales[b];
             quantise_block(out + b, x + b * BLOCK, inverses[b]);
         }
@@ -166,7 +166,7 @@ INLINE Encoded encoded_at(EncodedPanel w, size_t offset, int j) {
 INLINE void decode_scales(Scales out[restrict][PANEL_VECS], Encoding encoding, EncodedPanel w,
                           size_t offset) {
     const Form form = ENCODINGS[encoding].form;
-    UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++) {
+    for (int j = 0; j < PANEL_VECS; j++) {
         Encoded in = encoded_at(w, offset, j);
         UNROLLED_FOR (int b = 0; b < ENCODINGS[encoding].weights / BLOCK; b++)
             UNROLLED_FOR (int h = 0; h < form.parts; h++) {
@@ -201,15 +201,15 @@ INLINE void multiply_blocks(Encoding encoding, vec out[restrict][PANEL_VECS], En
     for (int first = 0; first < count; first += blocks, offset += stored_bytes) {
         Scales scales[SUPERBLOCK / BLOCK][PANEL_VECS];
         decode_scales(scales, encoding, w, offset);
-        ROLLED_FOR(int b = 0; b < blocks; b++) {
+        ROLLED_FOR (int b = 0; b < blocks; b++) {
             prefetch_strips(w, offset + stored_bytes + WEIGHTS_AHEAD + b * bytes, bytes);
             Values values[PANEL_VECS];
             decode_values(values, encoding, w, offset, b);
             int r = 0;
             for (; r + at_once <= rows; r += at_once)
                 add_block(out + r, at_once, form, values, scales[b], x + r, first + b);
-            ROLLED_FOR(; r < rows; r++)
-            add_block(out + r, 1, form, values, scales[b], x + r, first + b);
+            ROLLED_FOR (; r < rows; r++)
+                add_block(out + r, 1, form, values, scales[b], x + r, first + b);
         }
     }
 }
@@ -224,7 +224,7 @@ __attribute__((noinline)) static void multiply_quantised(vec out[][PANEL_VECS], 
     UNROLLED_FOR (int encoding = 0; encoding < NUM_ENCODINGS; encoding++) {
         if (encoding != (int)w->encoding) continue;
         /* With one row for a constant, the block and the sums stay in registers. */
-        if (rows == 1) multiply_blocks(encoding, out, weights, x, 1, blocks);
+        if (ROWS_AT_ONCE > 1 && rows == 1) multiply_blocks(encoding, out, weights, x, 1, blocks);
         else multiply_blocks(encoding, out, weights, x, rows, blocks);
     }
 }
