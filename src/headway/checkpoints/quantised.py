@@ -51,7 +51,7 @@ ENCODINGS = {
     "Q3_K": Encoding(SUPERBLOCK, "27I H"),
     "Q4_K": Encoding(SUPERBLOCK, "2H 35I"),
     "Q5_K": Encoding(SUPERBLOCK, "2H 43I"),
-    "Q6_K": Encoding(SUPERBLOCK, "52I H"),
+    "Q6_K": Encoding(SUPERBLOCK, "48I 16B H"),
     "IQ3_XXS": Encoding(SUPERBLOCK, "H 24I"),
     "IQ3_S": Encoding(SUPERBLOCK, "H 27I"),
     "IQ4_XS": Encoding(SUPERBLOCK, "H 2B 33I"),

@@ -73,7 +73,7 @@ def test_every_form_agrees_with_its_floats_and_with_itself_in_any_batch(model, f
     assert np.linalg.norm(alone - exact) < 0.02 * np.linalg.norm(exact)
 
     backend, start = open_backend(model(forms), variant, threads=3), 0
-    for rows, neighbours in [(1, 1), (2, 3), (31, 2), (1, 32), (70, 5)]:
+    for rows, neighbours in [(1, 1), (2, 1), (31, 2), (1, 32), (70, 5)]:
         other, chunk = (TOKENS[::-1][:neighbours], 0, [40, 41]), TOKENS[start : start + rows]
         together = of(backend, other, (chunk, start, PAGES))[neighbours:]
         np.testing.assert_array_equal(together, alone[start : start + rows])

@@ -14,6 +14,7 @@ from numpy.typing import DTypeLike, NDArray
 from headway.backends.cpu._kernels import GROUP, I16_LENGTH, PANEL, STRIP
 from headway.checkpoints.quantised import (
     ENCODINGS,
+    SUPERBLOCK,
     Bytes,
     Matrix,
     Quantised,
@@ -30,6 +31,15 @@ STRIPS = PANEL // STRIP
 PLANES = STRIPS * GROUP // 2
 PANELS_AT_ONCE = 4
 """Each plane takes a little from every row, so rows are packed while they are in the cache."""
+BYTES_AT_ONCE = 1 << 18
+SHARED_WORDS = {
+    "Q2_K": [(16, 2)],
+    "Q3_K": [(0, 1), (32, 2)],
+    "Q4_K": [(16, 4)],
+    "Q5_K": [(16, 1), (48, 4)],
+    "Q6_K": [(0, 4), (128, 2)],
+}
+"""Where a super-block's blocks share words: the first byte, and the bits of each weight there."""
 
 
 def round_up(size: int, multiple: int) -> int:
@@ -62,6 +72,7 @@ class PackedMatrix(NamedTuple):
             return floats(np.ascontiguousarray(rows).reshape(len(ids), -1).view(self.dtype))
         fields = _fields(self.data, self.dtype, STRIP)
         blocks = np.dstack([field[strips, panels, ..., columns].view(np.uint8) for field in fields])
+        _regroup_bits(blocks, self.dtype, 1)
         return Quantised(self.dtype, blocks.reshape(len(ids), -1)).floats()
 
 
@@ -114,6 +125,7 @@ class Packer:
             sources = _fields(part.data.reshape(panels, -1, STRIP, row_bytes), name, 1)
             for target, source in zip(_fields(planes, name, STRIP), sources, strict=True):
                 target[:] = source[..., 0].transpose(1, 0, 3, 4, 2)
+        _regroup_bits(data, name, STRIP)
         return PackedMatrix(name, data, grid=_grid(name))
 
     def _allocate(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
@@ -160,6 +172,25 @@ def _fields(data: Bytes, name: str, columns: int) -> Iterator[NDArray[Any]]:
         stop = start + struct.calcsize(run) * columns
         yield blocks[..., start:stop].view(run[-1]).reshape(*blocks.shape[:-1], -1, columns)
         start = stop
+
+
+def _regroup_bits(data: Bytes, name: str, columns: int) -> None:
+    """Gives each block of a K type words of its own, or undoes that, in place.
+
+    In a file, eight words are for the eight quads of weights, and each place in their bytes is for
+    another block. Exchanging the two lets the kernels decode every block with the same shifts.
+    """
+    superblocks = data.reshape(-1, ENCODINGS[name].nbytes * columns)
+    for start in range(0, len(superblocks), count := BYTES_AT_ONCE // superblocks.shape[1]):
+        for first, bits in SHARED_WORDS.get(name, ()):
+            part = superblocks[start : start + count, first * columns :]
+            words = part[:, : SUPERBLOCK * bits // 8 * columns].view(np.uint32)
+            for distance, mask in [(4, 0x0F0F0F0F), (2, 0x33333333), (1, 0x55555555)]:
+                if distance >= bits:
+                    pairs = words.reshape(len(words), -1, 2, distance * columns)
+                    differences = (pairs[:, :, 0] >> distance ^ pairs[:, :, 1]) & mask
+                    pairs[:, :, 1] ^= differences
+                    pairs[:, :, 0] ^= differences << distance
 
 
 @cache

@@ -21,7 +21,8 @@ static inline size_t type_size(Type type) { return type == F32 ? 4 : 2; }
  *
  * Quantised weights are the file's blocks as (strip of the panel, panel, block, field, STRIP),
  * which makes two planes. checkpoints/quantised.py lists each type's fields, of one, two or four
- * bytes. */
+ * bytes. In the K types, packing.py also moves the bits of each 32 weights into words of their own.
+ */
 typedef struct {
     const char *data;
     Type type;

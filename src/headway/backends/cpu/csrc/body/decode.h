@@ -1,8 +1,8 @@
 /* Decodes GGUF's quantised types exactly, into the forms that encodings.h defines.
  *
- * Each lane is one output, and holds a field of its block as the file has it. Every type keeps the
- * bits of four consecutive weights, a quad, in the four bytes of a word or in one index. So a few
- * shifts and masks give a quad in each lane, which is what the dot products take.
+ * Each lane is one output, and holds a field of its block, as matrix.h lays them out. Every type
+ * keeps the bits of four consecutive weights, a quad, in the four bytes of a word or in one index.
+ * So a few shifts and masks give a quad in each lane, which is what the dot products take.
  */
 #pragma once
 
@@ -31,8 +31,9 @@ INLINE vec f16_at(Encoded in, int offset) {
     return load_f16(in.strip + offset * STRIP + in.column * 2);
 }
 
+/* Extends the sign. */
 INLINE uvec byte_at(Encoded in, int offset) {
-    return load_u8(in.strip + offset * STRIP + in.column);
+    return load_i8(in.strip + offset * STRIP + in.column);
 }
 
 /* `count` bits from bit `first` on, in the words that start at `offset`. */
@@ -69,11 +70,6 @@ INLINE vec q4_k_subscale(Encoded in, int which, int b) {
     return to_floats(four >> b % 4 * 8 & 63);
 }
 
-/* A signed byte for each of the sixteen halves. */
-INLINE vec q6_k_subscale(Encoded in, int i) {
-    return to_floats((uvec)((ivec)(word_at(in, 192, i / 4) << (24 - i % 4 * 8)) >> 24));
-}
-
 INLINE vec iq4_xs_subscale(Encoded in, int b) {
     uvec high = byte_at(in, 2 + b / 4) >> b % 4 * 2 & 3;
     return to_floats((bits_at(in, 4, 4 * b, 4) | high << 4) - 32);
@@ -82,7 +78,7 @@ INLINE vec iq4_xs_subscale(Encoded in, int b) {
 INLINE vec decode_scale(Encoding encoding, Encoded in, int b, int part) {
     switch (encoding) {
     case MXFP4:
-        return mxfp4_scale(byte_at(in, 0));
+        return mxfp4_scale(byte_at(in, 0) & 0xff);
     case Q2_K:
         return f16_at(in, 80) * to_floats(bits_at(in, 0, 16 * b + 8 * part, 4));
     case Q3_K:
@@ -91,7 +87,7 @@ INLINE vec decode_scale(Encoding encoding, Encoded in, int b, int part) {
     case Q5_K:
         return f16_at(in, 0) * q4_k_subscale(in, 0, b);
     case Q6_K:
-        return f16_at(in, 208) * q6_k_subscale(in, 2 * b + part);
+        return f16_at(in, 208) * to_floats(byte_at(in, 192 + 2 * b + part));
     case IQ3_XXS:
         return f16_at(in, 0) * (to_floats(word_at(in, 66, b) >> 28) + 0.5f) * 0.5f;
     case IQ3_S:
@@ -117,20 +113,15 @@ INLINE vec decode_offset(Encoding encoding, Encoded in, int b, int part) {
 
 /* ---- Values ---- */
 
-/* Sixteen bytes hold weights 0 to 15 in their low nibbles, and the rest in their high ones. */
-INLINE uvec nibbles_at(Encoded in, int offset, int quad) {
-    return moved(word_at(in, offset, quad % 4), quad / 4 * 4, 4, 0);
+/* Each block has `count` words, whose bytes hold `count` bits of each quad in turn. Returns those
+ * of one quad of block `b`, at `place` in each byte. */
+INLINE uvec bits_of(Encoded in, int offset, int count, unsigned b, int quad, int place) {
+    uvec words = word_at(in, offset, b * count + quad % count);
+    return moved(words, quad - quad % count, count, place);
 }
 
-/* Each 32 bytes hold `count` bits of the weights of 8 / `count` blocks. */
-INLINE uvec plane_at(Encoded in, int offset, int count, unsigned b, int quad, int place) {
-    uvec words = word_at(in, offset + b * count / 8 * BLOCK, quad);
-    return moved(words >> b * count % 8, 0, count, place);
-}
-
-/* In Q6_K, blocks b and b + 2 share the bytes of their low nibbles. */
-INLINE uvec q6_k_nibbles(Encoded in, unsigned b, int quad) {
-    return moved(word_at(in, b / 4 * 64 + b % 2 * 32, quad), b / 2 % 2 * 4, 4, 0);
+INLINE uvec nibbles_of(Encoded in, int offset, unsigned b, int quad) {
+    return bits_of(in, offset, 4, b, quad, 0);
 }
 
 INLINE uvec swap_bits(uvec words, uint32_t mask, int distance) {
@@ -172,39 +163,42 @@ INLINE uvec iq3_s_quad(Encoded in, unsigned b, int quad) {
     return iq3_quad(in, bits_at(in, 2 + 8 * b, 8 * quad, 8) | ninths, word_at(in, 74, b), quad, 16);
 }
 
+/* The nibbles of each four blocks of Q6_K are stored in the order 0, 2, 1, 3. */
+INLINE unsigned q6_k_order(unsigned b) { return (b & 4) | (b & 1) << 1 | (b & 2) >> 1; }
+
 /* Quad `q` of block `b` of a super-block. A type that stores each block alone ignores `b`. */
 INLINE uvec decode_quad(Encoding encoding, Encoded in, unsigned b, int q) {
     switch (encoding) {
     case Q4_0:
-        return nibbles_at(in, 2, q);
+        return nibbles_of(in, 2, 0, q);
     case Q4_1:
-        return nibbles_at(in, 4, q);
+        return nibbles_of(in, 4, 0, q);
     case Q5_0:
-        return nibbles_at(in, 6, q) | flags_of(word_at(in, 2, 0), q, 4);
+        return nibbles_of(in, 6, 0, q) | flags_of(word_at(in, 2, 0), q, 4);
     case Q5_1:
-        return nibbles_at(in, 8, q) | flags_of(word_at(in, 4, 0), q, 4);
+        return nibbles_of(in, 8, 0, q) | flags_of(word_at(in, 4, 0), q, 4);
     case Q8_0:
         return word_at(in, 2, q) ^ 0x80808080;
     case MXFP4:
-        return look_up_bytes(MXFP4_LEVELS, nibbles_at(in, 1, q));
+        return look_up_bytes(MXFP4_LEVELS, nibbles_of(in, 1, 0, q));
     case IQ4_NL:
-        return look_up_bytes(IQ4_LEVELS, nibbles_at(in, 2, q));
+        return look_up_bytes(IQ4_LEVELS, nibbles_of(in, 2, 0, q));
     case Q2_K:
-        return plane_at(in, 16, 2, b, q, 0);
+        return bits_of(in, 16, 2, b, q, 0);
     case Q3_K:
-        return plane_at(in, 32, 2, b, q, 0) | plane_at(in, 0, 1, b, q, 2);
+        return bits_of(in, 32, 2, b, q, 0) | bits_of(in, 0, 1, b, q, 2);
     case Q4_K:
-        return plane_at(in, 16, 4, b, q, 0);
+        return nibbles_of(in, 16, b, q);
     case Q5_K:
-        return plane_at(in, 48, 4, b, q, 0) | plane_at(in, 16, 1, b, q, 4);
+        return nibbles_of(in, 48, b, q) | bits_of(in, 16, 1, b, q, 4);
     case Q6_K:
-        return q6_k_nibbles(in, b, q) | plane_at(in, 128, 2, b, q, 4);
+        return nibbles_of(in, 0, q6_k_order(b), q) | bits_of(in, 128, 2, b, q, 4);
     case IQ3_XXS:
         return iq3_xxs_quad(in, b, q);
     case IQ3_S:
         return iq3_s_quad(in, b, q);
     case IQ4_XS:
-        return look_up_bytes(IQ4_LEVELS, nibbles_at(in, 8 + 16 * b, q));
+        return look_up_bytes(IQ4_LEVELS, nibbles_of(in, 8, b, q));
     }
     __builtin_unreachable();
 }

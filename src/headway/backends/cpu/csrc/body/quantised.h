@@ -19,6 +19,7 @@ typedef struct {
     int8_t values[1 + DIGITS][BLOCK]; /* whole, and then in digits */
 } InputBlock;
 
+_Static_assert((ROWS_AT_ONCE & (ROWS_AT_ONCE - 1)) == 0, "the last rows are halved into tiles");
 _Static_assert(sizeof(InputBlock) <= BLOCK * sizeof(float), "blocks must fit in rows");
 
 /* Without DOTS_QUADS, products are first summed in 16 bits, and two products of full bytes could
@@ -166,7 +167,7 @@ INLINE Encoded encoded_at(EncodedPanel w, size_t offset, int j) {
 INLINE void decode_scales(Scales out[restrict][PANEL_VECS], Encoding encoding, EncodedPanel w,
                           size_t offset) {
     const Form form = ENCODINGS[encoding].form;
-    for (int j = 0; j < PANEL_VECS; j++) {
+    UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++) {
         Encoded in = encoded_at(w, offset, j);
         UNROLLED_FOR (int b = 0; b < ENCODINGS[encoding].weights / BLOCK; b++)
             UNROLLED_FOR (int h = 0; h < form.parts; h++) {
@@ -208,8 +209,11 @@ INLINE void multiply_blocks(Encoding encoding, vec out[restrict][PANEL_VECS], En
             int r = 0;
             for (; r + at_once <= rows; r += at_once)
                 add_block(out + r, at_once, form, values, scales[b], x + r, first + b);
-            ROLLED_FOR (; r < rows; r++)
-                add_block(out + r, 1, form, values, scales[b], x + r, first + b);
+            UNROLLED_FOR (int rest = at_once / 2; rest > 0; rest /= 2) {
+                if (!(rows & rest)) continue;
+                add_block(out + r, rest, form, values, scales[b], x + r, first + b);
+                r += rest;
+            }
         }
     }
 }

@@ -19,7 +19,7 @@ INLINE vec larger(vec a, vec b) { return _mm256_max_ps(a, b); }
 INLINE vec smaller(vec a, vec b) { return _mm256_min_ps(a, b); }
 INLINE vec load_f16(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }
 
-INLINE uvec load_u8(const void *from) { return (uvec)_mm256_cvtepu8_epi32(_mm_loadl_epi64(from)); }
+INLINE uvec load_i8(const void *from) { return (uvec)_mm256_cvtepi8_epi32(_mm_loadl_epi64(from)); }
 
 INLINE uvec look_up_bytes(const void *table, uvec indices) {
     __m256i entries = _mm256_broadcastsi128_si256(_mm_loadu_si128(table));

@@ -16,7 +16,7 @@ INLINE void store_f16(void *to, vec v) {
     _mm256_storeu_si256(to, _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
 }
 
-INLINE uvec load_u8(const void *from) { return (uvec)_mm512_cvtepu8_epi32(_mm_loadu_si128(from)); }
+INLINE uvec load_i8(const void *from) { return (uvec)_mm512_cvtepi8_epi32(_mm_loadu_si128(from)); }
 
 INLINE uvec look_up_bytes(const void *table, uvec indices) {
     __m512i entries = _mm512_broadcast_i32x4(_mm_loadu_si128(table));

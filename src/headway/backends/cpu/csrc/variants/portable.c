@@ -56,9 +56,9 @@ __attribute__((noinline)) static uvec look_up_bytes(const uint8_t *table, uvec i
 }
 #endif
 
-INLINE uvec load_u8(const void *from) {
-    const uint8_t *bytes = from;
-    return (uvec){bytes[0], bytes[1], bytes[2], bytes[3]};
+INLINE uvec load_i8(const void *from) {
+    const int8_t *bytes = from;
+    return (uvec)(ivec){bytes[0], bytes[1], bytes[2], bytes[3]};
 }
 
 INLINE uvec look_up_words(const uint32_t *table, uvec indices) {
