@@ -60,11 +60,15 @@ def model(tmp_path_factory):
     )
 
 
-MIXES = [[form] for form in ENCODINGS] + [[ml_dtypes.bfloat16, "Q4_K", "Q6_K", np.float16, "Q5_0"]]
+MIXES = {
+    "blocks": [name for name, encoding in ENCODINGS.items() if encoding.weights == 32],
+    "super-blocks": [name for name, encoding in ENCODINGS.items() if encoding.weights == 256],
+    "floats too": [ml_dtypes.bfloat16, "Q4_K", "Q6_K", np.float16, "Q5_0"],
+}
 
 
-@pytest.mark.parametrize("forms", MIXES, ids=[*ENCODINGS, "mixed"])
-def test_every_form_agrees_with_its_floats_and_with_itself_in_any_batch(model, forms, variant):
+@pytest.mark.parametrize("forms", MIXES.values(), ids=MIXES)
+def test_any_mix_agrees_with_its_floats_and_with_itself_in_any_batch(model, forms, variant):
     def of(backend, *parts):
         return logits(backend, *parts, vocab_size=VOCAB)
 
@@ -95,13 +99,16 @@ def multiplier(model, variant, matrix):
 
 
 @pytest.mark.parametrize("form", ENCODINGS)
-def test_the_kernels_decode_every_weight_as_the_library_does(model, form, variant):
+def test_every_type_multiplies_exactly_and_alike_in_any_batch(model, form, variant):
+    """Unit vectors, and rows of ones and minus ones, lose nothing to rounding."""
     matrix = random_matrix(form, VOCAB, 256)
-    expected = gguf.dequantize(matrix.data, gguf.GGMLQuantizationType[form]).T
-    multiply, units = multiplier(model, variant, matrix), 16 * np.eye(256)
-    together = multiply(units)
-    np.testing.assert_allclose(together / 16, expected, rtol=1e-5, atol=1e-7)
-    np.testing.assert_array_equal(np.vstack([multiply([unit]) for unit in units]), together)
+    weights = gguf.dequantize(matrix.data, gguf.GGMLQuantizationType[form]).T
+    multiply, signs = multiplier(model, variant, matrix), np.sign(weights.T[:71] + 1e-9)
+    np.testing.assert_allclose(multiply(16 * np.eye(256)) / 16, weights, rtol=1e-5, atol=1e-7)
+    together = multiply(signs)
+    np.testing.assert_allclose(together, signs @ weights, rtol=1e-5, atol=1e-5)
+    apart = [multiply(rows) for rows in np.split(signs, [1, 3, 6, 10, 15])]
+    np.testing.assert_array_equal(np.vstack(apart), together)
 
 
 @pytest.mark.parametrize("form", ENCODINGS)
@@ -115,8 +122,8 @@ def test_the_largest_values_do_not_saturate(model, form, variant):
 
 @pytest.mark.parametrize("form", ENCODINGS)
 def test_packing_keeps_every_value_and_the_size(form):
-    matrix = random_matrix(form, 1103, 512)
-    packed, ids = Packer().matrix(512, matrix), np.arange(1103, dtype=np.int32)[::-1]
+    matrix = random_matrix(form, 1103, 1024)
+    packed, ids = Packer().matrix(1024, matrix), np.arange(1103, dtype=np.int32)[::-1]
     np.testing.assert_array_equal(packed.rows(ids), matrix.floats()[ids])
     assert packed.data.nbytes == 1120 * matrix.data.shape[1]
 

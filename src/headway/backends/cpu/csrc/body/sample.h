@@ -43,7 +43,7 @@ INLINE void add_reaching(vec sums[PANEL_VECS], const float *weights, float thres
     }
 }
 
-INLINE float total_of(vec sums[PANEL_VECS]) {
+INLINE float panel_sum(vec sums[PANEL_VECS]) {
     UNROLLED_FOR (int j = 1; j < PANEL_VECS; j++) sums[0] += sums[j];
     return lane_sum(sums[0]);
 }
@@ -52,13 +52,13 @@ INLINE float measure(const Spans *weights, float threshold, bool count) {
     vec sums[PANEL_VECS] = {0};
     FOR_PANELS_REACHING (i, weights, threshold)
         add_reaching(sums, weights->values + i, threshold, count);
-    return total_of(sums);
+    return panel_sum(sums);
 }
 
 INLINE float measure_panel(const float *weights, float threshold) {
     vec sums[PANEL_VECS] = {0};
     add_reaching(sums, weights, threshold, false);
-    return total_of(sums);
+    return panel_sum(sums);
 }
 
 /* The highest threshold, from `threshold` up to 1, whose measure still reaches `goal`. */
