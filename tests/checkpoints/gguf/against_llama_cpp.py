@@ -50,22 +50,13 @@ MODELS = {  # with no option that the converter drops
         "rope_scaling": {"rope_type": "linear", "factor": 8.0},
     },
 }
-UNKNOWN_TO_THE_CONVERTER = ["Gemma4UnifiedForCausalLM"]
-WITH_EXPERTS_THAT_IT_CANNOT_FUSE = ("gpt-oss", "lfm2-moe", "glm", "granite-moe", "qwen3-moe")
-WITH_OPTIONS_THAT_IT_DROPS = [
+UNCONVERTIBLE = [
+    "gemma4-12b-text",  # the converter lacks its architecture, and drops the others' options
     "qwen3-moe-unusual",
     "lfm2-moe-other-routing",
     "qwen4-text-other-options",
 ]
-CONVERTIBLE = [
-    *MODELS,
-    *(
-        case
-        for case in all_cases()
-        if case.config["architectures"][0] not in UNKNOWN_TO_THE_CONVERTER
-        and case.name not in WITH_OPTIONS_THAT_IT_DROPS
-    ),
-]
+CONVERTIBLE = [*MODELS, *(case for case in all_cases() if case.name not in UNCONVERTIBLE)]
 DRAFT_LAYERS = ["mtp_num_hidden_layers", "num_nextn_predict_layers"]
 WIDTHS = [
     "hidden_size",
@@ -90,11 +81,11 @@ def convert():
 
 
 def ours(model, tokens):
-    """The logits at the positions that `llama_cpp.logprobs` gives."""
+    """The logits at the positions that `llama_cpp.logprobs` gives, and with its floor."""
     checkpoint = Checkpoint.open(model)
     backend, pages = open_backend(checkpoint, EXACT, threads=1), range(-(-len(tokens) // 16))
     rows = logits(backend, (tokens, 0, pages), vocab_size=checkpoint.vocab_size)
-    return rows[-(len(tokens) // 2) :]
+    return rows.clip(min=rows.max(axis=1, keepdims=True) - 16)[-(len(tokens) // 2) :]
 
 
 def kl(expected, actual):
@@ -122,12 +113,13 @@ def compare_whole(folder, whole, scratch):
     exact = expanded(whole, scratch)
     tokens, theirs = llama_cpp.logprobs(exact, TEXT, LENGTH)
     from_folder = kl(ours(folder, tokens), ours(whole, tokens))
-    from_theirs = kl(theirs, ours(exact, tokens))
+    from_theirs = kl(theirs, own := ours(exact, tokens))
     print(f" KL {from_folder:.1e} from the safetensors, and {from_theirs:.1e} from llama.cpp ")
     tokenizer = Checkpoint.open(whole).tokenizer
     assert tokenizer.encode(TEXT, add_special_tokens=True)[:LENGTH] == tokens
     assert from_folder < 1e-5
     assert from_theirs < 2e-5
+    assert (kl_by_position(theirs, own) > 0.001).sum() <= 3  # near ties are rare
 
 
 def compare_quantised(whole, kind, scratch):
@@ -162,11 +154,11 @@ def write(model, folder, *, wide=False):
 def conversions():
     """Each model with each set of the converter's flags that could change its file."""
     for model in CONVERTIBLE:
-        fusions = ["--fuse-qkv", "--fuse-gate-up-exps"]
-        if str(model).startswith(WITH_EXPERTS_THAT_IT_CANNOT_FUSE):
-            fusions.pop()
-        if str(model).startswith("qwen4"):  # llama.cpp crashes on its fused attention
-            fusions.pop(0)
+        fusions = []
+        if not str(model).startswith("qwen4"):  # llama.cpp crashes on its fused attention
+            fusions.append("--fuse-qkv")
+        if str(model).startswith(("qwen3.5", "qwen4", "gemma4")):  # the converter fails on others
+            fusions.append("--fuse-gate-up-exps")
         yield pytest.param(model, [], id=str(model))
         yield pytest.param(model, fusions, id=f"{model}-fused")
         if model not in MODELS and any(map(model.text_config.get, DRAFT_LAYERS)):
@@ -203,8 +195,11 @@ def test_a_trained_model_in_parts(convert, tmp_path):
 def test_a_published_vocabulary(name):
     file = LLAMA_CPP / "src" / "models" / f"ggml-vocab-{name}.gguf"
     vocabulary = read_vocabulary(read_header(file).metadata)
+    # Qwen's own tokenizer composes accents first, as Headway does. llama.cpp does not.
+    vocabulary = vocabulary.model_copy(update={"nfc": False})
     tokenizer = Tokenizer(vocabulary.tokenizer(), len(vocabulary.tokens))
-    texts = Path(f"{file}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    end = "\n__ggml_vocab_test__\n"
+    texts = Path(f"{file}.inp").read_bytes().decode().removesuffix(end).split(end)
     for text, line in zip(texts, Path(f"{file}.out").read_text().splitlines(), strict=True):
         tokens = tokenizer.encode(text, add_special_tokens=False)
         assert tokens == list(map(int, line.split()))
