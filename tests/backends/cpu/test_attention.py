@@ -223,7 +223,7 @@ def test_one_span_differs_from_several_only_in_rounding_and_only_after_the_first
 @pytest.mark.parametrize(
     ("mixer", "cause"),
     [
-        (replace(LATENT, kv_rank=48), "multiples of 32"),
+        (replace(LATENT, kv_rank=48), "kv_rank must be a multiple of 32"),
         (replace(LATENT, plain_dim=2048), "plain_dim"),
         (replace(LATENT, rope=rope(8)), "multiple of 16 frequencies"),
         (replace(LATENT, kv_rank=1024), "frequencies must fit"),

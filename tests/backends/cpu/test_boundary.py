@@ -288,7 +288,7 @@ def test_more_rows_than_the_scratch_holds_are_refused():
         ),
         ({"ffn": EXPERTS | {"selection_bias": ones(2)}}, "selection_bias"),
         ({"ffn": EXPERTS | {"expert_scales": ones(2)}}, "expert_scales"),
-        ({"ffn": BOTH | {"router_before": None}}, "four norms"),
+        ({"ffn": BOTH | {"router_before": None}}, "router_before must be an RMS norm"),
         ({"head": head(matrix(0, WIDTH))}, "panels"),
         ({"head": head(quantised(VOCAB, WIDTH, "Q6_K"))}, "whole blocks"),
         ({"head": head(("IQ2_S", *quantised(VOCAB, WIDTH)[1:]))}, "no dtype 'IQ2_S'"),

@@ -178,7 +178,7 @@ def test_a_slot_outside_the_state_is_refused(read, writes):
 @pytest.mark.parametrize(
     ("block", "state", "cause"),
     [
-        (replace(DELTA, key_dim=24), None, "multiples of 16"),
+        (replace(DELTA, key_dim=24), None, "key_dim must be a multiple of 16"),
         (replace(DELTA, value_heads=5), None, "a multiple of key_heads"),
         (replace(DELTA, taps=17), None, "taps must be from 2 to 16"),
         (ShortConv(channels=40, taps=3), None, "channels must be a multiple of 16"),

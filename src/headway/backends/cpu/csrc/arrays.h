@@ -44,14 +44,26 @@ static inline int int_field(PyObject *dict, const char *name, int low, int high)
     return PyErr_Occurred() ? 0 : (int)number;
 }
 
-static inline float float_field(PyObject *dict, const char *name) {
-    PyObject *value = field(dict, name);
-    return value ? (float)PyFloat_AsDouble(value) : 0;
+/* A positive multiple of `step`. */
+static inline int multiple_field(PyObject *dict, const char *name, int step, int high) {
+    int number = int_field(dict, name, step, high);
+    if (number % step == 0) return number;
+    PyErr_Format(PyExc_ValueError, "%s must be a multiple of %d; got %d", name, step, number);
+    return 0;
 }
 
 /* An entry that is None or is not there is `low`. */
 static inline int optional_int_field(PyObject *dict, const char *name, int low, int high) {
     return optional_field(dict, name) ? int_field(dict, name, low, high) : low;
+}
+
+static inline bool bool_field(PyObject *dict, const char *name) {
+    return int_field(dict, name, false, true);
+}
+
+static inline float float_field(PyObject *dict, const char *name) {
+    PyObject *value = field(dict, name);
+    return value ? (float)PyFloat_AsDouble(value) : 0;
 }
 
 /* The index of a string among `choices`, which end with NULL. */

@@ -22,6 +22,11 @@ void *allocate(Transformer *model, size_t size) {
     return data ? memset(data, 0, size) : NULL;
 }
 
+const float *read_vector(Transformer *model, PyObject *block, const char *name, int size,
+                         Presence presence) {
+    return borrow_vector(&model->buffers, field(block, name), name, size, presence == OPTIONAL);
+}
+
 Norm read_norm(Transformer *model, PyObject *block, const char *name, int width) {
     PyObject *fields = field(block, name);
     if (fields == Py_None) return (Norm){NO_NORM};
@@ -36,9 +41,11 @@ Norm read_norm(Transformer *model, PyObject *block, const char *name, int width)
     return norm;
 }
 
-Norm read_rms_norm(Transformer *model, PyObject *block, const char *name, int width) {
+Norm read_rms_norm(Transformer *model, PyObject *block, const char *name, int width,
+                   Presence presence) {
     Norm norm = read_norm(model, block, name, width);
-    if (!PyErr_Occurred() && norm.kind != RMS_NORM)
+    bool is_left_out = presence == OPTIONAL && norm.kind == NO_NORM;
+    if (!PyErr_Occurred() && norm.kind != RMS_NORM && !is_left_out)
         PyErr_Format(PyExc_ValueError, "%s must be an RMS norm", name);
     return norm;
 }

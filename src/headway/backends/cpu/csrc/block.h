@@ -21,7 +21,8 @@ typedef struct {
     float scale;
 } Output;
 
-/* Hands out scratch memory. Only one block runs at a time, so all blocks share the same bytes. */
+/* Hands out scratch memory. Parts that are never in use at once, such as two blocks', share the
+ * same bytes: each is taken from its own copy of the arena, and `cover` then joins the copies. */
 typedef struct {
     char *base; /* NULL while the size is being measured */
     size_t used;
@@ -32,10 +33,16 @@ typedef struct {
 void *take_bytes(Arena *arena, size_t size);
 Rows take_rows(Arena *arena, int rows, int columns, bool narrow);
 
+/* Makes `arena` end no earlier than its `copy`. */
+static inline void cover(Arena *arena, Arena copy) {
+    if (copy.used > arena->used) arena->used = copy.used;
+}
+
 /* The first member of every block's struct. */
 struct Block {
     /* Takes the block's scratch. It is called twice, and the first call only measures. */
     void (*take_scratch)(Block *block, Arena *arena);
+    /* `x` is the residual stream, after the branch's first norm if it has one. */
     void (*run)(const Block *block, Pass *pass, Rows x, Output output);
 };
 
@@ -48,29 +55,36 @@ BlockReader read_delta_rule, read_short_conv;
 BlockReader read_attention, read_latent_attention;
 BlockReader read_dense, read_experts, read_dense_and_experts;
 BlockReader read_per_layer_embedding, read_per_layer_input;
-BlockReader read_stream_mix, read_ngrams;
-Block *read_hyper_connection(Transformer *model, PyObject *fields, Block *branch);
+BlockReader read_ngrams;
+
+/* With a `branch`, the mix is a hyper-connection around it. */
+Block *read_stream_mix(Transformer *model, PyObject *fields, Block *branch);
 
 /* Zeros that live as long as the model. Raises and returns NULL if there is no memory. */
 void *allocate(Transformer *model, size_t size);
 
-/* Reads `block[name]`, which may be None. */
+/* These read `block[name]`. An OPTIONAL entry may be None, and so may that of `read_norm`. */
+typedef enum { REQUIRED, OPTIONAL } Presence;
+const float *read_vector(Transformer *model, PyObject *block, const char *name, int size,
+                         Presence presence);
 Norm read_norm(Transformer *model, PyObject *block, const char *name, int width);
-/* Like read_norm, but the norm must be there and be an RMS norm. */
-Norm read_rms_norm(Transformer *model, PyObject *block, const char *name, int width);
-Linear read_linear(Transformer *model, PyObject *fields, const char *name, int outputs, int inputs);
+Norm read_rms_norm(Transformer *model, PyObject *block, const char *name, int width,
+                   Presence presence);
+Linear read_linear(Transformer *model, PyObject *block, const char *name, int outputs, int inputs);
+
+/* Reads a linear layer from its own dict. `name` is for errors, and `outputs` may be ANY. */
+Linear linear_from(Transformer *model, PyObject *fields, const char *name, int outputs, int inputs);
 
 enum { MAX_PARTS = 4 };
 
-/* Matrices that take the same input. Their outputs lie side by side, each padded to whole panels.
- */
+/* Matrices that take the same input. Their outputs lie side by side, padded to whole panels. */
 typedef struct {
     Linear parts[MAX_PARTS];
     int columns[MAX_PARTS]; /* where each part's outputs start */
     int count, width;
 } Projection;
 
-Projection read_projection(Transformer *model, PyObject *fields, const char *name, int count,
+Projection read_projection(Transformer *model, PyObject *block, const char *name, int count,
                            const int outputs[], int inputs);
 
 static inline Rows part_of(const Projection *projection, Rows out, int part) {
@@ -79,20 +93,21 @@ static inline Rows part_of(const Projection *projection, Rows out, int part) {
 
 /* ---- Steps that blocks are made of. Each returns when its work is done. ---- */
 
+/* Runs a kernel whose item is ROWS_PER_ITEM rows. */
 void run_by_rows(const Transformer *model, Work *kernel, const void *job, int rows);
 
 /* A job without a `size` norms whole rows of the residual stream. */
 void run_norm(const Transformer *model, NormJob job);
-
-/* Returns `x` in the form that a matmul with `w` takes: as it is, or converted into `out`. */
-Rows convert_input(const Transformer *model, const Matrix *w, Rows out, Rows x, int rows);
-bool takes_same_input(const Matrix *a, const Matrix *b);
 
 /* Runs an RMS norm on each of `groups` runs of columns, which lie side by side. */
 typedef enum { SHARED_GAIN, GAIN_PER_GROUP } GroupGains;
 void run_grouped_norm(const Transformer *model, NormJob job, int groups, GroupGains gains);
 
 void run_elementwise(const Transformer *model, ElementwiseJob job);
+
+/* Returns `x` in the form that a matmul with `w` takes: as it is, or converted into `out`. */
+Rows convert_input(const Transformer *model, const Matrix *w, Rows out, Rows x, int rows);
+bool takes_same_input(const Matrix *a, const Matrix *b);
 
 /* out = linear(x). A caller may change the epilogue before it runs the job. */
 Matmul matmul_of(const Linear *linear, Rows out, Rows x, int rows);
@@ -106,6 +121,5 @@ void run_output(const Pass *pass, const Linear *linear, Rows x, Output output);
 void keep_output_rows(const Batch *batch, Rows rows, int columns);
 
 /* If `pass->drops_rows`, moves the output rows to the front of the residual stream and of the first
- * `columns` floats of `mixed`. Every mixer calls this as soon as all rows have updated its state.
- */
+ * `columns` floats of `mixed`. Every mixer calls this once all rows have updated its state. */
 void drop_unread_rows(Pass *pass, Rows mixed, int columns);

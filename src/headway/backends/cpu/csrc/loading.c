@@ -35,7 +35,7 @@ static Branch read_branch(Transformer *model, PyObject *fields) {
     Block *block = read_block(model, fields);
     PyObject *hyper = optional_field(fields, "hyper");
     return (Branch){
-        .block = hyper ? read_hyper_connection(model, hyper, block) : block,
+        .block = hyper ? read_stream_mix(model, hyper, block) : block,
         .before = read_norm(model, fields, "before", width),
         .after = read_norm(model, fields, "after", width),
         .after_sum = read_norm(model, fields, "after_sum", width),
@@ -57,40 +57,44 @@ static Layer read_layer(Transformer *model, PyObject *fields) {
 
 static void read_head(Transformer *model, PyObject *fields) {
     PyObject *mix = optional_field(fields, "mix");
-    if (mix) model->final_mix = read_stream_mix(model, mix);
+    if (mix) model->final_mix = read_stream_mix(model, mix, NULL);
     else model->final_norm = read_norm(model, fields, "norm", model->width);
     require(mix || model->final_norm.kind != NO_NORM, "a head must have a norm");
-    model->head = read_linear(model, fields, "head", ANY, model->width);
+    model->head = linear_from(model, fields, "head", ANY, model->width);
     model->logit_scale = float_field(fields, "scale");
     if (optional_field(fields, "softcap")) model->softcap = float_field(fields, "softcap");
 }
 
-/* A block's scratch starts where the `shared` scratch ends. Raises `*end` to where it ends. */
-static void take_block_scratch(Block *block, Arena shared, size_t *end) {
+/* Every block's scratch starts where the `shared` scratch ends. */
+static void take_block_scratch(Block *block, Arena shared, Arena *all) {
     if (block) block->take_scratch(block, &shared);
-    if (shared.used > *end) *end = shared.used;
+    cover(all, shared);
 }
 
 /* Returns the scratch's size. While it has no memory, that is all that this does. */
 static size_t take_scratch(Transformer *model) {
     Scratch *s = &model->scratch;
     int rows = model->max_rows;
-    Arena shared = {s->memory,      0,
-                    rows,           model->max_context,
-                    model->threads, model->kernels->narrows && model->all_bf16};
+    Arena shared = {
+        .base = s->memory,
+        .max_rows = rows,
+        .max_context = model->max_context,
+        .threads = model->threads,
+        .narrow = model->kernels->narrows && model->all_bf16,
+    };
     s->normed = take_rows(&shared, rows, model->width, shared.narrow);
     s->output = take_rows(&shared, rows, model->width, false);
     s->converted = take_rows(&shared, rows, model->widest_input, true);
     s->rotations = take_rows(&shared, rows, model->widest_rotation, false);
     s->row_info = take_bytes(&shared, (size_t)rows * sizeof(RowInfo));
 
-    size_t size = shared.used;
-    take_block_scratch(model->per_layer_embedding, shared, &size);
-    take_block_scratch(model->final_mix, shared, &size);
+    Arena all = shared;
+    take_block_scratch(model->per_layer_embedding, shared, &all);
+    take_block_scratch(model->final_mix, shared, &all);
     for (const Layer *layer = model->layers; layer < model->layers + model->num_layers; layer++)
         for (int i = 0; i < layer->count; i++)
-            take_block_scratch(layer->branches[i].block, shared, &size);
-    return size;
+            take_block_scratch(layer->branches[i].block, shared, &all);
+    return all.used;
 }
 
 bool transformer_open(Transformer *model, PyObject *fields) {

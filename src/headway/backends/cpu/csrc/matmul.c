@@ -41,7 +41,7 @@ static Matrix borrow_matrix(Buffers *buffers, PyObject *packed, const char *name
     return w;
 }
 
-Linear read_linear(Transformer *model, PyObject *fields, const char *name, int outputs,
+Linear linear_from(Transformer *model, PyObject *fields, const char *name, int outputs,
                    int inputs) {
     Matrix weight = borrow_matrix(&model->buffers, field(fields, "weight"), name, outputs, inputs);
     require(weight.type != I16 || model->kernels->dots_i16, "this variant takes no int16");
@@ -51,15 +51,20 @@ Linear read_linear(Transformer *model, PyObject *fields, const char *name, int o
     return (Linear){weight, borrow_vector(&model->buffers, bias, name, weight.outputs, true)};
 }
 
-Projection read_projection(Transformer *model, PyObject *fields, const char *name, int count,
+Linear read_linear(Transformer *model, PyObject *block, const char *name, int outputs, int inputs) {
+    return linear_from(model, field(block, name), name, outputs, inputs);
+}
+
+Projection read_projection(Transformer *model, PyObject *block, const char *name, int count,
                            const int outputs[], int inputs) {
     Projection projection = {.count = count};
-    if (!require(fields && PyTuple_Check(fields) && PyTuple_Size(fields) == count,
+    PyObject *parts = field(block, name);
+    if (!require(parts && PyTuple_Check(parts) && PyTuple_Size(parts) == count,
                  "a projection must be a tuple with a matrix for each of its parts"))
         return (Projection){0};
     for (int i = 0; i < count; i++) {
         projection.parts[i] =
-            read_linear(model, PyTuple_GetItem(fields, i), name, outputs[i], inputs);
+            linear_from(model, PyTuple_GetItem(parts, i), name, outputs[i], inputs);
         projection.columns[i] = projection.width;
         projection.width += projection.parts[i].weight.outputs;
     }

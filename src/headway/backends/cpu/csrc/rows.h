@@ -29,6 +29,10 @@ typedef struct {
 
 static inline float *row_at(Rows rows, int row) { return rows.data + (size_t)row * rows.stride; }
 
+static inline Rows rows_from(Rows rows, int first) {
+    return (Rows){row_at(rows, first), rows.stride, rows.narrow};
+}
+
 /* The part of float rows from `column` on. */
 static inline Rows columns_from(Rows rows, int column) {
     return (Rows){rows.data + column, rows.stride, false};

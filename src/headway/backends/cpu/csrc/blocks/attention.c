@@ -1,5 +1,4 @@
-/* Attention over the whole sequence, over a sliding window, or over blocks that an indexer chooses.
- */
+/* Attention over the whole sequence, a sliding window, or the blocks that an indexer chooses. */
 #include "paged_attention.h"
 
 typedef struct {
@@ -30,7 +29,7 @@ static void run(const Block *block, Pass *pass, Rows x, Output output) {
     run_projection(pass, &self->index_qk, self->projected, x);
     run_projection(pass, &self->qkv, qkv, x);
     AttentionJob job = {
-        .block = a,
+        .attention = a,
         .q = qkv,
         .out = self->attended,
         .index_q = self->projected,
@@ -43,41 +42,30 @@ static void run(const Block *block, Pass *pass, Rows x, Output output) {
         job.v = part_of(&self->qkv, qkv, self->qkv.count - 1);
     }
     run_rope_and_cache(pass, &job);
-    int last_needed = self->index_qk.width + self->qkv.columns[self->has_gate];
-    drop_unread_rows(pass, self->projected, last_needed + a->heads * a->head_dim);
+    /* Keys and values are in the cache now. All that is still needed lies before them. */
+    int needed = self->index_qk.width + self->qkv.columns[self->has_gate] + a->heads * a->head_dim;
+    drop_unread_rows(pass, self->projected, needed);
     run_attention(pass, &job);
     run_output(pass, &self->out, self->attended, output);
 }
 
-static int read_head_dim(PyObject *fields) {
-    int head_dim = int_field(fields, "head_dim", STRIP, MAX_HEAD_DIM);
-    require(head_dim % STRIP == 0, "head_dim must be a multiple of 16");
-    return head_dim;
-}
-
-static Norm read_head_norm(Transformer *model, PyObject *fields, const char *name, int head_dim) {
-    Norm norm = read_norm(model, fields, name, head_dim);
-    require(norm.kind != LAYER_NORM, "the norms of heads must be RMS norms");
-    return norm;
-}
-
 static void read_qkv(Transformer *model, AttentionBlock *self, PyObject *fields) {
     const Attention *a = &self->attention;
-    self->has_gate = int_field(fields, "output_gate", false, true);
-    self->shares_kv = int_field(fields, "shares_kv", false, true);
-    bool k_as_v = int_field(fields, "k_as_v", false, true);
+    self->has_gate = bool_field(fields, "output_gate");
+    self->shares_kv = bool_field(fields, "shares_kv");
+    bool k_as_v = bool_field(fields, "k_as_v");
     int outputs[MAX_PARTS], queries = 1 + self->has_gate;
     int count = queries + (self->shares_kv ? 0 : 2 - k_as_v);
     for (int i = 0; i < count; i++)
         outputs[i] = (i < queries ? a->heads : a->kv_heads) * a->head_dim;
-    self->qkv = read_projection(model, field(fields, "qkv"), "qkv", count, outputs, model->width);
+    self->qkv = read_projection(model, fields, "qkv", count, outputs, model->width);
 }
 
 static void read_indexer(Transformer *model, AttentionBlock *self, PyObject *fields) {
     const Attention *a = &self->attention;
     Indexer *indexer = &self->attention.indexer;
     int heads = indexer->heads = int_field(fields, "heads", 1, MAX_HEADS);
-    int head_dim = indexer->head_dim = read_head_dim(fields);
+    int head_dim = indexer->head_dim = multiple_field(fields, "head_dim", STRIP, MAX_HEAD_DIM);
     int block_size = indexer->block_size = int_field(fields, "block_size", 1, STRIP);
     indexer->top_k = int_field(fields, "top_k", 1, MAX_SIZE);
     require(a->causal && !a->window && !self->shares_kv,
@@ -85,10 +73,10 @@ static void read_indexer(Transformer *model, AttentionBlock *self, PyObject *fie
     require(2 * a->rope.pairs <= head_dim, "frequencies must fit in the indexer's heads");
     if (!require(block_size && STRIP % block_size == 0, "block_size must divide 16")) return;
 
-    self->index_qk = read_projection(model, field(fields, "qk"), "qk", 2,
-                                     (int[]){heads * head_dim, head_dim}, model->width);
-    indexer->q_norm = read_head_norm(model, fields, "q_norm", head_dim);
-    indexer->k_norm = read_head_norm(model, fields, "k_norm", head_dim);
+    self->index_qk =
+        read_projection(model, fields, "qk", 2, (int[]){heads * head_dim, head_dim}, model->width);
+    indexer->q_norm = read_rms_norm(model, fields, "q_norm", head_dim, OPTIONAL);
+    indexer->k_norm = read_rms_norm(model, fields, "k_norm", head_dim, OPTIONAL);
     int token_size = head_dim + head_dim / block_size;
     ArraySpec spec = {"cache", 'H', 3, {1, a->cache.pages, STRIP * token_size}, .writable = true};
     half *data = borrow(&model->buffers, field(fields, "cache"), &spec);
@@ -102,22 +90,23 @@ Block *read_attention(Transformer *model, PyObject *fields) {
     Attention *a = &self->attention;
     a->heads = int_field(fields, "heads", 1, MAX_HEADS);
     a->kv_heads = int_field(fields, "kv_heads", 1, MAX_HEADS);
-    a->head_dim = a->value_dim = read_head_dim(fields);
+    a->head_dim = a->value_dim = multiple_field(fields, "head_dim", STRIP, MAX_HEAD_DIM);
     a->scale = float_field(fields, "scale");
-    a->causal = int_field(fields, "causal", false, true);
+    a->causal = bool_field(fields, "causal");
     a->window = int_field(fields, "window", 0, MAX_CONTEXT);
     require(a->kv_heads && a->heads % a->kv_heads == 0, "heads must be a multiple of kv_heads");
     require(a->causal || !a->window, "only causal attention can have a window");
 
     read_qkv(model, self, fields);
-    self->out = read_linear(model, field(fields, "o"), "o", model->width, a->heads * a->head_dim);
-    a->q_norm = read_head_norm(model, fields, "q_norm", a->head_dim);
-    a->k_norm = read_head_norm(model, fields, "k_norm", a->head_dim);
-    a->v_norm = read_head_norm(model, fields, "v_norm", a->head_dim);
+    self->out = read_linear(model, fields, "o", model->width, a->heads * a->head_dim);
+    a->q_norm = read_rms_norm(model, fields, "q_norm", a->head_dim, OPTIONAL);
+    a->k_norm = read_rms_norm(model, fields, "k_norm", a->head_dim, OPTIONAL);
+    a->v_norm = read_rms_norm(model, fields, "v_norm", a->head_dim, OPTIONAL);
     a->rope = read_rope(model, field(fields, "rope"), a->head_dim);
-    a->sinks = borrow_vector(&model->buffers, field(fields, "sinks"), "sinks", a->heads, true);
+    a->sinks = read_vector(model, fields, "sinks", a->heads, OPTIONAL);
     PyObject *indexer = optional_field(fields, "indexer");
-    read_cache(model, a, field(fields, "cache"), 2 * a->head_dim, indexer);
+    bool by_token = indexer != NULL;
+    read_cache(model, a, field(fields, "cache"), 2 * a->head_dim, by_token);
     if (indexer) read_indexer(model, self, indexer);
     return &self->block;
 }

@@ -135,7 +135,7 @@ typedef struct {
  *
  * An item of the first two is ROWS_PER_ITEM rows, and of the third one row. */
 typedef struct {
-    const Attention *block;
+    const Attention *attention;
     Rows q;
     Rows out;  /* has a head's value_dim columns at the start of its head_dim, so it may be `q` */
     Rows k, v; /* may be the same, and have no data if another layer fills the cache */
@@ -150,5 +150,5 @@ typedef struct {
 } AttentionJob;
 
 static inline int32_t *chosen_blocks(const AttentionJob *job, int row) {
-    return job->scratch.chosen + (size_t)row * (size_t)(job->block->indexer.top_k + 1);
+    return job->scratch.chosen + (size_t)row * (size_t)(job->attention->indexer.top_k + 1);
 }

@@ -12,8 +12,7 @@ static Rows read_slots(Transformer *model, PyObject *array, int values) {
 }
 
 Convolution read_convolution(Transformer *model, PyObject *fields, int channels, int more) {
-    if (!require(within(channels, 1, MAX_SIZE) && channels % STRIP == 0,
-                 "a convolution's channels must be a multiple of 16, and at most 2^20"))
+    if (!require(channels <= MAX_SIZE, "a convolution must have at most 2^20 channels"))
         return (Convolution){0};
     Convolution conv = {channels};
     conv.taps = int_field(fields, "taps", 2, MAX_TAPS);

@@ -4,7 +4,7 @@
 #include "../block.h"
 
 /* Reads the dict that `pack_convolution` makes. Each slot holds the convolution's history, and then
- * `more` floats of the caller's own. */
+ * `more` floats of the caller's own. Both `channels` and `more` are multiples of STRIP. */
 Convolution read_convolution(Transformer *model, PyObject *fields, int channels, int more);
 
 static inline SlotTable slots_of(const Batch *batch) {

@@ -3,12 +3,16 @@
 
 enum { MAX_DELTA_HEADS = 256, MAX_DELTA_DIM = 512 };
 
+enum { QKV, GATE_INPUT, BETA, ALPHA, NUM_INPUTS };
+
 typedef struct {
     Block block;
     DeltaRule rule;
-    Projection inputs; /* qkv, gate, beta and alpha */
+    Projection inputs;
     Linear out;
-    Rows projected, mixed, gated, tiles;
+    Rows projected;    /* (max_rows, inputs.width) */
+    Rows mixed, gated; /* (max_rows, value_heads * value_dim) before and after the gated norm */
+    Rows tiles;
 } DeltaRuleBlock;
 
 static void take_scratch(Block *block, Arena *arena) {
@@ -39,13 +43,13 @@ static void run(const Block *block, Pass *pass, Rows x, Output output) {
     const Transformer *model = pass->model;
     run_projection(pass, &self->inputs, self->projected, x);
     DeltaRuleJob job = {
-        .block = d,
+        .rule = d,
         .out = self->gated,
         .mixed = self->mixed,
-        .qkv = part_of(&self->inputs, self->projected, 0),
-        .gate = part_of(&self->inputs, self->projected, 1),
-        .beta = part_of(&self->inputs, self->projected, 2),
-        .alpha = part_of(&self->inputs, self->projected, 3),
+        .qkv = part_of(&self->inputs, self->projected, QKV),
+        .gate = part_of(&self->inputs, self->projected, GATE_INPUT),
+        .beta = part_of(&self->inputs, self->projected, BETA),
+        .alpha = part_of(&self->inputs, self->projected, ALPHA),
         .tiles = self->tiles,
         .slots = slots_of(pass->batch),
         .rows = pass->rows,
@@ -65,26 +69,22 @@ Block *read_delta_rule(Transformer *model, PyObject *fields) {
     DeltaRule *d = &self->rule;
     d->key_heads = int_field(fields, "key_heads", 1, MAX_DELTA_HEADS);
     d->value_heads = int_field(fields, "value_heads", 1, MAX_DELTA_HEADS);
-    d->key_dim = int_field(fields, "key_dim", STRIP, MAX_DELTA_DIM);
-    d->value_dim = int_field(fields, "value_dim", STRIP, MAX_DELTA_DIM);
-    d->tiled_heads = int_field(fields, "tiled_heads", false, true);
+    d->key_dim = multiple_field(fields, "key_dim", STRIP, MAX_DELTA_DIM);
+    d->value_dim = multiple_field(fields, "value_dim", STRIP, MAX_DELTA_DIM);
+    d->tiled_heads = bool_field(fields, "tiled_heads");
     d->sigmoid_gate =
         choice_field(fields, "gate_activation", (const char *[]){"silu", "sigmoid", NULL});
     require(d->key_heads && d->value_heads % d->key_heads == 0,
             "value_heads must be a multiple of key_heads");
-    require(d->key_dim % STRIP == 0 && d->value_dim % STRIP == 0,
-            "key_dim and value_dim must be multiples of 16");
 
     int width = model->width, heads = d->value_heads, values = heads * d->value_dim;
     int channels = 2 * d->key_heads * d->key_dim + values;
-    self->inputs = read_projection(model, field(fields, "inputs"), "inputs", 4,
+    self->inputs = read_projection(model, fields, "inputs", NUM_INPUTS,
                                    (int[]){channels, values, heads, heads}, width);
-    self->out = read_linear(model, field(fields, "o"), "o", width, values);
-    d->decay_rate =
-        borrow_vector(&model->buffers, field(fields, "decay_rate"), "decay_rate", heads, false);
-    d->dt_bias = borrow_vector(&model->buffers, field(fields, "dt_bias"), "dt_bias", heads, false);
-    d->norm = read_norm(model, fields, "norm", d->value_dim);
-    require(d->norm.kind == RMS_NORM, "a delta rule's norm must be an RMS norm");
+    self->out = read_linear(model, fields, "o", width, values);
+    d->decay_rate = read_vector(model, fields, "decay_rate", heads, REQUIRED);
+    d->dt_bias = read_vector(model, fields, "dt_bias", heads, REQUIRED);
+    d->norm = read_rms_norm(model, fields, "norm", d->value_dim, REQUIRED);
     d->conv = read_convolution(model, field(fields, "conv"), channels, values * d->key_dim);
     if (PyErr_Occurred()) return NULL;
     d->matrices = columns_from(d->conv.history, history_length(&d->conv) * channels);

@@ -8,18 +8,17 @@ Network read_network(Transformer *model, PyObject *fields) {
         .activation = choice_field(fields, "activation", activations),
     };
     int size = network.size, width = model->width;
-    PyObject *gate = field(fields, "gate");
-    if (int_field(fields, "gated", false, true))
-        network.gating = gate == Py_None ? INTERLEAVED : SEPARATE;
+    if (bool_field(fields, "gated"))
+        network.gating = optional_field(fields, "gate") ? SEPARATE : INTERLEAVED;
     if (network.activation == CLAMPED_SWIGLU) {
         require(network.gating != UNGATED, "clamped_swiglu needs a gate");
         network.alpha = float_field(fields, "alpha");
         network.limit = float_field(fields, "limit");
     }
-    if (network.gating == SEPARATE) network.gate = read_linear(model, gate, "gate", size, width);
+    if (network.gating == SEPARATE) network.gate = read_linear(model, fields, "gate", size, width);
     int outputs = network.gating == INTERLEAVED ? 2 * size : size;
-    network.up = read_linear(model, field(fields, "up"), "up", outputs, width);
-    network.down = read_linear(model, field(fields, "down"), "down", width, size);
+    network.up = read_linear(model, fields, "up", outputs, width);
+    network.down = read_linear(model, fields, "down", width, size);
     return network;
 }
 

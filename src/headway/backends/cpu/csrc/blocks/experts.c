@@ -45,6 +45,7 @@ typedef struct {
     Rows activated, converted, outputs;
 } Experts;
 
+/* The shared expert, if there is one, is every row's last choice. */
 static int choices_per_row(const Experts *self) { return self->top_k + (self->shared != NULL); }
 
 static Choice *choices_of(const Experts *self, int row) {
@@ -64,7 +65,7 @@ static void take_scratch(Block *block, Arena *arena) {
     self->activated = take_activated(self->experts, arena, places);
     if (self->experts->down.weight.type != QUANTISED) reused = *arena;
     self->outputs = take_rows(&reused, places, self->width, false);
-    if (reused.used > arena->used) *arena = reused;
+    cover(arena, reused);
     if (!self->shared) return;
     self->shared_logit = take_rows(arena, rows, 1, false);
     self->shared_out = take_rows(arena, rows, self->width, false);
@@ -160,10 +161,6 @@ typedef struct {
     Rows x; /* the step's rows, or for the down matmul, a row for each place */
 } GroupedMatmul;
 
-static Rows rows_from(Rows rows, int first) {
-    return (Rows){row_at(rows, first), rows.stride, rows.narrow};
-}
-
 static void multiply_group(const void *argument, int item, int thread) {
     const GroupedMatmul *job = argument;
     const Experts *self = job->experts;
@@ -180,28 +177,27 @@ static void multiply_group(const void *argument, int item, int thread) {
 }
 
 static void run_grouped(const Experts *self, const Transformer *model, int groups,
-                        NetworkMatmul which, const Matrix *first, Rows x) {
-    GroupedMatmul job = {self, model->kernels->matmul, which, first->outputs / PANEL, x};
+                        NetworkMatmul which, int outputs, Rows x) {
+    GroupedMatmul job = {self, model->kernels->matmul, which, outputs / PANEL, x};
     pool_run(model->pool, multiply_group, &job, groups * ceil_div(job.panels, PANELS_PER_ITEM));
 }
 
 static void run_chosen(const Experts *self, const Transformer *model, Rows x, int rows) {
-    const Network *first = self->experts;
+    const Network *first = self->experts; /* the others have its sizes and types */
     const Matrix *gate = &first->gate.weight, *up = &first->up.weight, *down = &first->down.weight;
     bool has_gate = first->gating == SEPARATE;
     int groups = sort_choices(self, rows);
     Rows input = convert_input(model, has_gate ? gate : up, model->scratch.converted, x, rows);
     if (has_gate) {
-        run_grouped(self, model, groups, GATE_MATMUL, gate, input);
+        run_grouped(self, model, groups, GATE_MATMUL, gate->outputs, input);
         if (!takes_same_input(gate, up))
             input = convert_input(model, up, model->scratch.converted, x, rows);
     }
-    run_grouped(self, model, groups, UP_MATMUL, up, input);
+    run_grouped(self, model, groups, UP_MATMUL, up->outputs, input);
     input = convert_input(model, down, self->converted, self->activated, rows * self->top_k);
-    run_grouped(self, model, groups, DOWN_MATMUL, down, input);
+    run_grouped(self, model, groups, DOWN_MATMUL, down->outputs, input);
 }
 
-/* The shared expert is every row's last choice. */
 static void run_shared(const Experts *self, Pass *pass, Rows x) {
     bool is_gated = self->shared_gate.weight.data;
     self->shared->run(self->shared, pass, x, (Output){self->shared_out, false, 1});
@@ -240,13 +236,11 @@ static bool are_alike(const Network *a, const Network *b) {
 static void read_routing(Experts *self, Transformer *model, PyObject *fields) {
     int count = self->count;
     self->top_k = int_field(fields, "top_k", 1, min(count, MAX_TOP_K));
-    self->router = read_linear(model, field(fields, "router"), "router", count, model->width);
+    self->router = read_linear(model, fields, "router", count, model->width);
     self->scoring = choice_field(fields, "scoring", (const char *[]){"softmax", "sigmoid", NULL});
-    self->selection_bias = borrow_vector(&model->buffers, field(fields, "selection_bias"),
-                                         "selection_bias", count, true);
-    self->expert_scales = borrow_vector(&model->buffers, field(fields, "expert_scales"),
-                                        "expert_scales", count, true);
-    self->normalise = int_field(fields, "normalise", false, true);
+    self->selection_bias = read_vector(model, fields, "selection_bias", count, OPTIONAL);
+    self->expert_scales = read_vector(model, fields, "expert_scales", count, OPTIONAL);
+    self->normalise = bool_field(fields, "normalise");
     self->sum_eps = float_field(fields, "sum_eps");
     self->scale = float_field(fields, "scale");
 }
@@ -267,14 +261,15 @@ Block *read_experts(Transformer *model, PyObject *fields) {
                 "the experts of a layer must be alike in size and in type");
     }
     if (PyErr_Occurred()) return NULL;
+    /* A phase's items are counted in an int. */
     long long places = (long long)model->max_rows * self->top_k;
     require(places * max(self->width, 2 * self->experts->size) / PANEL < INT32_MAX,
             "max_rows is too large for these experts");
 
-    PyObject *shared = field(fields, "shared"), *gate = field(fields, "shared_gate");
-    if (shared != Py_None) self->shared = read_dense(model, shared);
-    if (gate != Py_None)
-        self->shared_gate = read_linear(model, gate, "shared_gate", 1, self->width);
+    PyObject *shared = optional_field(fields, "shared");
+    if (shared) self->shared = read_dense(model, shared);
+    if (optional_field(fields, "shared_gate"))
+        self->shared_gate = read_linear(model, fields, "shared_gate", 1, self->width);
     return &self->block;
 }
 
@@ -316,12 +311,6 @@ static void run_both(const Block *block, Pass *pass, Rows x, Output output) {
                               .scale = output.scale, .rows = rows});
 }
 
-static Norm read_needed_norm(Transformer *model, PyObject *fields, const char *name) {
-    Norm norm = read_norm(model, fields, name, model->width);
-    require(norm.kind != NO_NORM, "experts beside a dense network need all four norms");
-    return norm;
-}
-
 Block *read_dense_and_experts(Transformer *model, PyObject *fields) {
     DenseAndExperts *self = allocate(model, sizeof *self);
     if (!self) return NULL;
@@ -329,10 +318,10 @@ Block *read_dense_and_experts(Transformer *model, PyObject *fields) {
         {take_scratch_of_both, run_both},
         .dense = read_dense(model, field(fields, "dense")),
         .experts = (Experts *)read_experts(model, field(fields, "experts")),
-        .dense_after = read_needed_norm(model, fields, "dense_after"),
-        .router_before = read_needed_norm(model, fields, "router_before"),
-        .experts_before = read_needed_norm(model, fields, "experts_before"),
-        .experts_after = read_needed_norm(model, fields, "experts_after"),
+        .dense_after = read_rms_norm(model, fields, "dense_after", model->width, REQUIRED),
+        .router_before = read_rms_norm(model, fields, "router_before", model->width, REQUIRED),
+        .experts_before = read_rms_norm(model, fields, "experts_before", model->width, REQUIRED),
+        .experts_after = read_rms_norm(model, fields, "experts_after", model->width, REQUIRED),
     };
     return &self->block;
 }

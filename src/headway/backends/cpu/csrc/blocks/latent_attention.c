@@ -56,7 +56,7 @@ static void multiply_head(const void *argument, int item, int thread) {
     int rows = min(HEAD_BLOCK_ROWS, job->rows - first);
     int32_t x_rows[HEAD_BLOCK_ROWS];
     for (int r = 0; r < rows; r++) x_rows[r] = (first + r) * job->heads + head;
-    Rows out = {row_at(job->out, first) + job->out.stride / job->heads * head, job->out.stride};
+    Rows out = columns_from(rows_from(job->out, first), (int)job->out.stride / job->heads * head);
     Matmul matmul = matmul_of(&job->linears[head], out, job->x, rows);
     matmul.x_rows = x_rows;
     matmul.block_rows = rows;
@@ -100,19 +100,13 @@ static void run(const Block *block, Pass *pass, Rows x, Output output) {
     run_by_heads(self, pass, self->k_b, self->queries, self->q);
     pool_run(pass->model->pool, copy_turned, self, pass->rows);
 
-    AttentionJob job = {a,        .q = self->queries, .out = self->queries,
-                        .k = key, .v = key,           .scratch = self->scratch};
+    AttentionJob job = {a, .q = self->queries, .k = key, .v = key, .scratch = self->scratch};
+    job.out = job.q;
     run_rope_and_cache(pass, &job);
     drop_unread_rows(pass, self->queries, a->heads * a->head_dim);
     run_attention(pass, &job);
     run_by_heads(self, pass, self->v_b, self->values, self->queries);
     run_output(pass, &self->out, self->values, output);
-}
-
-static int read_size(PyObject *fields, const char *name, int most) {
-    int size = int_field(fields, name, PANEL, most);
-    require(size % PANEL == 0, "the sizes of latent attention must be multiples of 32");
-    return size;
 }
 
 static Linear *read_head_linears(Transformer *model, PyObject *fields, const char *name, int heads,
@@ -122,7 +116,7 @@ static Linear *read_head_linears(Transformer *model, PyObject *fields, const cha
             "k_b and v_b must be tuples with a matrix for each head");
     Linear *linears = allocate(model, (size_t)heads * sizeof(Linear));
     for (int h = 0; h < heads && !PyErr_Occurred(); h++) {
-        linears[h] = read_linear(model, PyTuple_GetItem(tuple, h), name, outputs, inputs);
+        linears[h] = linear_from(model, PyTuple_GetItem(tuple, h), name, outputs, inputs);
         require(takes_same_input(&linears[h].weight, &linears->weight),
                 "the heads' matrices must be alike in type");
     }
@@ -134,10 +128,10 @@ Block *read_latent_attention(Transformer *model, PyObject *fields) {
     if (!self) return NULL;
     self->block = (Block){take_scratch, run};
     int heads = int_field(fields, "heads", 1, MAX_HEADS), width = model->width;
-    int q_rank = self->q_rank = read_size(fields, "q_rank", MAX_SIZE);
-    int kv_rank = read_size(fields, "kv_rank", MAX_HEAD_DIM);
-    int plain_dim = self->plain_dim = read_size(fields, "plain_dim", MAX_HEAD_DIM);
-    int value_dim = self->value_dim = read_size(fields, "value_dim", MAX_HEAD_DIM);
+    int q_rank = self->q_rank = multiple_field(fields, "q_rank", PANEL, MAX_SIZE);
+    int kv_rank = multiple_field(fields, "kv_rank", PANEL, MAX_HEAD_DIM);
+    int plain_dim = self->plain_dim = multiple_field(fields, "plain_dim", PANEL, MAX_HEAD_DIM);
+    int value_dim = self->value_dim = multiple_field(fields, "value_dim", PANEL, MAX_HEAD_DIM);
     Attention *a = &self->attention;
     *a = (Attention){heads, 1, .value_dim = kv_rank, .causal = true};
     a->scale = float_field(fields, "scale");
@@ -149,17 +143,14 @@ Block *read_latent_attention(Transformer *model, PyObject *fields) {
     self->rope_dim = 2 * a->rope.pairs;
     a->head_dim = kv_rank + self->rope_dim;
 
-    self->q_a_and_kv_a = read_projection(model, field(fields, "q_a_and_kv_a"), "q_a_and_kv_a", 2,
-                                         (int[]){q_rank, a->head_dim}, width);
-    self->q_norm = read_norm(model, fields, "q_norm", q_rank);
-    self->kv_norm = read_norm(model, fields, "kv_norm", kv_rank);
-    require(self->q_norm.kind == RMS_NORM && self->kv_norm.kind == RMS_NORM,
-            "q_norm and kv_norm must be RMS norms");
-    self->q_b = read_linear(model, field(fields, "q_b"), "q_b",
-                            heads * (plain_dim + self->rope_dim), q_rank);
+    self->q_a_and_kv_a =
+        read_projection(model, fields, "q_a_and_kv_a", 2, (int[]){q_rank, a->head_dim}, width);
+    self->q_norm = read_rms_norm(model, fields, "q_norm", q_rank, REQUIRED);
+    self->kv_norm = read_rms_norm(model, fields, "kv_norm", kv_rank, REQUIRED);
+    self->q_b = read_linear(model, fields, "q_b", heads * (plain_dim + self->rope_dim), q_rank);
     self->k_b = read_head_linears(model, fields, "k_b", heads, kv_rank, plain_dim);
     self->v_b = read_head_linears(model, fields, "v_b", heads, value_dim, kv_rank);
-    self->out = read_linear(model, field(fields, "o"), "o", width, heads * value_dim);
+    self->out = read_linear(model, fields, "o", width, heads * value_dim);
     read_cache(model, a, field(fields, "cache"), a->head_dim, true);
     return &self->block;
 }

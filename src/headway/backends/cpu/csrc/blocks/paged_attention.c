@@ -59,7 +59,7 @@ AttentionScratch take_attention_scratch(const Attention *a, Arena *arena) {
 
 void run_rope_and_cache(Pass *pass, AttentionJob *job) {
     const Transformer *model = pass->model;
-    const Attention *a = job->block;
+    const Attention *a = job->attention;
     job->rotations = model->scratch.rotations;
     job->has_rotations = a->rope.frequencies == pass->frequencies;
     job->row_info = model->scratch.row_info;
@@ -72,14 +72,14 @@ void run_rope_and_cache(Pass *pass, AttentionJob *job) {
 
 /* Large tiles read the cache least often, and small ones keep more threads busy. */
 static int queries_per_tile(const Transformer *model, const AttentionJob *job) {
-    if (job->block->cache.by_token) return MAX_TILE_QUERIES; /* each tile pays for a copy */
-    int share = ceil_div(job->rows * job->block->heads, model->threads * ITEMS_PER_THREAD);
+    if (job->attention->cache.by_token) return MAX_TILE_QUERIES; /* each tile pays for a copy */
+    int share = ceil_div(job->rows * job->attention->heads, model->threads * ITEMS_PER_THREAD);
     return min(round_up(share, model->kernels->tile_rows), MAX_TILE_QUERIES);
 }
 
 /* Cuts each sequence's queries under one KV head into tiles, and returns their number. */
 static int cut_tiles(const AttentionJob *job, int size) {
-    const Attention *a = job->block;
+    const Attention *a = job->attention;
     const RowInfo *info = job->row_info;
     int group = a->heads / a->kv_heads, tiles = 0, query = 0;
     for (int row = 1; row <= job->rows; row++) {
@@ -99,7 +99,7 @@ static int cut_tiles(const AttentionJob *job, int size) {
 /* Lists the items. Threads share a tile, a span each, if it is too much work for one of them. */
 static void share_tiles(AttentionJob *job, int tiles, int threads) {
     const AttentionScratch *s = &job->scratch;
-    long long total = 0, kv_heads = job->block->kv_heads;
+    long long total = 0, kv_heads = job->attention->kv_heads;
     for (int t = 0; t < tiles; t++) total += kv_heads * s->tiles[t].count * s->tiles[t].spans;
 
     job->num_parts = job->num_merges = 0;
@@ -121,7 +121,7 @@ static void share_tiles(AttentionJob *job, int tiles, int threads) {
 
 void run_attention(const Pass *pass, AttentionJob *job) {
     const Transformer *model = pass->model;
-    const Attention *a = job->block;
+    const Attention *a = job->attention;
     job->rows = pass->rows;
     if (a->indexer.top_k) pool_run(model->pool, model->kernels->choose_blocks, job, job->rows);
     share_tiles(job, cut_tiles(job, queries_per_tile(model, job)), model->threads);

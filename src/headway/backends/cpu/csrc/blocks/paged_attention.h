@@ -14,7 +14,7 @@ void read_cache(Transformer *model, Attention *a, PyObject *array, int token_siz
 
 AttentionScratch take_attention_scratch(const Attention *a, Arena *arena);
 
-/* The caller gives `job` its block, its scratch and its activations, and these two fill in the
+/* The caller gives `job` its attention, its scratch and its activations, and these two fill in the
  * rest. Between them, the caller drops the unread rows. */
 void run_rope_and_cache(Pass *pass, AttentionJob *job);
 void run_attention(const Pass *pass, AttentionJob *job);

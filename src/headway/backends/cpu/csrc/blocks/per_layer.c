@@ -10,8 +10,7 @@ static Rows vectors_of(const Pass *pass) {
 
 /* Reads the size of each vector, and checks that a row has room for `count` of them. */
 static int read_size(const Transformer *model, PyObject *fields, int count) {
-    int size = int_field(fields, "size", STRIP, MAX_SIZE);
-    require(size % STRIP == 0, "a per-layer vector's size must be a multiple of 16");
+    int size = multiple_field(fields, "size", STRIP, MAX_SIZE);
     bool fits = (long long)count * size <= model->columns - model->streams * model->width;
     return require(fits, "the per-layer vectors must lie within per_layer_values") ? size : 0;
 }
@@ -36,9 +35,10 @@ static void run_embedding(const Block *block, Pass *pass, Rows x, Output unused)
     Matmul projection = matmul_of(&self->projection, self->projected, x, pass->rows);
     projection.scale = 1 / sqrtf((float)pass->model->hidden_size);
     run_matmul(pass->model, projection);
-    NormJob norm = {self->norm,         vectors_of(pass),   self->projected,
-                    .add = true,        .scale = sqrtf(.5), .rows = pass->rows,
-                    .size = self->size, .width = self->size};
+    /* Python has put the table's rows there, already scaled. */
+    NormJob norm = {self->norm, vectors_of(pass), self->projected, .add = true, .rows = pass->rows};
+    norm.scale = sqrtf(.5);
+    norm.size = norm.width = self->size;
     run_grouped_norm(pass->model, norm, self->layers, SHARED_GAIN);
 }
 
@@ -48,9 +48,9 @@ Block *read_per_layer_embedding(Transformer *model, PyObject *fields) {
     self->block = (Block){take_embedding_scratch, run_embedding};
     self->layers = int_field(fields, "layers", 1, MAX_SIZE);
     self->size = read_size(model, fields, self->layers);
-    self->projection = read_linear(model, field(fields, "projection"), "projection",
-                                   self->layers * self->size, model->width);
-    self->norm = read_rms_norm(model, fields, "norm", self->size);
+    self->projection =
+        read_linear(model, fields, "projection", self->layers * self->size, model->width);
+    self->norm = read_rms_norm(model, fields, "norm", self->size, REQUIRED);
     return &self->block;
 }
 
@@ -89,7 +89,7 @@ Block *read_per_layer_input(Transformer *model, PyObject *fields) {
     self->size = read_size(model, fields, self->index + 1);
     self->activation =
         choice_field(fields, "activation", (const char *[]){"silu", "gelu_tanh", "gelu", NULL});
-    self->gate = read_linear(model, field(fields, "gate"), "gate", self->size, model->width);
-    self->out = read_linear(model, field(fields, "out"), "out", model->width, self->size);
+    self->gate = read_linear(model, fields, "gate", self->size, model->width);
+    self->out = read_linear(model, fields, "out", model->width, self->size);
     return &self->block;
 }

@@ -72,7 +72,7 @@ enum { DELTA_TILE_ROWS = 32 };
  * `mixed`. Its item is one of `parts` equal ranges of the columns of one sequence's value head.
  * `gated_norm` then makes `out` from `mixed` and `gate`, ROWS_PER_ITEM rows to an item. */
 typedef struct {
-    const DeltaRule *block;
+    const DeltaRule *rule;
     Rows out, mixed, qkv, gate, beta, alpha;
     Rows tiles; /* scratch: (threads * DELTA_TILE_ROWS, 2 * key_dim + value_dim) */
     SlotTable slots;

@@ -4,7 +4,8 @@
 typedef struct {
     Block block;
     Convolution conv;
-    Linear bcu, out;
+    Linear bcu; /* gives the input gate, the output gate and the input, side by side */
+    Linear out;
     Rows projected, mixed;
 } ShortConv;
 
@@ -34,9 +35,9 @@ Block *read_short_conv(Transformer *model, PyObject *fields) {
     ShortConv *self = allocate(model, sizeof *self);
     if (!self) return NULL;
     self->block = (Block){take_scratch, run};
-    int width = model->width, channels = int_field(fields, "channels", STRIP, MAX_SIZE);
+    int width = model->width, channels = multiple_field(fields, "channels", STRIP, MAX_SIZE);
     self->conv = read_convolution(model, field(fields, "conv"), channels, 0);
-    self->bcu = read_linear(model, field(fields, "bcu"), "bcu", 3 * channels, width);
-    self->out = read_linear(model, field(fields, "o"), "o", width, channels);
+    self->bcu = read_linear(model, fields, "bcu", 3 * channels, width);
+    self->out = read_linear(model, fields, "o", width, channels);
     return &self->block;
 }

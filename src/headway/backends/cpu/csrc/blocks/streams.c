@@ -1,6 +1,7 @@
 /* Several residual streams: their mix, hyper-connections, and the n-gram embeddings' block. */
 #include "convolution.h"
 
+/* The columns of a row's streams together. */
 static int all_streams(const Transformer *model) { return model->streams * model->width; }
 
 /* Norms each stream of `x` with its own weights. */
@@ -19,7 +20,7 @@ static void run_on_streams(const Pass *pass, Work *kernel, Rows streams, Rows ga
 static Norm read_streams_norm(Transformer *model, PyObject *fields, const char *name) {
     require(model->hidden_size == model->width,
             "with several streams, hidden_size must be a multiple of 32");
-    return read_rms_norm(model, fields, name, all_streams(model));
+    return read_rms_norm(model, fields, name, all_streams(model), REQUIRED);
 }
 
 /* ---- The mix of the streams, alone or as a hyper-connection's first half ---- */
@@ -43,7 +44,7 @@ static void take_mix_scratch(Block *block, Arena *arena) {
     self->normed = take_rows(arena, arena->max_rows, self->up.weight.outputs, false);
     self->gates = take_rows(arena, arena->max_rows, self->up.weight.outputs, false);
     if (self->branch) self->branch->take_scratch(self->branch, &branch);
-    if (branch.used > arena->used) arena->used = branch.used;
+    cover(arena, branch);
 }
 
 static void run_mix(const Block *block, Pass *pass, Rows streams, Output output) {
@@ -71,25 +72,17 @@ static void run_hyper_connection(const Block *block, Pass *pass, Rows x, Output 
     run_on_streams(pass, model->kernels->inject, batch->hidden, gates, y);
 }
 
-static Block *read_mix(Transformer *model, PyObject *fields, Block *branch) {
+Block *read_stream_mix(Transformer *model, PyObject *fields, Block *branch) {
     StreamMix *self = allocate(model, sizeof *self);
     if (!self) return NULL;
     self->block = (Block){take_mix_scratch, branch ? run_hyper_connection : run_mix};
     self->branch = branch;
     self->rank = round_up(int_field(fields, "rank", 1, MAX_SIZE), STRIP);
     self->norm = read_streams_norm(model, fields, "norm");
-    self->inputs = read_projection(model, field(fields, "inputs"), "inputs", branch ? 2 : 1,
+    self->inputs = read_projection(model, fields, "inputs", branch ? 2 : 1,
                                    (int[]){self->rank, model->streams}, all_streams(model));
-    self->up = read_linear(model, field(fields, "up"), "up", all_streams(model), self->rank);
+    self->up = read_linear(model, fields, "up", all_streams(model), self->rank);
     return &self->block;
-}
-
-Block *read_stream_mix(Transformer *model, PyObject *fields) {
-    return read_mix(model, fields, NULL);
-}
-
-Block *read_hyper_connection(Transformer *model, PyObject *fields, Block *branch) {
-    return read_mix(model, fields, branch);
 }
 
 /* ---- N-gram embeddings ---- */
@@ -140,7 +133,7 @@ Block *read_ngrams(Transformer *model, PyObject *fields) {
     int size = round_up(int_field(fields, "size", 1, MAX_SIZE), STRIP), rows = model->max_rows;
     self->embeddings =
         borrow_rows(&model->buffers, field(fields, "embeddings"), "embeddings", &rows, size);
-    self->inputs = read_projection(model, field(fields, "inputs"), "inputs", 2,
+    self->inputs = read_projection(model, fields, "inputs", 2,
                                    (int[]){all_streams(model), model->width}, size);
     self->key_norm = read_streams_norm(model, fields, "key_norm");
     self->query_norm = read_streams_norm(model, fields, "query_norm");

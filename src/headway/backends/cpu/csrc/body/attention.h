@@ -146,7 +146,7 @@ INLINE Query query_at(const Attention *a, int kv_head, int query) {
 }
 
 static void write_output(const AttentionJob *job, Query query, const Partial *result) {
-    const Attention *a = job->block;
+    const Attention *a = job->attention;
     float sink = a->sinks ? expf(a->sinks[query.head] - result->top * a->scale) : 0;
     float inverse = 1.0f / (result->total + sink);
     for (int d = 0, column = query.head * a->head_dim; d < a->value_dim; d += LANES) {
@@ -181,20 +181,18 @@ INLINE Partial *partial_at(Rows rows, int row) { return (Partial *)row_at(rows, 
 
 /* The thread's own partials, from the `first` on. */
 INLINE Rows own_partials(const AttentionJob *job, int thread, int first) {
-    Rows own = job->scratch.own;
-    return (Rows){row_at(own, thread * (MAX_TILE_QUERIES + MAX_TILE_ROWS) + first), own.stride};
+    return rows_from(job->scratch.own, thread * (MAX_TILE_QUERIES + MAX_TILE_ROWS) + first);
 }
 
 /* The partials of a shared tile's queries for one of its spans. */
 INLINE Rows shared_partials(const AttentionJob *job, QueryTile tile, int kv_head, int span) {
-    Rows all = job->scratch.partials;
     int first = tile.partials + (kv_head * tile.spans + span) * tile.count;
-    return (Rows){row_at(all, first), all.stride};
+    return rows_from(job->scratch.partials, first);
 }
 
 /* The span at `start`, where it lies in the cache. */
 static Span span_at(const AttentionItem *item, int start) {
-    const Attention *a = item->job->block;
+    const Attention *a = item->job->attention;
     const int32_t *pages = pages_of(item->job->pages, item->last_row.sequence) + start / STRIP;
     int last_page = (last_visible(a, item->last_row) - start) / STRIP;
     return (Span){a->cache, item->kv_head, a->head_dim, a->value_dim, pages, last_page};
@@ -205,7 +203,7 @@ static Span copy_span(const AttentionItem *item, const Span *source, int start) 
     static const int32_t in_order[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     _Static_assert(sizeof in_order == SPAN / STRIP * sizeof(int32_t), "an entry for each page");
     const AttentionJob *job = item->job;
-    const Attention *a = job->block;
+    const Attention *a = job->attention;
     const int32_t *pages = pages_of(job->pages, item->last_row.sequence), *chosen = NULL;
     if (is_sparse(&a->indexer, item->last_row))
         chosen = chosen_blocks(job, query_at(a, 0, item->tile.first).row);
@@ -239,7 +237,7 @@ static Span copy_span(const AttentionItem *item, const Span *source, int start) 
 static void attend_to_span(const AttentionItem *item, const Span *span, int start, int first,
                            int count) {
     const AttentionJob *job = item->job;
-    const Attention *a = job->block;
+    const Attention *a = job->attention;
     Rows spare = own_partials(job, item->thread, MAX_TILE_QUERIES);
     Queries tile = {.first = INT32_MAX, .last = -1};
     for (int r = 0; r < count; r++) {
@@ -267,7 +265,7 @@ static void attend_to_span(const AttentionItem *item, const Span *span, int star
 
 static void attend(const void *argument, int index, int thread) {
     const AttentionJob *job = argument;
-    const Attention *a = job->block;
+    const Attention *a = job->attention;
     TilePart part = job->scratch.parts[index % job->num_parts];
     QueryTile tile = job->scratch.tiles[part.tile];
     RowInfo last_row = job->row_info[query_at(a, 0, tile.first + tile.count - 1).row];
@@ -299,7 +297,7 @@ static void merge_spans(const void *argument, int index, int thread) {
     for (int s = 1; s < tile.spans; s++) {
         Partial *next = partial_at(shared_partials(job, tile, kv_head, s), part.index);
         if (result->total == 0) result = next;
-        else merge(result, next, job->block);
+        else merge(result, next, job->attention);
     }
-    write_output(job, query_at(job->block, kv_head, tile.first + part.index), result);
+    write_output(job, query_at(job->attention, kv_head, tile.first + part.index), result);
 }

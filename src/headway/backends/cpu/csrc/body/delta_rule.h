@@ -7,9 +7,9 @@
 #pragma once
 
 enum {
-    MAX_STRIP_VECS = 2,
+    MAX_STRIP_VECS = 2, /* the width of a strip of S, unless value_dim allows only one vector */
     CHAINS = 2, /* a sum over the rows of S is split in this many, to hide the latency of adding */
-    ROWS_AHEAD = 4,
+    ROWS_AHEAD = 4, /* at which inputs are prefetched */
 };
 
 /* What one item works on. */
@@ -90,9 +90,9 @@ INLINE void advance_strip(int vecs, bool is_decode, float *out, float *to, const
 INLINE void run_strip(int vecs, const DeltaRuleJob *job, const HeadPart *part,
                       const DeltaTile *tile, int column) {
     const SequenceRows sequence = part->sequence;
-    const int key_dim = job->block->key_dim, last = sequence.end - 1;
-    int output = part->head * job->block->value_dim + part->column + column;
-    Rows strips = columns_from(job->block->matrices, output * key_dim);
+    const int key_dim = job->rule->key_dim, last = sequence.end - 1;
+    int output = part->head * job->rule->value_dim + part->column + column;
+    Rows strips = columns_from(job->rule->matrices, output * key_dim);
     size_t bytes = (size_t)key_dim * vecs * sizeof(vec);
 
     float *strip = row_at(strips, sequence.write_slots[last]);
@@ -127,11 +127,11 @@ INLINE void convolve_input(float *out, const DeltaRuleJob *job, const HeadPart *
                            int first, int count) {
     for (int c = 0; row + ROWS_AHEAD < part->sequence.end && c < count; c += STRIP)
         __builtin_prefetch(row_at(job->qkv, row + ROWS_AHEAD) + first + c);
-    convolve_row(out, &job->block->conv, job->qkv, part->sequence, row, first, count, true);
+    convolve_row(out, &job->rule->conv, job->qkv, part->sequence, row, first, count, true);
 }
 
 static void fill_tile(DeltaTile *tile, const DeltaRuleJob *job, const HeadPart *part) {
-    const DeltaRule *d = job->block;
+    const DeltaRule *d = job->rule;
     for (int r = 0, row = tile->first; r < tile->rows; r++, row++) {
         convolve_input(row_at(tile->q, r), job, part, row, part->q, d->key_dim);
         convolve_input(row_at(tile->k, r), job, part, row, part->k, d->key_dim);
@@ -149,8 +149,8 @@ static void fill_tile(DeltaTile *tile, const DeltaRuleJob *job, const HeadPart *
 /* Out of line, so that the compiler moves none of its arithmetic across a change of mode. */
 __attribute__((noinline)) static void run_head_part(const DeltaRuleJob *job, const HeadPart *part,
                                                     int thread) {
-    const DeltaRule *d = job->block;
-    Rows q = {row_at(job->tiles, thread * DELTA_TILE_ROWS), job->tiles.stride};
+    const DeltaRule *d = job->rule;
+    Rows q = rows_from(job->tiles, thread * DELTA_TILE_ROWS);
     DeltaTile tile = {
         .q = q, .k = columns_from(q, d->key_dim), .v = columns_from(q, 2 * d->key_dim)};
     int vecs = d->value_dim % (MAX_STRIP_VECS * LANES) ? 1 : MAX_STRIP_VECS;
@@ -167,7 +167,7 @@ __attribute__((noinline)) static void run_head_part(const DeltaRuleJob *job, con
 
 static void delta_rule(const void *argument, int item, int thread) {
     const DeltaRuleJob *job = argument;
-    const DeltaRule *d = job->block;
+    const DeltaRule *d = job->rule;
     int head = item / job->parts % d->value_heads, group = d->value_heads / d->key_heads;
     int key_head = d->tiled_heads ? head % d->key_heads : head / group;
     int columns = d->value_dim / job->parts, column = item % job->parts * columns;
@@ -196,7 +196,7 @@ static void delta_rule(const void *argument, int item, int thread) {
 
 static void gated_norm(const void *argument, int item, int thread) {
     const DeltaRuleJob job = *(const DeltaRuleJob *)argument;
-    const DeltaRule d = *job.block;
+    const DeltaRule d = *job.rule;
     for (int row = item * ROWS_PER_ITEM; row < min((item + 1) * ROWS_PER_ITEM, job.rows); row++) {
         for (int first = 0; first < d.value_heads * d.value_dim; first += d.value_dim) {
             const float *x = row_at(job.mixed, row) + first, *gate = row_at(job.gate, row) + first;

@@ -1,5 +1,4 @@
-/* The indexer of sparse attention: a key for each block of positions, and each row's best blocks.
- */
+/* Sparse attention's indexer: a key for each block of positions, and each row's best blocks. */
 #pragma once
 
 #include "attention.h"
@@ -37,7 +36,7 @@ static void cache_block_key(const Attention *a, const int32_t *pages, int block)
 /* The last row of a block in this batch caches all of them, so no item waits for another. */
 static void cache_index_keys(const void *argument, int item, int thread) {
     const AttentionJob *job = argument;
-    const Indexer *indexer = &job->block->indexer;
+    const Indexer *indexer = &job->attention->indexer;
     for (int row = item * ROWS_PER_ITEM; row < min((item + 1) * ROWS_PER_ITEM, job->rows); row++) {
         RowInfo info = job->row_info[row];
         int earlier = info.position % indexer->block_size;
@@ -48,7 +47,8 @@ static void cache_index_keys(const void *argument, int item, int thread) {
             if (job->row_info[r].sequence == info.sequence)
                 cache_columns(token_key(indexer, pages, job->row_info[r].position),
                               row_at(job->index_k, r), indexer->head_dim);
-        if (is_complete) cache_block_key(job->block, pages, info.position / indexer->block_size);
+        if (is_complete)
+            cache_block_key(job->attention, pages, info.position / indexer->block_size);
     }
 }
 
@@ -106,7 +106,7 @@ static void choose_largest(int32_t *chosen, int k, const float *scores, int coun
 
 static void choose_blocks(const void *argument, int row, int thread) {
     const AttentionJob *job = argument;
-    const Attention *a = job->block;
+    const Attention *a = job->attention;
     const Indexer *indexer = &a->indexer;
     RowInfo info = job->row_info[row];
     if (!is_sparse(indexer, info)) return;

@@ -62,7 +62,7 @@ static void cache_value(const Attention *a, half *page, int slot, const float *v
 }
 
 static void cache_row(const AttentionJob *job, int row) {
-    const Attention *a = job->block;
+    const Attention *a = job->attention;
     RowInfo info = job->row_info[row];
     int page = pages_of(job->pages, info.sequence)[info.position / STRIP];
     int slot = info.position % STRIP;
@@ -78,7 +78,7 @@ static void cache_row(const AttentionJob *job, int row) {
 
 static void rope_and_cache(const void *argument, int item, int thread) {
     const AttentionJob *job = argument;
-    const Attention *a = job->block;
+    const Attention *a = job->attention;
     for (int row = item * ROWS_PER_ITEM; row < min((item + 1) * ROWS_PER_ITEM, job->rows); row++) {
         float *q = row_at(job->q, row), *rotation = row_at(job->rotations, row);
         if (!job->has_rotations) fill_rotation(rotation, a->rope, job->row_info[row].position);
