@@ -33,8 +33,9 @@ typedef struct {
     const char *name;
     bool (*supported)(void);
     int tile_rows;
-    bool narrows;  /* whether matmuls with bfloat16 weights take narrow rows */
-    bool dots_i16; /* whether matmuls can take int16 weights */
+    int block_bytes; /* of BLOCK inputs, converted for quantised weights */
+    bool narrows;    /* whether matmuls with bfloat16 weights take narrow rows */
+    bool dots_i16;   /* whether matmuls can take int16 weights */
     Work *convert, *matmul, *norm, *sample;
     Work *rope_and_cache, *cache_index_keys, *choose_blocks, *attend, *merge_spans;
     Work *sum_mixture;

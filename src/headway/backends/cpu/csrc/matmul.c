@@ -80,6 +80,10 @@ bool takes_same_input(const Matrix *a, const Matrix *b) { return a->type == b->t
 Rows convert_input(const Transformer *model, const Matrix *w, Rows out, Rows x, int rows) {
     bool narrows = w->type == BF16 && model->kernels->narrows && !x.narrow;
     if (w->type != QUANTISED && w->type != I16 && !narrows) return x;
+    if (w->type == QUANTISED) { /* close together, so that a block of rows lies in few pages */
+        int lines = ceil_div(w->inputs / BLOCK * model->kernels->block_bytes, 64);
+        out.stride = (size_t)(lines | 1) * 64 / sizeof(float);
+    }
     ConvertJob job = {out, x, w, rows};
     run_by_rows(model, model->kernels->convert, &job, rows);
     return job.out;

@@ -43,6 +43,7 @@ _Static_assert(TILE_ROWS <= MAX_TILE_ROWS, "attention's scratch holds MAX_TILE_R
         .name = title,                                                                             \
         .supported = test,                                                                         \
         .tile_rows = TILE_ROWS,                                                                    \
+        .block_bytes = sizeof(InputBlock),                                                         \
         .narrows = NARROWS,                                                                        \
         .dots_i16 = DOTS_I16,                                                                      \
         .convert = convert,                                                                        \

@@ -25,7 +25,7 @@ _Static_assert(sizeof(InputBlock) <= BLOCK * sizeof(float), "blocks must fit in 
 /* Without DOTS_QUADS, products are first summed in 16 bits, and two products of full bytes could
  * overflow that. So for 8-bit weights, each input is split into a low and a high digit of base 16,
  * both from -8 to 8. A whole block's sum for one digit then fits. */
-INLINE bool takes_digits(Form form) { return DIGITS && form.bits == 8; }
+INLINE bool takes_digits(Form form) { return DIGITS > 0 && form.bits == 8; }
 
 /* Adds in the 16-bit fields of a word, since summing across a vector is slower. */
 INLINE int sum_of_16(const int8_t values[16]) {
@@ -55,13 +55,15 @@ INLINE void quantise_block(InputBlock *restrict out, const float *restrict x, fl
     int32_t bits[BLOCK];
     UNROLLED_FOR (int i = 0; i < BLOCK; i += LANES)
         store(bits + i, multiply_add(load(x + i), splat(inverse), splat(0x1.8p23f)));
-    for (int i = 0; i < BLOCK; i++) out->values[0][i] = (int8_t)bits[i];
-    for (int i = 0; DIGITS && i < BLOCK; i++) {
-        int8_t value = out->values[0][i], low = (int8_t)(((value + 8) & 15) - 8);
+    int8_t values[BLOCK];
+    for (int i = 0; i < BLOCK; i++) values[i] = (int8_t)bits[i];
+    memcpy(out->values[0], values, BLOCK);
+    for (int i = 0; DIGITS > 0 && i < BLOCK; i++) {
+        int8_t value = values[i], low = (int8_t)(((value + 8) & 15) - 8);
         out->values[DIGITS / 2][i] = low;
         out->values[DIGITS][i] = (int8_t)((value >> 4) + (low < 0));
     }
-    int first = sum_of_16(out->values[0]), sum = first + sum_of_16(out->values[0] + BLOCK / 2);
+    int first = sum_of_16(values), sum = first + sum_of_16(values + BLOCK / 2);
     out->sum = (float)sum;
     out->minus_sums[0] = -sum;
     out->minus_sums[1] = -first;
@@ -76,6 +78,9 @@ static void quantise_row(InputBlock *restrict out, const float *restrict x, int 
         vec largest = load(tops), inverses = keep(largest > 1e-30f, INT8_MAX / largest);
         vec scales = largest / INT8_MAX; /* integers cannot hold NaN, so the scale passes it on */
         ROLLED_FOR (int b = 0; b < count; b++) {
+            __builtin_prefetch(out + LANES + b, 1);
+            UNROLLED_FOR (int i = 0; i < BLOCK; i += STRIP)
+                __builtin_prefetch(x + (LANES + b) * BLOCK + i);
             out[b].scale = scales[b];
             quantise_block(out + b, x + b * BLOCK, inverses[b]);
         }
@@ -218,6 +223,13 @@ INLINE void multiply_blocks(Encoding encoding, vec out[restrict][PANEL_VECS], En
     }
 }
 
+/* With one row for a constant, the block and the sums stay in registers. */
+#define MULTIPLY_AS(encoding, ...)                                                                 \
+    case encoding:                                                                                 \
+        if (ROWS_AT_ONCE > 1 && rows == 1) multiply_blocks(encoding, out, weights, x, 1, blocks);  \
+        else multiply_blocks(encoding, out, weights, x, rows, blocks);                             \
+        break;
+
 /* One panel of x W', for up to BLOCK_ROWS rows. */
 __attribute__((noinline)) static void multiply_quantised(vec out[][PANEL_VECS], const Matrix *w,
                                                          int panel, const InputBlock *const x[],
@@ -225,10 +237,5 @@ __attribute__((noinline)) static void multiply_quantised(vec out[][PANEL_VECS], 
     size_t run = strip_bytes(w);
     EncodedPanel weights = {w->data + panel * run, w->outputs / PANEL * run, w->grid};
     int blocks = w->inputs / BLOCK;
-    UNROLLED_FOR (int encoding = 0; encoding < NUM_ENCODINGS; encoding++) {
-        if (encoding != (int)w->encoding) continue;
-        /* With one row for a constant, the block and the sums stay in registers. */
-        if (ROWS_AT_ONCE > 1 && rows == 1) multiply_blocks(encoding, out, weights, x, 1, blocks);
-        else multiply_blocks(encoding, out, weights, x, rows, blocks);
-    }
+    switch (w->encoding) { EACH_ENCODING(MULTIPLY_AS) }
 }

@@ -10,6 +10,8 @@
 #define INLINE static inline __attribute__((always_inline))
 #if defined(__SANITIZE_ADDRESS__) /* instrumenting the unrolled tiles takes minutes */
 #define UNROLLED_FOR(...) for (__VA_ARGS__)
+#elif defined(__clang__) /* given a count, it unrolls too late to keep the sums in registers */
+#define UNROLLED_FOR(...) _Pragma("clang loop unroll(full)") for (__VA_ARGS__)
 #else
 #define UNROLLED_FOR(...) _Pragma("GCC unroll 16") for (__VA_ARGS__)
 #endif

@@ -6,7 +6,7 @@ static bool supported(void) {
     return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
 }
 
-BEGIN_TARGET("avx2,fma,f16c")
+BEGIN_TARGET("avx2,fma,prfchw,f16c")
 #define DOTS_QUADS 0
 #include "avx2.h"
 #include "pairs.h"

@@ -12,7 +12,7 @@ static bool supported(void) {
     return avx2_kernels.supported() && __get_cpuid_count(7, 1, &a, &b, &c, &d) && a >> 4 & 1;
 }
 
-BEGIN_TARGET("avx2,avxvnni,fma,f16c")
+BEGIN_TARGET("avx2,avxvnni,fma,prfchw,f16c")
 #define DOTS_QUADS 1
 #include "avx2.h"
 

@@ -6,7 +6,7 @@ static bool supported(void) {
            __builtin_cpu_supports("avx512bw");
 }
 
-BEGIN_TARGET("avx512f,avx512dq,avx512bw,fma")
+BEGIN_TARGET("avx512f,avx512dq,avx512bw,fma,prfchw")
 #define NARROWS 0
 #define DOTS_I16 0
 #define DOTS_QUADS 0

@@ -5,7 +5,7 @@ static bool supported(void) {
     return avx512_vnni_kernels.supported() && __builtin_cpu_supports("avx512bf16");
 }
 
-BEGIN_TARGET("avx512f,avx512dq,avx512bw,avx512vnni,avx512bf16,fma")
+BEGIN_TARGET("avx512f,avx512dq,avx512bw,avx512vnni,avx512bf16,fma,prfchw")
 #define NARROWS 1
 #define DOTS_I16 0
 #define DOTS_QUADS 1

@@ -5,7 +5,7 @@ static bool supported(void) {
     return avx512_kernels.supported() && __builtin_cpu_supports("avx512vnni");
 }
 
-BEGIN_TARGET("avx512f,avx512dq,avx512bw,avx512vnni,fma")
+BEGIN_TARGET("avx512f,avx512dq,avx512bw,avx512vnni,fma,prfchw")
 #define NARROWS 0
 #define DOTS_I16 0
 #define DOTS_QUADS 1
