@@ -74,10 +74,10 @@ INLINE void write_row(const Matmul *job, int row, int panel, const float sums[PA
 
 /* A tile's outputs lie a row apart, which no prefetcher follows. */
 INLINE void prefetch_outputs(const Matmul *job, int first, int rows, int panel) {
-    if (job->epilogue == GATE || job->out.narrow) return;
-    for (int r = 0; r < rows; r++)
-        UNROLLED_FOR (int c = 0; c < PANEL; c += STRIP)
-            __builtin_prefetch(row_at(job->out, first + r) + panel * PANEL + c, 1);
+    int columns = job->epilogue == GATE ? STRIP : PANEL;
+    for (int r = 0; r < rows && !job->out.narrow; r++)
+        for (int c = 0; c < columns; c += STRIP)
+            __builtin_prefetch(row_at(job->out, first + r) + panel * columns + c, 1);
 }
 
 static void quantised_item(const Matmul *job, int panel, int row, int end) {

@@ -10,6 +10,7 @@
 enum {
     DIGITS = DOTS_QUADS ? 0 : 2,
     WEIGHTS_AHEAD = 2048, /* bytes beyond the next stored block */
+    INPUTS_AHEAD = 3,     /* blocks; the rows are too many for the CPU's prefetchers to follow */
 };
 
 /* BLOCK inputs, quantised. A converted row is an array of these. */
@@ -132,7 +133,10 @@ INLINE void add_block(vec totals[][PANEL_VECS], int rows, Form form, const Value
                       const Scales s[PANEL_VECS], const InputBlock *const inputs[], int b) {
     const int zero = form.has_offsets ? 0 : 1 << (form.bits - 1), quads = QUADS / form.parts;
     const InputBlock *x[ROWS_AT_ONCE];
-    UNROLLED_FOR (int r = 0; r < rows; r++) x[r] = inputs[r] + b;
+    UNROLLED_FOR (int r = 0; r < rows; r++) {
+        x[r] = inputs[r] + b;
+        __builtin_prefetch(x[r] + INPUTS_AHEAD);
+    }
     vec y[ROWS_AT_ONCE][PANEL_VECS];
     UNROLLED_FOR (int h = 0; h < form.parts; h++) {
         ivec sums[ROWS_AT_ONCE][PANEL_VECS];
