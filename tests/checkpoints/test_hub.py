@@ -309,6 +309,16 @@ def test_a_causal_embedder_is_not_taken_for_a_language_model_offline(
     assert "the cache has no modules.json" in refusal(NAME)
 
 
+def test_a_multimodal_model_that_another_program_fetched_opens_offline(hub, monkeypatch):
+    shutil.rmtree(hub.folder)
+    qwen3_5.DENSE.write(hub.folder)
+    (hub.folder / "generation_config.json").write_text("{}")
+    fetch_all_but(hub)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+
+    assert Checkpoint.open(NAME).spec == Checkpoint.open(hub.folder).spec
+
+
 @pytest.fixture
 def gguf_hub(hub, tiny_model):
     """Whole and split files, in folders too, and some that hold no model."""
@@ -318,7 +328,8 @@ def gguf_hub(hub, tiny_model):
     contents.stored_as("BF16").write(hub.folder / "BF16/tiny-BF16.gguf", split_max_tensors=20)
     contents.stored_as("Q8_0").write(hub.folder / "tiny.q8_0.gguf")
     contents.stored_as("Q8_0").write(hub.folder / "tiny.q8_0.gguf", split_max_tensors=20)
-    sidecars = "mmproj-F16", "mtp-tiny-Q8_0"
+    (hub.folder / "MTP").mkdir()
+    sidecars = "mmproj-F16", "mtp-tiny-Q8_0", "MTP/tiny-Q8_0-MTP"
     for name in (
         *sidecars,
         "tiny-IQ2_M",

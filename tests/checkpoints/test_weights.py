@@ -81,7 +81,6 @@ def test_no_file_stays_mapped_or_open(folder):
         ("lm_head.weight", None, "lack lm_head.weight"),
         (UP, np.zeros((64, 160), np.float32), "(64, 160), not (160, 64)"),
         (UP, np.zeros((160, 64), np.int8), f"I8 of {UP}"),
-        (UP, np.zeros((160, 64), np.float16), "mix of F32 and F16"),
         ("model.layers.0.self_attn.o_proj.bias", np.zeros(64, np.float32), "o_proj.bias"),
         ("model.layers.4.input_layernorm.weight", np.zeros(64, np.float32), "layers.4"),
     ],
@@ -109,6 +108,12 @@ TEXT_LAYER = "model.language_model.layers.0"
 def test_tensors_in_another_layout_are_refused(tmp_path, refusal, case, name, shape, cause):
     replace_tensor(case.write(tmp_path, dtype="float32"), name, shape and np.ones(shape, "f4"))
     assert cause in refusal(tmp_path)
+
+
+def test_a_layers_experts_must_have_one_type(tmp_path, refusal):
+    qwen3_moe.MOE.write(tmp_path, dtype="float32")
+    replace_tensor(tmp_path, EXPERT.format(2), np.ones((32, 32), np.float16))
+    assert f"a mix of F16 and F32 in {EXPERT.format('*')}" in refusal(tmp_path)
 
 
 def test_int8_rounds_experts_but_not_what_steers_them(published):
@@ -173,6 +178,9 @@ def test_weights_that_transformers_would_take_from_other_files_are_refused(
     assert "merge the adapter" in refusal(folder)
     update_json(folder / "config.json", transformers_weights="other.safetensors")
     assert "transformers_weights" in refusal(folder)
+    multimodal = qwen3_5.DENSE.write(folder / "multimodal")
+    update_json(multimodal / "config.json", transformers_weights="other.safetensors")
+    assert "transformers_weights" in refusal(multimodal)
 
 
 @pytest.mark.parametrize("size", [0, 4, 100, 100_000])

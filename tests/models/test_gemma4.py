@@ -63,6 +63,11 @@ def test_fields_that_are_left_out_have_the_defaults_of_transformers(model_type):
     assert family.read_config(stated).describe() == family.read_config(explicit).describe()
 
 
+def test_a_model_without_per_layer_embeddings_may_give_them_no_rows(published, tmp_path):
+    folder = A4B.changed("other", vocab_size_per_layer_input=0).write(tmp_path)
+    assert Checkpoint.open(folder).spec == Checkpoint.open(published(A4B)).spec
+
+
 @pytest.mark.parametrize("case", [E2B, A4B], ids=str)
 def test_a_converted_file_describes_the_same_model(published, case):
     assert Checkpoint.open(case.gguf).spec == Checkpoint.open(published(case)).spec

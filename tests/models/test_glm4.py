@@ -20,6 +20,11 @@ def test_the_norms_inside_attention_keep_their_own_epsilon(tmp_path):
     assert_close(reference(folder), run(folder))
 
 
+def test_a_file_gives_those_norms_its_one_epsilon_as_in_llama_cpp(tmp_path):
+    contents = tiny_gguf.read(GLM.gguf).changed({"deepseek2.attention.layer_norm_rms_epsilon": 0.5})
+    assert Checkpoint.open(contents.write(tmp_path / "a.gguf")).spec.layers[0].mixer.norm.eps == 0.5
+
+
 def test_fields_that_are_left_out_have_the_defaults_of_transformers():
     from transformers import AutoConfig
 
@@ -54,7 +59,7 @@ def test_an_option_that_the_blocks_lack_is_left_to_transformers(fields, cause):
         ({"attention.key_length_mla": None}, "attn_kv_b in one piece"),
         ({"attention.key_length": 96}, "keys and values have the sizes"),
         ({"attention.temperature_scale": 0.1}, "temperature_scale"),
-        ({"attention.sliding_window": 8}, "a window"),
+        ({"attention.sliding_window": 8}, "attention.sliding_window=8"),
         ({"rope.scaling.type": "yarn", "rope.scaling.factor": 40.0}, "yarn"),
     ],
 )

@@ -31,6 +31,6 @@ def test_an_unknown_kind_of_layer_is_refused(tmp_path):
 
 @pytest.mark.parametrize("key", ["attention.sliding_window", "expert_gating_func"])
 def test_a_gguf_option_that_the_family_lacks_is_refused(key):
-    keys = Lfm2MoeGguf.read({**read_header(LFM2_MOE.gguf).metadata, f"lfm2moe.{key}": 1})
+    metadata = read_header(LFM2_MOE.gguf).metadata | {f"lfm2moe.{key}": 1}
     with pytest.raises(CheckpointError, match=f"lfm2moe.{key}=1 is not supported"):
-        keys.config_fields(LFM2_MOE.config["vocab_size"])
+        Lfm2MoeGguf.read(metadata).config_fields(LFM2_MOE.config["vocab_size"])

@@ -1,22 +1,30 @@
 """Every case in `tests.published`, on the C kernels, against transformers."""
 
+import re
 import shutil
+from contextlib import suppress
+from dataclasses import replace
 from functools import cache
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from headway.backends.cpu import _kernels
 from headway.checkpoints import Checkpoint
+from headway.checkpoints.gguf.header import read_header
 from headway.checkpoints.quantised import floats
 from headway.checkpoints.tensors import MatrixStack
+from headway.exceptions import CheckpointError
 from headway.models.blocks.basic import TableShape
 from tests.backends.cpu.passes import open_backend
 from tests.backends.cpu.test_forward import PAGES, TOKENS, logits
-from tests.published import all_cases
+from tests.published import all_cases, distinct_cases
 from tests.reference import kl_by_position, reference_logprobs, reference_model
 
 every_case = pytest.mark.parametrize("case", all_cases(), ids=str)
+every_file = pytest.mark.parametrize("case", [x for x in all_cases() if x.gguf.exists()], ids=str)
 EXACT = next(variant for variant in _kernels.variants() if "BF16" not in variant)
 """The fastest build that does not round activations."""
 
@@ -51,10 +59,27 @@ def test_a_checkpoint_gives_the_logits_of_transformers(published, case, variant)
     assert_close(reference(folder), run(folder, variant), rounds_activations=rounds)
 
 
-@pytest.mark.parametrize("case", [case for case in all_cases() if case.gguf.exists()], ids=str)
+@every_file
 def test_a_file_from_the_converter_gives_the_logits_of_its_checkpoint(published, case):
     rounds = "quantization_config" in case.config
     assert_close(reference(published(case)), run(case.gguf), rounds_activations=rounds)
+
+
+@every_file
+def test_no_architecture_ignores_a_key_that_others_run(case, monkeypatch):
+    header, spec = read_header(case.gguf), Checkpoint.open(case.gguf).spec
+    prefix, layers = f"{header.metadata['general.architecture']}.attention.", len(spec.layers)
+    pattern = header.metadata.get(f"{prefix}sliding_window_pattern", 0)
+    for keys in (
+        {"scale": 0.3},
+        {"rope_pattern": [False] * layers},
+        {"sliding_window": 3, "sliding_window_pattern": pattern},
+    ):
+        metadata = header.metadata | {prefix + key: value for key, value in keys.items()}
+        changed = Mock(return_value=replace(header, metadata=metadata))
+        monkeypatch.setattr("headway.checkpoints.gguf.model.read_header", changed)
+        with suppress(CheckpointError):
+            assert Checkpoint.open(case.gguf).spec != spec, keys
 
 
 def test_every_kept_file_has_a_case():
@@ -71,6 +96,20 @@ def test_a_checkpoint_saved_again_by_transformers_gives_the_same(
     shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
     reference_model(folder).save_pretrained(tmp_path, save_original_format=original_names)
     assert_close(reference(folder), run(tmp_path))
+
+
+@pytest.mark.parametrize("case", distinct_cases(), ids=str)
+def test_a_checkpoint_may_mix_types_of_floats(published, tmp_path, case):
+    """As a fine-tune does that trained some of its matrices in float32."""
+    folder = published(case)
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    tensors = load_file(folder / "model.safetensors")
+    for name, array in tensors.items():
+        if array.dtype.kind not in "iu" and re.search(r"embed_tokens|(k|up|qkv)(_proj)?\.w", name):
+            tensors[name] = array.astype(np.float32)
+    save_file(tensors, tmp_path / "model.safetensors")
+    rounds = "quantization_config" in case.config
+    assert_close(reference(folder), run(tmp_path), rounds_activations=rounds)
 
 
 def arrays(tensor):

@@ -1,5 +1,8 @@
 """What is peculiar to Qwen3.5's configs. `test_published` checks its logits."""
 
+from dataclasses import replace
+
+import numpy as np
 import pytest
 
 from headway.checkpoints import Checkpoint
@@ -7,6 +10,7 @@ from headway.checkpoints.checkpoint import find_unsupported_feature
 from headway.exceptions import CheckpointError
 from headway.models.families import find_family
 from headway.models.families.qwen3_5 import Qwen35Gguf
+from tests.models.test_published import run
 from tests.published import qwen3_5
 from tests.tiny import update_json
 
@@ -21,6 +25,23 @@ def test_what_a_config_leaves_out_is_as_transformers_assumes(tmp_path, published
     rope = {"rope_type": "default", "rope_theta": 1e4}
     write(tmp_path, qwen3_5.DENSE, layer_types=None, rope_parameters=rope, output_gate_type="swish")
     assert Checkpoint.open(tmp_path).spec == Checkpoint.open(published(qwen3_5.DENSE)).spec
+
+
+@pytest.mark.parametrize(
+    ("text", "vision"),
+    [
+        ("model." + 3 * "language_model.", "model.language_model.visual."),
+        ("model.language_model.", "visual."),
+    ],
+)
+def test_a_fine_tune_may_have_other_prefixes(tmp_path, published, text, vision):
+    def tensors(config, random):
+        for name, array in qwen3_5.tensors(config, random):
+            name = name.replace("model.language_model.", text)
+            yield name.replace("model.visual.", vision), array
+
+    folder = replace(qwen3_5.DENSE, tensors=tensors).write(tmp_path)
+    np.testing.assert_array_equal(run(folder), run(published(qwen3_5.DENSE)))
 
 
 @pytest.mark.parametrize(

@@ -46,6 +46,13 @@ def test_the_hash_equals_that_of_transformers(changes):
     assert hash.end_token == END
 
 
+@pytest.mark.parametrize("name", ["qwen_sparse_attention", "indexed_attention"])
+def test_layers_with_attention_may_have_any_name_that_transformers_has_saved(name):
+    kinds = [x.replace("full_attention", name) for x in PUBLISHED.text_config["layer_types"]]
+    assert name in kinds
+    assert describe(PUBLISHED.changed("", layer_types=kinds).config) == describe(PUBLISHED.config)
+
+
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [

@@ -34,7 +34,6 @@ class SafetensorsFiles:
 
     def __init__(self, source: Source, family: Family, config: HFConfig) -> None:
         self.norm_offset = family.safetensors_norm_offset
-        self.may_mix_float_types = family.is_encoder
         self._source, self._family, self._config = source, family, config
 
     def layout(self) -> Layout:
@@ -95,9 +94,10 @@ class SafetensorsFiles:
     @cached_property
     def _names(self) -> set[str]:
         """The canonical names of the tensors in every shard."""
-        names = set(map(self._family.canonical_name, self._shards.files))
-        if names != self._shards.files.keys():
-            # Embedders are saved under other names, and only this file tells an embedder from a
+        stored = self._shards.files.keys()
+        names = set(map(self._family.canonical_name, stored))
+        if any("language_model." not in name for name in stored - names):
+            # Embedders are saved without a prefix, and only this file tells an embedder from a
             # language model. `find` raises if the hub's cache cannot tell whether it exists.
             self._source.find("modules.json")
         return names

@@ -29,7 +29,6 @@ class TensorFiles(Protocol):
 
     norm_offset: float
     """What must be added to the stored weights of each norm."""
-    may_mix_float_types: bool
 
     def layout(self) -> Layout: ...
 
@@ -71,13 +70,9 @@ class Weights:
         self._stored = files.check(_stored_shapes(self._blocks), known)
         self._check_matrices()
 
-        types = self._matrix_types()
+        matrices = (location for _, location in _items(self._blocks) if location.may_round)
+        types = {tensor.dtype for location in matrices for tensor in self._tensors(location)}
         floats = [dtype for dtype in types if dtype in DTYPES]
-        if len(floats) > 1 and not files.may_mix_float_types:
-            raise unsupported(
-                f"a mix of {floats[0]} and {floats[1]} matrices ({types[floats[1]]})",
-                "save the model in one type",
-            )
         self.is_quantised = len(floats) < len(types)
         self.is_int8 = False
         """Whether float matrices are rounded to int8 as they are read."""
@@ -144,17 +139,13 @@ class Weights:
             name, tensors = location.names[0], self._tensors(location)
             if location.place.transposed and tensors[0].dtype not in DTYPES:
                 raise unsupported(f"the type {tensors[0].dtype} of {name}, which is transposed,")
+            if len(types := sorted({tensor.dtype for tensor in tensors})) > 1:
+                raise unsupported(
+                    f"a mix of {types[0]} and {types[1]} in {location.place.name.format('*')}",
+                    "save those in one type",
+                )
             if location.is_table and sum(x.shape[0] for x in tensors) < location.shape[0]:
                 raise self._files.mismatch(f"{name} has fewer than {location.shape[0]} rows")
-
-    def _matrix_types(self) -> dict[str, str]:
-        """The types of this stage's matrices, each with the first tensor that has it."""
-        types: dict[str, str] = {}
-        for _, location in _items(self._blocks):
-            if location.may_round:
-                for stored in location.names:
-                    types.setdefault(self._stored[stored].dtype, stored)
-        return types
 
     def _tensors(self, location: Location) -> tuple[StoredTensor, ...]:
         return tuple(self._stored[name] for name in location.names)

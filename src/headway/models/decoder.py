@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 from pydantic import Field, PositiveFloat, field_validator
 
@@ -11,13 +11,11 @@ from headway.models.blocks.attention import Attention, LatentAttention, SlidingA
 from headway.models.blocks.basic import RMSNorm
 from headway.models.blocks.feed_forward import Dense, Experts
 from headway.models.family import HFConfig, Names, read_activation
-from headway.models.parsing import NotBuiltIn, Size, unsupported
+from headway.models.parsing import Count, NotBuiltIn, Size, unsupported
 from headway.models.rope import read_rope
 from headway.models.spec import Embedding, LayerSpec, LMHead, ModelSpec
 
 T = TypeVar("T")
-
-Window = Annotated[int, Field(ge=0, le=2**30)]
 
 DECODER_TENSORS = {
     "embedding.tokens": Names("model.embed_tokens", "token_embd"),
@@ -63,8 +61,6 @@ _NEUTRAL_VALUES: dict[str, object] = {
     "is_causal": True,
     "per_layer_config": {},
     "transformers_weights": None,  # names other weights than the usual files
-    "attention.scale": None,  # only a GGUF file may state these two
-    "attention.rope_pattern": None,
 }
 
 
@@ -93,9 +89,9 @@ class DecoderConfig(HFConfig):
     rope_theta: float = 10_000.0
     original_max_position_embeddings: Size | None = None
     layer_types: list[str] | None = None
-    sliding_window: Window | None = None
+    sliding_window: Count | None = None
 
-    # A GGUF file may state these two for any family, and they overrule what the family says.
+    # These two overrule what the family says.
     gguf_scale: float | None = Field(None, alias="attention.scale")
     gguf_rotary_layers: list[bool] | None = Field(None, alias="attention.rope_pattern")
 

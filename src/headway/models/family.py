@@ -1,5 +1,6 @@
 """What a model family tells the loader: how to read its config, and what its tensors are called."""
 
+import re
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -32,6 +33,13 @@ _ACTIVATIONS: dict[str, Activation] = {
     "gelu_pytorch_tanh": "gelu_tanh",
     "gelu_new": "gelu_tanh",
 }
+_OUTER_FIELDS = (
+    "model_type",
+    "architectures",
+    "eos_token_id",
+    "tie_word_embeddings",
+    "transformers_weights",
+)
 
 
 def read_activation(name: str, *, gated: bool) -> Activation:
@@ -45,7 +53,10 @@ def read_activation(name: str, *, gated: bool) -> Activation:
 
 class HFConfig(ConfigModel):
     """config.json. A family's subclass declares the fields that transformers reads for that family,
-    with transformers' defaults."""
+    with transformers' defaults.
+
+    A field whose alias has a dot, as GGUF's keys do, is for what only a GGUF file can state.
+    """
 
     neutral_values: ClassVar[Mapping[str, object]] = {}
     """Options that change the maths, each with the value at which it does not. Any other value is
@@ -65,7 +76,8 @@ class HFConfig(ConfigModel):
     def read(cls, fields: Mapping[str, Any]) -> Self:
         """Checks config.json, and refuses the options that `describe` would ignore."""
         lacking = {k: v for k, v in cls.neutral_values.items() if k not in cls.model_fields}
-        refuse_options(fields, lacking)
+        aliases = (field.alias or "" for field in cls.model_fields.values())
+        refuse_options(fields, lacking | {alias: None for alias in aliases if "." in alias})
         return parse(cls, fields, "config.json")
 
     @abstractmethod
@@ -123,9 +135,10 @@ def rope_order(plain: int, turned: int) -> list[int]:
 
 
 def _as_language_model(name: str) -> str:
-    """A multimodal checkpoint nests its language model, in one of two ways. A model that was saved
-    without its head, as embedders are, lacks the prefix."""
-    name = name.removeprefix("language_model.").replace("model.language_model.", "model.", 1)
+    """A multimodal checkpoint nests its language model, before or after "model.". Some releases of
+    transformers nest it again when they save a fine-tune. A model that was saved without its head,
+    as embedders are, lacks the prefix."""
+    name = re.sub(r"^(model\.)?(language_model\.)+", r"\1", name)
     return "model." * name.startswith(("embed_tokens.", "layers.", "norm.")) + name
 
 
@@ -174,10 +187,9 @@ class Family:
 
 
 def _text_fields(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """`text_config`, and the outer fields that transformers reads in preference to its own. The
-    field "text_config" keeps the inner values of those."""
+    """The fields of `text_config`, except where transformers prefers the outer config's. The
+    result still holds `text_config`, for a family that needs one of the inner values."""
     if not isinstance(text := fields.get("text_config"), dict):
         raise CheckpointError("config.json lacks text_config; add it")
-    outer = ("model_type", "architectures", "eos_token_id", "tie_word_embeddings")
-    stated = {name: fields[name] for name in outer if fields.get(name) is not None}
+    stated = {name: fields[name] for name in _OUTER_FIELDS if fields.get(name) is not None}
     return text | stated | {"text_config": text}

@@ -1,18 +1,19 @@
 """Translates a GGUF file's metadata into the config.json that would say the same."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 from pydantic import Field, PositiveFloat
 
 from headway.exceptions import CheckpointError
-from headway.models.parsing import ConfigModel, LayerCount, Size, parse, unsupported
+from headway.models.parsing import ConfigModel, Count, LayerCount, Size, parse, unsupported
 
 T = TypeVar("T")
 
 METADATA = "the file's metadata"
 
-Count = Annotated[int, Field(ge=0, le=2**30)]
+SIGMOID_GATING = 2
+"""As a value of the key `expert_gating_func`."""
 
 _NEUTRAL_VALUES: dict[str, object] = {
     "attention.causal": True,
@@ -41,6 +42,8 @@ class GgufConfig(ConfigModel):
     default_window_pattern: ClassVar[int | None] = None
     """For a file that has a window but no `window_pattern`. With None, that file is refused."""
     default_rope_pattern: ClassVar[int] = 0
+    refused_keys: ClassVar[tuple[str, ...]] = ()
+    """Those of the keys below that the family does not run. They count as unknown."""
     has_partial_rope: ClassVar[bool] = False
     """Whether `rope.dimension_count` may be less than a head's size."""
     sizes_vary_by_layer: ClassVar[bool] = False
@@ -72,9 +75,9 @@ class GgufConfig(ConfigModel):
     value_length: Size | None = Field(None, alias="attention.value_length")
     norm_eps: PositiveFloat = Field(alias="attention.layer_norm_rms_epsilon")
     scale: float = Field(0, ge=0, le=1e6, alias="attention.scale")
-    window: int = Field(0, ge=0, le=2**30, alias="attention.sliding_window")
+    window: Count = Field(0, alias="attention.sliding_window")
     window_pattern: list[bool] | int | None = Field(None, alias="attention.sliding_window_pattern")
-    """Which layers have the window. A number n means all but every nth, and 0 means all."""
+    """Which layers have the window."""
     rope_pattern: list[bool] | None = Field(None, alias="attention.rope_pattern")
 
     rope_length: Size | None = Field(None, alias="rope.dimension_count")
@@ -94,7 +97,8 @@ class GgufConfig(ConfigModel):
     def read(cls, metadata: Mapping[str, Any]) -> Self:
         """Refuses unknown keys, because each of an architecture's keys changes its maths."""
         fields = section(metadata, f"{cls.architecture}.")
-        known = {field.alias or key for key, field in cls.model_fields.items()}
+        declared = {field.alias or key for key, field in cls.model_fields.items()}
+        known = declared - set(cls.refused_keys)
         for key, value in fields.items():
             if key not in known and value != _NEUTRAL_VALUES.get(key, 0):
                 raise unsupported(f"{cls.architecture}.{key:.60}={value!r:.60}")
@@ -113,6 +117,12 @@ class GgufConfig(ConfigModel):
         if len(stated) not in (self.layer_count, self.block_count):
             raise inconsistent(f"an array has {len(stated)} entries for {self.layer_count} layers")
         return stated[: self.layer_count]
+
+    def expand_pattern(self, pattern: list[bool] | int) -> list[bool]:
+        """A flag for each layer. A number n sets all but every nth, and 0 sets all."""
+        if isinstance(pattern, int):
+            return [not pattern or (i + 1) % pattern != 0 for i in range(self.layer_count)]
+        return self.per_layer(pattern)
 
     @property
     def head_dim(self) -> int:
@@ -133,7 +143,7 @@ class GgufConfig(ConfigModel):
             raise inconsistent(f"vocab_size is {self.vocab_size}, with {vocab_size} tokens")
         width = self._largest("feed_forward_length", self.feed_forward_length)
         sliding = self._sliding_layers()
-        rotary = self._layers(self.rope_pattern or self.default_rope_pattern)
+        rotary = self.expand_pattern(self.rope_pattern or self.default_rope_pattern)
         rope, sliding_rope = self.rope(), self.sliding_rope()
         has_unscaled_window = any(sliding) and rope.get("factor") != sliding_rope.get("factor")
         if self.scaling == "yarn" and (has_unscaled_window or not all(rotary)):
@@ -164,7 +174,7 @@ class GgufConfig(ConfigModel):
                 f"rope.scaling.type={self.scaling!r:.60}", "choose a model with linear or yarn"
             )
         plain = {"rope_theta": self.theta}
-        if self.has_partial_rope and self.rope_length and self.rope_length != self.head_dim:
+        if self.rope_length and self._is_rope_partial:
             # A little more, because the product with the head's size is rounded down.
             plain["partial_rotary_factor"] = (self.rope_length + 0.5) / self.head_dim
         factor = self.factor or self.old_factor
@@ -186,10 +196,14 @@ class GgufConfig(ConfigModel):
     def check_head_sizes(self) -> None:
         for key, size in [
             ("attention.value_length", self.value_length),
-            ("rope.dimension_count", None if self.has_partial_rope else self.rope_length),
+            ("rope.dimension_count", None if self._is_rope_partial else self.rope_length),
         ]:
             if size not in (None, self.head_dim):
                 raise unsupported(f"{key}={size} with keys of {self.head_dim}")
+
+    @property
+    def _is_rope_partial(self) -> bool:
+        return self.has_partial_rope and (self.rope_length or self.head_dim) < self.head_dim
 
     def _largest(self, key: str, stated: int | list[int]) -> int:
         sizes = set(self.per_layer(stated))
@@ -206,9 +220,4 @@ class GgufConfig(ConfigModel):
                 "attention.sliding_window without attention.sliding_window_pattern",
                 "choose the model's safetensors checkpoint",
             )
-        return self._layers(pattern)
-
-    def _layers(self, pattern: list[bool] | int) -> list[bool]:
-        if isinstance(pattern, int):
-            return [not pattern or (i + 1) % pattern != 0 for i in range(self.layer_count)]
-        return self.per_layer(pattern)
+        return self.expand_pattern(pattern)

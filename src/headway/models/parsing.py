@@ -10,6 +10,7 @@ from headway.exceptions import CheckpointError
 _ADVICE = "choose a model without it"
 
 Size = Annotated[int, Field(gt=0, le=2**30)]
+Count = Annotated[int, Field(ge=0, le=2**30)]
 VocabSize = Annotated[int, Field(gt=0, le=2**22)]
 LayerCount = Annotated[int, Field(gt=0, le=1024)]
 
@@ -54,8 +55,6 @@ def refuse_options(fields: Mapping[str, Any], neutral_values: Mapping[str, objec
     """Refuses options that are not implemented, unless each has the value that changes nothing.
     A tuple lists several such values."""
     for option, neutral in neutral_values.items():
-        if fields.get(option) not in (
-            None,
-            *(neutral if isinstance(neutral, tuple) else [neutral]),
-        ):
+        allowed = neutral if isinstance(neutral, tuple) else (neutral,)
+        if fields.get(option) not in (None, *allowed):
             raise unsupported(f"{option}={fields[option]!r:.60}")

@@ -43,7 +43,6 @@ class GgufModel:
     """A model's settings and tokenizer, and the `TensorFiles` of its weights."""
 
     norm_offset = 0.0
-    may_mix_float_types = True
 
     def __init__(self, source: Source, filename: str) -> None:
         filename = shard_name(filename, 0) or filename

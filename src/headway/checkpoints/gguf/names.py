@@ -17,7 +17,7 @@ _TAG = re.compile(
 )
 _UNSUPPORTED_TAG = re.compile(r"IQ[12]|TQ|Q1_|Q2_0|NVFP")
 _NOT_A_MODEL = re.compile(
-    r"mmproj|imatrix\.gguf$|(^|/)(mtp|eagle3|dflash|dspark)-[^/]*$", re.IGNORECASE
+    r"mmproj|imatrix\.gguf$|(^|/)(mtp|eagle3|dflash|dspark)[-/][^/]*$", re.IGNORECASE
 )
 """An image encoder, a quantiser's statistics, or a draft model that serves the other files."""
 

@@ -6,10 +6,10 @@ from typing import Any
 
 from pydantic import PositiveFloat
 
-from headway.models.decoder import DECODER_TENSORS, DecoderConfig, Window
+from headway.models.decoder import DECODER_TENSORS, DecoderConfig
 from headway.models.family import Family, Names
 from headway.models.gguf import GgufConfig
-from headway.models.parsing import Size, VocabSize, unsupported
+from headway.models.parsing import Count, Size, VocabSize, unsupported
 from headway.models.spec import LayerSpec, ModelSpec
 
 _LAYERS_OF_27B = 62
@@ -29,7 +29,7 @@ class Gemma3Config(DecoderConfig):
     query_pre_attn_scalar: PositiveFloat | None = 256
     rope_theta: float = 1e6
     rope_local_base_freq: float = 10_000.0
-    sliding_window: Window | None = 4096
+    sliding_window: Count | None = 4096
     sliding_window_pattern: Size = 6
 
     def describe(self) -> ModelSpec:

@@ -20,11 +20,19 @@ from headway.exceptions import CheckpointError
 from headway.models.blocks.attention import Attention
 from headway.models.blocks.feed_forward import DenseAndExperts
 from headway.models.blocks.per_layer import PerLayerEmbedding, PerLayerInput
-from headway.models.decoder import DecoderConfig, Window, expert_tensors
+from headway.models.decoder import DecoderConfig, expert_tensors
 from headway.models.families.gemma3 import GEMMA_TENSORS
 from headway.models.family import Family, Names, read_activation
-from headway.models.gguf import Count, GgufConfig, inconsistent
-from headway.models.parsing import ConfigModel, NotBuiltIn, Size, VocabSize, parse, unsupported
+from headway.models.gguf import GgufConfig, inconsistent
+from headway.models.parsing import (
+    ConfigModel,
+    Count,
+    NotBuiltIn,
+    Size,
+    VocabSize,
+    parse,
+    unsupported,
+)
 from headway.models.spec import FeedForward, LayerSpec, LMHead, ModelSpec
 
 _NEUTRAL_VALUES = {
@@ -58,7 +66,7 @@ class Gemma4Config(DecoderConfig):
     max_position_embeddings: Size = 131072
     tie_word_embeddings: bool = True
     hidden_act: str = Field("gelu_pytorch_tanh", alias="hidden_activation")
-    sliding_window: Window | None = 512
+    sliding_window: Count | None = 512
     final_logit_softcapping: PositiveFloat | None = None
 
     global_head_dim: Size = 512
@@ -70,7 +78,7 @@ class Gemma4Config(DecoderConfig):
     use_double_wide_mlp: bool = False
 
     hidden_size_per_layer_input: Count = 256
-    vocab_size_per_layer_input: VocabSize = 262144
+    vocab_size_per_layer_input: Count = 262144
 
     enable_moe_block: bool = False
     num_experts: Size | None = None
@@ -182,7 +190,7 @@ class Gemma4UnifiedConfig(Gemma4Config):
     """The 12B model, which differs in how it reads images and sound."""
 
     max_position_embeddings: Size = 262144
-    sliding_window: Window | None = 1024
+    sliding_window: Count | None = 1024
     hidden_size_per_layer_input: Count = 0
 
 
@@ -190,6 +198,7 @@ class Gemma4Gguf(GgufConfig):
     """The keys without "_swa" are for the layers that have no window."""
 
     architecture = "gemma4"
+    refused_keys = ("attention.rope_pattern",)
     sizes_vary_by_layer = True
     scales_sliding_rope = False
 

@@ -11,21 +11,25 @@ from headway.models.blocks.basic import RMSNorm
 from headway.models.blocks.feed_forward import Experts
 from headway.models.decoder import DECODER_TENSORS, DecoderConfig, expert_tensors
 from headway.models.family import Family, Names, Place, rope_order
-from headway.models.gguf import Count, GgufConfig, inconsistent
-from headway.models.parsing import NotBuiltIn, Size, unsupported
+from headway.models.gguf import SIGMOID_GATING, GgufConfig, inconsistent
+from headway.models.parsing import Count, NotBuiltIn, Size, unsupported
 from headway.models.rope import read_rope
 from headway.models.spec import FeedForward, LayerSpec, ModelSpec
 
-_LATENT_NORM = RMSNorm(1e-6)
-"""transformers does not give `rms_norm_eps` to the two norms inside attention."""
-_SIGMOID = 2
-"""As a value of `expert_gating_func`."""
+_LARGEST_SIZES = {
+    "q_lora_rank": 65_536,
+    "kv_lora_rank": 768,
+    "qk_nope_head_dim": 512,
+    "qk_rope_head_dim": 256,
+    "v_head_dim": 512,
+}
 
 
 class Glm4MoeLiteConfig(DecoderConfig):
     neutral_values: ClassVar[Mapping[str, object]] = {
         **DecoderConfig.neutral_values,
         "rope_interleave": True,
+        "scoring_func": "sigmoid",
     }
     left_to_transformers = ("attention_bias", "rope_interleave")
 
@@ -37,6 +41,9 @@ class Glm4MoeLiteConfig(DecoderConfig):
     qk_nope_head_dim: Size = 192
     qk_rope_head_dim: Size = 64
     v_head_dim: Size = 256
+    latent_norm_eps: PositiveFloat = Field(1e-6, alias="attention.latent_norm_eps")
+    """Of the two norms inside attention. llama.cpp gives them the model's epsilon, and transformers
+    a constant."""
 
     mlp_layer_types: list[Literal["dense", "sparse"]] | None = None
     first_k_dense_replace: Count = 1
@@ -79,7 +86,7 @@ class Glm4MoeLiteConfig(DecoderConfig):
             value_dim=self.v_head_dim,
             scale=(self.qk_nope_head_dim + self.qk_rope_head_dim) ** -0.5,
             rope=rope,
-            norm=_LATENT_NORM,
+            norm=RMSNorm(self.latent_norm_eps),
         )
 
     def _experts(self) -> Experts:
@@ -99,17 +106,9 @@ class Glm4MoeLiteConfig(DecoderConfig):
         )
 
 
-_LARGEST_SIZES = {
-    "q_lora_rank": 65_536,
-    "kv_lora_rank": 768,
-    "qk_nope_head_dim": 512,
-    "qk_rope_head_dim": 256,
-    "v_head_dim": 512,
-}
-
-
 class Deepseek2Gguf(GgufConfig):
     architecture = "deepseek2"
+    refused_keys = ("attention.sliding_window", "attention.rope_pattern", "attention.scale")
 
     q_rank: Size | None = Field(None, alias="attention.q_lora_rank")
     kv_rank: Size = Field(alias="attention.kv_lora_rank")
@@ -136,11 +135,9 @@ class Deepseek2Gguf(GgufConfig):
                 "a deepseek2 file with attn_kv_b in one piece",
                 "choose one that was converted after April 2025",
             )
-        if self.window or self.rope_pattern or self.scale:
-            raise unsupported("a window, a pattern of RoPE or attention.scale in deepseek2")
         # GLM's files do not state their function. Only routers with a sigmoid have a bias.
         has_bias = any(name.endswith(".exp_probs_b.bias") for name in self.tensor_names)
-        if not has_bias or self.expert_gating_func not in (0, _SIGMOID):
+        if not has_bias or self.expert_gating_func not in (0, SIGMOID_GATING):
             raise unsupported("a deepseek2 file whose router is not a sigmoid with a bias")
         return super().config_fields(vocab_size) | {
             "q_lora_rank": self.q_rank,
@@ -148,6 +145,7 @@ class Deepseek2Gguf(GgufConfig):
             "qk_nope_head_dim": self.query_dim - self.rope_length,
             "qk_rope_head_dim": self.rope_length,
             "v_head_dim": self.value_dim,
+            "attention.latent_norm_eps": self.norm_eps,
             "first_k_dense_replace": self.leading_dense_block_count,
             "moe_intermediate_size": self.expert_feed_forward_length,
             "n_routed_experts": self.expert_count,

@@ -5,10 +5,10 @@ from typing import Any
 from pydantic import Field, PositiveFloat
 
 from headway.models.blocks.feed_forward import ClampedSwiGLU, Dense
-from headway.models.decoder import DECODER_TENSORS, DecoderConfig, Window
+from headway.models.decoder import DECODER_TENSORS, DecoderConfig
 from headway.models.family import Family, Names, Place
 from headway.models.gguf import GgufConfig
-from headway.models.parsing import Size
+from headway.models.parsing import Count, Size
 from headway.models.spec import LayerSpec, ModelSpec
 
 _YARN = {
@@ -27,7 +27,7 @@ class GptOssConfig(DecoderConfig):
     max_position_embeddings: Size = 131072
     rms_norm_eps: PositiveFloat = 1e-5
     rope_theta: float = 150_000.0
-    sliding_window: Window | None = 128
+    sliding_window: Count | None = 128
     attention_bias: bool = True
     num_local_experts: Size = 128
     num_experts_per_tok: Size = 4

@@ -13,8 +13,8 @@ from pydantic import Field, PositiveFloat
 from headway.models.blocks.feed_forward import Dense
 from headway.models.decoder import DECODER_TENSORS, DecoderConfig
 from headway.models.family import Family, Names
-from headway.models.gguf import Count, GgufConfig
-from headway.models.parsing import NotBuiltIn, Size
+from headway.models.gguf import GgufConfig
+from headway.models.parsing import Count, NotBuiltIn, Size
 from headway.models.spec import FeedForward, LayerSpec, ModelSpec
 
 _ATTENTION = ("attention", "full_attention")

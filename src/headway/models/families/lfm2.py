@@ -9,12 +9,9 @@ from headway.models.blocks.feed_forward import Dense, Experts
 from headway.models.blocks.recurrent import ShortConv
 from headway.models.decoder import DECODER_TENSORS, DecoderConfig, expert_tensors
 from headway.models.family import Family, Names
-from headway.models.gguf import Count, GgufConfig
-from headway.models.parsing import NotBuiltIn, Size, unsupported
+from headway.models.gguf import SIGMOID_GATING, GgufConfig
+from headway.models.parsing import Count, NotBuiltIn, Size, unsupported
 from headway.models.spec import LayerSpec, ModelSpec
-
-_SIGMOID = 2
-"""As a GGUF file states it in `expert_gating_func`."""
 
 
 class _Lfm2Layers(DecoderConfig):
@@ -122,13 +119,12 @@ class Lfm2Gguf(GgufConfig):
     """A layer with no KV heads is a convolution."""
 
     architecture = "lfm2"
+    refused_keys = ("attention.sliding_window",)
     sizes_vary_by_layer = True
 
     taps: Size = Field(alias="shortconv.l_cache")
 
     def config_fields(self, vocab_size: int) -> dict[str, Any]:
-        if self.window:
-            raise unsupported(f"{self.architecture}.attention.sliding_window={self.window}")
         kv_heads = self.per_layer(self.heads if self.kv_heads is None else self.kv_heads)
         return super().config_fields(vocab_size) | {
             "layer_types": ["full_attention" if count else "conv" for count in kv_heads],
@@ -148,7 +144,7 @@ class Lfm2MoeGguf(Lfm2Gguf):
     expert_gating_func: int
 
     def config_fields(self, vocab_size: int) -> dict[str, Any]:
-        if self.expert_gating_func != _SIGMOID:
+        if self.expert_gating_func != SIGMOID_GATING:
             raise unsupported(f"{self.architecture}.expert_gating_func={self.expert_gating_func}")
         return super().config_fields(vocab_size) | {
             "num_dense_layers": self.leading_dense_block_count,

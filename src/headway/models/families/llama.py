@@ -1,9 +1,9 @@
 """Llama, which SmolLM and many others share, and Mistral, which adds a sliding window."""
 
-from headway.models.decoder import DECODER_TENSORS, DecoderConfig, Window
+from headway.models.decoder import DECODER_TENSORS, DecoderConfig
 from headway.models.family import Family
 from headway.models.gguf import GgufConfig
-from headway.models.parsing import Size
+from headway.models.parsing import Count, Size
 
 
 class LlamaConfig(DecoderConfig):
@@ -15,7 +15,7 @@ class MistralConfig(DecoderConfig):
 
     num_key_value_heads: Size | None = 8
     max_position_embeddings: Size = 131072
-    sliding_window: Window | None = 4096
+    sliding_window: Count | None = 4096
 
     def is_sliding(self, layer: int) -> bool:
         return True

@@ -5,10 +5,10 @@ from typing import Any
 
 from pydantic import AliasChoices, Field
 
-from headway.models.decoder import DECODER_TENSORS, DecoderConfig, Window, expert_tensors
+from headway.models.decoder import DECODER_TENSORS, DecoderConfig, expert_tensors
 from headway.models.family import Family, Names
-from headway.models.gguf import Count, GgufConfig
-from headway.models.parsing import Size, unsupported
+from headway.models.gguf import GgufConfig
+from headway.models.parsing import Count, Size
 from headway.models.spec import FeedForward, LayerSpec, ModelSpec
 
 
@@ -18,7 +18,7 @@ class Qwen2Config(DecoderConfig):
     num_key_value_heads: Size | None = 32
     max_position_embeddings: Size = 32768
     use_sliding_window: bool = False
-    sliding_window: Window | None = 4096
+    sliding_window: Count | None = 4096
     max_window_layers: int = 28
 
     def describe(self) -> ModelSpec:
@@ -78,14 +78,13 @@ class Qwen3Gguf(GgufConfig):
 
 class Qwen3MoeGguf(GgufConfig):
     architecture = "qwen3moe"
+    refused_keys = ("attention.sliding_window", "attention.rope_pattern")
 
     expert_count: Size
     expert_used_count: Size
     expert_feed_forward_length: Size
 
     def config_fields(self, vocab_size: int) -> dict[str, Any]:
-        if self.window or self.rope_pattern:
-            raise unsupported("a pattern of windows or of RoPE in the layers of qwen3moe")
         return super().config_fields(vocab_size) | {
             "num_experts": self.expert_count,
             "num_experts_per_tok": self.expert_used_count,

@@ -12,8 +12,8 @@ from headway.models.blocks.feed_forward import Experts
 from headway.models.blocks.recurrent import DeltaRule
 from headway.models.decoder import DECODER_TENSORS, DecoderConfig, expert_tensors
 from headway.models.family import Family, Names, Place, read_activation
-from headway.models.gguf import Count, GgufConfig, inconsistent
-from headway.models.parsing import NotBuiltIn, Size, VocabSize
+from headway.models.gguf import GgufConfig, inconsistent
+from headway.models.parsing import Count, NotBuiltIn, Size, VocabSize
 from headway.models.spec import FeedForward, LayerSpec, Mixer, ModelSpec
 
 
@@ -22,7 +22,6 @@ class Qwen35Config(DecoderConfig):
         **DecoderConfig.neutral_values,
         "attn_output_gate": True,
         "output_gate_type": ("silu", "swish"),
-        "ssm.tiled_heads": None,  # only a GGUF file may state it
     }
     left_to_transformers = ("attention_bias",)
     has_partial_rope = True
@@ -39,7 +38,7 @@ class Qwen35Config(DecoderConfig):
     linear_value_head_dim: Size = 128
     linear_num_key_heads: Size = 16
     linear_num_value_heads: Size = 32
-    tiled_heads: bool | None = Field(None, alias="ssm.tiled_heads")
+    tiled_heads: bool = Field(False, alias="ssm.tiled_heads")
 
     def describe(self) -> ModelSpec:
         ffn = self.feed_forward()
@@ -73,7 +72,7 @@ class Qwen35Config(DecoderConfig):
             value_dim=self.linear_value_head_dim,
             taps=taps,
             norm=self.norm,
-            tiled_heads=bool(self.tiled_heads),
+            tiled_heads=self.tiled_heads,
         )
 
     def feed_forward(self) -> FeedForward:
@@ -100,6 +99,7 @@ class Qwen35MoeConfig(Qwen35Config):
 
 class Qwen35Gguf(GgufConfig):
     architecture = "qwen35"
+    refused_keys = ("attention.sliding_window", "attention.rope_pattern")
     has_partial_rope = True
 
     sections: list[Count] = Field([], alias="rope.dimension_sections")
@@ -115,7 +115,7 @@ class Qwen35Gguf(GgufConfig):
     def config_fields(self, vocab_size: int) -> dict[str, Any]:
         if self.values % self.value_heads:
             raise inconsistent(f"{self.value_heads} heads cannot share {self.values} values")
-        recurrent = self._layers(self.recurrent_layers or self.full_attention_interval)
+        recurrent = self.expand_pattern(self.recurrent_layers or self.full_attention_interval)
         return super().config_fields(vocab_size) | {
             "layer_types": ["linear_attention" if x else "full_attention" for x in recurrent],
             "partial_rotary_factor": None,
@@ -177,10 +177,13 @@ TENSORS = {
     "ffn.shared_gate": Names("mlp.shared_expert_gate", "ffn_gate_inp_shexp"),
 }
 
+UNUSED_TENSORS = ("visual.*", "model.visual.*", "mtp.*", "model.mtp.*")
+"""The vision tower and the draft head."""
+
 _family = partial(
     Family,
     tensors=TENSORS,
-    unused_tensors=("model.visual.*", "mtp.*", "model.mtp.*"),
+    unused_tensors=UNUSED_TENSORS,
     safetensors_norm_offset=1.0,
     tokenizer_class="Qwen3_5Tokenizer",
     ignores_stated_tokenizer=True,

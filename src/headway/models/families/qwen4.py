@@ -16,8 +16,8 @@ from headway.models.blocks.recurrent import DeltaRule
 from headway.models.blocks.streams import HyperConnection, NgramHash, NgramInput, StreamMix
 from headway.models.families import qwen3_5
 from headway.models.family import Family, Names, Place
-from headway.models.gguf import Count, inconsistent
-from headway.models.parsing import NotBuiltIn, Size, unsupported
+from headway.models.gguf import inconsistent
+from headway.models.parsing import Count, NotBuiltIn, Size, unsupported
 from headway.models.spec import LayerSpec, ModelSpec
 
 Token = Annotated[int, Field(ge=0, le=2**22)]
@@ -26,11 +26,13 @@ _NGRAMS = "ple.ple_embedding"
 
 
 class Qwen4Config(qwen3_5.Qwen35MoeConfig):
-    neutral_values: ClassVar[Mapping[str, object]] = {
-        **qwen3_5.Qwen35MoeConfig.neutral_values,
-        "ple.hash": None,  # only a GGUF file may state it
-    }
-    layer_kinds = (*qwen3_5.Qwen35MoeConfig.layer_kinds, "indexed_attention")
+    # Releases of transformers have given the layers with attention three names.
+    layer_kinds = (
+        "linear_attention",
+        "full_attention",
+        "qwen_sparse_attention",
+        "indexed_attention",
+    )
 
     partial_rotary_factor: float | None = None
     num_experts: Size = 512
@@ -255,7 +257,7 @@ def _mix_tensors(block: str, safetensors: str, gguf: str) -> dict[str, Names]:
     return {f"{block}.{k}": Names(f"{safetensors}.{v}", f"{gguf}_{k}") for k, v in modules.items()}
 
 
-TENSORS = {
+_TENSORS = {
     **qwen3_5.TENSORS,
     **_mix_tensors("mixer.hyper", "attn_hyper_connection", "hc_attn"),
     **_mix_tensors("ffn.hyper", "mlp_hyper_connection", "hc_ffn"),
@@ -279,8 +281,8 @@ TENSORS = {
 _family = partial(
     Family,
     config=Qwen4Config,
-    tensors=TENSORS,
-    unused_tensors=("model.visual.*", "mtp.*"),
+    tensors=_TENSORS,
+    unused_tensors=qwen3_5.UNUSED_TENSORS,
     safetensors_norm_offset=1.0,
 )
 
