@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from headway.backends.cpu.memory import allocate_cache
-from headway.backends.cpu.model import CpuModel
 from headway.models.blocks.attention import (
     Attention,
     Indexer,
@@ -17,7 +16,8 @@ from headway.models.blocks.attention import (
 )
 from headway.models.blocks.basic import RMSNorm
 from headway.models.blocks.feed_forward import Dense
-from headway.models.spec import LayerSpec, ModelSpec
+from headway.models.spec import LayerSpec
+from tests.backends.cpu.layers import open_layers, random_tensors, rms_normed, sigmoid
 from tests.backends.cpu.passes import batch
 
 WIDTH, LENGTH = 64, 600
@@ -70,22 +70,15 @@ CASES = {
 }
 
 
-class RandomWeights:
-    """Its feed-forward networks add nothing."""
+def layer_of(mixer):
+    return LayerSpec(mixer, Dense(16, "silu"))
 
-    def __init__(self, mixers):
-        layers = tuple(LayerSpec(mixer, Dense(16, "silu")) for mixer in mixers)
-        sizes = {"vocab_size": 1, "hidden_size": WIDTH, "max_len": LENGTH}
-        self.spec = ModelSpec(**sizes, embedding=None, layers=layers)
 
-    def layer(self, index, **options):
-        rng = np.random.default_rng(index)
-        tensors = {
-            name: rng.normal(0, shape[-1] ** -0.5 if shape[1:] else 1, shape).astype(np.float32)
-            for name, shape in self.spec.layers[index].tensors(WIDTH).items()
-        }
-        tensors["ffn.down.weight"][:] = 0
-        return tensors
+def layer_tensors(mixer, index):
+    """The feed-forward network adds nothing."""
+    tensors = random_tensors(layer_of(mixer), WIDTH, seed=index)
+    tensors["ffn.down.weight"][:] = 0
+    return tensors
 
 
 class Definition:
@@ -105,7 +98,7 @@ class Definition:
         if norm is None:
             return x
         weight = self.tensors[f"{name}.weight"] if name else 1
-        return x / np.sqrt(np.square(x).mean(-1, keepdims=True) + norm.eps) * weight
+        return rms_normed(x, norm.eps) * weight
 
     def rotate(self, x, step=1):
         if (rope := self.block.rope) is None:
@@ -133,7 +126,7 @@ class Definition:
         visible = np.tri(len(x)) - np.tri(len(x), k=-getattr(block, "window", len(x)))
         y = self.attend(q, self.k, self.v, visible * self.chosen(x) if block.indexer else visible)
         if block.output_gate:
-            y /= 1 + np.exp(-self.linear("gate", x, size))
+            y *= sigmoid(self.linear("gate", x, size))
         return self.linear("o", y)
 
     def chosen(self, x):
@@ -168,9 +161,9 @@ class Definition:
 @cache
 def expected(case):
     """The output, and the rows whose choice of blocks does not hang on a rounding."""
-    weights, x, earlier = RandomWeights(CASES[case]), INPUT.astype(np.float64), []
+    x, earlier = INPUT.astype(np.float64), []
     for index, mixer in enumerate(CASES[case]):
-        layer = Definition(mixer, weights.layer(index))
+        layer = Definition(mixer, layer_tensors(mixer, index))
         is_latent = isinstance(mixer, LatentAttention)
         x = x + (layer.latent_attention(x) if is_latent else layer.attention(x, earlier))
         earlier.append(layer)
@@ -178,13 +171,14 @@ def expected(case):
 
 
 def open_model(mixers, variant="portable", threads=2, **options):
-    weights, caches = RandomWeights(mixers), []
-    for layer in weights.spec.layers:
+    layers, caches = tuple(map(layer_of, mixers)), []
+    for layer in layers:
         # On the heap, where `make sanitize` sees its ends, and NaN, so that a stale slot shows.
         own = np.full_like(allocate_cache(layer.mixer, len(PAGES) + 2), NAN)
         caches.append(caches[-layer.shares_kv] if layer.shares_kv else own)
-    options = {"threads": threads, "max_rows": LENGTH, "max_context": LENGTH} | options
-    return CpuModel(weights.spec, weights, caches, variant=variant, **options)
+    tensors = [layer_tensors(mixer, index) for index, mixer in enumerate(mixers)]
+    options |= {"variant": variant, "threads": threads, "rows": LENGTH}
+    return open_layers(layers, tensors, caches, width=WIDTH, **options)
 
 
 def run(model, *parts, output_rows=None):

@@ -11,6 +11,7 @@ from headway.models.blocks.attention import Attention, Rope, SlidingAttention
 from headway.models.blocks.basic import LayerNorm, RMSNorm
 from headway.models.blocks.feed_forward import Dense
 from headway.models.spec import Embedding, LayerSpec, LMHead, ModelSpec
+from tests.backends.cpu.layers import random_tensors, rms_normed
 from tests.backends.cpu.passes import batch
 
 WIDTH, VOCAB = 64, 96
@@ -54,31 +55,22 @@ class RandomWeights:
     """The same arrays on every call. The head is tied."""
 
     def embedding(self):
-        return random_tensors(SPEC.embedding)
+        return random_tensors(SPEC.embedding, WIDTH)
 
     def layer(self, index):
-        return random_tensors(SPEC.layers[index])
+        return random_tensors(SPEC.layers[index], WIDTH)
 
     def final_norm(self):
-        return random_tensors(SPEC.final_norm)
+        return random_tensors(SPEC.final_norm, WIDTH)
 
     def head(self):
         return None
 
 
-def random_tensors(block):
-    rng = np.random.default_rng(0)
-    return {
-        name: np.float32(rng.normal(0, shape[1] ** -0.5 if shape[1:] else 1, shape))
-        for name, shape in block.tensors(WIDTH).items()
-    }
-
-
 def norm(kind, tensors, prefix, x):
     if kind is None:
         return x
-    x = x - x.mean(-1, keepdims=True) * isinstance(kind, LayerNorm)
-    x = x / np.sqrt(np.square(x).mean(-1, keepdims=True) + kind.eps)
+    x = rms_normed(x - x.mean(-1, keepdims=True) * isinstance(kind, LayerNorm), kind.eps)
     return x * tensors[prefix + "weight"] + tensors.get(prefix + "bias", 0)
 
 

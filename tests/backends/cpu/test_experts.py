@@ -1,18 +1,17 @@
 """Feed-forward blocks with experts, against their definitions in NumPy."""
 
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from headway.backends.cpu.memory import allocate_cache
-from headway.backends.cpu.model import CpuModel
 from headway.checkpoints.quantised import floats
 from headway.models.blocks.attention import Attention
 from headway.models.blocks.basic import RMSNorm
 from headway.models.blocks.feed_forward import ClampedSwiGLU, Dense, DenseAndExperts, Experts
-from headway.models.spec import LayerSpec, ModelSpec
+from headway.models.spec import LayerSpec
+from tests.backends.cpu.layers import open_layers, rms_normed, sigmoid
 from tests.backends.cpu.passes import batch
 from tests.backends.cpu.test_quantised import random_matrix
 
@@ -63,13 +62,9 @@ class Layer:
 
     def load(self, variant, threads=2, dtype=None):
         """Returns a function from the residual stream to what the layer adds to it."""
-        spec = ModelSpec(
-            vocab_size=1, hidden_size=self.width, max_len=ROWS, embedding=None, layers=(self.spec,)
-        )
-        weights = SimpleNamespace(layer=lambda index: self.tensors)
         caches = [allocate_cache(self.spec.mixer, ROWS)]
-        limits = {"threads": threads, "max_rows": ROWS, "max_context": ROWS}
-        model = CpuModel(spec, weights, caches, variant=variant, dtype=dtype, **limits)
+        options = {"variant": variant, "threads": threads, "dtype": dtype, "rows": ROWS}
+        model = open_layers((self.spec,), [self.tensors], caches, width=self.width, **options)
 
         def run(x):
             hidden = np.pad(x, [(0, 0), (0, model.width - self.width)])
@@ -93,8 +88,7 @@ class Layer:
         return 0.5 * (self.norm("after", y) if self.spec.after else y)
 
     def norm(self, name, x):
-        x = x / np.sqrt(np.square(x, dtype=np.float64).mean(-1, keepdims=True) + NORM.eps)
-        return x * self.tensors[f"ffn.{name}.weight"]
+        return rms_normed(x, NORM.eps) * self.tensors[f"ffn.{name}.weight"]
 
     def linear(self, name, x, expert=None):
         weight, bias = (self.tensors.get(f"ffn.{name}.{key}") for key in ("weight", "bias"))
@@ -132,10 +126,6 @@ class Layer:
             gate = sigmoid(self.linear("shared_gate", x)) if block.shared_gate else 1
             y += gate * self.dense(block.shared, "shared.", x)
         return y
-
-
-def sigmoid(x):
-    return 1 / (1 + np.exp(-x))
 
 
 def assert_same_bits_in_any_batch(layer, variant, dtype=None):

@@ -2,17 +2,16 @@
 
 import platform
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from headway.backends.cpu.memory import allocate_cache
-from headway.backends.cpu.model import CpuModel
 from headway.models.blocks.basic import RMSNorm
 from headway.models.blocks.feed_forward import Dense
 from headway.models.blocks.recurrent import DeltaRule, ShortConv
-from headway.models.spec import LayerSpec, ModelSpec
+from headway.models.spec import LayerSpec
+from tests.backends.cpu.layers import open_layers, random_tensors, rms_normed, sigmoid
 from tests.backends.cpu.passes import batch
 
 WIDTH, ROWS, SLOTS = 64, 100, 8
@@ -31,12 +30,8 @@ def mixer(request):
     return MIXERS[request.param]
 
 
-def random_tensors(mixer):
-    rng = np.random.default_rng(0)
-    tensors = {
-        name: np.float32(rng.normal(0, shape[1] ** -0.5 if shape[1:] else 1, shape))
-        for name, shape in mixer.tensors(WIDTH).items()
-    }
+def mixer_tensors(mixer):
+    tensors = random_tensors(mixer, WIDTH)
     if "decay_rate" in tensors:  # from heads that remember every row to heads that forget at once
         tensors["decay_rate"] = -np.geomspace(0.01, 3, mixer.value_heads, dtype=np.float32)
     return tensors
@@ -48,19 +43,11 @@ class OneMixer:
     def __init__(self, mixer, variant, threads=1, tensors=None, dtype=None, state=None):
         layer = LayerSpec(mixer, Dense(16, "silu"))
         named = {name: np.zeros(shape, np.float32) for name, shape in layer.tensors(WIDTH).items()}
-        named |= {f"mixer.{name}": t for name, t in (tensors or random_tensors(mixer)).items()}
+        named |= {f"mixer.{name}": t for name, t in (tensors or mixer_tensors(mixer)).items()}
         self.state = allocate_cache(mixer, SLOTS) if state is None else state
         self.state[:] = np.nan
-        self._model = CpuModel(
-            ModelSpec(vocab_size=1, hidden_size=WIDTH, max_len=1, embedding=None, layers=(layer,)),
-            SimpleNamespace(layer=lambda index, **options: named),
-            [self.state],
-            variant=variant,
-            threads=threads,
-            max_rows=2 * ROWS,
-            max_context=2 * ROWS,
-            dtype=dtype,
-        )
+        options = {"variant": variant, "threads": threads, "dtype": dtype, "rows": 2 * ROWS}
+        self._model = open_layers((layer,), [named], [self.state], width=WIDTH, **options)
 
     def run(self, *parts, output_rows=None):
         """Each part is (rows, start, the slot to read, {row: the slot to write after it})."""
@@ -74,10 +61,6 @@ class OneMixer:
 
     def run_whole(self, **options):
         return self.run((INPUT, 0, 0, {ROWS - 1: 0}), **options)
-
-
-def sigmoid(x):
-    return 1 / (1 + np.exp(-x))
 
 
 def convolve(x, weights):
@@ -109,12 +92,12 @@ def delta_rule(block, tensors, x):
         error = v[t] - np.einsum("hk,hkv->hv", k[t], state)
         state += np.einsum("hk,h,hv->hkv", k[t], sigmoid(beta[t]), error)
         y[t] = np.einsum("hk,hkv->hv", q[t], state) / np.sqrt(block.key_dim)
-    y *= tensors["norm.weight"] / np.sqrt(np.square(y).mean(-1, keepdims=True) + block.norm.eps)
+    y = rms_normed(y, block.norm.eps) * tensors["norm.weight"]
     return y.reshape(gate.shape) * sigmoid(gate) * (gate if block.gate_activation == "silu" else 1)
 
 
 def test_a_mixer_follows_its_definition(mixer, variant):
-    tensors, define = random_tensors(mixer), {DeltaRule: delta_rule, ShortConv: short_conv}
+    tensors, define = mixer_tensors(mixer), {DeltaRule: delta_rule, ShortConv: short_conv}
     mixed = define[type(mixer)](mixer, tensors, np.float64(INPUT))
     expected = INPUT + mixed @ tensors["o.weight"].T
     np.testing.assert_allclose(OneMixer(mixer, variant).run_whole(), expected, atol=5e-5)
@@ -156,7 +139,7 @@ def test_rows_that_nobody_reads_still_advance_the_state(mixer, rows, variant):
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86 is slow with denormals")
 def test_a_state_that_only_decays_reaches_zero_and_no_denormal(variant):
-    tensors = random_tensors(DELTA) | {"decay_rate": np.full(6, -0.6, np.float32)}
+    tensors = mixer_tensors(DELTA) | {"decay_rate": np.full(6, -0.6, np.float32)}
     tensors["dt_bias"][:] = 0
     stage = OneMixer(DELTA, variant, tensors=tensors)
     stage.run_whole()
