@@ -1,3 +1,4 @@
+import sys
 from dataclasses import replace
 
 import pytest
@@ -49,6 +50,15 @@ def test_a_model_that_fits_only_in_int8_is_told_so(tiny_model, monkeypatch):
     assert open_backend(checkpoint.as_int8()).description.endswith(", int8")
 
 
+def test_scratch_beyond_what_the_plan_set_aside_is_counted(tmp_path, monkeypatch):
+    checkpoint = Checkpoint.open(write_checkpoint(tmp_path, intermediate_size=4096))
+    room = checkpoint.weights.nbytes + WORKING_MEMORY + (4 << 20)
+    monkeypatch.setattr("headway.backends.cpu.backend.available_memory", lambda: room)
+    open_backend(checkpoint, max_num_seqs=512)
+    with pytest.raises(OutOfMemoryError, match="lower kv_cache_memory, max_num_seqs"):
+        open_backend(checkpoint, max_num_seqs=4096)
+
+
 def plan_hybrid(left, asked=None, layers=range(64), max_model_len=262_144):
     """For Qwen3.5-27B's shape, whose state takes 150 MiB. Returns the capacity and its bytes."""
     sizes = {"key_heads": 16, "value_heads": 48, "key_dim": 128, "value_dim": 128}
@@ -62,13 +72,20 @@ def plan_hybrid(left, asked=None, layers=range(64), max_model_len=262_144):
 
 
 @pytest.mark.parametrize("max_model_len", [512, 262_144])
-@pytest.mark.parametrize(("left", "slots"), [(GIB // 2, 2), (12 * GIB, 20), (40 * GIB, 68)])
+@pytest.mark.parametrize(("left", "slots"), [(GIB, 2), (12 * GIB, 20), (40 * GIB, 68)])
 def test_large_slots_take_up_to_twice_the_usual_share_to_run_16_sequences(
     left, slots, max_model_len
 ):
     capacity, size = plan_hybrid(left, max_model_len=max_model_len)
     assert capacity.num_state_slots == slots
-    assert size <= left / 2 or capacity.num_pages == 1
+    assert size <= left / 2
+
+
+def test_two_slots_that_take_half_of_what_is_left_leave_a_useful_context():
+    capacity, size = plan_hybrid(GIB // 2)
+    assert capacity.num_state_slots == 2
+    assert capacity.num_tokens > 800
+    assert size < 0.7 * GIB // 2
 
 
 def test_a_stage_without_attention_spends_its_budget_on_slots():
@@ -117,6 +134,7 @@ def test_a_reply_far_longer_than_the_window_pool_is_the_same_as_with_every_page_
     assert reply(lambda capacity: replace(capacity, num_window_pages=40)) == kept
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere freed memory may keep its values")
 def test_calibration_gives_back_the_memory_of_its_slots(published):
     engine = load(published(qwen3_5.DENSE), EngineOptions(device="cpu"))
     layers = engine.core._pipeline._stage.backend._slots

@@ -82,3 +82,6 @@ class Transformer:
 
         Overwrites `logits`. A row that holds NaN or infinity gives the token -1.
         """
+
+    def scratch_bytes(self) -> int:
+        """The most memory that the kernels take for a step."""

@@ -8,12 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headway.backends.cpu._kernels import variants
+from headway.backends.cpu.blocks.recurrent import clear_slots
 from headway.backends.cpu.memory import (
     allocate_cache,
-    clear_slots,
     explained_refusals,
     plan_capacity,
     pool_size,
+    require_scratch,
 )
 from headway.backends.cpu.model import CpuModel, describe
 from headway.backends.cpu.sampler import CpuSampler, output_rows
@@ -49,9 +50,8 @@ class CpuBackend:
         threads = threads or usable_cores()
         spec, weights = checkpoint.spec, checkpoint.weights
         self.description = describe(variant, threads, int8=weights.is_int8)
-        self.capacity = capacity = plan_capacity(
-            spec, options, weights=weights.nbytes, available=available_memory()
-        )
+        memory = {"weights": weights.nbytes, "available": available_memory()}
+        self.capacity = capacity = plan_capacity(spec, options, **memory)
         with explained_refusals():
             caches = _allocate_caches(spec, capacity)
             self._slots = [
@@ -70,10 +70,12 @@ class CpuBackend:
             )
             kernels = self._model.kernels
             self._sampler = CpuSampler(kernels, options, spec.vocab_size) if spec.head else None
+        require_scratch(spec, capacity, scratch=kernels.scratch_bytes(), **memory)
 
     def begin(self, batch: ForwardBatch) -> "CpuPass":
-        for slots in self._slots if batch.clears_slots else ():
-            clear_slots(slots)
+        if batch.clears_slots:
+            for slots in self._slots:
+                clear_slots(slots)
         model = self._model
         hidden = np.zeros((len(batch.tokens), model.columns), np.float32)
         if batch.hidden is None:

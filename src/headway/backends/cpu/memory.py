@@ -1,16 +1,14 @@
 """Sizes and allocates the KV cache and the state slots, or refuses a model that does not fit."""
 
-import mmap
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from headway.backends.cpu._kernels import STRIP
 from headway.backends.cpu.blocks.attention import allocate_pages
-from headway.backends.cpu.packing import HUGE_PAGE, reserve
+from headway.backends.cpu.blocks.recurrent import allocate_slots
 from headway.backends.interface import BackendOptions, asked_pages, require_memory, useful_pages
 from headway.exceptions import OutOfMemoryError
 from headway.models.blocks.recurrent import DeltaRule, ShortConv
@@ -31,6 +29,7 @@ DEFAULT_SHARE = 0.25
 ENOUGH_SEQUENCES = 16
 """The cache takes up to twice its share to give this many sequences their state slots."""
 WORKING_MEMORY = 128 << 20
+"""What a plan sets aside for steps: half for the kernels' scratch, half for rows and logits."""
 MAX_STEP_ROWS = 512
 """Past this a step is no more efficient, only longer."""
 
@@ -57,6 +56,16 @@ def plan_capacity(
     return divide_budget(layout, budget, options)
 
 
+def require_scratch(
+    spec: ModelSpec, capacity: BackendCapacity, *, scratch: int, weights: int, available: int
+) -> None:
+    """Checks a plan again once the kernels have measured their scratch. Wide layers, many rows and
+    long contexts need several times what the plan set aside."""
+    cache = cache_layout(spec.layers).bytes_of(capacity)
+    advice = "or lower kv_cache_memory, max_num_seqs or max_model_len"
+    require_memory(weights + cache + scratch + WORKING_MEMORY // 2, available, advice)
+
+
 def divide_budget(layout: CacheLayout, budget: int, options: BackendOptions) -> BackendCapacity:
     rows = max(MAX_STEP_ROWS, options.max_num_seqs)
     return layout.divide(
@@ -78,10 +87,12 @@ def default_budget(layout: CacheLayout, left: int, options: BackendOptions) -> i
         keys_and_values = layout.bytes_for(pages, sequences=0)
         return slots + max(slots, keys_and_values) if keys_and_values else slots
 
+    two_slots = layout.bytes_for(pages=0)  # without them nothing runs, so they come on top
+    usual = two_slots + (left - two_slots) * DEFAULT_SHARE
     longest = -(-options.max_model_len // PAGE_SIZE)
     enough = min(bytes_for(longest, ENOUGH_SEQUENCES), left * 2 * DEFAULT_SHARE)
     useful = bytes_for(useful_pages(options, PAGE_SIZE), options.max_num_seqs)
-    return min(int(max(layout.bytes_for(1), left * DEFAULT_SHARE, enough)), useful)
+    return min(int(max(layout.bytes_for(1), usual, enough)), useful)
 
 
 def asked_budget(layout: CacheLayout, asked: int, left: int | None = None) -> int:
@@ -112,20 +123,6 @@ def allocate_cache(mixer: Mixer, size: int) -> NDArray[Any]:
     if isinstance(mixer, DeltaRule | ShortConv):
         return allocate_slots(mixer.state.values, size)
     return allocate_pages(mixer, size)
-
-
-def allocate_slots(values: int, slots: int) -> NDArray[np.float32]:
-    """(slots, values). A step reads and writes a slot whole, so large ones get huge pages."""
-    memory = reserve(4 * slots * values, huge_pages=4 * values >= HUGE_PAGE // 2)
-    return memory.view(np.float32).reshape(slots, values)
-
-
-def clear_slots(slots: NDArray[np.float32]) -> None:
-    """Gives the memory of `allocate_slots` back to the system, until it is written again."""
-    owner: Any = slots
-    while isinstance(owner, np.ndarray):
-        owner = owner.base
-    owner.obj.madvise(mmap.MADV_DONTNEED)
 
 
 @contextmanager

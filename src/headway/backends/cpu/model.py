@@ -1,4 +1,4 @@
-"""A `ModelSpec` and its weights, packed and handed to the C block loop."""
+"""A `ModelSpec` and its weights, packed and handed to the layer loop in C."""
 
 import math
 from collections.abc import Sequence
@@ -33,8 +33,9 @@ def describe(variant: str, threads: int, *, int8: bool) -> str:
 class CpuModel:
     """A decoder, one stage of a decoder, or an encoder, on the C kernels.
 
-    `caches` has each layer's KV pages. `dtype` is a type to convert the layers' matrices to.
-    With `one_span`, attention takes one softmax over the whole context, which threads cannot share.
+    `caches` has each layer's KV pages or state slots. `dtype` is a type to convert the layers'
+    matrices to. With `one_span`, attention takes one softmax over the whole context, which threads
+    cannot share.
     """
 
     def __init__(
@@ -103,10 +104,10 @@ class CpuModel:
             out *= embedding.scale
         if embedding.segments:
             assert segments is not None
-            out += self._embedding["segments.weight"].take(segments, 0)
+            out += self._added_tables["segments.weight"].take(segments, 0)
         if embedding.positions:
             assert positions is not None
-            out += self._embedding["positions.weight"].take(positions, 0)
+            out += self._added_tables["positions.weight"].take(positions, 0)
         for stream in range(1, self.spec.streams):
             hidden[:, stream * self.width : (stream + 1) * self.width] = out
         if per_layer := embedding.per_layer:
@@ -127,7 +128,7 @@ class CpuModel:
         slots = batch.read_slots, batch.write_slots
         until = (pause.word, pause.below) if pause else (None, 0)
         arguments, first = (hidden, *sequences, *slots, output_rows), layers.start
-        for index, ngrams in self._ngrams.items():
+        for index, ngrams in self._ngrams.items():  # such a layer first needs rows of its table
             if index in layers:
                 first = self.kernels.run(*arguments, first, index, *until)
                 if first < index or is_due(pause):
@@ -144,7 +145,7 @@ class CpuModel:
         else:  # rows are quickest to look up as they are stored
             self._tokens = padded(table, len(table), self.width)
         tables = tensors.keys() & {"segments.weight", "positions.weight"}
-        self._embedding = {name: floats(tensors[name]) for name in tables}
+        self._added_tables = {name: floats(tensors[name]) for name in tables}
         packer = self._block_packer(tensors)
         packed: Packed = {"embedding_norm": packer.norm(embedding.norm, "norm")}
         if per_layer := embedding.per_layer:

@@ -1,13 +1,34 @@
-"""Packs the recurrent mixers. `state` is a layer's slots: (slots, `RecurrentState.values`)."""
+"""Packs the recurrent mixers, and allocates their state."""
+
+import mmap
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from headway.backends.cpu.blocks.basic import BlockPacker, Packed
+from headway.backends.cpu.packing import HUGE_PAGE, reserve
 from headway.models.blocks.recurrent import DeltaRule, ShortConv
 
+Slots = NDArray[np.float32]
+"""(slots, `RecurrentState.values`) one layer's state."""
 
-def pack_delta_rule(rule: DeltaRule, packer: BlockPacker, state: NDArray[np.float32]) -> Packed:
+
+def allocate_slots(values: int, slots: int) -> Slots:
+    """A step reads and writes a slot whole, so large ones get huge pages."""
+    memory = reserve(4 * slots * values, huge_pages=4 * values >= HUGE_PAGE // 2)
+    return memory.view(np.float32).reshape(slots, values)
+
+
+def clear_slots(slots: Slots) -> None:
+    """Gives the memory of `allocate_slots` back to the system, until it is written again."""
+    owner: Any = slots
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    owner.obj.madvise(mmap.MADV_DONTNEED)
+
+
+def pack_delta_rule(rule: DeltaRule, packer: BlockPacker, state: Slots) -> Packed:
     return {
         "kind": "delta_rule",
         "key_heads": rule.key_heads,
@@ -25,7 +46,7 @@ def pack_delta_rule(rule: DeltaRule, packer: BlockPacker, state: NDArray[np.floa
     }
 
 
-def pack_short_conv(conv: ShortConv, packer: BlockPacker, state: NDArray[np.float32]) -> Packed:
+def pack_short_conv(conv: ShortConv, packer: BlockPacker, state: Slots) -> Packed:
     return {
         "kind": "short_conv",
         "channels": conv.channels,
@@ -35,9 +56,7 @@ def pack_short_conv(conv: ShortConv, packer: BlockPacker, state: NDArray[np.floa
     }
 
 
-def pack_convolution(
-    weights: NDArray[np.float32], state: NDArray[np.float32], dilation: int = 1
-) -> Packed:
+def pack_convolution(weights: NDArray[np.float32], state: Slots, dilation: int = 1) -> Packed:
     """`weights` is (channels, taps). A slot starts with `(taps - 1) * dilation` past inputs."""
     taps = weights.shape[1]
     return {"taps": taps, "dilation": dilation, "weights": weights.T.copy(), "state": state}

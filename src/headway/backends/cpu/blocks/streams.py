@@ -5,8 +5,7 @@ from numpy.typing import NDArray
 
 from headway.backends.cpu._kernels import STRIP
 from headway.backends.cpu.blocks.basic import PLAIN_BRANCH, BlockPacker, Packed
-from headway.backends.cpu.blocks.recurrent import pack_convolution
-from headway.backends.cpu.memory import allocate_slots
+from headway.backends.cpu.blocks.recurrent import allocate_slots, pack_convolution
 from headway.backends.cpu.packing import round_up
 from headway.backends.cpu.table import Table
 from headway.backends.interface import ForwardBatch
@@ -32,7 +31,8 @@ class NgramLookup:
     """
 
     def __init__(self, block: NgramInput, table: Table, *, slots: int, max_rows: int) -> None:
-        self._block, self._table, hash = block, table, block.hash
+        self._block, self._table = block, table
+        hash = block.hash
         self._multipliers, self._offsets, self._sizes = (
             np.array(values, np.uint64) for values in (hash.multipliers, hash.offsets, hash.sizes)
         )

@@ -124,7 +124,8 @@ bool transformer_open(Transformer *model, PyObject *fields) {
     int last = model->num_layers - 1;
     model->last_stateful_layer = last - optional_int_field(fields, "stateless_tail", 0, last);
     if (PyErr_Occurred()) return false;
-    model->scratch.memory = aligned_alloc(64, take_scratch(model));
+    model->scratch.size = take_scratch(model);
+    model->scratch.memory = aligned_alloc(64, model->scratch.size);
     model->pool = pool_create(model->threads);
     if (!model->scratch.memory || !model->pool) return PyErr_NoMemory();
     take_scratch(model);

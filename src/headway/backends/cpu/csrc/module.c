@@ -196,10 +196,15 @@ static PyObject *sample(Object *self, PyObject *args) {
     return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
 }
 
+static PyObject *scratch_bytes(Object *self, PyObject *unused) {
+    return PyLong_FromSize_t(self->model.scratch.size);
+}
+
 static PyMethodDef methods[] = {
     {"run", (PyCFunction)run, METH_VARARGS, NULL},
     {"logits", (PyCFunction)logits, METH_VARARGS, NULL},
     {"sample", (PyCFunction)sample, METH_VARARGS, NULL},
+    {"scratch_bytes", (PyCFunction)scratch_bytes, METH_NOARGS, NULL},
     {0},
 };
 

@@ -33,6 +33,7 @@ typedef struct {
  * number of batches can be paused. */
 typedef struct {
     void *memory;
+    size_t size;       /* in bytes, with the blocks' own */
     Rows normed;       /* (max_rows, width) a block's input */
     Rows output;       /* (max_rows, width) a block's output, if a norm precedes the sum */
     Rows converted;    /* a matmul's input, in the form that its weights need */
