@@ -1,7 +1,7 @@
 """Calibration on simulated machines, and the scheduler that starts from it."""
 
 import random
-from itertools import count
+from itertools import count, pairwise
 from statistics import median
 
 import numpy as np
@@ -141,6 +141,24 @@ def test_a_long_prompt_runs_nearly_as_fast_as_in_the_largest_steps(seconds):
     sim.run(until=lambda: prompt.status is Status.COMPLETED)
     least = sum(seconds(StepShape().plus(start, 512, 0)) for start in range(0, 3584, 512))
     assert sim.now < 1.2 * least
+
+
+@pytest.mark.parametrize("machine", MACHINES)
+def test_a_prompt_and_a_stream_of_one_class_both_keep_going(machine):
+    seconds, times = MACHINES[machine], []
+    for has_stream in (False, True):
+        cost = calibrate_on(TimedPipeline(seconds))
+        sim = Simulation(pages=9000, checked=False, seconds=seconds, cost=cost)
+        stream = sim.records[sim.add(8, 9999 if has_stream else 1).id]
+        sim.step()
+        prompt = sim.records[sim.add(2000, 1).id]
+        while not prompt.token_times:
+            sim.step()
+        times.append(sim.now - prompt.arrived)
+    assert times[1] < 1.6 * times[0]
+    gaps = [(b - a) / seconds(ONE_TOKEN) for a, b in pairwise(stream.token_times)]
+    assert sum(gaps) / len(gaps) < 4.6
+    assert "experts" in machine or max(gaps) < 6
 
 
 @machines

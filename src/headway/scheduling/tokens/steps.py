@@ -4,6 +4,7 @@ import itertools
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from math import inf
 from typing import NamedTuple
 
@@ -15,6 +16,9 @@ from headway.urgency import PriorityClass
 
 STREAM_STRETCH = 4
 """Prompts may make a step this many times as long as its decodes alone, so streams keep flowing."""
+WORTH_LONG_STEPS = 1.5
+"""Prompts take long steps instead if that makes them this many times as fast, as it does with many
+experts, which a short step reads for few rows. The decodes then run alone to make up the time."""
 LONG_STEP = 16
 """In one-token steps: how long a step of prompts may be. That is the longest that a newcomer of its
 class waits, and a pause between layers comes after a small part of it. A model with many
@@ -137,6 +141,8 @@ class StepPlanner:
     _prompt_steps: int = 0
     _ids: Iterator[int] = field(default_factory=itertools.count)
     _filling: set[bytes] = field(default_factory=set)  # hashes of pages that a step will cache
+    _owed: dict[PriorityClass, float] = field(default_factory=dict)
+    """The seconds by which a class's prompts have held up its decodes beyond `STREAM_STRETCH`."""
 
     def plan(self, ready: list[Sequence], ahead: list[ScheduledStep], most: int) -> ScheduledStep:
         """A step led by the best class among `ready`, with at most `most` decodes and prompts each.
@@ -159,13 +165,15 @@ class StepPlanner:
         blocks_better = best is PriorityClass.BULK and not self.capacity.can_pause
         longest = SHORT_STEP if blocks_better else LONG_STEP
         step.start_with_decodes(decodes[:most])
-        if prompts:
+        owed = self._owed.pop(best, 0)
+        if owed > 0 and step.chunks:
+            self._owed[best] = owed - (STREAM_STRETCH - 1) * self.cost.predict(step.shape)
+        elif prompts:
             self._prompt_steps += 1
             prompts = self._in_order(prompts, shortest=self._prompt_steps % OLDEST_PERIOD > 0)
-            # At a long context one row can be over the budget, and a few cost little more than one.
-            self._add_within(step, prompts[:most], self._time_limit(step, longest), at_least=4)
+            self._add_prompts(step, prompts[:most], self._most_added(longest))
         elif any(sequence.drafts for sequence in decodes):
-            self._add_drafts(step, self._time_limit(step, longest), len(ready))
+            self._add_drafts(step, self._stretched(step, self._most_added(longest)), len(ready))
         if piggybacked and step.chunks and all(chunk.sequence.is_decoding for chunk in step.chunks):
             self._add_piggybacked(step, piggybacked)
         return step
@@ -179,15 +187,36 @@ class StepPlanner:
         self._add_within(step, self._in_order(starved), seconds)
         return step
 
-    def _time_limit(self, step: ScheduledStep, longest: int) -> float:
-        """For a step that has its decodes, to which it may add `longest` one-token steps' time."""
+    def _most_added(self, longest: int) -> float:
+        """The seconds that a step may take beyond its decodes: `longest` one-token steps."""
         seconds = longest * self.cost.predict(ONE_TOKEN)
-        if longest == LONG_STEP:
-            seconds = self.cost.efficient_seconds(at_least=seconds)
-        if not step.chunks:
-            return seconds
+        return self.cost.efficient_seconds(at_least=seconds) if longest == LONG_STEP else seconds
+
+    def _stretched(self, step: ScheduledStep, most_added: float) -> float:
+        """The time limit that keeps the step's decodes flowing evenly."""
         decodes = self.cost.predict(step.shape)
-        return min(STREAM_STRETCH * decodes, decodes + seconds)
+        return min(STREAM_STRETCH * decodes, decodes + most_added)
+
+    def _add_prompts(self, step: ScheduledStep, prompts: list[Sequence], most_added: float) -> None:
+        # At a long context one row can be over the budget, and a few cost little more than one.
+        add_within = partial(self._add_within, step, prompts, at_least=4)
+        if not step.chunks:
+            add_within(most_added)
+            return
+        decodes = self.cost.predict(step.shape)
+        short, long = self._stretched(step, most_added), decodes + most_added
+
+        def rows_per_second(seconds: float) -> float:
+            """Counting the steps of decodes alone that make up for one of this length."""
+            most = self.capacity.max_step_rows - step.shape.rows
+            rows = max(4, self._rows_within(step.shape, prompts[0], most, seconds))
+            return rows / (seconds + (seconds - short) / (STREAM_STRETCH - 1))
+
+        if rows_per_second(long) < WORTH_LONG_STEPS * rows_per_second(short):
+            add_within(short)
+        else:
+            add_within(long)
+            self._owed[step.priority_class] = self.cost.predict(step.shape) - short
 
     def _add_drafts(self, step: ScheduledStep, seconds: float, num_ready: int) -> None:
         """Drafts take only the rows and memory that no sequence's own tokens need."""
