@@ -4,10 +4,9 @@ Only the template knows that, since it may rewrite earlier turns, as when it dro
 So each likely successor is rendered, and compared with the prompt.
 """
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import takewhile
-from os.path import commonprefix
 
 from headway.checkpoints.control_tokens import ControlTokens
 from headway.engine.chat.conversation import Conversation, Message
@@ -36,7 +35,7 @@ def reuse_hints(
     def shared_with(successor: Sequence[Message]) -> int:
         other = replace(chat, messages=[*successor, _USER], continue_final_message=False)
         try:
-            return len(commonprefix([other.render()[0], prompt.text]))  # noqa: RUF071 - by character
+            return _shared_length(other.render()[0], prompt.text)
         except InvalidRequest:  # the template would refuse such a successor too
             return 0
 
@@ -62,5 +61,10 @@ def _count_tokens(prompt: RenderedChat, offset: int, control: ControlTokens) -> 
     for found, index in zip(in_text, in_tokens, strict=False):
         start, first = found.start(), index
     rest = control.encode(prompt.text[start:offset], trusted=prompt.trusted[start:offset])
-    same = (a == b for a, b in zip(rest, prompt.tokens[first:], strict=False))
-    return first + sum(takewhile(bool, same))
+    return first + _shared_length(rest, prompt.tokens[first:])
+
+
+def _shared_length(first: Sequence[object], second: Sequence[object]) -> int:
+    """Of the common prefix. Comparing slices is far quicker than a loop over a long chat."""
+    lengths = range(1, min(len(first), len(second)) + 1)
+    return bisect_left(lengths, True, key=lambda length: first[:length] != second[:length])
