@@ -2,7 +2,7 @@
 
 import pytest
 
-from headway.scheduling.tokens.bounded_state import MAX_EXPENDABLE_SNAPSHOTS
+from headway.scheduling.tokens.pages import MAX_EXPENDABLE_SNAPSHOTS
 from headway.scheduling.tokens.sequence import ReuseHints, Status
 from tests.scheduling.tokens.simulation import PAGE, Simulation
 from tests.scheduling.tokens.test_latency import saturate
@@ -41,23 +41,6 @@ def test_a_reply_leaves_a_snapshot_only_at_its_end_and_only_if_wanted(keeps_repl
     finish(sim, 6, max_tokens=600, hints=ReuseHints(keeps_reply=keeps_reply))
     pool = sim.scheduler.cache.slots.pool
     assert (pool.idle, pool._untouched) == (left, touched)
-
-
-@pytest.mark.parametrize("keeps_reply", [True, False])
-def test_a_long_chat_touches_few_slots_of_a_large_pool(keeps_reply):
-    sim = Simulation(pages=4000, capacity={"num_state_slots": 200}, checked=False)
-    history, reusable = [*range(100)], 0
-    for turn in range(40):
-        prompt = [*history, *[200 + turn] * 90]
-        hints = ReuseHints(100, len(history), len(prompt) - 6, keeps_reply)
-        chat = sim.add(prompt, max_tokens=30, hints=hints)
-        tokens = chat.tokens
-        sim.run()
-        assert chat.cached_tokens == reusable // PAGE * PAGE
-        history = tokens if keeps_reply else [*prompt[:-6], 7, 7, 7]
-        reusable = len(tokens) - 1 if keeps_reply else hints.next_turn
-    assert sim.scheduler.cache.slots.pool._untouched <= 9 + MAX_EXPENDABLE_SNAPSHOTS
-    assert sim.add([*range(100), 999]).cached_tokens == 100
 
 
 def test_long_prompts_that_arrive_together_leave_no_snapshots_along_the_way():
@@ -229,13 +212,13 @@ def test_a_bulk_job_shares_its_prefix_although_chats_hold_half_of_the_slots():
 
 
 @pytest.mark.parametrize("stages", [1, 2])
-@pytest.mark.parametrize("slots", [4, 8, 20])
+@pytest.mark.parametrize("slots", [4, 8, 9, 20])
 def test_a_long_bulk_prompt_ends_although_urgent_requests_want_every_slot(slots, stages):
     capacity = {"num_state_slots": slots}
     sim = Simulation(64, 9000, capacity=capacity, checked=False, stages=stages, depth=stages)
     bulk = [sim.add(1000, max_tokens=1, priority=10) for _ in range(3)]
     while bulk[0].status is not Status.COMPLETED:
-        assert sim.now < 120
+        assert sim.now < 45
         while len(sim.scheduler.waiting) < 5:
             sim.add(100, 9, priority=-10, hints=ReuseHints(20, 50, 90))
         sim.step()

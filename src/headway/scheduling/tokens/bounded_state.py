@@ -13,11 +13,9 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 
 from headway.scheduling.tokens.limits import BackendCapacity
-from headway.scheduling.tokens.pages import PagePool
+from headway.scheduling.tokens.pages import MAX_EXPENDABLE_SNAPSHOTS, PagePool, SnapshotPool
+from headway.scheduling.tokens.resume_points import ResumePoints
 from headway.scheduling.tokens.sequence import Sequence
-
-MAX_EXPENDABLE_SNAPSHOTS = 4
-"""A snapshot takes tens of megabytes, so few are kept on the mere chance of a hit."""
 
 
 class BoundedStateManager(ABC):
@@ -163,13 +161,12 @@ class RecurrentStateManager(BoundedStateManager):
     """
 
     def __init__(self, capacity: BackendCapacity) -> None:
-        size = capacity.num_state_slots
-        pool = PagePool(size, max_expendable=min(MAX_EXPENDABLE_SNAPSHOTS, size // 4))
-        super().__init__(pool, capacity.page_size, lookback=1)
+        super().__init__(SnapshotPool(capacity.num_state_slots), capacity.page_size, lookback=1)
+        self._capacity = capacity
         self._passed = defaultdict[Sequence, list[int]](list)
         """The boundaries whose snapshots a sequence has made or read, and has yet to `prune`."""
-        self._retained: dict[int, list[bytes]] = {}
-        """By slot: each retained snapshot, and the hashes of those that a hit on it supersedes."""
+        self._retained: set[int] = set()
+        """The slots whose snapshots were at some sequence's resume point."""
         self._inner = defaultdict[Sequence, dict[int, int]](dict)
         """By position: slots for states inside a sequence's next step, for snapshots and drafts."""
 
@@ -180,9 +177,21 @@ class RecurrentStateManager(BoundedStateManager):
             if position not in inner and self.pool.available_to(sequence.urgency.priority) > 0:
                 inner[position] = self.pool.allocate()
 
-    def count_snapshot_readers(self) -> int:
-        """How many sequences read a snapshot. Each takes another slot after its step."""
-        return sum(self.pool.is_cached(slots[0]) for slots in self.tables.values() if slots)
+    def reserve_snapshot(self, sequence: Sequence, boundary: int, points: ResumePoints) -> None:
+        """Like `reserve`, unless other work has a better use for the slot."""
+        if boundary in points.truncations or self._can_spare(sequence, boundary, points):
+            self.reserve(sequence, [boundary * self._page_size])
+
+    def headroom(self, sequence: Sequence) -> int:
+        """The slots that must be left when the sequence is admitted beside others.
+
+        Better classes' snapshots may fill the spare slots, and bulk work cannot evict those. So it
+        leaves one, or it could never keep the prefix that its job shares. It also leaves one for
+        each sequence that reads a snapshot, since that takes another slot after its step.
+        """
+        if not sequence.is_bulk:
+            return 0
+        return 1 + sum(self.pool.is_cached(slots[0]) for slots in self.tables.values() if slots)
 
     def writes(self, sequence: Sequence, end: int) -> dict[int, int]:
         """By position: where a step that ends at `end` stores the state."""
@@ -195,7 +204,7 @@ class RecurrentStateManager(BoundedStateManager):
         snapshots = sorted(at for at in written if at <= sequence.computed and at % size == 0)
         for position in snapshots:
             page_hash, slot = sequence.page_hash(position // size - 1, size), written[position]
-            self._retained.pop(slot, None)  # of the snapshot that the slot held before
+            self._retained.discard(slot)  # that was the snapshot which the slot held before
             written[position] = self.pool.publish(slot, page_hash, sequence.urgency.priority)
             self._passed[sequence].append(position // size)
 
@@ -221,21 +230,10 @@ class RecurrentStateManager(BoundedStateManager):
                 else:
                     self.pool.discard(slot)
 
-    def link(self, sequence: Sequence, ends: Iterable[int], superseded: Iterable[int]) -> None:
-        """Records that a prompt which resumes at one of `ends` carries this conversation on."""
-        hashes = [sequence.page_hash(boundary - 1, self._page_size) for boundary in superseded]
-        for slot in (slot for boundary in ends for slot in self._cached(sequence, boundary)):
-            self._retained[slot] = hashes
-
-    def supersede(self, sequence: Sequence, keep: Iterable[int]) -> bool:
-        """If the sequence has just resumed where it carries a conversation on, returns True and
-        makes the last turn's snapshots expendable, but for those at the boundaries to `keep`."""
-        earlier = self._retained.get(self.tables[sequence][0], [])
-        own = {slot for boundary in keep for slot in self._cached(sequence, boundary)}
-        for slot in map(self.pool.find, earlier):
-            if slot is not None and slot not in own:
-                self.pool.demote(slot, sequence.urgency.priority)
-        return bool(earlier)
+    def demote(self, sequence: Sequence, boundary: int) -> None:
+        """Makes a boundary's snapshot expendable."""
+        for slot in self._cached(sequence, boundary):
+            self.pool.demote(slot, sequence.urgency.priority)
 
     def release_unwritten(self, sequence: Sequence) -> None:
         self._release([*self._inner.pop(sequence, {}).values()])
@@ -249,8 +247,30 @@ class RecurrentStateManager(BoundedStateManager):
 
     def retain(self, sequence: Sequence, boundary: int) -> None:
         super().retain(sequence, boundary)
-        for slot in self._cached(sequence, boundary):
-            self._retained.setdefault(slot, [])
+        self._retained.update(self._cached(sequence, boundary))
+
+    def _can_spare(self, sequence: Sequence, boundary: int, points: ResumePoints) -> bool:
+        pool, urgency = self.pool, sequence.urgency
+        if points.saves_little(boundary):
+            peers = sum(s.urgency.priority_class is urgency.priority_class for s in self.tables)
+            if peers > MAX_EXPENDABLE_SNAPSHOTS:  # their snapshots would only evict each other
+                return False
+        if not sequence.is_bulk:
+            return pool.unheld > self._left_for_newcomer(urgency.priority)
+        # A step holds its slots while it is paused, so bulk work leaves most of the spare ones to
+        # the work that pauses it. It saves its last for a prefix that the rest of its job shares.
+        left_to_others = 3 * self._capacity.spare_slots // 4
+        room = min(pool.available_to(urgency.priority), pool.unheld - left_to_others)
+        return room >= (1 if boundary in points.shared else 2)
+
+    def _left_for_newcomer(self, priority: float) -> int:
+        """Short of these slots, a request that arrives during a step would take a less urgent
+        sequence's only state, and with it all of that sequence's progress."""
+        if not any(slots and s.urgency.priority > priority for s, slots in self.tables.items()):
+            return 0
+        running = sum(len(slots) == 2 for slots in self.tables.values())
+        is_full = running == self._capacity.max_running(self.pool.size)
+        return 1 if is_full else 2  # the sequence that it displaces gives one back
 
     def _needed(self, computed: int, length: int) -> int:
         return 2

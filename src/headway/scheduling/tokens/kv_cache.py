@@ -7,11 +7,11 @@ from headway.scheduling.tokens.bounded_state import (
     RecurrentStateManager,
     SlidingWindowManager,
 )
+from headway.scheduling.tokens.conversations import Conversations
 from headway.scheduling.tokens.limits import BackendCapacity
 from headway.scheduling.tokens.pages import PagePool
 from headway.scheduling.tokens.resume_points import ResumePoints
 from headway.scheduling.tokens.sequence import Sequence
-from headway.urgency import PriorityClass
 
 
 class KVCacheManager:
@@ -33,6 +33,7 @@ class KVCacheManager:
         self.pools = [self.pool, *(manager.pool for manager in self.bounded)]
         self._capacity = capacity
         self._resume_points = dict[Sequence, ResumePoints]()
+        self._conversations = self.slots and Conversations(self.slots.pool, self.page_size)
 
     def needing_more(self, sequences: Collection[Sequence]) -> set[Sequence]:
         """Those that cannot run their next step before a `fill`."""
@@ -66,20 +67,24 @@ class KVCacheManager:
         """
         shortfall = {}
         for pool, demand in self.demands(sequence).items():
-            is_slots = self.slots is not None and pool is self.slots.pool
+            slots = self.slots if self.slots and pool is self.slots.pool else None
             room = pool.unheld
-            if not (is_alone or (is_starved and is_slots)):
+            if not (is_alone or (is_starved and slots)):
                 room = pool.available_to(sequence.urgency.priority)
-                room -= self._slot_headroom(sequence) if is_slots and headroom else headroom
+                room -= slots.headroom(sequence) if slots and headroom else headroom
             if demand > room:
                 shortfall[pool] = demand - room
         return shortfall
 
     def fill(self, sequence: Sequence) -> None:
         """Gives the sequence all that it needs to run, from the prefix cache where it can."""
-        if self.bounded and (matched := len(self._cached_pages(sequence))):
+        matched = len(self._cached_pages(sequence)) if self.bounded else 0
+        if matched:
             self._points(sequence).branch = sequence.computed // self.page_size + matched
         self._adopt(sequence, self._prefix_hit(sequence))
+        if matched and self._conversations:
+            self._conversations.begin_turn(sequence, self._points(sequence))
+            self._prune(sequence)
         sequence.pages += [self.pool.allocate() for _ in range(self._lacking(sequence))]
         for manager in self.bounded:
             manager.fill(sequence)
@@ -123,8 +128,8 @@ class KVCacheManager:
             return
         points, size = self._points(sequence), self.page_size
         for boundary in (*points.by_worth, end // size, *points.fallbacks):
-            if sequence.computed < boundary * size < end and self._can_snapshot(sequence, boundary):
-                slots.reserve(sequence, [boundary * size])
+            if sequence.computed < boundary * size < end:
+                slots.reserve_snapshot(sequence, boundary, points)
 
     def commit(self, sequence: Sequence, rows: int, rejected: int) -> None:
         """Records a step's `rows`, but for the last `rejected`, and caches the pages now full."""
@@ -157,10 +162,15 @@ class KVCacheManager:
         return False
 
     def free(self, sequence: Sequence) -> None:
-        if sequence in self._resume_points:
-            self._keep_for_next_turn(sequence)
+        points, last = self._resume_points.get(sequence), sequence.computed // self.page_size
+        if points:
+            points.truncations = ()
+            self._keep_resume_points(sequence, since=0)  # so that they age from now
         self._truncate(sequence, 0)
         self._resume_points.pop(sequence, None)
+        if points and self.slots and self._conversations:
+            last = self.slots.last_resumable(sequence, last)
+            self._conversations.end_turn(sequence, points, last)
 
     def _truncate(self, sequence: Sequence, keep: int) -> None:
         """Releases all but at most `keep` pages. The last goes first, and so is evicted first."""
@@ -195,23 +205,6 @@ class KVCacheManager:
             self._resume_points[sequence] = ResumePoints.of(sequence, self.page_size)
         return self._resume_points[sequence]
 
-    def _slot_headroom(self, sequence: Sequence) -> int:
-        """Better classes' snapshots may fill the spare slots, and bulk work cannot evict those. So
-        it leaves one of its own, or it could never keep the prefix that its job shares."""
-        assert self.slots
-        return 1 + self.slots.count_snapshot_readers() if _is_bulk(sequence) else 0
-
-    def _can_snapshot(self, sequence: Sequence, boundary: int) -> bool:
-        """A step holds its slots while it is paused, so bulk work leaves most of the spare ones to
-        the work that pauses it. It saves its last for a prefix that the rest of its job shares."""
-        assert self.slots
-        pool, points = self.slots.pool, self._points(sequence)
-        if not _is_bulk(sequence) or boundary in points.truncations:
-            return True
-        left_to_others = 3 * self._capacity.spare_slots // 4
-        room = min(pool.available_to(sequence.urgency.priority), pool.unheld - left_to_others)
-        return room >= (1 if boundary in points.shared else 2)
-
     def _keep_resume_points(self, sequence: Sequence, since: int) -> None:
         """Keeps the state of the resume points that the sequence has reached, from `since` on."""
         points = self._points(sequence)
@@ -222,28 +215,25 @@ class KVCacheManager:
                     if boundary in points.truncations:
                         manager.pin(sequence, boundary)
                         manager.unpin(sequence, keep=points.truncations)
+                if self.slots and points.saves_little(boundary):
+                    self.slots.demote(sequence, boundary)
                 # Bulk work's idle snapshots are evicted first, even one that a whole job reads.
-                if self.slots and _is_bulk(sequence) and boundary in points.shared - {0}:
+                if self.slots and sequence.is_bulk and boundary in points.shared - {0}:
                     self.slots.pin(sequence, boundary)
-
-    def _keep_for_next_turn(self, sequence: Sequence) -> None:
-        """Renews an ending sequence's resume points, and notes which a next turn will supersede."""
-        points = self._points(sequence)
-        points.truncations = ()
-        self._keep_resume_points(sequence, since=0)
-        if slots := self.slots:
-            last = slots.last_resumable(sequence, sequence.computed // self.page_size)
-            own = {each for each in (*points.by_worth, last) if 0 < each <= last} - points.shared
-            slots.link(sequence, own & {points.next_turn, points.prompt_end, last}, own)
 
     def _wants_last_boundary(self, sequence: Sequence) -> bool:
         """It serves a prompt that is sent again before it has ended, or that holds the reply."""
         return sequence.computed < sequence.prompt_len or sequence.hints.keeps_reply
 
     def _prune(self, sequence: Sequence) -> None:
-        if self.slots:
-            keeps_last = sequence.computed > 0 and self._wants_last_boundary(sequence)
-            self.slots.prune(sequence, self._points(sequence).fallbacks, keeps_last=keeps_last)
+        if not self.slots:
+            return
+        points, last = self._points(sequence), sequence.computed // self.page_size
+        keeps_last = sequence.computed > 0 and self._wants_last_boundary(sequence)
+        self.slots.prune(sequence, points.fallbacks, keeps_last=keeps_last)
+        # A first turn may well be the last, and its reply's end would take a third slot.
+        if not points.is_next_turn and last > max(points.prompt_end, points.branch):
+            self.slots.demote(sequence, last)
 
     def _adopt(self, sequence: Sequence, pages: list[int]) -> None:
         """Skips ahead over cached `pages`, swapping them for the sequence's unwritten ones."""
@@ -263,10 +253,6 @@ class KVCacheManager:
         if len(sequence.tokens) == sequence.prompt_len:
             sequence.cached_tokens += max(0, computed - sequence.max_computed)
         sequence.advance_to(computed)
-        if self.slots:
-            points = self._points(sequence)
-            points.is_next_turn = self.slots.supersede(sequence, keep=points.by_worth)
-            self._prune(sequence)
 
     def _lacking(self, sequence: Sequence, drafts: int = 0) -> int:
         return max(0, -(-(len(sequence.tokens) + drafts) // self.page_size) - len(sequence.pages))
@@ -298,7 +284,3 @@ class KVCacheManager:
             return 0
         unscored = sequence.scores_prompt and sequence.max_computed < sequence.prompt_len
         return (sequence.max_computed if unscored else len(sequence.tokens) - 1) // self.page_size
-
-
-def _is_bulk(sequence: Sequence) -> bool:
-    return sequence.urgency.priority_class is PriorityClass.BULK

@@ -2,11 +2,13 @@
 
 from collections import Counter
 from dataclasses import dataclass
-from itertools import count
-from typing import cast
+from itertools import chain, count
 
 from headway.scheduling.queue import FairQueue
 from headway.urgency import PriorityClass
+
+MAX_EXPENDABLE_SNAPSHOTS = 6
+"""How many each class keeps on the mere chance of a hit."""
 
 
 @dataclass(slots=True)
@@ -25,10 +27,8 @@ class PagePool:
     flush the cache. A page stops being expendable when it is reused.
     """
 
-    def __init__(self, size: int, max_expendable: int | None = None) -> None:
-        """Idle expendable pages beyond `max_expendable` are reused before any untouched memory."""
+    def __init__(self, size: int) -> None:
         self.size = size
-        self._max_expendable = size if max_expendable is None else max_expendable
         self._holders: dict[int, int] = {}
         self._cached: dict[int, _CacheEntry] = {}  # held or idle
         self._by_hash: dict[bytes, int] = {}
@@ -65,8 +65,6 @@ class PagePool:
         """Holds a page whose content may be overwritten. There must be an unheld one."""
         if self._free:
             page = self._free.pop()
-        elif len(self._idle[True]) > self._max_expendable:
-            page = self._evict(cast(int, self._idle[True].peek()))
         elif self._untouched < self.size:
             page = self._untouched
             self._untouched += 1
@@ -111,8 +109,8 @@ class PagePool:
     def demote(self, page: int, priority: float) -> None:
         """Makes a cached page expendable, unless it is held or a better class has used it."""
         entry = self._cached[page]
-        is_spared = PriorityClass.of(entry.priority) < PriorityClass.of(priority)
-        if not (is_spared or self.holders(page)):
+        is_spared = self._class_of(page) < PriorityClass.of(priority)
+        if not (is_spared or entry.is_expendable or self.holders(page)):
             self._leave_idle(page)
             entry.is_expendable = True
             self._become_idle(page)
@@ -139,6 +137,9 @@ class PagePool:
         is_crowding = len(self._idle[True]) > len(self._idle[False])
         return expendable if is_crowding or first.idle_since < second.idle_since else other
 
+    def _class_of(self, page: int) -> PriorityClass:
+        return PriorityClass.of(self._cached[page].priority)
+
     def _evict(self, page: int) -> int:
         self._leave_idle(page)
         del self._by_hash[self._cached.pop(page).page_hash]
@@ -148,9 +149,37 @@ class PagePool:
         entry = self._cached[page]
         entry.idle_since = next(self._releases)
         self._idle[entry.is_expendable].push(page, -entry.priority)
-        self._idle_by_class[PriorityClass.of(entry.priority)] += 1
+        self._idle_by_class[self._class_of(page)] += 1
 
     def _leave_idle(self, page: int) -> None:
-        entry = self._cached[page]
-        self._idle[entry.is_expendable].remove(page)
-        self._idle_by_class[PriorityClass.of(entry.priority)] -= 1
+        self._idle[self._cached[page].is_expendable].remove(page)
+        self._idle_by_class[self._class_of(page)] -= 1
+
+
+class SnapshotPool(PagePool):
+    """A pool of state slots, which are few and take tens of megabytes each."""
+
+    def allocate(self) -> int:
+        """Reuses a class's surplus of expendable snapshots before it touches more memory."""
+        if not self._free:
+            most = min(MAX_EXPENDABLE_SNAPSHOTS, self.size // 4)
+            for priority_class in reversed(PriorityClass):
+                slots = [s for s in self._idle[True] if self._class_of(s) is priority_class]
+                if len(slots) > most:
+                    self.discard(self._oldest(slots))
+                    break
+        return super().allocate()
+
+    def _next_to_evict(self) -> int:
+        """Interactive chats have only half of the pool to themselves. Beyond that, their snapshots
+        compete with normal ones by age, or chats long over would leave the others no cache."""
+        slot = super()._next_to_evict()
+        is_crowded = self._idle_by_class[PriorityClass.INTERACTIVE] > self.size // 2
+        if not (is_crowded and self._class_of(slot) is PriorityClass.NORMAL):
+            return slot
+        idle = chain(*self._idle.values())
+        better = (each for each in idle if self._class_of(each) is PriorityClass.INTERACTIVE)
+        return self._oldest([slot, *better])
+
+    def _oldest(self, slots: list[int]) -> int:
+        return min(slots, key=lambda slot: self._cached[slot].idle_since)

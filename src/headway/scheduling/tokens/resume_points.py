@@ -1,12 +1,14 @@
 """Chooses the boundaries at which a sequence's windows and recurrent state stay in the cache."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from headway.scheduling.tokens.sequence import Sequence
 
 FALLBACK_DISTANCES = (64, 256, 1024, 4096, 16_384)
 """In tokens before a prompt's end. A prompt with another ending that nothing foretold, such as a
 new question about the same document, computes at most four times that ending, or 64 tokens."""
+MIN_SAVED_PAGES = 4
+"""A snapshot that saves fewer is not worth its memory until a conversation has gone on."""
 
 
 @dataclass(slots=True)
@@ -29,7 +31,9 @@ class ResumePoints:
     """The lowest and the latest boundary that preemption has cut its pages to. It pins the state
     there, or the better work that cuts it could also evict all of its progress, time after time."""
     is_next_turn: bool = False
-    """Whether it resumed at the end of an earlier sequence, so that its branch is its own."""
+    """Whether it carries on an earlier sequence's conversation, so that its branch is its own."""
+    earlier_edits: set[int] = field(default_factory=set)
+    """The `edit` of some earlier turns. They are not renewed, so they are evicted first."""
 
     @staticmethod
     def of(sequence: Sequence, page_size: int) -> "ResumePoints":
@@ -49,3 +53,7 @@ class ResumePoints:
     def shared(self) -> set[int]:
         """Those that serve other conversations, so that no next turn supersedes them."""
         return {self.new_chat} if self.is_next_turn else {self.new_chat, self.branch}
+
+    def saves_little(self, boundary: int) -> bool:
+        """Whether a snapshot there is just past what the cache had, in what may be a one-off."""
+        return not self.is_next_turn and self.branch < boundary < self.branch + MIN_SAVED_PAGES

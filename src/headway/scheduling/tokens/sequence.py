@@ -6,7 +6,7 @@ from enum import Enum, auto
 from hashlib import blake2b
 from typing import NamedTuple
 
-from headway.urgency import Urgency
+from headway.urgency import PriorityClass, Urgency
 
 
 class Status(Enum):
@@ -78,6 +78,10 @@ class Sequence:
     @property
     def is_decoding(self) -> bool:
         return len(self.tokens) == self.computed + 1 > self.prompt_len
+
+    @property
+    def is_bulk(self) -> bool:
+        return self.urgency.priority_class is PriorityClass.BULK
 
     def advance_to(self, computed: int) -> None:
         self.computed = computed
