@@ -5,8 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from headway.checkpoints.gguf.blocks import Bytes
-from headway.checkpoints.quantised import BLOCK
+from headway.checkpoints.quantised import BLOCK, Bytes
 from headway.checkpoints.tensors import StoredTensor
 
 _BLOCKS, _SCALES = "_blocks", "_scales"

@@ -56,6 +56,7 @@ ENCODINGS = {
     "IQ3_S": Encoding(SUPERBLOCK, "H 27I"),
     "IQ4_XS": Encoding(SUPERBLOCK, "H 2B 33I"),
 }
+SUPPORTED = (*DTYPES, *ENCODINGS)
 
 
 @dataclass(frozen=True)
@@ -84,6 +85,11 @@ class Quantised:
 
 
 Stored = Matrix | Quantised
+
+
+def unpack(rows: Bytes, type_name: str) -> Stored:
+    """`rows` is (outputs, the bytes of a row). Nothing is copied."""
+    return rows.view(DTYPES[type_name]) if type_name in DTYPES else Quantised(type_name, rows)
 
 
 def form(matrix: Stored) -> str:

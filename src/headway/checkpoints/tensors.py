@@ -9,16 +9,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from headway.checkpoints.gguf.blocks import Bytes, unpack
 from headway.checkpoints.quantised import (
     BLOCK,
     DTYPES,
     INT8_BYTES,
+    Bytes,
     Quantised,
     Stored,
     Vector,
     floats,
     to_int8,
+    unpack,
 )
 from headway.checkpoints.source import damaged
 

@@ -120,6 +120,13 @@ def test_the_largest_values_do_not_saturate(model, form, variant):
     np.testing.assert_allclose(out, [sums, -sums], atol=1e-3)
 
 
+def test_the_scales_of_mxfp4_reach_the_denormals(model, variant):
+    matrix = random_matrix("MXFP4", VOCAB, 256)
+    matrix.data[:, ::17] = np.arange(VOCAB)[:, None] % 240
+    out = multiplier(model, variant, matrix)(16 * np.eye(256))
+    np.testing.assert_allclose(out / 16, matrix.floats().T, rtol=1e-5)
+
+
 @pytest.mark.parametrize("form", ENCODINGS)
 def test_packing_keeps_every_value_and_the_size(form):
     matrix = random_matrix(form, 1103, 1024)

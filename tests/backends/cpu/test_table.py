@@ -7,8 +7,8 @@ import pytest
 
 from headway.backends.cpu import _kernels
 from headway.backends.cpu.table import Table
-from headway.checkpoints.gguf.blocks import SUPPORTED
 from headway.checkpoints.gguf.header import read_header
+from headway.checkpoints.quantised import SUPPORTED
 from headway.checkpoints.tensors import StoredTensor
 from headway.exceptions import CheckpointError
 

@@ -8,10 +8,10 @@ import numpy as np
 import psutil
 import pytest
 
+from headway.backends.cpu.packing import Packer
 from headway.checkpoints import Checkpoint
 from headway.checkpoints.generation import GenerationDefaults
-from headway.checkpoints.gguf.blocks import SUPPORTED, unpack
-from headway.checkpoints.quantised import Quantised, floats
+from headway.checkpoints.quantised import SUPPORTED, Quantised, unpack
 from headway.llm import LLM
 from headway.models.families import find_family
 from tests.backends.cpu.passes import open_backend
@@ -42,12 +42,13 @@ def wide(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", SUPPORTED)
-def test_any_bytes_unpack_to_the_values_that_the_library_gives(name):
+def test_any_bytes_are_looked_up_as_the_values_that_the_library_gives(name):
     kind = gguf.GGMLQuantizationType[name]
     shape = gguf.quant_shape_to_byte_shape((400, 768), kind)
     rows = np.random.default_rng(0).integers(0, 256, shape, np.uint8)
     with np.errstate(all="ignore"):
-        np.testing.assert_array_equal(floats(unpack(rows, name)), gguf.dequantize(rows, kind))
+        found = Packer().matrix(768, unpack(rows, name)).rows(np.arange(400, dtype=np.int32))
+        np.testing.assert_array_equal(found, gguf.dequantize(rows, kind))
 
 
 @pytest.mark.parametrize(

@@ -71,7 +71,8 @@ class PackedMatrix(NamedTuple):
             rows = _by_row(self.data, self.dtype)[panels, strips, columns]
             return floats(np.ascontiguousarray(rows).reshape(len(ids), -1).view(self.dtype))
         fields = _fields(self.data, self.dtype, STRIP)
-        blocks = np.dstack([field[strips, panels, ..., columns].view(np.uint8) for field in fields])
+        parts = [field[strips, panels, ..., columns].view(np.uint8) for field in fields]
+        blocks = np.ascontiguousarray(np.dstack(parts))
         _regroup_bits(blocks, self.dtype, 1)
         return Quantised(self.dtype, blocks.reshape(len(ids), -1)).floats()
 

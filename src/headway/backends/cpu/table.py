@@ -10,8 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headway.backends.cpu._kernels import read_rows
-from headway.checkpoints.gguf.blocks import unpack
-from headway.checkpoints.quantised import floats
+from headway.checkpoints.quantised import floats, unpack
 from headway.checkpoints.source import damaged
 from headway.checkpoints.tensors import StoredTensor
 from headway.exceptions import CheckpointError

@@ -7,11 +7,11 @@ import numpy as np
 
 from headway.checkpoints.chat_template import ChatTemplate
 from headway.checkpoints.generation import parse_generation_defaults
-from headway.checkpoints.gguf.blocks import SUPPORTED
 from headway.checkpoints.gguf.header import GgufHeader, read_header
 from headway.checkpoints.gguf.names import OTHER_QUANTISATION, shard_name
 from headway.checkpoints.gguf.vocabulary import read_vocabulary
 from headway.checkpoints.layout import Layout, fits
+from headway.checkpoints.quantised import SUPPORTED
 from headway.checkpoints.source import Source
 from headway.checkpoints.tensors import StoredTensor
 from headway.checkpoints.tokenizer import Tokenizer

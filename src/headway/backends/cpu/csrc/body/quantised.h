@@ -166,8 +166,7 @@ typedef struct {
     const uint32_t *grid;
 } EncodedPanel;
 
-/* Vector `j` of the stored block or super-block that starts `offset` bytes into a panel's strips.
- */
+/* Vector `j` of the stored block that starts `offset` bytes into a panel's strips. */
 INLINE Encoded encoded_at(EncodedPanel w, size_t offset, int j) {
     return (Encoded){w.first + j / STRIP_VECS * w.plane_bytes + offset, j % STRIP_VECS * LANES,
                      w.grid};
