@@ -133,6 +133,9 @@ def find_unsupported_feature(model: str | os.PathLike[str]) -> str | None:
             _read_config(source)[1].describe()
         except NotBuiltIn as error:
             return error.what
+        has = source.find_if_known
+        if not has("tokenizer.json") and has("vocab.json") and has("merges.txt"):
+            return "a tokenizer without tokenizer.json"
     return None
 
 

@@ -6,6 +6,7 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 import torch
+from tokenizers import Tokenizer
 
 from headway.llm import LLM, SamplingParams, StructuredOutputsParams
 from headway.scheduling.tokens.sequence import Status
@@ -121,3 +122,15 @@ def test_draws_are_those_of_the_c_kernels(tmp_path):
         for llm in (built_in, LLM(tmp_path))
     )
     assert from_transformers == from_kernels
+
+
+def test_a_built_in_family_with_only_the_older_tokenizer_files_falls_back(tmp_path, caplog):
+    folder = write_checkpoint(tmp_path, "qwen3")
+    Tokenizer.from_file(str(folder / "tokenizer.json")).model.save(str(folder))
+    (folder / "tokenizer.json").unlink()
+    update_json(folder / "tokenizer_config.json", tokenizer_class="Qwen2Tokenizer")
+
+    with LLM(folder, device="cpu", max_model_len=64) as llm:
+        assert_generated(folder, *llm.generate(["one two three"], GREEDY))
+
+    assert "a tokenizer without tokenizer.json is not built in" in caplog.text
