@@ -10,12 +10,11 @@ from headway.backends.cpu import _kernels
 from headway.checkpoints import Checkpoint
 from headway.checkpoints.checkpoint import find_unsupported_feature
 from headway.exceptions import CheckpointError
-from headway.models.families import decoder_family
 from tests import tiny_gguf
 from tests.backends.cpu.passes import open_backend
 from tests.backends.cpu.test_forward import PAGES, TOKENS, logits
 from tests.models.test_published import assert_close, reference, run
-from tests.published import SIZES
+from tests.published import describe
 from tests.published.gemma4 import A4B, E2B, FULL, SLIDING
 from tests.reference import kl_by_position
 
@@ -50,17 +49,6 @@ def test_activations_may_lie_beyond_the_range_of_float16(published, case, varian
     large = published(with_large_activations(case))
     assert_close(reference(large), run(large, variant), rounds_activations="BF16" in variant)
     assert lost_in_int8(large) < 3 * lost_in_int8(published(case))
-
-
-@pytest.mark.parametrize("model_type", ["gemma4_text", "gemma4_unified_text"])
-def test_fields_that_are_left_out_have_the_defaults_of_transformers(model_type):
-    from transformers import AutoConfig
-
-    names = "vocab_size", "hidden_size", "intermediate_size"
-    stated = {"model_type": model_type, "num_hidden_layers": 6} | {x: SIZES[x] for x in names}
-    explicit = AutoConfig.for_model(**stated).to_dict()
-    family = decoder_family(stated)
-    assert family.read_config(stated).describe() == family.read_config(explicit).describe()
 
 
 def test_a_model_without_per_layer_embeddings_may_give_them_no_rows(published, tmp_path):
@@ -104,7 +92,7 @@ def test_other_options_are_left_to_transformers(tmp_path, changes, feature):
 def test_a_config_that_cannot_run_is_refused(changes, cause):
     config = E2B.changed("faulty", **changes).config
     with pytest.raises(CheckpointError, match=cause):
-        decoder_family(config).read_config(config).describe()
+        describe(config)
 
 
 @pytest.mark.parametrize(

@@ -4,15 +4,11 @@ import pytest
 
 from headway.checkpoints import Checkpoint
 from headway.exceptions import CheckpointError
-from headway.models.families import decoder_family
 from headway.models.parsing import NotBuiltIn
 from tests import tiny_gguf
 from tests.models.test_published import assert_close, reference, run
+from tests.published import describe
 from tests.published.glm4 import CONFIG, GLM
-
-
-def describe(fields):
-    return decoder_family(fields).read_config(fields).describe()
 
 
 def test_the_norms_inside_attention_keep_their_own_epsilon(tmp_path):
@@ -23,14 +19,6 @@ def test_the_norms_inside_attention_keep_their_own_epsilon(tmp_path):
 def test_a_file_gives_those_norms_its_one_epsilon_as_in_llama_cpp(tmp_path):
     contents = tiny_gguf.read(GLM.gguf).changed({"deepseek2.attention.layer_norm_rms_epsilon": 0.5})
     assert Checkpoint.open(contents.write(tmp_path / "a.gguf")).spec.layers[0].mixer.norm.eps == 0.5
-
-
-def test_fields_that_are_left_out_have_the_defaults_of_transformers():
-    from transformers import AutoConfig
-
-    names = "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "model_type"
-    stated = {"num_attention_heads": 20} | {name: CONFIG[name] for name in names}
-    assert describe(stated) == describe(AutoConfig.for_model(**stated).to_dict())
 
 
 @pytest.mark.parametrize(

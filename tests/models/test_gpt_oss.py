@@ -5,9 +5,7 @@ import pytest
 
 from headway.checkpoints import Checkpoint
 from headway.checkpoints.quantised import floats
-from headway.models.families import decoder_family
 from tests import tiny_gguf
-from tests.published import SIZES
 from tests.published.gpt_oss import MXFP4
 from tests.reference import reference_model
 
@@ -32,13 +30,3 @@ def test_a_file_with_or_without_the_keys_of_yarn_describes_the_same_model(
     contents = tiny_gguf.read(MXFP4.gguf).changed(dict.fromkeys(keys) if is_old else {})
     spec = Checkpoint.open(contents.write(tmp_path / "a.gguf")).spec
     assert spec == Checkpoint.open(published(MXFP4)).spec
-
-
-def test_fields_that_are_left_out_have_the_defaults_of_transformers():
-    from transformers import AutoConfig
-
-    names = "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"
-    stated = {"model_type": "gpt_oss", "num_attention_heads": 64} | {x: SIZES[x] for x in names}
-    explicit = AutoConfig.for_model(**stated).to_dict()
-    family = decoder_family(stated)
-    assert family.read_config(stated).describe() == family.read_config(explicit).describe()

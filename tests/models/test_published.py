@@ -18,9 +18,10 @@ from headway.checkpoints.quantised import floats
 from headway.checkpoints.tensors import MatrixStack
 from headway.exceptions import CheckpointError
 from headway.models.blocks.basic import TableShape
+from headway.models.families import find_family
 from tests.backends.cpu.passes import open_backend
 from tests.backends.cpu.test_forward import PAGES, TOKENS, logits
-from tests.published import all_cases, distinct_cases
+from tests.published import all_cases, describe, distinct_cases
 from tests.reference import kl_by_position, reference_logprobs, reference_model
 
 every_case = pytest.mark.parametrize("case", all_cases(), ids=str)
@@ -110,6 +111,26 @@ def test_a_checkpoint_may_mix_types_of_floats(published, tmp_path, case):
     save_file(tensors, tmp_path / "model.safetensors")
     rounds = "quantization_config" in case.config
     assert_close(reference(folder), run(tmp_path), rounds_activations=rounds)
+
+
+TEXT_CONFIGS = {case.text_config["model_type"]: case.text_config for case in all_cases()}
+NO_USABLE_DEFAULT = {
+    "granitemoehybrid": {"layer_types": 32 * ["attention"]},
+    "lfm2_moe": {"layer_types": 16 * ["conv", "full_attention"]},
+    "qwen4_exp_text": {"indexer_head_dim": 256},
+}
+
+
+@pytest.mark.parametrize("model_type", TEXT_CONFIGS)
+def test_fields_that_are_left_out_have_the_defaults_of_transformers(model_type):
+    from transformers import AutoConfig
+
+    fields = find_family(model_type).config.model_fields
+    required = [name for name, field in fields.items() if field.is_required()]
+    defaults = AutoConfig.for_model(model_type).to_dict()
+    stated = {name: defaults.get(name) or TEXT_CONFIGS[model_type][name] for name in required}
+    stated |= NO_USABLE_DEFAULT.get(model_type, {})
+    assert describe(stated) == describe(AutoConfig.for_model(**stated).to_dict())
 
 
 def arrays(tensor):

@@ -7,14 +7,10 @@ import pytest
 
 from headway.checkpoints import Checkpoint
 from headway.exceptions import CheckpointError
-from headway.models.families import decoder_family
 from headway.models.parsing import NotBuiltIn
 from tests import tiny_gguf
+from tests.published import describe
 from tests.published.qwen4 import END, PUBLISHED, SMALL
-
-
-def describe(config):
-    return decoder_family(config).read_config(config).describe()
 
 
 @pytest.mark.parametrize(

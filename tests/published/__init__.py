@@ -14,9 +14,10 @@ from typing import Any
 import numpy as np
 
 from headway.models.families import decoder_family
+from headway.models.spec import ModelSpec
 from tests.tiny import DTYPES, SIZES, TokenizerKind, write_folder
 
-__all__ = ["SIZES", "Case", "Random", "all_cases", "distinct_cases"]
+__all__ = ["SIZES", "Case", "Random", "all_cases", "describe", "distinct_cases"]
 
 Config = dict[str, Any]
 
@@ -93,6 +94,10 @@ class Case:
         return write_folder(folder, self.config | {"dtype": dtype}, tensors, shards, tokenizer)
 
 
+def describe(config: Config) -> ModelSpec:
+    return decoder_family(config).read_config(config).describe()
+
+
 @cache
 def all_cases() -> tuple[Case, ...]:
     modules = (import_module(f"{__name__}.{each.name}") for each in pkgutil.iter_modules(__path__))
@@ -104,7 +109,7 @@ def distinct_cases() -> tuple[Case, ...]:
     """For slower tests: the cases that have a block, or use an option, that none before does."""
     seen, cases = set(), []
     for case in all_cases():
-        features = {*_features(decoder_family(case.config).read_config(case.config).describe())}
+        features = {*_features(describe(case.config))}
         if features - seen:
             seen |= features
             cases.append(case)

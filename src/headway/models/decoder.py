@@ -11,7 +11,7 @@ from headway.models.blocks.attention import Attention, LatentAttention, SlidingA
 from headway.models.blocks.basic import RMSNorm
 from headway.models.blocks.feed_forward import Dense, Experts
 from headway.models.family import HFConfig, Names, read_activation
-from headway.models.parsing import Count, NotBuiltIn, Size, unsupported
+from headway.models.parsing import Count, NotBuiltIn, Size, require_multiple, unsupported
 from headway.models.rope import read_rope
 from headway.models.spec import Embedding, LayerSpec, LMHead, ModelSpec
 
@@ -271,8 +271,7 @@ class DecoderConfig(HFConfig):
 
 
 def _check_attention_sizes(heads: int, kv_heads: int, head_dim: int) -> None:
-    if head_dim % 16 or not 0 < head_dim <= 512:
-        raise NotBuiltIn(f"head_dim={head_dim}", "it must be a multiple of 16, up to 512")
+    require_multiple("head_dim", head_dim, 16, up_to=512)
     if heads % kv_heads:
         raise CheckpointError(
             f"num_attention_heads ({heads}) in config.json is not a multiple of "

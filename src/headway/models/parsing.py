@@ -51,6 +51,19 @@ class NotBuiltIn(CheckpointError):
         self.what = what
 
 
+def require_multiple(name: str, size: int, of: int, up_to: int | None = None) -> None:
+    """For a size in config.json that the kernels limit. Raises `NotBuiltIn`."""
+    if size % of or not 0 < size <= (up_to or size):
+        limit = f", up to {up_to}" if up_to else ""
+        raise NotBuiltIn(f"{name}={size}", f"it must be a multiple of {of}{limit}")
+
+
+def require_range(name: str, size: int, least: int, most: int) -> None:
+    """Like `require_multiple`."""
+    if not least <= size <= most:
+        raise NotBuiltIn(f"{name}={size}", f"it must be from {least} to {most}")
+
+
 def refuse_options(fields: Mapping[str, Any], neutral_values: Mapping[str, object]) -> None:
     """Refuses options that are not implemented, unless each has the value that changes nothing.
     A tuple lists several such values."""

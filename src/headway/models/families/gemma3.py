@@ -1,7 +1,7 @@
 """Gemma 3's text model: norms on both sides of each branch, and five sliding layers in six."""
 
 import math
-from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from pydantic import PositiveFloat
@@ -76,16 +76,16 @@ GEMMA_TENSORS = DECODER_TENSORS | {
     "ffn.after": Names("post_feedforward_layernorm", "post_ffw_norm"),
 }
 
-_TEXT = Family(
-    "gemma3_text",
-    Gemma3Config,
-    GEMMA_TENSORS,
+_family = partial(
+    Family,
+    config=Gemma3Config,
+    tensors=GEMMA_TENSORS,
     safetensors_norm_offset=1.0,
     tokenizer_class="GemmaTokenizer",
 )
 _TOWER = ("*vision_tower.*", "*multi_modal_projector.*")
 
 FAMILIES = (
-    replace(_TEXT, gguf=Gemma3Gguf),
-    replace(_TEXT, model_type="gemma3", is_multimodal=True, unused_tensors=_TOWER),
+    _family("gemma3", is_multimodal=True, unused_tensors=_TOWER),
+    _family("gemma3_text", gguf=Gemma3Gguf),
 )

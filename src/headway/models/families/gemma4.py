@@ -11,8 +11,10 @@ Each size adds some of these:
 """
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, ClassVar
 
 from pydantic import Field, PositiveFloat
 
@@ -31,14 +33,11 @@ from headway.models.parsing import (
     Size,
     VocabSize,
     parse,
+    require_multiple,
     unsupported,
 )
 from headway.models.spec import FeedForward, LayerSpec, LMHead, ModelSpec
 
-_NEUTRAL_VALUES = {
-    **DecoderConfig.neutral_values,
-    "use_bidirectional_attention": "vision",  # only within an image
-}
 _ROPE: dict[str, dict[str, Any]] = {
     "sliding_attention": {"rope_theta": 10_000.0},
     "full_attention": {
@@ -55,7 +54,10 @@ class _HeadSizes(ConfigModel):
 
 
 class Gemma4Config(DecoderConfig):
-    neutral_values = _NEUTRAL_VALUES
+    neutral_values: ClassVar[Mapping[str, object]] = {
+        **DecoderConfig.neutral_values,
+        "use_bidirectional_attention": "vision",  # only within an image
+    }
     left_to_transformers = ("attention_bias",)
     can_slide = True
 
@@ -172,8 +174,7 @@ class Gemma4Config(DecoderConfig):
     def _per_layer_embedding(self) -> PerLayerEmbedding | None:
         if not (size := self.hidden_size_per_layer_input):
             return None
-        if size % 16:
-            raise NotBuiltIn(f"hidden_size_per_layer_input={size}", "it must be a multiple of 16")
+        require_multiple("hidden_size_per_layer_input", size, 16)
         if (rows := self.vocab_size_per_layer_input) < self.vocab_size:
             raise unsupported(f"vocab_size_per_layer_input={rows} with {self.vocab_size} tokens")
         layers = self.num_hidden_layers
@@ -279,12 +280,11 @@ _UNUSED = (
     *("blk.*.attn_[kv].weight", "blk.*.attn_k_norm.weight"),
 )
 
-_TEXT = Family("gemma4_text", Gemma4Config, _TENSORS, unused_tensors=_UNUSED)
-_UNIFIED_TEXT = replace(_TEXT, model_type="gemma4_unified_text", config=Gemma4UnifiedConfig)
+_family = partial(Family, tensors=_TENSORS, unused_tensors=_UNUSED)
 
 FAMILIES = (
-    replace(_TEXT, gguf=Gemma4Gguf),
-    replace(_TEXT, model_type="gemma4", is_multimodal=True),
-    _UNIFIED_TEXT,
-    replace(_UNIFIED_TEXT, model_type="gemma4_unified", is_multimodal=True),
+    _family("gemma4", Gemma4Config, is_multimodal=True),
+    _family("gemma4_text", Gemma4Config, gguf=Gemma4Gguf),
+    _family("gemma4_unified", Gemma4UnifiedConfig, is_multimodal=True),
+    _family("gemma4_unified_text", Gemma4UnifiedConfig),
 )

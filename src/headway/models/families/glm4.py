@@ -12,7 +12,7 @@ from headway.models.blocks.feed_forward import Experts
 from headway.models.decoder import DECODER_TENSORS, DecoderConfig, expert_tensors
 from headway.models.family import Family, Names, Place, rope_order
 from headway.models.gguf import SIGMOID_GATING, GgufConfig, inconsistent
-from headway.models.parsing import Count, NotBuiltIn, Size, unsupported
+from headway.models.parsing import Count, NotBuiltIn, Size, require_multiple, unsupported
 from headway.models.rope import read_rope
 from headway.models.spec import FeedForward, LayerSpec, ModelSpec
 
@@ -72,8 +72,7 @@ class Glm4MoeLiteConfig(DecoderConfig):
         if self.q_lora_rank is None:
             raise NotBuiltIn("latent attention without q_lora_rank")
         for name, most in _LARGEST_SIZES.items():
-            if (size := getattr(self, name)) % 32 or size > most:
-                raise NotBuiltIn(f"{name}={size}", f"it must be a multiple of 32, up to {most}")
+            require_multiple(name, getattr(self, name), 32, up_to=most)
         settings = self.rope_settings(sliding=False)
         if (kind := settings.get("rope_type", settings.get("type", "default"))) != "default":
             raise NotBuiltIn(f"RoPE scaling of the type {kind!r:.60} with latent attention")

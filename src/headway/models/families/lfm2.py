@@ -1,7 +1,7 @@
 """LFM2 and LFM2.5, dense and with experts: short gated convolutions replace most attention."""
 
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from pydantic import AliasChoices, Field, PositiveFloat
 
@@ -10,14 +10,24 @@ from headway.models.blocks.recurrent import ShortConv
 from headway.models.decoder import DECODER_TENSORS, DecoderConfig, expert_tensors
 from headway.models.family import Family, Names
 from headway.models.gguf import SIGMOID_GATING, GgufConfig
-from headway.models.parsing import Count, NotBuiltIn, Size, unsupported
+from headway.models.parsing import (
+    Count,
+    NotBuiltIn,
+    Size,
+    require_multiple,
+    require_range,
+    unsupported,
+)
 from headway.models.spec import LayerSpec, ModelSpec
 
 
-class _Lfm2Layers(DecoderConfig):
+class _Lfm2BaseConfig(DecoderConfig):
     """What the dense models and those with experts share."""
 
-    neutral_values = DecoderConfig.neutral_values | {"conv_bias": False}
+    neutral_values: ClassVar[Mapping[str, object]] = {
+        **DecoderConfig.neutral_values,
+        "conv_bias": False,
+    }
     left_to_transformers = ("conv_bias",)
     layer_kinds = ("full_attention", "conv")
 
@@ -53,14 +63,12 @@ class _Lfm2Layers(DecoderConfig):
         return self.full_attn_idxs is None or layer in self.full_attn_idxs
 
     def _short_conv(self) -> ShortConv:
-        if self.hidden_size % 16:
-            raise NotBuiltIn(f"hidden_size={self.hidden_size}", "it must be a multiple of 16")
-        if not 2 <= self.taps <= 16:
-            raise NotBuiltIn(f"conv_L_cache={self.taps}", "it must be from 2 to 16")
+        require_multiple("hidden_size", self.hidden_size, 16)
+        require_range("conv_L_cache", self.taps, 2, 16)
         return ShortConv(channels=self.hidden_size, taps=self.taps)
 
 
-class Lfm2Config(_Lfm2Layers):
+class Lfm2Config(_Lfm2BaseConfig):
     intermediate_size: Size = Field(
         12_288, validation_alias=AliasChoices("block_ff_dim", "intermediate_size")
     )
@@ -90,7 +98,7 @@ class Lfm2VlConfig(Lfm2Config):
         return super().read(fields)
 
 
-class Lfm2MoeConfig(_Lfm2Layers):
+class Lfm2MoeConfig(_Lfm2BaseConfig):
     layer_types: list[str]
     num_dense_layers: Count = 2
     num_experts: Size = 32

@@ -13,7 +13,14 @@ from headway.models.blocks.recurrent import DeltaRule
 from headway.models.decoder import DECODER_TENSORS, DecoderConfig, expert_tensors
 from headway.models.family import Family, Names, Place, read_activation
 from headway.models.gguf import GgufConfig, inconsistent
-from headway.models.parsing import Count, NotBuiltIn, Size, VocabSize
+from headway.models.parsing import (
+    Count,
+    NotBuiltIn,
+    Size,
+    VocabSize,
+    require_multiple,
+    require_range,
+)
 from headway.models.spec import FeedForward, LayerSpec, Mixer, ModelSpec
 
 
@@ -54,15 +61,11 @@ class Qwen35Config(DecoderConfig):
         return [linear if kind == "linear_attention" else full for kind in kinds]
 
     def delta_rule(self) -> DeltaRule:
-        for name in ("linear_key_head_dim", "linear_value_head_dim"):
-            if (size := getattr(self, name)) % 16 or size > 512:
-                raise NotBuiltIn(f"{name}={size}", "it must be a multiple of 16, up to 512")
         keys, values = self.linear_num_key_heads, self.linear_num_value_heads
-        if values % keys or values > 256:
-            advice = f"it must be a multiple of the {keys} key heads, up to 256"
-            raise NotBuiltIn(f"linear_num_value_heads={values}", advice)
-        if not 2 <= (taps := self.linear_conv_kernel_dim) <= 16:
-            raise NotBuiltIn(f"linear_conv_kernel_dim={taps}", "it must be from 2 to 16")
+        require_multiple("linear_num_value_heads", values, keys, up_to=256)
+        require_multiple("linear_key_head_dim", self.linear_key_head_dim, 16, up_to=512)
+        require_multiple("linear_value_head_dim", self.linear_value_head_dim, 16, up_to=512)
+        require_range("linear_conv_kernel_dim", self.linear_conv_kernel_dim, 2, 16)
         if read_activation(self.hidden_act, gated=True) != "silu":
             raise NotBuiltIn(f"the activation {self.hidden_act!r} in DeltaNet", "it must be silu")
         return DeltaRule(
@@ -70,7 +73,7 @@ class Qwen35Config(DecoderConfig):
             value_heads=values,
             key_dim=self.linear_key_head_dim,
             value_dim=self.linear_value_head_dim,
-            taps=taps,
+            taps=self.linear_conv_kernel_dim,
             norm=self.norm,
             tiled_heads=self.tiled_heads,
         )
@@ -118,7 +121,7 @@ class Qwen35Gguf(GgufConfig):
         recurrent = self.expand_pattern(self.recurrent_layers or self.full_attention_interval)
         return super().config_fields(vocab_size) | {
             "layer_types": ["linear_attention" if x else "full_attention" for x in recurrent],
-            "partial_rotary_factor": None,
+            "partial_rotary_factor": None,  # not the default, since the RoPE's settings have it
             "linear_conv_kernel_dim": self.taps,
             "linear_key_head_dim": self.key_dim,
             "linear_value_head_dim": self.values // self.value_heads,

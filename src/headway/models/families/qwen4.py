@@ -17,7 +17,14 @@ from headway.models.blocks.streams import HyperConnection, NgramHash, NgramInput
 from headway.models.families import qwen3_5
 from headway.models.family import Family, Names, Place
 from headway.models.gguf import inconsistent
-from headway.models.parsing import Count, NotBuiltIn, Size, unsupported
+from headway.models.parsing import (
+    Count,
+    NotBuiltIn,
+    Size,
+    require_multiple,
+    require_range,
+    unsupported,
+)
 from headway.models.spec import LayerSpec, ModelSpec
 
 Token = Annotated[int, Field(ge=0, le=2**22)]
@@ -39,6 +46,8 @@ class Qwen4Config(qwen3_5.Qwen35MoeConfig):
     num_experts_per_tok: Size = 10
     norm_topk_prob: bool = True
     output_gate_type: Literal["silu", "sigmoid"] | None = None
+
+    # "hc" stands for hyper-connections, and "ple" for the per-layer embeddings of n-grams.
     hc_count: Size = 4
     hc_lowrank: Size = 320
 
@@ -62,6 +71,7 @@ class Qwen4Config(qwen3_5.Qwen35MoeConfig):
     )
     """The hash takes the language model's own, even where the outer config has others."""
     stated_hash: NgramHash | None = Field(None, alias="ple.hash")
+    """A GGUF file has the hash's constants, and not the fields that they were drawn from."""
 
     def describe(self) -> ModelSpec:
         self._check_sizes()
@@ -97,14 +107,11 @@ class Qwen4Config(qwen3_5.Qwen35MoeConfig):
         }
 
     def _check_sizes(self) -> None:
-        if self.hidden_size % 32:
-            raise NotBuiltIn(f"hidden_size={self.hidden_size}", "it must be a multiple of 32")
-        limits = {"hc_count": 16, "ple_conv_kernel_size": 16, "ngram_size": 8}
-        for name, limit in limits.items():
-            if not 2 <= (size := getattr(self, name)) <= limit:
-                raise NotBuiltIn(f"{name}={size}", f"it must be from 2 to {limit}")
-        if self.heads_per_ngram > 64:
-            raise NotBuiltIn(f"heads_per_ngram={self.heads_per_ngram}", "it must be at most 64")
+        require_multiple("hidden_size", self.hidden_size, 32)
+        require_range("hc_count", self.hc_count, 2, 16)
+        require_range("ple_conv_kernel_size", self.ple_conv_kernel_size, 2, 16)
+        require_range("ngram_size", self.ngram_size, 2, 8)
+        require_range("heads_per_ngram", self.heads_per_ngram, 1, 64)
 
     def _indexer(self, attention: Attention) -> Indexer:
         size, ratio = self.indexer_head_dim, self.indexer_compress_ratio
@@ -142,9 +149,11 @@ class Qwen4Config(qwen3_5.Qwen35MoeConfig):
 
     def _hashes(self) -> dict[int, NgramHash]:
         """By layer, counted from 0. Each head of each layer has the next prime as its size."""
-        layers = sorted({number - 1 for number in self.ple_layer_ids or ()})
-        if self.stated_hash or not layers:
-            return {layer: self.stated_hash for layer in layers if self.stated_hash}
+        if not self.ple_layer_ids:
+            return {}
+        layers = sorted({number - 1 for number in self.ple_layer_ids})
+        if self.stated_hash:
+            return dict.fromkeys(layers, self.stated_hash)
         ends = [self.end_tokens] if isinstance(self.end_tokens, int) else self.end_tokens
         if not ends:
             raise CheckpointError("config.json lacks eos_token_id, which the n-grams need; add it")
