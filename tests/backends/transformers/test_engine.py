@@ -130,7 +130,7 @@ def test_a_built_in_family_with_only_the_older_tokenizer_files_falls_back(tmp_pa
     (folder / "tokenizer.json").unlink()
     update_json(folder / "tokenizer_config.json", tokenizer_class="Qwen2Tokenizer")
 
-    with LLM(folder, device="cpu", max_model_len=64) as llm:
-        assert_generated(folder, *llm.generate(["one two three"], GREEDY))
+    (output,) = LLM(folder, device="cpu", max_model_len=64).generate(["one two three"], GREEDY)
 
+    assert_generated(folder, output)
     assert "a tokenizer without tokenizer.json is not built in" in caplog.text
