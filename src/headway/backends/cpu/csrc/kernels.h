@@ -36,11 +36,16 @@ typedef struct {
     int block_bytes; /* of BLOCK inputs, converted for quantised weights */
     bool narrows;    /* whether matmuls with bfloat16 weights take narrow rows */
     bool dots_i16;   /* whether matmuls can take int16 weights */
-    Work *convert, *matmul, *norm, *sample;
-    Work *rope_and_cache, *cache_index_keys, *choose_blocks, *attend, *merge_spans;
-    Work *sum_mixture;
-    Work *convolve, *delta_rule, *gated_norm;
-    Work *elementwise, *mix_streams, *inject, *gate_by_match;
+
+    /* Each kernel is described beside the struct of its job. */
+    Work *convert, *matmul;                                  /* matrix.h */
+    Work *norm, *elementwise;                                /* rows.h */
+    Work *rope_and_cache, *cache_index_keys, *choose_blocks; /* blocks/attention.h */
+    Work *attend, *merge_spans;                              /* blocks/attention.h */
+    Work *sum_mixture;                                       /* blocks/experts.h */
+    Work *convolve, *delta_rule, *gated_norm;                /* blocks/recurrent.h */
+    Work *mix_streams, *inject, *gate_by_match;              /* blocks/streams.h */
+    Work *sample;                                            /* above */
 } Kernels;
 
 extern const Kernels portable_kernels;
