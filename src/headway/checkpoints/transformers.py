@@ -122,8 +122,11 @@ class TransformersCheckpoint(ModelMetadata):
         if self._config.get_text_config(decoder=True) is not self._config:
             return  # the parts for images and sound are left over
         own = dict(model.named_parameters())
+        # A draft layer follows the model's own, and transformers does not build it.
+        has_draft = getattr(self._config, "num_nextn_predict_layers", 0)
+        draft = f"model.layers.{self._config.num_hidden_layers}." if has_draft else ()
         # Older checkpoints also store attention masks and frequencies, which are harmless.
-        for name in sorted(report["unexpected_keys"]):
+        for name in sorted(key for key in report["unexpected_keys"] if not key.startswith(draft)):
             if name.endswith(".weight") or f"{name.rpartition('.')[0]}.weight" in own:
                 raise mismatch(f"the weights hold {name}, which the model has no place for")
 
