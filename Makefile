@@ -25,11 +25,13 @@ lint: $(VENV)/development $(VENV)/installed
 	$(BIN)/lint-imports
 
 # Python itself is not instrumented, so the runtime is preloaded and Python's leaks are not reported.
+# New memory is filled with NaN, so that a kernel that reads scratch before writing it fails a test.
+ASAN_OPTIONS := detect_leaks=0:malloc_fill_byte=255:max_malloc_fill_size=16777216
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all
 sanitize: $(VENV)/development $(VENV)/installed
 	CFLAGS="$(SANITIZERS)" LDFLAGS="$(SANITIZERS)" $(BIN)/python setup.py -q \
 		build --force --build-base build/sanitize --build-lib build/sanitize/lib
-	PYTHONPATH=build/sanitize/lib PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0 \
+	PYTHONPATH=build/sanitize/lib PYTHONMALLOC=malloc ASAN_OPTIONS=$(ASAN_OPTIONS) \
 		LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \
 		$(BIN)/pytest --capture=sys -m "not real_model" tests/backends/cpu tests/engine/test_invariance.py
 
