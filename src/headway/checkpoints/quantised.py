@@ -87,13 +87,13 @@ class Quantised:
 Stored = Matrix | Quantised
 
 
-def unpack(rows: Bytes, type_name: str) -> Stored:
-    """`rows` is (outputs, the bytes of a row). Nothing is copied."""
-    return rows.view(DTYPES[type_name]) if type_name in DTYPES else Quantised(type_name, rows)
+def unpack(rows: Bytes, name: str) -> Stored:
+    """`rows` is (outputs, the bytes of a row), in the type of that `name`. Nothing is copied."""
+    return rows.view(DTYPES[name]) if name in DTYPES else Quantised(name, rows)
 
 
-def form(matrix: Stored) -> str:
-    """Equal for matrices that can be packed as one."""
+def type_name(matrix: Stored) -> str:
+    """GGUF's name of a quantised type, or NumPy's of a plain one."""
     return matrix.type if isinstance(matrix, Quantised) else str(matrix.dtype.name)
 
 

@@ -32,6 +32,7 @@ PLANES = STRIPS * GROUP // 2
 PANELS_AT_ONCE = 4
 """Each plane takes a little from every row, so rows are packed while they are in the cache."""
 BYTES_AT_ONCE = 1 << 18
+"""Few enough that they stay in the cache while their bits are regrouped."""
 SHARED_WORDS = {
     "Q2_K": [(16, 2)],
     "Q3_K": [(0, 1), (32, 2)],
@@ -147,6 +148,7 @@ def pack_by_output(*parts: Vector) -> Vector:
 
 
 def padded(matrix: Stored, outputs: int, inputs: int) -> Any:
+    """Adds zeros. A quantised matrix gains only rows, since its inputs are whole blocks."""
     if matrix.shape == (outputs, inputs):
         return matrix
     more = (0, outputs - len(matrix))

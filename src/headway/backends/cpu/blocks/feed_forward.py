@@ -7,7 +7,7 @@ import numpy as np
 from headway.backends.cpu._kernels import STRIP
 from headway.backends.cpu.blocks.basic import BlockPacker, Packed
 from headway.backends.cpu.packing import round_up
-from headway.checkpoints.quantised import floats, form
+from headway.checkpoints.quantised import floats, type_name
 from headway.models.blocks.feed_forward import ClampedSwiGLU, Dense, DenseAndExperts, Experts
 from headway.models.spec import FeedForward
 
@@ -35,7 +35,7 @@ def _pack_dense(dense: Dense, packer: BlockPacker) -> Packed:
         fields |= {"activation": "clamped_swiglu", "alpha": clamp.alpha, "limit": clamp.limit}
     if not dense.gated:
         gate, up = None, packer.linear(packer.width, "up")
-    elif form(packer.get("gate.weight")) == form(packer.get("up.weight")):
+    elif type_name(packer.get("gate.weight")) == type_name(packer.get("up.weight")):
         gate, up = None, packer.linear(packer.width, "gate", "up")
     else:  # matrices of two types cannot be interleaved
         gate, up = packer.projection("gate", "up")

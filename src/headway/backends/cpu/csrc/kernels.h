@@ -33,9 +33,9 @@ typedef struct {
     const char *name;
     bool (*supported)(void);
     int tile_rows;
-    int block_bytes; /* of BLOCK inputs, converted for quantised weights */
-    bool narrows;    /* whether matmuls with bfloat16 weights take narrow rows */
-    bool dots_i16;   /* whether matmuls can take int16 weights */
+    int (*converted_bytes)(const Matrix *w); /* of an input row, for quantised weights */
+    bool narrows;  /* whether matmuls with bfloat16 weights take narrow rows */
+    bool dots_i16; /* whether matmuls can take int16 weights */
 
     /* Each kernel is described beside the struct of its job. */
     Work *convert, *matmul;                                  /* matrix.h */

@@ -2,7 +2,7 @@
 #include "block.h"
 
 /* A block of input rows stays in a core's L2 cache while the weights stream past it. */
-enum { BLOCK_BYTES = 256 << 10 };
+enum { ROW_BLOCK_BYTES = 256 << 10 };
 
 static void read_type(Matrix *w, PyObject *dtype) {
     static const char *const types[] = {"bfloat16", "float16", "float32", "int16", NULL};
@@ -75,13 +75,16 @@ Matmul matmul_of(const Linear *linear, Rows out, Rows x, int rows) {
     return (Matmul){out, x, &linear->weight, linear->bias, STORE, .scale = 1, .rows = rows};
 }
 
-bool takes_same_input(const Matrix *a, const Matrix *b) { return a->type == b->type; }
+bool takes_same_input(const Transformer *model, const Matrix *a, const Matrix *b) {
+    if (a->type != QUANTISED || b->type != QUANTISED) return a->type == b->type;
+    return model->kernels->converted_bytes(a) == model->kernels->converted_bytes(b);
+}
 
 Rows convert_input(const Transformer *model, const Matrix *w, Rows out, Rows x, int rows) {
     bool narrows = w->type == BF16 && model->kernels->narrows && !x.narrow;
     if (w->type != QUANTISED && w->type != I16 && !narrows) return x;
     if (w->type == QUANTISED) { /* close together, so that a block of rows lies in few pages */
-        int lines = ceil_div(w->inputs / BLOCK * model->kernels->block_bytes, 64);
+        int lines = ceil_div(model->kernels->converted_bytes(w), 64);
         out.stride = (size_t)(lines | 1) * 64 / sizeof(float);
     }
     ConvertJob job = {out, x, w, rows};
@@ -91,9 +94,10 @@ Rows convert_input(const Transformer *model, const Matrix *w, Rows out, Rows x, 
 
 /* Cuts the converted input into blocks of rows, and returns the number of items. */
 static int cut_items(const Transformer *model, Matmul *job) {
-    int tile = job->w->type == QUANTISED ? BLOCK_ROWS : model->kernels->tile_rows;
+    bool is_quantised = job->w->type == QUANTISED;
+    int tile = is_quantised ? ROWS_PER_DECODE : model->kernels->tile_rows;
     int tiles = ceil_div(job->rows, tile), row_bytes = job->w->inputs * (job->x.narrow ? 2 : 4);
-    int blocks = ceil_div(tiles, max(4, BLOCK_BYTES / row_bytes / tile));
+    int blocks = ceil_div(tiles, max(is_quantised ? 2 : 4, ROW_BLOCK_BYTES / row_bytes / tile));
     job->block_rows = ceil_div(tiles, blocks) * tile;
     return ceil_div(job->rows, job->block_rows) * (job->w->outputs / PANEL);
 }
@@ -134,7 +138,8 @@ void run_projection(const Pass *pass, const Projection *projection, Rows out, Ro
         Rows input = convert_input(model, first, model->scratch.converted, x, pass->rows);
         MatmulGroup group = {model->kernels->matmul};
         int items = 0;
-        for (; next < projection->count && takes_same_input(first, &parts[next].weight); next++) {
+        for (; next < projection->count && takes_same_input(model, first, &parts[next].weight);
+             next++) {
             group.jobs[next] =
                 matmul_of(&parts[next], part_of(projection, out, next), input, pass->rows);
             items += group.items[next] = cut_items(model, &group.jobs[next]);

@@ -6,7 +6,7 @@
 enum {
     GROUP = 8, /* inputs in one iteration of the inner loop: four pairs */
     PLANES = PANEL / STRIP * GROUP / 2,
-    BLOCK_ROWS = 64, /* the most rows for which quantised weights are decoded once */
+    ROWS_PER_DECODE = 64, /* the most rows for which quantised weights are decoded once */
 };
 
 typedef enum { BF16, F16, F32, I16, QUANTISED } Type;

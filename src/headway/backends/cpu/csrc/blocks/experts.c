@@ -190,7 +190,7 @@ static void run_chosen(const Experts *self, const Transformer *model, Rows x, in
     Rows input = convert_input(model, has_gate ? gate : up, model->scratch.converted, x, rows);
     if (has_gate) {
         run_grouped(self, model, groups, GATE_MATMUL, gate->outputs, input);
-        if (!takes_same_input(gate, up))
+        if (!takes_same_input(model, gate, up))
             input = convert_input(model, up, model->scratch.converted, x, rows);
     }
     run_grouped(self, model, groups, UP_MATMUL, up->outputs, input);
@@ -226,11 +226,11 @@ static void run(const Block *block, Pass *pass, Rows x, Output output) {
 
 /* ---- Reading ---- */
 
-static bool are_alike(const Network *a, const Network *b) {
+static bool are_alike(const Transformer *model, const Network *a, const Network *b) {
     return a->size == b->size && a->gating == b->gating &&
-           takes_same_input(&a->gate.weight, &b->gate.weight) &&
-           takes_same_input(&a->up.weight, &b->up.weight) &&
-           takes_same_input(&a->down.weight, &b->down.weight);
+           takes_same_input(model, &a->gate.weight, &b->gate.weight) &&
+           takes_same_input(model, &a->up.weight, &b->up.weight) &&
+           takes_same_input(model, &a->down.weight, &b->down.weight);
 }
 
 static void read_routing(Experts *self, Transformer *model, PyObject *fields) {
@@ -257,7 +257,7 @@ Block *read_experts(Transformer *model, PyObject *fields) {
     self->experts = allocate(model, (size_t)self->count * sizeof(Network));
     for (int i = 0; i < self->count && !PyErr_Occurred(); i++) {
         self->experts[i] = read_network(model, PyTuple_GetItem(experts, i));
-        require(are_alike(&self->experts[i], self->experts),
+        require(are_alike(model, &self->experts[i], self->experts),
                 "the experts of a layer must be alike in size and in type");
     }
     if (PyErr_Occurred()) return NULL;

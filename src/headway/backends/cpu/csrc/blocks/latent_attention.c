@@ -4,7 +4,7 @@
 
 #include <string.h>
 
-enum { HEAD_BLOCK_ROWS = 4 * BLOCK_ROWS }; /* rows in one item of a head's matmul */
+enum { HEAD_BLOCK_ROWS = 4 * ROWS_PER_DECODE }; /* rows in one item of a head's matmul */
 
 typedef struct {
     Block block;
@@ -36,8 +36,8 @@ static void take_scratch(Block *block, Arena *arena) {
     self->q = take_heads(arena, a->heads, self->plain_dim + self->rope_dim);
     self->queries = take_heads(arena, a->heads, a->head_dim);
     self->values = take_heads(arena, a->heads, self->value_dim);
-    self->converted = take_rows(arena, round_up(arena->max_rows * a->heads, BLOCK_ROWS),
-                                max(self->plain_dim, a->value_dim), true);
+    self->converted =
+        take_rows(arena, arena->max_rows * a->heads, max(self->plain_dim, a->value_dim), true);
     self->scratch = take_attention_scratch(a, arena);
 }
 
@@ -117,7 +117,7 @@ static Linear *read_head_linears(Transformer *model, PyObject *fields, const cha
     Linear *linears = allocate(model, (size_t)heads * sizeof(Linear));
     for (int h = 0; h < heads && !PyErr_Occurred(); h++) {
         linears[h] = linear_from(model, PyTuple_GetItem(tuple, h), name, outputs, inputs);
-        require(takes_same_input(&linears[h].weight, &linears->weight),
+        require(takes_same_input(model, &linears[h].weight, &linears->weight),
                 "the heads' matrices must be alike in type");
     }
     return linears;

@@ -82,11 +82,11 @@ INLINE void prefetch_outputs(const Matmul *job, int first, int rows, int panel) 
 
 static void quantised_item(const Matmul *job, int panel, int row, int end) {
     while (row < end) {
-        int rows = min(end - row, BLOCK_ROWS);
-        vec sums[BLOCK_ROWS][PANEL_VECS];
+        int rows = min(end - row, ROWS_PER_DECODE);
+        vec sums[ROWS_PER_DECODE][PANEL_VECS];
         prefetch_outputs(job, row, rows, panel);
-        const InputBlock *x[BLOCK_ROWS];
-        for (int r = 0; r < rows; r++) x[r] = (InputBlock *)row_at(job->x, x_row(job, row + r));
+        const char *x[ROWS_PER_DECODE];
+        for (int r = 0; r < rows; r++) x[r] = (char *)row_at(job->x, x_row(job, row + r));
         multiply_quantised(sums, job->w, panel, x, rows);
         for (int r = 0; r < rows; r++) write_row(job, row++, panel, (float *)sums[r]);
     }
@@ -127,7 +127,7 @@ static void convert_row(const ConvertJob *job, int row) {
     const float *x = row_at(job->x, row);
     int width = job->w->inputs;
     if (job->w->type == QUANTISED) {
-        quantise_row((InputBlock *)row_at(job->out, row), x, width / BLOCK);
+        quantise_row((char *)row_at(job->out, row), x, job->w);
         return;
     }
 #if DOTS_I16

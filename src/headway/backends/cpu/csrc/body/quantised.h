@@ -8,25 +8,34 @@
 #include "decode.h"
 
 enum {
-    DIGITS = DOTS_QUADS ? 0 : 2,
+    MAX_DIGITS = DOTS_QUADS ? 1 : 2,
     WEIGHTS_AHEAD = 2048, /* bytes beyond the next stored block */
     INPUTS_AHEAD = 3,     /* blocks; the rows are too many for the CPU's prefetchers to follow */
 };
 
-/* BLOCK inputs, quantised. A converted row is an array of these. */
+/* BLOCK inputs, quantised. In a converted row, these lie one after another. */
 typedef struct {
     float scale, sum;
-    int32_t minus_sums[2];            /* of all the values, and of the first half */
-    int8_t values[1 + DIGITS][BLOCK]; /* whole, and then in digits */
+    /* What weights of -128 would give with all the values, and with the first half. A product
+     * starts from such a sum, which cancels what was added to make the weights unsigned. */
+    int32_t corrections[2];
+    int8_t values[][BLOCK]; /* for each digit */
 } InputBlock;
 
 _Static_assert((ROWS_AT_ONCE & (ROWS_AT_ONCE - 1)) == 0, "the last rows are halved into tiles");
-_Static_assert(sizeof(InputBlock) <= BLOCK * sizeof(float), "blocks must fit in rows");
+_Static_assert(sizeof(InputBlock) + MAX_DIGITS * BLOCK <= BLOCK * sizeof(float),
+               "a converted row must fit where its floats would");
 
 /* Without DOTS_QUADS, products are first summed in 16 bits, and two products of full bytes could
  * overflow that. So for 8-bit weights, each input is split into a low and a high digit of base 16,
  * both from -8 to 8. A whole block's sum for one digit then fits. */
-INLINE bool takes_digits(Form form) { return DIGITS > 0 && form.bits == 8; }
+INLINE int digits_for(Form form) { return form.bits == 8 ? MAX_DIGITS : 1; }
+
+INLINE size_t input_block_bytes(int digits) { return sizeof(InputBlock) + digits * BLOCK; }
+
+static int converted_bytes(const Matrix *w) {
+    return w->inputs / BLOCK * (int)input_block_bytes(digits_for(ENCODINGS[w->encoding].form));
+}
 
 /* Adds in the 16-bit fields of a word, since summing across a vector is slower. */
 INLINE int sum_of_16(const int8_t values[16]) {
@@ -51,39 +60,47 @@ INLINE int32_t largest_magnitude(const float x[BLOCK]) {
     return top;
 }
 
-INLINE void quantise_block(InputBlock *restrict out, const float *restrict x, float inverse) {
+INLINE void split_into_digits(int8_t out[][BLOCK], const int8_t values[BLOCK]) {
+    typedef int8_t Bytes __attribute__((vector_size(BLOCK), aligned(1), may_alias));
+    Bytes whole = *(const Bytes *)values, low = ((whole & 15) ^ 8) - 8;
+    *(Bytes *)out[0] = low;
+    *(Bytes *)out[1] = (whole >> 4) - (low < 0); /* a true comparison is -1 */
+}
+
+INLINE void quantise_block(InputBlock *restrict out, const float *restrict x, float inverse,
+                           int digits) {
     /* Adding 1.5 * 2^23 leaves the nearest integer in the low bits. */
     int32_t bits[BLOCK];
     UNROLLED_FOR (int i = 0; i < BLOCK; i += LANES)
         store(bits + i, multiply_add(load(x + i), splat(inverse), splat(0x1.8p23f)));
     int8_t values[BLOCK];
     for (int i = 0; i < BLOCK; i++) values[i] = (int8_t)bits[i];
-    memcpy(out->values[0], values, BLOCK);
-    for (int i = 0; DIGITS > 0 && i < BLOCK; i++) {
-        int8_t value = values[i], low = (int8_t)(((value + 8) & 15) - 8);
-        out->values[DIGITS / 2][i] = low;
-        out->values[DIGITS][i] = (int8_t)((value >> 4) + (low < 0));
-    }
+    if (digits == 1) memcpy(out->values, values, BLOCK);
+    else split_into_digits(out->values, values);
     int first = sum_of_16(values), sum = first + sum_of_16(values + BLOCK / 2);
     out->sum = (float)sum;
-    out->minus_sums[0] = -sum;
-    out->minus_sums[1] = -first;
+    out->corrections[0] = -128 * sum;
+    out->corrections[1] = -128 * first;
 }
 
 /* Finds the scales of LANES blocks before it rounds any, so that no block waits for its own. */
-static void quantise_row(InputBlock *restrict out, const float *restrict x, int blocks) {
-    for (; blocks > 0; blocks -= LANES, out += LANES, x += LANES * BLOCK) {
+static void quantise_row(char *restrict out, const float *restrict x, const Matrix *w) {
+    const int digits = digits_for(ENCODINGS[w->encoding].form);
+    const size_t bytes = input_block_bytes(digits);
+    for (int blocks = w->inputs / BLOCK; blocks > 0; blocks -= LANES, x += LANES * BLOCK) {
         int32_t tops[LANES] = {0};
         int count = min(blocks, LANES);
         ROLLED_FOR (int b = 0; b < count; b++) tops[b] = largest_magnitude(x + b * BLOCK);
         vec largest = load(tops), inverses = keep(largest > 1e-30f, INT8_MAX / largest);
         vec scales = largest / INT8_MAX; /* integers cannot hold NaN, so the scale passes it on */
-        ROLLED_FOR (int b = 0; b < count; b++) {
-            __builtin_prefetch(out + LANES + b, 1);
+        ROLLED_FOR (int b = 0; b < count; b++, out += bytes) {
+            UNROLLED_FOR (int line = 0; line < MAX_DIGITS; line++)
+                __builtin_prefetch(out + LANES * bytes + line * 64, 1);
             UNROLLED_FOR (int i = 0; i < BLOCK; i += STRIP)
                 __builtin_prefetch(x + (LANES + b) * BLOCK + i);
-            out[b].scale = scales[b];
-            quantise_block(out + b, x + b * BLOCK, inverses[b]);
+            InputBlock *block = (InputBlock *)out;
+            block->scale = scales[b];
+            quantise_block(block, x + b * BLOCK, inverses[b], digits);
         }
     }
 }
@@ -103,15 +120,15 @@ INLINE void add_quads(ivec sums[][PANEL_VECS], int rows, Form form, const Values
             UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++)
                 sums[r][j] = dot_quad(w[j][q], quad_at(x[r], 0, q), sums[r][j]);
 #else
-    const int digits = takes_digits(form) ? DIGITS : 1;
+    const int digits = digits_for(form);
     /* The most quads that cannot overflow. */
-    const int run = takes_digits(form) ? count : min(count, 128 >> form.bits);
+    const int run = digits > 1 ? count : min(count, 128 >> form.bits);
     UNROLLED_FOR (int start = first; start < first + count; start += run) {
-        svec pairs[ROWS_AT_ONCE * DIGITS][PANEL_VECS]; /* for each digit of each row */
+        svec pairs[ROWS_AT_ONCE * MAX_DIGITS][PANEL_VECS]; /* for each digit of each row */
         UNROLLED_FOR (int q = start; q < start + run; q++)
             UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++)
                 UNROLLED_FOR (int n = 0; n < rows * digits; n++) {
-                    uvec inputs = quad_at(x[n / digits], takes_digits(form) + n % digits, q);
+                    uvec inputs = quad_at(x[n / digits], n % digits, q);
                     pairs[n][j] = q == start ? multiply_pair(w[j][q], inputs)
                                              : dot_pair(w[j][q], inputs, pairs[n][j]);
                 }
@@ -122,27 +139,30 @@ INLINE void add_quads(ivec sums[][PANEL_VECS], int rows, Form form, const Values
 #endif
 }
 
-/* Minus the sum of the values in one of a block's `parts`, in every lane. */
-INLINE ivec minus_sum(const InputBlock *x, int parts, int part) {
-    ivec whole = x->minus_sums[0] + (ivec){0}, first = x->minus_sums[1] + (ivec){0};
-    return parts == 1 ? whole : part ? whole - first : first;
+/* What weights of -2^(bits - 1) would give with one of a block's `parts`, in every lane. */
+INLINE ivec correction(const InputBlock *x, int bits, int parts, int part) {
+    ivec whole = x->corrections[0] + (ivec){0}, first = x->corrections[1] + (ivec){0};
+    return (parts == 1 ? whole : part ? whole - first : first) >> (8 - bits);
 }
 
 /* Adds the products of block `b` of each of `rows` rows with one block of a panel. */
 INLINE void add_block(vec totals[][PANEL_VECS], int rows, Form form, const Values w[PANEL_VECS],
-                      const Scales s[PANEL_VECS], const InputBlock *const inputs[], int b) {
-    const int zero = form.has_offsets ? 0 : 1 << (form.bits - 1), quads = QUADS / form.parts;
+                      const Scales s[PANEL_VECS], const char *const inputs[], int b) {
+    const int quads = QUADS / form.parts;
+    const size_t bytes = input_block_bytes(digits_for(form));
     const InputBlock *x[ROWS_AT_ONCE];
     UNROLLED_FOR (int r = 0; r < rows; r++) {
-        x[r] = inputs[r] + b;
-        __builtin_prefetch(x[r] + INPUTS_AHEAD);
+        x[r] = (const InputBlock *)(inputs[r] + b * bytes);
+        UNROLLED_FOR (size_t line = 0; line < bytes; line += 64)
+            __builtin_prefetch(inputs[r] + (b + INPUTS_AHEAD) * bytes + line);
     }
     vec y[ROWS_AT_ONCE][PANEL_VECS];
     UNROLLED_FOR (int h = 0; h < form.parts; h++) {
         ivec sums[ROWS_AT_ONCE][PANEL_VECS];
         UNROLLED_FOR (int r = 0; r < rows; r++)
             UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++)
-                sums[r][j] = minus_sum(x[r], form.parts, h) * zero;
+                sums[r][j] =
+                    form.has_offsets ? (ivec){0} : correction(x[r], form.bits, form.parts, h);
         add_quads(sums, rows, form, w, x, h * quads, quads);
         UNROLLED_FOR (int r = 0; r < rows; r++)
             UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++) {
@@ -150,7 +170,7 @@ INLINE void add_block(vec totals[][PANEL_VECS], int rows, Form form, const Value
                 y[r][j] = h ? multiply_add(sum, scale, y[r][j]) : sum * scale;
                 if (!form.has_offsets) continue;
                 sum = form.parts == 1 ? splat(x[r]->sum)
-                                      : to_floats((uvec)-minus_sum(x[r], form.parts, h));
+                                      : to_floats((uvec)-correction(x[r], 1, form.parts, h));
                 y[r][j] = multiply_add(sum, s[j].offsets[h], y[r][j]);
             }
     }
@@ -200,9 +220,9 @@ INLINE void prefetch_strips(EncodedPanel w, size_t offset, size_t bytes) {
 
 /* Each block is decoded once and then serves every row, so the rows' sums are in memory. */
 INLINE void multiply_blocks(Encoding encoding, vec out[restrict][PANEL_VECS], EncodedPanel w,
-                            const InputBlock *const x[], int rows, int count) {
+                            const char *const x[], int rows, int count) {
     const Form form = ENCODINGS[encoding].form;
-    const int at_once = takes_digits(form) ? ceil_div(ROWS_AT_ONCE, DIGITS) : ROWS_AT_ONCE;
+    const int at_once = ceil_div(ROWS_AT_ONCE, digits_for(form));
     const int blocks = ENCODINGS[encoding].weights / BLOCK;
     const size_t stored_bytes = ENCODINGS[encoding].bytes * STRIP, bytes = stored_bytes / blocks;
     memset(out, 0, (size_t)rows * sizeof *out);
@@ -233,9 +253,9 @@ INLINE void multiply_blocks(Encoding encoding, vec out[restrict][PANEL_VECS], En
         else multiply_blocks(encoding, out, weights, x, rows, blocks);                             \
         break;
 
-/* One panel of x W', for up to BLOCK_ROWS rows. */
+/* One panel of x W', for up to ROWS_PER_DECODE converted rows. */
 __attribute__((noinline)) static void multiply_quantised(vec out[][PANEL_VECS], const Matrix *w,
-                                                         int panel, const InputBlock *const x[],
+                                                         int panel, const char *const x[],
                                                          int rows) {
     size_t run = strip_bytes(w);
     EncodedPanel weights = {w->data + panel * run, w->outputs / PANEL * run, w->grid};
