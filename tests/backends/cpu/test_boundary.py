@@ -293,7 +293,7 @@ def test_more_rows_than_the_scratch_holds_are_refused():
         ({"head": head(quantised(VOCAB, WIDTH, "Q6_K"))}, "whole blocks"),
         ({"head": head(("IQ2_S", *quantised(VOCAB, WIDTH)[1:]))}, "no dtype 'IQ2_S'"),
         ({"head": head(("Q5_0", *quantised(VOCAB, WIDTH, "Q4_0")[1:]))}, "head must have size 352"),
-        ({"hidden_size": 256, "head": SHORT_GRID}, "grid must have size 512"),
+        ({"hidden_size": 256, "head": SHORT_GRID}, "grid must have size 768"),
         ({"head": head((*matrix(VOCAB, WIDTH, "int16")[:2], ones(VOCAB), None))}, "no int16"),
         ({"head": head(matrix(VOCAB, WIDTH)[1])}, "tuple"),
         ({"head": head(matrix(VOCAB, WIDTH)) | {"norm": None}}, "norm"),

@@ -198,12 +198,13 @@ def _regroup_bits(data: Bytes, name: str, columns: int) -> None:
 
 @cache
 def _grid(name: str) -> NDArray[np.uint32] | None:
-    """The magnitudes of four weights, a byte each, for each index that an IQ3 type can store."""
+    """For each index that an IQ3 type can store, the ranks of four weights' magnitudes."""
     if not name.startswith("IQ3"):
         return None
     from gguf import quants  # here, since models that are not quantised can start without it
 
     kind = getattr(quants, name)
     kind.init_grid()
-    magnitudes: Bytes = kind.grid.astype(np.uint8, order="C")
-    return magnitudes.view(np.uint32).ravel()
+    ranks = np.searchsorted(np.unique(kind.grid), kind.grid.ravel())
+    words = ranks.astype(np.uint8).view(np.uint32)
+    return np.append(words, (words | words >> 12).astype(np.uint16).view(np.uint32))

@@ -29,7 +29,7 @@ typedef struct {
     X(Q4_K, SUPERBLOCK, 144, {4, 1, true})                                                         \
     X(Q5_K, SUPERBLOCK, 176, {5, 1, true})                                                         \
     X(Q6_K, SUPERBLOCK, 210, {6, 2})                                                               \
-    X(IQ3_XXS, SUPERBLOCK, 98, {8, 1}, 256)                                                        \
+    X(IQ3_XXS, SUPERBLOCK, 98, {6, 1}, 256)                                                        \
     X(IQ3_S, SUPERBLOCK, 110, {5, 1}, 512)                                                         \
     X(IQ4_XS, SUPERBLOCK, 136, {8, 1})
 

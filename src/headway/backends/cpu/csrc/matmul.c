@@ -32,7 +32,7 @@ static Matrix borrow_matrix(Buffers *buffers, PyObject *packed, const char *name
                 "a quantised matrix's inputs must be whole blocks");
         spec = (ArraySpec){name, 'B', 3, {PANEL / STRIP, panels, (Py_ssize_t)strip_bytes(&w)}};
         int size = ENCODINGS[w.encoding].grid_size;
-        if (size) w.grid = borrow(buffers, grid, &(ArraySpec){"grid", 'I', 1, {size}});
+        if (size) w.grid = borrow(buffers, grid, &(ArraySpec){"grid", 'I', 1, {size + size / 2}});
     }
     w.data = borrow(buffers, data, &spec);
     require(within(spec.shape[1], 1, 1 << 16), "a matrix must have 1 to 2^16 panels");

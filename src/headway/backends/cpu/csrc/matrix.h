@@ -30,7 +30,9 @@ typedef struct {
     int inputs;              /* a multiple of GROUP, or of the weights in a stored block */
     const float *i16_scales; /* (outputs,) the scale of each output's weights, in int16 */
     Encoding encoding;       /* if quantised */
-    const uint32_t *grid;    /* if the encoding has one */
+    /* If the encoding has one: grid_size words, each with four ranks below 8 in its bytes. Then the
+     * same entries folded to 16 bits, as `word | word >> 12`. */
+    const uint32_t *grid;
 } Matrix;
 
 static inline size_t strip_bytes(const Matrix *w) {

@@ -6,14 +6,14 @@
  *   NARROWS                   whether store_bf16 and dot_bf16 exist
  *   DOTS_I16                  whether store_i16 and dot_i16 exist
  *   DOTS_QUADS                whether dot_quad exists, or multiply_pair, dot_pair and widen_pairs
- *   multiply_add, larger, smaller, load_i8, load_f16, store_f16, look_up_bytes, look_up_words
+ *   multiply_add, larger, smaller, load_i8, load_f16, store_f16, look_up_bytes, look_up_quad
  *
  * dot_quad adds, in each 32-bit lane, the products of four unsigned weights with four signed
  * inputs. multiply_pair sums two such products in each 16-bit lane, dot_pair adds that, and
  * widen_pairs gives `factor` times the sum of each two such lanes.
  *
- * look_up_bytes replaces each byte, which is below 16, with that entry of a table. look_up_words
- * does so for each lane.
+ * look_up_bytes replaces each byte, which is below 16, with that entry of a table. look_up_quad
+ * replaces each lane with the entry of a Matrix's grid that its low or its high half points to.
  *
  * `larger` and `smaller` may return either argument when one is NaN.
  */

@@ -89,7 +89,7 @@ INLINE vec decode_scale(Encoding encoding, Encoded in, int b, int part) {
     case Q6_K:
         return f16_at(in, 208) * to_floats(byte_at(in, 192 + 2 * b + part));
     case IQ3_XXS:
-        return f16_at(in, 0) * (to_floats(word_at(in, 66, b) >> 28) + 0.5f) * 0.5f;
+        return f16_at(in, 0) * (to_floats(word_at(in, 66, b) >> 28) + 0.5f);
     case IQ3_S:
         return f16_at(in, 0) * to_floats(2 * bits_at(in, 106, 4 * b, 4) + 1);
     case IQ4_XS:
@@ -142,25 +142,33 @@ static const uint8_t MXFP4_LEVELS[16] = {16, 17, 18, 19, 20, 22, 24, 28,
 static const uint8_t IQ4_LEVELS[16] = {1,   24,  45,  63,  79,  93,  106, 118,
                                        129, 141, 153, 166, 181, 197, 217, 241};
 
-/* In the IQ3 types a quad is an index into a grid of magnitudes, and four signs. */
-INLINE uvec iq3_quad(Encoded in, uvec indices, uvec signs, int quad, uint8_t zero) {
-    bvec negative = (bvec)((bvec)flags_of(signs, quad, 0) != 0);
-    return (uvec)(((bvec)look_up_words(in.grid, indices) ^ negative) - negative + zero);
+/* The magnitudes of each IQ3 type, and then their negatives: half of IQ3_XXS's plus 32, and IQ3_S's
+ * plus 16. */
+static const uint8_t IQ3_XXS_LEVELS[16] = {34, 38, 42, 46, 50, 54, 58, 63,
+                                           30, 26, 22, 18, 14, 10, 6,  1};
+static const uint8_t IQ3_S_LEVELS[16] = {17, 19, 21, 23, 25, 27, 29, 31, 15, 13, 11, 9, 7, 5, 3, 1};
+
+/* In the IQ3 types a quad is four signs and an index into the grid, which ranks four magnitudes.
+ * Returns the quad's places in the type's levels.
+ *
+ * The indices of quads 0 and 2 of a word make the halves of a lane, and so do those of 1 and 3. */
+INLINE uvec iq3_quad(Encoding encoding, Encoded in, unsigned b, int quad, uvec signs) {
+    uvec indices = word_at(in, 2 + 8 * b, quad / 4) >> quad % 2 * 8 & 0x00ff00ff;
+    if (encoding == IQ3_S) {
+        uvec ninths = bits_at(in, 66, 8 * b, 8) >> (quad & ~2);
+        indices |= (ninths << 8 | ninths << 22) & 0x01000100;
+    }
+    uvec ranks = look_up_quad(in.grid, ENCODINGS[encoding].grid_size, indices, quad & 2);
+    return ranks | flags_of(signs, quad, 3);
 }
 
 /* A word holds seven of each eight signs. The eighth makes their parity even. */
-INLINE uvec iq3_xxs_quad(Encoded in, unsigned b, int quad) {
+INLINE uvec iq3_xxs_signs(Encoded in, unsigned b) {
     uvec word = word_at(in, 66, b), signs = {0};
     UNROLLED_FOR (int i = 0; i < 4; i++) signs |= word << i & 0x7fu << 8 * i;
     uvec parities = signs;
     UNROLLED_FOR (int distance = 4; distance > 0; distance /= 2) parities ^= parities >> distance;
-    signs |= moved(parities, 0, 1, 7);
-    return iq3_quad(in, bits_at(in, 2 + 8 * b, 8 * quad, 8), signs, quad, 128);
-}
-
-INLINE uvec iq3_s_quad(Encoded in, unsigned b, int quad) {
-    uvec ninths = bits_at(in, 66, 8 * b, 8) << (8 - quad) & 0x100;
-    return iq3_quad(in, bits_at(in, 2 + 8 * b, 8 * quad, 8) | ninths, word_at(in, 74, b), quad, 16);
+    return signs | moved(parities, 0, 1, 7);
 }
 
 /* The nibbles of each four blocks of Q6_K are stored in the order 0, 2, 1, 3. */
@@ -194,9 +202,9 @@ INLINE uvec decode_quad(Encoding encoding, Encoded in, unsigned b, int q) {
     case Q6_K:
         return nibbles_of(in, 0, q6_k_order(b), q) | bits_of(in, 128, 2, b, q, 4);
     case IQ3_XXS:
-        return iq3_xxs_quad(in, b, q);
+        return look_up_bytes(IQ3_XXS_LEVELS, iq3_quad(IQ3_XXS, in, b, q, iq3_xxs_signs(in, b)));
     case IQ3_S:
-        return iq3_s_quad(in, b, q);
+        return look_up_bytes(IQ3_S_LEVELS, iq3_quad(IQ3_S, in, b, q, word_at(in, 74, b)));
     case IQ4_XS:
         return look_up_bytes(IQ4_LEVELS, nibbles_of(in, 8, b, q));
     }

@@ -105,20 +105,47 @@ static void quantise_row(char *restrict out, const float *restrict x, const Matr
     }
 }
 
-INLINE uvec quad_at(const InputBlock *x, int digit, int quad) {
+/* Where a panel's weights lie. */
+typedef struct {
+    const char *first; /* its first strip */
+    size_t plane_bytes;
+    const uint32_t *grid;
+} EncodedPanel;
+
+/* Vector `j` of the stored block that starts `offset` bytes into a panel's strips. */
+INLINE Encoded encoded_at(EncodedPanel w, size_t offset, int j) {
+    return (Encoded){w.first + j / STRIP_VECS * w.plane_bytes + offset, j % STRIP_VECS * LANES,
+                     w.grid};
+}
+
+/* One block of a panel's weights. */
+typedef struct {
+    Encoding encoding;
+    EncodedPanel panel;
+    size_t offset;        /* of its stored block */
+    unsigned index;       /* within that */
+    const Values *values; /* (PANEL_VECS,), or NULL to decode each quad as it is used */
+} WeightBlock;
+
+INLINE uvec weight_quad(WeightBlock w, int j, int quad) {
+    if (w.values) return w.values[j][quad];
+    return decode_quad(w.encoding, encoded_at(w.panel, w.offset, j), w.index, quad);
+}
+
+INLINE uvec input_quad(const InputBlock *x, int digit, int quad) {
     uint32_t word;
     memcpy(&word, x->values[digit] + quad * 4, sizeof word);
     return word + (uvec){0};
 }
 
 /* Adds the products of the `count` quads from `first` on, for each of `rows` rows. */
-INLINE void add_quads(ivec sums[][PANEL_VECS], int rows, Form form, const Values w[PANEL_VECS],
+INLINE void add_quads(ivec sums[][PANEL_VECS], int rows, Form form, WeightBlock w,
                       const InputBlock *const x[], int first, int count) {
 #if DOTS_QUADS
     UNROLLED_FOR (int q = first; q < first + count; q++)
         UNROLLED_FOR (int r = 0; r < rows; r++)
             UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++)
-                sums[r][j] = dot_quad(w[j][q], quad_at(x[r], 0, q), sums[r][j]);
+                sums[r][j] = dot_quad(weight_quad(w, j, q), input_quad(x[r], 0, q), sums[r][j]);
 #else
     const int digits = digits_for(form);
     /* The most quads that cannot overflow. */
@@ -128,9 +155,9 @@ INLINE void add_quads(ivec sums[][PANEL_VECS], int rows, Form form, const Values
         UNROLLED_FOR (int q = start; q < start + run; q++)
             UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++)
                 UNROLLED_FOR (int n = 0; n < rows * digits; n++) {
-                    uvec inputs = quad_at(x[n / digits], n % digits, q);
-                    pairs[n][j] = q == start ? multiply_pair(w[j][q], inputs)
-                                             : dot_pair(w[j][q], inputs, pairs[n][j]);
+                    uvec inputs = input_quad(x[n / digits], n % digits, q);
+                    pairs[n][j] = q == start ? multiply_pair(weight_quad(w, j, q), inputs)
+                                             : dot_pair(weight_quad(w, j, q), inputs, pairs[n][j]);
                 }
         UNROLLED_FOR (int n = 0; n < rows * digits; n++)
             UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++)
@@ -146,7 +173,7 @@ INLINE ivec correction(const InputBlock *x, int bits, int parts, int part) {
 }
 
 /* Adds the products of block `b` of each of `rows` rows with one block of a panel. */
-INLINE void add_block(vec totals[][PANEL_VECS], int rows, Form form, const Values w[PANEL_VECS],
+INLINE void add_block(vec totals[][PANEL_VECS], int rows, Form form, WeightBlock w,
                       const Scales s[PANEL_VECS], const char *const inputs[], int b) {
     const int quads = QUADS / form.parts;
     const size_t bytes = input_block_bytes(digits_for(form));
@@ -179,19 +206,6 @@ INLINE void add_block(vec totals[][PANEL_VECS], int rows, Form form, const Value
             totals[r][j] = multiply_add(y[r][j], splat(x[r]->scale), totals[r][j]);
 }
 
-/* Where a panel's weights lie. */
-typedef struct {
-    const char *first; /* its first strip */
-    size_t plane_bytes;
-    const uint32_t *grid;
-} EncodedPanel;
-
-/* Vector `j` of the stored block that starts `offset` bytes into a panel's strips. */
-INLINE Encoded encoded_at(EncodedPanel w, size_t offset, int j) {
-    return (Encoded){w.first + j / STRIP_VECS * w.plane_bytes + offset, j % STRIP_VECS * LANES,
-                     w.grid};
-}
-
 INLINE void decode_scales(Scales out[restrict][PANEL_VECS], Encoding encoding, EncodedPanel w,
                           size_t offset) {
     const Form form = ENCODINGS[encoding].form;
@@ -205,11 +219,10 @@ INLINE void decode_scales(Scales out[restrict][PANEL_VECS], Encoding encoding, E
     }
 }
 
-INLINE void decode_values(Values out[PANEL_VECS], Encoding encoding, EncodedPanel w, size_t offset,
-                          unsigned b) {
+INLINE const Values *decode_values(Values out[PANEL_VECS], WeightBlock w) {
     UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++)
-        UNROLLED_FOR (int q = 0; q < QUADS; q++)
-            out[j][q] = decode_quad(encoding, encoded_at(w, offset, j), b, q);
+        UNROLLED_FOR (int q = 0; q < QUADS; q++) out[j][q] = weight_quad(w, j, q);
+    return out;
 }
 
 INLINE void prefetch_strips(EncodedPanel w, size_t offset, size_t bytes) {
@@ -220,7 +233,7 @@ INLINE void prefetch_strips(EncodedPanel w, size_t offset, size_t bytes) {
 
 /* Each block is decoded once and then serves every row, so the rows' sums are in memory. */
 INLINE void multiply_blocks(Encoding encoding, vec out[restrict][PANEL_VECS], EncodedPanel w,
-                            const char *const x[], int rows, int count) {
+                            const char *const x[], int rows, int count, bool decodes_first) {
     const Form form = ENCODINGS[encoding].form;
     const int at_once = ceil_div(ROWS_AT_ONCE, digits_for(form));
     const int blocks = ENCODINGS[encoding].weights / BLOCK;
@@ -233,24 +246,32 @@ INLINE void multiply_blocks(Encoding encoding, vec out[restrict][PANEL_VECS], En
         ROLLED_FOR (int b = 0; b < blocks; b++) {
             prefetch_strips(w, offset + stored_bytes + WEIGHTS_AHEAD + b * bytes, bytes);
             Values values[PANEL_VECS];
-            decode_values(values, encoding, w, offset, b);
+            WeightBlock block = {encoding, w, offset, b};
+            if (decodes_first) block.values = decode_values(values, block);
             int r = 0;
             for (; r + at_once <= rows; r += at_once)
-                add_block(out + r, at_once, form, values, scales[b], x + r, first + b);
+                add_block(out + r, at_once, form, block, scales[b], x + r, first + b);
             UNROLLED_FOR (int rest = at_once / 2; rest > 0; rest /= 2) {
                 if (!(rows & rest)) continue;
-                add_block(out + r, rest, form, values, scales[b], x + r, first + b);
+                add_block(out + r, rest, form, block, scales[b], x + r, first + b);
                 r += rest;
             }
         }
     }
 }
 
-/* With one row for a constant, the block and the sums stay in registers. */
-#define MULTIPLY_AS(encoding, ...)                                                                 \
+/* With one row for a constant, the sums stay in registers. So does the decoded block, except beside
+ * the sums of two digits: there, it is faster to decode each quad as it is used. */
+INLINE void multiply_as(Encoding encoding, vec out[][PANEL_VECS], EncodedPanel w,
+                        const char *const x[], int rows, int count) {
+    bool has_room = digits_for(ENCODINGS[encoding].form) == 1;
+    if (ROWS_AT_ONCE > 1 && rows == 1) multiply_blocks(encoding, out, w, x, 1, count, has_room);
+    else multiply_blocks(encoding, out, w, x, rows, count, true);
+}
+
+#define AS_CASE(encoding, ...)                                                                     \
     case encoding:                                                                                 \
-        if (ROWS_AT_ONCE > 1 && rows == 1) multiply_blocks(encoding, out, weights, x, 1, blocks);  \
-        else multiply_blocks(encoding, out, weights, x, rows, blocks);                             \
+        multiply_as(encoding, out, weights, x, rows, blocks);                                      \
         break;
 
 /* One panel of x W', for up to ROWS_PER_DECODE converted rows. */
@@ -260,5 +281,5 @@ __attribute__((noinline)) static void multiply_quantised(vec out[][PANEL_VECS], 
     size_t run = strip_bytes(w);
     EncodedPanel weights = {w->data + panel * run, w->outputs / PANEL * run, w->grid};
     int blocks = w->inputs / BLOCK;
-    switch (w->encoding) { EACH_ENCODING(MULTIPLY_AS) }
+    switch (w->encoding) { EACH_ENCODING(AS_CASE) }
 }

@@ -42,6 +42,8 @@ INLINE vec choose(ivec mask, vec yes, vec no) {
 
 INLINE vec keep(ivec mask, vec v) { return (vec)(mask & (ivec)v); }
 
+INLINE uvec half_of(uvec words, bool high) { return high ? words >> 16 : words & 0xffff; }
+
 INLINE float lane_sum(vec v) {
     float sum = v[0];
     UNROLLED_FOR (int i = 1; i < LANES; i++) sum += v[i];

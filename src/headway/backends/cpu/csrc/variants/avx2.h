@@ -26,8 +26,8 @@ INLINE uvec look_up_bytes(const void *table, uvec indices) {
     return (uvec)_mm256_shuffle_epi8(entries, (__m256i)indices);
 }
 
-INLINE uvec look_up_words(const void *table, uvec indices) {
-    return (uvec)_mm256_i32gather_epi32(table, (__m256i)indices, 4);
+INLINE uvec look_up_quad(const uint32_t *grid, int size, uvec indices, bool high) {
+    return (uvec)_mm256_i32gather_epi32((const int *)grid, (__m256i)half_of(indices, high), 4);
 }
 
 INLINE void store_f16(void *to, vec v) {

@@ -23,8 +23,21 @@ INLINE uvec look_up_bytes(const void *table, uvec indices) {
     return (uvec)_mm512_shuffle_epi8(entries, (__m512i)indices);
 }
 
-INLINE uvec look_up_words(const void *table, uvec indices) {
-    return (uvec)_mm512_i32gather_epi32((__m512i)indices, table, 4);
+/* A permutation looks up 64 folded entries, and each higher bit of the index chooses between two
+ * results. Calls for the two halves share that work, and are several times faster than gathers. */
+INLINE uvec look_up_quad(const uint32_t *grid, int size, uvec indices, bool high) {
+    const uint32_t *folded = grid + size;
+    __m512i found[8], places = (__m512i)indices;
+    UNROLLED_FOR (int i = 0; i < size / 64; i++)
+        found[i] = _mm512_permutex2var_epi16(_mm512_loadu_si512(folded + 32 * i), places,
+                                             _mm512_loadu_si512(folded + 32 * i + 16));
+    UNROLLED_FOR (int step = 1; step < size / 64; step *= 2) {
+        __mmask32 is_set = _mm512_test_epi16_mask(places, _mm512_set1_epi16(64 * step));
+        UNROLLED_FOR (int i = 0; i < size / 64; i += 2 * step)
+            found[i] = _mm512_mask_blend_epi16(is_set, found[i], found[i + step]);
+    }
+    uvec entries = half_of((uvec)found[0], high);
+    return (entries | entries << 12) & 0x0f0f0f0f;
 }
 
 #if DOTS_QUADS

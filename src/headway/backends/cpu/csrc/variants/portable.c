@@ -61,8 +61,9 @@ INLINE uvec load_i8(const void *from) {
     return (uvec)(ivec){bytes[0], bytes[1], bytes[2], bytes[3]};
 }
 
-INLINE uvec look_up_words(const uint32_t *table, uvec indices) {
-    return (uvec){table[indices[0]], table[indices[1]], table[indices[2]], table[indices[3]]};
+INLINE uvec look_up_quad(const uint32_t *grid, int size, uvec indices, bool high) {
+    uvec i = half_of(indices, high);
+    return (uvec){grid[i[0]], grid[i[1]], grid[i[2]], grid[i[3]]};
 }
 
 INLINE svec multiply_pair(uvec weights, uvec inputs) {
