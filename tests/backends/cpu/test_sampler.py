@@ -15,9 +15,9 @@ PART = (PROMPT, 0, [0])
 VOCAB = 416
 
 
-def all_logits(backend):
+def all_logits(backend, vocab_size=VOCAB):
     started = backend.begin(batch(PART, scorings=[Scoring([0], 0)]))
-    return finish_with_logits(started, VOCAB).astype(np.float64)
+    return finish_with_logits(started, vocab_size).astype(np.float64)
 
 
 def sample(backend, samplings, logprobs=None):
@@ -42,7 +42,7 @@ def expected_token(logits, sampling):
     weights = np.exp((logits - logits.max()) / sampling.temperature)
     weights[weights < sampling.min_p] = 0
     order = np.argsort(-weights)
-    weights[order[sampling.top_k or VOCAB :]] = 0
+    weights[order[sampling.top_k or len(order) :]] = 0
     before = np.cumsum(weights[order]) - weights[order]
     weights[order[before >= sampling.top_p * weights.sum()]] = 0
     chance = uniform(sampling.seed, len(PROMPT))
@@ -79,6 +79,23 @@ def test_a_sampled_token_follows_the_definition(tiny_model, variant, settings):
     samplings = [Sampling(seed, **settings) for seed in range(50)]
     tokens = [result.tokens[0] for result in sample(backend, samplings)]
     assert tokens == [expected_token(logits, sampling) for sampling in samplings]
+
+
+def test_filters_find_their_tokens_anywhere_in_a_large_vocabulary(tmp_path):
+    """At this size, spans are longer than their least length and the last one is short."""
+    size = 270_001
+    backend = open_backend(write_checkpoint(tmp_path, vocab_size=size))
+    logits = all_logits(backend, size)[-1]
+    ends = {token: logits.max() + 1 + token / size - logits[token] for token in (0, size - 1)}
+    filters = [{"temperature": 0}, {"top_k": 40}, {"min_p": 0.5}, {"top_k": 900, "top_p": 0.1}]
+    samplings = [
+        Sampling(seed, logit_bias=ends if seed % 2 else {}, **settings)
+        for seed in range(12)
+        for settings in filters
+    ]
+    tokens = [result.tokens[0] for result in sample(backend, samplings)]
+    assert tokens == [expected_token(logits, sampling) for sampling in samplings]
+    assert ends.keys() <= set(tokens)
 
 
 def test_the_chances_are_uniform_over_seeds_and_over_positions():
