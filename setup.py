@@ -1,8 +1,11 @@
 """Builds the C kernels. Everything else about the package is in pyproject.toml."""
 
+import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
 
 SOURCES = Path("src/headway/backends/cpu/csrc")
 
@@ -27,4 +30,23 @@ kernels = Extension(
     libraries=["m"],
 )
 
-setup(ext_modules=[kernels], options={"bdist_wheel": {"py_limited_api": "cp311"}})
+
+class ParallelBuild(build_ext):
+    """Each instruction set's build takes seconds, and setuptools compiles one file at a time."""
+
+    def build_extensions(self) -> None:
+        compile_files = self.compiler.compile
+
+        def compile_at_once(sources: list[str], **options: object) -> list[str]:
+            with ThreadPoolExecutor(os.cpu_count()) as pool:
+                return list(pool.map(lambda file: compile_files([file], **options)[0], sources))
+
+        self.compiler.compile = compile_at_once
+        super().build_extensions()
+
+
+setup(
+    ext_modules=[kernels],
+    cmdclass={"build_ext": ParallelBuild},
+    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+)
