@@ -55,6 +55,9 @@ class TimedPipeline:
 
     def run(self):
         batch, shape, known = self.step.batch, StepShape(), len(self.slots)
+        if batch.trimmed_slots:
+            assert set(self.slots) <= set(batch.trimmed_slots)
+            return [StepOutput(self.step.step_id, {}, 0, False)]
         used = []
         for index, (start, rows) in enumerate(zip(batch.starts, batch.counts, strict=True)):
             shape = shape.plus(int(start), int(rows), len(batch.samples[index]))

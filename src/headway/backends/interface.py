@@ -70,9 +70,24 @@ class ForwardBatch:
     write_slots: Indices | None = None
     """(rows,) The slot in which to store the recurrent state after each row, or -1. A sequence's
     last row always has one. Other rows have one for a snapshot, or if a draft follows them."""
-    clears_slots: bool = False
-    """Whether no slot's state is needed any more, so that a backend may give their memory back
-    before it runs this batch."""
+    trimmed_slots: Sequence[int] = ()
+    """Free slots, in ascending order, whose memory the backend gives back to the system."""
+
+    @staticmethod
+    def trimming(slots: Sequence[int]) -> "ForwardBatch":
+        """A batch with no rows. It passes through every stage, in order with the other steps."""
+        empty = np.empty(0, np.int32)
+        return ForwardBatch(
+            empty,
+            empty,
+            empty,
+            empty.reshape(0, 0),
+            [],
+            [],
+            read_slots=empty,
+            write_slots=empty,
+            trimmed_slots=slots,
+        )
 
     def only(self, sequences: Sequence[int]) -> "ForwardBatch":
         """These sequences, given by ascending index."""

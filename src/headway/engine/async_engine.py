@@ -12,6 +12,9 @@ from headway.exceptions import EngineError
 
 logger = logging.getLogger("headway.llm.async_engine")
 
+TRIM_AFTER_SECONDS = 10.0
+"""An engine that is idle for this long gives back the memory that its last burst needed."""
+
 
 class DeltaCollector:
     """Buffers the deltas of requests that were submitted together.
@@ -102,14 +105,20 @@ class AsyncEngine:
         try:
             while not self._stop_reason:
                 if not self._core.has_work:
-                    self._wake.wait()
-                    self._wake.clear()
+                    self._wait_for_work()
                 elif deltas := self._core.step():
                     self._post(deltas)
         except Exception as error:
             logger.exception("The engine failed")
             self._stop_reason = f"the engine failed: {error!r}"
         self._post(None)
+
+    def _wait_for_work(self) -> None:
+        self._wake.wait(TRIM_AFTER_SECONDS)
+        while not self._wake.is_set() and self._core.trim_memory():
+            pass
+        self._wake.wait()
+        self._wake.clear()
 
     def _post(self, deltas: list[Delta] | None) -> None:
         """Wakes the event loop once a step, for all streams. None means the engine has stopped."""

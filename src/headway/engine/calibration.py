@@ -1,6 +1,5 @@
 """Times a few steps at load, so that the scheduler's predictions hold from the first request."""
 
-from dataclasses import replace
 from itertools import count
 from typing import NamedTuple
 
@@ -72,7 +71,7 @@ def calibrate(
             break
     _repeat(timer, prompts)
     if pipeline.capacity.num_state_slots:
-        timer.clear_slots()
+        timer.trim_slots()
     return CostModel((timings | prompts).values())
 
 
@@ -138,9 +137,9 @@ class _Timer:
         self._rows_run += trial.rows
         return _Timing(shape, seconds)
 
-    def clear_slots(self) -> None:
+    def trim_slots(self) -> None:
         """The trials' slots may take a gigabyte, which an idle model should not hold."""
-        self._time(replace(self._batch(Trial(1, 1, 0), np.zeros(1, np.int32)), clears_slots=True))
+        self._time(ForwardBatch.trimming(range(2 * len(self._lengths))))
 
     def _batch(self, trial: Trial, starts: Indices) -> ForwardBatch:
         capacity, (sequences, rows, samples) = self._pipeline.capacity, trial

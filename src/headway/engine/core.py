@@ -19,8 +19,13 @@ from headway.scheduling.tokens.bounded_state import RecurrentStateManager, Slidi
 from headway.scheduling.tokens.kv_cache import KVCacheManager
 from headway.scheduling.tokens.scheduler import TokenScheduler
 from headway.scheduling.tokens.sequence import Sequence, Status
-from headway.scheduling.tokens.steps import ActiveSteps, ScheduledChunk, ScheduledStep
+from headway.scheduling.tokens.steps import ActiveStep, ActiveSteps, ScheduledChunk, ScheduledStep
 from headway.telemetry.stats import KVCacheUsage, RequestStats, StatsSnapshot, StatsTable, Stopwatch
+from headway.urgency import NAMED_PRIORITIES, PriorityClass
+
+TRIMMED_AT_ONCE = 16
+"""State slots. A request that arrives meanwhile waits for these."""
+_TRIM_STEP = -1  # the scheduler's ids count up from zero
 
 
 class EngineCore:
@@ -83,6 +88,21 @@ class EngineCore:
             self._start_steps()
         deltas, self._deltas = self._deltas, []
         return deltas
+
+    def trim_memory(self) -> bool:
+        """Gives back the memory of a few free state slots, and returns whether there were any.
+
+        Only for an engine with no work. A stage drops the step when it hears of a later one, so it
+        never trims a slot that is in use again.
+        """
+        manager = self.scheduler.cache.slots
+        if not (slots := manager and manager.pool.trim(TRIMMED_AT_ONCE)):
+            return False
+        step = ActiveStep(NAMED_PRIORITIES["bulk"], False, ())
+        steps = ActiveSteps(PriorityClass.BULK, {_TRIM_STEP: step})
+        self._pipeline.start([StepInput(_TRIM_STEP, ForwardBatch.trimming(slots), ())], steps)
+        self._run()
+        return True
 
     def read_inbox(self) -> None:
         requests, cancelled = self.inbox.take(self.scheduler.best_class)

@@ -1,6 +1,9 @@
+import asyncio
 import sys
+from contextlib import closing
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from headway.backends.cpu.memory import (
@@ -11,6 +14,8 @@ from headway.backends.cpu.memory import (
 )
 from headway.backends.interface import BackendOptions
 from headway.checkpoints import Checkpoint
+from headway.engine import async_engine
+from headway.engine.core import TRIMMED_AT_ONCE
 from headway.engine.loading import load
 from headway.engine.options import EngineOptions
 from headway.exceptions import OutOfMemoryError
@@ -20,8 +25,12 @@ from headway.models.blocks.basic import RMSNorm
 from headway.models.blocks.feed_forward import Dense
 from headway.models.blocks.recurrent import DeltaRule
 from headway.models.spec import LayerSpec, ModelSpec
+from headway.scheduling.tokens.conversations import RECENT_FIRST_TURNS
+from headway.scheduling.tokens.pages import UNTRIMMED_SLOTS
+from headway.urgency import Urgency
 from tests.backends.cpu.passes import open_backend
 from tests.published import qwen3_5
+from tests.runtime.conftest import eventually
 from tests.tiny import write_checkpoint
 
 GIB = 1 << 30
@@ -135,7 +144,34 @@ def test_a_reply_far_longer_than_the_window_pool_is_the_same_as_with_every_page_
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere freed memory may keep its values")
-def test_calibration_gives_back_the_memory_of_its_slots(published):
-    engine = load(published(qwen3_5.DENSE), EngineOptions(device="cpu"))
-    layers = engine.core._pipeline._stage.backend._slots
-    assert [slots.any(axis=1).sum() for slots in layers] == [1] * 3, "only the last step's"
+def test_an_idle_engine_gives_back_free_slots_and_keeps_its_snapshots(published, monkeypatch):
+    case = qwen3_5.DENSE.changed("wide", linear_key_head_dim=64, linear_value_head_dim=48)
+    model = load(published(case), EngineOptions(device="cpu"))
+    pool, layers = model.core.scheduler.cache.slots.pool, model.core._pipeline._stage.backend._slots
+    params = SamplingParams(max_tokens=20, seed=0, logprobs=1, ignore_eos=True)
+
+    def slots_in_memory():
+        """Trimmed memory reads as zeros. A slot's ends may share pages with its neighbours."""
+        return max(np.count_nonzero(each[:, each.shape[1] // 2]) for each in layers)
+
+    async def burst():
+        """Each request's deltas."""
+        ask = model.input_processor.requests
+        requests = [ask([token] * 100, params, Urgency())[0] for token in range(4, 28)]
+        replies = {request.id: [] for request in requests}
+        with engine.submit(requests) as collector:
+            while deltas := await collector.get():
+                for delta in deltas:
+                    replies[delta.request_id].append(delta)
+        return list(replies.values())
+
+    assert slots_in_memory() == 0, "calibration gives its slots back"
+    monkeypatch.setattr(async_engine, "TRIM_AFTER_SECONDS", 0)
+    with closing(async_engine.AsyncEngine(model)) as engine:
+        first = asyncio.run(burst())
+        assert pool._untouched > pool.idle + UNTRIMMED_SLOTS + TRIMMED_AT_ONCE
+        eventually(lambda: slots_in_memory() <= pool.idle + UNTRIMMED_SLOTS)
+        again = asyncio.run(burst())
+    for before, after in zip(first, again, strict=True):
+        assert [delta.logprobs for delta in after] == [delta.logprobs for delta in before]
+    assert sum(deltas[0].cached_tokens == 96 for deltas in again) >= RECENT_FIRST_TURNS

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headway.backends.cpu._kernels import variants
-from headway.backends.cpu.blocks.recurrent import clear_slots
+from headway.backends.cpu.blocks.recurrent import trim_slots
 from headway.backends.cpu.memory import (
     allocate_cache,
     explained_refusals,
@@ -73,16 +73,17 @@ class CpuBackend:
         require_scratch(spec, capacity, scratch=kernels.scratch_bytes(), **memory)
 
     def begin(self, batch: ForwardBatch) -> "CpuPass":
-        if batch.clears_slots:
-            for slots in self._slots:
-                clear_slots(slots)
         model = self._model
         hidden = np.zeros((len(batch.tokens), model.columns), np.float32)
-        if batch.hidden is None:
+        layers = range(len(model.spec.layers))
+        if batch.trimmed_slots:
+            for slots in self._slots:
+                trim_slots(slots, batch.trimmed_slots)
+            layers = range(0)
+        elif batch.hidden is None:
             model.embed(hidden, batch.tokens)
         else:
             hidden[:, : batch.hidden.shape[1]] = batch.hidden
-        layers = range(len(model.spec.layers))
         return CpuPass(model, self._sampler, replace(batch, hidden=hidden), layers)
 
 
@@ -103,6 +104,8 @@ class CpuPass:
     layers: range  # those still to run
 
     def advance(self, pause: Pause | None) -> bool:
+        if not self.layers:
+            return True
         outputs = output_rows(self.batch) if self.sampler else None
         reached = self.model.run(self.activations(), self.batch, outputs, self.layers, pause)
         self.layers = range(reached, self.layers.stop)

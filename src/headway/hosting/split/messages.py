@@ -68,16 +68,16 @@ def _flatten(step: StepInput) -> tuple[Any, ...]:
         arrays,
         samples,
         batch.scorings,
-        batch.clears_slots,
+        batch.trimmed_slots,
     )
 
 
 def _restore_step(flat: tuple[Any, ...]) -> StepInput:
-    id, indices, seconds, was_paused, arrays, samples, scorings, clears_slots = flat
+    id, indices, seconds, was_paused, arrays, samples, scorings, trimmed_slots = flat
     batch = ForwardBatch(
         samples=[[SampleRequest(Sampling(*s[0]), *s[1:]) for s in each] for each in samples],
         scorings=scorings,
-        clears_slots=clears_slots,
+        trimmed_slots=trimmed_slots,
         **{
             name: array and np.ndarray(array[1], dtype, array[0])
             for (name, dtype), array in zip(_ARRAYS.items(), arrays, strict=True)

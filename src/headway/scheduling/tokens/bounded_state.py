@@ -160,6 +160,8 @@ class RecurrentStateManager(BoundedStateManager):
     slot that holds the state at a boundary becomes a snapshot as it is, with no copy.
     """
 
+    pool: SnapshotPool
+
     def __init__(self, capacity: BackendCapacity) -> None:
         super().__init__(SnapshotPool(capacity.num_state_slots), capacity.page_size, lookback=1)
         self._capacity = capacity

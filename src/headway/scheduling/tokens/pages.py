@@ -9,6 +9,8 @@ from headway.urgency import PriorityClass
 
 MAX_EXPENDABLE_SNAPSHOTS = 6
 """How many each class keeps on the mere chance of a hit."""
+UNTRIMMED_SLOTS = 4
+"""This many free slots keep their memory, so that a lone request meets no page faults."""
 
 
 @dataclass(slots=True)
@@ -159,16 +161,29 @@ class PagePool:
 class SnapshotPool(PagePool):
     """A pool of state slots, which are few and take tens of megabytes each."""
 
+    def __init__(self, size: int) -> None:
+        super().__init__(size)
+        self._trimmed = 0  # this many free slots, at the bottom of the stack, take no memory
+
+    def trim(self, most: int) -> list[int]:
+        """Chooses free slots whose memory is to be given back. They will be used last."""
+        start = self._trimmed
+        self._free[start:] = sorted(self._free[start:], reverse=True)
+        self._trimmed = max(start, min(start + most, len(self._free) - UNTRIMMED_SLOTS))
+        return sorted(self._free[start : self._trimmed])
+
     def allocate(self) -> int:
         """Reuses a class's surplus of expendable snapshots before it touches more memory."""
-        if not self._free:
+        if len(self._free) == self._trimmed:
             most = min(MAX_EXPENDABLE_SNAPSHOTS, self.size // 4)
             for priority_class in reversed(PriorityClass):
                 slots = [s for s in self._idle[True] if self._class_of(s) is priority_class]
                 if len(slots) > most:
                     self.discard(self._oldest(slots))
                     break
-        return super().allocate()
+        slot = super().allocate()
+        self._trimmed = min(self._trimmed, len(self._free))
+        return slot
 
     def _next_to_evict(self) -> int:
         """Interactive chats have only half of the pool to themselves. Beyond that, their snapshots

@@ -1,13 +1,14 @@
 """Packs the recurrent mixers, and allocates their state."""
 
 import mmap
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from headway.backends.cpu.blocks.basic import BlockPacker, Packed
-from headway.backends.cpu.packing import HUGE_PAGE, reserve
+from headway.backends.cpu.packing import HUGE_PAGE, reserve, round_up
 from headway.models.blocks.recurrent import DeltaRule, ShortConv
 
 Slots = NDArray[np.float32]
@@ -20,12 +21,17 @@ def allocate_slots(values: int, slots: int) -> Slots:
     return memory.view(np.float32).reshape(slots, values)
 
 
-def clear_slots(slots: Slots) -> None:
-    """Gives the memory of `allocate_slots` back to the system, until it is written again."""
+def trim_slots(slots: Slots, indices: Sequence[int]) -> None:
+    """Gives some slots' memory back to the system, until they are written again. Neighbours go
+    together, so that whole huge pages are freed. A page that another slot shares is kept."""
     owner: Any = slots
     while isinstance(owner, np.ndarray):
         owner = owner.base
-    owner.obj.madvise(mmap.MADV_DONTNEED)
+    for run in np.split(indices, np.flatnonzero(np.diff(indices) != 1) + 1):
+        start = round_up(int(run[0]) * slots.strides[0], mmap.PAGESIZE)
+        end = (int(run[-1]) + 1) * slots.strides[0] // mmap.PAGESIZE * mmap.PAGESIZE
+        if start < end:
+            owner.obj.madvise(mmap.MADV_DONTNEED, start, end - start)
 
 
 def pack_delta_rule(rule: DeltaRule, packer: BlockPacker, state: Slots) -> Packed:
