@@ -62,7 +62,7 @@ def main(
                     case FamilyWorkload.SIXTEEN:
                         compare(_sixteen_streams, ours, file, "-np 16 --ctx-size 8192", repeats)
                     case FamilyWorkload.URGENT:
-                        urgent_beside_bulk(ours, 1)
+                        urgent_beside_bulk(ours, 3)
                     case FamilyWorkload.LONG:
                         compare(partial(prefill_and_stream, LONG), ours, file, alone, 1)
                 print(f"  memory at its peak so far: {server.peak_resident_bytes() / 1e6:,.0f} MB")
