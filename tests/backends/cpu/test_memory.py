@@ -15,7 +15,6 @@ from headway.backends.cpu.memory import (
 from headway.backends.interface import BackendOptions
 from headway.checkpoints import Checkpoint
 from headway.engine import async_engine
-from headway.engine.core import TRIMMED_AT_ONCE
 from headway.engine.loading import load
 from headway.engine.options import EngineOptions
 from headway.exceptions import OutOfMemoryError
@@ -169,8 +168,8 @@ def test_an_idle_engine_gives_back_free_slots_and_keeps_its_snapshots(published,
     monkeypatch.setattr(async_engine, "TRIM_AFTER_SECONDS", 0)
     with closing(async_engine.AsyncEngine(model)) as engine:
         first = asyncio.run(burst())
-        assert pool._untouched > pool.idle + UNTRIMMED_SLOTS + TRIMMED_AT_ONCE
-        eventually(lambda: slots_in_memory() <= pool.idle + UNTRIMMED_SLOTS)
+        assert pool._untouched >= 2 * len(first) == 48
+        eventually(lambda: slots_in_memory() <= pool.idle + UNTRIMMED_SLOTS <= 32)
         again = asyncio.run(burst())
     for before, after in zip(first, again, strict=True):
         assert [delta.logprobs for delta in after] == [delta.logprobs for delta in before]

@@ -167,23 +167,29 @@ class SnapshotPool(PagePool):
 
     def trim(self, most: int) -> list[int]:
         """Chooses free slots whose memory is to be given back. They will be used last."""
+        while self._discard_surplus():
+            pass
         start = self._trimmed
         self._free[start:] = sorted(self._free[start:], reverse=True)
         self._trimmed = max(start, min(start + most, len(self._free) - UNTRIMMED_SLOTS))
         return sorted(self._free[start : self._trimmed])
 
     def allocate(self) -> int:
-        """Reuses a class's surplus of expendable snapshots before it touches more memory."""
-        if len(self._free) == self._trimmed:
-            most = min(MAX_EXPENDABLE_SNAPSHOTS, self.size // 4)
-            for priority_class in reversed(PriorityClass):
-                slots = [s for s in self._idle[True] if self._class_of(s) is priority_class]
-                if len(slots) > most:
-                    self.discard(self._oldest(slots))
-                    break
+        if len(self._free) == self._trimmed:  # rather than touch more memory
+            self._discard_surplus()
         slot = super().allocate()
         self._trimmed = min(self._trimmed, len(self._free))
         return slot
+
+    def _discard_surplus(self) -> bool:
+        """Frees the oldest expendable snapshot of a class that has too many, if there is one."""
+        most = min(MAX_EXPENDABLE_SNAPSHOTS, self.size // 4)
+        for priority_class in reversed(PriorityClass):
+            slots = [s for s in self._idle[True] if self._class_of(s) is priority_class]
+            if len(slots) > most:
+                self.discard(self._oldest(slots))
+                return True
+        return False
 
     def _next_to_evict(self) -> int:
         """Interactive chats have only half of the pool to themselves. Beyond that, their snapshots
