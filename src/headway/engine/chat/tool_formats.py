@@ -20,6 +20,8 @@ class Tool:
     """A JSON Schema. Without one, it takes no arguments."""
     strict: bool
     """Whether to refuse a schema that cannot be enforced in full."""
+    grammar: str | None = None
+    """For a custom tool, whose one parameter is a string: the Lark grammar of that string."""
 
     def render(self) -> dict[str, Any]:
         """The tool as chat templates expect it."""
