@@ -7,7 +7,8 @@ import pytest
 from headway.exceptions import InvalidRequest
 from headway.hosting.handle import prompt_parts
 from headway.protocols.anthropic import MessageWriter
-from headway.protocols.openai.responses import ResponseWriter, read_input
+from headway.protocols.openai.responses.items import read_input
+from headway.protocols.openai.responses.writer import ResponseWriter
 from headway.protocols.renderer import ReplyIdentity
 from headway.protocols.translation import TranslatedRenderer
 

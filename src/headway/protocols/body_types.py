@@ -5,7 +5,7 @@ from headway.protocols.body import Body
 from headway.protocols.encoders import EmbeddingsBody, RerankBody
 from headway.protocols.openai.chat import ChatBody
 from headway.protocols.openai.completions import CompletionBody
-from headway.protocols.openai.responses import ResponsesBody
+from headway.protocols.openai.responses.body import ResponsesBody
 from headway.protocols.openai.tokens import DetokenizeBody, TokenizeBody
 
 BODY_TYPES: dict[str, type[Body]] = {
