@@ -17,6 +17,14 @@ Message = Mapping[str, Any]
 """A `role` and a `content`: a string, None or a list of text parts. Templates see other keys."""
 ROLES = ("system", "developer", "user", "assistant", "tool")
 
+_ATTACHMENTS = {
+    "image_url": "An image",
+    "input_audio": "A recording",
+    "audio_url": "A recording",
+    "video_url": "A video",
+    "file": "A file",
+}
+"""What the model is told was left out, for each type of part that is not text."""
 _INSTRUCTIONS = """You can call functions to answer. These are available:
 <tools>{tools}</tools>
 
@@ -51,8 +59,9 @@ class Conversation:
                     f"chat_template_kwargs cannot set {name}; give it as a field of its own",
                     "chat_template_kwargs",
                 )
+        newest = _unanswered_user(self.messages)
         messages = [
-            _normalised(message, f"messages[{i}]", self.template)
+            _normalised(message, f"messages[{i}]", self.template, is_newest=i == newest)
             for i, message in enumerate(self.messages)
         ]
         checked = replace(self, messages=messages)
@@ -129,7 +138,18 @@ def _new_marker() -> str:
     return f"Message{secrets.token_hex(8)}Marker"
 
 
-def _normalised(message: object, where: str, template: ChatTemplate) -> Message:
+def _unanswered_user(messages: Sequence[object]) -> int | None:
+    """The index of the user's last message, unless a reply follows it."""
+    for i in reversed(range(len(messages))):
+        match messages[i]:
+            case {"role": "user"}:
+                return i
+            case {"role": "assistant"} if i < len(messages) - 1:  # the last may be a prefill
+                break
+    return None
+
+
+def _normalised(message: object, where: str, template: ChatTemplate, *, is_newest: bool) -> Message:
     """The message with a role that the template can use, and its content as one string."""
     if not isinstance(message, Mapping):
         raise _invalid(f"{where} must have a role and a content; got {message!r:.60}")
@@ -144,7 +164,11 @@ def _normalised(message: object, where: str, template: ChatTemplate) -> Message:
         others["tool_calls"] = _normalised_calls(others["tool_calls"], f"{where}.tool_calls")
     if "reasoning" in others:
         others.setdefault("reasoning_content", others["reasoning"])
-    return {**others, "role": role, "content": _text(message.get("content"), f"{where}.content")}
+    # Whoever has just attached an image can take it off. Clients send earlier turns and tools'
+    # results again with every request, so to refuse an image there would end the conversation.
+    needs_text = is_newest or role in ("system", "developer")
+    content = _text(message.get("content"), f"{where}.content", needs_text=needs_text)
+    return {**others, "role": role, "content": content}
 
 
 def _normalised_calls(calls: object, where: str) -> list[Message]:
@@ -171,7 +195,7 @@ def _parsed(arguments: object) -> object:
         return arguments
 
 
-def _text(content: object, where: str) -> str:
+def _text(content: object, where: str, *, needs_text: bool) -> str:
     if content is None or isinstance(content, str):
         return content or ""
     if not isinstance(content, list | tuple):
@@ -181,6 +205,13 @@ def _text(content: object, where: str) -> str:
         match part:
             case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
                 texts.append(text)
+            case {"type": str(kind)} if kind in _ATTACHMENTS and not needs_text:
+                texts.append(f"[{_ATTACHMENTS[kind]} was left out here: you can read only text.]")
+            case {"type": str(kind)} if kind in _ATTACHMENTS:
+                raise _invalid(
+                    f"{where}[{i}] has the type {kind!r}, but this model reads only text; "
+                    "send the message without it"
+                )
             case {"type": str(kind)} if kind not in ("text", "refusal"):
                 raise _invalid(f"{where}[{i}] has the type {kind!r:.60}; only text is supported")
             case _:
