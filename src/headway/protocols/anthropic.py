@@ -1,5 +1,6 @@
 """Anthropic's Messages API: /v1/messages and /v1/messages/count_tokens."""
 
+import json
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Annotated, ClassVar, Literal
@@ -9,21 +10,20 @@ from pydantic import Field
 from headway.engine.input_processor import InputProcessor
 from headway.exceptions import InvalidRequest
 from headway.protocols.body import Fields, Unsupported
-from headway.protocols.openai.chat import MAX_TOOLS, ChatBody, ToolName
-from headway.protocols.openai.choices import ChoicesRenderer
+from headway.protocols.openai.chat import MAX_TOOLS, ToolName
 from headway.protocols.parsing import FAIL_FAST, Integer, Strings, expects
-from headway.protocols.renderer import ReplyIdentity
+from headway.protocols.renderer import ReplyIdentity, ReplyRenderer
+from headway.protocols.segments import ReplySummary, Segment
 from headway.protocols.translation import (
     MessageBuilder,
-    ReplySummary,
-    Segment,
     TranslatedBody,
     TranslatedRenderer,
+    Translation,
     string_at,
     typed_parts,
 )
 from headway.urgency import Urgency
-from headway.validation.values import Json, refusal, renamed_fields
+from headway.validation.values import Json, refusal
 
 _FIELD_NAMES = {"stop": "stop_sequences", "thinking_token_budget": "thinking.budget_tokens"}
 _BLOCKS = {
@@ -96,17 +96,25 @@ class _PromptBody(TranslatedBody):
     thinking: ThinkingSettings = ThinkingSettings()
     output_config: OutputConfig = OutputConfig()
 
-    def _chat(self, builder: MessageBuilder, **others: object) -> ChatBody:
+    def _translation(self, max_tokens: int, field_names: Json, **others: object) -> Translation:
         variables: Json = {"enable_thinking": self.thinking.type != "disabled"}
         if effort := self.output_config.effort:
             variables["reasoning_effort"] = effort
-        return self.chat_body(
-            messages=builder.messages,
-            continue_final_message=self.messages[-1]["role"] == "assistant",
+        builder = read_messages(self.system, self.messages)
+        shows_thinking = self.thinking.display != "omitted"
+        return self.translation(
+            builder,
+            partial(MessageWriter, max_tokens=max_tokens, shows_thinking=shows_thinking),
+            field_names=field_names,
+            own_fields={
+                "continue_final_message": self.messages[-1]["role"] == "assistant",
+                "chat_template_kwargs": variables | (self.chat_template_kwargs or {}),
+                "thinking_token_budget": self.thinking.budget_tokens,
+            },
+            max_tokens=max_tokens,
             tools=[tool.to_chat() for tool in self.tools],
             tool_choice=self.tool_choice.to_chat(),
             parallel_tool_calls=not self.tool_choice.disable_parallel_tool_use,
-            chat_template_kwargs=variables | (self.chat_template_kwargs or {}),
             **others,
         )
 
@@ -114,10 +122,13 @@ class _PromptBody(TranslatedBody):
 class CountTokensBody(_PromptBody):
     """Counts the tokens in the prompt of a request in Anthropic's format."""
 
+    def translate(self) -> Translation:
+        return self._translation(1, {})
+
     def prepare(self, input_processor: InputProcessor, urgency: Urgency) -> Json:
-        builder = read_messages(self.system, self.messages)
-        with builder.locating_errors():
-            return {"input_tokens": self._chat(builder).count_tokens(input_processor)}
+        translation = self.translate()
+        with translation.locating_errors():
+            return {"input_tokens": translation.chat_body().count_tokens(input_processor)}
 
 
 class MessagesBody(_PromptBody):
@@ -132,44 +143,35 @@ class MessagesBody(_PromptBody):
     def has_grammar(self) -> bool:
         return bool(self.tools or self.output_config.format or self.output_format)
 
-    def prepare(self, input_processor: InputProcessor, urgency: Urgency) -> TranslatedRenderer:
-        builder = read_messages(self.system, self.messages)
+    def translate(self) -> Translation:
         output_format = self.output_config.format or self.output_format
         field = "output_config.format" if self.output_config.format else "output_format"
-        with renamed_fields(_FIELD_NAMES | {"response_format": field}), builder.locating_errors():
-            chat = self._chat(
-                builder,
-                max_tokens=self.max_tokens,
-                stop=self.stop_sequences,
-                response_format=output_format and output_format.to_chat(),
-                thinking_token_budget=self.thinking.budget_tokens,
-            )
-            renderer = _within_context(chat, input_processor, urgency)
-        writer = partial(
-            MessageWriter,
-            prompt_tokens=renderer.prompt_tokens,
-            max_tokens=self.max_tokens,
-            shows_thinking=self.thinking.display != "omitted",
+        return self._translation(
+            self.max_tokens,
+            _FIELD_NAMES | {"response_format": field},
+            stop=self.stop_sequences,
+            response_format=output_format and output_format.to_chat(),
         )
-        return TranslatedRenderer(renderer, writer)
 
-
-def _within_context(
-    chat: ChatBody, input_processor: InputProcessor, urgency: Urgency
-) -> ChoicesRenderer:
-    """This API needs a `max_tokens`, so clients send a large one, and it may exceed the context."""
-    try:
-        return chat.prepare(input_processor, urgency)
-    except InvalidRequest as error:
-        if error.field != "max_tokens":
-            raise
-    return chat.model_copy(update={"max_tokens": None}).prepare(input_processor, urgency)
+    def prepare(self, input_processor: InputProcessor, urgency: Urgency) -> ReplyRenderer | Json:
+        """This API needs a `max_tokens`, so clients send one that may exceed the context."""
+        try:
+            return super().prepare(input_processor, urgency)
+        except InvalidRequest as error:
+            if error.field != "max_tokens":
+                raise
+        translation = self.translate()
+        with translation.locating_errors():
+            chat = translation.chat_body().model_copy(update={"max_tokens": None})
+            return TranslatedRenderer(
+                chat.prepare(input_processor, urgency), translation.new_writer
+            )
 
 
 def read_messages(system: str | list[Json] | None, messages: list[Json]) -> MessageBuilder:
     builder = MessageBuilder()
     if any(texts := _texts(system, "system")):
-        builder.add_text("system", "system", texts)
+        builder.add_content("system", "system", texts)
     for i, message in enumerate(messages):
         where = f"messages[{i}]"
         if (role := string_at(message, "role", where)) not in _BLOCKS:
@@ -185,16 +187,16 @@ def read_messages(system: str | list[Json] | None, messages: list[Json]) -> Mess
 def _add_block(builder: MessageBuilder, role: str, block: Json, where: str) -> None:
     match block["type"]:
         case "text":
-            builder.add_text(where, role, [string_at(block, "text", where)])
+            builder.add_content(where, role, [string_at(block, "text", where)])
         case "thinking":
             builder.add_reasoning(where, string_at(block, "thinking", where))
         case "redacted_thinking":  # which only Anthropic can read
-            builder.add_text(where, role, [])
+            builder.add_content(where, role, [])
         case "tool_use":
             id, name = string_at(block, "id", where), string_at(block, "name", where)
             if not isinstance(arguments := block.get("input"), dict):
                 raise refusal(f"{where}.input", "be an object", arguments)
-            builder.add_tool_call(where, id, name, arguments)
+            builder.add_tool_call(where, id, name, json.dumps(arguments, ensure_ascii=False))
         case "tool_result":
             texts = _texts(block.get("content"), f"{where}.content")
             if block.get("is_error") or block.get("status") == "failed":
@@ -209,7 +211,6 @@ def _texts(content: object, where: str) -> list[str]:
 @dataclass(frozen=True)
 class MessageWriter:
     identity: ReplyIdentity
-    prompt_tokens: int
     max_tokens: int
     shows_thinking: bool
 
@@ -220,9 +221,9 @@ class MessageWriter:
             summary = replace(summary, finish_reason="stop")
         return self._message(content, self._stop(summary), _usage(summary))
 
-    def started(self) -> list[Json]:
+    def started(self, prompt_tokens: int, cached_tokens: int) -> list[Json]:
         stop = {"stop_reason": None, "stop_sequence": None}
-        usage = {"input_tokens": self.prompt_tokens, "output_tokens": 0}
+        usage = {"input_tokens": prompt_tokens, "output_tokens": 0}
         return [{"type": "message_start", "message": self._message([], stop, usage)}]
 
     def opened(self, segment: Segment) -> list[Json]:

@@ -1,36 +1,27 @@
-"""Answers Responses and Messages as chat completions: translates requests in and replies out."""
+"""Answers Responses and Messages as chats, on Headway's own engine or on an upstream."""
 
-import json
 import re
-from collections.abc import Callable, Collection, Iterator, Sequence
+from abc import abstractmethod
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Any
 
-from pydantic_core import from_json
-
+from headway.engine.input_processor import InputProcessor
 from headway.engine.messages import Delta
 from headway.exceptions import InvalidRequest
 from headway.protocols.openai.bodies import SamplingFields
 from headway.protocols.openai.chat import ChatBody
+from headway.protocols.openai.choices import ChoicesRenderer
 from headway.protocols.parsing import parse_body
 from headway.protocols.renderer import ReplyIdentity, ReplyRenderer
-from headway.validation.values import Json, refusal
+from headway.protocols.segments import ReplyTranslator, SegmentWriter
+from headway.urgency import Urgency
+from headway.validation.values import Json, refusal, renamed_fields
 
-SegmentKind = Literal["reasoning", "text", "tool_call"]
-
-
-class TranslatedBody(SamplingFields):
-    """A body that is answered as a chat. These fields pass to the chat unchanged."""
-
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    chat_template_kwargs: Json | None = None
-
-    def chat_body(self, **translated: object) -> ChatBody:
-        shared = {name: getattr(self, name) for name in TranslatedBody.model_fields}
-        shared["stream_options"] = {"include_usage": True}
-        return parse_body(ChatBody, shared | translated)
+Part = str | Json
+"""A text, or another part of a chat message's content, such as an `image_url`."""
+NewWriter = Callable[[ReplyIdentity], SegmentWriter]
 
 
 class MessageBuilder:
@@ -41,44 +32,137 @@ class MessageBuilder:
     """
 
     def __init__(self) -> None:
-        self.messages: list[Json] = []
-        self._paths: list[str] = []  # where each message began
+        self.paths: list[str] = []
+        """Where each message began."""
+        self._messages: list[Json] = []
 
-    def add_text(self, where: str, role: str, texts: list[str]) -> None:
-        self._message_for(where, role)["content"] += _parts(texts)
+    @property
+    def messages(self) -> list[Json]:
+        return [each | {"content": _content(each["content"])} for each in self._messages]
+
+    def add_content(self, where: str, role: str, parts: Iterable[Part]) -> None:
+        self._message_for(where, role)["content"] += filter(None, parts)
 
     def add_reasoning(self, where: str, reasoning: str) -> None:
         message = self._message_for(where, "assistant")
         message["reasoning_content"] = message.get("reasoning_content", "") + reasoning
 
-    def add_tool_call(self, where: str, id: str, name: str, arguments: str | Json) -> None:
-        call = {"id": id, "function": {"name": name, "arguments": arguments}}
+    def add_tool_call(self, where: str, id: str, name: str, arguments: str) -> None:
+        call = {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
         self._message_for(where, "assistant").setdefault("tool_calls", []).append(call)
 
-    def add_tool_result(self, where: str, id: str, texts: list[str]) -> None:
-        self._message_for(where, "tool").update(tool_call_id=id, content=_parts(texts))
+    def add_tool_result(self, where: str, id: str, parts: Iterable[Part]) -> None:
+        self.add_content(where, "tool", parts)
+        self._messages[-1]["tool_call_id"] = id
+
+    def _message_for(self, where: str, role: str) -> Json:
+        if role == "tool" or not self._messages or self._messages[-1]["role"] != role:
+            self._messages.append({"role": role, "content": []})
+            self.paths.append(where)
+        return self._messages[-1]
+
+
+def _content(parts: list[Any]) -> str | list[Json]:
+    """Text alone is one string, since some engines take no list."""
+    if all(isinstance(part, str) for part in parts):
+        return "\n".join(parts)
+    return [{"type": "text", "text": part} if isinstance(part, str) else part for part in parts]
+
+
+@dataclass(frozen=True)
+class Translation:
+    """A request as a chat, and the way back from the chat's reply."""
+
+    chat: Json
+    """Only what the client asked for, in the spellings that ordinary engines take."""
+    own_fields: Json
+    """What Headway's own engine is given besides, or instead."""
+    new_writer: NewWriter
+    field_names: Mapping[str, str]
+    """The client's names for the chat's fields."""
+    message_paths: Sequence[str]
+
+    def chat_body(self) -> ChatBody:
+        usage = {"stream_options": {"include_usage": True}}
+        return parse_body(ChatBody, self.chat | self.own_fields | usage)
 
     @contextmanager
     def locating_errors(self) -> Iterator[None]:
-        """Rewords an error about a message, so that it names the client's item instead."""
-        try:
-            yield
-        except InvalidRequest as error:
-            found = re.search(r"messages\[(\d{1,9})\]", str(error))
-            if error.field != "messages" or not found or int(found[1]) >= len(self._paths):
-                raise
-            path = self._paths[int(found[1])]
-            raise InvalidRequest(str(error).replace(found[0], path), path) from None
-
-    def _message_for(self, where: str, role: str) -> Json:
-        if role == "tool" or not self.messages or self.messages[-1]["role"] != role:
-            self.messages.append({"role": role, "content": []})
-            self._paths.append(where)
-        return self.messages[-1]
+        """Rewords an error about the chat, so that it names the client's item or field instead."""
+        with renamed_fields(self.field_names):
+            try:
+                yield
+            except InvalidRequest as error:
+                found, paths = re.search(r"messages\[(\d{1,9})\]", str(error)), self.message_paths
+                if error.field != "messages" or not found or int(found[1]) >= len(paths):
+                    raise
+                path = paths[int(found[1])]
+                raise InvalidRequest(str(error).replace(found[0], path), path) from None
 
 
-def _parts(texts: list[str]) -> list[Json]:
-    return [{"type": "text", "text": text} for text in texts if text]
+class TranslatedBody(SamplingFields):
+    """A body that is answered as a chat. These fields pass to the chat unchanged."""
+
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    chat_template_kwargs: Json | None = None
+
+    @abstractmethod
+    def translate(self) -> Translation:
+        """Needs no model. Raises `InvalidRequest`."""
+
+    def prepare(self, input_processor: InputProcessor, urgency: Urgency) -> ReplyRenderer | Json:
+        translation = self.translate()
+        with translation.locating_errors():
+            chat = translation.chat_body().prepare(input_processor, urgency)
+        return TranslatedRenderer(chat, translation.new_writer)
+
+    def asked(self, name: str) -> Any:
+        """A field's value, or None if the client left it out."""
+        return getattr(self, name) if name in self.model_fields_set else None
+
+    def translation(
+        self,
+        builder: MessageBuilder,
+        new_writer: NewWriter,
+        *,
+        field_names: Mapping[str, str],
+        own_fields: Json,
+        **translated: object,
+    ) -> Translation:
+        """`translated` are the chat's other fields. Those that are None or empty are left out."""
+        shared = {name: self.asked(name) for name in TranslatedBody.model_fields}
+        fields = shared | {"messages": builder.messages} | translated
+        chat = {name: value for name, value in fields.items() if value not in (None, [])}
+        if "tools" not in chat:  # engines refuse these settings without tools
+            chat.pop("parallel_tool_calls", None)
+            if chat.get("tool_choice") in ("auto", "none"):
+                del chat["tool_choice"]
+        return Translation(chat, own_fields, new_writer, field_names, builder.paths)
+
+
+class TranslatedRenderer(ReplyRenderer):
+    def __init__(self, chat: ChoicesRenderer, new_writer: NewWriter) -> None:
+        self.requests = chat.requests
+        self._chat = chat
+        self._new_writer = new_writer
+        self._has_begun = False
+
+    def start(self, identity: ReplyIdentity) -> None:
+        self._chat.start(identity)
+        self._translator = ReplyTranslator(self._new_writer(identity))
+
+    def chunks(self, deltas: Sequence[Delta]) -> list[Json]:
+        if not self._has_begun:
+            self._has_begun = True
+            self._translator.start_stream(self._chat.prompt_tokens, deltas[0].cached_tokens)
+        return self._translator.events(self._chat.chunks(deltas))
+
+    def collect(self, deltas: Sequence[Delta]) -> None:
+        self._chat.collect(deltas)
+
+    def whole(self) -> Json:
+        return self._translator.whole(self._chat.whole())
 
 
 def string_at(item: Json, key: str, where: str) -> str:
@@ -107,130 +191,3 @@ def unsupported_type(where: str, kind: object, kinds: Collection[str]) -> Invali
     return InvalidRequest(
         f"{where} has the type {kind!r:.60}, which is not supported; {advice}", where
     )
-
-
-@dataclass
-class Segment:
-    """What Responses calls an output item, and Messages a content block."""
-
-    index: int
-    kind: SegmentKind
-    tool_name: str = ""
-    text: str = ""
-    """The text so far. For a call, its arguments as JSON."""
-    is_cut_short: bool = False
-
-    def arguments(self) -> object:
-        """A call's parsed arguments. None if they are cut short, or hold a number like 1e999."""
-        try:
-            value = from_json(self.text) if self.kind == "tool_call" else None
-            json.dumps(value, allow_nan=False)
-        except ValueError:
-            return None
-        return value
-
-
-@dataclass(frozen=True)
-class ReplySummary:
-    segments: Sequence[Segment]
-    """Never empty."""
-    finish_reason: str
-    stop_string: str | None
-    prompt_tokens: int
-    cached_tokens: int
-    output_tokens: int
-    reasoning_tokens: int
-
-
-class SegmentWriter(Protocol):
-    """Renders one reply in an API's format: whole, or as the events of a stream."""
-
-    def whole(self, summary: ReplySummary) -> Json: ...
-
-    def started(self) -> list[Json]: ...
-
-    def opened(self, segment: Segment) -> list[Json]: ...
-
-    def appended(self, segment: Segment, text: str) -> list[Json]: ...
-
-    def closed(self, segment: Segment) -> list[Json]: ...
-
-    def ended(self, summary: ReplySummary) -> list[Json]: ...
-
-
-class TranslatedRenderer(ReplyRenderer):
-    """Splits a chat's reply into segments, and has a `SegmentWriter` render them."""
-
-    def __init__(
-        self, chat: ReplyRenderer, new_writer: Callable[[ReplyIdentity], SegmentWriter]
-    ) -> None:
-        """`chat` has one choice, and its stream ends with its usage."""
-        self.requests = chat.requests
-        self._chat = chat
-        self._new_writer = new_writer
-        self._segments: list[Segment] = []
-        self._last_choice: Json = {}
-
-    def start(self, identity: ReplyIdentity) -> None:
-        self._chat.start(identity)
-        self._writer = self._new_writer(identity)
-        self._events = self._writer.started()  # those that `chunks` has not returned yet
-
-    def chunks(self, deltas: Sequence[Delta]) -> list[Json]:
-        for chunk in self._chat.chunks(deltas):
-            for choice in chunk["choices"]:
-                self._read(choice["delta"], choice)
-            if chunk["usage"]:
-                self._events += self._writer.ended(self._summary(chunk["usage"]))
-        events, self._events = self._events, []
-        return events
-
-    def collect(self, deltas: Sequence[Delta]) -> None:
-        self._chat.collect(deltas)
-
-    def whole(self) -> Json:
-        reply = self._chat.whole()
-        (choice,) = reply["choices"]
-        self._read(choice["message"], choice)
-        return self._writer.whole(self._summary(reply["usage"]))
-
-    def _read(self, fields: Json, choice: Json) -> None:
-        self._last_choice = choice
-        functions = [call["function"] for call in fields.get("tool_calls", ())]
-        if functions and "name" not in functions[0]:  # more arguments of the open call
-            self._append("tool_call", functions.pop(0)["arguments"])
-        self._append("reasoning", fields.get("reasoning"))
-        self._append("text", fields.get("content"))
-        for function in functions:
-            self._open("tool_call", function["name"])
-            self._append("tool_call", function["arguments"])
-        if reason := choice["finish_reason"]:
-            if not self._segments:
-                self._open("text")
-            last = self._segments[-1]
-            last.is_cut_short = reason == "length" and last.arguments() is None
-            self._events += self._writer.closed(last)
-
-    def _append(self, kind: SegmentKind, text: str | None) -> None:
-        if text:
-            if not self._segments or self._segments[-1].kind != kind:
-                self._open(kind)
-            self._segments[-1].text += text
-            self._events += self._writer.appended(self._segments[-1], text)
-
-    def _open(self, kind: SegmentKind, name: str = "") -> None:
-        if self._segments:
-            self._events += self._writer.closed(self._segments[-1])
-        self._segments.append(Segment(len(self._segments), kind, name))
-        self._events += self._writer.opened(self._segments[-1])
-
-    def _summary(self, usage: Json) -> ReplySummary:
-        return ReplySummary(
-            self._segments,
-            self._last_choice["finish_reason"],
-            self._last_choice.get("stop_reason"),
-            prompt_tokens=usage["prompt_tokens"],
-            cached_tokens=usage["prompt_tokens_details"]["cached_tokens"],
-            output_tokens=usage["completion_tokens"],
-            reasoning_tokens=usage["completion_tokens_details"]["reasoning_tokens"],
-        )

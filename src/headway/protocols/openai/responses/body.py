@@ -5,7 +5,6 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
-from headway.engine.input_processor import InputProcessor
 from headway.exceptions import InvalidRequest
 from headway.protocols.body import Fields, Unsupported
 from headway.protocols.openai.chat import MAX_TOOLS
@@ -13,12 +12,8 @@ from headway.protocols.openai.responses.items import read_input
 from headway.protocols.openai.responses.tools import FunctionChoice, OfferedFunction
 from headway.protocols.openai.responses.writer import ResponseWriter
 from headway.protocols.parsing import FAIL_FAST, Integer, StringOrStrings, Strings, expects
-from headway.protocols.translation import (
-    TranslatedBody,
-    TranslatedRenderer,
-)
-from headway.urgency import Urgency
-from headway.validation.values import Json, renamed_fields
+from headway.protocols.translation import TranslatedBody, Translation
+from headway.validation.values import Json
 
 _LOGPROBS = "message.output_text.logprobs"
 _FIELD_NAMES = {
@@ -92,23 +87,23 @@ class ResponsesBody(TranslatedBody):
     def has_grammar(self) -> bool:
         return bool(self.tools) or self.text.format.type != "text"
 
-    def prepare(self, input_processor: InputProcessor, urgency: Urgency) -> TranslatedRenderer:
+    def translate(self) -> Translation:
         if _LOGPROBS in self.include:
             raise InvalidRequest(f"include asks for {_LOGPROBS}, which is not supported", "include")
         builder, choice = read_input(self.instructions, self.input), self.tool_choice
-        with renamed_fields(_FIELD_NAMES), builder.locating_errors():
-            chat = self.chat_body(
-                messages=builder.messages,
-                max_tokens=self.max_output_tokens,
-                stop=self.stop,
-                tools=[tool.to_chat() for tool in self.tools],
-                tool_choice=choice if isinstance(choice, str) else choice.to_chat(),
-                parallel_tool_calls=self.parallel_tool_calls,
-                response_format=self.text.format.to_chat(),
-                reasoning_effort=self.reasoning.effort,
-            )
-            renderer = chat.prepare(input_processor, urgency)
-        return TranslatedRenderer(renderer, partial(ResponseWriter, self._echo()))
+        return self.translation(
+            builder,
+            partial(ResponseWriter, self._echo()),
+            field_names=_FIELD_NAMES,
+            own_fields={},
+            max_tokens=self.max_output_tokens,
+            stop=self.stop,
+            tools=[tool.to_chat() for tool in self.tools],
+            tool_choice=self.asked("tool_choice") if isinstance(choice, str) else choice.to_chat(),
+            parallel_tool_calls=self.asked("parallel_tool_calls"),
+            response_format=self.text.format.to_chat(),
+            reasoning_effort=self.reasoning.effort,
+        )
 
     def _echo(self) -> Json:
         """What a response repeats of its request."""

@@ -17,13 +17,13 @@ _ROLES = ("system", "developer", "user", "assistant")
 def read_input(instructions: str | None, items: str | list[Json]) -> MessageBuilder:
     builder = MessageBuilder()
     if instructions:
-        builder.add_text("instructions", "system", [instructions])
+        builder.add_content("instructions", "system", [instructions])
     if isinstance(items, str):
-        builder.add_text("input", "user", [items])
+        builder.add_content("input", "user", [items])
     else:
         for i, item in enumerate(items):
             _add_item(builder, item, f"input[{i}]")
-    if not builder.messages:
+    if not builder.paths:
         raise refusal("input", "have at least one item", items)
     return builder
 
@@ -35,7 +35,7 @@ def _add_item(builder: MessageBuilder, item: Json, where: str) -> None:
             if (role := item.get("role")) not in _ROLES:
                 raise refusal(f"{where}.role", f"be one of {', '.join(_ROLES)}", role)
             role = "system" if role == "developer" else role
-            builder.add_text(where, role, _texts(item, "content", where, _TEXT_TYPES))
+            builder.add_content(where, role, _texts(item, "content", where, _TEXT_TYPES))
         case "function_call":
             fields = (string_at(item, key, where) for key in ("call_id", "name", "arguments"))
             builder.add_tool_call(where, *fields)

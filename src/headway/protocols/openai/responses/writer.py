@@ -3,10 +3,7 @@
 from itertools import count
 
 from headway.protocols.renderer import ReplyIdentity
-from headway.protocols.translation import (
-    ReplySummary,
-    Segment,
-)
+from headway.protocols.segments import ReplySummary, Segment
 from headway.validation.values import Json
 
 _ID_PREFIXES = {"reasoning": "rs", "text": "msg", "tool_call": "fc"}
@@ -40,7 +37,7 @@ class ResponseWriter:
             },
         }
 
-    def started(self) -> list[Json]:
+    def started(self, prompt_tokens: int, cached_tokens: int) -> list[Json]:
         return [
             self._event(name, response=self._response("in_progress"))
             for name in ("created", "in_progress")
