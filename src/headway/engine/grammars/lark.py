@@ -1,0 +1,267 @@
+"""Reads a grammar in llguidance's dialect of Lark as a tree, down to single characters."""
+
+import json
+import re
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from headway.engine.structured_outputs import invalid
+from headway.exceptions import InvalidRequest
+
+
+class Node:
+    """An expression. Nodes are compared by identity, so that a lookup never walks a tree."""
+
+
+@dataclass(eq=False)
+class Character(Node):
+    pattern: str
+    """A regex for one character: a literal, an escape, a class or a dot."""
+    flags: str = ""
+    """What applies to the pattern, such as `(?i)`."""
+
+
+@dataclass(eq=False)
+class Name(Node):
+    name: str
+    """Of a rule or a terminal, or `common.X` for an import."""
+
+
+@dataclass(eq=False)
+class Lexeme(Node):
+    """A string, a regex or a terminal. In a rule, the lexer reads it as one piece."""
+
+    item: Node
+
+
+@dataclass(eq=False)
+class Concatenation(Node):
+    items: list[Node]
+
+
+@dataclass(eq=False)
+class Alternation(Node):
+    items: list[Node]
+
+
+@dataclass(eq=False)
+class Intersection(Node):
+    items: list[Node]
+
+
+@dataclass(eq=False)
+class Complement(Node):
+    item: Node
+
+
+@dataclass(eq=False)
+class Repetition(Node):
+    item: Node
+    least: int
+    most: int | None
+
+
+@dataclass
+class LarkGrammar:
+    definitions: dict[str, Node] = field(default_factory=dict)
+    ignored: list[Node] = field(default_factory=list)
+
+
+class _Quantifier(NamedTuple):
+    least: int
+    most: int | None
+
+
+_Token = str | Node | _Quantifier
+
+_STRING = r'"(?:\\.|[^"\\])*"'
+_QUANTIFIER = r"[*+?]|\{[\d\s,]+\}"
+_LARK_TOKEN = re.compile(
+    rf"""
+    (?P<skipped> ^[ \t]*[!?]+ | [ \t\r]+ | (?:\#|//).* | ->\s*[\w-]+ | %llguidance\s*\{{\s*\}} )
+    | (?P<imports> %import\s*common\s*\.?
+        (?P<names> \s*\([^)]*\) | \w+ ) (?:[ \t]*->\s*(?P<alias>[\w-]+))? )
+    | (?P<range> (?P<low>{_STRING}) \s*\.\.\s* (?P<high>{_STRING}) )
+    | (?P<string> {_STRING}i? )
+    | (?P<regex> /(?:\\.|[^/\\])+/[imsux]* )
+    | (?P<quantifier> {_QUANTIFIER} | ~\s*\d+(?:\s*\.\.\s*\d+)? )
+    | (?P<name> _?[a-z][_a-z0-9-]* )
+    | (?P<terminal> _?[A-Z][_A-Z0-9-]* )
+    | (?P<symbol> %ignore | [\n|&~()\[\]] | :(?!:) )
+    | (?P<other> \S+ )
+    """,
+    re.VERBOSE | re.MULTILINE,
+)
+_REGEX_TOKEN = re.compile(
+    rf"""
+    (?P<skipped> [$^] | \\[Az] )
+    | (?P<flags> \(\?[a-zA-Z-]+\) )
+    | (?P<group> \( (?:\?P?<[^>]*> | \?(?P<own>[a-zA-Z-]*):)? )
+    | (?P<symbol> [|)] )
+    | (?P<quantifier> {_QUANTIFIER} ) \??
+    | (?P<character> \\(?:[pPxuU]\{{[^}}]*\}} | [pP]. | x.{{2}} | u.{{4}} | U.{{8}} | .) | . )
+    """,
+    re.VERBOSE | re.DOTALL,
+)
+_REGEX_COMMENTS = re.compile(r"(?:\s|#.*)*")
+_CLASS_TOKEN = re.compile(r"\\.|(?P<opener>\[\^?\]?)|(?P<closer>\])", re.DOTALL)
+
+
+def read_lark(lark: str) -> LarkGrammar:
+    """`lark` must compile. Raises `InvalidRequest` for llguidance's extensions, such as `%json`."""
+    grammar, tokens = LarkGrammar(), deque[_Token]()
+    for token in _lark_tokens(lark):
+        while token == "|" and tokens[-1] == "\n":  # a line that starts so continues the last
+            tokens.pop()
+        tokens.append(token)
+    parser = _Parser(tokens)
+    while tokens:
+        match tokens.popleft():
+            case "%ignore":
+                grammar.ignored.append(parser.alternation())
+            case Name(name) | Lexeme(Name(name)):
+                if not parser.take(":"):
+                    raise _unsupported(f"the options of {name}")
+                grammar.definitions[name] = parser.alternation()
+    return grammar
+
+
+def read_regex(regex: str, flags: str = "") -> Node:
+    """`regex` must compile, in the syntax of Rust's `regex` crate."""
+    return _Parser(deque(_regex_tokens(regex, flags))).alternation()
+
+
+def _lark_tokens(lark: str) -> Iterator[_Token]:
+    for found in _LARK_TOKEN.finditer(lark):
+        text = found[0]
+        match found.lastgroup:
+            case "imports":
+                for name in re.findall(r"\w+", found["names"]):
+                    yield from (Name(found["alias"] or name), ":", Name(f"common.{name}"), "\n")
+            case "range":
+                low, high = (_patterns(found[end])[0] for end in ("low", "high"))
+                yield Lexeme(Character(f"[{low}-{high}]"))
+            case "string":
+                flags = "(?i)" if text.endswith("i") else ""
+                patterns = _patterns(text.removesuffix("i"))
+                yield Lexeme(Concatenation([Character(each, flags) for each in patterns]))
+            case "regex":
+                regex, _, flags = text[1:].rpartition("/")
+                yield Lexeme(read_regex(regex, flags))
+            case "quantifier":
+                yield _quantifier(text)
+            case "name":
+                yield Name(text)
+            case "terminal":
+                yield Lexeme(Name(text))
+            case "symbol":
+                yield text
+            case "other":
+                raise _unsupported(f"{text:.40}")
+
+
+def _patterns(string: str) -> list[str]:
+    """A regex for each character of a string literal, which is JSON's with `\\xNN` added."""
+    text = json.loads(re.sub(r"\\.", lambda m: r"\u00" if m[0] == r"\x" else m[0], string))
+    return [each if each.isalnum() else rf"\x{{{ord(each):x}}}" for each in text]
+
+
+def _regex_tokens(regex: str, flags: str) -> Iterator[_Token]:
+    scopes = [set(flags) | {"u"}]  # the flags of each open group
+    position = 0
+    while True:
+        if "x" in scopes[-1] and (comments := _REGEX_COMMENTS.match(regex, position)):
+            position = comments.end()
+        if not (found := _REGEX_TOKEN.match(regex, position)):
+            return
+        position = _class_end(regex, position) if found[0] == "[" else found.end()
+        match found.lastgroup:
+            case "flags":
+                scopes[-1] = _changed(scopes[-1], found[0][2:-1])
+            case "group":
+                scopes.append(_changed(scopes[-1], found["own"] or ""))
+                yield "("
+            case "symbol":
+                if found[0] == ")":
+                    scopes.pop()
+                yield found[0]
+            case "quantifier":
+                yield _quantifier(found["quantifier"])
+            case "character":
+                letters = "".join(sorted(scopes[-1])) + ("" if "u" in scopes[-1] else "-u")
+                yield Character(regex[found.start() : position], f"(?{letters})")
+
+
+def _changed(flags: set[str], change: str) -> set[str]:
+    added, _, removed = change.partition("-")
+    return (flags | set(added)) - set(removed)
+
+
+def _class_end(regex: str, start: int) -> int:
+    depth = 0
+    for found in _CLASS_TOKEN.finditer(regex, start):
+        depth += bool(found["opener"]) - bool(found["closer"])
+        if not depth:
+            return found.end()
+    raise _unsupported(f"{regex[start:]:.40}")
+
+
+def _quantifier(text: str) -> _Quantifier:
+    spelling = {"*": "0,", "+": "1,", "?": "0,1"}.get(text, text)
+    bounds = re.sub(r"[\s{}~]", "", spelling).replace("..", ",").split(",")
+    return _Quantifier(int(bounds[0] or 0), int(bounds[-1]) if bounds[-1] else None)
+
+
+def _unsupported(what: str) -> InvalidRequest:
+    return invalid(f"cannot use {what} with a model that writes its calls as JSON")
+
+
+class _Parser:
+    """Parses the operators, which Lark and regexes share."""
+
+    def __init__(self, tokens: deque[_Token]) -> None:
+        self._tokens = tokens
+
+    def take(self, symbol: str) -> bool:
+        if is_next := bool(self._tokens) and self._tokens[0] == symbol:
+            self._tokens.popleft()
+        return is_next
+
+    def alternation(self) -> Node:
+        items = [self._intersection()]
+        while self.take("|"):
+            items.append(self._intersection())
+        return _joined(Alternation, items)
+
+    def _intersection(self) -> Node:
+        items = [_joined(Concatenation, self._repetitions())]
+        while self.take("&"):
+            items.append(_joined(Concatenation, self._repetitions()))
+        return _joined(Intersection, items)
+
+    def _repetitions(self) -> Iterator[Node]:
+        while self._tokens and self._tokens[0] not in ("|", "&", ")", "]", "\n"):
+            node = self._atom()
+            while self._tokens and isinstance(quantifier := self._tokens[0], _Quantifier):
+                self._tokens.popleft()
+                node = Repetition(node, *quantifier)
+            yield node
+
+    def _atom(self) -> Node:
+        match token := self._tokens.popleft():
+            case Node():
+                return token
+            case "~":
+                return Complement(self._atom())
+            case "(" | "[":
+                node = self.alternation()
+                self._tokens.popleft()
+                return node if token == "(" else Repetition(node, 0, 1)
+        raise _unsupported(str(token))
+
+
+def _joined(kind: type[Concatenation | Alternation | Intersection], items: Iterable[Node]) -> Node:
+    nodes = list(items)
+    return nodes[0] if len(nodes) == 1 else kind(nodes)
