@@ -13,6 +13,18 @@ class InvalidRequest(HeadwayError, ValueError):
         self.field = field
 
 
+class ContextLengthExceeded(InvalidRequest):
+    """A prompt leaves no room for a reply in the model's context, so the caller must shorten it."""
+
+    def __init__(
+        self, message: str, field: str | None = None, prompt_tokens: int = 0, max_model_len: int = 0
+    ) -> None:
+        """`prompt_tokens` is an estimate for a text many times too long, and 0 if it is unknown."""
+        super().__init__(message, field)
+        self.prompt_tokens = prompt_tokens
+        self.max_model_len = max_model_len
+
+
 class DeadlineExceeded(HeadwayError, TimeoutError):
     """The work's deadline passed before it ended."""
 

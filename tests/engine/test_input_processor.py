@@ -52,6 +52,16 @@ class TestRequests:
         assert one_request(input_processor, np.array(ids)).prompt == ids
         assert input_processor.detokenize(ids) == "Hello 🌊"
 
+    @pytest.mark.parametrize("control", ["", "<|im_end|>"])
+    def test_half_an_emoji_becomes_a_replacement_character(self, input_processor, control):
+        def prepared(half):
+            text = f"{half}a{control}🌊{half}"
+            chat = input_processor.chat_prompt([HELLO | {"content": text}])
+            request = one_request(input_processor, text, stop=half)
+            return chat.tokens, request.prompt, request.stop
+
+        assert prepared("\ud83c") == prepared("\udf0a") == prepared("\ufffd")
+
     def test_every_parameter_reaches_the_request(self, input_processor):
         sampling = {
             "temperature": 0.5,
@@ -109,7 +119,7 @@ class TestRequests:
         assert not one_request(input_processor, input_processor.chat_prompt([HELLO])).continues_text
 
     @pytest.mark.parametrize(
-        "prompt", ["", [], [VOCAB_SIZE], [-1], [1.0], [True], ["a"], [[1]], b"a", None, 5, "\ud83c"]
+        "prompt", ["", [], [VOCAB_SIZE], [-1], [1.0], [True], ["a"], [[1]], b"a", None, 5]
     )
     def test_a_bad_prompt_is_refused(self, input_processor, prompt):
         with refused("prompt", "^prompt must"):
@@ -127,14 +137,11 @@ class TestRequests:
 
 class TestLength:
     @pytest.mark.parametrize(
-        ("length", "asked", "granted"), [(100, 28, 28), (100, None, 28), (MAX_LEN, 0, 0)]
+        ("length", "asked", "granted"),
+        [(100, 28, 28), (100, 29, 28), (100, None, 28), (MAX_LEN, 0, 0)],
     )
     def test_a_request_may_fill_the_context(self, input_processor, length, asked, granted):
         assert one_request(input_processor, [5] * length, max_tokens=asked).max_tokens == granted
-
-    def test_max_tokens_is_blamed_when_the_prompt_fits(self, input_processor):
-        with refused("max_tokens", "at most 28.*128 tokens.*has 100; got 29"):
-            one_request(input_processor, [5] * 100, max_tokens=29)
 
     @pytest.mark.parametrize(("chat", "field"), [(False, "prompt"), (True, "messages")])
     @pytest.mark.parametrize(("length", "asked"), [(129, 0), (128, 1), (128, None)])
@@ -238,7 +245,6 @@ class TestChat:
             ([HELLO | {"content": 5}], "content must be a string"),
             ([HELLO | {"content": [{"type": "image_url"}]}], r"content\[0\] .* 'image_url'"),
             ([HELLO | {"content": [{"type": "text", "text": 5}]}], r"content\[0\] must be"),
-            ([HELLO | {"content": "\ud83c"}], "lone surrogate"),
         ],
     )
     def test_bad_messages_are_refused(self, input_processor, messages, cause):

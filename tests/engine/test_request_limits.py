@@ -51,10 +51,12 @@ def test_choices_that_multiply_past_a_limit_are_refused(input_processor, params,
         ({"n": 128}, MAX_TOKENS_IN_ALL // 128 - 1),
     ],
 )
-def test_a_reply_without_max_tokens_ends_at_a_limit_and_is_not_refused(
-    input_processor, params, room
+@pytest.mark.parametrize("max_tokens", [None, 2**18, 2**62])
+def test_a_reply_that_may_fill_the_context_ends_at_a_limit_and_is_not_refused(
+    input_processor, params, room, max_tokens
 ):
-    requests = input_processor.requests([5], SamplingParams(max_tokens=None, **params), Urgency())
+    params = SamplingParams(max_tokens=max_tokens, **params)
+    requests = input_processor.requests([5], params, Urgency())
     assert {request.max_tokens for request in requests} == {room}
 
 

@@ -46,6 +46,16 @@ def test_an_app_calls_each_kind_of_model(tiny_model, tiny_embedder, tiny_reranke
     assert tokens["count"] == len(tokens["tokens"]) > 0
 
 
+def test_a_handle_takes_half_an_emoji_and_raises_a_long_prompts_sizes(tiny_model):
+    llm = serve.run(serve.model(tiny_model))
+    half, replaced = (llm.tokenize.remote(prompt=text).result() for text in ("a\ud83c", "a\ufffd"))
+    assert half == replaced
+    with pytest.raises(exceptions.ContextLengthExceeded) as raised:
+        llm.completions.remote(prompt=[[5], [5] * 3000]).result()
+    error = raised.value
+    assert (error.field, error.prompt_tokens, error.max_model_len) == ("prompt[1]", 3000, 2048)
+
+
 def test_a_wrong_model_or_call_names_its_cause(tiny_embedder, tmp_path):
     with pytest.raises(exceptions.CheckpointError, match=r"^cannot load.*no such folder"):
         serve.run(serve.model(tmp_path / "missing"))

@@ -93,7 +93,6 @@ def test_cut_inputs_are_counted(embedder, reranker):
         ({"input": [[1, 2], [3]]}, "check_embedding_ctx_length=False"),
         ({"input": 1}, "a string or a list of strings"),
         ({"input": ["tide"] * 2049}, "at most 2048"),
-        ({"input": "\ud800"}, "surrogate"),
         ({"input": ["tide", LONG], "truncate": False}, r"input\[1\] does not fit .* 48 tokens"),
         ({"dimensions": 0}, "from 1 to 64"),
         ({"dimensions": 65}, "from 1 to 64"),

@@ -47,3 +47,17 @@ def test_a_body_may_start_with_a_byte_order_mark():
 def test_a_compressed_body_is_named_as_such():
     with pytest.raises(InvalidRequest, match="compressed"):
         parse_json(gzip.compress(b"{}"))
+
+
+@pytest.mark.parametrize(
+    ("spelled", "text"),
+    [
+        (rb"\ud83d", "\ufffd"),
+        (rb"\uDE00\ud83d\n", "\ufffd\ufffd\n"),
+        (rb"\ud83d\ud83d\ude00 \\ud83d", "\ufffd😀 \\ud83d"),
+        (b"a\xed\xa0\xbd", "a\ufffd"),  # as Java's modified UTF-8 has it
+    ],
+)
+def test_a_lone_surrogate_is_replaced_and_nothing_else_changes(spelled, text):
+    raw = b'{"%b": ["%b", 0.1, 18446744073709551616]}' % (spelled, spelled)
+    assert parse_json(raw) == {text: [text, 0.1, 2**64]}

@@ -9,6 +9,8 @@ from os.path import commonprefix
 
 from tokenizers import AddedToken, Tokenizer
 
+from headway.validation.values import well_formed
+
 PIPE_DELIMITED = re.compile(r"<[|\N{FULLWIDTH VERTICAL LINE}][^<>]+[|\N{FULLWIDTH VERTICAL LINE}]>")
 """The shape of <|im_end|>, which no vocabulary gives to an ordinary word."""
 
@@ -60,6 +62,7 @@ class ControlTokens:
         return ids + self._encode_between(last, text[start:], None)
 
     def _encode_between(self, before: int | None, text: str, after: int | None) -> list[int]:
+        text = well_formed(text)
         if before is not None and self._tokens[before].rstrip:
             text = text.lstrip()
         if after is not None and self._tokens[after].lstrip:

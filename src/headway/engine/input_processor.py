@@ -16,10 +16,10 @@ from headway.engine.chat.tool_formats import PROMPTED, ToolOptions, format_of
 from headway.engine.grammars.pool import GrammarPool
 from headway.engine.messages import Request
 from headway.engine.params import SamplingParams
-from headway.exceptions import InvalidRequest
+from headway.exceptions import ContextLengthExceeded, InvalidRequest
 from headway.scheduling.tokens.sequence import NO_HINTS
 from headway.urgency import Urgency
-from headway.validation.values import is_whole_number, refusal
+from headway.validation.values import is_whole_number, refusal, well_formed
 
 if TYPE_CHECKING:
     from headway.checkpoints.transformers import TransformersCheckpoint
@@ -35,6 +35,8 @@ _LEAST_TOP_P = 1e-9
 """Stands for a `top_p` of 0: it keeps only the likeliest token, and is not 0 in float32."""
 _CHARACTERS_PER_TOKEN = 8
 """An overestimate for ordinary text, so that a prompt that fits is tokenised only once."""
+_ALWAYS_COUNTED = 2**18
+"""A text of up to this many characters is counted exactly, however small the context is."""
 
 
 class InputProcessor:
@@ -75,12 +77,7 @@ class InputProcessor:
         """Accepts text of any length. `field` is the name that an error gives."""
         if not isinstance(text, str):
             raise refusal(field, "be a string", text)
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            surrogate = text[error.start]
-            raise refusal(field, "be valid Unicode, with no lone surrogate", surrogate) from None
-        ids = self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+        ids = self.tokenizer.encode(well_formed(text), add_special_tokens=add_special_tokens)
         # Text that has been through a chat template already begins with BOS.
         if add_special_tokens and self._bos and ids[:2] == self._bos * 2:
             del ids[0]
@@ -141,8 +138,7 @@ class InputProcessor:
         if isinstance(prompt, str):
             prompt = self.tokenize_prompt(prompt, field, add_special_tokens=True)
         tokens = self._token_ids(chat.tokens if chat else prompt, field)
-        max_tokens = self._max_tokens(len(tokens), params.max_tokens, field)
-        max_tokens = _fitted_max_tokens(params, len(tokens), max_tokens)
+        max_tokens = self._max_tokens(len(tokens), params, field)
         sampling = self._sampling(params)
         stop_token_ids = frozenset(self._token_ids(params.stop_token_ids or (), "stop_token_ids"))
         matcher = self.grammars.matcher(chat, params.structured_outputs, urgency)
@@ -173,9 +169,9 @@ class InputProcessor:
         # A cut changes only the tokens near it, so a prefix this long proves the point.
         limit = 2 * self.max_model_len + 256
         size = _CHARACTERS_PER_TOKEN * limit
-        while size < len(text):
-            if len(self.tokenize(text[:size], field=field)) > limit:
-                raise self._too_long(f"more than {limit}", field)
+        while max(size, _ALWAYS_COUNTED) < len(text):
+            if (count := len(self.tokenize(text[:size], field=field))) > limit:
+                raise self._too_long(field, count * len(text) // size, f"more than {limit}")
             size *= 2
         return self.tokenize(text, add_special_tokens=add_special_tokens, field=field)
 
@@ -195,24 +191,25 @@ class InputProcessor:
                 raise refusal(field, f"hold token ids from 0 to {self._vocab_size - 1}", token)
         return list(map(int, ids))
 
-    def _max_tokens(self, prompt_len: int, asked: int | None, field: str) -> int:
+    def _max_tokens(self, prompt_len: int, params: SamplingParams, field: str) -> int:
+        """`max_tokens` is a ceiling, so one that the context cannot hold is the same as none."""
         if not prompt_len:
             raise InvalidRequest(f"{field} must have at least 1 token; got none", field)
-        room = self.max_model_len - prompt_len
+        asked, room = params.max_tokens, self.max_model_len - prompt_len
         if room < 0 or (room == 0 and asked != 0):
-            raise self._too_long(str(prompt_len), field)
-        if asked is not None and asked > room:
-            context = f"the model's maximum context length is {self.max_model_len} tokens"
-            rule = f"be at most {room}, since {context} and the prompt has {prompt_len}"
-            raise refusal("max_tokens", rule, asked)
-        return room if asked is None else asked
+            raise self._too_long(field, prompt_len, str(prompt_len))
+        if asked is None or asked > room:
+            asked = min(room, _most_within_totals(params, prompt_len))
+        _check_choices(params, prompt_len, asked)
+        return asked
 
-    def _too_long(self, count: str, field: str) -> InvalidRequest:
-        return InvalidRequest(
-            f"{field} must leave room for a reply within the model's maximum context length of "
-            f"{self.max_model_len} tokens; got {count} tokens",
-            field,
+    def _too_long(self, field: str, prompt_tokens: int, count: str) -> ContextLengthExceeded:
+        # LangChain looks for the words before the colon, and LiteLLM for those after it.
+        message = (
+            f"{field} with a reply exceeds the context window: this model's maximum context length "
+            f"is {self.max_model_len} tokens; got {count} tokens"
         )
+        return ContextLengthExceeded(message, field, prompt_tokens, self.max_model_len)
 
     def _sampling(self, params: SamplingParams) -> Sampling:
         logit_bias = params.logit_bias or {}
@@ -242,19 +239,20 @@ def _choice_seed(seed: int, choice: int) -> int:
     return int.from_bytes(blake2b(b"%d %d" % (seed, choice), digest_size=7).digest())
 
 
-def _fitted_max_tokens(params: SamplingParams, prompt_len: int, max_tokens: int) -> int:
-    """Refuses one prompt's choices if they are too large. Where the caller gave no `max_tokens`,
-    a reply ends when it reaches a limit, as it does when the context is full."""
-    n, each = params.n, _values_each(params.logprobs)
+def _most_within_totals(params: SamplingParams, prompt_len: int) -> int:
+    """The longest reply that keeps one prompt's choices within the limits, and at least 1."""
+    most = MAX_TOKENS_IN_ALL // params.n - prompt_len
+    if each := _values_each(params.logprobs):
+        scored = prompt_len * _values_each(params.prompt_logprobs)
+        most = min(most, (MAX_LOGPROB_VALUES // params.n - scored) // each)
+    return max(most, 1)
+
+
+def _check_choices(params: SamplingParams, prompt_len: int, max_tokens: int) -> None:
     scored = prompt_len * _values_each(params.prompt_logprobs)
-    if params.max_tokens is None:
-        room = MAX_TOKENS_IN_ALL // n - prompt_len
-        if each:
-            room = min(room, (MAX_LOGPROB_VALUES // n - scored) // each)
-        max_tokens = min(max_tokens, max(room, 1))
+    values = scored + max_tokens * _values_each(params.logprobs)
     field = "prompt_logprobs" if scored else "logprobs"
-    _check_totals(n * (prompt_len + max_tokens), n * (scored + max_tokens * each), field)
-    return max_tokens
+    _check_totals(params.n * (prompt_len + max_tokens), params.n * values, field)
 
 
 def check_together(requests: Sequence[Request]) -> None:

@@ -11,6 +11,7 @@ from headway.validation.values import (
     is_whole_number,
     number,
     refusal,
+    well_formed,
     whole_number,
 )
 
@@ -50,7 +51,7 @@ class SamplingParams:
     n: int = 1
     """How many replies to generate."""
     max_tokens: int | None = 16
-    """None generates until the context is full. 0 only scores the prompt."""
+    """A ceiling: a reply also ends when the context is full. 0 only scores the prompt."""
     temperature: float | None = None
     """Below 1e-5, the likeliest token is always taken."""
     top_k: int | None = None
@@ -115,7 +116,7 @@ def _stop_strings(stop: object) -> tuple[str, ...]:
         raise refusal("stop", f"have at most {MAX_STOP_STRINGS} strings", len(strings))
     if (longest := max(map(len, strings), default=0)) > MAX_STOP_LENGTH:
         raise refusal("stop", f"have at most {MAX_STOP_LENGTH} characters in a string", longest)
-    return tuple(text for text in strings if text)
+    return tuple(well_formed(text) for text in strings if text)
 
 
 def _stop_token_ids(ids: object) -> tuple[int, ...]:

@@ -4,16 +4,23 @@ Any replica can continue a stream, from the resume records that the stream's rea
 """
 
 import asyncio
+import json
 import os
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, nullcontext
+from contextlib import (
+    AbstractAsyncContextManager,
+    asynccontextmanager,
+    contextmanager,
+    nullcontext,
+    suppress,
+)
 from dataclasses import replace
 from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
-from pydantic_core import PydanticSerializationError, to_json
+from pydantic_core import PydanticSerializationError, to_json, to_jsonable_python
 
 from headway.engine.async_engine import AsyncEngine, DeltaCollector
 from headway.engine.encoders.async_encoder import AsyncEncoder
@@ -261,7 +268,9 @@ def _merged(body: Json | None, fields: Json) -> Json:
 
 
 def _as_json(body: Json) -> bytes:
-    try:
+    with suppress(PydanticSerializationError):
         return to_json(body)
-    except PydanticSerializationError as error:
+    try:  # the standard library is slower, but escapes a lone surrogate for `parse_json` to replace
+        return json.dumps(body, default=to_jsonable_python).encode()
+    except (TypeError, ValueError, RecursionError) as error:
         raise InvalidRequest(f"the request's fields must be JSON values: {error}") from None

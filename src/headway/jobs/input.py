@@ -10,11 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TextIO
 
-from pydantic_core import from_json
-
 from headway.exceptions import InvalidRequest
 from headway.protocols.openai.errors import ErrorReply
-from headway.protocols.parsing import MAX_BODY_BYTES, check_complexity
+from headway.protocols.parsing import MAX_BODY_BYTES, check_complexity, load_json
 from headway.protocols.routes import METHODS
 from headway.validation.values import Json
 
@@ -113,7 +111,7 @@ def parse_object(number: int, line: str) -> Json:
     if line.lstrip().startswith("["):
         raise _not_an_object(number, "opens a list; write its items one to a line")
     try:
-        value = from_json(line)
+        value = load_json(line.encode())
     except ValueError as error:
         cause = re.sub(r" at line \d+ column", " at column", str(error))
         raise _not_an_object(number, f"is not valid JSON ({cause})") from None
@@ -173,7 +171,7 @@ def _unparsed(number: int, line: str, refusal: ErrorReply) -> InputLine:
     can match the pattern."""
     if line.lstrip().startswith("{") and (found := _CUSTOM_ID.search(line)):
         with suppress(ValueError):
-            if _is_id(custom_id := from_json(found[1].encode())):
+            if _is_id(custom_id := load_json(found[1].encode())):
                 return InputLine(number, custom_id, refusal)
     raise _not_an_object(number, f"has no custom_id, and {refusal.message}")
 

@@ -1,11 +1,14 @@
 """How each API formats its errors and its streams."""
 
+import secrets
+import time
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from pydantic_core import to_json
 
-from headway.protocols.openai.errors import ErrorReply
+from headway.exceptions import ContextLengthExceeded
+from headway.protocols.openai.errors import CONTEXT_LENGTH_EXCEEDED, ErrorReply
 from headway.protocols.routes import ROUTES
 from headway.protocols.sse import encode_event
 from headway.validation.values import Json
@@ -42,8 +45,18 @@ class Dialect(NamedTuple):
 def _anthropic_error(reply: ErrorReply) -> Json:
     """This format has no `param`, so only the message names the field at fault."""
     other = "invalid_request_error" if reply.status < 500 else "api_error"
-    error = {"type": _ANTHROPIC_ERROR_TYPES.get(reply.status, other), "message": reply.message}
+    message = _prompt_too_long(reply) if reply.code == CONTEXT_LENGTH_EXCEEDED else reply.message
+    error = {"type": _ANTHROPIC_ERROR_TYPES.get(reply.status, other), "message": message}
     return {"type": "error", "error": error, "request_id": None}
+
+
+def _prompt_too_long(reply: ErrorReply) -> str:
+    """Anthropic's exact words. Claude Code reads from the numbers how much it has to drop."""
+    if not (isinstance(cause := reply.cause, ContextLengthExceeded) and cause.prompt_tokens):
+        return f"prompt is too long: {reply.message}"
+    # A prompt that fills the context exactly is too long by the reply's first token.
+    maximum = min(cause.max_model_len, cause.prompt_tokens - 1)
+    return f"prompt is too long: {cause.prompt_tokens} tokens > {maximum} maximum"
 
 
 def _failed_response(reply: ErrorReply, first: Json, count: int) -> list[Json]:
@@ -55,7 +68,8 @@ def _failed_response(reply: ErrorReply, first: Json, count: int) -> list[Json]:
     fields = {"code": reply.code, "message": reply.message, "param": reply.param}
     events = [{"type": "error", "sequence_number": count, **fields, **reply.render()}]
     if isinstance(created := first.get("response"), dict):  # an upstream engine may leave it out
-        error = {"code": "server_error", "message": reply.message}
+        code = reply.code if reply.code == CONTEXT_LENGTH_EXCEEDED else "server_error"
+        error = {"code": code, "message": reply.message}
         failed = created | {"status": "failed", "error": error}
         events.append({"type": "response.failed", "sequence_number": count + 1, "response": failed})
     return events
@@ -66,6 +80,25 @@ RESPONSES = Dialect(ErrorReply.render, _failed_response, names_events=True)
 ANTHROPIC = Dialect(
     _anthropic_error, lambda reply, *_: [_anthropic_error(reply)], names_events=True
 )
+
+
+def refusal_events(dialect: Dialect, reply: ErrorReply) -> list[Json]:
+    """The stream that reports an error before the first token, or none if a status should.
+
+    Codex compacts only when a stream's `response.failed` has this code, which is also how OpenAI
+    reports it. On a 400 it gives up, and does so again on every later turn.
+    """
+    if dialect is not RESPONSES or reply.code != CONTEXT_LENGTH_EXCEEDED:
+        return []
+    response = {
+        "id": f"resp_{secrets.token_hex(12)}",
+        "object": "response",
+        "created_at": int(time.time()),
+        "status": "in_progress",
+        "output": [],
+    }
+    created = {"type": "response.created", "sequence_number": 0, "response": response}
+    return [created, *_failed_response(reply, created, 1)]
 
 
 def dialect_at(path: str) -> Dialect:

@@ -13,7 +13,7 @@ from pydantic import BeforeValidator, Field
 from typing_extensions import TypedDict  # pydantic cannot read typing's before Python 3.12
 
 from headway.engine.encoders.input_processor import EncoderInputProcessor, EncoderInputs
-from headway.exceptions import InvalidRequest
+from headway.exceptions import ContextLengthExceeded, InvalidRequest
 from headway.protocols.body import Body, Unsupported
 from headway.protocols.parsing import FAIL_FAST, Integer, StringOrStrings, expects
 from headway.urgency import Urgency
@@ -167,7 +167,7 @@ def _check_count(field: str, count: int) -> None:
 
 
 def _too_long(field: str, inputs: EncoderInputs, max_model_len: int) -> InvalidRequest:
-    return InvalidRequest(
+    return ContextLengthExceeded(
         f"{field}[{inputs.truncated[0]}] does not fit in this model's {max_model_len} tokens, and "
         "truncate is false; shorten it, or leave truncate out",
         field,

@@ -1,8 +1,9 @@
 """Turns JSON into a typed body, or into an `InvalidRequest` that names the field at fault."""
 
+import json
 import reprlib
 from codecs import BOM_UTF8
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, TypeVar
 
 from pydantic import (
     BaseModel,
@@ -15,6 +16,7 @@ from pydantic import (
 from pydantic_core import PydanticCustomError, from_json
 
 from headway.exceptions import InvalidRequest
+from headway.validation.values import well_formed
 
 BodyT = TypeVar("BodyT", bound=BaseModel)
 
@@ -25,12 +27,13 @@ MAX_VALUES = 500_000
 MAX_STRUCTURES = 100_000
 """Of lists, objects and keys. Each costs the parser several times what a number does."""
 _GZIP_START = b"\x1f\x8b"
+_SURROGATE_ERRORS = ("hex escape", "unicode code point")
 
 
 def parse_json(raw: bytes) -> object:
     check_complexity(raw)
     try:
-        return from_json(raw.removeprefix(BOM_UTF8))  # .NET and PowerShell send one
+        return load_json(raw.removeprefix(BOM_UTF8))  # .NET and PowerShell send one
     except ValueError as error:
         if raw.startswith(_GZIP_START):
             raise InvalidRequest(
@@ -39,6 +42,20 @@ def parse_json(raw: bytes) -> object:
         if "recursion limit" in str(error):
             raise InvalidRequest(f"the body nests more than {MAX_DEPTH} levels deep") from None
         raise InvalidRequest(f"the body is not valid JSON: {error}") from None
+
+
+def load_json(raw: bytes) -> Any:
+    """Reads a lone surrogate as U+FFFD. Raises `ValueError`."""
+    try:
+        return from_json(raw)
+    except ValueError as error:
+        if not any(words in str(error) for words in _SURROGATE_ERRORS):
+            raise
+    try:  # the standard library's parser is slower, but keeps surrogates
+        text = json.dumps(json.loads(raw.decode(errors="surrogatepass")), ensure_ascii=False)
+    except RecursionError:
+        raise ValueError("recursion limit exceeded") from None
+    return from_json(well_formed(text))
 
 
 def check_complexity(raw: bytes) -> None:

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Mapping
 
 from pydantic_core import to_json
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
@@ -12,7 +13,7 @@ from starlette.types import Receive, Scope, Send
 
 from headway.exceptions import HeadwayError
 from headway.hosting.handle import ModelStream
-from headway.protocols.dialects import Dialect, dialect_at
+from headway.protocols.dialects import Dialect, dialect_at, refusal_events
 from headway.protocols.openai.errors import FAILED, ErrorReply
 from headway.protocols.sse import DONE, EventParser, encode_event
 from headway.server.request import timing_headers
@@ -46,9 +47,18 @@ class EventStream:
         self._dialect = dialect
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        start = {"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS}
         try:
             first = await self._stream.next_step()
-            await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        except HeadwayError as error:
+            # The official clients accept JSON even for a stream, and are better served by a status.
+            events = refusal_events(self._dialect, ErrorReply.of(error))
+            if not events or Headers(scope=scope).get("accept") != "text/event-stream":
+                raise
+            await send(start)
+            end = self._dialect.encode(events)
+        else:
+            await send(start)
             end = await self._write_steps(first, send)
         finally:
             self._stream.cancel()

@@ -2,6 +2,7 @@
 field, says what it must be, and shows what arrived."""
 
 import math
+import re
 import reprlib
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
@@ -11,6 +12,8 @@ from typing import Any, NamedTuple, TypeGuard
 from headway.exceptions import InvalidRequest
 
 Json = dict[str, Any]
+
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
 def is_whole_number(value: object) -> TypeGuard[int]:
@@ -43,6 +46,11 @@ def number(field: str, value: object, low: float, high: float) -> float:
     if is_finite_number(value) and low <= value <= high:
         return float(value)
     raise refusal(field, f"be a number from {low} to {high}", value)
+
+
+def well_formed(text: str) -> str:
+    """Replaces each lone surrogate with U+FFFD. JavaScript leaves one where it cuts an emoji."""
+    return text if text.isascii() else _SURROGATE.sub("\N{REPLACEMENT CHARACTER}", text)
 
 
 class Rule(NamedTuple):
@@ -112,4 +120,5 @@ def renamed_fields(names: Mapping[str, str]) -> Iterator[None]:
         message = str(error).replace(error.field, renamed, 1)
         if renamed not in message:
             message = f"{renamed}: {message}"
-        raise InvalidRequest(message, renamed) from None
+        error.args, error.field = (message,), renamed
+        raise

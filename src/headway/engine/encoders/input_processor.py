@@ -11,7 +11,7 @@ from headway.backends.interface import Indices
 from headway.checkpoints import EncoderCheckpoint
 from headway.checkpoints.encoder.checkpoint import EncoderKind
 from headway.exceptions import InvalidRequest
-from headway.validation.values import refusal
+from headway.validation.values import refusal, well_formed
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -94,13 +94,7 @@ class EncoderInputProcessor:
         enough = self._room + _UNSTABLE_TOKENS
         for characters in _CHARACTERS_PER_TOKEN:
             start = text[: characters * enough]
-            try:
-                start.encode()
-            except UnicodeEncodeError:
-                raise InvalidRequest(
-                    f"{field} must be valid Unicode, with no lone surrogate", field
-                ) from None
-            tokens = self._tokenizer.encode_prompted(start, prompt)
+            tokens = self._tokenizer.encode_prompted(well_formed(start), prompt)
             if len(start) == len(text) or len(tokens) >= enough:
                 break
         return _TokenisedText(tokens, is_whole=len(start) == len(text))

@@ -17,7 +17,7 @@ from headway.engine.chat.reply_parser import (
 from headway.engine.chat.tool_formats import Tool, ToolOptions
 from headway.engine.input_processor import InputProcessor
 from headway.engine.messages import Delta
-from headway.exceptions import InvalidRequest
+from headway.exceptions import ContextLengthExceeded, InvalidRequest
 from headway.protocols.body import Fields, Unsupported
 from headway.protocols.openai.bodies import UNSUPPORTED_IN_CHAT, GenerationBody, Messages
 from headway.protocols.openai.choices import Choice, ChoicesRenderer, ReplyLabels, chat_logprobs
@@ -88,7 +88,11 @@ class ChatBody(GenerationBody):
         return bool(self.tools) or super().has_grammar
 
     def count_tokens(self, input_processor: InputProcessor) -> int:
-        return len(self._prompt(input_processor).tokens)
+        """Counts a prompt that is too long as well, since agents ask in order to find that out."""
+        try:
+            return len(self._prompt(input_processor).tokens)
+        except ContextLengthExceeded as error:
+            return error.prompt_tokens
 
     def prepare(self, input_processor: InputProcessor, urgency: Urgency) -> ChoicesRenderer:
         if self.top_logprobs and not self.logprobs:

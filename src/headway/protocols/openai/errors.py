@@ -1,8 +1,9 @@
 """Errors in OpenAI's shape. Each has a status, which batch files record as well as HTTP."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from headway.exceptions import (
+    ContextLengthExceeded,
     DeadlineExceeded,
     DeploymentUnavailableError,
     EngineError,
@@ -20,6 +21,8 @@ from headway.validation.values import Json
 
 UPSTREAM_KEY = "invalid_upstream_api_key"
 """The code of a 401 that is not about the caller's key."""
+CONTEXT_LENGTH_EXCEEDED = "context_length_exceeded"
+"""The code on which agents shorten their conversation."""
 
 
 class ModelNotFound(InvalidRequest):
@@ -42,6 +45,7 @@ _STATUSES: dict[type[HeadwayError], tuple[int, str | None]] = {  # subclasses fi
     ModelNotFound: (404, "model_not_found"),
     NotFound: (404, "not_found"),
     Conflict: (409, "conflict"),
+    ContextLengthExceeded: (400, CONTEXT_LENGTH_EXCEEDED),
     InvalidRequest: (400, None),
     Overloaded: (429, "overloaded"),
     DeadlineExceeded: (504, "deadline_exceeded"),
@@ -60,6 +64,8 @@ class ErrorReply:
     message: str
     param: str | None = None
     code: str | None = None
+    cause: HeadwayError | None = field(default=None, compare=False, repr=False)
+    """For an API that words the error in its own way."""
 
     @classmethod
     def of(cls, error: HeadwayError) -> "ErrorReply":
@@ -71,7 +77,7 @@ class ErrorReply:
             return cls(error.status, str(error), error.field, error.code)
         for kind, (status, code) in _STATUSES.items():
             if isinstance(error, kind):
-                return cls(status, str(error), getattr(error, "field", None), code)
+                return cls(status, str(error), getattr(error, "field", None), code, error)
         return FAILED
 
     def render(self) -> Json:
