@@ -51,7 +51,7 @@ def test_a_response_is_the_chat_that_it_stands_for(server):
     chat = reply_of(server.chat(messages=messages, max_tokens=6, seed=0))
     parts = [{"type": "input_text", "text": "Hello"}]
     for fields in (
-        {"instructions": "Be brief", "store": True, "include": ["reasoning.encrypted_content"]},
+        {"instructions": "Be brief", "store": False, "include": ["reasoning.encrypted_content"]},
         {"input": [messages[0] | {"role": "developer"}, {"role": "user", "content": parts}]},
     ):
         response = whole(server, **fields)
@@ -172,7 +172,6 @@ UNIQUE = {"type": "array", "uniqueItems": True}
 @pytest.mark.parametrize(
     ("fields", "param", "cause"),
     [
-        ({"previous_response_id": "resp_1"}, "previous_response_id", "not supported"),
         ({"conversation": {"id": "conv_1"}}, "conversation", "not supported"),
         ({"background": True}, "background", "not supported"),
         ({"truncation": "auto"}, "truncation", "disabled"),
@@ -186,7 +185,6 @@ UNIQUE = {"type": "array", "uniqueItems": True}
         ({"input": part("input_audio")}, "input[0].content[1]", "input_audio"),
         ({"input": part("input_file")}, "input[0].content[1]", "input_file"),
         ({"input": part("input_text")}, "input[0].content[1].text", "a string"),
-        ({"input": [{"id": "msg_1"}]}, "input[0]", "item_reference"),
         ({"input": [{"role": ["tool"]}]}, "input[0].role", "assistant"),
         ({"input": [{"type": "function_call"}]}, "input[0].call_id", "a string"),
         ({"input": []}, "input", "at least one"),

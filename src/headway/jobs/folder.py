@@ -73,6 +73,17 @@ class DataFolder:
     def spool(self, batch_id: str) -> Path:
         return self.path / "batches" / f"{batch_id}.sqlite"
 
+    def responses(self, name: str) -> Path:
+        """A database of stored responses. Version 0.1.0 ignores these, and leaves them alone."""
+        return self.path / "responses" / f"{name}.sqlite"
+
+    def create_private(self, path: Path) -> None:
+        """Makes an empty file, unless it exists. SQLite gives a log its database's permissions."""
+        path.parent.mkdir(0o700, exist_ok=True)
+        path.touch(0o600)
+        self.sync(path)
+        _sync(self.path)
+
     @contextmanager
     def writing(self, file_id: str) -> Iterator[BinaryIO]:
         """After the block, the content is synced to disk. If the block fails, it is removed."""

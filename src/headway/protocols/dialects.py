@@ -70,7 +70,7 @@ def _failed_response(reply: ErrorReply, first: Json, count: int) -> list[Json]:
     if isinstance(created := first.get("response"), dict):  # an upstream engine may leave it out
         code = reply.code if reply.code == CONTEXT_LENGTH_EXCEEDED else "server_error"
         error = {"code": code, "message": reply.message}
-        failed = created | {"status": "failed", "error": error}
+        failed = created | {"status": "failed", "error": error, "store": False}
         events.append({"type": "response.failed", "sequence_number": count + 1, "response": failed})
     return events
 

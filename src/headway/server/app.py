@@ -1,7 +1,8 @@
 """The routes of all served models and apps, as an ASGI application."""
 
 import asyncio
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from functools import cache
 
 from starlette.applications import Starlette
@@ -22,10 +23,12 @@ from headway.server.dashboard.routes import DashboardRoutes
 from headway.server.keys import ApiKeys
 from headway.server.middleware.auth import RequireKey
 from headway.server.replies import ERROR_HANDLERS, JsonResponse, error_response
+from headway.server.responses.store import ResponseStore
 from headway.server.routes.apps import AppRoute
 from headway.server.routes.batches import BatchRoutes
 from headway.server.routes.metrics import MetricsCollector, MetricsSnapshot
 from headway.server.routes.models import ModelEndpoint
+from headway.server.routes.responses import ResponseRoutes
 
 MAX_QUEUED = 1024
 """The most requests that wait for one deployment, beyond those that its replicas have."""
@@ -37,8 +40,14 @@ def create_app(
 ) -> Starlette:
     """The application serves whatever is in the routing table at the time of each request."""
     jobs = JobService(store, table_cache)
+    responses = ResponseStore(store)
     catalogue = Catalogue(table_cache)
     collector = MetricsCollector(table_cache, jobs)
+
+    @asynccontextmanager
+    async def lifespan(app: Starlette) -> AsyncIterator[None]:
+        async with jobs.running(), responses.running():
+            yield
 
     async def list_models(request: Request) -> Response:
         """Lists the served models."""
@@ -81,9 +90,10 @@ def create_app(
 
     routes = [
         *(
-            Route(route.path, ModelEndpoint(method, catalogue), methods=["POST"])
+            Route(route.path, ModelEndpoint(method, catalogue, responses), methods=["POST"])
             for method, route in ROUTES.items()
         ),
+        *ResponseRoutes(responses).routes(),
         Route("/v1/models", list_models),
         Route("/v1/models/{model:path}", get_model),
         *BatchRoutes(jobs).routes(),
@@ -96,7 +106,7 @@ def create_app(
         routes=[AppRoute(catalogue), *routes, Route("/openapi.json", openapi), *dashboard],
         middleware=[] if keys is None else [Middleware(RequireKey, keys)],
         exception_handlers=ERROR_HANDLERS,
-        lifespan=lambda _: jobs.running(),
+        lifespan=lifespan,
     )
 
 

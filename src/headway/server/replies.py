@@ -3,6 +3,7 @@
 import json
 import logging
 from collections.abc import Mapping
+from typing import Protocol
 
 from pydantic_core import to_json
 from starlette.datastructures import Headers
@@ -12,12 +13,12 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from headway.exceptions import HeadwayError
-from headway.hosting.handle import ModelStream
 from headway.protocols.dialects import Dialect, dialect_at, refusal_events
 from headway.protocols.openai.errors import FAILED, ErrorReply
 from headway.protocols.sse import DONE, EventParser, encode_event
 from headway.server.request import timing_headers
 from headway.server.transport.capacity import PortFull
+from headway.validation.values import Json
 
 logger = logging.getLogger("headway.serve")
 RETRY_AFTER_SECONDS = 1
@@ -34,6 +35,20 @@ class JsonResponse(JSONResponse):
         return to_json(content)
 
 
+def list_response(items: list[Json], has_more: bool) -> Response:
+    """One page of a list, in OpenAI's format."""
+    ids = [each["id"] for each in items] or [None]
+    ends = {"first_id": ids[0], "last_id": ids[-1], "has_more": has_more}
+    return JsonResponse({"object": "list", "data": items, **ends})
+
+
+class EventSource(Protocol):
+    async def next_step(self) -> bytes | None:
+        """Some whole events, or None at the end."""
+
+    def cancel(self) -> None: ...
+
+
 class EventStream:
     """Writes a model's stream, whose replica has already encoded each step's events.
 
@@ -42,14 +57,14 @@ class EventStream:
     them: some clients skip what they do not know, and take `[DONE]` to mean a whole reply.
     """
 
-    def __init__(self, stream: ModelStream, dialect: Dialect) -> None:
+    def __init__(self, stream: EventSource, dialect: Dialect) -> None:
         self._stream = stream
         self._dialect = dialect
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         start = {"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS}
         try:
-            first = await self._stream.next_step()
+            first = await self._stream.next_step() or b""
         except HeadwayError as error:
             # The official clients accept JSON even for a stream, and are better served by a status.
             events = refusal_events(self._dialect, ErrorReply.of(error))
@@ -71,7 +86,7 @@ class EventStream:
             while events:
                 num_sent += events.count(b"\n\n")
                 await send({"type": "http.response.body", "body": events, "more_body": True})
-                events = await self._stream.next_step()
+                events = await self._stream.next_step() or b""
         except Exception as error:
             opening = json.loads(EventParser().feed(first)[0].data)
             return dialect.encode(dialect.error_events(error_reply(error), opening, num_sent))

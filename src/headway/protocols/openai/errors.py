@@ -30,7 +30,11 @@ class ModelNotFound(InvalidRequest):
 
 
 class NotFound(InvalidRequest):
-    """A request named a file or a batch that its tenant does not have."""
+    """A request named a file, a batch or a stored response that its tenant does not have."""
+
+
+class PreviousResponseNotFound(InvalidRequest):
+    """Clients that see this error's code send their whole conversation instead."""
 
 
 class Conflict(InvalidRequest):
@@ -44,6 +48,7 @@ class UpstreamNotReady(UpstreamError):
 _STATUSES: dict[type[HeadwayError], tuple[int, str | None]] = {  # subclasses first
     ModelNotFound: (404, "model_not_found"),
     NotFound: (404, "not_found"),
+    PreviousResponseNotFound: (400, "previous_response_not_found"),
     Conflict: (409, "conflict"),
     ContextLengthExceeded: (400, CONTEXT_LENGTH_EXCEEDED),
     InvalidRequest: (400, None),

@@ -23,7 +23,7 @@ from headway.protocols.routes import METHODS
 from headway.server.middleware.auth import Access, access_to
 from headway.server.middleware.tracking import set_request_urgency
 from headway.server.request import UrgencyHeaders, read_body, start_timing, while_connected
-from headway.server.routes import batches
+from headway.server.routes import batches, responses
 from headway.server.transport.capacity import reservation_of
 
 logger = logging.getLogger("headway.serve")
@@ -37,7 +37,7 @@ _ONLY_POST = (
     "annotation `request: Request`"
 )
 _MODEL_PATHS = {"/openapi.json", *METHODS}
-_MODEL_PREFIXES = tuple(f"{path}/" for path in ("/v1/models", *batches.PREFIXES))
+_MODEL_PREFIXES = tuple(f"{path}/" for path in ("/v1/models", responses.PREFIX, *batches.PREFIXES))
 """An app may use these prefixes, and `_MODEL_PATHS`, only while no model is served."""
 _FORWARDED_SCOPE = (
     *("type", "asgi", "http_version", "method", "scheme", "path", "raw_path", "query_string"),

@@ -19,7 +19,7 @@ from headway.jobs.store import ListPage
 from headway.protocols.openai.batches import BatchBody, BatchesQuery, FilesQuery, UploadFields
 from headway.protocols.parsing import parse_body, parse_json
 from headway.server.keys import principal_of
-from headway.server.replies import JsonResponse
+from headway.server.replies import JsonResponse, list_response
 from headway.server.request import UrgencyHeaders, read_body, stream_body
 from headway.server.transport.capacity import reservation_of
 
@@ -123,10 +123,7 @@ def _tenant(request: Request) -> str:
 
 
 def _listing(page: ListPage[File] | ListPage[Batch]) -> Response:
-    data = [each.render() for each in page.items]
-    ids = [each["id"] for each in data] or [None]
-    ends = {"first_id": ids[0], "last_id": ids[-1], "has_more": page.has_more}
-    return JsonResponse({"object": "list", "data": data, **ends})
+    return list_response([each.render() for each in page.items], page.has_more)
 
 
 def _paced(content: Iterator[bytes], pace: Pacer) -> Iterator[bytes]:

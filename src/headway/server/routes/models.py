@@ -1,4 +1,4 @@
-"""One request to a model: choose the model and the urgency, and pass the body on unchanged."""
+"""One request to a model: choose the model and the urgency, and pass the body on."""
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
@@ -10,19 +10,22 @@ from headway.protocols.dialects import dialect_at
 from headway.protocols.parsing import MAX_BODY_BYTES, parse_body, parse_json
 from headway.protocols.routes import ROUTES
 from headway.server.middleware.tracking import set_request_urgency
-from headway.server.replies import EventStream
+from headway.server.replies import EventStream, JsonResponse
 from headway.server.request import UrgencyHeaders, read_body, start_timing, while_connected
+from headway.server.responses.store import ResponseStore
+from headway.server.responses.turn import Turn, uses_state
 from headway.server.transport.capacity import reservation_of
 
 
 class ModelEndpoint:
     """A plain ASGI app, so that one watch for a disconnect covers both the queue and the reply."""
 
-    def __init__(self, method: str, catalogue: Catalogue) -> None:
+    def __init__(self, method: str, catalogue: Catalogue, responses: ResponseStore) -> None:
         self.method = method
         self._route = ROUTES[method]
         self._dialect = dialect_at(self._route.path)
         self._catalogue = catalogue
+        self._responses = responses
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
@@ -45,7 +48,15 @@ class ModelEndpoint:
         reservation_of(request.scope).admit(urgency)  # raises a 429 if the port is full
 
         response: Response | EventStream
-        if self._route.streams and fields.get("stream") is True:
+        streams = self._route.streams and fields.get("stream") is True
+        if self.method == "responses" and uses_state(fields):
+            turn = await Turn.load(self._responses, fields, urgency)
+            reservation_of(request.scope).hold(len(turn.raw))
+            if streams:
+                response = EventStream(turn.stream(model), self._dialect)
+            else:
+                response = JsonResponse(await turn.respond(model))
+        elif streams:
             response = EventStream(model.stream(self.method, fields, raw), self._dialect)
         else:
             reply, truncated = await model.respond(self.method, fields, raw)

@@ -12,6 +12,7 @@ from headway.protocols.body_types import BODY_TYPES
 from headway.protocols.openai.batches import BatchBody, BatchesQuery, FilesQuery, UploadFields
 from headway.server.middleware.auth import Access, access_to
 from headway.server.routes.models import ModelEndpoint
+from headway.server.routes.responses import ITEMS_PATH, RESPONSE_PATH, ItemsQuery
 from headway.validation.values import Json
 
 _SCHEMAS = "#/components/schemas/"
@@ -20,6 +21,7 @@ _INPUT_TYPES: dict[tuple[str, str], type[BaseModel]] = {
     ("POST", "/v1/files"): UploadFields,
     ("GET", "/v1/batches"): BatchesQuery,
     ("POST", "/v1/batches"): BatchBody,
+    ("GET", ITEMS_PATH): ItemsQuery,
 }
 
 _URGENCY_HEADERS = [
@@ -80,6 +82,8 @@ def _operation(route: Route, method: str) -> Json:
     if isinstance(route.endpoint, ModelEndpoint):
         inputs = BODY_TYPES[route.endpoint.method]
         operation = {"summary": inspect.getdoc(inputs), "parameters": _URGENCY_HEADERS}
+    elif route.path.startswith(RESPONSE_PATH):
+        operation["parameters"] += _URGENCY_HEADERS
     if inputs and method == "GET":
         for name, field in inputs.model_json_schema()["properties"].items():
             operation["parameters"].append({"name": name, "in": "query", "schema": field})

@@ -9,6 +9,7 @@ from headway.exceptions import InvalidRequest
 from headway.protocols.body import Fields, Unsupported
 from headway.protocols.openai.chat import MAX_TOOLS
 from headway.protocols.openai.responses.items import read_input
+from headway.protocols.openai.responses.state import Input, StateFields, refuse_references
 from headway.protocols.openai.responses.tools import FunctionChoice, OfferedFunction
 from headway.protocols.openai.responses.writer import ResponseWriter
 from headway.protocols.parsing import FAIL_FAST, Integer, StringOrStrings, Strings, expects
@@ -51,11 +52,10 @@ class ReasoningSettings(Fields):
     effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
 
 
-class ResponsesBody(TranslatedBody):
+class ResponsesBody(TranslatedBody, StateFields):
     """Generates the next turn of a chat, in the format of OpenAI's Responses API."""
 
     unsupported: ClassVar[Unsupported] = {
-        "previous_response_id": (),
         "conversation": (),
         "background": (False,),
         "cache_salt": (),
@@ -69,7 +69,7 @@ class ResponsesBody(TranslatedBody):
         "truncation": ("disabled",),
     }
 
-    input: Annotated[str | Annotated[list[Json], FAIL_FAST], expects("a string or a list of items")]
+    input: Input
     instructions: str | None = None
     max_output_tokens: Integer | None = None
     stop: StringOrStrings | None = None
@@ -88,6 +88,7 @@ class ResponsesBody(TranslatedBody):
         return bool(self.tools) or self.text.format.type != "text"
 
     def translate(self) -> Translation:
+        refuse_references(vars(self))
         if _LOGPROBS in self.include:
             raise InvalidRequest(f"include asks for {_LOGPROBS}, which is not supported", "include")
         builder, choice = read_input(self.instructions, self.input), self.tool_choice

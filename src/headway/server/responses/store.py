@@ -1,0 +1,120 @@
+"""A server's stored responses, read and written off the event loop in order of urgency."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+from dataclasses import replace
+from math import inf
+from typing import TypeVar
+
+from headway.exceptions import StorageError
+from headway.hosting.semaphore import PrioritySemaphore
+from headway.jobs.store import JobStore
+from headway.server.responses.database import LIFETIME_DAYS, Conversation, ResponseDatabase
+from headway.urgency import PriorityClass, Urgency
+from headway.validation.values import Json
+
+logger = logging.getLogger("headway.serve")
+T = TypeVar("T")
+
+WHY_MISSING = (
+    f"A response is stored only if its request has store: true, and is kept for {LIFETIME_DAYS} "
+    "days unless it is deleted."
+)
+EXPIRY_SECONDS = 3600
+"""How often expired responses are erased. They cannot be read from the moment they expire."""
+_EXPIRED_AT_ONCE = 16
+"""Few, since a request may have to wait for them."""
+
+
+class _DatabaseThread:
+    def __init__(self, database: ResponseDatabase) -> None:
+        self._database = database
+        self._semaphore = PrioritySemaphore(1)
+        self._executor = ThreadPoolExecutor(max_workers=1, thread_name_prefix="headway-responses")
+
+    async def run(self, work: Callable[[ResponseDatabase], T], urgency: Urgency) -> T:
+        async with self._semaphore.hold(urgency):
+            return await asyncio.wrap_future(self._executor.submit(work, self._database))
+
+    async def run_if_exists(
+        self, work: Callable[[ResponseDatabase], T], urgency: Urgency
+    ) -> T | None:
+        return await self.run(lambda each: work(each) if each.exists() else None, urgency)
+
+    async def close(self) -> None:
+        await self.run(ResponseDatabase.close, Urgency())
+        self._executor.shutdown()
+
+
+class ResponseStore:
+    """Each method acts for the tenant of its `urgency`. Use it on one loop, within `running`.
+
+    SQLite has one writer, and a commit cannot be interrupted. So what bulk requests store goes to
+    a database of its own, on a thread of its own, which others use only to find what is there.
+    """
+
+    def __init__(self, jobs: JobStore) -> None:
+        self._urgent = _DatabaseThread(ResponseDatabase(jobs, "urgent"))
+        self._bulk = _DatabaseThread(ResponseDatabase(jobs, "bulk"))
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        expiry = asyncio.create_task(self._keep_erasing_expired())
+        try:
+            yield
+        finally:
+            expiry.cancel()
+            await asyncio.gather(self._urgent.close(), self._bulk.close())
+
+    async def check_room(self, urgency: Urgency) -> None:
+        """Raises `StorageError` if the tenant has no room left, or the folder cannot be used."""
+        own, _ = self._threads(urgency)
+        await own.run(lambda database: database.check_room(urgency.tenant), urgency)
+
+    async def add(self, inputs: Sequence[Json], response: Json, urgency: Urgency) -> None:
+        """A response that was finished by its deadline is stored, however long that takes."""
+        own, _ = self._threads(urgency)
+        urgency = replace(urgency, deadline=None)
+        await own.run(lambda database: database.add(urgency.tenant, inputs, response), urgency)
+
+    async def response(self, id: str, urgency: Urgency) -> bytes | None:
+        return await self._find(ResponseDatabase.response, id, urgency)
+
+    async def conversation(self, id: str, urgency: Urgency) -> Conversation | None:
+        return await self._find(ResponseDatabase.conversation, id, urgency)
+
+    async def item(self, id: str, urgency: Urgency) -> bytes | None:
+        return await self._find(ResponseDatabase.item, id, urgency)
+
+    async def delete(self, id: str, urgency: Urgency) -> bool:
+        return bool(await self._find(ResponseDatabase.delete, id, urgency))
+
+    async def _find(
+        self, method: Callable[[ResponseDatabase, str, str], T], id: str, urgency: Urgency
+    ) -> T | None:
+        for thread in self._threads(urgency):
+            if found := await thread.run_if_exists(
+                lambda database: method(database, urgency.tenant, id), urgency
+            ):
+                return found
+        return None
+
+    def _threads(self, urgency: Urgency) -> tuple[_DatabaseThread, _DatabaseThread]:
+        """The one that this work writes to, and the other."""
+        is_bulk = urgency.priority_class is PriorityClass.BULK
+        return (self._bulk, self._urgent) if is_bulk else (self._urgent, self._bulk)
+
+    async def _keep_erasing_expired(self) -> None:
+        while True:
+            for thread in (self._urgent, self._bulk):
+                try:
+                    while await thread.run_if_exists(
+                        lambda database: database.delete_expired(_EXPIRED_AT_ONCE), Urgency(inf)
+                    ):
+                        pass
+                except StorageError as error:
+                    logger.error("Expired responses could not be erased: %s", error)
+            await asyncio.sleep(EXPIRY_SECONDS)
