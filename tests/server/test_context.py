@@ -1,4 +1,4 @@
-"""What every API makes of a full context, and of text that a client has cut inside an emoji."""
+"""What every API makes of a full context, of stop strings, and of half an emoji."""
 
 import json
 import re
@@ -69,6 +69,16 @@ def test_a_huge_prompts_count_is_estimated(server):
     assert (tokens := count(server, "Z" * 10**6)) == pytest.approx(10**6, rel=0.01)
     error = anthropic_error_of(post(server, "/v1/messages", "Z" * 10**6), 400)
     assert re.findall(r"\d+", error["message"]) == [str(tokens), str(CONTEXT)]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("path", PATHS[1:])
+def test_a_stop_string_does_not_end_a_thought(thinking_server, path, stream):
+    stops = list("aeiout ")
+    ask = {"stop": stops, "stop_sequences": stops, "thinking": {"type": "adaptive"}, "seed": 0}
+    ask |= {"max_tokens": 30, "max_output_tokens": 30, "ignore_eos": True, "stream": stream}
+    response = post(thinking_server, path, "Hello", **ask, stream_options={"include_usage": True})
+    assert re.search(r'"(reasoning|thinking)_tokens":30\b', response.text)
 
 
 @pytest.mark.parametrize("path", PATHS)

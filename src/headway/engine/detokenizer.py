@@ -1,8 +1,12 @@
 """A reply's text, as its tokens arrive."""
 
 from codecs import getincrementaldecoder
+from typing import TYPE_CHECKING
 
 from headway.checkpoints import Tokenizer
+
+if TYPE_CHECKING:
+    from headway.engine.chat.thinking import ThinkingParser
 
 _Utf8Decoder = getincrementaldecoder("utf-8")
 
@@ -14,12 +18,21 @@ class Detokenizer:
     """
 
     def __init__(
-        self, tokenizer: Tokenizer, stop: tuple[str, ...], *, continues_text: bool
+        self,
+        tokenizer: Tokenizer,
+        stop: tuple[str, ...],
+        *,
+        continues_text: bool,
+        thinking: "ThinkingParser | None" = None,
     ) -> None:
+        """With `thinking`, a stop string counts only in what that parser calls the answer."""
         self._tokenizer = tokenizer
         self._stop = stop
+        self._thinking = thinking
         self._decoder = _Utf8Decoder(errors="replace")  # holds an unfinished character's bytes
-        self._held = ""  # the longest end of the text that is the start of a stop string
+        self._held = ""  # the text from the first place where a stop string may yet begin
+        self._answer = ""  # the characters of `_held` that are known to be answer
+        self._offsets: list[int] = []  # where in `_held` each of those is
         self._strip_space = tokenizer.strips_leading_space and not continues_text
         self.stopped: str | None = None
         """The stop string that has appeared, if any. The text ends just before it."""
@@ -33,26 +46,49 @@ class Detokenizer:
         """What was held back, for a reply that ends without a stop string."""
         if self.stopped:
             return ""
-        text = self._release(self._decoder.decode(b"", final=True)) + self._held
-        self._held = ""
-        return text
+        return self._release(self._decoder.decode(b"", final=True), is_last=True)
 
-    def _release(self, new: str) -> str:
+    def _release(self, new: str, *, is_last: bool = False) -> str:
         if self._strip_space and new:
             new, self._strip_space = new.removeprefix(" "), False
         if not self._stop:
             return new
 
-        text = self._held + new
+        undecided = self._hold(new, is_last)
+        text, answer = self._held, self._answer
         # The one that ends first wins, as it would if the text came a character at a time.
-        found = [(at + len(stop), at) for stop in self._stop if (at := text.find(stop)) >= 0]
+        found = [(at + len(stop), at) for stop in self._stop if (at := answer.find(stop)) >= 0]
         if found:
             end, start = min(found)
-            self.stopped, self._held = text[start:end], ""
-            return text[:start]
-        safe = min(start_of_overlap(text, stop) for stop in self._stop)
-        self._held = text[safe:]
-        return text[:safe]
+            self.stopped = answer[start:end]
+            return text[: self._offsets[start]]
+
+        safe = len(answer)
+        if not (is_last or (self._thinking and self._thinking.is_thinking)):
+            safe = min(start_of_overlap(answer, stop) for stop in self._stop)
+        cut = self._offsets[safe] if safe < len(answer) else len(text) - undecided
+        self._held, self._answer = text[cut:], answer[safe:]
+        self._offsets = [offset - cut for offset in self._offsets[safe:]]
+        return text[:cut]
+
+    def _hold(self, new: str, is_last: bool) -> int:
+        """Returns how many characters at the end may yet turn out to be answer or markup."""
+        start, parser = len(self._held), self._thinking
+        self._held += new
+        if not parser:
+            self._add_answer(new, len(self._held))
+            return 0
+        # A character at a time, since the parser does not say where in a text it dropped markup.
+        for end, character in enumerate(new, start + 1):
+            if answer := parser.read(character, is_last=False)[1]:
+                self._add_answer(answer, end - parser.num_unread)
+        if is_last:
+            self._add_answer(parser.read("", is_last=True)[1], len(self._held))
+        return 0 if is_last else parser.num_unread
+
+    def _add_answer(self, answer: str, end: int) -> None:
+        self._answer += answer
+        self._offsets += range(end - len(answer), end)
 
 
 def start_of_overlap(text: str, stop: str) -> int:

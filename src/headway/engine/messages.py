@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from headway.backends.sampling import Sampling, TokenLogprobs
-from headway.engine.chat.thinking import ThinkingBudget
+from headway.engine.chat.thinking import Thinking, ThinkingBudget
 from headway.engine.grammars.pool import GrammarMatcher
 from headway.exceptions import HeadwayError
 from headway.scheduling.tokens.sequence import NO_HINTS, ReuseHints
@@ -36,6 +36,8 @@ class Request:
     """Whether the output carries on the prompt's text, so that a leading space belongs to it.
     A chat reply starts afresh unless it was prefilled, or has a structured output, whose grammar
     says where spaces go."""
+    thinking: Thinking | None = None
+    """A chat's. Stop strings then apply only to the reply's answer."""
     hints: ReuseHints = NO_HINTS
     matcher: GrammarMatcher | None = None
     thinking_budget: ThinkingBudget | None = None

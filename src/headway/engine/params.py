@@ -64,7 +64,8 @@ class SamplingParams:
     logit_bias: Mapping[int, float] | None = None
     seed: int | None = None
     stop: str | Sequence[str] | None = None
-    """The reply ends before the first of these to appear. Empty strings stop nothing."""
+    """The reply ends before the first of these to appear, which in a chat must be in the answer,
+    not in the thinking. Empty strings stop nothing."""
     stop_token_ids: Collection[int] | None = None
     ignore_eos: bool = False
     """Whether to go on past the checkpoint's end-of-turn tokens."""

@@ -7,6 +7,7 @@ from itertools import takewhile
 from headway.backends.interface import SampleRequest, Scoring, SequenceOutput
 from headway.backends.sampling import TokenLogprobs
 from headway.checkpoints import Tokenizer
+from headway.engine.chat.thinking import ThinkingParser
 from headway.engine.detokenizer import Detokenizer
 from headway.engine.grammars.messages import GrammarMask
 from headway.engine.messages import Delta, Drafter, Request
@@ -33,7 +34,12 @@ class RequestState:
         )
         self.sequence.tokens += request.output
         self._num_tokens = tokenizer.num_tokens
-        self._text = Detokenizer(tokenizer, request.stop, continues_text=request.continues_text)
+        self._text = Detokenizer(
+            tokenizer,
+            request.stop,
+            continues_text=request.continues_text,
+            thinking=None if request.thinking is None else ThinkingParser(request.thinking),
+        )
         for token in request.output:
             self._text.add(token)
         self._update_thinking_budget()
@@ -105,6 +111,7 @@ class RequestState:
             sequence.tokens.append(token)
             if token in request.stop_token_ids:
                 delta.text, delta.finish_reason = self._text.flush(), "stop"
+                delta.stop_string = self._text.stopped
                 return deltas
 
             is_drafted = index < len(chunk.drafts) and token == chunk.drafts[index]

@@ -40,6 +40,11 @@ class ThinkingParser:
     def is_thinking(self) -> bool:
         return self._state is Thinking.BEGUN
 
+    @property
+    def num_unread(self) -> int:
+        """How many of the latest characters `read` has neither returned nor dropped."""
+        return len(self._unread)
+
     def read(self, text: str, *, is_last: bool) -> tuple[str, str]:
         """Returns the text that is now known to be thinking, and that known to be answer."""
         self._unread += text
