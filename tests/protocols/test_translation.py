@@ -18,7 +18,7 @@ USAGE = {
     "prompt_tokens_details": {"cached_tokens": 0},
     "completion_tokens_details": {"reasoning_tokens": 1},
 }
-RESPONSES = partial(ResponseWriter, {})
+RESPONSES = partial(ResponseWriter, {}, {})
 MESSAGES = partial(MessageWriter, max_tokens=9, shows_thinking=True)
 IDENTITY = ReplyIdentity("model", "token", 0)
 

@@ -13,6 +13,16 @@ from tests.server.wire import error_of, named_events_of, reply_of, strictly
 ASK = {"model": "model", "input": "Hello", "extra_body": {"seed": 0}}
 TOOLS = [openai.pydantic_function_tool(Trip), openai.pydantic_function_tool(Stay)]
 FUNCTION = {"type": "function", "name": "Stay", "parameters": Stay.model_json_schema()}
+GRAMMAR = r'''start: "port " /["a-z]{1,5}/ "\\é\n"'''
+PORT = {
+    "type": "custom",
+    "name": "port",
+    "format": {"type": "grammar", "syntax": "lark", "definition": GRAMMAR},
+}
+HOTEL = {"type": "namespace", "name": "mcp__hotel", "description": "Rooms", "tools": [FUNCTION]}
+WEB = {"type": "web_search"}
+SEARCH = {"type": "tool_search", "execution": "client", "parameters": Stay.model_json_schema()}
+FOUND = {"type": "tool_search_output", "call_id": "s", "execution": "client", "tools": [HOTEL]}
 EVENT = pydantic.TypeAdapter(ResponseStreamEvent)
 
 
@@ -40,8 +50,10 @@ def streamed(server, **fields):
         EVENT.validate_python(event, strict=True, extra="forbid")
     for item in events[-1]["response"]["output"]:
         deltas = [each.get("delta", "") for each in events if each.get("item_id") == item["id"]]
-        text = item["arguments"] if "arguments" in item else item["content"][0]["text"]
-        assert "".join(deltas) == text
+        text = item["content"][0]["text"] if "content" in item else item.get("input")
+        assert "".join(deltas) == (
+            item["arguments"] if item["type"] == "function_call" else text or ""
+        )
     types = [event["type"].removeprefix("response.") for event in events]
     return [name for name, _ in itertools.groupby(types)], responses[-1]
 
@@ -130,6 +142,40 @@ def test_a_chosen_function_is_called(server, fields):
     assert Stay.model_validate_json(call.arguments)
 
 
+def test_a_call_comes_back_with_its_namespace_and_hosted_tools_are_not_offered(server):
+    tools = [FUNCTION, WEB, HOTEL, {"type": "tool_search"}]
+    choice = {"type": "function", "name": "mcp__hotel.Stay"}
+    ask = {"tool_choice": choice, "max_output_tokens": None, "text": {"verbosity": "low"}}
+    _, response = streamed(server, tools=tools, **ask)
+    (call,) = response.output
+    assert (call.type, call.namespace, call.name) == ("function_call", "mcp__hotel", "Stay")
+    assert Stay.model_validate_json(call.arguments)
+    assert [tool.type for tool in response.tools] == ["function", "namespace"]
+    assert response.usage == whole(server, tools=[FUNCTION, HOTEL], **ask).usage.model_copy(
+        update={"input_tokens_details": response.usage.input_tokens_details}
+    )
+
+
+def test_a_tool_that_a_search_found_is_called_and_the_prompt_stays_cached(server):
+    ask = {"tools": [SEARCH], "tool_choice": "required", "parallel_tool_calls": False}
+    types, first = streamed(server, **ask, max_output_tokens=None)
+    (search,) = first.output
+    assert types[2:] == ["output_item.added", "output_item.done", "completed"]
+    assert (search.type, search.execution) == ("tool_search_call", "client")
+    assert Stay.model_validate(search.arguments)
+
+    found = FOUND | {"call_id": search.call_id}
+    items = [{"role": "user", "content": "Hello"}, search.to_dict(), found]
+    ask["tool_choice"] = {"type": "function", "name": "Stay"}
+    second = whole(server, **ask, input=items, max_output_tokens=None)
+    assert [(call.namespace, call.name) for call in second.output] == [("mcp__hotel", "Stay")]
+    assert second.usage.input_tokens_details.cached_tokens > 0.9 * first.usage.input_tokens
+
+
+def test_an_image_that_was_refused_does_not_end_the_conversation(server):
+    assert whole(server, input=[*part("input_image"), {"role": "user", "content": "Hi"}]).output
+
+
 def test_items_make_the_prompt_that_a_chat_would(server):
     call = {"name": "Stay", "arguments": '{"nights": 2}'}
     items = [
@@ -176,20 +222,29 @@ UNIQUE = {"type": "array", "uniqueItems": True}
         ({"background": True}, "background", "not supported"),
         ({"truncation": "auto"}, "truncation", "disabled"),
         ({"include": ["message.output_text.logprobs"]}, "include", "logprobs"),
-        ({"tools": [{"type": "web_search"}]}, "tools[0].type", "web_search"),
+        ({"tools": [FUNCTION | {"type": "fn"}]}, "tools[0]", "function, custom or namespace"),
+        ({"tools": [{"name": "f"}]}, "tools[0].type", "required"),
+        ({"tools": [PORT | {"format": {"type": "grammar"}}]}, "tools[0].format.syntax", "required"),
+        ({"tools": [HOTEL | {"tools": [HOTEL]}]}, "tools[0].tools[0].type", "function or custom"),
+        (
+            {"input": [FOUND | {"tools": [{"type": "custom"}]}]},
+            "input[0].tools[0].name",
+            "required",
+        ),
+        ({"input": [{"type": "function_output"}]}, "input[0]", "function_call_output"),
         ({"tools": [FUNCTION | {"name": "a b"}]}, "tools[0].name", "letters"),
         ({"tools": [FUNCTION] * 2}, "tools", "more than once"),
-        ({"tool_choice": {"type": "file_search"}}, "tool_choice", "file_search"),
+        ({"tools": [WEB], "tool_choice": WEB}, "tool_choice", "web_search, a hosted tool"),
+        ({"tools": [PORT], "tool_choice": PORT | {"name": "g"}}, "tool_choice", "g, which tools"),
         ({"tool_choice": "required"}, "tool_choice", "tools lacks"),
-        ({"input": part("input_image")}, "input[0].content[1]", "input_image"),
-        ({"input": part("input_audio")}, "input[0].content[1]", "input_audio"),
-        ({"input": part("input_file")}, "input[0].content[1]", "input_file"),
+        ({"input": part("input_image")}, "input[0]", "content[1] has the type 'image_url'"),
+        ({"input": part("input_audio")}, "input[0]", "reads only text"),
+        ({"input": part("input_file")}, "input[0]", "reads only text"),
         ({"input": part("input_text")}, "input[0].content[1].text", "a string"),
         ({"input": [{"role": ["tool"]}]}, "input[0].role", "assistant"),
         ({"input": [{"type": "function_call"}]}, "input[0].call_id", "a string"),
         ({"input": []}, "input", "at least one"),
         ({"input": "tide " * 9000}, "input", "context length"),
-        ({"max_output_tokens": 10**6}, "max_output_tokens", "context length"),
         ({"text": {"format": {"type": "json_schema"}}}, "text.format.schema", "required"),
         ({"text": {"format": {"type": "json_schema", "schema": UNIQUE}}}, "text.format", "unique"),
         ({"temperature": -1}, "temperature", "from 0"),

@@ -114,7 +114,7 @@ UNIQUE = {"properties": {"a": {"type": "array", "uniqueItems": True}}}
         ({"tools": function(parameters={"type": "string"})}, "tools", "parameters of f"),
         ({"tools": function(name='a"b')}, "tools[0].function.name", "letters"),
         ({"tools": function() * 2}, "tools", "more than once"),
-        ({"tools": [{"type": "custom"}]}, "tools[0].type", "custom"),
+        ({"tools": [{"type": "web_search"}]}, "tools[0].type", "web_search"),
         ({"tool_choice": "required"}, "tool_choice", "tools lacks"),
         ({"tools": TOOLS, "tool_choice": function()[0]}, "tool_choice", "asks for f"),
         ({"response_format": {"type": "json_schema"}}, "response_format.json_schema.schema", "req"),

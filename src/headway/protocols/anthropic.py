@@ -10,7 +10,7 @@ from pydantic import Field
 from headway.engine.input_processor import InputProcessor
 from headway.exceptions import InvalidRequest
 from headway.protocols.body import Fields, Unsupported
-from headway.protocols.openai.chat import MAX_TOOLS, ToolName
+from headway.protocols.openai.tools import MAX_TOOLS, ToolName
 from headway.protocols.parsing import FAIL_FAST, Integer, Strings, expects
 from headway.protocols.renderer import ReplyIdentity, ReplyRenderer
 from headway.protocols.segments import ReplySummary, Segment

@@ -35,6 +35,7 @@ class MessageBuilder:
         self.paths: list[str] = []
         """Where each message began."""
         self._messages: list[Json] = []
+        self._open_role: str | None = None  # of the last message, while items may join it
 
     @property
     def messages(self) -> list[Json]:
@@ -55,8 +56,12 @@ class MessageBuilder:
         self.add_content(where, "tool", parts)
         self._messages[-1]["tool_call_id"] = id
 
+    def end_message(self) -> None:
+        self._open_role = None
+
     def _message_for(self, where: str, role: str) -> Json:
-        if role == "tool" or not self._messages or self._messages[-1]["role"] != role:
+        if role == "tool" or role != self._open_role:
+            self._open_role = role
             self._messages.append({"role": role, "content": []})
             self.paths.append(where)
         return self._messages[-1]

@@ -1,11 +1,10 @@
-"""/v1/chat/completions: its body, with the fields that offer tools, and its choices."""
+"""/v1/chat/completions: its body and its choices."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, ClassVar, Literal
+from typing import ClassVar
 
-from pydantic import Field, StringConstraints
+from pydantic import Field
 
 from headway.engine.chat.conversation import ChatPrompt
 from headway.engine.chat.reply_parser import (
@@ -14,54 +13,25 @@ from headway.engine.chat.reply_parser import (
     ThinkingDelta,
     ToolCallStart,
 )
-from headway.engine.chat.tool_formats import Tool, ToolOptions
 from headway.engine.input_processor import InputProcessor
 from headway.engine.messages import Delta
 from headway.exceptions import ContextLengthExceeded, InvalidRequest
-from headway.protocols.body import Fields, Unsupported
+from headway.protocols.body import Unsupported
 from headway.protocols.openai.bodies import UNSUPPORTED_IN_CHAT, GenerationBody, Messages
 from headway.protocols.openai.choices import Choice, ChoicesRenderer, ReplyLabels, chat_logprobs
-from headway.protocols.parsing import FAIL_FAST, Integer, expects
+from headway.protocols.openai.custom_tools import InputDecoder
+from headway.protocols.openai.tools import (
+    CustomTool,
+    ToolChoice,
+    Tools,
+    tool_options,
+    with_function_calls,
+)
+from headway.protocols.parsing import Integer
 from headway.urgency import Urgency
 from headway.validation.values import Json, renamed_fields
 
-MAX_TOOLS = 512
 _LABELS = ReplyLabels("chatcmpl-", whole="chat.completion", chunk="chat.completion.chunk")
-
-ToolName = Annotated[
-    str,
-    StringConstraints(pattern=r"^[a-zA-Z0-9_.:-]{1,128}$"),
-    expects("1 to 128 letters, digits and _.:-"),
-]
-
-
-class Function(Fields):
-    name: ToolName
-    description: str | None = None
-    parameters: Json | None = None
-    strict: bool = False
-
-
-class FunctionTool(Fields):
-    type: Literal["function"] = "function"
-    function: Function
-
-
-class AllowedTools(Fields):
-    mode: Literal["auto", "required"]
-    tools: Annotated[list[FunctionTool], Field(min_length=1), FAIL_FAST]
-
-
-class SomeTools(Fields):
-    type: Literal["allowed_tools"]
-    allowed_tools: AllowedTools
-
-
-Tools = Annotated[list[FunctionTool], Field(max_length=MAX_TOOLS), FAIL_FAST]
-ToolChoice = Annotated[
-    Literal["none", "auto", "required"] | FunctionTool | SomeTools,
-    expects('none, auto, required or {"type": "function", "function": {"name": ...}}'),
-]
 
 
 class ChatBody(GenerationBody):
@@ -108,8 +78,9 @@ class ChatBody(GenerationBody):
             prompt = self._prompt(input_processor)
             requests = input_processor.requests(prompt, params, urgency)
         tokenizer = input_processor.tokenizer
+        custom = {each.custom.name for each in self.tools if isinstance(each, CustomTool)}
         choices = [
-            _ChatChoice(index, request, tokenizer, ReplyParser(prompt, streams=self.stream))
+            _ChatChoice(index, request, tokenizer, ReplyParser(prompt, streams=self.stream), custom)
             for index, request in enumerate(requests)
         ]
         return self.renderer(_LABELS, choices)
@@ -119,7 +90,7 @@ class ChatBody(GenerationBody):
         if effort := self.reasoning_effort:
             variables = {"enable_thinking": effort != "none", "reasoning_effort": effort}
         return input_processor.chat_prompt(
-            self.messages,
+            with_function_calls(self.messages),
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=self.continue_final_message,
             template_kwargs=variables | (self.chat_template_kwargs or {}),
@@ -129,34 +100,12 @@ class ChatBody(GenerationBody):
         )
 
 
-def tool_options(
-    given: Sequence[FunctionTool], choice: ToolChoice = "auto", *, is_parallel: bool = True
-) -> ToolOptions | None:
-    functions = [each.function for each in given]
-    tools = {f.name: Tool(f.name, f.description, f.parameters, f.strict) for f in functions}
-    if len(tools) < len(functions):
-        ((name, _),) = Counter(each.name for each in functions).most_common(1)
-        raise InvalidRequest(f"tools has the name {name} more than once", "tools")
-    match choice:
-        case FunctionTool():
-            names, mode, is_parallel = [choice.function.name], "required", False
-        case SomeTools(allowed_tools=some):
-            names, mode = [each.function.name for each in some.tools], some.mode
-        case _:
-            names, mode = list(tools), choice
-    if mode == "none" or (mode == "auto" and not names):
-        return None
-    if not names or (unknown := set(names) - tools.keys()):
-        lacking = min(unknown) if names else "a tool"
-        raise InvalidRequest(f"tool_choice asks for {lacking}, which tools lacks", "tool_choice")
-    allowed = [tools[name] for name in dict.fromkeys(names)]
-    return ToolOptions(list(tools.values()), allowed, mode == "required", is_parallel)
-
-
 @dataclass
 class _ChatChoice(Choice):
     parser: ReplyParser
+    custom_names: set[str]
     _last_call = -1
+    _decoder: InputDecoder | None = None  # while the last call is to a custom tool
 
     def reasoning_tokens(self) -> int:
         return self.parser.thinking_tokens
@@ -187,15 +136,12 @@ class _ChatChoice(Choice):
                     case ThinkingDelta():
                         reasoning += part.text
                     case ToolCallStart():
-                        self._last_call += 1
-                        calls[self._last_call] = {
-                            "id": f"call_{reply_id}_{self.index}_{self._last_call}",
-                            "type": "function",
-                            "function": {"name": part.name, "arguments": ""},
-                        }
+                        self._end_input(calls)
+                        self._start_call(calls, part.name, reply_id)
                     case ArgumentsDelta():
-                        call = calls.setdefault(self._last_call, {"function": {"arguments": ""}})
-                        call["function"]["arguments"] += part.text
+                        self._extend_call(calls, part.text)
+            if delta.is_last:
+                self._end_input(calls)
         fields = {
             "content": text,
             "reasoning_content": reasoning,  # clients know it by either name
@@ -203,6 +149,23 @@ class _ChatChoice(Choice):
             "tool_calls": [{"index": index, **call} for index, call in calls.items()],
         }
         return {name: value for name, value in fields.items() if value}
+
+    def _start_call(self, calls: dict[int, Json], name: str, reply_id: str) -> None:
+        self._last_call += 1
+        self._decoder = InputDecoder() if name in self.custom_names else None
+        kind, key = ("custom", "input") if self._decoder else ("function", "arguments")
+        id = f"call_{reply_id}_{self.index}_{self._last_call}"
+        calls[self._last_call] = {"id": id, "type": kind, kind: {"name": name, key: ""}}
+
+    def _extend_call(self, calls: dict[int, Json], text: str, *, is_last: bool = False) -> None:
+        kind, key = "function", "arguments"
+        if self._decoder:
+            kind, key, text = "custom", "input", self._decoder.read(text, is_last=is_last)
+        if text:
+            calls.setdefault(self._last_call, {kind: {key: ""}})[kind][key] += text
+
+    def _end_input(self, calls: dict[int, Json]) -> None:
+        self._extend_call(calls, "", is_last=True)
 
     def _entry(self, name: str, fields: Json, deltas: Sequence[Delta]) -> Json:
         last, logprobs = deltas[-1], None

@@ -6,8 +6,8 @@ from headway.engine.input_processor import InputProcessor
 from headway.exceptions import InvalidRequest
 from headway.protocols.body import Body, Unsupported
 from headway.protocols.openai.bodies import UNSUPPORTED_IN_TEMPLATES, Messages
-from headway.protocols.openai.chat import Tools, tool_options
 from headway.protocols.openai.choices import token_text
+from headway.protocols.openai.tools import Tools, tool_options, with_function_calls
 from headway.protocols.parsing import TokenIds
 from headway.urgency import Urgency
 from headway.validation.values import Json, refusal
@@ -56,7 +56,7 @@ class TokenizeBody(Body):
                 "add_special_tokens",
             )
         return input_processor.chat_prompt(
-            self.messages,
+            with_function_calls(self.messages),
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=self.continue_final_message,
             template_kwargs=self.chat_template_kwargs,

@@ -1,18 +1,22 @@
 """The body of a Responses request, and the chat that it stands for."""
 
 from functools import partial
-from typing import Annotated, ClassVar, Literal
+from typing import ClassVar, Literal
 
 from pydantic import Field
 
 from headway.exceptions import InvalidRequest
 from headway.protocols.body import Fields, Unsupported
-from headway.protocols.openai.chat import MAX_TOOLS
-from headway.protocols.openai.responses.items import read_input
+from headway.protocols.openai.responses.items import read_input, updated_effort
 from headway.protocols.openai.responses.state import Input, StateFields, refuse_references
-from headway.protocols.openai.responses.tools import FunctionChoice, OfferedFunction
+from headway.protocols.openai.responses.tools import (
+    OfferedTools,
+    ResponsesToolChoice,
+    ResponsesTools,
+    is_hosted,
+)
 from headway.protocols.openai.responses.writer import ResponseWriter
-from headway.protocols.parsing import FAIL_FAST, Integer, StringOrStrings, Strings, expects
+from headway.protocols.parsing import Integer, StringOrStrings, Strings
 from headway.protocols.translation import TranslatedBody, Translation
 from headway.validation.values import Json
 
@@ -45,7 +49,8 @@ class TextFormat(Fields):
 
 class TextSettings(Fields):
     format: TextFormat = TextFormat()
-    verbosity: Annotated[Literal["medium"], expects("medium, as no other is supported")] = "medium"
+    verbosity: Literal["low", "medium", "high"] = "medium"
+    """A hint for OpenAI's models, which no chat template reads."""
 
 
 class ReasoningSettings(Fields):
@@ -73,10 +78,8 @@ class ResponsesBody(TranslatedBody, StateFields):
     instructions: str | None = None
     max_output_tokens: Integer | None = None
     stop: StringOrStrings | None = None
-    tools: Annotated[list[OfferedFunction], Field(max_length=MAX_TOOLS), FAIL_FAST] = Field(
-        default_factory=list
-    )
-    tool_choice: FunctionChoice = "auto"
+    tools: ResponsesTools = Field(default_factory=list)
+    tool_choice: ResponsesToolChoice = "auto"
     parallel_tool_calls: bool = True
     text: TextSettings = TextSettings()
     reasoning: ReasoningSettings = ReasoningSettings()
@@ -85,25 +88,29 @@ class ResponsesBody(TranslatedBody, StateFields):
 
     @property
     def has_grammar(self) -> bool:
-        return bool(self.tools) or self.text.format.type != "text"
+        items = self.input if isinstance(self.input, list) else ()
+        has_tools = bool(self.tools) or any("tools" in item for item in items)
+        return has_tools or self.text.format.type != "text"
 
     def translate(self) -> Translation:
         refuse_references(vars(self))
         if _LOGPROBS in self.include:
             raise InvalidRequest(f"include asks for {_LOGPROBS}, which is not supported", "include")
-        builder, choice = read_input(self.instructions, self.input), self.tool_choice
+        tools = OfferedTools(self.tools)
+        builder = read_input(self.instructions, self.input, tools)
+        offered = tools.by_name.values()
         return self.translation(
             builder,
-            partial(ResponseWriter, self._echo()),
+            partial(ResponseWriter, self._echo(), tools.by_name),
             field_names=_FIELD_NAMES,
-            own_fields={},
+            own_fields={"tools": [tool.for_own_engine() for tool in offered]},
             max_tokens=self.max_output_tokens,
             stop=self.stop,
-            tools=[tool.to_chat() for tool in self.tools],
-            tool_choice=self.asked("tool_choice") if isinstance(choice, str) else choice.to_chat(),
+            tools=[{"type": "function", "function": tool.function} for tool in offered],
+            tool_choice=self.asked("tool_choice") and tools.chat_choice(self.tool_choice),
             parallel_tool_calls=self.asked("parallel_tool_calls"),
             response_format=self.text.format.to_chat(),
-            reasoning_effort=self.reasoning.effort,
+            reasoning_effort=updated_effort(self.input) or self.reasoning.effort,
         )
 
     def _echo(self) -> Json:
@@ -114,8 +121,10 @@ class ResponsesBody(TranslatedBody, StateFields):
             "max_output_tokens": self.max_output_tokens,
             "temperature": self.temperature,
             "top_p": self.top_p,
-            "tools": [dict(tool) for tool in self.tools],
-            "tool_choice": choice if isinstance(choice, str) else choice.model_dump(),
+            "tools": [tool.model_dump() for tool in self.tools if not is_hosted(tool)],
+            "tool_choice": choice
+            if isinstance(choice, str)
+            else choice.model_dump(exclude_none=True),
             "parallel_tool_calls": self.parallel_tool_calls,
             "text": {"format": self.text.format.echo()},
             "reasoning": {"effort": self.reasoning.effort, "summary": None},

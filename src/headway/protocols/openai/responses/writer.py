@@ -1,24 +1,43 @@
 """Renders a reply as a response: whole, or as the events of a stream."""
 
+from collections.abc import Mapping
 from itertools import count
+from typing import NamedTuple
 
+from headway.protocols.openai.custom_tools import InputDecoder
+from headway.protocols.openai.responses.tools import OfferedTool
 from headway.protocols.renderer import ReplyIdentity
 from headway.protocols.segments import ReplySummary, Segment
 from headway.validation.values import Json
 
-_ID_PREFIXES = {"reasoning": "rs", "text": "msg", "tool_call": "fc"}
-_EVENT_PREFIXES = {
-    "reasoning": "reasoning_text",
-    "text": "output_text",
-    "tool_call": "function_call_arguments",
-}
+
+class _ItemKind(NamedTuple):
+    type: str
+    id_prefix: str
+    event_prefix: str | None
+    """Of the events that carry its text, if it is streamed."""
+    key: str
+    """Under which the last of those has the whole text."""
+
+
+_REASONING = _ItemKind("reasoning", "rs", "reasoning_text", "text")
+_MESSAGE = _ItemKind("message", "msg", "output_text", "text")
+_FUNCTION_CALL = _ItemKind("function_call", "fc", "function_call_arguments", "arguments")
+_CUSTOM_CALL = _ItemKind("custom_tool_call", "ctc", "custom_tool_call_input", "input")
+_SEARCH_CALL = _ItemKind("tool_search_call", "tsc", None, "arguments")
+_CALLS = {"function": _FUNCTION_CALL, "custom": _CUSTOM_CALL, "tool_search": _SEARCH_CALL}
 
 
 class ResponseWriter:
-    def __init__(self, echo: Json, identity: ReplyIdentity) -> None:
+    def __init__(
+        self, echo: Json, tools: Mapping[str, OfferedTool], identity: ReplyIdentity
+    ) -> None:
+        """`tools` are by the names that the model calls them."""
         self._echo = echo
+        self._tools = tools
         self._identity = identity
         self._numbers = count()
+        self._decoder = InputDecoder()  # of the open segment, if that calls a custom tool
 
     def whole(self, summary: ReplySummary) -> Json:
         is_cut_short = summary.finish_reason == "length"
@@ -44,6 +63,7 @@ class ResponseWriter:
         ]
 
     def opened(self, segment: Segment) -> list[Json]:
+        self._decoder = InputDecoder()
         item = self._item(segment, is_done=False)
         events = [self._event("output_item.added", output_index=segment.index, item=item)]
         if segment.kind != "tool_call":
@@ -51,13 +71,16 @@ class ResponseWriter:
         return events
 
     def appended(self, segment: Segment, text: str) -> list[Json]:
-        return [self._text_event("delta", segment, delta=text)]
+        if self._kind(segment) is _CUSTOM_CALL:
+            text = self._decoder.read(text)
+        return self._text_events("delta", segment, delta=text) if text else []
 
     def closed(self, segment: Segment) -> list[Json]:
-        if segment.kind == "tool_call":
-            events = [self._text_event("done", segment, arguments=segment.text)]
-        else:
-            events = [self._text_event("done", segment, text=segment.text)]
+        kind, events = self._kind(segment), []
+        if kind is _CUSTOM_CALL and (rest := self._decoder.read("", is_last=True)):
+            events += self._text_events("delta", segment, delta=rest)
+        events += self._text_events("done", segment, **{kind.key: self._text(segment)})
+        if segment.kind != "tool_call":
             events.append(self._part_event("done", segment))
         item = self._item(segment, is_done=True)
         return [*events, self._event("output_item.done", output_index=segment.index, item=item)]
@@ -80,30 +103,53 @@ class ResponseWriter:
             "usage": None,  # last, where a batch job looks for it
         }
 
+    def _kind(self, segment: Segment) -> _ItemKind:
+        if segment.kind != "tool_call":
+            return _REASONING if segment.kind == "reasoning" else _MESSAGE
+        tool = self._tools.get(segment.tool_name)  # an upstream may call any name
+        return _CALLS[tool.given.type] if tool else _FUNCTION_CALL
+
+    def _text(self, segment: Segment) -> str:
+        if self._kind(segment) is _CUSTOM_CALL:
+            return InputDecoder().read(segment.text, is_last=True)
+        return segment.text
+
     def _item(self, segment: Segment, *, is_done: bool) -> Json:
         status = "incomplete" if segment.is_cut_short else "completed"
-        item = {"id": self._id(segment), "status": status if is_done else "in_progress"}
+        item = {
+            "type": self._kind(segment).type,
+            "id": self._id(segment),
+            "status": status if is_done else "in_progress",
+        }
         if segment.kind == "tool_call":
-            call_id = f"call_{self._identity.id}_{segment.index}"
-            call = {"call_id": call_id, "name": segment.tool_name, "arguments": segment.text}
-            return {"type": "function_call", **item, **call}
+            return item | self._call(segment)
         content = [_part(segment)] if is_done else []
         if segment.kind == "reasoning":
-            return {"type": "reasoning", **item, "summary": [], "content": content}
-        return {"type": "message", **item, "role": "assistant", "content": content}
+            return item | {"summary": [], "content": content}
+        return item | {"role": "assistant", "content": content}
+
+    def _call(self, segment: Segment) -> Json:
+        kind, tool = self._kind(segment), self._tools.get(segment.tool_name)
+        call: Json = {"call_id": f"call_{self._identity.id}_{segment.index}"}
+        if kind is _SEARCH_CALL:
+            return call | {"execution": "client", "arguments": segment.arguments() or {}}
+        call["name"] = tool.given.name if tool else segment.tool_name
+        if tool and tool.namespace:
+            call["namespace"] = tool.namespace
+        return call | {kind.key: self._text(segment)}
 
     def _id(self, segment: Segment) -> str:
-        return f"{_ID_PREFIXES[segment.kind]}_{self._identity.id}_{segment.index}"
+        return f"{self._kind(segment).id_prefix}_{self._identity.id}_{segment.index}"
 
     def _part_event(self, stage: str, segment: Segment) -> Json:
         return self._event(f"content_part.{stage}", **self._position(segment), part=_part(segment))
 
-    def _text_event(self, stage: str, segment: Segment, **fields: object) -> Json:
+    def _text_events(self, stage: str, segment: Segment, **fields: object) -> list[Json]:
+        if not (prefix := self._kind(segment).event_prefix):
+            return []
         if segment.kind == "text":
             fields["logprobs"] = []
-        return self._event(
-            f"{_EVENT_PREFIXES[segment.kind]}.{stage}", **self._position(segment), **fields
-        )
+        return [self._event(f"{prefix}.{stage}", **self._position(segment), **fields)]
 
     def _position(self, segment: Segment) -> Json:
         position = {"item_id": self._id(segment), "output_index": segment.index}
