@@ -6,7 +6,7 @@ CLIENTS := build/clients
 KERNELS := $(shell find src/headway/backends/cpu/csrc -name '*.[ch]')
 
 .PHONY: serve test test-clients lint sanitize soak bench bench-tasks bench-encoders bench-fan-out bench-stages \
-	bench-formats bench-families bench-schemas bench-jobs bench-upstream bench-watching clean
+	bench-formats bench-families bench-agents bench-schemas bench-jobs bench-upstream bench-watching clean
 
 serve: $(VENV)/installed
 	$(BIN)/headway serve $(MODEL) $(ARGS)
@@ -59,6 +59,9 @@ bench-formats: $(VENV)/development $(VENV)/installed
 
 bench-families: $(VENV)/development $(VENV)/installed
 	$(BIN)/python -m benchmarks.families $(ARGS)
+
+bench-agents: $(VENV)/development $(VENV)/installed
+	$(BIN)/python -m benchmarks.agents $(ARGS)
 
 bench-schemas: $(VENV)/development $(VENV)/installed
 	$(BIN)/python -m benchmarks.schemas $(ARGS)

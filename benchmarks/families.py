@@ -72,6 +72,10 @@ async def _sixteen_streams(complete: workloads.Complete) -> Rates:
     return {"16 streams": await workloads.sixteen_streams(complete, SHORT, count=16)}
 
 
+def hybrid_file() -> Path:
+    return quantised_file("random-qwen3.5-0.8b", "Q4_K_M", _write_hybrid, "--no-mtp")
+
+
 def _write_hybrid(folder: Path) -> None:
     """Qwen3.5-0.8B's shape with random weights, which cost as much to run as trained ones."""
     import torch
@@ -101,9 +105,7 @@ _FILES: dict[FamilyModel, Callable[[], Path]] = {
     FamilyModel.EXPERTS: partial(
         quantised_file, "ibm-granite/granite-3.1-1b-a400m-instruct", "Q4_K_M"
     ),
-    FamilyModel.HYBRID: partial(
-        quantised_file, "random-qwen3.5-0.8b", "Q4_K_M", _write_hybrid, "--no-mtp"
-    ),
+    FamilyModel.HYBRID: hybrid_file,
 }
 
 if __name__ == "__main__":

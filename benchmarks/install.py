@@ -24,10 +24,12 @@ from headway.exceptions import HeadwayError
 
 TORCH = "torch==2.13.0"
 MODEL_FILES = [
+    "chat_template.jinja",
     "config.json",
     "generation_config.json",
     "merges.txt",
-    "model.safetensors",
+    "model*.safetensors",
+    "model.safetensors.index.json",
     "special_tokens_map.json",
     "tokenizer.json",
     "tokenizer_config.json",

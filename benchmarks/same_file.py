@@ -34,13 +34,24 @@ def serving_headway(name: str, arguments: list[str]) -> Iterator[RunningServer]:
         yield server
 
 
+@contextmanager
+def serving_llama_cpp(
+    file: Path, flags: str, template: Path | None = None
+) -> Iterator[RunningServer]:
+    command = llama_server(file, flags)
+    if template:
+        command += "--chat-template-file", str(template)
+    with _serving_warm(Launch(Server.LLAMA_CPP, flags, frozenset(), command)) as server:
+        yield server
+
+
 def compare(
     measure: Measure, ours: Mapping[str, RunningServer], file: Path, flags: str, repeats: int
 ) -> None:
     """Prints each figure against llama.cpp's best, and the median of the rounds' ratios."""
     with ExitStack() as servers:
         peers = {
-            settings: servers.enter_context(_serving_llama_cpp(file, f"{flags} {settings}"))
+            settings: servers.enter_context(serving_llama_cpp(file, f"{flags} {settings}"))
             for settings in PEER_SETTINGS
         }
         rounds = []
@@ -86,13 +97,6 @@ async def prefill_and_stream(shape: RequestShape, complete: workloads.Complete) 
 
 def _measure(measure: Measure, server: RunningServer) -> Rates:
     return uvloop.run(measure(BenchClient(server.url).complete))
-
-
-@contextmanager
-def _serving_llama_cpp(file: Path, flags: str) -> Iterator[RunningServer]:
-    launch = Launch(Server.LLAMA_CPP, flags, frozenset(), llama_server(file, flags))
-    with _serving_warm(launch) as server:
-        yield server
 
 
 @contextmanager
