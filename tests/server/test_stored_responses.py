@@ -97,8 +97,9 @@ def test_the_official_client_goes_on_from_the_last_event_and_lists_and_deletes(s
     assert responses.create(**ask, input="Three", previous_response_id=second.id).output
 
 
-def test_a_reference_stands_for_its_item(server):
-    (item,) = create(server, store=True)["output"]
+@pytest.mark.parametrize("priority", ["normal", "bulk"])
+def test_a_reference_stands_for_its_item(server, priority):
+    (item,) = create(server, store=True, priority=priority)["output"]
     whole = said(create(server, input=[user("Hello"), item, user("And?")]))
     for reference in ({"type": "item_reference", "id": item["id"]}, {"id": item["id"]}):
         assert said(create(server, input=[user("Hello"), reference, user("And?")])) == whole

@@ -90,7 +90,7 @@ def serve(
     ] = None,
     data_dir: Annotated[
         Path | None,
-        Option(help="Where batch jobs and their files are kept.", show_default="one for each port"),
+        Option(help="Where jobs and stored responses are kept.", show_default="one for each port"),
     ] = None,
     log_format: Annotated[
         LogFormat, Option(help="Either way, an event is one line.")

@@ -19,6 +19,7 @@ from headway.exceptions import StorageError
 from headway.jobs.folder import connect
 from headway.jobs.records import now
 from headway.jobs.store import JobStore
+from headway.protocols.parsing import MAX_BODY_BYTES
 from headway.validation.values import Json
 
 LIFETIME_DAYS = 30
@@ -32,6 +33,7 @@ _SCHEMA = f"""
 PRAGMA page_size = {_PAGE_BYTES};
 PRAGMA auto_vacuum = FULL;
 PRAGMA secure_delete = ON;
+PRAGMA temp_store = MEMORY;
 PRAGMA journal_mode = WAL;
 PRAGMA synchronous = FULL;
 BEGIN;
@@ -139,12 +141,18 @@ class ResponseDatabase:
             rows = database.execute(_CONVERSATION, row[:1]).fetchall()
         return Conversation([from_json(body) for _, body in rows], [id for id, _ in rows], row[1])
 
-    def item(self, tenant: str, id: str) -> bytes | None:
-        """The item as JSON. An upstream engine may use an id twice, and then the newer counts."""
+    def items(self, tenant: str, ids: Sequence[str]) -> dict[str, bytes]:
+        """Those that exist, as JSON. It stops once they are more than a request may hold."""
+        # An upstream engine may use an id twice, and then the newer item counts.
+        query = "SELECT body FROM items WHERE tenant = ? AND id = ? ORDER BY rowid DESC LIMIT 1"
+        found, size = {}, 0
         with self._transaction() as database:
-            query = "SELECT body FROM items WHERE tenant = ? AND id = ? ORDER BY rowid DESC LIMIT 1"
-            row = database.execute(query, (tenant, id)).fetchone()
-        return row[0] if row else None
+            for id in ids:
+                if size <= MAX_BODY_BYTES and (
+                    row := database.execute(query, (tenant, id)).fetchone()
+                ):
+                    found[id], size = row[0], size + len(row[0])
+        return found
 
     def delete(self, tenant: str, id: str) -> bool:
         """Returns whether there was such a response."""

@@ -6,12 +6,14 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from dataclasses import replace
+from functools import partial
 from math import inf
 from typing import TypeVar
 
 from headway.exceptions import StorageError
 from headway.hosting.semaphore import PrioritySemaphore
 from headway.jobs.store import JobStore
+from headway.protocols.parsing import MAX_BODY_BYTES
 from headway.server.responses.database import LIFETIME_DAYS, Conversation, ResponseDatabase
 from headway.urgency import PriorityClass, Urgency
 from headway.validation.values import Json
@@ -25,8 +27,8 @@ WHY_MISSING = (
 )
 EXPIRY_SECONDS = 3600
 """How often expired responses are erased. They cannot be read from the moment they expire."""
-_EXPIRED_AT_ONCE = 16
-"""Few, since a request may have to wait for them."""
+_EXPIRED_AT_ONCE, _ITEMS_AT_ONCE = 16, 256
+"""How many are erased or read in one step, for which an urgent request may have to wait."""
 
 
 class _DatabaseThread:
@@ -86,8 +88,18 @@ class ResponseStore:
     async def conversation(self, id: str, urgency: Urgency) -> Conversation | None:
         return await self._find(ResponseDatabase.conversation, id, urgency)
 
-    async def item(self, id: str, urgency: Urgency) -> bytes | None:
-        return await self._find(ResponseDatabase.item, id, urgency)
+    async def items(self, ids: Sequence[str], urgency: Urgency) -> dict[str, bytes]:
+        """As `ResponseDatabase.items`."""
+        found: dict[str, bytes] = {}
+        for thread in self._threads(urgency):
+            missing = [id for id in ids if id not in found]
+            for start in range(0, len(missing), _ITEMS_AT_ONCE):
+                some = missing[start : start + _ITEMS_AT_ONCE]
+                read = partial(ResponseDatabase.items, tenant=urgency.tenant, ids=some)
+                found |= await thread.run_if_exists(read, urgency) or {}
+                if sum(map(len, found.values())) > MAX_BODY_BYTES:
+                    return found
+        return found
 
     async def delete(self, id: str, urgency: Urgency) -> bool:
         return bool(await self._find(ResponseDatabase.delete, id, urgency))

@@ -164,17 +164,19 @@ async def _earlier_items(store: ResponseStore, id: str | None, urgency: Urgency)
 async def _without_references(
     store: ResponseStore, given: list[Json], urgency: Urgency
 ) -> list[Json]:
-    items, size = list(given), 0
+    ids: dict[int, str] = {}
     for n, item in enumerate(given):
         if is_reference(item):
             if not isinstance(id := item.get("id"), str):
                 raise refusal(f"input[{n}].id", "be a string", id)
-            if not (stored := await store.item(id, urgency)):
-                raise NotFound(f"Item with id {id!r:.100} not found. {WHY_MISSING}", f"input[{n}]")
-            if (size := size + len(stored)) > MAX_BODY_BYTES:
-                raise _too_long()
-            items[n] = from_json(stored)
-    return items
+            ids[n] = id
+    stored = await store.items(list(set(ids.values())), urgency)
+    if sum(len(stored.get(id, b"")) for id in ids.values()) > MAX_BODY_BYTES:
+        raise _too_long()
+    for n, id in ids.items():
+        if id not in stored:
+            raise NotFound(f"Item with id {id!r:.100} not found. {WHY_MISSING}", f"input[{n}]")
+    return [from_json(stored[ids[n]]) if n in ids else item for n, item in enumerate(given)]
 
 
 def _check_size(raw: bytes) -> None:
