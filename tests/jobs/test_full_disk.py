@@ -151,3 +151,17 @@ def test_a_reply_that_does_not_fit_in_shared_memory_pauses_its_job(disk, tmp_pat
         ballast.unlink()
         counts = wait(server, batch).request_counts
         assert (counts.completed, counts.failed) == (2, 0)
+
+
+def test_stored_responses_can_be_read_and_deleted_after_a_restart(disk, tiny_model):
+    ask = {"input": "Hello", "max_output_tokens": 2, "store": True}
+    with disk.serving(tiny_model) as server:
+        id = server.http.post("/v1/responses", json=ask).json()["id"]
+        server.process.terminate()
+        server.process.wait()
+    disk.fill()
+    with disk.serving(tiny_model) as server:
+        assert server.http.post("/v1/responses", json=ask).status_code == 507
+        assert server.openai.responses.retrieve(id).id == id
+        server.openai.responses.delete(id)
+    assert not any(b"Hello" in path.read_bytes() for path in disk.root.glob("responses/*"))

@@ -105,6 +105,15 @@ def test_a_reference_stands_for_its_item(server, priority):
         assert said(create(server, input=[user("Hello"), reference, user("And?")])) == whole
 
 
+def test_a_chain_goes_on_after_a_call_that_was_cut_short(server):
+    parameters = {"properties": {"a": {"const": "b" * 500}}, "required": ["a"], "type": "object"}
+    tool = {"type": "function", "name": "f", "parameters": parameters}
+    ask = {"tools": [tool], "tool_choice": "required", "max_output_tokens": 100, "stream": True}
+    first = create(server, **ask, store=True)
+    assert (first["output"][0]["type"], first["status"]) == ("function_call", "incomplete")
+    assert create(server, previous_response_id=first["id"])["output"]
+
+
 def test_another_tenants_id_is_as_missing_as_one_that_was_never_stored(server):
     def errors(response):
         url, item = f"{PATH}/{response['id']}", response["output"][0]["id"]

@@ -29,26 +29,24 @@ _PAGE_BYTES = 1024
 _PADDING = f"padding BLOB DEFAULT (zeroblob({_PAGE_BYTES}))"
 """Pushes a row's body onto overflow pages, which `secure_delete` erases whole. When SQLite moves
 a row's start to another page, it may leave a copy behind that no deletion erases."""
+_SETTINGS = "PRAGMA secure_delete = ON; PRAGMA temp_store = MEMORY; PRAGMA synchronous = FULL"
 _SCHEMA = f"""
 PRAGMA page_size = {_PAGE_BYTES};
 PRAGMA auto_vacuum = FULL;
-PRAGMA secure_delete = ON;
-PRAGMA temp_store = MEMORY;
 PRAGMA journal_mode = WAL;
-PRAGMA synchronous = FULL;
 BEGIN;
-CREATE TABLE IF NOT EXISTS items (
+CREATE TABLE items (
     key BLOB UNIQUE, parent BLOB, tenant TEXT, id TEXT, {_PADDING}, body BLOB
 );
-CREATE TABLE IF NOT EXISTS responses (
+CREATE TABLE responses (
     id TEXT UNIQUE, tenant TEXT, expires_at INTEGER, last_item BLOB, num_outputs INTEGER,
     {_PADDING}, body BLOB
 );
-CREATE TABLE IF NOT EXISTS usage (tenant TEXT PRIMARY KEY, bytes INTEGER);
-CREATE INDEX IF NOT EXISTS items_by_parent ON items (parent);
-CREATE INDEX IF NOT EXISTS items_by_id ON items (tenant, id);
-CREATE INDEX IF NOT EXISTS responses_by_last_item ON responses (last_item);
-CREATE INDEX IF NOT EXISTS responses_by_expiry ON responses (expires_at);
+CREATE TABLE usage (tenant TEXT PRIMARY KEY, bytes INTEGER);
+CREATE INDEX items_by_parent ON items (parent);
+CREATE INDEX items_by_id ON items (tenant, id);
+CREATE INDEX responses_by_last_item ON responses (last_item);
+CREATE INDEX responses_by_expiry ON responses (expires_at);
 COMMIT
 """
 _CONVERSATION = """
@@ -203,7 +201,9 @@ class ResponseDatabase:
         self._folder.create_private(self._path)
         with ExitStack() as undo:
             connection = undo.enter_context(closing(connect(self._path)))
-            connection.executescript(_SCHEMA)
+            connection.executescript(_SETTINGS)
+            if not connection.execute("SELECT 1 FROM sqlite_master").fetchall():
+                connection.executescript(_SCHEMA)
             undo.pop_all()
         self._connection = connection
         return connection
