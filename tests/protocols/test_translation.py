@@ -6,7 +6,7 @@ import pytest
 
 from headway.exceptions import InvalidRequest
 from headway.hosting.handle import prompt_parts
-from headway.protocols.anthropic import MessageWriter
+from headway.protocols.anthropic.writer import MessageWriter
 from headway.protocols.openai.responses.body import ResponsesBody
 from headway.protocols.openai.responses.writer import ResponseWriter
 from headway.protocols.renderer import ReplyIdentity

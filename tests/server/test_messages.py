@@ -7,12 +7,14 @@ import pydantic
 import pytest
 from anthropic.types import ErrorResponse, Message, MessageTokensCount, RawMessageStreamEvent
 
+from headway.protocols.anthropic.body import MessagesBody
 from tests.server.test_tools import Stay, Trip
 from tests.server.wire import anthropic_error_of, named_events_of, reply_of, strictly
 
 HELLO = {"role": "user", "content": "Hello"}
 ASK = {"model": "model", "messages": [HELLO], "max_tokens": 1000, "extra_body": {"seed": 0}}
 TOOLS = [{"name": each.__name__, "input_schema": each.model_json_schema()} for each in (Trip, Stay)]
+IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"}}
 EVENT = pydantic.TypeAdapter(RawMessageStreamEvent)
 
 
@@ -82,6 +84,24 @@ def test_a_message_is_the_chat_that_it_stands_for(server):
     assert strictly(MessageTokensCount, count).input_tokens == prompt_tokens(message)
 
 
+def test_an_agents_prompt_is_cached_past_its_billing_header_and_its_screenshot(server):
+    def fields(stamp):
+        texts = f"x-anthropic-billing-header: cc_version=2; cch={stamp};", "Be an agent. " * 20
+        result = {"type": "tool_result", "tool_use_id": "a", "content": [IMAGE]}
+        turns = [HELLO, CALLING, {"role": "user", "content": [result]}]
+        return {"system": [{"type": "text", "text": text} for text in texts], "messages": turns}
+
+    total = prompt_tokens(whole(server, **fields("a")))
+    start, *_, end, _ = named_events_of(
+        post(server, "/v1/messages?beta=true", **fields("b" * 20), stream=True)
+    )
+    assert end["usage"]["input_tokens"] + end["usage"]["cache_read_input_tokens"] == total
+    assert end["usage"]["cache_read_input_tokens"] >= 0.9 * total
+    assert (start["message"]["usage"] | {"output_tokens": 6}).items() <= end["usage"].items()
+    count = post(server, "/v1/messages/count_tokens", **fields("c" * 40))
+    assert reply_of(count) == {"input_tokens": total}
+
+
 def test_a_stream_has_every_event_and_ends_at_a_stop_sequence(server, client):
     assert event_types(server) == around("text_delta")
     assert event_types(server, max_tokens=0) == around()
@@ -149,7 +169,11 @@ def test_thinking_is_a_block_that_must_be_asked_for_and_can_be_sent_back(thinkin
 
     hidden = on | {"thinking": {"type": "adaptive", "display": "omitted"}}
     assert event_types(thinking_server, **hidden) == around("signature_delta")
-    assert whole(thinking_server, **hidden).content[0].thinking == ""
+    (unseen,) = whole(thinking_server, **hidden).content
+    assert unseen.thinking == ""
+    later = {"max_tokens": 1, "messages": [{"role": "assistant", "content": [unseen.to_dict()]}]}
+    (message,) = MessagesBody(**later).translate().chat["messages"]
+    assert message["reasoning_content"] == block.thinking
 
     turns = [HELLO, {"role": "assistant", "content": [block.to_dict()]}, HELLO]
     assert [each.type for each in whole(thinking_server, messages=turns).content] == ["text"]
@@ -182,7 +206,7 @@ CALLING = {
     "role": "assistant",
     "content": [{"type": "tool_use", "id": "a", "name": "f", "input": {}}],
 }
-IMAGE_RESULT = {"type": "tool_result", "tool_use_id": "a", "content": [{"type": "image"}]}
+WEB_SEARCH = {"type": "web_search_20250305", "name": "web_search"}
 
 
 @pytest.mark.parametrize(
@@ -191,15 +215,15 @@ IMAGE_RESULT = {"type": "tool_result", "tool_use_id": "a", "content": [{"type": 
         ({"max_tokens": None}, "max_tokens", "required"),
         ({"max_tokens": -1}, "max_tokens", "0"),
         ({"messages": []}, "messages", "at least 1"),
-        (saying({"type": "image"}), "messages[0].content[0]", "'image'"),
-        (saying({"type": "document"}), "messages[0].content[0]", "'document'"),
-        (saying(IMAGE_RESULT), "messages[0].content[0].content[0]", "'image'"),
+        (saying({"type": "image"}), "messages[0].content[0].source", "an object"),
+        (saying({"type": "text", "text": "See"}, IMAGE), "messages[0].content[0]", "only text"),
+        (saying({"type": "hologram"}), "messages[0].content[0]", "'hologram'"),
         (saying({"type": "tool_result"}), "messages[0].content[0].tool_use_id", "a string"),
         ({"messages": [{"role": "tool", "content": "a"}]}, "messages[0].role", "assistant"),
         ({"messages": [HELLO, CALLING]}, "messages[1].content[0]", "result"),
         ({"thinking": {"budget_tokens": -1}}, "thinking.budget_tokens", "from 0"),
         ({"system": [{"type": "text"}]}, "system[0].text", "a string"),
-        ({"tools": [{"type": "web_search_20250305"}]}, "tools[0].type", "web_search"),
+        ({"tools": [WEB_SEARCH], "tool_choice": {"name": "web_search"}}, "tool_choice", "lacks"),
         ({"tools": [{"name": "f"}]}, "tools[0].input_schema", "required"),
         ({"tools": TOOLS, "tool_choice": {"type": "tool"}}, "tool_choice.name", "required"),
         ({"stop_sequences": ["a"] * 65}, "stop_sequences", "at most 64"),

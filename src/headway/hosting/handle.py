@@ -17,6 +17,7 @@ from headway.deployments.routing.handle import (
 )
 from headway.deployments.specs import DeploymentTraits, Metadata
 from headway.exceptions import DeploymentFailedError, ReplicaDiedError
+from headway.protocols.billing_header import without_billing_header
 from headway.runtime.backend import Arguments
 from headway.runtime.options import MethodOptions
 from headway.runtime.refs import ObjectRef, ObjectRefGenerator
@@ -119,6 +120,7 @@ class ModelStream(DeploymentResponseGenerator):
 
 def prompt_parts(body: Mapping[str, object]) -> Iterator[Sequence[Hashable]]:
     """A request's texts or token ids. The body is still unchecked, so wrong types are skipped."""
+    body = without_billing_header(body)
     messages, prompt = body.get("messages", body.get("input")), body.get("prompt")
     yield from _texts(body.get("system") or body.get("instructions"))
     if isinstance(messages, list):

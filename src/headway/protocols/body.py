@@ -8,6 +8,7 @@ from typing import Annotated, Any, ClassVar
 from pydantic import BaseModel, ConfigDict, model_validator
 
 from headway.exceptions import InvalidRequest
+from headway.protocols.billing_header import without_billing_header
 from headway.protocols.parsing import expects
 from headway.urgency import Priority, Urgency
 
@@ -52,6 +53,11 @@ class RoutingFields(Fields):
 
 
 class Body(RoutingFields):
+    @model_validator(mode="before")
+    @classmethod
+    def _without_billing_header(cls, value: object) -> object:
+        return without_billing_header(value) if isinstance(value, dict) else value
+
     @property
     def has_grammar(self) -> bool:
         """Whether `prepare` may take long, however small the body is."""

@@ -1,6 +1,6 @@
 """The type that checks each model route's body."""
 
-from headway.protocols.anthropic import CountTokensBody, MessagesBody
+from headway.protocols.anthropic.body import CountTokensBody, MessagesBody
 from headway.protocols.body import Body
 from headway.protocols.encoders import EmbeddingsBody, RerankBody
 from headway.protocols.openai.chat import ChatBody

@@ -22,6 +22,7 @@ from headway.validation.values import Json, refusal, renamed_fields
 Part = str | Json
 """A text, or another part of a chat message's content, such as an `image_url`."""
 NewWriter = Callable[[ReplyIdentity], SegmentWriter]
+_MESSAGE_PATH = re.compile(r"messages\[(\d{1,9})\](\.content\[\d+\])?")
 
 
 class MessageBuilder:
@@ -98,7 +99,7 @@ class Translation:
             try:
                 yield
             except InvalidRequest as error:
-                found, paths = re.search(r"messages\[(\d{1,9})\]", str(error)), self.message_paths
+                found, paths = _MESSAGE_PATH.search(str(error)), self.message_paths
                 if error.field != "messages" or not found or int(found[1]) >= len(paths):
                     raise
                 path = paths[int(found[1])]
@@ -120,7 +121,7 @@ class TranslatedBody(SamplingFields):
         translation = self.translate()
         with translation.locating_errors():
             chat = translation.chat_body().prepare(input_processor, urgency)
-        return TranslatedRenderer(chat, translation.new_writer)
+        return _TranslatedRenderer(chat, translation.new_writer)
 
     def asked(self, name: str) -> Any:
         """A field's value, or None if the client left it out."""
@@ -146,7 +147,7 @@ class TranslatedBody(SamplingFields):
         return Translation(chat, own_fields, new_writer, field_names, builder.paths)
 
 
-class TranslatedRenderer(ReplyRenderer):
+class _TranslatedRenderer(ReplyRenderer):
     def __init__(self, chat: ChoicesRenderer, new_writer: NewWriter) -> None:
         self.requests = chat.requests
         self._chat = chat

@@ -20,6 +20,7 @@ from headway.hosting.upstream.client import UpstreamAddress, UpstreamClient
 from headway.hosting.upstream.gate import ThrottleGate
 from headway.hosting.upstream.replies import read_reply
 from headway.hosting.upstream.retries import ErrorClassifier
+from headway.protocols.billing_header import without_billing_header
 from headway.protocols.dialects import dialect_at
 from headway.protocols.parsing import parse_json
 from headway.protocols.routes import ROUTES
@@ -133,8 +134,13 @@ class Upstream:
         """The body to send on has the engine's spelling of the model, and no field of Headway's."""
         fields, urgency = parse_json(raw), current_urgency()
         assert isinstance(fields, dict), "the server has read the model's name from it"
+        fields = without_billing_header(fields)
         unwanted = _OWN_FIELDS + (_STREAM_FIELDS if fields.get("stream") and not streams else ())
-        body = {name: value for name, value in fields.items() if name not in unwanted}
+        body = {
+            name: value
+            for name, value in fields.items()
+            if name not in unwanted
+        }
         model = body["model"] = listed_id(body.get("model") or self._ids[0], self._ids)
         return UpstreamRequest(urgency, (method, model), len(raw) / BYTES_PER_TOKEN, streams), body
 
