@@ -216,7 +216,7 @@ WEB_SEARCH = {"type": "web_search_20250305", "name": "web_search"}
         ({"max_tokens": -1}, "max_tokens", "0"),
         ({"messages": []}, "messages", "at least 1"),
         (saying({"type": "image"}), "messages[0].content[0].source", "an object"),
-        (saying({"type": "text", "text": "See"}, IMAGE), "messages[0].content[0]", "only text"),
+        (saying({"type": "text", "text": "See"}, IMAGE), "messages[0].content[1]", "only text"),
         (saying({"type": "hologram"}), "messages[0].content[0]", "'hologram'"),
         (saying({"type": "tool_result"}), "messages[0].content[0].tool_use_id", "a string"),
         ({"messages": [{"role": "tool", "content": "a"}]}, "messages[0].role", "assistant"),

@@ -103,6 +103,8 @@ class Translation:
                 if error.field != "messages" or not found or int(found[1]) >= len(paths):
                     raise
                 path = paths[int(found[1])]
+                if part := found[2]:  # which replaces the block with which the message began
+                    path = path.partition(".content[")[0] + part
                 raise InvalidRequest(str(error).replace(found[0], path), path) from None
 
 

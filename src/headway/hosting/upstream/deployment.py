@@ -66,11 +66,13 @@ class Upstream:
     async def __init__(  # type: ignore[misc]
         self, address: UpstreamAddress, starvation_seconds: float, starvation_share: float
     ) -> None:
+        from headway.hosting.upstream.chat_fallback import ChatFallback  # slow to load
+
         self._address = address
         self._client = UpstreamClient(address)
         self._ids = await self._client.models()
         self._gate = ThrottleGate(Throttle(Starvation(starvation_seconds, starvation_share)))
-        self._errors = ErrorClassifier(self._client)
+        self._fallback = ChatFallback(ErrorClassifier(self._client))
         self._first_listed = await asyncio.to_thread(_first_listed)
 
     async def check_health(self) -> None:
@@ -80,15 +82,12 @@ class Upstream:
         """The reply is valid JSON on one line, as a job's output needs, however it was sent."""
         request, body = self._prepare(method, raw, streams=False)
 
-        async def post() -> object:
-            return read_reply(await self._client.post(ROUTES[method].path, to_json(body)))
-
-        attempt = self._errors.wrap(post, method, body["model"], probes=request.is_bulk)
+        attempt = self._fallback.wrap(self._post, method, body, probes=request.is_bulk)
         with self._gate.admit(request) as meter:
             async with until_deadline(request.urgency, _AWAITED):
-                reply = await self._gate.send(request, attempt, meter)
+                reply, adapter = await self._gate.send(request, attempt, meter)
             meter.replied(reply)
-        return to_json(reply, inf_nan_mode="null"), 0
+        return to_json(adapter.whole(reply), inf_nan_mode="null"), 0
 
     async def _stream(
         self, method: str, records: list[Any], as_events: bool, raw: bytes
@@ -96,22 +95,31 @@ class Upstream:
         if records:
             raise UpstreamError("the stream was lost with its replica, and cannot be taken up")
         request, body = self._prepare(method, raw, streams=True)
-        num_choices = n if isinstance(n := body.get("n"), int) and n > 1 else 1
-        dialect = dialect_at(path := ROUTES[method].path)
-
-        async def open_stream() -> tuple[list[Json], AsyncGenerator[list[Json], None]]:
-            steps = self._client.stream(path, to_json(body), num_choices)
-            return await anext(steps), steps
-
+        dialect = dialect_at(ROUTES[method].path)
+        attempt = self._fallback.wrap(self._open_stream, method, body, probes=False)
         with self._gate.admit(request) as meter:
             async with until_deadline(request.urgency, _AWAITED):
-                chunks, steps = await self._gate.send(request, open_stream, meter)
+                (chunks, steps), adapter = await self._gate.send(request, attempt, meter)
             async with aclosing(steps):
-                while chunks:
+                while True:
                     meter.streamed(chunks)
-                    yield PlainItem((dialect.encode(chunks) if as_events else chunks, None))
+                    if events := adapter.events(chunks):
+                        yield PlainItem((dialect.encode(events) if as_events else events, None))
+                    if not chunks:
+                        return
                     async with until_deadline(request.urgency, _AWAITED):
                         chunks = await anext(steps, [])
+
+    async def _post(self, method: str, body: Json) -> object:
+        return read_reply(await self._client.post(ROUTES[method].path, to_json(body)))
+
+    async def _open_stream(
+        self, method: str, body: Json
+    ) -> tuple[list[Json], AsyncGenerator[list[Json], None]]:
+        """The first chunks, and the steps after them."""
+        num_choices = n if isinstance(n := body.get("n"), int) and n > 1 else 1
+        steps = self._client.stream(ROUTES[method].path, to_json(body), num_choices)
+        return await anext(steps), steps
 
     def _stats(self) -> StatsSnapshot:
         return StatsSnapshot(self._gate.stats.increments())
@@ -136,11 +144,7 @@ class Upstream:
         assert isinstance(fields, dict), "the server has read the model's name from it"
         fields = without_billing_header(fields)
         unwanted = _OWN_FIELDS + (_STREAM_FIELDS if fields.get("stream") and not streams else ())
-        body = {
-            name: value
-            for name, value in fields.items()
-            if name not in unwanted
-        }
+        body = {name: value for name, value in fields.items() if name not in unwanted}
         model = body["model"] = listed_id(body.get("model") or self._ids[0], self._ids)
         return UpstreamRequest(urgency, (method, model), len(raw) / BYTES_PER_TOKEN, streams), body
 

@@ -1,5 +1,6 @@
 """Parses an upstream engine's replies, streams and errors. Engines differ, so this is lenient."""
 
+import re
 from collections.abc import AsyncGenerator, AsyncIterable
 from contextlib import suppress
 
@@ -7,14 +8,19 @@ import httpx
 from pydantic_core import from_json
 
 from headway.exceptions import UpstreamError
-from headway.protocols.openai.errors import UPSTREAM_KEY
+from headway.protocols.openai.errors import CONTEXT_LENGTH_EXCEEDED, UPSTREAM_KEY
 from headway.protocols.sse import DONE, EventParser, ServerSentEvent
 from headway.validation.values import Json
 
 _MAX_MESSAGE_LENGTH = 1000
 _LAST_EVENTS = ("message_stop", "response.completed", "response.incomplete")
 """Messages and Responses end with one of these, and not with `[DONE]`."""
-_NOT_OPENAI = "the upstream's reply is not in OpenAI's format"
+NOT_OPENAI = "the upstream's reply is not in OpenAI's format"
+_TOO_LONG = re.compile(
+    r"maximum (context|model) length|prompt is too long"
+    r"|(exceeds|larger than|longer than) the (available |max |model's )?context"
+)
+"""How engines say that a prompt does not fit, since few give OpenAI's code for it."""
 
 
 def _parse_json(raw: bytes) -> Json | list[object]:
@@ -22,7 +28,7 @@ def _parse_json(raw: bytes) -> Json | list[object]:
     with suppress(ValueError):
         if isinstance(value := from_json(raw.decode(errors="replace")), dict | list):
             return value
-    raise UpstreamError(_NOT_OPENAI)
+    raise UpstreamError(NOT_OPENAI)
 
 
 def read_reply(raw: bytes) -> Json | list[object]:
@@ -106,7 +112,7 @@ def model_ids(raw: bytes) -> list[str]:
             return [each["id"] for each in listed if isinstance(each.get("id"), str)]
         case {"data": None}:
             return []
-    raise UpstreamError(_NOT_OPENAI)
+    raise UpstreamError(NOT_OPENAI)
 
 
 def output_tokens(reply: object) -> int:
@@ -125,6 +131,13 @@ def prompt_tokens(reply: object) -> tuple[int, int]:
                     return _plausible(count), _plausible(cached)
             return _plausible(count), 0
     return 0, 0
+
+
+def reasoning_tokens(reply: object) -> int:
+    match reply:
+        case {"usage": {"completion_tokens_details": {"reasoning_tokens": int(count)}}}:
+            return _plausible(count)
+    return 0
 
 
 def _plausible(count: int) -> int:
@@ -164,8 +177,12 @@ def _to_error(body: object, status: int | None) -> UpstreamError:
     param, code = fields.get("param"), fields.get("code")
     status = status or (code if isinstance(code, int) and 400 <= code < 600 else 500)
     message = fields.get("message") or fields.get("detail") or f"the upstream answered {status}"
+    message = " ".join(str(message).split())[:_MAX_MESSAGE_LENGTH]
+    is_too_long = code == CONTEXT_LENGTH_EXCEEDED or _TOO_LONG.search(message)
+    if is_too_long and status in (400, 413, 422, 500):
+        status, code = 400, CONTEXT_LENGTH_EXCEEDED
     return UpstreamError(
-        " ".join(str(message).split())[:_MAX_MESSAGE_LENGTH],
+        message,
         status,
         param if isinstance(param, str) else None,
         code if isinstance(code, str) else None,

@@ -12,10 +12,16 @@ from typing import TypeVar
 
 from pydantic_core import to_json
 
-from headway.exceptions import DeploymentUnavailableError, HeadwayError, Overloaded, UpstreamError
+from headway.exceptions import (
+    ContextLengthExceeded,
+    DeploymentUnavailableError,
+    HeadwayError,
+    Overloaded,
+    UpstreamError,
+)
 from headway.hosting.upstream.client import UpstreamClient
 from headway.hosting.upstream.replies import read_reply
-from headway.protocols.openai.errors import UpstreamNotReady
+from headway.protocols.openai.errors import CONTEXT_LENGTH_EXCEEDED, UpstreamNotReady
 from headway.protocols.routes import PROBES, ROUTES
 
 T = TypeVar("T")
@@ -34,6 +40,10 @@ _NO_MODEL = re.compile(
     re.IGNORECASE,
 )
 """Matched at a message's start only, since the rest may quote the request."""
+_PROMPT_TOKENS = re.compile(
+    r"(?:request \(|input \(|too long: |resulted in |has |least )(\d{1,9}) "
+)
+_CONTEXT_TOKENS = re.compile(r"(?:size \(|length \(|length is |tokens > )(\d{1,9}) ")
 
 
 async def retrying(attempt: Callable[[], Awaitable[T]], on_overload: Callable[[], None]) -> T:
@@ -61,7 +71,16 @@ def _final_error(error: UpstreamError) -> HeadwayError:
         return Overloaded(f"the upstream is overloaded: {error}")
     if error.status in _UNAVAILABLE:
         return DeploymentUnavailableError(f"the upstream is unavailable: {error}")
-    return error
+    return _too_long(error) if error.code == CONTEXT_LENGTH_EXCEEDED else error
+
+
+def _too_long(error: UpstreamError) -> ContextLengthExceeded:
+    """With the sizes that the engine's message has, from which an agent reads how much to drop."""
+    message = str(error)
+    prompt, context = _PROMPT_TOKENS.search(message), _CONTEXT_TOKENS.search(message)
+    if prompt and context and int(prompt[1]) >= int(context[1]):
+        return ContextLengthExceeded(message, error.field, int(prompt[1]), int(context[1]))
+    return ContextLengthExceeded(message.removeprefix("prompt is too long: "), error.field)
 
 
 class ErrorClassifier:
@@ -69,7 +88,7 @@ class ErrorClassifier:
 
     def __init__(self, client: UpstreamClient) -> None:
         self._client = client
-        self._known_routes = {"chat", "completions"}  # and any that has answered
+        self._answered: set[tuple[str, str]] = set()  # a method and a model
 
     def wrap(
         self, send: Callable[[], Awaitable[T]], method: str, model: str, *, probes: bool
@@ -95,10 +114,19 @@ class ErrorClassifier:
                 not_ready = UpstreamNotReady(str(error), error.status, error.field, error.code)
                 not_ready.retry_after = error.retry_after
                 raise not_ready from None
-            self._known_routes.add(method)
+            self._answered.add((method, model))
             return answer
 
         return attempt
+
+    def lacks_route(self, error: UpstreamError, method: str, model: str) -> bool:
+        """Whether an error that a wrapped `send` raised means that the engine has no such route."""
+        if isinstance(error, UpstreamNotReady) or self._has_route(method, model):
+            return False
+        return error.status in (*_NO_ROUTE, 501) and error.field is None
+
+    def _has_route(self, method: str, model: str) -> bool:
+        return method in ("chat", "completions") or (method, model) in self._answered
 
     async def _is_engine_error(self, error: UpstreamError, method: str, model: str) -> bool:
         if error.status in _ENGINE_ERRORS or error.code == "model_not_found":
@@ -108,7 +136,7 @@ class ErrorClassifier:
         if error.status not in _NO_ROUTE or error.field not in (None, "model"):
             return False
         # An engine that lists the model, and has never answered on this route, lacks the route.
-        return method in self._known_routes or not await self._lists(model)
+        return self._has_route(method, model) or not await self._lists(model)
 
     async def _fails_probe(self, method: str, model: str) -> bool:
         try:

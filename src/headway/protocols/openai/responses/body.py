@@ -36,10 +36,14 @@ class TextFormat(Fields):
     strict: bool | None = None
     """The schema is always enforced."""
 
-    def to_chat(self) -> Json:
-        if self.type == "json_schema" and self.schema_ is None:
+    def to_chat(self) -> Json | None:
+        if self.type != "json_schema":
+            return None if self.type == "text" else {"type": self.type}
+        if self.schema_ is None:
             raise InvalidRequest("text.format.schema is required", "text.format.schema")
-        return {"type": self.type, "json_schema": {"schema": self.schema_}}
+        fields = {"name": self.name, "schema": self.schema_, "strict": self.strict}
+        given = {name: value for name, value in fields.items() if value is not None}
+        return {"type": self.type, "json_schema": given}
 
     def echo(self) -> Json:
         if self.type != "json_schema":

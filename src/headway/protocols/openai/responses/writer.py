@@ -10,6 +10,8 @@ from headway.protocols.renderer import ReplyIdentity
 from headway.protocols.segments import ReplySummary, Segment
 from headway.validation.values import Json
 
+_INCOMPLETE_REASONS = {"length": "max_output_tokens", "content_filter": "content_filter"}
+
 
 class _ItemKind(NamedTuple):
     type: str
@@ -40,9 +42,9 @@ class ResponseWriter:
         self._decoder = InputDecoder()  # of the open segment, if that calls a custom tool
 
     def whole(self, summary: ReplySummary) -> Json:
-        is_cut_short = summary.finish_reason == "length"
-        return self._response("incomplete" if is_cut_short else "completed") | {
-            "incomplete_details": {"reason": "max_output_tokens"} if is_cut_short else None,
+        cause = _INCOMPLETE_REASONS.get(summary.finish_reason)
+        return self._response("incomplete" if cause else "completed") | {
+            "incomplete_details": {"reason": cause} if cause else None,
             "output": [self._item(segment, is_done=True) for segment in summary.segments],
             "usage": {
                 "input_tokens": summary.prompt_tokens,

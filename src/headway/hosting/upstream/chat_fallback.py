@@ -1,0 +1,103 @@
+"""Sends Responses and Messages as chats to an upstream engine that turns out to lack them."""
+
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import TypeVar
+
+from headway.exceptions import UpstreamError
+from headway.hosting.upstream.chat_replies import ChatReplyReader
+from headway.hosting.upstream.chat_requests import portable_chat, without_refused
+from headway.hosting.upstream.replies import prompt_tokens
+from headway.hosting.upstream.retries import ErrorClassifier
+from headway.protocols.body_types import BODY_TYPES
+from headway.protocols.parsing import parse_body
+from headway.protocols.renderer import ReplyIdentity
+from headway.protocols.segments import ReplyTranslator, SegmentWriter
+from headway.protocols.translation import TranslatedBody
+from headway.validation.values import Json
+
+T = TypeVar("T")
+
+_TRANSLATED = {name: kind for name, kind in BODY_TYPES.items() if issubclass(kind, TranslatedBody)}
+
+
+class ReplyAdapter:
+    """Turns what the engine sent into what the caller gets. This one changes nothing."""
+
+    def whole(self, reply: object) -> object:
+        return reply
+
+    def events(self, chunks: list[Json]) -> list[Json]:
+        """An empty list of chunks is the end of the stream."""
+        return chunks
+
+
+class _ChatAdapter(ReplyAdapter):
+    def __init__(self, writer: SegmentWriter) -> None:
+        self._reader = ChatReplyReader()
+        self._translator = ReplyTranslator(writer)
+        self._translator.start_stream(0, 0)  # engines count the prompt only at the end
+
+    def whole(self, reply: object) -> object:
+        return self._translator.whole(self._reader.whole(reply))
+
+    def events(self, chunks: list[Json]) -> list[Json]:
+        own = self._reader.chunks(chunks) if chunks else self._reader.last_chunks()
+        return self._translator.events(own)
+
+
+class _CountAdapter(ReplyAdapter):
+    """The usage of a reply of one token is the only exact count that every engine gives."""
+
+    def whole(self, reply: object) -> object:
+        if not (count := prompt_tokens(reply)[0]):
+            raise UpstreamError("the upstream does not count a prompt's tokens", 501)
+        return {"input_tokens": count}
+
+
+class ChatFallback:
+    """Tries a request's own route first, until a chat has answered in that route's place."""
+
+    def __init__(self, errors: ErrorClassifier) -> None:
+        self._errors = errors
+        self._lacking: set[tuple[str, str]] = set()  # a method and a model
+
+    def wrap(
+        self, send: Callable[[str, Json], Awaitable[T]], method: str, body: Json, *, probes: bool
+    ) -> Callable[[], Awaitable[tuple[T, ReplyAdapter]]]:
+        """One request's attempt, with its errors classified. `send` takes a method and a body."""
+        model = body["model"]
+        as_it_is = self._errors.wrap(partial(send, method, body), method, model, probes=probes)
+        translated = partial(_send_as_chat, send, method, body)
+        as_chat = self._errors.wrap(translated, "chat", model, probes=probes)
+
+        async def attempt() -> tuple[T, ReplyAdapter]:
+            if (method, model) not in self._lacking:
+                try:
+                    return await as_it_is(), ReplyAdapter()
+                except UpstreamError as error:
+                    if not (
+                        method in _TRANSLATED and self._errors.lacks_route(error, method, model)
+                    ):
+                        raise
+            answer = await as_chat()
+            self._lacking.add((method, model))
+            return answer
+
+        return attempt
+
+
+async def _send_as_chat(
+    send: Callable[[str, Json], Awaitable[T]], method: str, body: Json
+) -> tuple[T, ReplyAdapter]:
+    translation = parse_body(_TRANSLATED[method], body).translate()
+    writer = translation.new_writer(ReplyIdentity.new(body["model"]))
+    adapter = _CountAdapter() if method == "count_tokens" else _ChatAdapter(writer)
+    chat = portable_chat(translation.chat)
+    while True:
+        try:
+            return await send("chat", chat), adapter
+        except UpstreamError as error:
+            if (reduced := without_refused(chat, error)) is None:
+                raise
+            chat = reduced
