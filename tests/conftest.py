@@ -6,7 +6,7 @@ import pytest
 from hypothesis import settings
 
 from headway.checkpoints import Checkpoint
-from tests.tiny import write_checkpoint
+from tests.tiny import FIM_TOKENS, add_tokens, write_checkpoint
 from tests.tiny_encoders import write_causal_embedder, write_encoder
 
 collect_ignore = ["clients"]  # `make test-clients` runs those
@@ -37,6 +37,12 @@ def data_home(tmp_path_factory: pytest.TempPathFactory):
 def tiny_model(tmp_path_factory: pytest.TempPathFactory) -> Path:
     """A random Llama. All tests share the folder, so none may change it."""
     return write_checkpoint(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def tiny_coder(tmp_path_factory: pytest.TempPathFactory) -> Path:
+    """The random Llama with Qwen's FIM tokens, which are not marked special."""
+    return add_tokens(write_checkpoint(tmp_path_factory.mktemp("coder")), FIM_TOKENS, special=False)
 
 
 @pytest.fixture(scope="session")

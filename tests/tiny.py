@@ -15,6 +15,7 @@ TokenizerKind = Literal["bytelevel", "sentencepiece"]
 
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<s>"]
 END_OF_TEXT, START_OF_TURN, END_OF_TURN, BOS = range(4)
+FIM_TOKENS = ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>", "<|repo_name|>", "<|file_sep|>"]
 NUM_TOKENS = 400
 """The tokenizer's size. The model's vocabulary is padded past it, as real ones are."""
 
@@ -121,6 +122,14 @@ def write_folder(
         },
     )
     _write_shards(folder, tensors, shards)
+    return folder
+
+
+def add_tokens(folder: Path, names: list[str], *, special: bool = True) -> Path:
+    """They take the ids from `NUM_TOKENS` on, which are padding otherwise."""
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    (tokenizer.add_special_tokens if special else tokenizer.add_tokens)(names)
+    tokenizer.save(str(folder / "tokenizer.json"))
     return folder
 
 

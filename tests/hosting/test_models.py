@@ -56,6 +56,14 @@ def test_a_handle_takes_half_an_emoji_and_raises_a_long_prompts_sizes(tiny_model
     assert (error.field, error.prompt_tokens, error.max_model_len) == ("prompt[1]", 3000, 2048)
 
 
+def test_a_handle_fills_in_the_middle(tiny_coder):
+    llm = serve.run(serve.model(tiny_coder))
+    ask = {"input_prefix": "the", "input_suffix": "tide", "n_predict": 5, "seed": 0}
+    chunks = list(llm.infill.options(stream=True).remote(ask))
+    first, _ = llm.infill.remote(ask, n_cmpl=2).result()
+    assert "".join(chunk["content"] for chunk in chunks) == first["content"] != ""
+
+
 def test_a_wrong_model_or_call_names_its_cause(tiny_embedder, tmp_path):
     with pytest.raises(exceptions.CheckpointError, match=r"^cannot load.*no such folder"):
         serve.run(serve.model(tmp_path / "missing"))

@@ -18,6 +18,7 @@ VALID = {
     "/v1/responses": {"input": "Hello", "max_output_tokens": 4},
     "/v1/messages": CHAT,
     "/v1/messages/count_tokens": CHAT,
+    "/infill": {"input_prefix": "the", "input_suffix": "tide", "n_predict": 4},
     "/v1/embeddings": {"input": "the tide"},
     "/v1/rerank": {"query": "the tide", "documents": ["comes in", "twice a day"]},
     "/tokenize": {"prompt": "Hello"},
@@ -30,8 +31,8 @@ fuzzing = settings(
 
 
 @pytest.fixture(scope="module")
-def server(tiny_model, tiny_embedder, tiny_reranker):
-    with serving_all(tiny_model, tiny_embedder, tiny_reranker, "--device=cpu") as server:
+def server(tiny_coder, tiny_embedder, tiny_reranker):
+    with serving_all(tiny_coder, tiny_embedder, tiny_reranker, "--device=cpu") as server:
         yield server
         assert server.http.get("/health").status_code == 200
 

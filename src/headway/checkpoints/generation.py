@@ -1,7 +1,7 @@
 """How a checkpoint's authors meant it to be sampled, and which tokens end its turn."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from pydantic import Field, NonNegativeInt
 
@@ -22,6 +22,8 @@ class GenerationDefaults:
     eos_token_ids: frozenset[int] = frozenset()
     suppress_tokens: tuple[int, ...] = ()
     """These are never sampled. Gemma 4 lists the tokens that end a picture or a sound."""
+    fim_token_ids: Mapping[str, int] = field(default_factory=dict)
+    """The tokens for filling in the middle that the checkpoint names, by role."""
     temperature: float = 1.0
     top_k: int = 0
     top_p: float = 1.0

@@ -13,6 +13,7 @@ from headway.engine.chat.escaping import ControlTokenEscaper
 from headway.engine.chat.hints import RenderedChat, reuse_hints
 from headway.engine.chat.thinking import OPENER, Thinking, ThinkingBudget
 from headway.engine.chat.tool_formats import PROMPTED, ToolOptions, format_of
+from headway.engine.fim import FimEncoder, find_fim_tokens
 from headway.engine.grammars.pool import GrammarPool
 from headway.engine.messages import Request
 from headway.engine.params import SamplingParams
@@ -62,6 +63,12 @@ class InputProcessor:
         self._defaults = checkpoint.generation
         self._bos = self.tokenizer.encode("", add_special_tokens=True)[:1]
         ends = self._defaults.eos_token_ids
+        self._fim = None
+        if ids := find_fim_tokens(self.tokenizer, self._defaults.fim_token_ids):
+            source = self._template.source if self._template else ""
+            self._fim = FimEncoder(
+                self.tokenizer, ids, bos=self._bos, end_ids=ends, template=source
+            )
         self.grammars = GrammarPool(self.tokenizer, ends)
         self._tool_format = format_of(self._template) if self._template else PROMPTED
         self._escaper = (
@@ -129,6 +136,16 @@ class InputProcessor:
             hints = reuse_hints(chat, rendered, control, is_thinking=thinking is Thinking.BEGUN)
         return ChatPrompt(tokens, thinking, tool_options, self._tool_format, bool(prefill), hints)
 
+    def fim_encoder(self, field: str) -> FimEncoder:
+        """`field` is what asks for the middle to be filled in."""
+        if self._fim is None:
+            raise InvalidRequest(
+                f"{field} is not supported by this model, which has no tokens for filling in the "
+                "middle; choose a model that was trained for it, such as Qwen2.5-Coder or Granite",
+                field,
+            )
+        return self._fim
+
     def requests(
         self, prompt: str | Sequence[int] | ChatPrompt, params: SamplingParams, urgency: Urgency
     ) -> list[Request]:
@@ -166,6 +183,10 @@ class InputProcessor:
         ]
 
     def tokenize_prompt(self, text: str, field: str, *, add_special_tokens: bool) -> list[int]:
+        self.refuse_huge(text, field)
+        return self.tokenize(text, add_special_tokens=add_special_tokens, field=field)
+
+    def refuse_huge(self, text: str, field: str) -> None:
         """Refuses a huge text from its beginning alone, at a cost bounded by the context."""
         # A cut changes only the tokens near it, so a prefix this long proves the point.
         limit = 2 * self.max_model_len + 256
@@ -174,7 +195,6 @@ class InputProcessor:
             if (count := len(self.tokenize(text[:size], field=field))) > limit:
                 raise self._too_long(field, count * len(text) // size, f"more than {limit}")
             size *= 2
-        return self.tokenize(text, add_special_tokens=add_special_tokens, field=field)
 
     def _thinking_budget(
         self, chat: ChatPrompt | None, tokens: int | None

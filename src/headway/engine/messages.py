@@ -7,6 +7,7 @@ from typing import Literal
 from headway.backends.sampling import Sampling, TokenLogprobs
 from headway.engine.chat.thinking import Thinking, ThinkingBudget
 from headway.engine.grammars.pool import GrammarMatcher
+from headway.engine.line_limits import LineLimits
 from headway.exceptions import HeadwayError
 from headway.scheduling.tokens.sequence import NO_HINTS, ReuseHints
 from headway.telemetry.stats import Stopwatch
@@ -38,6 +39,8 @@ class Request:
     says where spaces go."""
     thinking: Thinking | None = None
     """A chat's. Stop strings then apply only to the reply's answer."""
+    line_limits: LineLimits | None = None
+    """A reply that reaches one ends with `length`."""
     hints: ReuseHints = NO_HINTS
     matcher: GrammarMatcher | None = None
     thinking_budget: ThinkingBudget | None = None

@@ -1,5 +1,6 @@
 """One request inside an engine: what it asks of each step, and what it makes of the output."""
 
+import time
 from collections import Counter
 from dataclasses import replace
 from itertools import takewhile
@@ -10,6 +11,7 @@ from headway.checkpoints import Tokenizer
 from headway.engine.chat.thinking import ThinkingParser
 from headway.engine.detokenizer import Detokenizer
 from headway.engine.grammars.messages import GrammarMask
+from headway.engine.line_limits import LineLimiter
 from headway.engine.messages import Delta, Drafter, Request
 from headway.exceptions import EngineError
 from headway.scheduling.tokens.sequence import Sequence
@@ -40,8 +42,11 @@ class RequestState:
             continues_text=request.continues_text,
             thinking=None if request.thinking is None else ThinkingParser(request.thinking),
         )
+        self._lines = LineLimiter(request.line_limits) if request.line_limits else None
         for token in request.output:
-            self._text.add(token)
+            text = self._text.add(token)
+            if self._lines:
+                self._lines.cut(text, None)
         self._update_thinking_budget()
         self._allowed = request.matcher.allowed if request.matcher else None
         self._allowed_after_drafts: tuple[bytes, ...] = ()
@@ -161,6 +166,10 @@ class RequestState:
             delta.finish_reason = "stop" if is_complete else "length"
         if self._text.stopped:
             delta.finish_reason, delta.stop_string = "stop", self._text.stopped
+        if self._lines:
+            delta.text = self._lines.cut(delta.text, time.monotonic())
+            if self._lines.is_reached:
+                delta.finish_reason, delta.stop_string = "length", None
         return delta
 
     def _not_finite(self) -> Delta:

@@ -127,6 +127,9 @@ def prompt_parts(body: Mapping[str, object]) -> Iterator[Sequence[Hashable]]:
         for message in islice(messages, MAX_PREFIX_HASHES):
             if isinstance(message, dict):
                 yield from _texts(message.get("content"))
+    elif "input_prefix" in body:
+        yield from _texts(body.get("input_extra"))
+        yield from _texts(body["input_prefix"])
     elif isinstance(prompt, str | list) and prompt:
         is_batch = isinstance(prompt, list) and isinstance(prompt[0], str | list)
         yield prompt[0] if is_batch else prompt

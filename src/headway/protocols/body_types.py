@@ -3,6 +3,7 @@
 from headway.protocols.anthropic.body import CountTokensBody, MessagesBody
 from headway.protocols.body import Body
 from headway.protocols.encoders import EmbeddingsBody, RerankBody
+from headway.protocols.infill import InfillBody
 from headway.protocols.openai.chat import ChatBody
 from headway.protocols.openai.completions import CompletionBody
 from headway.protocols.openai.responses.body import ResponsesBody
@@ -14,6 +15,7 @@ BODY_TYPES: dict[str, type[Body]] = {
     "responses": ResponsesBody,
     "messages": MessagesBody,
     "count_tokens": CountTokensBody,
+    "infill": InfillBody,
     "embeddings": EmbeddingsBody,
     "rerank": RerankBody,
     "tokenize": TokenizeBody,

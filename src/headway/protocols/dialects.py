@@ -10,7 +10,7 @@ from pydantic_core import to_json
 from headway.exceptions import ContextLengthExceeded
 from headway.protocols.openai.errors import CONTEXT_LENGTH_EXCEEDED, ErrorReply
 from headway.protocols.routes import ROUTES
-from headway.protocols.sse import encode_event
+from headway.protocols.sse import DONE, encode_event
 from headway.validation.values import Json
 
 _ANTHROPIC_ERROR_TYPES = {
@@ -22,6 +22,12 @@ _ANTHROPIC_ERROR_TYPES = {
     503: "overloaded_error",
     504: "timeout_error",
 }
+_LLAMA_CPP_ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    503: "unavailable_error",
+}
 
 
 class Dialect(NamedTuple):
@@ -29,7 +35,9 @@ class Dialect(NamedTuple):
     error_events: Callable[[ErrorReply, Json, int], list[Json]]
     """The events that end a failed stream, given its first event and how many were sent."""
     names_events: bool
-    """Whether each event is named after its `type`. If not, `[DONE]` ends the stream."""
+    """Whether each event is named after its `type`."""
+    ending: bytes = b""
+    """What follows the last chunk of a whole stream."""
 
     def encode(self, chunks: Iterable[Json]) -> bytes:
         events = []
@@ -59,6 +67,12 @@ def _prompt_too_long(reply: ErrorReply) -> str:
     return f"prompt is too long: {cause.prompt_tokens} tokens > {maximum} maximum"
 
 
+def _llama_cpp_error(reply: ErrorReply) -> Json:
+    """OpenAI's format, with more types, and with the status as the code of an error that has none."""
+    error = reply.render()["error"] | {"code": reply.code or reply.status}
+    return {"error": error | {"type": _LLAMA_CPP_ERROR_TYPES.get(reply.status, error["type"])}}
+
+
 def _failed_response(reply: ErrorReply, first: Json, count: int) -> list[Json]:
     """Both `error` and `response.failed`, since each client listens for only one of them.
 
@@ -75,7 +89,15 @@ def _failed_response(reply: ErrorReply, first: Json, count: int) -> list[Json]:
     return events
 
 
-OPENAI = Dialect(ErrorReply.render, lambda reply, *_: [reply.render()], names_events=False)
+OPENAI = Dialect(
+    ErrorReply.render,
+    lambda reply, *_: [reply.render()],
+    names_events=False,
+    ending=encode_event(DONE),
+)
+LLAMA_CPP = Dialect(
+    _llama_cpp_error, lambda reply, *_: [_llama_cpp_error(reply)], names_events=False
+)
 RESPONSES = Dialect(ErrorReply.render, _failed_response, names_events=True)
 ANTHROPIC = Dialect(
     _anthropic_error, lambda reply, *_: [_anthropic_error(reply)], names_events=True
@@ -105,4 +127,6 @@ def dialect_at(path: str) -> Dialect:
     """Takes any path, so that a 404 has the format of the API that it falls under."""
     if f"{path}/".startswith(ROUTES["messages"].path + "/"):
         return ANTHROPIC
+    if path == ROUTES["infill"].path:
+        return LLAMA_CPP
     return RESPONSES if path == ROUTES["responses"].path else OPENAI

@@ -18,6 +18,7 @@ ROUTES = {
     "responses": ModelRoute("/v1/responses", LANGUAGE, streams=True),
     "messages": ModelRoute("/v1/messages", LANGUAGE, streams=True),
     "count_tokens": ModelRoute("/v1/messages/count_tokens", LANGUAGE),
+    "infill": ModelRoute("/infill", LANGUAGE, streams=True),
     "embeddings": ModelRoute("/v1/embeddings", EMBEDDER),
     "rerank": ModelRoute("/v1/rerank", RERANKER),
     "tokenize": ModelRoute("/tokenize", LANGUAGE),
@@ -33,6 +34,7 @@ PROBES: dict[str, dict[str, Any]] = {
     "messages": _CHAT_PROBE,
     "completions": {"prompt": "Hi", "max_tokens": 1},
     "responses": {"input": "Hi", "max_output_tokens": 16},
+    "infill": {"input_prefix": "Hi", "input_suffix": "", "n_predict": 1},
     "embeddings": {"input": "Hi"},
     "rerank": {"query": "Hi", "documents": ["Hi"]},
 }

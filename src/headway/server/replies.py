@@ -15,7 +15,7 @@ from starlette.types import Receive, Scope, Send
 from headway.exceptions import HeadwayError
 from headway.protocols.dialects import Dialect, dialect_at, refusal_events
 from headway.protocols.openai.errors import FAILED, ErrorReply
-from headway.protocols.sse import DONE, EventParser, encode_event
+from headway.protocols.sse import EventParser
 from headway.server.request import timing_headers
 from headway.server.transport.capacity import PortFull
 from headway.validation.values import Json
@@ -90,7 +90,7 @@ class EventStream:
         except Exception as error:
             opening = json.loads(EventParser().feed(first)[0].data)
             return dialect.encode(dialect.error_events(error_reply(error), opening, num_sent))
-        return b"" if dialect.names_events else encode_event(DONE)
+        return dialect.ending
 
 
 def error_reply(error: Exception) -> ErrorReply:

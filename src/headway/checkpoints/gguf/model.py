@@ -65,6 +65,7 @@ class GgufModel:
         self.generation = replace(
             defaults,
             eos_token_ids=vocabulary.end_ids(),
+            fim_token_ids=vocabulary.fim_ids(),
             suppress_tokens=tuple(vocabulary.suppress_tokens),
         )
 

@@ -63,6 +63,14 @@ _ENDS_OR_TEXT = {
 """These end a reply only as control tokens: to Qwen and Gemma, </s> is a tag of HTML."""
 _OTHER_CONTROLS = {"<start_of_turn>", "<|fim_middle|>", "<|fim_prefix|>", "<|fim_suffix|>"}
 _END_KEYS = [f"{name}_token_id" for name in ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")]
+_FIM_KEYS = {
+    "prefix": "fim_pre_token_id",
+    "suffix": "fim_suf_token_id",
+    "middle": "fim_mid_token_id",
+    "padding": "fim_pad_token_id",
+    "repository": "fim_rep_token_id",
+    "separator": "fim_sep_token_id",
+}
 _BRACKETED = re.compile(r"▁?(<.+>|\[.+\])")
 
 _NEUTRAL_VALUES = {
@@ -94,6 +102,9 @@ class Vocabulary(ConfigModel):
     eos_token_id: NonNegativeInt | None = None
     eot_token_id: NonNegativeInt | None = None
     eom_token_id: NonNegativeInt | None = None
+    fim_pre_token_id: NonNegativeInt | None = None
+    fim_suf_token_id: NonNegativeInt | None = None
+    fim_mid_token_id: NonNegativeInt | None = None
     fim_pad_token_id: NonNegativeInt | None = None
     fim_rep_token_id: NonNegativeInt | None = None
     fim_sep_token_id: NonNegativeInt | None = None
@@ -119,6 +130,9 @@ class Vocabulary(ConfigModel):
         if named.keys() & {"<|return|>", "<|flush|>"}:  # then <|end|> ends only a part of a reply
             names.remove("<|end|>")
         return frozenset([*(named[name] for name in names & named.keys()), *self._stated_ends()])
+
+    def fim_ids(self) -> dict[str, int]:
+        return {role: i for role, key in _FIM_KEYS.items() if (i := getattr(self, key)) is not None}
 
     def tokenizer(self) -> Tokenizer:
         # The rows that pad the embedding have made-up tokens, which must never be sampled.
@@ -249,7 +263,7 @@ def read_vocabulary(metadata: Mapping[str, Any]) -> Vocabulary:
     size = len(vocabulary.tokens)
     if len(vocabulary.token_type) != size:
         raise inconsistent(f"there are {len(vocabulary.token_type)} types for {size} tokens")
-    for name in ("bos_token_id", *_END_KEYS):
+    for name in ("bos_token_id", *_END_KEYS, *_FIM_KEYS.values()):
         if (token := getattr(vocabulary, name) or 0) >= size:
             raise inconsistent(f"{name} is {token}, with {size} tokens")
     return vocabulary

@@ -100,6 +100,8 @@ class _StreamState:
                 for choice in (each for each in choices if isinstance(each, dict)):
                     if not self._finished.get(index := str(choice.get("index"))):
                         self._finished[index] = bool(choice.get("finish_reason"))
+            case {"stop": bool(is_last)}:  # llama.cpp's own format
+                self._finished[str(chunk.get("index"))] = is_last
             case {"type": kind}:
                 self._awaits_last_event |= kind in ("message_start", "response.created")
                 self.has_ended |= kind in _LAST_EVENTS
@@ -118,6 +120,8 @@ def model_ids(raw: bytes) -> list[str]:
 def output_tokens(reply: object) -> int:
     match reply:
         case {"usage": {"completion_tokens": int(count)} | {"output_tokens": int(count)}}:
+            return _plausible(count)
+        case {"tokens_predicted": int(count), "stop": True}:
             return _plausible(count)
     return 0
 

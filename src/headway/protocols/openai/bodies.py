@@ -67,7 +67,7 @@ UNSUPPORTED_IN_CHAT: Unsupported = {
     "web_search_options": (),
 }
 
-UNSUPPORTED_IN_COMPLETIONS: Unsupported = {**_UNSUPPORTED, "prompt_embeds": (), "suffix": ("",)}
+UNSUPPORTED_IN_COMPLETIONS: Unsupported = {**_UNSUPPORTED, "prompt_embeds": ()}
 
 
 _GUIDED = ("json", "regex", "choice", "grammar")
@@ -119,6 +119,13 @@ def _parse_bias(bias: dict[Any, float]) -> dict[int, float]:
     return {int(token): value for token, value in bias.items()}
 
 
+LogitBias = Annotated[
+    dict[Any, SkipValidation[float]],  # `SamplingParams` stops at the first wrong value
+    AfterValidator(_parse_bias),
+    expects("an object that maps token ids to numbers"),
+]
+
+
 class SamplingFields(Body):
     """The fields that have one name and meaning in all four APIs that generate text."""
 
@@ -144,11 +151,7 @@ class GenerationBody(SamplingFields):
     n: Integer = 1
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
-    logit_bias: Annotated[
-        dict[Any, SkipValidation[float]],  # `SamplingParams` stops at the first wrong value
-        AfterValidator(_parse_bias),
-        expects("an object that maps token ids to numbers"),
-    ] = Field(default_factory=dict)
+    logit_bias: LogitBias = Field(default_factory=dict)
     stop: StringOrStrings | None = None
     stop_token_ids: TokenIds = Field(default_factory=list)
 

@@ -1,6 +1,6 @@
 """/v1/completions."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Annotated, ClassVar, cast
 
@@ -40,19 +40,29 @@ class CompletionBody(GenerationBody):
         str | TokenIds | Strings | Annotated[list[TokenIds], FAIL_FAST],
         expects("a string, a list of token ids, or a list of either"),
     ]
+    suffix: str = ""
+    """Unless it is empty, the reply is what belongs between a prompt and this."""
     max_tokens: Integer = 16
     echo: bool = False
     logprobs: Annotated[Integer | None, BeforeValidator(_false_as_none)] = None
     add_special_tokens: bool = True
 
     def prepare(self, input_processor: InputProcessor, urgency: Urgency) -> ChoicesRenderer:
+        stop_token_ids = self.stop_token_ids
+        if self.suffix and not self.ignore_eos:
+            stop_token_ids = [
+                *stop_token_ids,
+                *input_processor.fim_encoder("suffix").stop_token_ids,
+            ]
         with renamed_fields({"prompt_logprobs": "logprobs"}):
             params = self.sampling_params(
                 max_tokens=self.max_tokens,
                 logprobs=self.logprobs,
                 prompt_logprobs=self.logprobs if self.echo else None,
+                stop_token_ids=stop_token_ids,
             )
         prompts = self._prompts()
+        encode = self._encoder(input_processor, len(prompts))
         choices: list[_CompletionChoice] = []
         echoed = 0
         names = {"structured_outputs": self.structured_field, "prompt_logprobs": "logprobs"}
@@ -60,10 +70,7 @@ class CompletionBody(GenerationBody):
             if len(prompts) > 1:
                 names["prompt"] = f"prompt[{position}]"
             with renamed_fields(names):
-                ids = prompt
-                if isinstance(ids, str) and not self.add_special_tokens:
-                    ids = input_processor.tokenize_prompt(ids, "prompt", add_special_tokens=False)
-                requests = input_processor.requests(ids, params, urgency)
+                requests = input_processor.requests(encode(prompt), params, urgency)
             echo = None
             if self.echo:
                 echo = prompt if isinstance(prompt, str) else input_processor.detokenize(prompt)
@@ -80,6 +87,37 @@ class CompletionBody(GenerationBody):
         check_together([choice.request for choice in choices])
         return self.renderer(_LABELS, choices)
 
+    def _encoder(
+        self, input_processor: InputProcessor, num_prompts: int
+    ) -> Callable[[Prompt], list[int]]:
+        """Returns the function that gives a prompt's tokens, with the suffix if there is one."""
+        special = self.add_special_tokens
+
+        def plain(prompt: Prompt) -> list[int]:
+            if not isinstance(prompt, str):
+                return prompt
+            return input_processor.tokenize_prompt(prompt, "prompt", add_special_tokens=special)
+
+        if not self.suffix:
+            return plain
+        fim = input_processor.fim_encoder("suffix")
+        if self.echo and self.logprobs is not None:
+            raise InvalidRequest(
+                "suffix is not supported with both echo and logprobs; leave one out", "suffix"
+            )
+        input_processor.refuse_huge(self.suffix, "suffix")
+        suffix = fim.encode_suffix(self.suffix)
+        if num_prompts > 1:
+            _check_copies("suffix", len(suffix), num_prompts)
+
+        def with_suffix(prompt: Prompt) -> list[int]:
+            if isinstance(prompt, str):
+                input_processor.refuse_huge(prompt, "prompt")
+                prompt = fim.encode_prefix(prompt)
+            return fim.prompt(prompt, suffix, has_bos=special)
+
+        return with_suffix
+
     def _prompts(self) -> list[Prompt]:
         if isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int):
             return [cast(Prompt, self.prompt)]
@@ -89,15 +127,19 @@ class CompletionBody(GenerationBody):
                 f"got {len(self.prompt)} x {self.n}",
                 "prompt",
             )
-        # Every prompt gets its own checked copy of these, which a small body could multiply.
         for field in ("logit_bias", "stop_token_ids"):
-            if len(self.prompt) * (size := len(getattr(self, field))) > MAX_VALUES:
-                raise InvalidRequest(
-                    f"the number of prompts times the size of {field} must be at most "
-                    f"{MAX_VALUES:,}; got {len(self.prompt)} x {size}",
-                    field,
-                )
+            _check_copies(field, len(getattr(self, field)), len(self.prompt))
         return cast(list[Prompt], self.prompt)
+
+
+def _check_copies(field: str, size: int, num_prompts: int) -> None:
+    """Every prompt gets its own checked copy of some fields, which a small body could multiply."""
+    if num_prompts * size > MAX_VALUES:
+        raise InvalidRequest(
+            f"the number of prompts times the size of {field} must be at most {MAX_VALUES:,}; "
+            f"got {num_prompts} x {size}",
+            field,
+        )
 
 
 @dataclass
