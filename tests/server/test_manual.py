@@ -31,6 +31,7 @@ def brief_server(tmp_path_factory):
         ("docs/guide/getting-started.md", None),
         ("docs/reference/http.md", "The Messages API"),
         ("docs/reference/http.md", "The Responses API"),
+        ("docs/reference/http.md", "Stored responses"),
     ],
 )
 def test_a_question_is_answered(brief_server, capsys, page, section):
