@@ -50,6 +50,23 @@ def test_a_long_chat_touches_few_slots_and_can_be_edited_anywhere(keeps_reply):
     assert edit.cached_tokens == len(SYSTEM)
 
 
+def test_a_growing_job_touches_new_slots_so_that_a_chat_beside_it_need_not():
+    def touched_by_turns(bulk_per_turn):
+        chat, total = Chat(sim := simulation(), 500), 0
+        for _ in range(6):
+            job = [sim.add(50, max_tokens=1000, priority=10) for _ in range(bulk_per_turn)]
+            while any(sequence.remaining > 1 for sequence in job):
+                sim.step()
+            prompt = [*chat.history, *[chat.word] * 90]
+            before, turn = touched(sim), sim.add(prompt, max_tokens=1)
+            while turn.id not in sim.scheduler.finished:
+                sim.step()
+            chat.history, total = prompt, total + touched(sim) - before
+        return total
+
+    assert touched_by_turns(2) < touched_by_turns(0)
+
+
 @pytest.mark.parametrize(("length", "kept"), [(3 * PAGE, 0), (200, RECENT_FIRST_TURNS + 2)])
 def test_one_off_prompts_hold_few_snapshots(length, kept):
     sim = simulation()

@@ -51,7 +51,7 @@ class BoundedStateManager(ABC):
         return needed - len(self.tables.get(sequence, ()))
 
     def fill(self, sequence: Sequence, drafts: int = 0) -> None:
-        pages = [self.pool.allocate() for _ in range(self.lacking(sequence, drafts))]
+        pages = [self._allocate(sequence) for _ in range(self.lacking(sequence, drafts))]
         self.tables.setdefault(sequence, []).extend(pages)
 
     def release_unwritten(self, sequence: Sequence) -> None:
@@ -101,6 +101,9 @@ class BoundedStateManager(ABC):
         for pages in pins.values():
             self._release(pages)
         return bool(pins)
+
+    def _allocate(self, sequence: Sequence) -> int:
+        return self.pool.allocate()
 
     def _first_needed(self, boundary: int) -> int:
         return max(0, boundary - self._lookback)
@@ -177,7 +180,7 @@ class RecurrentStateManager(BoundedStateManager):
         inner = self._inner[sequence]
         for position in positions:
             if position not in inner and self.pool.available_to(sequence.urgency.priority) > 0:
-                inner[position] = self.pool.allocate()
+                inner[position] = self._allocate(sequence)
 
     def reserve_snapshot(self, sequence: Sequence, boundary: int, points: ResumePoints) -> None:
         """Like `reserve`, unless other work has a better use for the slot."""
@@ -250,6 +253,9 @@ class RecurrentStateManager(BoundedStateManager):
     def retain(self, sequence: Sequence, boundary: int) -> None:
         super().retain(sequence, boundary)
         self._retained.update(self._cached(sequence, boundary))
+
+    def _allocate(self, sequence: Sequence) -> int:
+        return self.pool.allocate_for_bulk() if sequence.is_bulk else self.pool.allocate()
 
     def _can_spare(self, sequence: Sequence, boundary: int, points: ResumePoints) -> bool:
         pool, urgency = self.pool, sequence.urgency

@@ -10,7 +10,8 @@ from headway.urgency import PriorityClass
 MAX_EXPENDABLE_SNAPSHOTS = 6
 """How many each class keeps on the mere chance of a hit."""
 UNTRIMMED_SLOTS = 4
-"""This many free slots keep their memory, so that a lone request meets no page faults."""
+"""This many free slots keep their memory, so that a lone request meets no page faults. Bulk work
+takes them last, or a chat beside it would pay for the faults of the job's memory."""
 
 
 @dataclass(slots=True)
@@ -179,6 +180,19 @@ class SnapshotPool(PagePool):
             self._discard_surplus()
         slot = super().allocate()
         self._trimmed = min(self._trimmed, len(self._free))
+        return slot
+
+    def allocate_for_bulk(self) -> int:
+        """Leaves `UNTRIMMED_SLOTS` that have their memory, while there are slots that have none."""
+        if len(self._free) - self._trimmed <= UNTRIMMED_SLOTS:
+            self._discard_surplus()
+        left = self._free[self._trimmed :]
+        if len(left) > UNTRIMMED_SLOTS or not (self._trimmed or self._untouched < self.size):
+            return self.allocate()
+        del self._free[self._trimmed :]
+        slot = super().allocate()
+        self._trimmed = len(self._free)
+        self._free += left
         return slot
 
     def _discard_surplus(self) -> bool:
