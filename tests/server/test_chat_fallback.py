@@ -155,6 +155,13 @@ def test_an_agents_request_is_fitted_to_what_the_engine_takes(front, proxy):
     assert (tool["function"]["name"], last["tool_choice"]) == ("Stay", "required")
 
 
+def test_a_prefill_is_continued_and_not_repeated(front, proxy):
+    proxy.script = [ANSWER]
+    reply = post(front, "messages", messages=[HELLO, {"role": "assistant", "content": "H"}])
+    assert reply_of(reply)["content"][0]["text"] == "i"
+    assert chats(proxy)[0]["continue_final_message"]
+
+
 def test_a_question_about_an_image_keeps_the_engines_refusal(front, proxy):
     proxy.script = [(400, said("not a multimodal model"))]
     reply = post(front, "messages", messages=[{"role": "user", "content": [IMAGE]}])

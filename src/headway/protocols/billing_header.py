@@ -31,7 +31,7 @@ def without_billing_header(body: Mapping[str, Any]) -> dict[str, Any]:
     return fields
 
 
-def _after_header(content: object) -> str | list[object] | None:
+def _after_header(content: Any) -> str | list[object] | None:
     """The rest of a string or of a list of blocks, or None if it does not begin with the header."""
     match content:
         case str() if found := _HEADER.match(content):

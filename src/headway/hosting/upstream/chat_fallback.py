@@ -33,13 +33,14 @@ class ReplyAdapter:
 
 
 class _ChatAdapter(ReplyAdapter):
-    def __init__(self, writer: SegmentWriter) -> None:
+    def __init__(self, writer: SegmentWriter, chat: Json) -> None:
+        self._prefill = chat["messages"][-1]["content"] if "continue_final_message" in chat else ""
         self._reader = ChatReplyReader()
         self._translator = ReplyTranslator(writer)
         self._translator.start_stream(0, 0)  # engines count the prompt only at the end
 
     def whole(self, reply: object) -> object:
-        return self._translator.whole(self._reader.whole(reply))
+        return self._translator.whole(self._reader.whole(reply, self._prefill))
 
     def events(self, chunks: list[Json]) -> list[Json]:
         own = self._reader.chunks(chunks) if chunks else self._reader.last_chunks()
@@ -92,8 +93,8 @@ async def _send_as_chat(
 ) -> tuple[T, ReplyAdapter]:
     translation = parse_body(_TRANSLATED[method], body).translate()
     writer = translation.new_writer(ReplyIdentity.new(body["model"]))
-    adapter = _CountAdapter() if method == "count_tokens" else _ChatAdapter(writer)
     chat = portable_chat(translation.chat)
+    adapter = _CountAdapter() if method == "count_tokens" else _ChatAdapter(writer, chat)
     while True:
         try:
             return await send("chat", chat), adapter

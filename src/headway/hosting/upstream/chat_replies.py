@@ -49,14 +49,16 @@ class ChatReplyReader:
         self._ending: Json | None = None  # the choice that had a finish reason, or else the first
         self._counted: Json = {}  # the latest chunk that had a usage
 
-    def whole(self, reply: object) -> Json:
+    def whole(self, reply: object, prefill: str = "") -> Json:
+        """llama.cpp repeats the `prefill` that a whole reply continues, though not in a stream."""
         match reply:
             case {"choices": [{"message": dict(message)} as choice, *_]} if isinstance(reply, dict):
                 self._ending, self._counted = choice, reply
             case _:
                 raise UpstreamError(NOT_OPENAI)
         calls = [call | {"index": i} for i, call in enumerate(_objects(message.get("tool_calls")))]
-        self._read(message | {"tool_calls": calls})
+        content = _text(message.get("content")).removeprefix(prefill)
+        self._read(message | {"content": content, "tool_calls": calls})
         fields: Json = {"tool_calls": []}
         for delta in self._deltas(is_last=True):
             fields |= delta | {"tool_calls": fields["tool_calls"] + delta.get("tool_calls", [])}
