@@ -143,7 +143,7 @@ def test_several_completions_are_alike_whole_streamed_and_through_an_upstream(co
         passed = reply_of(infill(front, n_cmpl=2))
         streams = [
             chunks_of(infill(server, n_cmpl=2, stream=True, response_fields=fields))
-            for server, fields in [(coder, []), (front, [])]
+            for server, fields in [(coder, []), (front, ["content"])]
         ]
     for index, expected in enumerate(whole):
         assert passed[index]["content"] == expected["content"]

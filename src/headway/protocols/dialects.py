@@ -68,7 +68,7 @@ def _prompt_too_long(reply: ErrorReply) -> str:
 
 
 def _llama_cpp_error(reply: ErrorReply) -> Json:
-    """OpenAI's format, with more types, and with the status as the code of an error that has none."""
+    """OpenAI's format, with more types. An error without a code has its status there."""
     error = reply.render()["error"] | {"code": reply.code or reply.status}
     return {"error": error | {"type": _LLAMA_CPP_ERROR_TYPES.get(reply.status, error["type"])}}
 

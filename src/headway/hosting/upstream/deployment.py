@@ -117,7 +117,10 @@ class Upstream:
         self, method: str, body: Json
     ) -> tuple[list[Json], AsyncGenerator[list[Json], None]]:
         """The first chunks, and the steps after them."""
-        num_choices = n if isinstance(n := body.get("n"), int) and n > 1 else 1
+        n = body.get("n_cmpl", body.get("n")) if method == "infill" else body.get("n")
+        num_choices = n if isinstance(n, int) and n > 1 else 1
+        if method == "infill" and isinstance(kept := body.get("response_fields"), list) and kept:
+            body = body | {"response_fields": [*kept, "index", "stop"]}  # which show its end
         steps = self._client.stream(ROUTES[method].path, to_json(body), num_choices)
         return await anext(steps), steps
 
