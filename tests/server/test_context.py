@@ -99,6 +99,20 @@ def test_half_an_emoji_is_replaced_in_results_and_inside_arguments(server):
     assert tokens("\ud83d") == tokens("\ude00") == tokens("\ufffd")
 
 
+@pytest.mark.parametrize(
+    ("screenshots", "text_size", "status"), [(6, 1, 200), (6, 2**22, 413), (33, 1, 413)]
+)
+def test_screenshots_have_a_limit_of_their_own(server, screenshots, text_size, status):
+    source = {"type": "base64", "media_type": "image/png", "data": "Ab/+" * 2**18}
+    images = [{"type": "image", "source": source}] * screenshots
+    blocks = [
+        {"type": "tool_result", "tool_use_id": "1", "content": images},
+        {"type": "text", "text": "a" * text_size},
+    ]
+    messages = [{"role": "user", "content": blocks}]
+    assert post(server, "/v1/messages", None, messages=messages).status_code == status
+
+
 def test_a_jobs_lines_are_treated_as_requests_are(server):
     requests = [
         request("half", prompt="cut \ud83d", echo=True, max_tokens=0),

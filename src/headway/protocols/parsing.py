@@ -1,6 +1,7 @@
 """Turns JSON into a typed body, or into an `InvalidRequest` that names the field at fault."""
 
 import json
+import re
 import reprlib
 from codecs import BOM_UTF8
 from typing import Annotated, Any, TypeVar
@@ -21,11 +22,14 @@ from headway.validation.values import well_formed
 BodyT = TypeVar("BodyT", bound=BaseModel)
 
 MAX_BODY_BYTES = 4 * 2**20
+MAX_BODY_BYTES_WITH_IMAGES = 32 * 2**20
+"""Anthropic's limit. An agent sends all of a conversation's screenshots again with every turn."""
 MAX_DEPTH = 200
 """The parser's own limit on nesting."""
 MAX_VALUES = 500_000
 MAX_STRUCTURES = 100_000
 """Of lists, objects and keys. Each costs the parser several times what a number does."""
+_BASE64_START = re.compile(rb'(?:"data": ?"|;base64,)(?=[\w+/\\]{1024})')
 _GZIP_START = b"\x1f\x8b"
 _SURROGATE_ERRORS = ("hex escape", "unicode code point")
 
@@ -72,6 +76,16 @@ def check_complexity(raw: bytes) -> None:
             f"the body holds more than {MAX_STRUCTURES:,} lists, objects and keys; "
             "split the request"
         )
+
+
+def fits_without_images(raw: bytes) -> bool:
+    """Whether a body is within `MAX_BODY_BYTES`, not counting its long strings of base64."""
+    at, end = 0, MAX_BODY_BYTES
+    while end < len(raw) and (found := _BASE64_START.search(raw, at, end)):
+        if (at := raw.find(b'"', found.end())) < 0:
+            break
+        end += at - found.end()
+    return len(raw) <= end
 
 
 def parse_body(body_type: type[BodyT], value: object) -> BodyT:

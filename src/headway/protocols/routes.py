@@ -10,14 +10,15 @@ class ModelRoute(NamedTuple):
     kind: str
     """The kind of model that answers it."""
     streams: bool = False
+    takes_images: bool = False
 
 
 ROUTES = {
-    "chat": ModelRoute("/v1/chat/completions", LANGUAGE, streams=True),
+    "chat": ModelRoute("/v1/chat/completions", LANGUAGE, streams=True, takes_images=True),
     "completions": ModelRoute("/v1/completions", LANGUAGE, streams=True),
-    "responses": ModelRoute("/v1/responses", LANGUAGE, streams=True),
-    "messages": ModelRoute("/v1/messages", LANGUAGE, streams=True),
-    "count_tokens": ModelRoute("/v1/messages/count_tokens", LANGUAGE),
+    "responses": ModelRoute("/v1/responses", LANGUAGE, streams=True, takes_images=True),
+    "messages": ModelRoute("/v1/messages", LANGUAGE, streams=True, takes_images=True),
+    "count_tokens": ModelRoute("/v1/messages/count_tokens", LANGUAGE, takes_images=True),
     "infill": ModelRoute("/infill", LANGUAGE, streams=True),
     "embeddings": ModelRoute("/v1/embeddings", EMBEDDER),
     "rerank": ModelRoute("/v1/rerank", RERANKER),

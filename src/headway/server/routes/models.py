@@ -1,5 +1,6 @@
 """One request to a model: choose the model and the urgency, and pass the body on."""
 
+from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -7,7 +8,13 @@ from starlette.types import Receive, Scope, Send
 from headway.hosting.catalogue import Catalogue
 from headway.protocols.body import RoutingFields
 from headway.protocols.dialects import dialect_at
-from headway.protocols.parsing import MAX_BODY_BYTES, parse_body, parse_json
+from headway.protocols.parsing import (
+    MAX_BODY_BYTES,
+    MAX_BODY_BYTES_WITH_IMAGES,
+    fits_without_images,
+    parse_body,
+    parse_json,
+)
 from headway.protocols.routes import ROUTES
 from headway.server.middleware.tracking import set_request_urgency
 from headway.server.replies import EventStream, JsonResponse
@@ -30,10 +37,14 @@ class ModelEndpoint:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
         headers = UrgencyHeaders.parse(scope)
+        limit = MAX_BODY_BYTES_WITH_IMAGES if self._route.takes_images else MAX_BODY_BYTES
         try:
-            raw = await read_body(request, MAX_BODY_BYTES)
+            raw = await read_body(request, limit)
         except ClientDisconnect:
             return
+        if not fits_without_images(raw):
+            cause = f"is larger than the limit of {MAX_BODY_BYTES >> 20} MiB, not counting images"
+            raise HTTPException(413, f"the body {cause}")
         send = start_timing(scope, send)
         await while_connected(receive, self._answer(request, headers, raw, send))
 
