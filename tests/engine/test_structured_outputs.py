@@ -22,6 +22,7 @@ SCHEMA = {
     "$defs": {"pet": {"anyOf": [{"enum": ["cat", "日本"]}, {"type": "null"}]}},
     "x-guidance": {"whitespace_flexible": True},
 }
+OPEN = {"properties": {"a": {}}, "additionalProperties": True}
 
 
 @pytest.fixture(scope="module", params=["bytelevel", "sentencepiece"])
@@ -45,7 +46,22 @@ def test_a_reply_follows_its_schema_with_no_spare_whitespace(llm):
         assert not re.search(r"\s\s|[^ \S]", re.sub(r'"(\\.|[^"\\])*"', "_", text))
 
 
-@pytest.mark.parametrize("shape", [{"json_object": True}, {"json": {"properties": {"a": {}}}}])
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_a_model_that_repeats_itself_fills_a_set_with_different_items(llm, temperature):
+    words = ["a", "ab", "abc", "é"]
+    schema = {"type": "array", "items": {"enum": words}, "uniqueItems": True}
+    shape = StructuredOutputsParams(json={"properties": {"tags": schema}, "required": ["tags"]})
+    tokenizer = llm._input_processor.tokenizer
+    bias = {token: -100 for token, text in enumerate(tokenizer.all_token_bytes()) if b"]" in text}
+    params = SamplingParams(
+        temperature=temperature, seed=0, max_tokens=99, logit_bias=bias, structured_outputs=shape
+    )
+    reply = json.loads(llm.generate("Hello", params)[0].outputs[0].text)
+    assert list(reply) == ["tags"]
+    assert sorted(reply["tags"]) == words
+
+
+@pytest.mark.parametrize("shape", [{"json_object": True}, {"json": OPEN}])
 @pytest.mark.parametrize(("first", "then"), [("\n", " "), (" ", "\n")])
 def test_a_reply_that_picks_its_keys_may_be_indented_but_not_endlessly(
     tiny_model, shape, first, then
@@ -103,7 +119,16 @@ def chained(length):
         ({"regex": "a", "choice": ["a"]}, "got regex and choice"),
         ({"choice": "abc"}, "a list"),
         ({"json": "{"}, "JSON as its schema"),
-        ({"json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"json": {"type": "array", "contains": {"const": 1}}}, "contains"),
+        ({"json": {"oneOf": [{"properties": {"a": {}}}, {"properties": {"b": {}}}]}}, "oneOf"),
+        ({"json": {"propertyNames": {"format": "date", "maxLength": 9}}}, "propertyNames"),
+        ({"json": {"type": "string", "pattern": "a(?!b)"}}, "look-ahead"),
+        ({"json": {"type": "text"}}, 'type cannot be "text"'),
+        ({"json": {"not": {}}}, "[Uu]nsatisfiable"),
+        (
+            {"json": {"type": "array", "items": {"const": 1}, "uniqueItems": True, "minItems": 2}},
+            "uniqueItems",
+        ),
         ({"json": {"type": "integer", "minimum": 5, "maximum": 3}}, r"minimum \(5\)"),
         ({"json": {"$ref": "https://example.invalid/schema"}}, "does not fetch"),
         (

@@ -201,7 +201,7 @@ def saying(*blocks):
     return {"messages": [{"role": "user", "content": list(blocks)}]}
 
 
-UNIQUE = {"type": "json_schema", "schema": {"type": "array", "uniqueItems": True}}
+ONE = {"type": "json_schema", "schema": {"type": "array", "contains": {"const": 1}}}
 CALLING = {
     "role": "assistant",
     "content": [{"type": "tool_use", "id": "a", "name": "f", "input": {}}],
@@ -227,7 +227,7 @@ WEB_SEARCH = {"type": "web_search_20250305", "name": "web_search"}
         ({"tools": [{"name": "f"}]}, "tools[0].input_schema", "required"),
         ({"tools": TOOLS, "tool_choice": {"type": "tool"}}, "tool_choice.name", "required"),
         ({"stop_sequences": ["a"] * 65}, "stop_sequences", "at most 64"),
-        ({"output_config": {"format": UNIQUE}}, "output_config.format", "uniqueItems"),
+        ({"output_config": {"format": ONE}}, "output_config.format", "contains"),
         ({"mcp_servers": [{}]}, "mcp_servers", "not supported"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -212,7 +212,7 @@ def part(kind):
     return [{"role": "user", "content": [{"type": "input_text", "text": "a"}, {"type": kind}]}]
 
 
-UNIQUE = {"type": "array", "uniqueItems": True}
+ONE = {"type": "array", "contains": {"const": 1}}
 
 
 @pytest.mark.parametrize(
@@ -246,7 +246,7 @@ UNIQUE = {"type": "array", "uniqueItems": True}
         ({"input": []}, "input", "at least one"),
         ({"input": "tide " * 9000}, "input", "context length"),
         ({"text": {"format": {"type": "json_schema"}}}, "text.format.schema", "required"),
-        ({"text": {"format": {"type": "json_schema", "schema": UNIQUE}}}, "text.format", "unique"),
+        ({"text": {"format": {"type": "json_schema", "schema": ONE}}}, "text.format", "contains"),
         ({"temperature": -1}, "temperature", "from 0"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -104,13 +104,13 @@ def function(**fields):
     return [{"type": "function", "function": {"name": "f", **fields}}]
 
 
-UNIQUE = {"properties": {"a": {"type": "array", "uniqueItems": True}}}
+ONE = {"properties": {"a": {"type": "array", "contains": {"const": 1}}}}
 
 
 @pytest.mark.parametrize(
     ("fields", "param", "cause"),
     [
-        ({"tools": function(parameters=UNIQUE, strict=True)}, "tools", "uniqueItems"),
+        ({"tools": function(parameters=ONE, strict=True)}, "tools", "contains"),
         ({"tools": function(parameters={"type": "string"})}, "tools", "parameters of f"),
         ({"tools": function(name='a"b')}, "tools[0].function.name", "letters"),
         ({"tools": function() * 2}, "tools", "more than once"),
@@ -118,7 +118,7 @@ UNIQUE = {"properties": {"a": {"type": "array", "uniqueItems": True}}}
         ({"tool_choice": "required"}, "tool_choice", "tools lacks"),
         ({"tools": TOOLS, "tool_choice": function()[0]}, "tool_choice", "asks for f"),
         ({"response_format": {"type": "json_schema"}}, "response_format.json_schema.schema", "req"),
-        ({"guided_json": UNIQUE}, "guided_json", "uniqueItems"),
+        ({"guided_json": ONE}, "guided_json", "contains"),
         ({"guided_regex": "a", "guided_choice": ["a"]}, "guided_regex", "only one"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -130,7 +130,7 @@ def test_a_fault_names_its_field(server, fields, param, cause):
 
 
 def test_a_tool_that_is_not_strict_may_have_any_schema(server):
-    for parameters in (UNIQUE, {"$ref": "#/nowhere"}):
+    for parameters in (ONE, {"$ref": "#/nowhere"}):
         assert server.chat(tools=function(parameters=parameters), tool_choice="required").is_success
 
 

@@ -2,12 +2,12 @@
 
 import json
 import reprlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from copy import deepcopy
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
-from urllib.parse import unquote
 
+from headway.engine.schemas.references import SchemaRefused
+from headway.engine.schemas.rewriting import rewrite
 from headway.exceptions import InvalidRequest
 from headway.validation.values import Json
 
@@ -17,9 +17,6 @@ FindGrammarError = Callable[[GrammarDefinition], str | None]
 """Compiles a grammar, and returns the compiler's error or None."""
 
 MAX_GRAMMAR_CHARACTERS = 2**18
-MAX_DEPTH = 64
-"""The deepest nesting of lists and objects, so about half as many levels of properties."""
-MAX_REFERENCES = 500
 
 _ONE_SPACE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 """Fixed whitespace, since some models would write it until they run out of tokens."""
@@ -91,8 +88,8 @@ def reply_grammar(schema: Mapping[str, Any] | str) -> Json:
 
 
 def schema_grammar(schema: Mapping[str, Any] | str, **options: object) -> Json:
-    """Checks a schema and makes it a grammar. Its own `x-guidance` options, which could loosen
-    it, are replaced."""
+    """Checks a schema and rewrites it as a grammar, with llguidance's `options`. The schema's own
+    `x-guidance` options, which could loosen it, are dropped."""
     try:
         text = schema if isinstance(schema, str) else json.dumps(schema)
         check_size(text)
@@ -103,16 +100,20 @@ def schema_grammar(schema: Mapping[str, Any] | str, **options: object) -> Json:
         raise invalid(f"must have JSON as its schema: {error}") from None
     if not isinstance(parsed, dict):
         raise invalid(f"must have an object as its schema; got {reprlib.repr(parsed)}")
-    _check_references(parsed, {ref for each in _objects(parsed) if (ref := _reference(each))})
-    return {"json_schema": parsed | {"x-guidance": _ONE_SPACE | options}}
+    try:
+        rewritten = rewrite(parsed, is_lenient=bool(options.get("lenient")))
+    except SchemaRefused as refusal:
+        raise invalid(str(refusal)) from None
+    return {"json_schema": rewritten | {"x-guidance": _ONE_SPACE | options}}
 
 
 def without_patterns(grammar: Json) -> Json:
-    """A copy without `pattern`s, since the compiler refuses look-arounds even in lenient mode."""
-    copy = deepcopy(grammar)
-    for each in _objects(copy["json_schema"]):
-        if isinstance(each.get("pattern"), str):
-            del each["pattern"]
+    """A copy without `pattern`s, since even in lenient mode the compiler refuses some."""
+
+    def without(schema: Json) -> Json:
+        return {k: v for k, v in schema.items() if k != "pattern" or not isinstance(v, str)}
+
+    copy: Json = json.loads(json.dumps(grammar), object_hook=without)
     return copy
 
 
@@ -127,56 +128,3 @@ def invalid(problem: str) -> InvalidRequest:
 
 def _refuse_constant(name: str) -> None:
     raise ValueError(f"it has {name}")
-
-
-def _objects(schema: Json) -> Iterator[Json]:
-    level: list[Any] = [schema]
-    for _ in range(MAX_DEPTH):
-        yield from (each for each in level if isinstance(each, dict))
-        inside = (each.values() if isinstance(each, dict) else each for each in level)
-        level = [each for values in inside for each in values if isinstance(each, dict | list)]
-    if level:
-        raise invalid(f"must have a schema that nests at most {MAX_DEPTH} levels deep")
-
-
-def _reference(schema: Json) -> str | None:
-    return ref if isinstance(ref := schema.get("$ref"), str) else None
-
-
-def _check_references(root: Json, references: set[str]) -> None:
-    """Refuses a schema that must contain itself. It would compile, but no reply could end."""
-    if len(references) > MAX_REFERENCES:
-        raise invalid(f"must have at most {MAX_REFERENCES} different values of $ref")
-    endless = {ref: _target(root, ref) for ref in references}
-    while ending := [ref for ref, target in endless.items() if _can_end(target, endless)]:
-        for ref in ending:
-            del endless[ref]
-    if not _can_end(root, endless):
-        raise invalid(f"cannot be satisfied: the $ref {min(endless):.100} has no end")
-
-
-def _target(root: Any, reference: str) -> object:
-    """Resolves a JSON pointer. Other references give None, and are left to the compiler."""
-    if reference != "#" and not reference.startswith("#/"):
-        return None
-    for step in unquote(reference).split("/")[1:]:
-        key = step.replace("~1", "/").replace("~0", "~")
-        root = root.get(key) if isinstance(root, dict) else None
-    return root
-
-
-def _can_end(schema: object, endless: Mapping[str, object]) -> bool:
-    if not isinstance(schema, dict):
-        return True
-    needed = list(schema["allOf"]) if isinstance(schema.get("allOf"), list) else []
-    match schema:
-        case {"type": "object", "properties": dict(properties), "required": list(names)}:
-            needed += [properties.get(name) for name in names if isinstance(name, str)]
-        case {"type": "array", "items": items, "minItems": int(least)} if least:
-            needed.append(items)
-    choices = [each for key in ("anyOf", "oneOf") if isinstance(each := schema.get(key), list)]
-    return (
-        _reference(schema) not in endless
-        and all(_can_end(each, endless) for each in needed)
-        and all(any(_can_end(each, endless) for each in some) for some in choices if some)
-    )

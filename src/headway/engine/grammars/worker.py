@@ -38,6 +38,7 @@ from headway.engine.grammars.messages import (
     definition_of,
     frame,
 )
+from headway.engine.grammars.sets import SetMatcher, TokenIndex, with_probes
 from headway.engine.structured_outputs import GrammarDefinition
 from headway.exceptions import InvalidRequest
 
@@ -49,6 +50,8 @@ _LIMIT_SIGNALS = {signal.SIGPROF, signal.SIGABRT, signal.SIGSEGV, signal.SIGBUS}
 _PR_SET_PDEATHSIG = 1
 _LIBC = ctypes.CDLL(None)
 
+Matcher = LLMatcher | SetMatcher
+
 
 class GrammarCompiler:
     def __init__(self, tokenizer: Tokenizer, eos_token_ids: Collection[int]) -> None:
@@ -56,17 +59,25 @@ class GrammarCompiler:
         self._vocabulary = LLTokenizer(
             TokenizerWrapper(view), eos_token=view.eos_token_ids, slices=SLICES
         )
+        self._index = TokenIndex(view.tokens, set(view.special_token_ids), view.eos_token_ids)
         view.tokens.clear()  # llguidance has copied them, and keeps the view only to call it
 
-    def compile(self, definition: GrammarDefinition) -> LLMatcher:
-        text, limits = json.dumps({"grammars": definition}), LLParserLimits(verbose_errors=False)
-        return LLMatcher(self._vocabulary, text, log_level=0, limits=limits)
+    def compile(self, definition: GrammarDefinition) -> Matcher:
+        matcher = _matcher(self._vocabulary, definition)
+        if not (probed := with_probes(definition)):
+            return matcher
+        return SetMatcher(matcher, _matcher(self._index.byte_vocabulary, probed), self._index)
 
     def find_error(self, definition: GrammarDefinition) -> str | None:
-        return mask_of(self.compile(definition)).problem
+        return mask_of(_matcher(self._vocabulary, definition)).problem
 
 
-def mask_of(matcher: LLMatcher) -> GrammarMask:
+def _matcher(vocabulary: LLTokenizer, definition: GrammarDefinition) -> LLMatcher:
+    text, limits = json.dumps({"grammars": definition}), LLParserLimits(verbose_errors=False)
+    return LLMatcher(vocabulary, text, log_level=0, limits=limits)
+
+
+def mask_of(matcher: Matcher) -> GrammarMask:
     allowed = b"" if matcher.is_stopped() else matcher.compute_bitmask()
     if not matcher.is_error():
         return GrammarMask(allowed, matcher.is_stopped())
@@ -218,9 +229,9 @@ class _Matchers:
 
     def __init__(self, compiler: GrammarCompiler) -> None:
         self._compiler = compiler
-        self._start: LLMatcher
+        self._start: Matcher
         self._mask_seconds: float
-        self._matchers = defaultdict[int, LLMatcher](lambda: self._start.deep_copy())
+        self._matchers = defaultdict[int, Matcher](lambda: self._start.deep_copy())
         self._unread: dict[int, deque[int]] = {}  # the tokens of replies owed a mask, in turn
 
     def answer(self, request: MaskRequest) -> dict[int, GrammarMask]:
@@ -249,7 +260,7 @@ class _Matchers:
         return masks
 
     def _with_drafts(
-        self, mask: GrammarMask, matcher: LLMatcher, drafts: Sequence[int], stop_at: float
+        self, mask: GrammarMask, matcher: Matcher, drafts: Sequence[int], stop_at: float
     ) -> GrammarMask:
         matcher, allowed, after_drafts = matcher.deep_copy(), mask.allowed, []
         for token in drafts:

@@ -1,0 +1,255 @@
+"""Writes the alternatives of a schema out again, in keywords that llguidance enforces."""
+
+import json
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+from headway.engine.schemas.alternatives import (
+    BOUNDS,
+    CONDITIONS,
+    COPIED,
+    Alternative,
+    Expander,
+    matches,
+)
+from headway.engine.schemas.references import SchemaRefused
+from headway.engine.schemas.strings import has_look_around, patterns_of, within_lengths
+from headway.validation.values import Json
+
+SET_MARK = "x-headway-set"
+"""Stands for `uniqueItems` in a rewritten schema. llguidance ignores it; `SetMatcher` does not."""
+_LARGEST_BOUND = 9 * 10**18
+"""llguidance reads bounds as 64-bit integers."""
+_OBJECT = {"type": "object"}
+_KEY_TYPES = {"integer": r"^(0|-?[1-9]\d*)$", "number": r"^-?(0|[1-9]\d*)(\.\d+)?$"}
+
+
+def rewrite(root: Json, *, is_lenient: bool) -> Json:
+    """Raises `SchemaRefused` for what cannot be enforced, or if `is_lenient` leaves it out. Some
+    such keywords are copied instead, for llguidance to do the same."""
+    try:
+        return _Rewriter(root, is_lenient).document()
+    except RecursionError:
+        raise SchemaRefused("must have fewer values of $ref that lead only to others") from None
+
+
+class _Rewriter:
+    def __init__(self, root: Json, is_lenient: bool) -> None:
+        self._root = root
+        self._expander = Expander(root, is_lenient=is_lenient)
+        self._names: dict[tuple[object, ...], str] = {}
+        self._unwritten = deque[tuple[str, Alternative]]()
+
+    def document(self) -> Json:
+        """The root is written in place, so that a caller can read its keys."""
+        # If none is possible, llguidance is given one anyway, since its error names the cause.
+        found = self._possible([self._root]) or self._expander.alternatives([self._root])[:1]
+        root = {"enum": []} if not found else self._union([self._plain(each) for each in found])
+        definitions = {}
+        while self._unwritten:
+            name, alternative = self._unwritten.popleft()
+            definitions[name] = self._plain(alternative)
+        return {**root, "$defs": definitions} if definitions else root
+
+    def _schema(self, schemas: Iterable[object]) -> Any:
+        """One schema for the values that fit all of `schemas`."""
+        found = self._possible(schemas)
+        return self._union([self._named(a) if a.is_referenced else self._plain(a) for a in found])
+
+    @staticmethod
+    def _union(branches: list[Json]) -> Any:
+        return {"anyOf": branches} if len(branches) > 1 else branches[0] if branches else False
+
+    def _possible(self, schemas: Iterable[object]) -> list[Alternative]:
+        found = [_typed(each) for each in self._expander.alternatives(schemas)]
+        found = [each for each in found if not self._expander.is_empty(each)]
+        if any(self._overlap(each, rival) for each in found for rival in each.rivals):
+            self._expander.refuse(
+                "the branches of a oneOf must differ in type, in a constant or in a required key. "
+                "Use anyOf if a value may fit several"
+            )
+        return found
+
+    def _overlap(self, alternative: Alternative, rival: Alternative) -> bool:
+        """Whether a value that is written for `alternative` might fit `rival`."""
+        both = alternative & replace(rival, tags=())
+        is_closed = _lists_its_keys(alternative) and not alternative.names("patternProperties")
+        keys = {*alternative.names("properties"), *alternative.required}
+        if both.types == {"object"} and is_closed and not keys.issuperset(both.required):
+            return False
+        return not self._expander.is_empty(both)
+
+    def _named(self, alternative: Alternative) -> Json:
+        key = (*map(id, alternative.parts), *alternative.tags)
+        if key not in self._names:
+            self._names[key] = f"rewritten{len(self._names)}"
+            self._unwritten.append((self._names[key], alternative))
+        return {"$ref": f"#/$defs/{self._names[key]}"}
+
+    def _plain(self, alternative: Alternative) -> Json:
+        constraints = [copied for part in alternative.parts if (copied := _copied(part))]
+        if "string" in alternative.types:
+            constraints += [{"pattern": each} for each in self._patterns(alternative)]
+        schema: Json = {}
+        if "object" in alternative.types:
+            schema |= self._object(alternative)
+        if "array" in alternative.types:
+            schema |= self._array(alternative)
+        for each in constraints:
+            if any(schema.get(key, value) != value for key, value in each.items()) or (
+                schema.keys() & BOUNDS and each.keys() & BOUNDS  # draft 4 writes a bound as a pair
+            ):
+                schema.setdefault("allOf", []).append(each)
+            else:
+                schema |= each
+        return schema
+
+    def _patterns(self, alternative: Alternative) -> list[str]:
+        found = dict.fromkeys(each for part in alternative.parts for each in patterns_of(part))
+        return [each for each in found if not (self._expander.is_lenient and has_look_around(each))]
+
+    def _array(self, alternative: Alternative) -> Json:
+        parts = [_items(part) for part in alternative.parts]
+        schema: Json = {}
+        if length := max((len(first) for first, _ in parts), default=0):
+            schema["prefixItems"] = [
+                self._schema(first[n] if n < len(first) else rest for first, rest in parts)
+                for n in range(length)
+            ]
+        if any(rest is not True for _, rest in parts):
+            schema["items"] = self._schema(rest for _, rest in parts)
+        if any(alternative.each("uniqueItems")):
+            schema[SET_MARK] = True
+        return schema
+
+    def _object(self, alternative: Alternative) -> Json:
+        keys = [*alternative.names("properties"), *alternative.required]
+        patterns = {each: each for each in alternative.names("patternProperties")}
+        others = alternative.each("additionalProperties")
+        others += [False] * _lists_its_keys(alternative)
+        schema: Json = {}
+        forbidden: set[str] = set()
+        if typed := self._typed_keys(alternative):
+            names, narrowed = typed
+            if narrowed and not patterns:  # so that `others` does not apply to the listed keys
+                anything = {
+                    "properties": dict.fromkeys(names, True),
+                    "patternProperties": dict.fromkeys(narrowed, True),
+                }
+                schema["allOf"] = [anything | {"additionalProperties": False}]
+            else:
+                forbidden = {*keys} - {*names}
+                forbidden -= {key for key in forbidden for each in narrowed if matches(each, key)}
+                is_open = False not in others
+                keys += [key for key in names if is_open or any(matches(p, key) for p in patterns)]
+                patterns, others = narrowed, [False]
+        listed = {
+            "properties": {
+                key: key not in forbidden and self._schema(alternative.schemas_of_key(key))
+                for key in dict.fromkeys(keys)
+            },
+            "required": alternative.required,
+            "patternProperties": {
+                written: self._schema(alternative.schemas_of_pattern(original))
+                for written, original in patterns.items()
+            },
+        }
+        schema |= {keyword: value for keyword, value in listed.items() if value}
+        return schema | ({"additionalProperties": self._schema(others)} if others else {})
+
+    def _typed_keys(self, alternative: Alternative) -> tuple[list[str], dict[str, str]] | None:
+        """What `propertyNames` allows: some keys, and some patterns, each with the one of
+        `patternProperties` that it narrows. None if it allows any key."""
+        names, narrowed = list[str](), dict[str, str]()
+        for each in self._expander.alternatives(alternative.each("propertyNames")):
+            if each.values is not None:
+                names += [key for value in each.values if (key := _key(each, value)) is not None]
+                continue
+            for pattern in alternative.names("patternProperties") or [""]:
+                if (found := _key_pattern(each, pattern)) is None:
+                    self._expander.refuse(
+                        "propertyNames must be constants, a format, a pattern or lengths, "
+                        "and only a simple pattern can have lengths too"
+                    )
+                if not found:
+                    return None
+                narrowed[found] = pattern
+        return names, narrowed
+
+
+def _typed(alternative: Alternative) -> Alternative:
+    """A schema that lists keys and says nothing of other types is meant for an object."""
+    keywords = {keyword for part in alternative.parts for keyword in part}
+    if keywords & {"type", "const", "enum", "items"} or not alternative.names("properties"):
+        return alternative
+    return alternative & Alternative((_OBJECT,))
+
+
+def _lists_its_keys(alternative: Alternative) -> bool:
+    """Whether to forbid other keys though the schema does not: a model would invent them."""
+    keywords = {keyword for part in alternative.parts for keyword in part}
+    if keywords & {"additionalProperties", "const", "enum", *CONDITIONS}:
+        return False
+    if alternative.names("patternProperties"):
+        return True
+    listed = alternative.names("properties")
+    count = len({*listed, *alternative.required})
+    needs_more = any(isinstance(n, int) and n > count for n in alternative.each("minProperties"))
+    return bool(listed) and not needs_more
+
+
+def _copied(part: Json) -> Json:
+    copied = {key: value for key, value in part.items() if key in COPIED}
+    for key, sign in BOUNDS.items():
+        if isinstance(bound := copied.get(key), int | float) and sign * bound > _LARGEST_BOUND:
+            copied[key] = sign * _LARGEST_BOUND
+    return copied
+
+
+def _items(part: Json) -> tuple[list[object], object]:
+    """The schemas of an array's first items, and of the rest. Draft 7 has other names for them."""
+    if isinstance(part.get("items"), list):
+        return part["items"], part.get("additionalItems", True)
+    return part.get("prefixItems", []), part.get("items", True)
+
+
+def _key(names: Alternative, value: object) -> str | None:
+    """pydantic lists the keys of an `IntEnum` as numbers, and reads them from their digits."""
+    key = value if isinstance(value, str) else json.dumps(value)
+    patterns = [pattern for part in names.parts for pattern in patterns_of(part)]
+    least, most = _lengths(names)
+    is_fit = least <= len(key) and (most is None or len(key) <= most)
+    return key if is_fit and all(matches(pattern, key) for pattern in patterns) else None
+
+
+def _lengths(names: Alternative) -> tuple[int, int | None]:
+    least, most = (
+        [length for length in names.each(keyword) if isinstance(length, int)]
+        for keyword in ("minLength", "maxLength")
+    )
+    return max(least, default=0), min(most, default=None)
+
+
+def _key_pattern(names: Alternative, pattern: str) -> str | None:
+    """One pattern for the keys that fit `names` and `pattern`: llguidance cannot take several.
+    It is empty if any key fits, and None if there is no such pattern."""
+    if names.rivals or any(part.keys() & {"not", *CONDITIONS} for part in names.parts):
+        return None
+    patterns = {pattern} - {""}
+    for part in names.parts:
+        found = patterns_of(part)
+        is_spelled_out = "pattern" in part and not has_look_around(part["pattern"])
+        patterns.update(found[:1] if is_spelled_out else found)  # zod's pattern implies its format
+    if "string" not in names.types:
+        kind = next((kind for kind in ("number", "integer") if kind in names.types), None)
+        if not kind:
+            return None
+        patterns.add(_KEY_TYPES[kind])
+    if len(patterns) > 1:
+        return None
+    least, most = _lengths(names)
+    if not least and most is None:
+        return next(iter(patterns), "")
+    return within_lengths(next(iter(patterns), r"^[\s\S]*$"), least, most)
