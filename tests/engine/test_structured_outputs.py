@@ -38,6 +38,11 @@ def replies(llm, n=12, **shape):
     return [output.text for output in outputs]
 
 
+def test_half_an_emoji_in_a_shape_is_a_replacement_character(llm):
+    assert replies(llm, n=1, choice=["a\ud83d"]) == ["a\ufffd"]
+    assert json.loads(*replies(llm, n=1, json=json.dumps({"const": "a\ud83d"}))) == "a\ufffd"
+
+
 def test_a_reply_follows_its_schema_with_no_spare_whitespace(llm):
     texts = replies(llm, json=SCHEMA)
     assert len(set(texts)) == len(texts)

@@ -9,7 +9,7 @@ from typing import Any
 from headway.engine.schemas.references import SchemaRefused
 from headway.engine.schemas.rewriting import rewrite
 from headway.exceptions import InvalidRequest
-from headway.validation.values import Json
+from headway.validation.values import Json, well_formed
 
 GrammarDefinition = Sequence[Mapping[str, Any]]
 """llguidance's grammars. The first is the reply's, and may name the others."""
@@ -94,6 +94,7 @@ def schema_grammar(schema: Mapping[str, Any] | str, **options: object) -> Json:
         text = schema if isinstance(schema, str) else json.dumps(schema)
         check_size(text)
         parsed = json.loads(text, parse_constant=_refuse_constant)
+        parsed = json.loads(well_formed(json.dumps(parsed, ensure_ascii=False)))
     except InvalidRequest:
         raise
     except (TypeError, ValueError, RecursionError) as error:

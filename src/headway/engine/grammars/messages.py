@@ -18,6 +18,7 @@ from headway.engine.structured_outputs import (
     invalid,
 )
 from headway.exceptions import InvalidRequest
+from headway.validation.values import well_formed
 
 WORKER_BYTES = 512 * 2**20
 
@@ -97,7 +98,7 @@ def source_of(chat: ChatPrompt | None, structured: StructuredOutputsParams | Non
         allowed = [[tool.name, None, tool.parameters, tool.strict] for tool in tools.allowed]
         source["tools"] = offered, allowed, tools.is_required, tools.is_parallel
     try:
-        return json.dumps(source)
+        return well_formed(json.dumps(source, ensure_ascii=False))
     except (TypeError, ValueError, RecursionError) as error:
         raise invalid(f"must have JSON as its schema: {error}") from None
 
