@@ -234,6 +234,18 @@ def user(request):
     return request.node.name
 
 
+def test_the_engine_is_never_asked_to_store_a_response_or_to_find_one(keyed, mock, user):
+    script = [[200, json.dumps({"id": "resp_1", "output": []})]]
+    body = {"input": "Hi", "user": user, "script": script}
+    asks = [{}, {"store": True}, {"store": True}]
+    replies = [reply_of(keyed.http.post("/v1/responses", json=body | ask)) for ask in asks]
+    assert len({reply["id"] for reply in replies}) == 3
+    line = {"custom_id": "a", "body": body | {"previous_response_id": "resp_1"}}
+    _, _, (refused,) = outcome(keyed, submit(keyed, [line], "/v1/responses"))
+    assert "only over HTTP" in str(refused)
+    assert [sent["store"] for _, _, sent in mock.tries[user]] == [False] * 3
+
+
 def test_a_body_passes_with_the_engines_key_and_without_its_urgency(keyed, mock, user):
     body = {"model": "second", "user": user, "tools": [{"new": None}], "input": "é\u2028"}
     urgency = {"priority": "bulk", "service_tier": "flex"}

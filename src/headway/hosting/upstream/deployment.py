@@ -22,6 +22,7 @@ from headway.hosting.upstream.replies import read_reply
 from headway.hosting.upstream.retries import ErrorClassifier
 from headway.protocols.billing_header import without_billing_header
 from headway.protocols.dialects import dialect_at
+from headway.protocols.openai.responses.state import refuse_references
 from headway.protocols.parsing import parse_json
 from headway.protocols.routes import ROUTES
 from headway.runtime.routing import PlainItem
@@ -148,6 +149,9 @@ class Upstream:
         fields = without_billing_header(fields)
         unwanted = _OWN_FIELDS + (_STREAM_FIELDS if fields.get("stream") and not streams else ())
         body = {name: value for name, value in fields.items() if name not in unwanted}
+        if method == "responses":
+            refuse_references(body)
+            body["store"] = False  # some engines store unless they are told not to
         model = body["model"] = listed_id(body.get("model") or self._ids[0], self._ids)
         return UpstreamRequest(urgency, (method, model), len(raw) / BYTES_PER_TOKEN, streams), body
 
