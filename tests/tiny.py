@@ -111,7 +111,7 @@ def write_folder(
     folder.mkdir(parents=True, exist_ok=True)
     write_json(folder / "config.json", config)
     write_json(folder / "generation_config.json", {"eos_token_id": [END_OF_TURN, END_OF_TEXT]})
-    (folder / "tokenizer.json").write_text(_tokenizer_json(tokenizer), encoding="utf-8")
+    (folder / "tokenizer.json").write_text(tokenizer_json(tokenizer), encoding="utf-8")
     write_json(
         folder / "tokenizer_config.json",
         {
@@ -195,7 +195,7 @@ def _write_shards(folder: Path, tensors: dict[str, np.ndarray], shards: int) -> 
 
 
 @cache
-def _tokenizer_json(kind: TokenizerKind) -> str:
+def tokenizer_json(kind: TokenizerKind) -> str:
     return (_byte_level() if kind == "bytelevel" else _sentencepiece()).to_str()
 
 

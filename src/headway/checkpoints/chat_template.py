@@ -39,7 +39,6 @@ class ChatTemplate:
         self._defaults = {**special_tokens, "tools": None, "documents": None}
         self.source = text + for_tools
         self._quoted_words = frozenset(re.findall(r"""["'](\w+)["']""", text))
-        self.mentions_thinking = "think>" in text
 
     @cached_property
     def shows_system(self) -> bool:

@@ -9,9 +9,7 @@ import tokenizers
 from headway.checkpoints.control_tokens import ControlTokens
 from headway.checkpoints.token_bytes import read_token_decoder
 from headway.checkpoints.tokenizer_config import TokenizerConfig, apply_config, read_tokenizer_file
-
-REPLY_MARKERS = {"<think>", "</think>", "<tool_call>", "</tool_call>"}
-"""Replies are parsed by these, so they stay in the text even if they are marked special."""
+from headway.models.reply_formats import reply_markers
 
 
 class TextEncoder:
@@ -58,8 +56,10 @@ class Tokenizer(TextEncoder):
         # Filled on demand, because all of a large vocabulary would cost a second and 30 MB.
         self._bytes: dict[int, bytes] = {}
 
+        self.reply_markers = reply_markers({token.content for token in added.values()})
+        """Replies are parsed by these, so they stay in the text even if they are marked special."""
         self.special_tokens: frozenset[int] = frozenset(
-            i for i in added if added[i].special and added[i].content not in REPLY_MARKERS
+            i for i in added if added[i].special and added[i].content not in self.reply_markers
         )
         self.num_tokens: int = vocab_size
         """One more than the highest id that both the tokenizer and the model have."""

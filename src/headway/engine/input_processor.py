@@ -11,13 +11,14 @@ from headway.checkpoints import ModelMetadata
 from headway.engine.chat.conversation import ChatPrompt, Conversation, Message
 from headway.engine.chat.escaping import ControlTokenEscaper
 from headway.engine.chat.hints import RenderedChat, reuse_hints
-from headway.engine.chat.thinking import OPENER, Thinking, ThinkingBudget
-from headway.engine.chat.tool_formats import PROMPTED, ToolOptions, format_of
+from headway.engine.chat.thinking import Thinking, ThinkingBudget, ThinkingState, thinking_format_of
+from headway.engine.chat.tool_formats import ToolOptions, format_of
 from headway.engine.fim import FimEncoder, find_fim_tokens
 from headway.engine.grammars.pool import GrammarPool
 from headway.engine.messages import Request
 from headway.engine.params import SamplingParams
 from headway.exceptions import ContextLengthExceeded, InvalidRequest
+from headway.models.reply_formats import PROMPTED
 from headway.scheduling.tokens.sequence import NO_HINTS
 from headway.urgency import Urgency
 from headway.validation.values import is_whole_number, refusal, well_formed
@@ -70,12 +71,14 @@ class InputProcessor:
                 self.tokenizer, ids, bos=self._bos, end_ids=ends, template=source
             )
         self.grammars = GrammarPool(self.tokenizer, ends)
-        self._tool_format = format_of(self._template) if self._template else PROMPTED
+        self._tool_format = (
+            format_of(self._template, self.tokenizer) if self._template else PROMPTED
+        )
         self._escaper = (
             ControlTokenEscaper(self.tokenizer, self._template, ends) if self._template else None
         )
-        self._can_think = self.tokenizer.token_id(OPENER) is not None or bool(
-            self._template and self._template.mentions_thinking
+        self._thinking_format = self._template and thinking_format_of(
+            self._template, self.tokenizer
         )
 
     def tokenize(
@@ -129,11 +132,12 @@ class InputProcessor:
             tokens = control.encode(escaped.text, trusted=text + prefill)
         elif control.has_normalized_token(text + prefill, tokens):
             tokens = control.encode(text + prefill, trusted=text + prefill)
-        thinking = Thinking.after(text, prefill, can_think=self._can_think)
+        thinking = Thinking.after(text, prefill, self._thinking_format)
         hints = NO_HINTS
         if self._needs_hints:
             rendered = RenderedChat(whole, text + prefill, tokens)
-            hints = reuse_hints(chat, rendered, control, is_thinking=thinking is Thinking.BEGUN)
+            is_thinking = thinking.state is ThinkingState.BEGUN
+            hints = reuse_hints(chat, rendered, control, is_thinking=is_thinking)
         return ChatPrompt(tokens, thinking, tool_options, self._tool_format, bool(prefill), hints)
 
     def fim_encoder(self, field: str) -> FimEncoder:
@@ -199,7 +203,7 @@ class InputProcessor:
     def _thinking_budget(
         self, chat: ChatPrompt | None, tokens: int | None
     ) -> ThinkingBudget | None:
-        if tokens is None or not chat or chat.thinking is Thinking.NEVER:
+        if tokens is None or not chat or chat.thinking.state is ThinkingState.NEVER:
             return None
         return ThinkingBudget(tokens, chat.thinking, self.tokenizer)
 

@@ -14,7 +14,7 @@ from tokenizers import Tokenizer, decoders, normalizers
 
 from benchmarks.locations import LLAMA_CPP
 from headway.checkpoints.gguf.header import read_header
-from tests.tiny import _tokenizer_json
+from tests.tiny import tokenizer_json
 
 GLM_TOKENS = ["[gMASK]", "<|user|>", "<|observation|>"]
 
@@ -43,7 +43,7 @@ def fit_tokenizer(folder):
     family, size = config["model_type"], config.get("text_config", config)["vocab_size"]
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     if family.startswith("gemma4"):  # SentencePiece's kind, with no space before the text
-        tokenizer = Tokenizer.from_str(_tokenizer_json("sentencepiece"))
+        tokenizer = Tokenizer.from_str(tokenizer_json("sentencepiece"))
         tokenizer.normalizer, tokenizer.pre_tokenizer = normalizers.Replace(" ", "▁"), None
         tokenizer.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback()])
     if family.startswith("gemma"):  # every row of the embedding has a token

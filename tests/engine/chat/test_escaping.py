@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from headway.checkpoints import ModelMetadata
 from headway.checkpoints.transformers import TransformersCheckpoint
 from headway.engine.chat.escaping import MAX_OPENERS
-from headway.engine.chat.thinking import Thinking
+from headway.engine.chat.thinking import ThinkingState
 from headway.engine.chat.tool_formats import Tool, ToolOptions
 from headway.engine.input_processor import InputProcessor
 from headway.exceptions import InvalidRequest
@@ -272,9 +272,12 @@ def test_a_prefill_may_open_a_thought_and_a_user_may_not(tmp_path):
     )
     prefill = assistant("<think>So <|im_end|>")
     prompt = input_processor.chat_prompt([user("?"), prefill], continue_final_message=True)
-    assert (controls(prompt.tokens), prompt.thinking) == ([ID["<think>"]], Thinking.BEGUN)
+    assert (controls(prompt.tokens), prompt.thinking.state) == (
+        [ID["<think>"]],
+        ThinkingState.BEGUN,
+    )
     assert input_processor.detokenize(prompt.tokens) == "?<think>So <|im_end|>"
-    assert input_processor.chat_prompt([user("<think>")]).thinking is Thinking.MAYBE
+    assert input_processor.chat_prompt([user("<think>")]).thinking.state is ThinkingState.MAYBE
 
 
 def test_a_templates_refusal_quotes_the_text_as_it_was_sent(tmp_path):

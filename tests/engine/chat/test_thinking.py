@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from headway.checkpoints import ModelMetadata
-from headway.engine.chat.thinking import CLOSER, Thinking, ThinkingBudget
+from headway.engine.chat.thinking import Thinking, ThinkingBudget, ThinkingState
 from headway.engine.input_processor import InputProcessor
 from headway.engine.loading import load
 from headway.engine.options import EngineOptions
@@ -11,6 +11,7 @@ from headway.llm import LLM, SamplingParams, StructuredOutputsParams
 from headway.urgency import Urgency
 from tests.engine import templates
 
+CLOSER = "</think>"
 HELLO = [{"role": "user", "content": "Hello"}]
 
 
@@ -28,7 +29,7 @@ def test_a_prefill_decides_whether_the_reply_goes_on_in_thought(model, prefill, 
     prompt = InputProcessor(ModelMetadata.open(model), 128).chat_prompt(
         messages, continue_final_message=True
     )
-    assert prompt.thinking is Thinking[expected]
+    assert prompt.thinking.state is ThinkingState[expected]
 
 
 def test_a_chat_in_process_can_turn_thinking_off(model):
@@ -84,6 +85,6 @@ def test_a_shape_follows_a_thought_that_was_cut_inside_a_character(model):
 def test_a_budget_leaves_an_answer_alone(model, reply, is_closed):
     tokenizer = ModelMetadata.open(model).tokenizer
     tokens = tokenizer.encode(reply, add_special_tokens=False)
-    budget = ThinkingBudget(len(tokens), Thinking.MAYBE, tokenizer)
+    budget = ThinkingBudget(len(tokens), Thinking(ThinkingState.MAYBE), tokenizer)
     budget.follow(tokens, 0)
     assert (budget.narrow(None) is not None) == is_closed

@@ -12,11 +12,12 @@ from headway.engine.chat.reply_parser import (
     ThinkingDelta,
     ToolCallStart,
 )
-from headway.engine.chat.thinking import Thinking
-from headway.engine.chat.tool_formats import HERMES, LLAMA, PROMPTED, Tool, ToolOptions
+from headway.engine.chat.thinking import Thinking, ThinkingState
+from headway.engine.chat.tool_formats import Tool, ToolOptions
 from headway.engine.grammars.pool import wait
 from headway.engine.input_processor import InputProcessor
 from headway.engine.params import SamplingParams
+from headway.models.reply_formats import HERMES, LLAMA, PROMPTED
 from headway.urgency import Urgency
 from tests.engine import templates
 from tests.tiny import CHATML, END_OF_TURN
@@ -29,7 +30,8 @@ BOTH = [("weather", TRICKY), ("a.b", "{}")]
 OSLO = [("weather", '{"city": "Oslo"}')]
 
 
-def read(pieces, format, *, streams, thinking=Thinking.MAYBE):
+def read(pieces, format, *, streams):
+    thinking = Thinking(ThinkingState.MAYBE)
     reader = ReplyParser(ChatPrompt([], thinking, AUTO, format), streams=streams)
     thought, text, calls = "", "", []
     for n, piece in enumerate(pieces, 1):
@@ -160,7 +162,7 @@ def test_a_model_that_may_choose_can_write_text_or_calls_but_no_broken_call(
     assert allows(
         input_processor,
         tool_options,
-        lambda format: "See: " * bool(format.opener) + format.write(OSLO),
+        lambda format: "See: " * bool(format.openers) + format.write(OSLO),
     )
     assert not allows(
         input_processor, tool_options, lambda format: format.write([("weather", "{city}")])
@@ -181,7 +183,8 @@ def test_a_required_call_may_follow_only_a_thought(input_processor):
     assert not allows(input_processor, tool_options, lambda format: format.write(BOTH[1:]))
     assert not allows(input_processor, tool_options, lambda format: "See: " + format.write(OSLO))
     thinks = (
-        input_processor.chat_prompt([{"role": "user", "content": "Hi"}]).thinking is Thinking.MAYBE
+        input_processor.chat_prompt([{"role": "user", "content": "Hi"}]).thinking.state
+        is ThinkingState.MAYBE
     )
     thought = f"<think>\n{HERMES.write([('weather', '{')])}</think>\n\n"
     assert (

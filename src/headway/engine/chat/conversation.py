@@ -8,8 +8,9 @@ from typing import Any
 
 from headway.checkpoints.chat_template import ChatTemplate
 from headway.engine.chat.thinking import Thinking
-from headway.engine.chat.tool_formats import LLAMA, PROMPTED, ToolFormat, ToolOptions
+from headway.engine.chat.tool_formats import ToolOptions
 from headway.exceptions import InvalidRequest
+from headway.models.reply_formats import LLAMA, PROMPTED, ToolFormat
 from headway.scheduling.tokens.sequence import NO_HINTS, ReuseHints
 from headway.validation.values import refusal
 

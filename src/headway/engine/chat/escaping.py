@@ -16,7 +16,6 @@ from typing import Any, NamedTuple
 from headway.checkpoints import Tokenizer
 from headway.checkpoints.chat_template import ChatTemplate
 from headway.checkpoints.control_tokens import is_markup
-from headway.checkpoints.tokenizer import REPLY_MARKERS
 from headway.engine.chat.conversation import ROLES, Conversation
 from headway.exceptions import InvalidRequest
 
@@ -59,15 +58,19 @@ class ControlTokenEscaper:
             [show("user"), show("system", "user"), show("tool"), *_RESULT_MARKUP]
         )
         written = (
-            template.source + around_others + show("user", "assistant") + "".join(REPLY_MARKERS)
+            template.source
+            + around_others
+            + show("user", "assistant")
+            + "".join(tokenizer.reply_markers)
         )
         self.control = tokenizer.control_tokens(
             lambda token, text: token in end_ids or is_markup(text, written)
         )
-        self._in_replies = REPLY_MARKERS | {
+        self._in_replies = {"<think>", "</think>", "<tool_call>", "</tool_call>"} | {
             text
             for text, token in self.control.ids.items()
-            if not (token in tokenizer.special_tokens or token in end_ids or text in around_others)
+            if text not in tokenizer.reply_markers
+            and not (token in tokenizer.special_tokens or token in end_ids or text in around_others)
         }
         """The control tokens allowed in an assistant's message, since replies contain them."""
         self._reply_token = re.compile(f"({'|'.join(map(re.escape, self._in_replies))})")

@@ -2,15 +2,16 @@
 
 import json
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from headway.engine.chat.argument_readers import argument_reader
 from headway.engine.chat.conversation import ChatPrompt
 from headway.engine.chat.thinking import ThinkingParser
-from headway.engine.chat.tool_formats import ToolFormat
+from headway.engine.chat.tool_formats import Tool
 from headway.engine.detokenizer import start_of_overlap
+from headway.models.reply_formats import ToolFormat, pattern
 
-_SIGNIFICANT = re.compile(r'["\\{}]')
 _FIRST_KEYS = ('{"name"', '{"type"', '{"parameters"')
 
 
@@ -38,8 +39,8 @@ class ReplyParser:
         self._thinking = ThinkingParser(prompt.thinking)
         self._calls = None
         if prompt.tool_options:
-            names = [tool.name for tool in prompt.tool_options.allowed]
-            self._calls = ToolCallParser(prompt.format, names, streams=streams)
+            tools = prompt.tool_options.allowed
+            self._calls = ToolCallParser(prompt.format, tools, streams=streams)
 
     @property
     def has_whole_calls(self) -> bool:
@@ -54,6 +55,8 @@ class ReplyParser:
             yield ThinkingDelta(thought)
         if self._calls:
             yield from self._calls.read(answer, is_last=is_last)
+            if self._calls.is_inside_call:
+                self._thinking.take_rest_as_answer()
         elif answer:
             yield answer
 
@@ -65,19 +68,21 @@ class ToolCallParser:
     rest. Only the end of the reply can then leave the call unfinished.
     """
 
-    def __init__(self, format: ToolFormat, names: Collection[str], *, streams: bool) -> None:
+    def __init__(self, format: ToolFormat, tools: Sequence[Tool], *, streams: bool) -> None:
         self.num_calls = 0
         self._format = format
-        self._names = names
+        self._schemas = {tool.name: tool.parameters for tool in tools}
         self._streams = streams
-        self._header = re.compile(rf"\s*\[?{format.any_header(names)}\s*(?=\{{)")
-        self._state: _State = self._text if format.opener else self._start
+        self._headers = [_header(format, each) for each in format.headers]
+        self._between = re.compile(rf"(?:{pattern(*format.footers)})?[\s\]}},;]*")
+        self._state: _State = self._text if format.openers else self._start
         self._unread = ""
         self._is_last = False
         self._markup = ""  # what has been read of a call that may yet turn out to be text
         self._name = ""
-        self._scanner = _ObjectScanner()
-        self._held: list[str] = []  # the arguments that have not been emitted
+        self._reader = argument_reader(format, None)
+        self._written: list[str] = []  # the arguments in the model's syntax
+        self._held: list[str] = []  # their JSON, as far as it has not been emitted
 
     @property
     def is_inside_call(self) -> bool:
@@ -102,77 +107,89 @@ class ToolCallParser:
         if start.startswith(_FIRST_KEYS):
             self._state = self._candidate
         elif self._is_last or not any(key.startswith(start) for key in _FIRST_KEYS):
-            self._state = self._only_text
+            self._state = self._text
         yield from ()
-
-    def _only_text(self) -> Iterator[ReplyPart]:
-        yield self._take()
 
     def _text(self) -> Iterator[ReplyPart]:
         """Space before a call, or after the last, is not part of the text."""
-        opener, unread = self._format.opener, self._unread
-        if (at := unread.find(opener)) >= 0:
+        openers, unread = self._format.openers, self._unread
+        if not openers:
+            yield self._take()
+        elif found := [(at, opener) for opener in openers if (at := unread.find(opener)) >= 0]:
+            at, opener = min(found)
             yield (text := self._take(len(unread[:at].rstrip())))
             self._markup, self._state = self._take(at + len(opener) - len(text)), self._candidate
         elif self._is_last:
             yield self._take(len(unread.rstrip()) if self.num_calls else None)
         else:
-            yield self._take(len(unread[: start_of_overlap(unread, opener)].rstrip()))
+            end = min(start_of_overlap(unread, opener) for opener in openers)
+            yield self._take(len(unread[:end].rstrip()))
 
     def _candidate(self) -> Iterator[ReplyPart]:
+        """After an opener."""
+        yield from self._read_calls(0)
+
+    def _after_call(self) -> Iterator[ReplyPart]:
+        if self._format.closer or self._format.lists_calls:
+            between = self._between.match(self._unread)
+            yield from self._read_calls(between.end() if between else 0)
+        else:
+            self._state = self._text
+
+    def _read_calls(self, start: int) -> Iterator[ReplyPart]:
+        """Begins the call at `start`, or else waits for the closer to see what it encloses."""
         closer = self._format.closer
-        if header := self._header.match(self._unread):
-            self._markup += self._take(header.end())
-            self._name, self._scanner, self._state = header[1], _ObjectScanner(), self._arguments
-            if self._streams:
-                yield self._begin(self._name)
-        elif (closer and closer in self._unread) or self._is_last:
-            inside, end, _ = self._unread.partition(closer) if closer else (self._unread, "", "")
-            text = self._markup + self._take(len(inside + end))
-            self._state = self._text if closer else self._only_text
-            calls = self._parse(inside)
-            yield "" if calls else text
-            for name, arguments in calls:
-                yield self._begin(name)
-                yield ArgumentsDelta(arguments)
+        for header in self._headers:
+            if (found := header.match(self._unread, start)) and found[1] in self._schemas:
+                self._markup += self._take(found.end())
+                self._name, self._state = found[1], self._arguments
+                self._reader = argument_reader(self._format, self._schemas[self._name])
+                if self._streams:
+                    yield self._begin(self._name)
+                return
+        if not (self._is_last or (closer and closer in self._unread)):
+            return
+        self._take(start)
+        inside, end, _ = self._unread.partition(closer) if closer else (self._unread, "", "")
+        calls = self._parse(inside)
+        if calls or (self._state == self._after_call and closer.startswith(inside)):
+            self._take(len(inside + end))
+        else:
+            yield self._markup
+        self._markup, self._state = "", self._text
+        for name, arguments in calls:
+            yield self._begin(name)
+            yield ArgumentsDelta(arguments)
 
     def _arguments(self) -> Iterator[ReplyPart]:
-        end = self._scanner.find_end(self._unread)
-        if piece := self._take(end):
+        self._written.append(text := self._take())
+        piece, rest = self._reader.read(text)
+        if piece:
             self._held.append(piece)
         if self._streams and self._held:
             yield ArgumentsDelta(self._held.pop())
-        if end is not None:
+        if rest is not None:
             if not self._streams:
                 yield self._begin(self._name)
                 yield ArgumentsDelta("".join(self._held))
-            self._markup, self._held, self._state = "", [], self._after_call
+            self._markup, self._written, self._held = "", [], []
+            self._unread, self._state = rest, self._after_call
         elif self._is_last and not self._streams:
-            yield self._markup + "".join(self._held)
-
-    def _after_call(self) -> Iterator[ReplyPart]:
-        closer = self._format.closer
-        self._unread = self._unread.lstrip(" \n}],;")
-        if self._unread.startswith("{"):
-            self._state = self._candidate
-        elif not closer.startswith(self._unread) or (closer and self._unread == closer):
-            self._unread = self._unread.removeprefix(closer)
-            self._state = self._text if closer else self._only_text
-        yield from ()
+            yield self._markup + "".join(self._written)
 
     def _begin(self, name: str) -> ToolCallStart:
         self.num_calls += 1
         return ToolCallStart(name)
 
     def _parse(self, text: str) -> list[tuple[str, str]]:
-        """Parses calls that `_header` does not match. Returns none unless `text` is all calls."""
+        """Parses calls in JSON that no header matches. Returns none unless `text` is all calls."""
         calls, decoder, rest = [], json.JSONDecoder(), text.strip().strip("[]")
         while rest := rest.lstrip(" \n,;"):
             try:
                 call, end = decoder.raw_decode(rest)
                 arguments = call.get("arguments", call.get("parameters", {}))
                 arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-                if call["name"] not in self._names or not isinstance(arguments, dict):
+                if call["name"] not in self._schemas or not isinstance(arguments, dict):
                     return []
                 calls.append((call["name"], json.dumps(arguments, allow_nan=False)))
             except (ValueError, LookupError, AttributeError, TypeError, RecursionError):
@@ -181,24 +198,8 @@ class ToolCallParser:
         return calls
 
 
-class _ObjectScanner:
-    def __init__(self) -> None:
-        self._depth = 0
-        self._in_string = False
-        self._skip = 0  # characters of the next piece that are escaped
-
-    def find_end(self, piece: str) -> int | None:
-        """Where in this piece the JSON object ends, if it does."""
-        at = self._skip
-        while found := _SIGNIFICANT.search(piece, at):
-            at = found.end()
-            if found[0] == "\\":
-                at += 1
-            elif found[0] == '"':
-                self._in_string = not self._in_string
-            elif not self._in_string:
-                self._depth += 1 if found[0] == "{" else -1
-                if not self._depth:
-                    return at
-        self._skip = max(0, at - len(piece))
-        return None
+def _header(format: ToolFormat, spelling: str) -> re.Pattern[str]:
+    """Matches a header of any name, once the first character of the arguments has come."""
+    first = format.arguments.write({})[0] if format.arguments else "{"
+    header = pattern(spelling, name=r"([\w.:-]+)")
+    return re.compile(rf"\s*\[?{header}\s*(?={re.escape(first)})")

@@ -1,44 +1,68 @@
 """Finds a model's thinking in its reply as the text arrives, and limits its length."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from enum import Enum, auto
 
 from headway.checkpoints import Tokenizer
+from headway.checkpoints.chat_template import ChatTemplate
 from headway.engine.detokenizer import start_of_overlap
+from headway.models.reply_formats import MARKER, THINK_TAGS, THINKING_FORMATS, ThinkingFormat
 
-OPENER, CLOSER = "<think>", "</think>"
 
-
-class Thinking(Enum):
-    """Whether a reply is inside a thinking block, or may still open one."""
+class ThinkingState(Enum):
+    """Whether a reply begins inside a thought, or may begin by opening one."""
 
     NEVER = auto()
     MAYBE = auto()
-    """The reply may begin with the opener."""
     BEGUN = auto()
 
-    @staticmethod
-    def after(prompt: str, prefill: str, *, can_think: bool) -> "Thinking":
-        """The state after a prompt. Some templates open the block, or close an empty one."""
+
+@dataclass(frozen=True)
+class Thinking:
+    """How one reply thinks."""
+
+    state: ThinkingState = ThinkingState.NEVER
+    format: ThinkingFormat = THINK_TAGS
+
+    @classmethod
+    def after(cls, prompt: str, prefill: str, format: ThinkingFormat | None) -> "Thinking":
+        """Some templates open the thought, or close an empty one."""
+        if format is None:
+            return cls()
         end = prompt.rstrip()
-        if not can_think or end.endswith(CLOSER) or CLOSER in prefill:
-            return Thinking.NEVER
-        if prefill:
-            return Thinking.BEGUN if prefill.startswith(OPENER) else Thinking.NEVER
-        return Thinking.BEGUN if end.endswith(OPENER) else Thinking.MAYBE
+        if end.endswith(format.answer_opener or format.closer) or format.closer in prefill:
+            return cls(ThinkingState.NEVER, format)
+        if prefill.startswith(format.opener) if prefill else end.endswith(format.opener):
+            return cls(ThinkingState.BEGUN, format)
+        return cls(ThinkingState.NEVER if prefill else ThinkingState.MAYBE, format)
+
+
+def thinking_format_of(template: ChatTemplate, tokenizer: Tokenizer) -> ThinkingFormat | None:
+    """The format whose tags the template names, or else the one whose tags are tokens."""
+    for format in THINKING_FORMATS:
+        is_named = format.opener in template.source or format.closer in template.source
+        if is_named and (format.has_channels or "".join(format.answer_markup) in template.source):
+            return format
+    for format in reversed(THINKING_FORMATS):
+        if all(tokenizer.token_id(marker) is not None for marker in MARKER.findall(format.opener)):
+            return format
+    return None
 
 
 class ThinkingParser:
-    """Separates thinking from the answer, and drops the line breaks around the thinking block."""
+    """Separates thinking from the answer. It drops the markup, and the line breaks around it."""
 
     def __init__(self, thinking: Thinking) -> None:
-        self._state = thinking
+        self.is_thinking = thinking.state is ThinkingState.BEGUN
+        self._format = format = thinking.format
+        self._may_open = thinking.state is ThinkingState.MAYBE
+        self._at_edge = self.is_thinking
         self._unread = ""
-        self._at_edge = thinking is Thinking.BEGUN
-
-    @property
-    def is_thinking(self) -> bool:
-        return self._state is Thinking.BEGUN
+        self._markup: tuple[str, ...] = ()  # what is looked for in the answer
+        if format.has_channels:
+            markup = format.opener, format.closer, format.answer_opener, *format.answer_markup
+            self._markup = tuple(filter(None, markup))
 
     @property
     def num_unread(self) -> int:
@@ -48,24 +72,42 @@ class ThinkingParser:
     def read(self, text: str, *, is_last: bool) -> tuple[str, str]:
         """Returns the text that is now known to be thinking, and that known to be answer."""
         self._unread += text
-        if self._state is Thinking.MAYBE:
-            if self._unread.startswith(OPENER):
-                self._skip_tag(len(OPENER), Thinking.BEGUN)
-            elif is_last or not OPENER.startswith(self._unread):
-                self._state = Thinking.NEVER
-        thought = self._thought(is_last) if self._state is Thinking.BEGUN else ""
-        return thought, self._take(len(self._unread)) if self._state is Thinking.NEVER else ""
+        if self._may_open:
+            start, opener = self._unread.removeprefix("\n"), self._format.opener
+            if start.startswith(opener):
+                self._skip(opener)
+            elif opener.startswith(start) and not is_last:
+                return "", ""
+            self._may_open = False
 
-    def _thought(self, is_last: bool) -> str:
-        at = self._unread.find(CLOSER)
-        end = at if at >= 0 else None if is_last else start_of_overlap(self._unread, CLOSER)
-        thought = self._take(len(self._unread[:end].rstrip("\n")))
-        if at >= 0:
-            self._skip_tag(self._unread.find(CLOSER) + len(CLOSER), Thinking.NEVER)
-        return thought
+        thought = answer = ""
+        while True:
+            end, marker = self._find_markup(is_last)
+            if self.is_thinking:
+                thought += self._take(len(self._unread[:end].rstrip("\n")))
+            else:
+                answer += self._take(end)
+            if not marker:
+                return thought, answer
+            self._skip(marker)
 
-    def _skip_tag(self, count: int, state: Thinking) -> None:
-        self._unread, self._state, self._at_edge = self._unread[count:], state, True
+    def take_rest_as_answer(self) -> None:
+        """From here on markup is text, as it is in the arguments of a call."""
+        self._markup = ()
+
+    def _find_markup(self, is_last: bool) -> tuple[int, str]:
+        """Where the next markup begins or may begin, and that markup if it is whole."""
+        text, markup = self._unread, (self._format.closer,) if self.is_thinking else self._markup
+        if found := [(at, each) for each in markup if (at := text.find(each)) >= 0]:
+            return min(found)
+        end = min((start_of_overlap(text, each) for each in markup), default=len(text))
+        # A reply may end in the middle of markup that is made of several markers.
+        return len(text) if is_last and not MARKER.match(text, end) else end, ""
+
+    def _skip(self, marker: str) -> None:
+        self._unread, self._at_edge = self._unread.partition(marker)[2], True
+        self.is_thinking = marker == self._format.opener
+        self._markup = self._markup or self._format.answer_markup
 
     def _take(self, count: int) -> str:
         taken, self._unread = self._unread[:count], self._unread[count:]
@@ -86,14 +128,13 @@ class ThinkingBudget:
         self._position = 0
         self._tokenizer = tokenizer
         self._parser = ThinkingParser(thinking)
-        self._closing = tokenizer.encode(f"\n{CLOSER}", add_special_tokens=False)
-        """The tokens of the closing tag that have yet to be written."""
+        self._closing = tokenizer.encode(f"\n{thinking.format.closer}", add_special_tokens=False)
+        self._num_forced = 0  # over all thoughts, since a model with channels may begin another
 
     def follow(self, tokens: Sequence[int], start: int) -> None:
         """Catches up with the reply, which is `tokens` from `start` on."""
         for token in tokens[start + self._position :]:
-            if token == self._due():
-                del self._closing[0]
+            self._num_forced += token == self._due()
             self._position += 1
             if token not in self._tokenizer.special_tokens:
                 text = self._tokenizer.token_bytes(token).decode(errors="replace")
@@ -112,4 +153,4 @@ class ThinkingBudget:
 
     def _due(self) -> int | None:
         is_spent = self._position >= self._budget and self._parser.is_thinking
-        return self._closing[0] if is_spent and self._closing else None
+        return self._closing[self._num_forced % len(self._closing)] if is_spent else None

@@ -1,14 +1,17 @@
-"""A request's tools, and the formats in which models write calls to them."""
+"""A request's tools, and the format in which a model writes calls to them."""
 
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from headway.checkpoints import Tokenizer
 from headway.checkpoints.chat_template import ChatTemplate
+from headway.models.reply_formats import PROMPTED, TOOL_FORMATS, ToolFormat
 
-SPACE = r"[ \n]{0,8}"
+_ARGUMENTS = {"key": "ProbeValue"}
+_CALL_ID = "probe0000"
 
 
 @dataclass(frozen=True)
@@ -44,53 +47,46 @@ class ToolOptions:
     is_parallel: bool
 
 
-@dataclass(frozen=True)
-class ToolFormat:
-    """A reply has `opener`, `lead`, the calls with `separator` between, `tail` and `closer`."""
+def format_of(template: ChatTemplate, tokenizer: Tokenizer) -> ToolFormat:
+    """The format in which the template writes a call.
 
-    opener: str
-    """Empty if calls make up the whole reply."""
-    lead: str
-    separator: str
-    tail: str
-    closer: str
-    key: str
-    """The JSON key under which a call has its arguments."""
-
-    def header(self, name: str) -> str:
-        """The text of a call up to its arguments."""
-        return f'{{"name": {json.dumps(name)}, "{self.key}": '
-
-    def any_header(self, names: Iterable[str]) -> str:
-        """A regex, valid in Python and Rust, for any of these tools' headers with any spacing."""
-        known = "|".join(name.replace(".", r"\.") for name in names)
-        words = r"\{", '"name"', ":", f'"({known})"', ",", f'"{self.key}"', ":"
-        return SPACE + SPACE.join(words)
-
-    def write(self, calls: Iterable[tuple[str, str]]) -> str:
-        """The text of these calls, each given as a name and its arguments in JSON."""
-        listed = self.separator.join(f"{self.header(name)}{text}}}" for name, text in calls)
-        return f"{self.opener}{self.lead}{listed}{self.tail}{self.closer}"
-
-
-HERMES = ToolFormat(
-    "<tool_call>", "\n", "\n</tool_call>\n<tool_call>\n", "\n", "</tool_call>", "arguments"
-)
-LLAMA = ToolFormat("", "", "; ", "", "", "parameters")
-PROMPTED = ToolFormat("<tool_call>", "[", ", ", "]", "</tool_call>", "arguments")
-"""Taught in the prompt when the template has neither format. SmolLM2 was trained on it."""
-
-
-def format_of(template: ChatTemplate) -> ToolFormat:
-    """Detects the format by rendering a call. A template that shows no tools gets `PROMPTED`."""
-    tool = Tool("probe", "ProbeDescription", None, strict=False)
-    call = {"id": "probe0000", "type": "function", "function": {"name": "probe", "arguments": {}}}
+    Some templates list the tools and leave calls to the content. Their format is the one whose
+    opener the prompt mentions, or else the vocabulary has. Any other template gets `PROMPTED`.
+    """
+    schema = {"type": "object", "properties": {"key": {"type": "string", "description": "A key"}}}
+    tool = Tool("probe", "ProbeDescription", schema, strict=False)
+    function = {"name": "probe", "arguments": _ARGUMENTS}
+    call = {"id": _CALL_ID, "type": "function", "function": function}
     messages: list[dict[str, object]] = [
         {"role": "user", "content": "?"},
         {"role": "assistant", "content": "", "tool_calls": [call]},
     ]
     text = template.try_render(messages, {"tools": [tool.render()]})
-    for each in (HERMES, LLAMA) if "ProbeDescription" in text else ():
-        if re.search(each.opener + each.any_header(["probe"]), text):
-            return each
-    return PROMPTED
+    if "ProbeDescription" not in text:
+        return PROMPTED
+    if "ProbeValue" in text:
+        found = [each for each in TOOL_FORMATS if any(x in text for x in _probe_calls(each))] or [
+            each
+            for each in TOOL_FORMATS
+            if any(_squeezed(x) in _squeezed(text) for x in _probe_calls(each))
+        ]
+    else:
+        usual = [(each.openers[0], each) for each in TOOL_FORMATS if each.openers]
+        found = [each for opener, each in usual if opener in text]
+        found += [each for opener, each in usual if tokenizer.token_id(opener) is not None]
+    return found[0] if found else PROMPTED
+
+
+def _probe_calls(format: ToolFormat) -> list[str]:
+    """Each spelling of the probe's call, up to the end of its arguments."""
+    arguments = format.arguments.write(_ARGUMENTS) if format.arguments else json.dumps(_ARGUMENTS)
+    return [
+        opener + format.lead + header.replace("$name", "probe").replace("$id", _CALL_ID) + arguments
+        for opener in format.openers or [""]
+        for header in format.headers
+    ]
+
+
+def _squeezed(text: str) -> str:
+    """Templates of one format differ in their spacing and their quotes."""
+    return re.sub(r"""[\s"']""", "", text)

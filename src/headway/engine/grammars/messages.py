@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from headway.engine.chat.conversation import ChatPrompt
 from headway.engine.chat.grammar import chat_grammar
-from headway.engine.chat.thinking import Thinking
-from headway.engine.chat.tool_formats import Tool, ToolFormat, ToolOptions
+from headway.engine.chat.thinking import Thinking, ThinkingState
+from headway.engine.chat.tool_formats import Tool, ToolOptions
 from headway.engine.structured_outputs import (
     FindGrammarError,
     GrammarDefinition,
@@ -18,6 +18,7 @@ from headway.engine.structured_outputs import (
     invalid,
 )
 from headway.exceptions import InvalidRequest
+from headway.models.reply_formats import THINKING_FORMATS, TOOL_FORMATS
 from headway.validation.values import well_formed
 
 WORKER_BYTES = 512 * 2**20
@@ -91,11 +92,12 @@ def source_of(chat: ChatPrompt | None, structured: StructuredOutputsParams | Non
     There must be a structured output, or tools.
     """
     source: dict[str, object] = {"structured": structured and vars(structured)}
-    if chat and (chat.tool_options or chat.thinking is not Thinking.NEVER):
-        source |= {"thinking": chat.thinking.name, "format": vars(chat.format)}
+    if chat and (chat.tool_options or chat.thinking.state is not ThinkingState.NEVER):
+        thinking = chat.thinking.state.name, THINKING_FORMATS.index(chat.thinking.format)
+        source |= {"thinking": thinking, "format": TOOL_FORMATS.index(chat.format)}
     if chat and (tools := chat.tool_options):
         offered = [[tool.name, None, None, tool.strict] for tool in tools.offered]
-        allowed = [[tool.name, None, tool.parameters, tool.strict] for tool in tools.allowed]
+        allowed = [[x.name, None, x.parameters, x.strict, x.grammar] for x in tools.allowed]
         source["tools"] = offered, allowed, tools.is_required, tools.is_parallel
     try:
         return well_formed(json.dumps(source, ensure_ascii=False))
@@ -114,5 +116,6 @@ def definition_of(text: str, find_error: FindGrammarError) -> GrammarDefinition:
         *lists, is_required, is_parallel = source["tools"]
         offered, allowed = ([Tool(*fields) for fields in each] for each in lists)
         tools = ToolOptions(offered, allowed, is_required, is_parallel)
-    format = ToolFormat(**source["format"])
-    return chat_grammar(Thinking[source["thinking"]], tools, format, structured, find_error)
+    state, index = source["thinking"]
+    thinking = Thinking(ThinkingState[state], THINKING_FORMATS[index])
+    return chat_grammar(thinking, tools, TOOL_FORMATS[source["format"]], structured, find_error)

@@ -42,13 +42,7 @@ class References:
         document, _, pointer = uri.partition("#")
         if not pointer.startswith("/"):
             return self._named.get(uri)
-        found: Any = self._named.get(document)
-        for step in unquote(pointer).split("/")[1:]:
-            if isinstance(found, list):
-                found = {str(index): each for index, each in enumerate(found)}
-            key = step.replace("~1", "/").replace("~0", "~")
-            found = found.get(key) if isinstance(found, dict) else None
-        return found
+        return follow_pointer(self._named.get(document), pointer)
 
     def _check_ends(self, root: Json) -> None:
         """Refuses a schema that must contain itself. It would compile, but no reply could end."""
@@ -76,6 +70,16 @@ class References:
             and all(self._can_end(each, endless) for each in needed)
             and all(any(self._can_end(each, endless) for each in some) for some in unions if some)
         )
+
+
+def follow_pointer(found: Any, pointer: str) -> object:
+    """What a JSON pointer, as a URI spells it, names in a document. None if it names nothing."""
+    for step in unquote(pointer).split("/")[1:]:
+        if isinstance(found, list):
+            found = {str(index): each for index, each in enumerate(found)}
+        key = step.replace("~1", "/").replace("~0", "~")
+        found = found.get(key) if isinstance(found, dict) else None
+    return found
 
 
 def _objects(root: Json) -> Iterator[tuple[Json, str]]:
