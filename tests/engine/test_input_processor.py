@@ -231,8 +231,8 @@ class TestChat:
             "{% for m in messages if m.role == 'user' %}{{ m.content | trim }}{% endfor %}",
         )
         assert chat_text(input_processor, {"role": "user", "content": " Hello "}) == "Hello"
-        with refused("messages", r"drop messages\[1\], whose role is 'system'"):
-            input_processor.chat_prompt([HELLO, HELLO | {"role": "system"}])
+        with refused("messages", r"drop messages\[1\], whose role is 'assistant'"):
+            input_processor.chat_prompt([HELLO, HELLO | {"role": "assistant"}])
 
     @pytest.mark.parametrize(
         ("messages", "cause"),

@@ -4,14 +4,14 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
-from functools import cached_property
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 from jinja2 import TemplateError, TemplateSyntaxError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
 
 from headway.checkpoints.source import Source, damaged
 from headway.checkpoints.tokenizer_config import TokenizerConfig
@@ -22,7 +22,7 @@ class ChatTemplate:
     """Renders messages as a prompt. `for_tools` is a second template, for chats that have tools."""
 
     def __init__(self, text: str, special_tokens: Mapping[str, str], for_tools: str = "") -> None:
-        environment = ImmutableSandboxedEnvironment(
+        environment = _Sandbox(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
         environment.filters["tojson"] = _to_json
@@ -38,12 +38,12 @@ class ChatTemplate:
             ) from error
         self._defaults = {**special_tokens, "tools": None, "documents": None}
         self.source = text + for_tools
-        self._quoted_words = frozenset(re.findall(r"""["'](\w+)["']""", text))
+        self._quoted_words = frozenset(re.findall(r"""["'](\w+)["']""", self.source))
 
-    @cached_property
-    def shows_system(self) -> bool:
-        messages = [{"role": "system", "content": "ProbeSystem"}, {"role": "user", "content": "?"}]
-        return "ProbeSystem" in self.try_render(messages, {})
+    @classmethod
+    def of(cls, text: str, special_tokens: Mapping[str, str], for_tools: str) -> Self | None:
+        """None if the checkpoint has neither template. Either one serves in place of the other."""
+        return cls(text or for_tools, special_tokens, for_tools) if text or for_tools else None
 
     def knows_role(self, role: str) -> bool:
         """Whether the template names the role, rather than copying out whichever it is given."""
@@ -80,7 +80,7 @@ def read_chat_template(source: Source, config: TokenizerConfig) -> ChatTemplate 
     if path := find("chat_template.jinja"):
         second = source.find_supplement("additional_chat_templates/tool_use.jinja")
         text, for_tools = _read_text(path), _read_text(second) if second else ""
-    return ChatTemplate(text, config.special_tokens, for_tools) if text else None
+    return ChatTemplate.of(text, config.special_tokens, for_tools)
 
 
 def _read_text(path: Path) -> str:
@@ -88,6 +88,19 @@ def _read_text(path: Path) -> str:
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         raise damaged(path, "not UTF-8") from error
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """Reads plain data directly. On a long chat, the general checks take most of the time."""
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        if type(obj) is dict and attribute in obj and not hasattr(obj, attribute):
+            return obj[attribute]
+        if type(obj) is Namespace and attribute[0] != "_":
+            value = getattr(obj, attribute, None)
+            if type(value) in (bool, int, str):
+                return value
+        return super().getattr(obj, attribute)
 
 
 class _GenerationTag(Extension):

@@ -36,6 +36,20 @@ class ControlTokens:
         self.ids = {token.content: i for i, token in tokens.items()}
         self.pattern = re.compile(_any_of(self.ids) if tokens else "(?!)")
         """Matches the longest control token at each position, as the tokenizer does."""
+        self._context_free = {
+            token.content
+            for token in tokens.values()
+            if not (token.lstrip or token.single_word or (token.normalized and self._normalizes))
+        }
+        """The tokens that are found whatever precedes them, and that leave that text as it is."""
+
+    def starts(self, text: str) -> tuple[int, ...]:
+        return tuple(found.start() for found in self.pattern.finditer(text))
+
+    def cuts(self, text: str) -> list[int]:
+        """Where `text` may be cut, so that its pieces encode as the whole of it does."""
+        found = self.pattern.finditer(text)
+        return [each.start() for each in found if each[0] in self._context_free]
 
     def count_in_text(self, text: str) -> int:
         return len(self.pattern.findall(text))

@@ -8,17 +8,16 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from headway.backends.sampling import Sampling
 from headway.checkpoints import ModelMetadata
-from headway.engine.chat.conversation import ChatPrompt, Conversation, Message
-from headway.engine.chat.escaping import ControlTokenEscaper
-from headway.engine.chat.hints import RenderedChat, reuse_hints
-from headway.engine.chat.thinking import Thinking, ThinkingBudget, ThinkingState, thinking_format_of
-from headway.engine.chat.tool_formats import ToolOptions, format_of
+from headway.engine.chat.conversation import ChatPrompt, Conversation
+from headway.engine.chat.history import Message
+from headway.engine.chat.prompter import ChatPrompter
+from headway.engine.chat.thinking import ThinkingBudget, ThinkingState
+from headway.engine.chat.tool_formats import ToolOptions
 from headway.engine.fim import FimEncoder, find_fim_tokens
 from headway.engine.grammars.pool import GrammarPool
 from headway.engine.messages import Request
 from headway.engine.params import SamplingParams
 from headway.exceptions import ContextLengthExceeded, InvalidRequest
-from headway.models.reply_formats import PROMPTED
 from headway.scheduling.tokens.sequence import NO_HINTS
 from headway.urgency import Urgency
 from headway.validation.values import is_whole_number, refusal, well_formed
@@ -56,30 +55,23 @@ class InputProcessor:
         needs_hints: bool = False,
     ) -> None:
         """`needs_hints` is for a model with sliding windows or recurrent state."""
-        self._needs_hints = needs_hints
         self.tokenizer = checkpoint.tokenizer
         self.max_model_len = max_model_len
         self._vocab_size = checkpoint.vocab_size
-        self._template = checkpoint.chat_template
         self._defaults = checkpoint.generation
         self._bos = self.tokenizer.encode("", add_special_tokens=True)[:1]
         ends = self._defaults.eos_token_ids
+        template = checkpoint.chat_template
         self._fim = None
         if ids := find_fim_tokens(self.tokenizer, self._defaults.fim_token_ids):
-            source = self._template.source if self._template else ""
+            source = template.source if template else ""
             self._fim = FimEncoder(
                 self.tokenizer, ids, bos=self._bos, end_ids=ends, template=source
             )
         self.grammars = GrammarPool(self.tokenizer, ends)
-        self._tool_format = (
-            format_of(self._template, self.tokenizer) if self._template else PROMPTED
-        )
-        self._escaper = (
-            ControlTokenEscaper(self.tokenizer, self._template, ends) if self._template else None
-        )
-        self._thinking_format = self._template and thinking_format_of(
-            self._template, self.tokenizer
-        )
+        self._chats = None
+        if template:
+            self._chats = ChatPrompter(template, self.tokenizer, ends, needs_hints=needs_hints)
 
     def tokenize(
         self, text: str, *, add_special_tokens: bool = True, field: str = "prompt"
@@ -104,41 +96,30 @@ class InputProcessor:
         continue_final_message: bool = False,
         template_kwargs: Mapping[str, Any] | None = None,
         tool_options: ToolOptions | None = None,
+        tenant: str | None = None,
     ) -> ChatPrompt:
-        """Only the template writes control tokens. Any in the messages' text stay text."""
-        if self._template is None or self._escaper is None:
+        """Only the template writes control tokens. Any in the messages' text stay text.
+
+        Given a `tenant`, it tokenises only what that tenant's recent chats did not have.
+        """
+        if self._chats is None:
             raise InvalidRequest(
                 "this model has no chat template; send a plain prompt, or choose an "
                 "instruction-tuned model",
                 "messages",
             )
         chat = Conversation(
-            self._template,
+            self._chats.conventions,
             messages,
             [tool.render() for tool in tool_options.offered] if tool_options else [],
             template_kwargs or {},
-            self._tool_format,
+            self._chats.conventions.format,
             add_generation_prompt and not continue_final_message,
             continue_final_message,
         ).checked()
-        text, prefill = chat.render()
-        # The template writes every special token that it wants, BOS included.
-        tokens = self.tokenize_prompt(text + prefill, "messages", add_special_tokens=False)
-        control, whole = self._escaper.control, text + prefill
-        if escaped := self._escaper.escape(chat):
-            whole, (text, prefill) = escaped.text, escaped.trusted
-            # The template may show more this time, so the prompt is checked again.
-            self.tokenize_prompt(escaped.text, "messages", add_special_tokens=False)
-            tokens = control.encode(escaped.text, trusted=text + prefill)
-        elif control.has_normalized_token(text + prefill, tokens):
-            tokens = control.encode(text + prefill, trusted=text + prefill)
-        thinking = Thinking.after(text, prefill, self._thinking_format)
-        hints = NO_HINTS
-        if self._needs_hints:
-            rendered = RenderedChat(whole, text + prefill, tokens)
-            is_thinking = thinking.state is ThinkingState.BEGUN
-            hints = reuse_hints(chat, rendered, control, is_thinking=is_thinking)
-        return ChatPrompt(tokens, thinking, tool_options, self._tool_format, bool(prefill), hints)
+        rendered = self._chats.render(chat)
+        self.refuse_huge(rendered.text, "messages")
+        return self._chats.prompt(chat, rendered, tool_options, tenant)
 
     def fim_encoder(self, field: str) -> FimEncoder:
         """`field` is what asks for the middle to be filled in."""

@@ -9,7 +9,8 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from headway.engine.chat.conversation import ChatPrompt, Message
+from headway.engine.chat.conversation import ChatPrompt
+from headway.engine.chat.history import Message
 from headway.engine.loading import load
 from headway.engine.options import EngineOptions
 from headway.engine.params import SamplingParams

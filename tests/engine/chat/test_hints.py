@@ -80,6 +80,7 @@ def call_tools(chats):
         history += [
             {"role": "assistant", "reasoning_content": thought, "tool_calls": [call]},
             {"role": "tool", "tool_call_id": "1", "content": "Rain and wind. " * 9},
+            {"role": "system", "content": "Mind the tide."},
         ]
     history += [chats.ask(history), user("Two")]
     chats.ask(history)
@@ -99,7 +100,7 @@ def test_a_next_turn_an_edit_a_retry_and_a_new_chat(folder, template):
 
 
 def test_a_loop_of_tool_calls_and_the_turn_after_it(folder):
-    update_json(folder / "tokenizer_config.json", chat_template=templates.DROPS_THINKING)
+    update_json(folder / "tokenizer_config.json", chat_template=templates.ONE_SYSTEM)
     call_tools(Chats(folder, tool_options=TOOLS))
 
 

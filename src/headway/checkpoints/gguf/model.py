@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
+from pydantic import Field
 
 from headway.checkpoints.chat_template import ChatTemplate
 from headway.checkpoints.generation import parse_generation_defaults
@@ -37,6 +38,7 @@ class _Split(ConfigModel):
 
 class _Template(ConfigModel):
     chat_template: str = ""
+    for_tools: str = Field("", alias="chat_template.tool_use")
 
 
 class GgufModel:
@@ -58,8 +60,10 @@ class GgufModel:
         self.spec = self._describe(len(vocabulary.tokens))
 
         self.tokenizer = Tokenizer(vocabulary.tokenizer(), self.spec.vocab_size)
-        text = parse(_Template, section(metadata, "tokenizer."), METADATA).chat_template
-        self.chat_template = ChatTemplate(text, vocabulary.special_tokens()) if text else None
+        texts = parse(_Template, section(metadata, "tokenizer."), METADATA)
+        self.chat_template = ChatTemplate.of(
+            texts.chat_template, vocabulary.special_tokens(), texts.for_tools
+        )
         stated = {_SAMPLING.get(k, k): v for k, v in section(metadata, "general.sampling.").items()}
         defaults = parse_generation_defaults(stated, METADATA)
         self.generation = replace(

@@ -83,7 +83,7 @@ _ADVICE = "choose the model's safetensors checkpoint"
 
 
 class Vocabulary(ConfigModel):
-    """The keys that start with `tokenizer.ggml`, and `tokenizer.chat_template`."""
+    """The keys that start with `tokenizer.ggml`, and the text of the chat templates."""
 
     model: str
     pre: str | None = None
@@ -258,7 +258,8 @@ def read_vocabulary(metadata: Mapping[str, Any]) -> Vocabulary:
     refuse_options(fields, _NEUTRAL_VALUES)
     if model == "gemma4":  # early files say otherwise, but the model is lost without the token
         fields["add_bos_token"] = True
-    template = {"chat_template": metadata.get("tokenizer.chat_template", "")}
+    texts = (metadata.get(f"tokenizer.chat_template{name}", "") for name in ("", ".tool_use"))
+    template = {"chat_template": "".join(map(str, texts))}
     vocabulary = parse(Vocabulary, {**fields, **template}, METADATA)
     size = len(vocabulary.tokens)
     if len(vocabulary.token_type) != size:

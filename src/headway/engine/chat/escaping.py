@@ -14,18 +14,20 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from headway.checkpoints import Tokenizer
-from headway.checkpoints.chat_template import ChatTemplate
 from headway.checkpoints.control_tokens import is_markup
-from headway.engine.chat.conversation import ROLES, Conversation
+from headway.engine.chat.conversation import ChatConventions, Conversation
+from headway.engine.chat.history import ROLES, THINKING_KEYS
 from headway.exceptions import InvalidRequest
+from headway.models.reply_formats import MARKER
 
 MAX_OPENERS = 1_000_000
 """The most openers in a chat. Each costs time, even in text that the template leaves out."""
 
+_REPLY_MARKUP = {"<think>", "</think>", "<tool_call>", "</tool_call>"}
 _RESULT_MARKUP = {"<tool_response>", "</tool_response>"}
 _KEYS = {"role", "content", "tool_calls", "tool_call_id", "id", "function", "name", "arguments"}
 """The keys of a message that Headway itself reads."""
-_REPLY_FIELDS = ("content", "reasoning", "reasoning_content", "thinking")
+_REPLY_FIELDS = ("content", *THINKING_KEYS)
 """The keys under which a message has a reply's text. A call's arguments are data, not text."""
 _LOOKED_UP = re.compile(r"""(?<=\.)\w+|(?<=["'])\w+(?=["'])""")
 """Matches an attribute or a quoted word in a template."""
@@ -48,14 +50,17 @@ class ControlTokenEscaper:
     """Escapes one model's control tokens in chats. Thread-safe."""
 
     def __init__(
-        self, tokenizer: Tokenizer, template: ChatTemplate, end_ids: Collection[int]
+        self, tokenizer: Tokenizer, conventions: ChatConventions, end_ids: Collection[int]
     ) -> None:
+        template, thinking = conventions.template, conventions.thinking
+
         def show(*roles: str) -> str:
             return template.try_render([{"role": role, "content": "?"} for role in roles], {})
 
         # Some templates join a token from pieces, such as "<" and a role.
+        exchange = conventions.with_tools.render_exchange()
         around_others = "".join(
-            [show("user"), show("system", "user"), show("tool"), *_RESULT_MARKUP]
+            [show("user"), show("system", "user"), show("tool"), exchange, *_RESULT_MARKUP]
         )
         written = (
             template.source
@@ -66,13 +71,15 @@ class ControlTokenEscaper:
         self.control = tokenizer.control_tokens(
             lambda token, text: token in end_ids or is_markup(text, written)
         )
-        self._in_replies = {"<think>", "</think>", "<tool_call>", "</tool_call>"} | {
+        self._in_replies = _REPLY_MARKUP | {
             text
             for text, token in self.control.ids.items()
             if text not in tokenizer.reply_markers
             and not (token in tokenizer.special_tokens or token in end_ids or text in around_others)
         }
         """The control tokens allowed in an assistant's message, since replies contain them."""
+        if thinking and not thinking.answer_opener:  # Harmony's tags could also end a turn
+            self._in_replies |= {*MARKER.findall(thinking.opener + thinking.closer)}
         self._reply_token = re.compile(f"({'|'.join(map(re.escape, self._in_replies))})")
         self._source = template.source
 
@@ -83,7 +90,7 @@ class ControlTokenEscaper:
         # A template may write the opener itself, as in "<" + key + ">", and the key the rest.
         self._first_word = re.compile(rf"\0[^\w\0{marks}]*(\w+)")
         self._names = {word for text in self.control.ids for word in re.findall(r"\w+", text)[:1]}
-        self._looked_up = {*_LOOKED_UP.findall(template.source), *ROLES, *_KEYS}
+        self._looked_up = {*_LOOKED_UP.findall(template.source), *ROLES, *_KEYS, *THINKING_KEYS}
         """The texts that must reach the template unchanged, though they may name a token."""
 
     def escape(self, chat: Conversation) -> EscapedPrompt | None:

@@ -9,9 +9,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from headway.checkpoints.control_tokens import ControlTokens
-from headway.engine.chat.conversation import Conversation, Message
+from headway.engine.chat.conversation import Conversation
+from headway.engine.chat.history import Message
 from headway.exceptions import InvalidRequest
 from headway.scheduling.tokens.sequence import ReuseHints
+from headway.validation.values import well_formed
 
 _TEXT = "\N{OBJECT REPLACEMENT CHARACTER}"
 """Stands for a message that has yet to be written. No real one is likely to begin with it."""
@@ -35,7 +37,7 @@ def reuse_hints(
     def shared_with(successor: Sequence[Message]) -> int:
         other = replace(chat, messages=[*successor, _USER], continue_final_message=False)
         try:
-            return _shared_length(other.render()[0], prompt.text)
+            return _shared_length(well_formed(other.render()[0]), prompt.text)
         except InvalidRequest:  # the template would refuse such a successor too
             return 0
 

@@ -75,7 +75,7 @@ class ChatBody(GenerationBody):
                 logprobs=self.top_logprobs if self.logprobs else None,
                 thinking_token_budget=self.thinking_token_budget,
             )
-            prompt = self._prompt(input_processor)
+            prompt = self._prompt(input_processor, urgency.tenant)
             requests = input_processor.requests(prompt, params, urgency)
         tokenizer = input_processor.tokenizer
         custom = {each.custom.name for each in self.tools if isinstance(each, CustomTool)}
@@ -85,7 +85,7 @@ class ChatBody(GenerationBody):
         ]
         return self.renderer(_LABELS, choices)
 
-    def _prompt(self, input_processor: InputProcessor) -> ChatPrompt:
+    def _prompt(self, input_processor: InputProcessor, tenant: str | None = None) -> ChatPrompt:
         variables: Json = {}
         if effort := self.reasoning_effort:
             variables = {"enable_thinking": effort != "none", "reasoning_effort": effort}
@@ -93,6 +93,7 @@ class ChatBody(GenerationBody):
             with_function_calls(self.messages),
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=self.continue_final_message,
+            tenant=tenant,
             template_kwargs=variables | (self.chat_template_kwargs or {}),
             tool_options=tool_options(
                 self.tools, self.tool_choice, is_parallel=self.parallel_tool_calls
