@@ -1,6 +1,7 @@
 """/v1/responses, through the official client."""
 
 import itertools
+import re
 
 import openai
 import pydantic
@@ -14,6 +15,7 @@ ASK = {"model": "model", "input": "Hello", "extra_body": {"seed": 0}}
 TOOLS = [openai.pydantic_function_tool(Trip), openai.pydantic_function_tool(Stay)]
 FUNCTION = {"type": "function", "name": "Stay", "parameters": Stay.model_json_schema()}
 GRAMMAR = r'''start: "port " /["a-z]{1,5}/ "\\é\n"'''
+PORT_REGEX = r'port ["a-z]{1,5}\\é\n'
 PORT = {
     "type": "custom",
     "name": "port",
@@ -31,9 +33,17 @@ def post(server, **fields):
     return server.http.post("/v1/responses", json=body)
 
 
+def check_custom_status(item):
+    """The client's type lacks a custom call's `status`, which OpenAI sends too."""
+    if item.get("type") == "custom_tool_call":
+        assert item.pop("status") in ("in_progress", "completed")
+
+
 def checked(response):
     """The client's type lacks `store`, which OpenAI sends too."""
     assert response.pop("store") is False
+    for item in response["output"]:
+        check_custom_status(item)
     return strictly(Response, response)
 
 
@@ -47,6 +57,7 @@ def streamed(server, **fields):
     assert [event["sequence_number"] for event in events] == list(range(len(events)))
     responses = [checked(event["response"]) for event in events if "response" in event]
     for event in events:
+        check_custom_status(event.get("item", {}))
         EVENT.validate_python(event, strict=True, extra="forbid")
     for item in events[-1]["response"]["output"]:
         deltas = [each.get("delta", "") for each in events if each.get("item_id") == item["id"]]
@@ -156,6 +167,29 @@ def test_a_call_comes_back_with_its_namespace_and_hosted_tools_are_not_offered(s
     )
 
 
+@pytest.mark.parametrize(
+    "format",
+    [PORT["format"], {"type": "grammar", "syntax": "regex", "definition": PORT_REGEX}],
+    ids=["lark", "regex"],
+)
+def test_a_custom_tool_is_held_to_its_grammar_and_its_call_can_be_sent_back(server, format):
+    tools = [HOTEL | {"tools": [FUNCTION, PORT | {"format": format}]}]
+    ask = {"tools": tools, "tool_choice": {"type": "custom", "name": "port"}}
+    types, response = streamed(server, **ask, max_output_tokens=None)
+    assert types[2:] == [
+        *("output_item.added", "custom_tool_call_input.delta", "custom_tool_call_input.done"),
+        *("output_item.done", "completed"),
+    ]
+    (call,) = response.output
+    assert (call.type, call.namespace, call.name) == ("custom_tool_call", "mcp__hotel", "port")
+    assert re.fullmatch(PORT_REGEX, call.input)
+    assert whole(server, **ask, max_output_tokens=None).output[0].input == call.input
+
+    result = {"type": "custom_tool_call_output", "call_id": call.call_id, "output": "ok"}
+    items = [{"role": "user", "content": "Hello"}, call.to_dict(), result]
+    assert whole(server, tools=tools, input=items).usage.input_tokens > response.usage.total_tokens
+
+
 def test_a_tool_that_a_search_found_is_called_and_the_prompt_stays_cached(server):
     ask = {"tools": [SEARCH], "tool_choice": "required", "parallel_tool_calls": False}
     types, first = streamed(server, **ask, max_output_tokens=None)
@@ -213,6 +247,7 @@ def part(kind):
 
 
 ONE = {"type": "array", "contains": {"const": 1}}
+BROKEN = PORT | {"format": PORT["format"] | {"definition": "start: missing"}}
 
 
 @pytest.mark.parametrize(
@@ -233,6 +268,7 @@ ONE = {"type": "array", "contains": {"const": 1}}
         ),
         ({"input": [{"type": "function_output"}]}, "input[0]", "function_call_output"),
         ({"tools": [FUNCTION | {"name": "a b"}]}, "tools[0].name", "letters"),
+        ({"tools": [BROKEN]}, "tools", "the grammar of port"),
         ({"tools": [FUNCTION] * 2}, "tools", "more than once"),
         ({"tools": [WEB], "tool_choice": WEB}, "tool_choice", "web_search, a hosted tool"),
         ({"tools": [PORT], "tool_choice": PORT | {"name": "g"}}, "tool_choice", "g, which tools"),

@@ -1,6 +1,7 @@
 """Tools, shapes and thinking, through the official client."""
 
 import json
+import re
 from typing import Literal
 
 import openai
@@ -82,6 +83,26 @@ def test_calls_stream_as_they_come_whole_and_can_be_sent_back(server):
     for own in (message, whole.choices[0].message):
         again = ASK | {"messages": [*ASK["messages"], own, *results], "tools": TOOLS}
         assert server.openai.chat.completions.create(**again, max_tokens=1).usage.completion_tokens
+
+
+def test_a_custom_tool_gets_text_that_fits_its_grammar(server):
+    grammar = {"syntax": "regex", "definition": '"[a-z]{3}"/\n'}
+    custom = {"name": "quote", "format": {"type": "grammar", "grammar": grammar}}
+    tool = {"type": "custom", "custom": custom}
+    ask = ASK | {"tools": [*TOOLS, tool], "tool_choice": tool}
+    reply = ChatCompletion.model_validate(server.chat(**ask, max_tokens=None).json(), strict=True)
+    (call,) = (message := reply.choices[0].message).tool_calls
+    assert (call.type, call.custom.name) == ("custom", "quote")
+    assert re.fullmatch(grammar["definition"], call.custom.input)
+
+    chunks = server.openai.chat.completions.create(**ask, stream=True)
+    pieces = [each.custom for chunk in chunks for each in chunk.choices[0].delta.tool_calls or ()]
+    assert "".join(piece["input"] for piece in pieces) == call.custom.input
+
+    result = {"role": "tool", "tool_call_id": call.id, "content": "ok"}
+    again = ask | {"messages": [*ASK["messages"], message, result], "max_tokens": 1}
+    usage = server.openai.chat.completions.create(**again).usage
+    assert usage.prompt_tokens > reply.usage.total_tokens
 
 
 def test_a_named_tool_is_called_once_and_none_is_not_offered(server):
