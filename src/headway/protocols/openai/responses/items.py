@@ -73,15 +73,13 @@ def _add_item(builder: MessageBuilder, tools: OfferedTools, item: Json, where: s
         case "function_call_output" | "custom_tool_call_output":
             id = string_at(item, "call_id", where)
             builder.add_tool_result(where, id, _parts(item, "output", where))
-        case "additional_tools":
-            tools.add(_tools(item, where), is_deferred=False)
-        case "tool_search_output":
+        case "tool_search_output" if item.get("call_id"):
             # The result defines the tools. In the prompt's list, they would end the cached prefix.
-            is_answer = bool(item.get("call_id"))
-            found = tools.add(_tools(item, where), is_deferred=is_answer)
-            if is_answer:
-                text = f"You can now call these functions: {_json(found)}"
-                builder.add_tool_result(where, string_at(item, "call_id", where), [text])
+            found = tools.add(_tools(item, where), is_deferred=True)
+            text = f"You can now call these functions: {_json(found)}" if found else "None found."
+            builder.add_tool_result(where, string_at(item, "call_id", where), [text])
+        case "tool_search_output" | "additional_tools":
+            tools.add(_tools(item, where), is_deferred=False)
         case "compaction" | "compaction_summary" | "context_compaction":
             builder.add_content(where, "user", [_ENCRYPTED])
         case str(kind) if kind.endswith("_call"):

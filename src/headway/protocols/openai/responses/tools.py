@@ -15,7 +15,6 @@ from headway.protocols.openai.tools import MAX_TOOLS, Function, ToolName, Transl
 from headway.protocols.parsing import FAIL_FAST, expects
 from headway.validation.values import Json
 
-TOOL_SEARCH = "tool_search"
 _MAX_JOINED_NAME = 64  # what OpenAI's chat API allows, and so many upstreams
 
 
@@ -72,7 +71,7 @@ class ToolSearch(Fields):
 
     @property
     def name(self) -> str:
-        return TOOL_SEARCH
+        return self.type
 
     def as_function(self) -> Json:
         return self.model_dump(include={"description", "parameters"}, exclude_none=True)
@@ -98,7 +97,7 @@ _TOOL_TYPES: dict[str, type[Fields]] = {
     "function": ResponsesFunction,
     "custom": ResponsesCustom,
     "namespace": Namespace,
-    TOOL_SEARCH: ToolSearch,
+    "tool_search": ToolSearch,
 }
 ClientTool = ResponsesFunction | ResponsesCustom | ToolSearch
 ResponsesTool = Annotated[ClientTool | Namespace | HostedTool, by_type(_TOOL_TYPES, HostedTool)]
@@ -189,26 +188,24 @@ class OfferedTools:
         return self._names[namespace, name]
 
     def chat_choice(self, choice: ResponsesToolChoice) -> str | Json:
-        if isinstance(choice, str):
-            return choice
-        is_list = isinstance(choice, ChosenTools)
-        chosen, mode = (
-            (choice.tools, choice.mode)
-            if isinstance(choice, ChosenTools)
-            else ([choice], "required")
-        )
-        names = [name for each in chosen for name in self._chosen_names(each)]
+        match choice:
+            case ChosenTool():
+                functions = self._chosen([choice], "required")
+                return functions[0] if len(functions) == 1 else _allowed(functions, "required")
+            case ChosenTools(tools=chosen, mode=mode):
+                functions = self._chosen(chosen, mode)
+                return _allowed(functions, mode) if functions else "none"
+        return choice
+
+    def _chosen(self, chosen: list[ChosenTool], mode: str) -> list[Json]:
+        names = dict.fromkeys(name for each in chosen for name in self._chosen_names(each))
         if not names and mode == "required":
             raise InvalidRequest(
                 f"tool_choice asks for {chosen[0].type:.60}, a hosted tool, which is not offered; "
                 "choose a function or a custom tool",
                 "tool_choice",
             )
-        functions = [{"type": "function", "function": {"name": name}} for name in names]
-        if len(functions) == 1 and not is_list:
-            return functions[0]
-        allowed = {"mode": mode, "tools": functions}
-        return {"type": "allowed_tools", "allowed_tools": allowed} if functions else "none"
+        return [{"type": "function", "function": {"name": name}} for name in names]
 
     def _chosen_names(self, choice: ChosenTool) -> list[str]:
         tools = self.by_name.items()
@@ -235,6 +232,10 @@ class OfferedTools:
         if len(self.by_name) > MAX_TOOLS:
             raise InvalidRequest(f"tools and input define more than {MAX_TOOLS} tools", "tools")
         return function
+
+
+def _allowed(functions: list[Json], mode: str) -> Json:
+    return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": functions}}
 
 
 def _members(tools: Iterable[ResponsesTool]) -> Iterator[tuple[str | None, ClientTool, str]]:
