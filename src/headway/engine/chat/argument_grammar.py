@@ -6,7 +6,7 @@ may refer to the others.
 
 import json
 import re
-from collections.abc import Iterator
+from contextlib import suppress
 from itertools import count
 from typing import Any
 
@@ -75,47 +75,53 @@ def tool_arguments(
     tool: Tool, format: ToolFormat, name: str, find_error: FindGrammarError
 ) -> list[Json]:
     """As much of the tool's schema as can be enforced. A strict or custom tool needs it all."""
-    problem = None
     try:
-        for grammars in _attempts(tool, format, name):
-            if not (problem := find_error(grammars)):
-                return grammars
-            if tool.strict:
-                break
-    except _NotInFormat as error:
-        problem = f"the format of this model's calls cannot express {error}"
+        if tool.grammar is not None:
+            return _checked(_custom_input(tool.grammar, format, name), find_error)
+        exact = schema_grammar(_parameters(tool), lenient=not tool.strict)
+        if tool.strict:
+            return _schema_arguments(exact, format, name, find_error)
     except InvalidRequest as error:
-        raise _tool_error(tool, error) from None
-    if tool.strict or tool.grammar is not None:
-        raise _tool_error(tool, invalid(f"cannot be followed: {problem}"))
+        problem = str(error).removeprefix("structured_outputs")
+        what = "parameters" if tool.grammar is None else "grammar"
+        raise InvalidRequest(f"tools: the {what} of {tool.name}{problem}", "tools") from None
+    for grammar in (exact, without_patterns(exact)):
+        with suppress(InvalidRequest):
+            return _schema_arguments(grammar, format, name, find_error)
     return any_arguments(format, name)
 
 
-def _attempts(tool: Tool, format: ToolFormat, name: str) -> Iterator[list[Json]]:
-    schema = tool.parameters or {"properties": {}, "additionalProperties": False}
-    if tool.grammar is not None:
-        yield _custom_input(*schema["properties"], tool.grammar, format, name)
-        return
-    if schema.get("type", "object") != "object":
+def _parameters(tool: Tool) -> Json:
+    schema = {"type": "object", **(tool.parameters or {"properties": {}})}
+    if schema["type"] != "object":
         raise invalid('must have the type "object"')
-    if schema.get("properties") == {} and not schema.get("required"):  # it takes no arguments
-        schema = {"additionalProperties": False, **schema}
-    exact = schema_grammar({"type": "object", **schema}, lenient=not tool.strict)
-    for grammar in (exact, without_patterns(exact)):
-        if format.arguments:
-            yield _SchemaCompiler(format.arguments, grammar["json_schema"], name).compile()
-        else:
-            yield [{"name": name, **grammar}]
+    takes_none = schema.get("properties") == {} and not schema.get("required")
+    return {"additionalProperties": False, **schema} if takes_none else schema
 
 
-def _tool_error(tool: Tool, error: InvalidRequest) -> InvalidRequest:
-    problem = str(error).removeprefix("structured_outputs")
-    what = "parameters" if tool.grammar is None else "grammar"
-    return InvalidRequest(f"tools: the {what} of {tool.name}{problem}", "tools")
+def _schema_arguments(
+    grammar: Json, format: ToolFormat, name: str, find_error: FindGrammarError
+) -> list[Json]:
+    """llguidance sees the schema first in any case, since it refuses a malformed one."""
+    as_json = _checked([{"name": name, **grammar}], find_error)
+    if not format.arguments:
+        return as_json
+    compiler = _SchemaCompiler(format.arguments, grammar["json_schema"], name)
+    return _checked(compiler.compile(), find_error)
 
 
-def _custom_input(key: str, grammar: str, format: ToolFormat, name: str) -> list[Json]:
-    arguments = {key: "$value"}
+def _checked(grammars: list[Json], find_error: FindGrammarError) -> list[Json]:
+    if problem := find_error(grammars):
+        raise invalid(f"cannot be followed: {problem}")
+    return grammars
+
+
+def _inexpressible(what: str) -> InvalidRequest:
+    return invalid(f"cannot be followed: the format of this model's calls cannot express {what}")
+
+
+def _custom_input(grammar: str, format: ToolFormat, name: str) -> list[Json]:
+    arguments = {"input": "$value"}
     written = format.arguments.write(arguments) if format.arguments else json.dumps(arguments)
     before, _, after = written.partition("$value")
     if closing := MARKER.search(after):  # the string is written raw
@@ -171,10 +177,6 @@ def _members(key: str, opener: str, closer: str) -> str:
     return f"{literal(opener)} ({key} value (COMMA {key} value)*)? /{pattern(closer)}/"
 
 
-class _NotInFormat(Exception):
-    pass
-
-
 class _SchemaCompiler:
     """Compiles a schema for a syntax other than JSON.
 
@@ -204,7 +206,7 @@ class _SchemaCompiler:
     def _arguments(self, schema: Json) -> str:
         if rule := self._object(schema):
             return rule
-        raise _NotInFormat(f"arguments other than up to {MAX_KEYS} listed keys")
+        raise _inexpressible(f"arguments other than up to {MAX_KEYS} listed keys")
 
     def _object(self, schema: Json) -> str | None:
         """Each listed key at most once, in any order, since some templates sort them."""
@@ -244,7 +246,7 @@ class _SchemaCompiler:
             is_bare = re.fullmatch(BARE_WORD, key) and key == key.strip()
             return (key if is_bare else json.dumps(key)) + syntax.assign
         if not re.fullmatch(TAGGED_KEY, key) or key != key.strip():
-            raise _NotInFormat(f"the key {key!r:.60}")
+            raise _inexpressible(f"the key {key!r:.60}")
         return syntax.before_key + key + syntax.after_key
 
     def _value(self, schema: Any) -> str:
@@ -263,7 +265,7 @@ class _SchemaCompiler:
             return self._constants([schema["const"]] if "const" in schema else schema["enum"])
         if constraints & _KEYWORDS["any"] and (kind, constraints) != ("string", {"allOf"}):
             if self._after_value and kind in ("string", None):
-                raise _NotInFormat(f"{min(constraints)} where a value may be a string")
+                raise _inexpressible(f"{min(constraints)} where a value may be a string")
             return self._json(schema)
         return self._typed_value(schema, kind, constraints) or self._json(schema)
 
