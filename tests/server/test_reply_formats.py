@@ -119,7 +119,6 @@ class Agent(pydantic.BaseModel):
 
 SCHEMA, EXPECTED = Agent.model_json_schema(), {"id": "007", "rank": 7}
 HELLO = [{"role": "user", "content": "Hello"}]
-NO_END = {"logit_bias": {"0": -100, "2": -100}}
 
 
 @pytest.fixture(scope="module")
@@ -184,13 +183,12 @@ def test_they_come_apart_on_messages(server, folders, name):
 
 @pytest.mark.parametrize("name", SPECIAL)
 def test_they_come_apart_on_responses(server, folders, name):
-    """This API has no thinking budget, so the test relies on a random thought coming to its end."""
     ask = {
         "model": folders[name],
         "input": "Hello",
         "tools": [{"type": "function", "name": "find", "parameters": SCHEMA}],
         "tool_choice": {"type": "function", "name": "find"},
-        "extra_body": {"seed": 0},
+        "extra_body": {"seed": 0, "thinking_token_budget": 6},
     }
     with server.openai.responses.stream(**ask) as stream:
         streamed = stream.get_final_response()

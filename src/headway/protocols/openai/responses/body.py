@@ -87,6 +87,7 @@ class ResponsesBody(TranslatedBody, StateFields):
     parallel_tool_calls: bool = True
     text: TextSettings = TextSettings()
     reasoning: ReasoningSettings = ReasoningSettings()
+    thinking_token_budget: Integer | None = None
     include: Strings = Field(default_factory=list)
     metadata: Json = Field(default_factory=dict)
 
@@ -114,6 +115,7 @@ class ResponsesBody(TranslatedBody, StateFields):
             tool_choice=self.asked("tool_choice") and tools.chat_choice(self.tool_choice),
             parallel_tool_calls=self.asked("parallel_tool_calls"),
             response_format=self.text.format.to_chat(),
+            thinking_token_budget=self.thinking_token_budget,
             reasoning_effort=updated_effort(self.input) or self.reasoning.effort,
         )
 
