@@ -17,7 +17,7 @@ from headway.engine.chat.argument_readers import (
     TAGGED_KEY,
 )
 from headway.engine.chat.tool_formats import Tool
-from headway.engine.grammars.json_escaping import json_escaped
+from headway.engine.grammars.quoting import followed_by, json_escaped
 from headway.engine.schemas.references import follow_pointer
 from headway.engine.schemas.rewriting import SET_MARK
 from headway.engine.schemas.strings import string_terminal
@@ -133,10 +133,6 @@ def _custom_input(grammar: str, format: ToolFormat, name: str) -> list[Json]:
         {"name": name, "lark_grammar": start},
         {"name": f"{name}_input", "lark_grammar": grammar},
     ]
-
-
-def followed_by(lark: str, suffix: str) -> str:
-    return re.sub(r"\bstart\b", "own_start", lark) + f"\nstart: own_start {literal(suffix)}"
 
 
 def _any_tagged(syntax: TaggedArguments) -> str:

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from llguidance import LLMatcher, LLTokenizer
 
-from headway.engine.grammars.json_escaping import json_escaped
+from headway.engine.grammars.quoting import followed_by, json_escaped
 from headway.exceptions import InvalidRequest
 
 BYTES = LLTokenizer("byte")
@@ -91,6 +91,33 @@ LEXEMES = ['"a"', '"n"', r'"\n"', r'"\""', r'"\\n"', "/.+/", r"/\s*/", '/[^"a]/'
 @given(expressions([*LEXEMES, "T", '"(" start ")"']), expressions(LEXEMES), st.randoms())
 def test_so_it_is_for_any_grammar(rule, terminal, rng):
     compare(f'start: "b" | {rule}\nT: {terminal}', rng)
+
+
+def is_closed(lark, text):
+    matcher = LLMatcher(BYTES, lark, log_level=0)
+    is_taken = matcher.consume_tokens(list(text.encode())) and matcher.is_accepting()
+    return is_taken and not any(matcher.compute_logit_bias()[:255])
+
+
+@pytest.mark.parametrize("closer", ["\n</parameter>", "</value>"])
+@pytest.mark.parametrize(
+    ("lark", "good", "bad"),
+    [
+        (LINES, "file <a\n+</val\nend\n", "file a\n+b\n"),
+        (LINES, "file a\n@\nend", "file a\nend"),
+        (NESTED, '(1, ("<")) \n', "(1"),
+        ("start: /(?s:.*)/", "", None),
+        ("start: /[a-z\\n]+/", "a\nb", "A"),
+        ('start: "start" | "stop"', "start", "own_start"),
+        ('start: (/<[a-z]>/ "\\n"?)+', "<a>\n<b>", "<a>\n<"),
+        ('start: "(" start ")" start | "=" /[^()]*/', "(=a)=b\n<", "(=a"),
+    ],
+)
+def test_raw_text_ends_at_its_closer_and_only_when_it_is_whole(lark, good, bad, closer):
+    closed = followed_by(lark, closer)
+    assert is_closed(closed, good + closer)
+    assert not is_closed(closed, good + closer * 2)
+    assert bad is None or not is_closed(closed, bad + closer)
 
 
 @pytest.mark.parametrize(

@@ -1,97 +1,71 @@
-r"""Turns a grammar of some text into the grammar of that text inside a JSON string.
+"""Writes a grammar's tree as Lark again, with its characters and lexemes spelled another way."""
 
-Escaping each character is not enough. llguidance's lexer is greedy and looks one byte ahead, so
-in `/.*/ "\n"` the first lexeme would take the backslash of `\n` for the start of `\"`, and a line
-could never end. Here the backslash that begins a lexeme is therefore the last byte of the lexeme
-before it, and the lexer decides at the letter after it, as it did in the plain text.
-
-So each symbol has four variants, by whether such a backslash is *pending* before it and after it.
-"""
-
-import json
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache, reduce
 from itertools import product
 
 from llguidance import LLMatcher, LLTokenizer
 
-from headway.engine.grammars.lark import (
+from headway.engine.grammars.lark_reader import (
     Alternation,
     Character,
     Complement,
     Concatenation,
     Intersection,
+    LarkGrammar,
     Lexeme,
     Name,
     Node,
     Repetition,
-    read_lark,
     read_regex,
 )
 from headway.engine.structured_outputs import invalid, literal
 
-_ESCAPES = {byte: json.dumps(chr(byte))[2:-1] for byte in (*range(0x20), *b'"\\')}
-"""What follows the backslash, for each character that JSON escapes."""
-_ESCAPED = r'"\\\x00-\x1f'
-_BACKSLASH = literal("\\")
+BACKSLASH = literal("\\")
+_TERMINAL = re.compile(r"\bT\d+\b")
 _NOTHING = r"/[^\s\S]/"
 _ANY_TEXT = read_regex(".*", "s")
-_COMMON = {
-    "common.CR": r"\r",
-    "common.LF": r"\n",
-    "common.NEWLINE": r"(\r?\n)+",
-    "common.WS": r"[ \t\f\r\n]+",
-    "common.WS_INLINE": r"[ \t]+",
-    "common.ESCAPED_STRING": r'"([^"\\]|\\.)*"',
-    "common.SH_COMMENT": r"#.*",
-    "common.SQL_COMMENT": r"--.*",
-    "common.CPP_COMMENT": r"\/\/.*",
-    "common.C_COMMENT": r"\/\*([^*]|\*+[^*\/])*\*+\/",
-}
-"""The imports that match a character which JSON escapes. The others are used as they are."""
 
-_Variant = tuple[Node, bool, bool]
-"""A symbol, and whether a backslash is pending before it and after it."""
+Spellings = Callable[[Character], tuple[str | None, str | None]]
+"""Gives two regexes: for the characters that need no escape, and for what follows the others'
+backslash. Each is None if there are no such characters."""
+Variant = tuple[Node, bool, bool]
+"""A symbol, with the states before it and after it. What a state means is up to the caller."""
+Option = list[Variant | str]
 
 
-def json_escaped(lark: str) -> str:
-    """The grammar of what stands between a JSON string's quotes, if its value must match `lark`.
+class Terminals:
+    """Writes regular expressions as terminals. None stands for no text at all."""
 
-    A value has one spelling, that of `json.dumps` with `ensure_ascii=False`. As in Lark
-    itself, ignored text may follow the last lexeme. Raises `InvalidRequest`. Only a worker calls
-    this, since the user sets its cost.
-    """
-    is_error, problems = LLMatcher.validate_grammar_with_warnings(LLMatcher.grammar_from_lark(lark))
-    if is_error:
-        raise invalid(f"cannot be followed: {problems[0].strip():.300}")
-    try:
-        grammar = read_lark(lark)
-        common = {name: read_regex(regex) for name, regex in _COMMON.items()}
-        terminals = _Terminals(grammar.definitions | common)
-        rules = _Rules(grammar.definitions, grammar.ignored, terminals).write()
-    except RecursionError:
-        raise invalid("nests too deeply") from None
-    return rules + terminals.write()
-
-
-class _Terminals:
-    """Writes regular expressions as terminals over escaped text. None stands for no text at all."""
-
-    def __init__(self, definitions: dict[str, Node]) -> None:
-        self._definitions = definitions
+    def __init__(self, grammar: LarkGrammar, spellings: Spellings) -> None:
+        self._definitions = grammar.definitions
+        self._spellings = spellings
         self._names: dict[str, str] = {}  # by the terminal's definition
+        self._lines: dict[str, str] = {}  # by the terminal's name
         self.can_be_empty = cache(self._can_be_empty)
         self.whole = cache(self._whole)
         self.nonempty = cache(self._nonempty)
 
-    def write(self) -> str:
-        return "".join(
-            f"%import {text} -> {name}\n" if text.startswith("common.") else f"{name}: {text}\n"
-            for text, name in self._names.items()
-        )
+    def complete(self, rules: str) -> str:
+        """The rules, and then the terminals that they need."""
+        lines, unread = dict[str, str](), [rules]
+        while unread:
+            for name in _TERMINAL.findall(unread.pop()):
+                if name not in lines:
+                    lines[name] = self._lines.get(name, "")
+                    unread.append(lines[name])
+        return rules + "".join(lines.values())
 
     def define(self, text: str) -> str:
-        return self._names.setdefault(text, f"T{len(self._names)}")
+        name = self._names.setdefault(text, f"T{len(self._names)}")
+        is_import = text.startswith("common.")
+        self._lines[name] = f"%import {text} -> {name}\n" if is_import else f"{name}: {text}\n"
+        return name
+
+    def intersection(self, texts: Iterable[str]) -> str | None:
+        name = self.define(" & ".join(texts))
+        return name if first_bytes(self.complete(f"start: {name}\n")) else None
 
     def _can_be_empty(self, node: Node) -> bool:
         match node:
@@ -112,8 +86,8 @@ class _Terminals:
     def _whole(self, node: Node) -> str:
         match node:
             case Character():
-                plain, escape = _spellings(node.flags, node.pattern)
-                return self._either([plain, escape and f"{_BACKSLASH} {escape}"]) or _NOTHING
+                plain, escape = self._spellings(node)
+                return self._either([plain, escape and f"{BACKSLASH} {escape}"]) or _NOTHING
             case Name(name):
                 known = self._definitions.get(name)
                 return self.whole(known) if known else self.define(name)
@@ -132,36 +106,40 @@ class _Terminals:
                 return self.define('""' if most == 0 else self.whole(item) + bounds)
         raise AssertionError(node)
 
-    def _nonempty(self, node: Node, is_pending: bool) -> str | None:
+    def _nonempty(self, node: Node, is_escaped: bool) -> str | None:
         """The texts that begin with an escape, less its backslash, or else with no escape."""
         match node:
             case Character():
-                return _spellings(node.flags, node.pattern)[is_pending]
+                return self._spellings(node)[is_escaped]
             case Name(name) if name in self._definitions:
-                return self.nonempty(self._definitions[name], is_pending)
+                return self.nonempty(self._definitions[name], is_escaped)
             case Name():
-                return None if is_pending else self.whole(node)
+                return None if is_escaped else self.whole(node)
             case Lexeme(item):
-                return self.nonempty(item, is_pending)
+                return self.nonempty(item, is_escaped)
             case Concatenation(items):
-                return self._either(self._from_each_start(items, is_pending))
+                return self._either(self._from_each_start(items, is_escaped))
             case Alternation(items):
-                return self._either(self.nonempty(each, is_pending) for each in items)
+                return self._either(self.nonempty(each, is_escaped) for each in items)
             case Intersection(items):
-                return self._all(self.nonempty(each, is_pending) or _NOTHING for each in items)
+                return self.intersection(
+                    self.nonempty(each, is_escaped) or _NOTHING for each in items
+                )
             case Complement(item):
-                excluded = self.nonempty(item, is_pending) or _NOTHING
-                return self._all([f"{self.nonempty(_ANY_TEXT, is_pending)}", f"~{excluded}"])
+                excluded = self.nonempty(item, is_escaped) or _NOTHING
+                return self.intersection(
+                    [f"{self.nonempty(_ANY_TEXT, is_escaped)}", f"~{excluded}"]
+                )
             case Repetition(item, least, most):
-                if most == 0 or not (first := self.nonempty(item, is_pending)):
+                if most == 0 or not (first := self.nonempty(item, is_escaped)):
                     return None
                 rest = Repetition(item, max(least - 1, 0), most and most - 1)
                 return self.define(f"{first} {self.whole(rest)}")
         raise AssertionError(node)
 
-    def _from_each_start(self, items: list[Node], is_pending: bool) -> Iterator[str]:
+    def _from_each_start(self, items: list[Node], is_escaped: bool) -> Iterator[str]:
         for i, item in enumerate(items):
-            if first := self.nonempty(item, is_pending):
+            if first := self.nonempty(item, is_escaped):
                 yield " ".join([first, *map(self.whole, items[i + 1 :])])
             if not self.can_be_empty(item):
                 return
@@ -170,25 +148,8 @@ class _Terminals:
         options = " | ".join(filter(None, texts))
         return self.define(options) if options else None
 
-    def _all(self, texts: Iterable[str]) -> str | None:
-        name = self.define(" & ".join(texts))
-        return name if _first_bytes(f"start: {name}\n{self.write()}") else None
 
-
-@cache
-def _spellings(flags: str, pattern: str) -> tuple[str | None, str | None]:
-    """Two regexes: for the characters that need no escape, and for what follows the others'
-    backslash. llguidance says which characters match, so every class keeps its exact meaning."""
-    regex = f"/{flags}{pattern}/"
-    matching = _first_bytes(f"start: {regex}")
-    if not (escapes := [text for byte, text in _ESCAPES.items() if byte in matching]):
-        return regex if matching else None, None
-    plain = f"/[^{_ESCAPED}]/" if pattern == "." else f"/{flags}[{pattern}--[{_ESCAPED}]]/"
-    after_backslash = "|".join(escapes).replace("\\", r"\\")
-    return plain if matching - _ESCAPES.keys() else None, f"/{after_backslash}/"
-
-
-def _first_bytes(lark: str) -> set[int]:
+def first_bytes(lark: str) -> set[int]:
     mask = LLMatcher(_byte_tokenizer(), lark, log_level=0).compute_logit_bias()
     return {byte for byte in range(255) if mask[byte]}
 
@@ -198,28 +159,31 @@ def _byte_tokenizer() -> LLTokenizer:
     return LLTokenizer("byte")
 
 
-class _Rules:
-    """Writes each variant of each rule that some text matches.
+class Rules:
+    """Writes a rule for each variant of each symbol, if some text matches that variant.
 
     The others are left out, since llguidance would let a reply begin one and then find no token.
     """
 
     def __init__(
-        self, definitions: dict[str, Node], ignored: list[Node], terminals: _Terminals
+        self,
+        grammar: LarkGrammar,
+        terminals: Terminals,
+        lexeme: Callable[[Node, bool, bool], str | None],
     ) -> None:
-        self._definitions = definitions
+        """`lexeme` gives the terminal for a variant of a lexeme, less its empty text."""
+        self._definitions = grammar.definitions
         self._terminals = terminals
-        self._gap = Lexeme(Alternation(ignored))
-        self._gaps = [_repeated(self._gap, 0, None)] if ignored else []
-        self._options: dict[_Variant, list[list[_Variant | str]]] = {}
+        self._lexeme = lexeme
+        self._gap = Lexeme(Alternation(grammar.ignored))
+        self._gaps = [_repeated(self._gap, 0, None)] if grammar.ignored else []
+        self._options: dict[Variant, list[Option]] = {}
         self._expanded = cache(self._expand)
 
-    def write(self) -> str:
-        start = self._definitions["start"]
-        plain, pending = (start, False, False), (start, True, False)
+    def write(self, starts: list[Option]) -> str:
         root = (Node(), False, False)
-        self._options[root] = [[plain], [_BACKSLASH, pending]]
-        unseen = [plain, pending]
+        self._options[root] = starts
+        unseen = [each for option in starts for each in option if isinstance(each, tuple)]
         while unseen:
             if (variant := unseen.pop()) not in self._options:
                 self._options[variant] = options = list(self._options_of(*variant))
@@ -232,10 +196,10 @@ class _Rules:
         for variant, name in names.items():
             written = (_written(option, names) for option in self._options[variant])
             lines.append(f"{name}: {' | '.join(filter(None, written))}\n")
-        return "".join(lines)
+        return self._terminals.complete("".join(lines))
 
-    def _name_productive(self) -> dict[_Variant, str]:
-        names: dict[_Variant, str] = {}
+    def _name_productive(self) -> dict[Variant, str]:
+        names: dict[Variant, str] = {}
         while True:
             known = len(names)
             for variant, options in reversed(self._options.items()):
@@ -244,10 +208,10 @@ class _Rules:
             if len(names) == known:
                 return names
 
-    def _options_of(self, node: Node, before: bool, after: bool) -> Iterator[list[_Variant | str]]:
+    def _options_of(self, node: Node, before: bool, after: bool) -> Iterator[Option]:
         if isinstance(node, _Read):
-            if terminal := self._terminals.nonempty(node.item, before):
-                yield [self._terminals.define(f"{terminal} {_BACKSLASH}") if after else terminal]
+            if terminal := self._lexeme(node.item, before, after):
+                yield [terminal]
             return
         for symbols in self._expanded(node):
             if not symbols and before == after:
@@ -278,7 +242,7 @@ class _Read(Lexeme):
     """A lexeme that is not empty, without the ignored text after it."""
 
 
-def _written(option: list[_Variant | str], names: dict[_Variant, str]) -> str | None:
+def _written(option: Option, names: dict[Variant, str]) -> str | None:
     """None if one of its variants has no name."""
     words = [each if isinstance(each, str) else names.get(each, "") for each in option]
     return (" ".join(words) or '""') if all(words) else None

@@ -4,7 +4,9 @@ import json
 import re
 from collections import deque
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
+from graphlib import CycleError, TopologicalSorter
 from typing import NamedTuple
 
 from headway.engine.structured_outputs import invalid
@@ -68,6 +70,25 @@ class LarkGrammar:
     definitions: dict[str, Node] = field(default_factory=dict)
     ignored: list[Node] = field(default_factory=list)
 
+    def join_lexemes(self) -> None:
+        """Makes the whole grammar one lexeme, unless it is recursive or ignores some text."""
+        uses = {name: set(_names(node)) for name, node in self.definitions.items()}
+        with suppress(CycleError):
+            TopologicalSorter(uses).prepare()
+            if not self.ignored:
+                self.definitions["start"] = Lexeme(self.definitions["start"])
+
+
+def _names(node: Node) -> Iterator[str]:
+    match node:
+        case Name(name):
+            yield name
+        case Lexeme(item) | Complement(item) | Repetition(item):
+            yield from _names(item)
+        case Concatenation(items) | Alternation(items) | Intersection(items):
+            for each in items:
+                yield from _names(each)
+
 
 class _Quantifier(NamedTuple):
     least: int
@@ -75,6 +96,20 @@ class _Quantifier(NamedTuple):
 
 
 _Token = str | Node | _Quantifier
+
+_COMMON = {
+    "common.CR": r"\r",
+    "common.LF": r"\n",
+    "common.NEWLINE": r"(\r?\n)+",
+    "common.WS": r"[ \t\f\r\n]+",
+    "common.WS_INLINE": r"[ \t]+",
+    "common.ESCAPED_STRING": r'"([^"\\]|\\.)*"',
+    "common.SH_COMMENT": r"#.*",
+    "common.SQL_COMMENT": r"--.*",
+    "common.CPP_COMMENT": r"\/\/.*",
+    "common.C_COMMENT": r"\/\*([^*]|\*+[^*\/])*\*+\/",
+}
+"""The imports that can hold a character which JSON escapes. The others stay names."""
 
 _STRING = r'"(?:\\.|[^"\\])*"'
 _QUANTIFIER = r"[*+?]|\{[\d\s,]+\}"
@@ -139,7 +174,9 @@ def _lark_tokens(lark: str) -> Iterator[_Token]:
         match found.lastgroup:
             case "imports":
                 for name in re.findall(r"\w+", found["names"]):
-                    yield from (Name(found["alias"] or name), ":", Name(f"common.{name}"), "\n")
+                    path = f"common.{name}"
+                    node = read_regex(_COMMON[path]) if path in _COMMON else Name(path)
+                    yield from (Name(found["alias"] or name), ":", node, "\n")
             case "range":
                 low, high = (_patterns(found[end])[0] for end in ("low", "high"))
                 yield Lexeme(Character(f"[{low}-{high}]"))
@@ -215,7 +252,7 @@ def _quantifier(text: str) -> _Quantifier:
 
 
 def _unsupported(what: str) -> InvalidRequest:
-    return invalid(f"cannot use {what} with a model that writes its calls as JSON")
+    return invalid(f"cannot use {what}; write it with rules, strings and regexes")
 
 
 class _Parser:
