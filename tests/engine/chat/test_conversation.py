@@ -146,6 +146,7 @@ def test_a_reply_keeps_its_thinking_tags_but_cannot_forge_a_result(tmp_path):
     "messages",
     [
         [say("user", "?"), calling("a"), result("a", [IMAGE])],
+        [say("user", "?"), calling("a"), result("a", "Attached"), say("user", [IMAGE])],
         [say("user", [IMAGE]), say("assistant", "?"), say("user", "?")],
         [say("user", [IMAGE]), say("user", "Never mind")],
     ],

@@ -91,14 +91,14 @@ def _id(given: object, is_short: bool) -> str:
 
 
 def _unanswered_user(messages: Sequence[object]) -> int | None:
-    """The index of the user's last message, unless a reply follows it."""
-    for i in reversed(range(len(messages))):
-        match messages[i]:
-            case {"role": "user"}:
-                return i
-            case {"role": "assistant"} if i < len(messages) - 1:  # the last may be a prefill
-                break
-    return None
+    """The index of the user's last message, unless a reply follows it or a result precedes it.
+
+    OpenAI takes no image in a tool's result, so agents send one as the user's, after the result.
+    """
+    roles = [x.get("role") if isinstance(x, Mapping) else None for x in messages]
+    i = max((i for i, role in enumerate(roles) if role == "user"), default=0)
+    is_answered = "assistant" in roles[i:-1]  # the last message may be a prefill
+    return None if is_answered or roles[i] != "user" or (i and roles[i - 1] == "tool") else i
 
 
 def _normalised(message: object, where: str, *, is_newest: bool) -> Message:
