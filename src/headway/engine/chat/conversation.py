@@ -135,10 +135,11 @@ class Conversation:
         return {part.partition("x")[0] for part in chat._render(chat.messages).split(marker)[1:]}
 
     def _refuse_dropped(self, shown: set[str]) -> None:
+        traits = self._traits
         for i, message in enumerate(self.messages):
             expected = [f"{i}.{j}" for j in range(len(message.get("tool_calls", ())))]
             # gpt-oss's template counts the text beside a call as thinking, and in time drops it.
-            if message["content"] and not (expected and self._traits.shows_text_before_calls):
+            if message["content"] and not (expected and traits.shows_text_before_calls):
                 expected.append(str(i))
             if not shown.issuperset(expected):
                 raise invalid(
