@@ -107,8 +107,8 @@ ANTHROPIC = Dialect(
 def refusal_events(dialect: Dialect, reply: ErrorReply) -> list[Json]:
     """The stream that reports an error before the first token, or none if a status should.
 
-    Codex compacts only when a stream's `response.failed` has this code, which is also how OpenAI
-    reports it. On a 400 it gives up, and does so again on every later turn.
+    Codex recognises a full context only from this code in a stream's `response.failed`, which is
+    also how OpenAI reports it. Its compaction then drops old items until the request fits.
     """
     if dialect is not RESPONSES or reply.code != CONTEXT_LENGTH_EXCEEDED:
         return []
