@@ -7,7 +7,7 @@ from typing import Annotated, Literal, Self
 from pydantic import BeforeValidator, Field, StringConstraints, model_validator
 from pydantic_core import PydanticCustomError
 
-from headway.engine.chat.conversation import Message
+from headway.engine.chat.history import Message
 from headway.engine.chat.tool_formats import Tool, ToolOptions
 from headway.exceptions import InvalidRequest
 from headway.protocols.body import Fields
