@@ -1,6 +1,7 @@
 """The manual's examples that call a server. tests/clients has those that need other projects."""
 
 import json
+import re
 
 import pytest
 
@@ -41,9 +42,10 @@ def test_a_question_is_answered(brief_server, capsys, page, section):
 
 def test_the_examples_of_schemas_and_tools_run(brief_server, capsys):
     run("docs/guide/tools.md", brief_server)
-    shaped, call = capsys.readouterr().out.splitlines()
+    shaped, call, alarm = capsys.readouterr().out.splitlines()
     assert shaped.startswith("is_high=")
     assert "name='tide_table'" in call
+    assert re.fullmatch("[01][0-9]:[0-5][0-9]", alarm)
 
 
 def test_the_batch_example_runs(brief_server, capsys, tmp_path, monkeypatch):
