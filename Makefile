@@ -3,9 +3,10 @@ MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 VENV := .venv
 BIN := $(VENV)/bin
 CLIENTS := build/clients
+PROGRAMS := tests/clients/programs
 KERNELS := $(shell find src/headway/backends/cpu/csrc -name '*.[ch]')
 
-.PHONY: serve test test-clients lint sanitize soak bench bench-tasks bench-encoders bench-fan-out bench-stages \
+.PHONY: serve test test-clients test-programs lint sanitize soak bench bench-tasks bench-encoders bench-fan-out bench-stages \
 	bench-formats bench-families bench-agents bench-schemas bench-jobs bench-upstream bench-watching clean
 
 serve: $(VENV)/installed
@@ -14,8 +15,12 @@ serve: $(VENV)/installed
 test: lint
 	$(BIN)/pytest --numprocesses=2 --dist=loadgroup $(ARGS)
 
-test-clients: $(CLIENTS)/installed $(VENV)/installed
-	$(CLIENTS)/bin/pytest --confcutdir=tests/clients tests/clients $(ARGS)
+test-clients: test-programs $(CLIENTS)/installed $(VENV)/installed
+	$(CLIENTS)/bin/pytest --confcutdir=tests/clients --ignore=$(PROGRAMS) tests/clients $(ARGS)
+
+# Status 5 means that ARGS selected no test here, and they may select some of the libraries'.
+test-programs: build/npm/installed build/open-webui/installed $(VENV)/development $(VENV)/installed
+	$(BIN)/python -m tests.clients.programs $(ARGS) || [ $$? = 5 ]
 
 lint: $(VENV)/development $(VENV)/installed
 	$(BIN)/ruff check .
@@ -93,4 +98,15 @@ $(VENV)/development: requirements-dev.txt | $(BIN)/python
 $(CLIENTS)/installed: tests/clients/requirements.txt
 	$(PYTHON) -m venv --clear $(CLIENTS)
 	$(CLIENTS)/bin/pip install --quiet --requirement $<
+	touch $@
+
+build/open-webui/installed: $(PROGRAMS)/requirements.txt
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/pip install --quiet --requirement $<
+	touch $@
+
+build/npm/installed: $(PROGRAMS)/package.json
+	mkdir -p $(@D)
+	cp $< $(@D)
+	npm install --prefix $(@D) --no-package-lock --no-audit --no-fund
 	touch $@

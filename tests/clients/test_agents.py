@@ -54,3 +54,13 @@ def test_a_run_gives_its_output_type(loop, config):
     result = loop.run(Runner.run(agent, "Ada is 36 years old.", run_config=config))
     assert result.final_output == Person(name="Ada", age=36)
     assert result.context_wrapper.usage.output_tokens > 0
+
+
+def test_a_run_continues_from_a_stored_response(server, loop):
+    provider = OpenAIProvider(base_url=f"{server.url}/v1", api_key="none")
+    config = RunConfig(model_provider=provider, tracing_disabled=True)
+    agent = Agent("Clerk", model=CHAT, model_settings=SETTINGS.resolve(ModelSettings(store=True)))
+    first = loop.run(Runner.run(agent, "My name is Ada.", run_config=config))
+    earlier = {"previous_response_id": first.last_response_id}
+    second = loop.run(Runner.run(agent, "What is my name?", run_config=config, **earlier))
+    assert "Ada" in second.final_output
