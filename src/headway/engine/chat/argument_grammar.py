@@ -280,13 +280,18 @@ class _SchemaCompiler:
                 if is_free and constraints <= {"additionalProperties"}:
                     return self._rule(_members("KEY", "{", "}"))
                 return self._object(schema)
-            case "array" if self._raw_quote and constraints <= {"items", "minItems", "maxItems"}:
-                least, most = schema.get("minItems", 0), schema.get("maxItems")
-                item = self._rule(self._value(schema.get("items", True)))
-                more = f"{{{max(least - 1, 0)},{'' if most is None else most - 1}}}"
-                items = f'({item} ("," {item}){more}){"" if least else "?"}'
-                return None if most in (0, 1) else f'"[" {items} "]"'
+            case "array" if constraints <= {"items", "minItems", "maxItems"}:
+                return self._array(schema)
         return None
+
+    def _array(self, schema: Json) -> str | None:
+        least, most = schema.get("minItems", 0), schema.get("maxItems")
+        if isinstance(self._syntax, TaggedArguments) or most == 0 or schema.get("items") is False:
+            return None
+        item = self._rule(self._value(schema.get("items", True)))
+        repeats = f"{{{max(least - 1, 0)},{'' if most is None else most - 1}}}"
+        more = "" if most == 1 else f"({literal(self._syntax.separator)} {item}){repeats}"
+        return f'"[" ({item} {more}){"" if least else "?"} "]"'
 
     def _string(self, terminal: str) -> str | None:
         if not (end := self._after_value or self._raw_quote):
