@@ -120,6 +120,8 @@ class ToolFormat:
     """Empty if a reply has only one call."""
     tail: str = ""
     closer: str = ""
+    is_prompted: bool = False
+    """Whether Headway explains the tools and the format, since the template does not."""
 
     @property
     def lists_calls(self) -> bool:
@@ -155,9 +157,12 @@ HERMES = ToolFormat(
     tail="\n",
     closer="</tool_call>",
 )
-PROMPTED = replace(HERMES, name="prompted", lead="[", separator=", ", tail="]")
+_JSON_LIST = replace(HERMES, lead="[", separator=", ", tail="]")
+PROMPTED = replace(_JSON_LIST, name="prompted", is_prompted=True)
 """Taught in the prompt when the template has no format that is known. SmolLM2 was trained on it."""
-GRANITE = replace(PROMPTED, name="granite", openers=("<|tool_call|>", "<tool_call>"), closer="")
+PROMPTED_HERMES = replace(HERMES, name="prompted-hermes", is_prompted=True)
+"""Taught in its place to a model that has <tool_call> as a token, and so has learnt this form."""
+GRANITE = replace(_JSON_LIST, name="granite", openers=("<|tool_call|>", "<tool_call>"), closer="")
 MISTRAL_NEMO = replace(
     GRANITE, name="mistral-nemo", openers=("[TOOL_CALLS]",), footers=("}", ', "id": "$id"}')
 )
@@ -231,7 +236,7 @@ LFM2 = ToolFormat(
 )
 TOOL_FORMATS = (
     *(HERMES, QWEN_XML, GLM, GLM_LINES, GEMMA4, HARMONY, LFM2),
-    *(MISTRAL, MISTRAL_NEMO, GRANITE, LLAMA, PROMPTED),
+    *(MISTRAL, MISTRAL_NEMO, GRANITE, LLAMA, PROMPTED, PROMPTED_HERMES),
 )
 
 

@@ -10,7 +10,7 @@ import re
 import pytest
 
 from benchmarks.locations import LLAMA_CPP
-from headway.models.reply_formats import MARKER, PROMPTED
+from headway.models.reply_formats import MARKER
 from tests.engine.chat import agent_chats
 from tests.engine.chat.agent_chats import CHATS, TOOLS, assert_shows_all, say, text_of
 from tests.tiny import CHATML
@@ -80,7 +80,7 @@ def inputs(name, tmp_path_factory):
 
 def test_a_model_that_has_a_format_gets_it(name, inputs):
     prompt = inputs.chat_prompt([say("user", "?")], tool_options=TOOLS)
-    assert (prompt.format is PROMPTED) == (name in WITHOUT_TOOLS)
+    assert prompt.format.is_prompted == (name in WITHOUT_TOOLS)
 
 
 @pytest.mark.parametrize("tools", [TOOLS, None], ids=["tools", "none"])

@@ -7,7 +7,7 @@ import pytest
 from headway.checkpoints import ModelMetadata
 from headway.engine.input_processor import InputProcessor
 from headway.exceptions import InvalidRequest
-from headway.models.reply_formats import HERMES, PROMPTED
+from headway.models.reply_formats import HERMES, PROMPTED, PROMPTED_HERMES
 from tests.engine import templates
 from tests.engine.chat import agent_chats
 from tests.engine.chat.agent_chats import CHATS, TOOLS, calling, result, say, text_of
@@ -100,10 +100,28 @@ def test_a_shortened_id_still_links_a_call_to_its_result(processors):
 
 def test_tools_that_a_template_hides_from_one_chat_are_explained_in_the_prompt(processors):
     inputs = processors["ignores calls"]
-    for system, format in (("Be brief", HERMES), ("/override", PROMPTED)):
+    for system, format in (("Be brief", HERMES), ("/override", PROMPTED_HERMES)):
         prompt = inputs.chat_prompt([say("system", system), say("user", "?")], tool_options=TOOLS)
         assert prompt.format is format
         assert "Runs a command" in inputs.detokenize(prompt.tokens)
+
+
+@pytest.mark.parametrize(("markers", "format"), [([], PROMPTED), (MARKERS, PROMPTED_HERMES)])
+def test_a_template_without_tools_is_taught_the_form_that_its_vocabulary_suggests(
+    tmp_path, markers, format
+):
+    inputs = agent_chats.processor_for(tmp_path, CHATML, markers)
+    prompt = inputs.chat_prompt([say("user", "?")], tool_options=TOOLS)
+    assert prompt.format is format
+    example = format.write([("function_name", '{"argument": "value"}')])
+    assert example in inputs.detokenize(prompt.tokens)
+
+
+def test_enable_thinking_reaches_a_template_that_has_another_name_for_it(tmp_path):
+    inputs = agent_chats.processor_for(tmp_path, "{{ 'Think. ' if thinking }}" + CHATML, [])
+    for is_on in (True, False):
+        text = text_of(inputs, [say("user", "?")], template_kwargs={"enable_thinking": is_on})
+        assert text.startswith("Think. ") == is_on
 
 
 def test_a_user_who_says_the_same_again_does_not_repeat_the_tools(tmp_path):

@@ -349,7 +349,7 @@ def test_a_custom_tool_is_held_to_its_grammar_and_leaves_the_others_free(allows,
     assert allows(prompt, written("patch", input=patch))
     assert read(prompt, [written("patch", input=patch)])[2] == [("patch", {"input": patch})]
     assert not allows(prompt, written("patch", input="Begin\nEnd"))
-    assert allows(prompt, written("edit", unlisted=1)) == (format != "prompted")
+    assert allows(prompt, written("edit", unlisted=1)) == (not FORMATS[format].is_prompted)
 
 
 @pytest.mark.parametrize("thinking", THINKING)

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from headway.checkpoints import Tokenizer
 from headway.checkpoints.chat_template import ChatTemplate
 from headway.engine.chat.history import (
     SYSTEM_ROLES,
@@ -16,12 +17,12 @@ from headway.engine.chat.history import (
     paired,
 )
 from headway.engine.chat.template_traits import TemplateTraits
-from headway.engine.chat.thinking import Thinking
-from headway.engine.chat.tool_formats import Tool, ToolOptions
+from headway.engine.chat.thinking import Thinking, thinking_format_of
+from headway.engine.chat.tool_formats import Tool, ToolOptions, format_of, prompted_format_of
 from headway.engine.chat.tool_schemas import as_shown
 from headway.engine.chat.turns import as_turns
 from headway.exceptions import InvalidRequest
-from headway.models.reply_formats import PROMPTED, ThinkingFormat, ToolFormat
+from headway.models.reply_formats import ToolFormat
 from headway.scheduling.tokens.sequence import NO_HINTS, ReuseHints
 from headway.validation.values import refusal
 
@@ -29,12 +30,11 @@ from headway.validation.values import refusal
 class ChatConventions:
     """How one model's chats are written."""
 
-    def __init__(
-        self, template: ChatTemplate, format: ToolFormat, thinking: ThinkingFormat | None
-    ) -> None:
+    def __init__(self, template: ChatTemplate, tokenizer: Tokenizer) -> None:
         self.template = template
-        self.format = format
-        self.thinking = thinking
+        self.format = format_of(template, tokenizer)
+        self.prompted_format = prompted_format_of(tokenizer)
+        self.thinking = thinking_format_of(template, tokenizer)
         """None if the model does not think."""
         self.plain = TemplateTraits(template, has_tools=False, is_prompted=False)
         self.with_tools = TemplateTraits(template, has_tools=True, is_prompted=False)
@@ -66,9 +66,9 @@ class Conversation:
                     "chat_template_kwargs",
                 )
         shown = chat._shown()
-        if self.tools and "tools" not in shown and self.format is not PROMPTED:
+        if self.tools and "tools" not in shown and not self.format.is_prompted:
             # A template may hide the tools from one chat, as SmolLM3's does on /system_override.
-            return replace(self, format=PROMPTED).checked()
+            return replace(self, format=self.conventions.prompted_format).checked()
         chat._refuse_dropped(shown)
         return chat._prepared()
 
@@ -92,7 +92,7 @@ class Conversation:
     @property
     def _traits(self) -> TemplateTraits:
         has_calls = any("tool_calls" in message for message in self.messages)
-        if self.format is PROMPTED and (self.tools or has_calls):
+        if self.format.is_prompted and (self.tools or has_calls):
             return self.conventions.prompted
         has_tools = self.tools or self.variables.get("tools") is not None
         return self.conventions.with_tools if has_tools else self.conventions.plain
@@ -174,7 +174,9 @@ class Conversation:
 
     def _run_template(self, turns: Sequence[Message]) -> str:
         variables = self.variables
-        if self.tools and self.format is not PROMPTED:
+        if "enable_thinking" in variables and self.conventions.plain.reads_thinking_variable:
+            variables = {"thinking": variables["enable_thinking"], **variables}
+        if self.tools and not self.format.is_prompted:
             variables = {**variables, "tools": self.tools}
         try:
             return self.conventions.template.render(

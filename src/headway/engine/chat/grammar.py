@@ -9,7 +9,7 @@ from headway.engine.structured_outputs import (
     StructuredOutputsParams,
     literal,
 )
-from headway.models.reply_formats import PROMPTED, ToolFormat, pattern
+from headway.models.reply_formats import ToolFormat, pattern
 from headway.validation.values import Json
 
 MAX_CALLS = 32
@@ -73,7 +73,7 @@ def _held_tools(tools: ToolOptions, format: ToolFormat, *, has_shape: bool) -> l
     syntax alone, so that is all that is enforced unless the request asks for more."""
     forbidden = {tool.name for tool in tools.offered} - {tool.name for tool in tools.allowed}
     asks_more = tools.is_required or not tools.is_parallel or forbidden
-    if has_shape or asks_more or format == PROMPTED or any(tool.strict for tool in tools.allowed):
+    if has_shape or asks_more or format.is_prompted or any(tool.strict for tool in tools.allowed):
         return list(tools.allowed)
     return [tool for tool in tools.allowed if tool.grammar is not None]
 

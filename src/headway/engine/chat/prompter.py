@@ -8,8 +8,8 @@ from headway.engine.chat.conversation import ChatConventions, ChatPrompt, Conver
 from headway.engine.chat.encoding import PromptEncoder
 from headway.engine.chat.escaping import ControlTokenEscaper, EscapedPrompt
 from headway.engine.chat.hints import RenderedChat, reuse_hints
-from headway.engine.chat.thinking import Thinking, ThinkingState, thinking_format_of
-from headway.engine.chat.tool_formats import ToolOptions, format_of
+from headway.engine.chat.thinking import Thinking, ThinkingState
+from headway.engine.chat.tool_formats import ToolOptions
 from headway.scheduling.tokens.sequence import NO_HINTS
 from headway.validation.values import well_formed
 
@@ -25,9 +25,7 @@ class ChatPrompter:
         *,
         needs_hints: bool,
     ) -> None:
-        self.conventions = ChatConventions(
-            template, format_of(template, tokenizer), thinking_format_of(template, tokenizer)
-        )
+        self.conventions = ChatConventions(template, tokenizer)
         self._escaper = ControlTokenEscaper(tokenizer, self.conventions, end_ids)
         self._encoder = PromptEncoder(tokenizer, self._escaper.control)
         self._needs_hints = needs_hints

@@ -165,6 +165,12 @@ class TemplateTraits:
         return bool(self._template.try_render([_user(1)], _tools(schema)))
 
     @cached_property
+    def reads_thinking_variable(self) -> bool:
+        """Granite 3.3's template has `thinking` where most have `enable_thinking`."""
+        on, off = (self._template.try_render([_user(1)], {"thinking": x}) for x in (True, False))
+        return on != off
+
+    @cached_property
     def thinking_key(self) -> str | None:
         """The key under which it reads a reply's thinking, within a loop of tool calls."""
         keys = (*THINKING_KEYS, THINKING_PART)

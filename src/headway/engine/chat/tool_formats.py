@@ -8,7 +8,7 @@ from typing import Any
 
 from headway.checkpoints import Tokenizer
 from headway.checkpoints.chat_template import ChatTemplate
-from headway.models.reply_formats import PROMPTED, TOOL_FORMATS, ToolFormat
+from headway.models.reply_formats import PROMPTED, PROMPTED_HERMES, TOOL_FORMATS, ToolFormat
 
 _ARGUMENTS = {"key": "ProbeValue"}
 _CALL_ID = "probe0000"
@@ -51,7 +51,7 @@ def format_of(template: ChatTemplate, tokenizer: Tokenizer) -> ToolFormat:
     """The format in which the template writes a call.
 
     Some templates list the tools and leave calls to the content. Their format is the one whose
-    opener the prompt mentions, or else the vocabulary has. Any other template gets `PROMPTED`.
+    opener the prompt mentions, or else the vocabulary has. Any other template gets a prompted one.
     """
     schema = {"type": "object", "properties": {"key": {"type": "string", "description": "A key"}}}
     tool = Tool("probe", "ProbeDescription", schema, strict=False)
@@ -63,7 +63,7 @@ def format_of(template: ChatTemplate, tokenizer: Tokenizer) -> ToolFormat:
     ]
     text = template.try_render(messages, {"tools": [tool.render()]})
     if "ProbeDescription" not in text:
-        return PROMPTED
+        return prompted_format_of(tokenizer)
     if "ProbeValue" in text:
         found = [each for each in TOOL_FORMATS if any(x in text for x in _probe_calls(each))] or [
             each
@@ -74,7 +74,11 @@ def format_of(template: ChatTemplate, tokenizer: Tokenizer) -> ToolFormat:
         usual = [(each.openers[0], each) for each in TOOL_FORMATS if each.openers]
         found = [each for opener, each in usual if opener in text]
         found += [each for opener, each in usual if tokenizer.token_id(opener) is not None]
-    return found[0] if found else PROMPTED
+    return found[0] if found else prompted_format_of(tokenizer)
+
+
+def prompted_format_of(tokenizer: Tokenizer) -> ToolFormat:
+    return PROMPTED if tokenizer.token_id("<tool_call>") is None else PROMPTED_HERMES
 
 
 def _probe_calls(format: ToolFormat) -> list[str]:

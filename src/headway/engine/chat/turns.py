@@ -18,7 +18,7 @@ _INSTRUCTIONS = """You can call functions to answer. These are available:
 <tools>{tools}</tools>
 
 When one helps with the user's request, reply with the calls alone, in exactly this form:
-<tool_call>[{{"name": "function_name", "arguments": {{"argument": "value"}}}}]</tool_call>
+{example}
 The results come back inside <tool_response> tags; use them to answer. When no function is needed, \
 answer in plain words."""
 
@@ -33,8 +33,9 @@ def as_turns(
     if tools and traits.is_prompted:
         listed = json.dumps(tools, ensure_ascii=False)
         at = int(messages[0]["role"] in SYSTEM_ROLES)
-        explanation = {"role": "system", "content": _INSTRUCTIONS.format(tools=listed)}
-        messages = [*messages[:at], explanation, *messages[at:]]
+        example = format.write([("function_name", '{"argument": "value"}')])
+        explanation = _INSTRUCTIONS.format(tools=listed, example=example)
+        messages = [*messages[:at], {"role": "system", "content": explanation}, *messages[at:]]
     turns = list(_with_results_shown(messages, traits))
     turns = _with_system_shown(turns, traits, has_tools=bool(tools))
     turns = _joined(turns, lambda earlier, later: _must_join(earlier, later, traits))
