@@ -25,6 +25,7 @@ from headway.engine.grammars.worker import GrammarCompiler
 from headway.engine.structured_outputs import StructuredOutputsParams
 from headway.exceptions import InvalidRequest
 from headway.models.reply_formats import THINK_TAGS, THINKING_FORMATS, TOOL_FORMATS
+from headway.protocols.openai.tools import MAX_TOOLS
 from tests.tiny import END_OF_TURN, tokenizer_json
 
 FORMATS = {each.name: each for each in TOOL_FORMATS}
@@ -104,6 +105,7 @@ def allows(compile_grammar, tokenizer):
         matcher = compile_grammar(prompt, structured)
         tokens = tokenizer.encode(text, add_special_tokens=False)
         for token in tokens:
+            matcher.compute_bitmask()  # which is where a grammar may pass the lexer's limits
             matcher.consume_token(token)
         return not matcher.is_error() and is_allowed(matcher.compute_bitmask(), END_OF_TURN)
 
@@ -202,7 +204,6 @@ REPLIES = {
         ("", "<tool_call>editor</tool_call>", NO_ARGUMENTS),
     ),
 }
-FORBIDDEN = {"glm with an unknown tool"}
 
 
 @pytest.mark.parametrize("case", REPLIES)
@@ -216,7 +217,13 @@ def test_a_reply_reads_alike_however_it_is_cut(case, data, streams):
 
 @pytest.mark.parametrize("case", REPLIES)
 def test_the_grammar_allows_what_models_write(allows, case):
-    assert allows(chat(case.split()[0]), REPLIES[case][0]) == (case not in FORBIDDEN)
+    assert allows(chat(case.split()[0]), REPLIES[case][0])
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_the_most_tools_stay_within_the_limits_of_the_lexer(allows, format):
+    tools = [Tool(f"mcp__server{n % 9}__{n:b}", None, None, False) for n in range(MAX_TOOLS)]
+    assert allows(chat(format, tools), FORMATS[format].write([(tools[-1].name, "{}")]))
 
 
 @pytest.mark.parametrize("format", FORMATS)

@@ -1,6 +1,6 @@
 """One Lark grammar for a whole chat reply: thinking, then text, structured output or calls."""
 
-from headway.engine.chat.argument_grammar import ANY, any_arguments, text_without, tool_arguments
+from headway.engine.chat.argument_grammar import ANY, any_arguments, tool_arguments
 from headway.engine.chat.thinking import Thinking, ThinkingState
 from headway.engine.chat.tool_formats import Tool, ToolOptions
 from headway.engine.structured_outputs import (
@@ -14,6 +14,12 @@ from headway.validation.values import Json
 
 MAX_CALLS = 32
 """The most schema-constrained calls in a reply, since a weak model may never stop by itself."""
+_TEXT_RULES = f"""
+TEXT: {ANY}
+UNMARKED_TEXT: {ANY} & ~(MARK {ANY})
+text_to_mark[lazy]: {ANY} MARK
+"""
+"""llguidance's lexer is greedy, so text would swallow a mark. A lazy rule wins once it matches."""
 
 
 def chat_grammar(
@@ -30,42 +36,25 @@ def chat_grammar(
     elif tools:
         rules, parts = _syntax_rules(tools, format), any_arguments(format, "any")
     if tools and not tools.is_required and not structured:
-        start = _text_or_calls(thinking, format)
+        body = "TEXT | text_to_mark calls" if format.openers else "UNMARKED_TEXT | calls"
+        rules += _TEXT_RULES
     else:
         bodies = ["MARK calls" if format.openers else "calls"] if tools else []
         if structured and not (tools and tools.is_required):
             opener = "" if thinking.state is ThinkingState.NEVER else thinking.format.answer_opener
             bodies.append(f"{opener and literal(opener)} @shape")
             parts.append({"name": "shape", **structured._definition()})
-        start = f"start: {_thought(thinking)} ({' | '.join(bodies)})"
-    closer = literal(thinking.format.closer)
-    rules += f"""
-THINK: /\\n?/ {literal(thinking.format.opener)}
-THOUGHT: {text_without(closer)} {closer}
+        body = " | ".join(bodies)
+    return [{"lark_grammar": _start(thinking, body) + rules}, *parts]
+
+
+def _start(thinking: Thinking, body: str) -> str:
+    rest = r"thought /\n{1,2}/?"
+    by_state = {ThinkingState.MAYBE: f"(think {rest})?", ThinkingState.BEGUN: rest}
+    return rf"""start: {by_state.get(thinking.state, "")} ({body})
+think[lazy]: /\n?/ {literal(thinking.format.opener)}
+thought[lazy]: {ANY} {literal(thinking.format.closer)}
 """
-    return [{"lark_grammar": start + rules}, *parts]
-
-
-def _thought(thinking: Thinking) -> str:
-    rest = r"THOUGHT /\n{1,2}/?"
-    by_state = {ThinkingState.MAYBE: f"(THINK {rest})?", ThinkingState.BEGUN: rest}
-    return by_state.get(thinking.state, "")
-
-
-def _text_or_calls(thinking: Thinking, format: ToolFormat) -> str:
-    """Text and thought are one lexeme, since the lexer is greedy and text would swallow a rule."""
-    if not format.openers:
-        return f"start: PLAIN | calls\nPLAIN: {ANY} & ~(MARK {ANY})"
-    prose = {
-        ThinkingState.NEVER: "PLAIN",
-        ThinkingState.MAYBE: f"THINK THOUGHT PLAIN | (PLAIN & ~(THINK {ANY}))",
-        ThinkingState.BEGUN: "THOUGHT PLAIN",
-    }
-    return f"""start: PROSE | PROSE_TO_MARK calls
-PLAIN: {text_without("MARK")}
-PLAIN_TO_MARK: PLAIN MARK
-PROSE: {prose[thinking.state]}
-PROSE_TO_MARK: PROSE MARK"""
 
 
 def _held_tools(tools: ToolOptions, format: ToolFormat, *, has_shape: bool) -> list[Tool]:
@@ -85,10 +74,12 @@ def _syntax_rules(tools: ToolOptions, format: ToolFormat) -> str:
     header = pattern(*format.headers, name=name)
     footer, end = pattern(*format.footers), format.tail + format.closer
     more = f"(/{footer}{pattern(format.separator)}{header}/ @any)*" if format.lists_calls else ""
-    calls = "block (PLAIN_TO_MARK block)* PLAIN?" if format.separator else "block"
+    # Where the header ends with the name, a mark may be only the start of a longer one.
+    rest_of_name = "/[a-zA-Z0-9_.:-]+/?" if format.headers[0].strip().endswith("$name") else ""
+    calls = "block (text_to_mark block)* TEXT" if format.separator else "block"
     return f"""
 MARK: /{_any_of(*format.openers)}{pattern(format.lead)}{header}/
-block: @any {more} {f"/{footer}{pattern(end)}/" if end or any(format.footers) else ""}
+block: {rest_of_name} @any {more} {f"/{footer}{pattern(end)}/" if end or any(format.footers) else ""}
 calls: {calls if format.openers else "MARK block"}
 """
 
