@@ -12,7 +12,7 @@ from functools import partial
 import psutil
 import pytest
 
-from headway.engine.chat.tool_formats import Tool, ToolOptions
+from headway.engine.chat.tools import Tool, ToolOptions
 from headway.engine.grammars import masks, pool
 from headway.exceptions import DeadlineExceeded, InvalidRequest
 from headway.llm import LLM, SamplingParams, StructuredOutputsParams

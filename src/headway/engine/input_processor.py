@@ -12,7 +12,7 @@ from headway.engine.chat.conversation import ChatPrompt, Conversation
 from headway.engine.chat.history import Message
 from headway.engine.chat.prompter import ChatPrompter
 from headway.engine.chat.thinking import ThinkingBudget, ThinkingState
-from headway.engine.chat.tool_formats import ToolOptions
+from headway.engine.chat.tools import ToolOptions
 from headway.engine.fim import FimEncoder, find_fim_tokens
 from headway.engine.grammars.pool import GrammarPool
 from headway.engine.messages import Request

@@ -8,7 +8,7 @@ import tokenizers
 from pydantic import BaseModel
 
 from headway.checkpoints import ModelMetadata
-from headway.engine.chat.tool_formats import Tool, ToolOptions
+from headway.engine.chat.tools import Tool, ToolOptions
 from headway.engine.input_processor import InputProcessor
 from tests.engine.templates import write_with_template
 from tests.tiny import update_json

@@ -8,7 +8,7 @@ from os.path import commonprefix
 
 import pytest
 
-from headway.engine.chat.tool_formats import Tool, ToolOptions
+from headway.engine.chat.tools import Tool, ToolOptions
 from headway.engine.grammars.messages import definition_of, source_of
 from headway.engine.grammars.worker import GrammarCompiler
 from tests.engine.chat.agent_chats import say

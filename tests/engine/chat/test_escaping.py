@@ -12,7 +12,7 @@ from headway.checkpoints import ModelMetadata
 from headway.checkpoints.transformers import TransformersCheckpoint
 from headway.engine.chat.escaping import MAX_OPENERS
 from headway.engine.chat.thinking import ThinkingState
-from headway.engine.chat.tool_formats import Tool, ToolOptions
+from headway.engine.chat.tools import Tool, ToolOptions
 from headway.engine.input_processor import InputProcessor
 from headway.exceptions import InvalidRequest
 from headway.llm import LLM, SamplingParams

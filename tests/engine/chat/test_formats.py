@@ -19,7 +19,7 @@ from headway.engine.chat.reply_parser import (
     ToolCallStart,
 )
 from headway.engine.chat.thinking import Thinking, ThinkingState
-from headway.engine.chat.tool_formats import Tool, ToolOptions
+from headway.engine.chat.tools import Tool, ToolOptions
 from headway.engine.grammars.messages import definition_of, source_of
 from headway.engine.grammars.worker import GrammarCompiler
 from headway.engine.structured_outputs import StructuredOutputsParams

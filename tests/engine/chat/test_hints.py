@@ -4,7 +4,7 @@ from itertools import takewhile
 
 import pytest
 
-from headway.engine.chat.tool_formats import Tool, ToolOptions
+from headway.engine.chat.tools import Tool, ToolOptions
 from headway.engine.loading import load
 from headway.engine.options import EngineOptions
 from headway.llm import SamplingParams

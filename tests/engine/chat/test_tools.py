@@ -13,7 +13,7 @@ from headway.engine.chat.reply_parser import (
     ToolCallStart,
 )
 from headway.engine.chat.thinking import Thinking, ThinkingState
-from headway.engine.chat.tool_formats import Tool, ToolOptions
+from headway.engine.chat.tools import Tool, ToolOptions
 from headway.engine.grammars.pool import wait
 from headway.engine.input_processor import InputProcessor
 from headway.engine.params import SamplingParams

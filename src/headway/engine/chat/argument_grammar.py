@@ -16,7 +16,7 @@ from headway.engine.chat.argument_readers import (
     PYTHON_QUOTES,
     TAGGED_KEY,
 )
-from headway.engine.chat.tool_formats import Tool
+from headway.engine.chat.tools import Tool
 from headway.engine.grammars.quoting import followed_by, json_escaped
 from headway.engine.schemas.references import follow_pointer
 from headway.engine.schemas.rewriting import SET_MARK

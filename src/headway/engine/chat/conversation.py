@@ -18,8 +18,8 @@ from headway.engine.chat.history import (
 )
 from headway.engine.chat.template_traits import TemplateTraits
 from headway.engine.chat.thinking import Thinking, thinking_format_of
-from headway.engine.chat.tool_formats import Tool, ToolOptions, format_of, prompted_format_of
 from headway.engine.chat.tool_schemas import as_shown
+from headway.engine.chat.tools import Tool, ToolOptions, format_of, prompted_format_of
 from headway.engine.chat.turns import as_turns
 from headway.exceptions import InvalidRequest
 from headway.models.reply_formats import ToolFormat

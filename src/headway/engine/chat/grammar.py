@@ -2,7 +2,7 @@
 
 from headway.engine.chat.argument_grammar import ANY, any_arguments, tool_arguments
 from headway.engine.chat.thinking import Thinking, ThinkingState
-from headway.engine.chat.tool_formats import Tool, ToolOptions
+from headway.engine.chat.tools import Tool, ToolOptions
 from headway.engine.structured_outputs import (
     FindGrammarError,
     GrammarDefinition,

@@ -9,7 +9,7 @@ from headway.engine.chat.encoding import PromptEncoder
 from headway.engine.chat.escaping import ControlTokenEscaper, EscapedPrompt
 from headway.engine.chat.hints import RenderedChat, reuse_hints
 from headway.engine.chat.thinking import Thinking, ThinkingState
-from headway.engine.chat.tool_formats import ToolOptions
+from headway.engine.chat.tools import ToolOptions
 from headway.scheduling.tokens.sequence import NO_HINTS
 from headway.validation.values import well_formed
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from headway.checkpoints.chat_template import ChatTemplate
 from headway.engine.chat.history import THINKING_KEYS, Message
-from headway.engine.chat.tool_formats import Tool
+from headway.engine.chat.tools import Tool
 
 THINKING_PART = "content"
 """Stands for the key of a template that reads thinking as a part of a message's content."""

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from headway.engine.chat.conversation import ChatPrompt
 from headway.engine.chat.grammar import chat_grammar
 from headway.engine.chat.thinking import Thinking, ThinkingState
-from headway.engine.chat.tool_formats import Tool, ToolOptions
+from headway.engine.chat.tools import Tool, ToolOptions
 from headway.engine.structured_outputs import (
     FindGrammarError,
     GrammarDefinition,

@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, StringConstraints, model_validator
 from pydantic_core import PydanticCustomError
 
 from headway.engine.chat.history import Message
-from headway.engine.chat.tool_formats import Tool, ToolOptions
+from headway.engine.chat.tools import Tool, ToolOptions
 from headway.exceptions import InvalidRequest
 from headway.protocols.body import Fields
 from headway.protocols.openai.custom_tools import InputGrammar, custom_arguments, custom_function
