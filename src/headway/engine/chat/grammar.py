@@ -76,10 +76,11 @@ def _syntax_rules(tools: ToolOptions, format: ToolFormat) -> str:
     more = f"(/{footer}{pattern(format.separator)}{header}/ @any)*" if format.lists_calls else ""
     # Where the header ends with the name, a mark may be only the start of a longer one.
     rest_of_name = "/[a-zA-Z0-9_.:-]+/?" if format.headers[0].strip().endswith("$name") else ""
+    last = f"/{footer}{pattern(end)}/" if end or any(format.footers) else ""
     calls = "block (text_to_mark block)* TEXT" if format.separator else "block"
     return f"""
 MARK: /{_any_of(*format.openers)}{pattern(format.lead)}{header}/
-block: {rest_of_name} @any {more} {f"/{footer}{pattern(end)}/" if end or any(format.footers) else ""}
+block: {rest_of_name} @any {more} {last}
 calls: {calls if format.openers else "MARK block"}
 """
 
