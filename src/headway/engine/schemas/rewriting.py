@@ -63,8 +63,12 @@ class _Rewriter:
         return {"anyOf": branches} if len(branches) > 1 else branches[0] if branches else False
 
     def _possible(self, schemas: Iterable[object]) -> list[Alternative]:
-        found = [_typed(each) for each in self._expander.alternatives(schemas)]
-        found = [each for each in found if not self._expander.is_empty(each)]
+        """Parts may contradict one another, and llguidance would refuse to define such a value."""
+        found = [
+            _typed(each)
+            for each in self._expander.alternatives(schemas)
+            if len(each.parts) < 2 or not self._expander.is_empty(each)
+        ]
         if any(self._overlap(each, rival) for each in found for rival in each.rivals):
             self._expander.refuse(
                 "the branches of a oneOf must differ in type, in a constant or in a required key. "
@@ -74,6 +78,9 @@ class _Rewriter:
 
     def _overlap(self, alternative: Alternative, rival: Alternative) -> bool:
         """Whether a value that is written for `alternative` might fit `rival`."""
+        ours, theirs = alternative.values, rival.values
+        if ours and theirs and not any(value in theirs for value in ours):
+            return False  # a shortcut, since a `oneOf` may list hundreds of constants
         both = alternative & replace(rival, tags=())
         is_closed = _lists_its_keys(alternative) and not alternative.names("patternProperties")
         keys = {*alternative.names("properties"), *alternative.required}

@@ -71,6 +71,8 @@ _IPV6_NETWORK = _either(
 _HOST = _either(r"([\w-]+\.)*\d*[a-zA-Z][\w-]*", _IPV4, rf"\[{_IPV6}\]")
 _AFTER_SCHEME = rf"://([\w.~-]+(:[\w.~!$&*+=%-]+)?@)?{_HOST}(:{_PORT})?([/?]{_URL_END}|#[\w/-]*)?"
 _URI = _SCHEME + _either(_AFTER_SCHEME, rf":(///|/)?[\w+?]{_URL_END}")
+_RELATIVE_URI = rf"/?([\w.~-]+([/?]{_URL_CHARACTER}*)?)?(#{_URL_CHARACTER}*)?"
+_POINTER = "(/([^~/]|~[01])*)*"
 _REGEX_TERM = f"{_REGEX_ATOM}{_REGEX_COUNT}"
 
 _STANDARD_FORMATS = {
@@ -86,9 +88,11 @@ _STANDARD_FORMATS = {
     "ipv6": _IPV6,
     "uri": _URI,
     "iri": _URI,
-    "uri-reference": rf"{_URI}|/?([\w.~-]+([/?]{_URL_CHARACTER}*)?)?(#{_URL_CHARACTER}*)?",
+    **dict.fromkeys(("uri-reference", "iri-reference"), f"{_URI}|{_RELATIVE_URI}"),
+    "uri-template": r"([\w.~:/?#@!$&()*+,;=-]|\{[+#./;?&]?\w+\*?(,\w+\*?)*\})*",
     "uuid": f"{_HEX}{{8}}(-{_HEX}{{4}}){{3}}-{_HEX}{{12}}",
-    "json-pointer": "(/([^~/]|~[01])*)*",
+    "json-pointer": _POINTER,
+    "relative-json-pointer": rf"(0|[1-9]\d*)(#|{_POINTER})",
     "regex": rf"\^?({_REGEX_TERM}|\((\?:)?({_REGEX_TERM}|\|)*\){_REGEX_COUNT}|\|)*\$?",
 }
 """Narrower than llguidance's own, which allow such things as 29 February 2023 and port 99999."""
