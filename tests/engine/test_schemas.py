@@ -17,9 +17,15 @@ from jsonschema import Draft202012Validator
 from jsonschema.validators import validator_for
 from pydantic import BaseModel, Field, TypeAdapter, condecimal, conint, conset, constr
 
+from headway.engine.chat.conversation import ChatPrompt
+from headway.engine.chat.reply_parser import ArgumentsDelta, ReplyParser
+from headway.engine.chat.thinking import Thinking, ThinkingState
+from headway.engine.chat.tools import Tool, ToolOptions
+from headway.engine.grammars.messages import definition_of, source_of
 from headway.engine.grammars.worker import GrammarCompiler, mask_of
 from headway.engine.schemas.strings import string_terminal
 from headway.engine.structured_outputs import reply_grammar, schema_grammar
+from headway.models.reply_formats import THINK_TAGS, TOOL_FORMATS
 
 WORDS = '",|"]|"}|"],|", "| "|["|["", ""|[1, 1]|1, 1|],|},|a",|": [|true|red|00|.0'
 TOKENS = [bytes([byte]) for byte in range(256)] + WORDS.encode().split(b"|") + [b"<end>"]
@@ -49,9 +55,9 @@ def allowed(mask):
     return np.unpackbits(np.frombuffer(mask.allowed, np.uint8), bitorder="little")[: len(TOKENS)]
 
 
-def walks(schema, count=12):
-    """Each reply has a few favourite tokens, so it tends to repeat itself."""
-    start = COMPILER.compile([reply_grammar(schema)])
+def texts(definition, count):
+    """Each has a few favourite tokens, so it tends to repeat itself."""
+    start = COMPILER.compile(definition)
     for seed in range(count):
         random = np.random.default_rng(seed)
         weights = LIKING * random.gamma(0.3, size=len(TOKENS)) + 1e-9
@@ -60,9 +66,14 @@ def walks(schema, count=12):
             odds = allowed(mask) * (weights if len(tokens) < 40 else LIKING**3)
             tokens.append(int(random.choice(len(TOKENS), p=odds / odds.sum())))
             matcher.consume_token(tokens[-1])
-        reply = b"".join(TOKENS[token] for token in tokens).decode()
-        if "Infinity" not in json.dumps(json.loads(reply)):  # JSON allows 1e999, and no float does
-            yield reply
+            assert len(tokens) < 5000
+        yield b"".join(TOKENS[token] for token in tokens).decode()
+
+
+def walks(schema, count=12):
+    """JSON allows 1e999, which no float can hold, so a reply with such a number is left out."""
+    replies = texts([reply_grammar(schema)], count)
+    return [reply for reply in replies if "Infinity" not in json.dumps(json.loads(reply))]
 
 
 def takes(definition, text):
@@ -149,6 +160,28 @@ def test_a_reply_validates_with_the_type_that_pydantic_described(kind, example):
     for text in walks(schema):
         model.model_validate_json(text)
         validate(schema, text)
+
+
+class Arguments(BaseModel):
+    id: pydantic.UUID4
+    day: date | None
+    colours: conset(Colour, min_length=3)
+    names: conset(constr(pattern="^[ab]{1,2}$"), min_length=3)
+    marks: dict[Colour, bool]
+    flags: dict[constr(pattern=r"^k[01]$"), bool]
+    tree: Tree
+
+
+@pytest.mark.parametrize("format", TOOL_FORMATS, ids=lambda format: format.name)
+def test_a_strict_tools_arguments_validate_in_every_format(format):
+    tools = [Tool("f", None, Arguments.model_json_schema(), strict=True)]
+    options = ToolOptions(tools, tools, is_required=True, is_parallel=False)
+    prompt = ChatPrompt([], Thinking(ThinkingState.NEVER, THINK_TAGS), options, format)
+    for reply in texts(definition_of(source_of(prompt, None), COMPILER.find_error), 2):
+        parts = ReplyParser(prompt, streams=False).read(reply, is_last=True)
+        arguments = "".join(part.text for part in parts if isinstance(part, ArgumentsDelta))
+        Arguments.model_validate_json(arguments)
+        validate(tools[0].parameters, arguments)
 
 
 def test_keys_that_pydantic_lists_as_numbers_are_written_as_text():
