@@ -15,6 +15,7 @@ from tests.tiny import NUM_TOKENS, write_checkpoint
 
 HELLO = [{"role": "user", "content": "Hello"}]
 PARAMS = SamplingParams(n=3, seed=0, max_tokens=50, ignore_eos=True, logprobs=2)
+DIGITS_ONCE = {"type": "array", "items": {"enum": [*range(9)]}, "uniqueItems": True, "minItems": 9}
 CASES = {
     "sampled": {"top_p": 0.9},
     "penalties": {"frequency_penalty": 0.5, "repetition_penalty": 1.3},
@@ -22,6 +23,7 @@ CASES = {
     "stop string": {"stop": ["e t", "s", "o"]},
     "stop tokens": {"stop_token_ids": list(range(50, 70))},
     "grammar": {"structured_outputs": StructuredOutputsParams(regex="[0-9]{9}(yes|no)[a-f]{20}")},
+    "set": {"structured_outputs": StructuredOutputsParams(json=DIGITS_ONCE)},
 }
 
 

@@ -20,6 +20,7 @@ from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 from headway.engine.grammars.set_positions import SetPosition
 from headway.engine.schemas.rewriting import SET_MARK
 from headway.engine.structured_outputs import GrammarDefinition
+from headway.validation.values import Json
 
 _PROBE = {"type": "object", "properties": {"\x7f": {}}, "required": ["\x7f"]}
 _PROBE_TEXT = b'{"\x7f\x7f'
@@ -35,10 +36,10 @@ def with_probes(definition: GrammarDefinition) -> GrammarDefinition | None:
     if SET_MARK not in (text := json.dumps(definition)):
         return None
 
-    def probed(schema: dict[str, object]) -> dict[str, object]:
+    def probed(schema: Json) -> Json:
         if schema.get(SET_MARK) is not True:
             return schema
-        of_root = {key: schema.pop(key) for key in ("$defs", "x-guidance") if key in schema}
+        of_root: Json = {key: schema.pop(key) for key in ("$defs", "x-guidance") if key in schema}
         return {"anyOf": [schema, _PROBE], **of_root}
 
     grammars: GrammarDefinition = json.loads(text, object_hook=probed)

@@ -25,7 +25,7 @@ COPIED = {
     *CONDITIONS,
 }
 """Keywords that llguidance is left to enforce or refuse."""
-_SCHEMA = dict | bool
+_SCHEMA: Any = dict | bool
 _REWRITTEN: dict[str, tuple[str, Any]] = {
     **dict.fromkeys(("allOf", "anyOf", "oneOf"), ("", list)),
     **dict.fromkeys(("properties", "patternProperties"), ("object", dict)),
