@@ -279,6 +279,11 @@ SCHEMAS = {  # each with values that it must take, and values that it must not
         [A, B],
         [AB],
     ),
+    "an impossible branch": (
+        {"items": TO_BASE, "$defs": {"base": {"anyOf": [BOOL, text(enum=[None])]}}},
+        [[True]],
+        [[None]],
+    ),
     "never": ({"properties": {"a": BOOL, "b": {"not": {}}}}, [A], [B]),
     "any key": (record(text()), [AZ], []),
     "every key of an enum": (record({"enum": ["a", "b"]}, required=["a", "b"]), [AB], [A, AZ]),

@@ -67,7 +67,7 @@ class _Rewriter:
         found = [
             _typed(each)
             for each in self._expander.alternatives(schemas)
-            if len(each.parts) < 2 or not self._expander.is_empty(each)
+            if each.types and (len(each.parts) < 2 or not self._expander.is_empty(each))
         ]
         if any(self._overlap(each, rival) for each in found for rival in each.rivals):
             self._expander.refuse(
