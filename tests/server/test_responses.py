@@ -8,6 +8,7 @@ import pydantic
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 
+from headway.protocols.openai.responses.body import ResponsesBody
 from tests.server.test_tools import Stay, Trip
 from tests.server.wire import error_of, named_events_of, reply_of, strictly
 
@@ -71,10 +72,11 @@ def streamed(server, **fields):
 
 def test_a_response_is_the_chat_that_it_stands_for(server):
     messages = [{"role": "system", "content": "Be brief"}, {"role": "user", "content": "Hello"}]
-    chat = reply_of(server.chat(messages=messages, max_tokens=6, seed=0))
+    chat = reply_of(server.chat(messages=messages, max_tokens=6, seed=0, verbosity="low"))
     parts = [{"type": "input_text", "text": "Hello"}]
     for fields in (
         {"instructions": "Be brief", "store": False, "include": ["reasoning.encrypted_content"]},
+        {"instructions": "Be brief", "truncation": "auto"},
         {"input": [messages[0] | {"role": "developer"}, {"role": "user", "content": parts}]},
     ):
         response = whole(server, **fields)
@@ -236,10 +238,26 @@ def test_thinking_is_a_reasoning_item_that_can_be_sent_back(thinking_server):
     (item,) = response.output
     assert item.content == whole(thinking_server, ignore_eos=True).output[0].content
     assert (item.type, response.usage.output_tokens_details.reasoning_tokens) == ("reasoning", 6)
+    assert (item.summary, item.encrypted_content) == ([], None)
 
     hello = {"role": "user", "content": "Hello"}
     off = whole(thinking_server, input=[hello, item.to_dict(), hello], reasoning={"effort": "none"})
     assert [each.type for each in off.output] == ["message"]
+
+
+def test_thinking_comes_back_from_whichever_field_a_client_keeps(thinking_server):
+    ask = {"reasoning": {"summary": "auto"}, "include": ["reasoning.encrypted_content"]}
+    types, response = streamed(thinking_server, ignore_eos=True, **ask)
+    assert types[3:-2] == [
+        *("reasoning_summary_part.added", "reasoning_summary_text.delta"),
+        *("reasoning_summary_text.done", "reasoning_summary_part.done"),
+    ]
+    (item,) = whole(thinking_server, ignore_eos=True, **ask).to_dict()["output"]
+    assert response.output[0].to_dict() | {"id": item["id"]} == item
+    for key in ("content", "summary", "encrypted_content"):
+        later = ResponsesBody(input=[{"type": "reasoning", key: item[key]}])
+        (message,) = later.translate().chat["messages"]
+        assert message["reasoning_content"] == item["content"][0]["text"]
 
 
 def part(kind):
@@ -255,7 +273,7 @@ BROKEN = PORT | {"format": PORT["format"] | {"definition": "start: missing"}}
     [
         ({"conversation": {"id": "conv_1"}}, "conversation", "not supported"),
         ({"background": True}, "background", "not supported"),
-        ({"truncation": "auto"}, "truncation", "disabled"),
+        ({"truncation": "oldest"}, "truncation", "disabled"),
         ({"include": ["message.output_text.logprobs"]}, "include", "logprobs"),
         ({"tools": [FUNCTION | {"type": "fn"}]}, "tools[0]", "function, custom or namespace"),
         ({"tools": [{"name": "f"}]}, "tools[0].type", "required"),
@@ -281,6 +299,7 @@ BROKEN = PORT | {"format": PORT["format"] | {"definition": "start: missing"}}
         ({"input": [{"type": "function_call"}]}, "input[0].call_id", "a string"),
         ({"input": []}, "input", "at least one"),
         ({"input": "tide " * 9000}, "input", "context length"),
+        ({"input": "tide " * 9000, "truncation": "auto"}, "input", "context length"),
         ({"text": {"format": {"type": "json_schema"}}}, "text.format.schema", "required"),
         ({"text": {"format": {"type": "json_schema", "schema": ONE}}}, "text.format", "contains"),
         ({"temperature": -1}, "temperature", "from 0"),

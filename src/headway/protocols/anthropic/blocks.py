@@ -3,8 +3,8 @@
 import json
 
 from headway.exceptions import InvalidRequest
-from headway.protocols.anthropic.signatures import hidden_thinking
 from headway.protocols.anthropic.tools import DeclaredTools, ToolDefinition
+from headway.protocols.encoded_thinking import decode_thinking
 from headway.protocols.parsing import parse_body
 from headway.protocols.translation import MessageBuilder, Part, string_at, typed_parts
 from headway.validation.values import Json, refusal
@@ -63,7 +63,7 @@ def _add_block(
 ) -> None:
     if (kind := block["type"]) == "thinking":
         thinking = string_at(block, "thinking", where)
-        builder.add_reasoning(where, thinking or hidden_thinking(block.get("signature")))
+        builder.add_reasoning(where, thinking or decode_thinking(block.get("signature")))
     elif kind in _CALLS:
         id, name = string_at(block, "id", where), string_at(block, "name", where)
         builder.add_tool_call(where, id, name, _as_text(_object_at(block, "input", where)))

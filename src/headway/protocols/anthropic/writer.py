@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from headway.protocols.anthropic.signatures import signature
+from headway.protocols.encoded_thinking import encode_thinking
 from headway.protocols.renderer import ReplyIdentity
 from headway.protocols.segments import ReplySummary, Segment
 from headway.validation.values import Json
@@ -81,7 +81,7 @@ class MessageWriter:
         return {"type": "text", "text": segment.text}
 
     def _signature(self, segment: Segment) -> str:
-        return signature("" if self.shows_thinking else segment.text)
+        return encode_thinking("" if self.shows_thinking else segment.text)
 
     def _stop(self, summary: ReplySummary) -> Json:
         if summary.finish_reason == "length":

@@ -63,7 +63,6 @@ UNSUPPORTED_IN_CHAT: Unsupported = {
     "modalities": (["text"],),
     "moderation": (),
     "store": (False,),
-    "verbosity": ("medium",),
     "web_search_options": (),
 }
 

@@ -59,6 +59,11 @@ class TextSettings(Fields):
 
 class ReasoningSettings(Fields):
     effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    summary: Literal["none", "auto", "concise", "detailed"] = "none"
+    """The summary is the whole thinking, since nothing shortens it."""
+
+    def echo(self) -> Json:
+        return {"effort": self.effort, "summary": None if self.summary == "none" else self.summary}
 
 
 class ResponsesBody(TranslatedBody, StateFields):
@@ -75,7 +80,6 @@ class ResponsesBody(TranslatedBody, StateFields):
         "response_format": (),
         "structured_outputs": (),
         "top_logprobs": (0,),
-        "truncation": ("disabled",),
     }
 
     input: Input
@@ -90,6 +94,8 @@ class ResponsesBody(TranslatedBody, StateFields):
     thinking_token_budget: Integer | None = None
     include: Strings = Field(default_factory=list)
     metadata: Json = Field(default_factory=dict)
+    truncation: Literal["auto", "disabled"] = "disabled"
+    """Nothing is dropped either way: an input that is too long is refused."""
 
     @property
     def has_grammar(self) -> bool:
@@ -104,9 +110,16 @@ class ResponsesBody(TranslatedBody, StateFields):
         tools = OfferedTools(self.tools)
         builder = read_input(self.instructions, self.input, tools)
         offered = tools.by_name.values()
+        new_writer = partial(
+            ResponseWriter,
+            self._echo(),
+            tools.by_name,
+            has_summary=self.reasoning.summary != "none",
+            has_encrypted_content="reasoning.encrypted_content" in self.include,
+        )
         return self.translation(
             builder,
-            partial(ResponseWriter, self._echo(), tools.by_name),
+            new_writer,
             field_names=_FIELD_NAMES,
             own_fields={"tools": [tool.for_own_engine() for tool in offered]},
             max_tokens=self.max_output_tokens,
@@ -121,19 +134,18 @@ class ResponsesBody(TranslatedBody, StateFields):
 
     def _echo(self) -> Json:
         """What a response repeats of its request."""
-        choice = self.tool_choice
+        given = self.tool_choice
+        choice = given if isinstance(given, str) else given.model_dump(exclude_none=True)
         return {
             "instructions": self.instructions,
             "max_output_tokens": self.max_output_tokens,
             "temperature": self.temperature,
             "top_p": self.top_p,
             "tools": [tool.model_dump() for tool in self.tools if not is_hosted(tool)],
-            "tool_choice": choice
-            if isinstance(choice, str)
-            else choice.model_dump(exclude_none=True),
+            "tool_choice": choice,
             "parallel_tool_calls": self.parallel_tool_calls,
             "text": {"format": self.text.format.echo()},
-            "reasoning": {"effort": self.reasoning.effort, "summary": None},
+            "reasoning": self.reasoning.echo(),
             "metadata": self.metadata,
             "store": False,
             "background": False,

@@ -4,6 +4,7 @@ import json
 
 from headway.exceptions import InvalidRequest
 from headway.protocols.body import Fields
+from headway.protocols.encoded_thinking import decode_thinking
 from headway.protocols.openai.custom_tools import custom_arguments
 from headway.protocols.openai.responses.tools import OfferedTools, ResponsesTools
 from headway.protocols.parsing import parse_body
@@ -17,7 +18,7 @@ from headway.protocols.translation import (
 from headway.validation.values import Json, refusal
 
 _ROLES = ("system", "developer", "user", "assistant")
-_ITEM_TYPES = ("message", "function_call", "function_call_output", "reasoning")
+_USUAL_ITEM_TYPES = ("message", "function_call", "function_call_output", "reasoning")
 _TEXT_TYPES = ("input_text", "output_text", "text", "refusal")
 _OTHER_PART_TYPES = ("input_image", "input_file", "input_audio", "encrypted_content")
 _REASONING_TYPES = ("reasoning_text", "summary_text")
@@ -30,7 +31,7 @@ _HOSTED_ITEM_TYPES = (
     "reasoning_deadline",
     "current_time_reminder",
 )
-"""Records of what OpenAI's service did. So is a call without a `call_id`: no client answers it."""
+"""Records of what OpenAI's service did, which the model is not shown."""
 _ENCRYPTED = "[Part of the conversation was left out here: it is encrypted.]"
 
 
@@ -62,10 +63,8 @@ def _add_item(builder: MessageBuilder, tools: OfferedTools, item: Json, where: s
         case "agent_message":  # what one of Codex's agents sends to another
             builder.add_content(where, "user", _parts(item, "content", where))
         case "reasoning":
-            if reasoning := _reasoning(item, "content", where) or _reasoning(
-                item, "summary", where
-            ):
-                builder.add_reasoning(where, reasoning)
+            if thinking := _thinking(item, where):
+                builder.add_reasoning(where, thinking)
         case "function_call" | "custom_tool_call":
             _add_call(builder, tools, item, where)
         case "function_call_output" if item.get("name") and not item.get("call_id"):
@@ -89,7 +88,7 @@ def _add_item(builder: MessageBuilder, tools: OfferedTools, item: Json, where: s
         case "configuration_update" if not (item.get("tools") or item.get("text")):
             pass  # `updated_effort` reads it
         case kind if kind not in _HOSTED_ITEM_TYPES:
-            raise unsupported_type(where, kind, _ITEM_TYPES)
+            raise unsupported_type(where, kind, _USUAL_ITEM_TYPES)
 
 
 def updated_effort(items: str | list[Json]) -> str | None:
@@ -128,7 +127,8 @@ def _add_call(builder: MessageBuilder, tools: OfferedTools, item: Json, where: s
 def _add_built_in_call(
     builder: MessageBuilder, tools: OfferedTools, item: Json, where: str
 ) -> None:
-    """A tool search, or a call that another model made to a tool such as `shell`."""
+    """A tool search, or a call that another model made to a tool such as `shell`. One without a
+    `call_id` is left out: OpenAI's service ran it, so the input has no result for it."""
     if item.get("call_id"):
         name = tools.function_name(None, item["type"].removesuffix("_call"))
         arguments = item.get("arguments") or item.get("action") or item.get("operation") or {}
@@ -153,9 +153,14 @@ def _json(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def _reasoning(item: Json, key: str, where: str) -> str:
-    parts = typed_parts(item.get(key), f"{where}.{key}", _REASONING_TYPES)
-    return "\n".join(string_at(part, "text", path) for part, path in parts)
+def _thinking(item: Json, where: str) -> str:
+    """Clients differ in which of a reasoning item's fields they send back."""
+
+    def text(key: str) -> str:
+        parts = typed_parts(item.get(key), f"{where}.{key}", _REASONING_TYPES)
+        return "\n".join(string_at(part, "text", path) for part, path in parts)
+
+    return text("content") or decode_thinking(item.get("encrypted_content")) or text("summary")
 
 
 def _parts(item: Json, key: str, where: str) -> list[Part]:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from itertools import count
 from typing import NamedTuple
 
+from headway.protocols.encoded_thinking import encode_thinking
 from headway.protocols.openai.custom_tools import InputDecoder
 from headway.protocols.openai.responses.tools import OfferedTool
 from headway.protocols.renderer import ReplyIdentity
@@ -18,11 +19,14 @@ class _ItemKind(NamedTuple):
     id_prefix: str
     event_prefix: str | None
     """Of the events that carry its text, if it is streamed."""
-    key: str
+    text_key: str
     """Under which the last of those has the whole text."""
 
 
 _REASONING = _ItemKind("reasoning", "rs", "reasoning_text", "text")
+_SUMMARY = _ItemKind("reasoning", "rs", "reasoning_summary_text", "text")
+"""Thinking, for a client that asks for a summary and may show nothing else, as Codex does. These
+events replace the others, since some clients show both."""
 _MESSAGE = _ItemKind("message", "msg", "output_text", "text")
 _FUNCTION_CALL = _ItemKind("function_call", "fc", "function_call_arguments", "arguments")
 _CUSTOM_CALL = _ItemKind("custom_tool_call", "ctc", "custom_tool_call_input", "input")
@@ -32,12 +36,21 @@ _CALLS = {"function": _FUNCTION_CALL, "custom": _CUSTOM_CALL, "tool_search": _SE
 
 class ResponseWriter:
     def __init__(
-        self, echo: Json, tools: Mapping[str, OfferedTool], identity: ReplyIdentity
+        self,
+        echo: Json,
+        tools: Mapping[str, OfferedTool],
+        identity: ReplyIdentity,
+        *,
+        has_summary: bool = False,
+        has_encrypted_content: bool = False,
     ) -> None:
-        """`tools` are by the names that the model calls them."""
+        """`tools` are by the names that the model calls them. The flags say which fields of a
+        reasoning item repeat its `content`."""
         self._echo = echo
         self._tools = tools
         self._identity = identity
+        self._has_summary = has_summary
+        self._has_encrypted_content = has_encrypted_content
         self._numbers = count()
         self._decoder = InputDecoder()  # of the open segment, if that calls a custom tool
 
@@ -81,7 +94,7 @@ class ResponseWriter:
         kind, events = self._kind(segment), []
         if kind is _CUSTOM_CALL and (rest := self._decoder.read("", is_last=True)):
             events += self._text_events("delta", segment, delta=rest)
-        events += self._text_events("done", segment, **{kind.key: self._text(segment)})
+        events += self._text_events("done", segment, **{kind.text_key: self._text(segment)})
         if segment.kind != "tool_call":
             events.append(self._part_event("done", segment))
         item = self._item(segment, is_done=True)
@@ -106,8 +119,10 @@ class ResponseWriter:
         }
 
     def _kind(self, segment: Segment) -> _ItemKind:
-        if segment.kind != "tool_call":
-            return _REASONING if segment.kind == "reasoning" else _MESSAGE
+        if segment.kind == "text":
+            return _MESSAGE
+        if segment.kind == "reasoning":
+            return _SUMMARY if self._has_summary else _REASONING
         tool = self._tools.get(segment.tool_name)  # an upstream may call any name
         return _CALLS[tool.given.type] if tool else _FUNCTION_CALL
 
@@ -125,10 +140,16 @@ class ResponseWriter:
         }
         if segment.kind == "tool_call":
             return item | self._call(segment)
-        content = [_part(segment)] if is_done else []
         if segment.kind == "reasoning":
-            return item | {"summary": [], "content": content}
-        return item | {"role": "assistant", "content": content}
+            return item | (self._thinking(segment) if is_done else {"summary": [], "content": []})
+        return item | {"role": "assistant", "content": [_content_part(segment)] if is_done else []}
+
+    def _thinking(self, segment: Segment) -> Json:
+        summary = [_summary_part(segment)] if self._has_summary else []
+        fields: Json = {"summary": summary, "content": [_content_part(segment)]}
+        if self._has_encrypted_content:
+            fields["encrypted_content"] = encode_thinking(segment.text)
+        return fields
 
     def _call(self, segment: Segment) -> Json:
         kind, tool = self._kind(segment), self._tools.get(segment.tool_name)
@@ -138,13 +159,17 @@ class ResponseWriter:
         call["name"] = tool.given.name if tool else segment.tool_name
         if tool and tool.namespace:
             call["namespace"] = tool.namespace
-        return call | {kind.key: self._text(segment)}
+        return call | {kind.text_key: self._text(segment)}
 
     def _id(self, segment: Segment) -> str:
         return f"{self._kind(segment).id_prefix}_{self._identity.id}_{segment.index}"
 
     def _part_event(self, stage: str, segment: Segment) -> Json:
-        return self._event(f"content_part.{stage}", **self._position(segment), part=_part(segment))
+        if self._kind(segment) is _SUMMARY:
+            prefix, part = "reasoning_summary_part", _summary_part(segment)
+        else:
+            prefix, part = "content_part", _content_part(segment)
+        return self._event(f"{prefix}.{stage}", **self._position(segment), part=part)
 
     def _text_events(self, stage: str, segment: Segment, **fields: object) -> list[Json]:
         if not (prefix := self._kind(segment).event_prefix):
@@ -155,13 +180,19 @@ class ResponseWriter:
 
     def _position(self, segment: Segment) -> Json:
         position = {"item_id": self._id(segment), "output_index": segment.index}
-        return position if segment.kind == "tool_call" else position | {"content_index": 0}
+        if segment.kind != "tool_call":
+            position["summary_index" if self._kind(segment) is _SUMMARY else "content_index"] = 0
+        return position
 
     def _event(self, kind: str, /, **fields: object) -> Json:
         return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
 
 
-def _part(segment: Segment) -> Json:
+def _summary_part(segment: Segment) -> Json:
+    return {"type": "summary_text", "text": segment.text}
+
+
+def _content_part(segment: Segment) -> Json:
     if segment.kind == "reasoning":
         return {"type": "reasoning_text", "text": segment.text}
     return {"type": "output_text", "text": segment.text, "annotations": [], "logprobs": []}
