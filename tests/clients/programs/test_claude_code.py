@@ -9,7 +9,6 @@ from tests.clients.programs.user import AFTER, BEFORE, MCP_SERVER, cached_shares
 CLAUDE = settings.block("Claude Code", "sh")
 TIDE = "mcp__tides__high_tide"
 SUMMARY = {"<summary> block": "<summary>The logs say that the tide is out.</summary>"}
-MANUAL = "--print", "--permission-mode=manual"
 
 
 def read(path):
@@ -18,8 +17,8 @@ def read(path):
 
 @pytest.mark.parametrize("family", [HYBRID, DENSE], ids=str)
 def test_it_edits_a_file_and_each_prompt_is_cached(model, user):
-    flags = "--print", "--permission-mode=acceptEdits", f"--allowed-tools={TIDE}"
-    flags += (f"--mcp-config={json.dumps({'mcpServers': {'tides': MCP_SERVER}})}",)
+    servers = json.dumps({"mcpServers": {"tides": MCP_SERVER}})
+    flags = "--print", f"--allowed-tools=Edit,{TIDE}", f"--mcp-config={servers}"
     edit = {"file_path": user.notes.name, "old_string": BEFORE, "new_string": AFTER}
     with model.replying(
         read(user.notes),
@@ -47,7 +46,7 @@ def test_a_subagent_gets_the_same_model(model, user, alias):
     task = {"description": "Tide", "prompt": "Is the tide in?", "model": alias}
     agent = Call("Agent", task | {"run_in_background": False})
     with model.replying(agent, "The tide is in.", "It is.") as turns:
-        assert user.run(CLAUDE, *MANUAL, "Ask an agent.") == "It is."
+        assert user.run(CLAUDE, "--print", "Ask an agent.") == "It is."
     assert "The tide is in." in turns[2].last_result
 
 
@@ -58,5 +57,5 @@ def test_it_compacts_a_conversation_that_outgrows_the_context(model, user, is_to
     lines = CLAUDE if is_told else CLAUDE.replace("CLAUDE_CODE_MAX_CONTEXT_TOKENS", "UNUSED")
     logs = [read(user.write_long_file(f"{index}.log", 6_000)) for index in range(count)]
     with model.replying(*logs, "It is out.", aside=SUMMARY, too_long=not is_told) as turns:
-        assert user.run(lines, *MANUAL, "Read the logs.") == "It is out."
+        assert user.run(lines, "--print", "Read the logs.") == "It is out."
     assert "the tide is out" in turns[-1].prompt
